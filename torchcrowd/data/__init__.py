@@ -1,0 +1,1 @@
+"""Ratings, manifests, tables, audio and annotations: all parsing and file formats."""

@@ -1,0 +1,75 @@
+"""Trees of JSON values, tensors and arrays in one safetensors file. Reading one runs no code."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from torchcrowd.errors import InputError
+
+TENSOR, ARRAY = "$tensor", "$array"
+
+
+def split_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
+    """`tree` as JSON values, its tensors and numeric arrays moved into `tensors`. Tuples become lists."""
+    if isinstance(tree, Tensor) or (isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf"):
+        name = str(len(tensors))
+        if isinstance(tree, Tensor):
+            tensors[name] = tree.detach().cpu().clone(memory_format=torch.contiguous_format)
+            return {TENSOR: name}
+        tensors[name] = torch.from_numpy(tree.copy(order="C"))
+        return {ARRAY: name}
+    if isinstance(tree, dict):
+        return {key: split_tensors(value, tensors) for key, value in tree.items()}
+    if isinstance(tree, list | tuple | np.ndarray):
+        return [split_tensors(value, tensors) for value in tree]
+    return tree.item() if isinstance(tree, np.generic) else tree
+
+
+def join_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
+    """The inverse of `split_tensors`."""
+    if isinstance(tree, dict):
+        if tree.keys() == {TENSOR}:
+            return tensors[tree[TENSOR]]
+        if tree.keys() == {ARRAY}:
+            return tensors[tree[ARRAY]].numpy()
+        return {key: join_tensors(value, tensors) for key, value in tree.items()}
+    return [join_tensors(value, tensors) for value in tree] if isinstance(tree, list) else tree
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Whatever interrupts this, `path` holds its old content or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save_bundle(tree: Any, path: Path) -> None:
+    """Write a tree of dicts (with text keys), lists, JSON values, tensors and arrays, atomically."""
+    tensors: dict[str, Tensor] = {}
+    text = json.dumps(split_tensors(tree, tensors))
+    write_atomically(path, save(tensors, metadata={"tree": text}))
+
+
+def load_bundle(path: Path) -> Any:
+    """Read what `save_bundle` wrote; tensors come back on the CPU."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return join_tensors(json.loads(file.metadata()["tree"]), tensors)
+    except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or was not written by torchcrowd ({error}). Delete it.") from error

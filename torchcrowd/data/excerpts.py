@@ -1,0 +1,49 @@
+"""Short compressed excerpts of recordings, for playing in a report."""
+
+import io
+
+import av
+import numpy as np
+
+from torchcrowd.data.audio import Clip, audio_stream, open_media, resampled_blocks
+
+MAX_SECONDS = 10.0
+PLAYBACK_RATE = 32_000
+HIGHEST_AUDIBLE_RATE = 96_000
+TIME_EXPANSION = 10
+PREROLL_SECONDS = 0.2  # lossy codecs need some frames to settle after a seek
+
+
+def encode_excerpt(clip: Clip) -> bytes:
+    """The clip's first seconds as MP3, at full volume. Ultrasonic recordings are slowed ten times, to be heard."""
+    samples = _read_excerpt(clip)
+    samples = samples * (0.9 / max(float(np.abs(samples).max(initial=0.0)), 1e-6))
+    encoded = io.BytesIO()
+    with av.open(encoded, "w", format="mp3") as container:
+        stream = container.add_stream("mp3", rate=PLAYBACK_RATE, layout="mono", options={"compression_level": "9"})
+        assert isinstance(stream, av.AudioStream)
+        stream.bit_rate = 64_000
+        frame = av.AudioFrame.from_ndarray(np.append(samples, np.float32(0))[None], format="fltp", layout="mono")
+        frame.sample_rate = PLAYBACK_RATE
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return encoded.getvalue()
+
+
+def _read_excerpt(clip: Clip) -> np.ndarray:
+    """Seeks, so it is quick in a long file but exact only to the container's time stamps."""
+    start = clip.start or 0.0
+    with open_media(clip.path) as container:
+        stream = audio_stream(container, clip.path)
+        rate = PLAYBACK_RATE * (TIME_EXPANSION if stream.rate > HIGHEST_AUDIBLE_RATE else 1)
+        end = min(np.inf if clip.end is None else clip.end, start + MAX_SECONDS * PLAYBACK_RATE / rate)
+        origin = float((stream.start_time or 0) * (stream.time_base or 0))
+        if start > PREROLL_SECONDS:
+            container.seek(int((origin + start - PREROLL_SECONDS) * av.time_base))
+        frames = []
+        for frame in container.decode(stream):
+            if frames and (frame.time or 0.0) - origin >= end:
+                break
+            frames.append(frame)
+        first = (frames[0].time or 0.0) - origin if frames else 0.0
+        samples = np.concatenate([np.zeros(0, np.float32), *resampled_blocks(iter(frames), rate, clip.channel)])
+    return samples[max(0, round((start - first) * rate)) : max(0, round((end - first) * rate))]

@@ -1,0 +1,288 @@
+"""Who said what about which item, as three index vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchcrowd.errors import InputError, listing
+
+Scale = Literal["nominal", "ordinal", "continuous"]
+
+MAX_CLASSES = 10_000
+MAX_INFERRED_CLASSES = 20
+ANONYMOUS = "label"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ratings:
+    """Sparse ratings. As a sequence it has one row per item, so scikit-learn can split it.
+
+    `item`, `annotator`, `value` and `count` are [ratings]. The first two are positions in `items` and `annotators`.
+    `value` is a position in `classes` (int64), or the number itself (float64) on a continuous scale, which has no
+    classes. `count` (float64) is 1 except in vote counts. A repeated (item, annotator) is a retest. Plain labels and
+    vote counts are `anonymous`: they have one stand-in annotator. Items and annotators may have no rating.
+    """
+
+    item: Tensor
+    annotator: Tensor
+    value: Tensor
+    count: Tensor
+    items: pd.Index
+    annotators: pd.Index
+    classes: pd.Index | None
+    scale: Scale
+    anonymous: bool = False
+
+    @classmethod
+    def read(cls, path: str | Path, **options: Any) -> Ratings:
+        """Read a long, wide, plain or counts table. The options are the command line's label flags."""
+        from torchcrowd.data.labels import read_labels
+        from torchcrowd.data.options import LabelOptions
+
+        traits = read_labels(Path(path), LabelOptions(**options)).traits
+        if len(traits) > 1:
+            raise InputError(f"{path}: Ratings holds one trait, not {listing(traits)}. Read them one at a time.")
+        return next(iter(traits.values()))
+
+    @classmethod
+    def from_frame(
+        cls, frame: pd.DataFrame, *, scale: Scale | None = None, classes: Sequence[Any] | None = None
+    ) -> Ratings:
+        """From the columns `item`, `label` and, optionally, `annotator`. Ids and labels keep their types.
+
+        A missing or blank label is no rating. Numeric ids are sorted; others keep their order of appearance.
+        """
+        if absent := [name for name in ("item", "label") if name not in frame]:
+            raise InputError(
+                f"The frame has no column {listing(absent)}. Name its columns item, annotator and label "
+                f"(they are {listing(frame.columns)})."
+            )
+        item, items = _number_ids(frame["item"])
+        if "annotator" not in frame:
+            return cls.from_codes(item, None, frame["label"], items, None, scale=scale, classes=classes)
+        annotator, annotators = _number_ids(frame["annotator"])
+        return cls.from_codes(item, annotator, frame["label"], items, annotators, scale=scale, classes=classes)
+
+    @classmethod
+    def from_codes(
+        cls,
+        item: np.ndarray,
+        annotator: np.ndarray | None,
+        labels: Any,
+        items: pd.Index,
+        annotators: pd.Index | None,
+        *,
+        count: np.ndarray | None = None,
+        scale: Scale | None = None,
+        classes: Sequence[Any] | None = None,
+    ) -> Ratings:
+        """From positions in `items` and `annotators` (None for anonymous ratings), with one label each."""
+        code, said = _number_labels(pd.Series(labels))
+        rated = code >= 0 if count is None else (code >= 0) & (count > 0)
+        rows = slice(None) if rated.all() else rated
+        code = code[rows]
+        if not len(code):
+            raise InputError("There are no ratings: every label is missing.")
+        scale = scale or (
+            "nominal" if classes is not None else infer_scale(said, np.bincount(code, minlength=len(said)))
+        )
+        names = None if scale == "continuous" else _class_names(said, scale, classes)
+        value = _finite_numbers(said) if names is None else names.get_indexer(said).astype(np.int64)
+        return cls(
+            item=torch.tensor(item[rows], dtype=torch.int64),
+            annotator=torch.zeros(len(code), dtype=torch.int64)
+            if annotator is None
+            else torch.tensor(annotator[rows], dtype=torch.int64),
+            value=torch.from_numpy(value[code]),
+            count=torch.ones(len(code), dtype=torch.float64)
+            if count is None
+            else torch.tensor(count[rows], dtype=torch.float64),
+            items=items,
+            annotators=pd.Index([ANONYMOUS]) if annotators is None else annotators,
+            classes=names,
+            scale=scale,
+            anonymous=annotators is None,
+        )
+
+    @classmethod
+    def coerce(cls, y: Any, *, scale: Scale | None = None, classes: Sequence[Any] | None = None) -> Ratings:
+        """From plain labels or an items x raters array with NaN for "not rated". `Ratings` pass through as they are."""
+        if isinstance(y, Ratings):
+            return y
+        y = y.detach().cpu().numpy() if isinstance(y, Tensor) else y
+        if y is None or np.ndim(y) not in (1, 2):
+            raise InputError("y must be one label per item, an items x raters array, or Ratings.")
+        table = pd.DataFrame(y)
+        rows, columns = table.shape
+        item, annotator = np.repeat(np.arange(rows), columns), np.tile(np.arange(columns), rows)
+        labels = table.to_numpy().ravel()
+        if columns == 1:
+            return cls.from_codes(item, None, labels, table.index, None, scale=scale, classes=classes)
+        return cls.from_codes(item, annotator, labels, table.index, table.columns, scale=scale, classes=classes)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self),)
+
+    def __getitem__(self, rows: Any) -> Ratings:
+        """The ratings of some items, by position, slice or mask. All annotators and classes stay."""
+        rows = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
+        chosen = np.atleast_1d(np.arange(len(self))[rows])
+        return self._gather(chosen, self.items[chosen])
+
+    def __repr__(self) -> str:
+        raters = "no rater ids" if self.anonymous else f"{len(self.annotators)} raters"
+        return f"Ratings({int(self.count.sum())} {self.scale} ratings, {len(self)} items, {raters})"
+
+    def reindex(self, items: Sequence[Any] | pd.Index) -> Ratings:
+        """The ratings of these ids, in their order. An unknown id is an unrated item."""
+        wanted = pd.Index(items)
+        return self._gather(self.items.get_indexer(wanted), wanted)
+
+    def where(self, kept: Tensor) -> Ratings:
+        """Only the ratings that `kept` (a mask or positions) picks. All items, annotators and classes stay."""
+        return replace(
+            self, item=self.item[kept], annotator=self.annotator[kept], value=self.value[kept], count=self.count[kept]
+        )
+
+    def to(self, device: torch.device | str) -> Ratings:
+        moved = {name: getattr(self, name).to(device) for name in ("item", "annotator", "value", "count")}
+        return replace(self, **moved)
+
+    @property
+    def device(self) -> torch.device:
+        return self.item.device
+
+    @property
+    def class_count(self) -> int:
+        return 0 if self.classes is None else len(self.classes)
+
+    @property
+    def levels(self) -> Tensor:
+        """[classes] float64: each class as a number, which is the class itself or else its rank."""
+        return torch.tensor(class_levels(self.classes), device=self.device)
+
+    @property
+    def numbers(self) -> Tensor:
+        """[ratings] float64: each rating as a number."""
+        return self.value if self.classes is None else self.levels[self.value]
+
+    def totals(self) -> Tensor:
+        """[items]: how many ratings each item has."""
+        return self.count.new_zeros(len(self)).index_add_(0, self.item, self.count)
+
+    def votes(self) -> Tensor:
+        """[items, classes]: how often each class was given to each item."""
+        cells = self.count.new_zeros(len(self) * self.class_count)
+        return cells.index_add_(0, self.item * self.class_count + self.value, self.count).view(len(self), -1)
+
+    def mean(self) -> Tensor:
+        """[items]: the plain mean of each item's ratings; NaN if it has none."""
+        return self.count.new_zeros(len(self)).index_add_(0, self.item, self.count * self.numbers) / self.totals()
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per rating: `item`, `annotator`, `label`, and `count` for anonymous ratings."""
+        item, annotator, value = (column.cpu().numpy() for column in (self.item, self.annotator, self.value))
+        label = value if self.classes is None else self.classes[value]
+        if self.anonymous:
+            return pd.DataFrame({"item": self.items[item], "label": label, "count": self.count.cpu().numpy()})
+        return pd.DataFrame({"item": self.items[item], "annotator": self.annotators[annotator], "label": label})
+
+    def _gather(self, positions: np.ndarray, items: pd.Index) -> Ratings:
+        """New item k takes the ratings of item `positions[k]`, or none for -1. Positions may repeat."""
+        item = self.item.cpu().numpy()
+        sizes = np.bincount(item, minlength=len(self) + 1)  # the extra, empty item serves -1
+        taken = sizes[positions]
+        owner = np.repeat(np.arange(len(positions)), taken)
+        shift = (np.cumsum(sizes) - sizes)[positions] - (np.cumsum(taken) - taken)
+        picked = np.argsort(item, kind="stable")[np.arange(len(owner)) + shift[owner]]
+        gathered = self.where(torch.from_numpy(picked).to(self.device))
+        return replace(gathered, item=torch.from_numpy(owner).to(self.device), items=items)
+
+
+def class_levels(classes: pd.Index | None) -> np.ndarray:
+    """Classes that spell increasing numbers stand for those numbers; any others for their ranks."""
+    if classes is None:
+        return np.zeros(0)
+    numbers = _as_numbers(classes)
+    increasing = np.isfinite(numbers).all() and (np.diff(numbers) > 0).all()
+    return numbers if increasing else np.arange(len(classes), dtype=np.float64)
+
+
+def infer_scale(labels: pd.Index, counts: np.ndarray) -> Scale:
+    """The scale of ratings with these distinct labels, each given `counts` times."""
+    numbers = _as_numbers(labels)
+    if np.isnan(numbers).any():
+        return "nominal"
+    fractional = counts[numbers != np.round(numbers)].sum()
+    if fractional > counts.sum() / 2:
+        return "continuous"
+    if not fractional and len(labels) <= MAX_INFERRED_CLASSES:
+        return "nominal"
+    raise InputError(
+        f"The labels are {len(labels)} different numbers ({listing(labels, 5)}), which could be classes or "
+        "measurements. Say which with --scale nominal, ordinal or continuous (scale= in Python)."
+    )
+
+
+def _as_numbers(labels: pd.Index) -> np.ndarray:
+    return pd.to_numeric(pd.Series(labels, dtype=object), errors="coerce").to_numpy(np.float64, copy=True)
+
+
+def _finite_numbers(labels: pd.Index) -> np.ndarray:
+    numbers = _as_numbers(labels)
+    if not np.isfinite(numbers).all():
+        raise InputError(f"A continuous scale needs numbers, not {listing(labels[~np.isfinite(numbers)])}.")
+    return numbers
+
+
+def _number_ids(ids: pd.Series) -> tuple[np.ndarray, pd.Index]:
+    codes, names = pd.factorize(ids, sort=pd.api.types.is_numeric_dtype(ids))
+    if (codes < 0).any():
+        raise InputError(f"The {ids.name} is missing in rows {listing(ids.index[codes < 0])}. Fill or drop them.")
+    return codes, pd.Index(np.asarray(names)) if isinstance(names, pd.CategoricalIndex) else names
+
+
+def _number_labels(labels: pd.Series) -> tuple[np.ndarray, pd.Index]:
+    """Each label's position among the distinct ones; -1 for None, NaN or a blank."""
+    codes, distinct = pd.factorize(labels)
+    said = pd.Index(distinct.tolist())
+    blank = np.array([isinstance(label, str) and not label.strip() for label in said], dtype=bool)
+    if not blank.any():
+        return codes, said
+    renumbered = np.append(np.where(blank, -1, np.cumsum(~blank) - 1), -1)
+    return renumbered[codes], pd.Index(said[~blank].tolist())
+
+
+def _class_names(said: pd.Index, scale: Scale, declared: Sequence[Any] | None) -> pd.Index:
+    if len(said) > MAX_CLASSES:
+        raise InputError(
+            f"There are {len(said):,} different labels, and the limit is {MAX_CLASSES:,} classes. "
+            "Check the label column, or pass --scale continuous."
+        )
+    if declared is not None:
+        names = pd.Index(list(declared))
+        if names.has_duplicates:
+            raise InputError(f"--classes names {listing(names[names.duplicated()])} twice.")
+        if len(unknown := said[names.get_indexer(said) < 0]):
+            raise InputError(f"The labels {listing(unknown)} are not among --classes ({listing(names)}). Add them.")
+        return names
+    numbers = _as_numbers(said)
+    if not np.isnan(numbers).any():
+        return said[np.argsort(numbers, kind="stable")]
+    if scale == "ordinal":
+        raise InputError(
+            f"The order of the grades {listing(said)} is unknown. List them from low to high in --classes."
+        )
+    return said[np.argsort(said.astype(str))]

@@ -1,0 +1,67 @@
+"""Splitting items into folds that keep groups whole and classes balanced."""
+
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.errors import InputError
+
+CONTINUOUS_STRATA = 5
+
+
+def assign_folds(
+    ratings: Ratings, folds: int | Literal["loo"] = 5, groups: Any = None, seed: int | None = 0
+) -> np.ndarray:
+    """[items]: each item's fold, from 0. `loo` leaves out one group, or one item if there are no groups.
+
+    Folds are stratified by the raters' plain vote, or by quantiles of their mean. No fold is empty.
+    """
+    units = np.arange(len(ratings)) if groups is None else pd.factorize(np.asarray(groups), use_na_sentinel=False)[0]
+    if len(units) != len(ratings):
+        raise InputError(f"There are {len(units)} groups for {len(ratings)} items. Give one per item.")
+    count, needed = int(units.max()) + 1, 2 if folds == "loo" else folds
+    if count < needed or needed < 2:
+        kind = "items" if groups is None else "groups"
+        raise InputError(
+            f"{count} {kind} cannot be split into {needed} folds. Pass --folds from 2 to the number of {kind}, or 0 "
+            "to train without a score; or choose another --group."
+        )
+    if folds == "loo":
+        return units
+    strata, rng = _strata(ratings), np.random.default_rng(seed)
+    if count == len(ratings):
+        return _deal_items(strata, folds, rng)
+    return _deal_groups(units, strata, folds, rng)[units]
+
+
+def group_count(ratings: Ratings, groups: Any = None) -> int:
+    """The most folds that these items allow; inner searches cap their fold count with it."""
+    return len(ratings) if groups is None else len(pd.unique(np.asarray(groups)))
+
+
+def _strata(ratings: Ratings) -> np.ndarray:
+    if ratings.classes is not None:
+        return ratings.votes().argmax(1).cpu().numpy()
+    ranks = ratings.mean().cpu().numpy().argsort(kind="stable").argsort()
+    return ranks * CONTINUOUS_STRATA // len(ranks)
+
+
+# scikit-learn's stratified splitters refuse classes rarer than the fold count, and can leave a grouped fold empty.
+def _deal_items(strata: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
+    fold = np.empty(len(strata), dtype=np.int64)
+    fold[np.lexsort((rng.random(len(strata)), strata))] = np.arange(len(strata)) % folds
+    return fold
+
+
+def _deal_groups(units: np.ndarray, strata: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
+    """[groups]: largest first, each group joins the fold that holds the least of its classes."""
+    held = np.zeros((units.max() + 1, strata.max() + 1))
+    np.add.at(held, (units, strata), 1)
+    need = held / held.sum(0).clip(1)
+    filled, fold = np.zeros((folds, held.shape[1])), np.empty(len(held), dtype=np.int64)
+    for group in np.lexsort((rng.random(len(held)), -held.sum(1))):
+        fold[group] = np.lexsort((filled.sum(1), filled @ need[group]))[0]
+        filled[fold[group]] += held[group]
+    return fold

@@ -1,0 +1,1 @@
+"""Evolutionary search for feature subsets, ensembles and formulas."""

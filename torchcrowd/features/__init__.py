@@ -1,0 +1,1 @@
+"""From waveforms to frames and to vectors."""

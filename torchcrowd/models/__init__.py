@@ -1,0 +1,1 @@
+"""Predictors, their solvers, and the estimators over them."""

@@ -1,0 +1,99 @@
+"""The contract of every estimator that learns from features and ratings."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from torchcrowd.data.ratings import Ratings, Scale
+from torchcrowd.errors import InputError, listing
+from torchcrowd.evaluation.prediction import Prediction
+
+
+class CrowdEstimator(BaseEstimator, ABC):
+    """A predictor times a rater model.
+
+    Constructors take `device="auto"` and `random_state=0`. Their parameters are JSON values, so that
+    `type(model)(**model.get_params()).load_state(model.export_state())` predicts as `model` does.
+
+    After `fit`: `belief_` is the consensus on the training items, given features and ratings; `classes_` (None on a
+    continuous scale), `scale_` and `items_` come from the ratings; `notes_` lists what a user should be told, such as
+    a switch to an approximation.
+    """
+
+    belief_: Prediction
+    classes_: np.ndarray | None
+    scale_: Scale
+    items_: pd.Index
+    notes_: list[str]
+
+    @abstractmethod
+    def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
+        """`groups` never straddle an inner split. `anchors` is [items]: known class positions or values, else NaN."""
+
+    @abstractmethod
+    def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
+        """The belief from features alone, a column for every class. `ratings` of the same items, with the training
+        annotators and classes, are only scored, into `log_likelihood`."""
+
+    @abstractmethod
+    def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
+        """Each item's forecast, with `log_likelihood`, from a refit that leaves its fold out.
+
+        `X` and `y` are what `fit` got. The hyperparameters that `fit` chose are kept, so the refits are one cheap batch,
+        also when every item is its own fold. The estimator is left unchanged.
+        """
+
+    @abstractmethod
+    def export_state(self) -> dict[str, Any]:
+        """All that `forecast(X)` needs, as a tree for `data.bundles`. It holds no item ids."""
+
+    @abstractmethod
+    def load_state(self, state: dict[str, Any]) -> Self:
+        """The inverse of `export_state`."""
+
+    @property
+    def consensus_(self) -> pd.DataFrame:
+        check_is_fitted(self, "belief_")
+        return self.belief_.to_frame(self.items_, None if self.classes_ is None else pd.Index(self.classes_))
+
+
+def feature_tensor(X: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
+    """[items, features] from an array, tensor or DataFrame, whose `item` column is an id and no feature."""
+    if isinstance(X, pd.DataFrame):
+        X = X.drop(columns="item", errors="ignore")
+    try:
+        x = X.detach() if isinstance(X, Tensor) else torch.tensor(np.ascontiguousarray(X, dtype=np.float64))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"X must hold only numbers ({error}).") from error
+    if x.ndim != 2 or not x.numel():
+        raise InputError(f"X must be items x features, not of shape {tuple(x.shape)}.")
+    if not x.isfinite().all():
+        raise InputError("X has NaN or infinite values. Impute them first, for instance in a Pipeline.")
+    return x.to(device, dtype)
+
+
+def align_ratings(X: Any, y: Any, scale: Scale | None) -> Ratings:
+    """`y` as ratings with one row per row of `X`. `scale` is that of a `y` that is not yet `Ratings`.
+
+    `Ratings` are joined by id to a DataFrame's `item` column or index. Rows without ids follow `ratings.items`; if
+    there are more of them, whole-number ids are taken as row numbers.
+    """
+    ratings = Ratings.coerce(y, scale=scale)
+    if isinstance(y, Ratings) and isinstance(X, pd.DataFrame):
+        ids = pd.Index(X["item"]) if "item" in X else X.index
+        absent = ratings.items[~ratings.items.isin(ids)]
+        if not len(absent):
+            return ratings if ids.equals(ratings.items) else ratings.reindex(ids)
+        if "item" in X or not pd.api.types.is_integer_dtype(ids):
+            raise InputError(f"{len(absent)} rated items have no row in X ({listing(absent)}). Add or drop them.")
+    if len(X) == len(ratings):
+        return ratings
+    if isinstance(y, Ratings) and ratings.items.isin(range(len(X))).all():
+        return ratings.reindex(pd.RangeIndex(len(X)))
+    raise InputError(f"X has {len(X)} rows, but y has {len(ratings)} items. Give one row per item.")

@@ -1,0 +1,18 @@
+"""Declaring a setting once, as a flag, a config key and a dataclass field."""
+
+from dataclasses import field, fields
+from typing import Any, TypeVar
+
+Options = TypeVar("Options")
+
+
+def option(default: Any, help: str) -> Any:
+    """A dataclass field with the text that `--help` and the reference show."""
+    if isinstance(default, list | dict):
+        return field(default_factory=default.copy, metadata={"help": help})
+    return field(default=default, metadata={"help": help})
+
+
+def subset(config: object, group: type[Options]) -> Options:
+    """The part of a command's config that one of its option groups declares."""
+    return group(**{entry.name: getattr(config, entry.name) for entry in fields(group)})  # type: ignore[arg-type]

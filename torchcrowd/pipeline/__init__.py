@@ -1,0 +1,1 @@
+"""Features, selection and a model as one fitted object."""

@@ -1,0 +1,1 @@
+"""Rater models, agreement and the audit."""

@@ -1,0 +1,135 @@
+"""The parts of a report, and the one self-contained page that they make. All text is escaped."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import numpy as np
+import pandas as pd
+
+from torchcrowd.data.audio import Clip
+from torchcrowd.data.excerpts import encode_excerpt
+from torchcrowd.errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_AUDIO_BYTES = 8 * 2**20
+MAX_TABLE_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Table:
+    """A cell that holds a `Clip` becomes an audio player. The index is not shown."""
+
+    frame: pd.DataFrame
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    """A small matrix, such as a confusion matrix, as a shaded table: it needs no plotting library."""
+
+    frame: pd.DataFrame
+    rows: str
+    columns: str
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A `matplotlib.figure.Figure`; `report.plots.new_figure` makes one in the page's style."""
+
+    figure: Figure
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Preformatted:
+    text: str
+
+
+@dataclass(frozen=True)
+class Card:
+    """A titled box; neighbouring cards and pictures sit side by side. An `alert` badge is shown in red."""
+
+    title: str
+    blocks: Sequence[Block] = ()
+    badge: str = ""
+    alert: bool = False
+
+
+Block = str | Table | Heatmap | Picture | Preformatted | Card | Clip
+
+
+@dataclass(frozen=True)
+class Section:
+    """A heading and its blocks. A string is a paragraph; a `Clip` is an audio player."""
+
+    title: str
+    blocks: Sequence[Block] = field(default_factory=list)
+
+
+def render_page(
+    title: str,
+    sections: Sequence[Section],
+    *,
+    notes: Sequence[str] = (),
+    warnings: Sequence[str] = (),
+    audio: bool = True,
+) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("torchcrowd.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.get_template("page.html").render(
+        title=title,
+        sections=sections,
+        notes=notes,
+        warnings=warnings,
+        kind=lambda block: type(block).__name__,
+        cell=format_cell,
+        is_number=lambda value: isinstance(value, int | float | np.number),
+        image=_image_uri,
+        sound=_Sounds(MAX_AUDIO_BYTES if audio else 0),
+        max_rows=MAX_TABLE_ROWS,
+    )
+
+
+def format_cell(value: Any) -> str:
+    """A value as tables show it, on the page and in the terminal."""
+    if value is None or value is pd.NA or (isinstance(value, float | np.floating) and np.isnan(value)):
+        return ""
+    if isinstance(value, float | np.floating):
+        return f"{value:.0f}" if value.is_integer() or abs(value) >= 1000 else f"{value:#.3g}".rstrip(".")
+    return str(value)
+
+
+def _data_uri(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def _image_uri(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=130, pil_kwargs={"compress_level": 3})
+    return _data_uri("image/png", image.getvalue())
+
+
+class _Sounds:
+    """Encodes clips until the page's allowance is spent."""
+
+    def __init__(self, allowance: int) -> None:
+        self.allowance = allowance
+
+    def __call__(self, clip: Clip) -> str | None:
+        if self.allowance <= 0:
+            return None
+        try:
+            uri = _data_uri("audio/mpeg", encode_excerpt(clip))
+        except InputError:  # ready-made frames and silent films have nothing to play
+            return None
+        self.allowance -= len(uri)
+        return uri
