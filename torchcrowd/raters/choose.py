@@ -1,0 +1,46 @@
+"""The rater models by name, and the one that suits a set of ratings."""
+
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.errors import InputError, listing
+from torchcrowd.raters.base import RaterModel
+from torchcrowd.raters.competence import Glad, Mace, OneCoin
+from torchcrowd.raters.confusion import MatrixRaters, PlainConfusion, ShrunkConfusion
+from torchcrowd.raters.given import GivenLabels
+from torchcrowd.raters.ordinal import OrdinalRaters
+
+RATER_MODELS: dict[str, type[RaterModel]] = {
+    model.name: model for model in (GivenLabels, OneCoin, PlainConfusion, ShrunkConfusion, Glad, Mace, OrdinalRaters)
+}
+# Annotators x classes x classes. EM holds about ten arrays of this size.
+MAX_MATRIX_CELLS = 20_000_000
+
+
+def default_raters(ratings: Ratings, fits: int = 1) -> RaterModel:
+    """Given labels where there are no raters to tell apart; else ordinal raters or shrunk confusion matrices, by the
+    scale; else, where the matrices would not fit in memory, one accuracy per rater.
+    """
+    return make_raters(default_name(len(ratings.annotators), ratings.class_count, ratings.scale), ratings, fits)
+
+
+def default_name(annotators: int, classes: int, scale: str) -> str:
+    if annotators == 1 or classes == 1:
+        return GivenLabels.name
+    if annotators * classes**2 > MAX_MATRIX_CELLS:
+        return OneCoin.name
+    return OrdinalRaters.name if scale == "ordinal" else ShrunkConfusion.name
+
+
+def make_raters(name: str, ratings: Ratings, fits: int = 1) -> RaterModel:
+    """A fresh model for these ratings, on their device."""
+    return build_raters(name, len(ratings.annotators), ratings.class_count, fits).to(ratings.device)
+
+
+def build_raters(name: str, annotators: int, classes: int, fits: int = 1) -> RaterModel:
+    if name not in RATER_MODELS:
+        raise InputError(f"There is no rater model '{name}' for classes. Choose from {listing(RATER_MODELS)}.")
+    if issubclass(RATER_MODELS[name], MatrixRaters) and annotators * classes**2 > MAX_MATRIX_CELLS:
+        raise InputError(
+            f"A {classes:,} x {classes:,} matrix for each of {annotators:,} raters is past the limit of "
+            f"{MAX_MATRIX_CELLS:,} cells. Use --model one_coin or mace."
+        )
+    return RATER_MODELS[name](annotators, classes, fits)

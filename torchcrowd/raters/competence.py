@@ -1,0 +1,165 @@
+"""Raters whose wrong answers say nothing about the truth: one-coin, MACE and GLAD.
+
+None of them holds a classes x classes matrix, so they also serve thousands of classes.
+"""
+
+import math
+from abc import abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.raters.base import PRIOR_ACCURACY, PRIOR_STRENGTH, RaterModel, filled, normalise
+from torchcrowd.raters.newton import best_step
+from torchcrowd.raters.tally import multiply, tally
+
+PRIOR_HITS, PRIOR_MISSES = PRIOR_STRENGTH * PRIOR_ACCURACY, PRIOR_STRENGTH * (1 - PRIOR_ACCURACY)
+PRIOR_LOGIT = math.log(PRIOR_HITS / PRIOR_MISSES)
+EASE_LEVELS = 5
+
+
+class HitOrMiss(RaterModel):
+    """An answer has one chance if it is the truth and another if not. Both may depend on the item's hidden level of
+    ease, whose prior is `log_level_weights` [fits, levels].
+    """
+
+    log_level_weights: Tensor
+
+    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
+        super().__init__(annotators, classes, fits)
+        self.register_buffer("log_level_weights", filled(0.0, fits, 1))
+
+    @abstractmethod
+    def log_chances(self) -> tuple[Tensor, Tensor]:
+        """For a hit and for a miss, each broadcastable to [fits, annotators, said, levels]."""
+
+    @abstractmethod
+    def maximise(self, hits: Tensor, answers: Tensor) -> None:
+        """The M-step from the expected numbers of right and of all answers, [fits, annotators, said, levels]."""
+
+    def forward(self, ratings: Ratings) -> Tensor:
+        return self._by_level(ratings).logsumexp(-1)
+
+    def rating_terms(self, annotator: Tensor, said: Tensor) -> Tensor:
+        cell, weights = annotator * self.classes + said, self.log_level_weights[:, None]
+        hit, miss = ((table + weights).logsumexp(-1)[:, cell, None] for table in self._tables())
+        return torch.where(said[:, None] == torch.arange(self.classes, device=said.device), hit, miss)
+
+    @torch.no_grad()
+    def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
+        """These priors are never learnt."""
+        joint = posterior[..., None]
+        if self.log_level_weights.shape[1] > 1:
+            joint = joint * normalise(self._by_level(ratings))[0]
+        hits = multiply(tally(ratings, by_class=True).transposed, joint.flatten(1, 2))
+        answers = multiply(tally(ratings).transposed, joint.sum(2))
+        self.maximise(*(counts.unflatten(1, (self.annotators, self.classes)) for counts in (hits, answers)))
+
+    def _tables(self) -> list[Tensor]:
+        return [table.expand(-1, -1, self.classes, -1).flatten(1, 2) for table in self.log_chances()]
+
+    def _by_level(self, ratings: Ratings) -> Tensor:
+        """[fits, items, classes, levels]: the joint log probability of an item's ratings and its level."""
+        hit, miss = self._tables()
+        all_missed = multiply(tally(ratings).matrix, miss) + self.log_level_weights[:, None]
+        gains = multiply(tally(ratings, by_class=True).matrix, hit - miss)
+        return gains.unflatten(1, (len(ratings), self.classes)) + all_missed[:, :, None]
+
+
+class OneCoin(HitOrMiss):
+    """One accuracy per rater; errors fall evenly on the other classes."""
+
+    name = "one_coin"
+
+    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
+        super().__init__(annotators, classes, fits)
+        self.logit = nn.Parameter(filled(PRIOR_LOGIT, fits, annotators, 1, 1))
+
+    def log_chances(self) -> tuple[Tensor, Tensor]:
+        return _even_errors(self.logit, self.classes)
+
+    def maximise(self, hits: Tensor, answers: Tensor) -> None:
+        self.logit.copy_(_best_logit(hits, answers))
+
+    def log_prior(self) -> Tensor:
+        return _logit_prior(self.logit)
+
+
+class Mace(HitOrMiss):
+    """A rater either knows the answer, or guesses from habits of their own (Hovy et al.)."""
+
+    name = "mace"
+
+    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
+        super().__init__(annotators, classes, fits)
+        self.knows = nn.Parameter(filled(PRIOR_LOGIT, fits, annotators, 1, 1))
+        self.habits = nn.Parameter(filled(0.0, fits, annotators, classes, 1))
+
+    def log_chances(self) -> tuple[Tensor, Tensor]:
+        guessed = logsigmoid(-self.knows) + self.habits.log_softmax(2)
+        return torch.logaddexp(logsigmoid(self.knows), guessed), guessed
+
+    def maximise(self, hits: Tensor, answers: Tensor) -> None:
+        known = hits * (logsigmoid(self.knows) - self.log_chances()[0]).exp()
+        self.knows.copy_(_best_logit(known, answers))
+        self.habits.copy_((answers - known + 1).log())
+
+    def log_prior(self) -> Tensor:
+        return _logit_prior(self.knows) + self.habits.log_softmax(2).sum((1, 2, 3))
+
+
+class Glad(HitOrMiss):
+    """The log odds of the truth against any one wrong class are the rater's ability times the item's ease (Whitehill
+    et al.). Ease is log-normal and integrated out by quadrature, so that new items need no fitting.
+    """
+
+    name = "glad"
+    ease: Tensor
+
+    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
+        super().__init__(annotators, classes, fits)
+        nodes, weights = np.polynomial.hermite_e.hermegauss(EASE_LEVELS)
+        self.register_buffer("ease", torch.tensor(np.exp(nodes)).repeat(fits, 1, 1, 1))
+        self.log_level_weights = torch.tensor(np.log(weights / weights.sum())).repeat(fits, 1)
+        self.usual_ability = PRIOR_LOGIT + math.log(classes - 1)
+        self.ability = nn.Parameter(filled(self.usual_ability, fits, annotators, 1))
+
+    def log_chances(self) -> tuple[Tensor, Tensor]:
+        return _even_errors(self._logit(self.ability), self.classes)
+
+    def maximise(self, hits: Tensor, answers: Tensor) -> None:
+        hits, answers = hits.sum(2, keepdim=True), answers.sum(2, keepdim=True)
+
+        def objective(ability: Tensor) -> Tensor:
+            logit = self._logit(ability)
+            return (hits * logit + answers * logsigmoid(-logit)).sum((2, 3)) + self._ability_prior(ability)
+
+        chance = self._logit(self.ability).sigmoid()
+        gradient = (self.ease * (hits - answers * chance)).sum(-1) - (self.ability - self.usual_ability)
+        curvature = (self.ease**2 * answers * chance * (1 - chance)).sum(-1) + 1
+        self.ability.copy_(best_step(objective, self.ability, gradient / curvature))
+
+    def log_prior(self) -> Tensor:
+        return self._ability_prior(self.ability).sum(1)
+
+    def _logit(self, ability: Tensor) -> Tensor:
+        return ability[..., None] * self.ease - math.log(self.classes - 1)
+
+    def _ability_prior(self, ability: Tensor) -> Tensor:
+        return -((ability[..., 0] - self.usual_ability) ** 2) / 2
+
+
+def _even_errors(logit: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    return logsigmoid(logit), logsigmoid(-logit) - math.log(classes - 1)
+
+
+def _best_logit(hits: Tensor, answers: Tensor) -> Tensor:
+    hits, answers = hits.sum(2, keepdim=True), answers.sum(2, keepdim=True)
+    return ((hits + PRIOR_HITS) / (answers - hits + PRIOR_MISSES)).log()
+
+
+def _logit_prior(logit: Tensor) -> Tensor:
+    return (PRIOR_HITS * logsigmoid(logit) + PRIOR_MISSES * logsigmoid(-logit)).sum((1, 2, 3))

@@ -1,0 +1,57 @@
+"""The prior that shrinks each rater's confusion matrix toward the crowd's, learnt from the crowd."""
+
+import torch
+from torch import Tensor, nn
+
+from torchcrowd.raters.base import PRIOR_ACCURACY, PRIOR_STRENGTH, filled
+
+# In the crowd's pattern a rater counts for at most this many ratings a class, so that no prolific one dictates it.
+MOST_SAY = 5.0
+MOST_ERROR = 0.98
+# A Gamma prior on the strength keeps it finite when the raters are few or rate little.
+STRENGTH_SHAPE, STRENGTH_RATE = 2.0, 0.5
+
+
+class CrowdPrior(nn.Module):
+    """`strength` [fits, 1, 1, 1] imaginary ratings of each true class, spread as `pattern` [fits, annotators, truth,
+    said]. Once adapted, a rater's pattern is the crowd's, with its errors scaled by that rater's own error rate.
+    """
+
+    pattern: Tensor
+    strength: Tensor
+
+    def __init__(self, annotators: int, classes: int, fits: int, strength: float = PRIOR_STRENGTH) -> None:
+        super().__init__()
+        pattern = filled((1 - PRIOR_ACCURACY) / max(classes - 1, 1), classes, classes)
+        pattern.fill_diagonal_(PRIOR_ACCURACY if classes > 1 else 1.0)
+        self.register_buffer("pattern", pattern.repeat(fits, annotators, 1, 1))
+        self.register_buffer("strength", filled(strength, fits, 1, 1, 1))
+
+    def pseudo_counts(self) -> Tensor:
+        return self.strength * self.pattern
+
+    def log_density(self, log_confusion: Tensor) -> Tensor:
+        """[fits]: a Dirichlet whose mode is `pattern`, up to a constant."""
+        return (self.pseudo_counts() * log_confusion).sum((1, 2, 3))
+
+    def adapt(self, counts: Tensor) -> None:
+        """One step of empirical Bayes on expected `counts` [fits, annotators, truth, said]."""
+        totals = counts.sum(-1, keepdim=True)
+        self.pattern = _scaled_crowd_pattern(counts, totals)
+        # Minka's fixed point for the precision of a Dirichlet-multinomial whose mean is known.
+        pseudo, strength = self.pseudo_counts(), self.strength
+        gain = (pseudo * ((counts + pseudo).digamma() - pseudo.digamma())).sum((1, 2, 3), keepdim=True)
+        cost = ((totals + strength).digamma() - strength.digamma()).sum((1, 2, 3), keepdim=True)
+        self.strength = (gain + STRENGTH_SHAPE) / (cost + STRENGTH_RATE)
+
+
+def _scaled_crowd_pattern(counts: Tensor, totals: Tensor) -> Tensor:
+    classes = counts.shape[-1]
+    right = torch.eye(classes, dtype=counts.dtype, device=counts.device)
+    crowd = (counts * (MOST_SAY / (totals + MOST_SAY))).sum(1, keepdim=True) + right + 1 / classes
+    mistakes = crowd / crowd.sum(-1, keepdim=True) * (1 - right)
+    crowd_error = mistakes.sum(-1, keepdim=True)
+    made = (counts * (1 - right)).sum((2, 3), keepdim=True)
+    expected = (totals * crowd_error).sum((2, 3), keepdim=True)
+    scale = torch.minimum((made + 1) / (expected + 1), MOST_ERROR / crowd_error)
+    return scale * mistakes + (1 - scale * crowd_error) * right
