@@ -6,6 +6,7 @@ from .errors import InputError as InputError
 from .evolve.ensemble import ParetoEnsemble as ParetoEnsemble
 from .evolve.formulas.transformer import FormulaEvolver as FormulaEvolver
 from .evolve.selector import GeneticSelector as GeneticSelector
+from .jobs.launch import run as run
 from .models.crowd_loss import CrowdLoss as CrowdLoss
 from .models.dawid_skene import DawidSkene as DawidSkene
 from .models.gp.estimator import CrowdGP as CrowdGP
@@ -16,3 +17,5 @@ from .models.softmax import CrowdSoftmax as CrowdSoftmax
 from .pipeline.grader import load as load
 from .raters.audit import audit_raters as audit_raters
 from .raters.simulate import simulate_ratings as simulate_ratings
+
+__version__: str

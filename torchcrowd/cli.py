@@ -1,0 +1,143 @@
+"""The command line: arguments to a request, and errors to one message."""
+
+import argparse
+import gc
+import sys
+from collections.abc import Sequence
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any, NoReturn, get_type_hints
+
+import torchcrowd
+from torchcrowd.errors import InputError
+from torchcrowd.jobs.schema.commands import (
+    COMMANDS,
+    build_config,
+    check_names,
+    config_class,
+    describe_type,
+    takes_several,
+)
+from torchcrowd.jobs.schema.files import Request, read_request
+
+RUN_HELP = "Run a YAML config: torchcrowd run CONFIG [--flag value ...]"
+POSITIONAL = "run"  # the run folder of `predict RUN`
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(arguments: Sequence[object] | None = None) -> int:
+    """Run one command, and return the exit status: 0, or 2 for bad input."""
+    try:
+        request = parse_request([str(word) for word in (sys.argv[1:] if arguments is None else arguments)])
+        build_config(request.command, request.flags)  # a mistyped flag should not wait for torch to load
+        _run(request)
+    except SystemExit as stop:  # after --help
+        return int(stop.code or 0)
+    except InputError as error:
+        print(f"torchcrowd: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        print(f"torchcrowd: {error}. Earlier runs are intact; mend this and repeat the command.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("torchcrowd: interrupted. The same command resumes from its last checkpoint.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def program() -> NoReturn:
+    """The `torchcrowd` executable."""
+    # Importing torch makes a million lasting objects; scanning them again and again is a fifth of a short run.
+    gc.set_threshold(200_000, 20, 100)
+    status = main()
+    gc.freeze()
+    sys.exit(status)
+
+
+def parse_request(words: list[str]) -> Request:
+    if not words or words[0].startswith("-"):
+        _main_parser().parse_args(words or ["--help"])
+        raise InputError("Name a command first. See `torchcrowd --help`.")
+    command, rest = words[0], words[1:]
+    if command != "run":
+        return Request(command, _parse_flags(command, rest))
+    parser = Parser(prog="torchcrowd run", description="Run a YAML config. Flags after it override its keys.")
+    parser.add_argument("config", type=Path, help="its `job:` key names the command; its other keys are the flags")
+    request = read_request(parser.parse_args(rest[:1]).config)
+    return request.overridden(_parse_flags(request.command, rest[1:]))
+
+
+def command_parser(command: str) -> Parser:
+    schema = config_class(command)
+    parser = Parser(
+        prog=f"torchcrowd {command}",
+        usage=f"%(prog)s {'RUN ' * hasattr(schema, POSITIONAL)}[--flag value ...]",
+        description=COMMANDS[command],
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    hints = get_type_hints(schema)
+    for entry in own_flags_first(schema):
+        hint = hints[entry.name]
+        default = entry.default if entry.default_factory is MISSING else entry.default_factory()
+        shown = (
+            "" if default in (None, [], {}, ()) else f" Default: {str(default).lower() if hint is bool else default}."
+        )
+        shape: dict[str, Any] = {"nargs": "?", "const": "true"} if hint is bool else {}
+        if takes_several(hint):
+            shape = {"nargs": "+"}
+        text = (entry.metadata["help"] + shown).replace("%", "%%")
+        parser.add_argument(f"--{entry.name}", metavar=describe_type(hint), help=text, **shape)
+    return parser
+
+
+def own_flags_first(schema: type) -> list[Any]:
+    """A command's own flags first, then those of each option group in the order that it names them."""
+    by_name = {entry.name: entry for entry in fields(schema)}
+    declared = [name for group in schema.__mro__ for name in vars(group).get("__annotations__", ())]
+    return [by_name[name] for name in dict.fromkeys(declared) if name in by_name]
+
+
+def _main_parser() -> Parser:
+    listed = "\n".join(f"  {name:16}{text}" for name, text in (COMMANDS | {"run": RUN_HELP}).items())
+    parser = Parser(
+        prog="torchcrowd",
+        usage="torchcrowd COMMAND [--flag value ...]",
+        description=f"Learn from audio whose labels are disputed, scarce or absent.\n\ncommands:\n{listed}",
+        epilog="`torchcrowd COMMAND --help` lists a command's flags.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"torchcrowd {torchcrowd.__version__}")
+    return parser
+
+
+def _parse_flags(command: str, words: list[str]) -> dict[str, Any]:
+    parser = command_parser(command)
+    if hasattr(config_class(command), POSITIONAL):
+        parser.add_argument("folder", nargs="?", help=argparse.SUPPRESS)
+    parsed, unknown = parser.parse_known_args([_with_underscores(word) for word in words])
+    check_names(command, [word[2:].partition("=")[0] for word in unknown if word.startswith("--")])
+    if unknown:
+        parser.error(f"{unknown[0]} belongs to no flag")
+    flags = {POSITIONAL if name == "folder" else name: value for name, value in vars(parsed).items()}
+    flags = {name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in flags.items()}
+    return {name: None if value == "null" else value for name, value in flags.items()}
+
+
+def _with_underscores(word: str) -> str:
+    """`--skip-missing` is `--skip_missing`."""
+    name, equals, value = word.partition("=")
+    return f"--{name[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
+
+
+def _run(request: Request) -> None:
+    from torchcrowd.jobs.launch import launch
+    from torchcrowd.jobs.terminal import print_result, terminal_listener
+
+    with terminal_listener() as listener:
+        finished = launch(request, listener)
+    print_result(finished)

@@ -1,0 +1,63 @@
+"""Where a job's independent tasks run: here, on one worker per GPU, or on a Dask cluster."""
+
+import multiprocessing
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing.queues import SimpleQueue
+
+import torch
+
+from torchcrowd.devices import resolve_device
+from torchcrowd.errors import InputError
+
+ALL_GPUS = "cuda:all"
+CONNECT_SECONDS = 15
+
+
+def main_device(name: str) -> torch.device:
+    """The device that tasks are told to use. A bare `cuda` is each worker's own GPU."""
+    return resolve_device("cuda" if name == ALL_GPUS else name)
+
+
+@contextmanager
+def open_executor(device: str, cluster: str | None) -> Iterator[Executor | None]:
+    """None stands for this process."""
+    if cluster:
+        with _dask_executor(cluster) as executor:
+            yield executor
+    elif device == ALL_GPUS and torch.cuda.device_count() > 1:
+        with worker_per_device([f"cuda:{index}" for index in range(torch.cuda.device_count())]) as executor:
+            yield executor
+    else:
+        yield None
+
+
+def worker_per_device(devices: list[str]) -> ProcessPoolExecutor:
+    spawn = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    unclaimed = spawn.SimpleQueue()
+    for device in devices:
+        unclaimed.put(device)
+    threads = max(1, torch.get_num_threads() // len(devices))
+    return ProcessPoolExecutor(len(devices), spawn, _claim_device, (unclaimed, threads))
+
+
+def _claim_device(unclaimed: SimpleQueue, threads: int) -> None:
+    torch.set_num_threads(threads)
+    device = torch.device(unclaimed.get())
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+@contextmanager
+def _dask_executor(address: str) -> Iterator[Executor]:
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise InputError('--cluster needs Dask. In the checkout, run: pip install ".[cluster]"') from error
+    try:
+        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"--cluster {address}: no Dask scheduler answers there. Check the address.") from error
+    with client:
+        yield client.get_executor(pure=False)

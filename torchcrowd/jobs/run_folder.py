@@ -1,0 +1,125 @@
+"""Run folders that appear whole or not at all, and never cost a user a file."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from torchcrowd.errors import InputError
+
+RECEIPT = ".torchcrowd.json"  # marks a finished run, and lists what torchcrowd wrote in it
+LOCK = ".torchcrowd.lock"  # marks work in progress
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Workspace:
+    output: Path
+    scratch: Path
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / RECEIPT).is_file()
+
+
+@contextmanager
+def writing_run(out: Path, key: str, *, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[Workspace]:
+    """Work in `<out>.partial`; on success its output becomes `out`. Checkpoints under `key` outlive a failure."""
+    out = out.resolve()
+    partial = out.parent / f"{out.name}.partial"
+    _check_inputs_survive(out, inputs)
+    _check_destination(out, overwrite)
+    with _claimed(partial):
+        replaced = partial / "replaced"
+        if replaced.exists() and not out.exists():  # killed between the two renames of an overwrite
+            replaced.rename(out)
+            _check_destination(out, overwrite)
+        workspace = Workspace(partial / "output", partial / f"checkpoints-{key}")
+        for leftover in (workspace.output, replaced):
+            shutil.rmtree(leftover, ignore_errors=True)
+        workspace.output.mkdir()
+        workspace.scratch.mkdir(exist_ok=True)
+        try:
+            yield workspace
+            _seal(workspace.output)
+            _check_destination(out, overwrite)
+            if out.exists():
+                _carry_over_users_files(out, workspace.output)
+                out.rename(replaced)
+            workspace.output.rename(out)
+        except BaseException:
+            if replaced.exists() and not out.exists():
+                replaced.rename(out)
+            shutil.rmtree(workspace.output, ignore_errors=True)
+            if not any(path.is_file() for path in partial.glob("checkpoints-*/**/*")):
+                _discard(partial)
+            raise
+        _discard(partial)
+
+
+def _check_destination(out: Path, overwrite: bool) -> None:
+    if not out.exists() or (out.is_dir() and not any(out.iterdir()) and out != Path.cwd()):
+        return
+    if not is_run(out):
+        raise InputError(f"{out} exists and is not a torchcrowd run, so it is never replaced. Choose another --out.")
+    if not overwrite:
+        raise InputError(f"{out} already holds a run. Choose another --out, or pass --overwrite true to replace it.")
+
+
+def _check_inputs_survive(out: Path, inputs: Iterable[Path]) -> None:
+    for path in inputs:
+        if path.resolve().is_relative_to(out):
+            raise InputError(f"The input {path} is inside --out, which the run would replace. Choose another --out.")
+
+
+@contextmanager
+def _claimed(partial: Path) -> Iterator[None]:
+    if partial.exists() and not (partial / LOCK).exists() and (not partial.is_dir() or any(partial.iterdir())):
+        raise InputError(f"{partial} is in the way and was not made by torchcrowd. Move it, or choose another --out.")
+    try:
+        partial.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create {partial} ({error.strerror}). Choose another --out.") from error
+    (partial / LOCK).touch()
+    try:
+        held = FileLock(partial / "held.lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another run is writing to {partial}. Wait for it, or choose another --out.") from None
+    with held:
+        yield
+
+
+def _discard(partial: Path) -> None:
+    """The mark goes last, so that a kill cannot leave a folder that looks like the user's."""
+    for entry in partial.iterdir():
+        if entry.is_dir():
+            shutil.rmtree(entry)
+    shutil.rmtree(partial, ignore_errors=True)
+
+
+def _files(folder: Path) -> list[str]:
+    return sorted(
+        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()
+    )
+
+
+def _seal(output: Path) -> None:
+    """Flush to disk before the rename, so that a power cut cannot leave a whole-looking run of empty files."""
+    (output / RECEIPT).write_text(json.dumps({"format": FORMAT_VERSION, "files": _files(output)}), encoding="utf-8")
+    for name in _files(output):
+        with (output / name).open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def _carry_over_users_files(old: Path, new: Path) -> None:
+    written = {RECEIPT, *json.loads((old / RECEIPT).read_bytes())["files"]} if is_run(old) else set()
+    for name in _files(old):
+        if name not in written:
+            target = new / (f"{name}.earlier" if (new / name).exists() else name)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(old / name, target, follow_symlinks=False)

@@ -1,0 +1,54 @@
+"""What a person at a terminal sees of a run."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from torchcrowd.jobs.runner import Finished, Listener
+from torchcrowd.report.page import format_cell
+
+MAX_SUMMARY_ROWS = 25
+
+
+@contextmanager
+def terminal_listener() -> Iterator[Listener]:
+    """Notes go to standard output; warnings, and progress bars if it is a terminal, to standard error."""
+    errors = _console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    stages: dict[str, TaskID] = {}
+    with Progress(
+        *columns, console=errors, transient=True, disable=not errors.is_terminal, redirect_stdout=sys.stdout.isatty()
+    ) as bars:
+
+        def progress(stage: str, done: int, total: int) -> None:
+            if stage not in stages:
+                stages[stage] = bars.add_task(stage)
+            bars.update(stages[stage], completed=done, total=total, visible=done < total)
+
+        yield Listener(
+            say=lambda text: print(text, flush=True),
+            warn=lambda text: errors.print(f"Warning: {text}", style="yellow", soft_wrap=True),
+            progress=progress,
+        )
+
+
+def print_result(finished: Finished) -> None:
+    summary = finished.outcome.summary
+    if summary is not None and len(summary):
+        table = Table(*map(str, summary.columns), box=box.SIMPLE_HEAD, pad_edge=False)
+        for column in table.columns:
+            column.overflow = "fold"
+        for row in summary.head(MAX_SUMMARY_ROWS).itertuples(index=False):
+            table.add_row(*map(format_cell, row))
+        _console(stderr=False).print(table)
+    print(f"Wrote {finished.folder}. Open report.html in it.")
+
+
+def _console(stderr: bool) -> Console:
+    width = None if sys.stdout.isatty() else 200
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
