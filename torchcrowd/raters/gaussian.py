@@ -1,0 +1,211 @@
+"""Raters of a numeric truth: rating = truth + the rater's bias + Gaussian noise of the rater's variance."""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from torchcrowd.data.ratings import Ratings
+
+PRIOR_RATINGS = 4.0  # each rater's variance is shrunk as if by this many ratings at the crowd's variance
+RELATIVE_FLOOR = 1e-6  # the least variance, as a share of the ratings'
+ANCHOR_CERTAINTY = 1e6  # an anchor's precision, as a multiple of the best that a rater can have
+SLOPE_SPREAD = 0.5  # prior SD of a rater's noise slopes about the crowd's
+
+
+class Normal(NamedTuple):
+    """A Gaussian belief about each item's truth."""
+
+    mean: Tensor
+    variance: Tensor
+
+
+class Pooled(NamedTuple):
+    """All that an item's ratings say of its truth t: their log density is `log_fit - precision (t - mean)² / 2`.
+
+    Each field is [items]. An unrated item has zeros throughout.
+    """
+
+    mean: Tensor
+    precision: Tensor
+    log_fit: Tensor
+
+    def posterior(self, prior: Normal) -> Normal:
+        variance = prior.variance / (1 + prior.variance * self.precision)
+        return Normal(prior.mean + variance * self.precision * (self.mean - prior.mean), variance)
+
+    def log_evidence(self, prior: Normal) -> Tensor:
+        """[items]: the joint log density of each item's ratings, its truth being drawn from `prior`."""
+        odds = prior.variance * self.precision
+        return self.log_fit - (odds.log1p() + self.precision * (self.mean - prior.mean) ** 2 / (1 + odds)) / 2
+
+
+class GaussianRaters(nn.Module):
+    """A noise variance and a bias per rater, in the ratings' units, both shrunk toward the crowd's.
+
+    `spread` is the variance of the ratings, which sets the starting values. With `covariates` above 0, a rater's log
+    variance is linear in that many values per item, which the methods then take as [items, covariates].
+    """
+
+    floor: Tensor
+    bias_variance: Tensor
+
+    def __init__(self, annotators: int, *, spread: float = 1.0, bias: bool = True, covariates: int = 0) -> None:
+        super().__init__()
+        zeros = torch.zeros(annotators, dtype=torch.float64)
+        self.log_excess = nn.Parameter(zeros + math.log(spread / 2))
+        self.bias = nn.Parameter(zeros.clone(), requires_grad=bias)
+        self.noise_slope = nn.Parameter(zeros.new_zeros(annotators, covariates))
+        self.register_buffer("floor", zeros.new_tensor(RELATIVE_FLOOR * spread))
+        self.register_buffer("bias_variance", zeros.new_tensor(spread / 4))
+
+    @classmethod
+    def for_ratings(cls, ratings: Ratings, *, bias: bool = True, covariates: int = 0) -> Self:
+        """Starting values on the ratings' scale and device. Plain labels get a fixed rater who is exact."""
+        spread, alone = rating_spread(ratings), len(ratings.annotator.unique()) == 1
+        with ratings.device:
+            raters = cls(len(ratings.annotators), spread=spread, bias=bias and not alone, covariates=covariates)
+        if alone and ratings.totals().max() <= 1:
+            raters.requires_grad_(False).log_excess.fill_(math.log(RELATIVE_FLOOR**2 * spread))
+        elif ratings.class_count > 1:
+            raters.floor.fill_(ratings.levels.diff().min() ** 2 / 12)  # the error of rounding to a grade
+        return raters
+
+    @property
+    def fixed(self) -> bool:
+        """Whether the ratings are taken as exact, so that there is nothing to learn."""
+        return not self.log_excess.requires_grad
+
+    @property
+    def variance(self) -> Tensor:
+        """[annotators]: the noise variance, at covariates of 0."""
+        return self.floor + self.log_excess.exp()
+
+    def forward(self, ratings: Ratings, anchors: Tensor | None = None, covariates: Tensor | None = None) -> Pooled:
+        """Pool each item's ratings by their precision. `anchors` is [items]: the truth where known, else NaN."""
+        variance = self._rating_variance(ratings, covariates)
+        weight, unbiased = ratings.count / variance, ratings.numbers - self.bias[ratings.annotator]
+        precision = _sum_by_item(ratings, weight)
+        mean = _sum_by_item(ratings, weight * unbiased) / precision.where(precision > 0, 1.0)
+        if anchors is not None:
+            mean = mean.where(anchors.isnan(), anchors)
+            precision = precision.where(anchors.isnan(), ANCHOR_CERTAINTY / self.floor)
+        log_fit = ratings.count * _log_density(unbiased - mean[ratings.item], variance)
+        return Pooled(mean, precision, _sum_by_item(ratings, log_fit))
+
+    def log_prior(self) -> Tensor:
+        """Up to a constant: variances are scaled inverse chi-squared about the crowd's; the rest is Gaussian."""
+        variances = -PRIOR_RATINGS / 2 * (self.variance / self._crowd_variance()).log().sum()
+        biases = -self.bias.square().sum() / (2 * self.bias_variance)
+        crowd_slope = self.noise_slope.mean(0)
+        slopes = ((self.noise_slope - crowd_slope) / SLOPE_SPREAD).square().sum() + crowd_slope.square().sum()
+        return variances + biases - slopes / 2
+
+    @torch.no_grad()
+    def update(self, ratings: Ratings, truth: Normal) -> None:
+        """An M-step for noise that has no covariates: first the best biases, then the best variances given them."""
+        if self.fixed:
+            return
+        counts, error = self.counts(ratings), ratings.numbers - truth.mean[ratings.item]
+        if self.bias.requires_grad:
+            self.bias.copy_(_sum_by_rater(ratings, error) / (counts + self.variance / self.bias_variance))
+        squares = _sum_by_rater(ratings, (error - self.bias[ratings.annotator]) ** 2 + truth.variance[ratings.item])
+        variance = (squares + PRIOR_RATINGS * self._crowd_variance()) / (counts + PRIOR_RATINGS)
+        self.log_excess.copy_(torch.maximum(variance - self.floor, self.floor / 100).log())
+
+    @torch.no_grad()
+    def adapt(self, ratings: Ratings) -> None:
+        """Re-estimate how far biases spread in this crowd, which sets how hard they are shrunk."""
+        doubt = 1 / (self.counts(ratings) / self.variance + 1 / self.bias_variance)
+        # One imaginary rater, biased by half the crowd's noise, keeps the spread above 0.
+        squares = (self.bias.square() + doubt).sum() + self._crowd_variance() / 4
+        self.bias_variance.copy_(squares / (len(doubt) + 1))
+
+    def counts(self, ratings: Ratings) -> Tensor:
+        """[annotators]: how many ratings each gave."""
+        return _sum_by_rater(ratings, torch.ones_like(ratings.count))
+
+    def log_likelihood(self, ratings: Ratings, truth: Normal, covariates: Tensor | None = None) -> Tensor:
+        """[items]: the summed log density of the ratings, each taken alone; for grades, their log probability."""
+        mean = truth.mean[ratings.item] + self.bias[ratings.annotator]
+        variance = truth.variance[ratings.item] + self._rating_variance(ratings, covariates)
+        if ratings.classes is None:
+            return _sum_by_item(ratings, ratings.count * _log_density(ratings.value - mean, variance))
+        edges = _edges(ratings.levels)
+        before_rounding = Normal(mean, variance - self.floor)
+        log_mass = _log_mass(before_rounding, edges[ratings.value], edges[ratings.value + 1])
+        return _sum_by_item(ratings, ratings.count * log_mass)
+
+    def _rating_variance(self, ratings: Ratings, covariates: Tensor | None) -> Tensor:
+        log_excess = self.log_excess[ratings.annotator]
+        if covariates is not None:
+            log_excess = log_excess + (self.noise_slope[ratings.annotator] * covariates[ratings.item]).sum(1)
+        return self.floor + log_excess.exp()
+
+    def _crowd_variance(self) -> Tensor:
+        """The harmonic mean: the prior's centre that best explains the raters' variances."""
+        return 1 / self.variance.reciprocal().mean()
+
+
+@torch.no_grad()
+def estimate_raters(
+    raters: GaussianRaters, ratings: Ratings, anchors: Tensor | None = None, *, max_iter: int = 100, tol: float = 1e-5
+) -> Normal:
+    """Fit `raters` in place by EM, with no features, and return the consensus.
+
+    All truths come from one Gaussian, which is learnt too. EM stops once no item moves by `tol` of the ratings' SD.
+    """
+    spread, rated = rating_spread(ratings), (ratings.totals() > 0).double()
+    share = rated / rated.sum()
+    prior = Normal(ratings.numbers.mean(), ratings.count.new_tensor(spread))
+    truth = raters(ratings, anchors).posterior(prior)
+    for _ in range(max_iter):
+        raters.update(ratings, truth)
+        # Moving all truths against all biases changes no rating, so EM alone would creep along that direction.
+        shift = raters.bias.mean() if anchors is None else 0.0
+        raters.bias.sub_(shift)
+        raters.adapt(ratings)
+        centre = share @ truth.mean
+        variance = share @ ((truth.mean - centre) ** 2 + truth.variance)
+        prior = Normal(centre + shift, variance.clamp_min(RELATIVE_FLOOR * spread))
+        previous, truth = truth, raters(ratings, anchors).posterior(prior)
+        if (truth.mean - previous.mean).abs().max() < tol * math.sqrt(spread):
+            break
+    return truth
+
+
+def rating_spread(ratings: Ratings) -> float:
+    """The variance of all ratings; 1 if they are all equal."""
+    numbers, share = ratings.numbers - ratings.numbers[0], ratings.count / ratings.count.sum()
+    return float(share @ (numbers - share @ numbers) ** 2) or 1.0
+
+
+def grade_probabilities(truth: Normal, levels: Tensor) -> Tensor:
+    """[items, classes]: the mass that lies nearest to each of `levels`."""
+    edges = _edges(levels)
+    return _log_mass(Normal(truth.mean[:, None], truth.variance[:, None]), edges[:-1], edges[1:]).exp()
+
+
+def _edges(levels: Tensor) -> Tensor:
+    infinity = levels.new_full((1,), math.inf)
+    return torch.cat([-infinity, (levels[1:] + levels[:-1]) / 2, infinity])
+
+
+def _log_mass(belief: Normal, low: Tensor, high: Tensor) -> Tensor:
+    low, high = ((edge - belief.mean) / belief.variance.sqrt() for edge in (low, high))
+    # Mirrored into the lower tail, where the normal CDF keeps its digits.
+    near, far = torch.special.log_ndtr(high.minimum(-low)), torch.special.log_ndtr(low.minimum(-high))
+    return near + (-(far - near).expm1()).log()
+
+
+def _log_density(error: Tensor, variance: Tensor) -> Tensor:
+    return -(error**2 / variance + (2 * math.pi * variance).log()) / 2
+
+
+def _sum_by_item(ratings: Ratings, values: Tensor) -> Tensor:
+    return values.new_zeros(len(ratings)).index_add(0, ratings.item, values)
+
+
+def _sum_by_rater(ratings: Ratings, values: Tensor) -> Tensor:
+    return values.new_zeros(len(ratings.annotators)).index_add(0, ratings.annotator, ratings.count * values)
