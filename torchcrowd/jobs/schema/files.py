@@ -77,7 +77,7 @@ def config_text(request: Request) -> str:
     values = {"job": request.command} | settings_of(build_config(request.command, request.flags))
     if request.sweep:
         values["sweep"] = {
-            name: [choice[name] if name in choice else choice for choice in choices]
+            name: [choice.get(name, choice) for choice in choices]
             for name, choices in plain_values(request.sweep).items()
         }
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,86 @@
+import io
+import socket
+
+import av
+import numpy as np
+import pytest
+import soundfile
+
+from torchcrowd import InputError
+from torchcrowd.data.audio import Clip, probe, read_audio, read_clips
+from torchcrowd.data.excerpts import encode_excerpt
+
+NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, (600_000, 2)).astype("f4")
+
+
+@pytest.mark.parametrize("suffix", ["wav", "flac", "aiff"])
+def test_spans_and_channels_equal_libsndfile(tmp_path, suffix):
+    path = tmp_path / f"a.{suffix}"
+    soundfile.write(path, NOISE, 8000)
+    whole = soundfile.read(path, dtype="float32")[0]
+    spans = [(40.0, 70.0), (0.5, 33.0), (32.7, 32.8), (74.0, 99.0)]
+    clips = [Clip("x", path, *span) for span in spans] + [Clip("x", path, channel=1)]
+    wanted = [whole[round(start * 8000) : round(end * 8000)].mean(1) for start, end in spans] + [whole[:, 1]]
+    decoded = dict(read_clips(clips))
+    for position, samples in enumerate(wanted):
+        np.testing.assert_allclose(decoded[position], samples, atol=1e-7)
+    assert (probe(path).rate, probe(path).channels, probe(path).seconds) == (8000, 2, 75)
+
+
+def test_resampling_keeps_a_tone_and_removes_what_would_alias(tmp_path):
+    def tone(hertz, rate):
+        return 0.4 * np.sin(2 * np.pi * hertz * np.arange(rate) / rate)
+
+    soundfile.write(tmp_path / "a.wav", tone(440, 44100) + tone(15000, 44100), 44100)
+    resampled = read_audio(Clip("a", tmp_path / "a.wav"), 16000)
+    np.testing.assert_allclose(resampled[200:-200], tone(440, 16000)[200:-200], atol=2e-3)
+
+
+@pytest.mark.parametrize("suffix", ["wav", "flac"])
+@pytest.mark.parametrize("samples", [14_400, 600_000])
+def test_a_truncated_file_is_named(tmp_path, suffix, samples):
+    path = tmp_path / f"cut.{suffix}"
+    soundfile.write(path, NOISE[:samples], 16000)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(InputError, match=r"cut\..*shorter than its header"):
+        probe(path)
+
+
+@pytest.mark.parametrize(("content", "cause"), [(b"", "empty"), (b"item,label\n" * 99, "not audio")])
+def test_empty_and_mislabelled_files_are_named(tmp_path, content, cause):
+    (tmp_path / "a.wav").write_bytes(content)
+    with pytest.raises(InputError, match=f"a.wav.*{cause}"):
+        probe(tmp_path / "a.wav")
+
+
+def test_a_playlist_opens_no_other_file_and_no_connection(tmp_path):
+    soundfile.write(tmp_path / "private.wav", NOISE[:8000], 8000)
+    (tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile private.wav\n")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/a.wav"
+        (tmp_path / "list.m3u8").write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{url}\n#EXT-X-ENDLIST\n")
+        for name in ("list.wav", "list.m3u8"):
+            with pytest.raises(InputError):
+                probe(tmp_path / name)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+@pytest.mark.parametrize(("rate", "hertz", "heard", "seconds"), [(16000, 1000, 1000, 0.3), (384_000, 50_000, 5000, 3)])
+def test_an_excerpt_plays_its_span_and_slows_ultrasound(tmp_path, rate, hertz, heard, seconds):
+    time = np.arange(2 * rate) / rate
+    soundfile.write(tmp_path / "a.flac", 0.1 * np.sin(2 * np.pi * hertz * time * np.where(time < 1, 0.5, 1)), rate)
+    with av.open(io.BytesIO(encode_excerpt(Clip("a", tmp_path / "a.flac", 1.0, 1.3)))) as played:
+        samples = np.concatenate([frame.to_ndarray()[0] for frame in played.decode(audio=0)])
+    assert len(samples) / 32000 == pytest.approx(seconds, abs=0.05)
+    assert np.abs(np.fft.rfft(samples)).argmax() * 32000 / len(samples) == pytest.approx(heard, rel=0.01)
+
+
+def test_every_sample_recording_decodes_to_its_stated_length(shared_data):
+    suffixes = {".wav", ".mp3", ".ogg", ".opus", ".m4a", ".nsp"}
+    paths = [path for path in (shared_data / "files").iterdir() if path.suffix in suffixes]
+    assert len(paths) >= 12
+    for path in paths:
+        info = probe(path)
+        assert len(read_audio(Clip("a", path))) / info.rate == pytest.approx(info.seconds, abs=0.05)

@@ -1,0 +1,94 @@
+import errno
+from pathlib import Path
+
+import pytest
+
+from torchcrowd import InputError
+from torchcrowd.jobs.run_folder import is_run, writing_run
+
+
+def write(out, text, key="k", overwrite=False, then=lambda workspace: None):
+    with writing_run(out, key, overwrite=overwrite) as workspace:
+        (workspace.output / "result.txt").write_text(text)
+        then(workspace)
+
+
+def raising(error):
+    def stop(workspace):
+        raise error
+
+    return stop
+
+
+def test_a_run_appears_only_when_whole_and_is_not_replaced_unasked(tmp_path):
+    out = tmp_path / "run"
+    write(out, "first", then=lambda workspace: out.exists() and pytest.fail("visible too early"))
+    with pytest.raises(InputError, match="--overwrite"):
+        write(out, "second")
+    assert (out / "result.txt").read_text() == "first" and list(tmp_path.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "full"), InputError("bad")])
+def test_a_failed_overwrite_leaves_the_earlier_run(tmp_path, error):
+    out = tmp_path / "run"
+    write(out, "first")
+    with pytest.raises(type(error)):
+        write(out, "second", overwrite=True, then=raising(error))
+    assert (out / "result.txt").read_text() == "first" and list(tmp_path.iterdir()) == [out]
+
+
+def test_overwriting_keeps_files_that_the_user_added(tmp_path):
+    out = tmp_path / "run"
+    write(out, "first", then=lambda workspace: (workspace.output / "stale.txt").touch())
+    (out / "notes.txt").write_text("mine")
+    write(out, "second", overwrite=True)
+    assert {path.name: path.read_text() for path in out.glob("*.txt")} == {"result.txt": "second", "notes.txt": "mine"}
+
+
+@pytest.mark.parametrize("name", ["run", "run.partial"])
+def test_a_folder_of_the_users_is_never_touched(tmp_path, name):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "config.yaml").write_text("mine")
+    with pytest.raises(InputError, match="another --out"):
+        write(tmp_path / "run", "x", overwrite=True)
+    assert [path.read_text() for path in (tmp_path / name).iterdir()] == ["mine"]
+
+
+def test_a_run_may_not_replace_its_own_input(tmp_path):
+    write(tmp_path / "run", "first")
+    attempt = writing_run(tmp_path / "run", "k", overwrite=True, inputs=[tmp_path / "run/result.txt"])
+    with pytest.raises(InputError, match="inside --out"), attempt:
+        pass
+
+
+def test_checkpoints_come_back_only_to_the_same_key(tmp_path):
+    def checkpoint_and_stop(workspace):
+        (workspace.scratch / "step").touch()
+        raise KeyboardInterrupt
+
+    seen = []
+    for key in ("same", "other", "same"):
+        with pytest.raises(KeyboardInterrupt), writing_run(tmp_path / "run", key, overwrite=False) as workspace:
+            seen.append((workspace.scratch / "step").exists())
+            checkpoint_and_stop(workspace)
+    assert seen == [False, False, True] and not (tmp_path / "run").exists()
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    def second_run(workspace):
+        with pytest.raises(InputError, match="Another run"):
+            write(tmp_path / "run", "second")
+
+    write(tmp_path / "run", "first", then=second_run)
+    assert (tmp_path / "run/result.txt").read_text() == "first"
+
+
+def test_a_run_set_aside_by_a_killed_overwrite_is_put_back(tmp_path):
+    out, partial = tmp_path / "run", tmp_path / "run.partial"
+    write(out, "first")
+    partial.mkdir()
+    (partial / ".torchcrowd.lock").touch()
+    Path.rename(out, partial / "replaced")
+    with pytest.raises(InputError, match="already holds a run"):
+        write(out, "second")
+    assert is_run(out) and (out / "result.txt").read_text() == "first"
