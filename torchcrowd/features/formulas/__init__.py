@@ -1,0 +1,1 @@
+"""A typed language of acoustic features, such as `Centroid(Fft(x))`."""

@@ -1,0 +1,89 @@
+"""Zero-delay filters on a time axis: Hamming-windowed sincs, applied by FFT."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchcrowd.features.formulas.operators.base import TIME, count, hertz, operator, require_ordered
+from torchcrowd.features.formulas.series import Axis, FormulaError, Series, Shape, power_of_two
+
+PERIODS = 4  # a kernel reaches this many periods of its lowest edge or narrowest band to each side
+FILTER_COST = 10
+
+_BANDS = count("bands", 2, 64, (3, 4, 6, 8))
+
+
+def fast_size(size: int) -> int:
+    """A length of at least `size` for which the FFT is quick."""
+    eighth = max(1, power_of_two(size) // 8)
+    return -(-size // eighth) * eighth
+
+
+def mel_edges(top: float, edges: int) -> list[float]:
+    """Frequencies from 0 to `top` Hz, evenly spaced on the HTK mel scale."""
+    return [700 * ((1 + top / 700) ** (step / (edges - 1)) - 1) for step in range(edges)]
+
+
+def _band_passed(v: Series, edges: list[float]) -> Tensor:
+    """The signal between each two successive edges (Hz), as [clips, ..., bands, points]."""
+    cycles = [edge * v.axis.step for edge in edges]
+    gaps = [high - low for low, high in zip([0, *cycles], cycles, strict=False) if high > low]
+    radius = math.ceil(PERIODS / min(gaps) - 1e-9)
+    reach = min(radius, v.width - 1)  # taps further out never meet the signal
+    offset = torch.arange(-reach, reach + 1, device=v.values.device, dtype=torch.float64)
+    twice = 2 * torch.tensor(cycles, device=offset.device, dtype=offset.dtype)[:, None]
+    kernels = (twice * torch.sinc(twice * offset)).diff(dim=0) * (0.54 + 0.46 * torch.cos(math.pi * offset / radius))
+    size = fast_size(v.width + reach)
+    spectrum = torch.fft.rfft(v.filled(), size)[..., None, :] * torch.fft.rfft(kernels.to(v.values.dtype), size)
+    return torch.fft.irfft(spectrum, size)[..., reach : reach + v.width]
+
+
+def below_nyquist(shape: Shape, *edges: float) -> Shape:
+    if len(edges) == 2:
+        require_ordered(*edges)
+    if edges[-1] >= (nyquist := 0.5 / shape[-1].step):
+        raise FormulaError(f"needs frequencies below half the rate of its input ({nyquist:g} Hz), not {edges[-1]:g}")
+    return shape
+
+
+@operator("LpFilter", "filter", hertz("cutoff"), on=TIME, rule=below_nyquist, cost=FILTER_COST)
+def low_pass(v: Series, cutoff: float) -> Tensor:
+    """Keep what lies below `cutoff`."""
+    return _band_passed(v, [0, cutoff])[..., 0, :]
+
+
+@operator("HpFilter", "filter", hertz("cutoff"), on=TIME, rule=below_nyquist, cost=FILTER_COST)
+def high_pass(v: Series, cutoff: float) -> Tensor:
+    """Keep what lies above `cutoff`."""
+    return v.values - low_pass(v, cutoff).values
+
+
+@operator("BpFilter", "filter", hertz("low"), hertz("high"), on=TIME, rule=below_nyquist, cost=FILTER_COST)
+def band_pass(v: Series, low: float, high: float) -> Tensor:
+    """Keep what lies between `low` and `high`."""
+    return _band_passed(v, [low, high])[..., 0, :]
+
+
+def _bank_shape(shape: Shape, bands: int) -> Shape:
+    return (*shape[:-1], Axis("band", bands), shape[-1])
+
+
+@operator("FilterBank", "frames", _BANDS, on=TIME, rule=_bank_shape, cost=FILTER_COST / 2)
+def filter_bank(v: Series, bands: int) -> Tensor:
+    """One signal for each of `bands` equally wide bands. Adds an axis."""
+    return _band_passed(v, [0.5 / v.axis.step * step / bands for step in range(bands + 1)])
+
+
+@operator("MelFilterBank", "frames", _BANDS, on=TIME, rule=_bank_shape, cost=FILTER_COST / 2)
+def mel_filter_bank(v: Series, bands: int) -> Tensor:
+    """One signal for each of `bands` bands, equally wide in mels. Adds an axis."""
+    return _band_passed(v, mel_edges(0.5 / v.axis.step, bands + 1))
+
+
+@operator("Envelope", "filter", on=TIME, cost=FILTER_COST)
+def envelope(v: Series) -> Tensor:
+    """Magnitude of the analytic signal, at the size that `Fft` uses."""
+    size, signal = power_of_two(v.axis.size), v.filled()
+    quadrature = torch.fft.irfft(torch.fft.rfft(signal, size) * -1j, size)[..., : v.width]
+    return signal.square().addcmul_(quadrature, quadrature).sqrt_()

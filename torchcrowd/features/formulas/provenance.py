@@ -1,0 +1,71 @@
+"""What a search has seen, as digests that survive renaming and moving and give no name away."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchcrowd.data.audio import Clip, read_clips
+
+DIGEST_CHARACTERS = 16
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Digests of the searched clips' samples, of the files that they came from, and of their groups' names."""
+
+    clips: tuple[str, ...] = ()
+    recordings: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, clips: Sequence[Clip], groups: Any = None) -> "Provenance":
+        digests = _clip_digests(clips), _recording_digests(clips), [] if groups is None else _group_digests(groups)
+        return cls(*(tuple(sorted(set(found))) for found in digests))
+
+    @classmethod
+    def of_waveforms(cls, waveforms: Sequence[np.ndarray], groups: Any = None) -> "Provenance":
+        names = [] if groups is None else _group_digests(groups)
+        return cls(tuple(sorted(set(map(_samples_digest, waveforms)))), (), tuple(sorted(set(names))))
+
+    def covers(self, clips: Sequence[Clip], groups: Any = None) -> np.ndarray:
+        """[clips] bool: the same samples, file content or group name as a searched clip, or a file or group shared
+        with a clip that has.
+        """
+        if not self.clips:
+            return np.zeros(len(clips), dtype=bool)
+        recordings = np.array(_recording_digests(clips))
+        seen = np.isin(recordings, self.recordings) | np.isin(_clip_digests(clips), self.clips)
+        seen = np.isin(recordings, recordings[seen])
+        if groups is None:
+            return seen
+        names = np.array(_group_digests(groups))
+        return np.isin(names, names[seen]) | np.isin(names, self.groups)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:DIGEST_CHARACTERS]
+
+
+def _samples_digest(samples: np.ndarray) -> str:
+    """At 16 bits, so that a call is still known once it is exported to a file of its own."""
+    return _digest(np.rint(samples * 2**15).astype("<i8").tobytes())
+
+
+def _clip_digests(clips: Sequence[Clip]) -> list[str]:
+    found = {position: _samples_digest(samples) for position, samples in read_clips(clips)}
+    return [found[position] for position in range(len(clips))]
+
+
+def _recording_digests(clips: Sequence[Clip]) -> list[str]:
+    found = {}
+    for path in {clip.path for clip in clips}:
+        with path.open("rb") as file:
+            found[path] = hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_CHARACTERS]
+    return [found[clip.path] for clip in clips]
+
+
+def _group_digests(groups: Any) -> list[str]:
+    return [_digest(str(name).encode()) for name in groups]
