@@ -1,0 +1,1 @@
+"""Reading and writing the files of Praat, ELAN, Audacity, Raven and ZeroSpeech."""

@@ -1,0 +1,73 @@
+"""Exporting spans for other tools."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from torchcrowd.data.annotations.audacity import write_audacity
+from torchcrowd.data.annotations.elan import write_elan
+from torchcrowd.data.annotations.praat import write_textgrid
+from torchcrowd.data.annotations.raven import write_raven
+from torchcrowd.data.annotations.span import Span
+from torchcrowd.data.options import AnnotationFormat
+
+_WRITERS = {
+    "textgrid": (write_textgrid, ".TextGrid"),
+    "elan": (write_elan, ".eaf"),
+    "audacity": (write_audacity, ".txt"),
+    "raven": (write_raven, ".Table.1.selections.txt"),
+}
+
+
+def write_annotations(spans: pd.DataFrame, folder: Path, formats: Sequence[AnnotationFormat]) -> list[Path]:
+    """Write `folder/<format>/<recording>.<suffix>` for each recording, and `folder/zerospeech.txt`; return the files.
+
+    `spans` has the columns path, item, start, end (seconds in the file) and label, and may have `seconds`, the file's
+    length. Files are named after recordings, never after ids.
+    """
+    spans = spans.assign(label=spans.label.astype(str).str.replace(r"[\x00-\x1f]", " ", regex=True))
+    written = []
+    if "zerospeech" in formats:
+        folder.mkdir(parents=True, exist_ok=True)
+        written.append(folder / "zerospeech.txt")
+        _write_classes(spans, written[-1])
+    by_recording: dict[Path, list[Span]] = {}
+    lengths = {}
+    for row in spans.itertuples() if set(formats) - {"zerospeech"} else []:
+        recording = Path(os.path.abspath(row.path))  # noqa: PTH100 (removes `..` but keeps a link's own name)
+        by_recording.setdefault(recording, []).append(Span(float(row.start), float(row.end), row.label))
+        lengths[recording] = getattr(row, "seconds", 0.0)
+    for recording, stem in _stems(list(by_recording)).items():
+        for name in dict.fromkeys(name for name in formats if name != "zerospeech"):
+            write, suffix = _WRITERS[name]
+            written.append(folder / name / f"{stem}{suffix}")
+            written[-1].parent.mkdir(parents=True, exist_ok=True)
+            write(by_recording[recording], written[-1], recording, lengths[recording])
+    return written
+
+
+def _stems(recordings: list[Path]) -> dict[Path, str]:
+    """Paths below the recordings' common folder. `a.wav` beside `a.flac` keep their suffixes."""
+    if not recordings:
+        return {}
+    root = os.path.commonpath([recording.parent for recording in recordings])
+    names = [recording.relative_to(root) for recording in recordings]
+    shared = pd.Index([name.with_suffix("") for name in names]).duplicated(keep=False)
+    return {
+        recording: (name if twin else name.with_suffix("")).as_posix()
+        for recording, name, twin in zip(recordings, names, shared, strict=True)
+    }
+
+
+def _write_classes(spans: pd.DataFrame, path: Path) -> None:
+    """The ZeroSpeech class file: a numbered class per label, then its members. Its fields cannot hold spaces."""
+    with path.open("w", encoding="utf-8") as file:
+        for number, (_, members) in enumerate(spans.groupby("label", sort=False)):
+            file.write(f"Class {number}\n")
+            for item, start, end in zip(members["item"], members.start, members.end, strict=True):
+                name = re.sub(r"\s", "_", str(item))
+                file.write(f"{name} {start:.4f} {end:.4f}\n")
+            file.write("\n")

@@ -1,0 +1,168 @@
+"""Labels, recordings and features, joined by id and checked."""
+
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.data.audio import AudioInfo, Clip
+from torchcrowd.data.feature_table import read_features
+from torchcrowd.data.groups import find_groups
+from torchcrowd.data.ids import match_ids, near_matches
+from torchcrowd.data.labels import Labels, labels_from_tables, read_labels, refuse_one_class
+from torchcrowd.data.manifest import Manifest, read_manifest
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.pieces import MAX_PIECES, cut_pieces
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.recordings import check_recordings, find_silent, probe_audio_or_video, soundtrack_notes
+from torchcrowd.data.tables import open_table
+from torchcrowd.data.tabular.table import Table
+from torchcrowd.errors import InputError, listing
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Every field but `notes` has a row per item, in the order of `items`. `traits` is empty without labels."""
+
+    items: pd.Index
+    traits: dict[str, Ratings]
+    clips: list[Clip] | None
+    infos: list[AudioInfo] | None
+    features: pd.DataFrame | None
+    groups: np.ndarray | None
+    notes: list[str]
+
+
+def load_dataset(options: DatasetOptions, *, labelled: bool) -> Dataset:
+    """The items are the rated ones, under the labels' ids; without labels, the recordings or else the feature rows."""
+    if options.audio is None and options.features is None:
+        raise InputError("There is no input. Pass --audio, --features or both.")
+    manifest = None if options.audio is None else read_manifest(options.audio, options)
+    sheet = None if options.features is None else open_table(options.features, options)
+    labels = _read_labels(manifest, sheet, options) if labelled else None
+    notes = list(labels.notes) if labels else []
+    features = None if sheet is None else _read_features(sheet, labels, options, notes)
+    offered = {"recording": manifest and manifest.items, "features": None if features is None else features.index}
+    rows = _join(labels, {kind: ids for kind, ids in offered.items() if ids is not None}, options, notes)
+
+    clips, infos = None, None
+    if manifest is not None:
+        listed = [replace(manifest.clips[row], item=item) for item, row in rows.recording.items()]
+        checked = check_recordings(listed, options, probe_audio_or_video)
+        clips, infos, rows = checked.clips, checked.infos, rows.iloc[checked.positions]
+        notes += checked.notes + soundtrack_notes(clips, infos)
+
+    items, tables = rows.index, []
+    if manifest is not None and manifest.source is not None:
+        tables.append(([manifest.source], manifest.items[rows.recording]))
+    if labels is not None:
+        tables.append((labels.tables, items))
+    if sheet is not None and features is not None:
+        features = features.iloc[rows.features]
+        tables.append(([sheet], features.index))
+        features = features.set_axis(items)
+    groups, origin = find_groups(options.group, items, tables, clips)
+    traits = {trait: ratings.reindex(items) for trait, ratings in labels.traits.items()} if labels else {}
+    dataset = Dataset(items, traits, clips, infos, features, groups, notes)
+    if options.clip_seconds is not None:
+        dataset, origin = _cut(dataset, options.clip_seconds, options), origin if groups is not None else "recordings"
+    for ratings in dataset.traits.values():
+        refuse_one_class(ratings, options.labels or options.audio or options.features)
+    if dataset.groups is not None:
+        notes.append(f"{len(dataset.items):,} items in {len(set(dataset.groups)):,} groups, from {origin}.")
+    elif labelled:
+        notes.append(f"{len(dataset.items):,} items and no groups: scores assume that the items are independent.")
+    return dataset
+
+
+def _read_labels(manifest: Manifest | None, sheet: Table | None, options: DatasetOptions) -> Labels:
+    """From --labels, or else from the label column of the manifest or the feature table."""
+    if options.labels is not None:
+        return read_labels(options.labels, options)
+    wanted = options.traits or [options.label_column or "label"]
+    for table in (manifest and manifest.source, sheet):
+        if table is not None and (column := table.find(wanted)) is not None:
+            named = options if options.traits else replace(options, label_column=column)
+            return labels_from_tables([table], table.path, named)
+    raise InputError(
+        f"{options.audio or options.features}: no column is called {listing(wanted)}, so there are no labels. "
+        "Pass --labels, or name a column of the manifest with --label_column."
+    )
+
+
+def _read_features(sheet: Table, labels: Labels | None, options: DatasetOptions, notes: list[str]) -> pd.DataFrame:
+    besides = [name for name in (options.group, options.label_column, *(options.traits or [])) if name]
+    for rated in labels.columns if labels else []:
+        if rated.table.path.resolve() == sheet.path.resolve() and (options.raters is None or rated.rater is None):
+            besides.append(rated.column)
+    besides += [str(rater) for rater in options.raters or []]
+    features, left_out = read_features(sheet, besides)
+    if left_out:
+        notes.append(f"{sheet}: {listing(left_out)} hold labels or groups, and are not used as features.")
+    return features
+
+
+def _join(
+    labels: Labels | None, offered: dict[str, pd.Index], options: DatasetOptions, notes: list[str]
+) -> pd.DataFrame:
+    """For each item that every input has, its row in each."""
+    items = labels.items if labels else next(iter(offered.values()))
+    owner, rated = (labels.tables[0].path, "rated ") if labels else (options.audio, "")
+    rows = pd.DataFrame(index=items)
+    for kind, ids in offered.items():
+        source = options.audio if kind == "recording" else options.features
+        positions = np.arange(len(ids)) if ids is items else match_ids(items, ids, options, source)
+        missing, unused = items[positions < 0], ids.delete(positions[positions >= 0])
+        if len(missing):
+            fact = f"{owner}: {len(missing):,} {rated}items have no {kind} in {source} ({listing(missing)})"
+            hint, others = near_matches(missing, unused, options), len(items) - len(missing)
+            if not (options.skip_missing and others):
+                skip = f", or pass --skip_missing true to go on with the other {others:,}" if others else ""
+                raise InputError(f"{fact}.{hint}\nAdd them, correct the ids{skip}.")
+            notes.append(f"{fact}, and are left out.{hint}")
+        if len(unused):
+            reason = "are not rated" if labels else "have no recording"
+            notes.append(f"{source}: {len(unused):,} items {reason}, and are left out.")
+        rows[kind] = positions
+    rows = rows[(rows >= 0).all(axis=1)]
+    if rows.empty:
+        raise InputError(f"No item is in both {options.audio} and {options.features}. Check their ids.")
+    return rows
+
+
+def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
+    """Each piece inherits its recording's ratings, features and group, or has the recording as its group."""
+    if dataset.clips is None or dataset.infos is None:
+        raise InputError("--clip_seconds cuts recordings. Pass --audio too, or drop it.")
+    sources = list(zip(dataset.clips, dataset.infos, strict=True))
+    shortest = max(options.min_seconds, sum(clip.seconds(info) for clip, info in sources) / MAX_PIECES)
+    if not (seconds >= shortest and seconds > 0):
+        raise InputError(
+            f"--clip_seconds {seconds:g} is too short: the limits are --min_seconds and {MAX_PIECES:,} clips. "
+            f"Pass at least {shortest:.3g}."
+        )
+    pieces = [(row, piece) for row, (clip, info) in enumerate(sources) for piece in cut_pieces(clip, info, seconds)]
+    kept = []
+    for _, run in groupby(pieces, lambda pair: pair[1].path):
+        of_file = list(run)
+        silent = find_silent([piece for _, piece in of_file], dataset.infos[of_file[0][0]])
+        kept += [pair for pair, is_silent in zip(of_file, silent, strict=True) if not is_silent]
+    if not kept:
+        raise InputError(f"Every clip of {seconds:g} s is silent. Pass a longer --clip_seconds.")
+    rows, clips = [row for row, _ in kept], [piece for _, piece in kept]
+    items = pd.Index([clip.item for clip in clips], dtype="str", name="item")
+    dataset.notes.append(
+        f"{len(sources):,} recordings were cut into {len(clips):,} clips of {seconds:g} s, "
+        f"leaving out {len(pieces) - len(kept):,} silent ones."
+    )
+    groups = dataset.items.to_numpy(object) if dataset.groups is None else dataset.groups
+    return Dataset(
+        items,
+        {trait: replace(ratings[rows], items=items) for trait, ratings in dataset.traits.items()},
+        clips,
+        [dataset.infos[row] for row in rows],
+        None if dataset.features is None else dataset.features.iloc[rows].set_axis(items),
+        groups[rows],
+        dataset.notes,
+    )

@@ -1,0 +1,83 @@
+"""Matching the ids of one input with those of another."""
+
+import difflib
+import re
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.data.media import FRAME_SUFFIXES, RECORDING_SUFFIXES
+from torchcrowd.data.options import TableOptions
+from torchcrowd.errors import InputError, listing
+
+_SUFFIX = "(?i)(?:" + "|".join(map(re.escape, (*RECORDING_SUFFIXES, *FRAME_SUFFIXES))) + ")$"
+# Tried only to word a hint: a code at the start, the first word, no folder, no leading zeros.
+_LIKELY_PATTERNS = ("^[A-Za-z]*[0-9]+", "^[^ _.]+", "[^/]+$", "^0*(.+)")
+_MOST_COMPARED = 20_000
+
+
+def compile_pattern(pattern: str, flag: str, *, ignore_case: bool = False) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern, re.IGNORECASE if ignore_case else 0)
+    except re.error as error:
+        raise InputError(f"{flag} {pattern} is not a valid regular expression: {error}.") from error
+
+
+def matched_part(pattern: re.Pattern[str], text: str) -> str | None:
+    """The pattern's first group, or else its whole match."""
+    match = pattern.search(text)
+    return match.group(min(1, pattern.groups)) if match else None
+
+
+def id_keys(ids: pd.Index, options: TableOptions) -> pd.Index:
+    """What is compared: the id without a media suffix, then through --id_pattern and --ignore_case."""
+    keys = ids.astype("str").str.replace("\\", "/").str.replace(_SUFFIX, "", regex=True)
+    if options.id_pattern is not None:
+        pattern = compile_pattern(options.id_pattern, "--id_pattern", ignore_case=options.ignore_case)
+        keys = pd.Index([matched_part(pattern, key) or key for key in keys], dtype="str")
+    return keys.str.casefold() if options.ignore_case else keys
+
+
+def match_ids(wanted: pd.Index, offered: pd.Index, options: TableOptions, source: object) -> np.ndarray:
+    """Each wanted id's position in `offered` (the unique ids of `source`), or -1. A match is one to one."""
+    wanted, offered = wanted.astype("str"), offered.astype("str")
+    loose = options.id_pattern is not None or options.ignore_case
+    positions = np.full(len(wanted), -1) if loose else offered.get_indexer(wanted)
+    if (positions >= 0).all():
+        return positions
+    open_rows = np.flatnonzero(positions < 0)
+    wanted_keys, offered_keys = id_keys(wanted[open_rows], options), id_keys(offered, options)
+    candidates = np.flatnonzero(offered_keys.isin(wanted_keys))
+    _refuse_collisions(offered[candidates], offered_keys[candidates], source)
+    positions[open_rows] = np.append(candidates, -1)[offered_keys[candidates].get_indexer(wanted_keys)]
+    _refuse_collisions(wanted[positions >= 0], offered[positions[positions >= 0]], source)
+    return positions
+
+
+def _refuse_collisions(ids: pd.Index, keys: pd.Index, source: object) -> None:
+    if keys.has_duplicates:
+        key = keys[keys.duplicated()][0]
+        raise InputError(
+            f"{source}: the ids {listing(ids[keys == key])} all match {key}. "
+            "Rename them, or change --id_pattern or --ignore_case so that they stay apart."
+        )
+
+
+def near_matches(missing: pd.Index, unused: pd.Index, options: TableOptions) -> str:
+    """A sentence, led by a space, on unused ids that resemble missing ones and on a flag that would match them."""
+    missing, unused = missing[:_MOST_COMPARED], unused[:_MOST_COMPARED]
+    folded = {str(name).casefold(): name for name in unused}
+    pairs = []
+    for name in map(str, missing[:3]):
+        containing = [key for key in folded if name.casefold() in key]
+        if close := sorted(containing, key=len) or difflib.get_close_matches(name.casefold(), folded, 1, 0.8):
+            pairs.append(f"{name} ~ {folded[close[0]]}")
+    if not pairs:
+        return ""
+    remedies = {"--ignore_case true": replace(options, ignore_case=True)}
+    remedies |= {f"--id_pattern '{pattern}'": replace(options, id_pattern=pattern) for pattern in _LIKELY_PATTERNS}
+    gains = {flag: id_keys(missing, tried).isin(id_keys(unused, tried)).sum() for flag, tried in remedies.items()}
+    best = max(gains, key=gains.__getitem__)
+    remedy = f"{best} would match {gains[best]} more" if gains[best] else "see --id_pattern and --ignore_case"
+    return f" Near matches: {', '.join(pairs)}; {remedy}."

@@ -1,0 +1,1 @@
+"""Tables of ratings to `Ratings`: their layout, and the spelling of their labels."""

@@ -1,0 +1,154 @@
+"""Reading ratings, and known answers, from any layout."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchcrowd.data.ids import match_ids, near_matches
+from torchcrowd.data.labelling.layouts import ONLY_TRAIT, RatingColumn
+from torchcrowd.data.labelling.raters import find_raters
+from torchcrowd.data.labelling.responses import Responses, gather_responses
+from torchcrowd.data.labelling.spellings import keys_of, merged_keys, missing_and_numbers
+from torchcrowd.data.media import visible_files, with_suffixes
+from torchcrowd.data.options import DatasetOptions, LabelOptions
+from torchcrowd.data.pieces import source_ids
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, read_sheets, sheets_with_items
+from torchcrowd.data.tabular import names
+from torchcrowd.data.tabular.table import Table
+from torchcrowd.errors import InputError, listing
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Every trait has the same items (those rated at all) and annotators. `notes` say what was inferred."""
+
+    traits: dict[str, Ratings]
+    notes: list[str]
+    columns: list[RatingColumn]
+
+    @property
+    def items(self) -> pd.Index:
+        return next(iter(self.traits.values())).items
+
+    @property
+    def tables(self) -> list[Table]:
+        return list({id(rated.table): rated.table for rated in self.columns}.values())
+
+
+def read_labels(path: Path, options: LabelOptions) -> Labels:
+    """Read a table, a workbook with a sheet per rater, or a folder with a table per rater."""
+    files = with_suffixes(visible_files(path), TABLE_SUFFIXES) if path.is_dir() else [path]
+    if not files:
+        raise InputError(f"{path}: the folder holds no table. Name a file, or a folder with one table per rater.")
+    return labels_from_tables([table for file in files for table in _sheets(file, options)], path, options)
+
+
+def _sheets(path: Path, options: LabelOptions) -> list[Table]:
+    tables = read_sheets(path, options, options.columns)
+    if options.sheet is None:
+        return sheets_with_items(tables)
+    if not (chosen := [table for table in tables if table.sheet == options.sheet]):
+        sheets = listing(table.sheet for table in tables if table.sheet) or "none"
+        raise InputError(f"{path}: no sheet called {options.sheet} holds data. Correct --sheet (sheets: {sheets}).")
+    return chosen
+
+
+def labels_from_tables(tables: list[Table], source: Path, options: LabelOptions) -> Labels:
+    layout, columns = find_raters(tables, source, options)
+    responses = gather_responses(columns, source, options)
+    traits = {trait: _ratings(trait, responses, source, options) for trait in responses.traits}
+    named = dict.fromkeys([tables[0].item_column() or "the first", columns[0].rater_column])
+    read = listing(name for name in (*named, *dict.fromkeys(rated.column for rated in columns)) if name)
+    notes = [f"{source}: {layout} layout, from the columns {read}.", *responses.notes]
+    return Labels(traits, notes + [_describe(trait, ratings, options) for trait, ratings in traits.items()], columns)
+
+
+def _ratings(trait: str, responses: Responses, source: Path, options: LabelOptions) -> Ratings:
+    given = responses.traits[trait]
+    where = source if trait == ONLY_TRAIT else f"{source}, {trait}"
+    try:
+        ratings = Ratings.from_codes(
+            given.item,
+            given.annotator,
+            given.labels,
+            responses.items,
+            responses.annotators,
+            count=given.count,
+            scale=options.scale,
+            classes=given.classes,
+        )
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from error
+    if ratings.class_count < 2:
+        refuse_one_class(ratings, where)
+    return ratings
+
+
+def refuse_one_class(ratings: Ratings, source: object) -> None:
+    if not len(ratings.value):
+        raise InputError(f"{source}: no rating is left. Check the label column.")
+    if ratings.value.min() == ratings.value.max():
+        label = ratings.value[0].item() if ratings.classes is None else ratings.classes[int(ratings.value[0])]
+        raise InputError(
+            f"{source}: there is only one class: every label is {label}. "
+            "Add items of another class, or check --label_column and --merge."
+        )
+
+
+def _describe(trait: str, ratings: Ratings, options: LabelOptions) -> str:
+    raters = "" if ratings.anonymous else f" by {len(ratings.annotators):,} raters"
+    note = f"{int(ratings.count.sum()):,} ratings of {len(ratings):,} items{raters}; {ratings.scale} scale"
+    note = note if trait == ONLY_TRAIT else f"{trait}: {note}"
+    if ratings.classes is None:
+        return f"{note}."
+    note += f" with the classes {listing(ratings.classes)}."
+    consecutive = pd.api.types.is_integer_dtype(ratings.classes) and (np.diff(ratings.classes) == 1).all()
+    if options.scale is None and ratings.class_count > 2 and (consecutive or options.classes):
+        note += " If they are ordered, pass --scale ordinal."
+    if "NA" in ratings.classes and options.classes is None:
+        note += " If NA means `not rated`, pass --missing NA."
+    return note
+
+
+def read_answers(path: Path, ratings: Ratings, trait: str, options: LabelOptions) -> Tensor:
+    """[items] float64: each item's known answer as `ratings` codes it (a class position or a value), or NaN."""
+    table, column = _answer_column(open_table(path, options), trait, options)
+    ids, items = table.unique_ids(table.item_column()), ratings.items
+    if isinstance(options, DatasetOptions) and options.clip_seconds is not None:
+        items = source_ids(items)
+    owner, items = pd.factorize(items)
+    rows = match_ids(items, ids, options, table)[owner]
+    if (rows < 0).all():
+        raise InputError(f"{table}: none of its items is rated. Check its ids.{near_matches(items, ids, options)}")
+    codes, spellings = pd.factorize(table.text(column))
+    missing, values = missing_and_numbers(spellings, replace(options, scale=ratings.scale), table)
+    if ratings.classes is not None:
+        positions = {key: position for position, key in enumerate(keys_of(ratings.classes.tolist()))}
+        values = np.array([positions.get(key, np.nan) for key in merged_keys(spellings, values, options)], float)
+    answers = np.where(missing, np.nan, values)[codes]
+    if len(unknown := [row for row in rows[rows >= 0] if np.isnan(answers[row]) and not missing[codes[row]]]):
+        fault = "a number" if ratings.classes is None else f"one of the classes ({listing(ratings.classes)})"
+        raise InputError(
+            f"{table.place(unknown[0], column)}: '{spellings[codes[unknown[0]]]}' is not {fault}. "
+            "Correct it, or name it in --classes or --missing."
+        )
+    return torch.from_numpy(np.append(answers, np.nan)[rows])
+
+
+def _answer_column(table: Table, trait: str, options: LabelOptions) -> tuple[Table, str]:
+    """A column named after the trait, or the label column, in the trait's rows if there is a `trait` column."""
+    item, traits = table.item_column(), table.find(["trait"])
+    if traits is not None and trait != ONLY_TRAIT:
+        table = table.keep((table.text(traits) == trait).to_numpy())
+    usual = [trait]
+    if traits is not None or len(options.traits or []) < 2:
+        others = [column for column in table.columns if column not in (item, traits) and not names.is_index(column)]
+        usual = [*names.ANSWER[:3], options.label_column or trait, trait, *names.ANSWER, *others[: len(others) == 1]]
+    if (column := table.find(usual, [item])) is None:
+        raise InputError(f"{table}: no column is called {trait} (there are {listing(table.columns)}). Rename one.")
+    return table, column

@@ -1,0 +1,151 @@
+"""What `--audio` and `--queries` name, as a list of clips."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from torchcrowd.data import media
+from torchcrowd.data.annotations.reading import find_reader, read_annotation
+from torchcrowd.data.audio import Clip
+from torchcrowd.data.frames import is_frame_file
+from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.tables import TABLE_SUFFIXES, open_table
+from torchcrowd.data.tabular import names
+from torchcrowd.data.tabular.table import Table
+from torchcrowd.errors import InputError, listing
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`source` is the table or annotations that listed the clips, with an `item` column; None for plain files."""
+
+    clips: list[Clip]
+    source: Table | None = None
+
+    @property
+    def items(self) -> pd.Index:
+        return pd.Index([clip.item for clip in self.clips], dtype="str", name="item")
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The other columns as text ('' for a blank), indexed by item. `label` and `group` have those very names."""
+        if self.source is None:
+            return pd.DataFrame(index=self.items)
+        chosen = getattr(self.source.options, "label_column", None)
+        label = self.source.find([chosen or "label", "label", "class", "category", "annotation"])
+        renamed = {label: "label", self.source.find(names.GROUP): "group"}
+        columns = [column for column in self.source.columns if self.source.columns.count(column) == 1]
+        columns.sort(key=lambda column: column in renamed)  # A chosen label column wins over one called label.
+        cells = {renamed.get(column, column): self.source.text(column) for column in columns}
+        return pd.DataFrame(cells).set_index("item")
+
+
+def read_manifest(path: Path, options: AudioOptions) -> Manifest:
+    """List the clips of a file, folder, manifest, annotation file or wildcard. No recording is opened."""
+    if path.is_dir():
+        return _from_files(_folder_contents(path), path)
+    if not path.exists():
+        return _from_wildcard(path, options)
+    if find_reader(path, options):
+        return _from_annotations([path], path.parent, path, options)
+    if path.suffix.lower() in TABLE_SUFFIXES and not is_frame_file(path):
+        return _from_table(open_table(path, options))
+    return _from_files([path], path.parent)
+
+
+def _folder_contents(folder: Path) -> list[Path]:
+    """Recordings; failing those, files of frames; failing those, folders of video frames."""
+    files = media.visible_files(folder)
+    images = media.with_suffixes(files, media.IMAGE_SUFFIXES)
+    found = (
+        media.with_suffixes(files, media.RECORDING_SUFFIXES)
+        or [file for file in files if is_frame_file(file)]
+        or list(dict.fromkeys(image.parent for image in images))
+    )
+    if not found:
+        raise InputError(
+            f"{folder}: the folder holds no recording ({listing(media.AUDIO_SUFFIXES, 4)}). "
+            "Check the path, or list files with other suffixes in a manifest."
+        )
+    return found
+
+
+def _from_wildcard(pattern: Path, options: AudioOptions) -> Manifest:
+    files, folder = media.expand_wildcard(pattern)
+    if find_reader(files[0], options):
+        return _from_annotations(files, folder, pattern, options)
+    return _from_files(files, folder)
+
+
+def _from_files(files: list[Path], folder: Path) -> Manifest:
+    manifest = Manifest([Clip(media.item_of(file, folder), file.absolute()) for file in files])
+    if (twins := manifest.items.duplicated(keep=False)).any():
+        raise InputError(
+            f"{folder}: duplicate items: {listing(files[k].name for k in np.flatnonzero(twins))} differ only in suffix "
+            "or in the encoding of an accent. Keep one file for each, or list them under their own ids in a manifest."
+        )
+    return manifest
+
+
+def _from_annotations(files: list[Path], folder: Path, source: Path, options: AudioOptions) -> Manifest:
+    stems = _from_files(files, folder).items
+    marked = [pair for file, name in zip(files, stems, strict=True) for pair in read_annotation(file, name, options)]
+    clips, labels = [clip for clip, _ in marked], [label for _, label in marked]
+    if not clips:
+        raise InputError(f"{source}: no interval is marked. Mark some, or choose another --tier.")
+    frame = pd.DataFrame({"item": [clip.item for clip in clips], options.label_column or "label": labels})
+    return Manifest(clips, Table.from_frame(frame, source, options))
+
+
+def _from_table(table: Table) -> Manifest:
+    if (path_column := table.find(names.PATH)) is None:
+        raise InputError(
+            f"{table}: a manifest needs a column called path; the header reads {listing(table.columns)}. "
+            "Add or rename one, or give the folder of recordings instead."
+        )
+    written = table.filled(path_column).tolist()
+    for position, path in enumerate(written):
+        if not media.is_local(path):
+            raise InputError(
+                f"{table.place(position, path_column)}: {path} is not a local file. "
+                "Download it, and give its path relative to the manifest."
+            )
+    starts, ends = ([None if np.isnan(time) else time for time in times.tolist()] for times in read_times(table))
+    item = table.find_item_column()
+    if item in (None, path_column) or (names.is_index(item or "") and table.text(item or "").str.isdigit().all()):
+        item, ids = None, _ids_from_paths(written, segments=any(start is not None for start in starts))
+    else:
+        ids = table.text(item or "").tolist()
+    kept = [position for position, column in enumerate(table.columns) if column != item]
+    table = replace(table, cells=table.cells.select(kept).append_column("item", pa.array(ids, pa.string())))
+    ids = table.unique_ids("item", "Give each row its own id.").tolist()
+    paths = {path: media.local_path(table.path.absolute().parent, path) for path in set(written)}
+    return Manifest([Clip(*row) for row in zip(ids, map(paths.__getitem__, written), starts, ends, strict=True)], table)
+
+
+def _ids_from_paths(written: list[str], *, segments: bool) -> list[str]:
+    paths = [PurePosixPath(path.replace("\\", "/")) for path in written]
+    ids = pd.Series([str(path).removesuffix(path.suffix) for path in paths])
+    return (ids + "#" + (ids.groupby(ids).cumcount() + 1).astype(str) if segments else ids).tolist()
+
+
+def read_times(table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """The start and end of each row in seconds: both NaN for a whole file, the end NaN for "to the end"."""
+    start, end = table.find(names.START), table.find(names.END)
+    if start is None and end is None:
+        return np.full(len(table), np.nan), np.full(len(table), np.nan)
+    if start is None or end is None:
+        raise InputError(
+            f"{table}: there is a column {start or end}, but spans need both start and end. Add the other."
+        )
+    starts, ends = table.numbers([start, end]).T
+    starts = np.where(np.isnan(starts) & ~np.isnan(ends), 0.0, starts)
+    if len(wrong := np.flatnonzero((starts < 0) | (ends <= starts))):
+        raise InputError(
+            f"{table.place(wrong[0])}: the span from {starts[wrong[0]]:g} to {ends[wrong[0]]:g} s is impossible. "
+            f"Give 0 <= start < end in rows {listing(table.rows[wrong])}."
+        )
+    return starts, ends

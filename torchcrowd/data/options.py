@@ -1,0 +1,70 @@
+"""The flags that say where the input is and how to read it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from torchcrowd.options import option
+
+AnnotationFormat = Literal["textgrid", "elan", "audacity", "raven", "zerospeech"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions:
+    """How any table is read, and how its ids are matched with those of another input."""
+
+    encoding: str = option("utf-8", "Encoding of text files that have no byte-order mark, such as windows-1252.")
+    decimal: Literal["auto", "point", "comma"] = option("auto", "Decimal mark, for numbers as unclear as 1,234.")
+    item_column: str | None = option(None, "Column of item ids, where it is not `item` or another usual name.")
+    id_pattern: str | None = option(None, "Regular expression; ids are matched on its first group or whole match.")
+    ignore_case: bool = option(False, "Match ids across inputs whatever their case.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelColumnOptions(TableOptions):
+    """Shared by ratings and manifests, since either may hold the labels."""
+
+    label_column: str | None = option(None, "Column of labels, where it is not `label` or another usual name.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelOptions(LabelColumnOptions):
+    """How ratings are laid out and coded."""
+
+    labels: Path | None = option(None, "Table of ratings, or a folder with one table per rater.")
+    layout: Literal["auto", "long", "plain", "wide", "counts"] = option(
+        "auto", "A row per rating (long), a label per item (plain), a column per rater (wide) or per class (counts)."
+    )
+    scale: Literal["nominal", "ordinal", "continuous"] | None = option(None, "Kind of label. Default: inferred.")
+    classes: list[str] | None = option(None, "Every class, in order, such as [mild,moderate,severe].")
+    merge: dict[str, list[str]] | None = option(
+        None, "New classes and the labels that each replaces, such as '{low: [0,1], high: [2,3]}'."
+    )
+    traits: list[str] | None = option(None, "Several label columns, such as [G,R,B].")
+    missing: list[str] | str | None = option(None, "Marker of `not rated`, such as -1, or a list of them.")
+    annotator_column: str | None = option(None, "Column of rater ids, where it is not `annotator` or a usual name.")
+    raters: list[str] | None = option(None, "Use only these raters: columns, sheets or ids.")
+    sheet: str | None = option(None, "The one sheet of a workbook that holds the ratings.")
+    columns: list[str] | None = option(None, "Column names for ratings that have no header row.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudioOptions(LabelColumnOptions):
+    """Which recordings to use, and what to do about bad ones."""
+
+    audio: Path | None = option(None, "A recording, a folder, a manifest, an annotation file or a quoted wildcard.")
+    tier: str | None = option(None, "Tier of a Praat or ELAN file whose intervals are the items.")
+    skip_bad: bool = option(False, "Leave out unreadable, truncated, silent and too-short clips instead of stopping.")
+    min_seconds: float = option(0.01, "A clip shorter than this is too short.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetOptions(LabelOptions, AudioOptions):
+    """Labels, recordings and features, joined by id."""
+
+    features: Path | None = option(None, "Table of features: `item`, then numeric columns.")
+    group: str | None = option(
+        None, "What never straddles a split: a column, `folder`, a regular expression on the id, or `none`."
+    )
+    skip_missing: bool = option(False, "Leave out items that lack a recording or features instead of stopping.")
+    clip_seconds: float | None = option(None, "Cut each recording into clips of this length, which share its group.")

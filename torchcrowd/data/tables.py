@@ -1,0 +1,98 @@
+"""Reading a table in any format, and writing one that is safe to open in a spreadsheet."""
+
+import csv
+import io
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from torchcrowd.data.options import TableOptions
+from torchcrowd.data.tabular import workbook
+from torchcrowd.data.tabular.delimited import read_delimited
+from torchcrowd.data.tabular.escaping import Column, escape
+from torchcrowd.data.tabular.header import build_table
+from torchcrowd.data.tabular.table import Table
+from torchcrowd.data.text import read_bytes
+from torchcrowd.errors import InputError, listing
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET_SUFFIXES, *workbook.SUFFIXES)
+
+
+def read_sheets(path: Path, options: TableOptions, header: Sequence[str] | None = None) -> list[Table]:
+    """Every table in a file that has rows: one, except in a workbook. `header` is for a file that has none."""
+    if path.suffix.lower() in workbook.SUFFIXES:
+        tables = workbook.read_workbook(path, options, header)
+    elif path.suffix.lower() in PARQUET_SUFFIXES:
+        tables = [_read_parquet(path, replace(options, decimal="auto"), header)]
+    elif read_bytes(path, 4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"):
+        raise InputError(f"{path}: this is a workbook, archive or Parquet file, not text. Give it its true suffix.")
+    else:
+        tables = [read_delimited(path, options, header)]
+    if not any(map(len, tables)):
+        raise InputError(f"{path}: the table is empty. It needs a header row and data below it.")
+    return [table for table in tables if len(table)]
+
+
+def sheets_with_items(tables: list[Table]) -> list[Table]:
+    """A workbook's only sheet with a column of ids is its table: the others are notes."""
+    with_items = [table for table in tables if table.find_item_column() is not None]
+    return with_items if len(with_items) == 1 else tables
+
+
+def open_table(path: Path, options: TableOptions) -> Table:
+    """The one table in a file."""
+    tables = sheets_with_items(read_sheets(path, options))
+    if len(tables) > 1:
+        sheets = listing([str(table.sheet) for table in tables])
+        raise InputError(f"{path}: several sheets hold data ({sheets}). Save the right one as a file of its own.")
+    return tables[0]
+
+
+def read_table(path: Path, options: TableOptions | None = None) -> pd.DataFrame:
+    """Every cell as text, '' where blank, indexed by row number in the file."""
+    table = open_table(path, options or TableOptions())
+    frame = pd.DataFrame({column: table.text(column) for column in table.columns})
+    return frame.set_axis(pd.Index(table.rows, name=None))
+
+
+def _read_parquet(path: Path, options: TableOptions, header: Sequence[str] | None) -> Table:
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        cells = ParquetFile(pa.BufferReader(read_bytes(path))).read()
+        if "__index_level_0__" in cells.column_names:  # pandas' unnamed index, which it stores last
+            cells = cells.drop_columns("__index_level_0__").add_column(0, "", cells["__index_level_0__"])
+        cells = cells.select([k for k, field in enumerate(cells.schema) if not pa.types.is_nested(field.type)])
+        return build_table(path, header or cells.column_names, cells.columns, np.arange(1, len(cells) + 1), options)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path}: not a readable Parquet file ({error}). Write it again.") from error
+
+
+def write_table(frame: pd.DataFrame, path: Path) -> None:
+    """Write UTF-8 CSV, with the index if it has a name. NaN is a blank; text cannot run as a formula."""
+    if any(name is not None for name in frame.index.names):
+        frame = frame.reset_index()
+    columns = [_writable(cells) for _, cells in frame.items()]
+    texts = [cells for cells in columns if pa.types.is_large_string(cells.type)]
+    # Arrow quotes either all text or none.
+    quoted = any(pc.any(pc.match_substring_regex(cells, '[,"\r\n]')).as_py() for cells in texts)
+    header = io.StringIO()
+    headings = escape(pa.array(map(str, frame.columns), pa.string())).to_pylist()
+    csv.writer(header, lineterminator="\n").writerow(headings)
+    style = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
+    with path.open("wb") as file:
+        file.write(header.getvalue().encode())
+        pyarrow.csv.write_csv(pa.table(columns, headings), file, style)
+
+
+def _writable(cells: pd.Series) -> Column:
+    if pd.api.types.is_numeric_dtype(cells) and not pd.api.types.is_bool_dtype(cells):
+        return pa.array(cells, from_pandas=True)
+    return escape(pa.array(cells.astype("str"), pa.large_string(), from_pandas=True))

@@ -1,0 +1,1 @@
+"""Text files, workbooks and Parquet files to rows under a header."""

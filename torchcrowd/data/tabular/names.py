@@ -1,0 +1,32 @@
+"""The names that people give their columns, most specific first."""
+
+import re
+import unicodedata
+
+ITEM = (
+    *("item", "itemid", "task", "taskid", "stimulus", "clip", "clipid", "utterance", "utteranceid", "recording"),
+    *("recordingid", "sample", "sampleid", "question", "questionid", "file", "filename", "fileid", "id", "name"),
+)
+ANNOTATOR = (
+    *("annotator", "annotatorid", "rater", "raterid", "worker", "workerid", "judge", "judgeid", "listener"),
+    *("listenerid", "coder", "labeler", "labeller", "observer", "performer"),
+)
+LABEL = ("label", "rating", "answer", "response", "annotation", "class", "category", "grade", "score", "vote", "value")
+ANSWER = ("gold", "truth", "truelabel", *LABEL)
+PATH = ("path", "filepath", "audiopath", "audio", "wav", "file", "filename")
+START = ("start", "starttime", "begin", "onset")
+END = ("end", "endtime", "stop")
+GROUP = ("group",)
+
+# Columns beside a wide sheet's raters that are plainly not raters.
+BOOKKEEPING = (*GROUP, "session", "repeat", "retest", "path", "start", "end", "note", "notes", "comment", "comments")
+
+
+def name_key(name: str) -> str:
+    """`Worker ID`, `worker_id` and `workerid` are one name, as are `Start (s)` and `start`."""
+    return re.sub(r"[\s_.\-]+|\(s\)$", "", unicodedata.normalize("NFC", name)).casefold()
+
+
+def is_index(name: str) -> bool:
+    """Whether a first column's heading is what R or pandas writes above row names."""
+    return name in ("", "Unnamed: 0", "...1")

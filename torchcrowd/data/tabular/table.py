@@ -1,0 +1,164 @@
+"""Rows under a header, with enough of their origin to name the place of a fault."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torchcrowd.data.options import TableOptions
+from torchcrowd.data.tabular import names
+from torchcrowd.data.tabular.escaping import Column, unescape
+from torchcrowd.data.tabular.numbers import NOT_A_NUMBER, parse_numbers
+from torchcrowd.errors import InputError, listing
+
+_BLANKS = pa.array(["", *NOT_A_NUMBER])
+
+
+def clean(cells: Column) -> Column:
+    """Cells as trimmed, NFC-composed, unescaped text; an empty cell is ''."""
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
+    cells = unescape(pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null("")))
+    if pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        return cells
+    distinct = pc.unique(cells)
+    composed = pa.array([unicodedata.normalize("NFC", cell) for cell in distinct.to_pylist()], pa.string())
+    return composed.take(pc.index_in(cells, distinct))
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rows` holds each row's number in its file, as a spreadsheet shows it. An unnamed column is called ''."""
+
+    path: Path
+    cells: pa.Table
+    rows: np.ndarray
+    options: TableOptions
+    sheet: str | None = None
+
+    @classmethod
+    def from_frame(cls, frame: pd.DataFrame, path: Path, options: TableOptions) -> "Table":
+        """For rows that another kind of file gave."""
+        return cls(path, pa.Table.from_pandas(frame, preserve_index=False), np.arange(1, len(frame) + 1), options)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __str__(self) -> str:
+        return str(self.path) if self.sheet is None else f"{self.path}, sheet {self.sheet}"
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.cells.column_names)
+
+    def place(self, position: int, column: str | None = None) -> str:
+        return f"{self}, row {self.rows[position]}" + (f", column {column}" if column else "")
+
+    def keep(self, mask: np.ndarray) -> "Table":
+        return self if mask.all() else replace(self, cells=self.cells.filter(pa.array(mask)), rows=self.rows[mask])
+
+    def find(self, usual: Sequence[str], besides: Sequence[str | None] = ()) -> str | None:
+        """The column that has the earliest of the `usual` names, in any case."""
+        columns = [column for column in self.columns if column not in besides]
+        keys = [names.name_key(column) for column in columns]
+        for name in usual:
+            if name in columns:
+                return name
+            if names.name_key(name) in keys:
+                return columns[keys.index(names.name_key(name))]
+        return None
+
+    def require(self, name: str, flag: str) -> str:
+        if (column := self.find([name])) is None:
+            raise InputError(f"{self}: no column is called {name}. Choose {flag} from: {listing(self.columns)}.")
+        return column
+
+    def find_item_column(self) -> str | None:
+        if self.options.item_column is not None:
+            return self.find([self.options.item_column, "item"])
+        if (column := self.find(names.ITEM)) is not None:
+            return column
+        # R and pandas write row names under an empty heading.
+        return self.columns[0] if names.is_index(self.columns[0]) else None
+
+    def item_column(self) -> str:
+        if (column := self.find_item_column()) is None:
+            raise InputError(
+                f"{self}: no column is called {self.options.item_column or 'item'}; the header reads "
+                f"{listing(self.columns)}. Name the column of ids with --item_column. If that row is data, add a "
+                'header row or, for ratings, pass one like --columns "[item,annotator,label]".'
+            )
+        return column
+
+    def data_columns(self, besides: Sequence[str | None]) -> list[str]:
+        """The columns other than `besides` and a leading index. Each must have a name."""
+        columns = self.columns[1:] if names.is_index(self.columns[0]) else self.columns
+        if "" in columns:
+            raise InputError(f"{self}: the column after {columns[columns.index('') - 1]} has no heading. Name it.")
+        return [column for column in columns if column not in besides]
+
+    def _raw(self, column: str) -> Column:
+        positions = self.cells.schema.get_all_field_indices(column)
+        if len(positions) > 1 and column:
+            raise InputError(f"{self}: {len(positions)} columns are called {column}. Rename or delete all but one.")
+        return self.cells.column(positions[0])
+
+    def text(self, column: str) -> pd.Series:
+        """The cleaned cells, indexed by position."""
+        try:
+            return pd.Series(pd.array(clean(self._raw(column)), dtype="str"), name=column)
+        except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+            raise InputError(f"{self}: column {column} holds neither text nor numbers. Remove it.") from error
+
+    def filled(self, column: str, where: np.ndarray | bool = True) -> pd.Series:
+        """As `text`, for a column that may not have a blank in the rows `where`."""
+        cells = self.text(column)
+        if len(blank := np.flatnonzero((cells == "").to_numpy() & where)):
+            raise InputError(f"{self.place(blank[0], column)}: the cell is blank. Fill it in, or delete the row.")
+        return cells
+
+    def unique_ids(self, column: str, remedy: str = "Keep one row for each.") -> pd.Index:
+        ids = pd.Index(self.filled(column), name="item")
+        if not ids.is_unique:
+            repeats = np.flatnonzero(ids.duplicated())
+            raise InputError(f"{self.place(repeats[0])}: duplicate items ({listing(ids[repeats].unique())}). {remedy}")
+        return ids
+
+    def numbers(self, columns: Sequence[str]) -> np.ndarray:
+        """[rows, columns] float64; NaN for a blank or NA. Anything else that is not a finite number is refused."""
+        values = np.empty((len(self), len(columns)), order="F")
+        for position, column in enumerate(columns):
+            if (plain := self._plain_numbers(column)) is None:
+                # One odd cell can change what 1.234 means in every column.
+                return self._local_numbers(columns)
+            values[:, position] = plain
+        return values
+
+    def _plain_numbers(self, column: str) -> np.ndarray | None:
+        """One cast reads the usual column."""
+        cells = self._raw(column)
+        if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+            if self.options.decimal == "comma":
+                return None
+            cells = pc.if_else(pc.is_in(cells, _BLANKS), None, cells)
+        try:
+            values: np.ndarray = cells.cast(pa.float64(), safe=False).to_numpy()
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            return None
+        return None if np.isinf(values).any() else values
+
+    def _local_numbers(self, columns: Sequence[str]) -> np.ndarray:
+        cells = pd.concat([self.text(column) for column in columns], ignore_index=True)
+        values = parse_numbers(cells, self.options.decimal, self)
+        if len(typos := np.flatnonzero(np.isnan(values) & ~cells.isin(["", *NOT_A_NUMBER]).to_numpy())):
+            column, position = divmod(int(typos[0]), len(self))
+            raise InputError(
+                f"{self.place(position, columns[column])}: '{cells.iloc[typos[0]]}' is not a finite number. "
+                "Correct it, leave the cell blank, or remove the column."
+            )
+        return values.reshape(len(columns), len(self)).T
