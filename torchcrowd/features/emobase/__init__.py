@@ -1,0 +1,1 @@
+"""The 988 functionals of the emobase configuration of openSMILE."""

@@ -1,0 +1,63 @@
+"""The 19 statistics that summarise a contour."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcrowd.features.frontend import block_samples
+from torchcrowd.features.ragged import Ragged
+
+FUNCTIONALS = (
+    *("max", "min", "range", "maxPos", "minPos", "amean", "linregc1", "linregc2", "linregerrA", "linregerrQ"),
+    *("stddev", "skewness", "kurtosis", "quartile1", "quartile2", "quartile3", "iqr1-2", "iqr2-3", "iqr1-3"),
+)
+
+
+def functionals(contours: Ragged) -> Tensor:
+    """[clips, contours, 19]. Positions and slopes are in frames; a constant has skewness and kurtosis 0."""
+    values = contours.values
+    budget = block_samples(values.device)
+    result = values.new_empty(len(contours.counts), values.shape[1], len(FUNCTIONALS))
+    for clips, block, lengths in contours.buckets(budget // values.shape[1]):
+        # A long clip goes a few contours at a time.
+        parts = block.split(max(1, budget // (len(clips) * block.shape[2])), dim=1)
+        result[clips] = torch.cat([_describe(part.contiguous(), lengths) for part in parts], dim=1)
+    return result
+
+
+def _describe(values: Tensor, lengths: Tensor) -> Tensor:
+    """`values` is [clips, contours, time], each clip's last value repeating beyond its length."""
+    time = torch.arange(values.shape[2], device=values.device)
+    inside = (time < lengths[:, None, None]).float()
+    count = lengths[:, None].float()
+    (highest, highest_at), (lowest, lowest_at) = values.max(2), values.min(2)
+
+    # Working in units of the range keeps the fourth power of a faint contour within float32.
+    span = highest - lowest
+    centred = (values - lowest[..., None]).div_(span.clamp_min(1e-30)[..., None]).mul_(inside)
+    level = centred.sum(2) / count
+    centred.sub_(level[..., None]).mul_(inside)
+    squares = centred.square()
+    variance = squares.sum(2) / count
+    skewness = (squares * centred).sum(2) / count / variance.clamp_min(1e-12) ** 1.5
+    kurtosis = squares.square_().sum(2) / count / variance.clamp_min(1e-12) ** 2
+
+    middle = (count - 1) / 2
+    offset_time = (time - middle[..., None]) * inside
+    slope = (centred * offset_time).sum(2) / offset_time.square().sum(2).clamp_min(0.5)
+    errors = centred.addcmul_(slope[..., None], offset_time, value=-1).abs_()
+    mean = lowest + span * level
+    fit = [slope * span, mean - slope * span * middle, errors.sum(2) / count * span]
+    fit.append(errors.square_().sum(2) / count * span.square())
+
+    q1, q2, q3 = _quartiles(values.masked_fill(inside == 0, torch.inf), lengths)
+    shape = [variance.sqrt() * span, skewness, kurtosis, q1, q2, q3, q2 - q1, q3 - q2, q3 - q1]
+    return torch.stack([highest, lowest, span, highest_at, lowest_at, mean, *fit, *shape], dim=2)
+
+
+def _quartiles(values: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+    # NumPy's vectorised sort is twenty times faster than PyTorch's on a CPU.
+    ordered = torch.from_numpy(np.sort(values.numpy())) if values.device.type == "cpu" else values.sort().values
+    quarters = (lengths[:, None, None] - 1) * torch.arange(1, 4, device=values.device)
+    below, above = (ordered.take_along_dim(index, dim=2) for index in (quarters // 4, (quarters + 3) // 4))
+    return torch.lerp(below, above, quarters % 4 / 4).unbind(2)

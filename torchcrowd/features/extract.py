@@ -1,0 +1,82 @@
+"""A table of features, a row per clip."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+
+from torchcrowd.data.audio import Clip
+from torchcrowd.data.recordings import probe_audio_or_video
+from torchcrowd.data.video import is_video
+from torchcrowd.devices import Device, resolve_device
+from torchcrowd.errors import InputError
+from torchcrowd.execution import Progress, map_tasks, no_progress
+from torchcrowd.features.engine import analyse_clips
+from torchcrowd.features.frontend import analysis_rate
+from torchcrowd.features.options import AUDIO_SETS, VISUAL_SETS, FeatureOptions
+from torchcrowd.features.sets import feature_set
+
+
+def extract_features(
+    clips: Sequence[Clip],
+    settings: FeatureOptions,
+    *,
+    device: Device = "auto",
+    executor: Executor | None = None,
+    progress: Progress = no_progress,
+) -> pd.DataFrame:
+    """Columns `<set>.<name>` in the order of `settings.sets`, indexed by item; NaN is undefined.
+
+    `settings` come from `resolve_settings`. A video without a soundtrack has NaN in the audio sets.
+    """
+    if not settings.sets:
+        raise InputError("No feature set is named. Give sets, such as [mfcc,voice].")
+    device = resolve_device(device)
+    audio_sets = [name for name in settings.sets if name in AUDIO_SETS]
+    visual_sets = [name for name in settings.sets if name in VISUAL_SETS]
+    tables = []
+    if audio_sets:
+        heard = [k for k, clip in enumerate(clips) if _has_soundtrack(clip)]
+        table = _audio_table([clips[k] for k in heard], audio_sets, settings, device, executor, progress)
+        tables.append(table.set_axis(heard).reindex(range(len(clips))))
+    if visual_sets:
+        tables.append(_visual_table(clips, visual_sets, device, executor, progress))
+    table = pd.concat(tables, axis=1)
+    columns = [column for name in settings.sets for column in table if str(column).startswith(f"{name}.")]
+    return table[columns].set_axis(pd.Index([clip.item for clip in clips], name="item"))
+
+
+def _audio_table(
+    clips: Sequence[Clip],
+    sets: list[str],
+    settings: FeatureOptions,
+    device: torch.device,
+    executor: Executor | None,
+    progress: Progress,
+) -> pd.DataFrame:
+    builders = [partial(feature_set, name, settings) for name in sets]
+    results = analyse_clips(
+        clips, builders, analysis_rate(settings), device=device, executor=executor, progress=progress
+    )
+    columns = [f"{name}.{column}" for name in sets for column in feature_set(name, settings).names]
+    values = np.hstack([np.vstack(rows) for rows in results]) if clips else np.empty((0, len(columns)), np.float32)
+    return pd.DataFrame(values, columns=columns)
+
+
+def _visual_table(
+    clips: Sequence[Clip], sets: list[str], device: torch.device, executor: Executor | None, progress: Progress
+) -> pd.DataFrame:
+    from torchcrowd.features.visual.extract import visual_features
+
+    rows = []
+    for row in map_tasks(partial(visual_features, sets=sets, device=device), clips, executor):
+        rows.append(row)
+        progress("Extracting visual features", len(rows), len(clips))
+    return pd.DataFrame(rows, dtype=np.float32)
+
+
+def _has_soundtrack(clip: Clip) -> bool:
+    return not is_video(clip.path) or probe_audio_or_video(clip.path).rate > 0

@@ -1,0 +1,186 @@
+"""Framing and spectra for a batch of clips, shared by the feature sets.
+
+The clips lie end to end and frames are gathered from them by position, so nothing is padded to the longest
+clip and no frame depends on its neighbours in the batch.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torchaudio.functional import melscale_fbanks
+
+from torchcrowd.devices import memory_budget
+from torchcrowd.errors import InputError
+from torchcrowd.features.options import FrameOptions
+from torchcrowd.features.ragged import Ragged
+
+PRE_EMPHASIS = 0.97
+POWER_FLOOR = 1e-14  # below the quantisation noise of 24-bit audio, so only digital silence meets it
+CPU_BLOCK_SAMPLES = 2**19  # a block of frames and its spectra stay in the processor's cache
+WORK_BYTES_PER_SAMPLE = 64
+
+
+@dataclass(frozen=True)
+class Framing:
+    """Frames of `size` samples, one every `hop`, from the clip's first sample."""
+
+    size: int
+    hop: int
+
+    @classmethod
+    def of(cls, settings: FrameOptions, frame: float = 0.025, hop: float = 0.01) -> "Framing":
+        """The user's frame and hop, or else the given ones (seconds)."""
+        rate = analysis_rate(settings)
+        framing = cls(round((settings.frame or frame) * rate), round((settings.hop or hop) * rate))
+        if framing.size < 16 or framing.hop < 1:
+            raise InputError(
+                f"At {rate} Hz a frame has {framing.size} samples and a hop {framing.hop}; they need 16 and 1. "
+                "Raise --frame, --hop (both in seconds) or --rate."
+            )
+        return framing
+
+    @property
+    def fft_size(self) -> int:
+        return power_of_two(self.size)
+
+    def count(self, samples: int) -> int:
+        """Whole frames in a clip. One that is shorter than a frame is filled with zeros to make one."""
+        return max(samples - self.size, 0) // self.hop + 1
+
+
+def power_of_two(at_least: float) -> int:
+    return 2 ** math.ceil(math.log2(at_least))
+
+
+def analysis_rate(settings: FrameOptions) -> int:
+    if settings.rate is None:
+        raise InputError("The feature settings have no rate: give one, or pass them through resolve_settings.")
+    return settings.rate
+
+
+def analysis_band(settings: FrameOptions) -> tuple[float, float]:
+    low, high = settings.band or (0.0, analysis_rate(settings) / 2)
+    return low, high
+
+
+def frequencies(fft_size: int, rate: int) -> Tensor:
+    return torch.fft.rfftfreq(fft_size, 1 / rate)
+
+
+def padded(window: Tensor, width: int) -> Tensor:
+    """`window` followed by zeros: multiplying `width` gathered samples by it both tapers and zero-pads them."""
+    return nn.functional.pad(window, (0, width - len(window)))
+
+
+def power_spectrum(frames: Tensor) -> Tensor:
+    """[frames, samples] to [frames, bins]."""
+    parts = torch.view_as_real(torch.fft.rfft(frames)).square_()
+    return parts[..., 0] + parts[..., 1]
+
+
+def weighted_power(frames: Tensor, weights: Tensor) -> Tensor:
+    """`power_spectrum(frames) @ w`, for `weights = paired(w)`, without forming the power spectrum."""
+    return torch.view_as_real(torch.fft.rfft(frames)).square_().flatten(1) @ weights
+
+
+def paired(weights: Tensor) -> Tensor:
+    """[bins, outputs] with each row twice: once for a bin's real part and once for its imaginary part."""
+    return weights.repeat_interleave(2, dim=0)
+
+
+class FrontEnd:
+    """A batch of mono clips at one rate. What one feature set computes through `shared`, the next gets free."""
+
+    def __init__(self, waves: Sequence[Tensor], reach: int) -> None:
+        """`reach` is the most samples that will be gathered from one position."""
+        self.sizes = [len(wave) for wave in waves]
+        self.spans = [max(size, reach) for size in self.sizes]
+        silence = waves[0].new_zeros(reach)
+        parts = []
+        for wave in waves:
+            parts += [wave] if len(wave) >= reach else [wave, silence[len(wave) :]]
+        self.signal = torch.cat([*parts, silence])
+        self._shared: dict[object, Ragged] = {}
+
+    def waves(self) -> list[Tensor]:
+        spans = self.signal[: sum(self.spans)].split(self.spans)
+        return [span[:size] for span, size in zip(spans, self.sizes, strict=True)]
+
+    def shared(self, key: object, compute: Callable[[], Ragged]) -> Ragged:
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
+
+    def starts(self, framing: Framing) -> Ragged:
+        """Where each frame begins in `signal`: [frames]."""
+        counts = [framing.count(size) for size in self.sizes]
+        frames = Ragged(torch.arange(sum(counts), device=self.signal.device), counts)
+        spans = torch.tensor(self.spans, device=self.signal.device)
+        origins = spans.cumsum(0) - spans - frames.firsts * framing.hop
+        return frames.like(frames.values * framing.hop + frames.spread(origins))
+
+    def frames(self, starts: Tensor, width: int) -> Tensor:
+        """A copy of `width` samples from each start: [frames, width]."""
+        return self.signal.unfold(0, width, 1).index_select(0, starts)
+
+    def emphasised_frames(self, starts: Tensor, width: int) -> Tensor:
+        """As `frames`, pre-emphasised. A frame's first sample stands in for the one before it, as in HTK."""
+        frames = self._emphasised.unfold(0, width, 1).index_select(0, starts)
+        frames[:, 0] = (1 - PRE_EMPHASIS) * self.signal[starts]
+        return frames
+
+    @cached_property
+    def _emphasised(self) -> Tensor:
+        emphasised = torch.empty_like(self.signal)
+        emphasised[0] = 0
+        torch.sub(self.signal[1:], self.signal[:-1], alpha=PRE_EMPHASIS, out=emphasised[1:])
+        return emphasised
+
+
+def block_samples(device: torch.device) -> int:
+    """How many values to work on at once."""
+    return CPU_BLOCK_SAMPLES if device.type == "cpu" else memory_budget(device) // WORK_BYTES_PER_SAMPLE
+
+
+def by_blocks(measure: Callable[[Tensor], Tensor], starts: Ragged, width: int) -> Ragged:
+    """`measure(starts)`, a block of frames at a time, so that the frames of `width` samples never all exist."""
+    blocks = starts.values.split(max(1, block_samples(starts.values.device) // width))
+    return starts.like(torch.cat([measure(block) for block in blocks]))
+
+
+class LogMel(nn.Module):
+    """Log energies of the mel bands, then of the whole band, of pre-emphasised Hamming frames: [frames, bands + 1]."""
+
+    window: Tensor
+    filters: Tensor
+
+    def __init__(self, settings: FrameOptions) -> None:
+        super().__init__()
+        self.framing, self.bands = Framing.of(settings), settings.mel_bands
+        rate, (low, high), fft_size = analysis_rate(settings), analysis_band(settings), self.framing.fft_size
+        self.key = ("log_mel", self.framing, self.bands, low, high)
+        with warnings.catch_warnings(action="ignore"):  # its warning of empty bands is an error here
+            filters = melscale_fbanks(fft_size // 2 + 1, low, high, self.bands, rate)
+        if empty := int((filters.amax(0) == 0).sum()):
+            raise InputError(
+                f"{empty} of the {self.bands} mel bands are empty: frames of {self.framing.size} samples at {rate} Hz "
+                f"cannot resolve so many between {low:g} and {high:g} Hz. Lower --mel_bands, or raise --frame."
+            )
+        hertz = frequencies(fft_size, rate)
+        in_band = (hertz >= low) & (hertz <= high)
+        self.register_buffer("window", padded(torch.hamming_window(self.framing.size, periodic=False), fft_size))
+        self.register_buffer("filters", paired(torch.column_stack([filters, in_band])))
+
+    def forward(self, front: FrontEnd) -> Ragged:
+        width = self.framing.fft_size
+
+        def measure(starts: Tensor) -> Tensor:
+            frames = front.emphasised_frames(starts, width).mul_(self.window)
+            return weighted_power(frames, self.filters).clamp_min_(POWER_FLOOR).log_()
+
+        return front.shared(self.key, lambda: by_blocks(measure, front.starts(self.framing), width))

@@ -1,0 +1,38 @@
+"""The flags that decide how recordings are analysed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torchcrowd.options import option
+
+AUDIO_SETS = ("mfcc", "voice", "subband", "emobase", "encoder")
+VISUAL_SETS = ("lbp", "lbp_top", "qlzm")
+DEFAULT_ENCODER = "facebook/wav2vec2-base-960h"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrameOptions:
+    """How a recording becomes frames: MFCCs, or a pretrained encoder's states."""
+
+    rate: int | None = option(
+        None, "Analysis rate in Hz. Default: 16000 (22050 with subband), or the recordings' lowest rate if lower."
+    )
+    band: tuple[float, float] | None = option(
+        None, "Frequencies that spectral features see, as [low,high] in Hz. Default: all that every recording has."
+    )
+    frame: float | None = option(None, "Frame length in seconds. Default: 0.025 (0.0232 for subband).")
+    hop: float | None = option(None, "Seconds between frames. Default: 0.01 (0.0174 for subband).")
+    mfcc_count: int = option(12, "Cepstral coefficients. With energy and deltas, 3, 6 and 12 give 12, 21, 39 values.")
+    mel_bands: int = option(26, "Mel filters under the MFCCs.")
+    encoder: str | None = option(None, "A pretrained speech model: a Hugging Face name or a folder.")
+    layer: int | None = option(None, "The encoder's layer; 0 is its input. Default: chosen from the model's depth.")
+    posteriorgram: bool = option(False, "Use a CTC encoder's output probabilities instead of a layer.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureOptions(FrameOptions):
+    """How a recording becomes one vector."""
+
+    sets: list[str] | None = option(None, f"Feature sets, as a list from: {', '.join(AUDIO_SETS + VISUAL_SETS)}.")
+    pitch_range: tuple[float, float] = option((75.0, 600.0), "Lowest and highest pitch for the voice set, in Hz.")
+    pooling: Literal["mean", "mean_sd"] = option("mean_sd", "Statistics of the mfcc and encoder frames of a clip.")

@@ -1,0 +1,98 @@
+"""Rows of many clips in one tensor, without padding."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """`values` is [rows, dims]: the first `counts[0]` rows are the first clip's, and so on. No clip is empty."""
+
+    values: Tensor
+    counts: list[int]
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return torch.tensor(self.counts, device=self.values.device)
+
+    @cached_property
+    def firsts(self) -> Tensor:
+        return self.lengths.cumsum(0) - self.lengths
+
+    def like(self, values: Tensor) -> "Ragged":
+        """Other rows for the same clips."""
+        return Ragged(values, self.counts)
+
+    def split(self) -> list[Tensor]:
+        return list(self.values.split(self.counts))
+
+    def spread(self, per_clip: Tensor) -> Tensor:
+        """[clips, ...] to [rows, ...], each row taking its clip's value."""
+        return per_clip.repeat_interleave(self.lengths, dim=0, output_size=len(self.values))
+
+    def sum(self) -> Tensor:
+        """[clips, dims], in float64 since a clip may have millions of rows."""
+        return torch.segment_reduce(self.values.double(), "sum", lengths=self.lengths, unsafe=True)
+
+    def mean_and_sd(self) -> tuple[Tensor, Tensor]:
+        """Each [clips, dims], float64."""
+        values = self.values.double()
+        return moments(self.lengths[:, None], self.like(values).sum(), self.like(values.square()).sum())
+
+    def known_mean_and_sd(self) -> tuple[Tensor, Tensor]:
+        """As `mean_and_sd`, over the finite values; NaN where a clip has none."""
+        values, count = self.values.double().nan_to_num(0, 0, 0), self.like(self.values.isfinite()).sum()
+        return moments(count, self.like(values).sum(), self.like(values.square()).sum())
+
+    def head(self, counts: list[int]) -> "Ragged":
+        """The first rows of each clip."""
+        kept = Ragged(torch.arange(sum(counts), device=self.values.device), counts)
+        return kept.like(self.values.index_select(0, kept.values + kept.spread(self.firsts - kept.firsts)))
+
+    def filtered(self, taps: tuple[float, ...], out: Tensor | None = None) -> "Ragged":
+        """Each row becomes the sum of its neighbours times `taps`; a clip's end rows repeat beyond its ends."""
+        reach, inner = len(taps) // 2, max(len(self.values) - len(taps) + 1, 0)
+        first, last = self.firsts[:, None], (self.firsts + self.lengths - 1)[:, None]
+        steps = torch.arange(reach, device=self.values.device)
+        near_ends = torch.cat([first + steps, last - steps], dim=1).clamp(first, last)
+
+        # Shifting the whole tensor is fast, and wrong only near the clips' ends, which are done apart.
+        result = torch.zeros_like(self.values) if out is None else out.zero_()
+        ends = self.values.new_zeros(*near_ends.shape, self.values.shape[1])
+        for shift, tap in enumerate(taps):
+            if tap:
+                result[reach : reach + inner].add_(self.values[shift : shift + inner], alpha=tap)
+                ends.add_(self.values[(near_ends + shift - reach).clamp(first, last)], alpha=tap)
+        result[near_ends] = ends
+        return self.like(result)
+
+    def deltas(self, out: Tensor | None = None) -> "Ragged":
+        """The regression slope over two rows either side."""
+        return self.filtered((-0.2, -0.1, 0.0, 0.1, 0.2), out)
+
+    def buckets(self, rows: int) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+        """Clips of similar length, about `rows` rows at a time, for work that needs a rectangle.
+
+        Yields the clips' positions, their values [clips, dims, time], and their lengths. A shorter clip's
+        last row repeats to fill its bucket.
+        """
+        order = sorted(range(len(self.counts)), key=self.counts.__getitem__)
+        while order:
+            longest = self.counts[order[-1]]
+            clips = [clip for clip in order[-max(1, rows // longest) :] if 4 * self.counts[clip] >= 3 * longest]
+            del order[-len(clips) :]
+            lengths = self.lengths[clips]
+            time = torch.arange(longest, device=self.values.device)
+            index = self.firsts[clips][:, None] + torch.minimum(time, lengths[:, None] - 1)
+            block = self.values.index_select(0, index.flatten()).view(len(clips), longest, -1)
+            yield clips, block.transpose(1, 2), lengths
+
+
+def moments(count: Tensor, total: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the population SD, from sums."""
+    mean = total / count
+    return mean, (squares / count - mean.square()).clamp_min(0).sqrt()

@@ -1,0 +1,32 @@
+"""From settings to the analyses that they name. A set's libraries are imported only when it is used."""
+
+from torchcrowd.features.base import Analysis, FrameAnalysis
+from torchcrowd.features.mfcc import Mfcc, MfccFrames
+from torchcrowd.features.options import FeatureOptions, FrameOptions
+from torchcrowd.features.subband import Subband
+
+
+def feature_set(name: str, settings: FeatureOptions) -> Analysis:
+    """The audio set of that name, on the CPU. `settings` must have a rate."""
+    if name == "voice":
+        from torchcrowd.features.voice.feature_set import Voice
+
+        return Voice(settings)
+    if name == "emobase":
+        from torchcrowd.features.emobase.feature_set import Emobase
+
+        return Emobase(settings)
+    if name == "encoder":
+        from torchcrowd.features.encoder.feature_set import PooledEncoder
+
+        return PooledEncoder(settings)
+    return {"mfcc": Mfcc, "subband": Subband}[name](settings)
+
+
+def frame_analysis(settings: FrameOptions) -> FrameAnalysis:
+    """The encoder's frames if one is named, else MFCC frames."""
+    if settings.encoder is not None:
+        from torchcrowd.features.encoder.feature_set import EncoderFrames
+
+        return EncoderFrames(settings)
+    return MfccFrames(settings)

@@ -1,0 +1,87 @@
+"""`torchcrowd features`: recordings to a table."""
+
+from dataclasses import asdict, fields, replace
+
+import pandas as pd
+
+from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.tables import write_table
+from torchcrowd.errors import InputError, listing
+from torchcrowd.features.assemble import assemble_features
+from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
+from torchcrowd.features.settings import describe_settings, resolve_settings
+from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.schema.features import FeaturesConfig
+from torchcrowd.options import subset
+from torchcrowd.report.page import Section, Table
+
+DEFAULT_SETS = ["mfcc", "voice"]
+
+
+def run(config: FeaturesConfig, context: Context) -> Outcome:
+    if config.audio is None:
+        raise InputError("There are no recordings. Pass --audio: a file, a folder or a manifest.")
+    formulas = None
+    if config.formulas is not None:
+        from torchcrowd.features.formulas.formula_set import FormulaSet
+
+        formulas = FormulaSet.read(config.formulas)
+    shared = {
+        entry.name: getattr(config, entry.name) for entry in fields(DatasetOptions) if hasattr(config, entry.name)
+    }
+    dataset = load_dataset(DatasetOptions(**shared), labelled=False)
+    for note in dataset.notes:
+        context.say(note)
+
+    options = replace(subset(config, FeatureOptions), sets=_sets(config))
+    settings = resolve_settings(options, dataset.clips or [], dataset.infos or [])
+    if set(settings.sets or []) & set(AUDIO_SETS):
+        context.say(describe_settings(settings))
+    table = assemble_features(
+        dataset,
+        settings,
+        formulas,
+        device=context.device,
+        executor=context.executor,
+        progress=context.progress,
+        warn=context.warn,
+    )
+    write_table(table, context.folder / "features.csv")
+    if config.clip_seconds is not None:
+        write_table(_manifest(dataset), context.folder / "clips.csv")
+    if len(incomplete := table.index[table.isna().any(axis=1)]):
+        context.say(f"{len(incomplete):,} clips have undefined values, left blank ({listing(incomplete, 5)}).")
+    return _outcome(table, settings)
+
+
+def _sets(config: FeaturesConfig) -> list[str]:
+    if config.sets is not None:
+        return config.sets
+    if config.encoder is not None:
+        return ["encoder"]
+    return [] if config.formulas else DEFAULT_SETS
+
+
+def _manifest(dataset: Dataset) -> pd.DataFrame:
+    spans = [(clip.item, str(clip.path), clip.start, clip.end) for clip in dataset.clips or []]
+    return pd.DataFrame(spans, columns=["item", "path", "start", "end"]).assign(group=dataset.groups)
+
+
+def _outcome(table: pd.DataFrame, settings: FeatureOptions) -> Outcome:
+    missing = table.isna().sum()
+    measured = [*(settings.sets or []), "formula"]
+    origin = [name if (name := str(column).split(".")[0]) in measured else "table" for column in table]
+    by_set = missing.groupby(origin, sort=False).agg(features="size", missing_values="sum").reset_index(names="set")
+    columns = {"mean": table.mean(), "SD": table.std(), "min": table.min(), "max": table.max(), "missing": missing}
+    counts = {"items": len(table), "features": table.shape[1], "missing_values": int(missing.sum())}
+    return Outcome(
+        title=f"Features of {len(table):,} clips",
+        metrics=counts | {"settings": asdict(settings)},
+        sections=[
+            Section("Sets", [Table(by_set)]),
+            Section("Features", [Table(pd.DataFrame(columns).reset_index(names="feature"))]),
+        ],
+        summary=by_set,
+        headline=counts,
+    )
