@@ -57,6 +57,10 @@ class RaterModel(nn.Module, ABC):
         terms = self.rating_terms(cell // self.classes, cell % self.classes)
         return terms.exp().unflatten(1, (self.annotators, self.classes)).mT
 
+    def recall(self) -> Tensor:
+        """[fits, annotators, truth]: the diagonal of `confusion`."""
+        return self.confusion().diagonal(dim1=-2, dim2=-1)
+
     def select(self, index: Tensor) -> Self:
         """A copy that holds the fits at these positions, which may repeat."""
         chosen = copy.deepcopy(self)

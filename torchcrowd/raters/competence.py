@@ -48,6 +48,10 @@ class HitOrMiss(RaterModel):
         hit, miss = ((table + weights).logsumexp(-1)[:, cell, None] for table in self._tables())
         return torch.where(said[:, None] == torch.arange(self.classes, device=said.device), hit, miss)
 
+    def recall(self) -> Tensor:
+        hit = self._tables()[0] + self.log_level_weights[:, None]
+        return hit.exp().sum(-1).unflatten(1, (self.annotators, self.classes))
+
     @torch.no_grad()
     def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
         """These priors are never learnt."""

@@ -59,6 +59,13 @@ def confusion_counts(ratings: Ratings, posterior: Tensor) -> Tensor:
     return counts.unflatten(1, (len(ratings.annotators), ratings.class_count)).mT.contiguous()
 
 
+def true_class_totals(ratings: Ratings, posterior: Tensor) -> Tensor:
+    """`confusion_counts` summed over what was said, [fits, annotators, truth], without building the matrices."""
+    pairs = (ratings.annotator.cpu().numpy(), ratings.item.cpu().numpy())
+    rated = sparse.csr_array((ratings.count.cpu().numpy(), pairs), (len(ratings.annotators), len(ratings)))
+    return multiply(_to_torch(rated, ratings.device), posterior)
+
+
 def _to_torch(counts: sparse.csr_array, device: torch.device) -> Tensor:
     starts, columns, values = (torch.from_numpy(part) for part in (counts.indptr, counts.indices, counts.data))
     with warnings.catch_warnings():

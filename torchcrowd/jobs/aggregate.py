@@ -1,0 +1,202 @@
+"""`aggregate`: a consensus and an audit of the raters, from a ratings sheet alone."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from torch import Tensor
+
+from torchcrowd.data.bundles import load_bundle, save_bundle
+from torchcrowd.data.labelling.layouts import ONLY_TRAIT
+from torchcrowd.data.labels import read_answers, read_labels
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.tables import write_table
+from torchcrowd.errors import InputError, listing
+from torchcrowd.evaluation.calibration import calibration_scores, reliability_table
+from torchcrowd.evaluation.metrics import Reference, score_prediction
+from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.schema.aggregate import AggregateConfig
+from torchcrowd.models.consensus import GAUSSIAN, MAJORITY, ORDINAL, Consensus, fit_consensus, resolve_model
+from torchcrowd.raters.audit import audit_raters
+from torchcrowd.report.consensus import LEADING_SCORES, gold_section, summary_table
+from torchcrowd.report.page import Section, Table
+from torchcrowd.report.raters import rater_sections
+
+MODEL_FILE = "raters.safetensors"
+FORMAT = 1
+FITTING_FLAGS = ("model", "calibrate", "max_iter", "tol")
+
+
+@dataclass(frozen=True)
+class Trait:
+    """One trait's inputs. `gold` and `anchors` are [items], NaN where unknown."""
+
+    ratings: Ratings
+    gold: Tensor | None
+    anchors: Tensor | None
+    fitted: Consensus | None
+
+
+@dataclass(frozen=True)
+class Result:
+    model: Consensus
+    tables: dict[str, pd.DataFrame]
+    metrics: dict[str, Any]
+    sections: list[Section]
+
+
+def run(config: AggregateConfig, context: Context) -> Outcome:
+    traits = _read_traits(config, context)
+    results = {name: _aggregate(trait, config, context) for name, trait in traits.items()}
+    several = list(results) != [ONLY_TRAIT]
+
+    for file in next(iter(results.values())).tables:
+        parts = {name: result.tables[file] for name, result in results.items()}
+        write_table(_stack(parts) if several else parts[ONLY_TRAIT], context.folder / file)
+    states = {name: result.model.export_state() for name, result in results.items()}
+    save_bundle({"format": FORMAT, "traits": states}, context.folder / MODEL_FILE)
+
+    metrics = {name: result.metrics for name, result in results.items()}
+    summary = summary_table(metrics if several else {"value": metrics[ONLY_TRAIT]})
+    sections, headline = [Section("Result", [Table(summary)])], {}
+    for name, result in results.items():
+        prefix = f"{name}: " * several
+        sections += [replace(section, title=prefix + section.title) for section in result.sections]
+        found = result.metrics["agreement"] | result.metrics.get("gold", {}).get("scores", {})
+        headline |= {
+            prefix + key: found[key]["value"] for key in ("krippendorff_alpha", *LEADING_SCORES) if key in found
+        }
+    return Outcome(
+        title="Consensus and rater audit",
+        metrics={"traits": metrics} if several else metrics[ONLY_TRAIT],
+        sections=sections,
+        summary=summary,
+        headline=headline,
+    )
+
+
+def _read_traits(config: AggregateConfig, context: Context) -> dict[str, Trait]:
+    """Everything is read and checked before any fit."""
+    if config.labels is None:
+        raise InputError("aggregate needs --labels, a table of ratings.")
+    fitted = {} if config.fitted is None else _load_fitted(config.fitted, config, context)
+    options = _with_implied_scale(config, list(fitted.values()))
+    labels = read_labels(config.labels, options)
+    if fitted and (absent := [name for name in labels.traits if name not in fitted]):
+        raise InputError(f"{config.fitted} was fitted on {listing(fitted)}, not {listing(absent)}. Correct --traits.")
+    for note in labels.notes:
+        context.say(note)
+
+    traits = {}
+    for name, ratings in labels.traits.items():
+        try:
+            resolve_model(config.model, ratings)
+            ratings = fitted[name].with_classes(ratings) if fitted else ratings
+        except InputError as error:
+            raise InputError(f"{config.labels}: {error}") from error
+        gold, anchors = (path and read_answers(path, ratings, name, options) for path in (config.gold, config.anchors))
+        traits[name] = Trait(ratings, gold, anchors, fitted.get(name))
+    return traits
+
+
+def _with_implied_scale(config: AggregateConfig, fitted: list[Consensus]) -> AggregateConfig:
+    """A fitted model or an ordered one settles the scale, where no flag does."""
+    regrouped = bool(config.classes or config.merge)
+    if config.scale is None and len({model.scale for model in fitted}) == 1:
+        config = replace(config, scale=fitted[0].scale)
+    elif config.scale is None and config.model in (ORDINAL, GAUSSIAN):
+        config = replace(config, scale="ordinal" if config.model == ORDINAL or regrouped else "continuous")
+    classes = fitted[0].classes if fitted else None
+    if classes is not None and not regrouped and all(classes.equals(model.classes) for model in fitted):
+        config = replace(config, classes=[str(name) for name in classes])
+    return config
+
+
+def _load_fitted(folder: Path, config: AggregateConfig, context: Context) -> dict[str, Consensus]:
+    if changed := [f"--{flag}" for flag in FITTING_FLAGS if getattr(config, flag) != getattr(AggregateConfig, flag)]:
+        raise InputError(f"--fitted reuses a model as it is. Drop {listing(changed)}, or fit afresh.")
+    path = folder / MODEL_FILE
+    if not path.is_file():
+        raise InputError(f"{folder} holds no {MODEL_FILE}. Give --fitted the folder of an aggregate run.")
+    saved = load_bundle(path)
+    try:
+        if saved["format"] != FORMAT:
+            raise ValueError(f"its format is {saved['format']}, not {FORMAT}")
+        return {name: Consensus.from_state(state, context.device) for name, state in saved["traits"].items()}
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{path} cannot be used by this version ({error}). Run aggregate again.") from error
+
+
+def _aggregate(trait: Trait, config: AggregateConfig, context: Context) -> Result:
+    model, belief = _find_consensus(trait, config, context)
+    ratings = model.with_classes(trait.ratings)
+    audit = audit_raters(
+        ratings,
+        probabilities=belief.probabilities,
+        expected=belief.expected,
+        sd=belief.sd,
+        seed=config.seed,
+        higher_is_better=config.higher_is_better,
+    )
+    metrics: dict[str, Any] = {
+        "model": model.model,
+        "scale": model.scale,
+        "items": len(ratings),
+        "ratings": round(float(ratings.count.sum())),
+        "raters": len(audit.annotators),
+        "agreement": audit.agreement,
+        "verdicts": audit.annotators["verdict"].value_counts().to_dict(),
+    }
+    sections = rater_sections(audit, ratings)
+    if trait.gold is not None:
+        metrics["gold"], scored = _score(belief, ratings, trait, config.seed, context)
+        sections = [*scored, *sections]
+    consensus = belief.to_frame(ratings.items, ratings.classes)
+    tables = {"consensus.csv": consensus, "annotators.csv": audit.annotators, "review.csv": audit.review}
+    return Result(model, tables, metrics, sections)
+
+
+def _find_consensus(trait: Trait, config: AggregateConfig, context: Context) -> tuple[Consensus, Prediction]:
+    ratings = trait.ratings.to(context.device)
+    anchors = None if trait.anchors is None else trait.anchors.to(context.device)
+    if anchors is not None:
+        context.say(f"{int(anchors.isfinite().sum()):,} items are anchored.")
+    if trait.fitted is not None:
+        if len(strangers := ratings.annotators.difference(trait.fitted.annotators, sort=False)):
+            context.say(f"{len(strangers):,} raters are new, and get the crowd's prior: {listing(strangers)}.")
+        return trait.fitted, trait.fitted.predict(ratings, anchors)
+    settings = {flag: getattr(config, flag) for flag in FITTING_FLAGS}
+    return fit_consensus(ratings, anchors=anchors, progress=context.progress, **settings)
+
+
+def _score(
+    belief: Prediction, ratings: Ratings, trait: Trait, seed: int, context: Context
+) -> tuple[dict[str, Any], list[Section]]:
+    """The consensus and the plain vote or mean, against the gold of the items that are not anchored."""
+    reference = Reference.of_gold(trait.gold, ratings)
+    if trait.anchors is not None:
+        reference = reference.only(trait.anchors.isnan().numpy())
+    known = reference.known
+    if not known.any():
+        context.warn("Nothing is scored: --gold answers no item that --anchors leaves open.")
+        return {"items": 0, "scores": {}, "plain": {}}, []
+    plain = fit_consensus(ratings, MAJORITY)[1]
+    scores: dict[str, Any] = {"items": int(known.sum())}
+    scores |= {
+        key: score_prediction(made, reference, seed=seed) for key, made in (("scores", belief), ("plain", plain))
+    }
+    reliability = None
+    if reference.labels is not None and belief.probabilities is not None:
+        chances, truth = belief.probabilities[known], reference.labels[known].astype(int)
+        scores |= calibration_scores(chances, truth)
+        reliability = reliability_table(chances, truth)
+    return scores, [gold_section(scores, reliability)]
+
+
+def _stack(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    """The traits' tables as one, with a `trait` column after the two that each starts with."""
+    stacked = pd.concat(tables.values(), ignore_index=True)
+    stacked.insert(2, "trait", pd.Index(list(tables)).repeat([len(table) for table in tables.values()]))
+    return stacked

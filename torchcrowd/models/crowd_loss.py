@@ -1,0 +1,110 @@
+"""A loss with which any network learns from raw ratings."""
+
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.errors import InputError
+from torchcrowd.models.consensus import GAUSSIAN, resolve_model
+from torchcrowd.models.latent import Fitting, LatentClass
+from torchcrowd.raters.base import RaterModel, normalise
+from torchcrowd.raters.choose import make_raters
+from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, rating_spread
+
+WARM_START = Fitting(max_iter=20, calibrate=False)
+COLUMNS = ("annotator", "value", "count")
+
+
+class CrowdLoss(nn.Module):
+    """Minus the log probability of a batch's ratings, the truth being summed out; averaged over the batch's items.
+
+    `ratings` are the training ratings, in any form that `y` takes; `model` is as in `DawidSkene`, except `glad`. Give
+    the optimiser this module's parameters too: they describe the raters (`raters`), and start from the consensus of
+    the items that have several ratings. For classes the network puts out logits, [batch, classes]. For Gaussian
+    raters it puts out the truth, [batch] or [batch, 1], in the ratings' units. On plain labels and vote counts the
+    loss is the cross-entropy.
+    """
+
+    raters: RaterModel | GaussianRaters
+    starts: Tensor
+
+    def __init__(self, ratings: Any, model: str = "auto") -> None:
+        super().__init__()
+        ratings = Ratings.coerce(ratings)
+        model, _ = resolve_model(model, ratings)
+        if model == "glad":
+            raise InputError("CrowdLoss takes ratings one at a time, which glad cannot. Use auto, one_coin or mace.")
+        shared = ratings.where(ratings.totals()[ratings.item] > 1)
+        if model == GAUSSIAN or ratings.classes is None:
+            self.raters = GaussianRaters.for_ratings(ratings)
+            # What the network's input cannot explain; without it the raters would take the blame.
+            self.log_residual = nn.Parameter(ratings.count.new_tensor(rating_spread(ratings) / 2).log())
+            if len(shared.item):
+                estimate_raters(self.raters, shared, max_iter=WARM_START.max_iter)
+        else:
+            self.raters = make_raters(model, ratings)
+            if len(shared.item):
+                with torch.no_grad():
+                    LatentClass(self.raters).to(ratings.device).fit(shared, None, WARM_START)
+
+        self._coding = ratings.where(ratings.item[:0])
+        order = ratings.item.argsort(stable=True)
+        for name in COLUMNS:
+            self.register_buffer(name, getattr(ratings, name)[order], persistent=False)
+        sizes = ratings.item.bincount(minlength=len(ratings))
+        self.register_buffer("starts", nn.functional.pad(sizes.cumsum(0), (1, 0)), persistent=False)
+
+    def forward(self, output: Tensor, batch: Tensor | Ratings) -> Tensor:
+        """`batch` is the items' positions in the training ratings, [batch]; or `Ratings` with the same raters and
+        classes, such as a slice of them or a validation set. The raters' prior is added only in training mode.
+        """
+        evidence = self._infer(output, batch)[1]
+        prior = self.raters.log_prior().sum() / len(self._coding) if self.training else 0.0
+        return -(evidence.mean() + prior).to(output.dtype)
+
+    def posterior(self, output: Tensor, batch: Tensor | Ratings) -> Tensor:
+        """The truth given both the output and the ratings: probabilities [batch, classes], or its mean [batch]."""
+        return self._infer(output, batch)[0].to(output.dtype)
+
+    def _infer(self, output: Tensor, batch: Tensor | Ratings) -> tuple[Tensor, Tensor]:
+        ratings = self._checked(batch) if isinstance(batch, Ratings) else self._gather(batch)
+        output, size = output.to(ratings.count.dtype), len(ratings)
+        if isinstance(self.raters, GaussianRaters):
+            _check_shape(output, (size,), (size, 1))
+            pooled, belief = self.raters(ratings), Normal(output.reshape(size), self.log_residual.exp())
+            return pooled.posterior(belief).mean, pooled.log_evidence(belief)
+        _check_shape(output, (size, ratings.class_count))
+        if self.raters.fixed:
+            return self.raters.infer(ratings, output.log_softmax(-1))
+        terms = self.raters.rating_terms(ratings.annotator, ratings.value)[0] * ratings.count[:, None]
+        return normalise(output.log_softmax(-1).index_add(0, ratings.item, terms.to(output.dtype)))
+
+    def _gather(self, positions: Tensor) -> Ratings:
+        positions = torch.as_tensor(positions, device=self.starts.device)
+        if positions.ndim != 1 or positions.is_floating_point() or positions.dtype == torch.bool:
+            raise InputError("The batch must be the items' positions, as a vector of integers, or Ratings.")
+        first, sizes = self.starts[:-1][positions], self.starts[1:][positions] - self.starts[:-1][positions]
+        item = torch.repeat_interleave(sizes)
+        rows = torch.arange(len(item), device=item.device) + (first - sizes.cumsum(0) + sizes)[item]
+        columns = {name: self.get_buffer(name)[rows] for name in COLUMNS}
+        return replace(self._coding, item=item, items=pd.RangeIndex(len(positions)), **columns)
+
+    def _checked(self, ratings: Ratings) -> Ratings:
+        own = self._coding
+        same_classes = ratings.classes is None if own.classes is None else own.classes.equals(ratings.classes)
+        if not (same_classes and own.annotators.equals(ratings.annotators)):
+            raise InputError(
+                "The batch has other raters or classes than the training ratings. Slice both from one set."
+            )
+        return ratings.to(self.starts.device)
+
+
+def _check_shape(output: Tensor, *allowed: tuple[int, ...]) -> None:
+    if output.shape not in allowed:
+        raise InputError(
+            f"The network's output has the shape {tuple(output.shape)}, but this batch needs {allowed[0]}."
+        )

@@ -1,0 +1,145 @@
+"""A constant predictor times a rater model, fitted by EM: the truth is a hidden class, or a hidden number."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.execution import Progress, no_progress
+from torchcrowd.raters.base import RaterModel, filled, normalise, vote_shares
+from torchcrowd.raters.confusion import PlainConfusion
+from torchcrowd.raters.dependence import design_effect, residual_correlation, shared_error
+from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, grade_probabilities, rating_spread
+
+STAGE = "Finding the consensus"
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """EM stops once the beliefs move by less than `tol` in a round. `calibrate` applies to hidden classes."""
+
+    max_iter: int = 100
+    tol: float = 1e-5
+    calibrate: bool = True
+    progress: Progress = no_progress
+
+
+class Latent(nn.Module, ABC):
+    """Throughout, `anchors` is [items]: the class position or value where it is known, else NaN."""
+
+    @abstractmethod
+    def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None: ...
+
+    @abstractmethod
+    def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction: ...
+
+
+class LatentClass(Latent):
+    """`log_shares` [classes] is the prior; `shared_error` is the correlation by which confidence is tempered."""
+
+    log_shares: Tensor
+    shared_error: Tensor
+
+    def __init__(self, raters: RaterModel) -> None:
+        super().__init__()
+        self.raters = raters
+        self.register_buffer("log_shares", filled(0.0, raters.classes).log_softmax(0))
+        self.register_buffer("shared_error", filled(0.0))
+
+    def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
+        known = _KnownClasses(anchors, ratings.class_count)
+        posterior = known.fix(vote_shares(ratings))
+        pseudo_count = 1e-10 if isinstance(self.raters, PlainConfusion) else 1.0
+        for done in range(1, fitting.max_iter + 1):
+            self.log_shares = (posterior.sum(0) + pseudo_count).log().log_softmax(0)
+            if self.raters.fixed:
+                return
+            self.raters.update(ratings, posterior[None], adapt=True)
+            previous, posterior = posterior, known.fix(self.raters.infer(ratings, self.log_shares)[0][0])
+            fitting.progress(STAGE, done, fitting.max_iter)
+            # The likelihood would be a poor guide: it is flat while EM leaves a tie between two camps of raters.
+            if fitting.tol and previous.sub_(posterior).abs_().sum() < fitting.tol * len(ratings):
+                fitting.progress(STAGE, done, done)
+                break
+        if fitting.calibrate:
+            self.shared_error = shared_error(residual_correlation(ratings, posterior, self.raters.recall()[0]))
+
+    def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:
+        if self.raters.fixed:
+            posterior = self.raters.infer(ratings, self.log_shares)[0]
+        else:
+            log_joint = self.raters(ratings)[0] + self.log_shares
+            posterior = normalise(log_joint / design_effect(ratings, self.shared_error)[:, None])[0]
+        posterior = _KnownClasses(anchors, ratings.class_count).fix(posterior)
+        return Prediction.of_classes(posterior.cpu().numpy(), ratings.classes, ratings.scale)
+
+
+class LatentNumber(Latent):
+    """Truths are drawn from one Gaussian, whose mean and variance are `moments`."""
+
+    moments: Tensor
+
+    def __init__(self, annotators: int) -> None:
+        super().__init__()
+        self.raters = GaussianRaters(annotators)
+        self.register_buffer("moments", filled(1.0, 2))
+
+    def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
+        self.raters = GaussianRaters.for_ratings(ratings)
+        values = _anchor_values(anchors, ratings)
+        truth = estimate_raters(self.raters, ratings, values, max_iter=fitting.max_iter, tol=fitting.tol)
+        self.moments = torch.stack([truth.mean.mean(), truth.mean.var(correction=0) + truth.variance.mean()])
+
+    def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:
+        return _of_normal(self.raters(ratings).posterior(Normal(*self.moments)), ratings, anchors)
+
+
+class PlainMean(Latent):
+    """Each item's mean rating, and its standard error. `moments`: overall mean and variance, variance within items."""
+
+    moments: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("moments", filled(1.0, 3))
+
+    def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
+        squares = ratings.count @ (ratings.value - ratings.mean()[ratings.item]) ** 2
+        within = squares / (ratings.totals() - 1).clamp_min(0).sum().clamp_min(1)
+        self.moments = torch.stack([ratings.value.mean(), within.new_tensor(rating_spread(ratings)), within])
+
+    def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:
+        (centre, spread, within), totals = self.moments, ratings.totals()
+        truth = Normal(ratings.mean().where(totals > 0, centre), (within / totals).where(totals > 0, spread))
+        return _of_normal(truth, ratings, anchors)
+
+
+class _KnownClasses:
+    def __init__(self, anchors: Tensor | None, classes: int) -> None:
+        self.known: tuple[Tensor, Tensor] | None = None
+        if anchors is not None:
+            rows = anchors.isfinite().nonzero()[:, 0]
+            self.known = rows, (anchors[rows, None] == torch.arange(classes, device=anchors.device)).double()
+
+    def fix(self, posterior: Tensor) -> Tensor:
+        """Overwrites the anchored rows of `posterior` [items, classes]."""
+        return posterior if self.known is None else posterior.index_copy_(0, *self.known)
+
+
+def _anchor_values(anchors: Tensor | None, ratings: Ratings) -> Tensor | None:
+    if anchors is None or ratings.classes is None:
+        return anchors
+    return ratings.levels[anchors.nan_to_num().long()].where(anchors.isfinite(), anchors)
+
+
+def _of_normal(truth: Normal, ratings: Ratings, anchors: Tensor | None) -> Prediction:
+    chances = None
+    if ratings.classes is not None:
+        chances = grade_probabilities(truth, ratings.levels)
+        chances = _KnownClasses(anchors, ratings.class_count).fix(chances).cpu().numpy()
+    if (values := _anchor_values(anchors, ratings)) is not None:
+        truth = Normal(truth.mean.where(values.isnan(), values), truth.variance.where(values.isnan(), 0.0))
+    return Prediction(probabilities=chances, expected=truth.mean.cpu().numpy(), sd=truth.variance.sqrt().cpu().numpy())

@@ -1,0 +1,138 @@
+"""How well the raters agree with each other: Krippendorff's alpha, Fleiss' kappa and intraclass correlations.
+
+Each statistic is a function of a few sums over items, so its bootstrap is one matrix product.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.raters.retests import Retests, find_retests
+
+DRAWS = 1000
+# Past this many items, random blocks of them are resampled instead: the same interval, at a fixed cost.
+MOST_BLOCKS = 400
+
+Statistics = dict[str, np.ndarray]
+
+
+def measure_agreement(ratings: Ratings, *, seed: int = 0, retests: Retests | None = None) -> dict[str, dict[str, Any]]:
+    """By name, each statistic's `value` and 95% interval (`low`, `high`); all None, with a `reason`, if undefined.
+
+    They use the items with two raters or more, and each rater's first rating of an item. Fleiss' kappa needs classes
+    and the ICCs an order. `icc1` and `icc1k` are one-way, for one rater and for the mean of an item's raters. `icc2`
+    and `icc2k` (two-way, absolute agreement) are added when the same raters rated every item.
+    """
+    ratings = ratings.to("cpu") if ratings.device.type != "cpu" else ratings
+    panel = _Panel(ratings, retests or find_retests(ratings), np.random.default_rng(seed))
+    names = ["krippendorff_alpha"] + ["fleiss_kappa"] * (ratings.classes is not None)
+    names += ["icc1", "icc1k"] * (ratings.scale != "nominal")
+    if not len(panel.value):
+        return {name: _undefined("no item has two raters") for name in names}
+    if (panel.value == panel.value[0]).all():
+        return {name: _undefined("all ratings of the items with two raters are the same") for name in names}
+
+    statistics: Statistics = {}
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if ratings.classes is not None:
+            statistics |= _of_classes(panel, ratings.class_count)
+        if ratings.scale != "nominal":
+            numbers = panel.value if ratings.classes is None else ratings.levels.numpy()[panel.value]
+            distances = _mid_ranks(panel) if ratings.scale == "ordinal" else numbers
+            statistics |= {"krippendorff_alpha": _interval_alpha(panel, distances)} | _intraclass(panel, numbers)
+    return {name: _with_interval(values) for name, values in statistics.items()}
+
+
+class _Panel:
+    """The ratings that can be paired, and the bootstrap's weights on their items. Draw 0 is the sample itself."""
+
+    def __init__(self, ratings: Ratings, retests: Retests, rng: np.random.Generator) -> None:
+        item, count = ratings.item.numpy(), ratings.count.numpy() * retests.first
+        sizes = np.bincount(item, count, len(ratings))
+        paired = sizes >= 2
+        kept = paired[item] & retests.first
+        self.item = (np.cumsum(paired) - 1)[item[kept]]
+        self.annotator, self.value = ratings.annotator.numpy()[kept], ratings.value.numpy()[kept]
+        self.count, self.sizes, self.anonymous = count[kept], sizes[paired], ratings.anonymous
+        blocks = max(1, min(len(self.sizes), MOST_BLOCKS))
+        self.block = rng.permutation(len(self.sizes)) % blocks
+        draws = rng.multinomial(blocks, np.full(blocks, 1 / blocks), DRAWS)
+        self.weights = np.vstack([np.ones(blocks), draws])
+
+    def per_item(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.item, self.count * values)
+
+    def total(self, per_item: np.ndarray) -> np.ndarray:
+        """[draws]: the sum over the items of each draw."""
+        return self.weights @ np.bincount(self.block, per_item)
+
+    def totals_by(self, column: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """[draws, columns]: the sums of the ratings' `values`, split by `column`."""
+        blocks, width = self.weights.shape[1], column.max() + 1
+        sums = np.bincount(self.block[self.item] * width + column, values, blocks * width)
+        return self.weights @ sums.reshape(blocks, width)
+
+    def squares(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Sums of squares: about each item's mean [items], and about the grand mean [draws]."""
+        centred = numbers - numbers.mean()
+        sums, squares = self.per_item(centred), self.per_item(centred**2)
+        return squares - sums**2 / self.sizes, self.total(squares) - self.total(sums) ** 2 / self.total(self.sizes)
+
+
+def _of_classes(panel: _Panel, classes: int) -> Statistics:
+    votes = sparse.csr_array((panel.count, (panel.item, panel.value)), (len(panel.sizes), classes))
+    sizes, ratings = panel.sizes, panel.total(panel.sizes)
+    unlike_pairs = sizes**2 - votes.power(2).sum(1)
+    unlike_by_chance = ratings**2 - (panel.totals_by(panel.value, panel.count) ** 2).sum(1)
+    disagreement = panel.total(unlike_pairs / (sizes * (sizes - 1))) / panel.total(np.ones_like(sizes))
+    return {
+        "krippendorff_alpha": 1 - (ratings - 1) * panel.total(unlike_pairs / (sizes - 1)) / unlike_by_chance,
+        "fleiss_kappa": 1 - disagreement * ratings**2 / unlike_by_chance,
+    }
+
+
+def _mid_ranks(panel: _Panel) -> np.ndarray:
+    """Krippendorff's ordinal distance is the interval distance between these."""
+    totals = np.bincount(panel.value, panel.count)
+    return (totals.cumsum() - totals / 2)[panel.value]
+
+
+def _interval_alpha(panel: _Panel, numbers: np.ndarray) -> np.ndarray:
+    within, overall = panel.squares(numbers)
+    ratings = panel.total(panel.sizes)
+    return 1 - panel.total(within * panel.sizes / (panel.sizes - 1)) / overall * (ratings - 1) / ratings
+
+
+def _intraclass(panel: _Panel, numbers: np.ndarray) -> Statistics:
+    """Shrout and Fleiss' coefficients from mean squares; the one-way pair allows items unequal numbers of raters."""
+    within_items, overall = panel.squares(numbers)
+    within, ratings, items = (panel.total(part) for part in (within_items, panel.sizes, np.ones_like(panel.sizes)))
+    between, noise = (overall - within) / (items - 1), within / (ratings - items)
+    size = (ratings - panel.total(panel.sizes**2) / ratings) / (items - 1)
+    statistics = {"icc1": (between - noise) / (between + (size - 1) * noise), "icc1k": 1 - noise / between}
+
+    active = np.bincount(panel.annotator) > 0
+    raters = active.sum()
+    if panel.anonymous or (panel.sizes != raters).any():
+        return statistics
+    means = panel.totals_by((np.cumsum(active) - 1)[panel.annotator], numbers) / items[:, None]
+    of_raters = items * raters * means.var(1)
+    residual = (within - of_raters) / ((items - 1) * (raters - 1))
+    offsets = (of_raters / (raters - 1) - residual) / items
+    return statistics | {
+        "icc2": (between - residual) / (between + (raters - 1) * residual + raters * offsets),
+        "icc2k": (between - residual) / (between + offsets),
+    }
+
+
+def _with_interval(values: np.ndarray) -> dict[str, Any]:
+    if not np.isfinite(values[0]):
+        return _undefined("the items do not differ")
+    low, high = np.quantile(values[np.isfinite(values)], [0.025, 0.975])
+    return {"value": float(values[0]), "low": float(low), "high": float(high)}
+
+
+def _undefined(reason: str) -> dict[str, Any]:
+    return {"value": None, "low": None, "high": None, "reason": reason}

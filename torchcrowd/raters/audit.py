@@ -1,0 +1,116 @@
+"""The audit of a set of ratings, given any model's consensus."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.errors import InputError
+from torchcrowd.raters.agreement import measure_agreement
+from torchcrowd.raters.choose import MAX_MATRIX_CELLS
+from torchcrowd.raters.retests import Retests, find_retests, retest_table
+from torchcrowd.raters.review import rank_for_review
+from torchcrowd.raters.skill import class_skill, number_skill
+from torchcrowd.raters.tally import confusion_counts, true_class_totals
+from torchcrowd.raters.verdicts import TOO_FEW, Finding, find_biases, find_swaps, judge
+
+# One answer this many times in a row, on items that differ, is no accident.
+LEAST_CONSTANT_RUN = 10
+LEAST_OTHER_TRUTHS = 4
+
+
+@dataclass(frozen=True)
+class Audit:
+    """`annotators` and `review` are the files of those names; `agreement` is from `measure_agreement`. `counts`
+    [annotators, truth, said] holds expected counts, or None without classes or raters, or past the size limit.
+    """
+
+    annotators: pd.DataFrame
+    review: pd.DataFrame
+    agreement: dict[str, dict[str, Any]]
+    counts: np.ndarray | None = None
+
+
+def audit_raters(
+    ratings: Ratings,
+    *,
+    probabilities: np.ndarray | None = None,
+    expected: np.ndarray | None = None,
+    sd: np.ndarray | None = None,
+    seed: int = 0,
+    higher_is_better: bool = False,
+) -> Audit:
+    """Judge each rater against a consensus, measure their agreement, and rank the items for review.
+
+    The consensus is an estimator's `belief_`: `probabilities` [items, classes] on a nominal scale, `expected` and `sd`
+    [items] on a continuous one, and all three on an ordinal one. A rater who grades high is harsh, as on a scale of
+    severity, unless `higher_is_better`. `seed` drives the agreement's bootstrap.
+    """
+    ratings = ratings if ratings.device.type == "cpu" else ratings.to("cpu")
+    probabilities, expected, sd = _checked_consensus(ratings, probabilities, expected, sd)
+    retests = find_retests(ratings)
+    agreement = measure_agreement(ratings, seed=seed, retests=retests)
+    # A rater or an item without ratings gets NaN.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        review = rank_for_review(ratings, probabilities, expected, sd)
+        if ratings.anonymous:
+            return Audit(pd.DataFrame(columns=["annotator", "ratings", "verdict"]), review, agreement)
+        annotators, counts = _judge_raters(ratings, retests, probabilities, expected, sd, higher_is_better)
+    return Audit(annotators, review, agreement, counts)
+
+
+def _judge_raters(
+    ratings: Ratings,
+    retests: Retests,
+    probabilities: np.ndarray | None,
+    expected: np.ndarray | None,
+    sd: np.ndarray | None,
+    higher_is_better: bool,
+) -> tuple[pd.DataFrame, np.ndarray | None]:
+    said = pd.Series(ratings.value.numpy()).groupby(ratings.annotator.numpy()).agg(["size", "min", "max"])
+    said = said.reindex(range(len(ratings.annotators)))
+    given = said["size"].fillna(0).to_numpy(np.int64)
+    constant = (said["min"] == said["max"]).to_numpy() & (given >= LEAST_CONSTANT_RUN)
+
+    skills, counts = [], None
+    swaps: list[Finding] = []
+    biases: list[Finding] = []
+    if probabilities is not None:
+        posterior = torch.tensor(probabilities)[None]
+        true_totals = true_class_totals(ratings, posterior)[0].numpy()
+        skills.append(class_skill(ratings, retests, probabilities, true_totals))
+        constant &= given - true_totals[np.arange(len(given)), said["min"].fillna(0).astype(int)] >= LEAST_OTHER_TRUTHS
+        if true_totals.size * ratings.class_count <= MAX_MATRIX_CELLS:
+            counts = confusion_counts(ratings, posterior)[0].numpy()
+            swaps = [find_swaps(counts, ratings.classes)] if ratings.scale == "nominal" else []
+    if expected is not None and sd is not None:
+        skills.append(number_skill(ratings, retests, expected, sd))
+        biases = find_biases(skills[-1].table, float(np.nanstd(expected)), higher_is_better)
+
+    table = pd.DataFrame({"annotator": ratings.annotators, "ratings": given})
+    if (given > 0).sum() < 2:
+        return table.assign(verdict=TOO_FEW, detail="there is no other rater to compare with"), None
+    parts = [table, judge(skills[-1], constant, swaps, biases), *(skill.table for skill in skills)]
+    if len(retests.later):
+        parts.append(retest_table(ratings, retests))
+    return pd.concat(parts, axis=1), counts
+
+
+def _checked_consensus(
+    ratings: Ratings, probabilities: np.ndarray | None, expected: np.ndarray | None, sd: np.ndarray | None
+) -> tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]:
+    """Probabilities only for classes, and moments only for ordered scales."""
+    if ratings.classes is None:
+        probabilities = None
+    elif np.shape(probabilities) != (len(ratings), ratings.class_count):
+        raise InputError(f"probabilities must be {len(ratings)} items x {ratings.class_count} classes.")
+    else:
+        probabilities = np.asarray(probabilities, dtype=np.float64)
+    if ratings.scale == "nominal":
+        return probabilities, None, None
+    if np.shape(expected) != (len(ratings),) or np.shape(sd) != (len(ratings),):
+        raise InputError(f"expected and sd must each hold a number for all {len(ratings)} items.")
+    return probabilities, np.asarray(expected, dtype=np.float64), np.asarray(sd, dtype=np.float64)

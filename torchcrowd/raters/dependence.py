@@ -1,0 +1,43 @@
+"""Raters of one item err together, so their ratings are worth fewer independent ones. Calibration allows for it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchcrowd.data.ratings import Ratings
+
+# The consensus absorbs the errors that most raters share, so residuals show only part of the correlation.
+# The factor was chosen by log loss on public sets with gold (scripts/studies/consensus.py).
+HIDDEN_FACTOR = 5.0
+MOST_CORRELATION = 0.5
+SAMPLE_CELLS = 400_000
+
+
+def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) -> Tensor:
+    """The correlation, given the truth, between two ratings of an item being right; near 0 for independent raters.
+
+    `posterior` is [items, classes] and `recall` [annotators, classes]. Large sets are sampled.
+    """
+    stride = math.ceil(len(ratings.item) * ratings.class_count / SAMPLE_CELLS)
+    sample = ratings.where((ratings.item % stride == 0).nonzero()[:, 0])
+    item, posterior, chance = sample.item // stride, posterior[::stride], recall[sample.annotator]
+    right = sample.value[:, None] == torch.arange(ratings.class_count, device=ratings.device)
+
+    def over_pairs(values: Tensor) -> Tensor:
+        """The expected sum of products over the pairs of ratings of one item."""
+        sums, squares = (torch.zeros_like(posterior).index_add_(0, item, part) for part in (values, values**2))
+        return (posterior * (sums**2 - squares)).sum()
+
+    # The added 1 is four pairs of uncorrelated coin tosses: it keeps tiny or unanimous sets near 0.
+    return over_pairs(right.double() - chance) / (over_pairs((chance * (1 - chance)).clamp_min(0).sqrt()) + 1)
+
+
+def shared_error(correlation: Tensor, factor: float = HIDDEN_FACTOR) -> Tensor:
+    """The full correlation between raters' errors, from the part that `residual_correlation` sees."""
+    return (factor * correlation).clamp(0, MOST_CORRELATION)
+
+
+def design_effect(ratings: Ratings, correlation: Tensor | float) -> Tensor:
+    """[items]: how many of an item's ratings are worth one independent rating (Kish)."""
+    return 1 + (ratings.totals() - 1).clamp_min(0) * correlation

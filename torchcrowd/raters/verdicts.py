@@ -1,0 +1,73 @@
+"""A plain verdict on each rater."""
+
+from statistics import NormalDist
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.raters.skill import Skill, Z
+
+INFORMATIVE = "informative"
+TOO_FEW = "too few ratings to say"
+UNINFORMATIVE = "uninformative"
+SWAPPED = "systematically swapped"
+HARSH, LENIENT = "harsh", "lenient"
+ALERTS = (SWAPPED, UNINFORMATIVE, HARSH, LENIENT)
+
+LEAST_EVIDENCE = 5
+# Standard errors. Wider than a 95% interval, because a crowd holds many raters and each verdict is an accusation.
+CLEAR = 3.0
+SWAP_FALSE_ALARMS = 0.005
+# An uninformative rater has under this share of the typical rater's signal, or of LEAST_TYPICAL_SIGNAL if that is more.
+WEAK_SHARE, LEAST_TYPICAL_SIGNAL, NEGLIGIBLE_SIGNAL = 0.4, 0.4, 0.1
+# In standard deviations of the consensus.
+NOTABLE_BIAS = 0.25
+
+# Who the verdict fits [annotators], the verdict, and its explanation: one for all, or one each.
+Finding = tuple[np.ndarray, str, str | np.ndarray]
+
+
+def judge(skill: Skill, constant: np.ndarray, swaps: list[Finding], biases: list[Finding]) -> pd.DataFrame:
+    """`verdict` and `detail` by rater, from the first finding that fits. `constant` marks one-answer raters."""
+    signal, error = np.nan_to_num(skill.signal), np.nan_to_num(skill.error, nan=np.inf)
+    judged = skill.evidence >= LEAST_EVIDENCE
+    typical = max(np.median(signal[judged]) if judged.any() else 0, LEAST_TYPICAL_SIGNAL)
+    best_case = signal + Z * error
+    like_chance = (signal < CLEAR * error) & (signal < WEAK_SHARE * typical) & (best_case < typical)
+    findings: list[Finding] = [
+        (constant, UNINFORMATIVE, "always gives the same answer"),
+        (~judged, TOO_FEW, ""),
+        *swaps,
+        (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
+        (like_chance | (best_case < NEGLIGIBLE_SIGNAL), UNINFORMATIVE, "answers are no better than chance"),
+        *biases,
+        (signal < Z * error, TOO_FEW, ""),
+    ]
+    fits, verdicts, details = zip(*findings, strict=True)
+    return pd.DataFrame({"verdict": np.select(fits, verdicts, INFORMATIVE), "detail": np.select(fits, details, "")})
+
+
+def find_swaps(counts: np.ndarray, classes: pd.Index) -> Finding:
+    """Raters who mostly give one class the name of another, and clearly more often than they give it to its owner.
+
+    The second test clears a rater who merely says one class too often. `counts` is [annotators, truth, said].
+    """
+    totals = counts.sum(-1, keepdims=True)
+    owner_said, owner_totals = counts.diagonal(axis1=1, axis2=2)[:, None], totals.transpose(0, 2, 1)
+    pooled = (counts + owner_said + 0.5) / (totals + owner_totals + 1)
+    error = np.sqrt(pooled * (1 - pooled) * (1 / totals + 1 / owner_totals))
+    score = np.nan_to_num((counts / totals - owner_said / owner_totals) / error) * (counts > totals / 2)
+    score = score.reshape(len(counts), -1)
+    truth, said = np.divmod(score.argmax(1), len(classes))
+    details = np.array([f"says {b} for {a}" for a, b in zip(classes[truth], classes[said], strict=True)])
+    return score.max(1) > -NormalDist().inv_cdf(SWAP_FALSE_ALARMS / len(classes) ** 2), SWAPPED, details
+
+
+def find_biases(table: pd.DataFrame, spread: float, higher_is_better: bool) -> list[Finding]:
+    """Raters whose bias is both clear and a notable part of the consensus' `spread`."""
+    bias = table["bias"].to_numpy()
+    error = (table["bias_high"].to_numpy() - bias) / Z
+    notable = np.abs(bias) > np.maximum(NOTABLE_BIAS * spread, CLEAR * error)
+    details = np.array([f"rates {abs(size):.2g} {'above' if size > 0 else 'below'} the consensus" for size in bias])
+    harsh = (bias > 0) != higher_is_better
+    return [(notable & harsh, HARSH, details), (notable & ~harsh, LENIENT, details)]

@@ -1,0 +1,111 @@
+"""The audit as report sections: agreement, a card per rater, and the items to review."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.data.audio import Clip
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.errors import listing
+from torchcrowd.raters.audit import Audit
+from torchcrowd.raters.verdicts import ALERTS
+from torchcrowd.report.page import Block, Card, Heatmap, Section, Table, format_cell
+
+MOST_CARDS = 24
+MOST_HEATMAP_CLASSES = 12
+MOST_REVIEWED = 12
+MOST_ANSWERS_SHOWN = 8
+
+AGREEMENT_NAMES = {
+    "krippendorff_alpha": "Krippendorff's alpha",
+    "fleiss_kappa": "Fleiss' kappa",
+    "icc1": "ICC(1,1): one rater",
+    "icc1k": "ICC(1,k): the raters' mean",
+    "icc2": "ICC(2,1): one rater",
+    "icc2k": "ICC(2,k): the raters' mean",
+}
+WITH_INTERVALS = ("accuracy", "sensitivity", "specificity", "noise", "bias")
+
+
+def rater_sections(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None = None) -> list[Section]:
+    """Nothing for plain labels, and no cards for vote counts. `clips`, by item id, give the disputed items a player."""
+    if ratings.anonymous and ratings.totals().max() <= 1:
+        return []
+    cards = [] if ratings.anonymous else [_raters_section(audit, ratings)]
+    return [_agreement_section(audit), *cards, _review_section(audit, ratings, clips)]
+
+
+def _agreement_section(audit: Audit) -> Section:
+    rows = [
+        {
+            "statistic": AGREEMENT_NAMES[name],
+            "value": found["value"],
+            "95% interval": found.get("reason") or f"{found['low']:.2f} to {found['high']:.2f}",
+        }
+        for name, found in audit.agreement.items()
+    ]
+    return Section(
+        "Agreement", ["1 is perfect agreement and 0 is chance. Retests are left out.", Table(pd.DataFrame(rows))]
+    )
+
+
+def _raters_section(audit: Audit, ratings: Ratings) -> Section:
+    table = audit.annotators
+    verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in table["verdict"].value_counts().items())
+    blocks: list[Block] = [f"Verdicts: {verdicts}. Raters are measured against the consensus, with 95% intervals."]
+    if ratings.class_count == 2:
+        blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")  # type: ignore[index]
+    if len(table) > MOST_CARDS:
+        alerts, others = (table[table["verdict"].isin(ALERTS) == flagged] for flagged in (True, False))
+        alerts = alerts.nlargest(max(MOST_CARDS // 2, MOST_CARDS - len(others)), "ratings")
+        table = pd.concat([alerts, others.nlargest(MOST_CARDS - len(alerts), "ratings")])
+        blocks.append("The busiest of the flagged raters, then of the others. annotators.csv lists them all.")
+    cards = [_card(rater, _confusion(audit, row, ratings)) for row, rater in table.iterrows()]
+    return Section("Raters", [*blocks, *cards])
+
+
+def _card(rater: pd.Series, confusion: list[Block]) -> Card:
+    lines = [f"{rater['ratings']:,} ratings" + (f"; {rater['detail']}" if rater["detail"] else "")]
+    for name in WITH_INTERVALS:
+        if pd.notna(rater.get(f"{name}_low")):
+            value, low, high = (_number(rater[name + suffix]) for suffix in ("", "_low", "_high"))
+            lines.append(f"{name.capitalize()} {value} ({low} to {high})")
+    if rater.get("retests"):
+        found = {"agreement": rater.get("retest_agreement"), "SD": rater.get("retest_sd")}
+        parts = [f"{name} {_number(value)}" for name, value in found.items() if value is not None]
+        lines.append(f"{rater['retests']:,} retests: {', '.join(parts)}")
+    return Card(str(rater["annotator"]), [*lines, *confusion], rater["verdict"], rater["verdict"] in ALERTS)
+
+
+def _number(value: float) -> str:
+    return f"{value:.2f}" if 0.005 <= abs(value) < 10 or not value else f"{value:.3g}"
+
+
+def _confusion(audit: Audit, row: int, ratings: Ratings) -> list[Block]:
+    if audit.counts is None or ratings.class_count > MOST_HEATMAP_CLASSES or not audit.counts[row].any():
+        return []
+    return [Heatmap(pd.DataFrame(audit.counts[row], ratings.classes, ratings.classes), "consensus", "said")]
+
+
+def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None) -> Section:
+    table = audit.review.head(MOST_REVIEWED).drop(columns=["priority", "disagreement"])
+    shown = ratings.to("cpu")
+    rows = ratings.items.get_indexer(table["item"])
+    given = shown.where(np.isin(shown.item.numpy(), rows)).to_frame()
+    answers = {item: _answers(part, ratings.classes is None) for item, part in given.groupby("item", sort=False)}
+    table = table.assign(answers=[answers.get(item, "") for item in table["item"]])
+    if clips is not None:
+        table["listen"] = [clips.get(item) for item in table["item"]]
+    return Section(
+        "Most disputed items", ["Another rating would help these most. review.csv ranks them all.", Table(table)]
+    )
+
+
+def _answers(given: pd.DataFrame, numbers: bool) -> str:
+    counts = given["count"] if "count" in given else pd.Series(1, given.index)
+    totals = counts.groupby(given["label"]).sum()
+    totals = totals if numbers else totals.sort_values(ascending=False, kind="stable")
+    parts = [format_cell(label) + (f" ×{total:g}" if total != 1 else "") for label, total in totals.items()]
+    return listing(parts, MOST_ANSWERS_SHOWN)
