@@ -136,10 +136,11 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
     if dataset.clips is None or dataset.infos is None:
         raise InputError("--clip_seconds cuts recordings. Pass --audio too, or drop it.")
     sources = list(zip(dataset.clips, dataset.infos, strict=True))
-    shortest = max(options.min_seconds, sum(clip.seconds(info) for clip, info in sources) / MAX_PIECES)
-    if not (seconds >= shortest and seconds > 0):
+    total = sum(clip.seconds(info) for clip, info in sources)
+    shortest = max([total / MAX_PIECES, *(options.min_samples / info.rate for info in dataset.infos if info.rate)])
+    if not shortest <= seconds < np.inf:
         raise InputError(
-            f"--clip_seconds {seconds:g} is too short: the limits are --min_seconds and {MAX_PIECES:,} clips. "
+            f"--clip_seconds {seconds:g} is out of range: the limits are --min_samples and {MAX_PIECES:,} clips. "
             f"Pass at least {shortest:.3g}."
         )
     pieces = [(row, piece) for row, (clip, info) in enumerate(sources) for piece in cut_pieces(clip, info, seconds)]

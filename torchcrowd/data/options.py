@@ -55,7 +55,7 @@ class AudioOptions(LabelColumnOptions):
     audio: Path | None = option(None, "A recording, a folder, a manifest, an annotation file or a quoted wildcard.")
     tier: str | None = option(None, "Tier of a Praat or ELAN file whose intervals are the items.")
     skip_bad: bool = option(False, "Leave out unreadable, truncated, silent and too-short clips instead of stopping.")
-    min_seconds: float = option(0.01, "A clip shorter than this is too short.")
+    min_samples: int = option(128, "A clip with fewer samples than this is too short.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -105,8 +105,10 @@ def _span_fault(clip: Clip, info: AudioInfo, options: AudioOptions) -> str | Non
     if max(start, end) > info.seconds + SPAN_TOLERANCE:
         return f"the span reaches {max(start, end):g} s, outside the file's {info.seconds:g} s. Times are seconds."
     seconds = max(min(end, info.seconds) - start, 0)
-    if seconds <= 0 or seconds < options.min_seconds - 1e-9:
-        return f"it is too short: {seconds:.3g} s, against --min_seconds {options.min_seconds:g}."
+    if seconds <= 0:
+        return "it has no length."
+    if info.rate and (samples := round(seconds * info.rate)) < options.min_samples:
+        return f"it is too short: {samples} samples, against --min_samples {options.min_samples}."
     if info.rate and clip.channel is not None and clip.channel >= info.channels:
         return f"there is no channel {clip.channel + 1}; the file has {info.channels}."
     return None

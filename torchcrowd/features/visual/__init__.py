@@ -1,0 +1,1 @@
+"""Texture of the face in a video: LBP, LBP-TOP and QLZM."""
