@@ -6,16 +6,47 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings, Scale
+from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
+from torchcrowd.evaluation.metrics import Reference
 from torchcrowd.evaluation.prediction import Prediction
 
 
-class CrowdEstimator(BaseEstimator, ABC):
+class FeatureEstimator(BaseEstimator):
+    """Reads `X` onto the estimator's device, and checks later inputs against the one that it was fitted on."""
+
+    device: str
+
+    def _learn_features(self, X: Any) -> Tensor:
+        x = feature_tensor(X, resolve_device(self.device))
+        self.n_features_in_, self._feature_names = x.shape[1], _column_names(X)
+        return x
+
+    def _known_features(self, X: Any) -> Tensor:
+        check_is_fitted(self, "n_features_in_")
+        if self._feature_names and (given := _column_names(X)):
+            if absent := sorted(set(self._feature_names) - set(given)):
+                raise InputError(f"X lacks the features {listing(absent)}, which the model was fitted on. Add them.")
+            X = X[self._feature_names]
+        x = feature_tensor(X, resolve_device(self.device))
+        if x.shape[1] != self.n_features_in_:
+            raise InputError(f"X has {x.shape[1]} features, but the model was fitted on {self.n_features_in_}.")
+        return x
+
+    def _export_features(self) -> dict[str, Any]:
+        check_is_fitted(self, "n_features_in_")
+        return {"count": self.n_features_in_, "names": self._feature_names}
+
+    def _load_features(self, state: dict[str, Any]) -> None:
+        self.n_features_in_, self._feature_names = state["count"], state["names"]
+
+
+class CrowdEstimator(FeatureEstimator, ABC):
     """A predictor times a rater model.
 
     Constructors take `device="auto"` and `random_state=0`. Their parameters are JSON values, so that
@@ -45,8 +76,8 @@ class CrowdEstimator(BaseEstimator, ABC):
     def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
         """Each item's forecast, with `log_likelihood`, from a refit that leaves its fold out.
 
-        `X` and `y` are what `fit` got. The hyperparameters that `fit` chose are kept, so the refits are one cheap batch,
-        also when every item is its own fold. The estimator is left unchanged.
+        `X` and `y` are what `fit` got. The hyperparameters that `fit` chose are kept, so the refits are one cheap
+        batch, also when every item is its own fold. The estimator is left unchanged.
         """
 
     @abstractmethod
@@ -61,6 +92,29 @@ class CrowdEstimator(BaseEstimator, ABC):
     def consensus_(self) -> pd.DataFrame:
         check_is_fitted(self, "belief_")
         return self.belief_.to_frame(self.items_, None if self.classes_ is None else pd.Index(self.classes_))
+
+
+class CrowdClassifier(ClassifierMixin, CrowdEstimator):
+    """scikit-learn's classifier methods, over `forecast`."""
+
+    classes_: np.ndarray
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """[items, classes], in the order of `classes_`."""
+        return np.asarray(self.forecast(X).probabilities)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """[items]: the likeliest class."""
+        likeliest = self.predict_proba(X).argmax(1)
+        return self.classes_[likeliest]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy against the labels, or against the raters' plain vote."""
+        ratings = align_ratings(X, y, "nominal")
+        vote = Reference.of_raters(ratings)
+        said = np.asarray(ratings.classes)[np.asarray(vote.labels)[vote.known].astype(int)]
+        weights = None if sample_weight is None else np.asarray(sample_weight)[vote.known]
+        return float(np.average(self.predict(X)[vote.known] == said, weights=weights))
 
 
 def feature_tensor(X: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -97,3 +151,32 @@ def align_ratings(X: Any, y: Any, scale: Scale | None) -> Ratings:
     if isinstance(y, Ratings) and ratings.items.isin(range(len(X))).all():
         return ratings.reindex(pd.RangeIndex(len(X)))
     raise InputError(f"X has {len(X)} rows, but y has {len(ratings)} items. Give one row per item.")
+
+
+def anchor_tensor(anchors: Any, ratings: Ratings) -> Tensor | None:
+    """[items] float64 on the ratings' device, or None if no answer is known."""
+    if anchors is None:
+        return None
+    known = np.array(anchors.cpu() if isinstance(anchors, Tensor) else anchors, dtype=np.float64)
+    if known.shape != (len(ratings),):
+        raise InputError(f"anchors has shape {known.shape}. Give one entry for each of the {len(ratings)} items.")
+    given = known[~np.isnan(known)]
+    valid = np.isfinite(given) if ratings.classes is None else np.isin(given, np.arange(ratings.class_count))
+    if not valid.all():
+        raise InputError(
+            f"The anchors {listing(given[~valid])} are not class positions or values. Use NaN for unknown."
+        )
+    return torch.from_numpy(known).to(ratings.device) if len(given) else None
+
+
+def fold_tensor(fold: Any, ratings: Ratings) -> Tensor:
+    """[items]: the folds, numbered from 0 without gaps."""
+    names, numbers = np.unique(np.asarray(fold), return_inverse=True)
+    if numbers.shape != (len(ratings),) or len(names) < 2:
+        raise InputError(f"fold must put each of the {len(ratings)} items in one of at least two folds.")
+    return torch.from_numpy(numbers).to(ratings.device)
+
+
+def _column_names(X: Any) -> list[str]:
+    named = isinstance(X, pd.DataFrame) and X.columns.is_unique and all(isinstance(name, str) for name in X.columns)
+    return [name for name in X.columns if name != "item"] if named else []

@@ -1,0 +1,1 @@
+"""The multi-annotator Gaussian process."""

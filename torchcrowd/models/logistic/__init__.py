@@ -1,0 +1,1 @@
+"""The solver under the linear and kernel softmax models."""

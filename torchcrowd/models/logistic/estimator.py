@@ -1,0 +1,235 @@
+"""What the linear and the kernel softmax estimators share: the search, the fit, the forecast and the state."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from torchcrowd.data.ratings import Ratings, Scale
+from torchcrowd.devices import batch_slices, resolve_device
+from torchcrowd.errors import InputError, listing
+from torchcrowd.evaluation.folds import assign_folds, group_count
+from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.models.base import CrowdClassifier, align_ratings, anchor_tensor, fold_tensor
+from torchcrowd.models.logistic.basis import Expansion, Readout
+from torchcrowd.models.logistic.coupling import couple
+from torchcrowd.models.logistic.em import Task, rating_log_likelihood, solve
+from torchcrowd.models.logistic.validation import Scores, climb_penalties, hold_out, score_grid
+from torchcrowd.models.target import ClassWeight, Target
+from torchcrowd.raters.choose import RATER_MODELS, default_name
+
+Grid = float | Sequence[float] | None
+
+SEARCH_ITEMS = 5000
+SEARCH_TOLERANCE = 1e-4
+
+
+class LogisticEstimator(CrowdClassifier):
+    """A subclass supplies the basis. `CrowdSoftmax` describes the parameters and the fitted attributes."""
+
+    first_rungs: ClassVar[range]
+    penalty: Grid
+    cv: int
+    raters: str | None
+    class_weight: ClassWeight
+    scale: Scale | None
+    max_iter: int
+    tol: float
+    random_state: int | None
+
+    @abstractmethod
+    def _make_basis(self, x: Tensor) -> Readout:
+        """A basis for each width to try, from the training items in a random order."""
+
+    def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
+        x = self._learn_features(X)
+        ratings = self._read(X, y, x.device)
+        self._target, self._annotators = Target.of(ratings, self.class_weight), ratings.annotators
+        self.items_, self.notes_ = ratings.items, []
+        task = self._task(ratings, anchors)
+        if groups is not None and len(groups) != len(x):
+            raise InputError(f"There are {len(groups)} groups for {len(x)} items. Give one per item.")
+
+        shuffled = np.random.default_rng(self.random_state).permutation(task.taught().nonzero()[:, 0].cpu().numpy())
+        bases = self._make_basis(x[shuffled])
+        self._basis, self.penalty_ = self._choose(task, x, bases, np.sort(shuffled[:SEARCH_ITEMS]), groups)
+        everything = x.new_ones(1, len(x), dtype=torch.bool)
+        solution = solve(task, self._basis(x), x.new_full((1, 1), self.penalty_), everything)
+
+        self._readout = self._basis.then(solution.weights[0].T)
+        self._pair_sizes = solution.sizes[0] if task.pairwise else None
+        self.raters_, self.n_iter_ = solution.raters, solution.rounds
+        self.objective_ = solution.objective[:, 0].cpu().numpy()
+        self.belief_ = self._describe(solution.consensus[0])
+        if self.class_weight == "balanced":
+            self._target = self._target.balance(solution.log_chances[0].exp().cpu().numpy())
+        return self._name_classes()
+
+    @torch.no_grad()
+    def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
+        x = self._known_features(X)
+        logits = self._readout(x)[0]
+        log_chances = logits.log_softmax(1) if self._pair_sizes is None else couple(logits.T, self._pair_sizes).T.log()
+        scores = None
+        if ratings is not None:
+            check_is_fitted(self, "raters_", msg="A loaded %(name)s has no raters, so it cannot score ratings.")
+            self._target.check(ratings, len(x), self._annotators)
+            scores = rating_log_likelihood(self.raters_, ratings.to(x.device), log_chances[None])[0]
+        return self._target.weigh(self._describe(log_chances.exp(), scores))
+
+    def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
+        check_is_fitted(self, "belief_")
+        x = self._known_features(X)
+        ratings = self._read(X, y, x.device)
+        task = self._task(ratings, anchors)
+        chances, scores = hold_out(task, self._basis(x), self.penalty_, fold_tensor(fold, ratings), ratings)
+        return self._target.weigh(self._describe(chances, scores))
+
+    @property
+    def confusion_(self) -> np.ndarray:
+        """[annotators, truth, said]: the chance of each answer."""
+        check_is_fitted(self, "raters_")
+        return self.raters_.confusion()[0].detach().cpu().numpy()
+
+    @property
+    def sensitivity_(self) -> np.ndarray:
+        """[annotators, classes]: the chance of naming a class that is true. Of two classes, the second's only."""
+        return self._per_class(self.confusion_.diagonal(axis1=1, axis2=2))
+
+    @property
+    def specificity_(self) -> np.ndarray:
+        """[annotators, classes]: the chance of not naming a class that is false. Of two classes, the second's only."""
+        confusion, share = self.confusion_, np.asarray(self.belief_.probabilities).mean(0) + 1e-12
+        other = share[:, None] * (1 - np.eye(len(share)))
+        return self._per_class(1 - (confusion * other).sum(1) / other.sum(0))
+
+    def export_state(self) -> dict[str, Any]:
+        return {
+            "features": self._export_features(),
+            "target": self._target.export(),
+            "expansion": vars(self._readout.expansion).copy(),
+            "slope": self._readout.slope,
+            "intercept": self._readout.intercept,
+            "pair_sizes": self._pair_sizes,
+        }
+
+    def load_state(self, state: dict[str, Any]) -> Self:
+        def moved(value: Any) -> Any:
+            return value.to(resolve_device(self.device)) if isinstance(value, Tensor) else value
+
+        self._load_features(state["features"])
+        self._target, self._pair_sizes = Target.load(state["target"]), moved(state["pair_sizes"])
+        expansion = Expansion(**{name: moved(value) for name, value in state["expansion"].items()})
+        self._readout = Readout(expansion, moved(state["slope"]), moved(state["intercept"]))
+        return self._name_classes()
+
+    def _read(self, X: Any, y: Any, device: torch.device) -> Ratings:
+        ratings = align_ratings(X, y, self.scale or _scale_of_codes(y))
+        if ratings.class_count < 2:
+            found = "a continuous scale" if ratings.classes is None else f"only the class {ratings.classes[0]}"
+            raise InputError(
+                f"{type(self).__name__} needs at least two classes, and the labels have {found}. "
+                "Check the labels and --scale; for measurements, use --model gp."
+            )
+        return ratings.to(device)
+
+    def _task(self, ratings: Ratings, anchors: Any) -> Task:
+        if self.max_iter < 1 or self.cv < 2:
+            raise InputError(f"max_iter is {self.max_iter} and cv is {self.cv}. Give at least 1 and 2.")
+        raters = self.raters or default_name(len(ratings.annotators), ratings.class_count, ratings.scale)
+        if raters not in RATER_MODELS:
+            raise InputError(f"There is no rater model {raters!r}. Choose from {listing(RATER_MODELS)}.")
+        known = anchor_tensor(anchors, ratings)
+        return Task(ratings=ratings, anchors=known, raters=raters, pairwise=False, tol=self.tol, max_iter=self.max_iter)
+
+    def _choose(self, task: Task, x: Tensor, bases: Readout, rows: np.ndarray, groups: Any) -> tuple[Readout, float]:
+        """The width and penalty under which the held-out ratings of the items at `rows` are likeliest."""
+        penalties, widths = grid_values("penalty", self.penalty), len(bases.slope)
+        if widths == 1 and isinstance(self.penalty, int | float | np.number):
+            return bases, float(self.penalty)
+        if len(rows) < task.taught().sum():
+            self.notes_.append(f"The penalty and any kernel width were chosen on {len(rows):,} random items.")
+        anchors = None if task.anchors is None else task.anchors[rows]
+        task = replace(task, ratings=task.ratings[rows], anchors=anchors, tol=max(self.tol, SEARCH_TOLERANCE))
+        fold = self._inner_folds(task.ratings, None if groups is None else np.asarray(groups)[rows])
+
+        results = []
+        for batch in batch_slices(widths, 8 * len(rows) * bases.slope.shape[2], x.device):
+            design = bases[batch](x[rows], torch.float32)  # twice as fast, and ample for ranking
+            if penalties is None:
+                scores = climb_penalties(task, design, fold, self.first_rungs)
+            else:
+                scores = score_grid(task, design, x.new_tensor(penalties).expand(len(design), -1), fold)
+            results.append(_tabulate(scores, batch, fold.bincount(task.ratings.totals())))
+        table = pd.concat(results, ignore_index=True)
+        best = table.loc[table["mean_test_score"].idxmax()]
+        self._report(table, bases.expansion)
+        return bases[int(best["width"]) : int(best["width"]) + 1], float(best["penalty"])
+
+    def _inner_folds(self, ratings: Ratings, groups: np.ndarray | None) -> Tensor:
+        if groups is not None and group_count(ratings, groups) < 2:
+            self.notes_.append("The training items are all of one group, so the penalty's folds split that group.")
+            groups = None
+        folds = min(self.cv, group_count(ratings, groups))
+        return fold_tensor(assign_folds(ratings, folds, groups, self.random_state), ratings)
+
+    def _report(self, table: pd.DataFrame, expansion: Expansion) -> None:
+        """The search's results, in scikit-learn's form."""
+        tried = table[["penalty"]]
+        if expansion.kernel != "linear":
+            tried = tried.assign(gamma=expansion.gamma.cpu().numpy()[table["width"]])
+        rank = table["mean_test_score"].rank(method="min", ascending=False).astype(int)
+        columns = tried.add_prefix("param_").join(table.filter(like="test_score")).assign(rank_test_score=rank)
+        self.cv_results_: dict[str, Any] = {name: column.to_numpy() for name, column in columns.items()}
+        self.cv_results_["params"] = tried.to_dict("records")
+        self.best_params_ = self.cv_results_["params"][rank.argmin()]
+
+    def _describe(self, chances: Tensor, scores: Tensor | None = None) -> Prediction:
+        log_likelihood = None if scores is None else scores.cpu().numpy()
+        return Prediction.of_classes(chances.cpu().numpy(), self._target.classes, self._target.scale, log_likelihood)
+
+    def _name_classes(self) -> Self:
+        self.classes_, self.scale_ = np.asarray(self._target.class_array), self._target.scale
+        return self
+
+    def _per_class(self, rates: np.ndarray) -> np.ndarray:
+        return rates[:, 1] if len(self.classes_) == 2 else rates
+
+
+def grid_values(name: str, grid: Grid) -> list[float] | None:
+    """A hyperparameter's values to try, checked."""
+    if grid is None:
+        return None
+    values = np.atleast_1d(np.asarray(grid))
+    if (
+        values.dtype.kind not in "iuf"
+        or values.ndim != 1
+        or not len(values)
+        or not (np.isfinite(values) & (values > 0)).all()
+    ):
+        raise InputError(f"{name} is {grid!r}. Give a number above 0, a list of them, or None to have it chosen.")
+    return values.astype(float).tolist()
+
+
+def _scale_of_codes(y: Any) -> Scale | None:
+    """To a classifier, whole numbers are classes however many there are. Other labels have their scale inferred."""
+    values = np.zeros(0, object) if isinstance(y, Ratings) else np.asarray(y.cpu() if isinstance(y, Tensor) else y)
+    return "nominal" if values.dtype.kind in "iuf" and (np.nan_to_num(values) % 1 == 0).all() else None
+
+
+def _tabulate(scores: Scores, widths: slice, counts: Tensor) -> pd.DataFrame:
+    """A row per width and penalty. Scores are log probabilities per rating; `counts` has the ratings of each fold."""
+    by_fold, ratings = scores.by_fold.flatten(0, 1).cpu().numpy(), counts.clamp_min(1).cpu().numpy()
+    table = pd.DataFrame(by_fold / ratings, columns=[f"split{fold}_test_score" for fold in range(len(ratings))])
+    return table.assign(
+        mean_test_score=by_fold.sum(1) / ratings.sum(),
+        std_test_score=(by_fold / ratings).std(1),
+        width=np.arange(widths.start, widths.stop).repeat(scores.penalty.shape[1]),
+        penalty=scores.penalty.flatten().cpu().numpy(),
+    )

@@ -1,0 +1,113 @@
+"""Newton's method for many ridge softmax regressions at once, without ever forming a Hessian."""
+
+import torch
+from torch import Tensor
+
+INTERCEPT_RIDGE = 1e-5  # keeps the intercept finite for a class that a fold lacks
+FORCING = 0.1  # conjugate gradients stop once they have cut the squared residual to this share
+MAX_INNER, MAX_HALVINGS = 50, 30
+SMALLEST_CHANCE = 1e-15  # smaller ones would turn into denormal numbers, which are slow
+
+
+class SoftmaxBatch:
+    """Minimises `-(target * log softmax(weights · design)).sum() + penalty / 2 |weights|²` for each width and fit.
+
+    `design` is [widths, items, rank], a constant 1 (the intercept) and then roughly orthogonal columns. `penalty` is
+    [widths, fits]. A `target` is [widths or 1, fits, classes, items]: class shares times the item's weight in the fit.
+    `weights` is [widths, fits, classes, rank], and `logits` [widths, fits, classes, items].
+
+    Two classes are penalised as one weight vector, their difference, as in binary logistic regression.
+    """
+
+    def __init__(self, design: Tensor, penalty: Tensor, classes: int) -> None:
+        self.design = design
+        self.spectrum = torch.linalg.vector_norm(design, dim=1).square()[:, None, None]
+        self.ridge = penalty.to(design.dtype)[..., None, None].repeat(1, 1, 1, design.shape[2])
+        self.ridge[..., 0] = INTERCEPT_RIDGE
+        self.ridge *= 2 if classes == 2 else 1
+        self.weights = design.new_zeros(*penalty.shape, classes, design.shape[2])
+        self.logits = design.new_zeros(*penalty.shape, classes, design.shape[1])
+
+    def shrinkage(self) -> Tensor:
+        """[widths, fits]: the penalty's term of the loss."""
+        return _dot(self.ridge * self.weights, self.weights)[..., 0, 0] / 2
+
+    def solve(self, target: Tensor, *, tol: float, max_iter: int) -> int:
+        """Step until no fit can gain `tol` of its loss; returns the steps taken. Finished fits leave the batch."""
+        fits = torch.arange(target.shape[1], device=target.device)
+        for done in range(1, max_iter + 1):
+            fits = fits[self.step(target[:, fits], fits, tol).any(0)]
+            if not len(fits):
+                return done
+        return max_iter
+
+    def step(self, target: Tensor, fits: Tensor | slice = slice(None), tol: float = 0.0) -> Tensor:
+        """One Newton step, halved until the loss falls. Returns [widths, fits]: whether more is to be gained."""
+        weights, logits, ridge = self.weights[:, fits], self.logits[:, fits], self.ridge[:, fits]
+        log_chances = logits.log_softmax(2)
+        loss = _dot(ridge * weights, weights) / 2 - _dot(target, log_chances)
+        chances = log_chances.exp_().clamp_min_(SMALLEST_CHANCE)
+        expected = chances * target.sum(2, keepdim=True)
+        descent = _multiply(target - expected, self.design) - ridge * weights
+        # Below this gain, rounding decides whether the loss falls.
+        least = loss * max(tol, 10 * torch.finfo(loss.dtype).eps)
+        move, shift = self._newton_direction(descent, chances, expected, ridge, least * FORCING**2)
+
+        gain, size = _dot(descent, move) / 2, torch.ones_like(loss)
+        for _ in range(MAX_HALVINGS):
+            trial, trial_logits = weights.addcmul(size, move), logits.addcmul(size, shift)
+            fell = _dot(ridge * trial, trial) / 2 - _dot(target, trial_logits.log_softmax(2)) <= loss
+            halve = ~fell & (size * gain > least)
+            if not halve.any():
+                break
+            size = size.where(~halve, size / 2)
+        self.weights[:, fits], self.logits[:, fits] = trial.where(fell, weights), trial_logits.where(fell, logits)
+        return (fell & (gain > least))[..., 0, 0]
+
+    def _newton_direction(
+        self, descent: Tensor, chances: Tensor, expected: Tensor, ridge: Tensor, negligible: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The move of the weights and that of the logits, by conjugate gradients.
+
+        The preconditioner is the Hessian that there would be if all items had their class's mean curvature. It is
+        diagonal in this basis, so that an iteration costs two matrix products for the whole batch.
+        """
+        classes = chances.shape[2]
+        curvature = (expected * (1 - chances)).mean(3, keepdim=True) * (classes / (classes - 1))
+        inverse = (curvature * self.spectrum).add_(ridge).reciprocal_()
+        share = inverse / inverse.sum(2, keepdim=True)
+
+        def precondition(residual: Tensor) -> Tensor:
+            scaled = inverse * residual
+            # Moving all classes alike changes no chance, so that direction is left out.
+            return scaled.addcmul_(share, scaled.sum(2, keepdim=True), value=-1)
+
+        move, shift = torch.zeros_like(descent), torch.zeros_like(chances)
+        residual = descent - descent.mean(2, keepdim=True)
+        direction = precondition(residual)
+        error = _dot(residual, direction)
+        goal, going = torch.maximum(FORCING * error, negligible), error > 0
+        for _ in range(MAX_INNER):
+            along = _multiply(direction, self.design.mT)
+            bent = _multiply((along - (chances * along).sum(2, keepdim=True)).mul_(expected), self.design)
+            bend = _dot(direction, bent.addcmul_(ridge, direction))
+            going &= bend > 0
+            length = (error / bend).where(going, 0.0)
+            move.addcmul_(length, direction)
+            shift.addcmul_(length, along)
+            scaled = precondition(residual.addcmul_(length, bent, value=-1))
+            previous, error = error, _dot(residual, scaled)
+            going &= error > goal
+            if not going.any():
+                break
+            direction = scaled.addcmul_((error / previous).where(going, 0.0), direction)
+        return move, shift
+
+
+def _multiply(rows: Tensor, matrix: Tensor) -> Tensor:
+    """[widths, fits, classes, a] times [widths, a, b], as one product per width."""
+    return torch.bmm(rows.flatten(1, 2), matrix).unflatten(1, rows.shape[1:3])
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum((2, 3), keepdim=True)
