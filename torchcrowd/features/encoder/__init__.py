@@ -1,0 +1,1 @@
+"""The states of a pretrained speech model, frame by frame or pooled."""

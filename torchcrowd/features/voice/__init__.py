@@ -1,0 +1,1 @@
+"""Clinical measures of voice quality."""
