@@ -14,5 +14,6 @@ def option(default: Any, help: str) -> Any:
 
 
 def subset(config: object, group: type[Options]) -> Options:
-    """The part of a command's config that one of its option groups declares."""
-    return group(**{entry.name: getattr(config, entry.name) for entry in fields(group)})  # type: ignore[arg-type]
+    """The part of a command's config that an option group declares. Flags that the command lacks keep their default."""
+    names = [entry.name for entry in fields(group)]  # type: ignore[arg-type]
+    return group(**{name: getattr(config, name) for name in names if hasattr(config, name)})

@@ -20,7 +20,7 @@ DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 @dataclass(frozen=True)
 class Measurement:
-    """Our figure and the peer's for the same work, in one unit where less is better. A limit may stand in for a peer."""
+    """Our figure and the peer's for the same work, in a unit where less is better. A limit may stand for a peer."""
 
     name: str
     ours: float

@@ -1,0 +1,60 @@
+"""`predict`: grade new recordings with a trained run."""
+
+import pandas as pd
+
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.tables import write_table
+from torchcrowd.errors import InputError
+from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.schema.predict import PredictConfig
+from torchcrowd.options import subset
+from torchcrowd.pipeline.grader import load
+from torchcrowd.report.page import Section, Table
+
+MOST_PLAYED = 30
+
+
+def run(config: PredictConfig, context: Context) -> Outcome:
+    if config.run is None:
+        raise InputError("Name the trained run: torchcrowd predict RUN --audio FOLDER.")
+    grader = load(config.run, context.device)
+    dataset = grader.read(subset(config, DatasetOptions))
+    for note in [*dataset.notes, *grader.measuring.notes()]:
+        context.say(note)
+    predictions = grader.grade(dataset, executor=context.executor, progress=context.progress, warn=context.warn)
+    write_table(predictions, context.folder / "predictions.csv")
+
+    shown = predictions.drop(columns=[name for name in predictions if name.startswith("p_")])
+    doubt = -shown["confidence"] if "confidence" in shown else shown["sd"]
+    doubtful = shown.loc[
+        pd.DataFrame({"odd": shown.unfamiliar != "", "doubt": doubt})
+        .sort_values(["odd", "doubt"], ascending=False, kind="stable")
+        .index[:MOST_PLAYED]
+    ]
+    if dataset.clips is not None:
+        doubtful = doubtful.assign(listen=doubtful["item"].map({clip.item: clip for clip in dataset.clips}))
+    summary = _summary(predictions)
+    counts = {
+        "items": len(dataset.items),
+        "unfamiliar": predictions.loc[predictions.unfamiliar != "", "item"].nunique(),
+    }
+    return Outcome(
+        title=f"Predictions for {len(dataset.items):,} items",
+        metrics=counts,
+        sections=[
+            Section("Summary", [Table(summary)]),
+            Section("Worth checking", ["Unfamiliar items first, then the least certain.", Table(doubtful)]),
+        ],
+        summary=summary,
+        headline=counts,
+    )
+
+
+def _summary(predictions: pd.DataFrame) -> pd.DataFrame:
+    """Items per class; a continuous trait has one row."""
+    classified = predictions["confidence"].notna() if "confidence" in predictions else False
+    marked = predictions.assign(unfamiliar=predictions.unfamiliar != "")
+    marked["label"] = marked.label.astype(str).where(pd.Series(classified, marked.index), "any")
+    means = {f"mean {name}": (name, "mean") for name in ("confidence", "expected", "sd") if name in marked}
+    by_class = marked.groupby([name for name in ("trait", "label") if name in marked])
+    return by_class.agg(items=("item", "size"), unfamiliar=("unfamiliar", "sum"), **means).reset_index()

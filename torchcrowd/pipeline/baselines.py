@@ -1,0 +1,112 @@
+"""What a model must beat: the plain vote's classifier, a guess from the files' circumstances, and a constant."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.linear_model import RidgeCV
+
+from torchcrowd.data.audio import AudioInfo, Clip
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.evaluation.metrics import Reference
+from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.models.majority import MajorityLogistic
+from torchcrowd.pipeline.examples import Examples
+from torchcrowd.pipeline.inputs import Inputs
+from torchcrowd.pipeline.members import Predictions
+from torchcrowd.pipeline.validation import MOST_REFITTED_FOLDS, NEVER_HELD_OUT
+
+CONTROL, CIRCUMSTANCES, CONSTANT = "control", "circumstances", "constant"
+POOLED_FOLDS = 10
+DURATION_BINS = 8
+MOST_FOLDERS = 200
+RIDGE_PENALTIES = np.logspace(-2, 5, 15)
+
+Baseline = Callable[[Examples, Examples, str], Prediction]
+
+
+def control(
+    examples: Examples, fold: np.ndarray, sets: tuple[str, ...], device: torch.device, seed: int
+) -> Predictions:
+    """The plain vote, then logistic regression; on a continuous scale, the plain mean, then ridge regression."""
+    return _held_out(partial(_plain_regression, sets=sets, device=device, seed=seed), examples, fold)
+
+
+def circumstances(
+    examples: Examples,
+    fold: np.ndarray,
+    clips: Sequence[Clip],
+    infos: Sequence[AudioInfo],
+    device: torch.device,
+    seed: int,
+) -> Predictions:
+    """The control, deaf: it sees only each clip's duration, sample rate and folder."""
+    seconds = pd.Series([clip.seconds(info) for clip, info in zip(clips, infos, strict=True)])
+    folders = pd.Series([str(clip.path.parent) for clip in clips])
+    kinds = {
+        "duration": pd.qcut(seconds, DURATION_BINS, labels=False, duplicates="drop"),
+        "rate": [info.rate for info in infos],
+        "folder": folders.where(folders.isin(folders.value_counts().index[:MOST_FOLDERS])),
+    }
+    table = pd.get_dummies(pd.DataFrame(kinds), columns=list(kinds), dtype=float).assign(seconds=np.log(seconds))
+    deaf = replace(examples, table=table, sets={CIRCUMSTANCES: list(table)})
+    return control(deaf, fold, (CIRCUMSTANCES,), device, seed)
+
+
+def constant(examples: Examples, fold: np.ndarray) -> Predictions:
+    """The commonest class, or the mean, of the training items."""
+    return _held_out(_commonest, examples, fold)
+
+
+def _held_out(baseline: Baseline, examples: Examples, fold: np.ndarray) -> Predictions:
+    if fold.max() >= MOST_REFITTED_FOLDS:
+        fold = np.where(fold == NEVER_HELD_OUT, fold, fold % POOLED_FOLDS)
+    rows = [np.flatnonzero(fold == number) for number in range(fold.max() + 1)]
+    parts: dict[str, list[Prediction]] = {trait: [] for trait in examples.traits}
+    for number, held in enumerate(rows):
+        training, test = examples[np.flatnonzero(fold != number)], examples[held]
+        for trait in parts:
+            parts[trait].append(baseline(training, test, trait))
+    return {trait: Prediction.merge(found, rows) for trait, found in parts.items()}
+
+
+def _plain_regression(
+    training: Examples, test: Examples, trait: str, *, sets: tuple[str, ...], device: torch.device, seed: int
+) -> Prediction:
+    inputs, ratings = Inputs.fit(training, sets), training.traits[trait]
+    x, new = inputs(training.table), inputs(test.table)
+    if ratings.classes is not None:
+        model = MajorityLogistic(device=str(device), random_state=seed).fit(x, ratings, groups=training.groups)
+        return model.forecast(new, test.traits[trait])
+    mean = ratings.mean().numpy()
+    rated = ~np.isnan(mean)
+    if rated.sum() < 2:
+        return _commonest(training, test, trait)
+    ridge = RidgeCV(RIDGE_PENALTIES).fit(x[rated], mean[rated])
+    return _gaussian(ridge.predict(new), -ridge.best_score_, ratings, test.traits[trait])
+
+
+def _commonest(training: Examples, test: Examples, trait: str) -> Prediction:
+    ratings, held = training.traits[trait], test.traits[trait]
+    reference = Reference.of_raters(ratings)
+    if ratings.classes is None:
+        mean = ratings.mean().numpy()
+        return _gaussian(np.full(len(held), np.nanmean(mean)), float(np.nanvar(mean)), ratings, held)
+    votes = np.bincount(np.asarray(reference.labels)[reference.known].astype(int), minlength=ratings.class_count)
+    said = ratings.votes().sum(0).numpy() + 0.5
+    likelihood = held.votes().numpy() @ np.log(said / said.sum())
+    return Prediction.of_classes(
+        np.tile(votes / votes.sum(), (len(held), 1)), ratings.classes, ratings.scale, likelihood
+    )
+
+
+def _gaussian(expected: np.ndarray, variance: float, training: Ratings, held: Ratings) -> Prediction:
+    """`variance` is that of an item's mean about the forecast; single ratings scatter about that mean too."""
+    scatter = (training.value - training.mean()[training.item]).square().mean().item()
+    total = max(variance + scatter, np.finfo(np.float32).tiny)
+    density = -0.5 * ((held.value.numpy() - expected[held.item.numpy()]) ** 2 / total + np.log(2 * np.pi * total))
+    likelihood = np.bincount(held.item.numpy(), density * held.count.numpy(), len(held))
+    return Prediction(expected=expected, sd=np.full(len(held), np.sqrt(variance)), log_likelihood=likelihood)

@@ -1,0 +1,121 @@
+"""A trained model with everything that it needs to grade new recordings, and its files."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+import torchcrowd
+from torchcrowd.data.bundles import join_tensors, split_tensors
+from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.ratings import Scale
+from torchcrowd.devices import Device, resolve_device
+from torchcrowd.errors import InputError, listing
+from torchcrowd.execution import Progress, no_progress
+from torchcrowd.pipeline.familiarity import Familiarity
+from torchcrowd.pipeline.measuring import Measuring, clip_seconds
+from torchcrowd.pipeline.members import Blend
+from torchcrowd.pipeline.traits import stack_traits
+
+FORMAT_VERSION = 1
+DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
+
+
+@dataclass(frozen=True)
+class Grader:
+    """`classes` and `scales` are by trait; a continuous trait's classes are None."""
+
+    blend: Blend
+    measuring: Measuring
+    familiarity: Familiarity
+    classes: dict[str, list[Any] | None]
+    scales: dict[str, Scale]
+    device: torch.device
+
+    def predict(
+        self, audio: str | Path | None = None, features: str | Path | pd.DataFrame | None = None, **flags: Any
+    ) -> pd.DataFrame:
+        """The table of predictions.csv. `flags` are those of the `predict` command, such as `skip_bad`."""
+        path = None if features is None or isinstance(features, pd.DataFrame) else Path(features)
+        options = DatasetOptions(audio=None if audio is None else Path(audio), features=path, **flags)
+        return self.grade(self.read(options, features if isinstance(features, pd.DataFrame) else None))
+
+    def read(self, options: DatasetOptions, frame: pd.DataFrame | None = None) -> Dataset:
+        """The items to grade, cut as the training recordings were. `frame` stands in for a feature file."""
+        return load_dataset(self.measuring.reading(options, frame is not None), labelled=False, frame=frame)
+
+    def grade(
+        self,
+        dataset: Dataset,
+        *,
+        executor: Executor | None = None,
+        progress: Progress = no_progress,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> pd.DataFrame:
+        table = self.measuring.measure(dataset, device=self.device, executor=executor, progress=progress, warn=warn)
+        reasons = self.familiarity.reasons(table, clip_seconds(dataset))
+        if len(odd := dataset.items[reasons != ""]):
+            warn(
+                f"{len(odd):,} of {len(reasons):,} items are unlike the training data ({listing(odd, 5)}), so their "
+                "predictions may mean little; the column `unfamiliar` says in what. Record and cut them as the "
+                "training data was."
+            )
+        frames = {}
+        for trait, prediction in self.blend.forecast(table).items():
+            classes = None if self.classes[trait] is None else pd.Index(self.classes[trait])
+            frames[trait] = prediction.to_frame(dataset.items, classes).assign(unfamiliar=reasons)
+        return stack_traits(frames)
+
+    def save(self, folder: Path) -> None:
+        state = {
+            "format": FORMAT_VERSION,
+            "torchcrowd": torchcrowd.__version__,
+            "classes": self.classes,
+            "scales": self.scales,
+            "measuring": self.measuring.export_state(),
+            "familiarity": self.familiarity.export_state(),
+            "blend": self.blend.export_state(),
+        }
+        tensors: dict[str, torch.Tensor] = {}
+        description = json.dumps(split_tensors(state, tensors), indent=1, ensure_ascii=False)
+        folder.mkdir()
+        (folder / DESCRIPTION).write_text(description, encoding="utf-8")
+        (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors))
+
+
+def load(path: str | Path, device: Device = "auto") -> Grader:
+    """Open the model of a `train` run, from the run folder or its `model/`. Loading runs no code from the files."""
+    folder = Path(path) if Path(path, DESCRIPTION).is_file() else Path(path, "model")
+    if not (folder / DESCRIPTION).is_file():
+        raise InputError(f"{path} holds no model. Give the --out folder of a `train` or `demo` run.")
+    chosen = resolve_device(device)
+    try:
+        description = json.loads((folder / DESCRIPTION).read_bytes())
+        if description["format"] > FORMAT_VERSION:
+            raise InputError(
+                f"{folder} has format {description['format']}, from a later torchcrowd. Upgrade to read it."
+            )
+        state = join_tensors(description, safetensors.torch.load((folder / WEIGHTS).read_bytes()))
+        return Grader(
+            blend=Blend.from_state(state["blend"], chosen),
+            measuring=Measuring.from_state(state["measuring"]),
+            familiarity=Familiarity.from_state(state["familiarity"]),
+            classes=state["classes"],
+            scales=state["scales"],
+            device=chosen,
+        )
+    except InputError:
+        raise
+    except (SafetensorError, OSError, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise InputError(f"{folder}: the model is damaged ({error!r}). Copy the whole folder again.") from error

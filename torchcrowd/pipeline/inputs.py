@@ -1,0 +1,39 @@
+"""From a feature table to the matrix that an estimator sees."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.pipeline.examples import Examples
+from torchcrowd.pipeline.preparation import Scaler, set_balance
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The chosen columns, filled, scaled and weighted by `balance` [columns]; then projected on `axes`, if any."""
+
+    columns: list[str]
+    scaler: Scaler
+    balance: np.ndarray
+    axes: np.ndarray | None = None
+
+    @classmethod
+    def fit(cls, examples: Examples, sets: tuple[str, ...]) -> Self:
+        columns = [column for name in sets for column in examples.sets[name]]
+        balance = set_balance([name for name in sets for _ in examples.sets[name]])
+        return cls(columns, Scaler.fit(examples.table[columns].to_numpy(np.float64)), balance)
+
+    def __call__(self, table: pd.DataFrame) -> np.ndarray:
+        x = self.scaler.transform(table[self.columns].to_numpy(np.float64)) * self.balance
+        return x if self.axes is None else x @ self.axes
+
+    def keep(self, mask: np.ndarray) -> Self:
+        scaler = Scaler(**{name: values[mask] for name, values in asdict(self.scaler).items()})
+        columns = [column for column, kept in zip(self.columns, mask, strict=True) if kept]
+        return replace(self, columns=columns, scaler=scaler, balance=self.balance[mask])
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(**state | {"scaler": Scaler(**state["scaler"])})

@@ -1,0 +1,145 @@
+"""Learning a model from examples: preparing inputs, fitting, and choosing among candidates for `auto`."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+import torchcrowd
+from torchcrowd.data.ratings import Scale
+from torchcrowd.evaluation.folds import assign_folds, group_count
+from torchcrowd.execution import Progress, no_progress
+from torchcrowd.pipeline.blending import stacking_weights
+from torchcrowd.pipeline.catalogue import CONTENDERS, make_estimator
+from torchcrowd.pipeline.examples import Examples
+from torchcrowd.pipeline.inputs import Inputs
+from torchcrowd.pipeline.members import MULTITASK, Blend, Member, Predictions
+from torchcrowd.pipeline.options import ModelOptions
+from torchcrowd.pipeline.preparation import principal_axes
+
+View = tuple[str, ...]
+INNER_FOLDS = 5
+SCOUT, OTHERS = slice(1), slice(1, None)
+
+
+@dataclass(frozen=True)
+class Learner:
+    """`views` are the combinations of feature sets to compare; only `auto` takes more than one."""
+
+    options: ModelOptions
+    views: list[View]
+    device: torch.device
+    seed: int = 0
+
+    def fit(self, examples: Examples, checkpoints: Path | None = None, progress: Progress = no_progress) -> Blend:
+        """Everything is learnt from `examples` alone. Evolutionary searches resume from the folder `checkpoints`."""
+        fitting = _Fitting(self, examples, checkpoints, progress)
+        blend = fitting.best_blend() if self.compares(examples) else fitting.only_model()
+        return replace(blend, selectors=fitting.selectors)
+
+    def compares(self, examples: Examples) -> bool:
+        splittable = group_count(examples.leading, examples.groups) >= 2
+        most_models = max(len(self.models(ratings.scale)) for ratings in examples.traits.values())
+        return splittable and most_models * len(self.views) > 1
+
+    def models(self, scale: Scale) -> tuple[str, ...]:
+        return CONTENDERS[scale] if self.options.model == "auto" else (self.options.model,)
+
+
+@dataclass
+class _Fitting:
+    learner: Learner
+    examples: Examples
+    checkpoints: Path | None
+    progress: Progress
+    selectors: dict[str, Any] = field(default_factory=dict)
+    prepared: dict[tuple[View, str | None], Inputs] = field(default_factory=dict)
+
+    def only_model(self) -> Blend:
+        members = self._members(SCOUT, self.learner.views[-1])
+        return Blend(members, {trait: [float(trait in m.traits) for m in members] for trait in self.examples.traits})
+
+    def best_blend(self) -> Blend:
+        """One model scouts every view, the others try the best view, and held-out ratings weigh them all."""
+        examples, views = self.examples, self.learner.views
+        folds = min(INNER_FOLDS, group_count(examples.leading, examples.groups))
+        fold = assign_folds(examples.leading, folds, examples.groups, self.learner.seed)
+        tried: list[tuple[Member, Predictions]] = []
+        scores = []
+        for view in views:
+            scouts = [(m, m.out_of_fold(examples, fold)) for m in self._members(SCOUT, view)]
+            scores.append(sum(np.sum(held.log_likelihood) for _, by_trait in scouts for held in by_trait.values()))
+            tried += scouts
+        best_view = views[int(np.argmax(scores))]
+        tried += [(m, m.out_of_fold(examples, fold)) for m in self._members(OTHERS, best_view)]
+        return _weigh(tried, examples)
+
+    def _members(self, part: slice, view: View) -> list[Member]:
+        """Fit, for each trait, this part of the models that suit it."""
+        options = self.learner.options
+        traits_of: dict[str, tuple[str, ...]] = {}
+        for trait, ratings in self.examples.traits.items():
+            for model in self.learner.models(ratings.scale)[part]:
+                traits_of[model] = (*traits_of.get(model, ()), trait)
+        if len(traits_of.get("gp", ())) > 1 and options.multitask and options.select != "genetic":
+            traits_of[MULTITASK] = traits_of.pop("gp")
+        return [
+            self._fit(model, view, together)
+            for model, traits in traits_of.items()
+            for together in ([traits] if model == MULTITASK else [(trait,) for trait in traits])
+        ]
+
+    def _fit(self, model: str, view: View, traits: tuple[str, ...]) -> Member:
+        estimator = make_estimator(model, self.learner.options, self.learner.device, self.learner.seed)
+        member = Member(model, view, traits, self._inputs(view, traits[0]), estimator)
+        if model != "ensemble":
+            return member.fit(self.examples)
+        estimator.set_params(checkpoint=self._checkpoint("ensemble", traits[0]))
+        return member.fit(self.examples, progress=self.progress)
+
+    def _inputs(self, view: View, trait: str) -> Inputs:
+        options, table = self.learner.options, self.examples.table
+        key = (view, trait if options.select == "genetic" else None)
+        if key not in self.prepared:
+            inputs = Inputs.fit(self.examples, view)
+            if options.select == "pca":
+                inputs = replace(inputs, axes=principal_axes(inputs(table), options.pca_variance, options.max_features))
+            elif options.select == "genetic":
+                inputs = inputs.keep(self._select(inputs, trait).get_support())
+            self.prepared[key] = inputs
+        return self.prepared[key]
+
+    def _select(self, inputs: Inputs, trait: str) -> Any:
+        learner, examples = self.learner, self.examples
+        selector = torchcrowd.GeneticSelector.from_options(
+            learner.options, device=str(learner.device), random_state=learner.seed
+        )
+        selector.set_params(checkpoint=self._checkpoint("selection", trait))
+        selector.fit(inputs(examples.table), examples.traits[trait], groups=examples.groups, progress=self.progress)
+        self.selectors[trait] = selector
+        return selector
+
+    def _checkpoint(self, search: str, trait: str) -> Path | None:
+        number = list(self.examples.traits).index(trait)  # a trait's name must not steer a path
+        return None if self.checkpoints is None else self.checkpoints / f"{search}-{number}.safetensors"
+
+
+def _weigh(tried: list[tuple[Member, Predictions]], examples: Examples) -> Blend:
+    weights, rows = {}, []
+    for trait, ratings in examples.traits.items():
+        entrants = [k for k, (_, held) in enumerate(tried) if trait in held]
+        likelihoods = np.stack([np.asarray(tried[k][1][trait].log_likelihood) for k in entrants])
+        counts = ratings.totals().numpy()
+        weights[trait] = np.zeros(len(tried))
+        weights[trait][entrants] = stacking_weights(likelihoods, counts)
+        scores = likelihoods.sum(1) / counts.sum()
+        rows += [
+            (trait, tried[k][0].model, " + ".join(tried[k][0].sets), score, weights[trait][k])
+            for score, k in sorted(zip(scores, entrants, strict=True), reverse=True)
+        ]
+    kept = np.flatnonzero(sum(weights.values()))
+    leaderboard = pd.DataFrame(rows, columns=["trait", "model", "features", "log_likelihood", "weight"])
+    return Blend([tried[k][0] for k in kept], {trait: w[kept].tolist() for trait, w in weights.items()}, leaderboard)

@@ -1,0 +1,132 @@
+"""How a data set becomes a feature table, fixed at training so that new recordings are measured the same way."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import TypeAdapter
+
+from torchcrowd.data.dataset import Dataset
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.errors import InputError, listing
+from torchcrowd.execution import Progress, no_progress
+from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
+from torchcrowd.pipeline.preparation import normalise_groups
+
+if TYPE_CHECKING:
+    from torchcrowd.features.formulas.formula_set import FormulaSet
+
+FORMULAS, TABLE = "formulas", "table"
+
+
+@dataclass(frozen=True)
+class Measuring:
+    """`settings` is None if no feature set is measured. `given` names the columns taken from the user's table."""
+
+    settings: FeatureOptions | None
+    formulas: FormulaSet | None
+    given: list[str]
+    clip_seconds: float | None = None
+    normalise_groups: bool = False
+
+    @property
+    def sets(self) -> list[str]:
+        return list(self.settings.sets or []) if self.settings else []
+
+    @property
+    def hears(self) -> bool:
+        return bool(set(self.sets) & set(AUDIO_SETS))
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.settings and self.hears:
+            from torchcrowd.features.settings import describe_settings
+
+            notes.append(describe_settings(self.settings))
+        if self.normalise_groups:
+            notes.append("Features are normalised within each group, so each new speaker needs several varied clips.")
+        return notes
+
+    def columns_by_set(self, table: pd.DataFrame) -> dict[str, list[str]]:
+        measured = table.columns.difference(self.given, sort=False)
+        sets = {name: [column for column in measured if column.startswith(f"{name}.")] for name in self.sets}
+        sets |= {FORMULAS: self.formulas.names if self.formulas else [], TABLE: self.given}
+        return {name: columns for name, columns in sets.items() if columns}
+
+    def only(self, columns: list[str]) -> Self:
+        """Without the sets and the table's columns that a model does not use."""
+        used = set(columns)
+        prefixes = {column.partition(".")[0] for column in used - set(self.given)}
+        sets = [name for name in self.sets if name in prefixes]
+        settings = replace(self.settings, sets=sets) if self.settings and sets else None
+        return replace(self, settings=settings, given=[column for column in self.given if column in used])
+
+    def reading(self, options: DatasetOptions, has_frame: bool) -> DatasetOptions:
+        """`options` for new items, checked against what the model needs."""
+        if options.audio is None and (self.sets or self.formulas):
+            raise InputError(f"The model measures recordings ({listing(self.sets or [FORMULAS])}). Pass --audio.")
+        if options.features is None and not has_frame and self.given:
+            raise InputError(f"The model needs a table with the columns {listing(self.given, 5)}. Pass --features.")
+        inherited = self.clip_seconds if options.audio else None
+        return replace(options, clip_seconds=options.clip_seconds or inherited)
+
+    def measure(
+        self,
+        dataset: Dataset,
+        *,
+        device: torch.device,
+        executor: Executor | None = None,
+        progress: Progress = no_progress,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> pd.DataFrame:
+        """Items x features, with NaN for undefined values."""
+        offered = pd.DataFrame(index=dataset.items) if dataset.features is None else dataset.features
+        if absent := [column for column in self.given if column not in offered]:
+            raise InputError(
+                f"--features lacks {len(absent):,} columns that the model was trained on ({listing(absent)}). "
+                "Add them, in any order."
+            )
+        table = offered[self.given]
+        if self.sets or self.formulas:
+            # Imported here, since a model on a table alone has no use for torchaudio and numba.
+            from torchcrowd.features.assemble import assemble_features
+            from torchcrowd.features.bandwidth import bandwidth_warnings
+
+            if self.settings and self.hears:
+                for warning in bandwidth_warnings(self.settings, dataset.clips or [], dataset.infos or []):
+                    warn(warning)
+            chosen = replace(dataset, features=table if self.given else None)
+            table = assemble_features(
+                chosen, self.settings, self.formulas, device=device, executor=executor, progress=progress, warn=warn
+            )
+        table = table.astype(np.float64).replace([np.inf, -np.inf], np.nan)
+        return normalise_groups(table, dataset.groups) if self.normalise_groups else table
+
+    def export_state(self) -> dict[str, Any]:
+        return vars(self) | {
+            "settings": self.settings and asdict(self.settings),
+            "formulas": self.formulas.to_dict() if self.formulas else None,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        settings, formulas = TypeAdapter(FeatureOptions | None).validate_python(state["settings"]), None
+        if state["formulas"] is not None:
+            from torchcrowd.features.formulas.formula_set import FormulaSet
+
+            formulas = FormulaSet.from_dict(state["formulas"])
+        return cls(**state | {"settings": settings, "formulas": formulas})
+
+
+def clip_seconds(dataset: Dataset) -> np.ndarray | None:
+    """[items]: each clip's duration."""
+    if dataset.clips is None or dataset.infos is None:
+        return None
+    return np.array([clip.seconds(info) for clip, info in zip(dataset.clips, dataset.infos, strict=True)])

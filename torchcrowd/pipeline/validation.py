@@ -1,0 +1,103 @@
+"""Outer cross-validation: predictions for items that nothing in the fit has seen."""
+
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from torchcrowd.data.bundles import load_bundle, save_bundle
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.evaluation.folds import assign_folds
+from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.execution import Progress, map_tasks, no_progress
+from torchcrowd.pipeline.examples import Examples
+from torchcrowd.pipeline.learner import Learner
+from torchcrowd.pipeline.members import Blend, Predictions
+
+NEVER_HELD_OUT = -1
+MOST_REFITTED_FOLDS = 30  # leave-one-out with more folds reuses the hyperparameters
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Predictions for the items whose fold is not `NEVER_HELD_OUT`, and each fold's genetic selection, by trait."""
+
+    predictions: Predictions
+    selections: list[dict[str, np.ndarray]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Fold:
+    learner: Learner
+    examples: Examples
+    held: np.ndarray
+    checkpoints: Path | None
+    progress: Progress
+
+
+def outer_folds(
+    ratings: Ratings, folds: int | Literal["loo"], groups: np.ndarray | None, seed: int, unseen: np.ndarray
+) -> np.ndarray:
+    """[items]: a fold for each item in the mask `unseen`; the others only ever train."""
+    fold = np.full(len(ratings), NEVER_HELD_OUT)
+    fold[unseen] = assign_folds(ratings[unseen], folds, None if groups is None else groups[unseen], seed)
+    return fold
+
+
+def reuses_hyperparameters(learner: Learner, fold: np.ndarray) -> bool:
+    """Whether leave-one-out may. A genetic search makes too many choices to be reused without flattering the score."""
+    evolves = learner.options.select == "genetic" or learner.options.model == "ensemble"
+    return fold.max() >= MOST_REFITTED_FOLDS and not evolves
+
+
+def reuse_fit(blend: Blend, examples: Examples, fold: np.ndarray) -> HeldOut:
+    """Refit the weights and raters without each fold, keeping the scaling and hyperparameters of `blend`."""
+    held = fold != NEVER_HELD_OUT
+    return HeldOut({trait: prediction[held] for trait, prediction in blend.out_of_fold(examples, fold).items()})
+
+
+def cross_validate(
+    learner: Learner,
+    examples: Examples,
+    fold: np.ndarray,
+    *,
+    checkpoints: Path | None = None,
+    executor: Executor | None = None,
+    progress: Progress = no_progress,
+) -> HeldOut:
+    """Run the whole learner once per fold. Folds finished under `checkpoints` are not run again."""
+    rows = [np.flatnonzero(fold == number) for number in range(fold.max() + 1)]
+
+    def tasks() -> Iterator[_Fold]:
+        for number, held in enumerate(rows):
+            folder = None if checkpoints is None else checkpoints / f"fold-{number}"
+            yield _Fold(learner, examples, held, folder, progress if executor is None else no_progress)
+
+    results = []
+    progress("Cross-validating", 0, len(rows))
+    for result in map_tasks(_run_fold, tasks(), executor):
+        results.append(result)
+        progress("Cross-validating", len(results), len(rows))
+    predictions = {
+        trait: Prediction.merge([Prediction(**result["predictions"][trait]) for result in results], rows)
+        for trait in examples.traits
+    }
+    return HeldOut(predictions, [result["selections"] for result in results])
+
+
+def _run_fold(task: _Fold) -> dict[str, Any]:
+    finished = None if task.checkpoints is None else task.checkpoints / "held-out.safetensors"
+    if finished is not None and finished.exists():
+        return load_bundle(finished)
+    training = task.examples[np.setdiff1d(np.arange(len(task.examples)), task.held)]
+    blend, held = task.learner.fit(training, task.checkpoints, task.progress), task.examples[task.held]
+    result = {
+        "predictions": {trait: asdict(found) for trait, found in blend.forecast(held.table, held.traits).items()},
+        "selections": {trait: selector.get_support() for trait, selector in blend.selectors.items()},
+    }
+    if finished is not None:
+        save_bundle(result, finished)
+    return result
