@@ -17,9 +17,8 @@ MAX_TRAINING_STEPS = 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions:
-    """The genetic algorithm, whatever it searches."""
+    """The budget and operators of any genetic algorithm, and the two spaces that it searches."""
 
-    optimizer: Optimizer = option("nsga2", "Genetic algorithm of --select genetic and --model ensemble.")
     population: int = option(50, "Candidates in each generation, over all islands.")
     generations: int = option(50, "Generations of the search, counting the first.")
     crossover: float = option(1.0, "Probability that two parents are mixed by uniform crossover.")
@@ -28,45 +27,50 @@ class SearchOptions:
     adaptation_interval: int = option(5, "Generations between the contests of islands (selfcomoga, coevolution).")
     island_penalty: float = option(0.1, "Share of its size that a losing island gives to the winner.")
     island_floor: float = option(0.1, "Share of its first size that an island always keeps.")
+    search_folds: int = option(3, "Inner folds that score each candidate.")
+    max_features: int | None = option(None, "Most features that --select genetic may keep. Default: 500.")
+    seeding: Seeding = option(
+        "weights", "First generation of --select genetic: from a linear model's weights, or random half-full masks."
+    )
+    max_neurons: int = option(50, "Widest hidden layer that --model ensemble tries; the narrowest has 2 neurons.")
+    max_iterations: int = option(200, "Longest training that --model ensemble tries; the shortest has 2 iterations.")
+    max_inputs: int = option(
+        128, "Principal components that --model ensemble reads, beside the directions of the class means."
+    )
+    weight_decays: list[float] = option([1.0, 16.0], "Weight decays that --model ensemble tries.")
 
     def check_evolution(self) -> None:
         """Raise `InputError` for a value out of range."""
-        _check_choice("optimizer", self.optimizer, Optimizer)
         _check_range("population", self.population, 6, MAX_POPULATION)
         for name in ("generations", "archive_size", "adaptation_interval"):
             _check_range(name, getattr(self, name), 1)
         for name in ("crossover", "island_penalty", "island_floor"):
             _check_range(name, getattr(self, name), 0, 1)
         _check_range("mutation", self.mutation, 0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvolutionOptions(SearchOptions):
-    """The algorithm, and the two spaces that it searches."""
-
-    search_folds: int = option(3, "Inner folds that score each candidate.")
-    max_features: int | None = option(None, "Most features that --select genetic may keep. Default: 500.")
-    seeding: Seeding = option(
-        "weights", "First generation of --select genetic: from a linear model's weights, or random half-full masks."
-    )
-    fusion: Fusion = option("mean", "How --model ensemble joins its networks.")
-    max_neurons: int = option(50, "Widest hidden layer that --model ensemble tries; the narrowest has 2 neurons.")
-    max_iterations: int = option(200, "Longest training that --model ensemble tries; the shortest has 2 iterations.")
-    weight_decays: list[float] = option([1.0, 4.0, 16.0], "Weight decays that --model ensemble tries.")
-
-    def check_evolution(self) -> None:
-        super().check_evolution()
         _check_choice("seeding", self.seeding, Seeding)
-        _check_choice("fusion", self.fusion, Fusion)
         _check_range("search_folds", self.search_folds, 2)
         if self.max_features is not None:
             _check_range("max_features", self.max_features, 1)
         _check_range("max_neurons", self.max_neurons, 2, MAX_NEURONS)
         _check_range("max_iterations", self.max_iterations, 2, MAX_TRAINING_STEPS)
+        _check_range("max_inputs", self.max_inputs, 1)
         if not len(self.weight_decays):
             raise InputError("--weight_decays is empty. List at least one value; [0] trains without decay.")
         for decay in self.weight_decays:
             _check_range("weight_decays", decay, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvolutionOptions(SearchOptions):
+    """One search: its algorithm, and how its networks are joined."""
+
+    optimizer: Optimizer = option("nsga2", "Genetic algorithm of --select genetic and --model ensemble.")
+    fusion: Fusion = option("mean", "How --model ensemble joins its networks.")
+
+    def check_evolution(self) -> None:
+        super().check_evolution()
+        _check_choice("optimizer", self.optimizer, Optimizer)
+        _check_choice("fusion", self.fusion, Fusion)
 
 
 def _check_choice(name: str, value: str, choices: object) -> None:

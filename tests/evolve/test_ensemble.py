@@ -1,0 +1,181 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.base import clone
+from sklearn.model_selection import cross_val_score
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.svm import SVC
+
+from torchcrowd.data.bundles import load_bundle, save_bundle
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.errors import InputError
+from torchcrowd.evolve.checkpoint import Checkpoint
+from torchcrowd.evolve.committee import Committee, Member, Projection
+from torchcrowd.evolve.ensemble import ParetoEnsemble
+from torchcrowd.evolve.fusion import Fuser
+from torchcrowd.evolve.network_space import NetworkFold, NetworkSpace, score_space
+from torchcrowd.evolve.options import EvolutionOptions
+from torchcrowd.evolve.splits import Truth
+from torchcrowd.execution import no_progress
+from torchcrowd.raters.simulate import simulate_ratings
+
+QUICK = {"population": 12, "generations": 6, "max_neurons": 9, "max_iterations": 40}
+
+
+def blobs(items=240, seed=0):
+    y = np.arange(items) % 4
+    return np.random.default_rng(seed).normal(size=(items, 8)) + 3 * np.eye(4, 8)[y], y
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return ParetoEnsemble(**QUICK).fit(*blobs())
+
+
+def test_the_table_holds_what_each_network_scores_when_trained_alone(device, meta_default):
+    X, y = blobs(120)
+    x, space = torch.tensor(X, device=device).float(), NetworkSpace(8, (0.0, 4.0), 12)
+    splits = Truth(Ratings.coerce(y).to(device)).inner_splits(2, None, 0)
+    with meta_default:
+        folds = [NetworkFold(x, split, 128) for split in splits]
+        table = score_space(space, folds, 0, Checkpoint(None), no_progress)
+    assert table.shape == (7, 2, 11)
+    for cell in [(0, 0, 0), (3, 1, 4), (6, 0, 10)]:
+        said = [fold.held_outputs([space.member(cell)], 0)[0].argmax(0).cpu().numpy() for fold in folds]
+        right = sum((labels == y[split.held.cpu()]).sum() for labels, split in zip(said, splits, strict=True))
+        assert table[cell] == pytest.approx(right / 120)
+
+
+def test_members_stop_at_their_own_iteration():
+    X, y = blobs(60)
+    x, targets = torch.tensor(X).float(), torch.eye(4)[y]
+    members, projection = [Member(2, 1.0, 15), Member(5, 0.0, 3)], Projection.fit(x, targets, 128)
+    alone = [Committee.train([member], projection, x, targets, 0)(x) for member in members]
+    torch.testing.assert_close(Committee.train(members, projection, x, targets, 0)(x), torch.cat(alone))
+
+
+def test_the_projection_keeps_a_faint_direction_that_tells_the_classes_apart():
+    y = torch.arange(400) % 2
+    x = torch.randn(400, 30, generator=torch.Generator().manual_seed(0))
+    x[:, 7] = 0.1 * x[:, 7] + y
+    assert Projection.fit(x, torch.eye(2)[y], 3).axes[7].norm() > 0.85
+
+
+def test_vote_and_mean_by_hand():
+    outputs = torch.tensor([[0.9, 0.1], [0.45, 0.55], [0.45, 0.55]])[..., None]
+    torch.testing.assert_close(Fuser("mean")(outputs).float(), torch.tensor([[0.6, 0.4]]))
+    assert Fuser("vote")(outputs).argmax() == 1
+    assert Fuser("vote")(outputs[:2].flip(1)).argmax() == 1  # a tie goes to the mean
+
+
+def test_the_stored_svm_decides_as_scikit_learns(device, meta_default):
+    outputs = torch.rand(3, 4, 90, generator=torch.Generator().manual_seed(0)).softmax(1)
+    labels, inputs = outputs.sum(0)[:3].argmax(0), outputs.flatten(0, 1).T.double().numpy()
+    targets, outputs = torch.eye(4)[labels].to(device), outputs.to(device)
+    with meta_default:
+        scores = Fuser.fit("svm", outputs, targets).scores(outputs).cpu()
+    np.testing.assert_allclose(scores[:, :3], OneVsRestClassifier(SVC()).fit(inputs, labels).decision_function(inputs))
+    assert (scores.argmax(1) < 3).all()
+
+
+@pytest.mark.parametrize("fusion", ["vote", "mean", "svm"])
+def test_each_fusion_is_accurate_calibrated_and_survives_saving(fitted, fusion, tmp_path):
+    (X, y), model = blobs(1000, seed=1), fitted.with_fusion(fusion)
+    chances = model.predict_proba(X)
+    assert model.score(X, y) > 0.9 and fitted.fusion == "mean"
+    assert chances.max(1).mean() == pytest.approx(model.score(X, y), abs=0.04)
+    save_bundle(model.export_state(), tmp_path / "model")
+    loaded = ParetoEnsemble(**json.loads(json.dumps(model.get_params()))).load_state(load_bundle(tmp_path / "model"))
+    np.testing.assert_array_equal(loaded.predict_proba(X), chances)
+
+
+def test_changing_the_fusion_equals_fitting_with_it(fitted):
+    X, y = blobs()
+    refit = clone(fitted).set_params(fusion="svm").fit(X, y)
+    np.testing.assert_array_equal(fitted.with_fusion("svm").predict_proba(X), refit.predict_proba(X))
+
+
+def test_the_front_rises_and_one_objective_gives_one_network(fitted):
+    assert len(fitted.front_) > 1
+    assert (np.diff(fitted.front_["neurons"]) > 0).all() and (np.diff(fitted.front_["accuracy"]) > 0).all()
+    assert len(ParetoEnsemble(optimizer="coevolution", **QUICK).fit(*blobs()).front_) == 1
+
+
+def test_it_learns_what_no_linear_model_can(device):
+    X = np.random.default_rng(0).normal(size=(600, 2))
+    y = np.where(X[:, 0] * X[:, 1] > 0, "same", "opposite")
+    model = ParetoEnsemble(**QUICK | {"max_iterations": 150, "weight_decays": [0.1]}, device=str(device))
+    assert model.fit(X[:300], y[:300]).score(X[300:], y[300:]) > 0.85
+
+
+def test_noise_scores_at_chance():
+    X, y = np.random.default_rng(1).normal(size=(200, 300)), np.arange(200) % 2
+    model = ParetoEnsemble(fusion="svm", **QUICK)
+    assert cross_val_score(model, X, y, cv=3).mean() < 0.6
+    assert (model.fit(X, y).out_of_fold(X, y, np.arange(200) // 50).probabilities.argmax(1) == y).mean() < 0.62
+
+
+def test_groups_stay_whole_in_the_inner_folds():
+    rng, groups = np.random.default_rng(0), np.arange(240) // 4
+    X, y = rng.normal(size=(60, 80))[groups], groups % 2
+    leaky, honest = (ParetoEnsemble(**QUICK).fit(X, y, given).front_["accuracy"].max() for given in (None, groups))
+    assert leaky > 0.95 and honest < 0.75
+
+
+def test_raters_features_and_anchors_all_shape_the_consensus():
+    X, y = blobs(400)
+    ratings = simulate_ratings(y, accuracy=[0.85, 0.8, 0.3, 0.25, 0.25], per_item=3, seed=0)
+    ratings, anchors = ratings.where(ratings.item < 380), np.full(400, np.nan)
+    anchors[0] = 3
+    model = ParetoEnsemble(**QUICK).fit(X, ratings, anchors=anchors)
+    right = model.consensus_["label"] == y
+    assert right.mean() > (ratings.votes().argmax(1).numpy() == y)[:380].mean() + 0.15 and right[380:].mean() > 0.7
+    assert model.belief_.probabilities[0].tolist() == [0, 0, 0, 1]
+    for prediction in (model.forecast(X, ratings), model.out_of_fold(X, ratings, np.arange(400) % 3, anchors)):
+        assert prediction.log_likelihood.sum() > len(ratings.item) * np.log(1 / 4)
+        assert (prediction.log_likelihood[380:] == 0).all()
+
+
+def test_an_interrupted_fit_resumes_to_the_same_model(fitted, tmp_path):
+    def interrupt(stage, done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    (X, y), model, calls = blobs(), ParetoEnsemble(checkpoint=tmp_path / "networks", **QUICK), []
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, y, progress=interrupt)
+    model.fit(X, y, progress=lambda stage, done, total: calls.append(done))
+    assert calls[0] > 0
+    pd.testing.assert_frame_equal(model.front_, fitted.front_)
+    np.testing.assert_array_equal(model.predict_proba(X), fitted.predict_proba(X))
+
+
+def test_a_declared_class_without_items_and_class_weights():
+    X, y = blobs(80)
+    ratings = Ratings.coerce(y, scale="ordinal", classes=[0, 1, 2, 3, 4])
+    plain, weighted = (ParetoEnsemble(class_weight=weights, **QUICK).fit(X, ratings) for weights in (None, {0: 50.0}))
+    prediction = plain.forecast(X)
+    assert prediction.probabilities.shape == (80, 5) and np.corrcoef(prediction.expected, y)[0, 1] > 0.8
+    assert (weighted.predict(X) == 0).sum() > (plain.predict(X) == 0).sum()
+
+
+def test_the_smallest_space_and_data():
+    model = ParetoEnsemble(max_neurons=2, max_iterations=2, weight_decays=[0]).fit([[0.0], [1], [0], [1]], [0, 1, 0, 1])
+    assert model.front_[["neurons", "iterations"]].to_numpy().tolist() == [[2, 2]]
+
+
+def test_defaults_are_those_of_the_flags():
+    assert ParetoEnsemble(weight_decays=list(ParetoEnsemble().weight_decays))._checked_options() == EvolutionOptions()
+
+
+def test_bad_input_is_refused(fitted):
+    X, y = blobs()
+    with pytest.raises(InputError, match="--model gp"):
+        ParetoEnsemble().fit(X, X[:, 0])
+    with pytest.raises(InputError, match="--weight_decays is empty"):
+        ParetoEnsemble(weight_decays=[]).fit(X, y)
+    with pytest.raises(InputError, match="--fusion median"):
+        fitted.with_fusion("median")

@@ -1,0 +1,150 @@
+"""An ensemble of the networks that best trade accuracy against width."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from torchcrowd.data.ratings import Ratings, Scale
+from torchcrowd.devices import resolve_device
+from torchcrowd.errors import InputError
+from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.evolve.checkpoint import Checkpoint
+from torchcrowd.evolve.committee import Committee, Projection
+from torchcrowd.evolve.fusion import Fuser
+from torchcrowd.evolve.network_space import NetworkFold, NetworkSpace, score_space, search_space
+from torchcrowd.evolve.options import Fusion, Optimizer
+from torchcrowd.evolve.parameters import EvolvedEstimator
+from torchcrowd.evolve.splits import Truth
+from torchcrowd.execution import Progress, no_progress
+from torchcrowd.models.base import CrowdClassifier, align_ratings, fold_tensor
+from torchcrowd.models.target import ClassWeight, Target
+
+
+class ParetoEnsemble(CrowdClassifier, EvolvedEstimator):
+    """Searches one-hidden-layer networks by inner cross-validation, and fuses those on the Pareto front.
+
+    The search's parameters are described in `EvolutionOptions`, and `class_weight` and `scale` in `CrowdSoftmax`. With
+    a `checkpoint` file, an interrupted `fit` goes on from its last pack of networks, and fits that differ only in
+    their genetic algorithm or fusion share the training.
+
+    After `fit`: `front_` has a row per member, with the columns `neurons`, `weight_decay`, `iterations` and `accuracy`.
+    The search maximised that accuracy, so it is optimistic. `evaluations_` counts the candidates that it met.
+    """
+
+    def __init__(
+        self,
+        *,
+        optimizer: Optimizer = "nsga2",
+        fusion: Fusion = "mean",
+        population: int = 50,
+        generations: int = 50,
+        search_folds: int = 3,
+        max_neurons: int = 50,
+        max_iterations: int = 200,
+        max_inputs: int = 128,
+        weight_decays: Sequence[float] = (1.0, 16.0),
+        operators: dict[str, float] | None = None,
+        class_weight: ClassWeight = None,
+        scale: Scale | None = None,
+        checkpoint: str | Path | None = None,
+        device: str = "auto",
+        random_state: int | None = 0,
+    ) -> None:
+        self.optimizer, self.fusion, self.population, self.generations = optimizer, fusion, population, generations
+        self.search_folds, self.max_neurons, self.max_iterations = search_folds, max_neurons, max_iterations
+        self.max_inputs, self.weight_decays, self.operators = max_inputs, weight_decays, operators
+        self.class_weight, self.scale = class_weight, scale
+        self.checkpoint, self.device, self.random_state = checkpoint, device, random_state
+
+    def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None, *, progress: Progress = no_progress) -> Self:
+        options, x, seed = self._checked_options(), self._learn_features(X).float(), self._seed()
+        self._truth = truth = self._read(X, y, anchors, x.device)
+        splits = truth.inner_splits(options.search_folds, groups, seed)
+        folds = [NetworkFold(x, split, options.max_inputs) for split in splits]
+
+        space = NetworkSpace(options.max_neurons, tuple(map(float, options.weight_decays)), options.max_iterations)
+        contents = (part for split in splits for part in split.contents)
+        checkpoint = Checkpoint(self.checkpoint, x, space, options.max_inputs, seed, *contents)
+        accuracy = score_space(space, folds, seed, checkpoint, progress)
+        members, scores, self.evaluations_ = search_space(space, accuracy, options, seed, progress)
+        self.front_ = pd.DataFrame(members).assign(accuracy=scores)
+
+        projection = Projection.fit(x[truth.rated], truth.targets, options.max_inputs)
+        self._committee = Committee.train(members, projection, x[truth.rated], truth.targets, seed)
+        self._held_outputs = self._committee(x)  # right for unrated items; the others are replaced
+        for fold in folds:
+            self._held_outputs[..., fold.split.held] = fold.held_outputs(members, seed)
+        self.items_, self.notes_ = truth.ratings.items, []
+        return self._fuse()
+
+    def with_fusion(self, fusion: Fusion) -> Self:
+        """A fitted copy that joins the same networks by another rule. Nothing is searched or trained again."""
+        check_is_fitted(self, "belief_")
+        return copy.copy(self).set_params(fusion=fusion)._fuse()
+
+    def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
+        x = self._known_features(X).float()
+        chances, scores = self._fuser(self._committee(x)), None
+        if ratings is not None:
+            check_is_fitted(self, "belief_", msg="A loaded %(name)s has no raters, so it cannot score ratings.")
+            self._target.check(ratings, len(x), self._truth.ratings.annotators)
+            scores = self._truth.log_likelihood(ratings.to(x.device), chances)
+        return self._target.weigh(self._describe(chances, scores))
+
+    def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
+        check_is_fitted(self, "belief_")
+        x = self._known_features(X).float()
+        truth = self._read(X, y, anchors, x.device)
+        number, members = fold_tensor(fold, truth.ratings), self._committee.members
+        chances, scores = x.new_empty(len(x), len(self.classes_), dtype=torch.float64), np.empty(len(x))
+        for held in (number == left_out for left_out in number.unique()):
+            inside = truth.of_rows(~held)
+            rows = (~held).nonzero()[inside.rated, 0]
+            projection = Projection.fit(x[rows], inside.targets, self.max_inputs)
+            committee = Committee.train(members, projection, x[rows], inside.targets, self._committee.seed)
+            fuser = Fuser.fit(self.fusion, self._held_outputs[..., rows], inside.targets)
+            chances[held] = fuser(committee(x[held]))
+            scores[held.cpu().numpy()] = inside.log_likelihood(truth.ratings[held], chances[held])
+        return self._target.weigh(self._describe(chances, scores))
+
+    def export_state(self) -> dict[str, Any]:
+        return {
+            "features": self._export_features(),
+            "target": self._target.export(),
+            "committee": self._committee.export(),
+            "fuser": vars(self._fuser).copy(),
+        }
+
+    def load_state(self, state: dict[str, Any]) -> Self:
+        self._load_features(state["features"])
+        self._target, self._fuser = Target.load(state["target"]), Fuser(**state["fuser"])
+        self._committee = Committee.load(state["committee"], resolve_device(self.device))
+        self.classes_, self.scale_ = np.asarray(self._target.class_array), self._target.scale
+        return self
+
+    def _read(self, X: Any, y: Any, anchors: Any, device: torch.device) -> Truth:
+        ratings = align_ratings(X, y, self.scale)
+        if ratings.classes is None:
+            raise InputError("--model ensemble needs classes, and the scale is continuous. Use --model gp.")
+        return Truth(ratings.to(device), anchors)
+
+    def _fuse(self) -> Self:
+        truth, rule = self._truth, self._checked_options().fusion
+        self._fuser = Fuser.fit(rule, self._held_outputs[..., truth.rated], truth.targets)
+        chances = self._fuser(self._held_outputs)
+        self._target = Target.of(truth.ratings, self.class_weight)
+        if self.class_weight == "balanced":
+            self._target = self._target.balance(chances.cpu().numpy())
+        self.classes_, self.scale_ = np.asarray(self._target.class_array), self._target.scale
+        self.belief_ = self._describe(truth.posterior(chances))
+        return self
+
+    def _describe(self, chances: Tensor, scores: np.ndarray | None = None) -> Prediction:
+        return Prediction.of_classes(chances.cpu().numpy(), self._target.classes, self._target.scale, scores)

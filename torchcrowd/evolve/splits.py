@@ -1,0 +1,118 @@
+"""Inner folds, with what each may know of the truth."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.errors import InputError
+from torchcrowd.evaluation.folds import assign_folds, group_count
+from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.models.base import anchor_tensor
+from torchcrowd.models.consensus import fit_consensus
+from torchcrowd.models.latent import LatentClass
+from torchcrowd.models.logistic.em import rating_log_likelihood
+from torchcrowd.raters.base import RaterModel
+
+
+@dataclass(frozen=True)
+class Split:
+    """`train` and `held` are rows. `targets` [train, outputs] and `held_targets` [held, outputs] are class
+    probabilities, or one column of numbers with unit variance. `total` counts the held items of all folds.
+    """
+
+    train: Tensor
+    held: Tensor
+    targets: Tensor
+    held_targets: Tensor
+    total: int
+
+    @property
+    def contents(self) -> tuple[Tensor, ...]:
+        """All that a score depends on, beside the features."""
+        return self.held, self.targets, self.held_targets
+
+    def credit(self, outputs: Tensor) -> Tensor:
+        """[candidates]: this fold's part of the expected accuracy, or of R², from [candidates, outputs, held]."""
+        if outputs.shape[1] == 1:
+            return (1 - (outputs[:, 0] - self.held_targets[:, 0]).square()).sum(1) / self.total
+        return self.held_targets.T.gather(0, outputs.max(1).indices).sum(1) / self.total
+
+
+def as_error(scores: np.ndarray) -> np.ndarray:
+    """Rounded, so that float32 noise cannot make a larger candidate of equal accuracy look better."""
+    return (1 - scores).round(5)
+
+
+class Truth:
+    """The raters' consensus as a training target: `targets` [rated items, outputs] belongs to the rows `rated`.
+
+    `anchors` is [items]: known class positions or values, else NaN.
+    """
+
+    def __init__(self, ratings: Ratings, anchors: Any = None) -> None:
+        self.ratings, self.anchors = ratings, anchor_tensor(anchors, ratings)
+        taught = ratings.totals() > 0
+        self.rated = (taught if self.anchors is None else taught | self.anchors.isfinite()).nonzero()[:, 0]
+        self.consensus, belief = fit_consensus(ratings, anchors=self.anchors)
+        self.belief = belief[self.rated.cpu().numpy()]
+        self.targets = self._as_targets(self.belief)
+
+    def of_rows(self, rows: Tensor) -> "Truth":
+        """What these items alone say of the raters and of themselves."""
+        return Truth(self.ratings[rows], None if self.anchors is None else self.anchors[rows].cpu().numpy())
+
+    def inner_splits(self, folds: int, groups: Any, seed: int | None) -> list[Split]:
+        """At most `folds` folds of the rated items, with no group in two."""
+        if (self.targets == self.targets[0]).all():
+            raise InputError("All items are rated alike, so there is nothing to learn. Check the label column.")
+        rated = self.rated.cpu().numpy()
+        if groups is not None and len(groups) != len(self.ratings):
+            raise InputError(f"There are {len(groups)} groups for {len(self.ratings)} items. Give one per item.")
+        ratings, groups = self.ratings[rated], None if groups is None else np.asarray(groups)[rated]
+        if (most := group_count(ratings, groups)) < 2:
+            raise InputError(
+                "The search scores candidates on groups that they were not trained on, and there is only one. "
+                "Add groups, or pass another --group."
+            )
+        fold = torch.as_tensor(assign_folds(ratings, min(folds, most), groups, seed), device=self.rated.device)
+        return [self._split(self.rated[fold != number], self.rated[fold == number]) for number in fold.unique()]
+
+    @torch.no_grad()
+    def posterior(self, chances: Tensor) -> Tensor:
+        """[items, classes]: the belief given the ratings, the anchors, and `chances` from the features."""
+        posterior = self._raters.infer(self.consensus.recode(self.ratings), _log(chances))[0][0]
+        if self.anchors is None:
+            return posterior
+        known = self.anchors[:, None] == torch.arange(chances.shape[1], device=chances.device)
+        return posterior.where(self.anchors.isnan()[:, None], known)
+
+    @torch.no_grad()
+    def log_likelihood(self, ratings: Ratings, chances: Tensor) -> np.ndarray:
+        """[items]: the log probability of other ratings by the same raters, under `chances` [items, classes]."""
+        return rating_log_likelihood(self._raters, self.consensus.recode(ratings), _log(chances))[0].cpu().numpy()
+
+    @property
+    def _raters(self) -> RaterModel:
+        assert isinstance(self.consensus.latent, LatentClass)
+        return self.consensus.latent.raters
+
+    def _split(self, train: Tensor, held: Tensor) -> Split:
+        """The raters are judged on the `train` rows alone; that verdict then weighs their ratings of `held`."""
+        inside = self.of_rows(train)
+        belief = inside.consensus.predict(self.ratings[held], None if self.anchors is None else self.anchors[held])
+        return Split(train, held, self._as_targets(inside.belief), self._as_targets(belief), len(self.rated))
+
+    def _as_targets(self, belief: Prediction) -> Tensor:
+        values = belief.probabilities
+        if values is None:
+            overall = np.asarray(self.belief.expected)
+            values = ((belief.expected - overall.mean()) / (overall.std() or 1.0))[:, None]
+        return torch.tensor(values, dtype=torch.float32, device=self.rated.device)
+
+
+def _log(chances: Tensor) -> Tensor:
+    return chances.clamp_min(torch.finfo(chances.dtype).tiny).log()[None]

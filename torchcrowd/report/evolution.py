@@ -1,0 +1,83 @@
+"""Report sections for genetic feature selection and for the network ensemble."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.report.page import Block, Picture, Section, Table
+from torchcrowd.report.plots import new_figure
+
+if TYPE_CHECKING:
+    from torchcrowd.evolve.ensemble import ParetoEnsemble
+    from torchcrowd.evolve.selector import GeneticSelector
+
+BASELINES = {"pca": ("PCA, 95% of the variance", "s"), "all": ("all features", "^")}
+SCORE_NAMES = {"accuracy": "accuracy", "r2": "R²"}
+FUSIONS = {"vote": "by vote", "mean": "by mean probability", "svm": "by an SVM trained on their held-out outputs"}
+OPTIMISM = "These are the scores that the search maximised, so they are optimistic. Quote the held-out score instead."
+
+
+def selection_sections(
+    selector: GeneticSelector, fold_selectors: Sequence[GeneticSelector], feature_names: Sequence[str]
+) -> list[Section]:
+    """The front of the selector fitted on all items, and how often the outer folds' selectors kept each feature."""
+    front = selector.front_
+    score = next(name for name in SCORE_NAMES if name in front)
+    rule = (
+        f"{selector.optimizer} scored {selector.evaluations_:,} subsets and kept {selector.support_.sum():,} of "
+        f"{len(feature_names):,} features: the subset with the best inner cross-validated {SCORE_NAMES[score]}, and "
+        "the smallest of those that tie."
+    )
+    sections = [Section("Feature selection", [rule, OPTIMISM, _selection_picture(front, score), Table(front)])]
+    kept = feature_frequency(selector, fold_selectors, feature_names)
+    blocks: list[Block] = [Table(kept)]
+    if fold_selectors:
+        sizes = ", ".join(str(fold.support_.sum()) for fold in fold_selectors[:10])
+        steady = int((kept["folds"] == len(fold_selectors)).sum())
+        blocks.insert(
+            0,
+            f"Each of the {len(fold_selectors)} folds ran its own search (subsets of {sizes} features), and {steady} "
+            "features were kept by all. One that few folds keep is either noise or has a close substitute.",
+        )
+    return [*sections, Section("Features kept", blocks)]
+
+
+def feature_frequency(
+    selector: GeneticSelector, fold_selectors: Sequence[GeneticSelector], feature_names: Sequence[str]
+) -> pd.DataFrame:
+    """Every feature that any search kept: `feature`, whether it is `selected` in the end, and in how many `folds`."""
+    folds = sum((fold.support_ for fold in fold_selectors), np.zeros(len(feature_names), dtype=int))
+    table = pd.DataFrame({"feature": list(feature_names), "selected": selector.support_, "folds": folds})
+    table = table[table["selected"] | (table["folds"] > 0)].sort_values(["folds", "selected"], ascending=False)
+    return table if fold_selectors else table[["feature"]]
+
+
+def ensemble_sections(ensemble: ParetoEnsemble) -> list[Section]:
+    front = ensemble.front_
+    figure, axes = new_figure()
+    axes.step(front["neurons"], front["accuracy"], "o-", where="post", markersize=4)
+    axes.set(xlabel="hidden neurons", ylabel="inner accuracy")
+    outcome = "kept the most accurate"
+    if len(front) > 1:
+        outcome = (
+            f"kept the {len(front)} that no other beat in both accuracy and width, joined {FUSIONS[ensemble.fusion]}"
+        )
+    summary = f"{ensemble.optimizer} compared {ensemble.evaluations_:,} networks and {outcome}."
+    return [Section("Network ensemble", [summary, OPTIMISM, Picture(figure, "The Pareto front"), Table(front)])]
+
+
+def _selection_picture(front: pd.DataFrame, score: str) -> Picture:
+    figure, axes = new_figure(5.4)
+    found, chosen = front[front["method"] == "genetic"], front[front["chosen"]]
+    axes.step(found["features"], found[score], "o-", where="post", markersize=3, label="Pareto front")
+    axes.plot(chosen["features"], chosen[score], "*", markersize=13, label="chosen")
+    for method, (label, marker) in BASELINES.items():
+        baseline = front[front["method"] == method]
+        axes.plot(baseline["features"], baseline[score], marker, label=label)
+    axes.set(xscale="log", xlabel="features", ylabel=f"inner {SCORE_NAMES[score]}")
+    axes.legend(frameon=False, fontsize=8)
+    return Picture(figure, "The baselines use the same model and inner folds, but no search has flattered them")
