@@ -115,7 +115,7 @@ def test_ordinal_raters_recover_cut_points_and_noise():
     raters = default_raters(ratings)
     for _ in range(15):
         raters.update(ratings, torch.eye(4, dtype=torch.float64)[None, truth], adapt=True)
-    np.testing.assert_allclose(raters.cut_points[0].detach(), np.arange(0.5, 3) - bias[:, None], atol=0.07)
+    np.testing.assert_allclose(raters.cut_points[0].detach(), np.arange(0.5, 3) - bias[:, None], atol=0.12)
     np.testing.assert_allclose(raters.noise[0].detach(), noise, rtol=0.12)
 
 

@@ -19,6 +19,7 @@ from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema.aggregate import AggregateConfig
 from torchcrowd.models.consensus import GAUSSIAN, MAJORITY, ORDINAL, Consensus, fit_consensus, resolve_model
+from torchcrowd.pipeline.traits import stack_traits
 from torchcrowd.raters.audit import audit_raters
 from torchcrowd.report.consensus import LEADING_SCORES, gold_section, summary_table
 from torchcrowd.report.page import Section, Table
@@ -54,7 +55,7 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
 
     for file in next(iter(results.values())).tables:
         parts = {name: result.tables[file] for name, result in results.items()}
-        write_table(_stack(parts) if several else parts[ONLY_TRAIT], context.folder / file)
+        write_table(stack_traits(parts), context.folder / file)
     states = {name: result.model.export_state() for name, result in results.items()}
     save_bundle({"format": FORMAT, "traits": states}, context.folder / MODEL_FILE)
 
@@ -193,10 +194,3 @@ def _score(
         scores |= calibration_scores(chances, truth)
         reliability = reliability_table(chances, truth)
     return scores, [gold_section(scores, reliability)]
-
-
-def _stack(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    """The traits' tables as one, with a `trait` column after the two that each starts with."""
-    stacked = pd.concat(tables.values(), ignore_index=True)
-    stacked.insert(2, "trait", pd.Index(list(tables)).repeat([len(table) for table in tables.values()]))
-    return stacked

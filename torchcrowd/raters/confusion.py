@@ -12,19 +12,11 @@ from torchcrowd.raters.tally import confusion_counts, multiply, tally
 
 
 class MatrixRaters(RaterModel):
-    """A model whose raters each have a full matrix of answer chances, under a `CrowdPrior`."""
-
-    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
-        super().__init__(annotators, classes, fits)
-        self.prior = CrowdPrior(annotators, classes, fits)
+    """A model whose raters each have a full matrix of answer chances."""
 
     @abstractmethod
     def log_confusion(self) -> Tensor:
         """[fits, annotators, truth, said]."""
-
-    @abstractmethod
-    def maximise(self, counts: Tensor) -> None:
-        """Raise `(counts * log_confusion()).sum()`, in place."""
 
     def forward(self, ratings: Ratings) -> Tensor:
         return multiply(tally(ratings).matrix, self.log_confusion().mT.flatten(1, 2))
@@ -32,31 +24,30 @@ class MatrixRaters(RaterModel):
     def rating_terms(self, annotator: Tensor, said: Tensor) -> Tensor:
         return self.log_confusion().mT.flatten(1, 2).index_select(1, annotator * self.classes + said)
 
-    @torch.no_grad()
-    def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
-        counts = confusion_counts(ratings, posterior)
-        if adapt:
-            self.prior.adapt(counts)
-        self.maximise(counts + self.prior.pseudo_counts())
-
-    def log_prior(self) -> Tensor:
-        return self.prior.log_density(self.log_confusion())
-
 
 class ShrunkConfusion(MatrixRaters):
-    """A free matrix per rater. One who rated little is taken to err as the crowd does."""
+    """A free matrix per rater, under a `CrowdPrior`: one who rated little is taken to err as the crowd does."""
 
     name = "shrunk"
 
     def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
         super().__init__(annotators, classes, fits)
+        self.prior = CrowdPrior(annotators, classes, fits)
         self.logits = nn.Parameter(self.prior.pattern.log())
 
     def log_confusion(self) -> Tensor:
         return self.logits - self.logits.logsumexp(-1, keepdim=True)
 
-    def maximise(self, counts: Tensor) -> None:
+    @torch.no_grad()
+    def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
+        counts = confusion_counts(ratings, posterior)
+        if adapt:
+            self.prior.adapt(counts)
+        counts += self.prior.pseudo_counts()
         self.logits.copy_((counts / counts.sum(-1, keepdim=True)).log())
+
+    def log_prior(self) -> Tensor:
+        return self.prior.log_density(self.log_confusion())
 
 
 class PlainConfusion(ShrunkConfusion):

@@ -4,35 +4,46 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import logsigmoid, pad
+from torch.nn.functional import logsigmoid
 
-from torchcrowd.raters.base import filled
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.raters.base import PRIOR_STRENGTH, filled
 from torchcrowd.raters.confusion import MatrixRaters
+from torchcrowd.raters.cumulative_logit import log_grade_chances, newton_step
 from torchcrowd.raters.newton import best_step
+from torchcrowd.raters.tally import confusion_counts
 
-START_SLOPE = 3.0
-DAMPING = 1e-9
+START_SLOPE, LEAST_SLOPE, MOST_SLOPE = 3.0, 0.5, 8.0
+START_LAPSE, LAPSE_STRENGTH = 0.1, 4.0
+# A rater with this many ratings has half a full say in the crowd's slope.
+HALF_SAY = 10.0
 
 
 class OrdinalRaters(MatrixRaters):
-    """P(said <= k | truth c) = sigmoid(threshold_k - slope * c): a cumulative logit per rater.
+    """A cumulative logit per rater, who now and then lapses and answers from habit, whatever the truth.
 
-    That is `classes` numbers a rater, where a confusion matrix has `classes * (classes - 1)`. The thresholds are stored
-    as the first and the logs of the gaps, so any gradient step keeps them in order.
+    The thresholds are stored as the first and the logs of the gaps, so any gradient step keeps them in order. The
+    prior is `pseudo_counts` [fits, annotators, truth, said] of attentive answers, and `usual_lapse` [fits, 1, 1, 1].
     """
 
     name = "ordinal"
+    pseudo_counts: Tensor
+    usual_lapse: Tensor
 
     def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
         super().__init__(annotators, classes, fits)
         self.first = nn.Parameter(filled(START_SLOPE / 2, fits, annotators, 1))
         self.log_gaps = nn.Parameter(filled(math.log(START_SLOPE), fits, annotators, classes - 2))
         self.slope = nn.Parameter(filled(START_SLOPE, fits, annotators, 1))
+        self.lapse_logit = nn.Parameter(filled(START_LAPSE, fits, annotators, 1, 1).logit())
+        self.habits = nn.Parameter(filled(0.0, fits, annotators, 1, classes))
+        self.register_buffer("pseudo_counts", PRIOR_STRENGTH * log_grade_chances(self._point().detach()).exp())
+        self.register_buffer("usual_lapse", filled(START_LAPSE, fits, 1, 1, 1))
 
     @property
     def cut_points(self) -> Tensor:
         """[fits, annotators, classes - 1], in ranks: a rater without bias cuts at 0.5, 1.5 and so on."""
-        return self._packed()[..., :-1] / self.slope
+        return self._point()[..., :-1] / self.slope
 
     @property
     def noise(self) -> Tensor:
@@ -40,54 +51,66 @@ class OrdinalRaters(MatrixRaters):
         return math.pi / math.sqrt(3) / self.slope[..., 0].abs()
 
     def log_confusion(self) -> Tensor:
-        return _log_confusion(self._packed())
+        return torch.logaddexp(*self._attentive_and_lapsed())
 
-    def maximise(self, counts: Tensor) -> None:
-        point = self._packed()
-        step = _newton_step(point, counts)
-        point = best_step(lambda trial: (counts * _log_confusion(trial)).sum((-2, -1)), point, step)
+    @torch.no_grad()
+    def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
+        counts = confusion_counts(ratings, posterior)
+        attentive, lapsed = self._attentive_and_lapsed()
+        lapses = counts * (lapsed - attentive).sigmoid()
+        graded = counts - lapses
+        if adapt:
+            self._adapt(graded, lapses)
+        missed, heeded = (part.sum((2, 3), keepdim=True) for part in (lapses, graded))
+        usual = LAPSE_STRENGTH * self.usual_lapse
+        self.lapse_logit.copy_(((missed + usual) / (heeded + LAPSE_STRENGTH - usual)).log())
+        self.habits.copy_((lapses.sum(2, keepdim=True) + 1).log())
+
+        point, graded = self._point(), graded + self.pseudo_counts
+        step = newton_step(point, graded)
+        point = best_step(lambda trial: (graded * log_grade_chances(trial)).sum((2, 3)), point, step)
         self.first.copy_(point[..., :1])
         self.log_gaps.copy_(point[..., :-1].diff().log())
         self.slope.copy_(point[..., -1:])
 
-    def _packed(self) -> Tensor:
-        """[fits, annotators, classes]: the thresholds, then the slope. The log-likelihood is concave in these."""
+    def log_prior(self) -> Tensor:
+        lapse = self.usual_lapse * logsigmoid(self.lapse_logit) + (1 - self.usual_lapse) * logsigmoid(-self.lapse_logit)
+        parts = (
+            self.pseudo_counts * log_grade_chances(self._point()),
+            LAPSE_STRENGTH * lapse,
+            self.habits.log_softmax(3),
+        )
+        return torch.stack([part.sum((1, 2, 3)) for part in parts]).sum(0)
+
+    def _adapt(self, graded: Tensor, lapses: Tensor) -> None:
+        """Shrink raters toward the crowd's noise, and keep the crowd's cut points between the grades.
+
+        The likelihood barely changes when all cut points slide together, and the hidden classes then stop meaning
+        the grades they are named after. So each rater also gets as many imaginary answers as real ones, given by
+        their own model less the crowd's slide: that resists the slide, and nothing else.
+        """
+        point, answers = self._point(), graded.sum((2, 3))[..., None]
+        unbiased = torch.arange(self.classes, dtype=point.dtype, device=point.device) + 0.5
+        unbiased[-1] = 1.0
+
+        say = answers / (answers + HALF_SAY)
+        slope = ((say * self.slope).sum(1, keepdim=True) + START_SLOPE / 10) / (say.sum(1, keepdim=True) + 1 / 10)
+        crowd = log_grade_chances(slope.clamp(LEAST_SLOPE, MOST_SLOPE) * unbiased).exp()
+
+        weight = answers * self.slope.clamp(0, MOST_SLOPE)
+        slide = (weight * (point - self.slope * unbiased)).sum(1, keepdim=True)
+        slide /= (weight * self.slope).sum(1, keepdim=True).clamp_min(1e-9)
+        centred = point - self.slope * slide
+        centred[..., :-1] = centred[..., :-1].cummax(-1).values
+        self.pseudo_counts = PRIOR_STRENGTH * crowd + graded.sum(3, keepdim=True) * log_grade_chances(centred).exp()
+
+        missed, heeded = (part.sum((1, 2, 3), keepdim=True) for part in (lapses, graded))
+        self.usual_lapse = (missed + 1) / (missed + heeded + 1 / START_LAPSE)
+
+    def _point(self) -> Tensor:
         thresholds = torch.cat([self.first, self.log_gaps.exp()], -1).cumsum(-1)
         return torch.cat([thresholds, self.slope], -1)
 
-
-def _ranks(point: Tensor) -> Tensor:
-    return torch.arange(point.shape[-1], dtype=point.dtype, device=point.device)[:, None]
-
-
-def _margins(point: Tensor) -> Tensor:
-    """[..., truth, classes - 1]: the logit of saying at most each grade."""
-    return point[..., None, :-1] - point[..., None, -1:] * _ranks(point)
-
-
-def _log_confusion(point: Tensor) -> Tensor:
-    # sigmoid(u) - sigmoid(l) = sigmoid(u) sigmoid(-l) (1 - exp(l - u)), which does not cancel in the tails.
-    margins = _margins(point)
-    at_most = logsigmoid(margins)
-    width = torch.log(-torch.expm1(-point[..., None, :-1].diff()))
-    return pad(at_most, (0, 1)) + pad(at_most - margins, (1, 0)) + pad(width, (1, 1))
-
-
-def _newton_step(point: Tensor, counts: Tensor) -> Tensor:
-    ranks, at_most = _ranks(point), _margins(point).sigmoid()
-    beside = counts[..., :-1] + counts[..., 1:]
-    pull, curve = counts[..., :-1] - beside * at_most, beside * at_most * (1 - at_most)
-
-    odds = 1 / torch.expm1(point[..., :-1].diff())
-    gap_pull = counts[..., 1:-1].sum(-2) * odds
-    gap_curve = gap_pull * (1 + odds)
-
-    threshold_gradient = pull.sum(-2) + pad(gap_pull, (1, 0)) - pad(gap_pull, (0, 1))
-    gradient = torch.cat([threshold_gradient, -(ranks * pull).sum((-2, -1))[..., None]], -1)
-
-    threshold_curve = curve.sum(-2) + pad(gap_curve, (1, 0)) + pad(gap_curve, (0, 1))
-    diagonal = torch.cat([threshold_curve, (ranks**2 * curve).sum((-2, -1))[..., None]], -1)
-    upper = torch.diag_embed(pad(-gap_curve, (0, 1)), 1)
-    upper[..., :-1, -1] = -(ranks * curve).sum(-2)
-    hessian = torch.diag_embed(diagonal + DAMPING) + upper + upper.mT
-    return torch.linalg.solve_ex(hessian, gradient[..., None]).result[..., 0]
+    def _attentive_and_lapsed(self) -> tuple[Tensor, Tensor]:
+        attentive = logsigmoid(-self.lapse_logit) + log_grade_chances(self._point())
+        return attentive, logsigmoid(self.lapse_logit) + self.habits.log_softmax(3)

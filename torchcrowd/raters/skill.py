@@ -74,13 +74,17 @@ def number_skill(ratings: Ratings, retests: Retests, expected: np.ndarray, sd: n
     bias = total(residual) / count
     residual -= bias[annotator]
     variance = total(residual**2 + uncertainty) / count
-    own = np.nan_to_num(uncertainty / variance[annotator]) * retests.times
+    # A rater's weight in the consensus cannot pass their share of its ratings' precision, however wide `sd` is made.
+    precision = 1 / variance[annotator].clip(np.finfo(np.float32).tiny)
+    own = precision * retests.times * np.minimum(uncertainty, 1 / np.bincount(item, precision)[item])
     free = 1 - own.clip(max=MOST_SELF_WEIGHT)
     evidence, freedom = total(free), total(free**2 + (retests.times - 1) * free * (1 - free) / retests.times)
 
     # The bias took one degree of freedom.
     noise = np.sqrt(variance * (1 + 1 / freedom))
-    margin, factor = Z * noise / np.sqrt(evidence), np.exp(Z / np.sqrt(2 * freedom))
+    # A bias is measured from the raters' average, of which it is itself a part.
+    margin = Z * noise / np.sqrt(evidence) * (1 - 1 / np.count_nonzero(count))
+    factor = np.exp(Z / np.sqrt(2 * freedom))
     columns = {"bias": bias, "bias_low": bias - margin, "bias_high": bias + margin}
     columns |= {"noise": noise, "noise_low": noise / factor, "noise_high": noise * factor}
 

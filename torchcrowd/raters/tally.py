@@ -50,7 +50,8 @@ def multiply(matrix: Tensor, values: Tensor) -> Tensor:
     """A sparse [rows, columns] times [fits, columns, width], as one product for all fits: [fits, rows, width]."""
     fits, columns, width = values.shape
     flat = values.to(matrix.dtype).transpose(0, 1).reshape(columns, fits * width).contiguous()
-    return (matrix @ flat).view(-1, fits, width).transpose(0, 1)
+    # `matrix @ flat` fills and copies its result once more, which doubles the time.
+    return torch.addmm(flat.new_zeros(fits * width), matrix, flat).view(-1, fits, width).transpose(0, 1)
 
 
 def confusion_counts(ratings: Ratings, posterior: Tensor) -> Tensor:

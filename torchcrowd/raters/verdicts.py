@@ -29,7 +29,7 @@ Finding = tuple[np.ndarray, str, str | np.ndarray]
 
 def judge(skill: Skill, constant: np.ndarray, swaps: list[Finding], biases: list[Finding]) -> pd.DataFrame:
     """`verdict` and `detail` by rater, from the first finding that fits. `constant` marks one-answer raters."""
-    signal, error = np.nan_to_num(skill.signal), np.nan_to_num(skill.error, nan=np.inf)
+    signal, error = np.nan_to_num(skill.signal), np.nan_to_num(skill.error, nan=np.inf, posinf=np.inf)
     judged = skill.evidence >= LEAST_EVIDENCE
     typical = max(np.median(signal[judged]) if judged.any() else 0, LEAST_TYPICAL_SIGNAL)
     best_case = signal + Z * error
@@ -39,7 +39,7 @@ def judge(skill: Skill, constant: np.ndarray, swaps: list[Finding], biases: list
         (~judged, TOO_FEW, ""),
         *swaps,
         (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
-        (like_chance | (best_case < NEGLIGIBLE_SIGNAL), UNINFORMATIVE, "answers are no better than chance"),
+        (like_chance | (best_case < NEGLIGIBLE_SIGNAL), UNINFORMATIVE, "answers are about as good as chance"),
         *biases,
         (signal < Z * error, TOO_FEW, ""),
     ]
