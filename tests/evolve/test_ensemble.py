@@ -179,3 +179,9 @@ def test_bad_input_is_refused(fitted):
         ParetoEnsemble(weight_decays=[]).fit(X, y)
     with pytest.raises(InputError, match="--fusion median"):
         fitted.with_fusion("median")
+
+
+def test_of_networks_that_tie_the_longest_trained_is_kept():
+    X, y = blobs(80)
+    model = ParetoEnsemble(max_neurons=2, max_iterations=30, generations=5).fit(X + 10 * (y[:, None] % 2), y % 2)
+    assert model.front_[["iterations", "accuracy"]].to_numpy().tolist() == [[30, 1]]

@@ -32,7 +32,9 @@ class Projection:
         mean = x.mean(0)
         class_means = targets.T @ (x - mean) / targets.sum(0).clamp_min(1e-12).sqrt()[:, None]
         axes = torch.linalg.svd(torch.cat([x - mean, CLASS_MEAN_EMPHASIS * class_means]), full_matrices=False).Vh
-        return cls(mean, axes[: min(components + targets.shape[1], len(x) - 1) or 1].T.contiguous())
+        axes = axes[: min(components + targets.shape[1], len(x) - 1) or 1]
+        # An axis's sign is arbitrary, and differs between devices; the first weights would meet it differently.
+        return cls(mean, (axes * axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()).T.contiguous())
 
     def __call__(self, x: Tensor) -> Tensor:
         return (x - self.mean) @ self.axes

@@ -85,7 +85,10 @@ def search_space(
 
     first = np.random.default_rng(seed).random((options.population, sum(gene_bits(space.shape)))) < 0.5
     history = run_search(objective, first, options, seed=seed, progress=progress)
-    cells, front = decode_genes(history.genomes, space.shape), history.front[::-1]
+    cells = decode_genes(history.genomes, space.shape)
+    # On easy data many networks tie, and a barely trained one owes its place to luck: take the longest trained.
+    ties = (history.costs == history.costs[history.front[::-1], None]).all(-1)
+    front = np.where(ties, cells[:, 2], -1).argmax(1)
     return [space.member(cell) for cell in cells[front]], 1 - history.costs[front, 0], len(np.unique(cells, axis=0))
 
 

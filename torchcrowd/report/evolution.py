@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from torchcrowd.errors import listing
 from torchcrowd.report.page import Block, Picture, Section, Table
 from torchcrowd.report.plots import new_figure
 
@@ -22,9 +23,9 @@ OPTIMISM = "These are the scores that the search maximised, so they are optimist
 
 
 def selection_sections(
-    selector: GeneticSelector, fold_selectors: Sequence[GeneticSelector], feature_names: Sequence[str]
+    selector: GeneticSelector, fold_supports: Sequence[np.ndarray], feature_names: Sequence[str]
 ) -> list[Section]:
-    """The front of the selector fitted on all items, and how often the outer folds' selectors kept each feature."""
+    """The front of the selector fitted on all items, and how many of the outer folds' masks keep each feature."""
     front = selector.front_
     score = next(name for name in SCORE_NAMES if name in front)
     rule = (
@@ -33,27 +34,27 @@ def selection_sections(
         "the smallest of those that tie."
     )
     sections = [Section("Feature selection", [rule, OPTIMISM, _selection_picture(front, score), Table(front)])]
-    kept = feature_frequency(selector, fold_selectors, feature_names)
+    kept = feature_frequency(selector, fold_supports, feature_names)
     blocks: list[Block] = [Table(kept)]
-    if fold_selectors:
-        sizes = ", ".join(str(fold.support_.sum()) for fold in fold_selectors[:10])
-        steady = int((kept["folds"] == len(fold_selectors)).sum())
+    if fold_supports:
+        sizes = listing(support.sum() for support in fold_supports)
+        steady = int((kept["folds"] == len(fold_supports)).sum())
         blocks.insert(
             0,
-            f"Each of the {len(fold_selectors)} folds ran its own search (subsets of {sizes} features), and {steady} "
+            f"Each of the {len(fold_supports)} folds ran its own search (subsets of {sizes} features), and {steady} "
             "features were kept by all. One that few folds keep is either noise or has a close substitute.",
         )
     return [*sections, Section("Features kept", blocks)]
 
 
 def feature_frequency(
-    selector: GeneticSelector, fold_selectors: Sequence[GeneticSelector], feature_names: Sequence[str]
+    selector: GeneticSelector, fold_supports: Sequence[np.ndarray], feature_names: Sequence[str]
 ) -> pd.DataFrame:
     """Every feature that any search kept: `feature`, whether it is `selected` in the end, and in how many `folds`."""
-    folds = sum((fold.support_ for fold in fold_selectors), np.zeros(len(feature_names), dtype=int))
+    folds = sum(fold_supports, np.zeros(len(feature_names), dtype=int))
     table = pd.DataFrame({"feature": list(feature_names), "selected": selector.support_, "folds": folds})
     table = table[table["selected"] | (table["folds"] > 0)].sort_values(["folds", "selected"], ascending=False)
-    return table if fold_selectors else table[["feature"]]
+    return table if fold_supports else table[["feature"]]
 
 
 def ensemble_sections(ensemble: ParetoEnsemble) -> list[Section]:

@@ -22,6 +22,7 @@ COMMANDS = {
     "evolve": "Evolve readable acoustic formulas that separate call types.",
     "demo": "Train on generated voices and simulated raters.",
     "iris": "Repeat the voice thesis's experiments with simulated raters on Iris.",
+    "emotion_tables": "Compare feature selections, genetic algorithms and fusion rules on each feature set.",
     "learning_curve": "Compare kernel logistic regression with its rivals as the training set grows.",
 }
 

@@ -1,0 +1,177 @@
+"""Genetic feature selection against sklearn-genetic-opt, and the network search against pymoo over MLPClassifier.
+
+Both sides get the same population, generations and inner folds. Each answer is scored on RAVDESS actors that neither
+search saw, and ours must be no worse, give or take one standard error.
+"""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import torch
+from pymoo.algorithms.moo.nsga2 import NSGA2
+from pymoo.core.problem import ElementwiseProblem
+from pymoo.operators.crossover.sbx import SBX
+from pymoo.operators.mutation.pm import PM
+from pymoo.operators.repair.rounding import RoundingRepair
+from pymoo.operators.sampling.rnd import IntegerRandomSampling
+from pymoo.optimize import minimize
+from sklearn.datasets import make_classification
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GroupKFold, cross_val_score
+from sklearn.neural_network import MLPClassifier
+from sklearn.preprocessing import StandardScaler
+from sklearn_genetic import GAFeatureSelectionCV
+
+from benchmarks.harness import DATA, Measurement, timed
+from torchcrowd.data.dataset import load_dataset
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.evolve.committee import Committee, Member, Projection
+from torchcrowd.evolve.discriminant import SubsetScorer
+from torchcrowd.evolve.ensemble import ParetoEnsemble
+from torchcrowd.evolve.fusion import Fuser
+from torchcrowd.evolve.network_space import NetworkFold
+from torchcrowd.evolve.selector import GeneticSelector
+from torchcrowd.evolve.splits import Truth
+from torchcrowd.features.assemble import assemble_features
+from torchcrowd.features.options import FeatureOptions
+from torchcrowd.features.settings import resolve_settings
+
+INNER_FOLDS = 3
+
+
+@dataclass(frozen=True)
+class Study:
+    X: np.ndarray
+    y: np.ndarray
+    folds: list[tuple[np.ndarray, np.ndarray]]
+    groups: np.ndarray
+    test_X: np.ndarray
+    test_y: np.ndarray
+
+    @property
+    def name(self) -> str:
+        return f"{len(self.X)} x {self.X.shape[1]}"
+
+
+@cache
+def ravdess(kind: str) -> Study:
+    """The `audio` set (emobase) or the small `face` table, with every third actor set aside."""
+    face = DATA / "ravdess/face.csv" if kind == "face" else None
+    options = DatasetOptions(audio=DATA / "ravdess/manifest.csv", features=face, skip_missing=True)
+    dataset = load_dataset(options, labelled=True)
+    table = dataset.features
+    if table is None:
+        settings = resolve_settings(FeatureOptions(sets=["emobase"]), dataset.clips or [], dataset.infos or [])
+        table = assemble_features(dataset, settings, None, device="cpu")
+    y, groups = dataset.traits["label"].votes().argmax(1).numpy(), pd.factorize(dataset.groups, sort=True)[0]
+    test = groups % 3 == 0
+    X = np.nan_to_num(StandardScaler().fit(table[~test]).transform(table))
+    folds = list(GroupKFold(INNER_FOLDS).split(X[~test], groups=groups[~test]))
+    return Study(X[~test], y[~test], folds, groups[~test], X[test], y[test])
+
+
+def compare(
+    work: str, peer: str, study: Study, seconds: tuple[float, float], said: list[np.ndarray]
+) -> list[Measurement]:
+    ours, theirs = (float((labels != study.test_y).mean()) for labels in said)
+    assert ours <= theirs + (theirs * (1 - theirs) / len(study.test_y)) ** 0.5, f"{work}: error {ours} against {theirs}"
+    return [Measurement(work, *seconds, peer), Measurement("  its held-out error", ours, theirs, peer, unit="")]
+
+
+def time_selection(study: Study, cap: int, generations: int, device: torch.device) -> list[Measurement]:
+    classifier = LogisticRegression(C=0.05, tol=1e-3)
+    selector = GeneticSelector(cap, generations=generations, device=str(device))
+    ours, _ = timed(lambda: selector.fit(study.X, study.y, study.groups))
+    # The peer breeds twice its population, and does not count the first generation.
+    rival = GAFeatureSelectionCV(
+        classifier, study.folds, "accuracy", 25, generations - 1, max_features=cap, verbose=False, refit=False
+    )
+    random.seed(0)
+    theirs, _ = timed(lambda: rival.fit(study.X, study.y), 1, warm=False)
+    said = [
+        classifier.fit(study.X[:, kept], study.y).predict(study.test_X[:, kept])
+        for kept in (selector.support_, rival.support_)
+    ]
+    work = f"selection, {study.name}, {selector.evaluations_} subsets (peer: {len(rival.fitness_cache)})"
+    return compare(work, "sklearn-genetic-opt", study, (ours, theirs), said)
+
+
+class NetworkProblem(ElementwiseProblem):
+    """Neurons and iterations, as in the paper, with the weight decay that torchcrowd is given."""
+
+    def __init__(self, study: Study, decay: float) -> None:
+        super().__init__(n_var=2, n_obj=2, xl=[2, 2], xu=[50, 200], vtype=int)
+        self.study, self.decay = study, decay
+
+    def network(self, genes: np.ndarray) -> MLPClassifier:
+        neurons, iterations = map(int, genes)
+        return MLPClassifier(
+            [neurons], "logistic", solver="lbfgs", alpha=self.decay, max_iter=iterations, random_state=0
+        )
+
+    def _evaluate(self, genes: np.ndarray, out: dict, *_: object, **__: object) -> None:
+        X = self.study.X.astype(np.float32)
+        out["F"] = [-cross_val_score(self.network(genes), X, self.study.y, cv=self.study.folds).mean(), genes[0]]
+
+    def search(self, generations: int) -> list[MLPClassifier]:
+        whole = {"vtype": float, "repair": RoundingRepair()}
+        algorithm = NSGA2(50, IntegerRandomSampling(), crossover=SBX(eta=3, **whole), mutation=PM(eta=3, **whole))
+        front = minimize(self, algorithm, ("n_gen", generations), seed=0).X
+        return [self.network(genes).fit(self.study.X, self.study.y) for genes in front]
+
+
+def time_networks(study: Study, decay: float, generations: int, device: torch.device) -> list[Measurement]:
+    ensemble = ParetoEnsemble(generations=generations, weight_decays=[decay], device=str(device))
+    ParetoEnsemble(max_neurons=2, max_iterations=2, generations=1, device=str(device)).fit(study.X, study.y)  # warm-up
+    ours, _ = timed(lambda: ensemble.fit(study.X, study.y, study.groups), 1, warm=False)
+    theirs, rivals = timed(lambda: NetworkProblem(study, decay).search(generations), 1, warm=False)
+    said = [ensemble.predict(study.test_X), sum(rival.predict_proba(study.test_X) for rival in rivals).argmax(1)]
+    return compare(
+        f"network search, {study.name}, {generations} generations", "pymoo + MLPClassifier", study, (ours, theirs), said
+    )
+
+
+def selection(device: torch.device) -> Iterator[Measurement]:
+    yield from time_selection(ravdess("face"), 30, 20, device)
+    yield from time_selection(ravdess("audio"), 200, 20, device)
+
+
+def network_search(device: torch.device) -> Iterator[Measurement]:
+    """Few generations keep the peer's time bearable. It grows with them, and ours hardly does."""
+    yield from time_networks(ravdess("face"), 1.0, 10, device)
+    yield from time_networks(ravdess("audio"), 16.0, 2, device)
+
+
+def generated(device: torch.device) -> tuple[torch.Tensor, Truth]:
+    X, y = make_classification(3000, 500, n_informative=20, n_classes=8, random_state=0)
+    return torch.tensor(X, dtype=torch.float32, device=device), Truth(Ratings.coerce(y).to(device))
+
+
+def subset_scores(device: torch.device) -> torch.Tensor:
+    x, truth = generated(device)
+    masks = torch.from_numpy(np.random.default_rng(0).random((500, x.shape[1])) < 0.4)
+    # Means, since rounding may tip single items either way.
+    return SubsetScorer(x, truth.inner_splits(INNER_FOLDS, None, 0))(masks).view(10, -1).mean(1)
+
+
+def network_population(device: torch.device) -> torch.Tensor:
+    x, truth = generated(device)
+    members = [Member(neurons, 16.0, 100) for neurons in range(2, 51)]
+    curves = NetworkFold(x, truth.inner_splits(INNER_FOLDS, None, 0)[0], 128).learning_curves(members, 0)
+    return curves[:, 50:].mean()[None]
+
+
+def fused_networks(device: torch.device) -> torch.Tensor:
+    x, truth = generated(device)
+    members, projection = [Member(4, 16.0, 10), Member(20, 16.0, 15)], Projection.fit(x, truth.targets, 10)
+    outputs = Committee.train(members, projection, x, truth.targets, 0)(x)
+    return torch.stack([Fuser.fit(rule, outputs, truth.targets)(outputs).mean(0) for rule in ("vote", "mean", "svm")])
+
+
+CASES = [selection, network_search]
+DEVICE_CHECKS = [subset_scores, network_population, fused_networks]
