@@ -10,13 +10,16 @@ from torchcrowd.data.audio import AudioInfo, Clip
 from torchcrowd.data.feature_table import read_features
 from torchcrowd.data.groups import find_groups
 from torchcrowd.data.ids import match_ids, near_matches
-from torchcrowd.data.labels import Labels, labels_from_tables, read_labels, refuse_one_class
+from torchcrowd.data.labelling.layouts import RatingColumn
+from torchcrowd.data.labelling.responses import tables_of
+from torchcrowd.data.labels import Labels, labels_from_tables, rating_tables, refuse_one_class
 from torchcrowd.data.manifest import Manifest, read_manifest
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.pieces import MAX_PIECES, cut_pieces
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.recordings import check_recordings, find_silent, probe_audio_or_video, soundtrack_notes
 from torchcrowd.data.tables import open_table
+from torchcrowd.data.tabular import names
 from torchcrowd.data.tabular.table import Table
 from torchcrowd.errors import InputError, listing
 
@@ -40,9 +43,9 @@ def load_dataset(options: DatasetOptions, *, labelled: bool) -> Dataset:
         raise InputError("There is no input. Pass --audio, --features or both.")
     manifest = None if options.audio is None else read_manifest(options.audio, options)
     sheet = None if options.features is None else open_table(options.features, options)
-    labels = _read_labels(manifest, sheet, options) if labelled else None
+    labels, rated = _read_labels(manifest, sheet, options) if labelled else (None, [])
     notes = list(labels.notes) if labels else []
-    features = None if sheet is None else _read_features(sheet, labels, options, notes)
+    features = None if sheet is None else _read_features(sheet, rated, options, notes)
     offered = {"recording": manifest and manifest.items, "features": None if features is None else features.index}
     rows = _join(labels, {kind: ids for kind, ids in offered.items() if ids is not None}, options, notes)
 
@@ -57,7 +60,7 @@ def load_dataset(options: DatasetOptions, *, labelled: bool) -> Dataset:
     if manifest is not None and manifest.source is not None:
         tables.append(([manifest.source], manifest.items[rows.recording]))
     if labels is not None:
-        tables.append((labels.tables, items))
+        tables.append((tables_of(rated), items))
     if sheet is not None and features is not None:
         features = features.iloc[rows.features]
         tables.append(([sheet], features.index))
@@ -76,30 +79,29 @@ def load_dataset(options: DatasetOptions, *, labelled: bool) -> Dataset:
     return dataset
 
 
-def _read_labels(manifest: Manifest | None, sheet: Table | None, options: DatasetOptions) -> Labels:
+def _read_labels(
+    manifest: Manifest | None, sheet: Table | None, options: DatasetOptions
+) -> tuple[Labels, list[RatingColumn]]:
     """From --labels, or else from the label column of the manifest or the feature table."""
     if options.labels is not None:
-        return read_labels(options.labels, options)
-    wanted = options.traits or [options.label_column or "label"]
+        return labels_from_tables(rating_tables(options.labels, options), options.labels, options)
+    wanted = options.traits or ([options.label_column] if options.label_column else names.MANIFEST_LABEL)
     for table in (manifest and manifest.source, sheet):
         if table is not None and (column := table.find(wanted)) is not None:
             named = options if options.traits else replace(options, label_column=column)
             return labels_from_tables([table], table.path, named)
     raise InputError(
-        f"{options.audio or options.features}: no column is called {listing(wanted)}, so there are no labels. "
+        f"{options.audio or options.features}: no column is called {wanted[0]}, so there are no labels. "
         "Pass --labels, or name a column of the manifest with --label_column."
     )
 
 
-def _read_features(sheet: Table, labels: Labels | None, options: DatasetOptions, notes: list[str]) -> pd.DataFrame:
+def _read_features(sheet: Table, rated: list[RatingColumn], options: DatasetOptions, notes: list[str]) -> pd.DataFrame:
     besides = [name for name in (options.group, options.label_column, *(options.traits or [])) if name]
-    for rated in labels.columns if labels else []:
-        if rated.table.path.resolve() == sheet.path.resolve() and (options.raters is None or rated.rater is None):
-            besides.append(rated.column)
-    besides += [str(rater) for rater in options.raters or []]
+    besides += [source.column for source in rated if source.table.path.resolve() == sheet.path.resolve()]
     features, left_out = read_features(sheet, besides)
     if left_out:
-        notes.append(f"{sheet}: {listing(left_out)} hold labels or groups, and are not used as features.")
+        notes.append(f"{sheet}: not used as features: {listing(left_out)}.")
     return features
 
 
@@ -108,7 +110,7 @@ def _join(
 ) -> pd.DataFrame:
     """For each item that every input has, its row in each."""
     items = labels.items if labels else next(iter(offered.values()))
-    owner, rated = (labels.tables[0].path, "rated ") if labels else (options.audio, "")
+    owner, rated = (options.labels or options.audio, "rated ") if labels else (options.audio, "")
     rows = pd.DataFrame(index=items)
     for kind, ids in offered.items():
         source = options.audio if kind == "recording" else options.features

@@ -35,8 +35,7 @@ def find_groups(
 
 def _from_column(tables: list[Table], name: str, ids: pd.Index) -> np.ndarray:
     pairs = pd.concat(
-        pd.DataFrame({"item": table.text(table.item_column()), "group": table.text(table.require(name, "--group"))})
-        for table in tables
+        pd.DataFrame({"item": table.ids, "group": table.text(table.require(name, "--group"))}) for table in tables
     )
     pairs = pairs[(pairs.group != "") & pairs["item"].isin(ids)].drop_duplicates()
     if len(torn := pairs["item"][pairs["item"].duplicated()]):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -29,23 +30,24 @@ class Labels:
 
     traits: dict[str, Ratings]
     notes: list[str]
-    columns: list[RatingColumn]
 
     @property
     def items(self) -> pd.Index:
         return next(iter(self.traits.values())).items
 
-    @property
-    def tables(self) -> list[Table]:
-        return list({id(rated.table): rated.table for rated in self.columns}.values())
-
 
 def read_labels(path: Path, options: LabelOptions) -> Labels:
     """Read a table, a workbook with a sheet per rater, or a folder with a table per rater."""
+    labels = labels_from_tables(rating_tables(path, options), path, options)[0]
+    pa.default_memory_pool().release_unused()  # Arrow would keep the table's memory, which a large fit needs.
+    return labels
+
+
+def rating_tables(path: Path, options: LabelOptions) -> list[Table]:
     files = with_suffixes(visible_files(path), TABLE_SUFFIXES) if path.is_dir() else [path]
     if not files:
         raise InputError(f"{path}: the folder holds no table. Name a file, or a folder with one table per rater.")
-    return labels_from_tables([table for file in files for table in _sheets(file, options)], path, options)
+    return [table for file in files for table in _sheets(file, options)]
 
 
 def _sheets(path: Path, options: LabelOptions) -> list[Table]:
@@ -58,14 +60,16 @@ def _sheets(path: Path, options: LabelOptions) -> list[Table]:
     return chosen
 
 
-def labels_from_tables(tables: list[Table], source: Path, options: LabelOptions) -> Labels:
+def labels_from_tables(tables: list[Table], source: Path, options: LabelOptions) -> tuple[Labels, list[RatingColumn]]:
+    """The labels, and the columns that they came from."""
     layout, columns = find_raters(tables, source, options)
     responses = gather_responses(columns, source, options)
     traits = {trait: _ratings(trait, responses, source, options) for trait in responses.traits}
-    named = dict.fromkeys([tables[0].item_column() or "the first", columns[0].rater_column])
+    named = dict.fromkeys([columns[0].table.item_column() or "the first", columns[0].rater_column])
     read = listing(name for name in (*named, *dict.fromkeys(rated.column for rated in columns)) if name)
     notes = [f"{source}: {layout} layout, from the columns {read}.", *responses.notes]
-    return Labels(traits, notes + [_describe(trait, ratings, options) for trait, ratings in traits.items()], columns)
+    notes += [_describe(trait, ratings, options) for trait, ratings in traits.items()]
+    return Labels(traits, notes), columns
 
 
 def _ratings(trait: str, responses: Responses, source: Path, options: LabelOptions) -> Ratings:

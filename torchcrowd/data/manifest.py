@@ -35,7 +35,7 @@ class Manifest:
         if self.source is None:
             return pd.DataFrame(index=self.items)
         chosen = getattr(self.source.options, "label_column", None)
-        label = self.source.find([chosen or "label", "label", "class", "category", "annotation"])
+        label = self.source.find([chosen or "label", *names.MANIFEST_LABEL])
         renamed = {label: "label", self.source.find(names.GROUP): "group"}
         columns = [column for column in self.source.columns if self.source.columns.count(column) == 1]
         columns.sort(key=lambda column: column in renamed)  # A chosen label column wins over one called label.

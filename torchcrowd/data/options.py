@@ -17,7 +17,7 @@ class TableOptions:
     decimal: Literal["auto", "point", "comma"] = option("auto", "Decimal mark, for numbers as unclear as 1,234.")
     item_column: str | None = option(None, "Column of item ids, where it is not `item` or another usual name.")
     id_pattern: str | None = option(None, "Regular expression; ids are matched on its first group or whole match.")
-    ignore_case: bool = option(False, "Match ids across inputs whatever their case.")
+    ignore_case: bool = option(False, "Match the ids of items and of raters whatever their case.")
 
 
 @dataclass(frozen=True, kw_only=True)

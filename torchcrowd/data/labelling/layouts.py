@@ -1,9 +1,11 @@
 """Which columns of a table hold ratings, of which trait, and by whom."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from torchcrowd.data.labelling.lookalikes import SEPARATORS, refuse_lookalikes, refuse_unlikely_raters
+from torchcrowd.data.media import compose
 from torchcrowd.data.options import LabelOptions
 from torchcrowd.data.tabular import names
 from torchcrowd.data.tabular.table import Table
@@ -40,6 +42,7 @@ def find_ratings(table: Table, options: LabelOptions, group: str | None) -> tupl
         return "counts", [RatingColumn(table, column, counts=True) for column in _named(table, others)]
     labels = {} if options.layout == "wide" else _label_columns(table, options, others)
     if labels:
+        _refuse_doubtful_ids(table, [column for column in others if column not in labels.values()])
         layout = "long" if rater_column or options.layout == "long" else "plain"
         return layout, [RatingColumn(table, labels[trait], trait, rater_column=rater_column) for trait in labels]
     if rater_column or options.layout in ("long", "plain") or not others:
@@ -50,8 +53,24 @@ def find_ratings(table: Table, options: LabelOptions, group: str | None) -> tupl
     return "wide", _wide_columns(table, options, _named(table, others))
 
 
+def _refuse_doubtful_ids(table: Table, unused: list[str]) -> None:
+    """Ids taken from the wrong column would silently pool or scatter the ratings."""
+    item = table.item_column()
+    if table.options.item_column is not None or names.name_key(item) == "item":
+        return
+    rivals = [column for column in unused if not names.is_index(column)]
+    vague = names.is_index(item) or names.name_key(item) in names.VAGUE_ITEM
+    if not (vague and table.ids.str.isdigit().all() and table.ids.is_unique):  # not row numbers
+        rivals = [column for column in rivals if names.name_key(column) in set(names.ITEM) - set(names.VAGUE_ITEM)]
+    if rivals:
+        raise InputError(
+            f"{table}: the items could be named by {item or 'the unnamed first column'} or by {listing(rivals)}. "
+            "Choose with --item_column."
+        )
+
+
 def _named(table: Table, columns: list[str]) -> list[str]:
-    return [column for column in table.data_columns(besides=()) if column in columns]
+    return table.data_columns(besides=set(table.columns) - set(columns))
 
 
 def _rater_column(table: Table, options: LabelOptions, item: str) -> str | None:
@@ -86,11 +105,22 @@ def _wide_columns(table: Table, options: LabelOptions, columns: list[str]) -> li
         found = [RatingColumn(table, column, rater=column) for column in columns]
     else:
         found = [rated for trait in options.traits for rated in _trait_columns(table, columns, trait)]
-    if options.raters is None:
-        refuse_unlikely_raters(table, [rated.rater or "" for rated in found])
-        for trait in options.traits or [ONLY_TRAIT]:
-            refuse_lookalikes(table, [rated.column for rated in found if rated.trait == trait], options)
+    if options.raters is not None:
+        chosen = choose_raters(table, [rated.rater or "" for rated in found], options)
+        return [rated for rated in found if rated.rater in chosen]
+    refuse_unlikely_raters(table, [rated.rater or "" for rated in found])
+    for trait in options.traits or [ONLY_TRAIT]:
+        refuse_lookalikes(table, [rated.column for rated in found if rated.trait == trait], options)
     return found
+
+
+def choose_raters(source: object, raters: Collection[str], options: LabelOptions) -> list[str]:
+    """Those that --raters names, each of whom must be among `raters`."""
+    chosen = [compose(str(rater)) for rater in options.raters or []]
+    if unknown := [rater for rater in chosen if rater not in raters]:
+        known = listing(dict.fromkeys(raters))
+        raise InputError(f"{source}: no rater is called {listing(unknown)}. Choose --raters from: {known}.")
+    return chosen
 
 
 def _trait_columns(table: Table, columns: list[str], trait: str) -> list[RatingColumn]:

@@ -21,15 +21,18 @@ _SAMPLE_ROWS = 2000
 
 
 def refuse_unlikely_raters(source: object, raters: list[str]) -> None:
-    if unlikely := [rater for rater in dict.fromkeys(raters) if _NOT_A_RATER.search(rater)]:
-        raise _not_raters(source, unlikely, "by its name", raters)
+    """`Subject 3` may well be a listener, so numbered names pass."""
+    unnumbered = [rater for rater in dict.fromkeys(raters) if not rater[-1:].isdigit()]
+    if unlikely := [rater for rater in unnumbered if _NOT_A_RATER.search(rater)]:
+        raise _not_raters(source, unlikely, "their names", raters)
 
 
 def _not_raters(source: object, unlikely: list[str], reason: str, raters: list[str]) -> InputError:
-    likely = [rater for rater in dict.fromkeys(raters) if rater not in unlikely]
+    likely = [rater for rater in dict.fromkeys(raters) if rater not in unlikely] or ["Ann", "Ben"]
+    example = ",".join(likely if len(likely) <= 20 else [*likely[:3], "..."])
     return InputError(
-        f"{source}: {listing(unlikely)} would be read as a rater but, {reason}, is something else. List the raters, "
-        f'as in --raters "[{",".join(likely[:10])}]", or name the labels with --label_column or --traits.'
+        f"{source}: going by {reason}, these are not raters: {listing(unlikely)}. List the raters, "
+        f'as in --raters "[{example}]", or name the labels with --label_column or --traits.'
     )
 
 
@@ -54,7 +57,7 @@ def refuse_lookalikes(table: Table, columns: list[str], options: LabelOptions) -
                 f'perhaps --traits "[{",".join(traits)}]", or pass --layout wide if each column is a rater.'
             )
     if odd := [columns[k] for k in _odd_columns(codes, rated, values)]:
-        raise _not_raters(table, odd, "by its values", columns)
+        raise _not_raters(table, odd, "their values", columns)
 
 
 def _look_like_counts(values: np.ndarray, columns: list[str]) -> bool:

@@ -10,18 +10,14 @@ from torchcrowd.data.options import DatasetOptions, LabelOptions
 from torchcrowd.data.tabular.table import Table
 from torchcrowd.errors import InputError, listing
 
-_SUMMARY_ROWS = ("total", "totals", "sum", "mean", "average")
-
 
 def find_raters(tables: list[Table], source: Path, options: LabelOptions) -> tuple[str, list[RatingColumn]]:
     """The layout, and every column of ratings. Among several plain tables, each is one rater's."""
     group = options.group if isinstance(options, DatasetOptions) else None
     chosen = None if options.raters is None else {compose(str(rater)) for rater in options.raters}
-    if len(tables) > 1 and chosen and chosen <= {_owner(table, source) for table in tables}:
+    several = len(tables) > 1
+    if several and chosen and chosen <= {_owner(table, source) for table in tables}:
         tables = [table for table in tables if _owner(table, source) in chosen]
-        several = True
-    else:
-        several = len(tables) > 1
     if several and (strays := [str(table) for table in tables if table.find_item_column() is None]):
         raise InputError(f"{strays[0]}: no column of item ids. Add one, or leave it out with --raters or --sheet.")
     found = [find_ratings(table, options, group) for table in tables]
@@ -35,9 +31,8 @@ def find_raters(tables: list[Table], source: Path, options: LabelOptions) -> tup
     columns = [rated for _, table_columns in found for rated in table_columns]
     if layouts == ["plain"] and not several:
         _refuse_repeats(tables[0])
-    if layouts[0] != "plain":
-        for table in tables:
-            _refuse_summary_row(table)
+    for table in tables:
+        table.refuse_summary_row()
     if layouts == ["plain"] and several:
         if chosen is None:
             refuse_unlikely_raters(source, [_owner(table, source) for table in tables])
@@ -52,18 +47,8 @@ def _owner(table: Table, source: Path) -> str:
 
 
 def _refuse_repeats(table: Table) -> None:
-    item = table.item_column()
-    table.keep((table.text(item) != "").to_numpy()).unique_ids(
-        item,
+    table.keep((table.ids != "").to_numpy()).unique_ids(
+        table.item_column(),
         "Keep one row for each, or name the raters' column with --annotator_column, "
         "or pass --layout long if the rows are votes by unknown raters.",
     )
-
-
-def _refuse_summary_row(table: Table) -> None:
-    ids = table.text(table.item_column())
-    last = ids.iloc[-1]
-    if last.casefold().rstrip(":") in _SUMMARY_ROWS and (ids == last).sum() == 1:
-        raise InputError(
-            f"{table.place(-1)}: '{last}' looks like a summary. Delete it or, if it is an item, move it up."
-        )

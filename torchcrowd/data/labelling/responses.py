@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.labelling.layouts import RatingColumn
+from torchcrowd.data.ids import match_ids
+from torchcrowd.data.labelling.layouts import RatingColumn, choose_raters
 from torchcrowd.data.labelling.spellings import Key, read_vocabulary
-from torchcrowd.data.media import compose
 from torchcrowd.data.options import LabelOptions
+from torchcrowd.data.tabular.table import Table
 from torchcrowd.errors import InputError, listing
 
 MAX_VOTES = 10**9
@@ -47,16 +48,14 @@ class _Cells:
 def gather_responses(columns: list[RatingColumn], source: Path, options: LabelOptions) -> Responses:
     """Items keep the order in which the tables first list them; those that nobody rated are left out."""
     annotators, rater_codes = _number_raters(columns, source, options)
-    tables = list({id(rated.table): rated.table for rated in columns}.values())
-    codes, items = _number([table.text(table.item_column()) for table in tables])
-    item_codes = {id(table): table_codes for table, table_codes in zip(tables, codes, strict=True)}
-    traits = {}
+    item_codes, items = _number_items(tables_of(columns), options)
+    traits, blank = {}, np.asarray(items == "")
     for trait in dict.fromkeys(rated.trait for rated in columns):
         own = [(rated, raters) for rated, raters in zip(columns, rater_codes, strict=True) if rated.trait == trait]
         parts = [_read_cells(rated, raters >= 0) for rated, raters in own]
         labels, classes = _labels(parts, source, options)
         said = labels.codes >= 0
-        item = np.concatenate([item_codes[id(part.rated.table)][part.rows] for part in parts])[said]
+        item = np.concatenate([_items_of(part, item_codes[id(part.rated.table)], blank) for part in parts])[said]
         annotator = np.concatenate([raters[part.rows] for part, (_, raters) in zip(parts, own, strict=True)])[said]
         counts = [part.count for part in parts if part.count is not None]
         count = np.concatenate(counts)[said] if counts else None
@@ -65,12 +64,30 @@ def gather_responses(columns: list[RatingColumn], source: Path, options: LabelOp
     for responses in traits.values():
         rated_items[responses.item] = True
     notes = []
-    if len(unrated := items[~rated_items & (items != "")]):
+    if len(unrated := items[~rated_items & ~blank]):
         notes.append(f"{len(unrated):,} items have no rating and are left out ({listing(unrated, 5)}).")
+    if annotators is not None and (twins := annotators.str.casefold().duplicated(keep=False)).any():
+        notes.append(f"{listing(annotators[twins])} count as different raters; --ignore_case true would join them.")
     renumbered = np.cumsum(rated_items, dtype=np.int32) - 1
     for responses in traits.values():
         responses.item[:] = renumbered[responses.item]
     return Responses(items[rated_items].rename("item"), annotators, traits, notes)
+
+
+def tables_of(columns: list[RatingColumn]) -> list[Table]:
+    return list({id(rated.table): rated.table for rated in columns}.values())
+
+
+def _number_items(tables: list[Table], options: LabelOptions) -> tuple[dict[int, np.ndarray], pd.Index]:
+    """Each table's rows as positions among the items. One rater's `a.wav` is another's `a`."""
+    numbered, items = {}, pd.Index([], dtype="str")
+    for table in tables:
+        codes, ids = pd.factorize(table.ids)
+        positions = match_ids(ids, items, options, table) if len(items) else np.full(len(ids), -1)
+        new = positions < 0
+        positions[new] = len(items) + np.arange(new.sum())
+        numbered[id(table)], items = positions.astype(np.int32)[codes], items.append(ids[new])
+    return numbered, items
 
 
 def _number(texts: list[pd.Series]) -> tuple[list[np.ndarray], pd.Index]:
@@ -89,20 +106,14 @@ def _number_raters(
             raise InputError(f"{source}: some ratings name no rater. Drop --raters, or see --annotator_column.")
         return None, [np.broadcast_to(np.int32(0), len(rated.table)) for rated in columns]
     codes, raters = _number([_raters_of(rated) for rated in columns])
-    kept = raters != ""
+    if options.ignore_case:
+        first = pd.Series(np.arange(len(raters))).groupby(raters.str.casefold()).transform("min").to_numpy()
+    else:
+        first = np.arange(len(raters))
+    kept = (raters != "") & (first == np.arange(len(raters)))
     if options.raters is not None:
-        chosen = [compose(str(rater)) for rater in options.raters]
-        if unknown := [rater for rater in chosen if rater not in raters]:
-            raise InputError(
-                f"{source}: no rater is called {listing(unknown)}. Choose --raters from: {listing(raters)}."
-            )
-        kept = raters.isin(chosen)
-    elif (twins := raters.str.casefold().duplicated(keep=False)).any():
-        raise InputError(
-            f"{source}: the raters {listing(raters[twins])} differ only in case. "
-            "Spell each rater one way or, if they are different people, list every rater in --raters."
-        )
-    renumbered = np.where(kept, np.cumsum(kept) - 1, -1).astype(np.int32)
+        kept &= raters.isin(choose_raters(source, raters, options))
+    renumbered = np.where(kept, np.cumsum(kept) - 1, -1).astype(np.int32)[first]
     return raters[kept], [
         np.broadcast_to(renumbered[own], len(rated.table)) for own, rated in zip(codes, columns, strict=True)
     ]
@@ -111,7 +122,10 @@ def _number_raters(
 def _raters_of(rated: RatingColumn) -> pd.Series:
     if rated.rater_column is None:
         return pd.Series([rated.rater], dtype="str")
-    return rated.table.filled(rated.rater_column, (rated.table.text(rated.column) != "").to_numpy())
+    raters = rated.table.text(rated.rater_column)
+    if (blank := raters == "").any():
+        rated.table.refuse_blanks(rated.rater_column, np.flatnonzero(blank & (rated.table.text(rated.column) != "")))
+    return raters
 
 
 def _read_cells(rated: RatingColumn, wanted: np.ndarray) -> _Cells:
@@ -119,7 +133,6 @@ def _read_cells(rated: RatingColumn, wanted: np.ndarray) -> _Cells:
     if not rated.counts:
         cells = table.text(rated.column)
         said = (cells != "").to_numpy() & wanted
-        table.filled(table.item_column(), said)
         return _Cells(rated, np.flatnonzero(said).astype(np.int32), cells if said.all() else cells[said])
     count = np.nan_to_num(table.numbers([rated.column])[:, 0])
     if len(wrong := np.flatnonzero((count < 0) | (count % 1 != 0) | (count > MAX_VOTES))):
@@ -127,9 +140,15 @@ def _read_cells(rated: RatingColumn, wanted: np.ndarray) -> _Cells:
             f"{table.place(wrong[0], rated.column)}: {count[wrong[0]]:g} is not a number of votes. "
             f"Counts are whole numbers from 0 to {MAX_VOTES:,}."
         )
-    table.filled(table.item_column(), count > 0)
     rows = np.flatnonzero(count)
     return _Cells(rated, rows, pd.Series(rated.column, range(len(rows)), dtype="str"), count[rows])
+
+
+def _items_of(part: _Cells, codes: np.ndarray, blank: np.ndarray) -> np.ndarray:
+    table, items = part.rated.table, codes[part.rows]
+    if blank[items].any():
+        table.refuse_blanks(table.item_column(), part.rows[blank[items]])
+    return items
 
 
 def _labels(parts: list[_Cells], source: Path, options: LabelOptions) -> tuple[pd.Categorical, list[Key] | None]:

@@ -49,7 +49,7 @@ def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | No
     if not ends_in_newline and reach(cut := ragged.get(last - 1, [])) > 0 and len(cut) < reach(header):
         raise InputError(f"{path}, row {last - 1}: the file ends in the middle of this row. Restore or complete it.")
     first = int(np.searchsorted(rows, skipped + 1))
-    cells, rows = _with_ragged(path, cells.slice(first), rows[first:], ragged)
+    cells, rows = _with_ragged(path, cells[first:-1], rows[first:-1], ragged)
     _refuse_overflow(path, cells, rows, len(header))
     return build_table(path, header, cells.columns, rows, options)
 

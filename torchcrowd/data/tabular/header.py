@@ -38,16 +38,20 @@ def find_header(rows: Sequence[Row], options: TableOptions) -> tuple[list[str], 
     edge = statistics.median_high(reach(rows[number]) for number in candidates)
     full = next(number for number in candidates if reach(rows[number]) >= edge)
     named = [number for number in candidates if id_position(rows[number], options) is not None]
-    # Below the first full row, `name` or `sample` is more likely an id than a heading: it counts only as a last resort.
-    later = [] if names.is_index(rows[full][0]) and all(rows[full][1:edge]) else named
-    top = max((number for number in named if number <= full), default=later[0] if later else full)
+    # Below the first full row, `name` or `sample` may be an id, so it counts as a heading only as a last resort.
+    row_names = names.is_index(rows[full][0]) and all(rows[full][1:edge]) and not _repeats(rows[full])
+    top = max((number for number in named if number <= full), default=named[0] if named and not row_names else full)
     if top - 1 in candidates and _repeats(rows[top]):
         return _join_levels(rows[top - 1], rows[top]), top + 1
-    if top in named and top + 1 in candidates and _repeats(rows[top + 1]):
-        position = id_position(rows[top], options) or 0
-        if not any(rows[top + 1][: position + 1]) and "" in rows[top][position : reach(rows[top + 1])]:
-            return _join_levels(rows[top], rows[top + 1]), top + 2
+    if top + 1 in candidates and _is_lower_level(rows[top], rows[top + 1], id_position(rows[top], options) or 0):
+        return _join_levels(rows[top], rows[top + 1]), top + 2
     return list(rows[top]), top + 1
+
+
+def _is_lower_level(upper: Row, lower: Row, ids: int) -> bool:
+    """A row with no id that repeats its headings, below a row whose headings span several columns."""
+    spans = _repeats(upper) or "" in upper[ids + 1 : reach(lower)]
+    return spans and _repeats(lower) and not any(lower[: ids + 1])
 
 
 def _repeats(row: Row) -> bool:
@@ -75,18 +79,13 @@ def build_table(
         if heading or pc.any(pc.not_equal(clean(cells), "")).as_py()
     ]
     table = Table(path, pa.table([cells for _, cells in named], [heading for heading, _ in named]), rows, options)
-    keep = np.ones(len(rows), bool)
-    keep[_rows_equal_to([""] * len(named), table)] = False
-    if len(named) > 1:
-        keep[_rows_equal_to(table.columns, table)] = False
+    if not named:
+        return table
+    keep, first = np.ones(len(rows), bool), clean(table.cells.column(0))
+    for unwanted in ([""] * len(named), table.columns)[: len(named)]:
+        positions = np.flatnonzero(pc.equal(first, unwanted[0]))
+        for expected, cells in zip(unwanted[1:], table.cells.columns[1:], strict=True):
+            if len(positions):
+                positions = positions[np.asarray(pc.equal(clean(cells.take(positions)), expected), bool)]
+        keep[positions] = False
     return table.keep(keep)
-
-
-def _rows_equal_to(row: Row, table: Table) -> np.ndarray:
-    positions = np.arange(len(table))
-    for expected, cells in zip(row, table.cells.columns, strict=True):
-        if not len(positions):
-            break
-        remaining = cells if len(positions) == len(table) else cells.take(positions)
-        positions = positions[pc.equal(clean(remaining), expected).to_numpy(zero_copy_only=False)]
-    return positions

@@ -18,8 +18,14 @@ START = ("start", "starttime", "begin", "onset")
 END = ("end", "endtime", "stop")
 GROUP = ("group",)
 
-# Columns beside a wide sheet's raters that are plainly not raters.
-BOOKKEEPING = (*GROUP, "session", "repeat", "retest", "path", "start", "end", "note", "notes", "comment", "comments")
+# In a manifest, `score` or `value` is more likely a measurement.
+MANIFEST_LABEL = ("label", "class", "category", "annotation")
+
+# Columns beside raters or features that are plainly neither.
+REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "path")
+BOOKKEEPING = (*GROUP, *REMARKS, "session", "repeat", "retest", "start", "end")
+# Names that row numbers go by as often as ids do.
+VAGUE_ITEM = ("id", "name")
 
 
 def name_key(name: str) -> str:

@@ -1,8 +1,9 @@
 """Rows under a header, with enough of their origin to name the place of a fault."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from torchcrowd.data.tabular.escaping import Column, unescape
 from torchcrowd.data.tabular.numbers import NOT_A_NUMBER, parse_numbers
 from torchcrowd.errors import InputError, listing
 
+_INVISIBLE = "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
+_SUMMARIES = ("total", "totals", "sum", "mean", "average")
 _BLANKS = pa.array(["", *NOT_A_NUMBER])
 
 
@@ -27,8 +30,8 @@ def clean(cells: Column) -> Column:
     if pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
         return cells
     distinct = pc.unique(cells)
-    composed = pa.array([unicodedata.normalize("NFC", cell) for cell in distinct.to_pylist()], pa.string())
-    return composed.take(pc.index_in(cells, distinct))
+    composed = [unicodedata.normalize("NFC", cell).strip(_INVISIBLE) for cell in distinct.to_pylist()]
+    return pa.array(composed, pa.string()).take(pc.index_in(cells, distinct))
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,18 @@ class Table:
             )
         return column
 
-    def data_columns(self, besides: Sequence[str | None]) -> list[str]:
+    @cached_property
+    def ids(self) -> pd.Series:
+        return self.text(self.item_column())
+
+    def refuse_summary_row(self) -> None:
+        last = self.ids.iloc[-1]
+        if last.casefold().rstrip(":") in _SUMMARIES and (self.ids == last).sum() == 1:
+            raise InputError(
+                f"{self.place(-1)}: '{last}' looks like a summary. Delete it or, if it is an item, move it up."
+            )
+
+    def data_columns(self, besides: Collection[str]) -> list[str]:
         """The columns other than `besides` and a leading index. Each must have a name."""
         columns = self.columns[1:] if names.is_index(self.columns[0]) else self.columns
         if "" in columns:
@@ -115,12 +129,15 @@ class Table:
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
             raise InputError(f"{self}: column {column} holds neither text nor numbers. Remove it.") from error
 
-    def filled(self, column: str, where: np.ndarray | bool = True) -> pd.Series:
-        """As `text`, for a column that may not have a blank in the rows `where`."""
+    def filled(self, column: str) -> pd.Series:
+        """As `text`, for a column that may not have a blank."""
         cells = self.text(column)
-        if len(blank := np.flatnonzero((cells == "").to_numpy() & where)):
-            raise InputError(f"{self.place(blank[0], column)}: the cell is blank. Fill it in, or delete the row.")
+        self.refuse_blanks(column, np.flatnonzero(cells == ""))
         return cells
+
+    def refuse_blanks(self, column: str, positions: np.ndarray) -> None:
+        if len(positions):
+            raise InputError(f"{self.place(positions[0], column)}: the cell is blank. Fill it in, or delete the row.")
 
     def unique_ids(self, column: str, remedy: str = "Keep one row for each.") -> pd.Index:
         ids = pd.Index(self.filled(column), name="item")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, SheetVisibleEnum
 
 from torchcrowd.data.options import TableOptions
 from torchcrowd.data.tabular.header import SAMPLE_ROWS, build_table, find_header, reach
@@ -16,20 +16,19 @@ from torchcrowd.data.text import read_bytes
 from torchcrowd.errors import InputError
 
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+MAX_CELLS = 20_000_000
 
 
 def read_workbook(path: Path, options: TableOptions, header: Sequence[str] | None) -> list[Table]:
     """One table for each visible sheet that is not empty."""
     try:
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(read_bytes(path)))
-        sheets = {
-            sheet.name: workbook.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
-            for sheet in workbook.sheets_metadata
-            if sheet.visible == SheetVisibleEnum.Visible
-        }
+        visible = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+        sheets = {name: _values(path, workbook.get_sheet_by_name(name, load_merged_cells=False)) for name in visible}
     except CalamineError as error:
         raise InputError(
-            f"{path}: not a readable workbook ({error}). Save it again without a password, or correct its suffix."
+            f"{path}: not a readable workbook ({error}). Save it again, with no password "
+            "and no stray cell far from the table, or correct its suffix."
         ) from error
     tables = []
     for name, values in sheets.items():
@@ -45,8 +44,20 @@ def read_workbook(path: Path, options: TableOptions, header: Sequence[str] | Non
     return tables
 
 
+def _values(path: Path, sheet: CalamineSheet) -> Sequence[Sequence[object]]:
+    rows, columns = (last + 1 for last in sheet.end or (0, 0))
+    if rows * columns > MAX_CELLS:
+        raise InputError(
+            f"{path}, sheet {sheet.name}: it spans {rows:,} rows and {columns:,} columns, and the limit is "
+            f"{MAX_CELLS:,} cells. Delete stray cells far from the table, or save it as CSV."
+        )
+    return sheet.to_python(skip_empty_area=False, preserve_errors=True)
+
+
 def _spell(value: object, options: TableOptions) -> str:
     """A workbook stores every number as a float, but the id 7 is not 7.0."""
+    if isinstance(value, CellError):
+        return value.value
     if not isinstance(value, float):
         return str(value)
     if value.is_integer():
