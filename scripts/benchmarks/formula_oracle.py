@@ -177,7 +177,7 @@ def period(v, low, high):
     curve = autocorrelation(v, longest + 2)
     left, middle, right = (curve[..., shortest + shift : longest + 1 + shift] for shift in (-1, 0, 1))
     heights = np.where((middle > left) & (middle >= right) & (middle > 0.05), middle, 0)
-    best = heights.argmax(-1)[..., None]
+    best = (heights >= 0.9 * heights.max(-1, keepdims=True)).argmax(-1)[..., None]
     a, b, c = (np.take_along_axis(side, best, -1)[..., 0] for side in (left, heights, right))
     lag = shortest + best[..., 0] + 0.5 * (a - c) / (a - 2 * b + c)
     return np.where(b > 0, 1 / (lag * v.step), 0), b

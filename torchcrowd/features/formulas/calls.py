@@ -20,6 +20,12 @@ def read_calls(clips: Sequence[Clip], rate: int) -> Iterator[tuple[int, Tensor]]
         yield position, _inside_box(torch.from_numpy(samples), clip, rate)
 
 
+def call_list(clips: Sequence[Clip], rate: int) -> list[Tensor]:
+    """Every call at once, in the order of `clips`."""
+    calls = dict(read_calls(clips, rate))
+    return [calls[position] for position in range(len(clips))]
+
+
 def _inside_box(samples: Tensor, clip: Clip, rate: int) -> Tensor:
     low, high = clip.low or 0.0, min(clip.high or rate, rate / 2)
     if low >= high:

@@ -94,7 +94,7 @@ def check(formula: Formula, rate: int) -> None:
         raise FormulaError(f"it gives {describe(shape)}, not one number. Wrap it in a reducer, such as Mean")
     if cost > MAX_COST:
         raise FormulaError(
-            f"it costs {cost:,.0f} operations per sample, and the limit is {MAX_COST:,}. Use fewer bands or less overlap"
+            f"it costs {cost:,.0f} operations per sample; the limit is {MAX_COST:,}. Use fewer bands or frames"
         )
 
 

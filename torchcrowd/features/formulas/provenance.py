@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from torchcrowd.data.audio import Clip, read_clips
 
@@ -22,13 +23,12 @@ class Provenance:
 
     @classmethod
     def of(cls, clips: Sequence[Clip], groups: Any = None) -> "Provenance":
-        digests = _clip_digests(clips), _recording_digests(clips), [] if groups is None else _group_digests(groups)
-        return cls(*(tuple(sorted(set(found))) for found in digests))
+        return cls(_unique(_clip_digests(clips)), _unique(_recording_digests(clips)), _unique(_group_digests(groups)))
 
     @classmethod
-    def of_waveforms(cls, waveforms: Sequence[np.ndarray], groups: Any = None) -> "Provenance":
-        names = [] if groups is None else _group_digests(groups)
-        return cls(tuple(sorted(set(map(_samples_digest, waveforms)))), (), tuple(sorted(set(names))))
+    def of_waveforms(cls, waveforms: Sequence[Tensor], groups: Any = None) -> "Provenance":
+        digests = [_samples_digest(waveform.cpu().numpy()) for waveform in waveforms]
+        return cls(_unique(digests), (), _unique(_group_digests(groups)))
 
     def covers(self, clips: Sequence[Clip], groups: Any = None) -> np.ndarray:
         """[clips] bool: the same samples, file content or group name as a searched clip, or a file or group shared
@@ -43,6 +43,10 @@ class Provenance:
             return seen
         names = np.array(_group_digests(groups))
         return np.isin(names, names[seen]) | np.isin(names, self.groups)
+
+
+def _unique(digests: list[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(digests)))
 
 
 def _digest(content: bytes) -> str:
@@ -68,4 +72,4 @@ def _recording_digests(clips: Sequence[Clip]) -> list[str]:
 
 
 def _group_digests(groups: Any) -> list[str]:
-    return [_digest(str(name).encode()) for name in groups]
+    return [] if groups is None else [_digest(str(name).encode()) for name in groups]

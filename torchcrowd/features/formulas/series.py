@@ -21,6 +21,7 @@ class Axis(NamedTuple):
 
     A ragged axis has a different length in each clip. Its `size` is then an upper bound that depends only on the clip's
     own length, so that transform sizes, and with them the results, do not depend on the rest of the batch.
+    An axis whose size follows from the clip's lists in `origin` how, so that equal axes are equally long in every clip.
     """
 
     kind: Kind
@@ -28,6 +29,11 @@ class Axis(NamedTuple):
     step: float = 1.0
     start: float = 0.0
     ragged: bool = False
+    origin: tuple[object, ...] = ()
+
+    def then(self, *step: object) -> tuple[object, ...]:
+        """The origin of an axis that is made from this one."""
+        return (*self.origin, step) if self.origin else ()
 
 
 Shape = tuple[Axis, ...]
@@ -40,7 +46,7 @@ def power_of_two(size: int) -> int:
 
 def signal_shape(samples: int, rate: int) -> Shape:
     """The type of `x`."""
-    return (Axis("time", power_of_two(samples), 1 / rate, ragged=True),)
+    return (Axis("time", power_of_two(samples), 1 / rate, ragged=True, origin=("x",)),)
 
 
 def describe(shape: Shape) -> str:

@@ -92,11 +92,11 @@ def bartlett(v: Series) -> Tensor:
     return v.values * (1 - _from_centre(v).abs())
 
 
-def _narrowed(shape: Shape, first: int, stop: int) -> Shape:
+def _narrowed(shape: Shape, first: int, stop: int, *crop: object) -> Shape:
     """A crop's type. Frequencies keep their positions; other axes count from 0 again."""
-    axis = shape[-1]
+    axis = shape[-1]._replace(origin=shape[-1].then(*crop))
     if axis.ragged:
-        return shape
+        return (*shape[:-1], axis)
     start = axis.start + first * axis.step if axis.kind == "frequency" else 0.0
     return (*shape[:-1], axis._replace(size=stop - first, start=start))
 
@@ -108,7 +108,7 @@ def _part_bounds(points: int, begin: float, end: float) -> tuple[int, int]:
 
 def _part_shape(shape: Shape, begin: float, end: float) -> Shape:
     require_ordered(begin, end)
-    return _narrowed(shape, *_part_bounds(shape[-1].size, begin, end))
+    return _narrowed(shape, *_part_bounds(shape[-1].size, begin, end), "part", begin, end)
 
 
 def _ragged_crop(v: Series, first: Tensor, stop: Tensor, width: int) -> tuple[Tensor, Extent]:
@@ -127,7 +127,8 @@ def part(v: Series, begin: float, end: float) -> Tensor | tuple[Tensor, Extent]:
 
 
 def _end_shape(shape: Shape, duration: float) -> Shape:
-    return _narrowed(shape, 0, min(shape[-1].size, points_in(duration, shape[-1])))
+    points = points_in(duration, shape[-1])
+    return _narrowed(shape, 0, min(shape[-1].size, points), "end", points)
 
 
 @operator("Head", "crop", seconds("duration"), on=TIME, rule=_end_shape)
@@ -154,7 +155,7 @@ def _band_bounds(axis: Axis, low: float, high: float) -> tuple[int, int]:
 
 def _band_shape(shape: Shape, low: float, high: float) -> Shape:
     require_ordered(low, high)
-    return _narrowed(shape, *_band_bounds(shape[-1], low, high))
+    return _narrowed(shape, *_band_bounds(shape[-1], low, high), "band", low, high)
 
 
 @operator("Band", "crop", hertz("low"), hertz("high"), on=FREQUENCY, rule=_band_shape)

@@ -17,7 +17,8 @@ def framed_shape(shape: Shape, size: int, overlap: float) -> Shape:
     if not 2 <= size <= MAX_FRAME:
         raise FormulaError(f"would make frames of {size} points; they must have 2 to {MAX_FRAME}")
     axis, hop = shape[-1], _hop(size, overlap)
-    frames = axis._replace(size=max(axis.size - size, 0) // hop + 1, step=axis.step * hop)
+    frame_count = max(axis.size - size, 0) // hop + 1
+    frames = axis._replace(size=frame_count, step=axis.step * hop, origin=axis.then("frames", size, hop))
     return (*shape[:-1], frames, Axis("time", size, axis.step))
 
 

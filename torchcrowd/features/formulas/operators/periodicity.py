@@ -12,6 +12,7 @@ from torchcrowd.features.formulas.series import Axis, Extent, FormulaError, Seri
 
 PERIODS_PER_FRAME = 3
 WEAKEST_PEAK = 0.05  # lower peaks are noise or rounding error, not a period
+NEARLY_HIGHEST = 0.9  # a multiple of the period may fall nearer a sample, and so peak a little higher
 
 _PITCH_RANGE = (hertz("low", default=75), hertz("high", default=600))  # Praat's defaults
 
@@ -41,14 +42,15 @@ def autocorrelation(v: Series, longest: float) -> Tensor:
 
 
 def _best_period(v: Series, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """Frequency and height of the highest autocorrelation peak in the range; both 0 where there is none."""
+    """Frequency and height of the autocorrelation peak that is taken for the period; both 0 where there is none."""
     shortest = points_in(1 / high, v.axis)
     longest = max(shortest, min(points_in(1 / low, v.axis), v.width))
     curve = _correlate(v, longest + 2)[..., shortest - 1 :]
     before, middle, after = curve[..., :-2], curve[..., 1:-1], curve[..., 2:]
     is_peak = (middle > before) & (middle >= after) & (middle > WEAKEST_PEAK)
-    height, index = torch.where(is_peak, middle, 0).max(-1, keepdim=True)
-    left, right = before.gather(-1, index), after.gather(-1, index)
+    heights = torch.where(is_peak, middle, 0)
+    index = (heights >= NEARLY_HIGHEST * heights.amax(-1, keepdim=True)).max(-1, keepdim=True).indices
+    left, height, right = (side.gather(-1, index) for side in (before, heights, after))
     lag = shortest + index + (left - right) / (2 * (left - 2 * height + right))  # vertex of the parabola
     return torch.where(height > 0, 1 / (lag * v.axis.step), 0)[..., 0], height[..., 0]
 
@@ -61,7 +63,7 @@ def _period_shape(shape: Shape, low: float, high: float) -> Shape:
 
 @operator("Pitch", "reducer", *_PITCH_RANGE, on=TIME, rule=_period_shape, cost=16)
 def pitch(v: Series, low: float, high: float) -> Tensor:
-    """Frequency of the highest autocorrelation peak between `low` and `high`; 0 if there is none."""
+    """Frequency of the first autocorrelation peak in the range that reaches 90% of the highest; 0 if there is none."""
     return _best_period(v, low, high)[0]
 
 

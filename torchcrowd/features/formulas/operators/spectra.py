@@ -31,8 +31,8 @@ _BANDS = count("bands", 2, 128, (4, 6, 8, 12, 16, 24, 32))
 
 
 def _spectrum_shape(shape: Shape) -> Shape:
-    size = power_of_two(shape[-1].size)
-    return (*shape[:-1], Axis("frequency", size // 2 + 1, 1 / (size * shape[-1].step)))
+    axis, size = shape[-1], power_of_two(shape[-1].size)
+    return (*shape[:-1], Axis("frequency", size // 2 + 1, 1 / (size * axis.step), origin=axis.then("fft")))
 
 
 @operator("Fft", "spectrum", on=TIME, rule=_spectrum_shape, cost=FFT_COST)

@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+import torch
+from benchmarks.formula_oracle import evaluate_by_clip
+
+from torchcrowd.evolve.formulas import simplify as rules
+from torchcrowd.evolve.formulas import units
+from torchcrowd.evolve.formulas.generation import PATTERNS, CallScale, Generator, operators_in
+from torchcrowd.evolve.formulas.simplify import simplify
+from torchcrowd.evolve.formulas.variation import Breeder
+from torchcrowd.features.formulas.evaluator import Evaluator
+from torchcrowd.features.formulas.language import Formula, analyse, check
+from torchcrowd.features.formulas.operators.catalogue import OPERATORS
+from torchcrowd.features.formulas.parser import parse
+
+
+def new_breeder(rate=16000, samples=600, seed=0, max_size=10):
+    return Breeder(Generator(CallScale(rate, samples, (rate / 8,)), np.random.default_rng(seed)), max_size, 60)
+
+
+def lineage(breeder, count):
+    formulas = [breeder.new() for _ in range(count)]
+    for _ in range(count):
+        formulas.append(breeder.mutate(breeder.pick(formulas)))
+        formulas.append(breeder.cross(breeder.pick(formulas), breeder.pick(formulas)))
+    return formulas
+
+
+def noise(*lengths):
+    return [np.random.default_rng(length).normal(0.02, 0.1, length) for length in lengths]
+
+
+@pytest.mark.parametrize(("rate", "samples"), [(16000, 600), (384000, 1152), (44100, 44100), (1000, 3)])
+def test_every_bred_formula_type_checks_parses_back_and_gives_one_value_per_clip(rate, samples):
+    formulas = lineage(new_breeder(rate, samples, seed=rate), 80)
+    for formula in formulas:
+        check(formula, rate)
+        assert parse(formula.text) == formula and formula.size <= 10 and analyse(formula, rate, samples).cost <= 60
+    signals = [torch.tensor(samples) for samples in noise(1, 3, 700, 1000)]
+    assert Evaluator(signals, rate)(formulas).shape == (240, 4)
+
+
+def test_bred_formulas_agree_batched_alone_and_in_numpy():
+    formulas, signals = lineage(new_breeder(seed=1), 60), noise(513, 700, 1024, 300)
+    tensors = list(map(torch.tensor, signals))
+    batched = Evaluator(tensors, 16000)(formulas).numpy()
+    alone = np.hstack([Evaluator([tensor], 16000)(formulas) for tensor in tensors])
+    # A few measure only rounding error, such as the sign of a centred signal's sum. The search discards those.
+    for other in (alone, evaluate_by_clip(formulas, signals, 16000)):
+        assert np.isclose(batched, other, rtol=1e-6, atol=1e-9, equal_nan=True).all(1).mean() > 0.95
+
+
+def test_the_search_can_reach_every_operator():
+    assert all(
+        operators_in(word) for pattern in PATTERNS for word in pattern.replace("?", "").replace("|", " ").split()
+    )
+    used = {node.operator.name for formula in lineage(new_breeder(), 600) for node in formula.walk() if node.operator}
+    assert used == set(OPERATORS)
+
+
+def test_tuning_changes_one_constant_and_crossover_takes_from_both_parents():
+    breeder, mother = new_breeder(), parse("Centroid(Band(Spectrum(x, 0.004), 1000, 4000))")
+    for _ in range(20):
+        pairs = list(zip(mother.walk(), breeder.tune(mother).walk(), strict=True))
+        assert all(old.operator is new.operator for old, new in pairs)
+        assert sum(a != b for old, new in pairs for a, b in zip(old.constants, new.constants, strict=True)) <= 1
+    assert len({breeder.tune(mother) for _ in range(20)}) > 5
+    children = {breeder.exchange(mother, parse("Max(Fft(Hann(x)))")).text for _ in range(40)}
+    assert {"Centroid(Fft(Hann(x)))", "Centroid(Band(Spectrum(Hann(x), 0.004), 1000, 4000))"} <= children
+
+
+@pytest.mark.parametrize(
+    ("long", "short"),
+    [
+        ("Sqrt(Abs(Iqr(x)))", "Sqrt(Iqr(x))"),
+        ("Centroid(Normalize(Abs(Fft(x))))", "Centroid(Fft(x))"),
+        ("Max(Sqrt(Square(Hann(x))))", "Max(Abs(Hann(x)))"),
+        ("Max(Mean(Transpose(Transpose(Split(x, 0.01)))))", "Max(Mean(Split(x, 0.01)))"),
+        ("Length(Hann(Db(x)))", "Length(x)"),
+        ("Mean(Abs(x))", "Mean(Abs(x))"),
+    ],
+)
+def test_simplification(long, short):
+    assert simplify(parse(long)).text == short
+
+
+def test_no_rewriting_rule_changes_a_value():
+    generator, signals = new_breeder().generator, list(map(torch.tensor, noise(600, 700)))
+    inners = [*rules.IGNORED_BY, *rules.NEVER_NEGATIVE, "Transpose", "Inverse", "Hann", "Envelope"]
+    pairs = [(OPERATORS[inner], outer) for inner in sorted(inners) for outer in OPERATORS.values() if outer.arity == 1]
+    changed = []
+    for base in map(parse, ["Split(x, 0.004)", "Db(Spectrogram(x, 0.004))"]):
+        for inner, outer in pairs:
+            formula = generator.wrap(generator.wrap(base, [inner]), [outer])
+            changed += [formula] * (simplify(formula) != formula)
+    assert len(changed) > 150
+    evaluator = Evaluator(signals, 16000)
+    for formula in changed:
+        while analyse(formula, 16000).shape:
+            formula = Formula(OPERATORS["Sum"], (Formula(OPERATORS["Tanh"], (formula,)),))
+        before, after = evaluator([formula, simplify(formula)])
+        torch.testing.assert_close(before, after, equal_nan=True, msg=formula.text)
+
+
+def test_rule_tables_name_real_operators():
+    tables = [rules.NEVER_NEGATIVE, rules.KEEPS_SIGN, *rules.IGNORED_BY.values()]
+    assert set().union(*tables, units.POSITIONS, units.FIXED_UNITS, units.OWN_UNITS) <= set(OPERATORS)
+
+
+def test_unlike_units_are_never_added():
+    assert units.unit_of(parse("Slope(Centroid(Spectrogram(x, 0.01)))"), 16000) == "Slope(Hz)"
+    assert units.adds_like_to_like(parse("Subtraction(SpectralCentroid(x), MaxPos(Fft(x)))"), 16000)
+    breeder, length, peak = new_breeder(), parse("Length(x)"), parse("MaxPos(Fft(x))")
+    joined = {child.operator.name for _ in range(200) if len((child := breeder.cross(length, peak)).inputs) == 2}
+    assert joined == {"Multiplication", "Division"}
+
+
+def test_a_limit_of_one_operator_is_kept():
+    assert {formula.size for formula in lineage(new_breeder(max_size=1), 10)} == {1}

@@ -1,0 +1,109 @@
+"""The parrot paper's protocol: a decision tree that is trained on a tenth of the calls and tested on the rest."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from sklearn.tree import DecisionTreeClassifier
+
+TRAIN_SHARE = 0.1
+REPEATS = 50
+FEATURE_COUNTS = (4, 5, 10, 20)
+
+
+@dataclass(frozen=True)
+class TreeScores:
+    """`confusions` is [repeats, true class, predicted class], over test calls only."""
+
+    confusions: np.ndarray
+
+    @property
+    def confusion(self) -> np.ndarray:
+        return self.confusions.mean(0)
+
+    @property
+    def accuracy(self) -> float:
+        return float(np.trace(self.confusion) / self.confusion.sum())
+
+    @property
+    def macro_f(self) -> np.ndarray:
+        """[repeats]: the mean F of the classes that have test calls."""
+        true, predicted = self.confusions.sum(2), self.confusions.sum(1)
+        f = 2 * self.confusions.diagonal(axis1=1, axis2=2) / np.maximum(true + predicted, 1)
+        return f.sum(1) / (true > 0).sum(1)
+
+    def by_class(self, classes: pd.Index) -> pd.DataFrame:
+        """Precision, recall and F of the mean confusion matrix; NaN where undefined."""
+        right, true, predicted = self.confusion.diagonal(), self.confusion.sum(1), self.confusion.sum(0)
+        with np.errstate(invalid="ignore"):
+            scores = {"precision": right / predicted, "recall": right / true, "f": 2 * right / (true + predicted)}
+        return pd.DataFrame({"class": classes, "test_calls": true, **scores})
+
+
+@dataclass(frozen=True)
+class ReadableTree:
+    """Rules as indented text, and their accuracy on the held-out calls (NaN if there are none)."""
+
+    text: str
+    accuracy: float
+
+
+def readable_tree(
+    features: pd.DataFrame, labels: np.ndarray, classes: pd.Index, held_out: np.ndarray, seed: int
+) -> ReadableTree:
+    """A tree with few more leaves than classes, grown on every call that is not `held_out`."""
+    values, known = features.to_numpy(), ~held_out
+    model = new_tree(seed, max_leaves=len(np.unique(labels[known])) * 4 // 3).fit(values[known], labels[known])
+    tree = model.tree_
+
+    def rules(node: int) -> list[str]:
+        if tree.children_left[node] < 0:
+            shares, calls = tree.value[node, 0], tree.n_node_samples[node]
+            return [f"{classes[model.classes_[shares.argmax()]]}  ({round(shares.max() * calls)} of {calls} calls)"]
+        below, above = ([f"    {line}" for line in rules(side[node])] for side in sides)
+        return [f"if {features.columns[tree.feature[node]]} <= {tree.threshold[node]:.5g}:", *below, "else:", *above]
+
+    sides = tree.children_left, tree.children_right
+    accuracy = model.score(values[held_out], labels[held_out]) if held_out.any() else np.nan
+    return ReadableTree("\n".join(rules(0)), accuracy)
+
+
+def new_tree(seed: int, max_leaves: int | None = None) -> DecisionTreeClassifier:
+    return DecisionTreeClassifier(criterion="entropy", max_leaf_nodes=max_leaves, random_state=seed)
+
+
+def training_counts(labels: np.ndarray, share: float, least: int = 1) -> np.ndarray:
+    """[classes]: `share` of each class, but at least `least` calls as long as that leaves as many to test on."""
+    sizes = np.bincount(labels)
+    return np.maximum(np.rint(share * sizes).astype(int), np.minimum(least, (sizes + 1) // 2))
+
+
+def first_of_each_class(labels: np.ndarray, order: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The rows of the first `counts[c]` calls of each class c, when the calls are taken in `order`."""
+    return np.concatenate([order[labels[order] == label][:count] for label, count in enumerate(counts)])
+
+
+def tree_protocol(
+    features: np.ndarray,
+    labels: np.ndarray,
+    classes: int,
+    *,
+    train_share: float = TRAIN_SHARE,
+    repeats: int = REPEATS,
+    seed: int = 0,
+) -> TreeScores:
+    """`features` is [calls, columns], `labels` [calls] of class positions. One seed gives every set the same splits."""
+    rng, counts = np.random.default_rng(seed), training_counts(labels, train_share)
+    confusions = []
+    for _ in range(repeats):
+        is_tested = np.ones(len(labels), dtype=bool)
+        is_tested[first_of_each_class(labels, rng.permutation(len(labels)), counts)] = False
+        confusions.append(one_tree(features, labels, classes, is_tested, int(rng.integers(2**31))).confusion)
+    return TreeScores(np.array(confusions))
+
+
+def one_tree(features: np.ndarray, labels: np.ndarray, classes: int, is_tested: np.ndarray, seed: int) -> TreeScores:
+    """A full tree, trained on every call that is not tested."""
+    tree, confusion = new_tree(seed).fit(features[~is_tested], labels[~is_tested]), np.zeros((classes, classes))
+    np.add.at(confusion, (labels[is_tested], tree.predict(features[is_tested])), 1)
+    return TreeScores(confusion[None])

@@ -1,0 +1,1 @@
+"""Genetic programming over the formula language."""

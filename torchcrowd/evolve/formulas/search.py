@@ -1,0 +1,171 @@
+"""The search: rounds of genetic programming, each looking for what the best few formulas so far lack."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median_low
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcrowd.errors import InputError
+from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS
+from torchcrowd.evolve.checkpoint import Checkpoint
+from torchcrowd.evolve.formulas.fitness import TreeFitness
+from torchcrowd.evolve.formulas.generation import CallScale, Generator
+from torchcrowd.evolve.formulas.options import FormulaSearchOptions
+from torchcrowd.evolve.formulas.pool import Pool
+from torchcrowd.evolve.formulas.selection import Selector
+from torchcrowd.evolve.formulas.variation import Breeder
+from torchcrowd.execution import Progress, no_progress
+from torchcrowd.features.formulas.evaluator import Evaluator
+from torchcrowd.features.formulas.language import Formula
+from torchcrowd.features.formulas.parser import parse
+
+TEAM = FEATURE_COUNTS[0]  # the first formulas are tuned as a set, since a reader may use no others
+EVOLUTION_SPLITS, QUICK_SPLITS, THOROUGH_SPLITS = 48, 24, 192
+ALONE_WEIGHT = 0.1  # once the tree is nearly right, a useless formula would otherwise outbreed a promising one
+WINNERS_EACH_ROUND, MOST_WINNERS, RESERVE_SIZE = 32, 320, 500
+EVOLVING_SHARE = 0.9  # of the time budget; the rest is for the final selection
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """`alone` and `together` are [formulas]: the fitness of each, and of it with all before it."""
+
+    formulas: list[Formula]
+    alone: np.ndarray
+    together: np.ndarray
+    evaluated: int
+    cut_short: bool
+
+
+class FormulaSearch:
+    """`signals` are 1-D float32 tensors on one device; `labels` is [calls] of class positions.
+
+    Between rounds it keeps the `team`, the `winners` of the rounds, and a `reserve` of formulas that are fit alone and
+    unlike each other. The places after the team's are filled from the last two.
+    """
+
+    def __init__(
+        self,
+        signals: Sequence[Tensor],
+        rate: int,
+        labels: np.ndarray,
+        groups: np.ndarray | None,
+        options: FormulaSearchOptions,
+        seed: int,
+    ) -> None:
+        self.signals, self.labels, self.groups, self.options, self.seed = signals, labels, groups, options, seed
+        self.evaluator = Evaluator(signals, rate)
+        self.scale = call_scale(self.evaluator, median_low(map(len, signals)))
+        self.team = self.winners = self.reserve = Pool.empty(len(signals))
+        self._precise = Evaluator([signal.double() for signal in signals], rate, cache_bytes=0)
+        self._verdicts: dict[Formula, bool] = {}
+        self.rounds_done, self.evaluated, self.seconds, self.cut_short = 0, 0, 0.0, False
+
+    def run(self, checkpoint: Path | None = None, progress: Progress = no_progress) -> SearchResult:
+        """Every round is saved to `checkpoint`, and an interrupted search resumes there with the same result."""
+        groups = None if self.groups is None else list(self.groups)
+        identity = asdict(self.options), self.seed, self.scale.rate, self.labels.tolist(), groups, *self.signals
+        saved = Checkpoint(checkpoint, *identity)
+        self._restore(saved.load())
+        self._started = time.monotonic() - self.seconds
+        while self.rounds_done < self.options.rounds:
+            if not (len(self.reserve) >= self.options.count and self._is_past(1)):
+                self._round(progress)
+            self.rounds_done, self.seconds = self.rounds_done + 1, time.monotonic() - self._started
+            saved.save(self._state())
+        return self._result(progress)
+
+    def measure(self, formulas: list[Formula], fitness: TreeFitness) -> Pool:
+        values = self.evaluator(formulas).cpu().numpy()
+        self.evaluated += len(formulas)
+        return Pool(formulas, values, fitness(values))
+
+    def is_sound(self, formula: Formula, values: np.ndarray) -> bool:
+        """Whether float64 gives the same values: if not, the formula measures rounding error."""
+        if formula not in self._verdicts:
+            precise, (low, high) = self._precise([formula])[0].cpu().numpy(), np.quantile(values, [0.02, 0.98])
+            agreeing = np.abs(precise - values) < 0.005 * (high - low)
+            self._verdicts[formula] = bool(agreeing.mean() >= 0.98 and np.isfinite(precise).all())
+        return self._verdicts[formula]
+
+    def _round(self, progress: Progress) -> None:
+        """Evolve a formula to join the team; once that is full, to replace each member in turn."""
+        rng, size = np.random.default_rng([self.seed, self.rounds_done]), min(TEAM, self.options.count)
+        members = range(len(self.team))
+        staying = [row for row in members if len(members) < size or row != self.rounds_done % size]
+        population = self._evolve(self.team.values[staying], rng, progress)
+        winners = self.winners + population[range(min(len(population), WINNERS_EACH_ROUND))]
+        self.winners = (winners[range(len(winners))[-MOST_WINNERS:]] + self.team).usable()
+        selector = self._selector(self.winners, rng)
+        chosen = selector.extend(self._team_rows(self.winners), min(len(self.team) + 1, size))
+        self.team = self.winners[selector.improve(chosen)]
+
+    def _evolve(self, chosen: np.ndarray, rng: np.random.Generator, progress: Progress) -> Pool:
+        """The last generation, fittest first, of formulas that add to the `chosen` values, [formulas, calls]."""
+        options, fitness = self.options, TreeFitness(self.labels, self.groups, EVOLUTION_SPLITS, rng)
+        breeder = Breeder(Generator(self.scale, rng), options.max_operators, options.max_cost)
+        population, merits = Pool.empty(len(self.signals)), np.zeros(0)
+        for generation in range(options.generations):
+            if generation and self._is_past((self.rounds_done + 1) / options.rounds):
+                break
+            children = self.measure(breeder.offspring(population.formulas, options.population), fitness)
+            reserve = self.reserve + children.usable()
+            self.reserve = reserve[reserve.survivors(reserve.alone - reserve.penalty, RESERVE_SIZE)]
+            if generation == options.generations * 2 // 3:  # any earlier, old winners would crowd out new ideas
+                children += self.winners
+            together = fitness(children.values, chosen) if len(chosen) else children.alone
+            population += children
+            merits = np.r_[merits, together + ALONE_WEIGHT * children.alone - children.penalty]
+            rows = population.survivors(merits, options.population)
+            population, merits = population[rows], merits[rows]
+            done = self.rounds_done * options.generations + generation + 1
+            progress("Evolving formulas", done, options.rounds * options.generations)
+        return population
+
+    def _result(self, progress: Progress) -> SearchResult:
+        pool, count = (self.winners + self.reserve).usable(), self.options.count
+        selector = self._selector(pool, np.random.default_rng([self.seed, self.options.rounds]))
+        team = selector.extend(self._team_rows(pool), min(TEAM, count))
+        chosen = selector.extend([], len(team), among=team)
+        if not chosen:
+            raise InputError("No formula has a finite value that varies over the calls. Check for silent recordings.")
+        for wanted in range(len(chosen) + 1, count + 1):
+            chosen = selector.extend(chosen, wanted)
+            progress("Choosing formulas", wanted, count)
+        values, fitness = pool.values[chosen], selector.thorough
+        together = np.concatenate([fitness(values[[row]], values[:row]) for row in range(len(chosen))])
+        return SearchResult(pool[chosen].formulas, fitness(values), together, self.evaluated, self.cut_short)
+
+    def _selector(self, pool: Pool, rng: np.random.Generator) -> Selector:
+        quick, thorough = (TreeFitness(self.labels, self.groups, n, rng) for n in (QUICK_SPLITS, THOROUGH_SPLITS))
+        return Selector(pool, quick, thorough, self.is_sound)
+
+    def _team_rows(self, pool: Pool) -> list[int]:
+        return [pool.formulas.index(formula) for formula in self.team.formulas]
+
+    def _is_past(self, share: float) -> bool:
+        """Whether this share of the time for evolution is spent; the caller then leaves work undone."""
+        is_past = time.monotonic() - self._started >= share * EVOLVING_SHARE * self.options.time_budget
+        self.cut_short |= is_past
+        return is_past
+
+    def _state(self) -> dict:
+        pools = [pool.export_state() for pool in (self.team, self.winners, self.reserve)]
+        return {"pools": pools, "counters": [self.rounds_done, self.evaluated, self.seconds, self.cut_short]}
+
+    def _restore(self, state: dict | None) -> None:
+        if state is not None:
+            self.team, self.winners, self.reserve = map(Pool.from_state, state["pools"])
+            self.rounds_done, self.evaluated, self.seconds, self.cut_short = state["counters"]
+
+
+def call_scale(evaluator: Evaluator, samples: int) -> CallScale:
+    shares = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98)
+    rolloffs = evaluator([parse(f"Rolloff(Fft(x), {share})") for share in shares]).cpu()
+    frequencies = rolloffs.nanquantile(torch.tensor([0.1, 0.5, 0.9]), dim=1).flatten().tolist()
+    return CallScale(evaluator.rate, samples, tuple(frequency for frequency in frequencies if frequency > 0))

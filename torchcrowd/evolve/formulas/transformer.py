@@ -1,0 +1,145 @@
+"""The formula search as a scikit-learn transformer."""
+
+from dataclasses import fields
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from torchcrowd.data.audio import Clip, probe
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.devices import Device, resolve_device
+from torchcrowd.errors import InputError, listing
+from torchcrowd.evolve.formulas.options import FormulaSearchOptions
+from torchcrowd.evolve.formulas.search import FormulaSearch
+from torchcrowd.evolve.formulas.units import unit_of
+from torchcrowd.execution import Progress, no_progress
+from torchcrowd.features.formulas.calls import call_list
+from torchcrowd.features.formulas.formula_set import MAX_RATE, FormulaSet
+from torchcrowd.features.formulas.provenance import Provenance
+from torchcrowd.models.consensus import fit_consensus
+
+_DEFAULTS = FormulaSearchOptions()
+
+
+class FormulaEvolver(TransformerMixin, BaseEstimator):
+    """Evolves `count` formulas that separate the classes, and turns calls into their values.
+
+    `X` lists the calls: paths, `Clip`s, or mono waveforms of any lengths. Waveforms need their `rate`; recordings are
+    resampled to it, and it defaults to their lowest. `y` is plain labels, an items x raters array or `Ratings`.
+    The other parameters are described in `FormulaSearchOptions`. With a `checkpoint` file, an interrupted `fit` goes on
+    from its last round.
+
+    After `fit`: `formulas_` is the `FormulaSet`. `scores_` has a row per formula, with its `unit` and its fitness
+    `alone` and `together` with those before it; the search maximised these, so they are optimistic. `evaluations_`
+    counts the formulas tried, and `cut_short_` says whether the time budget stopped the search.
+    """
+
+    def __init__(
+        self,
+        count: int = _DEFAULTS.count,
+        *,
+        rate: int | None = None,
+        rounds: int = _DEFAULTS.rounds,
+        generations: int = _DEFAULTS.generations,
+        population: int = _DEFAULTS.population,
+        max_operators: int = _DEFAULTS.max_operators,
+        max_cost: float = _DEFAULTS.max_cost,
+        calls_per_class: int = _DEFAULTS.calls_per_class,
+        time_budget: float = _DEFAULTS.time_budget,
+        checkpoint: str | Path | None = None,
+        device: Device = "auto",
+        random_state: int | None = 0,
+    ) -> None:
+        self.count, self.rate, self.rounds, self.generations = count, rate, rounds, generations
+        self.population, self.max_operators, self.max_cost = population, max_operators, max_cost
+        self.calls_per_class, self.time_budget = calls_per_class, time_budget
+        self.checkpoint, self.device, self.random_state = checkpoint, device, random_state
+
+    def fit(self, X: Any, y: Any, groups: Any = None, *, progress: Progress = no_progress) -> Self:
+        """Fitness is tested on calls of other `groups` than those trained on."""
+        options = FormulaSearchOptions(**{one.name: getattr(self, one.name) for one in fields(FormulaSearchOptions)})
+        (clips, waveforms), labels, device = _split_input(X), call_types(Ratings.coerce(y)), resolve_device(self.device)
+        if len(labels) != len(X) or (groups is not None and len(groups) != len(X)):
+            raise InputError(f"There are {len(X)} calls. Give one row of y, and one group if any, for each.")
+        rate = self._rate(clips)
+        rng = np.random.default_rng(self.random_state)
+        rows = _searched_rows(labels, options.calls_per_class, rng)
+        signals = call_list([clips[row] for row in rows], rate) if clips else [waveforms[row] for row in rows]
+        search = FormulaSearch(
+            [signal.to(device, torch.float32) for signal in signals],
+            rate,
+            np.unique(labels[rows], return_inverse=True)[1],
+            None if groups is None else np.asarray(groups)[rows],
+            options,
+            seed=int(rng.integers(2**31)),
+        )
+        found = search.run(None if self.checkpoint is None else Path(self.checkpoint), progress)
+        seen = Provenance.of(clips, groups) if clips else Provenance.of_waveforms(waveforms, groups)
+        self.formulas_ = FormulaSet(tuple(found.formulas), rate, seen)
+        units = [unit_of(formula, rate) for formula in found.formulas]
+        self.scores_ = pd.DataFrame({"name": self.formulas_.names, "formula": self.formulas_.texts, "unit": units})
+        self.scores_ = self.scores_.assign(alone=found.alone, together=found.together)
+        self.evaluations_, self.cut_short_ = found.evaluated, found.cut_short
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """[calls, formulas], best formula first; NaN where a value is undefined."""
+        check_is_fitted(self)
+        clips, waveforms = _split_input(X)
+        if clips:
+            return self.formulas_.evaluate(clips, device=self.device).to_numpy()
+        return self.formulas_.apply(waveforms, device=self.device)
+
+    def fit_transform(self, X: Any, y: Any = None, groups: Any = None, **parameters: Any) -> np.ndarray:
+        return self.fit(X, y, groups, **parameters).transform(X)
+
+    def get_feature_names_out(self, input_features: None = None) -> np.ndarray:
+        check_is_fitted(self)
+        return np.array(self.formulas_.names, dtype=object)
+
+    def _rate(self, clips: list[Clip]) -> int:
+        if self.rate is None and not clips:
+            raise InputError("Waveforms need their sample rate. Pass rate= to FormulaEvolver.")
+        rate = min(probe(path).rate for path in {clip.path for clip in clips}) if self.rate is None else self.rate
+        if not 100 <= rate <= MAX_RATE:
+            raise InputError(f"--rate {rate} is out of range. Pass a rate in Hz from 100 to {MAX_RATE:,}.")
+        return int(rate)
+
+
+def call_types(ratings: Ratings) -> np.ndarray:
+    """[items]: the raters' consensus as a class position; -1 for an item that nobody rated."""
+    if ratings.classes is None:
+        raise InputError("Formulas are evolved to separate classes, but the labels are continuous. Set --scale.")
+    beliefs = fit_consensus(ratings, calibrate=False)[1].probabilities
+    assert beliefs is not None
+    return np.where(ratings.totals().cpu().numpy() > 0, beliefs.argmax(1), -1)
+
+
+def _searched_rows(labels: np.ndarray, calls_per_class: int, rng: np.random.Generator) -> np.ndarray:
+    members = [rng.permutation(np.flatnonzero(labels == label)) for label in range(labels.max() + 1)]
+    if sum(len(rows) >= 2 for rows in members) < 2:
+        raise InputError("The search needs two classes with at least two calls each. Label more calls.")
+    return np.sort(np.concatenate([rows[:calls_per_class] for rows in members]))
+
+
+def _split_input(X: Any) -> tuple[list[Clip], list[Tensor]]:
+    """The calls as clips or as waveforms; the other list is empty."""
+    calls = [] if isinstance(X, str | PathLike | pd.DataFrame) else list(X)
+    are_files = [isinstance(call, Clip | str | PathLike) for call in calls]
+    if not calls or any(are_files) != all(are_files):
+        raise InputError("X must be a list of calls: either paths and Clips, or waveforms.")
+    if all(are_files):
+        return [call if isinstance(call, Clip) else Clip(str(call), Path(call)) for call in calls], []
+    waveforms = [call.detach() if isinstance(call, Tensor) else torch.tensor(np.array(call)) for call in calls]
+    if bad := [
+        row for row, wave in enumerate(waveforms) if wave.ndim != 1 or not len(wave) or not wave.isfinite().all()
+    ]:
+        raise InputError(f"The waveforms in rows {listing(bad)} of X are empty, not mono or not finite. Correct them.")
+    return [], waveforms

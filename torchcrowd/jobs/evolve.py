@@ -1,0 +1,156 @@
+"""`torchcrowd evolve`: labelled calls to readable formulas, scored on calls that the search never saw."""
+
+from dataclasses import asdict, fields
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.data.audio import Clip
+from torchcrowd.data.dataset import load_dataset
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.tables import write_table
+from torchcrowd.errors import InputError, listing
+from torchcrowd.evaluation.folds import assign_folds, group_count
+from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, TreeScores, one_tree, readable_tree, tree_protocol
+from torchcrowd.evolve.formulas.baseline import mfcc_statistics
+from torchcrowd.evolve.formulas.options import FormulaSearchOptions
+from torchcrowd.evolve.formulas.transformer import FormulaEvolver, call_types
+from torchcrowd.features.formulas.calls import call_list
+from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.schema.evolve import EvolveConfig
+from torchcrowd.options import subset
+from torchcrowd.report.formulas import formula_section, score_sections, score_table, tree_section
+
+FEW_TRAINING_CALLS = 3  # of each type
+
+
+def run(config: EvolveConfig, context: Context) -> Outcome:
+    clips, ratings, groups = _read_calls(config, context)
+    labels, classes = call_types(ratings), ratings.classes
+    assert classes is not None
+    held_out = _hold_out(ratings, labels, groups, config)
+    context.say(f"The search gets {(~held_out).sum():,} calls; {held_out.sum():,} are kept out to score its formulas.")
+
+    evolver = FormulaEvolver(
+        **asdict(subset(config, FormulaSearchOptions)),
+        rate=config.rate,
+        checkpoint=context.scratch / "search.safetensors",
+        device=context.device,
+        random_state=config.seed,
+    )
+    searched = np.flatnonzero(~held_out)
+    searched_groups = None if groups is None else groups[searched]
+    evolver.fit([clips[row] for row in searched], ratings[searched], searched_groups, progress=context.progress)
+    formulas = evolver.formulas_
+    _tell_of_search(evolver, config, context)
+    formulas.write(context.folder / "formulas.json")
+
+    values = formulas.evaluate(clips, device=context.device, progress=context.progress, warn=context.warn)
+    calls = pd.DataFrame({"label": classes[labels], "held_out": held_out}, index=values.index)
+    write_table(calls.join(values), context.folder / "calls.csv")
+    tree = readable_tree(values.iloc[:, : FEATURE_COUNTS[0]], labels, classes, held_out, config.seed)
+    (context.folder / "tree.txt").write_text(tree.text + "\n", encoding="utf-8")
+
+    sets = _feature_sets(values.to_numpy(), clips, formulas.rate, context) if held_out.any() else {}
+    protocol = partial(tree_protocol, train_share=config.train_share, repeats=config.repeats, seed=config.seed)
+    scores = {name: protocol(columns[held_out], labels[held_out], len(classes)) for name, columns in sets.items()}
+    fuller = {name: one_tree(columns, labels, len(classes), held_out, config.seed) for name, columns in sets.items()}
+    if sets and (each := config.train_share * held_out.sum() / len(set(labels[held_out]))) < FEW_TRAINING_CALLS:
+        context.say(f"The paper's trees get only about {max(1, round(each))} of each call type, so they score low.")
+    shown = held_out if held_out.any() else ~held_out
+    return Outcome(
+        title=f"{len(formulas)} formulas for {len(classes)} call types",
+        metrics=_metrics(evolver, scores, fuller, classes, held_out) | {"tree_accuracy": tree.accuracy},
+        sections=[
+            *score_sections(scores, fuller, classes, config.train_share),
+            tree_section(tree, evolver.scores_),
+            formula_section(evolver.scores_, values[shown], labels[shown], classes, are_held_out=bool(held_out.any())),
+        ],
+        summary=score_table(scores, fuller) if scores else evolver.scores_[["name", "formula"]],
+        headline={f"macro-F, {name}": score.macro_f.mean() for name, score in scores.items()},
+    )
+
+
+def _read_calls(config: EvolveConfig, context: Context) -> tuple[list[Clip], Ratings, np.ndarray | None]:
+    if config.audio is None:
+        raise InputError("There are no calls. Pass --audio: a manifest, a Raven table, or a folder with --labels.")
+    shared = {one.name: getattr(config, one.name) for one in fields(DatasetOptions) if hasattr(config, one.name)}
+    dataset = load_dataset(DatasetOptions(**shared), labelled=True)
+    if len(dataset.traits) > 1:
+        raise InputError(f"evolve separates the classes of one trait, not {listing(dataset.traits)}. Run it on each.")
+    for note in dataset.notes:
+        context.say(note)
+    assert dataset.clips is not None
+    (ratings,), groups = dataset.traits.values(), dataset.groups
+    if boxed := sum(clip.low is not None or clip.high is not None for clip in dataset.clips):
+        context.say(f"{boxed:,} calls are filtered to their selection's frequency box.")
+    if groups is not None and group_count(ratings, groups) == 1:
+        context.warn("All calls are in one group, so the scores do not show how the formulas do on another.")
+        groups = None
+    return dataset.clips, ratings, groups
+
+
+def _hold_out(ratings: Ratings, labels: np.ndarray, groups: np.ndarray | None, config: EvolveConfig) -> np.ndarray:
+    """[calls] bool: the first fold that leaves the search every class, and has two to train and test a tree on."""
+    if not config.holdout:
+        return np.zeros(len(labels), dtype=bool)
+    count = min(round(1 / config.holdout), group_count(ratings, groups))
+    folds = assign_folds(ratings, count, groups, config.seed)
+    for fold in range(count):
+        held_out = folds == fold
+        if np.isin(labels, labels[~held_out]).all() and (np.bincount(labels[held_out]) >= 2).sum() >= 2:
+            return held_out
+    raise InputError(
+        f"{config.labels or config.audio}: no groups can be kept out that hold two calls of two types, and leave the "
+        "search every type. Label more calls, choose another --group (or none), or pass --holdout 0 for no score."
+    )
+
+
+def _tell_of_search(evolver: FormulaEvolver, config: EvolveConfig, context: Context) -> None:
+    context.say(f"{evolver.evaluations_:,} formulas were tried, at {evolver.formulas_.rate} Hz.")
+    if evolver.cut_short_:
+        context.warn(
+            f"The search was cut short to fit --time_budget {config.time_budget:g}, so the same seed may give other "
+            "formulas. Raise it, or lower --rate or --calls_per_class."
+        )
+    if len(evolver.formulas_) < config.count:
+        context.warn(f"Only {len(evolver.formulas_)} usable formulas were found. Raise --rounds or --population.")
+
+
+def _feature_sets(values: np.ndarray, clips: list[Clip], rate: int, context: Context) -> dict[str, np.ndarray]:
+    """The first 4, 5, 10 and 20 formulas, all of them, and then the baseline."""
+    counts = [*(count for count in FEATURE_COUNTS if count < values.shape[1]), values.shape[1]]
+    sets = {f"{count} formula{'s' * (count > 1)}": values[:, :count] for count in counts}
+    return sets | {"20 MFCC statistics": mfcc_statistics(call_list(clips, rate), rate, context.device)}
+
+
+def _metrics(
+    evolver: FormulaEvolver,
+    scores: dict[str, TreeScores],
+    fuller: dict[str, TreeScores],
+    classes: pd.Index,
+    held_out: np.ndarray,
+) -> dict:
+    protocol = {
+        name: {
+            "macro_f": score.macro_f.mean(),
+            "macro_f_sd": score.macro_f.std(),
+            "accuracy": score.accuracy,
+            "macro_f_trained_on_searched": fuller[name].macro_f[0],
+            "by_class": score.by_class(classes).to_dict("records"),
+            "confusion": {"rows": "labelled", "columns": "predicted", "mean_calls": score.confusion},
+        }
+        for name, score in scores.items()
+    }
+    return {
+        "rate": evolver.formulas_.rate,
+        "classes": classes.tolist(),
+        "search_calls": (~held_out).sum(),
+        "held_out_calls": held_out.sum(),
+        "evaluations": evolver.evaluations_,
+        "cut_short": evolver.cut_short_,
+        "formulas": evolver.scores_.to_dict("records"),
+        "held_out": protocol,
+    }

@@ -1,0 +1,79 @@
+"""The report of `evolve`: held-out scores, the tree, and each formula's distribution."""
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, ReadableTree, TreeScores
+from torchcrowd.report.page import Block, Card, Heatmap, Picture, Preformatted, Section, Table
+from torchcrowd.report.plots import literal, new_figure
+
+MOST_PLOTTED_CLASSES = 40
+INK = "#2f6fb0"
+
+
+def score_table(scores: dict[str, TreeScores], fuller: dict[str, TreeScores]) -> pd.DataFrame:
+    """`scores` are the paper's protocol; `fuller` are of one tree that is trained on all the searched calls."""
+    rows = [(name, score.macro_f.mean(), score.macro_f.std(), score.accuracy) for name, score in scores.items()]
+    table = pd.DataFrame(rows, columns=["features", "macro-F", "SD over trees", "accuracy"])
+    return table.assign(**{"macro-F, trained on searched calls": [fuller[name].macro_f[0] for name in scores]})
+
+
+def score_sections(
+    scores: dict[str, TreeScores], fuller: dict[str, TreeScores], classes: pd.Index, train_share: float
+) -> list[Section]:
+    """`scores` ends with the largest set of formulas, then the baseline."""
+    if not scores:
+        return []
+    first = next(iter(scores.values()))
+    method = (
+        f"The search saw none of these calls. Each of {len(first.confusions)} decision trees is trained on "
+        f"{train_share:.0%} of them (at least one of each type) and tested on the other {first.confusion.sum():.0f}. "
+        "The last column is for one tree that is trained on the searched calls and tested on all of these."
+    )
+    cards = [_score_card(name, scores[name], classes) for name in dict.fromkeys([next(iter(scores)), *[*scores][-2:]])]
+    return [Section("Held-out scores", [method, Table(score_table(scores, fuller))]), Section("By call type", cards)]
+
+
+def tree_section(tree: ReadableTree, formulas: pd.DataFrame) -> Section:
+    scored = "" if np.isnan(tree.accuracy) else f" It names {tree.accuracy:.1%} of the held-out calls correctly."
+    legend = Table(formulas.head(FEATURE_COUNTS[0])[["name", "formula", "unit"]])
+    return Section("Tree", [f"Grown on the calls that the search had.{scored}", legend, Preformatted(tree.text)])
+
+
+def formula_section(
+    formulas: pd.DataFrame, values: pd.DataFrame, labels: np.ndarray, classes: pd.Index, *, are_held_out: bool
+) -> Section:
+    """`formulas` is `FormulaEvolver.scores_`; `values` and `labels` are those of the calls to plot."""
+    method = (
+        "Fitness is a small tree's macro-F on the searched calls, with the formula alone and together with those above "
+        "it. The search maximised it, so it is optimistic. The plots show the "
+        f"{'held-out' if are_held_out else 'searched'} calls, with each type's quartiles and median."
+    )
+    blocks: list[Block] = [method, Table(formulas)]
+    for name, text, unit in formulas[["name", "formula", "unit"]].itertuples(index=False):
+        blocks.append(_distribution(values[name].to_numpy(), labels, classes, f"{name}: {text}", unit))
+    return Section("Formulas", blocks)
+
+
+def _score_card(name: str, score: TreeScores, classes: pd.Index) -> Card:
+    blocks: list[Block] = [Table(score.by_class(classes).rename(columns={"test_calls": "test calls", "f": "F"}))]
+    if len(classes) <= MOST_PLOTTED_CLASSES:
+        confusion = pd.DataFrame(score.confusion, index=classes, columns=classes)
+        blocks += ["Test calls, averaged over the trees:", Heatmap(confusion, rows="labelled", columns="predicted")]
+    return Card(name, blocks)
+
+
+def _distribution(values: np.ndarray, labels: np.ndarray, classes: pd.Index, caption: str, unit: str) -> Picture:
+    defined = np.isfinite(values)
+    sizes = np.bincount(labels[defined], minlength=len(classes))
+    shown = np.sort(np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), MOST_PLOTTED_CLASSES)])
+    figure, axes = new_figure(4.2, 0.9 + 0.2 * len(shown))
+    for row, label in enumerate(shown):
+        own = values[defined & (labels == label)]
+        low, middle, high = np.percentile(own, [25, 50, 75])
+        axes.plot(own, row + np.linspace(-0.25, 0.25, len(own)), ".", color=INK, alpha=0.35, markersize=4)
+        axes.plot([low, middle, high], [row] * 3, "-|", color="black", linewidth=1)
+    axes.set_yticks(range(len(shown)), [literal(classes[label]) for label in shown])
+    axes.invert_yaxis()
+    axes.set_xlabel(unit, fontsize=8)
+    return Picture(figure, caption)
