@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.io.wavfile
 
@@ -199,6 +200,16 @@ def test_labels_and_groups_never_pass_for_features(column, separate, save):
 def test_a_bad_feature_table_is_refused(content, message, save):
     with pytest.raises(InputError, match=f"features.csv.*{message}"):
         load(False, features=save(content, "features.csv"))
+
+
+def test_only_the_named_features_are_read_from_a_file_or_a_frame(save):
+    frame = pd.DataFrame({"G": [1.0, np.nan], "room": ["x", 2], 0: [3, 4]}, index=["007", "b"])
+    for source, given in ((DatasetOptions(), frame), (DatasetOptions(features=save(frame.to_csv())), None)):
+        features = load_dataset(source, labelled=False, frame=given, columns=["0", "g"]).features
+        assert (list(features.index), list(features.columns)) == (["007", "b"], ["0", "g"])
+        np.testing.assert_array_equal(features, [[3, 1], [4, np.nan]])
+        with pytest.raises(InputError, match=r"lacks 1 columns .*\(h\)"):
+            load_dataset(source, labelled=False, frame=given, columns=["0", "h"])
 
 
 def test_clips_of_one_recording_share_its_ratings_group_and_answer(save, record, tmp_path):

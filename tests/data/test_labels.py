@@ -179,6 +179,7 @@ def test_the_notes_say_what_was_inferred(save):
         ("item,sad,happy\na,3,0\nb,0,4\nc,1,2\n", {}, "--layout counts"),
         ("item,sad,happy\na,3,0\nb,0.5,4\n", {"layout": "counts"}, "row 3, column sad: 0.5 is not a number of votes"),
         (plain("mild", "Mild", "bad"), {}, "row 3, column label: 'Mild' differs.*--merge.*--classes"),
+        (plain("very mild", "very  mild."), {}, "differs from 'very mild'"),
         (plain(1, 2, "2o"), {}, "row 4, column label: '2o' is not a number.*--missing"),
         (plain(1, 2, "None"), {}, "'None' is not a number"),
         (plain("a", "b"), {"scale": "continuous"}, "'a' is not a number"),

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import AudioInfo, Clip
-from torchcrowd.data.feature_table import read_features
+from torchcrowd.data.feature_table import find_features, read_features, table_of_frame
 from torchcrowd.data.groups import find_groups
 from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.labelling.layouts import RatingColumn
@@ -37,15 +37,27 @@ class Dataset:
     notes: list[str]
 
 
-def load_dataset(options: DatasetOptions, *, labelled: bool) -> Dataset:
-    """The items are the rated ones, under the labels' ids; without labels, the recordings or else the feature rows."""
-    if options.audio is None and options.features is None:
+def load_dataset(
+    options: DatasetOptions, *, labelled: bool, frame: pd.DataFrame | None = None, columns: list[str] | None = None
+) -> Dataset:
+    """The items are the rated ones, under the labels' ids; without labels, the recordings or else the feature rows.
+
+    `frame` stands in for the feature file. If `columns` is given, only those features are read, and all must exist.
+    """
+    sheet = None
+    if frame is not None:
+        sheet = table_of_frame(frame, options)
+        options = replace(options, features=sheet.path)
+    elif options.features is not None:
+        sheet = open_table(options.features, options)
+    if options.audio is None and sheet is None:
         raise InputError("There is no input. Pass --audio, --features or both.")
     manifest = None if options.audio is None else read_manifest(options.audio, options)
-    sheet = None if options.features is None else open_table(options.features, options)
     labels, rated = _read_labels(manifest, sheet, options) if labelled else (None, [])
     notes = list(labels.notes) if labels else []
-    features = None if sheet is None else _read_features(sheet, rated, options, notes)
+    features = None
+    if sheet is not None:
+        features = read_features(sheet, _feature_columns(sheet, rated, options, notes) if columns is None else columns)
     offered = {"recording": manifest and manifest.items, "features": None if features is None else features.index}
     rows = _join(labels, {kind: ids for kind, ids in offered.items() if ids is not None}, options, notes)
 
@@ -86,7 +98,7 @@ def _read_labels(
     if options.labels is not None:
         return labels_from_tables(rating_tables(options.labels, options), options.labels, options)
     wanted = options.traits or ([options.label_column] if options.label_column else names.MANIFEST_LABEL)
-    for table in (manifest and manifest.source, sheet):
+    for table in (manifest.source if manifest else None, sheet):
         if table is not None and (column := table.find(wanted)) is not None:
             named = options if options.traits else replace(options, label_column=column)
             return labels_from_tables([table], table.path, named)
@@ -96,13 +108,13 @@ def _read_labels(
     )
 
 
-def _read_features(sheet: Table, rated: list[RatingColumn], options: DatasetOptions, notes: list[str]) -> pd.DataFrame:
+def _feature_columns(sheet: Table, rated: list[RatingColumn], options: DatasetOptions, notes: list[str]) -> list[str]:
     besides = [name for name in (options.group, options.label_column, *(options.traits or [])) if name]
     besides += [source.column for source in rated if source.table.path.resolve() == sheet.path.resolve()]
-    features, left_out = read_features(sheet, besides)
+    columns, left_out = find_features(sheet, besides)
     if left_out:
         notes.append(f"{sheet}: not used as features: {listing(left_out)}.")
-    return features
+    return columns
 
 
 def _join(
@@ -110,7 +122,7 @@ def _join(
 ) -> pd.DataFrame:
     """For each item that every input has, its row in each."""
     items = labels.items if labels else next(iter(offered.values()))
-    owner, rated = (options.labels or options.audio, "rated ") if labels else (options.audio, "")
+    owner, rated = (options.labels or options.audio or options.features, "rated ") if labels else (options.audio, "")
     rows = pd.DataFrame(index=items)
     for kind, ids in offered.items():
         source = options.audio if kind == "recording" else options.features

@@ -1,26 +1,50 @@
 """Tables of ready-made features."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import pandas as pd
 
+from torchcrowd.data.options import TableOptions
 from torchcrowd.data.tabular import names
 from torchcrowd.data.tabular.table import Table
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, listing
 
 # The answer must never pass for a feature, even when it is a number.
 _NOT_FEATURES = ("label", "class", "gold", "truth", "annotator", *names.GROUP, *names.REMARKS)
 
 
-def read_features(table: Table, besides: Sequence[str] = ()) -> tuple[pd.DataFrame, list[str]]:
-    """float64 features indexed by item, NaN where blank; and the columns left out, `besides` among them."""
+def table_of_frame(frame: pd.DataFrame, options: TableOptions) -> Table:
+    """A DataFrame as if it were a file. Its ids are in an `item` column, or else in its index."""
+    frame = frame.rename(columns=str)
+    if frame.empty or frame.columns.has_duplicates:
+        raise InputError("The DataFrame of features is empty, or two of its columns have one name.")
+    if not {"item", options.item_column} & set(frame.columns):
+        frame = frame.assign(item=frame.index.to_flat_index())
+    text = frame.select_dtypes(exclude=["number", "bool"]).columns
+    return Table.from_frame(frame.astype(dict.fromkeys(text, "str")), Path("the DataFrame"), options)
+
+
+def find_features(table: Table, besides: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The columns that are features, and those left out as labels, groups, remarks or `besides`."""
     item = table.item_column()
-    ids = table.unique_ids(item)
-    table.refuse_summary_row()
     excluded = {names.name_key(name) for name in (*_NOT_FEATURES, *besides)}
     columns = table.data_columns([item])
     left_out = [column for column in columns if names.name_key(column) in excluded]
-    columns = [column for column in columns if column not in left_out]
-    if not columns:
+    if len(left_out) == len(columns):
         raise InputError(f"{table}: there is no feature column beside {item}. Check the file and its separator.")
-    return pd.DataFrame(table.numbers(columns), ids, columns, copy=False), left_out
+    return [column for column in columns if column not in left_out], left_out
+
+
+def read_features(table: Table, columns: list[str]) -> pd.DataFrame:
+    """float64 features indexed by item, NaN where blank."""
+    present = set(table.columns)
+    found = [column if column in present else table.find([column], besides=columns) for column in columns]
+    if absent := [column for column, match in zip(columns, found, strict=True) if match is None]:
+        raise InputError(
+            f"{table}: it lacks {len(absent):,} columns that the model was trained on ({listing(absent)}). "
+            "Add them, in any order."
+        )
+    ids = table.unique_ids(table.item_column())
+    table.refuse_summary_row()
+    return pd.DataFrame(table.numbers([column for column in found if column]), ids, columns, copy=False)

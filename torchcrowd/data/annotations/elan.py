@@ -23,7 +23,8 @@ def read_elan(path: Path, options: AudioOptions) -> list[Span]:
         document = Eaf(path, suppress_version_warning=True)
         times = _annotation_times(document)
         # A project with a film and its sound links both; the sound is what we analyse.
-        linked = min(document.media_descriptors, key=lambda m: "audio" not in m.get("MIME_TYPE", ""), default={})
+        links: list[dict[str, str]] = [*document.media_descriptors, {}]
+        linked = min(links, key=lambda link: "audio" not in link.get("MIME_TYPE", ""))
         origin = int(linked.get("TIME_ORIGIN", 0))
     except Exception as error:  # pympi raises a bare Exception for bad XML.
         raise InputError(f"{path}: not a complete ELAN document. Open it in ELAN and save it again.") from error
@@ -51,7 +52,7 @@ def _local_names(url: str) -> list[str]:
 
 def _annotation_times(document: Eaf) -> dict[str, tuple[float, float]]:
     slots = dict(document.timeslots)
-    times = {}
+    times: dict[str, tuple[float, float]] = {}
     for aligned, referring, *_ in sorted(document.tiers.values(), key=lambda tier: _depth(document, tier)):
         _interpolate_slots(slots, {entry[0]: entry[1] for entry in aligned.values()})
         times |= {key: (float(slots[entry[0]]), float(slots[entry[1]])) for key, entry in aligned.items()}

@@ -1,5 +1,6 @@
 """From the distinct spellings in a column to labels: missing markers, numbers, merged classes and typos."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -90,7 +91,7 @@ def read_vocabulary(
     present = {key: spelling for key, spelling, absent in zip(keys, spellings, missing, strict=True) if not absent}
     classes = _class_order(numbers, list(present), options)
     if classes is None or options.classes is None:
-        _refuse_case_twins(present, locate)
+        _refuse_twins(present, locate)
     elif unknown := [key for key in present if key not in classes]:
         raise InputError(
             f"{locate(present[unknown[0]])}: '{present[unknown[0]]}' is not among --classes "
@@ -122,12 +123,13 @@ def _class_order(numbers: np.ndarray, present: list[Key], options: LabelOptions)
     return None
 
 
-def _refuse_case_twins(present: dict[Key, str], locate: Callable[[str], str]) -> None:
+def _refuse_twins(present: dict[Key, str], locate: Callable[[str], str]) -> None:
     first: dict[str, str] = {}
     for word in (key for key in present if isinstance(key, str)):
-        if (twin := first.setdefault(word.casefold(), word)) != word:
+        plain = " ".join(unicodedata.normalize("NFKC", word).casefold().split()).removesuffix(".")
+        if (twin := first.setdefault(plain, word)) != word:
             raise InputError(
-                f"{locate(present[word])}: '{word}' differs from '{twin}' only in case. Join them with "
+                f"{locate(present[word])}: '{word}' differs from '{twin}' only in case or typing. Join them with "
                 f"--merge '{{{twin}: [{word}]}}', or keep both by listing every class in --classes."
             )
 

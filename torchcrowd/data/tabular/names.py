@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 ITEM = (
     *("item", "itemid", "task", "taskid", "stimulus", "clip", "clipid", "utterance", "utteranceid", "recording"),
@@ -28,6 +29,7 @@ BOOKKEEPING = (*GROUP, *REMARKS, "session", "repeat", "retest", "start", "end")
 VAGUE_ITEM = ("id", "name")
 
 
+@lru_cache(maxsize=1 << 16)
 def name_key(name: str) -> str:
     """`Worker ID`, `worker_id` and `workerid` are one name, as are `Start (s)` and `start`."""
     return re.sub(r"[\s_.\-]+|\(s\)$", "", unicodedata.normalize("NFC", name)).casefold()

@@ -67,7 +67,8 @@ class Table:
 
     def find(self, usual: Sequence[str], besides: Sequence[str | None] = ()) -> str | None:
         """The column that has the earliest of the `usual` names, in any case."""
-        columns = [column for column in self.columns if column not in besides]
+        passed_over = set(besides)
+        columns = [column for column in self.columns if column not in passed_over]
         keys = [names.name_key(column) for column in columns]
         for name in usual:
             if name in columns:
