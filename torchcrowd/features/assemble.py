@@ -12,7 +12,7 @@ from torchcrowd.devices import Device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.features.extract import extract_features
-from torchcrowd.features.options import FeatureOptions
+from torchcrowd.features.options import VISUAL_SETS, FeatureOptions
 
 if TYPE_CHECKING:
     from torchcrowd.features.formulas.formula_set import FormulaSet
@@ -34,6 +34,9 @@ def assemble_features(
     clips, tables = dataset.clips or [], []
     if settings and settings.sets:
         tables.append(extract_features(clips, settings, device=device, executor=executor, progress=progress))
+        seen = tables[0].filter(regex=rf"^({'|'.join(VISUAL_SETS)})\.")
+        if not seen.empty and len(faceless := seen.index[seen.isna().all(axis=1)]):
+            warn(f"{len(faceless):,} clips show no face, so have no visual features ({listing(faceless, 5)}).")
     if formulas is not None:
         heard = [clip for clip, info in zip(clips, dataset.infos or [], strict=True) if info.rate]
         tables.append(formulas.evaluate(heard, device=device, progress=progress, warn=warn).reindex(dataset.items))

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from itertools import chain
 
 import numpy as np
 import torch
@@ -16,44 +15,48 @@ from torchcrowd.features.cache import FeatureCache
 from torchcrowd.features.streaming import analyse_long, analyse_short
 
 LONG_SAMPLES = 2**24  # a longer clip is streamed
-TASK_SAMPLES = 2**22
+SHARD_SAMPLES = 2**22
+STAGE = "Measuring seconds of audio"
 
 Result = tuple[int, list[np.ndarray]]
 
 
 @dataclass(frozen=True)
 class Task:
-    """Clips and their lengths in samples, by position. Workers build the analyses, so no model is sent to them."""
+    """Clips and their seconds, by position. Workers build the analyses, so no model is sent to them."""
 
     builders: list[Callable[[], Analysis]]
     rate: int
     device: torch.device
-    clips: dict[int, tuple[Clip, float]]
+    clips: dict[int, Clip]
+    seconds: dict[int, float]
 
-    def results(self) -> Iterator[Result]:
+    def results(self, advance: Callable[[float], None], executor: Executor | None = None) -> Iterator[Result]:
+        """Each clip's, in no fixed order. `advance` is told of the seconds of audio as they are done."""
+        if executor is not None:
+            for results in map_tasks(_run_shard, self._shards(), executor):
+                advance(sum(self.seconds[position] for position, _ in results))
+                yield from results
+            return
         analyses = [build().to(self.device) for build in self.builders]
-        short = [position for position, (_, samples) in self.clips.items() if samples <= LONG_SAMPLES]
-        for k, result in analyse_short(
-            [self.clips[position][0] for position in short], analyses, self.rate, self.device
-        ):
+        short = [position for position in self.clips if self.seconds[position] * self.rate <= LONG_SAMPLES]
+        for k, result in analyse_short([self.clips[position] for position in short], analyses, self.rate, self.device):
+            advance(self.seconds[short[k]])
             yield short[k], result
-        for position, (clip, samples) in self.clips.items():
-            if samples > LONG_SAMPLES:
-                yield position, analyse_long(clip, analyses, self.rate, self.device)
+        for position in sorted(self.clips.keys() - short):
+            yield position, analyse_long(self.clips[position], analyses, self.rate, self.device, advance)
 
-    def shards(self) -> Iterator["Task"]:
-        """Smaller tasks for an executor. A file's clips stay together, so that it is decoded once."""
+    def _shards(self) -> Iterator["Task"]:
+        """A file's clips stay together, so that it is decoded once."""
         by_file = defaultdict(list)
-        for position, (clip, _) in self.clips.items():
+        for position, clip in self.clips.items():
             by_file[clip.path].append(position)
-        shard: dict[int, tuple[Clip, float]] = {}
-        for positions in by_file.values():
-            shard |= {position: self.clips[position] for position in positions}
-            if sum(samples for _, samples in shard.values()) >= TASK_SAMPLES:
-                yield replace(self, clips=shard)
-                shard = {}
-        if shard:
-            yield replace(self, clips=shard)
+        seconds: dict[int, float] = {}
+        for number, positions in enumerate(by_file.values(), 1):
+            seconds |= {position: self.seconds[position] for position in positions}
+            if sum(seconds.values()) * self.rate >= SHARD_SAMPLES or number == len(by_file):
+                yield replace(self, clips={position: self.clips[position] for position in seconds}, seconds=seconds)
+                seconds = {}
 
 
 def analyse_clips(
@@ -68,31 +71,35 @@ def analyse_clips(
     """`[analysis][clip]` gives [rows, names]. Each result is cached as it arrives, so a stopped run loses little."""
     analyses, cache = [build() for build in builders], FeatureCache()
     results = [[cache.read(clip, analysis.key) for clip in clips] for analysis in analyses]
-    wanted: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for position in range(len(clips)):
-        wanted[tuple(k for k, found in enumerate(results) if found[position] is None)].append(position)
+    wanted: dict[tuple[int, ...], dict[int, Clip]] = defaultdict(dict)
+    for position, clip in enumerate(clips):
+        if missing := tuple(k for k, found in enumerate(results) if found[position] is None):
+            wanted[missing][position] = clip
 
-    done = len(wanted.pop((), []))
-    progress("Extracting features", done, len(clips))
-    for missing, positions in wanted.items():
-        task = Task([builders[k] for k in missing], rate, device, _with_lengths(clips, positions, rate))
-        arriving = task.results() if executor is None else chain.from_iterable(map_tasks(_run, task.shards(), executor))
-        for position, computed in arriving:
+    to_do = {position: clip for group in wanted.values() for position, clip in group.items()}
+    infos = {path: probe(path) for path in dict.fromkeys(clip.path for clip in to_do.values())}
+    seconds = {position: clip.seconds(infos[clip.path]) for position, clip in to_do.items()}
+    done, total = 0.0, max(round(sum(seconds.values())), 1)
+
+    def advance(step: float) -> None:
+        nonlocal done
+        done += step
+        progress(STAGE, min(int(done), total), total)
+
+    for missing, group in wanted.items():
+        advance(0)
+        task = Task([builders[k] for k in missing], rate, device, group, seconds)
+        for position, computed in task.results(advance, executor):
             for k, values in zip(missing, computed, strict=True):
                 results[k][position] = values
                 cache.write(clips[position], analyses[k].key, values)
-            done += 1
-            progress("Extracting features", done, len(clips))
+    if wanted:
+        advance(total)
     return [
         [np.asarray(values).reshape(-1, len(analysis.names)) for values in found]
         for analysis, found in zip(analyses, results, strict=True)
     ]
 
 
-def _with_lengths(clips: Sequence[Clip], positions: list[int], rate: int) -> dict[int, tuple[Clip, float]]:
-    infos = {path: probe(path) for path in dict.fromkeys(clips[position].path for position in positions)}
-    return {k: (clips[k], clips[k].seconds(infos[clips[k].path]) * rate) for k in positions}
-
-
-def _run(task: Task) -> list[Result]:
-    return list(task.results())
+def _run_shard(task: Task) -> list[Result]:
+    return list(task.results(lambda seconds: None))

@@ -23,6 +23,7 @@ PRE_EMPHASIS = 0.97
 POWER_FLOOR = 1e-14  # below the quantisation noise of 24-bit audio, so only digital silence meets it
 CPU_BLOCK_SAMPLES = 2**19  # a block of frames and its spectra stay in the processor's cache
 WORK_BYTES_PER_SAMPLE = 64
+MIN_FRAME_SAMPLES, MAX_OVERLAP = 16, 64
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,10 @@ class Framing:
         """The user's frame and hop, or else the given ones (seconds)."""
         rate = analysis_rate(settings)
         framing = cls(round((settings.frame or frame) * rate), round((settings.hop or hop) * rate))
-        if framing.size < 16 or framing.hop < 1:
+        if framing.size < MIN_FRAME_SAMPLES or framing.hop * MAX_OVERLAP < framing.size:
             raise InputError(
-                f"At {rate} Hz a frame has {framing.size} samples and a hop {framing.hop}; they need 16 and 1. "
-                "Raise --frame, --hop (both in seconds) or --rate."
+                f"At {rate} Hz a frame has {framing.size} samples and a hop {framing.hop}; a frame needs "
+                f"{MIN_FRAME_SAMPLES}, and a hop 1/{MAX_OVERLAP} of a frame. Change --frame or --hop (both in seconds)."
             )
         return framing
 

@@ -1,7 +1,7 @@
 """Feeding recordings to analyses: short clips in batches, long ones in pieces, while threads decode ahead."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -36,8 +36,13 @@ def analyse_short(
 
 
 @torch.inference_mode()
-def analyse_long(clip: Clip, analyses: Sequence[Analysis], rate: int, device: torch.device) -> list[np.ndarray]:
-    """Each analysis's result for one clip. Only its frames' measurements are kept, never all its samples."""
+def analyse_long(
+    clip: Clip, analyses: Sequence[Analysis], rate: int, device: torch.device, advance: Callable[[float], None]
+) -> list[np.ndarray]:
+    """Each analysis's result for one clip. Only its frames' measurements are kept, never all its samples.
+
+    `advance` is told the seconds of each block that has been read.
+    """
     cutters = [Cutter(analysis.framing) for analysis in analyses]
     measured: list[list[Tensor]] = [[] for _ in analyses]
 
@@ -48,6 +53,7 @@ def analyse_long(clip: Clip, analyses: Sequence[Analysis], rate: int, device: to
 
     for block in read_ahead([_span_blocks(clip, rate)]):
         measure(cutter.push(block) for cutter in cutters)
+        advance(len(block) / rate)
     measure(cutter.finish() for cutter in cutters)
 
     results = []

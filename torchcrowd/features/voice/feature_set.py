@@ -117,7 +117,7 @@ def _pitch_range(settings: FeatureOptions) -> tuple[float, float]:
     least, most, top = rate / 10_000, rate / 16, analysis_band(settings)[1] / 2
     if not (least <= floor <= most and 1.6 * floor <= ceiling <= top):
         raise InputError(
-            f"--pitch_range [{floor:g},{ceiling:g}] cannot be tracked at {rate} Hz. The floor must be from {least:g} to "
-            f"{most:g} Hz, and the ceiling from 1.6 times the floor to {top:g} Hz, half the top of the --band."
+            f"--pitch_range [{floor:g},{ceiling:g}] cannot be tracked at {rate} Hz. The floor must be from "
+            f"{least:g} to {most:g} Hz, and the ceiling from 1.6 times the floor to {top:g} Hz (half the --band)."
         )
     return floor, ceiling

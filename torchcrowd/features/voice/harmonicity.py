@@ -25,7 +25,7 @@ class Harmonicity(nn.Module):
         self.width = power_of_two(self.span)
         # A parabola through whole lags is too coarse for a clean voice, whose correlation is 0.999.
         distance = torch.arange(-SINC_REACH, SINC_REACH + 1)[:, None] - torch.linspace(-1, 1, 2 * SUBSTEPS + 1)
-        kernel = distance.sinc() * torch.cos(math.pi / 2 * distance / (SINC_REACH + 1)).square()
+        kernel = distance.sinc() * torch.cos(math.pi / 2 * distance / (SINC_REACH + 1)) ** 4
         self.register_buffer("interpolator", kernel / kernel.sum(0))
 
     def forward(self, frames: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class PitchTracker(nn.Module):
         self.register_buffer("window_correlation", self._correlation(window[None])[0])
 
     def forward(self, front: FrontEnd, starts: Ragged) -> tuple[Tensor, Tensor]:
-        """Two [frames]: the period in samples, NaN if unvoiced, and the peak amplitude. The path is found on the CPU."""
+        """Two [frames]: the period in samples, NaN if unvoiced, and the peak amplitude."""
         rows = by_blocks(lambda block: self._measure(front.frames(block, self.width)), starts, self.width).values
         peaks = rows[:, 0].contiguous()
         inputs = rows.cpu().numpy(), relative_level(starts.like(peaks)).cpu().numpy(), np.array(starts.counts)

@@ -13,6 +13,7 @@ BAND_RATIOS = (((0, 250), (0, math.inf)), ((1000, 5000), (0, 1000)), ((4000, mat
 CEPSTRUM_HERTZ = 5000
 # Clinical practice looks for the peak at 60-330 Hz and smooths over 1 ms. These give that for a range of 75-600 Hz.
 FLOOR_SHARE, CEILING_SHARE, SMOOTHING_PERIODS, WINDOW_PERIODS = 0.8, 0.55, 0.6, 6
+SMOOTHING_PASSES = 2  # with one, values are a further dB above Praat's
 DECIBELS = 10 / math.log(10)
 
 
@@ -31,8 +32,8 @@ class SpectralMeasures(nn.Module):
         self.bins = int(min(high, max(CEPSTRUM_HERTZ, 8 * ceiling)) * self.width / rate) + 1
         step = self.width / rate / (2 * (self.bins - 1))  # seconds of quefrency
         self.smoothing = max(round(SMOOTHING_PERIODS / ceiling / step), 1)
-        places = torch.arange(self.bins - self.smoothing, dtype=torch.float32)
-        quefrency = (places + (self.smoothing + 1) / 2) * step
+        places = torch.arange(self.bins - 1 - SMOOTHING_PASSES * (self.smoothing - 1), dtype=torch.float32)
+        quefrency = (places + 1 + SMOOTHING_PASSES * (self.smoothing - 1) / 2) * step
         too_high, not_too_low = quefrency < 1 / (CEILING_SHARE * ceiling), quefrency <= 1 / lowest
         self.searched = slice(int(too_high.sum()), int(not_too_low.sum()))
 
@@ -61,8 +62,10 @@ class SpectralMeasures(nn.Module):
 
     def _prominence(self, cepstrum: Tensor) -> Tensor:
         """The smoothed power cepstrum's peak above its least-squares line."""
-        running = nn.functional.pad(cepstrum, (1, 0)).cumsum(1, dtype=torch.float64)
-        levels = (running[:, self.smoothing :] - running[:, : -self.smoothing]).float().clamp_min_(1e-30).log_()
+        for _ in range(SMOOTHING_PASSES):
+            running = nn.functional.pad(cepstrum, (1, 0)).cumsum(1, dtype=torch.float64)
+            cepstrum = running[:, self.smoothing :] - running[:, : -self.smoothing]
+        levels = cepstrum.float().clamp_min_(1e-30).log_()
         peak, place = levels[:, self.searched].max(1)
         intercept, slope = (levels @ self.trend).unbind(1)
         return peak - intercept - slope * (place + self.searched.start)

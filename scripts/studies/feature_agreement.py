@@ -1,0 +1,61 @@
+"""How closely `voice` follows Praat on PVQD, and `emobase` follows openSMILE on every 24th clip of RAVDESS.
+
+Usage: PYTHONPATH=scripts python scripts/studies/feature_agreement.py DATA_FOLDER
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import opensmile
+import pandas as pd
+import torch
+from benchmarks.features import PRAAT_MEASURES, RATE, praat_voice
+
+from torchcrowd.data.audio import Clip, read_audio
+from torchcrowd.features.emobase.feature_set import CONTOURS, Emobase
+from torchcrowd.features.frontend import FrontEnd
+from torchcrowd.features.options import FeatureOptions
+from torchcrowd.features.voice.feature_set import Voice
+
+
+def read_folder(folder, every=1):
+    """On the 16-bit grid, to which openSMILE's Python package would bring them."""
+    waves = [read_audio(Clip(path.stem, path), RATE) for path in sorted(folder.iterdir())[::every]]
+    return [torch.from_numpy(np.round(wave * 32768).clip(-32768, 32767) / 32768) for wave in waves]
+
+
+def voice_agreement(waves):
+    voice = Voice(FeatureOptions(rate=RATE))
+    ours = pd.DataFrame(voice(waves).numpy(), columns=voice.names)[PRAAT_MEASURES]
+    theirs = pd.DataFrame([praat_voice(wave.numpy()) for wave in waves], columns=PRAAT_MEASURES)
+    return pd.DataFrame(
+        {
+            "clips": (ours - theirs).count(),
+            "rank correlation": ours.corrwith(theirs, method="spearman"),
+            "median difference": (ours - theirs).median(),
+            "median absolute difference": (ours - theirs).abs().median(),
+            "Praat's median": theirs.median(),
+        }
+    )
+
+
+def emobase_agreement(waves):
+    """By contour: the correlation over all frames, and the median over its 38 functionals of that over clips."""
+    emobase = Emobase(FeatureOptions(rate=RATE))
+    by_frame, by_clip = (
+        opensmile.Smile(opensmile.FeatureSet.emobase, level)
+        for level in (opensmile.FeatureLevel.LowLevelDescriptors, opensmile.FeatureLevel.Functionals)
+    )
+    ours = emobase.contours(emobase.measure(FrontEnd(waves, emobase.reach)))
+    theirs = [by_frame.process_signal(w.numpy(), RATE).to_numpy()[:n] for w, n in zip(waves, ours.counts, strict=True)]
+    frames = pd.DataFrame(ours.values.numpy()).corrwith(pd.DataFrame(np.vstack(theirs)))
+    their_functionals = pd.DataFrame([by_clip(wave.numpy(), RATE).ravel() for wave in waves])
+    clips = pd.DataFrame(emobase(waves).numpy()).corrwith(their_functionals).to_numpy().reshape(2, len(CONTOURS), -1)
+    return pd.DataFrame({"frames": frames.to_numpy(), "functionals": np.nanmedian(clips, axis=(0, 2))}, CONTOURS)
+
+
+if __name__ == "__main__":
+    data = Path(sys.argv[1])
+    print(voice_agreement(read_folder(data / "pvqd/audio")).to_string(float_format="%.4g"))
+    print(emobase_agreement(read_folder(data / "ravdess/audio", every=24)).to_string(float_format="%.4f"))

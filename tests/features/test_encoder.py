@@ -1,0 +1,144 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from torchcrowd import InputError
+from torchcrowd.cli import main
+from torchcrowd.features import streaming
+from torchcrowd.features.frames import frame_features
+from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions
+from torchcrowd.features.sets import feature_set, frame_analysis
+
+transformers = pytest.importorskip("transformers")
+
+
+def save_tiny(folder, kind, **changes):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 6, "num_attention_heads": 2, "intermediate_size": 16}
+    front = {"conv_dim": [4] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    model = kind(kind.config_class(vocab_size=5, **sizes, **front, **changes)).eval()
+    model.save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    return model
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return folder, save_tiny(folder, transformers.Wav2Vec2ForCTC)
+
+
+def settings(folder, **options):
+    return FeatureOptions(**{"rate": 16000, "encoder": str(folder)} | options)
+
+
+@torch.no_grad()
+def whole_model(model, wave):
+    return model(((wave - wave.mean()) / (wave.var(correction=0) + 1e-7).sqrt())[None], output_hidden_states=True)
+
+
+@pytest.mark.parametrize(("layer", "expected"), [(0, 0), (None, 3), (6, 6)])
+def test_frames_are_the_models_own_states(tiny, speech_like, layer, expected, device):
+    (folder, model), waves = tiny, [speech_like(), speech_like(0.6, seed=1), 0.01 * speech_like(seed=2)]
+    found = frame_analysis(settings(folder, layer=layer)).to(device)([wave.to(device) for wave in waves])
+    assert [len(frames) for frames in found] == [50, 30, 50]
+    for frames, wave in zip(found, waves, strict=True):
+        np.testing.assert_allclose(
+            frames[:-1, 1:].cpu(), whole_model(model, wave).hidden_states[expected][0], atol=2e-3
+        )
+
+
+def test_other_architectures_stop_before_their_last_norm(tmp_path, speech_like):
+    model = save_tiny(tmp_path, transformers.WavLMModel, do_stable_layer_norm=True)
+    (frames,) = frame_analysis(settings(tmp_path, layer=2))([speech_like()])
+    np.testing.assert_allclose(frames[:-1, 1:], whole_model(model, speech_like()).hidden_states[2][0], atol=1e-4)
+
+
+def test_upper_layers_are_dropped(tiny):
+    assert len(frame_analysis(settings(tiny[0], layer=1)).encoder.model.encoder.layers) == 2
+
+
+def test_a_posteriorgram_is_the_ctc_output(tiny, speech_like):
+    (frames,) = frame_analysis(settings(tiny[0], posteriorgram=True))([speech_like()])
+    np.testing.assert_allclose(frames[:-1, 1:], whole_model(tiny[1], speech_like()).logits[0].softmax(1), atol=1e-5)
+
+
+def test_pooling_and_the_device_test(tiny, speech_like, meta_default):
+    options, waves = settings(tiny[0], layer=2), [speech_like(), torch.ones(3)]
+    frames, pool = frame_analysis(options)(waves)[0][:, 1:], feature_set("encoder", options)
+    with meta_default:
+        found = pool(waves)
+    np.testing.assert_allclose(found[0], torch.cat([frames.mean(0), frames.std(0, correction=0)]), atol=1e-5)
+    assert found.isfinite().all()
+
+
+@pytest.mark.parametrize("rate", [16000, 22050])
+def test_windows_and_pieces_of_a_long_file_keep_time(tiny, saved_clip, speech_like, rate, monkeypatch):
+    wave = torch.zeros(40 * 16000)
+    for second in (5, 17, 33):
+        wave[second * 16000 : (second + 1) * 16000] = speech_like()
+    monkeypatch.setattr(streaming, "PIECE_SAMPLES", 20 * rate)
+    analysis = frame_analysis(settings(tiny[0], layer=0, rate=rate))
+    (frames,) = streaming.analyse_long(saved_clip("long", wave), [analysis], rate, torch.device("cpu"), lambda _: None)
+    assert len(frames) == 2000
+    for second in (5, 17, 33):
+        around = frames[50 * second - 20 : 50 * second + 20]
+        assert np.argmax(around[:, 0] > -10) == 20
+        assert abs(np.argmax(np.abs(around[:, 1:] - around[0, 1:]).max(1) > 0.1) - 19) <= 2
+
+
+def test_the_command_and_a_changed_model(tmp_path, saved_clip, speech_like):
+    path = saved_clip("a", speech_like()).path
+    save_tiny(tmp_path / "one", transformers.Wav2Vec2Model)
+    save_tiny(tmp_path / "two", transformers.Wav2Vec2Model, initializer_range=0.5)
+    assert (
+        main(["features", "--audio", str(path), "--encoder", str(tmp_path / "one"), "--out", str(tmp_path / "o")]) == 0
+    )
+    assert list(pd.read_csv(tmp_path / "o/features.csv").columns[[1, -1]]) == ["encoder.h0_mean", "encoder.h15_sd"]
+    one, two = (frame_features(path, settings(tmp_path / name), torch.device("cpu")) for name in ("one", "two"))
+    assert one.values.shape == (50, 16) and one.per_second == 50 and not torch.equal(one.values, two.values)
+    with pytest.raises(InputError, match="trained with CTC"):
+        frame_analysis(settings(tmp_path / "one", posteriorgram=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"layer": 7}, "are 0 to 6"), ({"layer": 1, "posteriorgram": True}, "Drop one")]
+)
+def test_impossible_layers(tiny, options, message):
+    with pytest.raises(InputError, match=message):
+        frame_analysis(settings(tiny[0], **options))
+
+
+def test_pickled_weights_are_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny[0], tmp_path / "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(tiny[1].state_dict(), folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="safetensors"):
+        frame_analysis(settings(folder))
+
+
+def test_a_models_own_code_is_not_run(tiny, tmp_path):
+    folder = shutil.copytree(tiny[0], tmp_path / "custom")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    with pytest.raises(InputError, match="no code of its own"):
+        frame_analysis(settings(folder))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_default_model_finds_a_sound_again(speech_like):
+    try:
+        analysis = frame_analysis(settings(DEFAULT_ENCODER))
+    except InputError as error:
+        pytest.skip(f"the model could not be downloaded: {error}")
+    hiss = 0.1 * torch.randn(8000, generator=torch.Generator().manual_seed(0))
+    first, second = analysis([torch.cat([speech_like(0.5), hiss]), torch.cat([hiss, speech_like(0.5)])])
+    assert first.shape == (50, 769)
+    vowel, (noise, again) = (
+        first[5:20, 1:].mean(0),
+        (second[part, 1:].mean(0) for part in (slice(5, 20), slice(30, 45))),
+    )
+    assert (vowel - again).norm() < (vowel - noise).norm()
