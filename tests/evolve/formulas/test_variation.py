@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from benchmarks.formula_oracle import evaluate_by_clip
+from oracles.formulas import evaluate_by_clip
 
 from torchcrowd.evolve.formulas import simplify as rules
 from torchcrowd.evolve.formulas import units

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from benchmarks.formula_oracle import evaluate_by_clip
+from oracles.formulas import evaluate_by_clip
 
 from torchcrowd import InputError
 from torchcrowd.data.audio import Clip, read_audio, write_wav

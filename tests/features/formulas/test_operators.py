@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from benchmarks.formula_oracle import evaluate_by_clip, value_of
+from oracles.formulas import evaluate_by_clip, value_of
 from scipy import fft, signal, stats
 
 from torchcrowd.features.formulas.evaluator import Evaluator

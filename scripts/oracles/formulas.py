@@ -4,6 +4,7 @@ It shares only the parsed tree with the library.
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -128,7 +129,7 @@ def spectrum(v):
 
 def spectrogram(v, seconds):
     cut = frames(v, v.points(seconds), 0.5)
-    return spectrum(Value(cut.data * np.hanning(cut.n), cut.axes))
+    return spectrum(Value(cut.data * np.hanning(cut.n).astype(cut.data.dtype), cut.axes))
 
 
 def welch(v, seconds):
@@ -136,11 +137,15 @@ def welch(v, seconds):
     return v.along(np.sqrt(np.square(full.data).mean(-2)), full.axes[-1])
 
 
-def filtered(v, low, high, narrowest):
-    rate = 1 / v.step
+@lru_cache(maxsize=256)
+def filter_kernel(rate, low, high, narrowest):
     taps = 2 * math.ceil(4 * rate / narrowest - 1e-9) + 1
     edges = [edge for edge in (low, high) if 0 < edge < rate / 2 * (1 - 1e-9)]
-    kernel = signal.firwin(taps, edges, pass_zero=bool(low == 0), scale=False, fs=rate)
+    return signal.firwin(taps, edges, pass_zero=bool(low == 0), scale=False, fs=rate)
+
+
+def filtered(v, low, high, narrowest):
+    kernel = filter_kernel(1 / v.step, low, high, narrowest).astype(v.data.dtype)
     return signal.fftconvolve(v.data, kernel.reshape([1] * (v.data.ndim - 1) + [-1]), "same", axes=-1)
 
 
@@ -153,12 +158,16 @@ def mels(top, count):
     return 700 * (10 ** (np.linspace(0, 2595 * np.log10(1 + top / 700), count) / 2595) - 1)
 
 
+@lru_cache(maxsize=256)
+def triangle_weights(edges, axis, bins):
+    where = axis.start + axis.step * np.arange(bins)
+    sides, centres = np.maximum(np.diff(edges), axis.step), np.maximum(edges[1:-1], axis.start)
+    rows = [np.interp(where, [c - sides[k], c, c + sides[k + 1]], [0, 1, 0]) for k, c in enumerate(centres)]
+    return shares(np.array(rows)).T
+
+
 def triangles(v, edges):
-    where, sides, centres = v.where, np.maximum(np.diff(edges), v.step), np.maximum(edges[1:-1], v.axes[-1].start)
-    weights = np.array(
-        [np.interp(where, [c - sides[k], c, c + sides[k + 1]], [0, 1, 0]) for k, c in enumerate(centres)]
-    )
-    return v.along(v.data @ shares(weights).T, Axis("band"))
+    return v.along(v.data @ triangle_weights(tuple(edges), v.axes[-1], v.n).astype(v.data.dtype), Axis("band"))
 
 
 def mel_bands(v, count):

@@ -1,0 +1,1 @@
+"""Slow, independent implementations that both the tests and the benchmarks compare with."""

@@ -1,0 +1,47 @@
+"""Evolve on half of the finch's songs, and run the parrot paper's protocol on the other half.
+
+python scripts/studies/calls.py DATA_FOLDER [SEED ...]
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+import torchcrowd
+from torchcrowd.data.audio import Clip
+from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, tree_protocol
+from torchcrowd.evolve.formulas.baseline import mfcc_statistics
+from torchcrowd.features.formulas.calls import call_list
+from torchcrowd.features.formulas.formula_set import FormulaSet
+
+
+def study(folder: Path, seed: int, scratch: Path) -> dict[str, float]:
+    """Odd seeds swap the halves."""
+    calls = pd.read_csv(folder / "manifest.csv")
+    calls["path"] = [folder.absolute() / path for path in calls.path]
+    seen = calls.group.isin(sorted(calls.group.unique())[seed % 2 :: 2])
+    calls[seen].to_csv(scratch / "seen.csv", index=False)
+    start = time.perf_counter()
+    formulas = FormulaSet.read(torchcrowd.run("evolve", audio=scratch / "seen.csv", seed=seed, out=scratch / "run"))
+    seconds = time.perf_counter() - start
+
+    clips = [Clip(call.item, call.path, call.start, call.end) for call in calls[~seen].itertuples()]
+    classes, labels = np.unique(calls.label[~seen], return_inverse=True)
+    values = formulas.evaluate(clips).to_numpy()
+    sets = {f"{count} formulas": values[:, :count] for count in FEATURE_COUNTS}
+    sets["20 MFCC statistics"] = mfcc_statistics(call_list(clips, formulas.rate), formulas.rate, torch.device("cpu"))
+    scores = {name: tree_protocol(features, labels, len(classes)).macro_f.mean() for name, features in sets.items()}
+    return {"seed": seed, **scores, "seconds": seconds}
+
+
+if __name__ == "__main__":
+    rows = []
+    for seed in map(int, sys.argv[2:] or "012"):
+        with tempfile.TemporaryDirectory() as scratch:
+            rows.append(study(Path(sys.argv[1], "finch"), seed, Path(scratch)))
+    print(pd.DataFrame(rows).round(3).to_string(index=False))
