@@ -28,7 +28,7 @@ class KernelLogistic(LogisticEstimator):
     as Nyström centres. The other parameters and the fitted attributes are `CrowdSoftmax`'s, with `gamma_` for `coef_`.
     """
 
-    first_rungs = range(1, 5)
+    first_rungs = range(1, 4)
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ def couple(logits: Tensor, sizes: Tensor) -> Tensor:
     classes = sizes.shape[-1]
     member = torch.eye(classes, dtype=logits.dtype, device=logits.device)[class_pairs(classes, logits.device)]
     first, second, either = member[:, 0].T, member[:, 1].T, member.sum(1).T
-    logits, trials = logits.clamp(-MAX_LOGIT, MAX_LOGIT), either.T @ (sizes[..., None] + 1e-6)
+    logits, trials = logits.clamp(-MAX_LOGIT, MAX_LOGIT), either.T @ sizes[..., None]
     wins = first @ (trials * logits.sigmoid()) + second @ (trials * (-logits).sigmoid())
     # This start is exact for verdicts that are consistent; from a uniform one, a sure verdict is approached slowly.
     chances = 1 / (1 + first @ (-logits).exp() + second @ logits.exp())

@@ -12,7 +12,9 @@ from torchcrowd.raters.base import RaterModel, vote_shares
 from torchcrowd.raters.choose import make_raters
 
 ADAPTING_ROUNDS = 10
+INNER_PER_ROUND = 6  # the next E-step moves the target anyway, so a more exact Newton step would be wasted
 RULED_OUT = -1e4  # the log chance of a class that an anchor excludes
+UNSEEN_ITEMS = 0.1  # what a class counts for in a fold that lacks it, so that it is unlikely and not impossible
 NEWTON_SHARPNESS = 1e-3  # Newton's last steps are cheap, so on its own it goes this much further than EM's tolerance
 
 
@@ -66,7 +68,8 @@ class Solution:
 @torch.no_grad()
 def solve(task: Task, design: Tensor, penalty: Tensor, training: Tensor) -> Solution:
     """`design` is [widths, items, rank] and `penalty` [widths, fits]; the mask `training` is [fits, items]."""
-    raters = make_raters(task.raters, task.ratings, penalty.numel())
+    with design.device:
+        raters = make_raters(task.raters, task.ratings, penalty.numel())
     weight = (training & task.taught()).repeat(len(design), 1)[..., None]
     batch = SoftmaxBatch(design, penalty, task.ratings.class_count)
     consensus = task.first_consensus().expand(penalty.numel(), -1, -1)
@@ -76,6 +79,7 @@ def solve(task: Task, design: Tensor, penalty: Tensor, training: Tensor) -> Solu
         consensus, objective, rounds = _alternate(task, batch, raters, consensus, weight)
 
     taught = consensus * weight
+    taught += (taught.sum(1, keepdim=True) == 0) * (UNSEEN_ITEMS * weight / weight.sum(1, keepdim=True).clamp_min(1))
     target, sizes = _as_target(taught, batch), taught.sum(1)
     if task.pairwise:
         weights, logits, steps = _solve_pairs(task, design, penalty, target)
@@ -111,7 +115,7 @@ def _alternate(
     adapting, objective, done = min(ADAPTING_ROUNDS, task.max_iter), [], 0
     for done in range(1, task.max_iter + 1):
         taught = consensus * weight
-        batch.step(_as_target(taught, batch))
+        batch.step(_as_target(taught, batch), tol=task.tol, inner=INNER_PER_ROUND)
         raters.update(task.ratings, taught, adapt=done <= adapting)
         consensus, evidence = raters.infer(task.ratings, _log_chances(batch) + anchored)
         likelihood = (evidence * weight[..., 0]).sum(1)

@@ -14,13 +14,12 @@ from torch import Tensor
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.devices import batch_slices, resolve_device
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.folds import assign_folds, group_count
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.base import CrowdClassifier, align_ratings, anchor_tensor, fold_tensor
 from torchcrowd.models.logistic.basis import Expansion, Readout
 from torchcrowd.models.logistic.coupling import couple
 from torchcrowd.models.logistic.em import Task, rating_log_likelihood, solve
-from torchcrowd.models.logistic.validation import Scores, climb_penalties, hold_out, score_grid
+from torchcrowd.models.logistic.validation import Scores, climb_penalties, hold_out, inner_folds, score_grid
 from torchcrowd.models.target import ClassWeight, Target
 from torchcrowd.raters.choose import RATER_MODELS, default_name
 
@@ -157,7 +156,8 @@ class LogisticEstimator(CrowdClassifier):
             self.notes_.append(f"The penalty and any kernel width were chosen on {len(rows):,} random items.")
         anchors = None if task.anchors is None else task.anchors[rows]
         task = replace(task, ratings=task.ratings[rows], anchors=anchors, tol=max(self.tol, SEARCH_TOLERANCE))
-        fold = self._inner_folds(task.ratings, None if groups is None else np.asarray(groups)[rows])
+        groups = None if groups is None else np.asarray(groups)[rows]
+        fold = fold_tensor(inner_folds(task.ratings, self.cv, groups, self.random_state), task.ratings)
 
         results = []
         for batch in batch_slices(widths, 8 * len(rows) * bases.slope.shape[2], x.device):
@@ -171,13 +171,6 @@ class LogisticEstimator(CrowdClassifier):
         best = table.loc[table["mean_test_score"].idxmax()]
         self._report(table, bases.expansion)
         return bases[int(best["width"]) : int(best["width"]) + 1], float(best["penalty"])
-
-    def _inner_folds(self, ratings: Ratings, groups: np.ndarray | None) -> Tensor:
-        if groups is not None and group_count(ratings, groups) < 2:
-            self.notes_.append("The training items are all of one group, so the penalty's folds split that group.")
-            groups = None
-        folds = min(self.cv, group_count(ratings, groups))
-        return fold_tensor(assign_folds(ratings, folds, groups, self.random_state), ratings)
 
     def _report(self, table: pd.DataFrame, expansion: Expansion) -> None:
         """The search's results, in scikit-learn's form."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-INTERCEPT_RIDGE = 1e-5  # keeps the intercept finite for a class that a fold lacks
+INTERCEPT_RIDGE = 1e-8  # keeps the problem strictly convex when EM empties a class
 FORCING = 0.1  # conjugate gradients stop once they have cut the squared residual to this share
 MAX_INNER, MAX_HALVINGS = 50, 30
 SMALLEST_CHANCE = 1e-15  # smaller ones would turn into denormal numbers, which are slow
@@ -36,13 +36,16 @@ class SoftmaxBatch:
         """Step until no fit can gain `tol` of its loss; returns the steps taken. Finished fits leave the batch."""
         fits = torch.arange(target.shape[1], device=target.device)
         for done in range(1, max_iter + 1):
-            fits = fits[self.step(target[:, fits], fits, tol).any(0)]
+            fits = fits[self.step(target[:, fits], fits, tol=tol).any(0)]
             if not len(fits):
                 return done
         return max_iter
 
-    def step(self, target: Tensor, fits: Tensor | slice = slice(None), tol: float = 0.0) -> Tensor:
-        """One Newton step, halved until the loss falls. Returns [widths, fits]: whether more is to be gained."""
+    def step(self, target: Tensor, fits: Tensor | slice = slice(None), *, tol: float, inner: int = MAX_INNER) -> Tensor:
+        """One Newton step of at most `inner` iterations, halved until the loss falls.
+
+        Returns [widths, fits]: whether it promised to gain more than `tol` of the loss.
+        """
         weights, logits, ridge = self.weights[:, fits], self.logits[:, fits], self.ridge[:, fits]
         log_chances = logits.log_softmax(2)
         loss = _dot(ridge * weights, weights) / 2 - _dot(target, log_chances)
@@ -51,7 +54,7 @@ class SoftmaxBatch:
         descent = _multiply(target - expected, self.design) - ridge * weights
         # Below this gain, rounding decides whether the loss falls.
         least = loss * max(tol, 10 * torch.finfo(loss.dtype).eps)
-        move, shift = self._newton_direction(descent, chances, expected, ridge, least * FORCING**2)
+        move, shift = self._newton_direction(descent, chances, expected, ridge, least * FORCING**2, inner)
 
         gain, size = _dot(descent, move) / 2, torch.ones_like(loss)
         for _ in range(MAX_HALVINGS):
@@ -65,7 +68,7 @@ class SoftmaxBatch:
         return (fell & (gain > least))[..., 0, 0]
 
     def _newton_direction(
-        self, descent: Tensor, chances: Tensor, expected: Tensor, ridge: Tensor, negligible: Tensor
+        self, descent: Tensor, chances: Tensor, expected: Tensor, ridge: Tensor, negligible: Tensor, inner: int
     ) -> tuple[Tensor, Tensor]:
         """The move of the weights and that of the logits, by conjugate gradients.
 
@@ -87,7 +90,7 @@ class SoftmaxBatch:
         direction = precondition(residual)
         error = _dot(residual, direction)
         goal, going = torch.maximum(FORCING * error, negligible), error > 0
-        for _ in range(MAX_INNER):
+        for _ in range(inner):
             along = _multiply(direction, self.design.mT)
             bent = _multiply((along - (chances * along).sum(2, keepdim=True)).mul_(expected), self.design)
             bend = _dot(direction, bent.addcmul_(ridge, direction))

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.devices import batch_slices
+from torchcrowd.evaluation.folds import assign_folds, group_count
 from torchcrowd.models.logistic.em import Task, rating_log_likelihood, solve
 from torchcrowd.raters.choose import RATER_MODELS
 from torchcrowd.raters.confusion import MatrixRaters
@@ -29,6 +31,12 @@ class Scores:
 
     def join(self, other: "Scores") -> "Scores":
         return Scores(torch.cat([self.penalty, other.penalty], 1), torch.cat([self.by_fold, other.by_fold], 1))
+
+
+def inner_folds(ratings: Ratings, folds: int, groups: np.ndarray | None, seed: int | None) -> np.ndarray:
+    """[items]: as many of `folds` as the groups allow. A lone group is split, since these folds only tune."""
+    groups = groups if group_count(ratings, groups) > 1 else None
+    return assign_folds(ratings, min(folds, group_count(ratings, groups)), groups, seed)
 
 
 def score_grid(task: Task, design: Tensor, penalty: Tensor, fold: Tensor) -> Scores:

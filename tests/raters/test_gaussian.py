@@ -1,0 +1,109 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from torchcrowd import Ratings, simulate_ratings
+from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, grade_probabilities
+
+NOISE, BIAS = np.array([0.2, 0.4, 0.8, 1.5]), np.array([0.5, -0.5, 0.3, -0.3])
+
+
+def rate(items, **design):
+    truth = np.random.default_rng(1).normal(3, 1.5, items)
+    return truth, simulate_ratings(truth, noise=NOISE, bias=BIAS, **design)
+
+
+def true_raters(ratings):
+    raters = GaussianRaters.for_ratings(ratings)
+    with torch.no_grad():
+        raters.log_excess.copy_((ratings.count.new_tensor(NOISE**2) - raters.floor).log())
+        raters.bias.copy_(ratings.count.new_tensor(BIAS))
+    return raters
+
+
+def belief(ratings, mean, variance):
+    return Normal(*(ratings.count.new_full((len(ratings),), value) for value in (mean, variance)))
+
+
+def test_pooling_equals_the_joint_gaussian_of_an_items_ratings(device):
+    _, ratings = rate(30, missing=0.6, retest=0.3)
+    moved = ratings.to(device)
+    pooled, prior = true_raters(moved)(moved), belief(moved, 2.0, 0.7)
+    evidence, posterior = pooled.log_evidence(prior), pooled.posterior(prior)
+    assert (ratings.totals() == 0).any()
+    for item in range(30):
+        who, said = ratings.annotator[ratings.item == item].numpy(), ratings.value[ratings.item == item].numpy()
+        covariance = 0.7 + np.diag(NOISE[who] ** 2)
+        gain = np.linalg.solve(covariance, np.full(len(who), 0.7))
+        density = stats.multivariate_normal(2 + BIAS[who], covariance).logpdf(said) if len(who) else 0
+        assert evidence[item].item() == pytest.approx(density)
+        assert posterior.mean[item].item() == pytest.approx(2 + gain @ (said - 2 - BIAS[who]))
+        assert posterior.variance[item].item() == pytest.approx(0.7 * (1 - gain.sum()))
+
+
+def test_the_m_step_never_lowers_the_evidence_and_ends_where_its_gradient_is_zero():
+    _, ratings = rate(40, missing=0.3, retest=0.5)
+    raters, prior = GaussianRaters.for_ratings(ratings), belief(ratings, 3.0, 2.0)
+    history = []
+    for _ in range(400):
+        raters.update(ratings, raters(ratings).posterior(prior))
+        objective = raters(ratings).log_evidence(prior).sum() + raters.log_prior()
+        history.append(objective.item())
+    assert np.diff(history).min() > -1e-10
+    for gradient in torch.autograd.grad(objective, [raters.bias, raters.log_excess]):
+        assert gradient.abs().max() < 1e-2
+
+
+def test_simulated_raters_are_recovered_and_beat_the_plain_mean():
+    truth, ratings = rate(3000, per_item=3)
+    raters = GaussianRaters.for_ratings(ratings)
+    consensus = estimate_raters(raters, ratings)
+    np.testing.assert_allclose(raters.variance.detach().sqrt(), NOISE, atol=0.06)
+    np.testing.assert_allclose(raters.bias.detach(), BIAS, atol=0.06)
+    error = consensus.mean.numpy() - truth
+    assert error.std() < 0.6 * (ratings.mean().numpy() - truth).std()
+    assert 0.93 < (abs(error) < 1.96 * consensus.variance.sqrt().numpy()).mean() < 0.97
+
+
+def test_anchors_reveal_a_bias_that_the_whole_crowd_shares():
+    truth = np.random.default_rng(0).normal(size=200)
+    ratings = simulate_ratings(truth, noise=[0.3] * 3, bias=[1.0] * 3)
+    anchors = torch.tensor(np.where(np.arange(200) < 60, truth, np.nan))
+    consensus = estimate_raters(GaussianRaters.for_ratings(ratings), ratings, anchors).mean.numpy()
+    np.testing.assert_allclose(consensus[:60], truth[:60], atol=1e-8)
+    assert abs((consensus - truth).mean()) < 0.05
+
+
+def test_a_count_is_that_many_ratings():
+    ids = np.array([0, 0, 1]), None, np.array([1.0, 2.5, 0.5]), *(Ratings.coerce([0.5, 1.5]).items, None)
+    counted = Ratings.from_codes(*ids, count=np.array([2.0, 1.0, 3.0]), scale="continuous")
+    repeated = Ratings.from_codes(
+        ids[0].repeat([2, 1, 3]), None, ids[2].repeat([2, 1, 3]), *ids[3:], scale="continuous"
+    )
+    torch.testing.assert_close(*(GaussianRaters.for_ratings(each)(each) for each in (counted, repeated)))
+
+
+def test_grade_probabilities_are_the_mass_between_midpoints():
+    mean, sd = np.array([0.2, 2.6, -9.0]), np.array([0.5, 1.0, 0.4])
+    chances = grade_probabilities(Normal(torch.tensor(mean), torch.tensor(sd**2)), torch.tensor([0.0, 1, 4]).double())
+    above = stats.norm.sf([-np.inf, 0.5, 2.5, np.inf], mean[:, None], sd[:, None])
+    np.testing.assert_allclose(chances, -np.diff(above), rtol=1e-9)
+
+
+def test_the_chances_of_a_raters_grades_sum_to_one():
+    ratings = Ratings.coerce(np.arange(4)[:, None].repeat(2, 1), scale="ordinal")
+    raters, first = GaussianRaters.for_ratings(ratings), ratings.where(ratings.annotator == 0)
+    assert raters.log_likelihood(first, belief(ratings, 1.3, 0.2)).exp().sum().item() == pytest.approx(1)
+
+
+def test_tensors_follow_the_ratings_device(meta_default):
+    _, ratings = rate(20)
+    raters = GaussianRaters.for_ratings(ratings)
+    expected = estimate_raters(copy.deepcopy(raters), ratings)
+    with meta_default:
+        truth = estimate_raters(GaussianRaters.for_ratings(ratings), ratings)
+        assert raters.log_likelihood(ratings, truth).isfinite().all()
+    torch.testing.assert_close(truth, expected)
