@@ -1,3 +1,4 @@
+import av
 import numpy as np
 import pandas as pd
 import pytest
@@ -146,6 +147,30 @@ def test_all_bad_recordings_are_listed_at_once_or_skipped(save, record, tmp_path
     for message in faults.values():
         assert message in str(refusal.value)
         assert message in dataset.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.wav", "pcm_s16le", {"rf64": "always"}),
+        ("a.aiff", "pcm_s16be", {}),
+        ("a.opus", "libopus", {}),
+        ("a.mp3", "libmp3lame", {}),
+        ("a.m4a", "aac", {"movflags": "faststart"}),
+    ],
+)
+def test_a_cut_file_is_refused_in_each_container(name, codec, options, tmp_path):
+    with av.open(str(path := tmp_path / name), "w", options=options) as container:
+        stream = container.add_stream(codec, rate=16000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(
+            np.random.default_rng(0).integers(-999, 999, (1, 48000), "i2"), layout="mono"
+        )
+        frame.rate = 16000
+        container.mux([*stream.encode(frame), *stream.encode()])
+    assert load(False, audio=path).infos[0].seconds == pytest.approx(3, abs=0.15)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
+    with pytest.raises(InputError, match="copy or export it again"):
+        load(False, audio=path)
 
 
 def test_every_sample_recording_is_read(shared_data):

@@ -114,16 +114,23 @@ def _from_table(table: Table) -> Manifest:
                 "Download it, and give its path relative to the manifest."
             )
     starts, ends = ([None if np.isnan(time) else time for time in times.tolist()] for times in read_times(table))
-    item = table.find_item_column()
-    if item in (None, path_column) or (names.is_index(item or "") and table.text(item or "").str.isdigit().all()):
-        item, ids = None, _ids_from_paths(written, segments=any(start is not None for start in starts))
+    if (item := _id_column(table, path_column)) is None:
+        ids = _ids_from_paths(written, segments=any(start is not None for start in starts))
     else:
-        ids = table.text(item or "").tolist()
+        ids = table.text(item).tolist()
     kept = [position for position, column in enumerate(table.columns) if column != item]
     table = replace(table, cells=table.cells.select(kept).append_column("item", pa.array(ids, pa.string())))
     ids = table.unique_ids("item", "Give each row its own id.").tolist()
     paths = {path: media.local_path(table.path.absolute().parent, path) for path in set(written)}
     return Manifest([Clip(*row) for row in zip(ids, map(paths.__getitem__, written), starts, ends, strict=True)], table)
+
+
+def _id_column(table: Table, path_column: str) -> str | None:
+    """A manifest may have none: its paths, or R's row numbers, are not one."""
+    item = table.find_item_column()
+    if item is None or item == path_column or (names.is_index(item) and table.text(item).str.isdigit().all()):
+        return None
+    return item
 
 
 def _ids_from_paths(written: list[str], *, segments: bool) -> list[str]:

@@ -18,6 +18,7 @@ from torchcrowd.data.audio import (
     stream_audio,
 )
 from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.truncation import is_cut_short
 from torchcrowd.data.video import is_video, video_seconds
 from torchcrowd.errors import InputError, listing
 
@@ -51,6 +52,8 @@ def check_recordings(
     for path, positions in by_file.items():
         try:
             info = inspect(path)
+            if info.rate and is_cut_short(path):
+                raise InputError(f"{path}: the file breaks off before its end; copy or export it again.")
             found = _clip_faults([clips[position] for position in positions], info, options)
         except InputError as error:
             faults.append(str(error))

@@ -9,6 +9,8 @@ import pandas as pd
 import pyarrow as pa
 
 from torchcrowd.data.annotations.span import Span
+from torchcrowd.data.audio import probe
+from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.tables import open_table
 from torchcrowd.data.tabular.escaping import escape
@@ -77,7 +79,8 @@ def _labels(table: Table, options: AudioOptions) -> list[str]:
 
 
 def write_raven(spans: Sequence[Span], path: Path, recording: Path, seconds: float) -> None:
-    """Raven needs a frequency range, and draws 0 to 0 as a line along the bottom."""
+    """Each box covers the recording's whole band. Ready-made frames have none."""
+    top = 0 if is_frame_file(recording) else probe(recording).rate / 2
     spans = sorted(spans)
     *labels, name = escape(pa.array([*(span.label for span in spans), recording.name])).to_pylist()
     with path.open("w", encoding="utf-8", newline="") as file:
@@ -85,5 +88,5 @@ def write_raven(spans: Sequence[Span], path: Path, recording: Path, seconds: flo
         writer.writerow(["Selection", "View", "Channel", BEGIN, END, _LOW, _HIGH, *_FILES, OFFSET, "Annotation"])
         for number, (span, label) in enumerate(zip(spans, labels, strict=True), 1):
             start, end = f"{span.start:.6f}", f"{span.end:.6f}"
-            box = [(span.channel or 0) + 1, start, end, span.low or 0.0, span.high or 0.0]
+            box = [1, start, end, 0, top]
             writer.writerow([number, "Spectrogram 1", *box, recording, name, start, label])

@@ -36,7 +36,7 @@ def write_annotations(spans: pd.DataFrame, folder: Path, formats: Sequence[Annot
         _write_classes(spans, written[-1])
     by_recording: dict[Path, list[Span]] = {}
     lengths = {}
-    for row in spans.itertuples() if set(formats) - {"zerospeech"} else []:
+    for row in spans.itertuples():
         recording = Path(os.path.abspath(row.path))  # noqa: PTH100 (removes `..` but keeps a link's own name)
         by_recording.setdefault(recording, []).append(Span(float(row.start), float(row.end), row.label))
         lengths[recording] = getattr(row, "seconds", 0.0)

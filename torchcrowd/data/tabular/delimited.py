@@ -38,7 +38,8 @@ def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | No
     width = max(len(header), Counter(map(len, body)).most_common(1)[0][0] if body else 0)
     ends_in_newline = text.endswith(("\n", "\r"))
     # The added blank row comes back as one unless an open quote swallows it.
-    content = (text + ("\n\n" if not text.endswith("\n") else "\n")).encode()
+    text += "\n" if text.endswith("\n") else "\n\n"
+    content = text.encode()
     del text
     cells, rows, ragged = _parse(path, content, delimiter, width)
     del content

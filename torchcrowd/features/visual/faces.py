@@ -56,7 +56,7 @@ def find_face(picture: np.ndarray) -> Box | None:
 
 
 def follow_face(picture: np.ndarray, last: Box) -> Box | None:
-    """A face of about the same size near `last`: a tenth of the work of a full search."""
+    """A face of about the same size near `last`: far less work than a full search."""
     left, top = (max(0, round(at - last.side / 3)) for at in (last.left, last.top))
     side = round(last.side * 5 / 3)
     found = _search(picture[top : top + side, left : left + side], 2 * _WINDOW / last.side, 34, 68)
