@@ -1,0 +1,5 @@
+"""Dynamic time warping: plain alignment, search by example and term discovery."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,108 @@
+"""Plain dynamic time warping of pairs of sequences, in float64."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchcrowd.dtw.distances import UNREACHABLE
+from torchcrowd.dtw.kernels import dispatch
+from torchcrowd.dtw.kernels.rules import Rules
+from torchcrowd.dtw.options import Distance, Steps, WarpOptions
+from torchcrowd.dtw.sequences import as_sequences, common_width, origin_for
+from torchcrowd.dtw.tape import Tape
+from torchcrowd.errors import InputError
+
+# Three float64 tables of this many cells take 2.4 GB.
+MAX_CELLS = 10**8
+
+
+class Alignment(NamedTuple):
+    """`cost` is the sum of the frame distances along `path`, which lists (frame of x, frame of y) in order.
+
+    For a batch they are [pairs] and [pairs, cells, 2], padded with -1. Where slope-limited steps allow no path,
+    the cost is infinite and the path empty.
+    """
+
+    cost: Tensor
+    path: Tensor
+
+
+def align(
+    x: Any, y: Any, *, distance: Distance = "euclidean", steps: Steps = "classic", subsequence: bool = False
+) -> Alignment:
+    """Align x [n, dims] with y [m, dims], or with the stretch of y that suits it best if `subsequence`."""
+    costs, paths = align_batch([x], [y], distance=distance, steps=steps, subsequence=subsequence)
+    return Alignment(costs[0], paths[0][paths[0, :, 0] >= 0])
+
+
+def align_batch(
+    x: Iterable[Any],
+    y: Iterable[Any],
+    x_lengths: Iterable[int] | None = None,
+    y_lengths: Iterable[int] | None = None,
+    *,
+    distance: Distance = "euclidean",
+    steps: Steps = "classic",
+    subsequence: bool = False,
+) -> Alignment:
+    """Align x[k] with y[k] for every k. Each is a list of sequences, or a padded batch with its lengths."""
+    first, second = _unpadded(x, x_lengths, "x"), _unpadded(y, y_lengths, "y")
+    if len(first) != len(second):
+        raise InputError(f"x has {len(first)} sequences and y has {len(second)}. Pass one of each for every pair.")
+    rules = Rules(distance, steps, free_start=subsequence, free_end=subsequence)
+    rows, columns, boxes = _lay_out(first, second, np.arange(len(first)), np.arange(len(first)), rules)
+    batches = list(dispatch.trace(rows, columns, boxes, rules))
+    longest = max(paths.shape[1] for _, paths in batches)
+    backwards = torch.cat([pad(paths, (0, 0, 0, longest - paths.shape[1]), value=-1) for _, paths in batches])
+    costs = _or_infinite(torch.cat([costs for costs, _ in batches]))
+
+    order = (backwards[:, :, 0] >= 0).sum(1, keepdim=True) - torch.arange(1, longest + 1, device=rows.device)
+    paths = backwards.gather(1, order.clamp_min(0)[:, :, None].expand(-1, -1, 2))
+    paths = paths - torch.as_tensor(boxes[:, None, ::2], device=rows.device)
+    return Alignment(costs, paths.masked_fill_(((order < 0) | costs.isinf()[:, None])[:, :, None], -1))
+
+
+def cost_matrix(sequences: Iterable[Any], *, distance: Distance = "euclidean") -> Tensor:
+    """The cost [sequences, sequences] of aligning every pair in full, with classic steps."""
+    frames, rules = _unpadded(sequences, None, "sequence"), Rules(distance, "classic")
+    first, second = np.triu_indices(len(frames), 0 if distance == "log_dot" else 1)
+    rows, columns, boxes = _lay_out(frames, frames, first, second, rules)
+    costs = torch.cat([rows.new_zeros(0), *(costs for costs, _ in dispatch.trace(rows, columns, boxes, rules))])
+    matrix = rows.new_zeros(len(frames), len(frames))
+    above, below = torch.as_tensor(np.stack([first, second]), device=rows.device)
+    matrix[above, below] = matrix[below, above] = costs
+    return matrix
+
+
+def _unpadded(batch: Iterable[Any], lengths: Iterable[int] | None, role: str) -> list[Tensor]:
+    if lengths is not None:
+        batch, lengths = list(batch), list(lengths)
+        if len(lengths) != len(batch) or any(not 0 <= n <= len(x) for x, n in zip(batch, lengths, strict=True)):
+            raise InputError(f"{role}_lengths must give one length for each sequence, within its padded length.")
+        batch = [padded[:length] for padded, length in zip(batch, lengths, strict=True)]
+    sequences = as_sequences(batch, role, torch.float64)
+    if not sequences or not all(frames.shape[0] for frames in sequences):
+        raise InputError(f"Every {role} needs at least one frame to be aligned.")
+    return sequences
+
+
+def _lay_out(
+    first: Sequence[Tensor], second: Sequence[Tensor], down: np.ndarray, across: np.ndarray, rules: Rules
+) -> tuple[Tensor, Tensor, np.ndarray]:
+    """Factors of both lists, and the boxes in which `first[down[k]]` meets `second[across[k]]`."""
+    WarpOptions(distance=rules.distance, steps=rules.steps).check()
+    common_width([*first, *second])
+    origin = origin_for(first[0], rules.distance)
+    left, right = Tape.join(first, origin), Tape.join(second, origin)
+    boxes = np.stack([left.starts[down], left.ends[down], right.starts[across], right.ends[across]], 1)
+    if ((boxes[:, 1] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 2]) > MAX_CELLS).any():
+        raise InputError(f"An alignment may have {MAX_CELLS:,} frame pairs. Cut the sequences, or use `search`.")
+    return left.rows(rules.distance), right.columns(rules.distance), boxes
+
+
+def _or_infinite(costs: Tensor) -> Tensor:
+    return costs.masked_fill(costs > UNREACHABLE, torch.inf)

@@ -1,0 +1,137 @@
+"""Term discovery: the stretches that recur in a set of recordings, as pairs and as terms."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.devices import Device, resolve_device
+from torchcrowd.dtw.clustering import cluster_pairs
+from torchcrowd.dtw.distances import link
+from torchcrowd.dtw.kernels import dispatch
+from torchcrowd.dtw.matches import Matches
+from torchcrowd.dtw.options import DiscoveryOptions
+from torchcrowd.dtw.repeats import Repeats, check_frame_pairs, find_repeats, frame_limits
+from torchcrowd.dtw.sequences import as_sequences, common_width, default_distance, origin_for
+from torchcrowd.dtw.speech import runs_of
+from torchcrowd.dtw.tape import Tape
+from torchcrowd.errors import InputError
+from torchcrowd.execution import Progress, no_progress
+
+PAIR_COLUMNS = ["item_a", "start_a", "end_a", "item_b", "start_b", "end_b"]
+
+
+class PairView(NamedTuple):
+    """The frame distances around a pair, its path [cells, 2] through them, and the frames that row and column 0 are."""
+
+    distances: np.ndarray
+    path: np.ndarray
+    first_a: int
+    first_b: int
+
+
+@dataclass(frozen=True)
+class Discovery:
+    """Items are list positions, and times half-open frame ranges.
+
+    `pairs` has `item_a, start_a, end_a, item_b, start_b, end_b, cost`, best first. `terms` has `item, start, end,
+    label`: terms are numbered from the most frequent, and each begins with its most typical occurrence.
+    """
+
+    pairs: pd.DataFrame
+    terms: pd.DataFrame
+    _repeats: Repeats | None = field(default=None, repr=False)
+
+    @property
+    def thresholds(self) -> tuple[float, float] | None:
+        """T1 and T2 as distances; None if no stretch was long enough to compare."""
+        return self._repeats and (self._repeats.criteria.seed, self._repeats.criteria.extend)
+
+    def view(self, pair: int, margin: int) -> PairView:
+        """What discovery saw within `margin` frames of a row of `pairs`."""
+        listed = self.pairs.iloc[pair]
+        assert self._repeats is not None
+        tape, rules, box = self._repeats.tape, self._repeats.criteria.rules, self._repeats.matches.boxes[pair]
+        piece = tape.piece_at(box[::2])
+        starts, ends = (
+            np.maximum(box[::2] - margin, tape.starts[piece]),
+            np.minimum(box[1::2] + margin, tape.ends[piece]),
+        )
+        rows = tape.section(starts[0], ends[0]).rows(rules.distance)
+        columns = tape.section(starts[1], ends[1]).columns(rules.distance)
+        inner = box - starts.repeat(2)
+        path = next(dispatch.trace(rows, columns, inner[None], rules))[1][0].cpu().numpy()
+        distances = link(rows @ columns.T, rules.distance).cpu().numpy()
+        firsts = int(listed.start_a - inner[0]), int(listed.start_b - inner[2])
+        return PairView(distances, path[path[:, 0] >= 0][::-1], *firsts)
+
+
+def discover(
+    recordings: Iterable[Any],
+    *,
+    speech: Sequence[Any] | None = None,
+    frames_per_second: float = 100.0,
+    seed: int = 0,
+    device: Device = "auto",
+    executor: Executor | None = None,
+    progress: Progress = no_progress,
+    checkpoint: Path | str | None = None,
+    **options: Any,
+) -> Discovery:
+    """Find what recurs within and across `recordings`, a list of [frames, dims] arrays.
+
+    `options` are `DiscoveryOptions`. `speech` has a boolean mask for each recording: other frames are left out.
+    Given a `checkpoint` folder, an interrupted call resumes where it stopped.
+    """
+    settings = DiscoveryOptions(**options)
+    settings.check()
+    shortest, _ = frame_limits(settings, frames_per_second)
+    corpus = as_sequences(recordings, "recording")
+    common_width(corpus)
+    pieces = speech_pieces([len(frames) for frames in corpus], speech, shortest)
+    check_frame_pairs(int((pieces[:, 2] - pieces[:, 1]).sum()))
+    if not len(pieces):
+        return Discovery(_pair_table(Matches.join([]), np.zeros((0, 6), int)), _term_table(pieces, pieces[:, 0]))
+
+    parts = [corpus[item][start:end] for item, start, end in pieces.tolist()]
+    tape = Tape.join(parts, origin_for(parts[0], settings.distance or default_distance(parts)))
+    folder = None if checkpoint is None else Path(checkpoint)
+    repeats = find_repeats(
+        tape.to(resolve_device(device)),
+        settings,
+        frames_per_second,
+        seed=seed,
+        executor=executor,
+        progress=progress,
+        checkpoint=folder,
+    )
+
+    def located(spans: np.ndarray) -> np.ndarray:
+        piece = tape.piece_at(spans[:, 0])
+        return np.column_stack([pieces[piece, 0], spans + (pieces[piece, 1] - tape.starts[piece])[:, None]])
+
+    occurrences, labels = cluster_pairs(repeats.tape, repeats.matches.boxes, repeats.criteria)
+    pairs = _pair_table(repeats.matches, located(repeats.matches.boxes.reshape(-1, 2)).reshape(-1, 6))
+    return Discovery(pairs, _term_table(located(occurrences), labels), repeats)
+
+
+def speech_pieces(lengths: Sequence[int], speech: Sequence[Any] | None, shortest: int) -> np.ndarray:
+    """[pieces, 3]: the recording, start and end of every run of speech that could hold a match."""
+    masks = [np.ones(length, bool) for length in lengths] if speech is None else [np.asarray(m) for m in speech]
+    if [mask.shape for mask in masks] != [(length,) for length in lengths]:
+        raise InputError("speech must hold one mask for each recording, with one true or false value for each frame.")
+    runs = [(item, *run) for item, mask in enumerate(masks) for run in runs_of(mask.astype(bool)).tolist()]
+    pieces = np.array(runs, np.int64).reshape(-1, 3)
+    return pieces[pieces[:, 2] - pieces[:, 1] >= shortest]
+
+
+def _pair_table(matches: Matches, places: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame(places, columns=PAIR_COLUMNS).assign(cost=matches.costs.astype(float))
+
+
+def _term_table(places: np.ndarray, labels: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame(places, columns=["item", "start", "end"]).assign(label=labels)

@@ -1,0 +1,1 @@
+"""The DTW recurrence: defined in `reference`, accelerated in `cpu` and `cuda`, chosen by device in `dispatch`."""

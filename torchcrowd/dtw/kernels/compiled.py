@@ -1,0 +1,239 @@
+"""The recurrence in numba: a cache-sized matrix product, then one flat SIMD loop a row. Single-threaded."""
+
+import math
+
+import numpy as np
+from numba import njit
+
+from torchcrowd.dtw.distances import SMALLEST_DOT, UNREACHABLE, WALL
+from torchcrowd.dtw.kernels.rules import EUCLIDEAN, LOG_DOT
+
+# These flags let minima vectorise. Sums keep their order, so results do not depend on the vector width.
+FLAGS = {"error_model": "numpy", "fastmath": {"nnan", "nsz"}}
+kernel = njit(cache=True, nogil=True, **FLAGS)
+# Inner loops allocate nothing. Counting references to their row views would take as long as the recurrence itself.
+inner = njit(_nrt=False, no_cpython_wrapper=True, **FLAGS)
+inlined = njit(inline="always")
+
+# Rows of D start with two columns of left context.
+MARGIN = 2
+
+
+@kernel
+def sweep(
+    rows: np.ndarray,
+    depths: np.ndarray,
+    owners: np.ndarray,
+    columns: np.ndarray,
+    costs: np.ndarray,
+    span: tuple[int, int, int],
+    space: tuple[np.ndarray, np.ndarray],
+    link: int,
+    classic: bool,
+) -> None:
+    """Fill `costs[:, start:stop]`, warming up from column `first`, where `span` is (first, start, stop).
+
+    `rows` holds the queries end to end, and `depths` each row's place in its query. `owners` names the query on its
+    last row, and is -1 elsewhere. `space` is room for a tile's frames, transposed, and for its product. Only two
+    columns of D a row are carried from one tile to the next.
+    """
+    first, start, stop = span
+    block, products = space
+    height, width = products.shape
+    carry = np.full((len(rows), MARGIN), WALL, rows.dtype)
+    # Lines 0 and 1 take turns as this row and the one above; line 2 is the wall above a query's first row.
+    totals, moves = np.full((3, width + MARGIN), WALL, rows.dtype), np.full((3, width), WALL, rows.dtype)
+    for left in range(first, stop, width):
+        right = min(left + width, stop)
+        _transpose(columns[left:right], block)
+        for top in range(0, len(rows), height):
+            part = slice(top, min(top + height, len(rows)))
+            distances = products[: part.stop - top]
+            np.dot(rows[part], block, distances)
+            _link(distances.reshape(-1), link)
+            wanted = (left, max(start - left, 0), right - left)
+            _sweep_tile(distances, depths[part], owners[part], carry[part], totals, moves, costs, wanted, classic)
+
+
+@kernel
+def trace(
+    rows: np.ndarray,
+    columns: np.ndarray,
+    boxes: np.ndarray,
+    costs: np.ndarray,
+    paths: np.ndarray,
+    link: int,
+    classic: bool,
+    freedom: tuple[bool, bool, bool],
+    reward: float,
+) -> None:
+    """Fill `costs` and `paths` as `reference.trace` does. `freedom` is (free_start, free_end, any_row)."""
+    room = widest = 0
+    for box in boxes:
+        room = max(room, (box[1] - box[0] + 1) * (box[3] - box[2] + MARGIN))
+        widest = max(widest, box[3] - box[2])
+    space, block_space = np.empty((3, room), rows.dtype), np.empty(widest * columns.shape[1], rows.dtype)
+    for b in range(len(boxes)):
+        top, bottom, left, right = boxes[b, 0], boxes[b, 1], boxes[b, 2], boxes[b, 3]
+        height, width = bottom - top, right - left
+        distances = space[0][: height * width].reshape(height, width)
+        totals = space[1][: (height + 1) * (width + MARGIN)].reshape(height + 1, width + MARGIN)
+        moves = space[2][: (height + 1) * width].reshape(height + 1, width)
+        block = block_space[: width * columns.shape[1]].reshape(columns.shape[1], width)
+        _transpose(columns[left:right], block)
+        np.dot(rows[top:bottom], block, distances)
+        _link(distances.reshape(-1), link)
+        _fill_tables(distances, totals, moves, classic, freedom, rows.dtype.type(reward))
+        row, column = _cheapest_end(totals, freedom)
+        costs[b] = totals[row + 1, column + MARGIN]
+        _walk_back(totals, moves, row, column, (top, left), paths[b], classic, freedom)
+
+
+@inner
+def _transpose(frames: np.ndarray, block: np.ndarray) -> None:
+    """BLAS multiplies small matrices without copying them only if neither is transposed."""
+    for first in range(0, len(frames), 16):
+        group = frames[first : first + 16]
+        for k in range(frames.shape[1]):
+            line = block[k, first:]
+            for j in range(len(group)):
+                line[j] = group[j, k]
+
+
+@inner
+def _link(products: np.ndarray, link: int) -> None:
+    zero, smallest = products.dtype.type(0), products.dtype.type(SMALLEST_DOT)
+    if link == EUCLIDEAN:
+        for k in range(len(products)):
+            products[k] = products[k] if products[k] > UNREACHABLE else math.sqrt(max(products[k], zero))
+    elif link == LOG_DOT:
+        for k in range(len(products)):
+            products[k] = products[k] if products[k] > UNREACHABLE else -math.log(max(products[k], smallest))
+
+
+@inlined
+def _advance(
+    distances: np.ndarray, totals: np.ndarray, moves: np.ndarray, above: int, here: int, entry: float, classic: bool
+) -> None:
+    """Compute line `here` of both tables from line `above`."""
+    before, total = totals[above], totals[here]
+    if classic:
+        left = total[1]
+        for j in range(len(distances)):
+            left = min(distances[j] + min(before[j + 1], before[j + MARGIN], entry), distances[j] + left)
+            total[j + MARGIN] = left
+    else:
+        stay, moved = moves[above], moves[here]
+        for j in range(len(distances)):
+            arrived = distances[j] + min(before[j + 1], before[j], entry)
+            total[j + MARGIN] = min(arrived, distances[j] + stay[j])
+            moved[j] = arrived
+
+
+@inner
+def _sweep_tile(
+    distances: np.ndarray,
+    depths: np.ndarray,
+    owners: np.ndarray,
+    carry: np.ndarray,
+    totals: np.ndarray,
+    moves: np.ndarray,
+    costs: np.ndarray,
+    wanted: tuple[int, int, int],
+    classic: bool,
+) -> None:
+    left, start, stop = wanted
+    wall, zero = totals.dtype.type(WALL), totals.dtype.type(0)
+    for i in range(len(distances)):
+        here = depths[i] & 1
+        totals[here, 0], totals[here, 1] = carry[i, 0], carry[i, 1]
+        above, entry = (1 - here, wall) if depths[i] else (2, zero)
+        _advance(distances[i], totals, moves, above, here, entry, classic)
+        carry[i, 0], carry[i, 1] = totals[here, -2], totals[here, -1]
+        if owners[i] >= 0:
+            source, target = totals[here, MARGIN + start : MARGIN + stop], costs[owners[i], left + start :]
+            for j in range(len(source)):
+                target[j] = source[j]
+
+
+@inner
+def _fill_tables(
+    distances: np.ndarray,
+    totals: np.ndarray,
+    moves: np.ndarray,
+    classic: bool,
+    freedom: tuple[bool, bool, bool],
+    reward: float,
+) -> None:
+    """Line 0 of both tables is the wall above the box."""
+    free_start, _, any_row = freedom
+    wall, zero = totals.dtype.type(WALL), totals.dtype.type(0)
+    totals[0], moves[0] = wall, wall
+    # A fixed start is entered through the corner, and slope-limited steps must not skip it.
+    totals[0, 1] = zero
+    if not (free_start or classic):
+        distances[0, 1:] = wall
+    for i in range(len(distances)):
+        line = distances[i]
+        if reward:
+            for j in range(len(line)):
+                line[j] -= reward
+        totals[i + 1, 0], totals[i + 1, 1] = wall, wall
+        _advance(line, totals, moves, i, i + 1, zero if any_row or (free_start and i == 0) else wall, classic)
+    totals[0, 1] = wall
+
+
+@inner
+def _cheapest_end(totals: np.ndarray, freedom: tuple[bool, bool, bool]) -> tuple[int, int]:
+    _, free_end, any_row = freedom
+    row, column = totals.shape[0] - 2, totals.shape[1] - MARGIN - 1
+    if any_row:
+        best = totals.dtype.type(WALL)
+        for i in range(totals.shape[0] - 1):
+            line, cheaper = totals[i + 1], False
+            for j in range(len(line)):
+                cheaper |= line[j] < best
+            if cheaper:
+                row = i
+                for j in range(len(line)):
+                    best = min(best, line[j])
+    if free_end:
+        line, column = totals[row + 1, MARGIN:], 0
+        for j in range(len(line)):
+            if line[j] < line[column]:
+                column = j
+    return row, column
+
+
+@inner
+def _walk_back(
+    totals: np.ndarray,
+    moves: np.ndarray,
+    row: int,
+    column: int,
+    corner: tuple[int, int],
+    path: np.ndarray,
+    classic: bool,
+    freedom: tuple[bool, bool, bool],
+) -> None:
+    free_start, _, any_row = freedom
+    stayed = False
+    for cell in range(len(path)):
+        path[cell, 0], path[cell, 1] = corner[0] + row, corner[1] + column
+        may_start = (any_row or row == 0) and (free_start or column == 0)
+        best, up, back = totals.dtype.type(0 if may_start else WALL), 0, 0
+        if totals[row, column + 1] < best:
+            best, up, back = totals[row, column + 1], 1, 1
+        if classic:
+            if totals[row, column + MARGIN] < best:
+                best, up, back = totals[row, column + MARGIN], 1, 0
+            if totals[row + 1, column + 1] < best:
+                up, back = 0, 1
+        else:
+            if totals[row, column] < best:
+                best, up, back = totals[row, column], 1, 2
+            if not stayed and moves[row, column] < best:
+                up, back = 1, 0
+        if up + back == 0:
+            return
+        row, column, stayed = row - up, column - back, back == 0

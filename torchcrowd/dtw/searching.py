@@ -1,0 +1,174 @@
+"""Search by example: the best non-overlapping matches of each query in many recordings."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from torchcrowd.devices import Device, batch_slices, resolve_device
+from torchcrowd.dtw.distances import left_factors
+from torchcrowd.dtw.kernels.dispatch import trace_boxes
+from torchcrowd.dtw.kernels.rules import Rules
+from torchcrowd.dtw.options import DEFAULT_TOP_K, SearchOptions
+from torchcrowd.dtw.overlaps import keep_disjoint, rank_in_group
+from torchcrowd.dtw.sequences import as_sequences, common_width, default_distance, origin_for
+from torchcrowd.dtw.shards import Shard, plan_shards, scan_shard
+from torchcrowd.dtw.tape import BLOCK, Tape
+from torchcrowd.errors import InputError, listing
+from torchcrowd.execution import Progress, map_tasks, no_progress
+
+MAX_QUERY_FRAMES = 6000
+# Values in a shard: on a CPU they stay in cache, and on a GPU they fill it.
+SHARD_VALUES = {"cpu": 2_500_000, "cuda": 40_000_000}
+# Counting a patch this many times allows for its factors, and keeps the batches small.
+PATCH_COPIES = 30
+
+HIT = np.dtype([("query", np.int64), ("start", np.int64), ("end", np.int64), ("cost", np.float64)])
+"""A match, placed among all the recordings' frames counted together."""
+
+
+def search(
+    queries: Iterable[Any],
+    recordings: Iterable[Any],
+    top_k: int | None = None,
+    *,
+    labels: Sequence[Hashable] | None = None,
+    device: Device = "auto",
+    executor: Executor | None = None,
+    progress: Progress = no_progress,
+    **options: Any,
+) -> pd.DataFrame:
+    """Find each query in the recordings; both are lists of [frames, dims] arrays. `options` are `SearchOptions`.
+
+    Returns `query, item, start, end, cost`, best first for each query: list positions, a half-open frame range and
+    the mean frame distance. Queries that share a label are examples of one word, and their hits are pooled under it.
+    """
+    settings = SearchOptions(top_k=top_k, **options)
+    settings.check()
+    if settings.top_k is None and settings.threshold is None:
+        settings = replace(settings, top_k=DEFAULT_TOP_K)
+    examples, corpus = as_sequences(queries, "query"), as_sequences(recordings, "recording")
+    common_width([*examples, *corpus])
+    if unfit := [k for k, frames in enumerate(examples) if not 0 < len(frames) <= MAX_QUERY_FRAMES]:
+        raise InputError(f"A query must have 1 to {MAX_QUERY_FRAMES} frames. Cut or remove query {listing(unfit)}.")
+    if labels is not None and len(labels) != len(examples):
+        raise InputError(f"There are {len(labels)} labels for {len(examples)} queries. Give one for each.")
+    words, names = pd.factorize(pd.Series(range(len(examples)) if labels is None else labels), use_na_sentinel=False)
+
+    offsets = np.cumsum([0, *(frames.shape[0] for frames in corpus)])
+    hits = np.zeros(0, HIT)
+    if examples and offsets[-1]:
+        rules = Rules(settings.distance or default_distance(examples), settings.steps)
+        origin = origin_for(examples[0], rules.distance)
+        hits = _Search(corpus, offsets, rules, origin, settings, resolve_device(device), executor, progress).run(
+            examples, words
+        )
+    item = np.searchsorted(offsets, hits["start"], side="right") - 1
+    places = {"start": hits["start"] - offsets[item], "end": hits["end"] - offsets[item]}
+    return pd.DataFrame({"query": names[hits["query"]], "item": item, **places, "cost": hits["cost"].clip(0)})
+
+
+@dataclass(frozen=True)
+class _Search:
+    """The scan carries costs only. Starts are recovered afterwards, for the few ends that can become hits."""
+
+    corpus: list[Tensor]
+    offsets: np.ndarray
+    rules: Rules
+    origin: Tensor | None
+    settings: SearchOptions
+    device: torch.device
+    executor: Executor | None
+    progress: Progress
+
+    def run(self, examples: list[Tensor], words: np.ndarray) -> np.ndarray:
+        """Hits by word. Some candidates are lost to overlaps, so a word left short is searched again for more."""
+        top_k = self.settings.top_k
+        wanted = None if top_k is None else top_k + top_k // 2 + 4
+        pending, finished = np.arange(len(examples)), []
+        while len(pending):
+            hits, bounds = self._candidates([examples[k] for k in pending], wanted)
+            word_bounds = np.full(words.max() + 1, np.inf)
+            np.minimum.at(word_bounds, words[pending], bounds)
+            hits["query"] = words[pending][hits["query"]]
+            hits = _best_disjoint(hits[hits["cost"] <= word_bounds[hits["query"]]])
+            short = np.isfinite(word_bounds) & (np.bincount(hits["query"], minlength=len(word_bounds)) < (top_k or 0))
+            finished.append(hits[~short[hits["query"]] & (rank_in_group(hits["query"]) < (top_k or np.inf))])
+            pending, wanted = np.flatnonzero(short[words]), wanted and 4 * wanted
+        hits = np.concatenate(finished)
+        return hits[np.argsort(hits["query"], kind="stable")]
+
+    def _candidates(self, examples: list[Tensor], wanted: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """About `wanted` matches of each example, and the cost up to which none of its matches is left out."""
+        lengths = np.array([len(frames) for frames in examples])
+        padded = pad_sequence(examples, batch_first=True)
+        queries = left_factors(padded if self.origin is None else padded - self.origin, self.rules.distance)
+        hits, bounds = self._scan(queries, lengths, wanted)
+
+        # Ends closer together than the shortest match are one match.
+        shortest = np.maximum((lengths + 1) // 2, lengths.clip(max=2))
+        if self.settings.method == "window":
+            shortest = lengths
+        first = self.offsets[self._recording(hits)]
+        hits["start"] = hits["end"] - shortest[hits["query"]]
+        hits = _best_disjoint(hits[(hits["start"] >= first) & (hits["cost"] <= bounds[hits["query"]])])
+        if wanted is not None:
+            rank = rank_in_group(hits["query"])
+            bounds[hits["query"][rank == wanted]] = hits["cost"][rank == wanted]
+            hits = hits[rank <= wanted]
+        if self.settings.method == "subsequence":
+            hits["start"] = self._starts(hits, queries.to(self.device), lengths)
+        return hits[hits["end"] - hits["start"] >= shortest[hits["query"]]], bounds
+
+    def _scan(self, queries: Tensor, lengths: np.ndarray, wanted: int | None) -> tuple[np.ndarray, np.ndarray]:
+        reach = self.rules.reach(queries.shape[1])
+        size = max(SHARD_VALUES[self.device.type] // max(queries.shape[2], 40), 8 * reach)
+        plan = plan_shards(np.diff(self.offsets).tolist(), size, reach)
+        # The valley around a good match spreads over blocks, the more so for a long query.
+        blocks = wanted and wanted * (2 + queries.shape[1] // (4 * BLOCK))
+        threshold = np.inf if self.settings.threshold is None else self.settings.threshold
+        shared = (self.rules, self.settings.method == "window", blocks, threshold, self.device)
+        tapes = (Tape.join([self.corpus[c.recording][c.first : c.last] for c in cuts], self.origin) for cuts in plan)
+        shards = (Shard(queries, torch.from_numpy(lengths), tape, *shared) for tape in tapes)
+
+        found, bounds = [], np.full(len(lengths), np.inf)
+        for cuts, ends in zip(plan, map_tasks(scan_shard, shards, self.executor), strict=True):
+            recording, first, start, stop, _ = np.array(cuts)[ends.piece].T
+            frame = first + ends.frame
+            hits = np.zeros(len(frame), HIT)
+            hits["query"], hits["end"], hits["cost"] = ends.query, self.offsets[recording] + frame + 1, ends.cost
+            bounds = np.minimum(bounds, ends.bounds)
+            found.append(hits[(start <= frame) & (frame < stop) & (ends.cost <= bounds[ends.query])])
+            self.progress("Searching", len(found), len(plan))
+        return np.concatenate(found), bounds
+
+    def _starts(self, hits: np.ndarray, queries: Tensor, lengths: np.ndarray) -> np.ndarray:
+        """Align each query again with the frames that lead up to its end."""
+        starts, rules = np.empty(len(hits), np.int64), replace(self.rules, free_start=True)
+        patch_bytes = rules.reach(queries.shape[1]) * queries.shape[2] * queries.element_size()
+        for batch in batch_slices(len(hits), patch_bytes * PATCH_COPIES, self.device):
+            query, recording = hits["query"][batch], self._recording(hits[batch])
+            stops = hits["end"][batch] - self.offsets[recording]
+            firsts = (stops - rules.reach(1) * lengths[query]).clip(0)
+            spans = zip(recording.tolist(), firsts.tolist(), stops.tolist(), strict=True)
+            tape = Tape.join([self.corpus[k][first:stop] for k, first, stop in spans], self.origin).to(self.device)
+            tops = query * queries.shape[1]
+            boxes = np.stack([tops, tops + lengths[query], tape.starts, tape.ends], 1)
+            found, _ = trace_boxes(queries.flatten(0, 1), tape.columns(rules.distance), boxes, rules)
+            starts[batch] = hits["end"][batch] - (tape.ends - found[:, 2])
+        return starts
+
+    def _recording(self, hits: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.offsets, hits["end"] - 1, side="right") - 1
+
+
+def _best_disjoint(hits: np.ndarray) -> np.ndarray:
+    """By query, best first, without those that overlap a better one."""
+    hits = hits[np.lexsort((hits["end"], hits["cost"], hits["query"]))]
+    return hits[keep_disjoint(*(np.ascontiguousarray(hits[name]) for name in ("query", "start", "end")))]

@@ -1,0 +1,57 @@
+"""Checking the frame sequences that callers pass in."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcrowd.dtw.options import Distance
+from torchcrowd.errors import InputError
+
+
+def as_sequences(arrays: Iterable[Any], role: str, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    """Arrays, tensors or lists as finite [frames, dims] tensors, sharing memory where they can."""
+    if isinstance(arrays, np.ndarray | Tensor) and arrays.ndim < 3:
+        raise InputError(f"Expected a list with one [frames, dims] array per {role}. Put a single array in a list.")
+    return [as_frames(array, f"{role} {position}", dtype) for position, array in enumerate(arrays)]
+
+
+def as_frames(array: Any, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+    """One sequence. A flat one is read as frames of one value."""
+    if not isinstance(array, Tensor):
+        try:
+            array = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name} is not an array of numbers. Pass [frames, dims] values.") from error
+    frames = array.detach().to(dtype)
+    if frames.ndim not in (1, 2):
+        raise InputError(f"{name} has shape {tuple(frames.shape)}. Pass [frames, dims] values.")
+    frames = frames[:, None] if frames.ndim == 1 else frames
+    # The sum is one pass and allocates nothing.
+    if not np.isfinite(float(frames.sum())):
+        place = int(frames.abs().amax(1).nan_to_num(torch.inf).argmax())
+        raise InputError(f"{name}: frame {place} is NaN or infinite. Remove or fill it.")
+    return frames
+
+
+def common_width(sequences: Iterable[Tensor]) -> int:
+    """The number of values in a frame, which every sequence that has frames must share."""
+    widths = sorted({frames.shape[1] for frames in sequences if frames.shape[0]})
+    if len(widths) > 1:
+        raise InputError(f"Frames differ in width ({widths[0]} and {widths[-1]}). Each array must be [frames, dims].")
+    return widths[0] if widths else 0
+
+
+def default_distance(sequences: Sequence[Tensor]) -> Distance:
+    """Cosine, unless frames have one value, and so no direction."""
+    return "euclidean" if common_width(sequences) == 1 else "cosine"
+
+
+def origin_for(frames: Tensor, distance: Distance) -> Tensor | None:
+    """A point to take from all frames: far from zero, Euclidean distances lose precision in a matrix product.
+
+    It is rounded, so that whole numbers stay exact.
+    """
+    return frames.mean(0).round() if distance == "euclidean" else None

@@ -1,0 +1,160 @@
+"""The inputs of `search` and `discover`: clips of audio or of ready-made frames, checked and then read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchcrowd.data.annotations.writing import write_annotations
+from torchcrowd.data.audio import AudioInfo, Clip, probe
+from torchcrowd.data.frames import is_frame_file, read_frames
+from torchcrowd.data.manifest import Manifest
+from torchcrowd.data.recordings import check_recordings
+from torchcrowd.dtw.options import Distance
+from torchcrowd.errors import InputError
+from torchcrowd.features.frames import frames_of_files
+from torchcrowd.features.options import FrameOptions
+from torchcrowd.features.sets import frame_analysis
+from torchcrowd.features.settings import describe_settings, resolve_settings
+from torchcrowd.jobs.context import Context
+from torchcrowd.jobs.schema.corpus import CorpusOptions
+from torchcrowd.options import subset
+
+TIME_DECIMALS = 4
+
+
+class FileFrames(NamedTuple):
+    """A whole file's frames [frames, dims], which the caller may overwrite, and their log energies if known."""
+
+    values: Tensor
+    log_energy: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Usable clips, their files' headers, and the manifest's other columns."""
+
+    clips: list[Clip]
+    infos: list[AudioInfo]
+    table: pd.DataFrame
+
+    @property
+    def seconds(self) -> float:
+        return sum(clip.seconds(info) for clip, info in zip(self.clips, self.infos, strict=True))
+
+    def describe(self) -> str:
+        return f"{len(self.clips):,} recordings, {self.seconds / 60:,.1f} minutes in all."
+
+    def spans(self, positions: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> pd.DataFrame:
+        """Stretches of these clips, as item, path, start, end, channel and the file's length in seconds."""
+        files = {
+            "item": self.table.index,
+            "path": [str(clip.path) for clip in self.clips],
+            "channel": np.array([clip.channel for clip in self.clips], object),
+            "seconds": [info.seconds for info in self.infos],
+        }
+        spans = pd.DataFrame(files).iloc[positions].reset_index(drop=True)
+        ends = np.minimum(ends, spans.seconds.to_numpy())
+        return spans.assign(start=starts.round(TIME_DECIMALS), end=ends.round(TIME_DECIMALS))
+
+    def as_manifest(self, spans: pd.DataFrame) -> pd.DataFrame:
+        """Labelled spans as a manifest of their own: new ids, and the groups of the clips that they lie in."""
+        number = spans.groupby("label", sort=False).cumcount() + 1
+        manifest = spans[["item", "path", "start", "end", "label"]].assign(recording=spans["item"])
+        manifest["item"] = spans.label.astype(str) + "#" + number.astype(str)
+        if "group" in self.table:
+            manifest["group"] = self.table["group"].loc[spans["item"]].to_numpy()
+        return manifest
+
+
+class FrameSource:
+    """Checks clips, and gives their files' frames: all computed from audio, or all read as they were saved."""
+
+    def __init__(self, config: CorpusOptions, context: Context, first: Clip) -> None:
+        self.config, self.context = config, context
+        self.ready_made = first.path.is_file() and is_frame_file(first.path)
+        self.settings = subset(config, FrameOptions)
+        self.per_second, self.width = config.frame_rate or 0.0, 0
+        self._stored: dict[Path, np.ndarray] = {}
+        self._check_flags()
+
+    def check(self, manifest: Manifest) -> Corpus:
+        found = check_recordings(manifest.clips, self.config, self._inspect if self.ready_made else self._probe)
+        for note in found.notes:
+            self.context.warn(note)
+        return Corpus(found.clips, found.infos, manifest.table.iloc[found.positions])
+
+    def settle(self, *corpora: Corpus) -> None:
+        """Choose one analysis for all the clips. After this, `per_second` and `width` are known."""
+        if self.ready_made:
+            self.context.say(f"Ready-made frames of {self.width} values, {self.per_second:g} a second.")
+            return
+        clips = [clip for corpus in corpora for clip in corpus.clips]
+        self.settings = resolve_settings(self.settings, clips, [info for corpus in corpora for info in corpus.infos])
+        analysis = frame_analysis(self.settings)
+        self.per_second, self.width = analysis.per_second, len(analysis.names) - analysis.first_value
+        self.context.say(describe_settings(self.settings))
+
+    def distance(self, chosen: Distance | None) -> Distance | None:
+        return chosen or ("log_dot" if self.config.posteriorgram else None)
+
+    def read(self, files: Sequence[Clip]) -> list[FileFrames]:
+        if self.ready_made:
+            column, stored = self.config.energy_column, [self._stored.pop(file.path) for file in files]
+            return [FileFrames(torch.from_numpy(x), None if column is None else x[:, column].copy()) for x in stored]
+        context = self.context
+        computed = frames_of_files(
+            files, self.settings, device=context.device, executor=context.executor, progress=context.progress
+        )
+        return [FileFrames(frames.values, frames.log_energy.numpy().copy()) for frames in computed]
+
+    def _check_flags(self) -> None:
+        config = self.config
+        if (config.frame_rate is not None and config.frame_rate <= 0) or config.normalise_seconds <= 0:
+            raise InputError("--frame_rate and --normalise_seconds must be above 0.")
+        if self.ready_made:
+            changed = [f.name for f in fields(FrameOptions) if getattr(config, f.name) != f.default]
+            if changed:
+                raise InputError(
+                    f"--{changed[0]} applies to audio, but --audio holds ready-made frames. Drop the flag."
+                )
+        elif config.frame_rate is not None or config.energy_column is not None:
+            raise InputError("--frame_rate and --energy_column describe ready-made frames. For audio, use --hop.")
+
+    def _probe(self, path: Path) -> AudioInfo:
+        if path.is_file() and is_frame_file(path):
+            raise InputError(f"{path}: ready-made frames cannot be compared with audio. Use one kind throughout.")
+        return probe(path)
+
+    def _inspect(self, path: Path) -> AudioInfo:
+        if path.is_file() and not is_frame_file(path):
+            raise InputError(f"{path}: audio cannot be compared with ready-made frames. Use one kind throughout.")
+        stored = read_frames(path)
+        rate, width = self.config.frame_rate or stored.rate, stored.values.shape[1]
+        if rate is None:
+            raise InputError(f"{path}: the file does not say how many frames make a second. Pass --frame_rate.")
+        self.per_second, self.width = self.per_second or rate, self.width or width
+        if (rate, width) != (self.per_second, self.width):
+            raise InputError(
+                f"{path}: frames of {width} values, {rate:g} a second, where the first file has {self.width}, "
+                f"{self.per_second:g} a second. Make them all in the same way."
+            )
+        if not 0 <= (self.config.energy_column or 0) < width:
+            raise InputError(f"{path}: --energy_column must be from 0 to {width - 1}.")
+        self._stored[path.resolve()] = stored.values
+        return AudioInfo(0, 0, len(stored.values) / rate)
+
+
+def whole_file(clip: Clip) -> Clip:
+    """The channel of the file that a clip lies in. Its frames are computed once, however many clips it holds."""
+    return replace(clip, item="", path=clip.path.resolve(), start=None, end=None, low=None, high=None)
+
+
+def export(spans: pd.DataFrame, config: CorpusOptions, context: Context) -> None:
+    if config.export:
+        write_annotations(spans, context.folder / "annotations", config.export)

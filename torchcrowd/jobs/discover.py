@@ -1,0 +1,105 @@
+"""`torchcrowd discover`: which words recur?"""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.data.alignments import read_alignments
+from torchcrowd.data.manifest import read_manifest
+from torchcrowd.data.tables import write_table
+from torchcrowd.dtw.discovery import Discovery, discover
+from torchcrowd.dtw.options import DiscoveryOptions
+from torchcrowd.dtw.projection import projected_width
+from torchcrowd.dtw.repeats import check_frame_pairs, frame_limits, frame_pairs_per_second
+from torchcrowd.errors import InputError
+from torchcrowd.evaluation.terms import score_pairs
+from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.corpus import Corpus, FrameSource, export
+from torchcrowd.jobs.schema.discover import DiscoverConfig
+from torchcrowd.jobs.tracks import Track, locate, merge_stride, prepare_tracks, will_project
+from torchcrowd.options import subset
+from torchcrowd.report.terms import PAIRS_DRAWN, PairPicture, pair_section, term_sections
+
+PICTURE_MARGIN_SECONDS = 1.0
+
+
+def run(config: DiscoverConfig, context: Context) -> Outcome:
+    if config.audio is None:
+        raise InputError("There are no recordings. Pass --audio: a file, a folder or a manifest.")
+    options = subset(config, DiscoveryOptions)
+    options.check()
+    manifest = read_manifest(config.audio, config)
+    source = FrameSource(config, context, manifest.clips[0])
+    corpus = source.check(manifest)
+    source.settle(corpus)
+    phones = None if config.phones is None else read_alignments(config.phones, "phone", corpus.table.index, config)
+    options = replace(options, distance=source.distance(options.distance))
+    rate = source.per_second / merge_stride(source, options.min_seconds)
+    _announce(corpus, source, options, rate)
+
+    tracks, _ = prepare_tracks(source, corpus.clips, [], options.min_seconds)
+    found = discover(
+        [track.frames for track in tracks],
+        speech=[track.speech for track in tracks],
+        frames_per_second=rate,
+        seed=config.seed,
+        device=context.device,
+        executor=context.executor,
+        progress=context.progress,
+        checkpoint=context.scratch / "blocks",
+        **asdict(options),
+    )
+    sides = [locate(corpus, tracks, found.pairs, suffix) for suffix in ("_a", "_b")]
+    first, second = (side[["item", "start", "end"]] for side in sides)
+    pairs = first.add_suffix("_a").join(second.add_suffix("_b")).assign(cost=found.pairs.cost.round(6))
+    names = [f"term{label + 1:04d}" for label in found.terms.label]
+    terms = locate(corpus, tracks, found.terms).assign(label=pd.Series(names, dtype=str))
+    write_table(pairs, context.folder / "pairs.csv")
+    write_table(corpus.as_manifest(terms), context.folder / "terms.csv")
+    export(terms, config, context)
+
+    speech_seconds = sum(int(track.speech.sum()) for track in tracks) / rate
+    figures: dict[str, float] = {"pairs": len(pairs), "terms": terms.label.nunique()}
+    _describe(found, speech_seconds, context)
+    if phones is not None:
+        figures |= score_pairs(pairs, phones)
+    pictures = [_picture(found, k, tracks, sides, rate) for k in range(min(PAIRS_DRAWN, len(pairs)))]
+    return Outcome(
+        title=f"{figures['terms']:,} terms from {len(pairs):,} pairs",
+        metrics=figures | {"thresholds": found.thresholds, "speech_seconds": speech_seconds},
+        sections=[*term_sections(terms, figures), *([pair_section(pictures, found.thresholds)] if pictures else [])],
+        summary=pd.DataFrame([figures]),
+        headline=figures,
+    )
+
+
+def _announce(corpus: Corpus, source: FrameSource, options: DiscoveryOptions, rate: float) -> None:
+    """Refuse what is too large, and say how long the rest will take, before any recording is decoded."""
+    frames = corpus.seconds * rate
+    check_frame_pairs(frames)
+    frame_limits(options, rate)
+    width = projected_width(source.width) if will_project(source) else source.width
+    seconds = frames**2 / 2 / frame_pairs_per_second(width, options, rate, source.context.device)
+    wait = "under a minute" if seconds < 60 else f"about {seconds / 60:,.0f} min"
+    source.context.say(f"{corpus.describe()} Comparing them should take {wait} on one machine; pauses shorten that.")
+
+
+def _describe(found: Discovery, speech_seconds: float, context: Context) -> None:
+    if found.thresholds is None:
+        context.warn("No stretch of sound lasts --min_seconds. Lower it, or pass --skip_pauses false.")
+        return
+    seed, extend = found.thresholds
+    context.say(f"{speech_seconds / 60:,.1f} minutes were compared, with T1 = {seed:.3g} and T2 = {extend:.3g}.")
+    if found.pairs.empty:
+        context.warn("Nothing recurs. Raise --seed_quantile, or lower --min_seconds.")
+
+
+def _picture(found: Discovery, pair: int, tracks: list[Track], sides: list[pd.DataFrame], rate: float) -> PairPicture:
+    view = found.view(pair, round(PICTURE_MARGIN_SECONDS * rate))
+    items = found.pairs[["item_a", "item_b"]].to_numpy()[pair]
+    times = [
+        tracks[item].times[np.array([first, first + count])]
+        for item, first, count in zip(items, (view.first_a, view.first_b), view.distances.shape, strict=True)
+    ]
+    return PairPicture(view.distances, view.path, times, pd.concat([side.iloc[[pair]] for side in sides]))

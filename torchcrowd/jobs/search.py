@@ -1,0 +1,134 @@
+"""`torchcrowd search`: where else is this said?"""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.data.alignments import read_alignments
+from torchcrowd.data.manifest import Manifest, read_manifest
+from torchcrowd.data.tables import write_table
+from torchcrowd.dtw.options import SearchOptions
+from torchcrowd.dtw.searching import MAX_QUERY_FRAMES, search
+from torchcrowd.errors import InputError, listing
+from torchcrowd.evaluation.terms import average_precisions, words_of_queries
+from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.corpus import Corpus, FrameSource, export, whole_file
+from torchcrowd.jobs.schema.search import SearchConfig
+from torchcrowd.jobs.tracks import locate, prepare_tracks
+from torchcrowd.options import subset
+from torchcrowd.report.terms import hit_sections
+
+CONFIRMED = ("yes", "y", "true", "1", "1.0", "x", "ok")
+UNCONFIRMED = ("", "no", "n", "false", "0", "0.0", "?")
+
+
+def run(config: SearchConfig, context: Context) -> Outcome:
+    if config.audio is None or config.queries is None:
+        raise InputError("Pass --queries, the spoken examples, and --audio, the recordings to search.")
+    options = subset(config, SearchOptions)
+    options.check()
+    manifest = read_manifest(config.audio, config)
+    source = FrameSource(config, context, manifest.clips[0])
+    examples = read_manifest(config.queries, replace(config, tier=config.query_tier or config.tier))
+    queries, corpus = source.check(_confirmed(examples, config.queries, context)), source.check(manifest)
+    source.settle(corpus, queries)
+    places = _places(queries)
+    _check_lengths(places, source.per_second, config.queries)
+    words = None if config.words is None else read_alignments(config.words, "word", corpus.table.index, config)
+    context.say(f"{len(places):,} examples of {places['query'].nunique():,} queries; {corpus.describe()}")
+
+    word_seconds = float((places.end - places.start).median())
+    tracks, query_tracks = prepare_tracks(source, corpus.clips, queries.clips, word_seconds)
+    if empty := [clip.item for clip, track in zip(queries.clips, query_tracks, strict=True) if not len(track.frames)]:
+        raise InputError(f"{config.queries}: no frame fits in {listing(empty)}. Lengthen the spans, or lower --hop.")
+    found = search(
+        [track.frames for track in query_tracks],
+        [track.frames for track in tracks],
+        labels=list(places["query"]),
+        device=context.device,
+        executor=context.executor,
+        progress=context.progress,
+        **asdict(replace(options, distance=source.distance(options.distance))),
+    )
+    hits = locate(corpus, tracks, found).assign(query=found["query"], label=found["query"], cost=found.cost.round(6))
+    own_places = _in_corpus(places, queries, corpus)
+    hits["own"] = _overlaps(hits, own_places)
+
+    write_table(hits[["query", "item", "start", "end", "cost", "own"]], context.folder / "hits.csv")
+    review = corpus.as_manifest(hits).assign(cost=hits.cost, own=hits.own, verdict="")
+    write_table(review, context.folder / "review.csv")
+    export(hits, config, context)
+    return _outcome(hits, places, own_places, words, context)
+
+
+def _confirmed(manifest: Manifest, path: Path, context: Context) -> Manifest:
+    """Of a reviewed list of hits, only the confirmed rows are queries."""
+    if manifest.source is None or (column := manifest.source.find(["verdict"])) is None:
+        return manifest
+    verdicts = manifest.source.text(column).str.lower()
+    if len(unclear := np.flatnonzero(~verdicts.isin(CONFIRMED + UNCONFIRMED))):
+        place = manifest.source.place(unclear[0], column)
+        raise InputError(
+            f"{place}: {verdicts.iloc[unclear[0]]!r} is not a verdict. Write yes or no, or leave it blank."
+        )
+    if not (kept := verdicts.isin(CONFIRMED).to_numpy()).any():
+        raise InputError(f"{path}: no row is confirmed. Write yes in the verdict column of the hits that are right.")
+    context.say(f"{kept.sum():,} of the {len(kept):,} rows of {path.name} are confirmed, and serve as queries.")
+    return Manifest([manifest.clips[k] for k in np.flatnonzero(kept)], manifest.source.keep(kept))
+
+
+def _places(queries: Corpus) -> pd.DataFrame:
+    """Each example's span, and its query: its label, or else its own id."""
+    starts = np.array([clip.start or 0.0 for clip in queries.clips])
+    ends = np.array([np.inf if clip.end is None else clip.end for clip in queries.clips])
+    places = queries.spans(np.arange(len(starts)), starts, ends)
+    labels = queries.table["label"].to_numpy() if "label" in queries.table else np.full(len(places), "")
+    return places.assign(query=np.where(labels == "", places["item"], labels))
+
+
+def _check_lengths(places: pd.DataFrame, frames_per_second: float, path: Path) -> None:
+    most = (MAX_QUERY_FRAMES - 2) / frames_per_second
+    if len(long := places["item"][places.end - places.start > most]):
+        raise InputError(
+            f"{path}: a query may last {most:.0f} s, unlike {listing(long)}. Mark the words with start and end."
+        )
+
+
+def _in_corpus(places: pd.DataFrame, queries: Corpus, corpus: Corpus) -> pd.DataFrame:
+    """The examples' spans, under every item of the corpus that lies in the same file."""
+    files = pd.DataFrame({"file": [whole_file(clip).path for clip in corpus.clips], "item": corpus.table.index})
+    examples = places[["query", "start", "end"]].assign(file=[whole_file(clip).path for clip in queries.clips])
+    return examples.merge(files).drop(columns="file")
+
+
+def _overlaps(hits: pd.DataFrame, places: pd.DataFrame) -> np.ndarray:
+    joined = hits[["query", "item", "start", "end"]].reset_index().merge(places, on=["query", "item"])
+    return hits.index.isin(joined["index"][(joined.start_x < joined.end_y) & (joined.start_y < joined.end_x)])
+
+
+def _outcome(
+    hits: pd.DataFrame, places: pd.DataFrame, own_places: pd.DataFrame, words: pd.DataFrame | None, context: Context
+) -> Outcome:
+    summary = places.groupby("query", sort=False).size().to_frame("examples")
+    summary["hits"] = hits["query"].value_counts().reindex(summary.index, fill_value=0)
+    summary["best_cost"] = hits[~hits.own].groupby("query").cost.min()
+    figures: dict[str, float] = {"queries": len(summary), "hits": len(hits)}
+    if words is not None:
+        sought = words_of_queries(summary.index, own_places, words)
+        summary["average_precision"] = average_precisions(hits[~hits.own], sought, own_places, words)
+        figures["mean_average_precision"] = summary.average_precision.mean()
+        scored = summary.average_precision.count()
+        context.say(
+            f"Mean average precision {figures['mean_average_precision']:.3f}, "
+            f"over the {scored:,} queries whose word occurs elsewhere in the alignments."
+        )
+    summary = summary.reset_index()
+    return Outcome(
+        title=f"{len(hits):,} hits for {len(summary):,} queries",
+        metrics=figures,
+        sections=hit_sections(summary, places, hits),
+        summary=summary,
+        headline=figures,
+    )

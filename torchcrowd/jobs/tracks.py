@@ -1,0 +1,123 @@
+"""From clips to the frames that `search` and `discover` compare: normalised, projected and merged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from torchcrowd.data.audio import Clip
+from torchcrowd.dtw.merging import activity, activity_edges, even_edges, merge_frames
+from torchcrowd.dtw.normalising import Normaliser
+from torchcrowd.dtw.projection import learn_projection
+from torchcrowd.dtw.speech import loudness, speech_mask
+from torchcrowd.jobs.corpus import Corpus, FrameSource, whole_file
+
+MERGED_PER_SECOND = 50
+# Frames are merged less where a word or call would be left with fewer than this.
+FRAMES_PER_WORD = 14
+WORD_SECONDS = 0.3
+
+
+@dataclass(frozen=True)
+class Track:
+    """Frame k of `frames` [frames, dims] lasts from `times[k]` to `times[k + 1]`, in seconds of its file."""
+
+    frames: Tensor
+    times: np.ndarray
+    speech: np.ndarray
+
+    def cut(self, clip: Clip) -> "Track":
+        """The frames whose middles lie in the clip."""
+        if clip.start is None and clip.end is None:
+            return self
+        limits = np.array([clip.start or 0.0, np.inf if clip.end is None else clip.end])
+        after = np.searchsorted(self.times, limits).clip(1, len(self.times) - 1)
+        first, end = after - (limits - self.times[after - 1] < self.times[after] - limits)
+        return Track(self.frames[first:end], self.times[first : end + 1], self.speech[first:end])
+
+
+def merge_stride(source: FrameSource, word_seconds: float) -> int:
+    """How many frames are averaged into one."""
+    if not _wanted(source.config.merge_frames, source):
+        return 1
+    rate = source.per_second
+    return max(min(round(rate / MERGED_PER_SECOND), int(word_seconds * rate / FRAMES_PER_WORD)), 1)
+
+
+def will_project(source: FrameSource) -> bool:
+    config = source.config
+    return _wanted(config.normalise, source) if config.project is None else config.project
+
+
+def prepare_tracks(
+    source: FrameSource, corpus: Sequence[Clip], queries: Sequence[Clip], word_seconds: float
+) -> tuple[list[Track], list[Track]]:
+    """A track for each clip and each query. Statistics come from the corpus's files; a segment gets its file's.
+
+    Without queries, frames are merged evenly, so that their count measures time.
+    """
+    config, rate, stride = source.config, source.per_second, merge_stride(source, word_seconds)
+    homes = [whole_file(clip) for clip in (*corpus, *queries)]
+    files = {file: k for k, file in enumerate(dict.fromkeys(homes))}
+    in_corpus = slice(len(set(homes[: len(corpus)])))
+    frames, energies = map(list, zip(*source.read(list(files)), strict=True))
+    # Level energies make every frame speech.
+    energies = [
+        e if e is not None and config.skip_pauses else np.zeros(len(x)) for x, e in zip(frames, energies, strict=True)
+    ]
+    speech = [speech_mask(energy, rate) for energy in energies]
+
+    if _wanted(config.normalise, source):
+        normaliser = Normaliser.fit_in_place(frames[in_corpus], speech[in_corpus], rate, config.normalise_seconds)
+        for k in range(in_corpus.stop, len(files)):
+            normaliser.apply_in_place(frames[k], speech[k])
+    if will_project(source):
+        _project(frames, speech[in_corpus], source, stride, word_seconds)
+
+    if queries and _wanted(config.merge_frames, source):
+        activities = [activity(x, loudness(energy, rate)) for x, energy in zip(frames, energies, strict=True)]
+        spoken = np.concatenate([a[mask] for a, mask in zip(activities[in_corpus], speech[in_corpus], strict=True)])
+        edges = [activity_edges(a, float(spoken.sum()) / max(len(spoken), 1), stride) for a in activities]
+    else:
+        edges = [even_edges(len(x), stride) for x in frames]
+    for k, places in enumerate(edges):
+        frames[k] = merge_frames(frames[k], places)
+    whole = [Track(x, at / rate, mask[at[:-1]]) for x, at, mask in zip(frames, edges, speech, strict=True)]
+    tracks = [whole[files[home]].cut(clip) for home, clip in zip(homes, (*corpus, *queries), strict=True)]
+    return tracks[: len(corpus)], tracks[len(corpus) :]
+
+
+def locate(corpus: Corpus, tracks: Sequence[Track], found: pd.DataFrame, suffix: str = "") -> pd.DataFrame:
+    """The columns item, start and end of `found`, which count tracks and frames, as `Corpus.spans`."""
+    item, start, end = (found[name + suffix].to_numpy(np.int64) for name in ("item", "start", "end"))
+    times = np.concatenate([track.times for track in tracks])
+    first = np.cumsum([0, *(len(track.times) for track in tracks)])[item]
+    return corpus.spans(item, times[first + start], times[first + end])
+
+
+def _wanted(flag: bool | None, source: FrameSource) -> bool:
+    return not (source.ready_made or source.config.posteriorgram) if flag is None else flag
+
+
+def _project(frames: list[Tensor], speech: list[np.ndarray], source: FrameSource, stride: int, seconds: float) -> None:
+    """Learn from the files that `speech` covers; then replace each file's frames in turn, to spare memory."""
+    context, stage = source.context, "Learning a projection"
+    context.progress(stage, 0, 1)
+    projection = learn_projection(
+        frames[: len(speech)],
+        speech,
+        frames_per_second=source.per_second,
+        stride=stride,
+        min_seconds=max(min(seconds, WORD_SECONDS), 3 * stride / source.per_second),
+        seed=source.config.seed,
+        device=context.device,
+    )
+    context.progress(stage, 1, 1)
+    if projection is None:
+        context.say("The corpus has too few repeats to learn a projection from, so none is used.")
+        return
+    context.say(f"Frames are projected to {projection.matrix.shape[1]} values, learnt from the corpus's own repeats.")
+    for k in range(len(frames)):
+        frames[k] = projection(frames[k])
