@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 
 import pytest
@@ -34,3 +35,33 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHCROWD_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def study(tmp_path_factory):
+    """A folder with synthetic voices in audio/, and ratings.csv and gold.csv. Tests must not change it."""
+    from torchcrowd.jobs.demo import write_study
+
+    folder = tmp_path_factory.mktemp("study")
+    write_study(folder, voices=60, seed=0)
+    return folder
+
+
+@pytest.fixture
+def command(tmp_path, capsys):
+    """Runs torchcrowd in this process. Returns the run folder or, with `refused=True`, the one-message error."""
+    from torchcrowd.cli import main
+
+    numbers = itertools.count()
+
+    def run(*words, refused=False, **flags):
+        flags.setdefault("out", tmp_path / f"run{next(numbers)}")
+        existed = Path(flags["out"]).exists()
+        capsys.readouterr()
+        status = main([*words, *(part for name, value in flags.items() for part in (f"--{name}", value))])
+        error = capsys.readouterr().err
+        assert status == (2 if refused else 0), error
+        assert Path(flags["out"]).exists() == (existed or not refused)
+        return error if refused else flags["out"]
+
+    return run

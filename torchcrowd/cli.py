@@ -4,7 +4,7 @@ import argparse
 import gc
 import sys
 from collections.abc import Sequence
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from typing import Any, NoReturn, get_type_hints
 
@@ -83,19 +83,23 @@ def command_parser(command: str) -> Parser:
     hints = get_type_hints(schema)
     for entry in own_flags_first(schema):
         hint = hints[entry.name]
-        default = entry.default if entry.default_factory is MISSING else entry.default_factory()
-        shown = (
-            "" if default in (None, [], {}, ()) else f" Default: {str(default).lower() if hint is bool else default}."
-        )
         shape: dict[str, Any] = {"nargs": "?", "const": "true"} if hint is bool else {}
         if takes_several(hint):
             shape = {"nargs": "+"}
-        text = (entry.metadata["help"] + shown).replace("%", "%%")
+        text = flag_help(entry).replace("%", "%%")
         parser.add_argument(f"--{entry.name}", metavar=describe_type(hint), help=text, **shape)
     return parser
 
 
-def own_flags_first(schema: type) -> list[Any]:
+def flag_help(entry: Field) -> str:
+    default = entry.default if entry.default_factory is MISSING else entry.default_factory()
+    if default in (None, [], {}, ()):
+        return entry.metadata["help"]
+    shown = f"[{','.join(map(str, default))}]" if isinstance(default, list | tuple) else str(default)
+    return f"{entry.metadata['help']} Default: {shown.lower() if isinstance(default, bool) else shown}."
+
+
+def own_flags_first(schema: type) -> list[Field]:
     """A command's own flags first, then those of each option group in the order that it names them."""
     by_name = {entry.name: entry for entry in fields(schema)}
     declared = [name for group in schema.__mro__ for name in vars(group).get("__annotations__", ())]

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the steps done and the steps in all."""
 
-TASKS_IN_FLIGHT = 64
+TASKS_IN_FLIGHT = 256
 
 
 def no_progress(stage: str, done: int, total: int) -> None:
@@ -24,6 +24,7 @@ def map_tasks(
     """Results in the tasks' order, computed as they are asked for; in this process if there is no executor.
 
     Unlike `Executor.map`, this submits a bounded number of tasks ahead, so memory does not grow with their count.
+    A task must be safe to run twice, since a cluster repeats those of a worker that dies.
     """
     if executor is None:
         yield from map(function, tasks)

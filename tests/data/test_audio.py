@@ -46,6 +46,26 @@ def test_a_truncated_file_is_named(tmp_path, suffix, samples):
         probe(path)
 
 
+@pytest.mark.parametrize(
+    ("suffix", "codec", "cut"),
+    [("flac", "flac", False), ("opus", "libopus", False), ("m4a", "aac", True), ("aiff", "pcm_s16be", True)],
+)
+def test_damage_is_an_error_not_a_shorter_clip(tmp_path, suffix, codec, cut):
+    path = tmp_path / f"it's [a], b.{suffix}"  # these characters are special in FFmpeg's filter syntax
+    with av.open(str(path), "w", container_options={"movflags": "faststart"}) as container:
+        stream = container.add_stream(codec, rate=48000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(NOISE[None, :192_000, 0].copy(), format="fltp", layout="mono")
+        frame.rate, frame.pts = 48000, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    assert len(read_audio(Clip("a", path), 1000)) == pytest.approx(4000, abs=30)
+
+    content = path.read_bytes()
+    half, tenth = len(content) // 2, len(content) // 10
+    path.write_bytes(content[:half] if cut else content[:half] + bytes(tenth) + content[half + tenth :])
+    with pytest.raises(InputError, match="damaged"):
+        read_audio(Clip("a", path), 1000)
+
+
 @pytest.mark.parametrize(("content", "cause"), [(b"", "empty"), (b"item,label\n" * 99, "not audio")])
 def test_empty_and_mislabelled_files_are_named(tmp_path, content, cause):
     (tmp_path / "a.wav").write_bytes(content)

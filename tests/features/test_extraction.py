@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torchcrowd import InputError
 from torchcrowd.cli import main
 from torchcrowd.data.audio import Clip, read_audio
-from torchcrowd.features import engine, streaming
+from torchcrowd.features import engine, frontend, streaming
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.formulas.formula_set import FormulaSet
 from torchcrowd.features.frames import frame_features, frames_of_files
@@ -135,7 +135,7 @@ def test_pieces_hold_each_frame_once(size, hop, blocks):
 
     samples = np.arange(sum(blocks), dtype=np.float32)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(streaming, "PIECE_SAMPLES", 40)
+        patch.setattr(frontend, "PIECE_SAMPLES", 40)
         cutter = streaming.Cutter(Framing(size, hop))
     pieces = [piece for block in np.split(samples, np.cumsum(blocks)) for piece in cutter.push(block)]
     assert [frame for piece in pieces + cutter.finish() for frame in frames(piece)] == frames(samples)

@@ -1,13 +1,14 @@
 """Decoding recordings to mono float32 samples, a block at a time."""
 
 import wave
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import av
+import av.filter
 import numpy as np
 from av.audio.stream import AudioStream
 from av.container import InputContainer
@@ -20,6 +21,10 @@ CONTAINERS = (
     "wav,w64,aiff,flac,ogg,mp3,mov,matroska,avi,caf,au,nsp,nistsphere,wv,ape,tta,aac,ac3,amr,asf,mpeg,mpegts,flv,"
     "ircam,voc,mxf,dv"
 )
+# Left to itself, FFmpeg searches a 16-bit WAV for hidden DTS, which makes opening it ten times slower.
+OPEN_OPTIONS = {"protocol_whitelist": "file", "max_probe_packets": "1"}
+EXACT_LENGTH_FORMATS = ("aiff", "flac", "ogg", "wv", "tta", "ape")
+LENGTH_TOLERANCE = 0.1  # seconds; a lossy file's stated length includes its codec's delay and padding
 UNKNOWN_RIFF_SIZE = 0x7FFF_0000  # recorders that stream write a size at least this large
 
 
@@ -59,7 +64,7 @@ def open_media(path: Path) -> Iterator[InputContainer]:
         raise InputError(f"{path}: no such file.")
     if not path.stat().st_size:
         raise InputError(f"{path}: the file is empty.")
-    limits = {"protocol_whitelist": "file", "format_whitelist": CONTAINERS}
+    limits = OPEN_OPTIONS | {"format_whitelist": CONTAINERS}
     try:
         with av.open(f"file:{path.absolute()}", "r", container_options=limits, metadata_errors="replace") as container:
             yield container
@@ -95,31 +100,49 @@ def stream_audio(path: Path, rate: int | None = None, channel: int | None = None
     """The whole file as consecutive mono blocks, at `rate` or else at its own rate."""
     with open_media(path) as container:
         stream = audio_stream(container, path)
-        if channel is not None and channel >= stream.layout.nb_channels:
-            raise InputError(f"{path}: there is no channel {channel + 1}; it has {stream.layout.nb_channels}.")
-        for block in resampled_blocks(container.decode(stream), rate or _recorded_rate(stream), channel):
+        rate, count = rate or _recorded_rate(stream), 0
+        for _, block in decoded_blocks(container, stream, path, rate, channel):
             if not np.isfinite(block).all():
                 raise InputError(f"{path}: some samples are NaN or infinite. Export the recording again.")
+            count += len(block)
             yield block
+        _check_complete(container, stream, path, count / rate)
 
 
-def resampled_blocks(frames: Iterator[av.AudioFrame], rate: int, channel: int | None) -> Iterator[np.ndarray]:
-    """Decoded frames as mono blocks. Codecs give frames of a few ms, so they are gathered before any other work."""
-    gathered, resampler = av.AudioFifo(), av.AudioResampler(format="flt", rate=rate)
+def decoded_blocks(
+    container: InputContainer,
+    stream: AudioStream,
+    path: Path,
+    rate: int,
+    channel: int | None,
+    seek: float = 0.0,
+    size: int = BLOCK_SAMPLES,
+) -> Iterator[tuple[float, np.ndarray]]:
+    """(time stamp, `size` mono samples), from a little before `seek` seconds. Use it inside `open_media`.
 
-    def convert(frame: av.AudioFrame | None) -> Iterator[np.ndarray]:
-        for block in resampler.resample(frame):
+    FFmpeg's own source filter decodes a whole block without the GIL, so threads can decode side by side.
+    """
+    if channel is not None and channel >= stream.layout.nb_channels:
+        raise InputError(f"{path}: there is no channel {channel + 1}; it has {stream.layout.nb_channels}.")
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = graph.add(
+        "amovie",
+        filename=f"file:{path.absolute()}",
+        format_name=container.format.name.split(",")[0],  # it opens the file anew: keep it to the allowed format
+        format_opts=":".join(f"{name}={value}" for name, value in OPEN_OPTIONS.items()),
+        stream_index=str(stream.index),
+        seek_point=str(seek),
+        dec_threads="1",
+    )
+    convert = graph.add("aformat", sample_fmts="flt", sample_rates=str(rate))
+    graph.link_nodes(source, convert, graph.add("abuffersink")).configure()
+    graph.set_audio_frame_size(size)
+    with suppress(EOFError):
+        while isinstance(block := graph.pull(), av.AudioFrame):
             samples = block.to_ndarray().reshape(block.samples, -1)
-            yield samples.mean(1) if channel is None and samples.shape[1] > 1 else samples[:, channel or 0].copy()
-
-    for frame in frames:
-        frame.pts = None
-        gathered.write(frame)
-        if gathered.samples >= BLOCK_SAMPLES:
-            yield from convert(gathered.read())
-    if gathered.samples:
-        yield from convert(gathered.read())
-    yield from convert(None)
+            mono = samples.mean(1) if channel is None and samples.shape[1] > 1 else samples[:, channel or 0].copy()
+            yield block.time or 0.0, mono
 
 
 def read_clips(clips: Sequence[Clip], rate: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
@@ -170,6 +193,18 @@ def _is_truncated(container: InputContainer, stream: AudioStream, path: Path) ->
         ends = [packet.pts + (packet.duration or 0) for packet in container.demux(stream) if packet.pts is not None]
         return max(ends, default=0) < stream.duration
     return False
+
+
+def _check_complete(container: InputContainer, stream: AudioStream, path: Path, decoded: float) -> None:
+    """The source filter takes a read error for the end of the file, and FFmpeg skips damaged FLAC and Ogg data."""
+    stated = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else np.inf
+    if decoded >= stated - LENGTH_TOLERANCE:
+        return
+    deque(container.demux(stream), maxlen=0)  # meets the read error, if there was one
+    if container.format.name in EXACT_LENGTH_FORMATS and stated < np.inf:
+        raise InputError(
+            f"{path}: damaged; only {decoded:.2f} s of {stated:.2f} s can be read. Copy or export it again."
+        )
 
 
 def _sample_span(clip: Clip, rate: int) -> tuple[int, float]:

@@ -5,7 +5,7 @@ import io
 import av
 import numpy as np
 
-from torchcrowd.data.audio import Clip, audio_stream, open_media, resampled_blocks
+from torchcrowd.data.audio import Clip, audio_stream, decoded_blocks, open_media
 
 MAX_SECONDS = 10.0
 PLAYBACK_RATE = 32_000
@@ -37,13 +37,11 @@ def _read_excerpt(clip: Clip) -> np.ndarray:
         rate = PLAYBACK_RATE * (TIME_EXPANSION if stream.rate > HIGHEST_AUDIBLE_RATE else 1)
         end = min(np.inf if clip.end is None else clip.end, start + MAX_SECONDS * PLAYBACK_RATE / rate)
         origin = float((stream.start_time or 0) * (stream.time_base or 0))
-        if start > PREROLL_SECONDS:
-            container.seek(int((origin + start - PREROLL_SECONDS) * av.time_base))
-        frames = []
-        for frame in container.decode(stream):
-            if frames and (frame.time or 0.0) - origin >= end:
+        seek, times, blocks = max(start - PREROLL_SECONDS, 0.0), [], []
+        for time, block in decoded_blocks(container, stream, clip.path, rate, clip.channel, seek, PLAYBACK_RATE):
+            times.append(time - origin)
+            blocks.append(block)
+            if times[-1] + len(block) / rate >= end:
                 break
-            frames.append(frame)
-        first = (frames[0].time or 0.0) - origin if frames else 0.0
-        samples = np.concatenate([np.zeros(0, np.float32), *resampled_blocks(iter(frames), rate, clip.channel)])
+    first, samples = times[0] if times else 0.0, np.concatenate([np.zeros(0, np.float32), *blocks])
     return samples[max(0, round((start - first) * rate)) : max(0, round((end - first) * rate))]

@@ -95,7 +95,7 @@ def format_score(score: dict[str, float]) -> str:
     """Such as `0.712 (0.65 to 0.77)`; blank for a score that is undefined."""
     if np.isnan(score["value"]):
         return ""
-    return f"{score['value']:.3f} ({score['low']:.2f} to {score['high']:.2f})"
+    return f"{score['value']:z.3f} ({score['low']:z.2f} to {score['high']:z.2f})"
 
 
 def accuracy(weights: np.ndarray, truth: np.ndarray, said: np.ndarray) -> np.ndarray:

@@ -35,8 +35,7 @@ class Discriminant:
 
     def weights(self, columns: Tensor) -> Tensor:
         """[subsets, size, outputs] for `columns` [subsets, size], where the number of features marks padding."""
-        cells = columns[:, :, None] * len(self.scatter) + columns[:, None, :]
-        scatter = self.scatter.view(-1).index_select(0, cells.view(-1)).view(cells.shape)
+        scatter = self.scatter[columns[:, :, None], columns[:, None, :]]
         ridge = LEAST_RIDGE + RIDGE_PER_RATIO * (columns < self.features).sum(1, keepdim=True) / self.items
         scatter.diagonal(dim1=1, dim2=2).add_(ridge)
         factor = torch.linalg.cholesky_ex(scatter.mT).L
@@ -73,7 +72,7 @@ class SubsetScorer:
         for bucket in (counts // SIZE_BUCKET).unique():
             rows = (counts // SIZE_BUCKET == bucket).nonzero()[:, 0]
             size = int(counts[rows].max())
-            for batch in batch_slices(len(rows), 16 * size**2 + 12 * outputs, device):
+            for batch in batch_slices(len(rows), 12 * size**2 + 12 * outputs, device):
                 chosen = columns[rows[batch], :size].to(device)
                 folds = zip(self.splits, self.models, self.held, strict=True)
                 credits = [split.credit(model.predict(chosen, held)) for split, model, held in folds]

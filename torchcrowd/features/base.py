@@ -31,7 +31,16 @@ class Analysis(nn.Module):
 
     def forward(self, waves: Sequence[Tensor]) -> Sequence[Tensor] | Tensor:
         """The results for mono clips of any lengths at the analysis rate: [clips, names] for a feature set."""
-        return self.summarise(self.measure(FrontEnd(waves, self.reach)))
+        step, length = self.framing.piece()
+        if all(len(wave) <= length for wave in waves):
+            return self.summarise(self.measure(FrontEnd(waves, self.reach)))
+        rows = []
+        for wave in waves:
+            pieces = (
+                wave[start : start + length] for start in range(0, max(len(wave) - self.framing.size, 0) + 1, step)
+            )
+            rows.append(torch.cat([self.measure(FrontEnd([piece], self.reach)).values for piece in pieces]))
+        return self.summarise(Ragged(torch.cat(rows), [len(clip) for clip in rows]))
 
 
 class FrameAnalysis(Analysis):

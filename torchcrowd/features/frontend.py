@@ -21,6 +21,7 @@ from torchcrowd.features.ragged import Ragged
 
 PRE_EMPHASIS = 0.97
 POWER_FLOOR = 1e-14  # below the quantisation noise of 24-bit audio, so only digital silence meets it
+PIECE_SAMPLES = 2**22
 CPU_BLOCK_SAMPLES = 2**19  # a block of frames and its spectra stay in the processor's cache
 WORK_BYTES_PER_SAMPLE = 64
 MIN_FRAME_SAMPLES, MAX_OVERLAP = 16, 64
@@ -52,6 +53,11 @@ class Framing:
     def count(self, samples: int) -> int:
         """Whole frames in a clip. One that is shorter than a frame is filled with zeros to make one."""
         return max(samples - self.size, 0) // self.hop + 1
+
+    def piece(self) -> tuple[int, int]:
+        """The step and length of overlapping pieces of a long clip whose frames, in turn, are exactly the clip's."""
+        step = max(PIECE_SAMPLES // self.hop, 1) * self.hop
+        return step, step + max(self.size - self.hop, 0)
 
 
 def power_of_two(at_least: float) -> int:

@@ -16,7 +16,6 @@ from torchcrowd.features.ragged import Ragged
 
 Item = TypeVar("Item")
 
-PIECE_SAMPLES = 2**22
 MIN_BATCH_SAMPLES, MAX_BATCH_SAMPLES = 2**20, 2**25
 MAX_DECODERS = 4
 
@@ -65,12 +64,11 @@ def analyse_long(
 
 
 class Cutter:
-    """Cuts a stream into overlapping pieces whose frames, taken in turn, are exactly the whole stream's."""
+    """Cuts a stream of blocks into the pieces of `Framing.piece`."""
 
     def __init__(self, framing: Framing) -> None:
         self.frame_size = framing.size
-        self.step = max(PIECE_SAMPLES // framing.hop, 1) * framing.hop
-        self.length = self.step + max(framing.size - framing.hop, 0)
+        self.step, self.length = framing.piece()
         self.blocks = [np.zeros(0, np.float32)]
         self.has_cut = False
 

@@ -19,8 +19,8 @@ from torchcrowd.features.frontend import (
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.ragged import Ragged
 
-BARK_EDGES = (0, 100, 200, 300, 400, 510, 630, 770, 920, 1080, 1270, 1480, 1720, 2000, 2320, 2700, 3150, 3700, 4400)
-BARK_EDGES += (5300, 6400, 7700, 9500)
+BARK_EDGES = [0, 100, 200, 300, 400, 510, 630, 770, 920, 1080, 1270, 1480, 1720, 2000, 2320, 2700, 3150, 3700, 4400]
+BARK_EDGES += [5300, 6400, 7700, 9500]
 FRAME_SECONDS, HOP_SECONDS = 512 / 22050, 384 / 22050
 SHARE_FLOOR = 1e-12
 

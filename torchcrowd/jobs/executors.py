@@ -1,15 +1,17 @@
 """Where a job's independent tasks run: here, on one worker per GPU, or on a Dask cluster."""
 
 import multiprocessing
-from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.queues import SimpleQueue
+from typing import Any
 
 import torch
 
 from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError
+from torchcrowd.execution import TASKS_IN_FLIGHT
 
 ALL_GPUS = "cuda:all"
 CONNECT_SECONDS = 15
@@ -59,5 +61,17 @@ def _dask_executor(address: str) -> Iterator[Executor]:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"--cluster {address}: no Dask scheduler answers there. Check the address.") from error
-    with client:
-        yield client.get_executor(pure=False)
+    # The client closes first, which releases the threads that still wait for it.
+    with _DaskExecutor(client) as executor, client:
+        yield executor
+
+
+class _DaskExecutor(ThreadPoolExecutor):
+    """Dask's own executor waits for ever if a task that is rerun, after its worker died, then fails."""
+
+    def __init__(self, client: Any) -> None:
+        super().__init__(TASKS_IN_FLIGHT)
+        self.client = client
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
+        return super().submit(self.client.submit(function, *arguments, pure=False, **keywords).result)

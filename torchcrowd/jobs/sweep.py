@@ -68,6 +68,8 @@ def _sweep(request: Request, keys: list[str], config: RunOptions, context: Conte
 
 def _run_member(member: tuple[Request, dict[str, Any]]) -> None:
     request, swept = member
+    if is_run(request.flags["out"]):  # a cluster repeats the finished tasks of a worker that dies
+        return
     try:
         run_job(request, Listener(warn=lambda text: None))
     except InputError as error:

@@ -48,8 +48,8 @@ def write_results(
     config: TrainConfig,
     context: Context,
 ) -> Outcome:
-    for member in training.blend.members:
-        for note in member.estimator.notes_:
+    for fitted in [*training.blend.selectors.values(), *(member.estimator for member in training.blend.members)]:
+        for note in fitted.notes_:
             context.say(note)
     beliefs, results = training.blend.belief(), {trait: _Results() for trait in examples.traits}
     for trait, found in results.items():

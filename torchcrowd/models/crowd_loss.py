@@ -48,8 +48,7 @@ class CrowdLoss(nn.Module):
         else:
             self.raters = make_raters(model, ratings)
             if len(shared.item):
-                with torch.no_grad():
-                    LatentClass(self.raters).to(ratings.device).fit(shared, None, WARM_START)
+                LatentClass(self.raters).to(ratings.device).fit(shared, None, WARM_START)
 
         self._coding = ratings.where(ratings.item[:0])
         order = ratings.item.argsort(stable=True)

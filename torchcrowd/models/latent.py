@@ -10,11 +10,14 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.raters.base import RaterModel, filled, normalise, vote_shares
+from torchcrowd.raters.competence import Glad, OneCoin
 from torchcrowd.raters.confusion import PlainConfusion
 from torchcrowd.raters.dependence import design_effect, residual_correlation, shared_error
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, grade_probabilities, rating_spread
 
 STAGE = "Finding the consensus"
+# The prior is learnt in the first rounds only. After them EM climbs one fixed objective, and so converges.
+ADAPTING_ROUNDS = 30
 
 
 @dataclass(frozen=True)
@@ -49,32 +52,41 @@ class LatentClass(Latent):
         self.register_buffer("log_shares", filled(0.0, raters.classes).log_softmax(0))
         self.register_buffer("shared_error", filled(0.0))
 
+    @torch.no_grad()
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
         known = _KnownClasses(anchors, ratings.class_count)
         posterior = known.fix(vote_shares(ratings))
-        pseudo_count = 1e-10 if isinstance(self.raters, PlainConfusion) else 1.0
         for done in range(1, fitting.max_iter + 1):
-            self.log_shares = (posterior.sum(0) + pseudo_count).log().log_softmax(0)
+            self._update_shares(posterior)
             if self.raters.fixed:
                 return
-            self.raters.update(ratings, posterior[None], adapt=True)
-            previous, posterior = posterior, known.fix(self.raters.infer(ratings, self.log_shares)[0][0])
+            self.raters.update(ratings, posterior[None], adapt=done <= ADAPTING_ROUNDS)
+            previous, posterior = posterior, known.fix(normalise(self._log_joint(ratings))[0])
             fitting.progress(STAGE, done, fitting.max_iter)
             # The likelihood would be a poor guide: it is flat while EM leaves a tie between two camps of raters.
             if fitting.tol and previous.sub_(posterior).abs_().sum() < fitting.tol * len(ratings):
                 fitting.progress(STAGE, done, done)
                 break
-        if fitting.calibrate:
+        # GLAD's ease already makes the raters of an item err together.
+        if fitting.calibrate and not isinstance(self.raters, Glad):
             self.shared_error = shared_error(residual_correlation(ratings, posterior, self.raters.recall()[0]))
 
     def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:
         if self.raters.fixed:
             posterior = self.raters.infer(ratings, self.log_shares)[0]
         else:
-            log_joint = self.raters(ratings)[0] + self.log_shares
-            posterior = normalise(log_joint / design_effect(ratings, self.shared_error)[:, None])[0]
+            posterior = normalise(self._log_joint(ratings).div_(design_effect(ratings, self.shared_error)[:, None]))[0]
         posterior = _KnownClasses(anchors, ratings.class_count).fix(posterior)
         return Prediction.of_classes(posterior.cpu().numpy(), ratings.classes, ratings.scale)
+
+    def _update_shares(self, posterior: Tensor) -> None:
+        # These raters cannot lean toward a class, so learnt shares would take the crowd's lean for the truth.
+        if not isinstance(self.raters, OneCoin | Glad):
+            pseudo_count = 1e-10 if isinstance(self.raters, PlainConfusion) else 1.0
+            self.log_shares = (posterior.sum(0) + pseudo_count).log().log_softmax(0)
+
+    def _log_joint(self, ratings: Ratings) -> Tensor:
+        return self.raters(ratings)[0].add_(self.log_shares)
 
 
 class LatentNumber(Latent):

@@ -28,11 +28,12 @@ CONTENDERS: dict[Scale, tuple[str, ...]] = {
     "continuous": ("gp",),
 }
 OWN_FLAGS = {
-    "softmax": ("penalty",),
+    "softmax": ("penalty", "rater_model"),
     "majority": ("penalty",),
-    "klr": ("penalty", "kernel", "gamma", "multiclass"),
+    "klr": ("penalty", "rater_model", "kernel", "gamma", "multiclass"),
     "gp": ("kernel", "ard", "bias", "residual", "input_noise"),
 }
+PARAMETER_NAMES = {"rater_model": "raters"}  # as a flag, --raters picks columns of the sheet
 
 
 def estimator_class(model: str) -> Any:
@@ -41,9 +42,10 @@ def estimator_class(model: str) -> Any:
 
 def make_estimator(model: str, options: ModelOptions, device: torch.device, seed: int) -> Any:
     if model == "ensemble":
-        return estimator_class(model).from_options(options, device=str(device), random_state=seed)
+        ensemble = estimator_class(model).from_options(options, device=str(device), random_state=seed)
+        return ensemble.set_params(class_weight=options.class_weight)
     flags = ("class_weight", *OWN_FLAGS[model.removeprefix("multitask ")])
-    given = {name: value for name in flags if (value := getattr(options, name)) is not None}
+    given = {PARAMETER_NAMES.get(name, name): value for name in flags if (value := getattr(options, name)) is not None}
     single = {name: value[0] for name, value in given.items() if isinstance(value, list) and len(value) == 1}
     return estimator_class(model)(**given | single, device=str(device), random_state=seed)
 
@@ -62,8 +64,6 @@ def check_model_options(options: ModelOptions, scales: Iterable[Scale]) -> None:
         if getattr(options, name) is not None and name not in OWN_FLAGS.get(options.model, ()):
             takers = " or ".join(model for model, own in OWN_FLAGS.items() if name in own)
             raise InputError(f"--{name} is a flag of --model {takers}. Name that model, or drop the flag.")
-    if options.class_weight is not None and options.model == "ensemble":
-        raise InputError("--model ensemble takes no --class_weight. Drop the flag, or choose another model.")
     if options.max_features is not None and options.select is None:
         raise InputError("--max_features caps a selection. Pass --select genetic or --select pca too.")
     defaults = EvolutionOptions()

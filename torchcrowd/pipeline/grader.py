@@ -53,7 +53,8 @@ class Grader:
 
     def read(self, options: DatasetOptions, frame: pd.DataFrame | None = None) -> Dataset:
         """The items to grade, cut as the training recordings were. `frame` stands in for a feature file."""
-        return load_dataset(self.measuring.reading(options, frame is not None), labelled=False, frame=frame)
+        options = self.measuring.reading(options, frame is not None)
+        return load_dataset(options, labelled=False, frame=frame, columns=self.measuring.given)
 
     def grade(
         self,

@@ -118,7 +118,8 @@ class _Fitting:
             learner.options, device=str(learner.device), random_state=learner.seed
         )
         selector.set_params(checkpoint=self._checkpoint("selection", trait))
-        selector.fit(inputs(examples.table), examples.traits[trait], groups=examples.groups, progress=self.progress)
+        x, anchors = inputs(examples.table), examples.anchors.get(trait)
+        selector.fit(x, examples.traits[trait], groups=examples.groups, anchors=anchors, progress=self.progress)
         self.selectors[trait] = selector
         return selector
 

@@ -87,13 +87,7 @@ class Measuring:
         warn: Callable[[str], None] = warnings.warn,
     ) -> pd.DataFrame:
         """Items x features, with NaN for undefined values."""
-        offered = pd.DataFrame(index=dataset.items) if dataset.features is None else dataset.features
-        if absent := [column for column in self.given if column not in offered]:
-            raise InputError(
-                f"--features lacks {len(absent):,} columns that the model was trained on ({listing(absent)}). "
-                "Add them, in any order."
-            )
-        table = offered[self.given]
+        table = pd.DataFrame(index=dataset.items) if dataset.features is None else dataset.features[self.given]
         if self.sets or self.formulas:
             # Imported here, since a model on a table alone has no use for torchaudio and numba.
             from torchcrowd.features.assemble import assemble_features

@@ -18,6 +18,9 @@ class ModelOptions(EvolutionOptions):
     pca_variance: float = option(0.95, "Share of the variance that --select pca keeps.")
     class_weight: Literal["balanced"] | None = option(None, "Favour rare classes when predicting.")
     penalty: list[float] | None = option(None, "Ridge penalty of softmax, klr or majority, or a list to choose from.")
+    rater_model: Literal["shrunk", "ordinal", "dawid_skene", "one_coin", "glad", "mace"] | None = option(
+        None, "How softmax or klr models its raters. Default: ordinal on an ordinal scale, else shrunk."
+    )
     kernel: Literal["rbf", "matern", "linear", "polynomial"] | None = option(
         None, "For gp: rbf (default) or matern. For klr: rbf (default), linear or polynomial."
     )

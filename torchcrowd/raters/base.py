@@ -75,7 +75,8 @@ def normalise(log_joint: Tensor) -> tuple[Tensor, Tensor]:
     top = log_joint.detach().amax(-1, keepdim=True)
     weights = (log_joint - top).exp_()
     total = weights.sum(-1, keepdim=True)
-    return weights / total, (total.log() + top).squeeze(-1)
+    chances = weights / total if weights.requires_grad else weights.div_(total)
+    return chances, (total.log() + top).squeeze(-1)
 
 
 def vote_shares(ratings: Ratings) -> Tensor:

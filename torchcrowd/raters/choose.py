@@ -25,7 +25,7 @@ def default_raters(ratings: Ratings, fits: int = 1) -> RaterModel:
 def default_name(annotators: int, classes: int, scale: str) -> str:
     if annotators == 1 or classes == 1:
         return GivenLabels.name
-    if annotators * classes**2 > MAX_MATRIX_CELLS:
+    if (annotators + 1) * classes**2 > MAX_MATRIX_CELLS:  # a consensus adds one rater, to stand in for new ones
         return OneCoin.name
     return OrdinalRaters.name if scale == "ordinal" else ShrunkConfusion.name
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from torchcrowd.data.ratings import Ratings
 
 # The consensus absorbs the errors that most raters share, so residuals show only part of the correlation.
-# The factor was chosen by log loss on public sets with gold (scripts/studies/consensus.py).
+# The factor was chosen on public sets with gold (scripts/studies/consensus.py).
 HIDDEN_FACTOR = 5.0
 MOST_CORRELATION = 0.5
-SAMPLE_CELLS = 400_000
+SAMPLE_CELLS = 250_000
 
 
 def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) -> Tensor:

@@ -52,7 +52,9 @@ def simulate_ratings(
         said = answer(raters, annotator, true, len(names), rng)
         return Ratings.from_codes(item, annotator, names[said], *ids, scale="nominal", classes=list(names))
 
-    offset = np.broadcast_to(np.asarray(0.0 if bias is None else bias, float), raters.shape)
+    offset = np.zeros_like(raters) if bias is None else np.asarray(bias, float)
+    if raters.ndim != 1 or (raters < 0).any() or offset.shape != raters.shape:
+        raise InputError("noise must be a standard deviation for each rater, and bias a number for each.")
     error = rng.normal(offset[annotator], raters[annotator])
     if classes is None:
         return Ratings.from_codes(item, annotator, known.to_numpy(float)[item] + error, *ids, scale="continuous")

@@ -36,7 +36,10 @@ def class_skill(ratings: Ratings, retests: Retests, probabilities: np.ndarray, t
     item, annotator, said = ratings.item.numpy(), ratings.annotator.numpy(), ratings.value.numpy()
     raters, classes = true_totals.shape
     right = probabilities[item, said]
-    doubt = right * (1 - right) * retests.times
+    doubt = right * (1 - right)
+    # Repeats share one hidden truth: equal answers are right together, and different ones never both.
+    earlier, later = retests.earlier, retests.later
+    doubt[later] += retests.times[later] * right[later] * ((said[earlier] == said[later]) - right[earlier])
     cell = annotator * classes + said
     answers, hits, doubts = (
         np.bincount(cell, values, raters * classes).reshape(raters, classes) for values in (None, right, doubt)
@@ -97,7 +100,7 @@ def number_skill(ratings: Ratings, retests: Retests, expected: np.ndarray, sd: n
 def _effective_trials(trials: np.ndarray, hits: np.ndarray, hidden: np.ndarray) -> np.ndarray:
     """`trials`, less the information lost because the successes, of summed variance `hidden`, are only inferred."""
     share = (hits + 0.5) / (trials + 1)
-    return np.maximum(trials - hidden / (share * (1 - share)), 0)
+    return (trials - hidden / (share * (1 - share))).clip(0, trials)
 
 
 def _proportion(name: str, share: np.ndarray, trials: np.ndarray) -> dict[str, np.ndarray]:

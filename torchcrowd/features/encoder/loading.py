@@ -37,7 +37,7 @@ class SpeechEncoder(nn.Module):
         super().__init__()
         folder = model_folder(name)
         kind = transformers.AutoModelForCTC if layer is None else transformers.AutoModel
-        with _loading(name):
+        with _loading(name), _quietly():
             self.extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
             model, report = kind.from_pretrained(
                 folder, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
@@ -102,18 +102,26 @@ def model_depth(name: str) -> int:
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
-    """Turn the libraries' failures into one message, and hide their bars and notes on weights left unused."""
+    """Turn the libraries' failures into one message."""
+    try:
+        yield
+    except (OSError, ValueError, AttributeError, RuntimeError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"--encoder {name} cannot be loaded: {reason}\n"
+            "Give a folder or a Hugging Face name of a speech model with safetensors weights and no code of its own."
+        ) from error
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide the progress bar and the list of unused weights that transformers prints on every load."""
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
-    except (OSError, ValueError, AttributeError, RuntimeError, SafetensorError) as error:
-        raise InputError(
-            f"--encoder {name} cannot be loaded: {str(error).strip().splitlines()[0]}\n"
-            "Give a folder or a Hugging Face name of a speech model with safetensors weights and no code of its own."
-        ) from error
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:

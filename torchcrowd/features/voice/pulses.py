@@ -93,7 +93,7 @@ def _correlation(a: np.ndarray, b: np.ndarray) -> float:
         ab += a[k] * b[k]
         aa += a[k] * a[k]
         bb += b[k] * b[k]
-    return ab / math.sqrt(np.float64(aa) * bb) if aa > 0 and bb > 0 else 0.0
+    return np.float64(ab) / math.sqrt(np.float64(aa) * bb) if aa > 0 and bb > 0 else 0.0
 
 
 @numba.njit(cache=True, nogil=True)

@@ -1,0 +1,115 @@
+"""Consensus models on public ratings with gold: accuracy, calibration, and ordered or continuous scales.
+
+Usage: python scripts/studies/consensus.py DATA_FOLDER
+"""
+
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from crowdkit.aggregation import DawidSkene as PeerDawidSkene
+
+from torchcrowd import DawidSkene, Ratings
+from torchcrowd.evaluation.calibration import calibration_scores
+from torchcrowd.raters.dependence import HIDDEN_FACTOR, design_effect, shared_error
+from torchcrowd.raters.gaussian import Normal
+
+DEVELOPMENT = [f"votes/{name}" for name in ("bird", "rte", "dog", "web", "product", "cf")]
+MODELS = {
+    "auto": DawidSkene(),
+    "auto, uncalibrated": DawidSkene(calibrate=False),
+    **{name: DawidSkene(name) for name in ("majority", "one_coin", "dawid_skene", "glad", "mace")},
+}
+FACTORS = (1, 2, 3, 4, 5, 6, 8)
+FOLDS = 5
+
+
+def read(folder, scale=None):
+    ratings = Ratings.from_frame(pd.read_csv(folder / "ratings.csv"), scale=scale)
+    return ratings, pd.read_csv(folder / "gold.csv").set_index("item").label.reindex(ratings.items)
+
+
+def scores(probabilities, ratings, gold):
+    chances, truth = probabilities[gold.notna()], ratings.classes.get_indexer(gold.dropna())
+    return {"accuracy": (chances.argmax(1) == truth).mean()} | calibration_scores(chances, truth)
+
+
+def class_scores(folder):
+    ratings, gold = read(folder)
+    found = {name: model.fit(ratings).belief_.probabilities for name, model in MODELS.items()}
+    peer = PeerDawidSkene().fit_predict_proba(ratings.to_frame().set_axis(["task", "worker", "label"], axis=1))
+    found["crowd-kit"] = peer.loc[ratings.items, ratings.classes].to_numpy()
+    return pd.DataFrame({name: scores(chances, ratings, gold) for name, chances in found.items()}).stack()
+
+
+def factor_scores(folder):
+    """The scores under other values of the one constant that was chosen with gold."""
+    ratings, gold = read(folder)
+    seen = DawidSkene().fit(ratings).model_.latent.shared_error / HIDDEN_FACTOR
+    log_chances = torch.tensor(DawidSkene(calibrate=False).fit(ratings).belief_.probabilities).log()
+    effects = {factor: design_effect(ratings, shared_error(seen, factor))[:, None] for factor in FACTORS}
+    return pd.DataFrame({f: scores((log_chances / e).softmax(1).numpy(), ratings, gold) for f, e in effects.items()})
+
+
+def factor_left_out(data):
+    """Each set's calibration under the factor with the least log loss on the other sets."""
+    tables = {name: factor_scores(data / name) for name in DEVELOPMENT}
+    total = sum(table.loc["log_loss"] for table in tables.values())
+    chosen = {name: (total - table.loc["log_loss"]).idxmin() for name, table in tables.items()}
+    return pd.DataFrame({name: {"factor": factor, **tables[name][factor]} for name, factor in chosen.items()})
+
+
+def held_out_likelihood(ratings, model):
+    """Log probability per rating. A rater's ratings of an item are held out together, so no retest gives one away."""
+    pair = pd.factorize((ratings.item * len(ratings.annotators) + ratings.annotator).numpy())[0]
+    fold = torch.tensor(np.random.default_rng(0).permutation(pair.max() + 1)[pair] % FOLDS)
+    total = 0.0
+    for left_out in range(FOLDS):
+        fit, held = DawidSkene(model).fit(ratings.where(fold != left_out)), ratings.where(fold == left_out)
+        raters, belief = fit.model_.latent.raters, fit.belief_
+        if model == "gaussian":
+            total += raters.log_likelihood(
+                held, Normal(torch.tensor(belief.expected), torch.tensor(belief.sd) ** 2)
+            ).sum()
+        else:
+            chances = (
+                raters.rating_terms(held.annotator, held.value)[0].exp() * torch.tensor(belief.probabilities)[held.item]
+            )
+            total += chances.sum(1).log().sum()
+    return float(total) / len(fold)
+
+
+def continuous_errors(folder):
+    ratings, gold = read(folder, "continuous")
+    errors = {model: DawidSkene(model).fit_predict(ratings) - gold for model in ("gaussian", "majority")}
+    return {model: np.sqrt((error**2).mean()) for model, error in errors.items()}
+
+
+def show(title, table):
+    print(f"\n{title}\n{table.round(4).to_string()}")
+
+
+@torch.no_grad()
+def main(data):
+    table = pd.DataFrame({name: class_scores(data / name) for name in [*DEVELOPMENT, "music"]})
+    show("Classes (the mean leaves out music)", table.assign(mean=table[DEVELOPMENT].mean(axis=1)))
+    left_out = factor_left_out(data)
+    show("The calibration factor, chosen without each set", left_out.assign(mean=left_out.mean(axis=1)))
+
+    web, gold = read(data / "votes/web", "ordinal")
+    graded = {"pvqd": Ratings.read(data / "pvqd/ratings.csv", scale="ordinal"), "web": web}
+    models = ("ordinal", "shrunk", "dawid_skene", "gaussian")
+    likelihoods = {
+        name: {model: held_out_likelihood(ratings, model) for model in models} for name, ratings in graded.items()
+    }
+    show("Held-out log likelihood per rating", pd.DataFrame(likelihoods))
+    show("web as an ordinal scale", pd.Series(scores(DawidSkene().fit(web).belief_.probabilities, web, gold)))
+    show("RMSE", pd.DataFrame({name: continuous_errors(data / name) for name in ("votes/emotion", "moviereviews")}))
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", module="crowdkit")
+    main(Path(sys.argv[1]))

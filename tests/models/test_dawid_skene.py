@@ -1,0 +1,205 @@
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.base import clone
+from torch.profiler import profile
+
+from torchcrowd import DawidSkene, InputError, Ratings, simulate_ratings
+from torchcrowd.evaluation.calibration import calibration_scores
+from torchcrowd.models.consensus import MODELS, Consensus
+from torchcrowd.models.latent import Fitting
+
+NOMINAL = ["auto", "one_coin", "dawid_skene", "glad", "mace"]
+TRUTH = np.random.default_rng(0).integers(4, size=400)
+
+
+@pytest.fixture(scope="module")
+def grades():
+    return simulate_ratings(TRUTH, noise=[0.25, 0.3, 0.7, 1.5, 1.5], classes=range(4), missing=0.1, retest=0.1)
+
+
+def accuracy(labels, truth=TRUTH):
+    return (labels == truth).mean()
+
+
+@pytest.mark.parametrize("model", sorted(set(MODELS) - {"majority"}))
+def test_every_model_beats_the_vote(model, grades, device):
+    vote = DawidSkene("majority").fit_predict(grades)
+    np.testing.assert_array_equal(vote, grades.votes().argmax(1))
+    assert accuracy(DawidSkene(model, device=device).fit_predict(grades)) > accuracy(vote) + 0.03
+
+
+@pytest.mark.parametrize("rounds", [1, 7])
+def test_without_its_prior_it_matches_crowd_kit(rounds, grades):
+    from crowdkit.aggregation import DawidSkene as Peer
+
+    frame = grades.to_frame().set_axis(["task", "worker", "label"], axis=1)
+    wanted = Peer(rounds, tol=-1e9).fit_predict_proba(frame).sort_index().sort_index(axis=1)
+    model = DawidSkene("dawid_skene", max_iter=rounds, tol=0, calibrate=False).fit(grades)
+    np.testing.assert_allclose(model.belief_.probabilities, wanted, atol=1e-7)
+
+
+def test_confusion_matrices_are_recovered():
+    rng = np.random.default_rng(0)
+    confusion = 0.6 * np.eye(3) + 0.4 * rng.dirichlet(np.ones(3), (5, 3))
+    model = DawidSkene().fit(simulate_ratings(rng.choice(3, 5000, p=[0.5, 0.3, 0.2]), confusion=confusion))
+    np.testing.assert_allclose(model.model_.latent.raters.confusion()[0, :5].detach(), confusion, atol=0.04)
+    np.testing.assert_allclose(model.model_.latent.log_shares.exp(), [0.5, 0.3, 0.2], atol=0.02)
+
+
+def test_shrinking_helps_when_each_rater_rates_little():
+    ratings = simulate_ratings(TRUTH, accuracy=np.random.default_rng(1).uniform(0.5, 0.9, 300), per_item=5)
+    assert accuracy(DawidSkene().fit_predict(ratings)) > accuracy(DawidSkene("dawid_skene").fit_predict(ratings)) + 0.05
+
+
+@pytest.mark.parametrize(("levels", "noise"), [(2, 0.4), (5, 0.6), (11, 1.5), (41, 5)])
+def test_the_ordinal_consensus_stays_on_the_scale_and_beats_the_mean(levels, noise):
+    rng = np.random.default_rng(0)
+    truth = rng.beta(1.2, 2, 300) * levels - 0.5
+    ratings = simulate_ratings(truth, noise=noise * np.array([0.5, 0.7, 1, 1.5, 2]), classes=range(levels))
+    expected, nearest = DawidSkene().fit(ratings).consensus_.expected, truth.round()
+    assert abs((expected - nearest).mean()) < 0.2 * noise
+    assert ((expected - nearest) ** 2).mean() < ((ratings.mean().numpy() - nearest) ** 2).mean()
+
+
+@pytest.mark.parametrize("misleading", [0, 0.15])
+def test_confidence_is_tempered_only_where_raters_err_together(misleading):
+    rng = np.random.default_rng(0)
+    truth = rng.integers(2, size=3000)
+    chance = np.where(rng.random((3000, 1)) < misleading, 0.35, 0.8)
+    sheet = np.where(rng.random((3000, 9)) < chance, truth[:, None], 1 - truth[:, None])
+    tempered, raw = (DawidSkene(calibrate=calibrate).fit(sheet).belief_.probabilities for calibrate in (True, False))
+    errors = [calibration_scores(chances, truth)["calibration_error"] for chances in (tempered, raw)]
+    np.testing.assert_array_equal(tempered.argmax(1), raw.argmax(1))
+    assert errors[0] < (errors[1] / 2 if misleading else 0.015)
+
+
+@pytest.mark.parametrize("coding", [(False, True), ("a", "b"), (10, -3)])
+def test_the_coding_of_labels_does_not_matter(coding):
+    frame = simulate_ratings(TRUTH % 2, accuracy=[0.6, 0.7, 0.9]).to_frame()
+    wanted = DawidSkene().fit(frame).consensus_
+    found = DawidSkene().fit(frame.assign(label=np.array(coding)[frame.label])).consensus_
+    np.testing.assert_allclose(found[f"p_{coding[1]}"], wanted.p_1, atol=1e-9)
+    assert [(label, type(label)) for label in found.label.tolist()] == [
+        (coding[k], type(coding[k])) for k in wanted.label
+    ]
+
+
+@pytest.mark.parametrize("model", NOMINAL)
+@pytest.mark.parametrize("items", [10, 400])
+def test_anchors_settle_which_of_two_opposed_raters_is_right(model, items):
+    truth = np.arange(items) % 2
+    consensus = DawidSkene(model).fit(np.c_[truth, 1 - truth], anchors={0: 0, 1: 1}).consensus_
+    assert list(consensus.confidence[:2]) == [1, 1]
+    np.testing.assert_array_equal(consensus.label, truth)
+    assert consensus.confidence.min() > 0.7
+
+
+@pytest.mark.parametrize("model", ["majority", "ordinal", "gaussian"])
+def test_an_anchor_holds_against_every_rater(model):
+    consensus = DawidSkene(model, scale="ordinal").fit([[1, 1], [3, 3], [5, 5]], anchors={0: 5}).consensus_
+    assert consensus.loc[0, ["label", "confidence", "expected", "sd"]].tolist() == [5, 1, 5, 0]
+
+
+def test_anchors_remove_a_bias_that_all_raters_share():
+    truth = np.random.default_rng(0).normal(size=200)
+    ratings = simulate_ratings(truth, noise=[0.3] * 3, bias=[1, 1.2, 0.8])
+    consensus = DawidSkene().fit(ratings, anchors=pd.Series(truth[:30])).consensus_
+    np.testing.assert_array_equal(consensus.expected[:30], truth[:30])
+    assert abs((consensus.expected - truth)[30:].mean()) < 0.15
+
+
+def test_the_plain_mean_comes_with_its_standard_error():
+    consensus = DawidSkene("majority").fit([[0.5, 1.5], [2.5, 5.5], [7.5, np.nan]]).consensus_
+    np.testing.assert_allclose(consensus[["expected", "sd"]].T, [[1, 4, 7.5], np.sqrt([1.25, 1.25, 2.5])])
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_fitted_model_labels_new_ratings(model, grades):
+    fitted = DawidSkene(model, max_iter=5).fit(grades)
+    some = grades.to_frame().groupby("item").filter(lambda rows: rows.label.min() > 0).iloc[::-1]
+    wanted = fitted.consensus_.iloc[sorted(some.item.unique())].reset_index(drop=True)
+    pd.testing.assert_frame_equal(fitted.aggregate(some), wanted)
+    np.testing.assert_array_equal(fitted.predict(some), wanted.label)
+    restored = Consensus.from_state(fitted.model_.export_state(), torch.device("cpu"))
+    np.testing.assert_allclose(restored.predict(grades).probabilities, fitted.predict_proba(grades))
+
+
+@pytest.mark.parametrize("model", [*NOMINAL, "shrunk", "gaussian"])
+def test_an_empty_column_and_an_unseen_rater_both_get_the_prior(model, grades):
+    sheet = grades.to_frame().groupby(["item", "annotator"]).label.first().unstack().assign(idle=np.nan)
+    fitted = DawidSkene(model, max_iter=10, scale="ordinal").fit(sheet)
+    chances = fitted.predict_proba(pd.DataFrame({"item": [0, 1], "annotator": ["idle", "new"], "label": 2}))
+    np.testing.assert_allclose(chances[0], chances[1])
+    assert chances[0].argmax() == 2
+    assert fitted.audit().annotators.iloc[-1, :3].tolist() == ["idle", 0, "too few ratings to say"]
+
+
+def test_declared_classes_keep_their_order_even_if_unused():
+    ratings = Ratings.coerce(
+        [["mild", "mild"], ["severe", "mild"]], classes=["mild", "moderate", "severe"], scale="ordinal"
+    )
+    columns = ["item", "label", "confidence", "p_mild", "p_moderate", "p_severe", "expected", "sd"]
+    assert list(DawidSkene().fit(ratings).consensus_) == columns
+
+
+@pytest.mark.parametrize(("items", "raters", "classes"), [(100_000, 5000, 3), (2000, 5000, 500)])
+def test_no_items_by_raters_array_is_built_nor_matrices_for_many_classes(items, raters, classes):
+    truth = np.arange(items) % classes
+    ratings = simulate_ratings(truth, accuracy=[0.9] * raters, per_item=3)
+    tracemalloc.start()
+    with profile(profile_memory=True) as recorded:
+        model = DawidSkene(max_iter=2, device="cpu").fit(ratings)
+        model.audit()
+    in_numpy = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert in_numpy < 2e8 and max(event.cpu_memory_usage for event in recorded.events()) < 1e8
+    assert accuracy(model.consensus_.label, truth) > 0.95
+
+
+@pytest.mark.parametrize("model", ["majority", "shrunk", "ordinal", "glad", "gaussian"])
+def test_fitting_follows_its_inputs_device_and_leaves_them_alone(model, grades, meta_default):
+    fitted = DawidSkene(model, max_iter=2, device="cpu").fit(grades).model_
+    ratings, anchors = fitted.recode(grades), torch.tensor([1.0] + [np.nan] * 399, dtype=torch.float64)
+    before = [values.clone() for values in (ratings.value, ratings.count, anchors)]
+    with meta_default, torch.no_grad():
+        fitted.latent.fit(ratings, anchors, Fitting(max_iter=2))
+        assert np.isfinite(fitted.predict(grades, anchors).probabilities).all()
+    torch.testing.assert_close([ratings.value, ratings.count, anchors], before, equal_nan=True)
+
+
+def test_it_clones_and_accepts_a_single_class():
+    assert list(clone(DawidSkene("mace", tol=0)).fit_predict([["a", "a"], ["a", None]])) == ["a", "a"]
+
+
+@pytest.mark.parametrize(
+    ("model", "ratings", "anchors", "message"),
+    [
+        ("best", [[0, 1]], None, "Choose from"),
+        ("ordinal", [["a", "b"]], None, "ordered grades"),
+        ("mace", [[0.5, 1.5]], None, "needs classes"),
+        ("mace", [0, 1], None, "name none"),
+        ("auto", [[0, 1]], {7: 0}, "no rated item"),
+        ("auto", [[0, 1]], {0: 2}, "not on the ratings' scale"),
+    ],
+)
+def test_bad_input_is_refused(model, ratings, anchors, message):
+    with pytest.raises(InputError, match=message):
+        DawidSkene(model).fit(ratings, anchors=anchors)
+
+
+def test_a_new_label_is_refused(grades):
+    with pytest.raises(InputError, match="9 are not among the fitted classes"):
+        DawidSkene(max_iter=1).fit(grades).predict([[9, 1]])
+
+
+def test_public_sets(shared_data):
+    scores = []
+    for name in ("bird", "rte", "dog", "web", "product", "cf"):
+        gold = pd.read_csv(shared_data / "votes" / name / "gold.csv").set_index("item").label
+        consensus = DawidSkene().fit(pd.read_csv(shared_data / "votes" / name / "ratings.csv")).consensus_
+        scores.append(accuracy(consensus.set_index("item").label.reindex(gold.index), gold))
+    assert np.mean(scores) >= 0.882

@@ -1,0 +1,58 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.decomposition import PCA
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.pipeline.blending import blend, stacking_weights
+from torchcrowd.pipeline.familiarity import Familiarity
+from torchcrowd.pipeline.preparation import Scaler, principal_axes, set_balance
+
+
+def test_scaling_equals_scikit_learn_and_ignores_columns_without_information():
+    rng = np.random.default_rng(0)
+    old, new = (np.where(rng.random((50, 3)) < 0.2, np.nan, rng.uniform(5, 9, (50, 3))) for _ in range(2))
+    wanted = make_pipeline(SimpleImputer(strategy="median"), StandardScaler()).fit(old).transform(new)
+    scaler = Scaler.fit(np.c_[old, np.full(50, 0.1), np.full(50, np.nan)])
+    np.testing.assert_allclose(scaler.transform(np.c_[new, np.ones((50, 2))]), np.c_[wanted, np.zeros((50, 2))])
+
+
+def test_principal_axes_equal_scikit_learn():
+    x = np.random.default_rng(0).normal(size=(60, 8)) * np.arange(1, 9)
+    np.testing.assert_allclose(abs(principal_axes(x, 0.9, None).T), abs(PCA(0.9).fit(x).components_), atol=1e-8)
+    assert principal_axes(x, 0.9, 2).shape == (8, 2)
+
+
+def test_each_set_gets_the_same_total_variance():
+    squares = set_balance(["a"] * 2 + ["b"] * 8) ** 2
+    assert (squares[:2].sum(), squares[2:].sum()) == pytest.approx((5, 5))
+
+
+def test_stacking_recovers_a_mixture_and_drops_a_poor_model():
+    models = np.array([[0.8, 0.1, 0.1], [0.1, 0.8, 0.1], [0.05, 0.05, 0.9]])
+    said = np.random.default_rng(0).choice(3, 20_000, p=0.7 * models[0] + 0.3 * models[1])
+    assert stacking_weights(np.log(models[:, said]), np.ones(20_000)) == pytest.approx([0.7, 0.3, 0], abs=0.02)
+
+
+def test_a_blend_has_the_mixtures_moments_and_never_overstates_its_likelihood():
+    rng = np.random.default_rng(0)
+    chances = rng.uniform(0.05, 1, (2, 40, 3))  # models, items, ratings
+    parts = [
+        Prediction(expected=np.full(40, mean), sd=np.ones(40), log_likelihood=np.log(each).sum(1))
+        for mean, each in zip((0.0, 4.0), chances, strict=True)
+    ]
+    mixed = blend(parts, [0.75, 0.25], np.full(40, 3.0))
+    assert (mixed.expected[0], mixed.sd[0]) == pytest.approx((1, 2))
+    assert (mixed.log_likelihood <= np.log(0.75 * chances[0] + 0.25 * chances[1]).sum(1)).all()
+
+
+@pytest.mark.parametrize(("items", "features"), [(30, 200), (300, 20), (100, 3)])
+def test_new_items_from_the_training_population_are_familiar_and_shifted_ones_are_not(items, features):
+    rng = np.random.default_rng(0)
+    old, new = (pd.DataFrame(rng.normal(size=(count, features))) for count in (items, 500))
+    familiarity = Familiarity.fit(old, None)
+    assert (familiarity.reasons(new, None) != "").mean() < 0.02
+    assert (familiarity.reasons(new + 3, None) == "features").mean() > 0.8

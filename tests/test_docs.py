@@ -1,0 +1,62 @@
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import nbformat
+import pytest
+import reference
+from nbclient import NotebookClient
+
+import torchcrowd
+from torchcrowd.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMAND = re.compile(r"^(?:torchcrowd|scripts/run) (.*)$", re.M)
+
+
+def run_shell(text):
+    """torchcrowd's own commands run in this process, which saves importing torch for each."""
+    for number, part in enumerate(COMMAND.split(text.replace("\\\n", " "))):
+        if number % 2:
+            assert main(shlex.split(part, comments=True)) == 0, part
+        else:
+            subprocess.run(["bash", "-ec", part], check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run_and_its_links_lead_somewhere(page, study, tmp_path, monkeypatch):
+    text, names = page.read_text(encoding="utf-8"), {}
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"`[^`]*`", "", text)):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+    monkeypatch.chdir(shutil.copytree(study, tmp_path / "data"))
+    shutil.copytree(ROOT / "configs", "configs")
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S):
+        if language == "bash":
+            run_shell(block)
+        elif language == "python":
+            exec(block, names)
+        elif language == "yaml" and (named := re.match(r"# (\S+\.yaml)", block)):
+            Path(named[1]).write_text(block, encoding="utf-8")
+
+
+def test_the_flag_reference_is_current():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "run scripts/reference.py"
+
+
+def test_every_public_name_exists_and_is_documented():
+    text = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    assert all(getattr(torchcrowd, name) and f"`{name}" in text for name in torchcrowd.__all__)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_runs(path, tmp_path):
+    notebook = NotebookClient(nbformat.read(path, 4), resources={"metadata": {"path": tmp_path}}).execute()
+    assert notebook.cells[-1].outputs and list(tmp_path.glob("**/report.html"))
