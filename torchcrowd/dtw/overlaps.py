@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchcrowd.dtw.kernels.compiled import kernel
+from torchcrowd.dtw.kernels.jit import kernel
 
 
 @kernel

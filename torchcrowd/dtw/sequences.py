@@ -26,13 +26,12 @@ def as_frames(array: Any, name: str, dtype: torch.dtype = torch.float32) -> Tens
         except (TypeError, ValueError) as error:
             raise InputError(f"{name} is not an array of numbers. Pass [frames, dims] values.") from error
     frames = array.detach().to(dtype)
-    if frames.ndim not in (1, 2):
+    if frames.ndim not in (1, 2) or 0 in frames.shape[1:]:
         raise InputError(f"{name} has shape {tuple(frames.shape)}. Pass [frames, dims] values.")
     frames = frames[:, None] if frames.ndim == 1 else frames
-    # The sum is one pass and allocates nothing.
-    if not np.isfinite(float(frames.sum())):
+    if not np.isfinite(_energy(frames)):
         place = int(frames.abs().amax(1).nan_to_num(torch.inf).argmax())
-        raise InputError(f"{name}: frame {place} is NaN or infinite. Remove or fill it.")
+        raise InputError(f"{name}: frame {place} is NaN, infinite or too large to square. Remove or fill it.")
     return frames
 
 
@@ -55,3 +54,10 @@ def origin_for(frames: Tensor, distance: Distance) -> Tensor | None:
     It is rounded, so that whole numbers stay exact.
     """
     return frames.mean(0).round() if distance == "euclidean" else None
+
+
+def _energy(frames: Tensor) -> float:
+    """One pass that allocates nothing. On a CPU, torch would take longer to wake its threads than to add."""
+    if frames.is_cpu:
+        return float(np.einsum("ij,ij->", frames.numpy(), frames.numpy()))
+    return float(torch.linalg.vector_norm(frames))

@@ -6,7 +6,7 @@ Each returns boxes (first row, end row, first column, end column), some of which
 import numpy as np
 
 from torchcrowd.dtw.distances import UNREACHABLE
-from torchcrowd.dtw.kernels.compiled import kernel
+from torchcrowd.dtw.kernels.jit import kernel
 
 Box = tuple[int, int, int, int]
 

@@ -3,17 +3,11 @@
 import math
 
 import numpy as np
-from numba import njit
 
 from torchcrowd.dtw.distances import SMALLEST_DOT, UNREACHABLE, WALL
+from torchcrowd.dtw.kernels.jit import inlined, inner, kernel
+from torchcrowd.dtw.kernels.product import STRIP_BYTES, VECTOR_BYTES, multiply, pack
 from torchcrowd.dtw.kernels.rules import EUCLIDEAN, LOG_DOT
-
-# These flags let minima vectorise. Sums keep their order, so results do not depend on the vector width.
-FLAGS = {"error_model": "numpy", "fastmath": {"nnan", "nsz"}}
-kernel = njit(cache=True, nogil=True, **FLAGS)
-# Inner loops allocate nothing. Counting references to their row views would take as long as the recurrence itself.
-inner = njit(_nrt=False, no_cpython_wrapper=True, **FLAGS)
-inlined = njit(inline="always")
 
 # Rows of D start with two columns of left context.
 MARGIN = 2
@@ -27,29 +21,31 @@ def sweep(
     columns: np.ndarray,
     costs: np.ndarray,
     span: tuple[int, int, int],
-    space: tuple[np.ndarray, np.ndarray],
+    tile: tuple[int, int],
     link: int,
     classic: bool,
 ) -> None:
     """Fill `costs[:, start:stop]`, warming up from column `first`, where `span` is (first, start, stop).
 
     `rows` holds the queries end to end, and `depths` each row's place in its query. `owners` names the query on its
-    last row, and is -1 elsewhere. `space` is room for a tile's frames, transposed, and for its product. Only two
+    last row, and is -1 elsewhere. Distances exist for one `tile` of (rows, columns) at a time, and only two
     columns of D a row are carried from one tile to the next.
     """
     first, start, stop = span
-    block, products = space
-    height, width = products.shape
+    height, width = tile
+    lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
+    strips = _aligned(width * dims, rows).reshape(width // lanes, dims, lanes)
+    products = _aligned(height * width, rows).reshape(height, width)
     carry = np.full((len(rows), MARGIN), WALL, rows.dtype)
     # Lines 0 and 1 take turns as this row and the one above; line 2 is the wall above a query's first row.
     totals, moves = np.full((3, width + MARGIN), WALL, rows.dtype), np.full((3, width), WALL, rows.dtype)
     for left in range(first, stop, width):
         right = min(left + width, stop)
-        _transpose(columns[left:right], block)
+        pack(columns[left:right], strips)
         for top in range(0, len(rows), height):
             part = slice(top, min(top + height, len(rows)))
             distances = products[: part.stop - top]
-            np.dot(rows[part], block, distances)
+            multiply(rows[part], strips, distances)
             _link(distances.reshape(-1), link)
             wanted = (left, max(start - left, 0), right - left)
             _sweep_tile(distances, depths[part], owners[part], carry[part], totals, moves, costs, wanted, classic)
@@ -68,20 +64,21 @@ def trace(
     reward: float,
 ) -> None:
     """Fill `costs` and `paths` as `reference.trace` does. `freedom` is (free_start, free_end, any_row)."""
+    lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
     room = widest = 0
     for box in boxes:
-        room = max(room, (box[1] - box[0] + 1) * (box[3] - box[2] + MARGIN))
-        widest = max(widest, box[3] - box[2])
-    space, block_space = np.empty((3, room), rows.dtype), np.empty(widest * columns.shape[1], rows.dtype)
+        room = max(room, (box[1] - box[0] + 1) * (box[3] - box[2] + lanes))
+        widest = max(widest, -(-(box[3] - box[2]) // lanes))
+    products, space = _aligned(room, rows), np.empty((2, room), rows.dtype)
+    strips = _aligned(widest * dims * lanes, rows).reshape(widest, dims, lanes)
     for b in range(len(boxes)):
         top, bottom, left, right = boxes[b, 0], boxes[b, 1], boxes[b, 2], boxes[b, 3]
-        height, width = bottom - top, right - left
-        distances = space[0][: height * width].reshape(height, width)
-        totals = space[1][: (height + 1) * (width + MARGIN)].reshape(height + 1, width + MARGIN)
-        moves = space[2][: (height + 1) * width].reshape(height + 1, width)
-        block = block_space[: width * columns.shape[1]].reshape(columns.shape[1], width)
-        _transpose(columns[left:right], block)
-        np.dot(rows[top:bottom], block, distances)
+        height, width, count = bottom - top, right - left, -(-(right - left) // lanes)
+        distances = products[: height * count * lanes].reshape(height, count * lanes)
+        totals = space[0][: (height + 1) * (width + MARGIN)].reshape(height + 1, width + MARGIN)
+        moves = space[1][: (height + 1) * width].reshape(height + 1, width)
+        pack(columns[left:right], strips)
+        multiply(rows[top:bottom], strips[:count], distances)
         _link(distances.reshape(-1), link)
         _fill_tables(distances, totals, moves, classic, freedom, rows.dtype.type(reward))
         row, column = _cheapest_end(totals, freedom)
@@ -89,15 +86,12 @@ def trace(
         _walk_back(totals, moves, row, column, (top, left), paths[b], classic, freedom)
 
 
-@inner
-def _transpose(frames: np.ndarray, block: np.ndarray) -> None:
-    """BLAS multiplies small matrices without copying them only if neither is transposed."""
-    for first in range(0, len(frames), 16):
-        group = frames[first : first + 16]
-        for k in range(frames.shape[1]):
-            line = block[k, first:]
-            for j in range(len(group)):
-                line[j] = group[j, k]
+@inlined
+def _aligned(size: int, like: np.ndarray) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    room = np.zeros(size + VECTOR_BYTES, like.dtype)
+    first = -np.int64(room.ctypes.data) % VECTOR_BYTES // like.itemsize
+    return room[first : first + size]
 
 
 @inner
@@ -174,7 +168,7 @@ def _fill_tables(
     if not (free_start or classic):
         distances[0, 1:] = wall
     for i in range(len(distances)):
-        line = distances[i]
+        line = distances[i, : moves.shape[1]]
         if reward:
             for j in range(len(line)):
                 line[j] -= reward

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
-import scipy.linalg.cython_blas  # noqa: F401  numba's BLAS must be loaded before its threads can be limited.
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from torchcrowd.dtw.kernels import compiled
@@ -18,9 +15,8 @@ from torchcrowd.dtw.kernels.rules import Rules
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Narrow frames are fastest with the whole product in cache; wide ones with fewer, larger products.
-SMALL_TILE, LARGE_TILE = (96, 256), (512, 512)
-WIDEST_FOR_SMALL_TILE = 128
+# Rows and columns of distances that stay in cache. The columns must be whole strips of the product.
+TILE = (48, 512)
 # Less work than this, in multiplications, is not worth waking a thread for.
 WORK_PER_THREAD = 2e7
 
@@ -31,14 +27,11 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
     query, depths = np.divmod(np.flatnonzero(np.arange(queries.shape[1]) < counts[:, None]), queries.shape[1])
     rows, owners = queries.numpy()[query, depths], np.where(depths == counts[query] - 1, query, -1)
     costs = columns.new_empty(len(queries), len(columns))
-    height, width = SMALL_TILE if rows.shape[1] <= WIDEST_FOR_SMALL_TILE else LARGE_TILE
     reach = rules.reach(queries.shape[1])
 
     def fill(start: int, stop: int) -> None:
         span = (max(start - reach, 0), start, stop)
-        # torch aligns its memory to cache lines, which BLAS gains from.
-        space = (columns.new_zeros(rows.shape[1], width).numpy(), columns.new_empty(height, width).numpy())
-        compiled.sweep(rows, depths, owners, right, costs.numpy(), span, space, rules.link, rules.classic)
+        compiled.sweep(rows, depths, owners, right, costs.numpy(), span, TILE, rules.link, rules.classic)
 
     _share_out(fill, len(columns), rows.size * len(columns))
     return costs
@@ -61,19 +54,13 @@ def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[T
 
 
 def map_threads(function: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
-    """Apply a function that releases the GIL to every task. BLAS is kept from starting threads of its own."""
-    with _blas().limit(limits=1):
-        if len(tasks) == 1:
-            return [function(tasks[0])]
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return list(pool.map(function, tasks))
+    """Apply a function that releases the GIL to every task."""
+    if len(tasks) == 1:
+        return [function(tasks[0])]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(function, tasks))
 
 
 def _share_out(fill: Callable[[int, int], None], count: int, work: int) -> None:
     parts = max(min(torch.get_num_threads(), int(work / WORK_PER_THREAD), count), 1)
     map_threads(lambda part: fill(*part), list(pairwise(count * k // parts for k in range(parts + 1))))
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
