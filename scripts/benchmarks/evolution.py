@@ -31,15 +31,15 @@ from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evolve.committee import Committee, Member, Projection
-from torchcrowd.evolve.discriminant import SubsetScorer
 from torchcrowd.evolve.ensemble import ParetoEnsemble
 from torchcrowd.evolve.fusion import Fuser
 from torchcrowd.evolve.network_space import NetworkFold
 from torchcrowd.evolve.selector import GeneticSelector
-from torchcrowd.evolve.splits import Truth
+from torchcrowd.evolve.subsets import SubsetScorer
 from torchcrowd.features.assemble import assemble_features
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.settings import resolve_settings
+from torchcrowd.models.splits import Truth
 
 INNER_FOLDS = 3
 

@@ -18,8 +18,8 @@ from torchcrowd.evolve.ensemble import ParetoEnsemble
 from torchcrowd.evolve.fusion import Fuser
 from torchcrowd.evolve.network_space import NetworkFold, NetworkSpace, score_space
 from torchcrowd.evolve.options import EvolutionOptions
-from torchcrowd.evolve.splits import Truth
 from torchcrowd.execution import no_progress
+from torchcrowd.models.splits import Truth
 from torchcrowd.raters.simulate import simulate_ratings
 
 QUICK = {"population": 12, "generations": 6, "max_neurons": 9, "max_iterations": 40}

@@ -10,10 +10,11 @@ from sklearn.pipeline import make_pipeline
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError
 from torchcrowd.evolve import selector as selector_module
-from torchcrowd.evolve.discriminant import LEAST_RIDGE, RIDGE_PER_RATIO, Discriminant, SubsetScorer, score_baselines
 from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.evolve.selector import GeneticSelector
-from torchcrowd.evolve.splits import Truth
+from torchcrowd.evolve.subsets import SubsetScorer, score_baselines
+from torchcrowd.models.discriminant import LEAST_RIDGE, RIDGE_PER_RATIO, Discriminant
+from torchcrowd.models.splits import Truth
 from torchcrowd.raters.simulate import simulate_ratings
 
 PLANTED = [3, 17, 30, 44]

@@ -21,9 +21,9 @@ from torchcrowd.evolve.fusion import Fuser
 from torchcrowd.evolve.network_space import NetworkFold, NetworkSpace, score_space, search_space
 from torchcrowd.evolve.options import Fusion, Optimizer
 from torchcrowd.evolve.parameters import EvolvedEstimator
-from torchcrowd.evolve.splits import Truth
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.models.base import CrowdClassifier, align_ratings, fold_tensor
+from torchcrowd.models.splits import Truth
 from torchcrowd.models.target import ClassWeight, Target
 
 

@@ -9,7 +9,8 @@ from pymoo.core.problem import Problem
 from pymoo.core.repair import Repair
 from torch import Tensor
 
-from torchcrowd.evolve.discriminant import Discriminant, standardise
+from torchcrowd.evolve.subsets import standardise
+from torchcrowd.models.discriminant import Discriminant
 
 KEPT_PER_ROUND = 0.8
 

@@ -14,8 +14,8 @@ from torchcrowd.evolve.committee import Committee, Member, Projection, start_tra
 from torchcrowd.evolve.genes import decode_genes, gene_bits
 from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.evolve.search import run_search
-from torchcrowd.evolve.splits import Split, as_error
 from torchcrowd.execution import Progress
+from torchcrowd.models.splits import Split, as_error
 
 FEWEST_NEURONS = FEWEST_ITERATIONS = 2
 # Widths that share a pack. A CPU pays for the padding, a GPU for the number of packs.

@@ -12,14 +12,15 @@ from torch import Tensor
 
 from torchcrowd.devices import resolve_device
 from torchcrowd.evolve.checkpoint import Checkpoint
-from torchcrowd.evolve.discriminant import Discriminant, SubsetScorer, score_baselines, standardise
 from torchcrowd.evolve.masks import CountRepair, rank_features, ranked_masks, screen_features
 from torchcrowd.evolve.options import EvolutionOptions, Optimizer, Seeding
 from torchcrowd.evolve.parameters import EvolvedEstimator
 from torchcrowd.evolve.search import History, run_search
-from torchcrowd.evolve.splits import Split, Truth, as_error
+from torchcrowd.evolve.subsets import SubsetScorer, score_baselines, standardise
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.models.base import align_ratings, feature_tensor
+from torchcrowd.models.discriminant import Discriminant
+from torchcrowd.models.splits import Split, Truth, as_error
 
 DEFAULT_CAP = 500
 # Each fold holds a covariance matrix of the features searched.

@@ -8,10 +8,10 @@ from typing import Any, get_args
 import numpy as np
 
 from torchcrowd.data.bundles import load_bundle, save_bundle
-from torchcrowd.evolve.discriminant import PCA_VARIANCE
 from torchcrowd.evolve.ensemble import ParetoEnsemble
 from torchcrowd.evolve.options import EvolutionOptions, Fusion, Optimizer, SearchOptions
 from torchcrowd.evolve.selector import GeneticSelector
+from torchcrowd.evolve.subsets import PCA_VARIANCE
 from torchcrowd.models.softmax import CrowdSoftmax
 from torchcrowd.pipeline.examples import Examples
 from torchcrowd.pipeline.inputs import Inputs
