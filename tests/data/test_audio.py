@@ -27,43 +27,69 @@ def test_spans_and_channels_equal_libsndfile(tmp_path, suffix):
     assert (probe(path).rate, probe(path).channels, probe(path).seconds) == (8000, 2, 75)
 
 
-def test_resampling_keeps_a_tone_and_removes_what_would_alias(tmp_path):
+def test_resampling_keeps_the_whole_band_and_removes_what_would_alias(tmp_path):
     def tone(hertz, rate):
         return 0.4 * np.sin(2 * np.pi * hertz * np.arange(rate) / rate)
 
-    soundfile.write(tmp_path / "a.wav", tone(440, 44100) + tone(15000, 44100), 44100)
+    soundfile.write(tmp_path / "a.wav", (tone(440, 44100) + tone(7500, 44100) + tone(8500, 44100)) / 2, 44100)
     resampled = read_audio(Clip("a", tmp_path / "a.wav"), 16000)
-    np.testing.assert_allclose(resampled[200:-200], tone(440, 16000)[200:-200], atol=2e-3)
+    np.testing.assert_allclose(2 * resampled[200:-200], (tone(440, 16000) + tone(7500, 16000))[200:-200], atol=2e-3)
 
 
-@pytest.mark.parametrize("suffix", ["wav", "flac"])
-@pytest.mark.parametrize("samples", [14_400, 600_000])
-def test_a_truncated_file_is_named(tmp_path, suffix, samples):
-    path = tmp_path / f"cut.{suffix}"
-    soundfile.write(path, NOISE[:samples], 16000)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(InputError, match=r"cut\..*shorter than its header"):
-        probe(path)
+def encode(path, codec, samples, **options):
+    with av.open(str(path), "w", container_options={"movflags": "faststart"} | options) as container:
+        stream = container.add_stream(codec, rate=16000, layout="mono")
+        if codec == "libmp3lame":
+            stream.codec_context.qscale, stream.codec_context.global_quality = True, 300  # a variable bit rate
+        frame = av.AudioFrame.from_ndarray(samples[None].copy(), format="fltp", layout="mono")
+        frame.rate, frame.pts = 16000, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
 
 
 @pytest.mark.parametrize(
-    ("suffix", "codec", "cut"),
-    [("flac", "flac", False), ("opus", "libopus", False), ("m4a", "aac", True), ("aiff", "pcm_s16be", True)],
+    ("suffix", "codec"),
+    [
+        *[(suffix, "pcm_s16le") for suffix in ("wav", "w64", "avi", "mka")],
+        *[("aiff", "pcm_s16be"), ("au", "pcm_s16be"), ("flac", "flac"), ("wv", "wavpack")],
+        *[("opus", "libopus"), ("m4a", "aac"), ("mp3", "libmp3lame")],
+    ],
 )
-def test_damage_is_an_error_not_a_shorter_clip(tmp_path, suffix, codec, cut):
+@pytest.mark.parametrize("seconds", [3, 12])
+def test_a_truncated_file_is_named(tmp_path, suffix, codec, seconds):
+    path = tmp_path / f"cut.{suffix}"
+    encode(path, codec, NOISE[: seconds * 16000, 0])
+    assert probe(path).seconds == pytest.approx(seconds, abs=0.15)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
+    with pytest.raises(InputError, match=r"cut\..*(shorter than its header|damaged)"):
+        probe(path)
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("flac", "flac"), ("opus", "libopus")])
+def test_damage_is_an_error_not_a_shorter_clip(tmp_path, suffix, codec):
     path = tmp_path / f"it's [a], b.{suffix}"  # these characters are special in FFmpeg's filter syntax
-    with av.open(str(path), "w", container_options={"movflags": "faststart"}) as container:
-        stream = container.add_stream(codec, rate=48000, layout="mono")
-        frame = av.AudioFrame.from_ndarray(NOISE[None, :192_000, 0].copy(), format="fltp", layout="mono")
-        frame.rate, frame.pts = 48000, 0
-        container.mux([*stream.encode(frame), *stream.encode(None)])
-    assert len(read_audio(Clip("a", path), 1000)) == pytest.approx(4000, abs=30)
+    encode(path, codec, NOISE[:96_000, 0])
+    assert len(read_audio(Clip("a", path), 1000)) == pytest.approx(6000, abs=30)
 
     content = path.read_bytes()
     half, tenth = len(content) // 2, len(content) // 10
-    path.write_bytes(content[:half] if cut else content[:half] + bytes(tenth) + content[half + tenth :])
+    path.write_bytes(content[:half] + bytes(tenth) + content[half + tenth :])
     with pytest.raises(InputError, match="damaged"):
         read_audio(Clip("a", path), 1000)
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("aac", "aac"), ("mp3", "libmp3lame")])
+def test_a_length_that_no_header_states_is_counted(tmp_path, suffix, codec):
+    path = tmp_path / f"a.{suffix}"
+    encode(path, codec, np.r_[np.zeros(96_000, "f4"), NOISE[:96_000, 0]], write_xing="0")
+    assert probe(path).seconds == pytest.approx(12, abs=0.15)
+
+
+@pytest.mark.parametrize("channels", [3, 6, 16])
+def test_every_channel_counts_alike(tmp_path, channels):
+    samples = NOISE[:4800].reshape(-1, channels)
+    soundfile.write(tmp_path / "a.wav", samples, 8000, "FLOAT")
+    np.testing.assert_allclose(read_audio(Clip("a", tmp_path / "a.wav")), samples.mean(1), atol=1e-6)
+    np.testing.assert_array_equal(read_audio(Clip("a", tmp_path / "a.wav", channel=channels - 1)), samples[:, -1])
 
 
 @pytest.mark.parametrize(("content", "cause"), [(b"", "empty"), (b"item,label\n" * 99, "not audio")])

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import av
@@ -13,6 +14,7 @@ import numpy as np
 from av.audio.stream import AudioStream
 from av.container import InputContainer
 
+from torchcrowd.data.truncation import is_cut_short, packets_end_early
 from torchcrowd.errors import InputError
 
 BLOCK_SAMPLES = 2**18
@@ -23,9 +25,11 @@ CONTAINERS = (
 )
 # Left to itself, FFmpeg searches a 16-bit WAV for hidden DTS, which makes opening it ten times slower.
 OPEN_OPTIONS = {"protocol_whitelist": "file", "max_probe_packets": "1"}
+# FFmpeg's default filter is a quarter as long and dulls the top of the band, so features would tell a file's rate.
+RESAMPLER_OPTIONS = {"filter_size": "128", "cutoff": "1"}
 EXACT_LENGTH_FORMATS = ("aiff", "flac", "ogg", "wv", "tta", "ape")
 LENGTH_TOLERANCE = 0.1  # seconds; a lossy file's stated length includes its codec's delay and padding
-UNKNOWN_RIFF_SIZE = 0x7FFF_0000  # recorders that stream write a size at least this large
+MAX_CHANNELS = 64  # FFmpeg's limit for mixing
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,16 @@ class AudioInfo:
     seconds: float
 
 
+@dataclass(frozen=True)
+class _Soundtrack:
+    """Where a file's audio is. `stated` is the length that its own stream declares, or infinity."""
+
+    info: AudioInfo
+    format: str
+    index: int
+    stated: float
+
+
 class NoSoundtrackError(InputError):
     """The file is readable but holds no audio."""
 
@@ -65,11 +79,11 @@ def open_media(path: Path) -> Iterator[InputContainer]:
     if not path.stat().st_size:
         raise InputError(f"{path}: the file is empty.")
     limits = OPEN_OPTIONS | {"format_whitelist": CONTAINERS}
-    try:
-        with av.open(f"file:{path.absolute()}", "r", container_options=limits, metadata_errors="replace") as container:
-            yield container
-    except av.FFmpegError as error:
-        raise InputError(f"{path}: not audio or video, or damaged ({error.strerror}).") from error
+    with (
+        _refusing(path),
+        av.open(f"file:{path.absolute()}", "r", container_options=limits, metadata_errors="replace") as container,
+    ):
+        yield container
 
 
 def audio_stream(container: InputContainer, path: Path) -> AudioStream:
@@ -83,66 +97,67 @@ def audio_stream(container: InputContainer, path: Path) -> AudioStream:
 
 def probe(path: Path) -> AudioInfo:
     """Read a file's header, and check that the file is as long as the header says."""
-    with open_media(path) as container:
-        stream = audio_stream(container, path)
-        if stream.duration and stream.time_base:
-            seconds = float(stream.duration * stream.time_base)
-        else:
-            seconds = (container.duration or 0) / av.time_base
-        if _is_truncated(container, stream, path):
-            raise InputError(f"{path}: the file is shorter than its header says; copy or export it again.")
-        if not seconds:  # written as a stream, so the header never got the length
-            seconds = sum(frame.samples for frame in container.decode(stream)) / stream.rate
-        return AudioInfo(_recorded_rate(stream), stream.layout.nb_channels, seconds)
+    return _soundtrack(path).info
 
 
 def stream_audio(path: Path, rate: int | None = None, channel: int | None = None) -> Iterator[np.ndarray]:
     """The whole file as consecutive mono blocks, at `rate` or else at its own rate."""
-    with open_media(path) as container:
-        stream = audio_stream(container, path)
-        rate, count = rate or _recorded_rate(stream), 0
-        for _, block in decoded_blocks(container, stream, path, rate, channel):
-            if not np.isfinite(block).all():
-                raise InputError(f"{path}: some samples are NaN or infinite. Export the recording again.")
-            count += len(block)
-            yield block
-        _check_complete(container, stream, path, count / rate)
+    rate, count = rate or probe(path).rate, 0
+    for _, block in timed_blocks(path, rate, channel):
+        if not np.isfinite(block).all():
+            raise InputError(f"{path}: some samples are NaN or infinite. Export the recording again.")
+        count += len(block)
+        yield block
+    _check_complete(path, count / rate)
 
 
-def decoded_blocks(
-    container: InputContainer,
-    stream: AudioStream,
-    path: Path,
-    rate: int,
-    channel: int | None,
-    seek: float = 0.0,
-    size: int = BLOCK_SAMPLES,
+def stream_clip(clip: Clip, rate: int) -> Iterator[np.ndarray]:
+    """One clip as consecutive blocks, for a clip too long to hold."""
+    (first, end), offset = _sample_span(clip, rate), 0
+    for block in stream_audio(clip.path, rate, clip.channel):
+        if offset >= end:
+            return
+        if offset + len(block) > first:
+            yield _within(block, first - offset, end - offset)
+        offset += len(block)
+
+
+def timed_blocks(
+    path: Path, rate: int, channel: int | None, seek: float = 0.0, size: int = BLOCK_SAMPLES
 ) -> Iterator[tuple[float, np.ndarray]]:
-    """(time stamp, `size` mono samples), from a little before `seek` seconds. Use it inside `open_media`.
+    """(time stamp, `size` mono samples), from a little before `seek` seconds.
 
-    FFmpeg's own source filter decodes a whole block without the GIL, so threads can decode side by side.
+    FFmpeg's own source filter decodes, mixes and resamples a whole block without the GIL, so threads work side by side.
     """
-    if channel is not None and channel >= stream.layout.nb_channels:
-        raise InputError(f"{path}: there is no channel {channel + 1}; it has {stream.layout.nb_channels}.")
+    track = _soundtrack(path)
+    channels = track.info.channels
+    if channel is not None and channel >= channels:
+        raise InputError(f"{path}: there is no channel {channel + 1}; it has {channels}.")
     graph = av.filter.Graph()
     graph.threads = 1
-    source = graph.add(
-        "amovie",
-        filename=f"file:{path.absolute()}",
-        format_name=container.format.name.split(",")[0],  # it opens the file anew: keep it to the allowed format
-        format_opts=":".join(f"{name}={value}" for name, value in OPEN_OPTIONS.items()),
-        stream_index=str(stream.index),
-        seek_point=str(seek),
-        dec_threads="1",
-    )
-    convert = graph.add("aformat", sample_fmts="flt", sample_rates=str(rate))
-    graph.link_nodes(source, convert, graph.add("abuffersink")).configure()
-    graph.set_audio_frame_size(size)
-    with suppress(EOFError):
+    with _refusing(path), suppress(EOFError):
+        source = graph.add(
+            "amovie",
+            filename=f"file:{path.absolute()}",
+            format_name=track.format,  # it opens the file anew: keep it to the allowed format
+            format_opts=":".join(f"{name}={value}" for name, value in OPEN_OPTIONS.items()),
+            stream_index=str(track.index),
+            seek_point=str(seek),
+            dec_threads="1",
+        )
+        mixing = []
+        if channels > 1:
+            mean = "+".join(f"c{k}" for k in (range(channels) if channel is None else [channel]))
+            mixing = [graph.add("aformat", sample_fmts="fltp"), graph.add("pan", f"mono|c0<{mean}")]
+        resample = graph.add("aresample", sample_rate=str(rate), out_sample_fmt="flt", **RESAMPLER_OPTIONS)
+        graph.link_nodes(source, *mixing, resample, graph.add("abuffersink")).configure()
+        graph.set_audio_frame_size(size)
         while isinstance(block := graph.pull(), av.AudioFrame):
-            samples = block.to_ndarray().reshape(block.samples, -1)
-            mono = samples.mean(1) if channel is None and samples.shape[1] > 1 else samples[:, channel or 0].copy()
-            yield block.time or 0.0, mono
+            yield block.time or 0.0, block.to_ndarray()[0].copy()
+
+
+def decoded_blocks(container: InputContainer, stream: AudioStream, path: Path, *rest):  # type: ignore[no-untyped-def]
+    return timed_blocks(path, *rest)
 
 
 def read_clips(clips: Sequence[Clip], rate: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
@@ -173,6 +188,45 @@ def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
         file.writeframes(np.round(np.clip(samples, -1, 1) * 32767).astype("<i2").tobytes())
 
 
+@contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise InputError(f"{path}: not audio or video, or damaged ({error.strerror}).") from error
+
+
+def _soundtrack(path: Path) -> _Soundtrack:
+    """Opening a short file costs as much as decoding it, so its header is remembered until the file changes."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file.")
+    status = path.stat()
+    return read_header(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=2**17)
+def read_header(path: Path, version: tuple[int, ...]) -> _Soundtrack:
+    """`version` only tells the remembered headers of one path apart."""
+    with open_media(path) as container:
+        stream = audio_stream(container, path)
+        if stream.layout.nb_channels > MAX_CHANNELS:
+            raise InputError(f"{path}: it has over {MAX_CHANNELS} channels. Export those that you need.")
+        stated = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else None
+        if is_cut_short(path) or packets_end_early(container):
+            raise InputError(f"{path}: the file is shorter than its header says; copy or export it again.")
+        info = AudioInfo(_recorded_rate(stream), stream.layout.nb_channels, _length(container, stream, stated))
+        return _Soundtrack(info, container.format.name.split(",")[0], stream.index, stated or np.inf)
+
+
+def _length(container: InputContainer, stream: AudioStream, stated: float | None) -> float:
+    # Raw AAC, and MP3 without an encoder's header, state no length: FFmpeg guesses it from the first frames' bit rate.
+    if container.format.name == "aac" or (container.format.name == "mp3" and not stream.start_time):
+        return float(sum(packet.duration or 0 for packet in container.demux(stream)) * (stream.time_base or 0))
+    if seconds := stated or (container.duration or 0) / av.time_base:
+        return seconds
+    return sum(frame.samples for frame in container.decode(stream)) / stream.rate  # it was written as a stream
+
+
 def _recorded_rate(stream: AudioStream) -> int:
     """Opus always decodes to 48 kHz, but its header keeps the rate that was recorded (RFC 7845, section 5.1)."""
     header = stream.codec_context.extradata or b""
@@ -180,31 +234,21 @@ def _recorded_rate(stream: AudioStream) -> int:
     return min(recorded or stream.rate, stream.rate)
 
 
-def _is_truncated(container: InputContainer, stream: AudioStream, path: Path) -> bool:
-    """FFmpeg reads a cut WAV or FLAC file without complaint, though their headers give the true length."""
-    if container.format.name == "wav":
-        with path.open("rb") as file:
-            header = file.read(8)
-        declared = int.from_bytes(header[4:], "little")
-        return header.startswith(b"RIFF") and path.stat().st_size < declared < UNKNOWN_RIFF_SIZE
-    if container.format.name == "flac" and stream.duration:
-        if stream.duration > 10 * stream.rate:
-            container.seek(stream.duration - stream.rate, stream=stream)
-        ends = [packet.pts + (packet.duration or 0) for packet in container.demux(stream) if packet.pts is not None]
-        return max(ends, default=0) < stream.duration
-    return False
-
-
-def _check_complete(container: InputContainer, stream: AudioStream, path: Path, decoded: float) -> None:
+def _check_complete(path: Path, decoded: float) -> None:
     """The source filter takes a read error for the end of the file, and FFmpeg skips damaged FLAC and Ogg data."""
-    stated = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else np.inf
-    if decoded >= stated - LENGTH_TOLERANCE:
+    track = _soundtrack(path)
+    if decoded >= track.stated - LENGTH_TOLERANCE:
         return
-    deque(container.demux(stream), maxlen=0)  # meets the read error, if there was one
-    if container.format.name in EXACT_LENGTH_FORMATS and stated < np.inf:
+    with open_media(path) as container:
+        deque(container.demux(audio_stream(container, path)), maxlen=0)  # meets the read error, if there was one
+    if track.format in EXACT_LENGTH_FORMATS and track.stated < np.inf:
         raise InputError(
-            f"{path}: damaged; only {decoded:.2f} s of {stated:.2f} s can be read. Copy or export it again."
+            f"{path}: damaged; only {decoded:.2f} s of {track.stated:.2f} s can be read. Copy or export it again."
         )
+
+
+def _within(block: np.ndarray, first: int, end: float) -> np.ndarray:
+    return block[max(first, 0) : int(min(max(end, 0), len(block)))]
 
 
 def _sample_span(clip: Clip, rate: int) -> tuple[int, float]:
@@ -221,7 +265,7 @@ def _cut_spans(blocks: Iterator[np.ndarray], spans: list[tuple[int, float, int]]
             pieces[waiting.pop()] = []
         for span in list(pieces):
             first, end, key = span
-            pieces[span].append(block[max(first - offset, 0) : int(np.clip(end - offset, 0, len(block)))])
+            pieces[span].append(_within(block, first - offset, end - offset))
             if end <= offset + len(block):
                 yield key, np.concatenate(pieces.pop(span))
         if not waiting and not pieces:

@@ -23,7 +23,7 @@ def is_video(path: Path) -> bool:
 def video_seconds(path: Path) -> float:
     """The length of a video, having checked that it has pictures."""
     if path.is_dir():
-        return len(_frame_files(path)) / FOLDER_FRAME_RATE
+        return len(frame_files(path)) / FOLDER_FRAME_RATE
     with open_media(path) as container:
         if (stream := _video_stream(container)) is None:
             raise InputError(f"{path}: the file has neither sound nor pictures.")
@@ -36,7 +36,7 @@ def stream_pictures(clip: Clip) -> Iterator[np.ndarray]:
     """The clip's frames, upright, each [height, width] uint8. A file without pictures gives none."""
     start, end = clip.start or 0.0, np.inf if clip.end is None else clip.end
     if clip.path.is_dir():
-        files = _frame_files(clip.path)
+        files = frame_files(clip.path)
         yield from (_read_image(file) for k, file in enumerate(files) if start <= k / FOLDER_FRAME_RATE < end)
         return
     with open_media(clip.path) as container:
@@ -60,7 +60,7 @@ def _video_stream(container: InputContainer) -> VideoStream | None:
     return next(moving, None)
 
 
-def _frame_files(folder: Path) -> list[Path]:
+def frame_files(folder: Path) -> list[Path]:
     """In natural order, so that frame 10 follows frame 9."""
     files = with_suffixes([file for file in folder.iterdir() if not is_litter(file.name)], IMAGE_SUFFIXES)
     if not files:

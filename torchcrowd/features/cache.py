@@ -14,13 +14,17 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from torchcrowd.data.audio import Clip
+from torchcrowd.data.video import frame_files
 from torchcrowd.errors import InputError
 
-REVISION = 1  # raise it whenever a change to decoding or to a feature changes any value
+REVISION = 2  # raise it whenever a change to decoding or to a feature changes any value
 
 
 def file_digest(path: Path) -> str:
+    """Of a file's content, or of a folder's frames in their order."""
     try:
+        if path.is_dir():
+            return hashlib.sha256("".join(map(file_digest, frame_files(path))).encode()).hexdigest()
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:

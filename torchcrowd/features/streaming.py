@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.data.audio import Clip, read_clips, stream_audio
+from torchcrowd.data.audio import Clip, read_clips, stream_clip
 from torchcrowd.features.base import Analysis
 from torchcrowd.features.frontend import Framing, FrontEnd, block_samples
 from torchcrowd.features.ragged import Ragged
@@ -50,7 +50,7 @@ def analyse_long(
             for piece in ready:
                 rows.append(analysis.measure(FrontEnd([torch.from_numpy(piece).to(device)], analysis.reach)).values)
 
-    for block in read_ahead([_span_blocks(clip, rate)]):
+    for block in read_ahead([stream_clip(clip, rate)]):
         measure(cutter.push(block) for cutter in cutters)
         advance(len(block) / rate)
     measure(cutter.finish() for cutter in cutters)
@@ -116,17 +116,6 @@ def _batches(
             positions, waves, held = [], [], 0
     if waves:
         yield positions, waves
-
-
-def _span_blocks(clip: Clip, rate: int) -> Iterator[np.ndarray]:
-    first, offset = round((clip.start or 0.0) * rate), 0
-    end = None if clip.end is None else round(clip.end * rate)
-    for block in stream_audio(clip.path, rate, clip.channel):
-        if end is not None and offset >= end:
-            return
-        if offset + len(block) > first:
-            yield block[max(first - offset, 0) : None if end is None else end - offset]
-        offset += len(block)
 
 
 def _to_host(results: Sequence[Tensor] | Tensor) -> list[np.ndarray]:
