@@ -129,6 +129,37 @@ def test_a_models_own_code_is_not_run(tiny, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_config_cannot_choose_pickled_weights_or_kernels(tiny, tmp_path, speech_like):
+    folder = shutil.copytree(tiny[0], tmp_path / "steered")
+    torch.save({key: 2 * value for key, value in tiny[1].state_dict().items()}, folder / "adapter_model.bin")
+    choices = {"transformers_weights": "adapter_model.bin", "attn_implementation": "no_such_kernel"}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | choices))
+    steered, plain = (frame_analysis(settings(each))([speech_like()])[0] for each in (folder, tiny[0]))
+    assert torch.equal(steered, plain)
+
+
+@pytest.mark.parametrize("config", ["", "[]", '{"model_type": "bert"}'])
+def test_a_folder_without_a_speech_model_is_refused(tiny, tmp_path, config):
+    folder = shutil.copytree(tiny[0], tmp_path / "other")
+    (folder / "config.json").write_text(config)
+    with pytest.raises(InputError, match="cannot be loaded"):
+        frame_analysis(settings(folder))
+
+
+def test_whisper_gives_only_the_frames_of_the_clip(tmp_path, speech_like):
+    sizes = {
+        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(d_model=8, **sizes)).eval()
+    extractor = transformers.WhisperFeatureExtractor()
+    model.save_pretrained(tmp_path), extractor.save_pretrained(tmp_path)
+    (frames,) = frame_analysis(settings(tmp_path, layer=1))([speech_like()])
+    with torch.no_grad():
+        heard = extractor(speech_like().numpy(), sampling_rate=16000, return_tensors="pt").input_features
+        states = model.model.encoder(heard, output_hidden_states=True).hidden_states[1][0]
+    np.testing.assert_allclose(frames[:, 1:], states[:50], atol=1e-4)
+
+
 def test_the_default_model_finds_a_sound_again(speech_like):
     try:
         analysis = frame_analysis(settings(DEFAULT_ENCODER))

@@ -10,7 +10,8 @@ from torchaudio.functional import preemphasis, resample
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
 from torchcrowd.features.base import Analysis, FrameAnalysis, pooled, pooled_names
-from torchcrowd.features.encoder.loading import load_encoder, model_depth
+from torchcrowd.features.encoder.files import model_depth
+from torchcrowd.features.encoder.model import load_encoder
 from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, analysis_rate
 from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged, moments
