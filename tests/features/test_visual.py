@@ -13,7 +13,10 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import read_table
 from torchcrowd.data.video import stream_pictures
 from torchcrowd.errors import InputError
-from torchcrowd.features.visual.extract import describe_faces, visual_features
+from torchcrowd.features.extract import extract_features
+from torchcrowd.features.options import FeatureOptions
+from torchcrowd.features.visual import extract
+from torchcrowd.features.visual.extract import describe_faces
 from torchcrowd.features.visual.faces import FaceRun, crop_faces
 from torchcrowd.features.visual.lbp import lbp_codes
 from torchcrowd.features.visual.qlzm import qlzm_histograms
@@ -115,13 +118,28 @@ def test_a_video_its_frames_and_a_turned_copy_give_the_same_features(tmp_path):
     for name in ("frames", "a.mkv", "b.mov"):
         np.testing.assert_array_equal(list(stream_pictures(Clip("a", tmp_path / name))), pictures)
         np.testing.assert_array_equal(list(stream_pictures(Clip("a", tmp_path / name, 0.2, 0.4))), pictures[5:10])
-    values = visual_features(Clip("a", tmp_path / "a.mkv"), SETS, device="cpu")
+    table = extract_features([Clip(name, tmp_path / name) for name in ("a.mkv", "frames")], FeatureOptions(sets=SETS))
+    values = table.loc["a.mkv"].to_dict()
+    assert values == table.loc["frames"].to_dict()
     assert [sum(key.startswith(f"{name}.") for key in values) for name in SETS] == [59, 177, 656]
     assert np.isfinite(list(values.values())).all()
     assert load_dataset(DatasetOptions(audio=tmp_path / "frames"), labelled=False).infos[0].seconds == 12 / 25
     (tmp_path / "frames/3.png").write_text("not a picture")
     with pytest.raises(InputError, match=r"3\.png: not a readable picture"):
         list(stream_pictures(Clip("a", tmp_path / "frames")))
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_faces_are_cached_until_a_frame_changes(tmp_path, monkeypatch):
+    (tmp_path / "frames").mkdir()
+    for number, picture in enumerate(panning(3)):
+        Image.fromarray(picture).save(tmp_path / f"frames/{number}.png", compress_level=1)
+    clips, settings, decoded = [Clip("a", tmp_path / "frames")], FeatureOptions(sets=SETS), []
+    monkeypatch.setattr(extract, "stream_pictures", lambda clip: decoded.append(clip) or stream_pictures(clip))
+    first = extract_features(clips, settings)
+    assert extract_features(clips, settings).equals(first) and len(decoded) == 1
+    Image.fromarray(panning(1)[0] // 2).save(tmp_path / "frames/2.png")
+    assert not extract_features(clips, settings).equals(first)
 
 
 def test_fusion_leaves_a_missing_face_or_soundtrack_blank_and_counts_it(tmp_path, capsys):

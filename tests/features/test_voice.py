@@ -39,6 +39,12 @@ def test_bare_impulses_read_the_same():
     assert measure(wave)["shimmer_local"] == pytest.approx(0.1 / 0.95, abs=0.002)
 
 
+def test_a_recorders_offset_changes_nothing(speech_like):
+    wave = speech_like() - speech_like().mean()
+    plain, offset = measure(wave), measure(wave + 0.2)
+    assert offset == pytest.approx(plain, rel=0.03, abs=1e-4)
+
+
 def test_silence_is_undefined_not_zero():
     found = measure(np.zeros(RATE))
     assert found.pop("voiced_share") == 0 and np.isnan(list(found.values())).all()

@@ -14,6 +14,7 @@ from torchcrowd.data.video import is_video
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError
 from torchcrowd.execution import Progress, map_tasks, no_progress
+from torchcrowd.features.cache import FeatureCache
 from torchcrowd.features.engine import analyse_clips
 from torchcrowd.features.frontend import analysis_rate
 from torchcrowd.features.options import AUDIO_SETS, VISUAL_SETS, FeatureOptions
@@ -69,13 +70,19 @@ def _audio_table(
 def _visual_table(
     clips: Sequence[Clip], sets: list[str], device: torch.device, executor: Executor | None, progress: Progress
 ) -> pd.DataFrame:
-    from torchcrowd.features.visual.extract import visual_features
+    from torchcrowd.features.visual.extract import NAMES, visual_vectors
 
-    rows = []
-    for row in map_tasks(partial(visual_features, sets=sets, device=device), clips, executor):
-        rows.append(row)
-        progress("Extracting visual features", len(rows), len(clips))
-    return pd.DataFrame(rows, dtype=np.float32)
+    cache = FeatureCache()
+    rows = [{name: found for name in sets if (found := cache.read(clip, (name,))) is not None} for clip in clips]
+    to_do = [k for k, row in enumerate(rows) if len(row) < len(sets)]
+    measured = map_tasks(partial(visual_vectors, sets=sets, device=device), [clips[k] for k in to_do], executor)
+    for done, (k, row) in enumerate(zip(to_do, measured, strict=True), 1):
+        rows[k] = row
+        for name, values in row.items():
+            cache.write(clips[k], (name,), values)
+        progress("Measuring faces", done, len(to_do))
+    columns = [f"{name}.{column}" for name in sets for column in NAMES[name]]
+    return pd.DataFrame([np.hstack(list(row.values())) for row in rows], columns=columns, dtype=np.float32)
 
 
 def _has_soundtrack(clip: Clip) -> bool:

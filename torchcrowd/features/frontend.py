@@ -90,14 +90,28 @@ def power_spectrum(frames: Tensor) -> Tensor:
     return parts[..., 0] + parts[..., 1]
 
 
-def weighted_power(frames: Tensor, weights: Tensor) -> Tensor:
-    """`power_spectrum(frames) @ w`, for `weights = paired(w)`, without forming the power spectrum."""
-    return torch.view_as_real(torch.fft.rfft(frames)).square_().flatten(1) @ weights
+class SpectralSums(nn.Module):
+    """`power_spectrum(frames) @ weights`, for `weights` of [bins, sums], without forming the power spectrum.
 
+    Each quarter of the bins meets only the sums that use it, which for a filter bank is a third of the work.
+    """
 
-def paired(weights: Tensor) -> Tensor:
-    """[bins, outputs] with each row twice: once for a bin's real part and once for its imaginary part."""
-    return weights.repeat_interleave(2, dim=0)
+    def __init__(self, weights: Tensor) -> None:
+        super().__init__()
+        self.sums, self.widths = weights.shape[1], []
+        # Each row twice: once for a bin's real part and once for its imaginary part.
+        for k, part in enumerate(weights.repeat_interleave(2, dim=0).chunk(4)):
+            used = part.any(0).nonzero()[:, 0]
+            self.register_buffer(f"used{k}", used)
+            self.register_buffer(f"weights{k}", part[:, used].T.contiguous())
+            self.widths.append(len(part))
+
+    def forward(self, frames: Tensor) -> Tensor:
+        squares = torch.view_as_real(torch.fft.rfft(frames)).square_().flatten(1)
+        sums = frames.new_zeros(self.sums, len(frames))
+        for k, part in enumerate(squares.split(self.widths, dim=1)):
+            sums.index_add_(0, getattr(self, f"used{k}"), getattr(self, f"weights{k}") @ part.T)
+        return sums.T
 
 
 class FrontEnd:
@@ -164,7 +178,6 @@ class LogMel(nn.Module):
     """Log energies of the mel bands, then of the whole band, of pre-emphasised Hamming frames: [frames, bands + 1]."""
 
     window: Tensor
-    filters: Tensor
 
     def __init__(self, settings: FrameOptions) -> None:
         super().__init__()
@@ -181,13 +194,13 @@ class LogMel(nn.Module):
         hertz = frequencies(fft_size, rate)
         in_band = (hertz >= low) & (hertz <= high)
         self.register_buffer("window", padded(torch.hamming_window(self.framing.size, periodic=False), fft_size))
-        self.register_buffer("filters", paired(torch.column_stack([filters, in_band])))
+        self.filters = SpectralSums(torch.column_stack([filters, in_band]))
 
     def forward(self, front: FrontEnd) -> Ragged:
         width = self.framing.fft_size
 
         def measure(starts: Tensor) -> Tensor:
             frames = front.emphasised_frames(starts, width).mul_(self.window)
-            return weighted_power(frames, self.filters).clamp_min_(POWER_FLOOR).log_()
+            return self.filters(frames).clamp_min_(POWER_FLOOR).log_()
 
         return front.shared(self.key, lambda: by_blocks(measure, front.starts(self.framing), width))

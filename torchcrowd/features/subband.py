@@ -8,13 +8,12 @@ from torchcrowd.features.frontend import (
     POWER_FLOOR,
     Framing,
     FrontEnd,
+    SpectralSums,
     analysis_band,
     analysis_rate,
     by_blocks,
     frequencies,
     padded,
-    paired,
-    weighted_power,
 )
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.ragged import Ragged
@@ -32,7 +31,6 @@ class Subband(Analysis):
     """
 
     window: Tensor
-    weights: Tensor
     empty: Tensor
 
     def __init__(self, settings: FeatureOptions) -> None:
@@ -48,12 +46,12 @@ class Subband(Analysis):
         critical = (hertz >= edges[:-1]) & (hertz < edges[1:]) & in_band
         moments = hertz ** torch.arange(3) * in_band
         self.register_buffer("window", padded(torch.hann_window(self.framing.size), self.reach))
-        self.register_buffer("weights", paired(torch.cat([moments, critical], dim=1)))
+        self.sums = SpectralSums(torch.cat([moments, critical], dim=1))
         self.register_buffer("empty", ~critical.any(0))
 
     def measure(self, front: FrontEnd) -> Ragged:
         def sums(starts: Tensor) -> Tensor:
-            return weighted_power(front.frames(starts, self.reach).mul_(self.window), self.weights)
+            return self.sums(front.frames(starts, self.reach).mul_(self.window))
 
         rows = by_blocks(sums, front.starts(self.framing), self.reach)
         energy = rows.values[:, :1]

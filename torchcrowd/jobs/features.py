@@ -4,6 +4,7 @@ from dataclasses import asdict, fields, replace
 
 import pandas as pd
 
+from torchcrowd.data.audio import Clip
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
@@ -17,6 +18,7 @@ from torchcrowd.options import subset
 from torchcrowd.report.page import Section, Table
 
 DEFAULT_SETS = ["mfcc", "voice"]
+CLIPS_TO_HEAR = 10
 
 
 def run(config: FeaturesConfig, context: Context) -> Outcome:
@@ -50,9 +52,13 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
     write_table(table, context.folder / "features.csv")
     if config.clip_seconds is not None:
         write_table(_manifest(dataset), context.folder / "clips.csv")
-    if len(incomplete := table.index[table.isna().any(axis=1)]):
+    always_blank = table.columns[table.isna().all() & (len(table) > 1)]
+    if len(always_blank):
+        context.say(f"{len(always_blank):,} features are blank for every clip ({listing(always_blank, 5)}).")
+    gaps = table.drop(columns=always_blank).isna()
+    if len(incomplete := table.index[gaps.any(axis=1)]):
         context.say(f"{len(incomplete):,} clips have undefined values, left blank ({listing(incomplete, 5)}).")
-    return _outcome(table, settings)
+    return _outcome(table, settings, _incomplete_clips(gaps, dataset.clips or []))
 
 
 def _sets(config: FeaturesConfig) -> list[str]:
@@ -68,19 +74,33 @@ def _manifest(dataset: Dataset) -> pd.DataFrame:
     return pd.DataFrame(spans, columns=["item", "path", "start", "end"]).assign(group=dataset.groups)
 
 
-def _outcome(table: pd.DataFrame, settings: FeatureOptions) -> Outcome:
+def _incomplete_clips(gaps: pd.DataFrame, clips: list[Clip]) -> list[Section]:
+    """The clips with the most undefined values, to listen to."""
+    counts = gaps.sum(axis=1).reset_index(drop=True).nlargest(CLIPS_TO_HEAR)
+    rows = [
+        (clips[k].item, count, listing(gaps.columns[gaps.iloc[k]], 3), clips[k])
+        for k, count in zip(counts.index, counts, strict=True)
+        if count
+    ]
+    table = Table(pd.DataFrame(rows, columns=["item", "undefined", "features", "listen"]))
+    return [Section("Most undefined values", [table])] if rows else []
+
+
+def _outcome(table: pd.DataFrame, settings: FeatureOptions, incomplete: list[Section]) -> Outcome:
     missing = table.isna().sum()
     measured = [*(settings.sets or []), "formula"]
     origin = [name if (name := str(column).split(".")[0]) in measured else "table" for column in table]
-    by_set = missing.groupby(origin, sort=False).agg(features="size", missing_values="sum").reset_index(names="set")
+    by_set = missing.groupby(origin, sort=False).agg(features="size", missing="sum").reset_index(names="set")
     columns = {"mean": table.mean(), "SD": table.std(), "min": table.min(), "max": table.max(), "missing": missing}
+    ranges = pd.DataFrame(columns).reset_index(names="feature").groupby(pd.Series(origin), sort=False)
     counts = {"items": len(table), "features": table.shape[1], "missing_values": int(missing.sum())}
     return Outcome(
         title=f"Features of {len(table):,} clips",
         metrics=counts | {"settings": asdict(settings)},
         sections=[
             Section("Sets", [Table(by_set)]),
-            Section("Features", [Table(pd.DataFrame(columns).reset_index(names="feature"))]),
+            *incomplete,
+            *(Section(str(name), [Table(features)]) for name, features in ranges),
         ],
         summary=by_set,
         headline=counts,

@@ -13,12 +13,11 @@ from torchcrowd.features.frontend import (
     Framing,
     FrontEnd,
     LogMel,
+    SpectralSums,
     analysis_rate,
     by_blocks,
     padded,
-    paired,
     power_of_two,
-    weighted_power,
 )
 from torchcrowd.features.mfcc import cosine_basis
 from torchcrowd.features.options import FeatureOptions
@@ -39,7 +38,6 @@ class Emobase(Analysis):
 
     weights: Tensor
     box: Tensor
-    lag_cosines: Tensor
     liftered_basis: Tensor
     pitch_window: Tensor
 
@@ -60,7 +58,7 @@ class Emobase(Analysis):
         pitch_window = torch.hamming_window(self.framing.size, periodic=False)
         self.register_buffer("weights", window / window.sum())
         self.register_buffer("box", padded(torch.ones(size), width))
-        self.register_buffer("lag_cosines", paired(cosines))
+        self.lags = SpectralSums(cosines)
         self.register_buffer("liftered_basis", cosine_basis(12, settings.mel_bands) * lifter)
         self.register_buffer("pitch_window", padded(pitch_window, self.reach))
 
@@ -70,7 +68,7 @@ class Emobase(Analysis):
         def short_frames(starts: Tensor) -> Tensor:
             frames = front.frames(starts, len(self.weights))
             crossings = _zero_crossing_rate(frames)
-            lags = weighted_power(front.emphasised_frames(starts, len(self.box)).mul_(self.box), self.lag_cosines)
+            lags = self.lags(front.emphasised_frames(starts, len(self.box)).mul_(self.box))
             return torch.column_stack([frames.square_() @ self.weights, crossings, lags])
 
         def pitch_frames(starts: Tensor) -> Tensor:

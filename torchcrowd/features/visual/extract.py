@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.video import stream_pictures
-from torchcrowd.devices import Device, resolve_device
 from torchcrowd.features.visual import lbp, qlzm
 from torchcrowd.features.visual.faces import FaceRun, crop_faces
 
@@ -18,14 +18,10 @@ NAMES = {
 }
 
 
-def visual_features(clip: Clip, sets: Sequence[str], *, device: Device = "auto") -> dict[str, float]:
-    """`<set>.<name>` for each of `sets`. All are NaN for a clip that shows no face, or has no pictures."""
-    values = describe_faces(crop_faces(stream_pictures(clip)), sets, resolve_device(device))
-    return {
-        f"{name}.{column}": value
-        for name in sets
-        for column, value in zip(NAMES[name], values[name].tolist(), strict=True)
-    }
+def visual_vectors(clip: Clip, sets: Sequence[str], device: torch.device) -> dict[str, np.ndarray]:
+    """Each set's values, in the order of its NAMES. All are NaN for a clip that shows no face, or has no pictures."""
+    vectors = describe_faces(crop_faces(stream_pictures(clip)), sets, device)
+    return {name: values.float().cpu().numpy() for name, values in vectors.items()}
 
 
 def describe_faces(runs: Iterable[FaceRun], sets: Sequence[str], device: torch.device) -> dict[str, Tensor]:

@@ -22,6 +22,7 @@ LOGGED = ("jitter_ppq5", "shimmer_apq5", "semitone_sd", "semitone_iqr", "semiton
 LOG_FLOOR = 1e-5
 HNR_SILENCE = 0.1  # Praat's default, as a share of the clip's peak
 LONGEST_CYCLE = 1.5  # periods of the pitch floor
+BIAS_STRIDE = 13
 SPECTRAL_STRIDE = 2  # the spectral window is ten frames long, so every frame would add nothing
 
 
@@ -47,10 +48,9 @@ class Voice(Analysis):
         centres = starts.values - starts.spread(starts.values[starts.firsts]) + self.framing.size // 2
         f0 = self.rate / periods
         contours = [f0, 12 * f0.log2(), periods.isfinite().float(), 20 * peaks.log10(), self._hnr(front, starts, peaks)]
-        spectral, cycles = (
-            self._spectral(front, starts, centres, periods),
-            self._cycles(front, starts, centres, periods),
-        )
+        bias = torch.stack([_bias(wave) for wave in front.waves()])
+        spectral = self._spectral(front, starts, centres, periods, starts.spread(bias) * (peaks > 0))
+        cycles = self._cycles(front, starts, centres, periods, bias)
         return starts.like(torch.column_stack([*contours, spectral, cycles]))
 
     def summarise(self, rows: Ragged) -> Tensor:
@@ -71,7 +71,7 @@ class Voice(Analysis):
         quietness = (2 - relative_level(starts.like(peaks)) / HNR_SILENCE).clamp_min(0)
         return decibels(found).where(found > quietness, torch.nan)
 
-    def _spectral(self, front: FrontEnd, starts: Ragged, centres: Tensor, periods: Tensor) -> Tensor:
+    def _spectral(self, front: FrontEnd, starts: Ragged, centres: Tensor, periods: Tensor, bias: Tensor) -> Tensor:
         """NaN for the frames that are skipped, and where the window does not fit in the clip."""
         width, shift = self.spectrum.width, self.spectrum.width // 40
         sizes = starts.spread(torch.tensor(front.sizes, device=centres.device))
@@ -82,22 +82,31 @@ class Voice(Analysis):
 
         def measure(frames: Tensor) -> Tensor:
             pairs = front.frames((starts.values[frames, None] + offsets).flatten(), width)
-            return self.spectrum(pairs.view(-1, 2, width), periods[frames])
+            return self.spectrum(pairs.view(-1, 2, width).sub_(bias[frames, None, None]), periods[frames])
 
         result = periods.new_full((len(periods), len(MEASURES)), torch.nan)
         if len(chosen):
             result[chosen] = by_blocks(measure, Ragged(chosen, [len(chosen)]), 2 * width).values
         return result
 
-    def _cycles(self, front: FrontEnd, starts: Ragged, centres: Tensor, periods: Tensor) -> Tensor:
+    def _cycles(self, front: FrontEnd, starts: Ragged, centres: Tensor, periods: Tensor, bias: Tensor) -> Tensor:
         """Walking from cycle to cycle is sequential, so it runs on the CPU."""
         origins = np.cumsum([0, *front.spans[:-1]])
         ends = np.column_stack([origins, origins + front.sizes])
-        signal, host_centres, host_periods = (values.cpu().numpy() for values in (front.signal, centres, periods))
-        pulses = find_pulses(signal, ends, host_centres, host_periods, np.array(starts.counts), self.framing.hop)
+        signal, *rest = (values.cpu().numpy() for values in (front.signal, bias, centres, periods))
+        pulses = find_pulses(signal, ends, *rest, np.array(starts.counts), self.framing.hop)
         frame, lengths, amplitudes = torch.from_numpy(pulses).to(periods.device).unbind(1)
         sums = perturbation_sums(lengths.where(lengths <= LONGEST_CYCLE * self.pitch.longest, torch.nan), amplitudes)
         return sums.new_zeros(len(periods), sums.shape[1]).index_add_(0, frame.long(), sums).float()
+
+
+def _bias(wave: Tensor) -> Tensor:
+    """A recorder's constant offset, which would hide shimmer and raise the CPPS.
+
+    It moves both the mean and the median; a lopsided cycle moves only one. So this is the nearer of them to zero.
+    """
+    zero = wave.new_zeros(())
+    return torch.stack([zero, wave.mean(), wave[::BIAS_STRIDE].median()]).median() if len(wave) else zero
 
 
 def _robust_spread(contour: Ragged) -> tuple[Tensor, Tensor]:

@@ -14,17 +14,23 @@ AMPLITUDE_REACH = 0.2  # of the period on either side
 
 @numba.njit(cache=True, nogil=True)
 def find_pulses(
-    signal: np.ndarray, ends: np.ndarray, centres: np.ndarray, periods: np.ndarray, counts: np.ndarray, hop: int
+    signal: np.ndarray,
+    ends: np.ndarray,
+    bias: np.ndarray,
+    centres: np.ndarray,
+    periods: np.ndarray,
+    counts: np.ndarray,
+    hop: int,
 ) -> np.ndarray:
     """[pulses, 3]: the frame that holds the pulse, the samples since the pulse before, and the pulse's amplitude.
 
-    Clip k is `signal[ends[k, 0] : ends[k, 1]]` and has `counts[k]` frames. A frame has its centre in its own clip and
-    its period (NaN if unvoiced). Periods and amplitudes are NaN where a voiced stretch begins or ends.
+    Clip k is `signal[ends[k, 0] : ends[k, 1]] - bias[k]` and has `counts[k]` frames. A frame has its centre in its own
+    clip and its period (NaN if unvoiced). Periods and amplitudes are NaN where a voiced stretch begins or ends.
     """
     rows = []
     first = 0
     for clip, count in enumerate(counts):
-        wave, end = signal[ends[clip, 0] : ends[clip, 1]], first + count
+        wave, end = signal[ends[clip, 0] : ends[clip, 1]] - bias[clip], first + count
         while first < end:
             stop = first
             while stop < end and not math.isnan(periods[stop]):
@@ -69,9 +75,8 @@ def _best_step(wave: np.ndarray, sample: int, period: float, direction: int) -> 
     """How far away the cycle around `sample` best repeats, and how well; (period, -1) if nowhere."""
     half, nearest, furthest = round(period / 2), int(SHORTEST_STEP * period), math.ceil(LONGEST_STEP * period)
     best_step, best = period, -1.0
-    if min(sample, sample + direction * furthest) < half or max(sample, sample + direction * furthest) + half >= len(
-        wave
-    ):
+    far = sample + direction * furthest
+    if min(sample, far) < half or max(sample, far) + half >= len(wave):
         return best_step, best
     cycle = wave[sample - half : sample + half + 1]
     before = middle = np.inf
