@@ -86,13 +86,13 @@ class GaussianRaters(nn.Module):
         """Pool each item's ratings by their precision. `anchors` is [items]: the truth where known, else NaN."""
         variance = self._rating_variance(ratings, covariates)
         weight, unbiased = ratings.count / variance, ratings.numbers - self.bias[ratings.annotator]
-        precision = _sum_by_item(ratings, weight)
-        mean = _sum_by_item(ratings, weight * unbiased) / precision.where(precision > 0, 1.0)
+        precision = sum_by_item(ratings, weight)
+        mean = sum_by_item(ratings, weight * unbiased) / precision.where(precision > 0, 1.0)
         if anchors is not None:
             mean = mean.where(anchors.isnan(), anchors)
             precision = precision.where(anchors.isnan(), ANCHOR_CERTAINTY / self.floor)
         log_fit = ratings.count * _log_density(unbiased - mean[ratings.item], variance)
-        return Pooled(mean, precision, _sum_by_item(ratings, log_fit))
+        return Pooled(mean, precision, sum_by_item(ratings, log_fit))
 
     def log_prior(self) -> Tensor:
         """Up to a constant: variances are scaled inverse chi-squared about the crowd's; the rest is Gaussian."""
@@ -126,16 +126,20 @@ class GaussianRaters(nn.Module):
         """[annotators]: how many ratings each gave."""
         return _sum_by_rater(ratings, torch.ones_like(ratings.count))
 
+    def forecast(self, ratings: Ratings, truth: Normal, covariates: Tensor | None = None) -> Normal:
+        """[ratings]: what each rater is expected to say, given a belief about the items."""
+        mean = truth.mean[ratings.item] + self.bias[ratings.annotator]
+        return Normal(mean, truth.variance[ratings.item] + self._rating_variance(ratings, covariates))
+
     def log_likelihood(self, ratings: Ratings, truth: Normal, covariates: Tensor | None = None) -> Tensor:
         """[items]: the summed log density of the ratings, each taken alone; for grades, their log probability."""
-        mean = truth.mean[ratings.item] + self.bias[ratings.annotator]
-        variance = truth.variance[ratings.item] + self._rating_variance(ratings, covariates)
+        mean, variance = self.forecast(ratings, truth, covariates)
         if ratings.classes is None:
-            return _sum_by_item(ratings, ratings.count * _log_density(ratings.value - mean, variance))
+            return sum_by_item(ratings, ratings.count * _log_density(ratings.value - mean, variance))
         edges = _edges(ratings.levels)
         before_rounding = Normal(mean, variance - self.floor)
         log_mass = _log_mass(before_rounding, edges[ratings.value], edges[ratings.value + 1])
-        return _sum_by_item(ratings, ratings.count * log_mass)
+        return sum_by_item(ratings, ratings.count * log_mass)
 
     def _rating_variance(self, ratings: Ratings, covariates: Tensor | None) -> Tensor:
         log_excess = self.log_excess[ratings.annotator]
@@ -203,7 +207,7 @@ def _log_density(error: Tensor, variance: Tensor) -> Tensor:
     return -(error**2 / variance + (2 * math.pi * variance).log()) / 2
 
 
-def _sum_by_item(ratings: Ratings, values: Tensor) -> Tensor:
+def sum_by_item(ratings: Ratings, values: Tensor) -> Tensor:
     return values.new_zeros(len(ratings)).index_add(0, ratings.item, values)
 
 

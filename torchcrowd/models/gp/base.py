@@ -15,11 +15,12 @@ from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.base import FeatureEstimator, align_ratings, anchor_tensor, fold_tensor
+from torchcrowd.models.gp.cut_points import CutPoints, held_out_grades
 from torchcrowd.models.gp.model import Trait, fit_gp, pool_traits
 from torchcrowd.models.gp.posterior import InducingBasis, Posterior
 from torchcrowd.models.gp.prior import KERNELS, TruthPrior
 from torchcrowd.models.target import ClassWeight, Target
-from torchcrowd.raters.gaussian import GaussianRaters, Normal, grade_probabilities
+from torchcrowd.raters.gaussian import GaussianRaters, Normal, grade_probabilities, sum_by_item
 
 
 class GaussianEstimator(FeatureEstimator):
@@ -77,7 +78,9 @@ class GaussianEstimator(FeatureEstimator):
                 target.balance(np.asarray(forecast.probabilities))
                 for target, forecast in zip(self._targets, forecasts, strict=True)
             ]
-        return self._describe(self._consensus(x, traits))
+        reading = self.prior_.observe(pool_traits(traits, x, self._inputs))
+        self._cut_points = self._learn_cut_points(x, sheets, reading)
+        return self._describe(self._consensus(x, traits, reading))
 
     @torch.no_grad()
     def _forecast_traits(self, X: Any, sheets: Sequence[Ratings] | None) -> list[Prediction]:
@@ -91,7 +94,8 @@ class GaussianEstimator(FeatureEstimator):
         sheets = [self._read(X, y, x.device) for y in ys]
         reading = self.prior_.observe(pool_traits(self._traits(sheets, anchors), x, self._inputs))
         posterior = Posterior.condition(self._posterior.basis, x, reading)
-        return self._forecasts(x, posterior.held_out(x, reading, fold_tensor(fold, sheets[0])), sheets)
+        fold = fold_tensor(fold, sheets[0])
+        return self._forecasts(x, posterior.held_out(x, reading, fold), sheets, fold)
 
     def _export_traits(self) -> dict[str, Any]:
         return {
@@ -165,26 +169,52 @@ class GaussianEstimator(FeatureEstimator):
         chosen = np.random.default_rng(self.random_state).choice(len(rated), most, replace=False)
         return rated[rated.new_tensor(np.sort(chosen))]
 
-    def _consensus(self, x: Tensor, traits: Sequence[Trait]) -> Normal:
-        pooled = pool_traits(traits, x, self._inputs)
-        truth = self._posterior.consensus(x, self.prior_.observe(pooled))
+    def _learn_cut_points(self, x: Tensor, sheets: Sequence[Ratings], reading: Normal) -> dict[int, CutPoints]:
+        """For the traits that are graded, by position, from each item's leave-one-out forecast."""
+        graded = {column: ratings for column, ratings in enumerate(sheets) if ratings.class_count > 1}
+        if not graded:
+            return {}
+        beliefs = self._by_column(x, self._posterior.held_out(x, reading, torch.arange(len(x), device=x.device)))
+        return {
+            column: CutPoints(ratings).fit(ratings, self._raters[column].forecast(ratings, *beliefs[column]))
+            for column, ratings in graded.items()
+        }
+
+    def _by_column(self, x: Tensor, truth: Normal) -> list[tuple[Normal, Tensor | None]]:
+        """Each trait's belief, and the covariates of its raters' noise."""
+        covariates = [None] * len(self._raters) if self._inputs is None else self._inputs.covariates(x, truth.mean)
+        return list(zip(map(Normal, truth.mean.T, truth.variance.T), covariates, strict=True))
+
+    def _consensus(self, x: Tensor, traits: Sequence[Trait], reading: Normal) -> Normal:
+        truth = self._posterior.consensus(x, reading)
         for column, trait in enumerate(traits):
             if trait.anchors is not None:
                 truth.mean[:, column] = trait.anchors.where(~trait.anchors.isnan(), truth.mean[:, column])
         return truth
 
-    def _forecasts(self, x: Tensor, truth: Normal, sheets: Sequence[Ratings] | None) -> list[Prediction]:
+    def _forecasts(
+        self, x: Tensor, truth: Normal, sheets: Sequence[Ratings] | None, fold: Tensor | None = None
+    ) -> list[Prediction]:
         forecasts = [target.weigh(each) for target, each in zip(self._targets, self._describe(truth), strict=True)]
         if sheets is None:
             return forecasts
         check_is_fitted(self, "belief_", msg="A loaded %(name)s has no raters, so it cannot score ratings.")
-        covariates = [None] * len(sheets) if self._inputs is None else self._inputs.covariates(x, truth.mean)
-        for column, ratings in enumerate(sheets):
+        for column, (ratings, belief) in enumerate(zip(sheets, self._by_column(x, truth), strict=True)):
             self._targets[column].check(ratings, len(x), self._annotators[column])
-            belief = Normal(truth.mean[:, column], truth.variance[:, column])
-            scores = self._raters[column].log_likelihood(ratings.to(x.device), belief, covariates[column])
+            scores = self._score(column, ratings.to(x.device), *belief, fold)
             forecasts[column] = replace(forecasts[column], log_likelihood=scores.cpu().numpy())
         return forecasts
+
+    def _score(
+        self, column: int, ratings: Ratings, belief: Normal, covariates: Tensor | None, fold: Tensor | None
+    ) -> Tensor:
+        """[items]: the summed log density of one trait's ratings; for grades, their log probability."""
+        if column not in self._cut_points:
+            return self._raters[column].log_likelihood(ratings, belief, covariates)
+        expected = self._raters[column].forecast(ratings, belief, covariates)
+        if fold is None:
+            return sum_by_item(ratings, self._cut_points[column](ratings, expected)[0])
+        return sum_by_item(ratings, held_out_grades(ratings, expected, fold))
 
     def _describe(self, truth: Normal) -> list[Prediction]:
         predictions = []

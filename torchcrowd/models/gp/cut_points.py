@@ -1,0 +1,66 @@
+"""How each rater turns the GP's forecast into a grade. Raters seldom cut the scale halfway between the grades."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid, pad
+
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.models.gp.optimise import maximise
+from torchcrowd.raters.gaussian import Normal
+
+LOGISTIC_SD = math.pi / math.sqrt(3)
+CROWD_SD, RATER_SD = 1.0, 0.25  # of the priors on the departures
+MOST_FITS = 5
+MAX_ITER = 30
+
+
+class CutPoints(nn.Module):
+    """A cumulative logit on the Gaussian forecast of each rating, for a batch of fits.
+
+    `crowd` [fits, 1, classes] and `own` [fits, annotators, classes] add up to a rater's departures from rounding: a
+    shift in grades, the logs of the inner grades' widths, and the log of the sharpness.
+    """
+
+    def __init__(self, ratings: Ratings, fits: int = 1) -> None:
+        super().__init__()
+        self.crowd = nn.Parameter(ratings.count.new_zeros(fits, 1, ratings.class_count))
+        self.own = nn.Parameter(ratings.count.new_zeros(fits, len(ratings.annotators), ratings.class_count))
+
+    def forward(self, ratings: Ratings, forecast: Normal) -> Tensor:
+        """[fits, ratings]: each rating's log probability, times its count. `forecast` is [ratings]."""
+        departure, levels = self.crowd + self.own, ratings.levels
+        midpoints = (levels[1:] + levels[:-1]) / 2
+        cuts = pad(midpoints.diff() * departure[..., 1:-1].exp(), (1, 0)).cumsum(-1)
+        cuts = cuts - cuts.mean(-1, keepdim=True) + midpoints.mean() + departure[..., :1] * levels.diff().mean()
+        sharpness = departure[..., -1].exp()[:, ratings.annotator] * LOGISTIC_SD * forecast.variance.rsqrt()
+        cell = ratings.annotator * ratings.class_count + ratings.value
+        low, high = ((pad(cuts, sides).flatten(1)[:, cell] - forecast.mean) * sharpness for sides in ((1, 0), (0, 1)))
+        has_low, has_high = ratings.value > 0, ratings.value < ratings.class_count - 1
+        # sigmoid(high) - sigmoid(low), as a product that does not cancel in the tails.
+        width = (-(low - high).where(has_low & has_high, -math.inf).expm1()).log()
+        return ratings.count * (logsigmoid(high) * has_high + logsigmoid(-low) * has_low + width)
+
+    def fit(self, ratings: Ratings, forecast: Normal, taught: Tensor | bool = True) -> "CutPoints":
+        """`forecast` must not have seen these ratings. `taught` [fits, ratings] masks each fit's ratings."""
+        counts = ratings.annotator.bincount(ratings.count, len(ratings.annotators))[:, None] / ratings.class_count
+
+        def objective() -> Tensor:
+            prior = (self.crowd / CROWD_SD).square().sum() + (self.own / RATER_SD).square().sum()
+            return (self(ratings, forecast) * taught).sum() - prior / 2
+
+        steps: dict[Tensor, Tensor | float] = {
+            self.crowd: (counts.sum() + CROWD_SD**-2).rsqrt(),
+            self.own: (counts + RATER_SD**-2).rsqrt(),
+        }
+        maximise(objective, steps, MAX_ITER)
+        return self
+
+
+def held_out_grades(ratings: Ratings, forecast: Normal, fold: Tensor) -> Tensor:
+    """[ratings]: log probabilities under cut points that were learnt without the item's `fold` [items]."""
+    left_out = (fold % MOST_FITS)[ratings.item]
+    fits = torch.arange(int(left_out.max()) + 1, device=fold.device)[:, None]
+    cut_points = CutPoints(ratings, len(fits)).fit(ratings, forecast, left_out != fits)
+    return cut_points(ratings, forecast).gather(0, left_out[None])[0]
