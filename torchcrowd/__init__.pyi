@@ -12,6 +12,7 @@ from .models.dawid_skene import DawidSkene as DawidSkene
 from .models.gp.estimator import CrowdGP as CrowdGP
 from .models.gp.multitask import MultiTaskGP as MultiTaskGP
 from .models.klr import KernelLogistic as KernelLogistic
+from .models.lda import CrowdDiscriminant as CrowdDiscriminant
 from .models.majority import MajorityLogistic as MajorityLogistic
 from .models.softmax import CrowdSoftmax as CrowdSoftmax
 from .pipeline.grader import load as load

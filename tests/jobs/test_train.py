@@ -157,7 +157,7 @@ def test_leave_one_out_says_when_it_reuses_hyperparameters(tmp_path, command, gr
     assert ("reuses" in metrics(run)["method"]) == reused
 
 
-def test_predict_finds_columns_by_name(tmp_path, command):
+def test_predict_finds_columns_by_name(study, tmp_path, command):
     inputs = blobs(tmp_path)
     run, table = command("train", **inputs, model="softmax", folds=0), pd.read_csv(inputs["features"])
     assert not (run / "held_out.csv").exists()
@@ -166,7 +166,7 @@ def test_predict_finds_columns_by_name(tmp_path, command):
     pd.testing.assert_frame_equal(model.predict(features=saved(tmp_path, "shuffled.csv", shuffled)), wanted)
     pd.testing.assert_frame_equal(model.predict(features=table.set_index("item")), wanted)
     assert "f2" in command("predict", run, features=saved(tmp_path, "less.csv", table.drop(columns="f2")), refused=True)
-    assert "--features" in command("predict", run, audio=tmp_path, refused=True)
+    assert "--features" in command("predict", run, audio=study / "audio", refused=True)
 
 
 @pytest.mark.parametrize(("scale", "model"), [("continuous", "gp"), ("ordinal", "auto")])

@@ -15,7 +15,16 @@ from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from torchcrowd import CrowdGP, CrowdSoftmax, InputError, KernelLogistic, MajorityLogistic, Ratings, simulate_ratings
+from torchcrowd import (
+    CrowdDiscriminant,
+    CrowdGP,
+    CrowdSoftmax,
+    InputError,
+    KernelLogistic,
+    MajorityLogistic,
+    Ratings,
+    simulate_ratings,
+)
 from torchcrowd.data.bundles import load_bundle, save_bundle
 
 GRADES = ["mild", "moderate", "severe"]
@@ -24,6 +33,7 @@ ESTIMATORS = {
     "klr": KernelLogistic(gamma=0.1, penalty=0.1, scale="ordinal"),
     "pairwise": KernelLogistic("polynomial", penalty=0.3, multiclass="pairwise", scale="ordinal"),
     "nystrom": KernelLogistic(gamma=0.1, penalty=0.1, max_centres=30, scale="ordinal"),
+    "lda": CrowdDiscriminant(scale="ordinal"),
     "majority": MajorityLogistic(1.0, scale="ordinal"),
     "gp": CrowdGP(scale="ordinal"),
     "inducing": CrowdGP(kernel="matern", ard=True, input_noise=True, max_points=50, scale="ordinal"),

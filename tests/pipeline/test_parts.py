@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.pipeline.blending import blend, stacking_weights
 from torchcrowd.pipeline.familiarity import Familiarity
-from torchcrowd.pipeline.preparation import Scaler, principal_axes, set_balance
+from torchcrowd.pipeline.preparation import Scaler, normal_scores, principal_axes, rank_knots, set_balance
 
 
 def test_scaling_equals_scikit_learn_and_ignores_columns_without_information():
@@ -56,3 +56,12 @@ def test_new_items_from_the_training_population_are_familiar_and_shifted_ones_ar
     familiarity = Familiarity.fit(old, None)
     assert (familiarity.reasons(new, None) != "").mean() < 0.02
     assert (familiarity.reasons(new + 3, None) == "features").mean() > 0.8
+
+
+def test_normal_scores_follow_the_ranks_and_keep_ties_together():
+    rng = np.random.default_rng(0)
+    gaussian = rng.normal(size=5000)
+    x = np.c_[np.exp(gaussian), np.zeros(5000), gaussian > 0]
+    scores = normal_scores(x, rank_knots(x))
+    np.testing.assert_allclose(scores[:, 0], gaussian.clip(-2.5, 2.5), atol=0.1)
+    assert not scores[:, 1].any() and len(set(scores[:, 2])) == 2 and abs(scores[:, 2].mean()) < 0.1

@@ -7,13 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.devices import resolve_device
-from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.evolve.checkpoint import Checkpoint
 from torchcrowd.evolve.committee import Committee, Projection
@@ -22,12 +20,11 @@ from torchcrowd.evolve.network_space import NetworkFold, NetworkSpace, score_spa
 from torchcrowd.evolve.options import Fusion, Optimizer
 from torchcrowd.evolve.parameters import EvolvedEstimator
 from torchcrowd.execution import Progress, no_progress
-from torchcrowd.models.base import CrowdClassifier, align_ratings, fold_tensor
-from torchcrowd.models.splits import Truth
 from torchcrowd.models.target import ClassWeight, Target
+from torchcrowd.models.two_stage import TwoStageClassifier
 
 
-class ParetoEnsemble(CrowdClassifier, EvolvedEstimator):
+class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
     """Searches one-hidden-layer networks by inner cross-validation, and fuses those on the Pareto front.
 
     The search's parameters are described in `EvolutionOptions`, and `class_weight` and `scale` in `CrowdSoftmax`. With
@@ -65,7 +62,7 @@ class ParetoEnsemble(CrowdClassifier, EvolvedEstimator):
 
     def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None, *, progress: Progress = no_progress) -> Self:
         options, x, seed = self._checked_options(), self._learn_features(X).float(), self._seed()
-        self._truth = truth = self._read(X, y, anchors, x.device)
+        truth = self._learn_truth(X, y, anchors, x.device)
         splits = truth.inner_splits(options.search_folds, groups, seed)
         folds = [NetworkFold(x, split, options.max_inputs) for split in splits]
 
@@ -81,7 +78,6 @@ class ParetoEnsemble(CrowdClassifier, EvolvedEstimator):
         self._held_outputs = self._committee(x)  # right for unrated items; the others are replaced
         for fold in folds:
             self._held_outputs[..., fold.split.held] = fold.held_outputs(members, seed)
-        self.items_, self.notes_ = truth.ratings.items, []
         return self._fuse()
 
     def with_fusion(self, fusion: Fusion) -> Self:
@@ -90,29 +86,16 @@ class ParetoEnsemble(CrowdClassifier, EvolvedEstimator):
         return copy.copy(self).set_params(fusion=fusion)._fuse()
 
     def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
-        x = self._known_features(X).float()
-        chances, scores = self._fuser(self._committee(x)), None
-        if ratings is not None:
-            check_is_fitted(self, "belief_", msg="A loaded %(name)s has no raters, so it cannot score ratings.")
-            self._target.check(ratings, len(x), self._truth.ratings.annotators)
-            scores = self._truth.log_likelihood(ratings.to(x.device), chances)
-        return self._target.weigh(self._describe(chances, scores))
+        return self._forecast_of(self._fuser(self._committee(self._known_features(X).float())), ratings)
 
     def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
-        check_is_fitted(self, "belief_")
-        x = self._known_features(X).float()
-        truth = self._read(X, y, anchors, x.device)
-        number, members = fold_tensor(fold, truth.ratings), self._committee.members
-        chances, scores = x.new_empty(len(x), len(self.classes_), dtype=torch.float64), np.empty(len(x))
-        for held in (number == left_out for left_out in number.unique()):
-            inside = truth.of_rows(~held)
-            rows = (~held).nonzero()[inside.rated, 0]
-            projection = Projection.fit(x[rows], inside.targets, self.max_inputs)
-            committee = Committee.train(members, projection, x[rows], inside.targets, self._committee.seed)
-            fuser = Fuser.fit(self.fusion, self._held_outputs[..., rows], inside.targets)
-            chances[held] = fuser(committee(x[held]))
-            scores[held.cpu().numpy()] = inside.log_likelihood(truth.ratings[held], chances[held])
-        return self._target.weigh(self._describe(chances, scores))
+        def refit(x: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:
+            seen, members = x[rows].float(), self._committee.members
+            projection = Projection.fit(seen, targets, self.max_inputs)
+            committee = Committee.train(members, projection, seen, targets, self._committee.seed)
+            return Fuser.fit(self.fusion, self._held_outputs[..., rows], targets)(committee(x[held].float()))
+
+        return self._hold_out(refit, X, y, fold, anchors)
 
     def export_state(self) -> dict[str, Any]:
         return {
@@ -126,25 +109,9 @@ class ParetoEnsemble(CrowdClassifier, EvolvedEstimator):
         self._load_features(state["features"])
         self._target, self._fuser = Target.load(state["target"]), Fuser(**state["fuser"])
         self._committee = Committee.load(state["committee"], resolve_device(self.device))
-        self.classes_, self.scale_ = np.asarray(self._target.class_array), self._target.scale
-        return self
-
-    def _read(self, X: Any, y: Any, anchors: Any, device: torch.device) -> Truth:
-        ratings = align_ratings(X, y, self.scale)
-        if ratings.classes is None:
-            raise InputError("--model ensemble needs classes, and the scale is continuous. Use --model gp.")
-        return Truth(ratings.to(device), anchors)
+        return self._name_classes()
 
     def _fuse(self) -> Self:
         truth, rule = self._truth, self._checked_options().fusion
         self._fuser = Fuser.fit(rule, self._held_outputs[..., truth.rated], truth.targets)
-        chances = self._fuser(self._held_outputs)
-        self._target = Target.of(truth.ratings, self.class_weight)
-        if self.class_weight == "balanced":
-            self._target = self._target.balance(chances.cpu().numpy())
-        self.classes_, self.scale_ = np.asarray(self._target.class_array), self._target.scale
-        self.belief_ = self._describe(truth.posterior(chances))
-        return self
-
-    def _describe(self, chances: Tensor, scores: np.ndarray | None = None) -> Prediction:
-        return Prediction.of_classes(chances.cpu().numpy(), self._target.classes, self._target.scale, scores)
+        return self._finish(self._fuser(self._held_outputs))

@@ -15,6 +15,7 @@ from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.metrics import Reference
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.models.target import ClassWeight, Target
 
 
 class FeatureEstimator(BaseEstimator):
@@ -97,7 +98,10 @@ class CrowdEstimator(FeatureEstimator, ABC):
 class CrowdClassifier(ClassifierMixin, CrowdEstimator):
     """scikit-learn's classifier methods, over `forecast`."""
 
+    class_weight: ClassWeight
+    scale: Scale | None
     classes_: np.ndarray
+    _target: Target
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """[items, classes], in the order of `classes_`."""
@@ -115,6 +119,24 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
         said = np.asarray(ratings.classes)[np.asarray(vote.labels)[vote.known].astype(int)]
         weights = None if sample_weight is None else np.asarray(sample_weight)[vote.known]
         return float(np.average(self.predict(X)[vote.known] == said, weights=weights))
+
+    def _read(self, X: Any, y: Any, device: torch.device) -> Ratings:
+        ratings = align_ratings(X, y, self.scale or _scale_of_codes(y))
+        if ratings.class_count < 2:
+            found = "a continuous scale" if ratings.classes is None else f"only the class {ratings.classes[0]}"
+            raise InputError(
+                f"{type(self).__name__} needs at least two classes, and the labels have {found}. "
+                "Check the labels and --scale; for measurements, use --model gp."
+            )
+        return ratings.to(device)
+
+    def _describe(self, chances: Tensor, scores: Tensor | None = None) -> Prediction:
+        log_likelihood = None if scores is None else scores.cpu().numpy()
+        return Prediction.of_classes(chances.cpu().numpy(), self._target.classes, self._target.scale, log_likelihood)
+
+    def _name_classes(self) -> Self:
+        self.classes_, self.scale_ = np.asarray(self._target.class_array), self._target.scale
+        return self
 
 
 def feature_tensor(X: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -175,6 +197,18 @@ def fold_tensor(fold: Any, ratings: Ratings) -> Tensor:
     if numbers.shape != (len(ratings),) or len(names) < 2:
         raise InputError(f"fold must put each of the {len(ratings)} items in one of at least two folds.")
     return torch.from_numpy(numbers).to(ratings.device)
+
+
+def group_array(groups: Any, ratings: Ratings) -> np.ndarray | None:
+    if groups is not None and len(groups) != len(ratings):
+        raise InputError(f"There are {len(groups)} groups for {len(ratings)} items. Give one per item.")
+    return None if groups is None else np.asarray(groups)
+
+
+def _scale_of_codes(y: Any) -> Scale | None:
+    """To a classifier, whole numbers are classes however many there are. Other labels have their scale inferred."""
+    values = np.zeros(0, object) if isinstance(y, Ratings) else np.asarray(y.cpu() if isinstance(y, Tensor) else y)
+    return "nominal" if values.dtype.kind in "iuf" and (np.nan_to_num(values) % 1 == 0).all() else None
 
 
 def _column_names(X: Any) -> list[str]:

@@ -11,7 +11,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.folds import assign_folds, group_count
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import anchor_tensor
+from torchcrowd.models.base import anchor_tensor, group_array
 from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.models.latent import LatentClass
 from torchcrowd.models.logistic.em import rating_log_likelihood
@@ -65,14 +65,15 @@ class Truth:
         """What these items alone say of the raters and of themselves."""
         return Truth(self.ratings[rows], None if self.anchors is None else self.anchors[rows].cpu().numpy())
 
+    def rated_groups(self, groups: Any) -> np.ndarray | None:
+        groups = group_array(groups, self.ratings)
+        return None if groups is None else groups[self.rated.cpu().numpy()]
+
     def inner_splits(self, folds: int, groups: Any, seed: int | None) -> list[Split]:
         """At most `folds` folds of the rated items, with no group in two."""
         if (self.targets == self.targets[0]).all():
             raise InputError("All items are rated alike, so there is nothing to learn. Check the label column.")
-        rated = self.rated.cpu().numpy()
-        if groups is not None and len(groups) != len(self.ratings):
-            raise InputError(f"There are {len(groups)} groups for {len(self.ratings)} items. Give one per item.")
-        ratings, groups = self.ratings[rated], None if groups is None else np.asarray(groups)[rated]
+        ratings, groups = self.ratings[self.rated], self.rated_groups(groups)
         if (most := group_count(ratings, groups)) < 2:
             raise InputError(
                 "The search scores candidates on groups that they were not trained on, and there is only one. "
@@ -91,9 +92,9 @@ class Truth:
         return posterior.where(self.anchors.isnan()[:, None], known)
 
     @torch.no_grad()
-    def log_likelihood(self, ratings: Ratings, chances: Tensor) -> np.ndarray:
+    def log_likelihood(self, ratings: Ratings, chances: Tensor) -> Tensor:
         """[items]: the log probability of other ratings by the same raters, under `chances` [items, classes]."""
-        return rating_log_likelihood(self._raters, self.consensus.recode(ratings), _log(chances))[0].cpu().numpy()
+        return rating_log_likelihood(self._raters, self.consensus.recode(ratings), _log(chances))[0]
 
     @property
     def _raters(self) -> RaterModel:

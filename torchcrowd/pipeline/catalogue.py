@@ -18,18 +18,20 @@ ESTIMATORS = {
     "gp": "CrowdGP",
     "multitask gp": "MultiTaskGP",
     "klr": "KernelLogistic",
+    "lda": "CrowdDiscriminant",
     "ensemble": "ParetoEnsemble",
     "majority": "MajorityLogistic",
 }
 # What `auto` compares. The first of each also scouts the feature sets.
 CONTENDERS: dict[Scale, tuple[str, ...]] = {
-    "nominal": ("softmax", "klr"),
+    "nominal": ("lda", "softmax", "klr"),
     "ordinal": ("gp", "softmax", "klr"),
     "continuous": ("gp",),
 }
 OWN_FLAGS = {
     "softmax": ("penalty", "rater_model"),
     "majority": ("penalty",),
+    "lda": (),
     "klr": ("penalty", "rater_model", "kernel", "gamma", "multiclass"),
     "gp": ("kernel", "ard", "bias", "residual", "input_noise"),
 }

@@ -7,16 +7,19 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.pipeline.examples import Examples
-from torchcrowd.pipeline.preparation import Scaler, set_balance
+from torchcrowd.pipeline.preparation import Scaler, normal_scores, rank_knots, set_balance
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """The chosen columns, filled, scaled and weighted by `balance` [columns]; then projected on `axes`, if any."""
+    """The chosen columns, filled and scaled; ranked among `knots`, if any; weighted by `balance` [columns]; and
+    projected on `axes`, if any.
+    """
 
     columns: list[str]
     scaler: Scaler
     balance: np.ndarray
+    knots: np.ndarray | None = None
     axes: np.ndarray | None = None
 
     @classmethod
@@ -26,8 +29,12 @@ class Inputs:
         return cls(columns, Scaler.fit(examples.table[columns].to_numpy(np.float64)), balance)
 
     def __call__(self, table: pd.DataFrame) -> np.ndarray:
-        x = self.scaler.transform(table[self.columns].to_numpy(np.float64)) * self.balance
+        x = self._scaled(table)
+        x = (x if self.knots is None else normal_scores(x, self.knots)) * self.balance
         return x if self.axes is None else x @ self.axes
+
+    def ranked(self, table: pd.DataFrame) -> Self:
+        return replace(self, knots=rank_knots(self._scaled(table)))
 
     def keep(self, mask: np.ndarray) -> Self:
         scaler = Scaler(**{name: values[mask] for name, values in asdict(self.scaler).items()})
@@ -37,3 +44,6 @@ class Inputs:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         return cls(**state | {"scaler": Scaler(**state["scaler"])})
+
+    def _scaled(self, table: pd.DataFrame) -> np.ndarray:
+        return self.scaler.transform(table[self.columns].to_numpy(np.float64))

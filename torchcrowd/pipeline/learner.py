@@ -41,9 +41,7 @@ class Learner:
         return replace(blend, selectors=fitting.selectors)
 
     def compares(self, examples: Examples) -> bool:
-        splittable = group_count(examples.leading, examples.groups) >= 2
-        most_models = max(len(self.models(ratings.scale)) for ratings in examples.traits.values())
-        return splittable and most_models * len(self.views) > 1
+        return self.options.model == "auto" and group_count(examples.leading, examples.groups) >= 2
 
     def models(self, scale: Scale) -> tuple[str, ...]:
         return CONTENDERS[scale] if self.options.model == "auto" else (self.options.model,)
@@ -59,25 +57,26 @@ class _Fitting:
     prepared: dict[tuple[View, str | None], Inputs] = field(default_factory=dict)
 
     def only_model(self) -> Blend:
-        members = self._members(SCOUT, self.learner.views[-1])
+        members = self._members(SCOUT, self.learner.views[0])
         return Blend(members, {trait: [float(trait in m.traits) for m in members] for trait in self.examples.traits})
 
     def best_blend(self) -> Blend:
-        """One model scouts every view, the others try the best view, and held-out ratings weigh them all."""
+        """One model scouts the views and the best one's ranks; the rest try the winner; held-out ratings weigh all."""
         examples, views = self.examples, self.learner.views
         folds = min(INNER_FOLDS, group_count(examples.leading, examples.groups))
         fold = assign_folds(examples.leading, folds, examples.groups, self.learner.seed)
         tried: list[tuple[Member, Predictions]] = []
-        scores = []
-        for view in views:
-            scouts = [(m, m.out_of_fold(examples, fold)) for m in self._members(SCOUT, view)]
-            scores.append(sum(np.sum(held.log_likelihood) for _, by_trait in scouts for held in by_trait.values()))
-            tried += scouts
-        best_view = views[int(np.argmax(scores))]
-        tried += [(m, m.out_of_fold(examples, fold)) for m in self._members(OTHERS, best_view)]
+
+        def attempt(part: slice, view: View, ranked: bool = False) -> float:
+            entries = [(member, member.out_of_fold(examples, fold)) for member in self._members(part, view, ranked)]
+            tried.extend(entries)
+            return sum(np.sum(held.log_likelihood) for _, by_trait in entries for held in by_trait.values())
+
+        score, view = max((attempt(SCOUT, view), view) for view in views)
+        attempt(OTHERS, view, ranked=self.learner.options.select is None and attempt(SCOUT, view, True) > score)
         return _weigh(tried, examples)
 
-    def _members(self, part: slice, view: View) -> list[Member]:
+    def _members(self, part: slice, view: View, ranked: bool = False) -> list[Member]:
         """Fit, for each trait, this part of the models that suit it."""
         options = self.learner.options
         traits_of: dict[str, tuple[str, ...]] = {}
@@ -87,14 +86,15 @@ class _Fitting:
         if len(traits_of.get("gp", ())) > 1 and options.multitask and options.select != "genetic":
             traits_of[MULTITASK] = traits_of.pop("gp")
         return [
-            self._fit(model, view, together)
+            self._fit(model, view, together, ranked)
             for model, traits in traits_of.items()
             for together in ([traits] if model == MULTITASK else [(trait,) for trait in traits])
         ]
 
-    def _fit(self, model: str, view: View, traits: tuple[str, ...]) -> Member:
+    def _fit(self, model: str, view: View, traits: tuple[str, ...], ranked: bool) -> Member:
         estimator = make_estimator(model, self.learner.options, self.learner.device, self.learner.seed)
-        member = Member(model, view, traits, self._inputs(view, traits[0]), estimator)
+        inputs = self._inputs(view, traits[0])
+        member = Member(model, view, traits, inputs.ranked(self.examples.table) if ranked else inputs, estimator)
         if model != "ensemble":
             return member.fit(self.examples)
         estimator.set_params(checkpoint=self._checkpoint("ensemble", traits[0]))
@@ -138,7 +138,7 @@ def _weigh(tried: list[tuple[Member, Predictions]], examples: Examples) -> Blend
         weights[trait][entrants] = stacking_weights(likelihoods, counts)
         scores = likelihoods.sum(1) / counts.sum()
         rows += [
-            (trait, tried[k][0].model, " + ".join(tried[k][0].sets), score, weights[trait][k])
+            (trait, tried[k][0].model, tried[k][0].features, score, weights[trait][k])
             for score, k in sorted(zip(scores, entrants, strict=True), reverse=True)
         ]
     kept = np.flatnonzero(sum(weights.values()))

@@ -31,8 +31,12 @@ class Member:
     estimator: Any
 
     @property
+    def features(self) -> str:
+        return ("" if self.inputs.knots is None else "ranks of ") + " + ".join(self.sets)
+
+    @property
     def name(self) -> str:
-        return f"{self.model} on {' + '.join(self.sets)}"
+        return f"{self.model} on {self.features}"
 
     def fit(self, examples: Examples, **extras: Any) -> Self:
         x, y = self.inputs(examples.table), self._narrow(examples.traits)

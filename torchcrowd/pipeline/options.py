@@ -11,7 +11,7 @@ from torchcrowd.options import option
 class ModelOptions(EvolutionOptions):
     """A flag left at None takes the estimator's own default."""
 
-    model: Literal["auto", "softmax", "gp", "klr", "ensemble", "majority"] = option(
+    model: Literal["auto", "softmax", "gp", "klr", "lda", "ensemble", "majority"] = option(
         "auto", "auto compares the models that suit the scale, and keeps or blends the best."
     )
     select: Literal["pca", "genetic"] | None = option(None, "Reduce the features, inside each fold.")

@@ -10,8 +10,8 @@ from torchcrowd.pipeline.learner import View
 from torchcrowd.pipeline.measuring import FORMULAS, TABLE, Measuring
 from torchcrowd.pipeline.options import ModelOptions
 
-# What `auto` compares when no set is named. A named model takes the last.
-DEFAULT_VIEWS: list[View] = [("mfcc",), ("voice",), ("emobase",), ("mfcc", "voice")]
+# When no set is named, a named model takes the first, and `auto` compares them all.
+DEFAULT_VIEWS: list[View] = [("mfcc", "voice"), ("mfcc",), ("voice",), ("emobase",), ("mfcc", "voice", "emobase")]
 
 
 def plan_features(
@@ -48,4 +48,4 @@ def _measured_views(features: FeatureOptions, model: ModelOptions, *, has_formul
         return [*DEFAULT_VIEWS, ("encoder",), ("voice", "encoder")] if compares and not has_formulas else [("encoder",)]
     if has_formulas:
         return [()]
-    return DEFAULT_VIEWS if compares else DEFAULT_VIEWS[-1:]
+    return DEFAULT_VIEWS if compares else DEFAULT_VIEWS[:1]

@@ -1,16 +1,18 @@
-"""What is learnt from features alone before a model sees them: filling gaps, scaling, and principal components."""
+"""What is learnt from features alone before a model sees them: filling gaps, scaling, ranks, principal components."""
 
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtr
 
 from torchcrowd.errors import InputError, listing
 
 # Acoustic measures have long tails; unchecked, one wild value would dominate every distance to its item.
 MAX_Z = 4.0
 MIN_GROUP_SIZE = 3
+NORMAL_SCORES = np.linspace(-2.5, 2.5, 21)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,19 @@ class Scaler:
 
     def transform(self, values: np.ndarray) -> np.ndarray:
         return self.z_scores(values).clip(-MAX_Z, MAX_Z)
+
+
+def rank_knots(x: np.ndarray) -> np.ndarray:
+    """[knots, features]: the values whose ranks stand for `NORMAL_SCORES`."""
+    return np.quantile(x, ndtr(NORMAL_SCORES), axis=0)
+
+
+def normal_scores(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """Each value as the z-score that its rank would have in a Gaussian. Tied knots give their middle score."""
+    scores = np.empty_like(x)
+    for column, (values, own) in enumerate(zip(x.T, knots.T, strict=True)):
+        scores[:, column] = np.interp(values, own, NORMAL_SCORES) - np.interp(-values, -own[::-1], NORMAL_SCORES)
+    return scores / 2
 
 
 def set_balance(sets: list[str]) -> np.ndarray:

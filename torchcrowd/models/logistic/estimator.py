@@ -11,16 +11,16 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from torchcrowd.data.ratings import Ratings, Scale
+from torchcrowd.data.ratings import Ratings
 from torchcrowd.devices import batch_slices, resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import CrowdClassifier, align_ratings, anchor_tensor, fold_tensor
+from torchcrowd.models.base import CrowdClassifier, anchor_tensor, fold_tensor, group_array
 from torchcrowd.models.logistic.basis import Expansion, Readout
 from torchcrowd.models.logistic.coupling import couple
 from torchcrowd.models.logistic.em import Task, rating_log_likelihood, solve
 from torchcrowd.models.logistic.validation import Scores, climb_penalties, hold_out, inner_folds, score_grid
-from torchcrowd.models.target import ClassWeight, Target
+from torchcrowd.models.target import Target
 from torchcrowd.raters.choose import RATER_MODELS, default_name
 
 Grid = float | Sequence[float] | None
@@ -36,8 +36,6 @@ class LogisticEstimator(CrowdClassifier):
     penalty: Grid
     cv: int
     raters: str | None
-    class_weight: ClassWeight
-    scale: Scale | None
     max_iter: int
     tol: float
     random_state: int | None
@@ -51,9 +49,7 @@ class LogisticEstimator(CrowdClassifier):
         ratings = self._read(X, y, x.device)
         self._target, self._annotators = Target.of(ratings, self.class_weight), ratings.annotators
         self.items_, self.notes_ = ratings.items, []
-        task = self._task(ratings, anchors)
-        if groups is not None and len(groups) != len(x):
-            raise InputError(f"There are {len(groups)} groups for {len(x)} items. Give one per item.")
+        task, groups = self._task(ratings, anchors), group_array(groups, ratings)
 
         shuffled = np.random.default_rng(self.random_state).permutation(task.taught().nonzero()[:, 0].cpu().numpy())
         bases = self._make_basis(x[shuffled])
@@ -128,16 +124,6 @@ class LogisticEstimator(CrowdClassifier):
         self._readout = Readout(expansion, moved(state["slope"]), moved(state["intercept"]))
         return self._name_classes()
 
-    def _read(self, X: Any, y: Any, device: torch.device) -> Ratings:
-        ratings = align_ratings(X, y, self.scale or _scale_of_codes(y))
-        if ratings.class_count < 2:
-            found = "a continuous scale" if ratings.classes is None else f"only the class {ratings.classes[0]}"
-            raise InputError(
-                f"{type(self).__name__} needs at least two classes, and the labels have {found}. "
-                "Check the labels and --scale; for measurements, use --model gp."
-            )
-        return ratings.to(device)
-
     def _task(self, ratings: Ratings, anchors: Any) -> Task:
         if self.max_iter < 1 or self.cv < 2:
             raise InputError(f"max_iter is {self.max_iter} and cv is {self.cv}. Give at least 1 and 2.")
@@ -156,7 +142,7 @@ class LogisticEstimator(CrowdClassifier):
             self.notes_.append(f"The penalty and any kernel width were chosen on {len(rows):,} random items.")
         anchors = None if task.anchors is None else task.anchors[rows]
         task = replace(task, ratings=task.ratings[rows], anchors=anchors, tol=max(self.tol, SEARCH_TOLERANCE))
-        groups = None if groups is None else np.asarray(groups)[rows]
+        groups = None if groups is None else groups[rows]
         fold = fold_tensor(inner_folds(task.ratings, self.cv, groups, self.random_state), task.ratings)
 
         results = []
@@ -183,14 +169,6 @@ class LogisticEstimator(CrowdClassifier):
         self.cv_results_["params"] = tried.to_dict("records")
         self.best_params_ = self.cv_results_["params"][rank.argmin()]
 
-    def _describe(self, chances: Tensor, scores: Tensor | None = None) -> Prediction:
-        log_likelihood = None if scores is None else scores.cpu().numpy()
-        return Prediction.of_classes(chances.cpu().numpy(), self._target.classes, self._target.scale, log_likelihood)
-
-    def _name_classes(self) -> Self:
-        self.classes_, self.scale_ = np.asarray(self._target.class_array), self._target.scale
-        return self
-
     def _per_class(self, rates: np.ndarray) -> np.ndarray:
         return rates[:, 1] if len(self.classes_) == 2 else rates
 
@@ -208,12 +186,6 @@ def grid_values(name: str, grid: Grid) -> list[float] | None:
     ):
         raise InputError(f"{name} is {grid!r}. Give a number above 0, a list of them, or None to have it chosen.")
     return values.astype(float).tolist()
-
-
-def _scale_of_codes(y: Any) -> Scale | None:
-    """To a classifier, whole numbers are classes however many there are. Other labels have their scale inferred."""
-    values = np.zeros(0, object) if isinstance(y, Ratings) else np.asarray(y.cpu() if isinstance(y, Tensor) else y)
-    return "nominal" if values.dtype.kind in "iuf" and (np.nan_to_num(values) % 1 == 0).all() else None
 
 
 def _tabulate(scores: Scores, widths: slice, counts: Tensor) -> pd.DataFrame:

@@ -1,0 +1,104 @@
+"""Shrunk linear discriminant analysis of the raters' consensus, with calibrated probabilities."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcrowd.data.ratings import Ratings, Scale
+from torchcrowd.devices import resolve_device
+from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.models.base import fold_tensor
+from torchcrowd.models.discriminant import Discriminant
+from torchcrowd.models.logistic.basis import linear_basis
+from torchcrowd.models.logistic.em import UNSEEN_ITEMS
+from torchcrowd.models.logistic.validation import inner_folds
+from torchcrowd.models.target import ClassWeight, Target
+from torchcrowd.models.two_stage import TwoStageClassifier
+
+SHARPNESSES = np.geomspace(1e-3, 4, 40).tolist()
+
+
+class CrowdDiscriminant(TwoStageClassifier):
+    """Gaussian classes with one covariance, shrunk toward a sphere by the number of features per item.
+
+    With many features it often beats logistic regression, but it is overconfident, so its logits are multiplied by
+    `sharpness_`, which `cv` inner folds choose. It learns from the consensus of the ratings alone.
+    """
+
+    def __init__(
+        self,
+        *,
+        cv: int = 5,
+        class_weight: ClassWeight = None,
+        scale: Scale | None = None,
+        device: str = "auto",
+        random_state: int | None = 0,
+    ) -> None:
+        self.cv, self.class_weight, self.scale = cv, class_weight, scale
+        self.device, self.random_state = device, random_state
+
+    def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
+        x = self._learn_features(X)
+        truth = self._learn_truth(X, y, anchors, x.device)
+        rated, targets = truth.ratings[truth.rated], truth.targets.double()
+        fold = fold_tensor(inner_folds(rated, self.cv, truth.rated_groups(groups), self.random_state), rated)
+        self.sharpness_ = _best_sharpness(x[truth.rated], targets, fold)
+        self._affine = _fit_logits(x[truth.rated], targets, self.sharpness_)
+        return self._finish(_chances(x, *self._affine))
+
+    def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
+        return self._forecast_of(_chances(self._known_features(X), *self._affine), ratings)
+
+    def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
+        def refit(x: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:
+            return _chances(x[held], *_fit_logits(x[rows], targets.double(), self.sharpness_))
+
+        return self._hold_out(refit, X, y, fold, anchors)
+
+    def export_state(self) -> dict[str, Any]:
+        return {"features": self._export_features(), "target": self._target.export(), "affine": list(self._affine)}
+
+    def load_state(self, state: dict[str, Any]) -> Self:
+        self._load_features(state["features"])
+        slope, intercept = (part.to(resolve_device(self.device)) for part in state["affine"])
+        self._target, self._affine = Target.load(state["target"]), (slope, intercept)
+        return self._name_classes()
+
+
+def _best_sharpness(x: Tensor, targets: Tensor, fold: Tensor) -> float:
+    """The factor on the logits under which the held-out consensus is likeliest."""
+    scores = x.new_zeros(len(SHARPNESSES))
+    for held in (fold == number for number in fold.unique()):
+        slope, intercept = _discriminants(x[~held], targets[~held])
+        logits, prior = x[held] @ slope + intercept, _log_shares(targets[~held])
+        scores += torch.stack([((step * logits + prior).log_softmax(1) * targets[held]).sum() for step in SHARPNESSES])
+    return SHARPNESSES[int(scores.argmax())]
+
+
+def _fit_logits(x: Tensor, targets: Tensor, sharpness: float) -> tuple[Tensor, Tensor]:
+    slope, intercept = _discriminants(x, targets)
+    return sharpness * slope, sharpness * intercept + _log_shares(targets)
+
+
+def _discriminants(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The slope [features, classes] and intercept [classes] of the classes' log densities."""
+    mean = x.mean(0)
+    spread = (x - mean).square().mean().sqrt()
+    spread = spread.where(spread > 0, 1.0)
+    z = (x - mean) / spread
+    # With more features than items, solving in the items' span keeps the cost linear in the features.
+    axes = linear_basis(z).slope[0, :, 1:] if z.shape[1] > len(z) else None
+    model = Discriminant(z if axes is None else z @ axes, targets)
+    weights = model.weights(torch.arange(model.features, device=x.device)[None])[0]
+    slope = (weights if axes is None else axes @ weights) / spread
+    return slope, -(weights * model.cross[:-1]).sum(0) / 2 - mean @ slope
+
+
+def _log_shares(targets: Tensor) -> Tensor:
+    return targets.sum(0).clamp_min(UNSEEN_ITEMS).log()
+
+
+def _chances(x: Tensor, slope: Tensor, intercept: Tensor) -> Tensor:
+    return torch.addmm(intercept, x, slope).softmax(1)
