@@ -1,9 +1,12 @@
 """The command line: arguments to a request, and errors to one message."""
 
 import argparse
+import atexit
 import gc
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from typing import Any, NoReturn, get_type_hints
@@ -53,8 +56,16 @@ def program() -> NoReturn:
     """The `torchcrowd` executable."""
     # Importing torch makes a million lasting objects; scanning them again and again is a fifth of a short run.
     gc.set_threshold(200_000, 20, 100)
+    status = 1
+
+    # Registered first, so it runs after every other exit handler. It spares tearing those objects down one by one.
+    @atexit.register
+    def leave() -> None:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+
     status = main()
-    gc.freeze()
     sys.exit(status)
 
 
