@@ -15,7 +15,7 @@ DEFAULT_TOP_K = 10
 MAX_MATCHES = 200
 # The methods ask different things of a threshold: of every frame pair on a path, or of their mean.
 DEFAULT_QUANTILES = {
-    "local": (0.002, 0.02),
+    "local": (0.0002, 0.01),
     "two_threshold": (0.005, 0.05),
     "segmental": (0.004, 0.02),
     "locally_normalised": (0.004, 0.02),

@@ -19,13 +19,12 @@ from torchcrowd.dtw.repeats import find_repeats, frame_limits
 from torchcrowd.dtw.sequences import as_sequences
 from torchcrowd.dtw.tape import Tape
 
-SAMPLE_FRAMES, LONGEST_PIECE = 45_000, 3000
+SAMPLE_FRAMES, LONGEST_PIECE = 30_000, 3000
 # Frames up to this wide are taken with their neighbours. Wider ones, an encoder's, already hold their context.
 WIDEST_WITH_CONTEXT, CONTEXT_FRAMES = 64, 2
-# With the two columns that cosine distances add, these fill whole vector registers.
-NARROW_DIMS, WIDE_DIMS = 38, 94
+NARROW_DIMS, WIDE_DIMS = 24, 94
 # A looser T1 than discovery's own: the harder pairs are the ones to learn from.
-SEED_QUANTILE = 0.01
+SEED_QUANTILE = 0.005
 LEAST_PAIRS_PER_DIM = 10
 RIDGE = 0.05
 CHUNK_FRAMES = 2**15

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from torchcrowd.dtw.distances import WALL, left_factors, right_factors
 from torchcrowd.dtw.options import Distance
@@ -23,7 +22,7 @@ BLOCK = 32
 class Tape:
     """`frames` is [length, dims]. Piece k fills `starts[k]:ends[k]`, and the rest is wall.
 
-    With cosine distances, each frame may carry a `penalty` [length] that is added to all of its distances.
+    With cosine distances, each frame may carry a `penalty` [length] that multiplies all of its distances.
     """
 
     frames: Tensor
@@ -67,14 +66,13 @@ class Tape:
     def rows(self, distance: Distance) -> Tensor:
         """Left factors. They hold no walls: rows are always taken from inside one piece."""
         factors = left_factors(self.frames, distance)
-        return factors if self.penalty is None else torch.cat([self.penalty[:, None], factors], 1)
+        return factors if self.penalty is None else factors.mul_(self.penalty[:, None])
 
     def columns(self, distance: Distance) -> Tensor:
         """Right factors, in which a wall is at distance `WALL` from every row."""
         factors = right_factors(self.frames, distance)
         if self.penalty is not None:
-            factors = pad(factors, (1, 0), value=1.0)
-            factors[:, -1] += self.penalty
+            factors *= self.penalty[:, None]
         walls = torch.as_tensor(np.flatnonzero(self.is_wall()), device=factors.device)
         factors[walls, -1] = WALL
         return factors

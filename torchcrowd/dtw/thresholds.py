@@ -3,35 +3,36 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch.nn.functional import normalize
 
 from torchcrowd.devices import batch_slices
-from torchcrowd.dtw.distances import frame_distances, link
+from torchcrowd.dtw.distances import link
 from torchcrowd.dtw.options import DiscoveryOptions, Distance
 from torchcrowd.dtw.tape import Tape
 
-SAMPLE_FRAMES = 1000
-NEAREST_SHARE = 0.02
+# The sample falls into groups. The median of a frame's distances to each group's nearest is about its 1% quantile.
+GROUPS, GROUP_FRAMES = 33, 64
+SAMPLE_FRAMES = GROUPS * GROUP_FRAMES
+# Without a limit, the penalty would hide a word that makes up much of the corpus.
+LARGEST_PENALTY = 2.2
+SMALLEST_DISTANCE = 1e-3
 # Shares of the median distance. With few distinct sounds, as in birdsong, low quantiles lie among the true matches.
-LOWEST_DEFAULTS = (0.2, 0.35)
+LOWEST_DEFAULTS = (0.18, 0.35)
 # Counting each distance this many times keeps a batch in cache.
 DISTANCE_COPIES = 50
 
 
 def penalise_common_frames(tape: Tape, rng: np.random.Generator) -> Tape:
-    """Add to a frame's cosine distances half of how much nearer its neighbours are than a typical frame's.
+    """Scale a frame's cosine distances by how much nearer its neighbours are than a typical frame's.
 
     Pauses, hum and open vowels are close to much of the corpus, and would otherwise make the best pairs.
     """
-    sample = tape.frames[_sample(tape, rng)]
-    count = max(round(NEAREST_SHARE * len(sample)), 1)
-    nearness = tape.frames.new_empty(len(tape))
-    for batch in batch_slices(len(tape), len(sample) * sample.element_size() * DISTANCE_COPIES, sample.device):
-        distances = frame_distances(tape.frames[batch], sample)
-        # The nearest of each of `count` random groups stand in for the nearest `count`, and need no sorting.
-        nearness[batch] = -distances[:, : len(sample) // count * count].unflatten(1, (count, -1)).amin(2).mean(1)
-    return replace(tape, penalty=(nearness - nearness[_sample(tape, rng)].median()) / 2)
+    places, directions = _sample(tape, rng), normalize(tape.frames, dim=1)
+    sample, room = directions[places], tape.frames.new_empty(len(tape))
+    for batch in batch_slices(len(tape), SAMPLE_FRAMES * sample.element_size() * DISTANCE_COPIES, sample.device):
+        nearest = (directions[batch] @ sample.T).unflatten(1, (GROUPS, GROUP_FRAMES)).amax(2)
+        room[batch] = (1 - nearest.median(1).values).clamp_min(SMALLEST_DISTANCE)
+    return replace(tape, penalty=(room[places].median() / room).clamp(1 / LARGEST_PENALTY, LARGEST_PENALTY))
 
 
 def choose_thresholds(
@@ -39,13 +40,17 @@ def choose_thresholds(
 ) -> tuple[float, float]:
     """T1 and T2 from the distances between frames too far apart in time to be one sound."""
     down, across = _sample(tape, rng), _sample(tape, rng)
-    distances = link(tape.rows(distance)[down] @ tape.columns(distance)[across].T, distance)
-    apart = distances[(down[:, None] - across).abs() >= min(shortest, (down.max() - across.min()) // 2)]
-    *thresholds, median = np.quantile(apart.cpu().numpy(), [*options.quantiles, 0.5]).tolist()
+    distances = link(tape.rows(distance)[down] @ tape.columns(distance)[across].T, distance).cpu().numpy()
+    apart = distances[np.abs(down[:, None] - across) >= min(shortest, (down.max() - across.min()) // 2)]
+    apart.sort()
+    *thresholds, median = (float(apart[int(share * len(apart))]) for share in (*options.quantiles, 0.5))
     if options.seed_quantile is None and options.extend_quantile is None:
         thresholds = [max(found, share * median) for found, share in zip(thresholds, LOWEST_DEFAULTS, strict=True)]
     return thresholds[0], thresholds[1]
 
 
-def _sample(tape: Tape, rng: np.random.Generator) -> Tensor:
-    return torch.as_tensor(rng.choice(np.flatnonzero(~tape.is_wall()), SAMPLE_FRAMES), device=tape.frames.device)
+def _sample(tape: Tape, rng: np.random.Generator) -> np.ndarray:
+    """One random frame from each of many equal stretches. Each run of `GROUP_FRAMES` of them spans the tape."""
+    frames = np.flatnonzero(~tape.is_wall())
+    places = (np.arange(SAMPLE_FRAMES) + rng.random(SAMPLE_FRAMES)) * (len(frames) / SAMPLE_FRAMES)
+    return frames[places.astype(np.int64).reshape(GROUP_FRAMES, GROUPS).T.ravel()]
