@@ -1,6 +1,8 @@
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from typing import get_args
 
 import numpy as np
@@ -13,6 +15,8 @@ from torchcrowd.jobs.schema.aggregate import Model
 from torchcrowd.models.consensus import MODELS
 
 TRUTH = pd.Series(np.arange(80) % 4, pd.Index([f"v{k:02}" for k in range(80)], name="item"), name="label")
+# Written by the first release. Never regenerate these: every later version must read them as they are.
+FITTED_V1 = Path(__file__).with_name("fitted_v1")
 NAMES = np.array(["none", "mild", "moderate", "severe"])
 
 
@@ -98,6 +102,15 @@ def test_an_earlier_run_judges_new_ratings(scale, sheet, aggregate):
     again = aggregate("--fitted", "first", labels="new.csv")
     pd.testing.assert_frame_equal(again["consensus"][:2], first[:2])
     assert "prior: eve" in again["report"]
+
+
+@pytest.mark.parametrize("stored", sorted(FITTED_V1.glob("*.safetensors")), ids=lambda path: path.stem)
+def test_raters_stored_in_format_1_judge_as_they_did(stored, aggregate):
+    Path("old").mkdir()
+    shutil.copy(stored, "old/raters.safetensors")
+    found = aggregate("--fitted", "old", labels=str(FITTED_V1 / "new.csv"))["consensus"]
+    wanted = pd.read_csv(FITTED_V1 / "consensus.csv", index_col="fixture").loc[stored.stem].dropna(axis=1)
+    pd.testing.assert_frame_equal(found, wanted.reset_index(drop=True), check_dtype=False, atol=1e-6)
 
 
 def test_the_saved_config_reruns_it(aggregate):

@@ -29,10 +29,12 @@ def test_a_network_learns_the_truth_and_the_raters_from_one_rating_an_item(devic
     assert loss.raters.confusion()[0].argmax(-1).tolist() == [[0, 1, 2], [0, 1, 2], [1, 0, 2]]
 
 
-def test_a_network_learns_a_number(device):
-    loss = CrowdLoss(simulate_ratings(X[:, 0].numpy(), noise=[0.2, 0.5, 2.0], missing=0.4))
+def test_a_network_learns_a_number_and_the_raters_are_not_blamed_for_what_it_cannot_see(device):
+    truth = X[:, 0].numpy() + np.random.default_rng(1).normal(0, 0.4, len(X))
+    loss = CrowdLoss(simulate_ratings(truth, noise=[0.3, 0.6, 2.0], missing=0.2))
     assert (train(loss, 1, device)[:, 0] - X[:, 0]).std() < 0.1
-    np.testing.assert_allclose(loss.raters.variance.detach().cpu().sqrt(), [0.2, 0.5, 2.0], rtol=0.25)
+    np.testing.assert_allclose(loss.raters.variance.detach().cpu().sqrt(), [0.3, 0.6, 2.0], rtol=0.25)
+    assert loss.log_residual.exp().sqrt().item() == pytest.approx(0.4, rel=0.25)
 
 
 def test_plain_labels_and_vote_shares_give_the_cross_entropy():

@@ -65,16 +65,36 @@ def test_the_ordinal_consensus_stays_on_the_scale_and_beats_the_mean(levels, noi
     assert ((expected - nearest) ** 2).mean() < ((ratings.mean().numpy() - nearest) ** 2).mean()
 
 
-@pytest.mark.parametrize("misleading", [0, 0.15])
-def test_confidence_is_tempered_only_where_raters_err_together(misleading):
-    rng = np.random.default_rng(0)
-    truth = rng.integers(2, size=3000)
-    chance = np.where(rng.random((3000, 1)) < misleading, 0.35, 0.8)
-    sheet = np.where(rng.random((3000, 9)) < chance, truth[:, None], 1 - truth[:, None])
+def binary_sheet(truth, raters, correlation):
+    """Raters who are right 80% of the time, and err together because some items are harder than others."""
+    rng = np.random.default_rng(1)
+    weight = 1 / correlation - 1
+    chance = rng.beta(0.8 * weight, 0.2 * weight, (len(truth), 1))
+    return np.where(rng.random((len(truth), raters)) < chance, truth[:, None], 1 - truth[:, None])
+
+
+@pytest.mark.parametrize("correlation", [1e-6, 0.2])
+def test_confidence_is_tempered_only_where_raters_err_together(correlation):
+    truth = np.arange(3000) % 2
+    sheet = binary_sheet(truth, 9, correlation)
     tempered, raw = (DawidSkene(calibrate=calibrate).fit(sheet).belief_.probabilities for calibrate in (True, False))
     errors = [calibration_scores(chances, truth)["calibration_error"] for chances in (tempered, raw)]
     np.testing.assert_array_equal(tempered.argmax(1), raw.argmax(1))
-    assert errors[0] < (errors[1] / 2 if misleading else 0.015)
+    assert errors[0] < (errors[1] / 2 if correlation > 0.1 else 0.015)
+
+
+def test_the_hard_items_of_a_common_class_are_not_taken_for_a_rare_class():
+    truth = (np.arange(1000) < 50) * 1
+    sheet = binary_sheet(truth, 31, 0.1)
+    ours, vote, plain = (DawidSkene(name).fit_predict(sheet) for name in ("auto", "majority", "dawid_skene"))
+    assert accuracy(ours, truth) + 0.02 > accuracy(vote, truth) > accuracy(plain, truth) + 0.08
+
+
+def test_many_classes_do_not_make_it_worse_than_the_vote():
+    truth = np.arange(1000) % 40
+    ratings = simulate_ratings(truth, accuracy=np.linspace(0.3, 0.7, 60), per_item=4)
+    ours, vote = (accuracy(DawidSkene(name).fit_predict(ratings), truth) for name in ("auto", "majority"))
+    assert ours > vote
 
 
 @pytest.mark.parametrize("coding", [(False, True), ("a", "b"), (10, -3)])
@@ -95,7 +115,8 @@ def test_anchors_settle_which_of_two_opposed_raters_is_right(model, items):
     consensus = DawidSkene(model).fit(np.c_[truth, 1 - truth], anchors={0: 0, 1: 1}).consensus_
     assert list(consensus.confidence[:2]) == [1, 1]
     np.testing.assert_array_equal(consensus.label, truth)
-    assert consensus.confidence.min() > 0.7
+    # MACE has no rater who is always wrong: to it, these two may as well both be guessing.
+    assert consensus.confidence.min() > (0.5 if model == "mace" else 0.7)
 
 
 @pytest.mark.parametrize("model", ["majority", "ordinal", "gaussian"])

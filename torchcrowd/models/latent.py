@@ -9,15 +9,22 @@ from torch import Tensor, nn
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.execution import Progress, no_progress
-from torchcrowd.raters.base import RaterModel, filled, normalise, vote_shares
+from torchcrowd.raters.base import RaterModel, filled, softmax_, vote_shares
 from torchcrowd.raters.competence import Glad, OneCoin
-from torchcrowd.raters.confusion import PlainConfusion
-from torchcrowd.raters.dependence import design_effect, residual_correlation, shared_error
+from torchcrowd.raters.confusion import PlainConfusion, ShrunkConfusion
+from torchcrowd.raters.dependence import (
+    design_effect,
+    harmful_correlation,
+    residual_correlation,
+    sample_items,
+    shared_error,
+)
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, grade_probabilities, rating_spread
 
 STAGE = "Finding the consensus"
 # The prior is learnt in the first rounds only. After them EM climbs one fixed objective, and so converges.
 ADAPTING_ROUNDS = 30
+CORRELATION_ROUNDS = (3, 13, 23)
 
 
 @dataclass(frozen=True)
@@ -55,27 +62,34 @@ class LatentClass(Latent):
     @torch.no_grad()
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
         known = _KnownClasses(anchors, ratings.class_count)
-        posterior = known.fix(vote_shares(ratings))
+        sample, rows = sample_items(ratings)
+        known_in_sample = _KnownClasses(None if anchors is None else anchors[rows], ratings.class_count)
+        posterior, worth = known.fix(vote_shares(ratings)), None
         for done in range(1, fitting.max_iter + 1):
             self._update_shares(posterior)
             if self.raters.fixed:
                 return
             self.raters.update(ratings, posterior[None], adapt=done <= ADAPTING_ROUNDS)
-            previous, posterior = posterior, known.fix(normalise(self._log_joint(ratings))[0])
+            if done in CORRELATION_ROUNDS and self.raters.name == ShrunkConfusion.name:
+                correlation = harmful_correlation(self._correlation(sample, known_in_sample))
+                worth = 1 / design_effect(ratings, correlation)[:, None] if correlation else None
+            previous = posterior[rows].clone()
+            del posterior  # so that the next one takes its memory, which is still in the cache
+            posterior = known.fix(softmax_(self._log_joint(ratings, worth)))
             fitting.progress(STAGE, done, fitting.max_iter)
             # The likelihood would be a poor guide: it is flat while EM leaves a tie between two camps of raters.
-            if fitting.tol and previous.sub_(posterior).abs_().sum() < fitting.tol * len(ratings):
+            if fitting.tol and previous.sub_(posterior[rows]).abs_().sum() < fitting.tol * len(sample):
                 fitting.progress(STAGE, done, done)
                 break
         # GLAD's ease already makes the raters of an item err together.
         if fitting.calibrate and not isinstance(self.raters, Glad):
-            self.shared_error = shared_error(residual_correlation(ratings, posterior, self.raters.recall()[0]))
+            self.shared_error = shared_error(self._correlation(sample, known_in_sample))
 
     def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:
         if self.raters.fixed:
             posterior = self.raters.infer(ratings, self.log_shares)[0]
         else:
-            posterior = normalise(self._log_joint(ratings).div_(design_effect(ratings, self.shared_error)[:, None]))[0]
+            posterior = softmax_(self._log_joint(ratings).div_(design_effect(ratings, self.shared_error)[:, None]))
         posterior = _KnownClasses(anchors, ratings.class_count).fix(posterior)
         return Prediction.of_classes(posterior.cpu().numpy(), ratings.classes, ratings.scale)
 
@@ -85,8 +99,13 @@ class LatentClass(Latent):
             pseudo_count = 1e-10 if isinstance(self.raters, PlainConfusion) else 1.0
             self.log_shares = (posterior.sum(0) + pseudo_count).log().log_softmax(0)
 
-    def _log_joint(self, ratings: Ratings) -> Tensor:
-        return self.raters(ratings)[0].add_(self.log_shares)
+    def _log_joint(self, ratings: Ratings, worth: Tensor | None = None) -> Tensor:
+        """`worth` [items, 1] is the share of an independent rating that each of an item's ratings counts for."""
+        likelihood = self.raters(ratings)[0]
+        return (likelihood if worth is None else likelihood.mul_(worth)).add_(self.log_shares)
+
+    def _correlation(self, ratings: Ratings, known: "_KnownClasses") -> Tensor:
+        return residual_correlation(ratings, known.fix(softmax_(self._log_joint(ratings))), self.raters.recall()[0])
 
 
 class LatentNumber(Latent):
@@ -150,8 +169,8 @@ def _anchor_values(anchors: Tensor | None, ratings: Ratings) -> Tensor | None:
 def _of_normal(truth: Normal, ratings: Ratings, anchors: Tensor | None) -> Prediction:
     chances = None
     if ratings.classes is not None:
-        chances = grade_probabilities(truth, ratings.levels)
-        chances = _KnownClasses(anchors, ratings.class_count).fix(chances).cpu().numpy()
+        known = _KnownClasses(anchors, ratings.class_count)
+        chances = known.fix(grade_probabilities(truth, ratings.levels)).cpu().numpy()
     if (values := _anchor_values(anchors, ratings)) is not None:
         truth = Normal(truth.mean.where(values.isnan(), values), truth.variance.where(values.isnan(), 0.0))
     return Prediction(probabilities=chances, expected=truth.mean.cpu().numpy(), sd=truth.variance.sqrt().cpu().numpy())

@@ -105,12 +105,12 @@ def _checked_consensus(
     """Probabilities only for classes, and moments only for ordered scales."""
     if ratings.classes is None:
         probabilities = None
-    elif np.shape(probabilities) != (len(ratings), ratings.class_count):
+    elif probabilities is None or np.shape(probabilities) != (len(ratings), ratings.class_count):
         raise InputError(f"probabilities must be {len(ratings)} items x {ratings.class_count} classes.")
     else:
         probabilities = np.asarray(probabilities, dtype=np.float64)
     if ratings.scale == "nominal":
         return probabilities, None, None
-    if np.shape(expected) != (len(ratings),) or np.shape(sd) != (len(ratings),):
+    if expected is None or sd is None or not np.shape(expected) == np.shape(sd) == (len(ratings),):
         raise InputError(f"expected and sd must each hold a number for all {len(ratings)} items.")
     return probabilities, np.asarray(expected, dtype=np.float64), np.asarray(sd, dtype=np.float64)

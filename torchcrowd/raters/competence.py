@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.base import PRIOR_ACCURACY, PRIOR_STRENGTH, RaterModel, filled, normalise
+from torchcrowd.raters.base import PRIOR_ACCURACY, PRIOR_STRENGTH, RaterModel, filled, softmax_
 from torchcrowd.raters.newton import best_step
 from torchcrowd.raters.tally import multiply, tally
 
@@ -57,7 +57,7 @@ class HitOrMiss(RaterModel):
         """These priors are never learnt."""
         joint = posterior[..., None]
         if self.log_level_weights.shape[1] > 1:
-            joint = joint * normalise(self._by_level(ratings))[0]
+            joint = softmax_(self._by_level(ratings)).mul_(joint)
         hits = multiply(tally(ratings, by_class=True).transposed, joint.flatten(1, 2))
         answers = multiply(tally(ratings).transposed, joint.sum(2))
         self.maximise(*(counts.unflatten(1, (self.annotators, self.classes)) for counts in (hits, answers)))

@@ -42,12 +42,15 @@ class ShrunkConfusion(MatrixRaters):
     def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
         counts = confusion_counts(ratings, posterior)
         if adapt:
-            self.prior.adapt(counts)
+            self._adapt(counts)
         counts += self.prior.pseudo_counts()
         self.logits.copy_((counts / counts.sum(-1, keepdim=True)).log())
 
     def log_prior(self) -> Tensor:
         return self.prior.log_density(self.log_confusion())
+
+    def _adapt(self, counts: Tensor) -> None:
+        self.prior.adapt(counts)
 
 
 class PlainConfusion(ShrunkConfusion):
@@ -57,9 +60,8 @@ class PlainConfusion(ShrunkConfusion):
 
     def __init__(self, annotators: int, classes: int, fits: int = 1, pseudo_count: float = 1e-10) -> None:
         super().__init__(annotators, classes, fits)
-        self.prior.pattern.fill_(1 / classes)
         self.prior.strength.fill_(pseudo_count * classes)
 
-    def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
-        """This prior is never learnt."""
-        super().update(ratings, posterior)
+    def _adapt(self, counts: Tensor) -> None:
+        """Nothing is learnt. A rater without ratings keeps the usual accuracy, so that a newcomer still counts."""
+        self.prior.pattern.masked_fill_(counts.sum((2, 3), keepdim=True) > 0, 1 / self.classes)

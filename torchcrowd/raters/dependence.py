@@ -1,6 +1,7 @@
-"""Raters of one item err together, so their ratings are worth fewer independent ones. Calibration allows for it."""
+"""Raters of one item err together, so their ratings are worth fewer independent ones."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,21 +9,29 @@ from torch import Tensor
 from torchcrowd.data.ratings import Ratings
 
 # The consensus absorbs the errors that most raters share, so residuals show only part of the correlation.
-# The factor was chosen on public sets with gold (scripts/studies/consensus.py).
+# The factors were chosen on public sets with gold (scripts/studies/consensus.py).
 HIDDEN_FACTOR = 5.0
 MOST_CORRELATION = 0.5
+HARMLESS_CORRELATION, HARMFUL_FACTOR = 0.03, 2.0
 SAMPLE_CELLS = 250_000
+
+
+def sample_items(ratings: Ratings) -> tuple[Ratings, slice]:
+    """The ratings of evenly spaced items, enough to stand for a large set, and those items' positions."""
+    stride = math.ceil(len(ratings.item) * ratings.class_count / SAMPLE_CELLS)
+    if stride == 1:
+        return ratings, slice(None)
+    sample = ratings.where((ratings.item % stride == 0).nonzero()[:, 0])
+    return replace(sample, item=sample.item // stride, items=ratings.items[::stride]), slice(None, None, stride)
 
 
 def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) -> Tensor:
     """The correlation, given the truth, between two ratings of an item being right; near 0 for independent raters.
 
-    `posterior` is [items, classes] and `recall` [annotators, classes]. Large sets are sampled.
+    `posterior` is [items, classes] and `recall` [annotators, classes].
     """
-    stride = math.ceil(len(ratings.item) * ratings.class_count / SAMPLE_CELLS)
-    sample = ratings.where((ratings.item % stride == 0).nonzero()[:, 0])
-    item, posterior, chance = sample.item // stride, posterior[::stride], recall[sample.annotator]
-    right = sample.value[:, None] == torch.arange(ratings.class_count, device=ratings.device)
+    item, chance = ratings.item, recall[ratings.annotator]
+    right = ratings.value[:, None] == torch.arange(ratings.class_count, device=ratings.device)
 
     def over_pairs(values: Tensor) -> Tensor:
         """The expected sum of products over the pairs of ratings of one item."""
@@ -36,6 +45,13 @@ def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) ->
 def shared_error(correlation: Tensor, factor: float = HIDDEN_FACTOR) -> Tensor:
     """The full correlation between raters' errors, from the part that `residual_correlation` sees."""
     return (factor * correlation).clamp(0, MOST_CORRELATION)
+
+
+def harmful_correlation(correlation: Tensor) -> Tensor:
+    """The part of `residual_correlation` that EM must allow for. Left alone, EM explains raters who err together by
+    moving the hard items of a common class into a rare one.
+    """
+    return shared_error(correlation - HARMLESS_CORRELATION, HARMFUL_FACTOR)
 
 
 def design_effect(ratings: Ratings, correlation: Tensor | float) -> Tensor:

@@ -8,6 +8,9 @@ from torchcrowd.raters.base import PRIOR_ACCURACY, PRIOR_STRENGTH, filled
 # In the crowd's pattern a rater counts for at most this many ratings a class, so that no prolific one dictates it.
 MOST_SAY = 5.0
 MOST_ERROR = 0.98
+# With many classes the crowd's pattern is itself thinly observed. So each possible mistake counts as seen once, and
+# each class's error rate is shrunk toward the overall one, as if by this many ratings.
+OVERALL_ERROR_WEIGHT = 5.0
 # A Gamma prior on the strength keeps it finite when the raters are few or rate little.
 STRENGTH_SHAPE, STRENGTH_RATE = 2.0, 0.5
 
@@ -49,8 +52,10 @@ def _scaled_crowd_pattern(counts: Tensor, totals: Tensor) -> Tensor:
     classes = counts.shape[-1]
     right = torch.eye(classes, dtype=counts.dtype, device=counts.device)
     crowd = (counts * (MOST_SAY / (totals + MOST_SAY))).sum(1, keepdim=True) + right + 1 / classes
-    mistakes = crowd / crowd.sum(-1, keepdim=True) * (1 - right)
-    crowd_error = mistakes.sum(-1, keepdim=True)
+    wrong, answers = (crowd * (1 - right)).sum(-1, keepdim=True), crowd.sum(-1, keepdim=True)
+    overall = wrong.sum(2, keepdim=True) / answers.sum(2, keepdim=True)
+    crowd_error = (wrong + OVERALL_ERROR_WEIGHT * overall) / (answers + OVERALL_ERROR_WEIGHT)
+    mistakes = (crowd + 1) * (1 - right) * crowd_error / (wrong + classes - 1)
     made = (counts * (1 - right)).sum((2, 3), keepdim=True)
     expected = (totals * crowd_error).sum((2, 3), keepdim=True)
     scale = torch.minimum((made + 1) / (expected + 1), MOST_ERROR / crowd_error)

@@ -51,7 +51,8 @@ def multiply(matrix: Tensor, values: Tensor) -> Tensor:
     fits, columns, width = values.shape
     flat = values.to(matrix.dtype).transpose(0, 1).reshape(columns, fits * width).contiguous()
     # `matrix @ flat` fills and copies its result once more, which doubles the time.
-    return torch.addmm(flat.new_zeros(fits * width), matrix, flat).view(-1, fits, width).transpose(0, 1)
+    product = flat.new_empty(len(matrix), fits * width).addmm_(matrix, flat, beta=0)
+    return product.view(-1, fits, width).transpose(0, 1)
 
 
 def confusion_counts(ratings: Ratings, posterior: Tensor) -> Tensor:
