@@ -90,6 +90,12 @@ def test_vote_counts(sheet, aggregate):
     assert found["annotators"].empty and found["metrics"]["agreement"]["fleiss_kappa"]["value"] > 0.2
 
 
+def test_the_summary_names_flagged_raters(sheet, aggregate, capsys):
+    sheet.assign(label=sheet.label.where(sheet.annotator != "di", 0)).to_csv("stuck.csv", index=False)
+    assert aggregate(labels="stuck.csv")["metrics"]["flagged"] == {"di": "uninformative"}
+    assert "1 of 4: di (uninformative)" in capsys.readouterr().out
+
+
 def test_plain_labels_pass_through(aggregate):
     assert list(aggregate(labels="gold.csv")["consensus"].label) == list(TRUTH)
 

@@ -58,6 +58,21 @@ def test_planted_raters_are_named():
     assert table[["accuracy", "accuracy_low", "accuracy_high", "bias"]].notna().all(axis=None)
 
 
+def test_a_rater_who_misnames_pairs_of_classes_is_not_called_uninformative():
+    truth = np.random.default_rng(0).choice(4, 200, p=[0.42, 0.08, 0.08, 0.42])
+    table = audited(simulate_ratings(truth, confusion=[np.eye(4)[[1, 1, 2, 2]], *[np.eye(4) * 0.8 + 0.05] * 4]))
+    assert table.annotators.verdict[0] == "systematically swapped"
+    assert table.annotators.detail[0] in ("says 1 for 0", "says 2 for 3")
+
+
+def test_ordinal_raters_show_their_cut_points():
+    bias = np.array([0.3, 0, -0.3])
+    ratings = simulate_ratings(np.arange(1500) % 3, noise=[0.4, 0.4, 0.4, 30], bias=[*bias, 0], classes=range(3))
+    cuts = audited(ratings).annotators[["cut_1", "cut_2"]]
+    np.testing.assert_allclose(cuts[:3], [0.5, 1.5] - bias[:, None], atol=0.1)
+    assert cuts.loc[3].isna().all()
+
+
 @pytest.mark.parametrize("classes", [None, range(5)])
 def test_harsh_lenient_reversed_and_random_graders_are_named(classes):
     rng = np.random.default_rng(0)

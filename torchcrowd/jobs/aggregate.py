@@ -20,7 +20,7 @@ from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema.aggregate import AggregateConfig
 from torchcrowd.models.consensus import GAUSSIAN, MAJORITY, ORDINAL, Consensus, fit_consensus, resolve_model
 from torchcrowd.pipeline.traits import stack_traits
-from torchcrowd.raters.audit import audit_raters
+from torchcrowd.raters.verdicts import ALERTS
 from torchcrowd.report.consensus import LEADING_SCORES, gold_section, summary_table
 from torchcrowd.report.page import Section, Table
 from torchcrowd.report.raters import rater_sections
@@ -133,14 +133,8 @@ def _load_fitted(folder: Path, config: AggregateConfig, context: Context) -> dic
 def _aggregate(trait: Trait, config: AggregateConfig, context: Context) -> Result:
     model, belief = _find_consensus(trait, config, context)
     ratings = model.with_classes(trait.ratings)
-    audit = audit_raters(
-        ratings,
-        probabilities=belief.probabilities,
-        expected=belief.expected,
-        sd=belief.sd,
-        seed=config.seed,
-        higher_is_better=config.higher_is_better,
-    )
+    audit = model.audit(ratings, belief, seed=config.seed, higher_is_better=config.higher_is_better)
+    flagged = audit.annotators[audit.annotators["verdict"].isin(ALERTS)].sort_values("ratings", ascending=False)
     metrics: dict[str, Any] = {
         "model": model.model,
         "scale": model.scale,
@@ -149,6 +143,7 @@ def _aggregate(trait: Trait, config: AggregateConfig, context: Context) -> Resul
         "raters": len(audit.annotators),
         "agreement": audit.agreement,
         "verdicts": audit.annotators["verdict"].value_counts().to_dict(),
+        "flagged": dict(zip(flagged["annotator"].astype(str), flagged["verdict"], strict=True)),
     }
     sections = rater_sections(audit, ratings)
     if trait.gold is not None:

@@ -14,7 +14,10 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.models.latent import Fitting, Latent, LatentClass, LatentNumber, PlainMean
+from torchcrowd.raters.audit import Audit, audit_raters
 from torchcrowd.raters.choose import RATER_MODELS, build_raters, default_name
+from torchcrowd.raters.ordinal import OrdinalRaters
+from torchcrowd.raters.verdicts import HARSH, INFORMATIVE, LENIENT
 
 GAUSSIAN, MAJORITY, ORDINAL = "gaussian", "majority", "ordinal"
 MODELS = ("auto", *RATER_MODELS, GAUSSIAN)
@@ -40,6 +43,26 @@ class Consensus:
     def predict(self, ratings: Ratings, anchors: Tensor | None = None) -> Prediction:
         """The belief about each item. Raters and classes are matched by name; `anchors` are in the fitted coding."""
         return self.latent.predict(self.recode(ratings), anchors)
+
+    @torch.no_grad()
+    def audit(self, ratings: Ratings, belief: Prediction, *, seed: int = 0, higher_is_better: bool = False) -> Audit:
+        """`audit_raters` against this model's `belief`. Ordinal raters also show where they cut between grades."""
+        audit = audit_raters(
+            ratings,
+            probabilities=belief.probabilities,
+            expected=belief.expected,
+            sd=belief.sd,
+            seed=seed,
+            higher_is_better=higher_is_better,
+        )
+        raters = getattr(self.latent, "raters", None)
+        if not isinstance(raters, OrdinalRaters) or self.classes is None or ratings.anonymous:
+            return audit
+        cuts = raters.cut_points[0].cpu().numpy()[self.annotators.get_indexer(ratings.annotators)]
+        table = pd.DataFrame(cuts, columns=[f"cut_{grade}" for grade in self.classes[1:]])
+        # Cut points mean nothing unless the answers rise with the truth.
+        table = table.where(audit.annotators["verdict"].isin([INFORMATIVE, HARSH, LENIENT]), axis=0)
+        return replace(audit, annotators=audit.annotators.join(table))
 
     def recode(self, ratings: Ratings) -> Ratings:
         """The same ratings with this model's classes and scale, and its raters numbered as in `latent`."""

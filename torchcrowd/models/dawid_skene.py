@@ -15,7 +15,7 @@ from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.consensus import fit_consensus
-from torchcrowd.raters.audit import Audit, audit_raters
+from torchcrowd.raters.audit import Audit
 
 
 class DawidSkene(BaseEstimator):
@@ -92,14 +92,7 @@ class DawidSkene(BaseEstimator):
     def audit(self, *, higher_is_better: bool = False) -> Audit:
         """Verdicts on the fitted raters, their agreement, and the items most worth another rating."""
         check_is_fitted(self)
-        return audit_raters(
-            self.ratings_,
-            probabilities=self.belief_.probabilities,
-            expected=self.belief_.expected,
-            sd=self.belief_.sd,
-            seed=self.random_state,
-            higher_is_better=higher_is_better,
-        )
+        return self.model_.audit(self.ratings_, self.belief_, seed=self.random_state, higher_is_better=higher_is_better)
 
     def _believe(self, ratings: Any) -> tuple[pd.Index, Prediction]:
         check_is_fitted(self)

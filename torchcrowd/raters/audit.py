@@ -15,7 +15,7 @@ from torchcrowd.raters.retests import Retests, find_retests, retest_table
 from torchcrowd.raters.review import rank_for_review
 from torchcrowd.raters.skill import class_skill, number_skill
 from torchcrowd.raters.tally import confusion_counts, true_class_totals
-from torchcrowd.raters.verdicts import TOO_FEW, Finding, find_biases, find_swaps, judge
+from torchcrowd.raters.verdicts import TOO_FEW, Finding, find_biases, judge
 
 # One answer this many times in a row, on items that differ, is no accident.
 LEAST_CONSTANT_RUN = 10
@@ -76,7 +76,6 @@ def _judge_raters(
     constant = (said["min"] == said["max"]).to_numpy() & (given >= LEAST_CONSTANT_RUN)
 
     skills, counts = [], None
-    swaps: list[Finding] = []
     biases: list[Finding] = []
     if probabilities is not None:
         posterior = torch.tensor(probabilities)[None]
@@ -85,7 +84,6 @@ def _judge_raters(
         constant &= given - true_totals[np.arange(len(given)), said["min"].fillna(0).astype(int)] >= LEAST_OTHER_TRUTHS
         if true_totals.size * ratings.class_count <= MAX_MATRIX_CELLS:
             counts = confusion_counts(ratings, posterior)[0].numpy()
-            swaps = [find_swaps(counts, ratings.classes)] if ratings.scale == "nominal" else []
     if expected is not None and sd is not None:
         skills.append(number_skill(ratings, retests, expected, sd))
         biases = find_biases(skills[-1].table, float(np.nanstd(expected)), higher_is_better)
@@ -93,7 +91,8 @@ def _judge_raters(
     table = pd.DataFrame({"annotator": ratings.annotators, "ratings": given})
     if (given > 0).sum() < 2:
         return table.assign(verdict=TOO_FEW, detail="there is no other rater to compare with"), None
-    parts = [table, judge(skills[-1], constant, swaps, biases), *(skill.table for skill in skills)]
+    verdicts = judge(skills[-1], constant, counts if ratings.scale == "nominal" else None, ratings.classes, biases)
+    parts = [table, verdicts, *(skill.table for skill in skills)]
     if len(retests.later):
         parts.append(retest_table(ratings, retests))
     return pd.concat(parts, axis=1), counts

@@ -4,6 +4,7 @@ from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
+from scipy.special import chdtrc
 
 from torchcrowd.raters.skill import Skill, Z
 
@@ -17,7 +18,7 @@ ALERTS = (SWAPPED, UNINFORMATIVE, HARSH, LENIENT)
 LEAST_EVIDENCE = 5
 # Standard errors. Wider than a 95% interval, because a crowd holds many raters and each verdict is an accusation.
 CLEAR = 3.0
-SWAP_FALSE_ALARMS = 0.005
+SWAP_FALSE_ALARMS, DEPENDENCE_FALSE_ALARMS = 0.005, 1e-4
 # An uninformative rater has under this share of the typical rater's signal, or of LEAST_TYPICAL_SIGNAL if that is more.
 WEAK_SHARE, LEAST_TYPICAL_SIGNAL, NEGLIGIBLE_SIGNAL = 0.4, 0.4, 0.1
 # In standard deviations of the consensus.
@@ -27,19 +28,30 @@ NOTABLE_BIAS = 0.25
 Finding = tuple[np.ndarray, str, str | np.ndarray]
 
 
-def judge(skill: Skill, constant: np.ndarray, swaps: list[Finding], biases: list[Finding]) -> pd.DataFrame:
-    """`verdict` and `detail` by rater, from the first finding that fits. `constant` marks one-answer raters."""
+def judge(
+    skill: Skill, constant: np.ndarray, counts: np.ndarray | None, classes: pd.Index | None, biases: list[Finding]
+) -> pd.DataFrame:
+    """`verdict` and `detail` by rater, from the first finding that fits. `constant` marks one-answer raters.
+
+    `counts` [annotators, truth, said] is given where classes may have been swapped.
+    """
     signal, error = np.nan_to_num(skill.signal), np.nan_to_num(skill.error, nan=np.inf, posinf=np.inf)
     judged = skill.evidence >= LEAST_EVIDENCE
     typical = max(np.median(signal[judged]) if judged.any() else 0, LEAST_TYPICAL_SIGNAL)
     best_case = signal + Z * error
     like_chance = (signal < CLEAR * error) & (signal < WEAK_SHARE * typical) & (best_case < typical)
+    like_chance |= best_case < NEGLIGIBLE_SIGNAL
+    swaps: list[Finding] = []
+    if counts is not None and classes is not None:
+        # One who tells groups of classes apart, but misnames them, may be right no more often than by chance.
+        misnames = like_chance & _depends_on_truth(counts, skill.evidence)
+        swaps = [_find_swaps(counts, classes), (misnames, SWAPPED, _worst_mistake(counts, classes))]
     findings: list[Finding] = [
         (constant, UNINFORMATIVE, "always gives the same answer"),
         (~judged, TOO_FEW, ""),
         *swaps,
         (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
-        (like_chance | (best_case < NEGLIGIBLE_SIGNAL), UNINFORMATIVE, "answers are about as good as chance"),
+        (like_chance, UNINFORMATIVE, "answers are about as good as chance"),
         *biases,
         (signal < Z * error, TOO_FEW, ""),
     ]
@@ -47,7 +59,7 @@ def judge(skill: Skill, constant: np.ndarray, swaps: list[Finding], biases: list
     return pd.DataFrame({"verdict": np.select(fits, verdicts, INFORMATIVE), "detail": np.select(fits, details, "")})
 
 
-def find_swaps(counts: np.ndarray, classes: pd.Index) -> Finding:
+def _find_swaps(counts: np.ndarray, classes: pd.Index) -> Finding:
     """Raters who mostly give one class the name of another, and clearly more often than they give it to its owner.
 
     The second test clears a rater who merely says one class too often. `counts` is [annotators, truth, said].
@@ -57,10 +69,23 @@ def find_swaps(counts: np.ndarray, classes: pd.Index) -> Finding:
     pooled = (counts + owner_said + 0.5) / (totals + owner_totals + 1)
     error = np.sqrt(pooled * (1 - pooled) * (1 / totals + 1 / owner_totals))
     score = np.nan_to_num((counts / totals - owner_said / owner_totals) / error) * (counts > totals / 2)
-    score = score.reshape(len(counts), -1)
-    truth, said = np.divmod(score.argmax(1), len(classes))
-    details = np.array([f"says {b} for {a}" for a, b in zip(classes[truth], classes[said], strict=True)])
-    return score.max(1) > -NormalDist().inv_cdf(SWAP_FALSE_ALARMS / len(classes) ** 2), SWAPPED, details
+    clear = score.max((1, 2)) > -NormalDist().inv_cdf(SWAP_FALSE_ALARMS / len(classes) ** 2)
+    return clear, SWAPPED, _worst_mistake(score, classes)
+
+
+def _depends_on_truth(counts: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+    """[annotators]: Pearson's test of independence, on the effective number of ratings."""
+    shares = counts / counts.sum((1, 2), keepdims=True)
+    by_chance = shares.sum(2, keepdims=True) * shares.sum(1, keepdims=True)
+    statistic = evidence * np.nansum((shares - by_chance) ** 2 / by_chance, (1, 2))
+    return chdtrc((counts.shape[1] - 1) ** 2, statistic) < DEPENDENCE_FALSE_ALARMS
+
+
+def _worst_mistake(score: np.ndarray, classes: pd.Index) -> np.ndarray:
+    """[annotators]: in words, the mistake with the highest `score` [annotators, truth, said]."""
+    mistakes = np.where(np.eye(len(classes), dtype=bool), -np.inf, score)
+    truth, said = np.divmod(mistakes.reshape(len(score), -1).argmax(1), len(classes))
+    return np.array([f"says {b} for {a}" for a, b in zip(classes[truth], classes[said], strict=True)])
 
 
 def find_biases(table: pd.DataFrame, spread: float, higher_is_better: bool) -> list[Finding]:

@@ -4,11 +4,12 @@ from typing import Any
 
 import pandas as pd
 
+from torchcrowd.errors import listing
 from torchcrowd.evaluation.metrics import format_score
-from torchcrowd.raters.verdicts import ALERTS
 from torchcrowd.report.page import Block, Section, Table, format_cell
 
 LEADING_SCORES = ("accuracy", "rmse")
+MOST_NAMED = 3
 
 
 def summary_table(metrics: dict[str, dict[str, Any]]) -> pd.DataFrame:
@@ -41,8 +42,9 @@ def _summary(metrics: dict[str, Any]) -> dict[str, str]:
         "Krippendorff's alpha": "undefined" if "reason" in alpha else format_score(alpha),
     }
     if metrics["raters"]:
-        flagged = sum(metrics["verdicts"].get(verdict, 0) for verdict in ALERTS)
-        rows["raters flagged"] = f"{flagged:,} of {metrics['raters']:,}"
+        flagged = [f"{rater} ({verdict})" for rater, verdict in metrics["flagged"].items()]
+        names = f": {listing(flagged, MOST_NAMED)}" if flagged else ""
+        rows["raters flagged"] = f"{len(flagged):,} of {metrics['raters']:,}{names}"
     for name in LEADING_SCORES:
         if name in gold["scores"]:
             rows[f"{name} on gold"] = format_score(gold["scores"][name])

@@ -55,6 +55,8 @@ def _raters_section(audit: Audit, ratings: Ratings) -> Section:
     table = audit.annotators
     verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in table["verdict"].value_counts().items())
     blocks: list[Block] = [f"Verdicts: {verdicts}. Raters are measured against the consensus, with 95% intervals."]
+    if ratings.scale != "nominal":
+        blocks.append("Noise is a rater's standard deviation about the consensus, and bias their mean offset from it.")
     if ratings.class_count == 2:
         blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")  # type: ignore[index]
     if len(table) > MOST_CARDS:
@@ -70,17 +72,20 @@ def _card(rater: pd.Series, confusion: list[Block]) -> Card:
     lines = [f"{rater['ratings']:,} ratings" + (f"; {rater['detail']}" if rater["detail"] else "")]
     for name in WITH_INTERVALS:
         if pd.notna(rater.get(f"{name}_low")):
-            value, low, high = (_number(rater[name + suffix]) for suffix in ("", "_low", "_high"))
+            value, low, high = _numbers(*(rater[name + suffix] for suffix in ("", "_low", "_high")))
             lines.append(f"{name.capitalize()} {value} ({low} to {high})")
     if rater.get("retests"):
         found = {"agreement": rater.get("retest_agreement"), "SD": rater.get("retest_sd")}
-        parts = [f"{name} {_number(value)}" for name, value in found.items() if value is not None]
+        parts = [f"{name} {_numbers(value)[0]}" for name, value in found.items() if value is not None]
         lines.append(f"{rater['retests']:,} retests: {', '.join(parts)}")
     return Card(str(rater["annotator"]), [*lines, *confusion], rater["verdict"], rater["verdict"] in ALERTS)
 
 
-def _number(value: float) -> str:
-    return f"{value:.2f}" if 0.005 <= abs(value) < 10 or not value else f"{value:.3g}"
+def _numbers(*values: float) -> list[str]:
+    """All to the same decimal place, which gives the largest two or three digits."""
+    largest = max(map(abs, values))
+    digits = int(np.floor(np.log10(largest))) if 0 < largest < np.inf else 0
+    return [f"{value:z.{max(0, (1 if digits < 0 else 2) - digits)}f}" for value in values]
 
 
 def _confusion(audit: Audit, row: int, ratings: Ratings) -> list[Block]:
@@ -107,5 +112,5 @@ def _answers(given: pd.DataFrame, numbers: bool) -> str:
     counts = given["count"] if "count" in given else pd.Series(1, given.index)
     totals = counts.groupby(given["label"]).sum()
     totals = totals if numbers else totals.sort_values(ascending=False, kind="stable")
-    parts = [format_cell(label) + (f" ×{total:g}" if total != 1 else "") for label, total in totals.items()]
+    parts = [format_cell(label) + (f" (×{total:g})" if total != 1 else "") for label, total in totals.items()]
     return listing(parts, MOST_ANSWERS_SHOWN)
