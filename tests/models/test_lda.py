@@ -13,16 +13,16 @@ def gaussians(items, features, seed):
     return 7 + 3 * (np.random.default_rng(seed).normal(size=(items, features)) + np.eye(3, features)[labels]), labels
 
 
-@pytest.mark.parametrize("features", [5, 100])
+@pytest.mark.parametrize("features", [5, 100, 200])
 def test_it_equals_tempered_gaussian_densities(features):
     (x, y), (new, _) = gaussians(60, features, 0), gaussians(20, features, 1)
     model = CrowdDiscriminant().fit(x, y)
     means = np.stack([x[y == label].mean(0) for label in range(3)])
-    ridge = (LEAST_RIDGE + RIDGE_PER_RATIO * min(features, 59) / 60) * x.var(0).mean()
+    ridge = (LEAST_RIDGE + RIDGE_PER_RATIO * features / 60) * x.var(0).mean()
     covariance = np.cov((x - means[y]).T, ddof=0) + ridge * np.eye(features)
     densities = np.stack([multivariate_normal(mean, covariance).logpdf(new) for mean in means], 1)
     wanted = softmax(model.sharpness_ * densities + np.log(np.bincount(y)), 1)
-    np.testing.assert_allclose(model.predict_proba(new), wanted, atol=1e-6)
+    np.testing.assert_allclose(model.predict_proba(new), wanted, atol=1e-4)
 
 
 def test_it_is_not_confident_about_noise():

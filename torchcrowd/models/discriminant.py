@@ -25,10 +25,14 @@ class Discriminant:
         # One more feature, always zero, pads the smaller subsets of a batch.
         self.scatter, self.cross = pad(scatter, (0, 1, 0, 1)), pad(self.cross, (0, 0, 0, 1))
 
-    def weights(self, columns: Tensor) -> Tensor:
-        """[subsets, size, outputs] for `columns` [subsets, size], where the number of features marks padding."""
+    def weights(self, columns: Tensor, width: int | None = None) -> Tensor:
+        """[subsets, size, outputs] for `columns` [subsets, size], where the number of features marks padding.
+
+        If the columns are a rotation of more features, `width` is their number.
+        """
         scatter = self.scatter[columns[:, :, None], columns[:, None, :]]
-        ridge = LEAST_RIDGE + RIDGE_PER_RATIO * (columns < self.features).sum(1, keepdim=True) / self.items
+        sizes = width or (columns < self.features).sum(1, keepdim=True)
+        ridge = LEAST_RIDGE + RIDGE_PER_RATIO * sizes / self.items
         scatter.diagonal(dim1=1, dim2=2).add_(ridge)
         factor = torch.linalg.cholesky_ex(scatter.mT).L
         half = torch.linalg.solve_triangular(factor, self.cross[columns], upper=False)

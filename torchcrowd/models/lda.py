@@ -11,13 +11,13 @@ from torchcrowd.devices import resolve_device
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.base import fold_tensor
 from torchcrowd.models.discriminant import Discriminant
-from torchcrowd.models.logistic.basis import linear_basis
 from torchcrowd.models.logistic.em import UNSEEN_ITEMS
 from torchcrowd.models.logistic.validation import inner_folds
 from torchcrowd.models.target import ClassWeight, Target
 from torchcrowd.models.two_stage import TwoStageClassifier
 
 SHARPNESSES = np.geomspace(1e-3, 4, 40).tolist()
+WIDE = 2  # with more features per item than this, it is cheaper to solve in the items' span
 
 
 class CrowdDiscriminant(TwoStageClassifier):
@@ -87,12 +87,13 @@ def _discriminants(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     mean = x.mean(0)
     spread = (x - mean).square().mean().sqrt()
     spread = spread.where(spread > 0, 1.0)
-    z = (x - mean) / spread
-    # With more features than items, solving in the items' span keeps the cost linear in the features.
-    axes = linear_basis(z).slope[0, :, 1:] if z.shape[1] > len(z) else None
-    model = Discriminant(z if axes is None else z @ axes, targets)
-    weights = model.weights(torch.arange(model.features, device=x.device)[None])[0]
-    slope = (weights if axes is None else axes @ weights) / spread
+    z, axes = (x - mean).div_(spread).float(), None  # the ridge keeps the solve well within float32
+    if x.shape[1] > WIDE * len(x):
+        axes, coordinates = torch.linalg.qr(z.T)
+        z = coordinates.T
+    model = Discriminant(z, targets.float())
+    weights = model.weights(torch.arange(model.features, device=x.device)[None], x.shape[1])[0]
+    slope = (weights if axes is None else axes @ weights).double() / spread
     return slope, -(weights * model.cross[:-1]).sum(0) / 2 - mean @ slope
 
 

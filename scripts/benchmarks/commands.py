@@ -1,0 +1,114 @@
+"""`train` and `predict` from the shell, start-up and an empty cache included, beside a script of today's tools."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import torchcrowd
+from benchmarks.harness import DATA, Measurement, run_command, timed
+from torchcrowd.data.audio import Clip, read_audio, write_wav
+from torchcrowd.data.voices import RATE
+from torchcrowd.jobs.demo import write_study
+
+PEER, PEER_NAME = Path(__file__).parents[1] / "peers/classify.py", "openSMILE + tuned SVM"
+
+
+def run_peer(*words):
+    return subprocess.run([sys.executable, PEER, *words], check=True, capture_output=True, text=True).stdout
+
+
+def run_cold(folder, *words):
+    out = Path(tempfile.mkdtemp(dir=folder))
+    os.environ["TORCHCROWD_CACHE"] = str(out / "cache")
+    run_command(*words, "--out", out / "run")
+    return out / "run"
+
+
+def vowels(folder):
+    write_study(folder, 200, seed=1)
+    gold = pd.read_csv(folder / "gold.csv")
+    return gold.assign(path="audio/" + gold.item + ".wav", group=gold.index // 5)
+
+
+def ravdess(folder):
+    """As WAV, which the peer reads fastest."""
+    manifest = pd.read_csv(DATA / "ravdess/manifest.csv")
+    for item, path in zip(manifest.item, manifest.path, strict=True):
+        write_wav(folder / f"{item}.wav", read_audio(Clip(item, DATA / "ravdess" / path), RATE), RATE)
+    return manifest.assign(path=manifest.item + ".wav")
+
+
+def race(write_corpus, name, device):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        manifest, everything, one = write_corpus(folder), folder / "all.csv", folder / "one.csv"
+        manifest.to_csv(everything, index=False)
+        manifest[:1].to_csv(one, index=False)
+        ours = partial(run_cold, folder)
+        ours("features", "--audio", one, "--sets", "voice,emobase", "--device", device)  # compiles, once per install
+
+        their_seconds, printed = timed(partial(run_peer, "train", everything, folder / "svm"), 1, warm=False)
+        words = ["train", "--audio", everything, "--sets", "emobase", "--device", device]
+        our_seconds, run = timed(partial(ours, *words), 1, warm=False)
+        accuracy = json.loads((run / "metrics.json").read_text())["headline"]["accuracy"]
+        title = f"train, {name}: accuracy {accuracy:.3f} against {float(printed):.3f}"
+        yield Measurement(title, our_seconds, their_seconds, PEER_NAME)
+        for listed, title in (one, "predict, one clip"), (everything, f"predict, {name}"):
+            their_seconds, _ = timed(partial(run_peer, "predict", listed, folder / "svm"), 1, warm=False)
+            our_seconds, _ = timed(partial(ours, "predict", run, "--audio", listed, "--device", device), 1, warm=False)
+            yield Measurement(title, our_seconds, their_seconds, PEER_NAME)
+
+
+def small_corpus(device):
+    yield from race(vowels, "200 vowels", device)
+
+
+def large_corpus(device):
+    if DATA.is_dir():
+        yield from race(ravdess, "RAVDESS", device)
+
+
+def help_text(device):
+    yield Measurement("train --help", timed(partial(run_command, "train", "--help"))[0], 0.5, "the limit")
+
+
+def trained_grader(device):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        os.environ["TORCHCROWD_CACHE"] = str(folder / "cache")
+        write_study(folder, 80, seed=0)
+        inputs = {"audio": folder / "audio", "labels": folder / "ratings.csv", "scale": "ordinal"}
+        run = torchcrowd.run("train", **inputs, model="gp", folds=2, device=str(device), out=folder / "run")
+        predicted = torchcrowd.load(run, device).predict(audio=folder / "audio")
+        return np.r_[pd.read_csv(run / "held_out.csv").expected, predicted.expected]
+
+
+def discriminant(device):
+    rng = np.random.default_rng(0)
+    y = np.arange(5000) % 10
+    x = rng.normal(size=(5000, 1000)) + 0.1 * rng.normal(size=(10, 1000))[y]
+    return torchcrowd.CrowdDiscriminant(device=str(device)).fit(x, y).predict_proba(x)
+
+
+def discriminant_fit(device):
+    from sklearn.calibration import CalibratedClassifierCV
+    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+
+    from benchmarks.models import classes, race
+
+    for items, features in (300, 40), (5000, 1000):
+        lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.1)
+        peer = CalibratedClassifierCV(lda, method="temperature", ensemble=False)
+        ours, name = torchcrowd.CrowdDiscriminant(device=str(device)), f"CrowdDiscriminant, {items} x {features}"
+        yield race(name, ours, peer, "scikit-learn", classes(items, features, 8), quick=items < 1000)
+
+
+CASES = [help_text, small_corpus, large_corpus, discriminant_fit]
+DEVICE_CHECKS = [trained_grader, discriminant]
