@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -56,6 +57,8 @@ def program() -> NoReturn:
     """The `torchcrowd` executable."""
     # Importing torch makes a million lasting objects; scanning them again and again is a fifth of a short run.
     gc.set_threshold(200_000, 20, 100)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a log file's code page may lack the users' letters
     status = 1
 
     # Registered first, so it runs after every other exit handler. It spares tearing those objects down one by one.

@@ -49,7 +49,8 @@ def read_request(path: Path) -> Request:
     values = _read_mapping(path)
     command, sweep = values.pop("job", None), values.pop("sweep", None) or {}
     if not isinstance(command, str) or command not in COMMANDS:
-        raise InputError(f"{path}: the key `job` must name a command: {listing(COMMANDS, 20)}.")
+        found = "it is missing" if command is None else f"it is {str(command)[:100]!r}"
+        raise InputError(f"{path}: the key `job` must name a command ({listing(COMMANDS, 20)}), and {found}.")
     if not isinstance(sweep, dict) or not all(isinstance(choices, list) and choices for choices in sweep.values()):
         raise InputError(f"{path}: `sweep` must map each flag to a list of values, as in `model: [gp, softmax]`.")
     hints = get_type_hints(config_class(command))
