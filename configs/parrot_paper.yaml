@@ -10,4 +10,4 @@ repeats: 50
 population: 50
 generations: 30
 max_cost: 250
-time_budget: 1800
+work_budget: 5000

@@ -110,7 +110,12 @@ def _hold_out(ratings: Ratings, labels: np.ndarray, groups: np.ndarray | None, c
 
 def _tell_of_search(evolver: FormulaEvolver, config: EvolveConfig, context: Context) -> None:
     context.say(f"{evolver.evaluations_:,} formulas were tried, at {evolver.formulas_.rate} Hz.")
-    if evolver.cut_short_:
+    if evolver.cut_short_ == "work_budget":
+        context.say(
+            f"The search was shortened to fit --work_budget {config.work_budget:g}. For a fuller one raise that, or "
+            "lower --rate or --calls_per_class."
+        )
+    if evolver.cut_short_ == "time_budget":
         context.warn(
             f"The search was cut short to fit --time_budget {config.time_budget:g}, so the same seed may give other "
             "formulas. Raise it, or lower --rate or --calls_per_class."

@@ -85,6 +85,41 @@ def test_train_scores_only_unseen_calls_and_its_model_carries_the_formulas(bats,
     ).mean() > 0.9
 
 
+def train_on(manifest, bats, folder):
+    manifest.to_csv(folder / "calls.csv", index=False)
+    flags = ["--formulas", bats / "run", "--model", "softmax", "--folds", 2]
+    assert command("train", "--audio", folder / "calls.csv", *flags, "--out", folder / "model") == 0
+    return folder / "model"
+
+
+def searched_rows(bats):
+    return np.flatnonzero(~pd.read_csv(bats / "run" / "calls.csv").held_out)
+
+
+def test_train_knows_searched_calls_that_were_exported_renamed_and_regrouped(bats, make_calls, tmp_path):
+    (waveforms, labels), names = make_calls(44, rate=384000, seconds=0.003), [f"new{k}" for k in range(132)]
+    for name, waveform in zip(names, waveforms, strict=True):
+        write_wav(tmp_path / f"{name}.wav", waveform, 384000)
+    manifest = pd.DataFrame({"item": names, "path": [f"{name}.wav" for name in names], "label": labels, "group": names})
+    scored = pd.read_csv(train_on(manifest[::-1], bats, tmp_path) / "held_out.csv")["item"]
+    assert set(scored) == set(manifest["item"].drop(searched_rows(bats)))
+
+
+def test_train_does_not_score_new_calls_in_the_group_of_a_searched_one(bats, tmp_path):
+    manifest, searched = pd.read_csv(bats / "all.csv"), searched_rows(bats)
+    manifest = manifest.assign(path=[bats / path for path in manifest.path], group=manifest.index // 12)
+    manifest.loc[120:, "group"] = manifest.group[searched[0]]
+    scored = pd.read_csv(train_on(manifest, bats, tmp_path) / "held_out.csv")["item"]
+    assert set(scored) == set(manifest["item"][:120].drop(searched))
+
+
+def test_train_on_the_searched_calls_alone_gives_a_model_and_no_score(bats, tmp_path):
+    manifest = pd.read_csv(bats / "all.csv").loc[searched_rows(bats)]
+    run = train_on(manifest.assign(path=[bats / path for path in manifest.path]), bats, tmp_path)
+    assert (run / "model").is_dir() and not (run / "held_out.csv").exists()
+    assert any("no held-out score" in warning for warning in metrics(run)["warnings"])
+
+
 def test_a_raven_table_of_one_recording_under_a_louder_singer(make_calls, tmp_path):
     (waveforms, labels), rate = make_calls(24), 16000
     drowned = [call / 5 + 0.7 * np.sin(2 * np.pi * 7500 / rate * np.arange(len(call))) for call in waveforms]

@@ -1,4 +1,5 @@
 import gc
+import itertools
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier
 
 from torchcrowd import FormulaEvolver, InputError
-from torchcrowd.evolve.formulas.fitness import TreeFitness
+from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
 from torchcrowd.evolve.formulas.pool import Pool
 from torchcrowd.evolve.formulas.search import FormulaSearch
@@ -100,6 +101,21 @@ def test_rounding_error_is_not_a_feature(make_calls):
     assert list(map(search.is_sound, formulas, search.evaluator(formulas).numpy())) == [False, False, True]
 
 
+def test_classes_that_differ_only_by_rounding_error_look_alike():
+    labels, rng = np.arange(90) % 3, np.random.default_rng(0)
+    values = np.where(labels == 0, rng.normal(50, 5, 90), labels * 1e-5)[None].astype(np.float32)
+    fitness = TreeFitness(labels, None, 8, rng)
+    assert fitness(values)[0] == 1 and fitness(coarsened(values))[0] < 0.7
+
+
+def test_later_places_go_to_useful_formulas_and_not_to_harmless_noise():
+    rng, labels = np.random.default_rng(0), np.arange(240) % 4
+    useful = [rng.permutation(4)[labels] + rng.normal(0, 0.3, 240) for _ in range(12)]
+    values, fitness = np.r_[useful, rng.normal(size=(30, 240))], TreeFitness(labels, None, 30, rng)
+    selector = Selector(Pool([X] * 42, values, fitness(values)), fitness, fitness, lambda formula, values: True)
+    assert sorted(selector.companions([0], 3)) == list(range(12))
+
+
 def test_the_transformer_learns_in_a_pipeline(make_calls, device):
     waveforms, labels = make_calls(20)
     model = make_pipeline(FormulaEvolver(**SMALL, device=device), DecisionTreeClassifier(random_state=0))
@@ -127,7 +143,16 @@ def test_a_seed_fixes_the_result_and_an_interrupted_search_resumes_to_it(make_ca
 
 def test_a_spent_time_budget_still_gives_formulas(make_calls):
     evolver = FormulaEvolver(**SMALL | {"generations": 1000, "time_budget": 0}).fit(*make_calls(8))
-    assert evolver.cut_short_ and evolver.evaluations_ <= 24 and len(evolver.formulas_) == 3
+    assert evolver.cut_short_ == "time_budget" and evolver.evaluations_ <= 24 and len(evolver.formulas_) == 3
+
+
+def test_the_default_budget_is_of_work_so_a_slow_machine_finds_the_same(make_calls, monkeypatch):
+    settings = SMALL | {"generations": 1000, "work_budget": 0.05}
+    quick = FormulaEvolver(**settings).fit(*make_calls(8))
+    monkeypatch.setattr("time.monotonic", itertools.count(step=10_000).__next__)
+    slow = FormulaEvolver(**settings).fit(*make_calls(8))
+    assert quick.cut_short_ == slow.cut_short_ == "work_budget" and 48 < quick.evaluations_ < 500
+    assert quick.formulas_ == slow.formulas_
 
 
 def test_several_raters_with_gaps_and_a_guesser(make_calls):

@@ -113,6 +113,7 @@ def test_searched_clips_are_known_by_content_not_by_name(tmp_path):
     assert formulas.evolved_on([replace(edited, start=1.1, end=1.2), replace(edited, start=1.5)]).all()
     assert list(formulas.evolved_on([other, edited], ["bird1", "bird2"])) == [1, 0]
     assert list(formulas.evolved_on([later, other, edited], ["renamed", "renamed", "bird2"])) == [1, 1, 0]
+    assert formulas.evolved_on([other, replace(other, start=0.5), edited], ["bird1", "bird2", "bird2"]).all()
     assert not FormulaSet.parse(["Rms(x)"], RATE).evolved_on([later]).any()
     assert "bird1" not in json.dumps(formulas.to_dict())
 

@@ -10,6 +10,7 @@ from torchcrowd.evolve.formulas.trees import tree_scores
 LEAST_TRAINING_CALLS = 5  # of each class
 MOST_TRAINING_CALLS = 20
 TIE_BREAK = 1e-7
+LEVELS = 2_000  # that the trees can tell apart within a formula's range
 
 
 class TreeFitness:
@@ -39,6 +40,13 @@ class TreeFitness:
         features = (np.ascontiguousarray(values, np.float32) for values in (chosen, candidates[finite]))
         fitness[finite] = tree_scores(*features, self.labels, self.train, self.test, self.ties).mean(1)
         return fitness
+
+
+def coarsened(values: np.ndarray) -> np.ndarray:
+    """[formulas, calls], rounded so that a tree cannot tell classes apart by the rounding error in equal values."""
+    with np.errstate(all="ignore"):
+        step = np.ptp(np.quantile(values, [0.02, 0.98], axis=1, keepdims=True), axis=0) / LEVELS
+        return np.where(step > 0, np.rint(values / step) * step, values).astype(values.dtype)
 
 
 def rank_similarity(values: np.ndarray) -> np.ndarray:

@@ -19,7 +19,10 @@ SHORTEST_FRAME = 32  # samples
 
 # A pattern lists steps from `x` outwards. A step names operators or families, joined by `|`; `?` makes it optional.
 _CALL, _LEVEL, _SHAPE = "Part|Head|Tail?", "Db|Sqrt|Square?", "crop? curve|window? pointwise?"
+_TREND = "Part? Slope|Cosine|Mean|Std"
 PATTERNS = (
+    f"Spectrogram Band? Square? Centroid|MaxPos {_TREND}",
+    f"Spectrogram Band? Centroid|Bandwidth|Flatness|Entropy|Rms Db? {_TREND}",
     f"crop? filter|curve? {_SHAPE} reducer",
     f"{_CALL} Spectrum|Fft Band? {_LEVEL} curve? reducer",
     f"{_CALL} Spectrum Band? bands Db crop|curve? reducer",

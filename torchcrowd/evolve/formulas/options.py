@@ -13,6 +13,7 @@ RANGES = {
     "max_operators": (1, 32),
     "max_cost": (10, 20_000),
     "calls_per_class": (2, 100_000),
+    "work_budget": (0, 10**9),
     "time_budget": (0, 10**7),
 }
 
@@ -20,15 +21,18 @@ RANGES = {
 @dataclass(frozen=True, kw_only=True)
 class FormulaSearchOptions:
     count: int = option(20, "Formulas to hand back, best first.")
-    rounds: int = option(8, "Separate evolutions. Each after the first looks for what the best formulas so far lack.")
-    generations: int = option(12, "Generations in each round, counting the first.")
+    rounds: int = option(16, "Separate evolutions. Each after the first looks for what the best formulas so far lack.")
+    generations: int = option(16, "Generations in each round, counting the first.")
     population: int = option(64, "New formulas in each generation.")
     max_operators: int = option(10, "Most operators in a formula.")
     max_cost: float = option(60.0, "Most work in a formula, in operations per sample.")
     calls_per_class: int = option(100, "The search uses at most this many calls of each class, drawn at random.")
-    time_budget: float = option(240.0, "Seconds after which the search is cut short; the result then varies by run.")
+    work_budget: float = option(
+        600.0, "Billions of operations to which the search is shortened. Unlike seconds, they are the same in each run."
+    )
+    time_budget: float | None = option(None, "Seconds to which the search is shortened; the result then varies by run.")
 
     def __post_init__(self) -> None:
         for name, (low, high) in RANGES.items():
-            if not low <= (value := getattr(self, name)) <= high:
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
                 raise InputError(f"--{name} {value} is out of range. Pass a value from {low} to {high:,}.")

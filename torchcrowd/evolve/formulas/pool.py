@@ -52,6 +52,10 @@ class Pool:
         is_usable = np.isfinite(self.alone) & (self.values != self.values[:, :1]).any(1)
         return self[{self.formulas[row]: row for row in np.flatnonzero(is_usable)}.values()]
 
+    def fittest(self, count: int) -> "Pool":
+        """The `count` that are best alone, no two of them alike."""
+        return self[self.survivors(self.alone - self.penalty, count)]
+
     def survivors(self, merits: np.ndarray, count: int) -> list[int]:
         """The rows of the `count` best, best first, skipping any that ranks the calls much like a better one."""
         is_similar, is_covered = rank_similarity(self.values) > SAME_NICHE, np.zeros(len(self), dtype=bool)

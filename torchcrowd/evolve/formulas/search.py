@@ -13,7 +13,7 @@ from torch import Tensor
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS
 from torchcrowd.evolve.checkpoint import Checkpoint
-from torchcrowd.evolve.formulas.fitness import TreeFitness
+from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened
 from torchcrowd.evolve.formulas.generation import CallScale, Generator
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
 from torchcrowd.evolve.formulas.pool import Pool
@@ -21,13 +21,16 @@ from torchcrowd.evolve.formulas.selection import Selector
 from torchcrowd.evolve.formulas.variation import Breeder
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.features.formulas.evaluator import Evaluator
-from torchcrowd.features.formulas.language import Formula
+from torchcrowd.features.formulas.language import Formula, analyse
 from torchcrowd.features.formulas.parser import parse
 
+EVOLVING = "Evolving formulas"
 TEAM = FEATURE_COUNTS[0]  # the first formulas are tuned as a set, since a reader may use no others
 EVOLUTION_SPLITS, QUICK_SPLITS, THOROUGH_SPLITS = 48, 24, 192
 ALONE_WEIGHT = 0.1  # once the tree is nearly right, a useless formula would otherwise outbreed a promising one
-WINNERS_EACH_ROUND, MOST_WINNERS, RESERVE_SIZE = 32, 320, 500
+WINNERS_EACH_ROUND, MOST_WINNERS, RESERVE_SIZE = 32, 320, 1500
+LEAST_ROUNDS = 6  # a tight budget drops the others, rather than leave every round too short to evolve
+TREE_COST = 4_000  # operations per call that judging a formula is worth
 EVOLVING_SHARE = 0.9  # of the time budget; the rest is for the final selection
 
 
@@ -39,7 +42,7 @@ class SearchResult:
     alone: np.ndarray
     together: np.ndarray
     evaluated: int
-    cut_short: bool
+    cut_short: str | None
 
 
 class FormulaSearch:
@@ -64,7 +67,8 @@ class FormulaSearch:
         self.team = self.winners = self.reserve = Pool.empty(len(signals))
         self._precise = Evaluator([signal.double() for signal in signals], rate, cache_bytes=0)
         self._verdicts: dict[Formula, bool] = {}
-        self.rounds_done, self.evaluated, self.seconds, self.cut_short = 0, 0, 0.0, False
+        self.rounds_done, self.evaluated, self.work, self.seconds = 0, 0, 0.0, 0.0
+        self.cut_short: str | None = None
 
     def run(self, checkpoint: Path | None = None, progress: Progress = no_progress) -> SearchResult:
         """Every round is saved to `checkpoint`, and an interrupted search resumes there with the same result."""
@@ -74,15 +78,18 @@ class FormulaSearch:
         self._restore(saved.load())
         self._started = time.monotonic() - self.seconds
         while self.rounds_done < self.options.rounds:
-            if not (len(self.reserve) >= self.options.count and self._is_past(1)):
+            if not (len(self.winners) >= self.options.count and self._is_past(1)):
                 self._round(progress)
             self.rounds_done, self.seconds = self.rounds_done + 1, time.monotonic() - self._started
             saved.save(self._state())
+        progress(EVOLVING, *[self.options.rounds * self.options.generations] * 2)
         return self._result(progress)
 
     def measure(self, formulas: list[Formula], fitness: TreeFitness) -> Pool:
-        values = self.evaluator(formulas).cpu().numpy()
+        values = coarsened(self.evaluator(formulas).cpu().numpy())
+        costs = sum(analyse(formula, self.scale.rate, self.scale.samples).cost for formula in formulas)
         self.evaluated += len(formulas)
+        self.work += (costs * sum(map(len, self.signals)) + TREE_COST * values.size) / 1e9
         return Pool(formulas, values, fitness(values))
 
     def is_sound(self, formula: Formula, values: np.ndarray) -> bool:
@@ -111,11 +118,12 @@ class FormulaSearch:
         breeder = Breeder(Generator(self.scale, rng), options.max_operators, options.max_cost)
         population, merits = Pool.empty(len(self.signals)), np.zeros(0)
         for generation in range(options.generations):
-            if generation and self._is_past((self.rounds_done + 1) / options.rounds):
+            if generation and self._is_past(min(1, (self.rounds_done + 1) / min(options.rounds, LEAST_ROUNDS))):
                 break
             children = self.measure(breeder.offspring(population.formulas, options.population), fitness)
-            reserve = self.reserve + children.usable()
-            self.reserve = reserve[reserve.survivors(reserve.alone - reserve.penalty, RESERVE_SIZE)]
+            self.reserve += children.usable()
+            if len(self.reserve) > 2 * RESERVE_SIZE:
+                self.reserve = self.reserve.fittest(RESERVE_SIZE)
             if generation == options.generations * 2 // 3:  # any earlier, old winners would crowd out new ideas
                 children += self.winners
             together = fitness(children.values, chosen) if len(chosen) else children.alone
@@ -124,18 +132,19 @@ class FormulaSearch:
             rows = population.survivors(merits, options.population)
             population, merits = population[rows], merits[rows]
             done = self.rounds_done * options.generations + generation + 1
-            progress("Evolving formulas", done, options.rounds * options.generations)
+            progress(EVOLVING, done, options.rounds * options.generations)
         return population
 
     def _result(self, progress: Progress) -> SearchResult:
-        pool, count = (self.winners + self.reserve).usable(), self.options.count
+        pool, count = (self.winners + self.reserve.fittest(RESERVE_SIZE)).usable(), self.options.count
         selector = self._selector(pool, np.random.default_rng([self.seed, self.options.rounds]))
         team = selector.extend(self._team_rows(pool), min(TEAM, count))
         chosen = selector.extend([], len(team), among=team)
         if not chosen:
             raise InputError("No formula has a finite value that varies over the calls. Check for silent recordings.")
+        companions = selector.companions(chosen, count)
         for wanted in range(len(chosen) + 1, count + 1):
-            chosen = selector.extend(chosen, wanted)
+            chosen = selector.extend(chosen, wanted, among=companions)
             progress("Choosing formulas", wanted, count)
         values, fitness = pool.values[chosen], selector.thorough
         together = np.concatenate([fitness(values[[row]], values[:row]) for row in range(len(chosen))])
@@ -149,19 +158,24 @@ class FormulaSearch:
         return [pool.formulas.index(formula) for formula in self.team.formulas]
 
     def _is_past(self, share: float) -> bool:
-        """Whether this share of the time for evolution is spent; the caller then leaves work undone."""
-        is_past = time.monotonic() - self._started >= share * EVOLVING_SHARE * self.options.time_budget
-        self.cut_short |= is_past
-        return is_past
+        """Whether this share of either budget is spent; the caller then leaves work undone."""
+        if self.work >= share * self.options.work_budget:
+            self.cut_short = self.cut_short or "work_budget"
+            return True
+        seconds = self.options.time_budget
+        if seconds is not None and time.monotonic() - self._started >= share * EVOLVING_SHARE * seconds:
+            self.cut_short = "time_budget"
+            return True
+        return False
 
     def _state(self) -> dict:
         pools = [pool.export_state() for pool in (self.team, self.winners, self.reserve)]
-        return {"pools": pools, "counters": [self.rounds_done, self.evaluated, self.seconds, self.cut_short]}
+        return {"pools": pools, "counters": [self.rounds_done, self.evaluated, self.work, self.seconds, self.cut_short]}
 
     def _restore(self, state: dict | None) -> None:
         if state is not None:
             self.team, self.winners, self.reserve = map(Pool.from_state, state["pools"])
-            self.rounds_done, self.evaluated, self.seconds, self.cut_short = state["counters"]
+            self.rounds_done, self.evaluated, self.work, self.seconds, self.cut_short = state["counters"]
 
 
 def call_scale(evaluator: Evaluator, samples: int) -> CallScale:

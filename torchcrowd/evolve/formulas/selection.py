@@ -10,6 +10,8 @@ from torchcrowd.features.formulas.language import Formula
 
 REDUNDANT = 0.95  # rank correlation with a chosen formula
 SHORTLIST = 24
+COMPANIONS_PER_PLACE = 16
+LEAST_LEAD = 0.3  # a companion's lead over guessing, as a share of the best formula's
 
 
 class Selector:
@@ -30,6 +32,15 @@ class Selector:
         while len(chosen) < count and (row := self._best_addition(chosen, among)) is not None:
             chosen.append(row)
         return chosen
+
+    def companions(self, team: list[int], places: int) -> list[int]:
+        """The rows that may fill the places after `team`: useful alone, and of those the best beside it.
+
+        Without the first condition the winners would be noise, which a tree never uses and so cannot be misled by.
+        """
+        alone, guessing = self.pool.alone, 1 / (self.quick.labels.max() + 1)
+        least = min(guessing + LEAST_LEAD * (alone.max() - guessing), np.sort(alone)[-4 * places :][0])
+        return self._ranked(np.flatnonzero(alone >= least).tolist(), team, self.quick)[: COMPANIONS_PER_PLACE * places]
 
     def improve(self, chosen: list[int]) -> list[int]:
         """Offer each place in turn to the formula that best completes the others."""

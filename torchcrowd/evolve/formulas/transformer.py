@@ -38,7 +38,7 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
 
     After `fit`: `formulas_` is the `FormulaSet`. `scores_` has a row per formula, with its `unit` and its fitness
     `alone` and `together` with those before it; the search maximised these, so they are optimistic. `evaluations_`
-    counts the formulas tried, and `cut_short_` says whether the time budget stopped the search.
+    counts the formulas tried, and `cut_short_` names the budget that shortened the search, or is None.
     """
 
     def __init__(
@@ -52,14 +52,15 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         max_operators: int = _DEFAULTS.max_operators,
         max_cost: float = _DEFAULTS.max_cost,
         calls_per_class: int = _DEFAULTS.calls_per_class,
-        time_budget: float = _DEFAULTS.time_budget,
+        work_budget: float = _DEFAULTS.work_budget,
+        time_budget: float | None = _DEFAULTS.time_budget,
         checkpoint: str | Path | None = None,
         device: Device = "auto",
         random_state: int | None = 0,
     ) -> None:
         self.count, self.rate, self.rounds, self.generations = count, rate, rounds, generations
         self.population, self.max_operators, self.max_cost = population, max_operators, max_cost
-        self.calls_per_class, self.time_budget = calls_per_class, time_budget
+        self.calls_per_class, self.work_budget, self.time_budget = calls_per_class, work_budget, time_budget
         self.checkpoint, self.device, self.random_state = checkpoint, device, random_state
 
     def fit(self, X: Any, y: Any, groups: Any = None, *, progress: Progress = no_progress) -> Self:

@@ -13,6 +13,7 @@ from torchcrowd.features.formulas.language import Formula, analyse
 from torchcrowd.features.formulas.series import Series, power_of_two
 
 TEMPORARIES = 16  # how many times its largest value an operator may hold while it works
+CPU_BATCH_SAMPLES = 2**19  # larger batches fall out of the processor's cache
 MAX_VALUES_PER_CLIP = 2**27
 ENTRY_BYTES = 2**11  # a cache entry's Python objects, so that a flood of tiny values is bounded too
 
@@ -29,6 +30,8 @@ class Evaluator:
         cache_bytes = memory_budget(self.device) if cache_bytes is None else cache_bytes
         by_length = sorted(range(len(signals)), key=lambda row: len(signals[row]))
         most_samples = memory_budget(self.device) // (TEMPORARIES * self.dtype.itemsize)
+        if self.device.type == "cpu":
+            most_samples = min(most_samples, CPU_BATCH_SAMPLES)
         samples = sum(map(len, signals))
         self._batches = []
         for capacity, alike in groupby(by_length, key=lambda row: power_of_two(len(signals[row]))):

@@ -31,18 +31,22 @@ class Provenance:
         return cls(_unique(digests), (), _unique(_group_digests(groups)))
 
     def covers(self, clips: Sequence[Clip], groups: Any = None) -> np.ndarray:
-        """[clips] bool: the same samples, file content or group name as a searched clip, or a file or group shared
-        with a clip that has.
+        """[clips] bool: the same samples, file content or group name as a searched clip, or a link to a clip that has
+        by a chain of shared files and groups.
         """
         if not self.clips:
             return np.zeros(len(clips), dtype=bool)
-        recordings = np.array(_recording_digests(clips))
+        recordings = _recording_digests(clips)
+        names = recordings if groups is None else _group_digests(groups)
         seen = np.isin(recordings, self.recordings) | np.isin(_clip_digests(clips), self.clips)
-        seen = np.isin(recordings, recordings[seen])
-        if groups is None:
-            return seen
-        names = np.array(_group_digests(groups))
-        return np.isin(names, names[seen]) | np.isin(names, self.groups)
+        seen |= np.isin(names, self.groups)
+        while (linked := _sharing(recordings, seen) | _sharing(names, seen)).sum() > seen.sum():
+            seen = linked
+        return seen
+
+
+def _sharing(keys: list[str], marked: np.ndarray) -> np.ndarray:
+    return np.isin(keys, np.array(keys)[marked])
 
 
 def _unique(digests: list[str]) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchcrowd.features.formulas.kernels import first_greatest
 from torchcrowd.features.formulas.operators.base import TIME, hertz, operator, points_in, seconds
 from torchcrowd.features.formulas.operators.filters import below_nyquist, fast_size
 from torchcrowd.features.formulas.operators.frames import MAX_FRAME, framed_shape, split_overlap, with_extent
@@ -49,7 +50,7 @@ def _best_period(v: Series, low: float, high: float) -> tuple[Tensor, Tensor]:
     before, middle, after = curve[..., :-2], curve[..., 1:-1], curve[..., 2:]
     is_peak = (middle > before) & (middle >= after) & (middle > WEAKEST_PEAK)
     heights = torch.where(is_peak, middle, 0)
-    index = (heights >= NEARLY_HIGHEST * heights.amax(-1, keepdim=True)).max(-1, keepdim=True).indices
+    index = first_greatest(heights >= NEARLY_HIGHEST * heights.amax(-1, keepdim=True))[..., None]
     left, height, right = (side.gather(-1, index) for side in (before, heights, after))
     lag = shortest + index + (left - right) / (2 * (left - 2 * height + right))  # vertex of the parabola
     return torch.where(height > 0, 1 / (lag * v.axis.step), 0)[..., 0], height[..., 0]

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchcrowd.features.formulas.kernels import first_greatest
 from torchcrowd.features.formulas.operators.base import TIME, count, fraction, reducer
 from torchcrowd.features.formulas.series import Series
 
@@ -20,10 +21,11 @@ def weighted_moments(v: Series, *orders: int) -> list[Tensor]:
     return [(weight * factors[order]).sum(-1) for order in orders]
 
 
-def _first(v: Series, found: Tensor) -> Tensor:
-    """Position of the first True along the last axis; NaN if there is none."""
-    any_found, index = found.max(-1)
-    return torch.where(any_found, v.position_of(index), math.nan)
+def _reaching(v: Series, level: Tensor, threshold: Tensor) -> Tensor:
+    """The first position at which `level` is above 0 and at least `threshold`; NaN if there is none."""
+    found = level >= threshold.clamp(min=torch.finfo(level.dtype).tiny)
+    index = first_greatest(found)
+    return torch.where(found.gather(-1, index[..., None])[..., 0], v.position_of(index), math.nan)
 
 
 @reducer("Length")
@@ -35,8 +37,8 @@ def length(v: Series) -> Tensor:
 @reducer("MaxPos", cost=3)
 def peak_position(v: Series) -> Tensor:
     """Position of the greatest value."""
-    peak, index = v.filled(-math.inf).max(-1)
-    return torch.where(peak.isnan(), math.nan, v.position_of(index))
+    values = v.filled(-math.inf)
+    return torch.where(values.amax(-1).isnan(), math.nan, v.position_of(first_greatest(values)))
 
 
 @reducer("MinPos", cost=4)
@@ -62,14 +64,14 @@ def bandwidth(v: Series) -> Tensor:
 def rolloff(v: Series, share: float) -> Tensor:
     """The position by which `share` of the summed magnitude is reached."""
     running = v.filled().abs().cumsum(-1)
-    return _first(v, (running >= share * running[..., -1:]) & (running > 0))
+    return _reaching(v, running, share * running[..., -1:])
 
 
 @reducer("AttackTime", fraction("share"), on=TIME, cost=5)
 def attack_time(v: Series, share: float) -> Tensor:
     """The time at which the magnitude first reaches `share` of its peak."""
     magnitude = v.filled().abs()
-    return _first(v, (magnitude >= share * magnitude.amax(-1, keepdim=True)) & (magnitude > 0))
+    return _reaching(v, magnitude, share * magnitude.amax(-1, keepdim=True))
 
 
 @reducer("Slope", cost=4)

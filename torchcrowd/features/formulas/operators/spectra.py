@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchcrowd.features.formulas.kernels import magnitude
 from torchcrowd.features.formulas.operators import positions, statistics
 from torchcrowd.features.formulas.operators.base import (
     FREQUENCY,
@@ -38,8 +39,7 @@ def _spectrum_shape(shape: Shape) -> Shape:
 @operator("Fft", "spectrum", on=TIME, rule=_spectrum_shape, cost=FFT_COST)
 def fft(v: Series) -> Tensor:
     """Magnitude spectrum, after padding with zeros to a power of two."""
-    spectrum = torch.fft.rfft(v.filled(), power_of_two(v.axis.size))
-    return spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag).sqrt_()  # several times faster than abs()
+    return magnitude(torch.fft.rfft(v.filled(), power_of_two(v.axis.size)))
 
 
 def _spectrogram_shape(shape: Shape, duration: float) -> Shape:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchcrowd.features.formulas.kernels import ascending
 from torchcrowd.features.formulas.operators.base import count, fraction, reducer
 from torchcrowd.features.formulas.series import Series
 
@@ -89,7 +90,7 @@ def kurtosis(v: Series) -> Tensor:
 
 def _quantiles(v: Series, *shares: float) -> Tensor:
     """Linearly interpolated quantiles, [clips, ..., shares]; NaN if any real value is."""
-    ordered = v.like(v.filled(math.nan).sort(-1).values)  # NaN sorts last
+    ordered = v.like(ascending(v.filled(math.nan)))
     last = v.count - 1
     rank = torch.cat([last.double() * share for share in shares], -1)
     below = rank.long()
