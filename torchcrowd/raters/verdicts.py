@@ -39,12 +39,11 @@ def judge(
     judged = skill.evidence >= LEAST_EVIDENCE
     typical = max(np.median(signal[judged]) if judged.any() else 0, LEAST_TYPICAL_SIGNAL)
     best_case = signal + Z * error
-    like_chance = (signal < CLEAR * error) & (signal < WEAK_SHARE * typical) & (best_case < typical)
-    like_chance |= best_case < NEGLIGIBLE_SIGNAL
+    weak = signal < WEAK_SHARE * typical
+    like_chance = (weak & (signal < CLEAR * error) & (best_case < typical)) | (best_case < NEGLIGIBLE_SIGNAL)
     swaps: list[Finding] = []
     if counts is not None and classes is not None:
-        # One who tells groups of classes apart, but misnames them, may be right no more often than by chance.
-        misnames = like_chance & _depends_on_truth(counts, skill.evidence)
+        misnames = weak & _sorts_but_misnames(counts, skill.evidence)
         swaps = [_find_swaps(counts, classes), (misnames, SWAPPED, _worst_mistake(counts, classes))]
     findings: list[Finding] = [
         (constant, UNINFORMATIVE, "always gives the same answer"),
@@ -73,12 +72,17 @@ def _find_swaps(counts: np.ndarray, classes: pd.Index) -> Finding:
     return clear, SWAPPED, _worst_mistake(score, classes)
 
 
-def _depends_on_truth(counts: np.ndarray, evidence: np.ndarray) -> np.ndarray:
-    """[annotators]: Pearson's test of independence, on the effective number of ratings."""
+def _sorts_but_misnames(counts: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+    """[annotators]: who tells groups of classes apart, by Pearson's test, but mostly gives some class a wrong name.
+
+    Such a rater may be right hardly more often than by chance, and is still far from uninformative.
+    """
+    mostly = counts > counts.sum(2, keepdims=True) / 2
+    misnames = (mostly & ~np.eye(counts.shape[1], dtype=bool)).any((1, 2)) & (mostly.any(1).sum(1) > 1)
     shares = counts / counts.sum((1, 2), keepdims=True)
     by_chance = shares.sum(2, keepdims=True) * shares.sum(1, keepdims=True)
     statistic = evidence * np.nansum((shares - by_chance) ** 2 / by_chance, (1, 2))
-    return chdtrc((counts.shape[1] - 1) ** 2, statistic) < DEPENDENCE_FALSE_ALARMS
+    return misnames & (chdtrc((counts.shape[1] - 1) ** 2, statistic) < DEPENDENCE_FALSE_ALARMS)
 
 
 def _worst_mistake(score: np.ndarray, classes: pd.Index) -> np.ndarray:
