@@ -211,6 +211,7 @@ def test_normalising_by_group_removes_each_speakers_offset(tmp_path, command):
     [
         ({"folds": 19}, "18 groups cannot be split"),
         ({"folds": 1}, "--folds"),
+        ({"seed": -1}, "--seed"),
         ({"model": "gp"}, "ordered grades"),
         ({"ard": True}, "flag of --model gp"),
         ({"sets": "[mfcc]"}, "Pass --audio"),
@@ -221,6 +222,16 @@ def test_normalising_by_group_removes_each_speakers_offset(tmp_path, command):
 )
 def test_flags_that_cannot_work_are_refused(tmp_path, command, flags, cause):
     assert cause in command("train", **blobs(tmp_path), **flags, refused=True)
+
+
+def test_labels_that_one_group_has_to_itself_are_named(tmp_path, command):
+    inputs = blobs(tmp_path)
+    labels = pd.read_csv(inputs["labels"])
+    labels.assign(label=labels.label.mask(labels.group == 0, "d"), R=labels.label.where(labels.group == 0)).to_csv(
+        inputs["labels"], index=False
+    )
+    assert "classes d each occur in only one fold" in metrics(command("train", **inputs, model="lda"))["warnings"][0]
+    assert "rating of R" in command("train", **inputs, traits="[label,R]", refused=True)
 
 
 def test_the_demo_says_that_it_is_synthetic(command):

@@ -41,6 +41,12 @@ def group_count(ratings: Ratings, groups: Any = None) -> int:
     return len(ratings) if groups is None else len(pd.unique(np.asarray(groups)))
 
 
+def leaves_enough(ratings: Ratings, fold: np.ndarray) -> bool:
+    """Whether two rated items are left to train on, whichever fold is held out. A negative fold never is."""
+    rated = fold[ratings.totals().cpu().numpy() > 0]
+    return bool(len(rated) - np.bincount(rated[rated >= 0], minlength=1).max() >= 2)
+
+
 def _strata(ratings: Ratings) -> np.ndarray:
     if ratings.classes is not None:
         return ratings.votes().argmax(1).cpu().numpy()

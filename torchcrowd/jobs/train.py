@@ -22,7 +22,7 @@ from torchcrowd.pipeline.measuring import Measuring, clip_seconds
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.planning import plan_features
 from torchcrowd.pipeline.training import train
-from torchcrowd.pipeline.validation import outer_folds
+from torchcrowd.pipeline.validation import check_folds, outer_folds
 
 
 def run(config: TrainConfig, context: Context) -> Outcome:
@@ -35,6 +35,8 @@ def run(config: TrainConfig, context: Context) -> Outcome:
         context.say(note)
     gold, anchors = (_answers(path, dataset, config) for path in (config.gold, config.anchors))
     fold = _folds(dataset, measuring, config, context)
+    if fold is not None:
+        check_folds(dataset.traits, fold, context.warn)
 
     table = measuring.measure(
         dataset, device=context.device, executor=context.executor, progress=context.progress, warn=context.warn

@@ -70,10 +70,11 @@ class CrowdDiscriminant(TwoStageClassifier):
 def _best_sharpness(x: Tensor, targets: Tensor, fold: Tensor) -> float:
     """The factor on the logits under which the held-out consensus is likeliest."""
     scores = x.new_zeros(len(SHARPNESSES))
+    wanted = targets.lerp(targets.mean(0), 1 / len(x))  # as if one item were wrong, lest a lucky few seem certain
     for held in (fold == number for number in fold.unique()):
         slope, intercept = _discriminants(x[~held], targets[~held])
         logits, prior = x[held] @ slope + intercept, _log_shares(targets[~held])
-        scores += torch.stack([((step * logits + prior).log_softmax(1) * targets[held]).sum() for step in SHARPNESSES])
+        scores += torch.stack([((step * logits + prior).log_softmax(1) * wanted[held]).sum() for step in SHARPNESSES])
     return SHARPNESSES[int(scores.argmax())]
 
 

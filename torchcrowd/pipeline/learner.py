@@ -10,7 +10,7 @@ import torch
 
 import torchcrowd
 from torchcrowd.data.ratings import Scale
-from torchcrowd.evaluation.folds import assign_folds, group_count
+from torchcrowd.evaluation.folds import assign_folds, group_count, leaves_enough
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.pipeline.blending import stacking_weights
 from torchcrowd.pipeline.catalogue import CONTENDERS, make_estimator
@@ -37,14 +37,19 @@ class Learner:
     def fit(self, examples: Examples, checkpoints: Path | None = None, progress: Progress = no_progress) -> Blend:
         """Everything is learnt from `examples` alone. Evolutionary searches resume from the folder `checkpoints`."""
         fitting = _Fitting(self, examples, checkpoints, progress)
-        blend = fitting.best_blend() if self.compares(examples) else fitting.only_model()
+        fold = self._inner_folds(examples) if self.options.model == "auto" else None
+        blend = fitting.only_model() if fold is None else fitting.best_blend(fold)
         return replace(blend, selectors=fitting.selectors)
-
-    def compares(self, examples: Examples) -> bool:
-        return self.options.model == "auto" and group_count(examples.leading, examples.groups) >= 2
 
     def models(self, scale: Scale) -> tuple[str, ...]:
         return CONTENDERS[scale] if self.options.model == "auto" else (self.options.model,)
+
+    def _inner_folds(self, examples: Examples) -> np.ndarray | None:
+        """None if there are too few groups or ratings to compare models on."""
+        if (folds := min(INNER_FOLDS, group_count(examples.leading, examples.groups))) < 2:
+            return None
+        fold = assign_folds(examples.leading, folds, examples.groups, self.seed)
+        return fold if all(leaves_enough(ratings, fold) for ratings in examples.traits.values()) else None
 
 
 @dataclass
@@ -60,11 +65,9 @@ class _Fitting:
         members = self._members(SCOUT, self.learner.views[0])
         return Blend(members, {trait: [float(trait in m.traits) for m in members] for trait in self.examples.traits})
 
-    def best_blend(self) -> Blend:
+    def best_blend(self, fold: np.ndarray) -> Blend:
         """One model scouts the views and the best one's ranks; the rest try the winner; held-out ratings weigh all."""
         examples, views = self.examples, self.learner.views
-        folds = min(INNER_FOLDS, group_count(examples.leading, examples.groups))
-        fold = assign_folds(examples.leading, folds, examples.groups, self.learner.seed)
         tried: list[tuple[Member, Predictions]] = []
 
         def attempt(part: slice, view: View, ranked: bool = False) -> float:

@@ -27,8 +27,8 @@ class Scaler:
     def fit(cls, values: np.ndarray) -> Self:
         median = pd.DataFrame(values).median().fillna(0.0).to_numpy()
         filled = np.where(np.isnan(values), median, values)
-        constant = filled.max(0) == filled.min(0)
-        return cls(median, filled.mean(0), np.where(constant, np.inf, filled.std(0)))
+        sd = filled.std(0)
+        return cls(median, filled.mean(0), np.where((filled.max(0) > filled.min(0)) & (sd > 0), sd, np.inf))
 
     def z_scores(self, values: np.ndarray) -> np.ndarray:
         """A column that was constant in training is 0 from then on."""

@@ -1,16 +1,19 @@
 """Outer cross-validation: predictions for items that nothing in the fit has seen."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from torchcrowd.data.bundles import load_bundle, save_bundle
+from torchcrowd.data.labelling.layouts import ONLY_TRAIT
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.evaluation.folds import assign_folds
+from torchcrowd.errors import InputError, listing
+from torchcrowd.evaluation.folds import assign_folds, leaves_enough
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.execution import Progress, map_tasks, no_progress
 from torchcrowd.pipeline.examples import Examples
@@ -45,6 +48,24 @@ def outer_folds(
     fold = np.full(len(ratings), NEVER_HELD_OUT)
     fold[unseen] = assign_folds(ratings[unseen], folds, None if groups is None else groups[unseen], seed)
     return fold
+
+
+def check_folds(traits: dict[str, Ratings], fold: np.ndarray, warn: Callable[[str], None]) -> None:
+    """Refuse folds that leave a trait nothing to train on, and name the classes that one fold has to itself."""
+    for trait, ratings in traits.items():
+        of_trait = "" if trait == ONLY_TRAIT else f" of {trait}"
+        if not leaves_enough(ratings, fold):
+            raise InputError(
+                f"Holding out one of the folds leaves fewer than 2 items with a rating{of_trait} to train on. "
+                "Rate items of more groups, pass more --folds, or pass --folds 0 to train without a score."
+            )
+        if ratings.classes is not None:
+            spread = pd.Series(fold[ratings.item.numpy()]).groupby(ratings.value.numpy()).agg(["min", "max"])
+            if len(lone := spread.index[(spread["min"] == spread["max"]) & (spread["min"] != NEVER_HELD_OUT)]):
+                warn(
+                    f"The classes {listing(ratings.classes[lone])}{of_trait} each occur in only one fold, so they are "
+                    "unknown to the model that is scored on them. Add examples from other groups, or check --group."
+                )
 
 
 def reuses_hyperparameters(learner: Learner, fold: np.ndarray) -> bool:

@@ -12,6 +12,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.jobs.schema.common import RunOptions
 from torchcrowd.jobs.schema.yaml_text import parse_yaml
 
+MAX_SEED = 2**32 - 1
 COMMANDS = {
     "aggregate": "Find a consensus and audit the raters, from a ratings sheet alone.",
     "features": "Measure recordings, into a table.",
@@ -41,7 +42,10 @@ def build_config(command: str, values: dict[str, Any]) -> RunOptions:
     schema = config_class(command)
     hints = get_type_hints(schema)
     check_names(command, values)
-    return schema(**{name: _convert(name, value, hints[name]) for name, value in values.items()})
+    config = schema(**{name: _convert(name, value, hints[name]) for name, value in values.items()})
+    if not 0 <= config.seed <= MAX_SEED:
+        raise InputError(f"--seed {config.seed} is out of range. Pass a whole number from 0 to {MAX_SEED:,}.")
+    return config
 
 
 def check_names(command: str, names: Iterable[str], place: str = "") -> None:
