@@ -5,7 +5,7 @@ import io
 import av
 import numpy as np
 
-from torchcrowd.data.audio import Clip, audio_stream, decoded_blocks, open_media
+from torchcrowd.data.audio import Clip, audio_stream, open_media, timed_blocks
 
 MAX_SECONDS = 10.0
 PLAYBACK_RATE = 32_000
@@ -37,11 +37,11 @@ def _read_excerpt(clip: Clip) -> np.ndarray:
         rate = PLAYBACK_RATE * (TIME_EXPANSION if stream.rate > HIGHEST_AUDIBLE_RATE else 1)
         end = min(np.inf if clip.end is None else clip.end, start + MAX_SECONDS * PLAYBACK_RATE / rate)
         origin = float((stream.start_time or 0) * (stream.time_base or 0))
-        seek, times, blocks = max(start - PREROLL_SECONDS, 0.0), [], []
-        for time, block in decoded_blocks(container, stream, clip.path, rate, clip.channel, seek, PLAYBACK_RATE):
-            times.append(time - origin)
-            blocks.append(block)
-            if times[-1] + len(block) / rate >= end:
-                break
+    seek, times, blocks = max(start - PREROLL_SECONDS, 0.0), [], []
+    for time, block in timed_blocks(clip.path, rate, clip.channel, seek, PLAYBACK_RATE):
+        times.append(time - origin)
+        blocks.append(block)
+        if times[-1] + len(block) / rate >= end:
+            break
     first, samples = times[0] if times else 0.0, np.concatenate([np.zeros(0, np.float32), *blocks])
     return samples[max(0, round((start - first) * rate)) : max(0, round((end - first) * rate))]

@@ -117,6 +117,8 @@ class Ratings:
         """From plain labels or an items x raters array with NaN for "not rated". `Ratings` pass through as they are."""
         if isinstance(y, Ratings):
             return y
+        if isinstance(y, np.ndarray) and y.size and isinstance(y.flat[0], _Row):
+            return y.flat[0].ratings[[row.position for row in y[:, 0, 0]]]
         y = y.detach().cpu().numpy() if isinstance(y, Tensor) else y
         if y is None or np.ndim(y) not in (1, 2):
             raise InputError("y must be one label per item, an items x raters array, or Ratings.")
@@ -140,6 +142,13 @@ class Ratings:
         rows = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
         chosen = np.atleast_1d(np.arange(len(self))[rows])
         return self._gather(chosen, self.items[chosen])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """[items, classes, 1] references, which `coerce` turns back into ratings. This shape gets them through
+        scikit-learn's cross-validation, which would label-encode a `y` of one or two axes and lose the raters.
+        """
+        rows = np.fromiter((_Row(self, position) for position in range(len(self))), object)
+        return np.broadcast_to(rows[:, None, None], (len(self), max(self.class_count, 1), 1))
 
     def __repr__(self) -> str:
         raters = "no rater ids" if self.anonymous else f"{len(self.annotators)} raters"
@@ -209,6 +218,12 @@ class Ratings:
         picked = np.argsort(item, kind="stable")[np.arange(len(owner)) + shift[owner]]
         gathered = self.where(torch.from_numpy(picked).to(self.device))
         return replace(gathered, item=torch.from_numpy(owner).to(self.device), items=items)
+
+
+@dataclass(frozen=True)
+class _Row:
+    ratings: Ratings
+    position: int
 
 
 def class_levels(classes: pd.Index | None) -> np.ndarray:

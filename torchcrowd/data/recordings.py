@@ -1,6 +1,6 @@
 """Checking every recording before long work starts."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,6 @@ from torchcrowd.data.audio import (
     stream_audio,
 )
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.truncation import is_cut_short
 from torchcrowd.data.video import is_video, video_seconds
 from torchcrowd.errors import InputError, listing
 
@@ -52,8 +51,8 @@ def check_recordings(
     for path, positions in by_file.items():
         try:
             info = inspect(path)
-            if info.rate and is_cut_short(path):
-                raise InputError(f"{path}: the file breaks off before its end; copy or export it again.")
+            if info.rate and options.skip_bad:  # damage inside a file shows only on decoding
+                deque(stream_audio(path), maxlen=0)
             found = _clip_faults([clips[position] for position in positions], info, options)
         except InputError as error:
             faults.append(str(error))

@@ -51,8 +51,8 @@ class Prediction:
         """The columns that consensus.csv, held_out.csv and predictions.csv share."""
         columns: dict[str, object] = {"item": items, "label": self.expected}
         if classes is not None and self.probabilities is not None:
-            columns["label"] = classes[self.probabilities.argmax(1)]
-            columns["confidence"] = self.probabilities.max(1)
+            best = self.probabilities.argmax(1)
+            columns["label"], columns["confidence"] = classes[best], self.probabilities[np.arange(len(best)), best]
             columns |= {f"p_{name}": column for name, column in zip(classes, self.probabilities.T, strict=True)}
         if self.expected is not None:
             columns |= {"expected": self.expected, "sd": self.sd}
