@@ -1,8 +1,10 @@
+import gc
 import io
 import socket
 
 import av
 import numpy as np
+import psutil
 import pytest
 import soundfile
 
@@ -130,3 +132,14 @@ def test_every_sample_recording_decodes_to_its_stated_length(shared_data):
     for path in paths:
         info = probe(path)
         assert len(read_audio(Clip("a", path))) / info.rate == pytest.approx(info.seconds, abs=0.05)
+
+
+def test_reading_leaves_no_file_open(tmp_path):
+    soundfile.write(tmp_path / "a.wav", NOISE, 8000)
+    gc.disable()
+    try:
+        for end in (None, 0.1):
+            read_audio(Clip("a", tmp_path / "a.wav", end=end))
+        assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """Decoding recordings to mono float32 samples, a block at a time."""
 
+import gc
 import wave
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -133,9 +134,7 @@ def timed_blocks(
     channels = track.info.channels
     if channel is not None and channel >= channels:
         raise InputError(f"{path}: there is no channel {channel + 1}; it has {channels}.")
-    graph = av.filter.Graph()
-    graph.threads = 1
-    with _refusing(path), suppress(EOFError):
+    with _refusing(path), _filter_graph() as graph, suppress(EOFError):
         source = graph.add(
             "amovie",
             filename=f"file:{path.absolute()}",
@@ -154,10 +153,6 @@ def timed_blocks(
         graph.set_audio_frame_size(size)
         while isinstance(block := graph.pull(), av.AudioFrame):
             yield block.time or 0.0, block.to_ndarray()[0].copy()
-
-
-def decoded_blocks(container: InputContainer, stream: AudioStream, path: Path, *rest):  # type: ignore[no-untyped-def]
-    return timed_blocks(path, *rest)
 
 
 def read_clips(clips: Sequence[Clip], rate: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
@@ -194,6 +189,19 @@ def _refusing(path: Path) -> Iterator[None]:
         yield
     except av.FFmpegError as error:
         raise InputError(f"{path}: not audio or video, or damaged ({error.strerror}).") from error
+
+
+@contextmanager
+def _filter_graph() -> Iterator[av.filter.Graph]:
+    """PyAV's graph has no `close`, and it and its filters hold each other, which would keep every file open."""
+    graph = av.filter.Graph()
+    graph.threads = 1
+    try:
+        yield graph
+    finally:
+        for filters in gc.get_referents(graph):
+            if type(filters) is dict:
+                filters.clear()
 
 
 def _soundtrack(path: Path) -> _Soundtrack:
@@ -243,7 +251,8 @@ def _check_complete(path: Path, decoded: float) -> None:
         deque(container.demux(audio_stream(container, path)), maxlen=0)  # meets the read error, if there was one
     if track.format in EXACT_LENGTH_FORMATS and track.stated < np.inf:
         raise InputError(
-            f"{path}: damaged; only {decoded:.2f} s of {track.stated:.2f} s can be read. Copy or export it again."
+            f"{path}: damaged; only {decoded:.2f} s of {track.stated:.2f} s can be read. Copy or export it again; "
+            "--skip_bad true reads every file through, and lists and leaves out all such."
         )
 
 
