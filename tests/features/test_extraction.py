@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from torchcrowd import InputError
 from torchcrowd.cli import main
 from torchcrowd.data.audio import Clip, read_audio
-from torchcrowd.features import engine, frontend, streaming
+from torchcrowd.features import engine, frontend, streaming, threads
+from torchcrowd.features.base import Analysis
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.formulas.formula_set import FormulaSet
 from torchcrowd.features.frames import frame_features, frames_of_files
@@ -56,6 +57,22 @@ def test_rows_follow_the_clips_and_columns_the_sets(clips, device, longest, monk
     assert (table.columns[0], table.columns[-1]) == ("subband.centroid_mean", "mfcc.dd_c12_sd")
     np.testing.assert_allclose(table, from_memory(clips), rtol=1e-3, atol=1e-4)
     assert steps == sorted(steps) and steps[-1] == (3, 3)
+
+
+@pytest.mark.parametrize(("batch", "piece"), [(5000, 2**20), (2**20, 9000)])
+def test_batches_and_pieces_on_several_threads_give_the_same_table(clips, batch, piece, monkeypatch):
+    wanted, cores = from_memory(clips), torch.get_num_threads()
+    monkeypatch.setattr(frontend, "MAX_BATCH_SAMPLES", batch)
+    monkeypatch.setattr(Analysis, "piece_samples", piece)
+    torch.set_num_threads(3)
+    try:
+        found = extract_features(clips, SETTINGS), from_memory(clips)
+        with ThreadPoolExecutor(1) as later:
+            assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(cores)
+    for table in found:
+        np.testing.assert_allclose(table, wanted, rtol=1e-3, atol=1e-4)
 
 
 def test_an_executor_gives_the_same_table(clips, monkeypatch):
@@ -107,10 +124,23 @@ def test_a_half_written_entry_is_computed_again(clips, empty_cache, damage):
 
 
 def test_runs_may_share_a_cache(clips):
-    with ThreadPoolExecutor(3) as threads:
-        tables = list(threads.map(lambda _: extract_features(clips, SETTINGS), range(3)))
+    with ThreadPoolExecutor(3) as pool:
+        tables = list(pool.map(lambda _: extract_features(clips, SETTINGS), range(3)))
     for table in [*tables, extract_features(clips, SETTINGS)]:
         np.testing.assert_allclose(table, from_memory(clips), rtol=1e-3, atol=1e-4)
+
+
+def test_a_disk_that_fills_mid_entry_spares_the_run_and_the_earlier_entries(clips, decoded):
+    resource = pytest.importorskip("resource")
+    extract_features(clips[:1], SETTINGS)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        squeezed = extract_features(clips, SETTINGS)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    decoded.clear()
+    assert extract_features(clips, SETTINGS).equals(squeezed) and sorted(decoded) == ["span", "v0", "v1"]
 
 
 def test_an_unwritable_cache_does_not_stop_the_run(clips, empty_cache):
@@ -123,9 +153,9 @@ def test_a_decoder_thread_passes_its_error_on():
         yield 1
         raise InputError("damaged")
 
-    assert list(streaming.read_ahead([iter([1, 3, 4]), iter([2])])) == [1, 2, 3, 4]
+    assert list(threads.read_ahead([iter([1, 3, 4]), iter([2])])) == [1, 2, 3, 4]
     with pytest.raises(InputError, match="damaged"):
-        list(streaming.read_ahead([failing()]))
+        list(threads.read_ahead([failing()]))
 
 
 @given(size=st.integers(1, 30), hop=st.integers(1, 30), blocks=st.lists(st.integers(0, 90), max_size=6))
@@ -134,9 +164,9 @@ def test_pieces_hold_each_frame_once(size, hop, blocks):
         return [tuple(samples[k : k + size]) for k in range(0, len(samples) - size + 1, hop)]
 
     samples = np.arange(sum(blocks), dtype=np.float32)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(frontend, "PIECE_SAMPLES", 40)
-        cutter = streaming.Cutter(Framing(size, hop))
+    analysis = Analysis()
+    analysis.framing, analysis.piece_samples = Framing(size, hop), 40
+    cutter = streaming.Cutter(size, *analysis.piece())
     pieces = [piece for block in np.split(samples, np.cumsum(blocks)) for piece in cutter.push(block)]
     assert [frame for piece in pieces + cutter.finish() for frame in frames(piece)] == frames(samples)
 

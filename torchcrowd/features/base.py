@@ -1,12 +1,13 @@
 """What every analysis of audio provides."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from torchcrowd.features.frontend import Framing, FrontEnd
+from torchcrowd.features.frontend import Framing, FrontEnd, batches
 from torchcrowd.features.ragged import Ragged
+from torchcrowd.features.threads import side_by_side
 
 
 class Analysis(nn.Module):
@@ -20,6 +21,7 @@ class Analysis(nn.Module):
     reach: int
     key: tuple
     names: list[str]
+    piece_samples = 2**20
 
     def measure(self, front: FrontEnd) -> Ragged:
         """Rows for each clip, usually one per frame. Those of consecutive pieces may be joined."""
@@ -29,18 +31,34 @@ class Analysis(nn.Module):
         """Each clip's result from all its rows: [names] for a feature set, [frames, names] for frames."""
         raise NotImplementedError
 
+    def piece(self) -> tuple[int, int]:
+        """The step and length of overlapping pieces of a long clip whose frames, in turn, are exactly the clip's."""
+        size, hop = self.framing.size, self.framing.hop
+        step = max(self.piece_samples // hop, 1) * hop
+        return step, step + max(size - hop, 0)
+
+    def measure_piece(self, piece: Tensor) -> Tensor:
+        return self.measure(FrontEnd([piece], self.reach)).values
+
+    def summarise_pieces(self, measured: Iterable[Tensor]) -> Tensor:
+        rows = torch.cat(list(measured))
+        return self.summarise(Ragged(rows, [len(rows)]))[0]
+
     def forward(self, waves: Sequence[Tensor]) -> Sequence[Tensor] | Tensor:
         """The results for mono clips of any lengths at the analysis rate: [clips, names] for a feature set."""
-        step, length = self.framing.piece()
-        if all(len(wave) <= length for wave in waves):
-            return self.summarise(self.measure(FrontEnd(waves, self.reach)))
-        rows = []
-        for wave in waves:
-            pieces = (
-                wave[start : start + length] for start in range(0, max(len(wave) - self.framing.size, 0) + 1, step)
-            )
-            rows.append(torch.cat([self.measure(FrontEnd([piece], self.reach)).values for piece in pieces]))
-        return self.summarise(Ragged(torch.cat(rows), [len(clip) for clip in rows]))
+        (step, length), device = self.piece(), waves[0].device
+
+        def analyse(batch: dict[int, Tensor]) -> dict[int, Tensor]:
+            clips = list(batch.values())
+            if len(clips[0]) <= length:
+                return dict(zip(batch, self.summarise(self.measure(FrontEnd(clips, self.reach))), strict=True))
+            pieces = (clips[0][at : at + length] for at in range(0, len(clips[0]) - self.framing.size + 1, step))
+            return dict.fromkeys(batch, self.summarise_pieces(side_by_side(self.measure_piece, pieces, device)))
+
+        done = side_by_side(analyse, batches(enumerate(waves), length, device), device)
+        found = {position: result for batch in done for position, result in batch.items()}
+        results = [found[position] for position in range(len(waves))]
+        return results if isinstance(self, FrameAnalysis) else torch.stack(results)
 
 
 class FrameAnalysis(Analysis):

@@ -12,13 +12,11 @@ from torchcrowd.data.audio import Clip, probe
 from torchcrowd.execution import Progress, map_tasks
 from torchcrowd.features.base import Analysis
 from torchcrowd.features.cache import FeatureCache
-from torchcrowd.features.streaming import analyse_long, analyse_short
+from torchcrowd.features.streaming import Result, analyse_long, analyse_short
 
 LONG_SAMPLES = 2**24  # a longer clip is streamed
 SHARD_SAMPLES = 2**22
 STAGE = "Measuring seconds of audio"
-
-Result = tuple[int, list[np.ndarray]]
 
 
 @dataclass(frozen=True)

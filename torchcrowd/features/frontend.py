@@ -6,9 +6,10 @@ clip and no frame depends on its neighbours in the batch.
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +20,13 @@ from torchcrowd.errors import InputError
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.ragged import Ragged
 
+Wave = TypeVar("Wave", bound=Sized)
+
 PRE_EMPHASIS = 0.97
 POWER_FLOOR = 1e-14  # below the quantisation noise of 24-bit audio, so only digital silence meets it
-PIECE_SAMPLES = 2**22
 CPU_BLOCK_SAMPLES = 2**19  # a block of frames and its spectra stay in the processor's cache
 WORK_BYTES_PER_SAMPLE = 64
+MIN_BATCH_SAMPLES, MAX_BATCH_SAMPLES = 2**20, 2**25
 MIN_FRAME_SAMPLES, MAX_OVERLAP = 16, 64
 
 
@@ -53,11 +56,6 @@ class Framing:
     def count(self, samples: int) -> int:
         """Whole frames in a clip. One that is shorter than a frame is filled with zeros to make one."""
         return max(samples - self.size, 0) // self.hop + 1
-
-    def piece(self) -> tuple[int, int]:
-        """The step and length of overlapping pieces of a long clip whose frames, in turn, are exactly the clip's."""
-        step = max(PIECE_SAMPLES // self.hop, 1) * self.hop
-        return step, step + max(self.size - self.hop, 0)
 
 
 def power_of_two(at_least: float) -> int:
@@ -166,6 +164,23 @@ class FrontEnd:
 def block_samples(device: torch.device) -> int:
     """How many values to work on at once."""
     return CPU_BLOCK_SAMPLES if device.type == "cpu" else memory_budget(device) // WORK_BYTES_PER_SAMPLE
+
+
+def batches(waves: Iterable[tuple[int, Wave]], longest: int, device: torch.device) -> Iterator[dict[int, Wave]]:
+    """Group (position, samples) into a front end's worth at a time. A clip of over `longest` samples comes alone."""
+    full = min(max(block_samples(device), MIN_BATCH_SAMPLES), MAX_BATCH_SAMPLES)
+    batch, held = {}, 0
+    for position, wave in waves:
+        if len(wave) > longest:
+            yield {position: wave}
+            continue
+        batch[position] = wave
+        held += len(wave)
+        if held >= full:
+            yield batch
+            batch, held = {}, 0
+    if batch:
+        yield batch
 
 
 def by_blocks(measure: Callable[[Tensor], Tensor], starts: Ragged, width: int) -> Ragged:

@@ -36,6 +36,8 @@ class Ragged:
 
     def sum(self) -> Tensor:
         """[clips, dims], in float64 since a clip may have millions of rows."""
+        if len(self.counts) == 1:  # several times faster
+            return self.values.sum(0, keepdim=True, dtype=torch.float64)
         return torch.segment_reduce(self.values.double(), "sum", lengths=self.lengths, unsafe=True)
 
     def mean_and_sd(self) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """`torchcrowd features`: recordings to a table."""
 
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 
 import pandas as pd
 
@@ -29,10 +29,7 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
         from torchcrowd.features.formulas.formula_set import FormulaSet
 
         formulas = FormulaSet.read(config.formulas)
-    shared = {
-        entry.name: getattr(config, entry.name) for entry in fields(DatasetOptions) if hasattr(config, entry.name)
-    }
-    dataset = load_dataset(DatasetOptions(**shared), labelled=False)
+    dataset = load_dataset(subset(config, DatasetOptions), labelled=False)
     for note in dataset.notes:
         context.say(note)
 

@@ -26,6 +26,7 @@ class EncoderFrames(FrameAnalysis):
     """Each clip's [frames, 1 + dims]: the log energy, then the states. A long clip is heard in overlapping windows."""
 
     first_value = 1
+    piece_samples = 2**22  # a window at a cut lacks its context
 
     def __init__(self, settings: FrameOptions, default_depth: float = FRAME_DEPTH) -> None:
         super().__init__()
@@ -80,7 +81,7 @@ class PooledEncoder(Analysis):
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__()
         self.frames, self.pooling = EncoderFrames(settings, POOLED_DEPTH), settings.pooling
-        self.framing, self.reach = self.frames.framing, self.frames.reach
+        self.framing, self.reach, self.piece_samples = self.frames.framing, self.frames.reach, self.frames.piece_samples
         self.key = (*self.frames.key, self.pooling)
         self.names = pooled_names(self.frames.names[1:], self.pooling)
 

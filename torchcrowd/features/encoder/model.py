@@ -1,5 +1,6 @@
 """A Hugging Face speech model, cut at a layer."""
 
+import os
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +10,11 @@ from torch import Tensor, nn
 
 from torchcrowd.errors import InputError
 from torchcrowd.features.encoder.files import load_extractor, load_model, model_depth, model_identity
+
+# On a CPU, PyTorch keeps a plan for each length of input that a convolution meets. Clips all differ in length, and
+# the default thousand plans scatter the heap by gigabytes.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
 
 
 class _LayerReachedError(Exception):

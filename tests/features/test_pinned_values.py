@@ -1,0 +1,63 @@
+"""Saved models rely on each set's names and values, so `values_v1.csv` is never regenerated: a change is a new set."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.io import wavfile
+from scipy.signal import lfilter
+
+from torchcrowd.data.audio import Clip, probe
+from torchcrowd.features.extract import extract_features
+from torchcrowd.features.options import AUDIO_SETS, VISUAL_SETS, FeatureOptions
+from torchcrowd.features.settings import resolve_settings
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+
+def recording(folder):
+    """A gliding vowel in noise, in stereo at 44.1 kHz, so that mixing and resampling are pinned too."""
+    time, noise = np.arange(50_000) / 44100, np.random.RandomState(0).normal(size=(2, 50_000))
+    source = np.cumsum(150 + 20 * np.sin(5 * time)) / 44100 % 1 - 0.5 + 0.05 * noise
+    wave = lfilter([1], [1, -1.9, 0.91], source) * (1.2 + np.sin(9 * time))
+    wavfile.write(folder / "a.wav", 44100, np.round(wave.T / np.abs(wave).max() * 16000).astype("i2"))
+    return folder / "a.wav"
+
+
+def frames(folder):
+    from PIL import Image
+
+    portrait = Image.fromarray(pytest.importorskip("skimage.data").astronaut()).convert("L")
+    for k in range(4):
+        portrait.crop((100 + k, 0, 356 + k, 256)).save(folder / f"{k}.png", compress_level=1)
+    return folder
+
+
+def small_encoder(folder):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 6, "num_attention_heads": 2, "intermediate_size": 8}
+    front = {"conv_dim": [4] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    model, random = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes, **front)), np.random.RandomState(0)
+    for _, values in sorted(model.state_dict().items()):
+        values.copy_(torch.from_numpy(random.normal(0, 0.5, values.shape)))
+    model.save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    return str(folder)
+
+
+def measure(name, folder):
+    clips = [Clip("a", frames(folder) if name in VISUAL_SETS else recording(folder))]
+    options = FeatureOptions(sets=[name], encoder=small_encoder(folder) if name == "encoder" else None)
+    settings = resolve_settings(options, clips, [None if name in VISUAL_SETS else probe(clips[0].path)])
+    return extract_features(clips, settings, device="cpu").loc["a"]
+
+
+@pytest.mark.parametrize("name", AUDIO_SETS + VISUAL_SETS)
+def test_a_set_computes_what_saved_models_were_trained_on(name, tmp_path):
+    pinned = pd.read_csv(Path(__file__).with_name("values_v1.csv"), index_col="feature").value
+    found, pinned = measure(name, tmp_path), pinned.filter(regex=rf"^{name}\.")
+    assert list(found.index) == list(pinned.index)
+    steady = ~found.index.str.endswith("Pos")  # rounding may move the place of a maximum
+    np.testing.assert_allclose(found[steady], pinned[steady], rtol=2e-3, atol=2e-4)
