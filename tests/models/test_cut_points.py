@@ -51,3 +51,11 @@ def test_the_gp_scores_grades_better_than_rounding_does():
     belief = Normal(torch.tensor(forecast.expected), torch.tensor(forecast.sd) ** 2)
     rounded = model.raters_.log_likelihood(ratings[200:], belief).sum().item()
     assert forecast.log_likelihood.sum() > rounded + 0.1 * 400
+
+
+def test_the_crowds_cut_points_are_found_and_stay_between_their_grades():
+    severity = np.random.default_rng(0).uniform(0, 3, 1000)
+    perceived = severity[:, None] + np.random.default_rng(1).logistic(0, 0.2, (1000, 4))
+    ratings = Ratings.coerce((perceived[..., None] > [0.7, 1.4, 1.9]).sum(-1), scale="ordinal")
+    cuts = CutPoints(ratings).fit(ratings, believed(ratings, severity, 0.4)).of_crowd(ratings.levels)
+    np.testing.assert_allclose(cuts, [0.7, 1.4, 2.2], atol=0.06)

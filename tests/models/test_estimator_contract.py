@@ -144,6 +144,12 @@ def test_it_cross_validates_in_a_pipeline(fitted, y):
     assert np.corrcoef(numbers, X[:, 0])[0, 1] > 0.6
 
 
+def test_ratings_survive_the_default_splitter_and_cross_validated_probabilities(fitted):
+    pipeline = make_pipeline(StandardScaler(), clone(fitted))
+    chances = cross_val_predict(pipeline, X, RATINGS, cv=2, method="predict_proba")
+    np.testing.assert_allclose(chances[45:], pipeline.fit(X[:45], RATINGS[:45]).predict_proba(X[45:]))
+
+
 def test_anchors_stay_fixed_and_unrated_items_get_their_forecast(fitted):
     anchors = np.full(90, np.nan)
     anchors[:2] = 2 - RATINGS.mean()[:2].round()

@@ -136,7 +136,7 @@ class GaussianRaters(nn.Module):
         mean, variance = self.forecast(ratings, truth, covariates)
         if ratings.classes is None:
             return sum_by_item(ratings, ratings.count * _log_density(ratings.value - mean, variance))
-        edges = _edges(ratings.levels)
+        edges = _edges(midpoints(ratings.levels))
         before_rounding = Normal(mean, variance - self.floor)
         log_mass = _log_mass(before_rounding, edges[ratings.value], edges[ratings.value + 1])
         return sum_by_item(ratings, ratings.count * log_mass)
@@ -187,13 +187,22 @@ def rating_spread(ratings: Ratings) -> float:
 
 def grade_probabilities(truth: Normal, levels: Tensor) -> Tensor:
     """[items, classes]: the mass that lies nearest to each of `levels`."""
-    edges = _edges(levels)
+    return mass_between(truth, midpoints(levels))
+
+
+def mass_between(truth: Normal, cuts: Tensor) -> Tensor:
+    """[items, cuts + 1]: the mass in each of the ranges into which the rising `cuts` part the scale."""
+    edges = _edges(cuts)
     return _log_mass(Normal(truth.mean[:, None], truth.variance[:, None]), edges[:-1], edges[1:]).exp()
 
 
-def _edges(levels: Tensor) -> Tensor:
-    infinity = levels.new_full((1,), math.inf)
-    return torch.cat([-infinity, (levels[1:] + levels[:-1]) / 2, infinity])
+def midpoints(levels: Tensor) -> Tensor:
+    return (levels[1:] + levels[:-1]) / 2
+
+
+def _edges(cuts: Tensor) -> Tensor:
+    infinity = cuts.new_full((1,), math.inf)
+    return torch.cat([-infinity, cuts, infinity])
 
 
 def _log_mass(belief: Normal, low: Tensor, high: Tensor) -> Tensor:

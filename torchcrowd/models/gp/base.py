@@ -20,7 +20,7 @@ from torchcrowd.models.gp.model import Trait, fit_gp, pool_traits
 from torchcrowd.models.gp.posterior import InducingBasis, Posterior
 from torchcrowd.models.gp.prior import KERNELS, TruthPrior
 from torchcrowd.models.target import ClassWeight, Target
-from torchcrowd.raters.gaussian import GaussianRaters, Normal, grade_probabilities, sum_by_item
+from torchcrowd.raters.gaussian import GaussianRaters, Normal, mass_between, sum_by_item
 
 
 class GaussianEstimator(FeatureEstimator):
@@ -72,14 +72,18 @@ class GaussianEstimator(FeatureEstimator):
         self._posterior, self._inputs = fit_gp(
             self.prior_, x, traits, self._choose_points(traits, x), input_noise=self.input_noise, max_iter=self.max_iter
         )
+        reading = self.prior_.observe(pool_traits(traits, x, self._inputs))
+        self._cut_points = self._learn_cut_points(x, sheets, reading)
+        self._cuts = [
+            self._cut_points[column].of_crowd(ratings.levels) if column in self._cut_points else x.new_zeros(0)
+            for column, ratings in enumerate(sheets)
+        ]
         if self.class_weight == "balanced":
             forecasts = self._describe(self._posterior.predict(x))
             self._targets = [
                 target.balance(np.asarray(forecast.probabilities))
                 for target, forecast in zip(self._targets, forecasts, strict=True)
             ]
-        reading = self.prior_.observe(pool_traits(traits, x, self._inputs))
-        self._cut_points = self._learn_cut_points(x, sheets, reading)
         return self._describe(self._consensus(x, traits, reading))
 
     @torch.no_grad()
@@ -106,6 +110,7 @@ class GaussianEstimator(FeatureEstimator):
             "points": self._posterior.basis.points,
             "weights": self._posterior.weights,
             "root": self._posterior.root,
+            "cuts": self._cuts,
         }
 
     def _load_traits(self, state: dict[str, Any]) -> None:
@@ -115,6 +120,7 @@ class GaussianEstimator(FeatureEstimator):
         self.prior_.load_state_dict(state["prior"])
         points, weights, root = (state[name].to(self.prior_.mean.device) for name in ("points", "weights", "root"))
         self._posterior = Posterior(InducingBasis(self.prior_, points), weights, root)
+        self._cuts = [cuts.to(points.device) for cuts in state["cuts"]]
 
     def _rater_tables(self) -> list[pd.DataFrame]:
         check_is_fitted(self, "belief_")
@@ -218,11 +224,11 @@ class GaussianEstimator(FeatureEstimator):
 
     def _describe(self, truth: Normal) -> list[Prediction]:
         predictions = []
-        for target, mean, variance in zip(self._targets, truth.mean.T, truth.variance.T, strict=True):
+        for target, cuts, mean, variance in zip(self._targets, self._cuts, truth.mean.T, truth.variance.T, strict=True):
             probabilities = None
             if target.classes is not None:
                 levels = mean.new_tensor(class_levels(target.classes))
-                probabilities = grade_probabilities(Normal(mean, variance), levels).cpu().numpy()
+                probabilities = mass_between(Normal(mean, variance), cuts).cpu().numpy()
                 mean = mean.clamp(levels[0], levels[-1])
             expected, sd = mean.cpu().numpy(), variance.sqrt().cpu().numpy()
             predictions.append(Prediction(probabilities=probabilities, expected=expected, sd=sd))

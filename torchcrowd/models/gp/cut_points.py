@@ -8,10 +8,11 @@ from torch.nn.functional import logsigmoid, pad
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.models.gp.optimise import maximise
-from torchcrowd.raters.gaussian import Normal
+from torchcrowd.raters.gaussian import Normal, midpoints
 
 LOGISTIC_SD = math.pi / math.sqrt(3)
 CROWD_SD, RATER_SD = 1.0, 0.25  # of the priors on the departures
+MARGIN = 0.2  # of the gap between two grades
 MOST_FITS = 5
 MAX_ITER = 30
 
@@ -30,10 +31,8 @@ class CutPoints(nn.Module):
 
     def forward(self, ratings: Ratings, forecast: Normal) -> Tensor:
         """[fits, ratings]: each rating's log probability, times its count. `forecast` is [ratings]."""
-        departure, levels = self.crowd + self.own, ratings.levels
-        midpoints = (levels[1:] + levels[:-1]) / 2
-        cuts = pad(midpoints.diff() * departure[..., 1:-1].exp(), (1, 0)).cumsum(-1)
-        cuts = cuts - cuts.mean(-1, keepdim=True) + midpoints.mean() + departure[..., :1] * levels.diff().mean()
+        departure = self.crowd + self.own
+        cuts = _cuts(departure, ratings.levels)
         sharpness = departure[..., -1].exp()[:, ratings.annotator] * LOGISTIC_SD * forecast.variance.rsqrt()
         cell = ratings.annotator * ratings.class_count + ratings.value
         low, high = ((pad(cuts, sides).flatten(1)[:, cell] - forecast.mean) * sharpness for sides in ((1, 0), (0, 1)))
@@ -41,6 +40,11 @@ class CutPoints(nn.Module):
         # sigmoid(high) - sigmoid(low), as a product that does not cancel in the tails.
         width = (-(low - high).where(has_low & has_high, -math.inf).expm1()).log()
         return ratings.count * (logsigmoid(high) * has_high + logsigmoid(-low) * has_low + width)
+
+    def of_crowd(self, levels: Tensor) -> Tensor:
+        """[classes - 1]: the first fit's typical cut points, each kept between the two grades that it parts."""
+        margin = MARGIN * levels.diff()
+        return _cuts(self.crowd.detach()[0, 0], levels).clamp(levels[:-1] + margin, levels[1:] - margin)
 
     def fit(self, ratings: Ratings, forecast: Normal, taught: Tensor | bool = True) -> "CutPoints":
         """`forecast` must not have seen these ratings. `taught` [fits, ratings] masks each fit's ratings."""
@@ -64,3 +68,9 @@ def held_out_grades(ratings: Ratings, forecast: Normal, fold: Tensor) -> Tensor:
     fits = torch.arange(int(left_out.max()) + 1, device=fold.device)[:, None]
     cut_points = CutPoints(ratings, len(fits)).fit(ratings, forecast, left_out != fits)
     return cut_points(ratings, forecast).gather(0, left_out[None])[0]
+
+
+def _cuts(departure: Tensor, levels: Tensor) -> Tensor:
+    middle = midpoints(levels)
+    cuts = pad(middle.diff() * departure[..., 1:-1].exp(), (1, 0)).cumsum(-1)
+    return cuts - cuts.mean(-1, keepdim=True) + middle.mean() + departure[..., :1] * levels.diff().mean()

@@ -43,7 +43,7 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
         return (forecast.expected, forecast.sd) if return_std else forecast.expected
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """[items, classes]: the chance that each grade is the one nearest to the truth."""
+        """[items, classes]: the chance that the truth lies between each grade's cut points, which are the crowd's."""
         probabilities = self.forecast(X).probabilities
         if probabilities is None:
             raise InputError('A continuous scale has no class probabilities. For grades, fit with scale="ordinal".')
