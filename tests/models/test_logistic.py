@@ -148,7 +148,7 @@ def test_em_on_a_batch_of_widths_folds_and_penalties_equals_each_fit_alone(rater
     together = solve(task, design, penalty, training).log_chances.unflatten(0, (2, 2))
     for width, fit in np.ndindex(2, 2):
         alone = solve(task, design[[width]], penalty[width, fit].view(1, 1), training[[fit]])
-        torch.testing.assert_close(together[width, fit], alone.log_chances[0])
+        torch.testing.assert_close(together[width, fit], alone.log_chances[0], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("budget", [2**29, 50_000])

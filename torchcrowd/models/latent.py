@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.execution import Progress, no_progress
-from torchcrowd.raters.base import RaterModel, filled, softmax_, vote_shares
+from torchcrowd.raters.base import RaterModel, add_to_rows_, filled, softmax_, vote_shares
 from torchcrowd.raters.competence import Glad, OneCoin
 from torchcrowd.raters.confusion import PlainConfusion, ShrunkConfusion
 from torchcrowd.raters.dependence import (
@@ -65,14 +65,16 @@ class LatentClass(Latent):
         sample, rows = sample_items(ratings)
         known_in_sample = _KnownClasses(None if anchors is None else anchors[rows], ratings.class_count)
         posterior, worth = known.fix(vote_shares(ratings)), None
+        dependent = self.raters.name == ShrunkConfusion.name  # until the ratings show otherwise
         for done in range(1, fitting.max_iter + 1):
             self._update_shares(posterior)
             if self.raters.fixed:
                 return
             self.raters.update(ratings, posterior[None], adapt=done <= ADAPTING_ROUNDS)
-            if done in CORRELATION_ROUNDS and self.raters.name == ShrunkConfusion.name:
+            if done in CORRELATION_ROUNDS and dependent:
                 correlation = harmful_correlation(self._correlation(sample, known_in_sample))
-                worth = 1 / design_effect(ratings, correlation)[:, None] if correlation else None
+                dependent = bool(correlation)
+                worth = 1 / design_effect(ratings, correlation)[:, None] if dependent else None
             previous = posterior[rows].clone()
             del posterior  # so that the next one takes its memory, which is still in the cache
             posterior = known.fix(softmax_(self._log_joint(ratings, worth)))
@@ -102,7 +104,7 @@ class LatentClass(Latent):
     def _log_joint(self, ratings: Ratings, worth: Tensor | None = None) -> Tensor:
         """`worth` [items, 1] is the share of an independent rating that each of an item's ratings counts for."""
         likelihood = self.raters(ratings)[0]
-        return (likelihood if worth is None else likelihood.mul_(worth)).add_(self.log_shares)
+        return add_to_rows_(likelihood if worth is None else likelihood.mul_(worth), self.log_shares)
 
     def _correlation(self, ratings: Ratings, known: "_KnownClasses") -> Tensor:
         return residual_correlation(ratings, known.fix(softmax_(self._log_joint(ratings))), self.raters.recall()[0])

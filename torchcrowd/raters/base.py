@@ -14,6 +14,7 @@ from torchcrowd.data.ratings import Ratings
 PRIOR_ACCURACY = 0.7
 PRIOR_STRENGTH = 2.0
 BITS_PER_NAT = math.log2(math.e)
+ROWS_AT_ONCE = 64
 
 
 class RaterModel(nn.Module, ABC):
@@ -86,6 +87,14 @@ def softmax_(log_joint: Tensor) -> Tensor:
     shift = log_joint.amax(-1, keepdim=True).mul_(-BITS_PER_NAT)
     weights = torch.add(shift, log_joint, alpha=BITS_PER_NAT, out=log_joint).exp2_()  # thrice as fast as exp
     return weights.mul_(weights.sum(-1, keepdim=True).reciprocal_())
+
+
+def add_to_rows_(matrix: Tensor, row: Tensor) -> Tensor:
+    """`matrix += row`, many rows at a time: torch does not vectorise a short last axis."""
+    matrix, whole = matrix.contiguous(), len(matrix) // ROWS_AT_ONCE * ROWS_AT_ONCE
+    matrix[:whole].view(-1, ROWS_AT_ONCE * len(row)).add_(row.repeat(ROWS_AT_ONCE))
+    matrix[whole:].add_(row)
+    return matrix
 
 
 def vote_shares(ratings: Ratings) -> Tensor:

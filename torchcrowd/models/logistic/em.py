@@ -15,7 +15,7 @@ ADAPTING_ROUNDS = 10
 INNER_PER_ROUND = 6  # the next E-step moves the target anyway, so a more exact Newton step would be wasted
 RULED_OUT = -1e4  # the log chance of a class that an anchor excludes
 UNSEEN_ITEMS = 0.1  # what a class counts for in a fold that lacks it, so that it is unlikely and not impossible
-NEWTON_SHARPNESS = 1e-3  # Newton's last steps are cheap, so on its own it goes this much further than EM's tolerance
+NEWTON_SHARPNESS = 1e-2  # Newton's last steps are cheap, so on its own it goes this much further than EM's tolerance
 
 
 @dataclass(frozen=True, kw_only=True)

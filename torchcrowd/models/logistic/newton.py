@@ -20,8 +20,8 @@ class SoftmaxBatch:
     """
 
     def __init__(self, design: Tensor, penalty: Tensor, classes: int) -> None:
-        self.design = design
-        self.spectrum = torch.linalg.vector_norm(design, dim=1).square()[:, None, None]
+        self.design, self.rough_design = design, design.float()
+        self.spectrum = torch.linalg.vector_norm(self.rough_design, dim=1).square()[:, None, None]
         self.ridge = penalty.to(design.dtype)[..., None, None].repeat(1, 1, 1, design.shape[2])
         self.ridge[..., 0] = INTERCEPT_RIDGE
         self.ridge *= 2 if classes == 2 else 1
@@ -54,7 +54,10 @@ class SoftmaxBatch:
         descent = _multiply(target - expected, self.design) - ridge * weights
         # Below this gain, rounding decides whether the loss falls.
         least = loss * max(tol, 10 * torch.finfo(loss.dtype).eps)
-        move, shift = self._newton_direction(descent, chances, expected, ridge, least * FORCING**2, inner)
+        # The direction need only be rough, and takes most of the time. The gradient decides where the steps end.
+        rough = (part.float() for part in (descent, chances, expected, ridge, least * FORCING**2))
+        move = self._newton_direction(*rough, inner=inner).to(weights.dtype)
+        shift = _multiply(move, self.design.mT)
 
         gain, size = _dot(descent, move) / 2, torch.ones_like(loss)
         for _ in range(MAX_HALVINGS):
@@ -68,9 +71,9 @@ class SoftmaxBatch:
         return (fell & (gain > least))[..., 0, 0]
 
     def _newton_direction(
-        self, descent: Tensor, chances: Tensor, expected: Tensor, ridge: Tensor, negligible: Tensor, inner: int
-    ) -> tuple[Tensor, Tensor]:
-        """The move of the weights and that of the logits, by conjugate gradients.
+        self, descent: Tensor, chances: Tensor, expected: Tensor, ridge: Tensor, negligible: Tensor, *, inner: int
+    ) -> Tensor:
+        """The move of the weights, by conjugate gradients in float32.
 
         The preconditioner is the Hessian that there would be if all items had their class's mean curvature. It is
         diagonal in this basis, so that an iteration costs two matrix products for the whole batch.
@@ -85,26 +88,25 @@ class SoftmaxBatch:
             # Moving all classes alike changes no chance, so that direction is left out.
             return scaled.addcmul_(share, scaled.sum(2, keepdim=True), value=-1)
 
-        move, shift = torch.zeros_like(descent), torch.zeros_like(chances)
+        move = torch.zeros_like(descent)
         residual = descent - descent.mean(2, keepdim=True)
         direction = precondition(residual)
         error = _dot(residual, direction)
         goal, going = torch.maximum(FORCING * error, negligible), error > 0
         for _ in range(inner):
-            along = _multiply(direction, self.design.mT)
-            bent = _multiply((along - (chances * along).sum(2, keepdim=True)).mul_(expected), self.design)
+            along = _multiply(direction, self.rough_design.mT)
+            bent = _multiply(along.sub_((chances * along).sum(2, keepdim=True)).mul_(expected), self.rough_design)
             bend = _dot(direction, bent.addcmul_(ridge, direction))
             going &= bend > 0
             length = (error / bend).where(going, 0.0)
             move.addcmul_(length, direction)
-            shift.addcmul_(length, along)
             scaled = precondition(residual.addcmul_(length, bent, value=-1))
             previous, error = error, _dot(residual, scaled)
             going &= error > goal
             if not going.any():
                 break
             direction = scaled.addcmul_((error / previous).where(going, 0.0), direction)
-        return move, shift
+        return move
 
 
 def _multiply(rows: Tensor, matrix: Tensor) -> Tensor:
