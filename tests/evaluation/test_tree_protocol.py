@@ -41,3 +41,9 @@ def test_the_readable_tree_learns_only_from_calls_that_are_not_held_out():
     features, labels = pd.DataFrame({"f": [1, 2, 4, 5, 0, 9.0]}), np.array([0, 0, 2, 2, 0, 1])
     tree = readable_tree(features, labels, pd.Index(["low", "odd", "high"]), np.arange(6) >= 4, seed=0)
     assert tree.text == "if f <= 3:\n    low  (2 of 2 calls)\nelse:\n    high  (2 of 2 calls)" and tree.accuracy == 0.5
+
+
+def test_the_readable_tree_asks_nothing_that_leaves_the_answer_unchanged():
+    labels = np.array([0] * 8 + [1, 0, 0] + [1] * 9 + [2] * 20)
+    tree = readable_tree(pd.DataFrame({"f": np.arange(40.0)}), labels, pd.Index(list("abc")), labels < 0, seed=0)
+    assert tree.text.count("if ") == 2 and "a  (10 of 11 calls)" in tree.text

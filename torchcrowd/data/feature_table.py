@@ -11,7 +11,7 @@ from torchcrowd.data.tabular.table import Table
 from torchcrowd.errors import InputError, listing
 
 # The answer must never pass for a feature, even when it is a number.
-_NOT_FEATURES = ("label", "class", "gold", "truth", "annotator", *names.GROUP, *names.REMARKS)
+_NOT_FEATURES = ("label", "class", "gold", "truth", "annotator", *names.GROUP, *names.REMARKS, "held_out")
 
 
 def table_of_frame(frame: pd.DataFrame, options: TableOptions) -> Table:

@@ -37,7 +37,7 @@ class TreeScores:
         right, true, predicted = self.confusion.diagonal(), self.confusion.sum(1), self.confusion.sum(0)
         with np.errstate(invalid="ignore"):
             scores = {"precision": right / predicted, "recall": right / true, "f": 2 * right / (true + predicted)}
-        return pd.DataFrame({"class": classes, "test_calls": true, **scores})
+        return pd.DataFrame({"class": classes, "test_calls": true.round(6), **scores})
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,12 @@ def readable_tree(
     model = new_tree(seed, max_leaves=len(np.unique(labels[known])) * 4 // 3).fit(values[known], labels[known])
     tree = model.tree_
 
+    def verdicts(node: int) -> set[int]:
+        is_leaf = tree.children_left[node] < 0
+        return {tree.value[node, 0].argmax()} if is_leaf else set().union(*(verdicts(side[node]) for side in sides))
+
     def rules(node: int) -> list[str]:
-        if tree.children_left[node] < 0:
+        if len(verdicts(node)) == 1:  # a question that cannot change the answer is left out
             shares, calls = tree.value[node, 0], tree.n_node_samples[node]
             return [f"{classes[model.classes_[shares.argmax()]]}  ({round(shares.max() * calls)} of {calls} calls)"]
         below, above = ([f"    {line}" for line in rules(side[node])] for side in sides)

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.tables import write_table
-from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.evaluation.metrics import Reference, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
@@ -19,11 +17,10 @@ from torchcrowd.execution import map_tasks
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema.emotion_tables import EmotionTablesConfig
+from torchcrowd.jobs.studies import load_classes, measure_examples
 from torchcrowd.options import subset
 from torchcrowd.pipeline.emotion_study import NETWORKS, SELECTION, Result, Trial, run_trial
 from torchcrowd.pipeline.examples import Examples
-from torchcrowd.pipeline.options import ModelOptions
-from torchcrowd.pipeline.planning import plan_features
 from torchcrowd.report.page import Section, Table
 
 STAGE = "Comparing methods"
@@ -35,7 +32,9 @@ TABLES = {
 
 def run(config: EmotionTablesConfig, context: Context) -> Outcome:
     config.check_evolution()
-    examples, fold = _read(config, context)
+    dataset, ratings = load_classes(config)
+    fold = assign_folds(ratings, config.folds, dataset.groups, config.seed)
+    examples = measure_examples(dataset, subset(config, FeatureOptions), "emobase", context)
     views = {name: (name,) for name in examples.sets}
     if len(views) > 1:
         views["fused"] = tuple(examples.sets)
@@ -65,30 +64,6 @@ def run(config: EmotionTablesConfig, context: Context) -> Outcome:
         for by_fold in zip(*results[position * config.folds : (position + 1) * config.folds], strict=True)
     )
     return _write(scores, context)
-
-
-def _read(config: EmotionTablesConfig, context: Context) -> tuple[Examples, np.ndarray]:
-    dataset = load_dataset(config, labelled=True)
-    ratings = next(iter(dataset.traits.values()))
-    if len(dataset.traits) > 1:
-        raise InputError(
-            f"The tables compare methods on one trait, not {listing(dataset.traits)}. Name one in --traits."
-        )
-    if ratings.classes is None:
-        raise InputError(
-            "The tables compare classifiers, and the scale is continuous. Pass --scale nominal or ordinal."
-        )
-    fold = assign_folds(ratings, config.folds, dataset.groups, config.seed)
-    features = subset(config, FeatureOptions)
-    if features.sets is None and dataset.clips is not None:
-        features = replace(features, sets=["emobase"])
-    measuring, _ = plan_features(dataset, features, None, ModelOptions())
-    for note in [*dataset.notes, *measuring.notes()]:
-        context.say(note)
-    table = measuring.measure(
-        dataset, device=context.device, executor=context.executor, progress=context.progress, warn=context.warn
-    )
-    return Examples(table, measuring.columns_by_set(table), dataset.traits, dataset.groups), fold
 
 
 def _score(by_fold: Sequence[Result], examples: Examples, fold: np.ndarray, seed: int) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """`torchcrowd evolve`: labelled calls to readable formulas, scored on calls that the search never saw."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict, replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.dataset import load_dataset
+from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
@@ -21,13 +21,15 @@ from torchcrowd.features.formulas.calls import call_list
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema.evolve import EvolveConfig
 from torchcrowd.options import subset
+from torchcrowd.pipeline.searched import write_record
 from torchcrowd.report.formulas import formula_section, score_sections, score_table, tree_section
 
 FEW_TRAINING_CALLS = 3  # of each type
 
 
 def run(config: EvolveConfig, context: Context) -> Outcome:
-    clips, ratings, groups = _read_calls(config, context)
+    dataset = _read_calls(config, context)
+    clips, (ratings,), groups = dataset.clips or [], dataset.traits.values(), dataset.groups
     labels, classes = call_types(ratings), ratings.classes
     assert classes is not None
     held_out = _hold_out(ratings, labels, groups, config)
@@ -50,6 +52,7 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
     values = formulas.evaluate(clips, device=context.device, progress=context.progress, warn=context.warn)
     calls = pd.DataFrame({"label": classes[labels], "held_out": held_out}, index=values.index)
     write_table(calls.join(values), context.folder / "calls.csv")
+    write_record(formulas, dataset, context.folder)
     tree = readable_tree(values.iloc[:, : FEATURE_COUNTS[0]], labels, classes, held_out, config.seed)
     (context.folder / "tree.txt").write_text(tree.text + "\n", encoding="utf-8")
 
@@ -73,23 +76,20 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
     )
 
 
-def _read_calls(config: EvolveConfig, context: Context) -> tuple[list[Clip], Ratings, np.ndarray | None]:
+def _read_calls(config: EvolveConfig, context: Context) -> Dataset:
     if config.audio is None:
         raise InputError("There are no calls. Pass --audio: a manifest, a Raven table, or a folder with --labels.")
-    shared = {one.name: getattr(config, one.name) for one in fields(DatasetOptions) if hasattr(config, one.name)}
-    dataset = load_dataset(DatasetOptions(**shared), labelled=True)
+    dataset = load_dataset(subset(config, DatasetOptions), labelled=True)
     if len(dataset.traits) > 1:
         raise InputError(f"evolve separates the classes of one trait, not {listing(dataset.traits)}. Run it on each.")
     for note in dataset.notes:
         context.say(note)
-    assert dataset.clips is not None
-    (ratings,), groups = dataset.traits.values(), dataset.groups
-    if boxed := sum(clip.low is not None or clip.high is not None for clip in dataset.clips):
+    if boxed := sum(clip.low is not None or clip.high is not None for clip in dataset.clips or []):
         context.say(f"{boxed:,} calls are filtered to their selection's frequency box.")
-    if groups is not None and group_count(ratings, groups) == 1:
+    if dataset.groups is not None and len(set(dataset.groups)) == 1:
         context.warn("All calls are in one group, so the scores do not show how the formulas do on another.")
-        groups = None
-    return dataset.clips, ratings, groups
+        return replace(dataset, groups=None)
+    return dataset
 
 
 def _hold_out(ratings: Ratings, labels: np.ndarray, groups: np.ndarray | None, config: EvolveConfig) -> np.ndarray:

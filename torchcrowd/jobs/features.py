@@ -15,6 +15,7 @@ from torchcrowd.features.settings import describe_settings, resolve_settings
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema.features import FeaturesConfig
 from torchcrowd.options import subset
+from torchcrowd.pipeline.searched import write_record
 from torchcrowd.report.page import Section, Table
 
 DEFAULT_SETS = ["mfcc", "voice"]
@@ -47,6 +48,8 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
         warn=context.warn,
     )
     write_table(table, context.folder / "features.csv")
+    if formulas is not None:
+        write_record(formulas, dataset, context.folder)
     if config.clip_seconds is not None:
         write_table(_manifest(dataset), context.folder / "clips.csv")
     always_blank = table.columns[table.isna().all() & (len(table) > 1)]

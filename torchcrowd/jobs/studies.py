@@ -11,6 +11,7 @@ from torchcrowd.jobs.context import Context
 from torchcrowd.pipeline.examples import Examples
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.planning import plan_features
+from torchcrowd.pipeline.searched import REMEDY, searched_items
 
 
 def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
@@ -21,6 +22,11 @@ def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
         raise InputError(f"Methods are compared on one trait, not {listing(dataset.traits)}. Name one in --traits.")
     if ratings.classes is None:
         raise InputError("Classifiers are compared, and the scale is continuous. Pass --scale nominal or ordinal.")
+    if (searched := searched_items(dataset, options)).any():
+        raise InputError(
+            f"{options.features}: its formulas were evolved on {searched.sum():,} of these items, which would flatter "
+            f"every score. Leave those out. {REMEDY}"
+        )
     return dataset, ratings
 
 

@@ -21,6 +21,7 @@ from torchcrowd.pipeline.learner import Learner
 from torchcrowd.pipeline.measuring import Measuring, clip_seconds
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.planning import plan_features
+from torchcrowd.pipeline.searched import REMEDY, searched_items
 from torchcrowd.pipeline.training import train
 from torchcrowd.pipeline.validation import check_folds, outer_folds
 
@@ -77,17 +78,12 @@ def _folds(dataset: Dataset, measuring: Measuring, config: TrainConfig, context:
     """Formulas have already learnt from the items that they were evolved on, so those are never held out."""
     if config.folds == 0:
         return None
-    ratings, unseen = next(iter(dataset.traits.values())), np.ones(len(dataset.items), dtype=bool)
-    if measuring.formulas is not None and dataset.clips is not None:
-        unseen = ~measuring.formulas.evolved_on(dataset.clips, dataset.groups)
+    ratings, unseen = next(iter(dataset.traits.values())), ~searched_items(dataset, config, measuring.formulas)
     if unseen.all():
         return outer_folds(ratings, config.folds, dataset.groups, config.seed, unseen)
     available = group_count(ratings[unseen], None if dataset.groups is None else dataset.groups[unseen])
     if available < 2:
-        context.warn(
-            "There is no held-out score, because the formulas were evolved on these items or their groups. "
-            "Add recordings that `evolve` has not seen."
-        )
+        context.warn(f"There is no held-out score: the formulas were evolved on these items or their groups. {REMEDY}")
         return None
     context.say(
         f"The formulas were evolved on {(~unseen).sum():,} of these items; only the other {unseen.sum():,} are scored."

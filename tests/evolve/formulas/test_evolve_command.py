@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import torchcrowd
 from torchcrowd.cli import main
 from torchcrowd.data.audio import write_wav
 
@@ -118,6 +119,31 @@ def test_train_on_the_searched_calls_alone_gives_a_model_and_no_score(bats, tmp_
     run = train_on(manifest.assign(path=[bats / path for path in manifest.path]), bats, tmp_path)
     assert (run / "model").is_dir() and not (run / "held_out.csv").exists()
     assert any("no held-out score" in warning for warning in metrics(run)["warnings"])
+
+
+def test_a_table_of_formula_values_is_scored_only_where_its_record_clears_it(bats, tmp_path, capsys):
+    assert command("features", "--audio", bats / "all.csv", "--formulas", bats / "run", "--out", tmp_path / "f") == 0
+    manifest, table = pd.read_csv(bats / "all.csv"), tmp_path / "f" / "features.csv"
+    manifest[["item", "label"]].to_csv(tmp_path / "labels.csv", index=False)
+    flags = ["--features", table, "--labels", tmp_path / "labels.csv", "--folds", 2]
+    assert command("train", *flags, "--model", "softmax", "--out", tmp_path / "kept") == 0
+    scored = pd.read_csv(tmp_path / "kept" / "held_out.csv")["item"]
+    assert set(scored) == set(manifest["item"].drop(searched_rows(bats)))
+    assert command("emotion_tables", *flags, "--out", tmp_path / "tables") == 2
+    assert "evolved on 72" in " ".join(capsys.readouterr().err.split())
+
+    (tmp_path / "f" / "evolved_on.csv").unlink()
+    assert command("train", *flags, "--model", "softmax", "--out", tmp_path / "lost") == 0
+    assert not (tmp_path / "lost" / "held_out.csv").exists()
+    assert any("evolved_on.csv" in warning for warning in metrics(tmp_path / "lost")["warnings"])
+
+
+def test_the_runs_own_table_trains_a_model_that_is_scored_on_the_held_out_calls(bats, tmp_path):
+    table, flags = bats / "run" / "calls.csv", ["--model", "softmax", "--folds", 2]
+    assert command("train", "--features", table, *flags, "--out", tmp_path / "model") == 0
+    calls = pd.read_csv(table)
+    assert set(pd.read_csv(tmp_path / "model" / "held_out.csv")["item"]) == set(calls["item"][calls.held_out])
+    assert len(torchcrowd.load(tmp_path / "model").predict(features=calls.drop(columns="held_out"))) == 96
 
 
 def test_a_raven_table_of_one_recording_under_a_louder_singer(make_calls, tmp_path):
