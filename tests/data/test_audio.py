@@ -143,3 +143,12 @@ def test_reading_leaves_no_file_open(tmp_path):
         assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("rate", [8000, 44100, 384_000])
+@pytest.mark.parametrize("samples", [128, 441, 1000, 3000, 20_000])
+def test_a_brief_file_survives_resampling(tmp_path, rate, samples):
+    soundfile.write(tmp_path / "a.wav", np.full(samples, 0.5), rate)
+    resampled = read_audio(Clip("a", tmp_path / "a.wav"), 16000)
+    assert len(resampled) == pytest.approx(samples * 16000 / rate, abs=1.5)
+    np.testing.assert_allclose(resampled, 0.5, atol=0.01)

@@ -1,4 +1,5 @@
 import pickle
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -6,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+import soundfile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -203,6 +205,23 @@ def test_a_table_is_joined_by_item_and_may_not_repeat_a_column(clips, tmp_path, 
     assert run_features(tmp_path, "--features", tmp_path / "more.csv") == 2
     assert "mfcc.c1_mean" in capsys.readouterr().err
     assert list(run_features(tmp_path, "--features", tmp_path / "more.csv", "--sets", "voice").iloc[:, -1]) == [0, 1, 2]
+
+
+def test_damage_inside_a_file_stops_the_run_or_is_skipped(clips, tmp_path, capsys):
+    path = tmp_path / "audio/holed.flac"
+    soundfile.write(path, np.random.default_rng(0).uniform(-0.3, 0.3, 96_000), 16000)
+    path.write_bytes(path.read_bytes()[:60_000] + bytes(20_000) + path.read_bytes()[80_000:])
+    assert run_features(tmp_path, "--sets", "mfcc") == 2
+    assert re.search(r"(?s)holed\.flac.*damaged.*--skip_bad true", capsys.readouterr().err)
+    assert list(run_features(tmp_path, "--sets", "mfcc", "--skip_bad", "true").index) == ["v0", "v1", "v2"]
+
+
+def test_the_report_tells_blank_features_from_odd_clips(saved_clip, speech_like, tmp_path):
+    saved_clip("vowel", speech_like(), 8000), saved_clip("whisper", np.random.default_rng(0).normal(0, 0.1, 8000), 8000)
+    run_features(tmp_path, "--sets", "voice")
+    report = (tmp_path / "out/report.html").read_text()
+    assert "blank for every clip (voice.high_ratio)" in report and "left blank (whisper)" in report
+    assert report.count("<audio") == 1
 
 
 def test_cut_clips_are_listed_with_their_recording_as_group(clips, tmp_path):

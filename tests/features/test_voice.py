@@ -94,6 +94,12 @@ def test_the_pitch_range_decides_what_is_found():
     assert measure(whistle)["f0_mean"] <= 600
 
 
+def test_a_bat_call_of_five_milliseconds_has_a_pitch():
+    call = np.sin(2 * np.pi * 40_000 * np.arange(1920) / 384_000) * np.hanning(1920)
+    voice = Voice(FeatureOptions(rate=384_000, pitch_range=(20_000, 60_000), hop=0.0005))
+    assert voice([torch.tensor(np.pad(call, 4000), dtype=torch.float32)])[0, 0] == pytest.approx(40_000, rel=0.01)
+
+
 def test_real_voices_agree_with_praat(shared_data):
     parselmouth = pytest.importorskip("parselmouth")
     call, ours, theirs = parselmouth.praat.call, [], []

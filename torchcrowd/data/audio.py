@@ -27,7 +27,7 @@ CONTAINERS = (
 # Left to itself, FFmpeg searches a 16-bit WAV for hidden DTS, which makes opening it ten times slower.
 OPEN_OPTIONS = {"protocol_whitelist": "file", "max_probe_packets": "1"}
 # FFmpeg's default filter is a quarter as long and dulls the top of the band, so features would tell a file's rate.
-RESAMPLER_OPTIONS = {"filter_size": "128", "cutoff": "1"}
+RESAMPLER_TAPS = 128
 EXACT_LENGTH_FORMATS = ("aiff", "flac", "ogg", "wv", "tta", "ape")
 LENGTH_TOLERANCE = 0.1  # seconds; a lossy file's stated length includes its codec's delay and padding
 MAX_CHANNELS = 64  # FFmpeg's limit for mixing
@@ -148,7 +148,9 @@ def timed_blocks(
         if channels > 1:
             mean = "+".join(f"c{k}" for k in (range(channels) if channel is None else [channel]))
             mixing = [graph.add("aformat", sample_fmts="fltp"), graph.add("pan", f"mono|c0<{mean}")]
-        resample = graph.add("aresample", sample_rate=str(rate), out_sample_fmt="flt", **RESAMPLER_OPTIONS)
+        # The resampler gives nothing at all for a file shorter than its filter.
+        taps = np.clip(int(track.info.seconds * min(rate, track.info.rate) / 2), 1, RESAMPLER_TAPS)
+        resample = graph.add("aresample", f"{rate}:out_sample_fmt=flt:filter_size={taps}:cutoff=1")
         graph.link_nodes(source, *mixing, resample, graph.add("abuffersink")).configure()
         graph.set_audio_frame_size(size)
         while isinstance(block := graph.pull(), av.AudioFrame):
@@ -188,7 +190,7 @@ def _refusing(path: Path) -> Iterator[None]:
     try:
         yield
     except av.FFmpegError as error:
-        raise InputError(f"{path}: not audio or video, or damaged ({error.strerror}).") from error
+        raise InputError(f"{path}: not audio or video, or damaged ({error.strerror}). Export it again.") from error
 
 
 @contextmanager
@@ -251,8 +253,7 @@ def _check_complete(path: Path, decoded: float) -> None:
         deque(container.demux(audio_stream(container, path)), maxlen=0)  # meets the read error, if there was one
     if track.format in EXACT_LENGTH_FORMATS and track.stated < np.inf:
         raise InputError(
-            f"{path}: damaged; only {decoded:.2f} s of {track.stated:.2f} s can be read. Copy or export it again; "
-            "--skip_bad true reads every file through, and lists and leaves out all such."
+            f"{path}: damaged; only {decoded:.2f} s of {track.stated:.2f} s can be read. Copy or export it again."
         )
 
 

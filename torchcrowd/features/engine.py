@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from torchcrowd.data.audio import Clip, probe
+from torchcrowd.errors import InputError
 from torchcrowd.execution import Progress, map_tasks
 from torchcrowd.features.base import Analysis
 from torchcrowd.features.cache import FeatureCache
@@ -87,10 +88,13 @@ def analyse_clips(
     for missing, group in wanted.items():
         advance(0)
         task = Task([builders[k] for k in missing], rate, device, group, seconds)
-        for position, computed in task.results(advance, executor):
-            for k, values in zip(missing, computed, strict=True):
-                results[k][position] = values
-                cache.write(clips[position], analyses[k].key, values)
+        try:
+            for position, computed in task.results(advance, executor):
+                for k, values in zip(missing, computed, strict=True):
+                    results[k][position] = values
+                    cache.write(clips[position], analyses[k].key, values)
+        except InputError as error:  # damage inside a file shows only now
+            raise InputError(f"{error}\nTo find all such files and leave them out, pass --skip_bad true.") from error
     if wanted:
         advance(total)
     return [

@@ -24,7 +24,8 @@ class PitchTracker(nn.Module):
     def __init__(self, rate: int, floor: float, ceiling: float, framing: Framing) -> None:
         super().__init__()
         self.size, self.shortest, self.longest = framing.size, rate / ceiling, math.ceil(rate / floor)
-        self.costs_scale = 0.01 * rate / framing.hop  # the costs are stated for frames 10 ms apart
+        # The costs are stated for frames 10 ms apart. A call so high that its frames are shorter changes faster too.
+        self.costs_scale = min(0.01 * rate, self.size) / framing.hop
         self.width = power_of_two(self.size + self.longest + 2)
         window = padded(torch.hann_window(self.size + 2, periodic=False)[1:-1], self.width)
         self.register_buffer("window", window)
