@@ -1,4 +1,4 @@
-"""The audio feature sets beside librosa, openSMILE and Praat, on generated vowels, short and long."""
+"""The audio feature sets beside librosa, openSMILE, Praat and transformers, on generated vowels, short and long."""
 
 import os
 import tempfile
@@ -11,12 +11,13 @@ import torch
 from scipy.stats import spearmanr
 
 from benchmarks.harness import Measurement, timed
-from torchcrowd.data.audio import Clip, write_wav
+from torchcrowd.data.audio import Clip, read_header, write_wav
 from torchcrowd.data.voices import RATE, synthesise_vowel
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.sets import feature_set, frame_analysis
 
+WAV2VEC2 = "facebook/wav2vec2-base-960h"
 PRAAT_MEASURES = ["jitter_local", "shimmer_local", "hnr", "cpps"]
 
 
@@ -37,10 +38,12 @@ def workloads(clips, minutes):
     return {f"{clips} short clips": vowels(clips), f"one clip of {minutes} min": [long]}
 
 
-def ours(name, waves, device, **options):
+def ours(name, waves, device, repeats=7, **options):
     """The seconds taken and the table, from samples in the host's memory."""
     analysis = feature_set(name, FeatureOptions(rate=RATE, **options)).to(device)
-    seconds, values = timed(lambda: analysis([torch.from_numpy(wave).to(device) for wave in waves]).cpu().numpy())
+    seconds, values = timed(
+        lambda: analysis([torch.from_numpy(wave).to(device) for wave in waves]).cpu().numpy(), repeats
+    )
     return seconds, values, analysis.names
 
 
@@ -84,7 +87,7 @@ def assert_same_cepstra(values, theirs):
 def mfcc(device):
     for label, waves in workloads(200, 10).items():
         seconds, values, _ = ours("mfcc", waves, device)
-        peer_seconds, theirs = timed(lambda waves=waves: [librosa_mfcc(wave) for wave in waves])
+        peer_seconds, theirs = timed(lambda waves=waves: [librosa_mfcc(wave) for wave in waves], 7)
         assert_same_cepstra(values, theirs)
         yield Measurement(f"mfcc, {label}", seconds, peer_seconds, "librosa")
 
@@ -94,6 +97,7 @@ def mfcc_from_files(device):
     import librosa
 
     def extract(clips, folder):
+        read_header.cache_clear()
         with mock.patch.dict(os.environ, TORCHCROWD_CACHE=tempfile.mkdtemp(dir=folder)):
             return extract_features(clips, FeatureOptions(rate=RATE, sets=["mfcc"]), device=device)
 
@@ -104,7 +108,7 @@ def mfcc_from_files(device):
                 write_wav(clip.path, wave, RATE)
             seconds, table = timed(lambda clips=clips: extract(clips, folder))
             peer_seconds, theirs = timed(
-                lambda clips=clips: [librosa_mfcc(librosa.load(c.path, sr=None)[0]) for c in clips], 1
+                lambda clips=clips: [librosa_mfcc(librosa.load(c.path, sr=None)[0]) for c in clips]
             )
         assert_same_cepstra(table, theirs)
         yield Measurement(f"mfcc from WAV files, {label}", seconds, peer_seconds, "librosa")
@@ -130,6 +134,26 @@ def voice(device):
         np.testing.assert_allclose(np.median(values / theirs, axis=0), 1, atol=0.1)
         assert len(waves) == 1 or spearmanr(values, theirs).statistic.diagonal(4).min() > 0.9
         yield Measurement(f"voice, {label}", seconds, peer_seconds, "Praat")
+
+
+def encoder(device):
+    """The peer runs the whole model on each clip and pools the same layer."""
+    from transformers import AutoFeatureExtractor, AutoModel
+
+    name, layer = WAV2VEC2, 2
+    extractor, model = AutoFeatureExtractor.from_pretrained(name), AutoModel.from_pretrained(name).to(device)
+
+    @torch.inference_mode()
+    def peer(wave):
+        heard = extractor(wave, sampling_rate=RATE, return_tensors="pt").to(device)
+        return model(**heard, output_hidden_states=True).hidden_states[layer][0].mean(0).cpu().numpy()
+
+    peer(vowels(12)[0])
+    for label, waves in workloads(12, 1).items():
+        seconds, values, _ = ours("encoder", waves, device, 1, encoder=name, layer=layer, pooling="mean")
+        peer_seconds, theirs = timed(lambda waves=waves: np.array([peer(wave) for wave in waves]), 1, warm=False)
+        assert np.corrcoef(values.ravel(), theirs.ravel())[0, 1] > 0.99  # a long clip is heard in windows
+        yield Measurement(f"encoder, {label}", seconds, peer_seconds, "transformers")
 
 
 def _on(device, analysis, clips=100):
@@ -158,8 +182,8 @@ def voice_set(device):
 
 
 def encoder_set(device):
-    return _on(device, feature_set("encoder", FeatureOptions(rate=RATE)), clips=8)
+    return _on(device, feature_set("encoder", FeatureOptions(rate=RATE, encoder=WAV2VEC2)), clips=8)
 
 
-CASES = [mfcc, mfcc_from_files, emobase, voice]
+CASES = [mfcc, mfcc_from_files, emobase, voice, encoder]
 DEVICE_CHECKS = [mfcc_set, mfcc_frames, subband_set, emobase_set, voice_set, encoder_set]

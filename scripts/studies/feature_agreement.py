@@ -1,4 +1,4 @@
-"""How closely `voice` follows Praat on PVQD, and `emobase` follows openSMILE on every 24th clip of RAVDESS.
+"""How closely `voice` follows Praat, and `emobase` openSMILE, on PVQD and on samples of RAVDESS.
 
 Usage: PYTHONPATH=scripts python scripts/studies/feature_agreement.py DATA_FOLDER
 """
@@ -11,6 +11,7 @@ import opensmile
 import pandas as pd
 import torch
 from benchmarks.features import PRAAT_MEASURES, RATE, praat_voice
+from scipy.signal import resample_poly
 
 from torchcrowd.data.audio import Clip, read_audio
 from torchcrowd.features.emobase.feature_set import CONTOURS, Emobase
@@ -57,5 +58,9 @@ def emobase_agreement(waves):
 
 if __name__ == "__main__":
     data = Path(sys.argv[1])
-    print(voice_agreement(read_folder(data / "pvqd/audio")).to_string(float_format="%.4g"))
+    vowels = read_folder(data / "pvqd/audio")
+    raised = [torch.from_numpy(resample_poly(wave.numpy(), 10, 19)) for wave in vowels[::6]]
+    speech = read_folder(data / "ravdess/audio", every=29)
+    for title, waves in {"PVQD": vowels, "PVQD, played 1.9 times as fast": raised, "RAVDESS": speech}.items():
+        print(title, voice_agreement(waves).to_string(float_format="%.4g"), sep="\n")
     print(emobase_agreement(read_folder(data / "ravdess/audio", every=24)).to_string(float_format="%.4f"))

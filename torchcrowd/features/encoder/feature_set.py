@@ -15,6 +15,7 @@ from torchcrowd.features.encoder.model import load_encoder
 from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, analysis_rate
 from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged, moments
+from torchcrowd.features.threads import side_by_side
 
 # Default layers, as shares of the model's depth: voice quality is clearest early, and phones near the middle.
 POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2
@@ -55,9 +56,16 @@ class EncoderFrames(FrameAnalysis):
                 lead = min(first, context)
                 heard = wave[round((first - lead) * hop) : round((first + window + context) * hop)]
                 by_length[len(heard)].append((heard, lead, frames[first : first + window, 1:]))
-        for length, windows in by_length.items():
-            for batch in batch_slices(len(windows), self._bytes(length), front.signal.device):
-                self._encode(windows[batch])
+        device = front.signal.device
+        batches = [
+            windows[batch]
+            for length, windows in by_length.items()
+            for batch in batch_slices(len(windows), self._bytes(length), device)
+        ]
+        for windows, states in zip(batches, side_by_side(self._encode, batches, device), strict=True):
+            for frames, (_, lead, destination) in zip(states, windows, strict=True):
+                index = torch.arange(lead, lead + len(destination), device=device)
+                destination.copy_(frames[index.clamp_max(len(frames) - 1)])  # the last frame covers any shortfall
         return rows
 
     def summarise(self, rows: Ragged) -> list[Tensor]:
@@ -67,12 +75,9 @@ class EncoderFrames(FrameAnalysis):
         return max(samples * BYTES_PER_SAMPLE, getattr(self.encoder.extractor, "n_samples", 0) * BYTES_PER_SAMPLE // 8)
 
     @torch.no_grad()
-    def _encode(self, windows: list[tuple[Tensor, int, Tensor]]) -> None:
-        """Fill each (samples, frames of context before, destination). The model's last frame covers any shortfall."""
-        states = self.encoder(list(torch.stack([heard for heard, _, _ in windows]).cpu().numpy()))
-        for frames, (_, lead, destination) in zip(states, windows, strict=True):
-            index = torch.arange(lead, lead + len(destination), device=frames.device)
-            destination.copy_(frames[index.clamp_max(len(frames) - 1)])
+    def _encode(self, windows: list[tuple[Tensor, int, Tensor]]) -> Tensor:
+        """The states of each (samples, frames of context before, destination)."""
+        return self.encoder(list(torch.stack([heard for heard, _, _ in windows]).cpu().numpy()))
 
 
 class PooledEncoder(Analysis):
