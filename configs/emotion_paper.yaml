@@ -16,6 +16,7 @@ adaptation_interval: 5
 island_penalty: 0.1
 island_floor: 0.1
 seeding: random
+tie_margin: 0
 max_features: 4096 # no cap
 max_neurons: 50
 max_iterations: 200

@@ -5,7 +5,6 @@ search saw, and ours must be no worse, give or take one standard error.
 """
 
 import random
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -41,7 +40,7 @@ from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.settings import resolve_settings
 from torchcrowd.models.splits import Truth
 
-INNER_FOLDS = 3
+INNER_FOLDS, SEEDS = 3, 5
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Study:
 
 
 @cache
-def ravdess(kind: str) -> Study:
+def ravdess(kind: str, third: int = 0) -> Study:
     """The `audio` set (emobase) or the small `face` table, with every third actor set aside."""
     face = DATA / "ravdess/face.csv" if kind == "face" else None
     options = DatasetOptions(audio=DATA / "ravdess/manifest.csv", features=face, skip_missing=True)
@@ -69,21 +68,26 @@ def ravdess(kind: str) -> Study:
         settings = resolve_settings(FeatureOptions(sets=["emobase"]), dataset.clips or [], dataset.infos or [])
         table = assemble_features(dataset, settings, None, device="cpu")
     y, groups = dataset.traits["label"].votes().argmax(1).numpy(), pd.factorize(dataset.groups, sort=True)[0]
-    test = groups % 3 == 0
+    test = groups % 3 == third
     X = np.nan_to_num(StandardScaler().fit(table[~test]).transform(table))
     folds = list(GroupKFold(INNER_FOLDS).split(X[~test], groups=groups[~test]))
     return Study(X[~test], y[~test], folds, groups[~test], X[test], y[test])
 
 
-def compare(
-    work: str, peer: str, study: Study, seconds: tuple[float, float], said: list[np.ndarray]
-) -> list[Measurement]:
-    ours, theirs = (float((labels != study.test_y).mean()) for labels in said)
-    assert ours <= theirs + (theirs * (1 - theirs) / len(study.test_y)) ** 0.5, f"{work}: error {ours} against {theirs}"
+def compare(work: str, peer: str, seconds: np.ndarray, wrong: np.ndarray) -> list[Measurement]:
+    """`seconds` is ours and theirs; `wrong` is [2, test items]."""
+    ours, theirs = wrong.mean(1)
+    assert ours <= theirs + (theirs * (1 - theirs) / wrong.shape[1]) ** 0.5, f"{work}: error {ours} against {theirs}"
     return [Measurement(work, *seconds, peer), Measurement("  its held-out error", ours, theirs, peer, unit="")]
 
 
-def time_selection(study: Study, cap: int, generations: int, device: torch.device) -> list[Measurement]:
+def time_selection(studies: list[Study], cap: int, generations: int, device: torch.device) -> list[Measurement]:
+    seconds, wrong = zip(*(select_both_ways(study, cap, generations, device) for study in studies), strict=True)
+    work = f"selection, {studies[0].name}, {generations} generations"
+    return compare(work, "sklearn-genetic-opt", np.mean(seconds, 0), np.hstack(wrong))
+
+
+def select_both_ways(study: Study, cap: int, generations: int, device: torch.device) -> tuple[tuple, np.ndarray]:
     classifier = LogisticRegression(C=0.05, tol=1e-3)
     selector = GeneticSelector(cap, generations=generations, device=str(device))
     ours, _ = timed(lambda: selector.fit(study.X, study.y, study.groups))
@@ -93,12 +97,14 @@ def time_selection(study: Study, cap: int, generations: int, device: torch.devic
     )
     random.seed(0)
     theirs, _ = timed(lambda: rival.fit(study.X, study.y), 1, warm=False)
-    said = [
-        classifier.fit(study.X[:, kept], study.y).predict(study.test_X[:, kept])
-        for kept in (selector.support_, rival.support_)
-    ]
-    work = f"selection, {study.name}, {selector.evaluations_} subsets (peer: {len(rival.fitness_cache)})"
-    return compare(work, "sklearn-genetic-opt", study, (ours, theirs), said)
+    assert selector.evaluations_ >= 0.9 * len(rival.fitness_cache), "the budgets differ"
+
+    def wrong(kept: np.ndarray) -> np.ndarray:
+        return classifier.fit(study.X[:, kept], study.y).predict(study.test_X[:, kept]) != study.test_y
+
+    # The error varies by several points with the seed. Averaging that out is cheap only on our side.
+    fits = (selector.set_params(random_state=seed).fit(study.X, study.y, study.groups) for seed in range(SEEDS))
+    return (ours, theirs), np.array([np.mean([wrong(fit.support_) for fit in fits], 0), wrong(rival.support_)])
 
 
 class NetworkProblem(ElementwiseProblem):
@@ -131,20 +137,26 @@ def time_networks(study: Study, decay: float, generations: int, device: torch.de
     ours, _ = timed(lambda: ensemble.fit(study.X, study.y, study.groups), 1, warm=False)
     theirs, rivals = timed(lambda: NetworkProblem(study, decay).search(generations), 1, warm=False)
     said = [ensemble.predict(study.test_X), sum(rival.predict_proba(study.test_X) for rival in rivals).argmax(1)]
-    return compare(
-        f"network search, {study.name}, {generations} generations", "pymoo + MLPClassifier", study, (ours, theirs), said
-    )
+    work = f"network search, {study.name}, {generations} generations"
+    return compare(work, "pymoo + MLPClassifier", np.array([ours, theirs]), np.array(said) != study.test_y)
 
 
-def selection(device: torch.device) -> Iterator[Measurement]:
-    yield from time_selection(ravdess("face"), 30, 20, device)
-    yield from time_selection(ravdess("audio"), 200, 20, device)
+def small_selection(device: torch.device) -> list[Measurement]:
+    """One third of this table is too few items to compare errors on, so each is set aside in turn."""
+    return time_selection([ravdess("face", third) for third in range(3)], 30, 50, device)
 
 
-def network_search(device: torch.device) -> Iterator[Measurement]:
-    """Few generations keep the peer's time bearable. It grows with them, and ours hardly does."""
-    yield from time_networks(ravdess("face"), 1.0, 10, device)
-    yield from time_networks(ravdess("audio"), 16.0, 2, device)
+def large_selection(device: torch.device) -> list[Measurement]:
+    return time_selection([ravdess("audio")], 200, 20, device)
+
+
+def small_network_search(device: torch.device) -> list[Measurement]:
+    return time_networks(ravdess("face"), 1.0, 50, device)
+
+
+def large_network_search(device: torch.device) -> list[Measurement]:
+    """Fewer generations than the default keep the peer's time bearable. It grows with them, and ours hardly does."""
+    return time_networks(ravdess("audio"), 16.0, 10, device)
 
 
 def generated(device: torch.device) -> tuple[torch.Tensor, Truth]:
@@ -156,7 +168,7 @@ def subset_scores(device: torch.device) -> torch.Tensor:
     x, truth = generated(device)
     masks = torch.from_numpy(np.random.default_rng(0).random((500, x.shape[1])) < 0.4)
     # Means, since rounding may tip single items either way.
-    return SubsetScorer(x, truth.inner_splits(INNER_FOLDS, None, 0))(masks).view(10, -1).mean(1)
+    return SubsetScorer(x, truth.inner_splits(INNER_FOLDS, None, 0), 1.0)(masks).view(10, -1).mean(1)
 
 
 def network_population(device: torch.device) -> torch.Tensor:
@@ -173,5 +185,5 @@ def fused_networks(device: torch.device) -> torch.Tensor:
     return torch.stack([Fuser.fit(rule, outputs, truth.targets)(outputs).mean(0) for rule in ("vote", "mean", "svm")])
 
 
-CASES = [selection, network_search]
+CASES = [small_selection, large_selection, small_network_search, large_network_search]
 DEVICE_CHECKS = [subset_scores, network_population, fused_networks]

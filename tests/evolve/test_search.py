@@ -1,3 +1,6 @@
+import pickle
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,6 +8,7 @@ from hypothesis import strategies as st
 from pymoo.indicators.hv import HV
 from pymoo.problems import get_problem
 
+from torchcrowd import InputError
 from torchcrowd.evolve.algorithms import draw_by_rank, draw_by_tournament, draw_in_proportion, strength_fitness
 from torchcrowd.evolve.checkpoint import Checkpoint
 from torchcrowd.evolve.fronts import cluster_medoids, pareto_front
@@ -74,6 +78,17 @@ def test_a_checkpoint_of_other_inputs_is_ignored(tmp_path):
     Checkpoint(tmp_path / "search", 1).save({"done": 3})
     assert Checkpoint(tmp_path / "search", 1).load() == {"done": 3}
     assert Checkpoint(tmp_path / "search", 2).load() is None
+
+
+def test_a_pickle_in_place_of_a_checkpoint_is_refused_and_not_run(tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    (tmp_path / "search").write_bytes(pickle.dumps(Marker()))
+    with pytest.raises(InputError, match="not written by torchcrowd"):
+        Checkpoint(tmp_path / "search", 1).load()
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.filterwarnings("error")

@@ -14,7 +14,7 @@ from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.evolve.selector import GeneticSelector
 from torchcrowd.evolve.subsets import SubsetScorer, score_baselines
 from torchcrowd.models.discriminant import LEAST_RIDGE, RIDGE_PER_RATIO, Discriminant
-from torchcrowd.models.splits import Truth
+from torchcrowd.models.splits import Split, Truth
 from torchcrowd.raters.simulate import simulate_ratings
 
 PLANTED = [3, 17, 30, 44]
@@ -182,3 +182,11 @@ def test_bad_input_is_refused(settings, fitting, message):
     X, y = planted()
     with pytest.raises(InputError, match=message):
         GeneticSelector(**settings).fit(X, **({"y": y} | fitting))
+
+
+def test_a_near_tie_is_shared_with_the_runner_up():
+    truth = torch.eye(3)[[0, 0, 0, 0]]
+    logits = torch.tensor([[[3.0, 0.5, 0.0, 0.0], [0.0, 0.0, 0.5, 0.5], [-9.0, -9.0, -9.0, 0.6]]])
+    split = Split(torch.arange(0), torch.arange(4), truth[:0], truth, 4)
+    assert split.credit(logits).item() == 0.5
+    assert split.credit(logits, tie_margin=1.0).item() == (1 + 0.75 + 0.25 + 0) / 4

@@ -32,6 +32,9 @@ class SearchOptions:
     seeding: Seeding = option(
         "weights", "First generation of --select genetic: from a linear model's weights, or random half-full masks."
     )
+    tie_margin: float = option(
+        1.0, "In --select genetic, a class that leads by fewer log odds shares the answer; 0 for plain accuracy."
+    )
     max_neurons: int = option(50, "Widest hidden layer that --model ensemble tries; the narrowest has 2 neurons.")
     max_iterations: int = option(200, "Longest training that --model ensemble tries; the shortest has 2 iterations.")
     max_inputs: int = option(
@@ -46,7 +49,8 @@ class SearchOptions:
             _check_range(name, getattr(self, name), 1)
         for name in ("crossover", "island_penalty", "island_floor"):
             _check_range(name, getattr(self, name), 0, 1)
-        _check_range("mutation", self.mutation, 0)
+        for name in ("mutation", "tie_margin"):
+            _check_range(name, getattr(self, name), 0)
         _check_choice("seeding", self.seeding, Seeding)
         _check_range("search_folds", self.search_folds, 2)
         if self.max_features is not None:

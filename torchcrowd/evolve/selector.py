@@ -48,13 +48,15 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         generations: int = 50,
         search_folds: int = 3,
         seeding: Seeding = "weights",
+        tie_margin: float = 1.0,
         operators: dict[str, float] | None = None,
         checkpoint: str | Path | None = None,
         device: str = "auto",
         random_state: int | None = 0,
     ) -> None:
         self.max_features, self.optimizer, self.population = max_features, optimizer, population
-        self.generations, self.search_folds, self.seeding = generations, search_folds, seeding
+        self.generations, self.search_folds = generations, search_folds
+        self.seeding, self.tie_margin = seeding, tie_margin
         self.operators, self.checkpoint, self.device, self.random_state = operators, checkpoint, device, random_state
 
     def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None, *, progress: Progress = no_progress) -> Self:
@@ -73,7 +75,7 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         rows = [
             ("genetic", mask.sum(), 1 - error) for mask, error in zip(self.masks_, history.costs[front, 0], strict=True)
         ]
-        rows += [(name, *result) for name, result in score_baselines(x, splits).items()]
+        rows += [(name, *result) for name, result in score_baselines(x, splits, options.tie_margin).items()]
         score = "r2" if truth.ratings.classes is None else "accuracy"
         self.front_ = pd.DataFrame(rows, columns=["method", "features", score])
         self.front_["chosen"] = self.front_.index == len(front) - 1
@@ -97,7 +99,7 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
     def _search(
         self, x: Tensor, truth: Truth, splits: list[Split], options: EvolutionOptions, seed: int, progress: Progress
     ) -> History:
-        cap, scorer = min(options.max_features or DEFAULT_CAP, x.shape[1]), SubsetScorer(x, splits)
+        cap, scorer = min(options.max_features or DEFAULT_CAP, x.shape[1]), SubsetScorer(x, splits, self.tie_margin)
 
         def objective(masks: np.ndarray) -> np.ndarray:
             error = as_error(scorer(torch.from_numpy(masks)).double().cpu().numpy())
@@ -108,7 +110,8 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         else:
             overall = Discriminant(standardise(x[truth.rated], x[:0])[0], truth.targets)
             first = ranked_masks([rank_features(model) for model in (overall, *scorer.models)], options.population, cap)
-        checkpoint = Checkpoint(self.checkpoint, x, cap, *(part for split in splits for part in split.contents))
+        contents = (part for split in splits for part in split.contents)
+        checkpoint = Checkpoint(self.checkpoint, x, cap, self.tie_margin, *contents)
         return run_search(
             objective, first, options, seed=seed, repair=CountRepair(cap), checkpoint=checkpoint, progress=progress
         )

@@ -17,8 +17,8 @@ PCA_VARIANCE = 0.95
 class SubsetScorer:
     """Cross-validated accuracy (R² for numbers) of many feature subsets at once. `x` is [items, features]."""
 
-    def __init__(self, x: Tensor, splits: Sequence[Split]) -> None:
-        self.splits, self.models, self.held = splits, [], []
+    def __init__(self, x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0) -> None:
+        self.splits, self.tie_margin, self.models, self.held = splits, tie_margin, [], []
         for split in splits:
             train, held = standardise(x[split.train], x[split.held])
             self.models.append(Discriminant(train, split.targets))
@@ -36,7 +36,7 @@ class SubsetScorer:
             for batch in batch_slices(len(rows), 12 * size**2 + 12 * outputs, device):
                 chosen = columns[rows[batch], :size].to(device)
                 folds = zip(self.splits, self.models, self.held, strict=True)
-                credits = [split.credit(model.predict(chosen, held)) for split, model, held in folds]
+                credits = [split.credit(model.predict(chosen, held), self.tie_margin) for split, model, held in folds]
                 scores[rows[batch]] = torch.stack(credits).sum(0)
         return scores
 
@@ -48,7 +48,7 @@ def standardise(train: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
     return ((train - mean) * scale).float(), ((held - mean) * scale).float()
 
 
-def score_baselines(x: Tensor, splits: Sequence[Split]) -> dict[str, tuple[float, float]]:
+def score_baselines(x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0) -> dict[str, tuple[float, float]]:
     """The feature count and score of PCA and of all features, with the model that scores the subsets.
 
     The model ignores rotations, so all features are scored as all principal components: at most one per item.
@@ -62,5 +62,5 @@ def score_baselines(x: Tensor, splits: Sequence[Split]) -> dict[str, tuple[float
         model = Discriminant(train @ axes.T, split.targets)
         for baseline, size in enumerate((kept[-1], len(axes))):
             columns = torch.arange(size, device=x.device)[None]
-            scores[baseline] += split.credit(model.predict(columns, held @ axes.T))[0]
+            scores[baseline] += split.credit(model.predict(columns, held @ axes.T), tie_margin)[0]
     return {"pca": (round(sum(kept) / len(kept)), float(scores[0])), "all": (x.shape[1], float(scores[1]))}

@@ -35,11 +35,20 @@ class Split:
         """All that a score depends on, beside the features."""
         return self.held, self.targets, self.held_targets
 
-    def credit(self, outputs: Tensor) -> Tensor:
-        """[candidates]: this fold's part of the expected accuracy, or of R², from [candidates, outputs, held]."""
+    def credit(self, outputs: Tensor, tie_margin: float = 0.0) -> Tensor:
+        """[candidates]: this fold's part of the expected accuracy, or of R², from [candidates, outputs, held].
+
+        A class that leads by less than `tie_margin` shares the answer with the runner-up, equally if they tie.
+        """
         if outputs.shape[1] == 1:
             return (1 - (outputs[:, 0] - self.held_targets[:, 0]).square()).sum(1) / self.total
-        return self.held_targets.T.gather(0, outputs.max(1).indices).sum(1) / self.total
+        best, leader = outputs.max(1)
+        right = self.held_targets.T.gather(0, leader)
+        if tie_margin:
+            second, runner_up = outputs.scatter(1, leader[:, None], -torch.inf).max(1)
+            share = (0.5 + (best - second) / (2 * tie_margin)).clamp(max=1)
+            right = self.held_targets.T.gather(0, runner_up).lerp(right, share)
+        return right.sum(1) / self.total
 
 
 def as_error(scores: np.ndarray) -> np.ndarray:
