@@ -12,7 +12,7 @@ from torchcrowd.dtw.distances import UNREACHABLE
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.kernels.rules import Rules
 from torchcrowd.dtw.options import Distance, Steps, WarpOptions
-from torchcrowd.dtw.sequences import as_sequences, common_width, origin_for
+from torchcrowd.dtw.sequences import as_frames, choose_distance, common_width, origin_for
 from torchcrowd.dtw.tape import Tape
 from torchcrowd.errors import InputError
 
@@ -50,11 +50,11 @@ def align_batch(
     subsequence: bool = False,
 ) -> Alignment:
     """Align x[k] with y[k] for every k. Each is a list of sequences, or a padded batch with its lengths."""
-    first, second = _unpadded(x, x_lengths, "x"), _unpadded(y, y_lengths, "y")
-    if len(first) != len(second):
-        raise InputError(f"x has {len(first)} sequences and y has {len(second)}. Pass one of each for every pair.")
+    (first, down), (second, across) = _distinct(x, x_lengths, "x"), _distinct(y, y_lengths, "y")
+    if len(down) != len(across):
+        raise InputError(f"x has {len(down)} sequences and y has {len(across)}. Pass one of each for every pair.")
     rules = Rules(distance, steps, free_start=subsequence, free_end=subsequence)
-    rows, columns, boxes = _lay_out(first, second, np.arange(len(first)), np.arange(len(first)), rules)
+    rows, columns, boxes = _lay_out(first, second, down, across, rules)
     batches = list(dispatch.trace(rows, columns, boxes, rules))
     longest = max(paths.shape[1] for _, paths in batches)
     backwards = torch.cat([pad(paths, (0, 0, 0, longest - paths.shape[1]), value=-1) for _, paths in batches])
@@ -68,26 +68,29 @@ def align_batch(
 
 def cost_matrix(sequences: Iterable[Any], *, distance: Distance = "euclidean") -> Tensor:
     """The cost [sequences, sequences] of aligning every pair in full, with classic steps."""
-    frames, rules = _unpadded(sequences, None, "sequence"), Rules(distance, "classic")
-    first, second = np.triu_indices(len(frames), 0 if distance == "log_dot" else 1)
-    rows, columns, boxes = _lay_out(frames, frames, first, second, rules)
+    (frames, which), rules = _distinct(sequences, None, "sequence"), Rules(distance, "classic")
+    first, second = np.triu_indices(len(which), 0 if distance == "log_dot" else 1)
+    rows, columns, boxes = _lay_out(frames, frames, which[first], which[second], rules)
     costs = torch.cat([rows.new_zeros(0), *(costs for costs, _ in dispatch.trace(rows, columns, boxes, rules))])
-    matrix = rows.new_zeros(len(frames), len(frames))
+    matrix = rows.new_zeros(len(which), len(which))
     above, below = torch.as_tensor(np.stack([first, second]), device=rows.device)
     matrix[above, below] = matrix[below, above] = costs
     return matrix
 
 
-def _unpadded(batch: Iterable[Any], lengths: Iterable[int] | None, role: str) -> list[Tensor]:
+def _distinct(batch: Iterable[Any], lengths: Iterable[int] | None, role: str) -> tuple[list[Tensor], np.ndarray]:
+    """The sequences without their padding, and which is at each position. Pairs often share one, which is kept once."""
+    batch = list(batch)
     if lengths is not None:
-        batch, lengths = list(batch), list(lengths)
+        lengths = list(lengths)
         if len(lengths) != len(batch) or any(not 0 <= n <= len(x) for x, n in zip(batch, lengths, strict=True)):
             raise InputError(f"{role}_lengths must give one length for each sequence, within its padded length.")
         batch = [padded[:length] for padded, length in zip(batch, lengths, strict=True)]
-    sequences = as_sequences(batch, role, torch.float64)
+    _, firsts, which = np.unique([id(array) for array in batch], return_index=True, return_inverse=True)
+    sequences = [as_frames(batch[k], f"{role} {k}", torch.float64) for k in firsts]
     if not sequences or not all(frames.shape[0] for frames in sequences):
         raise InputError(f"Every {role} needs at least one frame to be aligned.")
-    return sequences
+    return sequences, which
 
 
 def _lay_out(
@@ -96,7 +99,7 @@ def _lay_out(
     """Factors of both lists, and the boxes in which `first[down[k]]` meets `second[across[k]]`."""
     WarpOptions(distance=rules.distance, steps=rules.steps).check()
     common_width([*first, *second])
-    origin = origin_for(first[0], rules.distance)
+    origin = origin_for(first[down[0] if len(down) else 0], choose_distance(rules.distance, [*first, *second]))
     left, right = Tape.join(first, origin), Tape.join(second, origin)
     boxes = np.stack([left.starts[down], left.ends[down], right.starts[across], right.ends[across]], 1)
     if ((boxes[:, 1] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 2]) > MAX_CELLS).any():

@@ -1,7 +1,9 @@
 """Comparing a corpus with itself, one block of frame pairs at a time, with checkpoints."""
 
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -12,12 +14,13 @@ from torch import Tensor
 from torchcrowd.data.bundles import load_bundle, save_bundle
 from torchcrowd.dtw import tracers
 from torchcrowd.dtw.distances import WALL, link
-from torchcrowd.dtw.kernels.cpu import map_threads
 from torchcrowd.dtw.kernels.dispatch import trace_boxes
 from torchcrowd.dtw.matches import Criteria, Matches
 from torchcrowd.dtw.seeds import find_seeds
 from torchcrowd.dtw.tape import BLOCK, Tape
+from torchcrowd.errors import InputError
 from torchcrowd.execution import Progress, map_tasks
+from torchcrowd.threads import side_by_side
 
 BLOCK_FRAMES = 2**15
 TILE_FRAMES = 2**10
@@ -44,6 +47,7 @@ def scan_corpus(
     rows = {top: saved for top in starts if (saved := store.read(top)) is not None}
     pending = [top for top in starts if top not in rows]
 
+    @cache
     def section(start: int) -> Tape:
         return tape.section(start, start + size).to(device if executor is None else torch.device("cpu"))
 
@@ -75,7 +79,8 @@ def scan_block(block: Block) -> Matches:
         for left in range(0, min(len(columns), BLOCK_FRAMES), TILE_FRAMES)
         if left + block.shift >= top
     ]
-    boxes = np.concatenate(map_threads(lambda corner: _trace_tile(rows, columns, walls, *corner, block), corners))
+    tiles = side_by_side(lambda corner: _trace_tile(rows, columns, walls, *corner, block), corners, block.device)
+    boxes = np.concatenate(list(tiles))
     return score_boxes(rows, columns, boxes, criteria).rationed(criteria)
 
 
@@ -105,10 +110,14 @@ def _trace_tile(rows: Tensor, columns: Tensor, walls: Tensor, top: int, left: in
 
 
 class _Checkpoints:
-    """A row is read back only if it was found in the same frames, give or take rounding, by the same criteria."""
+    """A row is read back only if it was found in the same frames, give or take rounding, by the same criteria.
+
+    Any other row, or a damaged one, is computed again.
+    """
 
     def __init__(self, folder: Path | None, tape: Tape, criteria: Criteria) -> None:
-        self.folder, rules = folder, criteria.rules
+        self.folder, self.tape, rules = folder, tape, criteria.rules
+        self.earliest = -criteria.window if criteria.method == "local" else 0
         self.settings = [criteria.method, rules.distance, rules.steps, criteria.shortest, criteria.longest]
         self.settings += [criteria.cap, len(tape), int(tape.starts.sum())]
         sums = [part.sum(0).norm() for part in tape.frames.split(TILE_FRAMES)] if folder else []
@@ -117,9 +126,22 @@ class _Checkpoints:
     def read(self, top: int) -> Matches | None:
         if self.folder is None or not (path := self.folder / f"{top}.safetensors").exists():
             return None
-        saved = load_bundle(path)
-        same = saved["settings"] == self.settings and np.allclose(saved["summary"], self.summary, rtol=1e-3)
-        return Matches(saved["boxes"], saved["costs"]) if same else None
+        with suppress(InputError, LookupError, TypeError, ValueError):
+            saved = load_bundle(path)
+            found = Matches(np.asarray(saved["boxes"], np.int64), np.asarray(saved["costs"], np.float32))
+            same = saved["settings"] == self.settings and np.allclose(saved["summary"], self.summary, rtol=1e-3)
+            if same and self._on_tape(found):
+                return found
+        return None
+
+    def _on_tape(self, found: Matches) -> bool:
+        """The kernels check no bounds. A seed may start before its piece, but it ends inside."""
+        if found.boxes.shape != (*found.costs.shape, 4):
+            return False
+        starts, ends = found.boxes[:, ::2], found.boxes[:, 1::2]
+        piece = self.tape.piece_at(ends - 1)
+        inside = (piece >= 0) & (ends <= self.tape.ends[piece])
+        return bool((inside & (starts < ends) & (starts >= self.earliest)).all())
 
     def write(self, top: int, found: Matches) -> None:
         if self.folder is not None:

@@ -10,7 +10,7 @@ from torchcrowd.dtw.overlaps import keep_disjoint, merge_similar
 from torchcrowd.dtw.tape import Tape
 
 # A member is at most this many matches away from its term's exemplar.
-ROUNDS = 3
+ROUNDS = 5
 SHORTEST_SHARE = 0.6
 
 
@@ -38,7 +38,24 @@ def cluster_pairs(tape: Tape, boxes: np.ndarray, criteria: Criteria) -> tuple[np
     order = order[keep_disjoint(exemplar[order], spans[order, 0], spans[order, 1])]
     sizes = np.bincount(exemplar[order], minlength=len(spans))[exemplar[order]]
     order = order[np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 1)]]
-    return spans[order], np.cumsum(np.diff(exemplar[order], prepend=-1) != 0) - 1
+    order = order[~_repeats_another(spans[order], _numbered(exemplar[order]), len(tape))]
+    return spans[order], _numbered(exemplar[order])
+
+
+def _numbered(runs: np.ndarray) -> np.ndarray:
+    return np.cumsum(np.diff(runs, prepend=-1) != 0) - 1
+
+
+def _repeats_another(spans: np.ndarray, terms: np.ndarray, length: int) -> np.ndarray:
+    """Which occurrences belong to a term that lies wholly within those of one more frequent term."""
+    owner = np.empty(length, np.int64)
+    for (start, end), term in zip(spans[::-1].tolist(), terms[::-1].tolist(), strict=True):
+        owner[start:end] = term
+    slack = (spans[:, 1] - spans[:, 0]) // 6
+    hosts = np.stack([owner[spans[:, 0] + slack], owner[spans[:, 1] - 1 - slack]], 1)
+    first_host = hosts[np.searchsorted(terms, terms), :1]
+    exceptions = (hosts != first_host).any(1) | (hosts[:, 0] == terms)
+    return np.bincount(terms, exceptions)[terms] == 0
 
 
 def _absorb(links: np.ndarray, strength: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.matches import Matches
 from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.dtw.repeats import Repeats, check_frame_pairs, find_repeats, frame_limits
-from torchcrowd.dtw.sequences import as_sequences, common_width, default_distance, origin_for
+from torchcrowd.dtw.sequences import as_sequences, choose_distance, common_width, origin_for
 from torchcrowd.dtw.speech import runs_of
 from torchcrowd.dtw.tape import Tape
 from torchcrowd.errors import InputError
@@ -49,7 +49,7 @@ class Discovery:
     @property
     def thresholds(self) -> tuple[float, float] | None:
         """T1 and T2 as distances; None if no stretch was long enough to compare."""
-        return self._repeats and (self._repeats.criteria.seed, self._repeats.criteria.extend)
+        return None if self._repeats is None else (self._repeats.criteria.seed, self._repeats.criteria.extend)
 
     def view(self, pair: int, margin: int) -> PairView:
         """What discovery saw within `margin` frames of a row of `pairs`."""
@@ -98,7 +98,7 @@ def discover(
         return Discovery(_pair_table(Matches.join([]), np.zeros((0, 6), int)), _term_table(pieces, pieces[:, 0]))
 
     parts = [corpus[item][start:end] for item, start, end in pieces.tolist()]
-    tape = Tape.join(parts, origin_for(parts[0], settings.distance or default_distance(parts)))
+    tape = Tape.join(parts, origin_for(parts[0], choose_distance(settings.distance, parts)))
     folder = None if checkpoint is None else Path(checkpoint)
     repeats = find_repeats(
         tape.to(resolve_device(device)),

@@ -1,5 +1,6 @@
 """Settings of search and discovery. Free of torch, so that the command line can list them at once."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -15,10 +16,10 @@ DEFAULT_TOP_K = 10
 MAX_MATCHES = 200
 # The methods ask different things of a threshold: of every frame pair on a path, or of their mean.
 DEFAULT_QUANTILES = {
-    "local": (0.0002, 0.01),
-    "two_threshold": (0.005, 0.05),
-    "segmental": (0.004, 0.02),
-    "locally_normalised": (0.004, 0.02),
+    "local": (0.00025, 0.004),
+    "two_threshold": (0.0003, 0.01),
+    "segmental": (0.0002, 0.02),
+    "locally_normalised": (0.0002, 0.01),
 }
 
 
@@ -46,7 +47,9 @@ class WarpOptions:
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions(WarpOptions):
     top_k: int | None = option(
-        None, f"Hits to keep for each query. Default: {DEFAULT_TOP_K}, or all under --threshold."
+        None,
+        f"Hits to keep for each query. Default: {DEFAULT_TOP_K}, and one more for each further example; "
+        "or all under --threshold.",
     )
     threshold: float | None = option(None, "Keep only hits whose cost, the mean frame distance, is at most this.")
     method: SearchMethod = option(
@@ -58,6 +61,8 @@ class SearchOptions(WarpOptions):
         check_choice("method", self.method, SearchMethod)
         if self.top_k is not None and self.top_k < 1:
             raise InputError(f"top_k is {self.top_k}. Ask for at least one hit.")
+        if self.threshold is not None and not self.threshold >= 0:
+            raise InputError(f"threshold is {self.threshold}, but no cost is below 0. Raise it.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,9 +94,9 @@ class DiscoveryOptions(WarpOptions):
         if quantiles and self.seed_threshold is not None:
             raise InputError("The thresholds are given both as quantiles and as distances. Keep one kind.")
         seed, extend = self.thresholds or self.quantiles
-        if seed > extend:
+        if not seed <= extend:
             raise InputError(f"T1 ({seed:g}) is above T2 ({extend:g}). Lower the seed's value, or raise the other.")
-        if not 0 < 2 * self.min_seconds <= self.max_seconds:
+        if not 0 < 2 * self.min_seconds <= self.max_seconds < math.inf:
             raise InputError("min_seconds must be above 0, and max_seconds at least twice as long.")
         if not 0 < self.matches <= MAX_MATCHES:
             raise InputError(f"matches is {self.matches}. Allow from 1 to {MAX_MATCHES}.")

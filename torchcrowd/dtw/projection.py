@@ -23,8 +23,8 @@ SAMPLE_FRAMES, LONGEST_PIECE = 30_000, 3000
 # Frames up to this wide are taken with their neighbours. Wider ones, an encoder's, already hold their context.
 WIDEST_WITH_CONTEXT, CONTEXT_FRAMES = 64, 2
 NARROW_DIMS, WIDE_DIMS = 24, 94
-# A looser T1 than discovery's own: the harder pairs are the ones to learn from.
-SEED_QUANTILE = 0.005
+# Looser thresholds than discovery's own: the harder pairs are the ones to learn from.
+SEED_QUANTILE, EXTEND_QUANTILE = 0.005, 0.01
 LEAST_PAIRS_PER_DIM = 10
 RIDGE = 0.05
 CHUNK_FRAMES = 2**15
@@ -62,14 +62,19 @@ def learn_projection(
     Discovery sees the mean of every `stride` frames. Returns None if there are too few repeats to learn from.
     """
     corpus, rate = as_sequences(recordings, "recording"), frames_per_second / stride
-    options = DiscoveryOptions(min_seconds=min_seconds, max_seconds=5 * min_seconds, seed_quantile=SEED_QUANTILE)
+    options = DiscoveryOptions(
+        min_seconds=min_seconds,
+        max_seconds=5 * min_seconds,
+        seed_quantile=SEED_QUANTILE,
+        extend_quantile=EXTEND_QUANTILE,
+    )
     pieces = speech_pieces([len(frames) for frames in corpus], speech, frame_limits(options, rate)[0] * stride)
     if not len(pieces):
         return None
     width = corpus[pieces[0, 0]].shape[1]
     narrow = width <= WIDEST_WITH_CONTEXT
     offsets = (-CONTEXT_FRAMES * stride, 0, CONTEXT_FRAMES * stride) if narrow else (0,)
-    parts = [_with_context(corpus[item], *span, offsets) for item, *span in _sample(pieces, stride, seed)]
+    parts = [_with_context(corpus[item], start, end, offsets) for item, start, end in _sample(pieces, stride, seed)]
     stacked = Tape.join([merge_frames(part, even_edges(len(part), stride)) for part in parts])
     stacked = stacked.to(resolve_device(device))
 

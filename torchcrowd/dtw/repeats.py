@@ -2,7 +2,7 @@
 
 import time
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from torchcrowd.dtw.matches import Criteria, Matches
 from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.dtw.overlaps import keep_capped
 from torchcrowd.dtw.seeds import grow_seeds
-from torchcrowd.dtw.sequences import default_distance
+from torchcrowd.dtw.sequences import choose_distance
 from torchcrowd.dtw.tape import Tape
 from torchcrowd.dtw.thresholds import choose_thresholds, penalise_common_frames
 from torchcrowd.errors import InputError
@@ -26,7 +26,7 @@ from torchcrowd.execution import Progress, no_progress
 MAX_FRAME_PAIRS = 10**14
 MAX_MATCH_FRAMES = 3000
 STEADINESS_PROBES = 8
-TIMING_FRAMES = 2046
+TIMING_FRAMES = 4090
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,10 @@ def find_repeats(
 
 def frame_pairs_per_second(width: int, options: DiscoveryOptions, rate: float, device: torch.device) -> float:
     """How fast this machine compares frames, timed on a small block of noise."""
-    noise = torch.as_tensor(np.random.default_rng(0).random((2, TIMING_FRAMES, width), np.float32), device=device)
-    by_quantiles = replace(options, seed_threshold=None, extend_threshold=None, seed_quantile=1e-4)
-    down, criteria = _calibrate(Tape.join([noise[0]]), by_quantiles, rate, 0)
-    across = replace(down, frames=Tape.join([noise[1]]).frames)
-    block, seconds = Block(down, across, len(down), criteria, device), []
+    tape = Tape.join([torch.as_tensor(np.random.default_rng(0).random((TIMING_FRAMES, width), np.float32))]).to(device)
+    rules = Rules(choose_distance(options.distance, [tape.frames]), options.steps)
+    nothing_matches = Criteria(options.method, rules, -np.inf, -np.inf, *frame_limits(options, rate), options.matches)
+    block, seconds = Block(tape, tape, len(tape), nothing_matches, device), []
     for _ in range(2):  # The first run loads the kernels.
         start = time.perf_counter()
         scan_block(block)
@@ -97,7 +96,7 @@ def frame_pairs_per_second(width: int, options: DiscoveryOptions, rate: float, d
 
 
 def _calibrate(tape: Tape, options: DiscoveryOptions, frames_per_second: float, seed: int) -> tuple[Tape, Criteria]:
-    rules, rng = Rules(options.distance or default_distance([tape.frames]), options.steps), np.random.default_rng(seed)
+    rules, rng = Rules(choose_distance(options.distance, [tape.frames]), options.steps), np.random.default_rng(seed)
     shortest, longest = frame_limits(options, frames_per_second)
     if options.thresholds is None and rules.distance == "cosine":
         tape = penalise_common_frames(tape, rng)

@@ -17,20 +17,23 @@ from torchcrowd.dtw.kernels.dispatch import trace_boxes
 from torchcrowd.dtw.kernels.rules import Rules
 from torchcrowd.dtw.options import DEFAULT_TOP_K, SearchOptions
 from torchcrowd.dtw.overlaps import keep_disjoint, rank_in_group
-from torchcrowd.dtw.sequences import as_sequences, common_width, default_distance, origin_for
-from torchcrowd.dtw.shards import Shard, plan_shards, scan_shard
+from torchcrowd.dtw.sequences import as_sequences, choose_distance, common_width, origin_for
+from torchcrowd.dtw.shards import Cut, Shard, plan_shards, scan_shard
 from torchcrowd.dtw.tape import BLOCK, Tape
 from torchcrowd.errors import InputError, listing
 from torchcrowd.execution import Progress, map_tasks, no_progress
+from torchcrowd.threads import side_by_side
 
 MAX_QUERY_FRAMES = 6000
 # Values in a shard: on a CPU they stay in cache, and on a GPU they fill it.
-SHARD_VALUES = {"cpu": 2_500_000, "cuda": 40_000_000}
+SHARD_VALUES = {"cpu": 800_000, "cuda": 40_000_000}
+# Frames count as no narrower or wider than this, since each also brings costs, and each shard an overhead.
+SHARD_WIDTHS = (40, 128)
 # Counting a patch this many times allows for its factors, and keeps the batches small.
 PATCH_COPIES = 30
 
-HIT = np.dtype([("query", np.int64), ("start", np.int64), ("end", np.int64), ("cost", np.float64)])
-"""A match, placed among all the recordings' frames counted together."""
+HIT = np.dtype([("query", np.int64), ("word", np.int64), ("start", np.int64), ("end", np.int64), ("cost", np.float64)])
+"""A match of one example of a word, placed among all the recordings' frames counted together."""
 
 
 def search(
@@ -51,8 +54,6 @@ def search(
     """
     settings = SearchOptions(top_k=top_k, **options)
     settings.check()
-    if settings.top_k is None and settings.threshold is None:
-        settings = replace(settings, top_k=DEFAULT_TOP_K)
     examples, corpus = as_sequences(queries, "query"), as_sequences(recordings, "recording")
     common_width([*examples, *corpus])
     if unfit := [k for k, frames in enumerate(examples) if not 0 < len(frames) <= MAX_QUERY_FRAMES]:
@@ -60,18 +61,21 @@ def search(
     if labels is not None and len(labels) != len(examples):
         raise InputError(f"There are {len(labels)} labels for {len(examples)} queries. Give one for each.")
     words, names = pd.factorize(pd.Series(range(len(examples)) if labels is None else labels), use_na_sentinel=False)
+    if settings.top_k is None and settings.threshold is None:
+        # Examples taken from the recordings find themselves, and would otherwise fill the list.
+        settings = replace(settings, top_k=DEFAULT_TOP_K + int(np.bincount(words, minlength=1).max(initial=1)) - 1)
 
     offsets = np.cumsum([0, *(frames.shape[0] for frames in corpus)])
     hits = np.zeros(0, HIT)
     if examples and offsets[-1]:
-        rules = Rules(settings.distance or default_distance(examples), settings.steps)
+        rules = Rules(choose_distance(settings.distance, [*examples, *corpus]), settings.steps)
         origin = origin_for(examples[0], rules.distance)
         hits = _Search(corpus, offsets, rules, origin, settings, resolve_device(device), executor, progress).run(
             examples, words
         )
     item = np.searchsorted(offsets, hits["start"], side="right") - 1
     places = {"start": hits["start"] - offsets[item], "end": hits["end"] - offsets[item]}
-    return pd.DataFrame({"query": names[hits["query"]], "item": item, **places, "cost": hits["cost"].clip(0)})
+    return pd.DataFrame({"query": names[hits["word"]], "item": item, **places, "cost": hits["cost"].clip(0)})
 
 
 @dataclass(frozen=True)
@@ -93,52 +97,60 @@ class _Search:
         wanted = None if top_k is None else top_k + top_k // 2 + 4
         pending, finished = np.arange(len(examples)), []
         while len(pending):
-            hits, bounds = self._candidates([examples[k] for k in pending], wanted)
+            lengths = np.array([len(examples[k]) for k in pending])
+            padded = pad_sequence([examples[k] for k in pending], batch_first=True)
+            queries = left_factors(padded if self.origin is None else padded - self.origin, self.rules.distance)
+            hits, bounds = self._scan(queries, lengths, wanted)
             word_bounds = np.full(words.max() + 1, np.inf)
             np.minimum.at(word_bounds, words[pending], bounds)
-            hits["query"] = words[pending][hits["query"]]
-            hits = _best_disjoint(hits[hits["cost"] <= word_bounds[hits["query"]]])
-            short = np.isfinite(word_bounds) & (np.bincount(hits["query"], minlength=len(word_bounds)) < (top_k or 0))
-            finished.append(hits[~short[hits["query"]] & (rank_in_group(hits["query"]) < (top_k or np.inf))])
+            hits["word"] = words[pending][hits["query"]]
+            hits = self._best_disjoint(hits[hits["cost"] <= word_bounds[hits["word"]]], queries, lengths)
+            short = np.isfinite(word_bounds) & (np.bincount(hits["word"], minlength=len(word_bounds)) < (top_k or 0))
+            finished.append(hits[~short[hits["word"]]])
             pending, wanted = np.flatnonzero(short[words]), wanted and 4 * wanted
         hits = np.concatenate(finished)
-        return hits[np.argsort(hits["query"], kind="stable")]
+        return hits[np.argsort(hits["word"], kind="stable")]
 
-    def _candidates(self, examples: list[Tensor], wanted: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """About `wanted` matches of each example, and the cost up to which none of its matches is left out."""
-        lengths = np.array([len(frames) for frames in examples])
-        padded = pad_sequence(examples, batch_first=True)
-        queries = left_factors(padded if self.origin is None else padded - self.origin, self.rules.distance)
-        hits, bounds = self._scan(queries, lengths, wanted)
+    def _best_disjoint(self, hits: np.ndarray, queries: Tensor, lengths: np.ndarray) -> np.ndarray:
+        """The best `top_k` of each word that overlap no better one.
 
-        # Ends closer together than the shortest match are one match.
-        shortest = np.maximum((lengths + 1) // 2, lengths.clip(max=2))
-        if self.settings.method == "window":
-            shortest = lengths
-        first = self.offsets[self._recording(hits)]
+        A candidate is taken to be as short as a hit may be until it wins a place. Only then is its start traced.
+        """
+        fixed, top_k = self.settings.method == "window", self.settings.top_k or np.inf
+        shortest = lengths if fixed else np.maximum((lengths + 1) // 2, lengths.clip(max=2))
         hits["start"] = hits["end"] - shortest[hits["query"]]
-        hits = _best_disjoint(hits[(hits["start"] >= first) & (hits["cost"] <= bounds[hits["query"]])])
-        if wanted is not None:
-            rank = rank_in_group(hits["query"])
-            bounds[hits["query"][rank == wanted]] = hits["cost"][rank == wanted]
-            hits = hits[rank <= wanted]
-        if self.settings.method == "subsequence":
-            hits["start"] = self._starts(hits, queries.to(self.device), lengths)
-        return hits[hits["end"] - hits["start"] >= shortest[hits["query"]]], bounds
+        hits = hits[hits["start"] >= self.offsets[self._recording(hits)]]
+        hits = hits[np.lexsort((hits["end"], hits["cost"], hits["word"]))]
+        traced, queries = np.full(len(hits), fixed), queries.to(self.device)
+        while True:
+            kept = np.flatnonzero(keep_disjoint(*(hits[name].copy() for name in ("word", "start", "end"))))
+            kept = kept[rank_in_group(hits["word"][kept]) < top_k]
+            if not len(new := kept[~traced[kept]]):
+                return hits[kept]
+            hits["start"][new], traced[new] = self._starts(hits[new], queries, lengths), True
+            long_enough = hits["end"] - hits["start"] >= shortest[hits["query"]]
+            hits, traced = hits[long_enough], traced[long_enough]
 
     def _scan(self, queries: Tensor, lengths: np.ndarray, wanted: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Ends for about `wanted` matches of each query, and the cost up to which none of its ends is left out."""
         reach = self.rules.reach(queries.shape[1])
-        size = max(SHARD_VALUES[self.device.type] // max(queries.shape[2], 40), 8 * reach)
+        size = max(SHARD_VALUES[self.device.type] // np.clip(queries.shape[2], *SHARD_WIDTHS).item(), 8 * reach)
         plan = plan_shards(np.diff(self.offsets).tolist(), size, reach)
         # The valley around a good match spreads over blocks, the more so for a long query.
         blocks = wanted and wanted * (2 + queries.shape[1] // (4 * BLOCK))
         threshold = np.inf if self.settings.threshold is None else self.settings.threshold
         shared = (self.rules, self.settings.method == "window", blocks, threshold, self.device)
-        tapes = (Tape.join([self.corpus[c.recording][c.first : c.last] for c in cuts], self.origin) for cuts in plan)
-        shards = (Shard(queries, torch.from_numpy(lengths), tape, *shared) for tape in tapes)
 
+        def shard(cuts: list[Cut]) -> Shard:
+            tape = Tape.join([self.corpus[cut.recording][cut.first : cut.last] for cut in cuts], self.origin)
+            return Shard(queries, torch.from_numpy(lengths), tape, *shared)
+
+        if self.executor is None:
+            results = side_by_side(lambda cuts: scan_shard(shard(cuts)), plan, self.device)
+        else:
+            results = map_tasks(scan_shard, map(shard, plan), self.executor)
         found, bounds = [], np.full(len(lengths), np.inf)
-        for cuts, ends in zip(plan, map_tasks(scan_shard, shards, self.executor), strict=True):
+        for cuts, ends in zip(plan, results, strict=True):
             recording, first, start, stop, _ = np.array(cuts)[ends.piece].T
             frame = first + ends.frame
             hits = np.zeros(len(frame), HIT)
@@ -166,9 +178,3 @@ class _Search:
 
     def _recording(self, hits: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.offsets, hits["end"] - 1, side="right") - 1
-
-
-def _best_disjoint(hits: np.ndarray) -> np.ndarray:
-    """By query, best first, without those that overlap a better one."""
-    hits = hits[np.lexsort((hits["end"], hits["cost"], hits["query"]))]
-    return hits[keep_disjoint(*(np.ascontiguousarray(hits[name]) for name in ("query", "start", "end")))]

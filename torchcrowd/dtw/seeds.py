@@ -12,6 +12,7 @@ from torchcrowd.dtw.matches import Criteria, Matches
 from torchcrowd.dtw.overlaps import rank_in_group
 from torchcrowd.dtw.shards import block_minima, query_batches
 from torchcrowd.dtw.tape import BLOCK, Tape
+from torchcrowd.threads import side_by_side
 
 OUTWARDS = np.array([-1, 1, -1, 1])
 
@@ -26,27 +27,31 @@ def find_seeds(down: Tape, across: Tape, shift: int, height: int, criteria: Crit
     tops = tops[tops < height]
     rows, columns = down.rows(rules.distance), across.columns(rules.distance)
     device, inside = rows.device, torch.arange(BLOCK, device=rows.device)
-    found = []
-    for batch in query_batches(len(tops), columns):
+    if not len(tops):
+        return Matches.join([])
+    firsts = torch.as_tensor(tops, device=device)
+
+    def best_ends(batch: slice) -> tuple[Tensor, Tensor, Tensor]:
         # A match starts after its window ends, which also keeps every frame from matching itself.
         earliest = tops[batch] + 2 * size - 1 - shift
         skipped = int(np.clip(earliest[0] - rules.reach(size), 0, len(columns) - BLOCK)) // BLOCK * BLOCK
-        first = torch.as_tensor(tops[batch], device=device)
+        first = firsts[batch]
         windows = rows[first[:, None] + torch.arange(size, device=device)]
         costs = dispatch.end_costs(windows, torch.full_like(first, size), columns[skipped:], rules)
         near = costs[:, : max(int(earliest[-1]) - skipped, 0)]
-        too_early = torch.as_tensor(earliest - skipped, device=device)[:, None]
+        too_early = first[:, None] + (2 * size - 1 - shift - skipped)
         near.masked_fill_(torch.arange(near.shape[1], device=device) < too_early, WALL)
 
         lowest = block_minima(costs)
-        cheapest, block = lowest.topk(min(criteria.candidates, lowest.shape[1]), largest=False)
-        window, rank = (cheapest <= criteria.extend * size).nonzero(as_tuple=True)
-        places = block[window, rank, None] * BLOCK + inside
-        best, offset = costs[window[:, None], places].min(1)
-        top, right = first[window], places[:, 0] + offset + skipped + 1
-        boxes = torch.stack([top, top + size, right - size, right], 1)
-        found.append(Matches(boxes.cpu().numpy(), (best / size).cpu().numpy()))
-    return Matches.join(found)
+        _, blocks = lowest.topk(min(criteria.candidates, lowest.shape[1]), largest=False)
+        places = blocks[:, :, None] * BLOCK + inside
+        best, offset = costs.gather(1, places.flatten(1)).view_as(places).min(2)
+        right = places[:, :, 0] + offset + skipped + 1
+        return first[:, None].expand_as(right).flatten(), right.flatten(), best.flatten() / size
+
+    found = side_by_side(best_ends, query_batches(len(tops), columns), device)
+    top, end, means = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
+    return Matches(np.stack([top, top + size, end - size, end], 1), means)[means <= criteria.extend]
 
 
 def grow_seeds(tape: Tape, rows: Tensor, columns: Tensor, seeds: np.ndarray, criteria: Criteria) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Checking the frame sequences that callers pass in."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,16 +21,16 @@ def as_sequences(arrays: Iterable[Any], role: str, dtype: torch.dtype = torch.fl
 
 def as_frames(array: Any, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
     """One sequence. A flat one is read as frames of one value."""
-    if not isinstance(array, Tensor):
-        try:
-            array = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{name} is not an array of numbers. Pass [frames, dims] values.") from error
-    frames = array.detach().to(dtype)
+    try:
+        frames = array if isinstance(array, Tensor) else torch.from_numpy(np.require(array, requirements="CW"))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not an array of numbers. Pass [frames, dims] values.") from error
+    if frames.requires_grad or frames.dtype != dtype:
+        frames = frames.detach().to(dtype)
     if frames.ndim not in (1, 2) or 0 in frames.shape[1:]:
         raise InputError(f"{name} has shape {tuple(frames.shape)}. Pass [frames, dims] values.")
     frames = frames[:, None] if frames.ndim == 1 else frames
-    if not np.isfinite(_energy(frames)):
+    if not math.isfinite(_energy(frames)):
         place = int(frames.abs().amax(1).nan_to_num(torch.inf).argmax())
         raise InputError(f"{name}: frame {place} is NaN, infinite or too large to square. Remove or fill it.")
     return frames
@@ -43,9 +44,11 @@ def common_width(sequences: Iterable[Tensor]) -> int:
     return widths[0] if widths else 0
 
 
-def default_distance(sequences: Sequence[Tensor]) -> Distance:
-    """Cosine, unless frames have one value, and so no direction."""
-    return "euclidean" if common_width(sequences) == 1 else "cosine"
+def choose_distance(distance: Distance | None, sequences: Sequence[Tensor]) -> Distance:
+    """The one asked for, if it suits the frames. The default is cosine, unless frames have one value."""
+    if distance == "log_dot" and any(bool(frames.min() < 0) for frames in sequences if len(frames)):
+        raise InputError("log_dot compares probabilities, but some frames hold negative values. Use cosine.")
+    return distance or ("euclidean" if common_width(sequences) == 1 else "cosine")
 
 
 def origin_for(frames: Tensor, distance: Distance) -> Tensor | None:
@@ -59,5 +62,6 @@ def origin_for(frames: Tensor, distance: Distance) -> Tensor | None:
 def _energy(frames: Tensor) -> float:
     """One pass that allocates nothing. On a CPU, torch would take longer to wake its threads than to add."""
     if frames.is_cpu:
-        return float(np.einsum("ij,ij->", frames.numpy(), frames.numpy()))
+        values = frames.numpy()
+        return float(np.einsum("ij,ij->", values, values))
     return float(torch.linalg.vector_norm(frames))

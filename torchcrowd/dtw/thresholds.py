@@ -13,8 +13,10 @@ from torchcrowd.dtw.tape import Tape
 # The sample falls into groups. The median of a frame's distances to each group's nearest is about its 1% quantile.
 GROUPS, GROUP_FRAMES = 33, 64
 SAMPLE_FRAMES = GROUPS * GROUP_FRAMES
-# Without a limit, the penalty would hide a word that makes up much of the corpus.
-LARGEST_PENALTY = 2.2
+# Without limits, rare frames would match anything, and a word that makes up much of the corpus nothing.
+PENALTY_RANGE = (0.75, 2.2)
+# In fewer frames than this, a frame's neighbours are its own repeats, so the penalty fades out.
+FULL_PENALTY_FRAMES = 8000
 SMALLEST_DISTANCE = 1e-3
 # Shares of the median distance. With few distinct sounds, as in birdsong, low quantiles lie among the true matches.
 LOWEST_DEFAULTS = (0.18, 0.35)
@@ -32,7 +34,8 @@ def penalise_common_frames(tape: Tape, rng: np.random.Generator) -> Tape:
     for batch in batch_slices(len(tape), SAMPLE_FRAMES * sample.element_size() * DISTANCE_COPIES, sample.device):
         nearest = (directions[batch] @ sample.T).unflatten(1, (GROUPS, GROUP_FRAMES)).amax(2)
         room[batch] = (1 - nearest.median(1).values).clamp_min(SMALLEST_DISTANCE)
-    return replace(tape, penalty=(room[places].median() / room).clamp(1 / LARGEST_PENALTY, LARGEST_PENALTY))
+    penalty = (room[places].median() / room).clamp(*PENALTY_RANGE)
+    return replace(tape, penalty=penalty ** min(len(tape) / FULL_PENALTY_FRAMES, 1))
 
 
 def choose_thresholds(

@@ -41,7 +41,8 @@ def segmental(distances: np.ndarray, seed: float, extend: float, shortest: int, 
         # A stretch of twice the least length or more has a half that is no worse.
         for length in range(shortest, 2 * shortest):
             for first in range(len(along) - length + 1):
-                if (mean := (sums[first + length] - sums[first]) / length) < means[first]:
+                mean = (sums[first + length] - sums[first]) / length
+                if mean < means[first]:
                     means[first], lengths[first] = mean, length
         taken, starts = np.zeros(len(along), np.bool_), np.flatnonzero(means <= seed)
         for first in starts[np.argsort(means[starts])]:
@@ -121,7 +122,8 @@ def _band_path(distances: np.ndarray, diagonal: int, radius: int) -> tuple[np.nd
     for i in range(1, len(totals)):
         for k in range(1, 2 * radius + 2):
             row = top + i - 1
-            if 0 <= (column := row + diagonal + k - radius - 1) < distances.shape[1]:
+            column = row + diagonal + k - radius - 1
+            if 0 <= column < distances.shape[1]:
                 prices[i, k] = WALL_PRICE if distances[row, column] > UNREACHABLE else distances[row, column]
                 totals[i, k] = prices[i, k] + min(totals[i - 1, k], totals[i - 1, k + 1], totals[i, k - 1])
     cells, along = np.empty((2 * len(totals) + 2 * radius, 2), np.int64), np.empty(2 * len(totals) + 2 * radius)

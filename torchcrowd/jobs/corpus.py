@@ -100,8 +100,22 @@ class FrameSource:
         self.per_second, self.width = analysis.per_second, len(analysis.names) - analysis.first_value
         self.context.say(describe_settings(self.settings))
 
+    def wanted(self, flag: bool | None) -> bool:
+        """Unless its flag decides, a step is taken for audio, but not for posteriorgrams or ready-made frames."""
+        return not (self.ready_made or self.config.posteriorgram) if flag is None else flag
+
+    @property
+    def projects(self) -> bool:
+        return self.wanted(self.config.normalise) if self.config.project is None else self.config.project
+
     def distance(self, chosen: Distance | None) -> Distance | None:
-        return chosen or ("log_dot" if self.config.posteriorgram else None)
+        centred = self.wanted(self.config.normalise) or self.projects
+        if chosen == "log_dot" and centred:
+            raise InputError(
+                "--distance log_dot compares probabilities. Use it with --posteriorgram or ready-made frames, "
+                "and without --normalise or --project."
+            )
+        return chosen or ("log_dot" if self.config.posteriorgram and not centred else None)
 
     def read(self, files: Sequence[Clip]) -> list[FileFrames]:
         if self.ready_made:
@@ -115,7 +129,7 @@ class FrameSource:
 
     def _check_flags(self) -> None:
         config = self.config
-        if (config.frame_rate is not None and config.frame_rate <= 0) or config.normalise_seconds <= 0:
+        if not all(0 < value < np.inf for value in (config.frame_rate, config.normalise_seconds) if value is not None):
             raise InputError("--frame_rate and --normalise_seconds must be above 0.")
         if self.ready_made:
             changed = [f.name for f in fields(FrameOptions) if getattr(config, f.name) != f.default]

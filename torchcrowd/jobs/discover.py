@@ -17,7 +17,7 @@ from torchcrowd.evaluation.terms import score_pairs
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.corpus import Corpus, FrameSource, export
 from torchcrowd.jobs.schema.discover import DiscoverConfig
-from torchcrowd.jobs.tracks import Track, locate, merge_stride, prepare_tracks, will_project
+from torchcrowd.jobs.tracks import Track, locate, merge_stride, prepare_tracks, speech_once
 from torchcrowd.options import subset
 from torchcrowd.report.terms import PAIRS_DRAWN, PairPicture, pair_section, term_sections
 
@@ -39,9 +39,10 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     _announce(corpus, source, options, rate)
 
     tracks, _ = prepare_tracks(source, corpus.clips, [], options.min_seconds)
+    speech = speech_once(corpus.clips, tracks)
     found = discover(
         [track.frames for track in tracks],
-        speech=[track.speech for track in tracks],
+        speech=speech,
         frames_per_second=rate,
         seed=config.seed,
         device=context.device,
@@ -59,7 +60,7 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     write_table(corpus.as_manifest(terms), context.folder / "terms.csv")
     export(terms, config, context)
 
-    speech_seconds = sum(int(track.speech.sum()) for track in tracks) / rate
+    speech_seconds = sum(int(mask.sum()) for mask in speech) / rate
     figures: dict[str, float] = {"pairs": len(pairs), "terms": terms.label.nunique()}
     _describe(found, speech_seconds, context)
     if phones is not None:
@@ -79,7 +80,7 @@ def _announce(corpus: Corpus, source: FrameSource, options: DiscoveryOptions, ra
     frames = corpus.seconds * rate
     check_frame_pairs(frames)
     frame_limits(options, rate)
-    width = projected_width(source.width) if will_project(source) else source.width
+    width = projected_width(source.width) if source.projects else source.width
     seconds = frames**2 / 2 / frame_pairs_per_second(width, options, rate, source.context.device)
     wait = "under a minute" if seconds < 60 else f"about {seconds / 60:,.0f} min"
     source.context.say(f"{corpus.describe()} Comparing them should take {wait} on one machine; pauses shorten that.")

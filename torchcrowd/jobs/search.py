@@ -25,6 +25,9 @@ UNCONFIRMED = ("", "no", "n", "false", "0", "0.0", "?")
 
 
 def run(config: SearchConfig, context: Context) -> Outcome:
+    if config.encoder and config.project is None:
+        # Narrower frames save time, which only discovery needs, and an encoder's lose precision by it.
+        config = replace(config, project=False)
     if config.audio is None or config.queries is None:
         raise InputError("Pass --queries, the spoken examples, and --audio, the recordings to search.")
     options = subset(config, SearchOptions)
@@ -34,6 +37,7 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     examples = read_manifest(config.queries, replace(config, tier=config.query_tier or config.tier))
     queries, corpus = source.check(_confirmed(examples, config.queries, context)), source.check(manifest)
     source.settle(corpus, queries)
+    options = replace(options, distance=source.distance(options.distance))
     places = _places(queries)
     _check_lengths(places, source.per_second, config.queries)
     words = None if config.words is None else read_alignments(config.words, "word", corpus.table.index, config)
@@ -50,7 +54,7 @@ def run(config: SearchConfig, context: Context) -> Outcome:
         device=context.device,
         executor=context.executor,
         progress=context.progress,
-        **asdict(replace(options, distance=source.distance(options.distance))),
+        **asdict(options),
     )
     hits = locate(corpus, tracks, found).assign(query=found["query"], label=found["query"], cost=found.cost.round(6))
     own_places = _in_corpus(places, queries, corpus)

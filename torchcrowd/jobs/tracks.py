@@ -1,5 +1,6 @@
 """From clips to the frames that `search` and `discover` compare: normalised, projected and merged."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,15 +41,10 @@ class Track:
 
 def merge_stride(source: FrameSource, word_seconds: float) -> int:
     """How many frames are averaged into one."""
-    if not _wanted(source.config.merge_frames, source):
+    if not source.wanted(source.config.merge_frames):
         return 1
     rate = source.per_second
     return max(min(round(rate / MERGED_PER_SECOND), int(word_seconds * rate / FRAMES_PER_WORD)), 1)
-
-
-def will_project(source: FrameSource) -> bool:
-    config = source.config
-    return _wanted(config.normalise, source) if config.project is None else config.project
 
 
 def prepare_tracks(
@@ -69,14 +65,14 @@ def prepare_tracks(
     ]
     speech = [speech_mask(energy, rate) for energy in energies]
 
-    if _wanted(config.normalise, source):
+    if source.wanted(config.normalise):
         normaliser = Normaliser.fit_in_place(frames[in_corpus], speech[in_corpus], rate, config.normalise_seconds)
         for k in range(in_corpus.stop, len(files)):
             normaliser.apply_in_place(frames[k], speech[k])
-    if will_project(source):
+    if source.projects:
         _project(frames, speech[in_corpus], source, stride, word_seconds)
 
-    if queries and _wanted(config.merge_frames, source):
+    if queries and source.wanted(config.merge_frames):
         activities = [activity(x, loudness(energy, rate)) for x, energy in zip(frames, energies, strict=True)]
         spoken = np.concatenate([a[mask] for a, mask in zip(activities[in_corpus], speech[in_corpus], strict=True)])
         edges = [activity_edges(a, float(spoken.sum()) / max(len(spoken), 1), stride) for a in activities]
@@ -89,16 +85,22 @@ def prepare_tracks(
     return tracks[: len(corpus)], tracks[len(corpus) :]
 
 
+def speech_once(clips: Sequence[Clip], tracks: Sequence[Track]) -> list[np.ndarray]:
+    """Each track's speech, less what a clip that starts earlier in its file covers: that would match itself."""
+    masks, covered_until = [track.speech for track in tracks], defaultdict[Clip, float](float)
+    for k in np.argsort([track.times[0] for track in tracks], kind="stable"):
+        file, times = whole_file(clips[k]), tracks[k].times
+        masks[k] = masks[k] & (times[:-1] >= covered_until[file])
+        covered_until[file] = max(covered_until[file], times[-1])
+    return masks
+
+
 def locate(corpus: Corpus, tracks: Sequence[Track], found: pd.DataFrame, suffix: str = "") -> pd.DataFrame:
     """The columns item, start and end of `found`, which count tracks and frames, as `Corpus.spans`."""
     item, start, end = (found[name + suffix].to_numpy(np.int64) for name in ("item", "start", "end"))
     times = np.concatenate([track.times for track in tracks])
     first = np.cumsum([0, *(len(track.times) for track in tracks)])[item]
     return corpus.spans(item, times[first + start], times[first + end])
-
-
-def _wanted(flag: bool | None, source: FrameSource) -> bool:
-    return not (source.ready_made or source.config.posteriorgram) if flag is None else flag
 
 
 def _project(frames: list[Tensor], speech: list[np.ndarray], source: FrameSource, stride: int, seconds: float) -> None:

@@ -35,17 +35,21 @@ def sweep(
     height, width = tile
     lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
     strips = _aligned(width * dims, rows).reshape(width // lanes, dims, lanes)
-    products = _aligned(height * width, rows).reshape(height, width)
+    products = _aligned(height * width, rows)
     carry = np.full((len(rows), MARGIN), WALL, rows.dtype)
     # Lines 0 and 1 take turns as this row and the one above; line 2 is the wall above a query's first row.
-    totals, moves = np.full((3, width + MARGIN), WALL, rows.dtype), np.full((3, width), WALL, rows.dtype)
+    # Each line's first cell, which follows its margin, starts a cache line.
+    totals = _aligned(4 * (width + lanes), rows)[lanes - MARGIN :][: 3 * (width + lanes)].reshape(3, -1)
+    moves = _aligned(3 * width, rows).reshape(3, -1)
+    totals[:], moves[:] = WALL, WALL
     for left in range(first, stop, width):
         right = min(left + width, stop)
+        count = -(-(right - left) // lanes)
         pack(columns[left:right], strips)
         for top in range(0, len(rows), height):
             part = slice(top, min(top + height, len(rows)))
-            distances = products[: part.stop - top]
-            multiply(rows[part], strips, distances)
+            distances = products[: (part.stop - top) * count * lanes].reshape(-1, count * lanes)
+            multiply(rows[part], strips[:count], distances)
             _link(distances.reshape(-1), link)
             wanted = (left, max(start - left, 0), right - left)
             _sweep_tile(distances, depths[part], owners[part], carry[part], totals, moves, costs, wanted, classic)
@@ -143,7 +147,7 @@ def _sweep_tile(
         totals[here, 0], totals[here, 1] = carry[i, 0], carry[i, 1]
         above, entry = (1 - here, wall) if depths[i] else (2, zero)
         _advance(distances[i], totals, moves, above, here, entry, classic)
-        carry[i, 0], carry[i, 1] = totals[here, -2], totals[here, -1]
+        carry[i, 0], carry[i, 1] = totals[here, distances.shape[1]], totals[here, distances.shape[1] + 1]
         if owners[i] >= 0:
             source, target = totals[here, MARGIN + start : MARGIN + stop], costs[owners[i], left + start :]
             for j in range(len(source)):

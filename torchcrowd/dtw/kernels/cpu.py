@@ -1,9 +1,8 @@
 """Run the numba kernels on as many threads as torch is allowed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,9 +10,6 @@ from torch import Tensor
 
 from torchcrowd.dtw.kernels import compiled
 from torchcrowd.dtw.kernels.rules import Rules
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 # Rows and columns of distances that stay in cache. The columns must be whole strips of the product.
 TILE = (48, 512)
@@ -53,14 +49,12 @@ def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[T
     return torch.from_numpy(costs), torch.from_numpy(paths)
 
 
-def map_threads(function: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
-    """Apply a function that releases the GIL to every task."""
-    if len(tasks) == 1:
-        return [function(tasks[0])]
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(function, tasks))
-
-
 def _share_out(fill: Callable[[int, int], None], count: int, work: int) -> None:
+    """Call `fill(start, stop)` on parts of a range; the first in this thread."""
     parts = max(min(torch.get_num_threads(), int(work / WORK_PER_THREAD), count), 1)
-    map_threads(lambda part: fill(*part), list(pairwise(count * k // parts for k in range(parts + 1))))
+    own, *others = pairwise(count * k // parts for k in range(parts + 1))
+    with ThreadPoolExecutor(parts) as pool:
+        futures = [pool.submit(fill, *part) for part in others]
+        fill(*own)
+        for future in futures:
+            future.result()

@@ -7,16 +7,17 @@ threads of its own. Here frames are packed once for all the queries, and LLVM fi
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
 from torchcrowd.dtw.kernels.jit import inner
 
 # A panel of sums is PANEL_ROWS rows by one strip of columns, and fills three quarters of the registers.
 PANEL_ROWS, VECTOR_BYTES = 6, 64
-STRIP_BYTES = VECTOR_BYTES * (4 if binding.get_host_cpu_features().get("avx512f") else 1)
+PACKED_DIMS = 64
+STRIP_BYTES = VECTOR_BYTES * (4 if "+avx512f" in codegen.get_host_cpu_features() else 1)
 
 
 @inner
@@ -25,9 +26,13 @@ def pack(frames: np.ndarray, strips: np.ndarray) -> None:
     lanes = strips.shape[2]
     for first in range(0, len(frames), lanes):
         group, strip = frames[first : first + lanes], strips[first // lanes]
-        for k in range(frames.shape[1]):
+        # A few dims at a time, so that wide frames are read and written within the nearest cache.
+        for low in range(0, frames.shape[1], PACKED_DIMS):
+            lines = strip[low : low + PACKED_DIMS]
             for j in range(len(group)):
-                strip[k, j] = group[j, k]
+                values = group[j, low:]
+                for k in range(len(lines)):
+                    lines[k, j] = values[k]
 
 
 @inner

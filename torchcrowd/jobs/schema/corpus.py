@@ -17,6 +17,9 @@ class CorpusOptions(RunOptions, FrameOptions, AudioOptions):
     skip_pauses: bool = option(True, "Leave pauses out of the statistics and of discovery.")
     normalise: bool | None = option(None, "Subtract the mean of the nearby speech, and scale. Default: for audio.")
     normalise_seconds: float = option(6.0, "How much speech that sliding mean covers.")
-    project: bool | None = option(None, "Learn a projection from the corpus's own repeats. Default: as --normalise.")
+    project: bool | None = option(
+        None,
+        "Learn a projection from the corpus's own repeats. Default: as --normalise, but not to search with --encoder.",
+    )
     merge_frames: bool | None = option(None, "Average neighbouring frames, to about 50 a second. Default: for audio.")
     export: list[AnnotationFormat] = option([], "Also write the results for other tools, such as [textgrid,elan].")

@@ -1,0 +1,151 @@
+import importlib
+import itertools
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracles import dtw as oracle
+from torch.nn.utils.rnn import pad_sequence
+
+from torchcrowd.dtw import frame_distances
+from torchcrowd.dtw.distances import UNREACHABLE, left_factors
+from torchcrowd.dtw.kernels import cpu, reference
+from torchcrowd.dtw.kernels.rules import Rules
+from torchcrowd.dtw.tape import Tape
+
+DISTANCES, STEPS = ["cosine", "euclidean", "log_dot"], ["slope", "classic"]
+
+
+def frames(rng, length, dims=5):
+    return torch.tensor(rng.dirichlet(np.full(dims, 0.5), length), dtype=torch.float32).reshape(length, dims)
+
+
+@pytest.fixture(scope="module")
+def cuda():
+    pytest.importorskip("triton")
+    return importlib.import_module("torchcrowd.dtw.kernels.cuda")
+
+
+@pytest.fixture(scope="module")
+def interpreted(cuda):
+    """The Triton kernel in another process, since Triton chooses its interpreter when it is imported."""
+    setup = f"import os; os.environ['TRITON_INTERPRET'] = '1'; import {cuda.__name__} as cuda; cuda.COLUMNS = 16"
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exec, (setup, {})) as process:
+        yield lambda *arguments: process.submit(cuda.end_costs, *arguments).result()
+
+
+@pytest.fixture(params=["torch", "numba", "triton"])
+def end_costs(request, monkeypatch, device):
+    """On the CPU, with tiles and shares so small that a short tape crosses many."""
+    if request.param == "torch":
+        return reference.end_costs
+    if request.param == "triton":
+        return (
+            request.getfixturevalue("interpreted")
+            if device.type == "cpu"
+            else request.getfixturevalue("cuda").end_costs
+        )
+    if device.type != "cpu":
+        pytest.skip("numba runs on the CPU")
+    monkeypatch.setattr(cpu, "TILE", (7, 64))
+    monkeypatch.setattr(cpu, "WORK_PER_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    return cpu.end_costs
+
+
+@pytest.mark.parametrize("steps", STEPS)
+@pytest.mark.parametrize("distance", DISTANCES)
+def test_every_kernel_gives_the_loops_costs(end_costs, distance, steps, device):
+    rng = np.random.default_rng(0)
+    queries, pieces = [frames(rng, n, 19) for n in (4, 1, 3, 2)], [frames(rng, n, 19) for n in (50, 1, 0, 3, 30)]
+    tape, lengths = Tape.join(pieces), torch.tensor([len(query) for query in queries])
+    rows = left_factors(pad_sequence(queries, batch_first=True), distance)
+    inputs = (tensor.to(device) for tensor in (rows, lengths, tape.columns(distance)))
+    found = end_costs(*inputs, Rules(distance, steps)).cpu().numpy()
+    for query, costs in zip(queries, found, strict=True):
+        expected = np.full(len(tape), np.inf)
+        for piece, start, end in zip(pieces, tape.starts, tape.ends, strict=True):
+            if len(piece):
+                expected[start:end] = oracle.end_costs(oracle.distances(query, piece, distance), steps, True)
+        np.testing.assert_allclose(np.where(costs > UNREACHABLE, np.inf, costs), expected, atol=2e-4)
+
+
+def test_triton_keeps_the_order_of_more_queries_than_a_group(interpreted):
+    rng, rules = np.random.default_rng(1), Rules("cosine", "slope")
+    rows, lengths = left_factors(frames(rng, 60).view(20, 3, 5), "cosine"), torch.tensor(rng.integers(1, 4, 20))
+    columns = Tape.join([frames(rng, 140)]).columns("cosine")
+    found = interpreted(rows, lengths, columns, rules)
+    torch.testing.assert_close(found.clamp_max(9), reference.end_costs(rows, lengths, columns, rules).clamp_max(9))
+
+
+@pytest.mark.parametrize(
+    ("capability", "distance", "steps"),
+    [(80, "cosine", "slope"), (90, "euclidean", "classic"), (90, "log_dot", "slope")],
+)
+def test_the_triton_kernel_compiles(capability, distance, steps, cuda, monkeypatch, tmp_path):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    constants = cuda.constants(48, Rules(distance, steps))
+    pointers = dict.fromkeys(["queries", "columns", "carry", "costs"], "*fp32") | {"lengths": "*i32", "order": "*i64"}
+    signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in cuda.sweep.arg_names}
+    source = triton.compiler.ASTSource(cuda.sweep, signature, constants)
+    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+    assert f"sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]
+    assert compiled.metadata.shared <= 99 * 1024  # the least that an Ampere card allows a block
+
+
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 10**6),
+    steps=st.sampled_from(STEPS),
+    distance=st.sampled_from(DISTANCES),
+    freedom=st.sampled_from([(False, False, False), (True, False, False), (True, True, False), (True, True, True)]),
+)
+def test_numba_traces_the_references_paths(seed, steps, distance, freedom):
+    rng = np.random.default_rng(seed)
+    x, tape = frames(rng, 30).double(), Tape.join([frames(rng, 90).double()])
+    rows, columns = left_factors(x, distance), tape.columns(distance)
+    corners = np.stack([rng.integers(0, 15, 4), rng.integers(2, 15, 4)], 1).repeat(2, 1)
+    boxes = torch.tensor(corners + np.stack([[0] * 4, rng.integers(1, 15, 4), [0] * 4, rng.integers(1, 75, 4)], 1))
+    typical = float(frame_distances(x, x, distance).quantile(0.3))
+    rules = Rules(distance, steps, *freedom, reward=typical * freedom[2])
+    (costs, paths), (wanted, wanted_paths) = (kernel.trace(rows, columns, boxes, rules) for kernel in (cpu, reference))
+    torch.testing.assert_close(costs.clamp_max(UNREACHABLE), wanted.clamp_max(UNREACHABLE))
+    assert torch.equal(paths[wanted < UNREACHABLE], wanted_paths[wanted < UNREACHABLE])
+
+
+def test_local_alignment_finds_the_best_of_all_sub_boxes():
+    rng = np.random.default_rng(2)
+    x, y = frames(rng, 6).double(), frames(rng, 8).double()
+    table, tape = oracle.distances(x, y, "cosine") - 0.45, Tape.join([y])
+    spans = itertools.combinations(range(7), 2)
+    expected = min(oracle.end_costs(table[top:bottom], "slope", True).min() for top, bottom in spans)
+    rules, box = Rules("cosine", "slope", True, True, True, 0.45), torch.tensor([[0, 6, 2, 10]])
+    assert cpu.trace(left_factors(x, "cosine"), tape.columns("cosine"), box, rules)[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("module", [reference, cpu])
+def test_classic_steps_stay_precise_on_long_rows(module):
+    rng, rules = np.random.default_rng(3), Rules("cosine", "classic")
+    query, recording = frames(rng, 4), frames(rng, 100_000)
+    tape = Tape.join([recording])
+    found = module.end_costs(left_factors(query, "cosine")[None], torch.tensor([4]), tape.columns("cosine"), rules)
+    expected = oracle.end_costs(oracle.distances(query, recording[-80:], "cosine"), "classic", True)
+    np.testing.assert_allclose(found[0, tape.ends[0] - 40 : tape.ends[0]], expected[-40:], atol=1e-5)
+
+
+@pytest.mark.parametrize("steps", STEPS)
+def test_the_torch_recurrence_makes_its_tensors_on_the_inputs_device(steps, meta_default):
+    rng, rules = np.random.default_rng(4), Rules("euclidean", steps, free_start=True)
+    x, y, lengths, boxes = frames(rng, 5), frames(rng, 20), torch.tensor([5]), torch.tensor([[0, 5, 2, 22]])
+    with meta_default:
+        rows, columns = left_factors(x, "euclidean"), Tape.join([y]).columns("euclidean")
+        ends = reference.end_costs(rows[None], lengths, columns, rules)
+        costs, _ = reference.trace(rows, columns, boxes, rules)
+    assert float(costs[0]) == pytest.approx(float(ends[0, 21]))

@@ -1,0 +1,52 @@
+import numpy as np
+import torch
+
+from torchcrowd import dtw
+from torchcrowd.dtw.merging import activity, activity_edges, merge_frames
+from torchcrowd.dtw.speech import runs_of
+
+
+def test_a_sliding_mean_follows_a_change_of_speaker_and_ignores_pauses(meta_default):
+    rng = np.random.default_rng(0)
+    frames = torch.tensor(np.r_[rng.normal(4, 3, (4000, 2)), rng.normal(-4, 3, (4000, 2))], dtype=torch.float32)
+    speech = np.arange(8000) % 400 < 200
+    frames[~speech] = -50
+    before = frames.clone()
+    with meta_default:
+        (found,) = dtw.normalise([frames], [speech])
+    for part in (slice(0, 3000), slice(5000, 8000)):
+        assert abs(found[part][speech[part]].mean()) < 0.25
+    assert abs(found[speech].std() - 1) < 0.02 and torch.equal(frames, before)
+
+
+def test_the_mask_follows_the_level_and_bridges_short_gaps():
+    rng = np.random.default_rng(1)
+    energy = rng.normal(-12, 0.3, 4000)
+    words = [[start, start + 80] for start in range(50, 3900, 200)]
+    for start, end in words:
+        energy[start:end] += 8
+        energy[start + 30 : start + 38] -= 8
+    energy[2000:] -= 3
+    assert runs_of(dtw.speech_mask(energy)).tolist() == words
+    assert dtw.speech_mask(np.zeros(50)).all() and not len(dtw.speech_mask([]))
+
+
+def test_merging_shrinks_steady_sounds_and_keeps_changing_ones(meta_default):
+    frames = torch.tensor(np.r_[np.ones((50, 8)), np.random.default_rng(2).normal(size=(50, 8))], dtype=torch.float32)
+    with meta_default:
+        edges = activity_edges(activity(frames, np.ones(100)), 0.4, 2)
+        merged = merge_frames(frames, edges)
+    assert np.diff(edges)[1:9].mean() == 5 and np.diff(edges)[-40:].max() <= 2
+    np.testing.assert_allclose(merged, [part.mean(0) for part in np.split(frames.numpy(), edges[1:-1])], atol=1e-6)
+
+
+def test_the_projection_discounts_what_differs_between_sayings(meta_default):
+    rng = np.random.default_rng(3)
+    lexicon, spread = rng.normal(size=(12, 20, 10)).repeat(3, 1), np.r_[[0.1] * 8, 1.0, 1.0]
+    sayings = [word + spread * rng.normal(size=(20, 10)).repeat(3, 0) for _ in range(8) for word in lexicon]
+    with meta_default:
+        projection = dtw.learn_projection(sayings, device="cpu")
+    first, second = (torch.tensor(np.concatenate(sayings[k : k + 12]), dtype=torch.float32) for k in (0, 12))
+    before, after = (1 - torch.cosine_similarity(f(first), f(second)).mean() for f in (torch.clone, projection))
+    assert after < before / 2
+    assert dtw.learn_projection([rng.normal(size=(900, 10))]) is None

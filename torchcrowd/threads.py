@@ -1,0 +1,60 @@
+"""Keeping every core busy: threads that decode ahead, and threads that each measure a batch."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
+from typing import TypeVar
+
+import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MAX_THREADS = 8  # more would only queue for the GIL
+
+
+def thread_count() -> int:
+    return min(torch.get_num_threads(), MAX_THREADS)
+
+
+def read_ahead(sources: Sequence[Iterator[Item]]) -> Iterator[Item]:
+    """The sources' items in turn. Each source has a thread that makes its next item while the last is in use."""
+    with ThreadPoolExecutor(max(len(sources), 1)) as threads:
+        pending = deque((source, threads.submit(next, source, None)) for source in sources)
+        while pending:
+            source, future = pending.popleft()
+            if (item := future.result()) is not None:
+                pending.append((source, threads.submit(next, source, None)))
+                yield item
+
+
+def side_by_side(work: Callable[[Item], Result], items: Iterable[Item], device: torch.device) -> Iterator[Result]:
+    """`map(work, items)`, with an item for each of a CPU's cores at a time.
+
+    The operations on a block of frames are too brief to share among cores: that is slower than using one.
+    """
+    _keep_freed_memory()
+    items, cores, count = iter(items), torch.get_num_threads(), thread_count()
+    first = list(islice(items, 2))
+    if device.type != "cpu" or count == 1 or len(first) < 2:
+        yield from map(work, chain(first, items))
+        return
+    pending: deque[Future[Result]] = deque()
+    try:
+        with ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(cores // count,)) as threads:
+            for item in chain(first, items):
+                pending.append(threads.submit(work, item))
+                if len(pending) > count:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+    finally:
+        torch.set_num_threads(cores)  # the setting is each thread's own, but the last one made is every new thread's
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps free memory up to twice the largest block it has freed, if under 32 MiB; see mallopt(3).
+
+    Otherwise every batch would get its memory anew from the system, which doubles the time.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
