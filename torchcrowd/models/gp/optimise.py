@@ -1,10 +1,12 @@
 """L-BFGS over parameters of very different sensitivity."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
 from scipy.optimize import minimize
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -42,4 +44,11 @@ def maximise(objective: Callable[[], Tensor], steps: dict[Tensor, Tensor | float
         return first[0] - value.item(), (-step * gradient).cpu().numpy()
 
     options = {"maxiter": max_iter, "gtol": GRADIENT_TOLERANCE, "ftol": GAIN_TOLERANCE, "maxcor": 30}
-    move_to(minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options).x)
+    with _scipy_blas().limit(limits=1):
+        move_to(minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options).x)
+
+
+@cache
+def _scipy_blas() -> ThreadpoolController:
+    """Between L-BFGS's tiny products its idle threads spin on torch's cores, which makes a fit four times as long."""
+    return ThreadpoolController().select(prefix="libscipy_openblas")
