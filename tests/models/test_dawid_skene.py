@@ -33,9 +33,11 @@ def test_every_model_beats_the_vote(model, grades, device):
 
 
 @pytest.mark.parametrize("rounds", [1, 7])
-def test_without_its_prior_it_matches_crowd_kit(rounds, grades):
+@pytest.mark.parametrize("sparse", [False, True])
+def test_without_its_prior_it_matches_crowd_kit(rounds, sparse, grades):
     from crowdkit.aggregation import DawidSkene as Peer
 
+    grades = simulate_ratings(TRUTH, accuracy=[0.7] * 300, per_item=3) if sparse else grades
     frame = grades.to_frame().set_axis(["task", "worker", "label"], axis=1)
     wanted = Peer(rounds, tol=-1e9).fit_predict_proba(frame).sort_index().sort_index(axis=1)
     model = DawidSkene("dawid_skene", max_iter=rounds, tol=0, calibrate=False).fit(grades)

@@ -65,7 +65,7 @@ def test_answer_chances_sum_to_one(name, ratings, device):
 def test_the_objective_never_falls_and_ends_where_autograd_sees_no_slope(name, ratings):
     raters, weight = make_raters(name, ratings, 3), fold_weights(ratings)
     run_em(raters, ratings, weight, 3, adapt=True)
-    history = run_em(raters, ratings, weight, 150)
+    history = run_em(raters, ratings, weight, 250)
     assert history.diff(dim=0).min() > -1e-9
     evidence = raters.infer(ratings, torch.zeros(1))[1]
     ((weight * evidence).sum() + raters.log_prior().sum()).backward()

@@ -11,7 +11,7 @@ from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.raters.base import RaterModel, add_to_rows_, filled, softmax_, vote_shares
 from torchcrowd.raters.competence import Glad, OneCoin
-from torchcrowd.raters.confusion import PlainConfusion, ShrunkConfusion
+from torchcrowd.raters.confusion import LEAST_COUNT, PlainConfusion, ShrunkConfusion
 from torchcrowd.raters.dependence import (
     design_effect,
     harmful_correlation,
@@ -98,7 +98,7 @@ class LatentClass(Latent):
     def _update_shares(self, posterior: Tensor) -> None:
         # These raters cannot lean toward a class, so learnt shares would take the crowd's lean for the truth.
         if not isinstance(self.raters, OneCoin | Glad):
-            pseudo_count = 1e-10 if isinstance(self.raters, PlainConfusion) else 1.0
+            pseudo_count = LEAST_COUNT if isinstance(self.raters, PlainConfusion) else 1.0
             self.log_shares = (posterior.sum(0) + pseudo_count).log().log_softmax(0)
 
     def _log_joint(self, ratings: Ratings, worth: Tensor | None = None) -> Tensor:

@@ -10,6 +10,8 @@ from torchcrowd.raters.base import RaterModel
 from torchcrowd.raters.prior import CrowdPrior
 from torchcrowd.raters.tally import confusion_counts, multiply, tally
 
+LEAST_COUNT = 1e-10
+
 
 class MatrixRaters(RaterModel):
     """A model whose raters each have a full matrix of answer chances."""
@@ -40,28 +42,31 @@ class ShrunkConfusion(MatrixRaters):
 
     @torch.no_grad()
     def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
-        counts = confusion_counts(ratings, posterior)
-        if adapt:
-            self._adapt(counts)
-        counts += self.prior.pseudo_counts()
+        counts = self._smooth(confusion_counts(ratings, posterior), adapt)
         self.logits.copy_((counts / counts.sum(-1, keepdim=True)).log())
 
     def log_prior(self) -> Tensor:
         return self.prior.log_density(self.log_confusion())
 
-    def _adapt(self, counts: Tensor) -> None:
-        self.prior.adapt(counts)
+    def _smooth(self, counts: Tensor, adapt: bool) -> Tensor:
+        if adapt:
+            self.prior.adapt(counts)
+        return counts + self.prior.pseudo_counts()
 
 
 class PlainConfusion(ShrunkConfusion):
-    """Maximum likelihood, but for a `pseudo_count` in every cell."""
+    """Maximum likelihood. The prior only speaks for a rater without ratings, so that a newcomer still counts."""
 
     name = "dawid_skene"
 
-    def __init__(self, annotators: int, classes: int, fits: int = 1, pseudo_count: float = 1e-10) -> None:
+    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
         super().__init__(annotators, classes, fits)
-        self.prior.strength.fill_(pseudo_count * classes)
+        self.prior.strength.fill_(LEAST_COUNT)
 
-    def _adapt(self, counts: Tensor) -> None:
-        """Nothing is learnt. A rater without ratings keeps the usual accuracy, so that a newcomer still counts."""
-        self.prior.pattern.masked_fill_(counts.sum((2, 3), keepdim=True) > 0, 1 / self.classes)
+    def _smooth(self, counts: Tensor, adapt: bool) -> Tensor:
+        """The floors fill the rows of classes that a rater never met, and so steer a sparse crowd. These give
+        crowd-kit's answers.
+        """
+        given = counts.sum(2, keepdim=True) > 0
+        floored = counts.clamp_min(LEAST_COUNT).where(given, LEAST_COUNT**2)
+        return floored.where(given.any(3, keepdim=True), self.prior.pattern)

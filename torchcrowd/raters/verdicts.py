@@ -4,7 +4,7 @@ from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc
+import torch
 
 from torchcrowd.raters.skill import Skill, Z
 
@@ -82,7 +82,9 @@ def _sorts_but_misnames(counts: np.ndarray, evidence: np.ndarray) -> np.ndarray:
     shares = counts / counts.sum((1, 2), keepdims=True)
     by_chance = shares.sum(2, keepdims=True) * shares.sum(1, keepdims=True)
     statistic = evidence * np.nansum((shares - by_chance) ** 2 / by_chance, (1, 2))
-    return misnames & (chdtrc((counts.shape[1] - 1) ** 2, statistic) < DEPENDENCE_FALSE_ALARMS)
+    freedom = np.full_like(statistic, (counts.shape[1] - 1) ** 2)
+    tail = torch.special.gammaincc(torch.from_numpy(freedom / 2), torch.from_numpy(statistic / 2))  # chi-squared's
+    return misnames & (tail.numpy() < DEPENDENCE_FALSE_ALARMS)
 
 
 def _worst_mistake(score: np.ndarray, classes: pd.Index) -> np.ndarray:
