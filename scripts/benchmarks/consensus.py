@@ -111,9 +111,13 @@ def graded_ratings(items):
     return simulate_ratings(rng.integers(4, size=items), noise=noise, classes=range(4), per_item=5)
 
 
-def consensus_on(model, device):
-    estimator = DawidSkene(model, max_iter=ROUNDS, tol=0, device=device)
-    return estimator.fit(graded_ratings(50_000), anchors={0: 1}).belief_.probabilities
+def consensus_check(model):
+    def check(device):
+        estimator = DawidSkene(model, max_iter=ROUNDS, tol=0, device=device)
+        return estimator.fit(graded_ratings(50_000), anchors={0: 1}).belief_.probabilities
+
+    check.__name__ = f"consensus_{model}"
+    return check
 
 
 def crowd_loss_on(device):
@@ -124,4 +128,4 @@ def crowd_loss_on(device):
 
 
 CASES = [estimators, command, agreement, ten_million]
-DEVICE_CHECKS = [partial(consensus_on, model) for model in MODELS[1:]] + [crowd_loss_on]
+DEVICE_CHECKS = [consensus_check(model) for model in MODELS[1:]] + [crowd_loss_on]

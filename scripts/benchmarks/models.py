@@ -69,7 +69,7 @@ def em_softmax(device):
 
 
 def plain_softmax(device):
-    for items, features, count in (300, 20, 3), (20_000, 200, 10), (5000, 64, 1000):
+    for items, features, count in (300, 20, 3), (20_000, 200, 10), (2000, 64, 300):
         name = f"CrowdSoftmax, plain labels, {items:,} x {features}, {count:,} classes"
         models = CrowdSoftmax(1.0, device=str(device)), LogisticRegression(max_iter=1000)
         yield race(name, *models, "LogisticRegression", classes(items, features, count), quick=items < 1000)
@@ -90,7 +90,7 @@ def klr_grid(device):
 
 
 def klr_single(device):
-    for items, centres in (450, 450), (100_000, 500):
+    for items, centres in (450, 450), (30_000, 500):
         ours = KernelLogistic(gamma=0.02, penalty=0.01, max_centres=centres, device=str(device))
         nystrom = Nystroem(gamma=0.02, n_components=centres, random_state=0)
         peer = make_pipeline(nystrom, LogisticRegression(C=100, max_iter=1000))
@@ -102,10 +102,10 @@ def gp_against_means(device):
     """The peer sees only each item's plain mean, and so has much less to learn."""
     for items, raters in (290, 4), (1500, 100):
         x, ratings, new_x, truth = grades(items, 64, raters)
-        ours = CrowdGP(device=str(device))
+        ours, repeats = CrowdGP(device=str(device)), {"repeats": 5 if items < 1000 else 1, "warm": items < 1000}
         peer = GaussianProcessRegressor(ConstantKernel() * RBF(8.0) + WhiteKernel(0.3), normalize_y=True)
-        their_seconds, _ = timed(partial(peer.fit, x, ratings.mean().numpy()), 1, warm=False)
-        our_seconds, _ = timed(partial(ours.fit, x, ratings), 1, warm=items < 1000)
+        their_seconds, _ = timed(partial(peer.fit, x, ratings.mean().numpy()), **repeats)
+        our_seconds, _ = timed(partial(ours.fit, x, ratings), **repeats)
         assert ours.score(new_x, truth) >= peer.score(new_x, truth) - 0.01, "the GP is less accurate"
         name = f"CrowdGP, {items:,} items, {raters} raters"
         yield Measurement(name, our_seconds, their_seconds, "GaussianProcessRegressor on the means")

@@ -45,8 +45,44 @@ def class_scores(folder):
     return pd.DataFrame({name: scores(chances, ratings, gold) for name, chances in found.items()}).stack()
 
 
+def harder_versions(folder):
+    """Accuracy when a set is made sparse, small or imbalanced."""
+    frame, gold = pd.read_csv(folder / "ratings.csv"), pd.read_csv(folder / "gold.csv").set_index("item").label
+    gold = gold[gold.index.isin(frame.item)]
+    rarer = gold[gold != gold.mode()[0]].sample(frac=0.85, random_state=0)
+    versions = {
+        "2 ratings an item": frame.sample(frac=1, random_state=0).groupby("item").head(2),
+        "80 items": frame[frame.item.isin(gold.sample(80, random_state=0).index)],
+        "85% of the rarer classes' items dropped": frame[~frame.item.isin(rarer.index)],
+    }
+    found = {}
+    for version, part in versions.items():
+        labels = {name: MODELS[name].fit(part).consensus_.set_index("item").label for name in ("auto", "majority")}
+        labels["crowd-kit"] = PeerDawidSkene().fit_predict(part.set_axis(["task", "worker", "label"], axis=1))
+        known = gold[gold.index.isin(part.item)]
+        found[version] = {name: (said[known.index] == known).mean() for name, said in labels.items()}
+    return pd.DataFrame(found).stack()
+
+
+def gap_to_peer(folder, rounds=10):
+    """The largest difference between plain Dawid-Skene's posteriors and crowd-kit's, after the same rounds."""
+    ratings, _ = read(folder)
+    ours = DawidSkene("dawid_skene", max_iter=rounds, tol=0, calibrate=False).fit(ratings).belief_.probabilities
+    frame = ratings.to_frame().set_axis(["task", "worker", "label"], axis=1)
+    peer = PeerDawidSkene(rounds, tol=-1e9).fit_predict_proba(frame).loc[ratings.items, ratings.classes]
+    return np.abs(ours - peer.to_numpy()).max()
+
+
+def vote_counts(folder):
+    """CREMA-D's ids spell the emotion that was acted."""
+    model = DawidSkene().fit(Ratings.read(folder / "counts.csv", layout="counts"))
+    acted = model.consensus_.item.str.split("_").str[2].str.lower()
+    agreement = {name: found["value"] for name, found in model.audit().agreement.items()}
+    return pd.Series(agreement | {"vote is the acted emotion": (model.consensus_.label.str[:3] == acted).mean()})
+
+
 def factor_scores(folder):
-    """The scores under other values of the one constant that was chosen with gold."""
+    """The scores under other values of the calibration's constant, which was chosen with gold."""
     ratings, gold = read(folder)
     seen = DawidSkene().fit(ratings).model_.latent.shared_error / HIDDEN_FACTOR
     log_chances = torch.tensor(DawidSkene(calibrate=False).fit(ratings).belief_.probabilities).log()
@@ -96,6 +132,10 @@ def show(title, table):
 def main(data):
     table = pd.DataFrame({name: class_scores(data / name) for name in [*DEVELOPMENT, "music"]})
     show("Classes (the mean leaves out music)", table.assign(mean=table[DEVELOPMENT].mean(axis=1)))
+    harder = pd.DataFrame({name: harder_versions(data / name) for name in [*DEVELOPMENT, "music"]})
+    show("Harder versions: mean accuracy of the seven sets", harder.mean(axis=1).unstack())
+    show("Gap to crowd-kit, in millionths", pd.Series({name: 1e6 * gap_to_peer(data / name) for name in DEVELOPMENT}))
+    show("CREMA-D", vote_counts(data / "cremad"))
     left_out = factor_left_out(data)
     show("The calibration factor, chosen without each set", left_out.assign(mean=left_out.mean(axis=1)))
 
