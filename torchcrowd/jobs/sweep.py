@@ -78,6 +78,10 @@ def _run_member(member: tuple[Request, dict[str, Any]]) -> None:
 
 
 def _shown(value: Any) -> str:
+    if value is None:
+        return "null"
+    if isinstance(value, dict):
+        return " ".join(f"{name}={_shown(part)}" for name, part in value.items())
     if isinstance(value, list):
         return "+".join(map(_shown, value))
     return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else str(value)
