@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torchcrowd.features.frontend import Framing, FrontEnd, batches
 from torchcrowd.features.ragged import Ragged
-from torchcrowd.features.threads import side_by_side
+from torchcrowd.threads import side_by_side
 
 
 class Analysis(nn.Module):

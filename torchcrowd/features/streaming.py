@@ -9,7 +9,7 @@ from torch import Tensor
 from torchcrowd.data.audio import Clip, read_clips, stream_clip
 from torchcrowd.features.base import Analysis
 from torchcrowd.features.frontend import FrontEnd, batches
-from torchcrowd.features.threads import read_ahead, side_by_side, thread_count
+from torchcrowd.threads import read_ahead, side_by_side, thread_count
 
 Result = tuple[int, list[np.ndarray]]
 

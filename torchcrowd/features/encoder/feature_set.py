@@ -15,7 +15,7 @@ from torchcrowd.features.encoder.model import load_encoder
 from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, analysis_rate
 from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged, moments
-from torchcrowd.features.threads import side_by_side
+from torchcrowd.threads import side_by_side
 
 # Default layers, as shares of the model's depth: voice quality is clearest early, and phones near the middle.
 POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2
