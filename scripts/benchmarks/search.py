@@ -24,6 +24,10 @@ from torchcrowd.data.audio import Clip, read_audio
 RATE = 16_000
 MBOSHI_FRAMES = 181_000
 PEER_CELLS = 2 * 10**7  # peers are timed on this much of the work, and their time is scaled up
+# A process starts with its parent's peak memory, so a small one stands between.
+LAUNCHER = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def noise(lengths, dims=39, seed=0):
@@ -119,11 +123,9 @@ def shell(*words):
     """Seconds and peak gigabytes of a Python command line, with an empty feature cache."""
     with tempfile.TemporaryDirectory() as scratch:
         environment, start = os.environ | {"TORCHCROWD_CACHE": scratch}, time.perf_counter()
-        command = [sys.executable, *map(str, words)]
-        process = subprocess.Popen(command, cwd=scratch, env=environment, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0, words
-        return time.perf_counter() - start, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+        command = [sys.executable, "-c", LAUNCHER, sys.executable, *map(str, words)]
+        peak = subprocess.run(command, cwd=scratch, env=environment, check=True, stdout=subprocess.PIPE).stdout
+        return time.perf_counter() - start, int(peak.split()[-1]) / (1e9 if sys.platform == "darwin" else 1e6)
 
 
 def discover_command(device):
@@ -156,7 +158,7 @@ def memory(job, hours, files, limit, device):
         flags = ["--queries", Path(folder, "queries.csv")] if job == "search" else []
         seconds, peak = shell("-m", "torchcrowd", job, "--audio", folder, "--device", device, *flags)
     _, imports = shell("-c", f"import torchcrowd.jobs.{job}")
-    name = f"`{job}` of {hours} h in {files:,} files ({seconds:.0f} s), above the imports"
+    name = f"`{job}` of {hours} h in {files:,} file(s) ({seconds:.0f} s), above the imports"
     return [Measurement(name, peak - imports, limit, "the limit", "GB")]
 
 

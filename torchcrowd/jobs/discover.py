@@ -69,7 +69,7 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     return Outcome(
         title=f"{figures['terms']:,} terms from {len(pairs):,} pairs",
         metrics=figures | {"thresholds": found.thresholds, "speech_seconds": speech_seconds},
-        sections=[*term_sections(terms, figures), *([pair_section(pictures, found.thresholds)] if pictures else [])],
+        sections=term_sections(terms, figures, [pair_section(pictures, found.thresholds)] if pictures else []),
         summary=pd.DataFrame([figures]),
         headline=figures,
     )

@@ -79,7 +79,7 @@ def prepare_tracks(
     else:
         edges = [even_edges(len(x), stride) for x in frames]
     for k, places in enumerate(edges):
-        frames[k] = merge_frames(frames[k], places)
+        frames[k] = _overwrite(frames[k], merge_frames(frames[k], places))
     whole = [Track(x, at / rate, mask[at[:-1]]) for x, at, mask in zip(frames, edges, speech, strict=True)]
     tracks = [whole[files[home]].cut(clip) for home, clip in zip(homes, (*corpus, *queries), strict=True)]
     return tracks[: len(corpus)], tracks[len(corpus) :]
@@ -122,4 +122,9 @@ def _project(frames: list[Tensor], speech: list[np.ndarray], source: FrameSource
         return
     context.say(f"Frames are projected to {projection.matrix.shape[1]} values, learnt from the corpus's own repeats.")
     for k in range(len(frames)):
-        frames[k] = projection(frames[k])
+        frames[k] = _overwrite(frames[k], projection(frames[k]))
+
+
+def _overwrite(old: Tensor, new: Tensor) -> Tensor:
+    """`new` in the memory of `old`, which is no smaller. The allocator would not reuse what many small files free."""
+    return old[: len(new), : new.shape[1]].copy_(new)

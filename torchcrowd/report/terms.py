@@ -38,7 +38,7 @@ def hit_sections(summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFra
     return [Section("Hits", [advice, *cards]), Section("Queries", [Table(summary)])]
 
 
-def term_sections(terms: pd.DataFrame, figures: Mapping[str, float]) -> list[Section]:
+def term_sections(terms: pd.DataFrame, figures: Mapping[str, float], best_pairs: Sequence[Section]) -> list[Section]:
     by_term = terms.assign(seconds=terms.end - terms.start).groupby("label", sort=False)
     listed = by_term.agg(occurrences=("item", "size"), recordings=("item", "nunique"), seconds=("seconds", "median"))
     cards = [
@@ -48,6 +48,7 @@ def term_sections(terms: pd.DataFrame, figures: Mapping[str, float]) -> list[Sec
     advice = "The most frequent terms, each from its most typical occurrence. terms.csv lists them all, as a manifest."
     return [
         Section("Terms", [Table(pd.DataFrame([figures])), advice, *cards]),
+        *best_pairs,
         Section("Terms by frequency", [Table(listed.reset_index(names="term"))]),
     ]
 
