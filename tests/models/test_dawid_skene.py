@@ -85,6 +85,13 @@ def test_confidence_is_tempered_only_where_raters_err_together(correlation):
     assert errors[0] < (errors[1] / 2 if correlation > 0.1 else 0.015)
 
 
+def test_thousands_of_ratings_an_item_do_not_underflow():
+    ratings = simulate_ratings(TRUTH[:20], accuracy=[0.5] * 2000)
+    np.testing.assert_allclose(
+        DawidSkene(max_iter=3).fit(ratings).belief_.probabilities, np.eye(4)[TRUTH[:20]], atol=1e-3
+    )
+
+
 def test_the_hard_items_of_a_common_class_are_not_taken_for_a_rare_class():
     truth = (np.arange(1000) < 50) * 1
     sheet = binary_sheet(truth, 31, 0.1)

@@ -14,6 +14,7 @@ from torchcrowd.data.ratings import Ratings
 PRIOR_ACCURACY = 0.7
 PRIOR_STRENGTH = 2.0
 BITS_PER_NAT = math.log2(math.e)
+UNDERFLOW = -600.0
 ROWS_AT_ONCE = 64
 
 
@@ -84,8 +85,10 @@ def normalise(log_joint: Tensor) -> tuple[Tensor, Tensor]:
 
 def softmax_(log_joint: Tensor) -> Tensor:
     """`normalise`'s softmax, in place. For many items, paging in a fresh array takes longer than the arithmetic."""
-    shift = log_joint.amax(-1, keepdim=True).mul_(-BITS_PER_NAT)
-    weights = torch.add(shift, log_joint, alpha=BITS_PER_NAT, out=log_joint).exp2_()  # thrice as fast as exp
+    # Log probabilities cannot overflow, so the slow shift is needed only against underflow. A GPU would wait to ask.
+    if not (log_joint.is_cpu and log_joint.numel() and log_joint.amin() > UNDERFLOW):
+        log_joint.sub_(log_joint.amax(-1, keepdim=True))
+    weights = log_joint.mul_(BITS_PER_NAT).exp2_()  # thrice as fast as exp
     return weights.mul_(weights.sum(-1, keepdim=True).reciprocal_())
 
 

@@ -1,5 +1,7 @@
 """The prior that shrinks each rater's confusion matrix toward the crowd's, learnt from the crowd."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +15,7 @@ MOST_ERROR = 0.98
 OVERALL_ERROR_WEIGHT = 5.0
 # A Gamma prior on the strength keeps it finite when the raters are few or rate little.
 STRENGTH_SHAPE, STRENGTH_RATE = 2.0, 0.5
+STRENGTH_RATERS = 500  # of a larger crowd, evenly spaced raters suffice to learn that one number
 
 
 class CrowdPrior(nn.Module):
@@ -42,7 +45,9 @@ class CrowdPrior(nn.Module):
         totals = counts.sum(-1, keepdim=True)
         self.pattern = _scaled_crowd_pattern(counts, totals)
         # Minka's fixed point for the precision of a Dirichlet-multinomial whose mean is known.
-        pseudo, strength = self.pseudo_counts(), self.strength
+        some = slice(None, None, math.ceil(counts.shape[1] / STRENGTH_RATERS))
+        counts, totals, strength = counts[:, some], totals[:, some], self.strength
+        pseudo = strength * self.pattern[:, some]
         gain = (pseudo * ((counts + pseudo).digamma() - pseudo.digamma())).sum((1, 2, 3), keepdim=True)
         cost = ((totals + strength).digamma() - strength.digamma()).sum((1, 2, 3), keepdim=True)
         self.strength = (gain + STRENGTH_SHAPE) / (cost + STRENGTH_RATE)
