@@ -61,7 +61,8 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
 
     metrics = {name: result.metrics for name, result in results.items()}
     summary = summary_table(metrics if several else {"value": metrics[ONLY_TRAIT]})
-    sections, headline = [Section("Result", [Table(summary)])], {}
+    sections = [Section("Result", [Table(summary)])]
+    headline: dict[str, Any] = {}
     for name, result in results.items():
         prefix = f"{name}: " * several
         sections += [replace(section, title=prefix + section.title) for section in result.sections]
@@ -97,7 +98,9 @@ def _read_traits(config: AggregateConfig, context: Context) -> dict[str, Trait]:
             ratings = fitted[name].with_classes(ratings) if fitted else ratings
         except InputError as error:
             raise InputError(f"{config.labels}: {error}") from error
-        gold, anchors = (path and read_answers(path, ratings, name, options) for path in (config.gold, config.anchors))
+        gold, anchors = (
+            read_answers(path, ratings, name, options) if path else None for path in (config.gold, config.anchors)
+        )
         traits[name] = Trait(ratings, gold, anchors, fitted.get(name))
     return traits
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.ratings import Ratings
@@ -98,7 +99,7 @@ def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | 
     table = audit.review.head(MOST_REVIEWED).drop(columns=["priority", "disagreement"])
     shown = ratings.to("cpu")
     rows = ratings.items.get_indexer(table["item"])
-    given = shown.where(np.isin(shown.item.numpy(), rows)).to_frame()
+    given = shown.where(torch.isin(shown.item, torch.tensor(rows))).to_frame()
     answers = {item: _answers(part, ratings.classes is None) for item, part in given.groupby("item", sort=False)}
     table = table.assign(answers=[answers.get(item, "") for item in table["item"]])
     if clips is not None:
