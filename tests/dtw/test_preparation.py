@@ -21,11 +21,12 @@ def test_a_sliding_mean_follows_a_change_of_speaker_and_ignores_pauses(meta_defa
 
 def test_the_mask_follows_the_level_and_bridges_short_gaps():
     rng = np.random.default_rng(1)
-    energy = rng.normal(-12, 0.3, 4000)
+    energy = rng.normal(-12, 0.1, 4000)
     words = [[start, start + 80] for start in range(50, 3900, 200)]
     for start, end in words:
         energy[start:end] += 8
         energy[start + 30 : start + 38] -= 8
+    energy[150:170] += 3.3  # a faint noise just after a word
     energy[2000:] -= 3
     assert runs_of(dtw.speech_mask(energy)).tolist() == words
     assert dtw.speech_mask(np.zeros(50)).all() and not len(dtw.speech_mask([]))

@@ -8,7 +8,8 @@ LEVEL_SECONDS = 10.0
 FLOOR_QUANTILE, PEAK_QUANTILE = 0.05, 0.98
 # In natural-log units of energy: 50 dB and 10 dB.
 WIDEST_RANGE, NARROWEST_RANGE = 11.5, 2.3
-SPEECH_LEVEL = 0.3
+# A sound counts while it is above the first level, if it reaches the second.
+SPEECH_LEVEL, PEAK_LEVEL = 0.3, 0.5
 LONGEST_GAP_SECONDS, SHORTEST_SOUND_SECONDS = 0.25, 0.04
 
 
@@ -32,7 +33,9 @@ def loudness(log_energy: Any, frames_per_second: float) -> np.ndarray:
 
 def speech_mask(log_energy: Any, frames_per_second: float = 100.0) -> np.ndarray:
     """Which frames are speech, or any other sound well above the noise. Gaps as short as a stop's closure count too."""
-    starts, ends = runs_of(loudness(log_energy, frames_per_second) > SPEECH_LEVEL).T
+    levels = loudness(log_energy, frames_per_second)
+    runs, loud_so_far = runs_of(levels > SPEECH_LEVEL), np.r_[0, np.cumsum(levels > PEAK_LEVEL)]
+    starts, ends = runs[loud_so_far[runs[:, 1]] > loud_so_far[runs[:, 0]]].T
     mask = np.zeros(len(log_energy), bool)
     if len(starts):
         pause = starts[1:] - ends[:-1] > LONGEST_GAP_SECONDS * frames_per_second
