@@ -15,9 +15,12 @@ from torchcrowd.dtw.options import Distance, Steps, WarpOptions
 from torchcrowd.dtw.sequences import as_frames, choose_distance, common_width, origin_for
 from torchcrowd.dtw.tape import Tape
 from torchcrowd.errors import InputError
+from torchcrowd.threads import side_by_side
 
 # Three float64 tables of this many cells take 2.4 GB.
 MAX_CELLS = 10**8
+# Few enough for their frames to stay in cache.
+PAIRS_PER_CPU_TASK = 64
 
 
 class Alignment(NamedTuple):
@@ -54,15 +57,23 @@ def align_batch(
     if len(down) != len(across):
         raise InputError(f"x has {len(down)} sequences and y has {len(across)}. Pass one of each for every pair.")
     rules = Rules(distance, steps, free_start=subsequence, free_end=subsequence)
-    rows, columns, boxes = _lay_out(first, second, down, across, rules)
-    batches = list(dispatch.trace(rows, columns, boxes, rules))
+    common_width([*first, *second])
+    device, size = first[0].device, PAIRS_PER_CPU_TASK if first[0].is_cpu else len(down)
+
+    def trace_some(start: int) -> list[tuple[Tensor, Tensor]]:
+        (xs, x_of), (ys, y_of) = (np.unique(side[start : start + size], return_inverse=True) for side in (down, across))
+        rows, columns, boxes = _lay_out([first[k] for k in xs], [second[k] for k in ys], x_of, y_of, rules)
+        traced = list(dispatch.trace(rows, columns, boxes, rules))
+        corners = torch.as_tensor(boxes[:, None, ::2], device=device).split([len(costs) for costs, _ in traced])
+        return [(costs, (paths - at).clamp_min_(-1)) for (costs, paths), at in zip(traced, corners, strict=True)]
+
+    batches = [batch for some in side_by_side(trace_some, range(0, len(down), size), device) for batch in some]
     longest = max(paths.shape[1] for _, paths in batches)
     backwards = torch.cat([pad(paths, (0, 0, 0, longest - paths.shape[1]), value=-1) for _, paths in batches])
     costs = _or_infinite(torch.cat([costs for costs, _ in batches]))
 
-    order = (backwards[:, :, 0] >= 0).sum(1, keepdim=True) - torch.arange(1, longest + 1, device=rows.device)
+    order = (backwards[:, :, 0] >= 0).sum(1, keepdim=True) - torch.arange(1, longest + 1, device=device)
     paths = backwards.gather(1, order.clamp_min(0)[:, :, None].expand(-1, -1, 2))
-    paths = paths - torch.as_tensor(boxes[:, None, ::2], device=rows.device)
     return Alignment(costs, paths.masked_fill_(((order < 0) | costs.isinf()[:, None])[:, :, None], -1))
 
 
