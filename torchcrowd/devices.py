@@ -40,3 +40,11 @@ def batch_slices(count: int, bytes_each: int, device: torch.device) -> list[slic
     """Cut `count` pieces of work into batches that fit the budget; a batch holds at least one."""
     size = max(1, memory_budget(device) // max(1, bytes_each))
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def keep_freed_memory() -> None:
+    """glibc keeps free memory up to twice the largest block it has freed, if under 32 MiB; see mallopt(3).
+
+    Otherwise every batch would get its memory anew from the system, which doubles the time.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")

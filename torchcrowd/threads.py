@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import torch
 
+from torchcrowd.devices import keep_freed_memory
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -34,7 +36,7 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item], device: 
 
     The operations on a block of frames are too brief to share among cores: that is slower than using one.
     """
-    _keep_freed_memory()
+    keep_freed_memory()
     items, cores, count = iter(items), torch.get_num_threads(), thread_count()
     first = list(islice(items, 2))
     if device.type != "cpu" or count == 1 or len(first) < 2:
@@ -50,11 +52,3 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item], device: 
             yield from (future.result() for future in pending)
     finally:
         torch.set_num_threads(cores)  # the setting is each thread's own, but the last one made is every new thread's
-
-
-def _keep_freed_memory() -> None:
-    """glibc keeps free memory up to twice the largest block it has freed, if under 32 MiB; see mallopt(3).
-
-    Otherwise every batch would get its memory anew from the system, which doubles the time.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")

@@ -59,3 +59,12 @@ def test_unclear_labels_are_refused(labels, options, remedy):
 def test_declared_grades_keep_their_order_and_count_as_ranks():
     ratings = Ratings.coerce(["severe", "mild"], scale="ordinal", classes=["mild", "moderate", "severe"])
     assert ratings.numbers.tolist() == [2, 0] and ratings.votes().shape == (2, 3)
+
+
+@pytest.mark.parametrize("shift", [0, 3, -5, 10**12])
+def test_whole_number_ids_and_labels_come_back_as_given(shift):
+    frame = pd.DataFrame(np.random.default_rng(0).integers(9, size=(40, 3)) * 2 + shift)
+    frame = frame.set_axis(["item", "annotator", "label"], axis=1)
+    ratings = Ratings.from_frame(frame)
+    pd.testing.assert_frame_equal(ratings.to_frame(), frame)
+    assert list(ratings.items) == sorted(set(frame["item"])) and list(ratings.classes) == sorted(set(frame.label))

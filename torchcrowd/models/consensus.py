@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings, Scale
+from torchcrowd.devices import keep_freed_memory
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.execution import Progress, no_progress
@@ -125,6 +126,7 @@ def fit_consensus(
             f"{len(ratings):,} items x {ratings.class_count:,} classes is past the limit of {MAX_POSTERIOR_CELLS:,} "
             "probabilities. Split the items, or --merge classes."
         )
+    keep_freed_memory()
     latent = _new_latent(model, ratings.annotators, ratings.classes).to(ratings.device)
     consensus = Consensus(model, latent, ratings.annotators, ratings.classes, scale)
     ratings = consensus.recode(ratings)
