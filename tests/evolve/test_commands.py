@@ -50,7 +50,7 @@ def test_the_papers_tables_train_each_space_once(config, table, tmp_path, monkey
     assert main(["run", str(CONFIGS / config), *flags, *QUICK, *SMALL, "--out", str(out)]) == 0
     assert pd.read_csv(out / "table2.csv")["method"].tolist()[:4] == ["all features", "pca", "coevolution", "spea"]
     assert pd.read_csv(out / "table4.csv")["method"].tolist() == [
-        "coevolution",
+        "coevolution, one network",
         "vega, vote",
         "vega, mean",
         "vega, svm",

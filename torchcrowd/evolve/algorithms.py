@@ -55,6 +55,8 @@ def strength_fitness(archive: np.ndarray, population: np.ndarray) -> np.ndarray:
 class SPEA(GeneticAlgorithm):
     """Zitzler and Thiele's Strength Pareto algorithm of 1999. `pop` is the archive, then the current generation."""
 
+    pop: Population
+
     def __init__(self, archive_size: int, **settings: Any) -> None:
         super().__init__(selection=CostSelection(draw_by_tournament, "strength"), **settings)
         self.archive_size = archive_size
@@ -74,6 +76,8 @@ class SPEA(GeneticAlgorithm):
 class VEGA(GeneticAlgorithm):
     """Schaffer's vector-evaluated algorithm: each objective picks its share of parents, and children replace them."""
 
+    pop: Population
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(selection=CostSelection(draw_in_proportion, "F"), **settings)
 
@@ -84,6 +88,8 @@ class VEGA(GeneticAlgorithm):
 
 class ElitistGA(GeneticAlgorithm):
     """Minimises one objective: the best of parents and children survive."""
+
+    pop: Population
 
     def __init__(self, draw: Draw, **settings: Any) -> None:
         super().__init__(selection=CostSelection(draw, "F"), **settings)

@@ -64,7 +64,8 @@ def run_search(
     algorithm.setup(Problem(first.shape[1], criteria, vtype=bool), termination=NoTermination(), seed=seed)
     for island in algorithm.islands if isinstance(algorithm, IslandModel) else [algorithm]:
         island.mating.n_max_iterations = MATING_ROUNDS
-    scores, met = _Scores(objective, checkpoint or Checkpoint(None)), {}
+    scores = _Scores(objective, checkpoint or Checkpoint(None))
+    met: dict[bytes, np.ndarray] = {}
     for generation in range(options.generations):
         children = algorithm.ask()
         if children is None:  # mating finds nothing new: the space is exhausted

@@ -35,7 +35,7 @@ def run(config: EmotionTablesConfig, context: Context) -> Outcome:
     dataset, ratings = load_classes(config)
     fold = assign_folds(ratings, config.folds, dataset.groups, config.seed)
     examples = measure_examples(dataset, subset(config, FeatureOptions), "emobase", context)
-    views = {name: (name,) for name in examples.sets}
+    views: dict[str, tuple[str, ...]] = {name: (name,) for name in examples.sets}
     if len(views) > 1:
         views["fused"] = tuple(examples.sets)
     trials = [

@@ -74,7 +74,7 @@ def _ensembles(trial: Trial, training: Examples, x: np.ndarray, held_x: np.ndarr
     """The algorithms share one checkpoint, so only the first of them trains the space of networks."""
     for optimizer in trial.optimizers:
         ensemble = trial.configured(ParetoEnsemble, optimizer, NETWORKS).fit(x, training.leading, training.groups)
-        rules = {optimizer: ensemble}
+        rules = {f"{optimizer}, one network": ensemble}
         if optimizer != "coevolution":
             rules = {f"{optimizer}, {fusion}": ensemble.with_fusion(fusion) for fusion in get_args(Fusion)}
         for method, fused in rules.items():

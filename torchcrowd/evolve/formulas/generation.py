@@ -67,7 +67,7 @@ class Generator:
         self.scale, self.rng = scale, rng
 
     def pick(self, choices: Sequence[Choice]) -> Choice:
-        return choices[self.rng.integers(len(choices))]
+        return choices[int(self.rng.integers(len(choices)))]
 
     def shape(self, formula: Formula) -> Shape:
         return analyse(formula, self.scale.rate, self.scale.samples).shape

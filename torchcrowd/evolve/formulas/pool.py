@@ -50,7 +50,7 @@ class Pool:
     def usable(self) -> "Pool":
         """Each formula once, and only those that are finite on every call and not the same on all."""
         is_usable = np.isfinite(self.alone) & (self.values != self.values[:, :1]).any(1)
-        return self[{self.formulas[row]: row for row in np.flatnonzero(is_usable)}.values()]
+        return self[{self.formulas[row]: row for row in np.flatnonzero(is_usable).tolist()}.values()]
 
     def fittest(self, count: int) -> "Pool":
         """The `count` that are best alone, no two of them alike."""

@@ -62,7 +62,7 @@ class Selector:
     def _shortlist(self, chosen: list[int], among: list[int] | None) -> list[int]:
         """Near copies of chosen formulas come in only when nothing else is left."""
         rows = np.setdiff1d(np.arange(len(self.pool)) if among is None else np.array(among, dtype=int), chosen)
-        novel = rows[~self.is_redundant[chosen].any(0)[rows]]
+        novel = rows[~self.is_redundant[chosen][:, rows].any(0)]
         return self._ranked((novel if len(novel) else rows).astype(int).tolist(), chosen, self.quick)[:SHORTLIST]
 
     def _ranked(self, rows: list[int], chosen: list[int], fitness: TreeFitness) -> list[int]:

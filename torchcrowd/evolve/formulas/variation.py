@@ -45,7 +45,7 @@ class Breeder:
         """Up to `count` new formulas, from `parents` (fittest first) or, without any, from patterns."""
 
         def parent() -> Formula:
-            return parents[self.rng.integers(len(parents), size=TOURNAMENT).min()]
+            return parents[int(self.rng.integers(len(parents), size=TOURNAMENT).min())]
 
         def child() -> Formula:
             draw = self.rng.random()

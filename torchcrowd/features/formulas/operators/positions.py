@@ -17,7 +17,7 @@ def weighted_moments(v: Series, *orders: int) -> list[Tensor]:
     offset = v.positions - (weight @ v.positions)[..., None]
     squares = offset.square()
     weight *= squares
-    factors = {2: 1.0, 3: offset, 4: squares}
+    factors: dict[int, Tensor | float] = {2: 1.0, 3: offset, 4: squares}
     return [(weight * factors[order]).sum(-1) for order in orders]
 
 
