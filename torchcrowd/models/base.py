@@ -121,7 +121,7 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
         return float(np.average(self.predict(X)[vote.known] == said, weights=weights))
 
     def _read(self, X: Any, y: Any, device: torch.device) -> Ratings:
-        ratings = align_ratings(X, y, self.scale or _scale_of_codes(y))
+        ratings = align_ratings(X, y, self.scale or scale_of_codes(y))
         if ratings.class_count < 2:
             found = "a continuous scale" if ratings.classes is None else f"only the class {ratings.classes[0]}"
             raise InputError(
@@ -205,7 +205,7 @@ def group_array(groups: Any, ratings: Ratings) -> np.ndarray | None:
     return None if groups is None else np.asarray(groups)
 
 
-def _scale_of_codes(y: Any) -> Scale | None:
+def scale_of_codes(y: Any) -> Scale | None:
     """To a classifier, whole numbers are classes however many there are. Other labels have their scale inferred."""
     values = np.zeros(0, object) if isinstance(y, Ratings) else np.asarray(y.cpu() if isinstance(y, Tensor) else y)
     return "nominal" if values.dtype.kind in "iuf" and (np.nan_to_num(values) % 1 == 0).all() else None

@@ -23,6 +23,7 @@ from torchcrowd.execution import Progress, no_progress
 from torchcrowd.features.formulas.calls import call_list
 from torchcrowd.features.formulas.formula_set import MAX_RATE, FormulaSet
 from torchcrowd.features.formulas.provenance import Provenance
+from torchcrowd.models.base import scale_of_codes
 from torchcrowd.models.consensus import fit_consensus
 
 _DEFAULTS = FormulaSearchOptions()
@@ -66,7 +67,8 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, groups: Any = None, *, progress: Progress = no_progress) -> Self:
         """Fitness is tested on calls of other `groups` than those trained on."""
         options = FormulaSearchOptions(**{one.name: getattr(self, one.name) for one in fields(FormulaSearchOptions)})
-        (clips, waveforms), labels, device = _split_input(X), call_types(Ratings.coerce(y)), resolve_device(self.device)
+        (clips, waveforms), device = _split_input(X), resolve_device(self.device)
+        labels = call_types(Ratings.coerce(y, scale=scale_of_codes(y)))
         if len(labels) != len(X) or (groups is not None and len(groups) != len(X)):
             raise InputError(f"There are {len(X)} calls. Give one row of y, and one group if any, for each.")
         rate = self._rate(clips)
