@@ -22,7 +22,7 @@ def as_sequences(arrays: Iterable[Any], role: str, dtype: torch.dtype = torch.fl
 def as_frames(array: Any, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
     """One sequence. A flat one is read as frames of one value."""
     try:
-        frames = array if isinstance(array, Tensor) else torch.from_numpy(np.require(array, requirements="CW"))
+        frames = array if isinstance(array, Tensor) else torch.from_numpy(np.require(array, requirements=["C", "W"]))
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} is not an array of numbers. Pass [frames, dims] values.") from error
     if frames.requires_grad or frames.dtype != dtype:
