@@ -1,9 +1,9 @@
-"""Keeping every core busy: threads that decode ahead, and threads that each measure a batch."""
+"""Keeping every core busy: threads that decode ahead, that each measure a batch, or that share a compiled loop."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import TypeVar
 
 import torch
@@ -14,6 +14,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_THREADS = 8  # more would only queue for the GIL
+# Less work than this, in multiplications, is not worth waking a thread for.
+WORK_PER_THREAD = 2e7
 
 
 def thread_count() -> int:
@@ -52,3 +54,14 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item], device: 
             yield from (future.result() for future in pending)
     finally:
         torch.set_num_threads(cores)  # the setting is each thread's own, but the last one made is every new thread's
+
+
+def share_out(fill: Callable[[int, int], None], count: int, work: int) -> None:
+    """Call `fill(start, stop)` on parts of a range, the first in this thread. `work` counts multiplications."""
+    parts = max(min(torch.get_num_threads(), int(work / WORK_PER_THREAD), count), 1)
+    own, *others = pairwise(count * k // parts for k in range(parts + 1))
+    with ThreadPoolExecutor(parts) as pool:
+        futures = [pool.submit(fill, *part) for part in others]
+        fill(*own)
+        for future in futures:
+            future.result()

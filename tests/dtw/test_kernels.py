@@ -52,7 +52,7 @@ def end_costs(request, monkeypatch, device):
     if device.type != "cpu":
         pytest.skip("numba runs on the CPU")
     monkeypatch.setattr(cpu, "TILE", (7, 64))
-    monkeypatch.setattr(cpu, "WORK_PER_THREAD", 1)
+    monkeypatch.setattr("torchcrowd.threads.WORK_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     return cpu.end_costs
 

@@ -67,7 +67,7 @@ def test_kill_9_leaves_the_earlier_run_and_the_same_command_finishes(study, tmp_
     assert process.returncode == -signal.SIGKILL
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == earlier
     resumed, fresh = command("train", **flags, folds=8, out=out, overwrite=True), command("train", **flags, folds=8)
-    assert (resumed / "held_out.csv").read_text() == (fresh / "held_out.csv").read_text()
+    pd.testing.assert_frame_equal(pd.read_csv(resumed / "held_out.csv"), pd.read_csv(fresh / "held_out.csv"))
     assert not list(tmp_path.glob("*.partial"))
 
 

@@ -173,12 +173,13 @@ def _add_consensus(
 def _selected(training: Training, config: TrainConfig) -> list[str]:
     if config.select == "genetic":
         return training.blend.columns
-    return [f"component.{k + 1}" for k in range(np.shape(training.blend.members[0].inputs.axes)[1])]
+    return [f"component.{k + 1}" for k in range(training.blend.members[0].estimator.n_features_in_)]
 
 
 def _outcome(results: dict[str, _Results]) -> Outcome:
     several = list(results) != [ONLY_TRAIT]
-    sections, headline = [], {}
+    sections: list[Section] = []
+    headline: dict[str, Any] = {}
     for trait, found in results.items():
         prefix = f"{trait}: " * several
         sections += [replace(section, title=prefix + section.title) for section in found.sections]

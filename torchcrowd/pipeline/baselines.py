@@ -106,7 +106,7 @@ def _commonest(training: Examples, test: Examples, trait: str) -> Prediction:
 def _gaussian(expected: np.ndarray, variance: float, training: Ratings, held: Ratings) -> Prediction:
     """`variance` is that of an item's mean about the forecast; single ratings scatter about that mean too."""
     scatter = (training.value - training.mean()[training.item]).square().mean().item()
-    total = max(variance + scatter, np.finfo(np.float32).tiny)
+    total = max(variance + scatter, float(np.finfo(np.float32).tiny))
     density = -0.5 * ((held.value.numpy() - expected[held.item.numpy()]) ** 2 / total + np.log(2 * np.pi * total))
     likelihood = np.bincount(held.item.numpy(), density * held.count.numpy(), len(held))
     return Prediction(expected=expected, sd=np.full(len(held), np.sqrt(variance)), log_likelihood=likelihood)

@@ -1,6 +1,6 @@
 """Noticing recordings that are unlike the training data, on which a model's answer means little."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -55,7 +55,7 @@ class Familiarity:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state | {"scaler": Scaler(**state["scaler"])})
+        return replace(cls(**state), scaler=Scaler(**state["scaler"]))
 
 
 def _root_mean_square(z: np.ndarray) -> np.ndarray:

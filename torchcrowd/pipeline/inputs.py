@@ -43,7 +43,7 @@ class Inputs:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state | {"scaler": Scaler(**state["scaler"])})
+        return replace(cls(**state), scaler=Scaler(**state["scaler"]))
 
     def _scaled(self, table: pd.DataFrame) -> np.ndarray:
         return self.scaler.transform(table[self.columns].to_numpy(np.float64))

@@ -73,7 +73,7 @@ class _Fitting:
         def attempt(part: slice, view: View, ranked: bool = False) -> float:
             entries = [(member, member.out_of_fold(examples, fold)) for member in self._members(part, view, ranked)]
             tried.extend(entries)
-            return sum(np.sum(held.log_likelihood) for _, by_trait in entries for held in by_trait.values())
+            return sum(np.asarray(held.log_likelihood).sum() for _, by_trait in entries for held in by_trait.values())
 
         score, view = max((attempt(SCOUT, view), view) for view in views)
         attempt(OTHERS, view, ranked=self.learner.options.select is None and attempt(SCOUT, view, True) > score)

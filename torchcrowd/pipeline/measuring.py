@@ -116,7 +116,7 @@ class Measuring:
             from torchcrowd.features.formulas.formula_set import FormulaSet
 
             formulas = FormulaSet.from_dict(state["formulas"])
-        return cls(**state | {"settings": settings, "formulas": formulas})
+        return replace(cls(**state), settings=settings, formulas=formulas)
 
 
 def clip_seconds(dataset: Dataset) -> np.ndarray | None:

@@ -104,7 +104,8 @@ def format_cell(value: Any) -> str:
     if value is None or value is pd.NA or (isinstance(value, float | np.floating) and np.isnan(value)):
         return ""
     if isinstance(value, float | np.floating):
-        return f"{value:.0f}" if value.is_integer() or abs(value) >= 1000 else f"{value:#.3g}".rstrip(".")
+        number = float(value)
+        return f"{number:.0f}" if number.is_integer() or abs(number) >= 1000 else f"{number:#.3g}".rstrip(".")
     return str(value)
 
 

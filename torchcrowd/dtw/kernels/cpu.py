@@ -1,20 +1,15 @@
 """Run the numba kernels on as many threads as torch is allowed."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchcrowd.dtw.kernels import compiled
 from torchcrowd.dtw.kernels.rules import Rules
+from torchcrowd.threads import share_out
 
 # Rows and columns of distances that stay in cache. The columns must be whole strips of the product.
 TILE = (48, 512)
-# Less work than this, in multiplications, is not worth waking a thread for.
-WORK_PER_THREAD = 2e7
 
 
 def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
@@ -29,7 +24,7 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
         span = (max(start - reach, 0), start, stop)
         compiled.sweep(rows, depths, owners, right, costs.numpy(), span, TILE, rules.link, rules.classic)
 
-    _share_out(fill, len(columns), rows.size * len(columns))
+    share_out(fill, len(columns), rows.size * len(columns))
     return costs
 
 
@@ -45,16 +40,5 @@ def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[T
         compiled.trace(left, right, corners[start:stop], costs[start:stop], paths[start:stop], *settings)
 
     # A cell of the tables costs about as much as 100 multiplications.
-    _share_out(fill, len(boxes), int(heights @ widths) * (left.shape[1] + 100))
+    share_out(fill, len(boxes), int(heights @ widths) * (left.shape[1] + 100))
     return torch.from_numpy(costs), torch.from_numpy(paths)
-
-
-def _share_out(fill: Callable[[int, int], None], count: int, work: int) -> None:
-    """Call `fill(start, stop)` on parts of a range; the first in this thread."""
-    parts = max(min(torch.get_num_threads(), int(work / WORK_PER_THREAD), count), 1)
-    own, *others = pairwise(count * k // parts for k in range(parts + 1))
-    with ThreadPoolExecutor(parts) as pool:
-        futures = [pool.submit(fill, *part) for part in others]
-        fill(*own)
-        for future in futures:
-            future.result()

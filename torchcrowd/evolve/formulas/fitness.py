@@ -37,8 +37,8 @@ class TreeFitness:
         """[candidates], from values [candidates, calls] and [chosen, calls]; -inf where a value is not finite."""
         chosen = candidates[:0] if chosen is None else chosen
         finite, fitness = np.isfinite(candidates).all(1), np.full(len(candidates), -np.inf)
-        features = (np.ascontiguousarray(values, np.float32) for values in (chosen, candidates[finite]))
-        fitness[finite] = tree_scores(*features, self.labels, self.train, self.test, self.ties).mean(1)
+        chosen, candidates = (np.ascontiguousarray(values, np.float32) for values in (chosen, candidates[finite]))
+        fitness[finite] = tree_scores(chosen, candidates, self.labels, self.train, self.test, self.ties).mean(1)
         return fitness
 
 

@@ -1,13 +1,15 @@
 """Many small entropy trees at once. scikit-learn takes a millisecond for each; these take microseconds."""
 
 import numpy as np
-from numba import njit, prange
+from numba import njit
+
+from torchcrowd.threads import share_out
 
 SMALLEST_GAP = 1e-7  # scikit-learn treats closer values as equal, so a feature must not depend on finer ones
 LEAF = -1
+WORK_PER_CALL = 1000  # growing a tree on a call costs about as much as this many multiplications
 
 
-@njit(cache=True, parallel=True)
 def tree_scores(
     chosen: np.ndarray,
     candidates: np.ndarray,
@@ -22,12 +24,16 @@ def tree_scores(
     [splits, any]: tiny random numbers that decide between equally good cuts.
     """
     scores = np.empty((len(candidates), len(train)))
-    for split in prange(len(train)):
-        scores[:, split] = _split_scores(chosen, candidates, labels, train[split], test[split], ties[split])
+
+    def fill(start: int, stop: int) -> None:
+        for split in range(start, stop):
+            scores[:, split] = _split_scores(chosen, candidates, labels, train[split], test[split], ties[split])
+
+    share_out(fill, len(train), len(candidates) * train.size * WORK_PER_CALL)
     return scores
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def _split_scores(
     chosen: np.ndarray,
     candidates: np.ndarray,
