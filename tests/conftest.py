@@ -1,19 +1,20 @@
 import itertools
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from simulated_gpu import some_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
-
-@pytest.fixture(params=DEVICES)
+@pytest.fixture(params=["cpu", "gpu"])
 def device(request):
-    return torch.device(request.param)
+    with some_gpu() if request.param == "gpu" else nullcontext(torch.device("cpu")) as chosen:
+        yield chosen
 
 
 @pytest.fixture

@@ -18,6 +18,8 @@ from torchcrowd.dtw.kernels.rules import Rules
 from torchcrowd.dtw.tape import Tape
 
 DISTANCES, STEPS = ["cosine", "euclidean", "log_dot"], ["slope", "classic"]
+KERNELS = [("torch", "cpu"), ("torch", "gpu"), ("numba", "cpu"), ("triton", "cpu")]
+KERNELS += [("triton", "gpu")] * torch.cuda.is_available()
 
 
 def frames(rng, length, dims=5):
@@ -38,19 +40,15 @@ def interpreted(cuda):
         yield lambda *arguments: process.submit(cuda.end_costs, *arguments).result()
 
 
-@pytest.fixture(params=["torch", "numba", "triton"])
-def end_costs(request, monkeypatch, device):
+@pytest.fixture
+def end_costs(request, kernel, monkeypatch, device):
     """On the CPU, with tiles and shares so small that a short tape crosses many."""
-    if request.param == "torch":
+    if kernel == "torch":
         return reference.end_costs
-    if request.param == "triton":
-        return (
-            request.getfixturevalue("interpreted")
-            if device.type == "cpu"
-            else request.getfixturevalue("cuda").end_costs
-        )
-    if device.type != "cpu":
-        pytest.skip("numba runs on the CPU")
+    if kernel == "triton" and device.type == "cpu":
+        return request.getfixturevalue("interpreted")
+    if kernel == "triton":
+        return request.getfixturevalue("cuda").end_costs
     monkeypatch.setattr(cpu, "TILE", (7, 64))
     monkeypatch.setattr("torchcrowd.threads.WORK_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
@@ -59,6 +57,7 @@ def end_costs(request, monkeypatch, device):
 
 @pytest.mark.parametrize("steps", STEPS)
 @pytest.mark.parametrize("distance", DISTANCES)
+@pytest.mark.parametrize(("kernel", "device"), KERNELS, indirect=["device"])
 def test_every_kernel_gives_the_loops_costs(end_costs, distance, steps, device):
     rng = np.random.default_rng(0)
     queries, pieces = [frames(rng, n, 19) for n in (4, 1, 3, 2)], [frames(rng, n, 19) for n in (50, 1, 0, 3, 30)]
@@ -92,6 +91,7 @@ def test_the_triton_kernel_compiles(capability, distance, steps, cuda, monkeypat
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     constants = cuda.constants(48, Rules(distance, steps))
+    constants |= {"count": 1} if capability == 80 else {}  # a launch compiles an argument of 1 in, as for one query
     pointers = dict.fromkeys(["queries", "columns", "carry", "costs"], "*fp32") | {"lengths": "*i32", "order": "*i64"}
     signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in cuda.sweep.arg_names}
     source = triton.compiler.ASTSource(cuda.sweep, signature, constants)
