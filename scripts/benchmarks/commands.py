@@ -55,11 +55,12 @@ def race(write_corpus, name, device):
         ours("features", "--audio", one, "--sets", "voice,emobase", "--device", device)  # compiles, once per install
 
         their_seconds, printed = timed(partial(run_peer, "train", everything, folder / "svm"), 1, warm=False)
-        words = ["train", "--audio", everything, "--sets", "emobase", "--device", device]
-        our_seconds, run = timed(partial(ours, *words), 1, warm=False)
-        accuracy = json.loads((run / "metrics.json").read_text())["headline"]["accuracy"]
-        title = f"train, {name}: accuracy {accuracy:.3f} against {float(printed):.3f}"
-        yield Measurement(title, our_seconds, their_seconds, PEER_NAME)
+        for model in "lda", "auto":
+            words = ["train", "--audio", everything, "--sets", "emobase", "--model", model, "--device", device]
+            our_seconds, run = timed(partial(ours, *words), 1, warm=False)
+            accuracy = json.loads((run / "metrics.json").read_text())["headline"]["accuracy"]
+            title = f"train --model {model}, {name}: accuracy {accuracy:.3f} against {float(printed):.3f}"
+            yield Measurement(title, our_seconds, their_seconds, PEER_NAME)
         for listed, title in (one, "predict, one clip"), (everything, f"predict, {name}"):
             their_seconds, _ = timed(partial(run_peer, "predict", listed, folder / "svm"), 1, warm=False)
             our_seconds, _ = timed(partial(ours, "predict", run, "--audio", listed, "--device", device), 1, warm=False)
@@ -90,25 +91,5 @@ def trained_grader(device):
         return np.r_[pd.read_csv(run / "held_out.csv").expected, predicted.expected]
 
 
-def discriminant(device):
-    rng = np.random.default_rng(0)
-    y = np.arange(5000) % 10
-    x = rng.normal(size=(5000, 1000)) + 0.1 * rng.normal(size=(10, 1000))[y]
-    return torchcrowd.CrowdDiscriminant(device=str(device)).fit(x, y).predict_proba(x)
-
-
-def discriminant_fit(device):
-    from sklearn.calibration import CalibratedClassifierCV
-    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-
-    from benchmarks.models import classes, race
-
-    for items, features in (300, 40), (5000, 1000):
-        lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.1)
-        peer = CalibratedClassifierCV(lda, method="temperature", ensemble=False)
-        ours, name = torchcrowd.CrowdDiscriminant(device=str(device)), f"CrowdDiscriminant, {items} x {features}"
-        yield race(name, ours, peer, "scikit-learn", classes(items, features, 8), quick=items < 1000)
-
-
-CASES = [help_text, small_corpus, large_corpus, discriminant_fit]
-DEVICE_CHECKS = [trained_grader, discriminant]
+CASES = [help_text, small_corpus, large_corpus]
+DEVICE_CHECKS = [trained_grader]

@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import scale
 
 from benchmarks.harness import Measurement, timed
-from torchcrowd import CrowdGP, CrowdSoftmax, KernelLogistic, MultiTaskGP, simulate_ratings
+from torchcrowd import CrowdDiscriminant, CrowdGP, CrowdSoftmax, KernelLogistic, MultiTaskGP, simulate_ratings
 
 NEW = 1000  # items held back to compare the answers on
 LIMIT_SECONDS = 120
@@ -176,8 +176,36 @@ def gp_check(name, **settings):
     return check
 
 
-CASES = [em_softmax, plain_softmax, klr_grid, klr_single, gp_against_means, gp_gradient, large_defaults]
+def discriminant(device):
+    rng = np.random.default_rng(0)
+    y = np.arange(5000) % 10
+    x = rng.normal(size=(5000, 1000)) + 0.1 * rng.normal(size=(10, 1000))[y]
+    return CrowdDiscriminant(device=str(device)).fit(x, y).predict_proba(x)
+
+
+def discriminant_fit(device):
+    from sklearn.calibration import CalibratedClassifierCV
+    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+
+    for items, features in (300, 40), (5000, 1000):
+        lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.1)
+        peer = CalibratedClassifierCV(lda, method="temperature", ensemble=False)
+        ours, name = CrowdDiscriminant(device=str(device)), f"CrowdDiscriminant, {items} x {features}"
+        yield race(name, ours, peer, "scikit-learn", classes(items, features, 8), quick=items < 1000)
+
+
+CASES = [
+    discriminant_fit,
+    em_softmax,
+    plain_softmax,
+    klr_grid,
+    klr_single,
+    gp_against_means,
+    gp_gradient,
+    large_defaults,
+]
 DEVICE_CHECKS = [
+    discriminant,
     classifier_check("batched_em", CrowdSoftmax([1.0, 10.0, 100.0], class_weight="balanced"), 4000, raters=5),
     classifier_check("batched_klr", KernelLogistic(), 1200, raters=0),
     classifier_check("pairwise_nystrom", KernelLogistic("polynomial", multiclass="pairwise", max_centres=200), 600, 3),

@@ -132,7 +132,8 @@ def discover_command(device):
     """From the shell, decoding and the report included, against librosa's time for every pair of frames."""
     words = ("-m", "torchcrowd", "discover", "--audio", DATA / "mboshi/manifest.csv", "--device", device)
     seconds, _ = timed(lambda: shell(*words))
-    each, peer = peer_cell_seconds(noise([50])[0], noise([120_000], seed=1))
+    recordings = noise([120_000])
+    each, peer = peer_cell_seconds(recordings[0][100:150], recordings)
     return [Measurement("`discover` on Mboshi, whole command", seconds, each * MBOSHI_FRAMES**2 / 2, peer)]
 
 

@@ -1,53 +1,28 @@
-"""Which encoder to make the default: each at its default layer, pooled, under a ridge regression.
-
-The tasks are PVQD's mean Grade, and the emotions of a quarter of RAVDESS with speakers held out.
+"""Which encoder to make the default: `train` on each, for PVQD's Grade and for RAVDESS's emotions.
 
 Usage: python scripts/studies/encoders.py DATA_FOLDER [ENCODER ...]
 """
 
+import json
 import sys
+import tempfile
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-from sklearn.linear_model import RidgeClassifierCV, RidgeCV
-from sklearn.model_selection import GroupKFold, KFold, cross_val_predict
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+import torchcrowd
 
-from torchcrowd.data.audio import Clip
-from torchcrowd.features.extract import extract_features
-from torchcrowd.features.options import FeatureOptions
-
-ENCODERS = ["facebook/wav2vec2-base-960h", "openai/whisper-tiny", "openai/whisper-base"]
-PENALTIES = np.logspace(1, 5, 9)
-SEEDS = range(3)
+ENCODERS = ["facebook/wav2vec2-base-960h", "openai/whisper-tiny"]
 
 
-def pooled(paths, encoder):
-    clips = [Clip(path.stem, path) for path in paths]
-    return extract_features(clips, FeatureOptions(rate=16000, sets=["encoder"], encoder=encoder)).astype(float)
-
-
-def grade_correlation(folder, encoder):
-    table = pooled(sorted((folder / "audio").iterdir()), encoder)
-    grades = pd.read_csv(folder / "ratings.csv").groupby("item").label.mean()[table.index]
-    model = make_pipeline(StandardScaler(), RidgeCV(PENALTIES))
-    splits = (KFold(5, shuffle=True, random_state=seed) for seed in SEEDS)
-    return np.mean([np.corrcoef(cross_val_predict(model, table, grades, cv=cv), grades)[0, 1] for cv in splits])
-
-
-def emotion_accuracy(folder, encoder):
-    rows = pd.read_csv(folder / "manifest.csv").sample(frac=0.25, random_state=0)
-    table = pooled([folder / path for path in rows.path], encoder)
-    model = make_pipeline(StandardScaler(), RidgeClassifierCV(PENALTIES))
-    splits = (GroupKFold(6, shuffle=True, random_state=seed) for seed in SEEDS)
-    answers = (cross_val_predict(model, table, rows.label, groups=rows.group, cv=cv) for cv in splits)
-    return np.mean([answer == rows.label.to_numpy() for answer in answers])
+def held_out(metric, **flags):
+    with tempfile.TemporaryDirectory() as scratch:
+        run = torchcrowd.run("train", out=Path(scratch, "run"), **flags)
+        return json.loads((run / "metrics.json").read_bytes())["headline"][metric]
 
 
 if __name__ == "__main__":
     data = Path(sys.argv[1])
+    pvqd = {"audio": data / "pvqd/audio", "labels": data / "pvqd/ratings.csv", "scale": "ordinal", "skip_missing": True}
     for name in sys.argv[2:] or ENCODERS:
-        scores = grade_correlation(data / "pvqd", name), emotion_accuracy(data / "ravdess", name)
-        print(f"| `{name}` | {scores[0]:.3f} | {scores[1]:.3f} |", flush=True)
+        scores = [held_out("correlation", **pvqd, sets=sets, encoder=name) for sets in ("encoder", "voice,encoder")]
+        scores.append(held_out("accuracy", audio=data / "ravdess/manifest.csv", sets="encoder", encoder=name))
+        print(f"| `{name}` |", *(f"{score:.3f} |" for score in scores), flush=True)

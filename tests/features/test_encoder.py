@@ -160,15 +160,14 @@ def test_whisper_gives_only_the_frames_of_the_clip(tmp_path, speech_like):
     np.testing.assert_allclose(frames[:, 1:], states[:50], atol=1e-4)
 
 
-@pytest.mark.parametrize(("name", "dims"), [(DEFAULT_ENCODER, 384), ("facebook/wav2vec2-base-960h", 768)])
-def test_a_real_model_finds_a_sound_again(speech_like, name, dims):
+def test_the_default_model_finds_a_sound_again(speech_like):
     try:
-        analysis = frame_analysis(settings(name))
+        analysis = frame_analysis(settings(DEFAULT_ENCODER))
     except InputError as error:
         pytest.skip(f"the model could not be downloaded: {error}")
     hiss = 0.1 * torch.randn(8000, generator=torch.Generator().manual_seed(0))
     first, second = analysis([torch.cat([speech_like(0.5), hiss]), torch.cat([hiss, speech_like(0.5)])])
-    assert first.shape == (50, 1 + dims)
+    assert first.shape == (50, 1 + 768)
     vowel, (noise, again) = (
         first[5:20, 1:].mean(0),
         (second[part, 1:].mean(0) for part in (slice(5, 20), slice(30, 45))),

@@ -7,7 +7,7 @@ from torchcrowd.options import option
 
 AUDIO_SETS = ("mfcc", "voice", "subband", "emobase", "encoder")
 VISUAL_SETS = ("lbp", "lbp_top", "qlzm")
-DEFAULT_ENCODER = "openai/whisper-tiny"
+DEFAULT_ENCODER = "facebook/wav2vec2-base-960h"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,7 +46,7 @@ def _cascade() -> Any:
     try:
         from skimage import data, feature
     except ImportError as error:
-        raise InputError("The visual feature sets need scikit-image: pip install 'torchcrowd[video]'.") from error
+        raise InputError('Visual features need scikit-image. In the checkout, run: pip install ".[video]"') from error
     return feature.Cascade(data.lbp_frontal_face_cascade_filename())
 
 
