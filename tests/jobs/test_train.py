@@ -234,6 +234,15 @@ def test_labels_that_one_group_has_to_itself_are_named(tmp_path, command):
     assert "rating of R" in command("train", **inputs, traits="[label,R]", refused=True)
 
 
+def test_with_many_classes_auto_keeps_to_the_closed_form(tmp_path, command):
+    rng, label = np.random.default_rng(0), np.arange(360) % 60
+    x = pd.DataFrame(rng.normal(size=(60, 8))[label] + rng.normal(0, 0.2, (360, 8))).add_prefix("f")
+    table = saved(tmp_path, "x.csv", x.assign(item=range(360), label=[f"word{k}" for k in label]))
+    run = command("train", features=table, folds=2)
+    assert set(pd.read_csv(run / "leaderboard.csv").model) == {"lda"}
+    assert score(run, "accuracy") > 0.9 and score(run, "accuracy", of="control") > 0.8
+
+
 def test_the_demo_says_that_it_is_synthetic(command):
     run = command("demo", voices=40)
     assert "synthetic" in metrics(run)["warnings"][0] and score(run, "correlation") > 0.7

@@ -14,6 +14,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.metrics import Reference
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.majority import MajorityLogistic
+from torchcrowd.pipeline.catalogue import MOST_TUNED_CLASSES
 from torchcrowd.pipeline.examples import Examples
 from torchcrowd.pipeline.inputs import Inputs
 from torchcrowd.pipeline.members import Predictions
@@ -23,6 +24,7 @@ CONTROL, CIRCUMSTANCES, CONSTANT = "control", "circumstances", "constant"
 POOLED_FOLDS = 10
 DURATION_BINS = 8
 MOST_FOLDERS = 200
+UNTUNED_PENALTY = 1.0
 RIDGE_PENALTIES = np.logspace(-2, 5, 15)
 
 Baseline = Callable[[Examples, Examples, str], Prediction]
@@ -79,8 +81,9 @@ def _plain_regression(
     inputs, ratings = Inputs.fit(training, sets), training.traits[trait]
     x, new = inputs(training.table), inputs(test.table)
     if ratings.classes is not None:
-        model = MajorityLogistic(device=str(device), random_state=seed).fit(x, ratings, groups=training.groups)
-        return model.forecast(new, test.traits[trait])
+        penalty = UNTUNED_PENALTY if ratings.class_count > MOST_TUNED_CLASSES else None
+        model = MajorityLogistic(penalty, device=str(device), random_state=seed)
+        return model.fit(x, ratings, groups=training.groups).forecast(new, test.traits[trait])
     mean = ratings.mean().numpy()
     rated = ~np.isnan(mean)
     if rated.sum() < 2:

@@ -28,6 +28,8 @@ CONTENDERS: dict[Scale, tuple[str, ...]] = {
     "ordinal": ("gp", "softmax", "klr"),
     "continuous": ("gp",),
 }
+# With more classes than this, tuning a softmax takes from minutes to hours, so only a named model does it.
+MOST_TUNED_CLASSES = 50
 OWN_FLAGS = {
     "softmax": ("penalty", "rater_model"),
     "majority": ("penalty",),

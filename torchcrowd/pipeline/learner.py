@@ -9,11 +9,11 @@ import pandas as pd
 import torch
 
 import torchcrowd
-from torchcrowd.data.ratings import Scale
+from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.folds import assign_folds, group_count, leaves_enough
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.pipeline.blending import stacking_weights
-from torchcrowd.pipeline.catalogue import CONTENDERS, make_estimator
+from torchcrowd.pipeline.catalogue import CONTENDERS, MOST_TUNED_CLASSES, make_estimator
 from torchcrowd.pipeline.examples import Examples
 from torchcrowd.pipeline.inputs import Inputs
 from torchcrowd.pipeline.members import MULTITASK, Blend, Member, Predictions
@@ -41,8 +41,10 @@ class Learner:
         blend = fitting.only_model() if fold is None else fitting.best_blend(fold)
         return replace(blend, selectors=fitting.selectors)
 
-    def models(self, scale: Scale) -> tuple[str, ...]:
-        return CONTENDERS[scale] if self.options.model == "auto" else (self.options.model,)
+    def models(self, ratings: Ratings) -> tuple[str, ...]:
+        if self.options.model != "auto":
+            return (self.options.model,)
+        return CONTENDERS[ratings.scale][SCOUT if ratings.class_count > MOST_TUNED_CLASSES else slice(None)]
 
     def _inner_folds(self, examples: Examples) -> np.ndarray | None:
         """None if there are too few groups or ratings to compare models on."""
@@ -84,7 +86,7 @@ class _Fitting:
         options = self.learner.options
         traits_of: dict[str, tuple[str, ...]] = {}
         for trait, ratings in self.examples.traits.items():
-            for model in self.learner.models(ratings.scale)[part]:
+            for model in self.learner.models(ratings)[part]:
                 traits_of[model] = (*traits_of.get(model, ()), trait)
         if len(traits_of.get("gp", ())) > 1 and options.multitask and options.select != "genetic":
             traits_of[MULTITASK] = traits_of.pop("gp")
