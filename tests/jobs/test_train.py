@@ -179,6 +179,8 @@ def test_several_traits_share_one_run(tmp_path, command, scale, model):
     inputs = {"labels": saved(tmp_path, "sheet.csv", sheet), "features": saved(tmp_path, "x.csv", x)}
     run = command("train", **inputs, traits="[G,R]", scale=scale, model=model, folds=2)
     assert all(found["scores"]["model"]["correlation"]["value"] > 0.85 for found in metrics(run)["traits"].values())
+    tried = metrics(run)["traits"]["G"]["leaderboard" if model == "auto" else "model"]
+    assert "multitask gp" in str(tried)
     assert list(pd.read_csv(run / "annotators.csv"))[:3] == ["annotator", "ratings", "trait"]
     expected = torchcrowd.load(run).predict(features=x).pivot(index="item", columns="trait", values="expected")
     assert expected.G.corr(expected.R) < -0.9

@@ -21,6 +21,7 @@ from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.preparation import principal_axes
 
 View = tuple[str, ...]
+Entry = tuple[str, tuple[str, ...]]  # a model and its traits
 INNER_FOLDS = 5
 SCOUT, OTHERS = slice(1), slice(1, None)
 
@@ -64,37 +65,37 @@ class _Fitting:
     prepared: dict[tuple[View, str | None], Inputs] = field(default_factory=dict)
 
     def only_model(self) -> Blend:
-        members = self._members(SCOUT, self.learner.views[0])
+        joint = self._multitask()
+        entries = [*joint, *(entry for entry in self._entries(SCOUT) if not (joint and entry[0] == "gp"))]
+        members = [self._fit(model, self.learner.views[0], traits, ranked=False) for model, traits in entries]
         return Blend(members, {trait: [float(trait in m.traits) for m in members] for trait in self.examples.traits})
 
     def best_blend(self, fold: np.ndarray) -> Blend:
         """One model scouts the views and the best one's ranks; the rest try the winner; held-out ratings weigh all."""
-        examples, views = self.examples, self.learner.views
         tried: list[tuple[Member, Predictions]] = []
 
-        def attempt(part: slice, view: View, ranked: bool = False) -> float:
-            entries = [(member, member.out_of_fold(examples, fold)) for member in self._members(part, view, ranked)]
-            tried.extend(entries)
-            return sum(np.asarray(held.log_likelihood).sum() for _, by_trait in entries for held in by_trait.values())
+        def attempt(entries: list[Entry], view: View, ranked: bool = False) -> float:
+            members = [self._fit(model, view, traits, ranked) for model, traits in entries]
+            results = [member.out_of_fold(self.examples, fold) for member in members]
+            tried.extend(zip(members, results, strict=True))
+            return sum(np.asarray(held.log_likelihood).sum() for by_trait in results for held in by_trait.values())
 
-        score, view = max((attempt(SCOUT, view), view) for view in views)
-        attempt(OTHERS, view, ranked=self.learner.options.select is None and attempt(SCOUT, view, True) > score)
-        return _weigh(tried, examples)
+        scouts = self._entries(SCOUT)
+        score, view = max((attempt(scouts, view), view) for view in self.learner.views)
+        ranked = self.learner.options.select is None and attempt(scouts, view, ranked=True) > score
+        attempt([*self._multitask(), *self._entries(OTHERS)], view, ranked)
+        return _weigh(tried, self.examples)
 
-    def _members(self, part: slice, view: View, ranked: bool = False) -> list[Member]:
-        """Fit, for each trait, this part of the models that suit it."""
+    def _entries(self, part: slice) -> list[Entry]:
+        """For each trait, this part of the models that suit it."""
+        traits = self.examples.traits.items()
+        return [(model, (trait,)) for trait, ratings in traits for model in self.learner.models(ratings)[part]]
+
+    def _multitask(self) -> list[Entry]:
+        """One GP for all the traits that have one, if there are several and they share their features."""
         options = self.learner.options
-        traits_of: dict[str, tuple[str, ...]] = {}
-        for trait, ratings in self.examples.traits.items():
-            for model in self.learner.models(ratings)[part]:
-                traits_of[model] = (*traits_of.get(model, ()), trait)
-        if len(traits_of.get("gp", ())) > 1 and options.multitask and options.select != "genetic":
-            traits_of[MULTITASK] = traits_of.pop("gp")
-        return [
-            self._fit(model, view, together, ranked)
-            for model, traits in traits_of.items()
-            for together in ([traits] if model == MULTITASK else [(trait,) for trait in traits])
-        ]
+        traits = tuple(trait for model, (trait,) in self._entries(SCOUT) if model == "gp")
+        return [(MULTITASK, traits)] if len(traits) > 1 and options.multitask and options.select != "genetic" else []
 
     def _fit(self, model: str, view: View, traits: tuple[str, ...], ranked: bool) -> Member:
         estimator = make_estimator(model, self.learner.options, self.learner.device, self.learner.seed)
