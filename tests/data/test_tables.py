@@ -255,3 +255,8 @@ def test_any_text_is_read_or_refused_by_name(header, body, scratch):
     else:
         assert (ratings.totals() > 0).all()
         assert "" not in ratings.items
+
+
+def test_a_table_pasted_from_markdown_gains_no_item(tmp_path):
+    (tmp_path / "a.csv").write_text("```csv\nitem,hnr\na,1\nb,2\n```\n")
+    assert list(read_table(tmp_path / "a.csv")["item"]) == ["a", "b"]

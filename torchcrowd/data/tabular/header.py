@@ -14,6 +14,7 @@ from torchcrowd.data.tabular import names
 from torchcrowd.data.tabular.table import Table, clean
 
 SAMPLE_ROWS = 100
+CODE_FENCE = "```"  # ends a table that was pasted from Markdown
 
 Row = Sequence[str]
 
@@ -82,7 +83,8 @@ def build_table(
     if not named:
         return table
     keep, first = np.ones(len(rows), bool), clean(table.cells.column(0))
-    for unwanted in ([""] * len(named), table.columns)[: len(named)]:
+    blanks = [""] * (len(named) - 1)
+    for unwanted in (["", *blanks], [CODE_FENCE, *blanks], *([table.columns] if blanks else [])):
         positions = np.flatnonzero(pc.equal(first, unwanted[0]))
         for expected, cells in zip(unwanted[1:], table.cells.columns[1:], strict=True):
             if len(positions):
