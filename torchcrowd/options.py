@@ -3,6 +3,8 @@
 from dataclasses import field, fields
 from typing import Any, TypeVar
 
+from torchcrowd.errors import InputError
+
 Options = TypeVar("Options")
 
 
@@ -17,3 +19,9 @@ def subset(config: object, group: type[Options]) -> Options:
     """The part of a command's config that an option group declares. Flags that the command lacks keep their default."""
     names = [entry.name for entry in fields(group)]  # type: ignore[arg-type]
     return group(**{name: getattr(config, name) for name in names if hasattr(config, name)})
+
+
+def check_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
+    if not low <= value <= high:
+        allowed = f"of at least {low}" if high == float("inf") else f"from {low} to {high}"
+        raise InputError(f"--{name} {value} is out of range. Pass a value {allowed}.")

@@ -164,6 +164,9 @@ class Ratings:
         )
 
     def to(self, device: torch.device | str) -> Ratings:
+        """These very ratings if they are there already, so that what was derived from them is found again."""
+        if self.device == torch.device(device):
+            return self
         moved = {name: getattr(self, name).to(device) for name in ("item", "annotator", "value", "count")}
         return replace(self, **moved)
 

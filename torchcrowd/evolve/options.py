@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from torchcrowd.errors import InputError, listing
-from torchcrowd.options import option
+from torchcrowd.options import check_range, option
 
 Optimizer = Literal["nsga2", "spea", "spea2", "vega", "selfcomoga", "coevolution"]
 Fusion = Literal["vote", "mean", "svm"]
@@ -44,24 +44,24 @@ class SearchOptions:
 
     def check_evolution(self) -> None:
         """Raise `InputError` for a value out of range."""
-        _check_range("population", self.population, 6, MAX_POPULATION)
+        check_range("population", self.population, 6, MAX_POPULATION)
         for name in ("generations", "archive_size", "adaptation_interval"):
-            _check_range(name, getattr(self, name), 1)
+            check_range(name, getattr(self, name), 1)
         for name in ("crossover", "island_penalty", "island_floor"):
-            _check_range(name, getattr(self, name), 0, 1)
+            check_range(name, getattr(self, name), 0, 1)
         for name in ("mutation", "tie_margin"):
-            _check_range(name, getattr(self, name), 0)
+            check_range(name, getattr(self, name), 0)
         _check_choice("seeding", self.seeding, Seeding)
-        _check_range("search_folds", self.search_folds, 2)
+        check_range("search_folds", self.search_folds, 2)
         if self.max_features is not None:
-            _check_range("max_features", self.max_features, 1)
-        _check_range("max_neurons", self.max_neurons, 2, MAX_NEURONS)
-        _check_range("max_iterations", self.max_iterations, 2, MAX_TRAINING_STEPS)
-        _check_range("max_inputs", self.max_inputs, 1)
+            check_range("max_features", self.max_features, 1)
+        check_range("max_neurons", self.max_neurons, 2, MAX_NEURONS)
+        check_range("max_iterations", self.max_iterations, 2, MAX_TRAINING_STEPS)
+        check_range("max_inputs", self.max_inputs, 1)
         if not len(self.weight_decays):
             raise InputError("--weight_decays is empty. List at least one value; [0] trains without decay.")
         for decay in self.weight_decays:
-            _check_range("weight_decays", decay, 0)
+            check_range("weight_decays", decay, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,9 +80,3 @@ class EvolutionOptions(SearchOptions):
 def _check_choice(name: str, value: str, choices: object) -> None:
     if value not in get_args(choices):
         raise InputError(f"--{name} {value} is unknown. Use one of {listing(get_args(choices))}.")
-
-
-def _check_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
-    if not low <= value <= high:
-        allowed = f"of at least {low}" if high == float("inf") else f"from {low} to {high}"
-        raise InputError(f"--{name} {value} is out of range. Pass a value {allowed}.")

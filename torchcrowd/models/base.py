@@ -39,6 +39,9 @@ class FeatureEstimator(BaseEstimator):
             raise InputError(f"X has {x.shape[1]} features, but the model was fitted on {self.n_features_in_}.")
         return x
 
+    def _require_raters(self) -> None:
+        check_is_fitted(self, "belief_", msg="A loaded %(name)s has no raters, so it cannot score ratings.")
+
     def _export_features(self) -> dict[str, Any]:
         check_is_fitted(self, "n_features_in_")
         return {"count": self.n_features_in_, "names": self._feature_names}

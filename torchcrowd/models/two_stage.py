@@ -37,7 +37,7 @@ class TwoStageClassifier(CrowdClassifier):
     def _forecast_of(self, chances: Tensor, ratings: Ratings | None) -> Prediction:
         scores = None
         if ratings is not None:
-            check_is_fitted(self, "belief_", msg="A loaded %(name)s has no raters, so it cannot score ratings.")
+            self._require_raters()
             self._target.check(ratings, len(chances), self._truth.ratings.annotators)
             scores = self._truth.log_likelihood(ratings.to(chances.device), chances)
         return self._target.weigh(self._describe(chances, scores))

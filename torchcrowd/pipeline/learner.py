@@ -62,7 +62,7 @@ class _Fitting:
     checkpoints: Path | None
     progress: Progress
     selectors: dict[str, Any] = field(default_factory=dict)
-    prepared: dict[tuple[View, str | None], Inputs] = field(default_factory=dict)
+    prepared: dict[tuple[View, str | None, bool], Inputs] = field(default_factory=dict)
 
     def only_model(self) -> Blend:
         joint = self._multitask()
@@ -99,23 +99,22 @@ class _Fitting:
 
     def _fit(self, model: str, view: View, traits: tuple[str, ...], ranked: bool) -> Member:
         estimator = make_estimator(model, self.learner.options, self.learner.device, self.learner.seed)
-        inputs = self._inputs(view, traits[0])
-        member = Member(model, view, traits, inputs.ranked(self.examples.table) if ranked else inputs, estimator)
+        member = Member(model, view, traits, self._inputs(view, traits[0], ranked), estimator)
         if model != "ensemble":
             return member.fit(self.examples)
         estimator.set_params(checkpoint=self._checkpoint("ensemble", traits[0]))
         return member.fit(self.examples, progress=self.progress)
 
-    def _inputs(self, view: View, trait: str) -> Inputs:
+    def _inputs(self, view: View, trait: str, ranked: bool) -> Inputs:
         options, table = self.learner.options, self.examples.table
-        key = (view, trait if options.select == "genetic" else None)
+        key = (view, trait if options.select == "genetic" else None, ranked)
         if key not in self.prepared:
             inputs = Inputs.fit(self.examples, view)
             if options.select == "pca":
                 inputs = replace(inputs, axes=principal_axes(inputs(table), options.pca_variance, options.max_features))
             elif options.select == "genetic":
                 inputs = inputs.keep(self._select(inputs, trait).get_support())
-            self.prepared[key] = inputs
+            self.prepared[key] = inputs.ranked(table) if ranked else inputs
         return self.prepared[key]
 
     def _select(self, inputs: Inputs, trait: str) -> Any:

@@ -25,7 +25,7 @@ def measure_agreement(ratings: Ratings, *, seed: int = 0, retests: Retests | Non
     and the ICCs an order. `icc1` and `icc1k` are one-way, for one rater and for the mean of an item's raters. `icc2`
     and `icc2k` (two-way, absolute agreement) are added when the same raters rated every item.
     """
-    ratings = ratings.to("cpu") if ratings.device.type != "cpu" else ratings
+    ratings = ratings.to("cpu")
     panel = _Panel(ratings, retests or find_retests(ratings), np.random.default_rng(seed))
     names = ["krippendorff_alpha"] + ["fleiss_kappa"] * (ratings.classes is not None)
     names += ["icc1", "icc1k"] * (ratings.scale != "nominal")

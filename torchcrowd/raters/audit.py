@@ -49,7 +49,7 @@ def audit_raters(
     [items] on a continuous one, and all three on an ordinal one. A rater who grades high is harsh, as on a scale of
     severity, unless `higher_is_better`. `seed` drives the agreement's bootstrap.
     """
-    ratings = ratings if ratings.device.type == "cpu" else ratings.to("cpu")
+    ratings = ratings.to("cpu")
     probabilities, expected, sd = _checked_consensus(ratings, probabilities, expected, sd)
     retests = find_retests(ratings)
     agreement = measure_agreement(ratings, seed=seed, retests=retests)

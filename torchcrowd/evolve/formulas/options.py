@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from torchcrowd.errors import InputError
-from torchcrowd.options import option
+from torchcrowd.options import check_range, option
 
 RANGES = {
     "count": (1, 200),
@@ -34,5 +33,5 @@ class FormulaSearchOptions:
 
     def __post_init__(self) -> None:
         for name, (low, high) in RANGES.items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                raise InputError(f"--{name} {value} is out of range. Pass a value from {low} to {high:,}.")
+            if (value := getattr(self, name)) is not None:
+                check_range(name, value, low, high)

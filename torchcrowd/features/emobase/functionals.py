@@ -1,10 +1,10 @@
 """The 19 statistics that summarise a contour."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchcrowd.features.frontend import block_samples
+from torchcrowd.features.kernels import ascending
 from torchcrowd.features.ragged import Ragged
 
 FUNCTIONALS = (
@@ -56,8 +56,7 @@ def _describe(values: Tensor, lengths: Tensor) -> Tensor:
 
 
 def _quartiles(values: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-    # NumPy's vectorised sort is twenty times faster than PyTorch's on a CPU.
-    ordered = torch.from_numpy(np.sort(values.numpy())) if values.device.type == "cpu" else values.sort().values
+    ordered = ascending(values)
     quarters = (lengths[:, None, None] - 1) * torch.arange(1, 4, device=values.device)
     below, above = (ordered.take_along_dim(index, dim=2) for index in (quarters // 4, (quarters + 3) // 4))
     return torch.lerp(below, above, quarters % 4 / 4).unbind(2)

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip, read_clips
+from torchcrowd.features.cache import file_digest
 
 DIGEST_CHARACTERS = 16
 
@@ -68,10 +69,7 @@ def _clip_digests(clips: Sequence[Clip]) -> list[str]:
 
 
 def _recording_digests(clips: Sequence[Clip]) -> list[str]:
-    found = {}
-    for path in {clip.path for clip in clips}:
-        with path.open("rb") as file:
-            found[path] = hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_CHARACTERS]
+    found = {path: file_digest(path)[:DIGEST_CHARACTERS] for path in {clip.path for clip in clips}}
     return [found[clip.path] for clip in clips]
 
 

@@ -204,7 +204,7 @@ class GaussianEstimator(FeatureEstimator):
         forecasts = [target.weigh(each) for target, each in zip(self._targets, self._describe(truth), strict=True)]
         if sheets is None:
             return forecasts
-        check_is_fitted(self, "belief_", msg="A loaded %(name)s has no raters, so it cannot score ratings.")
+        self._require_raters()
         for column, (ratings, belief) in enumerate(zip(sheets, self._by_column(x, truth), strict=True)):
             self._targets[column].check(ratings, len(x), self._annotators[column])
             scores = self._score(column, ratings.to(x.device), *belief, fold)

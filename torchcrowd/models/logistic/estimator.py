@@ -73,7 +73,7 @@ class LogisticEstimator(CrowdClassifier):
         log_chances = logits.log_softmax(1) if self._pair_sizes is None else couple(logits.T, self._pair_sizes).T.log()
         scores = None
         if ratings is not None:
-            check_is_fitted(self, "raters_", msg="A loaded %(name)s has no raters, so it cannot score ratings.")
+            self._require_raters()
             self._target.check(ratings, len(x), self._annotators)
             scores = rating_log_likelihood(self.raters_, ratings.to(x.device), log_chances[None])[0]
         return self._target.weigh(self._describe(log_chances.exp(), scores))

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from torchcrowd.features.formulas.kernels import first_greatest
 from torchcrowd.features.formulas.operators.base import TIME, hertz, operator, points_in, seconds
 from torchcrowd.features.formulas.operators.filters import below_nyquist, fast_size
 from torchcrowd.features.formulas.operators.frames import MAX_FRAME, framed_shape, split_overlap, with_extent
 from torchcrowd.features.formulas.series import Axis, Extent, FormulaError, Series, Shape
+from torchcrowd.features.kernels import first_greatest
 
 PERIODS_PER_FRAME = 3
 WEAKEST_PEAK = 0.05  # lower peaks are noise or rounding error, not a period

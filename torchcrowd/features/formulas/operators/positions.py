@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchcrowd.features.formulas.kernels import first_greatest
 from torchcrowd.features.formulas.operators.base import TIME, count, fraction, reducer
 from torchcrowd.features.formulas.series import Series
+from torchcrowd.features.kernels import first_greatest
 
 
 def weighted_moments(v: Series, *orders: int) -> list[Tensor]:

@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from torchcrowd.features.formulas.kernels import magnitude
 from torchcrowd.features.formulas.operators import positions, statistics
 from torchcrowd.features.formulas.operators.base import (
     FREQUENCY,
@@ -24,6 +23,7 @@ from torchcrowd.features.formulas.operators.filters import mel_edges
 from torchcrowd.features.formulas.operators.frames import framed_shape, split_overlap, with_extent
 from torchcrowd.features.formulas.operators.pointwise import decibels
 from torchcrowd.features.formulas.series import Axis, Extent, Series, Shape, power_of_two
+from torchcrowd.features.kernels import magnitude
 
 FFT_COST = 5
 MFCC_BANDS = 26

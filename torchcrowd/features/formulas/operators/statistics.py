@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchcrowd.features.formulas.kernels import ascending
 from torchcrowd.features.formulas.operators.base import count, fraction, reducer
 from torchcrowd.features.formulas.series import Series
+from torchcrowd.features.kernels import ascending
 
 SORT_COST = 40
 
