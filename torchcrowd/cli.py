@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import inspect
 import io
 import os
 import sys
@@ -116,7 +117,7 @@ def flag_help(entry: Field) -> str:
 def own_flags_first(schema: type) -> list[Field]:
     """A command's own flags first, then those of each option group in the order that it names them."""
     by_name = {entry.name: entry for entry in fields(schema)}
-    declared = [name for group in schema.__mro__ for name in vars(group).get("__annotations__", ())]
+    declared = [name for group in schema.__mro__ for name in inspect.get_annotations(group)]
     return [by_name[name] for name in dict.fromkeys(declared) if name in by_name]
 
 

@@ -1,39 +1,122 @@
-"""Choosing a device, and sizing batches to its memory."""
+"""Choosing a device by the size of the work, and sizing batches to its memory."""
 
 import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, TypeVar
 
 import psutil
 import torch
 
-from torchcrowd.errors import InputError
+from torchcrowd.errors import DeviceWarning, InputError, first_line
 
 Device = str | torch.device | None
+Result = TypeVar("Result")
+
+CPU = torch.device("cpu")
+MAX_THREADS = 8  # more would only queue for the GIL
+# Fewer seconds of the CPU than these do not repay starting a GPU, or launching kernels on a started one.
+GPU_START_SECONDS, GPU_LAUNCH_SECONDS = 4.0, 0.3
 
 # Larger batches only fall out of a CPU's cache, and the commands' memory limits rest on this figure.
 CPU_BUDGET = 512 * 2**20
+SMALL_GPU_BUDGET = 2**30
 SHARE_OF_FREE_MEMORY = 0.25
+MOST_HALVINGS = 4
+
+_budget_parts = ContextVar("budget_parts", default=1)
 
 
-def resolve_device(name: Device = "auto") -> torch.device:
-    """`auto` is the current GPU if there is one, else the CPU."""
+def resolve_device(name: Device = "auto", core_seconds: float = 0.0) -> torch.device:
+    """`auto` is the GPU if it would finish first. `core_seconds` is about what the work takes on one CPU core."""
     if isinstance(name, torch.device):
         return name
     if name in (None, "auto"):
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return _faster_device(core_seconds)
     if not re.fullmatch(r"cpu|cuda(:\d+)?", str(name)):
-        raise InputError(f"--device {name} is not a device. Use auto, cpu, cuda, cuda:N or cuda:all.")
+        reason = "lacks the float64 that the models need" if name == "mps" else "is not a device"
+        raise InputError(f"--device {name} {reason}. Use auto, cpu, cuda, cuda:N or cuda:all.")
     device = torch.device(str(name))
-    if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
-        raise InputError(f"--device {name}: PyTorch sees {found} CUDA devices. Check the driver, or pass --device cpu.")
+    if device.type == "cuda":
+        if (device.index or 0) >= (found := torch.cuda.device_count()):
+            raise InputError(
+                f"--device {name}: PyTorch sees {found} CUDA devices. Check the driver, or pass --device cpu."
+            )
+        if fault := gpu_fault(device):
+            raise InputError(f"--device {name} cannot be used ({fault}). Mend that, or pass --device cpu.")
     return device
+
+
+def own_device(device: torch.device) -> torch.device:
+    """A bare `cuda` as this worker's own GPU. Call it before starting threads, to which a bare `cuda` is GPU 0."""
+    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
+
+
+@cache
+def gpu_fault(device: torch.device) -> str | None:
+    """Why a kernel cannot run there, if it cannot: a card may be too old or too new for this PyTorch, or taken."""
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:
+        return first_line(error)
+    return None
+
+
+def gpu_allocations() -> int:
+    """How many tensors this process has made on its current GPU."""
+    return torch.cuda.memory_stats().get("allocation.all.allocated", 0) if torch.cuda.is_initialized() else 0
+
+
+def _faster_device(core_seconds: float) -> torch.device:
+    cpu_seconds = core_seconds / min(torch.get_num_threads(), MAX_THREADS)
+    overhead = GPU_LAUNCH_SECONDS if torch.cuda.is_initialized() else GPU_START_SECONDS
+    if cpu_seconds < overhead or not torch.cuda.device_count():
+        return CPU
+    gpu = torch.device("cuda")
+    if fault := gpu_fault(gpu):
+        warnings.warn(f"The GPU cannot be used ({fault}), so the CPU does the work.", DeviceWarning, stacklevel=3)
+        return CPU
+    return gpu
 
 
 def memory_budget(device: torch.device) -> int:
     """The bytes that one batch of work may take."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int((torch.cuda.mem_get_info(device)[0] + cached) * SHARE_OF_FREE_MEMORY)
-    return min(CPU_BUDGET, int(psutil.virtual_memory().available * SHARE_OF_FREE_MEMORY))
+    if device.type != "cuda":
+        return min(CPU_BUDGET, int(psutil.virtual_memory().available * SHARE_OF_FREE_MEMORY))
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + cached
+    return int(free * SHARE_OF_FREE_MEMORY) // _budget_parts.get()
+
+
+def fixed_budget(device: torch.device) -> int:
+    """A budget that ignores what else is in memory, for work in which a batch's size changes the rounding."""
+    return SMALL_GPU_BUDGET // _budget_parts.get() if device.type == "cuda" else CPU_BUDGET
+
+
+@contextmanager
+def budget_divided(parts: int) -> Iterator[None]:
+    """Within this block and thread, a GPU's budget is that many times smaller."""
+    before = _budget_parts.set(_budget_parts.get() * parts)
+    try:
+        yield
+    finally:
+        _budget_parts.reset(before)
+
+
+def within_memory(work: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
+    """Call `work`, and again with batches of half the size for as long as the GPU runs out of memory."""
+    for halvings in range(MOST_HALVINGS):
+        try:
+            with budget_divided(2**halvings):
+                return work(*arguments, **keywords)
+        except torch.OutOfMemoryError:
+            pass  # the failed attempt's tensors are freed only outside this handler
+        torch.cuda.empty_cache()
+    with budget_divided(2**MOST_HALVINGS):
+        return work(*arguments, **keywords)
 
 
 def batch_slices(count: int, bytes_each: int, device: torch.device) -> list[slice]:

@@ -1,10 +1,18 @@
-"""The error that bad input raises, and help for wording it."""
+"""The errors and warnings that users meet, and help for wording them."""
 
 from collections.abc import Iterable
 
 
 class InputError(ValueError):
     """Something is wrong with the user's files or flags. The message names the place and the remedy."""
+
+
+class DeviceWarning(UserWarning):
+    """Work went to a slower device or kernel than it could have. The message says why."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def listing(names: Iterable[object], most: int = 10) -> str:

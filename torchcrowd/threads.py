@@ -3,17 +3,18 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from contextvars import copy_context
 from itertools import chain, islice, pairwise
 from typing import TypeVar
 
 import torch
 
-from torchcrowd.devices import keep_freed_memory
+from torchcrowd.devices import MAX_THREADS, budget_divided, keep_freed_memory, own_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MAX_THREADS = 8  # more would only queue for the GIL
 # Less work than this, in multiplications, is not worth waking a thread for.
 WORK_PER_THREAD = 2e7
 
@@ -36,19 +37,26 @@ def read_ahead(sources: Sequence[Iterator[Item]]) -> Iterator[Item]:
 def side_by_side(work: Callable[[Item], Result], items: Iterable[Item], device: torch.device) -> Iterator[Result]:
     """`map(work, items)`, with an item for each of a CPU's cores at a time.
 
-    The operations on a block of frames are too brief to share among cores: that is slower than using one.
+    The operations on a block of frames are too brief to share among cores: that is slower than using one. With a GPU,
+    one thread's work on the host overlaps another's on the card, and each has a share of the card's memory.
     """
     keep_freed_memory()
     items, cores, count = iter(items), torch.get_num_threads(), thread_count()
     first = list(islice(items, 2))
-    if device.type != "cpu" or count == 1 or len(first) < 2:
+    if count == 1 or len(first) < 2:
         yield from map(work, chain(first, items))
         return
+    device = own_device(device)
+
+    def work_in_thread(item: Item) -> Result:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), budget_divided(count):
+            return work(item)
+
     pending: deque[Future[Result]] = deque()
     try:
         with ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(cores // count,)) as threads:
             for item in chain(first, items):
-                pending.append(threads.submit(work, item))
+                pending.append(threads.submit(copy_context().run, work_in_thread, item))
                 if len(pending) > count:
                     yield pending.popleft().result()
             yield from (future.result() for future in pending)

@@ -11,33 +11,36 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from benchmarks.harness import timed
-from torchcrowd.devices import resolve_device
+from benchmarks.harness import LIMIT, disagreement, timed
+from torchcrowd import devices
 
 AREAS = sorted({module.name for module in pkgutil.iter_modules([Path(__file__).parent])} - {"__main__", "harness"})
-TOLERANCE = 2e-3  # of the result's range: float32 sums differ by order, and iterative fits stop a step apart
 
 
 def time_case(case, device: torch.device) -> bool:
+    """Whether each figure that has a limit keeps to it."""
+    kept = True
     for found in case(device):
         ours, theirs = (f"{value:.3g} {found.unit}" for value in (found.ours, found.theirs))
-        print(f"| {found.name} | {ours} | {found.peer} | {theirs} | {found.theirs / found.ours:.1f} |", flush=True)
-    return True
+        ratio = f"{found.theirs / found.ours:.1f}" if found.ours else "-"
+        over = found.peer == LIMIT and found.ours > found.theirs
+        print(f"| {found.name} | {ours} | {found.peer} | {theirs} | {'OVER' if over else ratio} |", flush=True)
+        kept &= not over
+    return kept
 
 
 def check_device(check, device: torch.device) -> bool:
-    (cpu_seconds, wanted), (seconds, found) = (
-        timed(lambda on=on: check(on), 1) for on in (torch.device("cpu"), device)
-    )
-    wanted, found = (torch.as_tensor(values).detach().cpu().double().numpy() for values in (wanted, found))
-    tolerance = TOLERANCE * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-    agrees = wanted.shape == found.shape and np.allclose(found, wanted, rtol=0, atol=tolerance, equal_nan=True)
-    verdict = "yes" if agrees else "NO"
-    print(f"| {check.__name__} | {verdict} | {seconds:.3g} s | {cpu_seconds:.3g} s | {cpu_seconds / seconds:.1f} |")
-    return agrees
+    cpu_seconds, wanted = timed(lambda: check(torch.device("cpu")), 1)
+    allocations = devices.gpu_allocations()
+    seconds, found = timed(lambda: check(device), 1)
+    fault = disagreement(found, wanted)
+    if device.type == "cuda" and devices.gpu_allocations() == allocations:
+        fault = "the GPU was not used"
+    verdict, ratio = f"NO: {fault}" if fault else "yes", cpu_seconds / seconds
+    print(f"| {check.__name__} | {verdict} | {seconds:.3g} s | {cpu_seconds:.3g} s | {ratio:.1f} |", flush=True)
+    return not fault
 
 
 def run_table(header: str, run, functions: list, device: torch.device) -> bool:
@@ -53,16 +56,16 @@ def run_table(header: str, run, functions: list, device: torch.device) -> bool:
     return passed
 
 
-def main() -> int:
+def main(words: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)}; default: all")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--case", default="", help="run only the functions whose name holds this text")
     parser.add_argument("--check", action="store_true", help="run only the device checks, on any device")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     if unknown := set(arguments.areas) - set(AREAS):
         parser.error(f"no such area: {', '.join(unknown)}")
-    device = resolve_device(arguments.device)
+    device = devices.resolve_device(arguments.device)
     modules = [import_module(f"benchmarks.{area}") for area in arguments.areas or AREAS]
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}")

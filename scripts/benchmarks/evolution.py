@@ -23,7 +23,6 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_score
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
-from sklearn_genetic import GAFeatureSelectionCV
 
 from benchmarks.harness import DATA, Measurement, timed
 from torchcrowd.data.dataset import load_dataset
@@ -88,6 +87,8 @@ def time_selection(studies: list[Study], cap: int, generations: int, device: tor
 
 
 def select_both_ways(study: Study, cap: int, generations: int, device: torch.device) -> tuple[tuple, np.ndarray]:
+    from sklearn_genetic import GAFeatureSelectionCV
+
     classifier = LogisticRegression(C=0.05, tol=1e-3)
     selector = GeneticSelector(cap, generations=generations, device=str(device))
     ours, _ = timed(lambda: selector.fit(study.X, study.y, study.groups))

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import soundfile
 from scipy.signal import resample_poly
 
 from benchmarks.features import RATE, librosa_mfcc, vowels
@@ -68,6 +67,8 @@ def ravdess(device):
 
 
 def one_hour(device):
+    import soundfile
+
     minute = resample_poly(np.resize(np.concatenate(vowels(25)), 60 * RATE), 441, 160)
     with tempfile.TemporaryDirectory() as folder:
         with soundfile.SoundFile(Path(folder, "hour.wav"), "w", 44100, 2) as file:

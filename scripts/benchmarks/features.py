@@ -156,8 +156,22 @@ def encoder(device):
         yield Measurement(f"encoder, {label}", seconds, peer_seconds, "transformers")
 
 
+@cache
+def untrained_encoder():
+    """wav2vec 2.0 base with random weights, which does the same work and needs no download."""
+    import transformers
+
+    folder = tempfile.TemporaryDirectory()
+    torch.manual_seed(0)
+    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config()).save_pretrained(folder.name)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder.name)
+    return folder
+
+
 def _on(device, analysis, clips=100):
-    return analysis.to(device)([torch.from_numpy(wave).to(device) for wave in vowels(clips)])
+    """Short clips, and one of a minute: some CUDA kernels overflow only past 50 s."""
+    waves = [*vowels(clips), np.resize(np.concatenate(vowels(clips)), 60 * RATE)]
+    return analysis.to(device)([torch.from_numpy(wave).to(device) for wave in waves])
 
 
 def mfcc_set(device):
@@ -173,8 +187,13 @@ def subband_set(device):
 
 
 def emobase_set(device):
-    """Rounding may move a maximum to another frame or pitch lag, so columns are compared by their median."""
-    return _on(device, feature_set("emobase", FeatureOptions(rate=RATE))).asinh().quantile(0.5, dim=0)
+    """Rounding may move a maximum to another frame or pitch lag, so columns are compared by their quartiles."""
+    return (
+        _on(device, feature_set("emobase", FeatureOptions(rate=RATE)))
+        .asinh()
+        .cpu()
+        .quantile(torch.tensor([0.25, 0.75]), dim=0)
+    )
 
 
 def voice_set(device):
@@ -182,8 +201,13 @@ def voice_set(device):
 
 
 def encoder_set(device):
-    return _on(device, feature_set("encoder", FeatureOptions(rate=RATE, encoder=WAV2VEC2)), clips=8)
+    return _on(device, feature_set("encoder", FeatureOptions(rate=RATE, encoder=untrained_encoder().name)), clips=8)
+
+
+def encoder_frames(device):
+    settings = FeatureOptions(rate=RATE, encoder=untrained_encoder().name, layer=2)
+    return torch.cat(_on(device, frame_analysis(settings), clips=8))
 
 
 CASES = [mfcc, mfcc_from_files, emobase, voice, encoder]
-DEVICE_CHECKS = [mfcc_set, mfcc_frames, subband_set, emobase_set, voice_set, encoder_set]
+DEVICE_CHECKS = [mfcc_set, mfcc_frames, subband_set, emobase_set, voice_set, encoder_set, encoder_frames]

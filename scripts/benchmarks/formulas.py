@@ -88,9 +88,10 @@ def tree_fitness(device):
 
 
 def formula_values(device):
-    """Every operator, from the file that the tests keep for format 1."""
+    """Every operator, from the file that the tests keep for format 1, on calls that fill FFTs of 2,048 to 16,384."""
     formulas = FormulaSet.read(EVERY_OPERATOR)
-    return formulas.apply(list(map(torch.from_numpy, chirps(200, 0.08, formulas.rate))), device=device)
+    calls = [call for size in (2000, 8000) for call in chirps(100, size / formulas.rate, formulas.rate)]
+    return formulas.apply([torch.from_numpy(call + 0.05) for call in calls], device=device)
 
 
 CASES = [bird_calls, bat_calls, long_calls, tree_fitness]

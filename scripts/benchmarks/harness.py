@@ -1,7 +1,8 @@
 """What every benchmark module is written with.
 
 A module lists `CASES`, functions from a device to `Measurement`s, and `DEVICE_CHECKS`, functions from a device to an
-array. `scripts/benchmark --device cuda` runs each check on both devices, compares the arrays and times both.
+array. `scripts/benchmark --device cuda` runs each check on both devices, compares the arrays column by column,
+and times both.
 """
 
 import resource
@@ -13,9 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import torch
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+LIMIT = "limit"  # as a peer's name: the benchmark fails if our figure is the greater
+TOLERANCE = 2e-3  # of a column's largest value: float32 sums differ by order, and iterative fits stop a step apart
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,24 @@ def timed(work: Callable, repeats: int = 3, warm: bool = True) -> tuple[float, o
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return median(times), result
+
+
+def disagreement(found, wanted) -> str | None:
+    """How a device's result differs from the CPU's, if it does. A column is a place on the last of several axes."""
+    found, wanted = (torch.as_tensor(values).detach().cpu().double().numpy() for values in (found, wanted))
+    if found.shape != wanted.shape:
+        return f"shape {found.shape}, not {wanted.shape}"
+    sizes = np.abs(np.nan_to_num(wanted, posinf=0, neginf=0))
+    if not sizes.any():
+        return "the CPU gave nothing to compare"
+    columns = wanted.shape[-1] if wanted.ndim > 1 else 1
+    found, wanted, sizes = (values.reshape(-1, columns) for values in (found, wanted, sizes))
+    close = np.isclose(found, wanted, rtol=0, atol=TOLERANCE * sizes.max(0), equal_nan=True)
+    if close.all():
+        return None
+    row, column = np.argwhere(~close)[0]
+    example = f"{found[row, column]:.6g} for {wanted[row, column]:.6g} in column {column}"
+    return f"{(~close).sum():,} values in {(~close).any(0).sum():,} columns, such as {example}"
 
 
 def peak_gigabytes() -> float:

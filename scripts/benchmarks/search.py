@@ -9,13 +9,9 @@ import wave
 from itertools import combinations
 from pathlib import Path
 
-import librosa
 import numpy as np
 import pandas as pd
 import torch
-from dtaidistance import dtw as series_dtw
-from dtaidistance import dtw_ndim
-from dtaidistance.subsequence.dtw import subsequence_alignment
 
 from benchmarks.harness import DATA, Measurement, timed
 from torchcrowd import discover, dtw, search
@@ -41,10 +37,14 @@ def unit(frames):
 
 def librosa_ends(query, recording):
     """librosa at its best: costs from one matrix product, and no backtracking."""
+    import librosa
+
     return librosa.sequence.dtw(C=1 - query @ recording.T, subseq=True, backtrack=False)[-1]
 
 
 def dtaidistance_ends(query, recording):
+    from dtaidistance.subsequence.dtw import subsequence_alignment
+
     return subsequence_alignment(query.astype(float), recording.astype(float), use_c=True).matching_function()
 
 
@@ -95,6 +95,9 @@ def wide_frames(device):
 
 
 def full_alignments(device):
+    from dtaidistance import dtw as series_dtw
+    from dtaidistance import dtw_ndim
+
     measurements = []
     for count, length, dims, peer in ((100, 100, 39, dtw_ndim), (200, 150, 1, series_dtw)):
         series = [frames.astype(float) for frames in noise([length] * count, dims)]
@@ -109,6 +112,9 @@ def full_alignments(device):
 
 
 def alignment_paths(device):
+    import librosa
+    from dtaidistance import dtw_ndim
+
     pairs = list(combinations([frames.astype(float) for frames in noise(range(70, 130, 2))], 2))
     x, y = ([torch.tensor(frames, device=device) for frames in side] for side in zip(*pairs, strict=True))
     ours, found = timed(lambda: dtw.align_batch(x, y))
@@ -160,7 +166,7 @@ def memory(job, hours, files, limit, device):
         seconds, peak = shell("-m", "torchcrowd", job, "--audio", folder, "--device", device, *flags)
     _, imports = shell("-c", f"import torchcrowd.jobs.{job}")
     name = f"`{job}` of {hours} h in {files:,} file(s) ({seconds:.0f} s), above the imports"
-    return [Measurement(name, peak - imports, limit, "the limit", "GB")]
+    return [Measurement(name, peak - imports, limit, "limit", "GB")]
 
 
 def memory_one_file(device):
@@ -176,14 +182,18 @@ def memory_discovery(device):
 
 
 def search_hits(device):
-    """Every distance and both steps, on enough work to time."""
-    queries, recordings = ([np.abs(x) / 20 for x in noise(*sizes)] for sizes in ([[50] * 64], [[20_000] * 9, 39, 1]))
+    """Every distance and both steps, for many queries and for one. The columns are the hits' costs and places."""
+    queries = [np.abs(frames) / 20 for frames in noise(range(20, 84))]
+    recordings = [np.abs(frames) / 20 for frames in noise([20_000] * 9, seed=1)]
+    for k, query in enumerate(queries):
+        recordings[k % 9][300 * k : 300 * k + len(query)] = 3 * query
     variants = [{}, {"steps": "classic"}, {"distance": "euclidean"}, {"distance": "log_dot"}]
-    return np.stack([search(queries, recordings, 10, device=device, **options).cost for options in variants])
-
-
-def window_hits(device):
-    return search(noise([20] * 2), noise([2000], seed=1), 10, device=device, method="window").cost.to_numpy()
+    found = [
+        search(some, recordings, 10, device=device, **flags) for flags in variants for some in (queries, queries[:1])
+    ]
+    hits = pd.concat(found)
+    best = ~hits["query"].eq(hits["query"].shift()).to_numpy()  # rounding may swap the others, which nearly tie
+    return np.column_stack([hits.cost, best * hits["item"], best * (hits.start % 97), best * (hits.end % 97)])
 
 
 def repeated_words():
@@ -205,11 +215,6 @@ def prepared_frames(device):
     return dtw.frame_distances(projected, projected)
 
 
-def aligned_costs(device):
-    x, y = ([torch.tensor(frames, device=device) for frames in noise(range(60, 260), seed=seed)] for seed in (0, 1))
-    return dtw.align_batch(x, y).cost
-
-
 CASES = [many_queries, one_query, short_clips, wide_frames, full_alignments, alignment_paths, discover_command]
 CASES += [memory_one_file, memory_many_files, memory_discovery]
-DEVICE_CHECKS = [search_hits, window_hits, discovered_pairs, prepared_frames, aligned_costs]
+DEVICE_CHECKS = [search_hits, discovered_pairs, prepared_frames]

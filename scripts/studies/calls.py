@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 
 import torchcrowd
 from torchcrowd.data.audio import Clip
@@ -34,7 +33,7 @@ def study(folder: Path, seed: int, scratch: Path) -> dict[str, float]:
     classes, labels = np.unique(calls.label[~seen], return_inverse=True)
     values = formulas.evaluate(clips).to_numpy()
     sets = {f"{count} formulas": values[:, :count] for count in FEATURE_COUNTS}
-    sets["20 MFCC statistics"] = mfcc_statistics(call_list(clips, formulas.rate), formulas.rate, torch.device("cpu"))
+    sets["20 MFCC statistics"] = mfcc_statistics(call_list(clips, formulas.rate), formulas.rate)
     scores = {name: tree_protocol(features, labels, len(classes)).macro_f.mean() for name, features in sets.items()}
     return {"seed": seed, **scores, "seconds": seconds}
 

@@ -43,6 +43,8 @@ def encode(path, codec, samples, **options):
         stream = container.add_stream(codec, rate=16000, layout="mono")
         if codec == "libmp3lame":
             stream.codec_context.qscale, stream.codec_context.global_quality = True, 300  # a variable bit rate
+        if codec == "aac":
+            stream.codec_context.bit_rate = 32_000  # at its default, PyAV 19's encoder never returns from silence
         frame = av.AudioFrame.from_ndarray(samples[None].copy(), format="fltp", layout="mono")
         frame.rate, frame.pts = 16000, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])

@@ -36,7 +36,7 @@ def test_the_path_is_legal_and_costs_what_the_loops_find(seed, lengths, distance
 @pytest.mark.parametrize("subsequence", [False, True])
 @pytest.mark.parametrize("distance", ["cosine", "euclidean"])
 def test_a_padded_batch_gives_librosas_costs_and_paths(distance, subsequence, device, monkeypatch):
-    monkeypatch.setattr("torchcrowd.dtw.alignment.PAIRS_PER_CPU_TASK", 4)
+    monkeypatch.setattr("torchcrowd.dtw.alignment.PAIRS_PER_TASK", 4)
     librosa = pytest.importorskip("librosa")
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(6, 30, 13)), rng.normal(size=(6, 90, 13))

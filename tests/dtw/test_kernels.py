@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import dtw as oracle
+from oracles import trace as torch_tracer
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.dtw import frame_distances
@@ -35,7 +36,12 @@ def cuda():
 @pytest.fixture(scope="module")
 def interpreted(cuda):
     """The Triton kernel in another process, since Triton chooses its interpreter when it is imported."""
-    setup = f"import os; os.environ['TRITON_INTERPRET'] = '1'; import {cuda.__name__} as cuda; cuda.COLUMNS = 16"
+    pytest.importorskip("triton", minversion="3.7", reason="earlier interpreters fail on NumPy 2.4")
+    setup = (
+        f"import os; os.environ['TRITON_INTERPRET'] = '1'; import {cuda.__name__} as cuda\n"
+        "cuda.FUSED_TILES, cuda.SINGLE_TILE = {32: cuda.Tile(16, 16, 2, 1)}, cuda.Tile(1, 4, 4, 1)\n"
+        "cuda.memory_budget = lambda device: 1000"
+    )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exec, (setup, {})) as process:
         yield lambda *arguments: process.submit(cuda.end_costs, *arguments).result()
 
@@ -57,10 +63,11 @@ def end_costs(request, kernel, monkeypatch, device):
 
 @pytest.mark.parametrize("steps", STEPS)
 @pytest.mark.parametrize("distance", DISTANCES)
+@pytest.mark.parametrize("sizes", [(4, 1), (4, 1, 3, 2, 4)], ids=["few", "many"])
 @pytest.mark.parametrize(("kernel", "device"), KERNELS, indirect=["device"])
-def test_every_kernel_gives_the_loops_costs(end_costs, distance, steps, device):
+def test_every_kernel_gives_the_loops_costs(end_costs, distance, steps, sizes, device):
     rng = np.random.default_rng(0)
-    queries, pieces = [frames(rng, n, 19) for n in (4, 1, 3, 2)], [frames(rng, n, 19) for n in (50, 1, 0, 3, 30)]
+    queries, pieces = [frames(rng, n, 19) for n in sizes], [frames(rng, n, 19) for n in (50, 1, 0, 3, 30)]
     tape, lengths = Tape.join(pieces), torch.tensor([len(query) for query in queries])
     rows = left_factors(pad_sequence(queries, batch_first=True), distance)
     inputs = (tensor.to(device) for tensor in (rows, lengths, tape.columns(distance)))
@@ -81,23 +88,40 @@ def test_triton_keeps_the_order_of_more_queries_than_a_group(interpreted):
     torch.testing.assert_close(found.clamp_max(9), reference.end_costs(rows, lengths, columns, rules).clamp_max(9))
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="too long for the interpreter")
+@pytest.mark.parametrize("steps", STEPS)
+@pytest.mark.parametrize(("count", "dims"), [(1, 39), (37, 24), (37, 39), (20, 94), (6, 300)])
+def test_triton_equals_numba_over_many_tiles(cuda, steps, count, dims, monkeypatch):
+    monkeypatch.setattr(cuda, "memory_budget", lambda device: 2**22)
+    rng, rules = np.random.default_rng(5), Rules("cosine", steps)
+    rows = left_factors(torch.randn(count, 70, dims, generator=torch.Generator().manual_seed(0)), "cosine")
+    pieces = [torch.tensor(rng.standard_normal((n, dims), np.float32)) for n in rng.integers(1, 4000, 30)]
+    inputs = rows, torch.tensor(rng.integers(30, 71, count)), Tape.join(pieces).columns("cosine")
+    found = cuda.end_costs(*(tensor.cuda() for tensor in inputs), rules).cpu()
+    torch.testing.assert_close(found.clamp_max(1e9), cpu.end_costs(*inputs, rules).clamp_max(1e9), atol=2e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
-    ("capability", "distance", "steps"),
-    [(80, "cosine", "slope"), (90, "euclidean", "classic"), (90, "log_dot", "slope")],
+    ("capability", "depth", "distance", "steps"),
+    [
+        *[(75, 0, "cosine", "slope"), (86, 64, "cosine", "classic"), (90, 128, "log_dot", "slope")],
+        *[(120, 64, "cosine", "slope"), (90, 0, "euclidean", "classic")],
+    ],
 )
-def test_the_triton_kernel_compiles(capability, distance, steps, cuda, monkeypatch, tmp_path):
+def test_the_triton_kernel_compiles(capability, depth, distance, steps, cuda, monkeypatch, tmp_path):
     import triton
     from triton.backends.compiler import GPUTarget
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = cuda.constants(48, Rules(distance, steps))
-    constants |= {"count": 1} if capability == 80 else {}  # a launch compiles an argument of 1 in, as for one query
-    pointers = dict.fromkeys(["queries", "columns", "carry", "costs"], "*fp32") | {"lengths": "*i32", "order": "*i64"}
+    tile = cuda.FUSED_TILES.get(depth, cuda.SINGLE_TILE)
+    constants = cuda.constants(depth * 3 // 4, depth, Rules(distance, steps), tile)
+    pointers = dict.fromkeys(["queries", "columns", "carry", "costs"], "*fp32") | {"firsts": "*i64", "order": "*i64"}
     signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in cuda.sweep.arg_names}
     source = triton.compiler.ASTSource(cuda.sweep, signature, constants)
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+    options = {"num_warps": tile.warps, "enable_fp_fusion": True}
+    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
     assert f"sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]
-    assert compiled.metadata.shared <= 99 * 1024  # the least that an Ampere card allows a block
+    assert compiled.metadata.shared <= (64 if capability == 75 else 99) * 1024  # what the smallest cards allow a block
 
 
 @settings(max_examples=60)
@@ -115,7 +139,9 @@ def test_numba_traces_the_references_paths(seed, steps, distance, freedom):
     boxes = torch.tensor(corners + np.stack([[0] * 4, rng.integers(1, 15, 4), [0] * 4, rng.integers(1, 75, 4)], 1))
     typical = float(frame_distances(x, x, distance).quantile(0.3))
     rules = Rules(distance, steps, *freedom, reward=typical * freedom[2])
-    (costs, paths), (wanted, wanted_paths) = (kernel.trace(rows, columns, boxes, rules) for kernel in (cpu, reference))
+    (costs, paths), (wanted, wanted_paths) = (
+        kernel.trace(rows, columns, boxes, rules) for kernel in (cpu, torch_tracer)
+    )
     torch.testing.assert_close(costs.clamp_max(UNREACHABLE), wanted.clamp_max(UNREACHABLE))
     assert torch.equal(paths[wanted < UNREACHABLE], wanted_paths[wanted < UNREACHABLE])
 
@@ -147,5 +173,5 @@ def test_the_torch_recurrence_makes_its_tensors_on_the_inputs_device(steps, meta
     with meta_default:
         rows, columns = left_factors(x, "euclidean"), Tape.join([y]).columns("euclidean")
         ends = reference.end_costs(rows[None], lengths, columns, rules)
-        costs, _ = reference.trace(rows, columns, boxes, rules)
+        costs, _ = torch_tracer.trace(rows, columns, boxes, rules)
     assert float(costs[0]) == pytest.approx(float(ends[0, 21]))

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import av
 import av.filter
@@ -26,6 +27,8 @@ CONTAINERS = (
 )
 # Left to itself, FFmpeg searches a 16-bit WAV for hidden DTS, which makes opening it ten times slower.
 OPEN_OPTIONS = {"protocol_whitelist": "file", "max_probe_packets": "1"}
+# Recorders write tags in any code page. PyAV 19 always bears them; 18, the last for Python 3.11, must be told to.
+LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 # FFmpeg's default filter is a quarter as long and dulls the top of the band, so features would tell a file's rate.
 RESAMPLER_TAPS = 128
 EXACT_LENGTH_FORMATS = ("aiff", "flac", "ogg", "wv", "tta", "ape")
@@ -82,7 +85,7 @@ def open_media(path: Path) -> Iterator[InputContainer]:
     limits = OPEN_OPTIONS | {"format_whitelist": CONTAINERS}
     with (
         _refusing(path),
-        av.open(f"file:{path.absolute()}", "r", container_options=limits, metadata_errors="replace") as container,
+        av.open(f"file:{path.absolute()}", "r", container_options=limits, **LENIENT_TAGS) as container,
     ):
         yield container
 

@@ -22,7 +22,7 @@ def encode_excerpt(clip: Clip) -> bytes:
     with av.open(encoded, "w", format="mp3") as container:
         stream = container.add_stream("mp3", rate=PLAYBACK_RATE, layout="mono", options={"compression_level": "9"})
         assert isinstance(stream, av.AudioStream)
-        stream.bit_rate = 64_000
+        stream.codec_context.bit_rate = 64_000
         frame = av.AudioFrame.from_ndarray(np.append(samples, np.float32(0))[None], format="fltp", layout="mono")
         frame.sample_rate = PLAYBACK_RATE
         container.mux([*stream.encode(frame), *stream.encode(None)])

@@ -1,4 +1,4 @@
-"""Plain dynamic time warping of pairs of sequences, in float64."""
+"""Plain dynamic time warping of pairs of sequences, in float64 on the CPU. Results go to the inputs' device."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchcrowd.devices import CPU
 from torchcrowd.dtw.distances import UNREACHABLE
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.kernels.rules import Rules
 from torchcrowd.dtw.options import Distance, Steps, WarpOptions
-from torchcrowd.dtw.sequences import as_frames, choose_distance, common_width, origin_for
+from torchcrowd.dtw.sequences import as_frames, check_finite, choose_distance, common_width, on_host, origin_for
 from torchcrowd.dtw.tape import Tape
 from torchcrowd.errors import InputError
 from torchcrowd.threads import side_by_side
@@ -20,7 +21,7 @@ from torchcrowd.threads import side_by_side
 # Three float64 tables of this many cells take 2.4 GB.
 MAX_CELLS = 10**8
 # Few enough for their frames to stay in cache.
-PAIRS_PER_CPU_TASK = 64
+PAIRS_PER_TASK = 64
 
 
 class Alignment(NamedTuple):
@@ -53,44 +54,52 @@ def align_batch(
     subsequence: bool = False,
 ) -> Alignment:
     """Align x[k] with y[k] for every k. Each is a list of sequences, or a padded batch with its lengths."""
-    (first, down), (second, across) = _distinct(x, x_lengths, "x"), _distinct(y, y_lengths, "y")
+    first, down, device = _distinct(x, x_lengths, "x")
+    second, across, _ = _distinct(y, y_lengths, "y")
     if len(down) != len(across):
         raise InputError(f"x has {len(down)} sequences and y has {len(across)}. Pass one of each for every pair.")
     rules = Rules(distance, steps, free_start=subsequence, free_end=subsequence)
     common_width([*first, *second])
-    device, size = first[0].device, PAIRS_PER_CPU_TASK if first[0].is_cpu else len(down)
 
     def trace_some(start: int) -> list[tuple[Tensor, Tensor]]:
-        (xs, x_of), (ys, y_of) = (np.unique(side[start : start + size], return_inverse=True) for side in (down, across))
+        xs, x_of = np.unique(down[start : start + PAIRS_PER_TASK], return_inverse=True)
+        ys, y_of = np.unique(across[start : start + PAIRS_PER_TASK], return_inverse=True)
         rows, columns, boxes = _lay_out([first[k] for k in xs], [second[k] for k in ys], x_of, y_of, rules)
         traced = list(dispatch.trace(rows, columns, boxes, rules))
-        corners = torch.as_tensor(boxes[:, None, ::2], device=device).split([len(costs) for costs, _ in traced])
+        corners = torch.as_tensor(boxes[:, None, ::2], device=CPU).split([len(costs) for costs, _ in traced])
         return [(costs, (paths - at).clamp_min_(-1)) for (costs, paths), at in zip(traced, corners, strict=True)]
 
-    batches = [batch for some in side_by_side(trace_some, range(0, len(down), size), device) for batch in some]
+    batches = [batch for some in side_by_side(trace_some, range(0, len(down), PAIRS_PER_TASK), CPU) for batch in some]
     longest = max(paths.shape[1] for _, paths in batches)
     backwards = torch.cat([pad(paths, (0, 0, 0, longest - paths.shape[1]), value=-1) for _, paths in batches])
     costs = _or_infinite(torch.cat([costs for costs, _ in batches]))
 
-    order = (backwards[:, :, 0] >= 0).sum(1, keepdim=True) - torch.arange(1, longest + 1, device=device)
+    order = (backwards[:, :, 0] >= 0).sum(1, keepdim=True) - torch.arange(1, longest + 1, device=CPU)
     paths = backwards.gather(1, order.clamp_min(0)[:, :, None].expand(-1, -1, 2))
-    return Alignment(costs, paths.masked_fill_(((order < 0) | costs.isinf()[:, None])[:, :, None], -1))
+    paths.masked_fill_(((order < 0) | costs.isinf()[:, None])[:, :, None], -1)
+    return Alignment(costs.to(device), paths.to(device))
 
 
 def cost_matrix(sequences: Iterable[Any], *, distance: Distance = "euclidean") -> Tensor:
     """The cost [sequences, sequences] of aligning every pair in full, with classic steps."""
-    (frames, which), rules = _distinct(sequences, None, "sequence"), Rules(distance, "classic")
+    frames, which, device = _distinct(sequences, None, "sequence")
+    rules = Rules(distance, "classic")
     first, second = np.triu_indices(len(which), 0 if distance == "log_dot" else 1)
     rows, columns, boxes = _lay_out(frames, frames, which[first], which[second], rules)
     costs = torch.cat([rows.new_zeros(0), *(costs for costs, _ in dispatch.trace(rows, columns, boxes, rules))])
     matrix = rows.new_zeros(len(which), len(which))
     above, below = torch.as_tensor(np.stack([first, second]), device=rows.device)
     matrix[above, below] = matrix[below, above] = costs
-    return matrix
+    return matrix.to(device)
 
 
-def _distinct(batch: Iterable[Any], lengths: Iterable[int] | None, role: str) -> tuple[list[Tensor], np.ndarray]:
-    """The sequences without their padding, and which is at each position. Pairs often share one, which is kept once."""
+def _distinct(
+    batch: Iterable[Any], lengths: Iterable[int] | None, role: str
+) -> tuple[list[Tensor], np.ndarray, torch.device]:
+    """The sequences on the CPU without their padding, which is at each position, and the device that they came from.
+
+    Pairs often share a sequence, which is kept once.
+    """
     batch = list(batch)
     if lengths is not None:
         lengths = list(lengths)
@@ -101,7 +110,10 @@ def _distinct(batch: Iterable[Any], lengths: Iterable[int] | None, role: str) ->
     sequences = [as_frames(batch[k], f"{role} {k}", torch.float64) for k in firsts]
     if not sequences or not all(frames.shape[0] for frames in sequences):
         raise InputError(f"Every {role} needs at least one frame to be aligned.")
-    return sequences, which
+    device, sequences = sequences[0].device, on_host(sequences)
+    for position, frames in zip(firsts, sequences, strict=True):
+        check_finite(frames, f"{role} {position}")
+    return sequences, which, device
 
 
 def _lay_out(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.bundles import load_bundle, save_bundle
+from torchcrowd.devices import CPU
 from torchcrowd.dtw import tracers
 from torchcrowd.dtw.distances import WALL, link
 from torchcrowd.dtw.kernels.dispatch import trace_boxes
@@ -38,18 +39,26 @@ class Block:
 
 
 def scan_corpus(
-    tape: Tape, criteria: Criteria, executor: Executor | None, progress: Progress, checkpoint: Path | None
+    tape: Tape,
+    criteria: Criteria,
+    device: torch.device,
+    executor: Executor | None,
+    progress: Progress,
+    checkpoint: Path | None,
 ) -> Matches:
-    """Candidate matches of every stretch with what comes after it. Each finished row of blocks is saved."""
+    """Candidate matches of every stretch with what comes after it. Each finished row of blocks is saved.
+
+    `tape` is on the CPU. `device` goes to the workers as it is, so that a bare `cuda` is each one's own GPU.
+    """
     starts = range(0, len(tape), BLOCK_FRAMES)
-    size, device = BLOCK_FRAMES + -(-criteria.longest // BLOCK) * BLOCK, tape.frames.device
+    size = BLOCK_FRAMES + -(-criteria.longest // BLOCK) * BLOCK
     store = _Checkpoints(checkpoint, tape, criteria)
     rows = {top: saved for top in starts if (saved := store.read(top)) is not None}
     pending = [top for top in starts if top not in rows]
 
     @cache
     def section(start: int) -> Tape:
-        return tape.section(start, start + size).to(device if executor is None else torch.device("cpu"))
+        return tape.section(start, start + size).to(device if executor is None else CPU)
 
     places = [(top, left) for top in pending for left in starts if left >= top]
     blocks = (Block(section(top), section(left), left - top, criteria, device) for top, left in places)

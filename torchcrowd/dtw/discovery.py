@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from torchcrowd.devices import Device, resolve_device
+from torchcrowd.devices import Device
 from torchcrowd.dtw.clustering import cluster_pairs
 from torchcrowd.dtw.distances import link
 from torchcrowd.dtw.kernels import dispatch
@@ -64,8 +64,8 @@ class Discovery:
         rows = tape.section(starts[0], ends[0]).rows(rules.distance)
         columns = tape.section(starts[1], ends[1]).columns(rules.distance)
         inner = box - starts.repeat(2)
-        path = next(dispatch.trace(rows, columns, inner[None], rules))[1][0].cpu().numpy()
-        distances = link(rows @ columns.T, rules.distance).cpu().numpy()
+        path = next(dispatch.trace(rows, columns, inner[None], rules))[1][0].numpy()
+        distances = link(rows @ columns.T, rules.distance).numpy()
         firsts = int(listed.start_a - inner[0]), int(listed.start_b - inner[2])
         return PairView(distances, path[path[:, 0] >= 0][::-1], *firsts)
 
@@ -101,10 +101,11 @@ def discover(
     tape = Tape.join(parts, origin_for(parts[0], choose_distance(settings.distance, parts)))
     folder = None if checkpoint is None else Path(checkpoint)
     repeats = find_repeats(
-        tape.to(resolve_device(device)),
+        tape,
         settings,
         frames_per_second,
         seed=seed,
+        device=device,
         executor=executor,
         progress=progress,
         checkpoint=folder,

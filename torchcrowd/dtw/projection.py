@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.devices import Device, resolve_device
+from torchcrowd.devices import CPU, Device
 from torchcrowd.dtw.discovery import speech_pieces
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.merging import even_edges, merge_frames
@@ -75,11 +75,12 @@ def learn_projection(
     narrow = width <= WIDEST_WITH_CONTEXT
     offsets = (-CONTEXT_FRAMES * stride, 0, CONTEXT_FRAMES * stride) if narrow else (0,)
     parts = [_with_context(corpus[item], start, end, offsets) for item, start, end in _sample(pieces, stride, seed)]
-    stacked = Tape.join([merge_frames(part, even_edges(len(part), stride)) for part in parts])
-    stacked = stacked.to(resolve_device(device))
+    stacked = Tape.join([merge_frames(part, even_edges(len(part), stride)) for part in parts], device=CPU)
 
     plain = stacked.frames[:, width : 2 * width] if narrow else _principal_components(stacked.frames)
-    repeats = find_repeats(Tape(plain.contiguous(), stacked.starts, stacked.ends), options, rate, seed=seed)
+    repeats = find_repeats(
+        Tape(plain.contiguous(), stacked.starts, stacked.ends), options, rate, seed=seed, device=device
+    )
     rules = repeats.criteria.rules
     factors = repeats.tape.rows(rules.distance), repeats.tape.columns(rules.distance)
     cells = [paths[paths[:, :, 0] >= 0] for _, paths in dispatch.trace(*factors, repeats.matches.boxes, rules)]

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.devices import batch_slices
+from torchcrowd.devices import CPU, Device, batch_slices, resolve_device
 from torchcrowd.dtw.blocks import Block, scan_block, scan_corpus, score_boxes
 from torchcrowd.dtw.distances import link
+from torchcrowd.dtw.kernels.dispatch import sweep_seconds
 from torchcrowd.dtw.kernels.rules import Rules
 from torchcrowd.dtw.matches import Criteria, Matches
 from torchcrowd.dtw.options import DiscoveryOptions
@@ -26,7 +27,7 @@ from torchcrowd.execution import Progress, no_progress
 MAX_FRAME_PAIRS = 10**14
 MAX_MATCH_FRAMES = 3000
 STEADINESS_PROBES = 8
-TIMING_FRAMES = 4090
+TIMING_FRAMES = {"cpu": 4090, "cuda": 32_000}
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,16 @@ def find_repeats(
     frames_per_second: float,
     *,
     seed: int,
+    device: Device,
     executor: Executor | None = None,
     progress: Progress = no_progress,
     checkpoint: Path | None = None,
 ) -> Repeats:
-    tape, criteria = _calibrate(tape, options, frames_per_second, seed)
-    boxes = scan_corpus(tape, criteria, executor, progress, checkpoint).boxes
+    """`device` compares all the frames. The CPU then traces the few candidates, and holds the result."""
+    device = _scanning_device(device, len(tape), tape.frames.shape[1], options)
+    tape, criteria = _calibrate(tape.to(device), options, frames_per_second, seed)
+    tape = tape.to(CPU)
+    boxes = scan_corpus(tape, criteria, device, executor, progress, checkpoint).boxes
     rows, columns = tape.rows(criteria.rules.distance), tape.columns(criteria.rules.distance)
     if criteria.method == "local":
         boxes = grow_seeds(tape, rows, columns, boxes, criteria)
@@ -82,9 +87,11 @@ def find_repeats(
     return Repeats(tape, criteria, found[keep_capped(found.boxes, criteria.cap)])
 
 
-def frame_pairs_per_second(width: int, options: DiscoveryOptions, rate: float, device: torch.device) -> float:
-    """How fast this machine compares frames, timed on a small block of noise."""
-    tape = Tape.join([torch.as_tensor(np.random.default_rng(0).random((TIMING_FRAMES, width), np.float32))]).to(device)
+def scan_seconds(frames: float, width: int, options: DiscoveryOptions, rate: float, device: Device) -> float:
+    """How long this machine takes to compare that many frames, timed on a block of noise."""
+    device = _scanning_device(device, frames, width, options)
+    timed = TIMING_FRAMES[device.type if options.method == "local" else "cpu"]
+    tape = Tape.join([torch.as_tensor(np.random.default_rng(0).random((timed, width), np.float32))]).to(device)
     rules = Rules(choose_distance(options.distance, [tape.frames]), options.steps)
     nothing_matches = Criteria(options.method, rules, -np.inf, -np.inf, *frame_limits(options, rate), options.matches)
     block, seconds = Block(tape, tape, len(tape), nothing_matches, device), []
@@ -92,7 +99,12 @@ def frame_pairs_per_second(width: int, options: DiscoveryOptions, rate: float, d
         start = time.perf_counter()
         scan_block(block)
         seconds.append(time.perf_counter() - start)
-    return TIMING_FRAMES**2 / min(seconds)
+    return min(seconds) * frames**2 / 2 / timed**2
+
+
+def _scanning_device(device: Device, frames: float, width: int, options: DiscoveryOptions) -> torch.device:
+    """The published methods spend their time in tracers that run on the CPU."""
+    return resolve_device(device, sweep_seconds(frames**2 / 2, width) if options.method == "local" else 0.0)
 
 
 def _calibrate(tape: Tape, options: DiscoveryOptions, frames_per_second: float, seed: int) -> tuple[Tape, Criteria]:

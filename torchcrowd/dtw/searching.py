@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from torchcrowd.devices import Device, batch_slices, resolve_device
+from torchcrowd.devices import CPU, Device, batch_slices, memory_budget, resolve_device
 from torchcrowd.dtw.distances import left_factors
-from torchcrowd.dtw.kernels.dispatch import trace_boxes
+from torchcrowd.dtw.kernels.dispatch import sweep_seconds, trace_boxes
 from torchcrowd.dtw.kernels.rules import Rules
 from torchcrowd.dtw.options import DEFAULT_TOP_K, SearchOptions
 from torchcrowd.dtw.overlaps import keep_disjoint, rank_in_group
-from torchcrowd.dtw.sequences import as_sequences, choose_distance, common_width, origin_for
+from torchcrowd.dtw.sequences import as_sequences, choose_distance, common_width, is_finite, on_host, origin_for
 from torchcrowd.dtw.shards import Cut, Shard, plan_shards, scan_shard
 from torchcrowd.dtw.tape import BLOCK, Tape
 from torchcrowd.errors import InputError, listing
@@ -26,7 +26,9 @@ from torchcrowd.threads import side_by_side
 
 MAX_QUERY_FRAMES = 6000
 # Values in a shard: on a CPU they stay in cache, and on a GPU they fill it.
-SHARD_VALUES = {"cpu": 800_000, "cuda": 40_000_000}
+SHARD_VALUES = {"cpu": 800_000, "cuda": 160_000_000}
+# A shard's value takes this many bytes on a GPU, with its factors. Workers share smaller ones.
+BYTES_PER_VALUE, WORKER_SHARD_VALUES = 16, 40_000_000
 # Frames count as no narrower or wider than this, since each also brings costs, and each shard an overhead.
 SHARD_WIDTHS = (40, 128)
 # Counting a patch this many times allows for its factors, and keeps the batches small.
@@ -54,8 +56,9 @@ def search(
     """
     settings = SearchOptions(top_k=top_k, **options)
     settings.check()
-    examples, corpus = as_sequences(queries, "query"), as_sequences(recordings, "recording")
-    common_width([*examples, *corpus])
+    examples = on_host(as_sequences(queries, "query"))
+    corpus = as_sequences(recordings, "recording", check=False)  # each shard is checked where it is scanned
+    width = common_width([*examples, *corpus])
     if unfit := [k for k, frames in enumerate(examples) if not 0 < len(frames) <= MAX_QUERY_FRAMES]:
         raise InputError(f"A query must have 1 to {MAX_QUERY_FRAMES} frames. Cut or remove query {listing(unfit)}.")
     if labels is not None and len(labels) != len(examples):
@@ -70,9 +73,10 @@ def search(
     if examples and offsets[-1]:
         rules = Rules(choose_distance(settings.distance, [*examples, *corpus]), settings.steps)
         origin = origin_for(examples[0], rules.distance)
-        hits = _Search(corpus, offsets, rules, origin, settings, resolve_device(device), executor, progress).run(
-            examples, words
-        )
+        chosen = resolve_device(device, sweep_seconds(sum(map(len, examples)) * int(offsets[-1]), width))
+        if settings.method == "window":
+            chosen = CPU  # each window is traced in full, which only the CPU does
+        hits = _Search(corpus, offsets, rules, origin, settings, chosen, executor, progress).run(examples, words)
     item = np.searchsorted(offsets, hits["start"], side="right") - 1
     places = {"start": hits["start"] - offsets[item], "end": hits["end"] - offsets[item]}
     return pd.DataFrame({"query": names[hits["word"]], "item": item, **places, "cost": hits["cost"].clip(0)})
@@ -121,7 +125,7 @@ class _Search:
         hits["start"] = hits["end"] - shortest[hits["query"]]
         hits = hits[hits["start"] >= self.offsets[self._recording(hits)]]
         hits = hits[np.lexsort((hits["end"], hits["cost"], hits["word"]))]
-        traced, queries = np.full(len(hits), fixed), queries.to(self.device)
+        traced = np.full(len(hits), fixed)
         while True:
             kept = np.flatnonzero(keep_disjoint(*(hits[name].copy() for name in ("word", "start", "end"))))
             kept = kept[rank_in_group(hits["word"][kept]) < top_k]
@@ -134,21 +138,25 @@ class _Search:
     def _scan(self, queries: Tensor, lengths: np.ndarray, wanted: int | None) -> tuple[np.ndarray, np.ndarray]:
         """Ends for about `wanted` matches of each query, and the cost up to which none of its ends is left out."""
         reach = self.rules.reach(queries.shape[1])
-        size = max(SHARD_VALUES[self.device.type] // np.clip(queries.shape[2], *SHARD_WIDTHS).item(), 8 * reach)
+        size = max(self._shard_frames(queries.shape[2]), 8 * reach)
         plan = plan_shards(np.diff(self.offsets).tolist(), size, reach)
         # The valley around a good match spreads over blocks, the more so for a long query.
         blocks = wanted and wanted * (2 + queries.shape[1] // (4 * BLOCK))
         threshold = np.inf if self.settings.threshold is None else self.settings.threshold
         shared = (self.rules, self.settings.method == "window", blocks, threshold, self.device)
 
-        def shard(cuts: list[Cut]) -> Shard:
-            tape = Tape.join([self.corpus[cut.recording][cut.first : cut.last] for cut in cuts], self.origin)
+        def shard(cuts: list[Cut], device: torch.device) -> Shard:
+            tape = Tape.join([cut.of(self.corpus) for cut in cuts], self.origin, device)
+            if not is_finite(tape.frames):
+                as_sequences(self.corpus, "recording")  # names the frame
             return Shard(queries, torch.from_numpy(lengths), tape, *shared)
 
-        if self.executor is None:
-            results = side_by_side(lambda cuts: scan_shard(shard(cuts)), plan, self.device)
+        if self.executor is not None:
+            results = map_tasks(scan_shard, (shard(cuts, CPU) for cuts in plan), self.executor)
+        elif self.device.type == "cuda":
+            results = (scan_shard(shard(cuts, self.device)) for cuts in plan)
         else:
-            results = map_tasks(scan_shard, map(shard, plan), self.executor)
+            results = side_by_side(lambda cuts: scan_shard(shard(cuts, CPU)), plan, CPU)
         found, bounds = [], np.full(len(lengths), np.inf)
         for cuts, ends in zip(plan, results, strict=True):
             recording, first, start, stop, _ = np.array(cuts)[ends.piece].T
@@ -160,16 +168,23 @@ class _Search:
             self.progress("Searching", len(found), len(plan))
         return np.concatenate(found), bounds
 
+    def _shard_frames(self, width: int) -> int:
+        values = SHARD_VALUES[self.device.type]
+        if self.device.type == "cpu":
+            return values // np.clip(width, *SHARD_WIDTHS).item()
+        room = WORKER_SHARD_VALUES if self.executor else memory_budget(self.device) // BYTES_PER_VALUE
+        return min(values, room) // max(width, SHARD_WIDTHS[0])
+
     def _starts(self, hits: np.ndarray, queries: Tensor, lengths: np.ndarray) -> np.ndarray:
         """Align each query again with the frames that lead up to its end."""
         starts, rules = np.empty(len(hits), np.int64), replace(self.rules, free_start=True)
         patch_bytes = rules.reach(queries.shape[1]) * queries.shape[2] * queries.element_size()
-        for batch in batch_slices(len(hits), patch_bytes * PATCH_COPIES, self.device):
+        for batch in batch_slices(len(hits), patch_bytes * PATCH_COPIES, CPU):
             query, recording = hits["query"][batch], self._recording(hits[batch])
             stops = hits["end"][batch] - self.offsets[recording]
             firsts = (stops - rules.reach(1) * lengths[query]).clip(0)
             spans = zip(recording.tolist(), firsts.tolist(), stops.tolist(), strict=True)
-            tape = Tape.join([self.corpus[k][first:stop] for k, first, stop in spans], self.origin).to(self.device)
+            tape = Tape.join([self.corpus[k][first:stop] for k, first, stop in spans], self.origin, CPU)
             tops = query * queries.shape[1]
             boxes = np.stack([tops, tops + lengths[query], tape.starts, tape.ends], 1)
             found, _ = trace_boxes(queries.flatten(0, 1), tape.columns(rules.distance), boxes, rules)

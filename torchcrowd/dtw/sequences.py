@@ -12,11 +12,18 @@ from torchcrowd.dtw.options import Distance
 from torchcrowd.errors import InputError
 
 
-def as_sequences(arrays: Iterable[Any], role: str, dtype: torch.dtype = torch.float32) -> list[Tensor]:
-    """Arrays, tensors or lists as finite [frames, dims] tensors, sharing memory where they can."""
+def as_sequences(arrays: Iterable[Any], role: str, *, check: bool = True) -> list[Tensor]:
+    """Arrays, tensors or lists as float32 [frames, dims] tensors, sharing memory where they can.
+
+    Without `check`, the caller must see that they are finite.
+    """
     if isinstance(arrays, np.ndarray | Tensor) and arrays.ndim < 3:
         raise InputError(f"Expected a list with one [frames, dims] array per {role}. Put a single array in a list.")
-    return [as_frames(array, f"{role} {position}", dtype) for position, array in enumerate(arrays)]
+    sequences = [as_frames(array, f"{role} {position}") for position, array in enumerate(arrays)]
+    if check:
+        for position, frames in enumerate(sequences):
+            check_finite(frames, f"{role} {position}")
+    return sequences
 
 
 def as_frames(array: Any, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -29,11 +36,22 @@ def as_frames(array: Any, name: str, dtype: torch.dtype = torch.float32) -> Tens
         frames = frames.detach().to(dtype)
     if frames.ndim not in (1, 2) or 0 in frames.shape[1:]:
         raise InputError(f"{name} has shape {tuple(frames.shape)}. Pass [frames, dims] values.")
-    frames = frames[:, None] if frames.ndim == 1 else frames
-    if not math.isfinite(_energy(frames)):
+    return frames[:, None] if frames.ndim == 1 else frames
+
+
+def check_finite(frames: Tensor, name: str) -> None:
+    if not is_finite(frames):
         place = int(frames.abs().amax(1).nan_to_num(torch.inf).argmax())
         raise InputError(f"{name}: frame {place} is NaN, infinite or too large to square. Remove or fill it.")
-    return frames
+
+
+def on_host(sequences: list[Tensor]) -> list[Tensor]:
+    """Sequences of one device on the CPU, by one copy."""
+    if all(frames.is_cpu for frames in sequences):
+        return sequences
+    flat = torch.cat([frames.flatten() for frames in sequences]).cpu()
+    parts = flat.split([frames.numel() for frames in sequences])
+    return [part.view(frames.shape) for part, frames in zip(parts, sequences, strict=True)]
 
 
 def common_width(sequences: Iterable[Tensor]) -> int:
@@ -59,9 +77,9 @@ def origin_for(frames: Tensor, distance: Distance) -> Tensor | None:
     return frames.mean(0).round() if distance == "euclidean" else None
 
 
-def _energy(frames: Tensor) -> float:
+def is_finite(frames: Tensor) -> bool:
     """One pass that allocates nothing. On a CPU, torch would take longer to wake its threads than to add."""
     if frames.is_cpu:
         values = frames.numpy()
-        return float(np.einsum("ij,ij->", values, values))
-    return float(torch.linalg.vector_norm(frames))
+        return math.isfinite(np.einsum("ij,ij->", values, values))
+    return math.isfinite(torch.linalg.vector_norm(frames))

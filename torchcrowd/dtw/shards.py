@@ -16,8 +16,8 @@ from torchcrowd.dtw.kernels.rules import Rules
 from torchcrowd.dtw.tape import BLOCK, Tape
 
 NEIGHBOUR_RADIUS = 3
-# Counting each cost this many times keeps a batch small enough for the allocator to reuse its memory.
-COST_COPIES = 20
+# Counting each cost this many times keeps a batch small enough for the CPU's allocator to reuse its memory.
+COST_COPIES = {"cpu": 20, "cuda": 2}
 
 
 class Cut(NamedTuple):
@@ -28,6 +28,10 @@ class Cut(NamedTuple):
     start: int
     stop: int
     last: int
+
+    def of(self, corpus: Sequence[Tensor]) -> Tensor:
+        frames = corpus[self.recording]
+        return frames if self.last - self.first == frames.shape[0] else frames[self.first : self.last]
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ def scan_shard(shard: Shard) -> Ends:
 
 def query_batches(count: int, columns: Tensor) -> list[slice]:
     """Batches of queries whose end costs fit the device's memory."""
-    return batch_slices(count, len(columns) * columns.element_size() * COST_COPIES, columns.device)
+    return batch_slices(count, len(columns) * columns.element_size() * COST_COPIES[columns.device.type], columns.device)
 
 
 def block_minima(costs: Tensor) -> Tensor:

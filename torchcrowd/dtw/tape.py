@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from torchcrowd.dtw.distances import WALL, left_factors, right_factors
 from torchcrowd.dtw.options import Distance
+from torchcrowd.threads import side_by_side
 
 # A slope-limited step can skip one frame, but not two.
 WALL_FRAMES = 2
 # A tape's length is a multiple of this, so that its costs can be viewed as whole blocks.
 BLOCK = 32
+UPLOAD_VALUES = 2**22
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,15 @@ class Tape:
     penalty: Tensor | None = None
 
     @classmethod
-    def join(cls, pieces: Sequence[Tensor], origin: Tensor | None = None) -> Tape:
-        """Lay out one or more pieces, less `origin`. Each has a wall on both sides."""
+    def join(cls, pieces: Sequence[Tensor], origin: Tensor | None = None, device: torch.device | None = None) -> Tape:
+        """Lay out one or more pieces, less `origin`, on `device` or else their own. Each has a wall on both sides."""
         lengths = np.array([piece.shape[0] for piece in pieces], np.int64)
         ends = np.cumsum(lengths + WALL_FRAMES)
         padding = pieces[0].new_zeros(-(int(ends[-1]) + WALL_FRAMES) % BLOCK + WALL_FRAMES, pieces[0].shape[1])
         wall = padding[:WALL_FRAMES]
-        frames = torch.cat([*(part for piece in pieces for part in (wall, piece)), padding])
+        parts = [*(part for piece in pieces for part in (wall, piece)), padding]
+        device = device or wall.device
+        frames = _upload(parts, device) if wall.is_cpu and device.type == "cuda" else torch.cat(parts).to(device)
         return cls(frames if origin is None else frames.sub_(origin.to(frames.device)), ends - lengths, ends)
 
     def __len__(self) -> int:
@@ -73,6 +78,27 @@ class Tape:
         factors = right_factors(self.frames, distance)
         if self.penalty is not None:
             factors *= self.penalty[:, None]
-        walls = torch.as_tensor(np.flatnonzero(self.is_wall()), device=factors.device)
+        firsts, counts = np.r_[0, self.ends], np.r_[self.starts, len(self)] - np.r_[0, self.ends]
+        places = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
+        walls = torch.as_tensor(places, device=factors.device)
         factors[walls, -1] = WALL
         return factors
+
+
+def _upload(parts: list[Tensor], device: torch.device) -> Tensor:
+    """`torch.cat(parts).to(device)`, several times as fast: threads fill pinned buffers while the card reads others."""
+    width = parts[0].shape[1]
+    rows = max(UPLOAD_VALUES // width, 1)
+    parts = [cut for part in parts for cut in (part.split(rows) if part.shape[0] > rows else (part,))]
+    tops = np.cumsum([0, *(part.shape[0] for part in parts)])
+    frames = torch.empty(tops[-1], width, dtype=parts[0].dtype, device=device)
+
+    def send(group: tuple[int, int]) -> None:
+        target = frames[tops[group[0]] : tops[group[1]]]
+        pinned = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=True)
+        target.copy_(torch.cat(parts[group[0] : group[1]], out=pinned), non_blocking=True)
+
+    firsts = np.flatnonzero(np.diff(tops[:-1] // rows, prepend=-1)).tolist()
+    for _ in side_by_side(send, pairwise([*firsts, len(parts)]), device):
+        pass
+    return frames

@@ -11,7 +11,6 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings, Scale
-from torchcrowd.devices import resolve_device
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.evolve.checkpoint import Checkpoint
 from torchcrowd.evolve.committee import Committee, Projection
@@ -108,8 +107,12 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
     def load_state(self, state: dict[str, Any]) -> Self:
         self._load_features(state["features"])
         self._target, self._fuser = Target.load(state["target"]), Fuser(**state["fuser"])
-        self._committee = Committee.load(state["committee"], resolve_device(self.device))
+        self._committee = Committee.load(state["committee"], self.device_)
         return self._name_classes()
+
+    def _core_seconds(self, items: int, features: int) -> float:
+        steps = len(self.weight_decays) * self.search_folds * self.max_iterations
+        return steps * self.max_neurons**2 * items * (min(features, self.max_inputs) + 50) / 5e10
 
     def _fuse(self) -> Self:
         truth, rule = self._truth, self._checked_options().fusion

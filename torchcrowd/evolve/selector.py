@@ -61,8 +61,9 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
 
     def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None, *, progress: Progress = no_progress) -> Self:
         """`groups` never straddle an inner split. `anchors` is [items]: known class positions or values, else NaN."""
-        options, device, seed = self._checked_options(), resolve_device(self.device), self._seed()
-        x, truth = feature_tensor(X, device), Truth(align_ratings(X, y, None).to(device), anchors)
+        options, seed, x = self._checked_options(), self._seed(), feature_tensor(X)
+        device = resolve_device(self.device, _core_seconds(len(x), x.shape[1], options))
+        x, truth = x.to(device), Truth(align_ratings(X, y, None).to(device), anchors)
         validate_data(self, _without_ids(X), skip_check_array=True)
         splits = truth.inner_splits(options.search_folds, groups, seed)
         searched = screen_features(x[truth.rated], truth.targets, MAX_SEARCHED)
@@ -115,6 +116,12 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         return run_search(
             objective, first, options, seed=seed, repair=CountRepair(cap), checkpoint=checkpoint, progress=progress
         )
+
+
+def _core_seconds(items: int, features: int, options: EvolutionOptions) -> float:
+    """Each subset costs a factorisation in each fold, and a product with the items."""
+    size = min(options.max_features or DEFAULT_CAP, features) / 2
+    return options.population * options.generations * size * (options.search_folds * size**2 + 100 * items) / 5e10
 
 
 def _without_ids(X: Any) -> Any:

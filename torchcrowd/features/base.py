@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from torchcrowd.features.frontend import Framing, FrontEnd, batches
+from torchcrowd.features.frontend import Framing, FrontEnd, batch_samples, batches
 from torchcrowd.features.ragged import Ragged
 from torchcrowd.threads import side_by_side
 
@@ -14,7 +14,8 @@ class Analysis(nn.Module):
     """Waveforms to one tensor each, in two steps, so that a long recording can be measured piece by piece.
 
     `framing` says where it may be cut; `reach` is the most samples gathered for one frame; `key` holds every
-    setting that the result depends on; `names` are the result's columns.
+    setting that the result depends on; `names` are the result's columns. `sample_seconds` is about the time of one
+    CPU core that a GPU would save on each sample.
     """
 
     framing: Framing
@@ -22,6 +23,7 @@ class Analysis(nn.Module):
     key: tuple
     names: list[str]
     piece_samples = 2**20
+    sample_seconds = 0.0
 
     def measure(self, front: FrontEnd) -> Ragged:
         """Rows for each clip, usually one per frame. Those of consecutive pieces may be joined."""
@@ -55,7 +57,7 @@ class Analysis(nn.Module):
             pieces = (clips[0][at : at + length] for at in range(0, len(clips[0]) - self.framing.size + 1, step))
             return dict.fromkeys(batch, self.summarise_pieces(side_by_side(self.measure_piece, pieces, device)))
 
-        done = side_by_side(analyse, batches(enumerate(waves), length, device), device)
+        done = side_by_side(analyse, batches(enumerate(waves), length, batch_samples(device)), device)
         found = {position: result for batch in done for position, result in batch.items()}
         results = [found[position] for position in range(len(waves))]
         return results if isinstance(self, FrameAnalysis) else torch.stack(results)

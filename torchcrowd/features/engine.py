@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from torchcrowd.data.audio import Clip, probe
+from torchcrowd.devices import Device, own_device, resolve_device
 from torchcrowd.errors import InputError
 from torchcrowd.execution import Progress, map_tasks
 from torchcrowd.features.base import Analysis
@@ -37,13 +38,14 @@ class Task:
                 advance(sum(self.seconds[position] for position, _ in results))
                 yield from results
             return
-        analyses = [build().to(self.device) for build in self.builders]
+        device = own_device(self.device)
+        analyses = [build().to(device) for build in self.builders]
         short = [position for position in self.clips if self.seconds[position] * self.rate <= LONG_SAMPLES]
-        for k, result in analyse_short([self.clips[position] for position in short], analyses, self.rate, self.device):
+        for k, result in analyse_short([self.clips[position] for position in short], analyses, self.rate, device):
             advance(self.seconds[short[k]])
             yield short[k], result
         for position in sorted(self.clips.keys() - short):
-            yield position, analyse_long(self.clips[position], analyses, self.rate, self.device, advance)
+            yield position, analyse_long(self.clips[position], analyses, self.rate, device, advance)
 
     def _shards(self) -> Iterator["Task"]:
         """A file's clips stay together, so that it is decoded once."""
@@ -63,7 +65,7 @@ def analyse_clips(
     builders: Sequence[Callable[[], Analysis]],
     rate: int,
     *,
-    device: torch.device,
+    device: Device,
     executor: Executor | None,
     progress: Progress,
 ) -> list[list[np.ndarray]]:
@@ -87,7 +89,9 @@ def analyse_clips(
 
     for missing, group in wanted.items():
         advance(0)
-        task = Task([builders[k] for k in missing], rate, device, group, seconds)
+        samples = rate * sum(seconds[position] for position in group)
+        chosen = resolve_device(device, samples * sum(analyses[k].sample_seconds for k in missing))
+        task = Task([builders[k] for k in missing], rate, chosen, group, seconds)
         try:
             for position, computed in task.results(advance, executor):
                 for k, values in zip(missing, computed, strict=True):

@@ -35,7 +35,6 @@ def extract_features(
     """
     if not settings.sets:
         raise InputError("No feature set is named. Give sets, such as [mfcc,voice].")
-    device = resolve_device(device)
     audio_sets = [name for name in settings.sets if name in AUDIO_SETS]
     visual_sets = [name for name in settings.sets if name in VISUAL_SETS]
     tables = []
@@ -44,7 +43,7 @@ def extract_features(
         table = _audio_table([clips[k] for k in heard], audio_sets, settings, device, executor, progress)
         tables.append(table.set_axis(heard).reindex(range(len(clips))))
     if visual_sets:
-        tables.append(_visual_table(clips, visual_sets, device, executor, progress))
+        tables.append(_visual_table(clips, visual_sets, resolve_device(device), executor, progress))
     table = pd.concat(tables, axis=1)
     columns = [column for name in settings.sets for column in table if str(column).startswith(f"{name}.")]
     return table[columns].set_axis(pd.Index([clip.item for clip in clips], name="item"))
@@ -54,7 +53,7 @@ def _audio_table(
     clips: Sequence[Clip],
     sets: list[str],
     settings: FeatureOptions,
-    device: torch.device,
+    device: Device,
     executor: Executor | None,
     progress: Progress,
 ) -> pd.DataFrame:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip
+from torchcrowd.devices import Device
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.features.engine import analyse_clips
 from torchcrowd.features.frontend import analysis_rate
@@ -30,7 +31,7 @@ def frames_of_files(
     paths: Sequence[Path | Clip],
     settings: FrameOptions,
     *,
-    device: torch.device,
+    device: Device,
     executor: Executor | None = None,
     progress: Progress = no_progress,
 ) -> list[Frames]:
@@ -47,6 +48,6 @@ def frames_of_files(
     return [Frames(frames[:, analysis.first_value :], frames[:, 0], analysis.per_second) for frames in tensors]
 
 
-def frame_features(path: Path, settings: FrameOptions, device: torch.device) -> Frames:
+def frame_features(path: Path, settings: FrameOptions, device: Device) -> Frames:
     """One file's frames; `frames_of_files` is faster for many."""
     return frames_of_files([path], settings, device=device)[0]

@@ -13,10 +13,10 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torchaudio.functional import melscale_fbanks
 
-from torchcrowd.devices import memory_budget
+from torchcrowd.devices import MAX_THREADS, memory_budget
 from torchcrowd.errors import InputError
+from torchcrowd.features.functional import melscale_fbanks
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.ragged import Ragged
 
@@ -26,7 +26,7 @@ PRE_EMPHASIS = 0.97
 POWER_FLOOR = 1e-14  # below the quantisation noise of 24-bit audio, so only digital silence meets it
 CPU_BLOCK_SAMPLES = 2**19  # a block of frames and its spectra stay in the processor's cache
 WORK_BYTES_PER_SAMPLE = 64
-MIN_BATCH_SAMPLES, MAX_BATCH_SAMPLES = 2**20, 2**25
+MIN_BATCH_SAMPLES, MAX_BATCH_SAMPLES = 2**20, 2**23
 MIN_FRAME_SAMPLES, MAX_OVERLAP = 16, 64
 
 
@@ -166,9 +166,13 @@ def block_samples(device: torch.device) -> int:
     return CPU_BLOCK_SAMPLES if device.type == "cpu" else memory_budget(device) // WORK_BYTES_PER_SAMPLE
 
 
-def batches(waves: Iterable[tuple[int, Wave]], longest: int, device: torch.device) -> Iterator[dict[int, Wave]]:
-    """Group (position, samples) into a front end's worth at a time. A clip of over `longest` samples comes alone."""
-    full = min(max(block_samples(device), MIN_BATCH_SAMPLES), MAX_BATCH_SAMPLES)
+def batch_samples(device: torch.device) -> int:
+    """A front end's worth. Several are measured side by side."""
+    return min(max(block_samples(device) // MAX_THREADS, MIN_BATCH_SAMPLES), MAX_BATCH_SAMPLES)
+
+
+def batches(waves: Iterable[tuple[int, Wave]], longest: int, full: int) -> Iterator[dict[int, Wave]]:
+    """Group (position, samples) into about `full` samples at a time. A clip of over `longest` comes alone."""
     batch, held = {}, 0
     for position, wave in waves:
         if len(wave) > longest:

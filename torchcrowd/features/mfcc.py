@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor
-from torchaudio.functional import create_dct
 
 from torchcrowd.errors import InputError
 from torchcrowd.features.base import Analysis, FrameAnalysis, pooled, pooled_names
 from torchcrowd.features.frontend import FrontEnd, LogMel, analysis_rate
+from torchcrowd.features.functional import create_dct
 from torchcrowd.features.options import FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcrowd.data.audio import Clip, read_clips, stream_clip
 from torchcrowd.features.base import Analysis
-from torchcrowd.features.frontend import FrontEnd, batches
+from torchcrowd.features.frontend import FrontEnd, batch_samples, batches
 from torchcrowd.threads import read_ahead, side_by_side, thread_count
 
 Result = tuple[int, list[np.ndarray]]
@@ -19,10 +19,11 @@ def analyse_short(
 ) -> Iterator[Result]:
     """(position in `clips`, each analysis's result), in no fixed order, for clips that fit in memory."""
     uncut = min(analysis.piece()[1] for analysis in analyses)
+    full = batch_samples(device)
 
     def decode(share: list[int]) -> Iterator[dict[int, np.ndarray]]:
         waves = read_clips([clips[position] for position in share], rate)
-        return batches(((share[k], wave) for k, wave in waves), uncut, device)
+        return batches(((share[k], wave) for k, wave in waves), uncut, full)
 
     @torch.inference_mode()
     def analyse(batch: dict[int, np.ndarray]) -> list[Result]:
@@ -99,4 +100,6 @@ def _to_host(results: Sequence[Tensor] | Tensor) -> list[np.ndarray]:
     """Each clip's result as [rows, names]; a feature set's has one row."""
     if isinstance(results, Tensor):
         return list(results.cpu().numpy()[:, None])
-    return [frames.cpu().numpy() for frames in results]
+    if not results[0].is_cpu:  # one copy, and one wait for it
+        results = torch.cat(list(results)).cpu().split([len(frames) for frames in results])
+    return [frames.numpy() for frames in results]

@@ -12,13 +12,22 @@ from torchcrowd.data.labelling.layouts import ONLY_TRAIT
 from torchcrowd.data.labels import read_answers, read_labels
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
+from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.calibration import calibration_scores, reliability_table
 from torchcrowd.evaluation.metrics import Reference, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema.aggregate import AggregateConfig
-from torchcrowd.models.consensus import GAUSSIAN, MAJORITY, ORDINAL, Consensus, fit_consensus, resolve_model
+from torchcrowd.models.consensus import (
+    GAUSSIAN,
+    MAJORITY,
+    ORDINAL,
+    Consensus,
+    consensus_device,
+    fit_consensus,
+    resolve_model,
+)
 from torchcrowd.pipeline.traits import stack_traits
 from torchcrowd.raters.verdicts import ALERTS
 from torchcrowd.report.consensus import LEADING_SCORES, gold_section, summary_table
@@ -128,7 +137,9 @@ def _load_fitted(folder: Path, config: AggregateConfig, context: Context) -> dic
     try:
         if saved["format"] != FORMAT:
             raise ValueError(f"its format is {saved['format']}, not {FORMAT}")
-        return {name: Consensus.from_state(state, context.device) for name, state in saved["traits"].items()}
+        return {
+            name: Consensus.from_state(state, resolve_device(context.device)) for name, state in saved["traits"].items()
+        }
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{path} cannot be used by this version ({error}). Run aggregate again.") from error
 
@@ -158,8 +169,9 @@ def _aggregate(trait: Trait, config: AggregateConfig, context: Context) -> Resul
 
 
 def _find_consensus(trait: Trait, config: AggregateConfig, context: Context) -> tuple[Consensus, Prediction]:
-    ratings = trait.ratings.to(context.device)
-    anchors = None if trait.anchors is None else trait.anchors.to(context.device)
+    device = resolve_device(context.device) if trait.fitted else consensus_device(context.device, trait.ratings)
+    ratings = trait.ratings.to(device)
+    anchors = None if trait.anchors is None else trait.anchors.to(device)
     if anchors is not None:
         context.say(f"{int(anchors.isfinite().sum()):,} items are anchored.")
     if trait.fitted is not None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
 
 from torchcrowd.execution import Progress
 from torchcrowd.report.page import Section
@@ -17,12 +16,12 @@ from torchcrowd.report.page import Section
 class Context:
     """`folder` takes the outputs and starts empty. `scratch` takes checkpoints: it survives an interruption, is offered
     again only to the same config and inputs, and is deleted at the end. What is passed to `say` (what was inferred)
-    and `warn` is printed and listed in the report.
+    and `warn` is printed and listed in the report. `device` may be `auto`, which each stage resolves by its own size.
     """
 
     folder: Path
     scratch: Path
-    device: torch.device
+    device: str
     executor: Executor | None
     progress: Progress
     say: Callable[[str], None]

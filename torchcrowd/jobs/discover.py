@@ -11,7 +11,7 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.discovery import Discovery, discover
 from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.dtw.projection import projected_width
-from torchcrowd.dtw.repeats import check_frame_pairs, frame_limits, frame_pairs_per_second
+from torchcrowd.dtw.repeats import check_frame_pairs, frame_limits, scan_seconds
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.terms import score_pairs
 from torchcrowd.jobs.context import Context, Outcome
@@ -81,7 +81,7 @@ def _announce(corpus: Corpus, source: FrameSource, options: DiscoveryOptions, ra
     check_frame_pairs(frames)
     frame_limits(options, rate)
     width = projected_width(source.width) if source.projects else source.width
-    seconds = frames**2 / 2 / frame_pairs_per_second(width, options, rate, source.context.device)
+    seconds = scan_seconds(frames, width, options, rate, source.context.device)
     wait = "under a minute" if seconds < 60 else f"about {seconds / 60:,.0f} min"
     source.context.say(f"{corpus.describe()} Comparing them should take {wait} on one machine; pauses shorten that.")
 

@@ -47,7 +47,7 @@ def run(config: EmotionTablesConfig, context: Context) -> Outcome:
             optimizers=list(dict.fromkeys(config.optimizers)),
             options=subset(config, SearchOptions),
             folder=context.scratch / f"{name}-{number}",
-            device=str(context.device),
+            device=context.device,
             seed=config.seed,
         )
         for (name, sets), number in product(views.items(), range(config.folds))

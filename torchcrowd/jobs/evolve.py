@@ -56,7 +56,7 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
     tree = readable_tree(values.iloc[:, : FEATURE_COUNTS[0]], labels, classes, held_out, config.seed)
     (context.folder / "tree.txt").write_text(tree.text + "\n", encoding="utf-8")
 
-    sets = _feature_sets(values.to_numpy(), clips, formulas.rate, context) if held_out.any() else {}
+    sets = _feature_sets(values.to_numpy(), clips, formulas.rate) if held_out.any() else {}
     protocol = partial(tree_protocol, train_share=config.train_share, repeats=config.repeats, seed=config.seed)
     scores = {name: protocol(columns[held_out], labels[held_out], len(classes)) for name, columns in sets.items()}
     fuller = {name: one_tree(columns, labels, len(classes), held_out, config.seed) for name, columns in sets.items()}
@@ -124,11 +124,11 @@ def _tell_of_search(evolver: FormulaEvolver, config: EvolveConfig, context: Cont
         context.warn(f"Only {len(evolver.formulas_)} usable formulas were found. Raise --rounds or --population.")
 
 
-def _feature_sets(values: np.ndarray, clips: list[Clip], rate: int, context: Context) -> dict[str, np.ndarray]:
+def _feature_sets(values: np.ndarray, clips: list[Clip], rate: int) -> dict[str, np.ndarray]:
     """The first 4, 5, 10 and 20 formulas, all of them, and then the baseline."""
     counts = [*(count for count in FEATURE_COUNTS if count < values.shape[1]), values.shape[1]]
     sets = {f"{count} formula{'s' * (count > 1)}": values[:, :count] for count in counts}
-    return sets | {"20 MFCC statistics": mfcc_statistics(call_list(clips, rate), rate, context.device)}
+    return sets | {"20 MFCC statistics": mfcc_statistics(call_list(clips, rate), rate)}
 
 
 def _metrics(

@@ -1,15 +1,17 @@
 """Where a job's independent tasks run: here, on one worker per GPU, or on a Dask cluster."""
 
 import multiprocessing
+import pickle
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.queues import SimpleQueue
 from typing import Any
 
 import torch
 
-from torchcrowd.devices import resolve_device
+from torchcrowd.devices import resolve_device, within_memory
 from torchcrowd.errors import InputError
 from torchcrowd.execution import TASKS_IN_FLIGHT
 
@@ -17,9 +19,11 @@ ALL_GPUS = "cuda:all"
 CONNECT_SECONDS = 15
 
 
-def main_device(name: str) -> torch.device:
-    """The device that tasks are told to use. A bare `cuda` is each worker's own GPU."""
-    return resolve_device("cuda" if name == ALL_GPUS else name)
+def task_device(name: str) -> str:
+    """The device that tasks are told to use, checked. A bare `cuda` is each worker's own GPU."""
+    name = "cuda" if name == ALL_GPUS else name
+    resolve_device(name)
+    return name
 
 
 @contextmanager
@@ -41,7 +45,30 @@ def worker_per_device(devices: list[str]) -> ProcessPoolExecutor:
     for device in devices:
         unclaimed.put(device)
     threads = max(1, torch.get_num_threads() // len(devices))
-    return ProcessPoolExecutor(len(devices), spawn, _claim_device, (unclaimed, threads))
+    return _Workers(len(devices), spawn, _claim_device, (unclaimed, threads))
+
+
+class _Workers(ProcessPoolExecutor):
+    """Tasks and results travel as plain pickles. torch would use /dev/shm, which Docker keeps small."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
+        sent = super().submit(_run_pickled, pickle.dumps(partial(function, *arguments, **keywords)))
+        received: Future = Future()
+
+        def unpickle(_: Future) -> None:
+            if received.set_running_or_notify_cancel():
+                try:
+                    received.set_result(pickle.loads(sent.result()))
+                except BaseException as error:
+                    received.set_exception(error)
+
+        received.add_done_callback(lambda _: sent.cancel())
+        sent.add_done_callback(unpickle)
+        return received
+
+
+def _run_pickled(task: bytes) -> bytes:
+    return pickle.dumps(within_memory(pickle.loads(task)))
 
 
 def _claim_device(unclaimed: SimpleQueue, threads: int) -> None:
@@ -74,4 +101,4 @@ class _DaskExecutor(ThreadPoolExecutor):
         self.client = client
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
-        return super().submit(self.client.submit(function, *arguments, pure=False, **keywords).result)
+        return super().submit(self.client.submit(within_memory, function, *arguments, pure=False, **keywords).result)

@@ -63,9 +63,7 @@ def run(config: IrisConfig, context: Context) -> Outcome:
         raise InputError(f"--accuracies is {config.accuracies}. Give chances from 0 to 1, or muddled.")
 
     seeds = range(config.seed, config.seed + config.repeats)
-    trials = [
-        Trial(model, raters, seed, config, str(context.device)) for model, raters in experiments for seed in seeds
-    ]
+    trials = [Trial(model, raters, seed, config, context.device) for model, raters in experiments for seed in seeds]
     rows = []
     for row in map_tasks(run_trial, trials, context.executor):
         rows.append(row)

@@ -36,7 +36,7 @@ def run(config: LearningCurveConfig, context: Context) -> Outcome:
         penalty=config.penalty[0] if config.penalty and len(config.penalty) == 1 else config.penalty,
         svm_costs=config.svm_costs,
         multiclass=config.multiclass,
-        device=str(context.device),
+        device=context.device,
         seed=config.seed,
     )
     rows = []

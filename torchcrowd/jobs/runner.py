@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ import numpy as np
 import torchcrowd
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.executors import main_device, open_executor
+from torchcrowd.jobs.executors import open_executor, task_device
 from torchcrowd.jobs.fingerprint import input_paths, input_stamps
+from torchcrowd.jobs.placement import run_on_device
 from torchcrowd.jobs.run_folder import writing_run
 from torchcrowd.jobs.schema.commands import build_config
 from torchcrowd.jobs.schema.common import RunOptions
@@ -55,7 +57,7 @@ def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: 
     """Give a job its context, and add the files that every run folder holds."""
     config = build_config(request.command, request.flags)
     out = config.out or Path("runs", request.command).absolute()
-    device = main_device(config.device)
+    device = task_device(config.device)
     notes: list[str] = []
     cautions: list[str] = []
     with (
@@ -71,8 +73,8 @@ def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: 
             say=_recording(listener.say, notes),
             warn=_recording(listener.warn, cautions),
         )
-        outcome = job(replace(config, out=out), context)
-        metrics = outcome.metrics | {"headline": outcome.headline, "notes": notes, "warnings": cautions}
+        outcome, used = run_on_device(partial(job, replace(config, out=out)), context, config.device)
+        metrics = outcome.metrics | {"headline": outcome.headline, "device": used, "notes": notes, "warnings": cautions}
         files = {
             "config.yaml": config_text(request),
             "metrics.json": json.dumps(_json_values(metrics), indent=2, ensure_ascii=False),

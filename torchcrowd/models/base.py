@@ -19,14 +19,22 @@ from torchcrowd.models.target import ClassWeight, Target
 
 
 class FeatureEstimator(BaseEstimator):
-    """Reads `X` onto the estimator's device, and checks later inputs against the one that it was fitted on."""
+    """Reads `X` onto the estimator's device, and checks later inputs against the one that it was fitted on.
+
+    `device_` is where the fitted tensors are, and so where it predicts.
+    """
 
     device: str
 
+    def _core_seconds(self, items: int, features: int) -> float:
+        """About how long one CPU core takes for a fit, if a GPU can shorten it."""
+        return 0.0
+
     def _learn_features(self, X: Any) -> Tensor:
-        x = feature_tensor(X, resolve_device(self.device))
+        x = feature_tensor(X)
+        self.device_ = resolve_device(self.device, self._core_seconds(*x.shape))
         self.n_features_in_, self._feature_names = x.shape[1], _column_names(X)
-        return x
+        return x.to(self.device_)
 
     def _known_features(self, X: Any) -> Tensor:
         check_is_fitted(self, "n_features_in_")
@@ -34,7 +42,7 @@ class FeatureEstimator(BaseEstimator):
             if absent := sorted(set(self._feature_names) - set(given)):
                 raise InputError(f"X lacks the features {listing(absent)}, which the model was fitted on. Add them.")
             X = X[self._feature_names]
-        x = feature_tensor(X, resolve_device(self.device))
+        x = feature_tensor(X).to(self.device_)
         if x.shape[1] != self.n_features_in_:
             raise InputError(f"X has {x.shape[1]} features, but the model was fitted on {self.n_features_in_}.")
         return x
@@ -48,6 +56,7 @@ class FeatureEstimator(BaseEstimator):
 
     def _load_features(self, state: dict[str, Any]) -> None:
         self.n_features_in_, self._feature_names = state["count"], state["names"]
+        self.device_ = resolve_device(self.device)
 
 
 class CrowdEstimator(FeatureEstimator, ABC):
@@ -142,8 +151,8 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
         return self
 
 
-def feature_tensor(X: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
-    """[items, features] from an array, tensor or DataFrame, whose `item` column is an id and no feature."""
+def feature_tensor(X: Any) -> Tensor:
+    """[items, features] in float64, from an array, tensor or DataFrame, whose `item` column is an id and no feature."""
     if isinstance(X, pd.DataFrame):
         X = X.drop(columns="item", errors="ignore")
     try:
@@ -154,7 +163,7 @@ def feature_tensor(X: Any, device: torch.device, dtype: torch.dtype = torch.floa
         raise InputError(f"X must be items x features, not of shape {tuple(x.shape)}.")
     if not x.isfinite().all():
         raise InputError("X has NaN or infinite values. Impute them first, for instance in a Pipeline.")
-    return x.to(device, dtype)
+    return x.double()
 
 
 def align_ratings(X: Any, y: Any, scale: Scale | None) -> Ratings:

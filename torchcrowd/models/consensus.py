@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings, Scale
-from torchcrowd.devices import keep_freed_memory
+from torchcrowd.devices import Device, keep_freed_memory, resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.execution import Progress, no_progress
@@ -132,6 +132,11 @@ def fit_consensus(
     ratings = consensus.recode(ratings)
     latent.fit(ratings, anchors, Fitting(max_iter, tol, calibrate, progress))
     return consensus, latent.predict(ratings, anchors)
+
+
+def consensus_device(device: Device, ratings: Ratings) -> torch.device:
+    """Where to fit. The work grows with the ratings and the classes."""
+    return resolve_device(device, len(ratings.item) * max(ratings.class_count, 1) / 1e7)
 
 
 def resolve_model(model: str, ratings: Ratings) -> tuple[str, Scale]:

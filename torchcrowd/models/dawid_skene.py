@@ -11,10 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings, Scale
-from torchcrowd.devices import Device, resolve_device
+from torchcrowd.devices import Device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.consensus import fit_consensus
+from torchcrowd.models.consensus import consensus_device, fit_consensus
 from torchcrowd.raters.audit import Audit
 
 
@@ -56,7 +56,8 @@ class DawidSkene(BaseEstimator):
         """
         if y is not None:
             raise InputError("DawidSkene learns from the ratings alone. Pass known answers as anchors={item: label}.")
-        ratings = _as_ratings(ratings, self.scale).to(resolve_device(self.device))
+        ratings = _as_ratings(ratings, self.scale)
+        ratings = ratings.to(consensus_device(self.device, ratings))
         self.model_, self.belief_ = fit_consensus(
             ratings,
             self.model,

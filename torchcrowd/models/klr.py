@@ -69,6 +69,10 @@ class KernelLogistic(LogisticEstimator):
         check_is_fitted(self, "classes_")
         return None if self.kernel == "linear" else float(self._readout.expansion.gamma[0])
 
+    def _core_seconds(self, items: int, features: int) -> float:
+        centres = features if self.kernel == "linear" else min(items, self.max_centres)
+        return centres**2 * (items + 10 * centres) / 1e10
+
     def _task(self, ratings: Ratings, anchors: Any) -> Task:
         if self.multiclass not in MULTICLASS:
             raise InputError(f"multiclass is {self.multiclass!r}. Choose from {listing(MULTICLASS)}.")

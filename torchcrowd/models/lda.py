@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings, Scale
-from torchcrowd.devices import resolve_device
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.base import fold_tensor
 from torchcrowd.models.discriminant import Discriminant
@@ -62,9 +61,12 @@ class CrowdDiscriminant(TwoStageClassifier):
 
     def load_state(self, state: dict[str, Any]) -> Self:
         self._load_features(state["features"])
-        slope, intercept = (part.to(resolve_device(self.device)) for part in state["affine"])
+        slope, intercept = (part.to(self.device_) for part in state["affine"])
         self._target, self._affine = Target.load(state["target"]), (slope, intercept)
         return self._name_classes()
+
+    def _core_seconds(self, items: int, features: int) -> float:
+        return self.cv * items * features * min(items, features) / 3e10
 
 
 def _best_sharpness(x: Tensor, targets: Tensor, fold: Tensor) -> float:

@@ -58,6 +58,9 @@ class CrowdSoftmax(LogisticEstimator):
         check_is_fitted(self, "classes_")
         return _by_class(self._readout.intercept[0])[:, 0]
 
+    def _core_seconds(self, items: int, features: int) -> float:
+        return features**2 * (items + 5 * min(items, features)) / 2e10 + items * features / 1e7
+
     def _make_basis(self, x: Tensor) -> Readout:
         return linear_basis(x)
 

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.linear_model import RidgeCV
 
 from torchcrowd.data.audio import AudioInfo, Clip
@@ -30,9 +29,7 @@ RIDGE_PENALTIES = np.logspace(-2, 5, 15)
 Baseline = Callable[[Examples, Examples, str], Prediction]
 
 
-def control(
-    examples: Examples, fold: np.ndarray, sets: tuple[str, ...], device: torch.device, seed: int
-) -> Predictions:
+def control(examples: Examples, fold: np.ndarray, sets: tuple[str, ...], device: str, seed: int) -> Predictions:
     """The plain vote, then logistic regression; on a continuous scale, the plain mean, then ridge regression."""
     return _held_out(partial(_plain_regression, sets=sets, device=device, seed=seed), examples, fold)
 
@@ -42,7 +39,7 @@ def circumstances(
     fold: np.ndarray,
     clips: Sequence[Clip],
     infos: Sequence[AudioInfo],
-    device: torch.device,
+    device: str,
     seed: int,
 ) -> Predictions:
     """The control, deaf: it sees only each clip's duration, sample rate and folder."""
@@ -76,13 +73,13 @@ def _held_out(baseline: Baseline, examples: Examples, fold: np.ndarray) -> Predi
 
 
 def _plain_regression(
-    training: Examples, test: Examples, trait: str, *, sets: tuple[str, ...], device: torch.device, seed: int
+    training: Examples, test: Examples, trait: str, *, sets: tuple[str, ...], device: str, seed: int
 ) -> Prediction:
     inputs, ratings = Inputs.fit(training, sets), training.traits[trait]
     x, new = inputs(training.table), inputs(test.table)
     if ratings.classes is not None:
         penalty = UNTUNED_PENALTY if ratings.class_count > MOST_TUNED_CLASSES else None
-        model = MajorityLogistic(penalty, device=str(device), random_state=seed)
+        model = MajorityLogistic(penalty, device=device, random_state=seed)
         return model.fit(x, ratings, groups=training.groups).forecast(new, test.traits[trait])
     mean = ratings.mean().numpy()
     rated = ~np.isnan(mean)

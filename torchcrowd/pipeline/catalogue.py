@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
-import torch
-
 import torchcrowd
 from torchcrowd.data.ratings import Scale
 from torchcrowd.errors import InputError, listing
@@ -44,14 +42,14 @@ def estimator_class(model: str) -> Any:
     return getattr(torchcrowd, ESTIMATORS[model])
 
 
-def make_estimator(model: str, options: ModelOptions, device: torch.device, seed: int) -> Any:
+def make_estimator(model: str, options: ModelOptions, device: str, seed: int) -> Any:
     if model == "ensemble":
-        ensemble = estimator_class(model).from_options(options, device=str(device), random_state=seed)
+        ensemble = estimator_class(model).from_options(options, device=device, random_state=seed)
         return ensemble.set_params(class_weight=options.class_weight)
     flags = ("class_weight", *OWN_FLAGS[model.removeprefix("multitask ")])
     given = {PARAMETER_NAMES.get(name, name): value for name in flags if (value := getattr(options, name)) is not None}
     single = {name: value[0] for name, value in given.items() if isinstance(value, list) and len(value) == 1}
-    return estimator_class(model)(**given | single, device=str(device), random_state=seed)
+    return estimator_class(model)(**given | single, device=device, random_state=seed)
 
 
 def check_model_options(options: ModelOptions, scales: Iterable[Scale]) -> None:

@@ -41,7 +41,7 @@ class Grader:
     familiarity: Familiarity
     classes: dict[str, list[Any] | None]
     scales: dict[str, Scale]
-    device: torch.device
+    device: str
 
     def predict(
         self, audio: str | Path | None = None, features: str | Path | pd.DataFrame | None = None, **flags: Any
@@ -100,7 +100,8 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
     folder = Path(path) if Path(path, DESCRIPTION).is_file() else Path(path, "model")
     if not (folder / DESCRIPTION).is_file():
         raise InputError(f"{path} holds no model. Give the --out folder of a `train` or `demo` run.")
-    chosen = resolve_device(device)
+    resolve_device(device)  # a mistyped device is no fault of the model
+    chosen = str(device or "auto")
     try:
         description = json.loads((folder / DESCRIPTION).read_bytes())
         if description["format"] > FORMAT_VERSION:
@@ -116,7 +117,7 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
             scales=state["scales"],
             device=chosen,
         )
-    except InputError:
+    except (InputError, torch.OutOfMemoryError):
         raise
     except (SafetensorError, OSError, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise InputError(f"{folder}: the model is damaged ({error!r}). Copy the whole folder again.") from error

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 import torchcrowd
 from torchcrowd.data.ratings import Ratings
@@ -32,7 +31,7 @@ class Learner:
 
     options: ModelOptions
     views: list[View]
-    device: torch.device
+    device: str
     seed: int = 0
 
     def fit(self, examples: Examples, checkpoints: Path | None = None, progress: Progress = no_progress) -> Blend:
@@ -120,7 +119,7 @@ class _Fitting:
     def _select(self, inputs: Inputs, trait: str) -> Any:
         learner, examples = self.learner, self.examples
         selector = torchcrowd.GeneticSelector.from_options(
-            learner.options, device=str(learner.device), random_state=learner.seed
+            learner.options, device=learner.device, random_state=learner.seed
         )
         selector.set_params(checkpoint=self._checkpoint("selection", trait))
         x, anchors = inputs(examples.table), examples.anchors.get(trait)

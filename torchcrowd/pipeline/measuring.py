@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from pydantic import TypeAdapter
 
 from torchcrowd.data.dataset import Dataset
@@ -81,7 +80,7 @@ class Measuring:
         self,
         dataset: Dataset,
         *,
-        device: torch.device,
+        device: str,
         executor: Executor | None = None,
         progress: Progress = no_progress,
         warn: Callable[[str], None] = warnings.warn,

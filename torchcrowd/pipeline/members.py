@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
@@ -65,8 +64,8 @@ class Member:
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], device: torch.device) -> Self:
-        estimator = estimator_class(state["model"])(**state["parameters"], device=str(device))
+    def from_state(cls, state: dict[str, Any], device: str) -> Self:
+        estimator = estimator_class(state["model"])(**state["parameters"], device=device)
         inputs = Inputs.from_state(state["inputs"])
         return cls(
             state["model"], tuple(state["sets"]), tuple(state["traits"]), inputs, estimator.load_state(state["state"])
@@ -116,7 +115,7 @@ class Blend:
         return {"weights": self.weights, "members": [member.export_state() for member in self.members]}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], device: torch.device) -> Self:
+    def from_state(cls, state: dict[str, Any], device: str) -> Self:
         return cls([Member.from_state(member, device) for member in state["members"]], state["weights"])
 
     def _mix(self, predict: Callable[[Member], Predictions], traits: dict[str, Ratings]) -> Predictions:

@@ -87,7 +87,9 @@ def _interpolate_slots(slots: dict[str, float | None], following: dict[str, str]
 def write_elan(spans: Sequence[Span], path: Path, recording: Path, seconds: float) -> None:
     document = Eaf(author="torchcrowd")
     document.remove_tier("default")
-    relative = Path(os.path.relpath(recording, path.parent)).as_posix()
+    relative = None
+    if recording.drive.lower() == path.absolute().drive.lower():  # no relative path crosses Windows drives
+        relative = Path(os.path.relpath(recording, path.parent)).as_posix()
     document.add_linked_file(recording.as_uri(), relative, mimetypes.guess_type(recording.name)[0] or "audio/*")
     for name, tier in spread_over_tiers(spans).items():
         document.add_tier(name)

@@ -1,9 +1,10 @@
 """Exporting spans for other tools."""
 
 import os
+import posixpath
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath
 
 import pandas as pd
 
@@ -53,13 +54,19 @@ def _stems(recordings: list[Path]) -> dict[Path, str]:
     """Paths below the recordings' common folder. `a.wav` beside `a.flac` keep their suffixes."""
     if not recordings:
         return {}
-    root = os.path.commonpath([recording.parent for recording in recordings])
-    names = [recording.relative_to(root) for recording in recordings]
+    names = _below_common_folder(recordings)
     shared = pd.Index([name.with_suffix("") for name in names]).duplicated(keep=False)
     return {
         recording: (name if twin else name.with_suffix("")).as_posix()
         for recording, name, twin in zip(recordings, names, shared, strict=True)
     }
+
+
+def _below_common_folder(paths: Sequence[PurePath]) -> list[PurePath]:
+    """Files on several Windows drives have no common folder, so each drive becomes one."""
+    rooted = [PurePosixPath("/", re.sub(r"\W+", "_", path.drive).strip("_"), *path.parts[1:]) for path in paths]
+    common = posixpath.commonpath([path.parent for path in rooted])
+    return [path.relative_to(common) for path in rooted]
 
 
 def _write_classes(spans: pd.DataFrame, path: Path) -> None:

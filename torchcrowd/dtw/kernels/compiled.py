@@ -67,7 +67,7 @@ def trace(
     freedom: tuple[bool, bool, bool],
     reward: float,
 ) -> None:
-    """Fill `costs` and `paths` as `reference.trace` does. `freedom` is (free_start, free_end, any_row)."""
+    """Fill `costs` and `paths` as `cpu.trace` describes. `freedom` is (free_start, free_end, any_row)."""
     lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
     room = widest = 0
     for box in boxes:

@@ -29,7 +29,11 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
 
 
 def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
-    """See `reference.trace`. Each thread takes some of the boxes."""
+    """The best path in each box of the distance matrix between left factors `rows` and right factors `columns`.
+
+    `boxes` is [boxes, 4]: first row, end row, first column, end column. Returns costs [boxes] and paths
+    [boxes, cells, 2], which list (row, column) from the last cell back to the first and are padded with -1.
+    """
     left, right, corners = (tensor.contiguous().numpy() for tensor in (rows, columns, boxes))
     heights, widths = corners[:, 1] - corners[:, 0], corners[:, 3] - corners[:, 2]
     costs = np.empty(len(boxes), left.dtype)

@@ -1,4 +1,16 @@
-"""The recurrence in Triton, fused with the distances, which never leave the registers."""
+"""The recurrence in Triton.
+
+A tile is one row of several queries, by some columns. Each lane of it holds `PHASES` neighbouring columns, so most of
+a cell's predecessors are in its own registers, and only the last two columns of a lane pass to the next.
+
+For many queries of narrow frames, the tile's columns stay in shared memory and tensor cores make its distances, which
+never leave the registers. Otherwise a tile is one query's, and reads the products that cuBLAS made for it.
+"""
+
+# Triton takes no annotations, and its tuples grow.
+# mypy: disable-error-code="no-untyped-def, assignment"
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -6,115 +18,235 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchcrowd.devices import batch_slices, memory_budget
 from torchcrowd.dtw import distances
 from torchcrowd.dtw.kernels import rules as links
 from torchcrowd.dtw.kernels.rules import Rules
 
-# A tile is one row of each of QUERIES queries, by COLUMNS columns. Its product runs over DEPTH values at a time.
-QUERIES, COLUMNS, DEPTH = 16, 128, 16
-# Enough programs to fill the largest GPU several times over.
-PROGRAMS = 2048
+
+class Tile(NamedTuple):
+    queries: int
+    lanes: int
+    phases: int
+    warps: int
+
+
+# By the frames' width, rounded up. The columns of each take at most 64 kB, which fits any shared memory since Ampere.
+FUSED_TILES = {32: Tile(16, 32, 8, 4), 64: Tile(16, 32, 8, 4), 128: Tile(16, 32, 4, 4)}
+SINGLE_TILE = Tile(1, 32, 8, 1)
+# With fewer queries, most of a fused tile would be padding.
+FEWEST_FUSED = 5
+# Enough warps to fill the largest GPU several times over.
+WARPS = 8192
 
 WALL = tl.constexpr(distances.WALL)
 UNREACHABLE = tl.constexpr(distances.UNREACHABLE)
 SMALLEST_DOT = tl.constexpr(distances.SMALLEST_DOT)
 EUCLIDEAN, LOG_DOT = tl.constexpr(links.EUCLIDEAN), tl.constexpr(links.LOG_DOT)
+# Triton's interpreter has no bfloat16.
+HALF = tl.constexpr(tl.float32 if triton.knobs.runtime.interpret else tl.bfloat16)
 
 
 def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
-    """See `reference.end_costs`; float32 only. Each program takes a group of queries along a stretch of columns."""
+    """See `reference.end_costs`; float32 only."""
     count, rows, width = queries.shape
-    groups, reach = triton.cdiv(count, QUERIES), triton.cdiv(rules.reach(rows), COLUMNS) * COLUMNS
-    stretch = max(triton.cdiv(len(columns) * groups, PROGRAMS * COLUMNS) * COLUMNS, 4 * reach)
-    grid = (groups, triton.cdiv(len(columns), stretch))
-    # Queries of like length share a group, so that little of its work is padding.
-    order = lengths.argsort()
-    left = pad(queries[order], (0, -width % DEPTH)).contiguous()
-    right = pad(columns, (0, -width % DEPTH)).contiguous()
-    carry = columns.new_full((*grid, 2, rows, QUERIES, 2), distances.WALL)
+    # Queries are padded at the top, so that all end in the last row. Those of like length share a tile.
+    firsts, order = (rows - lengths).sort()
+    row = torch.arange(rows, device=queries.device) - firsts[:, None]
+    queries = queries[order[:, None], row.clamp_min(0)] * (row >= 0)[:, :, None]
     costs = columns.new_empty(count, len(columns))
-    # Triton launches on the current GPU, which may not be the one that holds the tensors.
-    with torch.cuda.device_of(columns):
-        sweep[grid](
-            *(left, lengths[order].int(), order, right, carry, costs, count, rows, len(columns), stretch, reach),
-            **constants(left.shape[2], rules),
-        )
+
+    depth = max(triton.next_power_of_2(width), min(FUSED_TILES))
+    has_bfloat16 = columns.is_cpu or torch.cuda.get_device_capability(columns.device) >= (8, 0)
+    # Near zero, a square root would magnify the tensor cores' rounding.
+    if has_bfloat16 and count >= FEWEST_FUSED and depth in FUSED_TILES and rules.distance != "euclidean":
+        tile = FUSED_TILES[depth]
+        padded = pad(queries, (0, depth - width, 0, 0, 0, -count % tile.queries))
+        _launch(padded, columns.contiguous(), firsts, order, costs, rows, 0, rules, tile, depth)
+        return costs
+
+    reach = rules.reach(rows)
+    span = min(max(memory_budget(columns.device) // (4 * rows), 4 * reach), len(columns))
+    for start in range(0, len(columns), span):
+        context = min(reach, start)
+        part = slice(start - context, start + span)
+        for batch in batch_slices(count, 4 * rows * span, columns.device):
+            products = queries[batch] @ columns[part].T
+            _launch(products, products, firsts[batch], order[batch], costs[:, part], rows, context, rules, SINGLE_TILE)
+            del products  # before the next are made
     return costs
 
 
-def constants(width: int, rules: Rules) -> dict[str, int]:
-    """The arguments that `sweep` is compiled for."""
-    tile = {"QUERIES": QUERIES, "COLUMNS": COLUMNS, "DEPTH": DEPTH}
-    return {"WIDTH": width, "LINK": rules.link, "CLASSIC": rules.classic, **tile}
+def _launch(
+    queries: Tensor,
+    columns: Tensor,
+    firsts: Tensor,
+    order: Tensor,
+    costs: Tensor,
+    rows: int,
+    context: int,
+    rules: Rules,
+    tile: Tile,
+    depth: int = 0,
+) -> None:
+    """Fill `costs[order, context:]`. Each program takes a tile's queries along one stretch of the columns."""
+    length, step, reach = costs.shape[1], tile.lanes * tile.phases, rules.reach(rows)
+    groups = triton.cdiv(len(order), tile.queries)
+    wanted = max((length - context) * groups * tile.warps // WARPS, 2 * reach)
+    stretch = triton.cdiv(wanted + reach, step) * step - reach
+    grid = (groups, triton.cdiv(length - context, stretch))
+    carry = costs.new_full((*grid, 2, rows + 1, 2, tile.queries), distances.WALL)
+    sizes = (len(order), rows, length, costs.stride(0), context, stretch, reach)
+    # Triton launches on the current GPU, which may not be the one that holds the tensors.
+    with torch.cuda.device_of(costs):
+        sweep[grid](
+            *(queries, columns, firsts, order, carry, costs, *sizes),
+            **constants(columns.shape[1] if depth else 0, depth, rules, tile),
+            num_warps=tile.warps,
+            enable_fp_fusion=True,
+        )
+
+
+def constants(width: int, depth: int, rules: Rules, tile: Tile) -> dict[str, int]:
+    """The arguments that `sweep` is compiled for. `width` and `depth` are 0 if it is given products."""
+    shape = {"QUERIES": tile.queries, "LANES": tile.lanes, "PHASES": tile.phases}
+    return {"WIDTH": width, "DEPTH": depth, "LINK": rules.link, "CLASSIC": rules.classic, **shape}
 
 
 @triton.jit
-def _continue_run(run, total, next_run, next_total):  # type: ignore[no-untyped-def]
+def _halves(values):
+    """Two bfloat16 numbers whose sum keeps 16 bits of a float32, and all of its range."""
+    high = values.to(HALF)
+    return high, (values - high.to(tl.float32)).to(HALF)
+
+
+@triton.jit
+def _distances(products, padding, LINK: tl.constexpr):
+    """The rows above a query's first cost nothing, which is what lets a path start in any column."""
+    if LINK == EUCLIDEAN:
+        products = tl.where(products > UNREACHABLE, products, tl.sqrt(tl.maximum(products, 0.0)))
+    elif LINK == LOG_DOT:
+        products = tl.where(products > UNREACHABLE, products, -tl.log(tl.maximum(products, SMALLEST_DOT)))
+        products = tl.where(padding, 0.0, products)
+    return products
+
+
+@triton.jit
+def _from_lane_before(values, carried, lane):
+    """The first lane takes `carried`, from the tile before."""
+    before = tl.broadcast_to(tl.maximum(lane - 1, 0), values.shape)
+    return tl.where(lane == 0, carried, tl.gather(values, before, 1))
+
+
+@triton.jit
+def _slope_row(distance, total, moved, two_back, one_back, PHASES: tl.constexpr):
+    """D and M by phase, from those of the row above and its two columns before each lane."""
+    totals, moves = (), ()
+    for phase in tl.static_range(PHASES):
+        arrived = distance[phase] + tl.minimum(one_back, two_back)
+        totals += (tl.minimum(arrived, distance[phase] + moved[phase]),)
+        moves += (arrived,)
+        two_back, one_back = one_back, total[phase]
+    return totals, moves
+
+
+@triton.jit
+def _continue_run(run, total, next_run, next_total):
     """Join two stretches of a row, each given as the sum of its distances and the best cost of ending it."""
     return run + next_run, tl.minimum(total + next_run, next_total)
 
 
 @triton.jit
-def sweep(  # type: ignore[no-untyped-def]
+def _classic_row(distance, total, one_back, carried, lane, PHASES: tl.constexpr):
+    """D by phase. Each lane first ignores the runs along the row that come from before it; a scan then finds those."""
+    runs, inside = (distance[0],), (distance[0] + tl.minimum(one_back, total[0]),)
+    for phase in tl.static_range(1, PHASES):
+        entered = tl.minimum(tl.minimum(total[phase - 1], total[phase]), inside[phase - 1])
+        runs += (runs[phase - 1] + distance[phase],)
+        inside += (distance[phase] + entered,)
+    run, last = runs[PHASES - 1], inside[PHASES - 1]
+    _, last = tl.associative_scan((run, tl.where(lane == 0, tl.minimum(last, carried + run), last)), 1, _continue_run)
+    incoming, totals = _from_lane_before(last, carried, lane), ()
+    for phase in tl.static_range(PHASES):
+        totals += (tl.minimum(inside[phase], incoming + runs[phase]),)
+    return totals
+
+
+@triton.jit(do_not_specialize=["count", "rows", "length", "pitch", "context", "stretch", "reach"])
+def sweep(
     queries,
-    lengths,
-    order,
     columns,
+    firsts,
+    order,
     carry,
     costs,
     count,
     rows,
     length,
+    pitch,
+    context,
     stretch,
     reach,
     WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
     LINK: tl.constexpr,
     CLASSIC: tl.constexpr,
     QUERIES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+    PHASES: tl.constexpr,
 ):
-    """Tiles run left to right. The last two columns of each row of D wait in `carry`, whose halves take turns."""
-    member, lane, depth = tl.arange(0, QUERIES)[:, None], tl.arange(0, COLUMNS)[None, :], tl.arange(0, DEPTH)
+    """Tiles run left to right. The last two columns of each row of D wait in `carry`, whose halves take turns.
+
+    Without a `DEPTH`, `queries` holds the products [queries, rows, length]. `pitch` is the stride of the costs' rows.
+    """
+    member, lane = tl.arange(0, QUERIES)[:, None], tl.arange(0, LANES)[None, :]
     query = tl.program_id(0).to(tl.int64) * QUERIES + member
     present = query < count
-    heights = tl.load(lengths + query, present, other=0)
-    results = costs + tl.load(order + query, present, other=0) * length
-    one_back = tl.broadcast_to(tl.maximum(lane - 1, 0), (QUERIES, COLUMNS))
-    two_back = tl.broadcast_to(tl.maximum(lane - 2, 0), (QUERIES, COLUMNS))
-    half = rows * QUERIES * 2
-    carry += (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * 2 * half + member * 2
-    start = tl.program_id(1) * stretch
+    first = tl.load(firsts + query, present, other=rows).to(tl.int32)
+    results = costs + tl.load(order + query, present, other=0) * pitch
+    line, half = 2 * QUERIES, (rows + 1) * 2 * QUERIES
+    carry += (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * 2 * half + member
+    start = context + tl.program_id(1) * stretch
     stop = tl.minimum(start + stretch, length)
 
-    for left in range(tl.maximum(start - reach, 0), stop, COLUMNS):
-        column, turn = left + lane, (left // COLUMNS) % 2
-        read, write = carry + turn * half, carry + (1 - turn) * half
-        total = tl.full((QUERIES, COLUMNS), WALL, tl.float32)
-        moved = tl.full((QUERIES, COLUMNS), WALL, tl.float32)
-        for row in range(tl.max(heights)):
-            distance = tl.zeros((QUERIES, COLUMNS), tl.float32)
-            for k in range(0, WIDTH, DEPTH):
-                down = tl.load(queries + (query * rows + row) * WIDTH + k + depth[None, :], present, other=0.0)
-                across = tl.load(columns + column.to(tl.int64) * WIDTH + k + depth[:, None], column < stop, other=0.0)
-                distance = tl.dot(down, across, distance, input_precision="tf32x3")
-            if LINK == EUCLIDEAN:
-                distance = tl.where(distance > UNREACHABLE, distance, tl.sqrt(tl.maximum(distance, 0.0)))
-            elif LINK == LOG_DOT:
-                distance = tl.where(distance > UNREACHABLE, distance, -tl.log(tl.maximum(distance, SMALLEST_DOT)))
+    turn = 0
+    for left in range(tl.maximum(start - reach, 0), stop, LANES * PHASES):
+        column = left + lane * PHASES
+        read, write, turn = carry + turn * half, carry + (1 - turn) * half, 1 - turn
+        across, total = (), ()
+        for phase in tl.static_range(PHASES):
+            total += (tl.zeros((QUERIES, LANES), tl.float32),)
+            if DEPTH:
+                value = tl.arange(0, DEPTH)[:, None]
+                places = columns + (column + phase).to(tl.int64) * WIDTH + value
+                across += (_halves(tl.load(places, (column + phase < stop) & (value < WIDTH), other=0.0)),)
+        moved = total
 
-            above = read + (row - 1) * QUERIES * 2
-            last = tl.load(above + 1, present & (row > 0), other=WALL)
-            diagonal = tl.where(row == 0, 0.0, tl.where(lane == 0, last, tl.gather(total, one_back, 1)))
+        for row in range(tl.min(first), rows):
+            if DEPTH:
+                high, low = _halves(tl.load(queries + (query * rows + row) * DEPTH + tl.arange(0, DEPTH)[None, :]))
+            distance = ()
+            for phase in tl.static_range(PHASES):
+                if DEPTH:
+                    products = tl.dot(high, across[phase][1])
+                    products = tl.dot(low, across[phase][0], products)
+                    products = tl.dot(high, across[phase][0], products)
+                else:
+                    cells = queries + (query * rows + row) * length + column + phase
+                    products = tl.load(cells, column + phase < stop, other=0.0)
+                distance += (_distances(products, row < first, LINK),)
+
+            above, here = read + row * line, write + (row + 1) * line + 0 * lane
+            one_back = _from_lane_before(total[PHASES - 1], tl.load(above + QUERIES, row > first, other=0.0), lane)
             if CLASSIC:
-                entered = tl.minimum(diagonal, total)
-                entered = tl.where(lane == 0, tl.minimum(entered, tl.load(above + QUERIES * 2 + 1)), entered)
-                _, total = tl.associative_scan((distance, distance + entered), 1, _continue_run)
+                total = _classic_row(distance, total, one_back, tl.load(above + line + QUERIES), lane, PHASES)
             else:
-                edge = tl.where(lane == 0, tl.load(above, present & (row > 0), other=WALL), last)
-                arrived = distance + tl.minimum(diagonal, tl.where(lane < 2, edge, tl.gather(total, two_back, 1)))
-                total = tl.minimum(arrived, distance + moved)
-                moved = arrived
-            tl.store(write + row * QUERIES * 2 + (lane - (COLUMNS - 2)), total, lane >= COLUMNS - 2)
-            tl.store(results + column, total, (heights == row + 1) & (column >= start) & (column < stop))
+                two_back = _from_lane_before(total[PHASES - 2], tl.load(above, row > first, other=0.0), lane)
+                total, moved = _slope_row(distance, total, moved, two_back, one_back, PHASES)
+                tl.store(here, total[PHASES - 2], lane == LANES - 1)
+            tl.store(here + QUERIES, total[PHASES - 1], lane == LANES - 1)
+
+        for phase in tl.static_range(PHASES):
+            wanted = present & (column + phase >= start) & (column + phase < stop)
+            tl.store(results + column + phase, total[phase], wanted)
         tl.debug_barrier()

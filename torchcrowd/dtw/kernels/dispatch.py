@@ -1,21 +1,28 @@
 """Choose the kernel for a tensor's device. numba and Triton are imported only when they are used."""
 
+import warnings
 from collections.abc import Iterator
-from importlib.util import find_spec
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.devices import batch_slices
+from torchcrowd.devices import CPU, batch_slices
 from torchcrowd.dtw.distances import UNREACHABLE
 from torchcrowd.dtw.kernels import reference
 from torchcrowd.dtw.kernels.rules import Rules
+from torchcrowd.errors import DeviceWarning, first_line
 
-# The torch version holds about this many [rows, columns] tables for each box.
-TABLES = 6
 # A path's cells, and the copies that callers make of them, in bytes.
 BYTES_PER_PATH_CELL = 64
+# On one core a cell takes as long as this many multiplications, beyond those of its distance.
+CELL_OVERHEAD, MULTIPLICATIONS_PER_SECOND = 12, 4e10
+
+
+def sweep_seconds(cells: float, width: int) -> float:
+    """About how long one CPU core takes for `end_costs` over this many pairs of frames."""
+    return cells * (width + CELL_OVERHEAD) / MULTIPLICATIONS_PER_SECOND
 
 
 def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
@@ -24,28 +31,43 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
         from torchcrowd.dtw.kernels import cpu
 
         return cpu.end_costs(queries, lengths, columns, rules)
-    # torch comes without Triton on Windows.
-    if columns.is_cuda and find_spec("triton"):
+    if has_triton(columns.device):
         from torchcrowd.dtw.kernels import cuda
 
         return cuda.end_costs(queries, lengths, columns, rules)
     return reference.end_costs(queries, lengths, columns, rules)
 
 
+@cache
+def has_triton(device: torch.device) -> bool:
+    """One trial launch. Triton is absent on Windows, and needs a C compiler and a card that it knows."""
+    frames = torch.ones(1, 1, 2, device=device)
+    try:
+        from torchcrowd.dtw.kernels import cuda
+
+        cuda.end_costs(frames, frames.new_ones(1, dtype=torch.int64), frames[0], Rules("cosine", "slope"))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the compiler's failures have no common class
+        message = f"Triton cannot run ({first_line(error)}), so frames are compared by slower GPU operations."
+        warnings.warn(message, DeviceWarning, stacklevel=2)
+        return False
+    return True
+
+
 def trace(rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules) -> Iterator[tuple[Tensor, Tensor]]:
-    """See `reference.trace`. Yields the costs and paths of one batch of boxes after another."""
+    """See `cpu.trace`. Yields the costs and paths of one batch of boxes after another, on the CPU.
+
+    Walking a path back is serial, and would take a GPU several launches a cell.
+    """
+    from torchcrowd.dtw.kernels import cpu
+
     if not len(boxes):
         return
     height, width = int((boxes[:, 1] - boxes[:, 0]).max()), int((boxes[:, 3] - boxes[:, 2]).max())
-    bytes_each = rules.longest_path(height, width) * BYTES_PER_PATH_CELL
-    if columns.is_cpu:
-        from torchcrowd.dtw.kernels.cpu import trace as kernel
-    else:
-        kernel = reference.trace
-        bytes_each += (TABLES * height * width + (height + width) * rows.shape[1]) * rows.element_size()
-    corners = torch.as_tensor(boxes, dtype=torch.int64, device=rows.device)
-    for batch in batch_slices(len(boxes), bytes_each, rows.device):
-        yield kernel(rows, columns, corners[batch], rules)
+    rows, columns, corners = rows.cpu(), columns.cpu(), torch.as_tensor(boxes, dtype=torch.int64, device=CPU)
+    for batch in batch_slices(len(boxes), rules.longest_path(height, width) * BYTES_PER_PATH_CELL, CPU):
+        yield cpu.trace(rows, columns, corners[batch], rules)
 
 
 def trace_boxes(rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules) -> tuple[np.ndarray, np.ndarray]:
@@ -53,7 +75,7 @@ def trace_boxes(rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules) 
     found, means = [np.zeros((0, 4), np.int64)], [np.zeros(0, np.float32)]
     for costs, paths in trace(rows, columns, boxes, rules):
         cells = (paths[:, :, 0] >= 0).sum(1)
-        first, last = paths[torch.arange(len(paths), device=paths.device), cells - 1], paths[:, 0] + 1
-        found.append(torch.stack([first, last], 2).flatten(1).cpu().numpy())
-        means.append(torch.where(costs > UNREACHABLE, costs, costs / cells + rules.reward).cpu().numpy())
+        first, last = paths[torch.arange(len(paths), device=CPU), cells - 1], paths[:, 0] + 1
+        found.append(torch.stack([first, last], 2).flatten(1).numpy())
+        means.append(torch.where(costs > UNREACHABLE, costs, costs / cells + rules.reward).numpy())
     return np.concatenate(found), np.concatenate(means)

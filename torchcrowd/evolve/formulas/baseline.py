@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.devices import batch_slices
+from torchcrowd.devices import CPU, batch_slices
 from torchcrowd.features.formulas.series import power_of_two
 from torchcrowd.features.frontend import WORK_BYTES_PER_SAMPLE
 from torchcrowd.features.mfcc import Mfcc
@@ -18,7 +18,7 @@ CEPSTRAL_TERMS, MEL_BANDS = 9, 26
 FRAMES_PER_CALL, SHORTEST_FRAME, LONGEST_FRAME_SECONDS = 16, 128, 0.02
 
 
-def mfcc_statistics(signals: Sequence[Tensor], rate: int, device: torch.device) -> np.ndarray:
+def mfcc_statistics(signals: Sequence[Tensor], rate: int) -> np.ndarray:
     """[calls, 20]: mean and SD of the log energy and of 9 MFCCs, on frames that are sized to the calls."""
     typical = median_low(map(len, signals))
     frame = max(SHORTEST_FRAME, power_of_two(min(typical // FRAMES_PER_CALL, round(LONGEST_FRAME_SECONDS * rate))))
@@ -30,10 +30,10 @@ def mfcc_statistics(signals: Sequence[Tensor], rate: int, device: torch.device) 
         mfcc_count=CEPSTRAL_TERMS,
         mel_bands=MEL_BANDS,
     )
-    analysis = Mfcc(settings).to(device)
-    batches = batch_slices(len(signals), max(map(len, signals)) * WORK_BYTES_PER_SAMPLE, device)
-    values = torch.cat([analysis([signal.to(device) for signal in signals[rows]]) for rows in batches])
-    return values[:, [not name.startswith(("d_", "dd_")) for name in analysis.names]].cpu().numpy()
+    analysis = Mfcc(settings)
+    batches = batch_slices(len(signals), max(map(len, signals)) * WORK_BYTES_PER_SAMPLE, CPU)
+    values = torch.cat([analysis(signals[rows]) for rows in batches])
+    return values[:, [not name.startswith(("d_", "dd_")) for name in analysis.names]].numpy()
 
 
 def _lowest_resolved(rate: int, frame: int) -> float:

@@ -27,6 +27,7 @@ from torchcrowd.models.base import scale_of_codes
 from torchcrowd.models.consensus import fit_consensus
 
 _DEFAULTS = FormulaSearchOptions()
+OPERATIONS_PER_SECOND, FEWEST_GPU_SAMPLES = 5e9, 2**22
 
 
 class FormulaEvolver(TransformerMixin, BaseEstimator):
@@ -67,7 +68,7 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, groups: Any = None, *, progress: Progress = no_progress) -> Self:
         """Fitness is tested on calls of other `groups` than those trained on."""
         options = FormulaSearchOptions(**{one.name: getattr(self, one.name) for one in fields(FormulaSearchOptions)})
-        (clips, waveforms), device = _split_input(X), resolve_device(self.device)
+        clips, waveforms = _split_input(X)
         labels = call_types(Ratings.coerce(y, scale=scale_of_codes(y)))
         if len(labels) != len(X) or (groups is not None and len(groups) != len(X)):
             raise InputError(f"There are {len(X)} calls. Give one row of y, and one group if any, for each.")
@@ -75,6 +76,7 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         rng = np.random.default_rng(self.random_state)
         rows = _searched_rows(labels, options.calls_per_class, rng)
         signals = call_list([clips[row] for row in rows], rate) if clips else [waveforms[row] for row in rows]
+        device = resolve_device(self.device, _search_seconds(sum(map(len, signals)), options))
         search = FormulaSearch(
             [signal.to(device, torch.float32) for signal in signals],
             rate,
@@ -123,6 +125,13 @@ def call_types(ratings: Ratings) -> np.ndarray:
     beliefs = fit_consensus(ratings, calibrate=False)[1].probabilities
     assert beliefs is not None
     return np.where(ratings.totals().cpu().numpy() > 0, beliefs.argmax(1), -1)
+
+
+def _search_seconds(samples: int, options: FormulaSearchOptions) -> float:
+    """The time of one CPU core that a GPU would save: none on few samples, where it only launches kernels."""
+    formulas = options.rounds * options.generations * options.population
+    operations = min(formulas * samples * options.max_cost / 2, 1e9 * options.work_budget)
+    return operations / OPERATIONS_PER_SECOND if samples >= FEWEST_GPU_SAMPLES else 0.0
 
 
 def _searched_rows(labels: np.ndarray, calls_per_class: int, rng: np.random.Generator) -> np.ndarray:

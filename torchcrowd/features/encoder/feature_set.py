@@ -1,11 +1,13 @@
 """An encoder's frames, and the `encoder` set that pools them."""
 
-from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool1d, pad
-from torchaudio.functional import preemphasis, resample
+from torch.nn.functional import pad
 
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
@@ -13,6 +15,7 @@ from torchcrowd.features.base import Analysis, FrameAnalysis, pooled, pooled_nam
 from torchcrowd.features.encoder.files import model_depth
 from torchcrowd.features.encoder.model import load_encoder
 from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, analysis_rate
+from torchcrowd.features.functional import resample
 from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged, moments
 from torchcrowd.threads import side_by_side
@@ -21,6 +24,19 @@ from torchcrowd.threads import side_by_side
 POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2
 WINDOW_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 16, 1, 0.1
 BYTES_PER_SAMPLE = 4096
+# On a GPU, windows are padded to one of this many lengths an octave. cuDNN plans anew for each length that it meets.
+LENGTHS_PER_OCTAVE = 4
+# What one CPU core does in a second.
+MULTIPLICATIONS_PER_SECOND = 3e10
+
+
+class Window(NamedTuple):
+    """The states of `samples`, after `lead` frames of context, fill `rows` rows from row `top`."""
+
+    samples: Tensor
+    lead: int
+    top: int
+    rows: int
 
 
 class EncoderFrames(FrameAnalysis):
@@ -38,46 +54,68 @@ class EncoderFrames(FrameAnalysis):
         self.framing, self.reach = Framing(self.rate // 50, self.rate), 1  # cut at whole seconds
         self.key = ("encoder", self.rate, self.encoder.identity, layer)
         self.names = ["energy", *(f"{'p' if layer is None else 'h'}{k}" for k in range(self.encoder.dims))]
+        # A frame meets each weight about once, and those of the convolutions several times.
+        weights = sum(part.numel() for part in self.encoder.parameters())
+        self.sample_seconds = 2 * weights * self.per_second / self.rate / MULTIPLICATIONS_PER_SECOND
 
     def measure(self, front: FrontEnd) -> Ragged:
         waves = [resample(wave, self.rate, self.encoder.rate) if len(wave) else wave for wave in front.waves()]
-        hop = self.encoder.rate / self.per_second
+        hop = round(self.encoder.rate / self.per_second)
         counts = [max(round(len(wave) / hop), 1) for wave in waves]
         rows = Ragged(front.signal.new_empty(sum(counts), len(self.names)), counts)
-        window, context = round(WINDOW_SECONDS * self.per_second), round(CONTEXT_SECONDS * self.per_second)
+        rows.values[:, 0] = _log_energy(waves, counts, hop)
 
-        # Padding would change most models' states, so only windows of equal length share a batch.
-        by_length = defaultdict(list)
-        for wave, frames in zip(waves, rows.split(), strict=True):
-            wave = pad(wave, (0, max(round(SHORTEST_SECONDS * self.encoder.rate) - len(wave), 0)))
-            power = preemphasis(wave[: round(len(frames) * hop)], PRE_EMPHASIS).square()
-            frames[:, 0] = (adaptive_avg_pool1d(power[None], len(frames))[0] * hop).clamp_min(POWER_FLOOR).log()
-            for first in range(0, len(frames), window):
-                lead = min(first, context)
-                heard = wave[round((first - lead) * hop) : round((first + window + context) * hop)]
-                by_length[len(heard)].append((heard, lead, frames[first : first + window, 1:]))
         device = front.signal.device
-        batches = [
-            windows[batch]
-            for length, windows in by_length.items()
-            for batch in batch_slices(len(windows), self._bytes(length), device)
-        ]
-        for windows, states in zip(batches, side_by_side(self._encode, batches, device), strict=True):
-            for frames, (_, lead, destination) in zip(states, windows, strict=True):
-                index = torch.arange(lead, lead + len(destination), device=device)
-                destination.copy_(frames[index.clamp_max(len(frames) - 1)])  # the last frame covers any shortfall
+        batches = list(self._batches(list(self._windows(waves, counts)), device))
+        encoded = side_by_side(self._encode, batches, device) if device.type == "cpu" else map(self._encode, batches)
+        for (windows, _), states in zip(batches, encoded, strict=True):
+            places = np.concatenate([np.arange(window.top, window.top + window.rows) for window in windows])
+            rows.values[torch.as_tensor(places, device=device), 1:] = states
         return rows
 
     def summarise(self, rows: Ragged) -> list[Tensor]:
         return rows.split()
 
-    def _bytes(self, samples: int) -> int:
-        return max(samples * BYTES_PER_SAMPLE, getattr(self.encoder.extractor, "n_samples", 0) * BYTES_PER_SAMPLE // 8)
+    def _windows(self, waves: list[Tensor], counts: list[int]) -> Iterator[Window]:
+        hop, shortest = self.encoder.rate / self.per_second, round(SHORTEST_SECONDS * self.encoder.rate)
+        size, context = round(WINDOW_SECONDS * self.per_second), round(CONTEXT_SECONDS * self.per_second)
+        top = 0
+        for wave, count in zip(waves, counts, strict=True):
+            if len(wave) < shortest:
+                wave = pad(wave, (0, shortest - len(wave)))
+            for first in range(0, count, size):
+                lead = min(first, context)
+                samples = wave[round((first - lead) * hop) : round((first + size + context) * hop)]
+                yield Window(samples, lead, top + first, min(size, count - first))
+            top += count
+
+    def _batches(self, windows: list[Window], device: torch.device) -> Iterator[tuple[list[Window], int]]:
+        """Windows that share a batch, and its length in samples. A CPU would pay for padding, so it gets none."""
+        fixed = getattr(self.encoder.extractor, "n_samples", 0)
+
+        def padded_length(window: Window) -> int:
+            length = len(window.samples)
+            if device.type == "cpu" or not self.encoder.takes_padding:
+                return length
+            step = 2 ** (length.bit_length() - 1) // LENGTHS_PER_OCTAVE
+            return fixed or -(-length // step) * step
+
+        for length, group in groupby(sorted(windows, key=padded_length), padded_length):
+            alike = list(group)
+            bytes_each = (fixed // 8 or length) * BYTES_PER_SAMPLE
+            yield from ((alike[batch], length) for batch in batch_slices(len(alike), bytes_each, device))
 
     @torch.no_grad()
-    def _encode(self, windows: list[tuple[Tensor, int, Tensor]]) -> Tensor:
-        """The states of each (samples, frames of context before, destination)."""
-        return self.encoder(list(torch.stack([heard for heard, _, _ in windows]).cpu().numpy()))
+    def _encode(self, batch: tuple[list[Window], int]) -> Tensor:
+        """[rows, dims]: the rows that the windows fill, in turn. A window's last frame covers any shortfall."""
+        windows, length = batch
+        states = self.encoder([window.samples for window in windows], length)
+        sizes = np.array([len(frames) for frames in states])
+        places = [
+            first + np.arange(window.lead, window.lead + window.rows).clip(max=size - 1)
+            for window, first, size in zip(windows, sizes.cumsum() - sizes, sizes, strict=True)
+        ]
+        return torch.cat(states)[torch.as_tensor(np.concatenate(places), device=states[0].device)]
 
 
 class PooledEncoder(Analysis):
@@ -87,7 +125,7 @@ class PooledEncoder(Analysis):
         super().__init__()
         self.frames, self.pooling = EncoderFrames(settings, POOLED_DEPTH), settings.pooling
         self.framing, self.reach, self.piece_samples = self.frames.framing, self.frames.reach, self.frames.piece_samples
-        self.key = (*self.frames.key, self.pooling)
+        self.key, self.sample_seconds = (*self.frames.key, self.pooling), self.frames.sample_seconds
         self.names = pooled_names(self.frames.names[1:], self.pooling)
 
     def measure(self, front: FrontEnd) -> Ragged:
@@ -100,6 +138,16 @@ class PooledEncoder(Analysis):
     def summarise(self, rows: Ragged) -> Tensor:
         dims = self.frames.encoder.dims
         return pooled(*moments(*rows.sum().split([1, dims, dims], dim=1)), self.pooling)
+
+
+def _log_energy(waves: list[Tensor], counts: list[int], hop: int) -> Tensor:
+    """[frames]: of each `hop` pre-emphasised samples. Zeros fill a clip's last frame."""
+    silence, parts = waves[0].new_zeros(hop), []
+    for wave, count in zip(waves, counts, strict=True):
+        parts += [wave[: count * hop], silence[: max(count * hop - len(wave), 0)]]
+    frames = torch.cat(parts).view(-1, hop)
+    power = (frames[:, 1:] - PRE_EMPHASIS * frames[:, :-1]).square().mean(1)
+    return (power * hop).clamp_min(POWER_FLOOR).log()
 
 
 def _layer(name: str, settings: FrameOptions, default_depth: float) -> int | None:

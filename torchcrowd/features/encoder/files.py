@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError, first_line, listing
 from torchcrowd.features.cache import file_digest
 
 try:
@@ -102,9 +102,8 @@ def _loading(name: str) -> Iterator[None]:
     except InputError:
         raise
     except (OSError, ValueError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"--encoder {name} cannot be loaded: {reason}\n"
+            f"--encoder {name} cannot be loaded: {first_line(error)}\n"
             "Give a folder or a Hugging Face name of a speech model with safetensors weights and no code of its own."
         ) from error
 

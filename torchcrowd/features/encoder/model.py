@@ -1,12 +1,17 @@
-"""A Hugging Face speech model, cut at a layer."""
+"""A Hugging Face speech model, cut at a layer, that hears clips of different lengths in one batch."""
 
 import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.errors import InputError
 from torchcrowd.features.encoder.files import load_extractor, load_model, model_depth, model_identity
@@ -16,6 +21,12 @@ from torchcrowd.features.encoder.files import load_extractor, load_model, model_
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
 
+WAVEFORM, WHISPER = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
+# A mask hides padding from every layer of these but their first norm. Others mix it in by pooling or convolutions.
+MASKED_MODELS = ("wav2vec2", "hubert", "wavlm")
+# cuDNN's precision is set for the whole process, and so is the hook that masks that norm.
+_ONE_AT_A_TIME = threading.RLock()
+
 
 class _LayerReachedError(Exception):
     """Ends the forward pass early, whatever the architecture, and carries the states out."""
@@ -24,7 +35,8 @@ class _LayerReachedError(Exception):
 class SpeechEncoder(nn.Module):
     """A model up to `layer`, or a CTC model's output probabilities if `layer` is None.
 
-    `rate` is the sample rate that it hears; it gives `per_second` frames of `dims` values.
+    `rate` is the sample rate that it hears; it gives `per_second` frames of `dims` values. If it `takes_padding`, the
+    clips of a batch may differ in length, and each gets the states that it would get alone.
     """
 
     def __init__(self, name: str, layer: int | None) -> None:
@@ -36,24 +48,62 @@ class SpeechEncoder(nn.Module):
             self._stop_at(layer, depth)
         self.identity = model_identity(name)
         self.rate: int = self.extractor.sampling_rate
+        self.kind, config = type(self.extractor).__name__, model.config
+        unmasked_parts = getattr(config, "add_adapter", False) or getattr(config, "conv_pos_batch_norm", False)
+        self.masks = self.kind == WAVEFORM and config.model_type in MASKED_MODELS and not unmasked_parts
+        self.takes_padding = self.masks or self.kind == WHISPER
 
         with torch.no_grad():
-            one, two = (self([np.zeros(seconds * self.rate, np.float32)])[0] for seconds in (1, 2))
+            one, two = (self([torch.zeros(seconds * self.rate, device="cpu")])[0] for seconds in (1, 2))
         # Whisper pads every input to `chunk_length` seconds.
         self.per_second: float = len(two) - len(one) or len(one) / getattr(self.extractor, "chunk_length", np.inf)
         self.dims: int = one.shape[-1]
         if not self.per_second:
             raise InputError(f"--encoder {name} does not give frames in time. Use a model like wav2vec 2.0 or Whisper.")
 
-    def forward(self, waves: list[np.ndarray]) -> Tensor:
-        """Waveforms of one length to [waves, frames, dims]."""
-        prepared = self.extractor(waves, sampling_rate=self.rate, return_tensors="np")
-        values = torch.from_numpy(prepared[self.extractor.model_input_names[0]]).to(self.model.device)
+    def forward(self, waves: Sequence[Tensor], width: int = 0) -> list[Tensor]:
+        """Each waveform's states [frames, dims]. A model that masks pads them all to at least `width` samples."""
+        lengths = [len(wave) for wave in waves]
+        batch = pad_sequence(list(waves), batch_first=True)
+        with _full_precision() if batch.is_cuda else nullcontext():
+            if self.masks and min(lengths) < (width := max(width, *lengths)):
+                return self._masked_states(pad(batch, (0, width - batch.shape[1])), lengths)
+            return list(self._states(self._inputs(batch)))
+
+    def _inputs(self, batch: Tensor) -> Tensor:
+        """What the model's feature extractor gives, made on the device for the two common kinds."""
+        if self.kind == WAVEFORM:
+            return _standardised(batch, None, 1e-7) if self.extractor.do_normalize else batch
+        if self.kind == WHISPER:
+            return _whisper_log_mel(batch, self.extractor)
+        prepared = self.extractor(list(batch.cpu().numpy()), sampling_rate=self.rate, return_tensors="np")
+        return torch.from_numpy(prepared[self.extractor.model_input_names[0]]).to(batch.device)
+
+    def _states(self, inputs: Tensor, **mask: Tensor) -> Tensor:
         try:
-            output = self.model(values)
+            output = self.model(inputs, **mask)
         except _LayerReachedError as reached:
             return reached.args[0]
         return output.logits.softmax(-1) if self.gives_posteriors else output.last_hidden_state
+
+    def _masked_states(self, batch: Tensor, lengths: list[int]) -> list[Tensor]:
+        config, counts = self.model.config, [np.array(lengths)]
+        for kernel, stride in zip(config.conv_kernel, config.conv_stride, strict=True):
+            counts.append((counts[-1] - kernel) // stride + 1)
+        heard = _within(counts[0], batch)
+        if self.extractor.do_normalize:
+            batch = _standardised(batch, heard, 1e-7) * heard
+
+        def norm_without_padding(norm: nn.Module, given: tuple[Tensor], _: Tensor) -> Tensor:
+            """It has a group for each channel, and so standardises each over time."""
+            assert isinstance(norm, nn.GroupNorm)
+            scaled = _standardised(given[0], _within(counts[1], given[0])[:, None], norm.eps)
+            return torch.addcmul(norm.bias[:, None], scaled, norm.weight[:, None])
+
+        norms = [part for part in self.model.modules() if isinstance(part, nn.GroupNorm)]
+        with _ONE_AT_A_TIME, norms[0].register_forward_hook(norm_without_padding) if norms else nullcontext():
+            states = self._states(batch, attention_mask=heard.long())
+        return [frames[:count] for frames, count in zip(states, counts[-1].tolist(), strict=True)]
 
     def _stop_at(self, layer: int, depth: int) -> None:
         lists = [part for name, part in self.model.named_modules() if name.split(".")[-1] in ("layers", "layer")]
@@ -69,3 +119,40 @@ class SpeechEncoder(nn.Module):
 
 
 load_encoder = lru_cache(maxsize=1)(SpeechEncoder)
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """cuDNN's default, TF32, would move the states by 1e-3, in a cache that the CPU shares."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    with _ONE_AT_A_TIME:
+        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+        try:
+            yield
+        finally:
+            convolutions.fp32_precision = before
+
+
+def _within(lengths: np.ndarray, values: Tensor) -> Tensor:
+    """[clips, time]: which places on the last axis of `values` are no padding."""
+    return torch.arange(values.shape[-1], device=values.device) < torch.tensor(lengths, device=values.device)[:, None]
+
+
+def _standardised(values: Tensor, within: Tensor | None, eps: float) -> Tensor:
+    """To zero mean and unit variance along the last axis, by the values `within` the clip."""
+    if within is None:
+        variance, mean = torch.var_mean(values, -1, correction=0, keepdim=True)
+        return (values - mean) * (variance + eps).rsqrt()
+    weights = (within / within.sum(-1, keepdim=True)).to(values.dtype)
+    centred = values - (values * weights).sum(-1, keepdim=True)
+    return centred * ((centred.square() * weights).sum(-1, keepdim=True) + eps).rsqrt()
+
+
+def _whisper_log_mel(batch: Tensor, extractor: Any) -> Tensor:
+    """[clips, bands, frames] of 30 s: log10 powers, floored 80 dB below each clip's peak, and scaled to about ±1."""
+    batch = pad(batch, (0, extractor.n_samples - batch.shape[1]))
+    window = torch.hann_window(extractor.n_fft, device=batch.device)
+    spectra = torch.stft(batch, extractor.n_fft, extractor.hop_length, window=window, return_complex=True)
+    filters = torch.as_tensor(extractor.mel_filters.T, dtype=batch.dtype, device=batch.device)
+    log_mel = (filters @ spectra[..., :-1].abs().square()).clamp_min(1e-10).log10()
+    return (log_mel.maximum(log_mel.amax((1, 2), keepdim=True) - 8) + 4) / 4

@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from torchcrowd.devices import memory_budget
+from torchcrowd.devices import fixed_budget, memory_budget
 from torchcrowd.errors import InputError
 from torchcrowd.features.formulas.language import Formula, analyse
 from torchcrowd.features.formulas.series import Series, power_of_two
@@ -29,7 +29,8 @@ class Evaluator:
         self.device, self.dtype = signals[0].device, signals[0].dtype
         cache_bytes = memory_budget(self.device) if cache_bytes is None else cache_bytes
         by_length = sorted(range(len(signals)), key=lambda row: len(signals[row]))
-        most_samples = memory_budget(self.device) // (TEMPORARIES * self.dtype.itemsize)
+        # Batches change the rounding, which steers a search, so they must not follow the free memory.
+        most_samples = fixed_budget(self.device) // (TEMPORARIES * self.dtype.itemsize)
         if self.device.type == "cpu":
             most_samples = min(most_samples, CPU_BATCH_SAMPLES)
         samples = sum(map(len, signals))
@@ -50,7 +51,7 @@ class Evaluator:
         """[formulas, clips], for formulas that pass `language.check`."""
         if not formulas:
             return torch.empty(0, self.count, device=self.device, dtype=self.dtype)
-        budget = memory_budget(self.device)
+        budget = fixed_budget(self.device)
         with torch.inference_mode():
             columns = [
                 torch.stack([batch.evaluate(formula, budget) for formula in formulas]) for batch in self._batches

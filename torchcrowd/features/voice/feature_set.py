@@ -50,9 +50,10 @@ class Voice(Analysis):
         centres = starts.values - starts.spread(starts.values[starts.firsts]) + self.framing.size // 2
         f0 = self.rate / periods
         contours = [f0, 12 * f0.log2(), periods.isfinite().float(), 20 * peaks.log10(), self._hnr(front, starts, peaks)]
-        bias = torch.stack([_bias(wave) for wave in front.waves()])
-        spectral = self._spectral(front, starts, centres, periods, starts.spread(bias) * (peaks > 0))
-        cycles = self._cycles(front, starts, centres, periods, bias)
+        signal, ends = front.signal.cpu(), _clip_ends(front)
+        bias = torch.stack([_bias(signal[first:end]) for first, end in ends.tolist()])
+        spectral = self._spectral(front, starts, centres, periods, starts.spread(bias.to(peaks.device)) * (peaks > 0))
+        cycles = self._cycles(signal, ends, starts, centres, periods, bias)
         return starts.like(torch.column_stack([*contours, spectral, cycles]))
 
     def summarise(self, rows: Ragged) -> Tensor:
@@ -91,15 +92,21 @@ class Voice(Analysis):
             result[chosen] = by_blocks(measure, Ragged(chosen, [len(chosen)]), 2 * width).values
         return result
 
-    def _cycles(self, front: FrontEnd, starts: Ragged, centres: Tensor, periods: Tensor, bias: Tensor) -> Tensor:
+    def _cycles(
+        self, signal: Tensor, ends: np.ndarray, starts: Ragged, centres: Tensor, periods: Tensor, bias: Tensor
+    ) -> Tensor:
         """Walking from cycle to cycle is sequential, so it runs on the CPU."""
-        origins = np.cumsum([0, *front.spans[:-1]])
-        ends = np.column_stack([origins, origins + front.sizes])
-        signal, *rest = (values.cpu().numpy() for values in (front.signal, bias, centres, periods))
-        pulses = find_pulses(signal, ends, *rest, np.array(starts.counts), self.framing.hop)
+        contours = (values.cpu().numpy() for values in (bias, centres, periods))
+        pulses = find_pulses(signal.numpy(), ends, *contours, np.array(starts.counts), self.framing.hop)
         frame, lengths, amplitudes = torch.from_numpy(pulses).to(periods.device).unbind(1)
         sums = perturbation_sums(lengths.where(lengths <= LONGEST_CYCLE * self.pitch.longest, torch.nan), amplitudes)
         return sums.new_zeros(len(periods), sums.shape[1]).index_add_(0, frame.long(), sums).float()
+
+
+def _clip_ends(front: FrontEnd) -> np.ndarray:
+    """[clips, 2]: where each starts and ends in the signal."""
+    origins = np.cumsum([0, *front.spans[:-1]])
+    return np.column_stack([origins, origins + front.sizes])
 
 
 def _bias(wave: Tensor) -> Tensor:

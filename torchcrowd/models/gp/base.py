@@ -11,7 +11,6 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings, Scale, class_levels
-from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.base import FeatureEstimator, align_ratings, anchor_tensor, fold_tensor
@@ -101,6 +100,10 @@ class GaussianEstimator(FeatureEstimator):
         fold = fold_tensor(fold, sheets[0])
         return self._forecasts(x, posterior.held_out(x, reading, fold), sheets, fold)
 
+    def _core_seconds(self, items: int, features: int) -> float:
+        points = min(items, self.max_points)
+        return points**2 * (20 * points + items) / 1e10
+
     def _export_traits(self) -> dict[str, Any]:
         return {
             "features": self._export_features(),
@@ -158,7 +161,7 @@ class GaussianEstimator(FeatureEstimator):
             raise InputError(f"The GP has no kernel {self.kernel!r}. Choose from {listing(KERNELS)}.")
         relevances = self.n_features_in_ if self.ard else None
         prior = TruthPrior(traits, kernel=self.kernel, relevances=relevances, residual=residual)
-        return prior.to(resolve_device(self.device))
+        return prior.to(self.device_)
 
     def _choose_points(self, traits: Sequence[Trait], x: Tensor) -> Tensor:
         """The positions of all rated items, or of as many random ones as `max_points` allows."""

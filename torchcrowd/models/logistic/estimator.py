@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.devices import batch_slices, resolve_device
+from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.base import CrowdClassifier, anchor_tensor, fold_tensor, group_array
@@ -116,7 +116,7 @@ class LogisticEstimator(CrowdClassifier):
 
     def load_state(self, state: dict[str, Any]) -> Self:
         def moved(value: Any) -> Any:
-            return value.to(resolve_device(self.device)) if isinstance(value, Tensor) else value
+            return value.to(self.device_) if isinstance(value, Tensor) else value
 
         self._load_features(state["features"])
         self._target, self._pair_sizes = Target.load(state["target"]), moved(state["pair_sizes"])

@@ -85,5 +85,8 @@ def mel_filter_bank(v: Series, bands: int) -> Tensor:
 def envelope(v: Series) -> Tensor:
     """Magnitude of the analytic signal, at the size that `Fft` uses."""
     size, signal = power_of_two(v.axis.size), v.filled()
-    quadrature = torch.fft.irfft(torch.fft.rfft(signal, size) * -1j, size)[..., : v.width]
+    spectrum = torch.fft.rfft(signal, size) * -1j
+    # The first and last bins are now imaginary. A CPU's inverse ignores that, but cuFFT's does not at some sizes.
+    spectrum[..., :: max(size // 2, 1)] = 0
+    quadrature = torch.fft.irfft(spectrum, size)[..., : v.width]
     return signal.square().addcmul_(quadrature, quadrature).sqrt_()

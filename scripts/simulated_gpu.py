@@ -1,15 +1,18 @@
 """A stand-in for a CUDA device, which computes on the CPU and keeps CUDA's rules about where tensors live.
 
 The `meta` device has no values, so it cannot run a whole job. Here a tensor is "on the GPU" if its storage is marked.
+It also counts the kernels that a card would launch, and the times that the host would wait for one.
 """
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
-import pytest
 import torch
 import torch.utils._device
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from torchcrowd import devices
 
 GPU = torch.device("cuda", 0)
 PLACEMENT = {"device": GPU, "is_cuda": True, "is_cpu": False}
@@ -19,6 +22,13 @@ SHAPED_LIKE = ("view_as", "expand_as", "reshape_as")  # these read only the othe
 MAY_SHARE_MEMORY = ("to", "cpu", "cuda", "type_as", "as_tensor", "asarray", "sparse_csr_tensor")
 HOST_ONLY = ("numpy", "__array__")
 PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "einsum")
+# These hand a value to the host, give a result whose size depends on the values, or check a solver's status.
+WAITING = (
+    *("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"),
+    *("nonzero", "unique", "unique_consecutive", "masked_select", "bincount"),
+    *("linalg_cholesky", "linalg_eigh", "linalg_inv", "linalg_solve", "linalg_svd"),
+)
+ALLOCATING = ("empty", "empty_like", "new_empty")
 
 
 def holder(tensor):
@@ -38,13 +48,15 @@ def tensors_in(tree):
 class SimulatedGpu(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        self.operations = 0
+        self.launches = self.waits = 0
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         name, keywords = function.__name__, dict(keywords or {})
         if name == "__get__" and function.__self__.__name__ in PLACEMENT and on_gpu(arguments[0]):
             return PLACEMENT[function.__self__.__name__]
+        keywords.pop("pin_memory", None)
         if name in ACROSS_DEVICES or name in SHAPED_LIKE:
+            self.launches += name == "copy_" and any(map(on_gpu, tensors_in(arguments)))
             return function(*arguments, **keywords)
         arguments, wanted = self._destination(function, arguments, keywords)
         given = tensors_in([*arguments, *keywords.values()])
@@ -53,12 +65,22 @@ class SimulatedGpu(TorchFunctionMode):
         result = function(*arguments, **keywords)
         if moved and isinstance(result, Tensor) and on_gpu(result) != wanted and name in MAY_SHARE_MEMORY:
             result = result.clone()
+        if wanted or any(map(on_gpu, given)):
+            self._count(name, arguments, given, result, crosses=moved and any(on_gpu(each) != wanted for each in given))
         if wanted:
-            self.operations += 1
             for tensor in tensors_in(result):
                 if moved or not any(holder(each) is holder(tensor) for each in given):
                     holder(tensor).on_gpu = True
         return result
+
+    def _count(self, name, arguments, given, result, *, crosses):
+        """A view launches nothing. A copy between the host and the card waits, unless its memory is pinned."""
+        fresh = any(not any(holder(each) is holder(tensor) for each in given) for tensor in tensors_in(result))
+        in_place = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+        self.launches += (fresh or in_place) and name not in ALLOCATING
+        masked = name in INDEXING and any(index.dtype == torch.bool for index in tensors_in(arguments[1]))
+        uploads = name in ("tensor", "as_tensor", "new_tensor") and fresh
+        self.waits += name in WAITING or masked or crosses or uploads
 
     def _destination(self, function, arguments, keywords):
         """The arguments with the CPU as their device, and whether the call named the GPU; None if it named neither."""
@@ -92,16 +114,36 @@ class SimulatedGpu(TorchFunctionMode):
 
 
 @contextmanager
+def simulated_gpu():
+    """Yields the `SimulatedGpu`. It has no Triton, whose kernel has tests of its own."""
+    mode = SimulatedGpu()
+    answers = {
+        "torch.cuda.device_count": 1,
+        "torch.cuda.current_device": 0,
+        "torch.cuda.get_device_name": "simulated",
+        "torch.cuda.mem_get_info": (2**31, 2**31),
+        "torch.cuda.memory_reserved": 0,
+        "torch.cuda.memory_allocated": 0,
+        "torch.cuda.is_initialized": False,
+        "torch.cuda.device": mode,  # a thread that selects the GPU must follow its rules too
+        "torchcrowd.dtw.kernels.dispatch.has_triton": False,
+    }
+    with ExitStack() as stack:
+        for name, answer in answers.items():
+            stack.enter_context(mock.patch(name, new=lambda *_, answer=answer: answer))
+        for user in ("torchcrowd.devices", "torchcrowd.jobs.placement"):
+            stack.enter_context(mock.patch(f"{user}.gpu_allocations", new=lambda: mode.launches))
+        stack.callback(devices.gpu_fault.cache_clear)
+        devices.gpu_fault.cache_clear()
+        yield stack.enter_context(mode)
+
+
+@contextmanager
 def some_gpu():
     """The real one if there is any. The stand-in fails if nothing was computed on it."""
     if torch.cuda.is_available():
         yield GPU
         return
-    with pytest.MonkeyPatch.context() as patch, SimulatedGpu() as mode:
-        patch.setattr(torch.cuda, "device_count", lambda: 1)
-        patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**31, 2**31))
-        patch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
-        patch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
-        patch.setattr("torchcrowd.dtw.kernels.dispatch.find_spec", lambda name: None)  # Triton has its own tests
+    with simulated_gpu() as mode:
         yield GPU
-    assert mode.operations
+    assert mode.launches
