@@ -4,6 +4,7 @@ The `meta` device has no values, so it cannot run a whole job. Here a tensor is 
 It also counts the kernels that a card would launch, and the times that the host would wait for one.
 """
 
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -122,8 +123,7 @@ def simulated_gpu():
         "torch.cuda.current_device": 0,
         "torch.cuda.get_device_name": "simulated",
         "torch.cuda.mem_get_info": (2**31, 2**31),
-        "torch.cuda.memory_reserved": 0,
-        "torch.cuda.memory_allocated": 0,
+        "torch.cuda.memory_stats_as_nested_dict": defaultdict(lambda: {"all": {"current": 0}}),
         "torch.cuda.is_initialized": False,
         "torch.cuda.device": mode,  # a thread that selects the GPU must follow its rules too
         "torchcrowd.dtw.kernels.dispatch.has_triton": False,

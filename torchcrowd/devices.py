@@ -1,9 +1,10 @@
 """Choosing a device by the size of the work, and sizing batches to its memory."""
 
 import re
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ SHARE_OF_FREE_MEMORY = 0.25
 MOST_HALVINGS = 4
 
 _budget_parts = ContextVar("budget_parts", default=1)
+_PRECISION_LOCK = threading.RLock()
 
 
 def resolve_device(name: Device = "auto", core_seconds: float = 0.0) -> torch.device:
@@ -86,9 +88,10 @@ def memory_budget(device: torch.device) -> int:
     """The bytes that one batch of work may take."""
     if device.type != "cuda":
         return min(CPU_BUDGET, int(psutil.virtual_memory().available * SHARE_OF_FREE_MEMORY))
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    free = torch.cuda.mem_get_info(device)[0] + cached
-    return int(free * SHARE_OF_FREE_MEMORY) // _budget_parts.get()
+    unused = torch.cuda.mem_get_info(device)[0]
+    statistics = torch.cuda.memory_stats_as_nested_dict(device)  # `memory_reserved` flattens it, which is slow
+    cached = statistics["reserved_bytes"]["all"]["current"] - statistics["allocated_bytes"]["all"]["current"]
+    return int((unused + cached) * SHARE_OF_FREE_MEMORY) // _budget_parts.get()
 
 
 def fixed_budget(device: torch.device) -> int:
@@ -117,6 +120,22 @@ def within_memory(work: Callable[..., Result], *arguments: Any, **keywords: Any)
         torch.cuda.empty_cache()
     with budget_divided(2**MOST_HALVINGS):
         return work(*arguments, **keywords)
+
+
+@contextmanager
+def float32_precision(backend: Any, precision: str) -> Iterator[None]:
+    """Set a CUDA backend to `ieee` or `tf32`, which keeps 10 bits of each factor. It holds for the whole process."""
+    with _PRECISION_LOCK:
+        before, backend.fp32_precision = backend.fp32_precision, precision
+        try:
+            yield
+        finally:
+            backend.fp32_precision = before
+
+
+def rough_products(device: torch.device) -> AbstractContextManager:
+    """Within it a GPU multiplies float32 matrices on its tensor cores: several times as fast, to three digits."""
+    return float32_precision(torch.backends.cuda.matmul, "tf32") if device.type == "cuda" else nullcontext()
 
 
 def batch_slices(count: int, bytes_each: int, device: torch.device) -> list[slice]:

@@ -35,7 +35,7 @@ def check_device(check, device: torch.device) -> bool:
     cpu_seconds, wanted = timed(lambda: check(torch.device("cpu")), 1)
     allocations = devices.gpu_allocations()
     seconds, found = timed(lambda: check(device), 1)
-    fault = disagreement(found, wanted)
+    fault = disagreement(found, wanted, **getattr(check, "leeway", {}))
     if device.type == "cuda" and devices.gpu_allocations() == allocations:
         fault = "the GPU was not used"
     verdict, ratio = f"NO: {fault}" if fault else "yes", cpu_seconds / seconds

@@ -187,13 +187,11 @@ def subband_set(device):
 
 
 def emobase_set(device):
-    """Rounding may move a maximum to another frame or pitch lag, so columns are compared by their quartiles."""
-    return (
-        _on(device, feature_set("emobase", FeatureOptions(rate=RATE)))
-        .asinh()
-        .cpu()
-        .quantile(torch.tensor([0.25, 0.75]), dim=0)
-    )
+    return _on(device, feature_set("emobase", FeatureOptions(rate=RATE)))
+
+
+# On the CPU too, a change in the samples' last bit moves some extremes and the highest LPC roots by this much.
+emobase_set.leeway = {"tolerance": 0.03, "outliers": 0.05}
 
 
 def voice_set(device):

@@ -45,7 +45,7 @@ def searches(device):
     rng = np.random.default_rng(0)
     many, one = noise(rng.integers(30, 90, 100)), noise([50])
     frames = noise([TEN_HOURS], seed=1)[0]
-    for queries, files in (many, 2250), (many, 10), (one, 10):
+    for queries, files in (many, 2250), (one, 10):
         on_host = np.array_split(frames, files)
         on_card = [torch.as_tensor(part, device=device) for part in on_host]
         for place, corpus in ("in the host's memory", on_host), ("on the card", on_card):
@@ -53,7 +53,7 @@ def searches(device):
             def work(on, queries=queries, corpus=corpus, on_host=on_host):
                 return search(queries, corpus if on.type == "cuda" else on_host, 10, device=on)
 
-            name = f"search, {len(queries)} queries in 10 h, {files:,} recordings {place}"
+            name = f"search for {len(queries)} in 10 h, {files:,} recordings {place}"
             yield from against_cpu(name, work, device, repeats=5, cells=sum(map(len, queries)) * TEN_HOURS)
 
 
@@ -70,11 +70,11 @@ def klr_batch(device):
 
 
 def em_batch(device):
-    x, y, _, _ = classes(5000, 300, 20)
+    x, y, _, _ = classes(5000, 1000, 30)
     ratings = simulate_ratings(y, accuracy=np.linspace(0.9, 0.4, 50), per_item=3)
     model = CrowdSoftmax(list(np.geomspace(1, 1000, 24)))
     return fitting(
-        "CrowdSoftmax, 24 penalties x 5 folds, 5,000 x 300, 20 classes, 50 raters", model, (x, ratings), device
+        "CrowdSoftmax, 24 penalties x 5 folds, 5,000 x 1,000, 30 classes, 50 raters", model, (x, ratings), device
     )
 
 

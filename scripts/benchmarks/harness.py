@@ -47,8 +47,11 @@ def timed(work: Callable, repeats: int = 3, warm: bool = True) -> tuple[float, o
     return median(times), result
 
 
-def disagreement(found, wanted) -> str | None:
-    """How a device's result differs from the CPU's, if it does. A column is a place on the last of several axes."""
+def disagreement(found, wanted, tolerance: float = TOLERANCE, outliers: float = 0.0) -> str | None:
+    """How a device's result differs from the CPU's, if it does. A column is a place on the last of several axes.
+
+    `outliers` is the share of a column that may be off.
+    """
     found, wanted = (torch.as_tensor(values).detach().cpu().double().numpy() for values in (found, wanted))
     if found.shape != wanted.shape:
         return f"shape {found.shape}, not {wanted.shape}"
@@ -57,7 +60,8 @@ def disagreement(found, wanted) -> str | None:
         return "the CPU gave nothing to compare"
     columns = wanted.shape[-1] if wanted.ndim > 1 else 1
     found, wanted, sizes = (values.reshape(-1, columns) for values in (found, wanted, sizes))
-    close = np.isclose(found, wanted, rtol=0, atol=TOLERANCE * sizes.max(0), equal_nan=True)
+    close = np.isclose(found, wanted, rtol=0, atol=tolerance * sizes.max(0), equal_nan=True)
+    close |= (~close).mean(0) <= outliers
     if close.all():
         return None
     row, column = np.argwhere(~close)[0]

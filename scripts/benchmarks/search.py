@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from scipy.special import softmax
 
 from benchmarks.harness import DATA, Measurement, timed
 from torchcrowd import discover, dtw, search
@@ -183,17 +184,19 @@ def memory_discovery(device):
 
 def search_hits(device):
     """Every distance and both steps, for many queries and for one. The columns are the hits' costs and places."""
-    queries = [np.abs(frames) / 20 for frames in noise(range(20, 84))]
-    recordings = [np.abs(frames) / 20 for frames in noise([20_000] * 9, seed=1)]
+    queries, recordings = noise(range(20, 52)), noise([10_000] * 9, seed=1)
     for k, query in enumerate(queries):
-        recordings[k % 9][300 * k : 300 * k + len(query)] = 3 * query
-    variants = [{}, {"steps": "classic"}, {"distance": "euclidean"}, {"distance": "log_dot"}]
+        recordings[k % 9][300 * k : 300 * k + len(query)] = query + noise([len(query)], seed=2)[0] / 3
+    chances = [[softmax(3 * frames, axis=1) for frames in side] for side in (queries, recordings)]
+    variants = [(queries, recordings, flags) for flags in ({}, {"steps": "classic"}, {"distance": "euclidean"})]
     found = [
-        search(some, recordings, 10, device=device, **flags) for flags in variants for some in (queries, queries[:1])
+        search(some, corpus, 3, device=device, **flags)
+        for examples, corpus, flags in [*variants, (*chances, {"distance": "log_dot"})]
+        for some in (examples, examples[-1:])
     ]
     hits = pd.concat(found)
-    best = ~hits["query"].eq(hits["query"].shift()).to_numpy()  # rounding may swap the others, which nearly tie
-    return np.column_stack([hits.cost, best * hits["item"], best * (hits.start % 97), best * (hits.end % 97)])
+    best = np.arange(len(hits)) % 3 == 0  # rounding may swap the others, which nearly tie
+    return np.column_stack([np.log(hits.cost), best * hits["item"], best * (hits.start % 97), best * (hits.end % 97)])
 
 
 def repeated_words():

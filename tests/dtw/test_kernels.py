@@ -39,7 +39,7 @@ def interpreted(cuda):
     pytest.importorskip("triton", minversion="3.7", reason="earlier interpreters fail on NumPy 2.4")
     setup = (
         f"import os; os.environ['TRITON_INTERPRET'] = '1'; import {cuda.__name__} as cuda\n"
-        "cuda.FUSED_TILES, cuda.SINGLE_TILE = {32: cuda.Tile(16, 16, 2, 1)}, cuda.Tile(1, 4, 4, 1)\n"
+        "cuda.FUSED_TILES, cuda.SINGLE_TILE = {64: cuda.Tile(16, 16, 2, 1)}, cuda.Tile(1, 4, 4, 1)\n"
         "cuda.memory_budget = lambda device: 1000"
     )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exec, (setup, {})) as process:
@@ -67,7 +67,7 @@ def end_costs(request, kernel, monkeypatch, device):
 @pytest.mark.parametrize(("kernel", "device"), KERNELS, indirect=["device"])
 def test_every_kernel_gives_the_loops_costs(end_costs, distance, steps, sizes, device):
     rng = np.random.default_rng(0)
-    queries, pieces = [frames(rng, n, 19) for n in sizes], [frames(rng, n, 19) for n in (50, 1, 0, 3, 30)]
+    queries, pieces = [frames(rng, n, 39) for n in sizes], [frames(rng, n, 39) for n in (50, 1, 0, 3, 30)]
     tape, lengths = Tape.join(pieces), torch.tensor([len(query) for query in queries])
     rows = left_factors(pad_sequence(queries, batch_first=True), distance)
     inputs = (tensor.to(device) for tensor in (rows, lengths, tape.columns(distance)))
@@ -90,7 +90,7 @@ def test_triton_keeps_the_order_of_more_queries_than_a_group(interpreted):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too long for the interpreter")
 @pytest.mark.parametrize("steps", STEPS)
-@pytest.mark.parametrize(("count", "dims"), [(1, 39), (37, 24), (37, 39), (20, 94), (6, 300)])
+@pytest.mark.parametrize(("count", "dims"), [(1, 39), (37, 24), (37, 39), (20, 94), (9, 128), (6, 300)])
 def test_triton_equals_numba_over_many_tiles(cuda, steps, count, dims, monkeypatch):
     monkeypatch.setattr(cuda, "memory_budget", lambda device: 2**22)
     rng, rules = np.random.default_rng(5), Rules("cosine", steps)
@@ -102,20 +102,21 @@ def test_triton_equals_numba_over_many_tiles(cuda, steps, count, dims, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("capability", "depth", "distance", "steps"),
+    ("capability", "width", "distance", "steps"),
     [
-        *[(75, 0, "cosine", "slope"), (86, 64, "cosine", "classic"), (90, 128, "log_dot", "slope")],
-        *[(120, 64, "cosine", "slope"), (90, 0, "euclidean", "classic")],
+        *[(75, 0, "cosine", "slope"), (86, 64, "cosine", "classic"), (86, 144, "log_dot", "slope")],
+        *[(120, 40, "cosine", "slope"), (90, 0, "euclidean", "classic")],
     ],
 )
-def test_the_triton_kernel_compiles(capability, depth, distance, steps, cuda, monkeypatch, tmp_path):
+def test_the_triton_kernel_compiles(capability, width, distance, steps, cuda, monkeypatch, tmp_path):
     import triton
     from triton.backends.compiler import GPUTarget
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    tile = cuda.FUSED_TILES.get(depth, cuda.SINGLE_TILE)
-    constants = cuda.constants(depth * 3 // 4, depth, Rules(distance, steps), tile)
+    tile = cuda.FUSED_TILES[64 if width <= 64 else 144] if width else cuda.SINGLE_TILE
+    constants = cuda.constants(width, Rules(distance, steps), tile)
     pointers = dict.fromkeys(["queries", "columns", "carry", "costs"], "*fp32") | {"firsts": "*i64", "order": "*i64"}
+    pointers |= {"queries": "*bf16"} if width else {}
     signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in cuda.sweep.arg_names}
     source = triton.compiler.ASTSource(cuda.sweep, signature, constants)
     options = {"num_warps": tile.warps, "enable_fp_fusion": True}

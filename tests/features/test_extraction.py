@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torchcrowd import InputError, threads
 from torchcrowd.cli import main
 from torchcrowd.data.audio import Clip, read_audio
-from torchcrowd.features import engine, frontend, streaming
+from torchcrowd.features import engine, streaming
 from torchcrowd.features.base import Analysis
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.formulas.formula_set import FormulaSet
@@ -64,7 +64,7 @@ def test_rows_follow_the_clips_and_columns_the_sets(clips, device, longest, monk
 @pytest.mark.parametrize(("batch", "piece"), [(5000, 2**20), (2**20, 9000)])
 def test_batches_and_pieces_on_several_threads_give_the_same_table(clips, batch, piece, monkeypatch):
     wanted, cores = from_memory(clips), torch.get_num_threads()
-    monkeypatch.setattr(frontend, "MAX_BATCH_SAMPLES", batch)
+    monkeypatch.setattr("torchcrowd.features.base.Analysis.most_samples", batch)
     monkeypatch.setattr(Analysis, "piece_samples", piece)
     torch.set_num_threads(3)
     try:

@@ -7,6 +7,8 @@ from simulated_gpu import some_gpu
 
 SHORT_SEARCH = {"generations": 2, "population": 8}
 FEW_NETWORKS = {"max_neurons": 4, "max_iterations": 10}
+# Not those that the last bit of an input can move: a tied label, the place of an extreme, an LPC root's moments.
+STEADY_COLUMNS = r"^(?!label$|.*Pos$|emobase\.lsp\d_(de_|skew|kurt))"
 RATER_MODELS = ("majority", "one_coin", "dawid_skene", "shrunk", "glad", "mace", "ordinal", "gaussian")
 
 
@@ -18,7 +20,7 @@ def same_on_both(command, tmp_path, monkeypatch):
         monkeypatch.setenv("TORCHCROWD_CACHE", str(tmp_path / "gpu cache"))
         with some_gpu() as gpu:
             there = command(*words, **flags, device=gpu, report_audio=False)
-        wanted, found = (pd.read_csv(run / table).drop(columns="label", errors="ignore") for run in (here, there))
+        wanted, found = (pd.read_csv(run / table).filter(regex=STEADY_COLUMNS) for run in (here, there))
         pd.testing.assert_frame_equal(found, wanted, atol=0.02, rtol=0.02)
         return there
 
@@ -62,7 +64,10 @@ def test_features(same_on_both, study):
     ids=lambda flags: "-".join(map(str, flags.values())),
 )
 def test_train_and_predict(same_on_both, study, tmp_path, flags):
-    pd.read_csv(study / "ratings.csv").eval("again = 3 - label").to_csv(tmp_path / "ratings.csv", index=False)
+    ratings = pd.read_csv(study / "ratings.csv")
+    # Two traits that mirror each other exactly would leave a flat optimum, in which rounding decides where a fit ends.
+    again = (3 - ratings.label).where(ratings.index % 3 > 0, ratings.label.to_numpy()[::-1])
+    ratings.assign(again=again).to_csv(tmp_path / "ratings.csv", index=False)
     gold = pd.read_csv(study / "gold.csv")
     gold.assign(again=3 - gold.label)[:3].to_csv(tmp_path / "anchors.csv", index=False)
     inputs = {"audio": study / "audio", "labels": tmp_path / "ratings.csv", "anchors": tmp_path / "anchors.csv"}

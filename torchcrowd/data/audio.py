@@ -94,7 +94,7 @@ def audio_stream(container: InputContainer, path: Path) -> AudioStream:
     if not container.streams.audio:
         raise NoSoundtrackError(f"{path}: the file has no soundtrack.")
     stream = container.streams.audio[0]
-    if stream.codec_context is None or not stream.rate:
+    if stream.codec_context is None or not stream.codec_context.rate:
         raise InputError(f"{path}: not audio, or in a codec that cannot be decoded.")
     return stream
 
@@ -222,12 +222,12 @@ def read_header(path: Path, version: tuple[int, ...]) -> _Soundtrack:
     """`version` only tells the remembered headers of one path apart."""
     with open_media(path) as container:
         stream = audio_stream(container, path)
-        if stream.layout.nb_channels > MAX_CHANNELS:
+        if (channels := stream.codec_context.layout.nb_channels) > MAX_CHANNELS:
             raise InputError(f"{path}: it has over {MAX_CHANNELS} channels. Export those that you need.")
         stated = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else None
         if is_cut_short(path) or packets_end_early(container):
             raise InputError(f"{path}: the file is shorter than its header says; copy or export it again.")
-        info = AudioInfo(_recorded_rate(stream), stream.layout.nb_channels, _length(container, stream, stated))
+        info = AudioInfo(_recorded_rate(stream), channels, _length(container, stream, stated))
         return _Soundtrack(info, container.format.name.split(",")[0], stream.index, stated or np.inf)
 
 
@@ -237,14 +237,15 @@ def _length(container: InputContainer, stream: AudioStream, stated: float | None
         return float(sum(packet.duration or 0 for packet in container.demux(stream)) * (stream.time_base or 0))
     if seconds := stated or (container.duration or 0) / av.time_base:
         return seconds
-    return sum(frame.samples for frame in container.decode(stream)) / stream.rate  # it was written as a stream
+    # It was written as a stream.
+    return sum(frame.samples for frame in container.decode(stream)) / stream.codec_context.rate
 
 
 def _recorded_rate(stream: AudioStream) -> int:
     """Opus always decodes to 48 kHz, but its header keeps the rate that was recorded (RFC 7845, section 5.1)."""
-    header = stream.codec_context.extradata or b""
+    header, decoded = stream.codec_context.extradata or b"", stream.codec_context.rate
     recorded = int.from_bytes(header[12:16], "little") if header.startswith(b"OpusHead") else 0
-    return min(recorded or stream.rate, stream.rate)
+    return min(recorded or decoded, decoded)
 
 
 def _check_complete(path: Path, decoded: float) -> None:

@@ -34,7 +34,7 @@ def _read_excerpt(clip: Clip) -> np.ndarray:
     start = clip.start or 0.0
     with open_media(clip.path) as container:
         stream = audio_stream(container, clip.path)
-        rate = PLAYBACK_RATE * (TIME_EXPANSION if stream.rate > HIGHEST_AUDIBLE_RATE else 1)
+        rate = PLAYBACK_RATE * (TIME_EXPANSION if stream.codec_context.rate > HIGHEST_AUDIBLE_RATE else 1)
         end = min(np.inf if clip.end is None else clip.end, start + MAX_SECONDS * PLAYBACK_RATE / rate)
         origin = float((stream.start_time or 0) * (stream.time_base or 0))
     seek, times, blocks = max(start - PREROLL_SECONDS, 0.0), [], []

@@ -24,8 +24,8 @@ def packets_end_early(container: InputContainer) -> bool:
     stream = container.streams.audio[0]
     if container.format.name not in ("flac", "wv") or not stream.duration:
         return False
-    if stream.duration > _TAIL_SECONDS * stream.rate:
-        container.seek(stream.duration - stream.rate, stream=stream)
+    if stream.duration > _TAIL_SECONDS * stream.codec_context.rate:
+        container.seek(stream.duration - stream.codec_context.rate, stream=stream)
     ends = (packet.pts + (packet.duration or 0) for packet in container.demux(stream) if packet.pts is not None)
     return max(ends, default=0) < stream.duration
 

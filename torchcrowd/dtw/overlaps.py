@@ -5,12 +5,16 @@ import numpy as np
 from torchcrowd.dtw.kernels.jit import kernel
 
 
-@kernel
 def keep_disjoint(groups: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Which spans overlap no span kept before them in their group. A group's spans must be adjacent."""
-    keep = np.zeros(len(groups), np.bool_)
-    # Zeros cost nothing until they are touched, which matters with few spans in a long corpus.
-    taken = np.zeros(ends.max() if len(ends) else 0, np.int32)
+    # Only the order of the edges matters, and there are far fewer of them than frames.
+    edges, ranks = np.unique(np.r_[starts, ends], return_inverse=True)
+    return _keep_disjoint(np.ascontiguousarray(groups), ranks[: len(starts)], ranks[len(starts) :], len(edges))
+
+
+@kernel
+def _keep_disjoint(groups: np.ndarray, starts: np.ndarray, ends: np.ndarray, length: int) -> np.ndarray:
+    keep, taken = np.zeros(len(groups), np.bool_), np.zeros(length, np.int32)
     for k in range(len(groups)):
         for position in range(starts[k], ends[k]):
             if taken[position] == groups[k] + 1:

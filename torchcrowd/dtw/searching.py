@@ -32,7 +32,7 @@ BYTES_PER_VALUE, WORKER_SHARD_VALUES = 16, 40_000_000
 # Frames count as no narrower or wider than this, since each also brings costs, and each shard an overhead.
 SHARD_WIDTHS = (40, 128)
 # Counting a patch this many times allows for its factors, and keeps the batches small.
-PATCH_COPIES = 30
+PATCH_COPIES = 120
 
 HIT = np.dtype([("query", np.int64), ("word", np.int64), ("start", np.int64), ("end", np.int64), ("cost", np.float64)])
 """A match of one example of a word, placed among all the recordings' frames counted together."""
@@ -127,7 +127,7 @@ class _Search:
         hits = hits[np.lexsort((hits["end"], hits["cost"], hits["word"]))]
         traced = np.full(len(hits), fixed)
         while True:
-            kept = np.flatnonzero(keep_disjoint(*(hits[name].copy() for name in ("word", "start", "end"))))
+            kept = np.flatnonzero(keep_disjoint(hits["word"], hits["start"], hits["end"]))
             kept = kept[rank_in_group(hits["word"][kept]) < top_k]
             if not len(new := kept[~traced[kept]]):
                 return hits[kept]
@@ -177,9 +177,9 @@ class _Search:
 
     def _starts(self, hits: np.ndarray, queries: Tensor, lengths: np.ndarray) -> np.ndarray:
         """Align each query again with the frames that lead up to its end."""
-        starts, rules = np.empty(len(hits), np.int64), replace(self.rules, free_start=True)
-        patch_bytes = rules.reach(queries.shape[1]) * queries.shape[2] * queries.element_size()
-        for batch in batch_slices(len(hits), patch_bytes * PATCH_COPIES, CPU):
+        rules, rows = replace(self.rules, free_start=True), queries.flatten(0, 1)
+
+        def trace(batch: slice) -> np.ndarray:
             query, recording = hits["query"][batch], self._recording(hits[batch])
             stops = hits["end"][batch] - self.offsets[recording]
             firsts = (stops - rules.reach(1) * lengths[query]).clip(0)
@@ -187,9 +187,12 @@ class _Search:
             tape = Tape.join([self.corpus[k][first:stop] for k, first, stop in spans], self.origin, CPU)
             tops = query * queries.shape[1]
             boxes = np.stack([tops, tops + lengths[query], tape.starts, tape.ends], 1)
-            found, _ = trace_boxes(queries.flatten(0, 1), tape.columns(rules.distance), boxes, rules)
-            starts[batch] = hits["end"][batch] - (tape.ends - found[:, 2])
-        return starts
+            found, _ = trace_boxes(rows, tape.columns(rules.distance), boxes, rules)
+            return hits["end"][batch] - (tape.ends - found[:, 2])
+
+        patch_bytes = rules.reach(queries.shape[1]) * queries.shape[2] * queries.element_size()
+        batches = batch_slices(len(hits), patch_bytes * PATCH_COPIES, CPU)
+        return np.concatenate(list(side_by_side(trace, batches, self.corpus[0].device)))
 
     def _recording(self, hits: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.offsets, hits["end"] - 1, side="right") - 1

@@ -50,13 +50,14 @@ class Prediction:
     def to_frame(self, items: pd.Index, classes: pd.Index | None) -> pd.DataFrame:
         """The columns that consensus.csv, held_out.csv and predictions.csv share."""
         columns: dict[str, object] = {"item": items, "label": self.expected}
+        parts = []
         if classes is not None and self.probabilities is not None:
             best = self.probabilities.argmax(1)
             columns["label"], columns["confidence"] = classes[best], self.probabilities[np.arange(len(best)), best]
-            columns |= {f"p_{name}": column for name, column in zip(classes, self.probabilities.T, strict=True)}
+            parts.append(pd.DataFrame(self.probabilities.copy(), columns=[f"p_{name}" for name in classes], copy=False))
         if self.expected is not None:
-            columns |= {"expected": self.expected, "sd": self.sd}
-        return pd.DataFrame(columns)
+            parts.append(pd.DataFrame({"expected": self.expected, "sd": self.sd}))
+        return pd.concat([pd.DataFrame(columns), *parts], axis=1)
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return {

@@ -18,8 +18,8 @@ from torchcrowd.execution import Progress
 from torchcrowd.models.splits import Split, as_error
 
 FEWEST_NEURONS = FEWEST_ITERATIONS = 2
-# Widths that share a pack. A CPU pays for the padding, a GPU for the number of packs.
-WIDTHS_PER_PACK = {"cpu": 5, "cuda": 64}
+# Widths that share a pack. A CPU pays for the padding. A GPU pays for the number of packs, until the items fill it.
+CPU_WIDTHS, GPU_WIDTHS, GPU_WIDTHS_TIMES_ITEMS = 5, 16, 300_000
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ def search_space(
 def _packs(members: Sequence[Member], fold: NetworkFold) -> Iterator[list[Member]]:
     """Runs of networks of like width, each within the memory budget."""
     (items, classes), inputs, device = fold.split.targets.shape, fold.projection.axes.shape[1], fold.x.device
-    for _, group in groupby(members, lambda member: (member.neurons - FEWEST_NEURONS) // WIDTHS_PER_PACK[device.type]):
+    widths = CPU_WIDTHS if device.type == "cpu" else max(GPU_WIDTHS, GPU_WIDTHS_TIMES_ITEMS // items)
+    for _, group in groupby(members, lambda member: (member.neurons - FEWEST_NEURONS) // widths):
         alike = list(group)
         floats = (alike[-1].neurons + classes) * (3 * items + 4 * inputs)
         yield from (alike[batch] for batch in batch_slices(len(alike), 4 * floats, device))

@@ -23,6 +23,7 @@ class Analysis(nn.Module):
     key: tuple
     names: list[str]
     piece_samples = 2**20
+    most_samples = 2**22  # in a batch on a GPU: more would leave too few batches to share the host's part among cores
     sample_seconds = 0.0
 
     def measure(self, front: FrontEnd) -> Ragged:
@@ -57,7 +58,9 @@ class Analysis(nn.Module):
             pieces = (clips[0][at : at + length] for at in range(0, len(clips[0]) - self.framing.size + 1, step))
             return dict.fromkeys(batch, self.summarise_pieces(side_by_side(self.measure_piece, pieces, device)))
 
-        done = side_by_side(analyse, batches(enumerate(waves), length, batch_samples(device)), device)
+        done = side_by_side(
+            analyse, batches(enumerate(waves), length, batch_samples(device, self.most_samples)), device
+        )
         found = {position: result for batch in done for position, result in batch.items()}
         results = [found[position] for position in range(len(waves))]
         return results if isinstance(self, FrameAnalysis) else torch.stack(results)

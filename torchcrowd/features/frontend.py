@@ -26,7 +26,7 @@ PRE_EMPHASIS = 0.97
 POWER_FLOOR = 1e-14  # below the quantisation noise of 24-bit audio, so only digital silence meets it
 CPU_BLOCK_SAMPLES = 2**19  # a block of frames and its spectra stay in the processor's cache
 WORK_BYTES_PER_SAMPLE = 64
-MIN_BATCH_SAMPLES, MAX_BATCH_SAMPLES = 2**20, 2**23
+MIN_BATCH_SAMPLES = 2**20
 MIN_FRAME_SAMPLES, MAX_OVERLAP = 16, 64
 
 
@@ -166,9 +166,9 @@ def block_samples(device: torch.device) -> int:
     return CPU_BLOCK_SAMPLES if device.type == "cpu" else memory_budget(device) // WORK_BYTES_PER_SAMPLE
 
 
-def batch_samples(device: torch.device) -> int:
+def batch_samples(device: torch.device, most: int) -> int:
     """A front end's worth. Several are measured side by side."""
-    return min(max(block_samples(device) // MAX_THREADS, MIN_BATCH_SAMPLES), MAX_BATCH_SAMPLES)
+    return min(max(block_samples(device) // MAX_THREADS, MIN_BATCH_SAMPLES), most)
 
 
 def batches(waves: Iterable[tuple[int, Wave]], longest: int, full: int) -> Iterator[dict[int, Wave]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcrowd.data.audio import Clip, read_clips, stream_clip
 from torchcrowd.features.base import Analysis
-from torchcrowd.features.frontend import FrontEnd, batch_samples, batches
+from torchcrowd.features.frontend import MIN_BATCH_SAMPLES, FrontEnd, batch_samples, batches
 from torchcrowd.threads import read_ahead, side_by_side, thread_count
 
 Result = tuple[int, list[np.ndarray]]
@@ -19,11 +19,11 @@ def analyse_short(
 ) -> Iterator[Result]:
     """(position in `clips`, each analysis's result), in no fixed order, for clips that fit in memory."""
     uncut = min(analysis.piece()[1] for analysis in analyses)
-    full = batch_samples(device)
+    full = batch_samples(device, max(analysis.most_samples for analysis in analyses))
 
     def decode(share: list[int]) -> Iterator[dict[int, np.ndarray]]:
         waves = read_clips([clips[position] for position in share], rate)
-        return batches(((share[k], wave) for k, wave in waves), uncut, full)
+        return batches(((share[k], wave) for k, wave in waves), uncut, MIN_BATCH_SAMPLES)
 
     @torch.inference_mode()
     def analyse(batch: dict[int, np.ndarray]) -> list[Result]:
@@ -37,7 +37,8 @@ def analyse_short(
         return list(zip(batch, map(list, zip(*map(_to_host, results), strict=True)), strict=True))
 
     decoded = read_ahead([decode(share) for share in _shares_by_file(clips, thread_count())])
-    for results in side_by_side(analyse, decoded, device):
+    gathered = batches((clip for batch in decoded for clip in batch.items()), uncut, full)
+    for results in side_by_side(analyse, gathered, device):
         yield from results
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from torchcrowd.devices import rough_products
+
 # The first layer's inputs are many and unscaled components, so its steps must be the smaller ones.
 HIDDEN_RATE, OUTPUT_RATE = 0.02, 0.1
 MOMENTUM = (0.8, 0.99)
@@ -54,7 +56,7 @@ def train_networks(networks: PackedNetworks, x: Tensor, targets: Tensor, decay: 
     wanted = targets.T.contiguous()
     for step in range(1, steps + 1):
         optimizer.zero_grad()
-        with torch.enable_grad():
+        with torch.enable_grad(), rough_products(x.device):
             logits = networks(x)
             logits.backward(logits.detach().softmax(1).sub_(wanted))  # the gradient of the summed cross-entropy
         for weight in (networks.hidden, networks.output):

@@ -20,19 +20,16 @@ class Tally:
         rows = ratings.item * classes + said if by_class else item
         columns = annotator * classes + said
         shape = (len(ratings) * (classes if by_class else 1), len(ratings.annotators) * classes)
-        # SciPy's counting sort is linear, and several times faster than torch's coalescing.
-        self._counts = sparse.csr_array(
-            (ratings.count.cpu().numpy(), (rows.cpu().numpy(), columns.cpu().numpy())), shape
-        )
-        self._device = ratings.device
+        self._entries, self._shape = (ratings.count, rows, columns), shape
 
     @cached_property
     def matrix(self) -> Tensor:
-        return _to_torch(self._counts, self._device)
+        return _sparse(*self._entries, self._shape)
 
     @cached_property
     def transposed(self) -> Tensor:
-        return _to_torch(self._counts.T.tocsr(), self._device)
+        counts, rows, columns = self._entries
+        return _sparse(counts, columns, rows, self._shape[::-1])
 
 
 _TALLIES: WeakKeyDictionary[Ratings, dict[bool, Tally]] = WeakKeyDictionary()
@@ -63,13 +60,18 @@ def confusion_counts(ratings: Ratings, posterior: Tensor) -> Tensor:
 
 def true_class_totals(ratings: Ratings, posterior: Tensor) -> Tensor:
     """`confusion_counts` summed over what was said, [fits, annotators, truth], without building the matrices."""
-    pairs = (ratings.annotator.cpu().numpy(), ratings.item.cpu().numpy())
-    rated = sparse.csr_array((ratings.count.cpu().numpy(), pairs), (len(ratings.annotators), len(ratings)))
-    return multiply(_to_torch(rated, ratings.device), posterior)
+    rated = _sparse(ratings.count, ratings.annotator, ratings.item, (len(ratings.annotators), len(ratings)))
+    return multiply(rated, posterior)
 
 
-def _to_torch(counts: sparse.csr_array, device: torch.device) -> Tensor:
-    starts, columns, values = (torch.from_numpy(part) for part in (counts.indptr, counts.indices, counts.data))
+def _sparse(counts: Tensor, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Tensor:
+    """A CSR matrix on the counts' device. Counts of one cell add up."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-        return torch.sparse_csr_tensor(starts, columns, values, counts.shape, device=device, check_invariants=False)
+        if counts.is_cuda:
+            cells = torch.stack([rows, columns]).long()
+            return torch.sparse_coo_tensor(cells, counts, shape, check_invariants=False).coalesce().to_sparse_csr()
+        # On a CPU, SciPy's counting sort is linear, and several times faster than torch's coalescing.
+        matrix = sparse.csr_array((counts.numpy(), (rows.numpy(), columns.numpy())), shape)
+        starts, places, values = (torch.from_numpy(part) for part in (matrix.indptr, matrix.indices, matrix.data))
+        return torch.sparse_csr_tensor(starts, places, values, shape, device=counts.device, check_invariants=False)

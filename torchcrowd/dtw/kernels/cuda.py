@@ -31,9 +31,10 @@ class Tile(NamedTuple):
     warps: int
 
 
-# By the frames' width, rounded up. The columns of each take at most 64 kB, which fits any shared memory since Ampere.
-FUSED_TILES = {32: Tile(16, 32, 8, 4), 64: Tile(16, 32, 8, 4), 128: Tile(16, 32, 4, 4)}
-SINGLE_TILE = Tile(1, 32, 8, 1)
+# By the widest frames that each takes. Its columns fill at most 72 kB, which fits any shared memory since Ampere.
+FUSED_TILES = {64: Tile(16, 32, 8, 4), 144: Tile(16, 32, 4, 4)}
+SINGLE_TILE = Tile(1, 32, 4, 1)
+SHALLOWEST = 16  # the fewest values that tensor cores multiply
 # With fewer queries, most of a fused tile would be padding.
 FEWEST_FUSED = 5
 # Enough warps to fill the largest GPU several times over.
@@ -44,6 +45,7 @@ UNREACHABLE = tl.constexpr(distances.UNREACHABLE)
 SMALLEST_DOT = tl.constexpr(distances.SMALLEST_DOT)
 EUCLIDEAN, LOG_DOT = tl.constexpr(links.EUCLIDEAN), tl.constexpr(links.LOG_DOT)
 # Triton's interpreter has no bfloat16.
+HALF_DTYPE = torch.float32 if triton.knobs.runtime.interpret else torch.bfloat16
 HALF = tl.constexpr(tl.float32 if triton.knobs.runtime.interpret else tl.bfloat16)
 
 
@@ -56,13 +58,14 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
     queries = queries[order[:, None], row.clamp_min(0)] * (row >= 0)[:, :, None]
     costs = columns.new_empty(count, len(columns))
 
-    depth = max(triton.next_power_of_2(width), min(FUSED_TILES))
+    tile = next((tile for widest, tile in FUSED_TILES.items() if width <= widest), None)
     has_bfloat16 = columns.is_cpu or torch.cuda.get_device_capability(columns.device) >= (8, 0)
     # Near zero, a square root would magnify the tensor cores' rounding.
-    if has_bfloat16 and count >= FEWEST_FUSED and depth in FUSED_TILES and rules.distance != "euclidean":
-        tile = FUSED_TILES[depth]
-        padded = pad(queries, (0, depth - width, 0, 0, 0, -count % tile.queries))
-        _launch(padded, columns.contiguous(), firsts, order, costs, rows, 0, rules, tile, depth)
+    if tile and has_bfloat16 and count >= FEWEST_FUSED and rules.distance != "euclidean":
+        padded = pad(queries, (0, sum(_depths(width)) - width, 0, 0, 0, -count % tile.queries))
+        high = padded.bfloat16()
+        halves = torch.cat([high, (padded - high).bfloat16()], 2).to(HALF_DTYPE)
+        _launch(halves, columns.contiguous(), firsts, order, costs, rows, 0, rules, tile)
         return costs
 
     reach = rules.reach(rows)
@@ -72,14 +75,14 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
         part = slice(start - context, start + span)
         for batch in batch_slices(count, 4 * rows * span, columns.device):
             products = queries[batch] @ columns[part].T
-            _launch(products, products, firsts[batch], order[batch], costs[:, part], rows, context, rules, SINGLE_TILE)
+            _launch(products, None, firsts[batch], order[batch], costs[:, part], rows, context, rules, SINGLE_TILE)
             del products  # before the next are made
     return costs
 
 
 def _launch(
     queries: Tensor,
-    columns: Tensor,
+    columns: Tensor | None,
     firsts: Tensor,
     order: Tensor,
     costs: Tensor,
@@ -87,7 +90,6 @@ def _launch(
     context: int,
     rules: Rules,
     tile: Tile,
-    depth: int = 0,
 ) -> None:
     """Fill `costs[order, context:]`. Each program takes a tile's queries along one stretch of the columns."""
     length, step, reach = costs.shape[1], tile.lanes * tile.phases, rules.reach(rows)
@@ -101,23 +103,47 @@ def _launch(
     with torch.cuda.device_of(costs):
         sweep[grid](
             *(queries, columns, firsts, order, carry, costs, *sizes),
-            **constants(columns.shape[1] if depth else 0, depth, rules, tile),
+            **constants(0 if columns is None else columns.shape[1], rules, tile),
             num_warps=tile.warps,
             enable_fp_fusion=True,
         )
 
 
-def constants(width: int, depth: int, rules: Rules, tile: Tile) -> dict[str, int]:
-    """The arguments that `sweep` is compiled for. `width` and `depth` are 0 if it is given products."""
+def constants(width: int, rules: Rules, tile: Tile) -> dict[str, int]:
+    """The arguments that `sweep` is compiled for. `width` is 0 if it is given products."""
+    depth, rest = _depths(width)
     shape = {"QUERIES": tile.queries, "LANES": tile.lanes, "PHASES": tile.phases}
-    return {"WIDTH": width, "DEPTH": depth, "LINK": rules.link, "CLASSIC": rules.classic, **shape}
+    return {"WIDTH": width, "DEPTH": depth, "REST": rest, "LINK": rules.link, "CLASSIC": rules.classic, **shape}
+
+
+def _depths(width: int) -> tuple[int, int]:
+    """Two powers of two that hold a frame, since Triton knows no other sizes. The second may be 0."""
+    whole = max(triton.next_power_of_2(width), SHALLOWEST)
+    rest = max(triton.next_power_of_2(width - whole // 2), SHALLOWEST)
+    return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
 
 
 @triton.jit
-def _halves(values):
-    """Two bfloat16 numbers whose sum keeps 16 bits of a float32, and all of its range."""
+def _column_halves(frames, inside, WIDTH: tl.constexpr, FIRST: tl.constexpr, DEPTH: tl.constexpr):
+    """Values `FIRST:FIRST + DEPTH` of frames, each as two bfloat16 whose sum keeps 16 bits and all of the range."""
+    value = FIRST + tl.arange(0, DEPTH)[:, None]
+    values = tl.load(frames + value, inside & (value < WIDTH), other=0.0)
     high = values.to(HALF)
     return high, (values - high.to(tl.float32)).to(HALF)
+
+
+@triton.jit
+def _row_halves(frames, apart, DEPTH: tl.constexpr):
+    places = frames + tl.arange(0, DEPTH)[None, :]
+    return tl.load(places), tl.load(places + apart)
+
+
+@triton.jit
+def _add_products(products, down, across):
+    """The product of the two low halves is below the rounding."""
+    products = tl.dot(down[0], across[1], products)
+    products = tl.dot(down[1], across[0], products)
+    return tl.dot(down[0], across[0], products)
 
 
 @triton.jit
@@ -189,6 +215,7 @@ def sweep(
     reach,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
+    REST: tl.constexpr,
     LINK: tl.constexpr,
     CLASSIC: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -197,7 +224,8 @@ def sweep(
 ):
     """Tiles run left to right. The last two columns of each row of D wait in `carry`, whose halves take turns.
 
-    Without a `DEPTH`, `queries` holds the products [queries, rows, length]. `pitch` is the stride of the costs' rows.
+    `queries` is [queries, rows, high and low halves]; without a `WIDTH` it holds the products [queries, rows, length].
+    `pitch` is the stride of the costs' rows.
     """
     member, lane = tl.arange(0, QUERIES)[:, None], tl.arange(0, LANES)[None, :]
     query = tl.program_id(0).to(tl.int64) * QUERIES + member
@@ -213,24 +241,28 @@ def sweep(
     for left in range(tl.maximum(start - reach, 0), stop, LANES * PHASES):
         column = left + lane * PHASES
         read, write, turn = carry + turn * half, carry + (1 - turn) * half, 1 - turn
-        across, total = (), ()
+        across, across_rest, total = (), (), ()
         for phase in tl.static_range(PHASES):
             total += (tl.zeros((QUERIES, LANES), tl.float32),)
-            if DEPTH:
-                value = tl.arange(0, DEPTH)[:, None]
-                places = columns + (column + phase).to(tl.int64) * WIDTH + value
-                across += (_halves(tl.load(places, (column + phase < stop) & (value < WIDTH), other=0.0)),)
+            if WIDTH:
+                frames = columns + (column + phase).to(tl.int64) * WIDTH
+                across += (_column_halves(frames, column + phase < stop, WIDTH, 0, DEPTH),)
+                if REST:
+                    across_rest += (_column_halves(frames, column + phase < stop, WIDTH, DEPTH, REST),)
         moved = total
 
         for row in range(tl.min(first), rows):
-            if DEPTH:
-                high, low = _halves(tl.load(queries + (query * rows + row) * DEPTH + tl.arange(0, DEPTH)[None, :]))
+            if WIDTH:
+                halves = queries + (query * rows + row) * 2 * (DEPTH + REST)
+                down = _row_halves(halves, DEPTH + REST, DEPTH)
+                if REST:
+                    down_rest = _row_halves(halves + DEPTH, DEPTH + REST, REST)
             distance = ()
             for phase in tl.static_range(PHASES):
-                if DEPTH:
-                    products = tl.dot(high, across[phase][1])
-                    products = tl.dot(low, across[phase][0], products)
-                    products = tl.dot(high, across[phase][0], products)
+                if WIDTH:
+                    products = _add_products(tl.zeros((QUERIES, LANES), tl.float32), down, across[phase])
+                    if REST:
+                        products = _add_products(products, down_rest, across_rest[phase])
                 else:
                     cells = queries + (query * rows + row) * length + column + phase
                     products = tl.load(cells, column + phase < stop, other=0.0)

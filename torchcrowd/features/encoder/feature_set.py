@@ -44,6 +44,7 @@ class EncoderFrames(FrameAnalysis):
 
     first_value = 1
     piece_samples = 2**22  # a window at a cut lacks its context
+    most_samples = 2**25  # clips of like length must be many, to fill a GPU
 
     def __init__(self, settings: FrameOptions, default_depth: float = FRAME_DEPTH) -> None:
         super().__init__()
@@ -120,6 +121,8 @@ class EncoderFrames(FrameAnalysis):
 
 class PooledEncoder(Analysis):
     """The `encoder` set: the frames' means, then their SDs."""
+
+    most_samples = EncoderFrames.most_samples
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__()

@@ -1,9 +1,8 @@
 """A Hugging Face speech model, cut at a layer, that hears clips of different lengths in one batch."""
 
 import os
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
+from torchcrowd.devices import float32_precision
 from torchcrowd.errors import InputError
 from torchcrowd.features.encoder.files import load_extractor, load_model, model_depth, model_identity
 
@@ -24,8 +24,6 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
 WAVEFORM, WHISPER = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
 # A mask hides padding from every layer of these but their first norm. Others mix it in by pooling or convolutions.
 MASKED_MODELS = ("wav2vec2", "hubert", "wavlm")
-# cuDNN's precision is set for the whole process, and so is the hook that masks that norm.
-_ONE_AT_A_TIME = threading.RLock()
 
 
 class _LayerReachedError(Exception):
@@ -65,7 +63,10 @@ class SpeechEncoder(nn.Module):
         """Each waveform's states [frames, dims]. A model that masks pads them all to at least `width` samples."""
         lengths = [len(wave) for wave in waves]
         batch = pad_sequence(list(waves), batch_first=True)
-        with _full_precision() if batch.is_cuda else nullcontext():
+        # cuDNN's default, TF32, would move the states by 1e-3, in a cache that the CPU shares. The setting's lock also
+        # keeps other threads from meeting the hook of `_masked_states`.
+        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        with float32_precision(convolutions, "ieee") if batch.is_cuda else nullcontext():
             if self.masks and min(lengths) < (width := max(width, *lengths)):
                 return self._masked_states(pad(batch, (0, width - batch.shape[1])), lengths)
             return list(self._states(self._inputs(batch)))
@@ -101,7 +102,7 @@ class SpeechEncoder(nn.Module):
             return torch.addcmul(norm.bias[:, None], scaled, norm.weight[:, None])
 
         norms = [part for part in self.model.modules() if isinstance(part, nn.GroupNorm)]
-        with _ONE_AT_A_TIME, norms[0].register_forward_hook(norm_without_padding) if norms else nullcontext():
+        with norms[0].register_forward_hook(norm_without_padding) if norms else nullcontext():
             states = self._states(batch, attention_mask=heard.long())
         return [frames[:count] for frames, count in zip(states, counts[-1].tolist(), strict=True)]
 
@@ -119,18 +120,6 @@ class SpeechEncoder(nn.Module):
 
 
 load_encoder = lru_cache(maxsize=1)(SpeechEncoder)
-
-
-@contextmanager
-def _full_precision() -> Iterator[None]:
-    """cuDNN's default, TF32, would move the states by 1e-3, in a cache that the CPU shares."""
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    with _ONE_AT_A_TIME:
-        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-        try:
-            yield
-        finally:
-            convolutions.fp32_precision = before
 
 
 def _within(lengths: np.ndarray, values: Tensor) -> Tensor:

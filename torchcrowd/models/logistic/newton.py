@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchcrowd.devices import rough_products
+
 INTERCEPT_RIDGE = 1e-8  # keeps the problem strictly convex when EM empties a class
 FORCING = 0.1  # conjugate gradients stop once they have cut the squared residual to this share
 MAX_INNER, MAX_HALVINGS = 50, 30
@@ -56,7 +58,8 @@ class SoftmaxBatch:
         least = loss * max(tol, 10 * torch.finfo(loss.dtype).eps)
         # The direction need only be rough, and takes most of the time. The gradient decides where the steps end.
         rough = (part.float() for part in (descent, chances, expected, ridge, least * FORCING**2))
-        move = self._newton_direction(*rough, inner=inner).to(weights.dtype)
+        with rough_products(weights.device):
+            move = self._newton_direction(*rough, inner=inner).to(weights.dtype)
         shift = _multiply(move, self.design.mT)
 
         gain, size = _dot(descent, move) / 2, torch.ones_like(loss)
