@@ -109,6 +109,8 @@ class SimulatedGpu(TorchFunctionMode):
                 raise RuntimeError("A tensor on the CPU is indexed from the GPU.")
             copies = not any(index.ndim for index in tensors_in(arguments[1]))
             given = [] if copies else tensors_in((arguments[0], arguments[2:]))
+        if name == "multi_head_attention_forward":  # WavLM passes an empty placeholder that is never read
+            given = [each for each in given if each.numel()]
         changes_host = name.endswith("_") and not name.endswith("__") and given and not on_gpu(given[0])
         if any(map(on_gpu, given)) and (changes_host or any(each.ndim and not on_gpu(each) for each in given)):
             raise RuntimeError(f"{name} got tensors on both the GPU and the CPU.")

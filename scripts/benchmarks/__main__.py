@@ -73,9 +73,8 @@ def main(words: list[str] | None = None) -> int:
     def chosen(kind: str) -> list:
         return [each for module in modules for each in getattr(module, kind) if arguments.case in each.__name__]
 
-    warnings.simplefilter("ignore")
     passed = True
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache, warnings.catch_warnings(action="ignore"):
         os.environ["TORCHCROWD_CACHE"] = cache
         if device.type == "cuda" or arguments.check:
             header = f"| path | equals the CPU's | {device} | CPU | ratio |"

@@ -52,7 +52,7 @@ def one_query(_):
 
 
 def discovery(_):
-    return counted("discover, 24,000 frames", lambda: discover(repeated_words(), device=GPU), launches=300, waits=50)
+    return counted("discover, 24,000 frames", lambda: discover(repeated_words(), device=GPU), launches=300, waits=20)
 
 
 def small_fits(_):

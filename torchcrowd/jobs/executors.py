@@ -22,7 +22,8 @@ CONNECT_SECONDS = 15
 def task_device(name: str) -> str:
     """The device that tasks are told to use, checked. A bare `cuda` is each worker's own GPU."""
     name = "cuda" if name == ALL_GPUS else name
-    resolve_device(name)
+    if name != "auto":
+        resolve_device(name)
     return name
 
 
