@@ -17,6 +17,7 @@ import torchcrowd
 from torchcrowd.errors import InputError
 from torchcrowd.jobs.schema.commands import (
     COMMANDS,
+    alternatives,
     build_config,
     check_names,
     config_class,
@@ -98,7 +99,7 @@ def command_parser(command: str) -> Parser:
     hints = get_type_hints(schema)
     for entry in own_flags_first(schema):
         hint = hints[entry.name]
-        shape: dict[str, Any] = {"nargs": "?", "const": "true"} if hint is bool else {}
+        shape: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in alternatives(hint) else {}
         if takes_several(hint):
             shape = {"nargs": "+"}
         text = flag_help(entry).replace("%", "%%")
@@ -138,10 +139,15 @@ def _parse_flags(command: str, words: list[str]) -> dict[str, Any]:
     parser = command_parser(command)
     if hasattr(config_class(command), POSITIONAL):
         parser.add_argument("folder", nargs="?", help=argparse.SUPPRESS)
-    parsed, unknown = parser.parse_known_args([_with_underscores(word) for word in words])
+    words = [_with_underscores(word) for word in words]
+    parsed, unknown = parser.parse_known_args(words)
     check_names(command, [word[2:].partition("=")[0] for word in unknown if word.startswith("--")])
     if unknown:
         parser.error(f"{unknown[0]} belongs to no flag")
+    given = [word.partition("=")[0] for word in words if word.startswith("--")]
+    given += [f"--{POSITIONAL}"] * ("folder" in parsed)
+    if twice := next((flag for flag in given if given.count(flag) > 1), None):
+        parser.error(f"{twice} is given twice. Give it once; a flag that takes several values takes them as [a,b]")
     flags = {POSITIONAL if name == "folder" else name: value for name, value in vars(parsed).items()}
     flags = {name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in flags.items()}
     return {name: None if value == "null" else value for name, value in flags.items()}

@@ -1,4 +1,5 @@
 import errno
+import shutil
 from pathlib import Path
 
 import pytest
@@ -92,3 +93,27 @@ def test_a_run_set_aside_by_a_killed_overwrite_is_put_back(tmp_path):
     with pytest.raises(InputError, match="already holds a run"):
         write(out, "second")
     assert is_run(out) and (out / "result.txt").read_text() == "first"
+
+
+def test_overwriting_keeps_every_round_of_edits_and_nothing_unedited(tmp_path):
+    out = tmp_path / "run"
+    write(out, "first")
+    for number in (1, 2, 3):
+        (out / "result.txt").write_text(f"verdicts {number}")
+        with pytest.warns(UserWarning, match="kept as result.earlier"):
+            write(out, "next", overwrite=True)
+    write(out, "last", overwrite=True)
+    assert {path.name: path.read_text() for path in out.glob("*.txt")} == {
+        "result.txt": "last",
+        "result.earlier.txt": "verdicts 1",
+        "result.earlier2.txt": "verdicts 2",
+        "result.earlier3.txt": "verdicts 3",
+    }
+
+
+@pytest.mark.filterwarnings("ignore:The earlier")
+def test_edits_to_a_run_of_format_1_are_kept(tmp_path, request):
+    out = shutil.copytree(request.path.parents[1] / "stored/v1/run", tmp_path / "run")
+    (out / "review.csv").write_text("mine")
+    write(out, "x", overwrite=True, then=lambda workspace: (workspace.output / "review.csv").touch())
+    assert (out / "review.earlier.csv").read_text() == "mine" and not (out / "report.html").exists()

@@ -1,5 +1,6 @@
 """Trees of JSON values, tensors and arrays in one safetensors file. Reading one runs no code."""
 
+import hashlib
 import json
 import os
 import uuid
@@ -15,6 +16,7 @@ from torch import Tensor
 from torchcrowd.errors import InputError
 
 TENSOR, ARRAY = "$tensor", "$array"
+LARGEST_STORED = 1e100  # a third of random float64 patterns are larger, and no fitted value is
 
 
 def split_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
@@ -44,6 +46,25 @@ def join_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
     return [join_tensors(value, tensors) for value in tree] if isinstance(tree, list) else tree
 
 
+def digest_of(tensors: dict[str, Tensor]) -> str:
+    """Stored beside the tensors, since safetensors does not notice a change in their values."""
+    return hashlib.sha256(save(dict(sorted(tensors.items())))).hexdigest()
+
+
+def check_tensors(tensors: dict[str, Tensor], digest: str | None) -> None:
+    """Raise `ValueError` for damage. Release 0.1.0 stored no digest, so there only impossible values show it."""
+    if digest is None:
+        sound = all(not values.isnan().any() and _plausible(values) for values in tensors.values())
+    else:
+        sound = digest_of(tensors) == digest
+    if not sound:
+        raise ValueError("its numbers are not those that were saved")
+
+
+def _plausible(values: Tensor) -> bool:
+    return not (values.isfinite() & (values.double().abs() > LARGEST_STORED)).any()
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Whatever interrupts this, `path` holds its old content or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +83,7 @@ def save_bundle(tree: Any, path: Path) -> None:
     """Write a tree of dicts (with text keys), lists, JSON values, tensors and arrays, atomically."""
     tensors: dict[str, Tensor] = {}
     text = json.dumps(split_tensors(tree, tensors))
-    write_atomically(path, save(tensors, metadata={"tree": text}))
+    write_atomically(path, save(tensors, metadata={"tree": text, "digest": digest_of(tensors)}))
 
 
 def load_bundle(path: Path) -> Any:
@@ -70,6 +91,7 @@ def load_bundle(path: Path) -> Any:
     try:
         with safe_open(path, framework="pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            check_tensors(tensors, file.metadata().get("digest"))
             return join_tensors(json.loads(file.metadata()["tree"]), tensors)
     except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or was not written by torchcrowd ({error}). Delete it.") from error

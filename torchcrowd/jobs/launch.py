@@ -6,6 +6,7 @@ from typing import Any
 from torchcrowd.jobs.runner import Finished, Listener, run_job
 from torchcrowd.jobs.schema.commands import COMMANDS
 from torchcrowd.jobs.schema.files import Request, read_request
+from torchcrowd.jobs.schema.unused import check_flags_apply
 from torchcrowd.jobs.sweep import run_sweep
 
 
@@ -16,4 +17,5 @@ def run(job: str | Path, /, **flags: Any) -> Path:
 
 
 def launch(request: Request, listener: Listener) -> Finished:
+    check_flags_apply(request)
     return (run_sweep if request.sweep else run_job)(request, listener)

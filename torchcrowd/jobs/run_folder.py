@@ -1,12 +1,15 @@
 """Run folders that appear whole or not at all, and never cost a user a file."""
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import count
+from pathlib import Path, PurePosixPath
 
 from filelock import FileLock, Timeout
 
@@ -14,7 +17,9 @@ from torchcrowd.errors import InputError
 
 RECEIPT = ".torchcrowd.json"  # marks a finished run, and lists what torchcrowd wrote in it
 LOCK = ".torchcrowd.lock"  # marks work in progress
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Format 1 lists its files without their digests, so any may have been edited, except these kinds.
+NEVER_EDITED = (".safetensors", ".html", ".json")
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,9 @@ def is_run(folder: Path) -> bool:
 
 
 @contextmanager
-def writing_run(out: Path, key: str, *, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[Workspace]:
+def writing_run(
+    out: Path, key: str, *, overwrite: bool, inputs: Iterable[Path] = (), warn: Callable[[str], None] = warnings.warn
+) -> Iterator[Workspace]:
     """Work in `<out>.partial`; on success its output becomes `out`. Checkpoints under `key` outlive a failure."""
     out = out.resolve()
     partial = out.parent / f"{out.name}.partial"
@@ -49,7 +56,8 @@ def writing_run(out: Path, key: str, *, overwrite: bool, inputs: Iterable[Path] 
             _seal(workspace.output)
             _check_destination(out, overwrite)
             if out.exists():
-                _carry_over_users_files(out, workspace.output)
+                for name, kept_as in _carry_over_users_files(out, workspace.output).items():
+                    warn(f"The earlier {name} may hold your edits, so it is kept as {kept_as}.")
                 out.rename(replaced)
             workspace.output.rename(out)
         except BaseException:
@@ -110,16 +118,40 @@ def _files(folder: Path) -> list[str]:
 
 def _seal(output: Path) -> None:
     """Flush to disk before the rename, so that a power cut cannot leave a whole-looking run of empty files."""
-    (output / RECEIPT).write_text(json.dumps({"format": FORMAT_VERSION, "files": _files(output)}), encoding="utf-8")
+    digests = {name: _digest(output / name) for name in _files(output)}
+    (output / RECEIPT).write_text(json.dumps({"format": FORMAT_VERSION, "files": digests}), encoding="utf-8")
     for name in _files(output):
         with (output / name).open("r+b") as file:
             os.fsync(file.fileno())
 
 
-def _carry_over_users_files(old: Path, new: Path) -> None:
-    written = {RECEIPT, *json.loads((old / RECEIPT).read_bytes())["files"]} if is_run(old) else set()
-    for name in _files(old):
-        if name not in written:
-            target = new / (f"{name}.earlier" if (new / name).exists() else name)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(old / name, target, follow_symlinks=False)
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _carry_over_users_files(old: Path, new: Path) -> dict[str, str]:
+    """Copy what the user added or edited. Returns the new names of the files that had to make way."""
+    written = json.loads((old / RECEIPT).read_bytes())["files"] if is_run(old) else {}
+    if isinstance(written, list):
+        written = {
+            name: _digest(old / name) for name in written if name.endswith(NEVER_EDITED) and (old / name).is_file()
+        }
+    files = [name for name in _files(old) if name != RECEIPT]
+    users = [name for name in files if not ((old / name).is_file() and written.get(name) == _digest(old / name))]
+    taken, renamed = {*_files(new), *users}, {}
+    for name in users:
+        if (new / name).exists():
+            if (new / name).is_file() and (old / name).is_file() and _digest(new / name) == _digest(old / name):
+                continue
+            renamed[name] = next(other for other in _earlier_names(name) if other not in taken)
+        target = new / renamed.get(name, name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(old / name, target, follow_symlinks=False)
+    return renamed
+
+
+def _earlier_names(name: str) -> Iterator[str]:
+    """review.earlier.csv, review.earlier2.csv and so on: the suffix stays, so that the same program opens it."""
+    path = PurePosixPath(name)
+    return (str(path.with_stem(f"{path.stem}.earlier{number if number > 1 else ''}")) for number in count(1))

@@ -29,6 +29,7 @@ Job = Callable[[Any, Context], Outcome]
 
 # These change where and how fast a run goes, not what it finds, so changing them keeps its checkpoints.
 INCIDENTAL = ("device", "cluster", "report_audio")
+EXCERPTS = "excerpts"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: 
     notes: list[str] = []
     cautions: list[str] = []
     with (
-        writing_run(out, key, overwrite=config.overwrite, inputs=inputs) as workspace,
+        writing_run(out, key, overwrite=config.overwrite, inputs=inputs, warn=listener.warn) as workspace,
         open_executor(config.device, config.cluster) as executor,
     ):
         context = Context(
@@ -79,7 +80,11 @@ def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: 
             "config.yaml": config_text(request),
             "metrics.json": json.dumps(_json_values(metrics), indent=2, ensure_ascii=False),
             "report.html": render_page(
-                outcome.title, outcome.sections, notes=notes, warnings=cautions, audio=config.report_audio
+                outcome.title,
+                outcome.sections,
+                notes=notes,
+                warnings=cautions,
+                audio=workspace.output / EXCERPTS if config.report_audio is None else config.report_audio,
             ),
         }
         for name, text in files.items():

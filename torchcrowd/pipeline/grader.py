@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError
 
 import torchcrowd
-from torchcrowd.data.bundles import join_tensors, split_tensors
+from torchcrowd.data.bundles import check_tensors, digest_of, join_tensors, split_tensors
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Scale
@@ -28,7 +28,7 @@ from torchcrowd.pipeline.measuring import Measuring, clip_seconds
 from torchcrowd.pipeline.members import Blend
 from torchcrowd.pipeline.traits import stack_traits
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 
 
@@ -89,7 +89,8 @@ class Grader:
             "blend": self.blend.export_state(),
         }
         tensors: dict[str, torch.Tensor] = {}
-        description = json.dumps(split_tensors(state, tensors), indent=1, ensure_ascii=False)
+        tree = split_tensors(state, tensors)
+        description = json.dumps(tree | {"digest": digest_of(tensors)}, indent=1, ensure_ascii=False)
         folder.mkdir()
         (folder / DESCRIPTION).write_text(description, encoding="utf-8")
         (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors))
@@ -108,7 +109,9 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
             raise InputError(
                 f"{folder} has format {description['format']}, from a later torchcrowd. Upgrade to read it."
             )
-        state = join_tensors(description, safetensors.torch.load((folder / WEIGHTS).read_bytes()))
+        tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+        check_tensors(tensors, description["digest"] if description["format"] > 1 else None)
+        state = join_tensors(description, tensors)
         return Grader(
             blend=Blend.from_state(state["blend"], chosen),
             measuring=Measuring.from_state(state["measuring"]),

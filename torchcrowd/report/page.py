@@ -1,4 +1,4 @@
-"""The parts of a report, and the one self-contained page that they make. All text is escaped."""
+"""The parts of a report, and the one page that they make. All text is escaped."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
@@ -80,8 +81,9 @@ def render_page(
     *,
     notes: Sequence[str] = (),
     warnings: Sequence[str] = (),
-    audio: bool = True,
+    audio: bool | Path = False,
 ) -> str:
+    """`audio` is whether to embed the clips, or a folder beside the page to write them to and play them from."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("torchcrowd.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -94,7 +96,7 @@ def render_page(
         cell=format_cell,
         is_number=lambda value: isinstance(value, int | float | np.number),
         image=_image_uri,
-        sound=_Sounds(MAX_AUDIO_BYTES if audio else 0),
+        sound=_Sounds(MAX_AUDIO_BYTES if audio else 0, audio if isinstance(audio, Path) else None),
         max_rows=MAX_TABLE_ROWS,
     )
 
@@ -120,17 +122,23 @@ def _image_uri(figure: Figure) -> str:
 
 
 class _Sounds:
-    """Encodes clips until the page's allowance is spent."""
+    """Encodes clips until the page's allowance is spent: into `folder`, or else into the page."""
 
-    def __init__(self, allowance: int) -> None:
-        self.allowance = allowance
+    def __init__(self, allowance: int, folder: Path | None) -> None:
+        self.allowance, self.folder, self.count = allowance, folder, 0
 
     def __call__(self, clip: Clip) -> str | None:
         if self.allowance <= 0:
             return None
         try:
-            uri = _data_uri("audio/mpeg", encode_excerpt(clip))
+            excerpt = encode_excerpt(clip)
         except InputError:  # ready-made frames and silent films have nothing to play
             return None
+        uri = _data_uri("audio/mpeg", excerpt)
         self.allowance -= len(uri)
-        return uri
+        if self.folder is None:
+            return uri
+        self.count += 1
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / f"{self.count}.mp3").write_bytes(excerpt)
+        return f"{self.folder.name}/{self.count}.mp3"

@@ -15,4 +15,6 @@ class RunOptions:
         "auto", "cpu, cuda, cuda:N, cuda:all (a worker per GPU), or auto: a GPU for the stages that it speeds up."
     )
     cluster: str | None = option(None, "The address of a running Dask scheduler, whose workers share the work.")
-    report_audio: bool = option(True, "Embed excerpts of the recordings in report.html.")
+    report_audio: bool | None = option(
+        None, "true embeds recordings in report.html; false plays none. Default: it plays them from excerpts/."
+    )
