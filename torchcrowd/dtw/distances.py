@@ -26,9 +26,12 @@ def left_factors(frames: Tensor, distance: Distance) -> Tensor:
 def right_factors(frames: Tensor, distance: Distance) -> Tensor:
     """Turn [..., dims] frames into the columns of the product, still one frame a row."""
     ones = frames.new_ones(*frames.shape[:-1], 1)
-    if distance == "cosine":
-        factors = torch.cat([frames, ones], -1)
-        factors[..., :-1] /= _norms(frames)
+    if distance == "cosine" and frames.requires_grad:
+        return torch.cat([frames / _norms(frames), ones], -1)
+    if distance == "cosine":  # one pass over a corpus, not two
+        factors = frames.new_empty(*frames.shape[:-1], frames.shape[-1] + 1)
+        torch.div(frames, _norms(frames), out=factors[..., :-1])
+        factors[..., -1:] = ones
         return factors
     if distance == "euclidean":
         return torch.cat([frames, ones, frames.square().sum(-1, keepdim=True)], -1)
