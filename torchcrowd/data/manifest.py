@@ -1,5 +1,7 @@
 """What `--audio` and `--queries` name, as a list of clips."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -16,6 +18,10 @@ from torchcrowd.data.tables import TABLE_SUFFIXES, open_table
 from torchcrowd.data.tabular import names
 from torchcrowd.data.tabular.table import Table
 from torchcrowd.errors import InputError, listing
+
+BOX_COLUMNS = ["low_hz", "high_hz"]
+_LOW_NAMES = (BOX_COLUMNS[0], "lowfreq", "lowfreq(hz)", "lowfreqhz", "lowfrequency", "freqlow")
+_HIGH_NAMES = (BOX_COLUMNS[1], "highfreq", "highfreq(hz)", "highfreqhz", "highfrequency", "freqhigh")
 
 
 @dataclass(frozen=True)
@@ -113,7 +119,8 @@ def _from_table(table: Table) -> Manifest:
                 f"{table.place(position, path_column)}: {path} is not a local file. "
                 "Download it, and give its path relative to the manifest."
             )
-    starts, ends = ([None if np.isnan(time) else time for time in times.tolist()] for times in read_times(table))
+    starts, ends = map(_optional, read_times(table))
+    lows, highs = map(_optional, _read_boxes(table))
     if (item := _id_column(table, path_column)) is None:
         ids = _ids_from_paths(written, segments=any(start is not None for start in starts))
     else:
@@ -122,7 +129,32 @@ def _from_table(table: Table) -> Manifest:
     table = replace(table, cells=table.cells.select(kept).append_column("item", pa.array(ids, pa.string())))
     ids = table.unique_ids("item", "Give each row its own id.").tolist()
     paths = {path: media.local_path(table.path.absolute().parent, path) for path in set(written)}
-    return Manifest([Clip(*row) for row in zip(ids, map(paths.__getitem__, written), starts, ends, strict=True)], table)
+    rows = zip(ids, written, starts, ends, lows, highs, strict=True)
+    clips = [Clip(name, paths[path], start, end, low=low, high=high) for name, path, start, end, low, high in rows]
+    return Manifest(clips, table)
+
+
+def _optional(numbers: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(number) else number for number in numbers.tolist()]
+
+
+def _read_boxes(table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest frequency of each row in Hz; NaN for no limit."""
+    columns = [table.find(_LOW_NAMES), table.find(_HIGH_NAMES)]
+    if not any(columns) and all(bare := [table.find(["low"]), table.find(["high"])]):
+        with suppress(InputError):  # without their unit, these may be anything, so they are never refused
+            return _checked_boxes(table, bare)
+    return _checked_boxes(table, columns)
+
+
+def _checked_boxes(table: Table, columns: list[str | None]) -> tuple[np.ndarray, np.ndarray]:
+    lows, highs = (table.numbers([name])[:, 0] if name else np.full(len(table), np.nan) for name in columns)
+    if len(wrong := np.flatnonzero((lows < 0) | (highs <= np.nan_to_num(lows)))):
+        raise InputError(
+            f"{table.place(wrong[0])}: the band from {lows[wrong[0]]:g} to {highs[wrong[0]]:g} Hz is impossible. "
+            f"Give 0 <= low < high in rows {listing(table.rows[wrong])}."
+        )
+    return np.where(lows > 0, lows, np.nan), highs
 
 
 def _id_column(table: Table, path_column: str) -> str | None:

@@ -6,16 +6,22 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.data.audio import Clip
+from torchcrowd.data.audio import Clip, read_clips
 from torchcrowd.devices import Device
 from torchcrowd.execution import Progress, no_progress
+from torchcrowd.features.base import FrameAnalysis
 from torchcrowd.features.engine import analyse_clips
-from torchcrowd.features.frontend import analysis_rate
+from torchcrowd.features.frontend import FrontEnd, LogMel, analysis_rate
 from torchcrowd.features.options import FrameOptions
+from torchcrowd.features.ragged import Ragged
 from torchcrowd.features.sets import frame_analysis
+
+# Of full scale: that of ordinary recorded speech, and what is taken for digital silence.
+ENCODER_RMS, LEAST_RMS = 0.05, 1e-9
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,32 @@ class Frames:
     values: Tensor
     log_energy: Tensor
     per_second: float
+
+
+class AtOneLevel(FrameAnalysis):
+    """An encoder's frames of each clip at one volume, since most encoders' states vary with it.
+
+    The log energy stays the recording's own, so that the pieces of a long one join without a step.
+    """
+
+    def __init__(self, frames: FrameAnalysis) -> None:
+        super().__init__()
+        self.frames, self.key, self.names = frames, (*frames.key, ENCODER_RMS), frames.names
+        self.framing, self.reach = frames.framing, frames.reach
+        self.per_second, self.first_value = frames.per_second, frames.first_value
+        self.piece_samples, self.most_samples = frames.piece_samples, frames.most_samples
+        self.sample_seconds = frames.sample_seconds
+
+    def measure(self, front: FrontEnd) -> Ragged:
+        samples = Ragged(front.signal[: sum(front.spans), None], front.spans)
+        gains = ENCODER_RMS / samples.mean_and_sd()[1].float().clamp_min(LEAST_RMS)
+        waves = (samples.values * samples.spread(gains))[:, 0].split(front.spans)
+        rows = self.frames.measure(FrontEnd(waves, self.reach))
+        rows.values[:, :1] -= rows.spread(2 * gains.log())
+        return rows
+
+    def summarise(self, rows: Ragged) -> Sequence[Tensor] | Tensor:
+        return self.frames.summarise(rows)
 
 
 def frames_of_files(
@@ -40,7 +72,7 @@ def frames_of_files(
     A `Clip` in place of a path selects a channel or a span.
     """
     clips = [path if isinstance(path, Clip) else Clip(str(path), path) for path in paths]
-    analysis, build = frame_analysis(settings), partial(frame_analysis, settings)
+    analysis, build = _analysis(settings), partial(_analysis, settings)
     (arrays,) = analyse_clips(
         clips, [build], analysis_rate(settings), device=device, executor=executor, progress=progress
     )
@@ -51,3 +83,15 @@ def frames_of_files(
 def frame_features(path: Path, settings: FrameOptions, device: Device) -> Frames:
     """One file's frames; `frames_of_files` is faster for many."""
     return frames_of_files([path], settings, device=device)[0]
+
+
+def log_mel_spectra(clips: Sequence[Clip], settings: FrameOptions) -> list[np.ndarray]:
+    """Each short clip's [frames, mel bands], computed on the CPU."""
+    log_mel, waves = LogMel(settings), dict(read_clips(clips, analysis_rate(settings)))
+    front = FrontEnd([torch.from_numpy(waves[k]) for k in range(len(clips))], log_mel.framing.fft_size)
+    return [frames[:, :-1].numpy() for frames in log_mel(front).split()]
+
+
+def _analysis(settings: FrameOptions) -> FrameAnalysis:
+    analysis = frame_analysis(settings)
+    return analysis if settings.encoder is None else AtOneLevel(analysis)

@@ -13,14 +13,16 @@ from torch import Tensor
 from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.audio import AudioInfo, Clip, probe
 from torchcrowd.data.frames import is_frame_file, read_frames
-from torchcrowd.data.manifest import Manifest
+from torchcrowd.data.manifest import BOX_COLUMNS, Manifest
 from torchcrowd.data.recordings import check_recordings
 from torchcrowd.dtw.options import Distance
+from torchcrowd.dtw.speech import speech_level
 from torchcrowd.errors import InputError
 from torchcrowd.features.frames import frames_of_files
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.sets import frame_analysis
 from torchcrowd.features.settings import describe_settings, resolve_settings
+from torchcrowd.jobs.bands import Band, Recordings, choose_band, choose_frames
 from torchcrowd.jobs.context import Context
 from torchcrowd.jobs.schema.corpus import CorpusOptions
 from torchcrowd.options import subset
@@ -47,6 +49,15 @@ class Corpus:
     def seconds(self) -> float:
         return sum(clip.seconds(info) for clip, info in zip(self.clips, self.infos, strict=True))
 
+    @property
+    def recordings(self) -> Recordings:
+        return list(zip(self.clips, self.infos, strict=True))
+
+    def keep(self, positions: np.ndarray) -> "Corpus":
+        return Corpus(
+            [self.clips[k] for k in positions], [self.infos[k] for k in positions], self.table.iloc[positions]
+        )
+
     def describe(self) -> str:
         return f"{len(self.clips):,} recordings, {self.seconds / 60:,.1f} minutes in all."
 
@@ -65,7 +76,8 @@ class Corpus:
     def as_manifest(self, spans: pd.DataFrame) -> pd.DataFrame:
         """Labelled spans as a manifest of their own: new ids, and the groups of the clips that they lie in."""
         number = spans.groupby("label", sort=False).cumcount() + 1
-        manifest = spans[["item", "path", "start", "end", "label"]].assign(recording=spans["item"])
+        manifest = spans[["item", "path", "start", "end", "label"]].join(spans.filter(BOX_COLUMNS))
+        manifest["recording"] = spans["item"]
         manifest["item"] = spans.label.astype(str) + "#" + number.astype(str)
         if "group" in self.table:
             manifest["group"] = self.table["group"].loc[spans["item"]].to_numpy()
@@ -89,16 +101,25 @@ class FrameSource:
             self.context.warn(note)
         return Corpus(found.clips, found.infos, manifest.table.iloc[found.positions])
 
-    def settle(self, *corpora: Corpus) -> None:
-        """Choose one analysis for all the clips. After this, `per_second` and `width` are known."""
+    def choose_band(self, box: Band | None, *corpora: Corpus) -> None:
+        """Start an analysis that hears the frequency box, or else wherever these clips have their energy."""
+        if not self.ready_made:
+            parts = [corpus.recordings for corpus in corpora]
+            self.settings = choose_band(subset(self.config, FrameOptions), box, parts)
+
+    def settle(self, seconds: float, *corpora: Corpus) -> None:
+        """Complete the analysis, for sounds of `seconds`. After this, `per_second` and `width` are known."""
         if self.ready_made:
             self.context.say(f"Ready-made frames of {self.width} values, {self.per_second:g} a second.")
             return
         clips = [clip for corpus in corpora for clip in corpus.clips]
-        self.settings = resolve_settings(self.settings, clips, [info for corpus in corpora for info in corpus.infos])
+        infos = [info for corpus in corpora for info in corpus.infos]
+        self.settings = resolve_settings(choose_frames(self.settings, seconds, infos), clips, infos)
         analysis = frame_analysis(self.settings)
         self.per_second, self.width = analysis.per_second, len(analysis.names) - analysis.first_value
         self.context.say(describe_settings(self.settings))
+        if self.settings.frame and not self.config.frame:
+            self.context.say(f"Frames last {1000 * self.settings.frame:.3g} ms, to suit the sounds' length and band.")
 
     def wanted(self, flag: bool | None) -> bool:
         """Unless its flag decides, a step is taken for audio, but not for posteriorgrams or ready-made frames."""
@@ -125,7 +146,12 @@ class FrameSource:
         computed = frames_of_files(
             files, self.settings, device=context.device, executor=context.executor, progress=context.progress
         )
-        return [FileFrames(frames.values, frames.log_energy.numpy().copy()) for frames in computed]
+        read = [FileFrames(frames.values, frames.log_energy.numpy().copy()) for frames in computed]
+        if self.settings.encoder is None:
+            # Of the MFCC values, only the first, the log energy, varies with a recording's volume.
+            for frames in computed:
+                frames.values[:, 0] -= speech_level(frames.log_energy.numpy(), self.per_second)
+        return read
 
     def _check_flags(self) -> None:
         config = self.config

@@ -14,6 +14,7 @@ from torchcrowd.dtw.projection import projected_width
 from torchcrowd.dtw.repeats import check_frame_pairs, frame_limits, scan_seconds
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.terms import score_pairs
+from torchcrowd.jobs.bands import box_of, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.corpus import Corpus, FrameSource, export
 from torchcrowd.jobs.schema.discover import DiscoverConfig
@@ -32,7 +33,9 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     manifest = read_manifest(config.audio, config)
     source = FrameSource(config, context, manifest.clips[0])
     corpus = source.check(manifest)
-    source.settle(corpus)
+    box = box_of(corpus.recordings)
+    source.choose_band(box, corpus)
+    source.settle(options.min_seconds, corpus)
     phones = None if config.phones is None else read_alignments(config.phones, "phone", corpus.table.index, config)
     options = replace(options, distance=source.distance(options.distance))
     rate = source.per_second / merge_stride(source, options.min_seconds)
@@ -56,6 +59,7 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     pairs = first.add_suffix("_a").join(second.add_suffix("_b")).assign(cost=found.pairs.cost.round(6))
     names = [f"term{label + 1:04d}" for label in found.terms.label]
     terms = locate(corpus, tracks, found.terms).assign(label=pd.Series(names, dtype=str))
+    terms = with_boxes(terms, [box] * len(terms))
     write_table(pairs, context.folder / "pairs.csv")
     write_table(corpus.as_manifest(terms), context.folder / "terms.csv")
     export(terms, config, context)

@@ -7,16 +7,17 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.alignments import read_alignments
-from torchcrowd.data.manifest import Manifest, read_manifest
+from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, read_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.options import SearchOptions
 from torchcrowd.dtw.searching import MAX_QUERY_FRAMES, search
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.terms import average_precisions, words_of_queries
+from torchcrowd.jobs.bands import box_of, share_bands, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.corpus import Corpus, FrameSource, export, whole_file
 from torchcrowd.jobs.schema.search import SearchConfig
-from torchcrowd.jobs.tracks import locate, prepare_tracks
+from torchcrowd.jobs.tracks import locate, prepare_tracks, trim_queries
 from torchcrowd.options import subset
 from torchcrowd.report.terms import hit_sections
 
@@ -36,17 +37,50 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     source = FrameSource(config, context, manifest.clips[0])
     examples = read_manifest(config.queries, replace(config, tier=config.query_tier or config.tier))
     queries, corpus = source.check(_confirmed(examples, config.queries, context)), source.check(manifest)
-    source.settle(corpus, queries)
     options = replace(options, distance=source.distance(options.distance))
-    places = _places(queries)
-    _check_lengths(places, source.per_second, config.queries)
     words = None if config.words is None else read_alignments(config.words, "word", corpus.table.index, config)
-    context.say(f"{len(places):,} examples of {places['query'].nunique():,} queries; {corpus.describe()}")
+    names = _query_names(queries)
+    context.say(f"{len(names):,} examples of {names.nunique():,} queries; {corpus.describe()}")
 
+    boxes = {name: box_of(queries.keep(rows.index).recordings) for name, rows in names.groupby(names, sort=False)}
+    groups = [list(boxes)] if config.band or config.encoder else share_bands(boxes)
+    results = [_search(source, corpus, queries.keep(np.flatnonzero(names.isin(group))), options) for group in groups]
+    order = {name: position for position, name in enumerate(boxes)}
+    places, hits = (
+        pd.concat(tables).sort_values("query", key=lambda query: query.map(order), kind="stable", ignore_index=True)
+        for tables in zip(*results, strict=True)
+    )
+    hits = with_boxes(hits, [boxes[name] for name in hits["query"]])
+    own_places = _in_corpus(places, corpus)
+    hits["own"] = _overlaps(hits, own_places)
+
+    write_table(
+        hits.filter(["query", "item", "start", "end", "cost", "own", *BOX_COLUMNS]), context.folder / "hits.csv"
+    )
+    review = corpus.as_manifest(hits).assign(cost=hits.cost, own=hits.own, verdict="")
+    write_table(review, context.folder / "review.csv")
+    export(hits, config, context)
+    return _outcome(hits, places, own_places, words, context)
+
+
+def _search(
+    source: FrameSource, corpus: Corpus, given: Corpus, options: SearchOptions
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The places of queries that share a band, and their hits."""
+    context = source.context
+    source.choose_band(box_of(given.recordings), corpus, given)
+    queries = trim_queries(source, given)
+    trimmed = {new for new, old in zip(queries.clips, given.clips, strict=True) if new is not old}
+    if (silence := given.seconds - queries.seconds) > 0.01:
+        context.say(f"{silence:,.2f} s of silence around the queries is left out.")
+    places = _places(queries)
     word_seconds = float((places.end - places.start).median())
-    tracks, query_tracks = prepare_tracks(source, corpus.clips, queries.clips, word_seconds)
+    source.settle(word_seconds, corpus, queries)
+    _check_lengths(places, source.per_second)
+
+    tracks, query_tracks = prepare_tracks(source, corpus.clips, queries.clips, word_seconds, alone=trimmed)
     if empty := [clip.item for clip, track in zip(queries.clips, query_tracks, strict=True) if not len(track.frames)]:
-        raise InputError(f"{config.queries}: no frame fits in {listing(empty)}. Lengthen the spans, or lower --hop.")
+        raise InputError(f"--queries: no frame fits in {listing(empty)}. Lengthen the spans, or lower --hop.")
     found = search(
         [track.frames for track in query_tracks],
         [track.frames for track in tracks],
@@ -56,15 +90,8 @@ def run(config: SearchConfig, context: Context) -> Outcome:
         progress=context.progress,
         **asdict(options),
     )
-    hits = locate(corpus, tracks, found).assign(query=found["query"], label=found["query"], cost=found.cost.round(6))
-    own_places = _in_corpus(places, queries, corpus)
-    hits["own"] = _overlaps(hits, own_places)
-
-    write_table(hits[["query", "item", "start", "end", "cost", "own"]], context.folder / "hits.csv")
-    review = corpus.as_manifest(hits).assign(cost=hits.cost, own=hits.own, verdict="")
-    write_table(review, context.folder / "review.csv")
-    export(hits, config, context)
-    return _outcome(hits, places, own_places, words, context)
+    hits = locate(corpus, tracks, found)
+    return places, hits.assign(query=found["query"], label=found["query"], cost=found.cost.round(6))
 
 
 def _confirmed(manifest: Manifest, path: Path, context: Context) -> Manifest:
@@ -83,28 +110,33 @@ def _confirmed(manifest: Manifest, path: Path, context: Context) -> Manifest:
     return Manifest([manifest.clips[k] for k in np.flatnonzero(kept)], manifest.source.keep(kept))
 
 
+def _query_names(queries: Corpus) -> pd.Series:
+    """Each example's query: its label, or else its own id."""
+    items = queries.table.index.to_numpy()
+    labels = queries.table["label"].to_numpy() if "label" in queries.table else items
+    return pd.Series(np.where(labels == "", items, labels))
+
+
 def _places(queries: Corpus) -> pd.DataFrame:
-    """Each example's span, and its query: its label, or else its own id."""
+    """Each example's span, query and file."""
     starts = np.array([clip.start or 0.0 for clip in queries.clips])
     ends = np.array([np.inf if clip.end is None else clip.end for clip in queries.clips])
     places = queries.spans(np.arange(len(starts)), starts, ends)
-    labels = queries.table["label"].to_numpy() if "label" in queries.table else np.full(len(places), "")
-    return places.assign(query=np.where(labels == "", places["item"], labels))
+    return places.assign(query=_query_names(queries), file=[whole_file(clip).path for clip in queries.clips])
 
 
-def _check_lengths(places: pd.DataFrame, frames_per_second: float, path: Path) -> None:
+def _check_lengths(places: pd.DataFrame, frames_per_second: float) -> None:
     most = (MAX_QUERY_FRAMES - 2) / frames_per_second
     if len(long := places["item"][places.end - places.start > most]):
         raise InputError(
-            f"{path}: a query may last {most:.0f} s, unlike {listing(long)}. Mark the words with start and end."
+            f"--queries: a query may last {most:.0f} s, unlike {listing(long)}. Mark the words with start and end."
         )
 
 
-def _in_corpus(places: pd.DataFrame, queries: Corpus, corpus: Corpus) -> pd.DataFrame:
+def _in_corpus(places: pd.DataFrame, corpus: Corpus) -> pd.DataFrame:
     """The examples' spans, under every item of the corpus that lies in the same file."""
     files = pd.DataFrame({"file": [whole_file(clip).path for clip in corpus.clips], "item": corpus.table.index})
-    examples = places[["query", "start", "end"]].assign(file=[whole_file(clip).path for clip in queries.clips])
-    return examples.merge(files).drop(columns="file")
+    return places[["query", "start", "end", "file"]].merge(files).drop(columns="file")
 
 
 def _overlaps(hits: pd.DataFrame, places: pd.DataFrame) -> np.ndarray:

@@ -1,8 +1,8 @@
 """From clips to the frames that `search` and `discover` compare: normalised, projected and merged."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,12 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.dtw.merging import activity, activity_edges, even_edges, merge_frames
 from torchcrowd.dtw.normalising import Normaliser
 from torchcrowd.dtw.projection import learn_projection
-from torchcrowd.dtw.speech import loudness, speech_mask
+from torchcrowd.dtw.speech import loudness, sound_extent, speech_mask
+from torchcrowd.features.frames import log_mel_spectra
+from torchcrowd.features.frontend import Framing, analysis_rate
+from torchcrowd.features.options import FrameOptions
+from torchcrowd.features.settings import resolve_settings
+from torchcrowd.jobs.bands import choose_frames
 from torchcrowd.jobs.corpus import Corpus, FrameSource, whole_file
 
 MERGED_PER_SECOND = 50
@@ -47,17 +52,42 @@ def merge_stride(source: FrameSource, word_seconds: float) -> int:
     return max(min(round(rate / MERGED_PER_SECOND), int(word_seconds * rate / FRAMES_PER_WORD)), 1)
 
 
+def trim_queries(source: FrameSource, queries: Corpus) -> Corpus:
+    """The queries, with those that are whole files narrowed to their sound. A span stays as it was marked."""
+    whole = np.flatnonzero([clip.start is None and clip.end is None for clip in queries.clips])
+    if source.ready_made or not source.config.skip_pauses or not len(whole):
+        return queries
+    clips, files = list(queries.clips), queries.keep(whole)
+    plain = FrameOptions(rate=source.settings.rate, band=source.settings.band)
+    plain = resolve_settings(choose_frames(plain, files.seconds / len(whole), files.infos), files.clips, files.infos)
+    framing, rate = Framing.of(plain), analysis_rate(plain)
+    for k, spectrum in zip(whole, log_mel_spectra(files.clips, plain), strict=True):
+        first, end = sound_extent(spectrum)
+        # The sound begins in the last hop of the first frame that hears it, and ends in the first hop of the last.
+        start = first * framing.hop + framing.size - framing.hop if first else 0
+        stop = max(end * framing.hop, start + framing.size)
+        clips[k] = replace(clips[k], start=start / rate, end=stop / rate if end < len(spectrum) else None)
+    return replace(queries, clips=clips)
+
+
 def prepare_tracks(
-    source: FrameSource, corpus: Sequence[Clip], queries: Sequence[Clip], word_seconds: float
+    source: FrameSource,
+    corpus: Sequence[Clip],
+    queries: Sequence[Clip],
+    word_seconds: float,
+    alone: Collection[Clip] = (),
 ) -> tuple[list[Track], list[Track]]:
     """A track for each clip and each query. Statistics come from the corpus's files; a segment gets its file's.
 
+    The queries in `alone` are analysed without the rest of their files, unless the corpus has those.
     Without queries, frames are merged evenly, so that their count measures time.
     """
     config, rate, stride = source.config, source.per_second, merge_stride(source, word_seconds)
-    homes = [whole_file(clip) for clip in (*corpus, *queries)]
+    homes = [whole_file(clip) for clip in corpus]
+    searched = set(homes)
+    homes += [clip if clip in alone and whole_file(clip) not in searched else whole_file(clip) for clip in queries]
     files = {file: k for k, file in enumerate(dict.fromkeys(homes))}
-    in_corpus = slice(len(set(homes[: len(corpus)])))
+    in_corpus = slice(len(searched))
     frames, energies = map(list, zip(*source.read(list(files)), strict=True))
     # Level energies make every frame speech.
     energies = [
@@ -81,7 +111,10 @@ def prepare_tracks(
     for k, places in enumerate(edges):
         frames[k] = _overwrite(frames[k], merge_frames(frames[k], places))
     whole = [Track(x, at / rate, mask[at[:-1]]) for x, at, mask in zip(frames, edges, speech, strict=True)]
-    tracks = [whole[files[home]].cut(clip) for home, clip in zip(homes, (*corpus, *queries), strict=True)]
+    tracks = [
+        whole[files[home]] if home is clip else whole[files[home]].cut(clip)
+        for home, clip in zip(homes, (*corpus, *queries), strict=True)
+    ]
     return tracks[: len(corpus)], tracks[len(corpus) :]
 
 

@@ -34,4 +34,9 @@ def _number(text: str) -> float:
 
 
 def write_audacity(spans: Sequence[Span], path: Path, recording: Path, seconds: float) -> None:
-    path.write_text("".join(f"{span.start:.6f}\t{span.end:.6f}\t{span.label}\n" for span in sorted(spans)), "utf-8")
+    lines = []
+    for span in sorted(spans):
+        lines.append(f"{span.start:.6f}\t{span.end:.6f}\t{span.label}\n")
+        if span.high is not None:
+            lines.append(f"\\\t{span.low or 0:.6f}\t{span.high:.6f}\n")
+    path.write_text("".join(lines), "utf-8")

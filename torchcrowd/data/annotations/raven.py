@@ -79,7 +79,7 @@ def _labels(table: Table, options: AudioOptions) -> list[str]:
 
 
 def write_raven(spans: Sequence[Span], path: Path, recording: Path, seconds: float) -> None:
-    """Each box covers the recording's whole band. Ready-made frames have none."""
+    """A span without a frequency box covers the recording's whole band. Ready-made frames have none."""
     top = 0 if is_frame_file(recording) else probe(recording).rate / 2
     spans = sorted(spans)
     *labels, name = escape(pa.array([*(span.label for span in spans), recording.name])).to_pylist()
@@ -88,5 +88,5 @@ def write_raven(spans: Sequence[Span], path: Path, recording: Path, seconds: flo
         writer.writerow(["Selection", "View", "Channel", BEGIN, END, _LOW, _HIGH, *_FILES, OFFSET, "Annotation"])
         for number, (span, label) in enumerate(zip(spans, labels, strict=True), 1):
             start, end = f"{span.start:.6f}", f"{span.end:.6f}"
-            box = [1, start, end, 0, top]
+            box = [int(span.channel or 0) + 1, start, end, span.low or 0, span.high or top]
             writer.writerow([number, "Spectrogram 1", *box, recording, name, start, label])

@@ -11,7 +11,7 @@ from torchcrowd.errors import InputError, listing
 TIER = "torchcrowd"
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Span:
     """Seconds in a recording. `recording` lists the paths that the file gives for it, best first, if it gives any."""
 
@@ -22,6 +22,9 @@ class Span:
     channel: int | None = None
     low: float | None = None
     high: float | None = None
+
+    def __lt__(self, other: "Span") -> bool:
+        return (self.start, self.end, self.label) < (other.start, other.end, other.label)
 
 
 def spread_over_tiers(spans: Sequence[Span]) -> dict[str, list[Span]]:

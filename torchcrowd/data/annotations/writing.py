@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath, PurePosixPath
+from typing import Any
 
 import pandas as pd
 
@@ -27,7 +28,8 @@ def write_annotations(spans: pd.DataFrame, folder: Path, formats: Sequence[Annot
     """Write `folder/<format>/<recording>.<suffix>` for each recording, and `folder/zerospeech.txt`; return the files.
 
     `spans` has the columns path, item, start, end (seconds in the file) and label, and may have `seconds`, the file's
-    length. Files are named after recordings, never after ids.
+    length, `channel`, and a frequency box as `low_hz` and `high_hz`.
+    Files are named after recordings, never after ids.
     """
     spans = spans.assign(label=spans.label.astype(str).str.replace(r"[\x00-\x1f]", " ", regex=True))
     written = []
@@ -39,7 +41,9 @@ def write_annotations(spans: pd.DataFrame, folder: Path, formats: Sequence[Annot
     lengths = {}
     for row in spans.itertuples():
         recording = Path(os.path.abspath(row.path))  # noqa: PTH100 (removes `..` but keeps a link's own name)
-        by_recording.setdefault(recording, []).append(Span(float(row.start), float(row.end), row.label))
+        channel, low, high = (_optional(row, name) for name in ("channel", "low_hz", "high_hz"))
+        span = Span(float(row.start), float(row.end), row.label, (), channel, low, high)
+        by_recording.setdefault(recording, []).append(span)
         lengths[recording] = getattr(row, "seconds", 0.0)
     for recording, stem in _stems(list(by_recording)).items():
         for name in dict.fromkeys(name for name in formats if name != "zerospeech"):
@@ -48,6 +52,11 @@ def write_annotations(spans: pd.DataFrame, folder: Path, formats: Sequence[Annot
             written[-1].parent.mkdir(parents=True, exist_ok=True)
             write(by_recording[recording], written[-1], recording, lengths[recording])
     return written
+
+
+def _optional(row: tuple, name: str) -> Any:
+    value = getattr(row, name, None)
+    return None if pd.isna(value) else value
 
 
 def _stems(recordings: list[Path]) -> dict[Path, str]:

@@ -14,7 +14,7 @@ class CorpusOptions(RunOptions, FrameOptions, AudioOptions):
 
     frame_rate: float | None = option(None, "Frames a second in ready-made frames. HTK files give their own.")
     energy_column: int | None = option(None, "Column of ready-made frames, from 0, whose log energy shows the pauses.")
-    skip_pauses: bool = option(True, "Leave pauses out of the statistics and of discovery.")
+    skip_pauses: bool = option(True, "Leave pauses out of the statistics and of discovery, and trim query files.")
     normalise: bool | None = option(None, "Subtract the mean of the nearby speech, and scale. Default: for audio.")
     normalise_seconds: float = option(6.0, "How much speech that sliding mean covers.")
     project: bool | None = option(

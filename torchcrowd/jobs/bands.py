@@ -1,0 +1,129 @@
+"""The rate, band and frames at which `search` and `discover` hear the sounds that are sought."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pandas as pd
+
+from torchcrowd.data.audio import AudioInfo, Clip
+from torchcrowd.errors import InputError, listing
+from torchcrowd.features.bandwidth import check_energy_in_band
+from torchcrowd.features.options import FrameOptions
+from torchcrowd.features.settings import SPEECH_RATE, UNDULLED_SHARE
+
+Band = tuple[float, float]
+Recordings = Sequence[tuple[Clip, AudioInfo]]
+
+# Queries share an analysis while each one's box fills this much of its band.
+LEAST_SHARE_OF_BAND = 0.5
+SPEECH_FRAME, SPEECH_HOP = 0.025, 0.01
+# A call is given this many hops, unless the frames would have fewer samples than this.
+HOPS_PER_CALL, FEWEST_SAMPLES = 20, 64
+FEWEST_MEL_BANDS = 6
+
+
+def box_of(recordings: Recordings) -> Band | None:
+    """The band that holds all the clips' frequency boxes. None if one has no box, or if they leave nothing out."""
+    if any(clip.low is None and clip.high is None for clip, _ in recordings):
+        return None
+    top = max(info.rate for _, info in recordings) / 2
+    low = min(clip.low or 0.0 for clip, _ in recordings)
+    high = min(max(clip.high or top for clip, _ in recordings), top)
+    if 0 < top <= low:
+        raise InputError(
+            f"The frequency box of {listing(clip.item for clip, _ in recordings)} starts at {low:g} Hz, "
+            f"but the audio ends at {top:g} Hz. Correct the box."
+        )
+    return (low, high) if top and (low > 0 or high < top) else None
+
+
+def share_bands(boxes: dict[str, Band | None]) -> list[list[str]]:
+    """The queries in groups that one analysis suits, since each analysis costs a pass over the corpus."""
+    groups: list[dict[str, Band]] = []
+    for query, box in sorted(((q, box) for q, box in boxes.items() if box), key=lambda pair: pair[1]):
+        if (group := next((group for group in groups if _alike([*group.values(), box])), None)) is None:
+            groups.append({query: box})
+        else:
+            group[query] = box
+    unboxed = [query for query, box in boxes.items() if box is None]
+    return [list(group) for group in (unboxed, *groups) if group]
+
+
+def with_boxes(spans: pd.DataFrame, boxes: Sequence[Band | None]) -> pd.DataFrame:
+    """`spans` with each row's box as low_hz and high_hz, if any has one."""
+    if not any(boxes):
+        return spans
+    limits = [box or (math.nan, math.nan) for box in boxes]
+    return spans.join(pd.DataFrame(limits, spans.index, ["low_hz", "high_hz"]))
+
+
+def choose_band(options: FrameOptions, box: Band | None, parts: Sequence[Recordings]) -> FrameOptions:
+    """`options` with the band of `box`, and a rate that holds the band or else the energy of each of the `parts`.
+
+    What the user has set stays, and so does a rate of None where that of speech will do.
+    """
+    recordings = [recording for part in parts for recording in part]
+    lowest = min(info.rate for _, info in recordings)
+    if options.encoder is not None:
+        if box and not options.band and sum(box) > SPEECH_RATE:
+            raise InputError(
+                f"The frequency box of {box[0]:g}-{box[1]:g} Hz lies mostly above the {SPEECH_RATE // 2} Hz that "
+                "a speech encoder hears. Drop --encoder."
+            )
+        return options
+    if box and options.band is None:
+        options = replace(options, band=_audible_part(box, options.rate, recordings))
+    if options.rate is not None or lowest <= SPEECH_RATE:
+        return options
+    if options.band is None:
+        return replace(options, rate=lowest) if any(map(_above_speech, parts)) else options
+    needed = 2 * min(options.band[1], lowest) / UNDULLED_SHARE
+    return replace(options, rate=min(SPEECH_RATE * max(math.ceil(needed / SPEECH_RATE), 1), lowest))
+
+
+def choose_frames(options: FrameOptions, seconds: float, infos: Sequence[AudioInfo]) -> FrameOptions:
+    """`options` with MFCC frames that resolve both a call of `seconds` and the band. What the user has set stays."""
+    if options.encoder is not None:
+        return options
+    rate = options.rate or min(SPEECH_RATE, *(info.rate for info in infos))
+    low, high = options.band or (0.0, rate / 2)
+    if not 0 <= low < high:  # resolve_settings will say why
+        return options
+    width = high - low
+    if options.frame is None and options.hop is None:
+        frame = min(seconds / HOPS_PER_CALL * SPEECH_FRAME / SPEECH_HOP, SPEECH_FRAME)
+        frame = max(frame, FEWEST_SAMPLES / rate, FEWEST_MEL_BANDS / width)
+        if frame != SPEECH_FRAME:
+            options = replace(options, frame=frame, hop=frame * SPEECH_HOP / SPEECH_FRAME)
+    usual = FrameOptions()
+    if (options.mel_bands, options.mfcc_count) != (usual.mel_bands, usual.mfcc_count):
+        return options
+    # The lowest filter on the mel scale, log(700 + Hz), is the narrowest, and must span one of a frame's frequencies.
+    resolved = 2 * (options.frame or SPEECH_FRAME) * (700 + low) * math.log1p(width / (700 + low)) - 2
+    bands = max(int(min(resolved, usual.mel_bands)), 2)
+    return replace(options, mel_bands=bands, mfcc_count=min(usual.mfcc_count, bands // 2))
+
+
+def _alike(boxes: Sequence[Band]) -> bool:
+    width = max(high for _, high in boxes) - min(low for low, _ in boxes)
+    return all(high - low >= LEAST_SHARE_OF_BAND * width for low, high in boxes)
+
+
+def _audible_part(box: Band, rate: int | None, recordings: Recordings) -> Band:
+    """What every recording has of the box, at the user's rate."""
+    low, high = box
+    top = min(rate or math.inf, *(info.rate for _, info in recordings)) / 2
+    if top >= (low + high) / 2:
+        return low, min(high, top)
+    lacking = [clip.item for clip, info in recordings if info.rate < low + high]
+    cause = f"the rate of {listing(lacking)} is too low. Leave them out" if lacking else "--rate is too low. Drop it"
+    raise InputError(f"Most of the frequency box of {low:g}-{high:g} Hz cannot be heard: {cause}, or name a --band.")
+
+
+def _above_speech(recordings: Recordings) -> bool:
+    try:
+        check_energy_in_band(FrameOptions(rate=SPEECH_RATE), recordings)
+    except InputError:
+        return True
+    return False
