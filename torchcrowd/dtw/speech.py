@@ -11,11 +11,6 @@ WIDEST_RANGE, NARROWEST_RANGE = 11.5, 2.3
 # A sound counts while it is above the first level, if it reaches the second.
 SPEECH_LEVEL, PEAK_LEVEL = 0.3, 0.5
 LONGEST_GAP_SECONDS, SHORTEST_SOUND_SECONDS = 0.25, 0.04
-# The edges of a lone sound lie 5 dB above the noise, and no more than 45 dB below its peak.
-EDGE_LEVEL, EDGE_RANGE = 1.15, 10.4
-NOISE_QUANTILE = 0.1
-# In frames, which are shorter for short calls. A click is also under a third as long as the longest sound.
-CLICK_FRAMES, SHORTEST_PAUSE_FRAMES = 6, 5
 
 
 def loudness(log_energy: Any, frames_per_second: float) -> np.ndarray:
@@ -55,39 +50,9 @@ def speech_level(log_energy: np.ndarray, frames_per_second: float) -> float:
     return float(log_energy[mask].mean() if mask.any() else log_energy.max())
 
 
-def sound_extent(log_spectrum: np.ndarray) -> tuple[int, int]:
-    """The first frame of a lone word or call, and the one after its last, without the silence and clicks around it.
-
-    `log_spectrum` is [frames, bands]. Each band is measured against its own noise, so that hiss hides no vowel and
-    rumble no fricative. `speech_mask` would cut into a word with no silence around it, taking its weak sounds for noise.
-    """
-    power, length = np.exp(log_spectrum, dtype=np.float64), len(log_spectrum)
-    total = np.log(power.sum(1))
-    heard = total > total.min()  # digital silence says nothing of the noise
-    if not heard.any():
-        return 0, length
-    quiet = heard & (total <= np.quantile(total[heard], NOISE_QUANTILE))
-    over_noise = np.log((power / power[quiet].mean(0)).mean(1))
-    if over_noise.max() < NARROWEST_RANGE:
-        runs = runs_of(heard)
-    else:
-        runs = _without_clicks(runs_of(over_noise > EDGE_LEVEL))
-        peak = max(over_noise[start:end].max() for start, end in runs)
-        runs = runs_of(over_noise > max(EDGE_LEVEL, peak - EDGE_RANGE))
-        runs = runs[[over_noise[start:end].max() >= SPEECH_LEVEL * peak for start, end in runs]]
-    runs = _without_clicks(runs)
-    first, end = int(runs[0, 0]), int(runs[-1, 1])
-    return first if first >= SHORTEST_PAUSE_FRAMES else 0, end if length - end >= SHORTEST_PAUSE_FRAMES else length
-
-
 def runs_of(mask: np.ndarray) -> np.ndarray:
     """[runs, 2]: the start and end of each run of true values."""
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
-
-
-def _without_clicks(runs: np.ndarray) -> np.ndarray:
-    lengths = runs[:, 1] - runs[:, 0]
-    return runs[(lengths > CLICK_FRAMES) | (3 * lengths >= lengths.max())]
 
 
 def _quantiles(energy: np.ndarray) -> np.ndarray:

@@ -20,7 +20,8 @@ LEAST_SHARE_OF_BAND = 0.5
 SPEECH_FRAME, SPEECH_HOP = 0.025, 0.01
 # A call is given this many hops, unless the frames would have fewer samples than this.
 HOPS_PER_CALL, FEWEST_SAMPLES = 20, 64
-FEWEST_MEL_BANDS = 6
+FEWEST_FREQUENCIES = 6  # that a frame resolves within the band
+MEL_CORNER = 700  # Hz
 
 
 def box_of(recordings: Recordings) -> Band | None:
@@ -66,10 +67,10 @@ def choose_band(options: FrameOptions, box: Band | None, parts: Sequence[Recordi
     recordings = [recording for part in parts for recording in part]
     lowest = min(info.rate for _, info in recordings)
     if options.encoder is not None:
-        if box and not options.band and sum(box) > SPEECH_RATE:
+        if options.band is None and (sum(box) / 2 > SPEECH_RATE / 2 if box else any(map(_above_speech, parts))):
             raise InputError(
-                f"The frequency box of {box[0]:g}-{box[1]:g} Hz lies mostly above the {SPEECH_RATE // 2} Hz that "
-                "a speech encoder hears. Drop --encoder."
+                f"The sounds lie mostly above the {SPEECH_RATE // 2} Hz that a speech encoder hears. "
+                f"Drop --encoder, or pass --band [0,{SPEECH_RATE // 2}] to use only what lies below."
             )
         return options
     if box and options.band is None:
@@ -90,17 +91,18 @@ def choose_frames(options: FrameOptions, seconds: float, infos: Sequence[AudioIn
     low, high = options.band or (0.0, rate / 2)
     if not 0 <= low < high:  # resolve_settings will say why
         return options
-    width = high - low
+    # The band's width in mels, as Hz at its low end, where the filters are narrowest.
+    width = (MEL_CORNER + low) * math.log((MEL_CORNER + high) / (MEL_CORNER + low))
     if options.frame is None and options.hop is None:
         frame = min(seconds / HOPS_PER_CALL * SPEECH_FRAME / SPEECH_HOP, SPEECH_FRAME)
-        frame = max(frame, FEWEST_SAMPLES / rate, FEWEST_MEL_BANDS / width)
+        frame = max(frame, FEWEST_SAMPLES / rate, FEWEST_FREQUENCIES / width)
         if frame != SPEECH_FRAME:
             options = replace(options, frame=frame, hop=frame * SPEECH_HOP / SPEECH_FRAME)
     usual = FrameOptions()
     if (options.mel_bands, options.mfcc_count) != (usual.mel_bands, usual.mfcc_count):
         return options
-    # The lowest filter on the mel scale, log(700 + Hz), is the narrowest, and must span one of a frame's frequencies.
-    resolved = 2 * (options.frame or SPEECH_FRAME) * (700 + low) * math.log1p(width / (700 + low)) - 2
+    # Each filter must span one of a frame's frequencies, which lie 1 / frame apart.
+    resolved = 2 * (options.frame or SPEECH_FRAME) * width - 2
     bands = max(int(min(resolved, usual.mel_bands)), 2)
     return replace(options, mel_bands=bands, mfcc_count=min(usual.mfcc_count, bands // 2))
 
