@@ -8,9 +8,8 @@ import pandas as pd
 
 from torchcrowd.data.audio import AudioInfo, Clip
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.bandwidth import check_energy_in_band
 from torchcrowd.features.options import FrameOptions
-from torchcrowd.features.settings import SPEECH_RATE, UNDULLED_SHARE
+from torchcrowd.features.settings import SPEECH_RATE, UNDULLED_SHARE, resolve_settings
 
 Band = tuple[float, float]
 Recordings = Sequence[tuple[Clip, AudioInfo]]
@@ -124,8 +123,9 @@ def _audible_part(box: Band, rate: int | None, recordings: Recordings) -> Band:
 
 
 def _above_speech(recordings: Recordings) -> bool:
+    """Whether the recordings have so much energy above the band of speech that its rate is refused."""
     try:
-        check_energy_in_band(FrameOptions(rate=SPEECH_RATE), recordings)
+        resolve_settings(FrameOptions(rate=SPEECH_RATE), *zip(*recordings, strict=True))
     except InputError:
         return True
     return False
