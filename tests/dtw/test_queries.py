@@ -193,8 +193,10 @@ def test_the_chosen_frames_resolve_any_band():
     for rate in rng.choice([8000, 22050, 48000, 250_000], 100).tolist():
         low = rng.uniform(0, 0.3) * rate
         options = FrameOptions(rate=rate, band=(low, low + rate * 10 ** rng.uniform(-2.7, -0.7)))
-        chosen = choose_frames(options, 10 ** rng.uniform(-3, 0), [AudioInfo(rate, 1, 1.0)])
+        chosen = choose_frames(options, 10 ** rng.uniform(-0.3, 1) * 8000 / rate, [AudioInfo(rate, 1, 1.0)])
         assert len(MfccFrames(chosen).names) >= 12  # it refuses empty mel bands
+    with pytest.raises(InputError, match="in Hz, not kHz"):
+        choose_frames(FrameOptions(band=(8.5, 11.5)), 0.3, [AudioInfo(44100, 1, 1.0)])
     assert choose_frames(FrameOptions(), 0.3, [AudioInfo(44100, 1, 1.0)]) == FrameOptions()
 
 

@@ -95,6 +95,11 @@ def choose_frames(options: FrameOptions, seconds: float, infos: Sequence[AudioIn
     if options.frame is None and options.hop is None:
         frame = min(seconds / HOPS_PER_CALL * SPEECH_FRAME / SPEECH_HOP, SPEECH_FRAME)
         frame = max(frame, FEWEST_SAMPLES / rate, FEWEST_FREQUENCIES / width)
+        if options.band and FEWEST_FREQUENCIES / width > max(seconds, SPEECH_FRAME):
+            raise InputError(
+                f"The band of {low:g}-{high:g} Hz is too narrow to resolve in sounds of {seconds:.2g} s. "
+                "Give frequencies in Hz, not kHz, or widen the box or --band."
+            )
         if frame != SPEECH_FRAME:
             options = replace(options, frame=frame, hop=frame * SPEECH_HOP / SPEECH_FRAME)
     usual = FrameOptions()
