@@ -44,6 +44,12 @@ def speech_mask(log_energy: Any, frames_per_second: float = 100.0) -> np.ndarray
     return mask
 
 
+def speech_level(log_energy: np.ndarray, frames_per_second: float) -> float:
+    """A recording's mean log energy, pauses aside."""
+    mask = speech_mask(log_energy, frames_per_second)
+    return float(log_energy[mask].mean() if mask.any() else log_energy.max())
+
+
 def runs_of(mask: np.ndarray) -> np.ndarray:
     """[runs, 2]: the start and end of each run of true values."""
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
