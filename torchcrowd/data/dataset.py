@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import AudioInfo, Clip
+from torchcrowd.data.feature_leaks import label_copies, row_numbers
 from torchcrowd.data.feature_table import find_features, read_features, table_of_frame
-from torchcrowd.data.groups import find_groups
+from torchcrowd.data.groups import Source, find_groups, refuse_splits
 from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.labelling.layouts import RatingColumn
 from torchcrowd.data.labelling.responses import tables_of
@@ -57,7 +58,8 @@ def load_dataset(
     notes = list(labels.notes) if labels else []
     features = None
     if sheet is not None:
-        features = read_features(sheet, _feature_columns(sheet, rated, options, notes) if columns is None else columns)
+        wanted = _feature_columns(sheet, rated, options, notes) if columns is None else columns
+        features = read_features(sheet, wanted, options, notes)
     offered = {"recording": manifest and manifest.items, "features": None if features is None else features.index}
     rows = _join(labels, {kind: ids for kind, ids in offered.items() if ids is not None}, options, notes)
 
@@ -68,17 +70,23 @@ def load_dataset(
         clips, infos, rows = checked.clips, checked.infos, rows.iloc[checked.positions]
         notes += checked.notes + soundtrack_notes(clips, infos)
 
-    items, tables = rows.index, []
-    if manifest is not None and manifest.source is not None:
-        tables.append(([manifest.source], manifest.items[rows.recording]))
-    if labels is not None:
-        tables.append((tables_of(rated), items))
-    if sheet is not None and features is not None:
-        features = features.iloc[rows.features]
-        tables.append(([sheet], features.index))
-        features = features.set_axis(items)
-    groups, origin = find_groups(options.group, items, tables, clips)
+    items, inputs = rows.index, []
     traits = {trait: ratings.reindex(items) for trait, ratings in labels.traits.items()} if labels else {}
+    if manifest is not None and manifest.source is not None:
+        inputs.append(([manifest.source], manifest.items[rows.recording]))
+    if labels is not None:
+        inputs.append((tables_of(rated), items))
+    sources = [Source(tables, ids, _taken(tables, rated, options)) for tables, ids in inputs]
+    if sheet is not None and features is not None:
+        taken = _taken([sheet], rated, options) | set(map(names.name_key, features.columns))
+        sources.append(Source([sheet], features.index[rows.features], taken))
+        if labelled:
+            features = _without_leaks(features, rows.features.to_numpy(), traits, options, notes)
+        features = features.iloc[rows.features].set_axis(items)
+    if labelled:
+        _check_ignored(sources, options)
+        refuse_splits(sources, options.group)
+    groups, origin = find_groups(options.group, items, sources, clips, next(iter(traits.values()), None))
     dataset = Dataset(items, traits, clips, infos, features, groups, notes)
     if options.clip_seconds is not None:
         dataset, origin = _cut(dataset, options.clip_seconds, options), origin if groups is not None else "recordings"
@@ -110,11 +118,49 @@ def _read_labels(
 
 def _feature_columns(sheet: Table, rated: list[RatingColumn], options: DatasetOptions, notes: list[str]) -> list[str]:
     besides = [name for name in (options.group, options.label_column, *(options.traits or [])) if name]
-    besides += [source.column for source in rated if source.table.path.resolve() == sheet.path.resolve()]
-    columns, left_out = find_features(sheet, besides)
+    besides += options.ignore_columns or []
+    # A rater's or a class's name may be a feature's by chance; the label column's is not.
+    besides += [source.column for source in rated if _is_in(source, sheet) or not (source.rater or source.counts)]
+    kept = [sheet.require(name, "--keep_features") for name in options.keep_features or []]
+    columns, left_out = find_features(sheet, besides, kept)
     if left_out:
         notes.append(f"{sheet}: not used as features: {listing(left_out)}.")
     return columns
+
+
+def _is_in(rated: RatingColumn, table: Table) -> bool:
+    return rated.table.path.resolve() == table.path.resolve()
+
+
+def _taken(tables: list[Table], rated: list[RatingColumn], options: DatasetOptions) -> set[str]:
+    """The keys of the columns that hold ratings or raters, or are to be ignored."""
+    paths = {table.path for table in tables}
+    own = [name for source in rated if source.table.path in paths for name in (source.column, source.rater_column)]
+    return {names.name_key(name) for name in (*own, *(options.ignore_columns or [])) if name}
+
+
+def _check_ignored(sources: list[Source], options: DatasetOptions) -> None:
+    if unknown := [name for name in options.ignore_columns or [] if not any(s.holders(name) for s in sources)]:
+        raise InputError(f"No input has a column called {listing(unknown)}. Correct --ignore_columns.")
+
+
+def _without_leaks(
+    features: pd.DataFrame, rows: np.ndarray, traits: dict[str, Ratings], options: DatasetOptions, notes: list[str]
+) -> pd.DataFrame:
+    """`features` is the whole table, in which row numbers show best; `rows` are those of the rated items."""
+    leaks = dict.fromkeys(row_numbers(features), "numbers the rows")
+    for ratings in traits.values():
+        leaks |= {name: f"repeats {what}" for name, what in label_copies(features.iloc[rows], ratings).items()}
+    kept = set(map(names.name_key, options.keep_features or []))
+    leaks = {name: reason for name, reason in leaks.items() if names.name_key(name) not in kept}
+    if not leaks:
+        return features
+    reasons = listing(f"{name} {reason}" for name, reason in leaks.items())
+    remedy = "Name any that is a real measurement in --keep_features."
+    if len(leaks) == features.shape[1]:
+        raise InputError(f"{options.features}: no feature is left, since {reasons}. {remedy}")
+    notes.append(f"{options.features}: not used as features, since they give the answer away: {reasons}. {remedy}")
+    return features.drop(columns=list(leaks))
 
 
 def _join(

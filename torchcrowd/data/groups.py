@@ -1,53 +1,175 @@
 """Which items belong together, and so never straddle a split."""
 
+import re
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 import numpy as np
 import pandas as pd
+from scipy.special import fdtri
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.ids import compile_pattern, matched_part
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.tabular import names
 from torchcrowd.data.tabular.table import Table
 from torchcrowd.errors import InputError, listing
 
+MOST_PARTS = 100  # of a split; a column with more values is a measurement
+_PART = re.compile(r"(train|test|dev|val|eval|hold.?out|held.?out)(ing|id|idation|uation|el|elopment)?(.?set)?", re.I)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The tables of one input, with its own `ids` for the items. `taken` columns are features, ratings or ignored."""
+
+    tables: list[Table]
+    ids: pd.Index
+    taken: set[str]
+
+    def spare_columns(self) -> list[str]:
+        spare = [
+            column
+            for table in self.tables
+            for column in table.columns
+            if names.name_key(column) not in self.taken and table.columns.count(column) == 1
+        ]
+        return [column for column in dict.fromkeys(spare) if column != self.tables[0].item_column()]
+
+    def holders(self, column: str) -> list[Table]:
+        return [table for table in self.tables if table.find([column]) is not None]
+
+    def values(self, column: str) -> pd.DataFrame:
+        """The distinct pairs of `item` and `value`, without blanks."""
+        pairs = pd.concat(
+            pd.DataFrame({"item": table.ids, "value": table.text(table.require(column, "--group"))})
+            for table in self.holders(column)
+        )
+        return pairs[(pairs.value != "") & pairs["item"].isin(self.ids)].drop_duplicates()
+
+    def origin(self, column: str) -> str:
+        holder = self.holders(column)[0]
+        return f"the column {holder.find([column])} of {holder}"
+
+
+def refuse_splits(sources: list[Source], group: str | None) -> None:
+    """The user's own test items must not be trained on unasked."""
+    for source in sources:
+        for column in source.spare_columns():
+            key = names.name_key(column)
+            if key == names.name_key(group or ""):
+                continue
+            pairs = source.values(column)
+            parts = pairs.value.unique()
+            # What varies within an item, such as a listening test's training phase, does not split the items.
+            if not 1 < len(parts) <= MOST_PARTS or (key not in names.SPLIT and not pairs["item"].is_unique):
+                continue
+            numbered_folds = key in names.FOLD and all(re.search("[0-9]|^.$", part) for part in parts)  # not vocal ones
+            if key in names.SPLIT or numbered_folds or sum(bool(_PART.fullmatch(part)) for part in parts) > 1:
+                raise InputError(
+                    f"{source.holders(column)[0]}: the column {column} splits the items ({listing(parts, 5)}), and "
+                    "all of them would be learnt from. Keep only the training rows, or pass "
+                    f"--group {column} to hold out each part whole, or --ignore_columns {column} to pool them."
+                )
+
 
 def find_groups(
-    choice: str | None, items: pd.Index, tables: list[tuple[list[Table], pd.Index]], clips: list[Clip] | None
+    choice: str | None, items: pd.Index, sources: list[Source], clips: list[Clip] | None, ratings: Ratings | None
 ) -> tuple[np.ndarray | None, str]:
-    """Each item's group, and where the groups came from. `tables` pairs each input with its own ids for `items`."""
+    """Each item's group, and where the groups came from."""
     if choice == "none":
         return None, "--group none"
-    name = choice or "group"
-    for sheets, ids in tables:
-        if holders := [table for table in sheets if table.find([name]) is not None]:
-            return _from_column(holders, name, ids), f"the column {holders[0].find([name])} of {holders[0]}"
+    if choice is None and (found := _from_usual_columns(sources, ratings)):
+        return found
+    for source in sources:
+        if choice is not None and source.holders(choice):
+            return _from_column(source, choice), source.origin(choice)
     if choice == "folder":
         folders = [clip.path.parent for clip in clips] if clips else [PurePosixPath(item).parent for item in items]
         return np.array([folder.as_posix() for folder in folders], object), "folders"
     if choice is not None:
-        return _from_pattern(
-            choice, items, [table for sheets, _ in tables for table in sheets]
-        ), f"the pattern {choice}"
+        tables = [table for source in sources for table in source.tables]
+        return _from_pattern(choice, items, tables), f"the pattern {choice}"
     if clips and (any(clip.start is not None for clip in clips) or len({clip.path for clip in clips}) < len(clips)):
         return np.array([clip.path.as_posix() for clip in clips], object), "source files"
     return None, "no group column"
 
 
-def _from_column(tables: list[Table], name: str, ids: pd.Index) -> np.ndarray:
-    pairs = pd.concat(
-        pd.DataFrame({"item": table.ids, "group": table.text(table.require(name, "--group"))}) for table in tables
-    )
-    pairs = pairs[(pairs.group != "") & pairs["item"].isin(ids)].drop_duplicates()
-    if len(torn := pairs["item"][pairs["item"].duplicated()]):
-        groups = pairs.group[pairs["item"] == torn.iloc[0]]
+def _from_usual_columns(sources: list[Source], ratings: Ratings | None) -> tuple[np.ndarray, str] | None:
+    """The `group` column, or else one that names speakers. With `ratings` to score, it must hold the others whole."""
+    usual = (*names.GROUP, *names.SPEAKER)
+    found: dict[str, tuple[np.ndarray, str]] = {}
+    spare = [(source, column) for source in sources for column in source.spare_columns()]
+    named = [(source, column) for source, column in spare if names.name_key(column) in usual]
+    for source, column in sorted(named, key=lambda pair: usual.index(names.name_key(pair[1]))):
+        key = names.name_key(column)
+        if key not in map(names.name_key, found) and (key in names.GROUP or _names_speakers(source, column, ratings)):
+            found[column] = _from_column(source, column), source.origin(column)
+    if not found or ratings is None:
+        return next(iter(found.values()), None)
+
+    # A group per class leaves nothing to learn a held-out class from: the column is the label by another name.
+    usable = {column: pair for column, pair in found.items() if not _mirrors(pair[0], ratings)}
+    chosen, (groups, origin) = next(iter((usable or found).items()))
+    if not usable and names.name_key(chosen) not in names.GROUP:
+        if ratings.classes is not None and set(groups) <= set(map(str, ratings.classes)):
+            return None
         raise InputError(
-            f"{tables[0]}: the item {torn.iloc[0]} is in several groups ({listing(groups)}). "
+            f"Each class has a single {chosen}, going by {origin}, so a score cannot tell the class from the {chosen}. "
+            f"Add others, or pass --ignore_columns {chosen} if telling them apart is the task."
+        )
+    for column, (others, other_origin) in usable.items():
+        # A `group` column is the user's choice, and stands unless the speakers whom it parts give the label away.
+        if not _nests(others, groups) and (names.name_key(chosen) not in names.GROUP or _tells(others, ratings)):
+            raise InputError(
+                f"The items could be grouped by {origin} or by {other_origin}, and one {column} spans several of the "
+                f"first. Choose with --group {column} or --group {chosen}."
+            )
+    return groups, origin
+
+
+def _names_speakers(source: Source, column: str, ratings: Ratings | None) -> bool:
+    pairs = source.values(column)
+    if ratings is None:  # nothing is scored, so a faulty column is no reason to stop
+        return len(pairs) == pairs["item"].nunique() == len(source.ids)
+    listeners = names.name_key(column) in names.PARTICIPANT and pairs["item"].duplicated().any()
+    return pairs.value.nunique() > 1 and not listeners
+
+
+def _nests(inner: np.ndarray, outer: np.ndarray) -> bool:
+    return len(set(zip(inner, outer, strict=True))) == len(set(inner))
+
+
+def _tells(groups: np.ndarray, ratings: Ratings) -> bool:
+    """Whether items of one group are rated more alike than others, by a one-way analysis of variance."""
+    answers = ratings.mean()[:, None] if ratings.classes is None else ratings.votes() / ratings.totals()[:, None]
+    table = pd.DataFrame(answers.numpy(), groups).dropna()
+    means, count = table.groupby(level=0).transform("mean"), table.index.nunique()
+    between, within = ((means - table.mean()) ** 2).sum().sum(), ((table - means) ** 2).sum().sum()
+    if not 1 < count < len(table) - 2:
+        return False
+    return bool(between / (count - 1) > fdtri(count - 1, len(table) - count, 0.99) * within / (len(table) - count))
+
+
+def _mirrors(groups: np.ndarray, ratings: Ratings) -> bool:
+    if ratings.classes is None:
+        return False
+    vote = ratings.votes().argmax(1).numpy()
+    return _nests(groups, vote) and _nests(vote, groups)
+
+
+def _from_column(source: Source, name: str) -> np.ndarray:
+    pairs, table = source.values(name), source.holders(name)[0]
+    if len(torn := pairs["item"][pairs["item"].duplicated()]):
+        groups = pairs.value[pairs["item"] == torn.iloc[0]]
+        raise InputError(
+            f"{table}: the item {torn.iloc[0]} is in several groups ({listing(groups)}) of the column {name}. "
             "Give each item one group, or choose another --group."
         )
-    groups = pairs.set_index("item").group.reindex(ids)
+    groups = pairs.set_index("item").value.reindex(source.ids)
     if groups.isna().any():
         raise InputError(
-            f"{tables[0]}: the column {name} is blank for {listing(ids[groups.isna()])}. "
+            f"{table}: the column {name} is blank for {listing(source.ids[groups.isna()])}. "
             "Fill it in, or pass --group none."
         )
     return groups.to_numpy(object)

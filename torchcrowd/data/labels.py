@@ -13,8 +13,9 @@ from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.labelling.layouts import ONLY_TRAIT, RatingColumn
 from torchcrowd.data.labelling.raters import find_raters
 from torchcrowd.data.labelling.responses import Responses, gather_responses
-from torchcrowd.data.labelling.spellings import keys_of, merged_keys, missing_and_numbers
+from torchcrowd.data.labelling.spellings import keys_of, merged_keys, missing_and_numbers, missing_markers
 from torchcrowd.data.media import visible_files, with_suffixes
+from torchcrowd.data.missing_codes import codes_among_ratings, refuse_codes
 from torchcrowd.data.options import DatasetOptions, LabelOptions
 from torchcrowd.data.pieces import source_ids
 from torchcrowd.data.ratings import Ratings
@@ -141,6 +142,10 @@ def read_answers(path: Path, ratings: Ratings, trait: str, options: LabelOptions
             f"{table.place(unknown[0], column)}: '{spellings[codes[unknown[0]]]}' is not {fault}. "
             "Correct it, or name it in --classes or --missing."
         )
+    if ratings.classes is None and options.missing != []:
+        pooled = np.r_[answers, ratings.value.cpu().numpy()]  # a few answers do not show the scale
+        found = [code for code in codes_among_ratings(pooled, np.ones(len(pooled)), nominal=False) if code in answers]
+        refuse_codes(found, lambda code: table.place(int(np.argmax(answers == code)), column), missing_markers(options))
     return torch.from_numpy(np.append(answers, np.nan)[rows])
 
 

@@ -41,7 +41,7 @@ class LabelOptions(LabelColumnOptions):
         None, "New classes and the labels that each replaces, such as '{low: [0,1], high: [2,3]}'."
     )
     traits: list[str] | None = option(None, "Several label columns, such as [G,R,B].")
-    missing: list[str] | str | None = option(None, "Marker of `not rated`, such as -1, or a list of them.")
+    missing: list[str] | str | None = option(None, "Markers of a missing value, such as 9,99; [] if there is none.")
     annotator_column: str | None = option(None, "Column of rater ids, where it is not `annotator` or a usual name.")
     raters: list[str] | None = option(None, "Use only these raters: columns, sheets or ids.")
     sheet: str | None = option(None, "The one sheet of a workbook that holds the ratings.")
@@ -66,5 +66,7 @@ class DatasetOptions(LabelOptions, AudioOptions):
     group: str | None = option(
         None, "What never straddles a split: a column, `folder`, a regular expression on the id, or `none`."
     )
+    ignore_columns: list[str] | None = option(None, "Columns that are no feature, group or split, such as [split].")
+    keep_features: list[str] | None = option(None, "Real features that would be left out as a label or row number.")
     skip_missing: bool = option(False, "Leave out items that lack a recording or features instead of stopping.")
     clip_seconds: float | None = option(None, "Cut each recording into clips of this length, which share its group.")

@@ -9,6 +9,8 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError
 
 CONTINUOUS_STRATA = 5
+POOLED_COUNTS = (*range(10, 30), *range(9, 4, -1))  # in order of preference
+NEGLIGIBLE_SHIFT = 1e-3
 
 
 def assign_folds(
@@ -34,6 +36,28 @@ def assign_folds(
     if count == len(ratings):
         return _deal_items(strata, folds, rng)
     return _deal_groups(units, strata, folds, rng)[units]
+
+
+def pool_folds(ratings: Ratings, fold: np.ndarray, seed: int) -> np.ndarray:
+    """[items]: whole folds joined into at most 30, in the way that best keeps the classes' shares.
+
+    Leaving out one item, or one patient, makes its class the rarer in training. A model that has little but the
+    classes' shares to go by is then wrong every time.
+    """
+    count, strata = int(fold.max()) + 1, _strata(ratings)
+    choices = [fold] if count <= max(POOLED_COUNTS) + 1 else []
+    choices += [assign_folds(ratings, fewer, fold, seed) for fewer in POOLED_COUNTS if fewer < count]
+    shifts = np.array([_share_shift(strata, choice) for choice in choices])
+    return choices[np.argmax(shifts <= shifts.min() + NEGLIGIBLE_SHIFT)]
+
+
+def _share_shift(strata: np.ndarray, fold: np.ndarray) -> float:
+    """How much rarer an item's class is in its training set than overall, on average."""
+    held = np.zeros((fold.max() + 1, strata.max() + 1))
+    np.add.at(held, (fold, strata), 1)
+    training = held.sum(0) - held
+    shift = held.sum(0) / len(fold) - training / training.sum(1, keepdims=True)
+    return float(shift[fold, strata].mean())
 
 
 def group_count(ratings: Ratings, groups: Any = None) -> int:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.duplicates import groups_with_copies, same_samples
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
@@ -32,7 +33,8 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
     clips, (ratings,), groups = dataset.clips or [], dataset.traits.values(), dataset.groups
     labels, classes = call_types(ratings), ratings.classes
     assert classes is not None
-    held_out = _hold_out(ratings, labels, groups, config)
+    first_copy = same_samples(dataset)
+    held_out = _hold_out(ratings, labels, groups_with_copies(dataset, [first_copy], context.say), first_copy, config)
     context.say(f"The search gets {(~held_out).sum():,} calls; {held_out.sum():,} are kept out to score its formulas.")
 
     evolver = FormulaEvolver(
@@ -58,9 +60,10 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
 
     sets = _feature_sets(values.to_numpy(), clips, formulas.rate) if held_out.any() else {}
     protocol = partial(tree_protocol, train_share=config.train_share, repeats=config.repeats, seed=config.seed)
-    scores = {name: protocol(columns[held_out], labels[held_out], len(classes)) for name, columns in sets.items()}
+    scored = _once(held_out, first_copy)
+    scores = {name: protocol(columns[scored], labels[scored], len(classes)) for name, columns in sets.items()}
     fuller = {name: one_tree(columns, labels, len(classes), held_out, config.seed) for name, columns in sets.items()}
-    if sets and (each := config.train_share * held_out.sum() / len(set(labels[held_out]))) < FEW_TRAINING_CALLS:
+    if sets and (each := config.train_share * scored.sum() / len(set(labels[held_out]))) < FEW_TRAINING_CALLS:
         context.say(f"The paper's trees get only about {max(1, round(each))} of each call type, so they score low.")
     shown = held_out if held_out.any() else ~held_out
     return Outcome(
@@ -92,7 +95,14 @@ def _read_calls(config: EvolveConfig, context: Context) -> Dataset:
     return dataset
 
 
-def _hold_out(ratings: Ratings, labels: np.ndarray, groups: np.ndarray | None, config: EvolveConfig) -> np.ndarray:
+def _once(calls: np.ndarray, first_copy: np.ndarray) -> np.ndarray:
+    """The mask `calls` without copies: the paper's trees split calls at random, and would be tested on their own."""
+    return calls & (first_copy == np.arange(len(calls)))
+
+
+def _hold_out(
+    ratings: Ratings, labels: np.ndarray, groups: np.ndarray | None, first_copy: np.ndarray, config: EvolveConfig
+) -> np.ndarray:
     """[calls] bool: the first fold that leaves the search every class, and has two to train and test a tree on."""
     if not config.holdout:
         return np.zeros(len(labels), dtype=bool)
@@ -100,7 +110,8 @@ def _hold_out(ratings: Ratings, labels: np.ndarray, groups: np.ndarray | None, c
     folds = assign_folds(ratings, count, groups, config.seed)
     for fold in range(count):
         held_out = folds == fold
-        if np.isin(labels, labels[~held_out]).all() and (np.bincount(labels[held_out]) >= 2).sum() >= 2:
+        sizes = np.bincount(labels[_once(held_out, first_copy)])
+        if np.isin(labels, labels[~held_out]).all() and (sizes >= 2).sum() >= 2:
             return held_out
     raise InputError(
         f"{config.labels or config.audio}: no groups can be kept out that hold two calls of two types, and leave the "

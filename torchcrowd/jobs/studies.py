@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.duplicates import groups_with_copies, same_rows, same_samples
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
@@ -15,7 +16,7 @@ from torchcrowd.pipeline.searched import REMEDY, searched_items
 
 
 def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
-    """The data set, and the ratings of its one trait."""
+    """The data set, with copies in one group, and the ratings of its one trait."""
     dataset = load_dataset(options, labelled=True)
     ratings = next(iter(dataset.traits.values()))
     if len(dataset.traits) > 1:
@@ -27,7 +28,8 @@ def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
             f"{options.features}: its formulas were evolved on {searched.sum():,} of these items, which would flatter "
             f"every score. Leave those out. {REMEDY}"
         )
-    return dataset, ratings
+    copies = [same_samples(dataset), *([] if dataset.features is None else [same_rows(dataset.features)])]
+    return replace(dataset, groups=groups_with_copies(dataset, copies, dataset.notes.append)), ratings
 
 
 def measure_examples(dataset: Dataset, features: FeatureOptions, default_set: str, context: Context) -> Examples:

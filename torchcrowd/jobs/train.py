@@ -1,12 +1,18 @@
 """`train`: learn a grader from labels or disagreeing raters, and score it on items that it has not seen."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.duplicates import groups_with_copies, same_rows
+from torchcrowd.data.feature_leaks import copies_of
 from torchcrowd.data.labels import read_answers
+from torchcrowd.data.tabular.names import name_key
+from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import group_count
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.jobs.context import Context, Outcome
@@ -18,9 +24,10 @@ from torchcrowd.pipeline.examples import Examples
 from torchcrowd.pipeline.familiarity import Familiarity
 from torchcrowd.pipeline.grader import Grader
 from torchcrowd.pipeline.learner import Learner
-from torchcrowd.pipeline.measuring import Measuring, clip_seconds
+from torchcrowd.pipeline.measuring import clip_seconds
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.planning import plan_features
+from torchcrowd.pipeline.preparation import normalise_groups
 from torchcrowd.pipeline.searched import REMEDY, searched_items
 from torchcrowd.pipeline.training import train
 from torchcrowd.pipeline.validation import check_folds, outer_folds
@@ -35,16 +42,24 @@ def run(config: TrainConfig, context: Context) -> Outcome:
     for note in [*dataset.notes, *measuring.notes()]:
         context.say(note)
     gold, anchors = (_answers(path, dataset, config) for path in (config.gold, config.anchors))
-    fold = _folds(dataset, measuring, config, context)
-    if fold is not None:
-        check_folds(dataset.traits, fold, context.warn)
+    _refuse_copied_answers(dataset, gold, config)
+    seen = (
+        np.zeros(len(dataset.items), bool) if config.folds == 0 else searched_items(dataset, config, measuring.formulas)
+    )
+    _folds(dataset, dataset.groups, seen, config, _unsaid, _unsaid)  # folds that cannot work need not wait for features
 
-    table = measuring.measure(
+    # Copies in two groups are alike only until each group is normalised.
+    table = replace(measuring, normalise_groups=False).measure(
         dataset, device=context.device, executor=context.executor, progress=context.progress, warn=context.warn
     )
+    copies = [same_rows(table[measuring.given]), same_rows(table.drop(columns=measuring.given))]
+    groups = groups_with_copies(dataset, copies, context.say)
+    fold = _folds(dataset, groups, seen, config, context.say, context.warn)
+    if config.normalise_groups:
+        table = normalise_groups(table, dataset.groups)
     if gaps := int(table.isna().any(axis=1).sum()):
         context.say(f"{gaps:,} items have undefined features, which take the median of each fold's training items.")
-    examples = Examples(table, measuring.columns_by_set(table), dataset.traits, dataset.groups, anchors)
+    examples = Examples(table, measuring.columns_by_set(table), dataset.traits, groups, anchors)
     training = train(
         Learner(options, views, context.device, config.seed),
         examples,
@@ -74,19 +89,48 @@ def _answers(path: Path | None, dataset: Dataset, config: TrainConfig) -> dict[s
     return {trait: read_answers(path, ratings, trait, config).numpy() for trait, ratings in dataset.traits.items()}
 
 
-def _folds(dataset: Dataset, measuring: Measuring, config: TrainConfig, context: Context) -> np.ndarray | None:
-    """Formulas have already learnt from the items that they were evolved on, so those are never held out."""
+def _refuse_copied_answers(dataset: Dataset, gold: dict[str, np.ndarray], config: TrainConfig) -> None:
+    """Gold may stop a run but never steer one, so a column that repeats it is not quietly left out."""
+    if dataset.features is None:
+        return
+    kept = set(map(name_key, config.keep_features or []))
+    for trait, answers in gold.items():
+        found = copies_of(dataset.features, answers, ordered=dataset.traits[trait].classes is None)
+        if copies := [column for column in found if name_key(column) not in kept]:
+            raise InputError(
+                f"{config.features}: {listing(copies)} repeats the answers in {config.gold}. Name it in "
+                "--ignore_columns, or in --keep_features if it is a real measurement."
+            )
+
+
+def _unsaid(message: str) -> None:
+    pass
+
+
+def _folds(
+    dataset: Dataset,
+    groups: np.ndarray | None,
+    seen: np.ndarray,
+    config: TrainConfig,
+    say: Callable[[str], None],
+    warn: Callable[[str], None],
+) -> np.ndarray | None:
+    """Formulas have already learnt from the items that they have `seen`, so those are never held out."""
     if config.folds == 0:
         return None
-    ratings, unseen = next(iter(dataset.traits.values())), ~searched_items(dataset, config, measuring.formulas)
-    if unseen.all():
-        return outer_folds(ratings, config.folds, dataset.groups, config.seed, unseen)
-    available = group_count(ratings[unseen], None if dataset.groups is None else dataset.groups[unseen])
-    if available < 2:
-        context.warn(f"There is no held-out score: the formulas were evolved on these items or their groups. {REMEDY}")
-        return None
-    context.say(
-        f"The formulas were evolved on {(~unseen).sum():,} of these items; only the other {unseen.sum():,} are scored."
-    )
-    folds = config.folds if config.folds == "loo" else min(config.folds, available)
-    return outer_folds(ratings, folds, dataset.groups, config.seed, unseen)
+    unseen = ~seen if groups is None else ~pd.Index(groups).isin(groups[seen])
+    ratings, folds = next(iter(dataset.traits.values())), config.folds
+    available = group_count(ratings[unseen], None if groups is None else groups[unseen])
+    if not unseen.all():
+        if available < 2:
+            warn(f"There is no held-out score: the formulas were evolved on these items or their groups. {REMEDY}")
+            return None
+        searched = (~unseen).sum()
+        say(f"The formulas were evolved on {searched:,} of these items; only the other {unseen.sum():,} are scored.")
+    # Three speakers make three folds, unless another number was asked for.
+    may_lower = not unseen.all() or (groups is not None and folds == TrainConfig.folds)
+    if folds != "loo" and may_lower and available >= 2:
+        folds = min(folds, available)
+    fold = outer_folds(ratings, folds, groups, config.seed, unseen)
+    check_folds(dataset.traits, fold, warn)
+    return fold

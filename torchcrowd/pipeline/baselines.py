@@ -10,6 +10,7 @@ from sklearn.linear_model import RidgeCV
 
 from torchcrowd.data.audio import AudioInfo, Clip
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.evaluation.folds import pool_folds
 from torchcrowd.evaluation.metrics import Reference
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.majority import MajorityLogistic
@@ -17,7 +18,7 @@ from torchcrowd.pipeline.catalogue import MOST_TUNED_CLASSES
 from torchcrowd.pipeline.examples import Examples
 from torchcrowd.pipeline.inputs import Inputs
 from torchcrowd.pipeline.members import Predictions
-from torchcrowd.pipeline.validation import MOST_REFITTED_FOLDS, NEVER_HELD_OUT
+from torchcrowd.pipeline.validation import NEVER_HELD_OUT
 
 CONTROL, CIRCUMSTANCES, CONSTANT = "control", "circumstances", "constant"
 POOLED_FOLDS = 10
@@ -56,13 +57,19 @@ def circumstances(
 
 
 def constant(examples: Examples, fold: np.ndarray) -> Predictions:
-    """The commonest class, or the mean, of the training items."""
-    return _held_out(_commonest, examples, fold)
+    """The commonest class, or the mean, of all items. Taken fold by fold, it would lean away from each held-out one."""
+    scored = examples[np.flatnonzero(fold != NEVER_HELD_OUT)]
+    return {trait: _commonest(examples, scored, trait) for trait in examples.traits}
+
+
+def balanced_folds(examples: Examples, fold: np.ndarray, seed: int) -> np.ndarray:
+    """The folds on which to score the controls, in place of leave-one-out or of very many."""
+    scored, pooled = fold != NEVER_HELD_OUT, fold.copy()
+    pooled[scored] = pool_folds(examples.leading[scored], fold[scored], seed)
+    return pooled
 
 
 def _held_out(baseline: Baseline, examples: Examples, fold: np.ndarray) -> Predictions:
-    if fold.max() >= MOST_REFITTED_FOLDS:
-        fold = np.where(fold == NEVER_HELD_OUT, fold, fold % POOLED_FOLDS)
     rows = [np.flatnonzero(fold == number) for number in range(fold.max() + 1)]
     parts: dict[str, list[Prediction]] = {trait: [] for trait in examples.traits}
     for number, held in enumerate(rows):

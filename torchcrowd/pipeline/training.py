@@ -12,7 +12,7 @@ from torchcrowd.pipeline import baselines
 from torchcrowd.pipeline.examples import Examples
 from torchcrowd.pipeline.learner import Learner
 from torchcrowd.pipeline.members import Blend, Predictions
-from torchcrowd.pipeline.validation import cross_validate, reuse_fit, reuses_hyperparameters
+from torchcrowd.pipeline.validation import MOST_REFITTED_FOLDS, cross_validate, reuse_fit, reuses_hyperparameters
 
 MODEL = "model"
 
@@ -53,11 +53,14 @@ def train(
 
     progress("Scoring baselines", 0, 1)
     held_out, device, seed = {MODEL: held.predictions}, learner.device, learner.seed
+    pooled = fold
+    if leave_one_out or fold.max() >= MOST_REFITTED_FOLDS:
+        pooled = baselines.balanced_folds(examples, fold, seed)
     if learner.options.model != "majority":
         sets = tuple(dict.fromkeys(name for member in blend.members for name in member.sets))
-        held_out[baselines.CONTROL] = baselines.control(examples, fold, sets, device, seed)
+        held_out[baselines.CONTROL] = baselines.control(examples, pooled, sets, device, seed)
     if dataset.clips is not None and dataset.infos is not None:
-        deaf = baselines.circumstances(examples, fold, dataset.clips, dataset.infos, device, seed)
+        deaf = baselines.circumstances(examples, pooled, dataset.clips, dataset.infos, device, seed)
         held_out[baselines.CIRCUMSTANCES] = deaf
     held_out[baselines.CONSTANT] = baselines.constant(examples, fold)
     progress("Scoring baselines", 1, 1)

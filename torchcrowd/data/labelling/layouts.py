@@ -26,11 +26,11 @@ class RatingColumn:
     counts: bool = False
 
 
-def find_ratings(table: Table, options: LabelOptions, group: str | None) -> tuple[str, list[RatingColumn]]:
-    """The layout's name, and the columns that hold ratings. `group` may name a column that does not."""
+def find_ratings(table: Table, options: LabelOptions, besides: list[str]) -> tuple[str, list[RatingColumn]]:
+    """The layout's name, and the columns that hold ratings. `besides` names columns that do not."""
     item = table.item_column()
     rater_column = _rater_column(table, options, item)
-    passed_over = {names.name_key(name) for name in (*names.BOOKKEEPING, group or "group")}
+    passed_over = {names.name_key(name) for name in (*names.BOOKKEEPING, *besides)}
     others = [
         column
         for column in table.columns

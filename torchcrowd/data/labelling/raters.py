@@ -13,14 +13,14 @@ from torchcrowd.errors import InputError, listing
 
 def find_raters(tables: list[Table], source: Path, options: LabelOptions) -> tuple[str, list[RatingColumn]]:
     """The layout, and every column of ratings. Among several plain tables, each is one rater's."""
-    group = options.group if isinstance(options, DatasetOptions) else None
+    besides = [options.group or "group", *(options.ignore_columns or [])] if isinstance(options, DatasetOptions) else []
     chosen = None if options.raters is None else {compose(str(rater)) for rater in options.raters}
     several = len(tables) > 1
     if several and chosen and chosen <= {_owner(table, source) for table in tables}:
         tables = [table for table in tables if _owner(table, source) in chosen]
     if several and (strays := [str(table) for table in tables if table.find_item_column() is None]):
         raise InputError(f"{strays[0]}: no column of item ids. Add one, or leave it out with --raters or --sheet.")
-    found = [find_ratings(table, options, group) for table in tables]
+    found = [find_ratings(table, options, besides) for table in tables]
     layouts = list(dict.fromkeys(layout for layout, _ in found))
     if len(layouts) > 1 or (several and layouts == ["wide"] and options.layout == "auto"):
         raise InputError(

@@ -1,13 +1,14 @@
 """From the distinct spellings in a column to labels: missing markers, numbers, merged classes and typos."""
 
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data.media import compose
+from torchcrowd.data.missing_codes import codes_among_ratings, refuse_codes
 from torchcrowd.data.options import LabelOptions
 from torchcrowd.data.tabular.numbers import NOT_A_NUMBER, parse_numbers
 from torchcrowd.errors import InputError, listing
@@ -34,9 +35,18 @@ def _keys(texts: Sequence[str] | pd.Index, numbers: np.ndarray) -> list[Key]:
     return [text if np.isnan(number) else number for text, number in zip(texts, numbers.tolist(), strict=True)]
 
 
+def missing_markers(options: LabelOptions, spellings: Collection[str] = ()) -> list[str]:
+    """What --missing names. `9,99` is two markers, unless it is one of the `spellings` in the file."""
+    if options.missing is None:
+        return []
+    if isinstance(options.missing, list | tuple):
+        return list(map(str, options.missing))
+    given = str(options.missing)
+    return [given] if given in spellings else [part.strip() for part in given.split(",")]
+
+
 def marks_missing(spellings: pd.Index, numbers: np.ndarray, options: LabelOptions) -> np.ndarray:
-    given = options.missing if isinstance(options.missing, list) else [options.missing]
-    markers = keys_of([marker for marker in given if marker is not None])
+    markers = keys_of(missing_markers(options, spellings))
     by_value = np.isin(numbers, [marker for marker in markers if isinstance(marker, float)])
     return by_value | spellings.isin(["", *(marker for marker in markers if isinstance(marker, str))])
 
@@ -84,6 +94,10 @@ def read_vocabulary(
             f"{locate(word)}: '{word}' is not a number. Correct it, or pass --missing '{word}' if it means "
             "`not rated`, or --scale nominal if it is a class."
         )
+    if options.classes is None and options.missing != [] and not words.any():
+        codes = codes_among_ratings(numbers, uses, nominal=options.scale == "nominal")
+        codes = [code for code in codes if code not in _renames(options)]
+        refuse_codes(codes, lambda code: locate(spellings[numbers == code][0]), missing_markers(options, spellings))
     padded = spellings.str.match("0[0-9]") & ~missing & (options.scale != "continuous")
     if not named and not words.any() and not (padded.any() and not np.nan_to_num(numbers % 1).any()):
         return Vocabulary(pd.Series(numbers), None)

@@ -18,13 +18,23 @@ PATH = ("path", "filepath", "audiopath", "audio", "wav", "file", "filename")
 START = ("start", "starttime", "begin", "onset")
 END = ("end", "endtime", "stop")
 GROUP = ("group",)
+# Whose recording it is. In a table of ratings, the second kind may be the listeners instead.
+_SOURCES = ("speaker", "spk", "spkr", "talker", "patient", "actor", "singer", "child", "infant", "client", "informant")
+_ANIMALS = ("individual", "indiv", "animal", "bird", "bat", "mouse", "dog", "whale", "caller", "emitter")
+_PEOPLE = ("subject", "subj", "participant", "person", "volunteer", "user", "student", "learner", "reader")
+_ENDINGS = ("", "id", "name", "code", "no", "nr", "num", "number")
+PARTICIPANT = tuple(name + end for name in _PEOPLE for end in _ENDINGS)
+SPEAKER = (*(name + end for name in (*_SOURCES, *_ANIMALS) for end in _ENDINGS), "groupid", *PARTICIPANT)
+SPLIT = ("split", "datasplit", "partition", "traintest", "istest", "istrain")
+FOLD = ("fold", "foldid", "cvfold", "kfold")
+ROW_NUMBER = ("row", "rowid", "rownumber", "index", "idx", "id", "no", "nr", "serial", "order", "unnamed:01")
 
 # In a manifest, `score` or `value` is more likely a measurement.
 MANIFEST_LABEL = ("label", "class", "category", "annotation")
 
 # Columns beside raters or features that are plainly neither.
 REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "path")
-BOOKKEEPING = (*GROUP, *REMARKS, "session", "repeat", "retest", "start", "end")
+BOOKKEEPING = (*GROUP, *REMARKS, *SPLIT, *FOLD, "session", "repeat", "retest", "start", "end")
 # Names that row numbers go by as often as ids do.
 VAGUE_ITEM = ("id", "name")
 

@@ -147,6 +147,14 @@ class Table:
             raise InputError(f"{self.place(repeats[0])}: duplicate items ({listing(ids[repeats].unique())}). {remedy}")
         return ids
 
+    def blanked(self, words: Sequence[str]) -> "Table":
+        """With a blank in place of each of these words."""
+        cells, markers = self.cells.columns, pa.array(words, pa.string())
+        for position, column in enumerate(cells):
+            if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+                cells[position] = pc.if_else(pc.is_in(clean(column), markers), None, column)
+        return replace(self, cells=pa.table(cells, self.columns))
+
     def numbers(self, columns: Sequence[str]) -> np.ndarray:
         """[rows, columns] float64; NaN for a blank or NA. Anything else that is not a finite number is refused."""
         values = np.empty((len(self), len(columns)), order="F")

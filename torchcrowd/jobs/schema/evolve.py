@@ -12,6 +12,7 @@ from torchcrowd.options import option
 @dataclass(frozen=True, kw_only=True)
 class EvolveConfig(RunOptions, FormulaSearchOptions, LabelOptions, AudioOptions):
     group: str | None = option(None, DatasetOptions.__dataclass_fields__["group"].metadata["help"])
+    ignore_columns: list[str] | None = option(None, "Columns that are no group or split, such as [split].")
     skip_missing: bool = option(False, "Leave out labelled calls that have no recording instead of stopping.")
     rate: int | None = option(None, "Sample rate of the formulas, in Hz. Default: the recordings' lowest.")
     holdout: float = option(0.25, "About this share of the calls, in whole groups, is kept for scoring; 0 for none.")

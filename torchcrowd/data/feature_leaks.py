@@ -1,0 +1,158 @@
+"""Columns of a feature table that give the answer away: copies of the labels, and row numbers."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from scipy.special import gammaln
+
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.tabular import names
+
+ODDS = 1e4  # against any column of a table matching the labels by chance
+SCREENED_ITEMS = 100
+FINE_SCALE = 20  # distinct values; no measurement puts that many in perfect order
+SAME_CORRELATION = 0.9999
+MOST_COMPARED_CLASSES = 50
+FEWEST_NUMBERED_ROWS = 8
+
+
+def row_numbers(features: pd.DataFrame) -> list[str]:
+    """The columns that number the rows, in any order. Files are often sorted by class, so these predict it."""
+    values = features.to_numpy()
+    if len(values) < FEWEST_NUMBERED_ROWS:
+        return []
+    whole = features.loc[:, (values[:SCREENED_ITEMS] % 1 == 0).all(0)]
+    serial = [name for name, column in whole.items() if column.is_unique and _is_serial(column)]
+    if len(serial) > max(1, features.shape[1] / 2):  # a table of ranks
+        return [str(name) for name in serial if (features[name].diff().iloc[1:] == 1).all()]
+    return list(map(str, serial))
+
+
+def _is_serial(column: pd.Series) -> bool:
+    """For distinct numbers: named as a counter, taken from the ids, or too crowded to be distinct by chance."""
+    if (column % 1 != 0).any():
+        return False
+    in_ids = pd.to_numeric(column.index.astype("str").str.extract(r"([0-9]+)[^0-9]*$", expand=False), errors="coerce")
+    if names.name_key(str(column.name)) in names.ROW_NUMBER or np.array_equal(in_ids, column):
+        return True
+    steps = np.diff(np.sort(column))
+    places = steps.sum() / steps.min() + 1
+    expected_repeats = len(column) * (len(column) - 1) / (2 * places)
+    return bool(places == len(column) or expected_repeats > np.log(ODDS))
+
+
+def label_copies(features: pd.DataFrame, ratings: Ratings) -> dict[str, str]:
+    """Each column that repeats the ratings, however it is renamed, rescaled or rounded, and what it repeats."""
+    copies: dict[str, str] = {}
+    for what, target, ordered in _summaries(ratings):
+        copies = dict.fromkeys(copies_of(features, target, ordered=ordered), what) | copies
+    if _is_numeric(ratings):
+        copies = dict.fromkeys(_beyond_reliability(features, ratings), "the raters' mean") | copies
+    return copies
+
+
+def _is_numeric(ratings: Ratings) -> bool:
+    return ratings.scale != "nominal" or pd.api.types.is_numeric_dtype(ratings.classes)
+
+
+def _summaries(ratings: Ratings) -> Iterator[tuple[str, np.ndarray, bool]]:
+    """What people compute from ratings: its name, its [items] values (NaN where undefined), and if they have order."""
+    totals = ratings.totals().numpy()
+    several = totals.max() > 1
+    if ratings.classes is not None:
+        votes = ratings.votes().numpy()
+        decided = (votes == votes.max(1, keepdims=True)).sum(1) == 1
+        yield "the raters' vote" if several else "the label", np.where(decided, votes.argmax(1), np.nan), False
+        if several and ratings.class_count <= MOST_COMPARED_CLASSES:
+            for name, count in zip(ratings.classes, votes.T, strict=True):
+                yield f"the votes for {name}", count, True
+                yield f"the votes for {name}", count / totals.clip(1), True
+    if _is_numeric(ratings):
+        mean = ratings.mean().numpy()
+        yield "the raters' mean" if several else "the label", mean, True
+        if several:
+            yield "the raters' sum", mean * totals, True
+    if several and not ratings.anonymous:
+        said = _said(ratings)
+        if _is_numeric(ratings):
+            yield "the raters' median", said.groupby("item").number.median().reindex(range(len(ratings))).values, True
+        said = said.drop_duplicates(["item", "rater"])
+        for rater in np.flatnonzero(np.bincount(said.rater) >= len(ratings) / 2):
+            own = said[said.rater == rater].set_index("item").number.reindex(range(len(ratings)))
+            yield f"the ratings of {ratings.annotators[rater]}", own.to_numpy(), ratings.classes is None
+
+
+def _said(ratings: Ratings) -> pd.DataFrame:
+    columns = {"item": ratings.item, "rater": ratings.annotator, "number": ratings.numbers}
+    return pd.DataFrame({name: column.numpy() for name, column in columns.items()})
+
+
+def copies_of(features: pd.DataFrame, target: np.ndarray, *, ordered: bool) -> list[str]:
+    """The columns that are a function of `target` [items]: any function of classes, a monotonic one of numbers.
+
+    A measurement, however strong, varies among items of one label, and so is none.
+    """
+    known = np.flatnonzero(~np.isnan(target))
+    if len(known) < 3 or not (spread := np.ptp(target[known])):
+        return []
+    target = np.round(target / spread, 9)  # means that differ only by the order of their sums are equal
+    values = features.to_numpy()
+    # A few items rule out nearly every column.
+    sample = np.random.default_rng(0).permutation(known)[:SCREENED_ITEMS]
+    screened = values[sample]
+    with_gaps = np.isnan(screened).any(0)
+    if ordered:
+        suspects = ~(np.abs(_correlations(screened, target[sample])) < 0.5)
+    else:
+        suspects = (pd.DataFrame(screened).groupby(target[sample]).transform("first") == screened).all().to_numpy()
+    copies = []
+    for position in np.flatnonzero(suspects | with_gaps):
+        rows = known[~np.isnan(values[known, position])]
+        if len(rows) >= 3 and _evidence(values[rows, position], target[rows], ordered) > np.log(ODDS * len(suspects)):
+            copies.append(features.columns[position])
+    return copies
+
+
+def _evidence(column: np.ndarray, target: np.ndarray, ordered: bool) -> float:
+    """The log odds against the column following the target as it does by chance; 0 if it does not follow it."""
+    order = np.argsort(target)
+    _, starts, sizes = np.unique(target[order], return_index=True, return_counts=True)
+    lows, highs = np.minimum.reduceat(column[order], starts), np.maximum.reduceat(column[order], starts)
+    is_function = bool((highs - lows <= 1e-9 * np.ptp(column)).all())
+    uses = np.unique(column, return_counts=True)[1]
+    if not ordered:
+        return _log_arrangements(uses) - len(sizes) * np.log(len(uses)) if is_function else 0
+    if abs(_correlations(column[:, None], target)[0]) > SAME_CORRELATION:
+        return _log_arrangements(sizes)
+    monotonic = (highs[:-1] <= lows[1:]).all() or (lows[:-1] >= highs[1:]).all()
+    # An honest yes or no can part the high ratings from the low.
+    if monotonic and len(uses) > 2 and (is_function or len(sizes) >= FINE_SCALE):
+        return min(_log_arrangements(uses), _log_arrangements(sizes))
+    return 0
+
+
+def _log_arrangements(counts: np.ndarray) -> float:
+    return float(gammaln(counts.sum() + 1) - gammaln(counts + 1).sum())
+
+
+def _correlations(values: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """[columns]; NaN for a column that is constant or has gaps."""
+    values, target = values - values.mean(0), target - target.mean()
+    with np.errstate(all="ignore"):
+        return target @ values / (np.linalg.norm(values, axis=0) * np.linalg.norm(target))
+
+
+def _beyond_reliability(features: pd.DataFrame, ratings: Ratings) -> list[str]:
+    """The columns that follow the mean far more closely than the raters' own errors allow, as a weighted mean does."""
+    mean, totals = ratings.mean().numpy(), ratings.totals().numpy()
+    repeated = totals > 1
+    if ratings.anonymous or repeated.sum() < FINE_SCALE:
+        return []
+    said = _said(ratings)
+    said = said[repeated[said["item"]]]
+    deviation = said.number - mean[said["item"]]
+    error = deviation - deviation.groupby(said.rater).transform("mean")
+    error_of_mean = (error**2).sum() / (totals[repeated] - 1).sum() * (1 / totals[repeated]).mean()
+    unexplained = 1 - _correlations(features.to_numpy()[repeated], mean[repeated]) ** 2
+    return list(features.columns[(unexplained < 0.02) & (unexplained * mean[repeated].var() < error_of_mean / 10)])
