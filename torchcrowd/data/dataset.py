@@ -53,6 +53,8 @@ def load_dataset(
         sheet = open_table(options.features, options)
     if options.audio is None and sheet is None:
         raise InputError("There is no input. Pass --audio, --features or both.")
+    if options.keep_features and sheet is None:
+        raise InputError("--keep_features names columns of a feature table. Pass --features too, or drop it.")
     manifest = None if options.audio is None else read_manifest(options.audio, options)
     labels, rated = _read_labels(manifest, sheet, options) if labelled else (None, [])
     notes = list(labels.notes) if labels else []

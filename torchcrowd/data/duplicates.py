@@ -17,8 +17,9 @@ from torchcrowd.errors import listing
 
 TOLERANCE = 1e-3  # of a feature's interquartile range; batches and file formats round differently
 NEIGHBOURS = 4
-CHANCE_MATCHES = 0.1
-COMMON_SHARE = 0.05
+CHANCE_MATCHES = 0.1  # other rows expected to match a row, if the columns were independent
+COMMON_SHARE, COMMON_ANSWER = 0.05, 0.2  # of the items, and of the distinct rows
+MOST_WEIGHED_COLUMNS = 500
 
 
 def same_samples(dataset: Dataset) -> np.ndarray:
@@ -41,16 +42,21 @@ def same_rows(features: pd.DataFrame) -> np.ndarray:
     if not values.size:
         return own
     first = _equal_rows(values)
-    sizes = np.bincount(first, minlength=len(first))
-    for row in np.flatnonzero(sizes > 1):
-        said = np.flatnonzero(~np.isnan(values[row]))[:100]
-        shares = (values[:, said] == values[row, said]).mean(0)
-        by_chance = len(values) * shares.prod() > CHANCE_MATCHES
-        # Answers that go together, such as no symptom at all, are commoner than their shares suggest.
-        common = sizes[row] > max(3, COMMON_SHARE * len(values)) and not (values[row, said] % 1).any()
-        if by_chance or common:
-            first = np.where(first == row, own, first)
-    return first
+    originals, position, sizes = np.unique(first, return_inverse=True, return_counts=True)
+    if len(originals) == len(values):
+        return own
+    distinct = values[originals, :: values.shape[1] // MOST_WEIGHED_COLUMNS + 1]
+    shares = np.column_stack([_shares(column) for column in distinct.T])
+    by_chance = len(distinct) * shares.prod(1) > CHANCE_MATCHES
+    # Answers that go together, such as no symptom at all, are commoner than their shares suggest.
+    common = (sizes > max(3, COMMON_SHARE * len(values))) & (np.median(shares, 1) > COMMON_ANSWER)
+    return np.where((by_chance | common)[position], own, first)
+
+
+def _shares(column: np.ndarray) -> np.ndarray:
+    """[rows]: the share of rows that have each row's value. A gap shows nothing, so it is 1."""
+    _, position, uses = np.unique(column, return_inverse=True, return_counts=True)
+    return np.where(np.isnan(column), 1, uses[position] / len(column))
 
 
 def _equal_rows(values: np.ndarray) -> np.ndarray:

@@ -101,13 +101,14 @@ def copies_of(features: pd.DataFrame, target: np.ndarray, *, ordered: bool) -> l
     # A few items rule out nearly every column.
     sample = np.random.default_rng(0).permutation(known)[:SCREENED_ITEMS]
     screened = values[sample]
-    with_gaps = np.isnan(screened).any(0)
+    present = ~np.isnan(screened)
     if ordered:
-        suspects = ~(np.abs(_correlations(screened, target[sample])) < 0.5)
+        suspects = np.abs(_correlations(screened, target[sample])) > 0.5
     else:
-        suspects = (pd.DataFrame(screened).groupby(target[sample]).transform("first") == screened).all().to_numpy()
+        usual = pd.DataFrame(screened).groupby(target[sample]).transform("first").to_numpy()
+        suspects = ((usual == screened) | ~present).all(0)
     copies = []
-    for position in np.flatnonzero(suspects | with_gaps):
+    for position in np.flatnonzero(suspects | (present.sum(0) < 3)):
         rows = known[~np.isnan(values[known, position])]
         if len(rows) >= 3 and _evidence(values[rows, position], target[rows], ordered) > np.log(ODDS * len(suspects)):
             copies.append(features.columns[position])
@@ -137,10 +138,13 @@ def _log_arrangements(counts: np.ndarray) -> float:
 
 
 def _correlations(values: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """[columns]; NaN for a column that is constant or has gaps."""
-    values, target = values - values.mean(0), target - target.mean()
+    """[columns], each over the rows where it has a value; NaN for a constant column."""
+    present = ~np.isnan(values)
+    count, target = present.sum(0), target - target.mean()
     with np.errstate(all="ignore"):
-        return target @ values / (np.linalg.norm(values, axis=0) * np.linalg.norm(target))
+        centred = np.where(present, values - np.nansum(values, 0) / count, 0)
+        target_squares = target**2 @ present - (target @ present) ** 2 / count
+        return target @ centred / np.sqrt((centred**2).sum(0) * target_squares)
 
 
 def _beyond_reliability(features: pd.DataFrame, ratings: Ratings) -> list[str]:
@@ -154,5 +158,7 @@ def _beyond_reliability(features: pd.DataFrame, ratings: Ratings) -> list[str]:
     deviation = said.number - mean[said["item"]]
     error = deviation - deviation.groupby(said.rater).transform("mean")
     error_of_mean = (error**2).sum() / (totals[repeated] - 1).sum() * (1 / totals[repeated]).mean()
-    unexplained = 1 - _correlations(features.to_numpy()[repeated], mean[repeated]) ** 2
-    return list(features.columns[(unexplained < 0.02) & (unexplained * mean[repeated].var() < error_of_mean / 10)])
+    values = features.to_numpy()[repeated]
+    unexplained = 1 - _correlations(values, mean[repeated]) ** 2
+    too_close = (unexplained < 0.02) & (unexplained * mean[repeated].var() < error_of_mean / 10)
+    return list(features.columns[too_close & ((~np.isnan(values)).sum(0) >= FINE_SCALE)])

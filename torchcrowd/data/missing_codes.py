@@ -41,7 +41,10 @@ def codes_among_ratings(values: np.ndarray, uses: np.ndarray, *, nominal: bool) 
         full = len(scale) == np.ptp(scale) + 1 and not (scale % 1).any()
         skips = full and gap > 1 and min(count, scale_uses[nearest]) > OFTEN
         known_range = uses.sum() >= ENOUGH_VALUES or unmistakable(code)
-        if known_range and (far or skips or _lone_negative(code, count, scale)):
+        # The uses of a scale from -3 to 3 may simply peter out at -1.
+        zeros, ones = scale_uses[scale == 0].sum(), scale_uses[scale == 1].sum()
+        peters_out = code == -1 and count < zeros < 0.8 * ones
+        if known_range and (far or skips or (_lone_negative(code, count, scale) and not peters_out)):
             codes.append(float(code))
         else:
             scale, scale_uses = np.append(scale, code), np.append(scale_uses, count)
