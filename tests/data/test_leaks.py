@@ -28,6 +28,7 @@ def load(save):
 
 LEAKS = {
     "recoded label": (PLAIN, np.array([7.5, -2, 40, 3])[GRADE]),
+    "label before a correction": (PLAIN, np.r_[3, GRADE[1:]]),
     "one class": (PLAIN, (GRADE == 2) * 1),
     "label with gaps": (PLAIN, np.where(np.arange(120) % 3, GRADE, np.nan)),
     "rescaled mean": (PANEL, 100 - MEAN * 33.3),

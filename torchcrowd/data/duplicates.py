@@ -30,7 +30,7 @@ def same_samples(dataset: Dataset) -> np.ndarray:
     alike: dict[bytes, list[int]] = {}
     for position, samples in read_clips([clips[row] for row in rows]):
         if (steps := np.rint(samples * 2**15).astype(np.int32)).any():
-            alike.setdefault(hashlib.sha256(steps.tobytes()).digest(), []).append(rows[position])
+            alike.setdefault(hashlib.sha256(steps.tobytes()).digest(), []).append(int(rows[position]))
     for copies in alike.values():
         first[copies] = min(copies)
     return first

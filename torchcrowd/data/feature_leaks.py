@@ -13,6 +13,7 @@ ODDS = 1e4  # against any column of a table matching the labels by chance
 SCREENED_ITEMS = 100
 FINE_SCALE = 20  # distinct values; no measurement puts that many in perfect order
 SAME_CORRELATION = 0.9999
+CORRECTED_SHARE = 0.03  # of the labels may have changed since a copy was made
 MOST_COMPARED_CLASSES = 50
 FEWEST_NUMBERED_ROWS = 8
 
@@ -105,25 +106,33 @@ def copies_of(features: pd.DataFrame, target: np.ndarray, *, ordered: bool) -> l
     if ordered:
         suspects = np.abs(_correlations(screened, target[sample])) > 0.5
     else:
-        usual = pd.DataFrame(screened).groupby(target[sample]).transform("first").to_numpy()
-        suspects = ((usual == screened) | ~present).all(0)
-    copies = []
+        usual = pd.DataFrame(screened).groupby(target[sample]).transform("median").to_numpy()
+        suspects = ((usual == screened) | ~present).mean(0) > 0.8
+    copies, evidence = [], _follows_numbers if ordered else _follows_classes
     for position in np.flatnonzero(suspects | (present.sum(0) < 3)):
         rows = known[~np.isnan(values[known, position])]
-        if len(rows) >= 3 and _evidence(values[rows, position], target[rows], ordered) > np.log(ODDS * len(suspects)):
+        if len(rows) >= 3 and evidence(values[rows, position], target[rows]) > np.log(ODDS * len(suspects)):
             copies.append(features.columns[position])
     return copies
 
 
-def _evidence(column: np.ndarray, target: np.ndarray, ordered: bool) -> float:
-    """The log odds against the column following the target as it does by chance; 0 if it does not follow it."""
+def _follows_classes(column: np.ndarray, target: np.ndarray) -> float:
+    """The log odds against the column having one value per class by chance; 0 if it has not."""
+    usual = pd.Series(column).groupby(target).transform("median").to_numpy()
+    misses, uses = (column != usual).sum(), np.unique(column, return_counts=True)[1]
+    if misses > CORRECTED_SHARE * (len(column) - uses.max()):
+        return 0
+    choices = (len(np.unique(target)) + misses) * np.log(len(uses)) + misses * np.log(len(column))
+    return float(_log_arrangements(uses) - choices)
+
+
+def _follows_numbers(column: np.ndarray, target: np.ndarray) -> float:
+    """The log odds against the column rising or falling with the target by chance; 0 if it does not."""
     order = np.argsort(target)
     _, starts, sizes = np.unique(target[order], return_index=True, return_counts=True)
     lows, highs = np.minimum.reduceat(column[order], starts), np.maximum.reduceat(column[order], starts)
     is_function = bool((highs - lows <= 1e-9 * np.ptp(column)).all())
     uses = np.unique(column, return_counts=True)[1]
-    if not ordered:
-        return _log_arrangements(uses) - len(sizes) * np.log(len(uses)) if is_function else 0
     if abs(_correlations(column[:, None], target)[0]) > SAME_CORRELATION:
         return _log_arrangements(sizes)
     monotonic = (highs[:-1] <= lows[1:]).all() or (lows[:-1] >= highs[1:]).all()

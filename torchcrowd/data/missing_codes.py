@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError
 
 # What SPSS, Stata and REDCap code books use for "missing", "refused" and "not applicable".
 _NINES = [float("9" * digits) for digits in range(2, 10)]
@@ -103,7 +103,7 @@ def refuse_codes(codes: list[float], locate: Callable[[float], str], named: Coll
     if codes:
         spelt = [f"{code:.12g}" for code in codes]
         raise InputError(
-            f"{locate(codes[0])}: {listing(spelt)} does not fit the other values, and looks like a code for "
+            f"{locate(codes[0])}: {spelt[0]} does not fit the other values, and looks like a code for "
             f'`missing`. If it is, pass --missing "[{",".join([*map(str, named), *spelt])}]"; if every value is real, '
             'pass --missing "[]".'
         )
