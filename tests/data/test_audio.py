@@ -96,6 +96,41 @@ def test_every_channel_counts_alike(tmp_path, channels):
     np.testing.assert_array_equal(read_audio(Clip("a", tmp_path / "a.wav", channel=channels - 1)), samples[:, -1])
 
 
+@pytest.mark.parametrize("frames", [4800, 590_000])
+@pytest.mark.parametrize("gains", [(1, -1), (0.5, -1), (1, -1, 1, -0.8)])
+def test_channels_in_opposite_phase_do_not_cancel(tmp_path, gains, frames):
+    sound = np.r_[np.zeros(frames // 2, "f4"), NOISE[: frames // 2, 0]]
+    soundfile.write(tmp_path / "a.wav", np.outer(sound, gains), 8000, "FLOAT")
+    np.testing.assert_allclose(read_audio(Clip("a", tmp_path / "a.wav")), sound * np.abs(gains).mean(), atol=1e-6)
+
+
+def film(path, codec, starts):
+    """Four seconds of pictures, and half a second of sound from each of the `starts`."""
+    with av.open(str(path), "w") as container:
+        pictures = container.add_stream("mpeg4", rate=10, width=16, height=16)
+        sound = container.add_stream(codec, rate=16000, layout="mono")
+        for _ in range(40):
+            container.mux(pictures.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), "u1"))))
+        container.mux(pictures.encode(None))
+        for start in starts:
+            for first in range(0, 8192, 1024):
+                frame = av.AudioFrame.from_ndarray(NOISE[None, first : first + 1024, 0].copy(), "fltp", "mono")
+                frame.rate, frame.pts = 16000, round(start * 16000) + first
+                container.mux(sound.encode(frame))
+        container.mux(sound.encode(None))
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("mkv", "pcm_s16le"), ("mkv", "libopus"), ("mp4", "aac")])
+@pytest.mark.parametrize("starts", [(0,), (1,), (0, 2), (1, 3)])
+def test_a_late_or_gapped_soundtrack_keeps_its_times(tmp_path, suffix, codec, starts):
+    film(path := tmp_path / f"a.{suffix}", codec, starts)
+    samples = read_audio(Clip("a", path), 8000)
+    loud = np.flatnonzero(np.abs(samples) > 0.1) / 8000
+    onsets = loud[np.diff(loud, prepend=-1) > 0.3]
+    np.testing.assert_allclose(onsets, starts, atol=0.03)
+    assert probe(path).seconds >= starts[-1] + 0.5
+
+
 @pytest.mark.parametrize(("content", "cause"), [(b"", "empty"), (b"item,label\n" * 99, "not audio")])
 def test_empty_and_mislabelled_files_are_named(tmp_path, content, cause):
     (tmp_path / "a.wav").write_bytes(content)

@@ -35,3 +35,16 @@ def saved_clip(tmp_path):
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHCROWD_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def small_encoder(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 6, "num_attention_heads": 2, "intermediate_size": 8}
+    front = {"conv_dim": [4] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    model, random = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes, **front)), np.random.RandomState(0)
+    for _, values in sorted(model.state_dict().items()):
+        values.copy_(torch.from_numpy(random.normal(0, 0.5, values.shape)))
+    model.save_pretrained(tmp_path / "encoder")
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path / "encoder")
+    return str(tmp_path / "encoder")

@@ -169,8 +169,9 @@ def test_pieces_hold_each_frame_once(size, hop, blocks):
     analysis = Analysis()
     analysis.framing, analysis.piece_samples = Framing(size, hop), 40
     cutter = streaming.Cutter(size, *analysis.piece())
-    pieces = [piece for block in np.split(samples, np.cumsum(blocks)) for piece in cutter.push(block)]
-    assert [frame for piece in pieces + cutter.finish() for frame in frames(piece)] == frames(samples)
+    groups = [group for block in np.split(samples, np.cumsum(blocks)) for group in cutter.push(0, block)]
+    pieces = [piece for group in [*groups, *cutter.finish()] for _, piece in group]
+    assert [frame for piece in pieces for frame in frames(piece)] == frames(samples)
 
 
 def test_frames_place_a_sound_in_time(saved_clip, speech_like, clips):

@@ -1,11 +1,10 @@
-"""Saved models rely on each set's names and values, so `values_v1.csv` is never regenerated: a change is a new set."""
+"""Saved models rely on each set's names and values, so `values_v1.csv` is never regenerated: a change is a new setting."""
 
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from scipy.io import wavfile
 from scipy.signal import lfilter
 
@@ -35,29 +34,18 @@ def frames(folder):
     return folder
 
 
-def small_encoder(folder):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 8, "num_hidden_layers": 6, "num_attention_heads": 2, "intermediate_size": 8}
-    front = {"conv_dim": [4] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
-    model, random = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes, **front)), np.random.RandomState(0)
-    for _, values in sorted(model.state_dict().items()):
-        values.copy_(torch.from_numpy(random.normal(0, 0.5, values.shape)))
-    model.save_pretrained(folder)
-    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
-    return str(folder)
-
-
-def measure(name, folder):
+def measure(name, folder, encoder):
     clips = [Clip("a", frames(folder) if name in VISUAL_SETS else recording(folder))]
-    options = FeatureOptions(sets=[name], encoder=small_encoder(folder) if name == "encoder" else None)
+    options = FeatureOptions(sets=[name], encoder=encoder, keep_pauses=True)
     settings = resolve_settings(options, clips, [None if name in VISUAL_SETS else probe(clips[0].path)])
     return extract_features(clips, settings, device="cpu").loc["a"]
 
 
 @pytest.mark.parametrize("name", AUDIO_SETS + VISUAL_SETS)
-def test_a_set_computes_what_saved_models_were_trained_on(name, tmp_path):
+def test_a_set_computes_what_saved_models_were_trained_on(name, tmp_path, request):
     pinned = pd.read_csv(Path(__file__).with_name("values_v1.csv"), index_col="feature").value
-    found, pinned = measure(name, tmp_path), pinned.filter(regex=rf"^{name}\.")
+    encoder = request.getfixturevalue("small_encoder") if name == "encoder" else None
+    found, pinned = measure(name, tmp_path, encoder), pinned.filter(regex=rf"^{name}\.")
     assert list(found.index) == list(pinned.index)
     steady = ~found.index.str.endswith("Pos")  # rounding may move the place of a maximum
     np.testing.assert_allclose(found[steady], pinned[steady], rtol=2e-3, atol=2e-4)

@@ -9,7 +9,7 @@ from torchcrowd.data.audio import probe
 from torchcrowd.features.bandwidth import bandwidth_warnings
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import FeatureOptions, FrameOptions
-from torchcrowd.features.settings import resolve_settings
+from torchcrowd.features.settings import narrowing_notes, resolve_settings
 
 
 def resolve(clips, **options):
@@ -48,14 +48,15 @@ def test_one_sound_at_two_rates_has_the_same_features(saved_clip):
     assert table.diff().abs().max().max() < 0.02
 
 
-def test_bat_calls_stop_and_name_the_flag(tone):
+def test_bat_calls_are_heard_at_their_own_rate_unless_the_rate_must_stay(tone):
     bats = [tone(384_000, 45_000)]
     with pytest.raises(InputError, match=r"384000_45000.wav.*100% of the energy.*--rate 384000"):
-        resolve(bats)
+        resolve(bats, rate=16000)
     with pytest.raises(InputError, match="apart"):
         resolve([tone(16000), tone(44100), *bats])
-    with pytest.raises(InputError, match="--rate 384000"):
-        resolve_settings(FrameOptions(), bats, [probe(bats[0].path)])
+    assert resolve(bats, sets=["mfcc", "voice", "emobase"]).rate == 384_000
+    assert resolve([tone(250_000, 45_000), *bats]).rate == 250_000
+    assert resolve_settings(FrameOptions(), bats, [probe(bats[0].path)]).rate == 384_000
     assert resolve(bats, rate=384_000).band == (0, 192_000)
     assert resolve(bats, band=(0, 8000)).rate == 16000
 
@@ -74,15 +75,38 @@ def test_bat_calls_stop_and_name_the_flag(tone):
         ({"frame": 0.0001}, "--frame"),
         ({"hop": 0.0001}, "--hop"),
         ({"band": (500, 100)}, "low < high"),
-        ({"band": (0, 12000)}, "--rate 24000"),
+        ({"band": (0, 12000), "rate": 16000}, "--rate 24000"),
         ({"band": (0, 30000)}, "lower it"),
         ({"sets": ["voice"], "pitch_range": (300, 200)}, "--pitch_range"),
-        ({"sets": ["voice"], "pitch_range": (75, 7000)}, "--pitch_range"),
+        ({"sets": ["voice"], "pitch_range": (75, 7000), "rate": 16000}, "--pitch_range"),
     ],
 )
 def test_impossible_settings_say_what_to_change(tone, options, message):
     with pytest.raises(InputError, match=message):
         resolve([tone(44100)], **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "rate"),
+    [
+        ({"band": (8500, 11500)}, 26000),
+        ({"band": (0, 22000)}, 44100),
+        ({"sets": ["voice"], "pitch_range": (2000, 8000)}, 36000),
+    ],
+)
+def test_the_rate_rises_to_what_the_band_or_the_pitch_needs(tone, options, rate):
+    assert resolve([tone(44100)], **options).rate == rate
+
+
+def test_the_file_that_narrows_the_band_is_named(tone):
+    def notes(*rates, **options):
+        clips = [tone(rate) for rate in rates]
+        given = FeatureOptions(sets=["mfcc"], **options)
+        return " ".join(narrowing_notes(given, resolve(clips, **options), clips, [probe(clip.path) for clip in clips]))
+
+    found = notes(44100, 8000, 16000)
+    assert "1 of 3" in found and "8000_440.wav" in found and "3600 Hz" in found and "16000_440" not in found
+    assert notes(8000) == notes(16000, 44100) == notes(8000, 44100, rate=8000) == ""
 
 
 def test_settings_survive_json(tone):

@@ -15,6 +15,7 @@ import av.filter
 import numpy as np
 from av.audio.stream import AudioStream
 from av.container import InputContainer
+from av.filter.context import FilterContext
 
 from torchcrowd.data.truncation import is_cut_short, packets_end_early
 from torchcrowd.errors import InputError
@@ -34,6 +35,13 @@ RESAMPLER_TAPS = 128
 EXACT_LENGTH_FORMATS = ("aiff", "flac", "ogg", "wv", "tta", "ape")
 LENGTH_TOLERANCE = 0.1  # seconds; a lossy file's stated length includes its codec's delay and padding
 MAX_CHANNELS = 64  # FFmpeg's limit for mixing
+# In these, sound may start late or have gaps. In the others, a jump in the time stamps is damage.
+TIMED_FORMATS = ("mov", "matroska", "avi", "asf", "flv", "mxf", "mpeg", "mpegts")
+STAMP_TOLERANCE = 0.03  # seconds; containers round their stamps
+# A broadcast's clock starts anew where two recordings were joined. A jump back, or of over so many seconds, is a join.
+JOINED_FORMATS, LONGEST_GAP = ("mpeg", "mpegts"), 10
+OPPOSED = -0.5  # a correlation between channels at which mixing would lose three quarters of their power
+POLARITY_PLACES, POLARITY_SAMPLES = 8, 2**16
 
 
 @dataclass(frozen=True)
@@ -63,12 +71,18 @@ class AudioInfo:
 
 @dataclass(frozen=True)
 class _Soundtrack:
-    """Where a file's audio is. `stated` is the length that its own stream declares, or infinity."""
+    """Where a file's audio is. `stated` is the length that its own stream declares, or infinity.
+
+    `origin` is the time stamp at which the file begins, and `delay` the seconds from then to its first sound.
+    """
 
     info: AudioInfo
     format: str
     index: int
     stated: float
+    origin: float
+    delay: float
+    decoded_rate: int
 
 
 class NoSoundtrackError(InputError):
@@ -129,7 +143,7 @@ def stream_clip(clip: Clip, rate: int) -> Iterator[np.ndarray]:
 def timed_blocks(
     path: Path, rate: int, channel: int | None, seek: float = 0.0, size: int = BLOCK_SAMPLES
 ) -> Iterator[tuple[float, np.ndarray]]:
-    """(time stamp, `size` mono samples), from a little before `seek` seconds.
+    """(seconds from the file's beginning, `size` mono samples), from a little before `seek` seconds.
 
     FFmpeg's own source filter decodes, mixes and resamples a whole block without the GIL, so threads work side by side.
     """
@@ -138,26 +152,18 @@ def timed_blocks(
     if channel is not None and channel >= channels:
         raise InputError(f"{path}: there is no channel {channel + 1}; it has {channels}.")
     with _refusing(path), _filter_graph() as graph, suppress(EOFError):
-        source = graph.add(
-            "amovie",
-            filename=f"file:{path.absolute()}",
-            format_name=track.format,  # it opens the file anew: keep it to the allowed format
-            format_opts=":".join(f"{name}={value}" for name, value in OPEN_OPTIONS.items()),
-            stream_index=str(track.index),
-            seek_point=str(seek),
-            dec_threads="1",
-        )
         mixing = []
         if channels > 1:
-            mean = "+".join(f"c{k}" for k in (range(channels) if channel is None else [channel]))
+            mean = _mixture(path, _version(path)) if channel is None else f"c{channel}"
             mixing = [graph.add("aformat", sample_fmts="fltp"), graph.add("pan", f"mono|c0<{mean}")]
         # The resampler gives nothing at all for a file shorter than its filter.
         taps = np.clip(int(track.info.seconds * min(rate, track.info.rate) / 2), 1, RESAMPLER_TAPS)
-        resample = graph.add("aresample", f"{rate}:out_sample_fmt=flt:filter_size={taps}:cutoff=1")
-        graph.link_nodes(source, *mixing, resample, graph.add("abuffersink")).configure()
+        resampling = f"{rate}:out_sample_fmt=flt:filter_size={taps}:cutoff=1{_timing(track, seek)}"
+        source, sink = _source(graph, path, seek), graph.add("abuffersink")
+        graph.link_nodes(source, *mixing, graph.add("aresample", resampling), sink).configure()
         graph.set_audio_frame_size(size)
         while isinstance(block := graph.pull(), av.AudioFrame):
-            yield block.time or 0.0, block.to_ndarray()[0].copy()
+            yield (block.time or 0.0) - track.origin, block.to_ndarray()[0].copy()
 
 
 def read_clips(clips: Sequence[Clip], rate: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
@@ -209,12 +215,71 @@ def _filter_graph() -> Iterator[av.filter.Graph]:
                 filters.clear()
 
 
+def _source(graph: av.filter.Graph, path: Path, seek: float) -> FilterContext:
+    track = _soundtrack(path)
+    return graph.add(
+        "amovie",
+        filename=f"file:{path.absolute()}",
+        format_name=track.format,  # it opens the file anew: keep it to the allowed format
+        format_opts=":".join(f"{name}={value}" for name, value in OPEN_OPTIONS.items()),
+        stream_index=str(track.index),
+        seek_point=str(seek),
+        discontinuity=str(LONGEST_GAP if track.format in JOINED_FORMATS else 0),
+        dec_threads="1",
+    )
+
+
+def _timing(track: _Soundtrack, seek: float) -> str:
+    """The resampler's options that put silence where a soundtrack has not begun, or has a gap."""
+    if track.format not in TIMED_FORMATS:
+        return ""
+    filling = f":async=1:min_hard_comp={STAMP_TOLERANCE}"
+    return f"{filling}:first_pts={round(track.origin * track.decoded_rate)}" if seek < track.delay else filling
+
+
+@lru_cache(maxsize=2**17)
+def _mixture(path: Path, version: tuple[int, ...]) -> str:
+    """The channels' sum, as FFmpeg's `pan` writes it. Those in opposite phase would cancel, so are subtracted."""
+    info = _soundtrack(path).info
+    wanted = POLARITY_PLACES * POLARITY_SAMPLES
+    if info.seconds * info.rate <= wanted:
+        products = _channel_products(path, 0.0, wanted)
+    else:
+        places = np.arange(POLARITY_PLACES) * info.seconds / POLARITY_PLACES
+        products = np.sum([_channel_products(path, seek, POLARITY_SAMPLES) for seek in places], axis=0)
+    power = products.diagonal()
+    loudest = power.argmax()
+    opposed = products[loudest] < OPPOSED * np.sqrt(power[loudest] * power)
+    return "c0" + "".join(f"{'+' if opposed[k] == opposed[0] else '-'}c{k}" for k in range(1, info.channels))
+
+
+def _channel_products(path: Path, seek: float, samples: int) -> np.ndarray:
+    """[channels, channels]: the sums of products of about so many centred samples, from `seek` seconds."""
+    channels = _soundtrack(path).info.channels
+    products = np.zeros((channels, channels))
+    # The reading proper reports any damage, and NaN.
+    with _filter_graph() as graph, suppress(EOFError, av.FFmpegError), np.errstate(all="ignore"):
+        source, sink = _source(graph, path, seek), graph.add("abuffersink")
+        graph.link_nodes(source, graph.add("aformat", sample_fmts="flt"), sink).configure()
+        graph.set_audio_frame_size(POLARITY_SAMPLES)
+        while samples > 0 and isinstance(block := graph.pull(), av.AudioFrame):
+            values = block.to_ndarray().reshape(-1, channels).T.copy()
+            values -= values.mean(1, keepdims=True)
+            products += np.einsum("it,jt->ij", values, values)
+            samples -= block.samples
+    return products
+
+
 def _soundtrack(path: Path) -> _Soundtrack:
     """Opening a short file costs as much as decoding it, so its header is remembered until the file changes."""
+    return read_header(path, _version(path))
+
+
+def _version(path: Path) -> tuple[int, ...]:
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
     status = path.stat()
-    return read_header(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 @lru_cache(maxsize=2**17)
@@ -227,8 +292,13 @@ def read_header(path: Path, version: tuple[int, ...]) -> _Soundtrack:
         stated = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else None
         if is_cut_short(path) or packets_end_early(container):
             raise InputError(f"{path}: the file is shorter than its header says; copy or export it again.")
+        kind, origin = container.format.name.split(",")[0], (container.start_time or 0) / av.time_base
+        delay = float((stream.start_time or 0) * (stream.time_base or 0)) - origin
+        if kind not in TIMED_FORMATS or delay < STAMP_TOLERANCE:
+            origin, delay = origin + delay, 0.0
+        stated = stated and stated + delay
         info = AudioInfo(_recorded_rate(stream), channels, _length(container, stream, stated))
-        return _Soundtrack(info, container.format.name.split(",")[0], stream.index, stated or np.inf)
+        return _Soundtrack(info, kind, stream.index, stated or np.inf, origin, delay, stream.codec_context.rate)
 
 
 def _length(container: InputContainer, stream: AudioStream, stated: float | None) -> float:

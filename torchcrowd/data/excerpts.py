@@ -36,10 +36,9 @@ def _read_excerpt(clip: Clip) -> np.ndarray:
         stream = audio_stream(container, clip.path)
         rate = PLAYBACK_RATE * (TIME_EXPANSION if stream.codec_context.rate > HIGHEST_AUDIBLE_RATE else 1)
         end = min(np.inf if clip.end is None else clip.end, start + MAX_SECONDS * PLAYBACK_RATE / rate)
-        origin = float((stream.start_time or 0) * (stream.time_base or 0))
     seek, times, blocks = max(start - PREROLL_SECONDS, 0.0), [], []
     for time, block in timed_blocks(clip.path, rate, clip.channel, seek, PLAYBACK_RATE):
-        times.append(time - origin)
+        times.append(time)
         blocks.append(block)
         if times[-1] + len(block) / rate >= end:
             break

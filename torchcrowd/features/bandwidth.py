@@ -8,23 +8,29 @@ import numpy as np
 
 from torchcrowd.data.audio import AudioInfo, Clip, read_clips
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.frontend import analysis_band
+from torchcrowd.features.frontend import analysis_band, analysis_rate
 from torchcrowd.features.options import FrameOptions
 
 SAMPLED_CLIPS, SAMPLED_SECONDS = 8, 10.0
 RUMBLE_HERTZ = 20
 
 
-def check_energy_in_band(settings: FrameOptions, recordings: Sequence[tuple[Clip, AudioInfo]]) -> None:
-    """Stop if the recordings of some rate have most of their energy above the band, as bat calls do."""
-    if found := _mostly_above(analysis_band(settings)[1], recordings):
-        problem, rate = found
-        slower = any(info.rate < rate for _, info in recordings)
-        remedy = "Analyse the recordings of lower rates apart, and pass" if slower else "Pass"
-        raise InputError(
-            f"{problem} {remedy} --rate {rate} to hear it (short calls also want a shorter --frame and --hop), "
-            "or name the --band to use only that."
-        )
+def rate_for_energy(settings: FrameOptions, recordings: Sequence[tuple[Clip, AudioInfo]], *, may_raise: bool) -> int:
+    """The settings' rate, or the recordings' own if most of their energy lies above the band, as in bat calls.
+
+    Stops if the rate must stay, or if some recordings are too slow for that energy.
+    """
+    found = _mostly_above(analysis_band(settings)[1], recordings)
+    if found is None:
+        return analysis_rate(settings)
+    problem, rate = found
+    lowest = min(info.rate for _, info in recordings)
+    if may_raise and not _mostly_above(lowest / 2, recordings):
+        return lowest
+    if settings.encoder is not None:
+        raise InputError(f"{problem} A speech encoder cannot hear it. Drop the encoder, or name the --band to go on.")
+    remedy = "Analyse the recordings of lower rates apart, and pass" if lowest < rate else "Pass"
+    raise InputError(f"{problem} {remedy} --rate {rate} to hear it, or name the --band to use only that.")
 
 
 def bandwidth_warnings(settings: FrameOptions, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]) -> list[str]:

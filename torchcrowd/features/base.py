@@ -1,11 +1,15 @@
 """What every analysis of audio provides."""
 
+import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcrowd.features.frontend import Framing, FrontEnd, batch_samples, batches
+from torchcrowd.features.frontend import Framing, FrontEnd, analysis_band, analysis_rate, batch_samples, batches
+from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.ragged import Ragged
 from torchcrowd.threads import side_by_side
 
@@ -25,9 +29,14 @@ class Analysis(nn.Module):
     piece_samples = 2**20
     most_samples = 2**22  # in a batch on a GPU: more would leave too few batches to share the host's part among cores
     sample_seconds = 0.0
+    keep_pauses = True
+
+    def stretches(self, blocks: Iterable[np.ndarray]) -> list[list[int]]:
+        """[first sample, end] of the parts of a clip that are measured, each apart. The clip comes in blocks."""
+        return [[0, sys.maxsize]]
 
     def measure(self, front: FrontEnd) -> Ragged:
-        """Rows for each clip, usually one per frame. Those of consecutive pieces may be joined."""
+        """Rows for each wave, usually one per frame. Those of consecutive pieces may be joined."""
         raise NotImplementedError
 
     def summarise(self, rows: Ragged) -> Sequence[Tensor] | Tensor:
@@ -40,23 +49,45 @@ class Analysis(nn.Module):
         step = max(self.piece_samples // hop, 1) * hop
         return step, step + max(size - hop, 0)
 
-    def measure_piece(self, piece: Tensor) -> Tensor:
-        return self.measure(FrontEnd([piece], self.reach)).values
+    def measure_pieces(self, pieces: list[tuple[int, Tensor]]) -> tuple[list[int], Ragged]:
+        """Some of one clip's pieces, each with the number of its stretch, to those numbers and the pieces' rows."""
+        numbers, waves = zip(*pieces, strict=True)
+        return list(numbers), self.measure(FrontEnd(waves, self.reach, [len(waves)]))
 
-    def summarise_pieces(self, measured: Iterable[Tensor]) -> Tensor:
-        rows = torch.cat(list(measured))
-        return self.summarise(Ragged(rows, [len(rows)]))[0]
+    def summarise_pieces(self, measured: Iterable[tuple[list[int], Ragged]]) -> Tensor:
+        parts, counts = [], Counter[int]()
+        for numbers, rows in measured:
+            parts.append(rows.values)
+            for number, count in zip(numbers, rows.counts, strict=True):
+                counts[number] += count
+        return self.summarise(Ragged(torch.cat(parts), [counts.total()], list(counts.values())))[0]
+
+    def analyse(self, front: FrontEnd) -> Sequence[Tensor] | Tensor:
+        return self.summarise(front.by_clip(self.measure(front)))
+
+    def analyse_in_pieces(self, wave: Tensor, spans: list[list[int]]) -> Tensor:
+        """The result for the stretches of one long clip."""
+        step, length = self.piece()
+        pieces = [
+            (number, stretch[at : at + length])
+            for number, stretch in enumerate(wave[first:end] for first, end in spans)
+            for at in range(0, max(len(stretch) - self.framing.size, 0) + 1, step)
+        ]
+        grouped = batches(enumerate(piece for _, piece in pieces), length, step)
+        groups = ([pieces[position] for position in group] for group in grouped)
+        return self.summarise_pieces(side_by_side(self.measure_pieces, groups, wave.device))
 
     def forward(self, waves: Sequence[Tensor]) -> Sequence[Tensor] | Tensor:
         """The results for mono clips of any lengths at the analysis rate: [clips, names] for a feature set."""
-        (step, length), device = self.piece(), waves[0].device
+        length, device = self.piece()[1], waves[0].device
 
         def analyse(batch: dict[int, Tensor]) -> dict[int, Tensor]:
             clips = list(batch.values())
-            if len(clips[0]) <= length:
-                return dict(zip(batch, self.summarise(self.measure(FrontEnd(clips, self.reach))), strict=True))
-            pieces = (clips[0][at : at + length] for at in range(0, len(clips[0]) - self.framing.size + 1, step))
-            return dict.fromkeys(batch, self.summarise_pieces(side_by_side(self.measure_piece, pieces, device)))
+            heard = [[] for _ in clips] if self.keep_pauses else [[wave] for wave in to_host(clips)]
+            spans = [self.stretches(blocks) for blocks in heard]
+            if len(clips[0]) > length:
+                return dict.fromkeys(batch, self.analyse_in_pieces(clips[0], spans[0]))
+            return dict(zip(batch, self.analyse(front_of_stretches(clips, spans, self.reach)), strict=True))
 
         done = side_by_side(
             analyse, batches(enumerate(waves), length, batch_samples(device, self.most_samples)), device
@@ -66,11 +97,39 @@ class Analysis(nn.Module):
         return results if isinstance(self, FrameAnalysis) else torch.stack(results)
 
 
+class FeatureSet(Analysis):
+    """One whose result is a vector for each clip. Pauses are left out, unless the settings keep them."""
+
+    def __init__(self, settings: FeatureOptions) -> None:
+        super().__init__()
+        self.rate, self.band = analysis_rate(settings), analysis_band(settings)
+        self.keep_pauses = settings.keep_pauses
+
+    def stretches(self, blocks: Iterable[np.ndarray]) -> list[list[int]]:
+        if self.keep_pauses:
+            return super().stretches(blocks)
+        from torchcrowd.features.pauses import find_stretches  # frames alone have no use for numba
+
+        return find_stretches(blocks, self.rate, self.band)
+
+
 class FrameAnalysis(Analysis):
     """One whose result is frames: column 0 is the log energy, and the features begin at column `first_value`."""
 
     per_second: float
     first_value: int
+
+
+def front_of_stretches(waves: Sequence[Tensor], spans: Sequence[list[list[int]]], reach: int) -> FrontEnd:
+    """`spans` has each wave's stretches."""
+    stretches = [wave[first:end] for wave, own in zip(waves, spans, strict=True) for first, end in own]
+    return FrontEnd(stretches, reach, [len(own) for own in spans])
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    if not tensors[0].is_cpu:  # one copy, and one wait for it
+        tensors = torch.cat(list(tensors)).cpu().split([len(tensor) for tensor in tensors])
+    return [tensor.detach().numpy() for tensor in tensors]
 
 
 def pooled_names(names: Sequence[str], pooling: str) -> list[str]:

@@ -17,7 +17,7 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.video import frame_files
 from torchcrowd.errors import InputError
 
-REVISION = 3  # raise it whenever a change to decoding or to a feature changes any value
+REVISION = 4  # raise it whenever a change to decoding or to a feature changes any value
 
 
 def file_digest(path: Path) -> str:

@@ -71,7 +71,8 @@ def analyse_clips(
 ) -> list[list[np.ndarray]]:
     """`[analysis][clip]` gives [rows, names]. Each result is cached as it arrives, so a stopped run loses little."""
     analyses, cache = [build() for build in builders], FeatureCache()
-    results = [[cache.read(clip, analysis.key) for clip in clips] for analysis in analyses]
+    keys = [(*analysis.key, analysis.keep_pauses) for analysis in analyses]
+    results = [[cache.read(clip, key) for clip in clips] for key in keys]
     wanted: dict[tuple[int, ...], dict[int, Clip]] = defaultdict(dict)
     for position, clip in enumerate(clips):
         if missing := tuple(k for k, found in enumerate(results) if found[position] is None):
@@ -96,7 +97,7 @@ def analyse_clips(
             for position, computed in task.results(advance, executor):
                 for k, values in zip(missing, computed, strict=True):
                     results[k][position] = values
-                    cache.write(clips[position], analyses[k].key, values)
+                    cache.write(clips[position], keys[k], values)
         except InputError as error:  # damage inside a file shows only now
             raise InputError(f"{error}\nTo find all such files and leave them out, pass --skip_bad true.") from error
     if wanted:

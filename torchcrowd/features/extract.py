@@ -17,7 +17,7 @@ from torchcrowd.execution import Progress, map_tasks, no_progress
 from torchcrowd.features.cache import FeatureCache
 from torchcrowd.features.engine import analyse_clips
 from torchcrowd.features.frontend import analysis_rate
-from torchcrowd.features.options import AUDIO_SETS, VISUAL_SETS, FeatureOptions
+from torchcrowd.features.options import AUDIO_SETS, EXTENT, VISUAL_SETS, FeatureOptions
 from torchcrowd.features.sets import feature_set
 
 
@@ -35,7 +35,7 @@ def extract_features(
     """
     if not settings.sets:
         raise InputError("No feature set is named. Give sets, such as [mfcc,voice].")
-    audio_sets = [name for name in settings.sets if name in AUDIO_SETS]
+    audio_sets = [name for name in settings.sets if name in (*AUDIO_SETS, EXTENT)]
     visual_sets = [name for name in settings.sets if name in VISUAL_SETS]
     tables = []
     if audio_sets:

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import TypeVar
 
 import torch
@@ -115,8 +116,12 @@ class SpectralSums(nn.Module):
 class FrontEnd:
     """A batch of mono clips at one rate. What one feature set computes through `shared`, the next gets free."""
 
-    def __init__(self, waves: Sequence[Tensor], reach: int) -> None:
-        """`reach` is the most samples that will be gathered from one position."""
+    def __init__(self, waves: Sequence[Tensor], reach: int, stretches: list[int] | None = None) -> None:
+        """`reach` is the most samples that will be gathered from one position.
+
+        If clips were cut at their pauses, `stretches` says how many of the `waves` each became.
+        """
+        self.stretches = stretches
         self.sizes = [len(wave) for wave in waves]
         self.spans = [max(size, reach) for size in self.sizes]
         silence = waves[0].new_zeros(reach)
@@ -129,6 +134,13 @@ class FrontEnd:
     def waves(self) -> list[Tensor]:
         spans = self.signal[: sum(self.spans)].split(self.spans)
         return [span[:size] for span, size in zip(spans, self.sizes, strict=True)]
+
+    def by_clip(self, rows: Ragged) -> Ragged:
+        """Rows for each wave, as rows for each clip."""
+        if self.stretches is None or len(self.stretches) == len(rows.counts):
+            return rows
+        counts = iter(rows.counts)
+        return Ragged(rows.values, [sum(islice(counts, stretches)) for stretches in self.stretches], rows.counts)
 
     def shared(self, key: object, compute: Callable[[], Ragged]) -> Ragged:
         if key not in self._shared:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.errors import InputError
-from torchcrowd.features.base import Analysis, FrameAnalysis, pooled, pooled_names
+from torchcrowd.features.base import FeatureSet, FrameAnalysis, pooled, pooled_names
 from torchcrowd.features.frontend import FrontEnd, LogMel, analysis_rate
 from torchcrowd.features.functional import create_dct
 from torchcrowd.features.options import FeatureOptions, FrameOptions
@@ -46,11 +46,11 @@ class MfccFrames(FrameAnalysis):
         return rows.like(frames).split()
 
 
-class Mfcc(Analysis):
+class Mfcc(FeatureSet):
     """The `mfcc` set: the frames' means, then their SDs."""
 
     def __init__(self, settings: FeatureOptions) -> None:
-        super().__init__()
+        super().__init__(settings)
         self.frames, self.pooling = MfccFrames(settings), settings.pooling
         self.framing, self.reach = self.frames.framing, self.frames.reach
         self.key = (*self.frames.key, self.pooling)

@@ -7,6 +7,8 @@ from torchcrowd.options import option
 
 AUDIO_SETS = ("mfcc", "voice", "subband", "emobase", "encoder")
 VISUAL_SETS = ("lbp", "lbp_top", "qlzm")
+EXTENT = "extent"  # measured like a set, for `unfamiliar`; it is no model's feature
+SAMPLES_PER_LONGEST_PERIOD = 16  # the fewest that the pitch floor's period may have
 DEFAULT_ENCODER = "facebook/wav2vec2-base-960h"
 
 
@@ -15,7 +17,7 @@ class FrameOptions:
     """How a recording becomes frames: MFCCs, or a pretrained encoder's states."""
 
     rate: int | None = option(
-        None, "Analysis rate in Hz. Default: 16000 (22050 with subband), or the recordings' lowest rate if lower."
+        None, "Analysis rate in Hz. Default: 16000 (22050 with subband), or what the sound and the recordings need."
     )
     band: tuple[float, float] | None = option(
         None, "Frequencies that spectral features see, as [low,high] in Hz. Default: all that every recording has."
@@ -36,3 +38,4 @@ class FeatureOptions(FrameOptions):
     sets: list[str] | None = option(None, f"Feature sets, as a list from: {', '.join(AUDIO_SETS + VISUAL_SETS)}.")
     pitch_range: tuple[float, float] = option((75.0, 600.0), "Lowest and highest pitch for the voice set, in Hz.")
     pooling: Literal["mean", "mean_sd"] = option("mean_sd", "Statistics of the mfcc and encoder frames of a clip.")
+    keep_pauses: bool = option(False, "Measure pauses and the quiet around a sound too, as when rating fluency.")

@@ -10,10 +10,14 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Ragged:
-    """`values` is [rows, dims]: the first `counts[0]` rows are the first clip's, and so on. No clip is empty."""
+    """`values` is [rows, dims]: the first `counts[0]` rows are the first clip's, and so on. No clip is empty.
+
+    Where pauses were cut out, `stretch_counts` has the rows of each unbroken stretch of each clip, in turn.
+    """
 
     values: Tensor
     counts: list[int]
+    stretch_counts: list[int] | None = None
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -25,7 +29,16 @@ class Ragged:
 
     def like(self, values: Tensor) -> "Ragged":
         """Other rows for the same clips."""
-        return Ragged(values, self.counts)
+        return Ragged(values, self.counts, self.stretch_counts)
+
+    def by_stretch(self) -> "Ragged":
+        """The same rows, with each stretch as a clip of its own."""
+        return self if self.stretch_counts is None else Ragged(self.values, self.stretch_counts)
+
+    def places(self) -> Tensor:
+        """[rows]: how many rows of its stretch come before each."""
+        stretches = self.by_stretch()
+        return torch.arange(len(self.values), device=self.values.device) - stretches.spread(stretches.firsts)
 
     def split(self) -> list[Tensor]:
         return list(self.values.split(self.counts))
@@ -56,9 +69,10 @@ class Ragged:
         return kept.like(self.values.index_select(0, kept.values + kept.spread(self.firsts - kept.firsts)))
 
     def filtered(self, taps: tuple[float, ...], out: Tensor | None = None) -> "Ragged":
-        """Each row becomes the sum of its neighbours times `taps`; a clip's end rows repeat beyond its ends."""
+        """Each row becomes the sum of its neighbours times `taps`; a stretch's end rows repeat beyond it."""
         reach, inner = len(taps) // 2, max(len(self.values) - len(taps) + 1, 0)
-        first, last = self.firsts[:, None], (self.firsts + self.lengths - 1)[:, None]
+        stretches = self.by_stretch()
+        first, last = stretches.firsts[:, None], (stretches.firsts + stretches.lengths - 1)[:, None]
         steps = torch.arange(reach, device=self.values.device)
         near_ends = torch.cat([first + steps, last - steps], dim=1).clamp(first, last)
 

@@ -1,12 +1,13 @@
 """From settings to the analyses that they name. A set's libraries are imported only when it is used."""
 
-from torchcrowd.features.base import Analysis, FrameAnalysis
+from torchcrowd.features.base import FeatureSet, FrameAnalysis
+from torchcrowd.features.extent import Extent
 from torchcrowd.features.mfcc import Mfcc, MfccFrames
-from torchcrowd.features.options import FeatureOptions, FrameOptions
+from torchcrowd.features.options import EXTENT, FeatureOptions, FrameOptions
 from torchcrowd.features.subband import Subband
 
 
-def feature_set(name: str, settings: FeatureOptions) -> Analysis:
+def feature_set(name: str, settings: FeatureOptions) -> FeatureSet:
     """The audio set of that name, on the CPU. `settings` must have a rate."""
     if name == "voice":
         from torchcrowd.features.voice.feature_set import Voice
@@ -20,7 +21,8 @@ def feature_set(name: str, settings: FeatureOptions) -> Analysis:
         from torchcrowd.features.encoder.feature_set import PooledEncoder
 
         return PooledEncoder(settings)
-    return {"mfcc": Mfcc, "subband": Subband}[name](settings)
+    sets: dict[str, type[FeatureSet]] = {"mfcc": Mfcc, "subband": Subband, EXTENT: Extent}
+    return sets[name](settings)
 
 
 def frame_analysis(settings: FrameOptions) -> FrameAnalysis:

@@ -8,9 +8,16 @@ from typing import Any, TypeVar
 
 from torchcrowd.data.audio import AudioInfo, Clip
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.bandwidth import check_energy_in_band
+from torchcrowd.features.bandwidth import rate_for_energy
 from torchcrowd.features.frontend import analysis_band
-from torchcrowd.features.options import AUDIO_SETS, DEFAULT_ENCODER, VISUAL_SETS, FeatureOptions, FrameOptions
+from torchcrowd.features.options import (
+    AUDIO_SETS,
+    DEFAULT_ENCODER,
+    SAMPLES_PER_LONGEST_PERIOD,
+    VISUAL_SETS,
+    FeatureOptions,
+    FrameOptions,
+)
 from torchcrowd.features.sets import feature_set, frame_analysis
 
 Options = TypeVar("Options", bound=FrameOptions)
@@ -32,26 +39,64 @@ def resolve_settings(options: Options, clips: Sequence[Clip], infos: Sequence[Au
     sets = _checked_sets(options) if isinstance(options, FeatureOptions) else []
     heard = [(clip, info) for clip, info in zip(clips, infos, strict=True) if info is not None and info.rate]
     rates = {info.rate for _, info in heard}
-    rate = options.rate or min([SUBBAND_RATE if "subband" in sets else SPEECH_RATE, *rates])
-    filled: dict[str, Any] = {"rate": rate, "band": _band(options, rate, rates), "encoder": _encoder(options, sets)}
-    settings = replace(options, **filled)
-    if max(options.frame or 0, options.hop or 0) * rate > MAX_FRAME_SAMPLES:
-        raise InputError(f"--frame and --hop are in seconds; at {rate} Hz the most is {MAX_FRAME_SAMPLES / rate:.3g}.")
+    settings = _at_rate(options, options.rate or _default_rate(options, sets, rates), sets, rates)
+    listens = not isinstance(options, FeatureOptions) or set(sets) & set(AUDIO_SETS)
+    if listens and options.band is None:
+        rate = rate_for_energy(settings, heard, may_raise=options.rate is None and settings.encoder is None)
+        settings = _at_rate(options, rate, sets, rates)
 
+    # Building the analyses checks what remains.
     if isinstance(settings, FeatureOptions):
-        analyses = [feature_set(name, settings) for name in sets if name in AUDIO_SETS]
+        for name in sets:
+            if name in AUDIO_SETS:
+                feature_set(name, settings)
     else:
-        analyses = [frame_analysis(settings)]
-    if analyses and options.band is None:
-        check_energy_in_band(settings, heard)
+        frame_analysis(settings)
     return settings
+
+
+def narrowing_notes(
+    options: FrameOptions, settings: FrameOptions, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]
+) -> list[str]:
+    """Names the recordings whose low rate narrowed everyone's band, when `options` were resolved to `settings`."""
+    rates = {clip.path: info.rate for clip, info in zip(clips, infos, strict=True) if info is not None and info.rate}
+    sets = list(options.sets or []) if isinstance(options, FeatureOptions) else []
+    wanted = options.rate or _default_rate(options, sets, {max(rates.values(), default=SPEECH_RATE)})
+    wanted = min(wanted, max(rates.values(), default=0))
+    slow = sorted((path for path in rates if rates[path] < wanted), key=rates.__getitem__)
+    if options.band is not None or not slow:
+        return []
+    return [
+        f"{len(slow):,} of {len(rates):,} recordings have rates down to {rates[slow[0]]} Hz ({listing(slow, 5)}), so "
+        f"all are analysed only up to {analysis_band(settings)[1]:g} Hz. Leave them out to hear up to {wanted / 2:g} Hz."
+    ]
 
 
 def describe_settings(settings: FrameOptions) -> str:
     """What was inferred, as a sentence for the user."""
     low, high = analysis_band(settings)
     encoder = f", encoder {settings.encoder}" if settings.encoder else ""
-    return f"Analysis rate {settings.rate} Hz, band {low:g}-{high:g} Hz{encoder}."
+    pauses = ", pauses left out" if isinstance(settings, FeatureOptions) and not settings.keep_pauses else ""
+    return f"Analysis rate {settings.rate} Hz, band {low:g}-{high:g} Hz{encoder}{pauses}."
+
+
+def _default_rate(options: FrameOptions, sets: list[str], rates: set[int]) -> int:
+    """The usual rate, or what the band and the pitch range need; never above the recordings' lowest."""
+    needed = 2 * options.band[1] if options.band else 0.0
+    if isinstance(options, FeatureOptions) and "voice" in sets:
+        floor, ceiling = options.pitch_range
+        needed = max(needed, SAMPLES_PER_LONGEST_PERIOD * floor, 4 * ceiling)
+    rate = SUBBAND_RATE if "subband" in sets else SPEECH_RATE
+    if rate < needed <= HIGHEST_RATE:
+        rate = 1000 * math.ceil(needed / UNDULLED_SHARE / 1000)
+    return min([rate, *rates])
+
+
+def _at_rate(options: Options, rate: int, sets: list[str], rates: set[int]) -> Options:
+    if max(options.frame or 0, options.hop or 0) * rate > MAX_FRAME_SAMPLES:
+        raise InputError(f"--frame and --hop are in seconds; at {rate} Hz the most is {MAX_FRAME_SAMPLES / rate:.3g}.")
+    filled: dict[str, Any] = {"rate": rate, "band": _band(options, rate, rates), "encoder": _encoder(options, sets)}
+    return replace(options, **filled)
 
 
 def _check_ranges(options: FrameOptions) -> None:

@@ -1,23 +1,28 @@
 """Feeding recordings to analyses: short clips in batches, long ones in pieces, while threads decode ahead."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip, read_clips, stream_clip
-from torchcrowd.features.base import Analysis
-from torchcrowd.features.frontend import MIN_BATCH_SAMPLES, FrontEnd, batch_samples, batches
+from torchcrowd.features.base import Analysis, front_of_stretches, to_host
+from torchcrowd.features.frontend import MIN_BATCH_SAMPLES, batch_samples, batches
+from torchcrowd.features.ragged import Ragged
 from torchcrowd.threads import read_ahead, side_by_side, thread_count
 
 Result = tuple[int, list[np.ndarray]]
+Pieces = list[tuple[int, np.ndarray]]  # each with the number of its stretch
 
 
 def analyse_short(
     clips: Sequence[Clip], analyses: Sequence[Analysis], rate: int, device: torch.device
 ) -> Iterator[Result]:
-    """(position in `clips`, each analysis's result), in no fixed order, for clips that fit in memory."""
+    """(position in `clips`, each analysis's result), in no fixed order, for clips that fit in memory.
+
+    Here and in `analyse_long`, the analyses must agree on whether they keep pauses.
+    """
     uncut = min(analysis.piece()[1] for analysis in analyses)
     full = batch_samples(device, max(analysis.most_samples for analysis in analyses))
 
@@ -27,14 +32,17 @@ def analyse_short(
 
     @torch.inference_mode()
     def analyse(batch: dict[int, np.ndarray]) -> list[Result]:
-        sizes = [len(wave) for wave in batch.values()]
-        waves = torch.from_numpy(np.concatenate(list(batch.values()))).to(device).split(sizes)
-        if sizes[0] > uncut:
-            results = [analysis(waves) for analysis in analyses]
+        waves = _to_device(list(batch.values()), device)
+        spans = [analyses[0].stretches([wave]) for wave in batch.values()]
+        if len(waves[0]) > uncut:
+            results: list[Sequence[Tensor] | Tensor] = [
+                [torch.atleast_2d(analysis.analyse_in_pieces(waves[0], spans[0]))] for analysis in analyses
+            ]
         else:
-            front = FrontEnd(waves, max(analysis.reach for analysis in analyses))
-            results = [analysis.summarise(analysis.measure(front)) for analysis in analyses]
-        return list(zip(batch, map(list, zip(*map(_to_host, results), strict=True)), strict=True))
+            front = front_of_stretches(waves, spans, max(analysis.reach for analysis in analyses))
+            results = [analysis.analyse(front) for analysis in analyses]
+        by_analysis = [_result_rows(result) for result in results]
+        return [(position, [rows[k] for rows in by_analysis]) for k, position in enumerate(batch)]
 
     decoded = read_ahead([decode(share) for share in _shares_by_file(clips, thread_count())])
     gathered = batches((clip for batch in decoded for clip in batch.items()), uncut, full)
@@ -50,45 +58,82 @@ def analyse_long(
 
     `advance` is told the seconds of each block that has been read.
     """
+    # What is a pause depends on the whole clip's level, so leaving them out takes a pass of its own.
+    spans = analyses[0].stretches(stream_clip(clip, rate))
     cutters = {analysis: Cutter(analysis.framing.size, *analysis.piece()) for analysis in analyses}
 
-    def pieces() -> Iterator[tuple[Analysis, np.ndarray]]:
+    def blocks() -> Iterator[np.ndarray]:
         for block in read_ahead([stream_clip(clip, rate)]):
-            yield from ((analysis, piece) for analysis, cutter in cutters.items() for piece in cutter.push(block))
+            yield block
             advance(len(block) / rate)
-        yield from ((analysis, piece) for analysis, cutter in cutters.items() for piece in cutter.finish())
+
+    def groups() -> Iterator[tuple[Analysis, Pieces]]:
+        for number, samples in _within_spans(blocks(), spans):
+            for analysis, cutter in cutters.items():
+                yield from ((analysis, group) for group in cutter.push(number, samples))
+        yield from ((analysis, group) for analysis, cutter in cutters.items() for group in cutter.finish())
 
     @torch.inference_mode()
-    def measure(task: tuple[Analysis, np.ndarray]) -> tuple[Analysis, Tensor]:
-        analysis, piece = task
-        return analysis, analysis.measure_piece(torch.from_numpy(piece).to(device))
+    def measure(task: tuple[Analysis, Pieces]) -> tuple[Analysis, tuple[list[int], Ragged]]:
+        analysis, group = task
+        numbers, pieces = zip(*group, strict=True)
+        waves = _to_device(pieces, device)
+        return analysis, analysis.measure_pieces(list(zip(numbers, waves, strict=True)))
 
-    measured: dict[Analysis, list[Tensor]] = {analysis: [] for analysis in analyses}
-    for analysis, rows in side_by_side(measure, pieces(), device):
+    measured: dict[Analysis, list[tuple[list[int], Ragged]]] = {analysis: [] for analysis in analyses}
+    for analysis, rows in side_by_side(measure, groups(), device):
         measured[analysis].append(rows)
     return [np.atleast_2d(analysis.summarise_pieces(measured.pop(analysis)).cpu().numpy()) for analysis in analyses]
 
 
 class Cutter:
-    """Cuts a stream of blocks into the pieces of `Analysis.piece`."""
+    """Cuts a stream of stretches into the pieces of `Analysis.piece`, and gathers short pieces into groups."""
 
     def __init__(self, frame_size: int, step: int, length: int) -> None:
         self.frame_size, self.step, self.length = frame_size, step, length
+        self.number, self.has_cut = 0, False
         self.blocks = [np.zeros(0, np.float32)]
-        self.has_cut = False
+        self.group: Pieces = []
 
-    def push(self, block: np.ndarray) -> list[np.ndarray]:
+    def push(self, number: int, block: np.ndarray) -> Iterator[Pieces]:
+        """The groups that this block, of the stretch of that number, completes."""
+        if number != self.number:
+            yield from self._end_stretch()
+            self.number, self.has_cut, self.blocks = number, False, []
         self.blocks.append(block)
-        pieces = []
         while sum(map(len, self.blocks)) >= self.length:
             samples = np.concatenate(self.blocks)
-            pieces.append(samples[: self.length])
             self.blocks, self.has_cut = [samples[self.step :]], True
-        return pieces
+            yield from self._add(samples[: self.length])
 
-    def finish(self) -> list[np.ndarray]:
+    def finish(self) -> Iterator[Pieces]:
+        yield from self._end_stretch()
+        if self.group:
+            yield self.group
+
+    def _end_stretch(self) -> Iterator[Pieces]:
         rest = np.concatenate(self.blocks)
-        return [rest] if len(rest) >= self.frame_size or not self.has_cut else []
+        if len(rest) >= self.frame_size or not self.has_cut:
+            yield from self._add(rest)
+
+    def _add(self, piece: np.ndarray) -> Iterator[Pieces]:
+        self.group.append((self.number, piece))
+        if sum(len(held) for _, held in self.group) >= self.step:
+            yield self.group
+            self.group = []
+
+
+def _within_spans(blocks: Iterable[np.ndarray], spans: list[list[int]]) -> Iterator[tuple[int, np.ndarray]]:
+    """(the span's number, samples) for the parts of consecutive blocks that lie in the spans, which are in order."""
+    number = offset = 0
+    for block in blocks:
+        while number < len(spans) and spans[number][0] < offset + len(block):
+            first, end = spans[number]
+            yield number, block[max(first - offset, 0) : end - offset]
+            if end > offset + len(block):
+                break
+            number += 1
+        offset += len(block)
 
 
 def _shares_by_file(clips: Sequence[Clip], count: int) -> list[list[int]]:
@@ -97,10 +142,12 @@ def _shares_by_file(clips: Sequence[Clip], count: int) -> list[list[int]]:
     return [[k for k, clip in enumerate(clips) if share_of[clip.path] == share] for share in range(count)]
 
 
-def _to_host(results: Sequence[Tensor] | Tensor) -> list[np.ndarray]:
+def _to_device(waves: Sequence[np.ndarray], device: torch.device) -> Sequence[Tensor]:
+    """In one copy."""
+    joined = waves[0] if len(waves) == 1 else np.concatenate(waves)
+    return torch.from_numpy(joined).to(device).split([len(wave) for wave in waves])
+
+
+def _result_rows(results: Sequence[Tensor] | Tensor) -> list[np.ndarray]:
     """Each clip's result as [rows, names]; a feature set's has one row."""
-    if isinstance(results, Tensor):
-        return list(results.cpu().numpy()[:, None])
-    if not results[0].is_cpu:  # one copy, and one wait for it
-        results = torch.cat(list(results)).cpu().split([len(frames) for frames in results])
-    return [frames.numpy() for frames in results]
+    return list(results.cpu().numpy()[:, None]) if isinstance(results, Tensor) else to_host(results)

@@ -3,14 +3,12 @@
 import torch
 from torch import Tensor
 
-from torchcrowd.features.base import Analysis, pooled, pooled_names
+from torchcrowd.features.base import FeatureSet, pooled, pooled_names
 from torchcrowd.features.frontend import (
     POWER_FLOOR,
     Framing,
     FrontEnd,
     SpectralSums,
-    analysis_band,
-    analysis_rate,
     by_blocks,
     frequencies,
     padded,
@@ -24,7 +22,7 @@ FRAME_SECONDS, HOP_SECONDS = 512 / 22050, 384 / 22050
 SHARE_FLOOR = 1e-12
 
 
-class Subband(Analysis):
+class Subband(FeatureSet):
     """The `subband` set: means, then SDs, of 24 contours.
 
     Silent frames are left out. A critical band that the analysis band or the frame's resolution leaves empty is NaN.
@@ -34,10 +32,10 @@ class Subband(Analysis):
     empty: Tensor
 
     def __init__(self, settings: FeatureOptions) -> None:
-        super().__init__()
+        super().__init__(settings)
         self.framing = Framing.of(settings, FRAME_SECONDS, HOP_SECONDS)
         self.reach = self.framing.fft_size
-        rate, (low, high) = analysis_rate(settings), analysis_band(settings)
+        rate, (low, high) = self.rate, self.band
         self.key = ("subband", rate, self.framing, low, high)
         self.names = pooled_names(["centroid", "bandwidth", *(f"band{k + 1}" for k in range(22))], "mean_sd")
 

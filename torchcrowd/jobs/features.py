@@ -11,7 +11,7 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.assemble import assemble_features
 from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
-from torchcrowd.features.settings import describe_settings, resolve_settings
+from torchcrowd.features.settings import describe_settings, narrowing_notes, resolve_settings
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema.features import FeaturesConfig
 from torchcrowd.options import subset
@@ -38,6 +38,8 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
     settings = resolve_settings(options, dataset.clips or [], dataset.infos or [])
     if set(settings.sets or []) & set(AUDIO_SETS):
         context.say(describe_settings(settings))
+        for note in narrowing_notes(options, settings, dataset.clips or [], dataset.infos or []):
+            context.warn(note)
     table = assemble_features(
         dataset,
         settings,

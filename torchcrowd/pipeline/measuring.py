@@ -16,7 +16,7 @@ from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.errors import InputError, listing
 from torchcrowd.execution import Progress, no_progress
-from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
+from torchcrowd.features.options import AUDIO_SETS, EXTENT, FeatureOptions
 from torchcrowd.pipeline.preparation import normalise_groups
 
 if TYPE_CHECKING:
@@ -27,13 +27,17 @@ FORMULAS, TABLE = "formulas", "table"
 
 @dataclass(frozen=True)
 class Measuring:
-    """`settings` is None if no feature set is measured. `given` names the columns taken from the user's table."""
+    """`settings` is None if no feature set is measured. `given` names the columns taken from the user's table.
+
+    `narrowing` tells which training recordings narrowed the band; it is not stored.
+    """
 
     settings: FeatureOptions | None
     formulas: FormulaSet | None
     given: list[str]
     clip_seconds: float | None = None
     normalise_groups: bool = False
+    narrowing: tuple[str, ...] = ()
 
     @property
     def sets(self) -> list[str]:
@@ -48,7 +52,7 @@ class Measuring:
         if self.settings and self.hears:
             from torchcrowd.features.settings import describe_settings
 
-            notes.append(describe_settings(self.settings))
+            notes += [describe_settings(self.settings), *self.narrowing]
         if self.normalise_groups:
             notes.append("Features are normalised within each group, so each new speaker needs several varied clips.")
         return notes
@@ -92,25 +96,45 @@ class Measuring:
             from torchcrowd.features.assemble import assemble_features
             from torchcrowd.features.bandwidth import bandwidth_warnings
 
-            if self.settings and self.hears:
-                for warning in bandwidth_warnings(self.settings, dataset.clips or [], dataset.infos or []):
+            settings = self.settings
+            if settings and self.hears:
+                for warning in bandwidth_warnings(settings, dataset.clips or [], dataset.infos or []):
                     warn(warning)
+                # While the audio is decoded anyway; `extent` then finds it in the cache.
+                settings = replace(settings, sets=[*self.sets, EXTENT])
             chosen = replace(dataset, features=table if self.given else None)
             table = assemble_features(
-                chosen, self.settings, self.formulas, device=device, executor=executor, progress=progress, warn=warn
+                chosen, settings, self.formulas, device=device, executor=executor, progress=progress, warn=warn
             )
+            table = table.drop(columns=table.filter(regex=rf"^{EXTENT}\.").columns.difference(self.given))
         table = table.astype(np.float64).replace([np.inf, -np.inf], np.nan)
         return normalise_groups(table, dataset.groups) if self.normalise_groups else table
 
+    def extent(self, dataset: Dataset, *, device: str) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """[items] seconds and [items, bands] levels in dB of what the model hears; None where it hears no such thing.
+
+        If pauses are left out, a clip is as long as its longest stretch of sound.
+        """
+        if self.settings is None or not self.hears:
+            return clip_seconds(dataset), None
+        from torchcrowd.features.extract import extract_features
+
+        values = extract_features(dataset.clips or [], replace(self.settings, sets=[EXTENT]), device=device).to_numpy()
+        # Formulas are given the whole clip.
+        is_whole = self.settings.keep_pauses or self.formulas is not None
+        return clip_seconds(dataset) if is_whole else values[:, 0], values[:, 1:]
+
     def export_state(self) -> dict[str, Any]:
-        return vars(self) | {
+        stored = {name: value for name, value in vars(self).items() if name != "narrowing"}
+        return stored | {
             "settings": self.settings and asdict(self.settings),
             "formulas": self.formulas.to_dict() if self.formulas else None,
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        settings, formulas = TypeAdapter(FeatureOptions | None).validate_python(state["settings"]), None
+        stored = state["settings"] and {"keep_pauses": True} | state["settings"]  # 0.1.0 kept them, and had no such key
+        settings, formulas = TypeAdapter(FeatureOptions | None).validate_python(stored), None
         if state["formulas"] is not None:
             from torchcrowd.features.formulas.formula_set import FormulaSet
 

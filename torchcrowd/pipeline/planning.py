@@ -28,16 +28,18 @@ def plan_features(
 
     # Imported here, since a model on a table alone has no use for torchaudio and numba.
     from torchcrowd.features.formulas.formula_set import FormulaSet
-    from torchcrowd.features.settings import resolve_settings
+    from torchcrowd.features.settings import narrowing_notes, resolve_settings
 
     formulas = None if formula_file is None else FormulaSet.read(formula_file)
     views = _measured_views(features, model, has_formulas=formulas is not None)
     sets = list(dict.fromkeys(name for view in views for name in view))
     if not (sets or formulas or given):
         raise InputError("--sets is empty, so there are no features. Name a set, or pass --formulas or --features.")
-    settings = resolve_settings(replace(features, sets=sets), dataset.clips, dataset.infos) if sets else None
+    options = replace(features, sets=sets)
+    settings = resolve_settings(options, dataset.clips, dataset.infos) if sets else None
+    narrowing = narrowing_notes(options, settings, dataset.clips, dataset.infos) if settings else []
     always = (FORMULAS,) * (formulas is not None) + (TABLE,) * bool(given)
-    return Measuring(settings, formulas, given), [view + always for view in views]
+    return Measuring(settings, formulas, given, narrowing=tuple(narrowing)), [view + always for view in views]
 
 
 def _measured_views(features: FeatureOptions, model: ModelOptions, *, has_formulas: bool) -> list[View]:

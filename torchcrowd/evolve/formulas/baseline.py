@@ -29,6 +29,7 @@ def mfcc_statistics(signals: Sequence[Tensor], rate: int) -> np.ndarray:
         hop=frame / rate / 4,
         mfcc_count=CEPSTRAL_TERMS,
         mel_bands=MEL_BANDS,
+        keep_pauses=True,  # as the formulas do
     )
     analysis = Mfcc(settings)
     batches = batch_slices(len(signals), max(map(len, signals)) * WORK_BYTES_PER_SAMPLE, CPU)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchcrowd.features.base import Analysis
+from torchcrowd.features.base import FeatureSet
 from torchcrowd.features.emobase.cepstral_pitch import pitch_and_envelope, voicing_and_pitch
 from torchcrowd.features.emobase.functionals import FUNCTIONALS, functionals
 from torchcrowd.features.emobase.line_spectrum import ORDER, line_spectral_frequencies
@@ -14,7 +14,6 @@ from torchcrowd.features.frontend import (
     FrontEnd,
     LogMel,
     SpectralSums,
-    analysis_rate,
     by_blocks,
     padded,
     power_of_two,
@@ -33,7 +32,7 @@ LOG_MEL_FLOOR = -2 * math.log(32767)  # HTK's: one step of 16-bit audio
 REFERENCE_INTENSITY = 1e-6
 
 
-class Emobase(Analysis):
+class Emobase(FeatureSet):
     """Columns are `<contour>_<functional>`, then `<contour>_de_<functional>`, in openSMILE's order."""
 
     weights: Tensor
@@ -42,8 +41,8 @@ class Emobase(Analysis):
     pitch_window: Tensor
 
     def __init__(self, settings: FeatureOptions) -> None:
-        super().__init__()
-        self.rate, self.log_mel = analysis_rate(settings), LogMel(settings)
+        super().__init__(settings)
+        self.log_mel = LogMel(settings)
         size = self.log_mel.framing.size
         self.framing = Framing(round(size * PITCH_FRAME_RATIO), self.log_mel.framing.hop)
         self.reach = self.framing.fft_size
@@ -89,7 +88,7 @@ class Emobase(Analysis):
 
     def contours(self, rows: Ragged) -> Ragged:
         """The 26 smoothed contours, from what `measure` gave."""
-        pitch = pitch_and_envelope(rows.like(rows.values[:, -1]))
+        pitch = pitch_and_envelope(rows.like(rows.values[:, -1]).by_stretch())
         return rows.like(torch.cat([rows.values[:, :-1], pitch], dim=1)).filtered((1 / 3, 1 / 3, 1 / 3))
 
     def summarise(self, rows: Ragged) -> Tensor:

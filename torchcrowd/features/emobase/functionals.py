@@ -14,21 +14,25 @@ FUNCTIONALS = (
 
 
 def functionals(contours: Ragged) -> Tensor:
-    """[clips, contours, 19]. Positions and slopes are in frames; a constant has skewness and kurtosis 0."""
+    """[clips, contours, 19]. Positions and slopes are in frames; a constant has skewness and kurtosis 0.
+
+    Time is counted from the start of each stretch, so a sound repeated after a pause keeps its slope and positions.
+    """
     values = contours.values
+    timed = contours.like(torch.column_stack([values, contours.places().to(values.dtype)]))
     budget = block_samples(values.device)
     result = values.new_empty(len(contours.counts), values.shape[1], len(FUNCTIONALS))
-    for clips, block, lengths in contours.buckets(budget // values.shape[1]):
+    for clips, block, lengths in timed.buckets(budget // values.shape[1]):
+        time = block[:, -1:].contiguous()
         # A long clip goes a few contours at a time.
-        parts = block.split(max(1, budget // (len(clips) * block.shape[2])), dim=1)
-        result[clips] = torch.cat([_describe(part.contiguous(), lengths) for part in parts], dim=1)
+        parts = block[:, :-1].split(max(1, budget // (len(clips) * block.shape[2])), dim=1)
+        result[clips] = torch.cat([_describe(part.contiguous(), time, lengths) for part in parts], dim=1)
     return result
 
 
-def _describe(values: Tensor, lengths: Tensor) -> Tensor:
-    """`values` is [clips, contours, time], each clip's last value repeating beyond its length."""
-    time = torch.arange(values.shape[2], device=values.device)
-    inside = (time < lengths[:, None, None]).float()
+def _describe(values: Tensor, time: Tensor, lengths: Tensor) -> Tensor:
+    """`values` is [clips, contours, frames] and `time` [clips, 1, frames]; the last frame repeats beyond a length."""
+    inside = (torch.arange(values.shape[2], device=values.device) < lengths[:, None, None]).float()
     count = lengths[:, None].float()
     (highest, highest_at), (lowest, lowest_at) = values.max(2), values.min(2)
 
@@ -42,7 +46,7 @@ def _describe(values: Tensor, lengths: Tensor) -> Tensor:
     skewness = (squares * centred).sum(2) / count / variance.clamp_min(1e-12) ** 1.5
     kurtosis = squares.square_().sum(2) / count / variance.clamp_min(1e-12) ** 2
 
-    middle = (count - 1) / 2
+    middle = (time * inside).sum(2) / count
     offset_time = (time - middle[..., None]) * inside
     slope = (centred * offset_time).sum(2) / offset_time.square().sum(2).clamp_min(0.5)
     errors = centred.addcmul_(slope[..., None], offset_time, value=-1).abs_()
@@ -52,7 +56,8 @@ def _describe(values: Tensor, lengths: Tensor) -> Tensor:
 
     q1, q2, q3 = _quartiles(values.masked_fill(inside == 0, torch.inf), lengths)
     shape = [variance.sqrt() * span, skewness, kurtosis, q1, q2, q3, q2 - q1, q3 - q2, q3 - q1]
-    return torch.stack([highest, lowest, span, highest_at, lowest_at, mean, *fit, *shape], dim=2)
+    positions = [time[:, 0].gather(1, frame) for frame in (highest_at, lowest_at)]
+    return torch.stack([highest, lowest, span, *positions, mean, *fit, *shape], dim=2)
 
 
 def _quartiles(values: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
-from torchcrowd.features.base import Analysis, FrameAnalysis, pooled, pooled_names
+from torchcrowd.features.base import FeatureSet, FrameAnalysis, pooled, pooled_names
 from torchcrowd.features.encoder.files import model_depth
 from torchcrowd.features.encoder.model import load_encoder
 from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, analysis_rate
@@ -119,20 +119,20 @@ class EncoderFrames(FrameAnalysis):
         return torch.cat(states)[torch.as_tensor(np.concatenate(places), device=states[0].device)]
 
 
-class PooledEncoder(Analysis):
+class PooledEncoder(FeatureSet):
     """The `encoder` set: the frames' means, then their SDs."""
 
     most_samples = EncoderFrames.most_samples
 
     def __init__(self, settings: FeatureOptions) -> None:
-        super().__init__()
+        super().__init__(settings)
         self.frames, self.pooling = EncoderFrames(settings, POOLED_DEPTH), settings.pooling
         self.framing, self.reach, self.piece_samples = self.frames.framing, self.frames.reach, self.frames.piece_samples
-        self.key, self.sample_seconds = (*self.frames.key, self.pooling), self.frames.sample_seconds
+        self.key, self.sample_seconds = (*self.frames.key, self.pooling, self.band), self.frames.sample_seconds
         self.names = pooled_names(self.frames.names[1:], self.pooling)
 
     def measure(self, front: FrontEnd) -> Ragged:
-        """One row for each clip: its count of frames, their sums and their sums of squares."""
+        """One row for each wave: its count of frames, their sums and their sums of squares."""
         frames = self.frames.measure(front)
         states = frames.values[:, 1:].double()
         sums = [frames.lengths[:, None], frames.like(states).sum(), frames.like(states.square()).sum()]

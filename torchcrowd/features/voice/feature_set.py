@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from torchcrowd.errors import InputError
-from torchcrowd.features.base import Analysis
+from torchcrowd.features.base import FeatureSet
 from torchcrowd.features.frontend import Framing, FrontEnd, analysis_band, analysis_rate, block_samples, by_blocks
-from torchcrowd.features.options import FeatureOptions
+from torchcrowd.features.options import SAMPLES_PER_LONGEST_PERIOD, FeatureOptions
 from torchcrowd.features.ragged import Ragged
 from torchcrowd.features.voice.harmonicity import Harmonicity, decibels
 from torchcrowd.features.voice.perturbation import PERTURBATIONS, perturbation_sums, perturbations
@@ -26,21 +26,20 @@ BIAS_STRIDE = 13
 SPECTRAL_STRIDE = 2  # the spectral window is ten frames long, so every frame would add nothing
 
 
-class Voice(Analysis):
+class Voice(FeatureSet):
     """A measure that a clip does not define, such as the jitter of a whisper, is NaN."""
 
     piece_samples = 2**22  # silence is judged against the loudest moment of a piece, so it should hold some speech
 
     def __init__(self, settings: FeatureOptions) -> None:
-        super().__init__()
-        self.rate, band = analysis_rate(settings), analysis_band(settings)
+        super().__init__(settings)
         floor, ceiling = _pitch_range(settings)
         self.framing = Framing(round(PERIODS_PER_FRAME * self.rate / floor), Framing.of(settings).hop)
         self.pitch = PitchTracker(self.rate, floor, ceiling, self.framing)
         self.harmonicity = Harmonicity(self.rate, floor, ceiling)
-        self.spectrum = SpectralMeasures(self.rate, floor, ceiling, band)
+        self.spectrum = SpectralMeasures(self.rate, floor, ceiling, self.band)
         self.reach = max(self.pitch.width, self.harmonicity.width, self.spectrum.width)
-        self.key = ("voice", self.rate, self.framing, floor, ceiling, band)
+        self.key = ("voice", self.rate, self.framing, floor, ceiling, self.band)
         self.names = [*PLAIN, *(f"log_{name}" for name in LOGGED)]
 
     def measure(self, front: FrontEnd) -> Ragged:
@@ -71,7 +70,7 @@ class Voice(Analysis):
         """A frame counts if its correlation outweighs its quietness, voiced or not."""
         offset, width = (self.framing.size - self.harmonicity.span) // 2, self.harmonicity.width
         found = by_blocks(lambda block: self.harmonicity(front.frames(block + offset, width)), starts, width).values
-        quietness = (2 - relative_level(starts.like(peaks)) / HNR_SILENCE).clamp_min(0)
+        quietness = (2 - relative_level(front.by_clip(starts.like(peaks))) / HNR_SILENCE).clamp_min(0)
         return decibels(found).where(found > quietness, torch.nan)
 
     def _spectral(self, front: FrontEnd, starts: Ragged, centres: Tensor, periods: Tensor, bias: Tensor) -> Tensor:
@@ -122,9 +121,11 @@ def _robust_spread(contour: Ragged) -> tuple[Tensor, Tensor]:
     """Each clip's interquartile range, and its median change between frames; an octave error moves neither."""
     device = contour.values.device
     spread = contour.values.new_empty(2, len(contour.counts))
-    for clips, block, lengths in contour.buckets(block_samples(device)):
-        values = block[:, 0].where(torch.arange(block.shape[2], device=device) < lengths[:, None], torch.nan)
-        steps = values.diff(append=values.new_full((len(clips), 1), torch.nan)).abs()
+    semitones = contour.values[:, 0]
+    changes = (semitones - semitones.roll(1)).abs().where(contour.places() > 0, torch.nan)
+    for clips, block, lengths in contour.like(torch.column_stack([semitones, changes])).buckets(block_samples(device)):
+        inside = torch.arange(block.shape[2], device=device) < lengths[:, None, None]
+        values, steps = block.where(inside, torch.nan).unbind(1)
         quartiles = values.nanquantile(values.new_tensor([0.25, 0.75]), dim=1)
         spread[:, clips] = torch.stack([quartiles[1] - quartiles[0], steps.nanmedian(1).values])
     return spread[0], spread[1]
@@ -132,7 +133,7 @@ def _robust_spread(contour: Ragged) -> tuple[Tensor, Tensor]:
 
 def _pitch_range(settings: FeatureOptions) -> tuple[float, float]:
     (floor, ceiling), rate = map(float, settings.pitch_range), analysis_rate(settings)
-    least, most, top = rate / 10_000, rate / 16, analysis_band(settings)[1] / 2
+    least, most, top = rate / 10_000, rate / SAMPLES_PER_LONGEST_PERIOD, analysis_band(settings)[1] / 2
     if not (least <= floor <= most and 1.6 * floor <= ceiling <= top):
         raise InputError(
             f"--pitch_range [{floor:g},{ceiling:g}] cannot be tracked at {rate} Hz. The floor must be from "

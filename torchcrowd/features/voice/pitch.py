@@ -35,7 +35,8 @@ class PitchTracker(nn.Module):
         """Two [frames]: the period in samples, NaN if unvoiced, and the peak amplitude."""
         rows = by_blocks(lambda block: self._measure(front.frames(block, self.width)), starts, self.width).values
         peaks = rows[:, 0].contiguous()
-        inputs = rows.cpu().numpy(), relative_level(starts.like(peaks)).cpu().numpy(), np.array(starts.counts)
+        level = relative_level(front.by_clip(starts.like(peaks)))
+        inputs = rows.cpu().numpy(), level.cpu().numpy(), np.array(starts.counts)
         return torch.from_numpy(_track(*inputs, self.shortest, self.costs_scale)).to(rows.device), peaks
 
     def _measure(self, frames: Tensor) -> Tensor:

@@ -1,0 +1,179 @@
+"""Finding the stretches of sound between a clip's pauses, from its level alone.
+
+Every threshold is relative to the clip, so its gain changes nothing. The level is taken every millisecond, so quiet
+around a sound does not move the sound's frames.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numba
+import numpy as np
+
+STEP_SECONDS = 0.001
+# Lengths in steps.
+WINDOW = 10  # of one level
+LOUDEST_WINDOW = 200  # so that a click does not set the threshold
+SHORTEST_PAUSE = 150  # longer than the closure of a stop
+CLICK = 50
+EDGE = 90  # room tone at both ends of a clip is known by this much
+# Ratios of power.
+QUIET = 10 ** (-30 / 10)  # of the loudest window
+LOUDEST_ROOM = 10 ** (-20 / 10)  # of the loudest window; louder noise may be a break in the voice
+LOUDEST_AT_ENDS = 10 ** (-12 / 10)  # noise that is alike at both ends of a clip is surely the room
+STEADY = 10 ** (5 / 10)  # the most that room tone rises above its mean
+ABOVE_ROOM = 10 ** (6 / 10)
+LOW_SHARE = 0.3  # of white noise's power at low frequencies; a sibilant has less, and a room does not
+# A soft held note is steady too, but unlike a room it repeats itself.
+LONGEST_PERIOD, PERIODIC = 14, 0.5  # steps; correlation
+FILTER_ORDER, WHOLE_BAND = 8, 0.85  # a band that ends above this share of half the rate needs no filter
+
+
+def find_stretches(blocks: Iterable[np.ndarray], rate: int, band: tuple[float, float]) -> list[list[int]]:
+    """[first sample, end] of each stretch, from a clip's consecutive blocks. A silent clip is one stretch."""
+    step = max(round(STEP_SECONDS * rate), 1)
+    sums, rest, samples = [], np.zeros(0, np.float32), 0
+    for block in _within_band(blocks, rate, *band):
+        samples += len(block)
+        joined = np.concatenate([rest, block]) if len(rest) else np.ascontiguousarray(block, np.float32)
+        whole = len(joined) - len(joined) % step
+        sums.append(_step_sums(joined[:whole].reshape(-1, step)))
+        rest = joined[whole:]
+    if samples < WINDOW * step:
+        return [[0, samples]]
+    return _stretches(sums[0] if len(sums) == 1 else np.concatenate(sums), step, samples).tolist()
+
+
+def _within_band(blocks: Iterable[np.ndarray], rate: int, low: float, high: float) -> Iterator[np.ndarray]:
+    """Otherwise a gust of wind below the band would make a pause of a bird's song within it."""
+    cuts_low, cuts_high = low > 0, high < WHOLE_BAND * rate / 2
+    if not (cuts_low or cuts_high):
+        yield from blocks
+        return
+    from scipy.signal import butter, sosfilt  # slow to import
+
+    edges = [(low, "highpass")] * cuts_low + [(high, "lowpass")] * cuts_high
+    sections = np.vstack([butter(FILTER_ORDER, hertz, kind, fs=rate, output="sos") for hertz, kind in edges])
+    state = np.zeros((len(sections), 2))
+    for block in filter(len, blocks):
+        filtered, state = sosfilt(sections, block, zi=state)
+        yield filtered.astype(np.float32)
+
+
+@numba.njit(cache=True, nogil=True, fastmath=True)
+def _step_sums(steps: np.ndarray) -> np.ndarray:
+    """[steps, samples] to [steps, 2]: their mean, and their mean square."""
+    count, size = steps.shape
+    sums = np.empty((count, 2))
+    for k in range(count):
+        total = squares = 0.0
+        for sample in range(size):
+            value = np.float64(steps[k, sample])
+            total += value
+            squares += value * value
+        sums[k, 0], sums[k, 1] = total / size, squares / size
+    return sums
+
+
+@numba.njit(cache=True, nogil=True)
+def _stretches(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
+    power = _window_power(sums)
+    loudest = _loudest(power)
+    spans = _spans_above(power, QUIET * loudest)
+    if len(spans):
+        # The room is also looked for between the sound's ends, where padding that is quieter still cannot hide it.
+        around = _room_power(power, sums[:, 0], step, 0, len(sums), loudest)
+        room = max(around, _room_power(power, sums[:, 0], step, spans[0, 0], spans[-1, 1], loudest))
+        if STEADY * room > QUIET * loudest:
+            spans = _spans_above(power, ABOVE_ROOM * room)
+    if not len(spans):
+        return np.array([[0, samples]])
+    lengths = spans[:, 1] - spans[:, 0]
+    longest, kept = lengths.max(), 0
+    for k in range(len(spans)):
+        if lengths[k] >= min(CLICK, longest / 4):
+            first, end = spans[k, 0], spans[k, 1]
+            spans[kept, 0], spans[kept, 1] = first * step, end * step if end < len(sums) else samples
+            kept += 1
+    return spans[:kept]
+
+
+@numba.njit(cache=True, nogil=True)
+def _window_power(sums: np.ndarray) -> np.ndarray:
+    """Of the window that ends with each step, until one has left the clip. An offset or a rumble does not count."""
+    power = np.empty(len(sums) + WINDOW - 1)
+    total = squares = 0.0
+    held = 0
+    for k in range(len(power)):
+        if k < len(sums):
+            total, squares, held = total + sums[k, 0], squares + sums[k, 1], held + 1
+        if k >= WINDOW:
+            total, squares, held = total - sums[k - WINDOW, 0], squares - sums[k - WINDOW, 1], held - 1
+        power[k] = (squares - total * total / held) / WINDOW
+    return power
+
+
+@numba.njit(cache=True, nogil=True)
+def _loudest(power: np.ndarray) -> float:
+    total = most = 0.0
+    for k in range(len(power)):
+        total += power[k] - (power[k - LOUDEST_WINDOW] if k >= LOUDEST_WINDOW else 0.0)
+        most = max(most, total)
+    return most / LOUDEST_WINDOW
+
+
+@numba.njit(cache=True, nogil=True)
+def _room_power(power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, loudest: float) -> float:
+    """The power of the room tone in steps `first` to `end`: at both ends, or in their quietest part; else 0."""
+    head = _quietest_noise(power, means, step, first, min(first + EDGE + WINDOW, end), EDGE)
+    tail = _quietest_noise(power, means, step, max(end - EDGE - WINDOW, first), end, EDGE)
+    if max(head, tail) < min(STEADY * min(head, tail), LOUDEST_AT_ENDS * loudest):
+        return max(head, tail)
+    quietest = _quietest_noise(power, means, step, first, end, SHORTEST_PAUSE)
+    return quietest if quietest < LOUDEST_ROOM * loudest else 0.0
+
+
+@numba.njit(cache=True, nogil=True)
+def _quietest_noise(power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, length: int) -> float:
+    """The power of the quietest `length` steps from `first` to `end`; 0 unless they are steady noise."""
+    levels, width = power[first + WINDOW - 1 : end : WINDOW], length // WINDOW
+    peak, mean, quietest = np.inf, 0.0, 0
+    for start in range(len(levels) - width + 1):
+        highest = total = 0.0
+        for k in range(start, start + width):
+            highest, total = max(highest, levels[k]), total + levels[k]
+        if highest < peak:
+            peak, mean, quietest = highest, total / width, first + start * WINDOW
+    if peak >= STEADY * mean:
+        return 0.0
+    low = means[quietest : quietest + length]  # averaging over a step leaves the low frequencies
+    return mean if low.var() * step > LOW_SHARE * mean and not _repeats(low) else 0.0
+
+
+@numba.njit(cache=True, nogil=True)
+def _repeats(means: np.ndarray) -> bool:
+    """Differences are compared, since a rumble resembles itself at any short lag."""
+    changes = means[1:] - means[:-1]
+    at_zero = best = 0.0
+    for lag in range(LONGEST_PERIOD + 1):
+        total = 0.0
+        for k in range(lag, len(changes)):
+            total += changes[k] * changes[k - lag]
+        if lag == 0:
+            at_zero = total
+        elif lag > 1:
+            best = max(best, total)
+    return best > PERIODIC * at_zero
+
+
+@numba.njit(cache=True, nogil=True)
+def _spans_above(power: np.ndarray, threshold: float) -> np.ndarray:
+    """[spans, 2] in steps: from the step that lifts a window above the threshold to the last that keeps one there."""
+    spans = np.empty((len(power) // SHORTEST_PAUSE + 1, 2), np.int64)
+    count, last, steps = 0, 0, len(power) - WINDOW + 1
+    for k in range(len(power)):
+        if power[k] > threshold:
+            if not count or k - last > SHORTEST_PAUSE:
+                spans[count, 0] = min(k, steps - 1)
+                count += 1
+            spans[count - 1, 1], last = max(k - WINDOW + 2, spans[count - 1, 0] + 1), k
+    return spans[:count]
