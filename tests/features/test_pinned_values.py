@@ -1,4 +1,4 @@
-"""Saved models rely on each set's names and values, so `values_v1.csv` is never regenerated: a change is a new setting."""
+"""Saved models rely on each set's names and values, so `values_v1.csv` is never regenerated: add a setting instead."""
 
 from pathlib import Path
 

@@ -41,7 +41,7 @@ STAMP_TOLERANCE = 0.03  # seconds; containers round their stamps
 # A broadcast's clock starts anew where two recordings were joined. A jump back, or of over so many seconds, is a join.
 JOINED_FORMATS, LONGEST_GAP = ("mpeg", "mpegts"), 10
 OPPOSED = -0.5  # a correlation between channels at which mixing would lose three quarters of their power
-POLARITY_PLACES, POLARITY_SAMPLES = 8, 2**16
+POLARITY_PLACES, POLARITY_SAMPLES, POLARITY_STRIDE = 8, 2**16, 7
 
 
 @dataclass(frozen=True)
@@ -254,7 +254,7 @@ def _mixture(path: Path, version: tuple[int, ...]) -> str:
 
 
 def _channel_products(path: Path, seek: float, samples: int) -> np.ndarray:
-    """[channels, channels]: the sums of products of about so many centred samples, from `seek` seconds."""
+    """[channels, channels]: sums of products over a thinned run of about so many samples, from `seek` seconds."""
     channels = _soundtrack(path).info.channels
     products = np.zeros((channels, channels))
     # The reading proper reports any damage, and NaN.
@@ -263,7 +263,7 @@ def _channel_products(path: Path, seek: float, samples: int) -> np.ndarray:
         graph.link_nodes(source, graph.add("aformat", sample_fmts="flt"), sink).configure()
         graph.set_audio_frame_size(POLARITY_SAMPLES)
         while samples > 0 and isinstance(block := graph.pull(), av.AudioFrame):
-            values = block.to_ndarray().reshape(-1, channels).T.copy()
+            values = block.to_ndarray().reshape(-1, channels)[::POLARITY_STRIDE].T.copy()
             values -= values.mean(1, keepdims=True)
             products += np.einsum("it,jt->ij", values, values)
             samples -= block.samples

@@ -68,7 +68,7 @@ def narrowing_notes(
         return []
     return [
         f"{len(slow):,} of {len(rates):,} recordings have rates down to {rates[slow[0]]} Hz ({listing(slow, 5)}), so "
-        f"all are analysed only up to {analysis_band(settings)[1]:g} Hz. Leave them out to hear up to {wanted / 2:g} Hz."
+        f"all are analysed only up to {analysis_band(settings)[1]:g} Hz. Without them it is {wanted / 2:g} Hz."
     ]
 
 

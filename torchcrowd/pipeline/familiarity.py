@@ -52,7 +52,7 @@ class Familiarity:
         )
 
     def reasons(self, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None) -> np.ndarray:
-        """[items]: those of `band`, `duration` and `features` that apply, or blank for an item like the training data."""
+        """[items]: those of `band`, `duration` and `features` that apply, or blank for a familiar item."""
         values = table[self.columns].to_numpy(np.float64)
         odd_features = _root_mean_square(self.scaler.z_scores(values)) > self.max_distance
         odd_features |= np.isnan(values).mean(1) > self.max_gaps
@@ -61,7 +61,7 @@ class Familiarity:
             odd_duration = (seconds < self.seconds[0]) | (seconds > self.seconds[1])
         odd_band = np.zeros(len(values), dtype=bool)
         if levels is not None and self.least_treble is not None:
-            odd_band = (_treble(levels) < self.least_treble).any(1)
+            odd_band |= (_treble(levels) < self.least_treble).any(1)
         names = np.array(["band", "duration", "features"])
         return np.array([" and ".join(names[odd]) for odd in np.column_stack([odd_band, odd_duration, odd_features])])
 

@@ -115,14 +115,17 @@ class Measuring:
 
         If pauses are left out, a clip is as long as its longest stretch of sound.
         """
-        if self.settings is None or not self.hears:
+        if self.settings and self.hears:
+            settings = replace(self.settings, sets=[EXTENT])
+        elif self.formulas:
+            settings = FeatureOptions(rate=self.formulas.rate, sets=[EXTENT], keep_pauses=True)
+        else:
             return clip_seconds(dataset), None
         from torchcrowd.features.extract import extract_features
 
-        values = extract_features(dataset.clips or [], replace(self.settings, sets=[EXTENT]), device=device).to_numpy()
-        # Formulas are given the whole clip.
-        is_whole = self.settings.keep_pauses or self.formulas is not None
-        return clip_seconds(dataset) if is_whole else values[:, 0], values[:, 1:]
+        values = extract_features(dataset.clips or [], settings, device=device).to_numpy()
+        hears_all = settings.keep_pauses or bool(self.formulas)  # formulas are given the whole clip
+        return clip_seconds(dataset) if hears_all else values[:, 0], values[:, 1:]
 
     def export_state(self) -> dict[str, Any]:
         stored = {name: value for name, value in vars(self).items() if name != "narrowing"}
