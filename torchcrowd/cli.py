@@ -6,6 +6,7 @@ import gc
 import inspect
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -139,7 +140,7 @@ def _parse_flags(command: str, words: list[str]) -> dict[str, Any]:
     parser = command_parser(command)
     if hasattr(config_class(command), POSITIONAL):
         parser.add_argument("folder", nargs="?", help=argparse.SUPPRESS)
-    words = [_with_underscores(word) for word in words]
+    words = [_normalised(word) for word in words]
     parsed, unknown = parser.parse_known_args(words)
     check_names(command, [word[2:].partition("=")[0] for word in unknown if word.startswith("--")])
     if unknown:
@@ -153,9 +154,11 @@ def _parse_flags(command: str, words: list[str]) -> dict[str, Any]:
     return {name: None if value == "null" else value for name, value in flags.items()}
 
 
-def _with_underscores(word: str) -> str:
+def _normalised(word: str) -> str:
     """`--skip-missing` is `--skip_missing`."""
     name, equals, value = word.partition("=")
+    if re.match(r"-\.?\d.*,", word):  # argparse would take `-9,-99` for a flag
+        return f"[{word}]"
     return f"--{name[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import torchcrowd
 from torchcrowd import InputError
+from torchcrowd.cli import parse_request
 from torchcrowd.jobs.schema.commands import config_class
 from torchcrowd.jobs.schema.files import Request, read_request
 from torchcrowd.jobs.schema.unused import RULES, check_flags_apply
@@ -74,3 +75,7 @@ def test_damaged_weights_are_refused(command, study, tmp_path, request):
     overwrite_tail(released / "weights.safetensors", b"\xff" * 64)
     with pytest.raises(InputError, match="damaged"):
         torchcrowd.load(released)
+
+
+def test_a_list_of_negative_markers_is_no_flag():
+    assert parse_request(["aggregate", "--missing", "-9,-99"]).flags == {"missing": "[-9,-99]"}

@@ -28,7 +28,7 @@ class Analysis(nn.Module):
     names: list[str]
     piece_samples = 2**20
     most_samples = 2**22  # in a batch on a GPU: more would leave too few batches to share the host's part among cores
-    sample_seconds = 0.0
+    sample_seconds = 1e-8  # for a plain spectrum, decoding takes most of the time on any device
     keep_pauses = True
 
     def stretches(self, blocks: Iterable[np.ndarray]) -> list[list[int]]:

@@ -21,7 +21,7 @@ from torchcrowd.errors import InputError
 from torchcrowd.features.frames import frames_of_files
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.sets import frame_analysis
-from torchcrowd.features.settings import describe_settings, resolve_settings
+from torchcrowd.features.settings import describe_settings, narrowing_notes, resolve_settings
 from torchcrowd.jobs.bands import Band, Recordings, choose_band, choose_frames
 from torchcrowd.jobs.context import Context
 from torchcrowd.jobs.schema.corpus import CorpusOptions
@@ -114,7 +114,10 @@ class FrameSource:
             return
         clips = [clip for corpus in corpora for clip in corpus.clips]
         infos = [info for corpus in corpora for info in corpus.infos]
-        self.settings = resolve_settings(choose_frames(self.settings, seconds, infos), clips, infos)
+        asked = choose_frames(self.settings, seconds, infos)
+        self.settings = resolve_settings(asked, clips, infos)
+        for note in narrowing_notes(asked, self.settings, clips, infos):
+            self.context.warn(note)
         analysis = frame_analysis(self.settings)
         self.per_second, self.width = analysis.per_second, len(analysis.names) - analysis.first_value
         self.context.say(describe_settings(self.settings))

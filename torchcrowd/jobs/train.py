@@ -75,7 +75,7 @@ def run(config: TrainConfig, context: Context) -> Outcome:
     Grader(
         blend=training.blend,
         measuring=measuring.only(used),
-        familiarity=Familiarity.fit(table[used], clip_seconds(dataset)),
+        familiarity=Familiarity.fit(table[used], *measuring.extent(dataset, device=context.device)),
         classes={trait: None if r.classes is None else r.classes.tolist() for trait, r in dataset.traits.items()},
         scales={trait: ratings.scale for trait, ratings in dataset.traits.items()},
         device=context.device,

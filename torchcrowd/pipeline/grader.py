@@ -24,7 +24,7 @@ from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.pipeline.familiarity import Familiarity
-from torchcrowd.pipeline.measuring import Measuring, clip_seconds
+from torchcrowd.pipeline.measuring import Measuring
 from torchcrowd.pipeline.members import Blend
 from torchcrowd.pipeline.traits import stack_traits
 
@@ -65,7 +65,7 @@ class Grader:
         warn: Callable[[str], None] = warnings.warn,
     ) -> pd.DataFrame:
         table = self.measuring.measure(dataset, device=self.device, executor=executor, progress=progress, warn=warn)
-        reasons = self.familiarity.reasons(table, clip_seconds(dataset))
+        reasons = self.familiarity.reasons(table, *self.measuring.extent(dataset, device=self.device))
         if len(odd := dataset.items[reasons != ""]):
             warn(
                 f"{len(odd):,} of {len(reasons):,} items are unlike the training data ({listing(odd, 5)}), so their "

@@ -35,6 +35,7 @@ REFERENCE_INTENSITY = 1e-6
 class Emobase(FeatureSet):
     """Columns are `<contour>_<functional>`, then `<contour>_de_<functional>`, in openSMILE's order."""
 
+    sample_seconds = 6e-8
     weights: Tensor
     box: Tensor
     liftered_basis: Tensor

@@ -29,6 +29,7 @@ SPECTRAL_STRIDE = 2  # the spectral window is ten frames long, so every frame wo
 class Voice(FeatureSet):
     """A measure that a clip does not define, such as the jitter of a whisper, is NaN."""
 
+    sample_seconds = 1e-7
     piece_samples = 2**22  # silence is judged against the loudest moment of a piece, so it should hold some speech
 
     def __init__(self, settings: FeatureOptions) -> None:
