@@ -55,6 +55,45 @@ def match_ids(wanted: pd.Index, offered: pd.Index, options: TableOptions, source
     return positions
 
 
+def find_ids(wanted: pd.Index, offered: pd.Index) -> np.ndarray:
+    """Each wanted id's position in `offered`, or -1, for ids of any type. They are compared as text.
+
+    What is left is compared without a media suffix and, against numbers, by value: pandas reads 007 as 7.
+    """
+    if offered.has_duplicates:
+        repeated = listing(offered[offered.duplicated()].unique())
+        raise InputError(f"The ids {repeated} are repeated, so they cannot be looked up. Give each item once.")
+    positions = offered.get_indexer(wanted)
+    open_rows = np.flatnonzero(positions < 0)
+    if not len(open_rows) or wanted.nlevels > 1 or offered.nlevels > 1:
+        return positions
+    unused = np.setdiff1d(np.arange(len(offered)), positions)
+    by_value = any(pd.Index(ids.tolist()).inferred_type != "string" for ids in (wanted, offered))
+    wanted_keys, keys = (_loose_keys(ids, by_value) for ids in (wanted[open_rows], offered[unused]))
+    sought = keys.isin(wanted_keys)
+    unused, keys = unused[sought], keys[sought]
+    if keys.has_duplicates:
+        alike = listing(offered[unused[keys.duplicated(keep=False)]])
+        raise InputError(f"The ids {alike} cannot be told apart. Spell them in full, as text, on both sides.")
+    positions[open_rows] = np.append(unused, -1)[keys.get_indexer(wanted_keys)]
+    return positions
+
+
+def _loose_keys(ids: pd.Index, by_value: bool) -> pd.Index:
+    keys = id_keys(pd.Index(map(str, ids), dtype="str"), TableOptions())
+    if not by_value:
+        return keys
+    return keys.str.replace(r"^0*(\d+)(?:\.0*|(\.\d*[1-9])0*)?$", r"\1\2", regex=True)
+
+
+def refuse_no_overlap(positions: np.ndarray, rated: pd.Index, asked: pd.Index, remedy: str) -> None:
+    """`positions` is what `find_ids` gave for the two."""
+    if len(positions) and (positions < 0).all():
+        raise InputError(
+            f"None of the ids {listing(asked, 3)} is among the rated items ({listing(rated, 3)}). {remedy}"
+        )
+
+
 def _refuse_collisions(ids: pd.Index, keys: pd.Index, source: object) -> None:
     if keys.has_duplicates:
         key = keys[keys.duplicated()][0]

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_type_hints
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from torchcrowd.data.forms import as_frame
+from torchcrowd.data.ids import find_ids, refuse_no_overlap
 from torchcrowd.errors import InputError, listing
 
 Scale = Literal["nominal", "ordinal", "continuous"]
@@ -19,6 +21,10 @@ Scale = Literal["nominal", "ordinal", "continuous"]
 MAX_CLASSES = 10_000
 MAX_INFERRED_CLASSES = 20
 ANONYMOUS = "label"
+
+
+class UnclearScaleError(InputError):
+    """The labels could be classes or measurements."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +35,7 @@ class Ratings:
     `value` is a position in `classes` (int64), or the number itself (float64) on a continuous scale, which has no
     classes. `count` (float64) is 1 except in vote counts. A repeated (item, annotator) is a retest. Plain labels and
     vote counts are `anonymous`: they have one stand-in annotator. Items and annotators may have no rating.
+    `in_row_order` says that the caller chose the items' order, so it can be trusted where `X` has no ids.
     """
 
     item: Tensor
@@ -40,6 +47,7 @@ class Ratings:
     classes: pd.Index | None
     scale: Scale
     anonymous: bool = False
+    in_row_order: bool = False
 
     @classmethod
     def read(cls, path: str | Path, **options: Any) -> Ratings:
@@ -47,6 +55,10 @@ class Ratings:
         from torchcrowd.data.labels import read_labels
         from torchcrowd.data.options import LabelOptions
 
+        for name, kind in get_type_hints(LabelOptions).items():
+            if getattr(kind, "__origin__", None) is Literal and name in options:
+                check_choice(name, options[name], get_args(kind))
+        check_scale(options.get("scale"))
         traits = read_labels(Path(path), LabelOptions(**options)).traits
         if len(traits) > 1:
             raise InputError(f"{path}: Ratings holds one trait, not {listing(traits)}. Read them one at a time.")
@@ -59,6 +71,7 @@ class Ratings:
         """From the columns `item`, `label` and, optionally, `annotator`. Ids and labels keep their types.
 
         A missing or blank label is no rating. Numeric ids are sorted; others keep their order of appearance.
+        Without annotators, a `count` column holds vote counts.
         """
         if absent := [name for name in ("item", "label") if name not in frame]:
             raise InputError(
@@ -66,8 +79,11 @@ class Ratings:
                 f"(they are {listing(frame.columns)})."
             )
         item, items = _number_ids(frame["item"])
+        if pd.api.types.is_numeric_dtype(items):
+            items = items.rename("item")  # or they could pass for row numbers
         if "annotator" not in frame:
-            return cls.from_codes(item, None, frame["label"], items, None, scale=scale, classes=classes)
+            count = frame["count"].to_numpy(np.float64) if "count" in frame else None
+            return cls.from_codes(item, None, frame["label"], items, None, count=count, scale=scale, classes=classes)
         annotator, annotators = _number_ids(frame["annotator"])
         return cls.from_codes(item, annotator, frame["label"], items, annotators, scale=scale, classes=classes)
 
@@ -85,15 +101,18 @@ class Ratings:
         classes: Sequence[Any] | None = None,
     ) -> Ratings:
         """From positions in `items` and `annotators` (None for anonymous ratings), with one label each."""
-        code, said = _number_labels(pd.Series(labels))
+        check_scale(scale)
+        labels = pd.Series(labels)
+        if scale == "ordinal" and classes is None and getattr(labels.dtype, "ordered", False):
+            classes = labels.dtype.categories.tolist()
+        code, said = _number_labels(labels)
         rated = code >= 0 if count is None else (code >= 0) & (count > 0)
         rows = slice(None) if rated.all() else rated
         code = code[rows]
         if not len(code):
             raise InputError("There are no ratings: every label is missing.")
         scale = scale or ("nominal" if classes is not None else infer_scale(said, code))
-        names = None if scale == "continuous" else _class_names(said, scale, classes)
-        value = _finite_numbers(said) if names is None else names.get_indexer(said).astype(np.int64)
+        names, value = _code_labels(said, scale, classes)
         return cls(
             item=torch.tensor(item[rows], dtype=torch.int64),
             annotator=torch.zeros(len(code), dtype=torch.int64)
@@ -111,22 +130,40 @@ class Ratings:
         )
 
     @classmethod
-    def coerce(cls, y: Any, *, scale: Scale | None = None, classes: Sequence[Any] | None = None) -> Ratings:
-        """From plain labels or an items x raters array with NaN for "not rated". `Ratings` pass through as they are."""
+    def coerce(
+        cls, y: Any, *, scale: Scale | None = None, classes: Sequence[Any] | None = None, as_classes: bool = False
+    ) -> Ratings:
+        """From plain labels, an items x raters array with NaN for "not rated", or a long or wide DataFrame.
+
+        `Ratings` pass through as they are. Many whole numbers are classes if they are used as codes, or `as_classes`.
+        """
+        check_scale(scale)
         if isinstance(y, Ratings):
             return y
         if isinstance(y, np.ndarray) and y.size and isinstance(y.flat[0], _Row):
             return y.flat[0].ratings[[row.position for row in y[:, 0, 0]]]
-        y = y.detach().cpu().numpy() if isinstance(y, Tensor) else y
-        if y is None or np.ndim(y) not in (1, 2):
-            raise InputError("y must be one label per item, an items x raters array, or Ratings.")
-        table = pd.DataFrame(y)
+        frame = as_frame(y)
+        build = cls.from_frame if "label" in frame else cls._from_wide
+        try:
+            return build(frame, scale=scale, classes=classes)
+        except UnclearScaleError:
+            nominal = build(frame, scale="nominal")
+            if (_as_numbers(nominal.classes) % 1 == 0).all() and (as_classes or _used_as_codes(nominal)):
+                return nominal
+            raise
+
+    @classmethod
+    def _from_wide(
+        cls, table: pd.DataFrame, *, scale: Scale | None = None, classes: Sequence[Any] | None = None
+    ) -> Ratings:
         rows, columns = table.shape
         item, annotator = np.repeat(np.arange(rows), columns), np.tile(np.arange(columns), rows)
-        labels = table.to_numpy().ravel()
         if columns == 1:
-            return cls.from_codes(item, None, labels, table.index, None, scale=scale, classes=classes)
-        return cls.from_codes(item, annotator, labels, table.index, table.columns, scale=scale, classes=classes)
+            ratings = cls.from_codes(item, None, table.iloc[:, 0], table.index, None, scale=scale, classes=classes)
+        else:
+            labels = table.to_numpy().ravel()
+            ratings = cls.from_codes(item, annotator, labels, table.index, table.columns, scale=scale, classes=classes)
+        return replace(ratings, in_row_order=True)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -153,9 +190,24 @@ class Ratings:
         return f"Ratings({int(self.count.sum())} {self.scale} ratings, {len(self)} items, {raters})"
 
     def reindex(self, items: Sequence[Any] | pd.Index) -> Ratings:
-        """The ratings of these ids, in their order. An unknown id is an unrated item."""
-        wanted = pd.Index(items)
-        return self._gather(self.items.get_indexer(wanted), wanted)
+        """The ratings of these ids, compared as text, in their order. An unknown id is unrated; one must be known."""
+        wanted = items if isinstance(items, pd.Index) else pd.Index(items)
+        positions = find_ids(wanted, self.items)
+        refuse_no_overlap(positions, self.items, wanted, "Give ids, not row numbers; ratings[rows] goes by position.")
+        return replace(self._gather(positions, wanted), in_row_order=True)
+
+    def with_scale(self, scale: Scale | None) -> Ratings:
+        """The same answers on another scale; None keeps this one."""
+        check_scale(scale)
+        if scale in (None, self.scale):
+            return self
+        if self.classes is None:
+            code, said = pd.factorize(self.value.cpu().numpy())
+            said = pd.Index(said)
+        else:
+            code, said = self.value.cpu().numpy(), self.classes
+        names, value = _code_labels(said, scale, None)
+        return replace(self, value=torch.from_numpy(value[code]).to(self.device), classes=names, scale=scale)
 
     def where(self, kept: Tensor) -> Ratings:
         """Only the ratings that `kept` (a mask or positions) picks. All items, annotators and classes stay."""
@@ -227,6 +279,16 @@ class _Row:
     position: int
 
 
+def check_scale(scale: Any) -> None:
+    if scale is not None:
+        check_choice("scale", scale, get_args(Scale))
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} is {value!r}. Choose from {listing(choices)}.")
+
+
 def class_levels(classes: pd.Index | None) -> np.ndarray:
     """Classes that spell increasing numbers stand for those numbers; any others for their ranks."""
     if classes is None:
@@ -246,10 +308,33 @@ def infer_scale(labels: pd.Index, codes: np.ndarray) -> Scale:
         return "nominal"
     if fractional[codes].mean() > 0.5:
         return "continuous"
-    raise InputError(
+    raise UnclearScaleError(
         f"The labels are {len(labels)} different numbers ({listing(labels, 5)}), which could be classes or "
         "measurements. Say which with --scale nominal, ordinal or continuous (scale= in Python)."
     )
+
+
+def _used_as_codes(ratings: Ratings) -> bool:
+    """Whether whole numbers name classes. Raters who measure seldom agree exactly, and differ by little."""
+    order = ratings.item.argsort(stable=True)
+    item, said = ratings.item[order], ratings.numbers[order]
+    gaps = said.diff().abs()[item.diff() == 0]
+    if len(gaps) < ratings.class_count:
+        # With no second opinions, codes count up from 0 or 1, and recur.
+        lowest, highest = ratings.levels[[0, -1]]
+        counts_up = lowest >= 0 and ratings.class_count > 0.9 * highest
+        return bool(counts_up and ratings.count.sum() >= 2 * ratings.class_count)
+    agreement = (gaps == 0).double().mean()
+    chance_gap = (said - said.roll(len(said) // 2)).abs().mean()
+    return bool(agreement > 0.5 or (agreement > 0.1 and gaps[gaps > 0].mean() > 0.75 * chance_gap))
+
+
+def _code_labels(said: pd.Index, scale: Scale, declared: Sequence[Any] | None) -> tuple[pd.Index | None, np.ndarray]:
+    """The classes, and the `value` of each distinct label."""
+    if scale == "continuous":
+        return None, _finite_numbers(said)
+    names = _class_names(said, scale, declared)
+    return names, names.get_indexer(said).astype(np.int64)
 
 
 def _as_numbers(labels: pd.Index) -> np.ndarray:

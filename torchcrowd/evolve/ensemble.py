@@ -85,7 +85,8 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         return copy.copy(self).set_params(fusion=fusion)._fuse()
 
     def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
-        return self._forecast_of(self._fuser(self._committee(self._known_features(X).float())), ratings)
+        x = self._known_features(X).float()
+        return self._forecast_of(X, self._fuser(self._committee(x)), ratings)
 
     def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
         def refit(x: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:

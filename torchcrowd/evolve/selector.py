@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.feature_selection import SelectorMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from torchcrowd.data.ratings import Scale
 from torchcrowd.devices import resolve_device
 from torchcrowd.evolve.checkpoint import Checkpoint
 from torchcrowd.evolve.masks import CountRepair, rank_features, ranked_masks, screen_features
@@ -18,7 +20,8 @@ from torchcrowd.evolve.parameters import EvolvedEstimator
 from torchcrowd.evolve.search import History, run_search
 from torchcrowd.evolve.subsets import SubsetScorer, score_baselines, standardise
 from torchcrowd.execution import Progress, no_progress
-from torchcrowd.models.base import align_ratings, feature_tensor
+from torchcrowd.models.alignment import align_ratings
+from torchcrowd.models.base import check_width, feature_tensor
 from torchcrowd.models.discriminant import Discriminant
 from torchcrowd.models.splits import Split, Truth, as_error
 
@@ -31,7 +34,7 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
     """Keeps the subset with the best inner cross-validated accuracy, and the smallest of those that tie.
 
     The parameters are described in `EvolutionOptions`. With a `checkpoint` file, an interrupted `fit` goes on from its
-    last generation.
+    last generation. `scale` overrides that of `y`.
 
     After `fit`: `front_` has a row per Pareto-optimal subset, then one each for PCA and for all features, with the
     columns `method`, `features`, `accuracy` (`r2` on a continuous scale) and `chosen`. The search maximised these
@@ -50,20 +53,22 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         seeding: Seeding = "weights",
         tie_margin: float = 1.0,
         operators: dict[str, float] | None = None,
+        scale: Scale | None = None,
         checkpoint: str | Path | None = None,
         device: str = "auto",
         random_state: int | None = 0,
     ) -> None:
         self.max_features, self.optimizer, self.population = max_features, optimizer, population
         self.generations, self.search_folds = generations, search_folds
-        self.seeding, self.tie_margin = seeding, tie_margin
+        self.seeding, self.tie_margin, self.scale = seeding, tie_margin, scale
         self.operators, self.checkpoint, self.device, self.random_state = operators, checkpoint, device, random_state
 
     def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None, *, progress: Progress = no_progress) -> Self:
-        """`groups` never straddle an inner split. `anchors` is [items]: known class positions or values, else NaN."""
+        """`groups` and `anchors` are as in `CrowdEstimator.fit`."""
         options, seed, x = self._checked_options(), self._seed(), feature_tensor(X)
         device = resolve_device(self.device, _core_seconds(len(x), x.shape[1], options))
-        x, truth = x.to(device), Truth(align_ratings(X, y, None).to(device), anchors)
+        ratings = align_ratings(X, y, self.scale).with_scale(self.scale)
+        x, truth = x.to(device), Truth(ratings.to(device), anchors)
         validate_data(self, _without_ids(X), skip_check_array=True)
         splits = truth.inner_splits(options.search_folds, groups, seed)
         searched = screen_features(x[truth.rated], truth.targets, MAX_SEARCHED)
@@ -90,8 +95,15 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
     def transform(self, X: Any) -> Any:
         """The chosen columns of `X`. A tensor stays a tensor."""
         if isinstance(X, Tensor):
-            return X[:, torch.from_numpy(self.get_support())]
+            support = self.get_support()
+            check_width(X, self)
+            return X[:, torch.from_numpy(support)]
         return super().transform(_without_ids(X))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        return tags
 
     def _get_support_mask(self) -> np.ndarray:
         check_is_fitted(self, "support_")

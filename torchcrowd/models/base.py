@@ -6,15 +6,17 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from torchcrowd.data.ids import find_ids
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.metrics import Reference
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.models.alignment import align_ratings, anchor_codes, per_item
 from torchcrowd.models.target import ClassWeight, Target
 
 
@@ -25,6 +27,12 @@ class FeatureEstimator(BaseEstimator):
     """
 
     device: str
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        if not getattr(self, "_feature_names", None):
+            raise AttributeError("feature_names_in_ needs a fit on named columns.")
+        return np.array(self._feature_names, dtype=object)
 
     def _core_seconds(self, items: int, features: int) -> float:
         """About how long one CPU core takes for a fit, if a GPU can shorten it."""
@@ -43,8 +51,7 @@ class FeatureEstimator(BaseEstimator):
                 raise InputError(f"X lacks the features {listing(absent)}, which the model was fitted on. Add them.")
             X = X[self._feature_names]
         x = feature_tensor(X).to(self.device_)
-        if x.shape[1] != self.n_features_in_:
-            raise InputError(f"X has {x.shape[1]} features, but the model was fitted on {self.n_features_in_}.")
+        check_width(x, self)
         return x
 
     def _require_raters(self) -> None:
@@ -78,7 +85,8 @@ class CrowdEstimator(FeatureEstimator, ABC):
 
     @abstractmethod
     def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
-        """`groups` never straddle an inner split. `anchors` is [items]: known class positions or values, else NaN."""
+        """`groups` never straddle an inner split. `anchors` is {item: known answer}, or [items]: known class positions
+        or values, else NaN. `models.alignment` says how these and `y` are paired with the rows of `X`."""
 
     @abstractmethod
     def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
@@ -125,17 +133,20 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
         return self.classes_[likeliest]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Accuracy against the labels, or against the raters' plain vote."""
+        """Accuracy against the labels, or against the raters' plain vote. Classes that tie share the credit."""
         ratings = align_ratings(X, y, "nominal")
-        vote = Reference.of_raters(ratings)
-        said = np.asarray(ratings.classes)[np.asarray(vote.labels)[vote.known].astype(int)]
-        weights = None if sample_weight is None else np.asarray(sample_weight)[vote.known]
-        return float(np.average(self.predict(X)[vote.known] == said, weights=weights))
+        ratings = ratings.with_scale("nominal") if ratings.classes is None else ratings
+        said = find_ids(pd.Index(self.predict(X)), ratings.classes)
+        votes = ratings.votes().cpu().numpy()
+        leaders = votes == votes.max(1, keepdims=True)
+        credit = np.where(said >= 0, leaders[np.arange(len(said)), said] / leaders.sum(1), 0)
+        weights = 1.0 if sample_weight is None else per_item("weights", sample_weight, ratings)
+        return float(np.average(credit, weights=votes.any(1) * weights))
 
     def _read(self, X: Any, y: Any, device: torch.device) -> Ratings:
-        ratings = align_ratings(X, y, self.scale or scale_of_codes(y))
+        ratings = align_ratings(X, y, self.scale, as_classes=True).with_scale(self.scale)
         if ratings.class_count < 2:
-            found = "a continuous scale" if ratings.classes is None else f"only the class {ratings.classes[0]}"
+            found = "a continuous scale" if ratings.classes is None else f"only one class, {ratings.classes[0]}"
             raise InputError(
                 f"{type(self).__name__} needs at least two classes, and the labels have {found}. "
                 "Check the labels and --scale; for measurements, use --model gp."
@@ -155,43 +166,35 @@ def feature_tensor(X: Any) -> Tensor:
     """[items, features] in float64, from an array, tensor or DataFrame, whose `item` column is an id and no feature."""
     if isinstance(X, pd.DataFrame):
         X = X.drop(columns="item", errors="ignore")
+    if issparse(X):
+        raise InputError("X is sparse, which the models do not take. Pass X.toarray().")
     try:
-        x = X.detach() if isinstance(X, Tensor) else torch.tensor(np.ascontiguousarray(X, dtype=np.float64))
+        values = X.detach() if isinstance(X, Tensor) else np.asarray(X)
+        if values.is_complex() if isinstance(values, Tensor) else np.iscomplexobj(values):
+            raise ValueError("Complex data not supported")
+        x = values if isinstance(values, Tensor) else torch.tensor(np.ascontiguousarray(values, dtype=np.float64))
     except (TypeError, ValueError) as error:
         raise InputError(f"X must hold only numbers ({error}).") from error
     if x.ndim != 2 or not x.numel():
-        raise InputError(f"X must be items x features, not of shape {tuple(x.shape)}.")
+        raise InputError(f"X must be items x features, not of shape {tuple(x.shape)}. Reshape your data.")
     if not x.isfinite().all():
         raise InputError("X has NaN or infinite values. Impute them first, for instance in a Pipeline.")
     return x.double()
 
 
-def align_ratings(X: Any, y: Any, scale: Scale | None) -> Ratings:
-    """`y` as ratings with one row per row of `X`. `scale` is that of a `y` that is not yet `Ratings`.
-
-    `Ratings` are joined by id to a DataFrame's `item` column or index. Rows without ids follow `ratings.items`; if
-    there are more of them, whole-number ids are taken as row numbers.
-    """
-    ratings = Ratings.coerce(y, scale=scale)
-    if isinstance(y, Ratings) and isinstance(X, pd.DataFrame):
-        ids = pd.Index(X["item"]) if "item" in X else X.index
-        absent = ratings.items[~ratings.items.isin(ids)]
-        if not len(absent):
-            return ratings if ids.equals(ratings.items) else ratings.reindex(ids)
-        if "item" in X or not pd.api.types.is_integer_dtype(ids):
-            raise InputError(f"{len(absent)} rated items have no row in X ({listing(absent)}). Add or drop them.")
-    if len(X) == len(ratings):
-        return ratings
-    if isinstance(y, Ratings) and ratings.items.isin(range(len(X))).all():
-        return ratings.reindex(pd.RangeIndex(len(X)))
-    raise InputError(f"X has {len(X)} rows, but y has {len(ratings)} items. Give one row per item.")
+def check_width(x: Tensor, fitted: Any) -> None:
+    if x.shape[-1] != fitted.n_features_in_:
+        name = type(fitted).__name__
+        raise InputError(
+            f"X has {x.shape[-1]} features, but {name} is expecting {fitted.n_features_in_} features as input."
+        )
 
 
 def anchor_tensor(anchors: Any, ratings: Ratings) -> Tensor | None:
     """[items] float64 on the ratings' device, or None if no answer is known."""
     if anchors is None:
         return None
-    known = np.array(anchors.cpu() if isinstance(anchors, Tensor) else anchors, dtype=np.float64)
+    known = anchor_codes(anchors, ratings)
     if known.shape != (len(ratings),):
         raise InputError(f"anchors has shape {known.shape}. Give one entry for each of the {len(ratings)} items.")
     given = known[~np.isnan(known)]
@@ -205,22 +208,14 @@ def anchor_tensor(anchors: Any, ratings: Ratings) -> Tensor | None:
 
 def fold_tensor(fold: Any, ratings: Ratings) -> Tensor:
     """[items]: the folds, numbered from 0 without gaps."""
-    names, numbers = np.unique(np.asarray(fold), return_inverse=True)
+    names, numbers = np.unique(per_item("folds", fold, ratings), return_inverse=True)
     if numbers.shape != (len(ratings),) or len(names) < 2:
         raise InputError(f"fold must put each of the {len(ratings)} items in one of at least two folds.")
     return torch.from_numpy(numbers).to(ratings.device)
 
 
 def group_array(groups: Any, ratings: Ratings) -> np.ndarray | None:
-    if groups is not None and len(groups) != len(ratings):
-        raise InputError(f"There are {len(groups)} groups for {len(ratings)} items. Give one per item.")
-    return None if groups is None else np.asarray(groups)
-
-
-def scale_of_codes(y: Any) -> Scale | None:
-    """To a classifier, whole numbers are classes however many there are. Other labels have their scale inferred."""
-    values = np.zeros(0, object) if isinstance(y, Ratings) else np.asarray(y.cpu() if isinstance(y, Tensor) else y)
-    return "nominal" if values.dtype.kind in "iuf" and (np.nan_to_num(values) % 1 == 0).all() else None
+    return None if groups is None else per_item("groups", groups, ratings)
 
 
 def _column_names(X: Any) -> list[str]:

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.errors import InputError
 from torchcrowd.models.consensus import GAUSSIAN, resolve_model
 from torchcrowd.models.latent import Fitting, LatentClass
@@ -22,19 +22,22 @@ COLUMNS = ("annotator", "value", "count")
 class CrowdLoss(nn.Module):
     """Minus the log probability of a batch's ratings, the truth being summed out; averaged over the batch's items.
 
-    `ratings` are the training ratings, in any form that `y` takes; `model` is as in `DawidSkene`, except `glad`. Give
-    the optimiser this module's parameters too: they describe the raters (`raters`), and start from the consensus of
-    the items that have several ratings. For classes the network puts out logits, [batch, classes]. For Gaussian
+    `ratings` are the training ratings, in any form that `y` takes; `model` (but for `glad`) and `scale` are as in
+    `DawidSkene`.
+
+    Give the optimiser this module's parameters too: they describe the raters (`raters`), and start from the consensus
+    of the items that have several ratings. For classes the network puts out logits, [batch, classes]. For Gaussian
     raters it puts out the truth, [batch] or [batch, 1], in the ratings' units. On plain labels and vote counts the
-    loss is the cross-entropy.
+    loss is the cross-entropy. `items` and `classes` give the order of the positions and of the logits.
     """
 
     raters: RaterModel | GaussianRaters
     starts: Tensor
 
-    def __init__(self, ratings: Any, model: str = "auto") -> None:
+    def __init__(self, ratings: Any, model: str = "auto", *, scale: Scale | None = None) -> None:
         super().__init__()
-        ratings = Ratings.coerce(ratings)
+        ratings = Ratings.coerce(ratings, scale=scale).with_scale(scale)
+        self.items, self.classes = ratings.items, ratings.classes
         model, _ = resolve_model(model, ratings)
         if model == "glad":
             raise InputError("CrowdLoss takes ratings one at a time, which glad cannot. Use auto, one_coin or mace.")

@@ -1,6 +1,7 @@
 """The estimator for ratings without features."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -8,12 +9,13 @@ import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
 
+from torchcrowd.data.ids import find_ids
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.devices import Device
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.models.alignment import answer_codes
 from torchcrowd.models.consensus import consensus_device, fit_consensus
 from torchcrowd.raters.audit import Audit
 
@@ -24,8 +26,8 @@ class DawidSkene(BaseEstimator):
     `model` is `auto`, `majority`, `one_coin`, `dawid_skene` (no prior), `shrunk`, `glad`, `mace`, `ordinal` or
     `gaussian`. `auto` goes by the scale: shrunk confusion matrices, ordinal raters or Gaussian ones. EM stops when the
     beliefs move by less than `tol` a round; `tol=0` runs all `max_iter` rounds. `calibrate` lowers the confidence in
-    a class as far as the raters' errors are correlated, and changes no label. `scale` is that of ratings given as an
-    array or a frame. The fit is deterministic: `random_state` seeds only the audit's bootstrap.
+    a class as far as the raters' errors are correlated, and changes no label. `scale` overrides that of the
+    ratings. The fit is deterministic: `random_state` seeds only the audit's bootstrap.
 
     After `fit`: `consensus_` has the columns of consensus.csv, `belief_` holds the same as arrays, and `model_` is the
     fitted `Consensus`.
@@ -51,17 +53,17 @@ class DawidSkene(BaseEstimator):
         self.random_state = random_state
 
     def fit(self, ratings: Any, y: None = None, *, anchors: Mapping | pd.Series | None = None) -> Self:
-        """`ratings` is `Ratings`, a long frame (`item`, `annotator`, `label`), or an items x raters array with NaN for
-        "not rated". `anchors` maps item ids to known answers, which stay fixed and steer the rest.
+        """`ratings` takes any form that `Ratings.coerce` does. `anchors` maps item ids to known answers, which stay
+        fixed and steer the rest.
         """
         if y is not None:
             raise InputError("DawidSkene learns from the ratings alone. Pass known answers as anchors={item: label}.")
-        ratings = _as_ratings(ratings, self.scale)
+        ratings = Ratings.coerce(ratings, scale=self.scale).with_scale(self.scale)
         ratings = ratings.to(consensus_device(self.device, ratings))
         self.model_, self.belief_ = fit_consensus(
             ratings,
             self.model,
-            anchors=None if anchors is None else _anchor_codes(anchors, ratings),
+            anchors=None if anchors is None else torch.tensor(answer_codes(anchors, ratings), device=ratings.device),
             max_iter=self.max_iter,
             tol=self.tol,
             calibrate=self.calibrate,
@@ -98,31 +100,14 @@ class DawidSkene(BaseEstimator):
     def _believe(self, ratings: Any) -> tuple[pd.Index, Prediction]:
         check_is_fitted(self)
         # The fitted classes supply the order, which a few new ratings need not show.
-        ratings = _as_ratings(ratings, "continuous" if self.classes_ is None else "nominal")
+        ratings = Ratings.coerce(ratings, scale="continuous" if self.classes_ is None else "nominal")
+        ratings = replace(ratings, annotators=_spelt_as(self.model_.annotators, ratings.annotators))
+        if ratings.classes is not None and self.model_.classes is not None:
+            ratings = replace(ratings, classes=_spelt_as(self.model_.classes, ratings.classes))
         return ratings.items, self.model_.predict(ratings.to(self.ratings_.device))
 
 
-def _as_ratings(ratings: Any, scale: Scale | None) -> Ratings:
-    if not isinstance(ratings, pd.DataFrame):
-        return Ratings.coerce(ratings, scale=scale)
-    if {"label", "annotator"} & set(ratings.columns):
-        return Ratings.from_frame(ratings, scale=scale)
-    return Ratings.coerce(ratings.set_index("item") if "item" in ratings else ratings, scale=scale)
-
-
-def _anchor_codes(anchors: Mapping | pd.Series, ratings: Ratings) -> Tensor:
-    """[items]: each known answer as the ratings code it, else NaN."""
-    known = pd.Series(anchors).dropna()
-    rows = ratings.items.get_indexer(known.index)
-    if len(strays := known.index[(rows < 0) | known.index.duplicated()]):
-        raise InputError(f"The anchors {listing(strays)} are repeated or name no rated item. Correct or drop them.")
-    if ratings.classes is None:
-        values = pd.to_numeric(known, errors="coerce").to_numpy(np.float64)
-    else:
-        positions = ratings.classes.get_indexer(pd.Index(known.tolist()))
-        values = np.where(positions < 0, np.nan, positions)
-    if len(unknown := known[~np.isfinite(values)].unique()):
-        raise InputError(f"The anchors' answers {listing(unknown)} are not on the ratings' scale. Correct them.")
-    codes = np.full(len(ratings), np.nan)
-    codes[rows] = values
-    return torch.tensor(codes, device=ratings.device)
+def _spelt_as(fitted: pd.Index, names: pd.Index) -> pd.Index:
+    """Rater 7 of a DataFrame is rater "7" of a file."""
+    places = find_ids(names, fitted)
+    return pd.Index([name if place < 0 else fitted[place] for name, place in zip(names, places, strict=True)])

@@ -48,7 +48,7 @@ class CrowdDiscriminant(TwoStageClassifier):
         return self._finish(_chances(x, *self._affine))
 
     def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
-        return self._forecast_of(_chances(self._known_features(X), *self._affine), ratings)
+        return self._forecast_of(X, _chances(self._known_features(X), *self._affine), ratings)
 
     def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
         def refit(x: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torchcrowd.raters.given import GivenLabels
 
 
 class MajorityLogistic(CrowdSoftmax):
-    """`CrowdSoftmax` on each item's plain vote, which goes to the first class on ties."""
+    """`CrowdSoftmax` on each item's plain vote, which classes that tie share."""
 
     def __init__(
         self,
@@ -39,6 +39,8 @@ class MajorityLogistic(CrowdSoftmax):
         )
 
     def _task(self, ratings: Ratings, anchors: Any) -> Task:
-        item = ratings.item.unique()
-        vote, one = ratings.votes().argmax(1)[item], ratings.count.new_ones(len(item))
-        return super()._task(replace(ratings, item=item, annotator=item * 0, value=vote, count=one), anchors)
+        votes = ratings.votes()
+        leaders = (votes == votes.amax(1, keepdim=True)) & (votes > 0)
+        item, vote = leaders.nonzero().unbind(1)
+        share = 1 / leaders.sum(1).double()[item]
+        return super()._task(replace(ratings, item=item, annotator=item * 0, value=vote, count=share), anchors)

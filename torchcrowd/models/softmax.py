@@ -16,7 +16,7 @@ class CrowdSoftmax(LogisticEstimator):
     `penalty` is a number, a list to choose from, or None for a ladder that suits the data. The choice is by `cv` inner
     folds, on the held-out probability of the ratings. `raters` names a rater model; by default it follows the labels,
     and plain labels give plain logistic regression. `class_weight` (`balanced`, or a weight by class) reweighs the
-    forecasts. `scale` is that of a `y` that is not `Ratings`. EM stops when a round gains under `tol` of the loss.
+    forecasts. `scale` overrides that of `y`. EM stops when a round gains under `tol` of the loss.
 
     After `fit`: `coef_`, `intercept_`, `penalty_`; `cv_results_` and `best_params_` if there was a choice; `raters_`
     with its `confusion_`, `sensitivity_` and `specificity_`; and `objective_`, EM's objective by round.

@@ -31,7 +31,9 @@ class Target:
         if class_weight is None:
             return cls(ratings.scale, ratings.classes)
         if ratings.classes is None:
-            raise InputError("Class weights need classes. Drop class_weight, or pass --scale ordinal.")
+            raise InputError(
+                f"class_weight is {class_weight!r}, but class weights need classes. Drop it, or pass --scale ordinal."
+            )
         if class_weight == "balanced":
             return cls(ratings.scale, ratings.classes)
         return cls(ratings.scale, ratings.classes, _listed_weights(class_weight, ratings.classes))

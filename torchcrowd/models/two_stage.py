@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.models.alignment import align_ratings
 from torchcrowd.models.base import CrowdClassifier, fold_tensor
 from torchcrowd.models.splits import Truth
 from torchcrowd.models.target import Target
@@ -34,10 +35,11 @@ class TwoStageClassifier(CrowdClassifier):
         self.belief_, self.items_, self.notes_ = self._describe(self._truth.posterior(chances)), ratings.items, []
         return self._name_classes()
 
-    def _forecast_of(self, chances: Tensor, ratings: Ratings | None) -> Prediction:
+    def _forecast_of(self, X: Any, chances: Tensor, ratings: Ratings | None) -> Prediction:
         scores = None
         if ratings is not None:
             self._require_raters()
+            ratings = align_ratings(X, ratings, None)
             self._target.check(ratings, len(chances), self._truth.ratings.annotators)
             scores = self._truth.log_likelihood(ratings.to(chances.device), chances)
         return self._target.weigh(self._describe(chances, scores))

@@ -23,7 +23,8 @@ from torchcrowd.execution import Progress, no_progress
 from torchcrowd.features.formulas.calls import call_list
 from torchcrowd.features.formulas.formula_set import MAX_RATE, FormulaSet
 from torchcrowd.features.formulas.provenance import Provenance
-from torchcrowd.models.base import scale_of_codes
+from torchcrowd.models.alignment import align_ratings
+from torchcrowd.models.base import group_array
 from torchcrowd.models.consensus import fit_consensus
 
 _DEFAULTS = FormulaSearchOptions()
@@ -34,9 +35,9 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
     """Evolves `count` formulas that separate the classes, and turns calls into their values.
 
     `X` lists the calls: paths, `Clip`s, or mono waveforms of any lengths. Waveforms need their `rate`; recordings are
-    resampled to it, and it defaults to their lowest. `y` is plain labels, an items x raters array or `Ratings`.
-    The other parameters are described in `FormulaSearchOptions`. With a `checkpoint` file, an interrupted `fit` goes on
-    from its last round.
+    resampled to it, and it defaults to their lowest. `y` takes any form that `Ratings.coerce` does; ids
+    that name the recordings are joined to them. The other parameters are described in `FormulaSearchOptions`. With a
+    `checkpoint` file, an interrupted `fit` goes on from its last round.
 
     After `fit`: `formulas_` is the `FormulaSet`. `scores_` has a row per formula, with its `unit` and its fitness
     `alone` and `together` with those before it; the search maximised these, so they are optimistic. `evaluations_`
@@ -69,9 +70,8 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         """Fitness is tested on calls of other `groups` than those trained on."""
         options = FormulaSearchOptions(**{one.name: getattr(self, one.name) for one in fields(FormulaSearchOptions)})
         clips, waveforms = _split_input(X)
-        labels = call_types(Ratings.coerce(y, scale=scale_of_codes(y)))
-        if len(labels) != len(X) or (groups is not None and len(groups) != len(X)):
-            raise InputError(f"There are {len(X)} calls. Give one row of y, and one group if any, for each.")
+        ratings = align_ratings(X, y, None, as_classes=True)
+        labels, groups = call_types(ratings), group_array(groups, ratings)
         rate = self._rate(clips)
         rng = np.random.default_rng(self.random_state)
         rows = _searched_rows(labels, options.calls_per_class, rng)
@@ -81,7 +81,7 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
             [signal.to(device, torch.float32) for signal in signals],
             rate,
             np.unique(labels[rows], return_inverse=True)[1],
-            None if groups is None else np.asarray(groups)[rows],
+            None if groups is None else groups[rows],
             options,
             seed=int(rng.integers(2**31)),
         )

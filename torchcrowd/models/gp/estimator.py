@@ -6,12 +6,21 @@ import numpy as np
 import pandas as pd
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
+from sklearn.utils.metaestimators import available_if
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import CrowdEstimator, align_ratings
+from torchcrowd.models.alignment import align_ratings, per_item
+from torchcrowd.models.base import CrowdEstimator
 from torchcrowd.models.gp.base import GaussianEstimator
+
+
+def _has_grades(model: "CrowdGP") -> bool:
+    """Before `fit` it may have: `Ratings` bring their own scale."""
+    if getattr(model, "scale_", None) == "continuous":
+        raise InputError('A continuous scale has no class probabilities. For grades, fit with scale="ordinal".')
+    return True
 
 
 class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
@@ -32,7 +41,7 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
         return self._name_classes()
 
     def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
-        return self._forecast_traits(X, None if ratings is None else [ratings])[0]
+        return self._forecast_traits(X, None if ratings is None else [align_ratings(X, ratings, self.scale)])[0]
 
     def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
         return self._hold_out_traits(X, [y], fold, [anchors])[0]
@@ -42,17 +51,16 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
         forecast = self.forecast(X)
         return (forecast.expected, forecast.sd) if return_std else forecast.expected
 
+    @available_if(_has_grades)
     def predict_proba(self, X: Any) -> np.ndarray:
         """[items, classes]: the chance that the truth lies between each grade's cut points, which are the crowd's."""
-        probabilities = self.forecast(X).probabilities
-        if probabilities is None:
-            raise InputError('A continuous scale has no class probabilities. For grades, fit with scale="ordinal".')
-        return probabilities
+        return np.asarray(self.forecast(X).probabilities)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² against the labels, or against the raters' plain mean."""
-        mean = align_ratings(X, y, self.scale).mean().cpu().numpy()
-        weights = ~np.isnan(mean) * (1.0 if sample_weight is None else np.asarray(sample_weight))
+        ratings = align_ratings(X, y, self.scale)
+        mean = ratings.mean().cpu().numpy()
+        weights = ~np.isnan(mean) * (1.0 if sample_weight is None else per_item("weights", sample_weight, ratings))
         return float(r2_score(np.nan_to_num(mean), self.predict(X), sample_weight=weights))
 
     @property

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import align_ratings
+from torchcrowd.models.alignment import align_ratings, may_be_row_numbers
 from torchcrowd.models.gp.base import GaussianEstimator
 
 Value = TypeVar("Value")
@@ -85,8 +85,8 @@ class MultiTaskGP(GaussianEstimator):
         if set(y) != set(self.traits_):
             raise InputError(f"The traits are {listing(y)}, but the model has {listing(self.traits_)}. Give those.")
         sheets = [align_ratings(X, y[name], self.scale) for name in self.traits_]
-        with_ids = [each.items for name, each in zip(self.traits_, sheets, strict=True) if isinstance(y[name], Ratings)]
-        if not all(items.equals(with_ids[0]) for items in with_ids):
+        with_ids = [each.items for each in sheets if not may_be_row_numbers(each.items) or not each.in_row_order]
+        if not all(items.astype(str).equals(with_ids[0].astype(str)) for items in with_ids):
             raise InputError("The traits list different items. Align them with Ratings.reindex, or give X with ids.")
         return sheets
 

@@ -15,6 +15,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.models.alignment import align_ratings
 from torchcrowd.models.base import CrowdClassifier, anchor_tensor, fold_tensor, group_array
 from torchcrowd.models.logistic.basis import Expansion, Readout
 from torchcrowd.models.logistic.coupling import couple
@@ -74,6 +75,7 @@ class LogisticEstimator(CrowdClassifier):
         scores = None
         if ratings is not None:
             self._require_raters()
+            ratings = align_ratings(X, ratings, None)
             self._target.check(ratings, len(x), self._annotators)
             scores = rating_log_likelihood(self.raters_, ratings.to(x.device), log_chances[None])[0]
         return self._target.weigh(self._describe(log_chances.exp(), scores))
