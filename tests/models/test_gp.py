@@ -241,12 +241,14 @@ def test_tensors_follow_the_input_device(meta_default):
 
 def test_what_it_cannot_model_is_refused():
     x, truth = curve(12)
+    with pytest.raises(AttributeError) as absent:
+        CrowdGP().fit(x, truth).predict_proba(x)
+    assert 'scale="ordinal"' in str(absent.value.__cause__)
     for work, message in [
         (lambda: CrowdGP().fit(x, Ratings.coerce(["cat", "dog", "owl"] * 4)), "ordered grades"),
         (lambda: CrowdGP(kernel="cosine").fit(x, truth), "rbf, matern"),
         (lambda: CrowdGP(class_weight="balanced").fit(x, truth), "need classes"),
         (lambda: CrowdGP(input_noise=True).fit(x, truth), "plain labels"),
-        (lambda: CrowdGP().fit(x, truth).predict_proba(x), "ordinal"),
         (lambda: MultiTaskGP().fit(x, truth), "each trait"),
         (lambda: MultiTaskGP().fit(x, {"G": truth}, anchors={"R": truth}), "anchors for R"),
     ]:

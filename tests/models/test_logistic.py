@@ -46,7 +46,8 @@ def test_vote_counts_are_soft_labels_and_the_control_takes_the_vote():
     counts = Ratings.from_codes(item, None, label, ratings.items, None, count=votes.ravel())
     soft = reference(1.0).fit(x[item], label, sample_weight=votes.ravel() / 4)
     np.testing.assert_allclose(CrowdSoftmax(1.0).fit(x, counts).coef_, soft.coef_, atol=1e-4)
-    hard = reference(1.0).fit(x, votes.argmax(1))
+    leaders = votes == votes.max(1, keepdims=True)
+    hard = reference(1.0).fit(x[item], label, sample_weight=(leaders / leaders.sum(1, keepdims=True)).ravel())
     np.testing.assert_allclose(MajorityLogistic(1.0).fit(x, ratings).coef_, hard.coef_, atol=1e-4)
 
 
@@ -237,7 +238,7 @@ def test_bad_settings_are_refused():
     for model, labels, message in [
         (CrowdSoftmax(0), y, "penalty is 0"),
         (CrowdSoftmax(raters="wise"), y, "rater model 'wise'"),
-        (CrowdSoftmax(), 0 * y, "only the class 0"),
+        (CrowdSoftmax(), 0 * y, "only one class, 0"),
         (CrowdSoftmax(), x[:, 0], "continuous"),
         (KernelLogistic("sigmoid"), y, "no kernel"),
         (KernelLogistic(gamma=[]), y, "gamma is"),

@@ -89,6 +89,10 @@ def expected_failures(estimator):
     if isinstance(estimator, DawidSkene | FormulaEvolver):
         reason = "Raters and calls are not features: their number or length may change after `fit`."
         failures |= dict.fromkeys(["check_n_features_in", "check_n_features_in_after_fitting"], reason)
+    if isinstance(estimator, FormulaEvolver):
+        del failures["check_dtype_object"], failures["check_estimators_empty_data_messages"]  # `chords` reads X
+        failures["check_transformer_general"] = "It wants calls of another length refused."
+        failures["check_fit2d_1sample"] = "One call is refused, in other words than scikit-learn's."
     if isinstance(estimator, DawidSkene):
         failures["check_estimators_nan_inf"] = "NaN means `not rated`."
         failures["check_complex_data"] = "Labels may be of any type."
@@ -107,9 +111,13 @@ WIDE = np.tile(TRUTH[:, None], 3).astype(float)
 GAPPED = np.where(np.arange(180).reshape(60, 3) % 7, WIDE, np.nan)
 
 
-@pytest.mark.parametrize("y", [WIDE, GAPPED, pd.DataFrame(WIDE), WIDE.tolist()], ids=["full", "gaps", "frame", "list"])
+@pytest.mark.parametrize(
+    "y",
+    [WIDE, GAPPED, pd.DataFrame(WIDE), WIDE.tolist(), GAPPED[:, 0]],
+    ids=["full", "gaps", "frame", "list", "unrated"],
+)
 @pytest.mark.parametrize("model", [CrowdSoftmax(1.0), make_pipeline(StandardScaler(), CrowdGP(scale="ordinal"))])
-def test_cross_validated_probabilities_refuse_a_wide_table_and_the_remedy_works(model, y):
+def test_cross_validated_probabilities_refuse_what_is_recoded_and_the_remedy_works(model, y):
     with pytest.raises(InputError, match=r"Ratings\.coerce"):
         cross_val_predict(model, X, y, cv=KFold(2), method="predict_proba")
     chances = cross_val_predict(model, X, Ratings.coerce(y), cv=KFold(2), method="predict_proba")

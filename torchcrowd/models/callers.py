@@ -25,6 +25,10 @@ def refuse_misreading_callers() -> None:
                 f'cross_val_predict(method="{variables["method"]}") recodes each column of y by itself, and takes the '
                 "raters for classes. Pass Ratings.coerce(y) instead."
             )
+        if function == "cross_val_predict" and pd.isna(getattr(variables.get("le"), "classes_", np.zeros(0))).any():
+            raise InputError(
+                "cross_val_predict has made a class of the missing labels. Pass Ratings.coerce(y) instead."
+            )
         if function == "_fit_and_score" and _uses_stock_metric(variables.get("scorer")) and not _is_plain(y):
             raise InputError(
                 "scikit-learn's metrics need one label per item, and would score these ratings as NaN. Leave `scoring` "

@@ -109,6 +109,16 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         return np.array(self.formulas_.names, dtype=object)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Operators cannot be pickled, so the formulas travel as text."""
+        state = super().__getstate__()
+        return state | {"formulas_": self.formulas_.to_dict()} if "formulas_" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "formulas_" in state:
+            self.formulas_ = FormulaSet.from_dict(state["formulas_"])
+
     def _rate(self, clips: list[Clip]) -> int:
         if self.rate is None and not clips:
             raise InputError("Waveforms need their sample rate. Pass rate= to FormulaEvolver.")
