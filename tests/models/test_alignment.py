@@ -172,6 +172,7 @@ def test_many_integer_classes_are_classes_but_a_rating_scale_is_not():
         assert len(CrowdDiscriminant(cv=2).fit(x, y).classes_) == 30
         assert "accuracy" in GeneticSelector(**SEARCH).fit(x, y).front_
     sliders = (RNG.uniform(0, 100, (150, 1)) + RNG.normal(0, 10, (150, 4))).clip(0, 100).round()
+    sliders[:100] = 0  # on which raters do agree
     for work in (DawidSkene().fit, CrowdLoss, lambda y: GeneticSelector(**SEARCH).fit(x, y)):
         with pytest.raises(InputError, match="scale="):
             work(sliders)

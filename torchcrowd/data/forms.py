@@ -57,7 +57,7 @@ def _long_or_wide(frame: pd.DataFrame) -> pd.DataFrame:
         )
     if one_each:
         return frame[label].set_axis(ids).to_frame(0)
-    long = pd.DataFrame({"item": ids.array, "label": frame[label].array})
+    long = pd.DataFrame({"item": ids.array, "label": frame[label].array}, copy=False)
     if annotator is not None:
         return long.assign(annotator=frame[annotator].array)
     return long.assign(count=frame["count"].array) if "count" in frame else long

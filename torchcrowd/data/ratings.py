@@ -315,18 +315,21 @@ def infer_scale(labels: pd.Index, codes: np.ndarray) -> Scale:
 
 
 def _used_as_codes(ratings: Ratings) -> bool:
-    """Whether whole numbers name classes. Raters who measure seldom agree exactly, and differ by little."""
+    """Whether whole numbers name classes. Raters who measure seldom agree exactly, except at a scale's ends."""
     order = ratings.item.argsort(stable=True)
-    item, said = ratings.item[order], ratings.numbers[order]
-    gaps = said.diff().abs()[item.diff() == 0]
-    if len(gaps) < ratings.class_count:
+    item, said = ratings.item[order], ratings.value[order]
+    paired = item.diff() == 0
+    if paired.sum() < ratings.class_count:
         # With no second opinions, codes count up from 0 or 1, and recur.
         lowest, highest = ratings.levels[[0, -1]]
         counts_up = lowest >= 0 and ratings.class_count > 0.9 * highest
         return bool(counts_up and ratings.count.sum() >= 2 * ratings.class_count)
+    commonest = said.bincount().topk(3).indices
+    telling = paired & ~torch.isin(said[:-1], commonest)
+    gaps = said.diff()[telling].abs().double()
     agreement = (gaps == 0).double().mean()
-    chance_gap = (said - said.roll(len(said) // 2)).abs().mean()
-    return bool(agreement > 0.5 or (agreement > 0.1 and gaps[gaps > 0].mean() > 0.75 * chance_gap))
+    near_misses = gaps[gaps > 0].median() < said.double().std() / 2
+    return bool(agreement > (0.5 if near_misses else 0.2))
 
 
 def _code_labels(said: pd.Index, scale: Scale, declared: Sequence[Any] | None) -> tuple[pd.Index | None, np.ndarray]:

@@ -81,7 +81,7 @@ class Truth:
     def inner_splits(self, folds: int, groups: Any, seed: int | None) -> list[Split]:
         """At most `folds` folds of the rated items, with no group in two."""
         if (self.targets == self.targets[0]).all():
-            raise InputError("All items are rated alike, as one class or value. Check the label column.")
+            raise InputError("All items have one class or value, so there is nothing to learn. Check the labels.")
         ratings, groups = self.ratings[self.rated], self.rated_groups(groups)
         if (most := group_count(ratings, groups)) < 2:
             raise InputError(
