@@ -171,7 +171,7 @@ def test_several_raters_with_gaps_and_a_guesser(make_calls):
     [
         ({}, [np.ones(9)] * 4, list("abab"), "rate="),
         ({"rate": 8000}, [np.ones(9)] * 4, list("aaab"), "two classes"),
-        ({"rate": 8000}, [np.ones(9)] * 4, list("ab"), "4 calls"),
+        ({"rate": 8000}, [np.ones(9)] * 4, list("ab"), "4 rows"),
         ({"rate": 8000}, [np.ones(9)] * 4, [0.1, 0.2, 0.3, 0.4], "continuous"),
         ({"rate": 8000}, [np.ones(9), np.ones((2, 9)), [], [np.nan]], list("abab"), "rows 1, 2, 3"),
         ({"rate": 8000}, [np.ones(9), "a.wav"], list("ab"), "either paths"),
