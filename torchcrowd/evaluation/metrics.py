@@ -4,14 +4,14 @@ Every metric takes item weights of shape [resamples, items], so that all resampl
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data.ratings import Ratings, class_levels
-from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.evaluation.prediction import Prediction, median_grade, median_grades
 
 RESAMPLES, FEWEST_RESAMPLES = 1000, 100
 CELLS_IN_ALL, CELLS_AT_ONCE = 20_000_000, 2_000_000
@@ -23,12 +23,14 @@ Metric = Callable[[np.ndarray], np.ndarray]
 class Reference:
     """What predictions are scored against: a class position and a number per item, NaN where unknown.
 
-    A nominal scale has no `numbers`, and a continuous one no `labels`.
+    A nominal scale has no `numbers`, and a continuous one no `labels`. Where raters tie, `tied` [items, classes]
+    marks the answers that share an item's credit, of which `labels` holds one.
     """
 
     name: str
     labels: np.ndarray | None
     numbers: np.ndarray | None
+    tied: np.ndarray | None = None
 
     @classmethod
     def of_gold(cls, answers: Any, ratings: Ratings) -> Self:
@@ -42,12 +44,23 @@ class Reference:
 
     @classmethod
     def of_raters(cls, ratings: Ratings) -> Self:
-        """The plain vote (the first class on ties) and the plain mean, which owe nothing to any model."""
-        totals = ratings.totals().cpu().numpy()
-        labels = None if ratings.classes is None else np.where(totals > 0, ratings.votes().argmax(1).cpu(), np.nan)
+        """The plain vote of classes or median of grades, and the plain mean, which owe nothing to any model."""
+        totals, labels, tied = ratings.totals().cpu().numpy(), None, None
+        if ratings.classes is not None:
+            votes, ordered = ratings.votes().cpu().numpy(), ratings.scale == "ordinal"
+            tied = median_grades(votes) if ordered else votes == votes.max(1, keepdims=True)
+            labels = np.where(totals > 0, median_grade(votes) if ordered else votes.argmax(1), np.nan)
         numbers = None if ratings.scale == "nominal" else ratings.mean().cpu().numpy()
-        plain = {"nominal": "vote", "ordinal": "vote and mean", "continuous": "mean"}[ratings.scale]
-        return cls("the labels" if totals.max() <= 1 else f"the raters' plain {plain}", labels, numbers)
+        plain = {"nominal": "vote", "ordinal": "median and mean", "continuous": "mean"}[ratings.scale]
+        return cls("the labels" if totals.max() <= 1 else f"the raters' plain {plain}", labels, numbers, tied)
+
+    def answers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each right answer: its item's position among the `known`, its class, and its share of the credit."""
+        if self.tied is None:
+            truth = np.asarray(self.labels)[self.known].astype(int)
+            return np.arange(len(truth)), truth, np.ones(len(truth))
+        item, truth = self.tied[self.known].nonzero()
+        return item, truth, 1 / np.bincount(item)[item]
 
     @property
     def known(self) -> np.ndarray:
@@ -56,7 +69,7 @@ class Reference:
     def only(self, kept: np.ndarray) -> Self:
         """The same answers, unknown outside the mask `kept`."""
         labels, numbers = (None if v is None else np.where(kept, v, np.nan) for v in (self.labels, self.numbers))
-        return type(self)(self.name, labels, numbers)
+        return replace(self, labels=labels, numbers=numbers)
 
 
 def score_prediction(
@@ -66,16 +79,17 @@ def score_prediction(
     rating_counts: np.ndarray | None = None,
     groups: np.ndarray | None = None,
     seed: int = 0,
+    median: bool = True,
 ) -> dict[str, dict[str, float]]:
     """Each metric that suits the scale, as `value` with a 95% interval from `low` to `high`.
 
     Items without an answer are left out. Whole groups are resampled. With `rating_counts` ([items]), the
-    prediction's log likelihood per rating is scored too.
+    prediction's log likelihood per rating is scored too. `median` is as in `Prediction.labels`.
     """
     known = reference.known
     if not known.any():
         return {}
-    metrics = _metrics(prediction, reference, known, rating_counts)
+    metrics = _metrics(prediction, reference, known, rating_counts, median)
     units = np.arange(known.sum()) if groups is None else pd.factorize(groups[known])[0]
     width = len(units) * (1 if prediction.probabilities is None else prediction.probabilities.shape[1])
     resamples = int(np.clip(CELLS_IN_ALL // width, FEWEST_RESAMPLES, RESAMPLES))
@@ -143,17 +157,21 @@ def correlation(weights: np.ndarray, truth: np.ndarray, expected: np.ndarray) ->
 
 
 def _metrics(
-    prediction: Prediction, reference: Reference, known: np.ndarray, rating_counts: np.ndarray | None
+    prediction: Prediction, reference: Reference, known: np.ndarray, rating_counts: np.ndarray | None, median: bool
 ) -> dict[str, Metric]:
     metrics: dict[str, Metric] = {}
     if reference.labels is not None and prediction.probabilities is not None:
-        truth, chances = reference.labels[known].astype(int), prediction.probabilities[known]
-        said = chances.argmax(1)
-        metrics["accuracy"] = lambda weights: accuracy(weights, truth, said)
-        metrics["macro_f"] = lambda weights: macro_f(weights, truth, said)
-        metrics["auc"] = lambda weights: hand_till_auc(weights, truth, chances)
+        item, truth, credit = reference.answers()
+        chances, said = prediction.probabilities[known][item], prediction.labels(median)[known][item]
+
+        def shared(weights: np.ndarray) -> np.ndarray:
+            return weights if len(item) == weights.shape[1] else weights[:, item] * credit
+
+        metrics["accuracy"] = lambda weights: accuracy(shared(weights), truth, said)
+        metrics["macro_f"] = lambda weights: macro_f(shared(weights), truth, said)
+        metrics["auc"] = lambda weights: hand_till_auc(shared(weights), truth, chances)
         if reference.numbers is not None:
-            metrics["weighted_kappa"] = lambda weights: quadratic_kappa(weights, truth, said)
+            metrics["weighted_kappa"] = lambda weights: quadratic_kappa(shared(weights), truth, said)
     if reference.numbers is not None and prediction.expected is not None:
         numbers, expected = reference.numbers[known], prediction.expected[known]
         metrics["rmse"] = lambda weights: rmse(weights, numbers, expected)

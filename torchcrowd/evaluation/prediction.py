@@ -10,6 +10,8 @@ import pandas as pd
 
 from torchcrowd.data.ratings import Scale, class_levels
 
+TIED = 1e-9
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
@@ -47,12 +49,17 @@ class Prediction:
     def __getitem__(self, rows: np.ndarray | slice) -> Prediction:
         return Prediction(**{name: values[rows] for name, values in self._arrays().items()})
 
-    def to_frame(self, items: pd.Index, classes: pd.Index | None) -> pd.DataFrame:
-        """The columns that consensus.csv, held_out.csv and predictions.csv share."""
+    def labels(self, median: bool = True) -> np.ndarray:
+        """[items]: class positions. The likeliest class; on an ordinal scale, with `median`, the median grade."""
+        chances = np.asarray(self.probabilities)
+        return median_grade(chances) if median and self.expected is not None else chances.argmax(1)
+
+    def to_frame(self, items: pd.Index, classes: pd.Index | None, median: bool = True) -> pd.DataFrame:
+        """The columns that consensus.csv, held_out.csv and predictions.csv share. `median` is as in `labels`."""
         columns: dict[str, object] = {"item": items, "label": self.expected}
         parts = []
         if classes is not None and self.probabilities is not None:
-            best = self.probabilities.argmax(1)
+            best = self.labels(median)
             columns["label"], columns["confidence"] = classes[best], self.probabilities[np.arange(len(best)), best]
             parts.append(pd.DataFrame(self.probabilities.copy(), columns=[f"p_{name}" for name in classes], copy=False))
         if self.expected is not None:
@@ -63,3 +70,18 @@ class Prediction:
         return {
             entry.name: getattr(self, entry.name) for entry in fields(self) if getattr(self, entry.name) is not None
         }
+
+
+def median_grades(weights: np.ndarray) -> np.ndarray:
+    """[items, classes]: the grades with at most half of the `weights` on either side. An even split has several."""
+    up_to = weights.cumsum(1)
+    half = up_to[:, -1:] / 2
+    return (up_to >= half - TIED) & (up_to - weights <= half + TIED)
+
+
+def median_grade(weights: np.ndarray) -> np.ndarray:
+    """[items]: the median. Of several, the nearest to the mean, and then to the middle of the scale."""
+    ranks = np.arange(weights.shape[1])
+    mean = weights @ ranks / weights.sum(1).clip(TIED)
+    distance = np.abs(ranks - mean[:, None]) + TIED * np.abs(ranks - ranks.mean())
+    return np.where(median_grades(weights), distance, np.inf).argmin(1)

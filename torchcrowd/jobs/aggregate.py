@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from torch import Tensor
 
@@ -35,7 +36,7 @@ from torchcrowd.report.page import Section, Table
 from torchcrowd.report.raters import rater_sections
 
 MODEL_FILE = "raters.safetensors"
-FORMAT = 1
+FORMAT = 2
 FITTING_FLAGS = ("model", "calibrate", "max_iter", "tol")
 
 
@@ -135,7 +136,7 @@ def _load_fitted(folder: Path, config: AggregateConfig, context: Context) -> dic
         raise InputError(f"{folder} holds no {MODEL_FILE}. Give --fitted the folder of an aggregate run.")
     saved = load_bundle(path)
     try:
-        if saved["format"] != FORMAT:
+        if saved["format"] not in range(1, FORMAT + 1):
             raise ValueError(f"its format is {saved['format']}, not {FORMAT}")
         return {
             name: Consensus.from_state(state, resolve_device(context.device)) for name, state in saved["traits"].items()
@@ -148,12 +149,15 @@ def _aggregate(trait: Trait, config: AggregateConfig, context: Context) -> Resul
     model, belief = _find_consensus(trait, config, context)
     ratings = model.with_classes(trait.ratings)
     audit = model.audit(ratings, belief, seed=config.seed, higher_is_better=config.higher_is_better)
+    for note in audit.notes:
+        context.say(note)
     flagged = audit.annotators[audit.annotators["verdict"].isin(ALERTS)].sort_values("ratings", ascending=False)
     metrics: dict[str, Any] = {
         "model": model.model,
         "scale": model.scale,
         "items": len(ratings),
         "ratings": round(float(ratings.count.sum())),
+        "retests": int(np.sum(audit.annotators.get("retests", 0))),
         "raters": len(audit.annotators),
         "agreement": audit.agreement,
         "verdicts": audit.annotators["verdict"].value_counts().to_dict(),
@@ -161,9 +165,9 @@ def _aggregate(trait: Trait, config: AggregateConfig, context: Context) -> Resul
     }
     sections = rater_sections(audit, ratings)
     if trait.gold is not None:
-        metrics["gold"], scored = _score(belief, ratings, trait, config.seed, context)
+        metrics["gold"], scored = _score(belief, model.median, ratings, trait, config.seed, context)
         sections = [*scored, *sections]
-    consensus = belief.to_frame(ratings.items, ratings.classes)
+    consensus = belief.to_frame(ratings.items, ratings.classes, model.median)
     tables = {"consensus.csv": consensus, "annotators.csv": audit.annotators, "review.csv": audit.review}
     return Result(model, tables, metrics, sections)
 
@@ -183,7 +187,7 @@ def _find_consensus(trait: Trait, config: AggregateConfig, context: Context) -> 
 
 
 def _score(
-    belief: Prediction, ratings: Ratings, trait: Trait, seed: int, context: Context
+    belief: Prediction, median: bool, ratings: Ratings, trait: Trait, seed: int, context: Context
 ) -> tuple[dict[str, Any], list[Section]]:
     """The consensus and the plain vote or mean, against the gold of the items that are not anchored."""
     reference = Reference.of_gold(trait.gold, ratings)
@@ -196,11 +200,13 @@ def _score(
     plain = fit_consensus(ratings, MAJORITY)[1]
     scores: dict[str, Any] = {"items": int(known.sum())}
     scores |= {
-        key: score_prediction(made, reference, seed=seed) for key, made in (("scores", belief), ("plain", plain))
+        key: score_prediction(made, reference, seed=seed, median=median)
+        for key, made in (("scores", belief), ("plain", plain))
     }
     reliability = None
     if reference.labels is not None and belief.probabilities is not None:
         chances, truth = belief.probabilities[known], reference.labels[known].astype(int)
-        scores |= calibration_scores(chances, truth)
-        reliability = reliability_table(chances, truth)
+        said = belief.labels(median)[known]
+        scores |= calibration_scores(chances, truth, said)
+        reliability = reliability_table(chances, truth, said)
     return scores, [gold_section(scores, reliability)]

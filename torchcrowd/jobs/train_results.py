@@ -8,18 +8,23 @@ import pandas as pd
 
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.labelling.layouts import ONLY_TRAIT
+from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.metrics import Reference, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema.train import TrainConfig
+from torchcrowd.models.base import anchor_tensor
+from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.pipeline.baselines import CIRCUMSTANCES, CONSTANT
 from torchcrowd.pipeline.examples import Examples
 from torchcrowd.pipeline.inputs import Inputs
 from torchcrowd.pipeline.training import MODEL, Training
 from torchcrowd.pipeline.traits import stack_traits
 from torchcrowd.pipeline.validation import NEVER_HELD_OUT
-from torchcrowd.raters.audit import audit_raters
+from torchcrowd.raters.audit import Audit, audit_raters
+from torchcrowd.raters.retests import find_retests
+from torchcrowd.raters.review import rank_for_review
 from torchcrowd.report import training as pages
 from torchcrowd.report.page import Section
 from torchcrowd.report.raters import rater_sections
@@ -55,7 +60,7 @@ def write_results(
     for trait, found in results.items():
         _add_scores(found, training, examples, trait, gold.get(trait), config.seed, context)
         _add_model(found, training, examples, trait, context)
-        _add_consensus(found, beliefs[trait], examples, dataset, trait, gold.get(trait), config)
+        _add_consensus(found, beliefs[trait], examples, dataset, trait, gold.get(trait), config, context)
 
     for name in dict.fromkeys(name for found in results.values() for name in found.tables):
         frames = {trait: found.tables[name] for trait, found in results.items() if name in found.tables}
@@ -83,7 +88,9 @@ def _add_scores(
     reference = Reference.of_raters(ratings) if gold is None else Reference.of_gold(gold[scored], ratings)
     counts, held_out = ratings.totals().numpy(), {name: held[trait] for name, held in training.held_out.items()}
     scores = {
-        name: score_prediction(prediction, reference, rating_counts=counts, groups=groups, seed=seed)
+        name: score_prediction(
+            prediction, reference, rating_counts=counts, groups=groups, seed=seed, median=name != CONSTANT
+        )
         for name, prediction in held_out.items()
     }
     scores[CONSTANT] = {name: score for name, score in scores[CONSTANT].items() if name not in RANKING_METRICS}
@@ -146,16 +153,12 @@ def _add_consensus(
     trait: str,
     gold: np.ndarray | None,
     config: TrainConfig,
+    context: Context,
 ) -> None:
     ratings = examples.traits[trait]
-    audit = audit_raters(
-        ratings,
-        probabilities=belief.probabilities,
-        expected=belief.expected,
-        sd=belief.sd,
-        seed=config.seed,
-        higher_is_better=config.higher_is_better,
-    )
+    audit = _audit(ratings, belief, examples.anchors.get(trait), config)
+    for note in audit.notes:
+        context.say(note if trait == ONLY_TRAIT else f"{trait}: {note}")
     found.tables["consensus.csv"] = belief.to_frame(ratings.items, ratings.classes)
     found.tables |= {"annotators.csv": audit.annotators, "review.csv": audit.review}
     found.metrics["agreement"] = audit.agreement
@@ -168,6 +171,20 @@ def _add_consensus(
         found.sections.append(pages.consensus_section(scores))
     clips = None if dataset.clips is None else dict(zip(dataset.items, dataset.clips, strict=True))
     found.sections += rater_sections(audit, ratings, clips)
+
+
+def _audit(ratings: Ratings, belief: Prediction, anchors: np.ndarray | None, config: TrainConfig) -> Audit:
+    """The audit that `aggregate` gives, unless most items have one rater: then only the features can judge raters."""
+    options: dict[str, Any] = {"seed": config.seed, "higher_is_better": config.higher_is_better}
+    labels = None if belief.probabilities is None else belief.labels()
+    raters = np.bincount(ratings.item.numpy()[find_retests(ratings).first], minlength=len(ratings))
+    if ratings.anonymous or (raters == 1).sum() > (raters > 1).sum():
+        moments = {"expected": belief.expected, "sd": belief.sd, "anchors": belief.expected}
+        return audit_raters(ratings, probabilities=belief.probabilities, labels=labels, **moments, **options)
+    model, consensus = fit_consensus(ratings, anchors=anchor_tensor(anchors, ratings))
+    with np.errstate(divide="ignore", invalid="ignore"):  # an item without ratings gets NaN
+        review = rank_for_review(ratings, belief.probabilities, belief.expected, belief.sd, labels)
+    return replace(model.audit(ratings, consensus, **options), review=review)
 
 
 def _selected(training: Training, config: TrainConfig) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from torchcrowd.models.latent import Fitting, Latent, LatentClass, LatentNumber,
 from torchcrowd.raters.audit import Audit, audit_raters
 from torchcrowd.raters.choose import RATER_MODELS, build_raters, default_name
 from torchcrowd.raters.ordinal import OrdinalRaters
+from torchcrowd.raters.retests import discount_retests, retest_correlation
 from torchcrowd.raters.verdicts import HARSH, INFORMATIVE, LENIENT
 
 GAUSSIAN, MAJORITY, ORDINAL = "gaussian", "majority", "ordinal"
@@ -31,7 +33,8 @@ class Consensus:
     """A fitted model, with the rater ids and classes that let it judge other ratings.
 
     `latent` holds one rater more than `annotators`. That one has no ratings, so it keeps the prior, and stands in for
-    raters never seen.
+    raters never seen. `retest_correlation` has an entry for each of those. With `median`, the label on an ordinal scale
+    is the belief's median, and otherwise its likeliest grade.
     """
 
     model: str
@@ -39,6 +42,8 @@ class Consensus:
     annotators: pd.Index
     classes: pd.Index | None
     scale: Scale
+    retest_correlation: np.ndarray
+    median: bool = True
 
     @torch.no_grad()
     def predict(self, ratings: Ratings, anchors: Tensor | None = None) -> Prediction:
@@ -48,11 +53,16 @@ class Consensus:
     @torch.no_grad()
     def audit(self, ratings: Ratings, belief: Prediction, *, seed: int = 0, higher_is_better: bool = False) -> Audit:
         """`audit_raters` against this model's `belief`. Ordinal raters also show where they cut between grades."""
+        anchors = None
+        if belief.expected is not None and self.model != MAJORITY:  # a rater model is certain only of its anchors
+            anchors = np.where(belief.sd == 0, belief.expected, np.nan)
         audit = audit_raters(
             ratings,
             probabilities=belief.probabilities,
             expected=belief.expected,
             sd=belief.sd,
+            anchors=anchors,
+            labels=None if belief.probabilities is None else belief.labels(self.median),
             seed=seed,
             higher_is_better=higher_is_better,
         )
@@ -66,7 +76,8 @@ class Consensus:
         return replace(audit, annotators=audit.annotators.join(table))
 
     def recode(self, ratings: Ratings) -> Ratings:
-        """The same ratings with this model's classes and scale, and its raters numbered as in `latent`."""
+        """The same ratings with this model's classes, scale and worth of retests, and `latent`'s rater numbers."""
+        ratings = discount_retests(ratings, self.retest_correlation[self.annotators.get_indexer(ratings.annotators)])
         ratings, stranger = self.with_classes(ratings), len(self.annotators)
         if not ratings.annotators.equals(self.annotators):
             positions = torch.tensor(self.annotators.get_indexer(ratings.annotators), device=ratings.device)
@@ -95,6 +106,8 @@ class Consensus:
             "annotators": self.annotators.tolist(),
             "classes": None if self.classes is None else self.classes.tolist(),
             "scale": self.scale,
+            "retest_correlation": self.retest_correlation.tolist(),
+            "median": self.median,
         }
 
     @classmethod
@@ -102,8 +115,13 @@ class Consensus:
         annotators = pd.Index(state["annotators"])
         classes = None if state["classes"] is None else pd.Index(state["classes"])
         latent = _new_latent(state["model"], annotators, classes)
+        if isinstance(latent, LatentClass):
+            latent.case_mix = state["weights"].get("case_mix")
         latent.load_state_dict(state["weights"])
-        return cls(state["model"], latent.to(device), annotators, classes, state["scale"])
+        # Format 1 took retests as independent, and the likeliest grade as the label.
+        correlation = np.array(state.get("retest_correlation", [0.0] * (len(annotators) + 1)))
+        median = state.get("median", False)
+        return cls(state["model"], latent.to(device), annotators, classes, state["scale"], correlation, median)
 
 
 @torch.no_grad()
@@ -120,6 +138,13 @@ def fit_consensus(
     """The fitted model, and its belief about these items. `anchors` is [items]: class positions or values, else NaN."""
     if max_iter < 1 or tol < 0:
         raise InputError(f"max_iter must be at least 1 and tol at least 0, not {max_iter} and {tol}.")
+    if (
+        model == "auto"
+        and ratings.classes is None
+        and anchors is None
+        and discount_retests(ratings).totals().max() < 1.5
+    ):
+        model = MAJORITY  # nothing tells a rater's noise from the spread of their items
     model, scale = resolve_model(model, ratings)
     if len(ratings) * ratings.class_count > MAX_POSTERIOR_CELLS:
         raise InputError(
@@ -128,7 +153,8 @@ def fit_consensus(
         )
     keep_freed_memory()
     latent = _new_latent(model, ratings.annotators, ratings.classes).to(ratings.device)
-    consensus = Consensus(model, latent, ratings.annotators, ratings.classes, scale)
+    correlation = np.append(retest_correlation(ratings), 1.0)
+    consensus = Consensus(model, latent, ratings.annotators, ratings.classes, scale, correlation)
     ratings = consensus.recode(ratings)
     latent.fit(ratings, anchors, Fitting(max_iter, tol, calibrate, progress))
     return consensus, latent.predict(ratings, anchors)

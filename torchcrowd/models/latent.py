@@ -19,7 +19,16 @@ from torchcrowd.raters.dependence import (
     sample_items,
     shared_error,
 )
-from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, grade_probabilities, rating_spread
+from torchcrowd.raters.gaussian import (
+    GaussianRaters,
+    Normal,
+    estimate_raters,
+    grade_probabilities,
+    rating_spread,
+    variance_within_items,
+)
+from torchcrowd.raters.panels import PRIOR_ITEMS, Panels, unlike_panels
+from torchcrowd.raters.tally import mean_over_raters
 
 STAGE = "Finding the consensus"
 # The prior is learnt in the first rounds only. After them EM climbs one fixed objective, and so converges.
@@ -48,9 +57,14 @@ class Latent(nn.Module, ABC):
 
 
 class LatentClass(Latent):
-    """`log_shares` [classes] is the prior; `shared_error` is the correlation by which confidence is tempered."""
+    """`log_shares` [classes] is the prior; `shared_error` is the correlation by which confidence is tempered.
+
+    Where panels see different cases, `case_mix` [annotators, classes] holds the shares in each rater's panel, and an
+    item's prior is the mean over its raters.
+    """
 
     log_shares: Tensor
+    case_mix: Tensor | None
     shared_error: Tensor
 
     def __init__(self, raters: RaterModel) -> None:
@@ -58,6 +72,7 @@ class LatentClass(Latent):
         self.raters = raters
         self.register_buffer("log_shares", filled(0.0, raters.classes).log_softmax(0))
         self.register_buffer("shared_error", filled(0.0))
+        self.register_buffer("case_mix", None)
 
     @torch.no_grad()
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
@@ -66,8 +81,9 @@ class LatentClass(Latent):
         known_in_sample = _KnownClasses(None if anchors is None else anchors[rows], ratings.class_count)
         posterior, worth = known.fix(vote_shares(ratings)), None
         dependent = self.raters.name == ShrunkConfusion.name  # until the ratings show otherwise
+        panels = None if self.raters.fixed else unlike_panels(ratings, sample)
         for done in range(1, fitting.max_iter + 1):
-            self._update_shares(posterior)
+            self._update_shares(posterior, panels)
             if self.raters.fixed:
                 return
             self.raters.update(ratings, posterior[None], adapt=done <= ADAPTING_ROUNDS)
@@ -95,16 +111,24 @@ class LatentClass(Latent):
         posterior = _KnownClasses(anchors, ratings.class_count).fix(posterior)
         return Prediction.of_classes(posterior.cpu().numpy(), ratings.classes, ratings.scale)
 
-    def _update_shares(self, posterior: Tensor) -> None:
+    def _update_shares(self, posterior: Tensor, panels: Panels | None) -> None:
         # These raters cannot lean toward a class, so learnt shares would take the crowd's lean for the truth.
-        if not isinstance(self.raters, OneCoin | Glad):
-            pseudo_count = LEAST_COUNT if isinstance(self.raters, PlainConfusion) else 1.0
-            self.log_shares = (posterior.sum(0) + pseudo_count).log().log_softmax(0)
+        if isinstance(self.raters, OneCoin | Glad):
+            return
+        plain = isinstance(self.raters, PlainConfusion)
+        self.log_shares = (posterior.sum(0) + (LEAST_COUNT if plain else 1.0)).log().log_softmax(0)
+        if panels is not None and not plain:
+            cases = panels.case_totals(posterior[None])[0] + PRIOR_ITEMS * self.log_shares.exp()
+            self.case_mix = (cases / cases.sum(1, keepdim=True))[panels.of_rater]
 
     def _log_joint(self, ratings: Ratings, worth: Tensor | None = None) -> Tensor:
         """`worth` [items, 1] is the share of an independent rating that each of an item's ratings counts for."""
         likelihood = self.raters(ratings)[0]
-        return add_to_rows_(likelihood if worth is None else likelihood.mul_(worth), self.log_shares)
+        likelihood = likelihood if worth is None else likelihood.mul_(worth)
+        if self.case_mix is None:
+            return add_to_rows_(likelihood, self.log_shares)
+        shares = mean_over_raters(ratings, self.case_mix)
+        return likelihood.add_(shares.log().where(shares > 0, self.log_shares))
 
     def _correlation(self, ratings: Ratings, known: "_KnownClasses") -> Tensor:
         return residual_correlation(ratings, known.fix(softmax_(self._log_joint(ratings))), self.raters.recall()[0])
@@ -140,8 +164,7 @@ class PlainMean(Latent):
         self.register_buffer("moments", filled(1.0, 3))
 
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
-        squares = ratings.count @ (ratings.value - ratings.mean()[ratings.item]) ** 2
-        within = squares / (ratings.totals() - 1).clamp_min(0).sum().clamp_min(1)
+        within = variance_within_items(ratings)
         self.moments = torch.stack([ratings.value.mean(), within.new_tensor(rating_spread(ratings)), within])
 
     def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:

@@ -23,7 +23,8 @@ def measure_agreement(ratings: Ratings, *, seed: int = 0, retests: Retests | Non
 
     They use the items with two raters or more, and each rater's first rating of an item. Fleiss' kappa needs classes
     and the ICCs an order. `icc1` and `icc1k` are one-way, for one rater and for the mean of an item's raters. `icc2`
-    and `icc2k` (two-way, absolute agreement) are added when the same raters rated every item.
+    and `icc2k` (absolute agreement of raters like these) and `icc3` and `icc3k` (consistency of these very raters) are
+    added when the same raters rated every item.
     """
     ratings = ratings.to("cpu")
     panel = _Panel(ratings, retests or find_retests(ratings), np.random.default_rng(seed))
@@ -59,7 +60,7 @@ class _Panel:
         blocks = max(1, min(len(self.sizes), MOST_BLOCKS))
         self.block = rng.permutation(len(self.sizes)) % blocks
         draws = rng.multinomial(blocks, np.full(blocks, 1 / blocks), DRAWS)
-        self.weights = np.vstack([np.ones(blocks), draws])
+        self.weights, self.rng = np.vstack([np.ones(blocks), draws]), rng
 
     def per_item(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.item, self.count * values)
@@ -120,10 +121,14 @@ def _intraclass(panel: _Panel, numbers: np.ndarray) -> Statistics:
     means = panel.totals_by((np.cumsum(active) - 1)[panel.annotator], numbers) / items[:, None]
     of_raters = items * raters * means.var(1)
     residual = (within - of_raters) / ((items - 1) * (raters - 1))
-    offsets = (of_raters / (raters - 1) - residual) / items
+    # The raters are a sample too, but too few to resample: their mean square is drawn by its chi-squared pivot.
+    pivot = np.append(raters - 1, panel.rng.chisquare(raters - 1, DRAWS))
+    offsets = (of_raters[0] / items[0] / pivot) - residual / items
     return statistics | {
         "icc2": (between - residual) / (between + (raters - 1) * residual + raters * offsets),
         "icc2k": (between - residual) / (between + offsets),
+        "icc3": (between - residual) / (between + (raters - 1) * residual),
+        "icc3k": 1 - residual / between,
     }
 
 

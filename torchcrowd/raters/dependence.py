@@ -19,7 +19,7 @@ SAMPLE_CELLS = 250_000
 def sample_items(ratings: Ratings) -> tuple[Ratings, slice]:
     """The ratings of evenly spaced items, enough to stand for a large set, and those items' positions."""
     stride = math.ceil(len(ratings.item) * ratings.class_count / SAMPLE_CELLS)
-    if stride == 1:
+    if stride <= 1:
         return ratings, slice(None)
     sample = ratings.where((ratings.item % stride == 0).nonzero()[:, 0])
     return replace(sample, item=sample.item // stride, items=ratings.items[::stride]), slice(None, None, stride)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.raters.effects import comparisons, rater_effects
 
 PRIOR_RATINGS = 4.0  # each rater's variance is shrunk as if by this many ratings at the crowd's variance
 RELATIVE_FLOOR = 1e-6  # the least variance, as a share of the ratings'
@@ -107,17 +108,27 @@ class GaussianRaters(nn.Module):
         """An M-step for noise that has no covariates: first the best biases, then the best variances given them."""
         if self.fixed:
             return
-        counts, error = self.counts(ratings), ratings.numbers - truth.mean[ratings.item]
         if self.bias.requires_grad:
-            self.bias.copy_(_sum_by_rater(ratings, error) / (counts + self.variance / self.bias_variance))
+            error = _sum_by_rater(ratings, ratings.numbers - truth.mean[ratings.item])
+            self.bias.copy_(error / (self.counts(ratings) + self.variance / self.bias_variance))
+        self.update_noise(ratings, truth)
+
+    @torch.no_grad()
+    def update_noise(self, ratings: Ratings, truth: Normal) -> None:
+        counts, error = self.counts(ratings), ratings.numbers - truth.mean[ratings.item]
         squares = _sum_by_rater(ratings, (error - self.bias[ratings.annotator]) ** 2 + truth.variance[ratings.item])
         variance = (squares + PRIOR_RATINGS * self._crowd_variance()) / (counts + PRIOR_RATINGS)
         self.log_excess.copy_(torch.maximum(variance - self.floor, self.floor / 100).log())
 
     @torch.no_grad()
-    def adapt(self, ratings: Ratings) -> None:
-        """Re-estimate how far biases spread in this crowd, which sets how hard they are shrunk."""
-        doubt = 1 / (self.counts(ratings) / self.variance + 1 / self.bias_variance)
+    def compare(self, ratings: Ratings, anchors: Tensor | None, tol: float) -> None:
+        """Fit the biases to shared items and anchors alone, then how far they spread, which sets their shrinkage.
+
+        `update` also reads a bias from how a rater's items differ from all items, which may be their mix of cases.
+        """
+        weight = ratings.count / self.variance[ratings.annotator]
+        self.bias.copy_(rater_effects(ratings, weight, 1 / self.bias_variance, anchors, self.bias, tol))
+        doubt = 1 / (comparisons(ratings, weight, anchors) + 1 / self.bias_variance)
         # One imaginary rater, biased by half the crowd's noise, keeps the spread above 0.
         squares = (self.bias.square() + doubt).sum() + self._crowd_variance() / 4
         self.bias_variance.copy_(squares / (len(doubt) + 1))
@@ -163,20 +174,30 @@ def estimate_raters(
     spread, rated = rating_spread(ratings), (ratings.totals() > 0).double()
     share = rated / rated.sum()
     prior = Normal(ratings.numbers.mean(), ratings.count.new_tensor(spread))
+    if raters.fixed:
+        max_iter = 1
+    elif within := variance_within_items(ratings):
+        # Items of one rating say nothing of noise, and where they abound EM hardly leaves its start.
+        raters.log_excess.copy_((within - raters.floor).maximum(raters.floor).log().expand_as(raters.log_excess))
     truth = raters(ratings, anchors).posterior(prior)
     for _ in range(max_iter):
-        raters.update(ratings, truth)
-        # Moving all truths against all biases changes no rating, so EM alone would creep along that direction.
-        shift = raters.bias.mean() if anchors is None else 0.0
-        raters.bias.sub_(shift)
-        raters.adapt(ratings)
+        if not raters.fixed:
+            raters.update_noise(ratings, truth)
+        if raters.bias.requires_grad:
+            raters.compare(ratings, anchors, tol)
         centre = share @ truth.mean
         variance = share @ ((truth.mean - centre) ** 2 + truth.variance)
-        prior = Normal(centre + shift, variance.clamp_min(RELATIVE_FLOOR * spread))
+        prior = Normal(centre, variance.clamp_min(RELATIVE_FLOOR * spread))
         previous, truth = truth, raters(ratings, anchors).posterior(prior)
         if (truth.mean - previous.mean).abs().max() < tol * math.sqrt(spread):
             break
     return truth
+
+
+def variance_within_items(ratings: Ratings) -> Tensor:
+    """The pooled variance of ratings about their item's mean; 0 if no item has two."""
+    squares = ratings.count @ (ratings.numbers - ratings.mean()[ratings.item]) ** 2
+    return squares / (ratings.totals() - 1).clamp_min(0).sum().clamp_min(1)
 
 
 def rating_spread(ratings: Ratings) -> float:

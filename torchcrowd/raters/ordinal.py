@@ -1,6 +1,7 @@
 """Raters of ordered grades: each perceives the true grade with noise, and cuts that scale at their own points."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torchcrowd.raters.base import PRIOR_STRENGTH, filled
 from torchcrowd.raters.confusion import MatrixRaters
 from torchcrowd.raters.cumulative_logit import log_grade_chances, newton_step
 from torchcrowd.raters.newton import best_step
+from torchcrowd.raters.panels import Panels, unlike_panels
 from torchcrowd.raters.tally import confusion_counts
 
 START_SLOPE, LEAST_SLOPE, MOST_SLOPE = 3.0, 0.5, 8.0
@@ -60,7 +62,7 @@ class OrdinalRaters(MatrixRaters):
         lapses = counts * (lapsed - attentive).sigmoid()
         graded = counts - lapses
         if adapt:
-            self._adapt(graded, lapses)
+            self._adapt(graded, lapses, unlike_panels(ratings))
         missed, heeded = (part.sum((2, 3), keepdim=True) for part in (lapses, graded))
         usual = LAPSE_STRENGTH * self.usual_lapse
         self.lapse_logit.copy_(((missed + usual) / (heeded + LAPSE_STRENGTH - usual)).log())
@@ -82,12 +84,13 @@ class OrdinalRaters(MatrixRaters):
         )
         return torch.stack([part.sum((1, 2, 3)) for part in parts]).sum(0)
 
-    def _adapt(self, graded: Tensor, lapses: Tensor) -> None:
+    def _adapt(self, graded: Tensor, lapses: Tensor, panels: Panels | None) -> None:
         """Shrink raters toward the crowd's noise, and keep the crowd's cut points between the grades.
 
         The likelihood barely changes when all cut points slide together, and the hidden classes then stop meaning
         the grades they are named after. So each rater also gets as many imaginary answers as real ones, given by
-        their own model less the crowd's slide: that resists the slide, and nothing else.
+        their own model less the crowd's slide: that resists the slide, and nothing else. Each of several
+        `panels` can slide on its own, and is held where the items that they share put it.
         """
         point, answers = self._point(), graded.sum((2, 3))[..., None]
         unbiased = torch.arange(self.classes, dtype=point.dtype, device=point.device) + 0.5
@@ -98,8 +101,11 @@ class OrdinalRaters(MatrixRaters):
         crowd = log_grade_chances(slope.clamp(LEAST_SLOPE, MOST_SLOPE) * unbiased).exp()
 
         weight = answers * self.slope.clamp(0, MOST_SLOPE)
-        slide = (weight * (point - self.slope * unbiased)).sum(1, keepdim=True)
-        slide /= (weight * self.slope).sum(1, keepdim=True).clamp_min(1e-9)
+        departure = point - self.slope * unbiased
+        total = partial(torch.sum, dim=1, keepdim=True) if panels is None else panels.total
+        if panels is not None:
+            departure[..., :-1] += self.slope * panels.offsets[:, None]
+        slide = total(weight * departure) / total(weight * self.slope).clamp_min(1e-9)
         centred = point - self.slope * slide
         centred[..., :-1] = centred[..., :-1].cummax(-1).values
         self.pseudo_counts = PRIOR_STRENGTH * crowd + graded.sum(3, keepdim=True) * log_grade_chances(centred).exp()

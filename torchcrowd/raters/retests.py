@@ -1,39 +1,98 @@
-"""Ratings that repeat an earlier one of the same item by the same rater."""
+"""Ratings that repeat an earlier one of the same item by the same rater, and what they are worth.
 
-from dataclasses import dataclass
+A rater's errors on one item have a correlation r, so m repeats count as m / (1 + (m - 1) r) ratings. A copy has r = 1.
+"""
+
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
+import torch
 
 from torchcrowd.data.ratings import Ratings
+
+# Until retests show otherwise a rater is taken to repeat themselves, as if seen to on this many items.
+PRIOR_COPIES = 2.0
 
 
 @dataclass(frozen=True)
 class Retests:
     """`later` [retests] holds the positions of the retests, and `earlier` those of the ratings that they repeat.
-    `first` [ratings] marks the others; `times` [ratings] is how often that rater rated that item.
+
+    The rest is [ratings]: `first` marks the others, `times` is how often that rater rated that item, and `origin` is
+    the position of their first rating of it.
     """
 
     earlier: np.ndarray
     later: np.ndarray
     first: np.ndarray
     times: np.ndarray
+    origin: np.ndarray
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """[ratings]: the mean of `values` over that rater's ratings of that item."""
+        return np.bincount(self.origin, values)[self.origin] / self.times
 
 
 def find_retests(ratings: Ratings) -> Retests:
-    """Anonymous ratings have none. The ratings must be on the CPU."""
+    """Anonymous ratings have none."""
     count = len(ratings.item)
-    pair = (
-        np.arange(count) if ratings.anonymous else (ratings.item * len(ratings.annotators) + ratings.annotator).numpy()
-    )
+    pair = np.arange(count) if ratings.anonymous else _pairs(ratings)
     order = np.argsort(pair, kind="stable")
     repeats = np.flatnonzero(np.diff(pair[order]) == 0)
     earlier, later = order[repeats], order[repeats + 1]
-    first, times = np.ones(count, dtype=bool), np.ones(count, dtype=np.float32)
+    first, origin = np.ones(count, dtype=bool), np.empty_like(order)
     first[later] = False
-    _, repeated, extra = np.unique(pair[later], return_inverse=True, return_counts=True)
-    times[earlier] = times[later] = 1 + extra[repeated]
-    return Retests(earlier, later, first, times)
+    origin[order] = order[first[order]][first[order].cumsum() - 1]
+    return Retests(earlier, later, first, np.bincount(origin)[origin], origin)
+
+
+_REPEATED: WeakKeyDictionary[Ratings, bool] = WeakKeyDictionary()
+
+
+def has_retests(ratings: Ratings) -> bool:
+    """Many times faster than finding them."""
+    if ratings not in _REPEATED and not ratings.anonymous:
+        pair = _pairs(ratings)
+        if not (pair[1:] > pair[:-1]).all():
+            pair.sort()
+        _REPEATED[ratings] = bool((pair[1:] == pair[:-1]).any())
+    return _REPEATED.get(ratings, False)
+
+
+def discount_retests(ratings: Ratings, correlation: np.ndarray | None = None) -> Ratings:
+    """The same ratings, each with its worth as its `count`. `correlation` is [annotators], and by default measured."""
+    if not has_retests(ratings):
+        return ratings
+    correlation = retest_correlation(ratings) if correlation is None else correlation
+    worth = 1 / (1 + (find_retests(ratings).times - 1) * correlation[ratings.annotator.cpu().numpy()])
+    return replace(ratings, count=torch.from_numpy(worth).to(ratings.device))
+
+
+def retest_correlation(ratings: Ratings) -> np.ndarray:
+    """[annotators]: 0 for one who differs from themselves as much as from another rater, and 1 for one who never does.
+
+    A difference is 0 or 1 between classes, and the squared distance on an ordered scale.
+    """
+    raters = len(ratings.annotators)
+    if not has_retests(ratings):
+        return np.ones(raters)
+    ratings = ratings.to("cpu")
+    retests, item, annotator = find_retests(ratings), ratings.item.numpy(), ratings.annotator.numpy()
+    weight = 1 / retests.times
+    panel = np.bincount(item, weight)[item].round()
+    from_self = _differences(ratings, retests.origin, weight)
+    from_others = (_differences(ratings, item, weight) - from_self) / (panel - 1).clip(1)
+    from_self *= retests.times / (retests.times - 1).clip(1)
+
+    repeated, shared = weight * (retests.times > 1), weight * (panel > 1)
+    within = np.bincount(annotator, repeated * from_self, raters)
+    between = np.bincount(annotator, shared * from_others, raters) / np.bincount(annotator, shared, raters).clip(1)
+    # Half of the usual difference is the other rater's doing, so a noisy rater would differ more from their own like.
+    usual = shared @ from_others / max(shared.sum(), 1)
+    expected = np.maximum(between, 2 * between - usual) * (np.bincount(annotator, repeated, raters) + PRIOR_COPIES)
+    return 1 - np.divide(within, expected, out=np.zeros(raters), where=expected > 0).clip(0, 1)
 
 
 def retest_table(ratings: Ratings, retests: Retests) -> pd.DataFrame:
@@ -50,3 +109,26 @@ def retest_table(ratings: Ratings, retests: Retests) -> pd.DataFrame:
         table["retest_sd"] **= 0.5
     table.insert(0, "retests", np.bincount(annotator, minlength=len(table)))
     return table
+
+
+def same_class_totals(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """[ratings]: the summed `weight` of the ratings in the same `group` that name the same class."""
+    cell = np.unique(group * ratings.class_count + ratings.value.numpy(), return_inverse=True)[1]
+    return np.bincount(cell, weight)[cell]
+
+
+def _differences(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """[ratings]: the weighted sum of each rating's differences from those of its `group`."""
+    size = np.bincount(group, weight)[group]
+    if ratings.scale == "nominal":
+        return size - same_class_totals(ratings, group, weight)
+    numbers = ratings.numbers.numpy()
+    squares = (numbers - np.bincount(group, weight * numbers)[group] / size) ** 2
+    return size * squares + np.bincount(group, weight * squares)[group]
+
+
+def _pairs(ratings: Ratings) -> np.ndarray:
+    """[ratings]: a number for each (item, annotator), in the narrowest type, which sorts fastest."""
+    raters = len(ratings.annotators)
+    pair = torch.add(ratings.annotator, ratings.item, alpha=raters)
+    return (pair.int() if len(ratings) * raters < 2**31 else pair).cpu().numpy()

@@ -1,19 +1,24 @@
 """Each rater's accuracy, noise and bias against a consensus, with intervals that allow for its uncertainty.
 
 A rating helped to make the consensus that judges it, so it is worth less than one test against a known answer. The
-intervals use that smaller, effective number of ratings: the observed information of Louis (1982).
+intervals use that smaller, effective number of ratings: the observed information of Louis (1982). Throughout, a rater's
+ratings of one item have counts that sum to 1.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import torch
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.retests import Retests
+from torchcrowd.raters.effects import rater_effects
+from torchcrowd.raters.panels import link_strength
+from torchcrowd.raters.retests import Retests, same_class_totals
 
 Z = 1.959964
 MOST_SELF_WEIGHT = 0.98
+LEAST_RIDGE = 1e-4  # only centres the effects of raters whom no item links
 
 
 @dataclass(frozen=True)
@@ -35,14 +40,14 @@ def class_skill(ratings: Ratings, retests: Retests, probabilities: np.ndarray, t
     """
     item, annotator, said = ratings.item.numpy(), ratings.annotator.numpy(), ratings.value.numpy()
     raters, classes = true_totals.shape
-    right = probabilities[item, said]
+    weight, right = ratings.count.numpy(), probabilities[item, said]
     doubt = right * (1 - right)
-    # Repeats share one hidden truth: equal answers are right together, and different ones never both.
-    earlier, later = retests.earlier, retests.later
-    doubt[later] += retests.times[later] * right[later] * ((said[earlier] == said[later]) - right[earlier])
+    if len(retests.later):
+        # Repeats share one hidden truth: equal answers are right together, and different ones never both.
+        doubt = right * (same_class_totals(ratings, retests.origin, weight) - retests.mean(right))
     cell = annotator * classes + said
     answers, hits, doubts = (
-        np.bincount(cell, values, raters * classes).reshape(raters, classes) for values in (None, right, doubt)
+        np.bincount(cell, weight * values, raters * classes).reshape(raters, classes) for values in (1, right, doubt)
     )
     total = answers.sum(1)
 
@@ -66,35 +71,67 @@ def class_skill(ratings: Ratings, retests: Retests, probabilities: np.ndarray, t
     )
 
 
-def number_skill(ratings: Ratings, retests: Retests, expected: np.ndarray, sd: np.ndarray) -> Skill:
+def number_skill(
+    ratings: Ratings,
+    retests: Retests,
+    expected: np.ndarray,
+    sd: np.ndarray,
+    panel: np.ndarray,
+    anchors: np.ndarray | None,
+) -> Skill:
     """Bias and noise, in the scale's units; the signal is the correlation with what the other raters make of it."""
     item, annotator, said = ratings.item.numpy(), ratings.annotator.numpy(), ratings.numbers.numpy()
+    weight = ratings.count.numpy()
 
-    def total(values: np.ndarray | None) -> np.ndarray:
-        return np.bincount(annotator, values, len(ratings.annotators))
+    def total(values: np.ndarray | float) -> np.ndarray:
+        return np.bincount(annotator, weight * values, len(ratings.annotators))
 
-    count, residual, uncertainty = total(None), said - expected[item], sd[item] ** 2
-    bias = total(residual) / count
-    residual -= bias[annotator]
+    count, residual, uncertainty = total(1), said - expected[item], sd[item] ** 2
+    residual -= (total(residual) / count)[annotator]
     variance = total(residual**2 + uncertainty) / count
     # A rater's weight in the consensus cannot pass their share of its ratings' precision, however wide `sd` is made.
     precision = 1 / variance[annotator].clip(np.finfo(np.float32).tiny)
-    own = precision * retests.times * np.minimum(uncertainty, 1 / np.bincount(item, precision)[item])
+    own = precision * np.minimum(uncertainty, 1 / np.bincount(item, weight * precision)[item])
     free = 1 - own.clip(max=MOST_SELF_WEIGHT)
-    evidence, freedom = total(free), total(free**2 + (retests.times - 1) * free * (1 - free) / retests.times)
+    evidence, freedom = total(free), total(free**2)
 
     # The bias took one degree of freedom.
     noise = np.sqrt(variance * (1 + 1 / freedom))
-    # A bias is measured from the raters' average, of which it is itself a part.
-    margin = Z * noise / np.sqrt(evidence) * (1 - 1 / np.count_nonzero(count))
     factor = np.exp(Z / np.sqrt(2 * freedom))
-    columns = {"bias": bias, "bias_low": bias - margin, "bias_high": bias + margin}
+    bias, error = _bias(ratings, noise**2, panel, anchors)
+    columns = {"bias": bias, "bias_low": bias - Z * error, "bias_high": bias + Z * error}
     columns |= {"noise": noise, "noise_low": noise / factor, "noise_high": noise * factor}
 
-    others = expected[item] - residual * (1 / free - 1)
+    others = expected[item] - retests.mean(residual) * (1 / free - 1)
     x, y = (values - (total(free * values) / evidence)[annotator] for values in (said, others))
     correlation = total(free * x * y) / np.sqrt(total(free * x**2) * total(free * y**2))
-    return Skill(pd.DataFrame(columns), evidence, correlation, 1 / np.sqrt(total(free / retests.times)))
+    return Skill(pd.DataFrame(columns), evidence, correlation, 1 / np.sqrt(evidence))
+
+
+def _bias(
+    ratings: Ratings, variance: np.ndarray, panel: np.ndarray, anchors: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Least-squares effects, which owe nothing to a model, and their standard errors given the raters' `variance`.
+
+    All are [annotators]. A rater who meets no other rater and no anchor gets NaN.
+    """
+    item, annotator, weight = ratings.item.numpy(), ratings.annotator.numpy(), ratings.count.numpy()
+    anchored = np.zeros(len(item), dtype=bool) if anchors is None else ~np.isnan(anchors[item])
+    bias = rater_effects(ratings, ratings.count, LEAST_RIDGE, None if anchors is None else torch.tensor(anchors))
+
+    share = np.where(anchored, 0, 1 / np.bincount(item, weight)[item].round())
+    own = variance[annotator]
+    of_others = np.bincount(item, weight * own)[item] - own
+    compared = np.bincount(annotator, weight * (1 - share), len(variance))
+    scatter = np.bincount(annotator, weight * ((1 - share) ** 2 * own + share**2 * of_others), len(variance))
+    squared_error = scatter / compared**2
+    if not anchored.any():
+        # A bias is measured from the raters' average, of which it and its panel are a part.
+        links, sizes = link_strength(ratings, panel), np.bincount(panel, compared > 0)
+        peers = np.where(links > 0, sizes.sum(), sizes)
+        of_panel = np.where((links > 0) & (sizes > 1), np.nanmean(variance) / links * (1 - sizes / peers) ** 2, 0)
+        squared_error = squared_error * (1 - 1 / peers[panel]) ** 2 + of_panel[panel]
+    return np.where(compared > 0, bias.numpy(), np.nan), np.sqrt(squared_error)
 
 
 def _effective_trials(trials: np.ndarray, hits: np.ndarray, hidden: np.ndarray) -> np.ndarray:

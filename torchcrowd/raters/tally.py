@@ -24,12 +24,12 @@ class Tally:
 
     @cached_property
     def matrix(self) -> Tensor:
-        return _sparse(*self._entries, self._shape)
+        return sparse_matrix(*self._entries, self._shape)
 
     @cached_property
     def transposed(self) -> Tensor:
         counts, rows, columns = self._entries
-        return _sparse(counts, columns, rows, self._shape[::-1])
+        return sparse_matrix(counts, columns, rows, self._shape[::-1])
 
 
 _TALLIES: WeakKeyDictionary[Ratings, dict[bool, Tally]] = WeakKeyDictionary()
@@ -58,13 +58,19 @@ def confusion_counts(ratings: Ratings, posterior: Tensor) -> Tensor:
     return counts.unflatten(1, (len(ratings.annotators), ratings.class_count)).mT.contiguous()
 
 
+def mean_over_raters(ratings: Ratings, values: Tensor) -> Tensor:
+    """From [annotators, width] to [items, width]: the mean over each item's ratings; 0 for an unrated item."""
+    sums = multiply(tally(ratings).matrix, values.repeat_interleave(ratings.class_count, 0)[None])[0]
+    return sums / ratings.totals().clamp_min(1)[:, None]
+
+
 def true_class_totals(ratings: Ratings, posterior: Tensor) -> Tensor:
     """`confusion_counts` summed over what was said, [fits, annotators, truth], without building the matrices."""
-    rated = _sparse(ratings.count, ratings.annotator, ratings.item, (len(ratings.annotators), len(ratings)))
+    rated = sparse_matrix(ratings.count, ratings.annotator, ratings.item, (len(ratings.annotators), len(ratings)))
     return multiply(rated, posterior)
 
 
-def _sparse(counts: Tensor, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Tensor:
+def sparse_matrix(counts: Tensor, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Tensor:
     """A CSR matrix on the counts' device. Counts of one cell add up."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")

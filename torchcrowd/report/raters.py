@@ -26,6 +26,8 @@ AGREEMENT_NAMES = {
     "icc1k": "ICC(1,k): the raters' mean",
     "icc2": "ICC(2,1): one rater",
     "icc2k": "ICC(2,k): the raters' mean",
+    "icc3": "ICC(3,1): one of these raters, bias aside",
+    "icc3k": "ICC(3,k): these raters' mean, bias aside",
 }
 WITH_INTERVALS = ("accuracy", "sensitivity", "specificity", "noise", "bias")
 
@@ -56,8 +58,11 @@ def _raters_section(audit: Audit, ratings: Ratings) -> Section:
     table = audit.annotators
     verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in table["verdict"].value_counts().items())
     blocks: list[Block] = [f"Verdicts: {verdicts}. Raters are measured against the consensus, with 95% intervals."]
+    blocks += audit.notes
     if ratings.scale != "nominal":
-        blocks.append("Noise is a rater's standard deviation about the consensus, and bias their mean offset from it.")
+        blocks.append(
+            "Noise is a rater's SD about the consensus, and bias their offset from the average rater on the same items."
+        )
     if ratings.class_count == 2:
         blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")  # type: ignore[index]
     if len(table) > MOST_CARDS:

@@ -34,6 +34,8 @@ def describe_scoring(reference: Reference, fold: np.ndarray, groups: np.ndarray 
         f"{reference.known.sum():,} items are scored against {reference.name}, held out in {fold.max() + 1:,} folds "
         f"{kept_whole}. Brackets hold 95% bootstrap intervals."
     ]
+    if reference.tied is not None and (ties := (reference.tied[reference.known].sum(1) > 1).sum()):
+        sentences.append(f"On {ties:,} items the raters tie, and the tied answers share the credit.")
     if reused:
         sentences.append(
             "Leave-one-out reuses the scaling, hyperparameters and choice of model fitted on all items, so it is "
@@ -76,10 +78,11 @@ def result_section(
     if reference.numbers is not None and held.expected is not None:
         blocks.append(_scatter(reference.numbers[known], held.expected[known]))
     if reference.labels is not None and held.probabilities is not None and ratings.class_count <= MOST_PLOTTED_CLASSES:
-        truth, chances = reference.labels[known].astype(int), held.probabilities[known]
-        counts = confusion_matrix(truth, chances.argmax(1), labels=range(ratings.class_count))
+        item, truth, credit = reference.answers()
+        chances, said = held.probabilities[known][item], held.labels()[known][item]
+        counts = confusion_matrix(truth, said, labels=range(ratings.class_count), sample_weight=credit)
         confusion = Heatmap(pd.DataFrame(counts, ratings.classes, ratings.classes), "reference", "predicted")
-        blocks += [_roc(truth, chances, pd.Index(ratings.classes)), Card("Confusion", [confusion])]
+        blocks += [_roc(truth, credit, chances, pd.Index(ratings.classes)), Card("Confusion", [confusion])]
     return Section("Result", blocks)
 
 
@@ -109,12 +112,12 @@ def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
     return Picture(figure, "Each point is an item.")
 
 
-def _roc(truth: np.ndarray, chances: np.ndarray, classes: pd.Index) -> Picture:
+def _roc(truth: np.ndarray, credit: np.ndarray, chances: np.ndarray, classes: pd.Index) -> Picture:
     figure, axes = new_figure(3.7, 3.3)
     axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
     drawn = [own for own in np.unique(truth) if (truth != own).any()]
     for own in drawn[-1:] if len(classes) == 2 else drawn:
-        false_alarms, hits, _ = roc_curve(truth == own, chances[:, own])
+        false_alarms, hits, _ = roc_curve(truth == own, chances[:, own], sample_weight=credit)
         axes.plot(false_alarms, hits, label=literal(classes[own]), linewidth=1.3)
     if drawn:
         axes.legend(fontsize=7, frameon=False, loc="lower right", ncols=1 + (len(drawn) > 10))

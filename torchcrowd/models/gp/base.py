@@ -20,6 +20,7 @@ from torchcrowd.models.gp.posterior import InducingBasis, Posterior
 from torchcrowd.models.gp.prior import KERNELS, TruthPrior
 from torchcrowd.models.target import ClassWeight, Target
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, mass_between, sum_by_item
+from torchcrowd.raters.retests import discount_retests
 
 
 class GaussianEstimator(FeatureEstimator):
@@ -60,7 +61,9 @@ class GaussianEstimator(FeatureEstimator):
         self._targets = [Target.of(ratings, self.class_weight) for ratings in sheets]
         self._annotators, self.items_ = [ratings.annotators for ratings in sheets], sheets[0].items
         covariates = 1 + x.shape[1] if self.input_noise else 0
-        self._raters = [GaussianRaters.for_ratings(each, bias=self.bias, covariates=covariates) for each in sheets]
+        self._raters = [
+            GaussianRaters.for_ratings(discount_retests(each), bias=self.bias, covariates=covariates) for each in sheets
+        ]
         if self.input_noise and all(raters.fixed for raters in self._raters):
             raise InputError("input_noise models raters, but these are plain labels. Drop it, or give the ratings.")
         traits = self._traits(sheets, anchors)
@@ -153,7 +156,7 @@ class GaussianEstimator(FeatureEstimator):
             known = anchor_tensor(given, ratings)
             if known is not None and ratings.classes is not None:
                 known = known.where(known.isnan(), ratings.levels[known.nan_to_num().long()])
-            traits.append(Trait(ratings, raters, known))
+            traits.append(Trait(discount_retests(ratings), raters, known))
         return traits
 
     def _new_prior(self, traits: int, residual: bool) -> TruthPrior:

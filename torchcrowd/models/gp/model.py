@@ -11,8 +11,11 @@ from torchcrowd.models.gp.optimise import maximise
 from torchcrowd.models.gp.posterior import InducingBasis, Posterior
 from torchcrowd.models.gp.prior import RELEVANCE_SD, TruthPrior
 from torchcrowd.raters.gaussian import PRIOR_RATINGS, SLOPE_SPREAD, GaussianRaters, Normal, Pooled, estimate_raters
+from torchcrowd.raters.panels import Panels, unlike_panels
 
 START_ROUNDS, START_TOLERANCE = 30, 1e-3
+
+Steps = dict[Tensor, Tensor | float]
 
 
 @dataclass(frozen=True)
@@ -70,28 +73,62 @@ def fit_gp(
     ]
     consensus = Normal(*(torch.stack(parts, 1)[inducing] for parts in zip(*starts, strict=True)))
     prior.start_from(x[inducing], consensus)
-    _maximise_evidence(prior, x[inducing], [trait.take(inducing) for trait in traits], max_iter)
+    linked = [trait.raters.bias.clone() for trait in traits]
 
-    basis, pooled = InducingBasis(prior, x[inducing]), pool_traits(traits, x)
-    posterior = Posterior.condition(basis, x, prior.observe(pooled))
+    def learn(held: Sequence[int] = ()) -> tuple[Posterior, Pooled]:
+        some = [trait.take(inducing) for trait in traits]
+        _maximise_evidence(prior, x[inducing], some, _rater_steps(some, held), max_iter)
+        pooled = pool_traits(traits, x)
+        return Posterior.condition(InducingBasis(prior, x[inducing]), x, prior.observe(pooled)), pooled
+
+    posterior, pooled = learn()
+    each_alone = torch.arange(len(x), device=x.device)
+    panels = {
+        k: found
+        for k, trait in enumerate(traits)
+        if trait.raters.bias.requires_grad and (found := unlike_panels(trait.ratings))
+    }
+    if panels:
+        forecast = posterior.held_out(x, prior.observe(pooled), each_alone)
+        for k in panels:
+            _restore_case_mix(traits[k], panels[k], linked[k], forecast.mean[:, k])
+        posterior, pooled = learn(held=list(panels))
     exact = pooled.precision.any(1).sum() == len(inducing)
     if all(trait.raters.fixed for trait in traits) or (exact and not input_noise):
         return posterior, None
 
-    forecast = posterior.held_out(x, prior.observe(pooled), torch.arange(len(x), device=x.device))
+    forecast = posterior.held_out(x, prior.observe(pooled), each_alone)
     inputs = NoiseInputs(x.mean(0), _spread(x), forecast.mean) if input_noise else None
     maximise(
         lambda: pool_traits(traits, x, inputs).log_evidence(forecast).sum() + _raters_log_prior(traits),
-        _rater_steps(traits),
+        _rater_steps(traits, list(panels)),
         max_iter,
     )
-    return Posterior.condition(basis, x, prior.observe(pool_traits(traits, x, inputs))), inputs
+    return Posterior.condition(posterior.basis, x, prior.observe(pool_traits(traits, x, inputs))), inputs
 
 
-def _maximise_evidence(prior: TruthPrior, x: Tensor, traits: Sequence[Trait], max_iter: int) -> None:
+def _restore_case_mix(trait: Trait, panels: Panels, linked: Tensor, forecast: Tensor) -> None:
+    """Move each panel's mean bias back toward that of the `linked` biases [annotators], which shared items give.
+
+    The evidence blames the raters for all that the features miss of a panel's mean. It may as well be the cases,
+    which can differ between panels as much as between items. The `forecast` [items] shows how much features miss.
+    """
+    raters, pooled = trait.raters, trait.pool()
+    rated = pooled.precision > 0
+    missed = (pooled.mean - forecast)[rated].square().mean()
+    explained = (1 - missed / pooled.mean[rated].var().clamp_min(raters.floor)).clamp_min(0)
+    moved = (raters.bias - linked)[None, :, None]
+    size = panels.total(torch.ones_like(moved))
+    kept = explained * raters.bias_variance / (raters.bias_variance + size * missed)
+    raters.bias.sub_(((1 - kept) * panels.total(moved) / size)[0, :, 0])
+
+
+def _maximise_evidence(
+    prior: TruthPrior, x: Tensor, traits: Sequence[Trait], rater_steps: Steps, max_iter: int
+) -> None:
     per_item = len(x) ** -0.5
     lengths = prior.kernel.raw_lengthscale
-    steps: dict[Tensor, Tensor | float] = {
+    steps: Steps = {
         lengths: 0.2 if lengths.numel() == 1 else RELEVANCE_SD / 2,
         prior.mean: prior.unit / 3,
         prior.signal.log_scale: 0.2,
@@ -101,19 +138,23 @@ def _maximise_evidence(prior: TruthPrior, x: Tensor, traits: Sequence[Trait], ma
         steps |= {prior.residual.log_scale: per_item, prior.residual.mixing: per_item}
     maximise(
         lambda: prior.log_evidence(x, pool_traits(traits, x)) + prior.log_prior() + _raters_log_prior(traits),
-        steps | _rater_steps(traits),
+        steps | rater_steps,
         max_iter,
     )
 
 
-def _rater_steps(traits: Sequence[Trait]) -> dict[Tensor, Tensor | float]:
-    """The standard errors that the raters' parameters would have if the truth were known."""
-    steps: dict[Tensor, Tensor | float] = {}
-    for trait in traits:
+def _rater_steps(traits: Sequence[Trait], held: Sequence[int]) -> Steps:
+    """The standard errors that the raters' parameters would have if the truth were known.
+
+    The traits at the positions `held` keep their biases.
+    """
+    steps: Steps = {}
+    for k, trait in enumerate(traits):
         raters, counts = trait.raters, trait.raters.counts(trait.ratings)
         variance = raters.variance.maximum(raters.variance.median())
         steps[raters.log_excess] = (2 / (counts + PRIOR_RATINGS)).sqrt()
-        steps[raters.bias] = (counts / variance + 1 / raters.bias_variance).rsqrt()
+        if k not in held:
+            steps[raters.bias] = (counts / variance + 1 / raters.bias_variance).rsqrt()
         steps[raters.noise_slope] = (counts[:, None] / 10 + SLOPE_SPREAD**-2).rsqrt()
     return steps
 

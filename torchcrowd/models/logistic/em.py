@@ -1,6 +1,6 @@
 """EM for a softmax predictor times a rater model (Raykar et al. 2010), for a batch of widths, folds and penalties."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from torchcrowd.models.logistic.coupling import class_pairs, couple
 from torchcrowd.models.logistic.newton import SoftmaxBatch
 from torchcrowd.raters.base import RaterModel, vote_shares
 from torchcrowd.raters.choose import make_raters
+from torchcrowd.raters.panels import PRIOR_ITEMS, Panels, unlike_panels
+from torchcrowd.raters.retests import discount_retests
 
 ADAPTING_ROUNDS = 10
 INNER_PER_ROUND = 6  # the next E-step moves the target anyway, so a more exact Newton step would be wasted
@@ -68,6 +70,7 @@ class Solution:
 @torch.no_grad()
 def solve(task: Task, design: Tensor, penalty: Tensor, training: Tensor) -> Solution:
     """`design` is [widths, items, rank] and `penalty` [widths, fits]; the mask `training` is [fits, items]."""
+    task = replace(task, ratings=discount_retests(task.ratings))
     with design.device:
         raters = make_raters(task.raters, task.ratings, penalty.numel())
     weight = (training & task.taught()).repeat(len(design), 1)[..., None]
@@ -104,26 +107,53 @@ def rating_log_likelihood(raters: RaterModel, ratings: Ratings, log_chances: Ten
         single = log_chances[:, ratings.item, ratings.value]
     else:
         single = (raters.rating_terms(ratings.annotator, ratings.value) + log_chances[:, ratings.item]).logsumexp(-1)
-    return single.new_zeros(log_chances.shape[:2]).index_add_(1, ratings.item, single * ratings.count)
+    if ratings.anonymous:  # otherwise a count is a retest's worth as evidence, which is no matter for a score
+        single = single * ratings.count
+    return single.new_zeros(log_chances.shape[:2]).index_add_(1, ratings.item, single)
 
 
 def _alternate(
     task: Task, batch: SoftmaxBatch, raters: RaterModel, consensus: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor, int]:
-    """Each round takes one Newton step and one M-step of the raters. Neither lowers the objective."""
+    """Each round takes one Newton step and one M-step of the raters. Neither lowers the objective.
+
+    Where panels see different cases, the E-step's prior is tilted to each panel's mix. That step has no such guarantee.
+    """
+    panels = unlike_panels(task.ratings)
+    case_mix = None if panels is None else _CaseMix(panels, weight)
     anchored = (~task.allowed()).double() * RULED_OUT
     adapting, objective, done = min(ADAPTING_ROUNDS, task.max_iter), [], 0
     for done in range(1, task.max_iter + 1):
         taught = consensus * weight
         batch.step(_as_target(taught, batch), tol=task.tol, inner=INNER_PER_ROUND)
         raters.update(task.ratings, taught, adapt=done <= adapting)
-        consensus, evidence = raters.infer(task.ratings, _log_chances(batch) + anchored)
+        prior = _log_chances(batch) if case_mix is None else case_mix.tilt(_log_chances(batch), taught)
+        consensus, evidence = raters.infer(task.ratings, prior + anchored)
         likelihood = (evidence * weight[..., 0]).sum(1)
         if done >= adapting:
             objective.append(likelihood + raters.log_prior() - batch.shrinkage().flatten())
         if done > adapting and ((objective[-1] - objective[-2]).abs() < task.tol * (1 + likelihood.abs())).all():
             break
     return consensus, torch.stack(objective), done
+
+
+class _CaseMix:
+    """What the features leave unexplained of each panel's mix of classes, lest its raters be blamed for it."""
+
+    def __init__(self, panels: Panels, weight: Tensor) -> None:
+        self.panels, self.weight = panels, weight
+        self.log_ratio = panels.ratings.count.new_zeros(len(weight), panels.count, panels.ratings.class_count)
+
+    def tilt(self, log_chances: Tensor, taught: Tensor) -> Tensor:
+        """One step of iterative scaling, toward the panels' totals of `taught`. All are [fits, items, classes]."""
+        pseudo = PRIOR_ITEMS / log_chances.shape[2]
+        found = self.panels.case_totals(taught) + pseudo
+        forecast = self.panels.case_totals(self._tilted(log_chances).exp() * self.weight)
+        self.log_ratio += (found / (forecast + pseudo * self.log_ratio.exp())).log()
+        return self._tilted(log_chances)
+
+    def _tilted(self, log_chances: Tensor) -> Tensor:
+        return (log_chances + self.panels.for_items(self.log_ratio)).log_softmax(2)
 
 
 def _solve_pairs(task: Task, design: Tensor, penalty: Tensor, target: Tensor) -> tuple[Tensor, Tensor, int]:
