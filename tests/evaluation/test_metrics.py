@@ -48,12 +48,27 @@ def test_the_interval_is_the_binomial_one_and_widens_with_groups():
     assert grouped["high"] - grouped["low"] > 3 * (alone["high"] - alone["low"])
 
 
-def test_the_reference_is_the_plain_vote_and_mean_and_skips_unrated_items():
-    ratings = Ratings.coerce([[0, 3, 3], [0, 1, None], [None, None, None]], scale="ordinal")
+def test_the_reference_is_the_plain_median_and_mean_and_skips_unrated_items():
+    ratings = Ratings.coerce([[0, 3, 3], [0, 0, 1], [None, None, None]], scale="ordinal")
     reference = Reference.of_raters(ratings)
     np.testing.assert_array_equal(reference.labels, [2, 0, np.nan])
-    np.testing.assert_allclose(reference.numbers, [2, 0.5, np.nan])
-    prediction = Prediction.of_classes(np.eye(3)[[2, 0, 1]], pd.Index([0, 1, 3]), "ordinal", np.array([-3.0, -7, 0]))
+    np.testing.assert_allclose(reference.numbers, [2, 1 / 3, np.nan])
+    prediction = Prediction.of_classes(np.eye(3)[[2, 0, 1]], pd.Index([0, 1, 3]), "ordinal", np.array([-3.0, -9, 0]))
     scores = score_prediction(prediction, reference, rating_counts=ratings.totals().numpy())
     assert scores["accuracy"]["value"] == 1
     assert scores["log_likelihood"]["value"] == -2
+
+
+@pytest.mark.parametrize("scale", ["nominal", "ordinal"])
+def test_tied_raters_share_the_credit(scale):
+    reference = Reference.of_raters(Ratings.coerce([[0, 1], [2, 2], [1, 2], [2, 1]], scale=scale))
+    for said in ([0, 2, 1, 1], [1, 2, 2, 2]):
+        prediction = Prediction.of_classes(np.eye(3)[said], pd.RangeIndex(3), scale)
+        assert score_prediction(prediction, reference)["accuracy"]["value"] == 2.5 / 4
+
+
+def test_grades_are_labelled_by_their_median_and_classes_by_the_likeliest():
+    chances, classes = np.array([[0.4, 0.25, 0.35, 0], [0.5, 0.5, 0, 0], [0, 0, 0.5, 0.5]]), pd.RangeIndex(4)
+    graded = Prediction.of_classes(chances, classes, "ordinal")
+    assert graded.to_frame(pd.RangeIndex(3), classes).label.tolist() == [1, 1, 2]
+    assert graded.labels(median=False)[0] == Prediction.of_classes(chances, classes, "nominal").labels()[0] == 0

@@ -27,8 +27,7 @@ def accuracy(labels, truth=TRUTH):
 
 @pytest.mark.parametrize("model", sorted(set(MODELS) - {"majority"}))
 def test_every_model_beats_the_vote(model, grades, device):
-    vote = DawidSkene("majority").fit_predict(grades)
-    np.testing.assert_array_equal(vote, grades.votes().argmax(1))
+    vote = grades.votes().argmax(1).numpy()
     assert accuracy(DawidSkene(model, device=device).fit_predict(grades)) > accuracy(vote) + 0.03
 
 

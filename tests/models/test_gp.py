@@ -13,6 +13,7 @@ from torchcrowd.models.gp.model import Trait, fit_gp, pool_traits
 from torchcrowd.models.gp.posterior import InducingBasis, Posterior
 from torchcrowd.models.gp.prior import TruthPrior
 from torchcrowd.raters.gaussian import GaussianRaters
+from torchcrowd.raters.retests import discount_retests
 
 
 def curve(items, seed=0, residual=0.2):
@@ -23,7 +24,7 @@ def curve(items, seed=0, residual=0.2):
 
 def related_traits(items=30):
     x, truth = curve(items)
-    rate = {"noise": [0.2, 0.5], "missing": 0.4, "retest": 0.3}
+    rate = {"noise": [0.2, 0.5], "missing": 0.4}
     return x, {"G": simulate_ratings(truth, **rate), "B": simulate_ratings(5 - 10 * truth, **rate, seed=1)}
 
 
@@ -40,7 +41,7 @@ class DenseGaussian:
         self.item = np.concatenate([sheet.item for sheet in sheets])
         self.trait = np.repeat(range(len(sheets)), [len(sheet.item) for sheet in sheets])
         pairs = list(zip(raters, sheets, strict=True))
-        noise = np.concatenate([array(own.variance)[sheet.annotator] for own, sheet in pairs])
+        noise = np.concatenate([array(own.variance)[sheet.annotator] / sheet.count.numpy() for own, sheet in pairs])
         said = np.concatenate([sheet.numbers.numpy() - array(own.bias)[sheet.annotator] for own, sheet in pairs])
         self.said = said - self.mean[self.trait]
         covariance = self.against_ratings(x[self.item], self.trait, self.item) + np.diag(noise)
@@ -90,6 +91,7 @@ def test_evidence_and_predictions_equal_the_dense_gaussian(settings, device):
     dense = DenseGaussian(model.prior_, [model.raters_], x, [ratings], model.kernel)
     assert (ratings.totals() == 0).any()
     assert evidence(model.prior_, [model.raters_], x, [ratings]).item() == pytest.approx(dense.evidence(), abs=1e-5)
+    dense = DenseGaussian(model.prior_, [model.raters_], x, [discount_retests(ratings)], model.kernel)
     dense.check(model.forecast(x[:9] + 0.3), x[:9] + 0.3)
     dense.check(model.belief_, x, trained=True)
     assert (model.annotators_.bias == 0).all() == (not model.bias)

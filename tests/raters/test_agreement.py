@@ -46,6 +46,8 @@ def test_intraclass_correlations_match_an_analysis_of_variance():
         "icc1k": (items - within) / items,
         "icc2": (items - error) / (items + 4 * error + 5 * (raters - error) / 40),
         "icc2k": (items - error) / (items + (raters - error) / 40),
+        "icc3": (items - error) / (items + 4 * error),
+        "icc3k": (items - error) / items,
     }
     assert {name: values(ratings)[name] for name in wanted} == pytest.approx(wanted)
 
@@ -76,3 +78,14 @@ def test_undefined_alpha_gives_the_reason(annotator, reason):
 def test_retests_do_not_pass_for_agreement_between_raters():
     frame = Ratings.coerce(sheet(2)).to_frame()
     assert values(Ratings.from_frame(pd.concat([frame, frame]))) == pytest.approx(values(Ratings.from_frame(frame)))
+
+
+@pytest.mark.parametrize("raters", [2, 4])
+def test_two_way_intervals_cover_the_truth_when_raters_are_drawn_afresh(raters):
+    rng, covered = np.random.default_rng(raters), []
+    wanted = {"icc2": 1 / 2, "icc2k": 1 / (1 + 1 / raters), "icc3": 2 / 3, "icc3k": 1 / (1 + 0.5 / raters)}
+    for _ in range(100):
+        table = rng.normal(size=(60, 1)) + np.sqrt(0.5) * (rng.normal(size=raters) + rng.normal(size=(60, raters)))
+        found = measure_agreement(Ratings.coerce(table))
+        covered.append([found[name]["low"] < truth < found[name]["high"] for name, truth in wanted.items()])
+    assert np.mean(covered, 0).min() >= 0.88 and np.mean(covered) < 0.99

@@ -128,3 +128,21 @@ def test_a_big_crowd_gets_a_few_cards_with_the_flagged_first():
     assert len(cards) == MOST_CARDS
     assert (cards[0].title, cards[0].badge, cards[0].alert) == ("39", "systematically swapped", True)
     assert "Specificity 0." in render_page("Audit", sections)
+
+
+@pytest.mark.parametrize("model", ["ordinal", "gaussian", "majority"])
+def test_bias_is_the_least_squares_effect_whichever_model_made_the_consensus(model):
+    truth = np.arange(120) % 4
+    frame = simulate_ratings(truth, noise=[0.5] * 4, bias=[0.4, 0, -0.2, 0], classes=range(4)).to_frame()
+    frame = frame[(frame.annotator < 3) | (truth[frame.item] > 1)]  # one rater hears only severe cases
+    design = pd.get_dummies(frame[["item", "annotator"]].astype("category"), dtype=float)
+    effects = np.linalg.lstsq(design, frame.label)[0][-4:]
+    found = DawidSkene(model, scale="ordinal").fit(frame).audit().annotators.bias
+    np.testing.assert_allclose(found, effects - effects.mean(), atol=2e-3)
+
+
+def test_anchors_show_the_audit_a_bias_that_all_share():
+    truth = np.random.default_rng(0).normal(size=100)
+    ratings = simulate_ratings(truth, noise=[0.3] * 3, bias=[1.0] * 3)
+    audit = DawidSkene().fit(ratings, anchors=dict(enumerate(truth[:30]))).audit()
+    np.testing.assert_allclose(audit.annotators.bias, 1, atol=0.15)

@@ -18,6 +18,7 @@ from torchcrowd.execution import Progress, no_progress
 from torchcrowd.models.latent import Fitting, Latent, LatentClass, LatentNumber, PlainMean
 from torchcrowd.raters.audit import Audit, audit_raters
 from torchcrowd.raters.choose import RATER_MODELS, build_raters, default_name
+from torchcrowd.raters.confusion import PlainConfusion
 from torchcrowd.raters.ordinal import OrdinalRaters
 from torchcrowd.raters.retests import discount_retests, retest_correlation
 from torchcrowd.raters.verdicts import HARSH, INFORMATIVE, LENIENT
@@ -154,6 +155,8 @@ def fit_consensus(
     keep_freed_memory()
     latent = _new_latent(model, ratings.annotators, ratings.classes).to(ratings.device)
     correlation = np.append(retest_correlation(ratings), 1.0)
+    if model == PlainConfusion.name:  # Dawid and Skene take repeats as independent
+        correlation[:] = 0
     consensus = Consensus(model, latent, ratings.annotators, ratings.classes, scale, correlation)
     ratings = consensus.recode(ratings)
     latent.fit(ratings, anchors, Fitting(max_iter, tol, calibrate, progress))

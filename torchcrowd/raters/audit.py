@@ -79,7 +79,7 @@ def audit_raters(
 def _retest_notes(ratings: Ratings, retests: Retests) -> list[str]:
     if not len(retests.later):
         return []
-    found = f"{len(retests.later):,} of {len(ratings.item):,} ratings repeat a rater and item, and are taken as retests"
+    found = f"{len(retests.later):,} of {len(ratings.item):,} ratings are taken as retests (same rater, same item)"
     if (ratings.value[retests.earlier] == ratings.value[retests.later]).all():
         return [f"{found}. Each equals the rating before, as if rows were pasted twice, so they add no evidence."]
     return [f"{found}. The more a rater repeats their own errors, the less these count."]

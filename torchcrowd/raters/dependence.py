@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.raters.retests import find_retests, has_retests
 
 # The consensus absorbs the errors that most raters share, so residuals show only part of the correlation.
 # The factors were chosen on public sets with gold (scripts/studies/consensus.py).
@@ -26,10 +27,12 @@ def sample_items(ratings: Ratings) -> tuple[Ratings, slice]:
 
 
 def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) -> Tensor:
-    """The correlation, given the truth, between two ratings of an item being right; near 0 for independent raters.
+    """The correlation, given the truth, between two raters of an item being right; near 0 if they are independent.
 
     `posterior` is [items, classes] and `recall` [annotators, classes].
     """
+    if has_retests(ratings):
+        ratings = ratings.where(torch.from_numpy(find_retests(ratings).first).to(ratings.device))
     item, chance = ratings.item, recall[ratings.annotator]
     right = ratings.value[:, None] == torch.arange(ratings.class_count, device=ratings.device)
 

@@ -17,7 +17,7 @@ def rater_effects(
     ridge: Tensor | float,
     anchors: Tensor | None = None,
     start: Tensor | None = None,
-    tol: float = 1e-8,
+    tol: float = 1e-11,
 ) -> Tensor:
     """[annotators]: the b that minimises Σ weight (rating - item effect - b)² + ridge Σ b², by conjugate gradients.
 
@@ -51,9 +51,12 @@ def rater_effects(
     return effects
 
 
-def comparisons(ratings: Ratings, weight: Tensor, anchors: Tensor | None = None) -> Tensor:
-    """[annotators]: the part of each one's `weight` that is set against other raters or anchors."""
-    compared = weight * (1 - _item_share(ratings, weight, anchors))
+def comparisons(ratings: Ratings, weight: Tensor, times: Tensor | int, anchors: Tensor | None = None) -> Tensor:
+    """[annotators]: the part of each one's `weight` that is set against other raters or anchors.
+
+    `times` [ratings] is how often that rater rated that item.
+    """
+    compared = weight * (1 - times * _item_share(ratings, weight, anchors))
     return weight.new_zeros(len(ratings.annotators)).index_add_(0, ratings.annotator, compared)
 
 

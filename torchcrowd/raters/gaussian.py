@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.effects import comparisons, rater_effects
+from torchcrowd.raters.retests import find_retests, has_retests
 
 PRIOR_RATINGS = 4.0  # each rater's variance is shrunk as if by this many ratings at the crowd's variance
 RELATIVE_FLOOR = 1e-6  # the least variance, as a share of the ratings'
@@ -121,14 +122,15 @@ class GaussianRaters(nn.Module):
         self.log_excess.copy_(torch.maximum(variance - self.floor, self.floor / 100).log())
 
     @torch.no_grad()
-    def compare(self, ratings: Ratings, anchors: Tensor | None, tol: float) -> None:
+    def compare(self, ratings: Ratings, times: Tensor | int, anchors: Tensor | None, tol: float) -> None:
         """Fit the biases to shared items and anchors alone, then how far they spread, which sets their shrinkage.
 
         `update` also reads a bias from how a rater's items differ from all items, which may be their mix of cases.
+        `times` [ratings] is how often that rater rated that item.
         """
         weight = ratings.count / self.variance[ratings.annotator]
         self.bias.copy_(rater_effects(ratings, weight, 1 / self.bias_variance, anchors, self.bias, tol))
-        doubt = 1 / (comparisons(ratings, weight, anchors) + 1 / self.bias_variance)
+        doubt = 1 / (comparisons(ratings, weight, times, anchors) + 1 / self.bias_variance)
         # One imaginary rater, biased by half the crowd's noise, keeps the spread above 0.
         squares = (self.bias.square() + doubt).sum() + self._crowd_variance() / 4
         self.bias_variance.copy_(squares / (len(doubt) + 1))
@@ -174,9 +176,8 @@ def estimate_raters(
     spread, rated = rating_spread(ratings), (ratings.totals() > 0).double()
     share = rated / rated.sum()
     prior = Normal(ratings.numbers.mean(), ratings.count.new_tensor(spread))
-    if raters.fixed:
-        max_iter = 1
-    elif within := variance_within_items(ratings):
+    times = torch.from_numpy(find_retests(ratings).times).to(ratings.device) if has_retests(ratings) else 1
+    if not raters.fixed and (within := variance_within_items(ratings)):
         # Items of one rating say nothing of noise, and where they abound EM hardly leaves its start.
         raters.log_excess.copy_((within - raters.floor).maximum(raters.floor).log().expand_as(raters.log_excess))
     truth = raters(ratings, anchors).posterior(prior)
@@ -184,7 +185,7 @@ def estimate_raters(
         if not raters.fixed:
             raters.update_noise(ratings, truth)
         if raters.bias.requires_grad:
-            raters.compare(ratings, anchors, tol)
+            raters.compare(ratings, times, anchors, tol)
         centre = share @ truth.mean
         variance = share @ ((truth.mean - centre) ** 2 + truth.variance)
         prior = Normal(centre, variance.clamp_min(RELATIVE_FLOOR * spread))
