@@ -39,8 +39,9 @@ def test_shared_items_reveal_a_panels_bias(scale, device):
     truth, ratings = clinics(scale, grades=5, shared=40, offset=1.1)
     model, plain = DawidSkene(device=device).fit(ratings), DawidSkene("majority").fit(ratings)
     assert error(model.consensus_, truth) < 0.8 * error(plain.consensus_, truth)
-    assert list(model.audit().annotators.verdict) == ["lenient"] * 3 + ["harsh"] * 3
-    assert not model.audit().notes
+    audit = model.audit()
+    assert audit.annotators.bias_high[:3].max() < -0.25 and audit.annotators.bias_low[3:].min() > 0.25
+    assert not audit.notes
 
 
 @pytest.mark.parametrize("telling", [0.0, 1.0], ids=["noise", "features"])

@@ -96,9 +96,10 @@ def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
     busiest = apart[np.argsort(-sizes[apart], kind="stable")[:MOST_NAMED]]
     names = "; ".join(listing(ratings.annotators[panel == number], MOST_NAMED) for number in busiest)
     how = "barely linked: they share few" if links[apart].any() else "not linked: they share no"
+    names += "; ..." * (len(apart) > MOST_NAMED)
     return [
-        f"{len(apart):,} panels of raters ({names}{'; ...' * (len(apart) > MOST_NAMED)}) are {how} items with the rest. "
-        "A difference between panels is taken to be in their cases, not a bias. To tell which, have them rate "
+        f"{len(apart):,} panels of raters ({names}) are {how} items with the rest. The ratings cannot tell a panel's "
+        "bias from a difference in its cases, so little or none is corrected. To compare panels, have them rate "
         "twenty or more of the same items, or give --anchors."
     ]
 

@@ -75,7 +75,7 @@ class GaussianEstimator(FeatureEstimator):
             self.prior_, x, traits, self._choose_points(traits, x), input_noise=self.input_noise, max_iter=self.max_iter
         )
         reading = self.prior_.observe(pool_traits(traits, x, self._inputs))
-        self._cut_points = self._learn_cut_points(x, sheets, reading)
+        self._cut_points = self._learn_cut_points(x, [trait.ratings for trait in traits], reading)
         self._cuts = [
             self._cut_points[column].of_crowd(ratings.levels) if column in self._cut_points else x.new_zeros(0)
             for column, ratings in enumerate(sheets)
