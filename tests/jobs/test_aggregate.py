@@ -119,6 +119,16 @@ def test_raters_stored_in_format_1_judge_as_they_did(stored, aggregate):
     pd.testing.assert_frame_equal(found, wanted.reset_index(drop=True), check_dtype=False, atol=1e-6)
 
 
+def test_it_counts_the_retests_and_train_gives_the_same_audit(aggregate, sheet, capsys):
+    wanted = aggregate("--scale", "ordinal")["annotators"]
+    said = capsys.readouterr()
+    assert f"{sheet.duplicated(['item', 'annotator']).sum()} of {len(sheet):,} ratings" in said.out + said.err
+    TRUTH.add(np.random.default_rng(0).normal(size=len(TRUTH))).rename("x").to_csv("features.csv")
+    flags = "--labels ratings.csv --features features.csv --scale ordinal --model gp --folds 0 --out trained"
+    assert main(["train", *flags.split()]) == 0
+    pd.testing.assert_frame_equal(pd.read_csv("trained/annotators.csv"), wanted, atol=1e-4)
+
+
 def test_the_saved_config_reruns_it(aggregate):
     wanted = aggregate("--model", "mace", "--calibrate", "false")["consensus"]
     assert main(["run", "out/config.yaml", "--out", "again"]) == 0

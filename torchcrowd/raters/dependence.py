@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.retests import find_retests, has_retests
+from torchcrowd.raters.retests import first_ratings
 
 # The consensus absorbs the errors that most raters share, so residuals show only part of the correlation.
 # The factors were chosen on public sets with gold (scripts/studies/consensus.py).
@@ -22,7 +22,8 @@ def sample_items(ratings: Ratings) -> tuple[Ratings, slice]:
     stride = math.ceil(len(ratings.item) * ratings.class_count / SAMPLE_CELLS)
     if stride <= 1:
         return ratings, slice(None)
-    sample = ratings.where((ratings.item % stride == 0).nonzero()[:, 0])
+    chosen = torch.arange(len(ratings), device=ratings.device) % stride == 0
+    sample = ratings.where(chosen.index_select(0, ratings.item).nonzero()[:, 0])
     return replace(sample, item=sample.item // stride, items=ratings.items[::stride]), slice(None, None, stride)
 
 
@@ -31,8 +32,7 @@ def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) ->
 
     `posterior` is [items, classes] and `recall` [annotators, classes].
     """
-    if has_retests(ratings):
-        ratings = ratings.where(torch.from_numpy(find_retests(ratings).first).to(ratings.device))
+    ratings = first_ratings(ratings)
     item, chance = ratings.item, recall[ratings.annotator]
     right = ratings.value[:, None] == torch.arange(ratings.class_count, device=ratings.device)
 

@@ -21,6 +21,7 @@ from torchcrowd.raters.tally import multiply, sparse_matrix
 
 # Raters with a larger share of their co-raters elsewhere are part of a larger panel. Half of a random crowd has 1/2.
 MOST_OUTSIDE = 0.35
+MOST_CO_RATERS = 30
 CLEAR = 3.0  # standard errors
 PRIOR_ITEMS = 2.0  # a panel's mix of cases is shrunk toward the overall one, as if by this many items
 
@@ -31,8 +32,7 @@ def find_panels(ratings: Ratings) -> np.ndarray:
     From single raters up, each set with too many co-raters outside it joins the set that it is closest to. It joins
     only one, so that a rater who visits two panels does not make them one.
     """
-    item, annotator, count = (column.cpu().numpy() for column in (ratings.item, ratings.annotator, ratings.count))
-    rated = sparse.csr_array((count, (item, annotator)), (len(ratings), len(ratings.annotators))).sign()
+    rated = _who_rated(ratings)
     co_raters = (rated.sum(1) - 1).clip(1)
     links = sparse.coo_array(rated.T @ rated.multiply(1 / co_raters[:, None]))
     panel, size = np.arange(rated.shape[1]), rated.sum(0)
@@ -48,6 +48,15 @@ def find_panels(ratings: Ratings) -> np.ndarray:
         sets, merged = connected_components(joins, directed=False)
         links = sparse.csr_array((weight, (merged[own], merged[other])), (sets, sets)).tocoo()
         panel, size = merged[panel], np.bincount(merged, size)
+
+
+def _who_rated(ratings: Ratings) -> sparse.csr_array:
+    """[items, annotators], 0 or 1. An item that a whole crowd rated is dealt into parts, or its pairs would not fit."""
+    cells = ratings.item.cpu().numpy(), ratings.annotator.cpu().numpy()
+    rated = sparse.csr_array((np.ones(len(cells[0])), cells), (len(ratings), len(ratings.annotators))).tocoo()
+    parts = -(-np.bincount(rated.row) // MOST_CO_RATERS)
+    part = (parts.cumsum() - parts)[rated.row] + np.random.default_rng(0).integers(parts[rated.row])
+    return sparse.csr_array((np.ones(len(part)), (part, rated.col)), (parts.sum(), rated.shape[1]))
 
 
 def link_strength(ratings: Ratings, panel: np.ndarray) -> np.ndarray:
@@ -105,16 +114,19 @@ def unlike_panels(ratings: Ratings, sample: Ratings | None = None) -> Panels | N
     `sample` is what `sample_items` gives, if the caller has it.
     """
     if ratings not in _PANELS:
-        _PANELS[ratings] = None
-        # Where all raters answer alike there is nothing to take for a bias, and a sample shows that at little cost.
-        sample = (sample_items(ratings)[0] if sample is None else sample).to("cpu")
-        if _answers_differ(sample, np.arange(len(ratings.annotators))):
-            panel = find_panels(ratings)
-            if _answers_differ(sample, panel):
-                of_rater = torch.from_numpy(panel).long().to(ratings.device)
-                # A copy, or the entry would keep its own key alive.
-                _PANELS[ratings] = Panels(replace(ratings), of_rater, int(panel.max()) + 1)
+        _PANELS[ratings] = _unlike_panels(ratings, (sample_items(ratings)[0] if sample is None else sample).to("cpu"))
     return _PANELS[ratings]
+
+
+def _unlike_panels(ratings: Ratings, sample: Ratings) -> Panels | None:
+    # Where all raters answer alike there is nothing to take for a bias, and a sample shows that at little cost.
+    if not _answers_differ(sample, np.arange(len(ratings.annotators))):
+        return None
+    panel = find_panels(ratings)
+    if not _answers_differ(sample, panel):
+        return None
+    # A copy of the ratings, or the cache's entry would keep its own key alive.
+    return Panels(replace(ratings), torch.from_numpy(panel).long().to(ratings.device), int(panel.max()) + 1)
 
 
 def _answers_differ(ratings: Ratings, group: np.ndarray) -> bool:

@@ -48,38 +48,70 @@ def find_retests(ratings: Ratings) -> Retests:
     return Retests(earlier, later, first, np.bincount(origin)[origin], origin)
 
 
-_REPEATED: WeakKeyDictionary[Ratings, bool] = WeakKeyDictionary()
+@dataclass(frozen=True)
+class _Retested:
+    """The `ratings` of the items that have a retest, on the CPU, and their `rows` among all the ratings."""
+
+    rows: torch.Tensor
+    ratings: Ratings
+    retests: Retests
+
+
+_RETESTED: WeakKeyDictionary[Ratings, _Retested | None] = WeakKeyDictionary()
+
+
+def _retested(ratings: Ratings) -> _Retested | None:
+    """Found once by one fast sort, so that a few retests in a large sheet cost little."""
+    if ratings not in _RETESTED and not ratings.anonymous:
+        pair, _RETESTED[ratings] = _pairs(ratings), None
+        pair.sort()
+        items = np.unique(pair[1:][pair[1:] == pair[:-1]] // len(ratings.annotators))
+        if len(items):
+            item, marked = ratings.item.cpu().numpy(), np.zeros(len(ratings), dtype=bool)
+            marked[items] = True
+            found = np.flatnonzero(marked.take(item))
+            rows, renumbered = (
+                torch.from_numpy(found).to(ratings.device),
+                torch.from_numpy(items.searchsorted(item[found])),
+            )
+            some = replace(ratings.where(rows).to("cpu"), item=renumbered, items=pd.RangeIndex(len(items)))
+            _RETESTED[ratings] = _Retested(rows, some, find_retests(some))
+    return _RETESTED.get(ratings)
 
 
 def has_retests(ratings: Ratings) -> bool:
-    """Many times faster than finding them."""
-    if ratings not in _REPEATED and not ratings.anonymous:
-        pair = _pairs(ratings)
-        if not (pair[1:] > pair[:-1]).all():
-            pair.sort()
-        _REPEATED[ratings] = bool((pair[1:] == pair[:-1]).any())
-    return _REPEATED.get(ratings, False)
+    return _retested(ratings) is not None
+
+
+def first_ratings(ratings: Ratings) -> Ratings:
+    """Without the retests."""
+    if (found := _retested(ratings)) is None:
+        return ratings
+    first = torch.ones_like(ratings.item, dtype=torch.bool)
+    first[found.rows] = torch.from_numpy(found.retests.first).to(ratings.device)
+    return ratings.where(first.nonzero()[:, 0])
 
 
 def discount_retests(ratings: Ratings, correlation: np.ndarray | None = None) -> Ratings:
     """The same ratings, each with its worth as its `count`. `correlation` is [annotators], and by default measured."""
-    if not has_retests(ratings):
+    if (found := _retested(ratings)) is None:
         return ratings
     correlation = retest_correlation(ratings) if correlation is None else correlation
-    worth = 1 / (1 + (find_retests(ratings).times - 1) * correlation[ratings.annotator.cpu().numpy()])
-    return replace(ratings, count=torch.from_numpy(worth).to(ratings.device))
+    worth = 1 / (1 + (found.retests.times - 1) * correlation[found.ratings.annotator.numpy()])
+    return replace(ratings, count=ratings.count.index_copy(0, found.rows, torch.from_numpy(worth).to(ratings.device)))
 
 
 def retest_correlation(ratings: Ratings) -> np.ndarray:
     """[annotators]: 0 for one who differs from themselves as much as from another rater, and 1 for one who never does.
 
-    A difference is 0 or 1 between classes, and the squared distance on an ordered scale.
+    A difference is 0 or 1 between classes, and the squared distance on an ordered scale. Both are measured on
+    the items that have a retest.
     """
     raters = len(ratings.annotators)
-    if not has_retests(ratings):
+    if (found := _retested(ratings)) is None:
         return np.ones(raters)
-    ratings = ratings.to("cpu")
-    retests, item, annotator = find_retests(ratings), ratings.item.numpy(), ratings.annotator.numpy()
+    ratings, retests = found.ratings, found.retests
+    item, annotator = ratings.item.numpy(), ratings.annotator.numpy()
     weight = 1 / retests.times
     panel = np.bincount(item, weight)[item].round()
     from_self = _differences(ratings, retests.origin, weight)
@@ -130,5 +162,5 @@ def _differences(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.
 def _pairs(ratings: Ratings) -> np.ndarray:
     """[ratings]: a number for each (item, annotator), in the narrowest type, which sorts fastest."""
     raters = len(ratings.annotators)
-    pair = torch.add(ratings.annotator, ratings.item, alpha=raters)
-    return (pair.int() if len(ratings) * raters < 2**31 else pair).cpu().numpy()
+    kind = torch.int32 if len(ratings) * raters < 2**31 else torch.int64
+    return ratings.item.to(kind, copy=True).mul_(raters).add_(ratings.annotator.to(kind)).cpu().numpy()

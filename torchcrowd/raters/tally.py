@@ -21,6 +21,7 @@ class Tally:
         columns = annotator * classes + said
         shape = (len(ratings) * (classes if by_class else 1), len(ratings.annotators) * classes)
         self._entries, self._shape = (ratings.count, rows, columns), shape
+        self._classes = classes
 
     @cached_property
     def matrix(self) -> Tensor:
@@ -30,6 +31,12 @@ class Tally:
     def transposed(self) -> Tensor:
         counts, rows, columns = self._entries
         return sparse_matrix(counts, columns, rows, self._shape[::-1])
+
+    @cached_property
+    def by_rater(self) -> Tensor:
+        """`matrix` with one column per annotator."""
+        counts, rows, columns = self._entries
+        return sparse_matrix(counts, rows, columns // self._classes, (self._shape[0], self._shape[1] // self._classes))
 
 
 _TALLIES: WeakKeyDictionary[Ratings, dict[bool, Tally]] = WeakKeyDictionary()
@@ -60,7 +67,7 @@ def confusion_counts(ratings: Ratings, posterior: Tensor) -> Tensor:
 
 def mean_over_raters(ratings: Ratings, values: Tensor) -> Tensor:
     """From [annotators, width] to [items, width]: the mean over each item's ratings; 0 for an unrated item."""
-    sums = multiply(tally(ratings).matrix, values.repeat_interleave(ratings.class_count, 0)[None])[0]
+    sums = multiply(tally(ratings).by_rater, values[None])[0]
     return sums / ratings.totals().clamp_min(1)[:, None]
 
 
