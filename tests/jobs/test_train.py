@@ -53,7 +53,7 @@ def test_the_default_compares_models_and_sets_and_beats_the_baselines(voices, st
     assert score(voices, "correlation") == pytest.approx(held.set_index("item").expected.corr(mean), abs=1e-4)
     assert score(voices, "correlation") > 0.8
     assert score(voices, "log_likelihood") > score(voices, "log_likelihood", of="control")
-    assert metrics(voices)["scored_against"] == "the raters' plain vote and mean"
+    assert metrics(voices)["scored_against"] == "the raters' plain median and mean"
     assert "assuming independent items" in metrics(voices)["method"] and not metrics(voices)["warnings"]
 
 
