@@ -119,6 +119,12 @@ def test_raters_stored_in_format_1_judge_as_they_did(stored, aggregate):
     pd.testing.assert_frame_equal(found, wanted.reset_index(drop=True), check_dtype=False, atol=1e-6)
 
 
+def test_raters_stored_in_format_2_keep_their_panels_retests_and_labels(aggregate):
+    stored = FITTED_V1.with_name("fitted_v2")
+    found = aggregate("--fitted", str(stored), labels=str(stored / "new.csv"))["consensus"]
+    pd.testing.assert_frame_equal(found, pd.read_csv(stored / "consensus.csv"), check_dtype=False, atol=1e-6)
+
+
 def test_it_counts_the_retests_and_train_gives_the_same_audit(aggregate, sheet, capsys):
     wanted = aggregate("--scale", "ordinal")["annotators"]
     said = capsys.readouterr()

@@ -179,8 +179,8 @@ def _audit(ratings: Ratings, belief: Prediction, anchors: np.ndarray | None, con
     labels = None if belief.probabilities is None else belief.labels()
     raters = np.bincount(ratings.item.numpy()[find_retests(ratings).first], minlength=len(ratings))
     if ratings.anonymous or (raters == 1).sum() > (raters > 1).sum():
-        moments = {"expected": belief.expected, "sd": belief.sd, "anchors": belief.expected}
-        return audit_raters(ratings, probabilities=belief.probabilities, labels=labels, **moments, **options)
+        options |= {"expected": belief.expected, "sd": belief.sd, "anchors": belief.expected}
+        return audit_raters(ratings, probabilities=belief.probabilities, labels=labels, **options)
     model, consensus = fit_consensus(ratings, anchors=anchor_tensor(anchors, ratings))
     with np.errstate(divide="ignore", invalid="ignore"):  # an item without ratings gets NaN
         review = rank_for_review(ratings, belief.probabilities, belief.expected, belief.sd, labels)

@@ -11,7 +11,7 @@ from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.execution import Progress, no_progress
 from torchcrowd.raters.base import RaterModel, add_to_rows_, filled, softmax_, vote_shares
 from torchcrowd.raters.competence import Glad, OneCoin
-from torchcrowd.raters.confusion import LEAST_COUNT, PlainConfusion, ShrunkConfusion
+from torchcrowd.raters.confusion import LEAST_COUNT, MatrixRaters, PlainConfusion, ShrunkConfusion
 from torchcrowd.raters.dependence import (
     design_effect,
     harmful_correlation,
@@ -28,7 +28,7 @@ from torchcrowd.raters.gaussian import (
     variance_within_items,
 )
 from torchcrowd.raters.panels import PRIOR_ITEMS, Panels, unlike_panels
-from torchcrowd.raters.tally import mean_over_raters
+from torchcrowd.raters.tally import mean_over_raters, multiply, tally
 
 STAGE = "Finding the consensus"
 # The prior is learnt in the first rounds only. After them EM climbs one fixed objective, and so converges.
@@ -79,7 +79,7 @@ class LatentClass(Latent):
         known = _KnownClasses(anchors, ratings.class_count)
         sample, rows = sample_items(ratings)
         known_in_sample = _KnownClasses(None if anchors is None else anchors[rows], ratings.class_count)
-        posterior, worth = known.fix(vote_shares(ratings)), None
+        posterior, worth = known.fix(self._vote_shares(ratings)), None
         dependent = self.raters.name == ShrunkConfusion.name  # until the ratings show otherwise
         panels = None if self.raters.fixed else unlike_panels(ratings, sample)
         for done in range(1, fitting.max_iter + 1):
@@ -107,9 +107,20 @@ class LatentClass(Latent):
         if self.raters.fixed:
             posterior = self.raters.infer(ratings, self.log_shares)[0]
         else:
-            posterior = softmax_(self._log_joint(ratings).div_(design_effect(ratings, self.shared_error)[:, None]))
+            log_joint = self._log_joint(ratings)
+            if self.shared_error:
+                log_joint.div_(design_effect(ratings, self.shared_error)[:, None])
+            posterior = softmax_(log_joint)
         posterior = _KnownClasses(anchors, ratings.class_count).fix(posterior)
         return Prediction.of_classes(posterior.cpu().numpy(), ratings.classes, ratings.scale)
+
+    def _vote_shares(self, ratings: Ratings) -> Tensor:
+        if not isinstance(self.raters, MatrixRaters):
+            return vote_shares(ratings)
+        # These raters need the tally anyway, and it counts votes in a third of the time.
+        as_said = self.log_shares.new_ones(ratings.class_count).diag().repeat(len(ratings.annotators), 1)
+        votes = multiply(tally(ratings).matrix, as_said[None])[0]
+        return votes.div_(votes.sum(-1, keepdim=True).clamp_min(torch.finfo(votes.dtype).tiny))
 
     def _update_shares(self, posterior: Tensor, panels: Panels | None) -> None:
         # These raters cannot lean toward a class, so learnt shares would take the crowd's lean for the truth.

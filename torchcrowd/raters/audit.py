@@ -98,8 +98,8 @@ def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
     how = "barely linked: they share few" if links[apart].any() else "not linked: they share no"
     names += "; ..." * (len(apart) > MOST_NAMED)
     return [
-        f"{len(apart):,} panels of raters ({names}) are {how} items with the rest. The ratings cannot tell a panel's "
-        "bias from a difference in its cases, so little or none is corrected. To compare panels, have them rate "
+        f"{len(apart):,} panels of raters ({names}) are {how} items with the rest. Ratings alone cannot tell a panel's "
+        "bias from a difference in its cases, so they correct little or none. To compare panels, have them rate "
         "twenty or more of the same items, or give --anchors."
     ]
 

@@ -33,16 +33,18 @@ def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) ->
     `posterior` is [items, classes] and `recall` [annotators, classes].
     """
     ratings = first_ratings(ratings)
-    item, chance = ratings.item, recall[ratings.annotator]
+    item, chance = ratings.item, recall.index_select(0, ratings.annotator)
+    spread = (recall * (1 - recall)).clamp_min(0).sqrt().index_select(0, ratings.annotator)
     right = ratings.value[:, None] == torch.arange(ratings.class_count, device=ratings.device)
+    belief = posterior.index_select(0, item)
 
     def over_pairs(values: Tensor) -> Tensor:
         """The expected sum of products over the pairs of ratings of one item."""
-        sums, squares = (torch.zeros_like(posterior).index_add_(0, item, part) for part in (values, values**2))
-        return (posterior * (sums**2 - squares)).sum()
+        sums = torch.zeros_like(posterior).index_add_(0, item, values)
+        return (posterior * sums**2).sum() - (belief * values**2).sum()
 
     # The added 1 is four pairs of uncorrelated coin tosses: it keeps tiny or unanimous sets near 0.
-    return over_pairs(right.double() - chance) / (over_pairs((chance * (1 - chance)).clamp_min(0).sqrt()) + 1)
+    return over_pairs(right.double() - chance) / (over_pairs(spread) + 1)
 
 
 def shared_error(correlation: Tensor, factor: float = HIDDEN_FACTOR) -> Tensor:

@@ -133,7 +133,7 @@ def _answers_differ(ratings: Ratings, group: np.ndarray) -> bool:
     """Whether the `group`s [annotators] differ in their answers: by Pearson's test, or by an F test of numbers."""
     member, count, value = group[ratings.annotator.numpy()], ratings.count.numpy(), ratings.value.numpy()
     sizes = np.bincount(member, count)
-    freedom = np.count_nonzero(sizes) - 1
+    freedom = int(np.count_nonzero(sizes)) - 1
     if freedom < 1:
         return False
     if ratings.classes is None:
@@ -144,5 +144,5 @@ def _answers_differ(ratings: Ratings, group: np.ndarray) -> bool:
         said = np.bincount(value, count)
         cells = np.bincount(member * len(said) + value, count, len(sizes) * len(said)).reshape(-1, len(said))
         statistic = count.sum() * ((cells**2 / np.outer(sizes, said).clip(1e-9)).sum() - 1)
-        freedom *= max(np.count_nonzero(said) - 1, 1)
+        freedom *= max(int(np.count_nonzero(said)) - 1, 1)
     return bool(statistic > freedom + CLEAR * np.sqrt(2 * freedom))
