@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.raters.retests import first_ratings
 
 # The consensus absorbs the errors that most raters share, so residuals show only part of the correlation.
 # The factors were chosen on public sets with gold (scripts/studies/consensus.py).
@@ -19,27 +20,31 @@ SAMPLE_CELLS = 250_000
 def sample_items(ratings: Ratings) -> tuple[Ratings, slice]:
     """The ratings of evenly spaced items, enough to stand for a large set, and those items' positions."""
     stride = math.ceil(len(ratings.item) * ratings.class_count / SAMPLE_CELLS)
-    if stride == 1:
+    if stride <= 1:
         return ratings, slice(None)
-    sample = ratings.where((ratings.item % stride == 0).nonzero()[:, 0])
+    chosen = torch.arange(len(ratings), device=ratings.device) % stride == 0
+    sample = ratings.where(chosen.index_select(0, ratings.item).nonzero()[:, 0])
     return replace(sample, item=sample.item // stride, items=ratings.items[::stride]), slice(None, None, stride)
 
 
 def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) -> Tensor:
-    """The correlation, given the truth, between two ratings of an item being right; near 0 for independent raters.
+    """The correlation, given the truth, between two raters of an item being right; near 0 if they are independent.
 
     `posterior` is [items, classes] and `recall` [annotators, classes].
     """
-    item, chance = ratings.item, recall[ratings.annotator]
+    ratings = first_ratings(ratings)
+    item, chance = ratings.item, recall.index_select(0, ratings.annotator)
+    spread = (recall * (1 - recall)).clamp_min(0).sqrt().index_select(0, ratings.annotator)
     right = ratings.value[:, None] == torch.arange(ratings.class_count, device=ratings.device)
+    belief = posterior.index_select(0, item)
 
     def over_pairs(values: Tensor) -> Tensor:
         """The expected sum of products over the pairs of ratings of one item."""
-        sums, squares = (torch.zeros_like(posterior).index_add_(0, item, part) for part in (values, values**2))
-        return (posterior * (sums**2 - squares)).sum()
+        sums = torch.zeros_like(posterior).index_add_(0, item, values)
+        return (posterior * sums**2).sum() - (belief * values**2).sum()
 
     # The added 1 is four pairs of uncorrelated coin tosses: it keeps tiny or unanimous sets near 0.
-    return over_pairs(right.double() - chance) / (over_pairs((chance * (1 - chance)).clamp_min(0).sqrt()) + 1)
+    return over_pairs(right.double() - chance) / (over_pairs(spread) + 1)
 
 
 def shared_error(correlation: Tensor, factor: float = HIDDEN_FACTOR) -> Tensor:
