@@ -124,6 +124,7 @@ def simulated_gpu():
         "torch.cuda.device_count": 1,
         "torch.cuda.current_device": 0,
         "torch.cuda.get_device_name": "simulated",
+        "torch.cuda.get_device_capability": (8, 9),
         "torch.cuda.mem_get_info": (2**31, 2**31),
         "torch.cuda.memory_stats_as_nested_dict": defaultdict(lambda: {"all": {"current": 0}}),
         "torch.cuda.is_initialized": False,

@@ -52,6 +52,12 @@ def test_auto_goes_by_the_size_of_the_work_and_by_whether_the_gpu_has_started(gp
     assert [resolve_device("auto", seconds).type for seconds in (0.1, 2, AN_HOUR)] == ["cpu", "cuda", "cuda"]
 
 
+def test_auto_keeps_float64_work_off_a_consumer_card(gpu, monkeypatch):
+    assert resolve_device("auto", AN_HOUR, float64=True) == CPU
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    assert resolve_device("auto", AN_HOUR, float64=True).type == "cuda"
+
+
 def test_every_run_says_which_device_it_used(gpu, study, command, monkeypatch):
     small = metrics(command("aggregate", labels=study / "ratings.csv"))
     assert small["device"] == "cpu" and any(note.startswith("Device: cpu. The GPU") for note in small["notes"])

@@ -21,6 +21,8 @@ CPU = torch.device("cpu")
 MAX_THREADS = 8  # more would only queue for the GIL
 # Fewer seconds of the CPU than these do not repay starting a GPU, or launching kernels on a started one.
 GPU_START_SECONDS, GPU_LAUNCH_SECONDS = 4.0, 0.3
+# The P100, V100, A100, H100 and B200. Other cards do float64 at 1/32 or 1/64 of their rate, like a CPU.
+FAST_FLOAT64 = ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
 
 # Larger batches only fall out of a CPU's cache, and the commands' memory limits rest on this figure.
 CPU_BUDGET = 512 * 2**20
@@ -32,12 +34,15 @@ _budget_parts = ContextVar("budget_parts", default=1)
 _PRECISION_LOCK = threading.RLock()
 
 
-def resolve_device(name: Device = "auto", core_seconds: float = 0.0) -> torch.device:
-    """`auto` is the GPU if it would finish first. `core_seconds` is about what the work takes on one CPU core."""
+def resolve_device(name: Device = "auto", core_seconds: float = 0.0, *, float64: bool = False) -> torch.device:
+    """`auto` is the GPU if it would finish first.
+
+    `core_seconds` is about what the work takes on one CPU core, and `float64` whether most of it is in that type.
+    """
     if isinstance(name, torch.device):
         return name
     if name in (None, "auto"):
-        return _faster_device(core_seconds)
+        return _faster_device(core_seconds, float64)
     if not re.fullmatch(r"cpu|cuda(:\d+)?", str(name)):
         reason = "lacks the float64 that the models need" if name == "mps" else "is not a device"
         raise InputError(f"--device {name} {reason}. Use auto, cpu, cuda, cuda:N or cuda:all.")
@@ -72,7 +77,7 @@ def gpu_allocations() -> int:
     return torch.cuda.memory_stats().get("allocation.all.allocated", 0) if torch.cuda.is_initialized() else 0
 
 
-def _faster_device(core_seconds: float) -> torch.device:
+def _faster_device(core_seconds: float, float64: bool) -> torch.device:
     cpu_seconds = core_seconds / min(torch.get_num_threads(), MAX_THREADS)
     overhead = GPU_LAUNCH_SECONDS if torch.cuda.is_initialized() else GPU_START_SECONDS
     if cpu_seconds < overhead or not torch.cuda.device_count():
@@ -81,7 +86,7 @@ def _faster_device(core_seconds: float) -> torch.device:
     if fault := gpu_fault(gpu):
         warnings.warn(f"The GPU cannot be used ({fault}), so the CPU does the work.", DeviceWarning, stacklevel=3)
         return CPU
-    return gpu
+    return CPU if float64 and torch.cuda.get_device_capability(gpu) not in FAST_FLOAT64 else gpu
 
 
 def memory_budget(device: torch.device) -> int:

@@ -47,7 +47,7 @@ def test_plain_labels_and_vote_shares_give_the_cross_entropy():
 
 @pytest.mark.parametrize("model", ["shrunk", "ordinal", "one_coin", "mace"])
 def test_the_loss_is_the_marginal_likelihood(model, meta_default):
-    ratings = simulate_ratings(TRUTH[:30], accuracy=[0.6, 0.8, 0.9], missing=0.5, retest=0.3)
+    ratings = simulate_ratings(TRUTH[:30], accuracy=[0.6, 0.8, 0.9], missing=0.5)
     ratings = ratings.where(torch.arange(len(ratings.item)).flip(0))
     loss, rows = CrowdLoss(ratings, model).eval(), torch.arange(29, 9, -1)
     joint, confusion = X[:30].double().softmax(1), loss.raters.confusion()[0]

@@ -113,7 +113,7 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
 
     def _core_seconds(self, items: int, features: int) -> float:
         steps = len(self.weight_decays) * self.search_folds * self.max_iterations
-        return steps * self.max_neurons**2 * items * (min(features, self.max_inputs) + 50) / 5e10
+        return steps * self.max_neurons**2 * items * (min(features, self.max_inputs) + 50) / 2e10
 
     def _fuse(self) -> Self:
         truth, rule = self._truth, self._checked_options().fusion

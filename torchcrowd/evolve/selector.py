@@ -133,7 +133,7 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
 def _core_seconds(items: int, features: int, options: EvolutionOptions) -> float:
     """Each subset costs a factorisation in each fold, and a product with the items."""
     size = min(options.max_features or DEFAULT_CAP, features) / 2
-    return options.population * options.generations * size * (options.search_folds * size**2 + 100 * items) / 5e10
+    return options.population * options.generations * size * (options.search_folds * size**2 + 100 * items) / 1.5e10
 
 
 def _without_ids(X: Any) -> Any:

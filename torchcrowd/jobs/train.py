@@ -24,7 +24,6 @@ from torchcrowd.pipeline.examples import Examples
 from torchcrowd.pipeline.familiarity import Familiarity
 from torchcrowd.pipeline.grader import Grader
 from torchcrowd.pipeline.learner import Learner
-from torchcrowd.pipeline.measuring import clip_seconds
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.planning import plan_features
 from torchcrowd.pipeline.preparation import normalise_groups

@@ -27,6 +27,7 @@ class FeatureEstimator(BaseEstimator):
     """
 
     device: str
+    _mostly_float64 = False
 
     @property
     def feature_names_in_(self) -> np.ndarray:
@@ -40,7 +41,7 @@ class FeatureEstimator(BaseEstimator):
 
     def _learn_features(self, X: Any) -> Tensor:
         x = feature_tensor(X)
-        self.device_ = resolve_device(self.device, self._core_seconds(*x.shape))
+        self.device_ = resolve_device(self.device, self._core_seconds(*x.shape), float64=self._mostly_float64)
         self.n_features_in_, self._feature_names = x.shape[1], _column_names(X)
         return x.to(self.device_)
 
@@ -128,9 +129,9 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
         return np.asarray(self.forecast(X).probabilities)
 
     def predict(self, X: Any) -> np.ndarray:
-        """[items]: the likeliest class."""
-        likeliest = self.predict_proba(X).argmax(1)
-        return self.classes_[likeliest]
+        """[items]: the likeliest class, or on an ordinal scale the median grade."""
+        labels = self.forecast(X).labels()
+        return self.classes_[labels]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy against the labels, or against the raters' plain vote. Classes that tie share the credit."""

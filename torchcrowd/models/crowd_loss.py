@@ -14,6 +14,7 @@ from torchcrowd.models.latent import Fitting, LatentClass
 from torchcrowd.raters.base import RaterModel, normalise
 from torchcrowd.raters.choose import make_raters
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, rating_spread
+from torchcrowd.raters.retests import discount_retests
 
 WARM_START = Fitting(max_iter=20, calibrate=False)
 COLUMNS = ("annotator", "value", "count")
@@ -36,7 +37,7 @@ class CrowdLoss(nn.Module):
 
     def __init__(self, ratings: Any, model: str = "auto", *, scale: Scale | None = None) -> None:
         super().__init__()
-        ratings = Ratings.coerce(ratings, scale=scale).with_scale(scale)
+        ratings = discount_retests(Ratings.coerce(ratings, scale=scale).with_scale(scale))
         self.items, self.classes = ratings.items, ratings.classes
         model, _ = resolve_model(model, ratings)
         if model == "glad":

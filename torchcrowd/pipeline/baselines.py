@@ -21,7 +21,6 @@ from torchcrowd.pipeline.members import Predictions
 from torchcrowd.pipeline.validation import NEVER_HELD_OUT
 
 CONTROL, CIRCUMSTANCES, CONSTANT = "control", "circumstances", "constant"
-POOLED_FOLDS = 10
 DURATION_BINS = 8
 MOST_FOLDERS = 200
 UNTUNED_PENALTY = 1.0

@@ -34,7 +34,7 @@ DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 
 @dataclass(frozen=True)
 class Grader:
-    """`classes` and `scales` are by trait; a continuous trait's classes are None."""
+    """`classes` and `scales` are by trait; a continuous trait's classes are None. `median` is as in `Prediction.labels`."""
 
     blend: Blend
     measuring: Measuring
@@ -42,6 +42,7 @@ class Grader:
     classes: dict[str, list[Any] | None]
     scales: dict[str, Scale]
     device: str
+    median: bool = True
 
     def predict(
         self, audio: str | Path | None = None, features: str | Path | pd.DataFrame | None = None, **flags: Any
@@ -75,7 +76,7 @@ class Grader:
         frames = {}
         for trait, prediction in self.blend.forecast(table).items():
             classes = None if self.classes[trait] is None else pd.Index(self.classes[trait])
-            frames[trait] = prediction.to_frame(dataset.items, classes).assign(unfamiliar=reasons)
+            frames[trait] = prediction.to_frame(dataset.items, classes, self.median).assign(unfamiliar=reasons)
         return stack_traits(frames)
 
     def save(self, folder: Path) -> None:
@@ -84,6 +85,7 @@ class Grader:
             "torchcrowd": torchcrowd.__version__,
             "classes": self.classes,
             "scales": self.scales,
+            "median": self.median,
             "measuring": self.measuring.export_state(),
             "familiarity": self.familiarity.export_state(),
             "blend": self.blend.export_state(),
@@ -119,6 +121,7 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
             classes=state["classes"],
             scales=state["scales"],
             device=chosen,
+            median=state.get("median", False),  # format 1 labelled grades by the likeliest
         )
     except (InputError, torch.OutOfMemoryError):
         raise

@@ -7,7 +7,7 @@ from sklearn.metrics import confusion_matrix, roc_curve
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.evaluation.metrics import Reference, format_score
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.pipeline.baselines import CIRCUMSTANCES, CONSTANT, CONTROL, POOLED_FOLDS
+from torchcrowd.pipeline.baselines import CIRCUMSTANCES, CONSTANT, CONTROL
 from torchcrowd.pipeline.training import MODEL
 from torchcrowd.pipeline.validation import MOST_REFITTED_FOLDS
 from torchcrowd.report.page import Block, Card, Heatmap, Picture, Section, Table
@@ -42,7 +42,7 @@ def describe_scoring(reference: Reference, fold: np.ndarray, groups: np.ndarray 
             "a little optimistic; --folds 10 reuses nothing."
         )
     if fold.max() >= MOST_REFITTED_FOLDS:
-        sentences.append(f"The baselines pool these folds into {POOLED_FOLDS}.")
+        sentences.append("The baselines pool these folds.")
     return " ".join(sentences)
 
 

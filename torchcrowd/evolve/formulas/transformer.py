@@ -28,7 +28,7 @@ from torchcrowd.models.base import group_array
 from torchcrowd.models.consensus import fit_consensus
 
 _DEFAULTS = FormulaSearchOptions()
-OPERATIONS_PER_SECOND, FEWEST_GPU_SAMPLES = 5e9, 2**22
+OPERATIONS_PER_SECOND, FEWEST_GPU_SAMPLES = 2.5e9, 2**21
 
 
 class FormulaEvolver(TransformerMixin, BaseEstimator):

@@ -26,6 +26,8 @@ from torchcrowd.raters.retests import discount_retests
 class GaussianEstimator(FeatureEstimator):
     """The private methods take and return lists, with an entry per trait. `CrowdGP` describes the parameters."""
 
+    _mostly_float64 = True
+
     def __init__(
         self,
         *,
