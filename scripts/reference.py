@@ -1,6 +1,7 @@
 """Write docs/commands.md from the commands' schemas: .venv/bin/python scripts/reference.py"""
 
 import re
+import inspect
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import get_type_hints
@@ -17,7 +18,7 @@ Each flag is also a [config key](runs.md#configs) and a keyword of `torchcrowd.r
 
 
 def own_flags(group: type) -> list:
-    return [entry for entry in fields(group) if entry.name in vars(group).get("__annotations__", ())]
+    return [entry for entry in fields(group) if entry.name in inspect.get_annotations(group)]
 
 
 def title(group: type) -> str:

@@ -79,7 +79,7 @@ def test_search_finds_every_saying_and_marks_the_querys_own(corpus, searched):
     assert hits["item"][hits.own == "True"].tolist() == ["007"] * 3
     assert metrics(searched)["mean_average_precision"] == 1
     page = (searched / "report.html").read_text()
-    assert "<script>alert" not in page and page.count("data:audio/mpeg") == 18
+    assert "<script>alert" not in page and page.count("<audio") == 18
     assert "\n=" not in (searched / "hits.csv").read_text() and ",=" not in (searched / "review.csv").read_text()
 
 
@@ -96,7 +96,7 @@ def test_exports_read_back_as_the_hits_and_serve_as_queries(pattern, corpus, sea
     pd.testing.assert_frame_equal(found, hits, atol=1e-3)
     one_file = searched / "annotations" / pattern.replace("*", "u4*")
     again = command("search", queries=one_file, audio=corpus / "audio", words=corpus / "words.csv", report_audio=False)
-    assert metrics(again)["mean_average_precision"] == 1 and "data:audio" not in (again / "report.html").read_text()
+    assert metrics(again)["mean_average_precision"] == 1 and "<audio" not in (again / "report.html").read_text()
 
 
 def test_confirmed_hits_become_the_next_queries(corpus, searched, command, tmp_path):
@@ -129,7 +129,7 @@ def test_discovered_terms_are_the_words_and_train_a_model(corpus, command):
     assert (metrics(run)["ned"], metrics(run)["coverage"]) == (0, 1)
     assert (run / "annotations/zerospeech.txt").read_text().count("Class ") == 3
     page = (run / "report.html").read_text()
-    assert "data:image/png" in page and "data:audio/mpeg" in page
+    assert "data:image/png" in page and "<audio" in page
     trained = command("train", audio=run / "terms.csv", sets="[mfcc]", model="softmax", folds=2)
     assert len(read(trained / "held_out.csv")) == 18
 

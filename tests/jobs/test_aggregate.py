@@ -47,7 +47,8 @@ def test_the_flag_offers_every_model():
 
 @pytest.mark.parametrize("model", MODELS)
 def test_the_command_agrees_with_python(model, sheet, aggregate):
-    found = aggregate("--model", model, "--scale", "ordinal", "--max_iter", "5", "--gold", "gold.csv")
+    rounds = ["--max_iter", "5"] * (model != "majority")
+    found = aggregate("--model", model, "--scale", "ordinal", *rounds, "--gold", "gold.csv")
     wanted = DawidSkene(model, scale="ordinal", max_iter=5).fit(sheet).consensus_
     pd.testing.assert_frame_equal(found["consensus"], wanted, check_dtype=False)
     assert found["metrics"]["gold"]["scores"]["accuracy"]["value"] == (wanted.label.to_numpy() == TRUTH).mean()

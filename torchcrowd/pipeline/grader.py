@@ -34,7 +34,10 @@ DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 
 @dataclass(frozen=True)
 class Grader:
-    """`classes` and `scales` are by trait; a continuous trait's classes are None. `median` is as in `Prediction.labels`."""
+    """`classes` and `scales` are by trait; a continuous trait's classes are None.
+
+    `median` is as in `Prediction.labels`.
+    """
 
     blend: Blend
     measuring: Measuring

@@ -9,7 +9,7 @@ import torchcrowd
 from torchcrowd.cli import main
 from torchcrowd.data.audio import write_wav
 
-SMALL = ["--count", "5", "--rounds", "2", "--generations", "3", "--population", "24", "--repeats", "5"]
+SMALL = ["--count", "5", "--rounds", "2", "--generations", "3", "--population", "24"]
 CONFIGS = Path(__file__).parents[3] / "configs"
 
 
@@ -40,7 +40,7 @@ def bats(tmp_path_factory, make_calls):
     manifest["label"] = manifest.label.replace("level", "<b>$level$")
     manifest.to_csv(folder / "all.csv", index=False)
     manifest[:96].to_csv(folder / "seen.csv", index=False)
-    assert command("evolve", "--audio", folder / "seen.csv", *SMALL, "--out", folder / "run") == 0
+    assert command("evolve", "--audio", folder / "seen.csv", *SMALL, "--repeats", 5, "--out", folder / "run") == 0
     return folder
 
 
@@ -166,7 +166,7 @@ def test_labels_from_several_raters(bats, tmp_path):
         ann=truth.label, bo=truth.label, cy=np.random.default_rng(0).permutation(truth.label)
     )
     sheet.to_csv(tmp_path / "sheet.csv", index=False)
-    flags = ["--labels", tmp_path / "sheet.csv", *SMALL, "--count", 1]
+    flags = ["--labels", tmp_path / "sheet.csv", *SMALL[2:], "--count", 1]
     assert command("evolve", "--audio", bats / "seen.csv", *flags, "--out", tmp_path / "run") == 0
     assert pd.read_csv(tmp_path / "run" / "calls.csv").label.equals(truth.label)
 
