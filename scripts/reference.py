@@ -1,13 +1,13 @@
 """Write docs/commands.md from the commands' schemas: .venv/bin/python scripts/reference.py"""
 
-import re
 import inspect
+import re
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import get_type_hints
 
 from torchcrowd.cli import flag_help
-from torchcrowd.jobs.schema.commands import COMMANDS, config_class, describe_type
+from torchcrowd.jobs.commands import COMMANDS, config_class, describe_type
 
 PAGE = Path(__file__).parents[1] / "docs/commands.md"
 OPENING = """# Commands and flags

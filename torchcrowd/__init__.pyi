@@ -9,12 +9,12 @@ from .evolve.selector import GeneticSelector as GeneticSelector
 from .jobs.launch import run as run
 from .models.crowd_loss import CrowdLoss as CrowdLoss
 from .models.dawid_skene import DawidSkene as DawidSkene
-from .models.gp.estimator import CrowdGP as CrowdGP
-from .models.gp.multitask import MultiTaskGP as MultiTaskGP
-from .models.klr import KernelLogistic as KernelLogistic
+from .models.gp.estimators import CrowdGP as CrowdGP
+from .models.gp.estimators import MultiTaskGP as MultiTaskGP
 from .models.lda import CrowdDiscriminant as CrowdDiscriminant
-from .models.majority import MajorityLogistic as MajorityLogistic
-from .models.softmax import CrowdSoftmax as CrowdSoftmax
+from .models.logistic.estimators import CrowdSoftmax as CrowdSoftmax
+from .models.logistic.estimators import KernelLogistic as KernelLogistic
+from .models.logistic.estimators import MajorityLogistic as MajorityLogistic
 from .pipeline.grader import load as load
 from .raters.audit import audit_raters as audit_raters
 from .raters.simulate import simulate_ratings as simulate_ratings

@@ -16,7 +16,7 @@ from typing import Any, NoReturn, get_type_hints
 
 import torchcrowd
 from torchcrowd.errors import InputError
-from torchcrowd.jobs.schema.commands import (
+from torchcrowd.jobs.commands import (
     COMMANDS,
     alternatives,
     build_config,
@@ -25,7 +25,7 @@ from torchcrowd.jobs.schema.commands import (
     describe_type,
     takes_several,
 )
-from torchcrowd.jobs.schema.files import Request, read_request
+from torchcrowd.jobs.config import Request, read_request
 
 RUN_HELP = "Run a YAML config: torchcrowd run CONFIG [--flag value ...]"
 POSITIONAL = "run"  # the run folder of `predict RUN`

@@ -1,27 +1,88 @@
-"""Declaring a setting once, as a flag, a config key and a dataclass field."""
+"""Declaring a setting once, as a flag, a config key and a dataclass field, and checking it alike for all three."""
 
-from dataclasses import field, fields
-from typing import Any, TypeVar
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from functools import cache
+from numbers import Real
+from types import UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, listing
 
-Options = TypeVar("Options")
+Group = TypeVar("Group", bound="Options")
+
+# An `int` or a `float` field's smallest and largest value.
+Limits = tuple[float, float]
+POSITIVE: Limits = (math.ulp(0.0), math.inf)
 
 
-def option(default: Any, help: str) -> Any:
-    """A dataclass field with the text that `--help` and the reference show."""
+def option(default: Any, help: str, within: Limits | None = None) -> Any:
+    """A dataclass field with the text that `--help` and the reference show. `within` bounds a number, or a list's."""
+    metadata = {"help": help, "within": within}
     if isinstance(default, list | dict):
-        return field(default_factory=default.copy, metadata={"help": help})
-    return field(default=default, metadata={"help": help})
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
-def subset(config: object, group: type[Options]) -> Options:
-    """The part of a command's config that an option group declares. Flags that the command lacks keep their default."""
-    names = [entry.name for entry in fields(group)]  # type: ignore[arg-type]
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A group of settings. Making one checks each field's `Literal` choices and its limits.
+
+    A group with rules between its fields extends `__post_init__`.
+    """
+
+    def __post_init__(self) -> None:
+        for name, choices, within in _constraints(self.__class__):  # type: ignore[arg-type]
+            value = getattr(self, name)
+            if value is None:
+                continue
+            for part in value if isinstance(value, list | tuple) else [value]:
+                if choices:
+                    check_choice(name, part, choices)
+                if within:
+                    check_range(name, part, *within)
+
+
+def subset(config: object, group: type[Group]) -> Group:
+    """The part of a config, or of an estimator's parameters, that a group declares. The rest keep their defaults."""
+    names = [entry.name for entry in fields(group)]
     return group(**{name: getattr(config, name) for name in names if hasattr(config, name)})
 
 
-def check_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
-    if not low <= value <= high:
-        allowed = f"of at least {low}" if high == float("inf") else f"from {low} to {high}"
-        raise InputError(f"--{name} {value} is out of range. Pass a value {allowed}.")
+def check_range(name: str, value: Any, low: float, high: float = math.inf) -> None:
+    if isinstance(value, Real) and low <= float(value) <= high:
+        return
+    if (low, high) == POSITIVE:
+        allowed = "above 0"
+    else:
+        allowed = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+    raise InputError(f"--{name} {value} is out of range. Pass a value {allowed}.")
+
+
+def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise InputError(f"{name} is {value!r}. Choose from {listing(choices, 20)}.")
+
+
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the one type."""
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+@cache
+def _constraints(group: type) -> list[tuple[str, tuple[Any, ...], Limits | None]]:
+    hints = get_type_hints(group)
+    found = [(entry.name, _choices(hints[entry.name]), entry.metadata.get("within")) for entry in fields(group)]
+    return [(name, choices, within) for name, choices, within in found if choices or within]
+
+
+def _choices(hint: Any) -> tuple[Any, ...]:
+    """The values of a `Literal`, or of a list of one. A type that admits anything else has none."""
+    kinds = [kind for kind in alternatives(hint) if kind is not type(None)]
+    if len(kinds) > 1:
+        return ()
+    if get_origin(kinds[0]) is list:
+        return _choices(get_args(kinds[0])[0])
+    return get_args(kinds[0]) if get_origin(kinds[0]) is Literal else ()

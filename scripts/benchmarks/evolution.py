@@ -28,16 +28,13 @@ from benchmarks.harness import DATA, Measurement, timed
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.evolve.committee import Committee, Member, Projection
-from torchcrowd.evolve.ensemble import ParetoEnsemble
-from torchcrowd.evolve.fusion import Fuser
-from torchcrowd.evolve.network_space import NetworkFold
-from torchcrowd.evolve.selector import GeneticSelector
-from torchcrowd.evolve.subsets import SubsetScorer
-from torchcrowd.features.assemble import assemble_features
+from torchcrowd.evolve.committee import Architecture, Committee, Fuser, NetworkInputs
+from torchcrowd.evolve.ensemble import NetworkFold, ParetoEnsemble
+from torchcrowd.evolve.selector import GeneticSelector, SubsetScorer
+from torchcrowd.features.extract import assemble_features
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.settings import resolve_settings
-from torchcrowd.models.splits import Truth
+from torchcrowd.models.two_stage import Truth
 
 INNER_FOLDS, SEEDS = 3, 5
 
@@ -174,14 +171,17 @@ def subset_scores(device: torch.device) -> torch.Tensor:
 
 def network_population(device: torch.device) -> torch.Tensor:
     x, truth = generated(device)
-    members = [Member(neurons, 16.0, 100) for neurons in range(2, 51)]
+    members = [Architecture(neurons, 16.0, 100) for neurons in range(2, 51)]
     curves = NetworkFold(x, truth.inner_splits(INNER_FOLDS, None, 0)[0], 128).learning_curves(members, 0)
     return curves[:, 50:].mean()[None]
 
 
 def fused_networks(device: torch.device) -> torch.Tensor:
     x, truth = generated(device)
-    members, projection = [Member(4, 16.0, 10), Member(20, 16.0, 15)], Projection.fit(x, truth.targets, 10)
+    members, projection = (
+        [Architecture(4, 16.0, 10), Architecture(20, 16.0, 15)],
+        NetworkInputs.fit(x, truth.targets, 10),
+    )
     outputs = Committee.train(members, projection, x, truth.targets, 0)(x)
     return torch.stack([Fuser.fit(rule, outputs, truth.targets)(outputs).mean(0) for rule in ("vote", "mean", "svm")])
 

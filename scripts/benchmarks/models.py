@@ -115,7 +115,7 @@ def gp_gradient(device):
     """One gradient of the same evidence: pooled, and in GPyTorch with a row per rating."""
     import gpytorch
 
-    from torchcrowd.models.gp.model import Trait, pool_traits
+    from torchcrowd.models.gp.fit import Trait, pool_traits
 
     x, ratings, _, _ = grades(290, 64, 7, 7)
     model = CrowdGP(residual=False, bias=False, max_iter=1, device=str(device)).fit(x, ratings)

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchcrowd.dtw.distances import WALL, link
-from torchcrowd.dtw.kernels.reference import advance
-from torchcrowd.dtw.kernels.rules import Rules
+from torchcrowd.dtw.kernels.reference import Rules, advance
+from torchcrowd.dtw.packed import WALL, link
 
 
 def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:

@@ -15,8 +15,7 @@ import torchcrowd
 from torchcrowd.data.audio import Clip
 from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, tree_protocol
 from torchcrowd.evolve.formulas.baseline import mfcc_statistics
-from torchcrowd.features.formulas.calls import call_list
-from torchcrowd.features.formulas.formula_set import FormulaSet
+from torchcrowd.features.formulas.formula_set import FormulaSet, call_list
 
 
 def study(folder: Path, seed: int, scratch: Path) -> dict[str, float]:

@@ -13,7 +13,7 @@ import torch
 from crowdkit.aggregation import DawidSkene as PeerDawidSkene
 
 from torchcrowd import DawidSkene, Ratings
-from torchcrowd.evaluation.calibration import calibration_scores
+from torchcrowd.evaluation.metrics import calibration_scores
 from torchcrowd.raters.dependence import HIDDEN_FACTOR, design_effect, shared_error
 from torchcrowd.raters.gaussian import Normal
 

@@ -14,7 +14,7 @@ from benchmarks.features import PRAAT_MEASURES, RATE, praat_voice
 from scipy.signal import resample_poly
 
 from torchcrowd.data.audio import Clip, read_audio
-from torchcrowd.features.emobase.feature_set import CONTOURS, Emobase
+from torchcrowd.features.emobase import CONTOURS, Emobase
 from torchcrowd.features.frontend import FrontEnd
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.voice.feature_set import Voice

@@ -12,7 +12,7 @@ import pandas as pd
 from sklearn.model_selection import KFold
 
 import torchcrowd
-from torchcrowd.pipeline.preparation import Scaler
+from torchcrowd.pipeline.preprocess import Scaler
 
 TRAITS = list("GRBAS")
 REPEATS = 2

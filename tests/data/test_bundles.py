@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from torchcrowd import InputError
-from torchcrowd.data.bundles import load_bundle, save_bundle
+from torchcrowd.data.storage import load_bundle, save_bundle
 
 
 def test_a_tree_comes_back_with_its_types(tmp_path):

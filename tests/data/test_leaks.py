@@ -2,8 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from torchcrowd.data.dataset import load_dataset
-from torchcrowd.data.duplicates import same_rows
+from torchcrowd.data.dataset import load_dataset, same_rows
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.errors import InputError
 

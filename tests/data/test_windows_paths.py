@@ -5,8 +5,8 @@ from pathlib import PureWindowsPath
 
 from pympi.Elan import Eaf
 
-from torchcrowd.data.annotations import elan
-from torchcrowd.data.annotations.span import Span
+from torchcrowd.data.annotations import formats as elan
+from torchcrowd.data.annotations.formats import Span
 from torchcrowd.data.annotations.writing import _stems
 
 

@@ -14,7 +14,7 @@ from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.tables import open_table
 from torchcrowd.data.voices import RATE, synthesise_vowel
-from torchcrowd.dtw import blocks
+from torchcrowd.dtw import scan as blocks
 from torchcrowd.jobs.corpus import FrameSource
 
 WORDS = ["=1+1", "<script>alert(1)</script>", "ŋá"]

@@ -7,8 +7,10 @@ import torch
 from oracles import dtw as oracle
 
 from torchcrowd import InputError, discover
-from torchcrowd.data.bundles import load_bundle, save_bundle
-from torchcrowd.dtw import blocks, repeats, tracers
+from torchcrowd.data.storage import load_bundle, save_bundle
+from torchcrowd.dtw import methods as tracers
+from torchcrowd.dtw import scan as blocks
+from torchcrowd.dtw import scan as repeats
 
 METHODS = ["local", "two_threshold", "segmental", "locally_normalised"]
 

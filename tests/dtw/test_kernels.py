@@ -13,10 +13,9 @@ from oracles import trace as torch_tracer
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.dtw import frame_distances
-from torchcrowd.dtw.distances import UNREACHABLE, left_factors
 from torchcrowd.dtw.kernels import cpu, reference
-from torchcrowd.dtw.kernels.rules import Rules
-from torchcrowd.dtw.tape import Tape
+from torchcrowd.dtw.kernels.reference import Rules
+from torchcrowd.dtw.packed import UNREACHABLE, Tape, left_factors
 
 DISTANCES, STEPS = ["cosine", "euclidean", "log_dot"], ["slope", "classic"]
 KERNELS = [("torch", "cpu"), ("torch", "gpu"), ("numba", "cpu"), ("triton", "cpu")]
@@ -56,7 +55,7 @@ def end_costs(request, kernel, monkeypatch, device):
     if kernel == "triton":
         return request.getfixturevalue("cuda").end_costs
     monkeypatch.setattr(cpu, "TILE", (7, 64))
-    monkeypatch.setattr("torchcrowd.threads.WORK_PER_THREAD", 1)
+    monkeypatch.setattr("torchcrowd.parallel.WORK_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     return cpu.end_costs
 

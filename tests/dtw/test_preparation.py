@@ -2,8 +2,7 @@ import numpy as np
 import torch
 
 from torchcrowd import dtw
-from torchcrowd.dtw.merging import activity, activity_edges, merge_frames
-from torchcrowd.dtw.speech import runs_of
+from torchcrowd.dtw.preprocess import activity, activity_edges, merge_frames, runs_of
 
 
 def test_a_sliding_mean_follows_a_change_of_speaker_and_ignores_pauses(meta_default):

@@ -9,11 +9,11 @@ from torchcrowd.data.audio import AudioInfo, Clip
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.voices import RATE, synthesise_vowel
-from torchcrowd.dtw.trimming import sound_extent
+from torchcrowd.dtw.preprocess import sound_extent
 from torchcrowd.errors import InputError
 from torchcrowd.features.frames import frames_of_files, log_mel_spectra
-from torchcrowd.features.mfcc import MfccFrames
 from torchcrowd.features.options import FrameOptions
+from torchcrowd.features.spectral import MfccFrames
 from torchcrowd.jobs.bands import choose_frames, share_bands
 
 RAVEN = "Selection\tView\tChannel\tBegin Time (s)\tEnd Time (s)\tLow Freq (Hz)\tHigh Freq (Hz)\tAnnotation\n"

@@ -11,7 +11,7 @@ from oracles import dtw as oracle
 from torchcrowd import InputError, devices, search
 from torchcrowd.dtw import searching
 from torchcrowd.dtw.kernels import cpu
-from torchcrowd.dtw.shards import drop_lone_hits
+from torchcrowd.dtw.searching import drop_lone_hits
 
 
 def noise(seed, *lengths, dims=6):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss
 
-from torchcrowd.evaluation.calibration import calibration_scores
+from torchcrowd.evaluation.metrics import calibration_scores
 
 
 def test_scores_on_a_worked_example():

@@ -9,17 +9,14 @@ from sklearn.model_selection import cross_val_score
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import SVC
 
-from torchcrowd.data.bundles import load_bundle, save_bundle
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.storage import Checkpoint, load_bundle, save_bundle
 from torchcrowd.errors import InputError
-from torchcrowd.evolve.checkpoint import Checkpoint
-from torchcrowd.evolve.committee import Committee, Member, Projection
-from torchcrowd.evolve.ensemble import ParetoEnsemble
-from torchcrowd.evolve.fusion import Fuser
-from torchcrowd.evolve.network_space import NetworkFold, NetworkSpace, score_space
+from torchcrowd.evolve.committee import Architecture, Committee, Fuser, NetworkInputs
+from torchcrowd.evolve.ensemble import NetworkFold, NetworkSpace, ParetoEnsemble, score_space
 from torchcrowd.evolve.options import EvolutionOptions
-from torchcrowd.execution import no_progress
-from torchcrowd.models.splits import Truth
+from torchcrowd.models.two_stage import Truth
+from torchcrowd.parallel import no_progress
 from torchcrowd.raters.simulate import simulate_ratings
 
 QUICK = {"population": 12, "generations": 6, "max_neurons": 9, "max_iterations": 40}
@@ -52,7 +49,7 @@ def test_the_table_holds_what_each_network_scores_when_trained_alone(device, met
 def test_members_stop_at_their_own_iteration():
     X, y = blobs(60)
     x, targets = torch.tensor(X).float(), torch.eye(4)[y]
-    members, projection = [Member(2, 1.0, 15), Member(5, 0.0, 3)], Projection.fit(x, targets, 128)
+    members, projection = [Architecture(2, 1.0, 15), Architecture(5, 0.0, 3)], NetworkInputs.fit(x, targets, 128)
     alone = [Committee.train([member], projection, x, targets, 0)(x) for member in members]
     torch.testing.assert_close(Committee.train(members, projection, x, targets, 0)(x), torch.cat(alone))
 
@@ -61,7 +58,7 @@ def test_the_projection_keeps_a_faint_direction_that_tells_the_classes_apart():
     y = torch.arange(400) % 2
     x = torch.randn(400, 30, generator=torch.Generator().manual_seed(0))
     x[:, 7] = 0.1 * x[:, 7] + y
-    assert Projection.fit(x, torch.eye(2)[y], 3).axes[7].norm() > 0.85
+    assert NetworkInputs.fit(x, torch.eye(2)[y], 3).axes[7].norm() > 0.85
 
 
 def test_vote_and_mean_by_hand():

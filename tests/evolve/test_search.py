@@ -9,14 +9,22 @@ from pymoo.indicators.hv import HV
 from pymoo.problems import get_problem
 
 from torchcrowd import InputError
-from torchcrowd.evolve.algorithms import draw_by_rank, draw_by_tournament, draw_in_proportion, strength_fitness
-from torchcrowd.evolve.checkpoint import Checkpoint
-from torchcrowd.evolve.fronts import cluster_medoids, pareto_front
-from torchcrowd.evolve.genes import decode_genes, gene_bits
-from torchcrowd.evolve.islands import held_the_best, resize, share_of_front
-from torchcrowd.evolve.masks import CountRepair
+from torchcrowd.data.storage import Checkpoint
+from torchcrowd.evolve.ensemble import decode_genes, gene_bits
+from torchcrowd.evolve.ga import (
+    cluster_medoids,
+    draw_by_rank,
+    draw_by_tournament,
+    draw_in_proportion,
+    held_the_best,
+    pareto_front,
+    resize,
+    run_search,
+    share_of_front,
+    strength_fitness,
+)
 from torchcrowd.evolve.options import EvolutionOptions
-from torchcrowd.evolve.search import run_search
+from torchcrowd.evolve.selector import CountRepair
 
 MULTI_OBJECTIVE = ["nsga2", "spea", "spea2", "vega", "selfcomoga"]
 OPTIMIZERS = [*MULTI_OBJECTIVE, "coevolution"]

@@ -11,10 +11,9 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError
 from torchcrowd.evolve import selector as selector_module
 from torchcrowd.evolve.options import EvolutionOptions
-from torchcrowd.evolve.selector import GeneticSelector
-from torchcrowd.evolve.subsets import SubsetScorer, score_baselines
-from torchcrowd.models.discriminant import LEAST_RIDGE, RIDGE_PER_RATIO, Discriminant
-from torchcrowd.models.splits import Split, Truth
+from torchcrowd.evolve.selector import GeneticSelector, SubsetScorer, score_baselines
+from torchcrowd.models.lda import LEAST_RIDGE, RIDGE_PER_RATIO, Discriminant
+from torchcrowd.models.two_stage import Split, Truth
 from torchcrowd.raters.simulate import simulate_ratings
 
 PLANTED = [3, 17, 30, 44]

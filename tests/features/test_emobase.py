@@ -4,9 +4,8 @@ import scipy.linalg
 import scipy.stats
 import torch
 
-from torchcrowd.features.emobase.feature_set import CONTOURS, Emobase
-from torchcrowd.features.emobase.functionals import functionals
-from torchcrowd.features.emobase.line_spectrum import line_spectral_frequencies
+from torchcrowd.features import emobase as functionals
+from torchcrowd.features.emobase import CONTOURS, Emobase, line_spectral_frequencies
 from torchcrowd.features.frontend import FrontEnd
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.ragged import Ragged

@@ -8,7 +8,7 @@ import torch
 
 from torchcrowd import InputError
 from torchcrowd.cli import main
-from torchcrowd.features import streaming
+from torchcrowd.features import engine as streaming
 from torchcrowd.features.frames import frame_features
 from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions
 from torchcrowd.features.sets import feature_set, frame_analysis

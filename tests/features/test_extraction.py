@@ -12,10 +12,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchcrowd import InputError, threads
+from torchcrowd import InputError
+from torchcrowd import parallel as threads
 from torchcrowd.cli import main
 from torchcrowd.data.audio import Clip, read_audio
-from torchcrowd.features import engine, streaming
+from torchcrowd.features import engine
+from torchcrowd.features import engine as streaming
 from torchcrowd.features.base import Analysis
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.formulas.formula_set import FormulaSet

@@ -10,13 +10,13 @@ from scipy.signal import resample_poly
 from torchcrowd.data.audio import read_audio
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.features import streaming
+from torchcrowd.features import engine as streaming
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
 from torchcrowd.features.pauses import find_stretches
 from torchcrowd.features.sets import feature_set
-from torchcrowd.pipeline.familiarity import Familiarity
-from torchcrowd.pipeline.measuring import Measuring
+from torchcrowd.pipeline.extraction import Measuring
+from torchcrowd.pipeline.grader import Familiarity
 
 RATE = 16000
 SETTINGS = FeatureOptions(rate=RATE, sets=["mfcc"])

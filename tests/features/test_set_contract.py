@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from torchcrowd.data.audio import read_audio
-from torchcrowd.features import streaming
+from torchcrowd.features import engine as streaming
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.sets import feature_set
 

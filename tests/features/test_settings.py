@@ -6,10 +6,9 @@ import pytest
 
 from torchcrowd import InputError
 from torchcrowd.data.audio import probe
-from torchcrowd.features.bandwidth import bandwidth_warnings
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import FeatureOptions, FrameOptions
-from torchcrowd.features.settings import narrowing_notes, resolve_settings
+from torchcrowd.features.settings import bandwidth_warnings, narrowing_notes, resolve_settings
 
 
 def resolve(clips, **options):

@@ -5,10 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchcrowd.features.mfcc import Mfcc, MfccFrames
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.ragged import Ragged
-from torchcrowd.features.subband import BARK_EDGES, Subband
+from torchcrowd.features.spectral import BARK_EDGES, Mfcc, MfccFrames, Subband
 
 
 def slow_deltas(rows):

@@ -16,10 +16,9 @@ from torchcrowd.errors import InputError
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.visual import extract
+from torchcrowd.features.visual.descriptors import lbp_codes, qlzm_histograms
 from torchcrowd.features.visual.extract import describe_faces
 from torchcrowd.features.visual.faces import FaceRun, crop_faces
-from torchcrowd.features.visual.lbp import lbp_codes
-from torchcrowd.features.visual.qlzm import qlzm_histograms
 
 SETS = ["lbp", "lbp_top", "qlzm"]
 PORTRAIT = np.asarray(Image.fromarray(data.astronaut()).convert("L"))

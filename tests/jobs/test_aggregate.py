@@ -11,7 +11,7 @@ import pytest
 
 from torchcrowd import DawidSkene, simulate_ratings
 from torchcrowd.cli import main
-from torchcrowd.jobs.schema.aggregate import Model
+from torchcrowd.jobs.schema import Model
 from torchcrowd.models.consensus import MODELS
 
 TRUTH = pd.Series(np.arange(80) % 4, pd.Index([f"v{k:02}" for k in range(80)], name="item"), name="label")

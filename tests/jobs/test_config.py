@@ -8,8 +8,8 @@ import torch
 
 from torchcrowd import InputError
 from torchcrowd.cli import main, parse_request
-from torchcrowd.jobs.schema.commands import COMMANDS, build_config, config_class
-from torchcrowd.jobs.schema.files import config_text, read_request
+from torchcrowd.jobs.commands import COMMANDS, build_config, config_class
+from torchcrowd.jobs.config import config_text, read_request
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 

@@ -7,7 +7,7 @@ from sklearn.datasets import make_circles
 
 from torchcrowd.cli import main
 from torchcrowd.data.audio import write_wav
-from torchcrowd.pipeline.kernel_study import Split
+from torchcrowd.papers.klr import Split
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 

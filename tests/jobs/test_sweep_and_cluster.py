@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 import torch
 
-from torchcrowd.execution import map_tasks
-from torchcrowd.jobs import sweep
+from torchcrowd.jobs import launch as sweep
 from torchcrowd.jobs.executors import worker_per_device
+from torchcrowd.parallel import map_tasks
 
 
 @pytest.fixture
@@ -72,8 +72,8 @@ def test_kill_9_leaves_the_earlier_run_and_the_same_command_finishes(study, tmp_
 
 
 def test_a_changed_input_starts_afresh(study, tmp_path):
+    from torchcrowd.jobs.commands import build_config
     from torchcrowd.jobs.runner import run_key
-    from torchcrowd.jobs.schema.commands import build_config
 
     (tmp_path / "a.wav").write_bytes((study / "audio/voice000.wav").read_bytes())
     (tmp_path / "list.csv").write_text("item,path\na,a.wav\n")

@@ -8,9 +8,9 @@ import pytest
 import torchcrowd
 from torchcrowd import InputError
 from torchcrowd.cli import parse_request
-from torchcrowd.jobs.schema.commands import config_class
-from torchcrowd.jobs.schema.files import Request, read_request
-from torchcrowd.jobs.schema.unused import RULES, check_flags_apply
+from torchcrowd.jobs.commands import config_class
+from torchcrowd.jobs.config import Request, read_request
+from torchcrowd.jobs.unused_flags import RULES, check_flags_apply
 
 
 @pytest.mark.parametrize(

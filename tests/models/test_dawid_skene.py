@@ -8,9 +8,8 @@ from sklearn.base import clone
 from torch.profiler import profile
 
 from torchcrowd import DawidSkene, InputError, Ratings, simulate_ratings
-from torchcrowd.evaluation.calibration import calibration_scores
-from torchcrowd.models.consensus import MODELS, Consensus
-from torchcrowd.models.latent import Fitting
+from torchcrowd.evaluation.metrics import calibration_scores
+from torchcrowd.models.consensus import MODELS, Consensus, Fitting
 
 NOMINAL = ["auto", "one_coin", "dawid_skene", "glad", "mace"]
 TRUTH = np.random.default_rng(0).integers(4, size=400)

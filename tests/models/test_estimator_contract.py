@@ -25,7 +25,7 @@ from torchcrowd import (
     Ratings,
     simulate_ratings,
 )
-from torchcrowd.data.bundles import load_bundle, save_bundle
+from torchcrowd.data.storage import load_bundle, save_bundle
 
 GRADES = ["mild", "moderate", "severe"]
 ESTIMATORS = {
@@ -107,7 +107,7 @@ def test_saved_models_forecast_the_same_in_a_new_process(tmp_path):
     save_bundle({"models": saved, "x": NEW_X}, tmp_path / "bundle")
     script = """
 import dataclasses, pathlib, sys, torchcrowd
-from torchcrowd.data.bundles import load_bundle, save_bundle
+from torchcrowd.data.storage import load_bundle, save_bundle
 path = pathlib.Path(sys.argv[1])
 saved = load_bundle(path)
 models = [getattr(torchcrowd, name)(**params).load_state(state) for name, params, state in saved["models"]]

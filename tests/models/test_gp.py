@@ -9,11 +9,10 @@ from scipy import linalg
 from scipy.spatial.distance import cdist
 
 from torchcrowd import CrowdGP, InputError, MultiTaskGP, Ratings, simulate_ratings
-from torchcrowd.models.gp.model import Trait, fit_gp, pool_traits
-from torchcrowd.models.gp.posterior import InducingBasis, Posterior
-from torchcrowd.models.gp.prior import TruthPrior
+from torchcrowd.models.gp.fit import Trait, fit_gp, pool_traits
+from torchcrowd.models.gp.model import InducingBasis, Posterior, TruthPrior
+from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.gaussian import GaussianRaters
-from torchcrowd.raters.retests import discount_retests
 
 
 def curve(items, seed=0, residual=0.2):

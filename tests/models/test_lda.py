@@ -5,7 +5,7 @@ from scipy.stats import multivariate_normal
 from sklearn.metrics import log_loss
 
 from torchcrowd import CrowdDiscriminant
-from torchcrowd.models.discriminant import LEAST_RIDGE, RIDGE_PER_RATIO
+from torchcrowd.models.lda import LEAST_RIDGE, RIDGE_PER_RATIO
 
 
 def gaussians(items, features, seed):

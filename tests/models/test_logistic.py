@@ -8,10 +8,9 @@ from sklearn.metrics.pairwise import linear_kernel, polynomial_kernel, rbf_kerne
 
 from torchcrowd import CrowdSoftmax, InputError, KernelLogistic, MajorityLogistic, Ratings, simulate_ratings
 from torchcrowd.evaluation.folds import assign_folds
-from torchcrowd.models.logistic.basis import Expansion, kernel_basis, linear_basis
-from torchcrowd.models.logistic.coupling import couple
 from torchcrowd.models.logistic.em import Task, solve
-from torchcrowd.models.logistic.validation import climb_penalties, hold_out
+from torchcrowd.models.logistic.search import climb_penalties, hold_out
+from torchcrowd.models.logistic.solver import Expansion, couple, kernel_basis, linear_basis
 
 KERNELS = {
     "rbf": ({"gamma": 0.3}, lambda a, b: rbf_kernel(a, b, gamma=0.3)),

@@ -7,9 +7,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.pipeline.blending import blend, stacking_weights
-from torchcrowd.pipeline.familiarity import Familiarity
-from torchcrowd.pipeline.preparation import Scaler, normal_scores, principal_axes, rank_knots, set_balance
+from torchcrowd.pipeline.blend import blend, stacking_weights
+from torchcrowd.pipeline.grader import Familiarity
+from torchcrowd.pipeline.preprocess import Scaler, normal_scores, principal_axes, rank_knots, set_balance
 
 
 def test_scaling_equals_scikit_learn_and_ignores_columns_without_information():

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from torchcrowd import CrowdGP, CrowdSoftmax, DawidSkene, Ratings, simulate_ratings
-from torchcrowd.raters.retests import retest_correlation
+from torchcrowd.raters.dependence import retest_correlation
 
 
 def pasted(ratings):

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import torchcrowd
-from torchcrowd.jobs.schema.commands import build_config
-from torchcrowd.jobs.schema.files import read_request
+from torchcrowd.jobs.commands import build_config
+from torchcrowd.jobs.config import read_request
 
 HERE = Path(__file__).parent
 

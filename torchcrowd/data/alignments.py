@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data import media
+from torchcrowd.data import names
+from torchcrowd.data import paths as media
 from torchcrowd.data.annotations.reading import find_reader, read_spans
-from torchcrowd.data.ids import match_ids, near_matches
+from torchcrowd.data.delimited import read_text
 from torchcrowd.data.manifest import read_times
 from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.paths import match_ids, near_matches
+from torchcrowd.data.table import Table
 from torchcrowd.data.tables import open_table
-from torchcrowd.data.tabular import names
-from torchcrowd.data.tabular.table import Table
-from torchcrowd.data.text import read_text
 from torchcrowd.errors import InputError, listing
 
 _COLUMNS = ["item", "start", "end", "label"]

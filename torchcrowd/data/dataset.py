@@ -1,28 +1,113 @@
-"""Labels, recordings and features, joined by id and checked."""
+"""Labels, recordings and features, joined by id and checked.
 
+Each finder gives [items]: the row of each item's first copy, which is its own row if it has none.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
-from torchcrowd.data.audio import AudioInfo, Clip
+from torchcrowd.data import names
+from torchcrowd.data.audio import AudioInfo, Clip, read_clips
 from torchcrowd.data.feature_leaks import label_copies, row_numbers
-from torchcrowd.data.feature_table import find_features, read_features, table_of_frame
 from torchcrowd.data.groups import Source, find_groups, refuse_splits
-from torchcrowd.data.ids import match_ids, near_matches
-from torchcrowd.data.labelling.layouts import RatingColumn
-from torchcrowd.data.labelling.responses import tables_of
-from torchcrowd.data.labels import Labels, labels_from_tables, rating_tables, refuse_one_class
-from torchcrowd.data.manifest import Manifest, read_manifest
-from torchcrowd.data.options import DatasetOptions
-from torchcrowd.data.pieces import MAX_PIECES, cut_pieces
+from torchcrowd.data.labels import MAX_PIECES, Labels, cut_pieces, labels_from_tables, rating_tables, refuse_one_class
+from torchcrowd.data.layouts import RatingColumn
+from torchcrowd.data.manifest import (
+    Manifest,
+    check_recordings,
+    find_silent,
+    probe_audio_or_video,
+    read_manifest,
+    soundtrack_notes,
+)
+from torchcrowd.data.options import DatasetOptions, LabelOptions, TableOptions
+from torchcrowd.data.paths import match_ids, near_matches
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.recordings import check_recordings, find_silent, probe_audio_or_video, soundtrack_notes
+from torchcrowd.data.responses import tables_of
+from torchcrowd.data.spellings import FEATURE_CODES, codes_in_feature, keys_of, missing_markers, refuse_codes
+from torchcrowd.data.table import Table
 from torchcrowd.data.tables import open_table
-from torchcrowd.data.tabular import names
-from torchcrowd.data.tabular.table import Table
 from torchcrowd.errors import InputError, listing
+
+# The answer must never pass for a feature, even when it is a number.
+_NOT_FEATURES = (
+    *("label", "class", "gold", "truth", "truelabel", "groundtruth", "target", "consensus", "annotator"),
+    *(*names.GROUP, *names.SPEAKER, *names.SPLIT, *names.FOLD, *names.REMARKS),
+    *("held_out", "start", "end", "starttime", "endtime"),
+)
+
+TOLERANCE = 1e-3  # of a feature's interquartile range; batches and file formats round differently
+NEIGHBOURS = 4
+CHANCE_MATCHES = 0.1  # other rows expected to match a row, if the columns were independent
+COMMON_SHARE, COMMON_ANSWER = 0.05, 0.2  # of the items, and of the distinct rows
+MOST_WEIGHED_COLUMNS = 500
+
+
+def table_of_frame(frame: pd.DataFrame, options: TableOptions) -> Table:
+    """A DataFrame as if it were a file. Its ids are in an `item` column, or else in its index."""
+    frame = frame.rename(columns=str)
+    if frame.empty or frame.columns.has_duplicates:
+        raise InputError("The DataFrame of features is empty, or two of its columns have one name.")
+    if not {"item", options.item_column} & set(frame.columns):
+        frame = frame.assign(item=frame.index.to_flat_index())
+    text = frame.select_dtypes(exclude=["number", "bool"]).columns
+    return Table.from_frame(frame.astype(dict.fromkeys(text, "str")), Path("the DataFrame"), options)
+
+
+def find_features(table: Table, besides: Sequence[str], kept: Sequence[str] = ()) -> tuple[list[str], list[str]]:
+    """The columns that are features, and those left out as labels, groups, remarks or `besides`, unless `kept`."""
+    item = table.item_column()
+    excluded = {names.name_key(name) for name in (*_NOT_FEATURES, *besides)}
+    columns = table.data_columns([item])
+    left_out = [column for column in columns if names.name_key(column) in excluded and column not in kept]
+    if len(left_out) == len(columns):
+        raise InputError(f"{table}: there is no feature column beside {item}. Check the file and its separator.")
+    return [column for column in columns if column not in left_out], left_out
+
+
+def read_features(table: Table, columns: list[str], options: LabelOptions, notes: list[str]) -> pd.DataFrame:
+    """float64 features indexed by item, NaN where blank or marked as missing."""
+    present = set(table.columns)
+    found = [column if column in present else table.find([column], besides=columns) for column in columns]
+    if absent := [column for column, match in zip(columns, found, strict=True) if match is None]:
+        raise InputError(
+            f"{table}: it lacks {len(absent):,} columns that the model was trained on ({listing(absent)}). "
+            "Add them, in any order."
+        )
+    ids = table.unique_ids(table.item_column())
+    table.refuse_summary_row()
+    markers, headings = keys_of(missing_markers(options)), [column for column in found if column]
+    words = [marker for marker in markers if isinstance(marker, str)]
+    values = (table.blanked(words) if words else table).numbers(headings)
+    if options.missing != [] and (coded := _blank_codes(values, table, headings, options)):
+        notes.append(f"{table}: --missing marks values of {listing(coded)} as missing.")
+    return pd.DataFrame(values, ids, columns, copy=False)
+
+
+def _blank_codes(values: np.ndarray, table: Table, headings: list[str], options: LabelOptions) -> list[str]:
+    """Blank the codes that --missing names, in place, and refuse any other. Gives the columns that had some."""
+    markers = missing_markers(options)
+    named = [marker for marker in keys_of(markers) if isinstance(marker, float)]
+    coded = []
+    unnamed: dict[float, str] = {}
+    for position in np.flatnonzero(np.isin(values, [*FEATURE_CODES, *named]).any(0)):
+        column = values[:, position]
+        for code in codes_in_feature(column, named):
+            if code in named:
+                column[column == code] = np.nan
+                coded.append(headings[position])
+            else:
+                unnamed.setdefault(code, table.place(int(np.argmax(column == code)), headings[position]))
+    refuse_codes(list(unnamed), unnamed.__getitem__, markers)
+    return list(dict.fromkeys(coded))
 
 
 @dataclass(frozen=True)
@@ -229,3 +314,81 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
         groups[rows],
         dataset.notes,
     )
+
+
+def same_samples(dataset: Dataset) -> np.ndarray:
+    """Clips that sound the same at 16 bits, whatever their files' formats. Only those of one length are decoded."""
+    clips, infos, first = dataset.clips or [], dataset.infos or [], np.arange(len(dataset.items))
+    lengths = pd.Series([round(clip.seconds(info), 2) for clip, info in zip(clips, infos, strict=True)])
+    rows = [row for row in np.flatnonzero(lengths.duplicated(keep=False)) if infos[row].rate]
+    alike: dict[bytes, list[int]] = {}
+    for position, samples in read_clips([clips[row] for row in rows]):
+        if (steps := np.rint(samples * 2**15).astype(np.int32)).any():
+            alike.setdefault(hashlib.sha256(steps.tobytes()).digest(), []).append(int(rows[position]))
+    for copies in alike.values():
+        first[copies] = min(copies)
+    return first
+
+
+def same_rows(features: pd.DataFrame) -> np.ndarray:
+    """Rows that are equal, and too detailed to be so by chance, as rows of a few yes-or-no answers are."""
+    values, own = features.to_numpy(), np.arange(len(features))
+    if not values.size:
+        return own
+    first = _equal_rows(values)
+    originals, position, sizes = np.unique(first, return_inverse=True, return_counts=True)
+    if len(originals) == len(values):
+        return own
+    distinct = values[originals, :: values.shape[1] // MOST_WEIGHED_COLUMNS + 1]
+    shares = np.column_stack([_shares(column) for column in distinct.T])
+    by_chance = len(distinct) * shares.prod(1) > CHANCE_MATCHES
+    # Answers that go together, such as no symptom at all, are commoner than their shares suggest.
+    common = (sizes > max(3, COMMON_SHARE * len(values))) & (np.median(shares, 1) > COMMON_ANSWER)
+    return np.where((by_chance | common)[position], own, first)
+
+
+def _shares(column: np.ndarray) -> np.ndarray:
+    """[rows]: the share of rows that have each row's value. A gap shows nothing, so it is 1."""
+    _, position, uses = np.unique(column, return_inverse=True, return_counts=True)
+    return np.where(np.isnan(column), 1, uses[position] / len(column))
+
+
+def _equal_rows(values: np.ndarray) -> np.ndarray:
+    """Equal rows are neighbours along any direction, so one sort replaces comparing every pair."""
+    gaps = np.isnan(values)
+    filled = np.where(gaps, 0, values)
+    low, high = np.percentile(filled[:: len(values) // 1000 + 1], [25, 75], axis=0)
+    scaled = (filled - low) / np.where(high > low, high - low, TOLERANCE)
+    order = np.argsort(scaled @ np.random.default_rng(0).normal(size=values.shape[1]))
+    pairs = np.concatenate([np.c_[order[:-step], order[step:]] for step in range(1, NEIGHBOURS + 1)])
+    for columns in (slice(8), slice(None)):  # the first few rule out most pairs
+        one, other = (scaled[side, columns] for side in pairs.T)
+        pairs = pairs[(np.abs(one - other) <= TOLERANCE).all(1)]
+    return _first_linked(len(values), pairs[(gaps[pairs[:, 0]] == gaps[pairs[:, 1]]).all(1)])
+
+
+def _first_linked(count: int, pairs: np.ndarray) -> np.ndarray:
+    links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), (count, count))
+    return _first_alike(connected_components(links, directed=False)[1])
+
+
+def _first_alike(keys: np.ndarray) -> np.ndarray:
+    codes = pd.factorize(keys)[0]
+    return np.unique(codes, return_index=True)[1][codes]
+
+
+def groups_with_copies(dataset: Dataset, found: list[np.ndarray], say: Callable[[str], None]) -> np.ndarray | None:
+    """The data set's groups, joined wherever a finder has `found` copies in two of them."""
+    items, own = dataset.items, np.arange(len(dataset.items))
+    groups = items.to_numpy(object) if dataset.groups is None else dataset.groups
+    pairs = np.concatenate([np.c_[first, own] for first in found])
+    apart = np.unique(pairs[groups[pairs[:, 0]] != groups[pairs[:, 1]]], axis=0)
+    if not len(apart):
+        return dataset.groups
+    joined = groups[_first_linked(len(own), np.r_[apart, np.c_[_first_alike(groups), own]])]
+    examples = listing((f"{items[copy]} = {items[first]}" for first, copy in apart), 5)
+    say(
+        f"{len(set(apart[:, 1])):,} items are copies of others ({examples}). Copies are held out together, "
+        f"which makes {len(set(joined)):,} groups."
+    )
+    return joined

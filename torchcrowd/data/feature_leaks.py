@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import gammaln
 
+from torchcrowd.data import names
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.tabular import names
 
 ODDS = 1e4  # against any column of a table matching the labels by chance
 SCREENED_ITEMS = 100

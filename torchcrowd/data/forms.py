@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.sparse import issparse
 from torch import Tensor
 
-from torchcrowd.data.tabular import names
+from torchcrowd.data import names
 from torchcrowd.errors import InputError, listing
 
 FORMS = "one label per item, an items x raters array, a long or wide DataFrame, or Ratings"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from torchcrowd.data.media import FRAME_SUFFIXES, HTK_SUFFIXES
-from torchcrowd.data.text import first_line, read_bytes, read_text
+from torchcrowd.data.delimited import first_line, read_bytes, read_text
+from torchcrowd.data.paths import FRAME_SUFFIXES, HTK_SUFFIXES
 from torchcrowd.errors import InputError
 
 _HTK_HEADER = struct.Struct(">iihH")

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import fdtri
 
+from torchcrowd.data import names
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.ids import compile_pattern, matched_part
+from torchcrowd.data.paths import compile_pattern, matched_part
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.tabular import names
-from torchcrowd.data.tabular.table import Table
+from torchcrowd.data.table import Table
 from torchcrowd.errors import InputError, listing
 
 MOST_PARTS = 100  # of a split; a column with more values is a measurement

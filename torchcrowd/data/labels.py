@@ -9,20 +9,40 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from torchcrowd.data.ids import match_ids, near_matches
-from torchcrowd.data.labelling.layouts import ONLY_TRAIT, RatingColumn
-from torchcrowd.data.labelling.raters import find_raters
-from torchcrowd.data.labelling.responses import Responses, gather_responses
-from torchcrowd.data.labelling.spellings import keys_of, merged_keys, missing_and_numbers, missing_markers
-from torchcrowd.data.media import visible_files, with_suffixes
-from torchcrowd.data.missing_codes import codes_among_ratings, refuse_codes
+from torchcrowd.data import names
+from torchcrowd.data.audio import AudioInfo, Clip
+from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn, find_raters
 from torchcrowd.data.options import DatasetOptions, LabelOptions
-from torchcrowd.data.pieces import source_ids
+from torchcrowd.data.paths import match_ids, near_matches, visible_files, with_suffixes
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.responses import Responses, gather_responses
+from torchcrowd.data.spellings import (
+    codes_among_ratings,
+    keys_of,
+    merged_keys,
+    missing_and_numbers,
+    missing_markers,
+    refuse_codes,
+)
+from torchcrowd.data.table import Table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, read_sheets, sheets_with_items
-from torchcrowd.data.tabular import names
-from torchcrowd.data.tabular.table import Table
 from torchcrowd.errors import InputError, listing
+
+MAX_PIECES = 10_000_000
+
+
+def cut_pieces(clip: Clip, info: AudioInfo, seconds: float) -> list[Clip]:
+    """Consecutive clips `item@1`, `item@2`, ... The remainder is dropped, unless it is all there is."""
+    first, length = clip.start or 0.0, clip.seconds(info)
+    starts = [first + number * seconds for number in range(max(1, int(length / seconds + 1e-9)))]
+    return [
+        replace(clip, item=f"{clip.item}@{number}", start=start, end=start + min(seconds, length))
+        for number, start in enumerate(starts, 1)
+    ]
+
+
+def source_ids(pieces: pd.Index) -> pd.Index:
+    return pieces.astype("str").str.replace("@[0-9]+$", "", regex=True)
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from torchcrowd.options import option
+from torchcrowd.options import Options, option
 
 AnnotationFormat = Literal["textgrid", "elan", "audacity", "raven", "zerospeech"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableOptions:
+class TableOptions(Options):
     """How any table is read, and how its ids are matched with those of another input."""
 
     encoding: str = option("utf-8", "Encoding of text files that have no byte-order mark, such as windows-1252.")

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.forms import as_frame
-from torchcrowd.data.ids import find_ids, refuse_no_overlap
+from torchcrowd.data.paths import find_ids, refuse_no_overlap
 from torchcrowd.errors import InputError, listing
+from torchcrowd.options import check_choice
 
 Scale = Literal["nominal", "ordinal", "continuous"]
 
@@ -282,11 +283,6 @@ class _Row:
 def check_scale(scale: Any) -> None:
     if scale is not None:
         check_choice("scale", scale, get_args(Scale))
-
-
-def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} is {value!r}. Choose from {listing(choices)}.")
 
 
 def class_levels(classes: pd.Index | None) -> np.ndarray:

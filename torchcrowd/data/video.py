@@ -10,7 +10,7 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from torchcrowd.data.audio import Clip, open_media
-from torchcrowd.data.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_litter, with_suffixes
+from torchcrowd.data.paths import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_litter, with_suffixes
 from torchcrowd.errors import InputError
 
 FOLDER_FRAME_RATE = 25.0  # A folder does not record its rate; this one turns a manifest's spans into frames.

@@ -2,8 +2,8 @@ from .alignment import align as align
 from .alignment import align_batch as align_batch
 from .alignment import cost_matrix as cost_matrix
 from .discovery import discover as discover
-from .distances import frame_distances as frame_distances
-from .normalising import normalise as normalise
+from .packed import frame_distances as frame_distances
+from .preprocess import normalise as normalise
+from .preprocess import speech_mask as speech_mask
 from .projection import learn_projection as learn_projection
 from .searching import search as search
-from .speech import speech_mask as speech_mask

@@ -9,14 +9,21 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchcrowd.devices import CPU
-from torchcrowd.dtw.distances import UNREACHABLE
 from torchcrowd.dtw.kernels import dispatch
-from torchcrowd.dtw.kernels.rules import Rules
+from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import Distance, Steps, WarpOptions
-from torchcrowd.dtw.sequences import as_frames, check_finite, choose_distance, common_width, on_host, origin_for
-from torchcrowd.dtw.tape import Tape
+from torchcrowd.dtw.packed import (
+    UNREACHABLE,
+    Tape,
+    as_frames,
+    check_finite,
+    choose_distance,
+    common_width,
+    on_host,
+    origin_for,
+)
 from torchcrowd.errors import InputError
-from torchcrowd.threads import side_by_side
+from torchcrowd.parallel import side_by_side
 
 # Three float64 tables of this many cells take 2.4 GB.
 MAX_CELLS = 10**8

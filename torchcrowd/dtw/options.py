@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from torchcrowd.errors import InputError
-from torchcrowd.options import option
+from torchcrowd.options import Options, option
 
 Distance = Literal["cosine", "euclidean", "log_dot"]
 Steps = Literal["slope", "classic"]
@@ -30,7 +30,7 @@ def check_choice(name: str, value: object, choices: Any) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WarpOptions:
+class WarpOptions(Options):
     distance: Distance | None = option(
         None,
         "Between frames: cosine, euclidean or log_dot. Default: log_dot with --posteriorgram, euclidean for frames of "

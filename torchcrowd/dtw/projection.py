@@ -13,11 +13,10 @@ from torch import Tensor
 from torchcrowd.devices import CPU, Device
 from torchcrowd.dtw.discovery import speech_pieces
 from torchcrowd.dtw.kernels import dispatch
-from torchcrowd.dtw.merging import even_edges, merge_frames
 from torchcrowd.dtw.options import DiscoveryOptions
-from torchcrowd.dtw.repeats import find_repeats, frame_limits
-from torchcrowd.dtw.sequences import as_sequences
-from torchcrowd.dtw.tape import Tape
+from torchcrowd.dtw.packed import Tape, as_sequences
+from torchcrowd.dtw.preprocess import even_edges, merge_frames
+from torchcrowd.dtw.scan import find_repeats, frame_limits
 
 SAMPLE_FRAMES, LONGEST_PIECE = 30_000, 3000
 # Frames up to this wide are taken with their neighbours. Wider ones, an encoder's, already hold their context.

@@ -14,16 +14,25 @@ NEGLIGIBLE_SHIFT = 1e-3
 
 
 def assign_folds(
-    ratings: Ratings, folds: int | Literal["loo"] = 5, groups: Any = None, seed: int | None = 0
+    ratings: Ratings,
+    folds: int | Literal["loo"] = 5,
+    groups: Any = None,
+    seed: int | None = 0,
+    *,
+    at_most: bool = False,
 ) -> np.ndarray:
     """[items]: each item's fold, from 0. `loo` leaves out one group, or one item if there are no groups.
 
-    Folds are stratified by the raters' plain vote, or by quantiles of their mean. No fold is empty.
+    Folds are stratified by the raters' plain vote, or by quantiles of their mean. No fold is empty. With `at_most`,
+    there are fewer folds if there are fewer groups.
     """
     units = np.arange(len(ratings)) if groups is None else pd.factorize(np.asarray(groups), use_na_sentinel=False)[0]
     if len(units) != len(ratings):
         raise InputError(f"There are {len(units)} groups for {len(ratings)} items. Give one per item.")
-    count, needed = int(units.max()) + 1, 2 if folds == "loo" else folds
+    count = int(units.max()) + 1
+    if at_most and folds != "loo":
+        folds = min(folds, max(count, 2))
+    needed = 2 if folds == "loo" else folds
     if count < needed or needed < 2:
         kind = "items" if groups is None else "groups"
         raise InputError(

@@ -18,6 +18,9 @@ CELLS_IN_ALL, CELLS_AT_ONCE = 20_000_000, 2_000_000
 
 Metric = Callable[[np.ndarray], np.ndarray]
 
+BINS = 10
+LEAST_PROBABILITY = 1e-12
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -194,3 +197,26 @@ def _interval(value: float, draws: np.ndarray) -> dict[str, float]:
     finite = draws[np.isfinite(draws)]
     low, high = np.percentile(finite, [2.5, 97.5]) if len(finite) else (np.nan, np.nan)
     return {"value": float(value), "low": float(low), "high": float(high)}
+
+
+def reliability_table(probabilities: np.ndarray, truth: np.ndarray, said: np.ndarray | None = None) -> pd.DataFrame:
+    """By tenth of confidence: the number of `items`, their mean `confidence`, and their `accuracy`.
+
+    `said` [items] holds the labels given, by default the likeliest classes.
+    """
+    said = probabilities.argmax(1) if said is None else said
+    answers = pd.DataFrame({"confidence": probabilities[np.arange(len(said)), said], "accuracy": said == truth})
+    bins = answers.groupby(np.minimum(answers["confidence"] * BINS, BINS - 1).astype(int).to_numpy())
+    return bins.mean().assign(items=bins.size())[["items", "confidence", "accuracy"]]
+
+
+def calibration_scores(
+    probabilities: np.ndarray, truth: np.ndarray, said: np.ndarray | None = None
+) -> dict[str, float]:
+    """Log loss and expected calibration error of `probabilities` [items, classes], given class positions [items]."""
+    table = reliability_table(probabilities, truth, said)
+    of_truth = probabilities[np.arange(len(truth)), truth]
+    return {
+        "log_loss": float(-np.log(of_truth.clip(LEAST_PROBABILITY)).mean()),
+        "calibration_error": float(np.average((table["confidence"] - table["accuracy"]).abs(), weights=table["items"])),
+    }

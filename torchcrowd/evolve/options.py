@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from torchcrowd.errors import InputError, listing
-from torchcrowd.options import check_range, option
+from torchcrowd.options import Options, check_range, option
 
 Optimizer = Literal["nsga2", "spea", "spea2", "vega", "selfcomoga", "coevolution"]
 Fusion = Literal["vote", "mean", "svm"]
@@ -16,7 +16,7 @@ MAX_TRAINING_STEPS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class SearchOptions:
+class GeneticOptions(Options):
     """The budget and operators of any genetic algorithm, and the two spaces that it searches."""
 
     population: int = option(50, "Candidates in each generation, over all islands.")
@@ -65,7 +65,7 @@ class SearchOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvolutionOptions(SearchOptions):
+class EvolutionOptions(GeneticOptions):
     """One search: its algorithm, and how its networks are joined."""
 
     optimizer: Optimizer = option("nsga2", "Genetic algorithm of --select genetic and --model ensemble.")

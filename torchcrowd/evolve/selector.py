@@ -1,33 +1,133 @@
 """Feature selection as a search for the best trade between accuracy and feature count."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
+from pymoo.core.problem import Problem
+from pymoo.core.repair import Repair
 from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from torchcrowd.data.ratings import Scale
-from torchcrowd.devices import resolve_device
-from torchcrowd.evolve.checkpoint import Checkpoint
-from torchcrowd.evolve.masks import CountRepair, rank_features, ranked_masks, screen_features
+from torchcrowd.data.storage import Checkpoint
+from torchcrowd.devices import batch_slices, resolve_device
+from torchcrowd.evolve.ga import History, run_search
 from torchcrowd.evolve.options import EvolutionOptions, Optimizer, Seeding
 from torchcrowd.evolve.parameters import EvolvedEstimator
-from torchcrowd.evolve.search import History, run_search
-from torchcrowd.evolve.subsets import SubsetScorer, score_baselines, standardise
-from torchcrowd.execution import Progress, no_progress
 from torchcrowd.models.alignment import align_ratings
 from torchcrowd.models.base import check_width, feature_tensor
-from torchcrowd.models.discriminant import Discriminant
-from torchcrowd.models.splits import Split, Truth, as_error
+from torchcrowd.models.lda import Discriminant
+from torchcrowd.models.two_stage import Split, Truth, as_error
+from torchcrowd.parallel import Progress, no_progress
+
+# Subsets are padded to the largest of their batch; this bounds the waste.
+SIZE_BUCKET = 24
+PCA_VARIANCE = 0.95
+
+KEPT_PER_ROUND = 0.8
 
 DEFAULT_CAP = 500
 # Each fold holds a covariance matrix of the features searched.
 MAX_SEARCHED = 4096
+
+
+class SubsetScorer:
+    """Cross-validated accuracy (R² for numbers) of many feature subsets at once. `x` is [items, features]."""
+
+    def __init__(self, x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0) -> None:
+        self.splits, self.tie_margin, self.models, self.held = splits, tie_margin, [], []
+        for split in splits:
+            train, held = standardise(x[split.train], x[split.held])
+            self.models.append(Discriminant(train, split.targets))
+            self.held.append(held)
+
+    def __call__(self, masks: Tensor) -> Tensor:
+        """[subsets] from `masks` [subsets, features] on the CPU, where the batches are planned."""
+        device, counts = self.held[0].device, masks.sum(1)
+        columns = torch.where(masks, torch.arange(masks.shape[1], device="cpu"), masks.shape[1]).sort(1).values
+        outputs = max(split.held_targets.numel() for split in self.splits) + self.models[0].cross.numel()
+        scores = self.held[0].new_empty(len(masks))
+        for bucket in (counts // SIZE_BUCKET).unique():
+            rows = (counts // SIZE_BUCKET == bucket).nonzero()[:, 0]
+            size = int(counts[rows].max())
+            for batch in batch_slices(len(rows), 12 * size**2 + 12 * outputs, device):
+                chosen = columns[rows[batch], :size].to(device)
+                folds = zip(self.splits, self.models, self.held, strict=True)
+                credits = [split.credit(model.predict(chosen, held), self.tie_margin) for split, model, held in folds]
+                scores[rows[batch]] = torch.stack(credits).sum(0)
+        return scores
+
+
+def standardise(train: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
+    """Both as float32 z-scores of the training items. A feature that is constant there becomes zero."""
+    sd, mean = torch.std_mean(train, 0, correction=0)
+    scale = torch.where(sd > 1e-9 * mean.abs(), 1 / sd, 0)
+    return ((train - mean) * scale).float(), ((held - mean) * scale).float()
+
+
+def score_baselines(x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0) -> dict[str, tuple[float, float]]:
+    """The feature count and score of PCA and of all features, with the model that scores the subsets.
+
+    The model ignores rotations, so all features are scored as all principal components: at most one per item.
+    """
+    scores, kept = x.new_zeros(2), []
+    for split in splits:
+        train, held = standardise(x[split.train], x[split.held])
+        _, singular, axes = torch.linalg.svd(train, full_matrices=False)
+        explained = singular.square().cumsum(0)
+        kept.append(int((explained < PCA_VARIANCE * explained[-1]).sum()) + 1)
+        model = Discriminant(train @ axes.T, split.targets)
+        for baseline, size in enumerate((kept[-1], len(axes))):
+            columns = torch.arange(size, device=x.device)[None]
+            scores[baseline] += split.credit(model.predict(columns, held @ axes.T), tie_margin)[0]
+    return {"pca": (round(sum(kept) / len(kept)), float(scores[0])), "all": (x.shape[1], float(scores[1]))}
+
+
+def screen_features(x: Tensor, targets: Tensor, most: int) -> Tensor:
+    """The columns, in order, of the `most` features that each alone go most closely with `targets` [items, outputs]."""
+    z, outputs = standardise(x, x[:0])[0], standardise(targets.double(), targets[:0])[0]
+    return (z.T @ outputs).square().sum(1).argsort(descending=True, stable=True)[:most].sort().values
+
+
+def rank_features(model: Discriminant) -> np.ndarray:
+    """[features], best first, by recursive elimination: refit, drop the smallest weights, repeat."""
+    order = torch.arange(model.features, device=model.cross.device)
+    size = model.features
+    while size > 1:
+        weights = model.weights(order[None, :size])[0]
+        order[:size] = order[:size][weights.square().sum(1).argsort(descending=True, stable=True)]
+        size = int(size * KEPT_PER_ROUND)
+    return order.cpu().numpy()
+
+
+def ranked_masks(rankings: Sequence[np.ndarray], population: int, cap: int) -> np.ndarray:
+    """[population, features]: the best features of each ranking in turn, from 1 to `cap` of them."""
+    sizes = np.linspace(1, np.sqrt(cap), population) ** 2  # denser where one feature more matters more
+    places = [ranking.argsort() for ranking in rankings]
+    return np.array([places[member % len(places)] < round(size) for member, size in enumerate(sizes)])
+
+
+class CountRepair(Repair):
+    """Drops random features from a mask over the cap, and gives an empty mask one."""
+
+    def __init__(self, cap: int) -> None:
+        super().__init__()
+        self.cap = cap
+
+    def _do(self, problem: Problem, X: np.ndarray, *, random_state: Any, **_: Any) -> np.ndarray:
+        counts = X.sum(1)
+        for member in np.flatnonzero(counts > self.cap):
+            surplus = random_state.choice(np.flatnonzero(X[member]), counts[member] - self.cap, replace=False)
+            X[member, surplus] = False
+        empty = np.flatnonzero(counts == 0)
+        X[empty, random_state.integers(X.shape[1], size=len(empty))] = True
+        return X
 
 
 class GeneticSelector(SelectorMixin, EvolvedEstimator):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchcrowd.features.frontend import Framing, FrontEnd, analysis_band, analysis_rate, batch_samples, batches
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.ragged import Ragged
-from torchcrowd.threads import side_by_side
+from torchcrowd.parallel import side_by_side
 
 
 class Analysis(nn.Module):

@@ -1,24 +1,166 @@
 """Running analyses over many clips: what the cache lacks is computed, here or on an executor."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from torchcrowd.data.audio import Clip, probe
+from torchcrowd.data.audio import Clip, probe, read_clips, stream_clip
 from torchcrowd.devices import Device, own_device, resolve_device
 from torchcrowd.errors import InputError
-from torchcrowd.execution import Progress, map_tasks
-from torchcrowd.features.base import Analysis
+from torchcrowd.features.base import Analysis, front_of_stretches, to_host
 from torchcrowd.features.cache import FeatureCache
-from torchcrowd.features.streaming import Result, analyse_long, analyse_short
+from torchcrowd.features.frontend import MIN_BATCH_SAMPLES, batch_samples, batches
+from torchcrowd.features.ragged import Ragged
+from torchcrowd.parallel import Progress, map_tasks, read_ahead, side_by_side, thread_count
+
+Result = tuple[int, list[np.ndarray]]
+Pieces = list[tuple[int, np.ndarray]]  # each with the number of its stretch
 
 LONG_SAMPLES = 2**24  # a longer clip is streamed
 SHARD_SAMPLES = 2**22
 STAGE = "Measuring seconds of audio"
+
+
+def analyse_short(
+    clips: Sequence[Clip], analyses: Sequence[Analysis], rate: int, device: torch.device
+) -> Iterator[Result]:
+    """(position in `clips`, each analysis's result), in no fixed order, for clips that fit in memory.
+
+    Here and in `analyse_long`, the analyses must agree on whether they keep pauses.
+    """
+    uncut = min(analysis.piece()[1] for analysis in analyses)
+    full = batch_samples(device, max(analysis.most_samples for analysis in analyses))
+
+    def decode(share: list[int]) -> Iterator[dict[int, np.ndarray]]:
+        waves = read_clips([clips[position] for position in share], rate)
+        return batches(((share[k], wave) for k, wave in waves), uncut, MIN_BATCH_SAMPLES)
+
+    @torch.inference_mode()
+    def analyse(batch: dict[int, np.ndarray]) -> list[Result]:
+        waves = _to_device(list(batch.values()), device)
+        spans = [analyses[0].stretches([wave]) for wave in batch.values()]
+        if len(waves[0]) > uncut:
+            results: list[Sequence[Tensor] | Tensor] = [
+                [torch.atleast_2d(analysis.analyse_in_pieces(waves[0], spans[0]))] for analysis in analyses
+            ]
+        else:
+            front = front_of_stretches(waves, spans, max(analysis.reach for analysis in analyses))
+            results = [analysis.analyse(front) for analysis in analyses]
+        by_analysis = [_result_rows(result) for result in results]
+        return [(position, [rows[k] for rows in by_analysis]) for k, position in enumerate(batch)]
+
+    decoded = read_ahead([decode(share) for share in _shares_by_file(clips, thread_count())])
+    gathered = batches((clip for batch in decoded for clip in batch.items()), uncut, full)
+    for results in side_by_side(analyse, gathered, device):
+        yield from results
+
+
+@torch.inference_mode()
+def analyse_long(
+    clip: Clip, analyses: Sequence[Analysis], rate: int, device: torch.device, advance: Callable[[float], None]
+) -> list[np.ndarray]:
+    """Each analysis's result for one clip. Only its frames' measurements are kept, never all its samples.
+
+    `advance` is told the seconds of each block that has been read.
+    """
+    # What is a pause depends on the whole clip's level, so leaving them out takes a pass of its own.
+    spans = analyses[0].stretches(stream_clip(clip, rate))
+    cutters = {analysis: Cutter(analysis.framing.size, *analysis.piece()) for analysis in analyses}
+
+    def blocks() -> Iterator[np.ndarray]:
+        for block in read_ahead([stream_clip(clip, rate)]):
+            yield block
+            advance(len(block) / rate)
+
+    def groups() -> Iterator[tuple[Analysis, Pieces]]:
+        for number, samples in _within_spans(blocks(), spans):
+            for analysis, cutter in cutters.items():
+                yield from ((analysis, group) for group in cutter.push(number, samples))
+        yield from ((analysis, group) for analysis, cutter in cutters.items() for group in cutter.finish())
+
+    @torch.inference_mode()
+    def measure(task: tuple[Analysis, Pieces]) -> tuple[Analysis, tuple[list[int], Ragged]]:
+        analysis, group = task
+        numbers, pieces = zip(*group, strict=True)
+        waves = _to_device(pieces, device)
+        return analysis, analysis.measure_pieces(list(zip(numbers, waves, strict=True)))
+
+    measured: dict[Analysis, list[tuple[list[int], Ragged]]] = {analysis: [] for analysis in analyses}
+    for analysis, rows in side_by_side(measure, groups(), device):
+        measured[analysis].append(rows)
+    return [np.atleast_2d(analysis.summarise_pieces(measured.pop(analysis)).cpu().numpy()) for analysis in analyses]
+
+
+class Cutter:
+    """Cuts a stream of stretches into the pieces of `Analysis.piece`, and gathers short pieces into groups."""
+
+    def __init__(self, frame_size: int, step: int, length: int) -> None:
+        self.frame_size, self.step, self.length = frame_size, step, length
+        self.number, self.has_cut = 0, False
+        self.blocks = [np.zeros(0, np.float32)]
+        self.group: Pieces = []
+
+    def push(self, number: int, block: np.ndarray) -> Iterator[Pieces]:
+        """The groups that this block, of the stretch of that number, completes."""
+        if number != self.number:
+            yield from self._end_stretch()
+            self.number, self.has_cut, self.blocks = number, False, []
+        self.blocks.append(block)
+        while sum(map(len, self.blocks)) >= self.length:
+            samples = np.concatenate(self.blocks)
+            self.blocks, self.has_cut = [samples[self.step :]], True
+            yield from self._add(samples[: self.length])
+
+    def finish(self) -> Iterator[Pieces]:
+        yield from self._end_stretch()
+        if self.group:
+            yield self.group
+
+    def _end_stretch(self) -> Iterator[Pieces]:
+        rest = np.concatenate(self.blocks)
+        if len(rest) >= self.frame_size or not self.has_cut:
+            yield from self._add(rest)
+
+    def _add(self, piece: np.ndarray) -> Iterator[Pieces]:
+        self.group.append((self.number, piece))
+        if sum(len(held) for _, held in self.group) >= self.step:
+            yield self.group
+            self.group = []
+
+
+def _within_spans(blocks: Iterable[np.ndarray], spans: list[list[int]]) -> Iterator[tuple[int, np.ndarray]]:
+    """(the span's number, samples) for the parts of consecutive blocks that lie in the spans, which are in order."""
+    number = offset = 0
+    for block in blocks:
+        while number < len(spans) and spans[number][0] < offset + len(block):
+            first, end = spans[number]
+            yield number, block[max(first - offset, 0) : end - offset]
+            if end > offset + len(block):
+                break
+            number += 1
+        offset += len(block)
+
+
+def _shares_by_file(clips: Sequence[Clip], count: int) -> list[list[int]]:
+    """Deal the clips' positions out so that no file is decoded twice."""
+    share_of = {path: k % count for k, path in enumerate(dict.fromkeys(clip.path for clip in clips))}
+    return [[k for k, clip in enumerate(clips) if share_of[clip.path] == share] for share in range(count)]
+
+
+def _to_device(waves: Sequence[np.ndarray], device: torch.device) -> Sequence[Tensor]:
+    """In one copy."""
+    joined = waves[0] if len(waves) == 1 else np.concatenate(waves)
+    return torch.from_numpy(joined).to(device).split([len(wave) for wave in waves])
+
+
+def _result_rows(results: Sequence[Tensor] | Tensor) -> list[np.ndarray]:
+    """Each clip's result as [rows, names]; a feature set's has one row."""
+    return list(results.cpu().numpy()[:, None]) if isinstance(results, Tensor) else to_host(results)
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,30 @@
 """A table of features, a row per clip."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import torch
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.recordings import probe_audio_or_video
+from torchcrowd.data.dataset import Dataset
+from torchcrowd.data.manifest import probe_audio_or_video
 from torchcrowd.data.video import is_video
 from torchcrowd.devices import Device, resolve_device
-from torchcrowd.errors import InputError
-from torchcrowd.execution import Progress, map_tasks, no_progress
+from torchcrowd.errors import InputError, listing
 from torchcrowd.features.cache import FeatureCache
 from torchcrowd.features.engine import analyse_clips
 from torchcrowd.features.frontend import analysis_rate
 from torchcrowd.features.options import AUDIO_SETS, EXTENT, VISUAL_SETS, FeatureOptions
 from torchcrowd.features.sets import feature_set
+from torchcrowd.parallel import Progress, map_tasks, no_progress
+
+if TYPE_CHECKING:
+    from torchcrowd.features.formulas.formula_set import FormulaSet
 
 
 def extract_features(
@@ -86,3 +92,38 @@ def _visual_table(
 
 def _has_soundtrack(clip: Clip) -> bool:
     return not is_video(clip.path) or probe_audio_or_video(clip.path).rate > 0
+
+
+def assemble_features(
+    dataset: Dataset,
+    settings: FeatureOptions | None,
+    formulas: "FormulaSet | None",
+    *,
+    device: Device = "auto",
+    executor: Executor | None = None,
+    progress: Progress = no_progress,
+    warn: Callable[[str], None] = warnings.warn,
+) -> pd.DataFrame:
+    """A row per item: the columns of `settings.sets`, then the formulas, then the data set's own table."""
+    if dataset.clips is None and (formulas is not None or (settings and settings.sets)):
+        raise InputError("Feature sets and formulas are measured on recordings. Pass --audio.")
+    clips, tables = dataset.clips or [], []
+    if settings and settings.sets:
+        tables.append(extract_features(clips, settings, device=device, executor=executor, progress=progress))
+        seen = tables[0].filter(regex=rf"^({'|'.join(VISUAL_SETS)})\.")
+        if not seen.empty and len(faceless := seen.index[seen.isna().all(axis=1)]):
+            warn(f"{len(faceless):,} clips show no face, so have no visual features ({listing(faceless, 5)}).")
+    if formulas is not None:
+        heard = [clip for clip, info in zip(clips, dataset.infos or [], strict=True) if info.rate]
+        tables.append(formulas.evaluate(heard, device=device, progress=progress, warn=warn).reindex(dataset.items))
+    if dataset.features is not None:
+        tables.append(dataset.features)
+    if not tables:
+        raise InputError("There are no features. Pass --sets, --formulas or --features.")
+    table = pd.concat([part.set_axis(dataset.items) for part in tables], axis=1).rename_axis("item")
+    if len(twice := table.columns[table.columns.duplicated()]):
+        raise InputError(
+            f"--features has {len(twice):,} columns that are also being measured ({listing(twice, 3)}). "
+            "Leave their set out of --sets, or rename them."
+        )
+    return table

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from torchcrowd.data.audio import Clip, read_clips
 from torchcrowd.devices import Device
-from torchcrowd.execution import Progress, no_progress
 from torchcrowd.features.base import FrameAnalysis
 from torchcrowd.features.engine import analyse_clips
 from torchcrowd.features.frontend import FrontEnd, LogMel, analysis_rate
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.ragged import Ragged
 from torchcrowd.features.sets import frame_analysis
+from torchcrowd.parallel import Progress, no_progress
 
 # Of full scale: that of ordinary recorded speech, and what is taken for digital silence.
 ENCODER_RMS, LEAST_RMS = 0.05, 1e-9

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from torchcrowd.options import option
+from torchcrowd.options import Options, option
 
 AUDIO_SETS = ("mfcc", "voice", "subband", "emobase", "encoder")
 VISUAL_SETS = ("lbp", "lbp_top", "qlzm")
@@ -13,7 +13,7 @@ DEFAULT_ENCODER = "facebook/wav2vec2-base-960h"
 
 
 @dataclass(frozen=True, kw_only=True)
-class FrameOptions:
+class FrameOptions(Options):
     """How a recording becomes frames: MFCCs, or a pretrained encoder's states."""
 
     rate: int | None = option(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -112,3 +113,17 @@ def moments(count: Tensor, total: Tensor, squares: Tensor) -> tuple[Tensor, Tens
     """The mean and the population SD, from sums."""
     mean = total / count
     return mean, (squares / count - mean.square()).clamp_min(0).sqrt()
+
+
+def magnitude(spectrum: Tensor) -> Tensor:
+    return torch.from_numpy(np.abs(spectrum.numpy())) if spectrum.is_cpu else spectrum.abs()
+
+
+def ascending(values: Tensor) -> Tensor:
+    """Sorted along the last axis, with NaN last."""
+    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort(-1).values
+
+
+def first_greatest(values: Tensor) -> Tensor:
+    """The index of the first maximum, or of the first NaN, along the last axis."""
+    return torch.from_numpy(values.numpy().argmax(-1)) if values.is_cpu else values.max(-1).indices

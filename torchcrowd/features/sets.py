@@ -1,10 +1,9 @@
 """From settings to the analyses that they name. A set's libraries are imported only when it is used."""
 
 from torchcrowd.features.base import FeatureSet, FrameAnalysis
-from torchcrowd.features.extent import Extent
-from torchcrowd.features.mfcc import Mfcc, MfccFrames
 from torchcrowd.features.options import EXTENT, FeatureOptions, FrameOptions
-from torchcrowd.features.subband import Subband
+from torchcrowd.features.pauses import Extent
+from torchcrowd.features.spectral import Mfcc, MfccFrames, Subband
 
 
 def feature_set(name: str, settings: FeatureOptions) -> FeatureSet:
@@ -14,7 +13,7 @@ def feature_set(name: str, settings: FeatureOptions) -> FeatureSet:
 
         return Voice(settings)
     if name == "emobase":
-        from torchcrowd.features.emobase.feature_set import Emobase
+        from torchcrowd.features.emobase import Emobase
 
         return Emobase(settings)
     if name == "encoder":

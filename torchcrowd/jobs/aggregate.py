@@ -8,18 +8,17 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from torchcrowd.data.bundles import load_bundle, save_bundle
-from torchcrowd.data.labelling.layouts import ONLY_TRAIT
 from torchcrowd.data.labels import read_answers, read_labels
+from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.data.tables import write_table
 from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.calibration import calibration_scores, reliability_table
-from torchcrowd.evaluation.metrics import Reference, score_prediction
+from torchcrowd.evaluation.metrics import Reference, calibration_scores, reliability_table, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.schema.aggregate import AggregateConfig
+from torchcrowd.jobs.schema import AggregateConfig
 from torchcrowd.models.consensus import (
     GAUSSIAN,
     MAJORITY,
@@ -30,10 +29,9 @@ from torchcrowd.models.consensus import (
     resolve_model,
 )
 from torchcrowd.pipeline.traits import stack_traits
-from torchcrowd.raters.verdicts import ALERTS
-from torchcrowd.report.consensus import LEADING_SCORES, gold_section, summary_table
+from torchcrowd.raters.audit import ALERTS
 from torchcrowd.report.page import Section, Table
-from torchcrowd.report.raters import rater_sections
+from torchcrowd.report.raters import LEADING_SCORES, gold_section, rater_sections, summary_table
 
 MODEL_FILE = "raters.safetensors"
 FORMAT = 2

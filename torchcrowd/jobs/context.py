@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from torchcrowd.execution import Progress
+from torchcrowd.parallel import Progress
 from torchcrowd.report.page import Section
 
 

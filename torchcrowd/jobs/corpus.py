@@ -13,10 +13,9 @@ from torch import Tensor
 from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.audio import AudioInfo, Clip, probe
 from torchcrowd.data.frames import is_frame_file, read_frames
-from torchcrowd.data.manifest import BOX_COLUMNS, Manifest
-from torchcrowd.data.recordings import check_recordings
+from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, check_recordings
 from torchcrowd.dtw.options import Distance
-from torchcrowd.dtw.speech import speech_level
+from torchcrowd.dtw.preprocess import speech_level
 from torchcrowd.errors import InputError
 from torchcrowd.features.frames import frames_of_files
 from torchcrowd.features.options import FrameOptions
@@ -24,7 +23,7 @@ from torchcrowd.features.sets import frame_analysis
 from torchcrowd.features.settings import describe_settings, narrowing_notes, resolve_settings
 from torchcrowd.jobs.bands import Band, Recordings, choose_band, choose_frames
 from torchcrowd.jobs.context import Context
-from torchcrowd.jobs.schema.corpus import CorpusOptions
+from torchcrowd.jobs.schema import CorpusOptions
 from torchcrowd.options import subset
 
 TIME_DECIMALS = 4

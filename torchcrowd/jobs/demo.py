@@ -12,8 +12,7 @@ from torchcrowd.data.voices import RATE, graded_vowel
 from torchcrowd.errors import InputError
 from torchcrowd.jobs import train
 from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.schema.demo import DemoConfig
-from torchcrowd.jobs.schema.train import TrainConfig
+from torchcrowd.jobs.schema import DemoConfig, TrainConfig
 from torchcrowd.raters.simulate import simulate_ratings
 
 GRADES = [0, 1, 2, 3]

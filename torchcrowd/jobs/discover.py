@@ -11,13 +11,13 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.discovery import Discovery, discover
 from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.dtw.projection import projected_width
-from torchcrowd.dtw.repeats import check_frame_pairs, frame_limits, scan_seconds
+from torchcrowd.dtw.scan import check_frame_pairs, frame_limits, scan_seconds
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.terms import score_pairs
 from torchcrowd.jobs.bands import box_of, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.corpus import Corpus, FrameSource, export
-from torchcrowd.jobs.schema.discover import DiscoverConfig
+from torchcrowd.jobs.schema import DiscoverConfig
 from torchcrowd.jobs.tracks import Track, locate, merge_stride, prepare_tracks, speech_once
 from torchcrowd.options import subset
 from torchcrowd.report.terms import PAIRS_DRAWN, PairPicture, pair_section, term_sections

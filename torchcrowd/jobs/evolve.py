@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.dataset import Dataset, load_dataset
-from torchcrowd.data.duplicates import groups_with_copies, same_samples
+from torchcrowd.data.dataset import Dataset, groups_with_copies, load_dataset, same_samples
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
@@ -18,11 +17,11 @@ from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, TreeScores, one_
 from torchcrowd.evolve.formulas.baseline import mfcc_statistics
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
 from torchcrowd.evolve.formulas.transformer import FormulaEvolver, call_types
-from torchcrowd.features.formulas.calls import call_list
+from torchcrowd.features.formulas.formula_set import call_list
 from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.schema.evolve import EvolveConfig
+from torchcrowd.jobs.schema import EvolveConfig
 from torchcrowd.options import subset
-from torchcrowd.pipeline.searched import write_record
+from torchcrowd.pipeline.provenance import write_record
 from torchcrowd.report.formulas import formula_section, score_sections, score_table, tree_section
 
 FEW_TRAINING_CALLS = 3  # of each type

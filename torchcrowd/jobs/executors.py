@@ -13,7 +13,7 @@ import torch
 
 from torchcrowd.devices import resolve_device, within_memory
 from torchcrowd.errors import InputError
-from torchcrowd.execution import TASKS_IN_FLIGHT
+from torchcrowd.parallel import TASKS_IN_FLIGHT
 
 ALL_GPUS = "cuda:all"
 CONNECT_SECONDS = 15

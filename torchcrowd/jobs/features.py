@@ -9,13 +9,13 @@ from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.assemble import assemble_features
+from torchcrowd.features.extract import assemble_features
 from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
 from torchcrowd.features.settings import describe_settings, narrowing_notes, resolve_settings
 from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.schema.features import FeaturesConfig
+from torchcrowd.jobs.schema import FeaturesConfig
 from torchcrowd.options import subset
-from torchcrowd.pipeline.searched import write_record
+from torchcrowd.pipeline.provenance import write_record
 from torchcrowd.report.page import Section, Table
 
 DEFAULT_SETS = ["mfcc", "voice"]

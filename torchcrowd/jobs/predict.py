@@ -6,7 +6,7 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError
 from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.schema.predict import PredictConfig
+from torchcrowd.jobs.schema import PredictConfig
 from torchcrowd.options import subset
 from torchcrowd.pipeline.grader import load
 from torchcrowd.report.page import Section, Table

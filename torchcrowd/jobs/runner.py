@@ -3,33 +3,109 @@
 import hashlib
 import json
 import math
+import shutil
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import torchcrowd
-from torchcrowd.execution import Progress, no_progress
+from torchcrowd.data.options import AudioOptions
+from torchcrowd.devices import gpu_allocations, within_memory
+from torchcrowd.errors import DeviceWarning, InputError
+from torchcrowd.jobs.commands import PAPERS, build_config
+from torchcrowd.jobs.config import Request, config_text, settings_of
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.executors import open_executor, task_device
-from torchcrowd.jobs.fingerprint import input_paths, input_stamps
-from torchcrowd.jobs.placement import run_on_device
 from torchcrowd.jobs.run_folder import writing_run
-from torchcrowd.jobs.schema.commands import build_config
-from torchcrowd.jobs.schema.common import RunOptions
-from torchcrowd.jobs.schema.files import Request, config_text, settings_of
+from torchcrowd.jobs.schema import RunOptions
+from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.report.page import render_page
+
+MANIFEST_FLAGS = ("audio", "queries")
 
 Job = Callable[[Any, Context], Outcome]
 
 # These change where and how fast a run goes, not what it finds, so changing them keeps its checkpoints.
 INCIDENTAL = ("device", "cluster", "report_audio")
 EXCERPTS = "excerpts"
+
+
+def input_paths(config: RunOptions) -> list[Path]:
+    values = [getattr(config, entry.name) for entry in fields(config) if entry.name != "out"]
+    flat = [part for value in values for part in (value if isinstance(value, list) else [value])]
+    return [part for part in flat if isinstance(part, Path)]
+
+
+def input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
+    """The path, size and modification time of every input file, a manifest's recordings included."""
+    manifests = [path for flag in MANIFEST_FLAGS if isinstance(path := getattr(config, flag, None), Path)]
+    files = set(input_paths(config))
+    files |= {inner for path in files - set(manifests) if path.is_dir() for inner in path.rglob("*")}
+    if manifests and isinstance(config, AudioOptions):
+        from torchcrowd.data.manifest import read_manifest
+
+        files |= {clip.path for path in manifests for clip in read_manifest(path, config).clips}
+    stats = ((path, path.stat()) for path in sorted(files) if path.is_file())
+    return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
+
+
+def run_on_device(job: Callable[[Context], Outcome], context: Context, flag: str) -> tuple[Outcome, str]:
+    """The job's outcome, and the device that it used. `flag` is `--device` as the user gave it."""
+
+    def attempt(context: Context) -> Outcome:
+        shutil.rmtree(context.folder)  # a repeat keeps its checkpoints, but not its half-written results
+        context.folder.mkdir()
+        return job(context)
+
+    before, outcome = gpu_allocations(), None
+    with _device_warnings_to(context.warn):
+        try:
+            outcome = within_memory(attempt, context)
+        except torch.OutOfMemoryError as error:
+            if flag != "auto":
+                raise InputError(
+                    f"--device {flag} ran out of memory, even with small batches. Close what else uses the GPU, or "
+                    "pass --device cpu. The command resumes from its last checkpoint."
+                ) from error
+        if outcome is None:
+            context.warn("The GPU ran out of memory, even with small batches, so the CPU does the work.")
+            flag, outcome = "cpu", attempt(replace(context, device="cpu"))
+    used = _device_used(flag, context, touched_gpu=gpu_allocations() > before)
+    idle_gpu = (flag, used) == ("auto", "cpu") and torch.cuda.device_count()
+    context.say(f"Device: {used}." + (" The GPU would not have been faster, or could not be used." if idle_gpu else ""))
+    return outcome, used
+
+
+def _device_used(flag: str, context: Context, *, touched_gpu: bool) -> str:
+    if context.executor is not None:
+        return f"{flag}, on each worker"
+    if flag == "cpu" or (flag == "auto" and not touched_gpu):
+        return "cpu"
+    gpu = torch.device("cuda" if flag == "auto" else context.device)
+    return f"{gpu} ({torch.cuda.get_device_name(gpu)})"
+
+
+@contextmanager
+def _device_warnings_to(warn: Callable[[str], None]) -> Iterator[None]:
+    with warnings.catch_warnings(action="always", category=DeviceWarning):
+        show_others = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+            if issubclass(category, DeviceWarning):
+                warn(str(message))
+            else:
+                show_others(message, category, *place, **more)
+
+        warnings.showwarning = show
+        yield
 
 
 @dataclass(frozen=True)
@@ -50,7 +126,7 @@ class Finished:
 def run_job(request: Request, listener: Listener) -> Finished:
     """Run one command."""
     config = build_config(request.command, request.flags)
-    job = import_module(f"torchcrowd.jobs.{request.command}").run
+    job = import_module("torchcrowd." + PAPERS.get(request.command, f"jobs.{request.command}")).run
     return execute(job, request, run_key(request.command, config), input_paths(config), listener)
 
 

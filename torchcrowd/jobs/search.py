@@ -16,7 +16,7 @@ from torchcrowd.evaluation.terms import average_precisions, words_of_queries
 from torchcrowd.jobs.bands import box_of, share_bands, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.corpus import Corpus, FrameSource, export, whole_file
-from torchcrowd.jobs.schema.search import SearchConfig
+from torchcrowd.jobs.schema import SearchConfig
 from torchcrowd.jobs.tracks import locate, prepare_tracks, trim_queries
 from torchcrowd.options import subset
 from torchcrowd.report.terms import hit_sections

@@ -9,11 +9,17 @@ import pandas as pd
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.dtw.merging import activity, activity_edges, even_edges, merge_frames
-from torchcrowd.dtw.normalising import Normaliser
+from torchcrowd.dtw.preprocess import (
+    Normaliser,
+    activity,
+    activity_edges,
+    even_edges,
+    loudness,
+    merge_frames,
+    sound_extent,
+    speech_mask,
+)
 from torchcrowd.dtw.projection import learn_projection
-from torchcrowd.dtw.speech import loudness, speech_mask
-from torchcrowd.dtw.trimming import sound_extent
 from torchcrowd.features.frames import log_mel_spectra
 from torchcrowd.features.frontend import Framing, analysis_rate
 from torchcrowd.features.options import FrameOptions

@@ -7,29 +7,25 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.dataset import Dataset, load_dataset
-from torchcrowd.data.duplicates import groups_with_copies, same_rows
+from torchcrowd.data.dataset import Dataset, groups_with_copies, load_dataset, same_rows
 from torchcrowd.data.feature_leaks import copies_of
 from torchcrowd.data.labels import read_answers
-from torchcrowd.data.tabular.names import name_key
+from torchcrowd.data.names import name_key
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import group_count
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.schema.train import TrainConfig
+from torchcrowd.jobs.schema import TrainConfig
 from torchcrowd.jobs.train_results import write_results
 from torchcrowd.options import subset
+from torchcrowd.pipeline.auto import Learner
 from torchcrowd.pipeline.catalogue import check_model_options
-from torchcrowd.pipeline.examples import Examples
-from torchcrowd.pipeline.familiarity import Familiarity
-from torchcrowd.pipeline.grader import Grader
-from torchcrowd.pipeline.learner import Learner
+from torchcrowd.pipeline.extraction import plan_features
+from torchcrowd.pipeline.grader import Familiarity, Grader
 from torchcrowd.pipeline.options import ModelOptions
-from torchcrowd.pipeline.planning import plan_features
-from torchcrowd.pipeline.preparation import normalise_groups
-from torchcrowd.pipeline.searched import REMEDY, searched_items
-from torchcrowd.pipeline.training import train
-from torchcrowd.pipeline.validation import check_folds, outer_folds
+from torchcrowd.pipeline.preprocess import Examples, normalise_groups
+from torchcrowd.pipeline.provenance import REMEDY, searched_items
+from torchcrowd.pipeline.validation import check_folds, outer_folds, train
 
 
 def run(config: TrainConfig, context: Context) -> Outcome:

@@ -7,24 +7,21 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.dataset import Dataset
-from torchcrowd.data.labelling.layouts import ONLY_TRAIT
+from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.metrics import Reference, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.schema.train import TrainConfig
+from torchcrowd.jobs.schema import TrainConfig
 from torchcrowd.models.base import anchor_tensor
 from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.pipeline.baselines import CIRCUMSTANCES, CONSTANT
-from torchcrowd.pipeline.examples import Examples
-from torchcrowd.pipeline.inputs import Inputs
-from torchcrowd.pipeline.training import MODEL, Training
+from torchcrowd.pipeline.preprocess import Examples, Inputs
 from torchcrowd.pipeline.traits import stack_traits
-from torchcrowd.pipeline.validation import NEVER_HELD_OUT
-from torchcrowd.raters.audit import Audit, audit_raters
-from torchcrowd.raters.retests import find_retests
-from torchcrowd.raters.review import rank_for_review
+from torchcrowd.pipeline.validation import MODEL, NEVER_HELD_OUT, Training
+from torchcrowd.raters.audit import Audit, audit_raters, rank_for_review
+from torchcrowd.raters.dependence import find_retests
 from torchcrowd.report import training as pages
 from torchcrowd.report.page import Section
 from torchcrowd.report.raters import rater_sections

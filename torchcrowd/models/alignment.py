@@ -1,9 +1,13 @@
 """Pairing the rows of `X` with ratings, groups, folds and anchors: by id where there are ids, else by position.
 
+By the time `fit` is called, scikit-learn has recoded `y` or dropped the ids of `X`, and it turns a scorer's error into
+NaN. Nothing in the arguments shows this, so the callers' frames are read. They serve only to refuse, never to compute.
+
 An unnamed index of whole numbers may be ids, or only pandas' row numbers. Any other index, or an `item` column, is ids.
 """
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -14,10 +18,61 @@ import pandas as pd
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.ids import find_ids, refuse_no_overlap
+from torchcrowd.data.paths import find_ids, refuse_no_overlap
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.errors import InputError, listing
-from torchcrowd.models.callers import pipeline_inputs, refuse_misreading_callers
+
+RECODING_METHODS = ("predict_proba", "predict_log_proba", "decision_function")
+
+
+def refuse_misreading_callers() -> None:
+    for function, variables in _frames_of("sklearn.model_selection"):
+        y = variables.get("y")
+        if function == "_fit_and_predict" and variables.get("method") in RECODING_METHODS and _axes(y) == 2:
+            raise InputError(
+                f'cross_val_predict(method="{variables["method"]}") recodes each column of y by itself, and takes the '
+                "raters for classes. Pass Ratings.coerce(y) instead."
+            )
+        if function == "cross_val_predict" and pd.isna(getattr(variables.get("le"), "classes_", np.zeros(0))).any():
+            raise InputError(
+                "cross_val_predict has made a class of the missing labels. Pass Ratings.coerce(y) instead."
+            )
+        if function == "_fit_and_score" and _uses_stock_metric(variables.get("scorer")) and not _is_plain(y):
+            raise InputError(
+                "scikit-learn's metrics need one label per item, and would score these ratings as NaN. Leave `scoring` "
+                "out, to score against the raters' vote or mean, or give a function of (model, X, ratings)."
+            )
+
+
+def pipeline_inputs() -> list[Any]:
+    """The `X` that each enclosing Pipeline was given."""
+    return [variables.get("X") for _, variables in _frames_of("sklearn.pipeline")]
+
+
+def _frames_of(package: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith(package):
+            yield frame.f_code.co_name, frame.f_locals
+        frame = frame.f_back
+
+
+def _uses_stock_metric(scorer: Any) -> bool:
+    if scorers := getattr(scorer, "_scorers", None):
+        return any(map(_uses_stock_metric, scorers.values()))
+    return str(getattr(getattr(scorer, "_score_func", None), "__module__", "")).startswith("sklearn.")
+
+
+def _axes(y: Any) -> int:
+    return 1 if isinstance(y, Ratings) else np.ndim(y)
+
+
+def _is_plain(y: Any) -> bool:
+    """Whether `y` has one label for every item."""
+    if isinstance(y, Ratings):
+        return False
+    labels = np.asarray(y, dtype=object)
+    return labels.shape[1:] in ((), (1,)) and not pd.isna(labels).any()
 
 
 def align_ratings(X: Any, y: Any, scale: Scale | None, *, as_classes: bool = False) -> Ratings:

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.errors import InputError
-from torchcrowd.models.consensus import GAUSSIAN, resolve_model
-from torchcrowd.models.latent import Fitting, LatentClass
+from torchcrowd.models.consensus import GAUSSIAN, Fitting, LatentClass, resolve_model
 from torchcrowd.raters.base import RaterModel, normalise
 from torchcrowd.raters.choose import make_raters
+from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, rating_spread
-from torchcrowd.raters.retests import discount_retests
 
 WARM_START = Fitting(max_iter=20, calibrate=False)
 COLUMNS = ("annotator", "value", "count")

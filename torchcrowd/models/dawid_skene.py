@@ -10,7 +10,7 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from torchcrowd.data.ids import find_ids
+from torchcrowd.data.paths import find_ids
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.devices import Device
 from torchcrowd.errors import InputError

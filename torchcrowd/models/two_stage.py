@@ -1,6 +1,7 @@
-"""Classifiers that first find the raters' consensus, and then learn that from the features."""
+"""Learning from the raters' consensus: the consensus as a target, inner folds, and the classifiers that use them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -9,14 +10,127 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.errors import InputError
+from torchcrowd.evaluation.folds import assign_folds, group_count
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.alignment import align_ratings
-from torchcrowd.models.base import CrowdClassifier, fold_tensor
-from torchcrowd.models.splits import Truth
-from torchcrowd.models.target import Target
+from torchcrowd.models.base import CrowdClassifier, Target, anchor_tensor, fold_tensor, group_array
+from torchcrowd.models.consensus import LatentClass, fit_consensus
+from torchcrowd.models.logistic.em import rating_log_likelihood
+from torchcrowd.raters.base import RaterModel
 
 Refit = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """From all the features, the rows to train on, their consensus and the held-out mask, to the held-out chances."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """`train` and `held` are rows. `targets` [train, outputs] and `held_targets` [held, outputs] are class
+    probabilities, or one column of numbers with unit variance. `total` counts the held items of all folds.
+    """
+
+    train: Tensor
+    held: Tensor
+    targets: Tensor
+    held_targets: Tensor
+    total: int
+
+    @property
+    def contents(self) -> tuple[Tensor, ...]:
+        """All that a score depends on, beside the features."""
+        return self.held, self.targets, self.held_targets
+
+    def credit(self, outputs: Tensor, tie_margin: float = 0.0) -> Tensor:
+        """[candidates]: this fold's part of the expected accuracy, or of R², from [candidates, outputs, held].
+
+        A class that leads by less than `tie_margin` shares the answer with the runner-up, equally if they tie.
+        """
+        if outputs.shape[1] == 1:
+            return (1 - (outputs[:, 0] - self.held_targets[:, 0]).square()).sum(1) / self.total
+        best, leader = outputs.max(1)
+        right = self.held_targets.T.gather(0, leader)
+        if tie_margin:
+            second, runner_up = outputs.scatter(1, leader[:, None], -torch.inf).max(1)
+            share = (0.5 + (best - second) / (2 * tie_margin)).clamp(max=1)
+            right = self.held_targets.T.gather(0, runner_up).lerp(right, share)
+        return right.sum(1) / self.total
+
+
+def as_error(scores: np.ndarray) -> np.ndarray:
+    """Rounded, so that float32 noise cannot make a larger candidate of equal accuracy look better."""
+    return (1 - scores).round(5)
+
+
+class Truth:
+    """The raters' consensus as a training target: `targets` [rated items, outputs] belongs to the rows `rated`.
+
+    `anchors` is [items]: known class positions or values, else NaN.
+    """
+
+    def __init__(self, ratings: Ratings, anchors: Any = None) -> None:
+        self.ratings, self.anchors = ratings, anchor_tensor(anchors, ratings)
+        taught = ratings.totals() > 0
+        self.rated = (taught if self.anchors is None else taught | self.anchors.isfinite()).nonzero()[:, 0]
+        self.consensus, belief = fit_consensus(ratings, anchors=self.anchors)
+        self.belief = belief[self.rated.cpu().numpy()]
+        self.targets = self._as_targets(self.belief)
+
+    def of_rows(self, rows: Tensor) -> "Truth":
+        """What these items alone say of the raters and of themselves."""
+        return Truth(self.ratings[rows], None if self.anchors is None else self.anchors[rows].cpu().numpy())
+
+    def rated_groups(self, groups: Any) -> np.ndarray | None:
+        groups = group_array(groups, self.ratings)
+        return None if groups is None else groups[self.rated.cpu().numpy()]
+
+    def inner_splits(self, folds: int, groups: Any, seed: int | None) -> list[Split]:
+        """At most `folds` folds of the rated items, with no group in two."""
+        if (self.targets == self.targets[0]).all():
+            raise InputError("All items have one class or value, so there is nothing to learn. Check the labels.")
+        ratings, groups = self.ratings[self.rated], self.rated_groups(groups)
+        if (most := group_count(ratings, groups)) < 2:
+            raise InputError(
+                "The search scores candidates on groups that they were not trained on, and there is only one. "
+                "Add groups, or pass another --group."
+            )
+        fold = torch.as_tensor(assign_folds(ratings, min(folds, most), groups, seed), device=self.rated.device)
+        return [self._split(self.rated[fold != number], self.rated[fold == number]) for number in fold.unique()]
+
+    @torch.no_grad()
+    def posterior(self, chances: Tensor) -> Tensor:
+        """[items, classes]: the belief given the ratings, the anchors, and `chances` from the features."""
+        posterior = self._raters.infer(self.consensus.recode(self.ratings), _log(chances))[0][0]
+        if self.anchors is None:
+            return posterior
+        known = self.anchors[:, None] == torch.arange(chances.shape[1], device=chances.device)
+        return posterior.where(self.anchors.isnan()[:, None], known)
+
+    @torch.no_grad()
+    def log_likelihood(self, ratings: Ratings, chances: Tensor) -> Tensor:
+        """[items]: the log probability of other ratings by the same raters, under `chances` [items, classes]."""
+        return rating_log_likelihood(self._raters, self.consensus.recode(ratings), _log(chances))[0]
+
+    @property
+    def _raters(self) -> RaterModel:
+        assert isinstance(self.consensus.latent, LatentClass)
+        return self.consensus.latent.raters
+
+    def _split(self, train: Tensor, held: Tensor) -> Split:
+        """The raters are judged on the `train` rows alone; that verdict then weighs their ratings of `held`."""
+        inside = self.of_rows(train)
+        belief = inside.consensus.predict(self.ratings[held], None if self.anchors is None else self.anchors[held])
+        return Split(train, held, self._as_targets(inside.belief), self._as_targets(belief), len(self.rated))
+
+    def _as_targets(self, belief: Prediction) -> Tensor:
+        values = belief.probabilities
+        if values is None:
+            overall = np.asarray(self.belief.expected)
+            values = ((belief.expected - overall.mean()) / (overall.std() or 1.0))[:, None]
+        return torch.tensor(values, dtype=torch.float32, device=self.rated.device)
+
+
+def _log(chances: Tensor) -> Tensor:
+    return chances.clamp_min(torch.finfo(chances.dtype).tiny).log()[None]
 
 
 class TwoStageClassifier(CrowdClassifier):

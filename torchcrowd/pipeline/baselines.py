@@ -13,11 +13,10 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.folds import pool_folds
 from torchcrowd.evaluation.metrics import Reference
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.majority import MajorityLogistic
+from torchcrowd.models.logistic.estimators import MajorityLogistic
+from torchcrowd.pipeline.blend import Predictions
 from torchcrowd.pipeline.catalogue import MOST_TUNED_CLASSES
-from torchcrowd.pipeline.examples import Examples
-from torchcrowd.pipeline.inputs import Inputs
-from torchcrowd.pipeline.members import Predictions
+from torchcrowd.pipeline.preprocess import Examples, Inputs
 from torchcrowd.pipeline.validation import NEVER_HELD_OUT
 
 CONTROL, CIRCUMSTANCES, CONSTANT = "control", "circumstances", "constant"

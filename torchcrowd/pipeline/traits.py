@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from torchcrowd.data.labelling.layouts import ONLY_TRAIT
+from torchcrowd.data.layouts import ONLY_TRAIT
 
 
 def stack_traits(frames: dict[str, pd.DataFrame]) -> pd.DataFrame:

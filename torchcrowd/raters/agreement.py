@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.retests import Retests, find_retests
+from torchcrowd.raters.dependence import Retests, find_retests
 
 DRAWS = 1000
 # Past this many items, random blocks of them are resampled instead: the same interval, at a fixed cost.

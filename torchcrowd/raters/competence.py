@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.base import PRIOR_ACCURACY, PRIOR_STRENGTH, RaterModel, filled, softmax_
-from torchcrowd.raters.newton import best_step
-from torchcrowd.raters.tally import multiply, tally
+from torchcrowd.raters.base import PRIOR_ACCURACY, PRIOR_STRENGTH, RaterModel, filled, multiply, softmax_, tally
+from torchcrowd.raters.ordinal import best_step
 
 PRIOR_HITS, PRIOR_MISSES = PRIOR_STRENGTH * PRIOR_ACCURACY, PRIOR_STRENGTH * (1 - PRIOR_ACCURACY)
 PRIOR_LOGIT = math.log(PRIOR_HITS / PRIOR_MISSES)

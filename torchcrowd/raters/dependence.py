@@ -1,13 +1,21 @@
-"""Raters of one item err together, so their ratings are worth fewer independent ones."""
+"""Ratings that are not independent: a rater's retests, and errors that raters share.
+
+A rater's errors on one item have a correlation r, so m repeats count as m / (1 + (m - 1) r) ratings. A copy has r = 1.
+"""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.retests import first_ratings
+
+# Until retests show otherwise a rater is taken to repeat themselves, as if seen to on this many items.
+PRIOR_COPIES = 2.0
 
 # The consensus absorbs the errors that most raters share, so residuals show only part of the correlation.
 # The factors were chosen on public sets with gold (scripts/studies/consensus.py).
@@ -15,6 +23,156 @@ HIDDEN_FACTOR = 5.0
 MOST_CORRELATION = 0.5
 HARMLESS_CORRELATION, HARMFUL_FACTOR = 0.03, 2.0
 SAMPLE_CELLS = 250_000
+
+
+@dataclass(frozen=True)
+class Retests:
+    """`later` [retests] holds the positions of the retests, and `earlier` those of the ratings that they repeat.
+
+    The rest is [ratings]: `first` marks the others, `times` is how often that rater rated that item, and `origin` is
+    the position of their first rating of it.
+    """
+
+    earlier: np.ndarray
+    later: np.ndarray
+    first: np.ndarray
+    times: np.ndarray
+    origin: np.ndarray
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """[ratings]: the mean of `values` over that rater's ratings of that item."""
+        return np.bincount(self.origin, values)[self.origin] / self.times
+
+
+def find_retests(ratings: Ratings) -> Retests:
+    """Anonymous ratings have none."""
+    count = len(ratings.item)
+    pair = np.arange(count) if ratings.anonymous else _pairs(ratings)
+    order = np.argsort(pair, kind="stable")
+    repeats = np.flatnonzero(np.diff(pair[order]) == 0)
+    earlier, later = order[repeats], order[repeats + 1]
+    first, origin = np.ones(count, dtype=bool), np.empty_like(order)
+    first[later] = False
+    origin[order] = order[first[order]][first[order].cumsum() - 1]
+    return Retests(earlier, later, first, np.bincount(origin)[origin], origin)
+
+
+@dataclass(frozen=True)
+class _Retested:
+    """The `ratings` of the items that have a retest, on the CPU, and their `rows` among all the ratings."""
+
+    rows: torch.Tensor
+    ratings: Ratings
+    retests: Retests
+
+
+_RETESTED: WeakKeyDictionary[Ratings, _Retested | None] = WeakKeyDictionary()
+
+
+def _retested(ratings: Ratings) -> _Retested | None:
+    """Found once by one fast sort, so that a few retests in a large sheet cost little."""
+    if ratings not in _RETESTED and not ratings.anonymous:
+        pair, _RETESTED[ratings] = _pairs(ratings), None
+        pair.sort()
+        items = np.unique(pair[1:][pair[1:] == pair[:-1]] // len(ratings.annotators))
+        if len(items):
+            item, marked = ratings.item.cpu().numpy(), np.zeros(len(ratings), dtype=bool)
+            marked[items] = True
+            found = np.flatnonzero(marked.take(item))
+            rows, renumbered = (
+                torch.from_numpy(found).to(ratings.device),
+                torch.from_numpy(items.searchsorted(item[found])),
+            )
+            some = replace(ratings.where(rows).to("cpu"), item=renumbered, items=pd.RangeIndex(len(items)))
+            _RETESTED[ratings] = _Retested(rows, some, find_retests(some))
+    return _RETESTED.get(ratings)
+
+
+def has_retests(ratings: Ratings) -> bool:
+    return _retested(ratings) is not None
+
+
+def first_ratings(ratings: Ratings) -> Ratings:
+    """Without the retests."""
+    if (found := _retested(ratings)) is None:
+        return ratings
+    first = torch.ones_like(ratings.item, dtype=torch.bool)
+    first[found.rows] = torch.from_numpy(found.retests.first).to(ratings.device)
+    return ratings.where(first.nonzero()[:, 0])
+
+
+def discount_retests(ratings: Ratings, correlation: np.ndarray | None = None) -> Ratings:
+    """The same ratings, each with its worth as its `count`. `correlation` is [annotators], and by default measured."""
+    if (found := _retested(ratings)) is None:
+        return ratings
+    correlation = retest_correlation(ratings) if correlation is None else correlation
+    worth = 1 / (1 + (found.retests.times - 1) * correlation[found.ratings.annotator.numpy()])
+    return replace(ratings, count=ratings.count.index_copy(0, found.rows, torch.from_numpy(worth).to(ratings.device)))
+
+
+def retest_correlation(ratings: Ratings) -> np.ndarray:
+    """[annotators]: 0 for one who differs from themselves as much as from another rater, and 1 for one who never does.
+
+    A difference is 0 or 1 between classes, and the squared distance on an ordered scale. Both are measured on
+    the items that have a retest.
+    """
+    raters = len(ratings.annotators)
+    if (found := _retested(ratings)) is None:
+        return np.ones(raters)
+    ratings, retests = found.ratings, found.retests
+    item, annotator = ratings.item.numpy(), ratings.annotator.numpy()
+    weight = 1 / retests.times
+    panel = np.bincount(item, weight)[item].round()
+    from_self = _differences(ratings, retests.origin, weight)
+    from_others = (_differences(ratings, item, weight) - from_self) / (panel - 1).clip(1)
+    from_self *= retests.times / (retests.times - 1).clip(1)
+
+    repeated, shared = weight * (retests.times > 1), weight * (panel > 1)
+    within = np.bincount(annotator, repeated * from_self, raters)
+    between = np.bincount(annotator, shared * from_others, raters) / np.bincount(annotator, shared, raters).clip(1)
+    # Half of the usual difference is the other rater's doing, so a noisy rater would differ more from their own like.
+    usual = shared @ from_others / max(shared.sum(), 1)
+    expected = np.maximum(between, 2 * between - usual) * (np.bincount(annotator, repeated, raters) + PRIOR_COPIES)
+    return 1 - np.divide(within, expected, out=np.zeros(raters), where=expected > 0).clip(0, 1)
+
+
+def retest_table(ratings: Ratings, retests: Retests) -> pd.DataFrame:
+    """By rater: the number of retests, the share that gave the same class, and the SD of a repeated rating."""
+    annotator = ratings.annotator.numpy()[retests.later]
+    pairs = pd.DataFrame(index=annotator)
+    if ratings.classes is not None:
+        pairs["retest_agreement"] = (ratings.value[retests.earlier] == ratings.value[retests.later]).numpy()
+    if ratings.scale != "nominal":
+        numbers = ratings.numbers.numpy()
+        pairs["retest_sd"] = (numbers[retests.earlier] - numbers[retests.later]) ** 2 / 2
+    table = pairs.groupby(level=0).mean().reindex(range(len(ratings.annotators)))
+    if "retest_sd" in table:
+        table["retest_sd"] **= 0.5
+    table.insert(0, "retests", np.bincount(annotator, minlength=len(table)))
+    return table
+
+
+def same_class_totals(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """[ratings]: the summed `weight` of the ratings in the same `group` that name the same class."""
+    cell = np.unique(group * ratings.class_count + ratings.value.numpy(), return_inverse=True)[1]
+    return np.bincount(cell, weight)[cell]
+
+
+def _differences(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """[ratings]: the weighted sum of each rating's differences from those of its `group`."""
+    size = np.bincount(group, weight)[group]
+    if ratings.scale == "nominal":
+        return size - same_class_totals(ratings, group, weight)
+    numbers = ratings.numbers.numpy()
+    squares = (numbers - np.bincount(group, weight * numbers)[group] / size) ** 2
+    return size * squares + np.bincount(group, weight * squares)[group]
+
+
+def _pairs(ratings: Ratings) -> np.ndarray:
+    """[ratings]: a number for each (item, annotator), in the narrowest type, which sorts fastest."""
+    raters = len(ratings.annotators)
+    kind = torch.int32 if len(ratings) * raters < 2**31 else torch.int64
+    return ratings.item.to(kind, copy=True).mul_(raters).add_(ratings.annotator.to(kind)).cpu().numpy()
 
 
 def sample_items(ratings: Ratings) -> tuple[Ratings, slice]:

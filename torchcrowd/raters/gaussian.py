@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.raters.dependence import find_retests, has_retests
 from torchcrowd.raters.effects import comparisons, rater_effects
-from torchcrowd.raters.retests import find_retests, has_retests
 
 PRIOR_RATINGS = 4.0  # each rater's variance is shrunk as if by this many ratings at the crowd's variance
 RELATIVE_FLOOR = 1e-6  # the least variance, as a share of the ratings'

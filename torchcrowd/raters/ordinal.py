@@ -1,24 +1,82 @@
-"""Raters of ordered grades: each perceives the true grade with noise, and cuts that scale at their own points."""
+"""Raters of ordered grades: each perceives the true grade with noise, and cuts that scale at their own points.
+
+A `point` is [..., classes]: the rising thresholds, then the slope. The log-likelihood is concave in it.
+"""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, pad
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.base import PRIOR_STRENGTH, filled
+from torchcrowd.raters.base import PRIOR_STRENGTH, confusion_counts, filled
 from torchcrowd.raters.confusion import MatrixRaters
-from torchcrowd.raters.cumulative_logit import log_grade_chances, newton_step
-from torchcrowd.raters.newton import best_step
 from torchcrowd.raters.panels import Panels, unlike_panels
-from torchcrowd.raters.tally import confusion_counts
+
+DAMPING = 1e-9
+
+STEP_SIZES = (1.0, 0.4, 0.1, 0.01)
 
 START_SLOPE, LEAST_SLOPE, MOST_SLOPE = 3.0, 0.5, 8.0
 START_LAPSE, LAPSE_STRENGTH = 0.1, 4.0
 # A rater with this many ratings has half a full say in the crowd's slope.
 HALF_SAY = 10.0
+
+
+def _ranks(point: Tensor) -> Tensor:
+    return torch.arange(point.shape[-1], dtype=point.dtype, device=point.device)[:, None]
+
+
+def _margins(point: Tensor) -> Tensor:
+    """[..., truth, classes - 1]: the logit of saying at most each grade."""
+    return point[..., None, :-1] - point[..., None, -1:] * _ranks(point)
+
+
+def log_grade_chances(point: Tensor) -> Tensor:
+    """[..., truth, said]."""
+    # sigmoid(u) - sigmoid(l) = sigmoid(u) sigmoid(-l) (1 - exp(l - u)), which does not cancel in the tails.
+    margins = _margins(point)
+    at_most = logsigmoid(margins)
+    width = torch.log(-torch.expm1(-point[..., None, :-1].diff()))
+    return pad(at_most, (0, 1)) + pad(at_most - margins, (1, 0)) + pad(width, (1, 1))
+
+
+def newton_step(point: Tensor, counts: Tensor) -> Tensor:
+    """[..., classes]: toward the maximum of `(counts * log_grade_chances(point)).sum()`."""
+    ranks, at_most = _ranks(point), _margins(point).sigmoid()
+    beside = counts[..., :-1] + counts[..., 1:]
+    pull, curve = counts[..., :-1] - beside * at_most, beside * at_most * (1 - at_most)
+
+    odds = 1 / torch.expm1(point[..., :-1].diff())
+    gap_pull = counts[..., 1:-1].sum(-2) * odds
+    gap_curve = gap_pull * (1 + odds)
+
+    threshold_gradient = pull.sum(-2) + pad(gap_pull, (1, 0)) - pad(gap_pull, (0, 1))
+    gradient = torch.cat([threshold_gradient, -(ranks * pull).sum((-2, -1))[..., None]], -1)
+
+    threshold_curve = curve.sum(-2) + pad(gap_curve, (1, 0)) + pad(gap_curve, (0, 1))
+    diagonal = torch.cat([threshold_curve, (ranks**2 * curve).sum((-2, -1))[..., None]], -1)
+    upper = torch.diag_embed(pad(-gap_curve, (0, 1)), 1)
+    upper[..., :-1, -1] = -(ranks * curve).sum(-2)
+    hessian = torch.diag_embed(diagonal + DAMPING) + upper + upper.mT
+    return torch.linalg.solve_ex(hessian, gradient[..., None]).result[..., 0]
+
+
+def best_step(objective: Callable[[Tensor], Tensor], point: Tensor, step: Tensor) -> Tensor:
+    """The best of `point` [..., parameters] and a few points along `step`, by `objective` [...].
+
+    Trying them all needs no synchronisation, unlike halving. A trial that scores NaN is never taken.
+    """
+    best, top = point, objective(point)
+    for size in STEP_SIZES:
+        trial = point + size * step
+        score = objective(trial)
+        better = score > top
+        best, top = torch.where(better[..., None], trial, best), torch.where(better, score, top)
+    return best
 
 
 class OrdinalRaters(MatrixRaters):

@@ -15,9 +15,9 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.raters.base import multiply, sparse_matrix
 from torchcrowd.raters.dependence import sample_items
 from torchcrowd.raters.gaussian import GaussianRaters, estimate_raters
-from torchcrowd.raters.tally import multiply, sparse_matrix
 
 # Raters with a larger share of their co-raters elsewhere are part of a larger panel. Half of a random crowd has 1/2.
 MOST_OUTSIDE = 0.35

@@ -12,9 +12,9 @@ import pandas as pd
 import torch
 
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.raters.dependence import Retests, same_class_totals
 from torchcrowd.raters.effects import rater_effects
 from torchcrowd.raters.panels import link_strength
-from torchcrowd.raters.retests import Retests, same_class_totals
 
 Z = 1.959964
 MOST_SELF_WEIGHT = 0.98

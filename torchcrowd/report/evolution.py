@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.errors import listing
-from torchcrowd.report.page import Block, Picture, Section, Table
-from torchcrowd.report.plots import new_figure
+from torchcrowd.report.page import Block, Picture, Section, Table, new_figure
 
 if TYPE_CHECKING:
     from torchcrowd.evolve.ensemble import ParetoEnsemble

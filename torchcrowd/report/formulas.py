@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, ReadableTree, TreeScores
-from torchcrowd.report.page import Block, Card, Heatmap, Picture, Preformatted, Section, Table
-from torchcrowd.report.plots import literal, new_figure
+from torchcrowd.report.page import Block, Card, Heatmap, Picture, Preformatted, Section, Table, literal, new_figure
 
 MOST_PLOTTED_CLASSES = 40
 INK = "#2f6fb0"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.excerpts import encode_excerpt
@@ -142,3 +143,19 @@ class _Sounds:
         self.folder.mkdir(exist_ok=True)
         (self.folder / f"{self.count}.mp3").write_bytes(excerpt)
         return f"{self.folder.name}/{self.count}.mp3"
+
+
+def new_figure(width: float = 4.6, height: float = 3.6, *, rows: int = 1, columns: int = 1) -> tuple[Figure, Any]:
+    """A figure of this size in inches, and its axes: one, or an array of them."""
+    figure = Figure(figsize=(width, height), layout="tight")
+    axes = figure.subplots(rows, columns)
+    for panel in figure.axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.tick_params(labelsize=8)
+    return figure, axes
+
+
+def literal(text: object) -> str:
+    """A user's id or label, made safe for a plot: matplotlib reads `$...$` as maths and hides a leading `_`."""
+    escaped = str(text).replace("$", r"\$")
+    return f" {escaped}" if escaped.startswith("_") else escaped

@@ -10,8 +10,8 @@ import torch
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import listing
-from torchcrowd.raters.audit import Audit
-from torchcrowd.raters.verdicts import ALERTS
+from torchcrowd.evaluation.metrics import format_score
+from torchcrowd.raters.audit import ALERTS, Audit
 from torchcrowd.report.page import Block, Card, Heatmap, Section, Table, format_cell
 
 MOST_CARDS = 24
@@ -30,6 +30,9 @@ AGREEMENT_NAMES = {
     "icc3k": "ICC(3,k): these raters' mean, bias aside",
 }
 WITH_INTERVALS = ("accuracy", "sensitivity", "specificity", "noise", "bias")
+
+LEADING_SCORES = ("accuracy", "rmse")
+MOST_NAMED = 3
 
 
 def rater_sections(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None = None) -> list[Section]:
@@ -120,3 +123,43 @@ def _answers(given: pd.DataFrame, numbers: bool) -> str:
     totals = totals if numbers else totals.sort_values(ascending=False, kind="stable")
     parts = [format_cell(label) + (f" (×{total:g})" if total != 1 else "") for label, total in totals.items()]
     return listing(parts, MOST_ANSWERS_SHOWN)
+
+
+def summary_table(metrics: dict[str, dict[str, Any]]) -> pd.DataFrame:
+    """A column for each entry of `metrics`, which holds one trait's."""
+    return pd.DataFrame({name: _summary(found) for name, found in metrics.items()}).rename_axis("result").reset_index()
+
+
+def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Section:
+    rows = [
+        {"metric": name, "consensus": format_score(score), "plain vote or mean": format_score(gold["plain"][name])}
+        for name, score in gold["scores"].items()
+    ]
+    blocks: list[Block] = [
+        f"{gold['items']:,} items have gold, which the fit never saw. The intervals are 95%.",
+        Table(pd.DataFrame(rows)),
+    ]
+    if reliability is not None:
+        error, loss = format_cell(gold["calibration_error"]), format_cell(gold["log_loss"])
+        blocks += [
+            f"Confidence should equal accuracy. The mean gap is {error}; the log loss is {loss}.",
+            Table(reliability),
+        ]
+    return Section("Against gold", blocks)
+
+
+def _summary(metrics: dict[str, Any]) -> dict[str, str]:
+    alpha, gold = metrics["agreement"]["krippendorff_alpha"], metrics.get("gold", {"scores": {}})
+    rows = {
+        "model": metrics["model"],
+        "Krippendorff's alpha": "undefined" if "reason" in alpha else format_score(alpha),
+    }
+    if metrics["raters"]:
+        flagged = [f"{rater} ({verdict})" for rater, verdict in metrics["flagged"].items()]
+        names = f": {listing(flagged, MOST_NAMED)}" if flagged else ""
+        rows["raters flagged"] = f"{len(flagged):,} of {metrics['raters']:,}{names}"
+    for name in LEADING_SCORES:
+        if name in gold["scores"]:
+            rows[f"{name} on gold"] = format_score(gold["scores"][name])
+            rows[f"{name} of the plain {'vote' if name == 'accuracy' else 'mean'}"] = format_score(gold["plain"][name])
+    return rows

@@ -55,7 +55,7 @@ def term_sections(terms: pd.DataFrame, figures: Mapping[str, float], best_pairs:
 
 def pair_section(pairs: Sequence[PairPicture], thresholds: tuple[float, float] | None) -> Section:
     """A row of three pictures for each pair: distances, thresholded distances and the path."""
-    from torchcrowd.report.plots import literal, new_figure  # matplotlib is slow to import, and search needs none
+    from torchcrowd.report.page import literal, new_figure  # matplotlib is slow to import, and search needs none
 
     figure, axes = new_figure(9.0, 2.8 * len(pairs), rows=len(pairs), columns=3)
     for pair, panels in zip(pairs, np.reshape(axes, (-1, 3)), strict=True):

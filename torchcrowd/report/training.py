@@ -8,10 +8,8 @@ from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.evaluation.metrics import Reference, format_score
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.pipeline.baselines import CIRCUMSTANCES, CONSTANT, CONTROL
-from torchcrowd.pipeline.training import MODEL
-from torchcrowd.pipeline.validation import MOST_REFITTED_FOLDS
-from torchcrowd.report.page import Block, Card, Heatmap, Picture, Section, Table
-from torchcrowd.report.plots import literal, new_figure
+from torchcrowd.pipeline.validation import MODEL, MOST_REFITTED_FOLDS
+from torchcrowd.report.page import Block, Card, Heatmap, Picture, Section, Table, literal, new_figure
 
 Scores = dict[str, dict[str, float]]
 

@@ -11,14 +11,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier
 
 from torchcrowd import FormulaEvolver, InputError
-from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened
+from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened, tree_scores
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
-from torchcrowd.evolve.formulas.pool import Pool
-from torchcrowd.evolve.formulas.search import FormulaSearch
-from torchcrowd.evolve.formulas.selection import Selector
-from torchcrowd.evolve.formulas.trees import tree_scores
-from torchcrowd.features.formulas.language import X
-from torchcrowd.features.formulas.parser import parse
+from torchcrowd.evolve.formulas.search import FormulaSearch, Pool, Selector
+from torchcrowd.features.formulas.language import X, parse
 
 SMALL = {"count": 3, "rate": 16000, "rounds": 2, "generations": 3, "population": 24}
 

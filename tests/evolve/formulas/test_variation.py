@@ -3,15 +3,13 @@ import pytest
 import torch
 from oracles.formulas import evaluate_by_clip
 
-from torchcrowd.evolve.formulas import simplify as rules
-from torchcrowd.evolve.formulas import units
+from torchcrowd.evolve.formulas import generation as units
+from torchcrowd.evolve.formulas import variation as rules
 from torchcrowd.evolve.formulas.generation import PATTERNS, CallScale, Generator, operators_in
-from torchcrowd.evolve.formulas.simplify import simplify
-from torchcrowd.evolve.formulas.variation import Breeder
+from torchcrowd.evolve.formulas.variation import Breeder, simplify
 from torchcrowd.features.formulas.evaluator import Evaluator
-from torchcrowd.features.formulas.language import Formula, analyse, check
+from torchcrowd.features.formulas.language import Formula, analyse, check, parse
 from torchcrowd.features.formulas.operators.catalogue import OPERATORS
-from torchcrowd.features.formulas.parser import parse
 
 
 def new_breeder(rate=16000, samples=600, seed=0, max_size=10):

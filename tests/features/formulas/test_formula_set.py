@@ -10,8 +10,7 @@ from oracles.formulas import evaluate_by_clip
 
 from torchcrowd import InputError
 from torchcrowd.data.audio import Clip, read_audio, write_wav
-from torchcrowd.features.formulas.formula_set import FormulaSet
-from torchcrowd.features.formulas.provenance import Provenance
+from torchcrowd.features.formulas.formula_set import FormulaSet, Provenance
 
 RATE = 32000
 HERE = Path(__file__).parent

@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchcrowd import InputError
-from torchcrowd.features.formulas.language import MAX_DEPTH, Formula, X, check
+from torchcrowd.features.formulas.language import MAX_DEPTH, Formula, X, check, parse
 from torchcrowd.features.formulas.operators.catalogue import OPERATORS
-from torchcrowd.features.formulas.parser import parse
 
 
 def constants(operator):

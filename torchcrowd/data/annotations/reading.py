@@ -3,16 +3,20 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 
-from torchcrowd.data import media
-from torchcrowd.data.annotations.audacity import LABEL_LINE, read_audacity
-from torchcrowd.data.annotations.elan import read_elan
-from torchcrowd.data.annotations.praat import read_textgrid
-from torchcrowd.data.annotations.raven import BEGIN, read_raven
-from torchcrowd.data.annotations.span import Span
+from torchcrowd.data import paths as media
+from torchcrowd.data.annotations.formats import (
+    BEGIN,
+    LABEL_LINE,
+    Span,
+    read_audacity,
+    read_elan,
+    read_raven,
+    read_textgrid,
+)
 from torchcrowd.data.audio import Clip
+from torchcrowd.data.delimited import first_line
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.text import first_line
 from torchcrowd.errors import InputError
 
 Reader = Callable[[Path, AudioOptions], list[Span]]

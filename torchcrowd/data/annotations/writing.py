@@ -9,11 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from torchcrowd.data.annotations.audacity import write_audacity
-from torchcrowd.data.annotations.elan import write_elan
-from torchcrowd.data.annotations.praat import write_textgrid
-from torchcrowd.data.annotations.raven import write_raven
-from torchcrowd.data.annotations.span import Span
+from torchcrowd.data.annotations.formats import Span, write_audacity, write_elan, write_raven, write_textgrid
 from torchcrowd.data.options import AnnotationFormat
 
 _WRITERS = {

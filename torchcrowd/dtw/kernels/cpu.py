@@ -1,15 +1,22 @@
-"""Run the numba kernels on as many threads as torch is allowed."""
+"""The recurrence in numba, on as many threads as torch is allowed: a cache-sized product, then one SIMD loop a row."""
+
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.dtw.kernels import compiled
-from torchcrowd.dtw.kernels.rules import Rules
-from torchcrowd.threads import share_out
+from torchcrowd.dtw.kernels.jit import inlined, inner, kernel
+from torchcrowd.dtw.kernels.product import STRIP_BYTES, VECTOR_BYTES, multiply, pack
+from torchcrowd.dtw.kernels.reference import EUCLIDEAN, LOG_DOT, Rules
+from torchcrowd.dtw.packed import SMALLEST_DOT, UNREACHABLE, WALL
+from torchcrowd.parallel import share_out
 
 # Rows and columns of distances that stay in cache. The columns must be whole strips of the product.
 TILE = (48, 512)
+
+# Rows of D start with two columns of left context.
+MARGIN = 2
 
 
 def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
@@ -22,7 +29,7 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
 
     def fill(start: int, stop: int) -> None:
         span = (max(start - reach, 0), start, stop)
-        compiled.sweep(rows, depths, owners, right, costs.numpy(), span, TILE, rules.link, rules.classic)
+        sweep(rows, depths, owners, right, costs.numpy(), span, TILE, rules.link, rules.classic)
 
     share_out(fill, len(columns), rows.size * len(columns))
     return costs
@@ -41,8 +48,232 @@ def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[T
     settings = (rules.link, rules.classic, (rules.free_start, rules.free_end, rules.any_row), float(rules.reward))
 
     def fill(start: int, stop: int) -> None:
-        compiled.trace(left, right, corners[start:stop], costs[start:stop], paths[start:stop], *settings)
+        fill_paths(left, right, corners[start:stop], costs[start:stop], paths[start:stop], *settings)
 
     # A cell of the tables costs about as much as 100 multiplications.
     share_out(fill, len(boxes), int(heights @ widths) * (left.shape[1] + 100))
     return torch.from_numpy(costs), torch.from_numpy(paths)
+
+
+@kernel
+def sweep(
+    rows: np.ndarray,
+    depths: np.ndarray,
+    owners: np.ndarray,
+    columns: np.ndarray,
+    costs: np.ndarray,
+    span: tuple[int, int, int],
+    tile: tuple[int, int],
+    link: int,
+    classic: bool,
+) -> None:
+    """Fill `costs[:, start:stop]`, warming up from column `first`, where `span` is (first, start, stop).
+
+    `rows` holds the queries end to end, and `depths` each row's place in its query. `owners` names the query on its
+    last row, and is -1 elsewhere. Distances exist for one `tile` of (rows, columns) at a time, and only two
+    columns of D a row are carried from one tile to the next.
+    """
+    first, start, stop = span
+    height, width = tile
+    lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
+    strips = _aligned(width * dims, rows).reshape(width // lanes, dims, lanes)
+    products = _aligned(height * width, rows)
+    carry = np.full((len(rows), MARGIN), WALL, rows.dtype)
+    # Lines 0 and 1 take turns as this row and the one above; line 2 is the wall above a query's first row.
+    # Each line's first cell, which follows its margin, starts a cache line.
+    totals = _aligned(4 * (width + lanes), rows)[lanes - MARGIN :][: 3 * (width + lanes)].reshape(3, -1)
+    moves = _aligned(3 * width, rows).reshape(3, -1)
+    totals[:], moves[:] = WALL, WALL
+    for left in range(first, stop, width):
+        right = min(left + width, stop)
+        count = -(-(right - left) // lanes)
+        pack(columns[left:right], strips)
+        for top in range(0, len(rows), height):
+            part = slice(top, min(top + height, len(rows)))
+            distances = products[: (part.stop - top) * count * lanes].reshape(-1, count * lanes)
+            multiply(rows[part], strips[:count], distances)
+            _link(distances.reshape(-1), link)
+            wanted = (left, max(start - left, 0), right - left)
+            _sweep_tile(distances, depths[part], owners[part], carry[part], totals, moves, costs, wanted, classic)
+
+
+@kernel
+def fill_paths(
+    rows: np.ndarray,
+    columns: np.ndarray,
+    boxes: np.ndarray,
+    costs: np.ndarray,
+    paths: np.ndarray,
+    link: int,
+    classic: bool,
+    freedom: tuple[bool, bool, bool],
+    reward: float,
+) -> None:
+    """Fill `costs` and `paths` as `cpu.trace` describes. `freedom` is (free_start, free_end, any_row)."""
+    lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
+    room = widest = 0
+    for box in boxes:
+        room = max(room, (box[1] - box[0] + 1) * (box[3] - box[2] + lanes))
+        widest = max(widest, -(-(box[3] - box[2]) // lanes))
+    products, space = _aligned(room, rows), np.empty((2, room), rows.dtype)
+    strips = _aligned(widest * dims * lanes, rows).reshape(widest, dims, lanes)
+    for b in range(len(boxes)):
+        top, bottom, left, right = boxes[b, 0], boxes[b, 1], boxes[b, 2], boxes[b, 3]
+        height, width, count = bottom - top, right - left, -(-(right - left) // lanes)
+        distances = products[: height * count * lanes].reshape(height, count * lanes)
+        totals = space[0][: (height + 1) * (width + MARGIN)].reshape(height + 1, width + MARGIN)
+        moves = space[1][: (height + 1) * width].reshape(height + 1, width)
+        pack(columns[left:right], strips)
+        multiply(rows[top:bottom], strips[:count], distances)
+        _link(distances.reshape(-1), link)
+        _fill_tables(distances, totals, moves, classic, freedom, rows.dtype.type(reward))
+        row, column = _cheapest_end(totals, freedom)
+        costs[b] = totals[row + 1, column + MARGIN]
+        _walk_back(totals, moves, row, column, (top, left), paths[b], classic, freedom)
+
+
+@inlined
+def _aligned(size: int, like: np.ndarray) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    room = np.zeros(size + VECTOR_BYTES, like.dtype)
+    first = -np.int64(room.ctypes.data) % VECTOR_BYTES // like.itemsize
+    return room[first : first + size]
+
+
+@inner
+def _link(products: np.ndarray, link: int) -> None:
+    zero, smallest = products.dtype.type(0), products.dtype.type(SMALLEST_DOT)
+    if link == EUCLIDEAN:
+        for k in range(len(products)):
+            products[k] = products[k] if products[k] > UNREACHABLE else math.sqrt(max(products[k], zero))
+    elif link == LOG_DOT:
+        for k in range(len(products)):
+            products[k] = products[k] if products[k] > UNREACHABLE else -math.log(max(products[k], smallest))
+
+
+@inlined
+def _advance(
+    distances: np.ndarray, totals: np.ndarray, moves: np.ndarray, above: int, here: int, entry: float, classic: bool
+) -> None:
+    """Compute line `here` of both tables from line `above`."""
+    before, total = totals[above], totals[here]
+    if classic:
+        left = total[1]
+        for j in range(len(distances)):
+            left = min(distances[j] + min(before[j + 1], before[j + MARGIN], entry), distances[j] + left)
+            total[j + MARGIN] = left
+    else:
+        stay, moved = moves[above], moves[here]
+        for j in range(len(distances)):
+            arrived = distances[j] + min(before[j + 1], before[j], entry)
+            total[j + MARGIN] = min(arrived, distances[j] + stay[j])
+            moved[j] = arrived
+
+
+@inner
+def _sweep_tile(
+    distances: np.ndarray,
+    depths: np.ndarray,
+    owners: np.ndarray,
+    carry: np.ndarray,
+    totals: np.ndarray,
+    moves: np.ndarray,
+    costs: np.ndarray,
+    wanted: tuple[int, int, int],
+    classic: bool,
+) -> None:
+    left, start, stop = wanted
+    wall, zero = totals.dtype.type(WALL), totals.dtype.type(0)
+    for i in range(len(distances)):
+        here = depths[i] & 1
+        totals[here, 0], totals[here, 1] = carry[i, 0], carry[i, 1]
+        above, entry = (1 - here, wall) if depths[i] else (2, zero)
+        _advance(distances[i], totals, moves, above, here, entry, classic)
+        carry[i, 0], carry[i, 1] = totals[here, distances.shape[1]], totals[here, distances.shape[1] + 1]
+        if owners[i] >= 0:
+            source, target = totals[here, MARGIN + start : MARGIN + stop], costs[owners[i], left + start :]
+            for j in range(len(source)):
+                target[j] = source[j]
+
+
+@inner
+def _fill_tables(
+    distances: np.ndarray,
+    totals: np.ndarray,
+    moves: np.ndarray,
+    classic: bool,
+    freedom: tuple[bool, bool, bool],
+    reward: float,
+) -> None:
+    """Line 0 of both tables is the wall above the box."""
+    free_start, _, any_row = freedom
+    wall, zero = totals.dtype.type(WALL), totals.dtype.type(0)
+    totals[0], moves[0] = wall, wall
+    # A fixed start is entered through the corner, and slope-limited steps must not skip it.
+    totals[0, 1] = zero
+    if not (free_start or classic):
+        distances[0, 1:] = wall
+    for i in range(len(distances)):
+        line = distances[i, : moves.shape[1]]
+        if reward:
+            for j in range(len(line)):
+                line[j] -= reward
+        totals[i + 1, 0], totals[i + 1, 1] = wall, wall
+        _advance(line, totals, moves, i, i + 1, zero if any_row or (free_start and i == 0) else wall, classic)
+    totals[0, 1] = wall
+
+
+@inner
+def _cheapest_end(totals: np.ndarray, freedom: tuple[bool, bool, bool]) -> tuple[int, int]:
+    _, free_end, any_row = freedom
+    row, column = totals.shape[0] - 2, totals.shape[1] - MARGIN - 1
+    if any_row:
+        best = totals.dtype.type(WALL)
+        for i in range(totals.shape[0] - 1):
+            line, cheaper = totals[i + 1], False
+            for j in range(len(line)):
+                cheaper |= line[j] < best
+            if cheaper:
+                row = i
+                for j in range(len(line)):
+                    best = min(best, line[j])
+    if free_end:
+        line, column = totals[row + 1, MARGIN:], 0
+        for j in range(len(line)):
+            if line[j] < line[column]:
+                column = j
+    return row, column
+
+
+@inner
+def _walk_back(
+    totals: np.ndarray,
+    moves: np.ndarray,
+    row: int,
+    column: int,
+    corner: tuple[int, int],
+    path: np.ndarray,
+    classic: bool,
+    freedom: tuple[bool, bool, bool],
+) -> None:
+    free_start, _, any_row = freedom
+    stayed = False
+    for cell in range(len(path)):
+        path[cell, 0], path[cell, 1] = corner[0] + row, corner[1] + column
+        may_start = (any_row or row == 0) and (free_start or column == 0)
+        best, up, back = totals.dtype.type(0 if may_start else WALL), 0, 0
+        if totals[row, column + 1] < best:
+            best, up, back = totals[row, column + 1], 1, 1
+        if classic:
+            if totals[row, column + MARGIN] < best:
+                best, up, back = totals[row, column + MARGIN], 1, 0
+            if totals[row + 1, column + 1] < best:
+                up, back = 0, 1
+        else:
+            if totals[row, column] < best:
+                best, up, back = totals[row, column], 1, 2
+            if not stayed and moves[row, column] < best:
+                up, back = 1, 0
+        if up + back == 0:
+            return
+        row, column, stayed = row - up, column - back, back == 0

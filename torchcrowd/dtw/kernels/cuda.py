@@ -19,9 +19,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchcrowd.devices import batch_slices, memory_budget
-from torchcrowd.dtw import distances
-from torchcrowd.dtw.kernels import rules as links
-from torchcrowd.dtw.kernels.rules import Rules
+from torchcrowd.dtw import packed as distances
+from torchcrowd.dtw.kernels import reference as links
+from torchcrowd.dtw.kernels.reference import Rules
 
 
 class Tile(NamedTuple):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchcrowd.devices import CPU, batch_slices
-from torchcrowd.dtw.distances import UNREACHABLE
 from torchcrowd.dtw.kernels import reference
-from torchcrowd.dtw.kernels.rules import Rules
+from torchcrowd.dtw.kernels.reference import Rules
+from torchcrowd.dtw.packed import UNREACHABLE
 from torchcrowd.errors import DeviceWarning, first_line
 
 # A path's cells, and the copies that callers make of them, in bytes.

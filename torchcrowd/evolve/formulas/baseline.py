@@ -11,8 +11,8 @@ from torch import Tensor
 from torchcrowd.devices import CPU, batch_slices
 from torchcrowd.features.formulas.series import power_of_two
 from torchcrowd.features.frontend import WORK_BYTES_PER_SAMPLE
-from torchcrowd.features.mfcc import Mfcc
 from torchcrowd.features.options import FeatureOptions
+from torchcrowd.features.spectral import Mfcc
 
 CEPSTRAL_TERMS, MEL_BANDS = 9, 26
 FRAMES_PER_CALL, SHORTEST_FRAME, LONGEST_FRAME_SECONDS = 16, 128, 0.02

@@ -2,15 +2,164 @@
 
 import numpy as np
 import pandas as pd
+from numba import njit
 from scipy.stats import rankdata
 
 from torchcrowd.evaluation.tree_protocol import TRAIN_SHARE, first_of_each_class, training_counts
-from torchcrowd.evolve.formulas.trees import tree_scores
+from torchcrowd.parallel import share_out
+
+SMALLEST_GAP = 1e-7  # scikit-learn treats closer values as equal, so a feature must not depend on finer ones
+LEAF = -1
+WORK_PER_CALL = 1000  # growing a tree on a call costs about as much as this many multiplications
 
 LEAST_TRAINING_CALLS = 5  # of each class
 MOST_TRAINING_CALLS = 20
 TIE_BREAK = 1e-7
 LEVELS = 2_000  # that the trees can tell apart within a formula's range
+
+
+def tree_scores(
+    chosen: np.ndarray,
+    candidates: np.ndarray,
+    labels: np.ndarray,
+    train: np.ndarray,
+    test: np.ndarray,
+    ties: np.ndarray,
+) -> np.ndarray:
+    """[candidates, splits]: test macro-F of a full tree on the `chosen` features plus each candidate.
+
+    Features are [features, calls]. `train` and `test` are [splits, rows], with `test` padded by -1. `ties` is
+    [splits, any]: tiny random numbers that decide between equally good cuts.
+    """
+    scores = np.empty((len(candidates), len(train)))
+
+    def fill(start: int, stop: int) -> None:
+        for split in range(start, stop):
+            scores[:, split] = _split_scores(chosen, candidates, labels, train[split], test[split], ties[split])
+
+    share_out(fill, len(train), len(candidates) * train.size * WORK_PER_CALL)
+    return scores
+
+
+@njit(cache=True, nogil=True)
+def _split_scores(
+    chosen: np.ndarray,
+    candidates: np.ndarray,
+    labels: np.ndarray,
+    train: np.ndarray,
+    test: np.ndarray,
+    ties: np.ndarray,
+) -> np.ndarray:
+    features, rows = len(chosen) + 1, len(train)
+    values, by_value = np.empty((features, len(labels))), np.empty((features, rows), np.int64)
+    for feature in range(features - 1):
+        _load(chosen[feature], train, values[feature], by_value[feature])
+    n_log_n = np.zeros(rows + 1)
+    for n in range(1, rows + 1):
+        n_log_n[n] = n * np.log(n)
+    scores, classes = np.empty(len(candidates)), labels.max() + 1
+    for candidate in range(len(candidates)):
+        _load(candidates[candidate], train, values[-1], by_value[-1])
+        nodes, thresholds = _grow(values, by_value.copy(), labels, classes, n_log_n, ties)
+        scores[candidate] = _macro_f(values, labels, classes, test, nodes, thresholds)
+    return scores
+
+
+@njit(cache=True)
+def _load(feature: np.ndarray, train: np.ndarray, values: np.ndarray, by_value: np.ndarray) -> None:
+    """Copy a feature, and list the training rows in its order (insertion sort: there are few)."""
+    for row in range(len(feature)):
+        values[row] = feature[row]
+    for done, row in enumerate(train):
+        place = done
+        while place and values[by_value[place - 1]] > values[row]:
+            by_value[place] = by_value[place - 1]
+            place -= 1
+        by_value[place] = row
+
+
+@njit(cache=True)
+def _grow(
+    values: np.ndarray, by_value: np.ndarray, labels: np.ndarray, classes: int, n_log_n: np.ndarray, ties: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each node's (feature, left child) or (LEAF, class), and its threshold. The right child follows the left.
+
+    A node owns the columns `spans[node]` of `by_value`, which stay sorted as they are divided.
+    """
+    features, rows = by_value.shape
+    nodes, spans = np.empty((2 * rows, 2), np.int64), np.empty((2 * rows, 2), np.int64)
+    thresholds, spare = np.empty(2 * rows), np.empty(rows, np.int64)
+    counts, left = np.empty(classes, np.int64), np.empty(classes, np.int64)
+    spans[0, 0], spans[0, 1], node, made = 0, rows, 0, 1
+    while node < made:
+        first, stop = spans[node, 0], spans[node, 1]
+        counts.fill(0)
+        for place in range(first, stop):
+            counts[labels[by_value[0, place]]] += 1
+        nodes[node, 0], nodes[node, 1] = LEAF, counts.argmax()
+        least, middle = np.inf, first
+        for feature in range(features if counts[nodes[node, 1]] < stop - first else 0):
+            left.fill(0)
+            entropy = ties[(node * features + feature) % len(ties)]  # less a constant of the node
+            for place in range(first + 1, stop):
+                label = labels[by_value[feature, place - 1]]
+                moved, waiting = left[label], counts[label] - left[label]
+                entropy += n_log_n[moved] - n_log_n[moved + 1] + n_log_n[waiting] - n_log_n[waiting - 1]
+                left[label] += 1
+                cost = entropy + n_log_n[place - first] + n_log_n[stop - place]
+                if cost < least - 1e-11:
+                    below, above = (
+                        values[feature, by_value[feature, place - 1]],
+                        values[feature, by_value[feature, place]],
+                    )
+                    if above > below + SMALLEST_GAP:
+                        least, middle, thresholds[node] = cost, place, (below + above) / 2
+                        nodes[node, 0], nodes[node, 1] = feature, made
+        if nodes[node, 0] != LEAF:
+            _divide(by_value, first, stop, values[nodes[node, 0]], thresholds[node], spare)
+            spans[made, 0], spans[made, 1], spans[made + 1, 0], spans[made + 1, 1] = first, middle, middle, stop
+            made += 2
+        node += 1
+    return nodes, thresholds
+
+
+@njit(cache=True)
+def _divide(
+    by_value: np.ndarray, first: int, stop: int, values: np.ndarray, threshold: float, spare: np.ndarray
+) -> None:
+    """Move the rows that go left to the front of the span, keeping their order. Branch-free, for speed."""
+    for feature in range(len(by_value)):
+        kept, moved = first, 0
+        for place in range(first, stop):
+            row = by_value[feature, place]
+            by_value[feature, kept], spare[moved] = row, row
+            goes_right = values[row] > threshold
+            kept, moved = kept + 1 - goes_right, moved + goes_right
+        for place in range(moved):
+            by_value[feature, kept + place] = spare[place]
+
+
+@njit(cache=True)
+def _macro_f(
+    values: np.ndarray, labels: np.ndarray, classes: int, test: np.ndarray, nodes: np.ndarray, thresholds: np.ndarray
+) -> float:
+    right, true, predicted = np.zeros(classes), np.zeros(classes), np.zeros(classes)
+    for row in test:
+        if row < 0:
+            break
+        node = 0
+        while nodes[node, 0] != LEAF:
+            node = nodes[node, 1] + (values[nodes[node, 0], row] > thresholds[node])
+        said = nodes[node, 1]
+        right[said] += said == labels[row]
+        true[labels[row]] += 1
+        predicted[said] += 1
+    total, present = 0.0, 0
+    for label in range(classes):
+        if true[label]:
+            total += 2 * right[label] / (true[label] + predicted[label])
+            present += 1
+    return total / max(present, 1)
 
 
 class TreeFitness:

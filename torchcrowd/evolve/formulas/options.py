@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torchcrowd.options import check_range, option
+from torchcrowd.options import Options, check_range, option
 
 RANGES = {
     "count": (1, 200),
@@ -18,7 +18,7 @@ RANGES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class FormulaSearchOptions:
+class FormulaSearchOptions(Options):
     count: int = option(20, "Formulas to hand back, best first.")
     rounds: int = option(16, "Separate evolutions. Each after the first looks for what the best formulas so far lack.")
     generations: int = option(16, "Generations in each round, counting the first.")

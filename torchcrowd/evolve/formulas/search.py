@@ -1,7 +1,7 @@
 """The search: rounds of genetic programming, each looking for what the best few formulas so far lack."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median_low
@@ -10,19 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcrowd.data.storage import Checkpoint
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS
-from torchcrowd.evolve.checkpoint import Checkpoint
-from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened
+from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened, rank_similarity
 from torchcrowd.evolve.formulas.generation import CallScale, Generator
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
-from torchcrowd.evolve.formulas.pool import Pool
-from torchcrowd.evolve.formulas.selection import Selector
 from torchcrowd.evolve.formulas.variation import Breeder
-from torchcrowd.execution import Progress, no_progress
 from torchcrowd.features.formulas.evaluator import Evaluator
-from torchcrowd.features.formulas.language import Formula, analyse
-from torchcrowd.features.formulas.parser import parse
+from torchcrowd.features.formulas.language import Formula, analyse, parse
+from torchcrowd.parallel import Progress, no_progress
+
+SIZE_PENALTY = 0.001  # macro-F that each operator must earn
+SAME_NICHE = 0.92  # rank correlation above which only the fitter of two formulas survives
+
+REDUNDANT = 0.95  # rank correlation with a chosen formula
+SHORTLIST = 24
+COMPANIONS_PER_PLACE = 16
+LEAST_LEAD = 0.3  # a companion's lead over guessing, as a share of the best formula's
 
 EVOLVING = "Evolving formulas"
 TEAM = FEATURE_COUNTS[0]  # the first formulas are tuned as a set, since a reader may use no others
@@ -32,6 +37,120 @@ WINNERS_EACH_ROUND, MOST_WINNERS, RESERVE_SIZE = 32, 320, 1500
 LEAST_ROUNDS = 6  # a tight budget drops the others, rather than leave every round too short to evolve
 TREE_COST = 4_000  # operations per call that judging a formula is worth
 EVOLVING_SHARE = 0.9  # of the time budget; the rest is for the final selection
+
+
+@dataclass(frozen=True)
+class Pool:
+    """`values` is [formulas, calls]; `alone` is [formulas], the fitness of each on its own."""
+
+    formulas: list[Formula]
+    values: np.ndarray
+    alone: np.ndarray
+
+    @classmethod
+    def empty(cls, calls: int) -> "Pool":
+        return cls([], np.zeros((0, calls), dtype=np.float32), np.zeros(0))
+
+    @classmethod
+    def from_state(cls, state: list) -> "Pool":
+        texts, values, alone = state
+        return cls(list(map(parse, texts)), values, alone)
+
+    def export_state(self) -> list:
+        return [[formula.text for formula in self.formulas], self.values, self.alone]
+
+    def __len__(self) -> int:
+        return len(self.formulas)
+
+    def __getitem__(self, rows: Iterable[int]) -> "Pool":
+        rows = list(rows)
+        return Pool([self.formulas[row] for row in rows], self.values[rows], self.alone[rows])
+
+    def __add__(self, other: "Pool") -> "Pool":
+        return Pool(self.formulas + other.formulas, np.r_[self.values, other.values], np.r_[self.alone, other.alone])
+
+    @property
+    def penalty(self) -> np.ndarray:
+        return SIZE_PENALTY * np.array([formula.size for formula in self.formulas])
+
+    def usable(self) -> "Pool":
+        """Each formula once, and only those that are finite on every call and not the same on all."""
+        is_usable = np.isfinite(self.alone) & (self.values != self.values[:, :1]).any(1)
+        return self[{self.formulas[row]: row for row in np.flatnonzero(is_usable).tolist()}.values()]
+
+    def fittest(self, count: int) -> "Pool":
+        """The `count` that are best alone, no two of them alike."""
+        return self[self.survivors(self.alone - self.penalty, count)]
+
+    def survivors(self, merits: np.ndarray, count: int) -> list[int]:
+        """The rows of the `count` best, best first, skipping any that ranks the calls much like a better one."""
+        is_similar, is_covered = rank_similarity(self.values) > SAME_NICHE, np.zeros(len(self), dtype=bool)
+        kept: list[int] = []
+        for row in np.argsort(-merits, kind="stable"):
+            if len(kept) < count and not is_covered[row]:
+                kept.append(int(row))
+                is_covered |= is_similar[row]
+        return kept
+
+
+class Selector:
+    """Forward selection, by rows of `pool`. A quick fitness makes a shortlist, which a thorough one then ranks.
+
+    `is_sound(formula, values)` may be slow: it is asked only about a formula that is about to be chosen.
+    """
+
+    def __init__(
+        self, pool: Pool, quick: TreeFitness, thorough: TreeFitness, is_sound: Callable[[Formula, np.ndarray], bool]
+    ) -> None:
+        self.pool, self.quick, self.thorough, self.is_sound = pool, quick, thorough, is_sound
+        self.is_redundant = rank_similarity(pool.values) > REDUNDANT
+
+    def extend(self, chosen: list[int], count: int, among: list[int] | None = None) -> list[int]:
+        """`chosen`, followed by the best additions up to `count`, or until there are none."""
+        chosen = list(chosen)
+        while len(chosen) < count and (row := self._best_addition(chosen, among)) is not None:
+            chosen.append(row)
+        return chosen
+
+    def companions(self, team: list[int], places: int) -> list[int]:
+        """The rows that may fill the places after `team`: useful alone, and of those the best beside it.
+
+        Without the first condition the winners would be noise, which a tree never uses and so cannot be misled by.
+        """
+        alone, guessing = self.pool.alone, 1 / (self.quick.labels.max() + 1)
+        least = min(guessing + LEAST_LEAD * (alone.max() - guessing), np.sort(alone)[-4 * places :][0])
+        return self._ranked(np.flatnonzero(alone >= least).tolist(), team, self.quick)[: COMPANIONS_PER_PLACE * places]
+
+    def improve(self, chosen: list[int]) -> list[int]:
+        """Offer each place in turn to the formula that best completes the others."""
+        for _ in range(len(chosen)):
+            holder, *others = chosen
+            rivals = [holder, *self._shortlist(others, None)]
+            chosen = [*others, next(row for row in self._ranked(rivals, others, self.thorough) if self._sound(row))]
+        return chosen
+
+    def _best_addition(self, chosen: list[int], among: list[int] | None) -> int | None:
+        rows = list(range(len(self.pool))) if among is None else among
+        while shortlist := self._shortlist(chosen, rows):
+            for row in self._ranked(shortlist, chosen, self.thorough):
+                if self._sound(row):
+                    return row
+            rows = [row for row in rows if row not in shortlist]
+        return None
+
+    def _shortlist(self, chosen: list[int], among: list[int] | None) -> list[int]:
+        """Near copies of chosen formulas come in only when nothing else is left."""
+        rows = np.setdiff1d(np.arange(len(self.pool)) if among is None else np.array(among, dtype=int), chosen)
+        novel = rows[~self.is_redundant[chosen][:, rows].any(0)]
+        return self._ranked((novel if len(novel) else rows).astype(int).tolist(), chosen, self.quick)[:SHORTLIST]
+
+    def _ranked(self, rows: list[int], chosen: list[int], fitness: TreeFitness) -> list[int]:
+        candidates = self.pool[rows]
+        merits = fitness(candidates.values, self.pool.values[chosen]) - candidates.penalty
+        return [rows[place] for place in np.argsort(-merits, kind="stable")]
+
+    def _sound(self, row: int) -> bool:
+        return self.is_sound(self.pool.formulas[row], self.pool.values[row])
 
 
 @dataclass(frozen=True)

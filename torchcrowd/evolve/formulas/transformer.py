@@ -16,16 +16,14 @@ from torchcrowd.data.audio import Clip, probe
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
+from torchcrowd.evolve.formulas.generation import unit_of
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
 from torchcrowd.evolve.formulas.search import FormulaSearch
-from torchcrowd.evolve.formulas.units import unit_of
-from torchcrowd.execution import Progress, no_progress
-from torchcrowd.features.formulas.calls import call_list
-from torchcrowd.features.formulas.formula_set import MAX_RATE, FormulaSet
-from torchcrowd.features.formulas.provenance import Provenance
+from torchcrowd.features.formulas.formula_set import MAX_RATE, FormulaSet, Provenance, call_list
 from torchcrowd.models.alignment import align_ratings
 from torchcrowd.models.base import group_array
 from torchcrowd.models.consensus import fit_consensus
+from torchcrowd.parallel import Progress, no_progress
 
 _DEFAULTS = FormulaSearchOptions()
 OPERATIONS_PER_SECOND, FEWEST_GPU_SAMPLES = 2.5e9, 2**21

@@ -12,13 +12,12 @@ from torch.nn.functional import pad
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
 from torchcrowd.features.base import FeatureSet, FrameAnalysis, pooled, pooled_names
-from torchcrowd.features.encoder.files import model_depth
-from torchcrowd.features.encoder.model import load_encoder
+from torchcrowd.features.encoder.model import load_encoder, model_depth
 from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, analysis_rate
 from torchcrowd.features.functional import resample
 from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged, moments
-from torchcrowd.threads import side_by_side
+from torchcrowd.parallel import side_by_side
 
 # Default layers, as shares of the model's depth: voice quality is clearest early, and phones near the middle.
 POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2

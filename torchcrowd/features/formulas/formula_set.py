@@ -1,8 +1,9 @@
 """An ordered list of formulas with their sample rate: the content of formulas.json."""
 
+import hashlib
 import json
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,22 +14,116 @@ import torch
 from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
-from torchcrowd.data.audio import Clip, probe
-from torchcrowd.data.bundles import write_atomically
+from torchcrowd.data.audio import Clip, probe, read_clips
+from torchcrowd.data.storage import write_atomically
 from torchcrowd.devices import Device, memory_budget, resolve_device
 from torchcrowd.errors import InputError, listing
-from torchcrowd.execution import Progress, no_progress
-from torchcrowd.features.formulas.calls import read_calls
+from torchcrowd.features.cache import file_digest
 from torchcrowd.features.formulas.evaluator import TEMPORARIES, Evaluator
-from torchcrowd.features.formulas.language import Formula, check
-from torchcrowd.features.formulas.parser import parse
-from torchcrowd.features.formulas.provenance import Provenance
-from torchcrowd.features.formulas.series import FormulaError
+from torchcrowd.features.formulas.language import Formula, check, parse
+from torchcrowd.features.formulas.operators.filters import band_pass, high_pass, low_pass
+from torchcrowd.features.formulas.series import FormulaError, Series
+from torchcrowd.parallel import Progress, no_progress
+
+DIGEST_CHARACTERS = 16
 
 FORMAT_VERSION = 1
 MAX_FORMULAS = 1_000
 MAX_RATE = 2_000_000
 MAX_FILE_BYTES = 2**25
+
+
+def read_calls(clips: Sequence[Clip], rate: int) -> Iterator[tuple[int, Tensor]]:
+    """(position in `clips`, float32 samples on the CPU), file by file."""
+    for position, samples in read_clips(clips, rate):
+        clip = clips[position]
+        if not len(samples):
+            raise InputError(f"{clip.path}: the span of {clip.item} holds no samples. Correct its start and end.")
+        yield position, _inside_box(torch.from_numpy(samples), clip, rate)
+
+
+def call_list(clips: Sequence[Clip], rate: int) -> list[Tensor]:
+    """Every call at once, in the order of `clips`."""
+    calls = dict(read_calls(clips, rate))
+    return [calls[position] for position in range(len(clips))]
+
+
+def _inside_box(samples: Tensor, clip: Clip, rate: int) -> Tensor:
+    low, high = clip.low or 0.0, min(clip.high or rate, rate / 2)
+    if low >= high:
+        raise InputError(
+            f"{clip.path}: the box of {clip.item} starts at {low:g} Hz, which is not below {high:g} Hz, its top at a "
+            f"rate of {rate} Hz. Correct the selection, or evolve formulas at a higher --rate."
+        )
+    if not low and high == rate / 2:
+        return samples
+    signal = Series.from_signals([samples], rate)
+    if high == rate / 2:
+        return high_pass(signal, low).values[0]
+    return (band_pass(signal, low, high) if low else low_pass(signal, high)).values[0].clone()
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Digests of the searched clips' samples, of the files that they came from, and of their groups' names."""
+
+    clips: tuple[str, ...] = ()
+    recordings: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, clips: Sequence[Clip], groups: Any = None) -> "Provenance":
+        return cls(_unique(_clip_digests(clips)), _unique(_recording_digests(clips)), _unique(_group_digests(groups)))
+
+    @classmethod
+    def of_waveforms(cls, waveforms: Sequence[Tensor], groups: Any = None) -> "Provenance":
+        digests = [_samples_digest(waveform.cpu().numpy()) for waveform in waveforms]
+        return cls(_unique(digests), (), _unique(_group_digests(groups)))
+
+    def covers(self, clips: Sequence[Clip], groups: Any = None) -> np.ndarray:
+        """[clips] bool: the same samples, file content or group name as a searched clip, or a link to a clip that has
+        by a chain of shared files and groups.
+        """
+        if not self.clips:
+            return np.zeros(len(clips), dtype=bool)
+        recordings = _recording_digests(clips)
+        names = recordings if groups is None else _group_digests(groups)
+        seen = np.isin(recordings, self.recordings) | np.isin(_clip_digests(clips), self.clips)
+        seen |= np.isin(names, self.groups)
+        while (linked := _sharing(recordings, seen) | _sharing(names, seen)).sum() > seen.sum():
+            seen = linked
+        return seen
+
+
+def _sharing(keys: list[str], marked: np.ndarray) -> np.ndarray:
+    return np.isin(keys, np.array(keys)[marked])
+
+
+def _unique(digests: list[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(digests)))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:DIGEST_CHARACTERS]
+
+
+def _samples_digest(samples: np.ndarray) -> str:
+    """At 16 bits, so that a call is still known once it is exported to a file of its own."""
+    return _digest(np.rint(samples * 2**15).astype("<i8").tobytes())
+
+
+def _clip_digests(clips: Sequence[Clip]) -> list[str]:
+    found = {position: _samples_digest(samples) for position, samples in read_clips(clips)}
+    return [found[position] for position in range(len(clips))]
+
+
+def _recording_digests(clips: Sequence[Clip]) -> list[str]:
+    found = {path: file_digest(path)[:DIGEST_CHARACTERS] for path in {clip.path for clip in clips}}
+    return [found[clip.path] for clip in clips]
+
+
+def _group_digests(groups: Any) -> list[str]:
+    return [] if groups is None else [_digest(str(name).encode()) for name in groups]
 
 
 class _Content(BaseModel):

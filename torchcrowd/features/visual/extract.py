@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.video import stream_pictures
-from torchcrowd.features.visual import lbp, qlzm
+from torchcrowd.features.visual import descriptors as lbp
+from torchcrowd.features.visual import descriptors as qlzm
 from torchcrowd.features.visual.faces import FaceRun, crop_faces
 
 NAMES = {

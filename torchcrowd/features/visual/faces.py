@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from torchcrowd.errors import InputError
-from torchcrowd.features.visual.qlzm import SIDE
+from torchcrowd.features.visual.descriptors import SIDE
 
 FRAMES_PER_SEARCH = 16
 _WINDOW = 24  # the smallest face, in pixels, that the cascade sees

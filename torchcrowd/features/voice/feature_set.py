@@ -9,10 +9,8 @@ from torchcrowd.features.base import FeatureSet
 from torchcrowd.features.frontend import Framing, FrontEnd, analysis_band, analysis_rate, block_samples, by_blocks
 from torchcrowd.features.options import SAMPLES_PER_LONGEST_PERIOD, FeatureOptions
 from torchcrowd.features.ragged import Ragged
-from torchcrowd.features.voice.harmonicity import Harmonicity, decibels
-from torchcrowd.features.voice.perturbation import PERTURBATIONS, perturbation_sums, perturbations
-from torchcrowd.features.voice.pitch import PERIODS_PER_FRAME, PitchTracker, relative_level
-from torchcrowd.features.voice.pulses import find_pulses
+from torchcrowd.features.voice.cycles import PERTURBATIONS, find_pulses, perturbation_sums, perturbations
+from torchcrowd.features.voice.periodicity import PERIODS_PER_FRAME, Harmonicity, PitchTracker, decibels, relative_level
 from torchcrowd.features.voice.spectrum import MEASURES, SpectralMeasures
 
 CONTOURS = ("f0", "semitones", "voiced_share", "level", "hnr", *MEASURES)

@@ -13,14 +13,12 @@ from torch import Tensor
 from torchcrowd.data.ratings import Ratings, Scale, class_levels
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import FeatureEstimator, align_ratings, anchor_tensor, fold_tensor
+from torchcrowd.models.base import ClassWeight, FeatureEstimator, Target, align_ratings, anchor_tensor, fold_tensor
 from torchcrowd.models.gp.cut_points import CutPoints, held_out_grades
-from torchcrowd.models.gp.model import Trait, fit_gp, pool_traits
-from torchcrowd.models.gp.posterior import InducingBasis, Posterior
-from torchcrowd.models.gp.prior import KERNELS, TruthPrior
-from torchcrowd.models.target import ClassWeight, Target
+from torchcrowd.models.gp.fit import Trait, fit_gp, pool_traits
+from torchcrowd.models.gp.model import KERNELS, InducingBasis, Posterior, TruthPrior
+from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, mass_between, sum_by_item
-from torchcrowd.raters.retests import discount_retests
 
 
 class GaussianEstimator(FeatureEstimator):

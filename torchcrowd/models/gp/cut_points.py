@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, pad
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.models.gp.optimise import maximise
+from torchcrowd.models.gp.fit import maximise
 from torchcrowd.raters.gaussian import Normal, midpoints
 
 LOGISTIC_SD = math.pi / math.sqrt(3)

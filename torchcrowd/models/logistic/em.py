@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.models.logistic.coupling import class_pairs, couple
-from torchcrowd.models.logistic.newton import SoftmaxBatch
+from torchcrowd.models.logistic.solver import SoftmaxBatch, class_pairs, couple
 from torchcrowd.raters.base import RaterModel, vote_shares
 from torchcrowd.raters.choose import make_raters
+from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.panels import PRIOR_ITEMS, Panels, unlike_panels
-from torchcrowd.raters.retests import discount_retests
 
 ADAPTING_ROUNDS = 10
 INNER_PER_ROUND = 6  # the next E-step moves the target anyway, so a more exact Newton step would be wasted

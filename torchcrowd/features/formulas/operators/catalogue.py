@@ -3,10 +3,7 @@
 from torchcrowd.features.formulas.operators import (
     curves,
     filters,
-    frames,
-    periodicity,
     pointwise,
-    positions,
     spectra,
     statistics,
 )
@@ -14,7 +11,7 @@ from torchcrowd.features.formulas.operators.base import Operator
 
 OPERATORS: dict[str, Operator] = {
     member.name: member
-    for module in (pointwise, statistics, positions, curves, frames, filters, spectra, periodicity)
+    for module in (pointwise, statistics, curves, filters, spectra)
     for member in vars(module).values()
     if isinstance(member, Operator)
 }

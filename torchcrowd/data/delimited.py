@@ -1,0 +1,260 @@
+"""Reading delimited text: its encoding, its separator and its header row."""
+
+import csv
+import io
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice, zip_longest
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import webencodings
+
+from torchcrowd.data import names
+from torchcrowd.data.options import TableOptions
+from torchcrowd.data.table import Table, clean
+from torchcrowd.errors import InputError
+
+SAMPLE_ROWS = 100
+CODE_FENCE = "```"  # ends a table that was pasted from Markdown
+
+Row = Sequence[str]
+
+_DELIMITERS = "\t;,|"
+_SAMPLE_CHARACTERS = 1 << 22
+_BLOCK_BYTES = 1 << 24
+_UNCLOSED = "a double quote is opened and never closed. Close or remove it, or restore the file if it was cut short."
+
+
+def reach(row: Row) -> int:
+    """The number of cells up to the last that is filled."""
+    return max((position + 1 for position, cell in enumerate(row) if cell.strip()), default=0)
+
+
+def id_position(row: Row, options: TableOptions) -> int | None:
+    """Where a row names the column of ids, if it does."""
+    known = {names.name_key(name) for name in (*names.ITEM, "path", options.item_column or "item")}
+    return next((position for position, cell in enumerate(row) if names.name_key(cell) in known), None)
+
+
+def find_header(rows: Sequence[Row], options: TableOptions) -> tuple[list[str], int]:
+    """The column names, and how many rows precede the data. At least one of `rows` is not blank."""
+    rows = [[cell.strip() for cell in row] for row in rows]
+    filled = [sum(map(bool, row)) for row in rows]
+    # A title has one cell, or stops short of the table's usual right edge.
+    candidates = [number for number, count in enumerate(filled) if count >= min(2, max(filled))]
+    edge = statistics.median_high(reach(rows[number]) for number in candidates)
+    full = next(number for number in candidates if reach(rows[number]) >= edge)
+    named = [number for number in candidates if id_position(rows[number], options) is not None]
+    # Below the first full row, `name` or `sample` may be an id, so it counts as a heading only as a last resort.
+    row_names = names.is_index(rows[full][0]) and all(rows[full][1:edge]) and not _repeats(rows[full])
+    top = max((number for number in named if number <= full), default=named[0] if named and not row_names else full)
+    if top - 1 in candidates and _repeats(rows[top]):
+        return _join_levels(rows[top - 1], rows[top]), top + 1
+    if top + 1 in candidates and _is_lower_level(rows[top], rows[top + 1], id_position(rows[top], options) or 0):
+        return _join_levels(rows[top], rows[top + 1]), top + 2
+    return list(rows[top]), top + 1
+
+
+def _is_lower_level(upper: Row, lower: Row, ids: int) -> bool:
+    """A row with no id that repeats its headings, below a row whose headings span several columns."""
+    spans = _repeats(upper) or "" in upper[ids + 1 : reach(lower)]
+    return spans and _repeats(lower) and not any(lower[: ids + 1])
+
+
+def _repeats(row: Row) -> bool:
+    cells = [cell for cell in row if cell]
+    return len(set(cells)) < len(cells)
+
+
+def _join_levels(upper: Row, lower: Row) -> list[str]:
+    """Raters above traits, or the reverse. A merged cell is stored in its first column only."""
+    joined, spanning = [], ""
+    for above, below in zip_longest(upper, lower, fillvalue=""):
+        spanning = above or spanning
+        joined.append(f"{spanning} {below}".strip() if list(lower).count(below) > 1 and below else below or above)
+    return joined
+
+
+def build_table(
+    path: Path, header: Row, columns: Sequence[pa.ChunkedArray], rows: np.ndarray, options: TableOptions
+) -> Table:
+    """Name the columns. Drop empty unnamed columns, empty rows, and repeats of the header from joined files."""
+    headings = clean(pa.array([*header, *[""] * (len(columns) - len(header))], pa.string())).to_pylist()
+    named = [
+        (heading, cells)
+        for heading, cells in zip(headings, columns, strict=False)
+        if heading or pc.any(pc.not_equal(clean(cells), "")).as_py()
+    ]
+    table = Table(path, pa.table([cells for _, cells in named], [heading for heading, _ in named]), rows, options)
+    if not named:
+        return table
+    keep, first = np.ones(len(rows), bool), clean(table.cells.column(0))
+    blanks = [""] * (len(named) - 1)
+    for unwanted in (["", *blanks], [CODE_FENCE, *blanks], *([table.columns] if blanks else [])):
+        positions = np.flatnonzero(pc.equal(first, unwanted[0]))
+        for expected, cells in zip(unwanted[1:], table.cells.columns[1:], strict=True):
+            if len(positions):
+                positions = positions[np.asarray(pc.equal(clean(cells.take(positions)), expected), bool)]
+        keep[positions] = False
+    return table.keep(keep)
+
+
+def read_bytes(path: Path, size: int = -1) -> bytes:
+    """The first `size` bytes of a file, or all of them."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file. Check the path.")
+    try:
+        with path.open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
+
+
+def read_text(path: Path, encoding: str) -> str:
+    """A byte-order mark decides the encoding; `encoding` applies to files without one."""
+    try:
+        text: str = webencodings.decode(read_bytes(path), encoding, errors="strict")[0]
+    except LookupError as error:
+        raise InputError(f"--encoding {encoding} is not a known encoding. Try utf-8 or windows-1252.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line}: this is not {error.encoding} text. "
+            "Save it as UTF-8, or name its encoding, as in --encoding windows-1252."
+        ) from error
+    if "\0" in text:
+        raise InputError(
+            f"{path}: this is binary data, or UTF-16 without a byte-order mark. "
+            "Check the file's suffix, or pass --encoding utf-16le."
+        )
+    return text
+
+
+def first_line(path: Path) -> str:
+    """The ASCII characters of the first line that is not blank: enough to tell a format, whatever the encoding."""
+    head = read_bytes(path, 1 << 16).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf").lstrip()
+    return b"".join(head.splitlines()[:1]).decode("ascii", "replace")
+
+
+def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | None) -> Table:
+    """`header` names the columns of a file that has no header row."""
+    text = read_text(path, options.encoding)
+    delimiter, sample = _sample(path, text[:_SAMPLE_CHARACTERS], options)
+    if any(cell.startswith(' "') for row in sample for cell in row):
+        text = _without_padding(text, delimiter)
+        delimiter, sample = _sample(path, text[:_SAMPLE_CHARACTERS], options)
+    header, skipped = find_header(sample, options) if header is None else (list(header), 0)
+    body = [row for row in sample[skipped:] if reach(row)]
+    if delimiter != "," and body and all(len(row) == reach(row) == len(header) + 1 for row in body):
+        header = ["", *header]  # R's write.table gives row names no heading at all.
+    width = max(len(header), Counter(map(len, body)).most_common(1)[0][0] if body else 0)
+    ends_in_newline = text.endswith(("\n", "\r"))
+    # The added blank row comes back as one unless an open quote swallows it.
+    text += "\n" if text.endswith("\n") else "\n\n"
+    content = text.encode()
+    del text
+    cells, rows, ragged = _parse(path, content, delimiter, width)
+    del content
+    ragged = {number: row for number, row in ragged.items() if number > skipped}
+    last = max([*rows[-1:], *ragged], default=0)
+    if last <= skipped or last in ragged or any(cell[-1].as_py() for cell in cells.columns):
+        raise InputError(f"{path}, row {last}: {_UNCLOSED}")
+    if not ends_in_newline and reach(cut := ragged.get(last - 1, [])) > 0 and len(cut) < reach(header):
+        raise InputError(f"{path}, row {last - 1}: the file ends in the middle of this row. Restore or complete it.")
+    first = int(np.searchsorted(rows, skipped + 1))
+    cells, rows = _with_ragged(path, cells[first:-1], rows[first:-1], ragged)
+    _refuse_overflow(path, cells, rows, len(header))
+    return build_table(path, header, cells.columns, rows, options)
+
+
+def _sample(path: Path, text: str, options: TableOptions) -> tuple[str, list[list[str]]]:
+    """The delimiter that reveals a column of ids, or else splits the rows most evenly; and the first rows."""
+
+    def merit(rows: list[list[str]]) -> tuple[bool, int, int]:
+        split = [row for row in rows if len(row) > 1]
+        width, count = max(Counter(map(len, split)).items(), key=lambda pair: pair[::-1], default=(1, 0))
+        return any(id_position(row, options) is not None for row in split[:10]), count, width
+
+    samples = {}
+    for delimiter in _DELIMITERS:
+        try:
+            samples[delimiter] = list(
+                islice(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), SAMPLE_ROWS)
+            )
+        except csv.Error:  # A field beyond csv's size limit: the wrong delimiter, or an open quote.
+            continue
+    if not samples:
+        raise InputError(f"{path}: this is not a table, or {_UNCLOSED}")
+    delimiter = max(samples, key=lambda candidate: merit(samples[candidate]))
+    if not any(map(reach, samples[delimiter])):
+        raise InputError(f"{path}: the file is empty. It needs a header row and data.")
+    return delimiter, samples[delimiter]
+
+
+def _without_padding(text: str, delimiter: str) -> str:
+    """Arrow does not see the quotes in `a, "b, c"`; csv does."""
+    rewritten = io.StringIO()
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    csv.writer(rewritten, delimiter=delimiter).writerows(rows)
+    return rewritten.getvalue()
+
+
+def _parse(path: Path, content: bytes, delimiter: str, width: int) -> tuple[pa.Table, np.ndarray, dict[int, list[str]]]:
+    """The rows of `width` cells, their numbers, and the other rows by number."""
+    ragged = {}
+
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        ragged[row.number] = row.text
+        return "skip"
+
+    columns = [str(position) for position in range(width)]
+    try:
+        cells = pyarrow.csv.read_csv(
+            pa.BufferReader(content),
+            # With threads, Arrow does not know an invalid row's number.
+            pyarrow.csv.ReadOptions(column_names=columns, use_threads=False, block_size=_BLOCK_BYTES),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string()), check_utf8=False),
+        )
+        split = {number: next(csv.reader([row], delimiter=delimiter), []) for number, row in ragged.items()}
+    except (pa.ArrowInvalid, csv.Error) as error:
+        raise InputError(f"{path}: a row never ends: most likely {_UNCLOSED}") from error
+    numbers = np.arange(1, len(cells) + len(ragged) + 1, dtype=np.int32)
+    return cells, np.delete(numbers, np.array(list(ragged), int) - 1), split
+
+
+def _with_ragged(
+    path: Path, cells: pa.Table, rows: np.ndarray, ragged: dict[int, list[str]]
+) -> tuple[pa.Table, np.ndarray]:
+    """Put back rows that omit trailing blanks or add some."""
+    if not ragged:
+        return cells, rows
+    width = cells.num_columns
+    for number, row in ragged.items():
+        if reach(row) > width:
+            raise _too_many_cells(path, number)
+    padded = [[*row, *[""] * width][:width] for row in ragged.values()]
+    extra = pa.table([pa.array(column, pa.string()) for column in zip(*padded, strict=True)], cells.column_names)
+    rows = np.concatenate([rows, list(ragged)])
+    order = np.argsort(rows, kind="stable")
+    return pa.concat_tables([cells, extra]).take(order), rows[order]
+
+
+def _refuse_overflow(path: Path, cells: pa.Table, rows: np.ndarray, width: int) -> None:
+    for column in cells.columns[width:]:
+        if (position := pc.index(pc.not_equal(pc.utf8_trim_whitespace(column), ""), True).as_py()) >= 0:
+            raise _too_many_cells(path, rows[position])
+
+
+def _too_many_cells(path: Path, row: int) -> InputError:
+    return InputError(
+        f"{path}, row {row}: there are more cells than the header has. "
+        "Put double quotes around any value that contains the separator, such as a decimal comma."
+    )

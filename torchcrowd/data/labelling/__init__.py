@@ -1,1 +1,0 @@
-"""Tables of ratings to `Ratings`: their layout, and the spelling of their labels."""

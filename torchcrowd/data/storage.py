@@ -1,0 +1,122 @@
+"""Trees of JSON values and tensors in safetensors files, which run no code when read; and checkpoints."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from torchcrowd.errors import InputError
+
+TENSOR, ARRAY = "$tensor", "$array"
+LARGEST_STORED = 1e100  # a third of random float64 patterns are larger, and no fitted value is
+
+
+def split_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
+    """`tree` as JSON values, its tensors and numeric arrays moved into `tensors`. Tuples become lists."""
+    if isinstance(tree, Tensor) or (isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf"):
+        name = str(len(tensors))
+        if isinstance(tree, Tensor):
+            tensors[name] = tree.detach().cpu().clone(memory_format=torch.contiguous_format)
+            return {TENSOR: name}
+        tensors[name] = torch.from_numpy(tree.copy(order="C"))
+        return {ARRAY: name}
+    if isinstance(tree, dict):
+        return {key: split_tensors(value, tensors) for key, value in tree.items()}
+    if isinstance(tree, list | tuple | np.ndarray):
+        return [split_tensors(value, tensors) for value in tree]
+    return tree.item() if isinstance(tree, np.generic) else tree
+
+
+def join_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
+    """The inverse of `split_tensors`."""
+    if isinstance(tree, dict):
+        if tree.keys() == {TENSOR}:
+            return tensors[tree[TENSOR]]
+        if tree.keys() == {ARRAY}:
+            return tensors[tree[ARRAY]].numpy()
+        return {key: join_tensors(value, tensors) for key, value in tree.items()}
+    return [join_tensors(value, tensors) for value in tree] if isinstance(tree, list) else tree
+
+
+def digest_of(tensors: dict[str, Tensor]) -> str:
+    """Stored beside the tensors, since safetensors does not notice a change in their values."""
+    return hashlib.sha256(save(dict(sorted(tensors.items())))).hexdigest()
+
+
+def check_tensors(tensors: dict[str, Tensor], digest: str | None) -> None:
+    """Raise `ValueError` for damage. Release 0.1.0 stored no digest, so there only impossible values show it."""
+    if digest is None:
+        sound = all(not values.isnan().any() and _plausible(values) for values in tensors.values())
+    else:
+        sound = digest_of(tensors) == digest
+    if not sound:
+        raise ValueError("its numbers are not those that were saved")
+
+
+def _plausible(values: Tensor) -> bool:
+    return not (values.isfinite() & (values.double().abs() > LARGEST_STORED)).any()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Whatever interrupts this, `path` holds its old content or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save_bundle(tree: Any, path: Path) -> None:
+    """Write a tree of dicts (with text keys), lists, JSON values, tensors and arrays, atomically."""
+    tensors: dict[str, Tensor] = {}
+    text = json.dumps(split_tensors(tree, tensors))
+    write_atomically(path, save(tensors, metadata={"tree": text, "digest": digest_of(tensors)}))
+
+
+def load_bundle(path: Path) -> Any:
+    """Read what `save_bundle` wrote; tensors come back on the CPU."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            check_tensors(tensors, file.metadata().get("digest"))
+            return join_tensors(json.loads(file.metadata()["tree"]), tensors)
+    except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or was not written by torchcrowd ({error}). Delete it.") from error
+
+
+class Checkpoint:
+    """A bundle at `path`, tied to the `inputs` (tensors and plain values) that made it. No path, no checkpoint."""
+
+    def __init__(self, path: str | Path | None, *inputs: object) -> None:
+        self.path = None if path is None else Path(path)
+        digest = hashlib.sha256()
+        for part in inputs if self.path else ():
+            digest.update(part.cpu().numpy().tobytes() if isinstance(part, Tensor) else repr(part).encode())
+        self.key = digest.hexdigest()
+
+    def load(self) -> Any:
+        """What was last saved for these inputs, or None. Damage only means that the work is done again."""
+        if self.path is None or not self.path.exists():
+            return None
+        try:
+            bundle = load_bundle(self.path)
+        except InputError:
+            return None
+        return bundle["state"] if isinstance(bundle, dict) and bundle.get("key") == self.key else None
+
+    def save(self, state: Any) -> None:
+        if self.path is not None:
+            save_bundle({"key": self.key, "state": state}, self.path)

@@ -1,0 +1,229 @@
+"""A table as text, with its numbers and the place of each cell in its file."""
+
+import unicodedata
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torchcrowd.data import names
+from torchcrowd.data.escaping import NUMBER, Column, unescape
+from torchcrowd.data.options import TableOptions
+from torchcrowd.errors import InputError, listing
+
+# What R, pandas and Excel write for a missing number.
+NOT_A_NUMBER = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>")
+
+_GROUPED = r"[+-]?[1-9][0-9]{{0,2}}(?:{separator}[0-9]{{3}})+(?:{mark}[0-9]*)?"
+_THOUSANDS = {"point": ",", "comma": "."}
+_MARK = {"point": ".", "comma": ","}
+
+_INVISIBLE = "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
+_SUMMARIES = ("total", "totals", "sum", "mean", "average")
+_BLANKS = pa.array(["", *NOT_A_NUMBER])
+
+
+def parse_numbers(cells: pd.Series, decimal: str, source: object) -> np.ndarray:
+    """float64 values of text cells, NaN where a cell is not a finite number. `decimal` settles unclear cells."""
+    cells = cells.astype("str").str.replace("\N{MINUS SIGN}", "-")
+    point, has_comma = _parse(cells, "point"), cells.str.contains(",", regex=False).to_numpy(bool)
+    if decimal != "comma" and not has_comma.any():
+        return point
+    comma = _parse(cells, "comma")
+    needs_point, needs_comma = np.isnan(comma) & ~np.isnan(point), np.isnan(point) & ~np.isnan(comma)
+    unclear = np.abs(point - comma) > 0
+    # Cells such as 0,5 show what the comma in 1,234 means; nothing shows what the point in 1.234 beside them means.
+    if needs_comma.any() and not needs_point.any() and has_comma[unclear].all():
+        decimal = "comma"
+    elif needs_point.any() and not has_comma.any():
+        decimal = "point"
+    if decimal == "auto" and unclear.any():
+        raise InputError(
+            f"{source}: the mark in {cells[unclear].iloc[0]} may separate decimals or thousands. "
+            "Pass --decimal comma or --decimal point."
+        )
+    return np.where(needs_comma | (unclear & (decimal == "comma")), comma, point)
+
+
+def _parse(cells: pd.Series, decimal: str) -> np.ndarray:
+    separator = f"[{_THOUSANDS[decimal]}' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
+    grouped = cells.str.fullmatch(_GROUPED.format(separator=separator, mark=f"[{_MARK[decimal]}]"))
+    if grouped.any():
+        cells = cells.mask(grouped, cells.str.replace(separator, "", regex=True))
+    valid = cells.str.fullmatch(NUMBER.replace(r"\.", f"[{_MARK[decimal]}]")).to_numpy(bool)
+    values = np.full(len(cells), np.nan)
+    values[valid] = cells[valid].str.replace(",", ".").astype("float64[pyarrow]").to_numpy(float)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def clean(cells: Column) -> Column:
+    """Cells as trimmed, NFC-composed, unescaped text; an empty cell is ''."""
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
+    cells = unescape(pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null("")))
+    if pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        return cells
+    distinct = pc.unique(cells)
+    composed = [unicodedata.normalize("NFC", cell).strip(_INVISIBLE) for cell in distinct.to_pylist()]
+    return pa.array(composed, pa.string()).take(pc.index_in(cells, distinct))
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rows` holds each row's number in its file, as a spreadsheet shows it. An unnamed column is called ''."""
+
+    path: Path
+    cells: pa.Table
+    rows: np.ndarray
+    options: TableOptions
+    sheet: str | None = None
+
+    @classmethod
+    def from_frame(cls, frame: pd.DataFrame, path: Path, options: TableOptions) -> "Table":
+        """For rows that another kind of file gave."""
+        return cls(path, pa.Table.from_pandas(frame, preserve_index=False), np.arange(1, len(frame) + 1), options)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __str__(self) -> str:
+        return str(self.path) if self.sheet is None else f"{self.path}, sheet {self.sheet}"
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.cells.column_names)
+
+    def place(self, position: int, column: str | None = None) -> str:
+        return f"{self}, row {self.rows[position]}" + (f", column {column}" if column else "")
+
+    def keep(self, mask: np.ndarray) -> "Table":
+        return self if mask.all() else replace(self, cells=self.cells.filter(pa.array(mask)), rows=self.rows[mask])
+
+    def find(self, usual: Sequence[str], besides: Sequence[str | None] = ()) -> str | None:
+        """The column that has the earliest of the `usual` names, in any case."""
+        passed_over = set(besides)
+        columns = [column for column in self.columns if column not in passed_over]
+        keys = [names.name_key(column) for column in columns]
+        for name in usual:
+            if name in columns:
+                return name
+            if names.name_key(name) in keys:
+                return columns[keys.index(names.name_key(name))]
+        return None
+
+    def require(self, name: str, flag: str) -> str:
+        if (column := self.find([name])) is None:
+            raise InputError(f"{self}: no column is called {name}. Choose {flag} from: {listing(self.columns)}.")
+        return column
+
+    def find_item_column(self) -> str | None:
+        if self.options.item_column is not None:
+            return self.find([self.options.item_column, "item"])
+        if (column := self.find(names.ITEM)) is not None:
+            return column
+        # R and pandas write row names under an empty heading.
+        return self.columns[0] if names.is_index(self.columns[0]) else None
+
+    def item_column(self) -> str:
+        if (column := self.find_item_column()) is None:
+            raise InputError(
+                f"{self}: no column is called {self.options.item_column or 'item'}; the header reads "
+                f"{listing(self.columns)}. Name the column of ids with --item_column. If that row is data, add a "
+                'header row or, for ratings, pass one like --columns "[item,annotator,label]".'
+            )
+        return column
+
+    @cached_property
+    def ids(self) -> pd.Series:
+        return self.text(self.item_column())
+
+    def refuse_summary_row(self) -> None:
+        last = self.ids.iloc[-1]
+        if last.casefold().rstrip(":") in _SUMMARIES and (self.ids == last).sum() == 1:
+            raise InputError(
+                f"{self.place(-1)}: '{last}' looks like a summary. Delete it or, if it is an item, move it up."
+            )
+
+    def data_columns(self, besides: Collection[str]) -> list[str]:
+        """The columns other than `besides` and a leading index. Each must have a name."""
+        columns = self.columns[1:] if names.is_index(self.columns[0]) else self.columns
+        if "" in columns:
+            raise InputError(f"{self}: the column after {columns[columns.index('') - 1]} has no heading. Name it.")
+        return [column for column in columns if column not in besides]
+
+    def _raw(self, column: str) -> Column:
+        positions = self.cells.schema.get_all_field_indices(column)
+        if len(positions) > 1 and column:
+            raise InputError(f"{self}: {len(positions)} columns are called {column}. Rename or delete all but one.")
+        return self.cells.column(positions[0])
+
+    def text(self, column: str) -> pd.Series:
+        """The cleaned cells, indexed by position."""
+        try:
+            return pd.Series(pd.array(clean(self._raw(column)), dtype="str"), name=column)
+        except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+            raise InputError(f"{self}: column {column} holds neither text nor numbers. Remove it.") from error
+
+    def filled(self, column: str) -> pd.Series:
+        """As `text`, for a column that may not have a blank."""
+        cells = self.text(column)
+        self.refuse_blanks(column, np.flatnonzero(cells == ""))
+        return cells
+
+    def refuse_blanks(self, column: str, positions: np.ndarray) -> None:
+        if len(positions):
+            raise InputError(f"{self.place(positions[0], column)}: the cell is blank. Fill it in, or delete the row.")
+
+    def unique_ids(self, column: str, remedy: str = "Keep one row for each.") -> pd.Index:
+        ids = pd.Index(self.filled(column), name="item")
+        if not ids.is_unique:
+            repeats = np.flatnonzero(ids.duplicated())
+            raise InputError(f"{self.place(repeats[0])}: duplicate items ({listing(ids[repeats].unique())}). {remedy}")
+        return ids
+
+    def blanked(self, words: Sequence[str]) -> "Table":
+        """With a blank in place of each of these words."""
+        cells, markers = self.cells.columns, pa.array(words, pa.string())
+        for position, column in enumerate(cells):
+            if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+                cells[position] = pc.if_else(pc.is_in(clean(column), markers), None, column)
+        return replace(self, cells=pa.table(cells, self.columns))
+
+    def numbers(self, columns: Sequence[str]) -> np.ndarray:
+        """[rows, columns] float64; NaN for a blank or NA. Anything else that is not a finite number is refused."""
+        values = np.empty((len(self), len(columns)), order="F")
+        for position, column in enumerate(columns):
+            if (plain := self._plain_numbers(column)) is None:
+                # One odd cell can change what 1.234 means in every column.
+                return self._local_numbers(columns)
+            values[:, position] = plain
+        return values
+
+    def _plain_numbers(self, column: str) -> np.ndarray | None:
+        """One cast reads the usual column."""
+        cells = self._raw(column)
+        if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+            if self.options.decimal == "comma":
+                return None
+            cells = pc.if_else(pc.is_in(cells, _BLANKS), None, cells)
+        try:
+            values: np.ndarray = cells.cast(pa.float64(), safe=False).to_numpy()
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            return None
+        return None if np.isinf(values).any() else values
+
+    def _local_numbers(self, columns: Sequence[str]) -> np.ndarray:
+        cells = pd.concat([self.text(column) for column in columns], ignore_index=True)
+        values = parse_numbers(cells, self.options.decimal, self)
+        if len(typos := np.flatnonzero(np.isnan(values) & ~cells.isin(["", *NOT_A_NUMBER]).to_numpy())):
+            column, position = divmod(int(typos[0]), len(self))
+            raise InputError(
+                f"{self.place(position, columns[column])}: '{cells.iloc[typos[0]]}' is not a finite number. "
+                "Correct it, leave the cell blank, or remove the column."
+            )
+        return values.reshape(len(columns), len(self)).T

@@ -1,1 +1,0 @@
-"""Text files, workbooks and Parquet files to rows under a header."""

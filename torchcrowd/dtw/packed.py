@@ -1,0 +1,231 @@
+"""Frame sequences as the kernels take them: checked, laid end to end, and factored for their distances."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcrowd.dtw.options import Distance
+from torchcrowd.errors import InputError
+from torchcrowd.parallel import side_by_side
+
+# The distance to a wall between recordings. Finite, so that kernels never meet inf - inf.
+WALL = 1e30
+# Any cost above this has crossed a wall or has no path.
+UNREACHABLE = 1e29
+SMALLEST_DOT = 1e-10
+SMALLEST_NORM = 1e-12
+
+# A slope-limited step can skip one frame, but not two.
+WALL_FRAMES = 2
+# A tape's length is a multiple of this, so that its costs can be viewed as whole blocks.
+BLOCK = 32
+UPLOAD_VALUES = 2**22
+
+
+def as_sequences(arrays: Iterable[Any], role: str, *, check: bool = True) -> list[Tensor]:
+    """Arrays, tensors or lists as float32 [frames, dims] tensors, sharing memory where they can.
+
+    Without `check`, the caller must see that they are finite.
+    """
+    if isinstance(arrays, np.ndarray | Tensor) and arrays.ndim < 3:
+        raise InputError(f"Expected a list with one [frames, dims] array per {role}. Put a single array in a list.")
+    sequences = [as_frames(array, f"{role} {position}") for position, array in enumerate(arrays)]
+    if check:
+        for position, frames in enumerate(sequences):
+            check_finite(frames, f"{role} {position}")
+    return sequences
+
+
+def as_frames(array: Any, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+    """One sequence. A flat one is read as frames of one value."""
+    try:
+        frames = array if isinstance(array, Tensor) else torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not an array of numbers. Pass [frames, dims] values.") from error
+    if frames.requires_grad or frames.dtype != dtype:
+        frames = frames.detach().to(dtype)
+    if frames.ndim not in (1, 2) or 0 in frames.shape[1:]:
+        raise InputError(f"{name} has shape {tuple(frames.shape)}. Pass [frames, dims] values.")
+    return frames[:, None] if frames.ndim == 1 else frames
+
+
+def check_finite(frames: Tensor, name: str) -> None:
+    if not is_finite(frames):
+        place = int(frames.abs().amax(1).nan_to_num(torch.inf).argmax())
+        raise InputError(f"{name}: frame {place} is NaN, infinite or too large to square. Remove or fill it.")
+
+
+def on_host(sequences: list[Tensor]) -> list[Tensor]:
+    """Sequences of one device on the CPU, by one copy."""
+    if all(frames.is_cpu for frames in sequences):
+        return sequences
+    flat = torch.cat([frames.flatten() for frames in sequences]).cpu()
+    parts = flat.split([frames.numel() for frames in sequences])
+    return [part.view(frames.shape) for part, frames in zip(parts, sequences, strict=True)]
+
+
+def common_width(sequences: Iterable[Tensor]) -> int:
+    """The number of values in a frame, which every sequence that has frames must share."""
+    widths = sorted({frames.shape[1] for frames in sequences if frames.shape[0]})
+    if len(widths) > 1:
+        raise InputError(f"Frames differ in width ({widths[0]} and {widths[-1]}). Each array must be [frames, dims].")
+    return widths[0] if widths else 0
+
+
+def choose_distance(distance: Distance | None, sequences: Sequence[Tensor]) -> Distance:
+    """The one asked for, if it suits the frames. The default is cosine, unless frames have one value."""
+    if distance == "log_dot" and any(bool(frames.min() < 0) for frames in sequences if len(frames)):
+        raise InputError("log_dot compares probabilities, but some frames hold negative values. Use cosine.")
+    return distance or ("euclidean" if common_width(sequences) == 1 else "cosine")
+
+
+def origin_for(frames: Tensor, distance: Distance) -> Tensor | None:
+    """A point to take from all frames: far from zero, Euclidean distances lose precision in a matrix product.
+
+    It is rounded, so that whole numbers stay exact.
+    """
+    return frames.mean(0).round() if distance == "euclidean" else None
+
+
+def is_finite(frames: Tensor) -> bool:
+    """One pass that allocates nothing. On a CPU, torch would take longer to wake its threads than to add."""
+    if frames.is_cpu:
+        values = frames.numpy()
+        return math.isfinite(np.einsum("ij,ij->", values, values))
+    return math.isfinite(torch.linalg.vector_norm(frames))
+
+
+def left_factors(frames: Tensor, distance: Distance) -> Tensor:
+    """Turn [..., dims] frames into the rows of the product. The last column is 1, which picks up walls."""
+    ones = frames.new_ones(*frames.shape[:-1], 1)
+    if distance == "cosine":
+        return torch.cat([frames / -_norms(frames), ones], -1)
+    if distance == "euclidean":
+        return torch.cat([-2 * frames, frames.square().sum(-1, keepdim=True), ones], -1)
+    return torch.cat([frames, ones], -1)
+
+
+def right_factors(frames: Tensor, distance: Distance) -> Tensor:
+    """Turn [..., dims] frames into the columns of the product, still one frame a row."""
+    ones = frames.new_ones(*frames.shape[:-1], 1)
+    if distance == "cosine" and frames.requires_grad:
+        return torch.cat([frames / _norms(frames), ones], -1)
+    if distance == "cosine":  # one pass over a corpus, not two
+        factors = frames.new_empty(*frames.shape[:-1], frames.shape[-1] + 1)
+        torch.div(frames, _norms(frames), out=factors[..., :-1])
+        factors[..., -1:] = ones
+        return factors
+    if distance == "euclidean":
+        return torch.cat([frames, ones, frames.square().sum(-1, keepdim=True)], -1)
+    return torch.cat([frames, torch.zeros_like(ones)], -1)
+
+
+def link(products: Tensor, distance: Distance) -> Tensor:
+    """Distances from products of left and right factors. Walls stay walls."""
+    if distance == "cosine":
+        return products
+    finished = products.clamp_min(0).sqrt() if distance == "euclidean" else -products.clamp_min(SMALLEST_DOT).log()
+    return torch.where(products > UNREACHABLE, products, finished)
+
+
+def frame_distances(x: Tensor, y: Tensor, distance: Distance = "cosine") -> Tensor:
+    """Distances [..., n, m] between frames [..., n, dims] and [..., m, dims].
+
+    `log_dot` is -log(x . y), for posteriorgrams. Under `cosine` an all-zero frame is at distance 1 from everything.
+    """
+    return link(left_factors(x, distance) @ right_factors(y, distance).mT, distance)
+
+
+def _norms(frames: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(frames, dim=-1, keepdim=True).clamp_min(SMALLEST_NORM)
+
+
+@dataclass(frozen=True)
+class Tape:
+    """`frames` is [length, dims]. Piece k fills `starts[k]:ends[k]`, and the rest is wall.
+
+    With cosine distances, each frame may carry a `penalty` [length] that multiplies all of its distances.
+    """
+
+    frames: Tensor
+    starts: np.ndarray
+    ends: np.ndarray
+    penalty: Tensor | None = None
+
+    @classmethod
+    def join(cls, pieces: Sequence[Tensor], origin: Tensor | None = None, device: torch.device | None = None) -> Tape:
+        """Lay out one or more pieces, less `origin`, on `device` or else their own. Each has a wall on both sides."""
+        lengths = np.array([piece.shape[0] for piece in pieces], np.int64)
+        ends = np.cumsum(lengths + WALL_FRAMES)
+        padding = pieces[0].new_zeros(-(int(ends[-1]) + WALL_FRAMES) % BLOCK + WALL_FRAMES, pieces[0].shape[1])
+        wall = padding[:WALL_FRAMES]
+        parts = [*(part for piece in pieces for part in (wall, piece)), padding]
+        device = device or wall.device
+        frames = _upload(parts, device) if wall.is_cpu and device.type == "cuda" else torch.cat(parts).to(device)
+        return cls(frames if origin is None else frames.sub_(origin.to(frames.device)), ends - lengths, ends)
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def to(self, device: torch.device) -> Tape:
+        penalty = None if self.penalty is None else self.penalty.to(device)
+        return replace(self, frames=self.frames.to(device), penalty=penalty)
+
+    def section(self, start: int, stop: int) -> Tape:
+        """A copy of `start:stop`, in which positions count from `start`."""
+        frames = self.frames[start:stop].clone()
+        inside = (self.ends > start) & (self.starts < stop)
+        starts, ends = (self.starts[inside] - start).clip(0), (self.ends[inside] - start).clip(max=len(frames))
+        return Tape(frames, starts, ends, None if self.penalty is None else self.penalty[start:stop].clone())
+
+    def piece_at(self, positions: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.starts, positions, side="right") - 1
+
+    def is_wall(self) -> np.ndarray:
+        edges = np.zeros(len(self) + 1, np.int8)
+        edges[self.starts] += 1
+        edges[self.ends] -= 1
+        return edges.cumsum()[:-1] == 0
+
+    def rows(self, distance: Distance) -> Tensor:
+        """Left factors. They hold no walls: rows are always taken from inside one piece."""
+        factors = left_factors(self.frames, distance)
+        return factors if self.penalty is None else factors.mul_(self.penalty[:, None])
+
+    def columns(self, distance: Distance) -> Tensor:
+        """Right factors, in which a wall is at distance `WALL` from every row."""
+        factors = right_factors(self.frames, distance)
+        if self.penalty is not None:
+            factors *= self.penalty[:, None]
+        firsts, counts = np.r_[0, self.ends], np.r_[self.starts, len(self)] - np.r_[0, self.ends]
+        places = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
+        walls = torch.as_tensor(places, device=factors.device)
+        factors[walls, -1] = WALL
+        return factors
+
+
+def _upload(parts: list[Tensor], device: torch.device) -> Tensor:
+    """`torch.cat(parts).to(device)`, several times as fast: threads fill pinned buffers while the card reads others."""
+    width = parts[0].shape[1]
+    rows = max(UPLOAD_VALUES // width, 1)
+    parts = [cut for part in parts for cut in (part.split(rows) if part.shape[0] > rows else (part,))]
+    tops = np.cumsum([0, *(part.shape[0] for part in parts)])
+    frames = torch.empty(tops[-1], width, dtype=parts[0].dtype, device=device)
+
+    def send(group: tuple[int, int]) -> None:
+        target = frames[tops[group[0]] : tops[group[1]]]
+        pinned = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=True)
+        target.copy_(torch.cat(parts[group[0] : group[1]], out=pinned), non_blocking=True)
+
+    firsts = np.flatnonzero(np.diff(tops[:-1] // rows, prepend=-1)).tolist()
+    for _ in side_by_side(send, pairwise([*firsts, len(parts)]), device):
+        pass
+    return frames

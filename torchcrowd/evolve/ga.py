@@ -1,0 +1,342 @@
+"""Multi-objective genetic algorithms on bit strings, and the loop that runs them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pymoo.algorithms.base.genetic import GeneticAlgorithm
+from pymoo.algorithms.moo.nsga2 import NSGA2
+from pymoo.algorithms.moo.spea2 import SPEA2, SPEA2Survival
+from pymoo.core.algorithm import Algorithm
+from pymoo.core.duplicate import DuplicateElimination
+from pymoo.core.population import Population
+from pymoo.core.problem import Problem
+from pymoo.core.repair import NoRepair, Repair
+from pymoo.core.selection import Selection
+from pymoo.core.termination import NoTermination
+from pymoo.indicators.hv import HV
+from pymoo.operators.crossover.ux import UniformCrossover
+from pymoo.operators.mutation.bitflip import BitflipMutation
+from pymoo.operators.survival.rank_and_crowding import RankAndCrowding
+from pymoo.util.nds.non_dominated_sorting import NonDominatedSorting
+from scipy.cluster.hierarchy import cut_tree, linkage
+from scipy.spatial.distance import cdist
+
+from torchcrowd.data.storage import Checkpoint
+from torchcrowd.evolve.options import EvolutionOptions
+from torchcrowd.parallel import Progress, no_progress
+
+Draw = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
+"""From costs [candidates] and a count, the positions of that many parents."""
+
+MIN_ISLAND = 2
+
+Contest = Callable[[Sequence[Sequence[np.ndarray]]], list[tuple[float, ...]]]
+"""From each island's objectives in each generation of an interval, oldest first: a score per island, higher better."""
+
+ISLANDS = 3
+# Tries to replace duplicate children. pymoo's 100 would take most of the time in a small space.
+MATING_ROUNDS = 8
+
+Objective = Callable[[np.ndarray], np.ndarray]
+"""From genomes [candidates, bits], finite costs [candidates, 2] of like scale: the error, then the size."""
+
+
+def non_dominated(objectives: np.ndarray) -> np.ndarray:
+    """Positions of the candidates that no other beats, equal ones included."""
+    return np.sort(NonDominatedSorting().do(objectives, only_non_dominated_front=True))
+
+
+def pareto_front(objectives: np.ndarray) -> np.ndarray:
+    """Positions of one candidate (the earliest) per non-dominated point, best first objective first."""
+    front = non_dominated(objectives)
+    return front[np.unique(objectives[front], axis=0, return_index=True)[1]]
+
+
+def cluster_medoids(objectives: np.ndarray, count: int) -> np.ndarray:
+    """Positions of at most `count` representatives: the medoids of average-linkage clusters."""
+    if len(objectives) <= count:
+        return np.arange(len(objectives))
+    spread = np.ptp(objectives, axis=0)
+    points = objectives / np.where(spread > 0, spread, 1)
+    cluster = cut_tree(linkage(points, "average"), count).ravel()
+    distance_to_mates = (cdist(points, points) * (cluster[:, None] == cluster)).sum(1)
+    order = np.lexsort((distance_to_mates, cluster))
+    return order[np.unique(cluster[order], return_index=True)[1]]
+
+
+def draw_by_tournament(cost: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    first, second = rng.integers(len(cost), size=(2, count))
+    return np.where(cost[first] <= cost[second], first, second)
+
+
+def draw_by_rank(cost: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    no_better = (cost[:, None] <= cost).sum(1)
+    return rng.choice(len(cost), count, p=no_better / no_better.sum())
+
+
+def draw_in_proportion(cost: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    lead = cost.max() - cost
+    return rng.choice(len(cost), count, p=lead / lead.sum() if lead.any() else None)
+
+
+class CostSelection(Selection):
+    """Draws an equal share of the parents on each column of the individuals' `key`, then shuffles them."""
+
+    def __init__(self, draw: Draw, key: str) -> None:
+        super().__init__()
+        self.draw, self.key = draw, key
+
+    def _do(
+        self, problem: Problem, pop: Population, n_select: int, n_parents: int, *, random_state: Any, **_: Any
+    ) -> np.ndarray:
+        costs, wanted = pop.get(self.key).reshape(len(pop), -1).T, n_select * n_parents
+        parents = np.concatenate([self.draw(cost, -(-wanted // len(costs)), random_state) for cost in costs])
+        return random_state.permutation(parents)[:wanted].reshape(n_select, n_parents)
+
+
+def strength_fitness(archive: np.ndarray, population: np.ndarray) -> np.ndarray:
+    """SPEA's costs, of the archive and then of the population, from their objectives."""
+    covers = (archive[:, None] <= population).all(-1)
+    strength = covers.sum(1) / (len(population) + 1)
+    return np.concatenate([strength, 1 + strength @ covers])
+
+
+class SPEA(GeneticAlgorithm):
+    """Zitzler and Thiele's Strength Pareto algorithm of 1999. `pop` is the archive, then the current generation."""
+
+    pop: Population
+
+    def __init__(self, archive_size: int, **settings: Any) -> None:
+        super().__init__(selection=CostSelection(draw_by_tournament, "strength"), **settings)
+        self.archive_size = archive_size
+
+    def _initialize_advance(self, infills: Population, **_: Any) -> None:
+        self._advance(infills)
+
+    def _advance(self, infills: Population, **_: Any) -> None:
+        X, F = Population.merge(self.pop, infills).get("X", "F")
+        front = pareto_front(F)
+        kept = front[cluster_medoids(F[front], self.archive_size)]
+        # Copies, since a candidate has one strength in the archive and another in the population.
+        self.pop = Population.merge(Population.new(X=X[kept], F=F[kept]), infills)
+        self.pop.set("strength", strength_fitness(F[kept], infills.get("F")))
+
+
+class VEGA(GeneticAlgorithm):
+    """Schaffer's vector-evaluated algorithm: each objective picks its share of parents, and children replace them."""
+
+    pop: Population
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(selection=CostSelection(draw_in_proportion, "F"), **settings)
+
+    def _advance(self, infills: Population, **_: Any) -> None:
+        # In a nearly exhausted space there are too few new children to fill a generation.
+        self.pop = Population.merge(infills, self.pop)[: self.pop_size]
+
+
+class ElitistGA(GeneticAlgorithm):
+    """Minimises one objective: the best of parents and children survive."""
+
+    pop: Population
+
+    def __init__(self, draw: Draw, **settings: Any) -> None:
+        super().__init__(selection=CostSelection(draw, "F"), **settings)
+
+    def _advance(self, infills: Population, **_: Any) -> None:
+        everyone = Population.merge(self.pop, infills)
+        self.pop = everyone[everyone.get("F")[:, 0].argsort(kind="stable")[: self.pop_size]]
+
+
+def held_the_best(record: Sequence[Sequence[np.ndarray]]) -> list[tuple[float, ...]]:
+    """Co-evolution: holding the best candidate k of T generations ago is worth (T - k) / (k + 1)."""
+    best = np.array([[island.min() for island in generation] for generation in reversed(record)])
+    age = np.arange(len(record))
+    scores = (len(record) - age) / (age + 1) @ (best == best.min(1, keepdims=True))
+    return [(score,) for score in scores]
+
+
+def share_of_front(record: Sequence[Sequence[np.ndarray]]) -> list[tuple[float, ...]]:
+    """SelfCOMOGA: the share of an island's members on the pooled front, then its hypervolume."""
+    islands = record[-1]
+    pooled = np.concatenate(islands)
+    owner = np.repeat(np.arange(len(islands)), [len(island) for island in islands])
+    shares = np.bincount(owner[non_dominated(pooled)], minlength=len(islands)) / np.bincount(owner)
+    volume = HV(ref_point=pooled.max(0) + 0.1 * np.ptp(pooled, axis=0))
+    return [(share, volume(island)) for share, island in zip(shares, islands, strict=True)]
+
+
+def resize(sizes: list[int], floors: list[int], scores: list[tuple[float, ...]], penalty: float) -> list[int]:
+    """Each loser gives `penalty` of its size, rounded up, to the winner. A tie for first place moves nothing."""
+    if scores.count(max(scores)) > 1:
+        return sizes
+    resized = [max(floor, size - math.ceil(penalty * size)) for size, floor in zip(sizes, floors, strict=True)]
+    resized[scores.index(max(scores))] += sum(sizes) - sum(resized)
+    return resized
+
+
+class IslandModel(Algorithm):
+    """The islands' children form one generation, so they are scored in one batch."""
+
+    def __init__(
+        self, islands: list[GeneticAlgorithm], contest: Contest, *, interval: int, penalty: float, floor: float
+    ) -> None:
+        super().__init__()
+        self.islands, self.contest, self.interval, self.penalty = islands, contest, interval, penalty
+        self.floors = [max(MIN_ISLAND, math.ceil(floor * island.pop_size)) for island in islands]
+        self.broods: list[Population | None] = []
+        self.record: list[list[np.ndarray]] = []
+
+    def _setup(self, problem: Problem, **_: Any) -> None:
+        for island in self.islands:
+            island.setup(problem, termination=self.termination, seed=self.random_state.integers(2**63))
+
+    def _infill(self) -> Population | None:
+        self.broods = [island.ask() for island in self.islands]
+        children = [child for brood in self.broods if brood is not None for child in brood]
+        return Population(children) if children else None
+
+    def _advance(self, **_: Any) -> None:
+        for island, brood in zip(self.islands, self.broods, strict=True):
+            if brood is not None:
+                island.tell(infills=brood)
+        self.pop = Population([member for island in self.islands for member in island.pop])
+        self.record.append([island.pop.get("F") for island in self.islands])
+        if len(self.record) == self.interval:
+            sizes = [island.pop_size for island in self.islands]
+            self._migrate(resize(sizes, self.floors, self.contest(self.record), self.penalty))
+            self.record = []
+
+    _initialize_infill = _infill
+    _initialize_advance = _advance
+
+    def _migrate(self, sizes: list[int]) -> None:
+        """Refill every island with the best of all islands, by rank and then crowding."""
+        distinct = self.islands[0].eliminate_duplicates.do(self.pop)
+        for island, size in zip(self.islands, sizes, strict=True):
+            best = RankAndCrowding().do(self.problem, distinct, n_survive=size, random_state=self.random_state)
+            island.pop_size = island.n_offsprings = size
+            island.pop = Population.empty()
+            island.tell(infills=Population.new(X=best.get("X"), F=best.get("F")))
+
+
+@dataclass(frozen=True)
+class History:
+    """Every distinct candidate of a search, in the order met: `genomes` [candidates, bits], `costs` [candidates, 2].
+
+    `front` holds the positions of the answer, lowest error first: the Pareto front of all candidates, or the one best
+    candidate of a single-objective search.
+    """
+
+    genomes: np.ndarray
+    costs: np.ndarray
+    front: np.ndarray
+
+
+def run_search(
+    objective: Objective,
+    first: np.ndarray,
+    options: EvolutionOptions,
+    *,
+    seed: int | None,
+    repair: Repair | None = None,
+    checkpoint: Checkpoint | None = None,
+    progress: Progress = no_progress,
+) -> History:
+    """Evolve the genomes `first` [population, bits]. No genome is scored twice.
+
+    A checkpoint holds only scores. Resuming replays the seeded search through them, which restores every algorithm's
+    state exactly without storing any of it.
+    """
+    criteria = 1 if options.optimizer == "coevolution" else 2
+    algorithm = make_algorithm(first, options, repair or NoRepair())
+    algorithm.setup(Problem(first.shape[1], criteria, vtype=bool), termination=NoTermination(), seed=seed)
+    for island in algorithm.islands if isinstance(algorithm, IslandModel) else [algorithm]:
+        island.mating.n_max_iterations = MATING_ROUNDS
+    scores = _Scores(objective, checkpoint or Checkpoint(None))
+    met: dict[bytes, np.ndarray] = {}
+    for generation in range(options.generations):
+        children = algorithm.ask()
+        if children is None:  # mating finds nothing new: the space is exhausted
+            break
+        genomes = children.get("X")
+        children.set("F", scores(genomes)[:, :criteria])
+        algorithm.tell(infills=children)
+        met |= {_key(genome): genome for genome in genomes}
+        progress("Evolving", generation + 1, options.generations)
+    progress("Evolving", options.generations, options.generations)
+    genomes = np.array(list(met.values()))
+    costs = scores(genomes)
+    return History(genomes, costs, pareto_front(costs[:, :criteria]))
+
+
+def make_algorithm(first: np.ndarray, options: EvolutionOptions, repair: Repair) -> Algorithm:
+    """A fresh pymoo algorithm, whose first generation is `first`."""
+
+    def operators(genomes: np.ndarray) -> dict[str, Any]:
+        return {
+            "pop_size": len(genomes),
+            "sampling": genomes,
+            "crossover": UniformCrossover(prob=options.crossover),
+            "mutation": BitflipMutation(prob_var=min(0.5, options.mutation / first.shape[1])),
+            "repair": repair,
+            "eliminate_duplicates": _SameBits(),
+        }
+
+    match options.optimizer:
+        case "nsga2":
+            return NSGA2(**operators(first))
+        case "spea":
+            return SPEA(options.archive_size, **operators(first))
+        case "spea2":  # pymoo's own normalisation divides by zero on a constant objective
+            return SPEA2(survival=SPEA2Survival(normalize=False), **operators(first))
+        case "vega":
+            return VEGA(**operators(first))
+    shares = [operators(first[island::ISLANDS]) for island in range(ISLANDS)]
+    if options.optimizer == "selfcomoga":
+        islands = [SPEA(options.archive_size, **shares[0]), NSGA2(**shares[1]), VEGA(**shares[2])]
+    else:
+        draws = (draw_by_tournament, draw_by_rank, draw_in_proportion)
+        islands = [ElitistGA(draw, **share) for draw, share in zip(draws, shares, strict=True)]
+    return IslandModel(
+        islands,
+        share_of_front if options.optimizer == "selfcomoga" else held_the_best,
+        interval=options.adaptation_interval,
+        penalty=options.island_penalty,
+        floor=options.island_floor,
+    )
+
+
+def _key(genome: np.ndarray) -> bytes:
+    return np.packbits(genome).tobytes()
+
+
+class _Scores:
+    """The objective behind a cache, which is saved whenever it grows."""
+
+    def __init__(self, objective: Objective, checkpoint: Checkpoint) -> None:
+        self.objective, self.checkpoint = objective, checkpoint
+        saved = checkpoint.load() or {"genomes": [], "costs": []}
+        self.known = {bits.tobytes(): cost for bits, cost in zip(saved["genomes"], saved["costs"], strict=True)}
+
+    def __call__(self, genomes: np.ndarray) -> np.ndarray:
+        keys = [_key(genome) for genome in genomes]
+        if new := {key: genome for key, genome in zip(keys, genomes, strict=True) if key not in self.known}:
+            self.known.update(zip(new, self.objective(np.array(list(new.values()))), strict=True))
+            packed = np.frombuffer(b"".join(self.known), np.uint8).reshape(len(self.known), -1)
+            self.checkpoint.save({"genomes": packed, "costs": np.array(list(self.known.values()))})
+        return np.array([self.known[key] for key in keys])
+
+
+class _SameBits(DuplicateElimination):
+    """pymoo's default measures the distance between every two genomes; a set of them is much faster."""
+
+    def _do(self, pop: Population, other: Population | None, is_duplicate: np.ndarray) -> np.ndarray:
+        seen = set() if other is None else {member.X.tobytes() for member in other}
+        for position, member in enumerate(pop):
+            is_duplicate[position] = member.X.tobytes() in seen
+            seen.add(member.X.tobytes())
+        return is_duplicate

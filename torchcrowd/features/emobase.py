@@ -1,0 +1,271 @@
+"""The `emobase` set: 26 contours and their deltas, 19 statistics of each."""
+
+import math
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcrowd.features.base import FeatureSet
+from torchcrowd.features.frontend import (
+    Framing,
+    FrontEnd,
+    LogMel,
+    SpectralSums,
+    block_samples,
+    by_blocks,
+    padded,
+    power_of_two,
+    power_spectrum,
+)
+from torchcrowd.features.options import FeatureOptions
+from torchcrowd.features.ragged import Ragged, ascending
+from torchcrowd.features.spectral import cosine_basis
+
+MAX_PITCH = 500.0
+VOICING_CUTOFF = 0.55
+PEAK_HEIGHT = 0.6
+JUMP_TOLERANCE = 0.4
+
+FUNCTIONALS = (
+    *("max", "min", "range", "maxPos", "minPos", "amean", "linregc1", "linregc2", "linregerrA", "linregerrQ"),
+    *("stddev", "skewness", "kurtosis", "quartile1", "quartile2", "quartile3", "iqr1-2", "iqr2-3", "iqr1-3"),
+)
+
+ORDER = 8
+
+CONTOURS = (
+    *("intensity", "loudness", *(f"mfcc{k}" for k in range(1, 13)), *(f"lsp{k}" for k in range(ORDER))),
+    *("zcr", "voiceProb", "F0", "F0env"),
+)
+PITCH_FRAME_RATIO = 40 / 25
+LIFTER = 22
+LOG_MEL_FLOOR = -2 * math.log(32767)  # HTK's: one step of 16-bit audio
+REFERENCE_INTENSITY = 1e-6
+
+
+def voicing_and_pitch(frames: Tensor, rate: int) -> Tensor:
+    """Windowed, zero-padded [frames, samples] to [frames, 2]: voicing probability, and raw pitch or 0."""
+    lags = frames.shape[1] // 2
+    shortest = min(max(int(rate / MAX_PITCH), 1), lags - 4)
+    power = power_spectrum(frames)
+
+    correlation = torch.fft.irfft(power)[:, :lags].abs()
+    searched = correlation[:, shortest:]
+    rising = (searched - correlation[:, shortest - 1 : -1]).sign_()
+    voicing = rising.mul_(searched).amax(1).clamp_min(0) / correlation[:, 0].clamp_min(1e-30)
+
+    power[:, 1:-1].clamp_min_(1e-30).log_()  # openSMILE leaves the two outer bins linear
+    cepstrum = torch.fft.irfft(power)[:, :lags].abs()
+    height = PEAK_HEIGHT * (cepstrum[:, shortest + 1 :].amax(1, keepdim=True) + cepstrum.mean(1, keepdim=True))
+    to_beat = torch.maximum(cepstrum[:, shortest + 1 : -2], cepstrum[:, shortest + 3 :]).clamp_min_(height)
+    is_peak = (cepstrum[:, shortest + 2 : -1] - to_beat).sign_()
+    # The first high peak has the highest pitch. Signs and maxima are several times faster than masks and argmax.
+    pitches = rate / torch.arange(shortest + 2, lags - 1, device=frames.device)
+    pitch = is_peak.mul_(pitches).amax(1).clamp_min(0)
+    return torch.stack([voicing, pitch * (voicing >= VOICING_CUTOFF)], dim=1)
+
+
+def pitch_and_envelope(raw_pitch: Ragged) -> Tensor:
+    """Raw pitch [frames] to [frames, 2]: the smoothed pitch, and a slow average that holds through pauses."""
+    smoothed = _smooth(np.ascontiguousarray(raw_pitch.values.cpu().numpy()), np.array(raw_pitch.counts))
+    return torch.from_numpy(smoothed).to(raw_pitch.values.device)
+
+
+@numba.njit(cache=True, nogil=True)
+def _smooth(raw: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Drop lone voiced frames, replace jumps by the running mean, and average the two frames before each."""
+    result = np.zeros((len(raw), 2), np.float32)
+    first = 0
+    for count in counts:
+        last = before_last = running = envelope = 0.0
+        for frame in range(first, first + count):
+            pitch = float(raw[frame])
+            if pitch > 0:
+                running = running or pitch
+                is_jump = abs(pitch - running) >= JUMP_TOLERANCE * running
+                step = (0.1 if is_jump else 0.3) * (pitch - running)
+                pitch = running if is_jump else pitch
+                running += step
+            elif before_last == 0:
+                last = 0.0
+            smoothed = (last + before_last) / 2 if last and before_last else last
+            if smoothed:
+                envelope += 0.25 * (smoothed - envelope)
+            result[frame, 0], result[frame, 1] = smoothed, envelope
+            before_last, last = last, pitch
+        first += count
+    return result
+
+
+def functionals(contours: Ragged) -> Tensor:
+    """[clips, contours, 19]. Positions and slopes are in frames; a constant has skewness and kurtosis 0.
+
+    Time is counted from the start of each stretch, so a sound repeated after a pause keeps its slope and positions.
+    """
+    values = contours.values
+    timed = contours.like(torch.column_stack([values, contours.places().to(values.dtype)]))
+    budget = block_samples(values.device)
+    result = values.new_empty(len(contours.counts), values.shape[1], len(FUNCTIONALS))
+    for clips, block, lengths in timed.buckets(budget // values.shape[1]):
+        time = block[:, -1:].contiguous()
+        # A long clip goes a few contours at a time.
+        parts = block[:, :-1].split(max(1, budget // (len(clips) * block.shape[2])), dim=1)
+        result[clips] = torch.cat([_describe(part.contiguous(), time, lengths) for part in parts], dim=1)
+    return result
+
+
+def _describe(values: Tensor, time: Tensor, lengths: Tensor) -> Tensor:
+    """`values` is [clips, contours, frames] and `time` [clips, 1, frames]; the last frame repeats beyond a length."""
+    inside = (torch.arange(values.shape[2], device=values.device) < lengths[:, None, None]).float()
+    count = lengths[:, None].float()
+    (highest, highest_at), (lowest, lowest_at) = values.max(2), values.min(2)
+
+    # Working in units of the range keeps the fourth power of a faint contour within float32.
+    span = highest - lowest
+    centred = (values - lowest[..., None]).div_(span.clamp_min(1e-30)[..., None]).mul_(inside)
+    level = centred.sum(2) / count
+    centred.sub_(level[..., None]).mul_(inside)
+    squares = centred.square()
+    variance = squares.sum(2) / count
+    skewness = (squares * centred).sum(2) / count / variance.clamp_min(1e-12) ** 1.5
+    kurtosis = squares.square_().sum(2) / count / variance.clamp_min(1e-12) ** 2
+
+    middle = (time * inside).sum(2) / count
+    offset_time = (time - middle[..., None]) * inside
+    slope = (centred * offset_time).sum(2) / offset_time.square().sum(2).clamp_min(0.5)
+    errors = centred.addcmul_(slope[..., None], offset_time, value=-1).abs_()
+    mean = lowest + span * level
+    fit = [slope * span, mean - slope * span * middle, errors.sum(2) / count * span]
+    fit.append(errors.square_().sum(2) / count * span.square())
+
+    q1, q2, q3 = _quartiles(values.masked_fill(inside == 0, torch.inf), lengths)
+    shape = [variance.sqrt() * span, skewness, kurtosis, q1, q2, q3, q2 - q1, q3 - q2, q3 - q1]
+    positions = [time[:, 0].gather(1, frame) for frame in (highest_at, lowest_at)]
+    return torch.stack([highest, lowest, span, *positions, mean, *fit, *shape], dim=2)
+
+
+def _quartiles(values: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+    ordered = ascending(values)
+    quarters = (lengths[:, None, None] - 1) * torch.arange(1, 4, device=values.device)
+    below, above = (ordered.take_along_dim(index, dim=2) for index in (quarters // 4, (quarters + 3) // 4))
+    return torch.lerp(below, above, quarters % 4 / 4).unbind(2)
+
+
+def line_spectral_frequencies(autocorrelation: Tensor) -> Tensor:
+    """[frames, 9] lags to [frames, 8] rising angles in (0, pi). Silence gives evenly spaced ones."""
+    predictor = _levinson(autocorrelation.double().T.contiguous())
+    cosines = []
+    for sign in (1, -1):
+        # A(z) +- A(1/z) / z^9, divided by its trivial root, is symmetric: five coefficients describe it.
+        half = [predictor[0]]
+        for k in range(1, 5):
+            half.append(predictor[k] + sign * (predictor[ORDER + 1 - k] - half[-1]))
+        # On the unit circle it is this quartic in x = 2 cos(angle).
+        cosines.append(_real_quartic_roots(half[1], half[2] - 4, half[3] - 3 * half[1], half[4] - 2 * half[2] + 2) / 2)
+    # The two polynomials' roots alternate.
+    return torch.stack(cosines, dim=1).flatten(0, 1).clamp(-1, 1).acos().T.float()
+
+
+def _levinson(lags: Tensor) -> Tensor:
+    """[9, frames] lags to the inverse filter's coefficients, the first of them 1."""
+    predictor = torch.zeros_like(lags)
+    predictor[0] = 1
+    error = lags[0].clamp_min(1e-30)
+    for order in range(1, ORDER + 1):
+        reflection = -(predictor[:order] * lags[1 : order + 1].flip(0)).sum(0) / error
+        reflection = reflection.clamp(-0.999999, 0.999999)  # rounding must not make the filter unstable
+        predictor[1 : order + 1] += reflection * predictor[:order].flip(0)
+        error = error * (1 - reflection.square())
+    return predictor
+
+
+def _real_quartic_roots(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
+    """The roots of x^4 + a x^3 + b x^2 + c x + d, known to be real, largest first: [4, frames]. Euler's method."""
+    p = b - 3 * a**2 / 8
+    q = c - a * b / 2 + a**3 / 8
+    r = d - a * c / 4 + a**2 * b / 16 - 3 * (a**2) ** 2 / 256
+    # The resolvent cubic z^3 + 2 p z^2 + (p^2 - 4 r) z - q^2 has three real roots, so it is solved by cosines.
+    radius = ((p**2 + 12 * r).clamp_min(1e-30) / 9).sqrt()
+    angle = ((2 * p**3 / 27 - 8 * p * r / 3 + q**2) / (2 * radius**3)).clamp(-1, 1).acos() / 3
+    large, middle, small = (
+        (2 * radius * (angle - 2 * math.pi * k / 3).cos() - 2 * p / 3).clamp_min(0).sqrt() for k in range(3)
+    )
+    small = small.copysign(-q)
+    roots = [large + middle + small, large - middle - small, middle - large - small, small - large - middle]
+    return torch.stack(roots) / 2 - a / 4
+
+
+class Emobase(FeatureSet):
+    """Columns are `<contour>_<functional>`, then `<contour>_de_<functional>`, in openSMILE's order."""
+
+    sample_seconds = 6e-8
+    weights: Tensor
+    box: Tensor
+    liftered_basis: Tensor
+    pitch_window: Tensor
+
+    def __init__(self, settings: FeatureOptions) -> None:
+        super().__init__(settings)
+        self.log_mel = LogMel(settings)
+        size = self.log_mel.framing.size
+        self.framing = Framing(round(size * PITCH_FRAME_RATIO), self.log_mel.framing.hop)
+        self.reach = self.framing.fft_size
+        self.key = ("emobase", self.rate, self.log_mel.key)
+        self.names = [f"{name}{delta}_{each}" for delta in ("", "_de") for name in CONTOURS for each in FUNCTIONALS]
+
+        window, width = torch.hamming_window(size, periodic=False), power_of_two(size + ORDER)
+        # The first lags of the autocorrelation are cosine sums over the power spectrum.
+        cosines = torch.cos(2 * math.pi * torch.fft.rfftfreq(width)[:, None] * torch.arange(ORDER + 1))
+        cosines[1:-1] *= 2
+        lifter = 1 + LIFTER / 2 * torch.sin(math.pi * torch.arange(1, 13) / LIFTER)
+        pitch_window = torch.hamming_window(self.framing.size, periodic=False)
+        self.register_buffer("weights", window / window.sum())
+        self.register_buffer("box", padded(torch.ones(size), width))
+        self.lags = SpectralSums(cosines)
+        self.register_buffer("liftered_basis", cosine_basis(12, settings.mel_bands) * lifter)
+        self.register_buffer("pitch_window", padded(pitch_window, self.reach))
+
+    def measure(self, front: FrontEnd) -> Ragged:
+        """The contours before smoothing, with the raw pitch last and no envelope: [frames, 25]."""
+
+        def short_frames(starts: Tensor) -> Tensor:
+            frames = front.frames(starts, len(self.weights))
+            crossings = _zero_crossing_rate(frames)
+            lags = self.lags(front.emphasised_frames(starts, len(self.box)).mul_(self.box))
+            return torch.column_stack([frames.square_() @ self.weights, crossings, lags])
+
+        def pitch_frames(starts: Tensor) -> Tensor:
+            return voicing_and_pitch(front.frames(starts, self.reach).mul_(self.pitch_window), self.rate)
+
+        starts = front.starts(self.framing)
+        intensity, crossings, lags = by_blocks(short_frames, starts, len(self.box)).values.split([1, 1, ORDER + 1], 1)
+        log_mel = self.log_mel(front).head(starts.counts).values[:, :-1]
+        contours = [
+            intensity,
+            (intensity / REFERENCE_INTENSITY) ** 0.3,
+            log_mel.clamp_min(LOG_MEL_FLOOR) @ self.liftered_basis,
+            line_spectral_frequencies(lags),
+            crossings,
+            by_blocks(pitch_frames, starts, 2 * self.reach).values,
+        ]
+        return starts.like(torch.cat(contours, dim=1))
+
+    def contours(self, rows: Ragged) -> Ragged:
+        """The 26 smoothed contours, from what `measure` gave."""
+        pitch = pitch_and_envelope(rows.like(rows.values[:, -1]).by_stretch())
+        return rows.like(torch.cat([rows.values[:, :-1], pitch], dim=1)).filtered((1 / 3, 1 / 3, 1 / 3))
+
+    def summarise(self, rows: Ragged) -> Tensor:
+        contours = self.contours(rows)
+        return torch.cat([functionals(contours), functionals(contours.deltas())], dim=1).flatten(1)
+
+
+def _zero_crossing_rate(frames: Tensor) -> Tensor:
+    """A sample of exactly zero counts as a crossing unless its neighbours are on one side, as in openSMILE."""
+    signs = frames.sign()
+    before, here, after = signs[:, :-2], signs[:, 1:-1], signs[:, 2:]
+    strict = -(before * here).clamp_max_(0).sum(1)
+    through_zero = (before * after).clamp_min_(0).sub_(1).mul_(here.abs().sub_(1)).sum(1)
+    return (strict + through_zero) / frames.shape[1]

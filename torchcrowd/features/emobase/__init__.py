@@ -1,1 +1,0 @@
-"""The 988 functionals of the emobase configuration of openSMILE."""

@@ -1,0 +1,166 @@
+"""Pitch and harmonicity, by Boersma's autocorrelation and cross-correlation methods."""
+
+import math
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from torchcrowd.features.frontend import Framing, FrontEnd, by_blocks, padded, power_of_two, power_spectrum
+from torchcrowd.features.ragged import Ragged
+
+PERIODS_PER_FRAME = 3
+# Praat's defaults.
+SILENCE_THRESHOLD, VOICING_THRESHOLD = 0.03, 0.45
+OCTAVE_COST, OCTAVE_JUMP_COST, VOICING_CHANGE_COST = 0.01, 0.35, 0.14
+CANDIDATES = 10
+
+SINC_REACH, SUBSTEPS = 12, 8
+HIGHEST_CORRELATION = 1 - 1e-6  # 60 dB, the limit of float32
+
+
+class PitchTracker(nn.Module):
+    window: Tensor
+    window_correlation: Tensor
+
+    def __init__(self, rate: int, floor: float, ceiling: float, framing: Framing) -> None:
+        super().__init__()
+        self.size, self.shortest, self.longest = framing.size, rate / ceiling, math.ceil(rate / floor)
+        # The costs are stated for frames 10 ms apart. A call so high that its frames are shorter changes faster too.
+        self.costs_scale = min(0.01 * rate, self.size) / framing.hop
+        self.width = power_of_two(self.size + self.longest + 2)
+        window = padded(torch.hann_window(self.size + 2, periodic=False)[1:-1], self.width)
+        self.register_buffer("window", window)
+        self.register_buffer("window_correlation", self._correlation(window[None])[0])
+
+    def forward(self, front: FrontEnd, starts: Ragged) -> tuple[Tensor, Tensor]:
+        """Two [frames]: the period in samples, NaN if unvoiced, and the peak amplitude."""
+        rows = by_blocks(lambda block: self._measure(front.frames(block, self.width)), starts, self.width).values
+        peaks = rows[:, 0].contiguous()
+        level = relative_level(front.by_clip(starts.like(peaks)))
+        inputs = rows.cpu().numpy(), level.cpu().numpy(), np.array(starts.counts)
+        return torch.from_numpy(_track(*inputs, self.shortest, self.costs_scale)).to(rows.device), peaks
+
+    def _measure(self, frames: Tensor) -> Tensor:
+        """The peak of each frame's middle period, then its correlations from lag 0."""
+        frames -= frames[:, : self.size].mean(1, keepdim=True)
+        peak = frames[:, self.size // 3 : 2 * self.size // 3].abs().amax(1)
+        return torch.column_stack([peak, self._correlation(frames.mul_(self.window)) / self.window_correlation])
+
+    def _correlation(self, frames: Tensor) -> Tensor:
+        lags = torch.fft.irfft(power_spectrum(frames))[:, : self.longest + 2]
+        return lags / lags[:, :1].clamp_min(1e-30)
+
+
+def relative_level(peaks: Ragged) -> Tensor:
+    """Each frame's peak as a share of its clip's."""
+    loudest = torch.segment_reduce(peaks.values, "max", lengths=peaks.lengths, unsafe=True)
+    return peaks.values / peaks.spread(loudest).clamp_min(1e-30)
+
+
+@numba.njit(cache=True, nogil=True)
+def parabola_peak(before: float, middle: float, after: float) -> tuple[float, float]:
+    """The offset from the middle point, and the height, of the top of a parabola through three points."""
+    curvature = 2 * middle - before - after
+    offset = (after - before) / (2 * curvature) if curvature > 0 else 0.0
+    return offset, middle + (after - before) * offset / 4
+
+
+@numba.njit(cache=True, nogil=True)
+def _track(rows: np.ndarray, level: np.ndarray, counts: np.ndarray, shortest: float, scale: float) -> np.ndarray:
+    """Each frame's period on its clip's best path."""
+    periods = np.empty(len(rows), np.float32)
+    first = 0
+    for count in counts:
+        # Candidate 0 of every frame is "unvoiced". The others are placed by their octaves below the ceiling.
+        scores, octaves = np.full((count, CANDIDATES), -np.inf), np.zeros((count, CANDIDATES))
+        for frame in range(count):
+            quietness = 2 - level[first + frame] * (1 + VOICING_THRESHOLD) / SILENCE_THRESHOLD
+            scores[frame, 0] = VOICING_THRESHOLD + max(quietness, 0)
+            _find_candidates(rows[first + frame, 1:], shortest, scores[frame], octaves[frame])
+        for frame, choice in enumerate(_best_path(scores, octaves, scale)):
+            periods[first + frame] = shortest * 2 ** octaves[frame, choice] if choice else np.nan
+        first += count
+    return periods
+
+
+@numba.njit(cache=True, nogil=True)
+def _find_candidates(r: np.ndarray, shortest: float, scores: np.ndarray, octaves: np.ndarray) -> None:
+    """Fill places 1 onwards with the best peaks of the correlation `r`."""
+    for lag in range(max(int(shortest), 2), len(r) - 1):
+        if r[lag] > VOICING_THRESHOLD / 2 and r[lag] > r[lag - 1] and r[lag] >= r[lag + 1]:
+            offset, strength = parabola_peak(r[lag - 1], r[lag], r[lag + 1])
+            strength = min(strength, 1 / strength)  # the window's correction can overshoot 1
+            octave = math.log2((lag + offset) / shortest)
+            score, weakest = strength - OCTAVE_COST * octave, 1 + scores[1:].argmin()
+            if octave >= 0 and score > scores[weakest]:
+                scores[weakest], octaves[weakest] = score, octave
+
+
+@numba.njit(cache=True, nogil=True)
+def _best_path(scores: np.ndarray, octaves: np.ndarray, scale: float) -> np.ndarray:
+    """Viterbi: each frame's candidate. `scores` become running totals."""
+    came_from = np.zeros(scores.shape, np.int64)
+    for frame in range(1, len(scores)):
+        for now in range(CANDIDATES):
+            if scores[frame, now] == -np.inf:
+                break
+            best = -np.inf
+            for before in range(CANDIDATES):
+                if now and before:
+                    cost = OCTAVE_JUMP_COST * abs(octaves[frame, now] - octaves[frame - 1, before])
+                else:
+                    cost = VOICING_CHANGE_COST if now or before else 0.0
+                if scores[frame - 1, before] - scale * cost > best:
+                    best, came_from[frame, now] = scores[frame - 1, before] - scale * cost, before
+            scores[frame, now] += best
+    path = np.full(len(scores), scores[-1].argmax())
+    for frame in range(len(scores) - 1, 0, -1):
+        path[frame - 1] = came_from[frame, path[frame]]
+    return path
+
+
+class Harmonicity(nn.Module):
+    """[frames, width] samples to [frames]: the highest normalised cross-correlation at a lag in the pitch range."""
+
+    interpolator: Tensor
+
+    def __init__(self, rate: int, floor: float, ceiling: float) -> None:
+        super().__init__()
+        self.size, self.shortest = math.ceil(rate / floor), max(int(rate / ceiling), 2)
+        self.lags = self.size + SINC_REACH + 2
+        self.span = self.size + self.lags - 1
+        self.width = power_of_two(self.span)
+        # A parabola through whole lags is too coarse for a clean voice, whose correlation is 0.999.
+        distance = torch.arange(-SINC_REACH, SINC_REACH + 1)[:, None] - torch.linspace(-1, 1, 2 * SUBSTEPS + 1)
+        kernel = distance.sinc() * torch.cos(math.pi / 2 * distance / (SINC_REACH + 1)) ** 4
+        self.register_buffer("interpolator", kernel / kernel.sum(0))
+
+    def forward(self, frames: Tensor) -> Tensor:
+        frames -= frames[:, : self.span].mean(1, keepdim=True)
+        frames[:, self.span :] = 0
+        spectra = torch.fft.rfft(frames).mul_(torch.fft.rfft(frames[:, : self.size], self.width).conj_physical_())
+        running = pad(frames[:, : self.span].square(), (1, 0)).cumsum_(1)
+        norms = (running[:, self.size :] - running[:, : self.lags]).clamp_min_(1e-6 * running[:, -1:] + 1e-30).sqrt_()
+        correlation = torch.fft.irfft(spectra)[:, : self.lags].div_(norms).div_(norms[:, :1])
+
+        near = correlation[:, self.shortest - 1 : self.size + 2]
+        best = self.shortest + _peak_heights(near).argmax(1, keepdim=True)
+        around = (best + torch.arange(-SINC_REACH, SINC_REACH + 1, device=frames.device)).abs()
+        return _peak_heights(correlation.gather(1, around) @ self.interpolator).amax(1)
+
+
+def _peak_heights(values: Tensor) -> Tensor:
+    """For each inner column, the top of the parabola through it and its neighbours if it is a peak, else 0."""
+    before, middle, after = values[:, :-2], values[:, 1:-1], values[:, 2:]
+    rise, fall = middle - before, middle - after
+    heights = (rise - fall).square_().div_((rise + fall).clamp_min_(1e-12).mul_(8)).add_(middle)
+    return heights.mul_(torch.minimum(rise, fall).sign_().add_(1).clamp_max_(1))
+
+
+def decibels(correlation: Tensor) -> Tensor:
+    """The ratio of the periodic share of the power to the rest. A correlation over 1 is reflected below it."""
+    share = torch.minimum(correlation, 1 / correlation).clamp(1 - HIGHEST_CORRELATION, HIGHEST_CORRELATION)
+    return 10 * (share / (1 - share)).log10()

@@ -1,0 +1,158 @@
+"""The flags of every command. Nothing here imports a numerical library, so `--help` is quick."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from torchcrowd.data.options import AnnotationFormat, AudioOptions, DatasetOptions, LabelOptions
+from torchcrowd.dtw.options import DiscoveryOptions, SearchOptions
+from torchcrowd.errors import InputError
+from torchcrowd.evolve.formulas.options import FormulaSearchOptions
+from torchcrowd.evolve.options import GeneticOptions, Optimizer
+from torchcrowd.features.options import FeatureOptions, FrameOptions
+from torchcrowd.options import Options, option
+from torchcrowd.pipeline.options import ModelOptions
+
+Model = Literal["auto", "majority", "one_coin", "dawid_skene", "shrunk", "glad", "mace", "ordinal", "gaussian"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    out: Path | None = option(None, "The run folder to write. Default: runs/<command>.")
+    overwrite: bool = option(False, "Replace an earlier run in --out, once the new one is complete.")
+    seed: int = option(0, "Seeds every random choice.")
+    device: str = option(
+        "auto", "cpu, cuda, cuda:N, cuda:all (a worker per GPU), or auto: a GPU for the stages that it speeds up."
+    )
+    cluster: str | None = option(None, "The address of a running Dask scheduler, whose workers share the work.")
+    report_audio: bool | None = option(
+        None, "true embeds recordings in report.html; false plays none. Default: it plays them from excerpts/."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AggregateConfig(RunOptions, LabelOptions):
+    model: Model = option("auto", "The rater model. auto is shrunk, ordinal or gaussian, by the scale.")
+    gold: Path | None = option(None, "Known answers (`item,label`) that only score the consensus.")
+    anchors: Path | None = option(None, "Known answers (`item,label`) that stay fixed and steer the fit.")
+    fitted: Path | None = option(None, "An earlier aggregate run, whose raters judge these ratings without refitting.")
+    calibrate: bool = option(True, "Lower the confidence as far as the raters' errors are correlated.")
+    max_iter: int = option(100, "The most rounds of EM.")
+    tol: float = option(1e-5, "EM stops when the beliefs move by less than this in a round; 0 runs every round.")
+    higher_is_better: bool = option(False, "High grades are praise, not severity: swaps `harsh` and `lenient`.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeaturesConfig(RunOptions, FeatureOptions, AudioOptions):
+    formulas: Path | None = option(None, "A formulas.json from `evolve`. Without --sets, they are the only columns.")
+    features: Path | None = option(None, "A table of further features to join on `item`.")
+    missing: list[str] | str | None = option(None, "Markers of a missing value in --features; [] if there is none.")
+    skip_missing: bool = option(False, "Leave out recordings that --features lacks instead of stopping.")
+    clip_seconds: float | None = option(None, "Cut each recording into clips of this length, listed in clips.csv.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(DatasetOptions, FeatureOptions, ModelOptions, RunOptions):
+    folds: int | Literal["loo"] = option(5, "Folds of the held-out score; loo leaves one group out; 0 gives no score.")
+    gold: Path | None = option(None, "Known answers (`item,label`) that only score the model.")
+    anchors: Path | None = option(None, "Known answers (`item,label`) that stay fixed and steer the fit.")
+    formulas: Path | None = option(None, "A formulas.json from `evolve`. Without --sets, they are the only features.")
+    normalise_groups: bool = option(False, "Z-score features within each group. New groups then need several clips.")
+    higher_is_better: bool = option(False, "High grades are praise, not severity: swaps `harsh` and `lenient`.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(AudioOptions, RunOptions):
+    run: Path | None = option(None, "The folder of a `train` run. It may also come first, without the flag.")
+    features: Path | None = option(None, "Table of features, for a model that was trained on one.")
+    group: str | None = option(None, "The groups, as for `train`, for a model that normalises within them.")
+    missing: list[str] | str | None = option(None, "Markers of a missing value in --features; [] if there is none.")
+    skip_missing: bool = option(False, "Leave out recordings that --features lacks instead of stopping.")
+    clip_seconds: float | None = option(None, "Cut each recording into clips of this length. Default: as in training.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusOptions(RunOptions, FrameOptions, AudioOptions):
+    """Posteriorgrams and ready-made frames are compared as they are, unless a flag asks for more."""
+
+    frame_rate: float | None = option(None, "Frames a second in ready-made frames. HTK files give their own.")
+    energy_column: int | None = option(None, "Column of ready-made frames, from 0, whose log energy shows the pauses.")
+    skip_pauses: bool = option(True, "Leave pauses out of the statistics and of discovery, and trim query files.")
+    normalise: bool | None = option(None, "Subtract the mean of the nearby speech, and scale. Default: for audio.")
+    normalise_seconds: float = option(6.0, "How much speech that sliding mean covers.")
+    project: bool | None = option(
+        None,
+        "Learn a projection from the corpus's own repeats. Default: as --normalise, but not to search with --encoder.",
+    )
+    merge_frames: bool | None = option(None, "Average neighbouring frames, to about 50 a second. Default: for audio.")
+    export: list[AnnotationFormat] = option([], "Also write the results for other tools, such as [textgrid,elan].")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchConfig(CorpusOptions, SearchOptions):
+    queries: Path | None = option(None, "Spoken examples, in any form that --audio takes. A shared label pools them.")
+    query_tier: str | None = option(None, "Tier of a Praat or ELAN file that holds the queries. Default: --tier.")
+    words: Path | None = option(None, "Word alignments, used only to score the hits by mean average precision.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiscoverConfig(CorpusOptions, DiscoveryOptions):
+    phones: Path | None = option(None, "Phone alignments, used only to score the pairs by NED and coverage.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvolveConfig(RunOptions, FormulaSearchOptions, LabelOptions, AudioOptions):
+    group: str | None = option(None, DatasetOptions.__dataclass_fields__["group"].metadata["help"])
+    ignore_columns: list[str] | None = option(None, "Columns that are no group or split, such as [split].")
+    skip_missing: bool = option(False, "Leave out labelled calls that have no recording instead of stopping.")
+    rate: int | None = option(None, "Sample rate of the formulas, in Hz. Default: the recordings' lowest.")
+    holdout: float = option(0.25, "About this share of the calls, in whole groups, is kept for scoring; 0 for none.")
+    train_share: float = option(0.1, "Share of the held-out calls on which each scoring tree is trained.")
+    repeats: int = option(50, "Scoring trees, each on a new draw of the held-out calls.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, low, high in (("holdout", 0, 0.5), ("train_share", 0.001, 0.7), ("repeats", 1, 1000)):
+            if not low <= (value := getattr(self, name)) <= high:
+                raise InputError(f"--{name} {value} is out of range. Pass a value from {low} to {high}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoConfig(RunOptions):
+    voices: int = option(120, "How many voices to synthesise.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class IrisConfig(RunOptions):
+    accuracies: list[list[float | Literal["muddled"]]] = option(
+        [[0.8, 0.6, 0.4], [0.9, 0.8, "muddled"], [0.6, 0.4, "muddled"]],
+        "EM experiments, each a list of its raters' accuracies. A muddled rater is a little worse than chance.",
+    )
+    variances: list[list[float]] = option(
+        [[0.1, 0.2, 0.5], [0.9, 1.1, 6.5], [0.8, 6.2, 6.5]], "GP experiments, each a list of its raters' variances."
+    )
+    repeats: int = option(10, "How often each experiment's raters are simulated afresh.")
+    folds: int | Literal["loo"] = option(10, "Folds of the held-out score, or loo.")
+    thesis_models: bool = option(False, "Use the thesis's plain models instead of torchcrowd's defaults.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmotionTablesConfig(DatasetOptions, FeatureOptions, GeneticOptions, RunOptions):
+    folds: int = option(5, "Outer folds. Every search runs inside each.")
+    selectors: list[Optimizer] = option(["coevolution", "spea"], "Genetic algorithms that select features.")
+    optimizers: list[Optimizer] = option(
+        ["coevolution", "spea", "nsga2", "vega", "selfcomoga"], "Genetic algorithms that search networks."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearningCurveConfig(DatasetOptions, FeatureOptions, RunOptions):
+    sizes: list[int] = option([10, 20, 30, 50, 70], "Training items per class.")
+    repeats: int = option(10, "Random splits, each of which tests on about a quarter of the groups.")
+    kernels: list[Literal["linear", "polynomial", "rbf"]] = option(
+        ["linear", "polynomial", "rbf"], "Kernels of KLR and the SVM: x·x', (x·x' + 1)² and a Gaussian."
+    )
+    sigma: float = option(2.0, "The rbf kernel's width, on features scaled from 0 to 1.")
+    penalty: list[float] | None = option(None, "Penalty of the logistic models, or a list. Default: chosen per fit.")
+    svm_costs: list[float] = option([0.01, 1.0, 100.0], "The SVM's C, or a list to choose from.")
+    multiclass: Literal["multinomial", "pairwise"] = option("multinomial", "How KLR treats more than two classes.")

@@ -1,1 +1,0 @@
-"""The flags and config keys of each command. Nothing here imports a numerical library."""

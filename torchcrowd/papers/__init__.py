@@ -1,0 +1,1 @@
+"""The experiments of the source papers, each a command."""

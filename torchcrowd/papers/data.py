@@ -1,0 +1,43 @@
+"""Reading the input of the commands that compare classifiers on one trait."""
+
+from dataclasses import replace
+
+from torchcrowd.data.dataset import Dataset, groups_with_copies, load_dataset, same_rows, same_samples
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.errors import InputError, listing
+from torchcrowd.features.options import FeatureOptions
+from torchcrowd.jobs.context import Context
+from torchcrowd.pipeline.extraction import plan_features
+from torchcrowd.pipeline.options import ModelOptions
+from torchcrowd.pipeline.preprocess import Examples
+from torchcrowd.pipeline.provenance import REMEDY, searched_items
+
+
+def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
+    """The data set, with copies in one group, and the ratings of its one trait."""
+    dataset = load_dataset(options, labelled=True)
+    ratings = next(iter(dataset.traits.values()))
+    if len(dataset.traits) > 1:
+        raise InputError(f"Methods are compared on one trait, not {listing(dataset.traits)}. Name one in --traits.")
+    if ratings.classes is None:
+        raise InputError("Classifiers are compared, and the scale is continuous. Pass --scale nominal or ordinal.")
+    if (searched := searched_items(dataset, options)).any():
+        raise InputError(
+            f"{options.features}: its formulas were evolved on {searched.sum():,} of these items, which would flatter "
+            f"every score. Leave those out. {REMEDY}"
+        )
+    copies = [same_samples(dataset), *([] if dataset.features is None else [same_rows(dataset.features)])]
+    return replace(dataset, groups=groups_with_copies(dataset, copies, dataset.notes.append)), ratings
+
+
+def measure_examples(dataset: Dataset, features: FeatureOptions, default_set: str, context: Context) -> Examples:
+    if features.sets is None and dataset.clips is not None:
+        features = replace(features, sets=[default_set])
+    measuring, _ = plan_features(dataset, features, None, ModelOptions())
+    for note in [*dataset.notes, *measuring.notes()]:
+        context.say(note)
+    table = measuring.measure(
+        dataset, device=context.device, executor=context.executor, progress=context.progress, warn=context.warn
+    )
+    return Examples(table, measuring.columns_by_set(table), dataset.traits, dataset.groups)

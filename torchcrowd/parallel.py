@@ -1,0 +1,110 @@
+"""Running work in parallel: tasks on an executor, threads that keep every core busy, and progress."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from contextvars import copy_context
+from itertools import chain, islice, pairwise
+from typing import TypeVar
+
+import torch
+
+from torchcrowd.devices import MAX_THREADS, budget_divided, keep_freed_memory, own_device
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+Progress = Callable[[str, int, int], None]
+"""Called with the name of a stage, the steps done and the steps in all."""
+
+TASKS_IN_FLIGHT = 256
+
+Item = TypeVar("Item")
+
+# Less work than this, in multiplications, is not worth waking a thread for.
+WORK_PER_THREAD = 2e7
+
+
+def no_progress(stage: str, done: int, total: int) -> None:
+    """The default progress callback."""
+
+
+def map_tasks(
+    function: Callable[[Task], Result], tasks: Iterable[Task], executor: Executor | None = None
+) -> Iterator[Result]:
+    """Results in the tasks' order, computed as they are asked for; in this process if there is no executor.
+
+    Unlike `Executor.map`, this submits a bounded number of tasks ahead, so memory does not grow with their count.
+    A task must be safe to run twice, since a cluster repeats those of a worker that dies.
+    """
+    if executor is None:
+        yield from map(function, tasks)
+        return
+    pending: deque[Future[Result]] = deque()
+    try:
+        for task in tasks:
+            pending.append(executor.submit(function, task))
+            if len(pending) >= TASKS_IN_FLIGHT:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def thread_count() -> int:
+    return min(torch.get_num_threads(), MAX_THREADS)
+
+
+def read_ahead(sources: Sequence[Iterator[Item]]) -> Iterator[Item]:
+    """The sources' items in turn. Each source has a thread that makes its next item while the last is in use."""
+    with ThreadPoolExecutor(max(len(sources), 1)) as threads:
+        pending = deque((source, threads.submit(next, source, None)) for source in sources)
+        while pending:
+            source, future = pending.popleft()
+            if (item := future.result()) is not None:
+                pending.append((source, threads.submit(next, source, None)))
+                yield item
+
+
+def side_by_side(work: Callable[[Item], Result], items: Iterable[Item], device: torch.device) -> Iterator[Result]:
+    """`map(work, items)`, with an item for each of a CPU's cores at a time.
+
+    The operations on a block of frames are too brief to share among cores: that is slower than using one. With a GPU,
+    one thread's work on the host overlaps another's on the card, and each has a share of the card's memory.
+    """
+    keep_freed_memory()
+    items, cores, count = iter(items), torch.get_num_threads(), thread_count()
+    first = list(islice(items, 2))
+    if count == 1 or len(first) < 2:
+        yield from map(work, chain(first, items))
+        return
+    device = own_device(device)
+
+    def work_in_thread(item: Item) -> Result:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), budget_divided(count):
+            return work(item)
+
+    pending: deque[Future[Result]] = deque()
+    try:
+        with ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(cores // count,)) as threads:
+            for item in chain(first, items):
+                pending.append(threads.submit(copy_context().run, work_in_thread, item))
+                if len(pending) > count:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+    finally:
+        torch.set_num_threads(cores)  # the setting is each thread's own, but the last one made is every new thread's
+
+
+def share_out(fill: Callable[[int, int], None], count: int, work: int) -> None:
+    """Call `fill(start, stop)` on parts of a range, the first in this thread. `work` counts multiplications."""
+    parts = max(min(torch.get_num_threads(), int(work / WORK_PER_THREAD), count), 1)
+    own, *others = pairwise(count * k // parts for k in range(parts + 1))
+    with ThreadPoolExecutor(parts) as pool:
+        futures = [pool.submit(fill, *part) for part in others]
+        fill(*own)
+        for future in futures:
+            future.result()
