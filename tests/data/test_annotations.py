@@ -5,7 +5,7 @@ import parselmouth
 import pytest
 from parselmouth.praat import call
 
-from torchcrowd.data.alignments import read_alignments
+from torchcrowd.data.annotations.reading import read_alignments
 from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.manifest import read_manifest

@@ -30,15 +30,35 @@ _BLOCK_BYTES = 1 << 24
 _UNCLOSED = "a double quote is opened and never closed. Close or remove it, or restore the file if it was cut short."
 
 
-def reach(row: Row) -> int:
-    """The number of cells up to the last that is filled."""
-    return max((position + 1 for position, cell in enumerate(row) if cell.strip()), default=0)
-
-
-def id_position(row: Row, options: TableOptions) -> int | None:
-    """Where a row names the column of ids, if it does."""
-    known = {names.name_key(name) for name in (*names.ITEM, "path", options.item_column or "item")}
-    return next((position for position, cell in enumerate(row) if names.name_key(cell) in known), None)
+def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | None) -> Table:
+    """`header` names the columns of a file that has no header row."""
+    text = read_text(path, options.encoding)
+    delimiter, sample = _sample(path, text[:_SAMPLE_CHARACTERS], options)
+    if any(cell.startswith(' "') for row in sample for cell in row):
+        text = _without_padding(text, delimiter)
+        delimiter, sample = _sample(path, text[:_SAMPLE_CHARACTERS], options)
+    header, skipped = find_header(sample, options) if header is None else (list(header), 0)
+    body = [row for row in sample[skipped:] if reach(row)]
+    if delimiter != "," and body and all(len(row) == reach(row) == len(header) + 1 for row in body):
+        header = ["", *header]  # R's write.table gives row names no heading at all.
+    width = max(len(header), Counter(map(len, body)).most_common(1)[0][0] if body else 0)
+    ends_in_newline = text.endswith(("\n", "\r"))
+    # The added blank row comes back as one unless an open quote swallows it.
+    text += "\n" if text.endswith("\n") else "\n\n"
+    content = text.encode()
+    del text
+    cells, rows, ragged = _parse(path, content, delimiter, width)
+    del content
+    ragged = {number: row for number, row in ragged.items() if number > skipped}
+    last = max([*rows[-1:], *ragged], default=0)
+    if last <= skipped or last in ragged or any(cell[-1].as_py() for cell in cells.columns):
+        raise InputError(f"{path}, row {last}: {_UNCLOSED}")
+    if not ends_in_newline and reach(cut := ragged.get(last - 1, [])) > 0 and len(cut) < reach(header):
+        raise InputError(f"{path}, row {last - 1}: the file ends in the middle of this row. Restore or complete it.")
+    first = int(np.searchsorted(rows, skipped + 1))
+    cells, rows = _with_ragged(path, cells[first:-1], rows[first:-1], ragged)
+    _refuse_overflow(path, cells, rows, len(header))
+    return build_table(path, header, cells.columns, rows, options)
 
 
 def find_header(rows: Sequence[Row], options: TableOptions) -> tuple[list[str], int]:
@@ -49,35 +69,16 @@ def find_header(rows: Sequence[Row], options: TableOptions) -> tuple[list[str], 
     candidates = [number for number, count in enumerate(filled) if count >= min(2, max(filled))]
     edge = statistics.median_high(reach(rows[number]) for number in candidates)
     full = next(number for number in candidates if reach(rows[number]) >= edge)
-    named = [number for number in candidates if id_position(rows[number], options) is not None]
+    named = [number for number in candidates if _id_position(rows[number], options) is not None]
     # Below the first full row, `name` or `sample` may be an id, so it counts as a heading only as a last resort.
     row_names = names.is_index(rows[full][0]) and all(rows[full][1:edge]) and not _repeats(rows[full])
-    top = max((number for number in named if number <= full), default=named[0] if named and not row_names else full)
+    last_resort = named[0] if named and not row_names else full
+    top = max((number for number in named if number <= full), default=last_resort)
     if top - 1 in candidates and _repeats(rows[top]):
         return _join_levels(rows[top - 1], rows[top]), top + 1
-    if top + 1 in candidates and _is_lower_level(rows[top], rows[top + 1], id_position(rows[top], options) or 0):
+    if top + 1 in candidates and _is_lower_level(rows[top], rows[top + 1], _id_position(rows[top], options) or 0):
         return _join_levels(rows[top], rows[top + 1]), top + 2
     return list(rows[top]), top + 1
-
-
-def _is_lower_level(upper: Row, lower: Row, ids: int) -> bool:
-    """A row with no id that repeats its headings, below a row whose headings span several columns."""
-    spans = _repeats(upper) or "" in upper[ids + 1 : reach(lower)]
-    return spans and _repeats(lower) and not any(lower[: ids + 1])
-
-
-def _repeats(row: Row) -> bool:
-    cells = [cell for cell in row if cell]
-    return len(set(cells)) < len(cells)
-
-
-def _join_levels(upper: Row, lower: Row) -> list[str]:
-    """Raters above traits, or the reverse. A merged cell is stored in its first column only."""
-    joined, spanning = [], ""
-    for above, below in zip_longest(upper, lower, fillvalue=""):
-        spanning = above or spanning
-        joined.append(f"{spanning} {below}".strip() if list(lower).count(below) > 1 and below else below or above)
-    return joined
 
 
 def build_table(
@@ -93,7 +94,8 @@ def build_table(
     table = Table(path, pa.table([cells for _, cells in named], [heading for heading, _ in named]), rows, options)
     if not named:
         return table
-    keep, first = np.ones(len(rows), bool), clean(table.cells.column(0))
+    keep = np.ones(len(rows), bool)
+    first = clean(table.cells.column(0))
     blanks = [""] * (len(named) - 1)
     for unwanted in (["", *blanks], [CODE_FENCE, *blanks], *([table.columns] if blanks else [])):
         positions = np.flatnonzero(pc.equal(first, unwanted[0]))
@@ -102,6 +104,11 @@ def build_table(
                 positions = positions[np.asarray(pc.equal(clean(cells.take(positions)), expected), bool)]
         keep[positions] = False
     return table.keep(keep)
+
+
+def reach(row: Row) -> int:
+    """The number of cells up to the last that is filled."""
+    return max((position + 1 for position, cell in enumerate(row) if cell.strip()), default=0)
 
 
 def read_bytes(path: Path, size: int = -1) -> bytes:
@@ -141,35 +148,32 @@ def first_line(path: Path) -> str:
     return b"".join(head.splitlines()[:1]).decode("ascii", "replace")
 
 
-def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | None) -> Table:
-    """`header` names the columns of a file that has no header row."""
-    text = read_text(path, options.encoding)
-    delimiter, sample = _sample(path, text[:_SAMPLE_CHARACTERS], options)
-    if any(cell.startswith(' "') for row in sample for cell in row):
-        text = _without_padding(text, delimiter)
-        delimiter, sample = _sample(path, text[:_SAMPLE_CHARACTERS], options)
-    header, skipped = find_header(sample, options) if header is None else (list(header), 0)
-    body = [row for row in sample[skipped:] if reach(row)]
-    if delimiter != "," and body and all(len(row) == reach(row) == len(header) + 1 for row in body):
-        header = ["", *header]  # R's write.table gives row names no heading at all.
-    width = max(len(header), Counter(map(len, body)).most_common(1)[0][0] if body else 0)
-    ends_in_newline = text.endswith(("\n", "\r"))
-    # The added blank row comes back as one unless an open quote swallows it.
-    text += "\n" if text.endswith("\n") else "\n\n"
-    content = text.encode()
-    del text
-    cells, rows, ragged = _parse(path, content, delimiter, width)
-    del content
-    ragged = {number: row for number, row in ragged.items() if number > skipped}
-    last = max([*rows[-1:], *ragged], default=0)
-    if last <= skipped or last in ragged or any(cell[-1].as_py() for cell in cells.columns):
-        raise InputError(f"{path}, row {last}: {_UNCLOSED}")
-    if not ends_in_newline and reach(cut := ragged.get(last - 1, [])) > 0 and len(cut) < reach(header):
-        raise InputError(f"{path}, row {last - 1}: the file ends in the middle of this row. Restore or complete it.")
-    first = int(np.searchsorted(rows, skipped + 1))
-    cells, rows = _with_ragged(path, cells[first:-1], rows[first:-1], ragged)
-    _refuse_overflow(path, cells, rows, len(header))
-    return build_table(path, header, cells.columns, rows, options)
+def _id_position(row: Row, options: TableOptions) -> int | None:
+    """Where a row names the column of ids, if it does."""
+    known = {names.name_key(name) for name in (*names.ITEM, "path", options.item_column or "item")}
+    return next((position for position, cell in enumerate(row) if names.name_key(cell) in known), None)
+
+
+def _is_lower_level(upper: Row, lower: Row, ids: int) -> bool:
+    """A row with no id that repeats its headings, below a row whose headings span several columns."""
+    spans = _repeats(upper) or "" in upper[ids + 1 : reach(lower)]
+    return spans and _repeats(lower) and not any(lower[: ids + 1])
+
+
+def _repeats(row: Row) -> bool:
+    cells = [cell for cell in row if cell]
+    return len(set(cells)) < len(cells)
+
+
+def _join_levels(upper: Row, lower: Row) -> list[str]:
+    """Raters above traits, or the reverse. A merged cell is stored in its first column only."""
+    joined = []
+    spanning = ""
+    for above, below in zip_longest(upper, lower, fillvalue=""):
+        spanning = above or spanning
+        repeated = below and list(lower).count(below) > 1
+        joined.append(f"{spanning} {below}".strip() if repeated else below or above)
+    return joined
 
 
 def _sample(path: Path, text: str, options: TableOptions) -> tuple[str, list[list[str]]]:
@@ -178,14 +182,13 @@ def _sample(path: Path, text: str, options: TableOptions) -> tuple[str, list[lis
     def merit(rows: list[list[str]]) -> tuple[bool, int, int]:
         split = [row for row in rows if len(row) > 1]
         width, count = max(Counter(map(len, split)).items(), key=lambda pair: pair[::-1], default=(1, 0))
-        return any(id_position(row, options) is not None for row in split[:10]), count, width
+        return any(_id_position(row, options) is not None for row in split[:10]), count, width
 
     samples = {}
     for delimiter in _DELIMITERS:
         try:
-            samples[delimiter] = list(
-                islice(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), SAMPLE_ROWS)
-            )
+            reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+            samples[delimiter] = list(islice(reader, SAMPLE_ROWS))
         except csv.Error:  # A field beyond csv's size limit: the wrong delimiter, or an open quote.
             continue
     if not samples:

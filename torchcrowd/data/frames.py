@@ -71,9 +71,8 @@ def _read_htk(path: Path) -> StoredFrames:
     compressed = bool(kind & _HTK_COMPRESSED)
     expected = _HTK_HEADER.size + count * frame_bytes
     sizes = (expected, expected + 2) if kind & _HTK_CHECKSUM else (expected,)
-    plausible = (
-        period > 0 and frame_bytes > 0 and count >= 4 * compressed and not frame_bytes % (2 if compressed else 4)
-    )
+    value_bytes = 2 if compressed else 4
+    plausible = period > 0 and frame_bytes > 0 and count >= 4 * compressed and not frame_bytes % value_bytes
     if not plausible or len(content) not in sizes or kind & _HTK_BASE_KIND in _HTK_INTEGER_KINDS:
         raise InputError(f"{path}: not a complete big-endian HTK file of real-valued features. Write it again.")
     body = content[_HTK_HEADER.size : expected]

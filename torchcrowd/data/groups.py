@@ -52,27 +52,6 @@ class Source:
         return f"the column {holder.find([column])} of {holder}"
 
 
-def refuse_splits(sources: list[Source], group: str | None) -> None:
-    """The user's own test items must not be trained on unasked."""
-    for source in sources:
-        for column in source.spare_columns():
-            key = names.name_key(column)
-            if key == names.name_key(group or ""):
-                continue
-            pairs = source.values(column)
-            parts = pairs.value.unique()
-            # What varies within an item, such as a listening test's training phase, does not split the items.
-            if not 1 < len(parts) <= MOST_PARTS or (key not in names.SPLIT and not pairs["item"].is_unique):
-                continue
-            numbered_folds = key in names.FOLD and all(re.search("[0-9]|^.$", part) for part in parts)  # not vocal ones
-            if key in names.SPLIT or numbered_folds or sum(bool(_PART.fullmatch(part)) for part in parts) > 1:
-                raise InputError(
-                    f"{source.holders(column)[0]}: the column {column} splits the items ({listing(parts, 5)}), and "
-                    "all of them would be learnt from. Keep only the training rows, or pass "
-                    f"--group {column} to hold out each part whole, or --ignore_columns {column} to pool them."
-                )
-
-
 def find_groups(
     choice: str | None, items: pd.Index, sources: list[Source], clips: list[Clip] | None, ratings: Ratings | None
 ) -> tuple[np.ndarray | None, str]:
@@ -95,6 +74,28 @@ def find_groups(
     return None, "no group column"
 
 
+def refuse_splits(sources: list[Source], group: str | None) -> None:
+    """The user's own test items must not be trained on unasked."""
+    for source in sources:
+        for column in source.spare_columns():
+            key = names.name_key(column)
+            if key == names.name_key(group or ""):
+                continue
+            pairs = source.values(column)
+            parts = pairs.value.unique()
+            # What varies within an item, such as a listening test's training phase, does not split the items.
+            if not 1 < len(parts) <= MOST_PARTS or (key not in names.SPLIT and not pairs["item"].is_unique):
+                continue
+            numbered_folds = key in names.FOLD and all(re.search("[0-9]|^.$", part) for part in parts)  # not vocal ones
+            named_parts = sum(bool(_PART.fullmatch(part)) for part in parts) > 1
+            if key in names.SPLIT or numbered_folds or named_parts:
+                raise InputError(
+                    f"{source.holders(column)[0]}: the column {column} splits the items ({listing(parts, 5)}), and "
+                    "all of them would be learnt from. Keep only the training rows, or pass "
+                    f"--group {column} to hold out each part whole, or --ignore_columns {column} to pool them."
+                )
+
+
 def _from_usual_columns(sources: list[Source], ratings: Ratings | None) -> tuple[np.ndarray, str] | None:
     """The `group` column, or else one that names speakers. With `ratings` to score, it must hold the others whole."""
     usual = (*names.GROUP, *names.SPEAKER)
@@ -109,9 +110,10 @@ def _from_usual_columns(sources: list[Source], ratings: Ratings | None) -> tuple
         return next(iter(found.values()), None)
 
     # A group per class leaves nothing to learn a held-out class from: the column is the label by another name.
-    usable = {column: pair for column, pair in found.items() if not _mirrors(pair[0], ratings)}
+    usable = {column: pair for column, pair in found.items() if not _same_as_classes(pair[0], ratings)}
     chosen, (groups, origin) = next(iter((usable or found).items()))
-    if not usable and names.name_key(chosen) not in names.GROUP:
+    by_user = names.name_key(chosen) in names.GROUP
+    if not usable and not by_user:
         if ratings.classes is not None and set(groups) <= set(map(str, ratings.classes)):
             return None
         raise InputError(
@@ -120,7 +122,7 @@ def _from_usual_columns(sources: list[Source], ratings: Ratings | None) -> tuple
         )
     for column, (others, other_origin) in usable.items():
         # A `group` column is the user's choice, and stands unless the speakers whom it parts give the label away.
-        if not _nests(others, groups) and (names.name_key(chosen) not in names.GROUP or _tells(others, ratings)):
+        if not _nests(others, groups) and (not by_user or _predicts_ratings(others, ratings)):
             raise InputError(
                 f"The items could be grouped by {origin} or by {other_origin}, and one {column} spans several of the "
                 f"first. Choose with --group {column} or --group {chosen}."
@@ -140,18 +142,20 @@ def _nests(inner: np.ndarray, outer: np.ndarray) -> bool:
     return len(set(zip(inner, outer, strict=True))) == len(set(inner))
 
 
-def _tells(groups: np.ndarray, ratings: Ratings) -> bool:
+def _predicts_ratings(groups: np.ndarray, ratings: Ratings) -> bool:
     """Whether items of one group are rated more alike than others, by a one-way analysis of variance."""
     answers = ratings.mean()[:, None] if ratings.classes is None else ratings.votes() / ratings.totals()[:, None]
     table = pd.DataFrame(answers.numpy(), groups).dropna()
-    means, count = table.groupby(level=0).transform("mean"), table.index.nunique()
-    between, within = ((means - table.mean()) ** 2).sum().sum(), ((table - means) ** 2).sum().sum()
+    count = table.index.nunique()
     if not 1 < count < len(table) - 2:
         return False
-    return bool(between / (count - 1) > fdtri(count - 1, len(table) - count, 0.99) * within / (len(table) - count))
+    means = table.groupby(level=0).transform("mean")
+    between = ((means - table.mean()) ** 2).sum().sum() / (count - 1)
+    within = ((table - means) ** 2).sum().sum() / (len(table) - count)
+    return bool(between > fdtri(count - 1, len(table) - count, 0.99) * within)
 
 
-def _mirrors(groups: np.ndarray, ratings: Ratings) -> bool:
+def _same_as_classes(groups: np.ndarray, ratings: Ratings) -> bool:
     if ratings.classes is None:
         return False
     vote = ratings.votes().argmax(1).numpy()
@@ -159,7 +163,8 @@ def _mirrors(groups: np.ndarray, ratings: Ratings) -> bool:
 
 
 def _from_column(source: Source, name: str) -> np.ndarray:
-    pairs, table = source.values(name), source.holders(name)[0]
+    pairs = source.values(name)
+    table = source.holders(name)[0]
     if len(torn := pairs["item"][pairs["item"].duplicated()]):
         groups = pairs.value[pairs["item"] == torn.iloc[0]]
         raise InputError(

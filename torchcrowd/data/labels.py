@@ -1,4 +1,4 @@
-"""Reading ratings, and known answers, from any layout."""
+"""The ratings of every trait in a file, described for the user; and known answers, coded as those ratings are."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data import names
-from torchcrowd.data.audio import AudioInfo, Clip
-from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn, find_raters
+from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn
 from torchcrowd.data.options import DatasetOptions, LabelOptions
-from torchcrowd.data.paths import match_ids, near_matches, visible_files, with_suffixes
-from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.responses import Responses, gather_responses
+from torchcrowd.data.paths import match_ids, near_matches
+from torchcrowd.data.ratings import Ratings, ratings_by_trait
+from torchcrowd.data.responses import rating_tables, read_responses
 from torchcrowd.data.spellings import (
     codes_among_ratings,
     keys_of,
@@ -25,24 +24,8 @@ from torchcrowd.data.spellings import (
     refuse_codes,
 )
 from torchcrowd.data.table import Table
-from torchcrowd.data.tables import TABLE_SUFFIXES, open_table, read_sheets, sheets_with_items
+from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
-
-MAX_PIECES = 10_000_000
-
-
-def cut_pieces(clip: Clip, info: AudioInfo, seconds: float) -> list[Clip]:
-    """Consecutive clips `item@1`, `item@2`, ... The remainder is dropped, unless it is all there is."""
-    first, length = clip.start or 0.0, clip.seconds(info)
-    starts = [first + number * seconds for number in range(max(1, int(length / seconds + 1e-9)))]
-    return [
-        replace(clip, item=f"{clip.item}@{number}", start=start, end=start + min(seconds, length))
-        for number, start in enumerate(starts, 1)
-    ]
-
-
-def source_ids(pieces: pd.Index) -> pd.Index:
-    return pieces.astype("str").str.replace("@[0-9]+$", "", regex=True)
 
 
 @dataclass(frozen=True)
@@ -64,88 +47,21 @@ def read_labels(path: Path, options: LabelOptions) -> Labels:
     return labels
 
 
-def rating_tables(path: Path, options: LabelOptions) -> list[Table]:
-    files = with_suffixes(visible_files(path), TABLE_SUFFIXES) if path.is_dir() else [path]
-    if not files:
-        raise InputError(f"{path}: the folder holds no table. Name a file, or a folder with one table per rater.")
-    return [table for file in files for table in _sheets(file, options)]
-
-
-def _sheets(path: Path, options: LabelOptions) -> list[Table]:
-    tables = read_sheets(path, options, options.columns)
-    if options.sheet is None:
-        return sheets_with_items(tables)
-    if not (chosen := [table for table in tables if table.sheet == options.sheet]):
-        sheets = listing(table.sheet for table in tables if table.sheet) or "none"
-        raise InputError(f"{path}: no sheet called {options.sheet} holds data. Correct --sheet (sheets: {sheets}).")
-    return chosen
-
-
 def labels_from_tables(tables: list[Table], source: Path, options: LabelOptions) -> tuple[Labels, list[RatingColumn]]:
     """The labels, and the columns that they came from."""
-    layout, columns = find_raters(tables, source, options)
-    responses = gather_responses(columns, source, options)
-    traits = {trait: _ratings(trait, responses, source, options) for trait in responses.traits}
-    named = dict.fromkeys([columns[0].table.item_column() or "the first", columns[0].rater_column])
-    read = listing(name for name in (*named, *dict.fromkeys(rated.column for rated in columns)) if name)
-    notes = [f"{source}: {layout} layout, from the columns {read}.", *responses.notes]
-    notes += [_describe(trait, ratings, options) for trait, ratings in traits.items()]
-    return Labels(traits, notes), columns
-
-
-def _ratings(trait: str, responses: Responses, source: Path, options: LabelOptions) -> Ratings:
-    given = responses.traits[trait]
-    where = source if trait == ONLY_TRAIT else f"{source}, {trait}"
-    try:
-        ratings = Ratings.from_codes(
-            given.item,
-            given.annotator,
-            given.labels,
-            responses.items,
-            responses.annotators,
-            count=given.count,
-            scale=options.scale,
-            classes=given.classes,
-        )
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from error
-    if ratings.class_count < 2:
-        refuse_one_class(ratings, where)
-    return ratings
-
-
-def refuse_one_class(ratings: Ratings, source: object) -> None:
-    if not len(ratings.value):
-        raise InputError(f"{source}: no rating is left. Check the label column.")
-    if ratings.value.min() == ratings.value.max():
-        label = ratings.value[0].item() if ratings.classes is None else ratings.classes[int(ratings.value[0])]
-        raise InputError(
-            f"{source}: there is only one class: every label is {label}. "
-            "Add items of another class, or check --label_column and --merge."
-        )
-
-
-def _describe(trait: str, ratings: Ratings, options: LabelOptions) -> str:
-    raters = "" if ratings.anonymous else f" by {len(ratings.annotators):,} raters"
-    note = f"{int(ratings.count.sum()):,} ratings of {len(ratings):,} items{raters}; {ratings.scale} scale"
-    note = note if trait == ONLY_TRAIT else f"{trait}: {note}"
-    if ratings.classes is None:
-        return f"{note}."
-    note += f" with the classes {listing(ratings.classes)}."
-    consecutive = pd.api.types.is_integer_dtype(ratings.classes) and (np.diff(ratings.classes) == 1).all()
-    if options.scale is None and ratings.class_count > 2 and (consecutive or options.classes):
-        note += " If they are ordered, pass --scale ordinal."
-    if "NA" in ratings.classes and options.classes is None:
-        note += " If NA means `not rated`, pass --missing NA."
-    return note
+    responses = read_responses(tables, source, options)
+    traits = ratings_by_trait(responses, options.scale)
+    descriptions = [_describe(trait, ratings, options) for trait, ratings in traits.items()]
+    return Labels(traits, responses.notes + descriptions), responses.columns
 
 
 def read_answers(path: Path, ratings: Ratings, trait: str, options: LabelOptions) -> Tensor:
     """[items] float64: each item's known answer as `ratings` codes it (a class position or a value), or NaN."""
     table, column = _answer_column(open_table(path, options), trait, options)
-    ids, items = table.unique_ids(table.item_column()), ratings.items
+    ids = table.unique_ids(table.item_column())
+    items = ratings.items
     if isinstance(options, DatasetOptions) and options.clip_seconds is not None:
-        items = source_ids(items)
+        items = items.astype("str").str.replace("@[0-9]+$", "", regex=True)  # a cut clip has its recording's answer
     owner, items = pd.factorize(items)
     rows = match_ids(items, ids, options, table)[owner]
     if (rows < 0).all():
@@ -169,15 +85,32 @@ def read_answers(path: Path, ratings: Ratings, trait: str, options: LabelOptions
     return torch.from_numpy(np.append(answers, np.nan)[rows])
 
 
+def _describe(trait: str, ratings: Ratings, options: LabelOptions) -> str:
+    raters = "" if ratings.anonymous else f" by {len(ratings.annotators):,} raters"
+    note = f"{int(ratings.count.sum()):,} ratings of {len(ratings):,} items{raters}; {ratings.scale} scale"
+    note = note if trait == ONLY_TRAIT else f"{trait}: {note}"
+    if ratings.classes is None:
+        return f"{note}."
+    note += f" with the classes {listing(ratings.classes)}."
+    consecutive = pd.api.types.is_integer_dtype(ratings.classes) and (np.diff(ratings.classes) == 1).all()
+    if options.scale is None and ratings.class_count > 2 and (consecutive or options.classes):
+        note += " If they are ordered, pass --scale ordinal."
+    if "NA" in ratings.classes and options.classes is None:
+        note += " If NA means `not rated`, pass --missing NA."
+    return note
+
+
 def _answer_column(table: Table, trait: str, options: LabelOptions) -> tuple[Table, str]:
     """A column named after the trait, or the label column, in the trait's rows if there is a `trait` column."""
-    item, traits = table.item_column(), table.find(["trait"])
+    item = table.item_column()
+    traits = table.find(["trait"])
     if traits is not None and trait != ONLY_TRAIT:
         table = table.keep((table.text(traits) == trait).to_numpy())
     usual = [trait]
     if traits is not None or len(options.traits or []) < 2:
         others = [column for column in table.columns if column not in (item, traits) and not names.is_index(column)]
-        usual = [*names.ANSWER[:3], options.label_column or trait, trait, *names.ANSWER, *others[: len(others) == 1]]
+        only_other = others if len(others) == 1 else []
+        usual = [*names.GOLD, options.label_column or trait, trait, *names.LABEL, *only_other]
     if (column := table.find(usual, [item])) is None:
         raise InputError(f"{table}: no column is called {trait} (there are {listing(table.columns)}). Rename one.")
     return table, column

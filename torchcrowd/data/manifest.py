@@ -5,25 +5,17 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from torchcrowd.data import names
-from torchcrowd.data import paths as media
-from torchcrowd.data.annotations.reading import find_reader, read_annotation
-from torchcrowd.data.audio import (
-    AudioInfo,
-    Clip,
-    NoSoundtrackError,
-    audio_stream,
-    open_media,
-    probe,
-    read_clips,
-    stream_audio,
-)
+from torchcrowd.data import names, paths
+from torchcrowd.data.annotations.reading import find_reader, read_annotation, read_times
+from torchcrowd.data.audio import Clip, read_clips, stream_audio
+from torchcrowd.data.containers import AudioInfo, NoSoundtrackError, audio_stream, open_media, probe
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.table import Table
@@ -78,148 +70,10 @@ def read_manifest(path: Path, options: AudioOptions) -> Manifest:
     return _from_files([path], path.parent)
 
 
-def _folder_contents(folder: Path) -> list[Path]:
-    """Recordings; failing those, files of frames; failing those, folders of video frames."""
-    files = media.visible_files(folder)
-    images = media.with_suffixes(files, media.IMAGE_SUFFIXES)
-    found = (
-        media.with_suffixes(files, media.RECORDING_SUFFIXES)
-        or [file for file in files if is_frame_file(file)]
-        or list(dict.fromkeys(image.parent for image in images))
-    )
-    if not found:
-        raise InputError(
-            f"{folder}: the folder holds no recording ({listing(media.AUDIO_SUFFIXES, 4)}). "
-            "Check the path, or list files with other suffixes in a manifest."
-        )
-    return found
-
-
-def _from_wildcard(pattern: Path, options: AudioOptions) -> Manifest:
-    files, folder = media.expand_wildcard(pattern)
-    if find_reader(files[0], options):
-        return _from_annotations(files, folder, pattern, options)
-    return _from_files(files, folder)
-
-
-def _from_files(files: list[Path], folder: Path) -> Manifest:
-    manifest = Manifest([Clip(media.item_of(file, folder), file.absolute()) for file in files])
-    if (twins := manifest.items.duplicated(keep=False)).any():
-        raise InputError(
-            f"{folder}: duplicate items: {listing(files[k].name for k in np.flatnonzero(twins))} differ only in suffix "
-            "or in the encoding of an accent. Keep one file for each, or list them under their own ids in a manifest."
-        )
-    return manifest
-
-
-def _from_annotations(files: list[Path], folder: Path, source: Path, options: AudioOptions) -> Manifest:
-    stems = _from_files(files, folder).items
-    marked = [pair for file, name in zip(files, stems, strict=True) for pair in read_annotation(file, name, options)]
-    clips, labels = [clip for clip, _ in marked], [label for _, label in marked]
-    if not clips:
-        raise InputError(f"{source}: no interval is marked. Mark some, or choose another --tier.")
-    frame = pd.DataFrame({"item": [clip.item for clip in clips], options.label_column or "label": labels})
-    return Manifest(clips, Table.from_frame(frame, source, options))
-
-
-def _from_table(table: Table) -> Manifest:
-    if (path_column := table.find(names.PATH)) is None:
-        raise InputError(
-            f"{table}: a manifest needs a column called path; the header reads {listing(table.columns)}. "
-            "Add or rename one, or give the folder of recordings instead."
-        )
-    written = table.filled(path_column).tolist()
-    for position, path in enumerate(written):
-        if not media.is_local(path):
-            raise InputError(
-                f"{table.place(position, path_column)}: {path} is not a local file. "
-                "Download it, and give its path relative to the manifest."
-            )
-    starts, ends = map(_optional, read_times(table))
-    lows, highs = map(_optional, _read_boxes(table))
-    if (item := _id_column(table, path_column)) is None:
-        ids = _ids_from_paths(written, segments=any(start is not None for start in starts))
-    else:
-        ids = table.text(item).tolist()
-    kept = [position for position, column in enumerate(table.columns) if column != item]
-    table = replace(table, cells=table.cells.select(kept).append_column("item", pa.array(ids, pa.string())))
-    ids = table.unique_ids("item", "Give each row its own id.").tolist()
-    paths = {path: media.local_path(table.path.absolute().parent, path) for path in set(written)}
-    rows = zip(ids, written, starts, ends, lows, highs, strict=True)
-    clips = [Clip(name, paths[path], start, end, low=low, high=high) for name, path, start, end, low, high in rows]
-    return Manifest(clips, table)
-
-
-def _optional(numbers: np.ndarray) -> list[float | None]:
-    return [None if math.isnan(number) else number for number in numbers.tolist()]
-
-
-def _read_boxes(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and highest frequency of each row in Hz; NaN for no limit."""
-    columns = [table.find(_LOW_NAMES), table.find(_HIGH_NAMES)]
-    if not any(columns) and all(bare := [table.find(["low"]), table.find(["high"])]):
-        with suppress(InputError):  # without their unit, these may be anything, so they are never refused
-            return _checked_boxes(table, bare)
-    return _checked_boxes(table, columns)
-
-
-def _checked_boxes(table: Table, columns: list[str | None]) -> tuple[np.ndarray, np.ndarray]:
-    lows, highs = (table.numbers([name])[:, 0] if name else np.full(len(table), np.nan) for name in columns)
-    if len(wrong := np.flatnonzero((lows < 0) | (highs <= np.nan_to_num(lows)))):
-        raise InputError(
-            f"{table.place(wrong[0])}: the band from {lows[wrong[0]]:g} to {highs[wrong[0]]:g} Hz is impossible. "
-            f"Give 0 <= low < high in rows {listing(table.rows[wrong])}."
-        )
-    return np.where(lows > 0, lows, np.nan), highs
-
-
-def _id_column(table: Table, path_column: str) -> str | None:
-    """A manifest may have none: its paths, or R's row numbers, are not one."""
-    item = table.find_item_column()
-    if item is None or item == path_column or (names.is_index(item) and table.text(item).str.isdigit().all()):
-        return None
-    return item
-
-
-def _ids_from_paths(written: list[str], *, segments: bool) -> list[str]:
-    paths = [PurePosixPath(path.replace("\\", "/")) for path in written]
-    ids = pd.Series([str(path).removesuffix(path.suffix) for path in paths])
-    return (ids + "#" + (ids.groupby(ids).cumcount() + 1).astype(str) if segments else ids).tolist()
-
-
-def read_times(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """The start and end of each row in seconds: both NaN for a whole file, the end NaN for "to the end"."""
-    start, end = table.find(names.START), table.find(names.END)
-    if start is None and end is None:
-        return np.full(len(table), np.nan), np.full(len(table), np.nan)
-    if start is None or end is None:
-        raise InputError(
-            f"{table}: there is a column {start or end}, but spans need both start and end. Add the other."
-        )
-    starts, ends = table.numbers([start, end]).T
-    starts = np.where(np.isnan(starts) & ~np.isnan(ends), 0.0, starts)
-    if len(wrong := np.flatnonzero((starts < 0) | (ends <= starts))):
-        raise InputError(
-            f"{table.place(wrong[0])}: the span from {starts[wrong[0]]:g} to {ends[wrong[0]]:g} s is impossible. "
-            f"Give 0 <= start < end in rows {listing(table.rows[wrong])}."
-        )
-    return starts, ends
-
-
-@dataclass(frozen=True)
-class Recordings:
-    """The usable clips, their positions among those given, and each one's file. No soundtrack means a rate of 0."""
-
-    clips: list[Clip]
-    infos: list[AudioInfo]
-    positions: list[int]
-    notes: list[str]
-
-
-def check_recordings(
-    clips: Sequence[Clip], options: AudioOptions, inspect: Callable[[Path], AudioInfo] = probe
-) -> Recordings:
-    """List every bad clip in one `InputError`, or leave them out under --skip_bad.
+def usable_clips(
+    clips: Sequence[Clip], options: AudioOptions, warn: Callable[[str], None], inspect: Callable[[Path], AudioInfo]
+) -> dict[int, AudioInfo]:
+    """Each usable clip's header, by position and in order. One `InputError` lists the rest, unless --skip_bad.
 
     `inspect` reads a file's header or raises `InputError`. If it gives a rate of 0, only spans are checked.
     """
@@ -248,9 +102,9 @@ def check_recordings(
     if bad and not (options.skip_bad and usable):
         remedy = f", or pass --skip_bad true to go on with the other {len(usable):,}" if usable else ""
         raise InputError(f"{bad:,} of {len(clips):,} clips cannot be used:{listed}\nMend or remove them{remedy}.")
-    kept = sorted(usable)
-    notes = [f"{bad:,} bad clips are left out:{listed}"] if bad else []
-    return Recordings([clips[position] for position in kept], [usable[position] for position in kept], kept, notes)
+    if bad:
+        warn(f"{bad:,} bad clips are left out:{listed}")
+    return dict(sorted(usable.items()))
 
 
 def probe_audio_or_video(path: Path) -> AudioInfo:
@@ -263,18 +117,135 @@ def probe_audio_or_video(path: Path) -> AudioInfo:
         return AudioInfo(0, 0, video_seconds(path))
 
 
-def soundtrack_notes(clips: Sequence[Clip], infos: Sequence[AudioInfo]) -> list[str]:
-    mute = [clip.item for clip, info in zip(clips, infos, strict=True) if not info.rate]
-    return [f"{len(mute):,} videos have no soundtrack, so no audio features ({listing(mute, 5)})."] if mute else []
+def find_silent(clips: Sequence[Clip], info: AudioInfo) -> list[bool]:
+    """Which of one file's clips never vary. A video is never silent: its pictures may be what is wanted."""
+    if not clips or not info.rate or is_video(clips[0].path):
+        return [False] * len(clips)
+    if all(clip.start is None and clip.end is None and clip.channel is None for clip in clips):
+        return [_file_is_silent(clips[0].path)] * len(clips)
+    silent = {position: not _varies(samples) for position, samples in read_clips(clips)}
+    return [silent[position] for position in range(len(clips))]
+
+
+def _folder_contents(folder: Path) -> list[Path]:
+    """Recordings; failing those, files of frames; failing those, folders of video frames."""
+    files = paths.visible_files(folder)
+    images = paths.with_suffixes(files, paths.IMAGE_SUFFIXES)
+    found = (
+        paths.with_suffixes(files, paths.RECORDING_SUFFIXES)
+        or [file for file in files if is_frame_file(file)]
+        or list(dict.fromkeys(image.parent for image in images))
+    )
+    if not found:
+        raise InputError(
+            f"{folder}: the folder holds no recording ({listing(paths.AUDIO_SUFFIXES, 4)}). "
+            "Check the path, or list files with other suffixes in a manifest."
+        )
+    return found
+
+
+def _from_wildcard(pattern: Path, options: AudioOptions) -> Manifest:
+    files, folder = paths.expand_wildcard(pattern)
+    if find_reader(files[0], options):
+        return _from_annotations(files, folder, pattern, options)
+    return _from_files(files, folder)
+
+
+def _from_files(files: list[Path], folder: Path) -> Manifest:
+    manifest = Manifest([Clip(paths.item_of(file, folder), file.absolute()) for file in files])
+    if (twins := manifest.items.duplicated(keep=False)).any():
+        raise InputError(
+            f"{folder}: duplicate items: {listing(files[k].name for k in np.flatnonzero(twins))} differ only in suffix "
+            "or in the encoding of an accent. Keep one file for each, or list them under their own ids in a manifest."
+        )
+    return manifest
+
+
+def _from_annotations(files: list[Path], folder: Path, source: Path, options: AudioOptions) -> Manifest:
+    stems = _from_files(files, folder).items
+    marked = [pair for file, name in zip(files, stems, strict=True) for pair in read_annotation(file, name, options)]
+    clips = [clip for clip, _ in marked]
+    labels = [label for _, label in marked]
+    if not clips:
+        raise InputError(f"{source}: no interval is marked. Mark some, or choose another --tier.")
+    frame = pd.DataFrame({"item": [clip.item for clip in clips], options.label_column or "label": labels})
+    return Manifest(clips, Table.from_frame(frame, source, options))
+
+
+def _from_table(table: Table) -> Manifest:
+    if (path_column := table.find(names.PATH)) is None:
+        raise InputError(
+            f"{table}: a manifest needs a column called path; the header reads {listing(table.columns)}. "
+            "Add or rename one, or give the folder of recordings instead."
+        )
+    written = table.filled(path_column).tolist()
+    for position, path in enumerate(written):
+        if not paths.is_local(path):
+            raise InputError(
+                f"{table.place(position, path_column)}: {path} is not a local file. "
+                "Download it, and give its path relative to the manifest."
+            )
+    starts, ends = map(_optional, read_times(table))
+    lows, highs = map(_optional, _read_boxes(table))
+    if (item := _id_column(table, path_column)) is None:
+        ids = _ids_from_paths(written, segments=any(start is not None for start in starts))
+    else:
+        ids = table.text(item).tolist()
+    kept = [position for position, column in enumerate(table.columns) if column != item]
+    table = replace(table, cells=table.cells.select(kept).append_column("item", pa.array(ids, pa.string())))
+    ids = table.unique_ids("item", "Give each row its own id.").tolist()
+    local = {path: paths.local_path(table.path.absolute().parent, path) for path in set(written)}
+    rows = zip(ids, written, starts, ends, lows, highs, strict=True)
+    clips = [Clip(name, local[path], start, end, low=low, high=high) for name, path, start, end, low, high in rows]
+    return Manifest(clips, table)
+
+
+def _optional(numbers: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(number) else number for number in numbers.tolist()]
+
+
+def _read_boxes(table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest frequency of each row in Hz; NaN for no limit."""
+    columns = [table.find(_LOW_NAMES), table.find(_HIGH_NAMES)]
+    if not any(columns) and all(bare := [table.find(["low"]), table.find(["high"])]):
+        with suppress(InputError):  # without their unit, these may be anything, so they are never refused
+            return _checked_boxes(table, bare)
+    return _checked_boxes(table, columns)
+
+
+def _checked_boxes(table: Table, columns: list[str | None]) -> tuple[np.ndarray, np.ndarray]:
+    lows, highs = map(table.numbers_or_nan, columns)
+    if len(wrong := np.flatnonzero((lows < 0) | (highs <= np.nan_to_num(lows)))):
+        raise InputError(
+            f"{table.place(wrong[0])}: the band from {lows[wrong[0]]:g} to {highs[wrong[0]]:g} Hz is impossible. "
+            f"Give 0 <= low < high in rows {listing(table.rows[wrong])}."
+        )
+    return np.where(lows > 0, lows, np.nan), highs
+
+
+def _id_column(table: Table, path_column: str) -> str | None:
+    """A manifest may have none: its paths, or R's row numbers, are not one."""
+    item = table.find_item_column()
+    if item is None or item == path_column or (names.is_index(item) and table.text(item).str.isdigit().all()):
+        return None
+    return item
+
+
+def _ids_from_paths(written: list[str], *, segments: bool) -> list[str]:
+    files = [PurePosixPath(path.replace("\\", "/")) for path in written]
+    ids = pd.Series([str(path).removesuffix(path.suffix) for path in files])
+    if segments:
+        ids += "#" + (ids.groupby(ids).cumcount() + 1).astype(str)
+    return ids.tolist()
 
 
 def _clip_faults(clips: list[Clip], info: AudioInfo, options: AudioOptions) -> list[str | None]:
     """What is wrong with each clip of one file."""
     faults = [_span_fault(clip, info, options) for clip in clips]
-    sound = [position for position, fault in enumerate(faults) if fault is None]
-    for position, silent in zip(sound, find_silent([clips[position] for position in sound], info), strict=True):
-        if silent:
-            faults[position] = "it is silent."
+    in_range = [position for position, fault in enumerate(faults) if fault is None]
+    silent = find_silent([clips[position] for position in in_range], info)
+    for position in compress(in_range, silent):
+        faults[position] = "it is silent."
     return [fault and f"{_name(clip)}: {fault}" for clip, fault in zip(clips, faults, strict=True)]
 
 
@@ -283,7 +254,8 @@ def _name(clip: Clip) -> str:
 
 
 def _span_fault(clip: Clip, info: AudioInfo, options: AudioOptions) -> str | None:
-    start, end = clip.start or 0.0, info.seconds if clip.end is None else clip.end
+    start = clip.start or 0.0
+    end = info.seconds if clip.end is None else clip.end
     if max(start, end) > info.seconds + SPAN_TOLERANCE:
         return f"the span reaches {max(start, end):g} s, outside the file's {info.seconds:g} s. Times are seconds."
     seconds = max(min(end, info.seconds) - start, 0)
@@ -294,16 +266,6 @@ def _span_fault(clip: Clip, info: AudioInfo, options: AudioOptions) -> str | Non
     if info.rate and clip.channel is not None and clip.channel >= info.channels:
         return f"there is no channel {clip.channel + 1}; the file has {info.channels}."
     return None
-
-
-def find_silent(clips: list[Clip], info: AudioInfo) -> list[bool]:
-    """Which of one file's clips never vary. A video is never silent: its pictures may be what is wanted."""
-    if not clips or not info.rate or is_video(clips[0].path):
-        return [False] * len(clips)
-    if all(clip.start is None and clip.end is None and clip.channel is None for clip in clips):
-        return [_file_is_silent(clips[0].path)] * len(clips)
-    silent = {position: not _varies(samples) for position, samples in read_clips(clips)}
-    return [silent[position] for position in range(len(clips))]
 
 
 def _file_is_silent(path: Path) -> bool:
@@ -317,3 +279,19 @@ def _file_is_silent(path: Path) -> bool:
 
 def _varies(samples: np.ndarray) -> bool:
     return bool(samples.size) and float(samples.max()) - float(samples.min()) > SILENCE
+
+
+@dataclass(frozen=True)
+class Recordings:
+    clips: list[Clip]
+    infos: list[AudioInfo]
+    positions: list[int]
+    notes: list[str]
+
+
+def check_recordings(
+    clips: Sequence[Clip], options: AudioOptions, inspect: Callable[[Path], AudioInfo] = probe
+) -> Recordings:
+    notes: list[str] = []
+    infos = usable_clips(clips, options, notes.append, inspect)
+    return Recordings([clips[position] for position in infos], list(infos.values()), list(infos), notes)

@@ -13,7 +13,8 @@ ANNOTATOR = (
     *("listenerid", "coder", "labeler", "labeller", "observer", "performer"),
 )
 LABEL = ("label", "rating", "answer", "response", "annotation", "class", "category", "grade", "score", "vote", "value")
-ANSWER = ("gold", "truth", "truelabel", *LABEL)
+GOLD = ("gold", "truth", "truelabel")
+ANSWER = (*GOLD, *LABEL)
 PATH = ("path", "filepath", "audiopath", "audio", "wav", "file", "filename")
 START = ("start", "starttime", "begin", "onset")
 END = ("end", "endtime", "stop")

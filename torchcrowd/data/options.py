@@ -6,6 +6,7 @@ from typing import Literal
 
 from torchcrowd.options import Options, option
 
+Scale = Literal["nominal", "ordinal", "continuous"]
 AnnotationFormat = Literal["textgrid", "elan", "audacity", "raven", "zerospeech"]
 
 
@@ -35,7 +36,7 @@ class LabelOptions(LabelColumnOptions):
     layout: Literal["auto", "long", "plain", "wide", "counts"] = option(
         "auto", "A row per rating (long), a label per item (plain), a column per rater (wide) or per class (counts)."
     )
-    scale: Literal["nominal", "ordinal", "continuous"] | None = option(None, "Kind of label. Default: inferred.")
+    scale: Scale | None = option(None, "Kind of label. Default: inferred.")
     classes: list[str] | None = option(None, "Every class, in order, such as [mild,moderate,severe].")
     merge: dict[str, list[str]] | None = option(
         None, "New classes and the labels that each replaces, such as '{low: [0,1], high: [2,3]}'."

@@ -37,7 +37,8 @@ def is_litter(name: str) -> bool:
 
 def visible_files(folder: Path) -> list[Path]:
     """Every file below a folder, sorted. Links are followed, but no folder is entered twice."""
-    files, entered = [], set()
+    files = []
+    entered = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         entered.add(Path(parent).resolve())
         folders[:] = sorted(n for n in folders if not is_litter(n) and Path(parent, n).resolve() not in entered)
@@ -105,15 +106,6 @@ def matched_part(pattern: re.Pattern[str], text: str) -> str | None:
     return match.group(min(1, pattern.groups)) if match else None
 
 
-def id_keys(ids: pd.Index, options: TableOptions) -> pd.Index:
-    """What is compared: the id without a media suffix, then through --id_pattern and --ignore_case."""
-    keys = ids.astype("str").str.replace("\\", "/").str.replace(_SUFFIX, "", regex=True)
-    if options.id_pattern is not None:
-        pattern = compile_pattern(options.id_pattern, "--id_pattern", ignore_case=options.ignore_case)
-        keys = pd.Index([matched_part(pattern, key) or key for key in keys], dtype="str")
-    return keys.str.casefold() if options.ignore_case else keys
-
-
 def match_ids(wanted: pd.Index, offered: pd.Index, options: TableOptions, source: object) -> np.ndarray:
     """Each wanted id's position in `offered` (the unique ids of `source`), or -1. A match is one to one."""
     wanted, offered = wanted.astype("str"), offered.astype("str")
@@ -122,7 +114,8 @@ def match_ids(wanted: pd.Index, offered: pd.Index, options: TableOptions, source
     if (positions >= 0).all():
         return positions
     open_rows = np.flatnonzero(positions < 0)
-    wanted_keys, offered_keys = id_keys(wanted[open_rows], options), id_keys(offered, options)
+    wanted_keys = _id_keys(wanted[open_rows], options)
+    offered_keys = _id_keys(offered, options)
     candidates = np.flatnonzero(offered_keys.isin(wanted_keys))
     _refuse_collisions(offered[candidates], offered_keys[candidates], source)
     positions[open_rows] = np.append(candidates, -1)[offered_keys[candidates].get_indexer(wanted_keys)]
@@ -154,27 +147,11 @@ def find_ids(wanted: pd.Index, offered: pd.Index) -> np.ndarray:
     return positions
 
 
-def _loose_keys(ids: pd.Index, by_value: bool) -> pd.Index:
-    keys = id_keys(pd.Index(map(str, ids), dtype="str"), TableOptions())
-    if not by_value:
-        return keys
-    return keys.str.replace(r"^0*(\d+)(?:\.0*|(\.\d*[1-9])0*)?$", r"\1\2", regex=True)
-
-
 def refuse_no_overlap(positions: np.ndarray, rated: pd.Index, asked: pd.Index, remedy: str) -> None:
     """`positions` is what `find_ids` gave for the two."""
     if len(positions) and (positions < 0).all():
         raise InputError(
             f"None of the ids {listing(asked, 3)} is among the rated items ({listing(rated, 3)}). {remedy}"
-        )
-
-
-def _refuse_collisions(ids: pd.Index, keys: pd.Index, source: object) -> None:
-    if keys.has_duplicates:
-        key = keys[keys.duplicated()][0]
-        raise InputError(
-            f"{source}: the ids {listing(ids[keys == key])} all match {key}. "
-            "Rename them, or change --id_pattern or --ignore_case so that they stay apart."
         )
 
 
@@ -191,7 +168,32 @@ def near_matches(missing: pd.Index, unused: pd.Index, options: TableOptions) -> 
         return ""
     remedies = {"--ignore_case true": replace(options, ignore_case=True)}
     remedies |= {f"--id_pattern '{pattern}'": replace(options, id_pattern=pattern) for pattern in _LIKELY_PATTERNS}
-    gains = {flag: id_keys(missing, tried).isin(id_keys(unused, tried)).sum() for flag, tried in remedies.items()}
+    gains = {flag: _id_keys(missing, tried).isin(_id_keys(unused, tried)).sum() for flag, tried in remedies.items()}
     best = max(gains, key=gains.__getitem__)
     remedy = f"{best} would match {gains[best]} more" if gains[best] else "see --id_pattern and --ignore_case"
     return f" Near matches: {', '.join(pairs)}; {remedy}."
+
+
+def _id_keys(ids: pd.Index, options: TableOptions) -> pd.Index:
+    """What is compared: the id without a media suffix, then through --id_pattern and --ignore_case."""
+    keys = ids.astype("str").str.replace("\\", "/").str.replace(_SUFFIX, "", regex=True)
+    if options.id_pattern is not None:
+        pattern = compile_pattern(options.id_pattern, "--id_pattern", ignore_case=options.ignore_case)
+        keys = pd.Index([matched_part(pattern, key) or key for key in keys], dtype="str")
+    return keys.str.casefold() if options.ignore_case else keys
+
+
+def _loose_keys(ids: pd.Index, by_value: bool) -> pd.Index:
+    keys = _id_keys(pd.Index(map(str, ids), dtype="str"), TableOptions())
+    if not by_value:
+        return keys
+    return keys.str.replace(r"^0*(\d+)(?:\.0*|(\.\d*[1-9])0*)?$", r"\1\2", regex=True)
+
+
+def _refuse_collisions(ids: pd.Index, keys: pd.Index, source: object) -> None:
+    if keys.has_duplicates:
+        key = keys[keys.duplicated()][0]
+        raise InputError(
+            f"{source}: the ids {listing(ids[keys == key])} all match {key}. "
+            "Rename them, or change --id_pattern or --ignore_case so that they stay apart."
+        )

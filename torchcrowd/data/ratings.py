@@ -1,31 +1,27 @@
-"""Who said what about which item, as three index vectors."""
+"""Sparse ratings: the item, the annotator and the label of each, as three vectors."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, get_args, get_type_hints
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from torch import Tensor
 
-from torchcrowd.data.forms import as_frame
+from torchcrowd.data import coding
+from torchcrowd.data.layouts import ONLY_TRAIT
+from torchcrowd.data.options import LabelOptions, Scale
 from torchcrowd.data.paths import find_ids, refuse_no_overlap
+from torchcrowd.data.responses import Responses, rating_tables, read_responses
 from torchcrowd.errors import InputError, listing
 from torchcrowd.options import check_choice
 
-Scale = Literal["nominal", "ordinal", "continuous"]
-
-MAX_CLASSES = 10_000
-MAX_INFERRED_CLASSES = 20
 ANONYMOUS = "label"
-
-
-class UnclearScaleError(InputError):
-    """The labels could be classes or measurements."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,14 +49,11 @@ class Ratings:
     @classmethod
     def read(cls, path: str | Path, **options: Any) -> Ratings:
         """Read a long, wide, plain or counts table. The options are the command line's label flags."""
-        from torchcrowd.data.labels import read_labels
-        from torchcrowd.data.options import LabelOptions
-
-        for name, kind in get_type_hints(LabelOptions).items():
-            if getattr(kind, "__origin__", None) is Literal and name in options:
-                check_choice(name, options[name], get_args(kind))
-        check_scale(options.get("scale"))
-        traits = read_labels(Path(path), LabelOptions(**options)).traits
+        source, settings = Path(path), LabelOptions(**options)
+        responses = read_responses(rating_tables(source, settings), source, settings)
+        traits = ratings_by_trait(responses, settings.scale)
+        del responses
+        pa.default_memory_pool().release_unused()  # Arrow would keep the table's memory, which a large fit needs.
         if len(traits) > 1:
             raise InputError(f"{path}: Ratings holds one trait, not {listing(traits)}. Read them one at a time.")
         return next(iter(traits.values()))
@@ -79,13 +72,13 @@ class Ratings:
                 f"The frame has no column {listing(absent)}. Name its columns item, annotator and label "
                 f"(they are {listing(frame.columns)})."
             )
-        item, items = _number_ids(frame["item"])
+        item, items = coding.number_ids(frame["item"])
         if pd.api.types.is_numeric_dtype(items):
             items = items.rename("item")  # or they could pass for row numbers
         if "annotator" not in frame:
             count = frame["count"].to_numpy(np.float64) if "count" in frame else None
             return cls.from_codes(item, None, frame["label"], items, None, count=count, scale=scale, classes=classes)
-        annotator, annotators = _number_ids(frame["annotator"])
+        annotator, annotators = coding.number_ids(frame["annotator"])
         return cls.from_codes(item, annotator, frame["label"], items, annotators, scale=scale, classes=classes)
 
     @classmethod
@@ -102,27 +95,25 @@ class Ratings:
         classes: Sequence[Any] | None = None,
     ) -> Ratings:
         """From positions in `items` and `annotators` (None for anonymous ratings), with one label each."""
-        check_scale(scale)
+        _check_scale(scale)
         labels = pd.Series(labels)
         if scale == "ordinal" and classes is None and getattr(labels.dtype, "ordered", False):
             classes = labels.dtype.categories.tolist()
-        code, said = _number_labels(labels)
+        code, observed = coding.number_labels(labels)
         rated = code >= 0 if count is None else (code >= 0) & (count > 0)
         rows = slice(None) if rated.all() else rated
         code = code[rows]
         if not len(code):
             raise InputError("There are no ratings: every label is missing.")
-        scale = scale or ("nominal" if classes is not None else infer_scale(said, code))
-        names, value = _code_labels(said, scale, classes)
+        scale = scale or ("nominal" if classes is not None else coding.infer_scale(observed, code))
+        names, value = coding.code_labels(observed, scale, classes)
+        raters = np.zeros(len(code), np.int64) if annotator is None else annotator[rows].astype(np.int64)
+        counts = np.ones(len(code)) if count is None else count[rows].astype(np.float64)
         return cls(
             item=torch.tensor(item[rows], dtype=torch.int64),
-            annotator=torch.zeros(len(code), dtype=torch.int64)
-            if annotator is None
-            else torch.tensor(annotator[rows], dtype=torch.int64),
+            annotator=torch.from_numpy(raters),
             value=torch.from_numpy(value[code]),
-            count=torch.ones(len(code), dtype=torch.float64)
-            if count is None
-            else torch.tensor(count[rows], dtype=torch.float64),
+            count=torch.from_numpy(counts),
             items=items,
             annotators=pd.Index([ANONYMOUS]) if annotators is None else annotators,
             classes=names,
@@ -138,18 +129,18 @@ class Ratings:
 
         `Ratings` pass through as they are. Many whole numbers are classes if they are used as codes, or `as_classes`.
         """
-        check_scale(scale)
+        _check_scale(scale)
         if isinstance(y, Ratings):
             return y
         if isinstance(y, np.ndarray) and y.size and isinstance(y.flat[0], _Row):
             return y.flat[0].ratings[[row.position for row in y[:, 0, 0]]]
-        frame = as_frame(y)
+        frame = coding.as_frame(y)
         build = cls.from_frame if "label" in frame else cls._from_wide
         try:
             return build(frame, scale=scale, classes=classes)
-        except UnclearScaleError:
+        except coding.UnclearScaleError:
             nominal = build(frame, scale="nominal")
-            if (_as_numbers(nominal.classes) % 1 == 0).all() and (as_classes or _used_as_codes(nominal)):
+            if (coding.as_numbers(nominal.classes) % 1 == 0).all() and (as_classes or _used_as_codes(nominal)):
                 return nominal
             raise
 
@@ -158,7 +149,8 @@ class Ratings:
         cls, table: pd.DataFrame, *, scale: Scale | None = None, classes: Sequence[Any] | None = None
     ) -> Ratings:
         rows, columns = table.shape
-        item, annotator = np.repeat(np.arange(rows), columns), np.tile(np.arange(columns), rows)
+        item = np.repeat(np.arange(rows), columns)
+        annotator = np.tile(np.arange(columns), rows)
         if columns == 1:
             ratings = cls.from_codes(item, None, table.iloc[:, 0], table.index, None, scale=scale, classes=classes)
         else:
@@ -180,8 +172,10 @@ class Ratings:
         return self._gather(chosen, self.items[chosen])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        """[items, classes, 1] references, which `coerce` turns back into ratings. This shape gets them through
-        scikit-learn's cross-validation, which would label-encode a `y` of one or two axes and lose the raters.
+        """[items, classes, 1] references, which `coerce` turns back into ratings.
+
+        `cross_val_predict(method="predict_proba")` fails without this method, and with an array of one axis, which
+        it tries to label-encode (scikit-learn 1.9 and 1.10). It passes three axes on, and counts classes on the second.
         """
         rows = np.fromiter((_Row(self, position) for position in range(len(self))), object)
         return np.broadcast_to(rows[:, None, None], (len(self), max(self.class_count, 1), 1))
@@ -199,15 +193,16 @@ class Ratings:
 
     def with_scale(self, scale: Scale | None) -> Ratings:
         """The same answers on another scale; None keeps this one."""
-        check_scale(scale)
+        _check_scale(scale)
         if scale in (None, self.scale):
             return self
         if self.classes is None:
-            code, said = pd.factorize(self.value.cpu().numpy())
-            said = pd.Index(said)
+            code, observed = pd.factorize(self.value.cpu().numpy())
+            observed = pd.Index(observed)
         else:
-            code, said = self.value.cpu().numpy(), self.classes
-        names, value = _code_labels(said, scale, None)
+            code = self.value.cpu().numpy()
+            observed = self.classes
+        names, value = coding.code_labels(observed, scale, None)
         return replace(self, value=torch.from_numpy(value[code]).to(self.device), classes=names, scale=scale)
 
     def where(self, kept: Tensor) -> Ratings:
@@ -268,8 +263,10 @@ class Ratings:
         sizes = np.bincount(item, minlength=len(self) + 1)  # the extra, empty item serves -1
         taken = sizes[positions]
         owner = np.repeat(np.arange(len(positions)), taken)
-        shift = (np.cumsum(sizes) - sizes)[positions] - (np.cumsum(taken) - taken)
-        picked = np.argsort(item, kind="stable")[np.arange(len(owner)) + shift[owner]]
+        old_start = (np.cumsum(sizes) - sizes)[positions]
+        new_start = np.cumsum(taken) - taken
+        by_item = np.argsort(item, kind="stable")
+        picked = by_item[np.arange(len(owner)) + (old_start - new_start)[owner]]
         gathered = self.where(torch.from_numpy(picked).to(self.device))
         return replace(gathered, item=torch.from_numpy(owner).to(self.device), items=items)
 
@@ -280,117 +277,59 @@ class _Row:
     position: int
 
 
-def check_scale(scale: Any) -> None:
-    if scale is not None:
-        check_choice("scale", scale, get_args(Scale))
+def ratings_by_trait(responses: Responses, scale: Scale | None) -> dict[str, Ratings]:
+    """Code what a table holds. An error names the file and the trait."""
+    traits = {}
+    for trait, rows in responses.traits.items():
+        where = responses.source if trait == ONLY_TRAIT else f"{responses.source}, {trait}"
+        coded = (rows.item, rows.annotator, rows.labels, responses.items, responses.annotators)
+        try:
+            traits[trait] = Ratings.from_codes(*coded, count=rows.count, scale=scale, classes=rows.classes)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from error
+        if traits[trait].class_count < 2:
+            refuse_one_class(traits[trait], where)
+    return traits
+
+
+def refuse_one_class(ratings: Ratings, source: object) -> None:
+    if not len(ratings.value):
+        raise InputError(f"{source}: no rating is left. Check the label column.")
+    if ratings.value.min() == ratings.value.max():
+        label = ratings.value[0].item() if ratings.classes is None else ratings.classes[int(ratings.value[0])]
+        raise InputError(
+            f"{source}: there is only one class: every label is {label}. "
+            "Add items of another class, or check --label_column and --merge."
+        )
 
 
 def class_levels(classes: pd.Index | None) -> np.ndarray:
     """Classes that spell increasing numbers stand for those numbers; any others for their ranks."""
     if classes is None:
         return np.zeros(0)
-    numbers = _as_numbers(classes)
+    numbers = coding.as_numbers(classes)
     increasing = np.isfinite(numbers).all() and (np.diff(numbers) > 0).all()
     return numbers if increasing else np.arange(len(classes), dtype=np.float64)
 
 
-def infer_scale(labels: pd.Index, codes: np.ndarray) -> Scale:
-    """The scale of ratings whose `codes` are positions among the distinct `labels`."""
-    numbers = _as_numbers(labels)
-    if np.isnan(numbers).any():
-        return "nominal"
-    fractional = numbers != np.round(numbers)
-    if not fractional.any() and len(labels) <= MAX_INFERRED_CLASSES:
-        return "nominal"
-    if fractional[codes].mean() > 0.5:
-        return "continuous"
-    raise UnclearScaleError(
-        f"The labels are {len(labels)} different numbers ({listing(labels, 5)}), which could be classes or "
-        "measurements. Say which with --scale nominal, ordinal or continuous (scale= in Python)."
-    )
+def _check_scale(scale: Any) -> None:
+    if scale is not None:
+        check_choice("scale", scale, get_args(Scale))
 
 
 def _used_as_codes(ratings: Ratings) -> bool:
     """Whether whole numbers name classes. Raters who measure seldom agree exactly, except at a scale's ends."""
     order = ratings.item.argsort(stable=True)
-    item, said = ratings.item[order], ratings.value[order]
-    paired = item.diff() == 0
+    observed = ratings.value[order]
+    paired = ratings.item[order].diff() == 0
     if paired.sum() < ratings.class_count:
         # With no second opinions, codes count up from 0 or 1, and recur.
         lowest, highest = ratings.levels[[0, -1]]
         counts_up = lowest >= 0 and ratings.class_count > 0.9 * highest
         return bool(counts_up and ratings.count.sum() >= 2 * ratings.class_count)
-    commonest = said.bincount().topk(3).indices
-    telling = paired & ~torch.isin(said[:-1], commonest)
-    gaps = said.diff()[telling].abs().double()
+    commonest = observed.bincount().topk(3).indices
+    telling = paired & ~torch.isin(observed[:-1], commonest)
+    gaps = observed.diff()[telling].abs().double()
     agreement = (gaps == 0).double().mean()
-    near_misses = gaps[gaps > 0].median() < said.double().std() / 2
+    near_misses = gaps[gaps > 0].median() < observed.double().std() / 2
     return bool(agreement > (0.5 if near_misses else 0.2))
-
-
-def _code_labels(said: pd.Index, scale: Scale, declared: Sequence[Any] | None) -> tuple[pd.Index | None, np.ndarray]:
-    """The classes, and the `value` of each distinct label."""
-    if scale == "continuous":
-        return None, _finite_numbers(said)
-    names = _class_names(said, scale, declared)
-    return names, names.get_indexer(said).astype(np.int64)
-
-
-def _as_numbers(labels: pd.Index) -> np.ndarray:
-    return pd.to_numeric(pd.Series(labels, dtype=object), errors="coerce").to_numpy(np.float64, copy=True)
-
-
-def _finite_numbers(labels: pd.Index) -> np.ndarray:
-    numbers = _as_numbers(labels)
-    if not np.isfinite(numbers).all():
-        raise InputError(f"A continuous scale needs numbers, not {listing(labels[~np.isfinite(numbers)])}.")
-    return numbers
-
-
-def _factorize(values: pd.Series, *, sort: bool) -> tuple[np.ndarray, pd.Index]:
-    """`pd.factorize`, but small whole numbers are counted, which is five times faster than hashing them."""
-    if values.dtype != np.int64 or not 0 <= values.min() <= values.max() <= len(values):
-        return pd.factorize(values, sort=sort)
-    present = np.bincount(values) > 0
-    return (present.cumsum(dtype=np.int32) - 1)[values.to_numpy()], pd.Index(np.flatnonzero(present))
-
-
-def _number_ids(ids: pd.Series) -> tuple[np.ndarray, pd.Index]:
-    codes, names = _factorize(ids, sort=pd.api.types.is_numeric_dtype(ids))
-    if (codes < 0).any():
-        raise InputError(f"The {ids.name} is missing in rows {listing(ids.index[codes < 0])}. Fill or drop them.")
-    return codes, pd.Index(np.asarray(names)) if isinstance(names, pd.CategoricalIndex) else names
-
-
-def _number_labels(labels: pd.Series) -> tuple[np.ndarray, pd.Index]:
-    """Each label's position among the distinct ones; -1 for None, NaN or a blank."""
-    codes, distinct = _factorize(labels, sort=False)
-    said = pd.Index(distinct.tolist())
-    blank = np.array([isinstance(label, str) and not label.strip() for label in said], dtype=bool)
-    if not blank.any():
-        return codes, said
-    renumbered = np.append(np.where(blank, -1, np.cumsum(~blank) - 1), -1)
-    return renumbered[codes], pd.Index(said[~blank].tolist())
-
-
-def _class_names(said: pd.Index, scale: Scale, declared: Sequence[Any] | None) -> pd.Index:
-    if len(said) > MAX_CLASSES:
-        raise InputError(
-            f"There are {len(said):,} different labels, and the limit is {MAX_CLASSES:,} classes. "
-            "Check the label column, or pass --scale continuous."
-        )
-    if declared is not None:
-        names = pd.Index(list(declared))
-        if names.has_duplicates:
-            raise InputError(f"--classes names {listing(names[names.duplicated()])} twice.")
-        if len(unknown := said[names.get_indexer(said) < 0]):
-            raise InputError(f"The labels {listing(unknown)} are not among --classes ({listing(names)}). Add them.")
-        return names
-    numbers = _as_numbers(said)
-    if not np.isnan(numbers).any():
-        return said[np.argsort(numbers, kind="stable")]
-    if scale == "ordinal":
-        raise InputError(
-            f"The order of the grades {listing(said)} is unknown. List them from low to high in --classes."
-        )
-    return said[np.argsort(said.astype(str))]

@@ -19,6 +19,49 @@ TENSOR, ARRAY = "$tensor", "$array"
 LARGEST_STORED = 1e100  # a third of random float64 patterns are larger, and no fitted value is
 
 
+class Checkpoint:
+    """A bundle at `path`, tied to the `inputs` (tensors and plain values) that made it. No path, no checkpoint."""
+
+    def __init__(self, path: str | Path | None, *inputs: object) -> None:
+        self.path = None if path is None else Path(path)
+        digest = hashlib.sha256()
+        for part in inputs if self.path else ():
+            digest.update(part.cpu().numpy().tobytes() if isinstance(part, Tensor) else repr(part).encode())
+        self.key = digest.hexdigest()
+
+    def load(self) -> Any:
+        """What was last saved for these inputs, or None. Damage only means that the work is done again."""
+        if self.path is None or not self.path.exists():
+            return None
+        try:
+            bundle = load_bundle(self.path)
+        except InputError:
+            return None
+        return bundle["state"] if isinstance(bundle, dict) and bundle.get("key") == self.key else None
+
+    def save(self, state: Any) -> None:
+        if self.path is not None:
+            save_bundle({"key": self.key, "state": state}, self.path)
+
+
+def save_bundle(tree: Any, path: Path) -> None:
+    """Write a tree of dicts (with text keys), lists, JSON values, tensors and arrays, atomically."""
+    tensors: dict[str, Tensor] = {}
+    text = json.dumps(split_tensors(tree, tensors))
+    write_atomically(path, save(tensors, metadata={"tree": text, "digest": digest_of(tensors)}))
+
+
+def load_bundle(path: Path) -> Any:
+    """Read what `save_bundle` wrote; tensors come back on the CPU."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            check_tensors(tensors, file.metadata().get("digest"))
+            return join_tensors(json.loads(file.metadata()["tree"]), tensors)
+    except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or was not written by torchcrowd ({error}). Delete it.") from error
+
+
 def split_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
     """`tree` as JSON values, its tensors and numeric arrays moved into `tensors`. Tuples become lists."""
     if isinstance(tree, Tensor) or (isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf"):
@@ -61,10 +104,6 @@ def check_tensors(tensors: dict[str, Tensor], digest: str | None) -> None:
         raise ValueError("its numbers are not those that were saved")
 
 
-def _plausible(values: Tensor) -> bool:
-    return not (values.isfinite() & (values.double().abs() > LARGEST_STORED)).any()
-
-
 def write_atomically(path: Path, content: bytes) -> None:
     """Whatever interrupts this, `path` holds its old content or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,44 +118,5 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def save_bundle(tree: Any, path: Path) -> None:
-    """Write a tree of dicts (with text keys), lists, JSON values, tensors and arrays, atomically."""
-    tensors: dict[str, Tensor] = {}
-    text = json.dumps(split_tensors(tree, tensors))
-    write_atomically(path, save(tensors, metadata={"tree": text, "digest": digest_of(tensors)}))
-
-
-def load_bundle(path: Path) -> Any:
-    """Read what `save_bundle` wrote; tensors come back on the CPU."""
-    try:
-        with safe_open(path, framework="pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            check_tensors(tensors, file.metadata().get("digest"))
-            return join_tensors(json.loads(file.metadata()["tree"]), tensors)
-    except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged, or was not written by torchcrowd ({error}). Delete it.") from error
-
-
-class Checkpoint:
-    """A bundle at `path`, tied to the `inputs` (tensors and plain values) that made it. No path, no checkpoint."""
-
-    def __init__(self, path: str | Path | None, *inputs: object) -> None:
-        self.path = None if path is None else Path(path)
-        digest = hashlib.sha256()
-        for part in inputs if self.path else ():
-            digest.update(part.cpu().numpy().tobytes() if isinstance(part, Tensor) else repr(part).encode())
-        self.key = digest.hexdigest()
-
-    def load(self) -> Any:
-        """What was last saved for these inputs, or None. Damage only means that the work is done again."""
-        if self.path is None or not self.path.exists():
-            return None
-        try:
-            bundle = load_bundle(self.path)
-        except InputError:
-            return None
-        return bundle["state"] if isinstance(bundle, dict) and bundle.get("key") == self.key else None
-
-    def save(self, state: Any) -> None:
-        if self.path is not None:
-            save_bundle({"key": self.key, "state": state}, self.path)
+def _plausible(values: Tensor) -> bool:
+    return not (values.isfinite() & (values.double().abs() > LARGEST_STORED)).any()

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,13 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchcrowd.data import names
-from torchcrowd.data.escaping import NUMBER, Column, unescape
 from torchcrowd.data.options import TableOptions
 from torchcrowd.errors import InputError, listing
+
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 # What R, pandas and Excel write for a missing number.
 NOT_A_NUMBER = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>")
 
+_NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _GROUPED = r"[+-]?[1-9][0-9]{{0,2}}(?:{separator}[0-9]{{3}})+(?:{mark}[0-9]*)?"
 _THOUSANDS = {"point": ",", "comma": "."}
 _MARK = {"point": ".", "comma": ","}
@@ -26,51 +29,6 @@ _MARK = {"point": ".", "comma": ","}
 _INVISIBLE = "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
 _SUMMARIES = ("total", "totals", "sum", "mean", "average")
 _BLANKS = pa.array(["", *NOT_A_NUMBER])
-
-
-def parse_numbers(cells: pd.Series, decimal: str, source: object) -> np.ndarray:
-    """float64 values of text cells, NaN where a cell is not a finite number. `decimal` settles unclear cells."""
-    cells = cells.astype("str").str.replace("\N{MINUS SIGN}", "-")
-    point, has_comma = _parse(cells, "point"), cells.str.contains(",", regex=False).to_numpy(bool)
-    if decimal != "comma" and not has_comma.any():
-        return point
-    comma = _parse(cells, "comma")
-    needs_point, needs_comma = np.isnan(comma) & ~np.isnan(point), np.isnan(point) & ~np.isnan(comma)
-    unclear = np.abs(point - comma) > 0
-    # Cells such as 0,5 show what the comma in 1,234 means; nothing shows what the point in 1.234 beside them means.
-    if needs_comma.any() and not needs_point.any() and has_comma[unclear].all():
-        decimal = "comma"
-    elif needs_point.any() and not has_comma.any():
-        decimal = "point"
-    if decimal == "auto" and unclear.any():
-        raise InputError(
-            f"{source}: the mark in {cells[unclear].iloc[0]} may separate decimals or thousands. "
-            "Pass --decimal comma or --decimal point."
-        )
-    return np.where(needs_comma | (unclear & (decimal == "comma")), comma, point)
-
-
-def _parse(cells: pd.Series, decimal: str) -> np.ndarray:
-    separator = f"[{_THOUSANDS[decimal]}' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
-    grouped = cells.str.fullmatch(_GROUPED.format(separator=separator, mark=f"[{_MARK[decimal]}]"))
-    if grouped.any():
-        cells = cells.mask(grouped, cells.str.replace(separator, "", regex=True))
-    valid = cells.str.fullmatch(NUMBER.replace(r"\.", f"[{_MARK[decimal]}]")).to_numpy(bool)
-    values = np.full(len(cells), np.nan)
-    values[valid] = cells[valid].str.replace(",", ".").astype("float64[pyarrow]").to_numpy(float)
-    return np.where(np.isfinite(values), values, np.nan)
-
-
-def clean(cells: Column) -> Column:
-    """Cells as trimmed, NFC-composed, unescaped text; an empty cell is ''."""
-    if pa.types.is_floating(cells.type):
-        cells = pc.if_else(pc.is_nan(cells), None, cells)
-    cells = unescape(pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null("")))
-    if pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
-        return cells
-    distinct = pc.unique(cells)
-    composed = [unicodedata.normalize("NFC", cell).strip(_INVISIBLE) for cell in distinct.to_pylist()]
-    return pa.array(composed, pa.string()).take(pc.index_in(cells, distinct))
 
 
 @dataclass(frozen=True)
@@ -156,12 +114,6 @@ class Table:
             raise InputError(f"{self}: the column after {columns[columns.index('') - 1]} has no heading. Name it.")
         return [column for column in columns if column not in besides]
 
-    def _raw(self, column: str) -> Column:
-        positions = self.cells.schema.get_all_field_indices(column)
-        if len(positions) > 1 and column:
-            raise InputError(f"{self}: {len(positions)} columns are called {column}. Rename or delete all but one.")
-        return self.cells.column(positions[0])
-
     def text(self, column: str) -> pd.Series:
         """The cleaned cells, indexed by position."""
         try:
@@ -188,7 +140,8 @@ class Table:
 
     def blanked(self, words: Sequence[str]) -> "Table":
         """With a blank in place of each of these words."""
-        cells, markers = self.cells.columns, pa.array(words, pa.string())
+        cells = self.cells.columns
+        markers = pa.array(words, pa.string())
         for position, column in enumerate(cells):
             if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
                 cells[position] = pc.if_else(pc.is_in(clean(column), markers), None, column)
@@ -203,6 +156,16 @@ class Table:
                 return self._local_numbers(columns)
             values[:, position] = plain
         return values
+
+    def numbers_or_nan(self, column: str | None) -> np.ndarray:
+        """[rows] float64, for a column that `find` may not have found."""
+        return self.numbers([column])[:, 0] if column else np.full(len(self), np.nan)
+
+    def _raw(self, column: str) -> Column:
+        positions = self.cells.schema.get_all_field_indices(column)
+        if len(positions) > 1 and column:
+            raise InputError(f"{self}: {len(positions)} columns are called {column}. Rename or delete all but one.")
+        return self.cells.column(positions[0])
 
     def _plain_numbers(self, column: str) -> np.ndarray | None:
         """One cast reads the usual column."""
@@ -227,3 +190,68 @@ class Table:
                 "Correct it, leave the cell blank, or remove the column."
             )
         return values.reshape(len(columns), len(self)).T
+
+
+def clean(cells: Column) -> Column:
+    """Cells as trimmed, NFC-composed, unescaped text; an empty cell is ''."""
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
+    cells = _unescape(pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null("")))
+    if pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        return cells
+    distinct = pc.unique(cells)
+    composed = [unicodedata.normalize("NFC", cell).strip(_INVISIBLE) for cell in distinct.to_pylist()]
+    return pa.array(composed, pa.string()).take(pc.index_in(cells, distinct))
+
+
+def escape(cells: Column) -> Column:
+    """Put an apostrophe before text that a spreadsheet would run as a formula, or that looks escaped already.
+
+    Numbers and a lone sign are left alone. `clean` takes the apostrophe off again.
+    """
+    risky = pc.match_substring_regex(cells, r"^'*\s*[=+\-@]")
+    if not pc.any(risky).as_py():
+        return cells
+    harmless = pc.match_substring_regex(cells, f"^(?:{_NUMBER}|[+-])$")
+    return pc.if_else(pc.and_not(risky, harmless), pc.replace_substring_regex(cells, r"(?s)^(.*)$", r"'\1"), cells)
+
+
+def parse_numbers(cells: pd.Series, decimal: str, source: object) -> np.ndarray:
+    """float64 values of text cells, NaN where a cell is not a finite number. `decimal` settles unclear cells."""
+    cells = cells.astype("str").str.replace("\N{MINUS SIGN}", "-")
+    point = _parse(cells, "point")
+    has_comma = cells.str.contains(",", regex=False).to_numpy(bool)
+    if decimal != "comma" and not has_comma.any():
+        return point
+    comma = _parse(cells, "comma")
+    needs_point = np.isnan(comma) & ~np.isnan(point)
+    needs_comma = np.isnan(point) & ~np.isnan(comma)
+    unclear = np.abs(point - comma) > 0
+    # Cells such as 0,5 show what the comma in 1,234 means; nothing shows what the point in 1.234 beside them means.
+    if needs_comma.any() and not needs_point.any() and has_comma[unclear].all():
+        decimal = "comma"
+    elif needs_point.any() and not has_comma.any():
+        decimal = "point"
+    if decimal == "auto" and unclear.any():
+        raise InputError(
+            f"{source}: the mark in {cells[unclear].iloc[0]} may separate decimals or thousands. "
+            "Pass --decimal comma or --decimal point."
+        )
+    return np.where(needs_comma | (unclear & (decimal == "comma")), comma, point)
+
+
+def _parse(cells: pd.Series, decimal: str) -> np.ndarray:
+    separator = f"[{_THOUSANDS[decimal]}' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
+    grouped = cells.str.fullmatch(_GROUPED.format(separator=separator, mark=f"[{_MARK[decimal]}]"))
+    if grouped.any():
+        cells = cells.mask(grouped, cells.str.replace(separator, "", regex=True))
+    valid = cells.str.fullmatch(_NUMBER.replace(r"\.", f"[{_MARK[decimal]}]")).to_numpy(bool)
+    values = np.full(len(cells), np.nan)
+    values[valid] = cells[valid].str.replace(",", ".").astype("float64[pyarrow]").to_numpy(float)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _unescape(cells: Column) -> Column:
+    if not pc.any(pc.starts_with(cells, "'")).as_py():
+        return cells
+    return pc.if_else(pc.match_substring_regex(cells, r"^'+\s*[=+\-@]"), pc.utf8_slice_codeunits(cells, 1), cells)

@@ -14,9 +14,8 @@ import pyarrow.csv
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, SheetVisibleEnum
 
 from torchcrowd.data.delimited import SAMPLE_ROWS, build_table, find_header, reach, read_bytes, read_delimited
-from torchcrowd.data.escaping import Column, escape
 from torchcrowd.data.options import TableOptions
-from torchcrowd.data.table import Table
+from torchcrowd.data.table import Column, Table, escape
 from torchcrowd.errors import InputError, listing
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -26,54 +25,11 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET_SUFFIXES, *WORKBOOK_S
 MAX_CELLS = 20_000_000
 
 
-def read_sheets(path: Path, options: TableOptions, header: Sequence[str] | None = None) -> list[Table]:
-    """Every table in a file that has rows: one, except in a workbook. `header` is for a file that has none."""
-    if path.suffix.lower() in WORKBOOK_SUFFIXES:
-        tables = read_workbook(path, options, header)
-    elif path.suffix.lower() in PARQUET_SUFFIXES:
-        tables = [_read_parquet(path, replace(options, decimal="auto"), header)]
-    elif read_bytes(path, 4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"):
-        raise InputError(f"{path}: this is a workbook, archive or Parquet file, not text. Give it its true suffix.")
-    else:
-        tables = [read_delimited(path, options, header)]
-    if not any(map(len, tables)):
-        raise InputError(f"{path}: the table is empty. It needs a header row and data below it.")
-    return [table for table in tables if len(table)]
-
-
-def sheets_with_items(tables: list[Table]) -> list[Table]:
-    """A workbook's only sheet with a column of ids is its table: the others are notes."""
-    with_items = [table for table in tables if table.find_item_column() is not None]
-    return with_items if len(with_items) == 1 else tables
-
-
-def open_table(path: Path, options: TableOptions) -> Table:
-    """The one table in a file."""
-    tables = sheets_with_items(read_sheets(path, options))
-    if len(tables) > 1:
-        sheets = listing([str(table.sheet) for table in tables])
-        raise InputError(f"{path}: several sheets hold data ({sheets}). Save the right one as a file of its own.")
-    return tables[0]
-
-
 def read_table(path: Path, options: TableOptions | None = None) -> pd.DataFrame:
     """Every cell as text, '' where blank, indexed by row number in the file."""
     table = open_table(path, options or TableOptions())
     frame = pd.DataFrame({column: table.text(column) for column in table.columns})
     return frame.set_axis(pd.Index(table.rows, name=None))
-
-
-def _read_parquet(path: Path, options: TableOptions, header: Sequence[str] | None) -> Table:
-    from pyarrow.parquet import ParquetFile
-
-    try:
-        cells = ParquetFile(pa.BufferReader(read_bytes(path))).read()
-        if "__index_level_0__" in cells.column_names:  # pandas' unnamed index, which it stores last
-            cells = cells.drop_columns("__index_level_0__").add_column(0, "", cells["__index_level_0__"])
-        cells = cells.select([k for k, field in enumerate(cells.schema) if not pa.types.is_nested(field.type)])
-        return build_table(path, header or cells.column_names, cells.columns, np.arange(1, len(cells) + 1), options)
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path}: not a readable Parquet file ({error}). Write it again.") from error
 
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:
@@ -93,13 +49,56 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
         pyarrow.csv.write_csv(pa.table(columns, headings), file, style)
 
 
+def open_table(path: Path, options: TableOptions) -> Table:
+    """The one table in a file."""
+    tables = sheets_with_items(read_sheets(path, options))
+    if len(tables) > 1:
+        sheets = listing([str(table.sheet) for table in tables])
+        raise InputError(f"{path}: several sheets hold data ({sheets}). Save the right one as a file of its own.")
+    return tables[0]
+
+
+def read_sheets(path: Path, options: TableOptions, header: Sequence[str] | None = None) -> list[Table]:
+    """Every table in a file that has rows: one, except in a workbook. `header` is for a file that has none."""
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        tables = _read_workbook(path, options, header)
+    elif path.suffix.lower() in PARQUET_SUFFIXES:
+        tables = [_read_parquet(path, replace(options, decimal="auto"), header)]
+    elif read_bytes(path, 4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"):
+        raise InputError(f"{path}: this is a workbook, archive or Parquet file, not text. Give it its true suffix.")
+    else:
+        tables = [read_delimited(path, options, header)]
+    if not any(map(len, tables)):
+        raise InputError(f"{path}: the table is empty. It needs a header row and data below it.")
+    return [table for table in tables if len(table)]
+
+
+def sheets_with_items(tables: list[Table]) -> list[Table]:
+    """A workbook's only sheet with a column of ids is its table: the others are notes."""
+    with_items = [table for table in tables if table.find_item_column() is not None]
+    return with_items if len(with_items) == 1 else tables
+
+
+def _read_parquet(path: Path, options: TableOptions, header: Sequence[str] | None) -> Table:
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        cells = ParquetFile(pa.BufferReader(read_bytes(path))).read()
+        if "__index_level_0__" in cells.column_names:  # pandas' unnamed index, which it stores last
+            cells = cells.drop_columns("__index_level_0__").add_column(0, "", cells["__index_level_0__"])
+        cells = cells.select([k for k, field in enumerate(cells.schema) if not pa.types.is_nested(field.type)])
+        return build_table(path, header or cells.column_names, cells.columns, np.arange(1, len(cells) + 1), options)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path}: not a readable Parquet file ({error}). Write it again.") from error
+
+
 def _writable(cells: pd.Series) -> Column:
     if pd.api.types.is_numeric_dtype(cells) and not pd.api.types.is_bool_dtype(cells):
         return pa.array(cells, from_pandas=True)
     return escape(pa.array(cells.astype("str"), pa.large_string(), from_pandas=True))
 
 
-def read_workbook(path: Path, options: TableOptions, header: Sequence[str] | None) -> list[Table]:
+def _read_workbook(path: Path, options: TableOptions, header: Sequence[str] | None) -> list[Table]:
     """One table for each visible sheet that is not empty."""
     try:
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(read_bytes(path)))

@@ -9,7 +9,8 @@ import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from torchcrowd.data.audio import Clip, open_media
+from torchcrowd.data.audio import Clip
+from torchcrowd.data.containers import open_media
 from torchcrowd.data.paths import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_litter, with_suffixes
 from torchcrowd.errors import InputError
 
@@ -34,7 +35,8 @@ def video_seconds(path: Path) -> float:
 
 def stream_pictures(clip: Clip) -> Iterator[np.ndarray]:
     """The clip's frames, upright, each [height, width] uint8. A file without pictures gives none."""
-    start, end = clip.start or 0.0, np.inf if clip.end is None else clip.end
+    start = clip.start or 0.0
+    end = np.inf if clip.end is None else clip.end
     if clip.path.is_dir():
         files = frame_files(clip.path)
         yield from (_read_image(file) for k, file in enumerate(files) if start <= k / FOLDER_FRAME_RATE < end)
@@ -54,18 +56,18 @@ def stream_pictures(clip: Clip) -> Iterator[np.ndarray]:
                 yield np.rot90(frame.to_ndarray(format="gray"), round(frame.rotation / 90))
 
 
-def _video_stream(container: InputContainer) -> VideoStream | None:
-    """An album cover is a video stream too."""
-    moving = (s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic)
-    return next(moving, None)
-
-
 def frame_files(folder: Path) -> list[Path]:
     """In natural order, so that frame 10 follows frame 9."""
     files = with_suffixes([file for file in folder.iterdir() if not is_litter(file.name)], IMAGE_SUFFIXES)
     if not files:
         raise InputError(f"{folder}: a folder given as one clip must hold video frames ({', '.join(IMAGE_SUFFIXES)}).")
     return sorted(files, key=lambda file: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), file.name))
+
+
+def _video_stream(container: InputContainer) -> VideoStream | None:
+    """An album cover is a video stream too."""
+    moving = (s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic)
+    return next(moving, None)
 
 
 def _read_image(path: Path) -> np.ndarray:

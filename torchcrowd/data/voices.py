@@ -21,8 +21,9 @@ def synthesise_vowel(
     """Samples at `RATE`. `jitter` and `shimmer` are the relative SDs of the periods and of the pulses' heights,
     `noise` is the breath's RMS over the voice's, and `tract` scales the formants.
     """
-    length, pulses = round(seconds * RATE), int(seconds * pitch * 1.5)
-    onsets = np.round(np.cumsum(1 + jitter * rng.normal(size=pulses)) / pitch * RATE * OVERSAMPLING).astype(int)
+    length = round(seconds * RATE)
+    periods = 1 + jitter * rng.normal(size=int(seconds * pitch * 1.5))
+    onsets = np.round(np.cumsum(periods) / pitch * RATE * OVERSAMPLING).astype(int)
     onsets = onsets[onsets < length * OVERSAMPLING]
     source = np.zeros(length * OVERSAMPLING)
     source[onsets] = 1 + shimmer * rng.normal(size=len(onsets))

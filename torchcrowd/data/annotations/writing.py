@@ -44,9 +44,10 @@ def write_annotations(spans: pd.DataFrame, folder: Path, formats: Sequence[Annot
     for recording, stem in _stems(list(by_recording)).items():
         for name in dict.fromkeys(name for name in formats if name != "zerospeech"):
             write, suffix = _WRITERS[name]
-            written.append(folder / name / f"{stem}{suffix}")
-            written[-1].parent.mkdir(parents=True, exist_ok=True)
-            write(by_recording[recording], written[-1], recording, lengths[recording])
+            path = folder / name / f"{stem}{suffix}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write(by_recording[recording], path, recording, lengths[recording])
+            written.append(path)
     return written
 
 

@@ -1,0 +1,236 @@
+"""Opening media files and reading their headers, including the signs that a file was cut short.
+
+FFmpeg reads most containers without complaint when they are cut, though their own structure shows the loss.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+import av
+import numpy as np
+from av.audio.stream import AudioStream
+from av.container import InputContainer
+
+from torchcrowd.errors import InputError
+
+# Playlist formats are left out: they would make FFmpeg open other files.
+_CONTAINERS = (
+    "wav,w64,aiff,flac,ogg,mp3,mov,matroska,avi,caf,au,nsp,nistsphere,wv,ape,tta,aac,ac3,amr,asf,mpeg,mpegts,flv,"
+    "ircam,voc,mxf,dv"
+)
+# Left to itself, FFmpeg searches a 16-bit WAV for hidden DTS, which makes opening it ten times slower.
+OPEN_OPTIONS = {"protocol_whitelist": "file", "max_probe_packets": "1"}
+# Recorders write tags in any code page. PyAV 19 always bears them; 18, the last for Python 3.11, must be told to.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+_MAX_CHANNELS = 64  # FFmpeg's limit for mixing
+# In these, sound may start late or have gaps. In the others, a jump in the time stamps is damage.
+TIMED_FORMATS = ("mov", "matroska", "avi", "asf", "flv", "mxf", "mpeg", "mpegts")
+STAMP_TOLERANCE = 0.03  # seconds; containers round their stamps
+
+_LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
+_OGG_PAGE = b"OggS\0"
+_UNKNOWN_SIZE = 0x7F00_0000  # Programs that stream cannot go back to write the size, and put at least this.
+_TAIL_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class AudioInfo:
+    """What a file's header says."""
+
+    rate: int
+    channels: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Soundtrack:
+    """Where a file's audio is. `stated` is the length that its own stream declares, or infinity.
+
+    `origin` is the time stamp at which the file begins, and `delay` the seconds from then to its first sound.
+    """
+
+    info: AudioInfo
+    format: str
+    index: int
+    stated: float
+    origin: float
+    delay: float
+    decoded_rate: int
+
+
+class NoSoundtrackError(InputError):
+    """The file is readable but holds no audio."""
+
+
+def probe(path: Path) -> AudioInfo:
+    """Read a file's header, and check that the file is as long as the header says."""
+    return find_soundtrack(path).info
+
+
+@contextmanager
+def open_media(path: Path) -> Iterator[InputContainer]:
+    """Open a local audio or video file. FFmpeg's failures, while decoding too, become `InputError`."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file.")
+    if not path.stat().st_size:
+        raise InputError(f"{path}: the file is empty.")
+    limits = OPEN_OPTIONS | {"format_whitelist": _CONTAINERS}
+    with (
+        refusing_damage(path),
+        av.open(f"file:{path.absolute()}", "r", container_options=limits, **_LENIENT_TAGS) as container,
+    ):
+        yield container
+
+
+def audio_stream(container: InputContainer, path: Path) -> AudioStream:
+    if not container.streams.audio:
+        raise NoSoundtrackError(f"{path}: the file has no soundtrack.")
+    stream = container.streams.audio[0]
+    if stream.codec_context is None or not stream.codec_context.rate:
+        raise InputError(f"{path}: not audio, or in a codec that cannot be decoded.")
+    return stream
+
+
+def find_soundtrack(path: Path) -> Soundtrack:
+    """Opening a short file costs as much as decoding it, so its header is remembered until the file changes."""
+    return read_header(path, file_version(path))
+
+
+@lru_cache(maxsize=2**17)
+def read_header(path: Path, version: tuple[int, ...]) -> Soundtrack:
+    """`version` only tells the remembered headers of one path apart."""
+    with open_media(path) as container:
+        stream = audio_stream(container, path)
+        if (channels := stream.codec_context.layout.nb_channels) > _MAX_CHANNELS:
+            raise InputError(f"{path}: it has over {_MAX_CHANNELS} channels. Export those that you need.")
+        stated = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else None
+        if _is_cut_short(path) or _packets_end_early(container):
+            raise InputError(f"{path}: the file is shorter than its header says; copy or export it again.")
+        kind = container.format.name.split(",")[0]
+        origin = (container.start_time or 0) / av.time_base
+        delay = float((stream.start_time or 0) * (stream.time_base or 0)) - origin
+        if kind not in TIMED_FORMATS or delay < STAMP_TOLERANCE:
+            origin, delay = origin + delay, 0.0
+        stated = stated and stated + delay
+        info = AudioInfo(_recorded_rate(stream), channels, _length(container, stream, stated))
+        return Soundtrack(info, kind, stream.index, stated or np.inf, origin, delay, stream.codec_context.rate)
+
+
+def file_version(path: Path) -> tuple[int, ...]:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file.")
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+@contextmanager
+def refusing_damage(path: Path) -> Iterator[None]:
+    """FFmpeg's errors as `InputError`."""
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise InputError(f"{path}: not audio or video, or damaged ({error.strerror}). Export it again.") from error
+
+
+def _length(container: InputContainer, stream: AudioStream, stated: float | None) -> float:
+    # Raw AAC, and MP3 without an encoder's header, state no length: FFmpeg guesses it from the first frames' bit rate.
+    if container.format.name == "aac" or (container.format.name == "mp3" and not stream.start_time):
+        return float(sum(packet.duration or 0 for packet in container.demux(stream)) * (stream.time_base or 0))
+    if seconds := stated or (container.duration or 0) / av.time_base:
+        return seconds
+    # It was written as a stream.
+    return sum(frame.samples for frame in container.decode(stream)) / stream.codec_context.rate
+
+
+def _recorded_rate(stream: AudioStream) -> int:
+    """Opus always decodes to 48 kHz, but its header keeps the rate that was recorded (RFC 7845, section 5.1)."""
+    header = stream.codec_context.extradata or b""
+    decoded = stream.codec_context.rate
+    recorded = int.from_bytes(header[12:16], "little") if header.startswith(b"OpusHead") else 0
+    return min(recorded or decoded, decoded)
+
+
+def _is_cut_short(path: Path) -> bool:
+    """Whether a file has fewer bytes than it declares. One that declares no size passes."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        return size < _declared_size(file, size)
+
+
+def _packets_end_early(container: InputContainer) -> bool:
+    """FLAC and WavPack declare their samples, not their bytes. This reads to the container's end."""
+    stream = container.streams.audio[0]
+    if container.format.name not in ("flac", "wv") or not stream.duration:
+        return False
+    if stream.duration > _TAIL_SECONDS * stream.codec_context.rate:
+        container.seek(stream.duration - stream.codec_context.rate, stream=stream)
+    ends = (packet.pts + (packet.duration or 0) for packet in container.demux(stream) if packet.pts is not None)
+    return max(ends, default=0) < stream.duration
+
+
+def _declared_size(file: BinaryIO, size: int) -> int:
+    """Sizes in headers leave out the header itself; so does this, which forgives a missing pad byte."""
+    head = file.read(64)
+    if head.startswith(b"RF64"):
+        return int.from_bytes(head[20:28], "little", signed=True)
+    if head.startswith(b"riff"):  # Wave64
+        return _known(head[16:24], "little") - 8
+    if head.startswith(b"RIFF"):
+        return _known(head[4:8], "little")
+    if head.startswith(b"FORMDS16"):  # NSP
+        return _known(head[8:12], "little")
+    if head.startswith(b"FORM"):  # AIFF
+        return _known(head[4:8], "big")
+    if head.startswith(b".snd"):
+        return _known(head[8:12], "big")
+    if segment := re.match(rb"\x1aE\xdf\xa3.*\x18S\x80g\x01(.{7})", head, re.DOTALL):  # Matroska and WebM
+        return _known(segment[1], "big")
+    if head.startswith(_OGG_PAGE):
+        return _end_of_last_page(file, size)
+    if head[4:8] == b"ftyp":
+        return _end_of_media_box(file, size)
+    if head.startswith((b"ID3", b"\xff")):
+        return _mp3_size(file, head)
+    return 0
+
+
+def _known(field: bytes, order: Literal["little", "big"]) -> int:
+    declared = int.from_bytes(field, order)
+    return declared if declared < _UNKNOWN_SIZE else 0
+
+
+def _end_of_last_page(file: BinaryIO, size: int) -> int:
+    start = file.seek(max(0, size - _LONGEST_OGG_PAGE))
+    tail = file.read()
+    if (page := tail.rfind(_OGG_PAGE)) < 0:
+        return 0
+    segments = int.from_bytes(tail[page + 26 : page + 27], "big")
+    return start + page + 27 + segments + sum(tail[page + 27 : page + 27 + segments])
+
+
+def _end_of_media_box(file: BinaryIO, size: int) -> int:
+    position = 0
+    while position < size:
+        file.seek(position)
+        box = file.read(16)
+        length = int.from_bytes(box[8:] if box[:4] == b"\0\0\0\1" else box[:4], "big")
+        if length < 8:
+            return 0
+        position += length
+        if box[4:8] == b"mdat":
+            return position
+    return 0
+
+
+def _mp3_size(file: BinaryIO, head: bytes) -> int:
+    """Only an MP3 with a Xing or Info frame states its size, and tags may have been removed since."""
+    tag = 10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1])) if head.startswith(b"ID3") else 0
+    file.seek(tag)
+    # The flags end in two set bits when a frame count and then a byte count follow.
+    match = re.search(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", file.read(64), re.DOTALL)
+    return int(0.95 * int.from_bytes(match[1], "big")) if match else 0
