@@ -1,4 +1,5 @@
 from . import dtw as dtw
+from . import nn as nn
 from .data.ratings import Ratings as Ratings
 from .dtw.discovery import discover as discover
 from .dtw.searching import search as search

@@ -8,9 +8,10 @@ from sklearn.metrics.pairwise import linear_kernel, polynomial_kernel, rbf_kerne
 
 from torchcrowd import CrowdSoftmax, InputError, KernelLogistic, MajorityLogistic, Ratings, simulate_ratings
 from torchcrowd.evaluation.folds import assign_folds
-from torchcrowd.models.logistic.em import Task, solve
+from torchcrowd.models.logistic.em import SoftmaxProblem, solve
 from torchcrowd.models.logistic.search import climb_penalties, hold_out
-from torchcrowd.models.logistic.solver import Expansion, couple, kernel_basis, linear_basis
+from torchcrowd.models.logistic.solver import Basis
+from torchcrowd.models.predictors import Kernel, couple
 
 KERNELS = {
     "rbf": ({"gamma": 0.3}, lambda a, b: rbf_kernel(a, b, gamma=0.3)),
@@ -58,16 +59,16 @@ def test_klr_meets_its_optimality_condition(kernel, classes, penalty, device):
     model = KernelLogistic(kernel, penalty=penalty, tol=1e-12, device=str(device), **settings).fit(x, y)
     alpha = (np.eye(classes)[y] - model.predict_proba(x)) / penalty
     everywhere = np.r_[x, x[:10] + 0.3]
-    log_chances, scores = np.log(model.predict_proba(everywhere)), gram(everywhere, x) @ alpha
+    log_probs, scores = np.log(model.predict_proba(everywhere)), gram(everywhere, x) @ alpha
     scores = scores / 2 if classes == 2 else scores  # one function, not two opposite ones
-    intercept = np.diff(log_chances - scores)
+    intercept = np.diff(log_probs - scores)
     assert penalty * np.ptp(intercept, axis=0).max() < 1e-5 * gram(x, x).max()
     assert np.abs(penalty * alpha.sum(0)).max() < 1e-3
 
 
 def test_coupling_reproduces_the_worked_example():
-    chances = couple(torch.tensor([[0.9], [0.4], [0.7]]).double().logit(), torch.full((3,), 10.0).double())
-    np.testing.assert_allclose(chances[:, 0], [0.4811, 0.2416, 0.2773], atol=1e-4)
+    probabilities = couple(torch.tensor([[0.9], [0.4], [0.7]]).double().logit(), torch.full((3,), 10.0).double())
+    np.testing.assert_allclose(probabilities[:, 0], [0.4811, 0.2416, 0.2773], atol=1e-4)
 
 
 def test_pairwise_couples_binary_fits_as_hastie_and_tibshirani_do():
@@ -78,13 +79,13 @@ def test_pairwise_couples_binary_fits_as_hastie_and_tibshirani_do():
         pair = np.isin(y, (first, second))
         binary = KernelLogistic(gamma=0.2, penalty=0.5).fit(x[pair], y[pair])
         ratio[:, first, second], ratio[:, second, first] = binary.predict_proba(x[:5]).T
-    chances = np.full((5, 4), 0.25)
+    probabilities = np.full((5, 4), 0.25)
     for own in list(range(4)) * 500:
-        modelled = chances[:, [own]] / (chances[:, [own]] + chances)
-        chances[:, own] *= (ratio[:, own] @ sizes[own]) / (modelled @ sizes[own])
-        chances /= chances.sum(1, keepdims=True)
+        modelled = probabilities[:, [own]] / (probabilities[:, [own]] + probabilities)
+        probabilities[:, own] *= (ratio[:, own] @ sizes[own]) / (modelled @ sizes[own])
+        probabilities /= probabilities.sum(1, keepdims=True)
     model = KernelLogistic(gamma=0.2, penalty=0.5, multiclass="pairwise").fit(x, y)
-    np.testing.assert_allclose(model.predict_proba(x[:5]), chances, atol=1e-4)
+    np.testing.assert_allclose(model.predict_proba(x[:5]), probabilities, atol=1e-4)
 
 
 @pytest.mark.parametrize("model", [CrowdSoftmax(0.01), KernelLogistic(gamma=0.2, penalty=0.01)])
@@ -142,13 +143,13 @@ def test_a_batch_of_folds_equals_the_same_fits_alone(model):
 def test_em_on_a_batch_of_widths_folds_and_penalties_equals_each_fit_alone(raters):
     x, y = blobs(40)
     x, ratings = torch.tensor(x), simulate_ratings(y, accuracy=[0.9, 0.7, 0.6])
-    task = Task(ratings=ratings, anchors=None, raters=raters, pairwise=False, tol=0, max_iter=12)
-    design = kernel_basis(Expansion("rbf", x, x.new_tensor([0.1, 0.5])))(x)
+    problem = SoftmaxProblem(ratings=ratings, anchors=None, raters=raters, pairwise=False, tol=0, max_iter=12)
+    design = Basis.of_kernel(Kernel("rbf", x, x.new_tensor([0.1, 0.5]))).design(x)
     penalty, training = x.new_tensor([[1, 0.01], [0.1, 3]]), torch.arange(40) % 3 != torch.arange(2)[:, None]
-    together = solve(task, design, penalty, training).log_chances.unflatten(0, (2, 2))
+    together = solve(problem, design, penalty, training).log_probs.unflatten(0, (2, 2))
     for width, fit in np.ndindex(2, 2):
-        alone = solve(task, design[[width]], penalty[width, fit].view(1, 1), training[[fit]])
-        torch.testing.assert_close(together[width, fit], alone.log_chances[0], atol=1e-5, rtol=0)
+        alone = solve(problem, design[[width]], penalty[width, fit].view(1, 1), training[[fit]])
+        torch.testing.assert_close(together[width, fit], alone.log_probs[0], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("budget", [2**29, 50_000])
@@ -161,8 +162,8 @@ def test_a_grid_scores_as_its_fits_do_alone_on_whole_groups(budget, monkeypatch)
     for settings, score in zip(results["params"], results["mean_test_score"], strict=True):
         total = 0
         for left in range(3):
-            chances = KernelLogistic(**settings).fit(x[fold != left], y[fold != left]).predict_proba(x)
-            total += np.log(chances[np.arange(90), y])[fold == left].sum()
+            probabilities = KernelLogistic(**settings).fit(x[fold != left], y[fold != left]).predict_proba(x)
+            total += np.log(probabilities[np.arange(90), y])[fold == left].sum()
         assert score == pytest.approx(total / 90, abs=2e-3)
     best = results["params"][results["mean_test_score"].argmax()]
     assert model.best_params_ == best == {"gamma": model.gamma_, "penalty": model.penalty_}
@@ -195,8 +196,8 @@ def test_a_thousand_classes_need_no_hessian():
 @pytest.mark.parametrize("coding", [[0, 1], [False, True], ["a", "b"], [10, -3]])
 def test_the_coding_of_labels_does_not_matter(coding):
     x, y = blobs(classes=2)
-    said = simulate_ratings(y, accuracy=[0.9, 0.7, 0.6]).value.view(90, 3).numpy()
-    plain, coded = CrowdSoftmax(1.0).fit(x, said), CrowdSoftmax(1.0).fit(x, np.array(coding)[said])
+    observed = simulate_ratings(y, accuracy=[0.9, 0.7, 0.6]).value.view(90, 3).numpy()
+    plain, coded = CrowdSoftmax(1.0).fit(x, observed), CrowdSoftmax(1.0).fit(x, np.array(coding)[observed])
     column = list(coded.classes_).index(coding[1])
     np.testing.assert_allclose(coded.belief_.probabilities[:, column], plain.belief_.probabilities[:, 1], atol=1e-9)
     assert [(label, type(label)) for label in coded.predict(x).tolist()] == [
@@ -214,10 +215,10 @@ def test_anchors_settle_which_of_two_opposed_raters_is_right():
 @pytest.mark.parametrize("model", [CrowdSoftmax(), KernelLogistic(), KernelLogistic("polynomial")])
 def test_constant_features_forecast_the_class_shares(model):
     y = np.arange(20) % 4 == 0
-    chances = (
+    probabilities = (
         clone(model).fit(np.full((20, 30), 0.1, np.float32), y, groups=np.zeros(20)).predict_proba(np.ones((1, 30)))
     )
-    np.testing.assert_allclose(chances, [[0.75, 0.25]], atol=1e-3)
+    np.testing.assert_allclose(probabilities, [[0.75, 0.25]], atol=1e-3)
 
 
 @pytest.mark.parametrize("pairwise", [False, True])
@@ -225,21 +226,21 @@ def test_tensors_follow_the_input_device(pairwise, meta_default):
     x, y = blobs(30)
     x, fold, anchors = torch.tensor(x), torch.arange(30) % 2, torch.tensor(np.where(np.arange(30) < 3, y, np.nan))
     ratings = Ratings.coerce(y)
-    task = Task(ratings=ratings, anchors=anchors, raters="shrunk", pairwise=pairwise, tol=1e-3, max_iter=3)
+    problem = SoftmaxProblem(ratings=ratings, anchors=anchors, raters="shrunk", pairwise=pairwise, tol=1e-3, max_iter=3)
     with meta_default:
-        design = kernel_basis(Expansion("rbf", x, x.new_tensor([0.1, 0.2])))(x)
-        assert climb_penalties(task, design, fold, range(2)).by_fold.isfinite().all()
-        assert hold_out(task, linear_basis(x)(x), 1.0, fold, ratings)[1].isfinite().all()
+        design = Basis.of_kernel(Kernel("rbf", x, x.new_tensor([0.1, 0.2]))).design(x)
+        assert climb_penalties(problem, design, fold, range(2)).by_fold.isfinite().all()
+        assert hold_out(problem, Basis.of_features(x).design(x), 1.0, fold, ratings)[1].isfinite().all()
 
 
 def test_bad_settings_are_refused():
     x, y = blobs(202)
     for model, labels, message in [
         (CrowdSoftmax(0), y, "penalty is 0"),
-        (CrowdSoftmax(raters="wise"), y, "rater model 'wise'"),
+        (CrowdSoftmax(raters="wise"), y, "raters is 'wise'"),
         (CrowdSoftmax(), 0 * y, "only one class, 0"),
         (CrowdSoftmax(), x[:, 0], "continuous"),
-        (KernelLogistic("sigmoid"), y, "no kernel"),
+        (KernelLogistic("sigmoid"), y, "linear, polynomial, rbf"),
         (KernelLogistic(gamma=[]), y, "gamma is"),
         (KernelLogistic("linear", gamma=1.0), y, "no width"),
         (KernelLogistic(multiclass="ovr"), y, "multinomial, pairwise"),

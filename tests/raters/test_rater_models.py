@@ -1,12 +1,17 @@
 """One contract for every rater model."""
 
+import copy
+import pickle
+import weakref
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from torchcrowd import InputError, Ratings, simulate_ratings
-from torchcrowd.raters.base import vote_shares
-from torchcrowd.raters.choose import RATER_MODELS, build_raters, default_name, default_raters, make_raters
+from torchcrowd.raters.base import tally, vote_shares
+from torchcrowd.raters.choose import RATER_MODELS, build_raters, default_name, make_raters
 
 LEARNT = [name for name, model in RATER_MODELS.items() if not model.fixed]
 
@@ -79,7 +84,7 @@ def test_a_batch_of_folds_equals_each_fold_alone(name, ratings):
     part = ratings[weight[1].bool()]
     alone = make_raters(name, part)
     run_em(alone, part, torch.ones(1, len(part)), 4, adapt=True)
-    torch.testing.assert_close(batch.select(torch.tensor([1])).confusion(), alone.confusion())
+    torch.testing.assert_close(batch.confusion()[1], alone.confusion()[0])
 
 
 @pytest.mark.parametrize("name", RATER_MODELS)
@@ -112,17 +117,29 @@ def test_ordinal_raters_recover_cut_points_and_noise():
     truth = np.random.default_rng(1).integers(4, size=3000)
     noise, bias = np.array([0.4, 0.6, 0.9]), np.array([0.0, 0.3, -0.3])
     ratings = simulate_ratings(truth, noise=noise, bias=bias, classes=range(4))
-    raters = default_raters(ratings)
+    raters = make_raters("ordinal", ratings)
     for _ in range(15):
         raters.update(ratings, torch.eye(4, dtype=torch.float64)[None, truth], adapt=True)
     np.testing.assert_allclose(raters.cut_points[0].detach(), np.arange(0.5, 3) - bias[:, None], atol=0.12)
     np.testing.assert_allclose(raters.noise[0].detach(), noise, rtol=0.12)
 
 
-def test_the_default_follows_the_ratings(ratings):
-    assert default_raters(ratings).name == "ordinal"
-    assert default_raters(Ratings.coerce([[0, 1], [1, 1]])).name == "shrunk"
-    assert default_raters(Ratings.coerce([0, 1])).fixed
+def test_the_default_follows_the_ratings():
+    assert default_name(4, 4, "ordinal") == "ordinal"
+    assert default_name(2, 2, "nominal") == "shrunk"
+    assert default_name(1, 2, "nominal") == "majority"
     assert default_name(5000, 1000, "nominal") == "one_coin"
     with pytest.raises(InputError, match="one_coin"):
         build_raters("dawid_skene", 5000, 1000)
+
+
+def test_a_tally_belongs_to_one_set_of_ratings_and_goes_with_it(ratings):
+    ratings = replace(ratings)
+    counts = tally(ratings).matrix.to_dense()
+    assert tally(ratings) is tally(ratings)
+    torch.testing.assert_close(tally(replace(ratings, count=2 * ratings.count)).matrix.to_dense(), 2 * counts)
+    for copied in (copy.deepcopy(ratings), pickle.loads(pickle.dumps(ratings))):
+        torch.testing.assert_close(tally(copied).matrix.to_dense(), counts)
+    kept = weakref.ref(tally(ratings))
+    del ratings
+    assert kept() is None

@@ -25,59 +25,9 @@ from torchcrowd.errors import InputError, listing
 RECODING_METHODS = ("predict_proba", "predict_log_proba", "decision_function")
 
 
-def refuse_misreading_callers() -> None:
-    for function, variables in _frames_of("sklearn.model_selection"):
-        y = variables.get("y")
-        if function == "_fit_and_predict" and variables.get("method") in RECODING_METHODS and _axes(y) == 2:
-            raise InputError(
-                f'cross_val_predict(method="{variables["method"]}") recodes each column of y by itself, and takes the '
-                "raters for classes. Pass Ratings.coerce(y) instead."
-            )
-        if function == "cross_val_predict" and pd.isna(getattr(variables.get("le"), "classes_", np.zeros(0))).any():
-            raise InputError(
-                "cross_val_predict has made a class of the missing labels. Pass Ratings.coerce(y) instead."
-            )
-        if function == "_fit_and_score" and _uses_stock_metric(variables.get("scorer")) and not _is_plain(y):
-            raise InputError(
-                "scikit-learn's metrics need one label per item, and would score these ratings as NaN. Leave `scoring` "
-                "out, to score against the raters' vote or mean, or give a function of (model, X, ratings)."
-            )
-
-
-def pipeline_inputs() -> list[Any]:
-    """The `X` that each enclosing Pipeline was given."""
-    return [variables.get("X") for _, variables in _frames_of("sklearn.pipeline")]
-
-
-def _frames_of(package: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(package):
-            yield frame.f_code.co_name, frame.f_locals
-        frame = frame.f_back
-
-
-def _uses_stock_metric(scorer: Any) -> bool:
-    if scorers := getattr(scorer, "_scorers", None):
-        return any(map(_uses_stock_metric, scorers.values()))
-    return str(getattr(getattr(scorer, "_score_func", None), "__module__", "")).startswith("sklearn.")
-
-
-def _axes(y: Any) -> int:
-    return 1 if isinstance(y, Ratings) else np.ndim(y)
-
-
-def _is_plain(y: Any) -> bool:
-    """Whether `y` has one label for every item."""
-    if isinstance(y, Ratings):
-        return False
-    labels = np.asarray(y, dtype=object)
-    return labels.shape[1:] in ((), (1,)) and not pd.isna(labels).any()
-
-
 def align_ratings(X: Any, y: Any, scale: Scale | None, *, as_classes: bool = False) -> Ratings:
     """Any `y` as ratings with an item per row of `X`. `scale` and `as_classes` are as in `Ratings.coerce`."""
-    refuse_misreading_callers()
+    _refuse_misreading_callers()
     ratings = Ratings.coerce(y, scale=scale, as_classes=as_classes)
     rows = len(X) if isinstance(X, Sequence) else (X if hasattr(X, "shape") else np.asarray(X)).shape[0]
     ids = _row_ids(X, ratings)
@@ -131,6 +81,10 @@ def answer_codes(answers: Mapping | pd.Series, ratings: Ratings) -> np.ndarray:
     return codes
 
 
+def may_be_row_numbers(ids: pd.Index) -> bool:
+    return ids.name is None and pd.api.types.is_integer_dtype(ids)
+
+
 def _coded(answers: pd.Series, ratings: Ratings) -> np.ndarray:
     if ratings.classes is None:
         values = pd.to_numeric(answers, errors="coerce").to_numpy(np.float64)
@@ -182,10 +136,6 @@ def _are_keys(own: pd.Index, ids: pd.Index) -> bool:
     return not (_counts_rows(own) or _counts_rows(ids)) and _all_among(own, ids)
 
 
-def may_be_row_numbers(ids: pd.Index) -> bool:
-    return ids.name is None and pd.api.types.is_integer_dtype(ids)
-
-
 def _counts_rows(ids: pd.Index) -> bool:
     """Whether these are pandas' row numbers, in any order."""
     return may_be_row_numbers(ids) and ids.min() == 0 and ids.max() == len(ids) - 1
@@ -218,8 +168,8 @@ def _by_position(ratings: Ratings, rows: int) -> Ratings:
 
 def _check_pipeline_order(ratings: Ratings, rows: int) -> None:
     """A Pipeline's steps drop the ids of its `X`, after which only the position pairs a row with its ratings."""
-    for X in pipeline_inputs():
-        ids = _row_ids(X, ratings)
+    for _, variables in _frames_of("sklearn.pipeline"):
+        ids = _row_ids(variables.get("X"), ratings)
         if ids is None or len(ids) != rows or not _joins_by_id(ratings, ids):
             continue
         if len(ratings) < rows and ids.equals(pd.RangeIndex(rows)):
@@ -229,3 +179,48 @@ def _check_pipeline_order(ratings: Ratings, rows: int) -> None:
                 f"A Pipeline drops the ids of X ({listing(ids, 3)}), and y is in another order "
                 f"({listing(ratings.items, 3)}). Align them first: Ratings.coerce(y).reindex(X.index)."
             )
+
+
+def _refuse_misreading_callers() -> None:
+    for function, variables in _frames_of("sklearn.model_selection"):
+        y = variables.get("y")
+        if function == "_fit_and_predict" and variables.get("method") in RECODING_METHODS and _axes(y) == 2:
+            raise InputError(
+                f'cross_val_predict(method="{variables["method"]}") recodes each column of y by itself, and takes the '
+                "raters for classes. Pass Ratings.coerce(y) instead."
+            )
+        if function == "cross_val_predict" and pd.isna(getattr(variables.get("le"), "classes_", np.zeros(0))).any():
+            raise InputError(
+                "cross_val_predict has made a class of the missing labels. Pass Ratings.coerce(y) instead."
+            )
+        if function == "_fit_and_score" and _uses_stock_metric(variables.get("scorer")) and not _is_plain(y):
+            raise InputError(
+                "scikit-learn's metrics need one label per item, and would score these ratings as NaN. Leave `scoring` "
+                "out, to score against the raters' vote or mean, or give a function of (model, X, ratings)."
+            )
+
+
+def _frames_of(package: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith(package):
+            yield frame.f_code.co_name, frame.f_locals
+        frame = frame.f_back
+
+
+def _uses_stock_metric(scorer: Any) -> bool:
+    if scorers := getattr(scorer, "_scorers", None):
+        return any(map(_uses_stock_metric, scorers.values()))
+    return str(getattr(getattr(scorer, "_score_func", None), "__module__", "")).startswith("sklearn.")
+
+
+def _axes(y: Any) -> int:
+    return 1 if isinstance(y, Ratings) else np.ndim(y)
+
+
+def _is_plain(y: Any) -> bool:
+    """Whether `y` has one label for every item."""
+    if isinstance(y, Ratings):
+        return False
+    labels = np.asarray(y, dtype=object)
+    return labels.shape[1:] in ((), (1,)) and not pd.isna(labels).any()

@@ -18,13 +18,14 @@ from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.alignment import align_ratings, anchor_codes, per_item
+from torchcrowd.models.predictors import LinearSoftmax
 
 ClassWeight = str | dict[Any, float] | None
 
 
 @dataclass(frozen=True)
 class Target:
-    """`classes` is None on a continuous scale. `weights` is [classes], or None if all classes weigh the same.
+    """What is predicted. `classes` is None on a continuous scale. `weights` is [classes], or None if all are equal.
 
     Weights multiply the forecast class probabilities. That is what a weighted loss converges to, but it leaves the
     raters, the consensus and the likelihood undistorted.
@@ -61,6 +62,12 @@ class Target:
         weighted = prediction.probabilities * self.weights
         return replace(prediction, probabilities=weighted / weighted.sum(1, keepdims=True))
 
+    def weigh_predictor(self, predictor: LinearSoftmax) -> LinearSoftmax:
+        """`weigh` as part of the module, so that the softmax of its logits is the forecast."""
+        if self.weights is not None:
+            predictor.log_class_weights = predictor.slope.new_tensor(np.log(self.weights))
+        return predictor
+
     def check(self, ratings: Ratings, items: int, annotators: pd.Index) -> None:
         """Refuse to score ratings whose codes mean something else than the training ratings' did."""
         same_classes = ratings.classes is None if self.classes is None else self.classes.equals(ratings.classes)
@@ -77,18 +84,6 @@ class Target:
     @classmethod
     def load(cls, state: dict[str, Any]) -> Self:
         return cls(state["scale"], None if state["classes"] is None else pd.Index(state["classes"]), state["weights"])
-
-
-def _listed_weights(class_weight: ClassWeight, classes: pd.Index) -> np.ndarray:
-    if not isinstance(class_weight, dict):
-        raise InputError(f"class_weight is {class_weight!r}. Give `balanced`, or a weight for each class by name.")
-    weights = np.ones(len(classes))
-    for name, weight in class_weight.items():
-        named = np.array([name == own or str(name) == str(own) for own in classes])  # JSON keys are text
-        if not named.any() or not 0 < weight < np.inf:
-            raise InputError(f"class_weight has {name}: {weight}. Give weights above 0 for any of {listing(classes)}.")
-        weights[named] = weight
-    return weights
 
 
 class FeatureEstimator(BaseEstimator):
@@ -113,7 +108,8 @@ class FeatureEstimator(BaseEstimator):
     def _learn_features(self, X: Any) -> Tensor:
         x = feature_tensor(X)
         self.device_ = resolve_device(self.device, self._core_seconds(*x.shape), float64=self._mostly_float64)
-        self.n_features_in_, self._feature_names = x.shape[1], _column_names(X)
+        self.n_features_in_ = x.shape[1]
+        self._feature_names = _column_names(X)
         return x.to(self.device_)
 
     def _known_features(self, X: Any) -> Tensor:
@@ -175,7 +171,7 @@ class CrowdEstimator(FeatureEstimator, ABC):
 
     @abstractmethod
     def export_state(self) -> dict[str, Any]:
-        """All that `forecast(X)` needs, as a tree for `data.bundles`. It holds no item ids."""
+        """All that `forecast(X)` needs, as a tree for `data.storage`. It holds no item ids."""
 
     @abstractmethod
     def load_state(self, state: dict[str, Any]) -> Self:
@@ -194,6 +190,7 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
     scale: Scale | None
     classes_: np.ndarray
     _target: Target
+    _annotators: pd.Index
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """[items, classes], in the order of `classes_`."""
@@ -208,10 +205,10 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
         """Accuracy against the labels, or against the raters' plain vote. Classes that tie share the credit."""
         ratings = align_ratings(X, y, "nominal")
         ratings = ratings.with_scale("nominal") if ratings.classes is None else ratings
-        said = find_ids(pd.Index(self.predict(X)), ratings.classes)
+        predicted = find_ids(pd.Index(self.predict(X)), ratings.classes)
         votes = ratings.votes().cpu().numpy()
         leaders = votes == votes.max(1, keepdims=True)
-        credit = np.where(said >= 0, leaders[np.arange(len(said)), said] / leaders.sum(1), 0)
+        credit = np.where(predicted >= 0, leaders[np.arange(len(predicted)), predicted] / leaders.sum(1), 0)
         weights = 1.0 if sample_weight is None else per_item("weights", sample_weight, ratings)
         return float(np.average(credit, weights=votes.any(1) * weights))
 
@@ -225,9 +222,17 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
             )
         return ratings.to(device)
 
-    def _describe(self, chances: Tensor, scores: Tensor | None = None) -> Prediction:
+    def _ratings_to_score(self, X: Any, ratings: Ratings, forecast: Tensor) -> Ratings:
+        """`ratings` with an item per row of `X`, checked against the training ones, on the forecast's device."""
+        self._require_raters()
+        ratings = align_ratings(X, ratings, None)
+        self._target.check(ratings, len(forecast), self._annotators)
+        return ratings.to(forecast.device)
+
+    def _describe(self, probabilities: Tensor, scores: Tensor | None = None) -> Prediction:
         log_likelihood = None if scores is None else scores.cpu().numpy()
-        return Prediction.of_classes(chances.cpu().numpy(), self._target.classes, self._target.scale, log_likelihood)
+        target = self._target
+        return Prediction.of_classes(probabilities.cpu().numpy(), target.classes, target.scale, log_likelihood)
 
     def _name_classes(self) -> Self:
         self.classes_, self.scale_ = np.asarray(self._target.class_array), self._target.scale
@@ -293,3 +298,15 @@ def group_array(groups: Any, ratings: Ratings) -> np.ndarray | None:
 def _column_names(X: Any) -> list[str]:
     named = isinstance(X, pd.DataFrame) and X.columns.is_unique and all(isinstance(name, str) for name in X.columns)
     return [name for name in X.columns if name != "item"] if named else []
+
+
+def _listed_weights(class_weight: ClassWeight, classes: pd.Index) -> np.ndarray:
+    if not isinstance(class_weight, dict):
+        raise InputError(f"class_weight is {class_weight!r}. Give `balanced`, or a weight for each class by name.")
+    weights = np.ones(len(classes))
+    for name, weight in class_weight.items():
+        named = np.array([name == own or str(name) == str(own) for own in classes])  # JSON keys are text
+        if not named.any() or not 0 < weight < np.inf:
+            raise InputError(f"class_weight has {name}: {weight}. Give weights above 0 for any of {listing(classes)}.")
+        weights[named] = weight
+    return weights

@@ -74,10 +74,12 @@ class CrowdLoss(nn.Module):
 
     def _infer(self, output: Tensor, batch: Tensor | Ratings) -> tuple[Tensor, Tensor]:
         ratings = self._checked(batch) if isinstance(batch, Ratings) else self._gather(batch)
-        output, size = output.to(ratings.count.dtype), len(ratings)
+        output = output.to(ratings.count.dtype)
+        size = len(ratings)
         if isinstance(self.raters, GaussianRaters):
             _check_shape(output, (size,), (size, 1))
-            pooled, belief = self.raters(ratings), Normal(output.reshape(size), self.log_residual.exp())
+            pooled = self.raters(ratings)
+            belief = Normal(output.reshape(size), self.log_residual.exp())
             return pooled.posterior(belief).mean, pooled.log_evidence(belief)
         _check_shape(output, (size, ratings.class_count))
         if self.raters.fixed:
@@ -89,7 +91,8 @@ class CrowdLoss(nn.Module):
         positions = torch.as_tensor(positions, device=self.starts.device)
         if positions.ndim != 1 or positions.is_floating_point() or positions.dtype == torch.bool:
             raise InputError("The batch must be the items' positions, as a vector of integers, or Ratings.")
-        first, sizes = self.starts[:-1][positions], self.starts[1:][positions] - self.starts[:-1][positions]
+        first = self.starts[:-1][positions]
+        sizes = self.starts[1:][positions] - first
         item = torch.repeat_interleave(sizes)
         rows = torch.arange(len(item), device=item.device) + (first - sizes.cumsum(0) + sizes)[item]
         columns = {name: self.get_buffer(name)[rows] for name in COLUMNS}

@@ -12,13 +12,74 @@ from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.base import ClassWeight, Target, fold_tensor
 from torchcrowd.models.logistic.em import UNSEEN_ITEMS
 from torchcrowd.models.logistic.search import inner_folds
+from torchcrowd.models.predictors import LinearSoftmax
 from torchcrowd.models.two_stage import TwoStageClassifier
 
 # The ridge grows with features per item, as the noise in a covariance does.
 LEAST_RIDGE, RIDGE_PER_RATIO = 0.02, 0.6
-
-SHARPNESSES = np.geomspace(1e-3, 4, 40).tolist()
+INVERSE_TEMPERATURES = np.geomspace(1e-3, 4, 40).tolist()
 WIDE = 2  # with more features per item than this, it is cheaper to solve in the items' span
+
+
+class CrowdDiscriminant(TwoStageClassifier):
+    """Gaussian classes with one covariance, shrunk toward a sphere by the number of features per item.
+
+    With many features it often beats logistic regression, but it is overconfident, so its logits are multiplied by
+    the inverse temperature `sharpness_`, which `cv` inner folds choose. It learns from the consensus of the ratings
+    alone. `predictor_` is the fitted torch module.
+    """
+
+    def __init__(
+        self,
+        *,
+        cv: int = 5,
+        class_weight: ClassWeight = None,
+        scale: Scale | None = None,
+        device: str = "auto",
+        random_state: int | None = 0,
+    ) -> None:
+        self.cv = cv
+        self.class_weight = class_weight
+        self.scale = scale
+        self.device = device
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
+        x = self._learn_features(X)
+        truth = self._learn_truth(X, y, anchors, x.device)
+        rated = truth.ratings[truth.rated]
+        targets = truth.targets.double()
+        fold = fold_tensor(inner_folds(rated, self.cv, truth.rated_groups(groups), self.random_state), rated)
+        self.sharpness_ = _best_inverse_temperature(x[truth.rated], targets, fold)
+        predictor = _fit_predictor(x[truth.rated], targets, self.sharpness_)
+        self._finish(_probabilities(predictor, x))
+        self.predictor_ = self._target.weigh_predictor(predictor)
+        return self
+
+    def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
+        x = self._known_features(X)
+        return self._forecast_of(X, _probabilities(self.predictor_, x), ratings)
+
+    def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
+        def refit(x: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:
+            return _probabilities(_fit_predictor(x[rows], targets.double(), self.sharpness_), x[held])
+
+        return self._hold_out(refit, X, y, fold, anchors)
+
+    def export_state(self) -> dict[str, Any]:
+        features = self._export_features()
+        affine = [self.predictor_.slope.detach(), self.predictor_.intercept.detach()]
+        return {"features": features, "target": self._target.export(), "affine": affine}
+
+    def load_state(self, state: dict[str, Any]) -> Self:
+        self._load_features(state["features"])
+        slope, intercept = (part.to(self.device_) for part in state["affine"])
+        self._target = Target.load(state["target"])
+        self.predictor_ = self._target.weigh_predictor(LinearSoftmax(*slope.shape).set_weights(slope, intercept))
+        return self._name_classes()
+
+    def _core_seconds(self, items: int, features: int) -> float:
+        return self.cv * items * features * min(items, features) / 3e10
 
 
 class Discriminant:
@@ -31,7 +92,8 @@ class Discriminant:
         self.items, self.features = x.shape
         self.mean_target = targets.mean(0)
         self.regression = targets.shape[1] == 1
-        scatter, self.cross = x.T @ x / len(x), x.T @ targets / len(x)
+        scatter = x.T @ x / len(x)
+        self.cross = x.T @ targets / len(x)
         if not self.regression:
             self.cross = self.cross / self.mean_target.clamp_min(1e-12)  # the class means
             scatter = scatter - (self.cross * self.mean_target) @ self.cross.T
@@ -62,70 +124,22 @@ class Discriminant:
         return dense[..., :-1] @ x.T + offset[..., None]
 
 
-class CrowdDiscriminant(TwoStageClassifier):
-    """Gaussian classes with one covariance, shrunk toward a sphere by the number of features per item.
-
-    With many features it often beats logistic regression, but it is overconfident, so its logits are multiplied by
-    `sharpness_`, which `cv` inner folds choose. It learns from the consensus of the ratings alone.
-    """
-
-    def __init__(
-        self,
-        *,
-        cv: int = 5,
-        class_weight: ClassWeight = None,
-        scale: Scale | None = None,
-        device: str = "auto",
-        random_state: int | None = 0,
-    ) -> None:
-        self.cv, self.class_weight, self.scale = cv, class_weight, scale
-        self.device, self.random_state = device, random_state
-
-    def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
-        x = self._learn_features(X)
-        truth = self._learn_truth(X, y, anchors, x.device)
-        rated, targets = truth.ratings[truth.rated], truth.targets.double()
-        fold = fold_tensor(inner_folds(rated, self.cv, truth.rated_groups(groups), self.random_state), rated)
-        self.sharpness_ = _best_sharpness(x[truth.rated], targets, fold)
-        self._affine = _fit_logits(x[truth.rated], targets, self.sharpness_)
-        return self._finish(_chances(x, *self._affine))
-
-    def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
-        return self._forecast_of(X, _chances(self._known_features(X), *self._affine), ratings)
-
-    def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
-        def refit(x: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:
-            return _chances(x[held], *_fit_logits(x[rows], targets.double(), self.sharpness_))
-
-        return self._hold_out(refit, X, y, fold, anchors)
-
-    def export_state(self) -> dict[str, Any]:
-        return {"features": self._export_features(), "target": self._target.export(), "affine": list(self._affine)}
-
-    def load_state(self, state: dict[str, Any]) -> Self:
-        self._load_features(state["features"])
-        slope, intercept = (part.to(self.device_) for part in state["affine"])
-        self._target, self._affine = Target.load(state["target"]), (slope, intercept)
-        return self._name_classes()
-
-    def _core_seconds(self, items: int, features: int) -> float:
-        return self.cv * items * features * min(items, features) / 3e10
-
-
-def _best_sharpness(x: Tensor, targets: Tensor, fold: Tensor) -> float:
+def _best_inverse_temperature(x: Tensor, targets: Tensor, fold: Tensor) -> float:
     """The factor on the logits under which the held-out consensus is likeliest."""
-    scores = x.new_zeros(len(SHARPNESSES))
+    scores = x.new_zeros(len(INVERSE_TEMPERATURES))
     wanted = targets.lerp(targets.mean(0), 1 / len(x))  # as if one item were wrong, lest a lucky few seem certain
     for held in (fold == number for number in fold.unique()):
         slope, intercept = _discriminants(x[~held], targets[~held])
-        logits, prior = x[held] @ slope + intercept, _log_shares(targets[~held])
-        scores += torch.stack([((step * logits + prior).log_softmax(1) * wanted[held]).sum() for step in SHARPNESSES])
-    return SHARPNESSES[int(scores.argmax())]
+        logits = x[held] @ slope + intercept
+        prior = _log_shares(targets[~held])
+        tempered = ((factor * logits + prior).log_softmax(1) for factor in INVERSE_TEMPERATURES)
+        scores += torch.stack([(log_probs * wanted[held]).sum() for log_probs in tempered])
+    return INVERSE_TEMPERATURES[int(scores.argmax())]
 
 
-def _fit_logits(x: Tensor, targets: Tensor, sharpness: float) -> tuple[Tensor, Tensor]:
-    slope, intercept = _discriminants(x, targets)
-    return sharpness * slope, sharpness * intercept + _log_shares(targets)
+def _fit_predictor(x: Tensor, targets: Tensor, inverse_temperature: float) -> LinearSoftmax:
+    slope, intercept = (inverse_temperature * part for part in _discriminants(x, targets))
+    return LinearSoftmax(*slope.shape).set_weights(slope, intercept + _log_shares(targets))
 
 
 def _discriminants(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,7 +147,8 @@ def _discriminants(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     mean = x.mean(0)
     spread = (x - mean).square().mean().sqrt()
     spread = spread.where(spread > 0, 1.0)
-    z, axes = (x - mean).div_(spread).float(), None  # the ridge keeps the solve well within float32
+    z = (x - mean).div_(spread).float()  # the ridge keeps the solve well within float32
+    axes = None
     if x.shape[1] > WIDE * len(x):
         axes, coordinates = torch.linalg.qr(z.T)
         z = coordinates.T
@@ -147,5 +162,6 @@ def _log_shares(targets: Tensor) -> Tensor:
     return targets.sum(0).clamp_min(UNSEEN_ITEMS).log()
 
 
-def _chances(x: Tensor, slope: Tensor, intercept: Tensor) -> Tensor:
-    return torch.addmm(intercept, x, slope).softmax(1)
+@torch.no_grad()
+def _probabilities(predictor: LinearSoftmax, x: Tensor) -> Tensor:
+    return predictor.unweighted(x).softmax(1)

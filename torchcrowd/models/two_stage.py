@@ -13,14 +13,13 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.folds import assign_folds, group_count
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.alignment import align_ratings
 from torchcrowd.models.base import CrowdClassifier, Target, anchor_tensor, fold_tensor, group_array
 from torchcrowd.models.consensus import LatentClass, fit_consensus
 from torchcrowd.models.logistic.em import rating_log_likelihood
-from torchcrowd.raters.base import RaterModel
+from torchcrowd.raters.base import RaterModel, finite_log
 
 Refit = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""From all the features, the rows to train on, their consensus and the held-out mask, to the held-out chances."""
+"""From the features, the rows to train on, their consensus and the held-out mask, to the held-out probabilities."""
 
 
 @dataclass(frozen=True)
@@ -56,11 +55,6 @@ class Split:
         return right.sum(1) / self.total
 
 
-def as_error(scores: np.ndarray) -> np.ndarray:
-    """Rounded, so that float32 noise cannot make a larger candidate of equal accuracy look better."""
-    return (1 - scores).round(5)
-
-
 class Truth:
     """The raters' consensus as a training target: `targets` [rated items, outputs] belongs to the rows `rated`.
 
@@ -68,9 +62,12 @@ class Truth:
     """
 
     def __init__(self, ratings: Ratings, anchors: Any = None) -> None:
-        self.ratings, self.anchors = ratings, anchor_tensor(anchors, ratings)
-        taught = ratings.totals() > 0
-        self.rated = (taught if self.anchors is None else taught | self.anchors.isfinite()).nonzero()[:, 0]
+        self.ratings = ratings
+        self.anchors = anchor_tensor(anchors, ratings)
+        labelled = ratings.totals() > 0
+        if self.anchors is not None:
+            labelled |= self.anchors.isfinite()
+        self.rated = labelled.nonzero()[:, 0]
         self.consensus, belief = fit_consensus(ratings, anchors=self.anchors)
         self.belief = belief[self.rated.cpu().numpy()]
         self.targets = self._as_targets(self.belief)
@@ -87,28 +84,29 @@ class Truth:
         """At most `folds` folds of the rated items, with no group in two."""
         if (self.targets == self.targets[0]).all():
             raise InputError("All items have one class or value, so there is nothing to learn. Check the labels.")
-        ratings, groups = self.ratings[self.rated], self.rated_groups(groups)
-        if (most := group_count(ratings, groups)) < 2:
+        ratings = self.ratings[self.rated]
+        groups = self.rated_groups(groups)
+        if group_count(ratings, groups) < 2:
             raise InputError(
                 "The search scores candidates on groups that they were not trained on, and there is only one. "
                 "Add groups, or pass another --group."
             )
-        fold = torch.as_tensor(assign_folds(ratings, min(folds, most), groups, seed), device=self.rated.device)
+        fold = torch.as_tensor(assign_folds(ratings, folds, groups, seed, at_most=True), device=self.rated.device)
         return [self._split(self.rated[fold != number], self.rated[fold == number]) for number in fold.unique()]
 
     @torch.no_grad()
-    def posterior(self, chances: Tensor) -> Tensor:
-        """[items, classes]: the belief given the ratings, the anchors, and `chances` from the features."""
-        posterior = self._raters.infer(self.consensus.recode(self.ratings), _log(chances))[0][0]
+    def posterior(self, probabilities: Tensor) -> Tensor:
+        """[items, classes]: the belief given the ratings, the anchors, and `probabilities` from the features."""
+        posterior = self._raters.infer(self.consensus.recode(self.ratings), finite_log(probabilities)[None])[0][0]
         if self.anchors is None:
             return posterior
-        known = self.anchors[:, None] == torch.arange(chances.shape[1], device=chances.device)
+        known = self.anchors[:, None] == torch.arange(probabilities.shape[1], device=probabilities.device)
         return posterior.where(self.anchors.isnan()[:, None], known)
 
     @torch.no_grad()
-    def log_likelihood(self, ratings: Ratings, chances: Tensor) -> Tensor:
-        """[items]: the log probability of other ratings by the same raters, under `chances` [items, classes]."""
-        return rating_log_likelihood(self._raters, self.consensus.recode(ratings), _log(chances))[0]
+    def log_likelihood(self, ratings: Ratings, probabilities: Tensor) -> Tensor:
+        """[items]: the log probability of other ratings by the same raters, under `probabilities` [items, classes]."""
+        return rating_log_likelihood(self._raters, self.consensus.recode(ratings), finite_log(probabilities)[None])[0]
 
     @property
     def _raters(self) -> RaterModel:
@@ -129,10 +127,6 @@ class Truth:
         return torch.tensor(values, dtype=torch.float32, device=self.rated.device)
 
 
-def _log(chances: Tensor) -> Tensor:
-    return chances.clamp_min(torch.finfo(chances.dtype).tiny).log()[None]
-
-
 class TwoStageClassifier(CrowdClassifier):
     """A subclass's `fit` starts with `_learn_truth` and ends with `_finish`."""
 
@@ -140,23 +134,23 @@ class TwoStageClassifier(CrowdClassifier):
         self._truth = Truth(self._read(X, y, device), anchors)
         return self._truth
 
-    def _finish(self, chances: Tensor) -> Self:
-        """`chances` [items, classes] is the forecast for the training items."""
+    def _finish(self, probabilities: Tensor) -> Self:
+        """`probabilities` [items, classes] is the forecast for the training items."""
         ratings = self._truth.ratings
         self._target = Target.of(ratings, self.class_weight)
         if self.class_weight == "balanced":
-            self._target = self._target.balance(chances.cpu().numpy())
-        self.belief_, self.items_, self.notes_ = self._describe(self._truth.posterior(chances)), ratings.items, []
+            self._target = self._target.balance(probabilities.cpu().numpy())
+        self.belief_ = self._describe(self._truth.posterior(probabilities))
+        self._annotators = ratings.annotators
+        self.items_ = ratings.items
+        self.notes_ = []
         return self._name_classes()
 
-    def _forecast_of(self, X: Any, chances: Tensor, ratings: Ratings | None) -> Prediction:
+    def _forecast_of(self, X: Any, probabilities: Tensor, ratings: Ratings | None) -> Prediction:
         scores = None
         if ratings is not None:
-            self._require_raters()
-            ratings = align_ratings(X, ratings, None)
-            self._target.check(ratings, len(chances), self._truth.ratings.annotators)
-            scores = self._truth.log_likelihood(ratings.to(chances.device), chances)
-        return self._target.weigh(self._describe(chances, scores))
+            scores = self._truth.log_likelihood(self._ratings_to_score(X, ratings, probabilities), probabilities)
+        return self._target.weigh(self._describe(probabilities, scores))
 
     def _hold_out(self, refit: Refit, X: Any, y: Any, fold: np.ndarray, anchors: Any) -> Prediction:
         """Each fold finds its own consensus."""
@@ -164,9 +158,16 @@ class TwoStageClassifier(CrowdClassifier):
         x = self._known_features(X)
         truth = Truth(self._read(X, y, x.device), anchors)
         number = fold_tensor(fold, truth.ratings)
-        chances, scores = x.new_empty(len(x), len(self.classes_)), x.new_empty(len(x))
-        for held in (number == left_out for left_out in number.unique()):
+        probabilities = x.new_empty(len(x), len(self.classes_))
+        scores = x.new_empty(len(x))
+        for left_out in number.unique():
+            held = number == left_out
             inside = truth.of_rows(~held)
-            chances[held] = refit(x, (~held).nonzero()[inside.rated, 0], inside.targets, held)
-            scores[held] = inside.log_likelihood(truth.ratings[held], chances[held])
-        return self._target.weigh(self._describe(chances, scores))
+            probabilities[held] = refit(x, (~held).nonzero()[inside.rated, 0], inside.targets, held)
+            scores[held] = inside.log_likelihood(truth.ratings[held], probabilities[held])
+        return self._target.weigh(self._describe(probabilities, scores))
+
+
+def as_error(scores: np.ndarray) -> np.ndarray:
+    """Rounded, so that float32 noise cannot make a larger candidate of equal accuracy look better."""
+    return (1 - scores).round(5)

@@ -27,26 +27,26 @@ def measure_agreement(ratings: Ratings, *, seed: int = 0, retests: Retests | Non
     added when the same raters rated every item.
     """
     ratings = ratings.to("cpu")
-    panel = _Panel(ratings, retests or find_retests(ratings), np.random.default_rng(seed))
+    sample = _Bootstrap(ratings, retests or find_retests(ratings), np.random.default_rng(seed))
     names = ["krippendorff_alpha"] + ["fleiss_kappa"] * (ratings.classes is not None)
     names += ["icc1", "icc1k"] * (ratings.scale != "nominal")
-    if not len(panel.value):
+    if not len(sample.value):
         return {name: _undefined("no item has two raters") for name in names}
-    if (panel.value == panel.value[0]).all():
+    if (sample.value == sample.value[0]).all():
         return {name: _undefined("all ratings of the items with two raters are the same") for name in names}
 
     statistics: Statistics = {}
     with np.errstate(divide="ignore", invalid="ignore"):
         if ratings.classes is not None:
-            statistics |= _of_classes(panel, ratings.class_count)
+            statistics |= _of_classes(sample, ratings.class_count)
         if ratings.scale != "nominal":
-            numbers = panel.value if ratings.classes is None else ratings.levels.numpy()[panel.value]
-            distances = _mid_ranks(panel) if ratings.scale == "ordinal" else numbers
-            statistics |= {"krippendorff_alpha": _interval_alpha(panel, distances)} | _intraclass(panel, numbers)
+            numbers = sample.value if ratings.classes is None else ratings.levels.numpy()[sample.value]
+            distances = _mid_ranks(sample) if ratings.scale == "ordinal" else numbers
+            statistics |= {"krippendorff_alpha": _interval_alpha(sample, distances)} | _intraclass(sample, numbers)
     return {name: _with_interval(values) for name, values in statistics.items()}
 
 
-class _Panel:
+class _Bootstrap:
     """The ratings that can be paired, and the bootstrap's weights on their items. Draw 0 is the sample itself."""
 
     def __init__(self, ratings: Ratings, retests: Retests, rng: np.random.Generator) -> None:
@@ -82,47 +82,47 @@ class _Panel:
         return squares - sums**2 / self.sizes, self.total(squares) - self.total(sums) ** 2 / self.total(self.sizes)
 
 
-def _of_classes(panel: _Panel, classes: int) -> Statistics:
-    votes = sparse.csr_array((panel.count, (panel.item, panel.value)), (len(panel.sizes), classes))
-    sizes, ratings = panel.sizes, panel.total(panel.sizes)
+def _of_classes(sample: _Bootstrap, classes: int) -> Statistics:
+    votes = sparse.csr_array((sample.count, (sample.item, sample.value)), (len(sample.sizes), classes))
+    sizes, ratings = sample.sizes, sample.total(sample.sizes)
     unlike_pairs = sizes**2 - votes.power(2).sum(1)
-    unlike_by_chance = ratings**2 - (panel.totals_by(panel.value, panel.count) ** 2).sum(1)
-    disagreement = panel.total(unlike_pairs / (sizes * (sizes - 1))) / panel.total(np.ones_like(sizes))
+    unlike_by_chance = ratings**2 - (sample.totals_by(sample.value, sample.count) ** 2).sum(1)
+    disagreement = sample.total(unlike_pairs / (sizes * (sizes - 1))) / sample.total(np.ones_like(sizes))
     return {
-        "krippendorff_alpha": 1 - (ratings - 1) * panel.total(unlike_pairs / (sizes - 1)) / unlike_by_chance,
+        "krippendorff_alpha": 1 - (ratings - 1) * sample.total(unlike_pairs / (sizes - 1)) / unlike_by_chance,
         "fleiss_kappa": 1 - disagreement * ratings**2 / unlike_by_chance,
     }
 
 
-def _mid_ranks(panel: _Panel) -> np.ndarray:
+def _mid_ranks(sample: _Bootstrap) -> np.ndarray:
     """Krippendorff's ordinal distance is the interval distance between these."""
-    totals = np.bincount(panel.value, panel.count)
-    return (totals.cumsum() - totals / 2)[panel.value]
+    totals = np.bincount(sample.value, sample.count)
+    return (totals.cumsum() - totals / 2)[sample.value]
 
 
-def _interval_alpha(panel: _Panel, numbers: np.ndarray) -> np.ndarray:
-    within, overall = panel.squares(numbers)
-    ratings = panel.total(panel.sizes)
-    return 1 - panel.total(within * panel.sizes / (panel.sizes - 1)) / overall * (ratings - 1) / ratings
+def _interval_alpha(sample: _Bootstrap, numbers: np.ndarray) -> np.ndarray:
+    within, overall = sample.squares(numbers)
+    ratings = sample.total(sample.sizes)
+    return 1 - sample.total(within * sample.sizes / (sample.sizes - 1)) / overall * (ratings - 1) / ratings
 
 
-def _intraclass(panel: _Panel, numbers: np.ndarray) -> Statistics:
+def _intraclass(sample: _Bootstrap, numbers: np.ndarray) -> Statistics:
     """Shrout and Fleiss' coefficients from mean squares; the one-way pair allows items unequal numbers of raters."""
-    within_items, overall = panel.squares(numbers)
-    within, ratings, items = (panel.total(part) for part in (within_items, panel.sizes, np.ones_like(panel.sizes)))
+    within_items, overall = sample.squares(numbers)
+    within, ratings, items = (sample.total(part) for part in (within_items, sample.sizes, np.ones_like(sample.sizes)))
     between, noise = (overall - within) / (items - 1), within / (ratings - items)
-    size = (ratings - panel.total(panel.sizes**2) / ratings) / (items - 1)
+    size = (ratings - sample.total(sample.sizes**2) / ratings) / (items - 1)
     statistics = {"icc1": (between - noise) / (between + (size - 1) * noise), "icc1k": 1 - noise / between}
 
-    active = np.bincount(panel.annotator) > 0
+    active = np.bincount(sample.annotator) > 0
     raters = active.sum()
-    if panel.anonymous or (panel.sizes != raters).any():
+    if sample.anonymous or (sample.sizes != raters).any():
         return statistics
-    means = panel.totals_by((np.cumsum(active) - 1)[panel.annotator], numbers) / items[:, None]
+    means = sample.totals_by((np.cumsum(active) - 1)[sample.annotator], numbers) / items[:, None]
     of_raters = items * raters * means.var(1)
     residual = (within - of_raters) / ((items - 1) * (raters - 1))
     # The raters are a sample too, but too few to resample: their mean square is drawn by its chi-squared pivot.
-    pivot = np.append(raters - 1, panel.rng.chisquare(raters - 1, DRAWS))
+    pivot = np.append(raters - 1, sample.rng.chisquare(raters - 1, DRAWS))
     offsets = (of_raters[0] / items[0] / pivot) - residual / items
     return statistics | {
         "icc2": (between - residual) / (between + (raters - 1) * residual + raters * offsets),

@@ -1,4 +1,4 @@
-"""The audit of a set of ratings, given any model's consensus."""
+"""The audit of a set of ratings, given any model's consensus: a verdict on each rater, and the items to review."""
 
 from dataclasses import dataclass, field, replace
 from statistics import NormalDist
@@ -33,138 +33,24 @@ WEAK_SHARE, LEAST_TYPICAL_SIGNAL, NEGLIGIBLE_SIGNAL = 0.4, 0.4, 0.1
 # In standard deviations of the consensus.
 NOTABLE_BIAS = 0.25
 
-# Who the verdict fits [annotators], the verdict, and its explanation: one for all, or one each.
-Finding = tuple[np.ndarray, str, str | np.ndarray]
-
 # An item's own spread is averaged with this many ratings' worth of the usual spread.
 USUAL_SPREAD_WEIGHT = 3
-
 # One answer this many times in a row, on items that differ, is no accident.
 LEAST_CONSTANT_RUN = 10
 LEAST_OTHER_TRUTHS = 4
-# With less evidence than this many ratings across panels, little can be said of a bias between them.
+# With less evidence than this many ratings across panels, little can be observed of a bias between them.
 LEAST_LINK = 15
 MOST_NAMED = 3
 
-
-def judge(
-    skill: Skill, constant: np.ndarray, counts: np.ndarray | None, classes: pd.Index | None, biases: list[Finding]
-) -> pd.DataFrame:
-    """`verdict` and `detail` by rater, from the first finding that fits. `constant` marks one-answer raters.
-
-    `counts` [annotators, truth, said] is given where classes may have been swapped.
-    """
-    signal, error = np.nan_to_num(skill.signal), np.nan_to_num(skill.error, nan=np.inf, posinf=np.inf)
-    judged = skill.evidence >= LEAST_EVIDENCE
-    typical = max(np.median(signal[judged]) if judged.any() else 0, LEAST_TYPICAL_SIGNAL)
-    best_case = signal + Z * error
-    weak = signal < WEAK_SHARE * typical
-    like_chance = (weak & (signal < CLEAR * error) & (best_case < typical)) | (best_case < NEGLIGIBLE_SIGNAL)
-    swaps: list[Finding] = []
-    if counts is not None and classes is not None:
-        misnames = weak & _sorts_but_misnames(counts, skill.evidence)
-        swaps = [_find_swaps(counts, classes), (misnames, SWAPPED, _worst_mistake(counts, classes))]
-    findings: list[Finding] = [
-        (constant, UNINFORMATIVE, "always gives the same answer"),
-        (~judged, TOO_FEW, ""),
-        *swaps,
-        (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
-        (like_chance, UNINFORMATIVE, "answers are about as good as chance"),
-        *biases,
-        (signal < Z * error, TOO_FEW, ""),
-    ]
-    fits, verdicts, details = zip(*findings, strict=True)
-    return pd.DataFrame({"verdict": np.select(fits, verdicts, INFORMATIVE), "detail": np.select(fits, details, "")})
-
-
-def _find_swaps(counts: np.ndarray, classes: pd.Index) -> Finding:
-    """Raters who mostly give one class the name of another, and clearly more often than they give it to its owner.
-
-    The second test clears a rater who merely says one class too often. `counts` is [annotators, truth, said].
-    """
-    totals = counts.sum(-1, keepdims=True)
-    owner_said, owner_totals = counts.diagonal(axis1=1, axis2=2)[:, None], totals.transpose(0, 2, 1)
-    pooled = (counts + owner_said + 0.5) / (totals + owner_totals + 1)
-    error = np.sqrt(pooled * (1 - pooled) * (1 / totals + 1 / owner_totals))
-    score = np.nan_to_num((counts / totals - owner_said / owner_totals) / error) * (counts > totals / 2)
-    clear = score.max((1, 2)) > -NormalDist().inv_cdf(SWAP_FALSE_ALARMS / len(classes) ** 2)
-    return clear, SWAPPED, _worst_mistake(score, classes)
-
-
-def _sorts_but_misnames(counts: np.ndarray, evidence: np.ndarray) -> np.ndarray:
-    """[annotators]: who tells groups of classes apart, by Pearson's test, but mostly gives some class a wrong name.
-
-    Such a rater may be right hardly more often than by chance, and is still far from uninformative.
-    """
-    mostly = counts > counts.sum(2, keepdims=True) / 2
-    misnames = (mostly & ~np.eye(counts.shape[1], dtype=bool)).any((1, 2)) & (mostly.any(1).sum(1) > 1)
-    shares = counts / counts.sum((1, 2), keepdims=True)
-    by_chance = shares.sum(2, keepdims=True) * shares.sum(1, keepdims=True)
-    statistic = evidence * np.nansum((shares - by_chance) ** 2 / by_chance, (1, 2))
-    freedom = np.full_like(statistic, (counts.shape[1] - 1) ** 2)
-    tail = torch.special.gammaincc(torch.from_numpy(freedom / 2), torch.from_numpy(statistic / 2))  # chi-squared's
-    return misnames & (tail.numpy() < DEPENDENCE_FALSE_ALARMS)
-
-
-def _worst_mistake(score: np.ndarray, classes: pd.Index) -> np.ndarray:
-    """[annotators]: in words, the mistake with the highest `score` [annotators, truth, said]."""
-    mistakes = np.where(np.eye(len(classes), dtype=bool), -np.inf, score)
-    truth, said = np.divmod(mistakes.reshape(len(score), -1).argmax(1), len(classes))
-    return np.array([f"says {b} for {a}" for a, b in zip(classes[truth], classes[said], strict=True)])
-
-
-def find_biases(table: pd.DataFrame, spread: float, higher_is_better: bool) -> list[Finding]:
-    """Raters whose bias is both clear and a notable part of the consensus' `spread`."""
-    bias = table["bias"].to_numpy()
-    error = (table["bias_high"].to_numpy() - bias) / Z
-    notable = np.abs(bias) > np.maximum(NOTABLE_BIAS * spread, CLEAR * error)
-    details = np.array([f"rates {abs(size):.2g} {'above' if size > 0 else 'below'} the consensus" for size in bias])
-    harsh = (bias > 0) != higher_is_better
-    return [(notable & harsh, HARSH, details), (notable & ~harsh, LENIENT, details)]
-
-
-def rank_for_review(
-    ratings: Ratings,
-    probabilities: np.ndarray | None,
-    expected: np.ndarray | None,
-    sd: np.ndarray | None,
-    labels: np.ndarray | None = None,
-) -> pd.DataFrame:
-    """All items by falling `priority`: the doubt about an item, over the root of one more than its number of ratings.
-
-    For classes, the doubt is the chance that the label is wrong, and `disagreement` is the share of ratings against
-    it. For numbers, the doubt is `sd`, scaled up where `disagreement`, the ratings' RMS deviation, is above the usual.
-    `labels` [items] holds the class positions given, by default the likeliest.
-    """
-    given = ratings.totals().numpy()
-    ratings = discount_retests(ratings)
-    item, count, totals = ratings.item.numpy(), ratings.count.numpy(), ratings.totals().numpy()
-    if ratings.classes is not None and probabilities is not None:
-        best = probabilities.argmax(1) if labels is None else labels
-        confidence = probabilities[np.arange(len(best)), best]
-        columns = {"label": ratings.classes[best], "confidence": confidence}
-        disagreement = np.bincount(item, count * (ratings.value.numpy() != best[item]), len(ratings)) / totals
-        # A share of votes is no probability: one vote out of one leaves doubt.
-        doubt = 1 - ((totals * confidence + 1) / (totals + 2) if ratings.anonymous else confidence)
-    else:
-        assert expected is not None and sd is not None
-        columns = {"label": expected, "sd": sd}
-        squares = np.bincount(item, count * (ratings.value.numpy() - expected[item]) ** 2, len(ratings))
-        disagreement, usual = np.sqrt(squares / totals), squares.sum() / totals.sum() or 1.0
-        doubt = sd * np.sqrt((squares / usual + USUAL_SPREAD_WEIGHT) / (totals + USUAL_SPREAD_WEIGHT))
-    priority = doubt / np.sqrt(totals + 1)
-    counts = given.astype(np.int64) if (given == given.round()).all() else given
-    table = pd.DataFrame(
-        {"item": ratings.items, **columns, "ratings": counts, "disagreement": disagreement, "priority": priority}
-    )
-    return table.iloc[np.lexsort((totals, -priority))].reset_index(drop=True)
+# Who the verdict fits [annotators], the verdict, and its explanation: one for all, or one each.
+Finding = tuple[np.ndarray, str, str | np.ndarray]
 
 
 @dataclass(frozen=True)
 class Audit:
     """`annotators` and `review` are the files of those names; `agreement` is from `measure_agreement`. `counts`
-    [annotators, truth, said] holds expected counts, or None without classes or raters, or past the size limit. `notes`
-    says what a user should know of the design: retests, and panels that are not linked.
+    [annotators, truth, observed] holds expected counts, or None without classes or raters, or past the size limit.
+    `notes` says what a user should know of the design: retests, and panels that are not linked.
     """
 
     annotators: pd.DataFrame
@@ -210,6 +96,44 @@ def audit_raters(
     return Audit(annotators, review, agreement, counts, _retest_notes(ratings, retests) + _panel_notes(ratings, panel))
 
 
+def rank_for_review(
+    ratings: Ratings,
+    probabilities: np.ndarray | None,
+    expected: np.ndarray | None,
+    sd: np.ndarray | None,
+    labels: np.ndarray | None = None,
+) -> pd.DataFrame:
+    """All items by falling `priority`: the doubt about an item, over the root of one more than its number of ratings.
+
+    For classes, the doubt is the probability of a wrong label, and `disagreement` is the share of ratings against
+    it. For numbers, the doubt is `sd`, scaled up where `disagreement`, the ratings' RMS deviation, is above the usual.
+    `labels` [items] holds the class positions given, by default the likeliest.
+    """
+    given = ratings.totals().numpy()
+    ratings = discount_retests(ratings)
+    item, count, totals = ratings.item.numpy(), ratings.count.numpy(), ratings.totals().numpy()
+    if ratings.classes is not None and probabilities is not None:
+        best = probabilities.argmax(1) if labels is None else labels
+        confidence = probabilities[np.arange(len(best)), best]
+        columns = {"label": ratings.classes[best], "confidence": confidence}
+        disagreement = np.bincount(item, count * (ratings.value.numpy() != best[item]), len(ratings)) / totals
+        # A share of votes is no probability: one vote out of one leaves doubt.
+        doubt = 1 - ((totals * confidence + 1) / (totals + 2) if ratings.anonymous else confidence)
+    else:
+        assert expected is not None and sd is not None
+        columns = {"label": expected, "sd": sd}
+        squares = np.bincount(item, count * (ratings.value.numpy() - expected[item]) ** 2, len(ratings))
+        disagreement = np.sqrt(squares / totals)
+        usual = squares.sum() / totals.sum() or 1.0
+        doubt = sd * np.sqrt((squares / usual + USUAL_SPREAD_WEIGHT) / (totals + USUAL_SPREAD_WEIGHT))
+    priority = doubt / np.sqrt(totals + 1)
+    counts = given.astype(np.int64) if (given == given.round()).all() else given
+    table = pd.DataFrame(
+        {"item": ratings.items, **columns, "ratings": counts, "disagreement": disagreement, "priority": priority}
+    )
+    return table.iloc[np.lexsort((totals, -priority))].reset_index(drop=True)
+
+
 def _retest_notes(ratings: Ratings, retests: Retests) -> list[str]:
     if not len(retests.later):
         return []
@@ -220,10 +144,8 @@ def _retest_notes(ratings: Ratings, retests: Retests) -> list[str]:
 
 
 def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
-    sizes, links = (
-        np.bincount(panel[ratings.annotator.numpy()], minlength=panel.max() + 1),
-        link_strength(ratings, panel),
-    )
+    sizes = np.bincount(panel[ratings.annotator.numpy()], minlength=panel.max() + 1)
+    links = link_strength(ratings, panel)
     apart = np.flatnonzero((sizes > 0) & (links < LEAST_LINK))
     if np.count_nonzero(sizes) < 2 or not len(apart):
         return []
@@ -248,11 +170,11 @@ def _judge_raters(
     anchors: np.ndarray | None,
     higher_is_better: bool,
 ) -> tuple[pd.DataFrame, np.ndarray | None]:
-    said = pd.Series(ratings.value.numpy()).groupby(ratings.annotator.numpy()).agg(["size", "min", "max"])
-    said = said.reindex(range(len(ratings.annotators)))
-    given = said["size"].fillna(0).to_numpy(np.int64)
+    observed = pd.Series(ratings.value.numpy()).groupby(ratings.annotator.numpy()).agg(["size", "min", "max"])
+    observed = observed.reindex(range(len(ratings.annotators)))
+    given = observed["size"].fillna(0).to_numpy(np.int64)
     items = np.bincount(ratings.annotator.numpy()[retests.first], minlength=len(given))
-    constant = (said["min"] == said["max"]).to_numpy() & (items >= LEAST_CONSTANT_RUN)
+    constant = (observed["min"] == observed["max"]).to_numpy() & (items >= LEAST_CONSTANT_RUN)
 
     skills, counts = [], None
     biases: list[Finding] = []
@@ -260,21 +182,100 @@ def _judge_raters(
         posterior = torch.tensor(probabilities)[None]
         true_totals = true_class_totals(ratings, posterior)[0].numpy()
         skills.append(class_skill(ratings, retests, probabilities, true_totals))
-        constant &= items - true_totals[np.arange(len(given)), said["min"].fillna(0).astype(int)] >= LEAST_OTHER_TRUTHS
+        lowest = observed["min"].fillna(0).astype(int)
+        constant &= items - true_totals[np.arange(len(given)), lowest] >= LEAST_OTHER_TRUTHS
         if true_totals.size * ratings.class_count <= MAX_MATRIX_CELLS:
             counts = confusion_counts(ratings, posterior)[0].numpy()
     if expected is not None and sd is not None:
         skills.append(number_skill(ratings, retests, expected, sd, panel, anchors))
-        biases = find_biases(skills[-1].table, float(np.nanstd(expected)), higher_is_better)
+        biases = _find_biases(skills[-1].table, float(np.nanstd(expected)), higher_is_better)
 
     table = pd.DataFrame({"annotator": ratings.annotators, "ratings": given})
     if (given > 0).sum() < 2:
         return table.assign(verdict=TOO_FEW, detail="there is no other rater to compare with"), None
-    verdicts = judge(skills[-1], constant, counts if ratings.scale == "nominal" else None, ratings.classes, biases)
+    verdicts = _verdicts(skills[-1], constant, counts if ratings.scale == "nominal" else None, ratings.classes, biases)
     parts = [table, verdicts, *(skill.table for skill in skills)]
     if len(retests.later):
         parts.append(retest_table(ratings, retests))
     return pd.concat(parts, axis=1), counts
+
+
+def _verdicts(
+    skill: Skill, constant: np.ndarray, counts: np.ndarray | None, classes: pd.Index | None, biases: list[Finding]
+) -> pd.DataFrame:
+    """`verdict` and `detail` by rater, from the first finding that fits. `constant` marks one-answer raters.
+
+    `counts` [annotators, truth, observed] is given where classes may have been swapped.
+    """
+    signal = np.nan_to_num(skill.signal)
+    error = np.nan_to_num(skill.error, nan=np.inf, posinf=np.inf)
+    judged = skill.evidence >= LEAST_EVIDENCE
+    typical = max(np.median(signal[judged]) if judged.any() else 0, LEAST_TYPICAL_SIGNAL)
+    best_case = signal + Z * error
+    weak = signal < WEAK_SHARE * typical
+    like_chance = (weak & (signal < CLEAR * error) & (best_case < typical)) | (best_case < NEGLIGIBLE_SIGNAL)
+    swaps: list[Finding] = []
+    if counts is not None and classes is not None:
+        misnames = weak & _sorts_but_misnames(counts, skill.evidence)
+        swaps = [_find_swaps(counts, classes), (misnames, SWAPPED, _worst_mistake(counts, classes))]
+    findings: list[Finding] = [
+        (constant, UNINFORMATIVE, "always gives the same answer"),
+        (~judged, TOO_FEW, ""),
+        *swaps,
+        (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
+        (like_chance, UNINFORMATIVE, "answers are about as good as chance"),
+        *biases,
+        (signal < Z * error, TOO_FEW, ""),
+    ]
+    fits, verdicts, details = zip(*findings, strict=True)
+    return pd.DataFrame({"verdict": np.select(fits, verdicts, INFORMATIVE), "detail": np.select(fits, details, "")})
+
+
+def _find_swaps(counts: np.ndarray, classes: pd.Index) -> Finding:
+    """Raters who mostly give one class the name of another, and clearly more often than they give it to its owner.
+
+    The second test clears a rater who merely says one class too often. `counts` is [annotators, truth, observed].
+    """
+    totals = counts.sum(-1, keepdims=True)
+    owner_hits = counts.diagonal(axis1=1, axis2=2)[:, None]
+    owner_totals = totals.transpose(0, 2, 1)
+    pooled = (counts + owner_hits + 0.5) / (totals + owner_totals + 1)
+    error = np.sqrt(pooled * (1 - pooled) * (1 / totals + 1 / owner_totals))
+    score = np.nan_to_num((counts / totals - owner_hits / owner_totals) / error) * (counts > totals / 2)
+    clear = score.max((1, 2)) > -NormalDist().inv_cdf(SWAP_FALSE_ALARMS / len(classes) ** 2)
+    return clear, SWAPPED, _worst_mistake(score, classes)
+
+
+def _sorts_but_misnames(counts: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+    """[annotators]: who tells groups of classes apart, by Pearson's test, but mostly gives some class a wrong name.
+
+    Such a rater may be right hardly more often than by chance, and is still far from uninformative.
+    """
+    mostly = counts > counts.sum(2, keepdims=True) / 2
+    misnames = (mostly & ~np.eye(counts.shape[1], dtype=bool)).any((1, 2)) & (mostly.any(1).sum(1) > 1)
+    shares = counts / counts.sum((1, 2), keepdims=True)
+    by_chance = shares.sum(2, keepdims=True) * shares.sum(1, keepdims=True)
+    statistic = evidence * np.nansum((shares - by_chance) ** 2 / by_chance, (1, 2))
+    freedom = np.full_like(statistic, (counts.shape[1] - 1) ** 2)
+    tail = torch.special.gammaincc(torch.from_numpy(freedom / 2), torch.from_numpy(statistic / 2))  # chi-squared's
+    return misnames & (tail.numpy() < DEPENDENCE_FALSE_ALARMS)
+
+
+def _worst_mistake(score: np.ndarray, classes: pd.Index) -> np.ndarray:
+    """[annotators]: in words, the mistake with the highest `score` [annotators, truth, observed]."""
+    mistakes = np.where(np.eye(len(classes), dtype=bool), -np.inf, score)
+    truth, observed = np.divmod(mistakes.reshape(len(score), -1).argmax(1), len(classes))
+    return np.array([f"says {b} for {a}" for a, b in zip(classes[truth], classes[observed], strict=True)])
+
+
+def _find_biases(table: pd.DataFrame, spread: float, higher_is_better: bool) -> list[Finding]:
+    """Raters whose bias is both clear and a notable part of the consensus' `spread`."""
+    bias = table["bias"].to_numpy()
+    error = (table["bias_high"].to_numpy() - bias) / Z
+    notable = np.abs(bias) > np.maximum(NOTABLE_BIAS * spread, CLEAR * error)
+    details = np.array([f"rates {abs(size):.2g} {'above' if size > 0 else 'below'} the consensus" for size in bias])
+    harsh = (bias > 0) != higher_is_better
+    return [(notable & harsh, HARSH, details), (notable & ~harsh, LENIENT, details)]
 
 
 def _checked_consensus(

@@ -1,12 +1,11 @@
-"""The contract of every rater model for classes."""
+"""The contract of every rater model for classes, and the sparse products of which their EM steps are made."""
 
-import copy
 import math
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
-from typing import ClassVar, Self
-from weakref import WeakKeyDictionary
+from typing import ClassVar, TypeVar
 
 import torch
 from scipy import sparse
@@ -20,6 +19,8 @@ PRIOR_STRENGTH = 2.0
 BITS_PER_NAT = math.log2(math.e)
 UNDERFLOW = -600.0
 ROWS_AT_ONCE = 64
+
+Value = TypeVar("Value")
 
 
 class RaterModel(nn.Module, ABC):
@@ -41,7 +42,7 @@ class RaterModel(nn.Module, ABC):
         """[fits, items, classes]: the log-likelihood of all of an item's ratings; 0 for an unrated item."""
 
     @abstractmethod
-    def rating_terms(self, annotator: Tensor, said: Tensor) -> Tensor:
+    def rating_terms(self, annotator: Tensor, observed: Tensor) -> Tensor:
         """[fits, ratings, classes]: the log-likelihood of single ratings, each taken alone."""
 
     @abstractmethod
@@ -60,7 +61,7 @@ class RaterModel(nn.Module, ABC):
         return normalise(self(ratings) + log_prob)
 
     def confusion(self) -> Tensor:
-        """[fits, annotators, truth, said]: the chance of each answer."""
+        """[fits, annotators, truth, observed]: the probability of each answer."""
         cell = torch.arange(self.annotators * self.classes, device=self.log_prior().device)
         terms = self.rating_terms(cell // self.classes, cell % self.classes)
         return terms.exp().unflatten(1, (self.annotators, self.classes)).mT
@@ -69,22 +70,14 @@ class RaterModel(nn.Module, ABC):
         """[fits, annotators, truth]: the diagonal of `confusion`."""
         return self.confusion().diagonal(dim1=-2, dim2=-1)
 
-    def select(self, index: Tensor) -> Self:
-        """A copy that holds the fits at these positions, which may repeat."""
-        chosen = copy.deepcopy(self)
-        for values in (*chosen.parameters(), *chosen.buffers()):
-            values.data = values.data[index]
-        chosen.fits = len(index)
-        return chosen
-
 
 def normalise(log_joint: Tensor) -> tuple[Tensor, Tensor]:
     """Softmax and logsumexp of the last axis. On a short axis this is four times faster than torch's own."""
     top = log_joint.detach().amax(-1, keepdim=True)
     weights = (log_joint - top).exp_()
     total = weights.sum(-1, keepdim=True)
-    chances = weights / total if weights.requires_grad else weights.div_(total)
-    return chances, (total.log() + top).squeeze(-1)
+    probabilities = weights / total if weights.requires_grad else weights.div_(total)
+    return probabilities, (total.log() + top).squeeze(-1)
 
 
 def softmax_(log_joint: Tensor) -> Tensor:
@@ -98,10 +91,16 @@ def softmax_(log_joint: Tensor) -> Tensor:
 
 def add_to_rows_(matrix: Tensor, row: Tensor) -> Tensor:
     """`matrix += row`, many rows at a time: torch does not vectorise a short last axis."""
-    matrix, whole = matrix.contiguous(), len(matrix) // ROWS_AT_ONCE * ROWS_AT_ONCE
+    matrix = matrix.contiguous()
+    whole = len(matrix) // ROWS_AT_ONCE * ROWS_AT_ONCE
     matrix[:whole].view(-1, ROWS_AT_ONCE * len(row)).add_(row.repeat(ROWS_AT_ONCE))
     matrix[whole:].add_(row)
     return matrix
+
+
+def finite_log(probabilities: Tensor) -> Tensor:
+    """Never -inf, so that a weight of 0 can switch a term off."""
+    return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()
 
 
 def vote_shares(ratings: Ratings) -> Tensor:
@@ -115,15 +114,15 @@ def filled(value: float, *shape: int) -> Tensor:
 
 
 class Tally:
-    """Counts with a column per (annotator, class said), and a row per item or, `by_class`, per (item, class said)."""
+    """Counts with a column per (annotator, observed class), and a row per item or, `by_class`, per (item, class)."""
 
     def __init__(self, ratings: Ratings, by_class: bool) -> None:
         classes = ratings.class_count
-        item, annotator, said = (index.int() for index in (ratings.item, ratings.annotator, ratings.value))
-        rows = ratings.item * classes + said if by_class else item
-        columns = annotator * classes + said
-        shape = (len(ratings) * (classes if by_class else 1), len(ratings.annotators) * classes)
-        self._entries, self._shape = (ratings.count, rows, columns), shape
+        item, annotator, observed = (index.int() for index in (ratings.item, ratings.annotator, ratings.value))
+        rows = ratings.item * classes + observed if by_class else item
+        columns = annotator * classes + observed
+        self._shape = (len(ratings) * (classes if by_class else 1), len(ratings.annotators) * classes)
+        self._entries = (ratings.count, rows, columns)
         self._classes = classes
 
     @cached_property
@@ -142,15 +141,22 @@ class Tally:
         return sparse_matrix(counts, rows, columns // self._classes, (self._shape[0], self._shape[1] // self._classes))
 
 
-_TALLIES: WeakKeyDictionary[Ratings, dict[bool, Tally]] = WeakKeyDictionary()
-
-
 def tally(ratings: Ratings, by_class: bool = False) -> Tally:
-    """Built once, and kept for as long as `ratings` lives."""
-    known = _TALLIES.setdefault(ratings, {})
-    if by_class not in known:
-        known[by_class] = Tally(ratings, by_class)
-    return known[by_class]
+    return cached(ratings, "tally by class" if by_class else "tally", lambda: Tally(ratings, by_class))
+
+
+def cached(ratings: Ratings, name: str, compute: Callable[[], Value]) -> Value:
+    """`compute()`, kept on the ratings as a `cached_property` would be. They are frozen, so it cannot go stale."""
+    cache = vars(ratings).setdefault("_cache", _Cache())
+    if name not in cache:
+        cache[name] = compute()
+    return cache[name]
+
+
+class _Cache(dict):
+    def __reduce__(self) -> tuple:
+        """A pickle or a deep copy of the ratings starts with none of it."""
+        return _Cache, ()
 
 
 def multiply(matrix: Tensor, values: Tensor) -> Tensor:
@@ -163,7 +169,7 @@ def multiply(matrix: Tensor, values: Tensor) -> Tensor:
 
 
 def confusion_counts(ratings: Ratings, posterior: Tensor) -> Tensor:
-    """Expected counts [fits, annotators, truth, said] under `posterior` [fits, items, classes]."""
+    """Expected counts [fits, annotators, truth, observed] under `posterior` [fits, items, classes]."""
     counts = multiply(tally(ratings).transposed, posterior)
     return counts.unflatten(1, (len(ratings.annotators), ratings.class_count)).mT.contiguous()
 
@@ -175,7 +181,7 @@ def mean_over_raters(ratings: Ratings, values: Tensor) -> Tensor:
 
 
 def true_class_totals(ratings: Ratings, posterior: Tensor) -> Tensor:
-    """`confusion_counts` summed over what was said, [fits, annotators, truth], without building the matrices."""
+    """`confusion_counts` summed over the observed class, [fits, annotators, truth], without the matrices."""
     rated = sparse_matrix(ratings.count, ratings.annotator, ratings.item, (len(ratings.annotators), len(ratings)))
     return multiply(rated, posterior)
 

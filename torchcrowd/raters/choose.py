@@ -4,14 +4,18 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.errors import InputError, listing
-from torchcrowd.raters.base import RaterModel, filled, vote_shares
+from torchcrowd.errors import InputError
+from torchcrowd.options import check_choice
+from torchcrowd.raters.base import RaterModel, filled, finite_log, vote_shares
 from torchcrowd.raters.competence import Glad, Mace, OneCoin
 from torchcrowd.raters.confusion import MatrixRaters, PlainConfusion, ShrunkConfusion
 from torchcrowd.raters.ordinal import OrdinalRaters
 
+# Annotators x classes x classes. EM holds about ten arrays of this size.
+MAX_MATRIX_CELLS = 20_000_000
 
-class GivenLabels(RaterModel):
+
+class ExactLabels(RaterModel):
     """The posterior is the share of votes, and the evidence is minus the cross-entropy against it."""
 
     name = "majority"
@@ -24,11 +28,11 @@ class GivenLabels(RaterModel):
 
     def forward(self, ratings: Ratings) -> Tensor:
         shares = vote_shares(ratings)
-        return torch.where(shares.any(-1, keepdim=True), _log(shares), 0.0).expand(self.fits, -1, -1)
+        return torch.where(shares.any(-1, keepdim=True), finite_log(shares), 0.0).expand(self.fits, -1, -1)
 
-    def rating_terms(self, annotator: Tensor, said: Tensor) -> Tensor:
-        same = said[:, None] == torch.arange(self.classes, device=said.device)
-        return _log(same.double()).expand(self.fits, -1, -1)
+    def rating_terms(self, annotator: Tensor, observed: Tensor) -> Tensor:
+        same = observed[:, None] == torch.arange(self.classes, device=observed.device)
+        return finite_log(same.double()).expand(self.fits, -1, -1)
 
     def infer(self, ratings: Ratings, log_prob: Tensor) -> tuple[Tensor, Tensor]:
         shares = vote_shares(ratings)
@@ -42,28 +46,17 @@ class GivenLabels(RaterModel):
         return self.zero
 
 
-def _log(chances: Tensor) -> Tensor:
-    """Finite, so that a weight of 0 can switch a term off."""
-    return chances.clamp_min(torch.finfo(chances.dtype).tiny).log()
-
-
 RATER_MODELS: dict[str, type[RaterModel]] = {
-    model.name: model for model in (GivenLabels, OneCoin, PlainConfusion, ShrunkConfusion, Glad, Mace, OrdinalRaters)
+    model.name: model for model in (ExactLabels, OneCoin, PlainConfusion, ShrunkConfusion, Glad, Mace, OrdinalRaters)
 }
-# Annotators x classes x classes. EM holds about ten arrays of this size.
-MAX_MATRIX_CELLS = 20_000_000
-
-
-def default_raters(ratings: Ratings, fits: int = 1) -> RaterModel:
-    """Given labels where there are no raters to tell apart; else ordinal raters or shrunk confusion matrices, by the
-    scale; else, where the matrices would not fit in memory, one accuracy per rater.
-    """
-    return make_raters(default_name(len(ratings.annotators), ratings.class_count, ratings.scale), ratings, fits)
 
 
 def default_name(annotators: int, classes: int, scale: str) -> str:
+    """Exact labels where there are no raters to tell apart; else ordinal raters or shrunk confusion matrices, by the
+    scale; else, where the matrices would not fit in memory, one accuracy per rater.
+    """
     if annotators == 1 or classes == 1:
-        return GivenLabels.name
+        return ExactLabels.name
     if (annotators + 1) * classes**2 > MAX_MATRIX_CELLS:  # a consensus adds one rater, to stand in for new ones
         return OneCoin.name
     return OrdinalRaters.name if scale == "ordinal" else ShrunkConfusion.name
@@ -75,8 +68,7 @@ def make_raters(name: str, ratings: Ratings, fits: int = 1) -> RaterModel:
 
 
 def build_raters(name: str, annotators: int, classes: int, fits: int = 1) -> RaterModel:
-    if name not in RATER_MODELS:
-        raise InputError(f"There is no rater model '{name}' for classes. Choose from {listing(RATER_MODELS)}.")
+    check_choice("raters", name, RATER_MODELS)
     if issubclass(RATER_MODELS[name], MatrixRaters) and annotators * classes**2 > MAX_MATRIX_CELLS:
         raise InputError(
             f"A {classes:,} x {classes:,} matrix for each of {annotators:,} raters is past the limit of "

@@ -21,8 +21,8 @@ EASE_LEVELS = 5
 
 
 class HitOrMiss(RaterModel):
-    """An answer has one chance if it is the truth and another if not. Both may depend on the item's hidden level of
-    ease, whose prior is `log_level_weights` [fits, levels].
+    """An answer has one probability if it is the truth and another if not. Both may depend on the item's hidden
+    level of ease, whose prior is `log_level_weights` [fits, levels].
     """
 
     log_level_weights: Tensor
@@ -32,20 +32,21 @@ class HitOrMiss(RaterModel):
         self.register_buffer("log_level_weights", filled(0.0, fits, 1))
 
     @abstractmethod
-    def log_chances(self) -> tuple[Tensor, Tensor]:
-        """For a hit and for a miss, each broadcastable to [fits, annotators, said, levels]."""
+    def log_probs(self) -> tuple[Tensor, Tensor]:
+        """For a hit and for a miss, each broadcastable to [fits, annotators, observed, levels]."""
 
     @abstractmethod
     def maximise(self, hits: Tensor, answers: Tensor) -> None:
-        """The M-step from the expected numbers of right and of all answers, [fits, annotators, said, levels]."""
+        """The M-step from the expected numbers of right and of all answers, [fits, annotators, observed, levels]."""
 
     def forward(self, ratings: Ratings) -> Tensor:
         return self._by_level(ratings).logsumexp(-1)
 
-    def rating_terms(self, annotator: Tensor, said: Tensor) -> Tensor:
-        cell, weights = annotator * self.classes + said, self.log_level_weights[:, None]
+    def rating_terms(self, annotator: Tensor, observed: Tensor) -> Tensor:
+        cell = annotator * self.classes + observed
+        weights = self.log_level_weights[:, None]
         hit, miss = ((table + weights).logsumexp(-1)[:, cell, None] for table in self._tables())
-        return torch.where(said[:, None] == torch.arange(self.classes, device=said.device), hit, miss)
+        return torch.where(observed[:, None] == torch.arange(self.classes, device=observed.device), hit, miss)
 
     def recall(self) -> Tensor:
         hit = self._tables()[0] + self.log_level_weights[:, None]
@@ -62,7 +63,7 @@ class HitOrMiss(RaterModel):
         self.maximise(*(counts.unflatten(1, (self.annotators, self.classes)) for counts in (hits, answers)))
 
     def _tables(self) -> list[Tensor]:
-        return [table.expand(-1, -1, self.classes, -1).flatten(1, 2) for table in self.log_chances()]
+        return [table.expand(-1, -1, self.classes, -1).flatten(1, 2) for table in self.log_probs()]
 
     def _by_level(self, ratings: Ratings) -> Tensor:
         """[fits, items, classes, levels]: the joint log probability of an item's ratings and its level."""
@@ -81,7 +82,7 @@ class OneCoin(HitOrMiss):
         super().__init__(annotators, classes, fits)
         self.logit = nn.Parameter(filled(PRIOR_LOGIT, fits, annotators, 1, 1))
 
-    def log_chances(self) -> tuple[Tensor, Tensor]:
+    def log_probs(self) -> tuple[Tensor, Tensor]:
         return _even_errors(self.logit, self.classes)
 
     def maximise(self, hits: Tensor, answers: Tensor) -> None:
@@ -101,12 +102,12 @@ class Mace(HitOrMiss):
         self.knows = nn.Parameter(filled(PRIOR_LOGIT, fits, annotators, 1, 1))
         self.habits = nn.Parameter(filled(0.0, fits, annotators, classes, 1))
 
-    def log_chances(self) -> tuple[Tensor, Tensor]:
+    def log_probs(self) -> tuple[Tensor, Tensor]:
         guessed = logsigmoid(-self.knows) + self.habits.log_softmax(2)
         return torch.logaddexp(logsigmoid(self.knows), guessed), guessed
 
     def maximise(self, hits: Tensor, answers: Tensor) -> None:
-        known = hits * (logsigmoid(self.knows) - self.log_chances()[0]).exp()
+        known = hits * (logsigmoid(self.knows) - self.log_probs()[0]).exp()
         self.knows.copy_(_best_logit(known, answers))
         self.habits.copy_((answers - known + 1).log())
 
@@ -130,7 +131,7 @@ class Glad(HitOrMiss):
         self.usual_ability = PRIOR_LOGIT + math.log(classes - 1)
         self.ability = nn.Parameter(filled(self.usual_ability, fits, annotators, 1))
 
-    def log_chances(self) -> tuple[Tensor, Tensor]:
+    def log_probs(self) -> tuple[Tensor, Tensor]:
         return _even_errors(self._logit(self.ability), self.classes)
 
     def maximise(self, hits: Tensor, answers: Tensor) -> None:
@@ -140,9 +141,9 @@ class Glad(HitOrMiss):
             logit = self._logit(ability)
             return (hits * logit + answers * logsigmoid(-logit)).sum((2, 3)) + self._ability_prior(ability)
 
-        chance = self._logit(self.ability).sigmoid()
-        gradient = (self.ease * (hits - answers * chance)).sum(-1) - (self.ability - self.usual_ability)
-        curvature = (self.ease**2 * answers * chance * (1 - chance)).sum(-1) + 1
+        accuracy = self._logit(self.ability).sigmoid()
+        gradient = (self.ease * (hits - answers * accuracy)).sum(-1) - (self.ability - self.usual_ability)
+        curvature = (self.ease**2 * answers * accuracy * (1 - accuracy)).sum(-1) + 1
         self.ability.copy_(best_step(objective, self.ability, gradient / curvature))
 
     def log_prior(self) -> Tensor:

@@ -5,7 +5,6 @@ A rater's errors on one item have a correlation r, so m repeats count as m / (1 
 
 import math
 from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.raters.base import cached
 
 # Until retests show otherwise a rater is taken to repeat themselves, as if seen to on this many items.
 PRIOR_COPIES = 2.0
@@ -51,41 +51,12 @@ def find_retests(ratings: Ratings) -> Retests:
     order = np.argsort(pair, kind="stable")
     repeats = np.flatnonzero(np.diff(pair[order]) == 0)
     earlier, later = order[repeats], order[repeats + 1]
-    first, origin = np.ones(count, dtype=bool), np.empty_like(order)
+    first = np.ones(count, dtype=bool)
     first[later] = False
-    origin[order] = order[first[order]][first[order].cumsum() - 1]
+    starts_run = first[order]
+    origin = np.empty_like(order)
+    origin[order] = order[starts_run][starts_run.cumsum() - 1]
     return Retests(earlier, later, first, np.bincount(origin)[origin], origin)
-
-
-@dataclass(frozen=True)
-class _Retested:
-    """The `ratings` of the items that have a retest, on the CPU, and their `rows` among all the ratings."""
-
-    rows: torch.Tensor
-    ratings: Ratings
-    retests: Retests
-
-
-_RETESTED: WeakKeyDictionary[Ratings, _Retested | None] = WeakKeyDictionary()
-
-
-def _retested(ratings: Ratings) -> _Retested | None:
-    """Found once by one fast sort, so that a few retests in a large sheet cost little."""
-    if ratings not in _RETESTED and not ratings.anonymous:
-        pair, _RETESTED[ratings] = _pairs(ratings), None
-        pair.sort()
-        items = np.unique(pair[1:][pair[1:] == pair[:-1]] // len(ratings.annotators))
-        if len(items):
-            item, marked = ratings.item.cpu().numpy(), np.zeros(len(ratings), dtype=bool)
-            marked[items] = True
-            found = np.flatnonzero(marked.take(item))
-            rows, renumbered = (
-                torch.from_numpy(found).to(ratings.device),
-                torch.from_numpy(items.searchsorted(item[found])),
-            )
-            some = replace(ratings.where(rows).to("cpu"), item=renumbered, items=pd.RangeIndex(len(items)))
-            _RETESTED[ratings] = _Retested(rows, some, find_retests(some))
-    return _RETESTED.get(ratings)
 
 
 def has_retests(ratings: Ratings) -> bool:
@@ -107,7 +78,8 @@ def discount_retests(ratings: Ratings, correlation: np.ndarray | None = None) ->
         return ratings
     correlation = retest_correlation(ratings) if correlation is None else correlation
     worth = 1 / (1 + (found.retests.times - 1) * correlation[found.ratings.annotator.numpy()])
-    return replace(ratings, count=ratings.count.index_copy(0, found.rows, torch.from_numpy(worth).to(ratings.device)))
+    count = ratings.count.index_copy(0, found.rows, torch.from_numpy(worth).to(ratings.device))
+    return replace(ratings, count=count)
 
 
 def retest_correlation(ratings: Ratings) -> np.ndarray:
@@ -158,23 +130,6 @@ def same_class_totals(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -
     return np.bincount(cell, weight)[cell]
 
 
-def _differences(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """[ratings]: the weighted sum of each rating's differences from those of its `group`."""
-    size = np.bincount(group, weight)[group]
-    if ratings.scale == "nominal":
-        return size - same_class_totals(ratings, group, weight)
-    numbers = ratings.numbers.numpy()
-    squares = (numbers - np.bincount(group, weight * numbers)[group] / size) ** 2
-    return size * squares + np.bincount(group, weight * squares)[group]
-
-
-def _pairs(ratings: Ratings) -> np.ndarray:
-    """[ratings]: a number for each (item, annotator), in the narrowest type, which sorts fastest."""
-    raters = len(ratings.annotators)
-    kind = torch.int32 if len(ratings) * raters < 2**31 else torch.int64
-    return ratings.item.to(kind, copy=True).mul_(raters).add_(ratings.annotator.to(kind)).cpu().numpy()
-
-
 def sample_items(ratings: Ratings) -> tuple[Ratings, slice]:
     """The ratings of evenly spaced items, enough to stand for a large set, and those items' positions."""
     stride = math.ceil(len(ratings.item) * ratings.class_count / SAMPLE_CELLS)
@@ -191,7 +146,8 @@ def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) ->
     `posterior` is [items, classes] and `recall` [annotators, classes].
     """
     ratings = first_ratings(ratings)
-    item, chance = ratings.item, recall.index_select(0, ratings.annotator)
+    item = ratings.item
+    expected = recall.index_select(0, ratings.annotator)
     spread = (recall * (1 - recall)).clamp_min(0).sqrt().index_select(0, ratings.annotator)
     right = ratings.value[:, None] == torch.arange(ratings.class_count, device=ratings.device)
     belief = posterior.index_select(0, item)
@@ -202,7 +158,7 @@ def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) ->
         return (posterior * sums**2).sum() - (belief * values**2).sum()
 
     # The added 1 is four pairs of uncorrelated coin tosses: it keeps tiny or unanimous sets near 0.
-    return over_pairs(right.double() - chance) / (over_pairs(spread) + 1)
+    return over_pairs(right.double() - expected) / (over_pairs(spread) + 1)
 
 
 def shared_error(correlation: Tensor, factor: float = HIDDEN_FACTOR) -> Tensor:
@@ -220,3 +176,50 @@ def harmful_correlation(correlation: Tensor) -> Tensor:
 def design_effect(ratings: Ratings, correlation: Tensor | float) -> Tensor:
     """[items]: how many of an item's ratings are worth one independent rating (Kish)."""
     return 1 + (ratings.totals() - 1).clamp_min(0) * correlation
+
+
+@dataclass(frozen=True)
+class _Retested:
+    """The `ratings` of the items that have a retest, on the CPU, and their `rows` among all the ratings."""
+
+    rows: Tensor
+    ratings: Ratings
+    retests: Retests
+
+
+def _retested(ratings: Ratings) -> _Retested | None:
+    return None if ratings.anonymous else cached(ratings, "retested", lambda: _find_retested(ratings))
+
+
+def _find_retested(ratings: Ratings) -> _Retested | None:
+    """By one fast sort, so that a few retests in a large sheet cost little."""
+    pair = _pairs(ratings)
+    pair.sort()
+    items = np.unique(pair[1:][pair[1:] == pair[:-1]] // len(ratings.annotators))
+    if not len(items):
+        return None
+    item = ratings.item.cpu().numpy()
+    marked = np.zeros(len(ratings), dtype=bool)
+    marked[items] = True
+    found = np.flatnonzero(marked.take(item))
+    rows = torch.from_numpy(found).to(ratings.device)
+    renumbered = torch.from_numpy(items.searchsorted(item[found]))
+    some = replace(ratings.where(rows).to("cpu"), item=renumbered, items=pd.RangeIndex(len(items)))
+    return _Retested(rows, some, find_retests(some))
+
+
+def _differences(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """[ratings]: the weighted sum of each rating's differences from those of its `group`."""
+    size = np.bincount(group, weight)[group]
+    if ratings.scale == "nominal":
+        return size - same_class_totals(ratings, group, weight)
+    numbers = ratings.numbers.numpy()
+    squares = (numbers - np.bincount(group, weight * numbers)[group] / size) ** 2
+    return size * squares + np.bincount(group, weight * squares)[group]
+
+
+def _pairs(ratings: Ratings) -> np.ndarray:
+    """[ratings]: a number for each (item, annotator), in the narrowest type, which sorts fastest."""
+    raters = len(ratings.annotators)
+    kind = torch.int32 if len(ratings) * raters < 2**31 else torch.int64
+    return ratings.item.to(kind, copy=True).mul_(raters).add_(ratings.annotator.to(kind)).cpu().numpy()

@@ -36,16 +36,17 @@ def rater_effects(
         return by_rater(values - means.index_select(0, item))
 
     effects = weight.new_zeros(len(ratings.annotators)) if start is None else start.clone()
-    scale, target = by_rater(1 - share) + ridge, within_items(numbers)
-    residual = target - within_items(effects[annotator]) - ridge * effects
+    scale = by_rater(1 - share) + ridge
+    residual = within_items(numbers) - within_items(effects[annotator]) - ridge * effects
     direction = residual / scale
-    size, enough = residual @ direction, tol**2 * (weight.sum() * numbers.var(correction=0) + 1e-12)
+    size = residual @ direction
+    enough = tol**2 * (weight.sum() * numbers.var(correction=0) + 1e-12)
     for _ in range(MOST_STEPS):
         if size <= enough:
             break
-        bent = within_items(direction.index_select(0, annotator)) + ridge * direction
-        step = size / (direction @ bent)
-        effects, residual = effects + step * direction, residual - step * bent
+        product = within_items(direction.index_select(0, annotator)) + ridge * direction
+        step = size / (direction @ product)
+        effects, residual = effects + step * direction, residual - step * product
         previous, size = size, residual @ (residual / scale)
         direction = residual / scale + size / previous * direction
     return effects

@@ -17,73 +17,19 @@ from torchcrowd.raters.confusion import MatrixRaters
 from torchcrowd.raters.panels import Panels, unlike_panels
 
 DAMPING = 1e-9
-
 STEP_SIZES = (1.0, 0.4, 0.1, 0.01)
-
 START_SLOPE, LEAST_SLOPE, MOST_SLOPE = 3.0, 0.5, 8.0
 START_LAPSE, LAPSE_STRENGTH = 0.1, 4.0
-# A rater with this many ratings has half a full say in the crowd's slope.
-HALF_SAY = 10.0
-
-
-def _ranks(point: Tensor) -> Tensor:
-    return torch.arange(point.shape[-1], dtype=point.dtype, device=point.device)[:, None]
-
-
-def _margins(point: Tensor) -> Tensor:
-    """[..., truth, classes - 1]: the logit of saying at most each grade."""
-    return point[..., None, :-1] - point[..., None, -1:] * _ranks(point)
-
-
-def log_grade_chances(point: Tensor) -> Tensor:
-    """[..., truth, said]."""
-    # sigmoid(u) - sigmoid(l) = sigmoid(u) sigmoid(-l) (1 - exp(l - u)), which does not cancel in the tails.
-    margins = _margins(point)
-    at_most = logsigmoid(margins)
-    width = torch.log(-torch.expm1(-point[..., None, :-1].diff()))
-    return pad(at_most, (0, 1)) + pad(at_most - margins, (1, 0)) + pad(width, (1, 1))
-
-
-def newton_step(point: Tensor, counts: Tensor) -> Tensor:
-    """[..., classes]: toward the maximum of `(counts * log_grade_chances(point)).sum()`."""
-    ranks, at_most = _ranks(point), _margins(point).sigmoid()
-    beside = counts[..., :-1] + counts[..., 1:]
-    pull, curve = counts[..., :-1] - beside * at_most, beside * at_most * (1 - at_most)
-
-    odds = 1 / torch.expm1(point[..., :-1].diff())
-    gap_pull = counts[..., 1:-1].sum(-2) * odds
-    gap_curve = gap_pull * (1 + odds)
-
-    threshold_gradient = pull.sum(-2) + pad(gap_pull, (1, 0)) - pad(gap_pull, (0, 1))
-    gradient = torch.cat([threshold_gradient, -(ranks * pull).sum((-2, -1))[..., None]], -1)
-
-    threshold_curve = curve.sum(-2) + pad(gap_curve, (1, 0)) + pad(gap_curve, (0, 1))
-    diagonal = torch.cat([threshold_curve, (ranks**2 * curve).sum((-2, -1))[..., None]], -1)
-    upper = torch.diag_embed(pad(-gap_curve, (0, 1)), 1)
-    upper[..., :-1, -1] = -(ranks * curve).sum(-2)
-    hessian = torch.diag_embed(diagonal + DAMPING) + upper + upper.mT
-    return torch.linalg.solve_ex(hessian, gradient[..., None]).result[..., 0]
-
-
-def best_step(objective: Callable[[Tensor], Tensor], point: Tensor, step: Tensor) -> Tensor:
-    """The best of `point` [..., parameters] and a few points along `step`, by `objective` [...].
-
-    Trying them all needs no synchronisation, unlike halving. A trial that scores NaN is never taken.
-    """
-    best, top = point, objective(point)
-    for size in STEP_SIZES:
-        trial = point + size * step
-        score = objective(trial)
-        better = score > top
-        best, top = torch.where(better[..., None], trial, best), torch.where(better, score, top)
-    return best
+# A rater with this many ratings has half the full weight in the crowd's slope.
+HALF_WEIGHT = 10.0
 
 
 class OrdinalRaters(MatrixRaters):
     """A cumulative logit per rater, who now and then lapses and answers from habit, whatever the truth.
 
     The thresholds are stored as the first and the logs of the gaps, so any gradient step keeps them in order. The
-    prior is `pseudo_counts` [fits, annotators, truth, said] of attentive answers, and `usual_lapse` [fits, 1, 1, 1].
+    prior is `pseudo_counts` [fits, annotators, truth, observed] of attentive answers, and `usual_lapse`
+    [fits, 1, 1, 1].
     """
 
     name = "ordinal"
@@ -97,7 +43,7 @@ class OrdinalRaters(MatrixRaters):
         self.slope = nn.Parameter(filled(START_SLOPE, fits, annotators, 1))
         self.lapse_logit = nn.Parameter(filled(START_LAPSE, fits, annotators, 1, 1).logit())
         self.habits = nn.Parameter(filled(0.0, fits, annotators, 1, classes))
-        self.register_buffer("pseudo_counts", PRIOR_STRENGTH * log_grade_chances(self._point().detach()).exp())
+        self.register_buffer("pseudo_counts", PRIOR_STRENGTH * _log_grade_probs(self._point().detach()).exp())
         self.register_buffer("usual_lapse", filled(START_LAPSE, fits, 1, 1, 1))
 
     @property
@@ -126,9 +72,10 @@ class OrdinalRaters(MatrixRaters):
         self.lapse_logit.copy_(((missed + usual) / (heeded + LAPSE_STRENGTH - usual)).log())
         self.habits.copy_((lapses.sum(2, keepdim=True) + 1).log())
 
-        point, graded = self._point(), graded + self.pseudo_counts
-        step = newton_step(point, graded)
-        point = best_step(lambda trial: (graded * log_grade_chances(trial)).sum((2, 3)), point, step)
+        point = self._point()
+        graded = graded + self.pseudo_counts
+        step = _newton_step(point, graded)
+        point = best_step(lambda trial: (graded * _log_grade_probs(trial)).sum((2, 3)), point, step)
         self.first.copy_(point[..., :1])
         self.log_gaps.copy_(point[..., :-1].diff().log())
         self.slope.copy_(point[..., -1:])
@@ -136,7 +83,7 @@ class OrdinalRaters(MatrixRaters):
     def log_prior(self) -> Tensor:
         lapse = self.usual_lapse * logsigmoid(self.lapse_logit) + (1 - self.usual_lapse) * logsigmoid(-self.lapse_logit)
         parts = (
-            self.pseudo_counts * log_grade_chances(self._point()),
+            self.pseudo_counts * _log_grade_probs(self._point()),
             LAPSE_STRENGTH * lapse,
             self.habits.log_softmax(3),
         )
@@ -150,13 +97,14 @@ class OrdinalRaters(MatrixRaters):
         their own model less the crowd's slide: that resists the slide, and nothing else. Each of several
         `panels` can slide on its own, and is held where the items that they share put it.
         """
-        point, answers = self._point(), graded.sum((2, 3))[..., None]
+        point = self._point()
+        answers = graded.sum((2, 3))[..., None]
         unbiased = torch.arange(self.classes, dtype=point.dtype, device=point.device) + 0.5
         unbiased[-1] = 1.0
 
-        say = answers / (answers + HALF_SAY)
-        slope = ((say * self.slope).sum(1, keepdim=True) + START_SLOPE / 10) / (say.sum(1, keepdim=True) + 1 / 10)
-        crowd = log_grade_chances(slope.clamp(LEAST_SLOPE, MOST_SLOPE) * unbiased).exp()
+        trust = answers / (answers + HALF_WEIGHT)
+        slope = ((trust * self.slope).sum(1, keepdim=True) + START_SLOPE / 10) / (trust.sum(1, keepdim=True) + 1 / 10)
+        crowd = _log_grade_probs(slope.clamp(LEAST_SLOPE, MOST_SLOPE) * unbiased).exp()
 
         weight = answers * self.slope.clamp(0, MOST_SLOPE)
         departure = point - self.slope * unbiased
@@ -166,7 +114,7 @@ class OrdinalRaters(MatrixRaters):
         slide = total(weight * departure) / total(weight * self.slope).clamp_min(1e-9)
         centred = point - self.slope * slide
         centred[..., :-1] = centred[..., :-1].cummax(-1).values
-        self.pseudo_counts = PRIOR_STRENGTH * crowd + graded.sum(3, keepdim=True) * log_grade_chances(centred).exp()
+        self.pseudo_counts = PRIOR_STRENGTH * crowd + graded.sum(3, keepdim=True) * _log_grade_probs(centred).exp()
 
         missed, heeded = (part.sum((1, 2, 3), keepdim=True) for part in (lapses, graded))
         self.usual_lapse = (missed + 1) / (missed + heeded + 1 / START_LAPSE)
@@ -176,5 +124,64 @@ class OrdinalRaters(MatrixRaters):
         return torch.cat([thresholds, self.slope], -1)
 
     def _attentive_and_lapsed(self) -> tuple[Tensor, Tensor]:
-        attentive = logsigmoid(-self.lapse_logit) + log_grade_chances(self._point())
+        attentive = logsigmoid(-self.lapse_logit) + _log_grade_probs(self._point())
         return attentive, logsigmoid(self.lapse_logit) + self.habits.log_softmax(3)
+
+
+def cumulative_logit(lower: Tensor, upper: Tensor, location: Tensor) -> Tensor:
+    """The log probability that `location` plus standard logistic noise falls between two thresholds.
+
+    The three broadcast. The lowest grade's `lower` is -inf, and the highest's `upper` is inf.
+    """
+    # sigmoid(u) - sigmoid(l) = sigmoid(u) sigmoid(-l) (1 - exp(l - u)), which does not cancel in the tails.
+    log_width = torch.log(-torch.expm1(lower - upper))
+    return logsigmoid(upper - location) + logsigmoid(location - lower) + log_width
+
+
+def best_step(objective: Callable[[Tensor], Tensor], point: Tensor, step: Tensor) -> Tensor:
+    """The best of `point` [..., parameters] and a few points along `step`, by `objective` [...].
+
+    Trying them all needs no synchronisation, unlike halving. A trial that scores NaN is never taken.
+    """
+    best, top = point, objective(point)
+    for size in STEP_SIZES:
+        trial = point + size * step
+        score = objective(trial)
+        better = score > top
+        best, top = torch.where(better[..., None], trial, best), torch.where(better, score, top)
+    return best
+
+
+def _log_grade_probs(point: Tensor) -> Tensor:
+    """[..., truth, observed]."""
+    thresholds = point[..., None, :-1]
+    lower = pad(thresholds, (1, 0), value=-math.inf)
+    upper = pad(thresholds, (0, 1), value=math.inf)
+    return cumulative_logit(lower, upper, point[..., None, -1:] * _ranks(point))
+
+
+def _newton_step(point: Tensor, counts: Tensor) -> Tensor:
+    """[..., classes]: toward the maximum of `(counts * _log_grade_probs(point)).sum()`."""
+    ranks = _ranks(point)
+    at_most = (point[..., None, :-1] - point[..., None, -1:] * ranks).sigmoid()
+    beside = counts[..., :-1] + counts[..., 1:]
+    pull = counts[..., :-1] - beside * at_most
+    curve = beside * at_most * (1 - at_most)
+
+    odds = 1 / torch.expm1(point[..., :-1].diff())
+    gap_pull = counts[..., 1:-1].sum(-2) * odds
+    gap_curve = gap_pull * (1 + odds)
+
+    threshold_gradient = pull.sum(-2) + pad(gap_pull, (1, 0)) - pad(gap_pull, (0, 1))
+    gradient = torch.cat([threshold_gradient, -(ranks * pull).sum((-2, -1))[..., None]], -1)
+
+    threshold_curve = curve.sum(-2) + pad(gap_curve, (1, 0)) + pad(gap_curve, (0, 1))
+    diagonal = torch.cat([threshold_curve, (ranks**2 * curve).sum((-2, -1))[..., None]], -1)
+    upper = torch.diag_embed(pad(-gap_curve, (0, 1)), 1)
+    upper[..., :-1, -1] = -(ranks * curve).sum(-2)
+    hessian = torch.diag_embed(diagonal + DAMPING) + upper + upper.mT
+    return torch.linalg.solve_ex(hessian, gradient[..., None]).result[..., 0]
+
+
+def _ranks(point: Tensor) -> Tensor:
+    return torch.arange(point.shape[-1], dtype=point.dtype, device=point.device)[:, None]

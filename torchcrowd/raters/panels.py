@@ -6,7 +6,6 @@ panel gets its own mix of cases, and only shared items compare one panel's rater
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.base import multiply, sparse_matrix
+from torchcrowd.raters.base import cached, multiply, sparse_matrix
 from torchcrowd.raters.dependence import sample_items
 from torchcrowd.raters.gaussian import GaussianRaters, estimate_raters
 
@@ -35,7 +34,8 @@ def find_panels(ratings: Ratings) -> np.ndarray:
     rated = _who_rated(ratings)
     co_raters = (rated.sum(1) - 1).clip(1)
     links = sparse.coo_array(rated.T @ rated.multiply(1 / co_raters[:, None]))
-    panel, size = np.arange(rated.shape[1]), rated.sum(0)
+    panel = np.arange(rated.shape[1])
+    size = rated.sum(0)
     while True:
         apart = links.row != links.col
         own, other, weight = links.row[apart], links.col[apart], links.data[apart]
@@ -47,16 +47,8 @@ def find_panels(ratings: Ratings) -> np.ndarray:
         joins = sparse.csr_array((np.ones(len(joining)), (joining, closeness.argmax(1)[joining])), links.shape)
         sets, merged = connected_components(joins, directed=False)
         links = sparse.csr_array((weight, (merged[own], merged[other])), (sets, sets)).tocoo()
-        panel, size = merged[panel], np.bincount(merged, size)
-
-
-def _who_rated(ratings: Ratings) -> sparse.csr_array:
-    """[items, annotators], 0 or 1. An item that a whole crowd rated is dealt into parts, or its pairs would not fit."""
-    cells = ratings.item.cpu().numpy(), ratings.annotator.cpu().numpy()
-    rated = sparse.csr_array((np.ones(len(cells[0])), cells), (len(ratings), len(ratings.annotators))).tocoo()
-    parts = -(-np.bincount(rated.row) // MOST_CO_RATERS)
-    part = (parts.cumsum() - parts)[rated.row] + np.random.default_rng(0).integers(parts[rated.row])
-    return sparse.csr_array((np.ones(len(part)), (part, rated.col)), (parts.sum(), rated.shape[1]))
+        panel = merged[panel]
+        size = np.bincount(merged, size)
 
 
 def link_strength(ratings: Ratings, panel: np.ndarray) -> np.ndarray:
@@ -101,31 +93,25 @@ class Panels:
     def _membership(self) -> tuple[Tensor, Tensor]:
         """Each panel's share of each item's ratings, [items, panels], and its transpose."""
         item, panel = self.ratings.item, self.of_rater[self.ratings.annotator]
-        share, shape = self.ratings.count / self.ratings.totals()[item], (len(self.ratings), self.count)
+        share = self.ratings.count / self.ratings.totals()[item]
+        shape = (len(self.ratings), self.count)
         return sparse_matrix(share, item, panel, shape), sparse_matrix(share, panel, item, shape[::-1])
 
 
-_PANELS: WeakKeyDictionary[Ratings, Panels | None] = WeakKeyDictionary()
-
-
 def unlike_panels(ratings: Ratings, sample: Ratings | None = None) -> Panels | None:
-    """The panels, if there are several and their answers differ. Found once, and kept as long as `ratings` lives.
-
-    `sample` is what `sample_items` gives, if the caller has it.
-    """
-    if ratings not in _PANELS:
-        _PANELS[ratings] = _unlike_panels(ratings, (sample_items(ratings)[0] if sample is None else sample).to("cpu"))
-    return _PANELS[ratings]
+    """The panels, if there are several and their answers differ. `sample` is `sample_items`', if that is at hand."""
+    return cached(ratings, "panels", lambda: _unlike_panels(ratings, sample))
 
 
-def _unlike_panels(ratings: Ratings, sample: Ratings) -> Panels | None:
+def _unlike_panels(ratings: Ratings, sample: Ratings | None) -> Panels | None:
+    sample = (sample_items(ratings)[0] if sample is None else sample).to("cpu")
     # Where all raters answer alike there is nothing to take for a bias, and a sample shows that at little cost.
     if not _answers_differ(sample, np.arange(len(ratings.annotators))):
         return None
     panel = find_panels(ratings)
     if not _answers_differ(sample, panel):
         return None
-    # A copy of the ratings, or the cache's entry would keep its own key alive.
+    # A copy of the ratings, or they would hold a reference to themselves and be freed late.
     return Panels(replace(ratings), torch.from_numpy(panel).long().to(ratings.device), int(panel.max()) + 1)
 
 
@@ -141,8 +127,17 @@ def _answers_differ(ratings: Ratings, group: np.ndarray) -> bool:
         between = (np.bincount(member, count * centred) ** 2 / sizes.clip(1e-9)).sum()
         statistic = between / (np.average(centred**2, weights=count) or 1.0)
     else:
-        said = np.bincount(value, count)
-        cells = np.bincount(member * len(said) + value, count, len(sizes) * len(said)).reshape(-1, len(said))
-        statistic = count.sum() * ((cells**2 / np.outer(sizes, said).clip(1e-9)).sum() - 1)
-        freedom *= max(int(np.count_nonzero(said)) - 1, 1)
+        totals = np.bincount(value, count)
+        cells = np.bincount(member * len(totals) + value, count, len(sizes) * len(totals)).reshape(-1, len(totals))
+        statistic = count.sum() * ((cells**2 / np.outer(sizes, totals).clip(1e-9)).sum() - 1)
+        freedom *= max(int(np.count_nonzero(totals)) - 1, 1)
     return bool(statistic > freedom + CLEAR * np.sqrt(2 * freedom))
+
+
+def _who_rated(ratings: Ratings) -> sparse.csr_array:
+    """[items, annotators], 0 or 1. An item that a whole crowd rated is dealt into parts, or its pairs would not fit."""
+    cells = ratings.item.cpu().numpy(), ratings.annotator.cpu().numpy()
+    rated = sparse.csr_array((np.ones(len(cells[0])), cells), (len(ratings), len(ratings.annotators))).tocoo()
+    parts = -(-np.bincount(rated.row) // MOST_CO_RATERS)
+    part = (parts.cumsum() - parts)[rated.row] + np.random.default_rng(0).integers(parts[rated.row])
+    return sparse.csr_array((np.ones(len(part)), (part, rated.col)), (parts.sum(), rated.shape[1]))

@@ -28,20 +28,22 @@ def simulate_ratings(
 
     Give exactly one of these, with an entry per rater:
 
-    - `accuracy`: the chance of the true class, errors falling evenly on the others. The scale is nominal.
-    - `confusion` [raters, truth, said], in the order of `classes` (default: the sorted truths). Nominal too.
+    - `accuracy`: the probability of the true class, errors falling evenly on the others. The scale is nominal.
+    - `confusion` [raters, truth, observed], in the order of `classes` (default: the sorted truths). Nominal too.
     - `noise`: the rater perceives truth + `bias` + Normal(0, noise²). The scale is continuous, or, given ordered
       `classes`, ordinal: the rater says the nearest grade, and the truth may then lie between grades.
 
-    Each item goes to `per_item` random raters (default: all). Each rating is then lost with chance `missing`, and
-    each that remains is repeated, with fresh noise, with chance `retest`.
+    Each item goes to `per_item` random raters (default: all). Each rating is then lost with probability `missing`, and
+    each that remains is repeated, with fresh noise, with probability `retest`.
     """
     described = [np.asarray(values, float) for values in (accuracy, confusion, noise) if values is not None]
     if len(described) != 1 or not described[0].ndim or (bias is not None and noise is None):
         raise InputError("Give one of accuracy, confusion and noise, with an entry per rater; bias goes with noise.")
     if not (0 <= missing < 1 and 0 <= retest <= 1):
         raise InputError("missing and retest are chances: give 0 <= missing < 1 and 0 <= retest <= 1.")
-    known, raters, rng = pd.Series(truth), described[0], np.random.default_rng(seed)
+    known = pd.Series(truth)
+    raters = described[0]
+    rng = np.random.default_rng(seed)
     item, annotator = _assign(len(known), len(raters), per_item, missing, retest, rng)
     ids = (known.index, pd.RangeIndex(len(raters)))
 
@@ -49,8 +51,8 @@ def simulate_ratings(
         names = pd.Index(np.unique(known) if classes is None else classes)
         true = _positions(known, names)[item]
         answer = _hit_or_miss if confusion is None else _confuse
-        said = answer(raters, annotator, true, len(names), rng)
-        return Ratings.from_codes(item, annotator, names[said], *ids, scale="nominal", classes=list(names))
+        observed = answer(raters, annotator, true, len(names), rng)
+        return Ratings.from_codes(item, annotator, names[observed], *ids, scale="nominal", classes=list(names))
 
     offset = np.zeros_like(raters) if bias is None else np.asarray(bias, float)
     if raters.ndim != 1 or (raters < 0).any() or offset.shape != raters.shape:
@@ -61,8 +63,8 @@ def simulate_ratings(
     names = pd.Index(classes)
     levels = class_levels(names)
     position = known.to_numpy(float) if pd.api.types.is_numeric_dtype(known) else levels[_positions(known, names)]
-    said = np.searchsorted((levels[:-1] + levels[1:]) / 2, position[item] + error)
-    return Ratings.from_codes(item, annotator, names[said], *ids, scale="ordinal", classes=classes)
+    observed = np.searchsorted((levels[:-1] + levels[1:]) / 2, position[item] + error)
+    return Ratings.from_codes(item, annotator, names[observed], *ids, scale="ordinal", classes=classes)
 
 
 def _assign(

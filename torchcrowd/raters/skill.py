@@ -38,14 +38,15 @@ def class_skill(ratings: Ratings, retests: Retests, probabilities: np.ndarray, t
 
     `true_totals` [annotators, classes] is the expected number of a rater's ratings whose truth is each class.
     """
-    item, annotator, said = ratings.item.numpy(), ratings.annotator.numpy(), ratings.value.numpy()
+    item, annotator, observed = ratings.item.numpy(), ratings.annotator.numpy(), ratings.value.numpy()
     raters, classes = true_totals.shape
-    weight, right = ratings.count.numpy(), probabilities[item, said]
+    weight = ratings.count.numpy()
+    right = probabilities[item, observed]
     doubt = right * (1 - right)
     if len(retests.later):
         # Repeats share one hidden truth: equal answers are right together, and different ones never both.
         doubt = right * (same_class_totals(ratings, retests.origin, weight) - retests.mean(right))
-    cell = annotator * classes + said
+    cell = annotator * classes + observed
     answers, hits, doubts = (
         np.bincount(cell, weight * values, raters * classes).reshape(raters, classes) for values in (1, right, doubt)
     )
@@ -66,9 +67,8 @@ def class_skill(ratings: Ratings, retests: Retests, probabilities: np.ndarray, t
         columns |= {"bias": excess.max(1), "favours": favoured.where(total > 0).to_numpy()}
 
     chance = (answers * true_totals).sum(1) / total**2
-    return Skill(
-        pd.DataFrame(columns), evidence, (accuracy - chance) / (1 - chance), np.sqrt(chance / (1 - chance) / evidence)
-    )
+    kappa = (accuracy - chance) / (1 - chance)
+    return Skill(pd.DataFrame(columns), evidence, kappa, np.sqrt(chance / (1 - chance) / evidence))
 
 
 def number_skill(
@@ -80,13 +80,15 @@ def number_skill(
     anchors: np.ndarray | None,
 ) -> Skill:
     """Bias and noise, in the scale's units; the signal is the correlation with what the other raters make of it."""
-    item, annotator, said = ratings.item.numpy(), ratings.annotator.numpy(), ratings.numbers.numpy()
+    item, annotator, observed = ratings.item.numpy(), ratings.annotator.numpy(), ratings.numbers.numpy()
     weight = ratings.count.numpy()
 
     def total(values: np.ndarray | float) -> np.ndarray:
         return np.bincount(annotator, weight * values, len(ratings.annotators))
 
-    count, residual, uncertainty = total(1), said - expected[item], sd[item] ** 2
+    count = total(1)
+    uncertainty = sd[item] ** 2
+    residual = observed - expected[item]
     residual -= (total(residual) / count)[annotator]
     variance = total(residual**2 + uncertainty) / count
     # A rater's weight in the consensus cannot pass their share of its ratings' precision, however wide `sd` is made.
@@ -103,7 +105,7 @@ def number_skill(
     columns |= {"noise": noise, "noise_low": noise / factor, "noise_high": noise * factor}
 
     others = expected[item] - retests.mean(residual) * (1 / free - 1)
-    x, y = (values - (total(free * values) / evidence)[annotator] for values in (said, others))
+    x, y = (values - (total(free * values) / evidence)[annotator] for values in (observed, others))
     correlation = total(free * x * y) / np.sqrt(total(free * x**2) * total(free * y**2))
     return Skill(pd.DataFrame(columns), evidence, correlation, 1 / np.sqrt(evidence))
 

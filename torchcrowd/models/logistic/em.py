@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.models.logistic.solver import SoftmaxBatch, class_pairs, couple
+from torchcrowd.models.logistic.solver import SoftmaxBatch
+from torchcrowd.models.predictors import class_pairs, couple
 from torchcrowd.raters.base import RaterModel, vote_shares
 from torchcrowd.raters.choose import make_raters
 from torchcrowd.raters.dependence import discount_retests
@@ -14,23 +15,23 @@ from torchcrowd.raters.panels import PRIOR_ITEMS, Panels, unlike_panels
 
 ADAPTING_ROUNDS = 10
 INNER_PER_ROUND = 6  # the next E-step moves the target anyway, so a more exact Newton step would be wasted
-RULED_OUT = -1e4  # the log chance of a class that an anchor excludes
+RULED_OUT = -1e4  # the log probability of a class that an anchor excludes
 UNSEEN_ITEMS = 0.1  # what a class counts for in a fold that lacks it, so that it is unlikely and not impossible
-NEWTON_SHARPNESS = 1e-2  # Newton's last steps are cheap, so on its own it goes this much further than EM's tolerance
+NEWTON_TOLERANCE = 1e-2  # as a share of EM's: Newton's last steps are cheap, so on its own it goes further
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
+class SoftmaxProblem:
     """What is learnt, and how. `anchors` is [items]: a class position, or NaN. `raters` names the rater model."""
 
     ratings: Ratings
     anchors: Tensor | None
     raters: str
-    pairwise: bool
     tol: float
     max_iter: int
+    pairwise: bool = False
 
-    def taught(self) -> Tensor:
+    def labelled(self) -> Tensor:
         """[items]: whether an item has a rating or an anchor."""
         rated = self.ratings.totals() > 0
         return rated if self.anchors is None else rated | ~self.anchors.isnan()
@@ -52,13 +53,13 @@ class Task:
 class Solution:
     """The leading axis is widths x fits, flattened.
 
-    `weights` is [fits, outputs, rank], an output being a class or a pair. `log_chances` (from the features alone) and
+    `weights` is [fits, outputs, rank], an output being a class or a pair. `log_probs` (from the features alone) and
     `consensus` are [fits, items, classes]. `sizes` [fits, classes] sums the consensus over the training items.
     `objective` is [rounds, fits]: EM's penalised log-likelihood, from the round in which the raters' prior is final.
     """
 
     weights: Tensor
-    log_chances: Tensor
+    log_probs: Tensor
     consensus: Tensor
     sizes: Tensor
     raters: RaterModel
@@ -67,32 +68,36 @@ class Solution:
 
 
 @torch.no_grad()
-def solve(task: Task, design: Tensor, penalty: Tensor, training: Tensor) -> Solution:
+def solve(problem: SoftmaxProblem, design: Tensor, penalty: Tensor, training: Tensor) -> Solution:
     """`design` is [widths, items, rank] and `penalty` [widths, fits]; the mask `training` is [fits, items]."""
-    task = replace(task, ratings=discount_retests(task.ratings))
+    problem = replace(problem, ratings=discount_retests(problem.ratings))
     with design.device:
-        raters = make_raters(task.raters, task.ratings, penalty.numel())
-    weight = (training & task.taught()).repeat(len(design), 1)[..., None]
-    batch = SoftmaxBatch(design, penalty, task.ratings.class_count)
-    consensus = task.first_consensus().expand(penalty.numel(), -1, -1)
+        raters = make_raters(problem.raters, problem.ratings, penalty.numel())
+    weight = (training & problem.labelled()).repeat(len(design), 1)[..., None]
+    batch = SoftmaxBatch(design, penalty, problem.ratings.class_count)
+    consensus = problem.first_consensus().expand(penalty.numel(), -1, -1)
     if raters.fixed:
-        objective, rounds = penalty.new_zeros(0, penalty.numel()), 0
+        objective = penalty.new_zeros(0, penalty.numel())
+        rounds = 0
     else:
-        consensus, objective, rounds = _alternate(task, batch, raters, consensus, weight)
+        consensus, objective, rounds = _run_em(problem, batch, raters, consensus, weight)
 
-    taught = consensus * weight
-    taught += (taught.sum(1, keepdim=True) == 0) * (UNSEEN_ITEMS * weight / weight.sum(1, keepdim=True).clamp_min(1))
-    target, sizes = _as_target(taught, batch), taught.sum(1)
-    if task.pairwise:
-        weights, logits, steps = _solve_pairs(task, design, penalty, target)
-        log_chances = couple(logits.double(), sizes).log().mT
+    counts = consensus * weight
+    unseen = counts.sum(1, keepdim=True) == 0
+    counts += unseen * (UNSEEN_ITEMS * weight / weight.sum(1, keepdim=True).clamp_min(1))
+    target = _as_target(counts, batch)
+    sizes = counts.sum(1)
+    if problem.pairwise:
+        weights, logits, steps = _solve_pairs(problem, design, penalty, target)
+        log_probs = couple(logits.double(), sizes).log().mT
     else:
-        steps = batch.solve(target, tol=task.tol * NEWTON_SHARPNESS, max_iter=task.max_iter) if raters.fixed else 0
-        weights, log_chances = batch.weights.flatten(0, 1), _log_chances(batch)
+        steps = _solve_exactly(problem, batch, target) if raters.fixed else 0
+        weights = batch.weights.flatten(0, 1)
+        log_probs = _log_probs(batch)
     return Solution(
         weights=weights,
-        log_chances=log_chances,
-        consensus=consensus.where(task.taught()[:, None], log_chances.exp()),
+        log_probs=log_probs,
+        consensus=consensus.where(problem.labelled()[:, None], log_probs.exp()),
         sizes=sizes,
         raters=raters,
         objective=objective,
@@ -100,39 +105,43 @@ def solve(task: Task, design: Tensor, penalty: Tensor, training: Tensor) -> Solu
     )
 
 
-def rating_log_likelihood(raters: RaterModel, ratings: Ratings, log_chances: Tensor) -> Tensor:
+def rating_log_likelihood(raters: RaterModel, ratings: Ratings, log_probs: Tensor) -> Tensor:
     """[fits, items]: the summed log probability of the ratings, each taken alone, under [fits, items, classes]."""
     if raters.fixed:
-        single = log_chances[:, ratings.item, ratings.value]
+        single = log_probs[:, ratings.item, ratings.value]
     else:
-        single = (raters.rating_terms(ratings.annotator, ratings.value) + log_chances[:, ratings.item]).logsumexp(-1)
+        likelihood = raters.rating_terms(ratings.annotator, ratings.value)
+        single = (likelihood + log_probs[:, ratings.item]).logsumexp(-1)
     if ratings.anonymous:  # otherwise a count is a retest's worth as evidence, which is no matter for a score
         single = single * ratings.count
-    return single.new_zeros(log_chances.shape[:2]).index_add_(1, ratings.item, single)
+    return single.new_zeros(log_probs.shape[:2]).index_add_(1, ratings.item, single)
 
 
-def _alternate(
-    task: Task, batch: SoftmaxBatch, raters: RaterModel, consensus: Tensor, weight: Tensor
+def _run_em(
+    problem: SoftmaxProblem, batch: SoftmaxBatch, raters: RaterModel, consensus: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor, int]:
     """Each round takes one Newton step and one M-step of the raters. Neither lowers the objective.
 
     Where panels see different cases, the E-step's prior is tilted to each panel's mix. That step has no such guarantee.
     """
-    panels = unlike_panels(task.ratings)
+    panels = unlike_panels(problem.ratings)
     case_mix = None if panels is None else _CaseMix(panels, weight)
-    anchored = (~task.allowed()).double() * RULED_OUT
-    adapting, objective, done = min(ADAPTING_ROUNDS, task.max_iter), [], 0
-    for done in range(1, task.max_iter + 1):
-        taught = consensus * weight
-        batch.step(_as_target(taught, batch), tol=task.tol, inner=INNER_PER_ROUND)
-        raters.update(task.ratings, taught, adapt=done <= adapting)
-        prior = _log_chances(batch) if case_mix is None else case_mix.tilt(_log_chances(batch), taught)
-        consensus, evidence = raters.infer(task.ratings, prior + anchored)
+    anchored = (~problem.allowed()).double() * RULED_OUT
+    adapting = min(ADAPTING_ROUNDS, problem.max_iter)
+    objective = []
+    for done in range(1, problem.max_iter + 1):
+        counts = consensus * weight
+        batch.step(_as_target(counts, batch), tol=problem.tol, inner=INNER_PER_ROUND)
+        raters.update(problem.ratings, counts, adapt=done <= adapting)
+        prior = _log_probs(batch) if case_mix is None else case_mix.tilt(_log_probs(batch), counts)
+        consensus, evidence = raters.infer(problem.ratings, prior + anchored)
         likelihood = (evidence * weight[..., 0]).sum(1)
         if done >= adapting:
             objective.append(likelihood + raters.log_prior() - batch.shrinkage().flatten())
-        if done > adapting and ((objective[-1] - objective[-2]).abs() < task.tol * (1 + likelihood.abs())).all():
-            break
+        if done > adapting:
+            gain = (objective[-1] - objective[-2]).abs()
+            if (gain < problem.tol * (1 + likelihood.abs())).all():
+                break
     return consensus, torch.stack(objective), done
 
 
@@ -143,32 +152,38 @@ class _CaseMix:
         self.panels, self.weight = panels, weight
         self.log_ratio = panels.ratings.count.new_zeros(len(weight), panels.count, panels.ratings.class_count)
 
-    def tilt(self, log_chances: Tensor, taught: Tensor) -> Tensor:
-        """One step of iterative scaling, toward the panels' totals of `taught`. All are [fits, items, classes]."""
-        pseudo = PRIOR_ITEMS / log_chances.shape[2]
-        found = self.panels.case_totals(taught) + pseudo
-        forecast = self.panels.case_totals(self._tilted(log_chances).exp() * self.weight)
+    def tilt(self, log_probs: Tensor, counts: Tensor) -> Tensor:
+        """One step of iterative scaling, toward the panels' totals of `counts`. All are [fits, items, classes]."""
+        pseudo = PRIOR_ITEMS / log_probs.shape[2]
+        found = self.panels.case_totals(counts) + pseudo
+        forecast = self.panels.case_totals(self._tilted(log_probs).exp() * self.weight)
         self.log_ratio += (found / (forecast + pseudo * self.log_ratio.exp())).log()
-        return self._tilted(log_chances)
+        return self._tilted(log_probs)
 
-    def _tilted(self, log_chances: Tensor) -> Tensor:
-        return (log_chances + self.panels.for_items(self.log_ratio)).log_softmax(2)
+    def _tilted(self, log_probs: Tensor) -> Tensor:
+        return (log_probs + self.panels.for_items(self.log_ratio)).log_softmax(2)
 
 
-def _solve_pairs(task: Task, design: Tensor, penalty: Tensor, target: Tensor) -> tuple[Tensor, Tensor, int]:
+def _solve_pairs(
+    problem: SoftmaxProblem, design: Tensor, penalty: Tensor, target: Tensor
+) -> tuple[Tensor, Tensor, int]:
     """A binary fit per pair of classes, on their shares of the consensus: weights and logits, [fits, pairs, ...]."""
     pairs = class_pairs(target.shape[2], target.device)
     batch = SoftmaxBatch(design, penalty.repeat_interleave(len(pairs), 1), 2)
-    steps = batch.solve(target[:, :, pairs].flatten(1, 2), tol=task.tol * NEWTON_SHARPNESS, max_iter=task.max_iter)
-    weights, logits = (
-        (both[:, :, 0] - both[:, :, 1]).view(penalty.numel(), len(pairs), -1) for both in (batch.weights, batch.logits)
-    )
-    return weights, logits, steps
+    steps = _solve_exactly(problem, batch, target[:, :, pairs].flatten(1, 2))
+    weights = batch.weights[:, :, 0] - batch.weights[:, :, 1]
+    logits = batch.logits[:, :, 0] - batch.logits[:, :, 1]
+    shape = (penalty.numel(), len(pairs), -1)
+    return weights.view(shape), logits.view(shape), steps
 
 
-def _as_target(taught: Tensor, batch: SoftmaxBatch) -> Tensor:
-    return taught.mT.to(batch.logits.dtype).contiguous().view_as(batch.logits)
+def _solve_exactly(problem: SoftmaxProblem, batch: SoftmaxBatch, target: Tensor) -> int:
+    return batch.solve(target, tol=problem.tol * NEWTON_TOLERANCE, max_iter=problem.max_iter)
 
 
-def _log_chances(batch: SoftmaxBatch) -> Tensor:
+def _as_target(counts: Tensor, batch: SoftmaxBatch) -> Tensor:
+    return counts.mT.to(batch.logits.dtype).contiguous().view_as(batch.logits)
+
+
+def _log_probs(batch: SoftmaxBatch) -> Tensor:
     return batch.logits.log_softmax(2).flatten(0, 1).mT.double()

@@ -1,23 +1,20 @@
-"""Ridge softmax regression for a batch of fits: its basis, Newton's method, and pairwise coupling."""
+"""Ridge softmax regression for a batch of fits: Newton's method, and the basis in which it is cheap."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchcrowd.devices import batch_slices, rough_products
+from torchcrowd.models.predictors import Kernel, KernelSoftmax, LinearSoftmax
+from torchcrowd.pca import NEGLIGIBLE, principal_axes
 
 INTERCEPT_RIDGE = 1e-8  # keeps the problem strictly convex when EM empties a class
 FORCING = 0.1  # conjugate gradients stop once they have cut the squared residual to this share
 MAX_INNER, MAX_HALVINGS = 50, 30
-SMALLEST_CHANCE = 1e-15  # smaller ones would turn into denormal numbers, which are slow
-
-KERNELS = ("linear", "polynomial", "rbf")
-NEGLIGIBLE = 1e-12  # an eigenvalue's share of the largest, below which it is rounding error
-
-MAX_LOGIT = 30.0
-ROUNDS = 100
+LEAST_PROBABILITY = 1e-15  # smaller ones would turn into denormal numbers, which are slow
 
 
 class SoftmaxBatch:
@@ -31,7 +28,8 @@ class SoftmaxBatch:
     """
 
     def __init__(self, design: Tensor, penalty: Tensor, classes: int) -> None:
-        self.design, self.rough_design = design, design.float()
+        self.design = design
+        self.rough_design = design.float()
         self.spectrum = torch.linalg.vector_norm(self.rough_design, dim=1).square()[:, None, None]
         self.ridge = penalty.to(design.dtype)[..., None, None].repeat(1, 1, 1, design.shape[2])
         self.ridge[..., 0] = INTERCEPT_RIDGE
@@ -58,67 +56,137 @@ class SoftmaxBatch:
         Returns [widths, fits]: whether it promised to gain more than `tol` of the loss.
         """
         weights, logits, ridge = self.weights[:, fits], self.logits[:, fits], self.ridge[:, fits]
-        log_chances = logits.log_softmax(2)
-        loss = _dot(ridge * weights, weights) / 2 - _dot(target, log_chances)
-        chances = log_chances.exp_().clamp_min_(SMALLEST_CHANCE)
-        expected = chances * target.sum(2, keepdim=True)
+        log_probs = logits.log_softmax(2)
+        loss = _dot(ridge * weights, weights) / 2 - _dot(target, log_probs)
+        probabilities = log_probs.exp_().clamp_min_(LEAST_PROBABILITY)
+        expected = probabilities * target.sum(2, keepdim=True)
         descent = _multiply(target - expected, self.design) - ridge * weights
         # Below this gain, rounding decides whether the loss falls.
         least = loss * max(tol, 10 * torch.finfo(loss.dtype).eps)
         # The direction need only be rough, and takes most of the time. The gradient decides where the steps end.
-        rough = (part.float() for part in (descent, chances, expected, ridge, least * FORCING**2))
+        rough = (part.float() for part in (descent, probabilities, expected, ridge, least * FORCING**2))
         with rough_products(weights.device):
             move = self._newton_direction(*rough, inner=inner).to(weights.dtype)
         shift = _multiply(move, self.design.mT)
 
-        gain, size = _dot(descent, move) / 2, torch.ones_like(loss)
+        gain = _dot(descent, move) / 2
+        size = torch.ones_like(loss)
         for _ in range(MAX_HALVINGS):
-            trial, trial_logits = weights.addcmul(size, move), logits.addcmul(size, shift)
+            trial = weights.addcmul(size, move)
+            trial_logits = logits.addcmul(size, shift)
             fell = _dot(ridge * trial, trial) / 2 - _dot(target, trial_logits.log_softmax(2)) <= loss
             halve = ~fell & (size * gain > least)
             if not halve.any():
                 break
             size = size.where(~halve, size / 2)
-        self.weights[:, fits], self.logits[:, fits] = trial.where(fell, weights), trial_logits.where(fell, logits)
+        self.weights[:, fits] = trial.where(fell, weights)
+        self.logits[:, fits] = trial_logits.where(fell, logits)
         return (fell & (gain > least))[..., 0, 0]
 
     def _newton_direction(
-        self, descent: Tensor, chances: Tensor, expected: Tensor, ridge: Tensor, negligible: Tensor, *, inner: int
+        self, descent: Tensor, probabilities: Tensor, expected: Tensor, ridge: Tensor, negligible: Tensor, *, inner: int
     ) -> Tensor:
         """The move of the weights, by conjugate gradients in float32.
 
         The preconditioner is the Hessian that there would be if all items had their class's mean curvature. It is
         diagonal in this basis, so that an iteration costs two matrix products for the whole batch.
         """
-        classes = chances.shape[2]
-        curvature = (expected * (1 - chances)).mean(3, keepdim=True) * (classes / (classes - 1))
+        classes = probabilities.shape[2]
+        curvature = (expected * (1 - probabilities)).mean(3, keepdim=True) * (classes / (classes - 1))
         inverse = (curvature * self.spectrum).add_(ridge).reciprocal_()
         share = inverse / inverse.sum(2, keepdim=True)
 
         def precondition(residual: Tensor) -> Tensor:
             scaled = inverse * residual
-            # Moving all classes alike changes no chance, so that direction is left out.
+            # Moving all classes alike changes no probability, so that direction is left out.
             return scaled.addcmul_(share, scaled.sum(2, keepdim=True), value=-1)
 
         move = torch.zeros_like(descent)
         residual = descent - descent.mean(2, keepdim=True)
         direction = precondition(residual)
         error = _dot(residual, direction)
-        goal, going = torch.maximum(FORCING * error, negligible), error > 0
+        goal = torch.maximum(FORCING * error, negligible)
+        going = error > 0
         for _ in range(inner):
-            along = _multiply(direction, self.rough_design.mT)
-            bent = _multiply(along.sub_((chances * along).sum(2, keepdim=True)).mul_(expected), self.rough_design)
-            bend = _dot(direction, bent.addcmul_(ridge, direction))
+            shift = _multiply(direction, self.rough_design.mT)
+            shift.sub_((probabilities * shift).sum(2, keepdim=True)).mul_(expected)
+            product = _multiply(shift, self.rough_design).addcmul_(ridge, direction)  # the Hessian times the direction
+            bend = _dot(direction, product)
             going &= bend > 0
             length = (error / bend).where(going, 0.0)
             move.addcmul_(length, direction)
-            scaled = precondition(residual.addcmul_(length, bent, value=-1))
+            scaled = precondition(residual.addcmul_(length, product, value=-1))
             previous, error = error, _dot(residual, scaled)
             going &= error > goal
             if not going.any():
                 break
             direction = scaled.addcmul_((error / previous).where(going, 0.0), direction)
         return move
+
+
+@dataclass(frozen=True)
+class Basis:
+    """The map from features to a design, for each kernel width: a constant 1, then principal components.
+
+    It is affine in the `kernel`'s values, or without one in the features. `axes` is [widths, terms, rank] and `offset`
+    [widths, 1, rank]. A ridge on the design's weights equals one on the predictor's `squared_norm`.
+    """
+
+    kernel: Kernel | None
+    axes: Tensor
+    offset: Tensor
+
+    @classmethod
+    def of_features(cls, x: Tensor) -> Self:
+        mean = x.mean(0, keepdim=True)
+        _, axes = principal_axes(x - mean)
+        return cls._with_constant(None, mean[None], axes[None])
+
+    @classmethod
+    def of_kernel(cls, kernel: Kernel) -> Self:
+        """Exact if the centres include the training items, and otherwise Nyström's approximation."""
+        gram = kernel(kernel.centres)
+        mean = gram.mean(1, keepdim=True)
+        gram -= mean
+        gram -= gram.mean(2, keepdim=True)
+        values, vectors = torch.linalg.eigh(gram)
+        kept = values > (NEGLIGIBLE * values[:, -1:]).clamp_min(NEGLIGIBLE**2)
+        whitening = values.rsqrt().where(kept, 0.0)  # a width of lower rank gets columns of zeros
+        axes = (vectors * whitening[:, None])[..., kept.any(0)]
+        return cls._with_constant(kernel, mean, axes - axes.mean(1, keepdim=True))
+
+    def __len__(self) -> int:
+        return len(self.axes)
+
+    def __getitem__(self, widths: slice) -> Self:
+        kernel = self.kernel
+        if kernel is not None:
+            kernel = Kernel(kernel.name, kernel.centres, kernel.gamma[widths], kernel.degree)
+        return type(self)(kernel, self.axes[widths], self.offset[widths])
+
+    def design(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        """[widths, items, rank]."""
+        widths, terms, rank = self.axes.shape
+        design = x.new_empty(widths, len(x), rank, dtype=dtype)
+        for rows in batch_slices(len(x), 32 * widths * max(terms, rank), x.device):
+            expanded = x[None, rows] if self.kernel is None else self.kernel(x[rows])
+            design[:, rows] = torch.baddbmm(self.offset, expanded, self.axes)
+        return design
+
+    def predictor(self, weights: Tensor, class_sizes: Tensor | None) -> LinearSoftmax:
+        """The first width's module for the solver's `weights` [outputs, rank]. `class_sizes` makes it pairwise."""
+        slope = self.axes[0] @ weights.T
+        intercept = weights @ self.offset[0, 0]
+        if (kernel := self.kernel) is None:
+            module = LinearSoftmax(*slope.shape)
+        else:
+            gamma = float(kernel.gamma[0])
+            module = KernelSoftmax(kernel.centres, len(weights), kernel.name, gamma=gamma, degree=kernel.degree)
+        return module.set_weights(slope, intercept, class_sizes)
+
+    @classmethod
+    def _with_constant(cls, kernel: Kernel | None, mean: Tensor, axes: Tensor) -> Self:
+        return cls(kernel, pad(axes, (1, 0)), pad(-mean @ axes, (1, 0), value=1.0))
 
 
 def _multiply(rows: Tensor, matrix: Tensor) -> Tensor:
@@ -128,119 +196,3 @@ def _multiply(rows: Tensor, matrix: Tensor) -> Tensor:
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum((2, 3), keepdim=True)
-
-
-@dataclass(frozen=True)
-class Expansion:
-    """x as its kernel values against `centres` [centres, features], for each width in `gamma` [widths].
-
-    The kernels are exp(-gamma |x - c|²) and (gamma x·c + 1)^degree. A linear model has no centres, and keeps x.
-    """
-
-    kernel: str
-    centres: Tensor
-    gamma: Tensor
-    degree: int = 2
-
-    @classmethod
-    def identity(cls, x: Tensor) -> Self:
-        return cls("linear", x[:0], x.new_ones(1))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """[widths, items, terms]."""
-        if self.kernel == "linear":
-            return x[None]
-        gamma = self.gamma[:, None, None]
-        if self.kernel == "polynomial":
-            return (gamma * (x @ self.centres.T)).add_(1).pow_(self.degree)
-        return (-gamma * squared_distances(x, self.centres)).exp_()
-
-
-@dataclass(frozen=True)
-class Readout:
-    """An affine map of an expansion: `slope` is [widths, terms, outputs] and `intercept` [widths, 1, outputs]."""
-
-    expansion: Expansion
-    slope: Tensor
-    intercept: Tensor
-
-    def __call__(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        """[widths, items, outputs]."""
-        widths, terms, outputs = self.slope.shape
-        result = x.new_empty(widths, len(x), outputs, dtype=dtype)
-        for rows in batch_slices(len(x), 32 * widths * max(terms, outputs), x.device):
-            result[:, rows] = torch.baddbmm(self.intercept, self.expansion(x[rows]), self.slope)
-        return result
-
-    def __getitem__(self, widths: slice) -> Self:
-        expansion = replace(self.expansion, gamma=self.expansion.gamma[widths])
-        return type(self)(expansion, self.slope[widths], self.intercept[widths])
-
-    def then(self, weights: Tensor) -> Self:
-        """This map followed by `weights` [outputs, new outputs]."""
-        return type(self)(self.expansion, self.slope @ weights, self.intercept @ weights)
-
-
-def linear_basis(x: Tensor) -> Readout:
-    """A constant 1, then the principal components of `x` [items, features]: a rotation, so the ridge is unchanged."""
-    mean = x.mean(0, keepdim=True)
-    centred = x - mean
-    if x.shape[1] <= len(x):
-        axes = torch.linalg.eigh(centred.T @ centred).eigenvectors[None]
-    else:
-        axes = centred.T @ _dual_axes((centred @ centred.T)[None])
-    return _with_constant(Expansion.identity(x), mean[None], axes)
-
-
-def kernel_basis(expansion: Expansion) -> Readout:
-    """A constant 1, then the kernel's principal components, whose ridge is the kernel's norm.
-
-    This is exact if the centres include the training items, and otherwise Nyström's approximation.
-    """
-    gram = expansion(expansion.centres)
-    mean = gram.mean(1, keepdim=True)
-    gram -= mean
-    gram -= gram.mean(2, keepdim=True)
-    return _with_constant(expansion, mean, _dual_axes(gram))
-
-
-def squared_distances(x: Tensor, centres: Tensor) -> Tensor:
-    """[items, centres]. Moving the origin among the centres keeps the digits of features that are far from 0."""
-    x, centres = x - centres[0], centres - centres[0]
-    return torch.addmm(x.square().sum(1, keepdim=True) + centres.square().sum(1), x, centres.T, alpha=-2).clamp_min_(0)
-
-
-def _dual_axes(gram: Tensor) -> Tensor:
-    """[widths, centres, rank] from centred Gram matrices. A width of lower rank gets columns of zeros."""
-    values, vectors = torch.linalg.eigh(gram)
-    kept = values > (NEGLIGIBLE * values[:, -1:]).clamp_min(NEGLIGIBLE**2)
-    axes = (vectors * values.rsqrt().where(kept, 0.0)[:, None])[..., kept.any(0)]
-    return axes - axes.mean(1, keepdim=True)
-
-
-def _with_constant(expansion: Expansion, mean: Tensor, axes: Tensor) -> Readout:
-    pad = torch.nn.functional.pad
-    return Readout(expansion, pad(axes, (1, 0)), pad(-mean @ axes, (1, 0), value=1.0))
-
-
-def class_pairs(classes: int, device: torch.device) -> Tensor:
-    """[pairs, 2], in the order that all pair axes follow."""
-    return torch.triu_indices(classes, classes, 1, device=device).T
-
-
-def couple(logits: Tensor, sizes: Tensor) -> Tensor:
-    """The probabilities [..., classes, items] whose ratios agree best with the pairs' verdicts.
-
-    `logits` [..., pairs, items] favour each pair's first class. `sizes` [..., classes] counts the training items of
-    each class, by which the pairs are weighted.
-    """
-    classes = sizes.shape[-1]
-    member = torch.eye(classes, dtype=logits.dtype, device=logits.device)[class_pairs(classes, logits.device)]
-    first, second, either = member[:, 0].T, member[:, 1].T, member.sum(1).T
-    logits, trials = logits.clamp(-MAX_LOGIT, MAX_LOGIT), either.T @ sizes[..., None]
-    wins = first @ (trials * logits.sigmoid()) + second @ (trials * (-logits).sigmoid())
-    # This start is exact for verdicts that are consistent; from a uniform one, a sure verdict is approached slowly.
-    chances = 1 / (1 + first @ (-logits).exp() + second @ logits.exp())
-    for _ in range(ROUNDS):
-        chances = wins / (either @ (trials / (either.T @ chances)))
-    return chances / chances.sum(-2, keepdim=True)

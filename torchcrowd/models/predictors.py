@@ -1,0 +1,141 @@
+"""The linear and the kernel softmax as torch modules: from features to the logits of the classes."""
+
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from torchcrowd.options import POSITIVE, check_choice, check_range
+
+MAX_PAIR_LOGIT = 30.0
+COUPLING_ROUNDS = 100
+
+
+class LinearSoftmax(nn.Module):
+    """logits = x `slope` + `intercept`, from [items, features] to [items, classes]. It starts at zero, in float64.
+
+    With `pairwise`, each column of `slope` decides one pair of classes, and `couple` joins the pairs, weighing them by
+    `class_sizes` [classes]. `log_class_weights` [classes] is added last; an estimator's `class_weight` sets it.
+    """
+
+    class_sizes: Tensor | None
+    log_class_weights: Tensor
+
+    def __init__(self, features: int, classes: int, *, pairwise: bool = False) -> None:
+        super().__init__()
+        outputs = classes * (classes - 1) // 2 if pairwise else classes
+        self.slope = nn.Parameter(torch.zeros(features, outputs, dtype=torch.float64))
+        self.intercept = nn.Parameter(self.slope.new_zeros(outputs))
+        self.register_buffer("class_sizes", self.slope.new_ones(classes) if pairwise else None)
+        self.register_buffer("log_class_weights", self.slope.new_zeros(classes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.unweighted(x) + self.log_class_weights
+
+    def unweighted(self, x: Tensor) -> Tensor:
+        """The logits without the class weights: the belief that a rater model should be given."""
+        logits = self._expand(x.to(self.slope.dtype)) @ self.slope + self.intercept
+        if self.class_sizes is None:
+            return logits
+        return couple(logits.mT, self.class_sizes).mT.log()
+
+    def squared_norm(self) -> Tensor:
+        """What the estimators multiply by `penalty` / 2. Two classes have one weight vector, their difference."""
+        weights = self.slope.diff() if self.slope.shape[1] == 2 else self.slope
+        return (weights * self._times_gram(weights)).sum()
+
+    def set_weights(self, slope: Tensor, intercept: Tensor, class_sizes: Tensor | None = None) -> Self:
+        """Copy a solver's result, on its device. With `class_sizes`, the columns of `slope` are pairs of classes."""
+        self.slope = nn.Parameter(slope.clone())
+        self.intercept = nn.Parameter(intercept.clone())
+        self.class_sizes = class_sizes
+        self.log_class_weights = torch.zeros_like(intercept if class_sizes is None else class_sizes)
+        return self
+
+    def _expand(self, x: Tensor) -> Tensor:
+        return x
+
+    def _times_gram(self, weights: Tensor) -> Tensor:
+        return weights
+
+
+class KernelSoftmax(LinearSoftmax):
+    """A `LinearSoftmax` of the kernel between x and `centres` [centres, features], so `slope` has a row per centre.
+
+    `kernel` is `rbf`, exp(-gamma |x - c|²), or `polynomial`, (gamma x·c + 1)^degree.
+    """
+
+    def __init__(
+        self,
+        centres: Tensor,
+        classes: int,
+        kernel: str = "rbf",
+        *,
+        gamma: float = 1.0,
+        degree: int = 2,
+        pairwise: bool = False,
+    ) -> None:
+        super().__init__(len(centres), classes, pairwise=pairwise)
+        check_range("gamma", gamma, *POSITIVE)
+        centres = torch.as_tensor(centres).detach().double()
+        self.kernel = Kernel(kernel, centres, centres.new_tensor(gamma), degree)
+        self.to(centres.device)
+
+    def _expand(self, x: Tensor) -> Tensor:
+        return self.kernel(x)
+
+    def _times_gram(self, weights: Tensor) -> Tensor:
+        return self.kernel(self.kernel.centres) @ weights
+
+
+class Kernel(nn.Module):
+    """From [items, features] to [..., items, centres], where `gamma` [...] is one width or a batch of them."""
+
+    centres: Tensor
+    gamma: Tensor
+
+    def __init__(self, name: str, centres: Tensor, gamma: Tensor, degree: int = 2) -> None:
+        super().__init__()
+        check_choice("kernel", name, ("polynomial", "rbf"))
+        self.name = name
+        self.degree = degree
+        self.register_buffer("centres", centres)
+        self.register_buffer("gamma", gamma)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gamma = self.gamma[..., None, None]
+        if self.name == "polynomial":
+            return (gamma * (x @ self.centres.T)).add_(1).pow_(self.degree)
+        return (-gamma * squared_distances(x, self.centres)).exp_()
+
+
+def squared_distances(x: Tensor, centres: Tensor) -> Tensor:
+    """[items, centres]. Moving the origin among the centres keeps the digits of features that are far from 0."""
+    x, centres = x - centres[0], centres - centres[0]
+    squared_norms = x.square().sum(1, keepdim=True) + centres.square().sum(1)
+    return torch.addmm(squared_norms, x, centres.T, alpha=-2).clamp_min_(0)
+
+
+def class_pairs(classes: int, device: torch.device) -> Tensor:
+    """[pairs, 2], in the order that all pair axes follow."""
+    return torch.triu_indices(classes, classes, 1, device=device).T
+
+
+def couple(logits: Tensor, sizes: Tensor) -> Tensor:
+    """The probabilities [..., classes, items] whose ratios agree best with the pairs' (Hastie and Tibshirani).
+
+    `logits` [..., pairs, items] favour each pair's first class. `sizes` [..., classes] counts the training items of
+    each class, by which the pairs are weighted.
+    """
+    classes = sizes.shape[-1]
+    one_hot = torch.eye(classes, dtype=logits.dtype, device=logits.device)
+    first, second = one_hot[class_pairs(classes, logits.device)].permute(1, 2, 0)  # each [classes, pairs]
+    either = first + second
+    logits = logits.clamp(-MAX_PAIR_LOGIT, MAX_PAIR_LOGIT)
+    trials = either.T @ sizes[..., None]
+    wins = first @ (trials * logits.sigmoid()) + second @ (trials * (-logits).sigmoid())
+    # This start is exact for pairs that are consistent; from a uniform one, a sure pair is approached slowly.
+    probabilities = 1 / (1 + first @ (-logits).exp() + second @ logits.exp())
+    for _ in range(COUPLING_ROUNDS):
+        probabilities = wins / (either @ (trials / (either.T @ probabilities)))
+    return probabilities / probabilities.sum(-2, keepdim=True)

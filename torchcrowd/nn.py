@@ -1,0 +1,29 @@
+"""The torch modules that the estimators are made of, for your own training loop.
+
+A predictor maps features to a belief about the truth, and a rater model gives the likelihood of the ratings for each
+possible truth. `CrowdLoss` holds a rater model, and scores any predictor's output against the ratings.
+"""
+
+from torchcrowd.models.crowd_loss import CrowdLoss
+from torchcrowd.models.predictors import KernelSoftmax, LinearSoftmax
+from torchcrowd.raters.base import RaterModel
+from torchcrowd.raters.choose import ExactLabels
+from torchcrowd.raters.competence import Glad, Mace, OneCoin
+from torchcrowd.raters.confusion import PlainConfusion, ShrunkConfusion
+from torchcrowd.raters.gaussian import GaussianRaters
+from torchcrowd.raters.ordinal import OrdinalRaters
+
+__all__ = [
+    "CrowdLoss",
+    "ExactLabels",
+    "GaussianRaters",
+    "Glad",
+    "KernelSoftmax",
+    "LinearSoftmax",
+    "Mace",
+    "OneCoin",
+    "OrdinalRaters",
+    "PlainConfusion",
+    "RaterModel",
+    "ShrunkConfusion",
+]
