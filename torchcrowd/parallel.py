@@ -13,15 +13,13 @@ import torch
 from torchcrowd.devices import MAX_THREADS, budget_divided, keep_freed_memory, own_device
 
 Task = TypeVar("Task")
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the steps done and the steps in all."""
 
 TASKS_IN_FLIGHT = 256
-
-Item = TypeVar("Item")
-
 # Less work than this, in multiplications, is not worth waking a thread for.
 WORK_PER_THREAD = 2e7
 
@@ -76,7 +74,8 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item], device: 
     one thread's work on the host overlaps another's on the card, and each has a share of the card's memory.
     """
     keep_freed_memory()
-    items, cores, count = iter(items), torch.get_num_threads(), thread_count()
+    items = iter(items)
+    cores, count = torch.get_num_threads(), thread_count()
     first = list(islice(items, 2))
     if count == 1 or len(first) < 2:
         yield from map(work, chain(first, items))

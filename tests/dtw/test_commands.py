@@ -8,13 +8,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from torchcrowd import discover, dtw, search
 from torchcrowd.cli import main
 from torchcrowd.data.audio import Clip, read_audio, write_wav
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.tables import open_table
 from torchcrowd.data.voices import RATE, synthesise_vowel
-from torchcrowd.dtw import scan as blocks
+from torchcrowd.dtw import scan
+from torchcrowd.features.frames import frames_of_files
+from torchcrowd.features.options import FrameOptions
 from torchcrowd.jobs.corpus import FrameSource
 
 WORDS = ["=1+1", "<script>alert(1)</script>", "ŋá"]
@@ -134,6 +137,33 @@ def test_discovered_terms_are_the_words_and_train_a_model(corpus, command):
     assert len(read(trained / "held_out.csv")) == 18
 
 
+def mfccs(corpus):
+    """The items, and their frames."""
+    paths = sorted((corpus / "audio").iterdir())
+    frames = frames_of_files(paths, FrameOptions(rate=RATE), device="cpu")
+    return np.array([path.stem for path in paths]), [each.values for each in frames]
+
+
+def test_python_gives_the_commands_hits(corpus, searched):
+    items, frames = mfccs(corpus)
+    marked = read(corpus / "queries.csv")
+    tracks = dtw.prepare(frames, mfcc=True, word_seconds=(marked.end - marked.start).median())
+    queries = [tracks[0].cut(row.start, row.end) for row in marked.itertuples()]
+    found, hits = search(queries, tracks, 6, labels=list(marked.label)), read(searched / "hits.csv")
+    assert list(found["query"]) == list(hits["query"]) and list(items[found["item"]]) == list(hits["item"])
+    np.testing.assert_allclose(found[["start", "end", "cost"]], hits[["start", "end", "cost"]], atol=1e-4)
+
+
+def test_python_gives_the_commands_pairs_and_terms(corpus, command):
+    items, frames = mfccs(corpus)
+    found = discover(dtw.prepare(frames, mfcc=True, task="discover"))
+    run = command("discover", audio=corpus / "audio", report_audio=False)
+    pairs = found.pairs.assign(item_a=items[found.pairs.item_a], item_b=items[found.pairs.item_b])
+    assert len(pairs) > 10
+    pd.testing.assert_frame_equal(pairs, read(run / "pairs.csv"), atol=1e-4, check_dtype=False)
+    np.testing.assert_allclose(found.terms[["start", "end"]], read(run / "terms.csv")[["start", "end"]], atol=1e-4)
+
+
 def test_overlapping_segments_do_not_match_themselves(corpus, command, tmp_path):
     path = corpus / "audio/u4.wav"
     (tmp_path / "twice.csv").write_text(f"item,path,start,end\na,{path},0,2.4\nb,{path},0.2,\n")
@@ -142,17 +172,18 @@ def test_overlapping_segments_do_not_match_themselves(corpus, command, tmp_path)
 
 
 def test_an_interrupted_command_resumes(corpus, command, monkeypatch, tmp_path):
-    monkeypatch.setattr(blocks, "BLOCK_FRAMES", 256)
-    scan, calls = blocks.scan_block, []
+    monkeypatch.setattr(scan, "BLOCK_FRAMES", 256)
+    scan_block, calls = scan.scan_block, []
 
     def stopping(block):
-        calls.append(block)
+        if np.isfinite(block.criteria.seed):  # not the noise that is timed
+            calls.append(block)
         if len(calls) == 5:
             raise KeyboardInterrupt
-        return scan(block)
+        return scan_block(block)
 
     expected = command("discover", audio=corpus / "audio", project="false")
-    monkeypatch.setattr(blocks, "scan_block", stopping)
+    monkeypatch.setattr(scan, "scan_block", stopping)
     words = ["discover", "--audio", corpus / "audio", "--project", "false", "--out", tmp_path / "run"]
     assert main(words) == 130 and not (tmp_path / "run").exists()
     assert main(words) == 0 and len(calls) == 5 + 3
@@ -204,7 +235,7 @@ def test_too_large_a_discovery_is_refused_before_decoding(corpus, command, monke
     ("flags", "message"),
     [
         ({"queries": "null"}, "Pass --queries"),
-        ({"top_k": 0}, "at least one hit"),
+        ({"top_k": 0}, "at least 1"),
         ({"distance": "log_dot"}, "compares probabilities"),
         ({"frame_rate": 100}, "ready-made frames"),
         ({"normalise_seconds": 0}, "above 0"),

@@ -8,9 +8,7 @@ from oracles import dtw as oracle
 
 from torchcrowd import InputError, discover
 from torchcrowd.data.storage import load_bundle, save_bundle
-from torchcrowd.dtw import methods as tracers
-from torchcrowd.dtw import scan as blocks
-from torchcrowd.dtw import scan as repeats
+from torchcrowd.dtw import methods, scan
 
 METHODS = ["local", "two_threshold", "segmental", "locally_normalised"]
 
@@ -112,17 +110,17 @@ def test_a_chain_of_pairs_is_not_one_term():
 def test_one_frame_does_not_match_a_long_silence():
     table = np.full((60, 60), 9, np.float32)
     table[5, :] = 0
-    assert not tracers.two_threshold(table, np.argwhere(table < 1).copy(), 2.0, 10, 100)
+    assert not methods.two_threshold(table, np.argwhere(table < 1).copy(), 2.0, 10, 100)
     table[np.arange(20, 45), np.arange(30, 55)] = 1.5
-    assert not tracers.two_threshold(table, np.argwhere(table < 1).copy(), 2.0, 10, 100)
+    assert not methods.two_threshold(table, np.argwhere(table < 1).copy(), 2.0, 10, 100)
     table[20, 30] = 0
-    assert tracers.two_threshold(table, np.argwhere(table < 1).copy(), 2.0, 10, 100) == [(20, 45, 30, 55)]
+    assert methods.two_threshold(table, np.argwhere(table < 1).copy(), 2.0, 10, 100) == [(20, 45, 30, 55)]
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_FRAMES", 512)
-    monkeypatch.setattr(blocks, "TILE_FRAMES", 256)
+    monkeypatch.setattr(scan, "BLOCK_FRAMES", 512)
+    monkeypatch.setattr(scan, "TILE_FRAMES", 256)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -157,10 +155,12 @@ def test_an_interrupted_discovery_resumes_and_trusts_only_its_own_checkpoints(tm
 
     first = tmp_path / "0.safetensors"
     saved = load_bundle(first)
-    for change in ({"boxes": saved["boxes"] + 10**9}, {"costs": [1.0]}, {"summary": "text"}, None):
-        save_bundle(saved | change, first) if change else first.write_bytes(b"damaged")
+    for change in ({"boxes": saved["state"]["boxes"] + 10**9}, {"costs": [1.0]}, {"fingerprint": "text"}, None):
+        save_bundle(saved | {"state": saved["state"] | change}, first) if change else first.write_bytes(b"damaged")
         pd.testing.assert_frame_equal(resumed(), expected)
         assert len(steps) == 5
+    resumed([frames * (1 + 1e-6) for frames in corpus])  # as another device would round them
+    assert not steps
     resumed([frames[::-1] for frames in corpus])
     assert len(steps) == 15
 
@@ -184,7 +184,7 @@ def test_too_little_gives_empty_tables(recordings):
 
 
 def test_too_many_frame_pairs_are_refused_before_any_is_compared(monkeypatch):
-    monkeypatch.setattr(repeats, "scan_corpus", None)
+    monkeypatch.setattr(scan, "scan_corpus", None)
     with pytest.raises(InputError, match=r"15,000,000 frames make 1.1e\+14 frame pairs"):
         discover([np.ones((100_000, 1), np.float32)] * 150)
 

@@ -1,8 +1,10 @@
 import numpy as np
+import pytest
 import torch
 
-from torchcrowd import dtw
-from torchcrowd.dtw.preprocess import activity, activity_edges, merge_frames, runs_of
+from torchcrowd import InputError, discover, dtw, search
+from torchcrowd.dtw.speech import runs_of
+from torchcrowd.dtw.tracks import activity, activity_edges, merge_frames
 
 
 def test_a_sliding_mean_follows_a_change_of_speaker_and_ignores_pauses(meta_default):
@@ -50,3 +52,34 @@ def test_the_projection_discounts_what_differs_between_sayings(meta_default):
     before, after = (1 - torch.cosine_similarity(f(first), f(second)).mean() for f in (torch.clone, projection))
     assert after < before / 2
     assert dtw.learn_projection([rng.normal(size=(900, 10))]) is None
+
+
+@pytest.mark.parametrize("width", [13, 80])
+def test_prepared_tracks_give_seconds_and_leave_the_arrays_alone(width, device):
+    arrays = np.random.default_rng(4).normal(size=(2, 200, width)).astype(np.float32).repeat(4, 1)
+    arrays[1, 500:580] = arrays[0, 100:180]
+    recordings = [*torch.tensor(arrays, device=device), torch.zeros(0, width, device=device)]
+    *tracks, query = dtw.prepare(recordings, [recordings[0][100:180]], frames_per_second=200, mfcc=True, project=False)
+    hits = search([query], tracks, 2).sort_values("item")
+    np.testing.assert_allclose(hits[["item", "start", "end"]], [[0, 0.5, 0.9], [1, 2.5, 2.9]], atol=0.05)
+    pairs = discover(dtw.prepare(recordings, frames_per_second=200, task="discover")).pairs
+    np.testing.assert_allclose(pairs.iloc[0, :6].astype(float), [0, 0.5, 0.9, 1, 2.5, 2.9], atol=0.05)
+    np.testing.assert_array_equal(torch.stack(recordings[:2]).cpu(), arrays)
+    with pytest.raises(InputError, match='task="discover"'):
+        discover(tracks)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"recordings": []}, "no recordings"),
+        ({"queries": [np.ones((9, 2))]}, "differ in width"),
+        ({"log_energy": [np.ones(49)]}, "log_energy must hold"),
+        ({"task": "align"}, "discover"),
+        ({"frames_per_second": 0}, "above 0"),
+        ({"normalise_seconds": 0}, "above 0"),
+    ],
+)
+def test_bad_preparation_is_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        dtw.prepare(**{"recordings": [np.ones((50, 3))]} | arguments)

@@ -4,6 +4,9 @@ from .alignment import cost_matrix as cost_matrix
 from .discovery import discover as discover
 from .packed import frame_distances as frame_distances
 from .preprocess import normalise as normalise
-from .preprocess import speech_mask as speech_mask
+from .preprocess import prepare as prepare
 from .projection import learn_projection as learn_projection
 from .searching import search as search
+from .speech import sound_extent as sound_extent
+from .speech import speech_mask as speech_mask
+from .tracks import Track as Track

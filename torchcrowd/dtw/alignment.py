@@ -76,10 +76,12 @@ def align_batch(
         corners = torch.as_tensor(boxes[:, None, ::2], device=CPU).split([len(costs) for costs, _ in traced])
         return [(costs, (paths - at).clamp_min_(-1)) for (costs, paths), at in zip(traced, corners, strict=True)]
 
-    batches = [batch for some in side_by_side(trace_some, range(0, len(down), PAIRS_PER_TASK), CPU) for batch in some]
+    tasks = range(0, len(down), PAIRS_PER_TASK)
+    batches = [batch for traced in side_by_side(trace_some, tasks, CPU) for batch in traced]
     longest = max(paths.shape[1] for _, paths in batches)
     backwards = torch.cat([pad(paths, (0, 0, 0, longest - paths.shape[1]), value=-1) for _, paths in batches])
-    costs = _or_infinite(torch.cat([costs for costs, _ in batches]))
+    costs = torch.cat([costs for costs, _ in batches])
+    costs.masked_fill_(costs > UNREACHABLE, torch.inf)
 
     order = (backwards[:, :, 0] >= 0).sum(1, keepdim=True) - torch.arange(1, longest + 1, device=CPU)
     paths = backwards.gather(1, order.clamp_min(0)[:, :, None].expand(-1, -1, 2))
@@ -127,7 +129,7 @@ def _lay_out(
     first: Sequence[Tensor], second: Sequence[Tensor], down: np.ndarray, across: np.ndarray, rules: Rules
 ) -> tuple[Tensor, Tensor, np.ndarray]:
     """Factors of both lists, and the boxes in which `first[down[k]]` meets `second[across[k]]`."""
-    WarpOptions(distance=rules.distance, steps=rules.steps).check()
+    WarpOptions(distance=rules.distance, steps=rules.steps)  # refuses an unknown choice
     common_width([*first, *second])
     origin = origin_for(first[down[0] if len(down) else 0], choose_distance(rules.distance, [*first, *second]))
     left, right = Tape.join(first, origin), Tape.join(second, origin)
@@ -135,7 +137,3 @@ def _lay_out(
     if ((boxes[:, 1] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 2]) > MAX_CELLS).any():
         raise InputError(f"An alignment may have {MAX_CELLS:,} frame pairs. Cut the sequences, or use `search`.")
     return left.rows(rules.distance), right.columns(rules.distance), boxes
-
-
-def _or_infinite(costs: Tensor) -> Tensor:
-    return costs.masked_fill(costs > UNREACHABLE, torch.inf)

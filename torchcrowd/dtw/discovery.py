@@ -15,28 +15,145 @@ from torchcrowd.dtw.kernels.dispatch import trace_boxes
 from torchcrowd.dtw.matches import Criteria, Matches
 from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.dtw.overlaps import keep_disjoint, merge_similar
-from torchcrowd.dtw.packed import Tape, as_sequences, choose_distance, common_width, link, origin_for
-from torchcrowd.dtw.preprocess import runs_of
+from torchcrowd.dtw.packed import Tape, choose_distance, common_width, link, origin_for
 from torchcrowd.dtw.scan import Repeats, check_frame_pairs, find_repeats, frame_limits
+from torchcrowd.dtw.speech import speech_segments
+from torchcrowd.dtw.tracks import Track, frames_and_tracks, in_seconds, speech_once
 from torchcrowd.errors import InputError
 from torchcrowd.parallel import Progress, no_progress
 
-# A member is at most this many matches away from its term's exemplar.
+# An occurrence is at most this many matches away from its term's exemplar.
 ROUNDS = 5
 SHORTEST_SHARE = 0.6
 
 PAIR_COLUMNS = ["item_a", "start_a", "end_a", "item_b", "start_b", "end_b"]
 
 
-def cluster_pairs(tape: Tape, boxes: np.ndarray, criteria: Criteria) -> tuple[np.ndarray, np.ndarray]:
+class PairView(NamedTuple):
+    """The frame distances around a pair, its path [cells, 2] through them, and the frames that row and column 0 are."""
+
+    distances: np.ndarray
+    path: np.ndarray
+    first_a: int
+    first_b: int
+
+
+@dataclass(frozen=True)
+class Discovery:
+    """Items are list positions, and times are seconds for tracks, or else half-open frame ranges.
+
+    `pairs` has `item_a, start_a, end_a, item_b, start_b, end_b, cost`, best first. `terms` has `item, start, end,
+    label`: terms are numbered from the most frequent, and each begins with its most typical occurrence.
+    """
+
+    pairs: pd.DataFrame
+    terms: pd.DataFrame
+    _repeats: Repeats | None = field(default=None, repr=False)
+    _shifts: np.ndarray | None = field(default=None, repr=False)  # from the tape to its recording, for each segment
+
+    @property
+    def thresholds(self) -> tuple[float, float] | None:
+        """T1 and T2 as distances; None if no stretch was long enough to compare."""
+        return None if self._repeats is None else (self._repeats.criteria.seed, self._repeats.criteria.extend)
+
+    def view(self, pair: int, margin: int) -> PairView:
+        """What discovery saw within `margin` frames of a row of `pairs`."""
+        assert self._repeats is not None and self._shifts is not None
+        tape, rules = self._repeats.tape, self._repeats.criteria.rules
+        box = self._repeats.matches.boxes[pair]
+        segment = tape.segment_at(box[::2])
+        starts = np.maximum(box[::2] - margin, tape.starts[segment])
+        ends = np.minimum(box[1::2] + margin, tape.ends[segment])
+        rows = tape.section(starts[0], ends[0]).rows(rules.distance)
+        columns = tape.section(starts[1], ends[1]).columns(rules.distance)
+        _, paths = next(dispatch.trace(rows, columns, (box - starts.repeat(2))[None], rules))
+        backwards = paths[0].numpy()
+        distances = link(rows @ columns.T, rules.distance).numpy()
+        first_a, first_b = (starts + self._shifts[segment]).tolist()
+        return PairView(distances, backwards[backwards[:, 0] >= 0][::-1], first_a, first_b)
+
+
+def discover(
+    recordings: Iterable[Any],
+    *,
+    speech: Sequence[Any] | None = None,
+    frames_per_second: float = 100.0,
+    seed: int = 0,
+    device: Device = "auto",
+    executor: Executor | None = None,
+    progress: Progress = no_progress,
+    checkpoint: Path | str | None = None,
+    **options: Any,
+) -> Discovery:
+    """Find what recurs within and across `recordings`: [frames, dims] arrays, or tracks from `dtw.prepare`.
+
+    `options` are `DiscoveryOptions`. `speech` has a boolean mask for each recording: other frames are left out. Tracks
+    bring their own masks and frame rate. Given a `checkpoint` folder, an interrupted call resumes where it stopped.
+    """
+    settings = DiscoveryOptions(**options)
+    corpus, tracks = frames_and_tracks(recordings, "recording")
+    common_width(corpus)
+    if tracks:
+        frames_per_second = _common_rate(tracks)
+        speech = speech_once(tracks) if speech is None else speech
+    shortest, _ = frame_limits(settings, frames_per_second)
+    segments = speech_segments([len(frames) for frames in corpus], speech, shortest)
+    items, starts, ends = segments.T
+    check_frame_pairs(int((ends - starts).sum()))
+    if not len(segments):
+        none = np.zeros((0, 3), np.int64)
+        return Discovery(_pair_table(none, Matches.join([]), tracks), _term_table(none, items, tracks))
+
+    parts = [corpus[item][start:end] for item, start, end in segments.tolist()]
+    tape = Tape.join(parts, origin_for(parts[0], choose_distance(settings.distance, parts)))
+    repeats = find_repeats(
+        tape,
+        settings,
+        frames_per_second,
+        seed=seed,
+        device=device,
+        executor=executor,
+        progress=progress,
+        checkpoint=None if checkpoint is None else Path(checkpoint),
+    )
+    occurrences, labels = _cluster_pairs(repeats.tape, repeats.matches.boxes, repeats.criteria)
+    shifts = starts - tape.starts
+
+    def in_recordings(spans: np.ndarray) -> np.ndarray:
+        segment = tape.segment_at(spans[:, 0])
+        return np.column_stack([items[segment], spans + shifts[segment, None]])
+
+    pairs = _pair_table(in_recordings(repeats.matches.boxes.reshape(-1, 2)), repeats.matches, tracks)
+    return Discovery(pairs, _term_table(in_recordings(occurrences), labels, tracks), repeats, shifts)
+
+
+def _common_rate(tracks: Sequence[Track]) -> float:
+    rate = tracks[0].per_second
+    if rate is None or any(track.per_second != rate for track in tracks):
+        raise InputError('Discovery needs frames at one even rate. Prepare the tracks together, with task="discover".')
+    return rate
+
+
+def _pair_table(sides: np.ndarray, matches: Matches, tracks: Sequence[Track]) -> pd.DataFrame:
+    pairs = pd.DataFrame(sides.reshape(-1, 6), columns=PAIR_COLUMNS).assign(cost=matches.costs.astype(float))
+    return in_seconds(pairs, tracks, ("_a", "_b"))
+
+
+def _term_table(places: np.ndarray, labels: np.ndarray, tracks: Sequence[Track]) -> pd.DataFrame:
+    return in_seconds(pd.DataFrame(places, columns=["item", "start", "end"]).assign(label=labels), tracks)
+
+
+def _cluster_pairs(tape: Tape, boxes: np.ndarray, criteria: Criteria) -> tuple[np.ndarray, np.ndarray]:
     """Occurrences [occurrences, 2] and their terms, from pairs listed best first.
 
     Terms are numbered by falling size. Each has at least two occurrences, of which the first is its exemplar.
     """
     spans = boxes.reshape(-1, 2)
     places, ends = np.unique(merge_similar(spans, criteria.cap), return_inverse=True)
-    spans, links = spans[places], ends.reshape(-1, 2)
-    exemplar, degree = np.arange(len(spans)), np.bincount(ends, minlength=len(spans))
+    spans = spans[places]
+    links = ends.reshape(-1, 2)
+    degree = np.bincount(ends, minlength=len(spans))
+    exemplar = np.arange(len(spans))
     rows, columns = tape.rows(criteria.rules.distance), tape.columns(criteria.rules.distance)
     rules = replace(criteria.rules, free_start=True, free_end=True)
     for _ in range(ROUNDS):
@@ -80,116 +197,3 @@ def _absorb(links: np.ndarray, strength: np.ndarray) -> np.ndarray:
         if host_of[host] == host and host_of[guest] == guest and not has_guests[guest]:
             host_of[guest], has_guests[host] = host, True
     return host_of
-
-
-class PairView(NamedTuple):
-    """The frame distances around a pair, its path [cells, 2] through them, and the frames that row and column 0 are."""
-
-    distances: np.ndarray
-    path: np.ndarray
-    first_a: int
-    first_b: int
-
-
-@dataclass(frozen=True)
-class Discovery:
-    """Items are list positions, and times half-open frame ranges.
-
-    `pairs` has `item_a, start_a, end_a, item_b, start_b, end_b, cost`, best first. `terms` has `item, start, end,
-    label`: terms are numbered from the most frequent, and each begins with its most typical occurrence.
-    """
-
-    pairs: pd.DataFrame
-    terms: pd.DataFrame
-    _repeats: Repeats | None = field(default=None, repr=False)
-
-    @property
-    def thresholds(self) -> tuple[float, float] | None:
-        """T1 and T2 as distances; None if no stretch was long enough to compare."""
-        return None if self._repeats is None else (self._repeats.criteria.seed, self._repeats.criteria.extend)
-
-    def view(self, pair: int, margin: int) -> PairView:
-        """What discovery saw within `margin` frames of a row of `pairs`."""
-        listed = self.pairs.iloc[pair]
-        assert self._repeats is not None
-        tape, rules, box = self._repeats.tape, self._repeats.criteria.rules, self._repeats.matches.boxes[pair]
-        piece = tape.piece_at(box[::2])
-        starts, ends = (
-            np.maximum(box[::2] - margin, tape.starts[piece]),
-            np.minimum(box[1::2] + margin, tape.ends[piece]),
-        )
-        rows = tape.section(starts[0], ends[0]).rows(rules.distance)
-        columns = tape.section(starts[1], ends[1]).columns(rules.distance)
-        inner = box - starts.repeat(2)
-        path = next(dispatch.trace(rows, columns, inner[None], rules))[1][0].numpy()
-        distances = link(rows @ columns.T, rules.distance).numpy()
-        firsts = int(listed.start_a - inner[0]), int(listed.start_b - inner[2])
-        return PairView(distances, path[path[:, 0] >= 0][::-1], *firsts)
-
-
-def discover(
-    recordings: Iterable[Any],
-    *,
-    speech: Sequence[Any] | None = None,
-    frames_per_second: float = 100.0,
-    seed: int = 0,
-    device: Device = "auto",
-    executor: Executor | None = None,
-    progress: Progress = no_progress,
-    checkpoint: Path | str | None = None,
-    **options: Any,
-) -> Discovery:
-    """Find what recurs within and across `recordings`, a list of [frames, dims] arrays.
-
-    `options` are `DiscoveryOptions`. `speech` has a boolean mask for each recording: other frames are left out.
-    Given a `checkpoint` folder, an interrupted call resumes where it stopped.
-    """
-    settings = DiscoveryOptions(**options)
-    settings.check()
-    shortest, _ = frame_limits(settings, frames_per_second)
-    corpus = as_sequences(recordings, "recording")
-    common_width(corpus)
-    pieces = speech_pieces([len(frames) for frames in corpus], speech, shortest)
-    check_frame_pairs(int((pieces[:, 2] - pieces[:, 1]).sum()))
-    if not len(pieces):
-        return Discovery(_pair_table(Matches.join([]), np.zeros((0, 6), int)), _term_table(pieces, pieces[:, 0]))
-
-    parts = [corpus[item][start:end] for item, start, end in pieces.tolist()]
-    tape = Tape.join(parts, origin_for(parts[0], choose_distance(settings.distance, parts)))
-    folder = None if checkpoint is None else Path(checkpoint)
-    repeats = find_repeats(
-        tape,
-        settings,
-        frames_per_second,
-        seed=seed,
-        device=device,
-        executor=executor,
-        progress=progress,
-        checkpoint=folder,
-    )
-
-    def located(spans: np.ndarray) -> np.ndarray:
-        piece = tape.piece_at(spans[:, 0])
-        return np.column_stack([pieces[piece, 0], spans + (pieces[piece, 1] - tape.starts[piece])[:, None]])
-
-    occurrences, labels = cluster_pairs(repeats.tape, repeats.matches.boxes, repeats.criteria)
-    pairs = _pair_table(repeats.matches, located(repeats.matches.boxes.reshape(-1, 2)).reshape(-1, 6))
-    return Discovery(pairs, _term_table(located(occurrences), labels), repeats)
-
-
-def speech_pieces(lengths: Sequence[int], speech: Sequence[Any] | None, shortest: int) -> np.ndarray:
-    """[pieces, 3]: the recording, start and end of every run of speech that could hold a match."""
-    masks = [np.ones(length, bool) for length in lengths] if speech is None else [np.asarray(m) for m in speech]
-    if [mask.shape for mask in masks] != [(length,) for length in lengths]:
-        raise InputError("speech must hold one mask for each recording, with one true or false value for each frame.")
-    runs = [(item, *run) for item, mask in enumerate(masks) for run in runs_of(mask.astype(bool)).tolist()]
-    pieces = np.array(runs, np.int64).reshape(-1, 3)
-    return pieces[pieces[:, 2] - pieces[:, 1] >= shortest]
-
-
-def _pair_table(matches: Matches, places: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame(places, columns=PAIR_COLUMNS).assign(cost=matches.costs.astype(float))
-
-
-def _term_table(places: np.ndarray, labels: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame(places, columns=["item", "start", "end"]).assign(label=labels)

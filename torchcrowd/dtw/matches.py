@@ -87,8 +87,10 @@ def penalise_common_frames(tape: Tape, rng: np.random.Generator) -> Tape:
 
     Pauses, hum and open vowels are close to much of the corpus, and would otherwise make the best pairs.
     """
-    places, directions = _sample(tape, rng), normalize(tape.frames, dim=1)
-    sample, room = directions[places], tape.frames.new_empty(len(tape))
+    places = _sample(tape, rng)
+    directions = normalize(tape.frames, dim=1)
+    sample = directions[places]
+    room = tape.frames.new_empty(len(tape))
     for batch in batch_slices(len(tape), SAMPLE_FRAMES * sample.element_size() * DISTANCE_COPIES, sample.device):
         nearest = (directions[batch] @ sample.T).unflatten(1, (GROUPS, GROUP_FRAMES)).amax(2)
         room[batch] = (1 - nearest.median(1).values).clamp_min(SMALLEST_DISTANCE)

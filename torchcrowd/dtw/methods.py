@@ -17,10 +17,9 @@ from torchcrowd.dtw.packed import BLOCK, UNREACHABLE, WALL, Tape
 from torchcrowd.dtw.searching import block_minima, query_batches
 from torchcrowd.parallel import side_by_side
 
-OUTWARDS = np.array([-1, 1, -1, 1])
-
 Box = tuple[int, int, int, int]
 
+OUTWARDS = np.array([-1, 1, -1, 1])
 MOST_STRAIGHT_STEPS = 2
 # A band of segmental DTW runs through walls, at a price that spoils any stretch that holds one.
 WALL_PRICE = 1e6
@@ -35,7 +34,8 @@ def find_seeds(down: Tape, across: Tape, shift: int, height: int, criteria: Crit
     tops = _window_starts(down, size)
     tops = tops[tops < height]
     rows, columns = down.rows(rules.distance), across.columns(rules.distance)
-    device, inside = rows.device, torch.arange(BLOCK, device=rows.device)
+    device = rows.device
+    inside = torch.arange(BLOCK, device=device)
     if not len(tops):
         return Matches.join([])
     firsts = torch.as_tensor(tops, device=device)
@@ -69,7 +69,9 @@ def grow_seeds(tape: Tape, rows: Tensor, columns: Tensor, seeds: np.ndarray, cri
     Most matches are short, so the search starts in a small box, and widens only while a match reaches its edge.
     """
     rules = replace(criteria.rules, free_start=True, free_end=True, any_row=True, reward=criteria.extend)
-    boxes, margin, grown = seeds, criteria.window, []
+    boxes = seeds
+    margin = criteria.window
+    grown = []
     while len(boxes):
         room = _surroundings(tape, boxes, margin, criteria.longest)
         boxes, _ = dispatch.trace_boxes(rows, columns, room, rules)
@@ -77,24 +79,27 @@ def grow_seeds(tape: Tape, rows: Tensor, columns: Tensor, seeds: np.ndarray, cri
         cramped = (np.abs(boxes - room) <= criteria.window // 4) & ((wider - room) * OUTWARDS > 0)
         again = cramped.any(1) & (margin < criteria.longest)
         grown.append(boxes[~again])
-        boxes, margin = np.unique(boxes[again], axis=0), 2 * margin
+        boxes = np.unique(boxes[again], axis=0)
+        margin *= 2
     return np.unique(np.concatenate([seeds[:0], *grown]), axis=0)
 
 
 def _window_starts(tape: Tape, size: int) -> np.ndarray:
-    """Windows tile each piece, spread evenly so that the last ends with it."""
+    """Windows tile each segment, spread evenly so that the last ends with it."""
     spare = tape.ends - tape.starts - size
     counts = np.where(spare < 0, 0, -(-spare // size) + 1)
-    piece = np.repeat(np.arange(len(counts)), counts)
-    return tape.starts[piece] + rank_in_group(piece) * spare[piece] // np.maximum(counts[piece] - 1, 1)
+    segment = np.repeat(np.arange(len(counts)), counts)
+    return tape.starts[segment] + rank_in_group(segment) * spare[segment] // np.maximum(counts[segment] - 1, 1)
 
 
 def _surroundings(tape: Tape, boxes: np.ndarray, margin: int, longest: int) -> np.ndarray:
-    """Widen both spans of each box, within their pieces and `longest`, and without the two meeting."""
+    """Widen both spans of each box, within their segments and `longest`, and without the two meeting."""
     starts, ends = boxes[:, ::2], boxes[:, 1::2]
-    piece, extra = tape.piece_at(ends - 1), ((longest - (ends - starts)) // 2).clip(0, margin)
-    room = np.stack([np.maximum(starts - extra, tape.starts[piece]), np.minimum(ends + extra, tape.ends[piece])], 2)
-    room = room.reshape(-1, 4)
+    segment = tape.segment_at(ends - 1)
+    extra = ((longest - (ends - starts)) // 2).clip(0, margin)
+    earliest = np.maximum(starts - extra, tape.starts[segment])
+    latest = np.minimum(ends + extra, tape.ends[segment])
+    room = np.stack([earliest, latest], 2).reshape(-1, 4)
     meet = room[:, 1] > room[:, 2]
     between = ((boxes[:, 1] + boxes[:, 2]) // 2).clip(room[:, 2], room[:, 1].clip(room[:, 2]))
     room[meet, 1] = room[meet, 2] = between[meet]

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Literal
 
 from torchcrowd.errors import InputError
-from torchcrowd.options import Options, option
+from torchcrowd.options import POSITIVE, Options, option
 
 Distance = Literal["cosine", "euclidean", "log_dot"]
 Steps = Literal["slope", "classic"]
@@ -23,10 +23,30 @@ DEFAULT_QUANTILES = {
 }
 
 
-def check_choice(name: str, value: object, choices: Any) -> None:
-    """Refuse a value that the `Literal` type `choices` does not list."""
-    if value not in get_args(choices):
-        raise InputError(f"{name} is {value!r}. Use one of: {', '.join(get_args(choices))}.")
+@dataclass(frozen=True, kw_only=True)
+class PreprocessOptions(Options):
+    """A step left at None is taken. The commands turn it off for posteriorgrams and ready-made frames."""
+
+    skip_pauses: bool = option(True, "Leave pauses out of the statistics and of discovery, and trim query files.")
+    normalise: bool | None = option(None, "Subtract the mean of the nearby speech, and scale. Default: for audio.")
+    normalise_seconds: float = option(6.0, "How much speech that sliding mean covers.", within=POSITIVE)
+    project: bool | None = option(
+        None,
+        "Learn a projection from the corpus's own repeats. Default: as --normalise, but not to search with --encoder.",
+    )
+    merge_frames: bool | None = option(None, "Average neighbouring frames, to about 50 a second. Default: for audio.")
+
+    @property
+    def normalises(self) -> bool:
+        return self.normalise is None or self.normalise
+
+    @property
+    def projects(self) -> bool:
+        return self.normalises if self.project is None else self.project
+
+    @property
+    def merges(self) -> bool:
+        return self.merge_frames is None or self.merge_frames
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +58,6 @@ class WarpOptions(Options):
     )
     steps: Steps = option("slope", "slope: a match runs at half to twice the speed. classic: at any speed.")
 
-    def check(self) -> None:
-        check_choice("steps", self.steps, Steps)
-        if self.distance is not None:
-            check_choice("distance", self.distance, Distance)
-
 
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions(WarpOptions):
@@ -50,19 +65,14 @@ class SearchOptions(WarpOptions):
         None,
         f"Hits to keep for each query. Default: {DEFAULT_TOP_K}, and one more for each further example; "
         "or all under --threshold.",
+        within=(1, math.inf),
     )
-    threshold: float | None = option(None, "Keep only hits whose cost, the mean frame distance, is at most this.")
+    threshold: float | None = option(
+        None, "Keep only hits whose cost, the mean frame distance, is at most this.", within=(0, math.inf)
+    )
     method: SearchMethod = option(
         "subsequence", "subsequence: hits of any length. window: full DTW against every window of the query's length."
     )
-
-    def check(self) -> None:
-        super().check()
-        check_choice("method", self.method, SearchMethod)
-        if self.top_k is not None and self.top_k < 1:
-            raise InputError(f"top_k is {self.top_k}. Ask for at least one hit.")
-        if self.threshold is not None and not self.threshold >= 0:
-            raise InputError(f"threshold is {self.threshold}, but no cost is below 0. Raise it.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,12 +90,11 @@ class DiscoveryOptions(WarpOptions):
     extend_threshold: float | None = option(None, "T2 as a distance. Give --seed_threshold with it.")
     min_seconds: float = option(0.3, "The least that both sides of a pair must last.")
     max_seconds: float = option(3.0, "Longer repeats are reported in pieces.")
-    matches: int = option(5, "The most pairs that one stretch of audio takes part in.")
+    matches: int = option(5, "The most pairs that one stretch of audio takes part in.", within=(1, MAX_MATCHES))
     keep_steady: bool = option(False, "Keep pairs of sounds that never change, such as hum or a level whistle.")
 
-    def check(self) -> None:
-        super().check()
-        check_choice("method", self.method, DiscoveryMethod)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         quantiles = [share for share in (self.seed_quantile, self.extend_quantile) if share is not None]
         if not all(0 < share < 1 for share in quantiles):
             raise InputError("seed_quantile and extend_quantile must lie between 0 and 1.")
@@ -98,8 +107,6 @@ class DiscoveryOptions(WarpOptions):
             raise InputError(f"T1 ({seed:g}) is above T2 ({extend:g}). Lower the seed's value, or raise the other.")
         if not 0 < 2 * self.min_seconds <= self.max_seconds < math.inf:
             raise InputError("min_seconds must be above 0, and max_seconds at least twice as long.")
-        if not 0 < self.matches <= MAX_MATCHES:
-            raise InputError(f"matches is {self.matches}. Allow from 1 to {MAX_MATCHES}.")
 
     @property
     def thresholds(self) -> tuple[float, float] | None:

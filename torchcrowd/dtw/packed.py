@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcrowd.devices import CPU
 from torchcrowd.dtw.options import Distance
 from torchcrowd.errors import InputError
 from torchcrowd.parallel import side_by_side
@@ -37,7 +38,10 @@ def as_sequences(arrays: Iterable[Any], role: str, *, check: bool = True) -> lis
     """
     if isinstance(arrays, np.ndarray | Tensor) and arrays.ndim < 3:
         raise InputError(f"Expected a list with one [frames, dims] array per {role}. Put a single array in a list.")
-    sequences = [as_frames(array, f"{role} {position}") for position, array in enumerate(arrays)]
+    sequences = [
+        torch.from_numpy(array) if _is_ready(array) else as_frames(array, f"{role} {position}")
+        for position, array in enumerate(arrays)
+    ]
     if check:
         for position, frames in enumerate(sequences):
             check_finite(frames, f"{role} {position}")
@@ -74,7 +78,7 @@ def on_host(sequences: list[Tensor]) -> list[Tensor]:
 
 def common_width(sequences: Iterable[Tensor]) -> int:
     """The number of values in a frame, which every sequence that has frames must share."""
-    widths = sorted({frames.shape[1] for frames in sequences if frames.shape[0]})
+    widths = sorted({width for length, width in (frames.shape for frames in sequences) if length})
     if len(widths) > 1:
         raise InputError(f"Frames differ in width ({widths[0]} and {widths[-1]}). Each array must be [frames, dims].")
     return widths[0] if widths else 0
@@ -144,13 +148,9 @@ def frame_distances(x: Tensor, y: Tensor, distance: Distance = "cosine") -> Tens
     return link(left_factors(x, distance) @ right_factors(y, distance).mT, distance)
 
 
-def _norms(frames: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(frames, dim=-1, keepdim=True).clamp_min(SMALLEST_NORM)
-
-
 @dataclass(frozen=True)
 class Tape:
-    """`frames` is [length, dims]. Piece k fills `starts[k]:ends[k]`, and the rest is wall.
+    """`frames` is [length, dims]. Segment k fills `starts[k]:ends[k]`, and the rest is wall.
 
     With cosine distances, each frame may carry a `penalty` [length] that multiplies all of its distances.
     """
@@ -161,16 +161,32 @@ class Tape:
     penalty: Tensor | None = None
 
     @classmethod
-    def join(cls, pieces: Sequence[Tensor], origin: Tensor | None = None, device: torch.device | None = None) -> Tape:
-        """Lay out one or more pieces, less `origin`, on `device` or else their own. Each has a wall on both sides."""
-        lengths = np.array([piece.shape[0] for piece in pieces], np.int64)
-        ends = np.cumsum(lengths + WALL_FRAMES)
-        padding = pieces[0].new_zeros(-(int(ends[-1]) + WALL_FRAMES) % BLOCK + WALL_FRAMES, pieces[0].shape[1])
-        wall = padding[:WALL_FRAMES]
-        parts = [*(part for piece in pieces for part in (wall, piece)), padding]
-        device = device or wall.device
-        frames = _upload(parts, device) if wall.is_cpu and device.type == "cuda" else torch.cat(parts).to(device)
-        return cls(frames if origin is None else frames.sub_(origin.to(frames.device)), ends - lengths, ends)
+    def join(cls, segments: Sequence[Tensor], origin: Tensor | None = None, device: torch.device | None = None) -> Tape:
+        """Lay out one or more segments, less `origin`, on `device` or else their own. Each has a wall on both sides."""
+        starts, ends, length = _layout(np.array([segment.shape[0] for segment in segments], np.int64))
+        padding = segments[0].new_zeros(length - int(ends[-1]), segments[0].shape[1])
+        parts = [padding[:WALL_FRAMES]] * (2 * len(segments)) + [padding]
+        parts[1::2] = segments
+        device = device or padding.device
+        if padding.is_cpu and device.type == "cuda":
+            edges = np.r_[0, np.column_stack([starts, ends]).ravel(), length]
+            frames = _upload(parts, np.diff(edges), device)
+        else:
+            frames = torch.cat(parts).to(device)
+        return cls(frames if origin is None else frames.sub_(origin.to(frames.device)), starts, ends)
+
+    @classmethod
+    def gather(cls, sequences: Sequence[Tensor], spans: np.ndarray, origin: Tensor | None = None) -> Tape:
+        """Lay out `spans` [segments, 3] (sequence, start, end) of float32 sequences on the CPU, less `origin`."""
+        if not sequences[spans[0, 0]].is_cpu:
+            return cls.join([sequences[k][start:end] for k, start, end in spans.tolist()], origin, CPU)
+        # Many short spans are cut and copied several times as fast by NumPy.
+        starts, ends, length = _layout(spans[:, 2] - spans[:, 1])
+        values = np.zeros((length, sequences[spans[0, 0]].shape[1]), np.float32)
+        for top, (k, start, end) in zip(starts.tolist(), spans.tolist(), strict=True):
+            values[top : top + end - start] = sequences[k].numpy()[start:end]
+        frames = torch.from_numpy(values)
+        return cls(frames if origin is None else frames.sub_(origin), starts, ends)
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -183,10 +199,11 @@ class Tape:
         """A copy of `start:stop`, in which positions count from `start`."""
         frames = self.frames[start:stop].clone()
         inside = (self.ends > start) & (self.starts < stop)
-        starts, ends = (self.starts[inside] - start).clip(0), (self.ends[inside] - start).clip(max=len(frames))
+        starts = (self.starts[inside] - start).clip(0)
+        ends = (self.ends[inside] - start).clip(max=len(frames))
         return Tape(frames, starts, ends, None if self.penalty is None else self.penalty[start:stop].clone())
 
-    def piece_at(self, positions: np.ndarray) -> np.ndarray:
+    def segment_at(self, positions: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, positions, side="right") - 1
 
     def is_wall(self) -> np.ndarray:
@@ -196,7 +213,7 @@ class Tape:
         return edges.cumsum()[:-1] == 0
 
     def rows(self, distance: Distance) -> Tensor:
-        """Left factors. They hold no walls: rows are always taken from inside one piece."""
+        """Left factors. They hold no walls: rows are always taken from inside one segment."""
         factors = left_factors(self.frames, distance)
         return factors if self.penalty is None else factors.mul_(self.penalty[:, None])
 
@@ -205,19 +222,43 @@ class Tape:
         factors = right_factors(self.frames, distance)
         if self.penalty is not None:
             factors *= self.penalty[:, None]
-        firsts, counts = np.r_[0, self.ends], np.r_[self.starts, len(self)] - np.r_[0, self.ends]
+        firsts = np.r_[0, self.ends]
+        counts = np.r_[self.starts, len(self)] - firsts
         places = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
         walls = torch.as_tensor(places, device=factors.device)
         factors[walls, -1] = WALL
         return factors
 
 
-def _upload(parts: list[Tensor], device: torch.device) -> Tensor:
-    """`torch.cat(parts).to(device)`, several times as fast: threads fill pinned buffers while the card reads others."""
+def _is_ready(array: Any) -> bool:
+    """The usual case, which skips the checks of `as_frames`: over thousands of recordings they outlast a GPU's scan."""
+    if type(array) is not np.ndarray:
+        return False
+    return array.dtype == np.float32 and array.ndim == 2 and array.shape[1] > 0 and array.flags.carray
+
+
+def _norms(frames: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(frames, dim=-1, keepdim=True).clamp_min(SMALLEST_NORM)
+
+
+def _layout(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+    """The starts and ends of segments of these lengths on a tape, and the tape's length."""
+    ends = np.cumsum(lengths + WALL_FRAMES)
+    blocks = math.ceil((int(ends[-1]) + WALL_FRAMES) / BLOCK)
+    return ends - lengths, ends, blocks * BLOCK
+
+
+def _upload(parts: list[Tensor], sizes: np.ndarray, device: torch.device) -> Tensor:
+    """`torch.cat(parts).to(device)`, several times as fast: threads fill pinned buffers while the card reads others.
+
+    `sizes` are the parts' lengths.
+    """
     width = parts[0].shape[1]
     rows = max(UPLOAD_VALUES // width, 1)
-    parts = [cut for part in parts for cut in (part.split(rows) if part.shape[0] > rows else (part,))]
-    tops = np.cumsum([0, *(part.shape[0] for part in parts)])
+    if sizes.max() > rows:
+        parts = [cut for part in parts for cut in (part.split(rows) if part.shape[0] > rows else (part,))]
+        sizes = np.array([part.shape[0] for part in parts])
+    tops = np.r_[0, sizes.cumsum()]
     frames = torch.empty(tops[-1], width, dtype=parts[0].dtype, device=device)
 
     def send(group: tuple[int, int]) -> None:

@@ -1,29 +1,29 @@
-"""From raw frames to those that are compared: finding the speech, trimming, normalising and merging.
-
-`speech_mask` will not do: where no silence surrounds a word, it takes the word's weakest sounds for the noise.
-Here a pause is a quiet, steady stretch at an edge of the file. Lengths count frames, which are shorter for short calls.
-"""
+"""From raw frames to the tracks that search and discovery compare: levelled, normalised, projected and merged."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from torchcrowd.dtw.packed import as_sequences
+from torchcrowd.devices import Device
+from torchcrowd.dtw.options import PreprocessOptions
+from torchcrowd.dtw.packed import as_sequences, common_width
+from torchcrowd.dtw.projection import learn_projection
+from torchcrowd.dtw.speech import loudness, speech_level, speech_mask
+from torchcrowd.dtw.tracks import Track, activity, activity_edges, even_edges, merge_frames
+from torchcrowd.errors import InputError
+from torchcrowd.options import POSITIVE, check_choice, check_range
+from torchcrowd.parallel import Progress, no_progress
 
-LEVEL_SECONDS = 10.0
-FLOOR_QUANTILE, PEAK_QUANTILE = 0.05, 0.98
-# In natural-log units of energy: 50 dB and 10 dB.
-WIDEST_RANGE, NARROWEST_RANGE = 11.5, 2.3
-# A sound counts while it is above the first level, if it reaches the second.
-SPEECH_LEVEL, PEAK_LEVEL = 0.3, 0.5
-LONGEST_GAP_SECONDS, SHORTEST_SOUND_SECONDS = 0.25, 0.04
+WORD_SECONDS = 0.3
+MERGED_PER_SECOND = 50
+# Frames are merged less where a word or call would be left with fewer than this.
+FRAMES_PER_WORD = 14
 
 # The sliding mean moves in steps of this many frames.
 STEP = 10
@@ -32,66 +32,102 @@ CHUNK_FRAMES = STEP * 2**12
 PRIOR_SECONDS = 1.0
 SMALLEST_SD = 1e-6
 
-QUIETEST_WEIGHT, FULL_WEIGHT_LOUDNESS = 0.2, 2 / 3
-# A merged frame is at most this many times the usual length.
-LONGEST_STRETCH = 2.5
-ACTIVITY_CHUNK = 2**15
 
-# A pause's least frames, least depth below the peak, and widest spread between its quartiles, both in dB.
-# The shorter or less steady it is, the quieter it must be, or a word's fading end would pass for one.
-PAUSES = ((24, 6, 1.5), (24, 20, 10), (24, 35, np.inf), (8, 15, 1))
-SOUND_OVER_NOISE = 4  # dB
-CLICK_FRAMES = 6
+def prepare(
+    recordings: Iterable[Any],
+    queries: Iterable[Any] = (),
+    *,
+    task: Literal["search", "discover"] = "search",
+    frames_per_second: float = 100.0,
+    word_seconds: float = WORD_SECONDS,
+    mfcc: bool = False,
+    log_energy: Sequence[Any] | None = None,
+    overwrite: bool = False,
+    seed: int = 0,
+    device: Device = "auto",
+    progress: Progress = no_progress,
+    say: Callable[[str], None] = lambda message: None,
+    **options: Any,
+) -> list[Track]:
+    """A track for each recording and then each query, from [frames, dims] arrays. `options` are `PreprocessOptions`.
 
+    Everything is learnt from the recordings alone. A query that lies in one of them is cut from its track instead.
+    `word_seconds` is the length of what is sought: the median query's, or discovery's `min_seconds`.
 
-def loudness(log_energy: Any, frames_per_second: float) -> np.ndarray:
-    """Each frame's level, from 0 at the nearby noise floor to 1 at the nearby peak. Energies are natural logs.
-
-    A recording with no quieter parts is all at 1. In one that has them, a stretch of plain noise is near 0.
+    Pauses are found by `log_energy`, an array [frames] for each track. With `mfcc`, it is each frame's first value,
+    which is then freed of its recording's volume. `overwrite` reuses the arrays' memory.
     """
-    energy = np.asarray(log_energy, np.float32)
-    if not len(energy):
-        return energy
-    stretches = np.array_split(energy, max(round(len(energy) / (LEVEL_SECONDS * frames_per_second)), 1))
-    floors, peaks = np.array([_quantiles(stretch) for stretch in stretches]).T
-    if peaks.max() - floors.min() < NARROWEST_RANGE:
-        return np.ones_like(energy)
-    floors = np.maximum(floors, np.maximum(peaks, np.median(peaks)) - WIDEST_RANGE)
-    ranges = np.maximum(peaks - floors, max(np.max(peaks - floors) / 2, NARROWEST_RANGE))
-    sizes = [len(stretch) for stretch in stretches]
-    return ((energy - floors.repeat(sizes)) / ranges.repeat(sizes)).clip(0, 1)
+    settings = PreprocessOptions(**options)
+    check_choice("task", task, ("search", "discover"))
+    check_range("frames_per_second", frames_per_second, *POSITIVE)
+    check_range("word_seconds", word_seconds, *POSITIVE)
+    rate, stride = frames_per_second, merge_stride(settings, frames_per_second, word_seconds)
+
+    frames = as_sequences(recordings, "recording")
+    corpus = slice(len(frames))
+    frames += as_sequences(queries, "query")
+    width = common_width(frames)
+    if not frames[corpus]:
+        raise InputError("There are no recordings to prepare. Pass a list of [frames, dims] arrays.")
+    frames = [(x if overwrite else x.clone()) if len(x) else x.new_zeros(0, width) for x in frames]
+
+    energies = _take_energies(frames, rate, log_energy, mfcc)
+    if not settings.skip_pauses:
+        energies = [np.zeros_like(energy) for energy in energies]
+    speech = [speech_mask(energy, rate) for energy in energies]
+
+    if settings.normalises:
+        normaliser = _Normaliser.fit_in_place(frames[corpus], speech[corpus], rate, settings.normalise_seconds)
+        for k in range(corpus.stop, len(frames)):
+            normaliser.apply_in_place(frames[k], speech[k])
+
+    if settings.projects:
+        progress("Learning a projection", 0, 1)
+        shortest = max(min(word_seconds, WORD_SECONDS), 3 * stride / rate)
+        timing: dict[str, Any] = {"frames_per_second": rate, "stride": stride, "min_seconds": shortest}
+        projection = learn_projection(frames[corpus], speech[corpus], seed=seed, device=device, **timing)
+        progress("Learning a projection", 1, 1)
+        if projection is None:
+            say("The corpus has too few repeats to learn a projection from, so none is used.")
+        else:
+            say(f"Frames are projected to {projection.matrix.shape[1]} values, learnt from the corpus's own repeats.")
+            frames = [_overwrite(x, projection(x)) for x in frames]
+
+    # Discovery measures time by counting frames, so it needs them evenly spaced.
+    evenly = task == "discover" or not settings.merges
+    if evenly:
+        edges = [even_edges(len(x), stride) for x in frames]
+    else:
+        edges = _edges_by_activity(frames, energies, speech[corpus], rate, stride)
+    return [
+        Track(_overwrite(x, merge_frames(x, at)), at / rate, mask[at[:-1]], rate / stride if evenly else None)
+        for x, at, mask in zip(frames, edges, speech, strict=True)
+    ]
 
 
-def speech_mask(log_energy: Any, frames_per_second: float = 100.0) -> np.ndarray:
-    """Which frames are speech, or any other sound well above the noise. Gaps as short as a stop's closure count too."""
-    levels = loudness(log_energy, frames_per_second)
-    runs, loud_so_far = runs_of(levels > SPEECH_LEVEL), np.r_[0, np.cumsum(levels > PEAK_LEVEL)]
-    starts, ends = runs[loud_so_far[runs[:, 1]] > loud_so_far[runs[:, 0]]].T
-    mask = np.zeros(len(log_energy), bool)
-    if len(starts):
-        pause = starts[1:] - ends[:-1] > LONGEST_GAP_SECONDS * frames_per_second
-        for start, end in zip(starts[np.r_[True, pause]], ends[np.r_[pause, True]], strict=True):
-            mask[start:end] = end - start >= SHORTEST_SOUND_SECONDS * frames_per_second
-    return mask
+def merge_stride(options: PreprocessOptions, frames_per_second: float, word_seconds: float) -> int:
+    """How many frames are averaged into one."""
+    usual = round(frames_per_second / MERGED_PER_SECOND)
+    most = int(word_seconds * frames_per_second / FRAMES_PER_WORD)
+    return max(min(usual, most), 1) if options.merges else 1
 
 
-def speech_level(log_energy: np.ndarray, frames_per_second: float) -> float:
-    """A recording's mean log energy, pauses aside."""
-    mask = speech_mask(log_energy, frames_per_second)
-    return float(log_energy[mask].mean() if mask.any() else log_energy.max())
-
-
-def runs_of(mask: np.ndarray) -> np.ndarray:
-    """[runs, 2]: the start and end of each run of true values."""
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
-
-
-def _quantiles(energy: np.ndarray) -> np.ndarray:
-    return np.sort(energy)[[int(FLOOR_QUANTILE * len(energy)), int(PEAK_QUANTILE * len(energy))]]
+def normalise(
+    recordings: Iterable[Any],
+    speech: Sequence[np.ndarray] | None = None,
+    *,
+    frames_per_second: float = 100.0,
+    seconds: float = 6.0,
+) -> list[Tensor]:
+    """Copies of the [frames, dims] recordings, less the mean of the nearest `seconds` of speech, at unit variance."""
+    copies = [frames.clone() for frames in as_sequences(recordings, "recording")]
+    masks = [np.ones(len(frames), bool) for frames in copies] if speech is None else speech
+    _Normaliser.fit_in_place(copies, masks, frames_per_second, seconds)
+    return copies
 
 
 @dataclass(frozen=True)
-class Normaliser:
+class _Normaliser:
     """The corpus's `mean` and its `sd` about the sliding means, each [dims]; `window` and `prior` count frames."""
 
     mean: Tensor
@@ -102,7 +138,7 @@ class Normaliser:
     @classmethod
     def fit_in_place(
         cls, recordings: Sequence[Tensor], speech: Sequence[np.ndarray], frames_per_second: float, seconds: float
-    ) -> Normaliser:
+    ) -> _Normaliser:
         """Normalise the recordings, overwriting them, since a copy of ten hours would not fit the memory limit."""
         count = max(sum(int(mask.sum()) for mask in speech), 1)
 
@@ -138,88 +174,35 @@ class Normaliser:
             part.sub_(means.to(part.dtype).repeat_interleave(STEP, 0)[: len(part)]).div_(self.sd)
 
 
-def normalise(
-    recordings: Iterable[Any],
-    speech: Sequence[np.ndarray] | None = None,
-    *,
-    frames_per_second: float = 100.0,
-    seconds: float = 6.0,
-) -> list[Tensor]:
-    """Copies of the [frames, dims] recordings, less the mean of the nearest `seconds` of speech, at unit variance."""
-    copies = [frames.clone() for frames in as_sequences(recordings, "recording")]
-    masks = [np.ones(len(frames), bool) for frames in copies] if speech is None else speech
-    Normaliser.fit_in_place(copies, masks, frames_per_second, seconds)
-    return copies
-
-
 def _masked_chunks(frames: Tensor, speech: np.ndarray) -> Iterator[Tensor]:
     weights = torch.as_tensor(speech, device=frames.device)[:, None]
     return (part * kept for part, kept in zip(frames.split(CHUNK_FRAMES), weights.split(CHUNK_FRAMES), strict=True))
 
 
-def even_edges(length: int, stride: int) -> np.ndarray:
-    return np.r_[0:length:stride, length]
+def _take_energies(frames: list[Tensor], rate: float, given: Sequence[Any] | None, mfcc: bool) -> list[np.ndarray]:
+    """Each sequence's log energies; level ones, which make every frame speech, if none are known."""
+    if given is None:
+        given = [x[:, 0] if mfcc and len(x) else np.zeros(len(x)) for x in frames]
+    energies = [np.array(each.detach().cpu().numpy() if isinstance(each, Tensor) else each) for each in given]
+    fitting = [energy.shape for energy in energies] == [(len(x),) for x in frames]
+    if not fitting or not all(np.isfinite(energy).all() for energy in energies):
+        raise InputError("log_energy must hold an array for each recording and query, with a finite value a frame.")
+    for x, energy in zip(frames, energies, strict=True):
+        if mfcc and len(x):  # Of the MFCC values, only the first varies with a recording's volume.
+            x[:, 0] -= speech_level(energy, rate)
+    return energies
 
 
-def activity(frames: Tensor, loudness: np.ndarray) -> np.ndarray:
-    """How much happens in each frame: its change of direction from the one before, counting less when quiet."""
-    changes = [
-        normalize(frames[max(start - 1, 0) : start + ACTIVITY_CHUNK], dim=1).diff(dim=0).norm(dim=1)
-        for start in range(0, len(frames), ACTIVITY_CHUNK)
-    ]
-    weights = (loudness / FULL_WEIGHT_LOUDNESS).clip(QUIETEST_WEIGHT, 1)
-    return torch.cat([frames.new_zeros(min(len(frames), 1)), *changes]).cpu().numpy() * weights
+def _edges_by_activity(
+    frames: list[Tensor], energies: list[np.ndarray], speech: list[np.ndarray], rate: float, stride: int
+) -> list[np.ndarray]:
+    """Where to merge each sequence. The typical activity is that of the first few, which `speech` covers."""
+    activities = [activity(x, loudness(energy, rate)) for x, energy in zip(frames, energies, strict=True)]
+    spoken = np.concatenate([activities[k][mask] for k, mask in enumerate(speech)])
+    typical = float(spoken.sum()) / max(len(spoken), 1)
+    return [activity_edges(each, typical, stride) for each in activities]
 
 
-def activity_edges(activities: np.ndarray, typical: float, stride: int) -> np.ndarray:
-    """Edges at equal steps of activity, `stride` frames apart where it is `typical`.
-
-    Transitions keep all their frames, while long vowels and pauses shrink and no longer outweigh the consonants.
-    """
-    shares = (activities / (stride * typical or 1)).clip(1 / (stride * LONGEST_STRETCH), 1)
-    merged = shares.cumsum(dtype=np.float64).astype(np.int64)
-    return np.r_[np.flatnonzero(np.diff(merged, prepend=-1)), len(activities)]
-
-
-def merge_frames(frames: Tensor, edges: np.ndarray) -> Tensor:
-    if len(edges) > len(frames):
-        return frames
-    return torch.segment_reduce(frames, "mean", offsets=torch.as_tensor(edges, device=frames.device))
-
-
-def sound_extent(log_spectrum: np.ndarray) -> tuple[int, int]:
-    """The sound's first frame, and the one after its last, from log energies [frames, bands]."""
-    digital_silence = (log_spectrum == log_spectrum.min()).all(1)
-    if digital_silence.all():
-        return 0, len(log_spectrum)
-    heard = _without_clicks(runs_of(~digital_silence))
-    first, end = int(heard[0, 0]), int(heard[-1, 1])
-    power = np.exp(log_spectrum[first:end], dtype=np.float64)
-    before, after = _opening_pause(power), _opening_pause(power[::-1])
-    return (first + before, end - after) if before + after < len(power) else (first, end)
-
-
-def _opening_pause(power: np.ndarray) -> int:
-    """How many frames come before the sound. Each band has its own noise, so that hiss hides no vowel."""
-    total = power.sum(1)
-    for frames, depth, spread in PAUSES:
-        noise = np.median(power[:frames], axis=0)
-        levels = _decibels((power / noise).mean(1))
-        runs = _without_clicks(runs_of(levels > SOUND_OVER_NOISE))
-        if not len(runs) or _decibels(max(total[start:end].max() for start, end in runs) / noise.sum()) < depth:
-            continue
-        peaks = np.array([levels[start:end].max() for start, end in runs])
-        onset = runs[peaks >= SPEECH_LEVEL * peaks.max()][0, 0]
-        if onset >= frames and np.ptp(np.quantile(levels[:onset], [0.25, 0.75])) <= spread:
-            return int(onset)
-    return 0
-
-
-def _decibels(ratio: np.ndarray) -> np.ndarray:
-    return 10 * np.log10(ratio)
-
-
-def _without_clicks(runs: np.ndarray) -> np.ndarray:
-    """A click is brief, and under a third as long as the longest sound. So a call that is made of clicks stays."""
-    lengths = runs[:, 1] - runs[:, 0]
-    return runs[(lengths > CLICK_FRAMES) | (3 * lengths >= lengths.max(initial=0))]
+def _overwrite(old: Tensor, new: Tensor) -> Tensor:
+    """`new` in the memory of `old`, which is no smaller. The allocator would not reuse what many small files free."""
+    return old[: len(new), : new.shape[1]].copy_(new)

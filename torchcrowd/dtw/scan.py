@@ -1,4 +1,4 @@
-"""Finding the stretches of a tape that repeat one another."""
+"""Finding the stretches of a tape that repeat one another, by comparing it with itself a block at a time."""
 
 import time
 from concurrent.futures import Executor
@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.data.storage import load_bundle, save_bundle
+from torchcrowd.data.storage import Checkpoint
 from torchcrowd.devices import CPU, Device, batch_slices, resolve_device
-from torchcrowd.dtw import methods as tracers
 from torchcrowd.dtw.kernels.dispatch import sweep_seconds, trace_boxes
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.matches import Criteria, Matches, choose_thresholds, penalise_common_frames
-from torchcrowd.dtw.methods import find_seeds, grow_seeds
+from torchcrowd.dtw.methods import find_seeds, grow_seeds, locally_normalised, segmental, two_threshold
 from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.dtw.overlaps import keep_capped
 from torchcrowd.dtw.packed import BLOCK, WALL, Tape, choose_distance, link
@@ -35,137 +34,6 @@ TIMING_FRAMES = {"cpu": 4090, "cuda": 32_000}
 
 
 @dataclass(frozen=True)
-class Block:
-    """Two sections of a tape, `shift` frames apart. Each runs on past `BLOCK_FRAMES`, for matches that begin late."""
-
-    down: Tape
-    across: Tape
-    shift: int
-    criteria: Criteria
-    device: torch.device
-
-
-def scan_corpus(
-    tape: Tape,
-    criteria: Criteria,
-    device: torch.device,
-    executor: Executor | None,
-    progress: Progress,
-    checkpoint: Path | None,
-) -> Matches:
-    """Candidate matches of every stretch with what comes after it. Each finished row of blocks is saved.
-
-    `tape` is on the CPU. `device` goes to the workers as it is, so that a bare `cuda` is each one's own GPU.
-    """
-    starts = range(0, len(tape), BLOCK_FRAMES)
-    size = BLOCK_FRAMES + -(-criteria.longest // BLOCK) * BLOCK
-    store = _Checkpoints(checkpoint, tape, criteria)
-    rows = {top: saved for top in starts if (saved := store.read(top)) is not None}
-    pending = [top for top in starts if top not in rows]
-
-    @cache
-    def section(start: int) -> Tape:
-        return tape.section(start, start + size).to(device if executor is None else CPU)
-
-    places = [(top, left) for top in pending for left in starts if left >= top]
-    blocks = (Block(section(top), section(left), left - top, criteria, device) for top, left in places)
-    results = zip(places, map_tasks(scan_block, blocks, executor), strict=True)
-    total = len(starts) * (len(starts) + 1) // 2
-    done = total - len(places)
-    for top in pending:
-        rows[top] = Matches.join([])
-        for (_, left), found in islice(results, len(starts) - top // BLOCK_FRAMES):
-            rows[top] = Matches.join([rows[top], found.moved(top, left)]).rationed(criteria)
-            progress("Comparing blocks", done := done + 1, total)
-        store.write(top, rows[top])
-    return Matches.join(rows[top] for top in starts)
-
-
-def scan_block(block: Block) -> Matches:
-    down, across, criteria = block.down.to(block.device), block.across.to(block.device), block.criteria
-    if criteria.method == "local":
-        found = find_seeds(down, across, block.shift, BLOCK_FRAMES, criteria)
-        # The next block finds the rest, and here they would crowd out others as duplicates.
-        return found[found.boxes[:, 3] <= BLOCK_FRAMES + 2 * criteria.window]
-    rows, columns = down.rows(criteria.rules.distance), across.columns(criteria.rules.distance)
-    walls = torch.as_tensor(down.is_wall(), device=block.device)
-    corners = [
-        (top, left)
-        for top in range(0, min(len(rows), BLOCK_FRAMES), TILE_FRAMES)
-        for left in range(0, min(len(columns), BLOCK_FRAMES), TILE_FRAMES)
-        if left + block.shift >= top
-    ]
-    tiles = side_by_side(lambda corner: _trace_tile(rows, columns, walls, *corner, block), corners, block.device)
-    boxes = np.concatenate(list(tiles))
-    return score_boxes(rows, columns, boxes, criteria).rationed(criteria)
-
-
-def score_boxes(rows: Tensor, columns: Tensor, boxes: np.ndarray, criteria: Criteria) -> Matches:
-    """Align the two sides of each box that is large enough in full. Those whose mean is over T2 are dropped."""
-    sides = boxes[:, 1::2] - boxes[:, ::2]
-    large = sides.min(1) >= criteria.shortest
-    _, means = trace_boxes(rows, columns, boxes[large], criteria.rules)
-    return Matches(boxes[large], criteria.cost(means, sides[large].mean(1)))[means <= criteria.extend]
-
-
-def _trace_tile(rows: Tensor, columns: Tensor, walls: Tensor, top: int, left: int, block: Block) -> np.ndarray:
-    """Distances and thresholding run on the device; the published tracers are serial, and run on the CPU."""
-    criteria = block.criteria
-    down, across = (slice(start, start + TILE_FRAMES + criteria.longest) for start in (top, left))
-    distances = link(rows[down] @ columns[across].T, criteria.rules.distance)
-    too_near = torch.ones_like(distances, dtype=torch.bool).tril_(top - left - block.shift + criteria.shortest - 1)
-    distances.masked_fill_(too_near | walls[down, None], WALL)
-    limits = (float(criteria.extend), criteria.shortest, criteria.longest)
-    if criteria.method == "two_threshold":
-        seeds = (distances <= criteria.seed).nonzero().contiguous()
-        boxes = tracers.two_threshold(distances.cpu().numpy(), seeds.cpu().numpy(), *limits)
-    else:
-        tracer = tracers.segmental if criteria.method == "segmental" else tracers.locally_normalised
-        boxes = tracer(distances.cpu().numpy(), float(criteria.seed), *limits)
-    return np.array(boxes, np.int64).reshape(-1, 4) + np.array([top, top, left, left])
-
-
-class _Checkpoints:
-    """A row is read back only if it was found in the same frames, give or take rounding, by the same criteria.
-
-    Any other row, or a damaged one, is computed again.
-    """
-
-    def __init__(self, folder: Path | None, tape: Tape, criteria: Criteria) -> None:
-        self.folder, self.tape, rules = folder, tape, criteria.rules
-        self.earliest = -criteria.window if criteria.method == "local" else 0
-        self.settings = [criteria.method, rules.distance, rules.steps, criteria.shortest, criteria.longest]
-        self.settings += [criteria.cap, len(tape), int(tape.starts.sum())]
-        sums = [part.sum(0).norm() for part in tape.frames.split(TILE_FRAMES)] if folder else []
-        self.summary = np.array([criteria.seed, criteria.extend, *map(float, sums)])
-
-    def read(self, top: int) -> Matches | None:
-        if self.folder is None or not (path := self.folder / f"{top}.safetensors").exists():
-            return None
-        with suppress(InputError, LookupError, TypeError, ValueError):
-            saved = load_bundle(path)
-            found = Matches(np.asarray(saved["boxes"], np.int64), np.asarray(saved["costs"], np.float32))
-            same = saved["settings"] == self.settings and np.allclose(saved["summary"], self.summary, rtol=1e-3)
-            if same and self._on_tape(found):
-                return found
-        return None
-
-    def _on_tape(self, found: Matches) -> bool:
-        """The kernels check no bounds. A seed may start before its piece, but it ends inside."""
-        if found.boxes.shape != (*found.costs.shape, 4):
-            return False
-        starts, ends = found.boxes[:, ::2], found.boxes[:, 1::2]
-        piece = self.tape.piece_at(ends - 1)
-        inside = (piece >= 0) & (ends <= self.tape.ends[piece])
-        return bool((inside & (starts < ends) & (starts >= self.earliest)).all())
-
-    def write(self, top: int, found: Matches) -> None:
-        if self.folder is not None:
-            tree = {"settings": self.settings, "summary": self.summary, "boxes": found.boxes, "costs": found.costs}
-            save_bundle(tree, self.folder / f"{top}.safetensors")
-
-
-@dataclass(frozen=True)
 class Repeats:
     """Matches, best first, with the tape and criteria that they were found by."""
 
@@ -174,23 +42,15 @@ class Repeats:
     matches: Matches
 
 
-def frame_limits(options: DiscoveryOptions, frames_per_second: float) -> tuple[int, int]:
-    """The least and most frames in a side of a pair."""
-    shortest, longest = (round(seconds * frames_per_second) for seconds in (options.min_seconds, options.max_seconds))
-    if shortest < 3 or longest > MAX_MATCH_FRAMES:
-        raise InputError(
-            f"At {frames_per_second:g} frames a second, min_seconds must be at least {3 / frames_per_second:.3g} "
-            f"and max_seconds at most {MAX_MATCH_FRAMES / frames_per_second:.3g}."
-        )
-    return shortest, longest
+@dataclass(frozen=True)
+class BlockTask:
+    """Two sections of a tape, `shift` frames apart. Each runs on past `BLOCK_FRAMES`, for matches that begin late."""
 
-
-def check_frame_pairs(frames: float) -> None:
-    if frames**2 / 2 > MAX_FRAME_PAIRS:
-        raise InputError(
-            f"{frames:,.0f} frames make {frames**2 / 2:.1e} frame pairs; one discovery may have {MAX_FRAME_PAIRS:.0e}. "
-            "Split the corpus, then `search` the other parts for the terms of one."
-        )
+    down: Tape
+    across: Tape
+    shift: int
+    criteria: Criteria
+    device: torch.device
 
 
 def find_repeats(
@@ -212,7 +72,7 @@ def find_repeats(
     rows, columns = tape.rows(criteria.rules.distance), tape.columns(criteria.rules.distance)
     if criteria.method == "local":
         boxes = grow_seeds(tape, rows, columns, boxes, criteria)
-    found = score_boxes(rows, columns, boxes[boxes[:, 1] <= boxes[:, 2]], criteria)
+    found = _score_boxes(rows, columns, boxes[boxes[:, 1] <= boxes[:, 2]], criteria)
     if criteria.method == "local":
         # The shortest match must average T1, and a longer one may come nearer to T2.
         found = found[found.costs <= criteria.cost(np.array(criteria.seed), criteria.shortest)]
@@ -222,19 +82,122 @@ def find_repeats(
     return Repeats(tape, criteria, found[keep_capped(found.boxes, criteria.cap)])
 
 
+def frame_limits(options: DiscoveryOptions, frames_per_second: float) -> tuple[int, int]:
+    """The least and most frames in a side of a pair."""
+    shortest, longest = (round(seconds * frames_per_second) for seconds in (options.min_seconds, options.max_seconds))
+    if shortest < 3 or longest > MAX_MATCH_FRAMES:
+        raise InputError(
+            f"At {frames_per_second:g} frames a second, min_seconds must be at least {3 / frames_per_second:.3g} "
+            f"and max_seconds at most {MAX_MATCH_FRAMES / frames_per_second:.3g}."
+        )
+    return shortest, longest
+
+
+def check_frame_pairs(frames: float) -> None:
+    if frames**2 / 2 > MAX_FRAME_PAIRS:
+        raise InputError(
+            f"{frames:,.0f} frames make {frames**2 / 2:.1e} frame pairs; one discovery may have {MAX_FRAME_PAIRS:.0e}. "
+            "Split the corpus, then `search` the other parts for the terms of one."
+        )
+
+
 def scan_seconds(frames: float, width: int, options: DiscoveryOptions, rate: float, device: Device) -> float:
     """How long this machine takes to compare that many frames, timed on a block of noise."""
     device = _scanning_device(device, frames, width, options)
     timed = TIMING_FRAMES[device.type if options.method == "local" else "cpu"]
-    tape = Tape.join([torch.as_tensor(np.random.default_rng(0).random((timed, width), np.float32))]).to(device)
+    noise = np.random.default_rng(0).random((timed, width), np.float32)
+    tape = Tape.join([torch.as_tensor(noise)]).to(device)
     rules = Rules(choose_distance(options.distance, [tape.frames]), options.steps)
     nothing_matches = Criteria(options.method, rules, -np.inf, -np.inf, *frame_limits(options, rate), options.matches)
-    block, seconds = Block(tape, tape, len(tape), nothing_matches, device), []
+    block = BlockTask(tape, tape, len(tape), nothing_matches, device)
+    seconds = []
     for _ in range(2):  # The first run loads the kernels.
         start = time.perf_counter()
         scan_block(block)
         seconds.append(time.perf_counter() - start)
     return min(seconds) * frames**2 / 2 / timed**2
+
+
+def scan_corpus(
+    tape: Tape,
+    criteria: Criteria,
+    device: torch.device,
+    executor: Executor | None,
+    progress: Progress,
+    checkpoint: Path | None,
+) -> Matches:
+    """Candidate matches of every stretch with what comes after it. Each finished row of blocks is saved.
+
+    `tape` is on the CPU. `device` goes to the workers as it is, so that a bare `cuda` is each one's own GPU.
+    """
+    starts = range(0, len(tape), BLOCK_FRAMES)
+    size = BLOCK_FRAMES + -(-criteria.longest // BLOCK) * BLOCK
+    store = _RowCheckpoints(checkpoint, tape, criteria)
+    rows = {top: saved for top in starts if (saved := store.read(top)) is not None}
+    pending = [top for top in starts if top not in rows]
+
+    @cache
+    def section(start: int) -> Tape:
+        return tape.section(start, start + size).to(device if executor is None else CPU)
+
+    places = [(top, left) for top in pending for left in starts if left >= top]
+    blocks = (BlockTask(section(top), section(left), left - top, criteria, device) for top, left in places)
+    results = zip(places, map_tasks(scan_block, blocks, executor), strict=True)
+    total = len(starts) * (len(starts) + 1) // 2
+    done = total - len(places)
+    for top in pending:
+        rows[top] = Matches.join([])
+        for (_, left), found in islice(results, len(starts) - top // BLOCK_FRAMES):
+            rows[top] = Matches.join([rows[top], found.moved(top, left)]).rationed(criteria)
+            done += 1
+            progress("Comparing blocks", done, total)
+        store.write(top, rows[top])
+    return Matches.join(rows[top] for top in starts)
+
+
+def scan_block(block: BlockTask) -> Matches:
+    criteria = block.criteria
+    down, across = block.down.to(block.device), block.across.to(block.device)
+    if criteria.method == "local":
+        found = find_seeds(down, across, block.shift, BLOCK_FRAMES, criteria)
+        # The next block finds the rest, and here they would crowd out others as duplicates.
+        return found[found.boxes[:, 3] <= BLOCK_FRAMES + 2 * criteria.window]
+    rows, columns = down.rows(criteria.rules.distance), across.columns(criteria.rules.distance)
+    walls = torch.as_tensor(down.is_wall(), device=block.device)
+    corners = [
+        (top, left)
+        for top in range(0, min(len(rows), BLOCK_FRAMES), TILE_FRAMES)
+        for left in range(0, min(len(columns), BLOCK_FRAMES), TILE_FRAMES)
+        if left + block.shift >= top
+    ]
+    tiles = side_by_side(lambda corner: _trace_tile(rows, columns, walls, *corner, block), corners, block.device)
+    boxes = np.concatenate(list(tiles))
+    return _score_boxes(rows, columns, boxes, criteria).rationed(criteria)
+
+
+def _score_boxes(rows: Tensor, columns: Tensor, boxes: np.ndarray, criteria: Criteria) -> Matches:
+    """Align the two sides of each box that is large enough in full. Those whose mean is over T2 are dropped."""
+    sides = boxes[:, 1::2] - boxes[:, ::2]
+    large = sides.min(1) >= criteria.shortest
+    _, means = trace_boxes(rows, columns, boxes[large], criteria.rules)
+    return Matches(boxes[large], criteria.cost(means, sides[large].mean(1)))[means <= criteria.extend]
+
+
+def _trace_tile(rows: Tensor, columns: Tensor, walls: Tensor, top: int, left: int, block: BlockTask) -> np.ndarray:
+    """Distances and thresholding run on the device; the published tracers are serial, and run on the CPU."""
+    criteria = block.criteria
+    down, across = (slice(start, start + TILE_FRAMES + criteria.longest) for start in (top, left))
+    distances = link(rows[down] @ columns[across].T, criteria.rules.distance)
+    too_near = torch.ones_like(distances, dtype=torch.bool).tril_(top - left - block.shift + criteria.shortest - 1)
+    distances.masked_fill_(too_near | walls[down, None], WALL)
+    limits = (float(criteria.extend), criteria.shortest, criteria.longest)
+    if criteria.method == "two_threshold":
+        seeds = (distances <= criteria.seed).nonzero().contiguous()
+        boxes = two_threshold(distances.cpu().numpy(), seeds.cpu().numpy(), *limits)
+    else:
+        tracer = segmental if criteria.method == "segmental" else locally_normalised
+        boxes = tracer(distances.cpu().numpy(), float(criteria.seed), *limits)
+    return np.array(boxes, np.int64).reshape(-1, 4) + np.array([top, top, left, left])
 
 
 def _scanning_device(device: Device, frames: float, width: int, options: DiscoveryOptions) -> torch.device:
@@ -243,7 +206,8 @@ def _scanning_device(device: Device, frames: float, width: int, options: Discove
 
 
 def _calibrate(tape: Tape, options: DiscoveryOptions, frames_per_second: float, seed: int) -> tuple[Tape, Criteria]:
-    rules, rng = Rules(choose_distance(options.distance, [tape.frames]), options.steps), np.random.default_rng(seed)
+    rules = Rules(choose_distance(options.distance, [tape.frames]), options.steps)
+    rng = np.random.default_rng(seed)
     shortest, longest = frame_limits(options, frames_per_second)
     if options.thresholds is None and rules.distance == "cosine":
         tape = penalise_common_frames(tape, rng)
@@ -261,3 +225,45 @@ def _misaligned_means(rows: Tensor, columns: Tensor, boxes: np.ndarray, criteria
         down, across = torch.as_tensor(places.astype(np.int64), device=rows.device)
         means[batch] = link((rows[down] * columns[across]).sum(2), criteria.rules.distance).mean(1).cpu().numpy()
     return means
+
+
+class _RowCheckpoints:
+    """A checkpoint for each row of blocks. Any that is foreign or damaged is computed again.
+
+    Frames and thresholds round differently on another device, so they are not in the key: a fingerprint of them is
+    saved with the row, and must be close.
+    """
+
+    def __init__(self, folder: Path | None, tape: Tape, criteria: Criteria) -> None:
+        self.folder = folder
+        self.tape = tape
+        self.earliest = -criteria.window if criteria.method == "local" else 0
+        limits = (criteria.shortest, criteria.longest, criteria.cap)
+        self.key = (criteria.method, criteria.rules, limits, len(tape), torch.from_numpy(tape.starts))
+        sums = [part.sum(0).norm() for part in tape.frames.split(TILE_FRAMES)] if folder else []
+        self.fingerprint = np.array([criteria.seed, criteria.extend, *map(float, sums)])
+
+    def read(self, top: int) -> Matches | None:
+        saved = self._checkpoint(top).load()
+        if saved is None:
+            return None
+        with suppress(LookupError, TypeError, ValueError):
+            found = Matches(np.asarray(saved["boxes"], np.int64), np.asarray(saved["costs"], np.float32))
+            if np.allclose(saved["fingerprint"], self.fingerprint, rtol=1e-3) and self._on_tape(found):
+                return found
+        return None
+
+    def write(self, top: int, found: Matches) -> None:
+        self._checkpoint(top).save({"fingerprint": self.fingerprint, "boxes": found.boxes, "costs": found.costs})
+
+    def _checkpoint(self, top: int) -> Checkpoint:
+        return Checkpoint(self.folder and self.folder / f"{top}.safetensors", top, *self.key)
+
+    def _on_tape(self, found: Matches) -> bool:
+        """The kernels check no bounds. A seed may start before its segment, but it ends inside."""
+        if found.boxes.shape != (*found.costs.shape, 4):
+            return False
+        starts, ends = found.boxes[:, ::2], found.boxes[:, 1::2]
+        segment = self.tape.segment_at(ends - 1)
+        inside = (segment >= 0) & (ends <= self.tape.ends[segment])
+        return bool((inside & (starts < ends) & (starts >= self.earliest)).all())

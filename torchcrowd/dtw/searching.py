@@ -31,6 +31,7 @@ from torchcrowd.dtw.packed import (
     on_host,
     origin_for,
 )
+from torchcrowd.dtw.tracks import frames_and_tracks, in_seconds
 from torchcrowd.errors import InputError, listing
 from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
 
@@ -52,18 +53,50 @@ HIT = np.dtype([("query", np.int64), ("word", np.int64), ("start", np.int64), ("
 """A match of one example of a word, placed among all the recordings' frames counted together."""
 
 
-class Cut(NamedTuple):
-    """Frames `first:last` of a recording, of which `start:stop` are searched and the rest is context."""
+def search(
+    queries: Iterable[Any],
+    recordings: Iterable[Any],
+    top_k: int | None = None,
+    *,
+    labels: Sequence[Hashable] | None = None,
+    device: Device = "auto",
+    executor: Executor | None = None,
+    progress: Progress = no_progress,
+    **options: Any,
+) -> pd.DataFrame:
+    """Find each query in the recordings. Both are lists of [frames, dims] arrays, or of tracks from `dtw.prepare`.
 
-    recording: int
-    first: int
-    start: int
-    stop: int
-    last: int
+    Returns `query, item, start, end, cost`, best first for each query: list positions, seconds for tracks or else a
+    half-open frame range, and the mean frame distance. Queries that share a label are examples of one word, and their
+    hits are pooled under it. `options` are `SearchOptions`.
+    """
+    settings = SearchOptions(top_k=top_k, **options)
+    examples = on_host(frames_and_tracks(queries, "query")[0])
+    corpus, tracks = frames_and_tracks(recordings, "recording", check=False)  # a shard is checked where it is scanned
+    width = common_width([*examples, *corpus])
+    if unfit := [k for k, frames in enumerate(examples) if not 0 < len(frames) <= MAX_QUERY_FRAMES]:
+        raise InputError(f"A query must have 1 to {MAX_QUERY_FRAMES} frames. Cut or remove query {listing(unfit)}.")
+    if labels is not None and len(labels) != len(examples):
+        raise InputError(f"There are {len(labels)} labels for {len(examples)} queries. Give one for each.")
+    named = pd.Series(range(len(examples)) if labels is None else labels)
+    words, names = pd.factorize(named, use_na_sentinel=False)
+    if settings.top_k is None and settings.threshold is None:
+        # Examples taken from the recordings find themselves, and would otherwise fill the list.
+        settings = replace(settings, top_k=DEFAULT_TOP_K + int(np.bincount(words, minlength=1).max(initial=1)) - 1)
 
-    def of(self, corpus: Sequence[Tensor]) -> Tensor:
-        frames = corpus[self.recording]
-        return frames if self.last - self.first == frames.shape[0] else frames[self.first : self.last]
+    offsets = np.cumsum([0, *(frames.shape[0] for frames in corpus)])
+    hits = np.zeros(0, HIT)
+    if examples and offsets[-1]:
+        rules = Rules(choose_distance(settings.distance, [*examples, *corpus]), settings.steps)
+        origin = origin_for(examples[0], rules.distance)
+        chosen = resolve_device(device, sweep_seconds(sum(map(len, examples)) * int(offsets[-1]), width))
+        if settings.method == "window":
+            chosen = CPU  # each window is traced in full, which only the CPU does
+        hits = _Search(corpus, offsets, rules, origin, settings, chosen, executor, progress).run(examples, words)
+    item = np.searchsorted(offsets, hits["start"], side="right") - 1
+    places = {"start": hits["start"] - offsets[item], "end": hits["end"] - offsets[item]}
+    table = pd.DataFrame({"query": names[hits["word"]], "item": item, **places, "cost": hits["cost"].clip(0)})
+    return in_seconds(table, tracks)
 
 
 @dataclass(frozen=True)
@@ -84,29 +117,161 @@ class Ends(NamedTuple):
     """Local minima of the mean cost over a match's last frame. All that cost up to `bounds[query]` are listed."""
 
     query: np.ndarray
-    piece: np.ndarray
+    segment: np.ndarray
     frame: np.ndarray
     cost: np.ndarray
     bounds: np.ndarray
 
 
-def plan_shards(lengths: Sequence[int], size: int, context: int) -> list[list[Cut]]:
-    """Pack short recordings together, and cut long ones, into shards that search about `size` frames."""
-    shards: list[list[Cut]] = []
-    room = 0
-    for recording, length in enumerate(lengths):
-        for start in range(0, length, size):
-            stop = min(start + size, length)
-            if stop - start > room:
-                shards.append([])
-                room = size
-            first, last = max(start - context - NEIGHBOUR_RADIUS, 0), min(stop + NEIGHBOUR_RADIUS, length)
-            shards[-1].append(Cut(recording, first, start, stop, last))
-            room -= stop - start
-    return shards
+@dataclass(frozen=True)
+class _Search:
+    """The scan carries costs only. Starts are recovered afterwards, for the few ends that can become hits."""
+
+    corpus: list[Tensor]
+    offsets: np.ndarray
+    rules: Rules
+    origin: Tensor | None
+    settings: SearchOptions
+    device: torch.device
+    executor: Executor | None
+    progress: Progress
+
+    def run(self, examples: list[Tensor], words: np.ndarray) -> np.ndarray:
+        """Hits by word. Some candidates are lost to overlaps, so a word left short is searched again for more."""
+        top_k = self.settings.top_k
+        wanted = None if top_k is None else top_k + top_k // 2 + 4
+        pending = np.arange(len(examples))
+        finished = []
+        while len(pending):
+            lengths = np.array([len(examples[k]) for k in pending])
+            padded = pad_sequence([examples[k] for k in pending], batch_first=True)
+            queries = left_factors(padded if self.origin is None else padded - self.origin, self.rules.distance)
+            hits, bounds = self._scan(queries, lengths, wanted)
+            word_bounds = np.full(words.max() + 1, np.inf)
+            np.minimum.at(word_bounds, words[pending], bounds)
+            hits["word"] = words[pending][hits["query"]]
+            hits = self._best_disjoint(hits[hits["cost"] <= word_bounds[hits["word"]]], queries, lengths)
+            short = np.isfinite(word_bounds) & (np.bincount(hits["word"], minlength=len(word_bounds)) < (top_k or 0))
+            finished.append(hits[~short[hits["word"]]])
+            pending = np.flatnonzero(short[words])
+            wanted = wanted and 4 * wanted
+        hits = np.concatenate(finished)
+        return hits[np.argsort(hits["word"], kind="stable")]
+
+    def _best_disjoint(self, hits: np.ndarray, queries: Tensor, lengths: np.ndarray) -> np.ndarray:
+        """The best `top_k` of each word that overlap no better one.
+
+        A candidate is taken to be as short as a hit may be until it wins a place. Only then is its start traced.
+        """
+        fixed = self.settings.method == "window"
+        top_k = self.settings.top_k or np.inf
+        shortest = lengths if fixed else np.maximum((lengths + 1) // 2, lengths.clip(max=2))
+        hits["start"] = hits["end"] - shortest[hits["query"]]
+        hits = hits[hits["start"] >= self.offsets[self._recording(hits)]]
+        hits = hits[np.lexsort((hits["end"], hits["cost"], hits["word"]))]
+        traced = np.full(len(hits), fixed)
+        while True:
+            kept = np.flatnonzero(keep_disjoint(hits["word"], hits["start"], hits["end"]))
+            kept = kept[rank_in_group(hits["word"][kept]) < top_k]
+            if not len(new := kept[~traced[kept]]):
+                return hits[kept]
+            hits["start"][new] = self._starts(hits[new], queries, lengths)
+            traced[new] = True
+            long_enough = hits["end"] - hits["start"] >= shortest[hits["query"]]
+            hits, traced = hits[long_enough], traced[long_enough]
+
+    def _scan(self, queries: Tensor, lengths: np.ndarray, wanted: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Ends for about `wanted` matches of each query, and the cost up to which none of its ends is left out."""
+        reach = self.rules.reach(queries.shape[1])
+        size = max(self._shard_frames(queries.shape[2]), 8 * reach)
+        plan = _plan_shards(np.diff(self.offsets), size, reach)
+        # The valley around a good match spreads over blocks, the more so for a long query.
+        blocks = wanted and wanted * (2 + queries.shape[1] // (4 * BLOCK))
+        threshold = np.inf if self.settings.threshold is None else self.settings.threshold
+        shared = (self.rules, self.settings.method == "window", blocks, threshold, self.device)
+
+        def shard(cuts: np.ndarray, device: torch.device) -> Shard:
+            tape = Tape.join(self._frames_of(cuts), self.origin, device)
+            if not is_finite(tape.frames):
+                as_sequences(self.corpus, "recording")  # names the frame
+            return Shard(queries, torch.from_numpy(lengths), tape, *shared)
+
+        if self.executor is not None:
+            results = map_tasks(_scan_shard, (shard(cuts, CPU) for cuts in plan), self.executor)
+        elif self.device.type == "cuda":
+            results = (_scan_shard(shard(cuts, self.device)) for cuts in plan)
+        else:
+            results = side_by_side(lambda cuts: _scan_shard(shard(cuts, CPU)), plan, CPU)
+        found = []
+        bounds = np.full(len(lengths), np.inf)
+        for cuts, ends in zip(plan, results, strict=True):
+            recording, first, start, stop, _ = cuts[ends.segment].T
+            frame = first + ends.frame
+            hits = np.zeros(len(frame), HIT)
+            hits["query"], hits["end"], hits["cost"] = ends.query, self.offsets[recording] + frame + 1, ends.cost
+            bounds = np.minimum(bounds, ends.bounds)
+            found.append(hits[(start <= frame) & (frame < stop) & (ends.cost <= bounds[ends.query])])
+            self.progress("Searching", len(found), len(plan))
+        return np.concatenate(found), bounds
+
+    def _frames_of(self, cuts: np.ndarray) -> list[Tensor]:
+        """Most cuts are whole recordings, and slicing those would take a GPU's host longer than the scan."""
+        recording, first, _, _, last = cuts.T
+        frames = [self.corpus[k] for k in recording.tolist()]
+        for k in np.flatnonzero(last - first < self.offsets[recording + 1] - self.offsets[recording]):
+            frames[k] = frames[k][first[k] : last[k]]
+        return frames
+
+    def _shard_frames(self, width: int) -> int:
+        values = SHARD_VALUES[self.device.type]
+        if self.device.type == "cpu":
+            return values // np.clip(width, *SHARD_WIDTHS).item()
+        room = WORKER_SHARD_VALUES if self.executor else memory_budget(self.device) // BYTES_PER_VALUE
+        return min(values, room) // max(width, SHARD_WIDTHS[0])
+
+    def _starts(self, hits: np.ndarray, queries: Tensor, lengths: np.ndarray) -> np.ndarray:
+        """Align each query again with the frames that lead up to its end."""
+        rules = replace(self.rules, free_start=True)
+        rows = queries.flatten(0, 1)
+
+        def trace(batch: slice) -> np.ndarray:
+            query, recording = hits["query"][batch], self._recording(hits[batch])
+            stops = hits["end"][batch] - self.offsets[recording]
+            firsts = (stops - rules.reach(1) * lengths[query]).clip(0)
+            tape = Tape.gather(self.corpus, np.column_stack([recording, firsts, stops]), self.origin)
+            tops = query * queries.shape[1]
+            boxes = np.stack([tops, tops + lengths[query], tape.starts, tape.ends], 1)
+            found, _ = trace_boxes(rows, tape.columns(rules.distance), boxes, rules)
+            return hits["end"][batch] - (tape.ends - found[:, 2])
+
+        patch_bytes = rules.reach(queries.shape[1]) * queries.shape[2] * queries.element_size()
+        batches = batch_slices(len(hits), patch_bytes * PATCH_COPIES, CPU)
+        return np.concatenate(list(side_by_side(trace, batches, self.corpus[0].device)))
+
+    def _recording(self, hits: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.offsets, hits["end"] - 1, side="right") - 1
 
 
-def scan_shard(shard: Shard) -> Ends:
+def _plan_shards(lengths: np.ndarray, size: int, context: int) -> list[np.ndarray]:
+    """Pack short recordings together, and cut long ones, into shards that search about `size` frames.
+
+    A shard is [cuts, 5]: a recording, and its frames first, start, stop and last. Of `first:last`, `start:stop` are
+    searched and the rest is context.
+    """
+    recording = np.repeat(np.arange(len(lengths)), -(-lengths // size))
+    start = rank_in_group(recording) * size
+    stop = np.minimum(start + size, lengths[recording])
+    first = np.maximum(start - context - NEIGHBOUR_RADIUS, 0)
+    last = np.minimum(stop + NEIGHBOUR_RADIUS, lengths[recording])
+    cuts = np.column_stack([recording, first, start, stop, last])
+    searched = np.r_[0, np.cumsum(stop - start)]
+    edges = [0]
+    while edges[-1] < len(cuts):
+        edges.append(int(np.searchsorted(searched, searched[edges[-1]] + size, side="right")) - 1)
+    return np.split(cuts, edges[1:-1])
+
+
+def _scan_shard(shard: Shard) -> Ends:
     columns = shard.tape.to(shard.device).columns(shard.rules.distance)
     queries, lengths = shard.queries.to(shard.device), shard.lengths.to(shard.device)
     found = []
@@ -121,8 +286,8 @@ def scan_shard(shard: Shard) -> Ends:
         means = costs[query, position] / lengths[batch][query]
         found.append((query + batch.start, position, means, bounds / lengths[batch]))
     queried, positions, cost, bound = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
-    piece = shard.tape.piece_at(positions)
-    return Ends(queried, piece, positions - shard.tape.starts[piece], cost, bound)
+    segment = shard.tape.segment_at(positions)
+    return Ends(queried, segment, positions - shard.tape.starts[segment], cost, bound)
 
 
 def query_batches(count: int, columns: Tensor) -> list[slice]:
@@ -145,7 +310,8 @@ def drop_lone_hits(costs: Tensor, limits: Tensor) -> Tensor:
 
 def _local_minima(costs: Tensor, limits: Tensor, blocks: int | None) -> tuple[Tensor, Tensor, Tensor]:
     """The query and position of the minima in each query's cheapest blocks, and the cost up to which none is missed."""
-    lowest, limits = block_minima(costs), limits.clamp_max(UNREACHABLE)
+    lowest = block_minima(costs)
+    limits = limits.clamp_max(UNREACHABLE)
     bounds = torch.full_like(limits, torch.inf)
     if blocks is not None and blocks < lowest.shape[1]:
         cheapest, chosen = lowest.topk(blocks, largest=False)
@@ -169,163 +335,3 @@ def _window_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rule
         traced = [part for part, _ in dispatch.trace(queries[query], columns, boxes, rules)]
         costs[query, length - 1 :] = torch.cat([columns.new_zeros(0), *traced])
     return costs
-
-
-def search(
-    queries: Iterable[Any],
-    recordings: Iterable[Any],
-    top_k: int | None = None,
-    *,
-    labels: Sequence[Hashable] | None = None,
-    device: Device = "auto",
-    executor: Executor | None = None,
-    progress: Progress = no_progress,
-    **options: Any,
-) -> pd.DataFrame:
-    """Find each query in the recordings; both are lists of [frames, dims] arrays. `options` are `SearchOptions`.
-
-    Returns `query, item, start, end, cost`, best first for each query: list positions, a half-open frame range and
-    the mean frame distance. Queries that share a label are examples of one word, and their hits are pooled under it.
-    """
-    settings = SearchOptions(top_k=top_k, **options)
-    settings.check()
-    examples = on_host(as_sequences(queries, "query"))
-    corpus = as_sequences(recordings, "recording", check=False)  # each shard is checked where it is scanned
-    width = common_width([*examples, *corpus])
-    if unfit := [k for k, frames in enumerate(examples) if not 0 < len(frames) <= MAX_QUERY_FRAMES]:
-        raise InputError(f"A query must have 1 to {MAX_QUERY_FRAMES} frames. Cut or remove query {listing(unfit)}.")
-    if labels is not None and len(labels) != len(examples):
-        raise InputError(f"There are {len(labels)} labels for {len(examples)} queries. Give one for each.")
-    words, names = pd.factorize(pd.Series(range(len(examples)) if labels is None else labels), use_na_sentinel=False)
-    if settings.top_k is None and settings.threshold is None:
-        # Examples taken from the recordings find themselves, and would otherwise fill the list.
-        settings = replace(settings, top_k=DEFAULT_TOP_K + int(np.bincount(words, minlength=1).max(initial=1)) - 1)
-
-    offsets = np.cumsum([0, *(frames.shape[0] for frames in corpus)])
-    hits = np.zeros(0, HIT)
-    if examples and offsets[-1]:
-        rules = Rules(choose_distance(settings.distance, [*examples, *corpus]), settings.steps)
-        origin = origin_for(examples[0], rules.distance)
-        chosen = resolve_device(device, sweep_seconds(sum(map(len, examples)) * int(offsets[-1]), width))
-        if settings.method == "window":
-            chosen = CPU  # each window is traced in full, which only the CPU does
-        hits = _Search(corpus, offsets, rules, origin, settings, chosen, executor, progress).run(examples, words)
-    item = np.searchsorted(offsets, hits["start"], side="right") - 1
-    places = {"start": hits["start"] - offsets[item], "end": hits["end"] - offsets[item]}
-    return pd.DataFrame({"query": names[hits["word"]], "item": item, **places, "cost": hits["cost"].clip(0)})
-
-
-@dataclass(frozen=True)
-class _Search:
-    """The scan carries costs only. Starts are recovered afterwards, for the few ends that can become hits."""
-
-    corpus: list[Tensor]
-    offsets: np.ndarray
-    rules: Rules
-    origin: Tensor | None
-    settings: SearchOptions
-    device: torch.device
-    executor: Executor | None
-    progress: Progress
-
-    def run(self, examples: list[Tensor], words: np.ndarray) -> np.ndarray:
-        """Hits by word. Some candidates are lost to overlaps, so a word left short is searched again for more."""
-        top_k = self.settings.top_k
-        wanted = None if top_k is None else top_k + top_k // 2 + 4
-        pending, finished = np.arange(len(examples)), []
-        while len(pending):
-            lengths = np.array([len(examples[k]) for k in pending])
-            padded = pad_sequence([examples[k] for k in pending], batch_first=True)
-            queries = left_factors(padded if self.origin is None else padded - self.origin, self.rules.distance)
-            hits, bounds = self._scan(queries, lengths, wanted)
-            word_bounds = np.full(words.max() + 1, np.inf)
-            np.minimum.at(word_bounds, words[pending], bounds)
-            hits["word"] = words[pending][hits["query"]]
-            hits = self._best_disjoint(hits[hits["cost"] <= word_bounds[hits["word"]]], queries, lengths)
-            short = np.isfinite(word_bounds) & (np.bincount(hits["word"], minlength=len(word_bounds)) < (top_k or 0))
-            finished.append(hits[~short[hits["word"]]])
-            pending, wanted = np.flatnonzero(short[words]), wanted and 4 * wanted
-        hits = np.concatenate(finished)
-        return hits[np.argsort(hits["word"], kind="stable")]
-
-    def _best_disjoint(self, hits: np.ndarray, queries: Tensor, lengths: np.ndarray) -> np.ndarray:
-        """The best `top_k` of each word that overlap no better one.
-
-        A candidate is taken to be as short as a hit may be until it wins a place. Only then is its start traced.
-        """
-        fixed, top_k = self.settings.method == "window", self.settings.top_k or np.inf
-        shortest = lengths if fixed else np.maximum((lengths + 1) // 2, lengths.clip(max=2))
-        hits["start"] = hits["end"] - shortest[hits["query"]]
-        hits = hits[hits["start"] >= self.offsets[self._recording(hits)]]
-        hits = hits[np.lexsort((hits["end"], hits["cost"], hits["word"]))]
-        traced = np.full(len(hits), fixed)
-        while True:
-            kept = np.flatnonzero(keep_disjoint(hits["word"], hits["start"], hits["end"]))
-            kept = kept[rank_in_group(hits["word"][kept]) < top_k]
-            if not len(new := kept[~traced[kept]]):
-                return hits[kept]
-            hits["start"][new], traced[new] = self._starts(hits[new], queries, lengths), True
-            long_enough = hits["end"] - hits["start"] >= shortest[hits["query"]]
-            hits, traced = hits[long_enough], traced[long_enough]
-
-    def _scan(self, queries: Tensor, lengths: np.ndarray, wanted: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Ends for about `wanted` matches of each query, and the cost up to which none of its ends is left out."""
-        reach = self.rules.reach(queries.shape[1])
-        size = max(self._shard_frames(queries.shape[2]), 8 * reach)
-        plan = plan_shards(np.diff(self.offsets).tolist(), size, reach)
-        # The valley around a good match spreads over blocks, the more so for a long query.
-        blocks = wanted and wanted * (2 + queries.shape[1] // (4 * BLOCK))
-        threshold = np.inf if self.settings.threshold is None else self.settings.threshold
-        shared = (self.rules, self.settings.method == "window", blocks, threshold, self.device)
-
-        def shard(cuts: list[Cut], device: torch.device) -> Shard:
-            tape = Tape.join([cut.of(self.corpus) for cut in cuts], self.origin, device)
-            if not is_finite(tape.frames):
-                as_sequences(self.corpus, "recording")  # names the frame
-            return Shard(queries, torch.from_numpy(lengths), tape, *shared)
-
-        if self.executor is not None:
-            results = map_tasks(scan_shard, (shard(cuts, CPU) for cuts in plan), self.executor)
-        elif self.device.type == "cuda":
-            results = (scan_shard(shard(cuts, self.device)) for cuts in plan)
-        else:
-            results = side_by_side(lambda cuts: scan_shard(shard(cuts, CPU)), plan, CPU)
-        found, bounds = [], np.full(len(lengths), np.inf)
-        for cuts, ends in zip(plan, results, strict=True):
-            recording, first, start, stop, _ = np.array(cuts)[ends.piece].T
-            frame = first + ends.frame
-            hits = np.zeros(len(frame), HIT)
-            hits["query"], hits["end"], hits["cost"] = ends.query, self.offsets[recording] + frame + 1, ends.cost
-            bounds = np.minimum(bounds, ends.bounds)
-            found.append(hits[(start <= frame) & (frame < stop) & (ends.cost <= bounds[ends.query])])
-            self.progress("Searching", len(found), len(plan))
-        return np.concatenate(found), bounds
-
-    def _shard_frames(self, width: int) -> int:
-        values = SHARD_VALUES[self.device.type]
-        if self.device.type == "cpu":
-            return values // np.clip(width, *SHARD_WIDTHS).item()
-        room = WORKER_SHARD_VALUES if self.executor else memory_budget(self.device) // BYTES_PER_VALUE
-        return min(values, room) // max(width, SHARD_WIDTHS[0])
-
-    def _starts(self, hits: np.ndarray, queries: Tensor, lengths: np.ndarray) -> np.ndarray:
-        """Align each query again with the frames that lead up to its end."""
-        rules, rows = replace(self.rules, free_start=True), queries.flatten(0, 1)
-
-        def trace(batch: slice) -> np.ndarray:
-            query, recording = hits["query"][batch], self._recording(hits[batch])
-            stops = hits["end"][batch] - self.offsets[recording]
-            firsts = (stops - rules.reach(1) * lengths[query]).clip(0)
-            spans = zip(recording.tolist(), firsts.tolist(), stops.tolist(), strict=True)
-            tape = Tape.join([self.corpus[k][first:stop] for k, first, stop in spans], self.origin, CPU)
-            tops = query * queries.shape[1]
-            boxes = np.stack([tops, tops + lengths[query], tape.starts, tape.ends], 1)
-            found, _ = trace_boxes(rows, tape.columns(rules.distance), boxes, rules)
-            return hits["end"][batch] - (tape.ends - found[:, 2])
-
-        patch_bytes = rules.reach(queries.shape[1]) * queries.shape[2] * queries.element_size()
-        batches = batch_slices(len(hits), patch_bytes * PATCH_COPIES, CPU)
-        return np.concatenate(list(side_by_side(trace, batches, self.corpus[0].device)))
-
-    def _recording(self, hits: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.offsets, hits["end"] - 1, side="right") - 1

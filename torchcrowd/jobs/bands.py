@@ -1,4 +1,4 @@
-"""The rate, band and frames at which `search` and `discover` hear the sounds that are sought."""
+"""The rate, band, frames and spans at which `search` and `discover` hear the sounds that are sought."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,12 @@ from dataclasses import replace
 import pandas as pd
 
 from torchcrowd.data.audio import AudioInfo, Clip
+from torchcrowd.dtw.speech import sound_extent
 from torchcrowd.errors import InputError, listing
+from torchcrowd.features.frames import log_mel_spectra
+from torchcrowd.features.frontend import Framing, analysis_rate
 from torchcrowd.features.options import FrameOptions
-from torchcrowd.features.settings import SPEECH_RATE, UNDULLED_SHARE, resolve_settings
+from torchcrowd.features.settings import SPEECH_RATE, rate_for_energy, resolve_settings
 
 Band = tuple[float, float]
 Recordings = Sequence[tuple[Clip, AudioInfo]]
@@ -41,7 +44,8 @@ def box_of(recordings: Recordings) -> Band | None:
 def share_bands(boxes: dict[str, Band | None]) -> list[list[str]]:
     """The queries in groups that one analysis suits, since each analysis costs a pass over the corpus."""
     groups: list[dict[str, Band]] = []
-    for query, box in sorted(((q, box) for q, box in boxes.items() if box), key=lambda pair: pair[1]):
+    boxed = {query: box for query, box in boxes.items() if box}
+    for query, box in sorted(boxed.items(), key=lambda pair: pair[1]):
         if (group := next((group for group in groups if _alike([*group.values(), box])), None)) is None:
             groups.append({query: box})
         else:
@@ -59,34 +63,34 @@ def with_boxes(spans: pd.DataFrame, boxes: Sequence[Band | None]) -> pd.DataFram
 
 
 def choose_band(options: FrameOptions, box: Band | None, parts: Sequence[Recordings]) -> FrameOptions:
-    """`options` with the band of `box`, and a rate that holds the band or else the energy of each of the `parts`.
+    """`options` with the band of `box`, or else a rate that holds the energy of each of the `parts`.
 
-    What the user has set stays, and so does a rate of None where that of speech will do.
+    What the user has set stays. `resolve_settings` fills in the rest, but would judge all the parts as one.
     """
+    if options.band is not None:
+        return options
     recordings = [recording for part in parts for recording in part]
+    if box and options.encoder is None:
+        return replace(options, band=_audible_part(box, options.rate, recordings))
+    if box and sum(box) / 2 > SPEECH_RATE / 2:
+        raise InputError(
+            f"The sounds lie mostly above the {SPEECH_RATE // 2} Hz that a speech encoder hears. "
+            f"Drop --encoder, or pass --band [0,{SPEECH_RATE // 2}] to use only what lies below."
+        )
+    if box or options.rate is not None:
+        return options
+    speech = replace(options, rate=SPEECH_RATE)
+    needed = max(rate_for_energy(speech, part, may_raise=options.encoder is None) for part in parts)
     lowest = min(info.rate for _, info in recordings)
-    if options.encoder is not None:
-        if options.band is None and (sum(box) / 2 > SPEECH_RATE / 2 if box else any(map(_above_speech, parts))):
-            raise InputError(
-                f"The sounds lie mostly above the {SPEECH_RATE // 2} Hz that a speech encoder hears. "
-                f"Drop --encoder, or pass --band [0,{SPEECH_RATE // 2}] to use only what lies below."
-            )
-        return options
-    if box and options.band is None:
-        options = replace(options, band=_audible_part(box, options.rate, recordings))
-    if options.rate is not None or lowest <= SPEECH_RATE:
-        return options
-    if options.band is None:
-        return replace(options, rate=lowest) if any(map(_above_speech, parts)) else options
-    needed = 2 * min(options.band[1], lowest) / UNDULLED_SHARE
-    return replace(options, rate=min(SPEECH_RATE * max(math.ceil(needed / SPEECH_RATE), 1), lowest))
+    return replace(options, rate=lowest) if min(needed, lowest) > SPEECH_RATE else options
 
 
 def choose_frames(options: FrameOptions, seconds: float, infos: Sequence[AudioInfo]) -> FrameOptions:
     """`options` with MFCC frames that resolve both a call of `seconds` and the band. What the user has set stays."""
     if options.encoder is not None:
         return options
-    rate = options.rate or min(SPEECH_RATE, *(info.rate for info in infos))
+    least_rate = max(SPEECH_RATE, 2 * options.band[1] if options.band else 0)
+    rate = options.rate or min(least_rate, *(info.rate for info in infos))
     low, high = options.band or (0.0, rate / 2)
     if not 0 <= low < high:  # resolve_settings will say why
         return options
@@ -111,6 +115,22 @@ def choose_frames(options: FrameOptions, seconds: float, infos: Sequence[AudioIn
     return replace(options, mel_bands=bands, mfcc_count=min(usual.mfcc_count, bands // 2))
 
 
+def sound_of_files(clips: Sequence[Clip], infos: Sequence[AudioInfo], settings: FrameOptions) -> list[Clip]:
+    """Short whole files, each narrowed to what sounds in the settings' band."""
+    seconds = sum(info.seconds for info in infos) / len(infos)
+    plain = choose_frames(FrameOptions(rate=settings.rate, band=settings.band), seconds, infos)
+    plain = resolve_settings(plain, clips, infos)
+    framing, rate = Framing.of(plain), analysis_rate(plain)
+    trimmed = []
+    for clip, spectrum in zip(clips, log_mel_spectra(clips, plain), strict=True):
+        first, end = sound_extent(spectrum)
+        # The sound begins in the last hop of the first frame that hears it, and ends in the first hop of the last.
+        start = first * framing.hop + framing.size - framing.hop if first else 0
+        stop = max(end * framing.hop, start + framing.size)
+        trimmed.append(replace(clip, start=start / rate, end=stop / rate if end < len(spectrum) else None))
+    return trimmed
+
+
 def _alike(boxes: Sequence[Band]) -> bool:
     width = max(high for _, high in boxes) - min(low for low, _ in boxes)
     return all(high - low >= LEAST_SHARE_OF_BAND * width for low, high in boxes)
@@ -125,12 +145,3 @@ def _audible_part(box: Band, rate: int | None, recordings: Recordings) -> Band:
     lacking = [clip.item for clip, info in recordings if info.rate < low + high]
     cause = f"the rate of {listing(lacking)} is too low. Leave them out" if lacking else "--rate is too low. Drop it"
     raise InputError(f"Most of the frequency box of {low:g}-{high:g} Hz cannot be heard: {cause}, or name a --band.")
-
-
-def _above_speech(recordings: Recordings) -> bool:
-    """Whether the recordings have so much energy above the band of speech that its rate is refused."""
-    try:
-        resolve_settings(FrameOptions(rate=SPEECH_RATE), *zip(*recordings, strict=True))
-    except InputError:
-        return True
-    return False

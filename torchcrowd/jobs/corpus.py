@@ -1,21 +1,20 @@
 """The inputs of `search` and `discover`: clips of audio or of ready-made frames, checked and then read."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.audio import AudioInfo, Clip, probe
 from torchcrowd.data.frames import is_frame_file, read_frames
 from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, check_recordings
-from torchcrowd.dtw.options import Distance
-from torchcrowd.dtw.preprocess import speech_level
+from torchcrowd.dtw.options import Distance, PreprocessOptions
+from torchcrowd.dtw.preprocess import prepare
+from torchcrowd.dtw.tracks import Track
 from torchcrowd.errors import InputError
 from torchcrowd.features.frames import frames_of_files
 from torchcrowd.features.options import FrameOptions
@@ -27,13 +26,6 @@ from torchcrowd.jobs.schema import CorpusOptions
 from torchcrowd.options import subset
 
 TIME_DECIMALS = 4
-
-
-class FileFrames(NamedTuple):
-    """A whole file's frames [frames, dims], which the caller may overwrite, and their log energies if known."""
-
-    values: Tensor
-    log_energy: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -72,6 +64,10 @@ class Corpus:
         ends = np.minimum(ends, spans.seconds.to_numpy())
         return spans.assign(start=starts.round(TIME_DECIMALS), end=ends.round(TIME_DECIMALS))
 
+    def locate(self, found: pd.DataFrame, suffix: str = "") -> pd.DataFrame:
+        """The columns item, start and end of a result of `dtw`, as `spans`."""
+        return self.spans(*(found[name + suffix].to_numpy() for name in ("item", "start", "end")))
+
     def as_manifest(self, spans: pd.DataFrame) -> pd.DataFrame:
         """Labelled spans as a manifest of their own: new ids, and the groups of the clips that they lie in."""
         number = spans.groupby("label", sort=False).cumcount() + 1
@@ -84,13 +80,17 @@ class Corpus:
 
 
 class FrameSource:
-    """Checks clips, and gives their files' frames: all computed from audio, or all read as they were saved."""
+    """Checks clips, and gives their tracks. Frames are all computed from audio, or all read as they were saved."""
 
     def __init__(self, config: CorpusOptions, context: Context, first: Clip) -> None:
         self.config, self.context = config, context
         self.ready_made = first.path.is_file() and is_frame_file(first.path)
         self.settings = subset(config, FrameOptions)
-        self.per_second, self.width = config.frame_rate or 0.0, 0
+        self.steps = steps = subset(config, PreprocessOptions)
+        if self.ready_made or config.posteriorgram:  # These are compared as they are, unless a flag asks for more.
+            self.steps = replace(steps, normalise=bool(steps.normalise), merge_frames=bool(steps.merge_frames))
+        self.per_second = config.frame_rate or 0.0
+        self.width = 0
         self._stored: dict[Path, np.ndarray] = {}
         self._check_flags()
 
@@ -123,16 +123,8 @@ class FrameSource:
         if self.settings.frame and not self.config.frame:
             self.context.say(f"Frames last {1000 * self.settings.frame:.3g} ms, to suit the sounds' length and band.")
 
-    def wanted(self, flag: bool | None) -> bool:
-        """Unless its flag decides, a step is taken for audio, but not for posteriorgrams or ready-made frames."""
-        return not (self.ready_made or self.config.posteriorgram) if flag is None else flag
-
-    @property
-    def projects(self) -> bool:
-        return self.wanted(self.config.normalise) if self.config.project is None else self.config.project
-
     def distance(self, chosen: Distance | None) -> Distance | None:
-        centred = self.wanted(self.config.normalise) or self.projects
+        centred = self.steps.normalises or self.steps.projects
         if chosen == "log_dot" and centred:
             raise InputError(
                 "--distance log_dot compares probabilities. Use it with --posteriorgram or ready-made frames, "
@@ -140,25 +132,57 @@ class FrameSource:
             )
         return chosen or ("log_dot" if self.config.posteriorgram and not centred else None)
 
-    def read(self, files: Sequence[Clip]) -> list[FileFrames]:
+    def tracks(
+        self, corpus: Sequence[Clip], queries: Sequence[Clip], word_seconds: float, alone: Collection[Clip] = ()
+    ) -> list[Track]:
+        """A track for each clip and then each query, cut from that of its whole file. No queries means discovery.
+
+        The queries in `alone` are analysed without the rest of their files, unless the corpus has those.
+        """
+        sources = [whole_file(clip) for clip in corpus]
+        searched = set(sources)
+        for clip in queries:
+            file = whole_file(clip)
+            sources.append(clip if clip in alone and file not in searched else file)
+        files = list(dict.fromkeys(sources))
+        frames, log_energy = self.read(files)
+        prepared = prepare(
+            frames[: len(searched)],
+            frames[len(searched) :],
+            task="search" if queries else "discover",
+            frames_per_second=self.per_second,
+            word_seconds=word_seconds,
+            mfcc=not self.ready_made and self.settings.encoder is None,
+            log_energy=log_energy,
+            overwrite=True,
+            seed=self.config.seed,
+            device=self.context.device,
+            progress=self.context.progress,
+            say=self.context.say,
+            **asdict(self.steps),
+        )
+        track_of = dict(zip(files, prepared, strict=True))
+        return [
+            track_of[source] if source is clip else track_of[source].cut(clip.start, clip.end)
+            for source, clip in zip(sources, (*corpus, *queries), strict=True)
+        ]
+
+    def read(self, files: Sequence[Clip]) -> tuple[list[Any], list[Any] | None]:
+        """Each file's frames [frames, dims], which the caller may overwrite, and their log energies if known."""
         if self.ready_made:
-            column, stored = self.config.energy_column, [self._stored.pop(file.path) for file in files]
-            return [FileFrames(torch.from_numpy(x), None if column is None else x[:, column].copy()) for x in stored]
+            stored = [self._stored.pop(file.path) for file in files]
+            column = self.config.energy_column
+            return stored, None if column is None else [frames[:, column] for frames in stored]
         context = self.context
         computed = frames_of_files(
             files, self.settings, device=context.device, executor=context.executor, progress=context.progress
         )
-        read = [FileFrames(frames.values, frames.log_energy.numpy().copy()) for frames in computed]
-        if self.settings.encoder is None:
-            # Of the MFCC values, only the first, the log energy, varies with a recording's volume.
-            for frames in computed:
-                frames.values[:, 0] -= speech_level(frames.log_energy.numpy(), self.per_second)
-        return read
+        return [frames.values for frames in computed], [frames.log_energy for frames in computed]
 
     def _check_flags(self) -> None:
         config = self.config
-        if not all(0 < value < np.inf for value in (config.frame_rate, config.normalise_seconds) if value is not None):
-            raise InputError("--frame_rate and --normalise_seconds must be above 0.")
+        if config.frame_rate is not None and not 0 < config.frame_rate < np.inf:
+            raise InputError("--frame_rate must be above 0.")
         if self.ready_made:
             changed = [f.name for f in fields(FrameOptions) if getattr(config, f.name) != f.default]
             if changed:

@@ -10,15 +10,16 @@ from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.discovery import Discovery, discover
 from torchcrowd.dtw.options import DiscoveryOptions
+from torchcrowd.dtw.preprocess import merge_stride
 from torchcrowd.dtw.projection import projected_width
 from torchcrowd.dtw.scan import check_frame_pairs, frame_limits, scan_seconds
+from torchcrowd.dtw.tracks import Track, speech_once
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.terms import score_pairs
 from torchcrowd.jobs.bands import box_of, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.corpus import Corpus, FrameSource, export
 from torchcrowd.jobs.schema import DiscoverConfig
-from torchcrowd.jobs.tracks import Track, locate, merge_stride, prepare_tracks, speech_once
 from torchcrowd.options import subset
 from torchcrowd.report.terms import PAIRS_DRAWN, PairPicture, pair_section, term_sections
 
@@ -29,7 +30,6 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     if config.audio is None:
         raise InputError("There are no recordings. Pass --audio: a file, a folder or a manifest.")
     options = subset(config, DiscoveryOptions)
-    options.check()
     manifest = read_manifest(config.audio, config)
     source = FrameSource(config, context, manifest.clips[0])
     corpus = source.check(manifest)
@@ -38,15 +38,12 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     source.settle(options.min_seconds, corpus)
     phones = None if config.phones is None else read_alignments(config.phones, "phone", corpus.table.index, config)
     options = replace(options, distance=source.distance(options.distance))
-    rate = source.per_second / merge_stride(source, options.min_seconds)
+    rate = source.per_second / merge_stride(source.steps, source.per_second, options.min_seconds)
     _announce(corpus, source, options, rate)
 
-    tracks, _ = prepare_tracks(source, corpus.clips, [], options.min_seconds)
-    speech = speech_once(corpus.clips, tracks)
+    tracks = source.tracks(corpus.clips, [], options.min_seconds)
     found = discover(
-        [track.frames for track in tracks],
-        speech=speech,
-        frames_per_second=rate,
+        tracks,
         seed=config.seed,
         device=context.device,
         executor=context.executor,
@@ -54,17 +51,17 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
         checkpoint=context.scratch / "blocks",
         **asdict(options),
     )
-    sides = [locate(corpus, tracks, found.pairs, suffix) for suffix in ("_a", "_b")]
+    sides = [corpus.locate(found.pairs, suffix) for suffix in ("_a", "_b")]
     first, second = (side[["item", "start", "end"]] for side in sides)
     pairs = first.add_suffix("_a").join(second.add_suffix("_b")).assign(cost=found.pairs.cost.round(6))
     names = [f"term{label + 1:04d}" for label in found.terms.label]
-    terms = locate(corpus, tracks, found.terms).assign(label=pd.Series(names, dtype=str))
+    terms = corpus.locate(found.terms).assign(label=pd.Series(names, dtype=str))
     terms = with_boxes(terms, [box] * len(terms))
     write_table(pairs, context.folder / "pairs.csv")
     write_table(corpus.as_manifest(terms), context.folder / "terms.csv")
     export(terms, config, context)
 
-    speech_seconds = sum(int(mask.sum()) for mask in speech) / rate
+    speech_seconds = sum(int(mask.sum()) for mask in speech_once(tracks)) / rate
     figures: dict[str, float] = {"pairs": len(pairs), "terms": terms.label.nunique()}
     _describe(found, speech_seconds, context)
     if phones is not None:
@@ -84,7 +81,7 @@ def _announce(corpus: Corpus, source: FrameSource, options: DiscoveryOptions, ra
     frames = corpus.seconds * rate
     check_frame_pairs(frames)
     frame_limits(options, rate)
-    width = projected_width(source.width) if source.projects else source.width
+    width = projected_width(source.width) if source.steps.projects else source.width
     seconds = scan_seconds(frames, width, options, rate, source.context.device)
     wait = "under a minute" if seconds < 60 else f"about {seconds / 60:,.0f} min"
     source.context.say(f"{corpus.describe()} Comparing them should take {wait} on one machine; pauses shorten that.")

@@ -13,11 +13,10 @@ from torchcrowd.dtw.options import SearchOptions
 from torchcrowd.dtw.searching import MAX_QUERY_FRAMES, search
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.terms import average_precisions, words_of_queries
-from torchcrowd.jobs.bands import box_of, share_bands, with_boxes
+from torchcrowd.jobs.bands import box_of, share_bands, sound_of_files, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.corpus import Corpus, FrameSource, export, whole_file
 from torchcrowd.jobs.schema import SearchConfig
-from torchcrowd.jobs.tracks import locate, prepare_tracks, trim_queries
 from torchcrowd.options import subset
 from torchcrowd.report.terms import hit_sections
 
@@ -32,7 +31,6 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     if config.audio is None or config.queries is None:
         raise InputError("Pass --queries, the spoken examples, and --audio, the recordings to search.")
     options = subset(config, SearchOptions)
-    options.check()
     manifest = read_manifest(config.audio, config)
     source = FrameSource(config, context, manifest.clips[0])
     examples = read_manifest(config.queries, replace(config, tier=config.query_tier or config.tier))
@@ -44,12 +42,10 @@ def run(config: SearchConfig, context: Context) -> Outcome:
 
     boxes = {name: box_of(queries.keep(rows.index).recordings) for name, rows in names.groupby(names, sort=False)}
     groups = [list(boxes)] if config.band or config.encoder else share_bands(boxes)
-    results = [_search(source, corpus, queries.keep(np.flatnonzero(names.isin(group))), options) for group in groups]
-    order = {name: position for position, name in enumerate(boxes)}
-    places, hits = (
-        pd.concat(tables).sort_values("query", key=lambda query: query.map(order), kind="stable", ignore_index=True)
-        for tables in zip(*results, strict=True)
-    )
+    grouped = [queries.keep(np.flatnonzero(names.isin(group))) for group in groups]
+    results = [_search(source, corpus, group, options) for group in grouped]
+    places = _by_query([places for places, _ in results], list(boxes))
+    hits = _by_query([hits for _, hits in results], list(boxes))
     hits = with_boxes(hits, [boxes[name] for name in hits["query"]])
     own_places = _in_corpus(places, corpus)
     hits["own"] = _overlaps(hits, own_places)
@@ -69,7 +65,7 @@ def _search(
     """The places of queries that share a band, and their hits."""
     context = source.context
     source.choose_band(box_of(given.recordings), corpus, given)
-    queries = trim_queries(source, given)
+    queries = _trim_queries(source, given)
     trimmed = {new for new, old in zip(queries.clips, given.clips, strict=True) if new is not old}
     if (silence := given.seconds - queries.seconds) > 0.01:
         context.say(f"{silence:,.2f} s of silence around the queries is left out.")
@@ -78,20 +74,36 @@ def _search(
     source.settle(word_seconds, corpus, queries)
     _check_lengths(places, source.per_second)
 
-    tracks, query_tracks = prepare_tracks(source, corpus.clips, queries.clips, word_seconds, alone=trimmed)
+    prepared = source.tracks(corpus.clips, queries.clips, word_seconds, alone=trimmed)
+    tracks, query_tracks = prepared[: len(corpus.clips)], prepared[len(corpus.clips) :]
     if empty := [clip.item for clip, track in zip(queries.clips, query_tracks, strict=True) if not len(track.frames)]:
         raise InputError(f"--queries: no frame fits in {listing(empty)}. Lengthen the spans, or lower --hop.")
     found = search(
-        [track.frames for track in query_tracks],
-        [track.frames for track in tracks],
+        query_tracks,
+        tracks,
         labels=list(places["query"]),
         device=context.device,
         executor=context.executor,
         progress=context.progress,
         **asdict(options),
     )
-    hits = locate(corpus, tracks, found)
+    hits = corpus.locate(found)
     return places, hits.assign(query=found["query"], label=found["query"], cost=found.cost.round(6))
+
+
+def _by_query(tables: list[pd.DataFrame], names: list[str]) -> pd.DataFrame:
+    order = {name: position for position, name in enumerate(names)}
+    return pd.concat(tables).sort_values("query", key=lambda query: query.map(order), kind="stable", ignore_index=True)
+
+
+def _trim_queries(source: FrameSource, queries: Corpus) -> Corpus:
+    """The queries, with those that are whole files narrowed to their sound. A span stays as it was marked."""
+    whole = np.flatnonzero([clip.start is None and clip.end is None for clip in queries.clips])
+    if source.ready_made or not source.config.skip_pauses or not len(whole):
+        return queries
+    files = queries.keep(whole)
+    trimmed = dict(zip(whole.tolist(), sound_of_files(files.clips, files.infos, source.settings), strict=True))
+    return replace(queries, clips=[trimmed.get(k, clip) for k, clip in enumerate(queries.clips)])
 
 
 def _confirmed(manifest: Manifest, path: Path, context: Context) -> Manifest:

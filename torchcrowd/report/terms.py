@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.report.page import Block, Card, Picture, Section, Table
+from torchcrowd.report.page import Block, Card, Picture, Section, Table, literal, new_figure
 
 QUERIES_PLAYED, EXAMPLES_PLAYED, HITS_PLAYED = 20, 2, 5
 TERMS_PLAYED, OCCURRENCES_PLAYED = 12, 4
@@ -55,8 +55,6 @@ def term_sections(terms: pd.DataFrame, figures: Mapping[str, float], best_pairs:
 
 def pair_section(pairs: Sequence[PairPicture], thresholds: tuple[float, float] | None) -> Section:
     """A row of three pictures for each pair: distances, thresholded distances and the path."""
-    from torchcrowd.report.page import literal, new_figure  # matplotlib is slow to import, and search needs none
-
     figure, axes = new_figure(9.0, 2.8 * len(pairs), rows=len(pairs), columns=3)
     for pair, panels in zip(pairs, np.reshape(axes, (-1, 3)), strict=True):
         down, across = pair.seconds

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchcrowd.devices import batch_slices, memory_budget
-from torchcrowd.dtw import packed as distances
-from torchcrowd.dtw.kernels import reference as links
+from torchcrowd.dtw import packed
+from torchcrowd.dtw.kernels import reference
 from torchcrowd.dtw.kernels.reference import Rules
 
 
@@ -40,10 +40,10 @@ FEWEST_FUSED = 5
 # Enough warps to fill the largest GPU several times over.
 WARPS = 8192
 
-WALL = tl.constexpr(distances.WALL)
-UNREACHABLE = tl.constexpr(distances.UNREACHABLE)
-SMALLEST_DOT = tl.constexpr(distances.SMALLEST_DOT)
-EUCLIDEAN, LOG_DOT = tl.constexpr(links.EUCLIDEAN), tl.constexpr(links.LOG_DOT)
+WALL = tl.constexpr(packed.WALL)
+UNREACHABLE = tl.constexpr(packed.UNREACHABLE)
+SMALLEST_DOT = tl.constexpr(packed.SMALLEST_DOT)
+EUCLIDEAN, LOG_DOT = tl.constexpr(reference.EUCLIDEAN), tl.constexpr(reference.LOG_DOT)
 # Triton's interpreter has no bfloat16.
 HALF_DTYPE = torch.float32 if triton.knobs.runtime.interpret else torch.bfloat16
 HALF = tl.constexpr(tl.float32 if triton.knobs.runtime.interpret else tl.bfloat16)
@@ -97,7 +97,7 @@ def _launch(
     wanted = max((length - context) * groups * tile.warps // WARPS, 2 * reach)
     stretch = triton.cdiv(wanted + reach, step) * step - reach
     grid = (groups, triton.cdiv(length - context, stretch))
-    carry = costs.new_full((*grid, 2, rows + 1, 2, tile.queries), distances.WALL)
+    carry = costs.new_full((*grid, 2, rows + 1, 2, tile.queries), packed.WALL)
     sizes = (len(order), rows, length, costs.stride(0), context, stretch, reach)
     # Triton launches on the current GPU, which may not be the one that holds the tensors.
     with torch.cuda.device_of(costs):
