@@ -86,6 +86,8 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item], device: 
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), budget_divided(count):
             return work(item)
 
+    # Each thread would otherwise start torch's full team of its own. On two busy cores, MFCCs then take 1.9 times as
+    # long, and 1.5 times the CPU time. torch has no scoped form of this setting, so it is put back afterwards.
     pending: deque[Future[Result]] = deque()
     try:
         with ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(cores // count,)) as threads:

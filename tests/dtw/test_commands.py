@@ -178,8 +178,8 @@ def test_an_interrupted_command_resumes(corpus, command, monkeypatch, tmp_path):
     def stopping(block):
         if np.isfinite(block.criteria.seed):  # not the noise that is timed
             calls.append(block)
-        if len(calls) == 5:
-            raise KeyboardInterrupt
+            if len(calls) == 5:
+                raise KeyboardInterrupt
         return scan_block(block)
 
     expected = command("discover", audio=corpus / "audio", project="false")

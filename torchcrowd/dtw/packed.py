@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.devices import CPU
 from torchcrowd.dtw.options import Distance
 from torchcrowd.errors import InputError
 from torchcrowd.parallel import side_by_side
@@ -163,7 +162,10 @@ class Tape:
     @classmethod
     def join(cls, segments: Sequence[Tensor], origin: Tensor | None = None, device: torch.device | None = None) -> Tape:
         """Lay out one or more segments, less `origin`, on `device` or else their own. Each has a wall on both sides."""
-        starts, ends, length = _layout(np.array([segment.shape[0] for segment in segments], np.int64))
+        lengths = np.array([segment.shape[0] for segment in segments], np.int64)
+        ends = np.cumsum(lengths + WALL_FRAMES)
+        starts = ends - lengths
+        length = math.ceil((int(ends[-1]) + WALL_FRAMES) / BLOCK) * BLOCK
         padding = segments[0].new_zeros(length - int(ends[-1]), segments[0].shape[1])
         parts = [padding[:WALL_FRAMES]] * (2 * len(segments)) + [padding]
         parts[1::2] = segments
@@ -174,19 +176,6 @@ class Tape:
         else:
             frames = torch.cat(parts).to(device)
         return cls(frames if origin is None else frames.sub_(origin.to(frames.device)), starts, ends)
-
-    @classmethod
-    def gather(cls, sequences: Sequence[Tensor], spans: np.ndarray, origin: Tensor | None = None) -> Tape:
-        """Lay out `spans` [segments, 3] (sequence, start, end) of float32 sequences on the CPU, less `origin`."""
-        if not sequences[spans[0, 0]].is_cpu:
-            return cls.join([sequences[k][start:end] for k, start, end in spans.tolist()], origin, CPU)
-        # Many short spans are cut and copied several times as fast by NumPy.
-        starts, ends, length = _layout(spans[:, 2] - spans[:, 1])
-        values = np.zeros((length, sequences[spans[0, 0]].shape[1]), np.float32)
-        for top, (k, start, end) in zip(starts.tolist(), spans.tolist(), strict=True):
-            values[top : top + end - start] = sequences[k].numpy()[start:end]
-        frames = torch.from_numpy(values)
-        return cls(frames if origin is None else frames.sub_(origin), starts, ends)
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -239,13 +228,6 @@ def _is_ready(array: Any) -> bool:
 
 def _norms(frames: Tensor) -> Tensor:
     return torch.linalg.vector_norm(frames, dim=-1, keepdim=True).clamp_min(SMALLEST_NORM)
-
-
-def _layout(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-    """The starts and ends of segments of these lengths on a tape, and the tape's length."""
-    ends = np.cumsum(lengths + WALL_FRAMES)
-    blocks = math.ceil((int(ends[-1]) + WALL_FRAMES) / BLOCK)
-    return ends - lengths, ends, blocks * BLOCK
 
 
 def _upload(parts: list[Tensor], sizes: np.ndarray, device: torch.device) -> Tensor:

@@ -61,7 +61,8 @@ def prepare(
     check_choice("task", task, ("search", "discover"))
     check_range("frames_per_second", frames_per_second, *POSITIVE)
     check_range("word_seconds", word_seconds, *POSITIVE)
-    rate, stride = frames_per_second, merge_stride(settings, frames_per_second, word_seconds)
+    rate = frames_per_second
+    stride = merge_stride(settings, rate, word_seconds)
 
     frames = as_sequences(recordings, "recording")
     corpus = slice(len(frames))
@@ -84,8 +85,15 @@ def prepare(
     if settings.projects:
         progress("Learning a projection", 0, 1)
         shortest = max(min(word_seconds, WORD_SECONDS), 3 * stride / rate)
-        timing: dict[str, Any] = {"frames_per_second": rate, "stride": stride, "min_seconds": shortest}
-        projection = learn_projection(frames[corpus], speech[corpus], seed=seed, device=device, **timing)
+        projection = learn_projection(
+            frames[corpus],
+            speech[corpus],
+            frames_per_second=rate,
+            stride=stride,
+            min_seconds=shortest,
+            seed=seed,
+            device=device,
+        )
         progress("Learning a projection", 1, 1)
         if projection is None:
             say("The corpus has too few repeats to learn a projection from, so none is used.")

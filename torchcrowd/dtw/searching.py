@@ -215,7 +215,7 @@ class _Search:
         return np.concatenate(found), bounds
 
     def _frames_of(self, cuts: np.ndarray) -> list[Tensor]:
-        """Most cuts are whole recordings, and slicing those would take a GPU's host longer than the scan."""
+        """Most cuts are whole recordings, which are taken as they are: a slice of each would delay a GPU."""
         recording, first, _, _, last = cuts.T
         frames = [self.corpus[k] for k in recording.tolist()]
         for k in np.flatnonzero(last - first < self.offsets[recording + 1] - self.offsets[recording]):
@@ -238,7 +238,8 @@ class _Search:
             query, recording = hits["query"][batch], self._recording(hits[batch])
             stops = hits["end"][batch] - self.offsets[recording]
             firsts = (stops - rules.reach(1) * lengths[query]).clip(0)
-            tape = Tape.gather(self.corpus, np.column_stack([recording, firsts, stops]), self.origin)
+            spans = np.column_stack([recording, firsts, stops]).tolist()
+            tape = Tape.join([self.corpus[k][first:stop] for k, first, stop in spans], self.origin, CPU)
             tops = query * queries.shape[1]
             boxes = np.stack([tops, tops + lengths[query], tape.starts, tape.ends], 1)
             found, _ = trace_boxes(rows, tape.columns(rules.distance), boxes, rules)

@@ -12,7 +12,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.features.frames import log_mel_spectra
 from torchcrowd.features.frontend import Framing, analysis_rate
 from torchcrowd.features.options import FrameOptions
-from torchcrowd.features.settings import SPEECH_RATE, rate_for_energy, resolve_settings
+from torchcrowd.features.settings import SPEECH_RATE, resolve_settings
 
 Band = tuple[float, float]
 Recordings = Sequence[tuple[Clip, AudioInfo]]
@@ -70,19 +70,19 @@ def choose_band(options: FrameOptions, box: Band | None, parts: Sequence[Recordi
     if options.band is not None:
         return options
     recordings = [recording for part in parts for recording in part]
-    if box and options.encoder is None:
-        return replace(options, band=_audible_part(box, options.rate, recordings))
-    if box and sum(box) / 2 > SPEECH_RATE / 2:
-        raise InputError(
-            f"The sounds lie mostly above the {SPEECH_RATE // 2} Hz that a speech encoder hears. "
-            f"Drop --encoder, or pass --band [0,{SPEECH_RATE // 2}] to use only what lies below."
-        )
-    if box or options.rate is not None:
+    if options.encoder is not None:
+        if sum(box) / 2 > SPEECH_RATE / 2 if box else any(map(_above_speech, parts)):
+            raise InputError(
+                f"The sounds lie mostly above the {SPEECH_RATE // 2} Hz that a speech encoder hears. "
+                f"Drop --encoder, or pass --band [0,{SPEECH_RATE // 2}] to use only what lies below."
+            )
         return options
-    speech = replace(options, rate=SPEECH_RATE)
-    needed = max(rate_for_energy(speech, part, may_raise=options.encoder is None) for part in parts)
+    if box:
+        return replace(options, band=_audible_part(box, options.rate, recordings))
     lowest = min(info.rate for _, info in recordings)
-    return replace(options, rate=lowest) if min(needed, lowest) > SPEECH_RATE else options
+    if options.rate is None and lowest > SPEECH_RATE and any(map(_above_speech, parts)):
+        return replace(options, rate=lowest)
+    return options
 
 
 def choose_frames(options: FrameOptions, seconds: float, infos: Sequence[AudioInfo]) -> FrameOptions:
@@ -145,3 +145,12 @@ def _audible_part(box: Band, rate: int | None, recordings: Recordings) -> Band:
     lacking = [clip.item for clip, info in recordings if info.rate < low + high]
     cause = f"the rate of {listing(lacking)} is too low. Leave them out" if lacking else "--rate is too low. Drop it"
     raise InputError(f"Most of the frequency box of {low:g}-{high:g} Hz cannot be heard: {cause}, or name a --band.")
+
+
+def _above_speech(recordings: Recordings) -> bool:
+    """Whether the recordings have so much energy above the band of speech that its rate is refused."""
+    try:
+        resolve_settings(FrameOptions(rate=SPEECH_RATE), *zip(*recordings, strict=True))
+    except InputError:
+        return True
+    return False
