@@ -19,7 +19,7 @@ from torchcrowd.dtw import scan as blocks
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.errors import DeviceWarning
 from torchcrowd.features.formulas.evaluator import Evaluator
-from torchcrowd.features.functional import matching_install
+from torchcrowd.features.frontend import matching_install
 from torchcrowd.jobs import aggregate
 from torchcrowd.jobs.executors import worker_per_device
 from torchcrowd.parallel import side_by_side

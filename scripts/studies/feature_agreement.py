@@ -17,7 +17,7 @@ from torchcrowd.data.audio import Clip, read_audio
 from torchcrowd.features.emobase import CONTOURS, Emobase
 from torchcrowd.features.frontend import FrontEnd
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.features.voice.feature_set import Voice
+from torchcrowd.features.voice import Voice
 
 
 def read_folder(folder, every=1):

@@ -4,8 +4,7 @@ import scipy.linalg
 import scipy.stats
 import torch
 
-from torchcrowd.features import emobase as functionals
-from torchcrowd.features.emobase import CONTOURS, Emobase, line_spectral_frequencies
+from torchcrowd.features.emobase import CONTOURS, Emobase, functionals, line_spectral_frequencies
 from torchcrowd.features.frontend import FrontEnd
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.ragged import Ragged

@@ -8,7 +8,7 @@ import torch
 
 from torchcrowd import InputError
 from torchcrowd.cli import main
-from torchcrowd.features import engine as streaming
+from torchcrowd.features import engine
 from torchcrowd.features.frames import frame_features
 from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions
 from torchcrowd.features.sets import feature_set, frame_analysis
@@ -83,7 +83,7 @@ def test_windows_and_pieces_of_a_long_file_keep_time(tiny, saved_clip, speech_li
         wave[second * 16000 : (second + 1) * 16000] = speech_like()
     analysis = frame_analysis(settings(tiny[0], layer=0, rate=rate))
     analysis.piece_samples = 20 * rate
-    (frames,) = streaming.analyse_long(saved_clip("long", wave), [analysis], rate, torch.device("cpu"), lambda _: None)
+    (frames,) = engine.analyse_long(saved_clip("long", wave), [analysis], rate, torch.device("cpu"), lambda _: None)
     assert len(frames) == 2000
     for second in (5, 17, 33):
         around = frames[50 * second - 20 : 50 * second + 20]

@@ -17,14 +17,12 @@ from torchcrowd import parallel as threads
 from torchcrowd.cli import main
 from torchcrowd.data.audio import Clip, read_audio
 from torchcrowd.features import engine
-from torchcrowd.features import engine as streaming
-from torchcrowd.features.base import Analysis
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.formulas.formula_set import FormulaSet
 from torchcrowd.features.frames import frame_features, frames_of_files
 from torchcrowd.features.frontend import Framing
 from torchcrowd.features.options import FeatureOptions, FrameOptions
-from torchcrowd.features.sets import feature_set
+from torchcrowd.features.sets import Analysis, feature_set
 
 SETTINGS = FeatureOptions(rate=16000, sets=["subband", "mfcc"])
 CPU = torch.device("cpu")
@@ -40,9 +38,9 @@ def clips(saved_clip, speech_like):
 @pytest.fixture
 def decoded(monkeypatch):
     """The items that extraction has decoded."""
-    items, read_clips = [], streaming.read_clips
+    items, read_clips = [], engine.read_clips
     monkeypatch.setattr(
-        streaming, "read_clips", lambda clips, rate: items.extend(c.item for c in clips) or read_clips(clips, rate)
+        engine, "read_clips", lambda clips, rate: items.extend(c.item for c in clips) or read_clips(clips, rate)
     )
     return items
 
@@ -66,7 +64,7 @@ def test_rows_follow_the_clips_and_columns_the_sets(clips, device, longest, monk
 @pytest.mark.parametrize(("batch", "piece"), [(5000, 2**20), (2**20, 9000)])
 def test_batches_and_pieces_on_several_threads_give_the_same_table(clips, batch, piece, monkeypatch):
     wanted, cores = from_memory(clips), torch.get_num_threads()
-    monkeypatch.setattr("torchcrowd.features.base.Analysis.most_samples", batch)
+    monkeypatch.setattr("torchcrowd.features.sets.Analysis.most_samples", batch)
     monkeypatch.setattr(Analysis, "piece_samples", piece)
     torch.set_num_threads(3)
     try:
@@ -170,7 +168,7 @@ def test_pieces_hold_each_frame_once(size, hop, blocks):
     samples = np.arange(sum(blocks), dtype=np.float32)
     analysis = Analysis()
     analysis.framing, analysis.piece_samples = Framing(size, hop), 40
-    cutter = streaming.Cutter(size, *analysis.piece())
+    cutter = engine.Cutter(size, *analysis.piece())
     groups = [group for block in np.split(samples, np.cumsum(blocks)) for group in cutter.push(0, block)]
     pieces = [piece for group in [*groups, *cutter.finish()] for _, piece in group]
     assert [frame for piece in pieces for frame in frames(piece)] == frames(samples)

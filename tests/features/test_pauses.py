@@ -10,7 +10,7 @@ from scipy.signal import resample_poly
 from torchcrowd.data.audio import read_audio
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.features import engine as streaming
+from torchcrowd.features import engine
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
 from torchcrowd.features.pauses import find_stretches
@@ -96,7 +96,7 @@ def test_a_streamed_clip_leaves_out_pauses_longer_than_a_piece(analysis, speech_
     wave = torch.from_numpy(read_audio(clip))
     whole = analysis([wave])
     analysis.piece_samples = RATE
-    (streamed,) = streaming.analyse_long(clip, [analysis], RATE, torch.device("cpu"), lambda seconds: None)
+    (streamed,) = engine.analyse_long(clip, [analysis], RATE, torch.device("cpu"), lambda seconds: None)
     for found in (streamed, analysis([wave])):
         np.testing.assert_allclose(found, whole, rtol=2e-3, atol=2e-4)
 

@@ -13,12 +13,10 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import read_table
 from torchcrowd.data.video import stream_pictures
 from torchcrowd.errors import InputError
+from torchcrowd.features import visual
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.features.visual import extract
-from torchcrowd.features.visual.descriptors import lbp_codes, qlzm_histograms
-from torchcrowd.features.visual.extract import describe_faces
-from torchcrowd.features.visual.faces import FaceRun, crop_faces
+from torchcrowd.features.visual import FaceRun, crop_faces, describe_faces, lbp_codes, qlzm_histograms
 
 SETS = ["lbp", "lbp_top", "qlzm"]
 PORTRAIT = np.asarray(Image.fromarray(data.astronaut()).convert("L"))
@@ -134,7 +132,7 @@ def test_faces_are_cached_until_a_frame_changes(tmp_path, monkeypatch):
     for number, picture in enumerate(panning(3)):
         Image.fromarray(picture).save(tmp_path / f"frames/{number}.png", compress_level=1)
     clips, settings, decoded = [Clip("a", tmp_path / "frames")], FeatureOptions(sets=SETS), []
-    monkeypatch.setattr(extract, "stream_pictures", lambda clip: decoded.append(clip) or stream_pictures(clip))
+    monkeypatch.setattr(visual, "stream_pictures", lambda clip: decoded.append(clip) or stream_pictures(clip))
     first = extract_features(clips, settings)
     assert extract_features(clips, settings).equals(first) and len(decoded) == 1
     Image.fromarray(panning(1)[0] // 2).save(tmp_path / "frames/2.png")

@@ -4,7 +4,7 @@ import torch
 
 from torchcrowd.data.audio import Clip, read_audio
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.features.voice.feature_set import Voice
+from torchcrowd.features.voice import Voice
 
 RATE = 16000
 

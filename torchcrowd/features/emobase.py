@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.features.base import FeatureSet
 from torchcrowd.features.frontend import (
     Framing,
     FrontEnd,
@@ -16,36 +15,99 @@ from torchcrowd.features.frontend import (
     block_samples,
     by_blocks,
     padded,
-    power_of_two,
     power_spectrum,
 )
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.features.ragged import Ragged, ascending
+from torchcrowd.features.ragged import Ragged, ascending, power_of_two
+from torchcrowd.features.sets import FeatureSet
 from torchcrowd.features.spectral import cosine_basis
 
-MAX_PITCH = 500.0
-VOICING_CUTOFF = 0.55
-PEAK_HEIGHT = 0.6
-JUMP_TOLERANCE = 0.4
-
+ORDER = 8  # of the linear predictor
+CONTOURS = (
+    *("intensity", "loudness", *(f"mfcc{k}" for k in range(1, 13)), *(f"lsp{k}" for k in range(ORDER))),
+    *("zcr", "voiceProb", "F0", "F0env"),
+)
 FUNCTIONALS = (
     *("max", "min", "range", "maxPos", "minPos", "amean", "linregc1", "linregc2", "linregerrA", "linregerrQ"),
     *("stddev", "skewness", "kurtosis", "quartile1", "quartile2", "quartile3", "iqr1-2", "iqr2-3", "iqr1-3"),
 )
 
-ORDER = 8
-
-CONTOURS = (
-    *("intensity", "loudness", *(f"mfcc{k}" for k in range(1, 13)), *(f"lsp{k}" for k in range(ORDER))),
-    *("zcr", "voiceProb", "F0", "F0env"),
-)
+MAX_PITCH = 500.0
+VOICING_CUTOFF = 0.55
+PEAK_HEIGHT = 0.6
+JUMP_TOLERANCE = 0.4
 PITCH_FRAME_RATIO = 40 / 25
 LIFTER = 22
 LOG_MEL_FLOOR = -2 * math.log(32767)  # HTK's: one step of 16-bit audio
 REFERENCE_INTENSITY = 1e-6
 
 
-def voicing_and_pitch(frames: Tensor, rate: int) -> Tensor:
+class Emobase(FeatureSet):
+    """Columns are `<contour>_<functional>`, then `<contour>_de_<functional>`, in openSMILE's order."""
+
+    sample_seconds = 6e-8
+    weights: Tensor
+    box: Tensor
+    liftered_basis: Tensor
+    pitch_window: Tensor
+
+    def __init__(self, settings: FeatureOptions) -> None:
+        super().__init__(settings)
+        self.log_mel = LogMel(settings)
+        size = self.log_mel.framing.size
+        self.framing = Framing(round(size * PITCH_FRAME_RATIO), self.log_mel.framing.hop)
+        self.reach = self.framing.fft_size
+        self.key = ("emobase", self.rate, self.log_mel.key)
+        self.names = [f"{name}{delta}_{each}" for delta in ("", "_de") for name in CONTOURS for each in FUNCTIONALS]
+
+        window, width = torch.hamming_window(size, periodic=False), power_of_two(size + ORDER)
+        # The first lags of the autocorrelation are cosine sums over the power spectrum.
+        cosines = torch.cos(2 * math.pi * torch.fft.rfftfreq(width)[:, None] * torch.arange(ORDER + 1))
+        cosines[1:-1] *= 2
+        lifter = 1 + LIFTER / 2 * torch.sin(math.pi * torch.arange(1, 13) / LIFTER)
+        pitch_window = torch.hamming_window(self.framing.size, periodic=False)
+        self.register_buffer("weights", window / window.sum())
+        self.register_buffer("box", padded(torch.ones(size), width))
+        self.lags = SpectralSums(cosines)
+        self.register_buffer("liftered_basis", cosine_basis(12, settings.mel_bands) * lifter)
+        self.register_buffer("pitch_window", padded(pitch_window, self.reach))
+
+    def measure(self, front: FrontEnd) -> Ragged:
+        """The contours before smoothing, with the raw pitch last and no envelope: [frames, 25]."""
+
+        def short_frames(starts: Tensor) -> Tensor:
+            frames = front.frames(starts, len(self.weights))
+            crossings = _zero_crossing_rate(frames)
+            lags = self.lags(front.emphasised_frames(starts, len(self.box)).mul_(self.box))
+            return torch.column_stack([frames.square_() @ self.weights, crossings, lags])
+
+        def pitch_frames(starts: Tensor) -> Tensor:
+            return _voicing_and_pitch(front.frames(starts, self.reach).mul_(self.pitch_window), self.rate)
+
+        starts = front.starts(self.framing)
+        intensity, crossings, lags = by_blocks(short_frames, starts, len(self.box)).values.split([1, 1, ORDER + 1], 1)
+        log_mel = self.log_mel(front).head(starts.counts).values[:, :-1]
+        contours = [
+            intensity,
+            (intensity / REFERENCE_INTENSITY) ** 0.3,
+            log_mel.clamp_min(LOG_MEL_FLOOR) @ self.liftered_basis,
+            line_spectral_frequencies(lags),
+            crossings,
+            by_blocks(pitch_frames, starts, 2 * self.reach).values,
+        ]
+        return starts.like(torch.cat(contours, dim=1))
+
+    def contours(self, rows: Ragged) -> Ragged:
+        """The 26 smoothed contours, from what `measure` gave."""
+        pitch = _pitch_and_envelope(rows.like(rows.values[:, -1]).by_stretch())
+        return rows.like(torch.cat([rows.values[:, :-1], pitch], dim=1)).filtered((1 / 3, 1 / 3, 1 / 3))
+
+    def summarise(self, rows: Ragged) -> Tensor:
+        contours = self.contours(rows)
+        return torch.cat([functionals(contours), functionals(contours.deltas())], dim=1).flatten(1)
+
+
+def _voicing_and_pitch(frames: Tensor, rate: int) -> Tensor:
     """Windowed, zero-padded [frames, samples] to [frames, 2]: voicing probability, and raw pitch or 0."""
     lags = frames.shape[1] // 2
     shortest = min(max(int(rate / MAX_PITCH), 1), lags - 4)
@@ -67,7 +129,7 @@ def voicing_and_pitch(frames: Tensor, rate: int) -> Tensor:
     return torch.stack([voicing, pitch * (voicing >= VOICING_CUTOFF)], dim=1)
 
 
-def pitch_and_envelope(raw_pitch: Ragged) -> Tensor:
+def _pitch_and_envelope(raw_pitch: Ragged) -> Tensor:
     """Raw pitch [frames] to [frames, 2]: the smoothed pitch, and a slow average that holds through pauses."""
     smoothed = _smooth(np.ascontiguousarray(raw_pitch.values.cpu().numpy()), np.array(raw_pitch.counts))
     return torch.from_numpy(smoothed).to(raw_pitch.values.device)
@@ -120,7 +182,8 @@ def _describe(values: Tensor, time: Tensor, lengths: Tensor) -> Tensor:
     """`values` is [clips, contours, frames] and `time` [clips, 1, frames]; the last frame repeats beyond a length."""
     inside = (torch.arange(values.shape[2], device=values.device) < lengths[:, None, None]).float()
     count = lengths[:, None].float()
-    (highest, highest_at), (lowest, lowest_at) = values.max(2), values.min(2)
+    highest, highest_at = values.max(2)
+    lowest, lowest_at = values.min(2)
 
     # Working in units of the range keeps the fourth power of a faint contour within float32.
     span = highest - lowest
@@ -195,71 +258,6 @@ def _real_quartic_roots(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
     small = small.copysign(-q)
     roots = [large + middle + small, large - middle - small, middle - large - small, small - large - middle]
     return torch.stack(roots) / 2 - a / 4
-
-
-class Emobase(FeatureSet):
-    """Columns are `<contour>_<functional>`, then `<contour>_de_<functional>`, in openSMILE's order."""
-
-    sample_seconds = 6e-8
-    weights: Tensor
-    box: Tensor
-    liftered_basis: Tensor
-    pitch_window: Tensor
-
-    def __init__(self, settings: FeatureOptions) -> None:
-        super().__init__(settings)
-        self.log_mel = LogMel(settings)
-        size = self.log_mel.framing.size
-        self.framing = Framing(round(size * PITCH_FRAME_RATIO), self.log_mel.framing.hop)
-        self.reach = self.framing.fft_size
-        self.key = ("emobase", self.rate, self.log_mel.key)
-        self.names = [f"{name}{delta}_{each}" for delta in ("", "_de") for name in CONTOURS for each in FUNCTIONALS]
-
-        window, width = torch.hamming_window(size, periodic=False), power_of_two(size + ORDER)
-        # The first lags of the autocorrelation are cosine sums over the power spectrum.
-        cosines = torch.cos(2 * math.pi * torch.fft.rfftfreq(width)[:, None] * torch.arange(ORDER + 1))
-        cosines[1:-1] *= 2
-        lifter = 1 + LIFTER / 2 * torch.sin(math.pi * torch.arange(1, 13) / LIFTER)
-        pitch_window = torch.hamming_window(self.framing.size, periodic=False)
-        self.register_buffer("weights", window / window.sum())
-        self.register_buffer("box", padded(torch.ones(size), width))
-        self.lags = SpectralSums(cosines)
-        self.register_buffer("liftered_basis", cosine_basis(12, settings.mel_bands) * lifter)
-        self.register_buffer("pitch_window", padded(pitch_window, self.reach))
-
-    def measure(self, front: FrontEnd) -> Ragged:
-        """The contours before smoothing, with the raw pitch last and no envelope: [frames, 25]."""
-
-        def short_frames(starts: Tensor) -> Tensor:
-            frames = front.frames(starts, len(self.weights))
-            crossings = _zero_crossing_rate(frames)
-            lags = self.lags(front.emphasised_frames(starts, len(self.box)).mul_(self.box))
-            return torch.column_stack([frames.square_() @ self.weights, crossings, lags])
-
-        def pitch_frames(starts: Tensor) -> Tensor:
-            return voicing_and_pitch(front.frames(starts, self.reach).mul_(self.pitch_window), self.rate)
-
-        starts = front.starts(self.framing)
-        intensity, crossings, lags = by_blocks(short_frames, starts, len(self.box)).values.split([1, 1, ORDER + 1], 1)
-        log_mel = self.log_mel(front).head(starts.counts).values[:, :-1]
-        contours = [
-            intensity,
-            (intensity / REFERENCE_INTENSITY) ** 0.3,
-            log_mel.clamp_min(LOG_MEL_FLOOR) @ self.liftered_basis,
-            line_spectral_frequencies(lags),
-            crossings,
-            by_blocks(pitch_frames, starts, 2 * self.reach).values,
-        ]
-        return starts.like(torch.cat(contours, dim=1))
-
-    def contours(self, rows: Ragged) -> Ragged:
-        """The 26 smoothed contours, from what `measure` gave."""
-        pitch = pitch_and_envelope(rows.like(rows.values[:, -1]).by_stretch())
-        return rows.like(torch.cat([rows.values[:, :-1], pitch], dim=1)).filtered((1 / 3, 1 / 3, 1 / 3))
-
-    def summarise(self, rows: Ragged) -> Tensor:
-        contours = self.contours(rows)
-        return torch.cat([functionals(contours), functionals(contours.deltas())], dim=1).flatten(1)
 
 
 def _zero_crossing_rate(frames: Tensor) -> Tensor:

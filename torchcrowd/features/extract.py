@@ -55,45 +55,6 @@ def extract_features(
     return table[columns].set_axis(pd.Index([clip.item for clip in clips], name="item"))
 
 
-def _audio_table(
-    clips: Sequence[Clip],
-    sets: list[str],
-    settings: FeatureOptions,
-    device: Device,
-    executor: Executor | None,
-    progress: Progress,
-) -> pd.DataFrame:
-    builders = [partial(feature_set, name, settings) for name in sets]
-    results = analyse_clips(
-        clips, builders, analysis_rate(settings), device=device, executor=executor, progress=progress
-    )
-    columns = [f"{name}.{column}" for name in sets for column in feature_set(name, settings).names]
-    values = np.hstack([np.vstack(rows) for rows in results]) if clips else np.empty((0, len(columns)), np.float32)
-    return pd.DataFrame(values, columns=columns)
-
-
-def _visual_table(
-    clips: Sequence[Clip], sets: list[str], device: torch.device, executor: Executor | None, progress: Progress
-) -> pd.DataFrame:
-    from torchcrowd.features.visual.extract import NAMES, visual_vectors
-
-    cache = FeatureCache()
-    rows = [{name: found for name in sets if (found := cache.read(clip, (name,))) is not None} for clip in clips]
-    to_do = [k for k, row in enumerate(rows) if len(row) < len(sets)]
-    measured = map_tasks(partial(visual_vectors, sets=sets, device=device), [clips[k] for k in to_do], executor)
-    for done, (k, row) in enumerate(zip(to_do, measured, strict=True), 1):
-        rows[k] = row
-        for name, values in row.items():
-            cache.write(clips[k], (name,), values)
-        progress("Measuring faces", done, len(to_do))
-    columns = [f"{name}.{column}" for name in sets for column in NAMES[name]]
-    return pd.DataFrame([np.hstack(list(row.values())) for row in rows], columns=columns, dtype=np.float32)
-
-
-def _has_soundtrack(clip: Clip) -> bool:
-    return not is_video(clip.path) or probe_audio_or_video(clip.path).rate > 0
-
-
 def assemble_features(
     dataset: Dataset,
     settings: FeatureOptions | None,
@@ -110,8 +71,9 @@ def assemble_features(
     clips, tables = dataset.clips or [], []
     if settings and settings.sets:
         tables.append(extract_features(clips, settings, device=device, executor=executor, progress=progress))
-        seen = tables[0].filter(regex=rf"^({'|'.join(VISUAL_SETS)})\.")
-        if not seen.empty and len(faceless := seen.index[seen.isna().all(axis=1)]):
+        visual = tables[0].filter(regex=rf"^({'|'.join(VISUAL_SETS)})\.")
+        faceless = visual.index[visual.isna().all(axis=1)]
+        if not visual.empty and len(faceless):
             warn(f"{len(faceless):,} clips show no face, so have no visual features ({listing(faceless, 5)}).")
     if formulas is not None:
         heard = [clip for clip, info in zip(clips, dataset.infos or [], strict=True) if info.rate]
@@ -127,3 +89,42 @@ def assemble_features(
             "Leave their set out of --sets, or rename them."
         )
     return table
+
+
+def _audio_table(
+    clips: Sequence[Clip],
+    sets: list[str],
+    settings: FeatureOptions,
+    device: Device,
+    executor: Executor | None,
+    progress: Progress,
+) -> pd.DataFrame:
+    builders = [partial(feature_set, name, settings, shared=True) for name in sets]
+    results = analyse_clips(
+        clips, builders, analysis_rate(settings), device=device, executor=executor, progress=progress
+    )
+    columns = [f"{name}.{column}" for name, build in zip(sets, builders, strict=True) for column in build().names]
+    values = np.hstack([np.vstack(rows) for rows in results]) if clips else np.empty((0, len(columns)), np.float32)
+    return pd.DataFrame(values, columns=columns)
+
+
+def _visual_table(
+    clips: Sequence[Clip], sets: list[str], device: torch.device, executor: Executor | None, progress: Progress
+) -> pd.DataFrame:
+    from torchcrowd.features.visual import NAMES, visual_vectors
+
+    cache = FeatureCache()
+    rows = [{name: found for name in sets if (found := cache.read(clip, (name,))) is not None} for clip in clips]
+    to_do = [k for k, row in enumerate(rows) if len(row) < len(sets)]
+    measured = map_tasks(partial(visual_vectors, sets=sets, device=device), [clips[k] for k in to_do], executor)
+    for done, (k, row) in enumerate(zip(to_do, measured, strict=True), 1):
+        rows[k] = row
+        for name, values in row.items():
+            cache.write(clips[k], (name,), values)
+        progress("Measuring faces", done, len(to_do))
+    columns = [f"{name}.{column}" for name in sets for column in NAMES[name]]
+    return pd.DataFrame([np.hstack(list(row.values())) for row in rows], columns=columns, dtype=np.float32)
+
+
+def _has_soundtrack(clip: Clip) -> bool:
+    return not is_video(clip.path) or probe_audio_or_video(clip.path).rate > 0

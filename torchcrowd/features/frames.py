@@ -12,12 +12,11 @@ from torch import Tensor
 
 from torchcrowd.data.audio import Clip, read_clips
 from torchcrowd.devices import Device
-from torchcrowd.features.base import FrameAnalysis
 from torchcrowd.features.engine import analyse_clips
 from torchcrowd.features.frontend import FrontEnd, LogMel, analysis_rate
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.ragged import Ragged
-from torchcrowd.features.sets import frame_analysis
+from torchcrowd.features.sets import FrameAnalysis, frame_analysis
 from torchcrowd.parallel import Progress, no_progress
 
 # Of full scale: that of ordinary recorded speech, and what is taken for digital silence.
@@ -33,7 +32,45 @@ class Frames:
     per_second: float
 
 
-class AtOneLevel(FrameAnalysis):
+def frames_of_files(
+    paths: Sequence[Path | Clip],
+    settings: FrameOptions,
+    *,
+    device: Device,
+    executor: Executor | None = None,
+    progress: Progress = no_progress,
+) -> list[Frames]:
+    """MFCC frames, or the encoder's if `settings` name one, computed on `device` and cached. Nothing is normalised.
+
+    A `Clip` in place of a path selects a channel or a span.
+    """
+    clips = [path if isinstance(path, Clip) else Clip(str(path), path) for path in paths]
+    analysis = _analysis(settings)
+    builders = [partial(_analysis, settings)]
+    rate = analysis_rate(settings)
+    (arrays,) = analyse_clips(clips, builders, rate, device=device, executor=executor, progress=progress)
+    tensors = map(torch.from_numpy, arrays)
+    return [Frames(frames[:, analysis.first_value :], frames[:, 0], analysis.per_second) for frames in tensors]
+
+
+def frame_features(path: Path, settings: FrameOptions, device: Device) -> Frames:
+    """One file's frames; `frames_of_files` is faster for many."""
+    return frames_of_files([path], settings, device=device)[0]
+
+
+def log_mel_spectra(clips: Sequence[Clip], settings: FrameOptions) -> list[np.ndarray]:
+    """Each short clip's [frames, mel bands], computed on the CPU."""
+    log_mel, waves = LogMel(settings), dict(read_clips(clips, analysis_rate(settings)))
+    front = FrontEnd([torch.from_numpy(waves[k]) for k in range(len(clips))], log_mel.framing.fft_size)
+    return [frames[:, :-1].numpy() for frames in log_mel(front).split()]
+
+
+def _analysis(settings: FrameOptions) -> FrameAnalysis:
+    analysis = frame_analysis(settings, shared=True)
+    return analysis if settings.encoder is None else _AtOneLevel(analysis)
+
+
+class _AtOneLevel(FrameAnalysis):
     """An encoder's frames of each clip at one volume, since most encoders' states vary with it.
 
     The log energy stays the recording's own, so that the pieces of a long one join without a step.
@@ -57,41 +94,3 @@ class AtOneLevel(FrameAnalysis):
 
     def summarise(self, rows: Ragged) -> Sequence[Tensor] | Tensor:
         return self.frames.summarise(rows)
-
-
-def frames_of_files(
-    paths: Sequence[Path | Clip],
-    settings: FrameOptions,
-    *,
-    device: Device,
-    executor: Executor | None = None,
-    progress: Progress = no_progress,
-) -> list[Frames]:
-    """MFCC frames, or the encoder's if `settings` name one, computed on `device` and cached. Nothing is normalised.
-
-    A `Clip` in place of a path selects a channel or a span.
-    """
-    clips = [path if isinstance(path, Clip) else Clip(str(path), path) for path in paths]
-    analysis, build = _analysis(settings), partial(_analysis, settings)
-    (arrays,) = analyse_clips(
-        clips, [build], analysis_rate(settings), device=device, executor=executor, progress=progress
-    )
-    tensors = map(torch.from_numpy, arrays)
-    return [Frames(frames[:, analysis.first_value :], frames[:, 0], analysis.per_second) for frames in tensors]
-
-
-def frame_features(path: Path, settings: FrameOptions, device: Device) -> Frames:
-    """One file's frames; `frames_of_files` is faster for many."""
-    return frames_of_files([path], settings, device=device)[0]
-
-
-def log_mel_spectra(clips: Sequence[Clip], settings: FrameOptions) -> list[np.ndarray]:
-    """Each short clip's [frames, mel bands], computed on the CPU."""
-    log_mel, waves = LogMel(settings), dict(read_clips(clips, analysis_rate(settings)))
-    front = FrontEnd([torch.from_numpy(waves[k]) for k in range(len(clips))], log_mel.framing.fft_size)
-    return [frames[:, :-1].numpy() for frames in log_mel(front).split()]
-
-
-def _analysis(settings: FrameOptions) -> FrameAnalysis:
-    analysis = frame_analysis(settings)
-    return analysis if settings.encoder is None else AtOneLevel(analysis)

@@ -4,7 +4,6 @@ The clips lie end to end and frames are gathered from them by position, so nothi
 clip and no frame depends on its neighbours in the batch.
 """
 
-import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
@@ -16,10 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from torchcrowd.devices import MAX_THREADS, memory_budget
-from torchcrowd.errors import InputError
-from torchcrowd.features.functional import melscale_fbanks
+from torchcrowd.errors import InputError, first_line
 from torchcrowd.features.options import FrameOptions
-from torchcrowd.features.ragged import Ragged
+from torchcrowd.features.ragged import Ragged, power_of_two
 
 Wave = TypeVar("Wave", bound=Sized)
 
@@ -29,6 +27,26 @@ CPU_BLOCK_SAMPLES = 2**19  # a block of frames and its spectra stay in the proce
 WORK_BYTES_PER_SAMPLE = 64
 MIN_BATCH_SAMPLES = 2**20
 MIN_FRAME_SAMPLES, MAX_OVERLAP = 16, 64
+
+
+def matching_install(version: str) -> str:
+    """The command that mends torchaudio beside this release of PyTorch, such as `2.11.0+cu130`."""
+    release, _, build = version.partition("+")
+    wanted = "torchaudio==2.11.0" if release.startswith("2.11.") else "torchaudio>2.11.0"
+    command = f'pip install --force-reinstall --no-deps "{wanted}"'
+    if not build or build.startswith("cu13"):
+        return command
+    return f"{command} --index-url INDEX, with the index that PyTorch's {build} build came from"
+
+
+# torchaudio's library loads only beside a PyTorch of the same build, so the features take it from here.
+try:
+    from torchaudio.functional import create_dct, melscale_fbanks, resample  # noqa: F401
+except (ImportError, OSError, RuntimeError) as error:
+    raise InputError(
+        f"torchaudio does not match PyTorch {torch.__version__} ({first_line(error)}).\n"
+        f"Run: {matching_install(torch.__version__)}"
+    ) from error
 
 
 @dataclass(frozen=True)
@@ -57,10 +75,6 @@ class Framing:
     def count(self, samples: int) -> int:
         """Whole frames in a clip. One that is shorter than a frame is filled with zeros to make one."""
         return max(samples - self.size, 0) // self.hop + 1
-
-
-def power_of_two(at_least: float) -> int:
-    return 2 ** math.ceil(math.log2(at_least))
 
 
 def analysis_rate(settings: FrameOptions) -> int:
@@ -128,7 +142,9 @@ class FrontEnd:
         parts = []
         for wave in waves:
             parts += [wave] if len(wave) >= reach else [wave, silence[len(wave) :]]
-        self.signal = torch.cat([*parts, silence])
+        joined = torch.cat([silence[:1], *parts, silence])
+        self.signal = joined[1:]
+        self._delayed = joined[:-1]
         self._shared: dict[object, Ragged] = {}
 
     def waves(self) -> list[Tensor]:
@@ -157,20 +173,23 @@ class FrontEnd:
 
     def frames(self, starts: Tensor, width: int) -> Tensor:
         """A copy of `width` samples from each start: [frames, width]."""
-        return self.signal.unfold(0, width, 1).index_select(0, starts)
+        return _gather_frames(self.signal, starts, width)
 
     def emphasised_frames(self, starts: Tensor, width: int) -> Tensor:
         """As `frames`, pre-emphasised. A frame's first sample stands in for the one before it, as in HTK."""
-        frames = self._emphasised.unfold(0, width, 1).index_select(0, starts)
+        frames = _gather_frames(self._emphasised, starts, width)
         frames[:, 0] = (1 - PRE_EMPHASIS) * self.signal[starts]
         return frames
 
     @cached_property
     def _emphasised(self) -> Tensor:
-        emphasised = torch.empty_like(self.signal)
-        emphasised[0] = 0
-        torch.sub(self.signal[1:], self.signal[:-1], alpha=PRE_EMPHASIS, out=emphasised[1:])
-        return emphasised
+        return torch.sub(self.signal, self._delayed, alpha=PRE_EMPHASIS)
+
+
+def _gather_frames(signal: Tensor, starts: Tensor, width: int) -> Tensor:
+    if signal.requires_grad:  # the gradient of the faster way would hold a frame for every sample
+        return signal[starts[:, None] + torch.arange(width, device=signal.device)]
+    return signal.unfold(0, width, 1).index_select(0, starts)
 
 
 def block_samples(device: torch.device) -> int:
@@ -213,7 +232,9 @@ class LogMel(nn.Module):
     def __init__(self, settings: FrameOptions) -> None:
         super().__init__()
         self.framing, self.bands = Framing.of(settings), settings.mel_bands
-        rate, (low, high), fft_size = analysis_rate(settings), analysis_band(settings), self.framing.fft_size
+        rate = analysis_rate(settings)
+        low, high = analysis_band(settings)
+        fft_size = self.framing.fft_size
         self.key = ("log_mel", self.framing, self.bands, low, high)
         with warnings.catch_warnings(action="ignore"):  # its warning of empty bands is an error here
             filters = melscale_fbanks(fft_size // 2 + 1, low, high, self.bands, rate)

@@ -1,5 +1,6 @@
 """The flags that decide how recordings are analysed."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,8 @@ VISUAL_SETS = ("lbp", "lbp_top", "qlzm")
 EXTENT = "extent"  # measured like a set, for `unfamiliar`; it is no model's feature
 SAMPLES_PER_LONGEST_PERIOD = 16  # the fewest that the pitch floor's period may have
 DEFAULT_ENCODER = "facebook/wav2vec2-base-960h"
+LOWEST_RATE, HIGHEST_RATE = 100, 2_000_000
+MAX_MEL_BANDS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,15 +20,25 @@ class FrameOptions(Options):
     """How a recording becomes frames: MFCCs, or a pretrained encoder's states."""
 
     rate: int | None = option(
-        None, "Analysis rate in Hz. Default: 16000 (22050 with subband), or what the sound and the recordings need."
+        None,
+        "Analysis rate in Hz. Default: 16000 (22050 with subband), or what the sound and the recordings need.",
+        within=(LOWEST_RATE, HIGHEST_RATE),
     )
     band: tuple[float, float] | None = option(
         None, "Frequencies that spectral features see, as [low,high] in Hz. Default: all that every recording has."
     )
-    frame: float | None = option(None, "Frame length in seconds. Default: 0.025 (0.0232 for subband).")
-    hop: float | None = option(None, "Seconds between frames. Default: 0.01 (0.0174 for subband).")
-    mfcc_count: int = option(12, "Cepstral coefficients. With energy and deltas, 3, 6 and 12 give 12, 21, 39 values.")
-    mel_bands: int = option(26, "Mel filters under the MFCCs.")
+    frame: float | None = option(
+        None, "Frame length in seconds. Default: 0.025 (0.0232 for subband).", within=(1e-5, math.inf)
+    )
+    hop: float | None = option(
+        None, "Seconds between frames. Default: 0.01 (0.0174 for subband).", within=(1e-6, math.inf)
+    )
+    mfcc_count: int = option(
+        12,
+        "Cepstral coefficients. With energy and deltas, 3, 6 and 12 give 12, 21, 39 values.",
+        within=(1, MAX_MEL_BANDS - 1),
+    )
+    mel_bands: int = option(26, "Mel filters under the MFCCs.", within=(2, MAX_MEL_BANDS))
     encoder: str | None = option(None, "A pretrained speech model: a Hugging Face name or a folder.")
     layer: int | None = option(None, "The encoder's layer; 0 is its input. Default: chosen from the model's depth.")
     posteriorgram: bool = option(False, "Use a CTC encoder's output probabilities instead of a layer.")

@@ -8,20 +8,6 @@ from collections.abc import Iterable, Iterator
 
 import numba
 import numpy as np
-import torch
-from torch import Tensor
-
-from torchcrowd.features.base import FeatureSet
-from torchcrowd.features.frontend import (
-    POWER_FLOOR,
-    Framing,
-    FrontEnd,
-    SpectralSums,
-    by_blocks,
-    frequencies,
-)
-from torchcrowd.features.options import FeatureOptions
-from torchcrowd.features.ragged import Ragged
 
 STEP_SECONDS = 0.001
 # Lengths in steps.
@@ -40,9 +26,6 @@ LOW_SHARE = 0.3  # of white noise's power at low frequencies; a sibilant has les
 # A soft held note is steady too, but unlike a room it repeats itself.
 LONGEST_PERIOD, PERIODIC = 14, 0.5  # steps; correlation
 FILTER_ORDER, WHOLE_BAND = 8, 0.85  # a band that ends above this share of half the rate needs no filter
-
-FRAME_SAMPLES, BANDS = 256, 32
-KAISER_BETA = 12.0  # so that a strong band leaks nothing into an empty one
 
 
 def find_stretches(blocks: Iterable[np.ndarray], rate: int, band: tuple[float, float]) -> list[list[int]]:
@@ -80,6 +63,7 @@ def _within_band(blocks: Iterable[np.ndarray], rate: int, low: float, high: floa
 def _step_sums(steps: np.ndarray) -> np.ndarray:
     """[steps, samples] to [steps, 2]: their mean, and their mean square."""
     count, size = steps.shape
+    share = 1 / size
     sums = np.empty((count, 2))
     for k in range(count):
         total = squares = 0.0
@@ -87,7 +71,7 @@ def _step_sums(steps: np.ndarray) -> np.ndarray:
             value = np.float64(steps[k, sample])
             total += value
             squares += value * value
-        sums[k, 0], sums[k, 1] = total / size, squares / size
+        sums[k, 0], sums[k, 1] = total * share, squares * share
     return sums
 
 
@@ -98,8 +82,9 @@ def _stretches(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     spans = _spans_above(power, QUIET * loudest)
     if len(spans):
         # The room is also looked for between the sound's ends, where padding that is quieter still cannot hide it.
-        around = _room_power(power, sums[:, 0], step, 0, len(sums), loudest)
-        room = max(around, _room_power(power, sums[:, 0], step, spans[0, 0], spans[-1, 1], loudest))
+        room = _room_power(power, sums[:, 0], step, 0, len(sums), loudest)
+        if spans[-1, 1] - spans[0, 0] < len(sums):
+            room = max(room, _room_power(power, sums[:, 0], step, spans[0, 0], spans[-1, 1], loudest))
         if STEADY * room > QUIET * loudest:
             spans = _spans_above(power, ABOVE_ROOM * room)
     if not len(spans):
@@ -157,7 +142,10 @@ def _quietest_noise(power: np.ndarray, means: np.ndarray, step: int, first: int,
     for start in range(len(levels) - width + 1):
         highest = total = 0.0
         for k in range(start, start + width):
-            highest, total = max(highest, levels[k]), total + levels[k]
+            highest = max(highest, levels[k])
+            if highest >= peak:
+                break
+            total += levels[k]
         if highest < peak:
             peak, mean, quietest = highest, total / width, first + start * WINDOW
     if peak >= STEADY * mean:
@@ -194,32 +182,3 @@ def _spans_above(power: np.ndarray, threshold: float) -> np.ndarray:
                 count += 1
             spans[count - 1, 1], last = max(k - WINDOW + 2, spans[count - 1, 0] + 1), k
     return spans[:count]
-
-
-class Extent(FeatureSet):
-    """The seconds of the longest stretch, then the level in dB of equal bands up to the top of the analysis band."""
-
-    window: Tensor
-
-    def __init__(self, settings: FeatureOptions) -> None:
-        super().__init__(settings)
-        self.framing, self.reach = Framing(FRAME_SAMPLES, FRAME_SAMPLES), FRAME_SAMPLES
-        high = self.band[1]
-        self.key = ("extent", self.rate, self.band)
-        self.names = ["seconds", *(f"band{k + 1}" for k in range(BANDS))]
-        centres = (torch.arange(BANDS) + 0.5) * high / BANDS
-        reach = max(high / BANDS, self.rate / FRAME_SAMPLES) / 2
-        in_band = (frequencies(FRAME_SAMPLES, self.rate)[:, None] - centres).abs() <= reach
-        self.register_buffer("window", torch.kaiser_window(FRAME_SAMPLES, True, KAISER_BETA))
-        self.bands = SpectralSums(in_band / in_band.sum(0).clamp_min(1))
-
-    def measure(self, front: FrontEnd) -> Ragged:
-        def power(starts: Tensor) -> Tensor:
-            return self.bands(front.frames(starts, self.reach).mul_(self.window))
-
-        return by_blocks(power, front.starts(self.framing), self.reach)
-
-    def summarise(self, rows: Ragged) -> Tensor:
-        frames = torch.segment_reduce(rows.places() + 1.0, "max", lengths=rows.lengths, unsafe=True)
-        levels = 10 * (rows.sum() / rows.lengths[:, None]).clamp_min(POWER_FLOOR).log10()
-        return torch.column_stack([frames * FRAME_SAMPLES / self.rate, levels.float()])

@@ -1,4 +1,4 @@
-"""Rows of many clips in one tensor, without padding."""
+"""Rows of many clips in one tensor, without padding, and the small tensor functions that the features share."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -59,9 +59,10 @@ class Ragged:
         values = self.values.double()
         return moments(self.lengths[:, None], self.like(values).sum(), self.like(values.square()).sum())
 
-    def known_mean_and_sd(self) -> tuple[Tensor, Tensor]:
+    def finite_mean_and_sd(self) -> tuple[Tensor, Tensor]:
         """As `mean_and_sd`, over the finite values; NaN where a clip has none."""
-        values, count = self.values.double().nan_to_num(0, 0, 0), self.like(self.values.isfinite()).sum()
+        count = self.like(self.values.isfinite()).sum()
+        values = self.values.double().nan_to_num(0, 0, 0)
         return moments(count, self.like(values).sum(), self.like(values.square()).sum())
 
     def head(self, counts: list[int]) -> "Ragged":
@@ -71,21 +72,32 @@ class Ragged:
 
     def filtered(self, taps: tuple[float, ...], out: Tensor | None = None) -> "Ragged":
         """Each row becomes the sum of its neighbours times `taps`; a stretch's end rows repeat beyond it."""
-        reach, inner = len(taps) // 2, max(len(self.values) - len(taps) + 1, 0)
+        reach = len(taps) // 2
         stretches = self.by_stretch()
-        first, last = stretches.firsts[:, None], (stretches.firsts + stretches.lengths - 1)[:, None]
-        steps = torch.arange(reach, device=self.values.device)
-        near_ends = torch.cat([first + steps, last - steps], dim=1).clamp(first, last)
-
-        # Shifting the whole tensor is fast, and wrong only near the clips' ends, which are done apart.
+        first = stretches.firsts[:, None]
+        last = first + stretches.lengths[:, None] - 1
         result = torch.zeros_like(self.values) if out is None else out.zero_()
-        ends = self.values.new_zeros(*near_ends.shape, self.values.shape[1])
+        if self.values.requires_grad:  # below, a short stretch's rows are written twice, which would count twice
+            rows = torch.arange(len(self.values), device=self.values.device)[:, None]
+            gathered = self._filtered_at(rows, stretches.spread(first), stretches.spread(last), taps)
+            return self.like(result.add_(gathered[:, 0]))
+
+        # Shifting the whole tensor is fast, and wrong only near the stretches' ends, which are done apart.
+        inner = max(len(self.values) - len(taps) + 1, 0)
         for shift, tap in enumerate(taps):
             if tap:
                 result[reach : reach + inner].add_(self.values[shift : shift + inner], alpha=tap)
-                ends.add_(self.values[(near_ends + shift - reach).clamp(first, last)], alpha=tap)
-        result[near_ends] = ends
+        steps = torch.arange(reach, device=self.values.device)
+        near_ends = torch.cat([first + steps, last - steps], dim=1).clamp(first, last)
+        result[near_ends] = self._filtered_at(near_ends, first, last, taps)
         return self.like(result)
+
+    def _filtered_at(self, rows: Tensor, first: Tensor, last: Tensor, taps: tuple[float, ...]) -> Tensor:
+        result = self.values.new_zeros(*rows.shape, self.values.shape[1])
+        for shift, tap in enumerate(taps, -(len(taps) // 2)):
+            if tap:
+                result.add_(self.values[(rows + shift).clamp(first, last)], alpha=tap)
+        return result
 
     def deltas(self, out: Tensor | None = None) -> "Ragged":
         """The regression slope over two rows either side."""
@@ -112,9 +124,23 @@ class Ragged:
 def moments(count: Tensor, total: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the population SD, from sums."""
     mean = total / count
-    return mean, (squares / count - mean.square()).clamp_min(0).sqrt()
+    return mean, sd_of(squares / count - mean.square())
 
 
+def sd_of(variance: Tensor) -> Tensor:
+    """The square root, of a variance that rounding may have made negative. At 0 its gradient is 0, not infinite."""
+    if not variance.requires_grad:
+        return variance.clamp_min(0).sqrt()
+    constant = variance <= 0
+    return variance.masked_fill(constant, 1).sqrt().masked_fill(constant, 0)
+
+
+def power_of_two(size: int) -> int:
+    """The smallest power of two that is at least `size`, and at least 2."""
+    return max(2, 1 << (size - 1).bit_length())
+
+
+# On a CPU, NumPy is the faster at these three.
 def magnitude(spectrum: Tensor) -> Tensor:
     return torch.from_numpy(np.abs(spectrum.numpy())) if spectrum.is_cpu else spectrum.abs()
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,47 +15,72 @@ from torchcrowd.features.frontend import analysis_band, analysis_rate
 from torchcrowd.features.options import (
     AUDIO_SETS,
     DEFAULT_ENCODER,
+    HIGHEST_RATE,
     SAMPLES_PER_LONGEST_PERIOD,
     VISUAL_SETS,
     FeatureOptions,
     FrameOptions,
 )
+from torchcrowd.features.ragged import power_of_two
 from torchcrowd.features.sets import feature_set, frame_analysis
 
+Settings = TypeVar("Settings", bound=FrameOptions)
+
+SPEECH_RATE, SUBBAND_RATE = 16000, 22050
+MAX_FRAME_SAMPLES = 2**16
+# A resampler's filter dulls the top of the band, which would tell resampled recordings from the others.
+UNDULLED_SHARE = 0.9
+# Where the energy lies is judged from the openings of a few clips.
 SAMPLED_CLIPS, SAMPLED_SECONDS = 8, 10.0
 RUMBLE_HERTZ = 20
 
-Options = TypeVar("Options", bound=FrameOptions)
 
-SPEECH_RATE, SUBBAND_RATE = 16000, 22050
-LOWEST_RATE, HIGHEST_RATE = 100, 2_000_000
-MAX_FRAME_SAMPLES, MAX_MEL_BANDS = 2**16, 512
-# A resampler's filter dulls the top of the band, which would tell resampled recordings from the others.
-UNDULLED_SHARE = 0.9
+def resolve_settings(options: Settings, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]) -> Settings:
+    """`options` with the rate, band and encoder filled in, and checked before any long work.
 
-
-def rate_for_energy(settings: FrameOptions, recordings: Sequence[tuple[Clip, AudioInfo]], *, may_raise: bool) -> int:
-    """The settings' rate, or the recordings' own if most of their energy lies above the band, as in bat calls.
-
-    Stops if the rate must stay, or if some recordings are too slow for that energy.
+    `infos` go with `clips`; None, or a rate of 0, is a clip without sound. A frame, hop or layer of None stays:
+    it means each set's own.
     """
-    found = _mostly_above(analysis_band(settings)[1], recordings)
-    if found is None:
-        return analysis_rate(settings)
-    problem, rate = found
-    lowest = min(info.rate for _, info in recordings)
-    if may_raise and not _mostly_above(lowest / 2, recordings):
-        return lowest
-    if settings.encoder is not None:
-        raise InputError(f"{problem} A speech encoder cannot hear it. Drop the encoder, or name the --band to go on.")
-    remedy = "Analyse the recordings of lower rates apart, and pass" if lowest < rate else "Pass"
-    raise InputError(f"{problem} {remedy} --rate {rate} to hear it, or name the --band to use only that.")
+    sets = _checked_sets(options) if isinstance(options, FeatureOptions) else []
+    heard = _with_sound(clips, infos)
+    rates = {info.rate for _, info in heard}
+    settings = _at_rate(options, options.rate or _default_rate(options, sets, rates), sets, rates)
+    listens = not isinstance(options, FeatureOptions) or set(sets) & set(AUDIO_SETS)
+    if listens and options.band is None:
+        rate = _rate_for_energy(settings, heard, may_raise=options.rate is None and settings.encoder is None)
+        settings = _at_rate(options, rate, sets, rates)
+
+    # Building the analyses checks what remains.
+    if isinstance(settings, FeatureOptions):
+        for name in sets:
+            if name in AUDIO_SETS:
+                feature_set(name, settings, shared=True)
+    else:
+        frame_analysis(settings, shared=True)
+    return settings
+
+
+def narrowing_notes(
+    options: FrameOptions, settings: FrameOptions, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]
+) -> list[str]:
+    """Names the recordings whose low rate narrowed everyone's band, when `options` were resolved to `settings`."""
+    rates = {clip.path: info.rate for clip, info in _with_sound(clips, infos)}
+    sets = list(options.sets or []) if isinstance(options, FeatureOptions) else []
+    wanted = options.rate or _default_rate(options, sets, {max(rates.values(), default=SPEECH_RATE)})
+    wanted = min(wanted, max(rates.values(), default=0))
+    slow = sorted((path for path in rates if rates[path] < wanted), key=rates.__getitem__)
+    if options.band is not None or not slow:
+        return []
+    return [
+        f"{len(slow):,} of {len(rates):,} recordings have rates down to {rates[slow[0]]} Hz ({listing(slow, 5)}), so "
+        f"all are analysed only up to {analysis_band(settings)[1]:g} Hz. Without them it is {wanted / 2:g} Hz."
+    ]
 
 
 def bandwidth_warnings(settings: FrameOptions, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]) -> list[str]:
     """What to tell someone who applies a model with these settings to new recordings."""
     high = analysis_band(settings)[1]
-    heard = [(clip, info) for clip, info in zip(clips, infos, strict=True) if info is not None and info.rate]
+    heard = _with_sound(clips, infos)
     warnings = []
     if narrow := [(clip, info) for clip, info in heard if info.rate / 2 < high]:
         lowest = min(info.rate for _, info in narrow)
@@ -69,84 +94,16 @@ def bandwidth_warnings(settings: FrameOptions, clips: Sequence[Clip], infos: Seq
     return warnings
 
 
-def _mostly_above(high: float, recordings: Sequence[tuple[Clip, AudioInfo]]) -> tuple[str, int] | None:
-    """A description and the rate of recordings whose energy is mostly above `high`, judged from a few of each rate."""
-    by_rate = defaultdict(list)
-    for clip, info in recordings:
-        if info.rate / 2 > high:
-            by_rate[info.rate].append(clip)
-    for rate, clips in sorted(by_rate.items(), reverse=True):
-        sample = [_opening(clip) for clip in clips[:: -(-len(clips) // SAMPLED_CLIPS)]]
-        shares = {sample[k].path: _share_above(samples, rate, high) for k, samples in read_clips(sample, rate)}
-        known = {path: share for path, share in shares.items() if np.isfinite(share)}
-        if known and (mean := np.mean(list(known.values()))) > 0.5:
-            where = f"{max(known, key=known.__getitem__)}: in the recordings at {rate} Hz"
-            return f"{where}, {mean:.0%} of the energy lies above the analysis band, which ends at {high:g} Hz.", rate
-    return None
-
-
-def _opening(clip: Clip) -> Clip:
-    return replace(clip, end=min((clip.start or 0.0) + SAMPLED_SECONDS, clip.end or np.inf))
-
-
-def _share_above(samples: np.ndarray, rate: int, high: float) -> float:
-    """NaN for silence."""
-    size = 2 ** max(len(samples) - 1, 1).bit_length()
-    hertz = np.fft.rfftfreq(size, 1 / rate)
-    power = np.abs(np.fft.rfft(samples - samples.sum() / max(len(samples), 1), size)) ** 2
-    total = power[hertz > RUMBLE_HERTZ].sum()
-    return float(power[hertz > high].sum() / total) if total else np.nan
-
-
-def resolve_settings(options: Options, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]) -> Options:
-    """`options` with the rate, band and encoder filled in, and checked before any long work.
-
-    `infos` go with `clips`; None, or a rate of 0, is a clip without sound. A frame, hop or layer of None stays:
-    it means each set's own.
-    """
-    _check_ranges(options)
-    sets = _checked_sets(options) if isinstance(options, FeatureOptions) else []
-    heard = [(clip, info) for clip, info in zip(clips, infos, strict=True) if info is not None and info.rate]
-    rates = {info.rate for _, info in heard}
-    settings = _at_rate(options, options.rate or _default_rate(options, sets, rates), sets, rates)
-    listens = not isinstance(options, FeatureOptions) or set(sets) & set(AUDIO_SETS)
-    if listens and options.band is None:
-        rate = rate_for_energy(settings, heard, may_raise=options.rate is None and settings.encoder is None)
-        settings = _at_rate(options, rate, sets, rates)
-
-    # Building the analyses checks what remains.
-    if isinstance(settings, FeatureOptions):
-        for name in sets:
-            if name in AUDIO_SETS:
-                feature_set(name, settings)
-    else:
-        frame_analysis(settings)
-    return settings
-
-
-def narrowing_notes(
-    options: FrameOptions, settings: FrameOptions, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]
-) -> list[str]:
-    """Names the recordings whose low rate narrowed everyone's band, when `options` were resolved to `settings`."""
-    rates = {clip.path: info.rate for clip, info in zip(clips, infos, strict=True) if info is not None and info.rate}
-    sets = list(options.sets or []) if isinstance(options, FeatureOptions) else []
-    wanted = options.rate or _default_rate(options, sets, {max(rates.values(), default=SPEECH_RATE)})
-    wanted = min(wanted, max(rates.values(), default=0))
-    slow = sorted((path for path in rates if rates[path] < wanted), key=rates.__getitem__)
-    if options.band is not None or not slow:
-        return []
-    return [
-        f"{len(slow):,} of {len(rates):,} recordings have rates down to {rates[slow[0]]} Hz ({listing(slow, 5)}), so "
-        f"all are analysed only up to {analysis_band(settings)[1]:g} Hz. Without them it is {wanted / 2:g} Hz."
-    ]
-
-
 def describe_settings(settings: FrameOptions) -> str:
     """What was inferred, as a sentence for the user."""
     low, high = analysis_band(settings)
     encoder = f", encoder {settings.encoder}" if settings.encoder else ""
     pauses = ", pauses left out" if isinstance(settings, FeatureOptions) and not settings.keep_pauses else ""
     return f"Analysis rate {settings.rate} Hz, band {low:g}-{high:g} Hz{encoder}{pauses}."
+
+
+def _with_sound(clips: Sequence[Clip], infos: Sequence[AudioInfo | None]) -> list[tuple[Clip, AudioInfo]]:
+    return [(clip, info) for clip, info in zip(clips, infos, strict=True) if info is not None and info.rate]
 
 
 def _default_rate(options: FrameOptions, sets: list[str], rates: set[int]) -> int:
@@ -161,25 +118,10 @@ def _default_rate(options: FrameOptions, sets: list[str], rates: set[int]) -> in
     return min([rate, *rates])
 
 
-def _at_rate(options: Options, rate: int, sets: list[str], rates: set[int]) -> Options:
+def _at_rate(options: Settings, rate: int, sets: list[str], rates: set[int]) -> Settings:
     if max(options.frame or 0, options.hop or 0) * rate > MAX_FRAME_SAMPLES:
         raise InputError(f"--frame and --hop are in seconds; at {rate} Hz the most is {MAX_FRAME_SAMPLES / rate:.3g}.")
-    filled: dict[str, Any] = {"rate": rate, "band": _band(options, rate, rates), "encoder": _encoder(options, sets)}
-    return replace(options, **filled)
-
-
-def _check_ranges(options: FrameOptions) -> None:
-    limits = {
-        "rate": (LOWEST_RATE, HIGHEST_RATE),
-        "frame": (1e-5, math.inf),
-        "hop": (1e-6, math.inf),
-        "mel_bands": (2, MAX_MEL_BANDS),
-        "mfcc_count": (1, MAX_MEL_BANDS - 1),
-    }
-    for name, (least, most) in limits.items():
-        if (value := getattr(options, name)) is not None and not least <= value <= most:
-            allowed = f"at least {least:g}" if most == math.inf else f"from {least} to {most}"
-            raise InputError(f"--{name} {value} is out of range: it must be {allowed}.")
+    return replace(options, rate=rate, band=_band(options, rate, rates), encoder=_encoder(options, sets))
 
 
 def _checked_sets(options: FeatureOptions) -> list[str]:
@@ -213,3 +155,50 @@ def _encoder(options: FrameOptions, sets: list[str]) -> str | None:
         raise InputError("--layer and --posteriorgram need an encoder: name one with --encoder.")
     # A saved model must find the folder from any working directory.
     return str(Path(encoder).resolve()) if encoder and Path(encoder).is_dir() else encoder
+
+
+def _rate_for_energy(settings: FrameOptions, recordings: Sequence[tuple[Clip, AudioInfo]], *, may_raise: bool) -> int:
+    """The settings' rate, or the recordings' own if most of their energy lies above the band, as in bat calls.
+
+    Stops if the rate must stay, or if some recordings are too slow for that energy.
+    """
+    found = _mostly_above(analysis_band(settings)[1], recordings)
+    if found is None:
+        return analysis_rate(settings)
+    problem, rate = found
+    lowest = min(info.rate for _, info in recordings)
+    if may_raise and not _mostly_above(lowest / 2, recordings):
+        return lowest
+    if settings.encoder is not None:
+        raise InputError(f"{problem} A speech encoder cannot hear it. Drop the encoder, or name the --band to go on.")
+    remedy = "Analyse the recordings of lower rates apart, and pass" if lowest < rate else "Pass"
+    raise InputError(f"{problem} {remedy} --rate {rate} to hear it, or name the --band to use only that.")
+
+
+def _mostly_above(high: float, recordings: Sequence[tuple[Clip, AudioInfo]]) -> tuple[str, int] | None:
+    """A description and the rate of recordings whose energy is mostly above `high`, judged from a few of each rate."""
+    by_rate = defaultdict(list)
+    for clip, info in recordings:
+        if info.rate / 2 > high:
+            by_rate[info.rate].append(clip)
+    for rate, clips in sorted(by_rate.items(), reverse=True):
+        sample = [_opening(clip) for clip in clips[:: -(-len(clips) // SAMPLED_CLIPS)]]
+        shares = {sample[k].path: _share_above(samples, rate, high) for k, samples in read_clips(sample, rate)}
+        known = {path: share for path, share in shares.items() if np.isfinite(share)}
+        if known and (mean := np.mean(list(known.values()))) > 0.5:
+            where = f"{max(known, key=known.__getitem__)}: in the recordings at {rate} Hz"
+            return f"{where}, {mean:.0%} of the energy lies above the analysis band, which ends at {high:g} Hz.", rate
+    return None
+
+
+def _opening(clip: Clip) -> Clip:
+    return replace(clip, end=min((clip.start or 0.0) + SAMPLED_SECONDS, clip.end or np.inf))
+
+
+def _share_above(samples: np.ndarray, rate: int, high: float) -> float:
+    """NaN for silence."""
+    size = power_of_two(len(samples))
+    hertz = np.fft.rfftfreq(size, 1 / rate)
+    power = np.abs(np.fft.rfft(samples - samples.sum() / max(len(samples), 1), size)) ** 2
+    total = power[hertz > RUMBLE_HERTZ].sum()
+    return float(power[hertz > high].sum() / total) if total else np.nan

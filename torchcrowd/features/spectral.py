@@ -1,10 +1,9 @@
-"""The `mfcc` and `subband` sets, and MFCC frames."""
+"""Analyses of short-time spectra: MFCC frames, the `mfcc` and `subband` sets, and a clip's duration and bands."""
 
 import torch
 from torch import Tensor
 
 from torchcrowd.errors import InputError
-from torchcrowd.features.base import FeatureSet, FrameAnalysis, pooled, pooled_names
 from torchcrowd.features.frontend import (
     POWER_FLOOR,
     Framing,
@@ -13,24 +12,21 @@ from torchcrowd.features.frontend import (
     SpectralSums,
     analysis_rate,
     by_blocks,
+    create_dct,
     frequencies,
     padded,
 )
-from torchcrowd.features.functional import create_dct
 from torchcrowd.features.options import FeatureOptions, FrameOptions
-from torchcrowd.features.ragged import Ragged
+from torchcrowd.features.ragged import Ragged, sd_of
+from torchcrowd.features.sets import FeatureSet, FrameAnalysis, pooled, pooled_names
 
 BARK_EDGES = [0, 100, 200, 300, 400, 510, 630, 770, 920, 1080, 1270, 1480, 1720, 2000, 2320, 2700, 3150, 3700, 4400]
 BARK_EDGES += [5300, 6400, 7700, 9500]
-FRAME_SECONDS, HOP_SECONDS = 512 / 22050, 384 / 22050
+SUBBAND_FRAME, SUBBAND_HOP = 512 / 22050, 384 / 22050  # seconds
 SHARE_FLOOR = 1e-12
 
-
-def cosine_basis(count: int, bands: int) -> Tensor:
-    """The orthonormal DCT-II's columns 1 to `count`: [bands, count]."""
-    if not 0 < count < bands:
-        raise InputError(f"{count} cepstral coefficients need more mel bands than {bands}. Raise --mel_bands.")
-    return create_dct(count + 1, bands, "ortho")[:, 1:]
+LEVEL_FRAME, LEVEL_BANDS = 256, 32
+KAISER_BETA = 12.0  # so that a strong band leaks nothing into an empty one
 
 
 class MfccFrames(FrameAnalysis):
@@ -38,6 +34,7 @@ class MfccFrames(FrameAnalysis):
 
     basis: Tensor
     first_value = 0
+    differentiable = True
 
     def __init__(self, settings: FrameOptions) -> None:
         super().__init__()
@@ -56,13 +53,16 @@ class MfccFrames(FrameAnalysis):
 
     def summarise(self, rows: Ragged) -> list[Tensor]:
         frames = rows.values.repeat(1, 3)
-        _, deltas, second_deltas = frames.chunk(3, dim=1)
-        rows.deltas(out=deltas).deltas(out=second_deltas)
+        width = rows.values.shape[1]
+        deltas = rows.deltas(out=frames[:, width : 2 * width])
+        deltas.deltas(out=frames[:, 2 * width :])
         return rows.like(frames).split()
 
 
 class Mfcc(FeatureSet):
     """The `mfcc` set: the frames' means, then their SDs."""
+
+    differentiable = True
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
@@ -77,7 +77,7 @@ class Mfcc(FeatureSet):
     def summarise(self, rows: Ragged) -> Tensor:
         deltas = rows.deltas()
         means, sds = zip(*(part.mean_and_sd() for part in (rows, deltas, deltas.deltas())), strict=True)
-        return pooled(torch.cat(means, dim=1), torch.cat(sds, dim=1), self.pooling)
+        return pooled(torch.cat(means, dim=1), torch.cat(sds, dim=1), self.pooling).to(rows.values.dtype)
 
 
 class Subband(FeatureSet):
@@ -88,22 +88,23 @@ class Subband(FeatureSet):
 
     window: Tensor
     empty: Tensor
+    differentiable = True
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
-        self.framing = Framing.of(settings, FRAME_SECONDS, HOP_SECONDS)
+        self.framing = Framing.of(settings, SUBBAND_FRAME, SUBBAND_HOP)
         self.reach = self.framing.fft_size
-        rate, (low, high) = self.rate, self.band
-        self.key = ("subband", rate, self.framing, low, high)
+        low, high = self.band
+        self.key = ("subband", self.rate, self.framing, low, high)
         self.names = pooled_names(["centroid", "bandwidth", *(f"band{k + 1}" for k in range(22))], "mean_sd")
 
-        hertz, edges = frequencies(self.reach, rate)[:, None], torch.tensor(BARK_EDGES)
+        hertz, edges = frequencies(self.reach, self.rate)[:, None], torch.tensor(BARK_EDGES)
         in_band = (hertz >= low) & (hertz <= high)
         critical = (hertz >= edges[:-1]) & (hertz < edges[1:]) & in_band
         moments = hertz ** torch.arange(3) * in_band
         self.register_buffer("window", padded(torch.hann_window(self.framing.size), self.reach))
         self.sums = SpectralSums(torch.cat([moments, critical], dim=1))
-        self.register_buffer("empty", ~critical.any(0))
+        self.register_buffer("empty", torch.cat([torch.tensor([False, False]), ~critical.any(0)]))
 
     def measure(self, front: FrontEnd) -> Ragged:
         def sums(starts: Tensor) -> Tensor:
@@ -111,10 +112,49 @@ class Subband(FeatureSet):
 
         rows = by_blocks(sums, front.starts(self.framing), self.reach)
         energy = rows.values[:, :1]
-        shares = rows.values[:, 1:] / energy.where(energy > POWER_FLOOR, torch.nan)
-        centroid, bands = shares[:, 0], shares[:, 2:].clamp_min(SHARE_FLOOR).log()
-        bandwidth = (shares[:, 1] - centroid.square()).clamp_min(0).sqrt()
-        return rows.like(torch.column_stack([centroid, bandwidth, bands.masked_fill(self.empty, torch.nan)]))
+        silent = energy <= POWER_FLOOR
+        shares = rows.values[:, 1:] / energy.masked_fill(silent, 1)
+        centroid = shares[:, 0]
+        bandwidth = sd_of(shares[:, 1] - centroid.square())
+        bands = shares[:, 2:].clamp_min(SHARE_FLOOR).log()
+        # NaN comes in last, where it cannot reach the gradient.
+        return rows.like(torch.column_stack([centroid, bandwidth, bands]).masked_fill(silent | self.empty, torch.nan))
 
     def summarise(self, rows: Ragged) -> Tensor:
-        return pooled(*rows.known_mean_and_sd(), "mean_sd")
+        return pooled(*rows.finite_mean_and_sd(), "mean_sd").to(rows.values.dtype)
+
+
+class DurationAndBands(FeatureSet):
+    """The seconds of the longest stretch, then the level in dB of equal bands up to the top of the analysis band."""
+
+    window: Tensor
+
+    def __init__(self, settings: FeatureOptions) -> None:
+        super().__init__(settings)
+        self.framing, self.reach = Framing(LEVEL_FRAME, LEVEL_FRAME), LEVEL_FRAME
+        high = self.band[1]
+        self.key = ("extent", self.rate, self.band)
+        self.names = ["seconds", *(f"band{k + 1}" for k in range(LEVEL_BANDS))]
+        centres = (torch.arange(LEVEL_BANDS) + 0.5) * high / LEVEL_BANDS
+        reach = max(high / LEVEL_BANDS, self.rate / LEVEL_FRAME) / 2
+        in_band = (frequencies(LEVEL_FRAME, self.rate)[:, None] - centres).abs() <= reach
+        self.register_buffer("window", torch.kaiser_window(LEVEL_FRAME, True, KAISER_BETA))
+        self.bands = SpectralSums(in_band / in_band.sum(0).clamp_min(1))
+
+    def measure(self, front: FrontEnd) -> Ragged:
+        def power(starts: Tensor) -> Tensor:
+            return self.bands(front.frames(starts, self.reach).mul_(self.window))
+
+        return by_blocks(power, front.starts(self.framing), self.reach)
+
+    def summarise(self, rows: Ragged) -> Tensor:
+        frames = torch.segment_reduce(rows.places() + 1.0, "max", lengths=rows.lengths, unsafe=True)
+        levels = 10 * (rows.sum() / rows.lengths[:, None]).clamp_min(POWER_FLOOR).log10()
+        return torch.column_stack([frames * LEVEL_FRAME / self.rate, levels.float()])
+
+
+def cosine_basis(count: int, bands: int) -> Tensor:
+    """The orthonormal DCT-II's columns 1 to `count`: [bands, count]."""
+    if not 0 < count < bands:
+        raise InputError(f"{count} cepstral coefficients need more mel bands than {bands}. Raise --mel_bands.")
+    return create_dct(count + 1, bands, "ortho")[:, 1:]

@@ -5,8 +5,7 @@ from oracles.formulas import evaluate_by_clip, value_of
 from scipy import fft, signal, stats
 
 from torchcrowd.features.formulas.evaluator import Evaluator
-from torchcrowd.features.formulas.language import analyse, parse
-from torchcrowd.features.formulas.operators.catalogue import OPERATORS
+from torchcrowd.features.formulas.language import OPERATORS, analyse, parse
 from torchcrowd.features.formulas.series import FormulaError, Series
 
 RATE = 16000

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchcrowd import InputError
-from torchcrowd.features.formulas.language import MAX_DEPTH, Formula, X, check, parse
-from torchcrowd.features.formulas.operators.catalogue import OPERATORS
+from torchcrowd.features.formulas.language import MAX_DEPTH, OPERATORS, Formula, X, check, parse
 
 
 def constants(operator):

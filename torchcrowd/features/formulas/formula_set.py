@@ -19,48 +19,17 @@ from torchcrowd.data.storage import write_atomically
 from torchcrowd.devices import Device, memory_budget, resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.cache import file_digest
+from torchcrowd.features.formulas.curves import band_pass, high_pass, low_pass
 from torchcrowd.features.formulas.evaluator import TEMPORARIES, Evaluator
 from torchcrowd.features.formulas.language import Formula, check, parse
-from torchcrowd.features.formulas.operators.filters import band_pass, high_pass, low_pass
 from torchcrowd.features.formulas.series import FormulaError, Series
 from torchcrowd.parallel import Progress, no_progress
 
 DIGEST_CHARACTERS = 16
-
 FORMAT_VERSION = 1
 MAX_FORMULAS = 1_000
 MAX_RATE = 2_000_000
 MAX_FILE_BYTES = 2**25
-
-
-def read_calls(clips: Sequence[Clip], rate: int) -> Iterator[tuple[int, Tensor]]:
-    """(position in `clips`, float32 samples on the CPU), file by file."""
-    for position, samples in read_clips(clips, rate):
-        clip = clips[position]
-        if not len(samples):
-            raise InputError(f"{clip.path}: the span of {clip.item} holds no samples. Correct its start and end.")
-        yield position, _inside_box(torch.from_numpy(samples), clip, rate)
-
-
-def call_list(clips: Sequence[Clip], rate: int) -> list[Tensor]:
-    """Every call at once, in the order of `clips`."""
-    calls = dict(read_calls(clips, rate))
-    return [calls[position] for position in range(len(clips))]
-
-
-def _inside_box(samples: Tensor, clip: Clip, rate: int) -> Tensor:
-    low, high = clip.low or 0.0, min(clip.high or rate, rate / 2)
-    if low >= high:
-        raise InputError(
-            f"{clip.path}: the box of {clip.item} starts at {low:g} Hz, which is not below {high:g} Hz, its top at a "
-            f"rate of {rate} Hz. Correct the selection, or evolve formulas at a higher --rate."
-        )
-    if not low and high == rate / 2:
-        return samples
-    signal = Series.from_signals([samples], rate)
-    if high == rate / 2:
-        return high_pass(signal, low).values[0]
-    return (band_pass(signal, low, high) if low else low_pass(signal, high)).values[0].clone()
 
 
 @dataclass(frozen=True)
@@ -95,44 +64,6 @@ class Provenance:
         return seen
 
 
-def _sharing(keys: list[str], marked: np.ndarray) -> np.ndarray:
-    return np.isin(keys, np.array(keys)[marked])
-
-
-def _unique(digests: list[str]) -> tuple[str, ...]:
-    return tuple(sorted(set(digests)))
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:DIGEST_CHARACTERS]
-
-
-def _samples_digest(samples: np.ndarray) -> str:
-    """At 16 bits, so that a call is still known once it is exported to a file of its own."""
-    return _digest(np.rint(samples * 2**15).astype("<i8").tobytes())
-
-
-def _clip_digests(clips: Sequence[Clip]) -> list[str]:
-    found = {position: _samples_digest(samples) for position, samples in read_clips(clips)}
-    return [found[position] for position in range(len(clips))]
-
-
-def _recording_digests(clips: Sequence[Clip]) -> list[str]:
-    found = {path: file_digest(path)[:DIGEST_CHARACTERS] for path in {clip.path for clip in clips}}
-    return [found[clip.path] for clip in clips]
-
-
-def _group_digests(groups: Any) -> list[str]:
-    return [] if groups is None else [_digest(str(name).encode()) for name in groups]
-
-
-class _Content(BaseModel):
-    version: int = Field(ge=1)
-    rate: int = Field(ge=1, le=MAX_RATE)
-    formulas: list[str] = Field(min_length=1, max_length=MAX_FORMULAS)
-    evolved_on: Provenance = Provenance()
-
-
 @dataclass(frozen=True)
 class FormulaSet:
     """Formulas, best first. Recordings of another rate are resampled to `rate`, so a formula keeps its meaning."""
@@ -163,12 +94,9 @@ class FormulaSet:
     @classmethod
     def from_dict(cls, content: Any, source: str = "Formulas") -> "FormulaSet":
         """The inverse of `to_dict`. Everything is checked; messages start with `source`."""
-        if (
-            isinstance(content, dict)
-            and isinstance(content.get("version"), int)
-            and content["version"] > FORMAT_VERSION
-        ):
-            raise InputError(f"{source}: format {content['version']} is from a later torchcrowd. Upgrade to read it.")
+        version = content.get("version") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise InputError(f"{source}: format {version} is from a later torchcrowd. Upgrade to read it.")
         try:
             valid = _Content.model_validate(content)
         except ValidationError as error:
@@ -219,7 +147,7 @@ class FormulaSet:
                 f"The formulas were made for {self.rate} Hz, but {len(slower)} recordings have a lower rate "
                 f"({listing(slower, 3)}). They lack high frequencies that the formulas may rely on."
             )
-        values = self._values(read_calls(clips, self.rate), len(clips), resolve_device(device), progress)
+        values = self._values(_read_calls(clips, self.rate), len(clips), resolve_device(device), progress)
         return pd.DataFrame(values, index=pd.Index([clip.item for clip in clips], name="item"), columns=self.names)
 
     def apply(self, waveforms: Sequence[Tensor], *, device: Device = "auto") -> np.ndarray:
@@ -245,3 +173,71 @@ class FormulaSet:
                 block, samples = {}, 0
                 progress("Evaluating formulas", done, count)
         return np.where(np.abs(values) <= np.finfo(np.float32).max, values, np.nan)
+
+
+class _Content(BaseModel):
+    version: int = Field(ge=1)
+    rate: int = Field(ge=1, le=MAX_RATE)
+    formulas: list[str] = Field(min_length=1, max_length=MAX_FORMULAS)
+    evolved_on: Provenance = Provenance()
+
+
+def _read_calls(clips: Sequence[Clip], rate: int) -> Iterator[tuple[int, Tensor]]:
+    """(position in `clips`, float32 samples on the CPU), file by file."""
+    for position, samples in read_clips(clips, rate):
+        clip = clips[position]
+        if not len(samples):
+            raise InputError(f"{clip.path}: the span of {clip.item} holds no samples. Correct its start and end.")
+        yield position, _inside_box(torch.from_numpy(samples), clip, rate)
+
+
+def call_list(clips: Sequence[Clip], rate: int) -> list[Tensor]:
+    """Every call at once, in the order of `clips`."""
+    calls = dict(_read_calls(clips, rate))
+    return [calls[position] for position in range(len(clips))]
+
+
+def _inside_box(samples: Tensor, clip: Clip, rate: int) -> Tensor:
+    low, high = clip.low or 0.0, min(clip.high or rate, rate / 2)
+    if low >= high:
+        raise InputError(
+            f"{clip.path}: the box of {clip.item} starts at {low:g} Hz, which is not below {high:g} Hz, its top at a "
+            f"rate of {rate} Hz. Correct the selection, or evolve formulas at a higher --rate."
+        )
+    if not low and high == rate / 2:
+        return samples
+    signal = Series.from_signals([samples], rate)
+    if high == rate / 2:
+        return high_pass(signal, low).values[0]
+    return (band_pass(signal, low, high) if low else low_pass(signal, high)).values[0].clone()
+
+
+def _sharing(keys: list[str], marked: np.ndarray) -> np.ndarray:
+    return np.isin(keys, np.array(keys)[marked])
+
+
+def _unique(digests: list[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(digests)))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:DIGEST_CHARACTERS]
+
+
+def _samples_digest(samples: np.ndarray) -> str:
+    """At 16 bits, so that a call is still known once it is exported to a file of its own."""
+    return _digest(np.rint(samples * 2**15).astype("<i8").tobytes())
+
+
+def _clip_digests(clips: Sequence[Clip]) -> list[str]:
+    found = {position: _samples_digest(samples) for position, samples in read_clips(clips)}
+    return [found[position] for position in range(len(clips))]
+
+
+def _recording_digests(clips: Sequence[Clip]) -> list[str]:
+    found = {path: file_digest(path)[:DIGEST_CHARACTERS] for path in {clip.path for clip in clips}}
+    return [found[clip.path] for clip in clips]
+
+
+def _group_digests(groups: Any) -> list[str]:
+    return [] if groups is None else [_digest(str(name).encode()) for name in groups]

@@ -1,4 +1,4 @@
-"""Formulas as trees: printing, type checking and cost."""
+"""Formulas as trees: parsing, printing, type checking and cost."""
 
 import difflib
 import math
@@ -8,15 +8,21 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from torchcrowd.features.formulas.operators.base import Constant, Operator
-from torchcrowd.features.formulas.operators.catalogue import OPERATORS
-from torchcrowd.features.formulas.series import FormulaError, Shape, describe, signal_shape
+from torchcrowd.features.formulas import curves, pointwise, spectra, statistics
+from torchcrowd.features.formulas.series import Constant, FormulaError, Operator, Shape, describe, signal_shape
+
+# A seeded search draws from these in this order.
+OPERATORS: dict[str, Operator] = {
+    member.name: member
+    for module in (pointwise, statistics, curves, spectra)
+    for member in vars(module).values()
+    if isinstance(member, Operator)
+}
 
 MAX_DEPTH = 32
 MAX_OPERATORS = 128
 MAX_COST = 20_000  # pointwise operations per sample; the dearest of the paper's formulas takes about 200
 REFERENCE_SAMPLES = 2**16
-
 MAX_CHARACTERS = 4_000
 
 _NAME = re.compile(r"\s*([A-Za-z][A-Za-z0-9]*)")
@@ -74,7 +80,7 @@ class Formula:
 X = Formula()
 
 
-class Analysis(NamedTuple):
+class Profile(NamedTuple):
     """A formula's type; its work and its largest intermediate value, both in values per sample of the clip."""
 
     shape: Shape
@@ -83,16 +89,16 @@ class Analysis(NamedTuple):
 
 
 @lru_cache(maxsize=2**12)
-def analyse(formula: Formula, rate: int, samples: int = REFERENCE_SAMPLES) -> Analysis:
+def analyse(formula: Formula, rate: int, samples: int = REFERENCE_SAMPLES) -> Profile:
     """Type-check a formula for clips of this rate. Whether it is well typed does not depend on `samples`."""
     signal = signal_shape(samples, rate)
     if formula.operator is None:
-        return Analysis(signal, 0, 1)
+        return Profile(signal, 0, 1)
     inputs = [analyse(child, rate, samples) for child in formula.inputs]
     shape = formula.operator.result_shape([child.shape for child in inputs], formula.constants)
     handled = max(_values(shape), _values(inputs[0].shape)) / signal[0].size
     cost = formula.operator.cost * handled + sum(child.cost for child in inputs)
-    return Analysis(shape, cost, max(handled, *(child.peak for child in inputs)))
+    return Profile(shape, cost, max(handled, *(child.peak for child in inputs)))
 
 
 def check(formula: Formula, rate: int) -> None:
@@ -113,7 +119,7 @@ def _values(shape: Shape) -> int:
 
 
 def parse(text: str) -> Formula:
-    """The formula that `text` spells. This checks names, arguments and depth; `language.check` checks types."""
+    """The formula that `text` spells. This checks names, arguments and depth; `check` checks types."""
     if len(text) > MAX_CHARACTERS:
         raise FormulaError(f"it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Simplify it")
     reader = _Reader(text)

@@ -6,18 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
-from torchcrowd.features.base import FeatureSet, FrameAnalysis, pooled, pooled_names
-from torchcrowd.features.encoder.model import load_encoder, model_depth
-from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, analysis_rate
-from torchcrowd.features.functional import resample
+from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, analysis_rate, resample
 from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions, FrameOptions
+from torchcrowd.features.pretrained import load_encoder, model_depth
 from torchcrowd.features.ragged import Ragged, moments
-from torchcrowd.parallel import side_by_side
+from torchcrowd.features.sets import FeatureSet, FrameAnalysis, map_threads, pooled, pooled_names
 
 # Default layers, as shares of the model's depth: voice quality is clearest early, and phones near the middle.
 POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2
@@ -42,6 +40,7 @@ class EncoderFrames(FrameAnalysis):
     """Each clip's [frames, 1 + dims]: the log energy, then the states. A long clip is heard in overlapping windows."""
 
     first_value = 1
+    differentiable = True
     piece_samples = 2**22  # a window at a cut lacks its context
     most_samples = 2**25  # clips of like length must be many, to fill a GPU
 
@@ -51,12 +50,18 @@ class EncoderFrames(FrameAnalysis):
         layer = _layer(name, settings, default_depth)
         self.encoder, self.rate = load_encoder(name, layer), analysis_rate(settings)
         self.per_second = float(self.encoder.per_second)
-        self.framing, self.reach = Framing(self.rate // 50, self.rate), 1  # cut at whole seconds
+        self.framing = Framing(self.rate // 50, self.rate)  # cut at whole seconds
+        self.reach = 1
         self.key = ("encoder", self.rate, self.encoder.identity, layer)
         self.names = ["energy", *(f"{'p' if layer is None else 'h'}{k}" for k in range(self.encoder.dims))]
         # A frame meets each weight about once, and those of the convolutions several times.
         weights = sum(part.numel() for part in self.encoder.parameters())
         self.sample_seconds = 2 * weights * self.per_second / self.rate / MULTIPLICATIONS_PER_SECOND
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        """The transformer layers that are run, lowest first. To train some: `layers[-2:].requires_grad_()`."""
+        return self.encoder.layers
 
     def measure(self, front: FrontEnd) -> Ragged:
         waves = [resample(wave, self.rate, self.encoder.rate) if len(wave) else wave for wave in front.waves()]
@@ -67,7 +72,7 @@ class EncoderFrames(FrameAnalysis):
 
         device = front.signal.device
         batches = list(self._batches(list(self._windows(waves, counts)), device))
-        encoded = side_by_side(self._encode, batches, device) if device.type == "cpu" else map(self._encode, batches)
+        encoded = map_threads(self._encode, batches, device) if device.type == "cpu" else map(self._encode, batches)
         for (windows, _), states in zip(batches, encoded, strict=True):
             places = np.concatenate([np.arange(window.top, window.top + window.rows) for window in windows])
             rows.values[torch.as_tensor(places, device=device), 1:] = states
@@ -105,7 +110,6 @@ class EncoderFrames(FrameAnalysis):
             bytes_each = (fixed // 8 or length) * BYTES_PER_SAMPLE
             yield from ((alike[batch], length) for batch in batch_slices(len(alike), bytes_each, device))
 
-    @torch.no_grad()
     def _encode(self, batch: tuple[list[Window], int]) -> Tensor:
         """[rows, dims]: the rows that the windows fill, in turn. A window's last frame covers any shortfall."""
         windows, length = batch
@@ -121,14 +125,20 @@ class EncoderFrames(FrameAnalysis):
 class PooledEncoder(FeatureSet):
     """The `encoder` set: the frames' means, then their SDs."""
 
+    differentiable = True
+    piece_samples = EncoderFrames.piece_samples
     most_samples = EncoderFrames.most_samples
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
         self.frames, self.pooling = EncoderFrames(settings, POOLED_DEPTH), settings.pooling
-        self.framing, self.reach, self.piece_samples = self.frames.framing, self.frames.reach, self.frames.piece_samples
+        self.framing, self.reach = self.frames.framing, self.frames.reach
         self.key, self.sample_seconds = (*self.frames.key, self.pooling, self.band), self.frames.sample_seconds
         self.names = pooled_names(self.frames.names[1:], self.pooling)
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.frames.layers
 
     def measure(self, front: FrontEnd) -> Ragged:
         """One row for each wave: its count of frames, their sums and their sums of squares."""
@@ -139,7 +149,9 @@ class PooledEncoder(FeatureSet):
 
     def summarise(self, rows: Ragged) -> Tensor:
         dims = self.frames.encoder.dims
-        return pooled(*moments(*rows.sum().split([1, dims, dims], dim=1)), self.pooling)
+        count, total, squares = rows.sum().split([1, dims, dims], dim=1)
+        mean, sd = moments(count, total, squares)
+        return pooled(mean, sd, self.pooling).to(self.frames.encoder.model.dtype)
 
 
 def _log_energy(waves: list[Tensor], counts: list[int], hop: int) -> Tensor:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchcrowd.features.formulas.operators.base import Constant, operator, reduced
-from torchcrowd.features.formulas.series import Series
+from torchcrowd.features.formulas.series import Constant, Series, operator, reduced
 
 FLOOR = 1e-10  # keeps the logarithm of digital silence finite
 

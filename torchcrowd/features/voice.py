@@ -1,20 +1,43 @@
-"""The `voice` set."""
+"""The `voice` set: clinical measures of voice quality.
+
+Pitch, harmonicity and cycles come from `periodicity`; cepstral peak prominence, tilt and the balance of the bands
+from the spectrum of a long Gaussian window.
+"""
+
+import math
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchcrowd.errors import InputError
-from torchcrowd.features.base import FeatureSet
-from torchcrowd.features.frontend import Framing, FrontEnd, analysis_band, analysis_rate, block_samples, by_blocks
+from torchcrowd.features.frontend import (
+    Framing,
+    FrontEnd,
+    analysis_band,
+    analysis_rate,
+    block_samples,
+    by_blocks,
+    power_spectrum,
+)
 from torchcrowd.features.options import SAMPLES_PER_LONGEST_PERIOD, FeatureOptions
+from torchcrowd.features.periodicity import (
+    PERIODS_PER_FRAME,
+    PERTURBATIONS,
+    Harmonicity,
+    PitchTracker,
+    find_pulses,
+    hnr_decibels,
+    perturbation_sums,
+    perturbations,
+    relative_level,
+)
 from torchcrowd.features.ragged import Ragged
-from torchcrowd.features.voice.cycles import PERTURBATIONS, find_pulses, perturbation_sums, perturbations
-from torchcrowd.features.voice.periodicity import PERIODS_PER_FRAME, Harmonicity, PitchTracker, decibels, relative_level
-from torchcrowd.features.voice.spectrum import MEASURES, SpectralMeasures
+from torchcrowd.features.sets import FeatureSet
 
-CONTOURS = ("f0", "semitones", "voiced_share", "level", "hnr", *MEASURES)
-PLAIN = ("f0_mean", "f0_sd", "voiced_share", "jitter_local", "shimmer_local", "hnr", *MEASURES)
+SPECTRAL = ("cpps", "tilt", "h1_h2", "low_share", "alpha_ratio", "high_ratio")
+CONTOURS = ("f0", "semitones", "voiced_share", "level", "hnr", *SPECTRAL)
+PLAIN = ("f0_mean", "f0_sd", "voiced_share", "jitter_local", "shimmer_local", "hnr", *SPECTRAL)
 # These span orders of magnitude between healthy and disordered voices, so a model does better with their logarithms.
 LOGGED = ("jitter_ppq5", "shimmer_apq5", "semitone_sd", "semitone_iqr", "semitone_step", "level_sd")
 LOG_FLOOR = 1e-5
@@ -22,6 +45,14 @@ HNR_SILENCE = 0.1  # Praat's default, as a share of the clip's peak
 LONGEST_CYCLE = 1.5  # periods of the pitch floor
 BIAS_STRIDE = 13
 SPECTRAL_STRIDE = 2  # the spectral window is ten frames long, so every frame would add nothing
+
+# Numerator and denominator, in Hz, of the last three SPECTRAL.
+BAND_RATIOS = (((0, 250), (0, math.inf)), ((1000, 5000), (0, 1000)), ((4000, math.inf), (0, 4000)))
+CEPSTRUM_HERTZ = 5000
+# Clinical practice looks for the peak at 60-330 Hz and smooths over 1 ms. These give that for a range of 75-600 Hz.
+FLOOR_SHARE, CEILING_SHARE, SMOOTHING_PERIODS, WINDOW_PERIODS = 0.8, 0.55, 0.6, 6
+SMOOTHING_PASSES = 2  # with one, values are a further dB above Praat's
+DECIBELS = 10 / math.log(10)
 
 
 class Voice(FeatureSet):
@@ -36,7 +67,7 @@ class Voice(FeatureSet):
         self.framing = Framing(round(PERIODS_PER_FRAME * self.rate / floor), Framing.of(settings).hop)
         self.pitch = PitchTracker(self.rate, floor, ceiling, self.framing)
         self.harmonicity = Harmonicity(self.rate, floor, ceiling)
-        self.spectrum = SpectralMeasures(self.rate, floor, ceiling, self.band)
+        self.spectrum = _SpectralMeasures(self.rate, floor, ceiling, self.band)
         self.reach = max(self.pitch.width, self.harmonicity.width, self.spectrum.width)
         self.key = ("voice", self.rate, self.framing, floor, ceiling, self.band)
         self.names = [*PLAIN, *(f"log_{name}" for name in LOGGED)]
@@ -50,13 +81,14 @@ class Voice(FeatureSet):
         contours = [f0, 12 * f0.log2(), periods.isfinite().float(), 20 * peaks.log10(), self._hnr(front, starts, peaks)]
         signal, ends = front.signal.cpu(), _clip_ends(front)
         bias = torch.stack([_bias(signal[first:end]) for first, end in ends.tolist()])
-        spectral = self._spectral(front, starts, centres, periods, starts.spread(bias.to(peaks.device)) * (peaks > 0))
+        frame_bias = starts.spread(bias.to(peaks.device)) * (peaks > 0)
+        spectral = self._spectral(front, starts, centres, periods, frame_bias)
         cycles = self._cycles(signal, ends, starts, centres, periods, bias)
         return starts.like(torch.column_stack([*contours, spectral, cycles]))
 
     def summarise(self, rows: Ragged) -> Tensor:
         contours = rows.like(rows.values[:, : len(CONTOURS)])
-        mean, sd = (dict(zip(CONTOURS, part.unbind(1), strict=True)) for part in contours.known_mean_and_sd())
+        mean, sd = (dict(zip(CONTOURS, part.unbind(1), strict=True)) for part in contours.finite_mean_and_sd())
         sums = rows.like(rows.values[:, len(CONTOURS) :]).sum()
         iqr, step = _robust_spread(rows.like(rows.values[:, CONTOURS.index("semitones"), None]))
         found = mean | dict(zip(PERTURBATIONS, perturbations(sums).unbind(1), strict=True))
@@ -70,7 +102,7 @@ class Voice(FeatureSet):
         offset, width = (self.framing.size - self.harmonicity.span) // 2, self.harmonicity.width
         found = by_blocks(lambda block: self.harmonicity(front.frames(block + offset, width)), starts, width).values
         quietness = (2 - relative_level(front.by_clip(starts.like(peaks))) / HNR_SILENCE).clamp_min(0)
-        return decibels(found).where(found > quietness, torch.nan)
+        return hnr_decibels(found).where(found > quietness, torch.nan)
 
     def _spectral(self, front: FrontEnd, starts: Ragged, centres: Tensor, periods: Tensor, bias: Tensor) -> Tensor:
         """NaN for the frames that are skipped, and where the window does not fit in the clip."""
@@ -85,7 +117,7 @@ class Voice(FeatureSet):
             pairs = front.frames((starts.values[frames, None] + offsets).flatten(), width)
             return self.spectrum(pairs.view(-1, 2, width).sub_(bias[frames, None, None]), periods[frames])
 
-        result = periods.new_full((len(periods), len(MEASURES)), torch.nan)
+        result = periods.new_full((len(periods), len(SPECTRAL)), torch.nan)
         if len(chosen):
             result[chosen] = by_blocks(measure, Ragged(chosen, [len(chosen)]), 2 * width).values
         return result
@@ -131,7 +163,8 @@ def _robust_spread(contour: Ragged) -> tuple[Tensor, Tensor]:
 
 
 def _pitch_range(settings: FeatureOptions) -> tuple[float, float]:
-    (floor, ceiling), rate = map(float, settings.pitch_range), analysis_rate(settings)
+    floor, ceiling = map(float, settings.pitch_range)
+    rate = analysis_rate(settings)
     least, most, top = rate / 10_000, rate / SAMPLES_PER_LONGEST_PERIOD, analysis_band(settings)[1] / 2
     if not (least <= floor <= most and 1.6 * floor <= ceiling <= top):
         raise InputError(
@@ -139,3 +172,74 @@ def _pitch_range(settings: FeatureOptions) -> tuple[float, float]:
             f"{least:g} to {most:g} Hz, and the ceiling from 1.6 times the floor to {top:g} Hz (half the --band)."
         )
     return floor, ceiling
+
+
+class _SpectralMeasures(nn.Module):
+    """All in dB; the tilt in dB per kHz."""
+
+    window: Tensor
+    bands: Tensor
+    tilt: Tensor
+    trend: Tensor
+
+    def __init__(self, rate: int, floor: float, ceiling: float, band: tuple[float, float]) -> None:
+        super().__init__()
+        low, high = band
+        lowest = FLOOR_SHARE * floor
+        self.width = 2 * round(WINDOW_PERIODS * rate / lowest / 2)
+        self.bins = int(min(high, max(CEPSTRUM_HERTZ, 8 * ceiling)) * self.width / rate) + 1
+        step = self.width / rate / (2 * (self.bins - 1))  # seconds of quefrency
+        self.smoothing = max(round(SMOOTHING_PERIODS / ceiling / step), 1)
+        places = torch.arange(self.bins - 1 - SMOOTHING_PASSES * (self.smoothing - 1), dtype=torch.float32)
+        quefrency = (places + 1 + SMOOTHING_PASSES * (self.smoothing - 1) / 2) * step
+        too_high, not_too_low = quefrency < 1 / (CEILING_SHARE * ceiling), quefrency <= 1 / lowest
+        self.searched = slice(int(too_high.sum()), int(not_too_low.sum()))
+
+        position = (torch.arange(self.width) - (self.width - 1) / 2) / (self.width + 1)
+        hertz = torch.fft.rfftfreq(self.width, 1 / rate)
+        in_band = (hertz >= max(low, lowest)) & (hertz < high)
+        bands = [(hertz >= start) & (hertz < end) & in_band for ratio in BAND_RATIOS for start, end in ratio]
+        self.register_buffer("window", torch.exp(-48 * position.square()) - math.exp(-12))
+        self.register_buffer("bands", torch.column_stack(bands).float())
+        self.register_buffer("tilt", _line_fit(hertz / 1000, in_band)[:, 1])
+        self.register_buffer("trend", _line_fit(places, quefrency >= self.smoothing * step))
+
+    def forward(self, pairs: Tensor, periods: Tensor) -> Tensor:
+        """Windows a little before and after each frame, [frames, 2, width], and its period, to [frames, SPECTRAL]."""
+        power = power_spectrum(pairs.mul_(self.window))
+        energies = power[:, 0] @ self.bands
+        levels = power.clamp_min_(1e-30).log_()
+        cepstrum = torch.fft.irfft(levels[..., : self.bins])[..., 1 : self.bins].square().sum(1)
+        measures = [
+            self._prominence(cepstrum),
+            levels[:, 0] @ self.tilt,
+            self._h1_h2(levels[:, 0], periods),
+            (energies[:, ::2] / energies[:, 1::2]).log(),
+        ]
+        return DECIBELS * torch.column_stack(measures).where(energies.sum(1, keepdim=True) > 0, torch.nan)
+
+    def _prominence(self, cepstrum: Tensor) -> Tensor:
+        """The smoothed power cepstrum's peak above its least-squares line."""
+        for _ in range(SMOOTHING_PASSES):
+            running = nn.functional.pad(cepstrum, (1, 0)).cumsum(1, dtype=torch.float64)
+            cepstrum = running[:, self.smoothing :] - running[:, : -self.smoothing]
+        levels = cepstrum.float().clamp_min_(1e-30).log_()
+        peak, place = levels[:, self.searched].max(1)
+        intercept, slope = (levels @ self.trend).unbind(1)
+        return peak - intercept - slope * (place + self.searched.start)
+
+    def _h1_h2(self, levels: Tensor, periods: Tensor) -> Tensor:
+        """The first harmonic's level over the second's: the highest bins within a tenth of the pitch of each."""
+        first = (self.width / periods).nan_to_num(0)[:, None, None]
+        near = torch.linspace(-0.1, 0.1, 9, device=levels.device) + torch.arange(1, 3, device=levels.device)[:, None]
+        bins = (first * near).round().long().clamp_max(levels.shape[1] - 1)
+        harmonics = levels.gather(1, bins.flatten(1)).view_as(bins).amax(2)
+        return (harmonics[:, 0] - harmonics[:, 1]).where(periods.isfinite(), torch.nan)
+
+
+def _line_fit(x: Tensor, used: Tensor) -> Tensor:
+    """[points, 2]: multiplying values by it gives the intercept and slope of the line through the `used` ones."""
+    weights = used / used.sum()
+    mean = x @ weights
+    slope = weights * (x - mean) / ((x - mean).square() @ weights)
+    return torch.column_stack([weights - mean * slope, slope])

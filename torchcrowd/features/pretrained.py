@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -34,17 +34,121 @@ SETTINGS_FILES = ["config.json", "*processor_config.json"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 CHOICES_OF_CODE = ("implementation", "quantization", "transformers_weights", "auto_map")
 
-# On a CPU, PyTorch keeps a plan for each length of input that a convolution meets. Clips all differ in length, and
-# the default thousand plans scatter the heap by gigabytes.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
-os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
-
 WAVEFORM, WHISPER = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
 # A mask hides padding from every layer of these but their first norm. Others mix it in by pooling or convolutions.
 MASKED_MODELS = ("wav2vec2", "hubert", "wavlm")
 
 
-def load_model(name: str, *, with_ctc_head: bool) -> Any:
+class SpeechEncoder(nn.Module):
+    """A model up to `layer`, or a CTC model's output probabilities if `layer` is None.
+
+    `rate` is the sample rate that it hears; it gives `per_second` frames of `dims` values. If it `takes_padding`, the
+    clips of a batch may differ in length, and each gets the states that it would get alone.
+    """
+
+    def __init__(self, name: str, layer: int | None) -> None:
+        super().__init__()
+        _limit_convolution_plans()
+        self.extractor = _load_extractor(name)
+        model = _load_model(name, with_ctc_head=layer is None).requires_grad_(False)
+        self.model = (model.get_encoder() if model.config.is_encoder_decoder else model).eval()
+        self.layer = layer
+        self.depth = model_depth(name)
+        if layer is not None and layer < self.depth:
+            stack = self._stack(self.depth)
+            stack[layer].register_forward_pre_hook(_stop, with_kwargs=True)
+            del stack[layer + 1 :]
+        self.identity = _model_identity(name)
+        self.rate: int = self.extractor.sampling_rate
+        self.kind, config = type(self.extractor).__name__, model.config
+        unmasked_parts = getattr(config, "add_adapter", False) or getattr(config, "conv_pos_batch_norm", False)
+        self.masks = self.kind == WAVEFORM and config.model_type in MASKED_MODELS and not unmasked_parts
+        self.takes_padding = self.masks or self.kind == WHISPER
+
+        one, two = (self([torch.zeros(seconds * self.rate, device="cpu")])[0] for seconds in (1, 2))
+        # Whisper pads every input to `chunk_length` seconds.
+        self.per_second: float = len(two) - len(one) or len(one) / getattr(self.extractor, "chunk_length", np.inf)
+        self.dims: int = one.shape[-1]
+        if not self.per_second:
+            raise InputError(f"--encoder {name} does not give frames in time. Use a model like wav2vec 2.0 or Whisper.")
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        """The transformer layers that are run."""
+        kept = self.depth if self.layer is None else min(self.layer + 1, self.depth)
+        return self._stack(kept)[: self.layer]
+
+    def train(self, mode: bool = True) -> Self:
+        """The model stays in evaluation mode, or it would skip layers at random, even the one that ends the pass."""
+        self.training = mode
+        return self
+
+    def forward(self, waves: Sequence[Tensor], width: int = 0) -> list[Tensor]:
+        """Each waveform's states [frames, dims]. A model that masks pads them all to at least `width` samples."""
+        lengths = [len(wave) for wave in waves]
+        batch = pad_sequence(list(waves), batch_first=True)
+        # cuDNN's default, TF32, would move the states by 1e-3, in a cache that the CPU shares. The setting's lock also
+        # keeps other threads from meeting the hook of `_masked_states`.
+        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        with float32_precision(convolutions, "ieee") if batch.is_cuda else nullcontext():
+            if self.masks and min(lengths) < (width := max(width, *lengths)):
+                return self._masked_states(pad(batch, (0, width - batch.shape[1])), lengths)
+            return list(self._states(self._inputs(batch)))
+
+    def _inputs(self, batch: Tensor) -> Tensor:
+        """What the model's feature extractor gives, made on the device for the two common kinds."""
+        if self.kind == WAVEFORM:
+            return _standardised(batch, None, 1e-7) if self.extractor.do_normalize else batch
+        if self.kind == WHISPER:
+            return _whisper_log_mel(batch, self.extractor)
+        if batch.requires_grad:
+            raise InputError(f"This encoder's {self.kind} cannot pass gradients to a waveform. Detach the waveforms.")
+        prepared = self.extractor(list(batch.cpu().numpy()), sampling_rate=self.rate, return_tensors="np")
+        return torch.from_numpy(prepared[self.extractor.model_input_names[0]]).to(batch.device)
+
+    def _states(self, inputs: Tensor, **mask: Tensor) -> Tensor:
+        try:
+            output = self.model(inputs, **mask)
+        except _LayerReachedError as reached:
+            return reached.args[0]
+        return output.logits.softmax(-1) if self.layer is None else output.last_hidden_state
+
+    def _masked_states(self, batch: Tensor, lengths: list[int]) -> list[Tensor]:
+        config, counts = self.model.config, [np.array(lengths)]
+        for kernel, stride in zip(config.conv_kernel, config.conv_stride, strict=True):
+            counts.append((counts[-1] - kernel) // stride + 1)
+        heard = _within(counts[0], batch)
+        if self.extractor.do_normalize:
+            batch = _standardised(batch, heard, 1e-7) * heard
+
+        def norm_without_padding(norm: nn.Module, given: tuple[Tensor], _: Tensor) -> Tensor:
+            """It has a group for each channel, and so standardises each over time."""
+            assert isinstance(norm, nn.GroupNorm)
+            scaled = _standardised(given[0], _within(counts[1], given[0])[:, None], norm.eps)
+            return torch.addcmul(norm.bias[:, None], scaled, norm.weight[:, None])
+
+        norms = [part for part in self.model.modules() if isinstance(part, nn.GroupNorm)]
+        with norms[0].register_forward_hook(norm_without_padding) if norms else nullcontext():
+            states = self._states(batch, attention_mask=heard.long())
+        return [frames[:count] for frames, count in zip(states, counts[-1].tolist(), strict=True)]
+
+    def _stack(self, length: int) -> nn.ModuleList:
+        for name, part in self.model.named_modules():
+            if name.split(".")[-1] in ("layers", "layer") and isinstance(part, nn.ModuleList) and len(part) == length:
+                return part
+        raise InputError(f"This encoder's layers cannot be told apart. Pass --layer {self.depth} to use its output.")
+
+
+load_encoder = lru_cache(maxsize=1)(SpeechEncoder)
+
+
+def model_depth(name: str) -> int:
+    config = _config(name)
+    with _loading(name):
+        return config.num_hidden_layers
+
+
+def _load_model(name: str, *, with_ctc_head: bool) -> Any:
     config, paths = _config(name), _files(_folder(name), WEIGHT_FILES)
     kinds = transformers.MODEL_FOR_CTC_MAPPING if with_ctc_head else transformers.MODEL_MAPPING
     remedy = "--posteriorgram needs a model trained with CTC" if with_ctc_head else "Use a complete speech model"
@@ -63,20 +167,14 @@ def load_model(name: str, *, with_ctc_head: bool) -> Any:
     return model
 
 
-def load_extractor(name: str) -> Any:
+def _load_extractor(name: str) -> Any:
     """What scales a waveform for the model, or makes its spectrogram."""
     folder = _folder(name)
     with _loading(name), _quietly():
         return transformers.AutoFeatureExtractor.from_pretrained(folder, config=_config(name), trust_remote_code=False)
 
 
-def model_depth(name: str) -> int:
-    config = _config(name)
-    with _loading(name):
-        return config.num_hidden_layers
-
-
-def model_identity(name: str) -> tuple[str, ...]:
+def _model_identity(name: str) -> tuple[str, ...]:
     return tuple(map(file_digest, _files(_folder(name), SETTINGS_FILES + WEIGHT_FILES)))
 
 
@@ -142,96 +240,18 @@ class _LayerReachedError(Exception):
     """Ends the forward pass early, whatever the architecture, and carries the states out."""
 
 
-class SpeechEncoder(nn.Module):
-    """A model up to `layer`, or a CTC model's output probabilities if `layer` is None.
+def _stop(_: nn.Module, positional: tuple, named: dict[str, Any]) -> None:
+    raise _LayerReachedError(positional[0] if positional else named["hidden_states"])
 
-    `rate` is the sample rate that it hears; it gives `per_second` frames of `dims` values. If it `takes_padding`, the
-    clips of a batch may differ in length, and each gets the states that it would get alone.
+
+def _limit_convolution_plans() -> None:
+    """On a CPU, PyTorch keeps a plan for each length of input that a convolution meets, and clips all differ in length.
+
+    MEASURED
+    Only the environment sets the limit, and it is read at the process's first convolution.
     """
-
-    def __init__(self, name: str, layer: int | None) -> None:
-        super().__init__()
-        self.extractor, model = load_extractor(name), load_model(name, with_ctc_head=layer is None)
-        self.model = (model.get_encoder() if model.config.is_encoder_decoder else model).eval()
-        self.gives_posteriors = layer is None
-        if layer is not None and layer < (depth := model_depth(name)):
-            self._stop_at(layer, depth)
-        self.identity = model_identity(name)
-        self.rate: int = self.extractor.sampling_rate
-        self.kind, config = type(self.extractor).__name__, model.config
-        unmasked_parts = getattr(config, "add_adapter", False) or getattr(config, "conv_pos_batch_norm", False)
-        self.masks = self.kind == WAVEFORM and config.model_type in MASKED_MODELS and not unmasked_parts
-        self.takes_padding = self.masks or self.kind == WHISPER
-
-        with torch.no_grad():
-            one, two = (self([torch.zeros(seconds * self.rate, device="cpu")])[0] for seconds in (1, 2))
-        # Whisper pads every input to `chunk_length` seconds.
-        self.per_second: float = len(two) - len(one) or len(one) / getattr(self.extractor, "chunk_length", np.inf)
-        self.dims: int = one.shape[-1]
-        if not self.per_second:
-            raise InputError(f"--encoder {name} does not give frames in time. Use a model like wav2vec 2.0 or Whisper.")
-
-    def forward(self, waves: Sequence[Tensor], width: int = 0) -> list[Tensor]:
-        """Each waveform's states [frames, dims]. A model that masks pads them all to at least `width` samples."""
-        lengths = [len(wave) for wave in waves]
-        batch = pad_sequence(list(waves), batch_first=True)
-        # cuDNN's default, TF32, would move the states by 1e-3, in a cache that the CPU shares. The setting's lock also
-        # keeps other threads from meeting the hook of `_masked_states`.
-        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-        with float32_precision(convolutions, "ieee") if batch.is_cuda else nullcontext():
-            if self.masks and min(lengths) < (width := max(width, *lengths)):
-                return self._masked_states(pad(batch, (0, width - batch.shape[1])), lengths)
-            return list(self._states(self._inputs(batch)))
-
-    def _inputs(self, batch: Tensor) -> Tensor:
-        """What the model's feature extractor gives, made on the device for the two common kinds."""
-        if self.kind == WAVEFORM:
-            return _standardised(batch, None, 1e-7) if self.extractor.do_normalize else batch
-        if self.kind == WHISPER:
-            return _whisper_log_mel(batch, self.extractor)
-        prepared = self.extractor(list(batch.cpu().numpy()), sampling_rate=self.rate, return_tensors="np")
-        return torch.from_numpy(prepared[self.extractor.model_input_names[0]]).to(batch.device)
-
-    def _states(self, inputs: Tensor, **mask: Tensor) -> Tensor:
-        try:
-            output = self.model(inputs, **mask)
-        except _LayerReachedError as reached:
-            return reached.args[0]
-        return output.logits.softmax(-1) if self.gives_posteriors else output.last_hidden_state
-
-    def _masked_states(self, batch: Tensor, lengths: list[int]) -> list[Tensor]:
-        config, counts = self.model.config, [np.array(lengths)]
-        for kernel, stride in zip(config.conv_kernel, config.conv_stride, strict=True):
-            counts.append((counts[-1] - kernel) // stride + 1)
-        heard = _within(counts[0], batch)
-        if self.extractor.do_normalize:
-            batch = _standardised(batch, heard, 1e-7) * heard
-
-        def norm_without_padding(norm: nn.Module, given: tuple[Tensor], _: Tensor) -> Tensor:
-            """It has a group for each channel, and so standardises each over time."""
-            assert isinstance(norm, nn.GroupNorm)
-            scaled = _standardised(given[0], _within(counts[1], given[0])[:, None], norm.eps)
-            return torch.addcmul(norm.bias[:, None], scaled, norm.weight[:, None])
-
-        norms = [part for part in self.model.modules() if isinstance(part, nn.GroupNorm)]
-        with norms[0].register_forward_hook(norm_without_padding) if norms else nullcontext():
-            states = self._states(batch, attention_mask=heard.long())
-        return [frames[:count] for frames, count in zip(states, counts[-1].tolist(), strict=True)]
-
-    def _stop_at(self, layer: int, depth: int) -> None:
-        lists = [part for name, part in self.model.named_modules() if name.split(".")[-1] in ("layers", "layer")]
-        stack = next((part for part in lists if isinstance(part, nn.ModuleList) and len(part) == depth), None)
-        if stack is None:
-            raise InputError(f"This encoder's layers cannot be told apart. Pass --layer {depth} to use its output.")
-
-        def stop(_: nn.Module, positional: tuple, named: dict[str, Any]) -> None:
-            raise _LayerReachedError(positional[0] if positional else named["hidden_states"])
-
-        stack[layer].register_forward_pre_hook(stop, with_kwargs=True)
-        del stack[layer + 1 :]
-
-
-load_encoder = lru_cache(maxsize=1)(SpeechEncoder)
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
 
 
 def _within(lengths: np.ndarray, values: Tensor) -> Tensor:

@@ -5,32 +5,37 @@ import math
 import torch
 from torch import Tensor
 
-from torchcrowd.features.formulas.operators import statistics
-from torchcrowd.features.formulas.operators import statistics as positions
-from torchcrowd.features.formulas.operators.base import (
+from torchcrowd.features.formulas import statistics
+from torchcrowd.features.formulas.curves import (
+    MAX_FRAME,
+    band,
+    below_nyquist,
+    fast_size,
+    framed_shape,
+    hann,
+    mel_edges,
+    split_overlap,
+    with_extent,
+)
+from torchcrowd.features.formulas.pointwise import decibels
+from torchcrowd.features.formulas.series import (
     FREQUENCY,
     TIME,
+    Axis,
+    Extent,
+    FormulaError,
+    Series,
+    Shape,
     count,
     fraction,
     hertz,
     operator,
     points_in,
+    power_of_two,
     reducer,
     require_ordered,
     seconds,
 )
-from torchcrowd.features.formulas.operators.curves import band, hann
-from torchcrowd.features.formulas.operators.filters import (
-    MAX_FRAME,
-    below_nyquist,
-    fast_size,
-    framed_shape,
-    mel_edges,
-    split_overlap,
-    with_extent,
-)
-from torchcrowd.features.formulas.operators.pointwise import decibels
-from torchcrowd.features.formulas.series import Axis, Extent, FormulaError, Series, Shape, power_of_two
 from torchcrowd.features.ragged import first_greatest, magnitude
 
 FFT_COST = 5
@@ -131,26 +136,26 @@ def band_share(v: Series, low: float, high: float) -> Tensor:
 @reducer("SpectralCentroid", on=TIME, cost=FFT_COST + 1)
 def spectral_centroid(v: Series) -> Tensor:
     """`Centroid(Fft(v))`."""
-    return positions.centroid(fft(v)).values
+    return statistics.centroid(fft(v)).values
 
 
 @reducer("SpectralSpread", on=TIME, cost=FFT_COST + 3)
 def spectral_spread(v: Series) -> Tensor:
     """`Bandwidth(Fft(v))`."""
-    return positions.bandwidth(fft(v)).values
+    return statistics.bandwidth(fft(v)).values
 
 
 @reducer("SpectralSkewness", on=TIME, cost=FFT_COST + 4)
 def spectral_skewness(v: Series) -> Tensor:
     """Skewness of frequency, weighted by `Fft(v)`."""
-    second, third = positions.weighted_moments(fft(v), 2, 3)
+    second, third = statistics.weighted_moments(fft(v), 2, 3)
     return third / second**1.5
 
 
 @reducer("SpectralKurtosis", on=TIME, cost=FFT_COST + 4)
 def spectral_kurtosis(v: Series) -> Tensor:
     """Kurtosis of frequency, weighted by `Fft(v)`; 3 for a bell curve."""
-    second, fourth = positions.weighted_moments(fft(v), 2, 4)
+    second, fourth = statistics.weighted_moments(fft(v), 2, 4)
     return fourth / second.square()
 
 
@@ -163,7 +168,7 @@ def spectral_flatness(v: Series) -> Tensor:
 @reducer("SpectralRolloff", fraction("share"), on=TIME, cost=FFT_COST + 3)
 def spectral_rolloff(v: Series, share: float) -> Tensor:
     """`Rolloff(Fft(v), share)`."""
-    return positions.rolloff(fft(v), share).values
+    return statistics.rolloff(fft(v), share).values
 
 
 def _lags(longest: float, axis: Axis) -> int:

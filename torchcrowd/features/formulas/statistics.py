@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchcrowd.features.formulas.operators.base import TIME, count, fraction, reducer
-from torchcrowd.features.formulas.series import Series
+from torchcrowd.features.formulas.series import TIME, Series, count, fraction, reducer
 from torchcrowd.features.ragged import ascending, first_greatest
 
 SORT_COST = 40

@@ -1,1 +1,0 @@
-"""The states of a pretrained speech model, frame by frame or pooled."""

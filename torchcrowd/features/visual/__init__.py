@@ -1,1 +1,0 @@
-"""Texture of the face in a video: LBP, LBP-TOP and QLZM."""

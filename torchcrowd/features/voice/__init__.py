@@ -1,1 +1,0 @@
-"""Clinical measures of voice quality."""
