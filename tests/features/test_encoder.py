@@ -105,6 +105,14 @@ def test_the_command_and_a_changed_model(tmp_path, saved_clip, speech_like):
         frame_analysis(settings(tmp_path / "one", posteriorgram=True))
 
 
+def test_a_folder_saved_again_is_loaded_again(tmp_path, speech_like):
+    states = []
+    for spread in (0.02, 0.5):
+        save_tiny(tmp_path, transformers.Wav2Vec2Model, initializer_range=spread)
+        states.append(frame_analysis(settings(tmp_path))([speech_like()])[0])
+    assert not torch.equal(*states)
+
+
 @pytest.mark.parametrize(
     ("options", "message"), [({"layer": 7}, "are 0 to 6"), ({"layer": 1, "posteriorgram": True}, "Drop one")]
 )
@@ -158,6 +166,10 @@ def test_whisper_gives_only_the_frames_of_the_clip(tmp_path, speech_like):
         heard = extractor(speech_like().numpy(), sampling_rate=16000, return_tensors="pt").input_features
         states = model.model.encoder(heard, output_hidden_states=True).hidden_states[1][0]
     np.testing.assert_allclose(frames[:, 1:], states[:50], atol=1e-4)
+
+    wave = torch.cat([speech_like(0.5), torch.zeros(4000)]).requires_grad_()
+    frame_analysis(settings(tmp_path, layer=1))([wave])[0][:, 1:].square().sum().backward()
+    assert wave.grad.isfinite().all() and wave.grad.any()
 
 
 def test_the_default_model_finds_a_sound_again(speech_like):

@@ -47,7 +47,8 @@ class FeatureCache:
 
     def write(self, clip: Clip, key: tuple, values: np.ndarray) -> None:
         """A cache that cannot be written only costs time, so it does not stop the run."""
-        path, content = self._entry(clip, key), np.ascontiguousarray(values, "<f4").data
+        path = self._entry(clip, key)
+        content = np.ascontiguousarray(values, "<f4").data
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:

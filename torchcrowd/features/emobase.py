@@ -60,7 +60,8 @@ class Emobase(FeatureSet):
         self.key = ("emobase", self.rate, self.log_mel.key)
         self.names = [f"{name}{delta}_{each}" for delta in ("", "_de") for name in CONTOURS for each in FUNCTIONALS]
 
-        window, width = torch.hamming_window(size, periodic=False), power_of_two(size + ORDER)
+        window = torch.hamming_window(size, periodic=False)
+        width = power_of_two(size + ORDER)
         # The first lags of the autocorrelation are cosine sums over the power spectrum.
         cosines = torch.cos(2 * math.pi * torch.fft.rfftfreq(width)[:, None] * torch.arange(ORDER + 1))
         cosines[1:-1] *= 2

@@ -48,7 +48,8 @@ class EncoderFrames(FrameAnalysis):
         super().__init__()
         name = settings.encoder or DEFAULT_ENCODER
         layer = _layer(name, settings, default_depth)
-        self.encoder, self.rate = load_encoder(name, layer), analysis_rate(settings)
+        self.encoder = load_encoder(name, layer)
+        self.rate = analysis_rate(settings)
         self.per_second = float(self.encoder.per_second)
         self.framing = Framing(self.rate // 50, self.rate)  # cut at whole seconds
         self.reach = 1
@@ -82,8 +83,10 @@ class EncoderFrames(FrameAnalysis):
         return rows.split()
 
     def _windows(self, waves: list[Tensor], counts: list[int]) -> Iterator[Window]:
-        hop, shortest = self.encoder.rate / self.per_second, round(SHORTEST_SECONDS * self.encoder.rate)
-        size, context = round(WINDOW_SECONDS * self.per_second), round(CONTEXT_SECONDS * self.per_second)
+        hop = self.encoder.rate / self.per_second
+        shortest = round(SHORTEST_SECONDS * self.encoder.rate)
+        size = round(WINDOW_SECONDS * self.per_second)
+        context = round(CONTEXT_SECONDS * self.per_second)
         top = 0
         for wave, count in zip(waves, counts, strict=True):
             if len(wave) < shortest:
@@ -131,9 +134,12 @@ class PooledEncoder(FeatureSet):
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
-        self.frames, self.pooling = EncoderFrames(settings, POOLED_DEPTH), settings.pooling
-        self.framing, self.reach = self.frames.framing, self.frames.reach
-        self.key, self.sample_seconds = (*self.frames.key, self.pooling, self.band), self.frames.sample_seconds
+        self.frames = EncoderFrames(settings, POOLED_DEPTH)
+        self.pooling = settings.pooling
+        self.framing = self.frames.framing
+        self.reach = self.frames.reach
+        self.key = (*self.frames.key, self.pooling, self.band)
+        self.sample_seconds = self.frames.sample_seconds
         self.names = pooled_names(self.frames.names[1:], self.pooling)
 
     @property

@@ -192,7 +192,9 @@ class Cutter:
     """Cuts a stream of stretches into the pieces of `Analysis.piece`, and gathers short pieces into groups."""
 
     def __init__(self, frame_size: int, step: int, length: int) -> None:
-        self.frame_size, self.step, self.length = frame_size, step, length
+        self.frame_size = frame_size
+        self.step = step
+        self.length = length
         self.number, self.has_cut = 0, False
         self.blocks = [np.zeros(0, np.float32)]
         self.group: Pieces = []

@@ -60,7 +60,8 @@ def frame_features(path: Path, settings: FrameOptions, device: Device) -> Frames
 
 def log_mel_spectra(clips: Sequence[Clip], settings: FrameOptions) -> list[np.ndarray]:
     """Each short clip's [frames, mel bands], computed on the CPU."""
-    log_mel, waves = LogMel(settings), dict(read_clips(clips, analysis_rate(settings)))
+    log_mel = LogMel(settings)
+    waves = dict(read_clips(clips, analysis_rate(settings)))
     front = FrontEnd([torch.from_numpy(waves[k]) for k in range(len(clips))], log_mel.framing.fft_size)
     return [frames[:, :-1].numpy() for frames in log_mel(front).split()]
 
@@ -78,10 +79,14 @@ class _AtOneLevel(FrameAnalysis):
 
     def __init__(self, frames: FrameAnalysis) -> None:
         super().__init__()
-        self.frames, self.key, self.names = frames, (*frames.key, ENCODER_RMS), frames.names
+        self.frames = frames
+        self.key = (*frames.key, ENCODER_RMS)
+        self.names = frames.names
         self.framing, self.reach = frames.framing, frames.reach
-        self.per_second, self.first_value = frames.per_second, frames.first_value
-        self.piece_samples, self.most_samples = frames.piece_samples, frames.most_samples
+        self.per_second = frames.per_second
+        self.first_value = frames.first_value
+        self.piece_samples = frames.piece_samples
+        self.most_samples = frames.most_samples
         self.sample_seconds = frames.sample_seconds
 
     def measure(self, front: FrontEnd) -> Ragged:

@@ -231,7 +231,8 @@ class LogMel(nn.Module):
 
     def __init__(self, settings: FrameOptions) -> None:
         super().__init__()
-        self.framing, self.bands = Framing.of(settings), settings.mel_bands
+        self.framing = Framing.of(settings)
+        self.bands = settings.mel_bands
         rate = analysis_rate(settings)
         low, high = analysis_band(settings)
         fft_size = self.framing.fft_size

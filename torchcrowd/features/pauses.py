@@ -94,7 +94,8 @@ def _stretches(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     for k in range(len(spans)):
         if lengths[k] >= min(CLICK, longest / 4):
             first, end = spans[k, 0], spans[k, 1]
-            spans[kept, 0], spans[kept, 1] = first * step, end * step if end < len(sums) else samples
+            spans[kept, 0] = first * step
+            spans[kept, 1] = end * step if end < len(sums) else samples
             kept += 1
     return spans[:kept]
 
@@ -107,9 +108,13 @@ def _window_power(sums: np.ndarray) -> np.ndarray:
     held = 0
     for k in range(len(power)):
         if k < len(sums):
-            total, squares, held = total + sums[k, 0], squares + sums[k, 1], held + 1
+            total = total + sums[k, 0]
+            squares = squares + sums[k, 1]
+            held = held + 1
         if k >= WINDOW:
-            total, squares, held = total - sums[k - WINDOW, 0], squares - sums[k - WINDOW, 1], held - 1
+            total = total - sums[k - WINDOW, 0]
+            squares = squares - sums[k - WINDOW, 1]
+            held = held - 1
         power[k] = (squares - total * total / held) / WINDOW
     return power
 
@@ -137,7 +142,8 @@ def _room_power(power: np.ndarray, means: np.ndarray, step: int, first: int, end
 @numba.njit(cache=True, nogil=True)
 def _quietest_noise(power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, length: int) -> float:
     """The power of the quietest `length` steps from `first` to `end`; 0 unless they are steady noise."""
-    levels, width = power[first + WINDOW - 1 : end : WINDOW], length // WINDOW
+    levels = power[first + WINDOW - 1 : end : WINDOW]
+    width = length // WINDOW
     peak, mean, quietest = np.inf, 0.0, 0
     for start in range(len(levels) - width + 1):
         highest = total = 0.0
@@ -147,7 +153,9 @@ def _quietest_noise(power: np.ndarray, means: np.ndarray, step: int, first: int,
                 break
             total += levels[k]
         if highest < peak:
-            peak, mean, quietest = highest, total / width, first + start * WINDOW
+            peak = highest
+            mean = total / width
+            quietest = first + start * WINDOW
     if peak >= STEADY * mean:
         return 0.0
     low = means[quietest : quietest + length]  # averaging over a step leaves the low frequencies
@@ -180,5 +188,6 @@ def _spans_above(power: np.ndarray, threshold: float) -> np.ndarray:
             if not count or k - last > SHORTEST_PAUSE:
                 spans[count, 0] = min(k, steps - 1)
                 count += 1
-            spans[count - 1, 1], last = max(k - WINDOW + 2, spans[count - 1, 0] + 1), k
+            spans[count - 1, 1] = max(k - WINDOW + 2, spans[count - 1, 0] + 1)
+            last = k
     return spans[:count]

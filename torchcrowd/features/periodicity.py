@@ -41,7 +41,9 @@ class PitchTracker(nn.Module):
 
     def __init__(self, rate: int, floor: float, ceiling: float, framing: Framing) -> None:
         super().__init__()
-        self.size, self.shortest, self.longest = framing.size, rate / ceiling, math.ceil(rate / floor)
+        self.size = framing.size
+        self.shortest = rate / ceiling
+        self.longest = math.ceil(rate / floor)
         # The costs are stated for frames 10 ms apart. A call so high that its frames are shorter changes faster too.
         self.costs_scale = min(0.01 * rate, self.size) / framing.hop
         self.width = power_of_two(self.size + self.longest + 2)
@@ -108,7 +110,8 @@ def _find_candidates(r: np.ndarray, shortest: float, scores: np.ndarray, octaves
             offset, strength = _parabola_peak(r[lag - 1], r[lag], r[lag + 1])
             strength = min(strength, 1 / strength)  # the window's correction can overshoot 1
             octave = math.log2((lag + offset) / shortest)
-            score, weakest = strength - OCTAVE_COST * octave, 1 + scores[1:].argmin()
+            score = strength - OCTAVE_COST * octave
+            weakest = 1 + scores[1:].argmin()
             if octave >= 0 and score > scores[weakest]:
                 scores[weakest], octaves[weakest] = score, octave
 
@@ -128,7 +131,8 @@ def _best_path(scores: np.ndarray, octaves: np.ndarray, scale: float) -> np.ndar
                 else:
                     cost = VOICING_CHANGE_COST if now or before else 0.0
                 if scores[frame - 1, before] - scale * cost > best:
-                    best, came_from[frame, now] = scores[frame - 1, before] - scale * cost, before
+                    best = scores[frame - 1, before] - scale * cost
+                    came_from[frame, now] = before
             scores[frame, now] += best
     path = np.full(len(scores), scores[-1].argmax())
     for frame in range(len(scores) - 1, 0, -1):
@@ -143,7 +147,8 @@ class Harmonicity(nn.Module):
 
     def __init__(self, rate: int, floor: float, ceiling: float) -> None:
         super().__init__()
-        self.size, self.shortest = math.ceil(rate / floor), max(int(rate / ceiling), 2)
+        self.size = math.ceil(rate / floor)
+        self.shortest = max(int(rate / ceiling), 2)
         self.lags = self.size + SINC_REACH + 2
         self.span = self.size + self.lags - 1
         self.width = power_of_two(self.span)
@@ -198,7 +203,8 @@ def find_pulses(
     rows = []
     first = 0
     for clip, count in enumerate(counts):
-        wave, end = signal[ends[clip, 0] : ends[clip, 1]] - bias[clip], first + count
+        wave = signal[ends[clip, 0] : ends[clip, 1]] - bias[clip]
+        end = first + count
         while first < end:
             stop = first
             while stop < end and not math.isnan(periods[stop]):
@@ -217,7 +223,8 @@ def find_pulses(
 @numba.njit(cache=True, nogil=True)
 def _stretch_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: int) -> np.ndarray:
     """Pulse times in one voiced stretch, walking both ways from the highest sample near its middle."""
-    middle, half = centre + (len(periods) - 1) * hop / 2, periods[len(periods) // 2] / 2
+    middle = centre + (len(periods) - 1) * hop / 2
+    half = periods[len(periods) // 2] / 2
     low, high = max(int(middle - half), 0), min(int(middle + half) + 2, len(wave))
     if low >= high:
         return np.empty(0)
@@ -241,7 +248,9 @@ def _stretch_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: i
 @numba.njit(cache=True, nogil=True)
 def _best_step(wave: np.ndarray, sample: int, period: float, direction: int) -> tuple[float, float]:
     """How far away the cycle around `sample` best repeats, and how well; (period, -1) if nowhere."""
-    half, nearest, furthest = round(period / 2), int(SHORTEST_STEP * period), math.ceil(LONGEST_STEP * period)
+    half = round(period / 2)
+    nearest = int(SHORTEST_STEP * period)
+    furthest = math.ceil(LONGEST_STEP * period)
     best_step, best = period, -1.0
     far = sample + direction * furthest
     if min(sample, far) < half or max(sample, far) + half >= len(wave):

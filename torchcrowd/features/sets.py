@@ -157,7 +157,8 @@ class FeatureSet(Analysis):
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__()
-        self.rate, self.band = analysis_rate(settings), analysis_band(settings)
+        self.rate = analysis_rate(settings)
+        self.band = analysis_band(settings)
         self.keep_pauses = settings.keep_pauses
 
     def stretches(self, blocks: Iterable[np.ndarray]) -> list[list[int]]:

@@ -66,8 +66,10 @@ class Mfcc(FeatureSet):
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
-        self.frames, self.pooling = MfccFrames(settings), settings.pooling
-        self.framing, self.reach = self.frames.framing, self.frames.reach
+        self.frames = MfccFrames(settings)
+        self.pooling = settings.pooling
+        self.framing = self.frames.framing
+        self.reach = self.frames.reach
         self.key = (*self.frames.key, self.pooling)
         self.names = pooled_names(self.frames.names, self.pooling)
 
@@ -98,7 +100,8 @@ class Subband(FeatureSet):
         self.key = ("subband", self.rate, self.framing, low, high)
         self.names = pooled_names(["centroid", "bandwidth", *(f"band{k + 1}" for k in range(22))], "mean_sd")
 
-        hertz, edges = frequencies(self.reach, self.rate)[:, None], torch.tensor(BARK_EDGES)
+        hertz = frequencies(self.reach, self.rate)[:, None]
+        edges = torch.tensor(BARK_EDGES)
         in_band = (hertz >= low) & (hertz <= high)
         critical = (hertz >= edges[:-1]) & (hertz < edges[1:]) & in_band
         moments = hertz ** torch.arange(3) * in_band
@@ -131,7 +134,8 @@ class DurationAndBands(FeatureSet):
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
-        self.framing, self.reach = Framing(LEVEL_FRAME, LEVEL_FRAME), LEVEL_FRAME
+        self.framing = Framing(LEVEL_FRAME, LEVEL_FRAME)
+        self.reach = LEVEL_FRAME
         high = self.band[1]
         self.key = ("extent", self.rate, self.band)
         self.names = ["seconds", *(f"band{k + 1}" for k in range(LEVEL_BANDS))]

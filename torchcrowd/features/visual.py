@@ -65,7 +65,8 @@ def describe_faces(runs: Iterable["FaceRun"], sets: Sequence[str], device: torch
         if "lbp_top" in sets:
             # Two frames of overlap give every frame its neighbours in time exactly once.
             if run.continues and recent is not None:
-                first, recent = first + len(recent[:-2]), torch.cat([recent[-2:], faces])
+                first = first + len(recent[:-2])
+                recent = torch.cat([recent[-2:], faces])
             else:
                 first, recent = 0, faces
             planes[1:] += _temporal_counts(recent, first)

@@ -99,7 +99,8 @@ class Voice(FeatureSet):
 
     def _hnr(self, front: FrontEnd, starts: Ragged, peaks: Tensor) -> Tensor:
         """A frame counts if its correlation outweighs its quietness, voiced or not."""
-        offset, width = (self.framing.size - self.harmonicity.span) // 2, self.harmonicity.width
+        offset = (self.framing.size - self.harmonicity.span) // 2
+        width = self.harmonicity.width
         found = by_blocks(lambda block: self.harmonicity(front.frames(block + offset, width)), starts, width).values
         quietness = (2 - relative_level(front.by_clip(starts.like(peaks))) / HNR_SILENCE).clamp_min(0)
         return hnr_decibels(found).where(found > quietness, torch.nan)
@@ -165,7 +166,9 @@ def _robust_spread(contour: Ragged) -> tuple[Tensor, Tensor]:
 def _pitch_range(settings: FeatureOptions) -> tuple[float, float]:
     floor, ceiling = map(float, settings.pitch_range)
     rate = analysis_rate(settings)
-    least, most, top = rate / 10_000, rate / SAMPLES_PER_LONGEST_PERIOD, analysis_band(settings)[1] / 2
+    least = rate / 10_000
+    most = rate / SAMPLES_PER_LONGEST_PERIOD
+    top = analysis_band(settings)[1] / 2
     if not (least <= floor <= most and 1.6 * floor <= ceiling <= top):
         raise InputError(
             f"--pitch_range [{floor:g},{ceiling:g}] cannot be tracked at {rate} Hz. The floor must be from "

@@ -63,7 +63,8 @@ class _Batch:
     """Clips whose lengths round up to one power of two, with their share of the cache."""
 
     def __init__(self, signals: list[Tensor], rate: int, allowance: int) -> None:
-        self.signal, self.rate = Series.from_signals(signals, rate), rate
+        self.signal = Series.from_signals(signals, rate)
+        self.rate = rate
         self.lengths = [len(signal) for signal in signals]
         self.allowance, self.used = allowance, 0
         self.cache: OrderedDict[Formula, Series] = OrderedDict()

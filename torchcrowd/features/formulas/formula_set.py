@@ -162,7 +162,8 @@ class FormulaSet:
         self, calls: Iterable[tuple[int, Tensor]], count: int, device: torch.device, progress: Progress
     ) -> np.ndarray:
         """A block of calls at a time. In float64, so that no value depends on how the calls were batched."""
-        values, block_samples = np.empty((count, len(self))), memory_budget(device) // (TEMPORARIES * 8)
+        values = np.empty((count, len(self)))
+        block_samples = memory_budget(device) // (TEMPORARIES * 8)
         block: dict[int, Tensor] = {}
         samples = 0
         for done, (position, signal) in enumerate(calls, 1):

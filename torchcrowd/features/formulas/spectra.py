@@ -90,7 +90,8 @@ def _banded_shape(shape: Shape, bands: int) -> Shape:
 def _pool(v: Series, edges: list[float]) -> Tensor:
     """Weighted mean under triangles with these corners (Hz). Each side is at least a bin wide, so none is empty."""
     corners = v.values.new_tensor(edges)
-    centre, sides = corners[1:-1].clamp(min=v.axis.start), corners.diff().clamp(min=v.axis.step)
+    centre = corners[1:-1].clamp(min=v.axis.start)
+    sides = corners.diff().clamp(min=v.axis.step)
     offset = v.positions[:, None] - centre
     weights = (1 + torch.minimum(offset / sides[:-1], -offset / sides[1:])).clamp_(min=0)
     return v.values @ (weights / weights.sum(0))
