@@ -8,7 +8,7 @@ import torch
 
 from torchcrowd import InputError
 from torchcrowd.cli import main
-from torchcrowd.features import engine as streaming
+from torchcrowd.features import engine
 from torchcrowd.features.frames import frame_features
 from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions
 from torchcrowd.features.sets import feature_set, frame_analysis
@@ -83,7 +83,7 @@ def test_windows_and_pieces_of_a_long_file_keep_time(tiny, saved_clip, speech_li
         wave[second * 16000 : (second + 1) * 16000] = speech_like()
     analysis = frame_analysis(settings(tiny[0], layer=0, rate=rate))
     analysis.piece_samples = 20 * rate
-    (frames,) = streaming.analyse_long(saved_clip("long", wave), [analysis], rate, torch.device("cpu"), lambda _: None)
+    (frames,) = engine.analyse_long(saved_clip("long", wave), [analysis], rate, torch.device("cpu"), lambda _: None)
     assert len(frames) == 2000
     for second in (5, 17, 33):
         around = frames[50 * second - 20 : 50 * second + 20]
@@ -103,6 +103,14 @@ def test_the_command_and_a_changed_model(tmp_path, saved_clip, speech_like):
     assert one.values.shape == (50, 16) and one.per_second == 50 and not torch.equal(one.values, two.values)
     with pytest.raises(InputError, match="trained with CTC"):
         frame_analysis(settings(tmp_path / "one", posteriorgram=True))
+
+
+def test_a_folder_saved_again_is_loaded_again(tmp_path, speech_like):
+    states = []
+    for spread in (0.02, 0.5):
+        save_tiny(tmp_path, transformers.Wav2Vec2Model, initializer_range=spread)
+        states.append(frame_analysis(settings(tmp_path))([speech_like()])[0])
+    assert not torch.equal(*states)
 
 
 @pytest.mark.parametrize(
@@ -158,6 +166,10 @@ def test_whisper_gives_only_the_frames_of_the_clip(tmp_path, speech_like):
         heard = extractor(speech_like().numpy(), sampling_rate=16000, return_tensors="pt").input_features
         states = model.model.encoder(heard, output_hidden_states=True).hidden_states[1][0]
     np.testing.assert_allclose(frames[:, 1:], states[:50], atol=1e-4)
+
+    wave = torch.cat([speech_like(0.5), torch.zeros(4000)]).requires_grad_()
+    frame_analysis(settings(tmp_path, layer=1))([wave])[0][:, 1:].square().sum().backward()
+    assert wave.grad.isfinite().all() and wave.grad.any()
 
 
 def test_the_default_model_finds_a_sound_again(speech_like):

@@ -1,0 +1,328 @@
+"""How regularly a voice repeats, as Praat measures it.
+
+Pitch and harmonicity follow Boersma's autocorrelation and cross-correlation methods. The pitch then guides the search
+for glottal pulses, which give jitter and shimmer.
+"""
+
+import math
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from torchcrowd.features.frontend import Framing, FrontEnd, by_blocks, padded, power_spectrum
+from torchcrowd.features.ragged import Ragged, power_of_two
+
+PERIODS_PER_FRAME = 3
+# Praat's defaults.
+SILENCE_THRESHOLD, VOICING_THRESHOLD = 0.03, 0.45
+OCTAVE_COST, OCTAVE_JUMP_COST, VOICING_CHANGE_COST = 0.01, 0.35, 0.14
+CANDIDATES = 10
+
+SINC_REACH, SUBSTEPS = 12, 8
+HIGHEST_CORRELATION = 1 - 1e-6  # 60 dB, the limit of float32
+
+SHORTEST_STEP, LONGEST_STEP = 0.8, 1.25  # as shares of the tracked period
+LEAST_CORRELATION = 0.3
+AMPLITUDE_REACH = 0.2  # of the period on either side
+
+PERTURBATIONS = ("jitter_local", "jitter_ppq5", "shimmer_local", "shimmer_apq5")
+# Neighbours that differ by more are a tracking fault or a break, not perturbation. Praat's defaults.
+PERIOD_FACTOR, AMPLITUDE_FACTOR = 1.3, 1.6
+
+
+class PitchTracker(nn.Module):
+    """The best path through the peaks of each frame's window-corrected autocorrelation."""
+
+    window: Tensor
+    window_correlation: Tensor
+
+    def __init__(self, rate: int, floor: float, ceiling: float, framing: Framing) -> None:
+        super().__init__()
+        self.size = framing.size
+        self.shortest = rate / ceiling
+        self.longest = math.ceil(rate / floor)
+        # The costs are stated for frames 10 ms apart. A call so high that its frames are shorter changes faster too.
+        self.costs_scale = min(0.01 * rate, self.size) / framing.hop
+        self.width = power_of_two(self.size + self.longest + 2)
+        window = padded(torch.hann_window(self.size + 2, periodic=False)[1:-1], self.width)
+        self.register_buffer("window", window)
+        self.register_buffer("window_correlation", self._correlation(window[None])[0])
+
+    def forward(self, front: FrontEnd, starts: Ragged) -> tuple[Tensor, Tensor]:
+        """Two [frames]: the period in samples, NaN if unvoiced, and the peak amplitude."""
+        rows = by_blocks(lambda block: self._measure(front.frames(block, self.width)), starts, self.width).values
+        peaks = rows[:, 0].contiguous()
+        level = relative_level(front.by_clip(starts.like(peaks)))
+        inputs = rows.cpu().numpy(), level.cpu().numpy(), np.array(starts.counts)
+        return torch.from_numpy(_track(*inputs, self.shortest, self.costs_scale)).to(rows.device), peaks
+
+    def _measure(self, frames: Tensor) -> Tensor:
+        """The peak of each frame's middle period, then its correlations from lag 0."""
+        frames -= frames[:, : self.size].mean(1, keepdim=True)
+        peak = frames[:, self.size // 3 : 2 * self.size // 3].abs().amax(1)
+        return torch.column_stack([peak, self._correlation(frames.mul_(self.window)) / self.window_correlation])
+
+    def _correlation(self, frames: Tensor) -> Tensor:
+        lags = torch.fft.irfft(power_spectrum(frames))[:, : self.longest + 2]
+        return lags / lags[:, :1].clamp_min(1e-30)
+
+
+def relative_level(peaks: Ragged) -> Tensor:
+    """Each frame's peak as a share of its clip's."""
+    loudest = torch.segment_reduce(peaks.values, "max", lengths=peaks.lengths, unsafe=True)
+    return peaks.values / peaks.spread(loudest).clamp_min(1e-30)
+
+
+@numba.njit(cache=True, nogil=True)
+def _parabola_peak(before: float, middle: float, after: float) -> tuple[float, float]:
+    """The offset from the middle point, and the height, of the top of a parabola through three points."""
+    curvature = 2 * middle - before - after
+    offset = (after - before) / (2 * curvature) if curvature > 0 else 0.0
+    return offset, middle + (after - before) * offset / 4
+
+
+@numba.njit(cache=True, nogil=True)
+def _track(rows: np.ndarray, level: np.ndarray, counts: np.ndarray, shortest: float, scale: float) -> np.ndarray:
+    """Each frame's period on its clip's best path."""
+    periods = np.empty(len(rows), np.float32)
+    first = 0
+    for count in counts:
+        # Candidate 0 of every frame is "unvoiced". The others are placed by their octaves below the ceiling.
+        scores, octaves = np.full((count, CANDIDATES), -np.inf), np.zeros((count, CANDIDATES))
+        for frame in range(count):
+            quietness = 2 - level[first + frame] * (1 + VOICING_THRESHOLD) / SILENCE_THRESHOLD
+            scores[frame, 0] = VOICING_THRESHOLD + max(quietness, 0)
+            _find_candidates(rows[first + frame, 1:], shortest, scores[frame], octaves[frame])
+        for frame, choice in enumerate(_best_path(scores, octaves, scale)):
+            periods[first + frame] = shortest * 2 ** octaves[frame, choice] if choice else np.nan
+        first += count
+    return periods
+
+
+@numba.njit(cache=True, nogil=True)
+def _find_candidates(r: np.ndarray, shortest: float, scores: np.ndarray, octaves: np.ndarray) -> None:
+    """Fill places 1 onwards with the best peaks of the correlation `r`."""
+    for lag in range(max(int(shortest), 2), len(r) - 1):
+        if r[lag] > VOICING_THRESHOLD / 2 and r[lag] > r[lag - 1] and r[lag] >= r[lag + 1]:
+            offset, strength = _parabola_peak(r[lag - 1], r[lag], r[lag + 1])
+            strength = min(strength, 1 / strength)  # the window's correction can overshoot 1
+            octave = math.log2((lag + offset) / shortest)
+            score = strength - OCTAVE_COST * octave
+            weakest = 1 + scores[1:].argmin()
+            if octave >= 0 and score > scores[weakest]:
+                scores[weakest], octaves[weakest] = score, octave
+
+
+@numba.njit(cache=True, nogil=True)
+def _best_path(scores: np.ndarray, octaves: np.ndarray, scale: float) -> np.ndarray:
+    """Viterbi: each frame's candidate. `scores` become running totals."""
+    came_from = np.zeros(scores.shape, np.int64)
+    for frame in range(1, len(scores)):
+        for now in range(CANDIDATES):
+            if scores[frame, now] == -np.inf:
+                break
+            best = -np.inf
+            for before in range(CANDIDATES):
+                if now and before:
+                    cost = OCTAVE_JUMP_COST * abs(octaves[frame, now] - octaves[frame - 1, before])
+                else:
+                    cost = VOICING_CHANGE_COST if now or before else 0.0
+                if scores[frame - 1, before] - scale * cost > best:
+                    best = scores[frame - 1, before] - scale * cost
+                    came_from[frame, now] = before
+            scores[frame, now] += best
+    path = np.full(len(scores), scores[-1].argmax())
+    for frame in range(len(scores) - 1, 0, -1):
+        path[frame - 1] = came_from[frame, path[frame]]
+    return path
+
+
+class Harmonicity(nn.Module):
+    """[frames, width] samples to [frames]: the highest normalised cross-correlation at a lag in the pitch range."""
+
+    interpolator: Tensor
+
+    def __init__(self, rate: int, floor: float, ceiling: float) -> None:
+        super().__init__()
+        self.size = math.ceil(rate / floor)
+        self.shortest = max(int(rate / ceiling), 2)
+        self.lags = self.size + SINC_REACH + 2
+        self.span = self.size + self.lags - 1
+        self.width = power_of_two(self.span)
+        # A parabola through whole lags is too coarse for a clean voice, whose correlation is 0.999.
+        distance = torch.arange(-SINC_REACH, SINC_REACH + 1)[:, None] - torch.linspace(-1, 1, 2 * SUBSTEPS + 1)
+        kernel = distance.sinc() * torch.cos(math.pi / 2 * distance / (SINC_REACH + 1)) ** 4
+        self.register_buffer("interpolator", kernel / kernel.sum(0))
+
+    def forward(self, frames: Tensor) -> Tensor:
+        frames -= frames[:, : self.span].mean(1, keepdim=True)
+        frames[:, self.span :] = 0
+        spectra = torch.fft.rfft(frames).mul_(torch.fft.rfft(frames[:, : self.size], self.width).conj_physical_())
+        running = pad(frames[:, : self.span].square(), (1, 0)).cumsum_(1)
+        norms = (running[:, self.size :] - running[:, : self.lags]).clamp_min_(1e-6 * running[:, -1:] + 1e-30).sqrt_()
+        correlation = torch.fft.irfft(spectra)[:, : self.lags].div_(norms).div_(norms[:, :1])
+
+        near = correlation[:, self.shortest - 1 : self.size + 2]
+        best = self.shortest + _peak_heights(near).argmax(1, keepdim=True)
+        around = (best + torch.arange(-SINC_REACH, SINC_REACH + 1, device=frames.device)).abs()
+        return _peak_heights(correlation.gather(1, around) @ self.interpolator).amax(1)
+
+
+def _peak_heights(values: Tensor) -> Tensor:
+    """For each inner column, the top of the parabola through it and its neighbours if it is a peak, else 0."""
+    before, middle, after = values[:, :-2], values[:, 1:-1], values[:, 2:]
+    rise, fall = middle - before, middle - after
+    heights = (rise - fall).square_().div_((rise + fall).clamp_min_(1e-12).mul_(8)).add_(middle)
+    return heights.mul_(torch.minimum(rise, fall).sign_().add_(1).clamp_max_(1))
+
+
+def hnr_decibels(correlation: Tensor) -> Tensor:
+    """The ratio of the periodic share of the power to the rest. A correlation over 1 is reflected below it."""
+    share = torch.minimum(correlation, 1 / correlation).clamp(1 - HIGHEST_CORRELATION, HIGHEST_CORRELATION)
+    return 10 * (share / (1 - share)).log10()
+
+
+@numba.njit(cache=True, nogil=True)
+def find_pulses(
+    signal: np.ndarray,
+    ends: np.ndarray,
+    bias: np.ndarray,
+    centres: np.ndarray,
+    periods: np.ndarray,
+    counts: np.ndarray,
+    hop: int,
+) -> np.ndarray:
+    """[pulses, 3]: the frame that holds the pulse, the samples since the pulse before, and the pulse's amplitude.
+
+    Clip k is `signal[ends[k, 0] : ends[k, 1]] - bias[k]` and has `counts[k]` frames. A frame has its centre in its own
+    clip and its period (NaN if unvoiced). Periods and amplitudes are NaN where a voiced stretch begins or ends.
+    """
+    rows = []
+    first = 0
+    for clip, count in enumerate(counts):
+        wave = signal[ends[clip, 0] : ends[clip, 1]] - bias[clip]
+        end = first + count
+        while first < end:
+            stop = first
+            while stop < end and not math.isnan(periods[stop]):
+                stop += 1
+            if stop > first:
+                times = _stretch_pulses(wave, centres[first], periods[first:stop], hop)
+                for k, time in enumerate(times):
+                    frame = min(max(first + round((time - centres[first]) / hop), first), stop - 1)
+                    before = time - times[k - 1] if k else np.nan
+                    after = times[k + 1] - time if k + 1 < len(times) else np.nan
+                    rows.append((float(frame), before, _amplitude(wave, time, before, after)))
+            first = max(stop, first + 1)
+    return np.array(rows).reshape(-1, 3) if rows else np.empty((0, 3))
+
+
+@numba.njit(cache=True, nogil=True)
+def _stretch_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: int) -> np.ndarray:
+    """Pulse times in one voiced stretch, walking both ways from the highest sample near its middle."""
+    middle = centre + (len(periods) - 1) * hop / 2
+    half = periods[len(periods) // 2] / 2
+    low, high = max(int(middle - half), 0), min(int(middle + half) + 2, len(wave))
+    if low >= high:
+        return np.empty(0)
+    anchor = float(low + np.abs(wave[low:high]).argmax())
+    times = [anchor]
+    for direction in (-1, 1):
+        time = anchor
+        while True:
+            place = min(max((time - centre) / hop, 0.0), len(periods) - 1.0)
+            below = int(place)
+            period = periods[below] + (place - below) * (periods[min(below + 1, len(periods) - 1)] - periods[below])
+            step, correlation = _best_step(wave, round(time), period, direction)
+            time += direction * step
+            if not -0.5 <= (time - centre) / hop <= len(periods) - 0.5:
+                break
+            if correlation > LEAST_CORRELATION:
+                times.append(time)
+    return np.sort(np.array(times))
+
+
+@numba.njit(cache=True, nogil=True)
+def _best_step(wave: np.ndarray, sample: int, period: float, direction: int) -> tuple[float, float]:
+    """How far away the cycle around `sample` best repeats, and how well; (period, -1) if nowhere."""
+    half = round(period / 2)
+    nearest = int(SHORTEST_STEP * period)
+    furthest = math.ceil(LONGEST_STEP * period)
+    best_step, best = period, -1.0
+    far = sample + direction * furthest
+    if min(sample, far) < half or max(sample, far) + half >= len(wave):
+        return best_step, best
+    cycle = wave[sample - half : sample + half + 1]
+    before = middle = np.inf
+    for step in range(nearest, furthest + 1):
+        start = sample + direction * step - half
+        after = _correlation(cycle, wave[start : start + len(cycle)])
+        if before <= middle >= after and middle < np.inf:
+            offset, height = _parabola_peak(before, middle, after)
+            if height > best:
+                best_step, best = step - 1 + offset, height
+        before, middle = middle, after
+    return best_step, best
+
+
+@numba.njit(cache=True, nogil=True, fastmath=True)
+def _correlation(a: np.ndarray, b: np.ndarray) -> float:
+    ab = aa = bb = np.float32(0)
+    for k in range(len(a)):
+        ab += a[k] * b[k]
+        aa += a[k] * a[k]
+        bb += b[k] * b[k]
+    return np.float64(ab) / math.sqrt(np.float64(aa) * bb) if aa > 0 and bb > 0 else 0.0
+
+
+@numba.njit(cache=True, nogil=True)
+def _amplitude(wave: np.ndarray, time: float, before: float, after: float) -> float:
+    """The RMS under a Hann window around the pulse."""
+    if math.isnan(before + after):
+        return np.nan
+    left, right = AMPLITUDE_REACH * before, AMPLITUDE_REACH * after
+    energy = weight = 0.0
+    for sample in range(max(math.ceil(time - left), 0), min(int(time + right) + 1, len(wave))):
+        window = 0.5 + 0.5 * math.cos(math.pi * (sample - time) / (left if sample < time else right))
+        energy += (window * wave[sample]) ** 2
+        weight += window**2
+    return math.sqrt(energy / weight) if energy > 0 else np.nan
+
+
+def perturbation_sums(periods: Tensor, amplitudes: Tensor) -> Tensor:
+    """[pulses, 12]: each pulse's share of the sums that `perturbations` takes.
+
+    `periods[k]` ends at pulse k, and is NaN at the first pulse of a stretch.
+    """
+    before, after = pad(periods, (1, 0), value=torch.nan)[:-1], pad(periods, (0, 1), value=torch.nan)[1:]
+    is_regular = _within(periods, after, PERIOD_FACTOR)
+    periods = periods.where(is_regular | _within(periods, before, PERIOD_FACTOR), torch.nan)
+    amplitudes = amplitudes.where(is_regular, torch.nan)
+    terms = torch.stack(_terms(periods, PERIOD_FACTOR) + _terms(amplitudes, AMPLITUDE_FACTOR), dim=1)
+    return torch.cat([terms.nan_to_num(0), terms.isfinite()], dim=1)
+
+
+def perturbations(sums: Tensor) -> Tensor:
+    """[clips, 12] to [clips, PERTURBATIONS]: mean differences as fractions of the mean size."""
+    totals, counts = sums.chunk(2, dim=1)
+    means = (totals / counts).view(-1, 2, 3)
+    return (means[..., 1:] / means[..., :1]).flatten(1)
+
+
+def _terms(values: Tensor, factor: float) -> list[Tensor]:
+    """The values, the differences between neighbours, and each one's difference from the mean of five."""
+    pairs, fives = _runs(values, 2, factor), _runs(values, 5, factor)
+    return [values, (pairs[:, 1] - pairs[:, 0]).abs(), (fives[:, 2] - fives.mean(1)).abs()]
+
+
+def _runs(values: Tensor, length: int, factor: float) -> Tensor:
+    """[pulses, length]: the values that end at each pulse, or NaN if two neighbours among them differ too much."""
+    runs = pad(values, (length, 0), value=torch.nan).unfold(0, length, 1)[1:]
+    return runs.where(_within(runs[:, 1:], runs[:, :-1], factor).all(1, keepdim=True), torch.nan)
+
+
+def _within(a: Tensor, b: Tensor, factor: float) -> Tensor:
+    return (a <= factor * b) & (b <= factor * a)

@@ -1,0 +1,291 @@
+"""A Hugging Face speech model, cut at a layer, that hears clips of different lengths in one batch.
+
+Given a folder, transformers lets its config choose a pickled weights file or kernels to download. So the weights are
+read here, as safetensors, and the config is passed on without such choices.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+
+from torchcrowd.devices import float32_precision
+from torchcrowd.errors import InputError, first_line, listing
+from torchcrowd.features.cache import file_digest
+
+try:
+    import transformers
+    from huggingface_hub import snapshot_download
+except ImportError as error:
+    raise InputError('An encoder needs transformers. In the checkout, run: pip install ".[encoder]"') from error
+
+SETTINGS_FILES = ["config.json", "*processor_config.json"]
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+CHOICES_OF_CODE = ("implementation", "quantization", "transformers_weights", "auto_map")
+
+WAVEFORM, WHISPER = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
+# A mask hides padding from every layer of these but their first norm. Others mix it in by pooling or convolutions.
+MASKED_MODELS = ("wav2vec2", "hubert", "wavlm")
+
+
+class SpeechEncoder(nn.Module):
+    """A model up to `layer`, or a CTC model's output probabilities if `layer` is None.
+
+    `rate` is the sample rate that it hears; it gives `per_second` frames of `dims` values. If it `takes_padding`, the
+    clips of a batch may differ in length, and each gets the states that it would get alone.
+    """
+
+    def __init__(self, name: str, layer: int | None) -> None:
+        super().__init__()
+        _limit_convolution_plans()
+        self.extractor = _load_extractor(name)
+        model = _load_model(name, with_ctc_head=layer is None).requires_grad_(False)
+        self.model = (model.get_encoder() if model.config.is_encoder_decoder else model).eval()
+        self.layer = layer
+        self.depth = model_depth(name)
+        if layer is not None and layer < self.depth:
+            stack = self._stack(self.depth)
+            stack[layer].register_forward_pre_hook(_stop, with_kwargs=True)
+            del stack[layer + 1 :]
+        self.identity = _model_identity(name)
+        self.rate: int = self.extractor.sampling_rate
+        self.kind = type(self.extractor).__name__
+        config = model.config
+        unmasked_parts = getattr(config, "add_adapter", False) or getattr(config, "conv_pos_batch_norm", False)
+        self.masks = self.kind == WAVEFORM and config.model_type in MASKED_MODELS and not unmasked_parts
+        self.takes_padding = self.masks or self.kind == WHISPER
+
+        one, two = (self([torch.zeros(seconds * self.rate, device="cpu")])[0] for seconds in (1, 2))
+        # Whisper pads every input to `chunk_length` seconds.
+        self.per_second: float = len(two) - len(one) or len(one) / getattr(self.extractor, "chunk_length", np.inf)
+        self.dims: int = one.shape[-1]
+        if not self.per_second:
+            raise InputError(f"--encoder {name} does not give frames in time. Use a model like wav2vec 2.0 or Whisper.")
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        """The transformer layers that are run."""
+        kept = self.depth if self.layer is None else min(self.layer + 1, self.depth)
+        return self._stack(kept)[: self.layer]
+
+    def train(self, mode: bool = True) -> Self:
+        """The model stays in evaluation mode, or it would skip layers at random, even the one that ends the pass."""
+        self.training = mode
+        return self
+
+    def forward(self, waves: Sequence[Tensor], width: int = 0) -> list[Tensor]:
+        """Each waveform's states [frames, dims]. A model that masks pads them all to at least `width` samples."""
+        lengths = [len(wave) for wave in waves]
+        batch = pad_sequence(list(waves), batch_first=True)
+        # cuDNN's default, TF32, would move the states by 1e-3, in a cache that the CPU shares. The setting's lock also
+        # keeps other threads from meeting the hook of `_masked_states`.
+        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        with float32_precision(convolutions, "ieee") if batch.is_cuda else nullcontext():
+            if self.masks and min(lengths) < (width := max(width, *lengths)):
+                return self._masked_states(pad(batch, (0, width - batch.shape[1])), lengths)
+            return list(self._states(self._inputs(batch)))
+
+    def _inputs(self, batch: Tensor) -> Tensor:
+        """What the model's feature extractor gives, made on the device for the two common kinds."""
+        if self.kind == WAVEFORM:
+            return _standardised(batch, None, 1e-7) if self.extractor.do_normalize else batch
+        if self.kind == WHISPER:
+            return _whisper_log_mel(batch, self.extractor)
+        if batch.requires_grad:
+            raise InputError(f"This encoder's {self.kind} cannot pass gradients to a waveform. Detach the waveforms.")
+        prepared = self.extractor(list(batch.cpu().numpy()), sampling_rate=self.rate, return_tensors="np")
+        return torch.from_numpy(prepared[self.extractor.model_input_names[0]]).to(batch.device)
+
+    def _states(self, inputs: Tensor, **mask: Tensor) -> Tensor:
+        try:
+            output = self.model(inputs, **mask)
+        except _LayerReachedError as reached:
+            return reached.args[0]
+        return output.logits.softmax(-1) if self.layer is None else output.last_hidden_state
+
+    def _masked_states(self, batch: Tensor, lengths: list[int]) -> list[Tensor]:
+        config, counts = self.model.config, [np.array(lengths)]
+        for kernel, stride in zip(config.conv_kernel, config.conv_stride, strict=True):
+            counts.append((counts[-1] - kernel) // stride + 1)
+        heard = _within(counts[0], batch)
+        if self.extractor.do_normalize:
+            batch = _standardised(batch, heard, 1e-7) * heard
+
+        def norm_without_padding(norm: nn.Module, given: tuple[Tensor], _: Tensor) -> Tensor:
+            """It has a group for each channel, and so standardises each over time."""
+            assert isinstance(norm, nn.GroupNorm)
+            scaled = _standardised(given[0], _within(counts[1], given[0])[:, None], norm.eps)
+            return torch.addcmul(norm.bias[:, None], scaled, norm.weight[:, None])
+
+        norms = [part for part in self.model.modules() if isinstance(part, nn.GroupNorm)]
+        with norms[0].register_forward_hook(norm_without_padding) if norms else nullcontext():
+            states = self._states(batch, attention_mask=heard.long())
+        return [frames[:count] for frames, count in zip(states, counts[-1].tolist(), strict=True)]
+
+    def _stack(self, length: int) -> nn.ModuleList:
+        for name, part in self.model.named_modules():
+            if name.split(".")[-1] in ("layers", "layer") and isinstance(part, nn.ModuleList) and len(part) == length:
+                return part
+        raise InputError(f"This encoder's layers cannot be told apart. Pass --layer {self.depth} to use its output.")
+
+
+def load_encoder(name: str, layer: int | None) -> SpeechEncoder:
+    """The last one loaded is kept and shared, until its files are saved again."""
+    paths = _files(_folder(name), SETTINGS_FILES + WEIGHT_FILES)
+    with _loading(name):
+        stamps = tuple((path.resolve(), path.stat().st_mtime_ns) for path in paths)
+    return _kept_encoder(name, layer, stamps)
+
+
+def model_depth(name: str) -> int:
+    config = _config(name)
+    with _loading(name):
+        return config.num_hidden_layers
+
+
+@lru_cache(maxsize=1)
+def _kept_encoder(name: str, layer: int | None, stamps: tuple) -> SpeechEncoder:
+    return SpeechEncoder(name, layer)
+
+
+def _load_model(name: str, *, with_ctc_head: bool) -> Any:
+    config, paths = _config(name), _files(_folder(name), WEIGHT_FILES)
+    kinds = transformers.MODEL_FOR_CTC_MAPPING if with_ctc_head else transformers.MODEL_MAPPING
+    remedy = "--posteriorgram needs a model trained with CTC" if with_ctc_head else "Use a complete speech model"
+    with _loading(name), _quietly():
+        if not paths:
+            raise ValueError("it has no model.safetensors.")
+        kind = kinds.get(type(config), None)
+        if getattr(kind, "main_input_name", None) not in ("input_values", "input_features"):
+            raise ValueError(f"it is a {config.model_type} model. {remedy}.")
+        weights = {key: tensor for path in paths for key, tensor in load_file(path).items()}
+        model, report = kind.from_pretrained(
+            None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
+        )
+    if absent := sorted(key for key in report["missing_keys"] if "masked_spec_embed" not in key):
+        raise InputError(f"--encoder {name} has no weights for {listing(absent, 3)}. {remedy}.")
+    return model
+
+
+def _load_extractor(name: str) -> Any:
+    """What scales a waveform for the model, or makes its spectrogram."""
+    folder = _folder(name)
+    with _loading(name), _quietly():
+        return transformers.AutoFeatureExtractor.from_pretrained(folder, config=_config(name), trust_remote_code=False)
+
+
+def _model_identity(name: str) -> tuple[str, ...]:
+    return tuple(map(file_digest, _files(_folder(name), SETTINGS_FILES + WEIGHT_FILES)))
+
+
+@lru_cache
+def _folder(name: str) -> Path:
+    """A downloaded model is not updated, since graders trained on it rely on its weights."""
+    if Path(name).is_dir():
+        return Path(name)
+    with _loading(name):
+        with suppress(FileNotFoundError):
+            folder = Path(snapshot_download(name, allow_patterns=SETTINGS_FILES + WEIGHT_FILES, local_files_only=True))
+            if len(_files(folder, SETTINGS_FILES)) > 1 and _files(folder, WEIGHT_FILES):
+                return folder
+        return Path(snapshot_download(name, allow_patterns=SETTINGS_FILES + WEIGHT_FILES))
+
+
+def _files(folder: Path, patterns: list[str]) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+
+
+def _config(name: str) -> Any:
+    def architecture(fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in fields.items() if not any(word in key for word in CHOICES_OF_CODE)}
+
+    path = _folder(name) / "config.json"
+    with _loading(name), _quietly():
+        fields = json.loads(path.read_bytes(), object_hook=architecture)
+        if fields.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise ValueError(f"transformers does not know the model type {fields.get('model_type')}.")
+        return transformers.AutoConfig.for_model(**fields)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Turn the libraries' failures into one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
+        raise InputError(
+            f"--encoder {name} cannot be loaded: {first_line(error)}\n"
+            "Give a folder or a Hugging Face name of a speech model with safetensors weights and no code of its own."
+        ) from error
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide the progress bar and the list of unused weights that transformers prints on every load."""
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+class _LayerReachedError(Exception):
+    """Ends the forward pass early, whatever the architecture, and carries the states out."""
+
+
+def _stop(_: nn.Module, positional: tuple, named: dict[str, Any]) -> None:
+    raise _LayerReachedError(positional[0] if positional else named["hidden_states"])
+
+
+def _limit_convolution_plans() -> None:
+    """On a CPU, PyTorch keeps a plan for each length of input that a convolution meets, and clips all differ in length.
+
+    Over 100 clips of wav2vec 2.0 base, memory grew by 880 MB with the default 1,024 plans and by 110 MB with 16.
+    Only the environment sets the limit, and it is read at the process's first convolution.
+    """
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
+
+
+def _within(lengths: np.ndarray, values: Tensor) -> Tensor:
+    """[clips, time]: which places on the last axis of `values` are no padding."""
+    return torch.arange(values.shape[-1], device=values.device) < torch.tensor(lengths, device=values.device)[:, None]
+
+
+def _standardised(values: Tensor, within: Tensor | None, eps: float) -> Tensor:
+    """To zero mean and unit variance along the last axis, by the values `within` the clip."""
+    if within is None:
+        variance, mean = torch.var_mean(values, -1, correction=0, keepdim=True)
+        return (values - mean) * (variance + eps).rsqrt()
+    weights = (within / within.sum(-1, keepdim=True)).to(values.dtype)
+    centred = values - (values * weights).sum(-1, keepdim=True)
+    return centred * ((centred.square() * weights).sum(-1, keepdim=True) + eps).rsqrt()
+
+
+def _whisper_log_mel(batch: Tensor, extractor: Any) -> Tensor:
+    """[clips, bands, frames] of 30 s: log10 powers, floored 80 dB below each clip's peak, and scaled to about ±1."""
+    batch = pad(batch, (0, extractor.n_samples - batch.shape[1]))
+    window = torch.hann_window(extractor.n_fft, device=batch.device)
+    spectra = torch.stft(batch, extractor.n_fft, extractor.hop_length, window=window, return_complex=True)
+    filters = torch.as_tensor(extractor.mel_filters.T, dtype=batch.dtype, device=batch.device)
+    log_mel = (filters @ spectra[..., :-1].abs().square()).clamp_min(1e-10).log10()
+    return (log_mel.maximum(log_mel.amax((1, 2), keepdim=True) - 8) + 4) / 4
