@@ -1,16 +1,22 @@
 import copy
+import pickle
 
 import gpytorch
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from gpytorch import kernels
 from scipy import linalg
 from scipy.spatial.distance import cdist
+from sklearn.base import clone
 
 from torchcrowd import CrowdGP, InputError, MultiTaskGP, Ratings, simulate_ratings
-from torchcrowd.models.gp.fit import Trait, fit_gp, pool_traits
-from torchcrowd.models.gp.model import InducingBasis, Posterior, TruthPrior
+from torchcrowd.data.storage import load_bundle, save_bundle
+from torchcrowd.models.gp.fit import fit_gp
+from torchcrowd.models.gp.likelihood import CrowdMarginalLogLikelihood, Observations, RaterLikelihood
+from torchcrowd.models.gp.model import PriorGP
+from torchcrowd.models.gp.posterior import PosteriorGP
 from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.gaussian import GaussianRaters
 
@@ -66,19 +72,19 @@ class DenseGaussian:
 
 def evidence(prior, raters, x, sheets):
     x = prior.mean.new_tensor(x)
-    traits = [Trait(sheet.to(x.device), own) for sheet, own in zip(sheets, raters, strict=True)]
-    return prior.log_evidence(x, pool_traits(traits, x))
+    observed = Observations([sheet.to(x.device) for sheet in sheets], [None] * len(sheets))
+    return prior.log_evidence(x, RaterLikelihood(raters).pool(observed))
 
 
 def test_the_two_item_example_worked_by_hand():
     ratings = Ratings.coerce([[1.0, 2.0], [3.0, np.nan]], scale="continuous")
     x, raters = torch.tensor([[0.0], [1.0]]).double(), GaussianRaters(2)
     raters.log_excess.data = (torch.tensor([0.5, 2.0]).double() - raters.floor).log()
-    prior = TruthPrior(1, kernel="rbf", relevances=None, residual=False)
-    pooled = pool_traits([Trait(ratings, raters)], x)
+    prior = PriorGP(residual=False)
+    pooled = RaterLikelihood([raters]).pool(ratings)
     assert -prior.log_evidence(x, pooled).item() == pytest.approx(6.689708, abs=1e-6)
     with torch.no_grad():
-        means = Posterior.condition(InducingBasis(prior, x), x, prior.observe(pooled)).predict(x).mean
+        means = PosteriorGP(prior, x).condition(x, pooled).predict(x).mean
     np.testing.assert_allclose(means[:, 0], [1.204524, 1.997713], atol=1e-6)
 
 
@@ -125,10 +131,10 @@ def test_out_of_fold_through_inducing_points_equals_conditioning_without_the_fol
     x, truth = curve(120)
     ratings, fold = simulate_ratings(truth, noise=[0.2, 0.5]), np.arange(120) % 3
     model = CrowdGP(max_points=20).fit(x, ratings)
-    basis, rest = InducingBasis(model.prior_, model.export_state()["points"]), torch.tensor(x[fold > 0])
+    posterior = PosteriorGP(model.prior_, model.predictor_.points)
+    posterior.condition(torch.tensor(x[fold > 0]), model.likelihood_.pool(ratings[fold > 0]))
     with torch.no_grad():
-        reading = model.prior_.observe(pool_traits([Trait(ratings[fold > 0], model.raters_)], rest))
-        alone = Posterior.condition(basis, rest, reading).predict(torch.tensor(x[fold == 0]))
+        alone = posterior.predict(torch.tensor(x[fold == 0]))
     held_out = model.out_of_fold(x, ratings, fold)[fold == 0]
     np.testing.assert_allclose([held_out.expected, held_out.sd**2], torch.cat(alone, 1).T, atol=1e-8)
 
@@ -136,16 +142,148 @@ def test_out_of_fold_through_inducing_points_equals_conditioning_without_the_fol
 def test_the_gradient_of_the_evidence_is_gpytorchs():
     x, sheets = related_traits(12)
     model = MultiTaskGP(ard=True, max_iter=2).fit(x, sheets)
-    prior, x = model.prior_, torch.tensor(x)
-    pooled = pool_traits([Trait(sheets[name], model.raters_[name]) for name in sheets], x)
-    reading = prior.observe(pooled)
-    covariance = torch.kron(prior.kernel(x).to_dense(), prior.signal()) + reading.variance.flatten().diag()
-    covariance = covariance + torch.kron(torch.eye(12), prior.unexplained())
-    normal = gpytorch.distributions.MultivariateNormal(torch.zeros(24).double(), covariance)
-    theirs = normal.log_prob(reading.mean.flatten()) + (pooled.log_fit + reading.variance.log() / 2).sum()
+    prior, likelihood, x, traits = model.prior_, model.likelihood_, torch.tensor(x), list(sheets.values())
+    numbers = torch.cat([ratings.numbers for ratings in traits])
+    theirs = 24 * gpytorch.mlls.ExactMarginalLogLikelihood(likelihood, prior)(prior(x), numbers, traits)
+    ours = prior.log_evidence(x, likelihood.pool(traits))
+    pooled = 24 * CrowdMarginalLogLikelihood(likelihood, prior)(prior(x), traits)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(pooled, theirs + prior.log_prior() + likelihood.log_prior())
     parameters = [*prior.parameters(), model.raters_["G"].bias, model.raters_["B"].log_excess]
-    wanted = torch.autograd.grad(theirs, parameters, retain_graph=True)
-    torch.testing.assert_close(torch.autograd.grad(prior.log_evidence(x, pooled), parameters), wanted)
+    torch.testing.assert_close(torch.autograd.grad(ours, parameters), torch.autograd.grad(theirs, parameters))
+
+
+@pytest.mark.parametrize("stock", [False, True], ids=["pooled", "gpytorch's"])
+def test_autograd_on_a_marginal_likelihood_reaches_the_estimators_optimum(stock):
+    x, truth = curve(50)
+    ratings = simulate_ratings(truth, noise=[0.2, 0.4, 0.8], bias=[0.3, 0, -0.3], missing=0.2, retest=0.2 * (not stock))
+    estimator = CrowdGP(device="cpu").fit(x, ratings)
+    x = torch.tensor(x[ratings.totals() > 0])
+    ratings = ratings[ratings.totals() > 0]
+    likelihood = RaterLikelihood.for_ratings(ratings)
+    model = PriorGP(kernels.RBFKernel()).start_from(x, likelihood.estimate(ratings))
+    mll = (gpytorch.mlls.ExactMarginalLogLikelihood if stock else CrowdMarginalLogLikelihood)(likelihood, model)
+    optimizer = torch.optim.LBFGS(mll.parameters(), max_iter=60, line_search_fn="strong_wolfe")
+
+    def loss():
+        optimizer.zero_grad()
+        if stock:
+            value = -mll(model(x), ratings.numbers, ratings) - (model.log_prior() + likelihood.log_prior()) / len(x)
+        else:
+            value = -mll(model(x), ratings)
+        value.backward()
+        return value
+
+    optimizer.step(loss)
+    optimum = CrowdMarginalLogLikelihood(estimator.likelihood_, estimator.prior_)(estimator.prior_(x), ratings)
+    assert -loss().item() == pytest.approx(optimum.item(), abs=1e-4)
+    belief = PosteriorGP(model, x).condition(x, likelihood.pool(ratings))(x + 0.2)
+    np.testing.assert_allclose(
+        [belief.mean.detach(), belief.stddev.detach()], estimator.predict(x + 0.2, True), atol=5e-3
+    )
+
+
+def test_the_likelihood_given_truths_averages_to_its_expected_log_prob():
+    x, sheets = related_traits(6)
+    traits = list(sheets.values())
+    model = MultiTaskGP(max_iter=2, device="cpu").fit(x, sheets)
+    numbers = torch.cat([ratings.numbers for ratings in traits])
+    torch.manual_seed(0)
+    belief = model.predictor_(torch.tensor(x))
+    sampled = model.likelihood_(belief.sample(torch.Size([20_000])), traits).log_prob(numbers).mean(0)
+    torch.testing.assert_close(
+        sampled, model.likelihood_.expected_log_prob(numbers, belief, traits), atol=0.02, rtol=0.03
+    )
+
+
+def test_the_marginal_likelihood_is_exact_above_800_items():
+    x, truth = curve(810)
+    x, ratings = torch.tensor(x), simulate_ratings(truth, noise=[0.1, 1.0])
+    likelihood = RaterLikelihood.for_ratings(ratings)
+    model = PriorGP().start_from(x, likelihood.estimate(ratings))
+    exact = model.log_evidence(x, likelihood.pool(ratings)) + model.log_prior() + likelihood.log_prior()
+    torch.testing.assert_close(810 * CrowdMarginalLogLikelihood(likelihood, model)(model(x), ratings), exact)
+
+
+def test_the_predictor_is_the_joint_posterior_and_passes_gradients(device):
+    x, sheets = related_traits()
+    model = MultiTaskGP(device=str(device)).fit(x, sheets)
+    dense = DenseGaussian(model.prior_, list(model.raters_.values()), x, list(sheets.values()))
+    new = x[:4] + 0.3
+    rows, trait = new.repeat(2, 0), np.tile([0, 1], 4)
+    cross = dense.against_ratings(rows, trait, np.full(8, -1))
+    prior = np.kron(np.exp(-(cdist(new / dense.length, new / dense.length) ** 2) / 2), dense.signal)
+    covariance = prior + np.kron(np.eye(4), dense.residual) - cross @ linalg.cho_solve(dense.root, cross.T)
+    for fitted in (model, MultiTaskGP(device=str(device)).load_state(model.export_state())):
+        assert isinstance(fitted.predictor_, gpytorch.models.GP)
+        belief = fitted.predictor_(torch.tensor(new, device=device))
+        np.testing.assert_allclose(belief.mean.detach().cpu(), pd.DataFrame(model.predict(new)), atol=1e-8)
+        np.testing.assert_allclose(belief.covariance_matrix.detach().cpu(), covariance, atol=1e-5)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "matern"])
+def test_the_predictors_gradients_are_right(kernel):
+    x, truth = curve(20)
+    predictor = CrowdGP(kernel=kernel, device="cpu").fit(x, truth).predictor_
+    inputs = torch.tensor(x[:3] + 0.1, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: (predictor(x).mean, predictor(x).covariance_matrix), inputs, atol=1e-4)
+
+
+def test_a_trained_predictor_changes_the_estimators_predictions():
+    x, truth = curve(20)
+    model = CrowdGP(device="cpu").fit(x, truth)
+    model.predictor_(torch.tensor(x)).mean.square().sum().backward()
+    with torch.no_grad():
+        model.prior_.kernel.raw_lengthscale -= 0.1 * model.prior_.kernel.raw_lengthscale.grad.sign()
+    np.testing.assert_allclose(model.predict(x), model.predictor_(torch.tensor(x)).mean.detach(), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        kernels.ScaleKernel(kernels.RQKernel(ard_num_dims=2)),
+        kernels.PeriodicKernel(active_dims=[0]) * kernels.RBFKernel() + kernels.LinearKernel(active_dims=[1]),
+        kernels.MaternKernel(1.5, lengthscale_prior=gpytorch.priors.GammaPrior(3, 2)),
+        kernels.PolynomialKernel(5),
+        kernels.RFFKernel(50),
+    ],
+    ids=lambda kernel: type(kernel).__name__,
+)
+def test_any_gpytorch_kernel_is_fitted_on_a_copy_and_stored(kernel, tmp_path):
+    torch.manual_seed(0)
+    (x, truth), (new_x, new_truth) = curve(80), curve(50, 1)
+    before = copy.deepcopy(kernel.state_dict())
+    unfitted = CrowdGP(kernel=kernel, device="cpu")
+    clone(unfitted)
+    model = unfitted.fit(x, simulate_ratings(truth, noise=[0.2, 0.4]))
+    torch.testing.assert_close(kernel.state_dict(), before, rtol=0, atol=0)
+    assert model.score(new_x, new_truth) > 0.75
+    mean, sd = model.predict(new_x, return_std=True)
+    np.testing.assert_allclose(model.predictor_(torch.tensor(new_x)).stddev.detach(), sd, atol=1e-6)
+    save_bundle(model.export_state(), tmp_path / "gp.safetensors")
+    state = load_bundle(tmp_path / "gp.safetensors")
+    for loaded in (clone(model).load_state(state), pickle.loads(pickle.dumps(model))):
+        np.testing.assert_allclose(loaded.predict(new_x), mean, atol=1e-8)
+    for other in ("rbf", kernels.MaternKernel(0.5, lengthscale_prior=gpytorch.priors.GammaPrior(3, 2))):
+        with pytest.raises(InputError, match="another kernel"):
+            CrowdGP(kernel=other).load_state(state)
+
+
+def test_a_kernel_instance_starts_at_the_scale_of_the_features(device):
+    x, truth = curve(60)
+    named, instance = (CrowdGP(kernel=k, device=str(device)).fit(1e3 * x, truth) for k in ("rbf", kernels.RBFKernel()))
+    np.testing.assert_allclose(instance.predict(900 * x), named.predict(900 * x), atol=5e-3)
+
+
+def test_a_linear_kernel_is_bayesian_linear_regression():
+    x, truth = curve(40)
+    model = CrowdGP(kernel=kernels.LinearKernel(), device="cpu").fit(100 * x, truth)
+    prior, x = model.prior_.requires_grad_(False), 100 * x
+    slope_variance, noise = (prior.signal() * prior.kernel.variance / prior.kernel_unit).item(), prior.residual().item()
+    covariance = np.linalg.inv(x.T @ x / noise + np.eye(2) / slope_variance)
+    mean = prior.mean.item() + 3 * x @ covariance @ x.T @ (truth - prior.mean.item()) / noise
+    sd = np.sqrt(9 * (x @ covariance * x).sum(1) + noise)
+    np.testing.assert_allclose(model.predict(3 * x, return_std=True), [mean, sd], atol=1e-4)
 
 
 @pytest.mark.parametrize("items", [800, 801, 900])
@@ -230,13 +368,14 @@ def test_a_seldom_rated_trait_borrows_from_a_related_one():
 
 def test_tensors_follow_the_input_device(meta_default):
     x, sheets = related_traits()
-    x, prior = torch.tensor(x), TruthPrior(2, kernel="matern", relevances=2, residual=True)
-    traits = [Trait(sheet, GaussianRaters.for_ratings(sheet, covariates=3)) for sheet in sheets.values()]
+    x, prior = torch.tensor(x), PriorGP("matern", traits=2, ard_num_dims=2)
+    observed = Observations.of(list(sheets.values()))
+    likelihood = RaterLikelihood.for_ratings(observed, covariates=3)
     inducing, fold = torch.arange(20), torch.arange(30) % 2
     with meta_default, torch.no_grad():
-        posterior, inputs = fit_gp(prior, x, traits, inducing, input_noise=True, max_iter=2)
-        reading = prior.observe(pool_traits(traits, x, inputs))
-        results = posterior.predict(x), posterior.consensus(x, reading), posterior.held_out(x, reading, fold)
+        posterior, inputs = fit_gp(prior, likelihood, x, observed, inducing, input_noise=True, max_iter=2)
+        pooled = likelihood.pool(observed, inputs.covariates(x))
+        results = posterior.predict(x), posterior.consensus(x, pooled), posterior.held_out(x, pooled, fold)
     assert all(result.mean.isfinite().all() and (result.variance > 0).all() for result in results)
 
 
@@ -248,6 +387,11 @@ def test_what_it_cannot_model_is_refused():
     for work, message in [
         (lambda: CrowdGP().fit(x, Ratings.coerce(["cat", "dog", "owl"] * 4)), "ordered grades"),
         (lambda: CrowdGP(kernel="cosine").fit(x, truth), "rbf, matern"),
+        (lambda: CrowdGP(kernel=kernels.RBFKernel).fit(x, truth), "kernel instance"),
+        (lambda: CrowdGP(kernel=kernels.RBFKernel(), ard=True).fit(x, truth), "ard_num_dims"),
+        (lambda: CrowdGP(kernel=kernels.RBFKernel(ard_num_dims=3)).fit(x, truth), "fails on 2 features"),
+        (lambda: CrowdGP(kernel=kernels.RBFKernel(batch_shape=torch.Size([2]))).fit(x, truth), "batch shape"),
+        (lambda: CrowdGP(kernel=kernels.CosineKernel()).fit(x, truth), "positive definite"),
         (lambda: CrowdGP(class_weight="balanced").fit(x, truth), "need classes"),
         (lambda: CrowdGP(input_noise=True).fit(x, truth), "plain labels"),
         (lambda: MultiTaskGP().fit(x, truth), "each trait"),

@@ -37,6 +37,10 @@ class Pooled(NamedTuple):
         variance = prior.variance / (1 + prior.variance * self.precision)
         return Normal(prior.mean + variance * self.precision * (self.mean - prior.mean), variance)
 
+    def log_scatter(self, variance: Tensor) -> Tensor:
+        """[items]: the ratings' log density, less that of one reading at `mean` whose `variance` is 1 / precision."""
+        return self.log_fit + (2 * math.pi * variance).log() / 2
+
     def log_evidence(self, prior: Normal) -> Tensor:
         """[items]: the joint log density of each item's ratings, its truth being drawn from `prior`."""
         odds = prior.variance * self.precision
@@ -65,7 +69,8 @@ class GaussianRaters(nn.Module):
     @classmethod
     def for_ratings(cls, ratings: Ratings, *, bias: bool = True, covariates: int = 0) -> Self:
         """Starting values on the ratings' scale and device. Plain labels get a fixed rater who is exact."""
-        spread, alone = rating_spread(ratings), len(ratings.annotator.unique()) == 1
+        spread = rating_spread(ratings)
+        alone = len(ratings.annotator.unique()) == 1
         with ratings.device:
             raters = cls(len(ratings.annotators), spread=spread, bias=bias and not alone, covariates=covariates)
         if alone and ratings.totals().max() <= 1:
@@ -87,7 +92,8 @@ class GaussianRaters(nn.Module):
     def forward(self, ratings: Ratings, anchors: Tensor | None = None, covariates: Tensor | None = None) -> Pooled:
         """Pool each item's ratings by their precision. `anchors` is [items]: the truth where known, else NaN."""
         variance = self._rating_variance(ratings, covariates)
-        weight, unbiased = ratings.count / variance, ratings.numbers - self.bias[ratings.annotator]
+        weight = ratings.count / variance
+        unbiased = ratings.numbers - self.bias[ratings.annotator]
         precision = sum_by_item(ratings, weight)
         mean = sum_by_item(ratings, weight * unbiased) / precision.where(precision > 0, 1.0)
         if anchors is not None:
@@ -116,9 +122,9 @@ class GaussianRaters(nn.Module):
 
     @torch.no_grad()
     def update_noise(self, ratings: Ratings, truth: Normal) -> None:
-        counts, error = self.counts(ratings), ratings.numbers - truth.mean[ratings.item]
-        squares = _sum_by_rater(ratings, (error - self.bias[ratings.annotator]) ** 2 + truth.variance[ratings.item])
-        variance = (squares + PRIOR_RATINGS * self._crowd_variance()) / (counts + PRIOR_RATINGS)
+        error = ratings.numbers - truth.mean[ratings.item] - self.bias[ratings.annotator]
+        squares = _sum_by_rater(ratings, error**2 + truth.variance[ratings.item])
+        variance = (squares + PRIOR_RATINGS * self._crowd_variance()) / (self.counts(ratings) + PRIOR_RATINGS)
         self.log_excess.copy_(torch.maximum(variance - self.floor, self.floor / 100).log())
 
     @torch.no_grad()
@@ -130,10 +136,10 @@ class GaussianRaters(nn.Module):
         """
         weight = ratings.count / self.variance[ratings.annotator]
         self.bias.copy_(rater_effects(ratings, weight, 1 / self.bias_variance, anchors, self.bias, tol))
-        doubt = 1 / (comparisons(ratings, weight, times, anchors) + 1 / self.bias_variance)
+        uncertainty = 1 / (comparisons(ratings, weight, times, anchors) + 1 / self.bias_variance)
         # One imaginary rater, biased by half the crowd's noise, keeps the spread above 0.
-        squares = (self.bias.square() + doubt).sum() + self._crowd_variance() / 4
-        self.bias_variance.copy_(squares / (len(doubt) + 1))
+        squares = (self.bias.square() + uncertainty).sum() + self._crowd_variance() / 4
+        self.bias_variance.copy_(squares / (len(uncertainty) + 1))
 
     def counts(self, ratings: Ratings) -> Tensor:
         """[annotators]: how many ratings each gave."""
@@ -173,7 +179,8 @@ def estimate_raters(
 
     All truths come from one Gaussian, which is learnt too. EM stops once no item moves by `tol` of the ratings' SD.
     """
-    spread, rated = rating_spread(ratings), (ratings.totals() > 0).double()
+    spread = rating_spread(ratings)
+    rated = (ratings.totals() > 0).double()
     share = rated / rated.sum()
     prior = Normal(ratings.numbers.mean(), ratings.count.new_tensor(spread))
     times = torch.from_numpy(find_retests(ratings).times).to(ratings.device) if has_retests(ratings) else 1
@@ -203,7 +210,8 @@ def variance_within_items(ratings: Ratings) -> Tensor:
 
 def rating_spread(ratings: Ratings) -> float:
     """The variance of all ratings; 1 if they are all equal."""
-    numbers, share = ratings.numbers - ratings.numbers[0], ratings.count / ratings.count.sum()
+    numbers = ratings.numbers - ratings.numbers[0]
+    share = ratings.count / ratings.count.sum()
     return float(share @ (numbers - share @ numbers) ** 2) or 1.0
 
 
@@ -222,6 +230,10 @@ def midpoints(levels: Tensor) -> Tensor:
     return (levels[1:] + levels[:-1]) / 2
 
 
+def sum_by_item(ratings: Ratings, values: Tensor) -> Tensor:
+    return values.new_zeros(len(ratings)).index_add(0, ratings.item, values)
+
+
 def _edges(cuts: Tensor) -> Tensor:
     infinity = cuts.new_full((1,), math.inf)
     return torch.cat([-infinity, cuts, infinity])
@@ -230,16 +242,13 @@ def _edges(cuts: Tensor) -> Tensor:
 def _log_mass(belief: Normal, low: Tensor, high: Tensor) -> Tensor:
     low, high = ((edge - belief.mean) / belief.variance.sqrt() for edge in (low, high))
     # Mirrored into the lower tail, where the normal CDF keeps its digits.
-    near, far = torch.special.log_ndtr(high.minimum(-low)), torch.special.log_ndtr(low.minimum(-high))
+    near = torch.special.log_ndtr(high.minimum(-low))
+    far = torch.special.log_ndtr(low.minimum(-high))
     return near + (-(far - near).expm1()).log()
 
 
 def _log_density(error: Tensor, variance: Tensor) -> Tensor:
     return -(error**2 / variance + (2 * math.pi * variance).log()) / 2
-
-
-def sum_by_item(ratings: Ratings, values: Tensor) -> Tensor:
-    return values.new_zeros(len(ratings)).index_add(0, ratings.item, values)
 
 
 def _sum_by_rater(ratings: Ratings, values: Tensor) -> Tensor:

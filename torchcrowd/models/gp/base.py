@@ -1,12 +1,14 @@
 """What the GP estimators for one trait and for several have in common: everything but their signatures."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from gpytorch.kernels import Kernel
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -15,10 +17,14 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.base import ClassWeight, FeatureEstimator, Target, align_ratings, anchor_tensor, fold_tensor
 from torchcrowd.models.gp.cut_points import CutPoints, held_out_grades
-from torchcrowd.models.gp.fit import Trait, fit_gp, pool_traits
-from torchcrowd.models.gp.model import KERNELS, InducingBasis, Posterior, TruthPrior
-from torchcrowd.raters.dependence import discount_retests
-from torchcrowd.raters.gaussian import GaussianRaters, Normal, mass_between, sum_by_item
+from torchcrowd.models.gp.fit import fit_gp
+from torchcrowd.models.gp.kernels import check_kernel
+from torchcrowd.models.gp.likelihood import Observations, RaterLikelihood
+from torchcrowd.models.gp.model import PriorGP
+from torchcrowd.models.gp.posterior import PosteriorGP
+from torchcrowd.raters.gaussian import Normal, Pooled, mass_between, sum_by_item
+
+KERNEL_SAMPLE = 8  # points whose kernel matrix is stored, to recognise a kernel that was given as an instance
 
 
 class GaussianEstimator(FeatureEstimator):
@@ -29,7 +35,7 @@ class GaussianEstimator(FeatureEstimator):
     def __init__(
         self,
         *,
-        kernel: str = "rbf",
+        kernel: str | Kernel = "rbf",
         ard: bool = False,
         bias: bool = True,
         residual: bool = True,
@@ -57,51 +63,54 @@ class GaussianEstimator(FeatureEstimator):
     def _fit_traits(self, X: Any, ys: Sequence[Any], anchors: Sequence[Any]) -> list[Prediction]:
         """Returns the consensus."""
         x = self._learn_features(X)
-        sheets = [self._read(X, y, x.device) for y in ys]
-        self._targets = [Target.of(ratings, self.class_weight) for ratings in sheets]
-        self._annotators, self.items_ = [ratings.annotators for ratings in sheets], sheets[0].items
-        covariates = 1 + x.shape[1] if self.input_noise else 0
-        self._raters = [
-            GaussianRaters.for_ratings(discount_retests(each), bias=self.bias, covariates=covariates) for each in sheets
-        ]
-        if self.input_noise and all(raters.fixed for raters in self._raters):
-            raise InputError("input_noise models raters, but these are plain labels. Drop it, or give the ratings.")
-        traits = self._traits(sheets, anchors)
+        traits = [self._read(X, y, x.device) for y in ys]
+        self._targets = [Target.of(ratings, self.class_weight) for ratings in traits]
+        self._annotators = [ratings.annotators for ratings in traits]
+        self.items_ = traits[0].items
+        observed = _observations(traits, anchors)
 
+        covariates = 1 + x.shape[1] if self.input_noise else 0
+        self.likelihood_ = RaterLikelihood.for_ratings(observed, bias=self.bias, covariates=covariates)
+        exact_labels = [raters.fixed for raters in self.likelihood_.raters]
+        if self.input_noise and all(exact_labels):
+            raise InputError("input_noise models raters, but these are plain labels. Drop it, or give the ratings.")
         # Exact labels leave only the residual to take up the noise.
-        residual = self.residual or any(raters.fixed for raters in self._raters)
-        self.prior_ = self._new_prior(len(traits), residual)
-        self._posterior, self._inputs = fit_gp(
-            self.prior_, x, traits, self._choose_points(traits, x), input_noise=self.input_noise, max_iter=self.max_iter
+        self.prior_ = self._new_prior(len(traits), residual=self.residual or any(exact_labels))
+        inducing = self._choose_points(observed)
+        self.predictor_, self._noise_inputs = fit_gp(
+            self.prior_, self.likelihood_, x, observed, inducing, input_noise=self.input_noise, max_iter=self.max_iter
         )
-        reading = self.prior_.observe(pool_traits(traits, x, self._inputs))
-        self._cut_points = self._learn_cut_points(x, [trait.ratings for trait in traits], reading)
+
+        pooled = self._pool(x, observed)
+        self._cut_points = self._learn_cut_points(x, observed, pooled)
         self._cuts = [
             self._cut_points[column].of_crowd(ratings.levels) if column in self._cut_points else x.new_zeros(0)
-            for column, ratings in enumerate(sheets)
+            for column, ratings in enumerate(traits)
         ]
         if self.class_weight == "balanced":
-            forecasts = self._describe(self._posterior.predict(x))
-            self._targets = [
-                target.balance(np.asarray(forecast.probabilities))
-                for target, forecast in zip(self._targets, forecasts, strict=True)
-            ]
-        return self._describe(self._consensus(x, traits, reading))
+            for column, forecast in enumerate(self._describe(self.predictor_.predict(x))):
+                self._targets[column] = self._targets[column].balance(np.asarray(forecast.probabilities))
+
+        truth = self.predictor_.consensus(x, pooled)
+        for column, known in enumerate(observed.anchors):
+            if known is not None:
+                truth.mean[:, column] = known.where(~known.isnan(), truth.mean[:, column])
+        return self._describe(truth)
 
     @torch.no_grad()
-    def _forecast_traits(self, X: Any, sheets: Sequence[Ratings] | None) -> list[Prediction]:
+    def _forecast_traits(self, X: Any, traits: Sequence[Ratings] | None) -> list[Prediction]:
         x = self._known_features(X)
-        return self._forecasts(x, self._posterior.predict(x), sheets)
+        return self._forecasts(x, self.predictor_.predict(x), traits)
 
     @torch.no_grad()
     def _hold_out_traits(self, X: Any, ys: Sequence[Any], fold: Any, anchors: Sequence[Any]) -> list[Prediction]:
         check_is_fitted(self, "belief_")
         x = self._known_features(X)
-        sheets = [self._read(X, y, x.device) for y in ys]
-        reading = self.prior_.observe(pool_traits(self._traits(sheets, anchors), x, self._inputs))
-        posterior = Posterior.condition(self._posterior.basis, x, reading)
-        fold = fold_tensor(fold, sheets[0])
-        return self._forecasts(x, posterior.held_out(x, reading, fold), sheets, fold)
+        traits = [self._read(X, y, x.device) for y in ys]
+        pooled = self._pool(x, _observations(traits, anchors))
+        fold = fold_tensor(fold, traits[0])
+        posterior = deepcopy(self.predictor_).condition(x, pooled)
+        return self._forecasts(x, posterior.held_out(x, pooled, fold), traits, fold)
 
     def _core_seconds(self, items: int, features: int) -> float:
         points = min(items, self.max_points)
@@ -113,25 +122,45 @@ class GaussianEstimator(FeatureEstimator):
             "targets": [target.export() for target in self._targets],
             "residual": self.prior_.residual is not None,
             "prior": dict(self.prior_.state_dict()),
-            "points": self._posterior.basis.points,
-            "weights": self._posterior.weights,
-            "root": self._posterior.root,
+            "points": self.predictor_.points,
+            "weights": self.predictor_.weights,
+            "root": self.predictor_.root,
             "cuts": self._cuts,
+            "kernel_sample": None if isinstance(self.kernel, str) else self._kernel_sample(),
         }
 
     def _load_traits(self, state: dict[str, Any]) -> None:
         self._load_features(state["features"])
         self._targets = [Target.load(target) for target in state["targets"]]
         self.prior_ = self._new_prior(len(self._targets), state["residual"])
-        self.prior_.load_state_dict(state["prior"])
-        points, weights, root = (state[name].to(self.prior_.mean.device) for name in ("points", "weights", "root"))
-        self._posterior = Posterior(InducingBasis(self.prior_, points), weights, root)
-        self._cuts = [cuts.to(points.device) for cuts in state["cuts"]]
+        self.predictor_ = PosteriorGP(self.prior_, state["points"])
+        self.predictor_.weights = state["weights"].to(self.device_)
+        self.predictor_.root = state["root"].to(self.device_)
+        self._cuts = [cuts.to(self.device_) for cuts in state["cuts"]]
+        if not self._load_prior(state["prior"], state.get("kernel_sample")):
+            raise InputError(
+                f"This state was fitted with another kernel. Give {type(self).__name__} the kernel and ard of that fit."
+            )
+
+    def _load_prior(self, values: dict[str, Tensor], kernel_sample: Tensor | None) -> bool:
+        """Whether the `values` are of this kernel. A state holds no code, so it cannot bring its own."""
+        if kernel_sample is not None:
+            check_kernel(self.prior_.kernel, self.predictor_.points)  # some kernels make their buffers on first use
+        try:
+            self.prior_.load_state_dict(values)
+        except RuntimeError:
+            return False
+        return kernel_sample is None or torch.allclose(self._kernel_sample(), kernel_sample.to(self.device_))
+
+    @torch.no_grad()
+    def _kernel_sample(self) -> Tensor:
+        points = self.predictor_.points[:KERNEL_SAMPLE]
+        return self.prior_.similarity(points, points)
 
     def _rater_tables(self) -> list[pd.DataFrame]:
         check_is_fitted(self, "belief_")
         tables = []
-        for raters, names in zip(self._raters, self._annotators, strict=True):
+        for raters, names in zip(self.likelihood_.raters, self._annotators, strict=True):
             columns = {"bias": raters.bias, "noise": raters.variance.sqrt()}
             if self.input_noise:
                 columns["noise_growth"] = (raters.noise_slope[:, 0] / 2).exp()
@@ -150,25 +179,17 @@ class GaussianEstimator(FeatureEstimator):
             )
         return replace(ratings, scale="ordinal")
 
-    def _traits(self, sheets: Sequence[Ratings], anchors: Sequence[Any]) -> list[Trait]:
-        traits = []
-        for ratings, raters, given in zip(sheets, self._raters, anchors, strict=True):
-            known = anchor_tensor(given, ratings)
-            if known is not None and ratings.classes is not None:
-                known = known.where(known.isnan(), ratings.levels[known.nan_to_num().long()])
-            traits.append(Trait(discount_retests(ratings), raters, known))
-        return traits
+    def _new_prior(self, traits: int, residual: bool) -> PriorGP:
+        ard_num_dims = self.n_features_in_ if self.ard else None
+        return PriorGP(self.kernel, traits=traits, ard_num_dims=ard_num_dims, residual=residual).to(self.device_)
 
-    def _new_prior(self, traits: int, residual: bool) -> TruthPrior:
-        if self.kernel not in KERNELS:
-            raise InputError(f"The GP has no kernel {self.kernel!r}. Choose from {listing(KERNELS)}.")
-        relevances = self.n_features_in_ if self.ard else None
-        prior = TruthPrior(traits, kernel=self.kernel, relevances=relevances, residual=residual)
-        return prior.to(self.device_)
+    def _pool(self, x: Tensor, observed: Observations) -> Pooled:
+        return self.likelihood_.pool(observed, None if self._noise_inputs is None else self._noise_inputs.covariates(x))
 
-    def _choose_points(self, traits: Sequence[Trait], x: Tensor) -> Tensor:
+    def _choose_points(self, observed: Observations) -> Tensor:
         """The positions of all rated items, or of as many random ones as `max_points` allows."""
-        rated, most = pool_traits(traits, x).precision.any(1).nonzero()[:, 0], self.max_points // len(traits)
+        rated = self.likelihood_.pool(observed).precision.any(1).nonzero()[:, 0]
+        most = self.max_points // len(observed.ratings)
         if most < 2:
             raise InputError(f"max_points is {self.max_points}. Give at least two for each trait.")
         self.notes_: list[str] = []
@@ -181,37 +202,32 @@ class GaussianEstimator(FeatureEstimator):
         chosen = np.random.default_rng(self.random_state).choice(len(rated), most, replace=False)
         return rated[rated.new_tensor(np.sort(chosen))]
 
-    def _learn_cut_points(self, x: Tensor, sheets: Sequence[Ratings], reading: Normal) -> dict[int, CutPoints]:
+    def _learn_cut_points(self, x: Tensor, observed: Observations, pooled: Pooled) -> dict[int, CutPoints]:
         """For the traits that are graded, by position, from each item's leave-one-out forecast."""
-        graded = {column: ratings for column, ratings in enumerate(sheets) if ratings.class_count > 1}
+        graded = {column: ratings for column, ratings in enumerate(observed.ratings) if ratings.class_count > 1}
         if not graded:
             return {}
-        beliefs = self._by_column(x, self._posterior.held_out(x, reading, torch.arange(len(x), device=x.device)))
+        beliefs = self._by_column(x, self.predictor_.held_out(x, pooled))
         return {
-            column: CutPoints(ratings).fit(ratings, self._raters[column].forecast(ratings, *beliefs[column]))
+            column: CutPoints(ratings).fit(ratings, self.likelihood_.raters[column].forecast(ratings, *beliefs[column]))
             for column, ratings in graded.items()
         }
 
     def _by_column(self, x: Tensor, truth: Normal) -> list[tuple[Normal, Tensor | None]]:
         """Each trait's belief, and the covariates of its raters' noise."""
-        covariates = [None] * len(self._raters) if self._inputs is None else self._inputs.covariates(x, truth.mean)
-        return list(zip(map(Normal, truth.mean.T, truth.variance.T), covariates, strict=True))
-
-    def _consensus(self, x: Tensor, traits: Sequence[Trait], reading: Normal) -> Normal:
-        truth = self._posterior.consensus(x, reading)
-        for column, trait in enumerate(traits):
-            if trait.anchors is not None:
-                truth.mean[:, column] = trait.anchors.where(~trait.anchors.isnan(), truth.mean[:, column])
-        return truth
+        beliefs = [Normal(mean, variance) for mean, variance in zip(truth.mean.T, truth.variance.T, strict=True)]
+        if self._noise_inputs is None:
+            return [(belief, None) for belief in beliefs]
+        return list(zip(beliefs, self._noise_inputs.covariates(x, truth.mean), strict=True))
 
     def _forecasts(
-        self, x: Tensor, truth: Normal, sheets: Sequence[Ratings] | None, fold: Tensor | None = None
+        self, x: Tensor, truth: Normal, traits: Sequence[Ratings] | None, fold: Tensor | None = None
     ) -> list[Prediction]:
         forecasts = [target.weigh(each) for target, each in zip(self._targets, self._describe(truth), strict=True)]
-        if sheets is None:
+        if traits is None:
             return forecasts
         self._require_raters()
-        for column, (ratings, belief) in enumerate(zip(sheets, self._by_column(x, truth), strict=True)):
+        for column, (ratings, belief) in enumerate(zip(traits, self._by_column(x, truth), strict=True)):
             self._targets[column].check(ratings, len(x), self._annotators[column])
             scores = self._score(column, ratings.to(x.device), *belief, fold)
             forecasts[column] = replace(forecasts[column], log_likelihood=scores.cpu().numpy())
@@ -221,9 +237,10 @@ class GaussianEstimator(FeatureEstimator):
         self, column: int, ratings: Ratings, belief: Normal, covariates: Tensor | None, fold: Tensor | None
     ) -> Tensor:
         """[items]: the summed log density of one trait's ratings; for grades, their log probability."""
+        raters = self.likelihood_.raters[column]
         if column not in self._cut_points:
-            return self._raters[column].log_likelihood(ratings, belief, covariates)
-        expected = self._raters[column].forecast(ratings, belief, covariates)
+            return raters.log_likelihood(ratings, belief, covariates)
+        expected = raters.forecast(ratings, belief, covariates)
         if fold is None:
             return sum_by_item(ratings, self._cut_points[column](ratings, expected)[0])
         return sum_by_item(ratings, held_out_grades(ratings, expected, fold))
@@ -236,6 +253,18 @@ class GaussianEstimator(FeatureEstimator):
                 levels = mean.new_tensor(class_levels(target.classes))
                 probabilities = mass_between(Normal(mean, variance), cuts).cpu().numpy()
                 mean = mean.clamp(levels[0], levels[-1])
-            expected, sd = mean.cpu().numpy(), variance.sqrt().cpu().numpy()
+            expected = mean.cpu().numpy()
+            sd = variance.sqrt().cpu().numpy()
             predictions.append(Prediction(probabilities=probabilities, expected=expected, sd=sd))
         return predictions
+
+
+def _observations(traits: Sequence[Ratings], anchors: Sequence[Any]) -> Observations:
+    """With the anchors as numbers on the ratings' scale."""
+    numbers = []
+    for ratings, answers in zip(traits, anchors, strict=True):
+        known = anchor_tensor(answers, ratings)
+        if known is not None and ratings.classes is not None:
+            known = known.where(known.isnan(), ratings.levels[known.nan_to_num().long()])
+        numbers.append(known)
+    return replace(Observations.of(traits), anchors=numbers)

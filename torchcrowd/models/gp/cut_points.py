@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, pad
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.models.gp.fit import maximise
+from torchcrowd.models.gp.fit import Steps, maximise
 from torchcrowd.raters.gaussian import Normal, midpoints
 
 LOGISTIC_SD = math.pi / math.sqrt(3)
@@ -21,7 +21,7 @@ class CutPoints(nn.Module):
     """A cumulative logit on the Gaussian forecast of each rating, for a batch of fits.
 
     `crowd` [fits, 1, classes] and `own` [fits, annotators, classes] add up to a rater's departures from rounding: a
-    shift in grades, the logs of the inner grades' widths, and the log of the sharpness.
+    shift in grades, the logs of the inner grades' widths, and the log of the inverse temperature.
     """
 
     def __init__(self, ratings: Ratings, fits: int = 1) -> None:
@@ -33,10 +33,13 @@ class CutPoints(nn.Module):
         """[fits, ratings]: each rating's log probability, times its count. `forecast` is [ratings]."""
         departure = self.crowd + self.own
         cuts = _cuts(departure, ratings.levels)
-        sharpness = departure[..., -1].exp()[:, ratings.annotator] * LOGISTIC_SD * forecast.variance.rsqrt()
+        inverse_temperature = departure[..., -1].exp()[:, ratings.annotator]
+        slope = inverse_temperature * LOGISTIC_SD * forecast.variance.rsqrt()
         cell = ratings.annotator * ratings.class_count + ratings.value
-        low, high = ((pad(cuts, sides).flatten(1)[:, cell] - forecast.mean) * sharpness for sides in ((1, 0), (0, 1)))
-        has_low, has_high = ratings.value > 0, ratings.value < ratings.class_count - 1
+        low = (pad(cuts, (1, 0)).flatten(1)[:, cell] - forecast.mean) * slope
+        high = (pad(cuts, (0, 1)).flatten(1)[:, cell] - forecast.mean) * slope
+        has_low = ratings.value > 0
+        has_high = ratings.value < ratings.class_count - 1
         # sigmoid(high) - sigmoid(low), as a product that does not cancel in the tails.
         width = (-(low - high).where(has_low & has_high, -math.inf).expm1()).log()
         return ratings.count * (logsigmoid(high) * has_high + logsigmoid(-low) * has_low + width)
@@ -46,15 +49,15 @@ class CutPoints(nn.Module):
         margin = MARGIN * levels.diff()
         return _cuts(self.crowd.detach()[0, 0], levels).clamp(levels[:-1] + margin, levels[1:] - margin)
 
-    def fit(self, ratings: Ratings, forecast: Normal, taught: Tensor | bool = True) -> "CutPoints":
-        """`forecast` must not have seen these ratings. `taught` [fits, ratings] masks each fit's ratings."""
+    def fit(self, ratings: Ratings, forecast: Normal, training: Tensor | bool = True) -> "CutPoints":
+        """`forecast` must not have seen these ratings. `training` [fits, ratings] masks each fit's ratings."""
         counts = ratings.annotator.bincount(ratings.count, len(ratings.annotators))[:, None] / ratings.class_count
 
         def objective() -> Tensor:
             prior = (self.crowd / CROWD_SD).square().sum() + (self.own / RATER_SD).square().sum()
-            return (self(ratings, forecast) * taught).sum() - prior / 2
+            return (self(ratings, forecast) * training).sum() - prior / 2
 
-        steps: dict[Tensor, Tensor | float] = {
+        steps: Steps = {
             self.crowd: (counts.sum() + CROWD_SD**-2).rsqrt(),
             self.own: (counts + RATER_SD**-2).rsqrt(),
         }

@@ -30,18 +30,20 @@ def _has_grades(model: "CrowdGP") -> bool:
 class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
     """Each rating is f(x) + the item's residual + the rater's bias + the rater's noise. The truth is the first two.
 
-    `kernel` is `rbf` or `matern` (5/2); `ard` gives each feature its own length scale. `bias` and `residual` switch
-    those terms; `input_noise` lets each rater's noise depend on the item. `scale` is that of a `y` that is not
-    `Ratings`: `ordinal` adds class probabilities, which `class_weight` (`balanced`, or a weight by class) reweighs.
+    `kernel` is `rbf`, `matern` (5/2) or any GPyTorch kernel, of which a copy is fitted. `ard` gives a named kernel a
+    length scale per feature. `bias` and `residual` switch those terms; `input_noise` lets each rater's noise depend on
+    the item. `scale` is that of a `y` that is not `Ratings`: `ordinal` adds class probabilities, which `class_weight`
+    (`balanced`, or a weight by class) reweighs.
     Above `max_points` rated items, that many become inducing points. `max_iter` caps L-BFGS.
 
-    After `fit`: `prior_` and `raters_` are the fitted modules, and `annotators_` has each rater's bias and noise SD.
+    After `fit`: `predictor_` is the posterior GP, over `prior_`. `likelihood_` holds `raters_`, and `annotators_` has
+    each rater's bias and noise SD.
     """
 
     def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
         """The evidence needs no inner split, so `groups` has nothing to keep whole."""
         (self.belief_,) = self._fit_traits(X, [y], [anchors])
-        (self.raters_,) = self._raters
+        (self.raters_,) = self.likelihood_.raters
         return self._name_classes()
 
     def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
@@ -57,7 +59,7 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
 
     @available_if(_has_grades)
     def predict_proba(self, X: Any) -> np.ndarray:
-        """[items, classes]: the chance that the truth lies between each grade's cut points, which are the crowd's."""
+        """[items, classes]: the probability that the truth lies between each grade's cut points, which are the crowd's."""
         return np.asarray(self.forecast(X).probabilities)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -97,7 +99,7 @@ class MultiTaskGP(GaussianEstimator):
             raise InputError("y must map each trait's name to its labels or ratings. For one trait, use CrowdGP.")
         self.traits_ = list(y)
         self.belief_ = self._by_trait(self._fit_traits(X, self._aligned(X, y), self._in_order(anchors)))
-        self.raters_ = self._by_trait(self._raters)
+        self.raters_ = self._by_trait(self.likelihood_.raters)
         return self._name_classes()
 
     def forecast(self, X: Any, ratings: Mapping[str, Ratings] | None = None) -> dict[str, Prediction]:
@@ -151,11 +153,11 @@ class MultiTaskGP(GaussianEstimator):
         """Each trait's ratings, on the same items in the same order."""
         if set(y) != set(self.traits_):
             raise InputError(f"The traits are {listing(y)}, but the model has {listing(self.traits_)}. Give those.")
-        sheets = [align_ratings(X, y[name], self.scale) for name in self.traits_]
-        with_ids = [each.items for each in sheets if not may_be_row_numbers(each.items) or not each.in_row_order]
+        traits = [align_ratings(X, y[name], self.scale) for name in self.traits_]
+        with_ids = [each.items for each in traits if not may_be_row_numbers(each.items) or not each.in_row_order]
         if not all(items.astype(str).equals(with_ids[0].astype(str)) for items in with_ids):
             raise InputError("The traits list different items. Align them with Ratings.reindex, or give X with ids.")
-        return sheets
+        return traits
 
     def _in_order(self, anchors: Mapping[str, Any] | None) -> list[Any]:
         if unknown := set(anchors or {}) - set(self.traits_):

@@ -1,0 +1,131 @@
+"""The raters as a GPyTorch likelihood, and the marginal likelihood that trains it with a `PriorGP`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from torch import Tensor, nn
+
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.errors import InputError
+from torchcrowd.raters.dependence import discount_retests
+from torchcrowd.raters.gaussian import GaussianRaters, Normal, Pooled, estimate_raters
+
+START_ROUNDS = 30
+START_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Observations:
+    """By trait: the ratings, with retests discounted, and anchors [items], which hold known truths and else NaN."""
+
+    ratings: Sequence[Ratings]
+    anchors: Sequence[Tensor | None]
+
+    @classmethod
+    def of(cls, observed: "Observed") -> "Observations":
+        if isinstance(observed, Observations):
+            return observed
+        traits = [observed] if isinstance(observed, Ratings) else list(observed)
+        if not all(isinstance(ratings, Ratings) for ratings in traits):
+            raise InputError("The likelihood takes Ratings, or a list with one for each trait. See Ratings.coerce.")
+        return cls([discount_retests(ratings) for ratings in traits], [None] * len(traits))
+
+    def __getitem__(self, rows: Tensor) -> "Observations":
+        anchors = [None if known is None else known[rows] for known in self.anchors]
+        return Observations([ratings[rows] for ratings in self.ratings], anchors)
+
+
+Observed = Ratings | Sequence[Ratings] | Observations
+
+
+class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
+    """rating = truth + the rater's bias + the rater's noise, with a `GaussianRaters` for each trait.
+
+    `likelihood(truth, ratings)` is the distribution of the ratings' `numbers`, trait after trait. That takes a row
+    per rating; `pool` says the same of the truth in a row per item.
+    """
+
+    def __init__(self, raters: Iterable[GaussianRaters]) -> None:
+        super().__init__(noise_covar=None)
+        self.raters: Any = nn.ModuleList(raters)
+
+    @classmethod
+    def for_ratings(cls, observed: Observed, *, bias: bool = True, covariates: int = 0) -> Self:
+        traits = Observations.of(observed).ratings
+        return cls(GaussianRaters.for_ratings(ratings, bias=bias, covariates=covariates) for ratings in traits)
+
+    def estimate(self, observed: Observed) -> Normal:
+        """Start the raters by EM on the ratings alone, and return that consensus, [items, traits]."""
+        consensus = [
+            estimate_raters(raters, ratings, anchors, max_iter=START_ROUNDS, tol=START_TOLERANCE)
+            for raters, ratings, anchors in self.by_trait(observed)
+        ]
+        return Normal(*_as_columns(consensus))
+
+    def pool(self, observed: Observed, covariates: Sequence[Tensor] | None = None) -> Pooled:
+        """[items, traits]. `covariates` holds, by trait, what the noise depends on."""
+        pooled = [
+            raters(ratings, anchors, None if covariates is None else covariates[trait])
+            for trait, (raters, ratings, anchors) in enumerate(self.by_trait(observed))
+        ]
+        return Pooled(*_as_columns(pooled))
+
+    def log_prior(self) -> Tensor:
+        return torch.stack([raters.log_prior() for raters in self.raters]).sum()
+
+    def by_trait(self, observed: Observed) -> list[tuple[GaussianRaters, Ratings, Tensor | None]]:
+        observed = Observations.of(observed)
+        return list(zip(self.raters, observed.ratings, observed.anchors, strict=True))
+
+    def forward(self, truth: Tensor, observed: Observed) -> torch.distributions.Normal:
+        """[..., ratings], given a `truth` of [..., items], or for several traits of [..., items, traits]."""
+        cell, bias, noise = self._by_rating(observed)
+        cells = truth.flatten(-2) if len(self.raters) > 1 else truth
+        return torch.distributions.Normal(cells[..., cell] + bias, noise.sqrt())
+
+    def marginal(self, truth: MultivariateNormal, observed: Observed) -> MultivariateNormal:
+        cell, bias, noise = self._by_rating(observed)
+        covariance = truth.covariance_matrix[cell][:, cell] + noise.diag()
+        return MultivariateNormal(truth.loc[cell] + bias, covariance)
+
+    def expected_log_prob(self, numbers: Tensor, truth: MultivariateNormal, observed: Observed) -> Tensor:
+        """[ratings], for GPyTorch's variational objectives."""
+        cell, bias, noise = self._by_rating(observed)
+        squared_error = (numbers - bias - truth.loc[cell]) ** 2 + truth.variance.flatten()[cell]
+        return -(squared_error / noise + (2 * math.pi * noise).log()) / 2
+
+    def _by_rating(self, observed: Observed) -> tuple[Tensor, Tensor, Tensor]:
+        """Each rating's position in the flattened [items, traits], its rater's bias, and its noise variance."""
+        cell, bias, noise = [], [], []
+        for trait, (raters, ratings, _) in enumerate(self.by_trait(observed)):
+            cell.append(ratings.item * len(self.raters) + trait)
+            bias.append(raters.bias[ratings.annotator])
+            noise.append(raters.variance[ratings.annotator] / ratings.count)
+        return torch.cat(cell), torch.cat(bias), torch.cat(noise)
+
+
+class CrowdMarginalLogLikelihood(gpytorch.mlls.MarginalLogLikelihood):
+    """What `CrowdGP` maximises: the log evidence of all the ratings, plus the log priors of model and raters.
+
+    Call it as `mll(model(x), ratings)`. Like GPyTorch's own it is divided by items x traits. Unlike it, it takes a row
+    per item, and stays exact above 800 rows.
+    """
+
+    def forward(self, truth: MultivariateNormal, observed: Observed) -> Tensor:
+        pooled = self.likelihood.pool(observed)
+        reading = self.model.observe(pooled)
+        covariance = truth.lazy_covariance_matrix.add_diagonal(reading.variance.flatten())
+        with gpytorch.settings.fast_computations(False, False, False):
+            density = MultivariateNormal(truth.loc, covariance).log_prob((reading.mean + self.model.mean).flatten())
+        evidence = density + pooled.log_scatter(reading.variance).sum()
+        return (evidence + self.model.log_prior() + self.likelihood.log_prior()) / len(truth.loc)
+
+
+def _as_columns(traits: Sequence[tuple[Tensor, ...]]) -> list[Tensor]:
+    """Each field of the traits' tuples, as [items, traits]."""
+    return [torch.stack(field, 1) for field in zip(*traits, strict=True)]
