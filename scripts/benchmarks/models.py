@@ -115,14 +115,12 @@ def gp_gradient(device):
     """One gradient of the same evidence: pooled, and in GPyTorch with a row per rating."""
     import gpytorch
 
-    from torchcrowd.models.gp.fit import Trait, pool_traits
-
     x, ratings, _, _ = grades(290, 64, 7, 7)
     model = CrowdGP(residual=False, bias=False, max_iter=1, device=str(device)).fit(x, ratings)
     prior, raters, x, ratings = model.prior_, model.raters_, torch.tensor(x, device=device), ratings.to(device)
 
     def pooled():
-        return prior.log_evidence(x, pool_traits([Trait(ratings, raters)], x))
+        return prior.log_evidence(x, model.likelihood_.pool(ratings))
 
     def row_per_rating():
         covariance = (prior.kernel(x[ratings.item]) * prior.signal()[0, 0]).add_diagonal(

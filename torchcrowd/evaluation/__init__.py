@@ -1,1 +1,1 @@
-"""Folds and metrics."""
+"""Folds, predictions and metrics."""

@@ -41,7 +41,8 @@ def assign_folds(
         )
     if folds == "loo":
         return units
-    strata, rng = _strata(ratings), np.random.default_rng(seed)
+    strata = _strata(ratings)
+    rng = np.random.default_rng(seed)
     if count == len(ratings):
         return _deal_items(strata, folds, rng)
     return _deal_groups(units, strata, folds, rng)[units]
@@ -53,24 +54,16 @@ def pool_folds(ratings: Ratings, fold: np.ndarray, seed: int) -> np.ndarray:
     Leaving out one item, or one patient, makes its class the rarer in training. A model that has little but the
     classes' shares to go by is then wrong every time.
     """
-    count, strata = int(fold.max()) + 1, _strata(ratings)
+    count = int(fold.max()) + 1
     choices = [fold] if count <= max(POOLED_COUNTS) + 1 else []
     choices += [assign_folds(ratings, fewer, fold, seed) for fewer in POOLED_COUNTS if fewer < count]
+    strata = _strata(ratings)
     shifts = np.array([_share_shift(strata, choice) for choice in choices])
     return choices[np.argmax(shifts <= shifts.min() + NEGLIGIBLE_SHIFT)]
 
 
-def _share_shift(strata: np.ndarray, fold: np.ndarray) -> float:
-    """How much rarer an item's class is in its training set than overall, on average."""
-    held = np.zeros((fold.max() + 1, strata.max() + 1))
-    np.add.at(held, (fold, strata), 1)
-    training = held.sum(0) - held
-    shift = held.sum(0) / len(fold) - training / training.sum(1, keepdims=True)
-    return float(shift[fold, strata].mean())
-
-
 def group_count(ratings: Ratings, groups: Any = None) -> int:
-    """The most folds that these items allow; inner searches cap their fold count with it."""
+    """The most folds that these items allow."""
     return len(ratings) if groups is None else len(pd.unique(np.asarray(groups)))
 
 
@@ -78,6 +71,14 @@ def leaves_enough(ratings: Ratings, fold: np.ndarray) -> bool:
     """Whether two rated items are left to train on, whichever fold is held out. A negative fold never is."""
     rated = fold[ratings.totals().cpu().numpy() > 0]
     return bool(len(rated) - np.bincount(rated[rated >= 0], minlength=1).max() >= 2)
+
+
+def _share_shift(strata: np.ndarray, fold: np.ndarray) -> float:
+    """How much rarer an item's class is in its training set than overall, on average."""
+    held = _crosstab(fold, strata)
+    training = held.sum(0) - held
+    shift = held.sum(0) / len(fold) - training / training.sum(1, keepdims=True)
+    return float(shift[fold, strata].mean())
 
 
 def _strata(ratings: Ratings) -> np.ndarray:
@@ -96,11 +97,17 @@ def _deal_items(strata: np.ndarray, folds: int, rng: np.random.Generator) -> np.
 
 def _deal_groups(units: np.ndarray, strata: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
     """[groups]: largest first, each group joins the fold that holds the least of its classes."""
-    held = np.zeros((units.max() + 1, strata.max() + 1))
-    np.add.at(held, (units, strata), 1)
+    held = _crosstab(units, strata)
     need = held / held.sum(0).clip(1)
-    filled, fold = np.zeros((folds, held.shape[1])), np.empty(len(held), dtype=np.int64)
+    filled = np.zeros((folds, held.shape[1]))
+    fold = np.empty(len(held), dtype=np.int64)
     for group in np.lexsort((rng.random(len(held)), -held.sum(1))):
         fold[group] = np.lexsort((filled.sum(1), filled @ need[group]))[0]
         filled[fold[group]] += held[group]
     return fold
+
+
+def _crosstab(units: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    counts = np.zeros((units.max() + 1, strata.max() + 1))
+    np.add.at(counts, (units, strata), 1)
+    return counts

@@ -1,9 +1,9 @@
-"""Scores of a prediction against known answers, with bootstrap intervals.
+"""Scores of a prediction against known answers, with bootstrap intervals, and its calibration.
 
 Every metric takes item weights of shape [resamples, items], so that all resamples are scored at once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -13,13 +13,14 @@ import pandas as pd
 from torchcrowd.data.ratings import Ratings, class_levels
 from torchcrowd.evaluation.prediction import Prediction, median_grade, median_grades
 
-RESAMPLES, FEWEST_RESAMPLES = 1000, 100
-CELLS_IN_ALL, CELLS_AT_ONCE = 20_000_000, 2_000_000
+RESAMPLES = 1000
+FEWEST_RESAMPLES = 100
+CELLS_IN_ALL = 20_000_000  # resamples x items x classes, which bounds the time
+CELLS_AT_ONCE = 2_000_000  # resamples x items, which bounds the memory
+CONFIDENCE_BINS = 10
+LEAST_PROBABILITY = 1e-12
 
 Metric = Callable[[np.ndarray], np.ndarray]
-
-BINS = 10
-LEAST_PROBABILITY = 1e-12
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,11 @@ class Reference:
     @classmethod
     def of_raters(cls, ratings: Ratings) -> Self:
         """The plain vote of classes or median of grades, and the plain mean, which owe nothing to any model."""
-        totals, labels, tied = ratings.totals().cpu().numpy(), None, None
+        totals = ratings.totals().cpu().numpy()
+        labels = tied = None
         if ratings.classes is not None:
-            votes, ordered = ratings.votes().cpu().numpy(), ratings.scale == "ordinal"
+            votes = ratings.votes().cpu().numpy()
+            ordered = ratings.scale == "ordinal"
             tied = median_grades(votes) if ordered else votes == votes.max(1, keepdims=True)
             labels = np.where(totals > 0, median_grade(votes) if ordered else votes.argmax(1), np.nan)
         numbers = None if ratings.scale == "nominal" else ratings.mean().cpu().numpy()
@@ -96,12 +99,9 @@ def score_prediction(
     units = np.arange(known.sum()) if groups is None else pd.factorize(groups[known])[0]
     width = len(units) * (1 if prediction.probabilities is None else prediction.probabilities.shape[1])
     resamples = int(np.clip(CELLS_IN_ALL // width, FEWEST_RESAMPLES, RESAMPLES))
-    rng, count, step = np.random.default_rng(seed), units.max() + 1, max(1, CELLS_AT_ONCE // len(units))
     draws: dict[str, list[np.ndarray]] = {name: [] for name in metrics}
     with np.errstate(divide="ignore", invalid="ignore"):
-        for start in range(0, resamples, step):
-            picks = rng.integers(count, size=(min(step, resamples - start), count))
-            weights = np.stack([np.bincount(row, minlength=count) for row in picks]).astype(float)[:, units]
+        for weights in _bootstrap_weights(units, resamples, seed):
             for name, metric in metrics.items():
                 draws[name].append(metric(weights))
         everything = np.ones((1, len(units)))
@@ -115,20 +115,45 @@ def format_score(score: dict[str, float]) -> str:
     return f"{score['value']:z.3f} ({score['low']:z.2f} to {score['high']:z.2f})"
 
 
-def accuracy(weights: np.ndarray, truth: np.ndarray, said: np.ndarray) -> np.ndarray:
-    return _mean(weights, truth == said)
+def reliability_table(
+    probabilities: np.ndarray, truth: np.ndarray, predicted: np.ndarray | None = None
+) -> pd.DataFrame:
+    """By tenth of confidence: the number of `items`, their mean `confidence`, and their `accuracy`.
+
+    `predicted` [items] holds the labels given, by default the likeliest classes.
+    """
+    predicted = probabilities.argmax(1) if predicted is None else predicted
+    confidence = probabilities[np.arange(len(predicted)), predicted]
+    tenth = np.minimum(confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
+    bins = pd.DataFrame({"confidence": confidence, "accuracy": predicted == truth}).groupby(tenth)
+    return bins.mean().assign(items=bins.size())[["items", "confidence", "accuracy"]]
 
 
-def macro_f(weights: np.ndarray, truth: np.ndarray, said: np.ndarray) -> np.ndarray:
+def calibration_scores(
+    probabilities: np.ndarray, truth: np.ndarray, predicted: np.ndarray | None = None
+) -> dict[str, float]:
+    """Log loss and expected calibration error of `probabilities` [items, classes], given class positions [items]."""
+    table = reliability_table(probabilities, truth, predicted)
+    of_truth = probabilities[np.arange(len(truth)), truth]
+    log_loss = -np.log(of_truth.clip(LEAST_PROBABILITY)).mean()
+    gaps = (table["confidence"] - table["accuracy"]).abs()
+    return {"log_loss": float(log_loss), "calibration_error": float(np.average(gaps, weights=table["items"]))}
+
+
+def accuracy(weights: np.ndarray, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    return _mean(weights, truth == predicted)
+
+
+def macro_f(weights: np.ndarray, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     """The mean F over the classes that occur or are predicted."""
-    classes = int(max(truth.max(), said.max())) + 1
-    both = _class_totals(weights, truth, classes) + _class_totals(weights, said, classes)
-    right = _class_totals(weights * (truth == said), truth, classes)
+    classes = int(max(truth.max(), predicted.max())) + 1
+    both = _class_totals(weights, truth, classes) + _class_totals(weights, predicted, classes)
+    right = _class_totals(weights * (truth == predicted), truth, classes)
     return np.nan_to_num(2 * right / both).sum(1) / (both > 0).sum(1)
 
 
 def hand_till_auc(weights: np.ndarray, truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """The mean, over ordered pairs of classes present, of the chance that one outranks the other. Ties count half."""
+    """The mean, over ordered pairs of classes present, of how often one outranks the other. Ties count half."""
     classes = probabilities.shape[1]
     totals = _class_totals(weights, truth, classes)
     summed = np.zeros(len(weights))
@@ -137,7 +162,8 @@ def hand_till_auc(weights: np.ndarray, truth: np.ndarray, probabilities: np.ndar
         members = members[np.argsort(probabilities[members, own])]
         below = np.pad(weights[:, members].cumsum(1), ((0, 0), (1, 0))) / totals[:, [own]]
         scores = probabilities[:, own]
-        left, right = scores[members].searchsorted(scores, "left"), scores[members].searchsorted(scores, "right")
+        left = scores[members].searchsorted(scores, "left")
+        right = scores[members].searchsorted(scores, "right")
         outranked = 1 - (below[:, left] + below[:, right]) / 2
         by_class = _class_totals(weights * outranked, truth, classes) / totals
         summed += np.nansum(np.delete(by_class, own, axis=1), axis=1)
@@ -145,9 +171,10 @@ def hand_till_auc(weights: np.ndarray, truth: np.ndarray, probabilities: np.ndar
     return summed / (present * (present - 1))
 
 
-def quadratic_kappa(weights: np.ndarray, truth: np.ndarray, said: np.ndarray) -> np.ndarray:
-    by_chance = _mean(weights, truth**2) + _mean(weights, said**2) - 2 * _mean(weights, truth) * _mean(weights, said)
-    return 1 - _mean(weights, (truth - said) ** 2) / by_chance
+def quadratic_kappa(weights: np.ndarray, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    squares = _mean(weights, truth**2) + _mean(weights, predicted**2)
+    by_chance = squares - 2 * _mean(weights, truth) * _mean(weights, predicted)
+    return 1 - _mean(weights, (truth - predicted) ** 2) / by_chance
 
 
 def rmse(weights: np.ndarray, truth: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -159,22 +186,33 @@ def correlation(weights: np.ndarray, truth: np.ndarray, expected: np.ndarray) ->
     return (weights * a * b).sum(1) / np.sqrt((weights * a * a).sum(1) * (weights * b * b).sum(1))
 
 
+def _bootstrap_weights(units: np.ndarray, resamples: int, seed: int) -> Iterator[np.ndarray]:
+    """Batches of [resamples, items]: how often each item's unit was drawn."""
+    rng = np.random.default_rng(seed)
+    count = units.max() + 1
+    step = max(1, CELLS_AT_ONCE // len(units))
+    for start in range(0, resamples, step):
+        picks = rng.integers(count, size=(min(step, resamples - start), count))
+        yield np.stack([np.bincount(row, minlength=count) for row in picks]).astype(float)[:, units]
+
+
 def _metrics(
     prediction: Prediction, reference: Reference, known: np.ndarray, rating_counts: np.ndarray | None, median: bool
 ) -> dict[str, Metric]:
     metrics: dict[str, Metric] = {}
     if reference.labels is not None and prediction.probabilities is not None:
         item, truth, credit = reference.answers()
-        chances, said = prediction.probabilities[known][item], prediction.labels(median)[known][item]
+        probabilities = prediction.probabilities[known][item]
+        predicted = prediction.labels(median)[known][item]
 
         def shared(weights: np.ndarray) -> np.ndarray:
             return weights if len(item) == weights.shape[1] else weights[:, item] * credit
 
-        metrics["accuracy"] = lambda weights: accuracy(shared(weights), truth, said)
-        metrics["macro_f"] = lambda weights: macro_f(shared(weights), truth, said)
-        metrics["auc"] = lambda weights: hand_till_auc(shared(weights), truth, chances)
+        metrics["accuracy"] = lambda weights: accuracy(shared(weights), truth, predicted)
+        metrics["macro_f"] = lambda weights: macro_f(shared(weights), truth, predicted)
+        metrics["auc"] = lambda weights: hand_till_auc(shared(weights), truth, probabilities)
         if reference.numbers is not None:
-            metrics["weighted_kappa"] = lambda weights: quadratic_kappa(shared(weights), truth, said)
+            metrics["weighted_kappa"] = lambda weights: quadratic_kappa(shared(weights), truth, predicted)
     if reference.numbers is not None and prediction.expected is not None:
         numbers, expected = reference.numbers[known], prediction.expected[known]
         metrics["rmse"] = lambda weights: rmse(weights, numbers, expected)
@@ -197,26 +235,3 @@ def _interval(value: float, draws: np.ndarray) -> dict[str, float]:
     finite = draws[np.isfinite(draws)]
     low, high = np.percentile(finite, [2.5, 97.5]) if len(finite) else (np.nan, np.nan)
     return {"value": float(value), "low": float(low), "high": float(high)}
-
-
-def reliability_table(probabilities: np.ndarray, truth: np.ndarray, said: np.ndarray | None = None) -> pd.DataFrame:
-    """By tenth of confidence: the number of `items`, their mean `confidence`, and their `accuracy`.
-
-    `said` [items] holds the labels given, by default the likeliest classes.
-    """
-    said = probabilities.argmax(1) if said is None else said
-    answers = pd.DataFrame({"confidence": probabilities[np.arange(len(said)), said], "accuracy": said == truth})
-    bins = answers.groupby(np.minimum(answers["confidence"] * BINS, BINS - 1).astype(int).to_numpy())
-    return bins.mean().assign(items=bins.size())[["items", "confidence", "accuracy"]]
-
-
-def calibration_scores(
-    probabilities: np.ndarray, truth: np.ndarray, said: np.ndarray | None = None
-) -> dict[str, float]:
-    """Log loss and expected calibration error of `probabilities` [items, classes], given class positions [items]."""
-    table = reliability_table(probabilities, truth, said)
-    of_truth = probabilities[np.arange(len(truth)), truth]
-    return {
-        "log_loss": float(-np.log(of_truth.clip(LEAST_PROBABILITY)).mean()),
-        "calibration_error": float(np.average((table["confidence"] - table["accuracy"]).abs(), weights=table["items"])),
-    }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -42,17 +42,16 @@ class Prediction:
     def merge(cls, parts: Sequence[Prediction], rows: Sequence[np.ndarray]) -> Prediction:
         """Put together predictions for disjoint sets of rows, given as positions, in the order of the positions."""
         order = np.argsort(np.concatenate(rows))
-        return cls(
-            **{name: np.concatenate([part._arrays()[name] for part in parts])[order] for name in parts[0]._arrays()}
-        )
+        arrays = [part._arrays() for part in parts]
+        return cls(**{name: np.concatenate([part[name] for part in arrays])[order] for name in arrays[0]})
 
     def __getitem__(self, rows: np.ndarray | slice) -> Prediction:
         return Prediction(**{name: values[rows] for name, values in self._arrays().items()})
 
     def labels(self, median: bool = True) -> np.ndarray:
         """[items]: class positions. The likeliest class; on an ordinal scale, with `median`, the median grade."""
-        chances = np.asarray(self.probabilities)
-        return median_grade(chances) if median and self.expected is not None else chances.argmax(1)
+        probabilities = np.asarray(self.probabilities)
+        return median_grade(probabilities) if median and self.expected is not None else probabilities.argmax(1)
 
     def to_frame(self, items: pd.Index, classes: pd.Index | None, median: bool = True) -> pd.DataFrame:
         """The columns that consensus.csv, held_out.csv and predictions.csv share. `median` is as in `labels`."""
@@ -60,16 +59,15 @@ class Prediction:
         parts = []
         if classes is not None and self.probabilities is not None:
             best = self.labels(median)
-            columns["label"], columns["confidence"] = classes[best], self.probabilities[np.arange(len(best)), best]
+            columns["label"] = classes[best]
+            columns["confidence"] = self.probabilities[np.arange(len(best)), best]
             parts.append(pd.DataFrame(self.probabilities.copy(), columns=[f"p_{name}" for name in classes], copy=False))
         if self.expected is not None:
             parts.append(pd.DataFrame({"expected": self.expected, "sd": self.sd}))
         return pd.concat([pd.DataFrame(columns), *parts], axis=1)
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        return {
-            entry.name: getattr(self, entry.name) for entry in fields(self) if getattr(self, entry.name) is not None
-        }
+        return {name: values for name, values in vars(self).items() if values is not None}
 
 
 def median_grades(weights: np.ndarray) -> np.ndarray:

@@ -34,7 +34,8 @@ def average_precisions(hits: pd.DataFrame, sought: Mapping, places: pd.DataFrame
     tokens = wanted.merge(words.astype({"label": object})).rename_axis("token").reset_index()
     tokens = tokens[~tokens.token.isin(_shared(places, tokens).token)]
 
-    right = _shared(ranked, tokens).drop_duplicates(["query", "rank"]).sort_values("rank").drop_duplicates("token")
+    best_matches = _shared(ranked, tokens).drop_duplicates(["query", "rank"])
+    right = best_matches.sort_values("rank").drop_duplicates("token")
     precision = (right.groupby("query").cumcount() + 1) / right["rank"]
     found = precision.groupby(right["query"]).sum().reindex(list(sought), fill_value=0.0)
     return found / tokens["query"].value_counts().reindex(list(sought))
@@ -48,7 +49,8 @@ def score_pairs(pairs: pd.DataFrame, phones: pd.DataFrame) -> dict[str, float]:
     """
     aligned = set(phones["item"])
     phones = phones[~phones.label.str.lower().isin(PAUSES)].sort_values(["item", "start"], ignore_index=True)
-    by_item, labels = phones.groupby("item").indices, phones.label.to_numpy()
+    by_item = phones.groupby("item").indices
+    labels = phones.label.to_numpy()
     starts, ends = phones.start.to_numpy(), phones.end.to_numpy()
     needed = np.minimum(PHONE_SECONDS, (ends - starts) / 2)
 
@@ -56,7 +58,8 @@ def score_pairs(pairs: pd.DataFrame, phones: pd.DataFrame) -> dict[str, float]:
         rows = np.asarray(by_item.get(item, []), int)
         return rows[np.minimum(ends[rows], end) - np.maximum(starts[rows], start) >= needed[rows]]
 
-    closest, distances = np.full(len(phones), np.inf), []
+    closest = np.full(len(phones), np.inf)
+    distances = []
     sides = (pairs[[f"item_{side}", f"start_{side}", f"end_{side}"]].itertuples(index=False) for side in "ab")
     for a, b in zip(*sides, strict=True):
         if a[0] in aligned and b[0] in aligned:

@@ -48,17 +48,47 @@ class ReadableTree:
     accuracy: float
 
 
+def tree_protocol(
+    features: np.ndarray,
+    labels: np.ndarray,
+    classes: int,
+    *,
+    train_share: float = TRAIN_SHARE,
+    repeats: int = REPEATS,
+    seed: int = 0,
+) -> TreeScores:
+    """`features` is [calls, columns], `labels` [calls] of class positions. One seed gives every set the same splits."""
+    rng = np.random.default_rng(seed)
+    counts = training_counts(labels, train_share)
+    confusions = []
+    for _ in range(repeats):
+        is_tested = np.ones(len(labels), dtype=bool)
+        is_tested[first_of_each_class(labels, rng.permutation(len(labels)), counts)] = False
+        confusions.append(one_tree(features, labels, classes, is_tested, int(rng.integers(2**31))).confusion)
+    return TreeScores(np.array(confusions))
+
+
+def one_tree(features: np.ndarray, labels: np.ndarray, classes: int, is_tested: np.ndarray, seed: int) -> TreeScores:
+    """A full tree, trained on every call that is not tested."""
+    tree = _new_tree(seed).fit(features[~is_tested], labels[~is_tested])
+    confusion = np.zeros((classes, classes))
+    np.add.at(confusion, (labels[is_tested], tree.predict(features[is_tested])), 1)
+    return TreeScores(confusion[None])
+
+
 def readable_tree(
     features: pd.DataFrame, labels: np.ndarray, classes: pd.Index, held_out: np.ndarray, seed: int
 ) -> ReadableTree:
     """A tree with few more leaves than classes, grown on every call that is not `held_out`."""
-    values, known = features.to_numpy(), ~held_out
-    model = new_tree(seed, max_leaves=len(np.unique(labels[known])) * 4 // 3).fit(values[known], labels[known])
+    values = features.to_numpy()
+    max_leaves = len(np.unique(labels[~held_out])) * 4 // 3
+    model = _new_tree(seed, max_leaves).fit(values[~held_out], labels[~held_out])
     tree = model.tree_
+    sides = tree.children_left, tree.children_right
 
     def verdicts(node: int) -> set[int]:
-        is_leaf = tree.children_left[node] < 0
-        return {tree.value[node, 0].argmax()} if is_leaf else set().union(*(verdicts(side[node]) for side in sides))
+        left, right = (side[node] for side in sides)
+        return {tree.value[node, 0].argmax()} if left < 0 else verdicts(left) | verdicts(right)
 
     def rules(node: int) -> list[str]:
         if len(verdicts(node)) == 1:  # a question that cannot change the answer is left out
@@ -67,13 +97,8 @@ def readable_tree(
         below, above = ([f"    {line}" for line in rules(side[node])] for side in sides)
         return [f"if {features.columns[tree.feature[node]]} <= {tree.threshold[node]:.5g}:", *below, "else:", *above]
 
-    sides = tree.children_left, tree.children_right
     accuracy = model.score(values[held_out], labels[held_out]) if held_out.any() else np.nan
     return ReadableTree("\n".join(rules(0)), accuracy)
-
-
-def new_tree(seed: int, max_leaves: int | None = None) -> DecisionTreeClassifier:
-    return DecisionTreeClassifier(criterion="entropy", max_leaf_nodes=max_leaves, random_state=seed)
 
 
 def training_counts(labels: np.ndarray, share: float, least: int = 1) -> np.ndarray:
@@ -87,27 +112,5 @@ def first_of_each_class(labels: np.ndarray, order: np.ndarray, counts: np.ndarra
     return np.concatenate([order[labels[order] == label][:count] for label, count in enumerate(counts)])
 
 
-def tree_protocol(
-    features: np.ndarray,
-    labels: np.ndarray,
-    classes: int,
-    *,
-    train_share: float = TRAIN_SHARE,
-    repeats: int = REPEATS,
-    seed: int = 0,
-) -> TreeScores:
-    """`features` is [calls, columns], `labels` [calls] of class positions. One seed gives every set the same splits."""
-    rng, counts = np.random.default_rng(seed), training_counts(labels, train_share)
-    confusions = []
-    for _ in range(repeats):
-        is_tested = np.ones(len(labels), dtype=bool)
-        is_tested[first_of_each_class(labels, rng.permutation(len(labels)), counts)] = False
-        confusions.append(one_tree(features, labels, classes, is_tested, int(rng.integers(2**31))).confusion)
-    return TreeScores(np.array(confusions))
-
-
-def one_tree(features: np.ndarray, labels: np.ndarray, classes: int, is_tested: np.ndarray, seed: int) -> TreeScores:
-    """A full tree, trained on every call that is not tested."""
-    tree, confusion = new_tree(seed).fit(features[~is_tested], labels[~is_tested]), np.zeros((classes, classes))
-    np.add.at(confusion, (labels[is_tested], tree.predict(features[is_tested])), 1)
-    return TreeScores(confusion[None])
+def _new_tree(seed: int, max_leaves: int | None = None) -> DecisionTreeClassifier:
+    return DecisionTreeClassifier(criterion="entropy", max_leaf_nodes=max_leaves, random_state=seed)

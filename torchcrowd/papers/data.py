@@ -1,6 +1,8 @@
-"""Reading the input of the commands that compare classifiers on one trait."""
+"""What the experiments share: reading one trait's classes, extracting features, and running the trials."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torchcrowd.data.dataset import Dataset, groups_with_copies, load_dataset, same_rows, same_samples
 from torchcrowd.data.options import DatasetOptions
@@ -8,6 +10,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.jobs.context import Context
+from torchcrowd.parallel import map_tasks
 from torchcrowd.pipeline.extraction import plan_features
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.preprocess import Examples
@@ -41,3 +44,12 @@ def measure_examples(dataset: Dataset, features: FeatureOptions, default_set: st
         dataset, device=context.device, executor=context.executor, progress=context.progress, warn=context.warn
     )
     return Examples(table, measuring.columns_by_set(table), dataset.traits, dataset.groups)
+
+
+def run_all(function: Callable[[Any], Any], tasks: Sequence[Any], stage: str, context: Context) -> list[Any]:
+    results = []
+    context.progress(stage, 0, len(tasks))
+    for result in map_tasks(function, tasks, context.executor):
+        results.append(result)
+        context.progress(stage, len(results), len(tasks))
+    return results

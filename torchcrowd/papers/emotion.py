@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import product
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.storage import load_bundle, save_bundle
+from torchcrowd.data.storage import Checkpoint
 from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.evaluation.metrics import Reference, score_prediction
@@ -22,85 +21,20 @@ from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema import EmotionTablesConfig
 from torchcrowd.models.logistic.estimators import CrowdSoftmax
 from torchcrowd.options import subset
-from torchcrowd.papers.data import load_classes, measure_examples
-from torchcrowd.parallel import map_tasks
+from torchcrowd.papers.data import load_classes, measure_examples, run_all
 from torchcrowd.pipeline.preprocess import Examples, Inputs, principal_axes
 from torchcrowd.report.page import Section, Table
 
-SELECTION, NETWORKS = "selection", "networks"
-
-Result = dict[str, Any]
-"""One method on one fold: its `table` and `method`, held-out `probabilities`, the `size` (features or networks) that
-it kept, and the `inner` accuracy that its search maximised."""
-
-STAGE = "Comparing methods"
+SELECTION = "selection"
+NETWORKS = "networks"
 TABLES = {
     SELECTION: ("Feature selection", "table2.csv", "features kept"),
     NETWORKS: ("Network ensembles", "table4.csv", "networks fused"),
 }
 
-
-@dataclass(frozen=True, kw_only=True)
-class Trial:
-    """`held` is a mask of the examples. `folder` takes this trial's checkpoints."""
-
-    examples: Examples
-    sets: tuple[str, ...]
-    held: np.ndarray
-    selectors: list[Optimizer]
-    optimizers: list[Optimizer]
-    options: GeneticOptions
-    folder: Path
-    device: str
-    seed: int
-
-    def configured(self, estimator: Any, optimizer: Optimizer, checkpoint: str) -> Any:
-        options = EvolutionOptions(**asdict(self.options), optimizer=optimizer)
-        search = estimator.from_options(options, device=self.device, random_state=self.seed)
-        return search.set_params(checkpoint=self.folder / f"{checkpoint}.safetensors")
-
-
-def run_trial(trial: Trial) -> list[Result]:
-    finished = trial.folder / "results.safetensors"
-    if not finished.exists():
-        training = trial.examples[np.flatnonzero(~trial.held)]
-        inputs = Inputs.fit(training, trial.sets)
-        arguments = trial, training, inputs(training.table), inputs(trial.examples.table[trial.held])
-        save_bundle([*_selections(*arguments), *_ensembles(*arguments)], finished)
-    return load_bundle(finished)
-
-
-def _selections(trial: Trial, training: Examples, x: np.ndarray, held_x: np.ndarray) -> Iterator[Result]:
-    """Every reduction feeds the same classifier, a softmax with its penalty tuned."""
-
-    def result(method: str, kept: np.ndarray, held_kept: np.ndarray, inner: float = np.nan) -> Result:
-        model = CrowdSoftmax(device=trial.device, random_state=trial.seed).fit(kept, training.leading, training.groups)
-        return _result(SELECTION, method, model.predict_proba(held_kept), kept.shape[1], inner)
-
-    yield result("all features", x, held_x)
-    axes = principal_axes(x, PCA_VARIANCE, None)
-    yield result("pca", x @ axes, held_x @ axes)
-    for optimizer in trial.selectors:
-        selector = trial.configured(GeneticSelector, optimizer, optimizer).fit(x, training.leading, training.groups)
-        inner = selector.front_["accuracy"][selector.front_["chosen"]].item()
-        yield result(optimizer, selector.transform(x), selector.transform(held_x), inner)
-
-
-def _ensembles(trial: Trial, training: Examples, x: np.ndarray, held_x: np.ndarray) -> Iterator[Result]:
-    """The algorithms share one checkpoint, so only the first of them trains the space of networks."""
-    for optimizer in trial.optimizers:
-        ensemble = trial.configured(ParetoEnsemble, optimizer, NETWORKS).fit(x, training.leading, training.groups)
-        rules = {f"{optimizer}, one network": ensemble}
-        if optimizer != "coevolution":
-            rules = {f"{optimizer}, {fusion}": ensemble.with_fusion(fusion) for fusion in get_args(Fusion)}
-        for method, fused in rules.items():
-            yield _result(
-                NETWORKS, method, fused.predict_proba(held_x), len(fused.front_), fused.front_["accuracy"].max()
-            )
-
-
-def _result(table: str, method: str, probabilities: np.ndarray, size: int, inner: float) -> Result:
-    return {"table": table, "method": method, "probabilities": probabilities, "size": size, "inner": inner}
+Result = dict[str, Any]
+"""One method on one fold: its `table` and `method`, held-out `probabilities`, the `size` (features or networks) that
+it kept, and the `inner` accuracy that its search maximised."""
 
 
 def run(config: EmotionTablesConfig, context: Context) -> Outcome:
@@ -108,35 +42,82 @@ def run(config: EmotionTablesConfig, context: Context) -> Outcome:
     dataset, ratings = load_classes(config)
     fold = assign_folds(ratings, config.folds, dataset.groups, config.seed)
     examples = measure_examples(dataset, subset(config, FeatureOptions), "emobase", context)
-    views: dict[str, tuple[str, ...]] = {name: (name,) for name in examples.sets}
-    if len(views) > 1:
-        views["fused"] = tuple(examples.sets)
-    trials = [
-        Trial(
-            examples=examples,
-            sets=sets,
-            held=fold == number,
-            selectors=list(dict.fromkeys(config.selectors)),
-            optimizers=list(dict.fromkeys(config.optimizers)),
-            options=subset(config, GeneticOptions),
-            folder=context.scratch / f"{name}-{number}",
-            device=context.device,
-            seed=config.seed,
-        )
-        for (name, sets), number in product(views.items(), range(config.folds))
+    combinations: dict[str, tuple[str, ...]] = {name: (name,) for name in examples.sets}
+    if len(combinations) > 1:
+        combinations["fused"] = tuple(examples.sets)
+    outer_folds = [
+        OuterFold(examples, sets, fold == number, config, context.scratch / f"{name}-{number}", context.device)
+        for name, sets in combinations.items()
+        for number in range(config.folds)
     ]
-    results = []
-    context.progress(STAGE, 0, len(trials))
-    for result in map_tasks(run_trial, trials, context.executor):
-        results.append(result)
-        context.progress(STAGE, len(results), len(trials))
+    results = iter(run_all(OuterFold.compare, outer_folds, "Comparing methods", context))
 
-    scores = pd.DataFrame(
-        {"set": name} | _score(by_fold, examples, fold, config.seed)
-        for position, name in enumerate(views)
-        for by_fold in zip(*results[position * config.folds : (position + 1) * config.folds], strict=True)
-    )
-    return _write(scores, context)
+    rows = []
+    for name in combinations:
+        by_fold = [next(results) for _ in range(config.folds)]
+        for one_method in zip(*by_fold, strict=True):
+            rows.append({"set": name} | _score(one_method, examples, fold, config.seed))
+    return _write(pd.DataFrame(rows), context)
+
+
+@dataclass(frozen=True)
+class OuterFold:
+    """Every method on one combination of feature `sets`. `held` is a mask of the examples; `folder` has checkpoints."""
+
+    examples: Examples
+    sets: tuple[str, ...]
+    held: np.ndarray
+    config: EmotionTablesConfig
+    folder: Path
+    device: str
+
+    def compare(self) -> list[Result]:
+        checkpoint = Checkpoint(self.folder / "results.safetensors")
+        results = checkpoint.load()
+        if results is None:
+            training = self.examples[np.flatnonzero(~self.held)]
+            inputs = Inputs.fit(training, self.sets)
+            x = inputs(training.table)
+            held_x = inputs(self.examples.table[self.held])
+            results = [*self._selections(training, x, held_x), *self._ensembles(training, x, held_x)]
+            checkpoint.save(results)
+        return results
+
+    def _selections(self, training: Examples, x: np.ndarray, held_x: np.ndarray) -> Iterator[Result]:
+        """Every reduction feeds the same classifier, a softmax with its penalty tuned."""
+
+        def result(method: str, kept: np.ndarray, held_kept: np.ndarray, inner: float = np.nan) -> Result:
+            model = CrowdSoftmax(device=self.device, random_state=self.config.seed)
+            model.fit(kept, training.leading, training.groups)
+            return _result(SELECTION, method, model.predict_proba(held_kept), kept.shape[1], inner)
+
+        yield result("all features", x, held_x)
+        axes = principal_axes(x, PCA_VARIANCE, None)
+        yield result("pca", x @ axes, held_x @ axes)
+        for optimizer in dict.fromkeys(self.config.selectors):
+            selector = self._search(GeneticSelector, optimizer, optimizer).fit(x, training.leading, training.groups)
+            inner = selector.front_["accuracy"][selector.front_["chosen"]].item()
+            yield result(optimizer, selector.transform(x), selector.transform(held_x), inner)
+
+    def _ensembles(self, training: Examples, x: np.ndarray, held_x: np.ndarray) -> Iterator[Result]:
+        """The algorithms share one checkpoint, so that no network is trained twice."""
+        for optimizer in dict.fromkeys(self.config.optimizers):
+            ensemble = self._search(ParetoEnsemble, optimizer, NETWORKS).fit(x, training.leading, training.groups)
+            rules = {f"{optimizer}, one network": ensemble}
+            if optimizer != "coevolution":
+                rules = {f"{optimizer}, {fusion}": ensemble.with_fusion(fusion) for fusion in get_args(Fusion)}
+            for method, fused in rules.items():
+                inner = fused.front_["accuracy"].max()
+                yield _result(NETWORKS, method, fused.predict_proba(held_x), len(fused.front_), inner)
+
+    def _search(self, estimator: Any, optimizer: Optimizer, checkpoint: str) -> Any:
+        options = EvolutionOptions(**asdict(subset(self.config, GeneticOptions)), optimizer=optimizer)
+        search = estimator.from_options(options, device=self.device, random_state=self.config.seed)
+        return search.set_params(checkpoint=self.folder / f"{checkpoint}.safetensors")
+
+
+def _result(table: str, method: str, probabilities: np.ndarray, size: int, inner: float) -> Result:
+    return {"table": table, "method": method, "probabilities": probabilities, "size": size, "inner": inner}
 
 
 def _score(by_fold: Sequence[Result], examples: Examples, fold: np.ndarray, seed: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`iris`: the voice thesis's experiments, in which simulated raters label Fisher's irises."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema import IrisConfig
 from torchcrowd.models.gp.estimators import CrowdGP
 from torchcrowd.models.logistic.estimators import CrowdSoftmax
-from torchcrowd.parallel import map_tasks
+from torchcrowd.papers.data import run_all
 from torchcrowd.raters.gaussian import Normal, grade_probabilities
 from torchcrowd.raters.simulate import simulate_ratings
 from torchcrowd.report.page import Section, Table
@@ -37,20 +38,10 @@ PUBLISHED = {
     ("gp", "0.9, 1.1, 6.5"): (0.9133, 0.9691),
     ("gp", "0.8, 6.2, 6.5"): (0.8600, 0.9300),
 }
-STAGE = "Simulating raters"
 CAPTION = (
     "Held-out accuracy and AUC against the true species: the mean of {repeats} simulations, with the lowest and "
     "highest accuracy. The folds reuse the scaling and hyperparameters of a fit to all 150 flowers' ratings."
 )
-
-
-@dataclass(frozen=True)
-class Trial:
-    model: str
-    raters: list[Any]
-    seed: int
-    config: IrisConfig
-    device: str
 
 
 def run(config: IrisConfig, context: Context) -> Outcome:
@@ -62,14 +53,11 @@ def run(config: IrisConfig, context: Context) -> Outcome:
     if any(rater != "muddled" and not 0 <= rater <= 1 for raters in config.accuracies for rater in raters):
         raise InputError(f"--accuracies is {config.accuracies}. Give chances from 0 to 1, or muddled.")
 
-    seeds = range(config.seed, config.seed + config.repeats)
-    trials = [Trial(model, raters, seed, config, context.device) for model, raters in experiments for seed in seeds]
-    rows = []
-    for row in map_tasks(run_trial, trials, context.executor):
-        rows.append(row)
-        context.progress(STAGE, len(rows), len(trials))
-    summary = _summarise(pd.DataFrame(rows))
-    write_table(pd.DataFrame(rows), context.folder / "trials.csv")
+    runs = product(experiments, range(config.seed, config.seed + config.repeats))
+    simulations = [Simulation(model, panel, seed, config, context.device) for (model, panel), seed in runs]
+    scores = pd.DataFrame(run_all(Simulation.score, simulations, "Simulating raters", context))
+    summary = _summarise(scores)
+    write_table(scores, context.folder / "trials.csv")
     write_table(summary, context.folder / "experiments.csv")
     return Outcome(
         title="Simulated raters on Iris",
@@ -80,31 +68,42 @@ def run(config: IrisConfig, context: Context) -> Outcome:
     )
 
 
-def run_trial(trial: Trial) -> dict[str, Any]:
-    measurements, species = load_iris(return_X_y=True)
-    x, ratings = scale(measurements), _simulate(trial, species)
-    settings = THESIS_MODELS[trial.model] if trial.config.thesis_models else {}
-    model = (CrowdSoftmax if trial.model == "em" else CrowdGP)(**settings, device=trial.device, random_state=trial.seed)
-    held_out = model.fit(x, ratings).out_of_fold(x, ratings, assign_folds(ratings, trial.config.folds, seed=trial.seed))
-    chances = held_out.probabilities
-    if chances is None:
-        belief = Normal(torch.tensor(held_out.expected), torch.tensor(held_out.sd) ** 2)
-        chances = grade_probabilities(belief, belief.mean.new_tensor(np.unique(species))).numpy()
-    return {
-        "model": trial.model,
-        "raters": ", ".join(map(str, trial.raters)),
-        "seed": trial.seed,
-        "accuracy": (chances.argmax(1) == species).mean(),
-        "auc": hand_till_auc(np.ones((1, len(x))), species, chances)[0],
-    }
+@dataclass(frozen=True)
+class Simulation:
+    """One draw of a panel's ratings. `raters` holds accuracies for the `em` model, and variances for `gp`."""
 
+    model: str
+    raters: list[Any]
+    seed: int
+    config: IrisConfig
+    device: str
 
-def _simulate(trial: Trial, species: np.ndarray) -> Ratings:
-    if trial.model == "gp":
-        return simulate_ratings(species, noise=np.sqrt(trial.raters), seed=trial.seed)
-    right = np.eye(3, dtype=bool)
-    confusion = [MUDDLED if rater == "muddled" else np.where(right, rater, (1 - rater) / 2) for rater in trial.raters]
-    return simulate_ratings(species, confusion=np.array(confusion), seed=trial.seed)
+    def score(self) -> dict[str, Any]:
+        measurements, species = load_iris(return_X_y=True)
+        x = scale(measurements)
+        ratings = self._ratings(species)
+        estimator = CrowdSoftmax if self.model == "em" else CrowdGP
+        settings = THESIS_MODELS[self.model] if self.config.thesis_models else {}
+        fitted = estimator(**settings, device=self.device, random_state=self.seed).fit(x, ratings)
+        held_out = fitted.out_of_fold(x, ratings, assign_folds(ratings, self.config.folds, seed=self.seed))
+        probabilities = held_out.probabilities
+        if probabilities is None:  # the GP treats the species as numbers
+            belief = Normal(torch.tensor(held_out.expected), torch.tensor(held_out.sd) ** 2)
+            probabilities = grade_probabilities(belief, belief.mean.new_tensor(np.unique(species))).numpy()
+        return {
+            "model": self.model,
+            "raters": ", ".join(map(str, self.raters)),
+            "seed": self.seed,
+            "accuracy": (probabilities.argmax(1) == species).mean(),
+            "auc": hand_till_auc(np.ones((1, len(x))), species, probabilities)[0],
+        }
+
+    def _ratings(self, species: np.ndarray) -> Ratings:
+        if self.model == "gp":
+            return simulate_ratings(species, noise=np.sqrt(self.raters), seed=self.seed)
+        right = np.eye(3, dtype=bool)
+        confusion = [MUDDLED if each == "muddled" else np.where(right, each, (1 - each) / 2) for each in self.raters]
+        return simulate_ratings(species, confusion=np.array(confusion), seed=self.seed)
 
 
 def _summarise(trials: pd.DataFrame) -> pd.DataFrame:

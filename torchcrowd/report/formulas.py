@@ -29,7 +29,8 @@ def score_sections(
         f"{train_share:.0%} of them (at least one of each type) and tested on the other {first.confusion.sum():.0f}. "
         "The last column is for one tree that is trained on the searched calls and tested on all of these."
     )
-    cards = [_score_card(name, scores[name], classes) for name in dict.fromkeys([next(iter(scores)), *[*scores][-2:]])]
+    names = list(scores)
+    cards = [_score_card(name, scores[name], classes) for name in names if name in (names[0], *names[-2:])]
     return [Section("Held-out scores", [method, Table(score_table(scores, fuller))]), Section("By call type", cards)]
 
 
@@ -65,7 +66,8 @@ def _score_card(name: str, score: TreeScores, classes: pd.Index) -> Card:
 def _distribution(values: np.ndarray, labels: np.ndarray, classes: pd.Index, caption: str, unit: str) -> Picture:
     defined = np.isfinite(values)
     sizes = np.bincount(labels[defined], minlength=len(classes))
-    shown = np.sort(np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), MOST_PLOTTED_CLASSES)])
+    largest = np.argsort(-sizes, kind="stable")[:MOST_PLOTTED_CLASSES]
+    shown = np.sort(largest[sizes[largest] > 0])
     figure, axes = new_figure(4.2, 0.9 + 0.2 * len(shown))
     for row, label in enumerate(shown):
         own = values[defined & (labels == label)]

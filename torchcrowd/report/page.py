@@ -5,9 +5,9 @@ from __future__ import annotations
 import base64
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -17,9 +17,6 @@ from matplotlib.figure import Figure
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.excerpts import encode_excerpt
 from torchcrowd.errors import InputError
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MAX_AUDIO_BYTES = 8 * 2**20
 MAX_TABLE_ROWS = 200
@@ -44,7 +41,7 @@ class Heatmap:
 
 @dataclass(frozen=True)
 class Picture:
-    """A `matplotlib.figure.Figure`; `report.plots.new_figure` makes one in the page's style."""
+    """A `matplotlib.figure.Figure`; `new_figure` makes one in the page's style."""
 
     figure: Figure
     caption: str = ""
@@ -73,7 +70,7 @@ class Section:
     """A heading and its blocks. A string is a paragraph; a `Clip` is an audio player."""
 
     title: str
-    blocks: Sequence[Block] = field(default_factory=list)
+    blocks: Sequence[Block] = ()
 
 
 def render_page(
@@ -112,6 +109,22 @@ def format_cell(value: Any) -> str:
     return str(value)
 
 
+def new_figure(width: float = 4.6, height: float = 3.6, *, rows: int = 1, columns: int = 1) -> tuple[Figure, Any]:
+    """A figure of this size in inches, and its axes: one, or an array of them."""
+    figure = Figure(figsize=(width, height), layout="tight")
+    axes = figure.subplots(rows, columns)
+    for panel in figure.axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.tick_params(labelsize=8)
+    return figure, axes
+
+
+def literal(text: object) -> str:
+    """A user's id or label, made safe for a plot: matplotlib reads `$...$` as maths and hides a leading `_`."""
+    escaped = str(text).replace("$", r"\$")
+    return f" {escaped}" if escaped.startswith("_") else escaped
+
+
 def _data_uri(media_type: str, content: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
@@ -126,7 +139,9 @@ class _Sounds:
     """Encodes clips until the page's allowance is spent: into `folder`, or else into the page."""
 
     def __init__(self, allowance: int, folder: Path | None) -> None:
-        self.allowance, self.folder, self.count = allowance, folder, 0
+        self.allowance = allowance
+        self.folder = folder
+        self.count = 0
 
     def __call__(self, clip: Clip) -> str | None:
         if self.allowance <= 0:
@@ -143,19 +158,3 @@ class _Sounds:
         self.folder.mkdir(exist_ok=True)
         (self.folder / f"{self.count}.mp3").write_bytes(excerpt)
         return f"{self.folder.name}/{self.count}.mp3"
-
-
-def new_figure(width: float = 4.6, height: float = 3.6, *, rows: int = 1, columns: int = 1) -> tuple[Figure, Any]:
-    """A figure of this size in inches, and its axes: one, or an array of them."""
-    figure = Figure(figsize=(width, height), layout="tight")
-    axes = figure.subplots(rows, columns)
-    for panel in figure.axes:
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.tick_params(labelsize=8)
-    return figure, axes
-
-
-def literal(text: object) -> str:
-    """A user's id or label, made safe for a plot: matplotlib reads `$...$` as maths and hides a leading `_`."""
-    escaped = str(text).replace("$", r"\$")
-    return f" {escaped}" if escaped.startswith("_") else escaped

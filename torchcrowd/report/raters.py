@@ -1,4 +1,4 @@
-"""The audit as report sections: agreement, a card per rater, and the items to review."""
+"""The audit as report sections: agreement, a card per rater, the items to review, and scores against gold."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +18,7 @@ MOST_CARDS = 24
 MOST_HEATMAP_CLASSES = 12
 MOST_REVIEWED = 12
 MOST_ANSWERS_SHOWN = 8
+MOST_NAMED = 3
 
 AGREEMENT_NAMES = {
     "krippendorff_alpha": "Krippendorff's alpha",
@@ -30,9 +31,7 @@ AGREEMENT_NAMES = {
     "icc3k": "ICC(3,k): these raters' mean, bias aside",
 }
 WITH_INTERVALS = ("accuracy", "sensitivity", "specificity", "noise", "bias")
-
 LEADING_SCORES = ("accuracy", "rmse")
-MOST_NAMED = 3
 
 
 def rater_sections(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None = None) -> list[Section]:
@@ -41,6 +40,28 @@ def rater_sections(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | N
         return []
     cards = [] if ratings.anonymous else [_raters_section(audit, ratings)]
     return [_agreement_section(audit), *cards, _review_section(audit, ratings, clips)]
+
+
+def summary_table(metrics: dict[str, dict[str, Any]]) -> pd.DataFrame:
+    """A column for each entry of `metrics`, which holds one trait's."""
+    columns = {name: _summary(found) for name, found in metrics.items()}
+    return pd.DataFrame(columns).rename_axis("result").reset_index()
+
+
+def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Section:
+    rows = [
+        {"metric": name, "consensus": format_score(score), "plain vote or mean": format_score(gold["plain"][name])}
+        for name, score in gold["scores"].items()
+    ]
+    blocks: list[Block] = [
+        f"{gold['items']:,} items have gold, which the fit never saw. The intervals are 95%.",
+        Table(pd.DataFrame(rows)),
+    ]
+    if reliability is not None:
+        error, loss = format_cell(gold["calibration_error"]), format_cell(gold["log_loss"])
+        legend = f"Confidence should equal accuracy. The mean gap is {error}; the log loss is {loss}."
+        blocks += [legend, Table(reliability)]
+    return Section("Against gold", blocks)
 
 
 def _agreement_section(audit: Audit) -> Section:
@@ -52,9 +73,8 @@ def _agreement_section(audit: Audit) -> Section:
         }
         for name, found in audit.agreement.items()
     ]
-    return Section(
-        "Agreement", ["1 is perfect agreement and 0 is chance. Retests are left out.", Table(pd.DataFrame(rows))]
-    )
+    legend = "1 is perfect agreement and 0 is chance. Retests are left out."
+    return Section("Agreement", [legend, Table(pd.DataFrame(rows))])
 
 
 def _raters_section(audit: Audit, ratings: Ratings) -> Section:
@@ -69,8 +89,9 @@ def _raters_section(audit: Audit, ratings: Ratings) -> Section:
     if ratings.class_count == 2:
         blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")  # type: ignore[index]
     if len(table) > MOST_CARDS:
-        alerts, others = (table[table["verdict"].isin(ALERTS) == flagged] for flagged in (True, False))
-        alerts = alerts.nlargest(max(MOST_CARDS // 2, MOST_CARDS - len(others)), "ratings")
+        flagged = table["verdict"].isin(ALERTS)
+        others = table[~flagged]
+        alerts = table[flagged].nlargest(max(MOST_CARDS // 2, MOST_CARDS - len(others)), "ratings")
         table = pd.concat([alerts, others.nlargest(MOST_CARDS - len(alerts), "ratings")])
         blocks.append("The busiest of the flagged raters, then of the others. annotators.csv lists them all.")
     cards = [_card(rater, _confusion(audit, row, ratings)) for row, rater in table.iterrows()]
@@ -112,9 +133,8 @@ def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | 
     table = table.assign(answers=[answers.get(item, "") for item in table["item"]])
     if clips is not None:
         table["listen"] = [clips.get(item) for item in table["item"]]
-    return Section(
-        "Most disputed items", ["Another rating would help these most. review.csv ranks them all.", Table(table)]
-    )
+    legend = "Another rating would help these most. review.csv ranks them all."
+    return Section("Most disputed items", [legend, Table(table)])
 
 
 def _answers(given: pd.DataFrame, numbers: bool) -> str:
@@ -125,31 +145,9 @@ def _answers(given: pd.DataFrame, numbers: bool) -> str:
     return listing(parts, MOST_ANSWERS_SHOWN)
 
 
-def summary_table(metrics: dict[str, dict[str, Any]]) -> pd.DataFrame:
-    """A column for each entry of `metrics`, which holds one trait's."""
-    return pd.DataFrame({name: _summary(found) for name, found in metrics.items()}).rename_axis("result").reset_index()
-
-
-def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Section:
-    rows = [
-        {"metric": name, "consensus": format_score(score), "plain vote or mean": format_score(gold["plain"][name])}
-        for name, score in gold["scores"].items()
-    ]
-    blocks: list[Block] = [
-        f"{gold['items']:,} items have gold, which the fit never saw. The intervals are 95%.",
-        Table(pd.DataFrame(rows)),
-    ]
-    if reliability is not None:
-        error, loss = format_cell(gold["calibration_error"]), format_cell(gold["log_loss"])
-        blocks += [
-            f"Confidence should equal accuracy. The mean gap is {error}; the log loss is {loss}.",
-            Table(reliability),
-        ]
-    return Section("Against gold", blocks)
-
-
 def _summary(metrics: dict[str, Any]) -> dict[str, str]:
-    alpha, gold = metrics["agreement"]["krippendorff_alpha"], metrics.get("gold", {"scores": {}})
+    alpha = metrics["agreement"]["krippendorff_alpha"]
+    gold = metrics.get("gold", {"scores": {}})
     rows = {
         "model": metrics["model"],
         "Krippendorff's alpha": "undefined" if "reason" in alpha else format_score(alpha),

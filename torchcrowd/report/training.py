@@ -77,10 +77,11 @@ def result_section(
         blocks.append(_scatter(reference.numbers[known], held.expected[known]))
     if reference.labels is not None and held.probabilities is not None and ratings.class_count <= MOST_PLOTTED_CLASSES:
         item, truth, credit = reference.answers()
-        chances, said = held.probabilities[known][item], held.labels()[known][item]
-        counts = confusion_matrix(truth, said, labels=range(ratings.class_count), sample_weight=credit)
+        probabilities = held.probabilities[known][item]
+        predicted = held.labels()[known][item]
+        counts = confusion_matrix(truth, predicted, labels=range(ratings.class_count), sample_weight=credit)
         confusion = Heatmap(pd.DataFrame(counts, ratings.classes, ratings.classes), "reference", "predicted")
-        blocks += [_roc(truth, credit, chances, pd.Index(ratings.classes)), Card("Confusion", [confusion])]
+        blocks += [_roc(truth, credit, probabilities, pd.Index(ratings.classes)), Card("Confusion", [confusion])]
     return Section("Result", blocks)
 
 
@@ -96,9 +97,8 @@ def model_section(description: str, leaderboard: pd.DataFrame | None) -> Section
 
 def consensus_section(scores: Scores) -> Section:
     table = pd.DataFrame([{METRIC_NAMES[metric]: format_score(score) for metric, score in scores.items()}])
-    return Section(
-        "Consensus", ["The consensus of ratings and features, against gold. Anchors are left out.", Table(table)]
-    )
+    legend = "The consensus of ratings and features, against gold. Anchors are left out."
+    return Section("Consensus", [legend, Table(table)])
 
 
 def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
@@ -110,12 +110,12 @@ def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
     return Picture(figure, "Each point is an item.")
 
 
-def _roc(truth: np.ndarray, credit: np.ndarray, chances: np.ndarray, classes: pd.Index) -> Picture:
+def _roc(truth: np.ndarray, credit: np.ndarray, probabilities: np.ndarray, classes: pd.Index) -> Picture:
     figure, axes = new_figure(3.7, 3.3)
     axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
     drawn = [own for own in np.unique(truth) if (truth != own).any()]
     for own in drawn[-1:] if len(classes) == 2 else drawn:
-        false_alarms, hits, _ = roc_curve(truth == own, chances[:, own], sample_weight=credit)
+        false_alarms, hits, _ = roc_curve(truth == own, probabilities[:, own], sample_weight=credit)
         axes.plot(false_alarms, hits, label=literal(classes[own]), linewidth=1.3)
     if drawn:
         axes.legend(fontsize=7, frameon=False, loc="lower right", ncols=1 + (len(drawn) > 10))

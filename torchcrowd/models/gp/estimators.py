@@ -59,7 +59,7 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
 
     @available_if(_has_grades)
     def predict_proba(self, X: Any) -> np.ndarray:
-        """[items, classes]: the probability that the truth lies between each grade's cut points, which are the crowd's."""
+        """[items, classes]: the truth's probability of lying between the crowd's cut points for each grade."""
         return np.asarray(self.forecast(X).probabilities)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -1,4 +1,4 @@
-"""GPyTorch kernels as the GP uses them: by name or as given, with starting values and weak priors that suit the data."""
+"""GPyTorch kernels as the GP uses them: by name or as given, with starts and weak priors that suit the data."""
 
 from copy import deepcopy
 

@@ -146,7 +146,8 @@ def _kronecker_plus_blocks(similarity: Tensor, signal: Tensor, blocks: Tensor) -
 class _LogDensity(torch.autograd.Function):
     """log N(reading | 0, similarity ⊗ signal + blocks on the diagonal), for a reading of [items, traits].
 
-    Its gradient takes one inverse. GPyTorch's own differentiates the Cholesky factor, which takes three times as long.
+    Its gradient takes one inverse. GPyTorch's `log_prob`, which `CrowdMarginalLogLikelihood` uses, differentiates the
+    Cholesky factor: at 1,000 items that takes 3.1 times as long.
     """
 
     @staticmethod
