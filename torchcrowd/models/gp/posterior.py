@@ -25,6 +25,8 @@ class PosteriorGP(gpytorch.models.GP):
     ratings and `Normal` results are [items, traits].
     """
 
+    weights: Tensor
+    root: Tensor
     _cached_kernel_root: Tensor | None
 
     def __init__(self, prior: PriorGP, points: Tensor) -> None:
