@@ -1,47 +1,39 @@
 """Write docs/commands.md from the commands' schemas: .venv/bin/python scripts/reference.py"""
 
-import inspect
-import re
-from dataclasses import fields, is_dataclass
+from dataclasses import Field
 from pathlib import Path
 from typing import get_type_hints
 
-from torchcrowd.cli import flag_help
-from torchcrowd.jobs.commands import COMMANDS, config_class, describe_type
+from torchcrowd.cli import flag_groups, flag_help
+from torchcrowd.jobs.config import describe_type
+from torchcrowd.jobs.schema import COMMANDS
 
 PAGE = Path(__file__).parents[1] / "docs/commands.md"
 OPENING = """# Commands and flags
 
 Each flag is also a [config key](runs.md#configs) and a keyword of `torchcrowd.run`. A list is written `[a,b]`, `a,b` or
-`a b`; a true/false flag alone means true; `null` unsets a flag. `scripts/reference.py` generates this page.
+`a b`; a true/false flag alone means true; `null` unsets a flag. `torchcrowd COMMAND --help` shows the everyday
+flags, and `--help all` every one. `scripts/reference.py` generates this page.
 """
 
 
-def own_flags(group: type) -> list:
-    return [entry for entry in fields(group) if entry.name in inspect.get_annotations(group)]
-
-
-def title(group: type) -> str:
-    words = re.findall("[A-Z][a-z]*", group.__name__.removesuffix("Options"))
-    return f"{' '.join(words).capitalize()} flags"
-
-
-def table(group: type) -> str:
-    hints = get_type_hints(group)
-    cells = [(f"`--{e.name}`", f"`{describe_type(hints[e.name])}`", flag_help(e)) for e in own_flags(group)]
+def table(entries: list[Field], hints: dict) -> str:
+    cells = [(f"`--{entry.name}`", f"`{describe_type(hints[entry.name])}`", flag_help(entry)) for entry in entries]
     rows = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |\n" for row in cells]
     return "\n| flag | takes | meaning |\n|---|---|---|\n" + "".join(rows) if rows else ""
 
 
 def page() -> str:
-    parts, groups = [OPENING], {}
-    for command, summary in COMMANDS.items():
-        schema = config_class(command)
-        shared = [group for group in schema.__mro__[1:] if is_dataclass(group) and own_flags(group)]
-        groups |= dict.fromkeys(shared)
-        links = ", ".join(f"[{title(g).lower()}](#{title(g).lower().replace(' ', '-')})" for g in shared)
-        parts.append(f"## {command}\n\n{summary} It takes the {links}.\n{table(schema)}")
-    return "\n".join([*parts, *(f"## {title(group)}\n{table(group)}" for group in groups)])
+    parts = [OPENING]
+    shared = {}
+    for name, command in COMMANDS.items():
+        hints = get_type_hints(command.config)
+        tables = {heading: table(entries, hints) for heading, entries in flag_groups(command.config).items()}
+        own = tables.pop("Flags", "")
+        shared |= tables
+        links = ", ".join(f"[{heading.lower()}](#{heading.lower().replace(' ', '-')})" for heading in tables)
+        parts.append(f"## {name}\n\n{command.summary} It takes the {links}.\n{own}")
+    return "\n".join([*parts, *(f"## {heading}\n{rows}" for heading, rows in shared.items())])
 
 
 if __name__ == "__main__":

@@ -10,28 +10,29 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import MISSING, Field, fields
+from dataclasses import Field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, NoReturn, get_type_hints
 
 import torchcrowd
 from torchcrowd.errors import InputError
-from torchcrowd.jobs.commands import (
-    COMMANDS,
-    alternatives,
+from torchcrowd.jobs.config import (
+    Request,
     build_config,
     check_names,
     config_class,
     describe_type,
+    read_request,
     takes_several,
 )
-from torchcrowd.jobs.config import Request, read_request
+from torchcrowd.jobs.schema import COMMANDS, EVERYDAY_RUN_FLAGS
+from torchcrowd.options import alternatives, default_of
 
 RUN_HELP = "Run a YAML config: torchcrowd run CONFIG [--flag value ...]"
 POSITIONAL = "run"  # the run folder of `predict RUN`
 
 
-class Parser(argparse.ArgumentParser):
+class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
@@ -79,57 +80,81 @@ def parse_request(words: list[str]) -> Request:
     if not words or words[0].startswith("-"):
         _main_parser().parse_args(words or ["--help"])
         raise InputError("Name a command first. See `torchcrowd --help`.")
-    command, rest = words[0], words[1:]
+    command, *rest = words
     if command != "run":
         return Request(command, _parse_flags(command, rest))
-    parser = Parser(prog="torchcrowd run", description="Run a YAML config. Flags after it override its keys.")
+    parser = _Parser(prog="torchcrowd run", description="Run a YAML config. Flags after it override its keys.")
     parser.add_argument("config", type=Path, help="its `job:` key names the command; its other keys are the flags")
     request = read_request(parser.parse_args(rest[:1]).config)
     return request.overridden(_parse_flags(request.command, rest[1:]))
 
 
-def command_parser(command: str) -> Parser:
-    schema = config_class(command)
-    parser = Parser(
-        prog=f"torchcrowd {command}",
-        usage=f"%(prog)s {'RUN ' * hasattr(schema, POSITIONAL)}[--flag value ...]",
-        description=COMMANDS[command],
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    hints = get_type_hints(schema)
-    for entry in own_flags_first(schema):
-        hint = hints[entry.name]
-        shape: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in alternatives(hint) else {}
-        if takes_several(hint):
-            shape = {"nargs": "+"}
-        text = flag_help(entry).replace("%", "%%")
-        parser.add_argument(f"--{entry.name}", metavar=describe_type(hint), help=text, **shape)
-    return parser
-
-
 def flag_help(entry: Field) -> str:
-    default = entry.default if entry.default_factory is MISSING else entry.default_factory()
+    default = default_of(entry)
     if default in (None, [], {}, ()):
         return entry.metadata["help"]
     shown = f"[{','.join(map(str, default))}]" if isinstance(default, list | tuple) else str(default)
     return f"{entry.metadata['help']} Default: {shown.lower() if isinstance(default, bool) else shown}."
 
 
-def own_flags_first(schema: type) -> list[Field]:
-    """A command's own flags first, then those of each option group in the order that it names them."""
-    by_name = {entry.name: entry for entry in fields(schema)}
-    declared = [name for group in schema.__mro__ for name in inspect.get_annotations(group)]
-    return [by_name[name] for name in dict.fromkeys(declared) if name in by_name]
+def flag_groups(schema: type) -> dict[str, list[Field]]:
+    """A command's own flags, under the heading `Flags`; then each option group's, under a heading from its name."""
+    unplaced = {entry.name: entry for entry in fields(schema)}
+    groups = {}
+    for group in filter(is_dataclass, schema.__mro__):
+        words = re.findall("[A-Z][a-z]*", group.__name__.removesuffix("Options"))
+        heading = "Flags" if group is schema else f"{' '.join(words).capitalize()} flags"
+        groups[heading] = [unplaced.pop(name) for name in inspect.get_annotations(group) if name in unplaced]
+    return {heading: entries for heading, entries in groups.items() if entries}
 
 
-def _main_parser() -> Parser:
-    listed = "\n".join(f"  {name:16}{text}" for name, text in (COMMANDS | {"run": RUN_HELP}).items())
-    parser = Parser(
+def _command_help(command: str, *, everyday: bool) -> str:
+    schema = config_class(command)
+    page = argparse.ArgumentParser(
+        usage=f"torchcrowd {command} {'RUN ' * hasattr(schema, POSITIONAL)}[--flag value ...]",
+        description=COMMANDS[command].summary,
+        add_help=False,
+    )
+    groups = flag_groups(schema)
+    if everyday:
+        entries = {entry.name: entry for entry in fields(schema)}
+        headings = COMMANDS[command].everyday | EVERYDAY_RUN_FLAGS
+        groups = {heading: [entries[name] for name in names.split()] for heading, names in headings.items()}
+        page.epilog = f"`torchcrowd {command} --help all` lists all {len(entries)} flags."
+    hints = get_type_hints(schema)
+    for heading, group in groups.items():
+        section = page.add_argument_group(heading)
+        for entry in group:
+            text = flag_help(entry).replace("%", "%%")
+            section.add_argument(f"--{entry.name}", metavar=describe_type(hints[entry.name]), help=text)
+    return page.format_help()
+
+
+def _command_parser(command: str) -> _Parser:
+    schema = config_class(command)
+    parser = _Parser(f"torchcrowd {command}", argument_default=argparse.SUPPRESS, allow_abbrev=False, add_help=False)
+    parser.add_argument("-h", "--help", nargs="?", const="")
+    if hasattr(schema, POSITIONAL):
+        parser.add_argument("folder", nargs="?")
+    hints = get_type_hints(schema)
+    for entry in fields(schema):
+        if takes_several(hints[entry.name]):
+            parser.add_argument(f"--{entry.name}", nargs="+")
+        elif bool in alternatives(hints[entry.name]):
+            parser.add_argument(f"--{entry.name}", nargs="?", const="true")
+        else:
+            parser.add_argument(f"--{entry.name}")
+    return parser
+
+
+def _main_parser() -> _Parser:
+    summaries = {name: command.summary for name, command in COMMANDS.items()} | {"run": RUN_HELP}
+    listed = "\n".join(f"  {name:16}{summary}" for name, summary in summaries.items())
+    parser = _Parser(
         prog="torchcrowd",
         usage="torchcrowd COMMAND [--flag value ...]",
         description=f"Learn from audio whose labels are disputed, scarce or absent.\n\ncommands:\n{listed}",
-        epilog="`torchcrowd COMMAND --help` lists a command's flags.",
+        epilog="`torchcrowd COMMAND --help` lists a command's everyday flags, and `--help all` the rest.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"torchcrowd {torchcrowd.__version__}")
@@ -137,11 +162,12 @@ def _main_parser() -> Parser:
 
 
 def _parse_flags(command: str, words: list[str]) -> dict[str, Any]:
-    parser = command_parser(command)
-    if hasattr(config_class(command), POSITIONAL):
-        parser.add_argument("folder", nargs="?", help=argparse.SUPPRESS)
+    parser = _command_parser(command)
     words = [_normalised(word) for word in words]
     parsed, unknown = parser.parse_known_args(words)
+    if "help" in parsed:
+        print(_command_help(command, everyday=parsed.help != "all"), end="")
+        parser.exit()
     check_names(command, [word[2:].partition("=")[0] for word in unknown if word.startswith("--")])
     if unknown:
         parser.error(f"{unknown[0]} belongs to no flag")

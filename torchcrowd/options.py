@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields
 from functools import cache
 from numbers import Real
 from types import UnionType
@@ -48,6 +48,15 @@ def subset(config: object, group: type[Group]) -> Group:
     """The part of a config, or of an estimator's parameters, that a group declares. The rest keep their defaults."""
     names = [entry.name for entry in fields(group)]
     return group(**{name: getattr(config, name) for name in names if hasattr(config, name)})
+
+
+def default_of(entry: Field) -> Any:
+    return entry.default if entry.default_factory is MISSING else entry.default_factory()
+
+
+def changed_flags(options: Options) -> list[str]:
+    """The fields that are not at their defaults."""
+    return [entry.name for entry in fields(options) if getattr(options, entry.name) != default_of(entry)]
 
 
 def check_range(name: str, value: Any, low: float, high: float = math.inf) -> None:

@@ -8,8 +8,8 @@ import torch
 
 from torchcrowd import InputError
 from torchcrowd.cli import main, parse_request
-from torchcrowd.jobs.commands import COMMANDS, build_config, config_class
-from torchcrowd.jobs.config import config_text, read_request
+from torchcrowd.jobs.config import build_config, config_class, config_text, read_request
+from torchcrowd.jobs.schema import COMMANDS
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 
@@ -21,7 +21,7 @@ def configured(*words):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_lists_every_flag(name, capsys):
-    assert main([name, "--help"]) == 0
+    assert main([name, "--help", "all"]) == 0
     shown = capsys.readouterr().out
     assert all(f"--{flag.name} " in shown for flag in fields(config_class(name)))
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
-from torchcrowd.jobs import launch as sweep
+from torchcrowd.jobs import launch
 from torchcrowd.jobs.executors import worker_per_device
 from torchcrowd.parallel import map_tasks
 
@@ -40,7 +40,7 @@ def test_a_sweep_gives_a_run_per_combination_and_compares_them(config, command):
 def test_a_restarted_sweep_skips_finished_runs(config, tmp_path, monkeypatch):
     from torchcrowd.cli import main
 
-    started, run_job = [], sweep.run_job
+    started, run_job = [], launch.run_job
 
     def interrupted_once(request, listener):
         started.append(request.flags["model"])
@@ -48,7 +48,7 @@ def test_a_restarted_sweep_skips_finished_runs(config, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return run_job(request, listener)
 
-    monkeypatch.setattr(sweep, "run_job", interrupted_once)
+    monkeypatch.setattr(launch, "run_job", interrupted_once)
     words = ["run", config, "--out", tmp_path / "out"]
     assert main(words) == 130 and not (tmp_path / "out").exists()
     assert main(words) == 0 and len(pd.read_csv(tmp_path / "out/comparison.csv")) == 4
@@ -72,7 +72,7 @@ def test_kill_9_leaves_the_earlier_run_and_the_same_command_finishes(study, tmp_
 
 
 def test_a_changed_input_starts_afresh(study, tmp_path):
-    from torchcrowd.jobs.commands import build_config
+    from torchcrowd.jobs.config import build_config
     from torchcrowd.jobs.runner import run_key
 
     (tmp_path / "a.wav").write_bytes((study / "audio/voice000.wav").read_bytes())
@@ -120,7 +120,7 @@ def test_a_cluster_gives_the_local_results(cluster, study, tmp_path, command, mo
 
 
 def test_a_sweep_survives_a_killed_worker(cluster, config, tmp_path, command, monkeypatch):
-    run_member, killed = sweep._run_member, tmp_path / "killed"
+    run_member, killed = launch._run_one, tmp_path / "killed"
 
     def die_once(member):
         if member[1]["model"] == "dawid_skene" and not killed.exists():
@@ -129,7 +129,7 @@ def test_a_sweep_survives_a_killed_worker(cluster, config, tmp_path, command, mo
         run_member(member)
 
     local = command("run", config)
-    monkeypatch.setattr(sweep, "_run_member", die_once)
+    monkeypatch.setattr(launch, "_run_one", die_once)
     remote = command("run", config, cluster=cluster.scheduler.address)
     assert killed.exists()
     pd.testing.assert_frame_equal(pd.read_csv(remote / "comparison.csv"), pd.read_csv(local / "comparison.csv"))

@@ -121,7 +121,7 @@ def test_noise_scores_at_chance_and_groups_stay_whole(tmp_path, command, flags):
 @pytest.mark.parametrize("flags", [{}, {"model": "softmax", "select": "genetic", "generations": 3}], ids=str)
 def test_a_folds_own_items_do_not_touch_its_model(tmp_path, command, flags, monkeypatch):
     """Corrupt the labels of one fold and the features of one of its items: its other predictions must not move."""
-    monkeypatch.setattr("torchcrowd.pipeline.validation.assign_folds", lambda *given: np.arange(90) // 45)
+    monkeypatch.setattr("torchcrowd.jobs.train.assign_folds", lambda *given, at_most: np.arange(90) // 45)
     inputs = blobs(tmp_path)
     before = pd.read_csv(command("train", **inputs, **flags) / "held_out.csv")
     labels, table = (pd.read_csv(inputs[name], index_col="item") for name in ("labels", "features"))

@@ -8,9 +8,8 @@ import pytest
 import torchcrowd
 from torchcrowd import InputError
 from torchcrowd.cli import parse_request
-from torchcrowd.jobs.commands import config_class
-from torchcrowd.jobs.config import Request, read_request
-from torchcrowd.jobs.unused_flags import RULES, check_flags_apply
+from torchcrowd.jobs.config import Request, config_class, read_request, refuse_unused_flags
+from torchcrowd.jobs.schema import RULES
 
 
 @pytest.mark.parametrize(
@@ -46,16 +45,16 @@ def test_the_rules_name_real_flags_and_pass_every_shipped_config(request):
             assert set(rule.flags.split()) <= {entry.name for entry in fields(config_class(command))}
     root = request.config.rootpath
     for path in [*root.glob("configs/*.yaml"), *root.glob("tests/stored/*/configs/*.yaml")]:
-        check_flags_apply(read_request(path))
+        refuse_unused_flags(read_request(path))
 
 
 def test_in_a_sweep_one_run_that_uses_a_flag_is_enough():
     def sweep(*sets):
         return Request("features", {"mfcc_count": 3}, {"sets": [{"sets": [name]} for name in sets]})
 
-    check_flags_apply(sweep("mfcc", "voice"))
+    refuse_unused_flags(sweep("mfcc", "voice"))
     with pytest.raises(InputError, match="--mfcc_count"):
-        check_flags_apply(sweep("subband", "voice"))
+        refuse_unused_flags(sweep("subband", "voice"))
 
 
 def overwrite_tail(path, content):

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.decomposition import PCA
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
@@ -33,20 +34,20 @@ def test_each_set_gets_the_same_total_variance():
 
 def test_stacking_recovers_a_mixture_and_drops_a_poor_model():
     models = np.array([[0.8, 0.1, 0.1], [0.1, 0.8, 0.1], [0.05, 0.05, 0.9]])
-    said = np.random.default_rng(0).choice(3, 20_000, p=0.7 * models[0] + 0.3 * models[1])
-    assert stacking_weights(np.log(models[:, said]), np.ones(20_000)) == pytest.approx([0.7, 0.3, 0], abs=0.02)
+    observed = np.random.default_rng(0).choice(3, 20_000, p=0.7 * models[0] + 0.3 * models[1])
+    assert stacking_weights(np.log(models[:, observed]), np.ones(20_000)) == pytest.approx([0.7, 0.3, 0], abs=0.02)
 
 
 def test_a_blend_has_the_mixtures_moments_and_never_overstates_its_likelihood():
     rng = np.random.default_rng(0)
-    chances = rng.uniform(0.05, 1, (2, 40, 3))  # models, items, ratings
+    probabilities = rng.uniform(0.05, 1, (2, 40, 3))  # models, items, ratings
     parts = [
         Prediction(expected=np.full(40, mean), sd=np.ones(40), log_likelihood=np.log(each).sum(1))
-        for mean, each in zip((0.0, 4.0), chances, strict=True)
+        for mean, each in zip((0.0, 4.0), probabilities, strict=True)
     ]
     mixed = blend(parts, [0.75, 0.25], np.full(40, 3.0))
     assert (mixed.expected[0], mixed.sd[0]) == pytest.approx((1, 2))
-    assert (mixed.log_likelihood <= np.log(0.75 * chances[0] + 0.25 * chances[1]).sum(1)).all()
+    assert (mixed.log_likelihood <= np.log(0.75 * probabilities[0] + 0.25 * probabilities[1]).sum(1)).all()
 
 
 @pytest.mark.parametrize(("items", "features"), [(30, 200), (300, 20), (100, 3)])
@@ -62,6 +63,6 @@ def test_normal_scores_follow_the_ranks_and_keep_ties_together():
     rng = np.random.default_rng(0)
     gaussian = rng.normal(size=5000)
     x = np.c_[np.exp(gaussian), np.zeros(5000), gaussian > 0]
-    scores = normal_scores(x, rank_knots(x))
+    scores = normal_scores(torch.tensor(x), torch.tensor(rank_knots(x))).numpy()
     np.testing.assert_allclose(scores[:, 0], gaussian.clip(-2.5, 2.5), atol=0.1)
     assert not scores[:, 1].any() and len(set(scores[:, 2])) == 2 and abs(scores[:, 2].mean()) < 0.1

@@ -5,19 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from torch import Tensor
 
 from torchcrowd.data.labels import read_answers, read_labels
 from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.storage import load_bundle, save_bundle
-from torchcrowd.data.tables import write_table
 from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.metrics import Reference, calibration_scores, reliability_table, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.context import Context, Outcome, TraitResults, write_traits
 from torchcrowd.jobs.schema import AggregateConfig
 from torchcrowd.models.consensus import (
     GAUSSIAN,
@@ -28,7 +26,6 @@ from torchcrowd.models.consensus import (
     fit_consensus,
     resolve_model,
 )
-from torchcrowd.pipeline.traits import stack_traits
 from torchcrowd.raters.audit import ALERTS
 from torchcrowd.report.page import Section, Table
 from torchcrowd.report.raters import LEADING_SCORES, gold_section, rater_sections, summary_table
@@ -39,8 +36,8 @@ FITTING_FLAGS = ("model", "calibrate", "max_iter", "tol")
 
 
 @dataclass(frozen=True)
-class Trait:
-    """One trait's inputs. `gold` and `anchors` are [items], NaN where unknown."""
+class _TraitInputs:
+    """`gold` and `anchors` are [items], NaN where unknown."""
 
     ratings: Ratings
     gold: Tensor | None
@@ -48,46 +45,21 @@ class Trait:
     fitted: Consensus | None
 
 
-@dataclass(frozen=True)
-class Result:
-    model: Consensus
-    tables: dict[str, pd.DataFrame]
-    metrics: dict[str, Any]
-    sections: list[Section]
-
-
 def run(config: AggregateConfig, context: Context) -> Outcome:
-    traits = _read_traits(config, context)
-    results = {name: _aggregate(trait, config, context) for name, trait in traits.items()}
-    several = list(results) != [ONLY_TRAIT]
-
-    for file in next(iter(results.values())).tables:
-        parts = {name: result.tables[file] for name, result in results.items()}
-        write_table(stack_traits(parts), context.folder / file)
-    states = {name: result.model.export_state() for name, result in results.items()}
+    results = {}
+    states = {}
+    for name, trait in _read_traits(config, context).items():
+        model, belief = _find_consensus(trait, config, context)
+        results[name] = _results(trait, model, belief, config, context)
+        states[name] = model.export_state()
     save_bundle({"format": FORMAT, "traits": states}, context.folder / MODEL_FILE)
 
-    metrics = {name: result.metrics for name, result in results.items()}
-    summary = summary_table(metrics if several else {"value": metrics[ONLY_TRAIT]})
-    sections = [Section("Result", [Table(summary)])]
-    headline: dict[str, Any] = {}
-    for name, result in results.items():
-        prefix = f"{name}: " * several
-        sections += [replace(section, title=prefix + section.title) for section in result.sections]
-        found = result.metrics["agreement"] | result.metrics.get("gold", {}).get("scores", {})
-        headline |= {
-            prefix + key: found[key]["value"] for key in ("krippendorff_alpha", *LEADING_SCORES) if key in found
-        }
-    return Outcome(
-        title="Consensus and rater audit",
-        metrics={"traits": metrics} if several else metrics[ONLY_TRAIT],
-        sections=sections,
-        summary=summary,
-        headline=headline,
-    )
+    outcome = write_traits(results, "Consensus and rater audit", context.folder)
+    summary = summary_table({"value": outcome.metrics} if list(results) == [ONLY_TRAIT] else outcome.metrics["traits"])
+    return replace(outcome, summary=summary, sections=[Section("Result", [Table(summary)]), *outcome.sections])
 
 
-def _read_traits(config: AggregateConfig, context: Context) -> dict[str, Trait]:
+def _read_traits(config: AggregateConfig, context: Context) -> dict[str, _TraitInputs]:
     """Everything is read and checked before any fit."""
     if config.labels is None:
         raise InputError("aggregate needs --labels, a table of ratings.")
@@ -106,10 +78,9 @@ def _read_traits(config: AggregateConfig, context: Context) -> dict[str, Trait]:
             ratings = fitted[name].with_classes(ratings) if fitted else ratings
         except InputError as error:
             raise InputError(f"{config.labels}: {error}") from error
-        gold, anchors = (
-            read_answers(path, ratings, name, options) if path else None for path in (config.gold, config.anchors)
-        )
-        traits[name] = Trait(ratings, gold, anchors, fitted.get(name))
+        gold = config.gold and read_answers(config.gold, ratings, name, options)
+        anchors = config.anchors and read_answers(config.anchors, ratings, name, options)
+        traits[name] = _TraitInputs(ratings, gold, anchors, fitted.get(name))
     return traits
 
 
@@ -136,15 +107,29 @@ def _load_fitted(folder: Path, config: AggregateConfig, context: Context) -> dic
     try:
         if saved["format"] not in range(1, FORMAT + 1):
             raise ValueError(f"its format is {saved['format']}, not {FORMAT}")
-        return {
-            name: Consensus.from_state(state, resolve_device(context.device)) for name, state in saved["traits"].items()
-        }
+        device = resolve_device(context.device)
+        return {name: Consensus.from_state(state, device) for name, state in saved["traits"].items()}
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{path} cannot be used by this version ({error}). Run aggregate again.") from error
 
 
-def _aggregate(trait: Trait, config: AggregateConfig, context: Context) -> Result:
-    model, belief = _find_consensus(trait, config, context)
+def _find_consensus(trait: _TraitInputs, config: AggregateConfig, context: Context) -> tuple[Consensus, Prediction]:
+    device = resolve_device(context.device) if trait.fitted else consensus_device(context.device, trait.ratings)
+    ratings = trait.ratings.to(device)
+    anchors = None if trait.anchors is None else trait.anchors.to(device)
+    if anchors is not None:
+        context.say(f"{int(anchors.isfinite().sum()):,} items are anchored.")
+    if trait.fitted is not None:
+        if len(strangers := ratings.annotators.difference(trait.fitted.annotators, sort=False)):
+            context.say(f"{len(strangers):,} raters are new, and get the crowd's prior: {listing(strangers)}.")
+        return trait.fitted, trait.fitted.predict(ratings, anchors)
+    settings = {flag: getattr(config, flag) for flag in FITTING_FLAGS}
+    return fit_consensus(ratings, anchors=anchors, progress=context.progress, **settings)
+
+
+def _results(
+    trait: _TraitInputs, model: Consensus, belief: Prediction, config: AggregateConfig, context: Context
+) -> TraitResults:
     ratings = model.with_classes(trait.ratings)
     audit = model.audit(ratings, belief, seed=config.seed, higher_is_better=config.higher_is_better)
     for note in audit.notes:
@@ -167,25 +152,13 @@ def _aggregate(trait: Trait, config: AggregateConfig, context: Context) -> Resul
         sections = [*scored, *sections]
     consensus = belief.to_frame(ratings.items, ratings.classes, model.median)
     tables = {"consensus.csv": consensus, "annotators.csv": audit.annotators, "review.csv": audit.review}
-    return Result(model, tables, metrics, sections)
-
-
-def _find_consensus(trait: Trait, config: AggregateConfig, context: Context) -> tuple[Consensus, Prediction]:
-    device = resolve_device(context.device) if trait.fitted else consensus_device(context.device, trait.ratings)
-    ratings = trait.ratings.to(device)
-    anchors = None if trait.anchors is None else trait.anchors.to(device)
-    if anchors is not None:
-        context.say(f"{int(anchors.isfinite().sum()):,} items are anchored.")
-    if trait.fitted is not None:
-        if len(strangers := ratings.annotators.difference(trait.fitted.annotators, sort=False)):
-            context.say(f"{len(strangers):,} raters are new, and get the crowd's prior: {listing(strangers)}.")
-        return trait.fitted, trait.fitted.predict(ratings, anchors)
-    settings = {flag: getattr(config, flag) for flag in FITTING_FLAGS}
-    return fit_consensus(ratings, anchors=anchors, progress=context.progress, **settings)
+    figures = audit.agreement | metrics.get("gold", {}).get("scores", {})
+    headline = {key: figures[key]["value"] for key in ("krippendorff_alpha", *LEADING_SCORES) if key in figures}
+    return TraitResults(tables, metrics, sections, headline=headline)
 
 
 def _score(
-    belief: Prediction, median: bool, ratings: Ratings, trait: Trait, seed: int, context: Context
+    belief: Prediction, median: bool, ratings: Ratings, trait: _TraitInputs, seed: int, context: Context
 ) -> tuple[dict[str, Any], list[Section]]:
     """The consensus and the plain vote or mean, against the gold of the items that are not anchored."""
     reference = Reference.of_gold(trait.gold, ratings)
@@ -195,16 +168,17 @@ def _score(
     if not known.any():
         context.warn("Nothing is scored: --gold answers no item that --anchors leaves open.")
         return {"items": 0, "scores": {}, "plain": {}}, []
-    plain = fit_consensus(ratings, MAJORITY)[1]
-    scores: dict[str, Any] = {"items": int(known.sum())}
-    scores |= {
-        key: score_prediction(made, reference, seed=seed, median=median)
-        for key, made in (("scores", belief), ("plain", plain))
+    _, plain = fit_consensus(ratings, MAJORITY)
+    scores: dict[str, Any] = {
+        "items": int(known.sum()),
+        "scores": score_prediction(belief, reference, seed=seed, median=median),
+        "plain": score_prediction(plain, reference, seed=seed, median=median),
     }
     reliability = None
     if reference.labels is not None and belief.probabilities is not None:
-        chances, truth = belief.probabilities[known], reference.labels[known].astype(int)
-        said = belief.labels(median)[known]
-        scores |= calibration_scores(chances, truth, said)
-        reliability = reliability_table(chances, truth, said)
+        probabilities = belief.probabilities[known]
+        truth = reference.labels[known].astype(int)
+        predicted = belief.labels(median)[known]
+        scores |= calibration_scores(probabilities, truth, predicted)
+        reliability = reliability_table(probabilities, truth, predicted)
     return scores, [gold_section(scores, reliability)]

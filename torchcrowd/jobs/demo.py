@@ -9,7 +9,6 @@ import pandas as pd
 from torchcrowd.data.audio import write_wav
 from torchcrowd.data.tables import write_table
 from torchcrowd.data.voices import RATE, graded_vowel
-from torchcrowd.errors import InputError
 from torchcrowd.jobs import train
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema import DemoConfig, TrainConfig
@@ -20,12 +19,9 @@ RATERS = pd.DataFrame(
     {"noise": [0.25, 0.45, 0.3, 0.3, 1.2], "bias": [0.0, 0.0, 0.6, -0.6, 0.0]},
     index=["careful", "average", "strict", "mild", "erratic"],
 )
-FEWEST_VOICES, MOST_VOICES = 20, 100_000
 
 
 def run(config: DemoConfig, context: Context) -> Outcome:
-    if not FEWEST_VOICES <= config.voices <= MOST_VOICES:
-        raise InputError(f"--voices {config.voices} is out of range. Pass from {FEWEST_VOICES} to {MOST_VOICES:,}.")
     context.warn("This demo's voices are synthetic and its raters simulated. Its scores say nothing about real voices.")
     data = context.folder / "data"
     write_study(data, config.voices, config.seed)

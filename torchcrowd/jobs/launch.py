@@ -11,22 +11,31 @@ import pandas as pd
 
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError
-from torchcrowd.jobs.commands import COMMANDS, build_config
-from torchcrowd.jobs.config import Request, read_request
+from torchcrowd.jobs.config import Request, read_request, refuse_unused_flags
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.executors import ALL_GPUS
 from torchcrowd.jobs.run_folder import is_run
 from torchcrowd.jobs.runner import Finished, Listener, execute, input_paths, run_job, run_key
-from torchcrowd.jobs.schema import RunOptions
-from torchcrowd.jobs.unused_flags import check_flags_apply
+from torchcrowd.jobs.schema import COMMANDS, RunOptions
 from torchcrowd.parallel import map_tasks
 from torchcrowd.report.page import Section, Table
 
 MAX_NAME_LENGTH = 60
 
 
-def run_sweep(request: Request, listener: Listener) -> Finished:
-    configs = [build_config(request.command, request.flags | swept) for swept in request.combinations()]
+def run(job: str | Path, /, **flags: Any) -> Path:
+    """Run a command, given by name, or a config file, as the command line would. Returns the run folder."""
+    request = Request(str(job), flags) if job in COMMANDS else read_request(Path(job)).overridden(flags)
+    return launch(request, Listener()).folder
+
+
+def launch(request: Request, listener: Listener) -> Finished:
+    refuse_unused_flags(request)
+    return (_run_sweep if request.sweep else run_job)(request, listener)
+
+
+def _run_sweep(request: Request, listener: Listener) -> Finished:
+    configs = request.configs()
     inputs = [path for config in configs for path in input_paths(config)]
     keys = [run_key(request.command, config) for config in configs]
     # Each run has its own key, so the finished ones are kept even when the sweep's lists are edited.
@@ -35,16 +44,18 @@ def run_sweep(request: Request, listener: Listener) -> Finished:
 
 def _sweep(request: Request, keys: list[str], config: RunOptions, context: Context) -> Outcome:
     combinations = request.combinations()
-    placement = {"overwrite": False, "cluster": None} | ({"device": "cuda"} if config.device == ALL_GPUS else {})
-    waiting = {
-        key: (Request(request.command, request.flags | swept | placement | {"out": context.scratch / key}), swept)
-        for key, swept in zip(keys, combinations, strict=True)
-        if not is_run(context.scratch / key)
-    }
+    placement: dict[str, Any] = {"overwrite": False, "cluster": None}
+    if config.device == ALL_GPUS:
+        placement["device"] = "cuda"
+    waiting = {}
+    for key, swept in zip(keys, combinations, strict=True):
+        if not is_run(context.scratch / key):
+            flags = request.flags | swept | placement | {"out": context.scratch / key}
+            waiting[key] = (Request(request.command, flags), swept)
     skipped = len(set(keys)) - len(waiting)
     context.say(f"A sweep of {len(keys)} runs" + (f"; {skipped} finished earlier and are skipped." if skipped else "."))
     context.progress("Sweep", 0, len(waiting))
-    for done, _ in enumerate(map_tasks(_run_member, waiting.values(), context.executor), 1):
+    for done, _ in enumerate(map_tasks(_run_one, waiting.values(), context.executor), 1):
         context.progress("Sweep", done, len(waiting))
 
     rows = []
@@ -66,8 +77,8 @@ def _sweep(request: Request, keys: list[str], config: RunOptions, context: Conte
     )
 
 
-def _run_member(member: tuple[Request, dict[str, Any]]) -> None:
-    request, swept = member
+def _run_one(task: tuple[Request, dict[str, Any]]) -> None:
+    request, swept = task
     if is_run(request.flags["out"]):  # a cluster repeats the finished tasks of a worker that dies
         return
     try:
@@ -90,14 +101,3 @@ def _shown(value: Any) -> str:
 def _folder_name(number: int, swept: dict[str, Any]) -> str:
     words = re.sub(r"[^\w+]+", "-", " ".join(map(_shown, swept.values())))
     return f"{number:03d}-{words[:MAX_NAME_LENGTH]}".rstrip("-")
-
-
-def run(job: str | Path, /, **flags: Any) -> Path:
-    """Run a command, given by name, or a config file, as the command line would. Returns the run folder."""
-    request = Request(str(job), flags) if job in COMMANDS else read_request(Path(job)).overridden(flags)
-    return launch(request, Listener()).folder
-
-
-def launch(request: Request, listener: Listener) -> Finished:
-    check_flags_apply(request)
-    return (run_sweep if request.sweep else run_job)(request, listener)

@@ -19,18 +19,12 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         raise InputError("Name the trained run: torchcrowd predict RUN --audio FOLDER.")
     grader = load(config.run, context.device)
     dataset = grader.read(subset(config, DatasetOptions))
-    for note in [*dataset.notes, *grader.measuring.notes()]:
+    for note in [*dataset.notes, *grader.extraction.notes()]:
         context.say(note)
     predictions = grader.grade(dataset, executor=context.executor, progress=context.progress, warn=context.warn)
     write_table(predictions, context.folder / "predictions.csv")
 
-    shown = predictions.drop(columns=[name for name in predictions if name.startswith("p_")])
-    doubt = -shown["confidence"] if "confidence" in shown else shown["sd"]
-    doubtful = shown.loc[
-        pd.DataFrame({"odd": shown.unfamiliar != "", "doubt": doubt})
-        .sort_values(["odd", "doubt"], ascending=False, kind="stable")
-        .index[:MOST_PLAYED]
-    ]
+    doubtful = _most_doubtful(predictions)
     if dataset.clips is not None:
         doubtful = doubtful.assign(listen=doubtful["item"].map({clip.item: clip for clip in dataset.clips}))
     summary = _summary(predictions)
@@ -48,6 +42,13 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         summary=summary,
         headline=counts,
     )
+
+
+def _most_doubtful(predictions: pd.DataFrame) -> pd.DataFrame:
+    doubt = -predictions["confidence"] if "confidence" in predictions else predictions["sd"]
+    keys = pd.DataFrame({"unfamiliar": predictions.unfamiliar != "", "doubt": doubt})
+    order = keys.sort_values(["unfamiliar", "doubt"], ascending=False, kind="stable").index
+    return predictions.loc[order[:MOST_PLAYED], ~predictions.columns.str.startswith("p_")]
 
 
 def _summary(predictions: pd.DataFrame) -> pd.DataFrame:

@@ -139,7 +139,8 @@ def _carry_over_users_files(old: Path, new: Path) -> dict[str, str]:
         }
     files = [name for name in _files(old) if name != RECEIPT]
     users = [name for name in files if not ((old / name).is_file() and written.get(name) == _digest(old / name))]
-    taken, renamed = {*_files(new), *users}, {}
+    taken = {*_files(new), *users}
+    renamed = {}
     for name in users:
         if (new / name).exists():
             if (new / name).is_file() and (old / name).is_file() and _digest(new / name) == _digest(old / name):

@@ -16,26 +16,91 @@ from typing import Any
 import numpy as np
 import torch
 
-import torchcrowd
+from torchcrowd import __version__
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.devices import gpu_allocations, within_memory
 from torchcrowd.errors import DeviceWarning, InputError
-from torchcrowd.jobs.commands import PAPERS, build_config
-from torchcrowd.jobs.config import Request, config_text, settings_of
+from torchcrowd.jobs.config import Request, build_config, config_text, settings_of
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.executors import open_executor, task_device
 from torchcrowd.jobs.run_folder import writing_run
-from torchcrowd.jobs.schema import RunOptions
+from torchcrowd.jobs.schema import COMMANDS, RunOptions
 from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.report.page import render_page
-
-MANIFEST_FLAGS = ("audio", "queries")
 
 Job = Callable[[Any, Context], Outcome]
 
 # These change where and how fast a run goes, not what it finds, so changing them keeps its checkpoints.
 INCIDENTAL = ("device", "cluster", "report_audio")
+MANIFEST_FLAGS = ("audio", "queries")
 EXCERPTS = "excerpts"
+
+
+@dataclass(frozen=True)
+class Listener:
+    """Who hears about a run as it goes. By default, only warnings are heard."""
+
+    say: Callable[[str], None] = lambda text: None
+    warn: Callable[[str], None] = warnings.warn
+    progress: Progress = no_progress
+
+
+@dataclass(frozen=True)
+class Finished:
+    folder: Path
+    outcome: Outcome
+
+
+def run_job(request: Request, listener: Listener) -> Finished:
+    """Run one command."""
+    config = build_config(request.command, request.flags)
+    job = import_module(f"torchcrowd.{COMMANDS[request.command].module}").run
+    return execute(job, request, run_key(request.command, config), input_paths(config), listener)
+
+
+def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: Listener) -> Finished:
+    """Give a job its context, and add the files that every run folder holds."""
+    config = build_config(request.command, request.flags)
+    out = config.out or Path("runs", request.command).absolute()
+    device = task_device(config.device)
+    notes: list[str] = []
+    cautions: list[str] = []
+    with (
+        writing_run(out, key, overwrite=config.overwrite, inputs=inputs, warn=listener.warn) as workspace,
+        open_executor(config.device, config.cluster) as executor,
+    ):
+        context = Context(
+            folder=workspace.output,
+            scratch=workspace.scratch,
+            device=device,
+            executor=executor,
+            progress=listener.progress,
+            say=_once(listener.say, notes),
+            warn=_once(listener.warn, cautions),
+        )
+        outcome, used = _run_on_device(partial(job, replace(config, out=out)), context, config.device)
+        metrics = outcome.metrics | {"headline": outcome.headline, "device": used, "notes": notes, "warnings": cautions}
+        files = {
+            "config.yaml": config_text(request),
+            "metrics.json": json.dumps(_json_values(metrics), indent=2, ensure_ascii=False),
+            "report.html": render_page(
+                outcome.title,
+                outcome.sections,
+                notes=notes,
+                warnings=cautions,
+                audio=workspace.output / EXCERPTS if config.report_audio is None else config.report_audio,
+            ),
+        }
+        for name, text in files.items():
+            (workspace.output / name).write_text(text, encoding="utf-8")
+    return Finished(out, outcome)
+
+
+def run_key(command: str, config: RunOptions) -> str:
+    """Equal for two runs only if the one may resume the other."""
+    settings = {name: value for name, value in settings_of(config).items() if name not in INCIDENTAL}
+    identity = [__version__, command, settings, _input_stamps(config)]
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
 
 def input_paths(config: RunOptions) -> list[Path]:
@@ -44,7 +109,7 @@ def input_paths(config: RunOptions) -> list[Path]:
     return [part for part in flat if isinstance(part, Path)]
 
 
-def input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
+def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
     """The path, size and modification time of every input file, a manifest's recordings included."""
     manifests = [path for flag in MANIFEST_FLAGS if isinstance(path := getattr(config, flag, None), Path)]
     files = set(input_paths(config))
@@ -57,7 +122,7 @@ def input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
     return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
 
 
-def run_on_device(job: Callable[[Context], Outcome], context: Context, flag: str) -> tuple[Outcome, str]:
+def _run_on_device(job: Callable[[Context], Outcome], context: Context, flag: str) -> tuple[Outcome, str]:
     """The job's outcome, and the device that it used. `flag` is `--device` as the user gave it."""
 
     def attempt(context: Context) -> Outcome:
@@ -65,7 +130,8 @@ def run_on_device(job: Callable[[Context], Outcome], context: Context, flag: str
         context.folder.mkdir()
         return job(context)
 
-    before, outcome = gpu_allocations(), None
+    before = gpu_allocations()
+    outcome = None
     with _device_warnings_to(context.warn):
         try:
             outcome = within_memory(attempt, context)
@@ -77,7 +143,8 @@ def run_on_device(job: Callable[[Context], Outcome], context: Context, flag: str
                 ) from error
         if outcome is None:
             context.warn("The GPU ran out of memory, even with small batches, so the CPU does the work.")
-            flag, outcome = "cpu", attempt(replace(context, device="cpu"))
+            flag = "cpu"
+            outcome = attempt(replace(context, device="cpu"))
     used = _device_used(flag, context, touched_gpu=gpu_allocations() > before)
     idle_gpu = (flag, used) == ("auto", "cpu") and torch.cuda.device_count()
     context.say(f"Device: {used}." + (" The GPU would not have been faster, or could not be used." if idle_gpu else ""))
@@ -108,74 +175,9 @@ def _device_warnings_to(warn: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
-@dataclass(frozen=True)
-class Listener:
-    """Who hears about a run as it goes. By default, only warnings are heard."""
+def _once(listen: Callable[[str], None], heard: list[str]) -> Callable[[str], None]:
+    """`listen`, for each text that is not yet among those `heard`."""
 
-    say: Callable[[str], None] = lambda text: None
-    warn: Callable[[str], None] = warnings.warn
-    progress: Progress = no_progress
-
-
-@dataclass(frozen=True)
-class Finished:
-    folder: Path
-    outcome: Outcome
-
-
-def run_job(request: Request, listener: Listener) -> Finished:
-    """Run one command."""
-    config = build_config(request.command, request.flags)
-    job = import_module("torchcrowd." + PAPERS.get(request.command, f"jobs.{request.command}")).run
-    return execute(job, request, run_key(request.command, config), input_paths(config), listener)
-
-
-def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: Listener) -> Finished:
-    """Give a job its context, and add the files that every run folder holds."""
-    config = build_config(request.command, request.flags)
-    out = config.out or Path("runs", request.command).absolute()
-    device = task_device(config.device)
-    notes: list[str] = []
-    cautions: list[str] = []
-    with (
-        writing_run(out, key, overwrite=config.overwrite, inputs=inputs, warn=listener.warn) as workspace,
-        open_executor(config.device, config.cluster) as executor,
-    ):
-        context = Context(
-            folder=workspace.output,
-            scratch=workspace.scratch,
-            device=device,
-            executor=executor,
-            progress=listener.progress,
-            say=_recording(listener.say, notes),
-            warn=_recording(listener.warn, cautions),
-        )
-        outcome, used = run_on_device(partial(job, replace(config, out=out)), context, config.device)
-        metrics = outcome.metrics | {"headline": outcome.headline, "device": used, "notes": notes, "warnings": cautions}
-        files = {
-            "config.yaml": config_text(request),
-            "metrics.json": json.dumps(_json_values(metrics), indent=2, ensure_ascii=False),
-            "report.html": render_page(
-                outcome.title,
-                outcome.sections,
-                notes=notes,
-                warnings=cautions,
-                audio=workspace.output / EXCERPTS if config.report_audio is None else config.report_audio,
-            ),
-        }
-        for name, text in files.items():
-            (workspace.output / name).write_text(text, encoding="utf-8")
-    return Finished(out, outcome)
-
-
-def run_key(command: str, config: RunOptions) -> str:
-    """Equal for two runs only if the one may resume the other."""
-    settings = {name: value for name, value in settings_of(config).items() if name not in INCIDENTAL}
-    identity = [torchcrowd.__version__, command, settings, input_stamps(config)]
-    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
-
-
-def _recording(listen: Callable[[str], None], heard: list[str]) -> Callable[[str], None]:
     def record(text: str) -> None:
         if text not in heard:
             heard.append(text)

@@ -1,12 +1,15 @@
-"""The flags of every command. Nothing here imports a numerical library, so `--help` is quick."""
+"""The commands, their flags, and which flags need which others.
 
+Nothing here imports a numerical library, so `--help` is quick.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from torchcrowd.data.options import AnnotationFormat, AudioOptions, DatasetOptions, LabelOptions
 from torchcrowd.dtw.options import DiscoveryOptions, SearchOptions
-from torchcrowd.errors import InputError
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
 from torchcrowd.evolve.options import GeneticOptions, Optimizer
 from torchcrowd.features.options import FeatureOptions, FrameOptions
@@ -14,13 +17,14 @@ from torchcrowd.options import Options, option
 from torchcrowd.pipeline.options import ModelOptions
 
 Model = Literal["auto", "majority", "one_coin", "dawid_skene", "shrunk", "glad", "mace", "ordinal", "gaussian"]
+MAX_SEED = 2**32 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Options):
     out: Path | None = option(None, "The run folder to write. Default: runs/<command>.")
     overwrite: bool = option(False, "Replace an earlier run in --out, once the new one is complete.")
-    seed: int = option(0, "Seeds every random choice.")
+    seed: int = option(0, "Seeds every random choice.", within=(0, MAX_SEED))
     device: str = option(
         "auto", "cpu, cuda, cuda:N, cuda:all (a worker per GPU), or auto: a GPU for the stages that it speeds up."
     )
@@ -106,20 +110,18 @@ class EvolveConfig(RunOptions, FormulaSearchOptions, LabelOptions, AudioOptions)
     ignore_columns: list[str] | None = option(None, "Columns that are no group or split, such as [split].")
     skip_missing: bool = option(False, "Leave out labelled calls that have no recording instead of stopping.")
     rate: int | None = option(None, "Sample rate of the formulas, in Hz. Default: the recordings' lowest.")
-    holdout: float = option(0.25, "About this share of the calls, in whole groups, is kept for scoring; 0 for none.")
-    train_share: float = option(0.1, "Share of the held-out calls on which each scoring tree is trained.")
-    repeats: int = option(50, "Scoring trees, each on a new draw of the held-out calls.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name, low, high in (("holdout", 0, 0.5), ("train_share", 0.001, 0.7), ("repeats", 1, 1000)):
-            if not low <= (value := getattr(self, name)) <= high:
-                raise InputError(f"--{name} {value} is out of range. Pass a value from {low} to {high}.")
+    holdout: float = option(
+        0.25, "About this share of the calls, in whole groups, is kept for scoring; 0 for none.", within=(0, 0.5)
+    )
+    train_share: float = option(
+        0.1, "Share of the held-out calls on which each scoring tree is trained.", within=(0.001, 0.7)
+    )
+    repeats: int = option(50, "Scoring trees, each on a new draw of the held-out calls.", within=(1, 1000))
 
 
 @dataclass(frozen=True, kw_only=True)
 class DemoConfig(RunOptions):
-    voices: int = option(120, "How many voices to synthesise.")
+    voices: int = option(120, "How many voices to synthesise.", within=(20, 100_000))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,3 +158,150 @@ class LearningCurveConfig(DatasetOptions, FeatureOptions, RunOptions):
     penalty: list[float] | None = option(None, "Penalty of the logistic models, or a list. Default: chosen per fit.")
     svm_costs: list[float] = option([0.01, 1.0, 100.0], "The SVM's C, or a list to choose from.")
     multiclass: Literal["multinomial", "pairwise"] = option("multinomial", "How KLR treats more than two classes.")
+
+
+class Command(NamedTuple):
+    """`module` has its `run(config, context)`. `everyday` has the flags that a plain `--help` shows, by heading."""
+
+    summary: str
+    config: type[RunOptions]
+    module: str
+    everyday: dict[str, str]
+
+
+EVERYDAY_RUN_FLAGS = {"Run": "out overwrite device"}
+COMMANDS = {
+    "aggregate": Command(
+        "Find a consensus and audit the raters, from a ratings sheet alone.",
+        AggregateConfig,
+        "jobs.aggregate",
+        {"Input": "labels layout scale classes traits missing", "Model": "model anchors", "Scoring": "gold"},
+    ),
+    "features": Command(
+        "Measure recordings, into a table.",
+        FeaturesConfig,
+        "jobs.features",
+        {"Input": "audio tier clip_seconds skip_bad", "Features": "sets encoder layer formulas rate"},
+    ),
+    "train": Command(
+        "Learn to grade recordings from labels or disagreeing raters, and score the result.",
+        TrainConfig,
+        "jobs.train",
+        {
+            "Input": "audio features labels scale traits group",
+            "Model": "model sets encoder select",
+            "Scoring": "folds gold",
+        },
+    ),
+    "predict": Command(
+        "Grade new recordings with a trained run.",
+        PredictConfig,
+        "jobs.predict",
+        {"Input": "run audio features tier clip_seconds skip_bad"},
+    ),
+    "search": Command(
+        "Find where spoken examples occur in untranscribed audio.",
+        SearchConfig,
+        "jobs.search",
+        {"Input": "audio queries tier", "Search": "encoder band top_k threshold", "Results": "words export"},
+    ),
+    "discover": Command(
+        "Find the words that recur in untranscribed audio.",
+        DiscoverConfig,
+        "jobs.discover",
+        {"Input": "audio tier", "Search": "encoder band min_seconds max_seconds", "Results": "phones export"},
+    ),
+    "evolve": Command(
+        "Evolve readable acoustic formulas that separate call types.",
+        EvolveConfig,
+        "jobs.evolve",
+        {"Input": "audio labels group", "Search": "count generations time_budget", "Scoring": "holdout"},
+    ),
+    "demo": Command(
+        "Train on generated voices and simulated raters.", DemoConfig, "jobs.demo", {"Study": "voices seed"}
+    ),
+    "iris": Command(
+        "Repeat the voice thesis's experiments with simulated raters on Iris.",
+        IrisConfig,
+        "papers.iris",
+        {"Experiments": "accuracies variances repeats folds thesis_models"},
+    ),
+    "emotion_tables": Command(
+        "Compare feature selections, genetic algorithms and fusion rules on each feature set.",
+        EmotionTablesConfig,
+        "papers.emotion",
+        {"Input": "audio labels group sets", "Experiments": "selectors optimizers generations folds"},
+    ),
+    "learning_curve": Command(
+        "Compare kernel logistic regression with its rivals as the training set grows.",
+        LearningCurveConfig,
+        "papers.klr",
+        {"Input": "audio labels group sets", "Experiments": "sizes repeats kernels"},
+    ),
+}
+
+
+class Rule(NamedTuple):
+    """In these `commands`, the `flags` are used only `when` the config passes; `needs` says so in words."""
+
+    commands: str
+    flags: str
+    needs: str
+    when: Callable[[Any], bool]
+
+
+def _measures(*sets: str) -> Callable[[Any], bool]:
+    """Whether one of these feature sets may be measured."""
+
+    def measures(config: Any) -> bool:
+        if config.sets is not None:
+            return bool(set(sets) & set(config.sets))
+        if config.encoder is not None and getattr(config, "model", None) != "auto":
+            return "encoder" in sets
+        return config.encoder is not None or getattr(config, "formulas", None) is None
+
+    return measures
+
+
+ISLANDS = {"selfcomoga", "coevolution"}
+WITH_ARCHIVE = {"spea", *ISLANDS}
+MEASURING = "features train emotion_tables learning_curve"
+# A flag that would do nothing beside the others is refused. One at its default counts as not given.
+RULES = [
+    Rule(MEASURING, "pitch_range", "the voice set", _measures("voice")),
+    Rule(MEASURING, "mfcc_count", "the mfcc set", _measures("mfcc")),
+    Rule(MEASURING, "mel_bands", "the mfcc or emobase set", _measures("mfcc", "emobase")),
+    Rule(MEASURING, "pooling", "the mfcc or encoder set", _measures("mfcc", "encoder")),
+    Rule(MEASURING, "frame", "the mfcc, subband or emobase set", _measures("mfcc", "subband", "emobase")),
+    Rule(MEASURING, "hop band", "a set other than encoder", _measures("mfcc", "subband", "emobase", "voice")),
+    Rule("search discover", "frame hop mfcc_count mel_bands", "MFCCs, not --encoder", lambda c: c.encoder is None),
+    Rule("search discover", "normalise_seconds", "--normalise true", lambda c: c.normalise is not False),
+    Rule("features predict", "skip_missing", "--features", lambda c: c.features is not None),
+    Rule("train predict", "tier skip_bad min_samples clip_seconds", "--audio", lambda c: c.audio is not None),
+    Rule("train", "pca_variance", "--select pca", lambda c: c.select == "pca"),
+    Rule("train", "seeding tie_margin", "--select genetic", lambda c: c.select == "genetic"),
+    Rule(
+        "train",
+        "max_neurons max_iterations max_inputs weight_decays fusion",
+        "--model ensemble",
+        lambda c: c.model == "ensemble",
+    ),
+    Rule(
+        "train",
+        "optimizer population generations crossover mutation search_folds",
+        "--select genetic or --model ensemble",
+        lambda c: c.evolves,
+    ),
+    Rule("train", "archive_size", "--optimizer spea, selfcomoga or coevolution", lambda c: c.optimizer in WITH_ARCHIVE),
+    Rule(
+        "train",
+        "adaptation_interval island_penalty island_floor",
+        "--optimizer selfcomoga or coevolution",
+        lambda c: c.optimizer in ISLANDS,
+    ),
+    Rule("train", "multitask", "--model gp or auto", lambda c: c.model in ("auto", "gp")),
+    Rule("train aggregate", "higher_is_better", "an ordered --scale", lambda c: c.scale != "nominal"),
+    Rule("aggregate", "max_iter tol calibrate", "a --model that is fitted", lambda c: c.model != "majority"),
+    Rule("aggregate", "calibrate", "a --model of classes", lambda c: c.model != "gaussian" and c.scale != "continuous"),
+    Rule("evolve", "train_share repeats", "a --holdout above 0", lambda c: c.holdout > 0),
+]

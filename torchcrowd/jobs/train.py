@@ -1,8 +1,9 @@
 """`train`: learn a grader from labels or disagreeing raters, and score it on items that it has not seen."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,72 +11,79 @@ import pandas as pd
 from torchcrowd.data.dataset import Dataset, groups_with_copies, load_dataset, same_rows
 from torchcrowd.data.feature_leaks import copies_of
 from torchcrowd.data.labels import read_answers
+from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.data.names import name_key
+from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.folds import group_count
+from torchcrowd.evaluation.folds import assign_folds, group_count
+from torchcrowd.evaluation.metrics import Reference, score_prediction
+from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.context import Context, Outcome, TraitResults, of_trait, write_traits
 from torchcrowd.jobs.schema import TrainConfig
-from torchcrowd.jobs.train_results import write_results
+from torchcrowd.models.base import anchor_tensor
+from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.options import subset
-from torchcrowd.pipeline.auto import Learner
-from torchcrowd.pipeline.catalogue import check_model_options
-from torchcrowd.pipeline.extraction import plan_features
+from torchcrowd.pipeline.auto import Learner, refuse_unsuitable
+from torchcrowd.pipeline.baselines import CIRCUMSTANCES, CONSTANT, baseline_predictions
+from torchcrowd.pipeline.blend import Blend, Predictions
+from torchcrowd.pipeline.extraction import Measuring, plan_features
 from torchcrowd.pipeline.grader import Familiarity, Grader
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.preprocess import Examples, normalise_groups
 from torchcrowd.pipeline.provenance import REMEDY, searched_items
-from torchcrowd.pipeline.validation import check_folds, outer_folds, train
+from torchcrowd.pipeline.validation import (
+    MODEL,
+    NEVER_HELD_OUT,
+    HeldOut,
+    check_folds,
+    cross_validate,
+    may_reuse_fit,
+    reuse_fit,
+)
+from torchcrowd.raters.audit import Audit, audit_raters, rank_for_review
+from torchcrowd.raters.dependence import find_retests
+from torchcrowd.report import training as pages
+from torchcrowd.report.raters import rater_sections
+
+# A constant cannot rank items; whatever it scored on these would be an artefact of the folds.
+RANKING_METRICS = ("auc", "correlation")
+# Warn when the files' metadata give this share of the model's gain over a constant.
+SUSPICIOUS_SHARE = 0.5
 
 
 def run(config: TrainConfig, context: Context) -> Outcome:
     dataset = load_dataset(config, labelled=True)
     options = subset(config, ModelOptions)
-    check_model_options(options, [ratings.scale for ratings in dataset.traits.values()])
-    measuring, views = plan_features(dataset, subset(config, FeatureOptions), config.formulas, options)
-    measuring = replace(measuring, clip_seconds=config.clip_seconds, normalise_groups=config.normalise_groups)
-    for note in [*dataset.notes, *measuring.notes()]:
+    refuse_unsuitable(options, [ratings.scale for ratings in dataset.traits.values()])
+    extraction, combinations = plan_features(dataset, subset(config, FeatureOptions), config.formulas, options)
+    extraction = replace(extraction, clip_seconds=config.clip_seconds, normalise_groups=config.normalise_groups)
+    for note in [*dataset.notes, *extraction.notes()]:
         context.say(note)
-    gold, anchors = (_answers(path, dataset, config) for path in (config.gold, config.anchors))
+    gold = _answers(config.gold, dataset, config)
     _refuse_copied_answers(dataset, gold, config)
-    seen = (
-        np.zeros(len(dataset.items), bool) if config.folds == 0 else searched_items(dataset, config, measuring.formulas)
-    )
-    _folds(dataset, dataset.groups, seen, config, _unsaid, _unsaid)  # folds that cannot work need not wait for features
+    examples, fold = _examples_and_folds(dataset, extraction, config, context)
 
-    # Copies in two groups are alike only until each group is normalised.
-    table = replace(measuring, normalise_groups=False).measure(
-        dataset, device=context.device, executor=context.executor, progress=context.progress, warn=context.warn
-    )
-    copies = [same_rows(table[measuring.given]), same_rows(table.drop(columns=measuring.given))]
-    groups = groups_with_copies(dataset, copies, context.say)
-    fold = _folds(dataset, groups, seen, config, context.say, context.warn)
-    if config.normalise_groups:
-        table = normalise_groups(table, dataset.groups)
-    if gaps := int(table.isna().any(axis=1).sum()):
-        context.say(f"{gaps:,} items have undefined features, which take the median of each fold's training items.")
-    examples = Examples(table, measuring.columns_by_set(table), dataset.traits, groups, anchors)
-    training = train(
-        Learner(options, views, context.device, config.seed),
-        examples,
-        dataset,
-        fold,
-        leave_one_out=config.folds == "loo",
-        checkpoints=context.scratch,
-        executor=context.executor,
-        progress=context.progress,
-    )
+    learner = Learner(options, combinations, context.device, config.seed)
+    context.progress("Training on all items", 0, 1)
+    blend = learner.fit(examples, context.scratch, context.progress)
+    context.progress("Training on all items", 1, 1)
+    _save(blend, extraction, examples, dataset, context)
 
-    used = training.blend.columns
-    Grader(
-        blend=training.blend,
-        measuring=measuring.only(used),
-        familiarity=Familiarity.fit(table[used], *measuring.extent(dataset, device=context.device)),
-        classes={trait: None if r.classes is None else r.classes.tolist() for trait, r in dataset.traits.items()},
-        scales={trait: ratings.scale for trait, ratings in dataset.traits.items()},
-        device=context.device,
-    ).save(context.folder / "model")
-    return write_results(training, examples, dataset, gold, config, context)
+    report = _Report(blend, examples, dataset, gold, config, context)
+    if fold is None:
+        return report.write(None, {})
+    leave_one_out = config.folds == "loo"
+    if leave_one_out and may_reuse_fit(learner, fold):
+        held_out = reuse_fit(blend, examples, fold)
+    else:
+        held_out = cross_validate(
+            learner, examples, fold, checkpoints=context.scratch, executor=context.executor, progress=context.progress
+        )
+    context.progress("Scoring baselines", 0, 1)
+    baselines = baseline_predictions(learner, examples, dataset, blend.sets, fold, leave_one_out=leave_one_out)
+    context.progress("Scoring baselines", 1, 1)
+    return report.write(held_out, baselines)
 
 
 def _answers(path: Path | None, dataset: Dataset, config: TrainConfig) -> dict[str, np.ndarray]:
@@ -98,34 +106,198 @@ def _refuse_copied_answers(dataset: Dataset, gold: dict[str, np.ndarray], config
             )
 
 
-def _unsaid(message: str) -> None:
-    pass
+def _examples_and_folds(
+    dataset: Dataset, extraction: Measuring, config: TrainConfig, context: Context
+) -> tuple[Examples, np.ndarray | None]:
+    anchors = _answers(config.anchors, dataset, config)
+    seen = None if config.folds == 0 else searched_items(dataset, config, extraction.formulas)
+    if seen is not None:  # folds that cannot work need not wait for the features
+        _folds(dataset, dataset.groups, seen, config, replace(context, say=lambda _: None, warn=lambda _: None))
+
+    # Copies in two groups are alike only until each group is normalised.
+    table = replace(extraction, normalise_groups=False).measure(
+        dataset, device=context.device, executor=context.executor, progress=context.progress, warn=context.warn
+    )
+    copies = [same_rows(table[extraction.given]), same_rows(table.drop(columns=extraction.given))]
+    groups = groups_with_copies(dataset, copies, context.say)
+    fold = None if seen is None else _folds(dataset, groups, seen, config, context)
+    if config.normalise_groups:
+        table = normalise_groups(table, dataset.groups)
+    if gaps := int(table.isna().any(axis=1).sum()):
+        context.say(f"{gaps:,} items have undefined features, which take the median of each fold's training items.")
+    return Examples(table, extraction.columns_by_set(table), dataset.traits, groups, anchors), fold
 
 
 def _folds(
-    dataset: Dataset,
-    groups: np.ndarray | None,
-    seen: np.ndarray,
-    config: TrainConfig,
-    say: Callable[[str], None],
-    warn: Callable[[str], None],
+    dataset: Dataset, groups: np.ndarray | None, seen: np.ndarray, config: TrainConfig, context: Context
 ) -> np.ndarray | None:
-    """Formulas have already learnt from the items that they have `seen`, so those are never held out."""
-    if config.folds == 0:
-        return None
+    """[items]. Formulas have already learnt from the items that they have `seen`, so those are never held out."""
     unseen = ~seen if groups is None else ~pd.Index(groups).isin(groups[seen])
-    ratings, folds = next(iter(dataset.traits.values())), config.folds
-    available = group_count(ratings[unseen], None if groups is None else groups[unseen])
-    if not unseen.all():
-        if available < 2:
-            warn(f"There is no held-out score: the formulas were evolved on these items or their groups. {REMEDY}")
+    ratings = next(iter(dataset.traits.values()))[unseen]
+    groups = None if groups is None else groups[unseen]
+    can_split = group_count(ratings, groups) >= 2
+    if searched := (~unseen).sum():
+        if not can_split:
+            context.warn(
+                f"There is no held-out score: the formulas were evolved on these items or their groups. {REMEDY}"
+            )
             return None
-        searched = (~unseen).sum()
-        say(f"The formulas were evolved on {searched:,} of these items; only the other {unseen.sum():,} are scored.")
+        context.say(
+            f"The formulas were evolved on {searched:,} of these items; only the other {unseen.sum():,} are scored."
+        )
     # Three speakers make three folds, unless another number was asked for.
-    may_lower = not unseen.all() or (groups is not None and folds == TrainConfig.folds)
-    if folds != "loo" and may_lower and available >= 2:
-        folds = min(folds, available)
-    fold = outer_folds(ratings, folds, groups, config.seed, unseen)
-    check_folds(dataset.traits, fold, warn)
+    may_lower = searched > 0 or (groups is not None and config.folds == TrainConfig.folds)
+    fold = np.full(len(unseen), NEVER_HELD_OUT)
+    fold[unseen] = assign_folds(ratings, config.folds, groups, config.seed, at_most=may_lower and can_split)
+    check_folds(dataset.traits, fold, context.warn)
     return fold
+
+
+def _save(blend: Blend, extraction: Measuring, examples: Examples, dataset: Dataset, context: Context) -> None:
+    traits = dataset.traits.items()
+    Grader(
+        blend=blend,
+        extraction=extraction.only(blend.columns),
+        familiarity=Familiarity.fit(examples.table[blend.columns], *extraction.extent(dataset, device=context.device)),
+        classes={trait: None if ratings.classes is None else ratings.classes.tolist() for trait, ratings in traits},
+        scales={trait: ratings.scale for trait, ratings in traits},
+        device=context.device,
+    ).save(context.folder / "model")
+
+
+@dataclass(frozen=True)
+class _Report:
+    """The tables, scores and report sections of a trained model."""
+
+    blend: Blend
+    examples: Examples
+    dataset: Dataset
+    gold: dict[str, np.ndarray]
+    config: TrainConfig
+    context: Context
+
+    def write(self, held_out: HeldOut | None, baselines: dict[str, Predictions]) -> Outcome:
+        for fitted in [*self.blend.selectors.values(), *(member.estimator for member in self.blend.members)]:
+            for note in fitted.notes_:
+                self.context.say(note)
+        results = {}
+        for trait, belief in self.blend.belief().items():
+            results[trait] = found = TraitResults()
+            if held_out is not None:
+                self._add_scores(found, trait, held_out, baselines)
+            self._add_model(found, trait, held_out.selections if held_out else [])
+            self._add_consensus(found, trait, belief)
+        if self.config.select is not None:
+            lines = "".join(f"{name}\n" for name in self._selected())
+            (self.context.folder / "selected.txt").write_text(lines, encoding="utf-8")
+        return write_traits(results, "A trained grader", self.context.folder)
+
+    def _add_scores(
+        self, found: TraitResults, trait: str, held_out: HeldOut, baselines: dict[str, Predictions]
+    ) -> None:
+        scored = np.flatnonzero(held_out.fold != NEVER_HELD_OUT)
+        fold = held_out.fold[scored]
+        ratings = self.examples.traits[trait][scored]
+        groups = None if self.examples.groups is None else self.examples.groups[scored]
+        gold = self.gold.get(trait)
+        reference = Reference.of_raters(ratings) if gold is None else Reference.of_gold(gold[scored], ratings)
+        score = partial(score_prediction, rating_counts=ratings.totals().numpy(), groups=groups, seed=self.config.seed)
+        prediction = held_out.predictions[trait]
+        scores = {MODEL: score(prediction, reference)}
+        for name, predictions in baselines.items():
+            scores[name] = score(predictions[trait], reference, median=name != CONSTANT)
+        for metric in RANKING_METRICS:
+            scores[CONSTANT].pop(metric, None)
+
+        method = pages.describe_scoring(reference, fold, groups, held_out.reused_hyperparameters)
+        self.context.say(of_trait(trait, method))
+        if _metadata_predicts(scores):
+            target = "the label" if trait == ONLY_TRAIT else trait
+            self.context.warn(
+                f"Duration, sample rate and folder alone predict much of {target}. "
+                "Unless they are meant to, the model may have learnt how or where the classes were recorded."
+            )
+        found.tables["held_out.csv"] = prediction.to_frame(ratings.items, ratings.classes).assign(fold=fold)
+        found.metrics |= {"scored_against": reference.name, "method": method, "scores": scores}
+        found.headline |= {metric: estimate["value"] for metric, estimate in scores[MODEL].items()}
+        found.summary = pages.score_table(scores, ratings.scale)
+        found.sections.append(pages.result_section(found.summary, method, prediction, reference, ratings))
+
+    def _add_model(self, found: TraitResults, trait: str, selections: list[dict[str, np.ndarray]]) -> None:
+        blend = self.blend
+        members = blend.members_of(trait)
+        weights = [(member.name, weight) for member, weight in members]
+        description = pages.describe_members(weights)
+        self.context.say(of_trait(trait, description))
+        found.metrics["model"] = dict(weights)
+        leaderboard = None
+        if blend.leaderboard is not None:
+            leaderboard = blend.leaderboard[blend.leaderboard.trait == trait].drop(columns="trait")
+            found.tables["leaderboard.csv"] = leaderboard
+            found.metrics["leaderboard"] = leaderboard.to_dict("records")
+        found.sections.append(pages.model_section(description, leaderboard))
+
+        leader, _ = members[0]
+        if trait in blend.selectors:
+            from torchcrowd.report.evolution import selection_sections
+
+            selector = blend.selectors[trait]
+            names = [column for name in leader.sets for column in self.examples.sets[name]]
+            found.tables["front.csv"] = selector.front_
+            found.metrics["features"] = found.headline["features"] = int(selector.get_support().sum())
+            found.sections += selection_sections(selector, [selection[trait] for selection in selections], names)
+        elif leader.inputs.axes is not None:
+            found.metrics["features"] = found.headline["features"] = leader.inputs.axes.shape[1]
+        if leader.model == "ensemble":
+            from torchcrowd.report.evolution import ensemble_sections
+
+            found.tables["networks.csv"] = leader.estimator.front_
+            found.sections += ensemble_sections(leader.estimator)
+
+    def _add_consensus(self, found: TraitResults, trait: str, belief: Prediction) -> None:
+        ratings = self.examples.traits[trait]
+        anchors = self.examples.anchors.get(trait)
+        audit = _audit(ratings, belief, anchors, self.config)
+        for note in audit.notes:
+            self.context.say(of_trait(trait, note))
+        found.tables["consensus.csv"] = belief.to_frame(ratings.items, ratings.classes)
+        found.tables |= {"annotators.csv": audit.annotators, "review.csv": audit.review}
+        found.metrics["agreement"] = audit.agreement
+        if trait in self.gold:
+            reference = Reference.of_gold(self.gold[trait], ratings)
+            if anchors is not None:
+                reference = reference.only(np.isnan(anchors))
+            scores = score_prediction(belief, reference, groups=self.examples.groups, seed=self.config.seed)
+            found.metrics["consensus_against_gold"] = scores
+            found.sections.append(pages.consensus_section(scores))
+        clips = None if self.dataset.clips is None else {clip.item: clip for clip in self.dataset.clips}
+        found.sections += rater_sections(audit, ratings, clips)
+
+    def _selected(self) -> list[str]:
+        if self.config.select == "genetic":
+            return self.blend.columns
+        return [f"component.{k + 1}" for k in range(self.blend.members[0].estimator.n_features_in_)]
+
+
+def _metadata_predicts(scores: dict[str, dict[str, dict[str, float]]]) -> bool:
+    if not (metadata := scores.get(CIRCUMSTANCES)):
+        return False
+    above_chance = metadata["auc"]["low"] > 0.5 if metadata.get("auc") else metadata["correlation"]["low"] > 0
+    constant = scores[CONSTANT]["log_likelihood"]["value"]
+    metadata_gain = metadata["log_likelihood"]["value"] - constant
+    model_gain = scores[MODEL]["log_likelihood"]["value"] - constant
+    return above_chance and metadata_gain > SUSPICIOUS_SHARE * max(model_gain, 0)
+
+
+def _audit(ratings: Ratings, belief: Prediction, anchors: np.ndarray | None, config: TrainConfig) -> Audit:
+    """The audit that `aggregate` gives, unless most items have one rater: then only the features can judge raters."""
+    options: dict[str, Any] = {"seed": config.seed, "higher_is_better": config.higher_is_better}
+    labels = None if belief.probabilities is None else belief.labels()
+    raters = np.bincount(ratings.item.numpy()[find_retests(ratings).first], minlength=len(ratings))
+    if ratings.anonymous or (raters == 1).sum() > (raters > 1).sum():
+        options |= {"expected": belief.expected, "sd": belief.sd, "anchors": belief.expected}
+        return audit_raters(ratings, probabilities=belief.probabilities, labels=labels, **options)
+    model, consensus = fit_consensus(ratings, anchors=anchor_tensor(anchors, ratings))
+    with np.errstate(divide="ignore", invalid="ignore"):  # an item without ratings gets NaN
+        review = rank_for_review(ratings, belief.probabilities, belief.expected, belief.sd, labels)
+    return replace(model.audit(ratings, consensus, **options), review=review)

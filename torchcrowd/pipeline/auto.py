@@ -1,33 +1,49 @@
-"""Learning a model from examples: preparing inputs, fitting, and choosing among candidates for `auto`."""
+"""Learning a model from examples: the estimators by name, fitting one, and the choice among them that `auto` makes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-import torchcrowd
-from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.ratings import Ratings, Scale
+from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import assign_folds, group_count, leaves_enough
+from torchcrowd.evolve.options import EvolutionOptions
+from torchcrowd.options import changed_flags, subset
 from torchcrowd.parallel import Progress, no_progress
-from torchcrowd.pipeline.blend import MULTITASK, Blend, Member, Predictions, stacking_weights
-from torchcrowd.pipeline.catalogue import CONTENDERS, MOST_TUNED_CLASSES, make_estimator
+from torchcrowd.pipeline.blend import MULTITASK, Blend, Member, Predictions, stack_members
 from torchcrowd.pipeline.options import ModelOptions
-from torchcrowd.pipeline.preprocess import Examples, Inputs, principal_axes
+from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs, principal_axes
 
-View = tuple[str, ...]
-Entry = tuple[str, tuple[str, ...]]  # a model and its traits
+Candidate = tuple[str, tuple[str, ...]]  # a model and its traits
+
 INNER_FOLDS = 5
-SCOUT, OTHERS = slice(1), slice(1, None)
+# What `auto` compares. The first of each is the first-pass model, which also compares the feature combinations.
+CONTENDERS: dict[Scale, tuple[str, ...]] = {
+    "nominal": ("lda", "softmax", "klr"),
+    "ordinal": ("gp", "softmax", "klr"),
+    "continuous": ("gp",),
+}
+# With more classes than this, tuning a softmax takes from minutes to hours, so only a named model does it.
+MOST_TUNED_CLASSES = 50
+OWN_FLAGS = {
+    "softmax": ("penalty", "rater_model"),
+    "majority": ("penalty",),
+    "lda": (),
+    "klr": ("penalty", "rater_model", "kernel", "gamma", "multiclass"),
+    "gp": ("kernel", "ard", "bias", "residual", "input_noise"),
+}
+PARAMETER_NAMES = {"rater_model": "raters"}  # as a flag, --raters picks columns of the sheet
 
 
 @dataclass(frozen=True)
 class Learner:
-    """`views` are the combinations of feature sets to compare; only `auto` takes more than one."""
+    """A recipe for a model. Only `auto` takes more than one of the feature `combinations`."""
 
     options: ModelOptions
-    views: list[View]
+    combinations: list[Combination]
     device: str
     seed: int = 0
 
@@ -35,113 +51,164 @@ class Learner:
         """Everything is learnt from `examples` alone. Evolutionary searches resume from the folder `checkpoints`."""
         fitting = _Fitting(self, examples, checkpoints, progress)
         fold = self._inner_folds(examples) if self.options.model == "auto" else None
-        blend = fitting.only_model() if fold is None else fitting.best_blend(fold)
+        blend = fitting.single_model() if fold is None else fitting.best_blend(fold)
         return replace(blend, selectors=fitting.selectors)
+
+    def make_estimator(self, model: str) -> Any:
+        """An unfitted estimator, with the flags as its parameters."""
+        if model == "ensemble":
+            ensemble = estimator_class(model).from_options(self.options, device=self.device, random_state=self.seed)
+            return ensemble.set_params(class_weight=self.options.class_weight)
+        parameters = {}
+        for flag in ("class_weight", *OWN_FLAGS["gp" if model == MULTITASK else model]):
+            value = getattr(self.options, flag)
+            if isinstance(value, list) and len(value) == 1:
+                value = value[0]
+            if value is not None:
+                parameters[PARAMETER_NAMES.get(flag, flag)] = value
+        return estimator_class(model)(**parameters, device=self.device, random_state=self.seed)
 
     def models(self, ratings: Ratings) -> tuple[str, ...]:
         if self.options.model != "auto":
             return (self.options.model,)
-        return CONTENDERS[ratings.scale][SCOUT if ratings.class_count > MOST_TUNED_CLASSES else slice(None)]
+        contenders = CONTENDERS[ratings.scale]
+        return contenders[:1] if ratings.class_count > MOST_TUNED_CLASSES else contenders
 
     def _inner_folds(self, examples: Examples) -> np.ndarray | None:
         """None if there are too few groups or ratings to compare models on."""
-        if (folds := min(INNER_FOLDS, group_count(examples.leading, examples.groups))) < 2:
+        if group_count(examples.leading, examples.groups) < 2:
             return None
-        fold = assign_folds(examples.leading, folds, examples.groups, self.seed)
+        fold = assign_folds(examples.leading, INNER_FOLDS, examples.groups, self.seed, at_most=True)
         return fold if all(leaves_enough(ratings, fold) for ratings in examples.traits.values()) else None
+
+
+def estimator_class(model: str) -> Any:
+    """Imports only the family that is asked for. A saved model gives one of these names, so can import nothing else."""
+    if model in ("softmax", "klr", "majority"):
+        from torchcrowd.models.logistic.estimators import CrowdSoftmax, KernelLogistic, MajorityLogistic
+
+        return {"softmax": CrowdSoftmax, "klr": KernelLogistic, "majority": MajorityLogistic}[model]
+    if model in ("gp", MULTITASK):
+        from torchcrowd.models.gp.estimators import CrowdGP, MultiTaskGP
+
+        return CrowdGP if model == "gp" else MultiTaskGP
+    if model == "lda":
+        from torchcrowd.models.lda import CrowdDiscriminant
+
+        return CrowdDiscriminant
+    if model == "ensemble":
+        from torchcrowd.evolve.ensemble import ParetoEnsemble
+
+        return ParetoEnsemble
+    raise KeyError(model)
+
+
+def refuse_unsuitable(options: ModelOptions, scales: Iterable[Scale]) -> None:
+    """Refuse a model that does not suit the scale, and flags that it would ignore."""
+    scales = set(scales)
+    if options.model == "gp" and "nominal" in scales:
+        raise InputError("--model gp needs numbers or ordered grades. Pass --scale ordinal or continuous.")
+    if options.model not in ("auto", "gp") and "continuous" in scales:
+        raise InputError(f"--model {options.model} needs classes. Pass --model gp, or --scale ordinal or nominal.")
+    for flag in changed_flags(options):
+        takers = [model for model, own in OWN_FLAGS.items() if flag in own]
+        if takers and options.model not in takers:
+            raise InputError(f"--{flag} is a flag of --model {' or '.join(takers)}. Name that model, or drop the flag.")
+    if options.max_features is not None and options.select is None:
+        raise InputError("--max_features caps a selection. Pass --select genetic or --select pca too.")
+    search_flags = [f"--{flag}" for flag in changed_flags(subset(options, EvolutionOptions))]
+    if search_flags and options.select is None and options.model != "ensemble":
+        raise InputError(f"{listing(search_flags)} would go unused. Pass --select genetic or --model ensemble too.")
 
 
 @dataclass
 class _Fitting:
+    """One call of `Learner.fit`, whose candidates share their prepared inputs."""
+
     learner: Learner
     examples: Examples
     checkpoints: Path | None
     progress: Progress
     selectors: dict[str, Any] = field(default_factory=dict)
-    prepared: dict[tuple[View, str | None, bool], Inputs] = field(default_factory=dict)
+    prepared: dict[tuple[Combination, str | None, bool], Inputs] = field(default_factory=dict)
 
-    def only_model(self) -> Blend:
-        joint = self._multitask()
-        entries = [*joint, *(entry for entry in self._entries(SCOUT) if not (joint and entry[0] == "gp"))]
-        members = [self._fit(model, self.learner.views[0], traits, ranked=False) for model, traits in entries]
-        return Blend(members, {trait: [float(trait in m.traits) for m in members] for trait in self.examples.traits})
+    def single_model(self) -> Blend:
+        """The named model, or else the first-pass one, for each trait."""
+        candidates = self._first_pass()
+        if joint := self._multitask():
+            candidates = joint + [(model, traits) for model, traits in candidates if model != "gp"]
+        members = [self._fit(model, traits, self.learner.combinations[0]) for model, traits in candidates]
+        weights = {trait: [float(trait in member.traits) for member in members] for trait in self.examples.traits}
+        return Blend(members, weights)
 
     def best_blend(self, fold: np.ndarray) -> Blend:
-        """One model scouts the views and the best one's ranks; the rest try the winner; held-out ratings weigh all."""
+        """Choose the features with the first-pass model, fit the other models on them, and stack them all."""
         tried: list[tuple[Member, Predictions]] = []
 
-        def attempt(entries: list[Entry], view: View, ranked: bool = False) -> float:
-            members = [self._fit(model, view, traits, ranked) for model, traits in entries]
-            results = [member.out_of_fold(self.examples, fold) for member in members]
-            tried.extend(zip(members, results, strict=True))
-            return sum(np.asarray(held.log_likelihood).sum() for by_trait in results for held in by_trait.values())
+        def score(candidates: list[Candidate], sets: Combination, ranked: bool = False) -> float:
+            log_likelihood = 0.0
+            for model, traits in candidates:
+                member = self._fit(model, traits, sets, ranked)
+                held_out = member.out_of_fold(self.examples, fold)
+                tried.append((member, held_out))
+                log_likelihood += sum(np.asarray(held_out[trait].log_likelihood).sum() for trait in traits)
+            return log_likelihood
 
-        scouts = self._entries(SCOUT)
-        score, view = max((attempt(scouts, view), view) for view in self.learner.views)
-        ranked = self.learner.options.select is None and attempt(scouts, view, ranked=True) > score
-        attempt([*self._multitask(), *self._entries(OTHERS)], view, ranked)
-        return _weigh(tried, self.examples)
+        first_pass = self._first_pass()
+        best_score, best_sets = max((score(first_pass, sets), sets) for sets in self.learner.combinations)
+        ranked = self.learner.options.select is None and score(first_pass, best_sets, ranked=True) > best_score
+        score(self._multitask() + self._second_pass(), best_sets, ranked)
+        return stack_members(tried, self.examples.traits)
 
-    def _entries(self, part: slice) -> list[Entry]:
-        """For each trait, this part of the models that suit it."""
-        traits = self.examples.traits.items()
-        return [(model, (trait,)) for trait, ratings in traits for model in self.learner.models(ratings)[part]]
+    def _fit(self, model: str, traits: tuple[str, ...], sets: Combination, ranked: bool = False) -> Member:
+        examples = self.examples
+        estimator = self.learner.make_estimator(model)
+        member = Member(model, sets, traits, self._inputs(sets, traits[0], ranked), estimator)
+        extras = {}
+        if model == "ensemble":
+            estimator.set_params(checkpoint=self._checkpoint("ensemble", traits[0]))
+            extras["progress"] = self.progress
+        x = member.inputs(examples.table)
+        y = member.own(examples.traits)
+        estimator.fit(x, y, groups=examples.groups, anchors=member.own(examples.anchors), **extras)
+        return member
 
-    def _multitask(self) -> list[Entry]:
+    def _first_pass(self) -> list[Candidate]:
+        return [(self.learner.models(ratings)[0], (trait,)) for trait, ratings in self.examples.traits.items()]
+
+    def _second_pass(self) -> list[Candidate]:
+        traits = self.examples.traits
+        return [(model, (trait,)) for trait in traits for model in self.learner.models(traits[trait])[1:]]
+
+    def _multitask(self) -> list[Candidate]:
         """One GP for all the traits that have one, if there are several and they share their features."""
         options = self.learner.options
-        traits = tuple(trait for model, (trait,) in self._entries(SCOUT) if model == "gp")
+        traits = tuple(trait for model, (trait,) in self._first_pass() if model == "gp")
         return [(MULTITASK, traits)] if len(traits) > 1 and options.multitask and options.select != "genetic" else []
 
-    def _fit(self, model: str, view: View, traits: tuple[str, ...], ranked: bool) -> Member:
-        estimator = make_estimator(model, self.learner.options, self.learner.device, self.learner.seed)
-        member = Member(model, view, traits, self._inputs(view, traits[0], ranked), estimator)
-        if model != "ensemble":
-            return member.fit(self.examples)
-        estimator.set_params(checkpoint=self._checkpoint("ensemble", traits[0]))
-        return member.fit(self.examples, progress=self.progress)
-
-    def _inputs(self, view: View, trait: str, ranked: bool) -> Inputs:
-        options, table = self.learner.options, self.examples.table
-        key = (view, trait if options.select == "genetic" else None, ranked)
+    def _inputs(self, sets: Combination, trait: str, ranked: bool) -> Inputs:
+        options = self.learner.options
+        key = (sets, trait if options.select == "genetic" else None, ranked)
         if key not in self.prepared:
-            inputs = Inputs.fit(self.examples, view)
+            table = self.examples.table
+            inputs = Inputs.fit(self.examples, sets)
             if options.select == "pca":
                 inputs = replace(inputs, axes=principal_axes(inputs(table), options.pca_variance, options.max_features))
             elif options.select == "genetic":
-                inputs = inputs.keep(self._select(inputs, trait).get_support())
+                self.selectors[trait] = self._select(inputs(table), trait)
+                inputs = inputs.keep(self.selectors[trait].get_support())
             self.prepared[key] = inputs.ranked(table) if ranked else inputs
         return self.prepared[key]
 
-    def _select(self, inputs: Inputs, trait: str) -> Any:
+    def _select(self, x: np.ndarray, trait: str) -> Any:
+        from torchcrowd.evolve.selector import GeneticSelector  # pymoo is slow to import
+
         learner, examples = self.learner, self.examples
-        selector = torchcrowd.GeneticSelector.from_options(
-            learner.options, device=learner.device, random_state=learner.seed
-        )
+        selector = GeneticSelector.from_options(learner.options, device=learner.device, random_state=learner.seed)
         selector.set_params(checkpoint=self._checkpoint("selection", trait))
-        x, anchors = inputs(examples.table), examples.anchors.get(trait)
-        selector.fit(x, examples.traits[trait], groups=examples.groups, anchors=anchors, progress=self.progress)
-        self.selectors[trait] = selector
-        return selector
+        anchors = examples.anchors.get(trait)
+        return selector.fit(x, examples.traits[trait], groups=examples.groups, anchors=anchors, progress=self.progress)
 
     def _checkpoint(self, search: str, trait: str) -> Path | None:
         number = list(self.examples.traits).index(trait)  # a trait's name must not steer a path
         return None if self.checkpoints is None else self.checkpoints / f"{search}-{number}.safetensors"
-
-
-def _weigh(tried: list[tuple[Member, Predictions]], examples: Examples) -> Blend:
-    weights, rows = {}, []
-    for trait, ratings in examples.traits.items():
-        entrants = [k for k, (_, held) in enumerate(tried) if trait in held]
-        likelihoods = np.stack([np.asarray(tried[k][1][trait].log_likelihood) for k in entrants])
-        counts = ratings.totals().numpy()
-        weights[trait] = np.zeros(len(tried))
-        weights[trait][entrants] = stacking_weights(likelihoods, counts)
-        scores = likelihoods.sum(1) / counts.sum()
-        rows += [
-            (trait, tried[k][0].model, tried[k][0].features, score, weights[trait][k])
-            for score, k in sorted(zip(scores, entrants, strict=True), reverse=True)
-        ]
-    kept = np.flatnonzero(sum(weights.values()))
-    leaderboard = pd.DataFrame(rows, columns=["trait", "model", "features", "log_likelihood", "weight"])
-    return Blend([tried[k][0] for k in kept], {trait: w[kept].tolist() for trait, w in weights.items()}, leaderboard)

@@ -1,117 +1,112 @@
-"""What a model must beat: the plain vote's classifier, a guess from the files' circumstances, and a constant."""
+"""What a model must beat: the plain vote's classifier, a guess from the files' metadata, and a constant."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import RidgeCV
 
-from torchcrowd.data.audio import AudioInfo, Clip
+from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.folds import pool_folds
 from torchcrowd.evaluation.metrics import Reference
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.logistic.estimators import MajorityLogistic
+from torchcrowd.pipeline.auto import MOST_TUNED_CLASSES, Learner
 from torchcrowd.pipeline.blend import Predictions
-from torchcrowd.pipeline.catalogue import MOST_TUNED_CLASSES
-from torchcrowd.pipeline.preprocess import Examples, Inputs
-from torchcrowd.pipeline.validation import NEVER_HELD_OUT
+from torchcrowd.pipeline.extraction import clip_seconds
+from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs
+from torchcrowd.pipeline.validation import MOST_REFITTED_FOLDS, NEVER_HELD_OUT, fold_rows
 
-CONTROL, CIRCUMSTANCES, CONSTANT = "control", "circumstances", "constant"
+CONTROL, CIRCUMSTANCES, CONSTANT = "control", "circumstances", "constant"  # their keys in metrics.json
 DURATION_BINS = 8
 MOST_FOLDERS = 200
 UNTUNED_PENALTY = 1.0
 RIDGE_PENALTIES = np.logspace(-2, 5, 15)
 
-Baseline = Callable[[Examples, Examples, str], Prediction]
+
+def baseline_predictions(
+    learner: Learner, examples: Examples, dataset: Dataset, sets: Combination, fold: np.ndarray, *, leave_one_out: bool
+) -> dict[str, Predictions]:
+    """Each baseline's predictions for the items that `fold` holds out. The control reads the feature `sets`."""
+    scored = fold != NEVER_HELD_OUT
+    pooled = fold.copy()
+    if leave_one_out or fold.max() >= MOST_REFITTED_FOLDS:
+        pooled[scored] = pool_folds(examples.leading[scored], fold[scored], learner.seed)
+    found = {}
+    if learner.options.model != "majority":
+        found[CONTROL] = _control(learner, examples, sets, pooled)
+    if (metadata := _metadata(dataset)) is not None:
+        without_sound = replace(examples, table=metadata, sets={CIRCUMSTANCES: list(metadata)})
+        found[CIRCUMSTANCES] = _control(learner, without_sound, (CIRCUMSTANCES,), pooled)
+    # From all items: taken fold by fold, a constant would lean away from each held-out one.
+    found[CONSTANT] = {trait: _constant(ratings, ratings[scored]) for trait, ratings in examples.traits.items()}
+    return found
 
 
-def control(examples: Examples, fold: np.ndarray, sets: tuple[str, ...], device: str, seed: int) -> Predictions:
-    """The plain vote, then logistic regression; on a continuous scale, the plain mean, then ridge regression."""
-    return _held_out(partial(_plain_regression, sets=sets, device=device, seed=seed), examples, fold)
-
-
-def circumstances(
-    examples: Examples,
-    fold: np.ndarray,
-    clips: Sequence[Clip],
-    infos: Sequence[AudioInfo],
-    device: str,
-    seed: int,
-) -> Predictions:
-    """The control, deaf: it sees only each clip's duration, sample rate and folder."""
-    seconds = pd.Series([clip.seconds(info) for clip, info in zip(clips, infos, strict=True)])
-    folders = pd.Series([str(clip.path.parent) for clip in clips])
-    kinds = {
+def _metadata(dataset: Dataset) -> pd.DataFrame | None:
+    """Each clip's duration, sample rate and folder, as features."""
+    if dataset.clips is None or dataset.infos is None:
+        return None
+    seconds = pd.Series(clip_seconds(dataset))
+    folders = pd.Series([str(clip.path.parent) for clip in dataset.clips])
+    categories = {
         "duration": pd.qcut(seconds, DURATION_BINS, labels=False, duplicates="drop"),
-        "rate": [info.rate for info in infos],
+        "rate": [info.rate for info in dataset.infos],
         "folder": folders.where(folders.isin(folders.value_counts().index[:MOST_FOLDERS])),
     }
-    table = pd.get_dummies(pd.DataFrame(kinds), columns=list(kinds), dtype=float).assign(seconds=np.log(seconds))
-    deaf = replace(examples, table=table, sets={CIRCUMSTANCES: list(table)})
-    return control(deaf, fold, (CIRCUMSTANCES,), device, seed)
+    indicators = pd.get_dummies(pd.DataFrame(categories), columns=list(categories), dtype=float)
+    return indicators.assign(seconds=np.log(seconds))
 
 
-def constant(examples: Examples, fold: np.ndarray) -> Predictions:
-    """The commonest class, or the mean, of all items. Taken fold by fold, it would lean away from each held-out one."""
-    scored = examples[np.flatnonzero(fold != NEVER_HELD_OUT)]
-    return {trait: _commonest(examples, scored, trait) for trait in examples.traits}
-
-
-def balanced_folds(examples: Examples, fold: np.ndarray, seed: int) -> np.ndarray:
-    """The folds on which to score the controls, in place of leave-one-out or of very many."""
-    scored, pooled = fold != NEVER_HELD_OUT, fold.copy()
-    pooled[scored] = pool_folds(examples.leading[scored], fold[scored], seed)
-    return pooled
-
-
-def _held_out(baseline: Baseline, examples: Examples, fold: np.ndarray) -> Predictions:
-    rows = [np.flatnonzero(fold == number) for number in range(fold.max() + 1)]
+def _control(learner: Learner, examples: Examples, sets: Combination, fold: np.ndarray) -> Predictions:
+    """The plain vote, then logistic regression; on a continuous scale, the plain mean, then ridge regression."""
+    rows = fold_rows(fold)
     parts: dict[str, list[Prediction]] = {trait: [] for trait in examples.traits}
     for number, held in enumerate(rows):
-        training, test = examples[np.flatnonzero(fold != number)], examples[held]
-        for trait in parts:
-            parts[trait].append(baseline(training, test, trait))
+        training = examples[np.flatnonzero(fold != number)]
+        test = examples[held]
+        inputs = Inputs.fit(training, sets)
+        x, test_x = inputs(training.table), inputs(test.table)
+        for trait, ratings in training.traits.items():
+            if ratings.classes is None:
+                prediction = _ridge(x, ratings, test_x, test.traits[trait])
+            else:
+                penalty = UNTUNED_PENALTY if ratings.class_count > MOST_TUNED_CLASSES else None
+                model = MajorityLogistic(penalty, device=learner.device, random_state=learner.seed)
+                prediction = model.fit(x, ratings, groups=training.groups).forecast(test_x, test.traits[trait])
+            parts[trait].append(prediction)
     return {trait: Prediction.merge(found, rows) for trait, found in parts.items()}
 
 
-def _plain_regression(
-    training: Examples, test: Examples, trait: str, *, sets: tuple[str, ...], device: str, seed: int
-) -> Prediction:
-    inputs, ratings = Inputs.fit(training, sets), training.traits[trait]
-    x, new = inputs(training.table), inputs(test.table)
-    if ratings.classes is not None:
-        penalty = UNTUNED_PENALTY if ratings.class_count > MOST_TUNED_CLASSES else None
-        model = MajorityLogistic(penalty, device=device, random_state=seed)
-        return model.fit(x, ratings, groups=training.groups).forecast(new, test.traits[trait])
-    mean = ratings.mean().numpy()
+def _ridge(x: np.ndarray, training: Ratings, test_x: np.ndarray, test: Ratings) -> Prediction:
+    mean = training.mean().numpy()
     rated = ~np.isnan(mean)
     if rated.sum() < 2:
-        return _commonest(training, test, trait)
+        return _constant(training, test)
     ridge = RidgeCV(RIDGE_PENALTIES).fit(x[rated], mean[rated])
-    return _gaussian(ridge.predict(new), -ridge.best_score_, ratings, test.traits[trait])
+    return _gaussian(ridge.predict(test_x), -ridge.best_score_, training, test)
 
 
-def _commonest(training: Examples, test: Examples, trait: str) -> Prediction:
-    ratings, held = training.traits[trait], test.traits[trait]
-    reference = Reference.of_raters(ratings)
-    if ratings.classes is None:
-        mean = ratings.mean().numpy()
-        return _gaussian(np.full(len(held), np.nanmean(mean)), float(np.nanvar(mean)), ratings, held)
-    votes = np.bincount(np.asarray(reference.labels)[reference.known].astype(int), minlength=ratings.class_count)
-    said = ratings.votes().sum(0).numpy() + 0.5
-    likelihood = held.votes().numpy() @ np.log(said / said.sum())
-    return Prediction.of_classes(
-        np.tile(votes / votes.sum(), (len(held), 1)), ratings.classes, ratings.scale, likelihood
-    )
+def _constant(training: Ratings, test: Ratings) -> Prediction:
+    """The classes' shares of the plain vote, or the mean."""
+    if training.classes is None:
+        mean = training.mean().numpy()
+        return _gaussian(np.full(len(test), np.nanmean(mean)), float(np.nanvar(mean)), training, test)
+    vote = Reference.of_raters(training)
+    winners = np.bincount(np.asarray(vote.labels)[vote.known].astype(int), minlength=training.class_count)
+    probabilities = np.tile(winners / winners.sum(), (len(test), 1))
+    observed = training.votes().sum(0).numpy() + 0.5
+    log_likelihood = test.votes().numpy() @ np.log(observed / observed.sum())
+    return Prediction.of_classes(probabilities, training.classes, training.scale, log_likelihood)
 
 
-def _gaussian(expected: np.ndarray, variance: float, training: Ratings, held: Ratings) -> Prediction:
+def _gaussian(expected: np.ndarray, variance: float, training: Ratings, test: Ratings) -> Prediction:
     """`variance` is that of an item's mean about the forecast; single ratings scatter about that mean too."""
     scatter = (training.value - training.mean()[training.item]).square().mean().item()
     total = max(variance + scatter, float(np.finfo(np.float32).tiny))
-    density = -0.5 * ((held.value.numpy() - expected[held.item.numpy()]) ** 2 / total + np.log(2 * np.pi * total))
-    likelihood = np.bincount(held.item.numpy(), density * held.count.numpy(), len(held))
-    return Prediction(expected=expected, sd=np.full(len(held), np.sqrt(variance)), log_likelihood=likelihood)
+    item = test.item.numpy()
+    error = test.value.numpy() - expected[item]
+    log_density = -0.5 * (error**2 / total + np.log(2 * np.pi * total))
+    log_likelihood = np.bincount(item, log_density * test.count.numpy(), len(test))
+    return Prediction(expected=expected, sd=np.full(len(test), np.sqrt(variance)), log_likelihood=log_likelihood)

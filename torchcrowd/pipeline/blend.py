@@ -10,15 +10,143 @@ from scipy.special import logsumexp, softmax
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.pipeline.catalogue import estimator_class
-from torchcrowd.pipeline.preprocess import Examples, Inputs
+from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs
 
-ROUNDS = 200
-MIN_WEIGHT = 0.1  # a model with less would cost more time in `predict` than it adds
+Predictions = dict[str, Prediction]  # by trait
 
-Predictions = dict[str, Prediction]
 MULTITASK = "multitask gp"
 RUN_PARAMETERS = ("device", "checkpoint")  # these belong to a run, not to the model
+STACKING_ROUNDS = 200
+MIN_WEIGHT = 0.1  # a model with less would cost more time in `predict` than it adds
+
+
+@dataclass(frozen=True)
+class Member:
+    """A fitted estimator for one trait, or the multi-task GP for several, with the inputs that it reads."""
+
+    model: str
+    sets: Combination
+    traits: tuple[str, ...]
+    inputs: Inputs
+    estimator: Any
+
+    @property
+    def features(self) -> str:
+        return ("" if self.inputs.knots is None else "ranks of ") + " + ".join(self.sets)
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} on {self.features}"
+
+    def own(self, by_trait: dict[str, Any]) -> Any:
+        """What the estimator takes of ratings or anchors: its trait's, or a dict of its traits'."""
+        own = {trait: by_trait[trait] for trait in self.traits if trait in by_trait}
+        return (own or None) if self.model == MULTITASK else own.get(self.traits[0])
+
+    def belief(self) -> Predictions:
+        return self._by_trait(self.estimator.belief_)
+
+    def forecast(self, table: pd.DataFrame, traits: dict[str, Ratings]) -> Predictions:
+        return self._by_trait(self.estimator.forecast(self.inputs(table), self.own(traits)))
+
+    def out_of_fold(self, examples: Examples, fold: np.ndarray) -> Predictions:
+        x = self.inputs(examples.table)
+        y = self.own(examples.traits)
+        return self._by_trait(self.estimator.out_of_fold(x, y, fold, anchors=self.own(examples.anchors)))
+
+    def export_state(self) -> dict[str, Any]:
+        parameters = self.estimator.get_params(deep=False)
+        return {
+            "model": self.model,
+            "sets": self.sets,
+            "traits": self.traits,
+            "inputs": asdict(self.inputs),
+            "parameters": {name: value for name, value in parameters.items() if name not in RUN_PARAMETERS},
+            "state": self.estimator.export_state(),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], estimator_class: Callable[[str], Any], device: str) -> Self:
+        estimator = estimator_class(state["model"])(**state["parameters"], device=device)
+        estimator.load_state(state["state"])
+        inputs = Inputs.from_state(state["inputs"])
+        return cls(state["model"], tuple(state["sets"]), tuple(state["traits"]), inputs, estimator)
+
+    def _by_trait(self, result: Any) -> Predictions:
+        return result if self.model == MULTITASK else {self.traits[0]: result}
+
+
+@dataclass(frozen=True)
+class Blend:
+    """`weights[trait]` has an entry per member. The `leaderboard` and the genetic `selectors` (by trait) tell how the
+    members were chosen, and are not saved.
+    """
+
+    members: list[Member]
+    weights: dict[str, list[float]]
+    leaderboard: pd.DataFrame | None = None
+    selectors: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for member in self.members for column in member.inputs.columns))
+
+    @property
+    def sets(self) -> Combination:
+        return tuple(dict.fromkeys(name for member in self.members for name in member.sets))
+
+    def members_of(self, trait: str) -> list[tuple[Member, float]]:
+        """The members that count for a trait, the weightiest first."""
+        used = [pair for pair in zip(self.members, self.weights[trait], strict=True) if pair[1] > 0]
+        return sorted(used, key=lambda pair: -pair[1])
+
+    def belief(self) -> Predictions:
+        """The consensus on the training items."""
+        return self._mix(Member.belief, {})
+
+    def forecast(self, table: pd.DataFrame, traits: dict[str, Ratings] | None = None) -> Predictions:
+        """From features alone. The ratings in `traits` are only scored."""
+        return self._mix(lambda member: member.forecast(table, traits or {}), traits or {})
+
+    def out_of_fold(self, examples: Examples, fold: np.ndarray) -> Predictions:
+        """Refits without each fold that keep every choice made on all of `examples`."""
+        return self._mix(lambda member: member.out_of_fold(examples, fold), examples.traits)
+
+    def export_state(self) -> dict[str, Any]:
+        return {"weights": self.weights, "members": [member.export_state() for member in self.members]}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], estimator_class: Callable[[str], Any], device: str) -> Self:
+        members = [Member.from_state(member, estimator_class, device) for member in state["members"]]
+        return cls(members, state["weights"])
+
+    def _mix(self, predict: Callable[[Member], Predictions], traits: dict[str, Ratings]) -> Predictions:
+        parts = [predict(member) for member in self.members]
+        mixed = {}
+        for trait, weights in self.weights.items():
+            used = np.flatnonzero(weights)
+            counts = traits[trait].totals().numpy() if trait in traits else None
+            mixed[trait] = blend([parts[k][trait] for k in used], [weights[k] for k in used], counts)
+        return mixed
+
+
+def stack_members(tried: list[tuple[Member, Predictions]], traits: dict[str, Ratings]) -> Blend:
+    """Weigh the members by their out-of-fold predictions, and keep those that count for some trait."""
+    weights = {trait: np.zeros(len(tried)) for trait in traits}
+    rows = []
+    for trait, ratings in traits.items():
+        entrants = [k for k, (member, _) in enumerate(tried) if trait in member.traits]
+        log_likelihoods = np.stack([np.asarray(held[trait].log_likelihood) for _, held in tried if trait in held])
+        counts = ratings.totals().numpy()
+        weights[trait][entrants] = stacking_weights(log_likelihoods, counts)
+        scores = log_likelihoods.sum(1) / counts.sum()
+        for score, k in sorted(zip(scores, entrants, strict=True), reverse=True):
+            member, _ = tried[k]
+            rows.append((trait, member.model, member.features, score, weights[trait][k]))
+    leaderboard = pd.DataFrame(rows, columns=["trait", "model", "features", "log_likelihood", "weight"])
+    kept = np.flatnonzero(sum(weights.values()))
+    members = [tried[k][0] for k in kept]
+    return Blend(members, {trait: weights[trait][kept].tolist() for trait in traits}, leaderboard)
 
 
 def stacking_weights(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -27,10 +155,12 @@ def stacking_weights(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndar
     `log_likelihoods` [models, items] is summed over each item's `counts` ratings.
     """
     rated = counts > 0
-    per_rating, counts = log_likelihoods[:, rated] / counts[rated], counts[rated]
+    counts = counts[rated]
+    per_rating = log_likelihoods[:, rated] / counts
     weights = np.full(len(per_rating), 1 / len(per_rating))
-    for _ in range(ROUNDS):
-        weights = softmax(np.log(weights.clip(1e-12))[:, None] + per_rating, axis=0) @ counts / counts.sum()
+    for _ in range(STACKING_ROUNDS):
+        responsibility = softmax(np.log(weights.clip(1e-12))[:, None] + per_rating, axis=0)
+        weights = responsibility @ counts / counts.sum()
     weights[weights < min(MIN_WEIGHT, weights.max())] = 0
     return weights / weights.sum()
 
@@ -58,112 +188,3 @@ def blend(parts: Sequence[Prediction], weights: Sequence[float], counts: np.ndar
         per_rating = stacked("log_likelihood") / np.where(counts > 0, counts, 1)
         mixed["log_likelihood"] = counts * logsumexp(per_rating, axis=0, b=share[:, None])
     return Prediction(**mixed)
-
-
-@dataclass(frozen=True)
-class Member:
-    """One estimator for one trait, or the multi-task GP for several. Its methods speak in dicts by trait."""
-
-    model: str
-    sets: tuple[str, ...]
-    traits: tuple[str, ...]
-    inputs: Inputs
-    estimator: Any
-
-    @property
-    def features(self) -> str:
-        return ("" if self.inputs.knots is None else "ranks of ") + " + ".join(self.sets)
-
-    @property
-    def name(self) -> str:
-        return f"{self.model} on {self.features}"
-
-    def fit(self, examples: Examples, **extras: Any) -> Self:
-        x, y = self.inputs(examples.table), self._narrow(examples.traits)
-        self.estimator.fit(x, y, groups=examples.groups, anchors=self._narrow(examples.anchors), **extras)
-        return self
-
-    def belief(self) -> Predictions:
-        return self._widen(self.estimator.belief_)
-
-    def forecast(self, table: pd.DataFrame, traits: dict[str, Ratings]) -> Predictions:
-        return self._widen(self.estimator.forecast(self.inputs(table), self._narrow(traits)))
-
-    def out_of_fold(self, examples: Examples, fold: np.ndarray) -> Predictions:
-        x, y = self.inputs(examples.table), self._narrow(examples.traits)
-        return self._widen(self.estimator.out_of_fold(x, y, fold, anchors=self._narrow(examples.anchors)))
-
-    def export_state(self) -> dict[str, Any]:
-        parameters = self.estimator.get_params(deep=False)
-        return {
-            "model": self.model,
-            "sets": self.sets,
-            "traits": self.traits,
-            "inputs": asdict(self.inputs),
-            "parameters": {name: value for name, value in parameters.items() if name not in RUN_PARAMETERS},
-            "state": self.estimator.export_state(),
-        }
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any], device: str) -> Self:
-        estimator = estimator_class(state["model"])(**state["parameters"], device=device)
-        inputs = Inputs.from_state(state["inputs"])
-        return cls(
-            state["model"], tuple(state["sets"]), tuple(state["traits"]), inputs, estimator.load_state(state["state"])
-        )
-
-    def _narrow(self, by_trait: dict[str, Any]) -> Any:
-        own = {trait: by_trait[trait] for trait in self.traits if trait in by_trait}
-        return (own or None) if self.model == MULTITASK else own.get(self.traits[0])
-
-    def _widen(self, result: Any) -> Predictions:
-        return result if self.model == MULTITASK else {self.traits[0]: result}
-
-
-@dataclass(frozen=True)
-class Blend:
-    """`weights[trait]` has an entry per member. The `leaderboard` and the genetic `selectors` (by trait) tell how the
-    members were chosen, and are not saved.
-    """
-
-    members: list[Member]
-    weights: dict[str, list[float]]
-    leaderboard: pd.DataFrame | None = None
-    selectors: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(column for member in self.members for column in member.inputs.columns))
-
-    def members_of(self, trait: str) -> list[tuple[Member, float]]:
-        """The members that count for a trait, the weightiest first."""
-        used = [pair for pair in zip(self.members, self.weights[trait], strict=True) if pair[1] > 0]
-        return sorted(used, key=lambda pair: -pair[1])
-
-    def belief(self) -> Predictions:
-        """The consensus on the training items."""
-        return self._mix(Member.belief, {})
-
-    def forecast(self, table: pd.DataFrame, traits: dict[str, Ratings] | None = None) -> Predictions:
-        """From features alone. The ratings in `traits` are only scored."""
-        return self._mix(lambda member: member.forecast(table, traits or {}), traits or {})
-
-    def out_of_fold(self, examples: Examples, fold: np.ndarray) -> Predictions:
-        """Refits without each fold that keep every choice made on all of `examples`."""
-        return self._mix(lambda member: member.out_of_fold(examples, fold), examples.traits)
-
-    def export_state(self) -> dict[str, Any]:
-        return {"weights": self.weights, "members": [member.export_state() for member in self.members]}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any], device: str) -> Self:
-        return cls([Member.from_state(member, device) for member in state["members"]], state["weights"])
-
-    def _mix(self, predict: Callable[[Member], Predictions], traits: dict[str, Ratings]) -> Predictions:
-        parts = [predict(member) for member in self.members]
-        mixed = {}
-        for trait, weights in self.weights.items():
-            used = np.flatnonzero(weights)
-            counts = traits[trait].totals().numpy() if trait in traits else None
-            mixed[trait] = blend([parts[k][trait] for k in used], [weights[k] for k in used], counts)
-        return mixed

@@ -18,9 +18,8 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.options import AUDIO_SETS, EXTENT, FeatureOptions
 from torchcrowd.parallel import Progress, no_progress
-from torchcrowd.pipeline.auto import View
 from torchcrowd.pipeline.options import ModelOptions
-from torchcrowd.pipeline.preprocess import normalise_groups
+from torchcrowd.pipeline.preprocess import Combination, normalise_groups
 
 if TYPE_CHECKING:
     from torchcrowd.features.formulas.formula_set import FormulaSet
@@ -28,7 +27,13 @@ if TYPE_CHECKING:
 FORMULAS, TABLE = "formulas", "table"
 
 # When no set is named, a named model takes the first, and `auto` compares them all.
-DEFAULT_VIEWS: list[View] = [("mfcc", "voice"), ("mfcc",), ("voice",), ("emobase",), ("mfcc", "voice", "emobase")]
+DEFAULT_COMBINATIONS: list[Combination] = [
+    ("mfcc", "voice"),
+    ("mfcc",),
+    ("voice",),
+    ("emobase",),
+    ("mfcc", "voice", "emobase"),
+]
 
 
 @dataclass(frozen=True)
@@ -50,12 +55,16 @@ class Measuring:
         return list(self.settings.sets or []) if self.settings else []
 
     @property
-    def hears(self) -> bool:
+    def needs_audio(self) -> bool:
+        return bool(self.sets or self.formulas)
+
+    @property
+    def has_audio_sets(self) -> bool:
         return bool(set(self.sets) & set(AUDIO_SETS))
 
     def notes(self) -> list[str]:
         notes = []
-        if self.settings and self.hears:
+        if self.settings and self.has_audio_sets:
             from torchcrowd.features.settings import describe_settings
 
             notes += [describe_settings(self.settings), *self.narrowing]
@@ -79,7 +88,7 @@ class Measuring:
 
     def reading(self, options: DatasetOptions, has_frame: bool) -> DatasetOptions:
         """`options` for new items, checked against what the model needs."""
-        if options.audio is None and (self.sets or self.formulas):
+        if options.audio is None and self.needs_audio:
             raise InputError(f"The model measures recordings ({listing(self.sets or [FORMULAS])}). Pass --audio.")
         if options.features is None and not has_frame and self.given:
             raise InputError(f"The model needs a table with the columns {listing(self.given, 5)}. Pass --features.")
@@ -97,13 +106,13 @@ class Measuring:
     ) -> pd.DataFrame:
         """Items x features, with NaN for undefined values."""
         table = pd.DataFrame(index=dataset.items) if dataset.features is None else dataset.features[self.given]
-        if self.sets or self.formulas:
+        if self.needs_audio:
             # Imported here, since a model on a table alone has no use for torchaudio and numba.
             from torchcrowd.features.extract import assemble_features
             from torchcrowd.features.settings import bandwidth_warnings
 
             settings = self.settings
-            if settings and self.hears:
+            if settings and self.has_audio_sets:
                 for warning in bandwidth_warnings(settings, dataset.clips or [], dataset.infos or []):
                     warn(warning)
                 # While the audio is decoded anyway; `extent` then finds it in the cache.
@@ -121,7 +130,7 @@ class Measuring:
 
         If pauses are left out, a clip is as long as its longest stretch of sound.
         """
-        if self.settings and self.hears:
+        if self.settings and self.has_audio_sets:
             settings = replace(self.settings, sets=[EXTENT])
         elif self.formulas:
             settings = FeatureOptions(rate=self.formulas.rate, sets=[EXTENT], keep_pauses=True)
@@ -130,8 +139,9 @@ class Measuring:
         from torchcrowd.features.extract import extract_features
 
         values = extract_features(dataset.clips or [], settings, device=device).to_numpy()
-        hears_all = settings.keep_pauses or bool(self.formulas)  # formulas are given the whole clip
-        return clip_seconds(dataset) if hears_all else values[:, 0], values[:, 1:]
+        whole_clip = settings.keep_pauses or bool(self.formulas)
+        seconds = clip_seconds(dataset) if whole_clip else values[:, 0]
+        return seconds, values[:, 1:]
 
     def export_state(self) -> dict[str, Any]:
         stored = {name: value for name, value in vars(self).items() if name != "narrowing"}
@@ -142,8 +152,10 @@ class Measuring:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        stored = state["settings"] and {"keep_pauses": True} | state["settings"]  # 0.1.0 kept them, and had no such key
-        settings, formulas = TypeAdapter(FeatureOptions | None).validate_python(stored), None
+        settings = formulas = None
+        if state["settings"] is not None:
+            stored = {"keep_pauses": True} | state["settings"]  # 0.1.0 kept them, and had no such key
+            settings = TypeAdapter(FeatureOptions).validate_python(stored)
         if state["formulas"] is not None:
             from torchcrowd.features.formulas.formula_set import FormulaSet
 
@@ -160,8 +172,8 @@ def clip_seconds(dataset: Dataset) -> np.ndarray | None:
 
 def plan_features(
     dataset: Dataset, features: FeatureOptions, formula_file: Path | None, model: ModelOptions
-) -> tuple[Measuring, list[View]]:
-    """The formulas and the user's own table are part of every view."""
+) -> tuple[Measuring, list[Combination]]:
+    """The formulas and the user's own table are part of every combination."""
     given = [] if dataset.features is None else list(dataset.features.columns)
     if dataset.clips is None or dataset.infos is None:
         if formula_file is not None or replace(features, sets=features.sets or None) != FeatureOptions():
@@ -175,23 +187,26 @@ def plan_features(
     from torchcrowd.features.settings import narrowing_notes, resolve_settings
 
     formulas = None if formula_file is None else FormulaSet.read(formula_file)
-    views = _measured_views(features, model, has_formulas=formulas is not None)
-    sets = list(dict.fromkeys(name for view in views for name in view))
+    combinations = _measured_combinations(features, model, has_formulas=formulas is not None)
+    sets = list(dict.fromkeys(name for combination in combinations for name in combination))
     if not (sets or formulas or given):
         raise InputError("--sets is empty, so there are no features. Name a set, or pass --formulas or --features.")
     options = replace(features, sets=sets)
     settings = resolve_settings(options, dataset.clips, dataset.infos) if sets else None
     narrowing = narrowing_notes(options, settings, dataset.clips, dataset.infos) if settings else []
     always = (FORMULAS,) * (formulas is not None) + (TABLE,) * bool(given)
-    return Measuring(settings, formulas, given, narrowing=tuple(narrowing)), [view + always for view in views]
+    extraction = Measuring(settings, formulas, given, narrowing=tuple(narrowing))
+    return extraction, [combination + always for combination in combinations]
 
 
-def _measured_views(features: FeatureOptions, model: ModelOptions, *, has_formulas: bool) -> list[View]:
+def _measured_combinations(features: FeatureOptions, model: ModelOptions, *, has_formulas: bool) -> list[Combination]:
     if features.sets is not None:
         return [tuple(features.sets)]
     compares = model.model == "auto" and model.select is None
     if features.encoder is not None:
-        return [*DEFAULT_VIEWS, ("encoder",), ("voice", "encoder")] if compares and not has_formulas else [("encoder",)]
+        if compares and not has_formulas:
+            return [*DEFAULT_COMBINATIONS, ("encoder",), ("voice", "encoder")]
+        return [("encoder",)]
     if has_formulas:
         return [()]
-    return DEFAULT_VIEWS if compares else DEFAULT_VIEWS[:1]
+    return DEFAULT_COMBINATIONS if compares else DEFAULT_COMBINATIONS[:1]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +17,9 @@ import pandas as pd
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
+from torch import Tensor, nn
 
-import torchcrowd
+from torchcrowd import __version__
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Scale
@@ -24,8 +27,10 @@ from torchcrowd.data.storage import check_tensors, digest_of, join_tensors, spli
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.pipeline.auto import estimator_class
 from torchcrowd.pipeline.blend import Blend
 from torchcrowd.pipeline.extraction import Measuring
+from torchcrowd.pipeline.in_memory import audio_on_disk, feature_frame
 from torchcrowd.pipeline.preprocess import Scaler
 from torchcrowd.pipeline.traits import stack_traits
 
@@ -39,9 +44,118 @@ FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 
 
+class Grader(nn.Module):
+    """A blend of predictors, with how their features are measured. `load` gives one.
+
+    `classes` and `scales` are by trait; a continuous trait's classes are None. `median` is as in `Prediction.labels`.
+    """
+
+    def __init__(
+        self,
+        blend: Blend,
+        extraction: Measuring,
+        familiarity: Familiarity,
+        classes: dict[str, list[Any] | None],
+        scales: dict[str, Scale],
+        device: str,
+        median: bool = True,
+    ) -> None:
+        super().__init__()
+        self.blend = blend
+        self.extraction = extraction
+        self.familiarity = familiarity
+        self.classes = classes
+        self.scales = scales
+        self.device = device
+        self.median = median
+        # PREDICTORS
+
+    @property
+    def columns(self) -> list[str]:
+        """The features that the model reads: those that it measures, then those of the user's table."""
+        given = self.extraction.given
+        return [*pd.Index(self.blend.columns).difference(given, sort=False), *given]
+
+    # FORWARD
+    def predict(
+        self, audio: Any = None, features: Any = None, *, rate: int | None = None, **flags: Any
+    ) -> pd.DataFrame:
+        """The table of predictions.csv. `flags` are those of the `predict` command, such as `skip_bad`.
+
+        `audio` is what `--audio` takes, a list of paths or `Clip`s, or waveforms sampled at `rate`. `features` is a
+        file, a DataFrame, or an array [items, features]; for a model of a table alone, it may come first.
+        """
+        with self._reading(audio, features, rate, flags) as dataset:
+            return self.grade(dataset)
+
+    def measure(self, audio: Any = None, features: Any = None, *, rate: int | None = None, **flags: Any) -> Tensor:
+        """[items, columns]: what `forward` takes, from what `predict` takes."""
+        with self._reading(audio, features, rate, flags) as dataset:
+            table = self.extraction.measure(dataset, device=self.device)
+        return torch.tensor(table[self.columns].to_numpy())
+
+    def read(self, options: DatasetOptions, frame: pd.DataFrame | None = None) -> Dataset:
+        """The items to grade, cut as the training recordings were. `frame` stands in for a feature file."""
+        options = self.extraction.reading(options, frame is not None)
+        return load_dataset(options, labelled=False, frame=frame, columns=self.extraction.given)
+
+    def grade(
+        self,
+        dataset: Dataset,
+        *,
+        executor: Executor | None = None,
+        progress: Progress = no_progress,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> pd.DataFrame:
+        table = self.extraction.measure(dataset, device=self.device, executor=executor, progress=progress, warn=warn)
+        reasons = self.familiarity.reasons(table, *self.extraction.extent(dataset, device=self.device))
+        if len(odd := dataset.items[reasons != ""]):
+            warn(
+                f"{len(odd):,} of {len(reasons):,} items are unlike the training data ({listing(odd, 5)}), so their "
+                "predictions may mean little; the column `unfamiliar` says in what. Record and cut them as the "
+                "training data was."
+            )
+        frames = {}
+        for trait, prediction in self.blend.forecast(table).items():
+            classes = None if self.classes[trait] is None else pd.Index(self.classes[trait])
+            frames[trait] = prediction.to_frame(dataset.items, classes, self.median).assign(unfamiliar=reasons)
+        return stack_traits(frames)
+
+    def save(self, folder: Path) -> None:
+        state = {
+            "format": FORMAT_VERSION,
+            "torchcrowd": __version__,
+            "classes": self.classes,
+            "scales": self.scales,
+            "median": self.median,
+            "measuring": self.extraction.export_state(),
+            "familiarity": self.familiarity.export_state(),
+            "blend": self.blend.export_state(),
+        }
+        tensors: dict[str, torch.Tensor] = {}
+        tree = split_tensors(state, tensors)
+        description = json.dumps(tree | {"digest": digest_of(tensors)}, indent=1, ensure_ascii=False)
+        folder.mkdir()
+        (folder / DESCRIPTION).write_text(description, encoding="utf-8")
+        (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors))
+
+    @contextmanager
+    def _reading(self, audio: Any, features: Any, rate: int | None, flags: dict[str, Any]) -> Iterator[Dataset]:
+        is_table = isinstance(audio, pd.DataFrame | np.ndarray | Tensor) and not self.extraction.needs_audio
+        if is_table and features is None and rate is None:
+            audio, features = None, audio
+        with audio_on_disk(audio, rate) as path:
+            options = DatasetOptions(audio=path, **flags)
+            if isinstance(features, str | PathLike):
+                yield self.read(replace(options, features=Path(features)))
+            else:
+                yield self.read(options, feature_frame(features, self.extraction.given, options))
+
+
 @dataclass(frozen=True)
 class Familiarity:
-    """Limits on an item's duration, on its features' RMS z-score, and on the share of them that is missing.
+    """The out-of-distribution check: limits on an item's duration, on its features' RMS z-score, and on the
+    share of them that is missing.
 
     `least_treble` has, for each band, the least level in dB that it or a higher band reaches, against the loudest.
     """
@@ -57,9 +171,10 @@ class Familiarity:
     def fit(cls, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None) -> Self:
         """`seconds` and `levels` are those of `Measuring.extent`."""
         values = table.to_numpy(np.float64)
-        scaler, count = Scaler.fit(values), len(values)
+        scaler = Scaler.fit(values)
+        count = len(values)
         # A training item pulls the mean and SD toward itself; these are the z-scores it would get if left out.
-        own = scaler.z_scores(values)
+        own = scaler.transform(values, limit=np.inf)
         left_out = own * np.sqrt(count / (count - 1 - own**2).clip(1))
         durations = least_treble = None
         if seconds is not None and np.isfinite(seconds).any():  # a video without sound has NaN
@@ -78,7 +193,7 @@ class Familiarity:
     def reasons(self, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None) -> np.ndarray:
         """[items]: those of `band`, `duration` and `features` that apply, or blank for a familiar item."""
         values = table[self.columns].to_numpy(np.float64)
-        odd_features = _root_mean_square(self.scaler.z_scores(values)) > self.max_distance
+        odd_features = _root_mean_square(self.scaler.transform(values, limit=np.inf)) > self.max_distance
         odd_features |= np.isnan(values).mean(1) > self.max_gaps
         odd_duration = np.zeros(len(values), dtype=bool)
         if seconds is not None and self.seconds is not None:
@@ -87,7 +202,8 @@ class Familiarity:
         if levels is not None and self.least_treble is not None:
             odd_band |= (_treble(levels) < self.least_treble).any(1)
         names = np.array(["band", "duration", "features"])
-        return np.array([" and ".join(names[odd]) for odd in np.column_stack([odd_band, odd_duration, odd_features])])
+        oddities = np.column_stack([odd_band, odd_duration, odd_features])
+        return np.array([" and ".join(names[odd]) for odd in oddities])
 
     def export_state(self) -> dict[str, Any]:
         return asdict(self)
@@ -95,85 +211,6 @@ class Familiarity:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         return replace(cls(**state), scaler=Scaler(**state["scaler"]))
-
-
-def _treble(levels: np.ndarray) -> np.ndarray:
-    """[items, bands]: the highest level from each band upwards, against the item's highest."""
-    upwards = np.maximum.accumulate(levels[:, ::-1], axis=1)[:, ::-1]
-    return upwards - upwards[:, :1]
-
-
-def _root_mean_square(z: np.ndarray) -> np.ndarray:
-    return np.sqrt((z**2).mean(1))
-
-
-@dataclass(frozen=True)
-class Grader:
-    """`classes` and `scales` are by trait; a continuous trait's classes are None.
-
-    `median` is as in `Prediction.labels`.
-    """
-
-    blend: Blend
-    measuring: Measuring
-    familiarity: Familiarity
-    classes: dict[str, list[Any] | None]
-    scales: dict[str, Scale]
-    device: str
-    median: bool = True
-
-    def predict(
-        self, audio: str | Path | None = None, features: str | Path | pd.DataFrame | None = None, **flags: Any
-    ) -> pd.DataFrame:
-        """The table of predictions.csv. `flags` are those of the `predict` command, such as `skip_bad`."""
-        path = None if features is None or isinstance(features, pd.DataFrame) else Path(features)
-        options = DatasetOptions(audio=None if audio is None else Path(audio), features=path, **flags)
-        return self.grade(self.read(options, features if isinstance(features, pd.DataFrame) else None))
-
-    def read(self, options: DatasetOptions, frame: pd.DataFrame | None = None) -> Dataset:
-        """The items to grade, cut as the training recordings were. `frame` stands in for a feature file."""
-        options = self.measuring.reading(options, frame is not None)
-        return load_dataset(options, labelled=False, frame=frame, columns=self.measuring.given)
-
-    def grade(
-        self,
-        dataset: Dataset,
-        *,
-        executor: Executor | None = None,
-        progress: Progress = no_progress,
-        warn: Callable[[str], None] = warnings.warn,
-    ) -> pd.DataFrame:
-        table = self.measuring.measure(dataset, device=self.device, executor=executor, progress=progress, warn=warn)
-        reasons = self.familiarity.reasons(table, *self.measuring.extent(dataset, device=self.device))
-        if len(odd := dataset.items[reasons != ""]):
-            warn(
-                f"{len(odd):,} of {len(reasons):,} items are unlike the training data ({listing(odd, 5)}), so their "
-                "predictions may mean little; the column `unfamiliar` says in what. Record and cut them as the "
-                "training data was."
-            )
-        frames = {}
-        for trait, prediction in self.blend.forecast(table).items():
-            classes = None if self.classes[trait] is None else pd.Index(self.classes[trait])
-            frames[trait] = prediction.to_frame(dataset.items, classes, self.median).assign(unfamiliar=reasons)
-        return stack_traits(frames)
-
-    def save(self, folder: Path) -> None:
-        state = {
-            "format": FORMAT_VERSION,
-            "torchcrowd": torchcrowd.__version__,
-            "classes": self.classes,
-            "scales": self.scales,
-            "median": self.median,
-            "measuring": self.measuring.export_state(),
-            "familiarity": self.familiarity.export_state(),
-            "blend": self.blend.export_state(),
-        }
-        tensors: dict[str, torch.Tensor] = {}
-        tree = split_tensors(state, tensors)
-        description = json.dumps(tree | {"digest": digest_of(tensors)}, indent=1, ensure_ascii=False)
-        folder.mkdir()
-        (folder / DESCRIPTION).write_text(description, encoding="utf-8")
-        (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors))
 
 
 def load(path: str | Path, device: Device = "auto") -> Grader:
@@ -193,8 +230,8 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
         check_tensors(tensors, description["digest"] if description["format"] > 1 else None)
         state = join_tensors(description, tensors)
         return Grader(
-            blend=Blend.from_state(state["blend"], chosen),
-            measuring=Measuring.from_state(state["measuring"]),
+            blend=Blend.from_state(state["blend"], estimator_class, chosen),
+            extraction=Measuring.from_state(state["measuring"]),
             familiarity=Familiarity.from_state(state["familiarity"]),
             classes=state["classes"],
             scales=state["scales"],
@@ -205,3 +242,13 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
         raise
     except (SafetensorError, OSError, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise InputError(f"{folder}: the model is damaged ({error!r}). Copy the whole folder again.") from error
+
+
+def _treble(levels: np.ndarray) -> np.ndarray:
+    """[items, bands]: the highest level from each band upwards, against the item's highest."""
+    upwards = np.maximum.accumulate(levels[:, ::-1], axis=1)[:, ::-1]
+    return upwards - upwards[:, :1]
+
+
+def _root_mean_square(z: np.ndarray) -> np.ndarray:
+    return np.sqrt((z**2).mean(1))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from torchcrowd.errors import InputError
 from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.options import option
 
@@ -31,3 +32,12 @@ class ModelOptions(EvolutionOptions):
     residual: bool | None = option(None, "Let gp's truth depart from what the features explain. Default: true.")
     input_noise: bool | None = option(None, "Let the noise of gp's raters depend on the item. Default: false.")
     multitask: bool = option(True, "With several traits, fit one gp that shares strength across them.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.pca_variance <= 1:
+            raise InputError(f"--pca_variance {self.pca_variance} is out of range. Pass a share above 0, up to 1.")
+
+    @property
+    def evolves(self) -> bool:
+        return self.select == "genetic" or self.model == "ensemble"

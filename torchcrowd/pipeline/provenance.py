@@ -1,4 +1,4 @@
-"""Which items evolved formulas have learnt from. No score may count those as held out."""
+"""Leakage through evolved formulas: which items they have learnt from. No score may count those as held out."""
 
 from __future__ import annotations
 

@@ -1,0 +1,127 @@
+"""Waveforms, lists of recordings and arrays as the inputs of a saved model.
+
+They go through the readers of files, so they are checked, resampled and measured exactly as files are.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
+from os.path import commonpath
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from torchcrowd.data.audio import Clip, probe, read_audio
+from torchcrowd.data.manifest import read_manifest
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.paths import item_of
+from torchcrowd.data.tables import write_table
+from torchcrowd.errors import InputError, listing
+from torchcrowd.options import check_range
+
+MOST_CHANNELS = 8
+PCM_TYPES = (np.uint8, np.int16, np.int32)
+
+
+@contextmanager
+def audio_on_disk(audio: Any, rate: int | None) -> Iterator[Path | None]:
+    """`audio` as a path that `--audio` takes. Lists and waveforms get a temporary manifest."""
+    if audio is None or isinstance(audio, str | PathLike):
+        _refuse_rate(rate)
+        yield None if audio is None else Path(audio)
+        return
+    recordings = _recordings(audio)
+    with TemporaryDirectory(prefix="torchcrowd-") as name:
+        folder = Path(name)
+        if all(isinstance(recording, str | PathLike | Clip) for recording in recordings):
+            _refuse_rate(rate)
+            clips = [_own_channel(clip, folder / f"{k}.wav") for k, clip in enumerate(_as_clips(recordings))]
+        elif rate is None:
+            raise InputError("Waveforms need their sample rate. Pass rate=, in Hz.")
+        else:
+            check_range("rate", rate, 1)
+            clips = [Clip(str(k), _write(wave, rate, folder / f"{k}.wav")) for k, wave in enumerate(recordings)]
+        rows = [(clip.item, str(clip.path.absolute()), clip.start, clip.end) for clip in clips]
+        write_table(pd.DataFrame(rows, columns=["item", "path", "start", "end"]), folder / "recordings.csv")
+        yield folder / "recordings.csv"
+
+
+def feature_frame(features: Any, columns: list[str], options: DatasetOptions) -> pd.DataFrame | None:
+    """An array's columns are taken to be `columns`, and its rows the recordings of `options.audio`, if any."""
+    if features is None or isinstance(features, pd.DataFrame):
+        return features
+    values = np.atleast_2d(_as_array(features))
+    if values.ndim != 2 or values.shape[1] != len(columns):
+        raise InputError(
+            f"The features have shape {values.shape}, and the model reads {len(columns):,} columns of a table "
+            f"({listing(columns, 5)}). Give those in that order, a row per item, or a DataFrame that names them."
+        )
+    items = None if options.audio is None else read_manifest(options.audio, options).items
+    if items is not None and len(items) != len(values):
+        raise InputError(f"There are {len(values):,} rows of features for {len(items):,} recordings. Give one each.")
+    return pd.DataFrame(values.astype(np.float64), items, columns)
+
+
+def _refuse_rate(rate: int | None) -> None:
+    if rate is not None:
+        raise InputError("rate= is the sample rate of waveforms, and none is given. Drop it: files state their own.")
+
+
+def _recordings(audio: Any) -> list[Any]:
+    """An array is one waveform [samples], or a batch [items, samples] or [items, channels, samples]."""
+    is_numeric = isinstance(audio, Tensor) or (isinstance(audio, np.ndarray) and audio.dtype.kind in "fiu")
+    if isinstance(audio, Clip) or (is_numeric and audio.ndim < 2):
+        return [audio]
+    if is_numeric and audio.ndim == 2 and audio.shape[1] <= MOST_CHANNELS:
+        raise InputError(
+            f"The waveforms have shape {tuple(audio.shape)}. Give [items, samples], or a list of [channels, samples]."
+        )
+    if not (recordings := list(audio)):
+        raise InputError("The list of recordings is empty.")
+    return recordings
+
+
+def _as_clips(recordings: list[Any]) -> list[Clip]:
+    """A path gets the id that it would have in the folder that holds them all."""
+    paths = {k: Path(path).absolute() for k, path in enumerate(recordings) if not isinstance(path, Clip)}
+    folder = Path(commonpath([path.parent for path in paths.values()])) if paths else Path()
+    clips = [Clip(item_of(paths[k], folder), paths[k]) if k in paths else clip for k, clip in enumerate(recordings)]
+    items = pd.Index([clip.item for clip in clips])
+    if items.has_duplicates:
+        raise InputError(f"Several recordings are called {listing(items[items.duplicated()])}. List each item once.")
+    return [replace(clip, path=Path(clip.path)) for clip in clips]
+
+
+def _own_channel(clip: Clip, spare: Path) -> Clip:
+    """A manifest cannot name a channel, so that channel becomes a file."""
+    if clip.channel is None:
+        return clip
+    samples = read_audio(Clip(clip.item, clip.path, channel=clip.channel))
+    return replace(clip, path=_write(samples, probe(clip.path).rate, spare))
+
+
+def _write(waveform: Any, rate: int, path: Path) -> Path:
+    """As a WAV file that loses nothing: floats stay floats, and integers are PCM."""
+    from scipy.io import wavfile
+
+    samples = _as_array(waveform)
+    is_waveform = samples.ndim == 1 or (samples.ndim == 2 and len(samples) <= MOST_CHANNELS)
+    if not is_waveform or not (samples.dtype.kind == "f" or samples.dtype in PCM_TYPES):
+        raise InputError(
+            f"Waveform {path.stem} has shape {samples.shape} and type {samples.dtype}. Give floats or 16-bit "
+            "integers, as [samples] or [channels, samples], and no paths in the same list."
+        )
+    wavfile.write(path, int(rate), (samples.astype(np.float32) if samples.dtype.kind == "f" else samples).T)
+    return path
+
+
+def _as_array(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        return (values.double() if values.is_floating_point() else values).numpy()
+    return np.asarray(values)
