@@ -26,10 +26,17 @@ def test_help_lists_every_flag(name, capsys):
     assert all(f"--{flag.name} " in shown for flag in fields(config_class(name)))
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_plain_help_is_short_and_points_to_the_rest(name, capsys):
+    assert main([name, "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert 5 <= shown.count("\n  --") <= 15 and "\nRun:\n" in shown and "--help all" in shown
+
+
 def test_help_loads_no_numerical_library():
     script = (
         "import sys; from torchcrowd.cli import main, COMMANDS\n"
-        "for name in COMMANDS: main([name, '--help'])\n"
+        "for name in COMMANDS: main([name, '--help']); main([name, '--help', 'all'])\n"
         "sys.exit(str({'torch', 'numpy', 'pandas'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.strip() == "set()"

@@ -7,8 +7,7 @@ import pandas as pd
 import pytest
 
 import torchcrowd
-from torchcrowd.jobs.commands import build_config
-from torchcrowd.jobs.config import read_request
+from torchcrowd.jobs.config import build_config, read_request
 
 HERE = Path(__file__).parent
 

@@ -6,7 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.special import logsumexp, softmax
+from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
@@ -17,6 +19,7 @@ Predictions = dict[str, Prediction]  # by trait
 MULTITASK = "multitask gp"
 RUN_PARAMETERS = ("device", "checkpoint")  # these belong to a run, not to the model
 STACKING_ROUNDS = 200
+GP_ROWS = 256  # a GP's output holds the covariance of all the items that it is given at once
 MIN_WEIGHT = 0.1  # a model with less would cost more time in `predict` than it adds
 
 
@@ -53,6 +56,23 @@ class Member:
         x = self.inputs(examples.table)
         y = self.own(examples.traits)
         return self._by_trait(self.estimator.out_of_fold(x, y, fold, anchors=self.own(examples.anchors)))
+
+    def differentiable(self, x: Tensor, levels: dict[str, Tensor | None]) -> dict[str, Tensor]:
+        """`Blend.differentiable` for one member, from `x` [items, inputs.columns]."""
+        predictor = self.estimator.predictor_
+        x = self.inputs.transform(x)
+        if self.model in ("gp", MULTITASK):
+            means = torch.cat([predictor(rows).mean.reshape(len(rows), -1) for rows in x.split(GP_ROWS)])
+            expected = dict(zip(self.traits, means.T, strict=True))
+            for trait in self.traits:
+                if (grades := levels[trait]) is not None:
+                    expected[trait] = expected[trait].clamp(grades[0], grades[-1])
+            return expected
+        (trait,) = self.traits
+        if (grades := levels[trait]) is None:
+            return {trait: predictor(x).double().log_softmax(1)}
+        logits = getattr(predictor, "unweighted", predictor)(x)  # class weights move the label, not the expected grade
+        return {trait: logits.double().softmax(1) @ grades}
 
     def export_state(self) -> dict[str, Any]:
         parameters = self.estimator.get_params(deep=False)
@@ -111,6 +131,24 @@ class Blend:
     def out_of_fold(self, examples: Examples, fold: np.ndarray) -> Predictions:
         """Refits without each fold that keep every choice made on all of `examples`."""
         return self._mix(lambda member: member.out_of_fold(examples, fold), examples.traits)
+
+    def differentiable(self, x: Tensor, columns: pd.Index, levels: dict[str, Tensor | None]) -> dict[str, Tensor]:
+        """`forecast` of `x` [items, columns] through the predictors: log probabilities, or else expected values.
+
+        `levels` has the values [classes] of each ordinal trait's grades, and None for the other traits.
+        """
+        outputs = [
+            member.differentiable(x[:, columns.get_indexer(member.inputs.columns).tolist()], levels)
+            for member in self.members
+        ]
+        mixed = {}
+        for trait, weights in self.weights.items():
+            used = np.flatnonzero(weights)
+            parts = torch.stack([outputs[k][trait] for k in used], dim=-1)
+            share = parts.new_tensor([weights[k] for k in used])
+            is_nominal = parts.ndim == 3
+            mixed[trait] = (parts + share.log()).logsumexp(-1) if is_nominal else parts @ share
+        return mixed
 
     def export_state(self) -> dict[str, Any]:
         return {"weights": self.weights, "members": [member.export_state() for member in self.members]}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +23,7 @@ from torch import Tensor, nn
 from torchcrowd import __version__
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.data.ratings import Scale
+from torchcrowd.data.ratings import Scale, class_levels
 from torchcrowd.data.storage import check_tensors, digest_of, join_tensors, split_tensors
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
@@ -68,7 +69,7 @@ class Grader(nn.Module):
         self.scales = scales
         self.device = device
         self.median = median
-        # PREDICTORS
+        self.predictors = nn.ModuleList(member.estimator.predictor_ for member in blend.members)
 
     @property
     def columns(self) -> list[str]:
@@ -76,7 +77,24 @@ class Grader(nn.Module):
         given = self.extraction.given
         return [*pd.Index(self.blend.columns).difference(given, sort=False), *given]
 
-    # FORWARD
+    def forward(self, x: Tensor) -> Tensor | dict[str, Tensor]:
+        """From `x` [items, columns], NaN where undefined: logits [items, classes] on a nominal scale, and otherwise
+        the expected value [items]. Several traits give a dict by trait.
+        """
+        columns = pd.Index(self.columns)
+        if x.ndim != 2 or x.shape[1] != len(columns):
+            raise InputError(
+                f"x has shape {tuple(x.shape)}. Give items x the model's {len(columns):,} `columns` "
+                f"({listing(columns, 5)})."
+            )
+        x = x.to(next(chain(self.parameters(), self.buffers())).device, torch.float64)
+        levels = {
+            trait: x.new_tensor(class_levels(pd.Index(classes))) if self.scales[trait] == "ordinal" else None
+            for trait, classes in self.classes.items()
+        }
+        outputs = self.blend.differentiable(x, columns, levels)
+        return outputs if len(outputs) > 1 else next(iter(outputs.values()))
+
     def predict(
         self, audio: Any = None, features: Any = None, *, rate: int | None = None, **flags: Any
     ) -> pd.DataFrame:
