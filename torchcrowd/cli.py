@@ -1,15 +1,12 @@
 """The command line: arguments to a request, and errors to one message."""
 
 import argparse
-import atexit
 import gc
 import inspect
 import io
-import os
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import Field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, NoReturn, get_type_hints
@@ -63,16 +60,8 @@ def program() -> NoReturn:
     gc.set_threshold(200_000, 20, 100)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a log file's code page may lack the users' letters
-    status = 1
-
-    # Registered first, so it runs after every other exit handler. It spares tearing those objects down one by one.
-    @atexit.register
-    def leave() -> None:
-        with suppress(OSError):
-            sys.stdout.flush()
-        os._exit(status)
-
     status = main()
+    gc.freeze()  # the collections at exit would take 1 s of CPU time after `train`
     sys.exit(status)
 
 

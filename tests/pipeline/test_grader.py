@@ -39,7 +39,7 @@ def test_arrays_tensors_and_forward_answer_as_the_file_does(name, device):
     values = pd.read_csv(STORED / "features.csv")[model.columns].to_numpy()
     assert_same_answers(model.predict(values), wanted)
     assert_same_answers(model.predict(features=torch.tensor(values, requires_grad=True)), wanted)
-    assert_forward_is_predict(model, torch.tensor(values), wanted)
+    assert_forward_is_predict(model, torch.tensor(values, device=device), wanted)
 
 
 @pytest.mark.parametrize("scale", ["nominal", "ordinal"])
