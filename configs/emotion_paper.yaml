@@ -18,6 +18,8 @@ island_floor: 0.1
 seeding: random
 tie_margin: 0
 max_features: 4096 # no cap
+network_space: paper
+max_networks: 2500 # all 50 generations
 max_neurons: 50
 max_iterations: 200
 weight_decays: [0]

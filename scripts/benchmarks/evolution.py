@@ -28,12 +28,15 @@ from benchmarks.harness import DATA, Measurement, timed
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.evolve.committee import Architecture, Committee, Fuser, NetworkInputs
-from torchcrowd.evolve.ensemble import NetworkFold, ParetoEnsemble
+from torchcrowd.data.storage import Checkpoint
+from torchcrowd.evolve.committee import Committee, Fuser, NetworkInputs
+from torchcrowd.evolve.ensemble import ParetoEnsemble
+from torchcrowd.evolve.network_search import NetworkScorer, NetworkSpace
 from torchcrowd.evolve.selector import GeneticSelector, SubsetScorer
 from torchcrowd.features.extract import assemble_features
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.settings import resolve_settings
+from torchcrowd.models.networks import Architecture
 from torchcrowd.models.two_stage import Truth
 
 INNER_FOLDS, SEEDS = 3, 5
@@ -130,13 +133,14 @@ class NetworkProblem(ElementwiseProblem):
 
 
 def time_networks(study: Study, decay: float, generations: int, device: torch.device) -> list[Measurement]:
-    ensemble = ParetoEnsemble(generations=generations, weight_decays=[decay], device=str(device))
+    ensemble = ParetoEnsemble(generations=generations, weight_decays=[decay], network_space="paper", device=str(device))
+    ensemble.set_params(max_networks=ensemble.population * generations)
     ParetoEnsemble(max_neurons=2, max_iterations=2, generations=1, device=str(device)).fit(study.X, study.y)  # warm-up
     ours, _ = timed(lambda: ensemble.fit(study.X, study.y, study.groups), 1, warm=False)
     theirs, rivals = timed(lambda: NetworkProblem(study, decay).search(generations), 1, warm=False)
-    said = [ensemble.predict(study.test_X), sum(rival.predict_proba(study.test_X) for rival in rivals).argmax(1)]
+    predicted = [ensemble.predict(study.test_X), sum(rival.predict_proba(study.test_X) for rival in rivals).argmax(1)]
     work = f"network search, {study.name}, {generations} generations"
-    return compare(work, "pymoo + MLPClassifier", np.array([ours, theirs]), np.array(said) != study.test_y)
+    return compare(work, "pymoo + MLPClassifier", np.array([ours, theirs]), np.array(predicted) != study.test_y)
 
 
 def small_selection(device: torch.device) -> list[Measurement]:
@@ -171,19 +175,20 @@ def subset_scores(device: torch.device) -> torch.Tensor:
 
 def network_population(device: torch.device) -> torch.Tensor:
     x, truth = generated(device)
-    members = [Architecture(neurons, 16.0, 100) for neurons in range(2, 51)]
-    curves = NetworkFold(x, truth.inner_splits(INNER_FOLDS, None, 0)[0], 128).learning_curves(members, 0)
-    return curves[:, 50:].mean()[None]
+    space = NetworkSpace(range(2, 51), [16.0], range(50, 101), [1.0], [0.5], [135])
+    scorer = NetworkScorer(x, truth.inner_splits(INNER_FOLDS, None, 0), space, 0, Checkpoint(None))
+    curves = scorer.learning_curves([Architecture(neurons, 16.0, 100, 1.0, 0.5, 135) for neurons in space.neurons])
+    return x.new_tensor(list(curves.values())).mean()[None]
 
 
 def fused_networks(device: torch.device) -> torch.Tensor:
     x, truth = generated(device)
-    members, projection = (
-        [Architecture(4, 16.0, 10), Architecture(20, 16.0, 15)],
-        NetworkInputs.fit(x, truth.targets, 10),
+    members = [Architecture(4, 16.0, 10), Architecture(20, 16.0, 15, input_noise=0.5)]
+    projection = NetworkInputs.fit(x, truth.targets, 18)
+    outputs = Committee.fit(members, projection, x, truth.targets, 0)(x).detach()
+    return torch.stack(
+        [Fuser.fit(rule, outputs, truth.targets)(outputs).softmax(1).mean(0) for rule in ("vote", "mean", "svm")]
     )
-    outputs = Committee.train(members, projection, x, truth.targets, 0)(x)
-    return torch.stack([Fuser.fit(rule, outputs, truth.targets)(outputs).mean(0) for rule in ("vote", "mean", "svm")])
 
 
 CASES = [small_selection, large_selection, small_network_search, large_network_search]

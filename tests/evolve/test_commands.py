@@ -7,7 +7,7 @@ import pytest
 
 import torchcrowd
 from torchcrowd.cli import main
-from torchcrowd.evolve.ensemble import NetworkFold
+from torchcrowd.evolve.network_search import NetworkScorer
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 QUICK = ["--population", "12", "--generations", "3", "--folds", "2"]
@@ -43,9 +43,14 @@ def test_a_trained_ensemble_is_saved_and_predicts(table, tmp_path):
 
 
 @pytest.mark.parametrize("config", ["emotion_paper.yaml", "emotion_paper_tuned.yaml"])
-def test_the_papers_tables_train_each_space_once(config, table, tmp_path, monkeypatch):
-    runs, curves = [], NetworkFold.learning_curves
-    monkeypatch.setattr(NetworkFold, "learning_curves", lambda *arguments: runs.append(1) or curves(*arguments))
+def test_the_papers_tables_train_no_network_twice(config, table, tmp_path, monkeypatch):
+    runs, curves = [], NetworkScorer.learning_curves
+
+    def recorded(scorer, pack):
+        runs.extend((scorer.checkpoint.key, run) for run in pack)
+        return curves(scorer, pack)
+
+    monkeypatch.setattr(NetworkScorer, "learning_curves", recorded)
     out, flags = tmp_path / "run", ["--features", str(table), "--sets", "[]", "--optimizers", "[coevolution,vega]"]
     assert main(["run", str(CONFIGS / config), *flags, *QUICK, *SMALL, "--out", str(out)]) == 0
     assert pd.read_csv(out / "table2.csv")["method"].tolist()[:4] == ["all features", "pca", "coevolution", "spea"]
@@ -56,7 +61,7 @@ def test_the_papers_tables_train_each_space_once(config, table, tmp_path, monkey
         "vega, svm",
     ]
     assert min(row["accuracy"] for row in json.loads((out / "metrics.json").read_text())["scores"]) > 0.8
-    assert len(runs) == 2 * 3  # outer x inner folds
+    assert len(runs) == len(set(runs)) > 0
 
 
 def test_the_tables_refuse_measurements(table, tmp_path, capsys):

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -12,9 +13,11 @@ from sklearn.svm import SVC
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.storage import Checkpoint, load_bundle, save_bundle
 from torchcrowd.errors import InputError
-from torchcrowd.evolve.committee import Architecture, Committee, Fuser, NetworkInputs
-from torchcrowd.evolve.ensemble import NetworkFold, NetworkSpace, ParetoEnsemble, score_space
+from torchcrowd.evolve.committee import Committee, Fuser, NetworkInputs
+from torchcrowd.evolve.ensemble import ParetoEnsemble
+from torchcrowd.evolve.network_search import NetworkScorer, NetworkSpace, search_networks
 from torchcrowd.evolve.options import EvolutionOptions
+from torchcrowd.models.networks import Architecture
 from torchcrowd.models.two_stage import Truth
 from torchcrowd.parallel import no_progress
 from torchcrowd.raters.simulate import simulate_ratings
@@ -32,38 +35,89 @@ def fitted():
     return ParetoEnsemble(**QUICK).fit(*blobs())
 
 
-def test_the_table_holds_what_each_network_scores_when_trained_alone(device, meta_default):
-    X, y = blobs(120)
-    x, space = torch.tensor(X, device=device).float(), NetworkSpace(8, (0.0, 4.0), 12)
+def scorer_of(space, device="cpu"):
+    X, y = blobs(121)
     splits = Truth(Ratings.coerce(y).to(device)).inner_splits(2, None, 0)
+    return torch.tensor(X, device=device).float(), splits, space, 0, Checkpoint(None)
+
+
+def test_a_generation_scores_what_each_network_does_when_trained_alone(device, meta_default):
+    space = NetworkSpace(range(2, 9), [0.0, 4.0], range(2, 13), [1.0, 2.0], [0.0], [3, 7])
+    members = [Architecture(2, 0.0, 2, 1.0, 0.0, 3), Architecture(5, 4.0, 5, 2.0, 0.0, 7)]
+    members += [Architecture(8, 0.0, 12, 1.0, 0.0, 3), Architecture(5, 4.0, 11, 2.0, 0.0, 7)]
+    x, splits, *_ = arguments = scorer_of(space, device)
     with meta_default:
-        folds = [NetworkFold(x, split, 128) for split in splits]
-        table = score_space(space, folds, 0, Checkpoint(None), no_progress)
-    assert table.shape == (7, 2, 11)
-    for cell in [(0, 0, 0), (3, 1, 4), (6, 0, 10)]:
-        said = [fold.held_outputs([space.member(cell)], 0)[0].argmax(0).cpu().numpy() for fold in folds]
-        right = sum((labels == y[split.held.cpu()]).sum() for labels, split in zip(said, splits, strict=True))
-        assert table[cell] == pytest.approx(right / 120)
+        scores = NetworkScorer(*arguments)(members)
+    for member, score in zip(members, scores, strict=True):
+        right = 0
+        for split in splits:
+            projection = NetworkInputs.fit(x[split.train], split.targets, 7)
+            alone = Committee.fit([member], projection, x[split.train], split.targets, 0)
+            right += int((alone(x[split.held])[0].argmax(0) == split.held % 4).sum())
+        assert score == pytest.approx(right / 121)
+
+
+def test_the_search_finds_the_true_front_of_a_small_space():
+    space = NetworkSpace([2, 3, 4, 6], [0.25, 1.0, 4.0, 16.0], [2, 3, 6, 12], [0.5, 1.0], [0.0, 1.0], [3, 5])
+    everyone = list(itertools.starmap(Architecture, itertools.product(*vars(space).values())))
+    scorer = NetworkScorer(*scorer_of(space))
+    accuracy = pd.Series(scorer(everyone)).groupby([member.neurons for member in everyone]).max().round(5)
+    front = accuracy[accuracy > accuracy.cummax().shift(fill_value=0)]
+    assert len(front) > 1
+    for seed in range(10):
+        members, scores, met = search_networks(space, scorer, EvolutionOptions(), seed, no_progress)
+        assert [member.neurons for member in members] == front.index.tolist() and met < 0.7 * len(everyone)
+        np.testing.assert_allclose(scores, front, atol=2e-5)
+
+
+def test_only_what_the_search_meets_is_trained_and_nothing_twice(monkeypatch, tmp_path):
+    trained, curves = [], NetworkScorer.learning_curves
+    monkeypatch.setattr(NetworkScorer, "learning_curves", lambda self, runs: trained.extend(runs) or curves(self, runs))
+    model = ParetoEnsemble(**QUICK, max_networks=30, checkpoint=tmp_path / "networks").fit(*blobs())
+    clone(model).fit(*blobs())
+    assert len(set(trained)) == len(trained) <= model.evaluations_ < 30 + QUICK["population"]
+    assert all(len(set(values)) > 1 for values in zip(*trained, strict=True))
+
+
+def test_the_papers_space_is_width_by_iterations():
+    options = EvolutionOptions(network_space="paper", weight_decays=[0])
+    assert NetworkSpace.of(options, 988, 8).shape == [49, 1, 199, 1, 1, 1]
+
+
+@pytest.mark.parametrize("fusion", ["mean", "svm"])
+def test_the_predictor_is_a_module_with_gradients(fitted, fusion):
+    X, model = blobs(20)[0], fitted.with_fusion(fusion)
+    x = torch.tensor(X, requires_grad=True)
+    logits = model.predictor_(x)
+    np.testing.assert_allclose(logits.detach().softmax(1), model.predict_proba(X))
+    assert all(part.any() for part in torch.autograd.grad(logits[:, 0].sum(), [x, *model.predictor_.parameters()]))
+
+
+@pytest.mark.parametrize("features", [2, 30])
+def test_constant_features_give_the_prior(features):
+    model = ParetoEnsemble(**QUICK | {"generations": 1}).fit(np.ones((12, features)), np.arange(12) % 2)
+    np.testing.assert_allclose(model.predict_proba(np.ones((1, features))), 0.5, atol=0.1)
 
 
 def test_members_stop_at_their_own_iteration():
     X, y = blobs(60)
     x, targets = torch.tensor(X).float(), torch.eye(4)[y]
-    members, projection = [Architecture(2, 1.0, 15), Architecture(5, 0.0, 3)], NetworkInputs.fit(x, targets, 128)
-    alone = [Committee.train([member], projection, x, targets, 0)(x) for member in members]
-    torch.testing.assert_close(Committee.train(members, projection, x, targets, 0)(x), torch.cat(alone))
+    members, projection = [Architecture(2, 1.0, 15), Architecture(5, 0.0, 3)], NetworkInputs.fit(x, targets, 9)
+    alone = [Committee.fit([member], projection, x, targets, 0)(x) for member in members]
+    torch.testing.assert_close(Committee.fit(members, projection, x, targets, 0)(x), torch.cat(alone))
 
 
 def test_the_projection_keeps_a_faint_direction_that_tells_the_classes_apart():
     y = torch.arange(400) % 2
     x = torch.randn(400, 30, generator=torch.Generator().manual_seed(0))
     x[:, 7] = 0.1 * x[:, 7] + y
-    assert NetworkInputs.fit(x, torch.eye(2)[y], 3).axes[7].norm() > 0.85
+    first_input = NetworkInputs.fit(x, torch.eye(2)[y], 3)(x)[:, 0]
+    assert abs(np.corrcoef(first_input, y)[0, 1]) > 0.9
 
 
 def test_vote_and_mean_by_hand():
     outputs = torch.tensor([[0.9, 0.1], [0.45, 0.55], [0.45, 0.55]])[..., None]
-    torch.testing.assert_close(Fuser("mean")(outputs).float(), torch.tensor([[0.6, 0.4]]))
+    torch.testing.assert_close(Fuser("mean")(outputs).softmax(1).float(), torch.tensor([[0.6, 0.4]]))
     assert Fuser("vote")(outputs).argmax() == 1
     assert Fuser("vote")(outputs[:2].flip(1)).argmax() == 1  # a tie goes to the mean
 
@@ -81,12 +135,12 @@ def test_the_stored_svm_decides_as_scikit_learns(device, meta_default):
 @pytest.mark.parametrize("fusion", ["vote", "mean", "svm"])
 def test_each_fusion_is_accurate_calibrated_and_survives_saving(fitted, fusion, tmp_path):
     (X, y), model = blobs(1000, seed=1), fitted.with_fusion(fusion)
-    chances = model.predict_proba(X)
+    probabilities = model.predict_proba(X)
     assert model.score(X, y) > 0.9 and fitted.fusion == "mean"
-    assert chances.max(1).mean() == pytest.approx(model.score(X, y), abs=0.04)
+    assert probabilities.max(1).mean() == pytest.approx(model.score(X, y), abs=0.04)
     save_bundle(model.export_state(), tmp_path / "model")
     loaded = ParetoEnsemble(**json.loads(json.dumps(model.get_params()))).load_state(load_bundle(tmp_path / "model"))
-    np.testing.assert_array_equal(loaded.predict_proba(X), chances)
+    np.testing.assert_array_equal(loaded.predict_proba(X), probabilities)
 
 
 def test_changing_the_fusion_equals_fitting_with_it(fitted):
@@ -141,11 +195,11 @@ def test_an_interrupted_fit_resumes_to_the_same_model(fitted, tmp_path):
         if done:
             raise KeyboardInterrupt
 
-    (X, y), model, calls = blobs(), ParetoEnsemble(checkpoint=tmp_path / "networks", **QUICK), []
+    (X, y), model = blobs(), ParetoEnsemble(checkpoint=tmp_path / "networks", **QUICK)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, y, progress=interrupt)
-    model.fit(X, y, progress=lambda stage, done, total: calls.append(done))
-    assert calls[0] > 0
+    assert (tmp_path / "networks").exists()
+    model.fit(X, y)
     pd.testing.assert_frame_equal(model.front_, fitted.front_)
     np.testing.assert_array_equal(model.predict_proba(X), fitted.predict_proba(X))
 
@@ -174,7 +228,7 @@ def test_bad_input_is_refused(fitted):
         ParetoEnsemble().fit(X, X[:, 0])
     with pytest.raises(InputError, match="--weight_decays is empty"):
         ParetoEnsemble(weight_decays=[]).fit(X, y)
-    with pytest.raises(InputError, match="--fusion median"):
+    with pytest.raises(InputError, match="fusion is 'median'"):
         fitted.with_fusion("median")
 
 

@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 from pymoo.indicators.hv import HV
 from pymoo.problems import get_problem
 
-from torchcrowd import InputError
 from torchcrowd.data.storage import Checkpoint
-from torchcrowd.evolve.ensemble import decode_genes, gene_bits
 from torchcrowd.evolve.ga import (
     cluster_medoids,
     draw_by_rank,
@@ -23,6 +21,7 @@ from torchcrowd.evolve.ga import (
     share_of_front,
     strength_fitness,
 )
+from torchcrowd.evolve.network_search import decode_genes, gene_bits
 from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.evolve.selector import CountRepair
 
@@ -88,14 +87,13 @@ def test_a_checkpoint_of_other_inputs_is_ignored(tmp_path):
     assert Checkpoint(tmp_path / "search", 2).load() is None
 
 
-def test_a_pickle_in_place_of_a_checkpoint_is_refused_and_not_run(tmp_path):
+def test_a_pickle_in_place_of_a_checkpoint_is_ignored_and_not_run(tmp_path):
     class Marker:
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
 
     (tmp_path / "search").write_bytes(pickle.dumps(Marker()))
-    with pytest.raises(InputError, match="not written by torchcrowd"):
-        Checkpoint(tmp_path / "search", 1).load()
+    assert Checkpoint(tmp_path / "search", 1).load() is None
     assert not (tmp_path / "ran").exists()
 
 

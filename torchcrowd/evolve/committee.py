@@ -1,107 +1,101 @@
-"""A few chosen networks, trained, with the projection that feeds them."""
+"""The chosen networks as one predictor: the projection that feeds them, and the rule that fuses their outputs."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from scipy.optimize import minimize_scalar
 from sklearn.svm import SVC
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from torchcrowd.devices import batch_slices
 from torchcrowd.evolve.options import Fusion
-from torchcrowd.models.networks import PackedNetworks, train_networks
+from torchcrowd.models.lda import Discriminant
+from torchcrowd.models.networks import Architecture, PackedNetworks, train_networks
+from torchcrowd.pca import principal_axes
 
-CLASS_MEAN_EMPHASIS = 10
-
-SHARPNESS_RANGE = (0.05, 100.0)
+NEGLIGIBLE_SEPARATION = 1e-5  # as a share of the first discriminant's; less is rounding error
+INVERSE_TEMPERATURES = (0.05, 100.0)
 LEAST_PROBABILITY = 1e-12
 
 
-class Architecture(NamedTuple):
-    neurons: int
-    weight_decay: float
-    iterations: int
-
-
-@dataclass(frozen=True)
-class NetworkInputs:
-    """The networks' inputs: features less `mean` [features], along `axes` [features, inputs]."""
+class NetworkInputs(nn.Module):
+    """Features less `mean` [features], along `axes` [features, inputs]."""
 
     mean: Tensor
     axes: Tensor
 
+    def __init__(self, mean: Tensor, axes: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("mean", mean)
+        self.register_buffer("axes", axes)
+
     @classmethod
-    def fit(cls, x: Tensor, targets: Tensor, components: int) -> Self:
-        """Principal axes, with the class means stressed so that a faint but telling direction is kept too."""
+    def fit(cls, x: Tensor, targets: Tensor, inputs: int) -> Self:
+        """The classes - 1 linear discriminants, then principal components. Axes that the data lack are zero.
+
+        The discriminants hold what is spread thinly over many features: on speech emotion they are worth two points.
+        """
         mean = x.mean(0)
-        class_means = targets.T @ (x - mean) / targets.sum(0).clamp_min(1e-12).sqrt()[:, None]
-        axes = torch.linalg.svd(torch.cat([x - mean, CLASS_MEAN_EMPHASIS * class_means]), full_matrices=False).Vh
-        axes = axes[: min(components + targets.shape[1], len(x) - 1) or 1]
-        # An axis's sign is arbitrary, and differs between devices; the first weights would meet it differently.
-        return cls(mean, (axes * axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()).T.contiguous())
+        spread = float((x - mean).square().mean().sqrt())
+        if not spread:
+            return cls(mean, x.new_zeros(x.shape[1], inputs))
+        centred = (x - mean) / spread
+        squares, axes = principal_axes(centred)
+        discriminants = axes @ _discriminant_axes(centred @ axes, targets, x.shape[1])
+        count = inputs - discriminants.shape[1]
+        components = axes[:, :count] / (squares[:count].mean() / len(x)).sqrt()  # of variance 1 on average
+        kept = torch.cat([discriminants, components], 1) / spread
+        return cls(mean, pad(kept, (0, inputs - kept.shape[1])))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return (x - self.mean) @ self.axes
+    def forward(self, x: Tensor) -> Tensor:
+        return (x.to(self.mean.dtype) - self.mean) @ self.axes
 
 
-@dataclass(frozen=True)
-class Committee:
-    members: list[Architecture]
-    projection: NetworkInputs
-    networks: PackedNetworks
-    seed: int
+class Committee(nn.Module):
+    """Trained networks: probabilities [members, classes, items] from features [items, features]."""
+
+    def __init__(self, projection: NetworkInputs, networks: PackedNetworks, seed: int) -> None:
+        super().__init__()
+        self.projection = projection
+        self.networks = networks
+        self.seed = seed
 
     @classmethod
-    def train(
-        cls, members: list[Architecture], projection: NetworkInputs, x: Tensor, targets: Tensor, seed: int
+    def fit(
+        cls, members: Sequence[Architecture], projection: NetworkInputs, x: Tensor, targets: Tensor, seed: int
     ) -> Self:
-        """One run trains all members; each keeps the weights that it had after its own number of iterations."""
-        networks, steps = start_training(members, projection(x), targets, seed)
-        live = networks.state_dict()
-        kept = {name: weights.clone() for name, weights in live.items()}
-        for step in steps:
-            for position, member in enumerate(members):
-                if member.iterations == step:
-                    for name, weights in live.items():
-                        kept[name][position] = weights[position]
-        networks.load_state_dict(kept)
-        return cls(members, projection, networks.requires_grad_(False), seed)
+        inputs = projection(x)
+        noise = training_noise(inputs, max(member.iterations for member in members), seed)
+        networks, steps = start_training(members, inputs[None], targets[None], noise, seed)
+        for _ in steps:
+            pass
+        networks.zero_grad()
+        return cls(projection, networks, seed)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """Probabilities [members, classes, items] from features [items, features]."""
+    def forward(self, x: Tensor) -> Tensor:
         batches = batch_slices(len(x), 8 * self.networks.hidden_bias.numel(), x.device)
         return torch.cat([self.networks(self.projection(x[rows])).softmax(1) for rows in batches], 2)
 
     def export(self) -> dict[str, Any]:
         weights = dict(self.networks.state_dict())
-        return {"members": self.members, "weights": weights, "seed": self.seed, **vars(self.projection)}
+        return {"members": self.networks.members, "weights": weights, "seed": self.seed, **self.projection.state_dict()}
 
     @classmethod
     def load(cls, state: dict[str, Any], device: torch.device) -> Self:
-        members, weights = [Architecture(*member) for member in state["members"]], state["weights"]
-        widths = weights["present"].sum((1, 2)).tolist()
-        networks = PackedNetworks(widths, weights["hidden"].shape[2], weights["output"].shape[1])
+        members = [Architecture(*member) for member in state["members"]]
+        weights = state["weights"]
+        networks = PackedNetworks(members, weights["hidden"].shape[2], weights["output"].shape[1])
         networks.load_state_dict(weights)
-        projection = NetworkInputs(state["mean"].to(device), state["axes"].to(device))
-        return cls(members, projection, networks.requires_grad_(False).to(device), state["seed"])
-
-
-def start_training(
-    members: Sequence[Architecture], x: Tensor, targets: Tensor, seed: int
-) -> tuple[PackedNetworks, Iterator[int]]:
-    """Fresh networks, and the steps that train them for as long as any member needs."""
-    widths, decays, iterations = zip(*members, strict=True)
-    with torch.device("cpu"):  # the same first weights on every device
-        networks = PackedNetworks(widths, x.shape[1], targets.shape[1], seed).to(x.device)
-    return networks, train_networks(networks, x, targets, x.new_tensor(decays), max(iterations))
+        return cls(NetworkInputs(state["mean"], state["axes"]), networks, state["seed"]).to(device)
 
 
 @dataclass(frozen=True)
 class Fuser:
-    """A rule that scores each class; the forecast is the softmax of `sharpness` times the scores.
+    """A rule that scores each class; the logits are the scores times `sharpness`, an inverse temperature.
 
     Throughout, `outputs` is [members, classes, items] probabilities. Only `svm` has the other fields: one RBF machine
     per class, against the rest, with `support` [vectors, members x classes], `dual` [vectors, classes] and `intercept`
@@ -119,22 +113,23 @@ class Fuser:
     def fit(cls, rule: Fusion, outputs: Tensor, targets: Tensor) -> Self:
         """From outputs for items that the members were not trained on, and their `targets` [items, classes].
 
-        Sharpness leaves every label as it is. It is there because narrow members blur the mean, and votes and margins
-        are not probabilities.
+        The temperature changes no label. It is there because narrow members blur the mean, and votes and margins are
+        not probabilities.
         """
         fuser = cls._fit_svm(outputs, targets.argmax(1)) if rule == "svm" else cls(rule)
-        scores, (items, classes) = fuser.scores(outputs).cpu(), targets.shape
+        scores = fuser.scores(outputs).cpu()
+        items, classes = targets.shape
         smoothed = (items * targets.double().cpu() + 1) / (items + classes)  # or a perfect score would be certainty
 
-        def loss(log_sharpness: float) -> float:
-            return -float((smoothed * (math.exp(log_sharpness) * scores).log_softmax(1)).sum())
+        def loss(log_factor: float) -> float:
+            return -float((smoothed * (math.exp(log_factor) * scores).log_softmax(1)).sum())
 
-        best = minimize_scalar(loss, bounds=[math.log(bound) for bound in SHARPNESS_RANGE], method="bounded")
+        best = minimize_scalar(loss, bounds=[math.log(bound) for bound in INVERSE_TEMPERATURES], method="bounded")
         return replace(fuser, sharpness=math.exp(best.x))
 
     def __call__(self, outputs: Tensor) -> Tensor:
-        """Probabilities [items, classes], in float64."""
-        return (self.sharpness * self.scores(outputs)).softmax(1)
+        """Logits [items, classes], in float64."""
+        return self.sharpness * self.scores(outputs)
 
     def scores(self, outputs: Tensor) -> Tensor:
         """[items, classes]"""
@@ -153,9 +148,11 @@ class Fuser:
 
     @classmethod
     def _fit_svm(cls, outputs: Tensor, labels: Tensor) -> Self:
-        inputs, labels, classes = _svm_inputs(outputs).cpu(), labels.cpu(), outputs.shape[1]
+        inputs, labels = _svm_inputs(outputs).cpu(), labels.cpu()
+        classes = outputs.shape[1]
         gamma = 1 / (inputs.shape[1] * float(inputs.var(correction=0)) or 1.0)
-        dual, intercept = inputs.new_zeros(len(inputs), classes), inputs.new_zeros(classes)
+        dual = inputs.new_zeros(len(inputs), classes)
+        intercept = inputs.new_zeros(classes)
         for label in range(classes):
             members = labels == label
             if members.all() or not members.any():
@@ -166,6 +163,43 @@ class Fuser:
             intercept[label] = machine.intercept_[0]
         used = dual.any(1)
         return cls("svm", gamma=gamma, support=inputs[used], dual=dual[used], intercept=intercept)
+
+
+class FusedCommittee(nn.Module):
+    """Logits [items, classes] from features [items, features]. Of a vote, only the tie-break has a gradient."""
+
+    def __init__(self, committee: Committee, fuser: Fuser) -> None:
+        super().__init__()
+        self.committee = committee
+        self.fuser = fuser
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fuser(self.committee(x))
+
+
+def training_noise(x: Tensor, steps: int, seed: int) -> Tensor:
+    """Unit noise [items + steps, inputs] for `x` [..., items, inputs], the same on every device."""
+    rng = torch.Generator().manual_seed(seed)
+    return torch.randn(x.shape[-2] + steps, x.shape[-1], generator=rng, device="cpu").to(x.device)
+
+
+def start_training(
+    members: Sequence[Architecture], x: Tensor, targets: Tensor, noise: Tensor, seed: int
+) -> tuple[PackedNetworks, Iterator[int]]:
+    """Fresh networks, all the members once for each fold, and the steps that train them. See `train_networks`."""
+    with torch.device("cpu"):  # the same first weights on every device
+        networks = PackedNetworks([*members] * len(x), x.shape[2], targets.shape[2], seed).to(x.device)
+    return networks, train_networks(networks, x, targets, noise)
+
+
+def _discriminant_axes(x: Tensor, targets: Tensor, features: int) -> Tensor:
+    """[columns, classes - 1], along which the shrunk within-class variance is 1. `x` is a rotation of `features`."""
+    model = Discriminant(x, targets)
+    weights = model.weights(torch.arange(model.features, device=x.device)[None], features)[0]
+    squares, rotation = principal_axes(model.cross[:-1].T @ weights)
+    separation = squares.sqrt()
+    scale = torch.where(separation > NEGLIGIBLE_SEPARATION * separation[0].clamp_min(1), separation.rsqrt(), 0)
+    return (weights @ rotation * scale)[:, :-1]
 
 
 def _svm_inputs(outputs: Tensor) -> Tensor:

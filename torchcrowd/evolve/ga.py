@@ -1,9 +1,9 @@
-"""Multi-objective genetic algorithms on bit strings, and the loop that runs them."""
+"""Genetic search on bit strings: the loop that runs it, then the algorithms that pymoo lacks, then the islands."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from pymoo.algorithms.base.genetic import GeneticAlgorithm
@@ -23,25 +23,143 @@ from pymoo.operators.survival.rank_and_crowding import RankAndCrowding
 from pymoo.util.nds.non_dominated_sorting import NonDominatedSorting
 from scipy.cluster.hierarchy import cut_tree, linkage
 from scipy.spatial.distance import cdist
+from sklearn.base import BaseEstimator
 
 from torchcrowd.data.storage import Checkpoint
+from torchcrowd.errors import InputError, listing
 from torchcrowd.evolve.options import EvolutionOptions
+from torchcrowd.options import subset
 from torchcrowd.parallel import Progress, no_progress
 
-Draw = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
-"""From costs [candidates] and a count, the positions of that many parents."""
-
-MIN_ISLAND = 2
-
-Contest = Callable[[Sequence[Sequence[np.ndarray]]], list[tuple[float, ...]]]
-"""From each island's objectives in each generation of an interval, oldest first: a score per island, higher better."""
-
-ISLANDS = 3
+ISLANDS, MIN_ISLAND = 3, 2
 # Tries to replace duplicate children. pymoo's 100 would take most of the time in a small space.
 MATING_ROUNDS = 8
+# Seldom changed, so the estimators take them as one dictionary.
+OPERATORS = ("crossover", "mutation", "archive_size", "adaptation_interval", "island_penalty", "island_floor")
 
 Objective = Callable[[np.ndarray], np.ndarray]
 """From genomes [candidates, bits], finite costs [candidates, 2] of like scale: the error, then the size."""
+Draw = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
+"""From costs [candidates] and a count, the positions of that many parents."""
+Contest = Callable[[Sequence[Sequence[np.ndarray]]], list[tuple[float, ...]]]
+"""From each island's objectives in each generation of an interval, oldest first: a score per island, higher better."""
+
+
+class EvolvedEstimator(BaseEstimator):
+    """An estimator whose parameters are named after `EvolutionOptions`, but for those in `operators`."""
+
+    operators: dict[str, float] | None
+    random_state: int | None
+
+    @classmethod
+    def from_options(cls, options: EvolutionOptions, *, device: str = "auto", random_state: int | None = 0) -> Self:
+        estimator = cls()
+        own = {
+            name: value for name, value in vars(subset(options, EvolutionOptions)).items() if name in vars(estimator)
+        }
+        operators = {name: getattr(options, name) for name in OPERATORS}
+        return estimator.set_params(**own, operators=operators, device=str(device), random_state=random_state)
+
+    def _checked_options(self) -> EvolutionOptions:
+        operators: dict[str, Any] = self.operators or {}
+        if unknown := operators.keys() - set(OPERATORS):
+            raise InputError(f"`operators` has no setting {listing(sorted(unknown))}. Use {listing(OPERATORS)}.")
+        return replace(subset(self, EvolutionOptions), **operators)
+
+    def _seed(self) -> int:
+        return int(np.random.default_rng(self.random_state).integers(2**31))
+
+
+@dataclass(frozen=True)
+class History:
+    """Every distinct candidate of a search, in the order met: `genomes` [candidates, bits], `costs` [candidates, 2].
+
+    `front` holds the positions of the answer, lowest error first: the Pareto front of all candidates, or the one best
+    candidate of a single-objective search.
+    """
+
+    genomes: np.ndarray
+    costs: np.ndarray
+    front: np.ndarray
+
+
+def run_search(
+    objective: Objective,
+    first: np.ndarray,
+    options: EvolutionOptions,
+    *,
+    seed: int | None,
+    budget: float = math.inf,
+    repair: Repair | None = None,
+    checkpoint: Checkpoint | None = None,
+    progress: Progress = no_progress,
+) -> History:
+    """Evolve the genomes `first` [population, bits]. No genome is scored twice.
+
+    It ends after `options.generations`, or with the generation in which it has met `budget` genomes.
+
+    A checkpoint holds only scores. Resuming replays the seeded search through them, which restores every algorithm's
+    state exactly without storing any of it.
+    """
+    criteria = 1 if options.optimizer == "coevolution" else 2
+    algorithm = _make_algorithm(first, options, repair or NoRepair())
+    algorithm.setup(Problem(first.shape[1], criteria, vtype=bool), termination=NoTermination(), seed=seed)
+    for island in algorithm.islands if isinstance(algorithm, IslandModel) else [algorithm]:
+        island.mating.n_max_iterations = MATING_ROUNDS
+    scores = _Scores(objective, checkpoint or Checkpoint(None))
+    met: dict[bytes, np.ndarray] = {}
+    for generation in range(options.generations):
+        children = algorithm.ask()
+        if children is None:  # mating finds nothing new: the space is exhausted
+            break
+        genomes = children.get("X")
+        children.set("F", scores(genomes)[:, :criteria])
+        algorithm.tell(infills=children)
+        met |= {_key(genome): genome for genome in genomes}
+        if len(met) >= budget:
+            break
+        progress("Evolving", max(generation + 1, int(options.generations * len(met) / budget)), options.generations)
+    progress("Evolving", options.generations, options.generations)
+    genomes = np.array(list(met.values()))
+    costs = scores(genomes)
+    return History(genomes, costs, pareto_front(costs[:, :criteria]))
+
+
+def _make_algorithm(first: np.ndarray, options: EvolutionOptions, repair: Repair) -> Algorithm:
+    """A fresh pymoo algorithm, whose first generation is `first`."""
+
+    def operators(genomes: np.ndarray) -> dict[str, Any]:
+        return {
+            "pop_size": len(genomes),
+            "sampling": genomes,
+            "crossover": UniformCrossover(prob=options.crossover),
+            "mutation": BitflipMutation(prob_var=min(0.5, options.mutation / first.shape[1])),
+            "repair": repair,
+            "eliminate_duplicates": _SameBits(),
+        }
+
+    match options.optimizer:
+        case "nsga2":
+            return NSGA2(**operators(first))
+        case "spea":
+            return SPEA(options.archive_size, **operators(first))
+        case "spea2":  # pymoo's own normalisation divides by zero on a constant objective
+            return SPEA2(survival=SPEA2Survival(normalize=False), **operators(first))
+        case "vega":
+            return VEGA(**operators(first))
+    shares = [operators(first[island::ISLANDS]) for island in range(ISLANDS)]
+    if options.optimizer == "selfcomoga":
+        islands = [SPEA(options.archive_size, **shares[0]), NSGA2(**shares[1]), VEGA(**shares[2])]
+    else:
+        draws = (draw_by_tournament, draw_by_rank, draw_in_proportion)
+        islands = [ElitistGA(draw, **share) for draw, share in zip(draws, shares, strict=True)]
+    return IslandModel(
+        islands,
+        share_of_front if options.optimizer == "selfcomoga" else held_the_best,
+        interval=options.adaptation_interval,
+        penalty=options.island_penalty,
+        floor=options.island_floor,
+    )
 
 
 def non_dominated(objectives: np.ndarray) -> np.ndarray:
@@ -87,13 +205,16 @@ class CostSelection(Selection):
 
     def __init__(self, draw: Draw, key: str) -> None:
         super().__init__()
-        self.draw, self.key = draw, key
+        self.draw = draw
+        self.key = key
 
     def _do(
         self, problem: Problem, pop: Population, n_select: int, n_parents: int, *, random_state: Any, **_: Any
     ) -> np.ndarray:
-        costs, wanted = pop.get(self.key).reshape(len(pop), -1).T, n_select * n_parents
-        parents = np.concatenate([self.draw(cost, -(-wanted // len(costs)), random_state) for cost in costs])
+        costs = pop.get(self.key).reshape(len(pop), -1).T
+        wanted = n_select * n_parents
+        share = math.ceil(wanted / len(costs))
+        parents = np.concatenate([self.draw(cost, share, random_state) for cost in costs])
         return random_state.permutation(parents)[:wanted].reshape(n_select, n_parents)
 
 
@@ -185,7 +306,10 @@ class IslandModel(Algorithm):
         self, islands: list[GeneticAlgorithm], contest: Contest, *, interval: int, penalty: float, floor: float
     ) -> None:
         super().__init__()
-        self.islands, self.contest, self.interval, self.penalty = islands, contest, interval, penalty
+        self.islands = islands
+        self.contest = contest
+        self.interval = interval
+        self.penalty = penalty
         self.floors = [max(MIN_ISLAND, math.ceil(floor * island.pop_size)) for island in islands]
         self.broods: list[Population | None] = []
         self.record: list[list[np.ndarray]] = []
@@ -223,93 +347,6 @@ class IslandModel(Algorithm):
             island.tell(infills=Population.new(X=best.get("X"), F=best.get("F")))
 
 
-@dataclass(frozen=True)
-class History:
-    """Every distinct candidate of a search, in the order met: `genomes` [candidates, bits], `costs` [candidates, 2].
-
-    `front` holds the positions of the answer, lowest error first: the Pareto front of all candidates, or the one best
-    candidate of a single-objective search.
-    """
-
-    genomes: np.ndarray
-    costs: np.ndarray
-    front: np.ndarray
-
-
-def run_search(
-    objective: Objective,
-    first: np.ndarray,
-    options: EvolutionOptions,
-    *,
-    seed: int | None,
-    repair: Repair | None = None,
-    checkpoint: Checkpoint | None = None,
-    progress: Progress = no_progress,
-) -> History:
-    """Evolve the genomes `first` [population, bits]. No genome is scored twice.
-
-    A checkpoint holds only scores. Resuming replays the seeded search through them, which restores every algorithm's
-    state exactly without storing any of it.
-    """
-    criteria = 1 if options.optimizer == "coevolution" else 2
-    algorithm = make_algorithm(first, options, repair or NoRepair())
-    algorithm.setup(Problem(first.shape[1], criteria, vtype=bool), termination=NoTermination(), seed=seed)
-    for island in algorithm.islands if isinstance(algorithm, IslandModel) else [algorithm]:
-        island.mating.n_max_iterations = MATING_ROUNDS
-    scores = _Scores(objective, checkpoint or Checkpoint(None))
-    met: dict[bytes, np.ndarray] = {}
-    for generation in range(options.generations):
-        children = algorithm.ask()
-        if children is None:  # mating finds nothing new: the space is exhausted
-            break
-        genomes = children.get("X")
-        children.set("F", scores(genomes)[:, :criteria])
-        algorithm.tell(infills=children)
-        met |= {_key(genome): genome for genome in genomes}
-        progress("Evolving", generation + 1, options.generations)
-    progress("Evolving", options.generations, options.generations)
-    genomes = np.array(list(met.values()))
-    costs = scores(genomes)
-    return History(genomes, costs, pareto_front(costs[:, :criteria]))
-
-
-def make_algorithm(first: np.ndarray, options: EvolutionOptions, repair: Repair) -> Algorithm:
-    """A fresh pymoo algorithm, whose first generation is `first`."""
-
-    def operators(genomes: np.ndarray) -> dict[str, Any]:
-        return {
-            "pop_size": len(genomes),
-            "sampling": genomes,
-            "crossover": UniformCrossover(prob=options.crossover),
-            "mutation": BitflipMutation(prob_var=min(0.5, options.mutation / first.shape[1])),
-            "repair": repair,
-            "eliminate_duplicates": _SameBits(),
-        }
-
-    match options.optimizer:
-        case "nsga2":
-            return NSGA2(**operators(first))
-        case "spea":
-            return SPEA(options.archive_size, **operators(first))
-        case "spea2":  # pymoo's own normalisation divides by zero on a constant objective
-            return SPEA2(survival=SPEA2Survival(normalize=False), **operators(first))
-        case "vega":
-            return VEGA(**operators(first))
-    shares = [operators(first[island::ISLANDS]) for island in range(ISLANDS)]
-    if options.optimizer == "selfcomoga":
-        islands = [SPEA(options.archive_size, **shares[0]), NSGA2(**shares[1]), VEGA(**shares[2])]
-    else:
-        draws = (draw_by_tournament, draw_by_rank, draw_in_proportion)
-        islands = [ElitistGA(draw, **share) for draw, share in zip(draws, shares, strict=True)]
-    return IslandModel(
-        islands,
-        share_of_front if options.optimizer == "selfcomoga" else held_the_best,
-        interval=options.adaptation_interval,
-        penalty=options.island_penalty,
-        floor=options.island_floor,
-    )
-
-
 def _key(genome: np.ndarray) -> bytes:
     return np.packbits(genome).tobytes()
 
@@ -318,14 +355,16 @@ class _Scores:
     """The objective behind a cache, which is saved whenever it grows."""
 
     def __init__(self, objective: Objective, checkpoint: Checkpoint) -> None:
-        self.objective, self.checkpoint = objective, checkpoint
+        self.objective = objective
+        self.checkpoint = checkpoint
         saved = checkpoint.load() or {"genomes": [], "costs": []}
         self.known = {bits.tobytes(): cost for bits, cost in zip(saved["genomes"], saved["costs"], strict=True)}
 
     def __call__(self, genomes: np.ndarray) -> np.ndarray:
         keys = [_key(genome) for genome in genomes]
-        if new := {key: genome for key, genome in zip(keys, genomes, strict=True) if key not in self.known}:
-            self.known.update(zip(new, self.objective(np.array(list(new.values()))), strict=True))
+        if new := {key: row for row, key in enumerate(keys) if key not in self.known}:
+            costs = self.objective(genomes[list(new.values())])
+            self.known.update(zip(new, costs, strict=True))
             packed = np.frombuffer(b"".join(self.known), np.uint8).reshape(len(self.known), -1)
             self.checkpoint.save({"genomes": packed, "costs": np.array(list(self.known.values()))})
         return np.array([self.known[key] for key in keys])

@@ -17,117 +17,20 @@ from torch import Tensor
 from torchcrowd.data.ratings import Scale
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.devices import batch_slices, resolve_device
-from torchcrowd.evolve.ga import History, run_search
+from torchcrowd.evolve.ga import EvolvedEstimator, History, run_search
 from torchcrowd.evolve.options import EvolutionOptions, Optimizer, Seeding
-from torchcrowd.evolve.parameters import EvolvedEstimator
 from torchcrowd.models.alignment import align_ratings
 from torchcrowd.models.base import check_width, feature_tensor
 from torchcrowd.models.lda import Discriminant
 from torchcrowd.models.two_stage import Split, Truth, as_error
 from torchcrowd.parallel import Progress, no_progress
-
-# Subsets are padded to the largest of their batch; this bounds the waste.
-SIZE_BUCKET = 24
-PCA_VARIANCE = 0.95
-
-KEPT_PER_ROUND = 0.8
+from torchcrowd.pca import axes_explaining, principal_axes
 
 DEFAULT_CAP = 500
-# Each fold holds a covariance matrix of the features searched.
-MAX_SEARCHED = 4096
-
-
-class SubsetScorer:
-    """Cross-validated accuracy (R² for numbers) of many feature subsets at once. `x` is [items, features]."""
-
-    def __init__(self, x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0) -> None:
-        self.splits, self.tie_margin, self.models, self.held = splits, tie_margin, [], []
-        for split in splits:
-            train, held = standardise(x[split.train], x[split.held])
-            self.models.append(Discriminant(train, split.targets))
-            self.held.append(held)
-
-    def __call__(self, masks: Tensor) -> Tensor:
-        """[subsets] from `masks` [subsets, features] on the CPU, where the batches are planned."""
-        device, counts = self.held[0].device, masks.sum(1)
-        columns = torch.where(masks, torch.arange(masks.shape[1], device="cpu"), masks.shape[1]).sort(1).values
-        outputs = max(split.held_targets.numel() for split in self.splits) + self.models[0].cross.numel()
-        scores = self.held[0].new_empty(len(masks))
-        for bucket in (counts // SIZE_BUCKET).unique():
-            rows = (counts // SIZE_BUCKET == bucket).nonzero()[:, 0]
-            size = int(counts[rows].max())
-            for batch in batch_slices(len(rows), 12 * size**2 + 12 * outputs, device):
-                chosen = columns[rows[batch], :size].to(device)
-                folds = zip(self.splits, self.models, self.held, strict=True)
-                credits = [split.credit(model.predict(chosen, held), self.tie_margin) for split, model, held in folds]
-                scores[rows[batch]] = torch.stack(credits).sum(0)
-        return scores
-
-
-def standardise(train: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
-    """Both as float32 z-scores of the training items. A feature that is constant there becomes zero."""
-    sd, mean = torch.std_mean(train, 0, correction=0)
-    scale = torch.where(sd > 1e-9 * mean.abs(), 1 / sd, 0)
-    return ((train - mean) * scale).float(), ((held - mean) * scale).float()
-
-
-def score_baselines(x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0) -> dict[str, tuple[float, float]]:
-    """The feature count and score of PCA and of all features, with the model that scores the subsets.
-
-    The model ignores rotations, so all features are scored as all principal components: at most one per item.
-    """
-    scores, kept = x.new_zeros(2), []
-    for split in splits:
-        train, held = standardise(x[split.train], x[split.held])
-        _, singular, axes = torch.linalg.svd(train, full_matrices=False)
-        explained = singular.square().cumsum(0)
-        kept.append(int((explained < PCA_VARIANCE * explained[-1]).sum()) + 1)
-        model = Discriminant(train @ axes.T, split.targets)
-        for baseline, size in enumerate((kept[-1], len(axes))):
-            columns = torch.arange(size, device=x.device)[None]
-            scores[baseline] += split.credit(model.predict(columns, held @ axes.T), tie_margin)[0]
-    return {"pca": (round(sum(kept) / len(kept)), float(scores[0])), "all": (x.shape[1], float(scores[1]))}
-
-
-def screen_features(x: Tensor, targets: Tensor, most: int) -> Tensor:
-    """The columns, in order, of the `most` features that each alone go most closely with `targets` [items, outputs]."""
-    z, outputs = standardise(x, x[:0])[0], standardise(targets.double(), targets[:0])[0]
-    return (z.T @ outputs).square().sum(1).argsort(descending=True, stable=True)[:most].sort().values
-
-
-def rank_features(model: Discriminant) -> np.ndarray:
-    """[features], best first, by recursive elimination: refit, drop the smallest weights, repeat."""
-    order = torch.arange(model.features, device=model.cross.device)
-    size = model.features
-    while size > 1:
-        weights = model.weights(order[None, :size])[0]
-        order[:size] = order[:size][weights.square().sum(1).argsort(descending=True, stable=True)]
-        size = int(size * KEPT_PER_ROUND)
-    return order.cpu().numpy()
-
-
-def ranked_masks(rankings: Sequence[np.ndarray], population: int, cap: int) -> np.ndarray:
-    """[population, features]: the best features of each ranking in turn, from 1 to `cap` of them."""
-    sizes = np.linspace(1, np.sqrt(cap), population) ** 2  # denser where one feature more matters more
-    places = [ranking.argsort() for ranking in rankings]
-    return np.array([places[member % len(places)] < round(size) for member, size in enumerate(sizes)])
-
-
-class CountRepair(Repair):
-    """Drops random features from a mask over the cap, and gives an empty mask one."""
-
-    def __init__(self, cap: int) -> None:
-        super().__init__()
-        self.cap = cap
-
-    def _do(self, problem: Problem, X: np.ndarray, *, random_state: Any, **_: Any) -> np.ndarray:
-        counts = X.sum(1)
-        for member in np.flatnonzero(counts > self.cap):
-            surplus = random_state.choice(np.flatnonzero(X[member]), counts[member] - self.cap, replace=False)
-            X[member, surplus] = False
-        empty = np.flatnonzero(counts == 0)
-        X[empty, random_state.integers(X.shape[1], size=len(empty))] = True
-        return X
+MAX_SEARCHED = 4096  # each fold holds a covariance matrix of the features searched
+SIZE_BUCKET = 24  # subsets are padded to the largest of their batch; this bounds the waste
+KEPT_PER_ROUND = 0.8  # of recursive elimination
+PCA_VARIANCE = 0.95
 
 
 class GeneticSelector(SelectorMixin, EvolvedEstimator):
@@ -158,29 +61,39 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         device: str = "auto",
         random_state: int | None = 0,
     ) -> None:
-        self.max_features, self.optimizer, self.population = max_features, optimizer, population
-        self.generations, self.search_folds = generations, search_folds
-        self.seeding, self.tie_margin, self.scale = seeding, tie_margin, scale
-        self.operators, self.checkpoint, self.device, self.random_state = operators, checkpoint, device, random_state
+        self.max_features = max_features
+        self.optimizer = optimizer
+        self.population = population
+        self.generations = generations
+        self.search_folds = search_folds
+        self.seeding = seeding
+        self.tie_margin = tie_margin
+        self.scale = scale
+        self.operators = operators
+        self.checkpoint = checkpoint
+        self.device = device
+        self.random_state = random_state
 
     def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None, *, progress: Progress = no_progress) -> Self:
         """`groups` and `anchors` are as in `CrowdEstimator.fit`."""
-        options, seed, x = self._checked_options(), self._seed(), feature_tensor(X)
+        options = self._checked_options()
+        seed = self._seed()
+        x = feature_tensor(X)
         device = resolve_device(self.device, _core_seconds(len(x), x.shape[1], options))
         ratings = align_ratings(X, y, self.scale).with_scale(self.scale)
-        x, truth = x.to(device), Truth(ratings.to(device), anchors)
+        x = x.to(device)
+        truth = Truth(ratings.to(device), anchors)
         validate_data(self, _without_ids(X), skip_check_array=True)
         splits = truth.inner_splits(options.search_folds, groups, seed)
-        searched = screen_features(x[truth.rated], truth.targets, MAX_SEARCHED)
+        searched = _screen_features(x[truth.rated], truth.targets, MAX_SEARCHED)
         history = self._search(x[:, searched], truth, splits, options, seed, progress)
 
         front = history.front[::-1]
         self.masks_ = np.zeros((len(front), x.shape[1]), dtype=bool)
         self.masks_[:, searched.cpu().numpy()] = history.genomes[front]
-        self.support_, self.evaluations_ = self.masks_[-1], len(history.genomes)
-        rows = [
-            ("genetic", mask.sum(), 1 - error) for mask, error in zip(self.masks_, history.costs[front, 0], strict=True)
-        ]
+        self.support_ = self.masks_[-1]
+        self.evaluations_ = len(history.genomes)
+        rows = [("genetic", history.genomes[row].sum(), 1 - history.costs[row, 0]) for row in front]
         rows += [(name, *result) for name, result in score_baselines(x, splits, options.tie_margin).items()]
         score = "r2" if truth.ratings.classes is None else "accuracy"
         self.front_ = pd.DataFrame(rows, columns=["method", "features", score])
@@ -212,7 +125,8 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
     def _search(
         self, x: Tensor, truth: Truth, splits: list[Split], options: EvolutionOptions, seed: int, progress: Progress
     ) -> History:
-        cap, scorer = min(options.max_features or DEFAULT_CAP, x.shape[1]), SubsetScorer(x, splits, self.tie_margin)
+        cap = min(options.max_features or DEFAULT_CAP, x.shape[1])
+        scorer = SubsetScorer(x, splits, self.tie_margin)
 
         def objective(masks: np.ndarray) -> np.ndarray:
             error = as_error(scorer(torch.from_numpy(masks)).double().cpu().numpy())
@@ -221,13 +135,114 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         if options.seeding == "random":
             first = np.random.default_rng(seed).random((options.population, x.shape[1])) < 0.5
         else:
-            overall = Discriminant(standardise(x[truth.rated], x[:0])[0], truth.targets)
-            first = ranked_masks([rank_features(model) for model in (overall, *scorer.models)], options.population, cap)
+            overall = Discriminant(_z_scores(x[truth.rated]), truth.targets)
+            rankings = [_rank_features(model) for model in (overall, *scorer.models)]
+            first = _ranked_masks(rankings, options.population, cap)
         contents = (part for split in splits for part in split.contents)
         checkpoint = Checkpoint(self.checkpoint, x, cap, self.tie_margin, *contents)
         return run_search(
             objective, first, options, seed=seed, repair=CountRepair(cap), checkpoint=checkpoint, progress=progress
         )
+
+
+class SubsetScorer:
+    """Cross-validated accuracy (R² for numbers) of many feature subsets at once. `x` is [items, features]."""
+
+    def __init__(self, x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0) -> None:
+        self.splits = splits
+        self.tie_margin = tie_margin
+        self.models, self.held = [], []
+        for split in splits:
+            train, held = _standardise(x[split.train], x[split.held])
+            self.models.append(Discriminant(train, split.targets))
+            self.held.append(held)
+
+    def __call__(self, masks: Tensor) -> Tensor:
+        """[subsets] from `masks` [subsets, features] on the CPU, where the batches are planned."""
+        device = self.held[0].device
+        counts = masks.sum(1)
+        columns = torch.where(masks, torch.arange(masks.shape[1], device="cpu"), masks.shape[1]).sort(1).values
+        outputs = max(split.held_targets.numel() for split in self.splits) + self.models[0].cross.numel()
+        scores = self.held[0].new_empty(len(masks))
+        for bucket in (counts // SIZE_BUCKET).unique():
+            rows = (counts // SIZE_BUCKET == bucket).nonzero()[:, 0]
+            size = int(counts[rows].max())
+            for batch in batch_slices(len(rows), 12 * size**2 + 12 * outputs, device):
+                chosen = columns[rows[batch], :size].to(device)
+                folds = zip(self.splits, self.models, self.held, strict=True)
+                credits = [split.credit(model.predict(chosen, held), self.tie_margin) for split, model, held in folds]
+                scores[rows[batch]] = torch.stack(credits).sum(0)
+        return scores
+
+
+def _standardise(train: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
+    """Both as float32 z-scores of the training items. A feature that is constant there becomes zero."""
+    sd, mean = torch.std_mean(train, 0, correction=0)
+    scale = torch.where(sd > 1e-9 * mean.abs(), 1 / sd, 0)
+    return ((train - mean) * scale).float(), ((held - mean) * scale).float()
+
+
+def score_baselines(x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0) -> dict[str, tuple[float, float]]:
+    """The feature count and score of PCA and of all features, with the model that scores the subsets.
+
+    The model ignores rotations, so all features are scored as all principal components: at most one per item.
+    """
+    scores = x.new_zeros(2)
+    kept = []
+    for split in splits:
+        train, held = _standardise(x[split.train], x[split.held])
+        squares, axes = principal_axes(train)
+        kept.append(axes_explaining(squares, PCA_VARIANCE))
+        model = Discriminant(train @ axes, split.targets)
+        for baseline, size in enumerate((kept[-1], len(squares))):
+            columns = torch.arange(size, device=x.device)[None]
+            scores[baseline] += split.credit(model.predict(columns, held @ axes), tie_margin)[0]
+    return {"pca": (round(sum(kept) / len(kept)), float(scores[0])), "all": (x.shape[1], float(scores[1]))}
+
+
+def _screen_features(x: Tensor, targets: Tensor, most: int) -> Tensor:
+    """The columns, in order, of the `most` features that each alone go most closely with `targets` [items, outputs]."""
+    correlations = _z_scores(x).T @ _z_scores(targets.double())
+    return correlations.square().sum(1).argsort(descending=True, stable=True)[:most].sort().values
+
+
+def _rank_features(model: Discriminant) -> np.ndarray:
+    """[features], best first, by recursive elimination: refit, drop the smallest weights, repeat."""
+    order = torch.arange(model.features, device=model.cross.device)
+    size = model.features
+    while size > 1:
+        weights = model.weights(order[None, :size])[0]
+        order[:size] = order[:size][weights.square().sum(1).argsort(descending=True, stable=True)]
+        size = int(size * KEPT_PER_ROUND)
+    return order.cpu().numpy()
+
+
+def _ranked_masks(rankings: Sequence[np.ndarray], population: int, cap: int) -> np.ndarray:
+    """[population, features]: the best features of each ranking in turn, from 1 to `cap` of them."""
+    sizes = np.linspace(1, np.sqrt(cap), population) ** 2  # denser where one feature more matters more
+    places = [ranking.argsort() for ranking in rankings]
+    return np.array([places[member % len(places)] < round(size) for member, size in enumerate(sizes)])
+
+
+class CountRepair(Repair):
+    """Drops random features from a mask over the cap, and gives an empty mask one."""
+
+    def __init__(self, cap: int) -> None:
+        super().__init__()
+        self.cap = cap
+
+    def _do(self, problem: Problem, X: np.ndarray, *, random_state: Any, **_: Any) -> np.ndarray:
+        counts = X.sum(1)
+        for member in np.flatnonzero(counts > self.cap):
+            surplus = random_state.choice(np.flatnonzero(X[member]), counts[member] - self.cap, replace=False)
+            X[member, surplus] = False
+        empty = np.flatnonzero(counts == 0)
+        X[empty, random_state.integers(X.shape[1], size=len(empty))] = True
+        return X
+
+
+def _z_scores(x: Tensor) -> Tensor:
+    return _standardise(x, x[:0])[0]
 
 
 def _core_seconds(items: int, features: int, options: EvolutionOptions) -> float:

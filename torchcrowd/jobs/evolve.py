@@ -12,7 +12,7 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.folds import assign_folds, group_count
+from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, TreeScores, one_tree, readable_tree, tree_protocol
 from torchcrowd.evolve.formulas.baseline import mfcc_statistics
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
@@ -29,11 +29,13 @@ FEW_TRAINING_CALLS = 3  # of each type
 
 def run(config: EvolveConfig, context: Context) -> Outcome:
     dataset = _read_calls(config, context)
-    clips, (ratings,), groups = dataset.clips or [], dataset.traits.values(), dataset.groups
+    clips = dataset.clips or []
+    (ratings,) = dataset.traits.values()
     labels, classes = call_types(ratings), ratings.classes
     assert classes is not None
     first_copy = same_samples(dataset)
-    held_out = _hold_out(ratings, labels, groups_with_copies(dataset, [first_copy], context.say), first_copy, config)
+    fold_groups = groups_with_copies(dataset, [first_copy], context.say)
+    held_out = _hold_out(ratings, labels, fold_groups, first_copy, config)
     context.say(f"The search gets {(~held_out).sum():,} calls; {held_out.sum():,} are kept out to score its formulas.")
 
     evolver = FormulaEvolver(
@@ -44,7 +46,7 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
         random_state=config.seed,
     )
     searched = np.flatnonzero(~held_out)
-    searched_groups = None if groups is None else groups[searched]
+    searched_groups = None if dataset.groups is None else dataset.groups[searched]
     evolver.fit([clips[row] for row in searched], ratings[searched], searched_groups, progress=context.progress)
     formulas = evolver.formulas_
     _tell_of_search(evolver, config, context)
@@ -105,9 +107,8 @@ def _hold_out(
     """[calls] bool: the first fold that leaves the search every class, and has two to train and test a tree on."""
     if not config.holdout:
         return np.zeros(len(labels), dtype=bool)
-    count = min(round(1 / config.holdout), group_count(ratings, groups))
-    folds = assign_folds(ratings, count, groups, config.seed)
-    for fold in range(count):
+    folds = assign_folds(ratings, round(1 / config.holdout), groups, config.seed, at_most=True)
+    for fold in np.unique(folds):
         held_out = folds == fold
         sizes = np.bincount(labels[_once(held_out, first_copy)])
         if np.isin(labels, labels[~held_out]).all() and (sizes >= 2).sum() >= 2:

@@ -1,66 +1,111 @@
-"""One-hidden-layer sigmoid networks of different widths, trained side by side."""
+"""One-hidden-layer sigmoid networks of different sizes and training settings, trained side by side."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchcrowd.devices import rough_products
 
-# The first layer's inputs are many and unscaled components, so its steps must be the smaller ones.
+# The first layer has many inputs, so its steps must be the smaller ones.
 HIDDEN_RATE, OUTPUT_RATE = 0.02, 0.1
 MOMENTUM = (0.8, 0.99)
 FIRST_WEIGHT_NORM = 0.3
 
 
-class PackedNetworks(nn.Module):
-    """Independent networks over the same inputs. All hidden layers are one matrix product.
+class Architecture(NamedTuple):
+    """A network and its training. It reads the first `inputs` columns, or all of them.
 
-    Narrower networks are padded with neurons that have no weights and get no gradient. A network's first weights
-    depend only on `seed` and its width, so it learns the same in any pack.
+    `learning_rate` multiplies each layer's own rate. `input_noise` is the SD of the noise added in each step.
+    """
+
+    neurons: int
+    weight_decay: float
+    iterations: int
+    learning_rate: float = 1.0
+    input_noise: float = 0.0
+    inputs: int | None = None
+
+
+class PackedNetworks(nn.Module):
+    """Independent networks whose hidden layers are one matrix product.
+
+    Smaller networks are padded with weights that are zero and stay so. A network's first weights depend only on `seed`
+    and its size, so it learns the same in any pack.
     """
 
     present: Tensor
 
-    def __init__(self, widths: Sequence[int], inputs: int, classes: int, seed: int = 0) -> None:
+    def __init__(self, members: Sequence[Architecture], inputs: int, classes: int, seed: int = 0) -> None:
         super().__init__()
-        hidden, output = torch.zeros(len(widths), max(widths), inputs), torch.zeros(len(widths), classes, max(widths))
-        for network, width in enumerate(widths):
+        self.members = list(members)
+        widths = torch.tensor([member.neurons for member in members])
+        widest = int(widths.max())
+        hidden = torch.zeros(len(members), widest, inputs)
+        output = torch.zeros(len(members), classes, widest)
+        for network, member in enumerate(members):
+            width, read = member.neurons, member.inputs or inputs
             rng = torch.Generator().manual_seed(seed + width)
-            hidden[network, :width] = torch.randn(width, inputs, generator=rng) * FIRST_WEIGHT_NORM / inputs**0.5
+            hidden[network, :width, :read] = torch.randn(width, read, generator=rng) * FIRST_WEIGHT_NORM / read**0.5
             output[network, :, :width] = torch.randn(classes, width, generator=rng) / width**0.5
-        self.hidden, self.hidden_bias = nn.Parameter(hidden), nn.Parameter(torch.zeros(len(widths), max(widths), 1))
-        self.output, self.output_bias = nn.Parameter(output), nn.Parameter(torch.zeros(len(widths), classes, 1))
-        self.register_buffer("present", torch.arange(max(widths)) < torch.tensor(widths)[:, None, None])
+        self.hidden = nn.Parameter(hidden)
+        self.hidden_bias = nn.Parameter(torch.zeros(len(members), widest, 1))
+        self.output = nn.Parameter(output)
+        self.output_bias = nn.Parameter(torch.zeros(len(members), classes, 1))
+        self.register_buffer("present", torch.arange(widest) < widths[:, None, None])
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Logits [networks, classes, items] from features [items, inputs]."""
-        activity = torch.addmm(self.hidden_bias.flatten(0, 1), self.hidden.flatten(0, 1), x.T).sigmoid_()
+    def forward(self, x: Tensor, noise_sd: Tensor | None = None) -> Tensor:
+        """Logits [networks, classes, items] from `x` [items, inputs].
+
+        If `x` is [folds, items, inputs], each fold feeds an equal run of the networks. With `noise_sd`
+        [networks, 1, 1], `x` has as many columns again of unit noise, which each network adds at its own SD.
+        """
+        x = x.reshape(-1, *x.shape[-2:])
+        hidden = self.hidden if noise_sd is None else torch.cat([self.hidden, noise_sd * self.hidden], 2)
+        hidden_bias = self.hidden_bias.view(len(x), -1, 1)
+        activity = torch.baddbmm(hidden_bias, hidden.view(len(x), -1, x.shape[2]), x.mT).sigmoid_()
         output = self.output * self.present
         # Activities count from 1/2, their resting value; otherwise the output bias would have to chase the weights.
-        bias = self.output_bias - output.sum(2, keepdim=True) / 2
-        return torch.baddbmm(bias, output, activity.view(*self.hidden.shape[:2], -1))
+        output_bias = self.output_bias - output.sum(2, keepdim=True) / 2
+        return torch.baddbmm(output_bias, output, activity.view(*self.hidden.shape[:2], -1))
 
 
-def train_networks(networks: PackedNetworks, x: Tensor, targets: Tensor, decay: Tensor, steps: int) -> Iterator[int]:
-    """Full-batch Adam on cross-entropy, yielding the number of steps taken after each one.
+def train_networks(networks: PackedNetworks, x: Tensor, targets: Tensor, noise: Tensor) -> Iterator[int]:
+    """Full-batch Adam on the summed cross-entropy + decay / 2 |W|², yielding the steps taken after each one.
 
-    `x` is [items, inputs], `targets` [items, classes] probabilities and `decay` [networks]. Adam treats every weight
-    alone, so the networks do not affect each other.
+    `x` is [folds, items, inputs] and `targets` [folds, items, classes] probabilities, zero for an item that only pads
+    its fold. `noise` is [items + steps, inputs] of unit variance; each step reads it from one row further on. Adam
+    treats every weight alone, so the networks do not affect each other, and each stops after its own iterations.
     """
-    layers = [
-        {"params": [networks.hidden], "lr": HIDDEN_RATE},
-        {"params": [networks.hidden_bias, networks.output, networks.output_bias], "lr": OUTPUT_RATE},
-    ]
+    folds, items, inputs = x.shape
+    settings = x.new_tensor([member._replace(inputs=member.inputs or inputs) for member in networks.members])
+    _, decay, iterations, rate, noise_sd, read = settings.T[..., None, None]
+    is_read = torch.arange(inputs, device=x.device) < read
+    steps = max(member.iterations for member in networks.members)
+    rates = rate * (torch.arange(steps, device=x.device)[:, None, None, None] < iterations)
+    is_noisy = any(member.input_noise for member in networks.members)
+    wanted = targets.mT[:, None].contiguous()
+    is_item = wanted.sum(2, keepdim=True)
+
+    hidden, *others = weights = list(networks.parameters())
+    layers = [{"params": [hidden], "lr": HIDDEN_RATE}, {"params": others, "lr": OUTPUT_RATE}]
     optimizer = torch.optim.Adam(layers, betas=MOMENTUM, fused=True)
-    wanted = targets.T.contiguous()
-    for step in range(1, steps + 1):
+    previous = [weight.detach().clone() for weight in weights]
+    for step in range(steps):
         optimizer.zero_grad()
         with torch.enable_grad(), rough_products(x.device):
-            logits = networks(x)
-            logits.backward(logits.detach().softmax(1).sub_(wanted))  # the gradient of the summed cross-entropy
-        for weight in (networks.hidden, networks.output):
-            assert weight.grad is not None
-            weight.grad.addcmul_(weight.detach(), decay[:, None, None])
-        optimizer.step()
-        yield step
+            if is_noisy:
+                logits = networks(torch.cat([x, noise[step : step + items].expand_as(x)], 2), noise_sd)
+            else:
+                logits = networks(x)
+            probabilities = logits.detach().softmax(1).unflatten(0, (folds, -1))
+            logits.backward(probabilities.sub_(wanted).mul_(is_item).flatten(0, 1))  # the cross-entropy's gradient
+        with torch.no_grad():
+            assert hidden.grad is not None and networks.output.grad is not None
+            hidden.grad.mul_(is_read).addcmul_(hidden, decay)
+            networks.output.grad.addcmul_(networks.output, decay)
+            optimizer.step()
+            for weight, before in zip(weights, previous, strict=True):  # Adam has one rate for all: rescale its step
+                weight.copy_(before.lerp_(weight, rates[step]))
+        yield step + 1

@@ -34,16 +34,15 @@ def selection_sections(
     )
     sections = [Section("Feature selection", [rule, OPTIMISM, _selection_picture(front, score), Table(front)])]
     kept = feature_frequency(selector, fold_supports, feature_names)
-    blocks: list[Block] = [Table(kept)]
+    blocks: list[Block] = []
     if fold_supports:
         sizes = listing(support.sum() for support in fold_supports)
         steady = int((kept["folds"] == len(fold_supports)).sum())
-        blocks.insert(
-            0,
+        blocks.append(
             f"Each of the {len(fold_supports)} folds ran its own search (subsets of {sizes} features), and {steady} "
-            "features were kept by all. One that few folds keep is either noise or has a close substitute.",
+            "features were kept by all. One that few folds keep is either noise or has a close substitute."
         )
-    return [*sections, Section("Features kept", blocks)]
+    return [*sections, Section("Features kept", [*blocks, Table(kept)])]
 
 
 def feature_frequency(

@@ -13,7 +13,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torchcrowd import FormulaEvolver, InputError
 from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened, tree_scores
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
-from torchcrowd.evolve.formulas.search import FormulaSearch, Pool, Selector
+from torchcrowd.evolve.formulas.search import FormulaSearch, ForwardSelection, Pool
 from torchcrowd.features.formulas.language import X, parse
 
 SMALL = {"count": 3, "rate": 16000, "rounds": 2, "generations": 3, "population": 24}
@@ -58,9 +58,9 @@ def test_selection_prefers_what_adds_to_what_is_strong_alone():
     values, fitness = np.array([rng.normal(size=240), strong, twin, other]), TreeFitness(labels, None, 30, rng)
     pool = Pool([X] * 4, values, fitness(values))
     assert pool.alone[3] < pool.alone[1:3].min()
-    first, second = Selector(pool, fitness, fitness, lambda formula, values: True).extend([], 2)
+    first, second = ForwardSelection(pool, fitness, fitness, lambda formula, values: True).extend([], 2)
     assert first in (1, 2) and second == 3
-    picky = Selector(pool, fitness, fitness, lambda formula, values: not np.array_equal(values, other))
+    picky = ForwardSelection(pool, fitness, fitness, lambda formula, values: not np.array_equal(values, other))
     assert sorted(picky.extend([], 4)) == [0, 1, 2]
 
 
@@ -108,7 +108,7 @@ def test_later_places_go_to_useful_formulas_and_not_to_harmless_noise():
     rng, labels = np.random.default_rng(0), np.arange(240) % 4
     useful = [rng.permutation(4)[labels] + rng.normal(0, 0.3, 240) for _ in range(12)]
     values, fitness = np.r_[useful, rng.normal(size=(30, 240))], TreeFitness(labels, None, 30, rng)
-    selector = Selector(Pool([X] * 42, values, fitness(values)), fitness, fitness, lambda formula, values: True)
+    selector = ForwardSelection(Pool([X] * 42, values, fitness(values)), fitness, fitness, lambda formula, values: True)
     assert sorted(selector.companions([0], 3)) == list(range(12))
 
 

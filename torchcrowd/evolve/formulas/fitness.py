@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 from numba import njit
+from numpy import ndarray
 from scipy.stats import rankdata
 
 from torchcrowd.evaluation.tree_protocol import TRAIN_SHARE, first_of_each_class, training_counts
@@ -11,21 +12,60 @@ from torchcrowd.parallel import share_out
 SMALLEST_GAP = 1e-7  # scikit-learn treats closer values as equal, so a feature must not depend on finer ones
 LEAF = -1
 WORK_PER_CALL = 1000  # growing a tree on a call costs about as much as this many multiplications
-
 LEAST_TRAINING_CALLS = 5  # of each class
 MOST_TRAINING_CALLS = 20
 TIE_BREAK = 1e-7
 LEVELS = 2_000  # that the trees can tell apart within a formula's range
+TIE_DRAWS = 1021  # a prime, so that the nodes and features that cycle through them do not fall into step
+
+
+class TreeFitness:
+    """Macro-F of small entropy trees, each trained on a few calls per class and tested on calls of other groups.
+
+    `labels` is [calls] of class positions. The `splits` draws are fixed, so all formulas meet the same ones.
+    """
+
+    def __init__(self, labels: ndarray, groups: ndarray | None, splits: int, rng: np.random.Generator) -> None:
+        self.labels = labels.astype(np.int64)
+        units = np.arange(len(labels)) if groups is None else pd.factorize(groups)[0]
+        counts = training_counts(labels, TRAIN_SHARE, LEAST_TRAINING_CALLS).clip(max=MOST_TRAINING_CALLS)
+        self.train = np.empty((splits, counts.sum()), dtype=np.int64)
+        self.test = np.full((splits, len(labels)), -1)
+        for train, test in zip(self.train, self.test, strict=True):
+            is_tested = rng.permutation(units.max() + 1)[units] % 2 == 0
+            # A class that lies wholly in tested groups lends some of its calls to training.
+            train[:] = first_of_each_class(labels, np.lexsort((rng.random(len(labels)), is_tested)), counts)
+            is_tested[train] = False
+            test[: is_tested.sum()] = np.flatnonzero(is_tested)
+        self.ties = rng.random((splits, TIE_DRAWS)) * TIE_BREAK
+
+    def __call__(self, candidates: ndarray, chosen: ndarray | None = None) -> ndarray:
+        """[candidates], from values [candidates, calls] and [chosen, calls]; -inf where a value is not finite."""
+        chosen = candidates[:0] if chosen is None else chosen
+        finite = np.isfinite(candidates).all(1)
+        fitness = np.full(len(candidates), -np.inf)
+        chosen, candidates = (np.ascontiguousarray(values, np.float32) for values in (chosen, candidates[finite]))
+        fitness[finite] = tree_scores(chosen, candidates, self.labels, self.train, self.test, self.ties).mean(1)
+        return fitness
+
+
+def coarsened(values: ndarray) -> ndarray:
+    """[formulas, calls], rounded so that a tree cannot tell classes apart by the rounding error in equal values."""
+    with np.errstate(all="ignore"):
+        step = np.ptp(np.quantile(values, [0.02, 0.98], axis=1, keepdims=True), axis=0) / LEVELS
+        return np.where(step > 0, np.rint(values / step) * step, values).astype(values.dtype)
+
+
+def rank_similarity(values: ndarray) -> ndarray:
+    """[formulas, formulas]: the size of Spearman's correlation; 0 for a row that is constant or has NaN."""
+    ranks = np.nan_to_num(rankdata(values, axis=1) - (values.shape[1] + 1) / 2)
+    directions = ranks / np.linalg.norm(ranks, axis=1, keepdims=True).clip(min=1e-12)
+    return np.abs(directions @ directions.T)
 
 
 def tree_scores(
-    chosen: np.ndarray,
-    candidates: np.ndarray,
-    labels: np.ndarray,
-    train: np.ndarray,
-    test: np.ndarray,
-    ties: np.ndarray,
-) -> np.ndarray:
+    chosen: ndarray, candidates: ndarray, labels: ndarray, train: ndarray, test: ndarray, ties: ndarray
+) -> ndarray:
     """[candidates, splits]: test macro-F of a full tree on the `chosen` features plus each candidate.
 
     Features are [features, calls]. `train` and `test` are [splits, rows], with `test` padded by -1. `ties` is
@@ -43,21 +83,18 @@ def tree_scores(
 
 @njit(cache=True, nogil=True)
 def _split_scores(
-    chosen: np.ndarray,
-    candidates: np.ndarray,
-    labels: np.ndarray,
-    train: np.ndarray,
-    test: np.ndarray,
-    ties: np.ndarray,
-) -> np.ndarray:
+    chosen: ndarray, candidates: ndarray, labels: ndarray, train: ndarray, test: ndarray, ties: ndarray
+) -> ndarray:
     features, rows = len(chosen) + 1, len(train)
-    values, by_value = np.empty((features, len(labels))), np.empty((features, rows), np.int64)
+    values = np.empty((features, len(labels)))
+    by_value = np.empty((features, rows), np.int64)
     for feature in range(features - 1):
         _load(chosen[feature], train, values[feature], by_value[feature])
     n_log_n = np.zeros(rows + 1)
     for n in range(1, rows + 1):
         n_log_n[n] = n * np.log(n)
-    scores, classes = np.empty(len(candidates)), labels.max() + 1
+    classes = labels.max() + 1
+    scores = np.empty(len(candidates))
     for candidate in range(len(candidates)):
         _load(candidates[candidate], train, values[-1], by_value[-1])
         nodes, thresholds = _grow(values, by_value.copy(), labels, classes, n_log_n, ties)
@@ -66,7 +103,7 @@ def _split_scores(
 
 
 @njit(cache=True)
-def _load(feature: np.ndarray, train: np.ndarray, values: np.ndarray, by_value: np.ndarray) -> None:
+def _load(feature: ndarray, train: ndarray, values: ndarray, by_value: ndarray) -> None:
     """Copy a feature, and list the training rows in its order (insertion sort: there are few)."""
     for row in range(len(feature)):
         values[row] = feature[row]
@@ -80,8 +117,8 @@ def _load(feature: np.ndarray, train: np.ndarray, values: np.ndarray, by_value: 
 
 @njit(cache=True)
 def _grow(
-    values: np.ndarray, by_value: np.ndarray, labels: np.ndarray, classes: int, n_log_n: np.ndarray, ties: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+    values: ndarray, by_value: ndarray, labels: ndarray, classes: int, n_log_n: ndarray, ties: ndarray
+) -> tuple[ndarray, ndarray]:
     """Each node's (feature, left child) or (LEAF, class), and its threshold. The right child follows the left.
 
     A node owns the columns `spans[node]` of `by_value`, which stay sorted as they are divided.
@@ -90,7 +127,8 @@ def _grow(
     nodes, spans = np.empty((2 * rows, 2), np.int64), np.empty((2 * rows, 2), np.int64)
     thresholds, spare = np.empty(2 * rows), np.empty(rows, np.int64)
     counts, left = np.empty(classes, np.int64), np.empty(classes, np.int64)
-    spans[0, 0], spans[0, 1], node, made = 0, rows, 0, 1
+    spans[0, 0], spans[0, 1] = 0, rows
+    node, made = 0, 1
     while node < made:
         first, stop = spans[node, 0], spans[node, 1]
         counts.fill(0)
@@ -108,25 +146,23 @@ def _grow(
                 left[label] += 1
                 cost = entropy + n_log_n[place - first] + n_log_n[stop - place]
                 if cost < least - 1e-11:
-                    below, above = (
-                        values[feature, by_value[feature, place - 1]],
-                        values[feature, by_value[feature, place]],
-                    )
+                    below = values[feature, by_value[feature, place - 1]]
+                    above = values[feature, by_value[feature, place]]
                     if above > below + SMALLEST_GAP:
-                        least, middle, thresholds[node] = cost, place, (below + above) / 2
+                        least, middle = cost, place
+                        thresholds[node] = (below + above) / 2
                         nodes[node, 0], nodes[node, 1] = feature, made
         if nodes[node, 0] != LEAF:
             _divide(by_value, first, stop, values[nodes[node, 0]], thresholds[node], spare)
-            spans[made, 0], spans[made, 1], spans[made + 1, 0], spans[made + 1, 1] = first, middle, middle, stop
+            spans[made, 0], spans[made, 1] = first, middle
+            spans[made + 1, 0], spans[made + 1, 1] = middle, stop
             made += 2
         node += 1
     return nodes, thresholds
 
 
 @njit(cache=True)
-def _divide(
-    by_value: np.ndarray, first: int, stop: int, values: np.ndarray, threshold: float, spare: np.ndarray
-) -> None:
+def _divide(by_value: ndarray, first: int, stop: int, values: ndarray, threshold: float, spare: ndarray) -> None:
     """Move the rows that go left to the front of the span, keeping their order. Branch-free, for speed."""
     for feature in range(len(by_value)):
         kept, moved = first, 0
@@ -141,7 +177,7 @@ def _divide(
 
 @njit(cache=True)
 def _macro_f(
-    values: np.ndarray, labels: np.ndarray, classes: int, test: np.ndarray, nodes: np.ndarray, thresholds: np.ndarray
+    values: ndarray, labels: ndarray, classes: int, test: ndarray, nodes: ndarray, thresholds: ndarray
 ) -> float:
     right, true, predicted = np.zeros(classes), np.zeros(classes), np.zeros(classes)
     for row in test:
@@ -150,56 +186,13 @@ def _macro_f(
         node = 0
         while nodes[node, 0] != LEAF:
             node = nodes[node, 1] + (values[nodes[node, 0], row] > thresholds[node])
-        said = nodes[node, 1]
-        right[said] += said == labels[row]
+        predicted_class = nodes[node, 1]
+        right[predicted_class] += predicted_class == labels[row]
         true[labels[row]] += 1
-        predicted[said] += 1
+        predicted[predicted_class] += 1
     total, present = 0.0, 0
     for label in range(classes):
         if true[label]:
             total += 2 * right[label] / (true[label] + predicted[label])
             present += 1
     return total / max(present, 1)
-
-
-class TreeFitness:
-    """Macro-F of small entropy trees, each trained on a few calls per class and tested on calls of other groups.
-
-    `labels` is [calls] of class positions. The `splits` draws are fixed, so all formulas meet the same ones.
-    """
-
-    def __init__(self, labels: np.ndarray, groups: np.ndarray | None, splits: int, rng: np.random.Generator) -> None:
-        self.labels = labels.astype(np.int64)
-        units = np.arange(len(labels)) if groups is None else pd.factorize(groups)[0]
-        counts = training_counts(labels, TRAIN_SHARE, LEAST_TRAINING_CALLS).clip(max=MOST_TRAINING_CALLS)
-        self.train = np.empty((splits, counts.sum()), dtype=np.int64)
-        self.test = np.full((splits, len(labels)), -1)
-        for train, test in zip(self.train, self.test, strict=True):
-            is_tested = rng.permutation(units.max() + 1)[units] % 2 == 0
-            # A class that lies wholly in tested groups lends some of its calls to training.
-            train[:] = first_of_each_class(labels, np.lexsort((rng.random(len(labels)), is_tested)), counts)
-            is_tested[train] = False
-            test[: is_tested.sum()] = np.flatnonzero(is_tested)
-        self.ties = rng.random((splits, 1021)) * TIE_BREAK
-
-    def __call__(self, candidates: np.ndarray, chosen: np.ndarray | None = None) -> np.ndarray:
-        """[candidates], from values [candidates, calls] and [chosen, calls]; -inf where a value is not finite."""
-        chosen = candidates[:0] if chosen is None else chosen
-        finite, fitness = np.isfinite(candidates).all(1), np.full(len(candidates), -np.inf)
-        chosen, candidates = (np.ascontiguousarray(values, np.float32) for values in (chosen, candidates[finite]))
-        fitness[finite] = tree_scores(chosen, candidates, self.labels, self.train, self.test, self.ties).mean(1)
-        return fitness
-
-
-def coarsened(values: np.ndarray) -> np.ndarray:
-    """[formulas, calls], rounded so that a tree cannot tell classes apart by the rounding error in equal values."""
-    with np.errstate(all="ignore"):
-        step = np.ptp(np.quantile(values, [0.02, 0.98], axis=1, keepdims=True), axis=0) / LEVELS
-        return np.where(step > 0, np.rint(values / step) * step, values).astype(values.dtype)
-
-
-def rank_similarity(values: np.ndarray) -> np.ndarray:
-    """[formulas, formulas]: the size of Spearman's correlation; 0 for a row that is constant or has NaN."""
-    ranks = np.nan_to_num(rankdata(values, axis=1) - (values.shape[1] + 1) / 2)
-    directions = ranks / np.linalg.norm(ranks, axis=1, keepdims=True).clip(min=1e-12)
-    return np.abs(directions @ directions.T)

@@ -14,7 +14,7 @@ from torchcrowd.features.formulas.series import FormulaError, Shape, power_of_tw
 Choice = TypeVar("Choice")
 
 ATTEMPTS = 8
-OPTIONAL_CHANCE = 0.35
+OPTIONAL_PROBABILITY = 0.35
 SHORTEST_FRAME = 32  # samples
 
 # A pattern lists steps from `x` outwards. A step names operators or families, joined by `|`; `?` makes it optional.
@@ -63,21 +63,12 @@ class CallScale:
     frequencies: tuple[float, ...]
 
 
-def rounded(value: float) -> float:
-    """Two significant digits: easy to read, and formulas that agree on a constant share its cached result."""
-    return float(f"{value:.2g}")
-
-
-def operators_in(step: str) -> list[Operator]:
-    wanted = step.split("|")
-    return [member for member in OPERATORS.values() if member.name in wanted or member.family in wanted]
-
-
 class Generator:
     """Every random choice comes from `rng`."""
 
     def __init__(self, scale: CallScale, rng: np.random.Generator) -> None:
-        self.scale, self.rng = scale, rng
+        self.scale = scale
+        self.rng = rng
 
     def pick(self, choices: Sequence[Choice]) -> Choice:
         return choices[int(self.rng.integers(len(choices)))]
@@ -91,7 +82,7 @@ class Generator:
 
     def follow(self, formula: Formula, pattern: str) -> Formula:
         for step in pattern.split():
-            if not step.endswith("?") or self.rng.random() < OPTIONAL_CHANCE:
+            if not step.endswith("?") or self.rng.random() < OPTIONAL_PROBABILITY:
                 formula = self.wrap(formula, operators_in(step.removesuffix("?")))
         return formula
 
@@ -104,7 +95,8 @@ class Generator:
     def wrap(self, formula: Formula, operators: Sequence[Operator]) -> Formula:
         """One of the operators applied to the formula; the formula itself if none fits."""
         shape = self.shape(formula)
-        fitting = [one for one in operators if one.arity == 1 and (not one.on or (shape and shape[-1].kind in one.on))]
+        unary = [operator for operator in operators if operator.arity == 1]
+        fitting = [operator for operator in unary if not operator.on or (shape and shape[-1].kind in operator.on)]
         for _ in range(ATTEMPTS if fitting else 0):
             operator = self.pick(fitting)
             wrapped = Formula(operator, (formula,), self.constants(operator, shape))
@@ -141,6 +133,16 @@ class Generator:
         least = min(SHORTEST_FRAME, power_of_two(most // 8))
         points = 2 ** int(self.rng.integers(least.bit_length() - 1, most.bit_length()))
         return exact_duration(points, axis.step)
+
+
+def rounded(value: float) -> float:
+    """Two significant digits: easy to read, and formulas that agree on a constant share its cached result."""
+    return float(f"{value:.2g}")
+
+
+def operators_in(step: str) -> list[Operator]:
+    wanted = step.split("|")
+    return [member for member in OPERATORS.values() if member.name in wanted or member.family in wanted]
 
 
 def exact_duration(points: int, step: float) -> float:

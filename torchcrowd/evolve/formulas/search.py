@@ -1,5 +1,7 @@
 """The search: rounds of genetic programming, each looking for what the best few formulas so far lack."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -40,6 +42,163 @@ EVOLVING_SHARE = 0.9  # of the time budget; the rest is for the final selection
 
 
 @dataclass(frozen=True)
+class SearchResult:
+    """`alone` and `together` are [formulas]: the fitness of each, and of it with all before it."""
+
+    formulas: list[Formula]
+    alone: np.ndarray
+    together: np.ndarray
+    evaluated: int
+    cut_short: str | None
+
+
+class FormulaSearch:
+    """`signals` are 1-D float32 tensors on one device; `labels` is [calls] of class positions.
+
+    Between rounds it keeps the `team`, the `winners` of the rounds, and a `reserve` of formulas that are fit alone and
+    unlike each other. The places after the team's are filled from the last two.
+    """
+
+    def __init__(
+        self,
+        signals: Sequence[Tensor],
+        rate: int,
+        labels: np.ndarray,
+        groups: np.ndarray | None,
+        options: FormulaSearchOptions,
+        seed: int,
+    ) -> None:
+        self.signals = signals
+        self.labels = labels
+        self.groups = groups
+        self.options = options
+        self.seed = seed
+        self.evaluator = Evaluator(signals, rate)
+        self.scale = call_scale(self.evaluator, median_low(map(len, signals)))
+        self.team = self.winners = self.reserve = Pool.empty(len(signals))
+        self._precise = Evaluator([signal.double() for signal in signals], rate, cache_bytes=0)
+        self._verdicts: dict[Formula, bool] = {}
+        self.rounds_done = self.evaluated = 0
+        self.work = self.seconds = 0.0
+        self.cut_short: str | None = None
+
+    def run(self, checkpoint: Path | None = None, progress: Progress = no_progress) -> SearchResult:
+        """Every round is saved to `checkpoint`, and an interrupted search resumes there with the same result."""
+        groups = None if self.groups is None else list(self.groups)
+        identity = asdict(self.options), self.seed, self.scale.rate, self.labels.tolist(), groups, *self.signals
+        saved = Checkpoint(checkpoint, *identity)
+        self._restore(saved.load())
+        self._started = time.monotonic() - self.seconds
+        while self.rounds_done < self.options.rounds:
+            if not (len(self.winners) >= self.options.count and self._is_past(1)):
+                self._round(progress)
+            self.rounds_done += 1
+            self.seconds = time.monotonic() - self._started
+            saved.save(self._state())
+        total = self.options.rounds * self.options.generations
+        progress(EVOLVING, total, total)
+        return self._result(progress)
+
+    def measure(self, formulas: list[Formula], fitness: TreeFitness) -> Pool:
+        values = coarsened(self.evaluator(formulas).cpu().numpy())
+        costs = sum(analyse(formula, self.scale.rate, self.scale.samples).cost for formula in formulas)
+        self.evaluated += len(formulas)
+        self.work += (costs * sum(map(len, self.signals)) + TREE_COST * values.size) / 1e9
+        return Pool(formulas, values, fitness(values))
+
+    def is_sound(self, formula: Formula, values: np.ndarray) -> bool:
+        """Whether float64 gives the same values: if not, the formula measures rounding error."""
+        if formula not in self._verdicts:
+            precise = self._precise([formula])[0].cpu().numpy()
+            low, high = np.quantile(values, [0.02, 0.98])
+            agreeing = np.abs(precise - values) < 0.005 * (high - low)
+            self._verdicts[formula] = bool(agreeing.mean() >= 0.98 and np.isfinite(precise).all())
+        return self._verdicts[formula]
+
+    def _round(self, progress: Progress) -> None:
+        """Evolve a formula to join the team; once that is full, to replace each member in turn."""
+        rng = np.random.default_rng([self.seed, self.rounds_done])
+        size = min(TEAM, self.options.count)
+        members = range(len(self.team))
+        staying = [row for row in members if len(members) < size or row != self.rounds_done % size]
+        population = self._evolve(self.team.values[staying], rng, progress)
+        winners = self.winners + population[range(min(len(population), WINNERS_EACH_ROUND))]
+        latest = winners[range(len(winners))[-MOST_WINNERS:]]
+        self.winners = (latest + self.team).usable()
+        selector = self._selector(self.winners, rng)
+        chosen = selector.extend(self._team_rows(self.winners), min(len(self.team) + 1, size))
+        self.team = self.winners[selector.improve(chosen)]
+
+    def _evolve(self, chosen: np.ndarray, rng: np.random.Generator, progress: Progress) -> Pool:
+        """The last generation, fittest first, of formulas that add to the `chosen` values, [formulas, calls]."""
+        options = self.options
+        fitness = TreeFitness(self.labels, self.groups, EVOLUTION_SPLITS, rng)
+        breeder = Breeder(Generator(self.scale, rng), options.max_operators, options.max_cost)
+        population, merits = Pool.empty(len(self.signals)), np.zeros(0)
+        budget_share = min(1, (self.rounds_done + 1) / min(options.rounds, LEAST_ROUNDS))
+        for generation in range(options.generations):
+            if generation and self._is_past(budget_share):
+                break
+            children = self.measure(breeder.offspring(population.formulas, options.population), fitness)
+            self.reserve += children.usable()
+            if len(self.reserve) > 2 * RESERVE_SIZE:
+                self.reserve = self.reserve.fittest(RESERVE_SIZE)
+            if generation == options.generations * 2 // 3:  # any earlier, old winners would crowd out new ideas
+                children += self.winners
+            together = fitness(children.values, chosen) if len(chosen) else children.alone
+            population += children
+            merits = np.r_[merits, together + ALONE_WEIGHT * children.alone - children.penalty]
+            rows = population.survivors(merits, options.population)
+            population, merits = population[rows], merits[rows]
+            done = self.rounds_done * options.generations + generation + 1
+            progress(EVOLVING, done, options.rounds * options.generations)
+        return population
+
+    def _result(self, progress: Progress) -> SearchResult:
+        count = self.options.count
+        pool = (self.winners + self.reserve.fittest(RESERVE_SIZE)).usable()
+        selector = self._selector(pool, np.random.default_rng([self.seed, self.options.rounds]))
+        team = selector.extend(self._team_rows(pool), min(TEAM, count))
+        chosen = selector.extend([], len(team), among=team)
+        if not chosen:
+            raise InputError("No formula has a finite value that varies over the calls. Check for silent recordings.")
+        companions = selector.companions(chosen, count)
+        for wanted in range(len(chosen) + 1, count + 1):
+            chosen = selector.extend(chosen, wanted, among=companions)
+            progress("Choosing formulas", wanted, count)
+        values, fitness = pool.values[chosen], selector.thorough
+        together = np.concatenate([fitness(values[[row]], values[:row]) for row in range(len(chosen))])
+        return SearchResult(pool[chosen].formulas, fitness(values), together, self.evaluated, self.cut_short)
+
+    def _selector(self, pool: Pool, rng: np.random.Generator) -> ForwardSelection:
+        quick, thorough = (TreeFitness(self.labels, self.groups, n, rng) for n in (QUICK_SPLITS, THOROUGH_SPLITS))
+        return ForwardSelection(pool, quick, thorough, self.is_sound)
+
+    def _team_rows(self, pool: Pool) -> list[int]:
+        return [pool.formulas.index(formula) for formula in self.team.formulas]
+
+    def _is_past(self, share: float) -> bool:
+        """Whether this share of either budget is spent; the caller then leaves work undone."""
+        if self.work >= share * self.options.work_budget:
+            self.cut_short = self.cut_short or "work_budget"
+            return True
+        seconds = self.options.time_budget
+        if seconds is not None and time.monotonic() - self._started >= share * EVOLVING_SHARE * seconds:
+            self.cut_short = "time_budget"
+            return True
+        return False
+
+    def _state(self) -> dict:
+        pools = [pool.export_state() for pool in (self.team, self.winners, self.reserve)]
+        return {"pools": pools, "counters": [self.rounds_done, self.evaluated, self.work, self.seconds, self.cut_short]}
+
+    def _restore(self, state: dict | None) -> None:
+        if state is not None:
+            self.team, self.winners, self.reserve = map(Pool.from_state, state["pools"])
+            self.rounds_done, self.evaluated, self.work, self.seconds, self.cut_short = state["counters"]
+
+
+@dataclass(frozen=True)
 class Pool:
     """`values` is [formulas, calls]; `alone` is [formulas], the fitness of each on its own."""
 
@@ -48,11 +207,11 @@ class Pool:
     alone: np.ndarray
 
     @classmethod
-    def empty(cls, calls: int) -> "Pool":
+    def empty(cls, calls: int) -> Pool:
         return cls([], np.zeros((0, calls), dtype=np.float32), np.zeros(0))
 
     @classmethod
-    def from_state(cls, state: list) -> "Pool":
+    def from_state(cls, state: list) -> Pool:
         texts, values, alone = state
         return cls(list(map(parse, texts)), values, alone)
 
@@ -62,29 +221,30 @@ class Pool:
     def __len__(self) -> int:
         return len(self.formulas)
 
-    def __getitem__(self, rows: Iterable[int]) -> "Pool":
+    def __getitem__(self, rows: Iterable[int]) -> Pool:
         rows = list(rows)
         return Pool([self.formulas[row] for row in rows], self.values[rows], self.alone[rows])
 
-    def __add__(self, other: "Pool") -> "Pool":
+    def __add__(self, other: Pool) -> Pool:
         return Pool(self.formulas + other.formulas, np.r_[self.values, other.values], np.r_[self.alone, other.alone])
 
     @property
     def penalty(self) -> np.ndarray:
         return SIZE_PENALTY * np.array([formula.size for formula in self.formulas])
 
-    def usable(self) -> "Pool":
+    def usable(self) -> Pool:
         """Each formula once, and only those that are finite on every call and not the same on all."""
         is_usable = np.isfinite(self.alone) & (self.values != self.values[:, :1]).any(1)
         return self[{self.formulas[row]: row for row in np.flatnonzero(is_usable).tolist()}.values()]
 
-    def fittest(self, count: int) -> "Pool":
+    def fittest(self, count: int) -> Pool:
         """The `count` that are best alone, no two of them alike."""
         return self[self.survivors(self.alone - self.penalty, count)]
 
     def survivors(self, merits: np.ndarray, count: int) -> list[int]:
         """The rows of the `count` best, best first, skipping any that ranks the calls much like a better one."""
-        is_similar, is_covered = rank_similarity(self.values) > SAME_NICHE, np.zeros(len(self), dtype=bool)
+        is_similar = rank_similarity(self.values) > SAME_NICHE
+        is_covered = np.zeros(len(self), dtype=bool)
         kept: list[int] = []
         for row in np.argsort(-merits, kind="stable"):
             if len(kept) < count and not is_covered[row]:
@@ -93,7 +253,7 @@ class Pool:
         return kept
 
 
-class Selector:
+class ForwardSelection:
     """Forward selection, by rows of `pool`. A quick fitness makes a shortlist, which a thorough one then ranks.
 
     `is_sound(formula, values)` may be slow: it is asked only about a formula that is about to be chosen.
@@ -102,7 +262,10 @@ class Selector:
     def __init__(
         self, pool: Pool, quick: TreeFitness, thorough: TreeFitness, is_sound: Callable[[Formula, np.ndarray], bool]
     ) -> None:
-        self.pool, self.quick, self.thorough, self.is_sound = pool, quick, thorough, is_sound
+        self.pool = pool
+        self.quick = quick
+        self.thorough = thorough
+        self.is_sound = is_sound
         self.is_redundant = rank_similarity(pool.values) > REDUNDANT
 
     def extend(self, chosen: list[int], count: int, among: list[int] | None = None) -> list[int]:
@@ -117,9 +280,12 @@ class Selector:
 
         Without the first condition the winners would be noise, which a tree never uses and so cannot be misled by.
         """
-        alone, guessing = self.pool.alone, 1 / (self.quick.labels.max() + 1)
-        least = min(guessing + LEAST_LEAD * (alone.max() - guessing), np.sort(alone)[-4 * places :][0])
-        return self._ranked(np.flatnonzero(alone >= least).tolist(), team, self.quick)[: COMPANIONS_PER_PLACE * places]
+        alone = self.pool.alone
+        chance = 1 / (self.quick.labels.max() + 1)
+        useful = chance + LEAST_LEAD * (alone.max() - chance)
+        enough = np.sort(alone)[-4 * places :][0]  # leaves four rivals for each place
+        rows = np.flatnonzero(alone >= min(useful, enough)).tolist()
+        return self._ranked(rows, team, self.quick)[: COMPANIONS_PER_PLACE * places]
 
     def improve(self, chosen: list[int]) -> list[int]:
         """Offer each place in turn to the formula that best completes the others."""
@@ -151,150 +317,6 @@ class Selector:
 
     def _sound(self, row: int) -> bool:
         return self.is_sound(self.pool.formulas[row], self.pool.values[row])
-
-
-@dataclass(frozen=True)
-class SearchResult:
-    """`alone` and `together` are [formulas]: the fitness of each, and of it with all before it."""
-
-    formulas: list[Formula]
-    alone: np.ndarray
-    together: np.ndarray
-    evaluated: int
-    cut_short: str | None
-
-
-class FormulaSearch:
-    """`signals` are 1-D float32 tensors on one device; `labels` is [calls] of class positions.
-
-    Between rounds it keeps the `team`, the `winners` of the rounds, and a `reserve` of formulas that are fit alone and
-    unlike each other. The places after the team's are filled from the last two.
-    """
-
-    def __init__(
-        self,
-        signals: Sequence[Tensor],
-        rate: int,
-        labels: np.ndarray,
-        groups: np.ndarray | None,
-        options: FormulaSearchOptions,
-        seed: int,
-    ) -> None:
-        self.signals, self.labels, self.groups, self.options, self.seed = signals, labels, groups, options, seed
-        self.evaluator = Evaluator(signals, rate)
-        self.scale = call_scale(self.evaluator, median_low(map(len, signals)))
-        self.team = self.winners = self.reserve = Pool.empty(len(signals))
-        self._precise = Evaluator([signal.double() for signal in signals], rate, cache_bytes=0)
-        self._verdicts: dict[Formula, bool] = {}
-        self.rounds_done, self.evaluated, self.work, self.seconds = 0, 0, 0.0, 0.0
-        self.cut_short: str | None = None
-
-    def run(self, checkpoint: Path | None = None, progress: Progress = no_progress) -> SearchResult:
-        """Every round is saved to `checkpoint`, and an interrupted search resumes there with the same result."""
-        groups = None if self.groups is None else list(self.groups)
-        identity = asdict(self.options), self.seed, self.scale.rate, self.labels.tolist(), groups, *self.signals
-        saved = Checkpoint(checkpoint, *identity)
-        self._restore(saved.load())
-        self._started = time.monotonic() - self.seconds
-        while self.rounds_done < self.options.rounds:
-            if not (len(self.winners) >= self.options.count and self._is_past(1)):
-                self._round(progress)
-            self.rounds_done, self.seconds = self.rounds_done + 1, time.monotonic() - self._started
-            saved.save(self._state())
-        progress(EVOLVING, *[self.options.rounds * self.options.generations] * 2)
-        return self._result(progress)
-
-    def measure(self, formulas: list[Formula], fitness: TreeFitness) -> Pool:
-        values = coarsened(self.evaluator(formulas).cpu().numpy())
-        costs = sum(analyse(formula, self.scale.rate, self.scale.samples).cost for formula in formulas)
-        self.evaluated += len(formulas)
-        self.work += (costs * sum(map(len, self.signals)) + TREE_COST * values.size) / 1e9
-        return Pool(formulas, values, fitness(values))
-
-    def is_sound(self, formula: Formula, values: np.ndarray) -> bool:
-        """Whether float64 gives the same values: if not, the formula measures rounding error."""
-        if formula not in self._verdicts:
-            precise, (low, high) = self._precise([formula])[0].cpu().numpy(), np.quantile(values, [0.02, 0.98])
-            agreeing = np.abs(precise - values) < 0.005 * (high - low)
-            self._verdicts[formula] = bool(agreeing.mean() >= 0.98 and np.isfinite(precise).all())
-        return self._verdicts[formula]
-
-    def _round(self, progress: Progress) -> None:
-        """Evolve a formula to join the team; once that is full, to replace each member in turn."""
-        rng, size = np.random.default_rng([self.seed, self.rounds_done]), min(TEAM, self.options.count)
-        members = range(len(self.team))
-        staying = [row for row in members if len(members) < size or row != self.rounds_done % size]
-        population = self._evolve(self.team.values[staying], rng, progress)
-        winners = self.winners + population[range(min(len(population), WINNERS_EACH_ROUND))]
-        self.winners = (winners[range(len(winners))[-MOST_WINNERS:]] + self.team).usable()
-        selector = self._selector(self.winners, rng)
-        chosen = selector.extend(self._team_rows(self.winners), min(len(self.team) + 1, size))
-        self.team = self.winners[selector.improve(chosen)]
-
-    def _evolve(self, chosen: np.ndarray, rng: np.random.Generator, progress: Progress) -> Pool:
-        """The last generation, fittest first, of formulas that add to the `chosen` values, [formulas, calls]."""
-        options, fitness = self.options, TreeFitness(self.labels, self.groups, EVOLUTION_SPLITS, rng)
-        breeder = Breeder(Generator(self.scale, rng), options.max_operators, options.max_cost)
-        population, merits = Pool.empty(len(self.signals)), np.zeros(0)
-        for generation in range(options.generations):
-            if generation and self._is_past(min(1, (self.rounds_done + 1) / min(options.rounds, LEAST_ROUNDS))):
-                break
-            children = self.measure(breeder.offspring(population.formulas, options.population), fitness)
-            self.reserve += children.usable()
-            if len(self.reserve) > 2 * RESERVE_SIZE:
-                self.reserve = self.reserve.fittest(RESERVE_SIZE)
-            if generation == options.generations * 2 // 3:  # any earlier, old winners would crowd out new ideas
-                children += self.winners
-            together = fitness(children.values, chosen) if len(chosen) else children.alone
-            population += children
-            merits = np.r_[merits, together + ALONE_WEIGHT * children.alone - children.penalty]
-            rows = population.survivors(merits, options.population)
-            population, merits = population[rows], merits[rows]
-            done = self.rounds_done * options.generations + generation + 1
-            progress(EVOLVING, done, options.rounds * options.generations)
-        return population
-
-    def _result(self, progress: Progress) -> SearchResult:
-        pool, count = (self.winners + self.reserve.fittest(RESERVE_SIZE)).usable(), self.options.count
-        selector = self._selector(pool, np.random.default_rng([self.seed, self.options.rounds]))
-        team = selector.extend(self._team_rows(pool), min(TEAM, count))
-        chosen = selector.extend([], len(team), among=team)
-        if not chosen:
-            raise InputError("No formula has a finite value that varies over the calls. Check for silent recordings.")
-        companions = selector.companions(chosen, count)
-        for wanted in range(len(chosen) + 1, count + 1):
-            chosen = selector.extend(chosen, wanted, among=companions)
-            progress("Choosing formulas", wanted, count)
-        values, fitness = pool.values[chosen], selector.thorough
-        together = np.concatenate([fitness(values[[row]], values[:row]) for row in range(len(chosen))])
-        return SearchResult(pool[chosen].formulas, fitness(values), together, self.evaluated, self.cut_short)
-
-    def _selector(self, pool: Pool, rng: np.random.Generator) -> Selector:
-        quick, thorough = (TreeFitness(self.labels, self.groups, n, rng) for n in (QUICK_SPLITS, THOROUGH_SPLITS))
-        return Selector(pool, quick, thorough, self.is_sound)
-
-    def _team_rows(self, pool: Pool) -> list[int]:
-        return [pool.formulas.index(formula) for formula in self.team.formulas]
-
-    def _is_past(self, share: float) -> bool:
-        """Whether this share of either budget is spent; the caller then leaves work undone."""
-        if self.work >= share * self.options.work_budget:
-            self.cut_short = self.cut_short or "work_budget"
-            return True
-        seconds = self.options.time_budget
-        if seconds is not None and time.monotonic() - self._started >= share * EVOLVING_SHARE * seconds:
-            self.cut_short = "time_budget"
-            return True
-        return False
-
-    def _state(self) -> dict:
-        pools = [pool.export_state() for pool in (self.team, self.winners, self.reserve)]
-        return {"pools": pools, "counters": [self.rounds_done, self.evaluated, self.work, self.seconds, self.cut_short]}
-
-    def _restore(self, state: dict | None) -> None:
-        if state is not None:
-            self.team, self.winners, self.reserve = map(Pool.from_state, state["pools"])
-            self.rounds_done, self.evaluated, self.work, self.seconds, self.cut_short = state["counters"]
 
 
 def call_scale(evaluator: Evaluator, samples: int) -> CallScale:

@@ -1,6 +1,5 @@
 """The formula search as a scikit-learn transformer."""
 
-from dataclasses import fields
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -23,10 +22,12 @@ from torchcrowd.features.formulas.formula_set import MAX_RATE, FormulaSet, Prove
 from torchcrowd.models.alignment import align_ratings
 from torchcrowd.models.base import group_array
 from torchcrowd.models.consensus import fit_consensus
+from torchcrowd.options import subset
 from torchcrowd.parallel import Progress, no_progress
 
 _DEFAULTS = FormulaSearchOptions()
-OPERATIONS_PER_SECOND, FEWEST_GPU_SAMPLES = 2.5e9, 2**21
+OPERATIONS_PER_SECOND = 2.5e9  # of one core
+FEWEST_GPU_SAMPLES = 2**21
 
 
 class FormulaEvolver(TransformerMixin, BaseEstimator):
@@ -59,17 +60,27 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         device: Device = "auto",
         random_state: int | None = 0,
     ) -> None:
-        self.count, self.rate, self.rounds, self.generations = count, rate, rounds, generations
-        self.population, self.max_operators, self.max_cost = population, max_operators, max_cost
-        self.calls_per_class, self.work_budget, self.time_budget = calls_per_class, work_budget, time_budget
-        self.checkpoint, self.device, self.random_state = checkpoint, device, random_state
+        self.count = count
+        self.rate = rate
+        self.rounds = rounds
+        self.generations = generations
+        self.population = population
+        self.max_operators = max_operators
+        self.max_cost = max_cost
+        self.calls_per_class = calls_per_class
+        self.work_budget = work_budget
+        self.time_budget = time_budget
+        self.checkpoint = checkpoint
+        self.device = device
+        self.random_state = random_state
 
     def fit(self, X: Any, y: Any, groups: Any = None, *, progress: Progress = no_progress) -> Self:
         """Fitness is tested on calls of other `groups` than those trained on."""
-        options = FormulaSearchOptions(**{one.name: getattr(self, one.name) for one in fields(FormulaSearchOptions)})
+        options = subset(self, FormulaSearchOptions)
         clips, waveforms = _split_input(X)
         ratings = align_ratings(X, y, None, as_classes=True)
-        labels, groups = call_types(ratings), group_array(groups, ratings)
+        labels = call_types(ratings)
+        groups = group_array(groups, ratings)
         rate = self._rate(clips)
         rng = np.random.default_rng(self.random_state)
         rows = _searched_rows(labels, options.calls_per_class, rng)
@@ -89,7 +100,8 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         units = [unit_of(formula, rate) for formula in found.formulas]
         self.scores_ = pd.DataFrame({"name": self.formulas_.names, "formula": self.formulas_.texts, "unit": units})
         self.scores_ = self.scores_.assign(alone=found.alone, together=found.together)
-        self.evaluations_, self.cut_short_ = found.evaluated, found.cut_short
+        self.evaluations_ = found.evaluated
+        self.cut_short_ = found.cut_short
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -130,9 +142,9 @@ def call_types(ratings: Ratings) -> np.ndarray:
     """[items]: the raters' consensus as a class position; -1 for an item that nobody rated."""
     if ratings.classes is None:
         raise InputError("Formulas are evolved to separate classes, but the labels are continuous. Set --scale.")
-    beliefs = fit_consensus(ratings, calibrate=False)[1].probabilities
-    assert beliefs is not None
-    return np.where(ratings.totals().cpu().numpy() > 0, beliefs.argmax(1), -1)
+    probabilities = fit_consensus(ratings, calibrate=False)[1].probabilities
+    assert probabilities is not None
+    return np.where(ratings.totals().cpu().numpy() > 0, probabilities.argmax(1), -1)
 
 
 def _search_seconds(samples: int, options: FormulaSearchOptions) -> float:
@@ -158,8 +170,7 @@ def _split_input(X: Any) -> tuple[list[Clip], list[Tensor]]:
     if all(are_files):
         return [call if isinstance(call, Clip) else Clip(str(call), Path(call)) for call in calls], []
     waveforms = [call.detach() if isinstance(call, Tensor) else torch.tensor(np.array(call)) for call in calls]
-    if bad := [
-        row for row, wave in enumerate(waveforms) if wave.ndim != 1 or not len(wave) or not wave.isfinite().all()
-    ]:
+    are_usable = [wave.ndim == 1 and len(wave) and wave.isfinite().all() for wave in waveforms]
+    if bad := [row for row, is_usable in enumerate(are_usable) if not is_usable]:
         raise InputError(f"The waveforms in rows {listing(bad)} of X are empty, not mono or not finite. Correct them.")
     return [], waveforms
