@@ -61,7 +61,7 @@ def write_traits(results: dict[str, TraitResults], title: str, folder: Path) -> 
         frames = {trait: found.tables[name] for trait, found in results.items() if name in found.tables}
         write_table(stack_traits(frames), folder / name)
     sections = []
-    headline = {}
+    headline: dict[str, Any] = {}
     for trait, found in results.items():
         sections += [replace(section, title=of_trait(trait, section.title)) for section in found.sections]
         headline |= {of_trait(trait, name): value for name, value in found.headline.items()}

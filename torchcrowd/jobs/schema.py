@@ -282,7 +282,7 @@ RULES = [
     Rule("train", "seeding tie_margin", "--select genetic", lambda c: c.select == "genetic"),
     Rule(
         "train",
-        "max_neurons max_iterations max_inputs weight_decays fusion",
+        "max_neurons max_iterations max_inputs weight_decays fusion network_space max_networks",
         "--model ensemble",
         lambda c: c.model == "ensemble",
     ),
