@@ -8,8 +8,8 @@ import torch
 
 from torchcrowd import InputError
 from torchcrowd.cli import main, parse_request
-from torchcrowd.jobs.commands import COMMANDS, build_config, config_class
-from torchcrowd.jobs.config import config_text, read_request
+from torchcrowd.jobs.config import build_config, config_class, config_text, read_request
+from torchcrowd.jobs.schema import COMMANDS
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 
@@ -21,15 +21,22 @@ def configured(*words):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_lists_every_flag(name, capsys):
-    assert main([name, "--help"]) == 0
+    assert main([name, "--help", "all"]) == 0
     shown = capsys.readouterr().out
     assert all(f"--{flag.name} " in shown for flag in fields(config_class(name)))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_plain_help_is_short_and_points_to_the_rest(name, capsys):
+    assert main([name, "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert 5 <= shown.count("\n  --") <= 15 and "\nRun:\n" in shown and "--help all" in shown
 
 
 def test_help_loads_no_numerical_library():
     script = (
         "import sys; from torchcrowd.cli import main, COMMANDS\n"
-        "for name in COMMANDS: main([name, '--help'])\n"
+        "for name in COMMANDS: main([name, '--help']); main([name, '--help', 'all'])\n"
         "sys.exit(str({'torch', 'numpy', 'pandas'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.strip() == "set()"
