@@ -5,6 +5,9 @@ possible truth. `CrowdLoss` holds a rater model, and scores any predictor's outp
 """
 
 from torchcrowd.models.crowd_loss import CrowdLoss
+from torchcrowd.models.gp.likelihood import CrowdMarginalLogLikelihood, RaterLikelihood
+from torchcrowd.models.gp.model import PriorGP
+from torchcrowd.models.gp.posterior import PosteriorGP
 from torchcrowd.models.predictors import KernelSoftmax, LinearSoftmax
 from torchcrowd.raters.base import RaterModel
 from torchcrowd.raters.choose import ExactLabels
@@ -15,6 +18,7 @@ from torchcrowd.raters.ordinal import OrdinalRaters
 
 __all__ = [
     "CrowdLoss",
+    "CrowdMarginalLogLikelihood",
     "ExactLabels",
     "GaussianRaters",
     "Glad",
@@ -24,6 +28,9 @@ __all__ = [
     "OneCoin",
     "OrdinalRaters",
     "PlainConfusion",
+    "PosteriorGP",
+    "PriorGP",
+    "RaterLikelihood",
     "RaterModel",
     "ShrunkConfusion",
 ]

@@ -15,7 +15,7 @@ from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
 from torchcrowd.features.pauses import find_stretches
 from torchcrowd.features.sets import feature_set
-from torchcrowd.pipeline.extraction import Measuring
+from torchcrowd.pipeline.extraction import Extraction
 from torchcrowd.pipeline.grader import Familiarity
 
 RATE = 16000
@@ -106,10 +106,10 @@ def test_kept_pauses_are_cached_apart_and_old_models_keep_them(speech_like, save
     kept, left_out = (extract_features(clips, replace(SETTINGS, keep_pauses=keep)) for keep in (True, False))
     assert kept["mfcc.energy_mean"].item() < left_out["mfcc.energy_mean"].item() - 1
 
-    state = Measuring(SETTINGS, None, []).export_state()
-    assert not Measuring.from_state(state).settings.keep_pauses
+    state = Extraction(SETTINGS, None, []).export_state()
+    assert not Extraction.from_state(state).settings.keep_pauses
     del state["settings"]["keep_pauses"]
-    assert Measuring.from_state(state).settings.keep_pauses
+    assert Extraction.from_state(state).settings.keep_pauses
 
 
 def test_a_lost_band_is_unfamiliar_and_padding_is_not(speech_like, saved_clip):
@@ -123,7 +123,7 @@ def test_a_lost_band_is_unfamiliar_and_padding_is_not(speech_like, saved_clip):
     }
     for name, wave in [*enumerate(vowels), *new.items()]:
         folder = saved_clip(str(name), wave).path.parent
-    dataset, measuring = load_dataset(DatasetOptions(audio=folder), labelled=False), Measuring(SETTINGS, None, [])
+    dataset, measuring = load_dataset(DatasetOptions(audio=folder), labelled=False), Extraction(SETTINGS, None, [])
     table = measuring.measure(dataset, device="cpu")
     seconds, levels = measuring.extent(dataset, device="cpu")
     old = ~table.index.isin(new)

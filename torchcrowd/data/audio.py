@@ -17,7 +17,6 @@ from av.filter.context import FilterContext
 
 from torchcrowd.data import containers
 from torchcrowd.data.containers import AudioInfo, Soundtrack, audio_stream, find_soundtrack, open_media, probe
-from torchcrowd.data.containers import read_header as read_header
 from torchcrowd.errors import InputError
 
 BLOCK_SAMPLES = 2**18

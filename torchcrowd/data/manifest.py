@@ -279,19 +279,3 @@ def _file_is_silent(path: Path) -> bool:
 
 def _varies(samples: np.ndarray) -> bool:
     return bool(samples.size) and float(samples.max()) - float(samples.min()) > SILENCE
-
-
-@dataclass(frozen=True)
-class Recordings:
-    clips: list[Clip]
-    infos: list[AudioInfo]
-    positions: list[int]
-    notes: list[str]
-
-
-def check_recordings(
-    clips: Sequence[Clip], options: AudioOptions, inspect: Callable[[Path], AudioInfo] = probe
-) -> Recordings:
-    notes: list[str] = []
-    infos = usable_clips(clips, options, notes.append, inspect)
-    return Recordings([clips[position] for position in infos], list(infos.values()), list(infos), notes)

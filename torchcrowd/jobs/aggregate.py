@@ -27,7 +27,7 @@ from torchcrowd.models.consensus import (
     resolve_model,
 )
 from torchcrowd.raters.audit import ALERTS
-from torchcrowd.report.page import Section, Table
+from torchcrowd.report.page import Section, Tabular
 from torchcrowd.report.raters import LEADING_SCORES, gold_section, rater_sections, summary_table
 
 MODEL_FILE = "raters.safetensors"
@@ -56,7 +56,7 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
 
     outcome = write_traits(results, "Consensus and rater audit", context.folder)
     summary = summary_table({"value": outcome.metrics} if list(results) == [ONLY_TRAIT] else outcome.metrics["traits"])
-    return replace(outcome, summary=summary, sections=[Section("Result", [Table(summary)]), *outcome.sections])
+    return replace(outcome, summary=summary, sections=[Section("Result", [Tabular(summary)]), *outcome.sections])
 
 
 def _read_traits(config: AggregateConfig, context: Context) -> dict[str, _TraitInputs]:

@@ -11,7 +11,7 @@ import pandas as pd
 from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.audio import AudioInfo, Clip, probe
 from torchcrowd.data.frames import is_frame_file, read_frames
-from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, check_recordings
+from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, usable_clips
 from torchcrowd.dtw.options import Distance, PreprocessOptions
 from torchcrowd.dtw.preprocess import prepare
 from torchcrowd.dtw.tracks import Track
@@ -95,10 +95,10 @@ class FrameSource:
         self._check_flags()
 
     def check(self, manifest: Manifest) -> Corpus:
-        found = check_recordings(manifest.clips, self.config, self._inspect if self.ready_made else self._probe)
-        for note in found.notes:
-            self.context.warn(note)
-        return Corpus(found.clips, found.infos, manifest.table.iloc[found.positions])
+        inspect = self._inspect if self.ready_made else self._probe
+        infos = usable_clips(manifest.clips, self.config, self.context.warn, inspect)
+        clips = [manifest.clips[position] for position in infos]
+        return Corpus(clips, list(infos.values()), manifest.table.iloc[list(infos)])
 
     def choose_band(self, box: Band | None, *corpora: Corpus) -> None:
         """Start an analysis that hears the frequency box, or else wherever these clips have their energy."""
@@ -117,7 +117,7 @@ class FrameSource:
         self.settings = resolve_settings(asked, clips, infos)
         for note in narrowing_notes(asked, self.settings, clips, infos):
             self.context.warn(note)
-        analysis = frame_analysis(self.settings)
+        analysis = frame_analysis(self.settings, shared=True)
         self.per_second, self.width = analysis.per_second, len(analysis.names) - analysis.first_value
         self.context.say(describe_settings(self.settings))
         if self.settings.frame and not self.config.frame:

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.alignments import read_alignments
+from torchcrowd.data.annotations.reading import read_alignments
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.discovery import Discovery, discover

@@ -21,7 +21,7 @@ from torchcrowd.features.formulas.formula_set import call_list
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema import EvolveConfig
 from torchcrowd.options import subset
-from torchcrowd.pipeline.provenance import write_record
+from torchcrowd.pipeline.leakage import write_record
 from torchcrowd.report.formulas import formula_section, score_sections, score_table, tree_section
 
 FEW_TRAINING_CALLS = 3  # of each type

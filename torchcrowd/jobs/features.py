@@ -15,8 +15,8 @@ from torchcrowd.features.settings import describe_settings, narrowing_notes, res
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema import FeaturesConfig
 from torchcrowd.options import subset
-from torchcrowd.pipeline.provenance import write_record
-from torchcrowd.report.page import Section, Table
+from torchcrowd.pipeline.leakage import write_record
+from torchcrowd.report.page import Section, Tabular
 
 DEFAULT_SETS = ["mfcc", "voice"]
 CLIPS_TO_HEAR = 10
@@ -84,7 +84,7 @@ def _incomplete_clips(gaps: pd.DataFrame, clips: list[Clip]) -> list[Section]:
         for k, count in zip(counts.index, counts, strict=True)
         if count
     ]
-    table = Table(pd.DataFrame(rows, columns=["item", "undefined", "features", "listen"]))
+    table = Tabular(pd.DataFrame(rows, columns=["item", "undefined", "features", "listen"]))
     return [Section("Most undefined values", [table])] if rows else []
 
 
@@ -100,9 +100,9 @@ def _outcome(table: pd.DataFrame, settings: FeatureOptions, incomplete: list[Sec
         title=f"Features of {len(table):,} clips",
         metrics=counts | {"settings": asdict(settings)},
         sections=[
-            Section("Sets", [Table(by_set)]),
+            Section("Sets", [Tabular(by_set)]),
             *incomplete,
-            *(Section(str(name), [Table(features)]) for name, features in ranges),
+            *(Section(str(name), [Tabular(features)]) for name, features in ranges),
         ],
         summary=by_set,
         headline=counts,

@@ -18,7 +18,7 @@ from torchcrowd.jobs.run_folder import is_run
 from torchcrowd.jobs.runner import Finished, Listener, execute, input_paths, run_job, run_key
 from torchcrowd.jobs.schema import COMMANDS, RunOptions
 from torchcrowd.parallel import map_tasks
-from torchcrowd.report.page import Section, Table
+from torchcrowd.report.page import Section, Tabular
 
 MAX_NAME_LENGTH = 60
 
@@ -72,7 +72,7 @@ def _sweep(request: Request, keys: list[str], config: RunOptions, context: Conte
     return Outcome(
         title=f"A sweep of {request.command}",
         metrics={"runs": rows},
-        sections=[Section("Comparison", [Table(comparison), caution])],
+        sections=[Section("Comparison", [Tabular(comparison), caution])],
         summary=comparison.drop(columns="run"),
     )
 

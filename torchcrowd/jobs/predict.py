@@ -9,7 +9,7 @@ from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema import PredictConfig
 from torchcrowd.options import subset
 from torchcrowd.pipeline.grader import load
-from torchcrowd.report.page import Section, Table
+from torchcrowd.report.page import Section, Tabular
 
 MOST_PLAYED = 30
 
@@ -36,8 +36,8 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         title=f"Predictions for {len(dataset.items):,} items",
         metrics=counts,
         sections=[
-            Section("Summary", [Table(summary)]),
-            Section("Worth checking", ["Unfamiliar items first, then the least certain.", Table(doubtful)]),
+            Section("Summary", [Tabular(summary)]),
+            Section("Worth checking", ["Unfamiliar items first, then the least certain.", Tabular(doubtful)]),
         ],
         summary=summary,
         headline=counts,

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from torchcrowd.data.options import AnnotationFormat, AudioOptions, DatasetOptions, LabelOptions
-from torchcrowd.dtw.options import DiscoveryOptions, SearchOptions
+from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions, SearchOptions
+from torchcrowd.errors import InputError
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
 from torchcrowd.evolve.options import GeneticOptions, Optimizer
 from torchcrowd.features.options import FeatureOptions, FrameOptions
@@ -76,19 +77,11 @@ class PredictConfig(AudioOptions, RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CorpusOptions(RunOptions, FrameOptions, AudioOptions):
+class CorpusOptions(RunOptions, PreprocessOptions, FrameOptions, AudioOptions):
     """Posteriorgrams and ready-made frames are compared as they are, unless a flag asks for more."""
 
     frame_rate: float | None = option(None, "Frames a second in ready-made frames. HTK files give their own.")
     energy_column: int | None = option(None, "Column of ready-made frames, from 0, whose log energy shows the pauses.")
-    skip_pauses: bool = option(True, "Leave pauses out of the statistics and of discovery, and trim query files.")
-    normalise: bool | None = option(None, "Subtract the mean of the nearby speech, and scale. Default: for audio.")
-    normalise_seconds: float = option(6.0, "How much speech that sliding mean covers.")
-    project: bool | None = option(
-        None,
-        "Learn a projection from the corpus's own repeats. Default: as --normalise, but not to search with --encoder.",
-    )
-    merge_frames: bool | None = option(None, "Average neighbouring frames, to about 50 a second. Default: for audio.")
     export: list[AnnotationFormat] = option([], "Also write the results for other tools, such as [textgrid,elan].")
 
 
@@ -137,6 +130,18 @@ class IrisConfig(RunOptions):
     folds: int | Literal["loo"] = option(10, "Folds of the held-out score, or loo.")
     thesis_models: bool = option(False, "Use the thesis's plain models instead of torchcrowd's defaults.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        panels = self.accuracies + self.variances
+        if self.repeats < 1 or not panels or not all(panels):
+            raise InputError(
+                "There is nothing to run. Pass --repeats from 1, and raters in --accuracies or --variances."
+            )
+        if any(variance <= 0 for raters in self.variances for variance in raters):
+            raise InputError(f"--variances is {self.variances}. Give variances above 0.")
+        if any(rater != "muddled" and not 0 <= rater <= 1 for raters in self.accuracies for rater in raters):
+            raise InputError(f"--accuracies is {self.accuracies}. Give chances from 0 to 1, or muddled.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class EmotionTablesConfig(DatasetOptions, FeatureOptions, GeneticOptions, RunOptions):
@@ -158,6 +163,15 @@ class LearningCurveConfig(DatasetOptions, FeatureOptions, RunOptions):
     penalty: list[float] | None = option(None, "Penalty of the logistic models, or a list. Default: chosen per fit.")
     svm_costs: list[float] = option([0.01, 1.0, 100.0], "The SVM's C, or a list to choose from.")
     multiclass: Literal["multinomial", "pairwise"] = option("multinomial", "How KLR treats more than two classes.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for flag in ("sizes", "repeats", "sigma", "svm_costs", "penalty"):
+            value = getattr(self, flag)
+            if value is not None and not min(value if isinstance(value, list) else [value], default=0) > 0:
+                raise InputError(f"--{flag} is {value}. Give values above 0.")
+        if not self.kernels:
+            raise InputError("--kernels is empty. Name linear, polynomial or rbf.")
 
 
 class Command(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.alignments import read_alignments
+from torchcrowd.data.annotations.reading import read_alignments
 from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, read_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.options import SearchOptions

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.dataset import Dataset, groups_with_copies, load_dataset, same_rows
-from torchcrowd.data.feature_leaks import copies_of
+from torchcrowd.data.feature_table import copies_of
 from torchcrowd.data.labels import read_answers
 from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.data.names import name_key
@@ -25,13 +25,13 @@ from torchcrowd.models.base import anchor_tensor
 from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.options import subset
 from torchcrowd.pipeline.auto import Learner, refuse_unsuitable
-from torchcrowd.pipeline.baselines import CIRCUMSTANCES, CONSTANT, baseline_predictions
+from torchcrowd.pipeline.baselines import CONSTANT, METADATA, baseline_predictions
 from torchcrowd.pipeline.blend import Blend, Predictions
-from torchcrowd.pipeline.extraction import Measuring, plan_features
+from torchcrowd.pipeline.extraction import Extraction, plan_features
 from torchcrowd.pipeline.grader import Familiarity, Grader
+from torchcrowd.pipeline.leakage import REMEDY, searched_items
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.preprocess import Examples, normalise_groups
-from torchcrowd.pipeline.provenance import REMEDY, searched_items
 from torchcrowd.pipeline.validation import (
     MODEL,
     NEVER_HELD_OUT,
@@ -107,7 +107,7 @@ def _refuse_copied_answers(dataset: Dataset, gold: dict[str, np.ndarray], config
 
 
 def _examples_and_folds(
-    dataset: Dataset, extraction: Measuring, config: TrainConfig, context: Context
+    dataset: Dataset, extraction: Extraction, config: TrainConfig, context: Context
 ) -> tuple[Examples, np.ndarray | None]:
     anchors = _answers(config.anchors, dataset, config)
     seen = None if config.folds == 0 else searched_items(dataset, config, extraction.formulas)
@@ -153,7 +153,7 @@ def _folds(
     return fold
 
 
-def _save(blend: Blend, extraction: Measuring, examples: Examples, dataset: Dataset, context: Context) -> None:
+def _save(blend: Blend, extraction: Extraction, examples: Examples, dataset: Dataset, context: Context) -> None:
     traits = dataset.traits.items()
     Grader(
         blend=blend,
@@ -280,7 +280,7 @@ class _Report:
 
 
 def _metadata_predicts(scores: dict[str, dict[str, dict[str, float]]]) -> bool:
-    if not (metadata := scores.get(CIRCUMSTANCES)):
+    if not (metadata := scores.get(METADATA)):
         return False
     above_chance = metadata["auc"]["low"] > 0.5 if metadata.get("auc") else metadata["correlation"]["low"] > 0
     constant = scores[CONSTANT]["log_likelihood"]["value"]

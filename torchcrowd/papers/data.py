@@ -12,9 +12,9 @@ from torchcrowd.features.options import FeatureOptions
 from torchcrowd.jobs.context import Context
 from torchcrowd.parallel import map_tasks
 from torchcrowd.pipeline.extraction import plan_features
+from torchcrowd.pipeline.leakage import REMEDY, searched_items
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.preprocess import Examples
-from torchcrowd.pipeline.provenance import REMEDY, searched_items
 
 
 def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:

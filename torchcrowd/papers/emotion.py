@@ -23,7 +23,7 @@ from torchcrowd.models.logistic.estimators import CrowdSoftmax
 from torchcrowd.options import subset
 from torchcrowd.papers.data import load_classes, measure_examples, run_all
 from torchcrowd.pipeline.preprocess import Examples, Inputs, principal_axes
-from torchcrowd.report.page import Section, Table
+from torchcrowd.report.page import Section, Tabular
 
 SELECTION = "selection"
 NETWORKS = "networks"
@@ -38,7 +38,6 @@ it kept, and the `inner` accuracy that its search maximised."""
 
 
 def run(config: EmotionTablesConfig, context: Context) -> Outcome:
-    config.check_evolution()
     dataset, ratings = load_classes(config)
     fold = assign_folds(ratings, config.folds, dataset.groups, config.seed)
     examples = measure_examples(dataset, subset(config, FeatureOptions), "emobase", context)
@@ -145,13 +144,13 @@ def _write(scores: pd.DataFrame, context: Context) -> Outcome:
         title, file, size = TABLES[str(table)]
         grids.append(rows.pivot_table("cell", "method", "set", aggfunc="first", sort=False).reset_index())
         write_table(grids[-1], context.folder / file)
-        sections.append(Section(title, [Table(grids[-1], f"Held-out accuracy (mean number of {size})")]))
+        sections.append(Section(title, [Tabular(grids[-1], f"Held-out accuracy (mean number of {size})")]))
     caption = "low to high is a 95% interval. inner_accuracy is what each search maximised, and is optimistic."
     best = scores.loc[scores["accuracy"].idxmax()]
     return Outcome(
         title="Selection and ensembles by feature set",
         metrics={"scores": scores.to_dict("records")},
-        sections=[*sections, Section("All scores", [Table(scores, caption)])],
+        sections=[*sections, Section("All scores", [Tabular(scores, caption)])],
         summary=pd.concat(grids, ignore_index=True),
         headline={"best_accuracy": best["accuracy"], "best_method": best["method"], "best_set": best["set"]},
     )

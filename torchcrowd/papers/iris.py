@@ -12,7 +12,6 @@ from sklearn.preprocessing import scale
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
-from torchcrowd.errors import InputError
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.evaluation.metrics import hand_till_auc
 from torchcrowd.jobs.context import Context, Outcome
@@ -22,7 +21,7 @@ from torchcrowd.models.logistic.estimators import CrowdSoftmax
 from torchcrowd.papers.data import run_all
 from torchcrowd.raters.gaussian import Normal, grade_probabilities
 from torchcrowd.raters.simulate import simulate_ratings
-from torchcrowd.report.page import Section, Table
+from torchcrowd.report.page import Section, Tabular
 
 MUDDLED = [[0.3, 0.3, 0.4], [0.4, 0.3, 0.3], [0.3, 0.4, 0.3]]
 THESIS_MODELS: dict[str, dict[str, Any]] = {
@@ -46,13 +45,6 @@ CAPTION = (
 
 def run(config: IrisConfig, context: Context) -> Outcome:
     experiments = [("em", raters) for raters in config.accuracies] + [("gp", raters) for raters in config.variances]
-    if config.repeats < 1 or not experiments or not all(raters for _, raters in experiments):
-        raise InputError("There is nothing to run. Pass --repeats from 1, and raters in --accuracies or --variances.")
-    if any(variance <= 0 for raters in config.variances for variance in raters):
-        raise InputError(f"--variances is {config.variances}. Give variances above 0.")
-    if any(rater != "muddled" and not 0 <= rater <= 1 for raters in config.accuracies for rater in raters):
-        raise InputError(f"--accuracies is {config.accuracies}. Give chances from 0 to 1, or muddled.")
-
     runs = product(experiments, range(config.seed, config.seed + config.repeats))
     simulations = [Simulation(model, panel, seed, config, context.device) for (model, panel), seed in runs]
     scores = pd.DataFrame(run_all(Simulation.score, simulations, "Simulating raters", context))
@@ -62,7 +54,7 @@ def run(config: IrisConfig, context: Context) -> Outcome:
     return Outcome(
         title="Simulated raters on Iris",
         metrics={"experiments": summary.to_dict("records")},
-        sections=[Section("Experiments", [Table(summary, CAPTION.format(repeats=config.repeats))])],
+        sections=[Section("Experiments", [Tabular(summary, CAPTION.format(repeats=config.repeats))])],
         summary=summary[["model", "raters", "accuracy", "published_accuracy", "auc", "published_auc"]],
         headline={"accuracy": summary["accuracy"].mean(), "auc": summary["auc"].mean()},
     )

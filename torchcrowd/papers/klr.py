@@ -21,7 +21,7 @@ from torchcrowd.models.logistic.estimators import CrowdSoftmax, KernelLogistic
 from torchcrowd.models.logistic.search import inner_folds
 from torchcrowd.options import subset
 from torchcrowd.papers.data import load_classes, measure_examples, run_all
-from torchcrowd.report.page import Picture, Section, Table, new_figure
+from torchcrowd.report.page import Picture, Section, Tabular, new_figure
 
 TEST_FOLDS = 4
 INNER_FOLDS = 5
@@ -31,7 +31,6 @@ NAMES = {"klr": "KLR", "svm": "SVM", "logistic": "logistic regression"}
 
 
 def run(config: LearningCurveConfig, context: Context) -> Outcome:
-    _check(config)
     dataset, ratings = load_classes(config)
     labels = ratings.votes().argmax(1).numpy()
     splits = [NestedSplit.draw(labels, dataset.groups, config.seed + repeat) for repeat in range(config.repeats)]
@@ -127,14 +126,6 @@ class Comparison:
         return svm.set_params(C=max(self.svm_costs, key=right)).fit(x, y)
 
 
-def _check(config: LearningCurveConfig) -> None:
-    for flag in ("sizes", "repeats", "sigma", "svm_costs", "penalty"):
-        if (value := getattr(config, flag)) is not None and not (np.size(value) and np.min(value) > 0):
-            raise InputError(f"--{flag} is {value}. Give values above 0.")
-    if not config.kernels:
-        raise InputError("--kernels is empty. Name linear, polynomial or rbf.")
-
-
 def _possible_sizes(sizes: list[int], splits: list[NestedSplit], labels: np.ndarray, context: Context) -> list[int]:
     """Those that the rarest class can fill in every split."""
     in_training = pd.DataFrame([~split.test for split in splits]).T
@@ -161,7 +152,7 @@ def _write(scores: pd.DataFrame, grouped: bool, context: Context) -> Outcome:
     return Outcome(
         title="Learning curves",
         metrics={"curve": curve.to_dict("records")},
-        sections=[Section("Accuracy by training size", [picture, Table(grid, caption)])],
+        sections=[Section("Accuracy by training size", [picture, Tabular(grid, caption)])],
         summary=grid,
         headline=largest.groupby("model")["accuracy"].max().add_suffix("_accuracy").to_dict(),
     )

@@ -18,7 +18,7 @@ from torchcrowd.pipeline.extraction import clip_seconds
 from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs
 from torchcrowd.pipeline.validation import MOST_REFITTED_FOLDS, NEVER_HELD_OUT, fold_rows
 
-CONTROL, CIRCUMSTANCES, CONSTANT = "control", "circumstances", "constant"  # their keys in metrics.json
+CONTROL, METADATA, CONSTANT = "control", "circumstances", "constant"  # their keys in metrics.json
 DURATION_BINS = 8
 MOST_FOLDERS = 200
 UNTUNED_PENALTY = 1.0
@@ -37,8 +37,8 @@ def baseline_predictions(
     if learner.options.model != "majority":
         found[CONTROL] = _control(learner, examples, sets, pooled)
     if (metadata := _metadata(dataset)) is not None:
-        without_sound = replace(examples, table=metadata, sets={CIRCUMSTANCES: list(metadata)})
-        found[CIRCUMSTANCES] = _control(learner, without_sound, (CIRCUMSTANCES,), pooled)
+        without_sound = replace(examples, table=metadata, sets={METADATA: list(metadata)})
+        found[METADATA] = _control(learner, without_sound, (METADATA,), pooled)
     # From all items: taken fold by fold, a constant would lean away from each held-out one.
     found[CONSTANT] = {trait: _constant(ratings, ratings[scored]) for trait, ratings in examples.traits.items()}
     return found

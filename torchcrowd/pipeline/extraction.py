@@ -37,7 +37,7 @@ DEFAULT_COMBINATIONS: list[Combination] = [
 
 
 @dataclass(frozen=True)
-class Measuring:
+class Extraction:
     """`settings` is None if no feature set is measured. `given` names the columns taken from the user's table.
 
     `narrowing` tells which training recordings narrowed the band; it is not stored.
@@ -172,7 +172,7 @@ def clip_seconds(dataset: Dataset) -> np.ndarray | None:
 
 def plan_features(
     dataset: Dataset, features: FeatureOptions, formula_file: Path | None, model: ModelOptions
-) -> tuple[Measuring, list[Combination]]:
+) -> tuple[Extraction, list[Combination]]:
     """The formulas and the user's own table are part of every combination."""
     given = [] if dataset.features is None else list(dataset.features.columns)
     if dataset.clips is None or dataset.infos is None:
@@ -180,7 +180,7 @@ def plan_features(
             raise InputError(
                 "Feature sets, their settings and formulas apply to recordings. Pass --audio, or drop them."
             )
-        return Measuring(None, None, given), [(TABLE,)]
+        return Extraction(None, None, given), [(TABLE,)]
 
     # Imported here, since a model on a table alone has no use for torchaudio and numba.
     from torchcrowd.features.formulas.formula_set import FormulaSet
@@ -195,7 +195,7 @@ def plan_features(
     settings = resolve_settings(options, dataset.clips, dataset.infos) if sets else None
     narrowing = narrowing_notes(options, settings, dataset.clips, dataset.infos) if settings else []
     always = (FORMULAS,) * (formulas is not None) + (TABLE,) * bool(given)
-    extraction = Measuring(settings, formulas, given, narrowing=tuple(narrowing))
+    extraction = Extraction(settings, formulas, given, narrowing=tuple(narrowing))
     return extraction, [combination + always for combination in combinations]
 
 

@@ -30,7 +30,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.pipeline.auto import estimator_class
 from torchcrowd.pipeline.blend import Blend
-from torchcrowd.pipeline.extraction import Measuring
+from torchcrowd.pipeline.extraction import Extraction
 from torchcrowd.pipeline.in_memory import audio_on_disk, feature_frame
 from torchcrowd.pipeline.preprocess import Scaler
 from torchcrowd.pipeline.traits import stack_traits
@@ -54,7 +54,7 @@ class Grader(nn.Module):
     def __init__(
         self,
         blend: Blend,
-        extraction: Measuring,
+        extraction: Extraction,
         familiarity: Familiarity,
         classes: dict[str, list[Any] | None],
         scales: dict[str, Scale],
@@ -187,7 +187,7 @@ class Familiarity:
 
     @classmethod
     def fit(cls, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None) -> Self:
-        """`seconds` and `levels` are those of `Measuring.extent`."""
+        """`seconds` and `levels` are those of `Extraction.extent`."""
         values = table.to_numpy(np.float64)
         scaler = Scaler.fit(values)
         count = len(values)
@@ -249,7 +249,7 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
         state = join_tensors(description, tensors)
         return Grader(
             blend=Blend.from_state(state["blend"], estimator_class, chosen),
-            extraction=Measuring.from_state(state["measuring"]),
+            extraction=Extraction.from_state(state["measuring"]),
             familiarity=Familiarity.from_state(state["familiarity"]),
             classes=state["classes"],
             scales=state["scales"],

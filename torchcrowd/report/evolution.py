@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.errors import listing
-from torchcrowd.report.page import Block, Picture, Section, Table, new_figure
+from torchcrowd.report.page import Block, Picture, Section, Tabular, new_figure
 
 if TYPE_CHECKING:
     from torchcrowd.evolve.ensemble import ParetoEnsemble
@@ -32,7 +32,7 @@ def selection_sections(
         f"{len(feature_names):,} features: the subset with the best inner cross-validated {SCORE_NAMES[score]}, and "
         "the smallest of those that tie."
     )
-    sections = [Section("Feature selection", [rule, OPTIMISM, _selection_picture(front, score), Table(front)])]
+    sections = [Section("Feature selection", [rule, OPTIMISM, _selection_picture(front, score), Tabular(front)])]
     kept = feature_frequency(selector, fold_supports, feature_names)
     blocks: list[Block] = []
     if fold_supports:
@@ -42,7 +42,7 @@ def selection_sections(
             f"Each of the {len(fold_supports)} folds ran its own search (subsets of {sizes} features), and {steady} "
             "features were kept by all. One that few folds keep is either noise or has a close substitute."
         )
-    return [*sections, Section("Features kept", [*blocks, Table(kept)])]
+    return [*sections, Section("Features kept", [*blocks, Tabular(kept)])]
 
 
 def feature_frequency(
@@ -66,7 +66,7 @@ def ensemble_sections(ensemble: ParetoEnsemble) -> list[Section]:
             f"kept the {len(front)} that no other beat in both accuracy and width, joined {FUSIONS[ensemble.fusion]}"
         )
     summary = f"{ensemble.optimizer} compared {ensemble.evaluations_:,} networks and {outcome}."
-    return [Section("Network ensemble", [summary, OPTIMISM, Picture(figure, "The Pareto front"), Table(front)])]
+    return [Section("Network ensemble", [summary, OPTIMISM, Picture(figure, "The Pareto front"), Tabular(front)])]
 
 
 def _selection_picture(front: pd.DataFrame, score: str) -> Picture:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, ReadableTree, TreeScores
-from torchcrowd.report.page import Block, Card, Heatmap, Picture, Preformatted, Section, Table, literal, new_figure
+from torchcrowd.report.page import Block, Card, Heatmap, Picture, Preformatted, Section, Tabular, literal, new_figure
 
 MOST_PLOTTED_CLASSES = 40
 INK = "#2f6fb0"
@@ -31,12 +31,12 @@ def score_sections(
     )
     names = list(scores)
     cards = [_score_card(name, scores[name], classes) for name in names if name in (names[0], *names[-2:])]
-    return [Section("Held-out scores", [method, Table(score_table(scores, fuller))]), Section("By call type", cards)]
+    return [Section("Held-out scores", [method, Tabular(score_table(scores, fuller))]), Section("By call type", cards)]
 
 
 def tree_section(tree: ReadableTree, formulas: pd.DataFrame) -> Section:
     scored = "" if np.isnan(tree.accuracy) else f" It names {tree.accuracy:.1%} of the held-out calls correctly."
-    legend = Table(formulas.head(FEATURE_COUNTS[0])[["name", "formula", "unit"]])
+    legend = Tabular(formulas.head(FEATURE_COUNTS[0])[["name", "formula", "unit"]])
     return Section("Tree", [f"Grown on the calls that the search had.{scored}", legend, Preformatted(tree.text)])
 
 
@@ -49,14 +49,14 @@ def formula_section(
         "it. The search maximised it, so it is optimistic. The plots show the "
         f"{'held-out' if are_held_out else 'searched'} calls, with each type's quartiles and median."
     )
-    blocks: list[Block] = [method, Table(formulas)]
+    blocks: list[Block] = [method, Tabular(formulas)]
     for name, text, unit in formulas[["name", "formula", "unit"]].itertuples(index=False):
         blocks.append(_distribution(values[name].to_numpy(), labels, classes, f"{name}: {text}", unit))
     return Section("Formulas", blocks)
 
 
 def _score_card(name: str, score: TreeScores, classes: pd.Index) -> Card:
-    blocks: list[Block] = [Table(score.by_class(classes).rename(columns={"test_calls": "test calls", "f": "F"}))]
+    blocks: list[Block] = [Tabular(score.by_class(classes).rename(columns={"test_calls": "test calls", "f": "F"}))]
     if len(classes) <= MOST_PLOTTED_CLASSES:
         confusion = pd.DataFrame(score.confusion, index=classes, columns=classes)
         blocks += ["Test calls, averaged over the trees:", Heatmap(confusion, rows="labelled", columns="predicted")]

@@ -7,23 +7,24 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
-from torchcrowd.data.audio import Clip
-from torchcrowd.data.excerpts import encode_excerpt
+from torchcrowd.data.audio import Clip, encode_excerpt
 from torchcrowd.errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_AUDIO_BYTES = 8 * 2**20
 MAX_TABLE_ROWS = 200
 
 
 @dataclass(frozen=True)
-class Table:
+class Tabular:
     """A cell that holds a `Clip` becomes an audio player. The index is not shown."""
 
     frame: pd.DataFrame
@@ -62,7 +63,7 @@ class Card:
     alert: bool = False
 
 
-Block = str | Table | Heatmap | Picture | Preformatted | Card | Clip
+Block = str | Tabular | Heatmap | Picture | Preformatted | Card | Clip
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,8 @@ def format_cell(value: Any) -> str:
 
 def new_figure(width: float = 4.6, height: float = 3.6, *, rows: int = 1, columns: int = 1) -> tuple[Figure, Any]:
     """A figure of this size in inches, and its axes: one, or an array of them."""
+    from matplotlib.figure import Figure  # slow to import, and most of `aggregate` draws nothing
+
     figure = Figure(figsize=(width, height), layout="tight")
     axes = figure.subplots(rows, columns)
     for panel in figure.axes:

@@ -12,7 +12,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import listing
 from torchcrowd.evaluation.metrics import format_score
 from torchcrowd.raters.audit import ALERTS, Audit
-from torchcrowd.report.page import Block, Card, Heatmap, Section, Table, format_cell
+from torchcrowd.report.page import Block, Card, Heatmap, Section, Tabular, format_cell
 
 MOST_CARDS = 24
 MOST_HEATMAP_CLASSES = 12
@@ -55,12 +55,12 @@ def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Sect
     ]
     blocks: list[Block] = [
         f"{gold['items']:,} items have gold, which the fit never saw. The intervals are 95%.",
-        Table(pd.DataFrame(rows)),
+        Tabular(pd.DataFrame(rows)),
     ]
     if reliability is not None:
         error, loss = format_cell(gold["calibration_error"]), format_cell(gold["log_loss"])
         legend = f"Confidence should equal accuracy. The mean gap is {error}; the log loss is {loss}."
-        blocks += [legend, Table(reliability)]
+        blocks += [legend, Tabular(reliability)]
     return Section("Against gold", blocks)
 
 
@@ -74,7 +74,7 @@ def _agreement_section(audit: Audit) -> Section:
         for name, found in audit.agreement.items()
     ]
     legend = "1 is perfect agreement and 0 is chance. Retests are left out."
-    return Section("Agreement", [legend, Table(pd.DataFrame(rows))])
+    return Section("Agreement", [legend, Tabular(pd.DataFrame(rows))])
 
 
 def _raters_section(audit: Audit, ratings: Ratings) -> Section:
@@ -134,7 +134,7 @@ def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | 
     if clips is not None:
         table["listen"] = [clips.get(item) for item in table["item"]]
     legend = "Another rating would help these most. review.csv ranks them all."
-    return Section("Most disputed items", [legend, Table(table)])
+    return Section("Most disputed items", [legend, Tabular(table)])
 
 
 def _answers(given: pd.DataFrame, numbers: bool) -> str:

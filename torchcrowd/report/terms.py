@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.report.page import Block, Card, Picture, Section, Table, literal, new_figure
+from torchcrowd.report.page import Block, Card, Picture, Section, Tabular, literal, new_figure
 
 QUERIES_PLAYED, EXAMPLES_PLAYED, HITS_PLAYED = 20, 2, 5
 TERMS_PLAYED, OCCURRENCES_PLAYED = 12, 4
@@ -29,27 +29,27 @@ def hit_sections(summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFra
     for query, count in summary[["query", "hits"]].head(QUERIES_PLAYED).itertuples(index=False):
         best = hits[(hits["query"] == query) & ~hits.own].head(HITS_PLAYED)
         heard: list[Block] = [*_clips(examples[examples["query"] == query].head(EXAMPLES_PLAYED))]
-        heard.append(Table(_playable(best).assign(cost=best.cost)) if len(best) else "No hit elsewhere.")
+        heard.append(Tabular(_playable(best).assign(cost=best.cost)) if len(best) else "No hit elsewhere.")
         cards.append(Card(str(query), heard, badge=f"{count:,} hits"))
     advice = (
         "Each query is followed by its best hits, leaving out its own place. A lower cost is a better match. To search "
         "again with the right ones, write yes in the verdict column of review.csv and pass it as --queries."
     )
-    return [Section("Hits", [advice, *cards]), Section("Queries", [Table(summary)])]
+    return [Section("Hits", [advice, *cards]), Section("Queries", [Tabular(summary)])]
 
 
 def term_sections(terms: pd.DataFrame, figures: Mapping[str, float], best_pairs: Sequence[Section]) -> list[Section]:
     by_term = terms.assign(seconds=terms.end - terms.start).groupby("label", sort=False)
     listed = by_term.agg(occurrences=("item", "size"), recordings=("item", "nunique"), seconds=("seconds", "median"))
     cards = [
-        Card(str(term), [Table(_playable(by_term.get_group(term).head(OCCURRENCES_PLAYED)))], badge=f"{count} times")
+        Card(str(term), [Tabular(_playable(by_term.get_group(term).head(OCCURRENCES_PLAYED)))], badge=f"{count} times")
         for term, count in listed.occurrences.head(TERMS_PLAYED).items()
     ]
     advice = "The most frequent terms, each from its most typical occurrence. terms.csv lists them all, as a manifest."
     return [
-        Section("Terms", [Table(pd.DataFrame([figures])), advice, *cards]),
+        Section("Terms", [Tabular(pd.DataFrame([figures])), advice, *cards]),
         *best_pairs,
-        Section("Terms by frequency", [Table(listed.reset_index(names="term"))]),
+        Section("Terms by frequency", [Tabular(listed.reset_index(names="term"))]),
     ]
 
 
@@ -69,7 +69,7 @@ def pair_section(pairs: Sequence[PairPicture], thresholds: tuple[float, float] |
             panel.set_title(title, fontsize=9)
         panels[0].set_ylabel(f"{literal(pair.spans['item'].iloc[0])} (s)", fontsize=8)
         panels[1].set_xlabel(f"{literal(pair.spans['item'].iloc[1])} (s)", fontsize=8)
-    cards = [Card(f"Pair {number}", [Table(_playable(pair.spans))]) for number, pair in enumerate(pairs, 1)]
+    cards = [Card(f"Pair {number}", [Tabular(_playable(pair.spans))]) for number, pair in enumerate(pairs, 1)]
     return Section("Best pairs", [*cards, Picture(figure, "One pair a row. A repeat is a dark diagonal line.")])
 
 

@@ -7,9 +7,9 @@ from sklearn.metrics import confusion_matrix, roc_curve
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.evaluation.metrics import Reference, format_score
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.pipeline.baselines import CIRCUMSTANCES, CONSTANT, CONTROL
+from torchcrowd.pipeline.baselines import CONSTANT, CONTROL, METADATA
 from torchcrowd.pipeline.validation import MODEL, MOST_REFITTED_FOLDS
-from torchcrowd.report.page import Block, Card, Heatmap, Picture, Section, Table, literal, new_figure
+from torchcrowd.report.page import Block, Card, Heatmap, Picture, Section, Tabular, literal, new_figure
 
 Scores = dict[str, dict[str, float]]
 
@@ -56,7 +56,7 @@ def score_table(scores: dict[str, Scores], scale: Scale) -> pd.DataFrame:
     titles = {
         MODEL: "model",
         CONTROL: "mean + ridge" if continuous else "vote + logistic",
-        CIRCUMSTANCES: "duration, rate, folder",
+        METADATA: "duration, rate, folder",
         CONSTANT: "overall mean" if continuous else "commonest class",
     }
     columns = {
@@ -69,7 +69,7 @@ def score_table(scores: dict[str, Scores], scale: Scale) -> pd.DataFrame:
 def result_section(
     table: pd.DataFrame, method: str, held: Prediction, reference: Reference, ratings: Ratings
 ) -> Section:
-    blocks: list[Block] = [Table(table), method]
+    blocks: list[Block] = [Tabular(table), method]
     known = reference.known
     if not known.any():
         return Section("Result", blocks)
@@ -92,13 +92,13 @@ def model_section(description: str, leaderboard: pd.DataFrame | None) -> Section
         "Candidates are ranked by the log likelihood per rating in an inner cross-validation. Each outer fold made "
         "this choice afresh, so the result does not depend on this table."
     )
-    return Section("Model", [description, Table(leaderboard.rename(columns=METRIC_NAMES)), how])
+    return Section("Model", [description, Tabular(leaderboard.rename(columns=METRIC_NAMES)), how])
 
 
 def consensus_section(scores: Scores) -> Section:
     table = pd.DataFrame([{METRIC_NAMES[metric]: format_score(score) for metric, score in scores.items()}])
     legend = "The consensus of ratings and features, against gold. Anchors are left out."
-    return Section("Consensus", [legend, Table(table)])
+    return Section("Consensus", [legend, Tabular(table)])
 
 
 def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:

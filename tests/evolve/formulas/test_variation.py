@@ -8,8 +8,7 @@ from torchcrowd.evolve.formulas import variation as rules
 from torchcrowd.evolve.formulas.generation import PATTERNS, CallScale, Generator, operators_in
 from torchcrowd.evolve.formulas.variation import Breeder, simplify
 from torchcrowd.features.formulas.evaluator import Evaluator
-from torchcrowd.features.formulas.language import Formula, analyse, check, parse
-from torchcrowd.features.formulas.operators.catalogue import OPERATORS
+from torchcrowd.features.formulas.language import OPERATORS, Formula, analyse, check, parse
 
 
 def new_breeder(rate=16000, samples=600, seed=0, max_size=10):

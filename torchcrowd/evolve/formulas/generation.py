@@ -6,10 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from torchcrowd.features.formulas.language import Formula, X, analyse
-from torchcrowd.features.formulas.operators.base import Constant, Operator
-from torchcrowd.features.formulas.operators.catalogue import OPERATORS
-from torchcrowd.features.formulas.series import FormulaError, Shape, power_of_two
+from torchcrowd.features.formulas.language import OPERATORS, Formula, X, analyse
+from torchcrowd.features.formulas.series import Constant, FormulaError, Operator, Shape, power_of_two
 
 Choice = TypeVar("Choice")
 

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torchcrowd.evolve.formulas.generation import Generator, adds_like_to_like, exact_duration, operators_in, rounded
-from torchcrowd.features.formulas.language import Formula, X, analyse, check
-from torchcrowd.features.formulas.operators.base import Constant, points_in
-from torchcrowd.features.formulas.operators.catalogue import OPERATORS
-from torchcrowd.features.formulas.series import FormulaError, Shape
+from torchcrowd.features.formulas.language import OPERATORS, Formula, X, analyse, check
+from torchcrowd.features.formulas.series import Constant, FormulaError, Shape, points_in
 
 ATTEMPTS = 20
 NEWCOMER_PROBABILITY, CROSSOVER_PROBABILITY = 0.1, 0.2

@@ -4,11 +4,12 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import logsigmoid, pad
+from torch.nn.functional import pad
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.models.gp.fit import Steps, maximise
 from torchcrowd.raters.gaussian import Normal, midpoints
+from torchcrowd.raters.ordinal import cumulative_logit
 
 LOGISTIC_SD = math.pi / math.sqrt(3)
 CROWD_SD, RATER_SD = 1.0, 0.25  # of the priors on the departures
@@ -36,13 +37,12 @@ class CutPoints(nn.Module):
         inverse_temperature = departure[..., -1].exp()[:, ratings.annotator]
         slope = inverse_temperature * LOGISTIC_SD * forecast.variance.rsqrt()
         cell = ratings.annotator * ratings.class_count + ratings.value
-        low = (pad(cuts, (1, 0)).flatten(1)[:, cell] - forecast.mean) * slope
-        high = (pad(cuts, (0, 1)).flatten(1)[:, cell] - forecast.mean) * slope
-        has_low = ratings.value > 0
-        has_high = ratings.value < ratings.class_count - 1
-        # sigmoid(high) - sigmoid(low), as a product that does not cancel in the tails.
-        width = (-(low - high).where(has_low & has_high, -math.inf).expm1()).log()
-        return ratings.count * (logsigmoid(high) * has_high + logsigmoid(-low) * has_low + width)
+        lower = pad(cuts, (1, 0)).flatten(1)[:, cell] * slope
+        upper = pad(cuts, (0, 1)).flatten(1)[:, cell] * slope
+        # The open ends go in after the product, whose gradient would be NaN at infinity.
+        lower = lower.where(ratings.value > 0, -math.inf)
+        upper = upper.where(ratings.value < ratings.class_count - 1, math.inf)
+        return ratings.count * cumulative_logit(lower, upper, forecast.mean * slope)
 
     def of_crowd(self, levels: Tensor) -> Tensor:
         """[classes - 1]: the first fit's typical cut points, each kept between the two grades that it parts."""

@@ -1,1 +1,0 @@
-from torchcrowd.data.annotations.reading import read_alignments as read_alignments

@@ -1,1 +1,0 @@
-from torchcrowd.data.audio import encode_excerpt as encode_excerpt

@@ -1,1 +1,0 @@
-from torchcrowd.data.feature_table import copies_of as copies_of

@@ -1,3 +1,0 @@
-from torchcrowd.features.formulas.language import OPERATORS
-
-__all__ = ["OPERATORS"]
