@@ -65,7 +65,7 @@ def test_the_search_finds_the_true_front_of_a_small_space():
     front = accuracy[accuracy > accuracy.cummax().shift(fill_value=0)]
     assert len(front) > 1
     for seed in range(10):
-        members, scores, met = search_networks(space, scorer, EvolutionOptions(), seed, no_progress)
+        members, scores, met = search_networks(space, scorer, EvolutionOptions(max_networks=300), seed, no_progress)
         assert [member.neurons for member in members] == front.index.tolist() and met < 0.7 * len(everyone)
         np.testing.assert_allclose(scores, front, atol=2e-5)
 

@@ -169,7 +169,7 @@ def test_options_become_parameters():
     ("settings", "fitting", "message"),
     [
         ({"max_features": 0}, {}, "--max_features 0"),
-        ({"optimizer": "nsga3"}, {}, "Use one of nsga2"),
+        ({"optimizer": "nsga3"}, {}, "Choose from nsga2"),
         ({"population": 10**7}, {}, "from 6 to 5000"),
         ({"operators": {"mutate": 1}}, {}, "no setting mutate"),
         ({}, {"groups": np.zeros(240)}, "only one"),

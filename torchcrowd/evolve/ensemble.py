@@ -22,7 +22,7 @@ from torchcrowd.models.base import ClassWeight, Target
 from torchcrowd.models.two_stage import TwoStageClassifier
 from torchcrowd.parallel import Progress, no_progress
 
-WORK_PER_SECOND = 1e10  # of one core, in weights times items times steps
+WORK_PER_SECOND = 7e9  # of one core, in weights times items times steps
 
 
 class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
@@ -50,7 +50,7 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         max_inputs: int = 128,
         weight_decays: Sequence[float] = (1.0, 16.0),
         network_space: SpaceName = "wide",
-        max_networks: int = 300,
+        max_networks: int = 150,
         operators: dict[str, float] | None = None,
         class_weight: ClassWeight = None,
         scale: Scale | None = None,

@@ -29,7 +29,7 @@ COMPONENT_SHARES = (0, 1 / 8, 1 / 4, 1 / 2, 1)  # of --max_inputs
 # Work is counted in weights times items. A neuron's sigmoid and outputs cost as much as this many more weights.
 NEURON_WORK = 40
 # The work that takes as long as launching a step's operations, so the padding that is worth it to save a pack.
-CPU_LAUNCH_WORK, GPU_LAUNCH_WORK = 4e6, 4e9
+CPU_LAUNCH_WORK, GPU_LAUNCH_WORK = 4e6, 1e10
 
 
 @dataclass(frozen=True)

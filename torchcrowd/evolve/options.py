@@ -53,7 +53,7 @@ class GeneticOptions(Options):
         "the learning rate, input noise and the number of inputs.",
     )
     max_networks: int = option(
-        300, "--model ensemble stops before --generations once it has scored this many networks.", (1, inf)
+        150, "--model ensemble stops before --generations once it has scored this many networks.", (1, inf)
     )
 
     def __post_init__(self) -> None:
