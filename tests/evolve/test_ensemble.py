@@ -104,7 +104,7 @@ def test_members_stop_at_their_own_iteration():
     x, targets = torch.tensor(X).float(), torch.eye(4)[y]
     members, projection = [Architecture(2, 1.0, 15), Architecture(5, 0.0, 3)], NetworkInputs.fit(x, targets, 9)
     alone = [Committee.fit([member], projection, x, targets, 0)(x) for member in members]
-    torch.testing.assert_close(Committee.fit(members, projection, x, targets, 0)(x), torch.cat(alone))
+    torch.testing.assert_close(Committee.fit(members, projection, x, targets, 0)(x).float(), torch.cat(alone).float())
 
 
 def test_the_projection_keeps_a_faint_direction_that_tells_the_classes_apart():
@@ -150,9 +150,16 @@ def test_changing_the_fusion_equals_fitting_with_it(fitted):
 
 
 def test_the_front_rises_and_one_objective_gives_one_network(fitted):
-    assert len(fitted.front_) > 1
+    assert len(ParetoEnsemble(network_space="paper", **QUICK).fit(*blobs()).front_) > 1
     assert (np.diff(fitted.front_["neurons"]) > 0).all() and (np.diff(fitted.front_["accuracy"]) > 0).all()
     assert len(ParetoEnsemble(optimizer="coevolution", **QUICK).fit(*blobs()).front_) == 1
+
+
+def test_networks_too_narrow_for_the_classes_are_left_out():
+    y = np.arange(360) % 12
+    X = np.random.default_rng(0).normal(size=(360, 12)) + 4 * np.eye(12)[y]
+    wide, paper = (ParetoEnsemble(network_space=space, **QUICK).fit(X, y).front_ for space in ("wide", "paper"))
+    assert np.ptp(wide["accuracy"]) < 0.05 < np.ptp(paper["accuracy"])
 
 
 def test_it_learns_what_no_linear_model_can(device):

@@ -1,5 +1,6 @@
 """The chosen networks as one predictor: the projection that feeds them, and the rule that fuses their outputs."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -74,10 +75,11 @@ class Committee(nn.Module):
         for _ in steps:
             pass
         networks.zero_grad()
-        return cls(projection, networks, seed)
+        # It predicts in float64, since in float32 an item's row would sway its rounding.
+        return cls(copy.deepcopy(projection), networks, seed).double()
 
     def forward(self, x: Tensor) -> Tensor:
-        batches = batch_slices(len(x), 8 * self.networks.hidden_bias.numel(), x.device)
+        batches = batch_slices(len(x), 16 * self.networks.hidden_bias.numel(), x.device)
         return torch.cat([self.networks(self.projection(x[rows])).softmax(1) for rows in batches], 2)
 
     def export(self) -> dict[str, Any]:
@@ -89,7 +91,7 @@ class Committee(nn.Module):
         members = [Architecture(*member) for member in state["members"]]
         weights = state["weights"]
         networks = PackedNetworks(members, weights["hidden"].shape[2], weights["output"].shape[1])
-        networks.load_state_dict(weights)
+        networks.load_state_dict(weights, assign=True)  # in their stored precision
         return cls(NetworkInputs(state["mean"], state["axes"]), networks, state["seed"]).to(device)
 
 

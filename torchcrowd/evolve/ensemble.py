@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ from torchcrowd.models.two_stage import TwoStageClassifier
 from torchcrowd.parallel import Progress, no_progress
 
 WORK_PER_SECOND = 7e9  # of one core, in weights times items times steps
+STANDARD_ERRORS = 2  # that a member's accuracy may be below the best
 
 
 class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
@@ -87,6 +89,9 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         contents = (part for split in splits for part in split.contents)
         scorer = NetworkScorer(x, splits, space, seed, Checkpoint(self.checkpoint, x, space, seed, *contents))
         members, accuracy, self.evaluations_ = search_networks(space, scorer, options, seed, progress)
+        if options.network_space == "wide":
+            is_kept = _near_the_best(accuracy, len(truth.rated))
+            members, accuracy = list(compress(members, is_kept)), accuracy[is_kept]
         self.front_ = pd.DataFrame(members).assign(accuracy=accuracy)
 
         projection = NetworkInputs.fit(x[truth.rated], truth.targets, space.inputs[-1])
@@ -94,7 +99,7 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         with torch.no_grad():
             self._held_outputs = committee(x)  # right for unrated items; the others are replaced
         for split, outputs in zip(splits, scorer.held_outputs(members), strict=True):
-            self._held_outputs[..., split.held] = outputs
+            self._held_outputs[..., split.held] = outputs.double()
         return self._fuse(committee)
 
     def with_fusion(self, fusion: Fusion) -> Self:
@@ -144,3 +149,10 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         fuser = Fuser.fit(self._checked_options().fusion, self._held_outputs[..., truth.rated], truth.targets)
         self.predictor_ = FusedCommittee(committee, fuser)
         return self._finish(fuser(self._held_outputs).softmax(1))
+
+
+def _near_the_best(accuracy: np.ndarray, items: int) -> np.ndarray:
+    """A mask. The front starts with networks too narrow to tell the classes apart, which only blur the others."""
+    best = accuracy.max()
+    standard_error = np.sqrt(max(best * (1 - best), 0) / items)
+    return accuracy >= best - STANDARD_ERRORS * standard_error

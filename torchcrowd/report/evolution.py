@@ -62,9 +62,7 @@ def ensemble_sections(ensemble: ParetoEnsemble) -> list[Section]:
     axes.set(xlabel="hidden neurons", ylabel="inner accuracy")
     outcome = "kept the most accurate"
     if len(front) > 1:
-        outcome = (
-            f"kept the {len(front)} that no other beat in both accuracy and width, joined {FUSIONS[ensemble.fusion]}"
-        )
+        outcome = f"kept {len(front)} that no other beat in both accuracy and width, joined {FUSIONS[ensemble.fusion]}"
     summary = f"{ensemble.optimizer} compared {ensemble.evaluations_:,} networks and {outcome}."
     return [Section("Network ensemble", [summary, OPTIMISM, Picture(figure, "The Pareto front"), Table(front)])]
 
