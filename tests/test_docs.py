@@ -2,6 +2,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from importlib import import_module
 from pathlib import Path
 
 import nbformat
@@ -54,6 +55,11 @@ def test_the_flag_reference_is_current():
 def test_every_public_name_exists_and_is_documented():
     text = (ROOT / "docs/python.md").read_text(encoding="utf-8")
     assert all(getattr(torchcrowd, name) and f"`{name}" in text for name in torchcrowd.__all__)
+    assert all(f"`{name}`" in text for name in torchcrowd.nn.__all__)
+    paths = re.findall(r"^\| `(torchcrowd\.[\w.]+)` \| ([^|]*)", text, re.M)
+    assert paths and all(
+        hasattr(import_module(path), name) for path, names in paths for name in re.findall(r"\w+", names)
+    )
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)

@@ -61,9 +61,6 @@ class GeneticOptions(Options):
         if not len(self.weight_decays):
             raise InputError("--weight_decays is empty. List at least one value; [0] trains without decay.")
 
-    def check_evolution(self) -> None:
-        GeneticOptions.__post_init__(self)
-
 
 @dataclass(frozen=True, kw_only=True)
 class EvolutionOptions(GeneticOptions):
