@@ -243,3 +243,11 @@ def test_of_networks_that_tie_the_longest_trained_is_kept():
     X, y = blobs(80)
     model = ParetoEnsemble(max_neurons=2, max_iterations=30, generations=5).fit(X + 10 * (y[:, None] % 2), y % 2)
     assert model.front_[["iterations", "accuracy"]].to_numpy().tolist() == [[30, 1]]
+
+
+def test_the_predictor_includes_the_class_weights():
+    x = np.random.default_rng(0).normal(size=(60, 3))
+    sizes = {"generations": 1, "population": 6, "max_neurons": 3, "max_iterations": 5}
+    model = ParetoEnsemble(**sizes, class_weight="balanced").fit(x, x[:, 0] > 0.8)
+    logits = model.predictor_(torch.tensor(x)).detach()
+    np.testing.assert_allclose(logits.softmax(1), model.predict_proba(x), atol=1e-5)

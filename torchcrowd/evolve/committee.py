@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 from sklearn.svm import SVC
@@ -170,12 +171,19 @@ class Fuser:
 class FusedCommittee(nn.Module):
     """Logits [items, classes] from features [items, features]. Of a vote, only the tie-break has a gradient."""
 
-    def __init__(self, committee: Committee, fuser: Fuser) -> None:
+    log_class_weights: Tensor
+
+    def __init__(self, committee: Committee, fuser: Fuser, class_weights: np.ndarray | None) -> None:
         super().__init__()
         self.committee = committee
         self.fuser = fuser
+        weights = 1.0 if class_weights is None else class_weights
+        self.register_buffer("log_class_weights", committee.networks.hidden.new_tensor(np.log(weights)))
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.unweighted(x) + self.log_class_weights
+
+    def unweighted(self, x: Tensor) -> Tensor:
         return self.fuser(self.committee(x))
 
 

@@ -110,7 +110,7 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
     @torch.no_grad()
     def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
         x = self._known_features(X)
-        return self._forecast_of(X, self.predictor_(x).softmax(1), ratings)
+        return self._forecast_of(X, self.predictor_.unweighted(x).softmax(1), ratings)
 
     def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
         @torch.no_grad()
@@ -135,7 +135,9 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
     def load_state(self, state: dict[str, Any]) -> Self:
         self._load_features(state["features"])
         self._target = Target.load(state["target"])
-        self.predictor_ = FusedCommittee(Committee.load(state["committee"], self.device_), Fuser(**state["fuser"]))
+        self.predictor_ = FusedCommittee(
+            Committee.load(state["committee"], self.device_), Fuser(**state["fuser"]), self._target.weights
+        )
         return self._name_classes()
 
     def _core_seconds(self, items: int, features: int) -> float:
@@ -147,8 +149,9 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
     def _fuse(self, committee: Committee) -> Self:
         truth = self._truth
         fuser = Fuser.fit(self._checked_options().fusion, self._held_outputs[..., truth.rated], truth.targets)
-        self.predictor_ = FusedCommittee(committee, fuser)
-        return self._finish(fuser(self._held_outputs).softmax(1))
+        self._finish(fuser(self._held_outputs).softmax(1))
+        self.predictor_ = FusedCommittee(committee, fuser, self._target.weights)
+        return self
 
 
 def _near_the_best(accuracy: np.ndarray, items: int) -> np.ndarray:
