@@ -15,8 +15,9 @@ from torchcrowd.data.video import stream_pictures
 from torchcrowd.errors import InputError
 from torchcrowd.features import visual
 from torchcrowd.features.extract import extract_features
+from torchcrowd.features.faces import FaceRun, crop_faces
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.features.visual import FaceRun, crop_faces, describe_faces, lbp_codes, qlzm_histograms
+from torchcrowd.features.visual import describe_faces, lbp_codes, qlzm_histograms
 
 SETS = ["lbp", "lbp_top", "qlzm"]
 PORTRAIT = np.asarray(Image.fromarray(data.astronaut()).convert("L"))
@@ -95,9 +96,10 @@ def test_qlzm_equals_a_loop_over_complex_zernike_moments(device):
     np.testing.assert_allclose(qlzm_histograms(torch.tensor(face[None], device=device))[0].cpu(), expected, atol=1e-6)
 
 
-def test_the_crop_holds_still_then_follows_the_face_and_skips_its_absence():
+@pytest.mark.parametrize("recover", [False, True])
+def test_the_crop_holds_still_then_follows_the_face_and_skips_its_absence(recover):
     here, there = panning(2, 60)
-    runs = list(crop_faces(iter([here] * 32 + [there] * 16 + [here * 0] * 16 + [there])))
+    runs = list(crop_faces(lambda: iter([here] * 32 + [there] * 16 + [here * 0] * 16 + [there]), recover))
     assert [(len(run.faces), run.continues) for run in runs] == [(16, False), (16, True), (16, False), (1, False)]
     face = np.asarray(Image.fromarray(PORTRAIT[66:166, 176:276]).resize((140, 140)))
     assert all(np.corrcoef(run.faces[0].ravel(), face.ravel())[0, 1] > 0.7 for run in runs)

@@ -1,40 +1,25 @@
 """Texture of the face in a video: LBP, LBP-TOP and QLZM.
 
-Faces are found with scikit-image's frontal-face cascade, cropped, and described by local binary patterns and
-quantised local Zernike moments.
+The crops of `faces.py` are described by local binary patterns and quantised local Zernike moments.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
-from itertools import islice
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.video import stream_pictures
-from torchcrowd.errors import InputError
-
-FRAMES_PER_SEARCH = 16
-WINDOW = 24  # the smallest face, in pixels, that the cascade sees
-SEARCH_SIDE = 200  # the shorter side of the picture when all of it is searched
-AGREEING_WINDOWS = 12  # Faces are found by many overlapping windows; fur and print by a few.
-SMOOTH = Image.Resampling.BILINEAR
-MARGIN = 0.15  # The cascade needs room around a face, which a ready-cropped frame lacks.
-STILL = 0.2  # A face that moves by less than this share of its width keeps its box.
+from torchcrowd.features.faces import SIDE, FaceRun, crop_faces
 
 BINS = 59
 DIAGONAL = 0.70711  # scikit-image rounds cos 45° to this
 
 PATCH = 7
 CELL = 4  # patches along a side of a histogram's cell
-GRID = 5
-SIDE = PATCH * CELL * GRID
+GRID = SIDE // (PATCH * CELL)
 CODES = 16
 CELLS = GRID**2 + (GRID - 1) ** 2
 SIGMA = 8.0  # patches
@@ -46,13 +31,15 @@ NAMES = {
 }
 
 
-def visual_vectors(clip: Clip, sets: Sequence[str], device: torch.device) -> dict[str, np.ndarray]:
+def visual_vectors(
+    clip: Clip, sets: Sequence[str], device: torch.device, recover: bool = False
+) -> dict[str, np.ndarray]:
     """Each set's values, in the order of its NAMES. All are NaN for a clip that shows no face, or has no pictures."""
-    vectors = describe_faces(crop_faces(stream_pictures(clip)), sets, device)
+    vectors = describe_faces(crop_faces(lambda: stream_pictures(clip), recover), sets, device)
     return {name: values.float().cpu().numpy() for name, values in vectors.items()}
 
 
-def describe_faces(runs: Iterable["FaceRun"], sets: Sequence[str], device: torch.device) -> dict[str, Tensor]:
+def describe_faces(runs: Iterable[FaceRun], sets: Sequence[str], device: torch.device) -> dict[str, Tensor]:
     """Each set's vector, pooled over all frames; NaN where there were too few. Only one run is in memory at a time."""
     planes = torch.zeros(3, BINS, dtype=torch.float64, device=device)
     moments = torch.zeros(CELLS, CODES, dtype=torch.float64, device=device)
@@ -75,89 +62,6 @@ def describe_faces(runs: Iterable["FaceRun"], sets: Sequence[str], device: torch
     shares = planes / planes.sum(1, keepdim=True)
     vectors = {"lbp": shares[0], "lbp_top": shares.flatten(), "qlzm": moments.flatten() / frames}
     return {name: vectors[name] for name in sets}
-
-
-@dataclass(frozen=True)
-class Box:
-    left: float
-    top: float
-    side: float
-
-    def is_near(self, other: "Box") -> bool:
-        growth = other.side - self.side
-        shifts = (other.left - self.left + growth / 2, other.top - self.top + growth / 2)
-        return max(map(abs, (growth, *shifts))) < STILL * self.side
-
-
-@dataclass(frozen=True)
-class FaceRun:
-    """Consecutive crops, [frames, 140, 140] uint8. It `continues` the run before if no frame or box changed between."""
-
-    faces: np.ndarray
-    continues: bool
-
-
-@cache
-def _cascade() -> Any:
-    try:
-        from skimage import data, feature
-    except ImportError as error:
-        raise InputError('Visual features need scikit-image. In the checkout, run: pip install ".[video]"') from error
-    return feature.Cascade(data.lbp_frontal_face_cascade_filename())
-
-
-def _find_face(picture: np.ndarray) -> Box | None:
-    """The largest frontal face in a grey picture."""
-    return _search(picture, SEARCH_SIDE / min(picture.shape), WINDOW, 2 * SEARCH_SIDE)
-
-
-def _follow_face(picture: np.ndarray, last: Box) -> Box | None:
-    """A face of about the same size near `last`: far less work than a full search."""
-    left, top = (max(0, round(at - last.side / 3)) for at in (last.left, last.top))
-    side = round(last.side * 5 / 3)
-    found = _search(picture[top : top + side, left : left + side], 2 * WINDOW / last.side, 34, 68)
-    return found and Box(left + found.left, top + found.top, found.side)
-
-
-def _search(picture: np.ndarray, zoom: float, smallest: int, largest: int) -> Box | None:
-    """Faces are sought at `smallest` to `largest` pixels in the zoomed picture."""
-    if not picture.size:
-        return None
-    height, width = (max(WINDOW, round(zoom * length)) for length in picture.shape)
-    margin = round(MARGIN * min(height, width))
-    small = np.pad(np.asarray(Image.fromarray(picture).resize((width, height), SMOOTH)), margin, "edge")
-    largest = min(largest, *small.shape)
-    found = _cascade().detect_multi_scale(
-        small, 1.1, 1, (min(smallest, largest),) * 2, (largest, largest), min_neighbor_number=AGREEING_WINDOWS
-    )
-    if not found:
-        return None
-    face = max(found, key=lambda face: face["width"])
-    return Box((face["c"] - margin) / zoom, (face["r"] - margin) / zoom, face["width"] / zoom)
-
-
-def crop_faces(pictures: Iterator[np.ndarray]) -> Iterator[FaceRun]:
-    """Search once per block of frames, and skip a block with no face.
-
-    The box stays put while the face does, since a box that trembles would read as motion in LBP-TOP.
-    """
-    box = None
-    while block := list(islice(pictures, FRAMES_PER_SEARCH)):
-        middle = block[len(block) // 2]
-        found = (box and _follow_face(middle, box)) or _find_face(middle)
-        continues = bool(box and found and box.is_near(found))
-        box = box if continues else found
-        if box is not None:
-            yield FaceRun(np.stack([_crop(picture, box) for picture in block]), continues)
-
-
-def _crop(picture: np.ndarray, box: Box) -> np.ndarray:
-    """A box that overhangs the picture is moved inside it."""
-    height, width = picture.shape
-    side = min(round(box.side), height, width)
-    left, top = (int(np.clip(round(at), 0, limit - side)) for at, limit in ((box.left, width), (box.top, height)))
-    face = Image.fromarray(picture[top : top + side, left : left + side])
-    return np.asarray(face.resize((SIDE, SIDE), SMOOTH))
 
 
 def _uniform_bins() -> list[int]:
