@@ -34,7 +34,7 @@ def dim(picture):
 
 def fringe(picture):
     strands = np.random.default_rng(0).normal(size=WIDTH)
-    hair = (ROWS < 128 + 5 * strands) & (picture < 235)
+    hair = (128 + 5 * strands > ROWS) & (picture < 235)
     return np.where(hair, 25 + 5 * strands, picture).astype(np.uint8)
 
 

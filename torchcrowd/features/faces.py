@@ -26,7 +26,7 @@ STILL = 0.2  # A face that moves by less than this share of its width keeps its 
 
 CANDIDATE_WINDOWS = 2
 CANDIDATE_TILTS = (0, -25, 25)  # degrees
-VOTING_TILTS = (-30, -20, -10, 0, 10, 20, 30)
+VOTING_TILTS = range(-40, 41, 10)
 VOTING_SIDES = (33, 36, 40, 44, 48)  # pixels across a patch of 5/3 of the face's width
 # A clear face gets over 200 votes, one under a fringe about 60, and the likeliest patch of a scene about 20.
 VOTES_TO_FIND = 50  # for a face of half the picture's shorter side
