@@ -76,8 +76,8 @@ def crop_faces(read: Callable[[], Iterator[np.ndarray]], recover: bool) -> Itera
         found = (box and _follow_face(middle, box)) or _find_face(middle)
         carried = None
         if recover and not found:
-            found = last and _follow_faint_face(middle, last.box)
-            carried = last and _carry_box(middle, last)
+            if last is not None:
+                found, carried = _follow_faint_face(middle, last.box), _carry_box(middle, last)
             if not (found or carried) and (misses < PATIENCE or misses % PATIENCE == 0):
                 found = _find_faint_face(middle)
         box, continues = _steady(box, found or carried)
@@ -99,7 +99,7 @@ def _crop_missed_blocks(pictures: Iterator[np.ndarray], sightings: dict[int, Sig
     box = None
     for number, block in enumerate(islice(_blocks(pictures), max(sightings) + 1)):
         middle, sighting = block[len(block) // 2], sightings.get(number)
-        found = sighting and (_follow_faint_face(middle, sighting.box) or _carry_box(middle, sighting))
+        found = (_follow_faint_face(middle, sighting.box) or _carry_box(middle, sighting)) if sighting else None
         box, continues = _steady(box, found)
         if box is not None:
             yield _crop_block(block, box, continues)
