@@ -14,7 +14,7 @@ from torchcrowd.data import names
 from torchcrowd.data.audio import AudioInfo, Clip, read_clips
 from torchcrowd.data.feature_table import feature_columns, read_features, table_of_frame, without_leaks
 from torchcrowd.data.groups import Source, find_groups, refuse_splits
-from torchcrowd.data.labels import Labels, labels_from_tables
+from torchcrowd.data.labels import Labels, labels_from_table, read_labels
 from torchcrowd.data.layouts import RatingColumn
 from torchcrowd.data.manifest import (
     Manifest,
@@ -26,7 +26,7 @@ from torchcrowd.data.manifest import (
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.paths import match_ids, near_matches
 from torchcrowd.data.ratings import Ratings, refuse_one_class
-from torchcrowd.data.responses import rating_tables, tables_of
+from torchcrowd.data.responses import refuse_unknown_columns, tables_of
 from torchcrowd.data.table import Table
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
@@ -69,10 +69,12 @@ def load_dataset(
         sheet = open_table(options.features, options)
     if options.audio is None and sheet is None:
         raise InputError("There is no input. Pass --audio, --features or both.")
-    if options.keep_features and sheet is None:
-        raise InputError("--keep_features names columns of a feature table. Pass --features too, or drop it.")
+    for flag in ("keep_features", "feature_columns"):
+        if getattr(options, flag) and sheet is None:
+            raise InputError(f"--{flag} names columns of a feature table. Pass --features too, or drop it.")
     manifest = None if options.audio is None else read_manifest(options.audio, options)
-    labels, rated = _read_labels(manifest, sheet, options) if labelled else (None, [])
+    labels = _read_labels(manifest, sheet, options) if labelled else None
+    rated = labels.columns if labels else []
     notes = list(labels.notes) if labels else []
     offered = {} if manifest is None else {"recording": manifest.items}
     features = None
@@ -99,7 +101,7 @@ def load_dataset(
             features = without_leaks(features, rows.features.to_numpy(), traits, options, notes)
         features = features.iloc[rows.features].set_axis(items)
     if labelled:
-        _check_ignored(sources, options)
+        refuse_unknown_columns([table for source in sources for table in source.tables], options)
         refuse_splits(sources, options.group)
     groups, origin = find_groups(options.group, items, sources, clips, next(iter(traits.values()), None))
 
@@ -108,7 +110,7 @@ def load_dataset(
         dataset = _cut(dataset, options.clip_seconds, options)
         origin = "recordings" if groups is None else origin
     for ratings in dataset.traits.values():
-        refuse_one_class(ratings, options.labels or options.audio or options.features)
+        refuse_one_class(ratings, options.labels_name or options.audio or options.features)
     if dataset.groups is not None:
         notes.append(f"{len(dataset.items):,} items in {len(set(dataset.groups)):,} groups, from {origin}.")
     elif labelled:
@@ -167,17 +169,15 @@ def groups_with_copies(dataset: Dataset, found: list[np.ndarray], say: Callable[
     return joined
 
 
-def _read_labels(
-    manifest: Manifest | None, sheet: Table | None, options: DatasetOptions
-) -> tuple[Labels, list[RatingColumn]]:
+def _read_labels(manifest: Manifest | None, sheet: Table | None, options: DatasetOptions) -> Labels:
     """From --labels, or else from the label column of the manifest or the feature table."""
     if options.labels is not None:
-        return labels_from_tables(rating_tables(options.labels, options), options.labels, options)
+        return read_labels(options.labels, options, keep_columns=True)
     wanted = options.traits or ([options.label_column] if options.label_column else names.MANIFEST_LABEL)
     for table in (manifest.source if manifest else None, sheet):
         if table is not None and (column := table.find(wanted)) is not None:
             named = options if options.traits else replace(options, label_column=column)
-            return labels_from_tables([table], table.path, named)
+            return labels_from_table(table, named)
     raise InputError(
         f"{options.audio or options.features}: no column is called {wanted[0]}, so there are no labels. "
         "Pass --labels, or name a column of the manifest with --label_column."
@@ -188,14 +188,9 @@ def _source(
     tables: list[Table], ids: pd.Index, rated: list[RatingColumn], options: DatasetOptions, features: Iterable[str] = ()
 ) -> Source:
     paths = {table.path for table in tables}
-    ratings = [name for r in rated if r.table.path in paths for name in (r.column, r.rater_column)]
+    ratings = [name for r in rated if r.table.path in paths for name in (r.column, r.rater_column, r.trait_column)]
     taken = (*ratings, *features, *(options.ignore_columns or []))
     return Source(tables, ids, {names.name_key(name) for name in taken if name})
-
-
-def _check_ignored(sources: list[Source], options: DatasetOptions) -> None:
-    if unknown := [name for name in options.ignore_columns or [] if not any(s.holders(name) for s in sources)]:
-        raise InputError(f"No input has a column called {listing(unknown)}. Correct --ignore_columns.")
 
 
 def _join(
@@ -203,7 +198,7 @@ def _join(
 ) -> pd.DataFrame:
     """For each item that every input has, its row in each."""
     items = labels.items if labels else next(iter(offered.values()))
-    owner = (options.labels or options.audio or options.features) if labels else options.audio
+    owner = (options.labels_name or options.audio or options.features) if labels else options.audio
     rated = "rated " if labels else ""
     rows = pd.DataFrame(index=items)
     for kind, ids in offered.items():

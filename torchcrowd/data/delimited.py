@@ -2,9 +2,11 @@
 
 import csv
 import io
+import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice, zip_longest
 from pathlib import Path
 
@@ -12,12 +14,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import webencodings
 
 from torchcrowd.data import names
+from torchcrowd.data.files import first_line, read_bytes, read_text
 from torchcrowd.data.options import TableOptions
 from torchcrowd.data.table import Table, clean
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, listing
+
+__all__ = ["build_table", "find_header", "first_line", "reach", "read_bytes", "read_delimited", "read_text"]
 
 SAMPLE_ROWS = 100
 CODE_FENCE = "```"  # ends a table that was pasted from Markdown
@@ -34,12 +38,17 @@ def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | No
     """`header` names the columns of a file that has no header row."""
     text = read_text(path, options.encoding)
     delimiter, sample = _sample(path, text[:_SAMPLE_CHARACTERS], options)
-    if any(cell.startswith(' "') for row in sample for cell in row):
+    quotes_row_names = re.match(r'"[^\n]*\n"[^"]*",', text) is not None
+    if _is_spaced(text[:_SAMPLE_CHARACTERS], sample, header, options):
+        delimiter = " "
+    if delimiter == " " or any(cell.startswith(' "') for row in sample for cell in row):
         text = _without_padding(text, delimiter)
-        delimiter, sample = _sample(path, text[:_SAMPLE_CHARACTERS], options)
+        sample = _first_rows(text[:_SAMPLE_CHARACTERS], delimiter)
     header, skipped = find_header(sample, options) if header is None else (list(header), 0)
     body = [row for row in sample[skipped:] if reach(row)]
-    if delimiter != "," and body and all(len(row) == reach(row) == len(header) + 1 for row in body):
+    # With commas, one cell too many may be a decimal comma instead.
+    has_row_names = delimiter != "," or (quotes_row_names and len({row[0] for row in body}) == len(body))
+    if has_row_names and body and all(len(row) == reach(row) == len(header) + 1 for row in body):
         header = ["", *header]  # R's write.table gives row names no heading at all.
     width = max(len(header), Counter(map(len, body)).most_common(1)[0][0] if body else 0)
     ends_in_newline = text.endswith(("\n", "\r"))
@@ -53,7 +62,9 @@ def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | No
     last = max([*rows[-1:], *ragged], default=0)
     if last <= skipped or last in ragged or any(cell[-1].as_py() for cell in cells.columns):
         raise InputError(f"{path}, row {last}: {_UNCLOSED}")
-    if not ends_in_newline and reach(cut := ragged.get(last - 1, [])) > 0 and len(cut) < reach(header):
+    # Some writers leave the same last cells off every row.
+    whole = min(reach(header), max(map(len, body[:-1]), default=width))
+    if not ends_in_newline and reach(cut := ragged.get(last - 1, [])) > 0 and len(cut) < whole:
         raise InputError(f"{path}, row {last - 1}: the file ends in the middle of this row. Restore or complete it.")
     first = int(np.searchsorted(rows, skipped + 1))
     cells, rows = _with_ragged(path, cells[first:-1], rows[first:-1], ragged)
@@ -103,7 +114,7 @@ def build_table(
             if len(positions):
                 positions = positions[np.asarray(pc.equal(clean(cells.take(positions)), expected), bool)]
         keep[positions] = False
-    return table.keep(keep)
+    return _without_single_quotes(_without_descriptions(table.keep(keep)))
 
 
 def reach(row: Row) -> int:
@@ -111,46 +122,42 @@ def reach(row: Row) -> int:
     return max((position + 1 for position, cell in enumerate(row) if cell.strip()), default=0)
 
 
-def read_bytes(path: Path, size: int = -1) -> bytes:
-    """The first `size` bytes of a file, or all of them."""
-    if not path.is_file():
-        raise InputError(f"{path}: no such file. Check the path.")
-    try:
-        with path.open("rb") as file:
-            return file.read(size)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
+def _without_descriptions(table: Table) -> Table:
+    """Survey tools follow the header with each question's wording, and then perhaps with its id in JSON."""
+    if len(table) < 2 or len(table.columns) < 2:
+        return table
+    start = [
+        [str(cell or "").strip() for cell in column.to_pylist()] for column in table.cells[:SAMPLE_ROWS].columns[:50]
+    ]
+    coded = [row for row in (0, 1) if all(cells[row].startswith('{"') or not cells[row] for cells in start)]
+    echoes = [
+        names.name_key(cells[0]) == names.name_key(name) != ""
+        for name, cells in zip(table.columns, start, strict=False)
+    ]
+    worded = all(
+        echo or (" " in cells[0] and cells[0] not in cells[1:]) for echo, cells in zip(echoes, start, strict=True)
+    )
+    count = coded[-1] + 1 if coded else int(sum(echoes) > 2 or (any(echoes) and worded))
+    if not count:
+        return table
+    note = f"{table}: skipped as part of the header: row {listing(table.rows[:count])}."
+    return replace(table, cells=table.cells[count:], rows=table.rows[count:], notes=(note,))
 
 
-def read_text(path: Path, encoding: str) -> str:
-    """A byte-order mark decides the encoding; `encoding` applies to files without one."""
-    try:
-        text: str = webencodings.decode(read_bytes(path), encoding, errors="strict")[0]
-    except LookupError as error:
-        raise InputError(f"--encoding {encoding} is not a known encoding. Try utf-8 or windows-1252.") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path}, line {line}: this is not {error.encoding} text. "
-            "Save it as UTF-8, or name its encoding, as in --encoding windows-1252."
-        ) from error
-    if "\0" in text:
-        raise InputError(
-            f"{path}: this is binary data, or UTF-16 without a byte-order mark. "
-            "Check the file's suffix, or pass --encoding utf-16le."
-        )
-    return text
-
-
-def first_line(path: Path) -> str:
-    """The ASCII characters of the first line that is not blank: enough to tell a format, whatever the encoding."""
-    head = read_bytes(path, 1 << 16).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf").lstrip()
-    return b"".join(head.splitlines()[:1]).decode("ascii", "replace")
+def _without_single_quotes(table: Table) -> Table:
+    """openSMILE and Weka put them around the ids."""
+    first = table.cells.column(0)
+    if not len(first) or not str(first[0].as_py()).startswith("'"):
+        return table
+    first = clean(first)
+    if not pc.all(pc.match_substring_regex(first, "^'.+'$")).as_py():
+        return table
+    return replace(table, cells=table.cells.set_column(0, table.columns[0], pc.utf8_slice_codeunits(first, 1, -1)))
 
 
 def _id_position(row: Row, options: TableOptions) -> int | None:
     """Where a row names the column of ids, if it does."""
-    known = {names.name_key(name) for name in (*names.ITEM, "path", options.item_column or "item")}
+    known = {names.name_key(name) for name in (*names.ITEM, "path", *options.item_columns)}
     return next((position for position, cell in enumerate(row) if names.name_key(cell) in known), None)
 
 
@@ -187,8 +194,7 @@ def _sample(path: Path, text: str, options: TableOptions) -> tuple[str, list[lis
     samples = {}
     for delimiter in _DELIMITERS:
         try:
-            reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-            samples[delimiter] = list(islice(reader, SAMPLE_ROWS))
+            samples[delimiter] = _first_rows(text, delimiter)
         except csv.Error:  # A field beyond csv's size limit: the wrong delimiter, or an open quote.
             continue
     if not samples:
@@ -197,6 +203,25 @@ def _sample(path: Path, text: str, options: TableOptions) -> tuple[str, list[lis
     if not any(map(reach, samples[delimiter])):
         raise InputError(f"{path}: the file is empty. It needs a header row and data.")
     return delimiter, samples[delimiter]
+
+
+def _first_rows(text: str, delimiter: str) -> list[list[str]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter == " ")
+    return list(islice(reader, SAMPLE_ROWS))
+
+
+def _is_spaced(text: str, sample: list[list[str]], header: Row | None, options: TableOptions) -> bool:
+    """R's write.table and Kaldi part cells by spaces. `sample` is the best that the other separators made of it."""
+    filled = [row for row in sample if reach(row)]
+    if len(filled[0]) > 1 or (len(filled) > 1 and len(filled[1]) > 1 and not text.lstrip().startswith('"')):
+        return False
+    try:
+        first, *body = [row for row in _first_rows(text, " ") if reach(row)] or [[]]
+    except csv.Error:
+        return False
+    is_header = text.lstrip().startswith('"') or _id_position(first, options) is not None
+    is_even = {reach(row) for row in body} in ({reach(first)}, {reach(first) + 1})
+    return is_even and reach(body[0]) > 1 and (is_header or len(header or []) > 1)
 
 
 def _without_padding(text: str, delimiter: str) -> str:

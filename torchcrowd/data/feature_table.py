@@ -19,7 +19,7 @@ from torchcrowd.errors import InputError, listing
 _NOT_FEATURES = (
     *("label", "class", "gold", "truth", "truelabel", "groundtruth", "target", "consensus", "annotator"),
     *(*names.GROUP, *names.SPEAKER, *names.SPLIT, *names.FOLD, *names.REMARKS),
-    *("held_out", "start", "end", "starttime", "endtime"),
+    *("held_out", "start", "end", "starttime", "endtime", "frametime", "frameindex"),
 )
 
 ODDS = 1e4  # against any column of a table matching the labels by chance
@@ -36,15 +36,16 @@ def table_of_frame(frame: pd.DataFrame, options: TableOptions) -> Table:
     frame = frame.rename(columns=str)
     if frame.empty or frame.columns.has_duplicates:
         raise InputError("The DataFrame of features is empty, or two of its columns have one name.")
-    if not {"item", options.item_column} & set(frame.columns):
+    if not {"item", *options.item_columns} & set(frame.columns):
         frame = frame.assign(item=frame.index.to_flat_index())
     text = frame.select_dtypes(exclude=["number", "bool"]).columns
-    return Table.from_frame(frame.astype(dict.fromkeys(text, "str")), Path("the DataFrame"), options)
+    return Table.from_frame(frame.astype(dict.fromkeys(text, "str")), Path("the DataFrame"), options).with_joined_ids()
 
 
 def feature_columns(table: Table, rated: list[RatingColumn], options: DatasetOptions, notes: list[str]) -> list[str]:
-    """Every column but the ids, labels, groups and remarks, unless --keep_features names it."""
+    """All, or --feature_columns; but not ids, labels, groups and remarks, unless --keep_features names them."""
     flagged = [options.group, options.label_column, *(options.traits or []), *(options.ignore_columns or [])]
+    flagged += options.item_columns
     # A rater's or a class's name may be a feature's by chance; the label column's is not.
     own_path = table.path.resolve()
     ratings = [r.column for r in rated if r.table.path.resolve() == own_path or not (r.rater or r.counts)]
@@ -53,11 +54,19 @@ def feature_columns(table: Table, rated: list[RatingColumn], options: DatasetOpt
     item = table.item_column()
     columns = table.data_columns([item])
     left_out = [column for column in columns if names.name_key(column) in excluded and column not in kept]
+    if options.feature_columns is not None:
+        chosen = {*table.choose(options.feature_columns, "--feature_columns"), *kept}
+        left_out = [column for column in columns if column in left_out or column not in chosen]
     if len(left_out) == len(columns):
         raise InputError(f"{table}: there is no feature column beside {item}. Check the file and its separator.")
+    features = [column for column in columns if column not in left_out]
+    notes += [
+        *table.notes,
+        f"{table}: item: {item or 'the first column'}; {len(features):,} features: {listing(features)}.",
+    ]
     if left_out:
-        notes.append(f"{table}: not used as features: {listing(left_out)}.")
-    return [column for column in columns if column not in left_out]
+        notes.append(f"{table}: not used as features: {listing(left_out, 40)}.")
+    return features
 
 
 def read_features(table: Table, columns: list[str], options: LabelOptions, notes: list[str]) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """The ratings of every trait in a file, described for the user; and known answers, coded as those ratings are."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +9,12 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from torchcrowd.data import names
-from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn
+from torchcrowd.data import names, ticks
+from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn, find_rating_columns
 from torchcrowd.data.options import DatasetOptions, LabelOptions
 from torchcrowd.data.paths import match_ids, near_matches
 from torchcrowd.data.ratings import Ratings, ratings_by_trait
-from torchcrowd.data.responses import rating_tables, read_responses
+from torchcrowd.data.responses import Responses, read_responses, responses_in
 from torchcrowd.data.spellings import (
     codes_among_ratings,
     keys_of,
@@ -34,30 +34,30 @@ class Labels:
 
     traits: dict[str, Ratings]
     notes: list[str]
+    columns: list[RatingColumn] = field(default_factory=list)
 
     @property
     def items(self) -> pd.Index:
         return next(iter(self.traits.values())).items
 
 
-def read_labels(path: Path, options: LabelOptions) -> Labels:
-    """Read a table, a workbook with a sheet per rater, or a folder with a table per rater."""
-    labels = labels_from_tables(rating_tables(path, options), path, options)[0]
-    pa.default_memory_pool().release_unused()  # Arrow would keep the table's memory, which a large fit needs.
+def read_labels(path: Path | list[Path], options: LabelOptions, *, keep_columns: bool = False) -> Labels:
+    """Read a table, a workbook with a sheet per rater, a folder with a table per rater, or several of these."""
+    labels = _labels_of(read_responses(path, options), options)
+    if not keep_columns:
+        labels = replace(labels, columns=[])
+        pa.default_memory_pool().release_unused()  # Arrow would keep the table's memory, which a large fit needs.
     return labels
 
 
-def labels_from_tables(tables: list[Table], source: Path, options: LabelOptions) -> tuple[Labels, list[RatingColumn]]:
-    """The labels, and the columns that they came from."""
-    responses = read_responses(tables, source, options)
-    traits = ratings_by_trait(responses, options.scale)
-    descriptions = [_describe(trait, ratings, options) for trait, ratings in traits.items()]
-    return Labels(traits, responses.notes + descriptions), responses.columns
+def labels_from_table(table: Table, options: LabelOptions) -> Labels:
+    columns = find_rating_columns([table], table.path, options)
+    return _labels_of(responses_in(columns, table.path, options), options)
 
 
 def read_answers(path: Path, ratings: Ratings, trait: str, options: LabelOptions) -> Tensor:
     """[items] float64: each item's known answer as `ratings` codes it (a class position or a value), or NaN."""
-    table, column = _answer_column(open_table(path, options), trait, options)
+    table, column = _answer_column(open_table(path, options), trait, ratings, options)
     ids = table.unique_ids(table.item_column())
     items = ratings.items
     if isinstance(options, DatasetOptions) and options.clip_seconds is not None:
@@ -85,6 +85,12 @@ def read_answers(path: Path, ratings: Ratings, trait: str, options: LabelOptions
     return torch.from_numpy(np.append(answers, np.nan)[rows])
 
 
+def _labels_of(responses: Responses, options: LabelOptions) -> Labels:
+    traits = ratings_by_trait(responses, options.scale)
+    descriptions = [_describe(trait, ratings, options) for trait, ratings in traits.items()]
+    return Labels(traits, responses.notes + descriptions, responses.columns)
+
+
 def _describe(trait: str, ratings: Ratings, options: LabelOptions) -> str:
     raters = "" if ratings.anonymous else f" by {len(ratings.annotators):,} raters"
     note = f"{int(ratings.count.sum()):,} ratings of {len(ratings):,} items{raters}; {ratings.scale} scale"
@@ -100,17 +106,32 @@ def _describe(trait: str, ratings: Ratings, options: LabelOptions) -> str:
     return note
 
 
-def _answer_column(table: Table, trait: str, options: LabelOptions) -> tuple[Table, str]:
+def _answer_column(table: Table, trait: str, ratings: Ratings, options: LabelOptions) -> tuple[Table, str]:
     """A column named after the trait, or the label column, in the trait's rows if there is a `trait` column."""
     item = table.item_column()
-    traits = table.find(["trait"])
+    traits = table.find([options.trait_column or "trait", *names.TRAIT], [trait])
     if traits is not None and trait != ONLY_TRAIT:
         table = table.keep((table.text(traits) == trait).to_numpy())
     usual = [trait]
-    if traits is not None or len(options.traits or []) < 2:
+    is_tag = ratings.classes is not None and list(ratings.classes) == ticks.CLASSES and trait != ONLY_TRAIT
+    is_tag = is_tag and traits is None and not options.traits and table.find([trait]) is None
+    if traits is not None or is_tag or trait == ONLY_TRAIT or len(options.traits or []) == 1:
         others = [column for column in table.columns if column not in (item, traits) and not names.is_index(column)]
         only_other = others if len(others) == 1 else []
         usual = [*names.GOLD, options.label_column or trait, trait, *names.LABEL, *only_other]
     if (column := table.find(usual, [item])) is None:
         raise InputError(f"{table}: no column is called {trait} (there are {listing(table.columns)}). Rename one.")
+    if is_tag:
+        return _tag_answers(table, column, trait, options), column
     return table, column
+
+
+def _tag_answers(table: Table, column: str, tag: str, options: LabelOptions) -> Table:
+    """With yes or no in place of each list of tags."""
+    codes, answers = pd.factorize(table.text(column))
+    if answers.isin(["", *ticks.CLASSES]).all():
+        raise InputError(f"{table}: no column is called {tag}. Give each trait a column of its own.")
+    options = replace(options, ticks=True, classes=[tag])
+    ticked = ticks.tag_table(answers, ticks.find_separator(answers, options, table), options, table)[tag]
+    spelt = np.where(answers.isin(["", *missing_markers(options)]), "", np.take(ticks.CLASSES, ticked.astype(int)))
+    return replace(table, cells=table.cells.set_column(table.columns.index(column), column, pa.array(spelt[codes])))

@@ -1,72 +1,94 @@
-"""Which columns hold ratings, and whose: long, plain, wide or counts, in one table or in a table per rater."""
+"""Which columns hold ratings, and whose: in any layout, in one table or in a table per rater."""
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
-from torchcrowd.data import names
+from torchcrowd.data import names, structure, surveys
+from torchcrowd.data.files import COMPRESSED_SUFFIXES
 from torchcrowd.data.options import DatasetOptions, LabelOptions
 from torchcrowd.data.paths import compose, item_of
-from torchcrowd.data.spellings import marks_missing
-from torchcrowd.data.table import NOT_A_NUMBER, Table, parse_numbers
+from torchcrowd.data.spellings import keys_of, missing_markers
+from torchcrowd.data.table import Table
 from torchcrowd.errors import InputError, listing
 
 ONLY_TRAIT = "label"
+MAX_TRAITS = 200
 
 _NOT_A_RATER = re.compile(
     r"(?<![a-z])(age|sex|gender|date|duration|diagnosis|speaker|patient|subject|mean|average|avg|median|mode|sd|total"
     r"|sum|summary|consensus|majority|gold|truth)(?![a-z])",
     re.IGNORECASE,
 )
-_SEPARATORS = r"[\s_.:/\-]"
-_SAMPLE_ROWS = 2000
 
 
 @dataclass(frozen=True)
 class RatingColumn:
-    """A column of labels, or of vote counts for the class that heads it. With no rater it is anonymous."""
+    """A column of labels, or of vote counts for the class that heads it. With no rater it is anonymous.
+
+    Where a `trait_column` names the traits, `rows` is the mask of this one's.
+    """
 
     table: Table
     column: str
     trait: str = ONLY_TRAIT
     rater: str | None = None
     rater_column: str | None = None
-    counts: bool = False
+    layout: str = "long"
+    trait_column: str | None = None
+    rows: np.ndarray | None = field(default=None, compare=False)
+
+    @property
+    def counts(self) -> bool:
+        return self.layout == "counts"
 
 
-def find_rating_columns(tables: list[Table], source: Path, options: LabelOptions) -> tuple[str, list[RatingColumn]]:
-    """The layout, and every column of ratings. Among several plain tables, each is one rater's."""
-    besides = []
-    if isinstance(options, DatasetOptions):
-        besides = [options.group or "group", *(options.ignore_columns or [])]
+def find_rating_columns(tables: list[Table], source: Path, options: LabelOptions) -> list[RatingColumn]:
+    """Every column of ratings. Among several plain tables, each is one rater's."""
     chosen = None if options.raters is None else {compose(str(rater)) for rater in options.raters}
     several = len(tables) > 1
     if several and chosen and chosen <= {_table_rater(table, source) for table in tables}:
         tables = [table for table in tables if _table_rater(table, source) in chosen]
-    if several and (strays := [str(table) for table in tables if table.find_item_column() is None]):
+    with_ids = [table for table in tables if not _is_by_rater(table, options)]
+    if several and (strays := [str(table) for table in with_ids if table.find_item_column() is None]):
         raise InputError(f"{strays[0]}: no column of item ids. Add one, or leave it out with --raters or --sheet.")
-    found = [_columns_of_table(table, options, besides) for table in tables]
-    layouts = list(dict.fromkeys(layout for layout, _ in found))
+    found = [_columns_of_table(table, options) for table in tables]
+    columns = [rated for table_columns in found for rated in table_columns]
+    layouts = list(dict.fromkeys(rated.layout for rated in columns))
     if len(layouts) > 1 or (several and layouts == ["wide"] and options.layout == "auto"):
         raise InputError(
             f"{source}: {listing(_table_rater(table, source) for table in tables)} are not one rater's labels each. "
             "Choose with --sheet or --raters, name the labels with --label_column or --traits, "
-            "or pass --layout wide to pool sheets that have a column per rater."
+            "pass --layout wide to pool sheets that have a column per rater, or list the files in --labels."
         )
-    columns = [rated for _, table_columns in found for rated in table_columns]
-    if layouts == ["plain"] and not several:
-        _refuse_repeats(tables[0])
-    for table in tables:
+    if layouts == ["plain"] and not several and not options.ticks:
+        for rated in columns:
+            _refuse_repeats(rated)
+    for table in with_ids:
         table.refuse_summary_row()
     if layouts == ["plain"] and several:
         if chosen is None:
             _refuse_unlikely_raters(source, [_table_rater(table, source) for table in tables])
-        return "table per rater", [replace(rated, rater=_table_rater(rated.table, source)) for rated in columns]
-    return layouts[0], columns
+        return [replace(rated, rater=_table_rater(rated.table, source), layout="table per rater") for rated in columns]
+    return columns
+
+
+def describe_columns(columns: list[RatingColumn]) -> list[str]:
+    """The role of each column of one table."""
+    first = columns[0]
+    table = first.table
+    if table.headings:
+        return list(table.notes)
+    roles = {
+        "item": [table.item_column()],
+        "rater": [first.rater_column] if first.rater_column else [],
+        "trait": [first.trait_column] if first.trait_column else [],
+        {"wide": "raters", "counts": "classes"}.get(first.layout, "label"): list({r.column: r for r in columns}),
+    }
+    return [*table.notes, table.describe_roles(f"ratings in the {first.layout} layout", roles)]
 
 
 def choose_raters(source: object, raters: Collection[str], options: LabelOptions) -> list[str]:
@@ -81,42 +103,144 @@ def choose_raters(source: object, raters: Collection[str], options: LabelOptions
 def _table_rater(table: Table, source: Path) -> str:
     if table.path == source:
         return compose(table.sheet or source.stem)
-    return item_of(table.path, source)
+    name = item_of(table.path, source)
+    return name.removesuffix(Path(name).suffix) if table.path.suffix.lower() in COMPRESSED_SUFFIXES else name
 
 
-def _refuse_repeats(table: Table) -> None:
-    table.keep((table.ids != "").to_numpy()).unique_ids(
+def _refuse_repeats(rated: RatingColumn) -> None:
+    table = rated.table
+    table.keep((table.ids != "").to_numpy() & (True if rated.rows is None else rated.rows)).unique_ids(
         table.item_column(),
-        "Keep one row for each, or name the raters' column with --annotator_column, "
-        "or pass --layout long if the rows are votes by unknown raters.",
+        "Keep one row for each, or name the raters' column with --annotator_column, or pass --layout long if the "
+        'rows are votes by unknown raters, --item_column "[a,b]" if two columns make the id, --trait_column if one '
+        "says what was rated, or --ticks true if each row is one of an item's tags.",
     )
 
 
-def _columns_of_table(table: Table, options: LabelOptions, besides: list[str]) -> tuple[str, list[RatingColumn]]:
-    """The layout's name, and the columns that hold ratings. `besides` names columns that do not."""
+def _is_by_rater(table: Table, options: LabelOptions) -> bool:
+    if options.items is not None and options.layout not in ("auto", "by_rater"):
+        raise InputError(f"--items belongs to --layout by_rater, not to --layout {options.layout}. Drop one.")
+    if options.layout != "auto":
+        return options.layout == "by_rater"
+    return options.items is not None or surveys.has_item_headings(table)
+
+
+def _columns_of_table(table: Table, options: LabelOptions) -> list[RatingColumn]:
+    if _is_by_rater(table, options):
+        table = surveys.as_long_table(table, options)
+        rated = RatingColumn(table, "label", rater_column="annotator", layout="by_rater")
+        return _by_trait([rated], table.find(["trait"]), options)
+    if options.layout not in ("wide", "counts"):
+        structure.refuse_preferences(table)
     item = table.item_column()
     rater_column = _rater_column(table, options, item)
-    passed_over = {names.name_key(name) for name in (*names.BOOKKEEPING, *besides)}
-    others = [
-        column
-        for column in table.columns
-        if column not in (item, rater_column) and names.name_key(column) not in passed_over
-    ]
+    ignored = {names.name_key(name) for name in (*(options.ignore_columns or []), *options.item_columns)}
+    spare = [c for c in table.columns if c not in (item, rater_column) and names.name_key(c) not in ignored]
+    group = options.group if isinstance(options, DatasetOptions) else None
+    passed_over = {names.name_key(name) for name in (*names.BOOKKEEPING, *names.SITTING, group or "group")}
+    others = [column for column in spare if names.name_key(column) not in passed_over]
+    trait_column = _trait_column(table, options, others)
+    others = [column for column in others if column != trait_column]
+    # Beside a column of traits, --traits chooses among its values.
+    within = options if trait_column is None else replace(options, traits=None)
+    found = _columns_in_layout(table, within, rater_column, others)
+    if rater_column is not None and not options.ticks:
+        ids = [item, rater_column, *filter(None, [trait_column])]
+        labels = [rated.column for rated in found]
+        spare = [c for c in spare if c and c not in (*ids, *labels) and table.columns.count(c) == 1]
+        structure.check_retests(table, ids, labels, spare, options)
+    return _by_trait(found, trait_column, options)
+
+
+def _columns_in_layout(
+    table: Table, options: LabelOptions, rater_column: str | None, others: list[str]
+) -> list[RatingColumn]:
+    """`others` are the columns that may hold ratings."""
     if options.layout == "counts":
-        if options.traits:
-            raise InputError(f"{table}: a table of vote counts holds one trait. Drop --traits or --layout counts.")
-        return "counts", [RatingColumn(table, column, counts=True) for column in _named(table, others)]
+        return [RatingColumn(table, column, layout="counts") for column in _count_columns(table, options, others)]
     labels = {} if options.layout == "wide" else _label_columns(table, options, others)
     if labels:
         _refuse_doubtful_ids(table, [column for column in others if column not in labels.values()])
         layout = "long" if rater_column or options.layout == "long" else "plain"
-        return layout, [RatingColumn(table, labels[trait], trait, rater_column=rater_column) for trait in labels]
-    if rater_column or options.layout in ("long", "plain") or not others:
+        return [RatingColumn(table, labels[trait], trait, None, rater_column, layout) for trait in labels]
+    if (
+        options.layout == "auto"
+        and others
+        and surveys.looks_like_survey(table)
+        and not (rater_column and not table.ids.is_unique)
+    ):
+        raise InputError(
+            f"{table}: each row may be a rater or an item. Pass --layout by_rater if {listing(others, 3)} are items, "
+            "or --layout wide if they are raters; or name the labels with --label_column or --traits."
+        )
+    if rater_column or options.layout in ("long", "plain") or not _named(table, others):
         raise InputError(
             f"{table}: no column is called {listing(options.traits or ['label'])}. "
-            f"Choose --label_column or --traits from: {listing(table.columns)}."
+            f"Choose --label_column or --traits from: {listing(table.columns, 30)}."
         )
-    return "wide", _wide_columns(table, options, _named(table, others))
+    return _wide_columns(table, options, _named(table, others))
+
+
+def _trait_column(table: Table, options: LabelOptions, others: list[str]) -> str | None:
+    """A usual name counts only if an item has several of its values; otherwise it describes the item."""
+    if options.trait_column is not None:
+        return table.require(options.trait_column, "--trait_column")
+    column = table.find(names.TRAIT, [options.label_column, *(options.traits or [])])
+    if column not in others or len(others) < 2:
+        return None
+    return column if (table.text(column).groupby(table.ids).nunique() > 1).any() else None
+
+
+def _by_trait(columns: list[RatingColumn], trait_column: str | None, options: LabelOptions) -> list[RatingColumn]:
+    if trait_column is None:
+        return columns
+    table = columns[0].table
+    cells = table.filled(trait_column)
+    traits = cells.unique().tolist()
+    if unknown := [trait for trait in options.traits or [] if trait not in traits]:
+        raise InputError(f"{table}: no trait is called {listing(unknown)}. Choose --traits from: {listing(traits)}.")
+    if len(options.traits or traits) > MAX_TRAITS:
+        raise InputError(
+            f"{table}: {trait_column} names {len(traits):,} traits, and the limit is {MAX_TRAITS}. "
+            "Choose some with --traits, or add the column to --item_column."
+        )
+    masks = {trait: (cells == trait).to_numpy() for trait in options.traits or traits}
+    return [
+        replace(rated, trait=trait, trait_column=trait_column, rows=masks[trait])
+        for trait in masks
+        for rated in columns
+    ]
+
+
+def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> list[str]:
+    """Those that --classes names, whatever they are called; or else all, but for a total."""
+    if options.traits:
+        raise InputError(f"{table}: a table of vote counts holds one trait. Drop --traits, or see --trait_column.")
+    others = [column for column in _named(table, others) if column not in missing_markers(options)]
+    whole = structure.ColumnSample.of(table, others, options).whole_columns() if others else []
+    if options.classes is not None:
+        merged = [old for olds in (options.merge or {}).values() for old in olds]
+        wanted = keys_of([*options.classes, *merged])
+        headings = dict(zip(keys_of(table.columns), table.columns, strict=True))
+        chosen = [column for key, column in headings.items() if key in wanted and column != table.item_column()]
+        absent = [name for name, key in zip(options.classes, wanted, strict=False) if key not in headings]
+        absent = [name for name in absent if name not in (options.merge or {})]
+        if not chosen or (absent and any(c not in chosen and names.name_key(c) not in names.TOTAL for c in whole)):
+            raise InputError(
+                f"{table}: no column is called {listing(absent)}. Choose --classes from: {listing(table.columns, 30)}."
+            )
+        return chosen
+    if not whole:
+        raise InputError(f"{table}: no column holds vote counts. Check --layout, or name the columns with --classes.")
+    sums = structure.ColumnSample.of(table, whole, options).summary_columns(means=False)
+    totals = [column for column in whole if names.name_key(column) in names.TOTAL]
+    if doubtful := sorted(set(sums) ^ set(totals)):
+        likely = ",".join(column for column in whole if column not in (*sums, *totals))
+        raise InputError(
+            f"{table}: {listing(doubtful)} may be a total, not a class. List the columns that are classes, "
+            f'as in --classes "[{likely}]".'
+        )
+    return [column for column in others if column not in totals]
 
 
 def _rater_column(table: Table, options: LabelOptions, item: str) -> str | None:
@@ -136,6 +260,8 @@ def _label_columns(table: Table, options: LabelOptions, others: list[str]) -> di
     if options.label_column is not None:
         return {ONLY_TRAIT: table.require(options.label_column, "--label_column")}
     candidates = [column for column in others if not names.is_index(column)]
+    if table.find(["annotation_id"]):  # an annotation tool's export, which also holds the task's own fields
+        candidates = [column for column in candidates if names.name_key(column) not in ("id", "agreement", *names.PATH)]
     usual = [column for column in candidates if names.name_key(column) in names.ANSWER]
     if (column := table.find(["label"])) is None and len(usual) > 1:
         raise InputError(f"{table}: any of {listing(usual)} could hold the labels. Choose with --label_column.")
@@ -168,29 +294,23 @@ def _named(table: Table, columns: list[str]) -> list[str]:
 
 def _wide_columns(table: Table, options: LabelOptions, columns: list[str]) -> list[RatingColumn]:
     if not options.traits:
-        found = [RatingColumn(table, column, rater=column) for column in columns]
+        found = [RatingColumn(table, column, rater=column, layout="wide") for column in columns]
     else:
-        found = [rated for trait in options.traits for rated in _trait_columns(table, columns, trait)]
+        found = [
+            RatingColumn(table, column, trait, rater, layout="wide")
+            for trait in options.traits
+            for column, rater in structure.trait_headings(table, columns, trait).items()
+        ]
     if options.raters is not None:
         chosen = choose_raters(table, [rated.rater or "" for rated in found], options)
         return [rated for rated in found if rated.rater in chosen]
+    parts = [column for column in columns if names.name_key(column) not in names.TOTAL]
+    if options.layout == "auto" and 1 < len(parts) < len(columns):  # beside a total, these may be counts
+        _refuse_lookalikes(table, parts, options)
     _refuse_unlikely_raters(table, [rated.rater or "" for rated in found])
     for trait in options.traits or [ONLY_TRAIT]:
         _refuse_lookalikes(table, [rated.column for rated in found if rated.trait == trait], options)
     return found
-
-
-def _trait_columns(table: Table, columns: list[str], trait: str) -> list[RatingColumn]:
-    """Headings such as `Anna G`, `G_rater1` or `G1`."""
-    name = re.escape(trait)
-    forms = re.compile(f"{name}{_SEPARATORS}+(.+)|(.+?){_SEPARATORS}+{name}|{name}([0-9]+)", re.IGNORECASE)
-    matches = [match for column in columns if (match := forms.fullmatch(column))]
-    if not matches:
-        raise InputError(
-            f"{table}: no heading is {trait}, or joins it to a rater as in rater1_{trait}. "
-            f"Correct --traits; the headings are {listing(columns)}."
-        )
-    return [RatingColumn(table, match.string, trait, rater=match[match.lastindex or 0]) for match in matches]
 
 
 def _refuse_unlikely_raters(source: object, raters: list[str]) -> None:
@@ -205,73 +325,28 @@ def _not_raters(source: object, unlikely: list[str], reason: str, raters: list[s
     example = ",".join(likely if len(likely) <= 20 else [*likely[:3], "..."])
     return InputError(
         f"{source}: going by {reason}, these are not raters: {listing(unlikely)}. List the raters, "
-        f'as in --raters "[{example}]", or name the labels with --label_column or --traits.'
+        f'as in --raters "[{example}]", or name the labels with --label_column or --traits. '
+        "If each row is a rater, pass --layout by_rater instead."
     )
 
 
 def _refuse_lookalikes(table: Table, columns: list[str], options: LabelOptions) -> None:
     """Stop at vote counts, at a column of something else, and at traits taken for raters."""
-    sample = table.keep(np.arange(len(table)) < _SAMPLE_ROWS)
-    cells = pd.concat([sample.text(column) for column in columns], ignore_index=True)
-    codes, spellings = pd.factorize(cells)
-    numbers = parse_numbers(pd.Series(spellings), options.decimal, table)
-    absent = spellings.isin(["", *NOT_A_NUMBER]) | marks_missing(spellings, numbers, options)
-    codes = codes.reshape(len(columns), -1)
-    rated = ~absent[codes]
-    values = np.where(absent, np.nan, numbers)[codes]
+    sample = structure.ColumnSample.of(table, columns, options)
+    summaries = sample.summary_columns(means=True)
     if options.layout == "auto" and not options.traits:
-        if np.array_equal(rated, ~np.isnan(values)) and _look_like_counts(values, columns):
+        parts = [column for column in columns if column not in summaries]
+        if (structure.ColumnSample.of(table, parts, options) if summaries and parts else sample).looks_like_counts():
             raise InputError(
                 f"{table}: the columns {listing(columns)} may be classes with vote counts, or raters who disagree. "
                 "Pass --layout counts or --layout wide."
             )
-        if traits := _repeated_traits(columns):
+        if traits := structure.repeated_traits(columns):
             raise InputError(
                 f"{table}: the headings {listing(columns, 4)} seem to cross raters with traits. Name the traits, "
                 f'perhaps --traits "[{",".join(traits)}]", or pass --layout wide if each column is a rater.'
             )
-    if odd := [columns[k] for k in _odd_columns(codes, rated, values)]:
+    if summaries:
+        raise _not_raters(table, summaries, "their values, which are the others' sum or mean", columns)
+    if odd := sample.odd_columns():
         raise _not_raters(table, odd, "their values", columns)
-
-
-def _look_like_counts(values: np.ndarray, columns: list[str]) -> bool:
-    """Raters rise and fall together; a vote for one class is a vote less for another. `values` is [columns, rows]."""
-    counts = np.nan_to_num(values)
-    blanks_are_unrated = np.isnan(values).any() and (values == 0).any()
-    if len(columns) < 2 or blanks_are_unrated or (counts < 0).any() or (counts % 1).any():
-        return False
-    numbered = all(re.fullmatch(r"\D+[0-9]+", column) for column in columns)
-    if numbered and np.isnan(values).any():
-        return False
-    return bool(counts.sum(0).var() < (0.5 if numbered else 1) * counts.var(1).sum())
-
-
-def _repeated_traits(columns: list[str]) -> list[str]:
-    """If two-part headings form a full grid, the part without digits, or else the last."""
-    parts = [re.fullmatch(f"(.+){_SEPARATORS}(.+)", column) for column in columns]
-    if not all(parts):
-        return []
-    first, last = (list(dict.fromkeys(part[k] for part in parts if part)) for k in (1, 2))
-    if min(len(first), len(last)) < 2 or len(first) * len(last) != len(columns):
-        return []
-    return first if any(character.isdigit() for character in "".join(last)) else last
-
-
-def _odd_columns(codes: np.ndarray, rated: np.ndarray, values: np.ndarray) -> list[int]:
-    """Columns that vary, yet mostly hold what no other column does. All three are [columns, rows]."""
-    used = [np.unique(column[mask]) for column, mask in zip(codes, rated, strict=True)]
-    users = np.bincount(np.concatenate(used), minlength=codes.max() + 1)
-    lows, highs = np.fmin.reduce(values, 1), np.fmax.reduce(values, 1)
-    if rated.any(1).sum() < 2:
-        return []
-    odd = []
-    for k in np.flatnonzero(rated.sum(1) >= 3):
-        foreign = users[codes[k]] == 1
-        low = np.fmin.reduce(np.delete(lows, k))
-        high = np.fmax.reduce(np.delete(highs, k))
-        # On a fine scale no two raters give the same number, so any within reach of the others' range is at home.
-        margin = (high - low) / 2 if high > low else 2
-        foreign &= ~((values[k] >= low - margin) & (values[k] <= high + margin))
-        if len(used[k]) > 1 and foreign[rated[k]].mean() > 0.7:
-            odd.append(int(k))
-    return odd

@@ -30,8 +30,25 @@ SPLIT = ("split", "datasplit", "partition", "traintest", "istest", "istrain")
 FOLD = ("fold", "foldid", "cvfold", "kfold")
 ROW_NUMBER = ("row", "rowid", "rownumber", "index", "idx", "id", "no", "nr", "serial", "order", "unnamed:01")
 
+TRAIT = ("trait", "dimension", "attribute", "aspect", "criterion")
+PREFERENCE = ("choice", "chosen", "winner", "preference", "preferred", "selected", "better", "best", "result")
+TOTAL = ("total", "totals", "sum", "n", "count", "votes", "totalvotes", "nvotes", "numvotes", "nraters", "numraters")
+# What tells a rater's retests apart.
+OCCASION = ("session", "sessionid", "repeat", "repetition", "rep", "retest", "round", "pass", "occasion", "attempt")
+
+# What survey and annotation tools record beside the answers.
+RESPONDENT = ("responseid", "respondent", "respondentid", "recordid", "prolificpid", "username")
+SITTING = (
+    *("timestamp", "startdate", "enddate", "recordeddate", "completiontime", "lastmodifiedtime", "createdat"),
+    *("updatedat", "leadtime", "annotationid", "duration(inseconds)", "progress", "finished", "ipaddress", "email"),
+    *("emailaddress", "recipientemail", "recipientfirstname", "recipientlastname", "externalreference"),
+    *("locationlatitude", "locationlongitude", "distributionchannel", "userlanguage", "redcapeventname"),
+    *("redcaprepeatinstrument", "redcaprepeatinstance", "redcapsurveyidentifier", "redcapdataaccessgroup"),
+)
+PERSONAL = ("id", "name", "age", "sex", "gender", "consent", "status", "duration", "score", "totalscore")
+
 # In a manifest, `score` or `value` is more likely a measurement.
-MANIFEST_LABEL = ("label", "class", "category", "annotation")
+MANIFEST_LABEL = ("label", "class", "category", "annotation", "commonname")
 
 # Columns beside raters or features that are plainly neither.
 REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "path")

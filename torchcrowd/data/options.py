@@ -16,9 +16,20 @@ class TableOptions(Options):
 
     encoding: str = option("utf-8", "Encoding of text files that have no byte-order mark, such as windows-1252.")
     decimal: Literal["auto", "point", "comma"] = option("auto", "Decimal mark, for numbers as unclear as 1,234.")
-    item_column: str | None = option(None, "Column of item ids, where it is not `item` or another usual name.")
+    item_column: str | list[str] | None = option(
+        None, "Column of item ids, where it is not `item` or a usual name; or several, such as [trial,stimulus]."
+    )
     id_pattern: str | None = option(None, "Regular expression; ids are matched on its first group or whole match.")
     ignore_case: bool = option(False, "Match the ids of items and of raters whatever their case.")
+
+    @property
+    def item_columns(self) -> list[str]:
+        return [self.item_column] if isinstance(self.item_column, str) else list(self.item_column or [])
+
+    @property
+    def item_heading(self) -> str | None:
+        """An id of several columns is a column of its own, under this name."""
+        return "+".join(self.item_columns) or None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,21 +43,36 @@ class LabelColumnOptions(TableOptions):
 class LabelOptions(LabelColumnOptions):
     """How ratings are laid out and coded."""
 
-    labels: Path | None = option(None, "Table of ratings, or a folder with one table per rater.")
-    layout: Literal["auto", "long", "plain", "wide", "counts"] = option(
-        "auto", "A row per rating (long), a label per item (plain), a column per rater (wide) or per class (counts)."
+    labels: Path | list[Path] | None = option(
+        None, "Table of ratings, a folder with one table per rater, or several of either to merge."
+    )
+    layout: Literal["auto", "long", "plain", "wide", "counts", "by_rater"] = option(
+        "auto",
+        "A row per rating (long), a label per item (plain), a column per rater (wide) or per class (counts), "
+        "or a row per rater (by_rater).",
     )
     scale: Scale | None = option(None, "Kind of label. Default: inferred.")
-    classes: list[str] | None = option(None, "Every class, in order, such as [mild,moderate,severe].")
+    classes: list[str] | None = option(
+        None, "Every class, in order, such as [mild,moderate,severe]. It chooses the columns of counts."
+    )
     merge: dict[str, list[str]] | None = option(
         None, "New classes and the labels that each replaces, such as '{low: [0,1], high: [2,3]}'."
     )
     traits: list[str] | None = option(None, "Several label columns, such as [G,R,B].")
+    trait_column: str | None = option(None, "Column that says which trait a row rates, where it is not `trait`.")
+    ticks: bool | None = option(None, "Whether an answer may tick several tags, as in angry;sad. Default: inferred.")
+    items: list[str] | None = option(None, "The columns that are items, where a row is a rater; * is any text.")
+    ignore_columns: list[str] | None = option(None, "Columns to give no role, such as [split].")
     missing: list[str] | str | None = option(None, "Markers of a missing value, such as 9,99; [] if there is none.")
     annotator_column: str | None = option(None, "Column of rater ids, where it is not `annotator` or a usual name.")
     raters: list[str] | None = option(None, "Use only these raters: columns, sheets or ids.")
     sheet: str | None = option(None, "The one sheet of a workbook that holds the ratings.")
     columns: list[str] | None = option(None, "Column names for ratings that have no header row.")
+
+    @property
+    def labels_name(self) -> str:
+        """For messages; empty without --labels."""
+        return ", ".join(map(str, self.labels)) if isinstance(self.labels, list) else str(self.labels or "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +93,7 @@ class DatasetOptions(LabelOptions, AudioOptions):
     group: str | None = option(
         None, "What never straddles a split: a column, `folder`, a regular expression on the id, or `none`."
     )
-    ignore_columns: list[str] | None = option(None, "Columns that are no feature, group or split, such as [split].")
+    feature_columns: list[str] | None = option(None, "Use only these columns of --features; * is any text.")
     keep_features: list[str] | None = option(None, "Real features that would be left out as a label or row number.")
     skip_missing: bool = option(False, "Leave out items that lack a recording or features instead of stopping.")
     clip_seconds: float | None = option(None, "Cut each recording into clips of this length, which share its group.")

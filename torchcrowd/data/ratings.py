@@ -17,7 +17,7 @@ from torchcrowd.data import coding
 from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.data.options import LabelOptions, Scale
 from torchcrowd.data.paths import find_ids, refuse_no_overlap
-from torchcrowd.data.responses import Responses, rating_tables, read_responses
+from torchcrowd.data.responses import Responses, read_responses
 from torchcrowd.errors import InputError, listing
 from torchcrowd.options import check_choice
 
@@ -47,15 +47,17 @@ class Ratings:
     in_row_order: bool = False
 
     @classmethod
-    def read(cls, path: str | Path, **options: Any) -> Ratings:
-        """Read a long, wide, plain or counts table. The options are the command line's label flags."""
-        source, settings = Path(path), LabelOptions(**options)
-        responses = read_responses(rating_tables(source, settings), source, settings)
+    def read(cls, path: str | Path | Sequence[str | Path], **options: Any) -> Ratings:
+        """Read a table in any layout, or merge several. The options are the command line's label flags."""
+        settings = LabelOptions(**options)
+        responses = read_responses(path, settings)
         traits = ratings_by_trait(responses, settings.scale)
         del responses
         pa.default_memory_pool().release_unused()  # Arrow would keep the table's memory, which a large fit needs.
         if len(traits) > 1:
-            raise InputError(f"{path}: Ratings holds one trait, not {listing(traits)}. Read them one at a time.")
+            raise InputError(
+                f"{path}: Ratings holds one trait, not {listing(traits)}. Choose with traits=, or a tag with classes=."
+            )
         return next(iter(traits.values()))
 
     @classmethod

@@ -1,17 +1,21 @@
 """Reading tables of ratings, in any layout, as one row per rating with numbered items and raters."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.layouts import RatingColumn, choose_raters, find_rating_columns
-from torchcrowd.data.options import LabelOptions
+from torchcrowd.data import names, surveys, ticks
+from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn, choose_raters, describe_columns, find_rating_columns
+from torchcrowd.data.options import DatasetOptions, LabelOptions
 from torchcrowd.data.paths import match_ids, visible_files, with_suffixes
-from torchcrowd.data.spellings import Key, read_vocabulary
+from torchcrowd.data.spellings import Key, missing_markers, read_vocabulary
 from torchcrowd.data.table import Table
-from torchcrowd.data.tables import TABLE_SUFFIXES, read_sheets, sheets_with_items
+from torchcrowd.data.tables import SHEET_SUFFIXES, TABLE_SUFFIXES, read_sheets, sheets_with_items
 from torchcrowd.errors import InputError, listing
 
 MAX_VOTES = 10**9
@@ -32,7 +36,7 @@ class TraitResponses:
 class Responses:
     """What `source` holds, and the `columns` that it came from. `notes` say what was inferred."""
 
-    source: Path
+    source: object
     columns: list[RatingColumn]
     items: pd.Index
     annotators: pd.Index | None
@@ -51,39 +55,53 @@ class _Cells:
     count: np.ndarray | None = None
 
 
-def rating_tables(path: Path, options: LabelOptions) -> list[Table]:
-    files = with_suffixes(visible_files(path), TABLE_SUFFIXES) if path.is_dir() else [path]
-    if not files:
-        raise InputError(f"{path}: the folder holds no table. Name a file, or a folder with one table per rater.")
-    return [table for file in files for table in _sheets(file, options)]
+def read_responses(labels: str | Path | Sequence[str | Path], options: LabelOptions) -> Responses:
+    """From a file, a folder with a table per rater, or several of either, each in its own layout."""
+    paths = [Path(labels)] if isinstance(labels, str | Path) else list(map(Path, labels))
+    if not paths or len({path.resolve() for path in paths}) < len(paths):
+        raise InputError("--labels names no file, or one file twice. Name each once.")
+    if len(paths) == 1:
+        columns = find_rating_columns(_rating_tables(paths[0], options), paths[0], options)
+    else:
+        columns = [rated for path in paths for rated in _columns_to_merge(path, paths, options)]
+    if not isinstance(options, DatasetOptions):  # whose other inputs may have the column
+        refuse_unknown_columns(tables_of(columns), options)
+    return responses_in(columns, listing(paths), options)
 
 
-def read_responses(tables: list[Table], source: Path, options: LabelOptions) -> Responses:
+def refuse_unknown_columns(tables: list[Table], options: LabelOptions) -> None:
+    known = {names.name_key(column) for table in tables for column in (*table.columns, *table.headings)}
+    for flag in ("ignore_columns", "label_column", "annotator_column", "trait_column"):
+        given = getattr(options, flag) or []
+        given = [given] if isinstance(given, str) else given
+        if unknown := [name for name in given if names.name_key(name) not in known]:
+            raise InputError(f"No input has a column called {listing(unknown)}. Correct --{flag}.")
+
+
+def responses_in(columns: list[RatingColumn], source: object, options: LabelOptions) -> Responses:
     """Items keep the order in which the tables first list them; those that nobody rated are left out."""
-    layout, columns = find_rating_columns(tables, source, options)
+    tables = tables_of(columns)
+    notes = _describe_tables(columns)
+    if any(rated.counts for rated in columns) and any(rated.rater or rated.rater_column for rated in columns):
+        notes.append("Vote counts name no raters, so all the ratings are pooled as votes.")
+        columns = [replace(rated, rater=None, rater_column=None) for rated in columns]
     annotators, rater_codes = _number_raters(columns, source, options)
-    item_codes, items = _number_items(tables_of(columns), options)
+    item_codes, items = _number_items(tables, options)
     blank = np.asarray(items == "")
     is_rated = np.zeros(len(items), bool)
     traits = {}
     for trait in dict.fromkeys(rated.trait for rated in columns):
         pairs = zip(columns, rater_codes, strict=True)
         parts = [_read_cells(rated, raters) for rated, raters in pairs if rated.trait == trait]
-        labels, classes = _labels(parts, source, options)
-        observed = labels.codes >= 0
-        item = np.concatenate([_items_of(part, item_codes, blank) for part in parts])[observed]
-        annotator = None if annotators is None else np.concatenate([p.raters[p.rows] for p in parts])[observed]
-        counts = [part.count for part in parts if part.count is not None]
-        count = np.concatenate(counts)[observed] if counts else None
-        traits[trait] = TraitResponses(item, annotator, labels[observed], count, classes)
-        is_rated[item] = True
+        item = np.concatenate([_items_of(part, item_codes, blank) for part in parts])
+        annotator = None if annotators is None else np.concatenate([part.raters[part.rows] for part in parts])
+        traits |= _trait_responses(parts, item, annotator, source, options, notes)
+    for responses in traits.values():
+        is_rated[responses.item] = True
     renumbered = np.cumsum(is_rated, dtype=np.int32) - 1
     for responses in traits.values():
         responses.item[:] = renumbered[responses.item]
 
-    id_columns = [columns[0].table.item_column() or "the first", columns[0].rater_column]
-    headings = [*dict.fromkeys(id_columns), *dict.fromkeys(rated.column for rated in columns)]
-    notes = [f"{source}: {layout} layout, from the columns {listing(filter(None, headings))}."]
     if len(unrated := items[~is_rated & ~blank]):
         notes.append(f"{len(unrated):,} items have no rating and are left out ({listing(unrated, 5)}).")
     if annotators is not None and (twins := annotators.str.casefold().duplicated(keep=False)).any():
@@ -93,6 +111,109 @@ def read_responses(tables: list[Table], source: Path, options: LabelOptions) -> 
 
 def tables_of(columns: list[RatingColumn]) -> list[Table]:
     return list({id(rated.table): rated.table for rated in columns}.values())
+
+
+def _rating_tables(path: Path, options: LabelOptions) -> list[Table]:
+    if not path.is_dir():
+        return _sheets(path, options)
+    tables = []
+    for file in with_suffixes(visible_files(path), TABLE_SUFFIXES):
+        if file.suffix.lower() in SHEET_SUFFIXES or Path(file.stem).suffix.lower() in SHEET_SUFFIXES:
+            tables += _sheets(file, options)
+        else:
+            with suppress(InputError):  # a folder's JSON files and archives need not be tables
+                tables += [table for table in _sheets(file, options) if len(table) > 1 and table.find_item_column()]
+    if not tables:
+        raise InputError(f"{path}: the folder holds no table. Name a file, or a folder with one table per rater.")
+    return tables
+
+
+def _columns_to_merge(path: Path, paths: list[Path], options: LabelOptions) -> list[RatingColumn]:
+    """One of several inputs. A flag applies to those that it fits, and a plain table is one rater's."""
+    tables = _rating_tables(path, options)
+    table = tables[0]
+    flags = ("label_column", "annotator_column", "trait_column")
+    unfit: dict[str, Any] = {flag: None for flag in flags if not table.find([getattr(options, flag) or ""])}
+    unfit["raters"] = [rater for rater in options.raters or [] if table.find([str(rater)])] or None
+    if table.find_item_column() is None:
+        unfit["item_column"] = None
+        tables = [replace(each, options=replace(options, item_column=None)) for each in tables]
+    has_labels = table.find([*filter(None, [options.label_column]), *names.LABEL]) is not None
+    has_items = table.find([options.item_heading or "item", *(set(names.ITEM) - set(names.VAGUE_ITEM))]) is not None
+    if has_items and options.layout != "long" and (has_labels or options.layout == "by_rater" or options.items):
+        unfit |= {"layout": "auto", "items": None}
+    elif surveys.has_item_headings(table):
+        unfit["layout"] = "by_rater"
+    columns = find_rating_columns(tables, path, replace(options, **unfit))
+    rater = path.stem if [other.stem for other in paths].count(path.stem) == 1 else str(path)
+    return [replace(rated, rater=rater) if rated.layout == "plain" else rated for rated in columns]
+
+
+def _describe_tables(columns: list[RatingColumn]) -> list[str]:
+    """Tables that are read alike, as in a folder, are described once."""
+    by_table: dict[int, list[RatingColumn]] = {}
+    for rated in columns:
+        by_table.setdefault(id(rated.table), []).append(rated)
+    alike: dict[tuple[str, ...], list[list[RatingColumn]]] = {}
+    for own in by_table.values():
+        alike.setdefault((own[0].layout, *own[0].table.columns, *own[0].table.headings), []).append(own)
+    notes = []
+    for first, *others in alike.values():
+        notes += describe_columns(first)
+        if others:
+            notes.append(f"Read in the same way: {listing(own[0].table for own in others)}.")
+    return notes
+
+
+def _trait_responses(
+    parts: list[_Cells],
+    item: np.ndarray,
+    annotator: np.ndarray | None,
+    source: object,
+    options: LabelOptions,
+    notes: list[str],
+) -> dict[str, TraitResponses]:
+    """One trait or, if its answers tick several tags, a yes/no trait for each tag."""
+    trait = parts[0].rated.trait
+    codes, spellings = pd.factorize(pd.concat([part.spelling for part in parts], ignore_index=True))
+    if not len(codes):
+        raise InputError(f"{source}: every cell of {listing(part.rated.column for part in parts)} is blank.")
+    count = None
+    if any(part.count is not None for part in parts):
+        count = np.concatenate([np.ones(len(part.rows)) if part.count is None else part.count for part in parts])
+    separator = ticks.find_separator(spellings, options, source) if count is None else None
+    by_row = bool(options.ticks) and count is None and (annotator is not None or parts[0].rated.layout == "plain")
+    if options.ticks is None and annotator is not None and options.scale in (None, "nominal"):
+        by_row = ticks.has_row_per_tick(item, annotator, codes, spellings)
+    if separator is None and not by_row:
+        labels, classes = _labels(parts, codes, spellings, source, options)
+        observed = labels.codes >= 0
+        annotator, count = (None if values is None else values[observed] for values in (annotator, count))
+        return {trait: TraitResponses(item[observed], annotator, labels[observed], count, classes)}
+
+    answered = ~spellings.isin(missing_markers(options, spellings))[codes]
+    item, annotator = item[answered], None if annotator is None else annotator[answered]
+    ticked = ticks.tag_table(spellings, separator, options, source).iloc[codes[answered]]
+    if by_row and separator is None:
+        ticked = ticked.groupby([item, np.zeros_like(item) if annotator is None else annotator]).any()
+        item = ticked.index.get_level_values(0).to_numpy()
+        annotator = None if annotator is None else ticked.index.get_level_values(1).to_numpy()
+    varied = [tag for tag in ticked if ticked[tag].nunique() > 1]
+    if not varied:
+        raise InputError(f"{source}: every answer ticks the same tags. Check --label_column, --classes and --ticks.")
+    note = f"Answers tick several tags, so each tag is a yes/no trait: {listing(varied)}. --ticks false turns this off."
+    constant = [tag for tag in ticked if tag not in varied]
+    notes.append(note + f" Left out, as ticked always or never: {listing(constant)}." * bool(constant))
+    return {
+        f"{trait} {tag}" if trait != ONLY_TRAIT or tag == ONLY_TRAIT else tag: TraitResponses(
+            item.copy(),
+            annotator,
+            pd.Categorical.from_codes(ticked[tag].astype(int), ticks.CLASSES),
+            None,
+            [*ticks.CLASSES],
+        )
+        for tag in varied
+    }
 
 
 def _number_items(tables: list[Table], options: LabelOptions) -> tuple[dict[int, np.ndarray], pd.Index]:
@@ -110,7 +231,7 @@ def _number_items(tables: list[Table], options: LabelOptions) -> tuple[dict[int,
 
 
 def _number_raters(
-    columns: list[RatingColumn], source: Path, options: LabelOptions
+    columns: list[RatingColumn], source: object, options: LabelOptions
 ) -> tuple[pd.Index | None, list[np.ndarray]]:
     """The raters, and for each column the rater of each row: -1 for one whom --raters leaves out."""
     named = [rated.rater is not None or rated.rater_column is not None for rated in columns]
@@ -145,13 +266,19 @@ def _read_cells(rated: RatingColumn, raters: np.ndarray) -> _Cells:
     if not rated.counts:
         cells = table.text(rated.column)
         filled = (cells != "").to_numpy() & (raters >= 0)
+        filled = filled if rated.rows is None else filled & rated.rows
         return _Cells(rated, raters, np.flatnonzero(filled).astype(np.int32), cells if filled.all() else cells[filled])
-    count = np.nan_to_num(table.numbers([rated.column])[:, 0])
+    choice = "If this column is no class, list those that are in --classes."
+    try:
+        count = np.nan_to_num(table.numbers([rated.column])[:, 0])
+    except InputError as error:
+        raise InputError(f"{error} {choice}") from error
     if len(wrong := np.flatnonzero((count < 0) | (count % 1 != 0) | (count > MAX_VOTES))):
         raise InputError(
             f"{table.place(wrong[0], rated.column)}: {count[wrong[0]]:g} is not a number of votes. "
-            f"Counts are whole numbers from 0 to {MAX_VOTES:,}."
+            f"Counts are whole numbers from 0 to {MAX_VOTES:,}. {choice}"
         )
+    count = count if rated.rows is None else count * rated.rows
     rows = np.flatnonzero(count)
     return _Cells(rated, raters, rows, pd.Series(rated.column, range(len(rows)), dtype="str"), count[rows])
 
@@ -164,14 +291,13 @@ def _items_of(part: _Cells, codes: dict[int, np.ndarray], blank: np.ndarray) -> 
     return items
 
 
-def _labels(parts: list[_Cells], source: Path, options: LabelOptions) -> tuple[pd.Categorical, list[Key] | None]:
+def _labels(
+    parts: list[_Cells], codes: np.ndarray, spellings: pd.Index, source: object, options: LabelOptions
+) -> tuple[pd.Categorical, list[Key] | None]:
     def locate(spelling: str) -> str:
         part = next(part for part in parts if (part.spelling == spelling).any())
         return part.rated.table.place(part.rows[np.argmax(part.spelling == spelling)], part.rated.column)
 
-    codes, spellings = pd.factorize(pd.concat([part.spelling for part in parts], ignore_index=True))
-    if not len(codes):
-        raise InputError(f"{source}: every cell of {listing(part.rated.column for part in parts)} is blank.")
     vocabulary = read_vocabulary(spellings, np.bincount(codes), options, source, locate)
     positions, labels = pd.factorize(vocabulary.labels)
     classes = vocabulary.classes

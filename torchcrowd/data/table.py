@@ -1,5 +1,6 @@
 """A table as text, with its numbers and the place of each cell in its file."""
 
+import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -33,13 +34,18 @@ _BLANKS = pa.array(["", *NOT_A_NUMBER])
 
 @dataclass(frozen=True)
 class Table:
-    """`rows` holds each row's number in its file, as a spreadsheet shows it. An unnamed column is called ''."""
+    """`rows` holds each row's number in its file, as a spreadsheet shows it. An unnamed column is called ''.
+
+    `notes` say how it was read. If it was reshaped, `headings` are the file's own.
+    """
 
     path: Path
     cells: pa.Table
     rows: np.ndarray
     options: TableOptions
     sheet: str | None = None
+    notes: tuple[str, ...] = ()
+    headings: tuple[str, ...] = ()
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame, path: Path, options: TableOptions) -> "Table":
@@ -57,10 +63,24 @@ class Table:
         return list(self.cells.column_names)
 
     def place(self, position: int, column: str | None = None) -> str:
-        return f"{self}, row {self.rows[position]}" + (f", column {column}" if column else "")
+        return f"{self}, row {self.rows[position]}" + (f", column {column}" if column and not self.headings else "")
 
     def keep(self, mask: np.ndarray) -> "Table":
         return self if mask.all() else replace(self, cells=self.cells.filter(pa.array(mask)), rows=self.rows[mask])
+
+    def head(self, count: int) -> "Table":
+        return replace(self, cells=self.cells[:count], rows=self.rows[:count])
+
+    def describe_roles(self, form: str, roles: dict[str, list[str]]) -> str:
+        """The columns of each role, and those that have none."""
+        used = {column for columns in roles.values() for column in columns}
+        used |= {self.find([part]) or part for part in self.options.item_columns}
+        unused = [column or "the unnamed one" for column in self.columns if column not in used]
+        named = {role: [column or "the first column" for column in columns] for role, columns in roles.items()}
+        given = "; ".join(f"{role}: {listing(columns)}" for role, columns in named.items() if columns)
+        return f"{self}: {form} ({given})." + (
+            f" Other columns, not used for this: {listing(unused, 40)}." * bool(unused)
+        )
 
     def find(self, usual: Sequence[str], besides: Sequence[str | None] = ()) -> str | None:
         """The column that has the earliest of the `usual` names, in any case."""
@@ -79,9 +99,28 @@ class Table:
             raise InputError(f"{self}: no column is called {name}. Choose {flag} from: {listing(self.columns)}.")
         return column
 
+    def choose(self, patterns: Sequence[str], flag: str) -> list[str]:
+        """The columns that a flag names, in the table's order. In a name, * stands for any text."""
+        chosen = set()
+        for pattern in map(str, patterns):
+            form = re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern))), re.IGNORECASE | re.DOTALL)
+            matches = [column for column in self.columns if form.fullmatch(column)] if "*" in pattern else []
+            chosen.update(matches or [self.require(pattern, flag)])
+        return [column for column in self.columns if column in chosen]
+
+    def with_joined_ids(self) -> "Table":
+        """With a column for an id of several, as `song1/A`, if the table has them all."""
+        parts = [self.find([name]) for name in self.options.item_columns]
+        if len(parts) < 2 or None in parts:
+            return self
+        cells = [clean(self._raw(part)) for part in parts if part is not None]
+        joined = pc.binary_join_element_wise(*cells, "/")
+        joined = pc.if_else(pc.equal(joined, "/" * (len(cells) - 1)), "", joined)
+        return replace(self, cells=self.cells.append_column(self.options.item_heading, joined))
+
     def find_item_column(self) -> str | None:
-        if self.options.item_column is not None:
-            return self.find([self.options.item_column, "item"])
+        if self.options.item_heading is not None:
+            return self.find([self.options.item_heading, "item"])
         if (column := self.find(names.ITEM)) is not None:
             return column
         # R and pandas write row names under an empty heading.
@@ -90,9 +129,10 @@ class Table:
     def item_column(self) -> str:
         if (column := self.find_item_column()) is None:
             raise InputError(
-                f"{self}: no column is called {self.options.item_column or 'item'}; the header reads "
-                f"{listing(self.columns)}. Name the column of ids with --item_column. If that row is data, add a "
-                'header row or, for ratings, pass one like --columns "[item,annotator,label]".'
+                f"{self}: no column is called {self.options.item_heading or 'item'}; the header reads "
+                f"{listing(self.columns)}. Name the column of ids with --item_column, or pass --layout by_rater if "
+                "each row is a rater. If that row is data, add a header row or, for ratings, pass one like "
+                '--columns "[item,annotator,label]".'
             )
         return column
 
@@ -187,7 +227,7 @@ class Table:
             column, position = divmod(int(typos[0]), len(self))
             raise InputError(
                 f"{self.place(position, columns[column])}: '{cells.iloc[typos[0]]}' is not a finite number. "
-                "Correct it, leave the cell blank, or remove the column."
+                "Correct it, leave the cell blank, or remove the column (in training, with --ignore_columns)."
             )
         return values.reshape(len(columns), len(self)).T
 

@@ -13,14 +13,18 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, SheetVisibleEnum
 
-from torchcrowd.data.delimited import SAMPLE_ROWS, build_table, find_header, reach, read_bytes, read_delimited
+from torchcrowd.data import label_studio
+from torchcrowd.data.delimited import SAMPLE_ROWS, build_table, find_header, reach, read_delimited
+from torchcrowd.data.files import COMPRESSED_SUFFIXES, plain_suffix, read_bytes, refuse_unread_format
 from torchcrowd.data.options import TableOptions
+from torchcrowd.data.records import JSON_SUFFIXES, read_records
 from torchcrowd.data.table import Column, Table, escape
 from torchcrowd.errors import InputError, listing
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET_SUFFIXES = (".parquet", ".pq")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
+SHEET_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
+TABLE_SUFFIXES = (*SHEET_SUFFIXES, *JSON_SUFFIXES, *COMPRESSED_SUFFIXES)
 
 MAX_CELLS = 20_000_000
 
@@ -60,9 +64,13 @@ def open_table(path: Path, options: TableOptions) -> Table:
 
 def read_sheets(path: Path, options: TableOptions, header: Sequence[str] | None = None) -> list[Table]:
     """Every table in a file that has rows: one, except in a workbook. `header` is for a file that has none."""
-    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+    suffix = plain_suffix(path)
+    refuse_unread_format(path, read_bytes(path, 16), suffix)
+    if suffix in WORKBOOK_SUFFIXES:
         tables = _read_workbook(path, options, header)
-    elif path.suffix.lower() in PARQUET_SUFFIXES:
+    elif suffix in JSON_SUFFIXES:
+        tables = [read_records(path, options)]
+    elif suffix in PARQUET_SUFFIXES:
         tables = [_read_parquet(path, replace(options, decimal="auto"), header)]
     elif read_bytes(path, 4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"):
         raise InputError(f"{path}: this is a workbook, archive or Parquet file, not text. Give it its true suffix.")
@@ -70,7 +78,7 @@ def read_sheets(path: Path, options: TableOptions, header: Sequence[str] | None 
         tables = [read_delimited(path, options, header)]
     if not any(map(len, tables)):
         raise InputError(f"{path}: the table is empty. It needs a header row and data below it.")
-    return [table for table in tables if len(table)]
+    return [label_studio.unpacked(table).with_joined_ids() for table in tables if len(table)]
 
 
 def sheets_with_items(tables: list[Table]) -> list[Table]:

@@ -1,0 +1,120 @@
+"""A file's bytes or text, unpacked if it is compressed; and the names of formats that are not read."""
+
+import bz2
+import gzip
+import lzma
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import webencodings
+
+from torchcrowd.data.paths import is_litter
+from torchcrowd.errors import InputError, listing
+
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
+MAX_UNPACKED_BYTES = 2**30
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_AS_CSV = "Export the table as CSV."
+# What each is called, its suffixes, how it begins, and the remedy.
+_UNREAD = [
+    ("an SPSS file", ".sav .zsav .por", (b"$FL2", b"$FL3"), _AS_CSV),
+    ("a Stata file", ".dta", (b"<stata_dta>",), _AS_CSV),
+    ("a SAS file", ".sas7bdat .xpt", (), _AS_CSV),
+    ("an R data file", ".rds .rda .rdata", (), "Save the table with write.csv."),
+    ("a MATLAB file", ".mat", (b"MATLAB 5", b"MATLAB 7"), "Save the table with writetable."),
+    ("an HDF5 file", ".h5 .hdf5", (b"\x89HDF",), _AS_CSV),
+    ("an Arrow file", ".feather .arrow", (b"ARROW1\0",), "Save the table as Parquet or CSV."),
+    ("a NumPy file", ".npz", (b"\x93NUMPY",), _AS_CSV),
+    ("a pickle", ".pkl .pickle", (), _AS_CSV),
+    ("a database", ".sqlite .db .mdb .accdb", (b"SQLite format 3",), _AS_CSV),
+    ("a Weka file", ".arff", (), _AS_CSV),
+    ("a Numbers document", ".numbers", (), _AS_CSV),
+    ("a document", ".pdf .doc .docx .odt .rtf .html .htm", (b"%PDF-",), _AS_CSV),
+    ("XML", ".xml", (), _AS_CSV),
+    ("an archive", ".7z .rar .zst .tar .tgz", (), "Unpack it."),
+    ("a binary Praat file", "", (b"ooBinaryFile",), "In Praat, choose Save as text file."),
+]
+
+
+def plain_suffix(path: Path) -> str:
+    """In lower case, and for a compressed file that of its content."""
+    if path.suffix.lower() == ".zip":
+        with _open(path) as member:
+            return PurePosixPath(member.name).suffix.lower()
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
+
+
+def read_bytes(path: Path, size: int = -1) -> bytes:
+    """The first `size` bytes of a file, or all of them."""
+    is_compressed = path.suffix.lower() in COMPRESSED_SUFFIXES
+    try:
+        with _open(path) as file:
+            content = file.read(MAX_UNPACKED_BYTES + 1 if is_compressed and size < 0 else size)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise _unreadable(path, error) from error
+    if is_compressed and len(content) > MAX_UNPACKED_BYTES:
+        raise InputError(f"{path}: it unpacks to over {MAX_UNPACKED_BYTES:,} bytes, which is the limit. Unpack it.")
+    return content
+
+
+def read_text(path: Path, encoding: str) -> str:
+    """A byte-order mark decides the encoding; `encoding` applies to files without one."""
+    content = read_bytes(path)
+    refuse_unread_format(path, content[:16])
+    try:
+        text: str = webencodings.decode(content, encoding, errors="strict")[0]
+    except LookupError as error:
+        raise InputError(f"--encoding {encoding} is not a known encoding. Try utf-8 or windows-1252.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line}: this is not {error.encoding} text. "
+            "Save it as UTF-8, or name its encoding, as in --encoding windows-1252."
+        ) from error
+    if "\0" in text:
+        raise InputError(
+            f"{path}: this is binary data, or UTF-16 without a byte-order mark. "
+            "Check the file's suffix, or pass --encoding utf-16le."
+        )
+    return text
+
+
+def first_line(path: Path) -> str:
+    """The ASCII characters of the first line that is not blank: enough to tell a format, whatever the encoding."""
+    head = read_bytes(path, 1 << 16).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf").lstrip()
+    return b"".join(head.splitlines()[:1]).decode("ascii", "replace")
+
+
+def refuse_unread_format(path: Path, head: bytes, suffix: str | None = None) -> None:
+    """By the file's first bytes and, where it should be a table, by its `suffix`."""
+    for name, suffixes, beginnings, remedy in _UNREAD:
+        if head.startswith(beginnings) or suffix in suffixes.split():
+            raise InputError(f"{path}: this is {name}, which torchcrowd does not read. {remedy}")
+    if head.startswith(b"\x1f\x8b"):
+        raise InputError(f"{path}: this file is compressed with gzip. Add .gz to its name.")
+
+
+def _open(path: Path) -> IO[bytes]:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file. Check the path.")
+    if path.suffix.lower() != ".zip":
+        file: IO[bytes] = _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+        return file
+    try:
+        with zipfile.ZipFile(path) as archive:  # an open member outlives its archive
+            files = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
+            members = [name for name in files if not any(map(is_litter, PurePosixPath(name).parts))]
+            if len(members) != 1:
+                raise InputError(f"{path}: the archive holds {len(members)} files ({listing(members)}). Unpack it.")
+            return archive.open(members[0])
+    except (OSError, RuntimeError, zipfile.BadZipFile) as error:
+        raise _unreadable(path, error) from error
+
+
+def _unreadable(path: Path, error: Exception) -> InputError:
+    if isinstance(error, OSError) and error.strerror:
+        return InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.")
+    return InputError(f"{path}: cannot be unpacked ({error}). Copy it again, or correct its suffix.")

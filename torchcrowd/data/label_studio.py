@@ -1,0 +1,159 @@
+"""Label Studio's exports as a plain table: a row per annotation or, where spans are marked, per span.
+
+Its CSV and JSON-MIN exports hold JSON in their cells. Its full JSON is first brought to that same form.
+"""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+import pandas as pd
+import pyarrow as pa
+
+from torchcrowd.data import names
+from torchcrowd.data.paths import RECORDING_SUFFIXES, is_local
+from torchcrowd.data.table import Table
+
+_ANSWER_KEYS = ("labels", "choices", "rating", "number", "taxonomy", "text")
+_SPAN_KEYS = ["start", "end", "channel"]
+
+
+def are_tasks(records: list[dict[str, Any]]) -> bool:
+    return bool(records) and all(
+        isinstance(task.get("data"), dict) and isinstance(task.get("annotations"), list) for task in records
+    )
+
+
+def is_export(headings: Sequence[str]) -> bool:
+    return {"id", "annotator"} <= set(map(names.name_key, headings))
+
+
+def annotation_records(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A record per annotation that was submitted. A model's predictions and drafts are nobody's ratings."""
+    records = []
+    for number, task in enumerate(tasks, 1):
+        for annotation in _objects(task["annotations"]):
+            if annotation.get("was_cancelled"):
+                continue
+            author = annotation.get("completed_by")
+            author = author.get("email") or author.get("id") if isinstance(author, dict) else author
+            answers: dict[str, list[Any]] = {}
+            for result in _objects(annotation.get("result")):
+                if "from_name" in result:
+                    answers.setdefault(str(result["from_name"]), []).append(result.get("value"))
+            ids = {"id": task.get("id", str(number)), "annotator": author, "annotation_id": annotation.get("id")}
+            records.append(task["data"] | ids | answers)
+    return records
+
+
+def unpacked(table: Table) -> Table:
+    """With plain answers in its cells, and `item` and `path` from the recording. Any other table is left as it is."""
+    if not is_export(table.columns) or len(set(table.columns)) < len(table.columns):
+        return table
+    frame = pd.DataFrame({column: table.text(column) for column in table.columns})
+    packed = [column for column in frame if frame[column].str.match(r'\[?\s*\{\s*"').any()]
+    if not packed and table.find(["annotation_id"]) is None:
+        return table
+    spans: dict[tuple[Any, ...], dict[str, str]] = {}
+    for column in packed:
+        frame[column] = [_unpack(cell, row, column, spans) for row, cell in enumerate(frame[column])]
+    notes = []
+    media = next((column for column in frame if _names_recordings(frame[column])), None)
+    if spans:
+        unmarked = len(frame) - len({key[0] for key in spans})
+        notes.append(f"{table}: a row per marked span; {unmarked:,} annotations mark none.")
+        frame = _span_rows(frame, spans, getattr(table.options, "label_column", None))
+    if media is not None:
+        frame = _with_recordings(frame, media, table, numbered=bool(spans))
+        notes.append(f"{table}: item and path come from the column {media}.")
+    cells = pa.Table.from_pandas(frame.astype("str"), preserve_index=False)
+    return replace(table, cells=cells, rows=table.rows[frame.index], notes=(*table.notes, *notes))
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [entry for entry in (value if isinstance(value, list) else [value]) if isinstance(entry, dict)]
+
+
+def _unpack(cell: str, row: int, column: str, spans: dict[tuple[Any, ...], dict[str, str]]) -> str:
+    """The cell's answer about the whole recording. Its answers about spans are added to `spans`."""
+    try:
+        values = _objects(json.loads(cell, parse_float=str, parse_int=str))
+    except (ValueError, RecursionError):
+        return cell
+    answers = []
+    for value in values:
+        key = next((key for ending in _ANSWER_KEYS for key in value if key.endswith(ending)), None)
+        answer = "" if key is None else _spell(value[key])
+        if "start" in value and "end" in value:
+            span = spans.setdefault((row, *(str(value.get(name) or 0) for name in _SPAN_KEYS)), {})
+            span[column] = ";".join(filter(None, [span.get(column), answer]))
+        elif key is None:
+            return cell
+        else:
+            answers.append(answer)
+    return ";".join(answers) if values else cell
+
+
+def _spell(answer: Any) -> str:
+    """A taxonomy's answer is a list of paths through it."""
+    if not isinstance(answer, list):
+        return "" if answer is None else str(answer)
+    return ";".join("/".join(map(str, entry)) if isinstance(entry, list) else str(entry) for entry in answer)
+
+
+def _span_rows(frame: pd.DataFrame, spans: dict[tuple[Any, ...], dict[str, str]], chosen: str | None) -> pd.DataFrame:
+    """Indexed by the annotation's row. A sole question about spans is their `label`."""
+    keys = sorted(spans, key=lambda key: key[0])
+    rows = [key[0] for key in keys]
+    times = pd.DataFrame([key[1:] for key in keys], rows, _SPAN_KEYS)
+    answers = pd.DataFrame([spans[key] for key in keys], rows).fillna("")
+    others = frame.drop(columns=[*answers, *_SPAN_KEYS], errors="ignore").iloc[rows]
+    if answers.shape[1] == 1 and chosen not in answers:
+        others = others.rename(columns={"label": "recording_label"})
+        answers.columns = ["label"]
+    # Channels count from 0, and 0 is also written for a recording that is shown as a mix.
+    channel = pd.to_numeric(times.pop("channel"), errors="coerce").fillna(0).astype(int)
+    if channel.any():
+        times["channel"] = channel + 1
+    return pd.concat([others, times, answers], axis=1)
+
+
+def _names_recordings(cells: pd.Series) -> bool:
+    return all(_written_path(cell).lower().endswith(RECORDING_SUFFIXES) for cell in cells.unique())
+
+
+def _written_path(address: str) -> str:
+    """Without the server's query, or the part of it that names a local file."""
+    if "?d=" in address:
+        return unquote(address.partition("?d=")[2])
+    is_served = address.startswith("/data/upload/") or not is_local(address)
+    return unquote(address.partition("?")[0]) if is_served else address
+
+
+def _local_name(address: str, folder: Path) -> str:
+    """An uploaded or remote recording is sought beside the export. Uploading puts a random code before its name."""
+    path = _written_path(address)
+    name = PurePosixPath(path).name
+    if path.startswith("/data/upload/"):
+        return name if os.path.exists(folder / name) else re.sub("^[0-9a-f]{8}-", "", name)  # noqa: PTH110
+    return path if is_local(path) else name
+
+
+def _with_recordings(frame: pd.DataFrame, media: str, table: Table, *, numbered: bool) -> pd.DataFrame:
+    addresses = frame[media].unique()
+    paths = pd.Series([_local_name(address, table.path.parent) for address in addresses], addresses)
+    # Two recordings of one name must not become one item.
+    written = pd.Series([_written_path(address) for address in addresses], addresses)
+    paths = paths.mask(written.groupby(paths).transform("nunique") > 1, written)
+    path = frame[media].map(paths)
+    item = path.str.replace(r"\.\w+$", "", regex=True)
+    if numbered:
+        item = item + "#" + (item.groupby(item.to_numpy()).cumcount() + 1).astype(str)
+    elif (own := table.find(["item"])) is not None:
+        item = frame[own]
+    return frame.assign(item=item, path=path)

@@ -1,0 +1,129 @@
+"""JSON and JSON Lines as a table of text."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from torchcrowd.data import label_studio, names
+from torchcrowd.data.delimited import build_table
+from torchcrowd.data.files import read_text
+from torchcrowd.data.options import TableOptions
+from torchcrowd.data.table import Table
+from torchcrowd.errors import InputError
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+_USUAL_HEADINGS = {*names.ITEM, *names.ANNOTATOR, *names.ANSWER, *names.PATH}
+
+
+def read_records(path: Path, options: TableOptions) -> Table:
+    """A row per record. Nested keys are joined by dots, and a list of values by semicolons."""
+    try:
+        records = _records(_parse(path, read_text(path, options.encoding)), path, options)
+        if label_studio.are_tasks(records):
+            records = label_studio.annotation_records(records)
+        elif not label_studio.is_export(list(records[0]) if records else []):
+            records = _with_inner_records(records)
+        frame = pd.DataFrame([_flattened(record) for record in records], dtype=object).fillna("")
+        columns = [pa.chunked_array([cells.tolist()], pa.string()) for _, cells in frame.items()]
+    except (RecursionError, UnicodeEncodeError) as error:
+        raise InputError(f"{path}: the JSON is nested too deeply, or is not Unicode. Export it as CSV.") from error
+    return build_table(path, list(frame.columns), columns, np.arange(1, len(frame) + 1), options)
+
+
+def _parse(path: Path, text: str) -> Any:
+    """One document, or a list of those that follow one another. Numbers keep their spelling."""
+    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
+    documents = []
+    position = 0
+    while True:
+        while text[position : position + 1].isspace():
+            position += 1
+        if position == len(text):
+            return documents[0] if len(documents) == 1 else documents
+        try:
+            document, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Export it again, or correct its suffix."
+            ) from error
+        documents.append(document)
+
+
+def _records(document: Any, path: Path, options: TableOptions) -> list[dict[str, Any]]:
+    """From a list of records, alone or under a key, or from the other forms of pandas' `to_json`."""
+    if document == [] or _are_records(document):
+        return list(document)
+    if not isinstance(document, dict) or not document:
+        raise InputError(f'{path}: the JSON is not a table. Give records, as in [{{"item": "a", "label": "x"}}].')
+    values = list(document.values())
+    has_headings = _names_columns(document, options)
+    if label_studio.are_tasks([document]):
+        return [document]
+    if not has_headings and len(lists := [value for value in values if _are_records(value)]) == 1:
+        return list(lists[0])
+    try:
+        if {"columns", "data"} <= set(document):
+            frame = pd.DataFrame(document["data"], document.get("index"), document["columns"], dtype=object)
+        elif has_headings and all(isinstance(value, list | dict) for value in values):
+            frame = pd.DataFrame(document, dtype=object)
+        elif has_headings:
+            return [document]
+        elif all(isinstance(value, dict) and _names_columns(value, options) for value in values):
+            frame = pd.DataFrame.from_dict(document, orient="index", dtype=object)
+        elif all(isinstance(value, dict) for value in values):
+            if getattr(options, "layout", None) == "auto":
+                raise InputError(
+                    f"{path}: the outer keys, such as {next(iter(document))}, may be items or raters. "
+                    "Pass --layout wide or counts if they are items, or --layout by_rater if they are raters."
+                )
+            frame = pd.DataFrame.from_dict(document, orient="index", dtype=object)
+        else:
+            return _with_inner_records([{"item": key, "label": value} for key, value in document.items()])
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path}: the JSON is not a table ({error}). Give a list of records.") from error
+    frame = frame.where(frame.notna(), None).rename(columns=str)
+    return [{"": str(name), **record} for name, record in zip(frame.index, frame.to_dict("records"), strict=True)]
+
+
+def _names_columns(mapping: dict[str, Any], options: TableOptions) -> bool:
+    known = _USUAL_HEADINGS | set(map(names.name_key, options.item_columns))
+    return any(names.name_key(key) in known for key in mapping)
+
+
+def _are_records(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(entry, dict) for entry in value)
+
+
+def _with_inner_records(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Where one key holds a list of records, such as an item's ratings, a row for each of those."""
+    nested = {key for record in records for key, value in record.items() if type(value) is list and _are_records(value)}
+    if len(nested) != 1:
+        return records
+    key = nested.pop()
+    rows = []
+    for record in records:
+        outer = {name: value for name, value in record.items() if name != key}
+        for inner in record[key] if _are_records(record.get(key)) else [{}]:
+            rows.append(outer | {f"{key}.{name}" if name in outer else name: value for name, value in inner.items()})
+    return rows
+
+
+def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    cells = {}
+    for key, value in record.items():
+        if isinstance(value, str):
+            cells[prefix + key] = value
+        elif isinstance(value, dict) and "choices" not in value:
+            cells |= _flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and all(isinstance(entry, str) for entry in value):
+            cells[prefix + key] = ";".join(value)
+        else:
+            cells[prefix + key] = "" if value is None else json.dumps(value, ensure_ascii=False)
+    return cells
