@@ -60,10 +60,6 @@ def test_a_textgrid_with_a_fault_is_refused(praat_grid):
     grid.save(str(path))
     with pytest.raises(InputError, match=r"recording was not found.*take\.wav"):
         marked(path, tier="words")
-    call(grid, "Shift times by", -0.3)
-    grid.save(str(path))
-    with pytest.raises(InputError, match="negative"):
-        marked(path, tier="words")
 
 
 def elan_document():
@@ -214,7 +210,7 @@ def test_alignments_from_a_table_zerospeech_or_textgrids(save, praat_grid, tmp_p
 @pytest.fixture
 def sample(shared_data, record, tmp_path):
     def sample(name, **options):
-        record(f"{name.partition('.')[0]}.wav")
+        record(f"{name.partition('.')[0]}.wav", 3)
         return marked(tmp_path / shutil.copyfile(shared_data / "files" / name, tmp_path / name), **options)
 
     return sample

@@ -146,7 +146,7 @@ def test_all_bad_recordings_are_listed_at_once_or_skipped(save, record, tmp_path
     assert list(dataset.items) == ["i9", "i10"]
     for message in faults.values():
         assert message in str(refusal.value)
-        assert message in dataset.notes[0]
+        assert message in dataset.notes[1]
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ def _source(graph: av.filter.Graph, path: Path, seek: float) -> FilterContext:
         "amovie",
         filename=f"file:{path.absolute()}",
         format_name=track.format,  # it opens the file anew: keep it to the allowed format
-        format_opts=":".join(f"{name}={value}" for name, value in containers.OPEN_OPTIONS.items()),
+        format_opts=":".join(f"{name}={value}" for name, value in containers.open_options(path).items()),
         stream_index=str(track.index),
         seek_point=str(seek),
         discontinuity=str(LONGEST_GAP if track.format in JOINED_FORMATS else 0),

@@ -24,7 +24,7 @@ _CONTAINERS = (
     "ircam,voc,mxf,dv"
 )
 # Left to itself, FFmpeg searches a 16-bit WAV for hidden DTS, which makes opening it ten times slower.
-OPEN_OPTIONS = {"protocol_whitelist": "file", "max_probe_packets": "1"}
+_OPEN_OPTIONS = {"protocol_whitelist": "file", "max_probe_packets": "1"}
 # Recorders write tags in any code page. PyAV 19 always bears them; 18, the last for Python 3.11, must be told to.
 _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _MAX_CHANNELS = 64  # FFmpeg's limit for mixing
@@ -36,6 +36,8 @@ _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 _OGG_PAGE = b"OggS\0"
 _UNKNOWN_SIZE = 0x7F00_0000  # Programs that stream cannot go back to write the size, and put at least this.
 _TAIL_SECONDS = 10
+_LEAST_LOST_BYTES = 256
+_LONGEST_PLAIN_HEADER = 128
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,17 @@ def open_media(path: Path) -> Iterator[InputContainer]:
         raise InputError(f"{path}: no such file.")
     if not path.stat().st_size:
         raise InputError(f"{path}: the file is empty.")
-    limits = OPEN_OPTIONS | {"format_whitelist": _CONTAINERS}
+    limits = open_options(path) | {"format_whitelist": _CONTAINERS}
     with (
         refusing_damage(path),
         av.open(f"file:{path.absolute()}", "r", container_options=limits, **_LENIENT_TAGS) as container,
     ):
         yield container
+
+
+def open_options(path: Path) -> dict[str, str]:
+    """What FFmpeg is told about a file."""
+    return _OPEN_OPTIONS | ({"ignore_length": "1"} if _has_stale_size(path, file_version(path)) else {})
 
 
 def audio_stream(container: InputContainer, path: Path) -> AudioStream:
@@ -181,7 +188,8 @@ def _declared_size(file: BinaryIO, size: int) -> int:
     if head.startswith(b"riff"):  # Wave64
         return _known(head[16:24], "little") - 8
     if head.startswith(b"RIFF"):
-        return _known(head[4:8], "little")
+        # Some writers count the header as data, or once too often.
+        return _known(head[4:8], "little") - min(_wav_data(file)[0], _LONGEST_PLAIN_HEADER)
     if head.startswith(b"FORMDS16"):  # NSP
         return _known(head[8:12], "little")
     if head.startswith(b"FORM"):  # AIFF
@@ -197,6 +205,33 @@ def _declared_size(file: BinaryIO, size: int) -> int:
     if head.startswith((b"ID3", b"\xff")):
         return _mp3_size(file, head)
     return 0
+
+
+def _wav_data(file: BinaryIO) -> tuple[int, int]:
+    """Where a WAV file's samples begin, and their declared size; zeros if it has none."""
+    file.seek(12)
+    while len(chunk := file.read(8)) == 8:
+        length = int.from_bytes(chunk[4:], "little")
+        if chunk.startswith(b"data"):
+            return file.tell(), length
+        file.seek(length + length % 2, 1)
+    return 0, 0
+
+
+@lru_cache(maxsize=2**17)
+def _has_stale_size(path: Path, version: tuple[int, ...]) -> bool:
+    """A recorder that stops between updates of a WAV header leaves samples past the declared end, where tags go."""
+    with path.open("rb") as file:
+        if file.read(4) != b"RIFF":
+            return False
+        start, length = _wav_data(file)
+        beyond = path.stat().st_size - start - length
+        if not start or beyond < _LEAST_LOST_BYTES:
+            return False
+        file.seek(start + length)
+        tail = file.read(1 << 16).lstrip(b"\0")  # padding, or space that was set aside and never used
+    is_chunk = re.match(rb"[\w ]{4}", tail) and int.from_bytes(tail[4:8], "little") <= beyond
+    return bool(tail) and not is_chunk and not tail.startswith((b"ID3", b"TAG", b"APETAGEX", b"LIST", b"<"))
 
 
 def _known(field: bytes, order: Literal["little", "big"]) -> int:

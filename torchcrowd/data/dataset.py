@@ -74,6 +74,7 @@ def load_dataset(
     manifest = None if options.audio is None else read_manifest(options.audio, options)
     labels, rated = _read_labels(manifest, sheet, options) if labelled else (None, [])
     notes = list(labels.notes) if labels else []
+    notes += manifest.notes if manifest else []
     offered = {} if manifest is None else {"recording": manifest.items}
     features = None
     if sheet is not None:

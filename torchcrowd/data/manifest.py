@@ -1,31 +1,26 @@
 """Which recordings to use: folders, manifests and annotation files as clips, and checking that they can be read."""
 
-import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from itertools import compress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from torchcrowd.data import names, paths
-from torchcrowd.data.annotations.reading import find_reader, read_annotation, read_times
+from torchcrowd.data.annotations.reading import find_reader, is_blank, read_annotations
 from torchcrowd.data.audio import Clip, read_clips, stream_audio
 from torchcrowd.data.containers import AudioInfo, NoSoundtrackError, audio_stream, open_media, probe
 from torchcrowd.data.frames import is_frame_file
+from torchcrowd.data.manifest_table import label_column, read_kaldi_list, table_clips
 from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.spans import BOX_COLUMNS as BOX_COLUMNS
 from torchcrowd.data.table import Table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table
 from torchcrowd.data.video import is_video, video_seconds
 from torchcrowd.errors import InputError, listing
-
-BOX_COLUMNS = ["low_hz", "high_hz"]
-_LOW_NAMES = (BOX_COLUMNS[0], "lowfreq", "lowfreq(hz)", "lowfreqhz", "lowfrequency", "freqlow")
-_HIGH_NAMES = (BOX_COLUMNS[1], "highfreq", "highfreq(hz)", "highfreqhz", "highfrequency", "freqhigh")
 
 SILENCE = 1e-7  # of full scale: under one step of 24-bit audio, and above what lossy codecs make of zeros
 SPAN_TOLERANCE = 0.05  # seconds; annotation tools round times, and lossy codecs pad
@@ -34,10 +29,14 @@ _MOST_LISTED = 1000
 
 @dataclass(frozen=True)
 class Manifest:
-    """`source` is the table or annotations that listed the clips, with an `item` column; None for plain files."""
+    """`source` is the table or annotations that listed the clips, with an `item` column; None for plain files.
+
+    It has a row per clip, or per clip and rater. `notes` say how it was read.
+    """
 
     clips: list[Clip]
     source: Table | None = None
+    notes: list[str] = field(default_factory=list)
 
     @property
     def items(self) -> pd.Index:
@@ -48,13 +47,18 @@ class Manifest:
         """The other columns as text ('' for a blank), indexed by item. `label` and `group` have those very names."""
         if self.source is None:
             return pd.DataFrame(index=self.items)
-        chosen = getattr(self.source.options, "label_column", None)
-        label = self.source.find([chosen or "label", *names.MANIFEST_LABEL])
-        renamed = {label: "label", self.source.find(names.GROUP): "group"}
+        renamed = {label_column(self.source): "label", self.source.find(names.GROUP): "group"}
         columns = [column for column in self.source.columns if self.source.columns.count(column) == 1]
         columns.sort(key=lambda column: column in renamed)  # A chosen label column wins over one called label.
         cells = {renamed.get(column, column): self.source.text(column) for column in columns}
-        return pd.DataFrame(cells).set_index("item")
+        return pd.DataFrame(cells).drop_duplicates("item").set_index("item").reindex(self.items)
+
+    def keep(self, rows: np.ndarray) -> "Manifest":
+        """With only the `source` rows where this mask is true."""
+        assert self.source is not None
+        source = self.source.keep(rows)
+        items = set(source.text("item"))
+        return Manifest([clip for clip in self.clips if clip.item in items], source, self.notes)
 
 
 def read_manifest(path: Path, options: AudioOptions) -> Manifest:
@@ -65,8 +69,10 @@ def read_manifest(path: Path, options: AudioOptions) -> Manifest:
         return _from_wildcard(path, options)
     if find_reader(path, options):
         return _from_annotations([path], path.parent, path, options)
+    if path.suffix.lower() == ".scp":
+        return Manifest(*table_clips(read_kaldi_list(path, options), options))
     if path.suffix.lower() in TABLE_SUFFIXES and not is_frame_file(path):
-        return _from_table(open_table(path, options))
+        return Manifest(*table_clips(open_table(path, options), options))
     return _from_files([path], path.parent)
 
 
@@ -111,6 +117,11 @@ def probe_audio_or_video(path: Path) -> AudioInfo:
     """As `probe`, but a video without a soundtrack, or a folder of its frames, has a rate of 0."""
     if path.is_dir():
         return AudioInfo(0, 0, video_seconds(path))
+    if path.is_file() and is_frame_file(path):
+        raise InputError(
+            f"{path}: it holds only numbers. If they are labels, their recording was not found: put it in the same "
+            "folder, under the same name. If they are ready-made frames, only search and discover take those."
+        )
     try:
         return probe(path)
     except NoSoundtrackError:
@@ -146,7 +157,7 @@ def _folder_contents(folder: Path) -> list[Path]:
 
 def _from_wildcard(pattern: Path, options: AudioOptions) -> Manifest:
     files, folder = paths.expand_wildcard(pattern)
-    if find_reader(files[0], options):
+    if find_reader(next((file for file in files if not is_blank(file)), files[0]), options):
         return _from_annotations(files, folder, pattern, options)
     return _from_files(files, folder)
 
@@ -163,80 +174,13 @@ def _from_files(files: list[Path], folder: Path) -> Manifest:
 
 def _from_annotations(files: list[Path], folder: Path, source: Path, options: AudioOptions) -> Manifest:
     stems = _from_files(files, folder).items
-    marked = [pair for file, name in zip(files, stems, strict=True) for pair in read_annotation(file, name, options)]
+    marked, notes = read_annotations(files, list(stems), options)
     clips = [clip for clip, _ in marked]
     labels = [label for _, label in marked]
     if not clips:
         raise InputError(f"{source}: no interval is marked. Mark some, or choose another --tier.")
     frame = pd.DataFrame({"item": [clip.item for clip in clips], options.label_column or "label": labels})
-    return Manifest(clips, Table.from_frame(frame, source, options))
-
-
-def _from_table(table: Table) -> Manifest:
-    if (path_column := table.find(names.PATH)) is None:
-        raise InputError(
-            f"{table}: a manifest needs a column called path; the header reads {listing(table.columns)}. "
-            "Add or rename one, or give the folder of recordings instead."
-        )
-    written = table.filled(path_column).tolist()
-    for position, path in enumerate(written):
-        if not paths.is_local(path):
-            raise InputError(
-                f"{table.place(position, path_column)}: {path} is not a local file. "
-                "Download it, and give its path relative to the manifest."
-            )
-    starts, ends = map(_optional, read_times(table))
-    lows, highs = map(_optional, _read_boxes(table))
-    if (item := _id_column(table, path_column)) is None:
-        ids = _ids_from_paths(written, segments=any(start is not None for start in starts))
-    else:
-        ids = table.text(item).tolist()
-    kept = [position for position, column in enumerate(table.columns) if column != item]
-    table = replace(table, cells=table.cells.select(kept).append_column("item", pa.array(ids, pa.string())))
-    ids = table.unique_ids("item", "Give each row its own id.").tolist()
-    local = {path: paths.local_path(table.path.absolute().parent, path) for path in set(written)}
-    rows = zip(ids, written, starts, ends, lows, highs, strict=True)
-    clips = [Clip(name, local[path], start, end, low=low, high=high) for name, path, start, end, low, high in rows]
-    return Manifest(clips, table)
-
-
-def _optional(numbers: np.ndarray) -> list[float | None]:
-    return [None if math.isnan(number) else number for number in numbers.tolist()]
-
-
-def _read_boxes(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and highest frequency of each row in Hz; NaN for no limit."""
-    columns = [table.find(_LOW_NAMES), table.find(_HIGH_NAMES)]
-    if not any(columns) and all(bare := [table.find(["low"]), table.find(["high"])]):
-        with suppress(InputError):  # without their unit, these may be anything, so they are never refused
-            return _checked_boxes(table, bare)
-    return _checked_boxes(table, columns)
-
-
-def _checked_boxes(table: Table, columns: list[str | None]) -> tuple[np.ndarray, np.ndarray]:
-    lows, highs = map(table.numbers_or_nan, columns)
-    if len(wrong := np.flatnonzero((lows < 0) | (highs <= np.nan_to_num(lows)))):
-        raise InputError(
-            f"{table.place(wrong[0])}: the band from {lows[wrong[0]]:g} to {highs[wrong[0]]:g} Hz is impossible. "
-            f"Give 0 <= low < high in rows {listing(table.rows[wrong])}."
-        )
-    return np.where(lows > 0, lows, np.nan), highs
-
-
-def _id_column(table: Table, path_column: str) -> str | None:
-    """A manifest may have none: its paths, or R's row numbers, are not one."""
-    item = table.find_item_column()
-    if item is None or item == path_column or (names.is_index(item) and table.text(item).str.isdigit().all()):
-        return None
-    return item
-
-
-def _ids_from_paths(written: list[str], *, segments: bool) -> list[str]:
-    files = [PurePosixPath(path.replace("\\", "/")) for path in written]
-    ids = pd.Series([str(path).removesuffix(path.suffix) for path in files])
-    if segments:
-        ids += "#" + (ids.groupby(ids).cumcount() + 1).astype(str)
-    return ids.tolist()
+    return Manifest(clips, Table.from_frame(frame, source, options), notes)
 
 
 def _clip_faults(clips: list[Clip], info: AudioInfo, options: AudioOptions) -> list[str | None]:
@@ -257,14 +201,17 @@ def _span_fault(clip: Clip, info: AudioInfo, options: AudioOptions) -> str | Non
     start = clip.start or 0.0
     end = info.seconds if clip.end is None else clip.end
     if max(start, end) > info.seconds + SPAN_TOLERANCE:
-        return f"the span reaches {max(start, end):g} s, outside the file's {info.seconds:g} s. Times are seconds."
+        return (
+            f"the span reaches {max(start, end):g} s, outside the file's {info.seconds:g} s. If a manifest's times are "
+            "not seconds in this file, see --rename."
+        )
     seconds = max(min(end, info.seconds) - start, 0)
     if seconds <= 0:
         return "it has no length."
     if info.rate and (samples := round(seconds * info.rate)) < options.min_samples:
         return f"it is too short: {samples} samples, against --min_samples {options.min_samples}."
     if info.rate and clip.channel is not None and clip.channel >= info.channels:
-        return f"there is no channel {clip.channel + 1}; the file has {info.channels}."
+        return f"there is no channel {clip.channel + 1}; the file has {info.channels}. Correct it, or see --rename."
     return None
 
 

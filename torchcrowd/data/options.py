@@ -55,6 +55,10 @@ class AudioOptions(LabelColumnOptions):
 
     audio: Path | None = option(None, "A recording, a folder, a manifest, an annotation file or a quoted wildcard.")
     tier: str | None = option(None, "Tier of a Praat or ELAN file whose intervals are the items.")
+    media: str | None = option(None, "Which of an ELAN file's linked recordings: part of its name, or its number.")
+    rename: dict[str, str] | None = option(
+        None, "Read a manifest's columns under other names, such as '{wav: path, t0: start_ms, len: duration_ms}'."
+    )
     skip_bad: bool = option(False, "Leave out unreadable, truncated, silent and too-short clips instead of stopping.")
     min_samples: int = option(128, "A clip with fewer samples than this is too short.")
 

@@ -111,13 +111,15 @@ def input_paths(config: RunOptions) -> list[Path]:
 
 def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
     """The path, size and modification time of every input file, a manifest's recordings included."""
-    manifests = [path for flag in MANIFEST_FLAGS if isinstance(path := getattr(config, flag, None), Path)]
+    manifests = {flag: path for flag in MANIFEST_FLAGS if isinstance(path := getattr(config, flag, None), Path)}
     files = set(input_paths(config))
-    files |= {inner for path in files - set(manifests) if path.is_dir() for inner in path.rglob("*")}
+    files |= {inner for path in files - set(manifests.values()) if path.is_dir() for inner in path.rglob("*")}
     if manifests and isinstance(config, AudioOptions):
         from torchcrowd.data.manifest import read_manifest
 
-        files |= {clip.path for path in manifests for clip in read_manifest(path, config).clips}
+        for flag, path in manifests.items():
+            tier = getattr(config, "query_tier", None) if flag == "queries" else None
+            files |= {clip.path for clip in read_manifest(path, replace(config, tier=tier or config.tier)).clips}
     stats = ((path, path.stat()) for path in sorted(files) if path.is_file())
     return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
 

@@ -1,57 +1,96 @@
 """Time spans from annotation files and tables: as clips, and as the alignments that score search and discovery."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data import names, paths
-from torchcrowd.data.annotations import formats
-from torchcrowd.data.audio import Clip
-from torchcrowd.data.delimited import first_line, read_text
+from torchcrowd.data.annotations import audacity, elan, praat, raven
+from torchcrowd.data.annotations.marks import Annotation, Span, UnusableError
+from torchcrowd.data.audio import AudioInfo, Clip, probe
+from torchcrowd.data.delimited import read_bytes, read_text
 from torchcrowd.data.frames import is_frame_file
+from torchcrowd.data.locating import expected_place, find_recording, refuse_shared
 from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.spans import read_times
 from torchcrowd.data.table import Table
-from torchcrowd.data.tables import open_table
+from torchcrowd.data.tables import WORKBOOK_SUFFIXES, open_table
 from torchcrowd.errors import InputError, listing
 
-Reader = Callable[[Path, AudioOptions], list[formats.Span]]
+Reader = Callable[[Path, AudioOptions], Annotation]
+
+TIMIT_RATE = 16_000
+# A grid may miss its recording's length by so many seconds, or by such a share: codecs pad, and films outlast sound.
+GRID_TOLERANCE, GRID_SHARE = 0.1, 0.01
 
 _COLUMNS = ["item", "start", "end", "label"]
-_BY_SUFFIX: dict[str, Reader] = {".textgrid": formats.read_textgrid, ".eaf": formats.read_elan}
-_SUFFIXES = [suffix for lower in paths.RECORDING_SUFFIXES for suffix in (lower, lower.upper())]
+_BY_SUFFIX: dict[str, Reader] = {".textgrid": praat.read, ".eaf": elan.read}
+_TEXT_SUFFIXES = (".txt", ".tsv", ".csv")
+_TIMIT_SUFFIXES = {"word": ".wrd", "phone": ".phn"}
 
 
 def find_reader(path: Path, options: AudioOptions) -> Reader | None:
-    """Raven and Audacity share .txt with tables and frames, so their first line tells."""
-    if path.suffix.lower() not in (".txt", ".tsv", ".csv"):
-        return _BY_SUFFIX.get(path.suffix.lower())
-    line = first_line(path)
-    if formats.BEGIN.casefold() in line.casefold():
-        return formats.read_raven
+    """Raven and Audacity share .txt with tables and frames, so their first lines tell."""
+    suffix = path.suffix.lower()
+    if suffix in WORKBOOK_SUFFIXES:
+        return raven.read if _is_raven_header(open_table(path, options).columns) else None
+    if suffix not in (*_TEXT_SUFFIXES, *_TIMIT_SUFFIXES.values()):
+        return _BY_SUFFIX.get(suffix)
+    first, *others = _first_lines(path) or [""]
+    if suffix not in _TEXT_SUFFIXES:
+        return audacity.read_timit if audacity.TIMIT_LINE.fullmatch(first) else None
+    if any(_is_raven_header(re.split(r'["\t,;|]', line)) for line in (first, *others)):
+        return raven.read
+    if not audacity.LABEL_LINE.fullmatch(first):
+        return None
     # Labels that are numbers look like frames of three values, unless their recording lies beside them.
-    if formats.LABEL_LINE.fullmatch(line) and (not is_frame_file(path) or _find_recording(path, (), options)):
-        return formats.read_audacity
-    return None
+    only_numbers = is_frame_file(path) and not any(re.search(r"[\\f-mo-z]", line, re.IGNORECASE) for line in others)
+    return audacity.read if not only_numbers or find_recording(path, (), options) else None
 
 
-def read_annotation(path: Path, name: str, options: AudioOptions) -> list[tuple[Clip, str]]:
-    """The marked spans as the clips `name#1`, `name#2`, ..., each with its label."""
-    spans = _read_spans(path, options)
-    recordings = {}
-    for written in dict.fromkeys(span.recording for span in spans):
-        if (found := _find_recording(path, written, options)) is None:
-            expected = PureWindowsPath(written[0]).name if written else f"{path.name.partition('.')[0]}.wav"
-            raise InputError(f"{path}: its recording was not found. Put it in the same folder, as {expected}.")
-        recordings[written] = found.absolute()
-    marked = []
-    for number, span in enumerate(spans, 1):
-        recording = recordings[span.recording]
-        clip = Clip(f"{name}#{number}", recording, span.start, span.end, span.channel, span.low, span.high)
-        marked.append((clip, span.label))
-    return marked
+def is_blank(path: Path) -> bool:
+    """Audacity exports an empty file for a recording with no labels."""
+    return path.suffix.lower() == ".txt" and not _first_lines(path)
+
+
+def read_annotations(
+    files: Sequence[Path], stems: Sequence[str], options: AudioOptions
+) -> tuple[list[tuple[Clip, str]], list[str]]:
+    """The marked spans as the clips `stem#1`, `stem#2`, ..., each with its label; and notes on how they were read."""
+    marked, notes, faults, empty, found = [], [], [], [], []
+    annotations = {}
+    for path, stem in zip(files, stems, strict=True):
+        try:
+            annotation = _read(path, options)
+            recordings = _recordings(path, annotation, options)
+            spans = _in_recording(path, annotation, next(iter(recordings.values()), None), notes)
+        except UnusableError as error:
+            faults.append(str(error))
+            continue
+        annotations[path] = annotation
+        notes += annotation.notes
+        empty += [] if spans else [stem]
+        found += [(path, max(written, key=len), place) for written, place in recordings.items() if written]
+        for number, span in enumerate(spans, 1):
+            where = (recordings[span.recording], span.start, span.end, span.channel, span.low, span.high)
+            marked.append((Clip(f"{stem}#{number}", *where), span.label))
+    if faults and not (options.skip_bad and marked):
+        skip = "\nOr pass --skip_bad true to go on with the other files." if marked else ""
+        raise InputError("\n".join(faults[:100]) + skip)
+    refuse_shared(found)
+    _refuse_mixed_guesses(annotations)
+    notes = list(dict.fromkeys(notes))
+    notes = notes if len(notes) <= 10 else [*notes[:10], f"{len(notes) - 10:,} more such notes are left out."]
+    if faults:
+        notes.append("\n  ".join([f"{len(faults):,} annotation files are left out:", *faults]))
+    if empty:
+        notes.append(f"{len(empty):,} annotation files mark no span, so give no clip ({listing(empty)}).")
+    return marked, notes
 
 
 def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOptions) -> pd.DataFrame:
@@ -60,7 +99,8 @@ def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOption
     `unit` is "word" or "phone": the column of a table, or the tier (also in the plural) of TextGrid or ELAN files.
     """
     if path.is_dir():
-        files = paths.with_suffixes(paths.visible_files(path), (".textgrid", ".eaf"))
+        files = paths.visible_files(path)
+        files = paths.with_suffixes(files, tuple(_BY_SUFFIX)) or paths.with_suffixes(files, (_TIMIT_SUFFIXES[unit],))
         rows = _aligned_tiers(files, path, unit, options)
     elif not path.exists():
         rows = _aligned_tiers(*paths.expand_wildcard(path), unit, options)
@@ -76,80 +116,111 @@ def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOption
     return rows[positions >= 0].assign(item=items[positions[positions >= 0]]).reset_index(drop=True)
 
 
-def read_times(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """The start and end of each row in seconds: both NaN for a whole file, the end NaN for "to the end"."""
-    start, end = table.find(names.START), table.find(names.END)
-    if start is None and end is None:
-        return np.full(len(table), np.nan), np.full(len(table), np.nan)
-    if start is None or end is None:
-        raise InputError(
-            f"{table}: there is a column {start or end}, but spans need both start and end. Add the other."
-        )
-    starts, ends = table.numbers([start, end]).T
-    starts = np.where(np.isnan(starts) & ~np.isnan(ends), 0.0, starts)
-    if len(wrong := np.flatnonzero((starts < 0) | (ends <= starts))):
-        raise InputError(
-            f"{table.place(wrong[0])}: the span from {starts[wrong[0]]:g} to {ends[wrong[0]]:g} s is impossible. "
-            f"Give 0 <= start < end in rows {listing(table.rows[wrong])}."
-        )
-    return starts, ends
+def _first_lines(path: Path) -> list[str]:
+    """The ASCII characters of a few lines that are not blank: enough to tell a format, whatever the encoding."""
+    head = read_bytes(path, 1 << 14).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf")
+    return [line.strip().decode("ascii", "replace") for line in head.splitlines()[:20] if line.strip()]
 
 
-def _read_spans(path: Path, options: AudioOptions) -> list[formats.Span]:
+def _is_raven_header(cells: Sequence[str]) -> bool:
+    """With a column of paths, it is a manifest."""
+    keys = {names.name_key(cell.strip()) for cell in cells}
+    timed = any(names.name_key(cell.strip()) == "begintime" and "(" in cell for cell in cells)
+    return (timed or {"begintime", "selection"} <= keys) and "path" not in keys
+
+
+def _read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotation:
+    if is_blank(path):
+        return Annotation([])
     if (reader := find_reader(path, options)) is None:
         raise InputError(f"{path}: not a Praat, ELAN, Audacity or Raven file. Narrow the wildcard.")
-    spans = reader(path, options)
+    return elan.read(path, options, linked=linked) if reader is elan.read else reader(path, options)
+
+
+def _recordings(path: Path, annotation: Annotation, options: AudioOptions) -> dict[tuple[str, ...], Path]:
+    recordings = {}
+    for written in dict.fromkeys(span.recording for span in annotation.spans):
+        if (found := find_recording(path, written, options)) is None:
+            place = expected_place(path, written)
+            raise UnusableError(f"{path}: its recording was not found. Put it in the same folder, as {place}.")
+        recordings[written] = found.absolute()
+    return recordings
+
+
+def _in_recording(path: Path, annotation: Annotation, recording: Path | None, notes: list[str]) -> list[Span]:
+    """The spans in seconds from the recording's beginning."""
+    info = None
+    if recording and (annotation.domain or annotation.in_samples):
+        with suppress(InputError):  # the check of the clips names a bad recording
+            info = probe(recording)
+    spans = annotation.spans
+    if annotation.in_samples:
+        rate = info.rate if info else TIMIT_RATE
+        spans = [replace(span, start=span.start / rate, end=span.end / rate) for span in spans]
+    elif info and annotation.domain and (origin := _grid_origin(path, annotation.domain, info, notes)):
+        spans = [replace(span, start=round(span.start - origin, 9), end=round(span.end - origin, 9)) for span in spans]
     if wrong := [span for span in spans if not 0 <= span.start < span.end]:
         span = wrong[0]
-        raise InputError(f"{path}: the span '{span.label}' runs from {span.start:g} to {span.end:g} s. Correct it.")
+        raise UnusableError(f"{path}: the span '{span.label}' runs from {span.start:g} to {span.end:g} s. Correct it.")
     return spans
 
 
-def _find_recording(path: Path, written: tuple[str, ...], options: AudioOptions) -> Path | None:
-    """Where the file says; else by that name, or by the file's own, beside it or in the folder of --audio."""
-    folders = [path.parent, *([options.audio] if options.audio and options.audio.is_dir() else [])]
+def _grid_origin(path: Path, domain: tuple[float, float], info: AudioInfo, notes: list[str]) -> float:
+    """The grid's time at the first sample. Praat's "Extract part" keeps the old times, which a WAV file cannot."""
+    first, last = domain
+    tolerance = max(GRID_TOLERANCE, GRID_SHARE * info.seconds)
+    misfit_kept, misfit_shifted = abs(last - info.seconds), abs(last - first - info.seconds)
+    sizes = f"{path}: the grid runs from {first:g} to {last:g} s, and its recording lasts {info.seconds:g} s"
+    if misfit_shifted < min(misfit_kept, GRID_TOLERANCE):
+        notes.append(f"{sizes}, so times are counted from {first:g} s.")
+        return first
+    if first < -tolerance or last > info.seconds + tolerance:
+        raise UnusableError(
+            f"{sizes}, so its times are not this recording's. Put the recording that it was made for beside it, or "
+            "cut the grid to the same part with Praat's Extract part."
+        )
+    if misfit_kept > tolerance:
+        notes.append(f"{sizes}. Its times are taken as the recording's.")
+    return 0.0
 
-    def candidates() -> Iterator[Path]:
-        yield from (paths.local_path(path.parent, name) for name in written if paths.is_local(name))
-        for folder in folders:
-            yield from (paths.local_path(folder, PureWindowsPath(name).name) for name in written)
-            # `song.Table.1.selections.txt` describes `song.wav`. A named recording is never swapped for another.
-            stems = [PureWindowsPath(name).stem for name in written] or _shortened(path.stem)
-            yield from (paths.local_path(folder, stem + suffix) for stem in stems for suffix in ("", *_SUFFIXES))
 
-    playable = (candidate for candidate in candidates() if written or candidate.suffix in _SUFFIXES)
-    return next((candidate for candidate in playable if candidate.is_file()), None)
-
-
-def _shortened(stem: str) -> list[str]:
-    parts = stem.split(".")
-    return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
+def _refuse_mixed_guesses(annotations: dict[Path, Annotation]) -> None:
+    """Where the calls are left blank, the only filled tier or column is something else."""
+    guesses = {found.guess: path for path, found in annotations.items() if found.guess and found.spans}
+    for path, found in annotations.items():
+        if found.guess and (rivals := [name for name in found.offered if name in guesses and name != found.guess]):
+            raise InputError(
+                f"{path} has its labels in {found.guess}, but {guesses[rivals[0]]} in {rivals[0]}. "
+                f"Choose one with {found.flag}."
+            )
 
 
 def _aligned_tiers(files: list[Path], folder: Path, unit: str, options: AudioOptions) -> pd.DataFrame:
-    rows = [
-        (paths.item_of(file, folder), span.start, span.end, paths.compose(span.label))
-        for file in files
-        for span in _read_spans(file, replace(options, tier=unit, label_column=None))
-    ]
+    rows = []
+    for file in files:
+        annotation = _read(file, replace(options, tier=unit, label_column=None), linked=False)
+        own_clock = annotation.in_samples or (annotation.domain and annotation.domain[0])
+        recording = find_recording(file, (), options) if own_clock else None
+        item = paths.item_of(file, folder)
+        spans = _in_recording(file, annotation, recording, [])
+        rows += [(item, span.start, span.end, paths.compose(span.label)) for span in spans]
     return pd.DataFrame(rows, columns=_COLUMNS)
 
 
 def _open_alignments(path: Path, options: AudioOptions) -> Table:
     """ZeroSpeech's .wrd and .phn files have our four columns between spaces, and no header."""
-    if path.suffix.lower() not in (".wrd", ".phn"):
+    if path.suffix.lower() not in _TIMIT_SUFFIXES.values():
         return open_table(path, options)
     lines = [line.split(maxsplit=3) for line in read_text(path, options.encoding).splitlines() if line.strip()]
     return Table.from_frame(pd.DataFrame([[*line, "", "", ""][:4] for line in lines], columns=_COLUMNS), path, options)
 
 
 def _aligned_rows(table: Table, unit: str) -> pd.DataFrame:
-    label = table.find([unit, f"{unit}s", "label", "text"])
-    if label is None or table.find(names.START) is None:
+    if label := table.find([unit, f"{unit}s", "label", "text"]):
+        table = table.keep((table.text(label) != "").to_numpy())
+    if label is None or not (times := read_times(table)).roles:
         raise InputError(f"{table}: it needs the columns item, start, end and {unit}, not {listing(table.columns)}.")
-    table = table.keep((table.text(label) != "").to_numpy())
-    starts, ends = read_times(table)
-    if len(untimed := np.flatnonzero(np.isnan(ends))):
+    if len(untimed := np.flatnonzero(np.isnan(times.ends))):
         raise InputError(f"{table.place(untimed[0])}: the {unit} has no end. Give its times, or delete the row.")
-    cells = (table.filled(table.item_column()), starts, ends, table.text(label))
+    cells = (table.filled(table.item_column()), times.starts, times.ends, table.text(label))
     return pd.DataFrame(dict(zip(_COLUMNS, cells, strict=True)))

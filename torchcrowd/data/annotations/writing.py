@@ -9,23 +9,26 @@ from typing import Any
 
 import pandas as pd
 
-from torchcrowd.data.annotations.formats import Span, write_audacity, write_elan, write_raven, write_textgrid
+from torchcrowd.data.annotations import audacity, elan, praat, raven
+from torchcrowd.data.annotations.marks import Export, Span
 from torchcrowd.data.options import AnnotationFormat
 
 _WRITERS = {
-    "textgrid": (write_textgrid, ".TextGrid"),
-    "elan": (write_elan, ".eaf"),
-    "audacity": (write_audacity, ".txt"),
-    "raven": (write_raven, ".Table.1.selections.txt"),
+    "textgrid": (praat.write, ".TextGrid"),
+    "elan": (elan.write, ".eaf"),
+    "audacity": (audacity.write, ".txt"),
+    "raven": (raven.write, ".Table.1.selections.txt"),
 }
 
 
-def write_annotations(spans: pd.DataFrame, folder: Path, formats: Sequence[AnnotationFormat]) -> list[Path]:
+def write_annotations(
+    spans: pd.DataFrame, folder: Path, formats: Sequence[AnnotationFormat], *, home: Path | None = None
+) -> list[Path]:
     """Write `folder/<format>/<recording>.<suffix>` for each recording, and `folder/zerospeech.txt`; return the files.
 
     `spans` has the columns path, item, start, end (seconds in the file) and label, and may have `seconds`, the file's
-    length, `channel`, and a frequency box as `low_hz` and `high_hz`.
-    Files are named after recordings, never after ids.
+    length, `channel` (from 0), and a frequency box as `low_hz` and `high_hz`.
+    Files are named after recordings, never after ids. If `folder` is yet to be moved, links are made from `home`.
     """
     spans = spans.assign(label=spans.label.astype(str).str.replace(r"[\x00-\x1f]", " ", regex=True))
     written = []
@@ -38,7 +41,9 @@ def write_annotations(spans: pd.DataFrame, folder: Path, formats: Sequence[Annot
     for row in spans.itertuples():
         recording = Path(os.path.abspath(row.path))  # noqa: PTH100 (removes `..` but keeps a link's own name)
         channel, low, high = (_optional(row, name) for name in ("channel", "low_hz", "high_hz"))
-        span = Span(float(row.start), float(row.end), row.label, (), channel, low, high)
+        span = Span(
+            float(row.start), float(row.end), row.label, (), None if channel is None else int(channel), low, high
+        )
         by_recording.setdefault(recording, []).append(span)
         lengths[recording] = getattr(row, "seconds", 0.0)
     for recording, stem in _stems(list(by_recording)).items():
@@ -46,8 +51,8 @@ def write_annotations(spans: pd.DataFrame, folder: Path, formats: Sequence[Annot
             write, suffix = _WRITERS[name]
             path = folder / name / f"{stem}{suffix}"
             path.parent.mkdir(parents=True, exist_ok=True)
-            write(by_recording[recording], path, recording, lengths[recording])
-            written.append(path)
+            opened_in = ((home or folder) / path.relative_to(folder)).parent.resolve()
+            written += write(Export(by_recording[recording], recording, lengths[recording], path, opened_in))
     return written
 
 

@@ -1,0 +1,128 @@
+"""Raven's selection tables, which BirdNET and other detectors write too."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.data import names
+from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError
+from torchcrowd.data.audio import probe
+from torchcrowd.data.delimited import read_text
+from torchcrowd.data.frames import is_frame_file
+from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.table import Table
+from torchcrowd.data.tables import WORKBOOK_SUFFIXES, open_table
+from torchcrowd.errors import InputError, listing
+
+BEGIN, END, OFFSET = "Begin Time (s)", "End Time (s)", "File Offset (s)"
+_LOW, _HIGH = "Low Freq (Hz)", "High Freq (Hz)"
+_FILES = ("Begin Path", "Begin File")
+_READ = ("Selection", "View", "Channel", BEGIN, END, OFFSET, _LOW, _HIGH, *_FILES)
+_LABELS = ("Annotation", "label", "Common Name")
+# Raven's measurements end in a unit. The others are of the file and the clock, relative, or a detector's score.
+_MEASUREMENT = re.compile(
+    r".*\((s|ms|k?hz|hz/ms|db.*|u|bits|frames|samples|%|.*pa.?)\)"
+    r"|(begin|end)(path|file|date|clocktime|datetime|hour)|.*rel(ative)?|pfcnuminfpts|score|confidence|occupancy"
+)
+
+
+def read(path: Path, options: AudioOptions) -> Annotation:
+    """One span per selection and channel, timed within its own file."""
+    if _is_only_a_header(path, options):
+        return Annotation([])
+    table = _one_row_per_selection(open_table(path, options))
+    columns = (BEGIN, END, OFFSET, _LOW, _HIGH, "Channel")
+    begin, end, offset, low, high, channel = (table.numbers_or_nan(table.find([name])) for name in columns)
+    if len(untimed := np.flatnonzero(np.isnan(begin + end) | (channel < 1))):
+        raise UnusableError(f"{table.place(untimed[0])}: give {BEGIN}, {END}, and a Channel of 1 or more.")
+    files = [table.text(column).tolist() for name in _FILES if (column := table.find([name]))]
+    recordings = [tuple(name for name in row if name) for row in zip(*files, strict=True)] or [()] * len(table)
+    unplaced = len(set(recordings)) > 1 and np.isnan(offset).any()
+    unnamed = not files and (np.abs(begin - offset) > 0.01).any()
+    if unplaced or unnamed:
+        lacking = OFFSET if unplaced else _FILES[0]
+        raise UnusableError(
+            f"{path}: times run on through several files. Add Raven's measurement {lacking} and save again."
+        )
+    start = np.where(np.isnan(offset), begin, offset)
+    read_columns = {table.find([name]) for name in _READ}
+    others = [column for column in table.columns if column and column not in read_columns]
+    offered = [column for column in others if _may_be_labels(table, column)]
+    label = _label_column(table, offered, options)
+    spans = [
+        Span(
+            float(start[row]),
+            float(end[row] + (start[row] - begin[row])),
+            text,
+            recordings[row],
+            None if np.isnan(channel[row]) else int(channel[row]) - 1,
+            float(low[row]) if low[row] > 0 else None,
+            float(high[row]) if high[row] > 0 else None,
+        )
+        for row, text in enumerate(table.text(label) if label else [""] * len(table))
+        if end[row] != begin[row]
+    ]
+    note = f"Labels come from the column {label}." if label else "No column holds labels; see --label_column."
+    if unused := [column for column in others if column != label]:
+        note += f" Unused columns: {listing(unused, 30)}."
+    return Annotation(spans, [note], offered, None if options.label_column else label, "--label_column")
+
+
+def write(export: Export) -> list[Path]:
+    """A span without a frequency box covers the recording's whole band. Ready-made frames have none."""
+    recording = export.recording
+    top = 0 if is_frame_file(recording) else probe(recording).rate / 2
+    rows: list[list[object]] = [
+        ["Selection", "View", "Channel", BEGIN, END, _LOW, _HIGH, *_FILES, OFFSET, "Annotation"]
+    ]
+    for number, span in enumerate(sorted(export.spans), 1):
+        start, end = f"{span.start:.6f}", f"{span.end:.6f}"
+        box = [(span.channel or 0) + 1, start, end, span.low or 0, span.high or top]
+        rows.append([number, "Spectrogram 1", *box, recording, recording.name, start, span.label])
+    export.path.write_text("".join("\t".join(map(_cell, row)) + "\n" for row in rows), "utf-8", newline="")
+    return [export.path]
+
+
+def _cell(value: object) -> str:
+    """Raven shows a cell as it stands. Only what would break the row for other readers is quoted."""
+    text = str(value)
+    return '"' + text.replace('"', '""') + '"' if re.search(r'^"|[\t\r\n]', text) else text
+
+
+def _is_only_a_header(path: Path, options: AudioOptions) -> bool:
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        return False
+    lines = [line for line in read_text(path, options.encoding).splitlines() if line.strip('\t,;|" ')]
+    return names.name_key(BEGIN) in names.name_key(lines[-1])
+
+
+def _one_row_per_selection(table: Table) -> Table:
+    """Raven repeats a selection for each open view; the spectrogram's row has the frequencies."""
+    if (view := table.find(["View"])) is None or table.find(["Selection"]) is None:
+        return table
+    same = [column for name in ("Selection", "Channel", BEGIN, *_FILES) if (column := table.find([name]))]
+    rows = pd.DataFrame({column: table.text(column) for column in same})
+    spectrogram = table.text(view).str.lower().str.startswith("spectrogram").to_numpy()
+    preferred = rows.iloc[np.argsort(~spectrogram, kind="stable")]
+    return table.keep(~preferred.duplicated().sort_index().to_numpy())
+
+
+def _may_be_labels(table: Table, column: str) -> bool:
+    if names.name_key(column) in names.REMARKS or _MEASUREMENT.fullmatch(re.sub(r"[\s_]", "", column.casefold())):
+        return False
+    cells = table.text(column)
+    numbers = cells.str.fullmatch(r"(-?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?)?").all()
+    return not (numbers and cells.str.contains("[.,][0-9]*[1-9]").any())
+
+
+def _label_column(table: Table, offered: list[str], options: AudioOptions) -> str | None:
+    if options.label_column is not None:
+        return table.require(options.label_column, "--label_column")
+    filled = [column for column in offered if (table.text(column) != "").any()]
+    if usual := table.find(_LABELS, besides=[column for column in table.columns if column not in filled]):
+        return usual
+    if len(filled) > 1:
+        raise InputError(f"{table}: any of {listing(filled)} could hold the labels. Choose with --label_column.")
+    return filled[0] if filled else None
