@@ -94,7 +94,8 @@ class SearchConfig(CorpusOptions, SearchOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DiscoverConfig(CorpusOptions, DiscoveryOptions):
-    phones: Path | None = option(None, "Phone alignments, used only to score the pairs by NED and coverage.")
+    phones: Path | None = option(None, "Phone alignments, used only to score the pairs and terms.")
+    words: Path | None = option(None, "Word alignments, used only to score the terms' purity.")
 
 
 @dataclass(frozen=True, kw_only=True)
