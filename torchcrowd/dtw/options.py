@@ -14,6 +14,7 @@ DiscoveryMethod = Literal["local", "two_threshold", "segmental", "locally_normal
 
 DEFAULT_TOP_K = 10
 MAX_MATCHES = 200
+WHITENED_DIMS = 128
 # The methods ask different things of a threshold: of every frame pair on a path, or of their mean.
 DEFAULT_QUANTILES = {
     "local": (0.00025, 0.004),
@@ -30,15 +31,26 @@ class PreprocessOptions(Options):
     skip_pauses: bool = option(True, "Leave pauses out of the statistics and of discovery, and trim query files.")
     normalise: bool | None = option(None, "Subtract the mean of the nearby speech, and scale. Default: for audio.")
     normalise_seconds: float = option(6.0, "How much speech that sliding mean covers.", within=POSITIVE)
+    whiten: bool | None = option(
+        None, "Keep 128 principal components of wider frames, such as an encoder's. Default: as --normalise."
+    )
     project: bool | None = option(
         None,
         "Learn a projection from the corpus's own repeats. Default: as --normalise, but not to search with --encoder.",
     )
     merge_frames: bool | None = option(None, "Average neighbouring frames, to about 50 a second. Default: for audio.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.whiten and not self.normalises:
+            raise InputError("Whitening is of normalised frames. Pass --normalise true with --whiten true.")
+
     @property
     def normalises(self) -> bool:
         return self.normalise is None or self.normalise
+
+    def whitens(self, width: int) -> bool:
+        return width > WHITENED_DIMS and (self.normalises if self.whiten is None else self.whiten)
 
     @property
     def projects(self) -> bool:

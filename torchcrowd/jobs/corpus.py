@@ -22,6 +22,7 @@ from torchcrowd.features.sets import frame_analysis
 from torchcrowd.features.settings import describe_settings, narrowing_notes, resolve_settings
 from torchcrowd.jobs.bands import Band, Recordings, choose_band, choose_frames
 from torchcrowd.jobs.context import Context
+from torchcrowd.jobs.encoder_frames import narrowed_frames
 from torchcrowd.jobs.schema import CorpusOptions
 from torchcrowd.options import subset
 
@@ -145,7 +146,7 @@ class FrameSource:
             file = whole_file(clip)
             sources.append(clip if clip in alone and file not in searched else file)
         files = list(dict.fromkeys(sources))
-        frames, log_energy = self.read(files)
+        frames, log_energy = self.read(files, len(searched))
         prepared = prepare(
             frames[: len(searched)],
             frames[len(searched) :],
@@ -167,13 +168,18 @@ class FrameSource:
             for source, clip in zip(sources, (*corpus, *queries), strict=True)
         ]
 
-    def read(self, files: Sequence[Clip]) -> tuple[list[Any], list[Any] | None]:
-        """Each file's frames [frames, dims], which the caller may overwrite, and their log energies if known."""
+    def read(self, files: Sequence[Clip], searched: int) -> tuple[list[Any], list[Any] | None]:
+        """Each file's frames [frames, dims], which the caller may overwrite, and their log energies if known.
+
+        The first `searched` files are the corpus, and the rest hold queries.
+        """
         if self.ready_made:
             stored = [self._stored.pop(file.path) for file in files]
             column = self.config.energy_column
             return stored, None if column is None else [frames[:, column] for frames in stored]
         context = self.context
+        if self.steps.whitens(self.width):
+            return narrowed_frames(files, searched, self.settings, self.steps, context)
         computed = frames_of_files(
             files, self.settings, device=context.device, executor=context.executor, progress=context.progress
         )
