@@ -12,7 +12,8 @@ Steps = Literal["slope", "classic"]
 SearchMethod = Literal["subsequence", "window"]
 DiscoveryMethod = Literal["local", "two_threshold", "segmental", "locally_normalised"]
 
-DEFAULT_TOP_K = 10
+DEFAULT_TOP_K, DEFAULT_PER_GROUP = 10, 3
+ENCODER_FEEDBACK = 3
 MAX_MATCHES = 200
 WHITENED_DIMS = 128
 # The methods ask different things of a threshold: of every frame pair on a path, or of their mean.
@@ -76,7 +77,7 @@ class SearchOptions(WarpOptions):
     top_k: int | None = option(
         None,
         f"Hits to keep for each query. Default: {DEFAULT_TOP_K}, and one more for each further example; "
-        "or all under --threshold.",
+        f"{DEFAULT_PER_GROUP} with --per; or all under --threshold.",
         within=(1, math.inf),
     )
     threshold: float | None = option(
@@ -84,6 +85,12 @@ class SearchOptions(WarpOptions):
     )
     method: SearchMethod = option(
         "subsequence", "subsequence: hits of any length. window: full DTW against every window of the query's length."
+    )
+    feedback: int | None = option(
+        None,
+        f"Search again, with each example averaged with this many of its best hits. Default: {ENCODER_FEEDBACK} with "
+        "--encoder, else 0.",
+        within=(0, 100),
     )
 
 

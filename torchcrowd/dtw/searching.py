@@ -13,10 +13,11 @@ from torch.nn.functional import max_pool1d, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.devices import CPU, Device, batch_slices, memory_budget, resolve_device
+from torchcrowd.dtw.feedback import average_with_hits
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.kernels.dispatch import sweep_seconds, trace_boxes
 from torchcrowd.dtw.kernels.reference import Rules
-from torchcrowd.dtw.options import DEFAULT_TOP_K, SearchOptions
+from torchcrowd.dtw.options import DEFAULT_PER_GROUP, DEFAULT_TOP_K, SearchOptions
 from torchcrowd.dtw.overlaps import keep_disjoint, rank_in_group
 from torchcrowd.dtw.packed import (
     BLOCK,
@@ -31,6 +32,7 @@ from torchcrowd.dtw.packed import (
     on_host,
     origin_for,
 )
+from torchcrowd.dtw.scores import chance_costs, standard_scores
 from torchcrowd.dtw.tracks import frames_and_tracks, in_seconds
 from torchcrowd.errors import InputError, listing
 from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
@@ -40,6 +42,8 @@ NEIGHBOUR_RADIUS = 3
 COST_COPIES = {"cpu": 20, "cuda": 2}
 
 MAX_QUERY_FRAMES = 6000
+# A hit that costs under this share of the next one is the query itself.
+COPY_SHARE = 0.01
 # Values in a shard: on a CPU they stay in cache, and on a GPU they fill it.
 SHARD_VALUES = {"cpu": 800_000, "cuda": 160_000_000}
 # A shard's value takes this many bytes on a GPU, with its factors. Workers share smaller ones.
@@ -59,6 +63,8 @@ def search(
     top_k: int | None = None,
     *,
     labels: Sequence[Hashable] | None = None,
+    groups: Sequence[Hashable] | None = None,
+    score: bool = False,
     device: Device = "auto",
     executor: Executor | None = None,
     progress: Progress = no_progress,
@@ -68,7 +74,8 @@ def search(
 
     Returns `query, item, start, end, cost`, best first for each query: list positions, seconds for tracks or else a
     half-open frame range, and the mean frame distance. Queries that share a label are examples of one word, and their
-    hits are pooled under it. `options` are `SearchOptions`.
+    hits are pooled under it. With `groups`, one for each recording, `top_k` counts within each group. `score` adds a
+    column that compares between queries. `options` are `SearchOptions`.
     """
     settings = SearchOptions(top_k=top_k, **options)
     examples = on_host(frames_and_tracks(queries, "query")[0])
@@ -80,23 +87,34 @@ def search(
         raise InputError(f"There are {len(labels)} labels for {len(examples)} queries. Give one for each.")
     named = pd.Series(range(len(examples)) if labels is None else labels)
     words, names = pd.factorize(named, use_na_sentinel=False)
+    if groups is not None and len(groups) != len(corpus):
+        raise InputError(f"There are {len(groups)} groups for {len(corpus)} recordings. Give one for each.")
     if settings.top_k is None and settings.threshold is None:
         # Examples taken from the recordings find themselves, and would otherwise fill the list.
-        settings = replace(settings, top_k=DEFAULT_TOP_K + int(np.bincount(words, minlength=1).max(initial=1)) - 1)
+        usual = DEFAULT_TOP_K + int(np.bincount(words, minlength=1).max(initial=1)) - 1
+        settings = replace(settings, top_k=usual if groups is None else DEFAULT_PER_GROUP)
 
     offsets = np.cumsum([0, *(frames.shape[0] for frames in corpus)])
-    hits = np.zeros(0, HIT)
+    hits, scores = np.zeros(0, HIT), np.zeros(0)
     if examples and offsets[-1]:
         rules = Rules(choose_distance(settings.distance, [*examples, *corpus]), settings.steps)
         origin = origin_for(examples[0], rules.distance)
         chosen = resolve_device(device, sweep_seconds(sum(map(len, examples)) * int(offsets[-1]), width))
         if settings.method == "window":
             chosen = CPU  # each window is traced in full, which only the CPU does
-        hits = _Search(corpus, offsets, rules, origin, settings, chosen, executor, progress).run(examples, words)
+        searcher = _Search(corpus, offsets, rules, origin, settings, chosen, executor, progress)
+        group_of = None if groups is None else pd.factorize(pd.Series(groups), use_na_sentinel=False)[0]
+        if settings.feedback:
+            examples, hits = searcher.run_twice(examples, words, group_of)
+        else:
+            hits = searcher.run_by_group(examples, words, group_of)
+        if score:
+            speech = [track.speech for track in tracks] or [np.ones(len(frames), bool) for frames in corpus]
+            scores = standard_scores(hits["cost"], hits["word"], chance_costs(examples, words, corpus, speech, rules))
     item = np.searchsorted(offsets, hits["start"], side="right") - 1
     places = {"start": hits["start"] - offsets[item], "end": hits["end"] - offsets[item]}
     table = pd.DataFrame({"query": names[hits["word"]], "item": item, **places, "cost": hits["cost"].clip(0)})
-    return in_seconds(table, tracks)
+    return in_seconds(table.assign(score=scores) if score else table, tracks)
 
 
 @dataclass(frozen=True)
@@ -136,6 +154,58 @@ class _Search:
     executor: Executor | None
     progress: Progress
 
+    def run_twice(
+        self, examples: list[Tensor], words: np.ndarray, group_of: np.ndarray | None
+    ) -> tuple[list[Tensor], np.ndarray]:
+        """The examples, each averaged with its best hits, and the hits of these averages."""
+        count, top_k = self.settings.feedback or 0, self.settings.top_k
+        first = self._with(top_k=count + 1, threshold=None).run(examples, np.arange(len(examples)))
+        dearest = np.zeros(len(examples))
+        np.maximum.at(dearest, first["query"], first["cost"])
+        first = first[first["cost"] > COPY_SHARE * dearest[first["query"]]]
+        used = first[rank_in_group(first["query"]) < count]
+        recording = self._recording(used)
+        spans = zip(recording, used["start"] - self.offsets[recording], used["end"] - self.offsets[recording], strict=True)
+        found = on_host([self.corpus[k][start:end] for k, start, end in spans])
+        averages = average_with_hits(examples, found, used["query"], self.rules)
+
+        spare = count * int(np.bincount(words).max())
+        hits = self._with(top_k=top_k and top_k + spare).run_by_group(averages.queries, words, group_of)
+        # A hit would match an average that holds it, right or wrong, so it is judged by the average of the others.
+        firsts = np.searchsorted(hits["word"], np.arange(words.max() + 2))
+        for each, cost in zip(used, averages.held_out, strict=True):
+            listed = hits[firsts[words[each["query"]]] : firsts[words[each["query"]] + 1]]
+            same = (listed["query"] == each["query"]) & (listed["start"] < each["end"]) & (each["start"] < listed["end"])
+            listed["cost"][same] = np.maximum(listed["cost"][same], cost)
+        if self.settings.threshold is not None:
+            hits = hits[hits["cost"] <= self.settings.threshold]
+        hits = _by_word_and_cost(hits)
+        within = hits["word"] if group_of is None else [hits["word"], group_of[self._recording(hits)]]
+        ranks = pd.Series(hits["cost"]).groupby(within).cumcount().to_numpy()
+        return averages.queries, hits[ranks < (top_k or np.inf)]
+
+    def run_by_group(self, examples: list[Tensor], words: np.ndarray, group_of: np.ndarray | None) -> np.ndarray:
+        """Hits by word, the best first. Given each recording's group, `top_k` counts within each group."""
+        if group_of is None:
+            return self.run(examples, words)
+        lengths = np.diff(self.offsets)
+        members = pd.Series(lengths).groupby(group_of).indices.values()
+        members = [recordings for recordings in members if lengths[recordings].any()]
+        found = []
+        for recordings in members:
+            offsets = np.r_[0, lengths[recordings].cumsum()]
+            part = replace(self, corpus=[self.corpus[k] for k in recordings], offsets=offsets, progress=no_progress)
+            hits = part.run(examples, words)
+            shifts = (self.offsets[recordings] - offsets[:-1])[part._recording(hits)]
+            hits["start"] += shifts
+            hits["end"] += shifts
+            found.append(hits)
+            self.progress("Searching", len(found), len(members))
+        return _by_word_and_cost(np.concatenate(found))
+
+    def _with(self, **settings: Any) -> "_Search":
+        return replace(self, settings=replace(self.settings, **settings))
+
     def run(self, examples: list[Tensor], words: np.ndarray) -> np.ndarray:
         """Hits by word. Some candidates are lost to overlaps, so a word left short is searched again for more."""
         top_k = self.settings.top_k
@@ -152,6 +222,7 @@ class _Search:
             hits["word"] = words[pending][hits["query"]]
             hits = self._best_disjoint(hits[hits["cost"] <= word_bounds[hits["word"]]], queries, lengths)
             short = np.isfinite(word_bounds) & (np.bincount(hits["word"], minlength=len(word_bounds)) < (top_k or 0))
+            hits["query"] = pending[hits["query"]]
             finished.append(hits[~short[hits["word"]]])
             pending = np.flatnonzero(short[words])
             wanted = wanted and 4 * wanted
@@ -168,7 +239,7 @@ class _Search:
         shortest = lengths if fixed else np.maximum((lengths + 1) // 2, lengths.clip(max=2))
         hits["start"] = hits["end"] - shortest[hits["query"]]
         hits = hits[hits["start"] >= self.offsets[self._recording(hits)]]
-        hits = hits[np.lexsort((hits["end"], hits["cost"], hits["word"]))]
+        hits = _by_word_and_cost(hits)
         traced = np.full(len(hits), fixed)
         while True:
             kept = np.flatnonzero(keep_disjoint(hits["word"], hits["start"], hits["end"]))
@@ -251,6 +322,10 @@ class _Search:
 
     def _recording(self, hits: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.offsets, hits["end"] - 1, side="right") - 1
+
+
+def _by_word_and_cost(hits: np.ndarray) -> np.ndarray:
+    return hits[np.lexsort((hits["end"], hits["cost"], hits["word"]))]
 
 
 def _plan_shards(lengths: np.ndarray, size: int, context: int) -> list[np.ndarray]:
