@@ -36,19 +36,19 @@ class FeatureCache:
         self.folder = Path(os.environ.get("TORCHCROWD_CACHE") or user_cache_path("torchcrowd")) / "features"
         self._digests: dict[Path, str] = {}
 
-    def read(self, clip: Clip, key: tuple) -> np.ndarray | None:
-        """The flat float32 values, or None if there is no whole entry."""
+    def read(self, clip: Clip, key: tuple, *, half: bool = False) -> np.ndarray | None:
+        """The flat values, float16 if they were written as `half` and else float32; None without a whole entry."""
         path = self._entry(clip, key)
         with suppress(OSError):
-            words = np.fromfile(path, "<u4")
-            if len(words) > 1 and words[0] == zlib.crc32(words[1:].data):
-                return words[1:].view("<f4")
+            content = np.fromfile(path, np.uint8)
+            if len(content) > 4 and content[:4].view("<u4")[0] == zlib.crc32(content[4:].data):
+                return content[4:].view("<f2" if half else "<f4")
         return None
 
-    def write(self, clip: Clip, key: tuple, values: np.ndarray) -> None:
+    def write(self, clip: Clip, key: tuple, values: np.ndarray, *, half: bool = False) -> None:
         """A cache that cannot be written only costs time, so it does not stop the run."""
         path = self._entry(clip, key)
-        content = np.ascontiguousarray(values, "<f4").data
+        content = np.ascontiguousarray(values, "<f2" if half else "<f4").data
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:

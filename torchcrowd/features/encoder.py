@@ -1,6 +1,7 @@
 """An encoder's frames, and the `encoder` set that pools them."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -9,18 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from torchcrowd.devices import batch_slices
+from torchcrowd.devices import batch_slices, memory_budget
 from torchcrowd.errors import InputError
 from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, analysis_rate, resample
 from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions, FrameOptions
-from torchcrowd.features.pretrained import load_encoder, model_depth
+from torchcrowd.features.pretrained import is_whisper, load_encoder, model_depth
 from torchcrowd.features.ragged import Ragged, moments
 from torchcrowd.features.sets import FeatureSet, FrameAnalysis, map_threads, pooled, pooled_names
 
 # Default layers, as shares of the model's depth: voice quality is clearest early, and phones near the middle.
 POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2
+# Unpadded, the frames of Whisper's lower layers mostly tell their position.
+WHISPER_FRAME_LAYERS = 3
 WINDOW_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 16, 1, 0.1
 BYTES_PER_SAMPLE = 4096
+# An unpadded Whisper's batch takes this many bytes for each value of its states. On a CPU it should stay in the cache.
+BYTES_PER_STATE, CPU_BATCH_SAMPLES = 160, 2**19
 # On a GPU, windows are padded to one of this many lengths an octave. cuDNN plans anew for each length that it meets.
 LENGTHS_PER_OCTAVE = 4
 # What one CPU core does in a second.
@@ -44,17 +49,17 @@ class EncoderFrames(FrameAnalysis):
     piece_samples = 2**22  # a window at a cut lacks its context
     most_samples = 2**25  # clips of like length must be many, to fill a GPU
 
-    def __init__(self, settings: FrameOptions, default_depth: float = FRAME_DEPTH) -> None:
+    def __init__(self, settings: FrameOptions, *, pooled: bool = False) -> None:
         super().__init__()
         name = settings.encoder or DEFAULT_ENCODER
-        layer = _layer(name, settings, default_depth)
-        self.encoder = load_encoder(name, layer)
+        layers = chosen_layers(settings, pooled=pooled)
+        self.encoder = load_encoder(name, layers, settings.pad_whisper)
         self.rate = analysis_rate(settings)
         self.per_second = float(self.encoder.per_second)
         self.framing = Framing(self.rate // 50, self.rate)  # cut at whole seconds
         self.reach = 1
-        self.key = ("encoder", self.rate, self.encoder.identity, layer)
-        self.names = ["energy", *(f"{'p' if layer is None else 'h'}{k}" for k in range(self.encoder.dims))]
+        self.key = ("encoder", self.rate, self.encoder.identity, layers, self.encoder.own_length)
+        self.names = ["energy", *_state_names(layers, self.encoder.dims)]
         # A frame meets each weight about once, and those of the convolutions several times.
         weights = sum(part.numel() for part in self.encoder.parameters())
         self.sample_seconds = 2 * weights * self.per_second / self.rate / MULTIPLICATIONS_PER_SECOND
@@ -73,7 +78,9 @@ class EncoderFrames(FrameAnalysis):
 
         device = front.signal.device
         batches = list(self._batches(list(self._windows(waves, counts)), device))
-        encoded = map_threads(self._encode, batches, device) if device.type == "cpu" else map(self._encode, batches)
+        # Only the commands run in inference mode. A caller's own passes, with gradients or not, all keep float32.
+        encode = partial(self._encode, rough=torch.is_inference_mode_enabled())
+        encoded = map_threads(encode, batches, device) if device.type == "cpu" else map(encode, batches)
         for (windows, _), states in zip(batches, encoded, strict=True):
             places = np.concatenate([np.arange(window.top, window.top + window.rows) for window in windows])
             rows.values[torch.as_tensor(places, device=device), 1:] = states
@@ -99,6 +106,9 @@ class EncoderFrames(FrameAnalysis):
 
     def _batches(self, windows: list[Window], device: torch.device) -> Iterator[tuple[list[Window], int]]:
         """Windows that share a batch, and its length in samples. A CPU would pay for padding, so it gets none."""
+        if self.encoder.own_length:
+            yield from self._unpadded_batches(windows, device)
+            return
         fixed = getattr(self.encoder.extractor, "n_samples", 0)
 
         def padded_length(window: Window) -> int:
@@ -113,10 +123,24 @@ class EncoderFrames(FrameAnalysis):
             bytes_each = (fixed // 8 or length) * BYTES_PER_SAMPLE
             yield from ((alike[batch], length) for batch in batch_slices(len(alike), bytes_each, device))
 
-    def _encode(self, batch: tuple[list[Window], int]) -> Tensor:
+    def _unpadded_batches(self, windows: list[Window], device: torch.device) -> Iterator[tuple[list[Window], int]]:
+        """The longest first. A GPU's attention pads a batch to its first window, so there each counts as that long."""
+        bytes_each = BYTES_PER_STATE * self.encoder.model.config.d_model * self.per_second / self.encoder.rate
+        room = CPU_BATCH_SAMPLES if device.type == "cpu" else memory_budget(device) / bytes_each
+        batch: list[Window] = []
+        taken = 0
+        for window in sorted(windows, key=lambda window: -len(window.samples)):
+            if batch and taken + len(window.samples) > room:
+                yield batch, 0
+                batch, taken = [], 0
+            batch.append(window)
+            taken += len((window if device.type == "cpu" else batch[0]).samples)
+        yield batch, 0
+
+    def _encode(self, batch: tuple[list[Window], int], *, rough: bool) -> Tensor:
         """[rows, dims]: the rows that the windows fill, in turn. A window's last frame covers any shortfall."""
         windows, length = batch
-        states = self.encoder([window.samples for window in windows], length)
+        states = self.encoder([window.samples for window in windows], length, rough=rough)
         sizes = np.array([len(frames) for frames in states])
         places = [
             first + np.arange(window.lead, window.lead + window.rows).clip(max=size - 1)
@@ -134,7 +158,7 @@ class PooledEncoder(FeatureSet):
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
-        self.frames = EncoderFrames(settings, POOLED_DEPTH)
+        self.frames = EncoderFrames(settings, pooled=True)
         self.pooling = settings.pooling
         self.framing = self.frames.framing
         self.reach = self.frames.reach
@@ -170,13 +194,26 @@ def _log_energy(waves: list[Tensor], counts: list[int], hop: int) -> Tensor:
     return (power * hop).clamp_min(POWER_FLOOR).log()
 
 
-def _layer(name: str, settings: FrameOptions, default_depth: float) -> int | None:
-    """None stands for the posteriorgram."""
+def chosen_layers(settings: FrameOptions, *, pooled: bool) -> tuple[int, ...]:
+    """The layers named, or the defaults for a clip's `pooled` statistics or for frames. A posteriorgram has none."""
+    name = settings.encoder or DEFAULT_ENCODER
     if settings.posteriorgram:
         if settings.layer is not None:
             raise InputError("--posteriorgram is the model's last output, so it has no --layer. Drop one of them.")
-        return None
+        return ()
     depth = model_depth(name)
-    if settings.layer is not None and not 0 <= settings.layer <= depth:
-        raise InputError(f"--layer {settings.layer}: the layers of {name} are 0 to {depth}.")
-    return round(default_depth * depth) if settings.layer is None else settings.layer
+    if settings.layer is not None:
+        layers = sorted({settings.layer} if isinstance(settings.layer, int) else set(settings.layer))
+        if not layers or layers[0] < 0 or layers[-1] > depth:
+            raise InputError(f"--layer {settings.layer}: the layers of {name} are 0 to {depth}.")
+        return tuple(layers)
+    if is_whisper(name) and not settings.pad_whisper:
+        every = tuple(range(depth + 1))
+        return every if pooled else every[-WHISPER_FRAME_LAYERS:]
+    return (round((POOLED_DEPTH if pooled else FRAME_DEPTH) * depth),)
+
+
+def _state_names(layers: tuple[int, ...], dims: int) -> list[str]:
+    if len(layers) > 1:
+        return [f"layer{layer}.h{k}" for layer in layers for k in range(dims // len(layers))]
+    return [f"{'h' if layers else 'p'}{k}" for k in range(dims)]

@@ -35,14 +35,34 @@ def analyse_clips(
     executor: Executor | None,
     progress: Progress,
 ) -> list[list[np.ndarray]]:
-    """`[analysis][clip]` gives [rows, names]. Each result is cached as it arrives, so a stopped run loses little."""
-    analyses, cache = [build() for build in builders], FeatureCache()
+    """`[analysis][clip]` gives [rows, names]."""
+    found = dict(analyse_each(clips, builders, rate, device=device, executor=executor, progress=progress))
+    return [[found[k, position] for position in range(len(clips))] for k in range(len(builders))]
+
+
+def analyse_each(
+    clips: Sequence[Clip],
+    builders: Sequence[Callable[[], Analysis]],
+    rate: int,
+    *,
+    device: Device,
+    executor: Executor | None,
+    progress: Progress,
+    cache: FeatureCache | None = None,
+) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
+    """((analysis, clip), [rows, names]) in no fixed order. Each is cached as it comes, so a stopped run loses little."""
+    analyses, cache = [build() for build in builders], cache or FeatureCache()
     keys = [(*analysis.key, analysis.keep_pauses) for analysis in analyses]
-    results = [[cache.read(clip, key) for clip in clips] for key in keys]
     wanted: dict[tuple[int, ...], dict[int, Clip]] = defaultdict(dict)
     for position, clip in enumerate(clips):
-        if missing := tuple(k for k, found in enumerate(results) if found[position] is None):
-            wanted[missing][position] = clip
+        lacking = []
+        for k, analysis in enumerate(analyses):
+            if (values := cache.read(clip, keys[k], half=analysis.half_precision)) is None:
+                lacking.append(k)
+            else:
+                yield (k, position), values.reshape(-1, len(analysis.names))
+        if lacking:
+            wanted[tuple(lacking)][position] = clip
 
     to_do = {position: clip for group in wanted.values() for position, clip in group.items()}
     infos = {path: probe(path) for path in dict.fromkeys(clip.path for clip in to_do.values())}
@@ -62,16 +82,12 @@ def analyse_clips(
         try:
             for position, computed in workload.results(advance, executor):
                 for k, values in zip(missing, computed, strict=True):
-                    results[k][position] = values
-                    cache.write(clips[position], keys[k], values)
+                    cache.write(clips[position], keys[k], values, half=analyses[k].half_precision)
+                    yield (k, position), values.reshape(-1, len(analyses[k].names))
         except InputError as error:  # damage inside a file shows only now
             raise InputError(f"{error}\nTo find all such files and leave them out, pass --skip_bad true.") from error
     if wanted:
         advance(total)
-    return [
-        [np.asarray(values).reshape(-1, len(analysis.names)) for values in found]
-        for analysis, found in zip(analyses, results, strict=True)
-    ]
 
 
 @dataclass(frozen=True)

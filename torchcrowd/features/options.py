@@ -11,6 +11,7 @@ VISUAL_SETS = ("lbp", "lbp_top", "qlzm")
 EXTENT = "extent"  # measured like a set, for `unfamiliar`; it is no model's feature
 SAMPLES_PER_LONGEST_PERIOD = 16  # the fewest that the pitch floor's period may have
 DEFAULT_ENCODER = "facebook/wav2vec2-base-960h"
+RECOMMENDED_ENCODER = "openai/whisper-base@e37978b90ca9030d5170a5c07aadb050351a65bb"  # what `auto` stands for
 LOWEST_RATE, HIGHEST_RATE = 100, 2_000_000
 MAX_MEL_BANDS = 512
 
@@ -39,8 +40,13 @@ class FrameOptions(Options):
         within=(1, MAX_MEL_BANDS - 1),
     )
     mel_bands: int = option(26, "Mel filters under the MFCCs.", within=(2, MAX_MEL_BANDS))
-    encoder: str | None = option(None, "A pretrained speech model: a Hugging Face name or a folder.")
-    layer: int | None = option(None, "The encoder's layer; 0 is its input. Default: chosen from the model's depth.")
+    encoder: str | None = option(
+        None, "A pretrained speech model: auto (a 290 MB download), a Hugging Face name, name@revision or a folder."
+    )
+    layer: int | list[int] | None = option(
+        None, "The encoder's layer, or a list of them; 0 is its input. Default: chosen for the model and the command."
+    )
+    pad_whisper: bool = option(False, "Pad what a Whisper encoder hears to 30 s, as in its training. Much slower.")
     posteriorgram: bool = option(False, "Use a CTC encoder's output probabilities instead of a layer.")
 
 

@@ -8,7 +8,8 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from functools import lru_cache
+from contextvars import ContextVar
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +24,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torchcrowd.devices import float32_precision
 from torchcrowd.errors import InputError, first_line, listing
 from torchcrowd.features.cache import file_digest
+from torchcrowd.features.options import RECOMMENDED_ENCODER
+from torchcrowd.features.whisper import padded_log_mel, whisper_states
 
 try:
     import transformers
@@ -38,26 +41,31 @@ WAVEFORM, WHISPER = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
 # A mask hides padding from every layer of these but their first norm. Others mix it in by pooling or convolutions.
 MASKED_MODELS = ("wav2vec2", "hubert", "wavlm")
 
+_passed_states = ContextVar[list[Tensor]]("passed_states")  # of the forward pass on this thread
+
 
 class SpeechEncoder(nn.Module):
-    """A model up to `layer`, or a CTC model's output probabilities if `layer` is None.
+    """A model's `outputs` layers side by side, in rising order, or a CTC model's probabilities if there are none.
 
     `rate` is the sample rate that it hears; it gives `per_second` frames of `dims` values. If it `takes_padding`, the
     clips of a batch may differ in length, and each gets the states that it would get alone.
     """
 
-    def __init__(self, name: str, layer: int | None) -> None:
+    def __init__(self, name: str, outputs: tuple[int, ...], pad_whisper: bool = False) -> None:
         super().__init__()
         _limit_convolution_plans()
         self.extractor = _load_extractor(name)
-        model = _load_model(name, with_ctc_head=layer is None).requires_grad_(False)
+        model = _load_model(name, with_ctc_head=not outputs).requires_grad_(False)
         self.model = (model.get_encoder() if model.config.is_encoder_decoder else model).eval()
-        self.layer = layer
+        self.outputs = outputs
+        self.layer = max(outputs, default=None)
         self.depth = model_depth(name)
-        if layer is not None and layer < self.depth:
+        self.own_length = is_whisper(name) and not pad_whisper
+        if inner := [layer for layer in outputs if layer < self.depth]:
             stack = self._stack(self.depth)
-            stack[layer].register_forward_pre_hook(_stop, with_kwargs=True)
-            del stack[layer + 1 :]
+            for layer in inner:
+                stack[layer].register_forward_pre_hook(_stop if layer == self.layer else _keep, with_kwargs=True)
+            del stack[max(outputs) + 1 :]
         self.identity = _model_identity(name)
         self.rate: int = self.extractor.sampling_rate
         self.kind = type(self.extractor).__name__
@@ -67,7 +75,7 @@ class SpeechEncoder(nn.Module):
         self.takes_padding = self.masks or self.kind == WHISPER
 
         one, two = (self([torch.zeros(seconds * self.rate, device="cpu")])[0] for seconds in (1, 2))
-        # Whisper pads every input to `chunk_length` seconds.
+        # A padded Whisper always hears `chunk_length` seconds.
         self.per_second: float = len(two) - len(one) or len(one) / getattr(self.extractor, "chunk_length", np.inf)
         self.dims: int = one.shape[-1]
         if not self.per_second:
@@ -84,8 +92,13 @@ class SpeechEncoder(nn.Module):
         self.training = mode
         return self
 
-    def forward(self, waves: Sequence[Tensor], width: int = 0) -> list[Tensor]:
-        """Each waveform's states [frames, dims]. A model that masks pads them all to at least `width` samples."""
+    def forward(self, waves: Sequence[Tensor], width: int = 0, *, rough: bool = False) -> list[Tensor]:
+        """Each waveform's states [frames, dims]. A model that masks pads them all to at least `width` samples.
+
+        `rough` lets an unpadded Whisper trade digits for speed.
+        """
+        if self.own_length:
+            return whisper_states(self.model, self.extractor, waves, self.outputs, rough=rough).split()
         lengths = [len(wave) for wave in waves]
         batch = pad_sequence(list(waves), batch_first=True)
         # cuDNN's default, TF32, would move the states by 1e-3, in a cache that the CPU shares. The setting's lock also
@@ -101,18 +114,22 @@ class SpeechEncoder(nn.Module):
         if self.kind == WAVEFORM:
             return _standardised(batch, None, 1e-7) if self.extractor.do_normalize else batch
         if self.kind == WHISPER:
-            return _whisper_log_mel(batch, self.extractor)
+            return padded_log_mel(batch, self.extractor)
         if batch.requires_grad:
             raise InputError(f"This encoder's {self.kind} cannot pass gradients to a waveform. Detach the waveforms.")
         prepared = self.extractor(list(batch.cpu().numpy()), sampling_rate=self.rate, return_tensors="np")
         return torch.from_numpy(prepared[self.extractor.model_input_names[0]]).to(batch.device)
 
     def _states(self, inputs: Tensor, **mask: Tensor) -> Tensor:
+        states: list[Tensor] = []
+        before = _passed_states.set(states)
         try:
-            output = self.model(inputs, **mask)
-        except _LayerReachedError as reached:
-            return reached.args[0]
-        return output.logits.softmax(-1) if self.layer is None else output.last_hidden_state
+            with suppress(_LayerReachedError):
+                output = self.model(inputs, **mask)
+                states.append(output.last_hidden_state if self.outputs else output.logits.softmax(-1))
+        finally:
+            _passed_states.reset(before)
+        return torch.cat(states, dim=-1)
 
     def _masked_states(self, batch: Tensor, lengths: list[int]) -> list[Tensor]:
         config, counts = self.model.config, [np.array(lengths)]
@@ -140,12 +157,12 @@ class SpeechEncoder(nn.Module):
         raise InputError(f"This encoder's layers cannot be told apart. Pass --layer {self.depth} to use its output.")
 
 
-def load_encoder(name: str, layer: int | None) -> SpeechEncoder:
+def load_encoder(name: str, outputs: tuple[int, ...], pad_whisper: bool = False) -> SpeechEncoder:
     """The last one loaded is kept and shared, until its files are saved again."""
     paths = _files(_folder(name), SETTINGS_FILES + WEIGHT_FILES)
     with _loading(name):
         stamps = tuple((path.resolve(), path.stat().st_mtime_ns) for path in paths)
-    return _kept_encoder(name, layer, stamps)
+    return _kept_encoder(name, outputs, pad_whisper, stamps)
 
 
 def model_depth(name: str) -> int:
@@ -154,9 +171,21 @@ def model_depth(name: str) -> int:
         return config.num_hidden_layers
 
 
+def is_whisper(name: str) -> bool:
+    return _config(name).model_type == "whisper"
+
+
+def pinned_name(name: str) -> str:
+    """What finds the same weights later and from anywhere: a folder's whole path, or name@commit."""
+    if Path(name).is_dir():
+        return str(Path(name).resolve())
+    name = RECOMMENDED_ENCODER if name == "auto" else name
+    return f"{name.partition('@')[0]}@{_folder(name).name}"
+
+
 @lru_cache(maxsize=1)
-def _kept_encoder(name: str, layer: int | None, stamps: tuple) -> SpeechEncoder:
-    return SpeechEncoder(name, layer)
+def _kept_encoder(name: str, outputs: tuple[int, ...], pad_whisper: bool, stamps: tuple) -> SpeechEncoder:
+    return SpeechEncoder(name, outputs, pad_whisper)
 
 
 def _load_model(name: str, *, with_ctc_head: bool) -> Any:
@@ -194,12 +223,16 @@ def _folder(name: str) -> Path:
     """A downloaded model is not updated, since graders trained on it rely on its weights."""
     if Path(name).is_dir():
         return Path(name)
+    repository, _, revision = (RECOMMENDED_ENCODER if name == "auto" else name).partition("@")
+    fetch = partial(
+        snapshot_download, repository, revision=revision or None, allow_patterns=SETTINGS_FILES + WEIGHT_FILES
+    )
     with _loading(name):
         with suppress(FileNotFoundError):
-            folder = Path(snapshot_download(name, allow_patterns=SETTINGS_FILES + WEIGHT_FILES, local_files_only=True))
+            folder = Path(fetch(local_files_only=True))
             if len(_files(folder, SETTINGS_FILES)) > 1 and _files(folder, WEIGHT_FILES):
                 return folder
-        return Path(snapshot_download(name, allow_patterns=SETTINGS_FILES + WEIGHT_FILES))
+        return Path(fetch())
 
 
 def _files(folder: Path, patterns: list[str]) -> list[Path]:
@@ -249,11 +282,16 @@ def _quietly() -> Iterator[None]:
 
 
 class _LayerReachedError(Exception):
-    """Ends the forward pass early, whatever the architecture, and carries the states out."""
+    """Ends the forward pass early, whatever the architecture."""
 
 
-def _stop(_: nn.Module, positional: tuple, named: dict[str, Any]) -> None:
-    raise _LayerReachedError(positional[0] if positional else named["hidden_states"])
+def _keep(_: nn.Module, positional: tuple, named: dict[str, Any]) -> None:
+    _passed_states.get().append(positional[0] if positional else named["hidden_states"])
+
+
+def _stop(layer: nn.Module, positional: tuple, named: dict[str, Any]) -> None:
+    _keep(layer, positional, named)
+    raise _LayerReachedError
 
 
 def _limit_convolution_plans() -> None:
@@ -279,13 +317,3 @@ def _standardised(values: Tensor, within: Tensor | None, eps: float) -> Tensor:
     weights = (within / within.sum(-1, keepdim=True)).to(values.dtype)
     centred = values - (values * weights).sum(-1, keepdim=True)
     return centred * ((centred.square() * weights).sum(-1, keepdim=True) + eps).rsqrt()
-
-
-def _whisper_log_mel(batch: Tensor, extractor: Any) -> Tensor:
-    """[clips, bands, frames] of 30 s: log10 powers, floored 80 dB below each clip's peak, and scaled to about ±1."""
-    batch = pad(batch, (0, extractor.n_samples - batch.shape[1]))
-    window = torch.hann_window(extractor.n_fft, device=batch.device)
-    spectra = torch.stft(batch, extractor.n_fft, extractor.hop_length, window=window, return_complex=True)
-    filters = torch.as_tensor(extractor.mel_filters.T, dtype=batch.dtype, device=batch.device)
-    log_mel = (filters @ spectra[..., :-1].abs().square()).clamp_min(1e-10).log10()
-    return (log_mel.maximum(log_mel.amax((1, 2), keepdim=True) - 8) + 4) / 4

@@ -78,6 +78,7 @@ class Analysis(nn.Module):
     sample_seconds = 1e-8  # for a plain spectrum, decoding takes most of the time on any device
     keep_pauses = True
     differentiable = False
+    half_precision = False  # of the result, and so of its entry in the cache
 
     def forward(self, waves: Sequence[Tensor]) -> Sequence[Tensor] | Tensor:
         """The results for mono clips of any lengths at the analysis rate: [clips, names] for a feature set."""

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -33,12 +32,13 @@ UNDULLED_SHARE = 0.9
 # Where the energy lies is judged from the openings of a few clips.
 SAMPLED_CLIPS, SAMPLED_SECONDS = 8, 10.0
 RUMBLE_HERTZ = 20
+SPEECH_LOW_HERTZ = 300
 
 
 def resolve_settings(options: Settings, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]) -> Settings:
-    """`options` with the rate, band and encoder filled in, and checked before any long work.
+    """`options` with the rate, band, encoder and layers filled in, and checked before any long work.
 
-    `infos` go with `clips`; None, or a rate of 0, is a clip without sound. A frame, hop or layer of None stays:
+    `infos` go with `clips`; None, or a rate of 0, is a clip without sound. A frame or hop of None stays:
     it means each set's own.
     """
     sets = _checked_sets(options) if isinstance(options, FeatureOptions) else []
@@ -49,6 +49,9 @@ def resolve_settings(options: Settings, clips: Sequence[Clip], infos: Sequence[A
     if listens and options.band is None:
         rate = _rate_for_energy(settings, heard, may_raise=options.rate is None and settings.encoder is None)
         settings = _at_rate(options, rate, sets, rates)
+
+    if settings.encoder is not None:
+        settings = _with_pinned_encoder(settings)
 
     # Building the analyses checks what remains.
     if isinstance(settings, FeatureOptions):
@@ -102,6 +105,16 @@ def describe_settings(settings: FrameOptions) -> str:
     return f"Analysis rate {settings.rate} Hz, band {low:g}-{high:g} Hz{encoder}{pauses}."
 
 
+def encoder_advice(
+    gain: str, settings: FrameOptions, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]
+) -> list[str]:
+    """A sentence on what an encoder would `gain`, if none is used and the recordings may be speech."""
+    low, high = analysis_band(settings)
+    if settings.encoder is not None or low > SPEECH_LOW_HERTZ or not 2000 <= high <= SUBBAND_RATE / 2:
+        return []
+    return [f"For speech, --encoder auto {gain}. It downloads 290 MB once."]
+
+
 def _with_sound(clips: Sequence[Clip], infos: Sequence[AudioInfo | None]) -> list[tuple[Clip, AudioInfo]]:
     return [(clip, info) for clip, info in zip(clips, infos, strict=True) if info is not None and info.rate]
 
@@ -153,8 +166,17 @@ def _encoder(options: FrameOptions, sets: list[str]) -> str | None:
     encoder = options.encoder or (DEFAULT_ENCODER if "encoder" in sets else None)
     if encoder is None and (options.layer is not None or options.posteriorgram):
         raise InputError("--layer and --posteriorgram need an encoder: name one with --encoder.")
-    # A saved model must find the folder from any working directory.
-    return str(Path(encoder).resolve()) if encoder and Path(encoder).is_dir() else encoder
+    return encoder
+
+
+def _with_pinned_encoder(settings: Settings) -> Settings:
+    """The encoder's revision and layers spelt out, so that a saved model or config keeps them."""
+    from torchcrowd.features.encoder import chosen_layers
+    from torchcrowd.features.pretrained import pinned_name
+
+    settings = replace(settings, encoder=pinned_name(str(settings.encoder)))
+    layers = list(chosen_layers(settings, pooled=isinstance(settings, FeatureOptions)))
+    return replace(settings, layer=layers[0] if len(layers) == 1 else layers or None)
 
 
 def _rate_for_energy(settings: FrameOptions, recordings: Sequence[tuple[Clip, AudioInfo]], *, may_raise: bool) -> int:

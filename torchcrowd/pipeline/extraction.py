@@ -154,7 +154,7 @@ class Extraction:
     def from_state(cls, state: dict[str, Any]) -> Self:
         settings = formulas = None
         if state["settings"] is not None:
-            stored = {"keep_pauses": True} | state["settings"]  # 0.1.0 kept them, and had no such key
+            stored = {"keep_pauses": True, "pad_whisper": True} | state["settings"]  # as 0.1.0 did, without such keys
             settings = TypeAdapter(FeatureOptions).validate_python(stored)
         if state["formulas"] is not None:
             from torchcrowd.features.formulas.formula_set import FormulaSet
