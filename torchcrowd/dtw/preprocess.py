@@ -16,7 +16,7 @@ from torchcrowd.dtw.packed import as_sequences, common_width
 from torchcrowd.dtw.projection import learn_projection
 from torchcrowd.dtw.speech import loudness, speech_level, speech_mask
 from torchcrowd.dtw.tracks import Track, activity, activity_edges, even_edges, merge_frames
-from torchcrowd.dtw.whitening import PIECE_SECONDS, leading_axes, sample_pieces
+from torchcrowd.dtw.whitening import leading_axes, sample_stretches
 from torchcrowd.errors import InputError
 from torchcrowd.options import POSITIVE, check_choice, check_range
 from torchcrowd.parallel import Progress, no_progress
@@ -74,15 +74,10 @@ def prepare(
     frames = [(x if overwrite else x.clone()) if len(x) else x.new_zeros(0, width) for x in frames]
 
     energies = _take_energies(frames, rate, log_energy, mfcc)
-    if settings.whitens(width):
-        size = round(PIECE_SECONDS * rate)
-        pieces = [(k, slice(at, at + size)) for k, x in enumerate(frames[corpus]) for at in range(0, len(x), size)]
-        sample = [pieces[k] for k in sample_pieces([len(energies[k][part]) / rate for k, part in pieces])]
-        if sample:
-            axes = learn_axes(
-                [frames[k][part] for k, part in sample], [energies[k][part] for k, part in sample], rate, settings
-            )
-            frames = [x @ axes.to(x.device) for x in frames]
+    if settings.whitens(width) and any(map(len, frames[corpus])):
+        seconds = sum(map(len, frames[corpus])) / rate
+        axes = learn_axes(zip(frames[corpus], energies[corpus], strict=True), seconds, rate, settings)
+        frames = [x @ axes.to(x.device) for x in frames]
     if not settings.skip_pauses:
         energies = [np.zeros_like(energy) for energy in energies]
     speech = [speech_mask(energy, rate) for energy in energies]
@@ -124,17 +119,17 @@ def prepare(
 
 
 def learn_axes(
-    sample: Sequence[Tensor], log_energy: Sequence[Any], frames_per_second: float, options: PreprocessOptions
+    pieces: Iterable[tuple[Tensor, Any]], seconds: float, frames_per_second: float, options: PreprocessOptions
 ) -> Tensor:
     """[dims, fewer dims]: frames times this matrix are white once they are normalised.
 
-    Taking off the sliding mean commutes with the product, so a corpus can be narrowed first, a piece at a time.
+    `pieces` are the corpus's frames and log energies, which last `seconds`. Taking off the sliding mean commutes with
+    the product, so a corpus can be narrowed first, a piece at a time.
     """
-    speech = [
-        speech_mask(energy, frames_per_second) if options.skip_pauses else np.ones(len(energy), bool)
-        for energy in log_energy
-    ]
-    copies = [frames.clone() for frames in sample]
+    copies, speech = [], []
+    for frames, energy in sample_stretches(pieces, seconds, frames_per_second):
+        copies.append(frames)
+        speech.append(speech_mask(energy, frames_per_second) if options.skip_pauses else np.ones(len(energy), bool))
     normaliser = _Normaliser.fit_in_place(copies, speech, frames_per_second, options.normalise_seconds)
     return leading_axes(copies, speech) / normaliser.sd[:, None]
 

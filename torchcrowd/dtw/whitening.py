@@ -1,6 +1,8 @@
 """The few directions in which an encoder's wide frames vary within an utterance, learnt from the corpus."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,22 +12,32 @@ from torchcrowd.dtw.options import WHITENED_DIMS
 from torchcrowd.pca import principal_axes
 
 # With about as many axes as frames, whitening would make every frame equally unlike every other.
-FRAMES_PER_DIM, FEWEST_DIMS = 20, 16
-# The axes are learnt from this much of the corpus, in pieces of at most this length.
-SAMPLE_SECONDS, PIECE_SECONDS = 600, 60
+FRAMES_PER_DIM, FEWEST_DIMS = 10, 16
+# The axes are learnt from up to this much of the corpus, in stretches of up to this length.
+SAMPLE_SECONDS, STRETCH_SECONDS = 900, 16
 
 
-def sample_pieces(seconds: Sequence[float]) -> np.ndarray:
-    """The positions, in order, of random pieces that last `SAMPLE_SECONDS` in all. The choice is always the same."""
-    order = np.random.default_rng(0).permutation(len(seconds))
-    lengths = np.asarray(seconds)[order]
-    return np.sort(order[lengths.cumsum() - lengths < SAMPLE_SECONDS])
+def sample_stretches(
+    pieces: Iterable[tuple[Tensor, Any]], seconds: float, frames_per_second: float
+) -> Iterator[tuple[Tensor, Any]]:
+    """Copies of stretches spread evenly over `pieces`, each frames and their log energies, which last `seconds`."""
+    size = math.ceil(STRETCH_SECONDS * frames_per_second)
+    share = SAMPLE_SECONDS / max(seconds, SAMPLE_SECONDS)
+    seen = taken = 0
+    for frames, log_energy in pieces:
+        for start in range(0, len(frames), size):
+            stretch = frames[start : start + size]
+            if taken <= share * seen:
+                taken += len(stretch)
+                yield stretch.clone(), log_energy[start : start + size]
+            seen += len(stretch)
 
 
 def leading_axes(normalised: Sequence[Tensor], speech: Sequence[np.ndarray]) -> Tensor:
     """[dims, fewer dims]: the principal axes of the speech among these centred frames."""
-    masks = [torch.as_tensor(mask, device=normalised[0].device) for mask in speech]
-    spoken = torch.cat([frames[mask] for frames, mask in zip(normalised, masks, strict=True)])
+    # Neighbouring frames are much alike, so half of them will do.
+    places = [torch.as_tensor(np.flatnonzero(mask)[::2], device=normalised[0].device) for mask in speech]
+    spoken = torch.cat([frames[kept] for frames, kept in zip(normalised, places, strict=True)])
     if len(spoken) <= FEWEST_DIMS:
         return torch.eye(spoken.shape[1], WHITENED_DIMS, device=spoken.device)
     _, axes = principal_axes(spoken)

@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.audio import AudioInfo, Clip, probe
 from torchcrowd.data.frames import is_frame_file, read_frames
 from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, usable_clips
 from torchcrowd.dtw.options import Distance, PreprocessOptions
-from torchcrowd.dtw.preprocess import prepare
+from torchcrowd.dtw.preprocess import learn_axes, prepare
 from torchcrowd.dtw.tracks import Track
 from torchcrowd.errors import InputError
-from torchcrowd.features.frames import frames_of_files
+from torchcrowd.features.frames import FramePieces, frames_of_files
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.sets import frame_analysis
-from torchcrowd.features.settings import describe_settings, narrowing_notes, resolve_settings
+from torchcrowd.features.settings import describe_settings, encoder_advice, narrowing_notes, resolve_settings
 from torchcrowd.jobs.bands import Band, Recordings, choose_band, choose_frames
 from torchcrowd.jobs.context import Context
-from torchcrowd.jobs.encoder_frames import narrowed_frames
 from torchcrowd.jobs.schema import CorpusOptions
 from torchcrowd.options import subset
 
@@ -124,6 +124,12 @@ class FrameSource:
         if self.settings.frame and not self.config.frame:
             self.context.say(f"Frames last {1000 * self.settings.frame:.3g} ms, to suit the sounds' length and band.")
 
+    def advise(self, gain: str, corpus: Corpus) -> None:
+        """Say what an encoder would `gain`, if the settled analysis is that of speech and uses none."""
+        if not self.ready_made and self.settings.frame is None:
+            for note in encoder_advice(gain, self.settings, corpus.clips, corpus.infos):
+                self.context.say(note)
+
     def distance(self, chosen: Distance | None) -> Distance | None:
         centred = self.steps.normalises or self.steps.projects
         if chosen == "log_dot" and centred:
@@ -179,11 +185,28 @@ class FrameSource:
             return stored, None if column is None else [frames[:, column] for frames in stored]
         context = self.context
         if self.steps.whitens(self.width):
-            return narrowed_frames(files, searched, self.settings, self.steps, context)
+            return self._read_narrowed(files, searched)
         computed = frames_of_files(
             files, self.settings, device=context.device, executor=context.executor, progress=context.progress
         )
         return [frames.values for frames in computed], [frames.log_energy for frames in computed]
+
+    def _read_narrowed(self, files: Sequence[Clip], searched: int) -> tuple[list[Any], list[Any]]:
+        """Frames on the corpus's principal axes. At an encoder's own width, ten hours of them would fill 11 GB."""
+        context = self.context
+        pieces = FramePieces(
+            files, self.settings, device=context.device, executor=context.executor, progress=context.progress
+        )
+        seconds = sum(probe(file.path).seconds for file in files[:searched])
+        corpus = ((piece.values, piece.log_energy) for k in range(searched) for piece in pieces.of(k))
+        axes = learn_axes(corpus, seconds, self.per_second, self.steps)
+        frames, log_energy = [], []
+        for k in range(len(files)):
+            narrowed = [(piece.values @ axes, piece.log_energy) for piece in pieces.of(k)]
+            values, energies = zip(*narrowed, strict=True)
+            frames.append(torch.cat(values))
+            log_energy.append(torch.cat(energies))
+        return frames, log_energy
 
     def _check_flags(self) -> None:
         config = self.config
