@@ -4,6 +4,7 @@ import pandas as pd
 import parselmouth
 import pytest
 from parselmouth.praat import call
+from pympi.Elan import Eaf
 
 from torchcrowd.data.annotations.reading import read_alignments
 from torchcrowd.data.annotations.writing import write_annotations
@@ -226,3 +227,136 @@ def test_files_as_their_authors_saved_them(sample):
         utf8, utf16 = (sample(f"the_north_wind_and_the_sun{form}.utf{bits}.TextGrid") for bits in (8, 16))
         assert utf8 == utf16
         assert utf8[0][2] == "ð"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("form", ["text", "short text", "chronological text"])
+def test_every_form_that_praat_writes_with_exponents_comments_and_awkward_labels(form, newline, praat_grid):
+    grid, path = praat_grid
+    awkward = 'a ! b\n"IntervalTier" [2] xmin = 3'
+    call(grid, "Insert boundary", 1, 6.25e-05)
+    call(grid, "Set interval text", 1, 2, awkward)
+    call(grid, "Insert point", 3, 0.7, "ding")
+    call(grid, f"Save as {form} file", str(path))
+    first, rest = path.read_text("utf-16").split("\n", 1)
+    path.write_text(
+        f'{first}\n! 3 "notes"\n\n{rest}' if "chron" in form else f'{first}\n{rest}! 3 "', "utf-8", newline=newline
+    )
+    assert marked(path, tier="words") == [(round(6.25e-05, 6), 0.25, awkward), (0.25, 0.5, LABEL)]
+
+
+def test_a_binary_textgrid_is_named(praat_grid):
+    grid, path = praat_grid
+    grid.save(str(path), "BINARY")
+    with pytest.raises(InputError, match="binary TextGrids are not read"):
+        marked(path)
+
+
+@pytest.mark.parametrize("shift", [-0.3, 0.2, 75])
+def test_a_grid_that_kept_the_times_of_a_longer_recording(shift, praat_grid, record):
+    grid, path = praat_grid
+    call(grid, "Shift times by", shift)
+    grid.save(str(path))
+    assert marked(path, tier="words") == [(0.25, 0.5, LABEL)]
+    words = read_alignments(path, "word", pd.Index(["take"]), AudioOptions())
+    assert words[["start", "end"]].values.tolist() == [[0.25, 0.5]]
+    record("take.WAV", 0.6)
+    with pytest.raises(InputError, match="times are not this recording's"):
+        marked(path, tier="words")
+    if shift > 0:
+        record("take.WAV", shift + 3)
+        assert marked(path, tier="words") == [(shift + 0.25, shift + 0.5, LABEL)]
+
+
+def save_elan(path, tiers, media):
+    document = Eaf()
+    for name in media:
+        document.add_linked_file(f"file:///gone/{name}", f"./{name}")
+    for tier, labels in tiers.items():
+        document.add_tier(tier)
+        for label in labels:
+            document.add_annotation(tier, 50, 200, label)
+    document.to_file(str(path))
+    return path
+
+
+def test_one_of_several_linked_sounds_must_be_chosen(record, tmp_path):
+    sounds = [record("mic.wav"), record("micB.wav")]
+    path = save_elan(tmp_path / "talk.eaf", {"words": ["hi"]}, ["mic.wav", "micB.wav"])
+    path.write_text(path.read_text().replace('"50"', '"50.0"'))
+    for media in (None, "wav", "3"):
+        with pytest.raises(InputError, match=r"1: mic\.wav, 2: micB\.wav.*--media"):
+            marked(path, media=media)
+    for media, expected in (("mic", 0), ("b", 1), ("2", 1)):
+        (clip,) = read_manifest(path, AudioOptions(media=media)).clips
+        assert (clip.path, clip.start) == (sounds[expected], 0.05)
+    assert len(read_alignments(path, "word", pd.Index(["talk"]), AudioOptions())) == 1
+
+
+def test_files_without_spans_are_named_and_lend_no_other_tier(save, record, tmp_path):
+    record("b.wav"), record("a.wav")
+    save_elan(tmp_path / "a.eaf", {"calls": [], "notes": ["rain"]}, ["a.wav"])
+    save_elan(tmp_path / "b.eaf", {"calls": ["owl"], "notes": []}, ["b.wav"])
+    save(f"{RAVEN}\tSpecies\r\n\r\n", "a.tsv"), save(f"{RAVEN}\tSpecies\n1\tS\t1\t0.05\t0.2\t1\t2\towl\n", "b.tsv")
+    save("", "a.txt"), save("0.05\t0.2\towl\n", "b.txt")
+    for pattern in ("*.eaf", "*.tsv", "*.txt"):
+        assert marked(tmp_path / pattern, tier="calls") == [(0.05, 0.2, "owl")]
+        assert "no clip (a)" in read_manifest(tmp_path / pattern, AudioOptions(tier="calls")).notes[-1]
+    with pytest.raises(InputError, match="Choose one with --tier"):
+        marked(tmp_path / "*.eaf")
+    save_elan(tmp_path / "c.eaf", {"calls": ["owl"]}, ["lost.wav"])
+    with pytest.raises(InputError, match="--skip_bad"):
+        marked(tmp_path / "*.eaf", tier="calls")
+    assert len(marked(tmp_path / "*.eaf", tier="calls", skip_bad=True)) == 1
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "label"),
+    [
+        ("Call type (manual)\tNotes", "trill\tfaint", "trill"),
+        ("Peak Time Relative\tAnnotation", "1\t", ""),
+        ("Inband Power (dB FS)\tPeak Freq Contour (Hz)\tSNR\tType", "-3\t1;2\t0.25\t7", "7"),
+        ("Common Name\tSpecies Code\tConfidence", "Wren\twinwre\t0.9", "Wren"),
+    ],
+)
+@pytest.mark.parametrize(("separator", "case"), [("\t", str), (",", str.upper), ("|", str.lower)])
+def test_ravens_label_is_no_measurement_or_remark(header, cells, label, separator, case, save, record):
+    record("a.wav")
+    text = case(f"Site 4\n\n{RAVEN}\t{header}") + f"\n1\tSpectrogram 1\t1\t0.05\t0.2\t100\t900\t{cells}\n"
+    assert marked(save(text.replace("\t", separator), "a.selections.txt")) == [(0.05, 0.2, label)]
+
+
+@pytest.mark.parametrize("tables", [["all", "all"], ["north/all", "north/all"], ["north", "south"]])
+def test_two_sites_recordings_of_one_name_stay_apart(tables, save, record, tmp_path):
+    texts = dict.fromkeys(tables, f"{RAVEN}\tBegin Path\tFile Offset (s)\n")
+    for table, site in zip(tables, ("north", "south"), strict=True):
+        texts[table] += f"1\tS\t1\t0.1\t0.2\t1\t2\tE:\\survey\\{site}\\0500.wav\t0.1\n"
+    folder = [save(text, f"{table}.txt") for table, text in texts.items()][0].parent
+    lone = record(folder / "0500.wav")
+    with pytest.raises(InputError, match=r"north/0500\.wav and south/0500\.wav"):
+        marked(folder / "*.txt")
+    lone.unlink()
+    sites = [record("north/0500.wav"), record("south/0500.wav")]
+    assert [clip.path for clip in read_manifest(folder / "*.txt", AudioOptions()).clips] == sites
+
+
+def test_birdnets_labels_and_timits_samples(save, record):
+    record("a.wav", 1, rate=8000)
+    assert marked(save("0.0\t0.5\tAvis una, One bird\t0.81\n", "a.BirdNET.results.txt")) == [
+        (0, 0.5, "Avis una, One bird")
+    ]
+    for name, end in (("a", 0.5), ("elsewhere", 0.25)):
+        phones = read_alignments(save("0 4000 aa\n", f"{name}.PHN"), "phone", pd.Index([name]), AudioOptions())
+        assert phones.values.tolist() == [[name, 0, end, "aa"]]
+
+
+@pytest.mark.parametrize("name", ["textgrid", "elan", "audacity", "raven"])
+def test_channels_survive_a_round_trip(name, spans, tmp_path):
+    write_annotations(spans.assign(channel=[0, 1, 1, 0]), tmp_path / "out", [name])
+    clips = read_manifest(tmp_path / "out" / name / "*", AudioOptions(audio=tmp_path / "audio")).clips
+    assert sorted((clip.start, clip.channel) for clip in clips) == [(0.1, 0), (0.2, 1), (0.25, 1), (0.5, 0)]
+
+
+def test_raven_gets_labels_as_they_are(spans, tmp_path):
+    (written,) = write_annotations(spans, tmp_path, ["raven"])
+    assert [line.split("\t")[-1] for line in written.read_text("utf-8").splitlines()[1:]] == list(spans.label)

@@ -188,3 +188,21 @@ def test_a_brief_file_survives_resampling(tmp_path, rate, samples):
     resampled = read_audio(Clip("a", tmp_path / "a.wav"), 16000)
     assert len(resampled) == pytest.approx(samples * 16000 / rate, abs=1.5)
     np.testing.assert_allclose(resampled, 0.5, atol=0.01)
+
+
+@pytest.mark.parametrize("declared", [0, 4000, 16_044])
+def test_a_wav_whose_header_miscounts_is_read_whole(tmp_path, declared):
+    soundfile.write(path := tmp_path / "a.wav", NOISE[:8000, 0], 8000)
+    whole = soundfile.read(path, dtype="float32")[0]
+    content = path.read_bytes()
+    sizes = [size.to_bytes(4, "little") for size in (declared + 36, declared)]
+    path.write_bytes(content[:4] + sizes[0] + content[8:40] + sizes[1] + content[44:])
+    np.testing.assert_array_equal(read_audio(Clip("a", path)), whole)
+    assert probe(path).seconds == pytest.approx(1, abs=0.005)
+
+
+@pytest.mark.parametrize("tail", [b"guan" + (900).to_bytes(4, "little") + b"x" * 900, b"ID3" + b"\7" * 900, bytes(900)])
+def test_tags_after_a_wavs_samples_are_not_sound(tmp_path, tail):
+    soundfile.write(path := tmp_path / "a.wav", NOISE[:8000, 0], 8000)
+    path.write_bytes(path.read_bytes() + tail)
+    assert len(read_audio(Clip("a", path))) == 8000

@@ -116,6 +116,8 @@ def read_header(path: Path, version: tuple[int, ...]) -> Soundtrack:
         if (channels := stream.codec_context.layout.nb_channels) > _MAX_CHANNELS:
             raise InputError(f"{path}: it has over {_MAX_CHANNELS} channels. Export those that you need.")
         stated = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else None
+        if _has_stale_size(path, version):
+            stated = _decoded_seconds(container, stream)
         if _is_cut_short(path) or _packets_end_early(container):
             raise InputError(f"{path}: the file is shorter than its header says; copy or export it again.")
         kind = container.format.name.split(",")[0]
@@ -150,7 +152,10 @@ def _length(container: InputContainer, stream: AudioStream, stated: float | None
         return float(sum(packet.duration or 0 for packet in container.demux(stream)) * (stream.time_base or 0))
     if seconds := stated or (container.duration or 0) / av.time_base:
         return seconds
-    # It was written as a stream.
+    return _decoded_seconds(container, stream)  # It was written as a stream.
+
+
+def _decoded_seconds(container: InputContainer, stream: AudioStream) -> float:
     return sum(frame.samples for frame in container.decode(stream)) / stream.codec_context.rate
 
 

@@ -165,7 +165,9 @@ class _Search:
         first = first[first["cost"] > COPY_SHARE * dearest[first["query"]]]
         used = first[rank_in_group(first["query"]) < count]
         recording = self._recording(used)
-        spans = zip(recording, used["start"] - self.offsets[recording], used["end"] - self.offsets[recording], strict=True)
+        spans = zip(
+            recording, used["start"] - self.offsets[recording], used["end"] - self.offsets[recording], strict=True
+        )
         found = on_host([self.corpus[k][start:end] for k, start, end in spans])
         averages = average_with_hits(examples, found, used["query"], self.rules)
 
@@ -175,7 +177,9 @@ class _Search:
         firsts = np.searchsorted(hits["word"], np.arange(words.max() + 2))
         for each, cost in zip(used, averages.held_out, strict=True):
             listed = hits[firsts[words[each["query"]]] : firsts[words[each["query"]] + 1]]
-            same = (listed["query"] == each["query"]) & (listed["start"] < each["end"]) & (each["start"] < listed["end"])
+            same = (
+                (listed["query"] == each["query"]) & (listed["start"] < each["end"]) & (each["start"] < listed["end"])
+            )
             listed["cost"][same] = np.maximum(listed["cost"][same], cost)
         if self.settings.threshold is not None:
             hits = hits[hits["cost"] <= self.settings.threshold]
