@@ -76,6 +76,7 @@ def load_dataset(
     labels = _read_labels(manifest, sheet, options) if labelled else None
     rated = labels.columns if labels else []
     notes = list(labels.notes) if labels else []
+    notes += manifest.notes if manifest else []
     offered = {} if manifest is None else {"recording": manifest.items}
     features = None
     if sheet is not None:

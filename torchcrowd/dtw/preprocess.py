@@ -1,4 +1,4 @@
-"""From raw frames to the tracks that search and discovery compare: levelled, normalised, projected and merged."""
+"""From raw frames to the tracks that search and discovery compare: whitened, normalised, projected and merged."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from torchcrowd.dtw.packed import as_sequences, common_width
 from torchcrowd.dtw.projection import learn_projection
 from torchcrowd.dtw.speech import loudness, speech_level, speech_mask
 from torchcrowd.dtw.tracks import Track, activity, activity_edges, even_edges, merge_frames
+from torchcrowd.dtw.whitening import leading_axes, sample_stretches
 from torchcrowd.errors import InputError
 from torchcrowd.options import POSITIVE, check_choice, check_range
 from torchcrowd.parallel import Progress, no_progress
@@ -73,6 +74,10 @@ def prepare(
     frames = [(x if overwrite else x.clone()) if len(x) else x.new_zeros(0, width) for x in frames]
 
     energies = _take_energies(frames, rate, log_energy, mfcc)
+    if settings.whitens(width) and any(map(len, frames[corpus])):
+        seconds = sum(map(len, frames[corpus])) / rate
+        axes = learn_axes(zip(frames[corpus], energies[corpus], strict=True), seconds, rate, settings)
+        frames = [x @ axes.to(x.device) for x in frames]
     if not settings.skip_pauses:
         energies = [np.zeros_like(energy) for energy in energies]
     speech = [speech_mask(energy, rate) for energy in energies]
@@ -111,6 +116,22 @@ def prepare(
         Track(_overwrite(x, merge_frames(x, at)), at / rate, mask[at[:-1]], rate / stride if evenly else None)
         for x, at, mask in zip(frames, edges, speech, strict=True)
     ]
+
+
+def learn_axes(
+    pieces: Iterable[tuple[Tensor, Any]], seconds: float, frames_per_second: float, options: PreprocessOptions
+) -> Tensor:
+    """[dims, fewer dims]: frames times this matrix are white once they are normalised.
+
+    `pieces` are the corpus's frames and log energies, which last `seconds`. Taking off the sliding mean commutes with
+    the product, so a corpus can be narrowed first, a piece at a time.
+    """
+    copies, speech = [], []
+    for frames, energy in sample_stretches(pieces, seconds, frames_per_second):
+        copies.append(frames)
+        speech.append(speech_mask(energy, frames_per_second) if options.skip_pauses else np.ones(len(energy), bool))
+    normaliser = _Normaliser.fit_in_place(copies, speech, frames_per_second, options.normalise_seconds)
+    return leading_axes(copies, speech) / normaliser.sd[:, None]
 
 
 def merge_stride(options: PreprocessOptions, frames_per_second: float, word_seconds: float) -> int:
