@@ -126,10 +126,9 @@ def _without_descriptions(table: Table) -> Table:
     """Survey tools follow the header with each question's wording, and then perhaps with its id in JSON."""
     if len(table) < 2 or len(table.columns) < 2:
         return table
-    start = [
-        [str(cell or "").strip() for cell in column.to_pylist()] for column in table.cells[:SAMPLE_ROWS].columns[:50]
-    ]
-    coded = [row for row in (0, 1) if all(cells[row].startswith('{"') or not cells[row] for cells in start)]
+    first_columns = table.cells[:SAMPLE_ROWS].columns[:50]
+    start = [[str(cell).strip() for cell in column.to_pylist()] for column in first_columns]
+    coded = [row for row in (0, 1) if {cells[row][:2] for cells in start} - {""} == {'{"'}]
     echoes = [
         names.name_key(cells[0]) == names.name_key(name) != ""
         for name, cells in zip(table.columns, start, strict=False)

@@ -4,20 +4,20 @@ Its CSV and JSON-MIN exports hold JSON in their cells. Its full JSON is first br
 """
 
 import json
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from torchcrowd.data import names
 from torchcrowd.data.paths import RECORDING_SUFFIXES, is_local
-from torchcrowd.data.table import Table
+from torchcrowd.data.table import Column, Table
 
 _ANSWER_KEYS = ("labels", "choices", "rating", "number", "taxonomy", "text")
 _SPAN_KEYS = ["start", "end", "channel"]
@@ -37,6 +37,8 @@ def annotation_records(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A record per annotation that was submitted. A model's predictions and drafts are nobody's ratings."""
     records = []
     for number, task in enumerate(tasks, 1):
+        # A label that was imported with the task is not the annotator's.
+        data = {f"data.{key}" if names.name_key(key) in names.ANSWER else key: v for key, v in task["data"].items()}
         for annotation in _objects(task["annotations"]):
             if annotation.get("was_cancelled"):
                 continue
@@ -47,7 +49,7 @@ def annotation_records(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
                 if "from_name" in result:
                     answers.setdefault(str(result["from_name"]), []).append(result.get("value"))
             ids = {"id": task.get("id", str(number)), "annotator": author, "annotation_id": annotation.get("id")}
-            records.append(task["data"] | ids | answers)
+            records.append(data | ids | answers)
     return records
 
 
@@ -55,10 +57,10 @@ def unpacked(table: Table) -> Table:
     """With plain answers in its cells, and `item` and `path` from the recording. Any other table is left as it is."""
     if not is_export(table.columns) or len(set(table.columns)) < len(table.columns):
         return table
-    frame = pd.DataFrame({column: table.text(column) for column in table.columns})
-    packed = [column for column in frame if frame[column].str.match(r'\[?\s*\{\s*"').any()]
+    packed = [column for column in table.columns if _holds_json(table.cells[column])]
     if not packed and table.find(["annotation_id"]) is None:
         return table
+    frame = pd.DataFrame({column: table.text(column) for column in table.columns})
     spans: dict[tuple[Any, ...], dict[str, str]] = {}
     for column in packed:
         frame[column] = [_unpack(cell, row, column, spans) for row, cell in enumerate(frame[column])]
@@ -70,9 +72,14 @@ def unpacked(table: Table) -> Table:
         frame = _span_rows(frame, spans, getattr(table.options, "label_column", None))
     if media is not None:
         frame = _with_recordings(frame, media, table, numbered=bool(spans))
-        notes.append(f"{table}: item and path come from the column {media}.")
+        notes.append(f"{table}: the recordings, and so the items, are named by the column {media}.")
     cells = pa.Table.from_pandas(frame.astype("str"), preserve_index=False)
     return replace(table, cells=cells, rows=table.rows[frame.index], notes=(*table.notes, *notes))
+
+
+def _holds_json(cells: Column) -> bool:
+    texts = pc.utf8_ltrim_whitespace(cells.cast(pa.string()))
+    return any(pc.any(pc.starts_with(texts, opening)).as_py() for opening in ("[{", '{"'))
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
@@ -135,25 +142,26 @@ def _written_path(address: str) -> str:
     return unquote(address.partition("?")[0]) if is_served else address
 
 
-def _local_name(address: str, folder: Path) -> str:
-    """An uploaded or remote recording is sought beside the export. Uploading puts a random code before its name."""
+def _recording_name(address: str) -> str:
+    """As the file was called before it was served. Uploading puts a random code before its name."""
     path = _written_path(address)
     name = PurePosixPath(path).name
     if path.startswith("/data/upload/"):
-        return name if os.path.exists(folder / name) else re.sub("^[0-9a-f]{8}-", "", name)  # noqa: PTH110
-    return path if is_local(path) else name
+        return re.sub("^[0-9a-f]{8}-", "", name)
+    return name if "?d=" in address or not is_local(path) else path
 
 
 def _with_recordings(frame: pd.DataFrame, media: str, table: Table, *, numbered: bool) -> pd.DataFrame:
+    """`path` takes the place of the column `media`. Spans are `name#1`, `name#2`; equal ones are one item."""
     addresses = frame[media].unique()
-    paths = pd.Series([_local_name(address, table.path.parent) for address in addresses], addresses)
+    recordings = pd.Series(map(_recording_name, addresses), addresses)
     # Two recordings of one name must not become one item.
-    written = pd.Series([_written_path(address) for address in addresses], addresses)
-    paths = paths.mask(written.groupby(paths).transform("nunique") > 1, written)
-    path = frame[media].map(paths)
-    item = path.str.replace(r"\.\w+$", "", regex=True)
+    written = pd.Series(map(_written_path, addresses), addresses)
+    recordings = recordings.mask(written.groupby(recordings).transform("nunique") > 1, written)
+    item = frame[media].map(recordings).str.replace(r"\.\w+$", "", regex=True)
     if numbered:
-        item = item + "#" + (item.groupby(item.to_numpy()).cumcount() + 1).astype(str)
+        span = frame.groupby([media, *(key for key in _SPAN_KEYS if key in frame)], sort=False).ngroup()
+        item = item + "#" + span.groupby(item.to_numpy()).rank(method="dense").astype(int).astype(str)
     elif (own := table.find(["item"])) is not None:
         item = frame[own]
-    return frame.assign(item=item, path=path)
+    return frame.assign(item=item, path=frame[media]).drop(columns=list({media} - {"item", "path"}))

@@ -120,9 +120,13 @@ def _refuse_repeats(rated: RatingColumn) -> None:
 def _is_by_rater(table: Table, options: LabelOptions) -> bool:
     if options.items is not None and options.layout not in ("auto", "by_rater"):
         raise InputError(f"--items belongs to --layout by_rater, not to --layout {options.layout}. Drop one.")
-    if options.layout != "auto":
-        return options.layout == "by_rater"
-    return options.items is not None or surveys.has_item_headings(table)
+    if options.layout == "by_rater" or options.items is not None:
+        if options.label_column or options.trait_column:
+            raise InputError(
+                "Where a row is a rater, --items chooses the columns. Drop --label_column and --trait_column."
+            )
+        return True
+    return options.layout == "auto" and options.label_column is None and surveys.has_item_headings(table)
 
 
 def _columns_of_table(table: Table, options: LabelOptions) -> list[RatingColumn]:
@@ -163,12 +167,8 @@ def _columns_in_layout(
         _refuse_doubtful_ids(table, [column for column in others if column not in labels.values()])
         layout = "long" if rater_column or options.layout == "long" else "plain"
         return [RatingColumn(table, labels[trait], trait, None, rater_column, layout) for trait in labels]
-    if (
-        options.layout == "auto"
-        and others
-        and surveys.looks_like_survey(table)
-        and not (rater_column and not table.ids.is_unique)
-    ):
+    row_per_rater = rater_column is None or (table.text(rater_column).is_unique and not table.find(["annotation_id"]))
+    if options.layout == "auto" and others and row_per_rater and surveys.looks_like_survey(table):
         raise InputError(
             f"{table}: each row may be a rater or an item. Pass --layout by_rater if {listing(others, 3)} are items, "
             "or --layout wide if they are raters; or name the labels with --label_column or --traits."

@@ -64,6 +64,7 @@ def read_responses(labels: str | Path | Sequence[str | Path], options: LabelOpti
         columns = find_rating_columns(_rating_tables(paths[0], options), paths[0], options)
     else:
         columns = [rated for path in paths for rated in _columns_to_merge(path, paths, options)]
+        _refuse_unrelated_counts([rated for rated in columns if rated.counts])
     if not isinstance(options, DatasetOptions):  # whose other inputs may have the column
         refuse_unknown_columns(tables_of(columns), options)
     return responses_in(columns, listing(paths), options)
@@ -96,6 +97,11 @@ def responses_in(columns: list[RatingColumn], source: object, options: LabelOpti
         item = np.concatenate([_items_of(part, item_codes, blank) for part in parts])
         annotator = None if annotators is None else np.concatenate([part.raters[part.rows] for part in parts])
         traits |= _trait_responses(parts, item, annotator, source, options, notes)
+    if len(traits) > 1 and not options.traits:  # such as a checkbox that nobody ticked
+        constant = [trait for trait, responses in traits.items() if len(responses.labels.unique()) < 2]
+        if 0 < len(constant) < len(traits):
+            notes.append(f"Left out, since every answer is the same: {listing(constant)}.")
+            traits = {trait: responses for trait, responses in traits.items() if trait not in constant}
     for responses in traits.values():
         is_rated[responses.item] = True
     renumbered = np.cumsum(is_rated, dtype=np.int32) - 1
@@ -143,10 +149,22 @@ def _columns_to_merge(path: Path, paths: list[Path], options: LabelOptions) -> l
     if has_items and options.layout != "long" and (has_labels or options.layout == "by_rater" or options.items):
         unfit |= {"layout": "auto", "items": None}
     elif surveys.has_item_headings(table):
-        unfit["layout"] = "by_rater"
+        unfit |= {"layout": "by_rater", "label_column": None}
     columns = find_rating_columns(tables, path, replace(options, **unfit))
     rater = path.stem if [other.stem for other in paths].count(path.stem) == 1 else str(path)
     return [replace(rated, rater=rater) if rated.layout == "plain" else rated for rated in columns]
+
+
+def _refuse_unrelated_counts(columns: list[RatingColumn]) -> None:
+    """--layout counts would take the raters of a wide table for classes."""
+    tables = tables_of(columns)
+    classes = [{rated.column for rated in columns if rated.table is table} for table in tables]
+    for table, own in zip(tables, classes, strict=True):
+        if own.isdisjoint(classes[0]):
+            raise InputError(
+                f"{table}: as vote counts, it shares no class with {tables[0]}. Give the classes the same headings "
+                "or, if its columns are raters, save it with a row per rating."
+            )
 
 
 def _describe_tables(columns: list[RatingColumn]) -> list[str]:
@@ -184,7 +202,7 @@ def _trait_responses(
     separator = ticks.find_separator(spellings, options, source) if count is None else None
     by_row = bool(options.ticks) and count is None and (annotator is not None or parts[0].rated.layout == "plain")
     if options.ticks is None and annotator is not None and options.scale in (None, "nominal"):
-        by_row = ticks.has_row_per_tick(item, annotator, codes, spellings)
+        by_row = ticks.has_row_per_tick(item, annotator, codes, spellings, source)
     if separator is None and not by_row:
         labels, classes = _labels(parts, codes, spellings, source, options)
         observed = labels.codes >= 0
@@ -198,12 +216,11 @@ def _trait_responses(
         ticked = ticked.groupby([item, np.zeros_like(item) if annotator is None else annotator]).any()
         item = ticked.index.get_level_values(0).to_numpy()
         annotator = None if annotator is None else ticked.index.get_level_values(1).to_numpy()
-    varied = [tag for tag in ticked if ticked[tag].nunique() > 1]
-    if not varied:
+    if not (ticked.nunique() > 1).any():
         raise InputError(f"{source}: every answer ticks the same tags. Check --label_column, --classes and --ticks.")
-    note = f"Answers tick several tags, so each tag is a yes/no trait: {listing(varied)}. --ticks false turns this off."
-    constant = [tag for tag in ticked if tag not in varied]
-    notes.append(note + f" Left out, as ticked always or never: {listing(constant)}." * bool(constant))
+    notes.append(
+        f"Answers tick several tags, so each is a yes/no trait: {listing(ticked)}. --ticks false turns this off."
+    )
     return {
         f"{trait} {tag}" if trait != ONLY_TRAIT or tag == ONLY_TRAIT else tag: TraitResponses(
             item.copy(),
@@ -212,7 +229,7 @@ def _trait_responses(
             None,
             [*ticks.CLASSES],
         )
-        for tag in varied
+        for tag in ticked
     }
 
 

@@ -13,7 +13,8 @@ from torchcrowd.errors import InputError
 CLASSES = ["no", "yes"]
 MAX_TAGS = 200
 _SAMPLE_ITEMS = 2000
-_ODDS = 1e3  # against retests never repeating their answer by chance
+# Repeated answers, none alike. A rater who is worth asking repeats half, so ten are odds of 1,000 against retests.
+_DOUBTFUL_REPEATS, _TELLING_REPEATS = 3, 10
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[\d.,' ]+(?:[eE][-+]?\d+)?")
 
 
@@ -50,17 +51,23 @@ def split(answer: str, separator: str | None) -> list[str]:
     return [answer] if separator is None else [tag.strip() for tag in answer.split(separator) if tag.strip()]
 
 
-def has_row_per_tick(item: np.ndarray, annotator: np.ndarray, answer: np.ndarray, answers: pd.Index) -> bool:
+def has_row_per_tick(
+    item: np.ndarray, annotator: np.ndarray, answer: np.ndarray, answers: pd.Index, source: object
+) -> bool:
     """Whether raters often answer an item again, and never alike, as retests would. The arrays are [ratings] codes."""
     if all(map(_NUMBER.fullmatch, answers[:MAX_TAGS])):
         return False
     sample = item < _SAMPLE_ITEMS
     rows = pd.DataFrame({"item": item[sample], "annotator": annotator[sample], "answer": answer[sample]})
     repeats = rows.duplicated(["item", "annotator"]).sum()
-    if not repeats or rows.duplicated().any():
+    if repeats < _DOUBTFUL_REPEATS or rows.duplicated().any():
         return False
-    # A rater who is worth asking repeats at least half of their answers.
-    return bool(repeats * np.log(2) > np.log(_ODDS))
+    if repeats < _TELLING_REPEATS:
+        raise InputError(
+            f"{source}: raters answer an item again {repeats} times, and never alike. Pass --ticks true if each row "
+            "is one of several ticks, or --ticks false if they are retests."
+        )
+    return True
 
 
 def tag_table(answers: pd.Index, separator: str | None, options: LabelOptions, source: object) -> pd.DataFrame:
