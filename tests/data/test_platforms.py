@@ -45,6 +45,7 @@ FORMATS = {
     "a.csv.bz2": bz2.compress(LONG.encode()),
     "a.tsv.xz": lzma.compress(LONG.replace(",", "\t").encode()),
     "r.txt": r_table(" ", True),
+    "r_padded.txt": r_table(" ", True).replace("\n", " \r\n"),
     "r_unnamed.txt": r_table(" ", False),
     "r_bare.txt": r_table(" ", True).replace('"', ""),
     "r_commas.txt": r_table(",", True),
@@ -96,6 +97,7 @@ def test_json_keyed_twice_needs_a_layout(save, said):
         ("item,x,y,z\na,1,2,1.5\nb,3,2,2.5\nc,4,3,3.5\n", "a.csv", r'mean.*--raters "\[x,y\]"'),
         ("item,x,y,z\na,1,2,3\nb,3,3,6\nc,4,3,7\n", "a.csv", r'sum.*--raters "\[x,y\]"'),
         ("Timestamp,Name,a,b,c\n1/2/31,Ann,1,4,3\n1/3/31,Ben,2,4,2\n", "a.csv", "--layout by_rater"),
+        ("listener,a.wav,b.wav,c.wav\n" + SURVEY + "Mean,1.5,4,2.5\n", "a.csv", "looks like a summary"),
         ("listener,a,b,c\n" + SURVEY, "a.csv", "--layout by_rater"),
         ("item,label\na,1;2\nb,2\nc,1\n", "a.csv", "--ticks true"),
         ("item,rater,label\na,x,u\na,x,v\nb,x,u\nb,x,w\nb,x,v\n", "a.csv", "--ticks true"),
@@ -171,6 +173,19 @@ def test_trials_do_not_pass_for_retests(save, said):
     assert [len(said(path, trait, trait_column="trial")) for trait in "012"] == [12, 12, 12]
     assert len(said(path, ignore_columns=["trial"])) == 36
     assert len(said(save(listening_test(effect=0).to_csv(index=False)))) == 36
+
+
+def test_sessions_and_other_answers_are_no_part_of_the_item(save, said):
+    twice = pd.concat([listening_test(effect=1).assign(session=session) for session in (1, 2)])
+    with pytest.raises(InputError, match=r'--item_column "\[trial,stimulus\]"'):
+        said(save(twice.to_csv(index=False)))
+    rng = np.random.default_rng(0)
+    for grades in (4, 10, 100):
+        frame = pd.DataFrame(list(np.ndindex(200, 4, 2)), columns=["item", "rater", "take"]).drop(columns="take")
+        mood = rng.random(200)[frame["item"]] + rng.normal(0, 0.1, len(frame))
+        for trait in "GRB":
+            frame[trait] = ((mood + rng.normal(0, 0.05, len(frame))).clip(0, 1) * grades).round()
+        assert len(said(save(frame.to_csv(index=False)), label_column="G", scale="continuous", missing=[])) == 1600
 
 
 def test_traits_in_a_column_of_their_own(save, said):

@@ -124,11 +124,11 @@ def reach(row: Row) -> int:
 
 def _without_descriptions(table: Table) -> Table:
     """Survey tools follow the header with each question's wording, and then perhaps with its id in JSON."""
-    if len(table) < 2 or len(table.columns) < 2:
+    if len(table) < 2:
         return table
     first_columns = table.cells[:SAMPLE_ROWS].columns[:50]
     start = [[str(cell).strip() for cell in column.to_pylist()] for column in first_columns]
-    coded = [row for row in (0, 1) if {cells[row][:2] for cells in start} - {""} == {'{"'}]
+    coded = [row for row in (0, 1) if any(cells[row].startswith('{"ImportId"') for cells in start)]
     echoes = [
         names.name_key(cells[0]) == names.name_key(name) != ""
         for name, cells in zip(table.columns, start, strict=False)
@@ -136,7 +136,7 @@ def _without_descriptions(table: Table) -> Table:
     worded = all(
         echo or (" " in cells[0] and cells[0] not in cells[1:]) for echo, cells in zip(echoes, start, strict=True)
     )
-    count = coded[-1] + 1 if coded else int(sum(echoes) > 2 or (any(echoes) and worded))
+    count = coded[-1] + 1 if coded else int(sum(echoes) > 2 or (any(echoes) and worded and len(start) > 1))
     if not count:
         return table
     note = f"{table}: skipped as part of the header: row {listing(table.rows[:count])}."
@@ -227,7 +227,8 @@ def _without_padding(text: str, delimiter: str) -> str:
     """Arrow does not see the quotes in `a, "b, c"`; csv does."""
     rewritten = io.StringIO()
     rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    csv.writer(rewritten, delimiter=delimiter).writerows(rows)
+    trimmed = (row[: reach(row)] for row in rows)
+    csv.writer(rewritten, delimiter=delimiter).writerows(trimmed if delimiter == " " else rows)
     return rewritten.getvalue()
 
 

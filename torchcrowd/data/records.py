@@ -38,7 +38,7 @@ def read_records(path: Path, options: TableOptions) -> Table:
 def _parse(path: Path, text: str) -> Any:
     """One document, or a list of those that follow one another. Numbers keep their spelling."""
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
-    documents = []
+    documents: list[Any] = []
     position = 0
     while True:
         while text[position : position + 1].isspace():

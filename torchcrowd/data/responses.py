@@ -90,7 +90,7 @@ def responses_in(columns: list[RatingColumn], source: object, options: LabelOpti
     item_codes, items = _number_items(tables, options)
     blank = np.asarray(items == "")
     is_rated = np.zeros(len(items), bool)
-    traits = {}
+    traits: dict[str, TraitResponses] = {}
     for trait in dict.fromkeys(rated.trait for rated in columns):
         pairs = zip(columns, rater_codes, strict=True)
         parts = [_read_cells(rated, raters) for rated, raters in pairs if rated.trait == trait]

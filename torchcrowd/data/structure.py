@@ -132,13 +132,19 @@ def check_retests(table: Table, ids: list[str], labels: list[str], spare: list[s
     sample = table.keep(pd.factorize(table.ids)[0] < _SAMPLE_ITEMS)
     sample = sample.keep(np.any([sample.text(label) != "" for label in labels], axis=0))
     frame = pd.DataFrame({column: sample.text(column) for column in dict.fromkeys([*ids, *labels])})
-    if not (repeats := frame.duplicated(ids).sum()):
+    if not frame.duplicated(ids).any():
         return
     frame = frame.assign(**{column: sample.text(column) for column in spare})
-    shared = [column for column in spare if 1 < frame[column].nunique() <= len(frame) / 2]
     item = [ids[0], *ids[2:]]
+    # Where each session itself has repeats, it is those that need explaining.
+    sessions = [column for column in spare if names.name_key(column) in names.OCCASION]
+    if frame.duplicated([*ids, *sessions]).any():
+        ids = [*ids, *sessions]
+    repeats = frame.duplicated(ids).sum()
+    shared = [column for column in spare if column not in ids and 1 < frame[column].nunique() <= len(frame) / 2]
     choices = [*combinations(shared, 1), *combinations(shared[:_MOST_TRAITS], 2)]
-    telling = [list(choice) for choice in choices if frame.duplicated([*ids, *choice]).sum() <= repeats / 2]
+    # A column of the design tells nearly all apart, where another answer, such as a confidence, tells only some.
+    telling = [list(choice) for choice in choices if frame.duplicated([*ids, *choice]).sum() <= repeats / 10]
     by_occasion = any(_is_occasion(frame[columns[0]]) for columns in telling if len(columns) == 1)
     for columns in sorted(telling, key=lambda columns: (len(columns), frame.duplicated([*ids, *columns]).sum())):
         is_name = len(columns) == 1 and frame[columns[0]].nunique() <= _MOST_TRAITS and repeats >= len(frame) / 5
@@ -175,7 +181,7 @@ def _explains(frame: pd.DataFrame, label: str, item: list[str], columns: list[st
 
     total, total_freedom = scatter(item)
     within, freedom = scatter([*item, *columns])
-    if not 0 < freedom < total_freedom:
+    if not len(frame) / 3 <= freedom < total_freedom:  # raters share the cells of a design
         return False
     ratio = (total - within) / (total_freedom - freedom) / max(within / freedom, 1e-12)
     return bool(ratio > 2 and fdtrc(total_freedom - freedom, freedom, ratio) < 1e-3)

@@ -39,6 +39,8 @@ def as_long_table(table: Table, options: LabelOptions) -> Table:
     columns = _item_columns(table, rater, options)
     if misnamed := [name for name in options.raters or [] if name in columns]:
         raise InputError(f"{table}: each row is a rater, and {listing(misnamed, 3)} are items. Drop --raters.")
+    for column in {table.columns[0], rater or table.columns[0]} - set(columns):
+        table.refuse_summary_row(column)
     headings = _split_headings(table, columns, options)
     traits = list(dict.fromkeys(trait for _, trait in headings.values()))
     for trait in traits if options.items is None else []:

@@ -115,7 +115,8 @@ class Table:
             return self
         cells = [clean(self._raw(part)) for part in parts if part is not None]
         joined = pc.binary_join_element_wise(*cells, "/")
-        joined = pc.if_else(pc.equal(joined, "/" * (len(cells) - 1)), "", joined)
+        for part in cells:
+            joined = pc.if_else(pc.equal(part, ""), "", joined)
         return replace(self, cells=self.cells.append_column(self.options.item_heading, joined))
 
     def find_item_column(self) -> str | None:
@@ -140,9 +141,10 @@ class Table:
     def ids(self) -> pd.Series:
         return self.text(self.item_column())
 
-    def refuse_summary_row(self) -> None:
-        last = self.ids.iloc[-1]
-        if last.casefold().rstrip(":") in _SUMMARIES and (self.ids == last).sum() == 1:
+    def refuse_summary_row(self, column: str | None = None) -> None:
+        ids = self.ids if column is None else self.text(column)
+        last = ids.iloc[-1]
+        if last.casefold().rstrip(":") in _SUMMARIES and (ids == last).sum() == 1:
             raise InputError(
                 f"{self.place(-1)}: '{last}' looks like a summary. Delete it or, if it is an item, move it up."
             )
