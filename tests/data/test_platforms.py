@@ -74,6 +74,10 @@ def test_a_first_row_of_zeros_is_data(tmp_path):
     assert len(Ratings.read(tmp_path / "a.parquet")) == 2
 
 
+def test_a_single_json_line_is_a_record(save):
+    assert read_table(save('{"source": "a.wav", "offset": 0.50}', "a.jsonl")).values.tolist() == [["a.wav", "0.50"]]
+
+
 def test_json_keyed_twice_needs_a_layout(save, said):
     by_rater = FRAME.pivot(index="item", columns="annotator", values="label").to_json()
     with pytest.raises(InputError, match="--layout by_rater if they are raters"):

@@ -1,5 +1,6 @@
 """The ratings of every trait in a file, described for the user; and known answers, coded as those ratings are."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -55,10 +56,13 @@ def labels_from_table(table: Table, options: LabelOptions) -> Labels:
     return _labels_of(responses_in(columns, table.path, options), options)
 
 
-def read_answers(path: Path, ratings: Ratings, trait: str, options: LabelOptions) -> Tensor:
+def read_answers(
+    path: Path, ratings: Ratings, trait: str, options: LabelOptions, say: Callable[[str], None] = lambda _: None
+) -> Tensor:
     """[items] float64: each item's known answer as `ratings` codes it (a class position or a value), or NaN."""
     table, column = _answer_column(open_table(path, options), trait, ratings, options)
     ids = table.unique_ids(table.item_column())
+    say(table.describe_roles("known answers", {"item": [table.item_column()], trait: [column]}))
     items = ratings.items
     if isinstance(options, DatasetOptions) and options.clip_seconds is not None:
         items = items.astype("str").str.replace("@[0-9]+$", "", regex=True)  # a cut clip has its recording's answer

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from torchcrowd.data import label_studio, names
 from torchcrowd.data.delimited import build_table
-from torchcrowd.data.files import read_text
+from torchcrowd.data.files import plain_suffix, read_text
 from torchcrowd.data.options import TableOptions
 from torchcrowd.data.table import Table
 from torchcrowd.errors import InputError
@@ -23,7 +23,9 @@ _USUAL_HEADINGS = {*names.ITEM, *names.ANNOTATOR, *names.ANSWER, *names.PATH}
 def read_records(path: Path, options: TableOptions) -> Table:
     """A row per record. Nested keys are joined by dots, and a list of values by semicolons."""
     try:
-        records = _records(_parse(path, read_text(path, options.encoding)), path, options)
+        documents = _parse(path, read_text(path, options.encoding))
+        is_whole = len(documents) == 1 and (plain_suffix(path) == ".json" or isinstance(documents[0], list))
+        records = _records(documents[0] if is_whole else documents, path, options)
         if label_studio.are_tasks(records):
             records = label_studio.annotation_records(records)
         elif not label_studio.is_export(list(records[0]) if records else []):
@@ -35,8 +37,8 @@ def read_records(path: Path, options: TableOptions) -> Table:
     return build_table(path, list(frame.columns), columns, np.arange(1, len(frame) + 1), options)
 
 
-def _parse(path: Path, text: str) -> Any:
-    """One document, or a list of those that follow one another. Numbers keep their spelling."""
+def _parse(path: Path, text: str) -> list[Any]:
+    """The documents that follow one another. Numbers keep their spelling."""
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
     documents: list[Any] = []
     position = 0
@@ -44,7 +46,7 @@ def _parse(path: Path, text: str) -> Any:
         while text[position : position + 1].isspace():
             position += 1
         if position == len(text):
-            return documents[0] if len(documents) == 1 else documents
+            return documents
         try:
             document, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:

@@ -94,8 +94,11 @@ def _read_parquet(path: Path, options: TableOptions, header: Sequence[str] | Non
         cells = ParquetFile(pa.BufferReader(read_bytes(path))).read()
         if "__index_level_0__" in cells.column_names:  # pandas' unnamed index, which it stores last
             cells = cells.drop_columns("__index_level_0__").add_column(0, "", cells["__index_level_0__"])
-        cells = cells.select([k for k, field in enumerate(cells.schema) if not pa.types.is_nested(field.type)])
-        return build_table(path, header or cells.column_names, cells.columns, np.arange(1, len(cells) + 1), options)
+        nested = [field.name for field in cells.schema if pa.types.is_nested(field.type)]
+        cells = cells.drop_columns(nested)
+        table = build_table(path, header or cells.column_names, cells.columns, np.arange(1, len(cells) + 1), options)
+        notes = [f"{path}: not read, since they hold lists or records: {listing(nested)}."] * bool(nested)
+        return replace(table, notes=(*table.notes, *notes))
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path}: not a readable Parquet file ({error}). Write it again.") from error
 

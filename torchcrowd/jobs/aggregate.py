@@ -78,8 +78,8 @@ def _read_traits(config: AggregateConfig, context: Context) -> dict[str, _TraitI
             ratings = fitted[name].with_classes(ratings) if fitted else ratings
         except InputError as error:
             raise InputError(f"{config.labels_name}: {error}") from error
-        gold = read_answers(config.gold, ratings, name, options) if config.gold else None
-        anchors = read_answers(config.anchors, ratings, name, options) if config.anchors else None
+        gold = read_answers(config.gold, ratings, name, options, context.say) if config.gold else None
+        anchors = read_answers(config.anchors, ratings, name, options, context.say) if config.anchors else None
         traits[name] = _TraitInputs(ratings, gold, anchors, fitted.get(name))
     return traits
 

@@ -60,7 +60,7 @@ def run(config: TrainConfig, context: Context) -> Outcome:
     extraction = replace(extraction, clip_seconds=config.clip_seconds, normalise_groups=config.normalise_groups)
     for note in [*dataset.notes, *extraction.notes()]:
         context.say(note)
-    gold = _answers(config.gold, dataset, config)
+    gold = _answers(config.gold, dataset, config, context)
     _refuse_copied_answers(dataset, gold, config)
     examples, fold = _examples_and_folds(dataset, extraction, config, context)
 
@@ -86,10 +86,13 @@ def run(config: TrainConfig, context: Context) -> Outcome:
     return report.write(held_out, baselines)
 
 
-def _answers(path: Path | None, dataset: Dataset, config: TrainConfig) -> dict[str, np.ndarray]:
+def _answers(path: Path | None, dataset: Dataset, config: TrainConfig, context: Context) -> dict[str, np.ndarray]:
     if path is None:
         return {}
-    return {trait: read_answers(path, ratings, trait, config).numpy() for trait, ratings in dataset.traits.items()}
+    return {
+        trait: read_answers(path, ratings, trait, config, context.say).numpy()
+        for trait, ratings in dataset.traits.items()
+    }
 
 
 def _refuse_copied_answers(dataset: Dataset, gold: dict[str, np.ndarray], config: TrainConfig) -> None:
@@ -109,7 +112,7 @@ def _refuse_copied_answers(dataset: Dataset, gold: dict[str, np.ndarray], config
 def _examples_and_folds(
     dataset: Dataset, extraction: Extraction, config: TrainConfig, context: Context
 ) -> tuple[Examples, np.ndarray | None]:
-    anchors = _answers(config.anchors, dataset, config)
+    anchors = _answers(config.anchors, dataset, config, context)
     seen = None if config.folds == 0 else searched_items(dataset, config, extraction.formulas)
     if seen is not None:  # folds that cannot work need not wait for the features
         _folds(dataset, dataset.groups, seen, config, replace(context, say=lambda _: None, warn=lambda _: None))
