@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from sklearn.datasets import make_circles
 
+from torchcrowd.cli import POSITIONAL
 from torchcrowd.data.audio import write_wav
 from torchcrowd.jobs.schema import COMMANDS
 
@@ -19,7 +20,8 @@ def test_every_flag_is_set_by_some_test(request):
     text = "\n".join(path.read_text("utf-8") for path in files)
     used = {"".join(parts) for parts in re.findall(r'--(\w+)|\b(\w+)=(?!=)|"(\w+)":', text)}
     flags = {entry.name for command in COMMANDS.values() for entry in fields(command.config)}
-    assert sorted(flags - used) == []
+    unset = sorted(flags - used - {POSITIONAL})
+    assert not unset, f"No test sets {unset}"
 
 
 def metrics(run):
@@ -145,15 +147,15 @@ def frames(tmp_path):
     return {"audio": tmp_path / "corpus.npy", "frame_rate": 100}
 
 
-def test_normalise_removes_an_offset_and_merge_frames_coarsens_the_times(command, frames, tmp_path):
+def test_normalise_removes_an_offset_and_merge_frames_blurs_a_copy(command, frames, tmp_path):
     def best(**flags):
         run = command("search", **frames, queries=tmp_path / "query.npy", top_k=1, **flags)
         return pd.read_csv(run / "hits.csv").iloc[0]
 
     fine = best(normalise="true", project="false", energy_column=0)
-    assert fine.start == pytest.approx(1.01, abs=0.006) and fine.cost < best().cost / 2
-    merged = best(normalise="true", project="false", energy_column=0, merge_frames="true")
-    assert merged.start == pytest.approx(1.01, abs=0.03) and merged.start != fine.start
+    assert fine.start == pytest.approx(1.01, abs=0.006) and abs(best().start - 1.01) > 0.1
+    np.save(tmp_path / "query.npy", np.load(frames["audio"])[101:161])
+    assert best().cost < 1e-3 < best(merge_frames="true").cost  # pairs of frames are now out of step
 
 
 def test_energy_column_shows_the_pauses_unless_skip_pauses_is_off(command, frames):

@@ -118,8 +118,10 @@ def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
         from torchcrowd.data.manifest import read_manifest
 
         for flag, path in manifests.items():
-            tier = getattr(config, "query_tier", None) if flag == "queries" else None
-            files |= {clip.path for clip in read_manifest(path, replace(config, tier=tier or config.tier)).clips}
+            options: AudioOptions = config
+            if flag == "queries":
+                options = replace(options, tier=getattr(config, "query_tier", None) or options.tier)
+            files |= {clip.path for clip in read_manifest(path, options).clips}
     stats = ((path, path.stat()) for path in sorted(files) if path.is_file())
     return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
 

@@ -1,6 +1,8 @@
 """Raven's selection tables, which BirdNET and other detectors write too."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -28,15 +30,26 @@ _MEASUREMENT = re.compile(
 )
 
 
+def is_header(cells: Sequence[str]) -> bool:
+    """With a column called path, it is a manifest's."""
+    keys = set(map(_key, cells))
+    return _key(BEGIN) in keys and "path" not in keys
+
+
 def read(path: Path, options: AudioOptions) -> Annotation:
     """One span per selection and channel, timed within its own file."""
     if _is_only_a_header(path, options):
         return Annotation([])
-    table = _one_row_per_selection(open_table(path, options))
+    table = open_table(path, options)
+    spelling = {_key(name): name for name in _READ}
+    headings = [spelling.get(_key(column), column) for column in table.columns]
+    table = _one_row_per_selection(replace(table, cells=table.cells.rename_columns(headings)))
     columns = (BEGIN, END, OFFSET, _LOW, _HIGH, "Channel")
     begin, end, offset, low, high, channel = (table.numbers_or_nan(table.find([name])) for name in columns)
     if len(untimed := np.flatnonzero(np.isnan(begin + end) | (channel < 1))):
         raise UnusableError(f"{table.place(untimed[0])}: give {BEGIN}, {END}, and a Channel of 1 or more.")
+    if len(inverted := np.flatnonzero((high > 0) & (high < low))):
+        raise UnusableError(f"{table.place(inverted[0])}: {_HIGH} is below {_LOW}. Correct it, or see --decimal.")
     files = [table.text(column).tolist() for name in _FILES if (column := table.find([name]))]
     recordings = [tuple(name for name in row if name) for row in zip(*files, strict=True)] or [()] * len(table)
     unplaced = len(set(recordings)) > 1 and np.isnan(offset).any()
@@ -85,6 +98,10 @@ def write(export: Export) -> list[Path]:
     return [export.path]
 
 
+def _key(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.casefold())
+
+
 def _cell(value: object) -> str:
     """Raven shows a cell as it stands. Only what would break the row for other readers is quoted."""
     text = str(value)
@@ -95,7 +112,7 @@ def _is_only_a_header(path: Path, options: AudioOptions) -> bool:
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
         return False
     lines = [line for line in read_text(path, options.encoding).splitlines() if line.strip('\t,;|" ')]
-    return names.name_key(BEGIN) in names.name_key(lines[-1])
+    return _key(BEGIN) in _key(lines[-1])
 
 
 def _one_row_per_selection(table: Table) -> Table:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data import names, paths
+from torchcrowd.data import paths
 from torchcrowd.data.annotations import audacity, elan, praat, raven
 from torchcrowd.data.annotations.marks import Annotation, Span, UnusableError
 from torchcrowd.data.audio import AudioInfo, Clip, probe
@@ -38,13 +38,13 @@ def find_reader(path: Path, options: AudioOptions) -> Reader | None:
     """Raven and Audacity share .txt with tables and frames, so their first lines tell."""
     suffix = path.suffix.lower()
     if suffix in WORKBOOK_SUFFIXES:
-        return raven.read if _is_raven_header(open_table(path, options).columns) else None
+        return raven.read if raven.is_header(open_table(path, options).columns) else None
     if suffix not in (*_TEXT_SUFFIXES, *_TIMIT_SUFFIXES.values()):
         return _BY_SUFFIX.get(suffix)
     first, *others = _first_lines(path) or [""]
     if suffix not in _TEXT_SUFFIXES:
         return audacity.read_timit if audacity.TIMIT_LINE.fullmatch(first) else None
-    if any(_is_raven_header(re.split(r'["\t,;|]', line)) for line in (first, *others)):
+    if any(raven.is_header(re.split(r'["\t,;|]', line)) for line in (first, *others)):
         return raven.read
     if not audacity.LABEL_LINE.fullmatch(first):
         return None
@@ -62,7 +62,8 @@ def read_annotations(
     files: Sequence[Path], stems: Sequence[str], options: AudioOptions
 ) -> tuple[list[tuple[Clip, str]], list[str]]:
     """The marked spans as the clips `stem#1`, `stem#2`, ..., each with its label; and notes on how they were read."""
-    marked, notes, faults, empty, found = [], [], [], [], []
+    notes: list[str] = []
+    marked, faults, empty, found = [], [], [], []
     annotations = {}
     for path, stem in zip(files, stems, strict=True):
         try:
@@ -120,13 +121,6 @@ def _first_lines(path: Path) -> list[str]:
     """The ASCII characters of a few lines that are not blank: enough to tell a format, whatever the encoding."""
     head = read_bytes(path, 1 << 14).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf")
     return [line.strip().decode("ascii", "replace") for line in head.splitlines()[:20] if line.strip()]
-
-
-def _is_raven_header(cells: Sequence[str]) -> bool:
-    """With a column of paths, it is a manifest."""
-    keys = {names.name_key(cell.strip()) for cell in cells}
-    timed = any(names.name_key(cell.strip()) == "begintime" and "(" in cell for cell in cells)
-    return (timed or {"begintime", "selection"} <= keys) and "path" not in keys
 
 
 def _read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotation:
