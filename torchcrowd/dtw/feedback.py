@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,34 +13,55 @@ from torch.nn.functional import normalize
 from torchcrowd.devices import CPU
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.kernels.reference import Rules
+from torchcrowd.dtw.overlaps import rank_in_group
 from torchcrowd.dtw.packed import Tape, origin_for
 
-# The query counts as this many hits, since they may be wrong.
-QUERY_WEIGHT = 1.0
+# A hit that costs under this share of its query's last is the query itself.
+COPY_SHARE = 0.01
 
 
 @dataclass(frozen=True)
-class Averages:
-    """`queries` are the averaged ones. `held_out` [hits] is each hit's cost under the average of the others."""
+class Feedback:
+    """The averaged `queries`, the `hits` that went into them, and each hit's cost under the average of the others."""
 
     queries: list[Tensor]
+    hits: np.ndarray
     held_out: np.ndarray
 
+    @classmethod
+    def average(cls, queries: Sequence[Tensor], hits: np.ndarray, found: Sequence[Tensor], rules: Rules) -> Feedback:
+        """Average each query, frame by frame along the DTW paths, with the frames `found` at its hits; on the CPU."""
+        if not len(hits):
+            return cls(list(queries), hits, np.zeros(0))
+        if rules.distance == "cosine":  # Long vectors must not outweigh the others.
+            queries = [normalize(frames, dim=1) for frames in queries]
+            found = [normalize(frames, dim=1) for frames in found]
+        owners = hits["query"]
+        _, warped = _warp([queries[k] for k in owners], found, rules)
+        sums = [frames.clone() for frames in queries]
+        for owner, frames in zip(owners, warped, strict=True):
+            sums[owner] += frames
+        counts = np.bincount(owners, minlength=len(queries)).tolist()
+        others = [(sums[k] - frames) / counts[k] for k, frames in zip(owners, warped, strict=True)]
+        held_out, _ = _warp(others, found, rules)
+        return cls([total / (count + 1) for total, count in zip(sums, counts, strict=True)], hits, held_out)
 
-def average_with_hits(queries: Sequence[Tensor], hits: Sequence[Tensor], owners: np.ndarray, rules: Rules) -> Averages:
-    """Average each query, frame by frame, with the hits that it owns, along their DTW paths. All are on the CPU."""
-    if not len(hits):
-        return Averages(list(queries), np.zeros(0))
-    if rules.distance == "cosine":  # Loud frames must not outweigh the others.
-        queries, hits = ([normalize(frames, dim=1) for frames in each] for each in (queries, hits))
-    _, warped = _warp([queries[k] for k in owners], hits, rules)
-    sums = [QUERY_WEIGHT * frames for frames in queries]
-    for owner, frames in zip(owners, warped, strict=True):
-        sums[owner] += frames
-    weights = QUERY_WEIGHT + np.bincount(owners, minlength=len(queries))
-    others = [(sums[k] - frames) / (weights[k] - 1) for k, frames in zip(owners, warped, strict=True)]
-    held_out, _ = _warp(others, hits, rules)
-    return Averages([total / weight for total, weight in zip(sums, weights, strict=True)], held_out)
+    def hold_out(self, hits: np.ndarray) -> None:
+        """Correct the averages' hits in place: one that went into an average matches it, whether right or wrong."""
+        order = np.argsort(hits["query"], kind="stable")
+        edges = np.searchsorted(hits["query"][order], np.arange(len(self.queries) + 1))
+        for used, cost in zip(self.hits, self.held_out, strict=True):
+            rows = order[edges[used["query"]] : edges[used["query"] + 1]]
+            same = rows[(hits["start"][rows] < used["end"]) & (used["start"] < hits["end"][rows])]
+            hits["cost"][same] = np.maximum(hits["cost"][same], cost)
+
+
+def best_others(hits: np.ndarray, count: int) -> np.ndarray:
+    """The first `count` hits of each query, its own place aside. `hits` are in order of query, then cost."""
+    dearest = np.zeros(hits["query"].max(initial=0) + 1)
+    np.maximum.at(dearest, hits["query"], hits["cost"])
+    others = hits[hits["cost"] > COPY_SHARE * dearest[hits["query"]]]
+    return others[rank_in_group(others["query"]) < count]
 
 
 def _warp(queries: Sequence[Tensor], hits: Sequence[Tensor], rules: Rules) -> tuple[np.ndarray, list[Tensor]]:

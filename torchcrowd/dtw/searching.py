@@ -13,7 +13,7 @@ from torch.nn.functional import max_pool1d, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.devices import CPU, Device, batch_slices, memory_budget, resolve_device
-from torchcrowd.dtw.feedback import average_with_hits
+from torchcrowd.dtw.feedback import Feedback, best_others
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.kernels.dispatch import sweep_seconds, trace_boxes
 from torchcrowd.dtw.kernels.reference import Rules
@@ -32,7 +32,7 @@ from torchcrowd.dtw.packed import (
     on_host,
     origin_for,
 )
-from torchcrowd.dtw.scores import chance_costs, standard_scores
+from torchcrowd.dtw.scores import chance_costs, distant_rank, hit_scores
 from torchcrowd.dtw.tracks import frames_and_tracks, in_seconds
 from torchcrowd.errors import InputError, listing
 from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
@@ -42,8 +42,6 @@ NEIGHBOUR_RADIUS = 3
 COST_COPIES = {"cpu": 20, "cuda": 2}
 
 MAX_QUERY_FRAMES = 6000
-# A hit that costs under this share of the next one is the query itself.
-COPY_SHARE = 0.01
 # Values in a shard: on a CPU they stay in cache, and on a GPU they fill it.
 SHARD_VALUES = {"cpu": 800_000, "cuda": 160_000_000}
 # A shard's value takes this many bytes on a GPU, with its factors. Workers share smaller ones.
@@ -104,13 +102,12 @@ def search(
             chosen = CPU  # each window is traced in full, which only the CPU does
         searcher = _Search(corpus, offsets, rules, origin, settings, chosen, executor, progress)
         group_of = None if groups is None else pd.factorize(pd.Series(groups), use_na_sentinel=False)[0]
-        if settings.feedback:
-            examples, hits = searcher.run_twice(examples, words, group_of)
-        else:
-            hits = searcher.run_by_group(examples, words, group_of)
+        feedback = searcher.feedback(examples)
         if score:
             speech = [track.speech for track in tracks] or [np.ones(len(frames), bool) for frames in corpus]
-            scores = standard_scores(hits["cost"], hits["word"], chance_costs(examples, words, corpus, speech, rules))
+            hits, scores = searcher.rank_and_score(feedback, words, group_of, speech)
+        else:
+            hits = searcher.rank(feedback, words, group_of)
     item = np.searchsorted(offsets, hits["start"], side="right") - 1
     places = {"start": hits["start"] - offsets[item], "end": hits["end"] - offsets[item]}
     table = pd.DataFrame({"query": names[hits["word"]], "item": item, **places, "cost": hits["cost"].clip(0)})
@@ -154,40 +151,50 @@ class _Search:
     executor: Executor | None
     progress: Progress
 
-    def run_twice(
-        self, examples: list[Tensor], words: np.ndarray, group_of: np.ndarray | None
-    ) -> tuple[list[Tensor], np.ndarray]:
-        """The examples, each averaged with its best hits, and the hits of these averages."""
-        count, top_k = self.settings.feedback or 0, self.settings.top_k
-        first = self._with(top_k=count + 1, threshold=None).run(examples, np.arange(len(examples)))
-        dearest = np.zeros(len(examples))
-        np.maximum.at(dearest, first["query"], first["cost"])
-        first = first[first["cost"] > COPY_SHARE * dearest[first["query"]]]
-        used = first[rank_in_group(first["query"]) < count]
-        recording = self._recording(used)
-        spans = zip(recording, used["start"] - self.offsets[recording], used["end"] - self.offsets[recording], strict=True)
-        found = on_host([self.corpus[k][start:end] for k, start, end in spans])
-        averages = average_with_hits(examples, found, used["query"], self.rules)
+    def feedback(self, examples: list[Tensor]) -> Feedback:
+        """The examples, each averaged with as many of its best hits as the settings ask."""
+        hits = np.zeros(0, HIT)
+        if count := self.settings.feedback:
+            first_pass = self._with(top_k=count + 1, threshold=None)
+            hits = best_others(first_pass.run(examples, np.arange(len(examples))), count)
+        recording = self._recording(hits)
+        spans = np.column_stack([hits["start"], hits["end"]]) - self.offsets[recording, None]
+        found = [self.corpus[k][start:end] for k, (start, end) in zip(recording, spans, strict=True)]
+        return Feedback.average(examples, hits, on_host(found), self.rules)
 
-        spare = count * int(np.bincount(words).max())
-        hits = self._with(top_k=top_k and top_k + spare).run_by_group(averages.queries, words, group_of)
-        # A hit would match an average that holds it, right or wrong, so it is judged by the average of the others.
-        firsts = np.searchsorted(hits["word"], np.arange(words.max() + 2))
-        for each, cost in zip(used, averages.held_out, strict=True):
-            listed = hits[firsts[words[each["query"]]] : firsts[words[each["query"]] + 1]]
-            same = (listed["query"] == each["query"]) & (listed["start"] < each["end"]) & (each["start"] < listed["end"])
-            listed["cost"][same] = np.maximum(listed["cost"][same], cost)
-        if self.settings.threshold is not None:
-            hits = hits[hits["cost"] <= self.settings.threshold]
-        hits = _by_word_and_cost(hits)
-        within = hits["word"] if group_of is None else [hits["word"], group_of[self._recording(hits)]]
-        ranks = pd.Series(hits["cost"]).groupby(within).cumcount().to_numpy()
-        return averages.queries, hits[ranks < (top_k or np.inf)]
-
-    def run_by_group(self, examples: list[Tensor], words: np.ndarray, group_of: np.ndarray | None) -> np.ndarray:
+    def rank(self, feedback: Feedback, words: np.ndarray, group_of: np.ndarray | None) -> np.ndarray:
         """Hits by word, the best first. Given each recording's group, `top_k` counts within each group."""
+        top_k, threshold = self.settings.top_k, self.settings.threshold
+        # The hits that were averaged may lose their places to these.
+        spare = int(np.bincount(words[feedback.hits["query"]], minlength=1).max())
+        deeper = self._with(top_k=top_k and top_k + spare)
         if group_of is None:
-            return self.run(examples, words)
+            hits = deeper.run(feedback.queries, words)
+        else:
+            hits = deeper._run_by_group(feedback.queries, words, group_of)
+        if not spare:
+            return hits
+        feedback.hold_out(hits)
+        hits = _by_word_and_cost(hits if threshold is None else hits[hits["cost"] <= threshold])
+        within = [hits["word"]] if group_of is None else [hits["word"], group_of[self._recording(hits)]]
+        ranks = pd.Series(hits["cost"]).groupby(within).cumcount().to_numpy()
+        return hits[ranks < (top_k or np.inf)]
+
+    def rank_and_score(
+        self, feedback: Feedback, words: np.ndarray, group_of: np.ndarray | None, speech: list[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The hits and their scores, which do not depend on how many hits are kept."""
+        top_k, depth = self.settings.top_k, distant_rank(int(self.offsets[-1]))
+        if top_k and group_of is None and self.settings.threshold is None:  # One scan serves both.
+            ranking = self._with(top_k=max(top_k, depth)).rank(feedback, words, None)
+            hits = ranking[rank_in_group(ranking["word"]) < top_k]
+        else:
+            ranking = self._with(top_k=depth, threshold=None).rank(feedback, words, None)
+            hits = self.rank(feedback, words, group_of)
+        chance = chance_costs(feedback.queries, words, self.corpus, speech, self.rules)
+        return hits, hit_scores(hits, ranking[rank_in_group(ranking["word"]) < depth], chance)
+
+    def _run_by_group(self, examples: list[Tensor], words: np.ndarray, group_of: np.ndarray) -> np.ndarray:
         lengths = np.diff(self.offsets)
         members = pd.Series(lengths).groupby(group_of).indices.values()
         members = [recordings for recordings in members if lengths[recordings].any()]

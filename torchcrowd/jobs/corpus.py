@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from torchcrowd.data import names
 from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.audio import AudioInfo, Clip, probe
 from torchcrowd.data.frames import is_frame_file, read_frames
@@ -45,6 +46,12 @@ class Corpus:
     def recordings(self) -> Recordings:
         return list(zip(self.clips, self.infos, strict=True))
 
+    @property
+    def speakers(self) -> pd.Series | None:
+        """By item: the `group` column, or else one whose name says that it holds speakers or animals."""
+        columns = {names.name_key(column): column for column in self.table}
+        return next((self.table[columns[key]] for key in (*names.GROUP, *names.SPEAKER) if key in columns), None)
+
     def keep(self, positions: np.ndarray) -> "Corpus":
         return Corpus(
             [self.clips[k] for k in positions], [self.infos[k] for k in positions], self.table.iloc[positions]
@@ -75,8 +82,8 @@ class Corpus:
         manifest = spans[["item", "path", "start", "end", "label"]].join(spans.filter(BOX_COLUMNS))
         manifest["recording"] = spans["item"]
         manifest["item"] = spans.label.astype(str) + "#" + number.astype(str)
-        if "group" in self.table:
-            manifest["group"] = self.table["group"].loc[spans["item"]].to_numpy()
+        if (speakers := self.speakers) is not None:
+            manifest["group"] = speakers.loc[spans["item"]].to_numpy()
         return manifest
 
 

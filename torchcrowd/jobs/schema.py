@@ -89,6 +89,7 @@ class CorpusOptions(RunOptions, PreprocessOptions, FrameOptions, AudioOptions):
 class SearchConfig(CorpusOptions, SearchOptions):
     queries: Path | None = option(None, "Spoken examples, in any form that --audio takes. A shared label pools them.")
     query_tier: str | None = option(None, "Tier of a Praat or ELAN file that holds the queries. Default: --tier.")
+    per: str | None = option(None, "Keep the best hits for each `speaker`, `recording`, or value of a manifest column.")
     words: Path | None = option(None, "Word alignments, used only to score the hits by mean average precision.")
 
 
@@ -218,7 +219,7 @@ COMMANDS = {
         "Find where spoken examples occur in untranscribed audio.",
         SearchConfig,
         "jobs.search",
-        {"Input": "audio queries tier", "Search": "encoder band top_k threshold", "Results": "words export"},
+        {"Input": "audio queries tier", "Search": "encoder band top_k per threshold", "Results": "words export"},
     ),
     "discover": Command(
         "Find the words that recur in untranscribed audio.",
@@ -290,7 +291,8 @@ RULES = [
     Rule(MEASURING, "frame", "the mfcc, subband or emobase set", _measures("mfcc", "subband", "emobase")),
     Rule(MEASURING, "hop band", "a set other than encoder", _measures("mfcc", "subband", "emobase", "voice")),
     Rule("search discover", "frame hop mfcc_count mel_bands", "MFCCs, not --encoder", lambda c: c.encoder is None),
-    Rule("search discover", "normalise_seconds", "--normalise true", lambda c: c.normalise is not False),
+    Rule("search discover", "normalise_seconds whiten", "--normalise true", lambda c: c.normalise is not False),
+    Rule("search", "per", "--top_k beside --threshold", lambda c: c.threshold is None or c.top_k is not None),
     Rule("features predict", "skip_missing", "--features", lambda c: c.features is not None),
     Rule("train predict", "tier skip_bad min_samples clip_seconds", "--audio", lambda c: c.audio is not None),
     Rule("train", "pca_variance", "--select pca", lambda c: c.select == "pca"),
