@@ -20,8 +20,8 @@ from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.packed import UNREACHABLE, Tape, left_factors, origin_for
 
-# From this score up, a hit is more likely right than wrong.
-LIKELY_SCORE = 0.45
+# From this score up, most hits of spoken words are right.
+LIKELY_SCORE = 0.5
 SAMPLE_PIECES, PIECE_FRAMES = 30, 100
 # The distant hit's rank grows with the corpus, as a word's tokens do: by about two for each minute.
 FRAMES_PER_RANK, RANKS = 1000, (20, 300)

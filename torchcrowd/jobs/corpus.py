@@ -79,7 +79,9 @@ class Corpus:
     def as_manifest(self, spans: pd.DataFrame) -> pd.DataFrame:
         """Labelled spans as a manifest of their own: new ids, and the groups of the clips that they lie in."""
         number = spans.groupby("label", sort=False).cumcount() + 1
-        manifest = spans[["item", "path", "start", "end", "label"]].join(spans.filter(BOX_COLUMNS))
+        manifest = (
+            spans[["item", "path", "start", "end", "label"]].join(channel_column(spans)).join(spans.filter(BOX_COLUMNS))
+        )
         manifest["recording"] = spans["item"]
         manifest["item"] = spans.label.astype(str) + "#" + number.astype(str)
         if (speakers := self.speakers) is not None:
@@ -103,6 +105,8 @@ class FrameSource:
         self._check_flags()
 
     def check(self, manifest: Manifest) -> Corpus:
+        for note in manifest.notes:
+            self.context.say(note)
         inspect = self._inspect if self.ready_made else self._probe
         infos = usable_clips(manifest.clips, self.config, self.context.warn, inspect)
         clips = [manifest.clips[position] for position in infos]
@@ -252,6 +256,11 @@ class FrameSource:
         return AudioInfo(0, 0, len(stored.values) / rate)
 
 
+def channel_column(spans: pd.DataFrame) -> pd.DataFrame:
+    """The channels as tables count them, from 1; no column if every span is of the mix."""
+    return (spans[["channel"]].astype("Int64") + 1).dropna(axis=1, how="all")
+
+
 def whole_file(clip: Clip) -> Clip:
     """The channel of the file that a clip lies in. Its frames are computed once, however many clips it holds."""
     return replace(clip, item="", path=clip.path.resolve(), start=None, end=None, low=None, high=None)
@@ -259,4 +268,6 @@ def whole_file(clip: Clip) -> Clip:
 
 def export(spans: pd.DataFrame, config: CorpusOptions, context: Context) -> None:
     if config.export:
-        write_annotations(spans, context.folder / "annotations", config.export)
+        # The run's folder is renamed at the end, and ELAN's relative link needs its final place.
+        home = config.out and config.out / "annotations"
+        write_annotations(spans, context.folder / "annotations", config.export, home=home)

@@ -294,7 +294,9 @@ RULES = [
     Rule("search discover", "normalise_seconds whiten", "--normalise true", lambda c: c.normalise is not False),
     Rule("search", "per", "--top_k beside --threshold", lambda c: c.threshold is None or c.top_k is not None),
     Rule("features predict", "skip_missing", "--features", lambda c: c.features is not None),
-    Rule("train predict", "tier skip_bad min_samples clip_seconds", "--audio", lambda c: c.audio is not None),
+    Rule(
+        "train predict", "tier media rename skip_bad min_samples clip_seconds", "--audio", lambda c: c.audio is not None
+    ),
     Rule("train", "pca_variance", "--select pca", lambda c: c.select == "pca"),
     Rule("train", "seeding tie_margin", "--select genetic", lambda c: c.select == "genetic"),
     Rule(

@@ -17,7 +17,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.terms import average_precisions, words_of_queries
 from torchcrowd.jobs.bands import box_of, share_bands, sound_of_files, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.corpus import Corpus, FrameSource, export, whole_file
+from torchcrowd.jobs.corpus import Corpus, FrameSource, channel_column, export, whole_file
 from torchcrowd.jobs.schema import SearchConfig
 from torchcrowd.options import subset
 from torchcrowd.report.terms import hit_sections
@@ -62,7 +62,7 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     if (speakers := corpus.speakers) is not None:
         hits["group"] = speakers.loc[hits["item"]].to_numpy()
 
-    write_table(hits.filter(HIT_COLUMNS), context.folder / "hits.csv")
+    write_table(hits.filter(HIT_COLUMNS).join(channel_column(hits)), context.folder / "hits.csv")
     review = corpus.as_manifest(hits).assign(cost=hits.cost, score=hits.score, own=hits.own, verdict="")
     write_table(review, context.folder / "review.csv")
     export(hits, config, context)
@@ -152,7 +152,7 @@ def _confirmed(manifest: Manifest, path: Path, context: Context) -> Manifest:
     if not (kept := verdicts.isin(CONFIRMED).to_numpy()).any():
         raise InputError(f"{path}: no row is confirmed. Write yes in the verdict column of the hits that are right.")
     context.say(f"{kept.sum():,} of the {len(kept):,} rows of {path.name} are confirmed, and serve as queries.")
-    return Manifest([manifest.clips[k] for k in np.flatnonzero(kept)], manifest.source.keep(kept))
+    return manifest.keep(kept)
 
 
 def _query_names(queries: Corpus) -> pd.Series:
@@ -209,7 +209,7 @@ def _outcome(
     summary["best_cost"] = elsewhere.groupby("query").cost.min()
     context.say(
         f"{summary.likely.sum():,} of the {len(elsewhere):,} hits away from the examples score {LIKELY_SCORE:g} or "
-        "more. Below that, most hits are wrong."
+        "more, and are likely to be right."
     )
     figures: dict[str, float] = {"queries": len(summary), "hits": len(hits)}
     if words is not None:
