@@ -1,7 +1,6 @@
 """An encoder's frames, and the `encoder` set that pools them."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
@@ -24,8 +23,9 @@ POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2
 WHISPER_FRAME_LAYERS = 3
 WINDOW_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 16, 1, 0.1
 BYTES_PER_SAMPLE = 4096
-# An unpadded Whisper's batch takes this many bytes for each value of its states. On a CPU it should stay in the cache.
-BYTES_PER_STATE, CPU_BATCH_SAMPLES = 160, 2**19
+# Unpadded, a frame takes these bytes for each value that it gives, and works in the room of a few layers more.
+BYTES_PER_STATE, WORKING_LAYERS = 32, 3
+CPU_BATCH_SAMPLES = 2**19  # larger batches fall out of the cache
 # On a GPU, windows are padded to one of this many lengths an octave. cuDNN plans anew for each length that it meets.
 LENGTHS_PER_OCTAVE = 4
 # What one CPU core does in a second.
@@ -33,8 +33,9 @@ MULTIPLICATIONS_PER_SECOND = 3e10
 
 
 class Window(NamedTuple):
-    """The states of `samples`, after `lead` frames of context, fill `rows` rows from row `top`."""
+    """The states of `samples`, after `lead` frames of context, fill `rows` rows from row `top`, which are `wave`'s."""
 
+    wave: int
     samples: Tensor
     lead: int
     top: int
@@ -56,6 +57,7 @@ class EncoderFrames(FrameAnalysis):
         self.encoder = load_encoder(name, layers, settings.pad_whisper)
         self.rate = analysis_rate(settings)
         self.per_second = float(self.encoder.per_second)
+        self.hop = round(self.encoder.rate / self.per_second)
         self.framing = Framing(self.rate // 50, self.rate)  # cut at whole seconds
         self.reach = 1
         self.key = ("encoder", self.rate, self.encoder.identity, layers, self.encoder.own_length)
@@ -70,21 +72,32 @@ class EncoderFrames(FrameAnalysis):
         return self.encoder.layers
 
     def measure(self, front: FrontEnd) -> Ragged:
-        waves = [resample(wave, self.rate, self.encoder.rate) if len(wave) else wave for wave in front.waves()]
-        hop = round(self.encoder.rate / self.per_second)
-        counts = [max(round(len(wave) / hop), 1) for wave in waves]
+        waves, counts = self.waves_and_counts(front)
         rows = Ragged(front.signal.new_empty(sum(counts), len(self.names)), counts)
-        rows.values[:, 0] = _log_energy(waves, counts, hop)
-
-        device = front.signal.device
-        batches = list(self._batches(list(self._windows(waves, counts)), device))
-        # Only the commands run in inference mode. A caller's own passes, with gradients or not, all keep float32.
-        encode = partial(self._encode, rough=torch.is_inference_mode_enabled())
-        encoded = map_threads(encode, batches, device) if device.type == "cpu" else map(encode, batches)
-        for (windows, _), states in zip(batches, encoded, strict=True):
+        rows.values[:, 0] = _log_energy(waves, counts, self.hop)
+        for windows, states in self.encode(waves, counts, lambda states: states.values):
             places = np.concatenate([np.arange(window.top, window.top + window.rows) for window in windows])
-            rows.values[torch.as_tensor(places, device=device), 1:] = states
+            rows.values[torch.as_tensor(places, device=states.device), 1:] = states
         return rows
+
+    def waves_and_counts(self, front: FrontEnd) -> tuple[list[Tensor], list[int]]:
+        """The waves at the encoder's rate, and how many frames each gives."""
+        waves = [resample(wave, self.rate, self.encoder.rate) if len(wave) else wave for wave in front.waves()]
+        return waves, [max(round(len(wave) / self.hop), 1) for wave in waves]
+
+    def encode(
+        self, waves: list[Tensor], counts: list[int], reduce: Callable[[Ragged], Tensor]
+    ) -> Iterator[tuple[list[Window], Tensor]]:
+        """Each batch's windows, with what `reduce` makes of their states."""
+        # Only the commands run in inference mode. A caller's own passes, with gradients or not, all keep float32.
+        rough = torch.is_inference_mode_enabled()
+
+        def run(batch: tuple[list[Window], int]) -> tuple[list[Window], Tensor]:
+            return batch[0], reduce(self._states(*batch, rough=rough))
+
+        device = waves[0].device
+        batches = list(self._batches(list(self._windows(waves, counts)), device))
+        return map_threads(run, batches, device) if device.type == "cpu" else map(run, batches)
 
     def summarise(self, rows: Ragged) -> list[Tensor]:
         return rows.split()
@@ -95,13 +108,13 @@ class EncoderFrames(FrameAnalysis):
         size = round(WINDOW_SECONDS * self.per_second)
         context = round(CONTEXT_SECONDS * self.per_second)
         top = 0
-        for wave, count in zip(waves, counts, strict=True):
+        for number, (wave, count) in enumerate(zip(waves, counts, strict=True)):
             if len(wave) < shortest:
                 wave = pad(wave, (0, shortest - len(wave)))
             for first in range(0, count, size):
                 lead = min(first, context)
                 samples = wave[round((first - lead) * hop) : round((first + size + context) * hop)]
-                yield Window(samples, lead, top + first, min(size, count - first))
+                yield Window(number, samples, lead, top + first, min(size, count - first))
             top += count
 
     def _batches(self, windows: list[Window], device: torch.device) -> Iterator[tuple[list[Window], int]]:
@@ -125,7 +138,9 @@ class EncoderFrames(FrameAnalysis):
 
     def _unpadded_batches(self, windows: list[Window], device: torch.device) -> Iterator[tuple[list[Window], int]]:
         """The longest first. A GPU's attention pads a batch to its first window, so there each counts as that long."""
-        bytes_each = BYTES_PER_STATE * self.encoder.model.config.d_model * self.per_second / self.encoder.rate
+        bytes_each = (
+            BYTES_PER_STATE * (self.encoder.dims + WORKING_LAYERS * self.encoder.model.config.d_model) / self.hop
+        )
         room = CPU_BATCH_SAMPLES if device.type == "cpu" else memory_budget(device) / bytes_each
         batch: list[Window] = []
         taken = 0
@@ -137,16 +152,16 @@ class EncoderFrames(FrameAnalysis):
             taken += len((window if device.type == "cpu" else batch[0]).samples)
         yield batch, 0
 
-    def _encode(self, batch: tuple[list[Window], int], *, rough: bool) -> Tensor:
-        """[rows, dims]: the rows that the windows fill, in turn. A window's last frame covers any shortfall."""
-        windows, length = batch
+    def _states(self, windows: list[Window], length: int, *, rough: bool) -> Ragged:
+        """The rows that each window fills. A window's last frame covers any shortfall."""
         states = self.encoder([window.samples for window in windows], length, rough=rough)
         sizes = np.array([len(frames) for frames in states])
         places = [
             first + np.arange(window.lead, window.lead + window.rows).clip(max=size - 1)
             for window, first, size in zip(windows, sizes.cumsum() - sizes, sizes, strict=True)
         ]
-        return torch.cat(states)[torch.as_tensor(np.concatenate(places), device=states[0].device)]
+        values = torch.cat(states)[torch.as_tensor(np.concatenate(places), device=states[0].device)]
+        return Ragged(values, [window.rows for window in windows])
 
 
 class PooledEncoder(FeatureSet):
@@ -172,16 +187,22 @@ class PooledEncoder(FeatureSet):
 
     def measure(self, front: FrontEnd) -> Ragged:
         """One row for each wave: its count of frames, their sums and their sums of squares."""
-        frames = self.frames.measure(front)
-        states = frames.values[:, 1:].double()
-        sums = [frames.lengths[:, None], frames.like(states).sum(), frames.like(states.square()).sum()]
-        return Ragged(torch.cat(sums, dim=1), [1] * len(frames.counts))
+        waves, counts = self.frames.waves_and_counts(front)
+        sums = front.signal.new_zeros(len(waves), 1 + 2 * self.frames.encoder.dims, dtype=torch.float64)
+        for windows, by_window in self.frames.encode(waves, counts, _count_and_sums):
+            sums.index_add_(0, torch.tensor([window.wave for window in windows], device=sums.device), by_window)
+        return Ragged(sums, [1] * len(waves))
 
     def summarise(self, rows: Ragged) -> Tensor:
         dims = self.frames.encoder.dims
         count, total, squares = rows.sum().split([1, dims, dims], dim=1)
         mean, sd = moments(count, total, squares)
         return pooled(mean, sd, self.pooling).to(self.frames.encoder.model.dtype)
+
+
+def _count_and_sums(states: Ragged) -> Tensor:
+    values = states.values.double()
+    return torch.cat([states.lengths[:, None], states.like(values).sum(), states.like(values.square()).sum()], dim=1)
 
 
 def _log_energy(waves: list[Tensor], counts: list[int], hop: int) -> Tensor:

@@ -50,7 +50,7 @@ def analyse_each(
     progress: Progress,
     cache: FeatureCache | None = None,
 ) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
-    """((analysis, clip), [rows, names]) in no fixed order. Each is cached as it comes, so a stopped run loses little."""
+    """((analysis, clip), [rows, names]) in no fixed order, each cached at once, so a stopped run loses little."""
     analyses, cache = [build() for build in builders], cache or FeatureCache()
     keys = [(*analysis.key, analysis.keep_pauses) for analysis in analyses]
     wanted: dict[tuple[int, ...], dict[int, Clip]] = defaultdict(dict)

@@ -9,32 +9,28 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.devices import float32_precision
-from torchcrowd.errors import InputError, first_line, listing
+from torchcrowd.errors import InputError, listing
 from torchcrowd.features.cache import file_digest
-from torchcrowd.features.options import RECOMMENDED_ENCODER
+from torchcrowd.features.hub import NOT_INSTALLED, SETTINGS_FILES, files_in, loading, model_folder, weight_files
 from torchcrowd.features.whisper import padded_log_mel, whisper_states
 
 try:
     import transformers
-    from huggingface_hub import snapshot_download
 except ImportError as error:
-    raise InputError('An encoder needs transformers. In the checkout, run: pip install ".[encoder]"') from error
+    raise InputError(NOT_INSTALLED) from error
 
-SETTINGS_FILES = ["config.json", "*processor_config.json"]
-WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 CHOICES_OF_CODE = ("implementation", "quantization", "transformers_weights", "auto_map")
 
 WAVEFORM, WHISPER = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
@@ -66,7 +62,7 @@ class SpeechEncoder(nn.Module):
             for layer in inner:
                 stack[layer].register_forward_pre_hook(_stop if layer == self.layer else _keep, with_kwargs=True)
             del stack[max(outputs) + 1 :]
-        self.identity = _model_identity(name)
+        self.identity = tuple(map(file_digest, _model_files(name)))
         self.rate: int = self.extractor.sampling_rate
         self.kind = type(self.extractor).__name__
         config = model.config
@@ -159,28 +155,20 @@ class SpeechEncoder(nn.Module):
 
 def load_encoder(name: str, outputs: tuple[int, ...], pad_whisper: bool = False) -> SpeechEncoder:
     """The last one loaded is kept and shared, until its files are saved again."""
-    paths = _files(_folder(name), SETTINGS_FILES + WEIGHT_FILES)
-    with _loading(name):
+    paths = _model_files(name)
+    with loading(name):
         stamps = tuple((path.resolve(), path.stat().st_mtime_ns) for path in paths)
     return _kept_encoder(name, outputs, pad_whisper, stamps)
 
 
 def model_depth(name: str) -> int:
     config = _config(name)
-    with _loading(name):
+    with loading(name):
         return config.num_hidden_layers
 
 
 def is_whisper(name: str) -> bool:
     return _config(name).model_type == "whisper"
-
-
-def pinned_name(name: str) -> str:
-    """What finds the same weights later and from anywhere: a folder's whole path, or name@commit."""
-    if Path(name).is_dir():
-        return str(Path(name).resolve())
-    name = RECOMMENDED_ENCODER if name == "auto" else name
-    return f"{name.partition('@')[0]}@{_folder(name).name}"
 
 
 @lru_cache(maxsize=1)
@@ -189,12 +177,10 @@ def _kept_encoder(name: str, outputs: tuple[int, ...], pad_whisper: bool, stamps
 
 
 def _load_model(name: str, *, with_ctc_head: bool) -> Any:
-    config, paths = _config(name), _files(_folder(name), WEIGHT_FILES)
+    config, paths = _config(name), weight_files(name)
     kinds = transformers.MODEL_FOR_CTC_MAPPING if with_ctc_head else transformers.MODEL_MAPPING
     remedy = "--posteriorgram needs a model trained with CTC" if with_ctc_head else "Use a complete speech model"
-    with _loading(name), _quietly():
-        if not paths:
-            raise ValueError("it has no model.safetensors.")
+    with loading(name), _quietly():
         kind = kinds.get(type(config), None)
         if getattr(kind, "main_input_name", None) not in ("input_values", "input_features"):
             raise ValueError(f"it is a {config.model_type} model. {remedy}.")
@@ -209,60 +195,25 @@ def _load_model(name: str, *, with_ctc_head: bool) -> Any:
 
 def _load_extractor(name: str) -> Any:
     """What scales a waveform for the model, or makes its spectrogram."""
-    folder = _folder(name)
-    with _loading(name), _quietly():
+    folder = model_folder(name)
+    with loading(name), _quietly():
         return transformers.AutoFeatureExtractor.from_pretrained(folder, config=_config(name), trust_remote_code=False)
 
 
-def _model_identity(name: str) -> tuple[str, ...]:
-    return tuple(map(file_digest, _files(_folder(name), SETTINGS_FILES + WEIGHT_FILES)))
-
-
-@lru_cache
-def _folder(name: str) -> Path:
-    """A downloaded model is not updated, since graders trained on it rely on its weights."""
-    if Path(name).is_dir():
-        return Path(name)
-    repository, _, revision = (RECOMMENDED_ENCODER if name == "auto" else name).partition("@")
-    fetch = partial(
-        snapshot_download, repository, revision=revision or None, allow_patterns=SETTINGS_FILES + WEIGHT_FILES
-    )
-    with _loading(name):
-        with suppress(FileNotFoundError):
-            folder = Path(fetch(local_files_only=True))
-            if len(_files(folder, SETTINGS_FILES)) > 1 and _files(folder, WEIGHT_FILES):
-                return folder
-        return Path(fetch())
-
-
-def _files(folder: Path, patterns: list[str]) -> list[Path]:
-    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+def _model_files(name: str) -> list[Path]:
+    return files_in(model_folder(name), SETTINGS_FILES) + weight_files(name)
 
 
 def _config(name: str) -> Any:
     def architecture(fields: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in fields.items() if not any(word in key for word in CHOICES_OF_CODE)}
 
-    path = _folder(name) / "config.json"
-    with _loading(name), _quietly():
+    path = model_folder(name) / "config.json"
+    with loading(name), _quietly():
         fields = json.loads(path.read_bytes(), object_hook=architecture)
         if fields.get("model_type") not in transformers.CONFIG_MAPPING:
             raise ValueError(f"transformers does not know the model type {fields.get('model_type')}.")
         return transformers.AutoConfig.for_model(**fields)
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    """Turn the libraries' failures into one message."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
-        raise InputError(
-            f"--encoder {name} cannot be loaded: {first_line(error)}\n"
-            "Give a folder or a Hugging Face name of a speech model with safetensors weights and no code of its own."
-        ) from error
 
 
 @contextmanager

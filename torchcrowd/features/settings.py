@@ -172,7 +172,7 @@ def _encoder(options: FrameOptions, sets: list[str]) -> str | None:
 def _with_pinned_encoder(settings: Settings) -> Settings:
     """The encoder's revision and layers spelt out, so that a saved model or config keeps them."""
     from torchcrowd.features.encoder import chosen_layers
-    from torchcrowd.features.pretrained import pinned_name
+    from torchcrowd.features.hub import pinned_name
 
     settings = replace(settings, encoder=pinned_name(str(settings.encoder)))
     layers = list(chosen_layers(settings, pooled=isinstance(settings, FeatureOptions)))
