@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -15,7 +16,7 @@ from torchcrowd.data.audio import Clip, write_wav
 from torchcrowd.data.containers import read_header
 from torchcrowd.data.voices import RATE, synthesise_vowel
 from torchcrowd.features.extract import extract_features
-from torchcrowd.features.options import FeatureOptions
+from torchcrowd.features.options import RECOMMENDED_ENCODER, FeatureOptions
 from torchcrowd.features.sets import feature_set, frame_analysis
 
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
@@ -157,6 +158,57 @@ def encoder(device):
         yield Measurement(f"encoder, {label}", seconds, peer_seconds, "transformers")
 
 
+def whisper(device):
+    """Every layer's mean and SD. The peer pads each clip to 30 s, as it must, and cuts a long one into such parts.
+
+    Unpadded states are other states, so the answers are compared with the peer's on positions that are cut to fit.
+    """
+    from transformers import AutoFeatureExtractor, AutoModel
+
+    name, revision = RECOMMENDED_ENCODER.split("@")
+    extractor = AutoFeatureExtractor.from_pretrained(name, revision=revision)
+    model = AutoModel.from_pretrained(name, revision=revision).encoder.to(device)
+
+    @torch.inference_mode()
+    def peer(wave, model=model):
+        frames = []
+        for part in np.split(wave, range(30 * RATE, len(wave), 30 * RATE)):
+            mel = extractor(part, sampling_rate=RATE, return_tensors="pt").input_features.to(device)
+            states = model(mel[..., : 2 * model.config.max_source_positions], output_hidden_states=True).hidden_states
+            frames.append(torch.cat(states, dim=2)[0, : len(part) // 320])
+        sd, mean = torch.std_mean(torch.cat(frames), 0, correction=0)
+        return torch.cat([mean, sd]).cpu().numpy()
+
+    def as_in_a_command(waves, repeats):
+        with torch.inference_mode():
+            return ours("encoder", waves, device, repeats, encoder="auto", keep_pauses=True)
+
+    cut, second = deepcopy(model), np.resize(vowels(12)[0], RATE)
+    cut.config.max_source_positions = 50
+    cut.embed_positions = torch.nn.Embedding.from_pretrained(model.embed_positions.weight[:50])
+    assert np.corrcoef(as_in_a_command([second], 1)[1][0], peer(second, cut))[0, 1] > 0.999
+
+    peer(second)
+    for label, waves in workloads(12, 2).items():
+        seconds, _, _ = as_in_a_command(waves, 3)
+        peer_seconds, _ = timed(lambda waves=waves: [peer(wave) for wave in waves], 1, warm=False)
+        yield Measurement(f"encoder auto, {label}", seconds, peer_seconds, "transformers")
+
+
+@cache
+def untrained_whisper():
+    """whisper-base's encoder with random weights."""
+    import transformers
+
+    folder = tempfile.TemporaryDirectory()
+    torch.manual_seed(0)
+    sizes = {"d_model": 512, "encoder_layers": 6, "encoder_attention_heads": 8, "encoder_ffn_dim": 2048}
+    config = transformers.WhisperConfig(decoder_layers=1, decoder_attention_heads=8, **sizes)
+    transformers.WhisperModel(config).save_pretrained(folder.name)
+    transformers.WhisperFeatureExtractor().save_pretrained(folder.name)
+    return folder
+
+
 @cache
 def untrained_encoder():
     """wav2vec 2.0 base with random weights, which does the same work and needs no download."""
@@ -208,5 +260,23 @@ def encoder_frames(device):
     return torch.cat(_on(device, frame_analysis(settings), clips=8))
 
 
-CASES = [mfcc, mfcc_from_files, emobase, voice, encoder]
-DEVICE_CHECKS = [mfcc_set, mfcc_frames, subband_set, emobase_set, voice_set, encoder_set, encoder_frames]
+def whisper_set(device):
+    return _on(device, feature_set("encoder", FeatureOptions(rate=RATE, encoder=untrained_whisper().name)), clips=8)
+
+
+def whisper_frames(device):
+    return torch.cat(_on(device, frame_analysis(FeatureOptions(rate=RATE, encoder=untrained_whisper().name)), clips=8))
+
+
+CASES = [mfcc, mfcc_from_files, emobase, voice, encoder, whisper]
+DEVICE_CHECKS = [
+    mfcc_set,
+    mfcc_frames,
+    subband_set,
+    emobase_set,
+    voice_set,
+    encoder_set,
+    encoder_frames,
+    whisper_set,
+    whisper_frames,
+]

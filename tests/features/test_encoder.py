@@ -52,6 +52,13 @@ def test_frames_are_the_models_own_states(tiny, speech_like, layer, expected, de
         )
 
 
+@pytest.mark.parametrize("layers", [[0, 2], [1, 3, 6]])
+def test_several_layers_come_from_one_pass(tiny, speech_like, layers):
+    (frames,) = frame_analysis(settings(tiny[0], layer=layers))([speech_like()])
+    states = whole_model(tiny[1], speech_like()).hidden_states
+    np.testing.assert_allclose(frames[:-1, 1:], torch.cat([states[k][0] for k in layers], dim=1), atol=2e-3)
+
+
 def test_other_architectures_stop_before_their_last_norm(tmp_path, speech_like):
     model = save_tiny(tmp_path, transformers.WavLMModel, do_stable_layer_norm=True)
     (frames,) = frame_analysis(settings(tmp_path, layer=2))([speech_like()])
@@ -154,21 +161,21 @@ def test_a_folder_without_a_speech_model_is_refused(tiny, tmp_path, config):
         frame_analysis(settings(folder))
 
 
-def test_whisper_gives_only_the_frames_of_the_clip(tmp_path, speech_like):
+def test_a_padded_whisper_gives_only_the_frames_of_the_clip(tmp_path, speech_like):
     sizes = {
         f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
     }
     model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(d_model=8, **sizes)).eval()
     extractor = transformers.WhisperFeatureExtractor()
     model.save_pretrained(tmp_path), extractor.save_pretrained(tmp_path)
-    (frames,) = frame_analysis(settings(tmp_path, layer=1))([speech_like()])
+    (frames,) = frame_analysis(settings(tmp_path, layer=1, pad_whisper=True))([speech_like()])
     with torch.no_grad():
         heard = extractor(speech_like().numpy(), sampling_rate=16000, return_tensors="pt").input_features
         states = model.model.encoder(heard, output_hidden_states=True).hidden_states[1][0]
     np.testing.assert_allclose(frames[:, 1:], states[:50], atol=1e-4)
 
     wave = torch.cat([speech_like(0.5), torch.zeros(4000)]).requires_grad_()
-    frame_analysis(settings(tmp_path, layer=1))([wave])[0][:, 1:].square().sum().backward()
+    frame_analysis(settings(tmp_path, layer=1, pad_whisper=True))([wave])[0][:, 1:].square().sum().backward()
     assert wave.grad.isfinite().all() and wave.grad.any()
 
 

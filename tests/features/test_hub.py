@@ -1,0 +1,72 @@
+"""Finding a model's files. The Hub's cache is a folder of the test's own, and the Hub is never asked."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from torchcrowd import InputError
+from torchcrowd.data.audio import probe
+from torchcrowd.features.options import RECOMMENDED_ENCODER, FeatureOptions
+from torchcrowd.features.settings import resolve_settings
+
+constants = pytest.importorskip("huggingface_hub.constants")
+hub = pytest.importorskip("torchcrowd.features.hub")
+OLD, NEW = "a" * 40, "b" * 40
+
+
+@pytest.fixture
+def downloaded(tmp_path, monkeypatch, small_encoder):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def add(name):
+        repository, commit = name.split("@")
+        root = tmp_path / "hub" / f"models--{repository.replace('/', '--')}"
+        (root / "refs").mkdir(parents=True, exist_ok=True)
+        (root / "refs/main").write_text(commit)
+        return shutil.copytree(small_encoder, root / "snapshots" / commit)
+
+    return add
+
+
+def test_saved_settings_keep_their_weights_when_the_model_moves_on(downloaded, saved_clip, speech_like):
+    clip, first = saved_clip("a", speech_like()), downloaded(f"lab/model@{OLD}")
+    settings = resolve_settings(FeatureOptions(sets=["encoder"], encoder="lab/model"), [clip], [probe(clip.path)])
+    second = downloaded(f"lab/model@{NEW}")
+    assert (hub.model_folder(settings.encoder), hub.model_folder("lab/model")) == (first, second)
+    assert hub.pinned_name("lab/model@main") == f"lab/model@{NEW}"
+
+
+def test_auto_is_the_recommended_model_even_beside_a_folder_of_that_name(downloaded, tmp_path, monkeypatch):
+    downloaded(RECOMMENDED_ENCODER)
+    (tmp_path / "auto").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert hub.pinned_name("auto") == RECOMMENDED_ENCODER
+
+
+def test_offline_the_message_says_how_to_supply_a_folder(downloaded):
+    with pytest.raises(InputError, match=r"(?s)hf download openai/whisper-base --revision e379.*--encoder FOLDER"):
+        hub.pinned_name("auto")
+
+
+def test_the_advised_conversion_works(small_encoder, tmp_path, monkeypatch):
+    import torch
+    from safetensors.torch import load_file
+
+    path = Path(small_encoder, "model.safetensors")
+    weights = {name: values.clone() for name, values in load_file(path).items()}
+    torch.save(weights, path.with_name("pytorch_model.bin"))
+    path.unlink()
+    with pytest.raises(InputError, match="pass --encoder converted") as refusal:
+        hub.weight_files(small_encoder)
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(line.strip() for line in str(refusal.value).splitlines() if line.startswith("    ")), {})
+    torch.testing.assert_close(load_file(*hub.weight_files("converted")), weights)
+
+
+def test_a_download_reports_its_megabytes():
+    heard = []
+    bar = hub._reporting_to(lambda *report: heard.append(report), "lab/model")(total=5e6, unit="B", mininterval=0)
+    bar.update(2e6)
+    assert heard[-1] == ("Downloading megabytes of lab/model", 2, 5)
