@@ -1,5 +1,7 @@
 """A manifest's columns, however they are named and saved."""
 
+import json
+
 import pytest
 
 from torchcrowd.data.dataset import load_dataset
@@ -56,10 +58,8 @@ def test_however_it_is_saved(read, separator, newline, case):
 
 def test_every_column_is_given_a_role_or_listed(read):
     (note,) = read("clip,file,onset_ms,offset_ms,class,duration_of_visit,mic\nx,a.wav,5,90,owl,3,m\n").notes
-    assert note == (
-        "m.csv: clip = item, file = path, onset_ms = start (ms), offset_ms = end (ms), class = label. "
-        "Not used to find the sound: duration_of_visit, mic."
-    )
+    assert "(item: clip; path: file; start in ms: onset_ms; end in ms: offset_ms; label: class)" in note
+    assert note.endswith("duration_of_visit, mic.")
 
 
 def test_a_duration_alone_is_the_files_length(read):
@@ -124,3 +124,26 @@ def test_a_kaldi_list(read, tmp_path):
     assert [(clip.item, clip.path) for clip in read("utt1 a.wav\n", "wav.scp").clips] == [("utt1", tmp_path / "a.wav")]
     with pytest.raises(InputError, match="commands are never run"):
         read("utt1 sox a.wav -t wav - |\n", "wav.scp")
+
+
+def test_an_id_of_several_columns(read):
+    text = "site,call,path,start,end\nn,1,a.wav,0,1\ns,1,a.wav,1,2\n"
+    assert list(read(text, item_column=["site", "call"]).items) == ["n/1", "s/1"]
+
+
+def test_json_lines_with_offset_and_duration(read):
+    assert spans(read('{"audio_filepath": "a.wav", "offset": 0.5, "duration": 1}\n', "m.jsonl")) == [(0.5, 1.5)]
+
+
+def test_label_studios_spans_are_rated_clips(read, tmp_path):
+    def work(annotator, *marks):
+        values = [{"start": start, "end": end, "channel": 0, "labels": [label]} for start, end, label in marks]
+        result = [{"value": value, "from_name": "label", "to_name": "audio", "type": "labels"} for value in values]
+        return {"completed_by": annotator, "result": result}
+
+    annotations = [work(1, (0, 1, "owl"), (1, 1.5, "wren")), work(2, (0, 1, "wren"))]
+    task = {"id": 7, "data": {"audio": "/data/upload/1/0a1b2c3d-a.wav"}, "annotations": annotations}
+    manifest = read(json.dumps([task]), "export.json")
+    assert (spans(manifest), manifest.clips[0].path) == ([(0, 1), (1, 1.5)], tmp_path / "a.wav")
+    ratings = load_dataset(DatasetOptions(audio=tmp_path / "export.json"), labelled=True).traits["label"].to_frame()
+    assert sorted(ratings.groupby("item").label.agg(sorted)) == [["owl", "wren"], ["wren"]]

@@ -31,7 +31,7 @@ def test_a_hit_keeps_its_channel_and_elan_finds_its_recording(command, stereo, t
     (tmp_path / "q.csv").write_text(f"path,t0,t1,channel,label\n{stereo.name},300,600,2,-up\n", "utf-8")
     flags = {"audio": tmp_path / "sides.csv", "top_k": 2, "export": "[raven,elan]"}
     run = command("search", queries=tmp_path / "q.csv", rename="{t0: start_ms, t1: end_ms}", **flags)
-    assert "channel = channel (counted from 1)" in notes(run)
+    assert "channel from 1: channel" in notes(run)
     for name in ("hits.csv", "review.csv"):
         assert list(pd.read_csv(run / name).channel) == [2, 2]
     raven = pd.read_csv(next(run.glob("annotations/raven/*")), sep="\t")
@@ -40,6 +40,12 @@ def test_a_hit_keeps_its_channel_and_elan_finds_its_recording(command, stereo, t
     link = ElementTree.parse(document).find("HEADER/MEDIA_DESCRIPTOR")
     assert (document.parent / link.get("RELATIVE_MEDIA_URL")).resolve() == stereo.resolve()
     assert link.get("MEDIA_URL").endswith(stereo.as_posix())
+
+
+def test_cut_clips_keep_their_channel(command, stereo, tmp_path):
+    (tmp_path / "side.csv").write_text(f"path,channel\n{stereo.name},right\n", "utf-8")
+    run = command("features", audio=tmp_path / "side.csv", sets="mfcc", clip_seconds=1)
+    assert list(pd.read_csv(run / "clips.csv").channel) == [2, 2]
 
 
 def test_query_tier_needs_no_tier(command, stereo):

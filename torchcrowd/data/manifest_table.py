@@ -25,18 +25,12 @@ _PATH_NAMES = (*names.PATH, "audiofilepath", "audiofile", "wavpath", "wavfile", 
 def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table, list[str]]:
     """The clips; the table, with their ids in a column `item`; and notes. Several raters' rows may share a clip."""
     table = _renamed(table, options.rename or {})
-    notes: list[str] = []
+    notes = list(table.notes)
     path_column = table.find(_PATH_NAMES)
     written = table.filled(path_column).tolist() if path_column else _own_recording(table, options)
     local = _locate(table, written, path_column, notes)
     files = [local[name] for name in written]
-    times = read_times(table, lambda: _rates(files))
-    channels, channel_role = read_channels(table)
-    lows, highs, box_roles = read_boxes(table)
-    parts = zip(
-        files, *map(_optional, (times.starts, times.ends)), channels, *map(_optional, (lows, highs)), strict=True
-    )
-    places = list(parts)
+    places, part_roles = _places(table, files)
 
     id_column = _id_column(table, path_column)
     rater = table.find([getattr(options, "annotator_column", None) or "annotator", *names.ANNOTATOR])
@@ -44,13 +38,11 @@ def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table,
         ids = _ids_from_paths(written, places, rated=rater is not None)
     else:
         ids = table.filled(id_column).tolist()
-    roles = {id_column: "item", path_column: "path", **times.roles, **channel_role, **box_roles, rater: "annotator"}
-    roles |= {label_column(table): "label", table.find(names.GROUP): "group"}
-    others = [column for column in table.columns if column and column not in roles]
-    listed = ", ".join(f"{column} = {roles[column]}" for column in table.columns if column in roles)
-    rest = f" Not used to find the sound: {listing(others, 30)}." if others else ""
-    notes.insert(0, f"{table.path.name}: {listed}.{rest}")
-    if not times.roles:
+    named = {"item": id_column, "path": path_column} | {role: column for column, role in part_roles.items()}
+    named |= {"label": label_column(table), "annotator": rater, "group": table.find(names.GROUP)}
+    notes.insert(0, table.describe_roles("a manifest", {role: [column] for role, column in named.items() if column}))
+    others = [column for column in table.columns if column and column not in named.values()]
+    if all(start is None for _, start, *_ in places):
         _check_shared_files(table, ids if id_column or rater else list(range(len(ids))), places, others, options, notes)
 
     kept = [position for position, column in enumerate(table.columns) if column not in (id_column, "item")]
@@ -118,6 +110,17 @@ def _locate(table: Table, written: list[str], column: str | None, notes: list[st
         name, place = next(iter(moved.items()))
         notes.append(f"{len(moved):,} recordings are not where {table.path.name} says, but near it: {name} is {place}.")
     return local
+
+
+def _places(table: Table, files: list[Path]) -> tuple[list[tuple], dict[str, str]]:
+    """Each row's file, start, end, channel, low and high, as a `Clip` has them; and the columns' roles."""
+    ignored = {table.find([name]) for name in getattr(table.options, "ignore_columns", None) or []}
+    table = replace(table, cells=table.cells.select([k for k, name in enumerate(table.columns) if name not in ignored]))
+    times = read_times(table, lambda: _rates(files))
+    channels, channel_role = read_channels(table)
+    lows, highs, box_roles = read_boxes(table)
+    columns = (files, _optional(times.starts), _optional(times.ends), channels, _optional(lows), _optional(highs))
+    return list(zip(*columns, strict=True)), times.roles | channel_role | box_roles
 
 
 def _rates(files: list[Path]) -> np.ndarray:

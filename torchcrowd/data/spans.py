@@ -76,7 +76,7 @@ def read_times(table: Table, rates: Callable[[], np.ndarray] | None = None) -> T
             f"{table.place(wrong[0])}: the span from {starts[wrong[0]]:g} to {ends[wrong[0]]:g} s is impossible. "
             f"Give 0 <= start < end in rows {listing(table.rows[wrong])}."
         )
-    return Times(starts, ends, {column.name: f"{role} ({column.unit})" for role, column in columns.items()})
+    return Times(starts, ends, {column.name: f"{role} in {column.unit}" for role, column in columns.items()})
 
 
 def read_channels(table: Table) -> tuple[list[int | None], dict[str, str]]:
@@ -94,7 +94,7 @@ def read_channels(table: Table) -> tuple[list[int | None], dict[str, str]]:
         )
     first = min(1, *known.values())
     channels = [known[cell] - first if cell in known else None for cell in cells]
-    return channels, {column: f"channel (counted from {first})"}
+    return channels, {column: f"channel from {first}"}
 
 
 def read_boxes(table: Table) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:

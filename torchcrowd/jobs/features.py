@@ -73,7 +73,11 @@ def _sets(config: FeaturesConfig) -> list[str]:
 
 def _manifest(dataset: Dataset) -> pd.DataFrame:
     spans = [(clip.item, str(clip.path), clip.start, clip.end) for clip in dataset.clips or []]
-    return pd.DataFrame(spans, columns=["item", "path", "start", "end"]).assign(group=dataset.groups)
+    manifest = pd.DataFrame(spans, columns=["item", "path", "start", "end"])
+    channels = pd.array([clip.channel for clip in dataset.clips or []], "Int64")
+    if not channels.isna().all():
+        manifest["channel"] = channels + 1
+    return manifest.assign(group=dataset.groups)
 
 
 def _incomplete_clips(gaps: pd.DataFrame, clips: list[Clip]) -> list[Section]:

@@ -86,8 +86,8 @@ def _sound_links(document: Element) -> list[Element]:
 
 def _choose_link(path: Path, links: list[tuple[str, ...]], wanted: str | None) -> tuple[str, ...]:
     """By its number, its name, or a part of its name or path that only one has."""
-    if wanted in map(str, range(1, len(links) + 1)):
-        return links[int(str(wanted)) - 1]
+    if wanted and wanted.isdecimal() and 1 <= int(wanted) <= len(links):
+        return links[int(wanted) - 1]
     if wanted is not None:
         key = compose(wanted).casefold()
         files = {link: compose(_file_name(link)).casefold() for link in links}

@@ -101,7 +101,7 @@ def by_channel(spans: Sequence[Span]) -> dict[int | None, list[Span]]:
 
 def spread_over_tiers(spans: Sequence[Span]) -> dict[str, list[Span]]:
     """A tier for each channel. One cannot hold overlapping intervals, so they go to `torchcrowd (2)` and so on."""
-    named = {}
+    named: dict[str, list[Span]] = {}
     for channel, members in by_channel(spans).items():
         tiers: list[list[Span]] = []
         for span in members:
