@@ -331,7 +331,7 @@ def test_two_sites_recordings_of_one_name_stay_apart(tables, save, record, tmp_p
     texts = dict.fromkeys(tables, f"{RAVEN}\tBegin Path\tFile Offset (s)\n")
     for table, site in zip(tables, ("north", "south"), strict=True):
         texts[table] += f"1\tS\t1\t0.1\t0.2\t1\t2\tE:\\survey\\{site}\\0500.wav\t0.1\n"
-    folder = [save(text, f"{table}.txt") for table, text in texts.items()][0].parent
+    (folder,) = {save(text, f"{table}.txt").parent for table, text in texts.items()}
     lone = record(folder / "0500.wav")
     with pytest.raises(InputError, match=r"north/0500\.wav and south/0500\.wav"):
         marked(folder / "*.txt")

@@ -104,9 +104,14 @@ def test_raters_of_one_span_share_its_clip(read, tmp_path):
         read("item,path,start,end,annotator\nx,a.wav,0,1,ann\nx,a.wav,1,2,ben\n")
 
 
-@pytest.mark.parametrize("written", [r"E:\field\a.wav", "/data/upload/1/0a1b2c3d-a.wav", "/data/local-files/?d=a.wav"])
+@pytest.mark.parametrize("written", [r"E:\field\a.wav", "/gone/field/a.wav", "https://example.org/a.wav?key=1"])
 def test_a_path_of_another_computer_is_found_beside_the_manifest(read, tmp_path, written):
     assert read(f"item,path\nx,{written}\n").clips[0].path == tmp_path / "a.wav"
+
+
+def test_a_file_missing_from_its_folder_is_not_swapped_for_a_namesake(read, tmp_path):
+    (tmp_path / "south").mkdir()
+    assert read(f"path\n{tmp_path / 'south/a.wav'}\n").clips[0].path == tmp_path / "south/a.wav"
 
 
 def test_namesakes_are_not_taken_for_one_another(read):

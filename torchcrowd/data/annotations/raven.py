@@ -12,6 +12,7 @@ from torchcrowd.data import names
 from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError
 from torchcrowd.data.audio import probe
 from torchcrowd.data.delimited import read_text
+from torchcrowd.data.files import plain_suffix
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.table import Table
@@ -109,7 +110,7 @@ def _cell(value: object) -> str:
 
 
 def _is_only_a_header(path: Path, options: AudioOptions) -> bool:
-    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+    if plain_suffix(path) in WORKBOOK_SUFFIXES:
         return False
     lines = [line for line in read_text(path, options.encoding).splitlines() if line.strip('\t,;|" ')]
     return _key(BEGIN) in _key(lines[-1])

@@ -14,6 +14,7 @@ from torchcrowd.data.annotations import audacity, elan, praat, raven
 from torchcrowd.data.annotations.marks import Annotation, Span, UnusableError
 from torchcrowd.data.audio import AudioInfo, Clip, probe
 from torchcrowd.data.delimited import read_bytes, read_text
+from torchcrowd.data.files import plain_suffix
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.locating import expected_place, find_recording, refuse_shared
 from torchcrowd.data.options import AudioOptions
@@ -36,7 +37,7 @@ _TIMIT_SUFFIXES = {"word": ".wrd", "phone": ".phn"}
 
 def find_reader(path: Path, options: AudioOptions) -> Reader | None:
     """Raven and Audacity share .txt with tables and frames, so their first lines tell."""
-    suffix = path.suffix.lower()
+    suffix = plain_suffix(path)
     if suffix in WORKBOOK_SUFFIXES:
         return raven.read if raven.is_header(open_table(path, options).columns) else None
     if suffix not in (*_TEXT_SUFFIXES, *_TIMIT_SUFFIXES.values()):
