@@ -77,7 +77,7 @@ def word_at(corpus, spans, item="item"):
 
 def test_search_finds_every_saying_and_marks_the_querys_own(corpus, searched):
     hits = read(searched / "hits.csv")
-    assert list(hits) == ["query", "item", "start", "end", "cost", "own"] and len(hits) == 18
+    assert list(hits) == ["query", "item", "start", "end", "cost", "own", "score"] and len(hits) == 18
     assert (word_at(corpus, hits) == hits["query"]).all() and set(hits["item"]) == set(ITEMS)
     assert hits["item"][hits.own == "True"].tolist() == ["007"] * 3
     assert metrics(searched)["mean_average_precision"] == 1
@@ -112,6 +112,25 @@ def test_confirmed_hits_become_the_next_queries(corpus, searched, command, tmp_p
     hits = read(command("search", queries=tmp_path / "judged.csv", **flags) / "hits.csv")
     assert set(hits["query"]) == {read(searched / "hits.csv")["query"][0]}
     assert len(hits) == 11 and (hits.own == "True").sum() == 2
+
+
+def test_precision_does_not_depend_on_how_many_hits_are_listed(corpus, command):
+    flags = {"queries": corpus / "queries.csv", "audio": corpus / "audio", "words": corpus / "words.csv"}
+    figures = metrics(command("search", top_k=2, report_audio=False, **flags))
+    assert figures["mean_average_precision"] == 1 and figures["listed_mean_average_precision"] == pytest.approx(0.2)
+    assert sum("--encoder auto" in note for note in figures["notes"]) == 1
+
+
+def test_hits_carry_their_speaker_and_may_be_the_best_of_each(corpus, command, tmp_path):
+    speakers = dict(zip(ITEMS, ["ann", "ann", "ann", "ann", "bo", "=cy"], strict=True))
+    manifest = pd.DataFrame({"item": ITEMS, "path": [corpus / f"audio/{item}.wav" for item in ITEMS]})
+    manifest.assign(Speaker_ID=speakers.values()).to_csv(tmp_path / "audio.csv", index=False)
+    flags = {"queries": corpus / "queries.csv", "audio": tmp_path / "audio.csv", "top_k": 1, "report_audio": False}
+    for per, count in [("speaker", 3), ("recording", 6)]:
+        hits = read(command("search", per=per, feedback=2, **flags) / "hits.csv")
+        assert len(hits) == 3 * count and (hits.group == hits["item"].map(speakers)).all()
+        assert (word_at(corpus, hits) == hits["query"]).all() and hits.group.nunique() == 3
+    assert "--per village: --audio has no such column" in command("search", per="village", refused=True, **flags)
 
 
 def test_a_query_may_be_a_file_and_times_in_segments_are_the_files(corpus, command, tmp_path):
@@ -209,11 +228,11 @@ def test_ready_made_frames_in_every_format(command, tmp_path):
     assert "d.npy: frames of 5 values" in command("discover", refused=True, **flags)
 
 
-@pytest.mark.parametrize("posteriorgram", ["false", "true"])
-def test_an_encoders_frames_find_the_querys_own_place(posteriorgram, corpus, command, tmp_path):
+@pytest.mark.parametrize(("posteriorgram", "width"), [("false", 16), ("false", 144), ("true", 16)])
+def test_an_encoders_frames_find_the_querys_own_place(posteriorgram, width, corpus, command, tmp_path):
     transformers = pytest.importorskip("transformers")
     transformers.set_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    sizes = {"hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
     front = {"conv_dim": [4] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
     config = transformers.Wav2Vec2Config(vocab_size=12, initializer_range=3.0, **sizes, **front)
     transformers.Wav2Vec2ForCTC(config).save_pretrained(tmp_path / "tiny")

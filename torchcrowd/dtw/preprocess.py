@@ -113,7 +113,7 @@ def prepare(
     else:
         edges = _edges_by_activity(frames, energies, speech[corpus], rate, stride)
     return [
-        Track(_overwrite(x, merge_frames(x, at)), at / rate, mask[at[:-1]], rate / stride if evenly else None)
+        Track(_merge_in_place(x, at), at / rate, mask[at[:-1]], rate / stride if evenly else None)
         for x, at, mask in zip(frames, edges, speech, strict=True)
     ]
 
@@ -230,6 +230,15 @@ def _edges_by_activity(
     spoken = np.concatenate([activities[k][mask] for k, mask in enumerate(speech)])
     typical = float(spoken.sum()) / max(len(spoken), 1)
     return [activity_edges(each, typical, stride) for each in activities]
+
+
+def _merge_in_place(frames: Tensor, edges: np.ndarray) -> Tensor:
+    """A chunk at a time, since one recording may be the whole corpus."""
+    count = len(edges) - 1
+    for first in range(0, count if count < len(frames) else 0, CHUNK_FRAMES):
+        part = edges[first : first + CHUNK_FRAMES + 1]
+        frames[first : first + len(part) - 1] = merge_frames(frames[part[0] : part[-1]], part - part[0]).clone()
+    return frames[:count]
 
 
 def _overwrite(old: Tensor, new: Tensor) -> Tensor:

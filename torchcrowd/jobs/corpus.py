@@ -213,9 +213,11 @@ class FrameSource:
         axes = learn_axes(corpus, seconds, self.per_second, self.steps)
         frames, log_energy = [], []
         for k in range(len(files)):
-            narrowed = [(piece.values @ axes, piece.log_energy) for piece in pieces.of(k)]
-            values, energies = zip(*narrowed, strict=True)
-            frames.append(torch.cat(values))
+            values, energies = bytearray(), []  # It grows in place, where joining a long file's pieces would copy it.
+            for piece in pieces.of(k):
+                values += (piece.values @ axes).numpy().tobytes()
+                energies.append(piece.log_energy)
+            frames.append(np.frombuffer(values, np.float32).reshape(-1, axes.shape[1]))
             log_energy.append(torch.cat(energies))
         return frames, log_energy
 

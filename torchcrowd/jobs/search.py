@@ -84,7 +84,9 @@ def _search(
     source.settle(word_seconds, corpus, queries)
     _check_lengths(places, source.per_second)
 
-    prepared = source.tracks(corpus.clips, queries.clips, word_seconds, alone=trimmed)
+    # An encoder hears a word better with the silence around it, which would only spoil the statistics of MFCCs.
+    alone = () if source.settings.encoder else trimmed
+    prepared = source.tracks(corpus.clips, queries.clips, word_seconds, alone=alone)
     tracks, query_tracks = prepared[: len(corpus.clips)], prepared[len(corpus.clips) :]
     if empty := [clip.item for clip, track in zip(queries.clips, query_tracks, strict=True) if not len(track.frames)]:
         raise InputError(f"--queries: no frame fits in {listing(empty)}. Lengthen the spans, or lower --hop.")
