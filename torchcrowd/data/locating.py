@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from pathlib import Path, PureWindowsPath
+from urllib.parse import unquote
 
 from torchcrowd.data import paths
 from torchcrowd.data.options import AudioOptions
@@ -39,11 +40,14 @@ def find_recording(path: Path, written: Sequence[str], options: AudioOptions) ->
 
 def find_moved(written: str, folder: Path) -> Path | None:
     """Where a full path or a URL of another computer lies around `folder`."""
-    if not paths.is_local(written):
-        return _first_file(_places([written.partition("?")[0]], [folder]))
-    # If its folder is here, the file is simply missing.
-    moved = PureWindowsPath(written).root and not os.path.isdir(paths.local_path(folder, written).parent)  # noqa: PTH112
-    return _first_file(_places([written], [folder])) if moved else None
+    if paths.is_local(written):
+        folder_exists = os.path.isdir(paths.local_path(folder, written).parent)  # noqa: PTH112 (never raises)
+        if folder_exists or not PureWindowsPath(written).root:  # it is simply missing
+            return None
+    # Label Studio serves local files as `?d=path`, and puts a random code before the name of an upload.
+    name = written.partition("?d=")[2] or written.partition("?")[0]
+    original = re.sub(r"(/upload/(?:[0-9]+/)?)[0-9a-f]{8}-", r"\1", name)
+    return _first_file(_places([name, unquote(name), unquote(original)], [folder]))
 
 
 def refuse_shared(found: Iterable[tuple[Path, str, Path]]) -> None:
