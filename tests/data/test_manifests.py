@@ -137,7 +137,8 @@ def test_an_id_of_several_columns(read):
 
 
 def test_json_lines_with_offset_and_duration(read):
-    assert spans(read('{"audio_filepath": "a.wav", "offset": 0.5, "duration": 1}\n', "m.jsonl")) == [(0.5, 1.5)]
+    lines = [json.dumps({"audio_filepath": "a.wav", "offset": offset, "duration": 1}) for offset in (0, 0.5)]
+    assert spans(read("\n".join(lines), "m.jsonl")) == [(0, 1), (0.5, 1.5)]
 
 
 def test_label_studios_spans_are_rated_clips(read, tmp_path):
