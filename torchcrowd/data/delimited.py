@@ -16,12 +16,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from torchcrowd.data import names
-from torchcrowd.data.files import first_line, read_bytes, read_text
+from torchcrowd.data.files import read_text
 from torchcrowd.data.options import TableOptions
 from torchcrowd.data.table import Table, clean
 from torchcrowd.errors import InputError, listing
-
-__all__ = ["build_table", "find_header", "first_line", "reach", "read_bytes", "read_delimited", "read_text"]
 
 SAMPLE_ROWS = 100
 CODE_FENCE = "```"  # ends a table that was pasted from Markdown

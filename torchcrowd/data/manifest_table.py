@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from torchcrowd.data import names, paths
 from torchcrowd.data.audio import Clip, probe
-from torchcrowd.data.delimited import read_text
+from torchcrowd.data.files import read_text
 from torchcrowd.data.locating import find_moved, find_recording, refuse_shared
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import read_boxes, read_channels, read_times

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError, by_channel
-from torchcrowd.data.delimited import read_text
+from torchcrowd.data.files import read_text
 from torchcrowd.data.options import AudioOptions
 
 _NUMBER = r" *(-?[0-9]+(?:[.,][0-9]*)?(?:[eE][-+]?[0-9]+)?) *"

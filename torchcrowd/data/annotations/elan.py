@@ -14,7 +14,7 @@ from pympi.Elan import Eaf
 
 from torchcrowd.data.annotations import marks
 from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError
-from torchcrowd.data.delimited import read_bytes
+from torchcrowd.data.files import read_bytes
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.paths import AUDIO_SUFFIXES, compose
 from torchcrowd.errors import InputError, listing

@@ -13,7 +13,7 @@ from praatio import textgrid
 
 from torchcrowd.data.annotations import marks
 from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError
-from torchcrowd.data.delimited import read_bytes, read_text
+from torchcrowd.data.files import read_bytes, read_text
 from torchcrowd.data.options import AudioOptions
 
 _TOKEN = re.compile(r'"(?P<text>(?:[^"]+|"")*+)"|!.*|(?P<number>[-+]?\.?[0-9][^\s"!]*)|\[[^\]\n"]*\]|[^\s="\[]+')

@@ -11,8 +11,7 @@ import pandas as pd
 from torchcrowd.data import names
 from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError
 from torchcrowd.data.audio import probe
-from torchcrowd.data.delimited import read_text
-from torchcrowd.data.files import plain_suffix
+from torchcrowd.data.files import plain_suffix, read_text
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.table import Table

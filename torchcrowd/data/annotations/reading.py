@@ -13,8 +13,7 @@ from torchcrowd.data import paths
 from torchcrowd.data.annotations import audacity, elan, praat, raven
 from torchcrowd.data.annotations.marks import Annotation, Span, UnusableError
 from torchcrowd.data.audio import AudioInfo, Clip, probe
-from torchcrowd.data.delimited import read_bytes, read_text
-from torchcrowd.data.files import plain_suffix
+from torchcrowd.data.files import plain_suffix, read_bytes, read_text
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.locating import expected_place, find_recording, refuse_shared
 from torchcrowd.data.options import AudioOptions
