@@ -113,8 +113,9 @@ def _hold_out(
         sizes = np.bincount(labels[_once(held_out, first_copy)])
         if np.isin(labels, labels[~held_out]).all() and (sizes >= 2).sum() >= 2:
             return held_out
+    source = config.labels_name if config.labels else config.audio
     raise InputError(
-        f"{config.labels_name if config.labels else config.audio}: no groups can be kept out that hold two calls of two types, and leave the "
+        f"{source}: no groups can be kept out that hold two calls of two types, and leave the "
         "search every type. Label more calls, choose another --group (or none), or pass --holdout 0 for no score."
     )
 
