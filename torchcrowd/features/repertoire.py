@@ -13,10 +13,12 @@ from torchcrowd.features.segmenter import Sounds
 GRID_POINTS = 20
 CEPSTRA = 10
 RANGE = 50.0  # dB below a sound's strongest band; what is fainter is mostly noise
-DURATION_WEIGHT = 0.4  # of the spectra's spread, for a doubling
+DURATION_WEIGHT = 0.6  # of the spectra's spread, for a doubling
 MOST_LINKED = 1500  # other sounds join the nearest cluster
-MOST_CLUSTERS = 24
-NEARLY = 0.9
+FEWEST_CLUSTERS, MOST_CLUSTERS = 8, 24
+# Silhouettes. The first split, of loud from soft or long from short, scores well without being a repertoire.
+CLEAR = 0.7  # at which fewer clusters will do
+NEARLY = 0.9  # of the best
 
 
 def describe_sounds(recordings: Sequence[Sounds]) -> np.ndarray:
@@ -36,7 +38,7 @@ def describe_sounds(recordings: Sequence[Sounds]) -> np.ndarray:
     cepstra /= np.sqrt(cepstra.std(0) + 1)
     seconds = np.concatenate([np.diff(sounds.spans) for sounds in recordings])
     spread = max(np.sqrt(cepstra.var(0).sum()), 1.0)
-    return np.hstack([cepstra / spread, 2 * DURATION_WEIGHT * np.log2(seconds)])
+    return np.hstack([cepstra / spread, DURATION_WEIGHT * np.log2(seconds)])
 
 
 def cluster_sounds(values: np.ndarray, count: int | None = None, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -54,6 +56,8 @@ def cluster_sounds(values: np.ndarray, count: int | None = None, seed: int = 0) 
         cuts = [fcluster(tree, k, "maxclust") - 1 for k in counts]
         square = squareform(distances)
         scores = np.array([_silhouette(square, cut) for cut in cuts])
+        if counts[-1] >= FEWEST_CLUSTERS:
+            scores[(np.array(counts) < FEWEST_CLUSTERS) & (scores < CLEAR)] = -np.inf
         members = cuts[np.flatnonzero(scores >= scores.max() - (1 - NEARLY) * abs(scores.max()))[-1]]
     centres = np.array([sample[members == k].mean(0) for k in np.unique(members)])
     nearest, distance = vq(values, centres)

@@ -24,18 +24,18 @@ HOP_SAMPLES = (16, 256)
 LEAST_FRAME, LEAST_BINS = 64, 8  # samples; bins within --band
 BANDS = 20
 # Lengths in time scales.
-SMOOTHING = 1 / 6
+SMOOTHING = 1 / 7
 SHORTEST_GAP = 1 / 16
 SHORTEST_SOUND = 0.3
 PEAK_WINDOW = 2
 FLOOR_WINDOW = 12
 # The floor. What lasts a whole window is noise.
 FLOOR_SECONDS, SURVEY_FLOOR_SECONDS = 10.0, 30.0
-FLOOR_QUANTILE = 0.1
+FLOOR_QUANTILE = 0.08
 FLOOR_POINTS, FLOOR_STEPS = 1024, 16  # of a window
 SILENT = 1e-9  # an amplitude under any recorder's noise
 # Levels in dB. The threshold lies BELOW_PEAK, but within ABOVE_FLOOR, and never DEEPEST below the peak.
-BELOW_PEAK, ABOVE_FLOOR, DEEPEST = 15.0, (4.0, 16.0), 40.0
+BELOW_PEAK, ABOVE_FLOOR, DEEPEST = 14.0, (4.0, 14.0), 40.0
 LEAST_PEAK = 8.0  # above the floor
 BOX_DEPTH = 20.0  # a sound's box holds the bands this near its strongest
 # Choosing the time scale.
