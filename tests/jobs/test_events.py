@@ -1,0 +1,149 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import signal
+
+import torchcrowd
+from torchcrowd.data.audio import Clip, write_wav
+from torchcrowd.evaluation.events import score_events
+from torchcrowd.features import segmenter
+
+RATE = 16_000
+SWEEPS = {"rise": (1000, 2500), "fall": (5000, 3000), "flat": (3500, 3550)}
+
+
+def song(seed, count=30, length=0.1, noise=0.002):
+    """Samples, and the table of their calls."""
+    rng = np.random.default_rng(seed)
+    samples, calls = rng.normal(0, noise, round((3 * count + 1) * length * RATE)), []
+    for k in range(count):
+        start, seconds = (3 * k + rng.uniform(1, 1.5)) * length, length * rng.uniform(0.8, 1.2)
+        label = list(SWEEPS)[k % 3]
+        times = np.arange(round(seconds * RATE)) / RATE
+        first, last = np.array(SWEEPS[label]) * rng.uniform(0.97, 1.03)
+        call = signal.chirp(times, first, seconds, last) * signal.windows.tukey(len(times), 0.1)
+        samples[round(start * RATE) :][: len(call)] += rng.uniform(0.1, 0.3) * call
+        calls.append(("0", start, start + seconds, label))
+    return samples, pd.DataFrame(calls, columns=["item", "start", "end", "label"])
+
+
+def saved(path, samples, calls):
+    write_wav(path, samples, RATE)
+    return calls.drop(columns="item").assign(path=path)
+
+
+def event_f(samples, calls):
+    return score_events(torchcrowd.segment([samples], rate=RATE).assign(item="0"), calls)["event_f"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Trained on boxes that are 15 ms too wide."""
+    folder = tmp_path_factory.mktemp("calls")
+    calls = pd.concat([saved(folder / f"{seed}.wav", *song(seed)) for seed in (1, 2)])
+    calls.assign(start=calls.start - 0.015, end=calls.end + 0.015).to_csv(folder / "calls.csv", index=False)
+    torchcrowd.run("train", audio=folder / "calls.csv", folds=0, model="lda", sets=["mfcc"], out=folder / "run")
+    return folder / "run"
+
+
+@pytest.mark.parametrize("length", [0.015, 0.2, 3.0])
+def test_the_time_scale_follows_the_sounds(length):
+    assert event_f(*song(0, count=9, length=length)) == 1
+
+
+def test_gain_padding_offset_and_hum_change_nothing():
+    samples, calls = song(0)
+    assert event_f(samples * 1e-3, calls) == 1
+    assert event_f(samples + 0.2 + 0.02 * np.sin(np.arange(len(samples)) * 2 * np.pi * 50 / RATE), calls) == 1
+    assert event_f(np.pad(samples, 5 * RATE), calls.assign(start=calls.start + 5, end=calls.end + 5)) == 1
+
+
+def test_the_threshold_follows_a_step_in_the_noise():
+    samples, calls = song(0, count=150, noise=0.0005)
+    samples[15 * RATE : 30 * RATE] += np.random.default_rng(1).normal(0, 0.01, 15 * RATE)
+    assert event_f(samples, calls) > 0.99
+
+
+def test_one_held_tone_between_silences_is_found():
+    tone = 0.3 * np.sin(np.arange(2 * RATE))
+    found = torchcrowd.segment([np.pad(tone, RATE // 10)], rate=RATE, time_scale=0.1)
+    np.testing.assert_allclose(found[["start", "end"]], [[0.1, 2.1]], atol=0.02)
+
+
+def test_pieces_give_what_the_whole_gives(tmp_path, monkeypatch):
+    samples, calls = song(0, count=400)
+    write_wav(tmp_path / "long.wav", samples, RATE)
+    whole = segmenter.find_sounds(Clip("", tmp_path / "long.wav"), 0.1).spans
+    monkeypatch.setattr(segmenter, "PIECE_SECONDS", 1.0)
+    np.testing.assert_allclose(segmenter.find_sounds(Clip("", tmp_path / "long.wav"), 0.1).spans, whole, atol=0.005)
+    np.testing.assert_allclose(whole, calls[["start", "end"]], atol=0.012)
+
+
+def test_a_band_leaves_out_other_sounds():
+    samples, calls = song(0)
+    found = torchcrowd.segment([samples], rate=RATE, band=(800, 2000)).assign(item="0")
+    assert score_events(found, calls[calls.label == "rise"])["recall"] == 1
+    with pytest.raises(torchcrowd.InputError, match="reaches 8000 Hz"):
+        torchcrowd.segment([samples], rate=RATE, band=(9000, 12000))
+
+
+def test_segments_are_clustered_scored_exported_and_train_a_model(tmp_path):
+    calls = saved(tmp_path / "song.wav", *song(0))
+    calls.to_csv(tmp_path / "marks.csv", index=False)
+    out = tmp_path / "out"
+    flags = {"annotations": tmp_path / "marks.csv", "export": ["raven"], "clusters": 3}
+    torchcrowd.run("segment", audio=tmp_path / "song.wav", out=out, **flags)
+    segments = pd.read_csv(out / "segments.csv")
+    assert list(segments) == ["item", "path", "start", "end", "label", "group"]
+    assert len(set(zip(segments.label, calls.label, strict=True))) == segments.label.nunique() == 3
+    assert json.loads((out / "metrics.json").read_text())["event_f"] == 1
+    boxes = pd.read_csv(next(out.glob("annotations/raven/*")), sep="\t")[calls.label == "flat"]
+    assert boxes["Low Freq (Hz)"].between(2000, 3500).all()
+    assert boxes["High Freq (Hz)"].between(3500, 5000).all()
+    torchcrowd.run("train", audio=out / "segments.csv", folds=0, model="lda", sets=["mfcc"], out=tmp_path / "model")
+    predictions = torchcrowd.load(tmp_path / "model").predict(out / "segments.csv")
+    pd.testing.assert_frame_equal(predictions[["item", "path", "start", "end", "label"]], segments.iloc[:, :5])
+
+
+def test_noise_alone_gives_empty_tables(tmp_path, model):
+    write_wav(tmp_path / "noise.wav", np.random.default_rng(0).normal(0, 0.01, 5 * RATE), RATE)
+    with pytest.warns(UserWarning, match="Nothing stands out"):
+        torchcrowd.run("segment", audio=tmp_path / "noise.wav", export=["raven"], out=tmp_path / "a")
+    torchcrowd.run("predict", run=model, audio=tmp_path / "noise.wav", detect=True, out=tmp_path / "b")
+    assert pd.read_csv(tmp_path / "a/segments.csv").empty
+    assert pd.read_csv(tmp_path / "b/events.csv").empty
+    assert pd.read_csv(tmp_path / "b/recordings.csv").sounds.tolist() == [0]
+
+
+def test_detection_labels_calls_as_they_were_drawn_and_rejects_a_stranger(tmp_path, model):
+    samples, calls = song(3)
+    buzz = 0.2 * signal.square(np.arange(1600) * 2 * np.pi * 200 / RATE)
+    samples = np.r_[samples, buzz, samples[:1000]]
+    saved(tmp_path / "new.wav", samples, calls).to_csv(tmp_path / "marks.csv", index=False)
+    flags = {"annotations": tmp_path / "marks.csv", "export": ["textgrid"], "out": tmp_path / "out"}
+    torchcrowd.run("predict", run=model, audio=tmp_path / "new.wav", detect=True, **flags)
+    events = pd.read_csv(tmp_path / "out/events.csv")
+    assert list(events)[:5] == ["item", "start", "end", "label", "confidence"]
+    assert events.label.tolist() == calls.label.tolist()
+    np.testing.assert_allclose(events.start, calls.start - 0.015, atol=0.005)
+    assert len(pd.read_csv(tmp_path / "out/rejected.csv")) == 1
+    assert json.loads((tmp_path / "out/metrics.json").read_text())["labelled_event_f"] == 1
+    assert pd.read_csv(tmp_path / "out/recordings.csv").n_rise.tolist() == [10]
+    assert len(torchcrowd.load(model).detect([samples], rate=RATE, reject=False)) == 31
+
+
+def test_a_stored_grader_gives_a_row_per_vowel_and_a_summary(tmp_path):
+    stored = Path(__file__).parents[1] / "stored" / "v1"
+    rate = 16_000
+    vowels = [torchcrowd.data.audio.read_audio(Clip("", stored / f"audio/{n}.wav"), rate) for n in ("clear", "hoarse")]
+    session = np.concatenate([np.pad(vowel, rate) for vowel in vowels])
+    write_wav(tmp_path / "visit.wav", session + np.random.default_rng(0).normal(0, 1e-4, len(session)), rate)
+    flags = {"detect": True, "reject": False, "out": tmp_path / "out"}
+    torchcrowd.run("predict", run=stored / "models/voices", audio=tmp_path / "visit.wav", **flags)
+    events, summary = (pd.read_csv(tmp_path / "out" / name) for name in ("events.csv", "recordings.csv"))
+    assert len(events) == 2
+    assert events.expected[0] < events.expected[1]
+    assert summary.expected.tolist() == pytest.approx([events.expected.mean()])

@@ -1,0 +1,50 @@
+"""`segment`: find the sounds in whole recordings, and group them into a repertoire."""
+
+from torchcrowd.data.dataset import load_dataset
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.tables import write_table
+from torchcrowd.errors import InputError, listing
+from torchcrowd.features.options import SegmentOptions
+from torchcrowd.jobs import events
+from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.schema import SegmentConfig
+from torchcrowd.options import subset
+from torchcrowd.pipeline.segments import find_segments
+from torchcrowd.report import events as pages
+
+
+def run(config: SegmentConfig, context: Context) -> Outcome:
+    if config.audio is None:
+        raise InputError("There are no recordings. Pass --audio: a file, a folder or a manifest.")
+    dataset = load_dataset(subset(config, DatasetOptions), labelled=False)
+    for note in dataset.notes:
+        context.say(note)
+    truth = events.read_annotated(config, dataset, context)
+
+    segments = find_segments(dataset, subset(config, SegmentOptions), config.seed, context.executor, context.progress)
+    table = segments.table
+    if config.time_scale is None and len(table):
+        context.say(
+            f"A typical sound lasts {segments.time_scale:.3g} s. For longer or shorter units, pass --time_scale."
+        )
+    if len(empty := dataset.items.difference(table["item"])):
+        tell = context.say if len(table) else context.warn
+        tell(
+            f"Nothing stands out from the noise in {len(empty):,} recordings ({listing(empty, 5)}). "
+            "For faint sounds, pass their --band."
+        )
+    write_table(segments.manifest, context.folder / "segments.csv")
+    events.export(table, dataset, config, context)
+
+    scores = events.score(table, truth, labelled=False)
+    headline = {"sounds": len(table), "clusters": table.label.nunique()} | scores
+    if scores:
+        context.say(pages.describe_scores(scores))
+    repertoire = pages.label_table(table)
+    return Outcome(
+        title=f"{len(table):,} sounds in {len(dataset.items):,} recordings",
+        metrics=headline | {"recordings": len(dataset.items), "time_scale": segments.time_scale},
+        sections=pages.repertoire_sections(table, repertoire, dataset),
+        summary=repertoire if len(table) else None,
+        headline=headline,
+    )
