@@ -57,7 +57,7 @@ def chance_costs(
 
     medians = np.full(words.max() + 1, np.nan)
     for word in range(len(medians)):
-        own = [examples[k] if origin is None else examples[k] - origin for k in np.flatnonzero(words == word)]
+        own = [examples[k] if origin is None else examples[k] - origin for k in np.flatnonzero(words == word).tolist()]
         lengths = torch.tensor([len(frames) for frames in own], device=CPU)
         queries = left_factors(pad_sequence(own, batch_first=True), rules.distance)
         totals = dispatch.end_costs(queries, lengths, columns, rules)
