@@ -24,12 +24,16 @@ def sample_stretches(
     size = math.ceil(STRETCH_SECONDS * frames_per_second)
     share = SAMPLE_SECONDS / max(seconds, SAMPLE_SECONDS)
     seen = taken = 0
+    # The copies share one block, which is handed back whole. The allocator would keep many small ones.
+    room, block = math.ceil(SAMPLE_SECONDS * frames_per_second) + size, None
     for frames, log_energy in pieces:
+        if block is None:
+            block = frames.new_empty(room, frames.shape[1])
         for start in range(0, len(frames), size):
             stretch = frames[start : start + size]
-            if taken <= share * seen:
+            if taken <= min(share * seen, room - len(stretch)):
+                yield block[taken : taken + len(stretch)].copy_(stretch), log_energy[start : start + size]
                 taken += len(stretch)
-                yield stretch.clone(), log_energy[start : start + size]
             seen += len(stretch)
 
 
