@@ -63,10 +63,11 @@ def main() -> None:
     print(f"{len(frequent)} words of each kind; {right.mean():.2f} of the present words' hits are right")
     for score in SCORES:
         kept, false = (present.score >= score).to_numpy(), absent[absent.score >= score]
+        misled = false["query"].nunique() / len(rare)
         print(
             f"score >= {score}: precision {right[kept].sum() / max(kept.sum(), 1):.2f}, "
             f"with absent words {right[kept].sum() / max(kept.sum() + len(false), 1):.2f}, "
-            f"right hits kept {kept[right].mean():.2f}, absent words with a hit {false['query'].nunique() / len(rare):.2f}"
+            f"right hits kept {kept[right].mean():.2f}, absent words with a hit {misled:.2f}"
         )
 
 

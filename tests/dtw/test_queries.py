@@ -104,7 +104,7 @@ def test_an_encoder_hears_every_recording_at_one_volume(device, monkeypatch, tmp
     paths = [save(tmp_path / f"{gain}.wav", gain * spoken) for gain in (1, 0.001)]
     loud, quiet = frames_of_files(paths, FrameOptions(rate=RATE, encoder=str(tmp_path / "tiny")), device=device)
     np.testing.assert_allclose(loud.values, quiet.values, atol=1e-3)
-    np.testing.assert_allclose(loud.log_energy - quiet.log_energy, np.log(1e6), atol=1e-3)
+    np.testing.assert_allclose(loud.log_energy - quiet.log_energy, np.log(1e6), atol=1e-2)  # kept in half precision
 
 
 @pytest.fixture(scope="module")
