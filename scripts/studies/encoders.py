@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torchcrowd
 
-ENCODERS = ["facebook/wav2vec2-base-960h", "openai/whisper-tiny"]
+ENCODERS = ["facebook/wav2vec2-base-960h", "openai/whisper-tiny", "auto"]
 
 
 def held_out(metric, **flags):

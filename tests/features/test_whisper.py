@@ -8,6 +8,7 @@ import torch
 
 from torchcrowd.data.audio import probe
 from torchcrowd.features import frames as frames_module
+from torchcrowd.features.extract import extract_features
 from torchcrowd.features.frames import FramePieces, frames_of_files
 from torchcrowd.features.options import FeatureOptions, FrameOptions
 from torchcrowd.features.sets import feature_set, frame_analysis
@@ -102,3 +103,18 @@ def test_pieces_cover_each_file_in_order(whisper, saved_clip, speech_like, empty
     assert [len(piece.values) for piece in pieces.of(0)] == [400, 400, 450]
     np.testing.assert_allclose(torch.cat([piece.log_energy for piece in pieces.of(0)]), long.log_energy, atol=0.01)
     assert len(pieces) == 2 and torch.equal(next(pieces.of(1)).values, short.values)
+
+
+def test_only_the_quiet_at_the_ends_is_left_out(whisper, saved_clip, speech_like, empty_cache):
+    quiet = torch.zeros(16000)
+    waves = {
+        "plain": [speech_like(), quiet, speech_like()],
+        "padded": [quiet, speech_like(), quiet, speech_like(), quiet],
+        "hesitant": [speech_like(), quiet, quiet, speech_like()],
+    }
+    clips = [saved_clip(name, torch.cat(parts)) for name, parts in waves.items()]
+    table = extract_features(clips, FeatureOptions(rate=16000, sets=["mfcc", "encoder"], encoder=whisper[0]))
+    moved = (table - table.loc["plain"]).abs()
+    assert moved.filter(like="mfcc.").mean(axis=1).max() < 0.02
+    by_clip = moved.filter(like="encoder.").mean(axis=1)
+    assert by_clip["padded"] < 0.1 * by_clip["hesitant"]

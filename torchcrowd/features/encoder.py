@@ -177,7 +177,9 @@ class PooledEncoder(FeatureSet):
         self.pooling = settings.pooling
         self.framing = self.frames.framing
         self.reach = self.frames.reach
-        self.key = (*self.frames.key, self.pooling, self.band)
+        # Whisper learnt from whole utterances, and its upper layers tell fluency by their pauses.
+        self.keep_inner_pauses = self.frames.encoder.own_length
+        self.key = (*self.frames.key, self.pooling, self.band, self.keep_inner_pauses)
         self.sample_seconds = self.frames.sample_seconds
         self.names = pooled_names(self.frames.names[1:], self.pooling)
 

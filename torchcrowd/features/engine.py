@@ -55,19 +55,19 @@ def analyse_each(
     keys = [(*analysis.key, analysis.keep_pauses) for analysis in analyses]
     wanted: dict[tuple[int, ...], dict[int, Clip]] = defaultdict(dict)
     for position, clip in enumerate(clips):
-        lacking = []
+        lacking = defaultdict(list)  # analyses share a pass if they hear the same stretches
         for k, analysis in enumerate(analyses):
             if (values := cache.read(clip, keys[k], half=analysis.half_precision)) is None:
-                lacking.append(k)
+                lacking[analysis.keep_pauses, analysis.keep_inner_pauses].append(k)
             else:
                 yield (k, position), values.reshape(-1, len(analysis.names))
-        if lacking:
-            wanted[tuple(lacking)][position] = clip
+        for together in lacking.values():
+            wanted[tuple(together)][position] = clip
 
     to_do = {position: clip for group in wanted.values() for position, clip in group.items()}
     infos = {path: probe(path) for path in dict.fromkeys(clip.path for clip in to_do.values())}
     seconds = {position: clip.seconds(infos[clip.path]) for position, clip in to_do.items()}
-    done, total = 0.0, max(round(sum(seconds.values())), 1)
+    done, total = 0.0, max(round(sum(seconds[position] for group in wanted.values() for position in group)), 1)
 
     def advance(step: float) -> None:
         nonlocal done

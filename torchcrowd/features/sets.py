@@ -77,6 +77,7 @@ class Analysis(nn.Module):
     most_samples = 2**22  # in a batch on a GPU: more would leave too few batches to share the host's part among cores
     sample_seconds = 1e-8  # for a plain spectrum, decoding takes most of the time on any device
     keep_pauses = True
+    keep_inner_pauses = False  # if so, only the quiet before and after the sound is left out
     differentiable = False
     half_precision = False  # of the result, and so of its entry in the cache
 
@@ -167,7 +168,8 @@ class FeatureSet(Analysis):
             return super().stretches(blocks)
         from torchcrowd.features.pauses import find_stretches  # it loads numba
 
-        return find_stretches(blocks, self.rate, self.band)
+        spans = find_stretches(blocks, self.rate, self.band)
+        return [[spans[0][0], spans[-1][1]]] if self.keep_inner_pauses else spans
 
 
 class FrameAnalysis(Analysis):

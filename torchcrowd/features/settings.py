@@ -32,7 +32,7 @@ UNDULLED_SHARE = 0.9
 # Where the energy lies is judged from the openings of a few clips.
 SAMPLED_CLIPS, SAMPLED_SECONDS = 8, 10.0
 RUMBLE_HERTZ = 20
-SPEECH_LOW_HERTZ = 300
+TELEPHONE_BAND, SHORTEST_WORD = (300, 3400), 0.25  # what speech needs, in Hz and in seconds
 
 
 def resolve_settings(options: Settings, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]) -> Settings:
@@ -110,7 +110,9 @@ def encoder_advice(
 ) -> list[str]:
     """A sentence on what an encoder would `gain`, if none is used and the recordings may be speech."""
     low, high = analysis_band(settings)
-    if settings.encoder is not None or low > SPEECH_LOW_HERTZ or not 2000 <= high <= SUBBAND_RATE / 2:
+    holds_speech = low <= TELEPHONE_BAND[0] and TELEPHONE_BAND[1] <= high <= SUBBAND_RATE / 2
+    seconds = [clip.seconds(info) for clip, info in _with_sound(clips, infos)]
+    if settings.encoder is not None or not holds_speech or not seconds or np.median(seconds) < SHORTEST_WORD:
         return []
     return [f"For speech, --encoder auto {gain}. It downloads 290 MB once."]
 
@@ -164,8 +166,8 @@ def _band(options: FrameOptions, rate: int, rates: set[int]) -> tuple[float, flo
 
 def _encoder(options: FrameOptions, sets: list[str]) -> str | None:
     encoder = options.encoder or (DEFAULT_ENCODER if "encoder" in sets else None)
-    if encoder is None and (options.layer is not None or options.posteriorgram):
-        raise InputError("--layer and --posteriorgram need an encoder: name one with --encoder.")
+    if encoder is None and (options.layer is not None or options.posteriorgram or options.pad_whisper):
+        raise InputError("--layer, --posteriorgram and --pad_whisper need an encoder: name one with --encoder.")
     return encoder
 
 
@@ -173,8 +175,11 @@ def _with_pinned_encoder(settings: Settings) -> Settings:
     """The encoder's revision and layers spelt out, so that a saved model or config keeps them."""
     from torchcrowd.features.encoder import chosen_layers
     from torchcrowd.features.hub import pinned_name
+    from torchcrowd.features.pretrained import is_whisper
 
     settings = replace(settings, encoder=pinned_name(str(settings.encoder)))
+    if settings.pad_whisper and not is_whisper(str(settings.encoder)):
+        raise InputError(f"--pad_whisper would go unused: {settings.encoder} is no Whisper model. Drop the flag.")
     layers = list(chosen_layers(settings, pooled=isinstance(settings, FeatureOptions)))
     return replace(settings, layer=layers[0] if len(layers) == 1 else layers or None)
 

@@ -155,7 +155,12 @@ class _Fitting:
             return log_likelihood
 
         first_pass = self._first_pass()
-        best_score, best_sets = max((score(first_pass, sets), sets) for sets in self.learner.combinations)
+        scores = {sets: score(first_pass, sets) for sets in self.learner.combinations}
+        # Which of an encoder's layers tell most differs by task: the lower for voice quality, the upper for accent.
+        if self.learner.options.select is None and (divisible := list(filter(self.examples.narrowed, scores))):
+            narrowed = self.examples.narrowed(max(divisible, key=scores.__getitem__))
+            scores |= {sets: score(first_pass, sets) for sets in narrowed}
+        best_score, best_sets = max((found, sets) for sets, found in scores.items())
         ranked = self.learner.options.select is None and score(first_pass, best_sets, ranked=True) > best_score
         score(self._multitask() + self._second_pass(), best_sets, ranked)
         return stack_members(tried, self.examples.traits)

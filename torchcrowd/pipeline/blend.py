@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs
+from torchcrowd.pipeline.preprocess import PART, Combination, Examples, Inputs
 
 Predictions = dict[str, Prediction]  # by trait
 
@@ -113,7 +113,8 @@ class Blend:
 
     @property
     def sets(self) -> Combination:
-        return tuple(dict.fromkeys(name for member in self.members for name in member.sets))
+        """The sets that the members read, wholly or in part."""
+        return tuple(dict.fromkeys(name.partition(PART)[0] for member in self.members for name in member.sets))
 
     def members_of(self, trait: str) -> list[tuple[Member, float]]:
         """The members that count for a trait, the weightiest first."""

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,12 +20,14 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.features.options import AUDIO_SETS, EXTENT, FeatureOptions
 from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.pipeline.options import ModelOptions
-from torchcrowd.pipeline.preprocess import Combination, normalise_groups
+from torchcrowd.pipeline.preprocess import PART, Combination, normalise_groups
 
 if TYPE_CHECKING:
     from torchcrowd.features.formulas.formula_set import FormulaSet
 
 FORMULAS, TABLE = "formulas", "table"
+LAYER_RANGES = 3
+ENCODER_GAIN = "is usually more accurate: on acted emotions it makes a third fewer errors"
 
 # When no set is named, a named model takes the first, and `auto` compares them all.
 DEFAULT_COMBINATIONS: list[Combination] = [
@@ -40,7 +43,7 @@ DEFAULT_COMBINATIONS: list[Combination] = [
 class Extraction:
     """`settings` is None if no feature set is measured. `given` names the columns taken from the user's table.
 
-    `narrowing` tells which training recordings narrowed the band; it is not stored.
+    `remarks` tell which training recordings narrowed the band, and what an encoder would gain; they are not stored.
     """
 
     settings: FeatureOptions | None
@@ -48,7 +51,7 @@ class Extraction:
     given: list[str]
     clip_seconds: float | None = None
     normalise_groups: bool = False
-    narrowing: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()
 
     @property
     def sets(self) -> list[str]:
@@ -67,7 +70,7 @@ class Extraction:
         if self.settings and self.has_audio_sets:
             from torchcrowd.features.settings import describe_settings
 
-            notes += [describe_settings(self.settings), *self.narrowing]
+            notes += [describe_settings(self.settings), *self.remarks]
         if self.normalise_groups:
             notes.append("Features are normalised within each group, so each new speaker needs several varied clips.")
         return notes
@@ -76,6 +79,8 @@ class Extraction:
         measured = table.columns.difference(self.given, sort=False)
         sets = {name: [column for column in measured if column.startswith(f"{name}.")] for name in self.sets}
         sets |= {FORMULAS: self.formulas.names if self.formulas else [], TABLE: self.given}
+        if self.settings and "encoder" in sets and isinstance(self.settings.layer, list):
+            sets |= _layer_ranges(sets["encoder"], self.settings.layer)
         return {name: columns for name, columns in sets.items() if columns}
 
     def only(self, columns: list[str]) -> Self:
@@ -144,7 +149,7 @@ class Extraction:
         return seconds, values[:, 1:]
 
     def export_state(self) -> dict[str, Any]:
-        stored = {name: value for name, value in vars(self).items() if name != "narrowing"}
+        stored = {name: value for name, value in vars(self).items() if name != "remarks"}
         return stored | {
             "settings": self.settings and asdict(self.settings),
             "formulas": self.formulas.to_dict() if self.formulas else None,
@@ -184,7 +189,7 @@ def plan_features(
 
     # Imported here, since a model on a table alone has no use for torchaudio and numba.
     from torchcrowd.features.formulas.formula_set import FormulaSet
-    from torchcrowd.features.settings import narrowing_notes, resolve_settings
+    from torchcrowd.features.settings import encoder_advice, narrowing_notes, resolve_settings
 
     formulas = None if formula_file is None else FormulaSet.read(formula_file)
     combinations = _measured_combinations(features, model, has_formulas=formulas is not None)
@@ -193,10 +198,25 @@ def plan_features(
         raise InputError("--sets is empty, so there are no features. Name a set, or pass --formulas or --features.")
     options = replace(features, sets=sets)
     settings = resolve_settings(options, dataset.clips, dataset.infos) if sets else None
-    narrowing = narrowing_notes(options, settings, dataset.clips, dataset.infos) if settings else []
+    remarks = narrowing_notes(options, settings, dataset.clips, dataset.infos) if settings else []
+    if settings and features.sets is None:
+        remarks += encoder_advice(ENCODER_GAIN, settings, dataset.clips, dataset.infos)
     always = (FORMULAS,) * (formulas is not None) + (TABLE,) * bool(given)
-    extraction = Extraction(settings, formulas, given, narrowing=tuple(narrowing))
+    extraction = Extraction(settings, formulas, given, remarks=tuple(remarks))
     return extraction, [combination + always for combination in combinations]
+
+
+def _layer_ranges(columns: list[str], layers: list[int]) -> dict[str, list[str]]:
+    """The columns of the lower, middle and upper layers, as parts of the encoder set. Neighbours share a layer."""
+    ends = np.linspace(0, len(layers) - 1, LAYER_RANGES + 1).round().astype(int)
+    parts = {}
+    for first, last in pairwise(ends):
+        within = layers[first : last + 1]
+        prefixes = tuple(f"encoder.layer{layer}." for layer in within)
+        if len(within) < len(layers):
+            name = f"layer {within[0]}" if first == last else f"layers {within[0]} to {within[-1]}"
+            parts[f"encoder{PART}{name}"] = [column for column in columns if column.startswith(prefixes)]
+    return parts
 
 
 def _measured_combinations(features: FeatureOptions, model: ModelOptions, *, has_formulas: bool) -> list[Combination]:

@@ -14,6 +14,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 
 Combination = tuple[str, ...]  # the names of some feature sets
+PART = " "  # "encoder layers 0 to 2" names a part of the set "encoder"
 
 # Acoustic measures have long tails; unchecked, one wild value would dominate every distance to its item.
 MAX_Z = 4.0
@@ -23,8 +24,8 @@ NORMAL_SCORES = np.linspace(-2.5, 2.5, 21)
 
 @dataclass(frozen=True)
 class Examples:
-    """`table` is items x features, with NaN for gaps; `sets` names its columns by feature set. `traits` and
-    `anchors` have a row per item, in the same order.
+    """`table` is items x features, with NaN for gaps; `sets` names its columns by feature set, and by part of
+    a set. `traits` and `anchors` have a row per item, in the same order.
     """
 
     table: pd.DataFrame
@@ -44,6 +45,15 @@ class Examples:
             groups=None if self.groups is None else self.groups[rows],
             anchors={trait: answers[rows] for trait, answers in self.anchors.items()},
         )
+
+    def narrowed(self, sets: Combination) -> list[Combination]:
+        """`sets` with each part of one of them in that set's place."""
+        return [
+            (*sets[:k], part, *sets[k + 1 :])
+            for k, name in enumerate(sets)
+            for part in self.sets
+            if part.startswith(name + PART)
+        ]
 
     @property
     def leading(self) -> Ratings:
