@@ -399,3 +399,13 @@ def test_what_it_cannot_model_is_refused():
     ]:
         with pytest.raises(InputError, match=message):
             work()
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "matern"])
+def test_features_that_far_outnumber_the_items_give_the_fit_of_their_distances(kernel):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(40, 3))
+    y = np.sin(x[:, 0]) + 0.1 * rng.normal(size=40)
+    rotation = np.linalg.qr(rng.normal(size=(200, 3)))[0].T
+    narrow, wide = (CrowdGP(kernel=kernel).fit(each[:30], y[:30]).predict(each[30:]) for each in (x, x @ rotation))
+    np.testing.assert_allclose(wide, narrow, atol=1e-4)

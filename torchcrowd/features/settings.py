@@ -101,7 +101,9 @@ def describe_settings(settings: FrameOptions) -> str:
     """What was inferred, as a sentence for the user."""
     low, high = analysis_band(settings)
     encoder = f", encoder {settings.encoder}" if settings.encoder else ""
-    pauses = ", pauses left out" if isinstance(settings, FeatureOptions) and not settings.keep_pauses else ""
+    pauses = ""
+    if isinstance(settings, FeatureOptions) and not settings.keep_pauses:
+        pauses = ", pauses left out" + (" (Whisper hears those within a clip)" if _hears_pauses(settings) else "")
     return f"Analysis rate {settings.rate} Hz, band {low:g}-{high:g} Hz{encoder}{pauses}."
 
 
@@ -115,6 +117,10 @@ def encoder_advice(
     if settings.encoder is not None or not holds_speech or not seconds or np.median(seconds) < SHORTEST_WORD:
         return []
     return [f"For speech, --encoder auto {gain}. It downloads 290 MB once."]
+
+
+def _hears_pauses(settings: FeatureOptions) -> bool:
+    return "encoder" in (settings.sets or []) and feature_set("encoder", settings, shared=True).keep_inner_pauses
 
 
 def _with_sound(clips: Sequence[Clip], infos: Sequence[AudioInfo | None]) -> list[tuple[Clip, AudioInfo]]:

@@ -20,6 +20,7 @@ from torchcrowd.raters.panels import Panels, unlike_panels
 
 GRADIENT_TOLERANCE = 0.01  # nats per standard error
 GAIN_TOLERANCE = 1e-5  # of the whole gain so far
+GRAM_JITTER = 1e-13
 REJECTED = 1e6  # the loss of a step at which the objective is undefined
 
 Steps = dict[Tensor, Tensor | float]
@@ -64,10 +65,12 @@ def fit_gp(
     consensus = likelihood.estimate(observed)
     prior.start_from(points, Normal(consensus.mean[inducing], consensus.variance[inducing]))
     linked_biases = [raters.bias.clone() for raters in likelihood.raters]
+    narrow_points = _same_distances(points) if prior.isotropic else points
 
     def learn(fixed_biases: Collection[int] = ()) -> tuple[PosteriorGP, Pooled]:
         def objective() -> Tensor:
-            return prior.log_evidence(points, likelihood.pool(at_points)) + prior.log_prior() + likelihood.log_prior()
+            evidence = prior.log_evidence(narrow_points, likelihood.pool(at_points))
+            return evidence + prior.log_prior() + likelihood.log_prior()
 
         steps = _prior_steps(prior, len(points)) | _rater_steps(likelihood, at_points, fixed_biases)
         maximise(objective, steps, max_iter)
@@ -139,6 +142,17 @@ def maximise(objective: Callable[[], Tensor], steps: Steps, max_iter: int) -> No
 def _scipy_blas() -> ThreadpoolController:
     """Between L-BFGS's tiny products its idle threads spin on torch's cores, which makes a fit four times as long."""
     return ThreadpoolController().select(prefix="libscipy_openblas")
+
+
+def _same_distances(points: Tensor) -> Tensor:
+    """Points as far apart as these, with no more features than items. An encoder's thousands would slow every step."""
+    if points.shape[1] <= 2 * len(points):
+        return points
+    centred = points - points.mean(0)
+    gram = centred @ centred.T
+    gram.diagonal().add_(GRAM_JITTER * gram.trace())
+    root, failed = torch.linalg.cholesky_ex(gram)
+    return points if failed else root
 
 
 def _restore_case_mix(raters: GaussianRaters, pooled: Pooled, panels: Panels, linked: Tensor, forecast: Tensor) -> None:

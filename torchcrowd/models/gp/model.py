@@ -71,6 +71,11 @@ class PriorGP(gpytorch.models.GP):
             self.kernel_unit.copy_(size.where(size > 0, 1.0))
         return self
 
+    @property
+    def isotropic(self) -> bool:
+        """Whether the kernel is a named one with one length scale, and so depends on distances alone."""
+        return self.kernel_unit is None and self.kernel.ard_num_dims is None
+
     def similarity(self, left: Tensor, right: Tensor) -> Tensor:
         """[left, right]: the kernel."""
         matrix = kernel_matrix(self.kernel, left, right)
