@@ -171,14 +171,19 @@ class _Normaliser:
         """Normalise the recordings, overwriting them, since a copy of ten hours would not fit the memory limit."""
         count = max(sum(int(mask.sum()) for mask in speech), 1)
 
-        def speech_parts() -> Iterator[Tensor]:
-            return (part for pair in zip(recordings, speech, strict=True) for part in _masked_chunks(*pair))
+        def moment(power: int) -> Tensor:
+            # A list of the chunks' sums would pin the memory that the chunks free.
+            total = recordings[0].new_zeros(recordings[0].shape[1], dtype=torch.float64)
+            for frames, mask in zip(recordings, speech, strict=True):
+                for part in _masked_chunks(frames, mask):
+                    total += part.pow_(power).sum(0)
+            return (total / count).float()
 
-        mean = torch.stack([part.sum(0) for part in speech_parts()]).sum(0) / count
+        mean = moment(1)
         fitted = cls(mean, torch.ones_like(mean), seconds * frames_per_second, PRIOR_SECONDS * frames_per_second)
         for frames, mask in zip(recordings, speech, strict=True):
             fitted.apply_in_place(frames, mask)
-        variance = torch.stack([part.square().sum(0) for part in speech_parts()]).sum(0) / count
+        variance = moment(2)
         fitted.sd.copy_(torch.where(variance > SMALLEST_SD**2, variance.sqrt(), 1))
         for frames in recordings:
             frames /= fitted.sd

@@ -86,12 +86,12 @@ def even_edges(length: int, stride: int) -> np.ndarray:
 
 def activity(frames: Tensor, loudness: np.ndarray) -> np.ndarray:
     """How much happens in each frame: its change of direction from the one before, counting less when quiet."""
-    changes = [
-        normalize(frames[max(start - 1, 0) : start + ACTIVITY_CHUNK], dim=1).diff(dim=0).norm(dim=1)
-        for start in range(0, len(frames), ACTIVITY_CHUNK)
-    ]
+    changes = frames.new_zeros(len(frames))
+    for start in range(1, len(frames), ACTIVITY_CHUNK):
+        directions = normalize(frames[start - 1 : start + ACTIVITY_CHUNK], dim=1)
+        changes[start : start + ACTIVITY_CHUNK] = directions.diff(dim=0).norm(dim=1)
     weights = (loudness / FULL_WEIGHT_LOUDNESS).clip(QUIETEST_WEIGHT, 1)
-    return torch.cat([frames.new_zeros(min(len(frames), 1)), *changes]).cpu().numpy() * weights
+    return changes.cpu().numpy() * weights
 
 
 def activity_edges(activities: np.ndarray, typical: float, stride: int) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from torchcrowd.data import names
 from torchcrowd.data.annotations.writing import write_annotations
@@ -213,12 +212,13 @@ class FrameSource:
         axes = learn_axes(corpus, seconds, self.per_second, self.steps)
         frames, log_energy = [], []
         for k in range(len(files)):
-            values, energies = bytearray(), []  # It grows in place, where joining a long file's pieces would copy it.
+            # These grow in place, where joining a long file's pieces would copy it.
+            values, energies = bytearray(), bytearray()
             for piece in pieces.of(k):
                 values += (piece.values @ axes).numpy().tobytes()
-                energies.append(piece.log_energy)
+                energies += piece.log_energy.numpy().tobytes()
             frames.append(np.frombuffer(values, np.float32).reshape(-1, axes.shape[1]))
-            log_energy.append(torch.cat(energies))
+            log_energy.append(np.frombuffer(energies, np.float32))
         return frames, log_energy
 
     def _check_flags(self) -> None:
