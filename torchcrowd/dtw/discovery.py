@@ -17,6 +17,7 @@ from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.dtw.overlaps import keep_disjoint, merge_similar
 from torchcrowd.dtw.packed import Tape, choose_distance, common_width, link, origin_for
 from torchcrowd.dtw.scan import Repeats, check_frame_pairs, find_repeats, frame_limits
+from torchcrowd.dtw.speakers import number_groups, speakers_on_tape
 from torchcrowd.dtw.speech import speech_segments
 from torchcrowd.dtw.tracks import Track, frames_and_tracks, in_seconds, speech_once
 from torchcrowd.errors import InputError
@@ -76,6 +77,7 @@ class Discovery:
 def discover(
     recordings: Iterable[Any],
     *,
+    groups: Sequence[Any] | None = None,
     speech: Sequence[Any] | None = None,
     frames_per_second: float = 100.0,
     seed: int = 0,
@@ -89,10 +91,13 @@ def discover(
 
     `options` are `DiscoveryOptions`. `speech` has a boolean mask for each recording: other frames are left out. Tracks
     bring their own masks and frame rate. Given a `checkpoint` folder, an interrupted call resumes where it stopped.
+
+    `groups` names each recording's speaker. Where it is missing or blank, speakers are guessed from the frames.
     """
     settings = DiscoveryOptions(**options)
     corpus, tracks = frames_and_tracks(recordings, "recording")
     common_width(corpus)
+    numbers = number_groups(groups, len(corpus))
     if tracks:
         frames_per_second = _common_rate(tracks)
         speech = speech_once(tracks) if speech is None else speech
@@ -112,6 +117,7 @@ def discover(
         frames_per_second,
         seed=seed,
         device=device,
+        speakers=speakers_on_tape(tape, items, numbers, frames_per_second, seed),
         executor=executor,
         progress=progress,
         checkpoint=None if checkpoint is None else Path(checkpoint),

@@ -75,9 +75,16 @@ class Matches:
     def moved(self, down: int, across: int) -> Matches:
         return Matches(self.boxes + np.array([down, down, across, across]), self.costs)
 
-    def rationed(self, criteria: Criteria) -> Matches:
-        """The cheapest few of those that start in each stretch, so that their number grows linearly."""
-        stretch = self.boxes[:, 0] // (criteria.window // 2)
+    def across(self, down: np.ndarray, across: np.ndarray) -> np.ndarray:
+        """Which join two speakers, given the speaker of each row and of each column."""
+        return down[self.boxes[:, 1] - 1] != across[self.boxes[:, 3] - 1]
+
+    def rationed(self, criteria: Criteria, across: np.ndarray) -> Matches:
+        """The cheapest few that start in each stretch, so that their number grows linearly.
+
+        Those `across` speakers have a ration of their own, since they are seldom the cheapest.
+        """
+        stretch = 2 * (self.boxes[:, 0] // (criteria.window // 2)) + across
         order = np.lexsort((self.costs, stretch))
         return self[order[rank_in_group(stretch[order]) < criteria.candidates]]
 

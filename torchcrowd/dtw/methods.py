@@ -25,10 +25,13 @@ MOST_STRAIGHT_STEPS = 2
 WALL_PRICE = 1e6
 
 
-def find_seeds(down: Tape, across: Tape, shift: int, height: int, criteria: Criteria) -> Matches:
+def find_seeds(
+    down: Tape, across: Tape, speakers: tuple[np.ndarray, np.ndarray], shift: int, height: int, criteria: Criteria
+) -> Matches:
     """For windows that start in the first `height` frames of `down`, their best later matches in `across` under T2.
 
-    `across` starts `shift` frames after `down`. A seed's box assumes that both sides run at one speed.
+    `across` starts `shift` frames after `down`. A seed's box assumes that both sides run at one speed. `speakers` has
+    one for each frame of each tape: a window's best matches with other speakers are kept as well.
     """
     size, rules = criteria.window, criteria.rules
     tops = _window_starts(down, size)
@@ -39,6 +42,9 @@ def find_seeds(down: Tape, across: Tape, shift: int, height: int, criteria: Crit
     if not len(tops):
         return Matches.join([])
     firsts = torch.as_tensor(tops, device=device)
+    voices = speakers[0][tops], speakers[1][BLOCK // 2 :: BLOCK].copy()
+    several = np.ptp(np.concatenate(voices)) > 0
+    of_window, of_block = (torch.as_tensor(voice, device=device) for voice in voices)
 
     def best_ends(batch: slice) -> tuple[Tensor, Tensor, Tensor]:
         # A match starts after its window ends, which also keeps every frame from matching itself.
@@ -52,7 +58,11 @@ def find_seeds(down: Tape, across: Tape, shift: int, height: int, criteria: Crit
         near.masked_fill_(torch.arange(near.shape[1], device=device) < too_early, WALL)
 
         lowest = block_minima(costs)
-        _, blocks = lowest.topk(min(criteria.candidates, lowest.shape[1]), largest=False)
+        count = min(criteria.candidates, lowest.shape[1])
+        _, blocks = lowest.topk(count, largest=False)
+        if several:
+            lowest.masked_fill_(of_window[batch, None] == of_block[skipped // BLOCK :], WALL)
+            blocks = torch.cat([blocks, lowest.topk(count, largest=False).indices], 1)
         places = blocks[:, :, None] * BLOCK + inside
         best, offset = costs.gather(1, places.flatten(1)).view_as(places).min(2)
         right = places[:, :, 0] + offset + skipped + 1
@@ -60,7 +70,9 @@ def find_seeds(down: Tape, across: Tape, shift: int, height: int, criteria: Crit
 
     found = side_by_side(best_ends, query_batches(len(tops), columns), device)
     top, end, means = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
-    return Matches(np.stack([top, top + size, end - size, end], 1), means)[means <= criteria.extend]
+    close = np.flatnonzero(means <= criteria.extend)
+    _, once = np.unique(top[close] * (len(columns) + 1) + end[close], return_index=True)
+    return Matches(np.stack([top, top + size, end - size, end], 1), means)[close[once]]
 
 
 def grow_seeds(tape: Tape, rows: Tensor, columns: Tensor, seeds: np.ndarray, criteria: Criteria) -> np.ndarray:

@@ -35,9 +35,10 @@ TIMING_FRAMES = {"cpu": 4090, "cuda": 32_000}
 
 @dataclass(frozen=True)
 class Repeats:
-    """Matches, best first, with the tape and criteria that they were found by."""
+    """Matches, best first, with the tape, each frame's speaker and the criteria that they were found by."""
 
     tape: Tape
+    speakers: np.ndarray
     criteria: Criteria
     matches: Matches
 
@@ -48,6 +49,7 @@ class BlockTask:
 
     down: Tape
     across: Tape
+    speakers: tuple[np.ndarray, np.ndarray]  # of each frame of the two
     shift: int
     criteria: Criteria
     device: torch.device
@@ -60,15 +62,20 @@ def find_repeats(
     *,
     seed: int,
     device: Device,
+    speakers: np.ndarray | None = None,
     executor: Executor | None = None,
     progress: Progress = no_progress,
     checkpoint: Path | None = None,
 ) -> Repeats:
-    """`device` compares all the frames. The CPU then traces the few candidates, and holds the result."""
+    """`device` compares all the frames. The CPU then traces the few candidates, and holds the result.
+
+    Given the speaker of each frame, room is kept for matches between two of them.
+    """
+    speakers = np.zeros(len(tape), np.int64) if speakers is None else speakers
     device = _scanning_device(device, len(tape), tape.frames.shape[1], options)
     tape, criteria = _calibrate(tape.to(device), options, frames_per_second, seed)
     tape = tape.to(CPU)
-    boxes = scan_corpus(tape, criteria, device, executor, progress, checkpoint).boxes
+    boxes = scan_corpus(tape, speakers, criteria, device, executor, progress, checkpoint).boxes
     rows, columns = tape.rows(criteria.rules.distance), tape.columns(criteria.rules.distance)
     if criteria.method == "local":
         boxes = grow_seeds(tape, rows, columns, boxes, criteria)
@@ -79,7 +86,7 @@ def find_repeats(
     if not options.keep_steady:
         found = found[_misaligned_means(rows, columns, found.boxes, criteria) > criteria.extend]
     found = found[np.lexsort((*found.boxes.T[::-1], found.costs))]
-    return Repeats(tape, criteria, found[keep_capped(found.boxes, criteria.cap)])
+    return Repeats(tape, speakers, criteria, found[_share_cap(found, speakers, criteria.cap)])
 
 
 def frame_limits(options: DiscoveryOptions, frames_per_second: float) -> tuple[int, int]:
@@ -109,7 +116,8 @@ def scan_seconds(frames: float, width: int, options: DiscoveryOptions, rate: flo
     tape = Tape.join([torch.as_tensor(noise)]).to(device)
     rules = Rules(choose_distance(options.distance, [tape.frames]), options.steps)
     nothing_matches = Criteria(options.method, rules, -np.inf, -np.inf, *frame_limits(options, rate), options.matches)
-    block = BlockTask(tape, tape, len(tape), nothing_matches, device)
+    speakers = np.zeros(len(tape), np.int64)
+    block = BlockTask(tape, tape, (speakers, speakers), len(tape), nothing_matches, device)
     seconds = []
     for _ in range(2):  # The first run loads the kernels.
         start = time.perf_counter()
@@ -120,6 +128,7 @@ def scan_seconds(frames: float, width: int, options: DiscoveryOptions, rate: flo
 
 def scan_corpus(
     tape: Tape,
+    speakers: np.ndarray,
     criteria: Criteria,
     device: torch.device,
     executor: Executor | None,
@@ -132,7 +141,7 @@ def scan_corpus(
     """
     starts = range(0, len(tape), BLOCK_FRAMES)
     size = BLOCK_FRAMES + -(-criteria.longest // BLOCK) * BLOCK
-    store = _RowCheckpoints(checkpoint, tape, criteria)
+    store = _RowCheckpoints(checkpoint, tape, speakers, criteria)
     rows = {top: saved for top in starts if (saved := store.read(top)) is not None}
     pending = [top for top in starts if top not in rows]
 
@@ -140,15 +149,20 @@ def scan_corpus(
     def section(start: int) -> Tape:
         return tape.section(start, start + size).to(device if executor is None else CPU)
 
+    def block(top: int, left: int) -> BlockTask:
+        voices = speakers[top : top + size], speakers[left : left + size]
+        return BlockTask(section(top), section(left), voices, left - top, criteria, device)
+
     places = [(top, left) for top in pending for left in starts if left >= top]
-    blocks = (BlockTask(section(top), section(left), left - top, criteria, device) for top, left in places)
+    blocks = (block(top, left) for top, left in places)
     results = zip(places, map_tasks(scan_block, blocks, executor), strict=True)
     total = len(starts) * (len(starts) + 1) // 2
     done = total - len(places)
     for top in pending:
         rows[top] = Matches.join([])
         for (_, left), found in islice(results, len(starts) - top // BLOCK_FRAMES):
-            rows[top] = Matches.join([rows[top], found.moved(top, left)]).rationed(criteria)
+            joined = Matches.join([rows[top], found.moved(top, left)])
+            rows[top] = joined.rationed(criteria, joined.across(speakers, speakers))
             done += 1
             progress("Comparing blocks", done, total)
         store.write(top, rows[top])
@@ -159,7 +173,7 @@ def scan_block(block: BlockTask) -> Matches:
     criteria = block.criteria
     down, across = block.down.to(block.device), block.across.to(block.device)
     if criteria.method == "local":
-        found = find_seeds(down, across, block.shift, BLOCK_FRAMES, criteria)
+        found = find_seeds(down, across, block.speakers, block.shift, BLOCK_FRAMES, criteria)
         # The next block finds the rest, and here they would crowd out others as duplicates.
         return found[found.boxes[:, 3] <= BLOCK_FRAMES + 2 * criteria.window]
     rows, columns = down.rows(criteria.rules.distance), across.columns(criteria.rules.distance)
@@ -171,8 +185,8 @@ def scan_block(block: BlockTask) -> Matches:
         if left + block.shift >= top
     ]
     tiles = side_by_side(lambda corner: _trace_tile(rows, columns, walls, *corner, block), corners, block.device)
-    boxes = np.concatenate(list(tiles))
-    return _score_boxes(rows, columns, boxes, criteria).rationed(criteria)
+    found = _score_boxes(rows, columns, np.concatenate(list(tiles)), criteria)
+    return found.rationed(criteria, found.across(*block.speakers))
 
 
 def _score_boxes(rows: Tensor, columns: Tensor, boxes: np.ndarray, criteria: Criteria) -> Matches:
@@ -181,6 +195,14 @@ def _score_boxes(rows: Tensor, columns: Tensor, boxes: np.ndarray, criteria: Cri
     large = sides.min(1) >= criteria.shortest
     _, means = trace_boxes(rows, columns, boxes[large], criteria.rules)
     return Matches(boxes[large], criteria.cost(means, sides[large].mean(1)))[means <= criteria.extend]
+
+
+def _share_cap(found: Matches, speakers: np.ndarray, cap: int) -> np.ndarray:
+    """Which matches, listed best first, to keep. Those across speakers have first call on half of each frame's cap."""
+    across = np.flatnonzero(found.across(speakers, speakers))
+    reserved = across[keep_capped(found.boxes[across], cap // 2)]
+    order = np.r_[reserved, np.setdiff1d(np.arange(len(found.boxes)), reserved)]
+    return np.sort(order[keep_capped(found.boxes[order], cap)])
 
 
 def _trace_tile(rows: Tensor, columns: Tensor, walls: Tensor, top: int, left: int, block: BlockTask) -> np.ndarray:
@@ -234,12 +256,13 @@ class _RowCheckpoints:
     saved with the row, and must be close.
     """
 
-    def __init__(self, folder: Path | None, tape: Tape, criteria: Criteria) -> None:
+    def __init__(self, folder: Path | None, tape: Tape, speakers: np.ndarray, criteria: Criteria) -> None:
         self.folder = folder
         self.tape = tape
         self.earliest = -criteria.window if criteria.method == "local" else 0
         limits = (criteria.shortest, criteria.longest, criteria.cap)
-        self.key = (criteria.method, criteria.rules, limits, len(tape), torch.from_numpy(tape.starts))
+        layout = (len(tape), torch.from_numpy(tape.starts), torch.from_numpy(speakers))
+        self.key = (criteria.method, criteria.rules, limits, *layout)
         sums = [part.sum(0).norm() for part in tape.frames.split(TILE_FRAMES)] if folder else []
         self.fingerprint = np.array([criteria.seed, criteria.extend, *map(float, sums)])
 
