@@ -12,8 +12,10 @@ Steps = Literal["slope", "classic"]
 SearchMethod = Literal["subsequence", "window"]
 DiscoveryMethod = Literal["local", "two_threshold", "segmental", "locally_normalised"]
 
-DEFAULT_TOP_K = 10
+DEFAULT_TOP_K, DEFAULT_PER_GROUP = 10, 3
+ENCODER_FEEDBACK = 3
 MAX_MATCHES = 200
+WHITENED_DIMS = 128
 # The methods ask different things of a threshold: of every frame pair on a path, or of their mean.
 DEFAULT_QUANTILES = {
     "local": (0.00025, 0.004),
@@ -30,15 +32,26 @@ class PreprocessOptions(Options):
     skip_pauses: bool = option(True, "Leave pauses out of the statistics and of discovery, and trim query files.")
     normalise: bool | None = option(None, "Subtract the mean of the nearby speech, and scale. Default: for audio.")
     normalise_seconds: float = option(6.0, "How much speech that sliding mean covers.", within=POSITIVE)
+    whiten: bool | None = option(
+        None, "Keep 128 principal components of wider frames, such as an encoder's. Default: as --normalise."
+    )
     project: bool | None = option(
         None,
         "Learn a projection from the corpus's own repeats. Default: as --normalise, but not to search with --encoder.",
     )
     merge_frames: bool | None = option(None, "Average neighbouring frames, to about 50 a second. Default: for audio.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.whiten and not self.normalises:
+            raise InputError("Whitening is of normalised frames. Pass --normalise true with --whiten true.")
+
     @property
     def normalises(self) -> bool:
         return self.normalise is None or self.normalise
+
+    def whitens(self, width: int) -> bool:
+        return width > WHITENED_DIMS and (self.normalises if self.whiten is None else self.whiten)
 
     @property
     def projects(self) -> bool:
@@ -64,7 +77,7 @@ class SearchOptions(WarpOptions):
     top_k: int | None = option(
         None,
         f"Hits to keep for each query. Default: {DEFAULT_TOP_K}, and one more for each further example; "
-        "or all under --threshold.",
+        f"{DEFAULT_PER_GROUP} with --per; or all under --threshold.",
         within=(1, math.inf),
     )
     threshold: float | None = option(
@@ -72,6 +85,12 @@ class SearchOptions(WarpOptions):
     )
     method: SearchMethod = option(
         "subsequence", "subsequence: hits of any length. window: full DTW against every window of the query's length."
+    )
+    feedback: int | None = option(
+        None,
+        f"Search again, with each example averaged with this many of its best hits. Default: {ENCODER_FEEDBACK} with "
+        "--encoder, else 0.",
+        within=(0, 100),
     )
 
 
