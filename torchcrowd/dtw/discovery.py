@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,21 +11,16 @@ import pandas as pd
 
 from torchcrowd.devices import Device
 from torchcrowd.dtw.kernels import dispatch
-from torchcrowd.dtw.kernels.dispatch import trace_boxes
-from torchcrowd.dtw.matches import Criteria, Matches
+from torchcrowd.dtw.matches import Matches
 from torchcrowd.dtw.options import DiscoveryOptions
-from torchcrowd.dtw.overlaps import keep_disjoint, merge_similar
 from torchcrowd.dtw.packed import Tape, choose_distance, common_width, link, origin_for
 from torchcrowd.dtw.scan import Repeats, check_frame_pairs, find_repeats, frame_limits
 from torchcrowd.dtw.speakers import number_groups, speakers_on_tape
 from torchcrowd.dtw.speech import speech_segments
+from torchcrowd.dtw.terms import find_terms
 from torchcrowd.dtw.tracks import Track, frames_and_tracks, in_seconds, speech_once
 from torchcrowd.errors import InputError
 from torchcrowd.parallel import Progress, no_progress
-
-# An occurrence is at most this many matches away from its term's exemplar.
-ROUNDS = 5
-SHORTEST_SHARE = 0.6
 
 PAIR_COLUMNS = ["item_a", "start_a", "end_a", "item_b", "start_b", "end_b"]
 
@@ -122,7 +117,7 @@ def discover(
         progress=progress,
         checkpoint=None if checkpoint is None else Path(checkpoint),
     )
-    occurrences, labels = _cluster_pairs(repeats.tape, repeats.matches.boxes, repeats.criteria)
+    occurrences, labels = find_terms(repeats)
     shifts = starts - tape.starts
 
     def in_recordings(spans: np.ndarray) -> np.ndarray:
@@ -147,59 +142,3 @@ def _pair_table(sides: np.ndarray, matches: Matches, tracks: Sequence[Track]) ->
 
 def _term_table(places: np.ndarray, labels: np.ndarray, tracks: Sequence[Track]) -> pd.DataFrame:
     return in_seconds(pd.DataFrame(places, columns=["item", "start", "end"]).assign(label=labels), tracks)
-
-
-def _cluster_pairs(tape: Tape, boxes: np.ndarray, criteria: Criteria) -> tuple[np.ndarray, np.ndarray]:
-    """Occurrences [occurrences, 2] and their terms, from pairs listed best first.
-
-    Terms are numbered by falling size. Each has at least two occurrences, of which the first is its exemplar.
-    """
-    spans = boxes.reshape(-1, 2)
-    places, ends = np.unique(merge_similar(spans, criteria.cap), return_inverse=True)
-    spans = spans[places]
-    links = ends.reshape(-1, 2)
-    degree = np.bincount(ends, minlength=len(spans))
-    exemplar = np.arange(len(spans))
-    rows, columns = tape.rows(criteria.rules.distance), tape.columns(criteria.rules.distance)
-    rules = replace(criteria.rules, free_start=True, free_end=True)
-    for _ in range(ROUNDS):
-        linked = np.unique(np.sort(exemplar[links], 1), axis=0)
-        lengths = np.diff(spans[linked], axis=2)[:, :, 0]
-        alike = (linked[:, 0] != linked[:, 1]) & (lengths.min(1) >= SHORTEST_SHARE * lengths.max(1))
-        shorter_first = np.take_along_axis(linked, lengths.argsort(1), 1)[alike]
-        _, means = trace_boxes(rows, columns, spans[shorter_first].reshape(-1, 4), rules)
-        strength = np.bincount(exemplar, degree, len(spans))
-        exemplar = _absorb(shorter_first[means <= criteria.extend], strength)[exemplar]
-
-    order = np.lexsort((exemplar != np.arange(len(spans)), exemplar))
-    order = order[keep_disjoint(exemplar[order], spans[order, 0], spans[order, 1])]
-    sizes = np.bincount(exemplar[order], minlength=len(spans))[exemplar[order]]
-    order = order[np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 1)]]
-    order = order[~_repeats_another(spans[order], _numbered(exemplar[order]), len(tape))]
-    return spans[order], _numbered(exemplar[order])
-
-
-def _numbered(runs: np.ndarray) -> np.ndarray:
-    return np.cumsum(np.diff(runs, prepend=-1) != 0) - 1
-
-
-def _repeats_another(spans: np.ndarray, terms: np.ndarray, length: int) -> np.ndarray:
-    """Which occurrences belong to a term that lies wholly within those of one more frequent term."""
-    owner = np.empty(length, np.int64)
-    for (start, end), term in zip(spans[::-1].tolist(), terms[::-1].tolist(), strict=True):
-        owner[start:end] = term
-    slack = (spans[:, 1] - spans[:, 0]) // 6
-    hosts = np.stack([owner[spans[:, 0] + slack], owner[spans[:, 1] - 1 - slack]], 1)
-    first_host = hosts[np.searchsorted(terms, terms), :1]
-    exceptions = (hosts != first_host).any(1) | (hosts[:, 0] == terms)
-    return np.bincount(terms, exceptions)[terms] == 0
-
-
-def _absorb(links: np.ndarray, strength: np.ndarray) -> np.ndarray:
-    """The strongest groups take in their neighbours first. No group both takes in and is taken in."""
-    host_of, has_guests = np.arange(len(strength)), np.zeros(len(strength), bool)
-    both_ways = np.concatenate([links, links[:, ::-1]])
-    for host, guest in both_ways[np.lexsort((both_ways[:, 0], -strength[both_ways[:, 0]]))].tolist():
-        if host_of[host] == host and host_of[guest] == guest and not has_guests[guest]:
-            host_of[guest], has_guests[host] = host, True
-    return host_of

@@ -38,7 +38,6 @@ def find_seeds(
     tops = tops[tops < height]
     rows, columns = down.rows(rules.distance), across.columns(rules.distance)
     device = rows.device
-    inside = torch.arange(BLOCK, device=device)
     if not len(tops):
         return Matches.join([])
     firsts = torch.as_tensor(tops, device=device)
@@ -58,21 +57,29 @@ def find_seeds(
         near.masked_fill_(torch.arange(near.shape[1], device=device) < too_early, WALL)
 
         lowest = block_minima(costs)
-        count = min(criteria.candidates, lowest.shape[1])
-        _, blocks = lowest.topk(count, largest=False)
+        blocks = cheapest_blocks(lowest, criteria.candidates)
         if several:
             lowest.masked_fill_(of_window[batch, None] == of_block[skipped // BLOCK :], WALL)
-            blocks = torch.cat([blocks, lowest.topk(count, largest=False).indices], 1)
-        places = blocks[:, :, None] * BLOCK + inside
-        best, offset = costs.gather(1, places.flatten(1)).view_as(places).min(2)
-        right = places[:, :, 0] + offset + skipped + 1
-        return first[:, None].expand_as(right).flatten(), right.flatten(), best.flatten() / size
+            blocks = torch.cat([blocks, cheapest_blocks(lowest, criteria.candidates)], 1)
+        ends, best = cheapest_ends(costs, blocks)
+        return first[:, None].expand_as(ends).flatten(), ends.flatten() + skipped, best.flatten() / size
 
     found = side_by_side(best_ends, query_batches(len(tops), columns), device)
     top, end, means = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
     close = np.flatnonzero(means <= criteria.extend)
     _, once = np.unique(top[close] * (len(columns) + 1) + end[close], return_index=True)
     return Matches(np.stack([top, top + size, end - size, end], 1), means)[close[once]]
+
+
+def cheapest_blocks(lowest: Tensor, count: int) -> Tensor:
+    return lowest.topk(min(count, lowest.shape[1]), largest=False).indices
+
+
+def cheapest_ends(costs: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """The end, one past its last column, and the cost of the best match in each of `blocks` [queries, blocks]."""
+    inside = costs.unflatten(1, (-1, BLOCK)).gather(1, blocks[:, :, None].expand(-1, -1, BLOCK))
+    best, offset = inside.min(2)
+    return blocks * BLOCK + offset + 1, best
 
 
 def grow_seeds(tape: Tape, rows: Tensor, columns: Tensor, seeds: np.ndarray, criteria: Criteria) -> np.ndarray:

@@ -41,6 +41,7 @@ class Repeats:
     speakers: np.ndarray
     criteria: Criteria
     matches: Matches
+    device: torch.device  # that compared the frames
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def find_repeats(
     if not options.keep_steady:
         found = found[_misaligned_means(rows, columns, found.boxes, criteria) > criteria.extend]
     found = found[np.lexsort((*found.boxes.T[::-1], found.costs))]
-    return Repeats(tape, speakers, criteria, found[_share_cap(found, speakers, criteria.cap)])
+    return Repeats(tape, speakers, criteria, found[_share_cap(found, speakers, criteria.cap)], device)
 
 
 def frame_limits(options: DiscoveryOptions, frames_per_second: float) -> tuple[int, int]:
