@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from torchcrowd.data import names
 from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.audio import AudioInfo, Clip, probe
 from torchcrowd.data.frames import is_frame_file, read_frames
@@ -45,6 +46,12 @@ class Corpus:
     def recordings(self) -> Recordings:
         return list(zip(self.clips, self.infos, strict=True))
 
+    @property
+    def speakers(self) -> pd.Series | None:
+        """By item: the `group` column, or else one whose name says that it holds speakers or animals."""
+        columns = {names.name_key(column): column for column in self.table}
+        return next((self.table[columns[key]] for key in (*names.GROUP, *names.SPEAKER) if key in columns), None)
+
     def keep(self, positions: np.ndarray) -> "Corpus":
         return Corpus(
             [self.clips[k] for k in positions], [self.infos[k] for k in positions], self.table.iloc[positions]
@@ -72,11 +79,13 @@ class Corpus:
     def as_manifest(self, spans: pd.DataFrame) -> pd.DataFrame:
         """Labelled spans as a manifest of their own: new ids, and the groups of the clips that they lie in."""
         number = spans.groupby("label", sort=False).cumcount() + 1
-        manifest = spans[["item", "path", "start", "end", "label"]].join(spans.filter(BOX_COLUMNS))
+        manifest = (
+            spans[["item", "path", "start", "end", "label"]].join(channel_column(spans)).join(spans.filter(BOX_COLUMNS))
+        )
         manifest["recording"] = spans["item"]
         manifest["item"] = spans.label.astype(str) + "#" + number.astype(str)
-        if "group" in self.table:
-            manifest["group"] = self.table["group"].loc[spans["item"]].to_numpy()
+        if (speakers := self.speakers) is not None:
+            manifest["group"] = speakers.loc[spans["item"]].to_numpy()
         return manifest
 
 
@@ -96,6 +105,8 @@ class FrameSource:
         self._check_flags()
 
     def check(self, manifest: Manifest) -> Corpus:
+        for note in manifest.notes:
+            self.context.say(note)
         inspect = self._inspect if self.ready_made else self._probe
         infos = usable_clips(manifest.clips, self.config, self.context.warn, inspect)
         clips = [manifest.clips[position] for position in infos]
@@ -202,9 +213,11 @@ class FrameSource:
         axes = learn_axes(corpus, seconds, self.per_second, self.steps)
         frames, log_energy = [], []
         for k in range(len(files)):
-            narrowed = [(piece.values @ axes, piece.log_energy) for piece in pieces.of(k)]
-            values, energies = zip(*narrowed, strict=True)
-            frames.append(torch.cat(values))
+            values, energies = bytearray(), []  # It grows in place, where joining a long file's pieces would copy it.
+            for piece in pieces.of(k):
+                values += (piece.values @ axes).numpy().tobytes()
+                energies.append(piece.log_energy)
+            frames.append(np.frombuffer(values, np.float32).reshape(-1, axes.shape[1]))
             log_energy.append(torch.cat(energies))
         return frames, log_energy
 
@@ -245,6 +258,11 @@ class FrameSource:
         return AudioInfo(0, 0, len(stored.values) / rate)
 
 
+def channel_column(spans: pd.DataFrame) -> pd.DataFrame:
+    """The channels as tables count them, from 1; no column if every span is of the mix."""
+    return (spans[["channel"]].astype("Int64") + 1).dropna(axis=1, how="all")
+
+
 def whole_file(clip: Clip) -> Clip:
     """The channel of the file that a clip lies in. Its frames are computed once, however many clips it holds."""
     return replace(clip, item="", path=clip.path.resolve(), start=None, end=None, low=None, high=None)
@@ -252,4 +270,6 @@ def whole_file(clip: Clip) -> Clip:
 
 def export(spans: pd.DataFrame, config: CorpusOptions, context: Context) -> None:
     if config.export:
-        write_annotations(spans, context.folder / "annotations", config.export)
+        # The run's folder is renamed at the end, and ELAN's relative link needs its final place.
+        home = config.out and config.out / "annotations"
+        write_annotations(spans, context.folder / "annotations", config.export, home=home)
