@@ -12,13 +12,13 @@ from torch.nn.functional import normalize
 from torchcrowd.dtw.overlaps import rank_in_group
 from torchcrowd.dtw.packed import Tape
 from torchcrowd.errors import InputError
+from torchcrowd.pca import principal_axes
 
 # A passage is about this much of one recording's speech, and is taken to have one speaker.
 PASSAGE_SECONDS = 4.0
-PROBE_FRAMES = 1024
-FEWEST_PASSAGES, MOST_VOICES = 40, 8
-# A principal axis tells voices apart if its spread is this many times the next one's.
-LEAST_GAP = 1.15
+PROBE_FRAMES, FEWEST_PASSAGES = 512, 40
+# The count need not be right: the room is kept for passages that sound unlike one another.
+VOICES = 4
 CLUSTERING_ROUNDS = 20
 
 
@@ -67,32 +67,20 @@ def _guess_voices(frames: Tensor, places: np.ndarray, passages: np.ndarray, rng:
     probes = normalize(frames[rng.choice(places, PROBE_FRAMES)], dim=1)
     parts = np.split(places, np.flatnonzero(np.diff(passages)) + 1)
     nearness = np.stack([(normalize(frames[part], dim=1) @ probes.T).amax(0).numpy() for part in parts])
-    nearness -= nearness.mean(0)
-    nearness -= nearness.mean(1, keepdims=True)
-    axes, spreads = _leading_axes(nearness, MOST_VOICES, rng)
-    clear = np.flatnonzero(spreads[:-1] > LEAST_GAP * spreads[1:])
-    if not len(clear):
-        return np.zeros(count, np.int64)
-    return _k_means(axes[:, : clear[-1] + 1], clear[-1] + 2)
+    table = torch.from_numpy(nearness - nearness.mean(0))
+    table -= table.mean(1, keepdim=True)
+    _, axes = principal_axes(table)
+    return _k_means(table @ axes[:, : VOICES - 1], VOICES)
 
 
-def _leading_axes(table: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The first left singular vectors [rows, count] and their singular values, by subspace iteration."""
-    basis = rng.standard_normal((len(table), 3 * count), np.float32)
-    for _ in range(4):
-        basis = np.linalg.qr(table @ (table.T @ basis))[0]
-    turn, spreads, _ = np.linalg.svd(basis.T @ table, full_matrices=False)
-    return basis @ turn[:, :count], spreads[:count]
-
-
-def _k_means(points: np.ndarray, count: int) -> np.ndarray:
+def _k_means(points: Tensor, count: int) -> np.ndarray:
     """By direction, starting from the points that are farthest from one another."""
-    chosen = [np.linalg.norm(points, axis=1).argmax()]
-    points = normalize(torch.from_numpy(points), dim=1).numpy()
+    chosen = [int(points.norm(dim=1).argmax())]
+    points = normalize(points, dim=1)
     while len(chosen) < count:
-        chosen.append((points @ points[chosen].T).max(1).argmin())
+        chosen.append(int((points @ points[chosen].T).amax(1).argmin()))
     centres = points[chosen]
     for _ in range(CLUSTERING_ROUNDS):
         nearest = (points @ centres.T).argmax(1)
-        centres = normalize(torch.from_numpy(np.eye(count, dtype=points.dtype)[nearest].T @ points), dim=1).numpy()
-    return nearest
+        centres = normalize(torch.zeros_like(centres).index_add_(0, nearest, points), dim=1)
+    return nearest.numpy()

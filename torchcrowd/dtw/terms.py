@@ -19,12 +19,13 @@ from torchcrowd.dtw.searching import block_minima, query_batches
 from torchcrowd.parallel import side_by_side
 
 # Mean distances, as shares of T2, under which two terms merge, and a place that no pair found joins a term.
-MERGE_SHARE, JOIN_SHARE = 0.9, 0.75
-LENGTH_POWER = 0.25
+MERGE_SHARE, JOIN_SHARE = 0.78, 0.67
+# Those shares are for the shortest match, and rise with this power of its length.
+LENGTH_POWER = 0.15
 SHORTEST_SHARE = 0.6
 MOST_ROUNDS = 50
-# The frames of the templates that are sought: a share of the tape's, so that this costs far less than the scan.
-SOUGHT_SHARE, SOUGHT_FRAMES = 1 / 8, (2**12, 2**15)
+# The frames of the templates that are sought: a share of the tape's, so that this costs less than the scan.
+SOUGHT_SHARE, SOUGHT_FRAMES = 1 / 4, (2**12, 2**15)
 HITS_PER_TERM, HITS_PER_BLOCK = 256, 8
 
 
@@ -155,9 +156,8 @@ class _Clusters:
 
         earliest = np.maximum(ends - 2 * self.lengths[terms], tape.starts[tape.segment_at(ends - 1)])
         boxes = np.column_stack([self.templates[terms], earliest, ends])
-        spans = dispatch.trace_boxes(self.rows, self.tape_columns, boxes, replace(self.rules, free_start=True))[0][
-            :, 2:
-        ]
+        traced, _ = dispatch.trace_boxes(self.rows, self.tape_columns, boxes, replace(self.rules, free_start=True))
+        spans = traced[:, 2:]
         whole = spans[:, 1] - spans[:, 0] >= SHORTEST_SHARE * self.lengths[terms]
         return terms[whole], spans[whole], means[whole]
 

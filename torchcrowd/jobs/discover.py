@@ -15,6 +15,7 @@ from torchcrowd.dtw.projection import projected_width
 from torchcrowd.dtw.scan import check_frame_pairs, frame_limits, scan_seconds
 from torchcrowd.dtw.tracks import Track, speech_once
 from torchcrowd.errors import InputError
+from torchcrowd.evaluation.purity import LARGE_TERM, phone_purity, purity_figures, word_purity
 from torchcrowd.evaluation.terms import score_pairs
 from torchcrowd.jobs.bands import box_of, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
@@ -37,6 +38,8 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     source.choose_band(box, corpus)
     source.settle(options.min_seconds, corpus)
     phones = None if config.phones is None else read_alignments(config.phones, "phone", corpus.table.index, config)
+    words = None if config.words is None else read_alignments(config.words, "word", corpus.table.index, config)
+    source.advise("finds half as much again, and the same word in different speakers", corpus)
     options = replace(options, distance=source.distance(options.distance))
     rate = source.per_second / merge_stride(source.steps, source.per_second, options.min_seconds)
     _announce(corpus, source, options, rate)
@@ -44,6 +47,7 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     tracks = source.tracks(corpus.clips, [], options.min_seconds)
     found = discover(
         tracks,
+        groups=None if corpus.speakers is None else corpus.speakers.tolist(),
         seed=config.seed,
         device=context.device,
         executor=context.executor,
@@ -64,16 +68,37 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     speech_seconds = sum(int(mask.sum()) for mask in speech_once(tracks)) / rate
     figures: dict[str, float] = {"pairs": len(pairs), "terms": terms.label.nunique()}
     _describe(found, speech_seconds, context)
+    listed = _list_terms(terms, corpus)
+    figures["large_terms"] = int((listed.occurrences >= LARGE_TERM).sum())
+    if "groups" in listed:
+        figures["terms_across_groups"] = int((listed.groups > 1).sum())
     if phones is not None:
         figures |= score_pairs(pairs, phones)
+    for name, units, score in (("phone_purity", phones, phone_purity), ("purity", words, word_purity)):
+        if units is not None:
+            by_term = score(terms, units)
+            figures |= purity_figures(by_term, name)
+            listed = listed.join(
+                by_term.drop(columns=["scored", "pure"]).assign(**{name: by_term.pure / by_term.scored})
+            )
     pictures = [_picture(found, k, tracks, sides, rate) for k in range(min(PAIRS_DRAWN, len(pairs)))]
     return Outcome(
         title=f"{figures['terms']:,} terms from {len(pairs):,} pairs",
         metrics=figures | {"thresholds": found.thresholds, "speech_seconds": speech_seconds},
-        sections=term_sections(terms, figures, [pair_section(pictures, found.thresholds)] if pictures else []),
+        sections=term_sections(terms, listed, figures, [pair_section(pictures, found.thresholds)] if pictures else []),
         summary=pd.DataFrame([figures]),
         headline=figures,
     )
+
+
+def _list_terms(terms: pd.DataFrame, corpus: Corpus) -> pd.DataFrame:
+    """A row for each term: how often, how widely and for how long it is said."""
+    by_term = terms.assign(seconds=terms.end - terms.start).groupby("label", sort=False)
+    listed = by_term.agg(occurrences=("item", "size"), recordings=("item", "nunique"), seconds=("seconds", "median"))
+    if (speakers := corpus.speakers) is not None:
+        groups = terms["item"].map(speakers)
+        listed["groups"] = groups.mask(groups == "").groupby(terms.label).nunique()
+    return listed
 
 
 def _announce(corpus: Corpus, source: FrameSource, options: DiscoveryOptions, rate: float) -> None:

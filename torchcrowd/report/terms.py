@@ -38,9 +38,11 @@ def hit_sections(summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFra
     return [Section("Hits", [advice, *cards]), Section("Queries", [Tabular(summary)])]
 
 
-def term_sections(terms: pd.DataFrame, figures: Mapping[str, float], best_pairs: Sequence[Section]) -> list[Section]:
-    by_term = terms.assign(seconds=terms.end - terms.start).groupby("label", sort=False)
-    listed = by_term.agg(occurrences=("item", "size"), recordings=("item", "nunique"), seconds=("seconds", "median"))
+def term_sections(
+    terms: pd.DataFrame, listed: pd.DataFrame, figures: Mapping[str, float], best_pairs: Sequence[Section]
+) -> list[Section]:
+    """`listed` has a row for each term, with its number of occurrences."""
+    by_term = terms.groupby("label", sort=False)
     cards = [
         Card(str(term), [Tabular(_playable(by_term.get_group(term).head(OCCURRENCES_PLAYED)))], badge=f"{count} times")
         for term, count in listed.occurrences.head(TERMS_PLAYED).items()
