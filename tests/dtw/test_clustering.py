@@ -1,10 +1,12 @@
 """Discovery across speakers, the clustering of its pairs into terms, and their purity."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 
-from torchcrowd import InputError, discover
+from torchcrowd import InputError, discover, run
 from torchcrowd.dtw.packed import Tape, as_sequences
 from torchcrowd.dtw.speakers import number_groups, speakers_on_tape
 from torchcrowd.evaluation.purity import phone_purity, purity_figures, word_purity
@@ -98,3 +100,20 @@ def test_purity_counts_the_commonest_word_or_phones():
     assert purity_figures(by_phones, "purity") == {"purity": 4 / 7, "large_purity": 3 / 5}
     assert np.isnan(purity_figures(word_purity(terms[:0], words), "purity")["purity"])
     assert np.isnan(purity_figures(phone_purity(terms[:0], phones), "purity")["purity"])
+
+
+def test_the_command_uses_the_speakers_and_reports_purity(tmp_path):
+    corpus, groups = two_speakers()
+    items = [f"u{k}" for k in range(len(corpus))]
+    for item, frames in zip(items, corpus, strict=True):
+        np.save(tmp_path / f"{item}.npy", frames)
+    manifest = pd.DataFrame({"item": items, "path": [f"{item}.npy" for item in items], "speaker": groups})
+    manifest.to_csv(tmp_path / "manifest.csv", index=False)
+    words = pd.DataFrame({"item": items, "start": 0.3, "end": 0.7, "word": ["water"] * 24 + ["waiter"] * 8})
+    words.to_csv(tmp_path / "words.csv", index=False)
+    inputs = {"audio": tmp_path / "manifest.csv", "words": tmp_path / "words.csv", "frame_rate": 100}
+    run("discover", **inputs, out=tmp_path / "run", **LIMITS)
+    figures = json.loads((tmp_path / "run/metrics.json").read_text())
+    assert (figures["terms"], figures["terms_across_groups"], figures["large_purity"]) == (1, 1, 0.75)
+    assert figures["pairs"] == len(discover(corpus, groups=groups, **LIMITS).pairs)
+    assert "water" in (tmp_path / "run/report.html").read_text()
