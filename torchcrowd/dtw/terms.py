@@ -102,6 +102,8 @@ class _Clusters:
         places = merge_similar(every, int(edges.cumsum().max()))[known:]
         close = means <= self._limit(JOIN_SHARE, self.lengths[terms])
         new = close & (places == known + np.arange(len(places)))
+        # A stretch goes to the term that it matches best, and not to those that it half matches.
+        new[new] = keep_disjoint(np.zeros(new.sum(), np.int64), *_cores(spans[new]).T)
         self.spans, self.terms = np.concatenate([self.spans, spans[new]]), np.r_[self.terms, terms[new]]
         return np.column_stack([terms, places])[places < known]
 
@@ -173,6 +175,11 @@ def _one_each(pairs: np.ndarray) -> np.ndarray:
     return np.array(kept)
 
 
+def _cores(spans: np.ndarray) -> np.ndarray:
+    """The spans less their edges, which are uncertain."""
+    return spans + np.diff(spans) // 6 * [1, -1]
+
+
 def _numbered(runs: np.ndarray) -> np.ndarray:
     return np.cumsum(np.diff(runs, prepend=-1) != 0) - 1
 
@@ -182,8 +189,7 @@ def _repeats_another(spans: np.ndarray, terms: np.ndarray, length: int) -> np.nd
     owner = np.empty(length, np.int64)
     for (start, end), term in zip(spans[::-1].tolist(), terms[::-1].tolist(), strict=True):
         owner[start:end] = term
-    slack = (spans[:, 1] - spans[:, 0]) // 6
-    hosts = np.stack([owner[spans[:, 0] + slack], owner[spans[:, 1] - 1 - slack]], 1)
+    hosts = owner[_cores(spans) - [0, 1]]
     first_host = hosts[np.searchsorted(terms, terms), :1]
     exceptions = (hosts != first_host).any(1) | (hosts[:, 0] == terms)
     return np.bincount(terms, exceptions)[terms] == 0
