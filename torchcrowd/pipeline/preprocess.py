@@ -71,7 +71,9 @@ class Scaler:
 
     @classmethod
     def fit(cls, values: np.ndarray) -> Self:
-        median = pd.DataFrame(values).median().fillna(0.0).to_numpy()
+        median = np.median(values, axis=0)
+        gaps = np.isnan(median)  # skipping NaN is slow, so it is done only where needed
+        median[gaps] = pd.DataFrame(values[:, gaps]).median().fillna(0.0).to_numpy()
         filled = np.where(np.isnan(values), median, values)
         sd = filled.std(0)
         varies = (filled.max(0) > filled.min(0)) & (sd > 0)
