@@ -58,7 +58,7 @@ def search_precision(folder: Path, out: Path, **flags) -> float:
     queries.assign(item=queries.word)[["item", "path", "start", "end"]].to_csv(out.with_suffix(".csv"), index=False)
     inputs = {"queries": out.with_suffix(".csv"), "audio": folder / "manifest.csv", "words": folder / "words.csv"}
     torchcrowd.run("search", **inputs, top_k=100, out=out, report_audio=False, **flags)
-    return json.loads((out / "metrics.json").read_text())["mean_average_precision"]
+    return json.loads((out / "metrics.json").read_text())["listed_mean_average_precision"]
 
 
 def discovery_scores(folder: Path, out: Path, **flags) -> dict[str, float]:

@@ -172,7 +172,7 @@ def test_a_box_that_cannot_be_heard_is_refused_with_its_cause(birds, command, tm
     (tmp_path / "q.csv").write_text(f"path,start,end,low,high\n{folder}/audio/song0.wav,0,1,8500,11500\n")
     flags |= {"queries": tmp_path / "q.csv", "audio": tmp_path / "mixed.csv"}
     assert "the rate of phone is too low" in command("search", **flags)
-    assert "Drop --encoder" in command("search", encoder="any", **flags)
+    assert "Drop --encoder" in command("search", encoder=tmp_path, **flags)
 
 
 def test_ultrasound_is_heard_at_its_own_rate_and_in_short_frames(command, tmp_path):

@@ -18,6 +18,7 @@ from torchcrowd.features.extract import extract_features
 from torchcrowd.features.faces import FaceRun, crop_faces
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.visual import describe_faces, lbp_codes, qlzm_histograms
+from torchcrowd.pipeline.extraction import Extraction
 
 SETS = ["lbp", "lbp_top", "qlzm"]
 PORTRAIT = np.asarray(Image.fromarray(data.astronaut()).convert("L"))
@@ -153,3 +154,15 @@ def test_fusion_leaves_a_missing_face_or_soundtrack_blank_and_counts_it(tmp_path
     report = (out / "report.html").read_text()
     assert "1 videos have no soundtrack" in report
     assert "no face" in report
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_a_model_saved_without_recovery_stays_so_and_shares_no_cached_values(tmp_path):
+    upright = panning(1)[0]
+    tilted = np.asarray(Image.fromarray(upright).rotate(30, Image.BILINEAR))
+    clips = [Clip("a", write_video(tmp_path / "a.mkv", [upright] * 16 + [tilted] * 16))]
+    only_upright = [Clip("a", write_video(tmp_path / "b.mkv", [upright] * 16))]
+    stored = Extraction.from_state({"settings": {"sets": ["lbp"]}, "formulas": None, "given": []}).settings
+    recovered = extract_features(clips, FeatureOptions(sets=["lbp"]))
+    assert extract_features(clips, stored).equals(extract_features(only_upright, stored))
+    assert not extract_features(clips, stored).equals(recovered)

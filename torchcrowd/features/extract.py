@@ -49,7 +49,8 @@ def extract_features(
         table = _audio_table([clips[k] for k in heard], audio_sets, settings, device, executor, progress)
         tables.append(table.set_axis(heard).reindex(range(len(clips))))
     if visual_sets:
-        tables.append(_visual_table(clips, visual_sets, resolve_device(device), executor, progress))
+        recover = settings.recover_faces
+        tables.append(_visual_table(clips, visual_sets, recover, resolve_device(device), executor, progress))
     table = pd.concat(tables, axis=1)
     columns = [column for name in settings.sets for column in table if str(column).startswith(f"{name}.")]
     return table[columns].set_axis(pd.Index([clip.item for clip in clips], name="item"))
@@ -109,18 +110,26 @@ def _audio_table(
 
 
 def _visual_table(
-    clips: Sequence[Clip], sets: list[str], device: torch.device, executor: Executor | None, progress: Progress
+    clips: Sequence[Clip],
+    sets: list[str],
+    recover: bool,
+    device: torch.device,
+    executor: Executor | None,
+    progress: Progress,
 ) -> pd.DataFrame:
     from torchcrowd.features.visual import NAMES, visual_vectors
 
     cache = FeatureCache()
-    rows = [{name: found for name in sets if (found := cache.read(clip, (name,))) is not None} for clip in clips]
+    rows = [
+        {name: found for name in sets if (found := cache.read(clip, (name, recover))) is not None} for clip in clips
+    ]
     to_do = [k for k, row in enumerate(rows) if len(row) < len(sets)]
-    measured = map_tasks(partial(visual_vectors, sets=sets, device=device), [clips[k] for k in to_do], executor)
+    measure = partial(visual_vectors, sets=sets, device=device, recover=recover)
+    measured = map_tasks(measure, [clips[k] for k in to_do], executor)
     for done, (k, row) in enumerate(zip(to_do, measured, strict=True), 1):
         rows[k] = row
         for name, values in row.items():
-            cache.write(clips[k], (name,), values)
+            cache.write(clips[k], (name, recover), values)
         progress("Measuring faces", done, len(to_do))
     columns = [f"{name}.{column}" for name in sets for column in NAMES[name]]
     return pd.DataFrame([np.hstack(list(row.values())) for row in rows], columns=columns, dtype=np.float32)

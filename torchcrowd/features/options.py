@@ -58,3 +58,4 @@ class FeatureOptions(FrameOptions):
     pitch_range: tuple[float, float] = option((75.0, 600.0), "Lowest and highest pitch for the voice set, in Hz.")
     pooling: Literal["mean", "mean_sd"] = option("mean_sd", "Statistics of the mfcc and encoder frames of a clip.")
     keep_pauses: bool = option(False, "Measure pauses and the quiet around a sound too, as when rating fluency.")
+    recover_faces: bool = option(True, "Search harder in frames where no face is found, and carry its box to them.")

@@ -31,9 +31,7 @@ NAMES = {
 }
 
 
-def visual_vectors(
-    clip: Clip, sets: Sequence[str], device: torch.device, recover: bool = False
-) -> dict[str, np.ndarray]:
+def visual_vectors(clip: Clip, sets: Sequence[str], device: torch.device, recover: bool) -> dict[str, np.ndarray]:
     """Each set's values, in the order of its NAMES. All are NaN for a clip that shows no face, or has no pictures."""
     vectors = describe_faces(crop_faces(lambda: stream_pictures(clip), recover), sets, device)
     return {name: values.float().cpu().numpy() for name, values in vectors.items()}

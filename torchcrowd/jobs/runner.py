@@ -69,6 +69,12 @@ def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: 
         writing_run(out, key, overwrite=config.overwrite, inputs=inputs, warn=listener.warn) as workspace,
         open_executor(config.device, config.cluster) as executor,
     ):
+        if name := getattr(config, "encoder", None):
+            from torchcrowd.features.hub import pinned_name
+
+            # The saved config must find the same weights when `auto` or the Hub has moved on.
+            request = replace(request, flags=request.flags | {"encoder": pinned_name(name, listener.progress)})
+            config = build_config(request.command, request.flags)
         context = Context(
             folder=workspace.output,
             scratch=workspace.scratch,

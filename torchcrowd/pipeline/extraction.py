@@ -159,7 +159,12 @@ class Extraction:
     def from_state(cls, state: dict[str, Any]) -> Self:
         settings = formulas = None
         if state["settings"] is not None:
-            stored = {"keep_pauses": True, "pad_whisper": True} | state["settings"]  # as 0.1.0 did, without such keys
+            as_first_released = {
+                "keep_pauses": True,
+                "pad_whisper": True,
+                "recover_faces": False,
+            }  # it had no such keys
+            stored = as_first_released | state["settings"]
             settings = TypeAdapter(FeatureOptions).validate_python(stored)
         if state["formulas"] is not None:
             from torchcrowd.features.formulas.formula_set import FormulaSet
