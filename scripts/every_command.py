@@ -15,9 +15,10 @@ SHORT_SEARCH = "--generations 2 --population 8"
 FLAGS = {
     "demo": "--voices 48",
     "aggregate": LABELS,
+    "segment": f"{AUDIO} --export raven",
     "features": f"{AUDIO} --sets mfcc,subband",
     "train": f"{AUDIO} {LABELS} --folds 2",
-    "predict": f"train {AUDIO}",
+    "predict": f"train {AUDIO} --detect true",
     "search": f"{AUDIO} --queries demo/data/audio/voice000.wav --export elan,raven,textgrid",
     "discover": AUDIO,
     "evolve": f"{AUDIO} {LABELS} --rate 4000 --count 4 --rounds 2 {SHORT_SEARCH}",

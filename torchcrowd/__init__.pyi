@@ -17,6 +17,7 @@ from .models.logistic.estimators import CrowdSoftmax as CrowdSoftmax
 from .models.logistic.estimators import KernelLogistic as KernelLogistic
 from .models.logistic.estimators import MajorityLogistic as MajorityLogistic
 from .pipeline.grader import load as load
+from .pipeline.segments import segment as segment
 from .raters.audit import audit_raters as audit_raters
 from .raters.simulate import simulate_ratings as simulate_ratings
 

@@ -78,7 +78,9 @@ def an_hour(device: torch.device) -> list[Measurement]:
         ]
         if sys.platform == "linux":
             peaks = [peak_megabytes("segment", "--audio", path, "--out", folder / path.stem) for path in (hour, short)]
-            measurements.append(Measurement("memory, an hour against ten minutes", peaks[0], 1.15 * peaks[1], LIMIT, "MB"))
+            measurements.append(
+                Measurement("memory, an hour against ten minutes", peaks[0], 1.15 * peaks[1], LIMIT, "MB")
+            )
         return measurements
 
 

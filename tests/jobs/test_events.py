@@ -94,7 +94,7 @@ def test_segments_are_clustered_scored_exported_and_train_a_model(tmp_path):
     calls = saved(tmp_path / "song.wav", *song(0))
     calls.to_csv(tmp_path / "marks.csv", index=False)
     out = tmp_path / "out"
-    flags = {"annotations": tmp_path / "marks.csv", "export": ["raven"], "clusters": 3}
+    flags = {"gold": tmp_path / "marks.csv", "export": ["raven"], "clusters": 3}
     torchcrowd.run("segment", audio=tmp_path / "song.wav", out=out, **flags)
     segments = pd.read_csv(out / "segments.csv")
     assert list(segments) == ["item", "path", "start", "end", "label", "group"]
@@ -123,7 +123,7 @@ def test_detection_labels_calls_as_they_were_drawn_and_rejects_a_stranger(tmp_pa
     buzz = 0.2 * signal.square(np.arange(1600) * 2 * np.pi * 200 / RATE)
     samples = np.r_[samples, buzz, samples[:1000]]
     saved(tmp_path / "new.wav", samples, calls).to_csv(tmp_path / "marks.csv", index=False)
-    flags = {"annotations": tmp_path / "marks.csv", "export": ["textgrid"], "out": tmp_path / "out"}
+    flags = {"gold": tmp_path / "marks.csv", "export": ["textgrid"], "out": tmp_path / "out"}
     torchcrowd.run("predict", run=model, audio=tmp_path / "new.wav", detect=True, **flags)
     events = pd.read_csv(tmp_path / "out/events.csv")
     assert list(events)[:5] == ["item", "start", "end", "label", "confidence"]

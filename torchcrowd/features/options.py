@@ -59,3 +59,18 @@ class FeatureOptions(FrameOptions):
     pooling: Literal["mean", "mean_sd"] = option("mean_sd", "Statistics of the mfcc and encoder frames of a clip.")
     keep_pauses: bool = option(False, "Measure pauses and the quiet around a sound too, as when rating fluency.")
     recover_faces: bool = option(True, "Search harder in frames where no face is found, and carry its box to them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleOptions(Options):
+    time_scale: float | None = option(
+        None, "Seconds that a typical sound lasts. Default: from the recordings, or the model.", within=(1e-4, 60)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentOptions(ScaleOptions):
+    """How a recording becomes sounds, and they a repertoire."""
+
+    band: tuple[float, float] | None = option(None, "Where the sounds lie, as [low,high] in Hz. Default: anywhere.")
+    clusters: int | None = option(None, "Groups of like sounds. Default: chosen, up to 24.", within=(1, 1000))

@@ -18,14 +18,14 @@ from torchcrowd.options import subset
 
 
 def read_annotated(config: EventOptions, dataset: Dataset, context: Context) -> pd.DataFrame | None:
-    """The spans of --annotations whose middles lie in the recordings: item, start, end and perhaps label."""
-    if config.annotations is None:
+    """The spans of --gold whose middles lie in the recordings: item, start, end and perhaps label."""
+    if config.gold is None:
         return None
-    manifest = read_manifest(config.annotations, replace(subset(config, AudioOptions), audio=None))
+    manifest = read_manifest(config.gold, replace(subset(config, AudioOptions), audio=None))
     if untimed := [clip.item for clip in manifest.clips if clip.start is None or clip.end is None]:
         raise InputError(
-            f"{config.annotations}: {len(untimed):,} items have no start or end ({listing(untimed, 5)}). Give "
-            "--annotations a manifest with times, or annotation files, such as 'marks/*.TextGrid'."
+            f"{config.gold}: {len(untimed):,} items have no start or end ({listing(untimed, 5)}). Give "
+            "--gold a manifest with times, or annotation files, such as 'marks/*.TextGrid'."
         )
     spans = manifest.table.filter(["label"]).assign(
         start=[clip.start for clip in manifest.clips], end=[clip.end for clip in manifest.clips]
@@ -42,7 +42,7 @@ def read_annotated(config: EventOptions, dataset: Dataset, context: Context) -> 
         parts.append(spans.iloc[own[inside]].assign(item=clip.item))
     truth = pd.concat(parts, ignore_index=True)
     if truth.empty:
-        raise InputError(f"{config.annotations}: no span lies in a recording of --audio. Check the paths.")
+        raise InputError(f"{config.gold}: no span lies in a recording of --audio. Check the paths.")
     if len(bare := dataset.items.difference(truth["item"])):
         context.say(f"{len(bare):,} recordings have no annotation, and are not scored ({listing(bare, 5)}).")
     return truth

@@ -18,6 +18,10 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     if config.run is None:
         raise InputError("Name the trained run: torchcrowd predict RUN --audio FOLDER.")
     grader = load(config.run, context.device)
+    if config.detect:
+        from torchcrowd.jobs.detect import run_detection
+
+        return run_detection(grader, config, context)
     dataset = grader.read(subset(config, DatasetOptions))
     for note in [*dataset.notes, *grader.extraction.notes()]:
         context.say(note)
@@ -48,7 +52,7 @@ def _most_doubtful(predictions: pd.DataFrame) -> pd.DataFrame:
     doubt = -predictions["confidence"] if "confidence" in predictions else predictions["sd"]
     keys = pd.DataFrame({"unfamiliar": predictions.unfamiliar != "", "doubt": doubt})
     order = keys.sort_values(["unfamiliar", "doubt"], ascending=False, kind="stable").index
-    return predictions.loc[order[:MOST_PLAYED], ~predictions.columns.str.startswith("p_")]
+    return predictions.loc[order[:MOST_PLAYED], ~predictions.columns.str.match("p_|path$")]
 
 
 def _summary(predictions: pd.DataFrame) -> pd.DataFrame:

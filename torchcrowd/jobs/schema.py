@@ -13,7 +13,7 @@ from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions, SearchOp
 from torchcrowd.errors import InputError
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
 from torchcrowd.evolve.options import GeneticOptions, Optimizer
-from torchcrowd.features.options import FeatureOptions, FrameOptions
+from torchcrowd.features.options import FeatureOptions, FrameOptions, ScaleOptions, SegmentOptions
 from torchcrowd.options import Options, option
 from torchcrowd.pipeline.options import ModelOptions
 
@@ -67,13 +67,28 @@ class TrainConfig(DatasetOptions, FeatureOptions, ModelOptions, RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(AudioOptions, RunOptions):
+class EventOptions(AudioOptions, RunOptions):
+    """What becomes of the sounds found in whole recordings."""
+
+    gold: Path | None = option(None, "A manifest or annotation files, used only to score the sounds by event F.")
+    export: list[AnnotationFormat] = option([], "Also write the sounds for other tools, such as [raven,textgrid].")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentConfig(EventOptions, SegmentOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(EventOptions, ScaleOptions):
     run: Path | None = option(None, "The folder of a `train` run. It may also come first, without the flag.")
     features: Path | None = option(None, "Table of features, for a model that was trained on one.")
     group: str | None = option(None, "The groups, as for `train`, for a model that normalises within them.")
     missing: list[str] | str | None = option(None, "Markers of a missing value in --features; [] if there is none.")
     skip_missing: bool = option(False, "Leave out recordings that --features lacks instead of stopping.")
     clip_seconds: float | None = option(None, "Cut each recording into clips of this length. Default: as in training.")
+    detect: bool = option(False, "Find the sounds in whole recordings and grade each, into events.csv.")
+    reject: bool = option(True, "Move the sounds that are unlike every class from events.csv to rejected.csv.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,6 +208,12 @@ COMMANDS = {
         "jobs.aggregate",
         {"Input": "labels layout scale classes traits missing", "Model": "model anchors", "Scoring": "gold"},
     ),
+    "segment": Command(
+        "Find the sounds in whole recordings, and group them into a repertoire.",
+        SegmentConfig,
+        "jobs.segment",
+        {"Input": "audio skip_bad", "Sounds": "time_scale band clusters", "Results": "gold export"},
+    ),
     "features": Command(
         "Measure recordings, into a table.",
         FeaturesConfig,
@@ -213,7 +234,7 @@ COMMANDS = {
         "Grade new recordings with a trained run.",
         PredictConfig,
         "jobs.predict",
-        {"Input": "run audio features tier clip_seconds skip_bad"},
+        {"Input": "run audio features tier clip_seconds skip_bad", "Whole recordings": "detect gold export"},
     ),
     "search": Command(
         "Find where spoken examples occur in untranscribed audio.",
@@ -298,6 +319,8 @@ RULES = [
     Rule(
         "train predict", "tier media rename skip_bad min_samples clip_seconds", "--audio", lambda c: c.audio is not None
     ),
+    Rule("predict", "time_scale reject gold export", "--detect true", lambda c: c.detect),
+    Rule("predict", "clip_seconds features", "--detect false", lambda c: not c.detect),
     Rule("train", "pca_variance", "--select pca", lambda c: c.select == "pca"),
     Rule("train", "seeding tie_margin", "--select genetic", lambda c: c.select == "genetic"),
     Rule(

@@ -10,7 +10,7 @@ from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema import SegmentConfig
 from torchcrowd.options import subset
 from torchcrowd.pipeline.segments import find_segments
-from torchcrowd.report import events as pages
+from torchcrowd.report import sounds as pages
 
 
 def run(config: SegmentConfig, context: Context) -> Outcome:

@@ -158,10 +158,23 @@ def _folds(
 
 def _save(blend: Blend, extraction: Extraction, examples: Examples, dataset: Dataset, context: Context) -> None:
     traits = dataset.traits.items()
+    seconds, levels = extraction.extent(dataset, device=context.device)
+    familiarity = Familiarity.fit(examples.table[blend.columns], seconds, levels)
+    extraction = extraction.only(blend.columns)
+    detector = None
+    if extraction.hears_only_sound and seconds is not None and (seconds > 0).any():
+        from torchcrowd.pipeline.detector import Cutting, Detector, Regions
+
+        # Grades shade into each other, so they share one region.
+        nominal = [trait for trait, ratings in traits if ratings.scale == "nominal"]
+        labels = blend.belief()[nominal[0]].labels() if nominal else np.zeros(len(examples))
+        regions = Regions.fit(familiarity.z_scores(examples.table), labels)
+        detector = Detector(Cutting.fit(seconds, dataset.clips or [], extraction.band), regions)
     Grader(
         blend=blend,
-        extraction=extraction.only(blend.columns),
-        familiarity=Familiarity.fit(examples.table[blend.columns], *extraction.extent(dataset, device=context.device)),
+        extraction=extraction,
+        familiarity=familiarity,
+        detector=detector,
         classes={trait: None if ratings.classes is None else ratings.classes.tolist() for trait, ratings in traits},
         scales={trait: ratings.scale for trait, ratings in traits},
         device=context.device,

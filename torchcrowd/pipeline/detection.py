@@ -13,6 +13,8 @@ import pandas as pd
 
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.errors import InputError
+from torchcrowd.features.options import ScaleOptions
+from torchcrowd.features.settings import bandwidth_warnings
 from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.pipeline.detector import DURATION_MARGIN, Cutting
 from torchcrowd.pipeline.segments import sound_clips
@@ -46,6 +48,8 @@ def detect(
 ) -> Detections:
     cutting = _cutting(grader, time_scale)
     sounds = cutting.cut(dataset, grader.extraction.band, executor, progress)
+    for warning in _band_warnings(grader, dataset):
+        warn(warning)
     # Grades are of a vowel however long it is held, but a call that is far too long is something else.
     longest = cutting.longest if "nominal" in grader.scales.values() else np.inf
     size = len(sounds) if grader.extraction.normalise_groups else BATCH
@@ -53,11 +57,11 @@ def detect(
     for first in range(0, len(sounds), size or 1):
         batch = sounds.iloc[first : first + size]
         candidates = _candidates(batch, dataset)
-        # Warnings about a file would be repeated for each of its sounds; `unfamiliar` covers them.
+        # Warnings about a file would be repeated for each of its sounds.
         table = grader.extraction.measure(
             candidates, device=grader.device, executor=executor, progress=progress, warn=lambda _: None
         )
-        predictions = grader.grade_table(table, candidates).rename(columns={"item": "event"})
+        predictions = grader.grade_table(table, candidates, warn=lambda _: None).rename(columns={"item": "event"})
         foreign = _foreign(grader, table) | (batch.end - batch.start > longest).to_numpy()
         parts.append(batch.assign(rejected=foreign & reject).merge(predictions, on="event"))
     if not parts:
@@ -95,9 +99,16 @@ def summarise_recordings(found: pd.DataFrame, grader: Grader, items: pd.Index) -
     return stack_traits(frames)
 
 
+def _band_warnings(grader: Grader, dataset: Dataset) -> list[str]:
+    settings = grader.extraction.settings
+    if settings is None or not grader.extraction.has_audio_sets:
+        return []
+    return bandwidth_warnings(settings, dataset.clips or [], dataset.infos or [])
+
+
 def _cutting(grader: Grader, time_scale: float | None) -> Cutting:
-    extraction, usual = grader.extraction, grader.familiarity.seconds
-    if extraction.given or not (extraction.has_audio_sets or extraction.formulas) or usual is None:
+    usual = grader.familiarity.seconds
+    if not grader.extraction.hears_only_sound or usual is None:
         raise InputError(
             "--detect needs a model of sound alone: a table has no rows for the sounds that it finds. "
             "Train on --audio without --features."
@@ -108,6 +119,7 @@ def _cutting(grader: Grader, time_scale: float | None) -> Cutting:
         cutting = Cutting(float(np.sqrt(usual[0] * usual[1])), usual[0] / DURATION_MARGIN, usual[1] * DURATION_MARGIN)
     if time_scale is None:
         return cutting
+    ScaleOptions(time_scale=time_scale)  # checks its range
     ratio = time_scale / cutting.time_scale
     return replace(cutting, time_scale=time_scale, shortest=cutting.shortest * ratio, longest=cutting.longest * ratio)
 

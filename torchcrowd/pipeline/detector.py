@@ -81,7 +81,9 @@ class Cutting:
             with suppress(InputError):  # a film without sound, or a recording below the band
                 stretch = Clip("", path, start, start + COMPARED_SECONDS, channel)
                 found = find_sounds(stretch, self.time_scale, band, self.shortest).spans
-                match = match_events(*(pd.DataFrame(t, columns=["start", "end"]).assign(item="") for t in (found, drawn)))
+                match = match_events(
+                    *(pd.DataFrame(t, columns=["start", "end"]).assign(item="") for t in (found, drawn))
+                )
                 beyond = np.r_[beyond, (drawn[match[match >= 0]] - found[match >= 0]) * [-1, 1]]
             if len(beyond) >= COMPARED_SPANS:
                 break

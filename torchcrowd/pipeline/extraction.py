@@ -65,6 +65,18 @@ class Extraction:
     def has_audio_sets(self) -> bool:
         return bool(set(self.sets) & set(AUDIO_SETS))
 
+    @property
+    def band(self) -> tuple[float, float] | None:
+        """The frequencies that the model hears."""
+        if self.settings and self.settings.band:
+            return self.settings.band
+        rate = self.formulas.rate if self.formulas else self.settings and self.settings.rate
+        return (0.0, rate / 2) if rate else None
+
+    @property
+    def hears_only_sound(self) -> bool:
+        return not self.given and bool(self.has_audio_sets or self.formulas)
+
     def notes(self) -> list[str]:
         notes = []
         if self.settings and self.has_audio_sets:

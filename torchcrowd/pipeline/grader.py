@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -31,9 +31,12 @@ from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.pipeline.auto import estimator_class
 from torchcrowd.pipeline.blend import Blend
 from torchcrowd.pipeline.extraction import Extraction
-from torchcrowd.pipeline.in_memory import audio_on_disk, feature_frame
+from torchcrowd.pipeline.in_memory import audio_on_disk, clip_places, feature_frame
 from torchcrowd.pipeline.preprocess import Scaler
 from torchcrowd.pipeline.traits import stack_traits
+
+if TYPE_CHECKING:
+    from torchcrowd.pipeline.detector import Detector
 
 USUAL = (0.01, 0.99)  # quantiles, so that one odd training item does not make everything familiar
 DURATION_MARGIN = 1.5
@@ -49,6 +52,7 @@ class Grader(nn.Module):
     """A blend of predictors, with how their features are measured. `load` gives one.
 
     `classes` and `scales` are by trait; a continuous trait's classes are None. `median` is as in `Prediction.labels`.
+    `detector` is None for a model that reads a table, and for one of format 1.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class Grader(nn.Module):
         scales: dict[str, Scale],
         device: str,
         median: bool = True,
+        detector: Detector | None = None,
     ) -> None:
         super().__init__()
         self.blend = blend
@@ -69,6 +74,7 @@ class Grader(nn.Module):
         self.scales = scales
         self.device = device
         self.median = median
+        self.detector = detector
         self.predictors = nn.ModuleList(member.estimator.predictor_ for member in blend.members)
 
     @property
@@ -104,7 +110,19 @@ class Grader(nn.Module):
         file, a DataFrame, or an array [items, features]; for a model of a table alone, it may come first.
         """
         with self._reading(audio, features, rate, flags) as dataset:
-            return self.grade(dataset)
+            predictions = self.grade(dataset)
+        return predictions if rate is None else predictions.drop(columns="path", errors="ignore")
+
+    def detect(
+        self, audio: Any, *, rate: int | None = None, time_scale: float | None = None, reject: bool = True, **flags: Any
+    ) -> pd.DataFrame:
+        """The table of events.csv, from whole recordings in any form that `predict` takes."""
+        from torchcrowd.pipeline.detection import detect, event_table
+
+        with audio_on_disk(audio, rate) as path:
+            dataset = load_dataset(DatasetOptions(audio=path, **flags), labelled=False)
+            events = event_table(detect(self, dataset, time_scale=time_scale, reject=reject).found)
+        return events if rate is None else events.drop(columns="path")
 
     def measure(self, audio: Any = None, features: Any = None, *, rate: int | None = None, **flags: Any) -> Tensor:
         """[items, columns]: what `forward` takes, from what `predict` takes."""
@@ -126,6 +144,13 @@ class Grader(nn.Module):
         warn: Callable[[str], None] = warnings.warn,
     ) -> pd.DataFrame:
         table = self.extraction.measure(dataset, device=self.device, executor=executor, progress=progress, warn=warn)
+        predictions = self.grade_table(table, dataset, warn)
+        if all(clip.start is None and clip.end is None for clip in dataset.clips or []):
+            return predictions
+        return predictions.join(clip_places(dataset.clips or []).set_axis(dataset.items), on="item")
+
+    def grade_table(self, table: pd.DataFrame, dataset: Dataset, warn: Callable[[str], None]) -> pd.DataFrame:
+        """`table` holds the features of `dataset`."""
         reasons = self.familiarity.reasons(table, *self.extraction.extent(dataset, device=self.device))
         if len(odd := dataset.items[reasons != ""]):
             warn(
@@ -149,6 +174,7 @@ class Grader(nn.Module):
             "measuring": self.extraction.export_state(),
             "familiarity": self.familiarity.export_state(),
             "blend": self.blend.export_state(),
+            "detector": self.detector and asdict(self.detector),
         }
         tensors: dict[str, torch.Tensor] = {}
         tree = split_tensors(state, tensors)
@@ -208,10 +234,13 @@ class Familiarity:
             least_treble=least_treble,
         )
 
+    def z_scores(self, table: pd.DataFrame) -> np.ndarray:
+        return self.scaler.transform(table[self.columns].to_numpy(np.float64), limit=np.inf)
+
     def reasons(self, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None) -> np.ndarray:
         """[items]: those of `band`, `duration` and `features` that apply, or blank for a familiar item."""
         values = table[self.columns].to_numpy(np.float64)
-        odd_features = _root_mean_square(self.scaler.transform(values, limit=np.inf)) > self.max_distance
+        odd_features = _root_mean_square(self.z_scores(table)) > self.max_distance
         odd_features |= np.isnan(values).mean(1) > self.max_gaps
         odd_duration = np.zeros(len(values), dtype=bool)
         if seconds is not None and self.seconds is not None:
@@ -247,6 +276,11 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
         tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
         check_tensors(tensors, description["digest"] if description["format"] > 1 else None)
         state = join_tensors(description, tensors)
+        detector = None
+        if state.get("detector"):
+            from torchcrowd.pipeline.detector import Detector
+
+            detector = Detector.from_state(state["detector"])
         return Grader(
             blend=Blend.from_state(state["blend"], estimator_class, chosen),
             extraction=Extraction.from_state(state["measuring"]),
@@ -255,6 +289,7 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
             scales=state["scales"],
             device=chosen,
             median=state.get("median", False),  # format 1 labelled grades by the likeliest
+            detector=detector,
         )
     except (InputError, torch.OutOfMemoryError):
         raise

@@ -3,7 +3,7 @@
 They go through the readers of files, so they are checked, resampled and measured exactly as files are.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -49,6 +49,14 @@ def audio_on_disk(audio: Any, rate: int | None) -> Iterator[Path | None]:
         rows = [(clip.item, str(clip.path.absolute()), clip.start, clip.end) for clip in clips]
         write_table(pd.DataFrame(rows, columns=["item", "path", "start", "end"]), folder / "recordings.csv")
         yield folder / "recordings.csv"
+
+
+def clip_places(clips: Sequence[Clip]) -> pd.DataFrame:
+    """The columns of a manifest that say where each clip is."""
+    rows = [(str(clip.path), clip.start, clip.end) for clip in clips]
+    places = pd.DataFrame(rows, columns=["path", "start", "end"]).astype({"start": float, "end": float})
+    channels = pd.array([clip.channel for clip in clips], "Int64")
+    return places if channels.isna().all() else places.assign(channel=channels + 1)
 
 
 def feature_frame(features: Any, columns: list[str], options: DatasetOptions) -> pd.DataFrame | None:

@@ -17,7 +17,7 @@ from torchcrowd.features.options import SegmentOptions
 from torchcrowd.features.repertoire import cluster_sounds, describe_sounds
 from torchcrowd.features.segmenter import Band, Sounds, choose_time_scale, find_sounds
 from torchcrowd.parallel import Progress, map_tasks, no_progress
-from torchcrowd.pipeline.in_memory import audio_on_disk
+from torchcrowd.pipeline.in_memory import audio_on_disk, clip_places
 
 MANIFEST_COLUMNS = ["item", "path", "start", "end", "label", "group", "channel"]
 
@@ -114,14 +114,6 @@ def sound_table(dataset: Dataset, found: Sequence[Sounds]) -> pd.DataFrame:
     table = pd.DataFrame(columns | {"event": pd.array(events, "str"), "low_hz": boxes[:, 0], "high_hz": boxes[:, 1]})
     places = clip_places(clips).drop(columns=["start", "end"]).iloc[recording]
     return table.join(places.reset_index(drop=True))
-
-
-def clip_places(clips: Sequence[Clip]) -> pd.DataFrame:
-    """The columns of a manifest that say where each clip is."""
-    rows = [(str(clip.path), clip.start, clip.end) for clip in clips]
-    places = pd.DataFrame(rows, columns=["path", "start", "end"]).astype({"start": float, "end": float})
-    channels = pd.array([clip.channel for clip in clips], "Int64")
-    return places if channels.isna().all() else places.assign(channel=channels + 1)
 
 
 def sound_clips(table: pd.DataFrame, dataset: Dataset) -> list[Clip]:

@@ -41,13 +41,16 @@ def repertoire_sections(table: pd.DataFrame, repertoire: pd.DataFrame, dataset: 
 
 
 def detection_sections(
-    found: pd.DataFrame, rejected: pd.DataFrame, summary: pd.DataFrame, recordings: pd.DataFrame, dataset: Dataset
+    found: pd.DataFrame, rejected: pd.DataFrame, recordings: pd.DataFrame, dataset: Dataset
 ) -> list[Section]:
     sections = [Section("Recordings", [Tabular(recordings)])]
     if len(found):
         doubt = -found["confidence"] if "confidence" in found else found["sd"]
         doubtful = _playable(found.loc[doubt.nlargest(MOST_PLAYED).index], dataset)
-        sections += [Section("Sounds", [Tabular(summary)]), Section("The least certain", [Tabular(doubtful)])]
+        sections += [
+            Section("Labels", [Tabular(label_table(found))]),
+            Section("The least certain", [Tabular(doubtful)]),
+        ]
     if len(rejected):
         sample = _playable(rejected.iloc[:: len(rejected) // MOST_PLAYED + 1], dataset)
         count = f"{len(rejected):,} sounds are unlike every class, and are in rejected.csv. Here are some."
@@ -56,5 +59,5 @@ def detection_sections(
 
 
 def _playable(table: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
-    shown = table.filter(["item", "start", "end", "trait", "label", "confidence", "sd", "unfamiliar"])
+    shown = table.filter(["item", "start", "end", "label", "confidence", "sd", "unfamiliar"])
     return shown.assign(listen=sound_clips(table, dataset))
