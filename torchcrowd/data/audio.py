@@ -6,7 +6,7 @@ import wave
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -264,12 +264,17 @@ def _cut_spans(blocks: Iterator[np.ndarray], spans: list[tuple[int, float, int]]
 
 
 def _read_excerpt(clip: Clip) -> np.ndarray:
-    """Seeks, so it is quick in a long file but exact only to the container's time stamps."""
     start = clip.start or 0.0
     with open_media(clip.path) as container:
         stream = audio_stream(container, clip.path)
         rate = PLAYBACK_RATE * (TIME_EXPANSION if stream.codec_context.rate > HIGHEST_AUDIBLE_RATE else 1)
         end = min(np.inf if clip.end is None else clip.end, start + EXCERPT_SECONDS * PLAYBACK_RATE / rate)
+    return seek_audio(replace(clip, end=end), rate)
+
+
+def seek_audio(clip: Clip, rate: int) -> np.ndarray:
+    """A short clip's samples. Seeks, so it is quick in a long file but exact only to the container's time stamps."""
+    start, end = clip.start or 0.0, probe(clip.path).seconds if clip.end is None else clip.end
     seek = max(start - PREROLL_SECONDS, 0.0)
     times, blocks = [], []
     for time, block in _timed_blocks(clip.path, rate, clip.channel, seek, PLAYBACK_RATE):

@@ -90,6 +90,16 @@ class AudioOptions(LabelColumnOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExportOptions(AudioOptions):
+    """How the spans that a command finds are handed to other tools."""
+
+    export: list[AnnotationFormat] = option([], "Also write the results for other tools, such as [raven,textgrid].")
+    add_to: Path | None = option(
+        None, "Your TextGrid or ELAN file, a folder or a wildcard. Copies get the results as a new tier."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class DatasetOptions(LabelOptions, AudioOptions):
     """Labels, recordings and features, joined by id."""
 

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data import names
-from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.audio import AudioInfo, Clip, probe
 from torchcrowd.data.frames import is_frame_file, read_frames
 from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, usable_clips
@@ -266,10 +265,3 @@ def channel_column(spans: pd.DataFrame) -> pd.DataFrame:
 def whole_file(clip: Clip) -> Clip:
     """The channel of the file that a clip lies in. Its frames are computed once, however many clips it holds."""
     return replace(clip, item="", path=clip.path.resolve(), start=None, end=None, low=None, high=None)
-
-
-def export(spans: pd.DataFrame, config: CorpusOptions, context: Context) -> None:
-    if config.export:
-        # The run's folder is renamed at the end, and ELAN's relative link needs its final place.
-        home = config.out and config.out / "annotations"
-        write_annotations(spans, context.folder / "annotations", config.export, home=home)

@@ -19,7 +19,8 @@ from torchcrowd.evaluation.purity import LARGE_TERM, phone_purity, purity_figure
 from torchcrowd.evaluation.terms import score_pairs
 from torchcrowd.jobs.bands import box_of, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.corpus import Corpus, FrameSource, export
+from torchcrowd.jobs.corpus import Corpus, FrameSource
+from torchcrowd.jobs.exports import Exporter
 from torchcrowd.jobs.schema import DiscoverConfig
 from torchcrowd.options import subset
 from torchcrowd.report.terms import PAIRS_DRAWN, PairPicture, pair_section, term_sections
@@ -34,6 +35,7 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     manifest = read_manifest(config.audio, config)
     source = FrameSource(config, context, manifest.clips[0])
     corpus = source.check(manifest)
+    exporter = Exporter(config, context, corpus.clips)
     box = box_of(corpus.recordings)
     source.choose_band(box, corpus)
     source.settle(options.min_seconds, corpus)
@@ -63,7 +65,7 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     terms = with_boxes(terms, [box] * len(terms))
     write_table(pairs, context.folder / "pairs.csv")
     write_table(corpus.as_manifest(terms), context.folder / "terms.csv")
-    export(terms, config, context)
+    exporter.write(terms)
 
     speech_seconds = sum(int(mask.sum()) for mask in speech_once(tracks)) / rate
     figures: dict[str, float] = {"pairs": len(pairs), "terms": terms.label.nunique()}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from torchcrowd.data.options import AnnotationFormat, AudioOptions, DatasetOptions, LabelOptions
+from torchcrowd.data.options import AudioOptions, DatasetOptions, ExportOptions, LabelOptions
 from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions, SearchOptions
 from torchcrowd.errors import InputError
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
@@ -77,12 +77,11 @@ class PredictConfig(AudioOptions, RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CorpusOptions(RunOptions, PreprocessOptions, FrameOptions, AudioOptions):
+class CorpusOptions(RunOptions, PreprocessOptions, FrameOptions, ExportOptions):
     """Posteriorgrams and ready-made frames are compared as they are, unless a flag asks for more."""
 
     frame_rate: float | None = option(None, "Frames a second in ready-made frames. HTK files give their own.")
     energy_column: int | None = option(None, "Column of ready-made frames, from 0, whose log energy shows the pauses.")
-    export: list[AnnotationFormat] = option([], "Also write the results for other tools, such as [textgrid,elan].")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +90,7 @@ class SearchConfig(CorpusOptions, SearchOptions):
     query_tier: str | None = option(None, "Tier of a Praat or ELAN file that holds the queries. Default: --tier.")
     per: str | None = option(None, "Keep the best hits for each `speaker`, `recording`, or value of a manifest column.")
     words: Path | None = option(None, "Word alignments, used only to score the hits by mean average precision.")
+    gold: Path | None = option(None, "Annotated calls, in any form that --audio takes, that only score the events.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,8 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.terms import average_precisions, words_of_queries
 from torchcrowd.jobs.bands import box_of, share_bands, sound_of_files, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.corpus import Corpus, FrameSource, channel_column, export, whole_file
+from torchcrowd.jobs.corpus import Corpus, FrameSource, channel_column, whole_file
+from torchcrowd.jobs.exports import Exporter
 from torchcrowd.jobs.schema import SearchConfig
 from torchcrowd.options import subset
 from torchcrowd.report.terms import hit_sections
@@ -44,6 +45,7 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     source = FrameSource(config, context, manifest.clips[0])
     examples = read_manifest(config.queries, replace(config, tier=config.query_tier or config.tier))
     queries, corpus = source.check(_confirmed(examples, config.queries, context)), source.check(manifest)
+    exporter = Exporter(config, context, corpus.clips)
     options = replace(options, distance=source.distance(options.distance))
     words = None if config.words is None else read_alignments(config.words, "word", corpus.table.index, config)
     per = None if config.per is None else _groups_of(corpus, config.per)
@@ -65,7 +67,7 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     write_table(hits.filter(HIT_COLUMNS).join(channel_column(hits)), context.folder / "hits.csv")
     review = corpus.as_manifest(hits).assign(cost=hits.cost, score=hits.score, own=hits.own, verdict="")
     write_table(review, context.folder / "review.csv")
-    export(hits, config, context)
+    exporter.write(hits)
     return _outcome(hits, ranking, places, own_places, words, context)
 
 

@@ -15,6 +15,7 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip, encode_excerpt
 from torchcrowd.errors import InputError
+from torchcrowd.report.spectrogram import Spectrogram, draw
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -63,7 +64,7 @@ class Card:
     alert: bool = False
 
 
-Block = str | Tabular | Heatmap | Picture | Preformatted | Card | Clip
+Block = str | Tabular | Heatmap | Picture | Preformatted | Card | Clip | Spectrogram
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ def render_page(
         cell=format_cell,
         is_number=lambda value: isinstance(value, int | float | np.number),
         image=_image_uri,
+        draw=draw if audio else lambda _: None,  # a spectrogram is the recording too
+        data_uri=_data_uri,
         sound=_Sounds(MAX_AUDIO_BYTES if audio else 0, audio if isinstance(audio, Path) else None),
         max_rows=MAX_TABLE_ROWS,
     )

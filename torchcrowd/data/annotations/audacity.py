@@ -13,6 +13,7 @@ _NUMBER = r" *(-?[0-9]+(?:[.,][0-9]*)?(?:[eE][-+]?[0-9]+)?) *"
 LABEL_LINE = re.compile(rf"{_NUMBER}\t{_NUMBER}(?:\t([^\t]*)|\t(?!{_NUMBER}\t)([^\t]+)\t{_NUMBER})?")
 FREQUENCY_LINE = re.compile(rf"\\\t{_NUMBER}\t{_NUMBER}")
 TIMIT_LINE = re.compile(r"([0-9]+)\s+([0-9]+)\s+(\S+)")
+_OUR_SCORE = re.compile(r" ?\(score -?[0-9][-+.e0-9]*\)$")
 _CHANNEL = re.compile(r".+\.channel([1-9][0-9]*)")
 
 
@@ -23,7 +24,7 @@ def read(path: Path, options: AudioOptions) -> Annotation:
     scored = False
     for number, line in _lines(path, options):
         if match := LABEL_LINE.fullmatch(line):
-            label = (match[3] or match[5] or "").strip()
+            label = _OUR_SCORE.sub("", (match[3] or match[5] or "").strip())
             spans.append(Span(_number(match[1]), _number(match[2]), label, channel=channel))
             scored |= match[6] is not None
         elif spans and (match := FREQUENCY_LINE.fullmatch(line)):
@@ -45,12 +46,13 @@ def read_timit(path: Path, options: AudioOptions) -> Annotation:
 
 
 def write(export: Export) -> list[Path]:
-    """Labels have no channel, so each channel gets a label track: `name.channel2.txt`."""
+    """Labels have no channel, so each channel gets a label track: `name.channel2.txt`. A score follows its label."""
     written = []
     for channel, spans in by_channel(export.spans).items():
         lines = []
         for span in spans:
-            lines.append(f"{span.start:.6f}\t{span.end:.6f}\t{span.label}\n")
+            score = "" if span.score is None else f" (score {span.score:.3g})"
+            lines.append(f"{span.start:.6f}\t{span.end:.6f}\t{span.label}{score}\n")
             if span.high is not None:
                 lines.append(f"\\\t{span.low or 0:.6f}\t{span.high:.6f}\n")
         written.append(export.path if channel is None else export.path.with_suffix(f".channel{channel + 1}.txt"))

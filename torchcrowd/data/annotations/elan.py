@@ -3,11 +3,14 @@
 import mimetypes
 import os
 from collections import defaultdict
-from itertools import pairwise
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count, pairwise
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote, urlsplit
 from xml.etree import ElementTree
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 from pympi.Elan import Eaf
@@ -16,8 +19,25 @@ from torchcrowd.data.annotations import marks
 from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError
 from torchcrowd.data.files import read_bytes
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.paths import AUDIO_SUFFIXES, compose
+from torchcrowd.data.paths import AUDIO_SUFFIXES, compose, local_path
 from torchcrowd.errors import InputError, listing
+
+_ORDER = ("HEADER", "TIME_ORDER", "TIER", "LINGUISTIC_TYPE", "LOCALE", "LANGUAGE", "CONSTRAINT")
+_SPAN_TYPE, _DETAIL_TYPE, _ONE_TO_ONE = "torchcrowd span", "torchcrowd detail", "Symbolic_Association"
+# What our tiers refer to: each element's tag, the attribute that names it, and its attributes.
+_DECLARATIONS = (
+    ("LINGUISTIC_TYPE", "LINGUISTIC_TYPE_ID", {"LINGUISTIC_TYPE_ID": _SPAN_TYPE, "TIME_ALIGNABLE": "true"}),
+    (
+        "LINGUISTIC_TYPE",
+        "LINGUISTIC_TYPE_ID",
+        {"LINGUISTIC_TYPE_ID": _DETAIL_TYPE, "TIME_ALIGNABLE": "false", "CONSTRAINTS": _ONE_TO_ONE},
+    ),
+    (
+        "CONSTRAINT",
+        "STEREOTYPE",
+        {"STEREOTYPE": _ONE_TO_ONE, "DESCRIPTION": "1-1 association with a parent annotation"},
+    ),
+)
 
 
 def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotation:
@@ -25,16 +45,12 @@ def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotatio
 
     Without `linked`, only the times matter, so recordings that start together need not be told apart.
     """
-    content = read_bytes(path)
-    try:
-        document = ElementTree.fromstring(content.lstrip())
+    with _refusing_damage(path):
+        document = _parse(path)
         tiers = {tier.attrib["TIER_ID"]: tier for tier in document.iter("TIER")}
         times = _annotation_times(document, tiers)
-        links = {_link_names(link): float(link.get("TIME_ORIGIN") or 0) for link in _sound_links(document)}
-    except (ElementTree.ParseError, LookupError, ValueError, TypeError, RecursionError) as error:
-        raise UnusableError(
-            f"{path}: not a complete ELAN document ({error}). Open it in ELAN and save it again."
-        ) from error
+        links = _links(document)
+    tiers = {name: tier for name, tier in tiers.items() if not marks.is_detail(name)}
     used = [name for name, tier in tiers.items() if len(tier)]
     chosen = marks.choose_tiers(path, used if options.tier is None else list(tiers), options.tier)
     notes = marks.tier_note(chosen, used)
@@ -53,24 +69,116 @@ def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotatio
     return Annotation(sorted(spans), notes, marks.tier_choices(tiers), guess)
 
 
+def read_links(path: Path) -> dict[tuple[str, ...], float]:
+    """Each linked recording's names, and the millisecond of it at which the document's times begin."""
+    with _refusing_damage(path):
+        document = _parse(path)
+        if document.find("TIME_ORDER") is None or document.find("HEADER") is None:
+            raise ValueError("it has no header or no time order")
+        return _links(document)
+
+
 def write(export: Export) -> list[Path]:
     """ELAN takes a link as it stands, so neither is percent-encoded."""
-    recording = export.recording
-    document = Eaf(author="torchcrowd")
-    document.remove_tier("default")
-    relative = None
-    if recording.drive.lower() == export.home.drive.lower():  # no relative path crosses Windows drives
-        relative = Path(os.path.relpath(recording, export.home)).as_posix()
-        relative = relative if relative.startswith("../") else f"./{relative}"
-    kind = mimetypes.guess_type(recording.name)[0] or "audio/*"
-    document.add_linked_file(unquote(recording.as_uri()), relative, kind)
-    for name, tier in marks.spread_over_tiers(export.spans).items():
-        document.add_tier(name)
-        for span in tier:
-            start = round(span.start * 1000)
-            document.add_annotation(name, start, max(round(span.end * 1000), start + 1), span.label)
-    document.to_file(str(export.path))
+    if export.base:
+        document = _parse(export.base.path)
+        _move_links(document, export.base.path.parent, export.home)
+    else:
+        blank = Eaf(author="torchcrowd")
+        blank.remove_tier("default")
+        kind = mimetypes.guess_type(export.recording.name)[0] or "audio/*"
+        blank.add_linked_file(unquote(export.recording.as_uri()), _relative_link(export.recording, export.home), kind)
+        blank.to_file(str(export.path))
+        document = _parse(export.path)
+    origin = export.base.origin if export.base else 0.0
+    spans = []
+    for span in export.spans:
+        start, end = (round((time + origin) * 1000) for time in (span.start, span.end))
+        if span.end + origin > 0:
+            spans.append(replace(span, start=max(start, 0), end=max(end, start + 1, 1)))
+    _add_tiers(document, spans)
+    ElementTree.indent(document, "    ")
+    export.path.write_bytes(ElementTree.tostring(document, "UTF-8", xml_declaration=True))
     return [export.path]
+
+
+def _add_tiers(document: Element, spans: list[Span]) -> None:
+    """`spans` are in milliseconds. Scores and frequencies go in dependent tiers, so they follow a moved boundary."""
+    annotation_ids, slot_ids = _new_ids(document, "ANNOTATION_ID", "a"), _new_ids(document, "TIME_SLOT_ID", "ts")
+    (order,) = document.iterfind("TIME_ORDER")
+    taken = [tier.attrib["TIER_ID"] for tier in document.iter("TIER")]
+    for name, members in marks.spread_over_tiers(spans, taken).items():
+        tier = _insert(document, "TIER", TIER_ID=name, LINGUISTIC_TYPE_REF=_SPAN_TYPE)
+        keys = [next(annotation_ids) for _ in members]
+        for key, span in zip(keys, members, strict=True):
+            first, last = next(slot_ids), next(slot_ids)
+            SubElement(order, "TIME_SLOT", TIME_SLOT_ID=first, TIME_VALUE=str(span.start))
+            SubElement(order, "TIME_SLOT", TIME_SLOT_ID=last, TIME_VALUE=str(span.end))
+            _annotate(tier, "ALIGNABLE", span.label, ANNOTATION_ID=key, TIME_SLOT_REF1=first, TIME_SLOT_REF2=last)
+        for heading, texts in marks.detail_tiers(name, members).items():
+            tier = _insert(document, "TIER", TIER_ID=heading, LINGUISTIC_TYPE_REF=_DETAIL_TYPE, PARENT_REF=name)
+            for key, text in zip(keys, texts, strict=True):
+                _annotate(tier, "REF", text, ANNOTATION_ID=next(annotation_ids), ANNOTATION_REF=key)
+    for tag, key, attributes in _DECLARATIONS:
+        if document.find(f"{tag}[@{key}='{attributes[key]}']") is None:
+            _insert(document, tag, **attributes)
+    for counter in document.iterfind("HEADER/PROPERTY[@NAME='lastUsedAnnotationId']"):
+        counter.text = next(annotation_ids).removeprefix("a")
+
+
+def _new_ids(document: Element, attribute: str, prefix: str) -> Iterator[str]:
+    numbers = (element.get(attribute, "").removeprefix(prefix) for element in document.iter())
+    last = max((int(number) for number in numbers if number.isdecimal()), default=0)
+    return (f"{prefix}{number}" for number in count(last + 1))
+
+
+def _insert(document: Element, tag: str, **attributes: str) -> Element:
+    """A new part of the document, after those that the schema puts before it."""
+    earlier = _ORDER[: _ORDER.index(tag) + 1]
+    element = Element(tag, attributes)
+    document.insert(max(place for place, part in enumerate(document, 1) if part.tag in earlier), element)
+    return element
+
+
+def _annotate(tier: Element, kind: str, text: str, **attributes: str) -> None:
+    entry = SubElement(SubElement(tier, "ANNOTATION"), f"{kind}_ANNOTATION", attributes)
+    SubElement(entry, "ANNOTATION_VALUE").text = text
+
+
+def _move_links(document: Element, old_home: Path, home: Path) -> None:
+    """Keep a copied document's relative links pointing at the same files."""
+    for link in document.iterfind("HEADER/*"):
+        for key in ("RELATIVE_MEDIA_URL", "RELATIVE_LINK_URL"):
+            if url := link.get(key):
+                target = local_path(old_home.resolve(), _local_names(url)[0])
+                link.set(key, _relative_link(target, home) or url)
+
+
+def _relative_link(target: Path, home: Path) -> str | None:
+    if target.drive.lower() != home.drive.lower():  # no relative path crosses Windows drives
+        return None
+    relative = Path(os.path.relpath(target, home)).as_posix()
+    return relative if relative.startswith("../") else f"./{relative}"
+
+
+def _parse(path: Path) -> Element:
+    return ElementTree.fromstring(read_bytes(path).lstrip())
+
+
+@contextmanager
+def _refusing_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (ElementTree.ParseError, LookupError, ValueError, TypeError, RecursionError) as error:
+        raise UnusableError(
+            f"{path}: not a complete ELAN document ({error}). Open it in ELAN and save it again."
+        ) from error
+
+
+def _links(document: Element) -> dict[tuple[str, ...], float]:
+    return {_link_names(link): float(link.get("TIME_ORIGIN") or 0) for link in _sound_links(document)}
 
 
 def _sound_links(document: Element) -> list[Element]:

@@ -4,13 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, count
 from pathlib import Path
 
 from torchcrowd.data.names import name_key
 from torchcrowd.errors import InputError, listing
 
 TIER = "torchcrowd"
-_OUR_TIER = re.compile(rf"{TIER}(?: channel ([1-9][0-9]*))?(?: \([0-9]+\))?")
+_OUR_TIER = re.compile(rf"(?P<family>{TIER}(?: [0-9]+)?)(?: channel (?P<channel>[1-9][0-9]*))?(?: \([0-9]+\))?")
+_DETAIL_TIER = re.compile(rf"{_OUR_TIER.pattern} (?:score|Hz)")
 
 
 class UnusableError(InputError):
@@ -28,6 +30,7 @@ class Span:
     channel: int | None = None
     low: float | None = None
     high: float | None = None
+    score: float | None = None
 
     def __lt__(self, other: "Span") -> bool:
         return (self.start, self.end, self.label) < (other.start, other.end, other.label)
@@ -51,13 +54,27 @@ class Annotation:
 
 @dataclass(frozen=True)
 class Export:
-    """One recording's spans. They are written to `path`, and opened from the folder `home`."""
+    """One recording's spans. They are written to `path`, and opened from the folder `home`.
+
+    `base` is the user's own file, whose tiers are copied before ours.
+    """
 
     spans: list[Span]
     recording: Path
     seconds: float
     path: Path
     home: Path
+    base: "OwnFile | None" = None
+
+
+@dataclass(frozen=True)
+class OwnFile:
+    """A user's TextGrid or ELAN file. `origin` is its time, in seconds, at the recording's first sample."""
+
+    path: Path
+    recording: Path
+    origin: float = 0.0
+    encoding: str = "utf-8"
 
 
 def tier_choices(tiers: Collection[str]) -> list[str]:
@@ -88,7 +105,7 @@ def tier_note(chosen: Collection[str], tiers: Collection[str]) -> list[str]:
 
 def tier_channel(tier: str) -> int | None:
     match = _OUR_TIER.fullmatch(tier)
-    return int(match[1]) - 1 if match and match[1] else None
+    return int(match["channel"]) - 1 if match and match["channel"] else None
 
 
 def by_channel(spans: Sequence[Span]) -> dict[int | None, list[Span]]:
@@ -99,8 +116,13 @@ def by_channel(spans: Sequence[Span]) -> dict[int | None, list[Span]]:
     return dict(sorted(channels.items(), key=lambda pair: -1 if pair[0] is None else pair[0]))
 
 
-def spread_over_tiers(spans: Sequence[Span]) -> dict[str, list[Span]]:
-    """A tier for each channel. One cannot hold overlapping intervals, so they go to `torchcrowd (2)` and so on."""
+def spread_over_tiers(spans: Sequence[Span], taken: Collection[str] = ()) -> dict[str, list[Span]]:
+    """A tier for each channel. One cannot hold overlapping intervals, so they go to `torchcrowd (2)` and so on.
+
+    If the `taken` names hold an earlier export, which the user may have corrected, this one is `torchcrowd 2`.
+    """
+    families = chain([TIER], (f"{TIER} {number}" for number in count(2)))
+    family = next(name for name in families if not any(_family(tier) == name for tier in taken))
     named: dict[str, list[Span]] = {}
     for channel, members in by_channel(spans).items():
         tiers: list[list[Span]] = []
@@ -109,10 +131,22 @@ def spread_over_tiers(spans: Sequence[Span]) -> dict[str, list[Span]]:
                 tiers.append([span])
             else:
                 free.append(span)
-        name = TIER if channel is None else f"{TIER} channel {channel + 1}"
+        name = family if channel is None else f"{family} channel {channel + 1}"
         named |= {name if number == 1 else f"{name} ({number})": tier for number, tier in enumerate(tiers, 1)}
     return named
 
 
+def detail_tiers(name: str, spans: Sequence[Span]) -> dict[str, list[str]]:
+    """A text for each span, in the tiers that go with the tier `name`: an interval has no place for numbers."""
+    scores = ["" if span.score is None else f"{span.score:.3g}" for span in spans]
+    bands = ["" if span.high is None else f"{span.low or 0:.0f}-{span.high:.0f}" for span in spans]
+    return {f"{name} {detail}": texts for detail, texts in (("score", scores), ("Hz", bands)) if any(texts)}
+
+
+def is_detail(tier: str) -> bool:
+    return bool(_DETAIL_TIER.fullmatch(tier))
+
+
 def _family(tier: str) -> str:
-    return TIER if _OUR_TIER.fullmatch(tier) else tier
+    match = _OUR_TIER.fullmatch(tier) or _DETAIL_TIER.fullmatch(tier)
+    return match["family"] if match else tier

@@ -87,13 +87,14 @@ def write(export: Export) -> list[Path]:
     """A span without a frequency box covers the recording's whole band. Ready-made frames have none."""
     recording = export.recording
     top = 0 if is_frame_file(recording) else probe(recording).rate / 2
-    rows: list[list[object]] = [
-        ["Selection", "View", "Channel", BEGIN, END, _LOW, _HIGH, *_FILES, OFFSET, "Annotation"]
-    ]
+    scored = any(span.score is not None for span in export.spans)
+    headings = ["Selection", "View", "Channel", BEGIN, END, _LOW, _HIGH, *_FILES, OFFSET]
+    rows: list[list[object]] = [[*headings, *(["Score"] if scored else []), "Annotation"]]
     for number, span in enumerate(sorted(export.spans), 1):
         start, end = f"{span.start:.6f}", f"{span.end:.6f}"
         box = [(span.channel or 0) + 1, start, end, span.low or 0, span.high or top]
-        rows.append([number, "Spectrogram 1", *box, recording, recording.name, start, span.label])
+        score = ["" if span.score is None else f"{span.score:.6g}"] if scored else []
+        rows.append([number, "Spectrogram 1", *box, recording, recording.name, start, *score, span.label])
     export.path.write_text("".join("\t".join(map(_cell, row)) + "\n" for row in rows), "utf-8", newline="")
     return [export.path]
 

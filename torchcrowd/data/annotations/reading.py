@@ -151,7 +151,7 @@ def _in_recording(path: Path, annotation: Annotation, recording: Path | None, no
     if annotation.in_samples:
         rate = info.rate if info else TIMIT_RATE
         spans = [replace(span, start=span.start / rate, end=span.end / rate) for span in spans]
-    elif info and annotation.domain and (origin := _grid_origin(path, annotation.domain, info, notes)):
+    elif info and annotation.domain and (origin := grid_origin(path, annotation.domain, info, notes)):
         spans = [replace(span, start=round(span.start - origin, 9), end=round(span.end - origin, 9)) for span in spans]
     if wrong := [span for span in spans if not 0 <= span.start < span.end]:
         span = wrong[0]
@@ -159,7 +159,7 @@ def _in_recording(path: Path, annotation: Annotation, recording: Path | None, no
     return spans
 
 
-def _grid_origin(path: Path, domain: tuple[float, float], info: AudioInfo, notes: list[str]) -> float:
+def grid_origin(path: Path, domain: tuple[float, float], info: AudioInfo, notes: list[str]) -> float:
     """The grid's time at the first sample. Praat's "Extract part" keeps the old times, which a WAV file cannot."""
     first, last = domain
     tolerance = max(GRID_TOLERANCE, GRID_SHARE * info.seconds)

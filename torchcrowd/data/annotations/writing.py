@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
@@ -10,25 +11,32 @@ from typing import Any
 import pandas as pd
 
 from torchcrowd.data.annotations import audacity, elan, praat, raven
-from torchcrowd.data.annotations.marks import Export, Span
+from torchcrowd.data.annotations.marks import TIER, Export, OwnFile, Span
+from torchcrowd.data.annotations.own_files import OWN_FORMATS
 from torchcrowd.data.options import AnnotationFormat
 
 _WRITERS = {
     "textgrid": (praat.write, ".TextGrid"),
     "elan": (elan.write, ".eaf"),
     "audacity": (audacity.write, ".txt"),
-    "raven": (raven.write, ".Table.1.selections.txt"),
+    "raven": (raven.write, ".selections.txt"),
 }
 
 
 def write_annotations(
-    spans: pd.DataFrame, folder: Path, formats: Sequence[AnnotationFormat], *, home: Path | None = None
+    spans: pd.DataFrame,
+    folder: Path,
+    formats: Sequence[AnnotationFormat],
+    *,
+    home: Path | None = None,
+    add_to: Sequence[OwnFile] = (),
 ) -> list[Path]:
-    """Write `folder/<format>/<recording>.<suffix>` for each recording, and `folder/zerospeech.txt`; return the files.
+    """Write `folder/<format>/<recording>.torchcrowd.<suffix>`, and `folder/zerospeech.txt`; return the files.
 
-    `spans` has the columns path, item, start, end (seconds in the file) and label, and may have `seconds`, the file's
-    length, `channel` (from 0), and a frequency box as `low_hz` and `high_hz`.
+    `spans` has the columns path, item, start, end (seconds in the file) and label. It may have `seconds` (the file's
+    length), `channel` (from 0), `confidence` or `score`, and a frequency box as `low_hz` and `high_hz`.
     Files are named after recordings, never after ids. If `folder` is yet to be moved, links are made from `home`.
+    The export of a recording that has a file in `add_to` (see `find_own_files`) is a copy of that, with new tiers.
     """
     spans = spans.assign(label=spans.label.astype(str).str.replace(r"[\x00-\x1f]", " ", regex=True))
     written = []
@@ -38,21 +46,28 @@ def write_annotations(
         _write_classes(spans, written[-1])
     by_recording: dict[Path, list[Span]] = {}
     lengths = {}
+    score_column = "confidence" if "confidence" in spans else "score"
     for row in spans.itertuples():
         recording = Path(os.path.abspath(row.path))  # noqa: PTH100 (removes `..` but keeps a link's own name)
-        channel, low, high = (_optional(row, name) for name in ("channel", "low_hz", "high_hz"))
+        channel, *numbers = (_optional(row, name) for name in ("channel", "low_hz", "high_hz", score_column))
         span = Span(
-            float(row.start), float(row.end), row.label, (), None if channel is None else int(channel), low, high
+            float(row.start), float(row.end), row.label, (), None if channel is None else int(channel), *numbers
         )
         by_recording.setdefault(recording, []).append(span)
         lengths[recording] = getattr(row, "seconds", 0.0)
+    bases: dict[Path, dict[str, OwnFile]] = defaultdict(dict)
+    for own in add_to:
+        bases[own.recording.resolve()][OWN_FORMATS[own.path.suffix.lower()]] = own
     for recording, stem in _stems(list(by_recording)).items():
-        for name in dict.fromkeys(name for name in formats if name != "zerospeech"):
+        wanted = dict.fromkeys(name for name in formats if name != "zerospeech")
+        for name, base in {**wanted, **bases[recording.resolve()]}.items():
             write, suffix = _WRITERS[name]
-            path = folder / name / f"{stem}{suffix}"
+            path = folder / name / f"{stem}.{TIER}{suffix}"
+            if base and path.name.casefold() == base.path.name.casefold():  # theirs began as an export
+                path = path.with_suffix(f".2{suffix}")
             path.parent.mkdir(parents=True, exist_ok=True)
             opened_in = ((home or folder) / path.relative_to(folder)).parent.resolve()
-            written += write(Export(by_recording[recording], recording, lengths[recording], path, opened_in))
+            written += write(Export(by_recording[recording], recording, lengths[recording], path, opened_in, base))
     return written
 
 
