@@ -8,10 +8,12 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError
 from torchcrowd.jobs import events
 from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.exports import Exporter
 from torchcrowd.jobs.schema import PredictConfig
 from torchcrowd.options import subset
 from torchcrowd.pipeline.detection import detect, event_table, summarise_recordings
 from torchcrowd.pipeline.grader import Grader
+from torchcrowd.pipeline.segments import as_spans
 from torchcrowd.report import sounds as pages
 
 
@@ -22,6 +24,7 @@ def run_detection(grader: Grader, config: PredictConfig, context: Context) -> Ou
     for note in [*dataset.notes, *grader.extraction.notes()]:
         context.say(note)
     truth = events.read_annotated(config, dataset, context)
+    exporter = Exporter(config, context, dataset.clips or [])
     detections = detect(
         grader,
         dataset,
@@ -37,7 +40,7 @@ def run_detection(grader: Grader, config: PredictConfig, context: Context) -> Ou
     write_table(event_table(rejected), context.folder / "rejected.csv")
     write_table(recordings, context.folder / "recordings.csv")
     sounds = _row_per_sound(found, grader)
-    events.export(sounds, dataset, config, context)
+    exporter.write(as_spans(sounds, dataset))
 
     scores = events.score(
         sounds, truth, labelled=[classes is not None for classes in grader.classes.values()] == [True]
@@ -58,7 +61,7 @@ def run_detection(grader: Grader, config: PredictConfig, context: Context) -> Ou
 
 
 def _row_per_sound(found: pd.DataFrame, grader: Grader) -> pd.DataFrame:
-    """With `label` as text. Several traits share it, as in `G 2, R 1`, and the least confidence is the `score`."""
+    """With `label` as text. Several traits share it, as in `G 2, R 1`, and the least `confidence`."""
     text = found.label.astype(str)
     if "trait" in found:
         measured = found.trait.isin([trait for trait, classes in grader.classes.items() if classes is None])
@@ -69,5 +72,5 @@ def _row_per_sound(found: pd.DataFrame, grader: Grader) -> pd.DataFrame:
         text = (found.trait + " " + text).groupby(found.event).transform(", ".join)
     sounds = found.assign(label=text)
     if "confidence" in found:
-        sounds["confidence"] = sounds["score"] = found.confidence.groupby(found.event).transform("min")
+        sounds["confidence"] = found.confidence.groupby(found.event).transform("min")
     return sounds.drop_duplicates("event").drop(columns="trait", errors="ignore")

@@ -1,4 +1,4 @@
-"""What `segment` and `predict --detect` do with the sounds that they find: score them, and export them."""
+"""Scoring the sounds that `segment` and `predict --detect` find against --gold."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
@@ -57,18 +56,6 @@ def score(found: pd.DataFrame, truth: pd.DataFrame | None, *, labelled: bool) ->
     if labelled and "label" in truth and (truth.label != "").any():
         scores["labelled_event_f"] = score_events(found, truth, labelled=True)["event_f"]
     return scores
-
-
-def export(table: pd.DataFrame, dataset: Dataset, config: EventOptions, context: Context) -> None:
-    """`table` is a `sound_table` with `label`, and perhaps `score`."""
-    if not config.export or table.empty:
-        return
-    spans = table.assign(seconds=np.array([info.seconds for info in dataset.infos or []])[table.recording])
-    if "channel" in spans:
-        spans["channel"] -= 1
-    # The run's folder is renamed at the end, and ELAN's relative link needs its final place.
-    home = config.out and config.out / "annotations"
-    write_annotations(spans, context.folder / "annotations", config.export, home=home)
 
 
 def _rows_by_recording(annotated: list[Path], recordings: list[Path]) -> dict[Path, np.ndarray]:

@@ -67,11 +67,10 @@ class TrainConfig(DatasetOptions, FeatureOptions, ModelOptions, RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EventOptions(AudioOptions, RunOptions):
+class EventOptions(ExportOptions, RunOptions):
     """What becomes of the sounds found in whole recordings."""
 
     gold: Path | None = option(None, "A manifest or annotation files, used only to score the sounds by event F.")
-    export: list[AnnotationFormat] = option([], "Also write the sounds for other tools, such as [raven,textgrid].")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -319,7 +318,7 @@ RULES = [
     Rule(
         "train predict", "tier media rename skip_bad min_samples clip_seconds", "--audio", lambda c: c.audio is not None
     ),
-    Rule("predict", "time_scale reject gold export", "--detect true", lambda c: c.detect),
+    Rule("predict", "time_scale reject gold export add_to", "--detect true", lambda c: c.detect),
     Rule("predict", "clip_seconds features", "--detect false", lambda c: not c.detect),
     Rule("train", "pca_variance", "--select pca", lambda c: c.select == "pca"),
     Rule("train", "seeding tie_margin", "--select genetic", lambda c: c.select == "genetic"),

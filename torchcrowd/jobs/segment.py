@@ -7,9 +7,10 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.features.options import SegmentOptions
 from torchcrowd.jobs import events
 from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.exports import Exporter
 from torchcrowd.jobs.schema import SegmentConfig
 from torchcrowd.options import subset
-from torchcrowd.pipeline.segments import find_segments
+from torchcrowd.pipeline.segments import as_spans, find_segments
 from torchcrowd.report import sounds as pages
 
 
@@ -20,6 +21,7 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
     for note in dataset.notes:
         context.say(note)
     truth = events.read_annotated(config, dataset, context)
+    exporter = Exporter(config, context, dataset.clips or [])
 
     segments = find_segments(dataset, subset(config, SegmentOptions), config.seed, context.executor, context.progress)
     table = segments.table
@@ -34,7 +36,7 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
             "For faint sounds, pass their --band."
         )
     write_table(segments.manifest, context.folder / "segments.csv")
-    events.export(table, dataset, config, context)
+    exporter.write(as_spans(table, dataset))
 
     scores = events.score(table, truth, labelled=False)
     headline = {"sounds": len(table), "clusters": table.label.nunique()} | scores

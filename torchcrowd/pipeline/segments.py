@@ -116,6 +116,12 @@ def sound_table(dataset: Dataset, found: Sequence[Sounds]) -> pd.DataFrame:
     return table.join(places.reset_index(drop=True))
 
 
+def as_spans(table: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
+    """A `sound_table` as exports and pictures take it: with the file's length, and channels counted from 0."""
+    spans = table.assign(seconds=np.array([info.seconds for info in dataset.infos or []])[table.recording])
+    return spans.assign(channel=spans.channel - 1) if "channel" in spans else spans
+
+
 def sound_clips(table: pd.DataFrame, dataset: Dataset) -> list[Clip]:
     """A clip for each row of a `sound_table`."""
     clips = dataset.clips or []

@@ -3,11 +3,12 @@
 import pandas as pd
 
 from torchcrowd.data.dataset import Dataset
-from torchcrowd.pipeline.segments import sound_clips
-from torchcrowd.report.page import Section, Tabular
+from torchcrowd.pipeline.segments import as_spans, sound_clips
+from torchcrowd.report.page import Card, Section, Tabular
+from torchcrowd.report.spans import close_ups, event_section
 
 EXAMPLES = 3
-MOST_PLAYED = 12
+MOST_PLAYED, MOST_DRAWN = 12, 24
 
 
 def describe_scores(scores: dict[str, float]) -> str:
@@ -37,7 +38,12 @@ def repertoire_sections(table: pd.DataFrame, repertoire: pd.DataFrame, dataset: 
         "Each cluster's most typical sounds. To name a cluster, replace its label in segments.csv; "
         "give two clusters one name to join them, and delete the rows of those that are noise."
     )
-    return [Section("Repertoire", [advice, Tabular(repertoire.join(examples, on="label"))])]
+    clusters = enumerate(as_spans(central, dataset).groupby("label"))
+    cards = [Card(str(label), close_ups(spans, colour)) for colour, (label, spans) in clusters if colour < MOST_DRAWN]
+    return [
+        Section("Repertoire", [advice, Tabular(repertoire.join(examples, on="label")), *cards]),
+        event_section(as_spans(table, dataset)),
+    ]
 
 
 def detection_sections(
@@ -45,6 +51,7 @@ def detection_sections(
 ) -> list[Section]:
     sections = [Section("Recordings", [Tabular(recordings)])]
     if len(found):
+        sections.append(event_section(as_spans(found, dataset)))
         doubt = -found["confidence"] if "confidence" in found else found["sd"]
         doubtful = _playable(found.loc[doubt.nlargest(MOST_PLAYED).index], dataset)
         sections += [
@@ -52,9 +59,11 @@ def detection_sections(
             Section("The least certain", [Tabular(doubtful)]),
         ]
     if len(rejected):
-        sample = _playable(rejected.iloc[:: len(rejected) // MOST_PLAYED + 1], dataset)
+        sample = rejected.iloc[:: len(rejected) // MOST_PLAYED + 1]
         count = f"{len(rejected):,} sounds are unlike every class, and are in rejected.csv. Here are some."
-        sections.append(Section("Rejected", [count, Tabular(sample)]))
+        sections.append(
+            Section("Rejected", [count, Tabular(_playable(sample, dataset)), *close_ups(as_spans(sample, dataset))])
+        )
     return sections
 
 
