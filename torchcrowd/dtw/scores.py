@@ -32,14 +32,15 @@ def distant_rank(frames: int) -> int:
     return int(np.clip(frames // FRAMES_PER_RANK, *RANKS))
 
 
-def hit_scores(hits: np.ndarray, ranking: np.ndarray, chance: np.ndarray) -> np.ndarray:
-    """`ranking` holds each word's best hits, down to the distant one. `chance` is [words]."""
+def hit_scores(hits: np.ndarray, ranking: np.ndarray, chance: np.ndarray) -> dict[str, np.ndarray]:
+    """Each hit's score and `chance` [words]. `ranking` holds each word's best hits, down to the distant one."""
     distant = np.zeros(len(chance))
     np.maximum.at(distant, ranking["word"], ranking["cost"])
     # In a corpus with room for few matches, the last may be worse than the median, and none may fit in the sample.
     chance = np.fmax(chance, distant).clip(SMALLEST_COST)
     middle = (chance + distant) / 2
-    return (middle[hits["word"]] - hits["cost"]) / chance[hits["word"]]
+    words = hits["word"]
+    return {"score": (middle[words] - hits["cost"]) / chance[words], "chance": chance[words]}
 
 
 def chance_costs(

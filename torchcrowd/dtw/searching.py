@@ -73,7 +73,7 @@ def search(
     Returns `query, item, start, end, cost`, best first for each query: list positions, seconds for tracks or else a
     half-open frame range, and the mean frame distance. Queries that share a label are examples of one word, and their
     hits are pooled under it. With `groups`, one for each recording, `top_k` counts within each group. `score` adds a
-    column that compares between queries. `options` are `SearchOptions`.
+    column that compares between queries, and `chance`, the query's median cost. `options` are `SearchOptions`.
     """
     settings = SearchOptions(top_k=top_k, **options)
     examples = on_host(frames_and_tracks(queries, "query")[0])
@@ -93,7 +93,7 @@ def search(
         settings = replace(settings, top_k=usual if groups is None else DEFAULT_PER_GROUP)
 
     offsets = np.cumsum([0, *(frames.shape[0] for frames in corpus)])
-    hits, scores = np.zeros(0, HIT), np.zeros(0)
+    hits, scores = np.zeros(0, HIT), {"score": np.zeros(0), "chance": np.zeros(0)}
     if examples and offsets[-1]:
         rules = Rules(choose_distance(settings.distance, [*examples, *corpus]), settings.steps)
         origin = origin_for(examples[0], rules.distance)
@@ -111,7 +111,7 @@ def search(
     item = np.searchsorted(offsets, hits["start"], side="right") - 1
     places = {"start": hits["start"] - offsets[item], "end": hits["end"] - offsets[item]}
     table = pd.DataFrame({"query": names[hits["word"]], "item": item, **places, "cost": hits["cost"].clip(0)})
-    return in_seconds(table.assign(score=scores) if score else table, tracks)
+    return in_seconds(table.assign(**scores) if score else table, tracks)
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class _Search:
 
     def rank_and_score(
         self, feedback: Feedback, words: np.ndarray, group_of: np.ndarray | None, speech: list[np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The hits and their scores, which do not depend on how many hits are kept."""
         top_k, depth = self.settings.top_k, distant_rank(int(self.offsets[-1]))
         if top_k and group_of is None and self.settings.threshold is None:  # One scan serves both.

@@ -91,7 +91,7 @@ class PredictConfig(EventOptions, ScaleOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CorpusOptions(RunOptions, PreprocessOptions, FrameOptions, ExportOptions):
+class CorpusOptions(PreprocessOptions, FrameOptions, ExportOptions, RunOptions):
     """Posteriorgrams and ready-made frames are compared as they are, unless a flag asks for more."""
 
     frame_rate: float | None = option(None, "Frames a second in ready-made frames. HTK files give their own.")
@@ -99,12 +99,11 @@ class CorpusOptions(RunOptions, PreprocessOptions, FrameOptions, ExportOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SearchConfig(CorpusOptions, SearchOptions):
+class SearchConfig(CorpusOptions, EventOptions, SearchOptions):
     queries: Path | None = option(None, "Spoken examples, in any form that --audio takes. A shared label pools them.")
     query_tier: str | None = option(None, "Tier of a Praat or ELAN file that holds the queries. Default: --tier.")
     per: str | None = option(None, "Keep the best hits for each `speaker`, `recording`, or value of a manifest column.")
     words: Path | None = option(None, "Word alignments, used only to score the hits by mean average precision.")
-    gold: Path | None = option(None, "Annotated calls, in any form that --audio takes, that only score the events.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,7 +238,7 @@ COMMANDS = {
         "Find where spoken examples occur in untranscribed audio.",
         SearchConfig,
         "jobs.search",
-        {"Input": "audio queries tier", "Search": "encoder band top_k per threshold", "Results": "words export"},
+        {"Input": "audio queries tier", "Search": "encoder band top_k per threshold", "Results": "words gold export"},
     ),
     "discover": Command(
         "Find the words that recur in untranscribed audio.",

@@ -3,32 +3,48 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data.annotations.reading import read_alignments
+from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, read_manifest
 from torchcrowd.data.tables import write_table
+from torchcrowd.dtw.events import LEAST_CONFIDENCE, best_labels, confidence, confident_limits
 from torchcrowd.dtw.options import ENCODER_FEEDBACK, SearchOptions
 from torchcrowd.dtw.scores import LIKELY_SCORE
 from torchcrowd.dtw.searching import MAX_QUERY_FRAMES, search
 from torchcrowd.errors import InputError, listing
+from torchcrowd.evaluation.events import score_events
 from torchcrowd.evaluation.terms import average_precisions, words_of_queries
 from torchcrowd.jobs.bands import box_of, share_bands, sound_of_files, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.corpus import Corpus, FrameSource, channel_column, whole_file
+from torchcrowd.jobs.events import read_annotated
 from torchcrowd.jobs.exports import Exporter
 from torchcrowd.jobs.schema import SearchConfig
 from torchcrowd.options import subset
-from torchcrowd.report.terms import hit_sections
+from torchcrowd.report.sounds import describe_scores
+from torchcrowd.report.terms import hit_sections, labelled_section
 
 CONFIRMED = ("yes", "y", "true", "1", "1.0", "x", "ok")
 UNCONFIRMED = ("", "no", "n", "false", "0", "0.0", "?")
 HIT_COLUMNS = ["query", "item", "start", "end", "cost", "own", *BOX_COLUMNS, "score", "group"]
+EVENT_COLUMNS = ["item", "start", "end", "label", "confidence", "path", *BOX_COLUMNS]
 ENCODER_GAIN = "finds half as many words again, and up to three times as many from other speakers"
 # Mean average precision is taken over this many hits of each query, however many are listed.
 SCORED_HITS = 1000
+
+
+class _Found(NamedTuple):
+    """The examples' places, the listed hits, the longer ranking that --words scores, and the candidates for events."""
+
+    places: pd.DataFrame
+    hits: pd.DataFrame
+    ranking: pd.DataFrame
+    candidates: pd.DataFrame
 
 
 def run(config: SearchConfig, context: Context) -> Outcome:
@@ -50,15 +66,21 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     words = None if config.words is None else read_alignments(config.words, "word", corpus.table.index, config)
     per = None if config.per is None else _groups_of(corpus, config.per)
     names = _query_names(queries)
+    labelled = "label" in queries.table and bool((queries.table["label"] != "").any())
+    truth = _read_gold(config, corpus, names, context, labelled=labelled)
     context.say(f"{len(names):,} examples of {names.nunique():,} queries; {corpus.describe()}")
 
     boxes = {name: box_of(queries.keep(rows.index).recordings) for name, rows in names.groupby(names, sort=False)}
     groups = [list(boxes)] if config.band or config.encoder else share_bands(boxes)
     grouped = [queries.keep(np.flatnonzero(names.isin(group))) for group in groups]
-    results = [_search(source, corpus, group, options, per, scored=words is not None) for group in grouped]
-    places, hits, ranking = (_by_query(tables, list(boxes)) for tables in zip(*results, strict=True))
+    results = [
+        _search(source, corpus, group, options, per, scored=words is not None, labelled=labelled) for group in grouped
+    ]
+    places, hits, ranking, candidates = (_by_query(tables, list(boxes)) for tables in zip(*results, strict=True))
     source.advise(ENCODER_GAIN, corpus)
-    hits = with_boxes(hits, [boxes[name] for name in hits["query"]])
+    places, hits, candidates = (
+        with_boxes(spans, [boxes[name] for name in spans["query"]]) for spans in (places, hits, candidates)
+    )
     own_places = _in_corpus(places, corpus)
     hits["own"] = _overlaps(hits, own_places)
     if (speakers := corpus.speakers) is not None:
@@ -67,14 +89,27 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     write_table(hits.filter(HIT_COLUMNS).join(channel_column(hits)), context.folder / "hits.csv")
     review = corpus.as_manifest(hits).assign(cost=hits.cost, score=hits.score, own=hits.own, verdict="")
     write_table(review, context.folder / "review.csv")
-    exporter.write(hits)
-    return _outcome(hits, ranking, places, own_places, words, context)
+    outcome = _outcome(hits, ranking, places, own_places, words, context)
+    if not labelled:
+        exporter.write(hits)
+        return outcome
+    events = best_labels(candidates, "relative_cost").assign(confidence=lambda kept: confidence(kept).round(3))
+    write_table(events.filter(EVENT_COLUMNS).join(channel_column(events)), context.folder / "events.csv")
+    exporter.write(events)
+    return _with_events(outcome, events, truth, own_places, context)
 
 
 def _search(
-    source: FrameSource, corpus: Corpus, given: Corpus, options: SearchOptions, per: list[str] | None, *, scored: bool
-) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """The places of queries that share a band, their hits, and the longer ranking by which they are `scored`."""
+    source: FrameSource,
+    corpus: Corpus,
+    given: Corpus,
+    options: SearchOptions,
+    per: list[str] | None,
+    *,
+    scored: bool,
+    labelled: bool,
+) -> _Found:
+    """Search for the `given` queries, which share a band."""
     context = source.context
     source.choose_band(box_of(given.recordings), corpus, given)
     queries = _trim_queries(source, given)
@@ -93,23 +128,81 @@ def _search(
     if empty := [clip.item for clip, track in zip(queries.clips, query_tracks, strict=True) if not len(track.frames)]:
         raise InputError(f"--queries: no frame fits in {listing(empty)}. Lengthen the spans, or lower --hop.")
 
-    def find(settings: SearchOptions, groups: list[str] | None) -> pd.DataFrame:
+    def find(settings: SearchOptions, groups: list[str] | None = None, only: list[str] | None = None) -> pd.DataFrame:
+        """With `only`, just those queries are sought, and their hits get no score."""
+        chosen = places if only is None else places[places["query"].isin(only)]
         found = search(
-            query_tracks,
+            [query_tracks[k] for k in chosen.index],
             tracks,
-            labels=list(places["query"]),
+            labels=list(chosen["query"]),
             groups=groups,
-            score=True,
+            score=only is None,
             device=context.device,
             executor=context.executor,
             progress=context.progress,
             **asdict(settings),
         )
-        figures = {"cost": found.cost.round(6), "score": found.score.round(2)}
-        return corpus.locate(found).assign(query=found["query"], label=found["query"], **figures)
+        figures = found.filter(["query", "cost", "score", "chance"]).round({"cost": 6, "score": 2})
+        return corpus.locate(found).join(figures).assign(label=found["query"])
 
-    hits = find(options, per)
-    return places, hits, find(replace(options, top_k=SCORED_HITS, threshold=None), None) if scored else hits
+    candidates = hits = find(options, per)
+    ranking = find(replace(options, top_k=SCORED_HITS, threshold=None)) if scored else hits
+    chance = hits.groupby("query").chance.first()
+    if labelled and len(hits) and options.top_k is None and options.threshold is None and per is None:
+        deeper = [find(replace(options, threshold=limit), only=group) for group, limit in confident_limits(chance)]
+        candidates = pd.concat(deeper, ignore_index=True).assign(chance=lambda found: found["query"].map(chance))
+        candidates = candidates[confidence(candidates) >= LEAST_CONFIDENCE]
+    # Costs choose between labels better than confidences do, but each band's are on a scale of its own.
+    return _Found(places, hits, ranking, candidates.assign(relative_cost=candidates.cost / chance.mean()))
+
+
+def _read_gold(
+    config: SearchConfig, corpus: Corpus, names: pd.Series, context: Context, *, labelled: bool
+) -> pd.DataFrame | None:
+    """The annotated sounds. If they have the queries' labels, `sought` marks those that could be found."""
+    if config.gold is not None and not labelled:
+        raise InputError("--gold scores events, which need labelled examples. Give --queries a label for each example.")
+    recordings = Dataset(corpus.table.index, {}, corpus.clips, corpus.infos, None, None, [])
+    truth = read_annotated(config, recordings, context)
+    if truth is not None and "label" in truth:
+        sought = truth.label.isin(names)
+        if not sought.any() and (truth.label != "").any():
+            context.warn(
+                f"No label of --gold ({listing(truth.label.unique())}) is a query's, so only times are scored."
+            )
+        return truth.assign(sought=sought) if sought.any() else truth.drop(columns="label")
+    return truth
+
+
+def _with_events(
+    outcome: Outcome, events: pd.DataFrame, truth: pd.DataFrame | None, own_places: pd.DataFrame, context: Context
+) -> Outcome:
+    """The examples find themselves, so their places are left out of the score."""
+    figures: dict[str, float] = {"events": len(events)}
+    context.say(f"events.csv has {len(events):,} sounds, each under the label that fits it best.")
+    if truth is not None:
+        counted = truth[~_at_examples(truth, own_places) & truth.get("sought", True)]
+        elsewhere = events[~_at_examples(events, own_places) & events["item"].isin(truth["item"])]
+        figures |= score_events(elsewhere, counted)
+        if "label" in truth:
+            figures["labelled_event_f"] = score_events(elsewhere, counted, labelled=True)["event_f"]
+        context.say(describe_scores(figures))
+    assert outcome.summary is not None
+    counts = events.label.value_counts().reindex(outcome.summary["query"], fill_value=0)
+    return replace(
+        outcome,
+        title=f"{len(events):,} events and {outcome.title}",
+        metrics=outcome.metrics | figures,
+        sections=[labelled_section(events, figures), *outcome.sections],
+        summary=outcome.summary.assign(events=counts.to_numpy()),
+        headline=outcome.headline | figures,
+    )
+
+
+def _at_examples(spans: pd.DataFrame, places: pd.DataFrame) -> np.ndarray:
+    """Which spans have their middle in an example of any query."""
+    joined = spans[["item"]].assign(middle=(spans.start + spans.end) / 2).reset_index().merge(places, on="item")
+    return spans.index.isin(joined["index"][joined.middle.between(joined.start, joined.end)])
 
 
 def _groups_of(corpus: Corpus, per: str) -> list[str]:

@@ -13,10 +13,11 @@ from torchcrowd.data.audio import Clip, probe, seek_audio
 from torchcrowd.errors import InputError
 
 LONGEST_SECONDS = 60.0
-ROWS, GREYS = 128, 32
+ROWS, LEAST_WIDTH, GREYS = 128, 240, 32
 RANGE_DB, LEAST_RANGE_DB = 60.0, 25.0
 FRAMES_PER_CALL, LONGEST_FRAME, FEWEST_SAMPLES = 8, 0.02, 64
-SOUNDING_DB = 40.0  # the picture ends at the highest frequency that comes this near to the loudest
+ROOM_ABOVE_BOX = 1.15
+SOUNDING_DB = 40.0  # without a box, the picture holds every frequency that comes this near to the loudest
 GOLDEN_ANGLE = 137.5  # between successive hues, so that any number of labels stay apart
 
 
@@ -53,8 +54,9 @@ class Box(NamedTuple):
 
 
 class Drawing(NamedTuple):
-    """Each axis has its ticks as (per cent, text)."""
+    """Each axis has its ticks as (per cent, text). A recording that ends early gives a narrower picture."""
 
+    width: int
     png: bytes
     boxes: list[Box]
     times: list[tuple[float, str]]
@@ -74,15 +76,16 @@ def draw(picture: Spectrogram) -> Drawing | None:
     if not len(samples):
         return None
     seconds = len(samples) / info.rate
+    width = max(round(picture.width * min(seconds / (end - start), 1)), min(picture.width, LEAST_WIDTH))
     marks = [mark for mark in picture.marks if mark.start < start + seconds and mark.end > start]
     call = float(np.median([mark.end - mark.start for mark in marks])) if marks else seconds
     highest_box = max((mark.high or 0.0 for mark in marks), default=0.0)
     frame = min(call / FRAMES_PER_CALL, LONGEST_FRAME)
     if highest_box:  # a rumble needs long frames, whatever the rate
         frame = max(frame, min(FEWEST_SAMPLES / 2 / highest_box, call / 2))
-    decibels = _decibels(samples, max(round(frame * info.rate), FEWEST_SAMPLES), picture.width)
+    decibels = _decibels(samples, max(round(frame * info.rate), FEWEST_SAMPLES), width)
     step = info.rate / 2 / len(decibels)
-    rows = min(math.ceil(1.15 * (highest_box / step or _sounding_rows(decibels))), len(decibels))
+    rows = min(math.ceil(ROOM_ABOVE_BOX * highest_box / step) or _sounding_rows(decibels), len(decibels))
     top = rows * step
 
     def box(mark: Mark) -> Box:
@@ -91,9 +94,10 @@ def draw(picture: Spectrogram) -> Drawing | None:
         hue = round(210 + GOLDEN_ANGLE * mark.colour) % 360
         return Box(left, round(right - left, 2), bottom, round(upper - bottom, 2), mark.label, hue)
 
-    times = _ticks(start, start + seconds, picture.width // 90)
+    times = _ticks(start, start + seconds, width // 90)
     unit, name = (1000, "kHz") if top > 2000 else (1, "Hz")
     return Drawing(
+        width,
         _png(_shades(decibels[:rows])),
         [box(mark) for mark in marks],
         [(_per_cent(time - start, seconds), f"{time:.10g} s") for time in times],
@@ -112,8 +116,10 @@ def _decibels(samples: np.ndarray, size: int, width: int) -> np.ndarray:
 
 
 def _sounding_rows(decibels: np.ndarray) -> int:
+    """Empty octaves at the top are cut whole, so that pictures of like sounds share an axis."""
     peaks = decibels.max(1)
-    return max(int(np.flatnonzero(peaks >= peaks.max() - SOUNDING_DB)[-1]) + 1, len(peaks) // 8)
+    highest = int(np.flatnonzero(peaks >= peaks.max() - SOUNDING_DB)[-1])
+    return max(1 << highest.bit_length(), len(peaks) // 8)
 
 
 def _shades(decibels: np.ndarray) -> np.ndarray:

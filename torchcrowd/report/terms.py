@@ -9,10 +9,13 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.report.page import Block, Card, Picture, Section, Tabular, literal, new_figure
+from torchcrowd.report.spans import close_ups, event_section
 
 QUERIES_PLAYED, EXAMPLES_PLAYED, HITS_PLAYED = 20, 2, 5
 TERMS_PLAYED, OCCURRENCES_PLAYED = 12, 4
 PAIRS_DRAWN = 3
+# Each picture is decoded on its own, so only the first cards have them.
+CARDS_DRAWN, SPANS_DRAWN = 6, 4
 
 
 class PairPicture(NamedTuple):
@@ -26,9 +29,11 @@ class PairPicture(NamedTuple):
 
 def hit_sections(summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFrame) -> list[Section]:
     cards = []
-    for query, count in summary[["query", "hits"]].head(QUERIES_PLAYED).itertuples(index=False):
+    for number, (query, count) in enumerate(summary[["query", "hits"]].head(QUERIES_PLAYED).itertuples(index=False)):
         best = hits[(hits["query"] == query) & ~hits.own].head(HITS_PLAYED)
-        heard: list[Block] = [*_clips(examples[examples["query"] == query].head(EXAMPLES_PLAYED))]
+        given = examples[examples["query"] == query].head(EXAMPLES_PLAYED)
+        drawn = pd.concat([given.head(1).assign(label="example"), best.assign(label="hit")])
+        heard: list[Block] = [*_pictures(drawn, number), *_clips(given)]
         heard.append(Tabular(_playable(best).assign(cost=best.cost)) if len(best) else "No hit elsewhere.")
         cards.append(Card(str(query), heard, badge=f"{count:,} hits"))
     advice = (
@@ -38,15 +43,22 @@ def hit_sections(summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFra
     return [Section("Hits", [advice, *cards]), Section("Queries", [Tabular(summary)])]
 
 
+def labelled_section(events: pd.DataFrame, figures: Mapping[str, float]) -> Section:
+    advice = "Each sound has the label whose examples match it best. events.csv lists them all."
+    return Section("Events", [Tabular(pd.DataFrame([figures])), advice, *event_section(events).blocks])
+
+
 def term_sections(
     terms: pd.DataFrame, listed: pd.DataFrame, figures: Mapping[str, float], best_pairs: Sequence[Section]
 ) -> list[Section]:
     """`listed` has a row for each term, with its number of occurrences."""
     by_term = terms.groupby("label", sort=False)
-    cards = [
-        Card(str(term), [Tabular(_playable(by_term.get_group(term).head(OCCURRENCES_PLAYED)))], badge=f"{count} times")
-        for term, count in listed.occurrences.head(TERMS_PLAYED).items()
-    ]
+    cards = []
+    for number, (term, count) in enumerate(listed.occurrences.head(TERMS_PLAYED).items()):
+        typical = by_term.get_group(term).head(OCCURRENCES_PLAYED)
+        cards.append(
+            Card(str(term), [*_pictures(typical, number), Tabular(_playable(typical))], badge=f"{count} times")
+        )
     advice = "The most frequent terms, each from its most typical occurrence. terms.csv lists them all, as a manifest."
     return [
         Section("Terms", [Tabular(pd.DataFrame([figures])), advice, *cards]),
@@ -75,11 +87,16 @@ def pair_section(pairs: Sequence[PairPicture], thresholds: tuple[float, float] |
     return Section("Best pairs", [*cards, Picture(figure, "One pair a row. A repeat is a dark diagonal line.")])
 
 
+def _pictures(spans: pd.DataFrame, card: int) -> Sequence[Block]:
+    return close_ups(spans.head(SPANS_DRAWN), colour=card) if card < CARDS_DRAWN else []
+
+
 def _clips(spans: pd.DataFrame) -> list[Clip]:
     columns = spans[["item", "path", "start", "end", "channel"]].itertuples(index=False)
     return [Clip(item, Path(path), start, end, channel) for item, path, start, end, channel in columns]
 
 
 def _playable(spans: pd.DataFrame) -> pd.DataFrame:
-    times = [f"{start:.2f}–{end:.2f}" for start, end in zip(spans.start, spans.end, strict=True)]
+    decimals = 3 if (spans.end - spans.start).min() < 0.1 else 2
+    times = [f"{start:.{decimals}f}–{end:.{decimals}f}" for start, end in zip(spans.start, spans.end, strict=True)]
     return spans[["item"]].assign(seconds=times, listen=pd.Series(_clips(spans), spans.index, object))
