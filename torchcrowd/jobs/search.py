@@ -26,7 +26,6 @@ from torchcrowd.jobs.events import read_annotated
 from torchcrowd.jobs.exports import Exporter
 from torchcrowd.jobs.schema import SearchConfig
 from torchcrowd.options import subset
-from torchcrowd.report.sounds import describe_scores
 from torchcrowd.report.terms import hit_sections, labelled_section
 
 CONFIRMED = ("yes", "y", "true", "1", "1.0", "x", "ok")
@@ -150,7 +149,8 @@ def _search(
     chance = hits.groupby("query").chance.first()
     if labelled and len(hits) and options.top_k is None and options.threshold is None and per is None:
         deeper = [find(replace(options, threshold=limit), only=group) for group, limit in confident_limits(chance)]
-        candidates = pd.concat(deeper, ignore_index=True).assign(chance=lambda found: found["query"].map(chance))
+        candidates = pd.concat(deeper, ignore_index=True)
+        candidates["chance"] = chance.loc[candidates["query"]].to_numpy()
         candidates = candidates[confidence(candidates) >= LEAST_CONFIDENCE]
     # Costs choose between labels better than confidences do, but each band's are on a scale of its own.
     return _Found(places, hits, ranking, candidates.assign(relative_cost=candidates.cost / chance.mean()))
@@ -181,6 +181,8 @@ def _with_events(
     figures: dict[str, float] = {"events": len(events)}
     context.say(f"events.csv has {len(events):,} sounds, each under the label that fits it best.")
     if truth is not None:
+        from torchcrowd.report.sounds import describe_scores  # it brings the segmenter, which is slow to import
+
         counted = truth[~_at_examples(truth, own_places) & truth.get("sought", True)]
         elsewhere = events[~_at_examples(events, own_places) & events["item"].isin(truth["item"])]
         figures |= score_events(elsewhere, counted)
