@@ -15,7 +15,7 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip, encode_excerpt
 from torchcrowd.errors import InputError
-from torchcrowd.report.spectrogram import Spectrogram, draw
+from torchcrowd.report.spectrogram import Spectrogram, draw, grey_png
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,6 +50,18 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Shading:
+    """A large matrix as a square image, from black at 0 to white at 1, with its first row at the bottom."""
+
+    values: np.ndarray
+    caption: str
+
+    @property
+    def png(self) -> bytes:
+        return grey_png((255 * self.values[::-1].clip(0, 1)).astype(np.uint8))
+
+
+@dataclass(frozen=True)
 class Preformatted:
     text: str
 
@@ -64,7 +76,7 @@ class Card:
     alert: bool = False
 
 
-Block = str | Tabular | Heatmap | Picture | Preformatted | Card | Clip | Spectrogram
+Block = str | Tabular | Heatmap | Picture | Shading | Preformatted | Card | Clip | Spectrogram
 
 
 @dataclass(frozen=True)

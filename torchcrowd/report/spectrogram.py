@@ -98,7 +98,7 @@ def draw(picture: Spectrogram) -> Drawing | None:
     unit, name = (1000, "kHz") if top > 2000 else (1, "Hz")
     return Drawing(
         width,
-        _png(_shades(decibels[:rows])),
+        grey_png(_shades(decibels[:rows])),
         [box(mark) for mark in marks],
         [(_per_cent(time - start, seconds), f"{time:.10g} s") for time in times],
         [(_per_cent(hertz, top), f"{hertz / unit:g} {name}") for hertz in _ticks(0.0, top, 5)],
@@ -132,7 +132,7 @@ def _shades(decibels: np.ndarray) -> np.ndarray:
     return (np.round(lightness * (GREYS - 1)) * 255 / (GREYS - 1)).astype(np.uint8)
 
 
-def _png(shades: np.ndarray) -> bytes:
+def grey_png(shades: np.ndarray) -> bytes:
     """An 8-bit grey image. Importing a plotting library would take longer than drawing a whole report's pictures."""
     height, width = shades.shape
     rows = np.pad(shades, ((0, 0), (1, 0)))  # each begins with its filter, 0 for none

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.report.page import Block, Card, Picture, Section, Tabular, literal, new_figure
+from torchcrowd.report.page import Block, Card, Section, Shading, Tabular
 from torchcrowd.report.spans import close_ups, event_section
 
 QUERIES_PLAYED, EXAMPLES_PLAYED, HITS_PLAYED = 20, 2, 5
@@ -68,23 +68,25 @@ def term_sections(
 
 
 def pair_section(pairs: Sequence[PairPicture], thresholds: tuple[float, float] | None) -> Section:
-    """A row of three pictures for each pair: distances, thresholded distances and the path."""
-    figure, axes = new_figure(9.0, 2.8 * len(pairs), rows=len(pairs), columns=3)
-    for pair, panels in zip(pairs, np.reshape(axes, (-1, 3)), strict=True):
-        down, across = pair.seconds
+    """Three pictures for each pair: distances, thresholded distances and the path."""
+    cards = []
+    for number, pair in enumerate(pairs, 1):
         levels = np.digitize(pair.distances, thresholds or (), right=True)
         path = np.ones(levels.shape)
         path[pair.path[:, 0], pair.path[:, 1]] = 0
-        drawn = {"Distances": pair.distances, "Under T1 (black) and T2 (grey)": levels / 2, "Path": path}
-        for panel, (title, image) in zip(panels, drawn.items(), strict=True):
-            scale = {"cmap": "viridis"} if image is pair.distances else {"cmap": "gray", "vmin": 0, "vmax": 1}
-            panel.imshow(image, origin="lower", aspect="auto", extent=(*across, *down), **scale)
-            panel.locator_params(nbins=4)
-            panel.set_title(title, fontsize=9)
-        panels[0].set_ylabel(f"{literal(pair.spans['item'].iloc[0])} (s)", fontsize=8)
-        panels[1].set_xlabel(f"{literal(pair.spans['item'].iloc[1])} (s)", fontsize=8)
-    cards = [Card(f"Pair {number}", [Tabular(_playable(pair.spans))]) for number, pair in enumerate(pairs, 1)]
-    return Section("Best pairs", [*cards, Picture(figure, "One pair a row. A repeat is a dark diagonal line.")])
+        spread = pair.distances - pair.distances.min()
+        pictures = [
+            Shading(spread / (spread.max() or 1), "Distances"),
+            Shading(levels / 2, "Under T1 (black) and T2 (grey)"),
+            Shading(path, "Path"),
+        ]
+        upwards, across = (
+            f"{item}, {first:.2f}–{last:.2f} s"
+            for item, (first, last) in zip(pair.spans["item"], pair.seconds, strict=True)
+        )
+        axes = f"Upwards: {upwards}. Across: {across}."
+        cards.append(Card(f"Pair {number}", [*pictures, axes, Tabular(_playable(pair.spans))]))
+    return Section("Best pairs", ["A repeat is a dark diagonal line.", *cards])
 
 
 def _pictures(spans: pd.DataFrame, card: int) -> Sequence[Block]:
