@@ -201,7 +201,7 @@ def _noise_spectrum(amplitudes: np.ndarray) -> np.ndarray:
     if not len(audible):
         return np.full(amplitudes.shape[1], SILENT, np.float32)
     noise = np.quantile(audible, FLOOR_QUANTILE, axis=0).astype(np.float32)
-    return noise.clip(max(np.median(noise) / 10, SILENT))
+    return noise.clip(max(float(np.median(noise)) / 10, SILENT))
 
 
 def _envelope(amplitudes: np.ndarray, noise: np.ndarray) -> np.ndarray:

@@ -169,7 +169,10 @@ def _save(blend: Blend, extraction: Extraction, examples: Examples, dataset: Dat
         nominal = [trait for trait, ratings in traits if ratings.scale == "nominal"]
         labels = blend.belief()[nominal[0]].labels() if nominal else np.zeros(len(examples))
         regions = Regions.fit(familiarity.z_scores(examples.table), labels)
-        detector = Detector(Cutting.fit(seconds, dataset.clips or [], extraction.band), regions)
+        clips = dataset.clips or []
+        drawn = extraction.clip_seconds is None and all(clip.end is not None for clip in clips)
+        cutting = Cutting.fit(seconds, clips if drawn else [], extraction.band, of_calls=drawn and bool(nominal))
+        detector = Detector(cutting, regions)
     Grader(
         blend=blend,
         extraction=extraction,

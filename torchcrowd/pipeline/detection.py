@@ -50,8 +50,6 @@ def detect(
     sounds = cutting.cut(dataset, grader.extraction.band, executor, progress)
     for warning in _band_warnings(grader, dataset):
         warn(warning)
-    # Grades are of a vowel however long it is held, but a call that is far too long is something else.
-    longest = cutting.longest if "nominal" in grader.scales.values() else np.inf
     size = len(sounds) if grader.extraction.normalise_groups else BATCH
     parts = []
     for first in range(0, len(sounds), size or 1):
@@ -62,7 +60,7 @@ def detect(
             candidates, device=grader.device, executor=executor, progress=progress, warn=lambda _: None
         )
         predictions = grader.grade_table(table, candidates, warn=lambda _: None).rename(columns={"item": "event"})
-        foreign = _foreign(grader, table) | (batch.end - batch.start > longest).to_numpy()
+        foreign = _foreign(grader, table) | (batch.end - batch.start > (cutting.longest or np.inf)).to_numpy()
         parts.append(batch.assign(rejected=foreign & reject).merge(predictions, on="event"))
     if not parts:
         parts = [sounds.assign(label="", confidence=np.nan, rejected=False)]
@@ -116,12 +114,12 @@ def _cutting(grader: Grader, time_scale: float | None) -> Cutting:
     if grader.detector is not None:
         cutting = grader.detector.cutting
     else:  # format 1 kept only the limits of its clips' durations
-        cutting = Cutting(float(np.sqrt(usual[0] * usual[1])), usual[0] / DURATION_MARGIN, usual[1] * DURATION_MARGIN)
+        cutting = Cutting(float(np.sqrt(usual[0] * usual[1])), usual[0] / DURATION_MARGIN)
     if time_scale is None:
         return cutting
     ScaleOptions(time_scale=time_scale)  # checks its range
     ratio = time_scale / cutting.time_scale
-    return replace(cutting, time_scale=time_scale, shortest=cutting.shortest * ratio, longest=cutting.longest * ratio)
+    return Cutting(time_scale, cutting.shortest * ratio, cutting.longest and cutting.longest * ratio, cutting.margins)
 
 
 def _candidates(sounds: pd.DataFrame, dataset: Dataset) -> Dataset:

@@ -20,6 +20,7 @@ from torchcrowd.pipeline.segments import audible_clips, scan, sound_table
 
 USUAL = 0.99
 DURATION_MARGIN = 2.0
+LONGEST_STEADY = 30.0  # seconds; a longer recording without a sound that stands out is noise
 # Learning where annotators put the edges.
 COMPARED_RECORDINGS, COMPARED_SPANS, COMPARED_SECONDS = 20, 100, 60.0
 FEWEST_MATCHES = 5
@@ -28,24 +29,30 @@ FOLDS = 5
 POOLED_SHARE, PRIOR_ITEMS = 0.3, 5  # how far a class's spread leans on that of all classes
 LEAST_VARIANCE = 0.05
 REGION_MARGIN = 1.2
+FARTHEST = 6.0  # spreads, so that one wild feature rejects nothing
+LEVELS = r"mfcc\.energy_mean|emobase\.(?:intensity|loudness)"  # these tell how far away a sound is, not what it is
 
 
 @dataclass(frozen=True)
 class Cutting:
-    """All in seconds. `margins` are how far the training spans reach beyond the segmenter's, before and after."""
+    """All in seconds. `margins` are how far the training spans reach beyond the segmenter's, before and after.
+
+    `longest` is None unless the model is of calls: a vowel is a vowel however long it is held.
+    """
 
     time_scale: float
     shortest: float
-    longest: float
+    longest: float | None = None
     margins: Sequence[float] = (0.0, 0.0)
 
     @classmethod
-    def fit(cls, seconds: np.ndarray, clips: Sequence[Clip], band: Band | None) -> Self:
+    def fit(cls, seconds: np.ndarray, clips: Sequence[Clip], band: Band | None, *, of_calls: bool) -> Self:
         """`seconds` [items] is how long each clip's sound lasts."""
         seconds = seconds[seconds > 0]
         scale = typical_duration(seconds)
         least, most = np.quantile(seconds, [1 - USUAL, USUAL]).tolist()
-        cutting = cls(scale, min(least / DURATION_MARGIN, SHORTEST_SOUND * scale), most * DURATION_MARGIN)
+        shortest = min(least / DURATION_MARGIN, SHORTEST_SOUND * scale)
+        cutting = cls(scale, shortest, most * DURATION_MARGIN if of_calls else None)
         return replace(cutting, margins=cutting._margins(clips, band))
 
     def cut(self, dataset: Dataset, band: Band | None, executor: Executor | None, progress: Progress) -> pd.DataFrame:
@@ -59,7 +66,7 @@ class Cutting:
         first = clip.start or 0.0
         last = first + seconds
         if not len(sounds.spans):
-            if not self.shortest <= seconds <= self.longest:
+            if not self.shortest <= seconds <= (self.longest or LONGEST_STEADY):
                 return sounds
             # A clip that is one steady sound has no floor to stand out from.
             return replace(sounds, spans=np.array([[first, last]]), boxes=np.array([[np.nan, np.nan]]))
@@ -102,8 +109,9 @@ class Regions:
     limits: np.ndarray
 
     @classmethod
-    def fit(cls, z: np.ndarray, labels: np.ndarray) -> Self:
+    def fit(cls, scores: pd.DataFrame, labels: np.ndarray) -> Self:
         """The limits come from examples held out in turn, since an example pulls its own class toward it."""
+        z = _without_levels(scores)
         kinds, labels = np.unique(labels, return_inverse=True)
         fold = np.argsort(np.argsort(labels, kind="stable")) % FOLDS
         own = np.zeros(len(z))
@@ -111,12 +119,15 @@ class Regions:
             centres, spreads = _moments(z[~held], labels[~held], len(kinds))
             own[held] = _distance(z[held], centres[labels[held]], spreads[labels[held]])
         sizes = np.bincount(labels)
+        if (paired := sizes[labels] > 1).any():  # a class's only example had no centre to be near
+            own[~paired] = np.median(own[paired])
         medians = pd.Series(own).groupby(labels).median().to_numpy()
         usual = ((sizes * medians + PRIOR_ITEMS * np.median(own)) / (sizes + PRIOR_ITEMS)).clip(1e-6)
         return cls(*_moments(z, labels, len(kinds)), usual * np.quantile(own / usual[labels], USUAL) * REGION_MARGIN)
 
-    def outside(self, z: np.ndarray) -> np.ndarray:
+    def outside(self, scores: pd.DataFrame) -> np.ndarray:
         """[items]: whether each lies in no class's region."""
+        z = _without_levels(scores)
         regions = zip(self.centres, self.spreads, self.limits, strict=True)
         return np.all([_distance(z, centre, spread) > limit for centre, spread, limit in regions], axis=0)
 
@@ -131,6 +142,10 @@ class Detector:
         return cls(Cutting(**state["cutting"]), Regions(**state["regions"]))
 
 
+def _without_levels(scores: pd.DataFrame) -> np.ndarray:
+    return np.where(scores.columns.str.match(LEVELS), 0.0, scores.to_numpy())
+
+
 def _moments(z: np.ndarray, labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     membership = np.eye(count)[labels].T
     sizes = membership.sum(1, keepdims=True)
@@ -142,4 +157,4 @@ def _moments(z: np.ndarray, labels: np.ndarray, count: int) -> tuple[np.ndarray,
 
 
 def _distance(z: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    return np.sqrt((((z - centre) / spread) ** 2).mean(1))
+    return np.sqrt((((z - centre) / spread).clip(-FARTHEST, FARTHEST) ** 2).mean(1))
