@@ -163,16 +163,9 @@ def _save(blend: Blend, extraction: Extraction, examples: Examples, dataset: Dat
     extraction = extraction.only(blend.columns)
     detector = None
     if extraction.hears_only_sound and seconds is not None and (seconds > 0).any():
-        from torchcrowd.pipeline.detector import Cutting, Detector, Regions
+        from torchcrowd.pipeline.detector import Detector  # a model of a table has no use for the segmenter's imports
 
-        # Grades shade into each other, so they share one region.
-        nominal = [trait for trait, ratings in traits if ratings.scale == "nominal"]
-        labels = blend.belief()[nominal[0]].labels() if nominal else np.zeros(len(examples))
-        regions = Regions.fit(familiarity.z_scores(examples.table), labels)
-        clips = dataset.clips or []
-        drawn = extraction.clip_seconds is None and all(clip.end is not None for clip in clips)
-        cutting = Cutting.fit(seconds, clips if drawn else [], extraction.band, of_calls=drawn and bool(nominal))
-        detector = Detector(cutting, regions)
+        detector = Detector.fit(blend, extraction, examples.table, dataset, seconds)
     Grader(
         blend=blend,
         extraction=extraction,

@@ -50,13 +50,14 @@ def detect(
     sounds = cutting.cut(dataset, grader.extraction.band, executor, progress)
     for warning in _band_warnings(grader, dataset):
         warn(warning)
+    extraction = grader.detector.widened(grader.extraction) if grader.detector else grader.extraction
     size = len(sounds) if grader.extraction.normalise_groups else BATCH
     parts = []
     for first in range(0, len(sounds), size or 1):
         batch = sounds.iloc[first : first + size]
         candidates = _candidates(batch, dataset)
         # Warnings about a file would be repeated for each of its sounds.
-        table = grader.extraction.measure(
+        table = extraction.measure(
             candidates, device=grader.device, executor=executor, progress=progress, warn=lambda _: None
         )
         predictions = grader.grade_table(table, candidates, warn=lambda _: None).rename(columns={"item": "event"})
@@ -135,7 +136,6 @@ def _candidates(sounds: pd.DataFrame, dataset: Dataset) -> Dataset:
 
 def _foreign(grader: Grader, table: pd.DataFrame) -> np.ndarray:
     """[sounds]. A model of format 1 has no regions, so it goes by its distance from all the examples."""
-    familiarity = grader.familiarity
     if grader.detector is None:
-        return familiarity.reasons(table, None) != ""
-    return grader.detector.regions.outside(familiarity.z_scores(table))
+        return grader.familiarity.reasons(table, None) != ""
+    return grader.detector.regions.outside(table)

@@ -16,6 +16,9 @@ from torchcrowd.errors import InputError
 from torchcrowd.evaluation.events import match_events
 from torchcrowd.features.segmenter import SHORTEST_SOUND, Band, Sounds, find_sounds, typical_duration
 from torchcrowd.parallel import Progress
+from torchcrowd.pipeline.blend import Blend
+from torchcrowd.pipeline.extraction import Extraction
+from torchcrowd.pipeline.preprocess import Scaler
 from torchcrowd.pipeline.segments import audible_clips, scan, sound_table
 
 USUAL = 0.99
@@ -27,9 +30,8 @@ FEWEST_MATCHES = 5
 # Class regions.
 FOLDS = 5
 POOLED_SHARE, PRIOR_ITEMS = 0.3, 5  # how far a class's spread leans on that of all classes
-LEAST_VARIANCE = 0.05
-REGION_MARGIN = 1.2
-FARTHEST = 6.0  # spreads, so that one wild feature rejects nothing
+LEAST_VARIANCE = 0.3  # or a feature that a few examples happen to share would decide alone
+REGION_MARGIN = 1.15
 LEVELS = r"mfcc\.energy_mean|emobase\.(?:intensity|loudness)"  # these tell how far away a sound is, not what it is
 
 
@@ -99,19 +101,24 @@ class Cutting:
 
 @dataclass(frozen=True)
 class Regions:
-    """Where each class's examples lie: `centres` and `spreads` are [classes, features], in z-scores.
+    """Where each class's examples lie: `centres` and `spreads` are [classes, columns], in z-scores.
 
     A sound is in a class's region if its RMS distance from the centre, in spreads, is under `limits` [classes].
     """
 
+    columns: list[str]
+    scaler: Scaler
     centres: np.ndarray
     spreads: np.ndarray
     limits: np.ndarray
 
     @classmethod
-    def fit(cls, scores: pd.DataFrame, labels: np.ndarray) -> Self:
+    def fit(cls, table: pd.DataFrame, labels: np.ndarray) -> Self:
         """The limits come from examples held out in turn, since an example pulls its own class toward it."""
-        z = _without_levels(scores)
+        columns = list(table.columns[~table.columns.str.match(LEVELS)]) or list(table.columns)
+        values = table[columns].to_numpy(np.float64)
+        scaler = Scaler.fit(values)
+        z = scaler.transform(values, limit=np.inf)
         kinds, labels = np.unique(labels, return_inverse=True)
         fold = np.argsort(np.argsort(labels, kind="stable")) % FOLDS
         own = np.zeros(len(z))
@@ -123,11 +130,12 @@ class Regions:
             own[~paired] = np.median(own[paired])
         medians = pd.Series(own).groupby(labels).median().to_numpy()
         usual = ((sizes * medians + PRIOR_ITEMS * np.median(own)) / (sizes + PRIOR_ITEMS)).clip(1e-6)
-        return cls(*_moments(z, labels, len(kinds)), usual * np.quantile(own / usual[labels], USUAL) * REGION_MARGIN)
+        limits = usual * np.quantile(own / usual[labels], USUAL) * REGION_MARGIN
+        return cls(columns, scaler, *_moments(z, labels, len(kinds)), limits)
 
-    def outside(self, scores: pd.DataFrame) -> np.ndarray:
+    def outside(self, table: pd.DataFrame) -> np.ndarray:
         """[items]: whether each lies in no class's region."""
-        z = _without_levels(scores)
+        z = self.scaler.transform(table[self.columns].to_numpy(np.float64), limit=np.inf)
         regions = zip(self.centres, self.spreads, self.limits, strict=True)
         return np.all([_distance(z, centre, spread) > limit for centre, spread, limit in regions], axis=0)
 
@@ -138,12 +146,32 @@ class Detector:
     regions: Regions
 
     @classmethod
+    def fit(
+        cls, blend: Blend, extraction: Extraction, table: pd.DataFrame, dataset: Dataset, seconds: np.ndarray
+    ) -> Self:
+        """`table` holds all that was measured in training, and `extraction` what the `blend` needs of it."""
+        belief = next(iter(blend.belief().values()))
+        labels = np.zeros(len(table)) if belief.probabilities is None else belief.labels()
+        # What grades a vowel need not tell it from speech, so the regions also use the MFCCs where there are any.
+        general = table.columns.str.startswith("mfcc.") & (extraction.settings is not None)
+        regions = Regions.fit(table.loc[:, general | table.columns.isin(blend.columns)], labels)
+
+        clips = dataset.clips or []
+        drawn = extraction.clip_seconds is None and all(clip.end is not None for clip in clips)
+        of_calls = drawn and belief.expected is None
+        return cls(Cutting.fit(seconds, clips if drawn else [], extraction.band, of_calls=of_calls), regions)
+
+    def widened(self, extraction: Extraction) -> Extraction:
+        """With the MFCCs, if only the regions need them."""
+        needed = any(column.startswith("mfcc.") for column in self.regions.columns)
+        if extraction.settings is None or "mfcc" in extraction.sets or not needed:
+            return extraction
+        return replace(extraction, settings=replace(extraction.settings, sets=[*extraction.sets, "mfcc"]))
+
+    @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(Cutting(**state["cutting"]), Regions(**state["regions"]))
-
-
-def _without_levels(scores: pd.DataFrame) -> np.ndarray:
-    return np.where(scores.columns.str.match(LEVELS), 0.0, scores.to_numpy())
+        regions = state["regions"] | {"scaler": Scaler(**state["regions"]["scaler"])}
+        return cls(Cutting(**state["cutting"]), Regions(**regions))
 
 
 def _moments(z: np.ndarray, labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -157,4 +185,4 @@ def _moments(z: np.ndarray, labels: np.ndarray, count: int) -> tuple[np.ndarray,
 
 
 def _distance(z: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    return np.sqrt((((z - centre) / spread).clip(-FARTHEST, FARTHEST) ** 2).mean(1))
+    return np.sqrt((((z - centre) / spread) ** 2).mean(1))

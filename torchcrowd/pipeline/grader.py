@@ -234,14 +234,10 @@ class Familiarity:
             least_treble=least_treble,
         )
 
-    def z_scores(self, table: pd.DataFrame) -> pd.DataFrame:
-        z = self.scaler.transform(table[self.columns].to_numpy(np.float64), limit=np.inf)
-        return pd.DataFrame(z, columns=self.columns, copy=False)
-
     def reasons(self, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None) -> np.ndarray:
         """[items]: those of `band`, `duration` and `features` that apply, or blank for a familiar item."""
         values = table[self.columns].to_numpy(np.float64)
-        odd_features = _root_mean_square(self.z_scores(table).to_numpy()) > self.max_distance
+        odd_features = _root_mean_square(self.scaler.transform(values, limit=np.inf)) > self.max_distance
         odd_features |= np.isnan(values).mean(1) > self.max_gaps
         odd_duration = np.zeros(len(values), dtype=bool)
         if seconds is not None and self.seconds is not None:
