@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
-import scipy.fft
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
@@ -74,14 +73,18 @@ class Spectrogram:
             )
         resolving = min(round(LEAST_BINS * rate / (high - low)), rate)
         self.hop = max(int(np.clip(round(rate * HOP_SECONDS), *HOP_SAMPLES)), resolving // 4)
-        self.size = scipy.fft.next_fast_len(max(LEAST_FRAME, self.hop, resolving), real=True)
+        self.size = max(LEAST_FRAME, self.hop, resolving)
         self.step = self.hop / rate
-        self.window = np.hanning(self.size + 2)[1:-1].astype(np.float32)
 
         first = min(max(round(low * self.size / rate), 1), self.size // 2)
         count = max(int(high * self.size / rate) + 1 - first, 1)
         edges = first + np.unique(np.geomspace(3, count + 3, BANDS + 1).round().astype(int) - 3)
-        bins = np.arange(self.size // 2 + 1)[:, None]
+        # For frames so short, one product with the band's own sinusoids is quicker than a window and an FFT.
+        kept = np.arange(first, first + count)
+        phases = 2 * np.pi * np.outer(np.arange(self.size), kept) / self.size
+        waves = np.hstack([np.cos(phases), np.sin(phases)]) * np.hanning(self.size + 2)[1:-1, None]
+        self.transform = (waves - waves.mean(0)).astype(np.float32)  # an offset would leak into the lowest band
+        bins = np.tile(kept, 2)[:, None]
         self.pooling = (((bins >= edges[:-1]) & (bins < edges[1:])) / np.diff(edges)).astype(np.float32)
         self.edges = np.r_[low, (edges[1:-1] - 0.5) * rate / self.size, high].clip(low, high)
         self.samples = 0
@@ -104,11 +107,9 @@ class Spectrogram:
 
     def _amplitudes(self, samples: np.ndarray) -> np.ndarray:
         frames = sliding_window_view(samples, self.size)[:: self.hop]
-        centred = frames - np.einsum("ft->f", frames)[:, None] / self.size  # an offset would leak into the lowest band
-        centred *= self.window
-        power = np.abs(scipy.fft.rfft(centred, overwrite_x=True))
-        power *= power
-        return np.sqrt(power @ self.pooling)
+        parts = np.ascontiguousarray(frames) @ self.transform
+        parts *= parts
+        return np.sqrt(parts @ self.pooling)
 
 
 def find_sounds(clip: Clip, time_scale: float, band: Band | None = None, shortest: float | None = None) -> Sounds:
