@@ -168,8 +168,9 @@ def gp_check(name, **settings):
         traits = {"first": ratings, "second": ratings.mean().numpy() + x[:, 0]}
         model = MultiTaskGP(**settings, device=str(device)).fit(x, traits)
         found = model.out_of_fold(x, traits, np.arange(400) % 5), model.forecast(x), model.belief_
-        return np.array([[each["first"].expected, each["first"].sd] for each in found])
+        return np.column_stack([part for each in found for part in (each["first"].expected, each["first"].sd)])
 
+    check.leeway = {"tolerance": 0.01}  # on a flat optimum, rounding decides at which step L-BFGS stops
     check.__name__ = name
     return check
 
