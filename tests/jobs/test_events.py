@@ -103,7 +103,7 @@ def test_segments_are_clustered_scored_exported_and_train_a_model(tmp_path):
     boxes = pd.read_csv(next(out.glob("annotations/raven/*")), sep="\t")[calls.label == "flat"]
     assert boxes["Low Freq (Hz)"].between(2000, 3500).all()
     assert boxes["High Freq (Hz)"].between(3500, 5000).all()
-    torchcrowd.run("train", audio=out / "segments.csv", folds=0, model="lda", sets=["mfcc"], out=tmp_path / "model")
+    torchcrowd.run("train", audio=out / "segments.csv", model="lda", sets=["mfcc"], out=tmp_path / "model")
     predictions = torchcrowd.load(tmp_path / "model").predict(out / "segments.csv")
     pd.testing.assert_frame_equal(predictions[["item", "path", "start", "end", "label"]], segments.iloc[:, :5])
 
@@ -147,3 +147,35 @@ def test_a_stored_grader_gives_a_row_per_vowel_and_a_summary(tmp_path):
     assert len(events) == 2
     assert events.expected[0] < events.expected[1]
     assert summary.expected.tolist() == pytest.approx([events.expected.mean()])
+
+
+def test_annotations_score_a_copy_of_their_recording_but_not_a_namesake(tmp_path):
+    for folder in ("copy", "other"):
+        (tmp_path / folder).mkdir()
+    saved(tmp_path / "song.wav", *song(0)).to_csv(tmp_path / "marks.csv", index=False)
+    saved(tmp_path / "copy/song.wav", *song(0))
+    saved(tmp_path / "other/song.wav", *song(1, count=9))
+    torchcrowd.run("segment", audio=tmp_path / "copy", gold=tmp_path / "marks.csv", out=tmp_path / "out")
+    assert json.loads((tmp_path / "out/metrics.json").read_text())["event_f"] == 1
+    with pytest.raises(torchcrowd.InputError, match="no span lies in a recording"):
+        torchcrowd.run("segment", audio=tmp_path / "other", gold=tmp_path / "marks.csv", out=tmp_path / "none")
+
+
+def test_a_grader_of_vowels_rejects_a_sweep_and_keeps_a_long_vowel(tmp_path):
+    rng = np.random.default_rng(0)
+
+    def vowel(breath, seconds=0.6):
+        times = np.arange(round(seconds * RATE)) / RATE
+        return 0.1 * signal.sawtooth(2 * np.pi * rng.uniform(100, 200) * times) + rng.normal(0, breath, len(times))
+
+    grades = np.arange(36) % 3
+    for k, grade in enumerate(grades):
+        write_wav(tmp_path / f"{k}.wav", vowel(0.003 * 3**grade), RATE)
+    pd.DataFrame({"path": [f"{k}.wav" for k in range(36)], "label": grades}).to_csv(tmp_path / "m.csv", index=False)
+    flags = {"scale": "ordinal", "model": "lda", "sets": ["mfcc"], "folds": 0}
+    torchcrowd.run("train", audio=tmp_path / "m.csv", out=tmp_path / "run", **flags)
+    sweep = 0.1 * signal.chirp(np.arange(RATE) / RATE, 300, 1, 4000)
+    visit = np.concatenate([np.pad(sound, RATE) for sound in (vowel(0.003), sweep, vowel(0.027, seconds=4))])
+    events = torchcrowd.load(tmp_path / "run").detect([visit + rng.normal(0, 1e-4, len(visit))], rate=RATE)
+    assert events.label.tolist() == [0, 2]
+    np.testing.assert_allclose(events.end - events.start, [0.6, 4], atol=0.15)

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
 from torchcrowd.data.audio import Clip, probe, stream_clip
+from torchcrowd.data.options import AudioOptions
 from torchcrowd.errors import InputError
 from torchcrowd.parallel import read_ahead
 
@@ -118,6 +119,7 @@ def find_sounds(clip: Clip, time_scale: float, band: Band | None = None, shortes
     step = spectrogram.step
     floor_frames = round(max(FLOOR_SECONDS, FLOOR_WINDOW * time_scale) / step)
     shortest = SHORTEST_SOUND * time_scale if shortest is None else shortest
+    shortest = max(shortest, AudioOptions.min_samples / spectrogram.rate + step)  # or no command would read it
     bands = len(spectrogram.edges) - 1
     found = [(np.zeros((0, 2), int), np.zeros(0), np.zeros((0, PARTS, bands), np.float32), np.zeros((0, 2), int))]
     done = 0

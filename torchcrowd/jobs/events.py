@@ -1,5 +1,6 @@
 """Scoring the sounds that `segment` and `predict --detect` find against --gold."""
 
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +21,9 @@ def read_annotated(config: EventOptions, dataset: Dataset, context: Context) -> 
     """The spans of --gold whose middles lie in the recordings: item, start, end and perhaps label."""
     if config.gold is None:
         return None
-    manifest = read_manifest(config.gold, replace(subset(config, AudioOptions), audio=None))
+    # An annotation file's recording is also sought in this folder.
+    folder = config.audio if config.audio and config.audio.is_dir() else (dataset.clips or [])[0].path.parent
+    manifest = read_manifest(config.gold, replace(subset(config, AudioOptions), audio=folder))
     if untimed := [clip.item for clip in manifest.clips if clip.start is None or clip.end is None]:
         raise InputError(
             f"{config.gold}: {len(untimed):,} items have no start or end ({listing(untimed, 5)}). Give "
@@ -34,7 +37,7 @@ def read_annotated(config: EventOptions, dataset: Dataset, context: Context) -> 
     rows = _rows_by_recording([clip.path for clip in manifest.clips], [clip.path for clip in dataset.clips or []])
     parts = []
     for clip in dataset.clips or []:
-        own = rows[clip.path]
+        own = np.array(rows[clip.path], int)
         inside = (middles[own] >= (clip.start or 0)) & (middles[own] < (clip.end or np.inf))
         if clip.channel is not None:
             inside &= np.isnan(channels[own]) | (channels[own] == clip.channel)
@@ -58,13 +61,14 @@ def score(found: pd.DataFrame, truth: pd.DataFrame | None, *, labelled: bool) ->
     return scores
 
 
-def _rows_by_recording(annotated: list[Path], recordings: list[Path]) -> dict[Path, np.ndarray]:
-    """A recording that is not annotated itself takes the rows of the one other file of its name, as a copy would."""
-    rows = pd.Series(annotated).groupby(annotated).indices
-    by_path = {path.resolve(): np.asarray(found) for path, found in rows.items() if isinstance(path, Path)}
-    scanned = {path: path.resolve() for path in recordings}
-    others = pd.Series({path: path.name for path in by_path.keys() - scanned.values()}, dtype=object)
-    by_name = {name: by_path[path] for path, name in others.drop_duplicates(keep=False).items()}  # type: ignore[index]
-    names = pd.Series([path.name for path in scanned]).value_counts()
-    copies = {name: found for name, found in by_name.items() if names.get(name) == 1}
-    return {path: by_path.get(real, copies.get(path.name, np.zeros(0, int))) for path, real in scanned.items()}
+def _rows_by_recording(annotated: list[Path], recordings: list[Path]) -> dict[Path, list[int]]:
+    """A recording that is not annotated itself takes the rows of its copy: the one file of its name and size."""
+    real = {path: path.resolve() for path in {*annotated, *recordings}}
+    rows = defaultdict(list)
+    for row, path in enumerate(annotated):
+        rows[real[path]].append(row)
+    alike = defaultdict(list)
+    for path in filter(Path.is_file, rows.keys() - {real[path] for path in recordings}):
+        alike[path.name, path.stat().st_size].append(rows[path])
+    copies = {key: found[0] for key, found in alike.items() if len(found) == 1}
+    return {path: rows[real[path]] or copies.get((path.name, path.stat().st_size), []) for path in recordings}

@@ -87,7 +87,7 @@ def summarise_recordings(found: pd.DataFrame, grader: Grader, items: pd.Index) -
     for trait, scale in grader.scales.items():
         own = found[found.trait == trait] if "trait" in found else found
         seconds = (own.end - own.start).groupby(own["item"])
-        summary = seconds.agg(sounds="size", seconds="sum").reindex(items, fill_value=0)
+        summary = seconds.agg(sounds="size", seconds="sum").round(6).reindex(items, fill_value=0)
         if scale == "nominal":
             for name in grader.classes[trait] or []:
                 summary[f"n_{name}"] = own["item"][own.label == name].value_counts().reindex(items, fill_value=0)

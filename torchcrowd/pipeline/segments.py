@@ -20,6 +20,7 @@ from torchcrowd.parallel import Progress, map_tasks, no_progress
 from torchcrowd.pipeline.in_memory import audio_on_disk, clip_places
 
 MANIFEST_COLUMNS = ["item", "path", "start", "end", "label", "group", "channel"]
+STRETCHES = 5  # as many as `train` has folds
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,16 @@ def find_segments(
     cluster, distance = np.zeros(0, int), np.zeros(0)
     if len(table):
         cluster, distance = cluster_sounds(describe_sounds(found), options.clusters, seed)
-    groups = dataset.items.to_numpy() if dataset.groups is None else dataset.groups
     labels = pd.array([f"type{number + 1:02d}" for number in cluster], "str")
-    return Segments(table.assign(label=labels, group=groups[table.recording], distance=distance), time_scale)
+    return Segments(table.assign(label=labels, group=_groups(table, dataset), distance=distance), time_scale)
+
+
+def _groups(table: pd.DataFrame, dataset: Dataset) -> np.ndarray:
+    """Each sound's recording or its group. One group could not be held out, so it is cut into stretches of time."""
+    groups = (dataset.items.to_numpy() if dataset.groups is None else dataset.groups)[table.recording]
+    if len(set(groups)) != 1:
+        return groups
+    return np.array([f"{groups[0]} part {k * STRETCHES // len(groups) + 1}" for k in range(len(groups))])
 
 
 def audible_clips(dataset: Dataset) -> list[Clip]:
