@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.annotations.reading import read_alignments
-from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, read_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.events import LEAST_CONFIDENCE, best_labels, confidence, confident_limits
@@ -17,12 +16,10 @@ from torchcrowd.dtw.options import ENCODER_FEEDBACK, SearchOptions
 from torchcrowd.dtw.scores import LIKELY_SCORE
 from torchcrowd.dtw.searching import MAX_QUERY_FRAMES, search
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.events import score_events
 from torchcrowd.evaluation.terms import average_precisions, words_of_queries
 from torchcrowd.jobs.bands import box_of, share_bands, sound_of_files, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.corpus import Corpus, FrameSource, channel_column, whole_file
-from torchcrowd.jobs.events import read_annotated
 from torchcrowd.jobs.exports import Exporter
 from torchcrowd.jobs.schema import SearchConfig
 from torchcrowd.options import subset
@@ -66,7 +63,13 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     per = None if config.per is None else _groups_of(corpus, config.per)
     names = _query_names(queries)
     labelled = "label" in queries.table and bool((queries.table["label"] != "").any())
-    truth = _read_gold(config, corpus, names, context, labelled=labelled)
+    gold = None
+    if config.gold is not None:
+        from torchcrowd.jobs.search_gold import Gold
+
+        if not labelled:
+            raise InputError("--gold scores events, which need labelled examples. Give each of --queries a label.")
+        gold = Gold(config, corpus, names, context)
     context.say(f"{len(names):,} examples of {names.nunique():,} queries; {corpus.describe()}")
 
     boxes = {name: box_of(queries.keep(rows.index).recordings) for name, rows in names.groupby(names, sort=False)}
@@ -95,7 +98,8 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     events = best_labels(candidates, "relative_cost").assign(confidence=lambda kept: confidence(kept).round(3))
     write_table(events.filter(EVENT_COLUMNS).join(channel_column(events)), context.folder / "events.csv")
     exporter.write(events)
-    return _with_events(outcome, events, truth, own_places, context)
+    context.say(f"events.csv has {len(events):,} sounds, each under the label that fits it best.")
+    return _with_events(outcome, events, gold.score(events, own_places) if gold else {})
 
 
 def _search(
@@ -156,39 +160,8 @@ def _search(
     return _Found(places, hits, ranking, candidates.assign(relative_cost=candidates.cost / chance.mean()))
 
 
-def _read_gold(
-    config: SearchConfig, corpus: Corpus, names: pd.Series, context: Context, *, labelled: bool
-) -> pd.DataFrame | None:
-    """The annotated sounds. If they have the queries' labels, `sought` marks those that could be found."""
-    if config.gold is not None and not labelled:
-        raise InputError("--gold scores events, which need labelled examples. Give --queries a label for each example.")
-    recordings = Dataset(corpus.table.index, {}, corpus.clips, corpus.infos, None, None, [])
-    truth = read_annotated(config, recordings, context)
-    if truth is not None and "label" in truth:
-        sought = truth.label.isin(names)
-        if not sought.any() and (truth.label != "").any():
-            context.warn(
-                f"No label of --gold ({listing(truth.label.unique())}) is a query's, so only times are scored."
-            )
-        return truth.assign(sought=sought) if sought.any() else truth.drop(columns="label")
-    return truth
-
-
-def _with_events(
-    outcome: Outcome, events: pd.DataFrame, truth: pd.DataFrame | None, own_places: pd.DataFrame, context: Context
-) -> Outcome:
-    """The examples find themselves, so their places are left out of the score."""
-    figures: dict[str, float] = {"events": len(events)}
-    context.say(f"events.csv has {len(events):,} sounds, each under the label that fits it best.")
-    if truth is not None:
-        from torchcrowd.report.sounds import describe_scores  # it brings the segmenter, which is slow to import
-
-        counted = truth[~_at_examples(truth, own_places) & truth.get("sought", True)]
-        elsewhere = events[~_at_examples(events, own_places) & events["item"].isin(truth["item"])]
-        figures |= score_events(elsewhere, counted)
-        if "label" in truth:
-            figures["labelled_event_f"] = score_events(elsewhere, counted, labelled=True)["event_f"]
-        context.say(describe_scores(figures))
+def _with_events(outcome: Outcome, events: pd.DataFrame, scores: dict[str, float]) -> Outcome:
+    figures = {"events": len(events), **scores}
     assert outcome.summary is not None
     counts = events.label.value_counts().reindex(outcome.summary["query"], fill_value=0)
     return replace(
@@ -199,12 +172,6 @@ def _with_events(
         summary=outcome.summary.assign(events=counts.to_numpy()),
         headline=outcome.headline | figures,
     )
-
-
-def _at_examples(spans: pd.DataFrame, places: pd.DataFrame) -> np.ndarray:
-    """Which spans have their middle in an example of any query."""
-    joined = spans[["item"]].assign(middle=(spans.start + spans.end) / 2).reset_index().merge(places, on="item")
-    return spans.index.isin(joined["index"][joined.middle.between(joined.start, joined.end)])
 
 
 def _groups_of(corpus: Corpus, per: str) -> list[str]:

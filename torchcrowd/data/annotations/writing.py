@@ -59,7 +59,7 @@ def write_annotations(
     for own in add_to:
         bases[own.recording.resolve()][OWN_FORMATS[own.path.suffix.lower()]] = own
     for recording, stem in _stems(list(by_recording)).items():
-        wanted = dict.fromkeys(name for name in formats if name != "zerospeech")
+        wanted: dict[str, OwnFile | None] = {name: None for name in formats if name != "zerospeech"}
         for name, base in {**wanted, **bases[recording.resolve()]}.items():
             write, suffix = _WRITERS[name]
             path = folder / name / f"{stem}.{TIER}{suffix}"
