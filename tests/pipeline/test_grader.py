@@ -71,7 +71,9 @@ def test_lists_and_waveforms_answer_as_the_files_do(tmp_path):
     clips = [Clip("right", tmp_path / "stereo.wav", channel=1), Clip("start", PATHS[1], 0.0, 0.25)]
     found = model.predict(clips)
     assert list(found.item) == ["right", "start"]
-    assert_same_answers(found, model.predict([pcm[0], pcm[1][: rate // 4]], rate=rate))
+    assert (found.path[0], found.channel[0], found.end[1]) == (str(tmp_path / "stereo.wav"), 2, 0.25)
+    answers = found.drop(columns=["path", "start", "end", "channel"])
+    assert_same_answers(answers, model.predict([pcm[0], pcm[1][: rate // 4]], rate=rate))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from torchcrowd.data.audio import Clip, probe, read_audio
+from torchcrowd.data.audio import Clip
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.paths import item_of
@@ -40,20 +40,19 @@ def audio_on_disk(audio: Any, rate: int | None) -> Iterator[Path | None]:
         folder = Path(name)
         if all(isinstance(recording, str | PathLike | Clip) for recording in recordings):
             _refuse_rate(rate)
-            clips = [_own_channel(clip, folder / f"{k}.wav") for k, clip in enumerate(_as_clips(recordings))]
+            clips = _as_clips(recordings)
         elif rate is None:
             raise InputError("Waveforms need their sample rate. Pass rate=, in Hz.")
         else:
             check_range("rate", rate, 1)
             clips = [Clip(str(k), _write(wave, rate, folder / f"{k}.wav")) for k, wave in enumerate(recordings)]
-        rows = [(clip.item, str(clip.path.absolute()), clip.start, clip.end) for clip in clips]
-        write_table(pd.DataFrame(rows, columns=["item", "path", "start", "end"]), folder / "recordings.csv")
+        write_table(clip_places(clips).assign(item=[clip.item for clip in clips]), folder / "recordings.csv")
         yield folder / "recordings.csv"
 
 
 def clip_places(clips: Sequence[Clip]) -> pd.DataFrame:
     """The columns of a manifest that say where each clip is."""
-    rows = [(str(clip.path), clip.start, clip.end) for clip in clips]
+    rows = [(str(clip.path.absolute()), clip.start, clip.end) for clip in clips]
     places = pd.DataFrame(rows, columns=["path", "start", "end"]).astype({"start": float, "end": float})
     channels = pd.array([clip.channel for clip in clips], "Int64")
     return places if channels.isna().all() else places.assign(channel=channels + 1)
@@ -103,14 +102,6 @@ def _as_clips(recordings: list[Any]) -> list[Clip]:
     if items.has_duplicates:
         raise InputError(f"Several recordings are called {listing(items[items.duplicated()])}. List each item once.")
     return [replace(clip, path=Path(clip.path)) for clip in clips]
-
-
-def _own_channel(clip: Clip, spare: Path) -> Clip:
-    """A manifest cannot name a channel, so that channel becomes a file."""
-    if clip.channel is None:
-        return clip
-    samples = read_audio(Clip(clip.item, clip.path, channel=clip.channel))
-    return replace(clip, path=_write(samples, probe(clip.path).rate, spare))
 
 
 def _write(waveform: Any, rate: int, path: Path) -> Path:
