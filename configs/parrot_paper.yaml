@@ -6,6 +6,7 @@ count: 20
 holdout: 0.5
 train_share: 0.1 # each tree learns from a tenth of the held-out calls
 repeats: 50
+robust: false # as in the paper, formulas may depend on level, meet only clean calls, and are not pruned
 # The paper gives no search settings. These allow formulas as costly as its own.
 population: 50
 generations: 30

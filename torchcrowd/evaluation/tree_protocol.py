@@ -1,6 +1,7 @@
 """The parrot paper's protocol: a decision tree that is trained on a tenth of the calls and tested on the rest."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,13 @@ class TreeScores:
     """`confusions` is [repeats, true class, predicted class], over test calls only."""
 
     confusions: np.ndarray
+
+    @classmethod
+    def of(cls, labels: np.ndarray, predicted: np.ndarray, classes: int) -> Self:
+        """Of one classifier, from its test calls' class positions."""
+        confusion = np.zeros((classes, classes))
+        np.add.at(confusion, (labels, predicted), 1)
+        return cls(confusion[None])
 
     @property
     def confusion(self) -> np.ndarray:
@@ -42,10 +50,10 @@ class TreeScores:
 
 @dataclass(frozen=True)
 class ReadableTree:
-    """Rules as indented text, and their accuracy on the held-out calls (NaN if there are none)."""
+    """Rules as indented text, and their scores on the held-out calls (None if there are none)."""
 
     text: str
-    accuracy: float
+    scores: TreeScores | None
 
 
 def tree_protocol(
@@ -71,9 +79,7 @@ def tree_protocol(
 def one_tree(features: np.ndarray, labels: np.ndarray, classes: int, is_tested: np.ndarray, seed: int) -> TreeScores:
     """A full tree, trained on every call that is not tested."""
     tree = _new_tree(seed).fit(features[~is_tested], labels[~is_tested])
-    confusion = np.zeros((classes, classes))
-    np.add.at(confusion, (labels[is_tested], tree.predict(features[is_tested])), 1)
-    return TreeScores(confusion[None])
+    return TreeScores.of(labels[is_tested], tree.predict(features[is_tested]), classes)
 
 
 def readable_tree(
@@ -97,8 +103,8 @@ def readable_tree(
         below, above = ([f"    {line}" for line in rules(side[node])] for side in sides)
         return [f"if {features.columns[tree.feature[node]]} <= {tree.threshold[node]:.5g}:", *below, "else:", *above]
 
-    accuracy = model.score(values[held_out], labels[held_out]) if held_out.any() else np.nan
-    return ReadableTree("\n".join(rules(0)), accuracy)
+    scores = TreeScores.of(labels[held_out], model.predict(values[held_out]), len(classes)) if held_out.any() else None
+    return ReadableTree("\n".join(rules(0)), scores)
 
 
 def training_counts(labels: np.ndarray, share: float, least: int = 1) -> np.ndarray:

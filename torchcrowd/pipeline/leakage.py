@@ -24,6 +24,17 @@ REMEDY = (
 )
 
 
+def no_score_warning(unseen: np.ndarray) -> str:
+    """For `unseen`, [items] bool, that are too few to split into folds."""
+    if not unseen.any():
+        return f"There is no held-out score: the formulas were evolved on these items or their groups. {REMEDY}"
+    return (
+        f"There is no held-out score: the formulas were not evolved on {unseen.sum():,} of these {len(unseen):,} items, "
+        "but those are one group, and cross-validation needs two. Add another group that `evolve` has not seen, or "
+        "evolve with a larger --holdout."
+    )
+
+
 def write_record(formulas: FormulaSet, dataset: Dataset, folder: Path) -> None:
     """To lie beside a table of formula values, which cannot be traced to the calls' samples."""
     seen = formulas.evolved_on(dataset.clips or [], dataset.groups)

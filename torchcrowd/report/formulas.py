@@ -1,4 +1,4 @@
-"""The report of `evolve`: held-out scores, the tree, and each formula's distribution."""
+"""The report of `evolve`: the tree beside a baseline, the paper's scores, and each formula's distribution."""
 
 import numpy as np
 import pandas as pd
@@ -8,6 +8,30 @@ from torchcrowd.report.page import Block, Card, Heatmap, Picture, Preformatted, 
 
 MOST_PLOTTED_CLASSES = 40
 INK = "#2f6fb0"
+TREE, DEFAULT_TRAIN = "the tree in tree.txt", "the default `train`"
+
+
+def comparison_table(models: dict[str, TreeScores]) -> pd.DataFrame:
+    rows = [(name, score.accuracy, score.macro_f[0]) for name, score in models.items()]
+    return pd.DataFrame(rows, columns=["model", "held-out accuracy", "macro-F"])
+
+
+def tree_section(
+    tree: ReadableTree, models: dict[str, TreeScores], formulas: pd.DataFrame, classes: pd.Index
+) -> Section:
+    """`models` has the held-out scores of the `TREE` and of the `DEFAULT_TRAIN`, as far as there are any."""
+    blocks: list[Block] = ["The tree is grown on the calls that the search had. None were kept out to score it."]
+    if tree.scores is not None:
+        method = (
+            f"Each model learns from the calls that the search had, and names {tree.scores.confusion.sum():,.0f} others. "
+            "`train` uses many standard measurements, so the gap between the two is the price of rules that you can read."
+        )
+        blocks = [method, Tabular(comparison_table(models))]
+    blocks += [
+        Tabular(formulas.head(FEATURE_COUNTS[0])[["name", "meaning", "unit", "formula"]]),
+        Preformatted(tree.text),
+    ]
+    return Section("Tree", [*blocks, *(_score_card(name, score, classes) for name, score in models.items())])
 
 
 def score_table(scores: dict[str, TreeScores], fuller: dict[str, TreeScores]) -> pd.DataFrame:
@@ -31,13 +55,7 @@ def score_sections(
     )
     names = list(scores)
     cards = [_score_card(name, scores[name], classes) for name in names if name in (names[0], *names[-2:])]
-    return [Section("Held-out scores", [method, Tabular(score_table(scores, fuller))]), Section("By call type", cards)]
-
-
-def tree_section(tree: ReadableTree, formulas: pd.DataFrame) -> Section:
-    scored = "" if np.isnan(tree.accuracy) else f" It names {tree.accuracy:.1%} of the held-out calls correctly."
-    legend = Tabular(formulas.head(FEATURE_COUNTS[0])[["name", "formula", "unit"]])
-    return Section("Tree", [f"Grown on the calls that the search had.{scored}", legend, Preformatted(tree.text)])
+    return [Section("The parrot paper's test", [method, Tabular(score_table(scores, fuller)), *cards])]
 
 
 def formula_section(
@@ -50,8 +68,8 @@ def formula_section(
         f"{'held-out' if are_held_out else 'searched'} calls, with each type's quartiles and median."
     )
     blocks: list[Block] = [method, Tabular(formulas)]
-    for name, text, unit in formulas[["name", "formula", "unit"]].itertuples(index=False):
-        blocks.append(_distribution(values[name].to_numpy(), labels, classes, f"{name}: {text}", unit))
+    for name, meaning, unit in formulas[["name", "meaning", "unit"]].itertuples(index=False):
+        blocks.append(_distribution(values[name].to_numpy(), labels, classes, f"{name}: {meaning}", unit))
     return Section("Formulas", blocks)
 
 
@@ -59,7 +77,8 @@ def _score_card(name: str, score: TreeScores, classes: pd.Index) -> Card:
     blocks: list[Block] = [Tabular(score.by_class(classes).rename(columns={"test_calls": "test calls", "f": "F"}))]
     if len(classes) <= MOST_PLOTTED_CLASSES:
         confusion = pd.DataFrame(score.confusion, index=classes, columns=classes)
-        blocks += ["Test calls, averaged over the trees:", Heatmap(confusion, rows="labelled", columns="predicted")]
+        caption = "Test calls, averaged over the trees:" if len(score.confusions) > 1 else "Test calls:"
+        blocks += [caption, Heatmap(confusion, rows="labelled", columns="predicted")]
     return Card(name, blocks)
 
 

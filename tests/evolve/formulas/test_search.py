@@ -13,7 +13,8 @@ from sklearn.tree import DecisionTreeClassifier
 from torchcrowd import FormulaEvolver, InputError
 from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened, tree_scores
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
-from torchcrowd.evolve.formulas.search import FormulaSearch, ForwardSelection, Pool
+from torchcrowd.evolve.formulas.search import FormulaSearch
+from torchcrowd.evolve.formulas.selection import ForwardSelection, Pool
 from torchcrowd.features.formulas.language import X, parse
 
 SMALL = {"count": 3, "rate": 16000, "rounds": 2, "generations": 3, "population": 24}
@@ -92,7 +93,9 @@ def test_a_silent_and_a_three_sample_clip_for_200_generations(make_calls, monkey
 def test_rounding_error_is_not_a_feature(make_calls):
     waveforms, labels = make_calls(10)
     codes = np.unique(labels, return_inverse=True)[1]
-    search = FormulaSearch(list(map(torch.tensor, waveforms)), 16000, codes, None, FormulaSearchOptions(), 0)
+    search = FormulaSearch(
+        list(map(torch.tensor, waveforms)), 16000, codes, None, FormulaSearchOptions(robust=False), 0
+    )
     formulas = list(map(parse, ["Db(Sum(VMeanNormalization(x)))", "Max(Normalize(Abs(x)))", "Db(Rms(x))"]))
     assert list(map(search.is_sound, formulas, search.evaluator(formulas).numpy())) == [False, False, True]
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from oracles.formulas import evaluate_by_clip
 
-from torchcrowd.evolve.formulas import generation as units
+from torchcrowd.evolve.formulas import units
 from torchcrowd.evolve.formulas import variation as rules
 from torchcrowd.evolve.formulas.generation import PATTERNS, CallScale, Generator, operators_in
 from torchcrowd.evolve.formulas.variation import Breeder, simplify
@@ -101,11 +101,13 @@ def test_no_rewriting_rule_changes_a_value():
 
 def test_rule_tables_name_real_operators():
     tables = [rules.NEVER_NEGATIVE, rules.KEEPS_SIGN, *rules.IGNORED_BY.values()]
-    assert set().union(*tables, units.POSITIONS, units.FIXED_UNITS, units.OWN_UNITS) <= set(OPERATORS)
+    assert set().union(
+        *tables, units.POSITIONS, units.FIXED_UNITS, units.KEEPS_OFFSET, units.REWEIGHTS, units.MEASURES
+    ) <= set(OPERATORS)
 
 
 def test_unlike_units_are_never_added():
-    assert units.unit_of(parse("Slope(Centroid(Spectrogram(x, 0.01)))"), 16000) == "Slope(Hz)"
+    assert units.unit_of(parse("Slope(Centroid(Spectrogram(x, 0.01)))"), 16000) == "Hz/s"
     assert units.adds_like_to_like(parse("Subtraction(SpectralCentroid(x), MaxPos(Fft(x)))"), 16000)
     breeder, length, peak = new_breeder(), parse("Length(x)"), parse("MaxPos(Fft(x))")
     joined = {child.operator.name for _ in range(200) if len((child := breeder.cross(length, peak)).inputs) == 2}

@@ -23,20 +23,31 @@ class TreeFitness:
     """Macro-F of small entropy trees, each trained on a few calls per class and tested on calls of other groups.
 
     `labels` is [calls] of class positions. The `splits` draws are fixed, so all formulas meet the same ones.
+    Values may go on past the calls, with a degraded copy of each of the `copied` rows. A copy never trains a tree,
+    and is tested whenever its call is.
     """
 
-    def __init__(self, labels: ndarray, groups: ndarray | None, splits: int, rng: np.random.Generator) -> None:
-        self.labels = labels.astype(np.int64)
+    def __init__(
+        self,
+        labels: ndarray,
+        groups: ndarray | None,
+        splits: int,
+        rng: np.random.Generator,
+        copied: ndarray | None = None,
+    ) -> None:
+        sources = np.arange(len(labels)) if copied is None else np.r_[np.arange(len(labels)), copied]
+        self.labels = labels[sources].astype(np.int64)
         units = np.arange(len(labels)) if groups is None else pd.factorize(groups)[0]
         counts = training_counts(labels, TRAIN_SHARE, LEAST_TRAINING_CALLS).clip(max=MOST_TRAINING_CALLS)
         self.train = np.empty((splits, counts.sum()), dtype=np.int64)
-        self.test = np.full((splits, len(labels)), -1)
+        self.test = np.full((splits, len(sources)), -1)
         for train, test in zip(self.train, self.test, strict=True):
             is_tested = rng.permutation(units.max() + 1)[units] % 2 == 0
             # A class that lies wholly in tested groups lends some of its calls to training.
             train[:] = first_of_each_class(labels, np.lexsort((rng.random(len(labels)), is_tested)), counts)
             is_tested[train] = False
-            test[: is_tested.sum()] = np.flatnonzero(is_tested)
+            tested = np.flatnonzero(is_tested[sources])
+            test[: len(tested)] = tested
         self.ties = rng.random((splits, TIE_DRAWS)) * TIE_BREAK
 
     def __call__(self, candidates: ndarray, chosen: ndarray | None = None) -> ndarray:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from torchcrowd.features.formulas.language import OPERATORS, Formula, X, analyse
+from torchcrowd.features.formulas.language import OPERATORS, Formula, X, analyse, parse
 from torchcrowd.features.formulas.series import Constant, FormulaError, Operator, Shape, power_of_two
 
 Choice = TypeVar("Choice")
@@ -38,18 +38,23 @@ PATTERNS = (
     f"pointwise? FilterBank|MelFilterBank reducer {_SHAPE} reducer",
 )
 
-AXIS_UNITS = {"time": "s", "lag": "s", "frequency": "Hz", "band": "band"}
-POSITIONS = {"Length", "MaxPos", "MinPos", "Centroid", "Bandwidth", "Rolloff", "AttackTime"}
-FIXED_UNITS = {
-    **dict.fromkeys(["SpectralCentroid", "SpectralSpread", "SpectralRolloff", "Pitch", "PitchPraat"], "Hz"),
-    **dict.fromkeys(["Db", "BandShare", "Mfcc"], "dB"),
-}
-# Each of these gives a quantity of its own kind, comparable only with another of that kind.
-OWN_UNITS = {
-    *("Sqrt", "Square", "Power", "Log10", "Inverse", "Arcsin", "Tanh", "Multiplication", "Division", "Correlation"),
-    *("Variance", "Skewness", "Kurtosis", "Crest", "Flatness", "Entropy", "Slope", "Zcr", "Normalize", "Standardize"),
-    *("SpectralSkewness", "SpectralKurtosis", "SpectralFlatness", "Autocorrelation", "Harmonicity"),
-}
+# What a bioacoustician would measure first. An evolved formula gives way to one of these that does about as well.
+PLAIN = (
+    "Length(x)",
+    "Centroid(Square(x))",
+    "MaxPos(Spectrum(x, {frame}))",
+    "Centroid(Spectrum(x, {frame}))",
+    "Bandwidth(Spectrum(x, {frame}))",
+    "Entropy(Spectrum(x, {frame}))",
+    "Flatness(Spectrum(x, {frame}))",
+    *(f"Rolloff(Square(Spectrum(x, {{frame}})), {share})" for share in (0.05, 0.25, 0.5, 0.75, 0.95)),
+    *(
+        f"{summary}({contour}(Spectrogram(x, {{frame}})))"
+        for contour in ("MaxPos", "Centroid", "Entropy")
+        for summary in ("Mean", "Std", "Slope")
+    ),
+)
+FRAMES_PER_CALL, LONGEST_FRAME = 16, 1024  # of the plain formulas; in samples
 
 
 @dataclass(frozen=True)
@@ -149,17 +154,6 @@ def exact_duration(points: int, step: float) -> float:
     return next(duration for duration in roundings if round(duration / step) == points)
 
 
-def unit_of(formula: Formula, rate: int) -> str:
-    """Such as `Hz`, `dB` or `Slope(Hz)`."""
-    if formula.operator is None:
-        return "amplitude"
-    name = formula.operator.name
-    if name in POSITIONS:
-        return AXIS_UNITS[analyse(formula.inputs[0], rate).shape[-1].kind]
-    units = [unit_of(child, rate) for child in formula.inputs]
-    return f"{name}({', '.join(units)})" if name in OWN_UNITS else FIXED_UNITS.get(name, units[0])
-
-
-def adds_like_to_like(formula: Formula, rate: int) -> bool:
-    sums = (node for node in formula.walk() if node.operator and node.operator.name in ("Addition", "Subtraction"))
-    return all(unit_of(node.inputs[0], rate) == unit_of(node.inputs[1], rate) for node in sums)
+def plain_formulas(scale: CallScale) -> list[Formula]:
+    points = min(max(power_of_two(scale.samples // FRAMES_PER_CALL), SHORTEST_FRAME), LONGEST_FRAME)
+    return [parse(text.format(frame=exact_duration(points, 1 / scale.rate))) for text in PLAIN]

@@ -15,6 +15,11 @@ class FormulaSearchOptions(Options):
     population: int = option(64, "New formulas in each generation.", (4, 5_000))
     max_operators: int = option(10, "Most operators in a formula.", (1, 32))
     max_cost: float = option(60.0, "Most work in a formula, in operations per sample.", (10, 20_000))
+    robust: bool = option(
+        True,
+        "Evolve only formulas that ignore level and keep their units, favour those that survive noise and shifted "
+        "boundaries, and prune them. The parrot paper did none of this.",
+    )
     calls_per_class: int = option(
         100, "The search uses at most this many calls of each class, drawn at random.", (2, 100_000)
     )

@@ -15,9 +15,10 @@ from torchcrowd.data.audio import Clip, probe
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evolve.formulas.generation import unit_of
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
 from torchcrowd.evolve.formulas.search import FormulaSearch
+from torchcrowd.evolve.formulas.units import unit_of
+from torchcrowd.evolve.formulas.words import in_words
 from torchcrowd.features.formulas.formula_set import MAX_RATE, FormulaSet, Provenance, call_list
 from torchcrowd.models.alignment import align_ratings
 from torchcrowd.models.base import group_array
@@ -38,9 +39,10 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
     that name the recordings are joined to them. The other parameters are described in `FormulaSearchOptions`. With a
     `checkpoint` file, an interrupted `fit` goes on from its last round.
 
-    After `fit`: `formulas_` is the `FormulaSet`. `scores_` has a row per formula, with its `unit` and its fitness
-    `alone` and `together` with those before it; the search maximised these, so they are optimistic. `evaluations_`
-    counts the formulas tried, and `cut_short_` names the budget that shortened the search, or is None.
+    After `fit`: `formulas_` is the `FormulaSet`. `scores_` has a row per formula, with its `unit`, its `meaning` in
+    words, and its fitness `alone` and `together` with those before it; the search maximised these, so they are
+    optimistic. `evaluations_` counts the formulas tried, and `cut_short_` names the budget that shortened the search,
+    or is None.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         population: int = _DEFAULTS.population,
         max_operators: int = _DEFAULTS.max_operators,
         max_cost: float = _DEFAULTS.max_cost,
+        robust: bool = _DEFAULTS.robust,
         calls_per_class: int = _DEFAULTS.calls_per_class,
         work_budget: float = _DEFAULTS.work_budget,
         time_budget: float | None = _DEFAULTS.time_budget,
@@ -67,6 +70,7 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         self.population = population
         self.max_operators = max_operators
         self.max_cost = max_cost
+        self.robust = robust
         self.calls_per_class = calls_per_class
         self.work_budget = work_budget
         self.time_budget = time_budget
@@ -99,7 +103,8 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         self.formulas_ = FormulaSet(tuple(found.formulas), rate, seen)
         units = [unit_of(formula, rate) for formula in found.formulas]
         self.scores_ = pd.DataFrame({"name": self.formulas_.names, "formula": self.formulas_.texts, "unit": units})
-        self.scores_ = self.scores_.assign(alone=found.alone, together=found.together)
+        meanings = [in_words(formula, rate) for formula in found.formulas]
+        self.scores_ = self.scores_.assign(meaning=meanings, alone=found.alone, together=found.together)
         self.evaluations_ = found.evaluated
         self.cut_short_ = found.cut_short
         return self

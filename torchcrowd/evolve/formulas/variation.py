@@ -3,7 +3,15 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from torchcrowd.evolve.formulas.generation import Generator, adds_like_to_like, exact_duration, operators_in, rounded
+from torchcrowd.evolve.formulas.generation import Generator, exact_duration, operators_in, rounded
+from torchcrowd.evolve.formulas.units import (
+    IGNORES_OFFSET,
+    IGNORES_SCALE,
+    adds_like_to_like,
+    ignores_level,
+    keeps_units,
+    names,
+)
 from torchcrowd.features.formulas.language import OPERATORS, Formula, X, analyse, check
 from torchcrowd.features.formulas.series import Constant, FormulaError, Shape, points_in
 
@@ -16,31 +24,18 @@ Place = tuple[int, ...]
 """The inputs to follow from the root."""
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # What `simplify` knows about the operators.
-NEVER_NEGATIVE = _names(
+NEVER_NEGATIVE = names(
     "Abs Rectify Sqrt Square Power Fft Spectrum Spectrogram Envelope Norm Rms Range Crest Variance Std Iqr Flatness "
     "Entropy Length MaxPos MinPos Centroid Bandwidth Rolloff AttackTime Zcr Pitch PitchPraat Harmonicity "
     "SpectralCentroid SpectralSpread SpectralKurtosis SpectralFlatness SpectralRolloff"
 )
-KEEPS_SIGN = _names(
+KEEPS_SIGN = names(
     "Arcsin Tanh Normalize Integration Smooth Part Head Tail Band Split SplitOverlap Transpose MelBands LinearBands "
     "Sum Mean Min Max Median Percentile Nth"
 )
-IGNORES_SIGN = _names(
+IGNORES_SIGN = names(
     "Abs Sqrt Square Power Log10 Db Norm Rms Crest Flatness Entropy Centroid Bandwidth Rolloff AttackTime BandShare"
-)
-IGNORES_SCALE = _names(
-    "Normalize Standardize Crest Skewness Kurtosis Flatness Entropy MaxPos MinPos Centroid Bandwidth Rolloff "
-    "AttackTime Zcr BandShare Autocorrelation Pitch PitchPraat Harmonicity SpectralCentroid SpectralSpread "
-    "SpectralSkewness SpectralKurtosis SpectralFlatness SpectralRolloff"
-)
-IGNORES_OFFSET = _names(
-    "VMeanNormalization Standardize Differentiation Range Variance Std Skewness Kurtosis Iqr Slope MaxPos MinPos "
-    "Autocorrelation Pitch Harmonicity"
 )
 IGNORED_BY = {
     "Abs": IGNORES_SIGN,
@@ -58,9 +53,13 @@ MERGED = {
 
 
 class Breeder:
-    """Makes formulas of at most `max_size` operators and `max_cost` operations per sample."""
+    """Makes formulas of at most `max_size` operators and `max_cost` operations per sample.
 
-    def __init__(self, generator: Generator, max_size: int, max_cost: float) -> None:
+    If `robust`, they also ignore level and keep their units true.
+    """
+
+    def __init__(self, generator: Generator, max_size: int, max_cost: float, *, robust: bool = False) -> None:
+        self.robust = robust
         self.generator = generator
         self.max_size = max_size
         self.max_cost = max_cost
@@ -82,7 +81,9 @@ class Breeder:
         return [formula for formula in dict.fromkeys(child() for _ in range(count)) if formula not in known]
 
     def new(self) -> Formula:
-        return self._first_valid(self.generator.formula) or self.generator.wrap(X, operators_in("Rms|Zcr"))
+        return self._first_valid(self.generator.formula) or self.generator.wrap(
+            X, operators_in("Length|Zcr" if self.robust else "Rms|Zcr")
+        )
 
     def mutate(self, parent: Formula) -> Formula:
         """A formula that differs from `parent` in one step; `parent` if none was found."""
@@ -93,6 +94,24 @@ class Breeder:
     def cross(self, mother: Formula, father: Formula) -> Formula:
         moves = [self.exchange, self.exchange, self.combine]
         return self._first_valid(lambda: self.pick(moves)(mother, father), mother, father) or mother
+
+    def prunings(self, formula: Formula) -> list[Formula]:
+        """Every allowed formula that is this one less an operator, or less one side of a pair."""
+        shorter = [_grafted(formula, place, child) for place, node in _places(formula) for child in node.inputs]
+        return [pruned for pruned in dict.fromkeys(map(simplify, shorter)) if self.allows(pruned)]
+
+    def allows(self, formula: Formula) -> bool:
+        scale = self.generator.scale
+        if formula.size > self.max_size or (self.robust and not ignores_level(formula)):
+            return False
+        try:
+            check(formula, scale.rate)
+        except FormulaError:
+            return False
+        if self.robust and not keeps_units(formula, scale.rate):
+            return False
+        cost = analyse(formula, scale.rate, scale.samples).cost
+        return cost <= self.max_cost and adds_like_to_like(formula, scale.rate)
 
     def tune(self, parent: Formula) -> Formula:
         """Nudge one constant."""
@@ -173,16 +192,12 @@ class Breeder:
         return min(max(value, constant.low), constant.high)
 
     def _first_valid(self, propose: Callable[[], Formula], *parents: Formula) -> Formula | None:
-        scale = self.generator.scale
         for _ in range(ATTEMPTS):
             try:
                 formula = simplify(propose())
-                check(formula, scale.rate)
             except FormulaError:
                 continue
-            if formula.size > self.max_size or analyse(formula, scale.rate, scale.samples).cost > self.max_cost:
-                continue
-            if formula not in parents and adds_like_to_like(formula, scale.rate):
+            if formula not in parents and self.allows(formula):
                 return formula
         return None
 
@@ -195,7 +210,7 @@ def simplify(formula: Formula) -> Formula:
     inner = formula.inputs[0]
     if inner.operator is None:
         return formula
-    outer_name, inner_name = formula.operator.name, inner.operator.name  # type: ignore[union-attr]
+    outer_name, inner_name = formula.name, inner.name
     if outer_name in ("Abs", "Rectify") and _never_negative(inner):
         return inner
     if (outer_name, inner_name) in CANCELLING:
@@ -209,8 +224,7 @@ def simplify(formula: Formula) -> Formula:
 
 
 def _never_negative(formula: Formula) -> bool:
-    name = formula.operator.name if formula.operator else ""
-    return name in NEVER_NEGATIVE or (name in KEEPS_SIGN and _never_negative(formula.inputs[0]))
+    return formula.name in NEVER_NEGATIVE or (formula.name in KEEPS_SIGN and _never_negative(formula.inputs[0]))
 
 
 def _places(formula: Formula, place: Place = ()) -> Iterator[tuple[Place, Formula]]:

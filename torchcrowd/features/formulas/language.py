@@ -39,6 +39,11 @@ class Formula:
     inputs: tuple["Formula", ...] = ()
     constants: tuple[float, ...] = ()
 
+    @property
+    def name(self) -> str:
+        """The outermost operator's."""
+        return "x" if self.operator is None else self.operator.name
+
     @cached_property
     def text(self) -> str:
         if self.operator is None:

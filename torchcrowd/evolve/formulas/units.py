@@ -1,0 +1,175 @@
+"""Dimensional analysis: a formula's unit, and what a change of level does to its value."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from torchcrowd.features.formulas.language import OPERATORS, Formula, analyse
+
+Unit = frozenset[tuple[str, float]]
+"""Symbols with their exponents; empty for a pure number."""
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _family(*families: str) -> frozenset[str]:
+    return frozenset(name for name, operator in OPERATORS.items() if operator.family in families)
+
+
+IGNORES_SCALE = names(
+    "Normalize Standardize Crest Skewness Kurtosis Flatness Entropy MaxPos MinPos Centroid Bandwidth Rolloff "
+    "AttackTime Zcr BandShare Autocorrelation Pitch PitchPraat Harmonicity SpectralCentroid SpectralSpread "
+    "SpectralSkewness SpectralKurtosis SpectralFlatness SpectralRolloff"
+)
+IGNORES_OFFSET = names(
+    "VMeanNormalization Standardize Differentiation Range Variance Std Skewness Kurtosis Iqr Slope MaxPos MinPos "
+    "Autocorrelation Pitch Harmonicity"
+)
+KEEPS_OFFSET = names("Mean Median Percentile Min Max Nth Smooth Part Head Tail Band Transpose MelBands LinearBands")
+EXPONENTS = {"Sqrt": 0.5, "Square": 2.0, "Variance": 2.0, "Inverse": -1.0}
+LOGARITHMS = {"Log10": 1.0, "Db": 20.0}
+LIMITERS = names("Arcsin Tanh")
+
+AXIS_UNITS = {"time": "s", "lag": "s", "frequency": "Hz", "band": "band"}
+POSITIONS = names("Length MaxPos MinPos Centroid Bandwidth Rolloff AttackTime")
+FIXED_UNITS = {
+    **dict.fromkeys(["SpectralCentroid", "SpectralSpread", "SpectralRolloff", "Pitch", "PitchPraat"], "Hz"),
+    **dict.fromkeys(["Db", "BandShare", "Mfcc"], "dB"),
+    "Entropy": "nats",
+    "Log10": "decades",
+}
+# On a measurement, such as a contour in Hz, these give a value that is no longer in the measurement's unit.
+REWEIGHTS = _family("window", "filter") | LIMITERS | names("Integration Sum Norm Fft Spectrum Spectrogram")
+# These take their input as weights. A contour's are all about equal, so they would measure its length.
+NEEDS_WEIGHTS = names("Centroid Bandwidth Rolloff Entropy")
+GROWS_WITH_LENGTH = names("Sum Norm Entropy")
+MEASURES = (IGNORES_SCALE | {*LOGARITHMS, "Length", "Mfcc", "Correlation"}) - names("Normalize Autocorrelation")
+
+
+class Level(NamedTuple):
+    """A gain g turns a value v into `g**power * v + offset * log10(g)`. At most one of the two is not 0."""
+
+    power: float = 0.0
+    offset: float = 0.0
+
+
+UNMOVED = Level()
+TANGLED = Level(math.nan, math.nan)  # it depends on level in some other way
+
+
+def ignores_level(formula: Formula) -> bool:
+    """Whether the value is the same at any gain, but for the floor of a logarithm and axes of very few points."""
+    return _level(formula) == UNMOVED
+
+
+def unit_of(formula: Formula, rate: int) -> str:
+    """Such as `Hz`, `dB/s` or `Hamming(Hz)`; empty for a pure number."""
+    return _spelled(_unit(formula, rate))
+
+
+def adds_like_to_like(formula: Formula, rate: int) -> bool:
+    sums = (node for node in formula.walk() if node.name in ("Addition", "Subtraction"))
+    return all(_unit(node.inputs[0], rate) == _unit(node.inputs[1], rate) for node in sums)
+
+
+def keeps_units(formula: Formula, rate: int) -> bool:
+    """Whether every step gives a quantity that a reader can name, and none a duration in disguise."""
+    return all(_step_keeps_units(node, rate) for node in formula.walk() if node.inputs)
+
+
+def _step_keeps_units(node: Formula, rate: int) -> bool:
+    name, inner = node.name, node.inputs[0]
+    if name in LIMITERS or (name in REWEIGHTS | NEEDS_WEIGHTS and _is_measurement(inner)):
+        return False
+    if name in GROWS_WITH_LENGTH:
+        return not any(axis.ragged for axis in analyse(inner, rate).shape[-1:])
+    if name in ("Multiplication", "Division"):
+        first, second = (_unit(child, rate) for child in node.inputs)
+        return first == second or {symbol for symbol, _ in first | second} <= {"amplitude", "Hz", "s"}
+    return True
+
+
+def _is_measurement(formula: Formula) -> bool:
+    """As against an amplitude of some kind."""
+    return any(node.name in MEASURES for node in formula.walk())
+
+
+def _exponent(formula: Formula) -> float:
+    return formula.constants[0] if formula.name == "Power" else EXPONENTS.get(formula.name, 1.0)
+
+
+@lru_cache(maxsize=2**12)
+def _level(formula: Formula) -> Level:
+    if formula.operator is None:
+        return Level(power=1)
+    name, inputs = formula.name, [_level(child) for child in formula.inputs]
+    if name == "Length" or all(level == UNMOVED for level in inputs):
+        return UNMOVED
+    if any(level is TANGLED for level in inputs):
+        return TANGLED
+    if len(inputs) == 2:
+        return _level_of_pair(name, *inputs)
+    (level,) = inputs
+    if level.offset:
+        if name in IGNORES_OFFSET or name == "Cosine":
+            return UNMOVED
+        return level if name in KEEPS_OFFSET else TANGLED
+    if name in IGNORES_SCALE:
+        return UNMOVED
+    if name in LOGARITHMS:
+        return Level(offset=level.power * LOGARITHMS[name])
+    if name in LIMITERS or name == "Mfcc":
+        return TANGLED
+    return Level(power=level.power * _exponent(formula))
+
+
+def _level_of_pair(name: str, first: Level, second: Level) -> Level:
+    if name == "Correlation":
+        return UNMOVED
+    sign = -1 if name in ("Subtraction", "Division") else 1
+    if name in ("Addition", "Subtraction"):
+        return Level(first.power, first.offset + sign * second.offset) if first.power == second.power else TANGLED
+    return TANGLED if first.offset or second.offset else Level(power=first.power + sign * second.power)
+
+
+@lru_cache(maxsize=2**12)
+def _unit(formula: Formula, rate: int) -> Unit:
+    if formula.operator is None:
+        return _symbol("amplitude")
+    name, inner = formula.name, formula.inputs[0]
+    if name in FIXED_UNITS:
+        return _symbol(FIXED_UNITS[name])
+    unit = _unit(inner, rate)
+    if name in POSITIONS or name in ("Slope", "Zcr"):
+        axis = _symbol(AXIS_UNITS[analyse(inner, rate).shape[-1].kind])
+        return axis if name in POSITIONS else _product(unit if name == "Slope" else frozenset(), axis, -1)
+    if name in IGNORES_SCALE or name == "Correlation":
+        return frozenset()
+    if name in ("Multiplication", "Division"):
+        return _product(unit, _unit(formula.inputs[1], rate), -1 if name == "Division" else 1)
+    if unit and (name in LIMITERS or (name in REWEIGHTS and _is_measurement(inner))):
+        return _symbol(f"{name}({_spelled(unit)})")
+    return _product(frozenset(), unit, _exponent(formula))
+
+
+def _symbol(symbol: str) -> Unit:
+    return frozenset({(symbol, 1.0)})
+
+
+def _product(first: Unit, second: Unit, exponent: float) -> Unit:
+    """`first` times `second` to the `exponent`."""
+    powers: dict[str, float] = dict(first)
+    for symbol, power in second:
+        powers[symbol] = powers.get(symbol, 0) + power * exponent
+    return frozenset((symbol, power) for symbol, power in powers.items() if power)
+
+
+def _spelled(unit: Unit) -> str:
+    def raised(symbol: str, power: float) -> str:
+        return symbol if power == 1 else f"{symbol}^{power:g}"
+
+    above = " ".join(raised(symbol, power) for symbol, power in sorted(unit) if power > 0)
+    below = [raised(symbol, -power) for symbol, power in sorted(unit) if power < 0]
+    return "/".join([above or "1", *below]) if below else above
