@@ -29,9 +29,9 @@ def no_score_warning(unseen: np.ndarray) -> str:
     if not unseen.any():
         return f"There is no held-out score: the formulas were evolved on these items or their groups. {REMEDY}"
     return (
-        f"There is no held-out score: the formulas were not evolved on {unseen.sum():,} of these {len(unseen):,} items, "
-        "but those are one group, and cross-validation needs two. Add another group that `evolve` has not seen, or "
-        "evolve with a larger --holdout."
+        f"There is no held-out score: the formulas were not evolved on {unseen.sum():,} of these {len(unseen):,} "
+        "items, but those are one group, and cross-validation needs two. Add another group that `evolve` has not seen, "
+        "or evolve with a larger --holdout."
     )
 
 

@@ -23,8 +23,8 @@ def tree_section(
     blocks: list[Block] = ["The tree is grown on the calls that the search had. None were kept out to score it."]
     if tree.scores is not None:
         method = (
-            f"Each model learns from the calls that the search had, and names {tree.scores.confusion.sum():,.0f} others. "
-            "`train` uses many standard measurements, so the gap between the two is the price of rules that you can read."
+            f"Each model learns from the searched calls, and names {tree.scores.confusion.sum():,.0f} others. `train` "
+            "uses many standard measurements, and gives no rules that you can read."
         )
         blocks = [method, Tabular(comparison_table(models))]
     blocks += [

@@ -89,7 +89,7 @@ def test_degraded_copies_are_noisy_and_cut_elsewhere(device):
     lengths = [len(copy) for copy in copies]
     assert 800 <= min(lengths) < 950 and 1050 < max(lengths) <= 1200
     noise = [(copy.cpu()[200:700].abs() - 1).std() for copy in copies]
-    assert 0.025 < min(noise) and max(noise) < 0.12
+    assert min(noise) > 0.025 and max(noise) < 0.12
 
 
 def test_pruning_keeps_only_the_operators_that_earn_something(make_calls):
@@ -106,5 +106,6 @@ def test_every_formula_has_a_sentence():
     assert set(PHRASES) == set(OPERATORS)
     assert all(in_words(formula, 16000).endswith(".") for formula in bred(200, robust=False))
     assert in_words(parse("Slope(Centroid(Band(Spectrogram(x, 0.008), 500, 4000)))"), 16000) == (
-        "The slope over time of the mean frequency of the 500 Hz to 4 kHz band of the spectrogram (8 ms frames) of the call."
+        "The slope over time of the mean frequency of the 500 Hz to 4 kHz band of the spectrogram (8 ms frames) "
+        "of the call."
     )
