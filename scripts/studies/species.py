@@ -5,6 +5,7 @@ python scripts/studies/species.py DATA_FOLDER [SET ...]
 
 import sys
 import tempfile
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
@@ -72,6 +73,7 @@ def study(folder: Path, scratch: Path) -> pd.Series:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", ".*unlike the training data")  # the far calls are meant to be
     for name in sys.argv[2:] or ["parakeet", "hermit", "bats"]:
         with tempfile.TemporaryDirectory() as scratch:
             accuracy = study(Path(sys.argv[1], name), Path(scratch))

@@ -32,6 +32,7 @@ ALONE_WEIGHT = 0.1  # once the tree is nearly right, a useless formula would oth
 WINNERS_EACH_ROUND, MOST_WINNERS, RESERVE_SIZE = 32, 320, 1500
 LEAST_ROUNDS = 6  # a tight budget drops the others, rather than leave every round too short to evolve
 TREE_COST = 4_000  # operations per call that judging a formula is worth
+ROBUST_PARSIMONY = 5  # times the usual size penalty: pruning cannot undo operators that have evolved to need each other
 DISTANT_GAIN = 0.01  # at which a robust formula must still give the same values
 EVOLVING_SHARE = 0.9  # of the time budget; the rest is for the final selection
 
@@ -140,6 +141,7 @@ class FormulaSearch:
         fitness = self._fitness(EVOLUTION_SPLITS, rng)
         breeder = self._breeder(rng)
         population, merits = Pool.empty(len(self.signals)), np.zeros(0)
+        parsimony = ROBUST_PARSIMONY if options.robust else 1
         budget_share = min(1, (self.rounds_done + 1) / min(options.rounds, LEAST_ROUNDS))
         for generation in range(options.generations):
             if generation and self._is_past(budget_share):
@@ -152,7 +154,7 @@ class FormulaSearch:
                 children += self.winners
             together = fitness(children.values, chosen) if len(chosen) else children.alone
             population += children
-            merits = np.r_[merits, together + ALONE_WEIGHT * children.alone - children.penalty]
+            merits = np.r_[merits, together + ALONE_WEIGHT * children.alone - parsimony * children.penalty]
             rows = population.survivors(merits, options.population)
             population, merits = population[rows], merits[rows]
             done = self.rounds_done * options.generations + generation + 1

@@ -19,7 +19,7 @@ COMPANIONS_PER_PLACE = 16
 LEAST_LEAD = 0.3  # a companion's lead over guessing, as a share of the best formula's
 
 # The macro-F that a shorter formula may lose, beside the team and alone, and still count as equally fit.
-NEAR_TOGETHER, NEAR_ALONE = 0.003, 0.015
+NEAR_TOGETHER, NEAR_ALONE = 0.005, 0.02
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ PHRASES = {
     "Spectrogram": "the spectrogram ({frame} frames) of {v}",
     "Spectrum": "the mean spectrum ({frame} frames) of {v}",
     "Autocorrelation": "the autocorrelation, up to {longest}, of {v}",
-    "PitchPraat": "the pitch contour ({low} to {high}) of {v}",
+    "PitchPraat": "the pitch contour ({low} to {high}; 0 where unpitched) of {v}",
     "MelBands": "{bands} mel bands of {v}",
     "LinearBands": "{bands} equal bands of {v}",
     "Mfcc": "the first {terms} MFCCs of {v}",
@@ -91,7 +91,7 @@ PHRASES = {
     "SpectralKurtosis": "the peakedness in frequency (spectral kurtosis) of {v}",
     "SpectralFlatness": "the noisiness (spectral flatness) of {v}",
     "SpectralRolloff": "the frequency below which lies {share} of the spectrum of {v}",
-    "Pitch": "the pitch ({low} to {high}) of {v}",
+    "Pitch": "the pitch ({low} to {high}; 0 if none) of {v}",
     "Harmonicity": "the tonality (at pitches of {low} to {high}) of {v}",
 }
 LOW_COSINES = {1: "the fall {along} of {v}", 2: "the dip in the middle, {along}, of {v}"}
