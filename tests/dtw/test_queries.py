@@ -104,7 +104,7 @@ def test_an_encoder_hears_every_recording_at_one_volume(device, monkeypatch, tmp
     paths = [save(tmp_path / f"{gain}.wav", gain * spoken) for gain in (1, 0.001)]
     loud, quiet = frames_of_files(paths, FrameOptions(rate=RATE, encoder=str(tmp_path / "tiny")), device=device)
     np.testing.assert_allclose(loud.values, quiet.values, atol=1e-3)
-    np.testing.assert_allclose(loud.log_energy - quiet.log_energy, np.log(1e6), atol=1e-3)
+    np.testing.assert_allclose(loud.log_energy - quiet.log_energy, np.log(1e6), atol=1e-2)  # kept in half precision
 
 
 @pytest.fixture(scope="module")
@@ -172,7 +172,7 @@ def test_a_box_that_cannot_be_heard_is_refused_with_its_cause(birds, command, tm
     (tmp_path / "q.csv").write_text(f"path,start,end,low,high\n{folder}/audio/song0.wav,0,1,8500,11500\n")
     flags |= {"queries": tmp_path / "q.csv", "audio": tmp_path / "mixed.csv"}
     assert "the rate of phone is too low" in command("search", **flags)
-    assert "Drop --encoder" in command("search", encoder="any", **flags)
+    assert "Drop --encoder" in command("search", encoder=tmp_path, **flags)
 
 
 def test_ultrasound_is_heard_at_its_own_rate_and_in_short_frames(command, tmp_path):

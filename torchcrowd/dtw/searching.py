@@ -13,10 +13,11 @@ from torch.nn.functional import max_pool1d, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.devices import CPU, Device, batch_slices, memory_budget, resolve_device
+from torchcrowd.dtw.feedback import Feedback, best_others
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.kernels.dispatch import sweep_seconds, trace_boxes
 from torchcrowd.dtw.kernels.reference import Rules
-from torchcrowd.dtw.options import DEFAULT_TOP_K, SearchOptions
+from torchcrowd.dtw.options import DEFAULT_PER_GROUP, DEFAULT_TOP_K, SearchOptions
 from torchcrowd.dtw.overlaps import keep_disjoint, rank_in_group
 from torchcrowd.dtw.packed import (
     BLOCK,
@@ -31,6 +32,7 @@ from torchcrowd.dtw.packed import (
     on_host,
     origin_for,
 )
+from torchcrowd.dtw.scores import chance_costs, distant_rank, hit_scores
 from torchcrowd.dtw.tracks import frames_and_tracks, in_seconds
 from torchcrowd.errors import InputError, listing
 from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
@@ -59,6 +61,8 @@ def search(
     top_k: int | None = None,
     *,
     labels: Sequence[Hashable] | None = None,
+    groups: Sequence[Hashable] | None = None,
+    score: bool = False,
     device: Device = "auto",
     executor: Executor | None = None,
     progress: Progress = no_progress,
@@ -68,7 +72,8 @@ def search(
 
     Returns `query, item, start, end, cost`, best first for each query: list positions, seconds for tracks or else a
     half-open frame range, and the mean frame distance. Queries that share a label are examples of one word, and their
-    hits are pooled under it. `options` are `SearchOptions`.
+    hits are pooled under it. With `groups`, one for each recording, `top_k` counts within each group. `score` adds a
+    column that compares between queries. `options` are `SearchOptions`.
     """
     settings = SearchOptions(top_k=top_k, **options)
     examples = on_host(frames_and_tracks(queries, "query")[0])
@@ -80,23 +85,33 @@ def search(
         raise InputError(f"There are {len(labels)} labels for {len(examples)} queries. Give one for each.")
     named = pd.Series(range(len(examples)) if labels is None else labels)
     words, names = pd.factorize(named, use_na_sentinel=False)
+    if groups is not None and len(groups) != len(corpus):
+        raise InputError(f"There are {len(groups)} groups for {len(corpus)} recordings. Give one for each.")
     if settings.top_k is None and settings.threshold is None:
         # Examples taken from the recordings find themselves, and would otherwise fill the list.
-        settings = replace(settings, top_k=DEFAULT_TOP_K + int(np.bincount(words, minlength=1).max(initial=1)) - 1)
+        usual = DEFAULT_TOP_K + int(np.bincount(words, minlength=1).max(initial=1)) - 1
+        settings = replace(settings, top_k=usual if groups is None else DEFAULT_PER_GROUP)
 
     offsets = np.cumsum([0, *(frames.shape[0] for frames in corpus)])
-    hits = np.zeros(0, HIT)
+    hits, scores = np.zeros(0, HIT), np.zeros(0)
     if examples and offsets[-1]:
         rules = Rules(choose_distance(settings.distance, [*examples, *corpus]), settings.steps)
         origin = origin_for(examples[0], rules.distance)
         chosen = resolve_device(device, sweep_seconds(sum(map(len, examples)) * int(offsets[-1]), width))
         if settings.method == "window":
             chosen = CPU  # each window is traced in full, which only the CPU does
-        hits = _Search(corpus, offsets, rules, origin, settings, chosen, executor, progress).run(examples, words)
+        searcher = _Search(corpus, offsets, rules, origin, settings, chosen, executor, progress)
+        group_of = None if groups is None else pd.factorize(pd.Series(groups), use_na_sentinel=False)[0]
+        feedback = searcher.feedback(examples)
+        if score:
+            speech = [track.speech for track in tracks] or [np.ones(len(frames), bool) for frames in corpus]
+            hits, scores = searcher.rank_and_score(feedback, words, group_of, speech)
+        else:
+            hits = searcher.rank(feedback, words, group_of)
     item = np.searchsorted(offsets, hits["start"], side="right") - 1
     places = {"start": hits["start"] - offsets[item], "end": hits["end"] - offsets[item]}
     table = pd.DataFrame({"query": names[hits["word"]], "item": item, **places, "cost": hits["cost"].clip(0)})
-    return in_seconds(table, tracks)
+    return in_seconds(table.assign(score=scores) if score else table, tracks)
 
 
 @dataclass(frozen=True)
@@ -136,6 +151,68 @@ class _Search:
     executor: Executor | None
     progress: Progress
 
+    def feedback(self, examples: list[Tensor]) -> Feedback:
+        """The examples, each averaged with as many of its best hits as the settings ask."""
+        hits = np.zeros(0, HIT)
+        if count := self.settings.feedback:
+            first_pass = self._with(top_k=count + 1, threshold=None)
+            hits = best_others(first_pass.run(examples, np.arange(len(examples))), count)
+        recording = self._recording(hits)
+        spans = np.column_stack([hits["start"], hits["end"]]) - self.offsets[recording, None]
+        found = [self.corpus[k][start:end] for k, (start, end) in zip(recording, spans, strict=True)]
+        return Feedback.average(examples, hits, on_host(found), self.rules)
+
+    def rank(self, feedback: Feedback, words: np.ndarray, group_of: np.ndarray | None) -> np.ndarray:
+        """Hits by word, the best first. Given each recording's group, `top_k` counts within each group."""
+        top_k, threshold = self.settings.top_k, self.settings.threshold
+        # The hits that were averaged may lose their places to these.
+        spare = int(np.bincount(words[feedback.hits["query"]], minlength=1).max())
+        deeper = self._with(top_k=top_k and top_k + spare)
+        if group_of is None:
+            hits = deeper.run(feedback.queries, words)
+        else:
+            hits = deeper._run_by_group(feedback.queries, words, group_of)
+        if not spare:
+            return hits
+        feedback.hold_out(hits)
+        hits = _by_word_and_cost(hits if threshold is None else hits[hits["cost"] <= threshold])
+        within = [hits["word"]] if group_of is None else [hits["word"], group_of[self._recording(hits)]]
+        ranks = pd.Series(hits["cost"]).groupby(within).cumcount().to_numpy()
+        return hits[ranks < (top_k or np.inf)]
+
+    def rank_and_score(
+        self, feedback: Feedback, words: np.ndarray, group_of: np.ndarray | None, speech: list[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The hits and their scores, which do not depend on how many hits are kept."""
+        top_k, depth = self.settings.top_k, distant_rank(int(self.offsets[-1]))
+        if top_k and group_of is None and self.settings.threshold is None:  # One scan serves both.
+            ranking = self._with(top_k=max(top_k, depth)).rank(feedback, words, None)
+            hits = ranking[rank_in_group(ranking["word"]) < top_k]
+        else:
+            ranking = self._with(top_k=depth, threshold=None).rank(feedback, words, None)
+            hits = self.rank(feedback, words, group_of)
+        chance = chance_costs(feedback.queries, words, self.corpus, speech, self.rules)
+        return hits, hit_scores(hits, ranking[rank_in_group(ranking["word"]) < depth], chance)
+
+    def _run_by_group(self, examples: list[Tensor], words: np.ndarray, group_of: np.ndarray) -> np.ndarray:
+        lengths = np.diff(self.offsets)
+        members = pd.Series(lengths).groupby(group_of).indices.values()
+        members = [recordings for recordings in members if lengths[recordings].any()]
+        found = []
+        for recordings in members:
+            offsets = np.r_[0, lengths[recordings].cumsum()]
+            part = replace(self, corpus=[self.corpus[k] for k in recordings], offsets=offsets, progress=no_progress)
+            hits = part.run(examples, words)
+            shifts = (self.offsets[recordings] - offsets[:-1])[part._recording(hits)]
+            hits["start"] += shifts
+            hits["end"] += shifts
+            found.append(hits)
+            self.progress("Searching", len(found), len(members))
+        return _by_word_and_cost(np.concatenate(found))
+
+    def _with(self, **settings: Any) -> "_Search":
+        return replace(self, settings=replace(self.settings, **settings))
+
     def run(self, examples: list[Tensor], words: np.ndarray) -> np.ndarray:
         """Hits by word. Some candidates are lost to overlaps, so a word left short is searched again for more."""
         top_k = self.settings.top_k
@@ -152,6 +229,7 @@ class _Search:
             hits["word"] = words[pending][hits["query"]]
             hits = self._best_disjoint(hits[hits["cost"] <= word_bounds[hits["word"]]], queries, lengths)
             short = np.isfinite(word_bounds) & (np.bincount(hits["word"], minlength=len(word_bounds)) < (top_k or 0))
+            hits["query"] = pending[hits["query"]]
             finished.append(hits[~short[hits["word"]]])
             pending = np.flatnonzero(short[words])
             wanted = wanted and 4 * wanted
@@ -168,7 +246,7 @@ class _Search:
         shortest = lengths if fixed else np.maximum((lengths + 1) // 2, lengths.clip(max=2))
         hits["start"] = hits["end"] - shortest[hits["query"]]
         hits = hits[hits["start"] >= self.offsets[self._recording(hits)]]
-        hits = hits[np.lexsort((hits["end"], hits["cost"], hits["word"]))]
+        hits = _by_word_and_cost(hits)
         traced = np.full(len(hits), fixed)
         while True:
             kept = np.flatnonzero(keep_disjoint(hits["word"], hits["start"], hits["end"]))
@@ -251,6 +329,10 @@ class _Search:
 
     def _recording(self, hits: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.offsets, hits["end"] - 1, side="right") - 1
+
+
+def _by_word_and_cost(hits: np.ndarray) -> np.ndarray:
+    return hits[np.lexsort((hits["end"], hits["cost"], hits["word"]))]
 
 
 def _plan_shards(lengths: np.ndarray, size: int, context: int) -> list[np.ndarray]:

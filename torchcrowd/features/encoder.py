@@ -1,6 +1,6 @@
 """An encoder's frames, and the `encoder` set that pools them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
@@ -9,18 +9,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from torchcrowd.devices import batch_slices
+from torchcrowd.devices import batch_slices, memory_budget
 from torchcrowd.errors import InputError
 from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, analysis_rate, resample
 from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions, FrameOptions
-from torchcrowd.features.pretrained import load_encoder, model_depth
+from torchcrowd.features.pretrained import is_whisper, load_encoder, model_depth
 from torchcrowd.features.ragged import Ragged, moments
 from torchcrowd.features.sets import FeatureSet, FrameAnalysis, map_threads, pooled, pooled_names
 
 # Default layers, as shares of the model's depth: voice quality is clearest early, and phones near the middle.
 POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2
+# Unpadded, the frames of Whisper's lower layers mostly tell their position.
+WHISPER_FRAME_LAYERS = 3
 WINDOW_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 16, 1, 0.1
 BYTES_PER_SAMPLE = 4096
+# Unpadded, a frame takes these bytes for each value that it gives, and works in the room of a few layers more.
+BYTES_PER_STATE, WORKING_LAYERS = 32, 3
+CPU_BATCH_SAMPLES = 2**19  # larger batches fall out of the cache
 # On a GPU, windows are padded to one of this many lengths an octave. cuDNN plans anew for each length that it meets.
 LENGTHS_PER_OCTAVE = 4
 # What one CPU core does in a second.
@@ -28,8 +33,9 @@ MULTIPLICATIONS_PER_SECOND = 3e10
 
 
 class Window(NamedTuple):
-    """The states of `samples`, after `lead` frames of context, fill `rows` rows from row `top`."""
+    """The states of `samples`, after `lead` frames of context, fill `rows` rows from row `top`, which are `wave`'s."""
 
+    wave: int
     samples: Tensor
     lead: int
     top: int
@@ -44,17 +50,18 @@ class EncoderFrames(FrameAnalysis):
     piece_samples = 2**22  # a window at a cut lacks its context
     most_samples = 2**25  # clips of like length must be many, to fill a GPU
 
-    def __init__(self, settings: FrameOptions, default_depth: float = FRAME_DEPTH) -> None:
+    def __init__(self, settings: FrameOptions, *, pooled: bool = False) -> None:
         super().__init__()
         name = settings.encoder or DEFAULT_ENCODER
-        layer = _layer(name, settings, default_depth)
-        self.encoder = load_encoder(name, layer)
+        layers = chosen_layers(settings, pooled=pooled)
+        self.encoder = load_encoder(name, layers, settings.pad_whisper)
         self.rate = analysis_rate(settings)
         self.per_second = float(self.encoder.per_second)
+        self.hop = round(self.encoder.rate / self.per_second)
         self.framing = Framing(self.rate // 50, self.rate)  # cut at whole seconds
         self.reach = 1
-        self.key = ("encoder", self.rate, self.encoder.identity, layer)
-        self.names = ["energy", *(f"{'p' if layer is None else 'h'}{k}" for k in range(self.encoder.dims))]
+        self.key = ("encoder", self.rate, self.encoder.identity, layers, self.encoder.own_length)
+        self.names = ["energy", *_state_names(layers, self.encoder.dims)]
         # A frame meets each weight about once, and those of the convolutions several times.
         weights = sum(part.numel() for part in self.encoder.parameters())
         self.sample_seconds = 2 * weights * self.per_second / self.rate / MULTIPLICATIONS_PER_SECOND
@@ -65,19 +72,32 @@ class EncoderFrames(FrameAnalysis):
         return self.encoder.layers
 
     def measure(self, front: FrontEnd) -> Ragged:
-        waves = [resample(wave, self.rate, self.encoder.rate) if len(wave) else wave for wave in front.waves()]
-        hop = round(self.encoder.rate / self.per_second)
-        counts = [max(round(len(wave) / hop), 1) for wave in waves]
+        waves, counts = self.waves_and_counts(front)
         rows = Ragged(front.signal.new_empty(sum(counts), len(self.names)), counts)
-        rows.values[:, 0] = _log_energy(waves, counts, hop)
-
-        device = front.signal.device
-        batches = list(self._batches(list(self._windows(waves, counts)), device))
-        encoded = map_threads(self._encode, batches, device) if device.type == "cpu" else map(self._encode, batches)
-        for (windows, _), states in zip(batches, encoded, strict=True):
+        rows.values[:, 0] = _log_energy(waves, counts, self.hop)
+        for windows, states in self.encode(waves, counts, lambda states: states.values):
             places = np.concatenate([np.arange(window.top, window.top + window.rows) for window in windows])
-            rows.values[torch.as_tensor(places, device=device), 1:] = states
+            rows.values[torch.as_tensor(places, device=states.device), 1:] = states
         return rows
+
+    def waves_and_counts(self, front: FrontEnd) -> tuple[list[Tensor], list[int]]:
+        """The waves at the encoder's rate, and how many frames each gives."""
+        waves = [resample(wave, self.rate, self.encoder.rate) if len(wave) else wave for wave in front.waves()]
+        return waves, [max(round(len(wave) / self.hop), 1) for wave in waves]
+
+    def encode(
+        self, waves: list[Tensor], counts: list[int], reduce: Callable[[Ragged], Tensor]
+    ) -> Iterator[tuple[list[Window], Tensor]]:
+        """Each batch's windows, with what `reduce` makes of their states."""
+        # Only the commands run in inference mode. A caller's own passes, with gradients or not, all keep float32.
+        rough = torch.is_inference_mode_enabled()
+
+        def run(batch: tuple[list[Window], int]) -> tuple[list[Window], Tensor]:
+            return batch[0], reduce(self._states(*batch, rough=rough))
+
+        device = waves[0].device
+        batches = list(self._batches(list(self._windows(waves, counts)), device))
+        return map_threads(run, batches, device) if device.type == "cpu" else map(run, batches)
 
     def summarise(self, rows: Ragged) -> list[Tensor]:
         return rows.split()
@@ -88,17 +108,20 @@ class EncoderFrames(FrameAnalysis):
         size = round(WINDOW_SECONDS * self.per_second)
         context = round(CONTEXT_SECONDS * self.per_second)
         top = 0
-        for wave, count in zip(waves, counts, strict=True):
+        for number, (wave, count) in enumerate(zip(waves, counts, strict=True)):
             if len(wave) < shortest:
                 wave = pad(wave, (0, shortest - len(wave)))
             for first in range(0, count, size):
                 lead = min(first, context)
                 samples = wave[round((first - lead) * hop) : round((first + size + context) * hop)]
-                yield Window(samples, lead, top + first, min(size, count - first))
+                yield Window(number, samples, lead, top + first, min(size, count - first))
             top += count
 
     def _batches(self, windows: list[Window], device: torch.device) -> Iterator[tuple[list[Window], int]]:
         """Windows that share a batch, and its length in samples. A CPU would pay for padding, so it gets none."""
+        if self.encoder.own_length:
+            yield from self._unpadded_batches(windows, device)
+            return
         fixed = getattr(self.encoder.extractor, "n_samples", 0)
 
         def padded_length(window: Window) -> int:
@@ -113,16 +136,32 @@ class EncoderFrames(FrameAnalysis):
             bytes_each = (fixed // 8 or length) * BYTES_PER_SAMPLE
             yield from ((alike[batch], length) for batch in batch_slices(len(alike), bytes_each, device))
 
-    def _encode(self, batch: tuple[list[Window], int]) -> Tensor:
-        """[rows, dims]: the rows that the windows fill, in turn. A window's last frame covers any shortfall."""
-        windows, length = batch
-        states = self.encoder([window.samples for window in windows], length)
+    def _unpadded_batches(self, windows: list[Window], device: torch.device) -> Iterator[tuple[list[Window], int]]:
+        """The longest first. A GPU's attention pads a batch to its first window, so there each counts as that long."""
+        bytes_each = (
+            BYTES_PER_STATE * (self.encoder.dims + WORKING_LAYERS * self.encoder.model.config.d_model) / self.hop
+        )
+        room = CPU_BATCH_SAMPLES if device.type == "cpu" else memory_budget(device) / bytes_each
+        batch: list[Window] = []
+        taken = 0
+        for window in sorted(windows, key=lambda window: -len(window.samples)):
+            if batch and taken + len(window.samples) > room:
+                yield batch, 0
+                batch, taken = [], 0
+            batch.append(window)
+            taken += len((window if device.type == "cpu" else batch[0]).samples)
+        yield batch, 0
+
+    def _states(self, windows: list[Window], length: int, *, rough: bool) -> Ragged:
+        """The rows that each window fills. A window's last frame covers any shortfall."""
+        states = self.encoder([window.samples for window in windows], length, rough=rough)
         sizes = np.array([len(frames) for frames in states])
         places = [
             first + np.arange(window.lead, window.lead + window.rows).clip(max=size - 1)
             for window, first, size in zip(windows, sizes.cumsum() - sizes, sizes, strict=True)
         ]
-        return torch.cat(states)[torch.as_tensor(np.concatenate(places), device=states[0].device)]
+        values = torch.cat(states)[torch.as_tensor(np.concatenate(places), device=states[0].device)]
+        return Ragged(values, [window.rows for window in windows])
 
 
 class PooledEncoder(FeatureSet):
@@ -134,11 +173,13 @@ class PooledEncoder(FeatureSet):
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
-        self.frames = EncoderFrames(settings, POOLED_DEPTH)
+        self.frames = EncoderFrames(settings, pooled=True)
         self.pooling = settings.pooling
         self.framing = self.frames.framing
         self.reach = self.frames.reach
-        self.key = (*self.frames.key, self.pooling, self.band)
+        # Whisper learnt from whole utterances, and its upper layers tell fluency by their pauses.
+        self.keep_inner_pauses = self.frames.encoder.own_length
+        self.key = (*self.frames.key, self.pooling, self.band, self.keep_inner_pauses)
         self.sample_seconds = self.frames.sample_seconds
         self.names = pooled_names(self.frames.names[1:], self.pooling)
 
@@ -148,16 +189,22 @@ class PooledEncoder(FeatureSet):
 
     def measure(self, front: FrontEnd) -> Ragged:
         """One row for each wave: its count of frames, their sums and their sums of squares."""
-        frames = self.frames.measure(front)
-        states = frames.values[:, 1:].double()
-        sums = [frames.lengths[:, None], frames.like(states).sum(), frames.like(states.square()).sum()]
-        return Ragged(torch.cat(sums, dim=1), [1] * len(frames.counts))
+        waves, counts = self.frames.waves_and_counts(front)
+        sums = front.signal.new_zeros(len(waves), 1 + 2 * self.frames.encoder.dims, dtype=torch.float64)
+        for windows, by_window in self.frames.encode(waves, counts, _count_and_sums):
+            sums.index_add_(0, torch.tensor([window.wave for window in windows], device=sums.device), by_window)
+        return Ragged(sums, [1] * len(waves))
 
     def summarise(self, rows: Ragged) -> Tensor:
         dims = self.frames.encoder.dims
         count, total, squares = rows.sum().split([1, dims, dims], dim=1)
         mean, sd = moments(count, total, squares)
         return pooled(mean, sd, self.pooling).to(self.frames.encoder.model.dtype)
+
+
+def _count_and_sums(states: Ragged) -> Tensor:
+    values = states.values.double()
+    return torch.cat([states.lengths[:, None], states.like(values).sum(), states.like(values.square()).sum()], dim=1)
 
 
 def _log_energy(waves: list[Tensor], counts: list[int], hop: int) -> Tensor:
@@ -170,13 +217,26 @@ def _log_energy(waves: list[Tensor], counts: list[int], hop: int) -> Tensor:
     return (power * hop).clamp_min(POWER_FLOOR).log()
 
 
-def _layer(name: str, settings: FrameOptions, default_depth: float) -> int | None:
-    """None stands for the posteriorgram."""
+def chosen_layers(settings: FrameOptions, *, pooled: bool) -> tuple[int, ...]:
+    """The layers named, or the defaults for a clip's `pooled` statistics or for frames. A posteriorgram has none."""
+    name = settings.encoder or DEFAULT_ENCODER
     if settings.posteriorgram:
         if settings.layer is not None:
             raise InputError("--posteriorgram is the model's last output, so it has no --layer. Drop one of them.")
-        return None
+        return ()
     depth = model_depth(name)
-    if settings.layer is not None and not 0 <= settings.layer <= depth:
-        raise InputError(f"--layer {settings.layer}: the layers of {name} are 0 to {depth}.")
-    return round(default_depth * depth) if settings.layer is None else settings.layer
+    if settings.layer is not None:
+        layers = sorted({settings.layer} if isinstance(settings.layer, int) else set(settings.layer))
+        if not layers or layers[0] < 0 or layers[-1] > depth:
+            raise InputError(f"--layer {settings.layer}: the layers of {name} are 0 to {depth}.")
+        return tuple(layers)
+    if is_whisper(name) and not settings.pad_whisper:
+        every = tuple(range(depth + 1))
+        return every if pooled else every[-WHISPER_FRAME_LAYERS:]
+    return (round((POOLED_DEPTH if pooled else FRAME_DEPTH) * depth),)
+
+
+def _state_names(layers: tuple[int, ...], dims: int) -> list[str]:
+    if len(layers) > 1:
+        return [f"layer{layer}.h{k}" for layer in layers for k in range(dims // len(layers))]
+    return [f"{'h' if layers else 'p'}{k}" for k in range(dims)]

@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from torchcrowd.data import names
 from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.audio import AudioInfo, Clip, probe
 from torchcrowd.data.frames import is_frame_file, read_frames
 from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, usable_clips
 from torchcrowd.dtw.options import Distance, PreprocessOptions
-from torchcrowd.dtw.preprocess import prepare
+from torchcrowd.dtw.preprocess import learn_axes, prepare
 from torchcrowd.dtw.tracks import Track
 from torchcrowd.errors import InputError
-from torchcrowd.features.frames import frames_of_files
+from torchcrowd.features.frames import FramePieces, frames_of_files
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.sets import frame_analysis
-from torchcrowd.features.settings import describe_settings, narrowing_notes, resolve_settings
+from torchcrowd.features.settings import describe_settings, encoder_advice, narrowing_notes, resolve_settings
 from torchcrowd.jobs.bands import Band, Recordings, choose_band, choose_frames
 from torchcrowd.jobs.context import Context
 from torchcrowd.jobs.schema import CorpusOptions
@@ -43,6 +44,12 @@ class Corpus:
     @property
     def recordings(self) -> Recordings:
         return list(zip(self.clips, self.infos, strict=True))
+
+    @property
+    def speakers(self) -> pd.Series | None:
+        """By item: the `group` column, or else one whose name says that it holds speakers or animals."""
+        columns = {names.name_key(column): column for column in self.table}
+        return next((self.table[columns[key]] for key in (*names.GROUP, *names.SPEAKER) if key in columns), None)
 
     def keep(self, positions: np.ndarray) -> "Corpus":
         return Corpus(
@@ -71,11 +78,13 @@ class Corpus:
     def as_manifest(self, spans: pd.DataFrame) -> pd.DataFrame:
         """Labelled spans as a manifest of their own: new ids, and the groups of the clips that they lie in."""
         number = spans.groupby("label", sort=False).cumcount() + 1
-        manifest = spans[["item", "path", "start", "end", "label"]].join(spans.filter(BOX_COLUMNS))
+        manifest = (
+            spans[["item", "path", "start", "end", "label"]].join(channel_column(spans)).join(spans.filter(BOX_COLUMNS))
+        )
         manifest["recording"] = spans["item"]
         manifest["item"] = spans.label.astype(str) + "#" + number.astype(str)
-        if "group" in self.table:
-            manifest["group"] = self.table["group"].loc[spans["item"]].to_numpy()
+        if (speakers := self.speakers) is not None:
+            manifest["group"] = speakers.loc[spans["item"]].to_numpy()
         return manifest
 
 
@@ -95,6 +104,8 @@ class FrameSource:
         self._check_flags()
 
     def check(self, manifest: Manifest) -> Corpus:
+        for note in manifest.notes:
+            self.context.say(note)
         inspect = self._inspect if self.ready_made else self._probe
         infos = usable_clips(manifest.clips, self.config, self.context.warn, inspect)
         clips = [manifest.clips[position] for position in infos]
@@ -123,6 +134,12 @@ class FrameSource:
         if self.settings.frame and not self.config.frame:
             self.context.say(f"Frames last {1000 * self.settings.frame:.3g} ms, to suit the sounds' length and band.")
 
+    def advise(self, gain: str, corpus: Corpus) -> None:
+        """Say what an encoder would `gain`, if the settled analysis is that of speech and uses none."""
+        if not self.ready_made and self.settings.frame is None:
+            for note in encoder_advice(gain, self.settings, corpus.clips, corpus.infos):
+                self.context.say(note)
+
     def distance(self, chosen: Distance | None) -> Distance | None:
         centred = self.steps.normalises or self.steps.projects
         if chosen == "log_dot" and centred:
@@ -145,7 +162,7 @@ class FrameSource:
             file = whole_file(clip)
             sources.append(clip if clip in alone and file not in searched else file)
         files = list(dict.fromkeys(sources))
-        frames, log_energy = self.read(files)
+        frames, log_energy = self.read(files, len(searched))
         prepared = prepare(
             frames[: len(searched)],
             frames[len(searched) :],
@@ -167,17 +184,42 @@ class FrameSource:
             for source, clip in zip(sources, (*corpus, *queries), strict=True)
         ]
 
-    def read(self, files: Sequence[Clip]) -> tuple[list[Any], list[Any] | None]:
-        """Each file's frames [frames, dims], which the caller may overwrite, and their log energies if known."""
+    def read(self, files: Sequence[Clip], searched: int) -> tuple[list[Any], list[Any] | None]:
+        """Each file's frames [frames, dims], which the caller may overwrite, and their log energies if known.
+
+        The first `searched` files are the corpus, and the rest hold queries.
+        """
         if self.ready_made:
             stored = [self._stored.pop(file.path) for file in files]
             column = self.config.energy_column
             return stored, None if column is None else [frames[:, column] for frames in stored]
         context = self.context
+        if self.steps.whitens(self.width):
+            return self._read_narrowed(files, searched)
         computed = frames_of_files(
             files, self.settings, device=context.device, executor=context.executor, progress=context.progress
         )
         return [frames.values for frames in computed], [frames.log_energy for frames in computed]
+
+    def _read_narrowed(self, files: Sequence[Clip], searched: int) -> tuple[list[Any], list[Any]]:
+        """Frames on the corpus's principal axes. At an encoder's own width, ten hours of them would fill 11 GB."""
+        context = self.context
+        pieces = FramePieces(
+            files, self.settings, device=context.device, executor=context.executor, progress=context.progress
+        )
+        seconds = sum(probe(file.path).seconds for file in files[:searched])
+        corpus = ((piece.values, piece.log_energy) for k in range(searched) for piece in pieces.of(k))
+        axes = learn_axes(corpus, seconds, self.per_second, self.steps)
+        frames, log_energy = [], []
+        for k in range(len(files)):
+            # These grow in place, where joining a long file's pieces would copy it.
+            values, energies = bytearray(), bytearray()
+            for piece in pieces.of(k):
+                values += (piece.values @ axes).numpy().tobytes()
+                energies += piece.log_energy.numpy().tobytes()
+            frames.append(np.frombuffer(values, np.float32).reshape(-1, axes.shape[1]))
+            log_energy.append(np.frombuffer(energies, np.float32))
+        return frames, log_energy
 
     def _check_flags(self) -> None:
         config = self.config
@@ -216,6 +258,11 @@ class FrameSource:
         return AudioInfo(0, 0, len(stored.values) / rate)
 
 
+def channel_column(spans: pd.DataFrame) -> pd.DataFrame:
+    """The channels as tables count them, from 1; no column if every span is of the mix."""
+    return (spans[["channel"]].astype("Int64") + 1).dropna(axis=1, how="all")
+
+
 def whole_file(clip: Clip) -> Clip:
     """The channel of the file that a clip lies in. Its frames are computed once, however many clips it holds."""
     return replace(clip, item="", path=clip.path.resolve(), start=None, end=None, low=None, high=None)
@@ -223,4 +270,6 @@ def whole_file(clip: Clip) -> Clip:
 
 def export(spans: pd.DataFrame, config: CorpusOptions, context: Context) -> None:
     if config.export:
-        write_annotations(spans, context.folder / "annotations", config.export)
+        # The run's folder is renamed at the end, and ELAN's relative link needs its final place.
+        home = config.out and config.out / "annotations"
+        write_annotations(spans, context.folder / "annotations", config.export, home=home)

@@ -69,6 +69,12 @@ def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: 
         writing_run(out, key, overwrite=config.overwrite, inputs=inputs, warn=listener.warn) as workspace,
         open_executor(config.device, config.cluster) as executor,
     ):
+        if name := getattr(config, "encoder", None):
+            from torchcrowd.features.hub import pinned_name
+
+            # The saved config must find the same weights when `auto` or the Hub has moved on.
+            request = replace(request, flags=request.flags | {"encoder": pinned_name(name, listener.progress)})
+            config = build_config(request.command, request.flags)
         context = Context(
             folder=workspace.output,
             scratch=workspace.scratch,
@@ -111,13 +117,17 @@ def input_paths(config: RunOptions) -> list[Path]:
 
 def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
     """The path, size and modification time of every input file, a manifest's recordings included."""
-    manifests = [path for flag in MANIFEST_FLAGS if isinstance(path := getattr(config, flag, None), Path)]
+    manifests = {flag: path for flag in MANIFEST_FLAGS if isinstance(path := getattr(config, flag, None), Path)}
     files = set(input_paths(config))
-    files |= {inner for path in files - set(manifests) if path.is_dir() for inner in path.rglob("*")}
+    files |= {inner for path in files - set(manifests.values()) if path.is_dir() for inner in path.rglob("*")}
     if manifests and isinstance(config, AudioOptions):
         from torchcrowd.data.manifest import read_manifest
 
-        files |= {clip.path for path in manifests for clip in read_manifest(path, config).clips}
+        for flag, path in manifests.items():
+            options: AudioOptions = config
+            if flag == "queries":
+                options = replace(options, tier=getattr(config, "query_tier", None) or options.tier)
+            files |= {clip.path for clip in read_manifest(path, options).clips}
     stats = ((path, path.stat()) for path in sorted(files) if path.is_file())
     return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
 

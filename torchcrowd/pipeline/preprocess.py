@@ -14,6 +14,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 
 Combination = tuple[str, ...]  # the names of some feature sets
+PART = " "  # "encoder layers 0 to 2" names a part of the set "encoder"
 
 # Acoustic measures have long tails; unchecked, one wild value would dominate every distance to its item.
 MAX_Z = 4.0
@@ -23,8 +24,8 @@ NORMAL_SCORES = np.linspace(-2.5, 2.5, 21)
 
 @dataclass(frozen=True)
 class Examples:
-    """`table` is items x features, with NaN for gaps; `sets` names its columns by feature set. `traits` and
-    `anchors` have a row per item, in the same order.
+    """`table` is items x features, with NaN for gaps; `sets` names its columns by feature set, and by part of
+    a set. `traits` and `anchors` have a row per item, in the same order.
     """
 
     table: pd.DataFrame
@@ -45,6 +46,15 @@ class Examples:
             anchors={trait: answers[rows] for trait, answers in self.anchors.items()},
         )
 
+    def narrowed(self, sets: Combination) -> list[Combination]:
+        """`sets` with each part of one of them in that set's place."""
+        return [
+            (*sets[:k], part, *sets[k + 1 :])
+            for k, name in enumerate(sets)
+            for part in self.sets
+            if part.startswith(name + PART)
+        ]
+
     @property
     def leading(self) -> Ratings:
         """The first trait's ratings, by which folds are stratified."""
@@ -61,7 +71,9 @@ class Scaler:
 
     @classmethod
     def fit(cls, values: np.ndarray) -> Self:
-        median = pd.DataFrame(values).median().fillna(0.0).to_numpy()
+        median = np.median(values, axis=0)
+        gaps = np.isnan(median)  # skipping NaN is slow, so it is done only where needed
+        median[gaps] = pd.DataFrame(values[:, gaps]).median().fillna(0.0).to_numpy()
         filled = np.where(np.isnan(values), median, values)
         sd = filled.std(0)
         varies = (filled.max(0) > filled.min(0)) & (sd > 0)
