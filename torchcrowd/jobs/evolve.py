@@ -18,11 +18,25 @@ from torchcrowd.evolve.formulas.baseline import mfcc_statistics
 from torchcrowd.evolve.formulas.options import FormulaSearchOptions
 from torchcrowd.evolve.formulas.transformer import FormulaEvolver, call_types
 from torchcrowd.features.formulas.formula_set import call_list
+from torchcrowd.features.options import FeatureOptions
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema import EvolveConfig
 from torchcrowd.options import subset
+from torchcrowd.pipeline.auto import Learner
+from torchcrowd.pipeline.extraction import plan_features
 from torchcrowd.pipeline.leakage import write_record
-from torchcrowd.report.formulas import formula_section, score_sections, score_table, tree_section
+from torchcrowd.pipeline.options import ModelOptions
+from torchcrowd.pipeline.preprocess import Examples
+from torchcrowd.report.formulas import (
+    DEFAULT_TRAIN,
+    TREE,
+    comparison_table,
+    example_section,
+    formula_section,
+    score_sections,
+    tree_section,
+    tree_text,
+)
 
 FEW_TRAINING_CALLS = 3  # of each type
 
@@ -57,7 +71,15 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
     write_table(calls.join(values), context.folder / "calls.csv")
     write_record(formulas, dataset, context.folder)
     tree = readable_tree(values.iloc[:, : FEATURE_COUNTS[0]], labels, classes, held_out, config.seed)
-    (context.folder / "tree.txt").write_text(tree.text + "\n", encoding="utf-8")
+    (context.folder / "tree.txt").write_text(tree_text(tree, evolver.scores_), encoding="utf-8")
+    models = {}
+    if tree.scores is not None:
+        models[TREE] = tree.scores
+        try:
+            said = _default_train(replace(dataset, groups=fold_groups), held_out, config.seed, context)
+            models[DEFAULT_TRAIN] = TreeScores.of(labels[held_out], said, len(classes))
+        except InputError as error:  # formulas work on calls that the standard features cannot measure
+            context.say(f"The default `train` is left out of the report, since it refuses these calls: {error}")
 
     sets = _feature_sets(values.to_numpy(), clips, formulas.rate) if held_out.any() else {}
     protocol = partial(tree_protocol, train_share=config.train_share, repeats=config.repeats, seed=config.seed)
@@ -69,13 +91,14 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
     shown = held_out if held_out.any() else ~held_out
     return Outcome(
         title=f"{len(formulas)} formulas for {len(classes)} call types",
-        metrics=_metrics(evolver, scores, fuller, classes, held_out) | {"tree_accuracy": tree.accuracy},
+        metrics=_metrics(evolver, scores, fuller, classes, held_out) | _model_metrics(models),
         sections=[
-            *score_sections(scores, fuller, classes, config.train_share),
-            tree_section(tree, evolver.scores_),
+            tree_section(tree, models, evolver.scores_, classes),
+            example_section(clips, values, labels, classes),
             formula_section(evolver.scores_, values[shown], labels[shown], classes, are_held_out=bool(held_out.any())),
+            *score_sections(scores, fuller, classes, config.train_share),
         ],
-        summary=score_table(scores, fuller) if scores else evolver.scores_[["name", "formula"]],
+        summary=comparison_table(models) if models else evolver.scores_[["name", "formula", "meaning"]],
         headline={f"macro-F, {name}": score.macro_f.mean() for name, score in scores.items()},
     )
 
@@ -134,6 +157,25 @@ def _tell_of_search(evolver: FormulaEvolver, config: EvolveConfig, context: Cont
         )
     if len(evolver.formulas_) < config.count:
         context.warn(f"Only {len(evolver.formulas_)} usable formulas were found. Raise --rounds or --population.")
+
+
+def _default_train(dataset: Dataset, held_out: np.ndarray, seed: int, context: Context) -> np.ndarray:
+    """[held-out calls]: the class positions that `train` gives with no flags, when it learns from the other calls."""
+    options = ModelOptions()
+    extraction, combinations = plan_features(dataset, FeatureOptions(), None, options)
+    table = extraction.measure(dataset, device=context.device, progress=context.progress, warn=context.say)
+    examples = Examples(table, extraction.columns_by_set(table), dataset.traits, dataset.groups)
+    learner = Learner(options, combinations, context.device, seed)
+    (prediction,) = learner.fit(examples[np.flatnonzero(~held_out)]).forecast(table[held_out]).values()
+    return prediction.labels()
+
+
+def _model_metrics(models: dict[str, TreeScores]) -> dict[str, float]:
+    metrics = {}
+    for key, name in [("tree", TREE), ("default_train", DEFAULT_TRAIN)]:
+        metrics[f"{key}_accuracy"] = models[name].accuracy if name in models else np.nan
+        metrics[f"{key}_macro_f"] = models[name].macro_f[0] if name in models else np.nan
+    return metrics
 
 
 def _feature_sets(values: np.ndarray, clips: list[Clip], rate: int) -> dict[str, np.ndarray]:

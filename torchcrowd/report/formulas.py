@@ -3,8 +3,10 @@
 import numpy as np
 import pandas as pd
 
+from torchcrowd.data.audio import Clip, probe
 from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, ReadableTree, TreeScores
 from torchcrowd.report.page import Block, Card, Heatmap, Picture, Preformatted, Section, Tabular, literal, new_figure
+from torchcrowd.report.spans import close_ups
 
 MOST_PLOTTED_CLASSES = 40
 INK = "#2f6fb0"
@@ -14,6 +16,15 @@ TREE, DEFAULT_TRAIN = "the tree in tree.txt", "the default `train`"
 def comparison_table(models: dict[str, TreeScores]) -> pd.DataFrame:
     rows = [(name, score.accuracy, score.macro_f[0]) for name, score in models.items()]
     return pd.DataFrame(rows, columns=["model", "held-out accuracy", "macro-F"])
+
+
+def tree_text(tree: ReadableTree, formulas: pd.DataFrame) -> str:
+    """The rules, then what each formula in them means."""
+    legend = [
+        f"{row.name} = {row.formula}\n    {row.meaning}" + (f" In {row.unit}." if row.unit else "")
+        for row in formulas.head(FEATURE_COUNTS[0]).itertuples()
+    ]
+    return "\n".join([tree.text, "", *legend, ""])
 
 
 def tree_section(
@@ -56,6 +67,19 @@ def score_sections(
     names = list(scores)
     cards = [_score_card(name, scores[name], classes) for name in names if name in (names[0], *names[-2:])]
     return [Section("The parrot paper's test", [method, Tabular(score_table(scores, fuller)), *cards])]
+
+
+def example_section(clips: list[Clip], values: pd.DataFrame, labels: np.ndarray, classes: pd.Index) -> Section:
+    """A spectrogram of each type's most typical call: the one nearest its median ranks on the tree's formulas."""
+    ranks = values.iloc[:, : FEATURE_COUNTS[0]].reset_index(drop=True).rank(na_option="bottom")
+    distances = (ranks - ranks.groupby(labels).transform("median")).abs().sum(axis=1)
+    blocks: list[Block] = ["The call of each type that is most typical by the tree's formulas."]
+    for colour, row in enumerate(distances.groupby(labels).idxmin().head(MOST_PLOTTED_CLASSES)):
+        clip = clips[row]
+        span = {"item": clip.item, "path": clip.path, "channel": clip.channel, "label": classes[labels[row]]}
+        span |= {"start": clip.start or 0.0, "end": clip.end or probe(clip.path).seconds}
+        blocks += close_ups(pd.DataFrame([span | {"low_hz": clip.low, "high_hz": clip.high}]), colour)
+    return Section("Calls", blocks)
 
 
 def formula_section(

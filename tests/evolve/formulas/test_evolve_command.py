@@ -51,8 +51,22 @@ def test_bat_calls_are_separated_at_their_own_rate_and_scored_on_other_recording
     assert np.sum(found["held_out"]["4 formulas"]["confusion"]["mean_calls"]) == pytest.approx(24 - 3)
     assert calls.held_out.sum() == 24 and calls.groupby(calls.index // 12).held_out.nunique().max() == 1
     page = (bats / "run" / "report.html").read_text()
-    assert page.count("<img") == 5 and "predicted" in page and "&lt;b&gt;$level$" in page and "<b>$level" not in page
+    assert page.count('<img alt="formula.') == 5 and page.count('<img alt="Spectrogram') == 3
+    assert "predicted" in page and "&lt;b&gt;$level$" in page and "<b>$level" not in page
     assert (bats / "run" / "tree.txt").read_text().startswith("if formula.")
+
+
+def test_the_report_leads_with_the_tree_beside_the_default_train(bats, tmp_path):
+    found, page = metrics(bats / "run"), (bats / "run" / "report.html").read_text()
+    assert page.index("the tree in tree.txt") < page.index("the default `train`") < page.index("20 MFCC statistics")
+    assert found["formulas"][0]["meaning"] in page
+    assert found["formulas"][0]["meaning"] in (bats / "run" / "tree.txt").read_text()
+
+    manifest, held_out = pd.read_csv(bats / "seen.csv"), pd.read_csv(bats / "run" / "calls.csv").held_out
+    manifest.assign(path=[bats / path for path in manifest.path])[~held_out].to_csv(tmp_path / "m.csv", index=False)
+    model = torchcrowd.load(torchcrowd.run("train", audio=tmp_path / "m.csv", folds=0, out=tmp_path / "model"))
+    is_right = model.predict(audio=bats / "seen.csv").label.to_numpy() == manifest.label
+    assert found["default_train_accuracy"] == pytest.approx(is_right[held_out].mean())
 
 
 def test_held_out_calls_do_not_reach_the_search(bats, tmp_path):
@@ -153,7 +167,7 @@ def test_a_raven_table_of_one_recording_under_a_louder_singer(make_calls, tmp_pa
     table = {"Selection": range(1, 73), "Begin Time (s)": spans.start, "End Time (s)": spans.end}
     table |= {"Low Freq (Hz)": 800, "High Freq (Hz)": 6000, "Call type": labels}
     pd.DataFrame(table).to_csv(raven := tmp_path / "take0.Table.1.selections.txt", sep="\t", index=False)
-    words = ["run", CONFIGS / "parrot_paper.yaml", "--audio", raven, "--label_column", "Call type", *SMALL]
+    words = ["run", CONFIGS / "parrot_paper.yaml", "--audio", raven, "--label_column", "Call type", *SMALL[2:]]
     assert command(*words, "--count", 2, "--out", tmp_path / "run") == 0
     found = metrics(tmp_path / "run")
     assert found["tree_accuracy"] > 0.9 and found["held_out_calls"] == 36
