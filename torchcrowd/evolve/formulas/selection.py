@@ -126,12 +126,10 @@ class ForwardSelection:
         """
         holder, others = chosen[[place]], [row for row in range(len(chosen)) if row != place]
         size, taken = holder.formulas[0].size, set(chosen.formulas)
-        field = (
-            holder
-            + rivals[(row for row, rival in enumerate(rivals.formulas) if rival.size < size and rival not in taken)]
-        )
+        shorter = [row for row, rival in enumerate(rivals.formulas) if rival.size < size and rival not in taken]
+        field = holder + rivals[shorter]  # the holder stays in row 0
         similarity = rank_similarity(np.r_[field.values, chosen.values[others]])[: len(field), len(field) :]
-        is_copy = (similarity > REDUNDANT).any(1)
+        is_copy = similarity.max(1, initial=0) > REDUNDANT
         field = field[np.flatnonzero(~is_copy | is_copy[0])]
         alone = self.thorough(field.values)
         field = field[np.flatnonzero(alone >= alone[0] - NEAR_ALONE)]

@@ -94,6 +94,7 @@ PHRASES = {
     "Pitch": "the pitch ({low} to {high}; 0 if none) of {v}",
     "Harmonicity": "the tonality (at pitches of {low} to {high}) of {v}",
 }
+IN_TIME = {"Length": "the duration of {v}", "Part": "the stretch from {begin} to {end} of {v}"}
 LOW_COSINES = {1: "the fall {along} of {v}", 2: "the dip in the middle, {along}, of {v}"}
 
 
@@ -113,8 +114,8 @@ def _phrase(formula: Formula, rate: int) -> str:
     template = PHRASES[formula.name]
     if formula.name == "Cosine":
         template = LOW_COSINES.get(int(formula.constants[0]), template)
-    if formula.name == "Length" and shape[-1].kind == "time":
-        template = "the duration of {v}"
+    if formula.name in IN_TIME and shape[-1].kind == "time":
+        template = IN_TIME[formula.name]
     return template.format(**words)
 
 
