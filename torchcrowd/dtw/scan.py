@@ -112,7 +112,8 @@ def check_frame_pairs(frames: float) -> None:
 def scan_seconds(frames: float, width: int, options: DiscoveryOptions, rate: float, device: Device) -> float:
     """How long this machine takes to compare that many frames, timed on a block of noise."""
     device = _scanning_device(device, frames, width, options)
-    timed = TIMING_FRAMES[device.type if options.method == "local" else "cpu"]
+    most = TIMING_FRAMES[device.type if options.method == "local" else "cpu"]
+    timed = int(np.clip(frames, TIMING_FRAMES["cpu"], most))
     noise = np.random.default_rng(0).random((timed, width), np.float32)
     tape = Tape.join([torch.as_tensor(noise)]).to(device)
     rules = Rules(choose_distance(options.distance, [tape.frames]), options.steps)

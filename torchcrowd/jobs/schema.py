@@ -31,7 +31,8 @@ class RunOptions(Options):
     )
     cluster: str | None = option(None, "The address of a running Dask scheduler, whose workers share the work.")
     report_audio: bool | None = option(
-        None, "true embeds recordings in report.html; false plays none. Default: it plays them from excerpts/."
+        None,
+        "true embeds recordings in report.html; false gives no sound or spectrogram. Default: it plays them from excerpts/.",
     )
 
 

@@ -29,7 +29,7 @@ from torchcrowd.pipeline.baselines import CONSTANT, METADATA, baseline_predictio
 from torchcrowd.pipeline.blend import Blend, Predictions
 from torchcrowd.pipeline.extraction import Extraction, plan_features
 from torchcrowd.pipeline.grader import Familiarity, Grader
-from torchcrowd.pipeline.leakage import REMEDY, searched_items
+from torchcrowd.pipeline.leakage import no_score_warning, searched_items
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.preprocess import Examples, normalise_groups
 from torchcrowd.pipeline.validation import (
@@ -141,9 +141,7 @@ def _folds(
     can_split = group_count(ratings, groups) >= 2
     if searched := (~unseen).sum():
         if not can_split:
-            context.warn(
-                f"There is no held-out score: the formulas were evolved on these items or their groups. {REMEDY}"
-            )
+            context.warn(no_score_warning(unseen))
             return None
         context.say(
             f"The formulas were evolved on {searched:,} of these items; only the other {unseen.sum():,} are scored."

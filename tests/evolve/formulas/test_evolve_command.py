@@ -135,6 +135,13 @@ def test_train_on_the_searched_calls_alone_gives_a_model_and_no_score(bats, tmp_
     assert any("no held-out score" in warning for warning in metrics(run)["warnings"])
 
 
+def test_one_unseen_recording_is_not_said_to_be_evolved_on(bats, tmp_path):
+    manifest = pd.read_csv(bats / "all.csv")
+    manifest = manifest.assign(path=[bats / path for path in manifest.path], group=manifest.path)
+    run = train_on(manifest.loc[[*searched_rows(bats), *range(120, 132)]], bats, tmp_path)
+    assert any("not evolved on 12 of these 84 items" in warning for warning in metrics(run)["warnings"])
+
+
 def test_a_table_of_formula_values_is_scored_only_where_its_record_clears_it(bats, tmp_path, capsys):
     assert command("features", "--audio", bats / "all.csv", "--formulas", bats / "run", "--out", tmp_path / "f") == 0
     manifest, table = pd.read_csv(bats / "all.csv"), tmp_path / "f" / "features.csv"
