@@ -32,7 +32,7 @@ class RunOptions(Options):
     cluster: str | None = option(None, "The address of a running Dask scheduler, whose workers share the work.")
     report_audio: bool | None = option(
         None,
-        "true embeds recordings in report.html; false gives no sound or spectrogram. Default: it plays them from excerpts/.",
+        "true embeds recordings in report.html; false shows no sound or spectrogram. Default: played from excerpts/.",
     )
 
 
