@@ -120,7 +120,7 @@ def gp_gradient(device):
     prior, raters, x, ratings = model.prior_, model.raters_, torch.tensor(x, device=device), ratings.to(device)
 
     def pooled():
-        return prior.log_evidence(x, model.likelihood_.pool(ratings))
+        return prior.log_evidence(prior.similarity(x, x), model.likelihood_.pool(ratings))
 
     def row_per_rating():
         covariance = (prior.kernel(x[ratings.item]) * prior.signal()[0, 0]).add_diagonal(

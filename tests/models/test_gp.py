@@ -73,7 +73,7 @@ class DenseGaussian:
 def evidence(prior, raters, x, sheets):
     x = prior.mean.new_tensor(x)
     observed = Observations([sheet.to(x.device) for sheet in sheets], [None] * len(sheets))
-    return prior.log_evidence(x, RaterLikelihood(raters).pool(observed))
+    return prior.log_evidence(prior.similarity(x, x), RaterLikelihood(raters).pool(observed))
 
 
 def test_the_two_item_example_worked_by_hand():
@@ -82,7 +82,7 @@ def test_the_two_item_example_worked_by_hand():
     raters.log_excess.data = (torch.tensor([0.5, 2.0]).double() - raters.floor).log()
     prior = PriorGP(residual=False)
     pooled = RaterLikelihood([raters]).pool(ratings)
-    assert -prior.log_evidence(x, pooled).item() == pytest.approx(6.689708, abs=1e-6)
+    assert -prior.log_evidence(prior.similarity(x, x), pooled).item() == pytest.approx(6.689708, abs=1e-6)
     with torch.no_grad():
         means = PosteriorGP(prior, x).condition(x, pooled).predict(x).mean
     np.testing.assert_allclose(means[:, 0], [1.204524, 1.997713], atol=1e-6)
@@ -145,7 +145,7 @@ def test_the_gradient_of_the_evidence_is_gpytorchs():
     prior, likelihood, x, traits = model.prior_, model.likelihood_, torch.tensor(x), list(sheets.values())
     numbers = torch.cat([ratings.numbers for ratings in traits])
     theirs = 24 * gpytorch.mlls.ExactMarginalLogLikelihood(likelihood, prior)(prior(x), numbers, traits)
-    ours = prior.log_evidence(x, likelihood.pool(traits))
+    ours = prior.log_evidence(prior.similarity(x, x), likelihood.pool(traits))
     pooled = 24 * CrowdMarginalLogLikelihood(likelihood, prior)(prior(x), traits)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(pooled, theirs + prior.log_prior() + likelihood.log_prior())
@@ -201,7 +201,11 @@ def test_the_marginal_likelihood_is_exact_above_800_items():
     x, ratings = torch.tensor(x), simulate_ratings(truth, noise=[0.1, 1.0])
     likelihood = RaterLikelihood.for_ratings(ratings)
     model = PriorGP().start_from(x, likelihood.estimate(ratings))
-    exact = model.log_evidence(x, likelihood.pool(ratings)) + model.log_prior() + likelihood.log_prior()
+    exact = (
+        model.log_evidence(model.similarity(x, x), likelihood.pool(ratings))
+        + model.log_prior()
+        + likelihood.log_prior()
+    )
     torch.testing.assert_close(810 * CrowdMarginalLogLikelihood(likelihood, model)(model(x), ratings), exact)
 
 

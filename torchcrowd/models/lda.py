@@ -13,12 +13,12 @@ from torchcrowd.models.base import ClassWeight, Target, fold_tensor
 from torchcrowd.models.logistic.em import UNSEEN_ITEMS
 from torchcrowd.models.logistic.search import inner_folds
 from torchcrowd.models.predictors import LinearSoftmax
+from torchcrowd.models.span import Span
 from torchcrowd.models.two_stage import TwoStageClassifier
 
 # The ridge grows with features per item, as the noise in a covariance does.
 LEAST_RIDGE, RIDGE_PER_RATIO = 0.02, 0.6
 INVERSE_TEMPERATURES = np.geomspace(1e-3, 4, 40).tolist()
-WIDE = 2  # with more features per item than this, it is cheaper to solve in the items' span
 
 
 class CrowdDiscriminant(TwoStageClassifier):
@@ -50,8 +50,13 @@ class CrowdDiscriminant(TwoStageClassifier):
         rated = truth.ratings[truth.rated]
         targets = truth.targets.double()
         fold = fold_tensor(inner_folds(rated, self.cv, truth.rated_groups(groups), self.random_state), rated)
-        self.sharpness_ = _best_inverse_temperature(x[truth.rated], targets, fold)
-        predictor = _fit_predictor(x[truth.rated], targets, self.sharpness_)
+        rated_x = x[truth.rated]
+        span = Span.of(rated_x)
+        self.sharpness_ = _best_inverse_temperature(span.coordinates, targets, fold, x.shape[1])
+        slope, intercept = self._tempered(span.coordinates, targets)
+        full_slope = span.on_features(slope)
+        intercept = intercept + span.coordinates.mean(0) @ slope - rated_x.mean(0) @ full_slope
+        predictor = LinearSoftmax(*full_slope.shape).set_weights(full_slope, intercept)
         self._finish(_probabilities(predictor, x))
         self.predictor_ = self._target.weigh_predictor(predictor)
         return self
@@ -61,8 +66,11 @@ class CrowdDiscriminant(TwoStageClassifier):
         return self._forecast_of(X, _probabilities(self.predictor_, x), ratings)
 
     def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
-        def refit(x: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:
-            return _probabilities(_fit_predictor(x[rows], targets.double(), self.sharpness_), x[held])
+        coordinates = Span.of(self._known_features(X)).coordinates
+
+        def refit(_: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:
+            slope, intercept = self._tempered(coordinates[rows], targets.double())
+            return (coordinates[held] @ slope + intercept).softmax(1)
 
         return self._hold_out(refit, X, y, fold, anchors)
 
@@ -77,6 +85,11 @@ class CrowdDiscriminant(TwoStageClassifier):
         self._target = Target.load(state["target"])
         self.predictor_ = self._target.weigh_predictor(LinearSoftmax(*slope.shape).set_weights(slope, intercept))
         return self._name_classes()
+
+    def _tempered(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The slope and intercept of the logits, on `x`: the features, or coordinates in their span."""
+        slope, intercept = _discriminants(x, targets, self.n_features_in_)
+        return self.sharpness_ * slope, self.sharpness_ * intercept + _log_shares(targets)
 
     def _core_seconds(self, items: int, features: int) -> float:
         return self.cv * items * features * min(items, features) / 3e10
@@ -124,12 +137,12 @@ class Discriminant:
         return dense[..., :-1] @ x.T + offset[..., None]
 
 
-def _best_inverse_temperature(x: Tensor, targets: Tensor, fold: Tensor) -> float:
+def _best_inverse_temperature(x: Tensor, targets: Tensor, fold: Tensor, width: int) -> float:
     """The factor on the logits under which the held-out consensus is likeliest."""
     scores = x.new_zeros(len(INVERSE_TEMPERATURES))
     wanted = targets.lerp(targets.mean(0), 1 / len(x))  # as if one item were wrong, lest a lucky few seem certain
     for held in (fold == number for number in fold.unique()):
-        slope, intercept = _discriminants(x[~held], targets[~held])
+        slope, intercept = _discriminants(x[~held], targets[~held], width)
         logits = x[held] @ slope + intercept
         prior = _log_shares(targets[~held])
         tempered = ((factor * logits + prior).log_softmax(1) for factor in INVERSE_TEMPERATURES)
@@ -137,24 +150,18 @@ def _best_inverse_temperature(x: Tensor, targets: Tensor, fold: Tensor) -> float
     return INVERSE_TEMPERATURES[int(scores.argmax())]
 
 
-def _fit_predictor(x: Tensor, targets: Tensor, inverse_temperature: float) -> LinearSoftmax:
-    slope, intercept = (inverse_temperature * part for part in _discriminants(x, targets))
-    return LinearSoftmax(*slope.shape).set_weights(slope, intercept + _log_shares(targets))
+def _discriminants(x: Tensor, targets: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """The slope [columns, classes] and intercept [classes] of the classes' log densities.
 
-
-def _discriminants(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The slope [features, classes] and intercept [classes] of the classes' log densities."""
+    `x` [items, columns] holds `width` features, or coordinates in their span.
+    """
     mean = x.mean(0)
-    spread = (x - mean).square().mean().sqrt()
+    spread = ((x - mean).square().sum() / (len(x) * width)).sqrt()
     spread = spread.where(spread > 0, 1.0)
     z = (x - mean).div_(spread).float()  # the ridge keeps the solve well within float32
-    axes = None
-    if x.shape[1] > WIDE * len(x):
-        axes, coordinates = torch.linalg.qr(z.T)
-        z = coordinates.T
     model = Discriminant(z, targets.float())
-    weights = model.weights(torch.arange(model.features, device=x.device)[None], x.shape[1])[0]
-    slope = (weights if axes is None else axes @ weights).double() / spread
+    weights = model.weights(torch.arange(model.features, device=x.device)[None], width)[0]
+    slope = weights.double() / spread
     return slope, -(weights * model.cross[:-1]).sum(0) / 2 - mean @ slope
 
 

@@ -16,6 +16,7 @@ from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.pipeline.blend import MULTITASK, Blend, Member, Predictions, stack_members
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs, principal_axes
+from torchcrowd.pipeline.screening import promising
 
 Candidate = tuple[str, tuple[str, ...]]  # a model and its traits
 
@@ -28,6 +29,10 @@ CONTENDERS: dict[Scale, tuple[str, ...]] = {
 }
 # With more classes than this, tuning a softmax takes from minutes to hours, so only a named model does it.
 MOST_TUNED_CLASSES = 50
+# Of an encoder's many combinations, only the best are fitted. With few items, fits are cheap and the screen is unsure.
+FEW_ITEMS, FINALISTS, FINALISTS_OF_FEW_ITEMS = 500, 3, 5
+# Over more of an encoder's columns than this, ranks and a kernel cost much and change little.
+MANY_COLUMNS = 2000
 OWN_FLAGS = {
     "softmax": ("penalty", "rater_model"),
     "majority": ("penalty",),
@@ -154,15 +159,19 @@ class _Fitting:
                 log_likelihood += sum(np.asarray(held_out[trait].log_likelihood).sum() for trait in traits)
             return log_likelihood
 
+        examples, combinations = self.examples, self.learner.combinations
+        may_vary = self.learner.options.select is None
+        few_items = len(examples) <= FEW_ITEMS
+        if screened := may_vary and any(map(examples.narrowed, combinations)):
+            finalists = FINALISTS_OF_FEW_ITEMS if few_items else FINALISTS
+            combinations = promising(examples, combinations, fold, self.learner.seed)[:finalists]
         first_pass = self._first_pass()
-        scores = {sets: score(first_pass, sets) for sets in self.learner.combinations}
-        # Which of an encoder's layers tell most differs by task: the lower for voice quality, the upper for accent.
-        if self.learner.options.select is None and (divisible := list(filter(self.examples.narrowed, scores))):
-            narrowed = self.examples.narrowed(max(divisible, key=scores.__getitem__))
-            scores |= {sets: score(first_pass, sets) for sets in narrowed}
-        best_score, best_sets = max((found, sets) for sets, found in scores.items())
-        ranked = self.learner.options.select is None and score(first_pass, best_sets, ranked=True) > best_score
-        score(self._multitask() + self._second_pass(), best_sets, ranked)
+        best_score, best_sets = max((score(first_pass, sets), sets) for sets in combinations)
+
+        costly = screened and not few_items and sum(len(examples.sets[name]) for name in best_sets) > MANY_COLUMNS
+        ranked = may_vary and not costly and score(first_pass, best_sets, ranked=True) > best_score
+        second_pass = [(model, traits) for model, traits in self._second_pass() if not (costly and model == "klr")]
+        score(self._multitask() + second_pass, best_sets, ranked)
         return stack_members(tried, self.examples.traits)
 
     def _fit(self, model: str, traits: tuple[str, ...], sets: Combination, ranked: bool = False) -> Member:

@@ -1,7 +1,6 @@
 """What the GP estimators for one trait and for several have in common: everything but their signatures."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +14,22 @@ from torch import Tensor
 from torchcrowd.data.ratings import Ratings, Scale, class_levels
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import ClassWeight, FeatureEstimator, Target, align_ratings, anchor_tensor, fold_tensor
+from torchcrowd.models.base import (
+    ClassWeight,
+    FeatureEstimator,
+    Target,
+    align_ratings,
+    anchor_tensor,
+    fold_tensor,
+    group_array,
+)
 from torchcrowd.models.gp.cut_points import CutPoints, held_out_grades
 from torchcrowd.models.gp.fit import fit_gp
 from torchcrowd.models.gp.kernels import check_kernel
 from torchcrowd.models.gp.likelihood import Observations, RaterLikelihood
 from torchcrowd.models.gp.model import PriorGP
 from torchcrowd.models.gp.posterior import PosteriorGP
+from torchcrowd.models.span import Span
 from torchcrowd.raters.gaussian import Normal, Pooled, mass_between, sum_by_item
 
 KERNEL_SAMPLE = 8  # points whose kernel matrix is stored, to recognise a kernel that was given as an instance
@@ -60,7 +68,7 @@ class GaussianEstimator(FeatureEstimator):
         self.random_state = random_state
 
     @torch.no_grad()
-    def _fit_traits(self, X: Any, ys: Sequence[Any], anchors: Sequence[Any]) -> list[Prediction]:
+    def _fit_traits(self, X: Any, ys: Sequence[Any], groups: Any, anchors: Sequence[Any]) -> list[Prediction]:
         """Returns the consensus."""
         x = self._learn_features(X)
         traits = [self._read(X, y, x.device) for y in ys]
@@ -77,8 +85,17 @@ class GaussianEstimator(FeatureEstimator):
         # Exact labels leave only the residual to take up the noise.
         self.prior_ = self._new_prior(len(traits), residual=self.residual or any(exact_labels))
         inducing = self._choose_points(observed)
+        points = x[inducing]
+        x = self._narrowed(x)
         self.predictor_, self._noise_inputs = fit_gp(
-            self.prior_, self.likelihood_, x, observed, inducing, input_noise=self.input_noise, max_iter=self.max_iter
+            self.prior_,
+            self.likelihood_,
+            x,
+            observed,
+            inducing,
+            groups=group_array(groups, traits[0]),
+            input_noise=self.input_noise,
+            max_iter=self.max_iter,
         )
 
         pooled = self._pool(x, observed)
@@ -95,6 +112,7 @@ class GaussianEstimator(FeatureEstimator):
         for column, known in enumerate(observed.anchors):
             if known is not None:
                 truth.mean[:, column] = known.where(~known.isnan(), truth.mean[:, column])
+        self.predictor_ = self.predictor_.moved_to(points)
         return self._describe(truth)
 
     @torch.no_grad()
@@ -109,8 +127,15 @@ class GaussianEstimator(FeatureEstimator):
         traits = [self._read(X, y, x.device) for y in ys]
         pooled = self._pool(x, _observations(traits, anchors))
         fold = fold_tensor(fold, traits[0])
-        posterior = deepcopy(self.predictor_).condition(x, pooled)
+        points = self.predictor_.points
+        if torch.equal(x, points):
+            x = points = self._narrowed(x)
+        posterior = PosteriorGP(self.prior_, points).condition(x, pooled)
         return self._forecasts(x, posterior.held_out(x, pooled, fold), traits, fold)
+
+    def _narrowed(self, x: Tensor) -> Tensor:
+        """Coordinates in the items' span, if only their distances count."""
+        return Span.of(x).coordinates if self.prior_.isotropic and not self.input_noise else x
 
     def _core_seconds(self, items: int, features: int) -> float:
         points = min(items, self.max_points)

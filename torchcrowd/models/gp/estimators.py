@@ -41,8 +41,8 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
     """
 
     def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
-        """The evidence needs no inner split, so `groups` has nothing to keep whole."""
-        (self.belief_,) = self._fit_traits(X, [y], [anchors])
+        """With `groups`, the sizes of signal and residual are those that best forecast held-out groups."""
+        (self.belief_,) = self._fit_traits(X, [y], groups, [anchors])
         (self.raters_,) = self.likelihood_.raters
         return self._name_classes()
 
@@ -94,11 +94,11 @@ class MultiTaskGP(GaussianEstimator):
     """
 
     def fit(self, X: Any, y: Mapping[str, Any], groups: Any = None, anchors: Mapping[str, Any] | None = None) -> Self:
-        """The evidence needs no inner split, so `groups` has nothing to keep whole."""
+        """With `groups`, the sizes of signal and residual are those that best forecast held-out groups."""
         if not isinstance(y, Mapping) or not y:
             raise InputError("y must map each trait's name to its labels or ratings. For one trait, use CrowdGP.")
         self.traits_ = list(y)
-        self.belief_ = self._by_trait(self._fit_traits(X, self._aligned(X, y), self._in_order(anchors)))
+        self.belief_ = self._by_trait(self._fit_traits(X, self._aligned(X, y), groups, self._in_order(anchors)))
         self.raters_ = self._by_trait(self.likelihood_.raters)
         return self._name_classes()
 

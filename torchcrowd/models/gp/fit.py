@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy.optimize import minimize
 from threadpoolctl import ThreadpoolController
@@ -19,8 +20,9 @@ from torchcrowd.raters.gaussian import PRIOR_RATINGS, SLOPE_SPREAD, GaussianRate
 from torchcrowd.raters.panels import Panels, unlike_panels
 
 GRADIENT_TOLERANCE = 0.01  # nats per standard error
+ROUGH_GRADIENT = 0.2
+GROUP_FOLDS = 8
 GAIN_TOLERANCE = 1e-5  # of the whole gain so far
-GRAM_JITTER = 1e-13
 REJECTED = 1e6  # the loss of a step at which the objective is undefined
 
 Steps = dict[Tensor, Tensor | float]
@@ -53,27 +55,31 @@ def fit_gp(
     observed: Observations,
     inducing: Tensor,
     *,
+    groups: np.ndarray | None = None,
     input_noise: bool,
     max_iter: int,
 ) -> tuple[PosteriorGP, NoiseInputs | None]:
     """Fit `prior` and `likelihood` in place, and condition on all the ratings.
 
     The evidence is maximised on the items at the positions `inducing`. If rated items remain, or noise depends on the
-    input, the raters are then refitted to all ratings, given each item's leave-one-out forecast.
+    input, the raters are then refitted to all ratings, given each item's leave-one-out forecast. `groups` is [items].
     """
     points, at_points = x[inducing], observed[inducing]
     consensus = likelihood.estimate(observed)
     prior.start_from(points, Normal(consensus.mean[inducing], consensus.variance[inducing]))
     linked_biases = [raters.bias.clone() for raters in likelihood.raters]
-    narrow_points = _same_distances(points) if prior.isotropic else points
+    similarity = prior.similarity_among(points)
+    folds = [] if prior.residual is None else _group_folds(groups, inducing)
 
     def learn(fixed_biases: Collection[int] = ()) -> tuple[PosteriorGP, Pooled]:
         def objective() -> Tensor:
-            evidence = prior.log_evidence(narrow_points, likelihood.pool(at_points))
+            evidence = prior.log_evidence(similarity(), likelihood.pool(at_points))
             return evidence + prior.log_prior() + likelihood.log_prior()
 
         steps = _prior_steps(prior, len(points)) | _rater_steps(likelihood, at_points, fixed_biases)
         maximise(objective, steps, max_iter)
+        if folds:
+            _fit_across_groups(prior, similarity(), likelihood.pool(at_points), folds, max_iter)
         pooled = likelihood.pool(observed)
         return PosteriorGP(prior, points).condition(x, pooled), pooled
 
@@ -105,7 +111,9 @@ def fit_gp(
     return posterior.condition(x, likelihood.pool(observed, covariates)), inputs
 
 
-def maximise(objective: Callable[[], Tensor], steps: Steps, max_iter: int) -> None:
+def maximise(
+    objective: Callable[[], Tensor], steps: Steps, max_iter: int, tolerance: float = GRADIENT_TOLERANCE
+) -> None:
     """Move parameters, in place, to the maximum of a log density. `steps` maps each to its rough standard error.
 
     In those units a rater of five ratings and one of five thousand converge together. SciPy's L-BFGS stands in for
@@ -133,7 +141,7 @@ def maximise(objective: Callable[[], Tensor], steps: Steps, max_iter: int) -> No
         gradient = torch.cat([part.flatten() for part in gradients])
         return first[0] - value.item(), (-step * gradient).cpu().numpy()
 
-    options = {"maxiter": max_iter, "gtol": GRADIENT_TOLERANCE, "ftol": GAIN_TOLERANCE, "maxcor": 30}
+    options = {"maxiter": max_iter, "gtol": tolerance, "ftol": GAIN_TOLERANCE, "maxcor": 30}
     with _scipy_blas().limit(limits=1):
         move_to(minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options).x)
 
@@ -144,15 +152,26 @@ def _scipy_blas() -> ThreadpoolController:
     return ThreadpoolController().select(prefix="libscipy_openblas")
 
 
-def _same_distances(points: Tensor) -> Tensor:
-    """Points as far apart as these, with no more features than items. An encoder's thousands would slow every step."""
-    if points.shape[1] <= 2 * len(points):
-        return points
-    centred = points - points.mean(0)
-    gram = centred @ centred.T
-    gram.diagonal().add_(GRAM_JITTER * gram.trace())
-    root, failed = torch.linalg.cholesky_ex(gram)
-    return points if failed else root
+def _group_folds(groups: np.ndarray | None, inducing: Tensor) -> list[Tensor]:
+    """Positions among the `inducing` items, with no group in two folds. Too few or too small groups give no folds."""
+    if groups is None:
+        return []
+    codes, names = pd.factorize(groups[inducing.cpu().numpy()], use_na_sentinel=False)
+    if not GROUP_FOLDS <= len(names) <= len(codes) / 2:
+        return []
+    return [inducing.new_tensor(np.flatnonzero(codes % GROUP_FOLDS == fold)) for fold in range(GROUP_FOLDS)]
+
+
+def _fit_across_groups(prior: PriorGP, similarity: Tensor, pooled: Pooled, folds: list[Tensor], max_iter: int) -> None:
+    """Size the signal and the residual so that groups are best forecast from other groups.
+
+    The evidence also rewards forecasting a clip from others by its speaker, which says nothing of a new speaker.
+    """
+    assert prior.residual is not None
+    # With many features the evidence leaves no residual, and its logarithm would have no gradient to climb back by.
+    prior.residual.log_scale.copy_((prior.unit / 2).log())
+    steps: Steps = {prior.signal.log_scale: LOG_SCALE_STEP, prior.residual.log_scale: len(similarity) ** -0.5}
+    maximise(lambda: prior.log_held_out(similarity, pooled, folds) + prior.log_prior(), steps, max_iter, ROUGH_GRADIENT)
 
 
 def _restore_case_mix(raters: GaussianRaters, pooled: Pooled, panels: Panels, linked: Tensor, forecast: Tensor) -> None:

@@ -36,6 +36,15 @@ def kernel_matrix(kernel: Kernel, left: Tensor, right: Tensor) -> Tensor:
     return kernel.forward(left, right).to_dense()
 
 
+def kernel_of_distances(kernel: Kernel, squared: Tensor) -> Tensor:
+    """A named kernel with one length scale, from `squared` distances. A fit then need not measure them at each step."""
+    length = kernel.lengthscale[0, 0]
+    if isinstance(kernel, RBFKernel):
+        return (squared * (-0.5 / length**2)).exp()
+    scaled = squared.sqrt() * (5**0.5 / length)
+    return (1 + scaled + scaled.square() / 3) * (-scaled).exp()
+
+
 def check_kernel(kernel: Kernel, x: Tensor) -> None:
     """Refuse a kernel that does not give one number for each pair of rows of `x`."""
     sample = x[:3]

@@ -1,6 +1,7 @@
 """The GP prior over the truths of one or more traits, and the evidence of pooled ratings under it."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import gpytorch
@@ -15,9 +16,11 @@ from torchcrowd.models.gp.kernels import (
     check_kernel,
     kernel_log_prior,
     kernel_matrix,
+    kernel_of_distances,
     new_kernel,
     start_length_scales,
 )
+from torchcrowd.models.predictors import squared_distances
 from torchcrowd.raters.gaussian import Normal, Pooled
 
 JITTER = 1e-9
@@ -81,6 +84,13 @@ class PriorGP(gpytorch.models.GP):
         matrix = kernel_matrix(self.kernel, left, right)
         return matrix if self.kernel_unit is None else matrix / self.kernel_unit
 
+    def similarity_among(self, x: Tensor) -> Callable[[], Tensor]:
+        """`similarity(x, x)` as a function of the kernel's current parameters."""
+        if not self.isotropic:
+            return lambda: self.similarity(x, x)
+        squared = squared_distances(x, x).fill_diagonal_(0)
+        return lambda: kernel_of_distances(self.kernel, squared)
+
     def self_similarity(self, x: Tensor) -> Tensor | float:
         """[items]: the diagonal of `similarity(x, x)`, which is 1 for the named kernels."""
         return 1.0 if self.kernel_unit is None else self.kernel(x, diag=True) / self.kernel_unit
@@ -99,12 +109,28 @@ class PriorGP(gpytorch.models.GP):
         reading = (pooled.mean - self.mean).where(pooled.precision > 0, 0.0)
         return Normal(reading, 1 / pooled.precision.maximum(UNRATED_PRECISION / self.unit**2))
 
-    def log_evidence(self, x: Tensor, pooled: Pooled) -> Tensor:
+    def log_evidence(self, similarity: Tensor, pooled: Pooled) -> Tensor:
         """The log density of all the ratings that were pooled, exactly, at the cost of one row per item and trait."""
         reading = self.observe(pooled)
         blocks = self.unexplained() + reading.variance.diag_embed()
-        density = _LogDensity.apply(reading.mean, self.similarity(x, x), self.signal(), blocks)
+        density = _LogDensity.apply(reading.mean, similarity, self.signal(), blocks)
         return density + pooled.log_scatter(reading.variance).sum()
+
+    def log_held_out(self, similarity: Tensor, pooled: Pooled, folds: list[Tensor]) -> Tensor:
+        """The summed log density of each pooled rating, taken alone, given the items outside its fold, but for a
+        constant. `folds` has each fold's positions. One inverse serves them all (Rasmussen and Williams 2006, 5.4.2).
+        """
+        reading = self.observe(pooled)
+        blocks = self.unexplained() + reading.variance.diag_embed()
+        inverse = torch.linalg.inv_ex(_kronecker_plus_blocks(similarity, self.signal(), blocks)).inverse
+        weights = inverse @ reading.mean.flatten()
+        cells = torch.arange(len(weights), device=weights.device).view_as(reading.mean)
+        total = weights.new_zeros(())
+        for held in (cells[rows].flatten() for rows in folds):
+            covariance = torch.linalg.inv_ex(inverse[held[:, None], held]).inverse
+            error, variance = covariance @ weights[held], covariance.diagonal()
+            total = total - (error.square() / variance + variance.log()).sum() / 2
+        return total
 
     def log_prior(self) -> Tensor:
         """Weak priors, which stop the length scale and the signal from growing together without end."""

@@ -68,6 +68,12 @@ class PosteriorGP(gpytorch.models.GP):
         self.weights = torch.cholesky_solve(information.view(-1, 1), self.root).view_as(information)
         return self
 
+    def moved_to(self, points: Tensor) -> Self:
+        """The same posterior in other coordinates, in which its `points` are as similar to each other as before."""
+        moved = type(self)(self.prior, points)
+        moved.weights, moved.root = self.weights, self.root
+        return moved
+
     def predict(self, x: Tensor) -> Normal:
         """The means and variances of `forward`, in memory that does not grow with the number of items."""
         truth = self._blank(x)
