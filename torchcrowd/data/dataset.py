@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress, groupby
 
 import numpy as np
@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from torchcrowd.data import names
 from torchcrowd.data.audio import AudioInfo, Clip, read_clips
 from torchcrowd.data.feature_table import feature_columns, read_features, table_of_frame, without_leaks
-from torchcrowd.data.groups import Source, find_groups, refuse_splits
+from torchcrowd.data.groups import Source, find_groups, find_parts, refuse_splits
 from torchcrowd.data.labels import Labels, labels_from_table, read_labels
 from torchcrowd.data.layouts import RatingColumn
 from torchcrowd.data.manifest import (
@@ -43,7 +43,10 @@ MOST_WEIGHED_COLUMNS = 500
 
 @dataclass(frozen=True)
 class Dataset:
-    """Every field but `notes` has a row per item, in the order of `items`. `traits` is empty without labels."""
+    """Every field but `notes` has a row per item, in the order of `items`. `traits` is empty without labels.
+
+    `parts` has each item's value for the flags `folds` and `by`, where they name a column.
+    """
 
     items: pd.Index
     traits: dict[str, Ratings]
@@ -52,15 +55,25 @@ class Dataset:
     features: pd.DataFrame | None
     groups: np.ndarray | None
     notes: list[str]
+    parts: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def load_dataset(
-    options: DatasetOptions, *, labelled: bool, frame: pd.DataFrame | None = None, columns: list[str] | None = None
+    options: DatasetOptions,
+    *,
+    labelled: bool,
+    frame: pd.DataFrame | None = None,
+    columns: list[str] | None = None,
+    labels: Labels | None = None,
+    parts: dict[str, str] | None = None,
 ) -> Dataset:
     """The items are the rated ones, under the labels' ids; without labels, the recordings or else the feature rows.
 
     `frame` stands in for the feature file. If `columns` is given, only those features are read, and all must exist.
+    `labelled` reads the labels and checks them for training; `labels` that only score a model are given instead.
+    `parts` has the columns that --folds and --by name.
     """
+    parts = parts or {}
     sheet = None
     if frame is not None:
         sheet = table_of_frame(frame, options)
@@ -73,14 +86,15 @@ def load_dataset(
         if getattr(options, flag) and sheet is None:
             raise InputError(f"--{flag} names columns of a feature table. Pass --features too, or drop it.")
     manifest = None if options.audio is None else read_manifest(options.audio, options)
-    labels = _read_labels(manifest, sheet, options) if labelled else None
+    if labelled:
+        labels = _read_labels(manifest, sheet, ignoring(options, parts.values()))
     rated = labels.columns if labels else []
     notes = list(labels.notes) if labels else []
     notes += manifest.notes if manifest else []
     offered = {} if manifest is None else {"recording": manifest.items}
     features = None
     if sheet is not None:
-        wanted = feature_columns(sheet, rated, options, notes) if columns is None else columns
+        wanted = _feature_columns(sheet, rated, parts, options, notes) if columns is None else columns
         features = read_features(sheet, wanted, options, notes)
         offered["features"] = features.index
     rows = _join(labels, offered, options, notes)
@@ -103,20 +117,28 @@ def load_dataset(
         features = features.iloc[rows.features].set_axis(items)
     if labelled:
         refuse_unknown_columns([table for source in sources for table in source.tables], options)
-        refuse_splits(sources, options.group)
-    groups, origin = find_groups(options.group, items, sources, clips, next(iter(traits.values()), None))
+        refuse_splits(sources, [options.group, parts.get("folds")])
+    groups, origin = find_groups(
+        options.group, items, sources, clips, next(iter(traits.values())) if labelled else None
+    )
+    values = {flag: find_parts(choice, flag, items, sources, clips)[0] for flag, choice in parts.items()}
 
-    dataset = Dataset(items, traits, clips, infos, features, groups, notes)
+    dataset = Dataset(items, traits, clips, infos, features, groups, notes, values)
     if options.clip_seconds is not None:
         dataset = _cut(dataset, options.clip_seconds, options)
         origin = "recordings" if groups is None else origin
-    for ratings in dataset.traits.values():
+    for ratings in dataset.traits.values() if labelled else []:
         refuse_one_class(ratings, options.labels_name or options.audio or options.features)
     if dataset.groups is not None:
         notes.append(f"{len(dataset.items):,} items in {len(set(dataset.groups)):,} groups, from {origin}.")
-    elif labelled:
+    elif labels is not None:
         notes.append(f"{len(dataset.items):,} items and no groups: scores assume that the items are independent.")
     return dataset
+
+
+def ignoring(options: DatasetOptions, columns: Iterable[str]) -> DatasetOptions:
+    """Options under which these columns pass for neither a rater nor a feature."""
+    return replace(options, ignore_columns=[*(options.ignore_columns or []), *columns] or None)
 
 
 def same_samples(dataset: Dataset) -> np.ndarray:
@@ -183,6 +205,30 @@ def _read_labels(manifest: Manifest | None, sheet: Table | None, options: Datase
         f"{options.audio or options.features}: no column is called {wanted[0]}, so there are no labels. "
         "Pass --labels, or name a column of the manifest with --label_column."
     )
+
+
+def _feature_columns(
+    sheet: Table, rated: list[RatingColumn], parts: dict[str, str], options: DatasetOptions, notes: list[str]
+) -> list[str]:
+    """The folds are never a feature. --by only sorts the scores, so a column of numbers stays one."""
+    named = {flag: column for flag, choice in parts.items() if (column := sheet.find([choice])) is not None}
+    by = named.get("by")
+    if by is not None and _holds_numbers(sheet, by):
+        del named["by"]
+    features = feature_columns(sheet, rated, ignoring(options, named.values()), notes)
+    if named.get("folds") in features:
+        raise InputError(f"{named['folds']} holds the folds, so it cannot be a feature. Drop it from --keep_features.")
+    if by in features:
+        notes.append(f"{by} is a feature as well as --by. If it should not be, pass --ignore_columns {by}.")
+    return features
+
+
+def _holds_numbers(sheet: Table, column: str) -> bool:
+    try:
+        sheet.numbers([column])
+    except InputError:
+        return False
+    return True
 
 
 def _source(
@@ -271,6 +317,7 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
         None if dataset.features is None else dataset.features.iloc[rows].set_axis(items),
         groups[rows],
         dataset.notes,
+        {flag: values[rows] for flag, values in dataset.parts.items()},
     )
 
 

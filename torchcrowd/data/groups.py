@@ -1,4 +1,4 @@
-"""Which items belong together, and so never straddle a split."""
+"""Which items belong together, and so never straddle a split; and the user's own folds and subsets."""
 
 import re
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.table import Table
 from torchcrowd.errors import InputError, listing
 
+MOST_NAME_LENGTH = 60
 MOST_PARTS = 100  # of a split; a column with more values is a measurement
 _PART = re.compile(r"(train|test|dev|val|eval|hold.?out|held.?out)(ing|id|idation|uation|el|elopment)?(.?set)?", re.I)
 
@@ -60,26 +61,39 @@ def find_groups(
         return None, "--group none"
     if choice is None and (found := _from_usual_columns(sources, ratings)):
         return found
-    for source in sources:
-        if choice is not None and source.holders(choice):
-            return _from_column(source, choice), source.origin(choice)
-    if choice == "folder":
-        folders = [clip.path.parent for clip in clips] if clips else [PurePosixPath(item).parent for item in items]
-        return np.array([folder.as_posix() for folder in folders], object), "folders"
     if choice is not None:
-        tables = [table for source in sources for table in source.tables]
-        return _from_pattern(choice, items, tables), f"the pattern {choice}"
+        return find_parts(choice, "group", items, sources, clips)
     if clips and (any(clip.start is not None for clip in clips) or len({clip.path for clip in clips}) < len(clips)):
         return np.array([clip.path.as_posix() for clip in clips], object), "source files"
     return None, "no group column"
 
 
-def refuse_splits(sources: list[Source], group: str | None) -> None:
-    """The user's own test items must not be trained on unasked."""
+def find_parts(
+    choice: str, flag: str, items: pd.Index, sources: list[Source], clips: list[Clip] | None
+) -> tuple[np.ndarray, str]:
+    """Each item's value for --group, --folds or --by: from a column, its folder, or a pattern in its id. And which."""
+    for source in sources:
+        if source.holders(choice):
+            return _from_column(source, choice, flag), source.origin(choice)
+    if choice == "folder":
+        folders = [clip.path.parent for clip in clips] if clips else [PurePosixPath(item).parent for item in items]
+        return np.array([folder.as_posix() for folder in folders], object), "folders"
+    tables = [table for source in sources for table in source.tables]
+    return _from_pattern(choice, flag, items, tables), f"the pattern {choice}"
+
+
+def by_file_name(column: str) -> str:
+    """`by_<column>.csv`, without the characters that could steer a path."""
+    words = re.sub(r"[^\w-]+", "_", column).strip("_")
+    return f"by_{words[:MOST_NAME_LENGTH] or 'pattern'}.csv"
+
+
+def refuse_splits(sources: list[Source], held_whole: list[str | None]) -> None:
+    """The user's own test items must not be trained on unasked. `held_whole` names the columns of groups and folds."""
     for source in sources:
         for column in source.spare_columns():
             key = names.name_key(column)
-            if key == names.name_key(group or ""):
+            if key in [names.name_key(name or "") for name in held_whole]:
                 continue
             pairs = source.values(column)
             parts = pairs.value.unique()
@@ -92,7 +106,7 @@ def refuse_splits(sources: list[Source], group: str | None) -> None:
                 raise InputError(
                     f"{source.holders(column)[0]}: the column {column} splits the items ({listing(parts, 5)}), and "
                     "all of them would be learnt from. Keep only the training rows, or pass "
-                    f"--group {column} to hold out each part whole, or --ignore_columns {column} to pool them."
+                    f"--folds {column} to score on those parts, or --ignore_columns {column} to pool them."
                 )
 
 
@@ -162,31 +176,34 @@ def _same_as_classes(groups: np.ndarray, ratings: Ratings) -> bool:
     return _nests(groups, vote) and _nests(vote, groups)
 
 
-def _from_column(source: Source, name: str) -> np.ndarray:
+def _from_column(source: Source, name: str, flag: str = "group") -> np.ndarray:
+    """Only --by takes blanks, which make a subset of their own."""
     pairs = source.values(name)
     table = source.holders(name)[0]
+    kind = {"group": "group", "folds": "fold", "by": "value"}[flag]
     if len(torn := pairs["item"][pairs["item"].duplicated()]):
-        groups = pairs.value[pairs["item"] == torn.iloc[0]]
+        values = pairs.value[pairs["item"] == torn.iloc[0]]
         raise InputError(
-            f"{table}: the item {torn.iloc[0]} is in several groups ({listing(groups)}) of the column {name}. "
-            "Give each item one group, or choose another --group."
+            f"{table}: the item {torn.iloc[0]} is in several {kind}s ({listing(values)}) of the column {name}. "
+            f"Give each item one {kind}, or choose another --{flag}."
         )
-    groups = pairs.set_index("item").value.reindex(source.ids)
-    if groups.isna().any():
+    parts = pairs.set_index("item").value.reindex(source.ids)
+    if flag != "by" and parts.isna().any():
+        remedy = "pass --group none" if flag == "group" else "write train for the items that only train"
         raise InputError(
-            f"{table}: the column {name} is blank for {listing(source.ids[groups.isna()])}. "
-            "Fill it in, or pass --group none."
+            f"{table}: the column {name} is blank for {listing(source.ids[parts.isna()])}. Fill it in, or {remedy}."
         )
-    return groups.to_numpy(object)
+    return parts.fillna("").to_numpy(object)
 
 
-def _from_pattern(choice: str, items: pd.Index, tables: list[Table]) -> np.ndarray:
-    pattern = compile_pattern(choice, "--group")
-    groups = [matched_part(pattern, item) for item in items]
-    if unmatched := [item for item, group in zip(items, groups, strict=True) if not group]:
+def _from_pattern(choice: str, flag: str, items: pd.Index, tables: list[Table]) -> np.ndarray:
+    pattern = compile_pattern(choice, f"--{flag}")
+    parts = [matched_part(pattern, item) for item in items]
+    if unmatched := [item for item, part in zip(items, parts, strict=True) if not part]:
         columns = listing(dict.fromkeys(column for table in tables for column in table.columns)) or "none"
+        other = {"group": ", or none", "folds": ", a number, or loo", "by": ""}[flag]
         raise InputError(
-            f"--group {choice} is not a column ({columns}), and as a regular expression it does not match "
-            f"the ids {listing(unmatched)}. Name a column, folder, a pattern that fits every id, or none."
+            f"--{flag} {choice} is not a column ({columns}), and as a regular expression it does not match "
+            f"the ids {listing(unmatched)}. Name a column, folder, a pattern that fits every id{other}."
         )
-    return np.array(groups, object)
+    return np.array(parts, object)

@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, listing
 
+NEVER_HELD_OUT = -1  # the fold of an item that only ever trains
+TRAINING_NAMES = ("train", "training")
 CONTINUOUS_STRATA = 5
 POOLED_COUNTS = (*range(10, 30), *range(9, 4, -1))  # in order of preference
 NEGLIGIBLE_SHIFT = 1e-3
@@ -46,6 +48,25 @@ def assign_folds(
     if count == len(ratings):
         return _deal_items(strata, folds, rng)
     return _deal_groups(units, strata, folds, rng)[units]
+
+
+def own_folds(names: np.ndarray, groups: np.ndarray | None, may_hold_out: np.ndarray, column: str) -> np.ndarray:
+    """[items]: the user's folds, numbered from 0. A part called `train` only trains."""
+    folds_per_group = pd.Series(names).groupby(names if groups is None else groups).nunique()
+    if len(torn := folds_per_group.index[folds_per_group > 1]):
+        raise InputError(
+            f"--folds {column} splits {len(torn):,} groups ({listing(torn, 5)}), so the model would be scored on "
+            "groups that it has learnt from. Put each group in one fold, or pass --group none if that is the design."
+        )
+    held = may_hold_out & ~pd.Index(names).str.lower().isin(TRAINING_NAMES)
+    fold = np.full(len(names), NEVER_HELD_OUT)
+    fold[held] = pd.factorize(names[held], sort=True)[0]
+    if len(set(fold)) < 2:
+        raise InputError(
+            f"--folds {column} ({listing(pd.unique(names), 5)}) does not part the items into some to train on and "
+            "some to score. Name a column with several values, or a number of folds."
+        )
+    return fold
 
 
 def pool_folds(ratings: Ratings, fold: np.ndarray, seed: int) -> np.ndarray:

@@ -1,26 +1,22 @@
-"""Scores of a prediction against known answers, with bootstrap intervals, and its calibration.
+"""Scores of a prediction against known answers, with intervals, and its calibration.
 
-Every metric takes item weights of shape [resamples, items], so that all resamples are scored at once.
+Every metric takes item weights of shape [samples, items], so that all of the jackknife's samples are scored at once.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
 from torchcrowd.data.ratings import Ratings, class_levels
+from torchcrowd.evaluation.intervals import Jackknife, Metric, Score, Scores
 from torchcrowd.evaluation.prediction import Prediction, median_grade, median_grades
 
-RESAMPLES = 1000
-FEWEST_RESAMPLES = 100
-CELLS_IN_ALL = 20_000_000  # resamples x items x classes, which bounds the time
-CELLS_AT_ONCE = 2_000_000  # resamples x items, which bounds the memory
 CONFIDENCE_BINS = 10
 LEAST_PROBABILITY = 1e-12
-
-Metric = Callable[[np.ndarray], np.ndarray]
+ROUNDING = 1e-12  # a variance this small beside the mean square is that of a constant
 
 
 @dataclass(frozen=True)
@@ -49,16 +45,24 @@ class Reference:
     @classmethod
     def of_raters(cls, ratings: Ratings) -> Self:
         """The plain vote of classes or median of grades, and the plain mean, which owe nothing to any model."""
-        totals = ratings.totals().cpu().numpy()
-        labels = tied = None
-        if ratings.classes is not None:
-            votes = ratings.votes().cpu().numpy()
-            ordered = ratings.scale == "ordinal"
-            tied = median_grades(votes) if ordered else votes == votes.max(1, keepdims=True)
-            labels = np.where(totals > 0, median_grade(votes) if ordered else votes.argmax(1), np.nan)
-        numbers = None if ratings.scale == "nominal" else ratings.mean().cpu().numpy()
+        votes = None if ratings.classes is None else ratings.votes().cpu().numpy()
+        mean = None if ratings.scale == "nominal" else ratings.mean().cpu().numpy()
         plain = {"nominal": "vote", "ordinal": "median and mean", "continuous": "mean"}[ratings.scale]
-        return cls("the labels" if totals.max() <= 1 else f"the raters' plain {plain}", labels, numbers, tied)
+        return cls.of_votes("the labels" if ratings.totals().max() <= 1 else f"the raters' plain {plain}", votes, mean)
+
+    @classmethod
+    def of_votes(cls, name: str, votes: np.ndarray | None, mean: np.ndarray | None) -> Self:
+        """`votes` is [items, classes] and `mean` [items]. Grades have both."""
+        if votes is None:
+            return cls(name, None, mean)
+        ordered = mean is not None
+        tied = median_grades(votes) if ordered else votes == votes.max(1, keepdims=True)
+        labels = np.where(votes.any(1), median_grade(votes) if ordered else votes.argmax(1), np.nan)
+        return cls(name, labels, mean, tied)
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        labels, numbers, tied = (None if v is None else v[rows] for v in (self.labels, self.numbers, self.tied))
+        return replace(self, labels=labels, numbers=numbers, tied=tied)
 
     def answers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each right answer: its item's position among the `known`, its class, and its share of the credit."""
@@ -78,55 +82,66 @@ class Reference:
         return replace(self, labels=labels, numbers=numbers)
 
 
-def score_prediction(
+def score_prediction(prediction: Prediction, reference: Reference, **options: Any) -> Scores:
+    """Each metric that suits the scale, as `value` with a 95% interval from `low` to `high`.
+
+    The `options` are those of `jackknife_prediction`.
+    """
+    return jackknife_prediction(prediction, reference, **options).scores()
+
+
+def jackknife_prediction(
     prediction: Prediction,
     reference: Reference,
     *,
     rating_counts: np.ndarray | None = None,
     groups: np.ndarray | None = None,
+    weight: np.ndarray | None = None,
     seed: int = 0,
     median: bool = True,
-) -> dict[str, dict[str, float]]:
-    """Each metric that suits the scale, as `value` with a 95% interval from `low` to `high`.
+    auc: bool = True,
+) -> Jackknife:
+    """Each metric that suits the scale, without each group in turn; within a single group, without each item.
 
-    Items without an answer are left out. Whole groups are resampled. With `rating_counts` ([items]), the
-    prediction's log likelihood per rating is scored too. `median` is as in `Prediction.labels`.
+    Items without an answer are left out. With `rating_counts`, the prediction's log likelihood per rating is scored
+    too. `rating_counts`, `groups` and `weight` are [items]. `median` is as in `Prediction.labels`.
     """
     known = reference.known
     if not known.any():
-        return {}
+        return Jackknife({}, 0)
     metrics = _metrics(prediction, reference, known, rating_counts, median)
-    units = np.arange(known.sum()) if groups is None else pd.factorize(groups[known])[0]
-    width = len(units) * (1 if prediction.probabilities is None else prediction.probabilities.shape[1])
-    resamples = int(np.clip(CELLS_IN_ALL // width, FEWEST_RESAMPLES, RESAMPLES))
-    draws: dict[str, list[np.ndarray]] = {name: [] for name in metrics}
-    with np.errstate(divide="ignore", invalid="ignore"):
-        for weights in _bootstrap_weights(units, resamples, seed):
-            for name, metric in metrics.items():
-                draws[name].append(metric(weights))
-        everything = np.ones((1, len(units)))
-        return {name: _interval(metrics[name](everything)[0], np.concatenate(draws[name])) for name in metrics}
+    if not auc:
+        metrics.pop("auc", None)
+    group = np.zeros(known.sum(), int) if groups is None else pd.factorize(groups[known])[0]
+    if not group.any():
+        group = np.arange(len(group))
+    weight = np.ones(len(group)) if weight is None else weight[known]
+    classes = 1 if prediction.probabilities is None else prediction.probabilities.shape[1]
+    return Jackknife.of(metrics, group, weight, classes=classes, seed=seed)
 
 
-def format_score(score: dict[str, float]) -> str:
-    """Such as `0.712 (0.65 to 0.77)`; blank for a score that is undefined."""
+def format_score(score: Score, *, signed: bool = False) -> str:
+    """Such as `0.712 (0.65 to 0.77)`, or `+0.021 (-0.002 to +0.044)`. What is undefined is left out."""
     if np.isnan(score["value"]):
         return ""
-    return f"{score['value']:z.3f} ({score['low']:z.2f} to {score['high']:z.2f})"
+    value, bound = ("+z.3f", "+z.3f") if signed else ("z.3f", "z.2f")
+    interval = "" if np.isnan(score["low"]) else f" ({score['low']:{bound}} to {score['high']:{bound}})"
+    return f"{score['value']:{value}}{interval}"
 
 
 def reliability_table(
-    probabilities: np.ndarray, truth: np.ndarray, predicted: np.ndarray | None = None
+    probabilities: np.ndarray, truth: np.ndarray, predicted: np.ndarray | None = None, credit: np.ndarray | None = None
 ) -> pd.DataFrame:
     """By tenth of confidence: the number of `items`, their mean `confidence`, and their `accuracy`.
 
-    `predicted` [items] holds the labels given, by default the likeliest classes.
+    `predicted` [items] holds the labels given, by default the likeliest classes. `credit` is as in `Reference.answers`.
     """
     predicted = probabilities.argmax(1) if predicted is None else predicted
     confidence = probabilities[np.arange(len(predicted)), predicted]
     tenth = np.minimum(confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
-    bins = pd.DataFrame({"confidence": confidence, "accuracy": predicted == truth}).groupby(tenth)
-    return bins.mean().assign(items=bins.size())[["items", "confidence", "accuracy"]]
+    rows = pd.DataFrame({"items": 1.0, "confidence": confidence, "accuracy": (predicted == truth).astype(float)})
+    sums = rows.mul(1 if credit is None else credit, axis=0).groupby(tenth).sum()
+    return sums.div(sums["items"], axis=0).assign(items=sums["items"].round().astype(int))
 
 
 def calibration_scores(
@@ -182,18 +197,11 @@ def rmse(weights: np.ndarray, truth: np.ndarray, expected: np.ndarray) -> np.nda
 
 
 def correlation(weights: np.ndarray, truth: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    a, b = (values - _mean(weights, values)[:, None] for values in (truth, expected))
-    return (weights * a * b).sum(1) / np.sqrt((weights * a * a).sum(1) * (weights * b * b).sum(1))
-
-
-def _bootstrap_weights(units: np.ndarray, resamples: int, seed: int) -> Iterator[np.ndarray]:
-    """Batches of [resamples, items]: how often each item's unit was drawn."""
-    rng = np.random.default_rng(seed)
-    count = units.max() + 1
-    step = max(1, CELLS_AT_ONCE // len(units))
-    for start in range(0, resamples, step):
-        picks = rng.integers(count, size=(min(step, resamples - start), count))
-        yield np.stack([np.bincount(row, minlength=count) for row in picks]).astype(float)[:, units]
+    a, b = truth - truth.mean(), expected - expected.mean()
+    mean_a, mean_b, square_a, square_b, product = weights.dot(np.c_[a, b, a * a, b * b, a * b]).T / weights.sum(1)
+    variance_a, variance_b = square_a - mean_a**2, square_b - mean_b**2
+    varies = (variance_a > ROUNDING * square_a) & (variance_b > ROUNDING * square_b)
+    return np.where(varies, (product - mean_a * mean_b) / np.sqrt(variance_a * variance_b), np.nan).clip(-1, 1)
 
 
 def _metrics(
@@ -228,10 +236,6 @@ def _mean(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _class_totals(weights: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
-    return np.stack([np.bincount(labels, row, classes) for row in weights])
-
-
-def _interval(value: float, draws: np.ndarray) -> dict[str, float]:
-    finite = draws[np.isfinite(draws)]
-    low, high = np.percentile(finite, [2.5, 97.5]) if len(finite) else (np.nan, np.nan)
-    return {"value": float(value), "low": float(low), "high": float(high)}
+    """[samples, classes]: the summed weights of each class."""
+    rows = len(labels)
+    return weights @ csr_array((np.ones(rows), labels, np.arange(rows + 1)), (rows, classes))

@@ -207,7 +207,9 @@ def _readings(name: str, value: Any, hint: Any) -> list[Any]:
         if value.lstrip().startswith(("[", "{")):
             return [_parse_yaml(value, f"--{name}")]
         return [value, [part.strip() for part in value.split(",")]]
-    return [value, int(value)] if value.isdecimal() else [value]
+    if not value.isdecimal():
+        return [value]
+    return [int(value), value] if int in alternatives(hint) else [value, int(value)]
 
 
 def _absolute(value: Any) -> Any:

@@ -69,10 +69,15 @@ def _sweep(request: Request, keys: list[str], config: RunOptions, context: Conte
     comparison = pd.DataFrame(rows)
     write_table(comparison, context.folder / "comparison.csv")
     caution = "The best of many runs scores a little better than it will on new data. Each run has its own report."
+    sections = [Section("Comparison", [Tabular(comparison), caution])]
+    if request.command in ("train", "predict"):
+        from torchcrowd.jobs.scores import compare_runs  # no other command has a use for its imports
+
+        sections += compare_runs(list(comparison.run), context)
     return Outcome(
         title=f"A sweep of {request.command}",
         metrics={"runs": rows},
-        sections=[Section("Comparison", [Tabular(comparison), caution])],
+        sections=sections,
         summary=comparison.drop(columns="run"),
     )
 

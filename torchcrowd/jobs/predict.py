@@ -1,4 +1,6 @@
-"""`predict`: grade new recordings with a trained run."""
+"""`predict`: grade new recordings with a trained run, and score the grades if there are labels."""
+
+from dataclasses import replace
 
 import pandas as pd
 
@@ -8,7 +10,7 @@ from torchcrowd.errors import InputError
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.schema import PredictConfig
 from torchcrowd.options import subset
-from torchcrowd.pipeline.grader import load
+from torchcrowd.pipeline.grader import load, with_places
 from torchcrowd.report.page import Section, Tabular
 
 MOST_PLAYED = 30
@@ -25,7 +27,15 @@ def run(config: PredictConfig, context: Context) -> Outcome:
     dataset = grader.read(subset(config, DatasetOptions))
     for note in [*dataset.notes, *grader.extraction.notes()]:
         context.say(note)
-    predictions = grader.grade(dataset, executor=context.executor, progress=context.progress, warn=context.warn)
+    test_set = None
+    if config.labels is not None or config.gold is not None:
+        from torchcrowd.jobs.external import ExternalTest  # the baselines and plots are slow to import
+
+        test_set = ExternalTest.read(grader, dataset, config, context)
+    table = grader.extraction.measure(
+        dataset, device=grader.device, executor=context.executor, progress=context.progress, warn=context.warn
+    )
+    predictions = with_places(grader.grade_table(table, dataset, context.warn), dataset)
     write_table(predictions, context.folder / "predictions.csv")
 
     doubtful = _most_doubtful(predictions)
@@ -36,7 +46,7 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         "items": len(dataset.items),
         "unfamiliar": predictions.loc[predictions.unfamiliar != "", "item"].nunique(),
     }
-    return Outcome(
+    outcome = Outcome(
         title=f"Predictions for {len(dataset.items):,} items",
         metrics=counts,
         sections=[
@@ -45,6 +55,16 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         ],
         summary=summary,
         headline=counts,
+    )
+    if test_set is None:
+        return outcome
+    scored = test_set.score(table)
+    return replace(
+        outcome,
+        metrics=outcome.metrics | scored.metrics,
+        sections=scored.sections + outcome.sections,
+        summary=scored.summary,
+        headline=outcome.headline | scored.headline,
     )
 
 

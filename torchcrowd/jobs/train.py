@@ -1,9 +1,8 @@
 """`train`: learn a grader from labels or disagreeing raters, and score it on items that it has not seen."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -11,49 +10,41 @@ import pandas as pd
 from torchcrowd.data.dataset import Dataset, groups_with_copies, load_dataset, same_rows
 from torchcrowd.data.feature_table import copies_of
 from torchcrowd.data.labels import read_answers
-from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.data.names import name_key
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.folds import assign_folds, group_count
+from torchcrowd.evaluation.folds import NEVER_HELD_OUT, assign_folds, group_count, own_folds
 from torchcrowd.evaluation.metrics import Reference, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.jobs.context import Context, Outcome, TraitResults, of_trait, write_traits
 from torchcrowd.jobs.schema import TrainConfig
+from torchcrowd.jobs.scores import Scoring, Trial
 from torchcrowd.models.base import anchor_tensor
 from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.options import subset
 from torchcrowd.pipeline.auto import Learner, refuse_unsuitable
-from torchcrowd.pipeline.baselines import CONSTANT, METADATA, baseline_predictions
+from torchcrowd.pipeline.baselines import baseline_predictions
 from torchcrowd.pipeline.blend import Blend, Predictions
 from torchcrowd.pipeline.extraction import Extraction, plan_features
 from torchcrowd.pipeline.grader import Familiarity, Grader
 from torchcrowd.pipeline.leakage import no_score_warning, searched_items
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.preprocess import Examples, normalise_groups
-from torchcrowd.pipeline.validation import (
-    MODEL,
-    NEVER_HELD_OUT,
-    HeldOut,
-    check_folds,
-    cross_validate,
-    may_reuse_fit,
-    reuse_fit,
-)
+from torchcrowd.pipeline.trained_on import TrainedOn
+from torchcrowd.pipeline.validation import HeldOut, check_folds, cross_validate, may_reuse_fit, reuse_fit
 from torchcrowd.raters.audit import Audit, audit_raters, rank_for_review
 from torchcrowd.raters.dependence import find_retests
 from torchcrowd.report import training as pages
 from torchcrowd.report.raters import rater_sections
 
-# A constant cannot rank items; whatever it scored on these would be an artefact of the folds.
-RANKING_METRICS = ("auc", "correlation")
-# Warn when the files' metadata give this share of the model's gain over a constant.
-SUSPICIOUS_SHARE = 0.5
+FEWEST_OWN_FOLDS_TO_TUNE_ON = 4  # so that three are left inside each
 
 
 def run(config: TrainConfig, context: Context) -> Outcome:
-    dataset = load_dataset(config, labelled=True)
+    columns = {"folds": None if config.folds == "loo" else config.folds, "by": config.by}
+    parts = {flag: column for flag, column in columns.items() if isinstance(column, str)}
+    dataset = load_dataset(config, labelled=True, parts=parts)
     options = subset(config, ModelOptions)
     refuse_unsuitable(options, [ratings.scale for ratings in dataset.traits.values()])
     extraction, combinations = plan_features(dataset, subset(config, FeatureOptions), config.formulas, options)
@@ -63,14 +54,17 @@ def run(config: TrainConfig, context: Context) -> Outcome:
     gold = _answers(config.gold, dataset, config, context)
     _refuse_copied_answers(dataset, gold, config)
     examples, fold = _examples_and_folds(dataset, extraction, config, context)
+    groups = examples.groups
+    examples = _tuned_across_folds(examples, dataset, fold, context)
 
     learner = Learner(options, combinations, context.device, config.seed)
     context.progress("Training on all items", 0, 1)
     blend = learner.fit(examples, context.scratch, context.progress)
     context.progress("Training on all items", 1, 1)
     _save(blend, extraction, examples, dataset, context)
+    TrainedOn.of(examples.table[blend.columns], dataset.groups, config.group).save(context.folder)
 
-    report = _Report(blend, examples, dataset, gold, config, context)
+    report = _Report(blend, replace(examples, groups=groups), dataset, gold, config, context)
     if fold is None:
         return report.write(None, {})
     leave_one_out = config.folds == "loo"
@@ -123,6 +117,8 @@ def _examples_and_folds(
     )
     copies = [same_rows(table[extraction.given]), same_rows(table.drop(columns=extraction.given))]
     groups = groups_with_copies(dataset, copies, context.say)
+    if "folds" in dataset.parts:
+        _refuse_split_copies(dataset, copies, config)
     fold = None if seen is None else _folds(dataset, groups, seen, config, context)
     if config.normalise_groups:
         table = normalise_groups(table, dataset.groups)
@@ -146,12 +142,37 @@ def _folds(
         context.say(
             f"The formulas were evolved on {searched:,} of these items; only the other {unseen.sum():,} are scored."
         )
-    # Three speakers make three folds, unless another number was asked for.
-    may_lower = searched > 0 or (groups is not None and config.folds == TrainConfig.folds)
-    fold = np.full(len(unseen), NEVER_HELD_OUT)
-    fold[unseen] = assign_folds(ratings, config.folds, groups, config.seed, at_most=may_lower and can_split)
+    if "folds" in dataset.parts:
+        fold = own_folds(dataset.parts["folds"], dataset.groups, unseen, str(config.folds))
+        if only_train := (fold[unseen] == NEVER_HELD_OUT).sum():
+            context.say(f"The {only_train:,} items marked train are not scored. The saved model learns from all items.")
+    else:
+        # Three speakers make three folds, unless another number was asked for.
+        may_lower = searched > 0 or (groups is not None and config.folds == TrainConfig.folds)
+        count: int | Literal["loo"] = config.folds if isinstance(config.folds, int) else "loo"
+        fold = np.full(len(unseen), NEVER_HELD_OUT)
+        fold[unseen] = assign_folds(ratings, count, groups, config.seed, at_most=may_lower and can_split)
     check_folds(dataset.traits, fold, context.warn)
     return fold
+
+
+def _refuse_split_copies(dataset: Dataset, copies: list[np.ndarray], config: TrainConfig) -> None:
+    for original in copies:
+        apart = np.flatnonzero(dataset.parts["folds"] != dataset.parts["folds"][original])
+        if len(apart):
+            pairs = listing((f"{dataset.items[copy]} = {dataset.items[original[copy]]}" for copy in apart), 5)
+            raise InputError(
+                f"--folds {config.folds} parts {len(apart):,} items from their copies ({pairs}), so the model would be "
+                "scored on what it has learnt. Remove the copies, or put them in one fold."
+            )
+
+
+def _tuned_across_folds(examples: Examples, dataset: Dataset, fold: np.ndarray | None, context: Context) -> Examples:
+    """With the user's folds as the groups, so that a model which is scored on a new site is chosen for new sites."""
+    if "folds" not in dataset.parts or fold is None or fold.min() < 0 or fold.max() + 1 < FEWEST_OWN_FOLDS_TO_TUNE_ON:
+        return examples
+    context.say("Models and hyperparameters are also chosen by holding out whole folds of yours.")
+    return replace(examples, groups=dataset.parts["folds"])
 
 
 def _save(blend: Blend, extraction: Extraction, examples: Examples, dataset: Dataset, context: Context) -> None:
@@ -191,47 +212,37 @@ class _Report:
             for note in fitted.notes_:
                 self.context.say(note)
         results = {}
+        scoring = Scoring("held out", self.config.by, self.context)
         for trait, belief in self.blend.belief().items():
             results[trait] = found = TraitResults()
             if held_out is not None:
-                self._add_scores(found, trait, held_out, baselines)
+                self._add_scores(found, scoring, trait, held_out, baselines)
             self._add_model(found, trait, held_out.selections if held_out else [])
             self._add_consensus(found, trait, belief)
+        scoring.save()
         if self.config.select is not None:
             lines = "".join(f"{name}\n" for name in self._selected())
             (self.context.folder / "selected.txt").write_text(lines, encoding="utf-8")
         return write_traits(results, "A trained grader", self.context.folder)
 
     def _add_scores(
-        self, found: TraitResults, trait: str, held_out: HeldOut, baselines: dict[str, Predictions]
+        self, found: TraitResults, scoring: Scoring, trait: str, held_out: HeldOut, baselines: dict[str, Predictions]
     ) -> None:
         scored = np.flatnonzero(held_out.fold != NEVER_HELD_OUT)
+        parts = {flag: values[scored] for flag, values in self.dataset.parts.items()}
+        trial = Trial(
+            prediction=held_out.predictions[trait],
+            baselines={name: predictions[trait] for name, predictions in baselines.items()},
+            ratings=self.examples.traits[trait][scored],
+            gold=self.gold[trait][scored] if trait in self.gold else None,
+            groups=None if self.examples.groups is None else self.examples.groups[scored],
+            subsets=parts.get("by"),
+        )
         fold = held_out.fold[scored]
-        ratings = self.examples.traits[trait][scored]
-        groups = None if self.examples.groups is None else self.examples.groups[scored]
-        gold = self.gold.get(trait)
-        reference = Reference.of_raters(ratings) if gold is None else Reference.of_gold(gold[scored], ratings)
-        score = partial(score_prediction, rating_counts=ratings.totals().numpy(), groups=groups, seed=self.config.seed)
-        prediction = held_out.predictions[trait]
-        scores = {MODEL: score(prediction, reference)}
-        for name, predictions in baselines.items():
-            scores[name] = score(predictions[trait], reference, median=name != CONSTANT)
-        for metric in RANKING_METRICS:
-            scores[CONSTANT].pop(metric, None)
-
-        method = pages.describe_scoring(reference, fold, groups, held_out.reused_hyperparameters)
-        self.context.say(of_trait(trait, method))
-        if _metadata_predicts(scores):
-            target = "the label" if trait == ONLY_TRAIT else trait
-            self.context.warn(
-                f"Duration, sample rate and folder alone predict much of {target}. "
-                "Unless they are meant to, the model may have learnt how or where the classes were recorded."
-            )
-        found.tables["held_out.csv"] = prediction.to_frame(ratings.items, ratings.classes).assign(fold=fold)
-        found.metrics |= {"scored_against": reference.name, "method": method, "scores": scores}
-        found.headline |= {metric: estimate["value"] for metric, estimate in scores[MODEL].items()}
-        found.summary = pages.score_table(scores, ratings.scale)
-        found.sections.append(pages.result_section(found.summary, method, prediction, reference, ratings))
+        own = str(self.config.folds) if "folds" in parts else None
+        design = pages.describe_folds(fold, own, trial.groups, held_out.reused_hyperparameters)
+        scoring.add(found, trait, trial, design)
+        found.tables["held_out.csv"] = trial.to_frame(fold=parts.get("folds", fold))
 
     def _add_model(self, found: TraitResults, trait: str, selections: list[dict[str, np.ndarray]]) -> None:
         blend = self.blend
@@ -287,16 +298,6 @@ class _Report:
         if self.config.select == "genetic":
             return self.blend.columns
         return [f"component.{k + 1}" for k in range(self.blend.members[0].estimator.n_features_in_)]
-
-
-def _metadata_predicts(scores: dict[str, dict[str, dict[str, float]]]) -> bool:
-    if not (metadata := scores.get(METADATA)):
-        return False
-    above_chance = metadata["auc"]["low"] > 0.5 if metadata.get("auc") else metadata["correlation"]["low"] > 0
-    constant = scores[CONSTANT]["log_likelihood"]["value"]
-    metadata_gain = metadata["log_likelihood"]["value"] - constant
-    model_gain = scores[MODEL]["log_likelihood"]["value"] - constant
-    return above_chance and metadata_gain > SUSPICIOUS_SHARE * max(model_gain, 0)
 
 
 def _audit(ratings: Ratings, belief: Prediction, anchors: np.ndarray | None, config: TrainConfig) -> Audit:

@@ -144,10 +144,7 @@ class Grader(nn.Module):
         warn: Callable[[str], None] = warnings.warn,
     ) -> pd.DataFrame:
         table = self.extraction.measure(dataset, device=self.device, executor=executor, progress=progress, warn=warn)
-        predictions = self.grade_table(table, dataset, warn)
-        if all(clip.start is None and clip.end is None for clip in dataset.clips or []):
-            return predictions
-        return predictions.join(clip_places(dataset.clips or []).set_axis(dataset.items), on="item")
+        return with_places(self.grade_table(table, dataset, warn), dataset)
 
     def grade_table(self, table: pd.DataFrame, dataset: Dataset, warn: Callable[[str], None]) -> pd.DataFrame:
         """`table` holds the features of `dataset`."""
@@ -292,6 +289,13 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
         raise
     except (SafetensorError, OSError, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise InputError(f"{folder}: the model is damaged ({error!r}). Copy the whole folder again.") from error
+
+
+def with_places(predictions: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
+    """Where the items are parts of recordings, with their files and times."""
+    if all(clip.start is None and clip.end is None for clip in dataset.clips or []):
+        return predictions
+    return predictions.join(clip_places(dataset.clips or []).set_axis(dataset.items), on="item")
 
 
 def _treble(levels: np.ndarray) -> np.ndarray:

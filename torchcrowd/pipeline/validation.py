@@ -14,14 +14,13 @@ from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.folds import leaves_enough
+from torchcrowd.evaluation.folds import NEVER_HELD_OUT, leaves_enough
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.parallel import Progress, map_tasks, no_progress
 from torchcrowd.pipeline.auto import Learner
 from torchcrowd.pipeline.blend import Blend, Predictions
 from torchcrowd.pipeline.preprocess import Examples
 
-NEVER_HELD_OUT = -1  # the fold of an item that only ever trains
 MOST_REFITTED_FOLDS = 30  # leave-one-out with more folds reuses the hyperparameters
 MODEL = "model"  # its name beside the baselines
 

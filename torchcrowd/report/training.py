@@ -1,17 +1,18 @@
-"""The report of a training run: its scores beside the baselines, where it errs, and how the model was chosen."""
+"""The report of a trained model: its scores beside the baselines, where it errs, and how the model was chosen."""
+
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import confusion_matrix, roc_curve
+from sklearn.metrics import auc, confusion_matrix, roc_curve
 
 from torchcrowd.data.ratings import Ratings, Scale
-from torchcrowd.evaluation.metrics import Reference, format_score
+from torchcrowd.evaluation.intervals import Scores
+from torchcrowd.evaluation.metrics import Reference, format_score, reliability_table
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.pipeline.baselines import CONSTANT, CONTROL, METADATA
 from torchcrowd.pipeline.validation import MODEL, MOST_REFITTED_FOLDS
 from torchcrowd.report.page import Block, Card, Heatmap, Picture, Section, Tabular, literal, new_figure
-
-Scores = dict[str, dict[str, float]]
 
 METRIC_NAMES = {
     "accuracy": "accuracy",
@@ -24,24 +25,47 @@ METRIC_NAMES = {
 }
 MOST_PLOTTED_CLASSES = 20
 MOST_POINTS = 5000
+MOST_BINS, FEWEST_PER_BIN = 10, 15
+PLOT_SIZE = (3.5, 3.2)
 
 
-def describe_scoring(reference: Reference, fold: np.ndarray, groups: np.ndarray | None, reused: bool) -> str:
-    kept_whole = "with no groups, so assuming independent items" if groups is None else "with each group kept whole"
-    sentences = [
-        f"{reference.known.sum():,} items are scored against {reference.name}, held out in {fold.max() + 1:,} folds "
-        f"{kept_whole}. Brackets hold 95% bootstrap intervals."
-    ]
-    if reference.tied is not None and (ties := (reference.tied[reference.known].sum(1) > 1).sum()):
-        sentences.append(f"On {ties:,} items the raters tie, and the tied answers share the credit.")
+def describe_folds(fold: np.ndarray, column: str | None, groups: np.ndarray | None, reused: bool) -> str:
+    """How the items were held out. `column` names the user's own folds."""
+    count = fold.max() + 1
+    folds = f"{count:,} fold{'s' * int(count > 1)}" + (f" given by {column}" if column else "")
+    sentences = [f"They are held out in {folds}{'' if groups is None else ', with each group kept whole'}."]
     if reused:
         sentences.append(
             "Leave-one-out reuses the scaling, hyperparameters and choice of model fitted on all items, so it is "
             "a little optimistic; --folds 10 reuses nothing."
         )
-    if fold.max() >= MOST_REFITTED_FOLDS:
+    if count > MOST_REFITTED_FOLDS:
         sentences.append("The baselines pool these folds.")
     return " ".join(sentences)
+
+
+def describe_scoring(reference: Reference, groups: np.ndarray | None, design: str) -> str:
+    known = reference.known
+    count = 0 if groups is None else len(set(groups[known]))
+    units = f"the {count:,} groups" if count > 1 else "the items, assuming independent items"
+    sentences = [f"{known.sum():,} items are scored against {reference.name}.", design]
+    if reference.tied is not None and (ties := (reference.tied[known].sum(1) > 1).sum()):
+        sentences.append(f"On {ties:,} items the raters tie, and the tied answers share the credit.")
+    return " ".join([*sentences, f"Brackets hold 95% jackknife intervals over {units}."])
+
+
+def describe_differences(differences: dict[str, Scores], scale: Scale) -> str:
+    """Against the first baseline, which is the strongest."""
+    name, gaps = next(iter(differences.items()))
+    metric = _leading_metric(gaps)
+    gap = format_score(gaps[metric], signed=True)
+    return f"The model's {METRIC_NAMES[metric]} minus that of '{_titles(scale)[name]}' is {gap}."
+
+
+def describe_ceiling(ceiling: dict[str, Scores], against: str) -> str:
+    metric = _leading_metric(ceiling[MODEL])
+    rater, model = (format_score(ceiling[name][metric]) or "undefined" for name in ("rater", MODEL))
+    return f"Against {against}, one rater's {METRIC_NAMES[metric]} is {rater}, and the model's {model}."
 
 
 def describe_members(members: list[tuple[str, float]]) -> str:
@@ -50,24 +74,13 @@ def describe_members(members: list[tuple[str, float]]) -> str:
     return f"The model is a blend of {', '.join(f'{name} ({weight:.0%})' for name, weight in members)}."
 
 
-def score_table(scores: dict[str, Scores], scale: Scale) -> pd.DataFrame:
+def score_table(scores: dict[str, Scores], scale: Scale, heading: str) -> pd.DataFrame:
     """A row per metric; a column for the model and for each baseline."""
-    continuous = scale == "continuous"
-    titles = {
-        MODEL: "model",
-        CONTROL: "mean + ridge" if continuous else "vote + logistic",
-        METADATA: "duration, rate, folder",
-        CONSTANT: "overall mean" if continuous else "commonest class",
-    }
-    columns = {
-        titles[name]: [format_score(found[metric]) if metric in found else "" for metric in scores[MODEL]]
-        for name, found in scores.items()
-    }
-    return pd.DataFrame({"held out": [METRIC_NAMES[metric] for metric in scores[MODEL]]} | columns)
+    return _metric_rows({_titles(scale)[name]: found for name, found in scores.items()}, heading)
 
 
 def result_section(
-    table: pd.DataFrame, method: str, held: Prediction, reference: Reference, ratings: Ratings
+    table: pd.DataFrame, method: str, held: Prediction, reference: Reference, ratings: Ratings, median: bool
 ) -> Section:
     blocks: list[Block] = [Tabular(table), method]
     known = reference.known
@@ -75,14 +88,61 @@ def result_section(
         return Section("Result", blocks)
     if reference.numbers is not None and held.expected is not None:
         blocks.append(_scatter(reference.numbers[known], held.expected[known]))
-    if reference.labels is not None and held.probabilities is not None and ratings.class_count <= MOST_PLOTTED_CLASSES:
+    if reference.labels is not None and held.probabilities is not None:
         item, truth, credit = reference.answers()
         probabilities = held.probabilities[known][item]
-        predicted = held.labels()[known][item]
-        counts = confusion_matrix(truth, predicted, labels=range(ratings.class_count), sample_weight=credit)
-        confusion = Heatmap(pd.DataFrame(counts, ratings.classes, ratings.classes), "reference", "predicted")
-        blocks += [_roc(truth, credit, probabilities, pd.Index(ratings.classes)), Card("Confusion", [confusion])]
+        predicted = held.labels(median)[known][item]
+        blocks.append(_calibration(reliability_table(probabilities, truth, predicted, credit)))
+        if ratings.class_count <= MOST_PLOTTED_CLASSES:
+            counts = confusion_matrix(truth, predicted, labels=range(ratings.class_count), sample_weight=credit)
+            confusion = Heatmap(pd.DataFrame(counts, ratings.classes, ratings.classes), "reference", "predicted")
+            blocks += [_roc(truth, credit, probabilities, pd.Index(ratings.classes)), Card("Confusion", [confusion])]
     return Section("Result", blocks)
+
+
+def comparison_section(
+    differences: dict[str, Scores], ceiling: dict[str, Scores] | None, against: str, scale: Scale
+) -> Section:
+    """The model minus each baseline, and beside a single rater."""
+    columns = {_titles(scale)[name]: gaps for name, gaps in differences.items()}
+    blocks: list[Block] = [
+        Tabular(_metric_rows(columns, "model minus", signed=list(columns))),
+        "Differences on the same items. Where an interval spans 0, these data do not tell the two apart. "
+        + ("" if scale == "nominal" else "For RMSE, lower is better."),
+    ]
+    if ceiling is not None:
+        columns = {"model": ceiling[MODEL], "one rater": ceiling["rater"], "model minus rater": ceiling["difference"]}
+        blocks += [
+            Tabular(_metric_rows(columns, f"against {against}", signed=["model minus rater"])),
+            f"The human ceiling: each rating is scored against {against}, and so is the model in its place.",
+        ]
+    return Section("Is the model better?", blocks)
+
+
+def subset_section(column: str, subsets: dict[str, Scores], items: list[int]) -> Section:
+    rows = [
+        {"items": count} | {METRIC_NAMES[metric]: format_score(score) for metric, score in scores.items()}
+        for scores, count in zip(subsets.values(), items, strict=True)
+    ]
+    table = pd.DataFrame(rows, pd.Index(list(subsets), name=column)).reset_index(allow_duplicates=True)
+    return Section(f"By {column}", [Tabular(table), "A row of one group has an interval over its items."])
+
+
+def sweep_section(differences: dict[tuple[str, str], dict[str, Scores]]) -> Section:
+    """`differences` is by run and the run that it is compared with, then by trait."""
+    rows = [
+        {"run": run, "minus": against, "trait": trait}
+        | {METRIC_NAMES[metric]: format_score(gap, signed=True) for metric, gap in gaps.items()}
+        for (run, against), traits in differences.items()
+        for trait, gaps in traits.items()
+    ]
+    table = pd.DataFrame(rows)
+    table = table.drop(columns="trait") if table.trait.nunique() == 1 else table
+    legend = (
+        "Paired differences between runs that score the same items against the same answers, with 95% jackknife "
+        "intervals over groups. They are not corrected for the number of comparisons."
+    )
+    return Section("Differences", [Tabular(table), legend])
 
 
 def model_section(description: str, leaderboard: pd.DataFrame | None) -> Section:
@@ -101,22 +161,57 @@ def consensus_section(scores: Scores) -> Section:
     return Section("Consensus", [legend, Tabular(table)])
 
 
+def _titles(scale: Scale) -> dict[str, str]:
+    continuous = scale == "continuous"
+    return {
+        MODEL: "model",
+        CONTROL: "mean + ridge" if continuous else "vote + logistic",
+        METADATA: "duration, rate, folder",
+        CONSTANT: "overall mean" if continuous else "commonest class",
+    }
+
+
+def _leading_metric(scores: Scores) -> str:
+    return next(metric for metric in ("correlation", "rmse", "accuracy") if metric in scores)
+
+
+def _metric_rows(columns: dict[str, Scores], heading: str, signed: Collection[str] = ()) -> pd.DataFrame:
+    metrics = list(next(iter(columns.values())))
+    cells = {
+        title: [format_score(found[metric], signed=title in signed) if metric in found else "" for metric in metrics]
+        for title, found in columns.items()
+    }
+    return pd.DataFrame({heading: [METRIC_NAMES[metric] for metric in metrics]} | cells)
+
+
 def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
-    figure, axes = new_figure(3.7, 3.3)
+    figure, axes = new_figure(*PLOT_SIZE)
     step = -(-len(truth) // MOST_POINTS)
-    axes.plot(truth[::step], expected[::step], ".", alpha=0.45, markersize=6, markeredgewidth=0)
+    axes.plot(expected[::step], truth[::step], ".", alpha=0.35, markersize=6, markeredgewidth=0)
     axes.axline((truth.mean(), truth.mean()), slope=1, color="grey", linewidth=0.8)
-    axes.set(xlabel="reference", ylabel="expected, held out")
-    return Picture(figure, "Each point is an item.")
+    bins = np.array_split(np.argsort(expected), np.clip(len(truth) // FEWEST_PER_BIN, 1, MOST_BINS))
+    axes.plot([expected[rows].mean() for rows in bins], [truth[rows].mean() for rows in bins], "o-", markersize=4)
+    axes.set(xlabel="expected", ylabel="reference")
+    return Picture(figure, "Each dot is an item. The line joins their means, and follows the diagonal if calibrated.")
+
+
+def _calibration(table: pd.DataFrame) -> Picture:
+    figure, axes = new_figure(*PLOT_SIZE)
+    axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
+    axes.plot(table.confidence, table.accuracy, linewidth=1)
+    axes.scatter(table.confidence, table.accuracy, s=6 + 250 * table["items"] / table["items"].sum())
+    axes.set(xlabel="confidence", ylabel="share correct")
+    return Picture(figure, "Calibration. Below the diagonal, the model is too sure. Larger dots hold more items.")
 
 
 def _roc(truth: np.ndarray, credit: np.ndarray, probabilities: np.ndarray, classes: pd.Index) -> Picture:
-    figure, axes = new_figure(3.7, 3.3)
+    figure, axes = new_figure(*PLOT_SIZE)
     axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
     drawn = [own for own in np.unique(truth) if (truth != own).any()]
     for own in drawn[-1:] if len(classes) == 2 else drawn:
         false_alarms, hits, _ = roc_curve(truth == own, probabilities[:, own], sample_weight=credit)
-        axes.plot(false_alarms, hits, label=literal(classes[own]), linewidth=1.3)
+        label = f"{literal(classes[own])} (AUC {auc(false_alarms, hits):.2f})"
+        axes.plot(false_alarms, hits, label=label, linewidth=1.3)
     if drawn:
         axes.legend(fontsize=7, frameon=False, loc="lower right", ncols=1 + (len(drawn) > 10))
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
