@@ -141,6 +141,23 @@ def test_what_was_trained_on_is_not_scored(command, save, table, trained, tmp_pa
     assert "classes are a, b, c" in command("predict", trained, features=odd, labels=odd, refused=True)
 
 
+def test_cut_recordings_are_scored_by_their_raters_and_grouped_by_recording(command, study, save):
+    ratings = pd.read_csv(study / "ratings.csv")
+    early, late = (
+        save("early", ratings[ratings["item"] < "voice040"]),
+        save("late", ratings[ratings["item"] > "voice034"]),
+    )
+    flags = {"scale": "ordinal", "sets": "mfcc", "model": "lda", "folds": 0, "clip_seconds": 0.4}
+    model = command("train", audio=study / "audio", labels=early, **flags)
+    run = command("predict", model, audio=study / "audio", labels=late)
+    held = pd.read_csv(run / "held_out.csv")
+    predicted = pd.read_csv(run / "predictions.csv", index_col="item").expected
+    assert set(held.group) == {f"voice0{number}" for number in range(40, 60)}
+    np.testing.assert_allclose(held.expected, predicted[held["item"]], atol=1e-5)
+    np.testing.assert_allclose(held.reference_mean, ratings.groupby("item").label.mean()[held.group])
+    assert metrics(run)["ceiling"]["rater"]["correlation"]["low"] > 0.5
+
+
 def test_a_sweep_pairs_the_runs_that_score_the_same_thing(command, save, table, tmp_path):
     save("x", table)
     sweep = "sweep: {group: [speaker, none], feature_columns: [[f], [f, g]]}"

@@ -48,7 +48,8 @@ def voices(study, tmp_path_factory):
 def test_the_default_compares_models_and_sets_and_beats_the_baselines(voices, study):
     leaderboard, held = (pd.read_csv(voices / name) for name in ("leaderboard.csv", "held_out.csv"))
     assert set(leaderboard.model) == {"gp", "softmax", "klr"} and leaderboard.features.nunique() > 2
-    assert list(held) == [*SHARED_COLUMNS, "fold"] and list(pd.read_csv(voices / "consensus.csv")) == SHARED_COLUMNS
+    assert list(held)[:12] == [*SHARED_COLUMNS, "fold", "reference", "reference_mean"]
+    assert list(pd.read_csv(voices / "consensus.csv")) == SHARED_COLUMNS
     mean = pd.read_csv(study / "ratings.csv").groupby("item").label.mean()
     assert score(voices, "correlation") == pytest.approx(held.set_index("item").expected.corr(mean), abs=1e-4)
     assert score(voices, "correlation") > 0.8
@@ -114,7 +115,7 @@ def test_a_model_that_learns_the_recording_site_is_exposed(study, tmp_path, comm
 def test_noise_scores_at_chance_and_groups_stay_whole(tmp_path, command, flags):
     inputs = blobs(tmp_path, signal=0, features=200)
     run = command("train", **inputs, **flags, folds=3)
-    joined = pd.read_csv(run / "held_out.csv").merge(pd.read_csv(inputs["labels"]), on="item")
+    joined = pd.read_csv(run / "held_out.csv")[["item", "fold"]].merge(pd.read_csv(inputs["labels"]), on="item")
     assert score(run, "accuracy") < 0.47 and joined.groupby("group").fold.nunique().max() == 1
 
 
@@ -129,7 +130,7 @@ def test_a_folds_own_items_do_not_touch_its_model(tmp_path, command, flags, monk
     labels.to_csv(inputs["labels"])
     table.to_csv(inputs["features"])
     after = pd.read_csv(command("train", **inputs, **flags) / "held_out.csv")
-    pd.testing.assert_frame_equal(before[1:45], after[1:45])
+    pd.testing.assert_frame_equal(before.loc[1:44, :"fold"], after.loc[1:44, :"fold"])
     assert not np.allclose(before.p_a[45:], after.p_a[45:], atol=0.05)
 
 
@@ -137,7 +138,8 @@ def test_gold_only_scores_and_anchors_stay_fixed(study, tmp_path, command):
     flags = {"audio": study / "audio", "labels": study / "ratings.csv", "sets": "mfcc", "model": "softmax", "folds": 2}
     wrong = pd.read_csv(study / "gold.csv").assign(label=lambda gold: 3 - gold.label)
     plain, scored = command("train", **flags), command("train", **flags, gold=saved(tmp_path, "wrong.csv", wrong))
-    for name in ("held_out.csv", "consensus.csv", "model/weights.safetensors"):
+    assert pd.read_csv(plain / "held_out.csv").p_0.equals(pd.read_csv(scored / "held_out.csv").p_0)
+    for name in ("consensus.csv", "model/weights.safetensors"):
         assert (plain / name).read_bytes() == (scored / name).read_bytes()
     assert metrics(scored)["scored_against"] == "gold" and score(scored, "accuracy") < score(plain, "accuracy") - 0.15
     anchored = command("train", **flags, anchors=saved(tmp_path, "anchors.csv", wrong[:3]))

@@ -34,7 +34,7 @@ class ExternalTest:
     rows: np.ndarray
     gold: dict[str, np.ndarray]
     trained_on: TrainedOn | None
-    by: str | None
+    config: PredictConfig
     context: Context
 
     @classmethod
@@ -64,7 +64,7 @@ class ExternalTest:
         if config.gold is not None:
             for trait, ratings in rated.traits.items():
                 gold[trait] = read_answers(config.gold, ratings, trait, options, context.say).numpy()
-        return cls(grader, rated, _rows_among(rated, predicted, options), gold, trained_on, config.by, context)
+        return cls(grader, rated, _rows_among(rated, predicted, options), gold, trained_on, config, context)
 
     def score(self, table: pd.DataFrame) -> Outcome:
         """`table` has the features of all the predicted items."""
@@ -72,7 +72,7 @@ class ExternalTest:
         table = table.iloc[self.rows].set_axis(rated.items)
         new = np.flatnonzero(~self._was_trained_on(table))
         forecasts = self.grader.blend.forecast(table.iloc[new])
-        scoring = Scoring("test set", self.by, self.context)
+        scoring = Scoring("test set", self.config.by, self.context)
         design = "They are an external test set" + (", and none was trained on." if self.trained_on else ".")
         results = {}
         for trait, all_ratings in rated.traits.items():
@@ -86,7 +86,7 @@ class ExternalTest:
                 ratings=ratings,
                 gold=self.gold[trait][new] if trait in self.gold else None,
                 groups=None if rated.groups is None else rated.groups[new],
-                subsets=rated.parts["by"][new] if self.by else None,
+                subsets=rated.parts["by"][new] if "by" in rated.parts else None,
                 median=self.grader.median,
             )
             results[trait] = found = TraitResults(tables={"held_out.csv": trial.to_frame()})
@@ -100,8 +100,12 @@ class ExternalTest:
             self.context.warn(f"The model has no {RECORD} beside it, so check yourself that no test item trained it.")
             return np.zeros(len(table), bool)
         seen = self.trained_on.copies(table)
-        facts = [f"{seen.sum():,} test items were trained on ({listing(table.index[seen], 5)})."] * bool(seen.any())
-        if self.rated.groups is not None:
+        facts = []
+        if seen.any():
+            facts.append(
+                f"{seen.sum():,} test items, or copies of them, were trained on ({listing(table.index[seen], 5)})."
+            )
+        if self.rated.groups is not None and self.config.group != "none":  # cut recordings are groups even then
             groups = pd.Index(self.rated.groups)
             related = groups.isin([*self.trained_on.groups, *groups[seen]]) & ~seen
             if related.any():

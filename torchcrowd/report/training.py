@@ -26,6 +26,7 @@ METRIC_NAMES = {
 MOST_PLOTTED_CLASSES = 20
 MOST_POINTS = 5000
 MOST_BINS, FEWEST_PER_BIN = 10, 15
+FEWEST_JOINED = 5  # the share correct of fewer items is mostly noise
 PLOT_SIZE = (3.5, 3.2)
 
 
@@ -198,7 +199,8 @@ def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
 def _calibration(table: pd.DataFrame) -> Picture:
     figure, axes = new_figure(*PLOT_SIZE)
     axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
-    axes.plot(table.confidence, table.accuracy, linewidth=1)
+    joined = table[table["items"] >= FEWEST_JOINED]
+    axes.plot(joined.confidence, joined.accuracy, linewidth=1)
     axes.scatter(table.confidence, table.accuracy, s=6 + 250 * table["items"] / table["items"].sum())
     axes.set(xlabel="confidence", ylabel="share correct")
     return Picture(figure, "Calibration. Below the diagonal, the model is too sure. Larger dots hold more items.")
@@ -213,6 +215,6 @@ def _roc(truth: np.ndarray, credit: np.ndarray, probabilities: np.ndarray, class
         label = f"{literal(classes[own])} (AUC {auc(false_alarms, hits):.2f})"
         axes.plot(false_alarms, hits, label=label, linewidth=1.3)
     if drawn:
-        axes.legend(fontsize=7, frameon=False, loc="lower right", ncols=1 + (len(drawn) > 10))
+        axes.legend(fontsize=7, edgecolor="none", loc="lower right", ncols=1 + (len(drawn) > 10))
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
     return Picture(figure, "ROC of each class against the rest.")
