@@ -86,7 +86,7 @@ def test_the_resolved_config_reads_back_equal(tmp_path):
         ("", "key: value"),
         ("job: train\nseed: 1\nseed: 2", "line 3: seed is set twice"),
         ("job: train\n\tseed: 1", "line 2: not valid YAML"),
-        ("job: train\nfolds: many", "--folds cannot be 'many'"),
+        ("job: train\nseed: many", "--seed cannot be 'many'"),
         ("job: train\nmodel: forest", "auto|softmax"),
         ("job: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("job: train\nsets: " + "[" * 5000, "20 levels"),

@@ -170,7 +170,8 @@ def _gold_as_labels(path: Path, grader: Grader, traits: list[str], options: Data
     for trait in traits:
         classes, scale = grader.classes[trait], grader.scales[trait]
         stand_in = [classes[0] if classes else 0.0]
-        blank = Ratings.from_codes(rows[:1], None, stand_in, items, None, scale=scale, classes=classes).where(rows[:0])
+        coded = Ratings.from_codes(rows[:1], None, stand_in, items, None, scale=scale, classes=classes)
+        blank = coded.where(coded.item < 0)  # the model's scale, with no rating
         answers = read_answers(path, blank, trait, options).numpy()
         labels = answers if classes is None else pd.Series(classes, dtype=object).reindex(answers).to_numpy()
         found[trait] = Ratings.from_codes(rows, None, labels, items, None, scale=scale, classes=classes)

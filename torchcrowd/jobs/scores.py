@@ -89,7 +89,7 @@ class Trial:
             frame["reference"] = reference.numbers
         else:
             positions = np.nan_to_num(reference.labels, nan=-1).astype(int)
-            frame["reference"] = np.append(classes.to_numpy(object), None)[positions]
+            frame["reference"] = np.array([*classes, None], object)[positions]
             if reference.numbers is not None:
                 frame["reference_mean"] = reference.numbers
         parts = [frame]
