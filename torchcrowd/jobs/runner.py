@@ -33,7 +33,7 @@ Job = Callable[[Any, Context], Outcome]
 # These change where and how fast a run goes, not what it finds, so changing them keeps its checkpoints.
 INCIDENTAL = ("device", "cluster", "report_audio")
 MANIFEST_FLAGS = ("audio", "queries")
-EXCERPTS = "excerpts"
+EXCERPTS, FIGURES = "excerpts", "figures"
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,7 @@ def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: 
                 notes=notes,
                 warnings=cautions,
                 audio=workspace.output / EXCERPTS if config.report_audio is None else config.report_audio,
+                figures=workspace.output / FIGURES,
             ),
         }
         for name, text in files.items():

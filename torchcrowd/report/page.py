@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip, encode_excerpt
 from torchcrowd.errors import InputError
+from torchcrowd.report.figures import FigureFiles, axis_names, plot_svg, text_width
 from torchcrowd.report.spectrogram import Spectrogram, draw, grey_png
 
 if TYPE_CHECKING:
@@ -43,9 +43,25 @@ class Heatmap:
 
 @dataclass(frozen=True)
 class Picture:
-    """A `matplotlib.figure.Figure`; `new_figure` makes one in the page's style."""
+    """A `matplotlib.figure.Figure`; `new_figure` makes one in the page's style.
+
+    `name` is a word or two for its file, which is otherwise called after its axes.
+    """
 
     figure: Figure
+    caption: str = ""
+    name: str = ""
+
+    def drawing(self) -> Drawing:
+        return Drawing(plot_svg(self.figure), self.name or axis_names(self.figure), self.caption)
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """A whole SVG document, with its size and its text escaped. `name` is a word or two for its file."""
+
+    svg: str
+    name: str
     caption: str = ""
 
 
@@ -76,7 +92,7 @@ class Card:
     alert: bool = False
 
 
-Block = str | Tabular | Heatmap | Picture | Shading | Preformatted | Card | Clip | Spectrogram
+Block = str | Tabular | Heatmap | Picture | Drawing | Shading | Preformatted | Card | Clip | Spectrogram
 
 
 @dataclass(frozen=True)
@@ -94,11 +110,20 @@ def render_page(
     notes: Sequence[str] = (),
     warnings: Sequence[str] = (),
     audio: bool | Path = False,
+    figures: Path | None = None,
 ) -> str:
-    """`audio` is whether to embed the clips, or a folder beside the page to write them to and play them from."""
+    """`audio` is whether to embed the clips, or a folder beside the page to write them to and play them from.
+
+    The page holds its figures, and the folder `figures` gets each as an SVG file too.
+    """
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("torchcrowd.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader("torchcrowd.report", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=["jinja2.ext.do"],
     )
+    environment.filters["text_width"] = text_width
     return environment.get_template("page.html").render(
         title=title,
         sections=sections,
@@ -107,7 +132,7 @@ def render_page(
         kind=lambda block: type(block).__name__,
         cell=format_cell,
         is_number=lambda value: isinstance(value, int | float | np.number),
-        image=_image_uri,
+        save=FigureFiles(figures).save,
         draw=draw if audio else lambda _: None,  # a spectrogram is the recording too
         data_uri=_data_uri,
         sound=_Sounds(MAX_AUDIO_BYTES if audio else 0, audio if isinstance(audio, Path) else None),
@@ -125,12 +150,14 @@ def format_cell(value: Any) -> str:
     return str(value)
 
 
-def new_figure(width: float = 4.6, height: float = 3.6, *, rows: int = 1, columns: int = 1) -> tuple[Figure, Any]:
+def new_figure(
+    width: float = 4.6, height: float = 3.6, *, rows: int = 1, columns: int = 1, sharey: bool = False
+) -> tuple[Figure, Any]:
     """A figure of this size in inches, and its axes: one, or an array of them."""
     from matplotlib.figure import Figure  # slow to import, and most of `aggregate` draws nothing
 
     figure = Figure(figsize=(width, height), layout="tight")
-    axes = figure.subplots(rows, columns)
+    axes = figure.subplots(rows, columns, sharey=sharey)
     for panel in figure.axes:
         panel.spines[["top", "right"]].set_visible(False)
         panel.tick_params(labelsize=8)
@@ -145,12 +172,6 @@ def literal(text: object) -> str:
 
 def _data_uri(media_type: str, content: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
-
-
-def _image_uri(figure: Figure) -> str:
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=130, pil_kwargs={"compress_level": 3})
-    return _data_uri("image/png", image.getvalue())
 
 
 class _Sounds:
