@@ -17,6 +17,7 @@ FEATURE_SETS = {
     "mfcc": "mel-frequency cepstral coefficients (Davis and Mermelstein, 1980) with energy and deltas",
     "voice": "measures of pitch, jitter, shimmer, harmonicity (after Boersma, 1993) and spectral shape",
     "emobase": "a reimplementation of openSMILE's emobase set (Eyben et al., 2010)",
+    "timing": "the duration of sound and the number of stretches that pauses break it into",
     "subband": "spectral centroid, bandwidth and critical-band energies",
     "lbp": "local binary patterns of the face",
     "lbp_top": "local binary patterns of the face on three orthogonal planes",
@@ -43,6 +44,11 @@ RATER_MODELS = {
     "gaussian": "EM, with a bias and a Gaussian noise variance for each rater",
     "glad": "EM, with an ability for each rater and an ease for each item (after Whitehill et al., 2009)",
     "mace": "EM, with a competence and habits of guessing for each rater (after Hovy et al., 2013)",
+}
+BASELINES = {
+    "control": "a linear model of the plain vote or mean",
+    "circumstances": "a model of the files' duration, sample rate and folder alone",
+    "constant": "a constant",
 }
 AGREEMENT = {
     "krippendorff_alpha": "Krippendorff's alpha (Hayes and Krippendorff, 2007)",
@@ -80,7 +86,10 @@ def describe_run(command: str, config: Any, metrics: Metrics) -> list[str]:
     """The paragraph and then its references; nothing for a command that analyses nothing."""
     if command not in DESCRIBERS:
         return []
-    text = " ".join([*DESCRIBERS[command](config, metrics), *_own_words(metrics)])
+    sentences = [*DESCRIBERS[command](config, metrics), *_own_words(metrics), *_by_trait(metrics, _comparisons)]
+    if by := getattr(config, "by", None):
+        sentences.append(f"Results are also given for each {by}.")
+    text = " ".join(sentences)
     if "hisper" in text:
         text += " Whisper is described by Radford et al., 2023."
     paragraph = f"{text} {_software(text, config.seed)}"
@@ -113,8 +122,6 @@ def _train(config: TrainConfig, metrics: Metrics) -> Sentences:
     if config.class_weight:
         yield "Predicted probabilities are reweighted to balance the classes."
     yield from _by_trait(metrics, _final_model)
-    if any("importance" in found for found in traits.values()):
-        yield IMPORTANCE
     if not any("scores" in found for found in traits.values()):
         yield "The model is not scored on held-out items."
 
@@ -123,14 +130,14 @@ def _models(traits: Iterable[Metrics]) -> Sentences:
     compared, models = False, {}
     for found in traits:
         compared |= "leaderboard" in found
-        tried = [row["model"] for row in found.get("leaderboard", [])]
+        tried = [row["model"] for row in found.get("leaderboard", []) if row["model"]]
         for model in tried or [name.partition(" on ")[0] for name in found["model"]]:
             words = MODELS.get(model, (model, model))[_has_raters(found)]
             models[f"{words} [{model}]"] = None
     if compared:
         yield (
-            f"The candidates are {_and(models)}, on combinations of the features or their ranks. They are compared by "
-            "an inner cross-validation, and stacked by their held-out likelihood (after Yao et al., 2018)."
+            f"An inner cross-validation chooses the features' combination and the model, from {_and(models)}. "
+            "Several may be stacked by their held-out likelihood (after Yao et al., 2018)."
         )
     else:
         yield f"The model is {_and(models)}."
@@ -195,6 +202,7 @@ def _segment(config: Any, metrics: Metrics) -> Sentences:
             f"At a time scale of {metrics['time_scale']:.3g} s this gives {metrics['sounds']:,} sounds, which Ward's "
             f"clustering of their cepstra and durations puts in {metrics['clusters']:,} groups{chosen}."
         )
+    yield from _carried_names(config)
 
 
 def _search(config: Any, metrics: Metrics) -> Sentences:
@@ -204,6 +212,8 @@ def _search(config: Any, metrics: Metrics) -> Sentences:
     }
     yield f"{metrics['queries']:,} queries are sought by {warping[config.method]}, {_steps(config)}."
     yield from _frames(config, metrics)
+    if precision := getattr(config, "precision", None):
+        yield f"Hits are kept as far as a listener's verdicts show a precision of {precision:g}."
     limit = "" if config.threshold is None else f", at a mean frame distance of at most {config.threshold:g}"
     yield f"{metrics['hits']:,} hits are kept{limit}."
 
@@ -216,6 +226,7 @@ def _discover(config: Any, metrics: Metrics) -> Sentences:
     yield from _frames(config, metrics)
     yield "The thresholds on the frame distance are {:.3g} and {:.3g}.".format(*metrics["thresholds"])
     yield f"The places of {metrics['pairs']:,} pairs are clustered by average linkage into {metrics['terms']:,} terms."
+    yield from _carried_names(config)
 
 
 def _evolve(config: Any, metrics: Metrics) -> Sentences:
@@ -291,7 +302,7 @@ def _features(columns: dict[str, int], settings: Metrics | None) -> str:
 
 def _feature_set(name: str, settings: Metrics) -> str:
     if name != "encoder":
-        return FEATURE_SETS[name]
+        return FEATURE_SETS.get(name, name)
     layers = settings["layer"]
     states = "hidden states"
     if settings["posteriorgram"]:
@@ -312,6 +323,11 @@ def _frames(config: Any, metrics: Metrics) -> Sentences:
     yield from analysis
 
 
+def _carried_names(config: Any) -> Sentences:
+    if getattr(config, "names", None):
+        yield "Names and corrections are carried over from an earlier run."
+
+
 def _steps(config: Any) -> str:
     return "at half to twice their speed" if config.steps == "slope" else "with steps (1,0), (0,1) and (1,1)"
 
@@ -327,6 +343,16 @@ def _own_words(metrics: Metrics) -> Sentences:
     if "traits" in metrics and "method" in metrics:
         yield metrics["method"]
     yield from _by_trait(metrics, lambda found: [found["method"]] if found.get("method") else [])
+
+
+def _comparisons(found: Metrics) -> Sentences:
+    if baselines := [BASELINES.get(name, name) for name in found.get("differences", {})]:
+        yield f"Paired differences on the same items compare the model with {_and(baselines, '; ')}."
+    if "ceiling" in found:
+        against = "the known answers" if found["scored_against"] == "gold" else "the other raters"
+        yield f"For a human reference, each rater and the model are scored against {against}."
+    if "importance" in found:
+        yield IMPORTANCE
 
 
 def _software(text: str, seed: int) -> str:

@@ -140,7 +140,7 @@ def effect_curve(response: Response, x: Tensor, leader: pd.Series, columns: list
     moved = torch.from_numpy(pd.Index(response.columns).isin(columns))
     places, variants = [], []
     for _, alike in values.groupby(bins):
-        usual = x[alike.index.tolist()].mean(0)
+        usual = x[alike.index.tolist()].quantile(0.5, dim=0)
         places.append(alike.median())
         variants.append(torch.where(moved, usual, x[:CURVE_ITEMS]))
     if not places:

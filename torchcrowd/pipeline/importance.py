@@ -23,7 +23,7 @@ MOST_ITEMS = 2000  # over all the folds
 SAMPLE = 150  # items that lend their values, rank the columns, or trace a curve
 # A measure's exchanges, over all the folds. A kernel model's time for one grows with its columns and its items.
 FEWEST_TRIALS, MOST_TRIALS = 150, 2000
-WORK = 1e8
+WORK = 4e7
 COLUMNS_PER_KERNEL = 100  # an entry of the kernel costs about as much as this many more columns
 CURVES = 3
 

@@ -15,7 +15,7 @@ from torchcrowd.pipeline.preprocess import Scaler
 EMBEDDING = re.compile(rf"encoder\.layer\d+(?=\.)|(encoder|{'|'.join(VISUAL_SETS)})(?=\.)")
 CONTOUR = re.compile(r"emobase\.[^_]+(?=_)")  # with its 38 statistics
 CORRELATED = 0.7
-BEYOND_CHANCE = 3.5  # standard errors of Fisher's z; among few items, unrelated columns correlate too
+BEYOND_CHANCE = 4.5  # standard errors of Fisher's z; among few items, unrelated columns correlate too
 MOST_LEADERS = 200  # the less influential columns of a wider table stay single
 MOST_ITEMS = 500
 

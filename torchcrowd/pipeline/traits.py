@@ -13,5 +13,5 @@ def stack_traits(frames: dict[str, pd.DataFrame]) -> pd.DataFrame:
     parts = [frame.astype({"label": object}) if "label" in frame else frame for frame in frames.values()]
     stacked = pd.concat(parts, ignore_index=True)
     names = [trait for trait, frame in frames.items() for _ in range(len(frame))]
-    stacked.insert(2 if "ratings" in stacked.columns[:2] else 1, "trait", names)
+    stacked.insert(2 if {"ratings", "importance"} & set(stacked.columns[:2]) else 1, "trait", names)
     return stacked
