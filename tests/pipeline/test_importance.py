@@ -85,7 +85,8 @@ def test_drivers_and_curves_recover_a_planted_function(device):
     table = noise(240, 4)
     examples, blend = fitted(table, 2 * table.f0 - table.f1, "continuous", "gp", device)
     new = pd.DataFrame([[1.0, 1.5, 0.5, -1.0]], columns=table.columns)
-    (text,) = find_drivers(Response(blend), new, blend.forecast(new), Measures()).texts[TRAIT]
+    response = Response(blend)
+    (text,) = find_drivers(response, response.batches(new), blend.forecast(new), Measures()).texts[TRAIT]
     distance = new.iloc[0] - table[:120].mean()
     assert list(parse(text).values()) == pytest.approx([2 * distance.f0, -distance.f1, 0], abs=0.1)
     rising, falling = importance.effect_curves(blend, examples.table, TRAIT, ["f0", "unread", "f1"], Measures(), 0)
@@ -98,7 +99,11 @@ def test_the_drivers_of_two_classes_add_up_to_the_log_odds():
     table = noise(100, 3)
     _, blend = fitted(table, table.f0 - table.f1 > 0, "nominal", "lda")
     response, forecast = Response(blend), blend.forecast(table)
-    moves = response.contributions(response.prepare(table), forecast)[TRAIT].sum(1).numpy()
+    moves = (
+        response.contributions(response.prepare(table), {TRAIT: torch.from_numpy(forecast[TRAIT].labels())})[TRAIT]
+        .sum(1)
+        .numpy()
+    )
     logits = np.log(forecast[TRAIT].probabilities)
     typical = response(torch.zeros(1, 3, dtype=torch.float64))[TRAIT].log().detach().numpy()
     toward_second = (logits - typical) @ [-1, 1]

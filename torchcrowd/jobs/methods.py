@@ -1,6 +1,7 @@
 """A run's methods paragraph, from its config and from what it recorded in metrics.json."""
 
 import platform
+import re
 from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from typing import Any
@@ -23,7 +24,7 @@ FEATURE_SETS = {
     "lbp_top": "local binary patterns of the face on three orthogonal planes",
     "qlzm": "quantised local Zernike moments of the face",
     "formulas": "evolved acoustic formulas",
-    "table": "measurements that are supplied",
+    "table": "measurements made elsewhere",
 }
 # Each as it learns from plain labels, and from raters.
 MODELS = {
@@ -46,8 +47,8 @@ RATER_MODELS = {
     "mace": "EM, with a competence and habits of guessing for each rater (after Hovy et al., 2013)",
 }
 BASELINES = {
-    "control": "a linear model of the plain vote or mean",
-    "circumstances": "a model of the files' duration, sample rate and folder alone",
+    "control": "a linear model that learns from the plain vote or mean",
+    "circumstances": "a model of metadata alone (duration, sample rate, folder)",
     "constant": "a constant",
 }
 AGREEMENT = {
@@ -76,9 +77,8 @@ LIBRARIES = {
 }
 ANALYSIS = "Analysis rate"  # how `features.settings.describe_settings` begins
 IMPORTANCE = (
-    "A measure's importance is the R² lost on held-out items, against the raters' plain mean or vote shares, when its "
-    "values are taken from other items (after Breiman, 2001); correlated columns, and those of one layer or contour, "
-    "are exchanged together."
+    "A measure's importance is the R² lost on held-out items, against the {target} of each item's labels, when its "
+    "values are taken from other items (after Breiman, 2001); correlated or related columns are exchanged together."
 )
 
 
@@ -90,7 +90,7 @@ def describe_run(command: str, config: Any, metrics: Metrics) -> list[str]:
     if by := getattr(config, "by", None):
         sentences.append(f"Results are also given for each {by}.")
     text = " ".join(sentences)
-    if "hisper" in text:
+    if re.search(r"encoder \S*whisper", text, re.IGNORECASE):
         text += " Whisper is described by Radford et al., 2023."
     paragraph = f"{text} {_software(text, config.seed)}"
     return [paragraph, *references_of(paragraph)]
@@ -134,19 +134,20 @@ def _models(traits: Iterable[Metrics]) -> Sentences:
         for model in tried or [name.partition(" on ")[0] for name in found["model"]]:
             words = MODELS.get(model, (model, model))[_has_raters(found)]
             models[f"{words} [{model}]"] = None
-    if compared:
-        yield (
-            f"An inner cross-validation chooses the features' combination and the model, from {_and(models)}. "
-            "Several may be stacked by their held-out likelihood (after Yao et al., 2018)."
-        )
+    if compared and len(models) == 1:
+        yield f"The model is {_and(models)}, on the feature sets that an inner cross-validation chooses."
+    elif compared:
+        yield f"An inner cross-validation chooses the feature sets, and one or more of {_and(models)}."
     else:
         yield f"The model is {_and(models)}."
 
 
 def _final_model(found: Metrics) -> Sentences:
-    if "leaderboard" in found:
-        members = [f"{name} (weight {weight:.2f})" for name, weight in found["model"].items()]
-        yield f"Fitted on all items, this gives {_and(members if len(members) > 1 else found['model'])}."
+    if len(found["model"]) > 1:
+        members = _and(f"{name} (weight {weight:.2f})" for name, weight in found["model"].items())
+        yield f"On all items this gives {members}, stacked by their held-out likelihood (after Yao et al., 2018)."
+    elif "leaderboard" in found:
+        yield f"On all items this gives {_and(found['model'])}."
 
 
 def _demo(config: Any, metrics: Metrics) -> Sentences:
@@ -210,7 +211,7 @@ def _search(config: Any, metrics: Metrics) -> Sentences:
         "subsequence": "subsequence dynamic time warping (Müller, 2007)",
         "window": "dynamic time warping against every window of the query's length",
     }
-    yield f"{metrics['queries']:,} queries are sought by {warping[config.method]}, {_steps(config)}."
+    yield f"Each query (n = {metrics['queries']:,}) is sought by {warping[config.method]}, {_steps(config)}."
     yield from _frames(config, metrics)
     if precision := getattr(config, "precision", None):
         yield f"Hits are kept as far as a listener's verdicts show a precision of {precision:g}."
@@ -296,6 +297,8 @@ def _agreement(found: Metrics) -> Sentences:
 
 
 def _features(columns: dict[str, int], settings: Metrics | None) -> str:
+    if list(columns) == ["table"]:
+        return f"The features are {columns['table']:,} {FEATURE_SETS['table']}."
     sets = [f"{name} ({count:,} columns), {_feature_set(name, settings or {})}" for name, count in columns.items()]
     return f"The feature set{'s are' if len(sets) > 1 else ' is'} {_and(sets, '; ')}."
 
@@ -329,7 +332,7 @@ def _carried_names(config: Any) -> Sentences:
 
 
 def _steps(config: Any) -> str:
-    return "at half to twice their speed" if config.steps == "slope" else "with steps (1,0), (0,1) and (1,1)"
+    return "at half to twice its speed" if config.steps == "slope" else "with steps (1,0), (0,1) and (1,1)"
 
 
 def _analysis(metrics: Metrics) -> Sentences:
@@ -347,12 +350,12 @@ def _own_words(metrics: Metrics) -> Sentences:
 
 def _comparisons(found: Metrics) -> Sentences:
     if baselines := [BASELINES.get(name, name) for name in found.get("differences", {})]:
-        yield f"Paired differences on the same items compare the model with {_and(baselines, '; ')}."
+        yield f"Paired differences on the same items compare the model with {_and(baselines)}."
     if "ceiling" in found:
         against = "the known answers" if found["scored_against"] == "gold" else "the other raters"
         yield f"For a human reference, each rater and the model are scored against {against}."
     if "importance" in found:
-        yield IMPORTANCE
+        yield IMPORTANCE.format(target="class shares" if found["scale"] == "nominal" else "mean")
 
 
 def _software(text: str, seed: int) -> str:

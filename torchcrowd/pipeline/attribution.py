@@ -1,6 +1,6 @@
 """How a fitted model responds to its features: what drove each prediction, and how a measure moves the grade."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -52,6 +52,10 @@ class Response:
     def prepare(self, table: pd.DataFrame) -> Tensor:
         return torch.cat([torch.from_numpy(inputs(table)) for inputs in self._inputs], 1)
 
+    def batches(self, table: pd.DataFrame) -> Iterator[Tensor]:
+        """`prepare`, for `ROWS` items at a time."""
+        return (self.prepare(table.iloc[start : start + ROWS]) for start in range(0, len(table), ROWS))
+
     def __call__(self, x: Tensor) -> dict[str, Tensor]:
         """By trait, [items, outputs]: the classes' probabilities on a nominal scale, and else the expected value."""
         mixed: dict[str, Any] = dict.fromkeys(self.blend.weights, 0)
@@ -69,16 +73,14 @@ class Response:
         position, names = pd.Index([measures.name_of(column) for column in self.columns]).factorize()
         return torch.from_numpy(position), names
 
-    def contributions(self, x: Tensor, predictions: Predictions) -> dict[str, Tensor]:
-        """[items, columns]: how far each takes the expected value, or the predicted class's log odds, from those of
-        a typical item. It is the gradient half-way there times the distance, which is exact up to a quadratic.
+    def contributions(self, x: Tensor, labels: dict[str, Tensor]) -> dict[str, Tensor]:
+        """[items, columns]: how far each takes the expected value, or the log odds of a nominal trait's `labels`,
+        from a typical item's. It is the gradient half-way there times the distance: exact up to a quadratic.
         """
         halfway = (x / 2).requires_grad_()
         with torch.enable_grad():
             scores = self(halfway)
-            for trait, prediction in predictions.items():
-                if prediction.expected is None:
-                    scores[trait] = _log_odds(scores[trait], torch.from_numpy(prediction.labels()))
+            scores |= {trait: _log_odds(scores[trait], own) for trait, own in labels.items()}
             return {trait: slope(score, halfway) * x for trait, score in scores.items()}
 
 
@@ -104,14 +106,17 @@ class Drivers:
     influence: pd.Series
 
 
-def find_drivers(response: Response, table: pd.DataFrame, predictions: Predictions, measures: Measures) -> Drivers:
+def find_drivers(
+    response: Response, batches: Iterable[Tensor], predictions: Predictions, measures: Measures
+) -> Drivers:
+    """`batches` are those of `Response.batches`, for the items of the `predictions`."""
+    labels = {trait: torch.from_numpy(own.labels()) for trait, own in predictions.items() if own.expected is None}
     position, names = response.grouping(measures)
     texts: dict[str, list[str]] = {trait: [] for trait in predictions}
     movement = {trait: np.zeros(len(names)) for trait in predictions}
-    for start in range(0, len(table), ROWS):
-        rows = slice(start, start + ROWS)
-        batch = {trait: prediction[rows] for trait, prediction in predictions.items()}
-        for trait, by_column in response.contributions(response.prepare(table.iloc[rows]), batch).items():
+    for number, x in enumerate(batches):
+        batch_labels = {trait: own[number * ROWS :][:ROWS] for trait, own in labels.items()}
+        for trait, by_column in response.contributions(x, batch_labels).items():
             moves = sum_by(by_column, position).numpy()
             movement[trait] += np.abs(moves).sum(0)
             texts[trait] += _describe(moves, names.to_numpy())
@@ -122,8 +127,10 @@ def find_drivers(response: Response, table: pd.DataFrame, predictions: Predictio
 def column_influence(blend: Blend, table: pd.DataFrame) -> pd.Series:
     """By column: its share of the contributions to these items' predictions, summed over the traits."""
     response = Response(blend)
-    by_trait = response.contributions(response.prepare(table), blend.forecast(table))
-    movements = [moves.abs().sum(0).numpy() for moves in by_trait.values()]
+    x = response.prepare(table)
+    with torch.no_grad():
+        labels = {trait: output.argmax(1) for trait, output in response(x).items() if output.shape[1] > 1}
+    movements = [moves.abs().sum(0).numpy() for moves in response.contributions(x, labels).values()]
     influence = pd.Series(sum(moved / (moved.sum() or 1) for moved in movements), response.columns)
     return influence.groupby(level=0, sort=False).sum()
 
@@ -140,9 +147,9 @@ def effect_curve(response: Response, x: Tensor, leader: pd.Series, columns: list
     moved = torch.from_numpy(pd.Index(response.columns).isin(columns))
     places, variants = [], []
     for _, alike in values.groupby(bins):
-        usual = x[alike.index.tolist()].quantile(0.5, dim=0)
+        usual = x[alike.index.tolist()][:, moved].quantile(0.5, dim=0)
         places.append(alike.median())
-        variants.append(torch.where(moved, usual, x[:CURVE_ITEMS]))
+        variants.append(x[:CURVE_ITEMS].masked_scatter(moved, usual.repeat(CURVE_ITEMS)))
     if not places:
         return pd.DataFrame()
     outputs = response(torch.cat(variants))[trait]

@@ -18,11 +18,11 @@ from torchcrowd.pipeline.blend import Blend, Predictions
 from torchcrowd.pipeline.measures import EMBEDDING, Measures
 from torchcrowd.pipeline.preprocess import Examples
 
-MOST_MEASURES = 24  # that one fold permutes: those that move its predictions most
+MOST_MEASURES = 20  # that one fold permutes: those that move its predictions most
 MOST_ITEMS = 2000  # over all the folds
-SAMPLE = 150  # items that lend their values, rank the columns, or trace a curve
+SAMPLE = 100  # items that lend their values to a fold, or rank the columns; twice as many trace a curve
 # A measure's exchanges, over all the folds. A kernel model's time for one grows with its columns and its items.
-FEWEST_TRIALS, MOST_TRIALS = 150, 2000
+FEWEST_TRIALS, MOST_TRIALS = 120, 2000
 WORK = 4e7
 COLUMNS_PER_KERNEL = 100  # an entry of the kernel costs about as much as this many more columns
 CURVES = 3
@@ -53,10 +53,12 @@ def explain_fold(
     """
     rng = np.random.default_rng([seed, held[0]])
     response = Response(blend)
-    drivers = find_drivers(response, examples.table.iloc[held], predictions, measures)
+    batches = list(response.batches(examples.table.iloc[held]))
+    drivers = find_drivers(response, batches, predictions, measures)
     share = len(held) / len(examples)
-    test = examples[rng.permutation(held)[: min(int(share * MOST_ITEMS) + 1, ROWS)]]
-    targets = {trait: _target(ratings) for trait, ratings in test.traits.items()}
+    scored = rng.permutation(len(held))[: min(int(share * MOST_ITEMS) + 1, ROWS)]
+    x = torch.cat(batches)[torch.from_numpy(scored)]
+    targets = {trait: _target(ratings[held[scored]]) for trait, ratings in examples.traits.items()}
     columns = sum(len(member.inputs.columns) + COLUMNS_PER_KERNEL for member in blend.members)
     trials = int(share * np.clip(WORK / columns / len(examples), FEWEST_TRIALS, MOST_TRIALS)) + 1
 
@@ -64,7 +66,7 @@ def explain_fold(
     permuted = drivers.influence.nlargest(MOST_MEASURES).index
     donors = response.prepare(_sample(examples.table, rng))
     chosen = torch.from_numpy(names.get_indexer(permuted))
-    rises = _rises(response, response.prepare(test.table), targets, donors, position, chosen, trials, rng)
+    rises = _rises(response, x, targets, donors, position, chosen, trials, rng)
     return {
         trait: {"measures": permuted.tolist(), "rise": rises[trait], "drivers": drivers.texts[trait]}
         for trait in predictions

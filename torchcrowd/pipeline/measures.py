@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Self
 
 import numpy as np
@@ -54,6 +55,7 @@ class Measures:
         return type(self)({column: name for column, name in names.items() if name != column})
 
 
+@cache
 def _family(column: str) -> str | None:
     found = EMBEDDING.match(column) or CONTOUR.match(column)
     return found[0] if found else None
