@@ -75,7 +75,7 @@ def test_copies_count_as_one_measure_and_a_cause_is_found_among_hundreds(device)
 def test_layers_and_contours_are_measures_and_chance_joins_nothing():
     names = ["encoder.layer1.h0_mean", "encoder.layer1.h1_sd", "encoder.layer12.h0_mean", "emobase.F0_max"]
     names += ["emobase.F0_de_min", "emobase.F0env_max", "lbp_top.3", "encoder.h3_mean"]
-    table = noise(8, 48).set_axis([*names, *(f"x{k}" for k in range(40))], axis=1)
+    table = noise(12, 48).set_axis([*names, *(f"x{k}" for k in range(40))], axis=1)
     sizes = {name: len(own) for name, own in Measures.fit(table, pd.Series(), 0).columns_of(table).items()}
     expected = {"encoder.layer1": 2, "encoder.layer12": 1, "emobase.F0": 2, "emobase.F0env": 1, "lbp_top": 1}
     assert sizes == expected | {"encoder": 1} | {f"x{k}": 1 for k in range(40)}
