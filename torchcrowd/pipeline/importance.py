@@ -22,7 +22,8 @@ MOST_MEASURES = 20  # that one fold permutes: those that move its predictions mo
 MOST_ITEMS = 2000  # over all the folds
 SAMPLE = 100  # items that lend their values to a fold, or rank the columns; twice as many trace a curve
 # A measure's exchanges, over all the folds. A kernel model's time for one grows with its columns and its items.
-FEWEST_TRIALS, MOST_TRIALS = 120, 2000
+FEWEST_TRIALS, MOST_TRIALS = 100, 1000
+LEADING, LEADING_FACTOR = 3, 6  # the strongest measures scatter most, so they get more
 WORK = 4e7
 COLUMNS_PER_KERNEL = 100  # an entry of the kernel costs about as much as this many more columns
 CURVES = 3
@@ -135,7 +136,7 @@ def _rises(
 ) -> dict[str, np.ndarray]:
     """By trait, [chosen]: the mean rise in the loss over all pairs of an item of `x` and a donor.
 
-    Only `trials` pairs are tried. Most of their scatter is in the rise's first-order term, whose mean over all the
+    Only some pairs are tried. Most of their scatter is in the rise's first-order term, whose mean over all the
     pairs takes just one gradient, so that term is their control variate.
     """
     x = x.requires_grad_()
@@ -143,23 +144,26 @@ def _rises(
         losses = {trait: _loss(output, targets[trait]) for trait, output in response(x).items()}
         slopes = {trait: slope(loss, x) for trait, loss in losses.items()}
     x = x.detach()
-    items, lenders = _evenly(len(x), trials, rng), _evenly(len(donors), trials, rng)
-    own, lent = x[items], donors[lenders]
-    with torch.no_grad():
-        batches = [
-            response(torch.where(position == batch[:, None, None], lent, own).flatten(0, 1))
-            for batch in chosen.split(max(ROWS // trials, 1))
-        ]
-    rises = {}
-    for trait, target in targets.items():
-        outputs = torch.cat([batch[trait] for batch in batches]).unflatten(0, (len(chosen), trials))
-        tried = _loss(outputs, target[items]) - losses[trait].detach()[items]
-        linear = sum_by(slopes[trait][items] * (lent - own), position).T[chosen]
-        linear_mean = sum_by(slopes[trait] * (donors.mean(0) - x), position).mean(0)[chosen]
-        rise = tried.mean(1) - _weight(tried, linear) * (linear.mean(1) - linear_mean)
-        rated_share = float((~target.isnan().any(1)).double().mean())
-        rises[trait] = rise.numpy() / (rated_share or 1)
-    return rises
+    rises: dict[str, list[Tensor]] = {trait: [] for trait in targets}
+    for measures, count in ((chosen[:LEADING], LEADING_FACTOR * trials), (chosen[LEADING:], trials)):
+        if not len(measures):
+            continue
+        items = _evenly(len(x), count, rng)
+        own, lent = x[items], donors[_evenly(len(donors), count, rng)]
+        with torch.no_grad():
+            batches = [
+                response(torch.where(position == batch[:, None, None], lent, own).flatten(0, 1))
+                for batch in measures.split(max(ROWS // count, 1))
+            ]
+        for trait, target in targets.items():
+            outputs = torch.cat([batch[trait] for batch in batches]).unflatten(0, (len(measures), count))
+            tried = _loss(outputs, target[items]) - losses[trait].detach()[items]
+            linear = sum_by(slopes[trait][items] * (lent - own), position).T[measures]
+            linear_mean = sum_by(slopes[trait] * (donors.mean(0) - x), position).mean(0)[measures]
+            rise = tried.mean(1) - _weight(tried, linear) * (linear.mean(1) - linear_mean)
+            rated_share = float((~target.isnan().any(1)).double().mean())
+            rises[trait].append(rise / (rated_share or 1))
+    return {trait: torch.cat(parts).numpy() for trait, parts in rises.items()}
 
 
 def _gathered(name: str, columns: list[str]) -> str:
