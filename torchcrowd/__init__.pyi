@@ -20,5 +20,6 @@ from .pipeline.grader import load as load
 from .pipeline.segments import segment as segment
 from .raters.audit import audit_raters as audit_raters
 from .raters.simulate import simulate_ratings as simulate_ratings
+from .raters.systems import compare_systems as compare_systems
 
 __version__: str

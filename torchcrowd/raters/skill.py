@@ -54,13 +54,13 @@ def class_skill(ratings: Ratings, retests: Retests, probabilities: np.ndarray, t
 
     accuracy = hits.sum(1) / total
     evidence = _effective_trials(total, hits.sum(1), doubts.sum(1))
-    columns = _proportion("accuracy", accuracy, evidence)
+    columns = proportion("accuracy", accuracy, evidence)
     if classes == 2:
         for name, truth in ("sensitivity", 1), ("specificity", 0):
             trials, share = true_totals[:, truth], hits[:, truth] / true_totals[:, truth]
             # An item of doubtful class moves the numerator and the denominator together.
             hidden = doubts[:, truth] * (1 - share) ** 2 + doubts[:, 1 - truth] * share**2
-            columns |= _proportion(name, share, _effective_trials(trials, hits[:, truth], hidden))
+            columns |= proportion(name, share, _effective_trials(trials, hits[:, truth], hidden))
     if ratings.scale == "nominal":
         excess = (answers - true_totals) / total[:, None]
         favoured = pd.Series(ratings.classes, dtype=object).iloc[excess.argmax(1)]
@@ -142,7 +142,7 @@ def _effective_trials(trials: np.ndarray, hits: np.ndarray, hidden: np.ndarray) 
     return (trials - hidden / (share * (1 - share))).clip(0, trials)
 
 
-def _proportion(name: str, share: np.ndarray, trials: np.ndarray) -> dict[str, np.ndarray]:
+def proportion(name: str, share: np.ndarray, trials: np.ndarray) -> dict[str, np.ndarray]:
     """A share with Wilson's interval."""
     centre = (trials * share + Z**2 / 2) / (trials + Z**2)
     margin = Z * np.sqrt(trials * (share * (1 - share)).clip(0) + Z**2 / 4) / (trials + Z**2)

@@ -1,0 +1,189 @@
+"""A listening test's results: each system's mean rating, and the differences between systems."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.special import stdtr, stdtrit
+
+from torchcrowd.data.paths import find_ids
+from torchcrowd.data.ratings import Ratings, Scale
+from torchcrowd.errors import InputError, listing
+from torchcrowd.raters.crossed import Estimates, fit_crossed
+from torchcrowd.raters.dependence import find_retests
+from torchcrowd.raters.skill import Z, proportion
+
+MOST_SYSTEMS = 300
+# Ratings x (systems + classes). The fit holds about three arrays of this size.
+MOST_CELLS = 100_000_000
+OWN_COLUMNS = ("trait", "class", "other", "ratings", "items", "raters", "p", "p_holm")
+ESTIMATES = ("mean", "share", "difference")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`means` and `contrasts` are the tables by_<column>.csv and contrasts_<column>.csv.
+
+    `samples` counts the `raters` and the `sentences` or `items`. One that is missing was too small to be a sample.
+    """
+
+    means: pd.DataFrame
+    contrasts: pd.DataFrame
+    samples: dict[str, int]
+
+
+def compare_systems(
+    ratings: Any,
+    systems: Mapping | pd.Series,
+    *,
+    sentences: Mapping | pd.Series | None = None,
+    without: Collection[Any] = (),
+    scale: Scale | None = None,
+) -> Comparison:
+    """Each system's mean, best first, and every pair's difference, with 95% intervals over raters and items.
+
+    `systems` and `sentences` go by item id. Items of one sentence are paired; by default they are those whose ids
+    differ only by the system's name. `without` names raters to leave out. On a nominal scale, each system has a row
+    per class, with its `share` of the answers. `p_holm` is `p` adjusted for all the contrasts.
+    """
+    ratings = Ratings.coerce(ratings, scale=scale).with_scale(scale).to("cpu")
+    of_item = _of_items("systems", systems, ratings.items)
+    sentence = _shared_sentences(of_item) if sentences is None else _of_items("sentences", sentences, ratings.items)
+    ratings = _without(ratings, without)
+    item = ratings.item.numpy()
+    system, names = pd.factorize(pd.factorize(of_item)[0][item])
+    names = pd.Index(of_item.unique(), name=_heading(of_item.name))[names]
+    _check_size(ratings, names)
+
+    factors = {"raters": ratings.annotator.numpy()}
+    factors["items" if sentence.is_unique else "sentences"] = pd.factorize(sentence)[0][item]
+    factors = {name: pd.factorize(level)[0] for name, level in factors.items() if np.ptp(level)}
+    if not factors:
+        raise InputError("One rater and one sentence give no interval. Add the ratings of more.")
+    nominal = ratings.scale == "nominal"
+    outcomes = np.eye(ratings.class_count)[ratings.value.numpy()] if nominal else ratings.numbers.numpy()[:, None]
+    weight = ratings.count.numpy() / find_retests(ratings).times  # a rater counts once for an item
+    fit = fit_crossed(outcomes, weight, system, list(factors.values()))
+
+    order = np.arange(len(names)) if nominal else np.argsort(-fit.means[:, 0], kind="stable")
+    counts = _counts(ratings, system).set_axis(names)
+    means = _shares(fit.each(), counts, ratings) if nominal else _means(fit.each(), counts, ratings).iloc[order]
+    first, second = (order[side] for side in np.triu_indices(len(names), 1))
+    pairs = pd.DataFrame({names.name: names[first], "other": names[second]})
+    contrasts = _contrasts(fit.differences(first, second), pairs, ratings.classes if nominal else None)
+    samples = {name: int(level.max()) + 1 for name, level in factors.items()}
+    return Comparison(means.reset_index(drop=True), contrasts, samples)
+
+
+def holm(p: np.ndarray) -> np.ndarray:
+    """Holm's step-down adjustment, which holds the chance of any false difference. NaN is no test."""
+    order = np.argsort(p)
+    remaining = np.isfinite(p).sum() - np.arange(len(p))
+    adjusted = np.empty_like(p)
+    adjusted[order] = np.maximum.accumulate(p[order] * remaining).clip(max=1)
+    return adjusted
+
+
+def _of_items(what: str, values: Mapping | pd.Series, items: pd.Index) -> pd.Series:
+    """A column of a table of ratings repeats each item, which is fine while its values agree."""
+    given = pd.Series(values).dropna()
+    given = given[~pd.DataFrame({"item": given.index, "value": given.to_numpy()}).duplicated().to_numpy()]
+    if len(mixed := given.index[given.index.duplicated()].unique()):
+        raise InputError(f"The items {listing(mixed)} have several {what}. Make the system a part of the item's id.")
+    rows = find_ids(items, given.index)
+    if (rows < 0).any():
+        raise InputError(f"The {what} lack the items {listing(items[rows < 0])}. Give them as {{item: name}}.")
+    return given.iloc[rows].set_axis(items)
+
+
+def _shared_sentences(systems: pd.Series) -> pd.Series:
+    """Each id without its system's name, as a word if it has that word: `A/Aria` and `B/Aria` are both `/Aria`."""
+    ids = pd.Series(systems.index.astype("str"))
+    sentences = ids.copy()
+    for name, own in ids.groupby(systems.astype("str").to_numpy()):
+        word = rf"(^|[\W_]){re.escape(name)}([\W_]|$)"
+        rest = own.str.replace(word, r"\1\2", n=1, regex=True)
+        sentences[own.index] = rest.where(rest != own, own.str.replace(name, "", n=1))
+    # Bare numbers name no sentence: item 12 of system 1 has nothing to do with item 22 of system 2.
+    return ids if ids.str.isdigit().all() else sentences
+
+
+def _heading(name: object) -> str:
+    """The user's name for the systems, unless the tables have a column of that name."""
+    heading = "system" if name is None else str(name)
+    taken = heading in OWN_COLUMNS or heading.removesuffix("_low").removesuffix("_high") in ESTIMATES
+    return f"by_{heading}" if taken else heading
+
+
+def _without(ratings: Ratings, raters: Collection[Any]) -> Ratings:
+    unwanted = pd.Index(list(raters))
+    positions = find_ids(unwanted, ratings.annotators)
+    if (positions < 0).any():
+        raise InputError(f"No rater is called {listing(unwanted[positions < 0])}. Correct `without`.")
+    kept = ~np.isin(ratings.annotator.numpy(), positions)
+    if not kept.any():
+        raise InputError("Every rater is screened out, so no rating is left to compare. Check the anchors' answers.")
+    return ratings.where(torch.from_numpy(kept))
+
+
+def _check_size(ratings: Ratings, names: pd.Index) -> None:
+    width = len(names) + ratings.class_count
+    if len(names) > MOST_SYSTEMS or len(ratings.item) * width > MOST_CELLS:
+        raise InputError(
+            f"{names.name} has {len(names):,} values ({listing(names, 3)}), too many to compare over "
+            f"{len(ratings.item):,} ratings. Choose a column with fewer, or split the table."
+        )
+
+
+def _counts(ratings: Ratings, system: np.ndarray) -> pd.DataFrame:
+    columns = {"ratings": ratings.count, "items": ratings.item, "raters": ratings.annotator}
+    by_system = pd.DataFrame({name: values.numpy() for name, values in columns.items()}).groupby(system)
+    counts = by_system.agg({"ratings": "sum", "items": "nunique", "raters": "nunique"}).round().astype(int)
+    return counts.drop(columns="raters") if ratings.anonymous else counts
+
+
+def _margin(found: Estimates) -> np.ndarray:
+    return stdtrit(found.freedom, 0.975) * found.error
+
+
+def _means(found: Estimates, counts: pd.DataFrame, ratings: Ratings) -> pd.DataFrame:
+    mean, margin = found.value[:, 0], _margin(found)[:, 0]
+    table = pd.DataFrame({"mean": mean, "mean_low": mean - margin, "mean_high": mean + margin}, counts.index)
+    if ratings.classes is not None:
+        table = table.clip(*ratings.levels[[0, -1]].tolist())
+    return table.join(counts).reset_index()
+
+
+def _shares(found: Estimates, counts: pd.DataFrame, ratings: Ratings) -> pd.DataFrame:
+    """Wilson's interval, for as many independent answers as would give this margin, and no more than there are."""
+    share = found.value.clip(0, 1)
+    margin = _margin(found)
+    answers = counts["ratings"].to_numpy()[:, None]
+    spread = share * (1 - share)
+    trials = np.where(spread > 1e-9, spread * (Z / margin.clip(1e-12)) ** 2, answers).clip(max=answers)
+    trials[np.isnan(margin)] = np.nan
+    rows = pd.MultiIndex.from_product([counts.index, pd.Index(ratings.classes, name="class")])
+    return pd.DataFrame(proportion("share", share.ravel(), trials.ravel()), rows).join(counts).reset_index()
+
+
+def _contrasts(found: Estimates, pairs: pd.DataFrame, classes: pd.Index | None) -> pd.DataFrame:
+    tested = slice(None)
+    if classes is not None:
+        tested = slice(int(len(classes) == 2), None)  # of two classes, one says it all
+        pairs = pairs.merge(pd.DataFrame({"class": classes[tested]}), how="cross")
+    difference, error, freedom, margin = (
+        values[:, tested].ravel() for values in (found.value, found.error, found.freedom, _margin(found))
+    )
+    # Systems that were always rated alike differ by rounding error alone.
+    p = 2 * stdtr(freedom, -np.abs(difference) / error.clip(1e-6 * np.abs(difference).max(initial=1)))
+    return pairs.assign(
+        difference=difference,
+        difference_low=difference - margin,
+        difference_high=difference + margin,
+        p=p,
+        p_holm=holm(p),
+    )
