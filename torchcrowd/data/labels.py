@@ -1,5 +1,6 @@
 """The ratings of every trait in a file, described for the user; and known answers, coded as those ratings are."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn, find_rating_column
 from torchcrowd.data.options import DatasetOptions, LabelOptions
 from torchcrowd.data.paths import match_ids, near_matches
 from torchcrowd.data.ratings import Ratings, ratings_by_trait
-from torchcrowd.data.responses import Responses, read_responses, responses_in
+from torchcrowd.data.responses import Responses, read_responses, responses_in, tables_of
 from torchcrowd.data.spellings import (
     codes_among_ratings,
     keys_of,
@@ -87,6 +88,44 @@ def read_answers(
         found = [code for code in codes_among_ratings(pooled, np.ones(len(pooled)), nominal=False) if code in answers]
         refuse_codes(found, lambda code: table.place(int(np.argmax(answers == code)), column), missing_markers(options))
     return torch.from_numpy(np.append(answers, np.nan)[rows])
+
+
+def read_item_values(labels: Labels, by: str, options: LabelOptions) -> pd.Series:
+    """By item: its value in the column `by`, or the part of its id that a pattern's one named group finds."""
+    if "(?P<" in by:
+        return _parts_of_ids(labels.items, by)
+    parts = []
+    for table in tables_of(labels.columns):
+        if (column := table.find([by])) is None:
+            raise InputError(
+                f"{table}: no column is called {by}. Choose --by from: {listing(table.columns)}; or take it from "
+                "the ids, as in --by '(?P<system>[^_]+)_'."
+            )
+        codes, ids = pd.factorize(table.ids)
+        rows = pd.DataFrame({"item": match_ids(ids, labels.items, options, table)[codes], "value": table.text(column)})
+        parts.append(rows[(rows["item"] >= 0) & (rows["value"] != "")].drop_duplicates())
+    values = pd.concat(parts).drop_duplicates().set_index("item")["value"]
+    if len(mixed := labels.items[values.index[values.index.duplicated()].unique()]):
+        whole = ",".join([by, *(options.item_columns or [table.item_column()])])
+        raise InputError(
+            f"{options.labels_name}: the items {listing(mixed, 3)} have several values of {by}. "
+            f'If it is part of the item, pass --item_column "[{whole}]".'
+        )
+    values = values.reindex(range(len(labels.items))).set_axis(labels.items)
+    if len(blank := values.index[values.isna()]):
+        raise InputError(f"{options.labels_name}: {by} is blank for the items {listing(blank)}. Fill it in.")
+    return values.rename(column)
+
+
+def _parts_of_ids(items: pd.Index, pattern: str) -> pd.Series:
+    try:
+        name = next(iter(re.compile(pattern).groupindex))
+    except (re.error, StopIteration) as error:
+        raise InputError(f"--by {pattern} is no regular expression with a named group. Correct it.") from error
+    values = items.to_series().str.extract(pattern)[name]
+    if len(unmatched := items[values.isna()]):
+        raise InputError(f"--by {pattern} does not match the ids {listing(unmatched)}. Correct it.")
+    return values
 
 
 def _labels_of(responses: Responses, options: LabelOptions) -> Labels:

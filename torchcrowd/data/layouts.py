@@ -141,7 +141,9 @@ def _columns_of_table(table: Table, options: LabelOptions) -> list[RatingColumn]
     ignored = {names.name_key(name) for name in (*(options.ignore_columns or []), *options.item_columns)}
     spare = [c for c in table.columns if c not in (item, rater_column) and names.name_key(c) not in ignored]
     group = options.group if isinstance(options, DatasetOptions) else None
-    passed_over = {names.name_key(name) for name in (*names.BOOKKEEPING, *names.SITTING, group or "group")}
+    by = getattr(options, "by", None)
+    described = (*names.BOOKKEEPING, *names.SITTING, *filter(None, [group, by]))
+    passed_over = {names.name_key(name) for name in described}
     others = [column for column in spare if names.name_key(column) not in passed_over]
     trait_column = _trait_column(table, options, others)
     others = [column for column in others if column != trait_column]

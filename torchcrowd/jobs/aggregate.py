@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
-from torchcrowd.data.labels import read_answers, read_labels
+from torchcrowd.data.groups import by_file_name
+from torchcrowd.data.labels import read_answers, read_item_values, read_labels
 from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.storage import load_bundle, save_bundle
@@ -26,9 +28,10 @@ from torchcrowd.models.consensus import (
     fit_consensus,
     resolve_model,
 )
-from torchcrowd.raters.audit import ALERTS
+from torchcrowd.raters.systems import compare_systems
 from torchcrowd.report.page import Section, Tabular
 from torchcrowd.report.raters import LEADING_SCORES, gold_section, rater_sections, summary_table
+from torchcrowd.report.systems import describe_comparison, systems_section
 
 MODEL_FILE = "raters.safetensors"
 FORMAT = 2
@@ -37,12 +40,13 @@ FITTING_FLAGS = ("model", "calibrate", "max_iter", "tol")
 
 @dataclass(frozen=True)
 class _TraitInputs:
-    """`gold` and `anchors` are [items], NaN where unknown."""
+    """`gold` and `anchors` are [items], NaN where unknown. `systems` has the values of --by."""
 
     ratings: Ratings
     gold: Tensor | None
     anchors: Tensor | None
     fitted: Consensus | None
+    systems: pd.Series | None
 
 
 def run(config: AggregateConfig, context: Context) -> Outcome:
@@ -56,7 +60,8 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
 
     outcome = write_traits(results, "Consensus and rater audit", context.folder)
     summary = summary_table({"value": outcome.metrics} if list(results) == [ONLY_TRAIT] else outcome.metrics["traits"])
-    return replace(outcome, summary=summary, sections=[Section("Result", [Tabular(summary)]), *outcome.sections])
+    printed = summary if outcome.summary is None else outcome.summary
+    return replace(outcome, summary=printed, sections=[Section("Result", [Tabular(summary)]), *outcome.sections])
 
 
 def _read_traits(config: AggregateConfig, context: Context) -> dict[str, _TraitInputs]:
@@ -65,12 +70,13 @@ def _read_traits(config: AggregateConfig, context: Context) -> dict[str, _TraitI
         raise InputError("aggregate needs --labels, a table of ratings.")
     fitted = {} if config.fitted is None else _load_fitted(config.fitted, config, context)
     options = _with_implied_scale(config, list(fitted.values()))
-    labels = read_labels(config.labels, options)
+    labels = read_labels(config.labels, options, keep_columns=config.by is not None)
     if fitted and (absent := [name for name in labels.traits if name not in fitted]):
         raise InputError(f"{config.fitted} was fitted on {listing(fitted)}, not {listing(absent)}. Correct --traits.")
     for note in labels.notes:
         context.say(note)
 
+    systems = None if config.by is None else read_item_values(labels, config.by, options)
     traits = {}
     for name, ratings in labels.traits.items():
         try:
@@ -80,7 +86,7 @@ def _read_traits(config: AggregateConfig, context: Context) -> dict[str, _TraitI
             raise InputError(f"{config.labels_name}: {error}") from error
         gold = read_answers(config.gold, ratings, name, options, context.say) if config.gold else None
         anchors = read_answers(config.anchors, ratings, name, options, context.say) if config.anchors else None
-        traits[name] = _TraitInputs(ratings, gold, anchors, fitted.get(name))
+        traits[name] = _TraitInputs(ratings, gold, anchors, fitted.get(name), systems)
     return traits
 
 
@@ -131,10 +137,11 @@ def _results(
     trait: _TraitInputs, model: Consensus, belief: Prediction, config: AggregateConfig, context: Context
 ) -> TraitResults:
     ratings = model.with_classes(trait.ratings)
-    audit = model.audit(ratings, belief, seed=config.seed, higher_is_better=config.higher_is_better)
+    anchors = None if trait.anchors is None else trait.anchors.numpy()
+    audit = model.audit(ratings, belief, anchors=anchors, seed=config.seed, higher_is_better=config.higher_is_better)
     for note in audit.notes:
         context.say(note)
-    flagged = audit.annotators[audit.annotators["verdict"].isin(ALERTS)].sort_values("ratings", ascending=False)
+    flagged = audit.annotators[audit.annotators["verdict"].isin(audit.alerts)].sort_values("ratings", ascending=False)
     metrics: dict[str, Any] = {
         "model": model.model,
         "scale": model.scale,
@@ -154,7 +161,25 @@ def _results(
     tables = {"consensus.csv": consensus, "annotators.csv": audit.annotators, "review.csv": audit.review}
     figures = audit.agreement | metrics.get("gold", {}).get("scores", {})
     headline = {key: figures[key]["value"] for key in ("krippendorff_alpha", *LEADING_SCORES) if key in figures}
-    return TraitResults(tables, metrics, sections, headline=headline)
+    results = TraitResults(tables, metrics, sections, headline=headline)
+    if trait.systems is not None:
+        _add_comparison(results, ratings, trait.systems, audit.screened_out, context)
+    return results
+
+
+def _add_comparison(
+    results: TraitResults, ratings: Ratings, systems: pd.Series, screened_out: list[Any], context: Context
+) -> None:
+    """From the ratings and not the consensus, so that anchors only screen."""
+    found = compare_systems(ratings, systems, without=screened_out)
+    name = by_file_name(str(systems.name))
+    if screened_out:
+        context.say(f"{name} leaves out the raters who fail the anchors: {listing(screened_out)}.")
+    method = describe_comparison(found, screened_out)
+    results.tables |= {name: found.means, f"contrasts_{name.removeprefix('by_')}": found.contrasts}
+    results.metrics |= {"method": method, "screened_out": screened_out}
+    results.sections.insert(0, systems_section(found, method))
+    results.summary = found.means
 
 
 def _score(

@@ -17,7 +17,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.options import check_choice, check_range
 from torchcrowd.parallel import Progress, no_progress
-from torchcrowd.raters.audit import HARSH, INFORMATIVE, LENIENT, Audit, audit_raters
+from torchcrowd.raters.audit import FAULTS, HARSH, INFORMATIVE, LENIENT, Audit, audit_raters, with_screening
 from torchcrowd.raters.base import (
     RaterModel,
     add_to_rows_,
@@ -50,6 +50,7 @@ from torchcrowd.raters.gaussian import (
 )
 from torchcrowd.raters.ordinal import OrdinalRaters
 from torchcrowd.raters.panels import PRIOR_ITEMS, Panels, unlike_panels
+from torchcrowd.raters.screening import steering_anchors
 
 STAGE = "Finding the consensus"
 # The prior is learnt in the first rounds only. After them EM climbs one fixed objective, and so converges.
@@ -95,21 +96,37 @@ class Consensus:
         return self.latent.predict(self.recode(ratings), anchors)
 
     @torch.no_grad()
-    def audit(self, ratings: Ratings, belief: Prediction, *, seed: int = 0, higher_is_better: bool = False) -> Audit:
-        """`audit_raters` against this model's `belief`. Ordinal raters also show where they cut between grades."""
-        anchors = None
+    def audit(
+        self,
+        ratings: Ratings,
+        belief: Prediction,
+        *,
+        anchors: np.ndarray | None = None,
+        seed: int = 0,
+        higher_is_better: bool = False,
+    ) -> Audit:
+        """`audit_raters` against this model's `belief`. Ordinal raters also show where they cut between grades.
+
+        `anchors` [items], in the fitted coding, screen the raters.
+        """
+        known = None
         if belief.expected is not None and self.model != MAJORITY:  # a rater model is certain only of its anchors
-            anchors = np.where(belief.sd == 0, belief.expected, np.nan)
+            certain = torch.tensor(np.where(belief.sd == 0, belief.expected, np.nan), device=ratings.device)
+            known = steering_anchors(ratings, certain).cpu().numpy()
         audit = audit_raters(
             ratings,
             probabilities=belief.probabilities,
             expected=belief.expected,
             sd=belief.sd,
-            anchors=anchors,
+            anchors=known,
             labels=None if belief.probabilities is None else belief.labels(self.median),
             seed=seed,
             higher_is_better=higher_is_better,
         )
+        if anchors is not None and not ratings.anonymous:
+            audit = with_screening(audit, ratings, anchors)
+        if self.model == GAUSSIAN:  # which corrects an offset in full
+            audit = replace(audit, alerts=FAULTS)
         raters = getattr(self.latent, "raters", None)
         if not isinstance(raters, OrdinalRaters) or self.classes is None or ratings.anonymous:
             return audit
@@ -342,6 +359,7 @@ class LatentNumber(Latent):
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
         self.raters = GaussianRaters.for_ratings(ratings)
         values = _anchor_values(anchors, ratings)
+        values = None if values is None else steering_anchors(ratings, values)
         truth = estimate_raters(self.raters, ratings, values, max_iter=fitting.max_iter, tol=fitting.tol)
         self.moments = torch.stack([truth.mean.mean(), truth.mean.var(correction=0) + truth.variance.mean()])
 

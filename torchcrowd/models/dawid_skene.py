@@ -60,10 +60,11 @@ class DawidSkene(BaseEstimator):
             raise InputError("DawidSkene learns from the ratings alone. Pass known answers as anchors={item: label}.")
         ratings = Ratings.coerce(ratings, scale=self.scale).with_scale(self.scale)
         ratings = ratings.to(consensus_device(self.device, ratings))
+        self.anchors_ = None if anchors is None else answer_codes(anchors, ratings)
         self.model_, self.belief_ = fit_consensus(
             ratings,
             self.model,
-            anchors=None if anchors is None else torch.tensor(answer_codes(anchors, ratings), device=ratings.device),
+            anchors=None if anchors is None else torch.tensor(self.anchors_, device=ratings.device),
             max_iter=self.max_iter,
             tol=self.tol,
             calibrate=self.calibrate,
@@ -95,7 +96,13 @@ class DawidSkene(BaseEstimator):
     def audit(self, *, higher_is_better: bool = False) -> Audit:
         """Verdicts on the fitted raters, their agreement, and the items most worth another rating."""
         check_is_fitted(self)
-        return self.model_.audit(self.ratings_, self.belief_, seed=self.random_state, higher_is_better=higher_is_better)
+        return self.model_.audit(
+            self.ratings_,
+            self.belief_,
+            anchors=self.anchors_,
+            seed=self.random_state,
+            higher_is_better=higher_is_better,
+        )
 
     def _believe(self, ratings: Any) -> tuple[pd.Index, Prediction]:
         check_is_fitted(self)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.dependence import Retests, find_retests
+from torchcrowd.raters.dependence import Retests, find_retests, same_class_totals
 
 DRAWS = 1000
 # Past this many items, random blocks of them are resampled instead: the same interval, at a fixed cost.
@@ -46,6 +46,38 @@ def measure_agreement(ratings: Ratings, *, seed: int = 0, retests: Retests | Non
     return {name: _with_interval(values) for name, values in statistics.items()}
 
 
+def retest_reliability(ratings: Ratings, retests: Retests, seed: int = 0) -> tuple[np.ndarray, dict[str, Any]]:
+    """Intra-rater reliability, by rater and pooled: Krippendorff's alpha between a rater's repeats of an item.
+
+    Chance is the disagreement among that rater's own answers, so an offset or a habit earns nothing. Ordered scales
+    use the squared distance, as an ICC does. The pooled interval resamples the items.
+    """
+    annotator = ratings.annotator.numpy()
+    given = np.bincount(annotator)[annotator]
+    if ratings.scale == "nominal":
+        value = ratings.value.numpy()
+        observed = (value[retests.earlier] != value[retests.later]).astype(float)
+        unlike = given - same_class_totals(ratings, annotator, np.ones(len(value)))
+    else:
+        value = ratings.numbers.numpy()
+        observed = (value[retests.earlier] - value[retests.later]) ** 2
+        squares = (value - np.bincount(annotator, value)[annotator] / given) ** 2
+        unlike = given * squares + np.bincount(annotator, squares)[annotator]
+    by_chance = np.bincount(annotator, unlike)[annotator] / (given * (given - 1))
+    pairs = np.stack([observed, by_chance[retests.later]])
+
+    own = [np.bincount(annotator[retests.later], part, len(ratings.annotators)) for part in pairs]
+    block = np.unique(ratings.item.numpy()[retests.later], return_inverse=True)[1] % MOST_BLOCKS
+    weights = _draws(block.max() + 1, np.random.default_rng(seed))
+    pooled = [weights @ np.bincount(block, part) for part in pairs]
+    return 1 - own[0] / own[1], _with_interval(1 - pooled[0] / pooled[1])
+
+
+def _draws(blocks: int, rng: np.random.Generator) -> np.ndarray:
+    """[1 + DRAWS, blocks]: the bootstrap's weights, after those of the sample itself."""
+    return np.vstack([np.ones(blocks), rng.multinomial(blocks, np.full(blocks, 1 / blocks), DRAWS)])
+
+
 class _Bootstrap:
     """The ratings that can be paired, and the bootstrap's weights on their items. Draw 0 is the sample itself."""
 
@@ -59,8 +91,7 @@ class _Bootstrap:
         self.count, self.sizes, self.anonymous = count[kept], sizes[paired], ratings.anonymous
         blocks = max(1, min(len(self.sizes), MOST_BLOCKS))
         self.block = rng.permutation(len(self.sizes)) % blocks
-        draws = rng.multinomial(blocks, np.full(blocks, 1 / blocks), DRAWS)
-        self.weights, self.rng = np.vstack([np.ones(blocks), draws]), rng
+        self.weights, self.rng = _draws(blocks, rng), rng
 
     def per_item(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.item, self.count * values)

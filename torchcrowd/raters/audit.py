@@ -10,11 +10,12 @@ import torch
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
-from torchcrowd.raters.agreement import measure_agreement
+from torchcrowd.raters.agreement import measure_agreement, retest_reliability
 from torchcrowd.raters.base import confusion_counts, true_class_totals
 from torchcrowd.raters.choose import MAX_MATRIX_CELLS
 from torchcrowd.raters.dependence import Retests, discount_retests, find_retests, retest_table
 from torchcrowd.raters.panels import find_panels, link_strength
+from torchcrowd.raters.screening import screen_raters
 from torchcrowd.raters.skill import Skill, Z, class_skill, number_skill
 
 INFORMATIVE = "informative"
@@ -22,7 +23,9 @@ TOO_FEW = "too few ratings to say"
 UNINFORMATIVE = "uninformative"
 SWAPPED = "systematically swapped"
 HARSH, LENIENT = "harsh", "lenient"
-ALERTS = (SWAPPED, UNINFORMATIVE, HARSH, LENIENT)
+FAILS_ANCHORS = "fails the anchors"
+FAULTS = (SWAPPED, UNINFORMATIVE, FAILS_ANCHORS)
+ALERTS = (*FAULTS, HARSH, LENIENT)
 
 LEAST_EVIDENCE = 5
 # Standard errors. Wider than a 95% interval, because a crowd holds many raters and each verdict is an accusation.
@@ -50,7 +53,8 @@ Finding = tuple[np.ndarray, str, str | np.ndarray]
 class Audit:
     """`annotators` and `review` are the files of those names; `agreement` is from `measure_agreement`. `counts`
     [annotators, truth, observed] holds expected counts, or None without classes or raters, or past the size limit.
-    `notes` says what a user should know of the design: retests, and panels that are not linked.
+    `notes` says what a user should know of the design: retests, and panels that are not linked. `alerts` are the
+    verdicts that flag a rater.
     """
 
     annotators: pd.DataFrame
@@ -58,6 +62,13 @@ class Audit:
     agreement: dict[str, dict[str, Any]]
     counts: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
+    alerts: tuple[str, ...] = ALERTS
+
+    @property
+    def screened_out(self) -> list[Any]:
+        """The raters who fail the anchors."""
+        table = self.annotators
+        return table["annotator"][table["screened_out"]].tolist() if "screened_out" in table else []
 
 
 def audit_raters(
@@ -93,6 +104,8 @@ def audit_raters(
         annotators, counts = _judge_raters(
             ratings, retests, panel, probabilities, expected, sd, anchors, higher_is_better
         )
+        if len(retests.later):
+            annotators["retest_alpha"], agreement["retest_alpha"] = retest_reliability(ratings, retests, seed)
     return Audit(annotators, review, agreement, counts, _retest_notes(ratings, retests) + _panel_notes(ratings, panel))
 
 
@@ -132,6 +145,17 @@ def rank_for_review(
         {"item": ratings.items, **columns, "ratings": counts, "disagreement": disagreement, "priority": priority}
     )
     return table.iloc[np.lexsort((totals, -priority))].reset_index(drop=True)
+
+
+def with_screening(audit: Audit, ratings: Ratings, anchors: np.ndarray) -> Audit:
+    """`audit` with each rater's record on `anchors` [items], which are coded as the ratings are."""
+    table = audit.annotators.join(screen_raters(ratings.to("cpu"), anchors))
+    fails = table["screened_out"] & ~table["verdict"].isin(FAULTS)
+    record = "misses " + table["anchors_missed"].astype(str) + " of " + table["anchors"].astype(str)
+    table = table.assign(
+        verdict=table["verdict"].mask(fails, FAILS_ANCHORS), detail=table["detail"].mask(fails, record)
+    )
+    return replace(audit, annotators=table)
 
 
 def _retest_notes(ratings: Ratings, retests: Retests) -> list[str]:

@@ -93,13 +93,13 @@ class GaussianRaters(nn.Module):
         """Pool each item's ratings by their precision. `anchors` is [items]: the truth where known, else NaN."""
         variance = self._rating_variance(ratings, covariates)
         weight = ratings.count / variance
-        unbiased = ratings.numbers - self.bias[ratings.annotator]
+        unbiased = ratings.numbers - self.bias.index_select(0, ratings.annotator)
         precision = sum_by_item(ratings, weight)
         mean = sum_by_item(ratings, weight * unbiased) / precision.where(precision > 0, 1.0)
         if anchors is not None:
             mean = mean.where(anchors.isnan(), anchors)
             precision = precision.where(anchors.isnan(), ANCHOR_CERTAINTY / self.floor)
-        log_fit = ratings.count * _log_density(unbiased - mean[ratings.item], variance)
+        log_fit = ratings.count * _log_density(unbiased - mean.index_select(0, ratings.item), variance)
         return Pooled(mean, precision, sum_by_item(ratings, log_fit))
 
     def log_prior(self) -> Tensor:
@@ -161,10 +161,10 @@ class GaussianRaters(nn.Module):
         return sum_by_item(ratings, ratings.count * log_mass)
 
     def _rating_variance(self, ratings: Ratings, covariates: Tensor | None) -> Tensor:
-        log_excess = self.log_excess[ratings.annotator]
-        if covariates is not None:
-            log_excess = log_excess + (self.noise_slope[ratings.annotator] * covariates[ratings.item]).sum(1)
-        return self.floor + log_excess.exp()
+        if covariates is None:
+            return self.variance.index_select(0, ratings.annotator)
+        shift = (self.noise_slope[ratings.annotator] * covariates[ratings.item]).sum(1)
+        return self.floor + (self.log_excess[ratings.annotator] + shift).exp()
 
     def _crowd_variance(self) -> Tensor:
         """The harmonic mean: the prior's centre that best explains the raters' variances."""

@@ -11,8 +11,9 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import listing
 from torchcrowd.evaluation.metrics import format_score
-from torchcrowd.raters.audit import ALERTS, Audit
-from torchcrowd.report.page import Block, Card, Heatmap, Section, Tabular, format_cell
+from torchcrowd.raters.audit import Audit
+from torchcrowd.report.charts import calibration_chart, interval_chart
+from torchcrowd.report.page import Block, Card, Drawing, Heatmap, Section, Tabular, format_cell
 
 MOST_CARDS = 24
 MOST_HEATMAP_CLASSES = 12
@@ -29,6 +30,7 @@ AGREEMENT_NAMES = {
     "icc2k": "ICC(2,k): the raters' mean",
     "icc3": "ICC(3,1): one of these raters, bias aside",
     "icc3k": "ICC(3,k): these raters' mean, bias aside",
+    "retest_alpha": "Intra-rater alpha: each rater with their own retests",
 }
 WITH_INTERVALS = ("accuracy", "sensitivity", "specificity", "noise", "bias")
 LEADING_SCORES = ("accuracy", "rmse")
@@ -60,7 +62,11 @@ def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Sect
     if reliability is not None:
         error, loss = format_cell(gold["calibration_error"]), format_cell(gold["log_loss"])
         legend = f"Confidence should equal accuracy. The mean gap is {error}; the log loss is {loss}."
-        blocks += [legend, Tabular(reliability)]
+        blocks += [
+            legend,
+            Drawing(calibration_chart(reliability), "calibration", "Larger dots hold more items."),
+            Tabular(reliability),
+        ]
     return Section("Against gold", blocks)
 
 
@@ -73,7 +79,7 @@ def _agreement_section(audit: Audit) -> Section:
         }
         for name, found in audit.agreement.items()
     ]
-    legend = "1 is perfect agreement and 0 is chance. Retests are left out."
+    legend = "1 is perfect agreement and 0 is chance. Between raters, retests are left out."
     return Section("Agreement", [legend, Tabular(pd.DataFrame(rows))])
 
 
@@ -88,27 +94,42 @@ def _raters_section(audit: Audit, ratings: Ratings) -> Section:
         )
     if ratings.class_count == 2:
         blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")  # type: ignore[index]
+    blocks += _all_raters(audit)
     if len(table) > MOST_CARDS:
-        flagged = table["verdict"].isin(ALERTS)
+        flagged = table["verdict"].isin(audit.alerts)
         others = table[~flagged]
         alerts = table[flagged].nlargest(max(MOST_CARDS // 2, MOST_CARDS - len(others)), "ratings")
         table = pd.concat([alerts, others.nlargest(MOST_CARDS - len(alerts), "ratings")])
         blocks.append("The busiest of the flagged raters, then of the others. annotators.csv lists them all.")
-    cards = [_card(rater, _confusion(audit, row, ratings)) for row, rater in table.iterrows()]
+    cards = [_card(rater, _confusion(audit, row, ratings), audit.alerts) for row, rater in table.iterrows()]
     return Section("Raters", [*blocks, *cards])
 
 
-def _card(rater: pd.Series, confusion: list[Block]) -> Card:
+def _all_raters(audit: Audit) -> list[Block]:
+    table = audit.annotators
+    if "noise" in table:
+        panels, table = ["noise", "bias"], table.sort_values("noise", ascending=False)
+    elif "accuracy" in table:
+        panels, table = ["accuracy"], table.sort_values("accuracy")
+    else:
+        return []
+    chart = interval_chart(table, table["annotator"].tolist(), panels, table["verdict"].isin(audit.alerts).tolist())
+    caption = f"All {len(table):,} raters, the worst in {panels[0]} first. The flagged are red."
+    # The sentence below the plot also starts the cards on a new row.
+    return [Drawing(chart, "all raters", caption), "Each card is a rater."]
+
+
+def _card(rater: pd.Series, confusion: list[Block], alerts: tuple[str, ...]) -> Card:
     lines = [f"{rater['ratings']:,} ratings" + (f"; {rater['detail']}" if rater["detail"] else "")]
     for name in WITH_INTERVALS:
         if pd.notna(rater.get(f"{name}_low")):
             value, low, high = _numbers(*(rater[name + suffix] for suffix in ("", "_low", "_high")))
             lines.append(f"{name.capitalize()} {value} ({low} to {high})")
     if rater.get("retests"):
-        found = {"agreement": rater.get("retest_agreement"), "SD": rater.get("retest_sd")}
-        parts = [f"{name} {_numbers(value)[0]}" for name, value in found.items() if value is not None]
+        found = {name: rater.get(f"retest_{name.lower()}") for name in ("alpha", "agreement", "SD")}
+        parts = [f"{name} {_numbers(value)[0]}" for name, value in found.items() if pd.notna(value)]
         lines.append(f"{rater['retests']:,} retests: {', '.join(parts)}")
-    return Card(str(rater["annotator"]), [*lines, *confusion], rater["verdict"], rater["verdict"] in ALERTS)
+    return Card(str(rater["annotator"]), [*lines, *confusion], rater["verdict"], rater["verdict"] in alerts)
 
 
 def _numbers(*values: float) -> list[str]:
