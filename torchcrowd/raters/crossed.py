@@ -3,7 +3,7 @@
 The means are those of the mixed model `rating ~ 0 + system + (1 | listener) + (1 | sentence)`, so a system is no worse
 for having drawn strict listeners or hard sentences. That model only sets the weights. The covariance is the two-way
 cluster-robust one, V(listeners) + V(sentences) - V(their cells), which also counts a listener's taste for a system, a
-system's luck with a sentence, and the smaller spread at a scale's ends. In a full design it is close to Clark's quasi-F.
+system's luck with a sentence, and the smaller spread at a scale's ends.
 """
 
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ TOLERANCE = 1e-7
 
 @dataclass(frozen=True)
 class Estimates:
-    """Each is [estimates, outcomes]. `freedom` is that of Student's t; it and `error` are NaN where there is no sample."""
+    """Each is [estimates, outcomes]. `freedom` is Student's t's; it and `error` are NaN without a sample."""
 
     value: np.ndarray
     error: np.ndarray
@@ -81,7 +81,10 @@ def _combine(value: np.ndarray, by_factor: np.ndarray, by_cell: np.ndarray, free
     variance = np.maximum(by_factor.sum(0) - by_cell, by_factor.max(0))
     sampled = freedom.min(0) > 1e-9
     freedom = freedom.clip(1)[:, None]
-    doubt = (by_factor**2 / freedom).sum(0)
+    # A factor that adds nothing to the noise costs no freedom. With Satterthwaite's plain squares, such tests of a few
+    # listeners cover 99%.
+    own = (by_factor - by_cell).clip(0)
+    doubt = (by_factor * own / freedom).sum(0) + by_cell**2 / freedom.prod(0)
     pooled = np.divide(variance**2, doubt, out=np.ones_like(doubt), where=doubt > 0)
     pooled = np.maximum(pooled, freedom.min(0))
     return Estimates(value, np.where(sampled, np.sqrt(variance), np.nan).T, np.where(sampled, pooled, np.nan).T)
