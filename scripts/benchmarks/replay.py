@@ -1,0 +1,173 @@
+"""Replays of public crowds, in which a rating is revealed only when it is asked for. Gold only scores.
+
+Every item starts with one random rating. Each round fits the model and asks for another rating of some items: those
+with the fewest ratings (even allocation), or those of the highest priority. The sets are read from TORCHCROWD_DATA, or
+else ../shared/data: votes/NAME and music, each with ratings.csv and gold.csv, and music's train.csv.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from benchmarks.harness import DATA, Measurement
+from torchcrowd import CrowdSoftmax, Ratings
+from torchcrowd.evaluation.folds import assign_folds
+from torchcrowd.models.consensus import fit_consensus
+from torchcrowd.pipeline.preprocess import Scaler
+from torchcrowd.raters.priority import MORE_RATINGS, Doubt, measure_doubt
+
+FOLDER = Path(os.environ.get("TORCHCROWD_DATA", DATA))
+SEEDS = int(os.environ.get("TORCHCROWD_SEEDS", 10))
+VOTES = {name: "nominal" for name in ("bird", "rte", "dog", "web", "product", "cf")} | {"emotion": "continuous"}
+TARGETS = (3, 5)  # ratings an item under even allocation, or as many as an item has
+ROUND = 0.2  # the share of the items that a round asks about
+FOLDS = 5
+PENALTY = 15.0  # about what the softmax chooses on music; choosing it in every round takes ten times as long
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """`gold` is [items], coded as the ratings are, and NaN where unknown. `features` is [items, features]."""
+
+    name: str
+    ratings: Ratings
+    gold: np.ndarray
+    features: np.ndarray | None = None
+
+    @classmethod
+    def read(cls, folder: Path, scale: str = "nominal", features: bool = False) -> "Crowd":
+        ratings = Ratings.from_frame(pd.read_csv(folder / "ratings.csv"), scale=scale)
+        gold = pd.read_csv(folder / "gold.csv", index_col="item")["label"].reindex(ratings.items).to_numpy()
+        if ratings.classes is not None:
+            gold = np.where(pd.isna(gold), np.nan, ratings.classes.get_indexer(gold))
+        if not features:
+            return cls(folder.name, ratings, gold)
+        table = pd.read_csv(folder / "train.csv", index_col="item").loc[ratings.items].to_numpy()
+        return cls(f"{folder.name} with features", ratings, gold, Scaler.fit(table).transform(table))
+
+
+class Replay:
+    """One seed fixes the order in which each item's ratings come, whichever rule asks for them."""
+
+    def __init__(self, crowd: Crowd, seed: int) -> None:
+        self.crowd = crowd
+        self.rng = np.random.default_rng(seed)
+        self.item = crowd.ratings.item.numpy()
+        self.turn = pd.Series(self.rng.random(len(self.item))).groupby(self.item).rank().to_numpy()
+        self.available = np.bincount(self.item)
+        self.counts = np.ones_like(self.available)
+        self.fit()
+
+    def reveal(self, counts: np.ndarray) -> "Replay":
+        self.counts = np.minimum(counts, self.available)
+        return self.fit()
+
+    def fit(self) -> "Replay":
+        """As `aggregate` does, or `train --model softmax`."""
+        self.seen = self.crowd.ratings.where(torch.from_numpy(self.turn <= self.counts[self.item]))
+        if self.crowd.features is None:
+            self.belief = fit_consensus(self.seen)[1]
+        else:
+            self.model = CrowdSoftmax(penalty=PENALTY, device="cpu").fit(self.crowd.features, self.seen)
+            self.belief = self.model.belief_
+        return self
+
+    def doubt(self) -> Doubt:
+        belief, forecast = self.belief, None
+        if self.crowd.features is not None:
+            fold = assign_folds(self.seen, FOLDS, None, 0)
+            forecast = self.model.out_of_fold(self.crowd.features, self.seen, fold).probabilities
+        consensus = {"probabilities": belief.probabilities, "expected": belief.expected, "sd": belief.sd}
+        return measure_doubt(self.seen, forecast=forecast, **consensus)
+
+    def ask(self, priority: np.ndarray, count: int) -> None:
+        """Items whose ratings have run out are passed over."""
+        order = np.lexsort((self.rng.random(len(priority)), -priority))
+        chosen = order[(self.counts < self.available)[order]][:count]
+        self.reveal(self.counts + np.bincount(chosen, minlength=len(priority)))
+
+    def error(self) -> float:
+        """The share of wrong labels, or the RMSE."""
+        gold = self.crowd.gold
+        known = np.isfinite(gold)
+        if self.belief.probabilities is None:
+            return np.sqrt(np.mean((self.belief.expected - gold)[known] ** 2))
+        return np.mean((self.belief.labels() != gold)[known])
+
+
+def ratings_needed(crowd: Crowd, seeds: int, priority=lambda replay: replay.doubt().priority()) -> list[Measurement]:
+    """Where the error, averaged over the seeds, first falls to that of even allocation at each of the TARGETS."""
+    replays = [Replay(crowd, seed) for seed in range(seeds)]
+    available = replays[0].available
+    goals = {}
+    for target in TARGETS:
+        if (spent := int(np.minimum(available, target).sum())) < available.sum() or not goals:
+            goals[target] = spent, np.mean([Replay(crowd, seed).reveal(target).error() for seed in range(seeds)])
+
+    least = min(error for _, error in goals.values())
+    curve = [(len(available), np.mean([replay.error() for replay in replays]))]
+    while curve[-1][1] > least and curve[-1][0] < available.sum():
+        for replay in replays:
+            replay.ask(priority(replay), round(ROUND * len(available)))
+        curve.append((replays[0].counts.sum(), np.mean([replay.error() for replay in replays])))
+
+    found = []
+    for target, (spent, error) in goals.items():
+        figure = f"RMSE {error:.3g}" if crowd.ratings.classes is None else f"accuracy {1 - error:.3f}"
+        name = f"{crowd.name}, to {figure}"
+        per_item = (first_reached(curve, error) / len(available), spent / len(available))
+        found.append(Measurement(name, *per_item, f"even allocation, up to {target}", "ratings an item"))
+    return found
+
+
+def first_reached(curve: list[tuple[int, float]], goal: float) -> float:
+    """Between rounds, the error is taken to fall in a straight line. NaN if it never gets there."""
+    spent, errors = np.array(curve).T
+    if not (errors <= goal).any():
+        return np.nan
+    last = int(np.argmax(errors <= goal))
+    return spent[0] if last == 0 else np.interp(goal, errors[[last, last - 1]], spent[[last, last - 1]])
+
+
+def check_outlook(crowd: Crowd, seeds: int, start: int) -> list[Measurement]:
+    """The forecast beside the outcome, from `start` ratings an item."""
+    rows = []
+    for seed in range(seeds):
+        replay = Replay(crowd, seed).reveal(start)
+        doubt, before = replay.doubt(), replay.error()
+        outlook = doubt.outlook(seed=seed)
+        replay.ask(doubt.priority(), MORE_RATINGS)
+        measure, unit, scale = ("wrong", "labels", len(crowd.gold)) if "wrong" in outlook else ("rmse", "RMSE", 1)
+        gain = outlook[measure] - outlook[f"{measure}_after"]
+        rows.append([outlook[measure], scale * before, gain, scale * (before - replay.error())])
+    means = np.mean(rows, axis=0)
+    name = f"{crowd.name}, {start} ratings an item"
+    return [
+        Measurement(f"{name}: forecast of the error", *means[:2], "against gold", unit),
+        Measurement(f"{name}: forecast of the gain", *means[2:], "in the replay", unit),
+    ]
+
+
+def crowds() -> list[Crowd]:
+    found = [Crowd.read(FOLDER / "votes" / name, scale) for name, scale in VOTES.items()]
+    return found + [Crowd.read(FOLDER / "music", features=features) for features in (False, True)]
+
+
+def savings(device):
+    for crowd in crowds() if FOLDER.is_dir() else []:
+        yield from ratings_needed(crowd, SEEDS)
+
+
+def outlook(device):
+    for crowd in crowds() if FOLDER.is_dir() else []:
+        for start in 2, 4:
+            if start < crowd.ratings.totals().median():
+                yield from check_outlook(crowd, SEEDS, start)
+
+
+CASES = [savings, outlook]
+DEVICE_CHECKS = []
