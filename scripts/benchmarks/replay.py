@@ -22,7 +22,7 @@ from torchcrowd.raters.priority import MORE_RATINGS, Doubt, measure_doubt
 
 FOLDER = Path(os.environ.get("TORCHCROWD_DATA", DATA))
 SEEDS = int(os.environ.get("TORCHCROWD_SEEDS", 10))
-VOTES = {name: "nominal" for name in ("bird", "rte", "dog", "web", "product", "cf")} | {"emotion": "continuous"}
+VOTES = dict.fromkeys(("bird", "rte", "dog", "web", "product", "cf"), "nominal") | {"emotion": "continuous"}
 TARGETS = (3, 5)  # ratings an item under even allocation, or as many as an item has
 ROUND = 0.2  # the share of the items that a round asks about
 FOLDS = 5

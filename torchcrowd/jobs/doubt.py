@@ -7,7 +7,9 @@ import pandas as pd
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.jobs.context import Context, TraitResults, of_trait
 from torchcrowd.raters.priority import IN_DOUBT, Doubt, measure_doubt
+from torchcrowd.report.page import Section
 
 
 def doubt_about(
@@ -44,17 +46,37 @@ def recordings_of(clips: pd.Index) -> pd.Index:
     return clips.astype("str").str.replace("@[0-9]+$", "", regex=True)
 
 
-def describe_outlook(outlook: dict[str, Any]) -> str:
-    """`Doubt.outlook` in words."""
+def one_clip_each(doubt: Doubt) -> Doubt:
+    """The clips of a recording share its ratings, so only the first counts as a label."""
+    return doubt[~recordings_of(doubt.ratings.items).duplicated()]
+
+
+def add_outlook(found: TraitResults, trait: str, doubt: Doubt, seed: int, context: Context) -> None:
+    """To the terminal, the report and metrics.json. Plain labels, which have no raters, are taken as they are."""
+    outlook = doubt.outlook(seed=seed)
+    if outlook is None and doubt.ratings.anonymous:
+        return
+    text = _describe(outlook)
+    context.say(of_trait(trait, text))
+    found.metrics["doubt"] = outlook
+    caveat = "These estimates come from how the raters disagree. An error that they all share does not show."
+    found.sections.append(Section("Labels in doubt", [text] if outlook is None else [text, caveat]))
+
+
+def _describe(outlook: dict[str, Any] | None) -> str:
+    if outlook is None:
+        return "No item has two raters, so it is unknown how many labels are wrong. Have some items rated by two."
     count = f"{outlook['in_doubt']:,} of {outlook['labels']:,} labels are in doubt"
     more = f"Another {outlook['more_ratings']:,} ratings, from the top of review.csv,"
     if "wrong" in outlook:
-        gain = outlook["wrong"] - outlook["wrong_after"]
-        return (
-            f"{count} (under {1 - IN_DOUBT:.0%} sure), and roughly {outlook['wrong']:,.0f} are wrong. "
-            f"{more} should put {f'roughly {gain:,.0f}' if gain >= 1 else 'hardly any'} right."
-        )
+        wrong, gain = _roughly(outlook["wrong"]), _roughly(outlook["wrong"] - outlook["wrong_after"])
+        return f"{count} (under {1 - IN_DOUBT:.0%} sure); expect {wrong} to be wrong. {more} should put {gain} right."
     return (
         f"{count} (reliability under {1 - IN_DOUBT:g}). "
         f"{more} should take their RMS error from roughly {outlook['rmse']:.3g} to {outlook['rmse_after']:.3g}."
     )
+
+
+def _roughly(count: float) -> str:
+    """To two digits."""
+    return "hardly any" if count < 1 else f"roughly {float(f'{count:.2g}'):,.0f}"

@@ -5,9 +5,9 @@ of the variance between items for numbers. The constants were chosen on public s
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -42,6 +42,11 @@ class Doubt(ABC):
     ratings: Ratings
     forecast: np.ndarray | None = None
     known: np.ndarray | None = None
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        """The doubt about some items, judged by their ratings alone."""
+        parts = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        return type(self)(**{name: part[rows] for name, part in parts.items() if part is not None})
 
     def priority(self, annotator: int | None = None) -> np.ndarray:
         """[items]: the worth, from 0 to 1, of a rating by the rater at this position, or else by a typical one.

@@ -1,0 +1,138 @@
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+from benchmarks.replay import Crowd, check_outlook, first_reached, ratings_needed
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torchcrowd import Ratings, first_items, simulate_ratings
+from torchcrowd.jobs.doubt import doubt_about
+from torchcrowd.models.consensus import fit_consensus
+from torchcrowd.raters.assignment import linking_items, next_round
+from torchcrowd.raters.priority import measure_doubt
+
+TRUTH = np.random.default_rng(0).integers(3, size=400)
+
+
+def doubt_of(ratings, **extras):
+    return doubt_about(ratings, fit_consensus(ratings)[1], **extras)
+
+
+def crowd(per_item, truth=TRUTH):
+    return simulate_ratings(truth, accuracy=np.linspace(0.55, 0.85, 12), per_item=per_item)
+
+
+def test_priority_is_the_expected_fall_in_the_brier_score():
+    doubt = doubt_of(crowd(2))
+    confusion = doubt._confusion(3)
+    falls = np.zeros(20)
+    for item, truth, answer in product(range(20), range(3), range(3)):
+        before = doubt.belief[item]
+        after = before * confusion[:, answer] / (before @ confusion[:, answer])
+        losses = [np.sum((belief - np.eye(3)[truth]) ** 2) for belief in (before, after)]
+        falls[item] += before[truth] * confusion[truth, answer] * (losses[0] - losses[1])
+    third_rating = 3 / 1.2 - 2 / 1.1
+    assert doubt.priority(3)[:20] == pytest.approx(third_rating * falls)
+
+
+def test_a_rater_gets_the_classes_that_they_can_tell_apart():
+    truth = np.arange(800) % 4
+    frame = simulate_ratings(truth, accuracy=[0.7] * 2).to_frame()
+    coin = np.random.default_rng(0).integers(2, size=400)
+    known = truth[:400]
+    answers = {2: np.where(known < 2, known, 2 + coin), 3: np.where(known < 2, coin, known)}
+    experts = [pd.DataFrame({"item": range(400), "annotator": name, "label": said}) for name, said in answers.items()]
+    doubt = doubt_of(Ratings.from_frame(pd.concat([frame, *experts])))
+    torn = frame.groupby("item").label.agg(set)[400:]
+    low, high = (torn.index[torn == pair] for pair in ({0, 1}, {2, 3}))
+    assert doubt.priority(2)[low].mean() > 2 * doubt.priority(2)[high].mean()
+    assert doubt.priority(3)[high].mean() > 2 * doubt.priority(3)[low].mean()
+
+
+@pytest.mark.parametrize("per_item", [2, 4])
+def test_the_number_of_wrong_labels_is_roughly_right(per_item):
+    doubt = doubt_of(crowd(per_item))
+    assert doubt.outlook()["wrong"] == pytest.approx((doubt.labels != TRUTH).sum(), rel=0.5)
+
+
+def test_one_rating_an_item_is_not_trusted_and_gives_no_outlook():
+    doubt = doubt_of(crowd(1))
+    assert doubt.review().doubt.mean() > 0.2
+    assert doubt.outlook() is None
+
+
+def test_a_held_out_forecast_finds_wrong_plain_labels():
+    labels = np.where(np.arange(400) < 20, (TRUTH + 1) % 3, TRUTH)
+    forecast = 0.85 * np.eye(3)[TRUTH] + 0.05
+    review = measure_doubt(Ratings.coerce(labels), probabilities=np.eye(3)[labels], forecast=forecast).review()
+    assert set(review.item[:20]) == set(range(20))
+
+
+@pytest.mark.parametrize("scale", ["nominal", "ordinal", "continuous"])
+def test_unrated_items_come_first_and_anchors_last(scale):
+    ratings = crowd(3).with_scale(scale).reindex(range(403))
+    anchors = np.where(np.arange(403) < 50, np.resize(TRUTH, 403), np.nan)
+    doubt = doubt_of(ratings, anchors=anchors)
+    review = doubt.review()
+    assert set(review.item[:3]) == {400, 401, 402}
+    assert set(review.item[-50:]) == set(range(50))
+    assert np.isfinite(list(doubt.outlook().values())).all()
+
+
+def test_many_classes_need_no_matrix():
+    truth = np.arange(600) % 150
+    doubt = doubt_of(simulate_ratings(truth, accuracy=[0.8] * 3))
+    wrong = (doubt.labels != truth)[doubt.review().item]
+    assert wrong[:100].mean() > 5 * wrong[100:].mean()
+    assert 0 < doubt.outlook()["wrong_after"] < doubt.outlook()["wrong"]
+
+
+def test_few_items_share_the_hundred_ratings():
+    ratings = simulate_ratings(np.arange(10.0), noise=[1.0] * 4)
+    outlook = measure_doubt(ratings, expected=ratings.mean().numpy(), sd=np.full(10, 0.5)).outlook()
+    assert outlook["rmse_after"] == pytest.approx(14**-0.5, rel=0.15)
+
+
+def test_the_priority_saves_ratings_in_a_replay():
+    (to_three,) = ratings_needed(Crowd("simulated", crowd(5), TRUTH.astype(float)), seeds=1)
+    assert to_three.ours < 0.9 * to_three.theirs
+    assert first_reached([(10, 0.5), (20, 0.3), (30, 0.1)], 0.25) == pytest.approx(22.5)
+
+
+@pytest.mark.parametrize("scale", ["nominal", "continuous"])
+def test_the_forecast_gain_is_what_a_replay_gains(scale):
+    truth = TRUTH if scale == "nominal" else np.random.default_rng(0).normal(size=400)
+    ratings = crowd(8) if scale == "nominal" else simulate_ratings(truth, noise=[0.7] * 12, per_item=8)
+    _, gain = check_outlook(Crowd("simulated", ratings, truth.astype(float)), seeds=4, start=3)
+    assert gain.ours == pytest.approx(gain.theirs, rel=0.5)
+
+
+@given(st.integers(1, 40), st.integers(0, 1000))
+def test_a_round_is_the_best_choice_that_has_its_share_of_links(count, seed):
+    rng = np.random.default_rng(seed)
+    priority, offered, links = rng.random(30), rng.random(30) < 0.8, rng.random(30) < 0.2
+    rows, only_links = next_round(priority, offered, links, np.zeros(30), count, seed)
+    best = sorted(np.flatnonzero(offered), key=lambda row: -priority[row])
+    shared = [row for row in best if links[row]][: round(count / 5)]
+    assert sorted(rows) == sorted((shared + [row for row in best if row not in shared])[:count])
+    assert set(rows[only_links]) == set(rows) - set(best[:count])
+
+
+def test_links_lead_to_another_panel():
+    rows = [(item, rater, item % 2) for item in range(40) for rater in (("a", "b") if item < 20 else ("c", "d"))]
+    ratings = Ratings.from_frame(pd.DataFrame(rows, columns=["item", "annotator", "label"]))
+    assert list(np.flatnonzero(linking_items(ratings, ratings.annotators == "a"))) == list(range(20, 40))
+    assert linking_items(ratings, ratings.annotators == "new").all()
+
+
+def test_a_new_study_covers_the_items_and_shares_a_fifth():
+    items, panel = [f"clip{k}" for k in range(100)], ["cy", "ann", "ben"]
+    ann, ben, cy = (set(first_items(items, name, 40, panel=panel).item) for name in sorted(panel))
+    assert len(ann & ben & cy) == 8 and ann | ben | cy == set(items)
+    alone = [first_items(items, name, 20) for name in panel]
+    assert len(set.intersection(*(set(queue.item) for queue in alone))) >= 4 and pd.concat(alone).item.nunique() > 30
+    assert first_items(items[::-1], "cy", 20).equals(alone[0])
+    assert not first_items(items, "cy", 20, seed=1).equals(alone[0])
+    assert sorted(first_items(["b", "a"], None, 20).item) == ["a", "b"]
