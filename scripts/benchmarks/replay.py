@@ -6,7 +6,8 @@ else ../shared/data: votes/NAME and music, each with ratings.csv and gold.csv, a
 """
 
 import os
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from torchcrowd.pipeline.preprocess import Scaler
 from torchcrowd.raters.priority import MORE_RATINGS, Doubt, measure_doubt
 
 FOLDER = Path(os.environ.get("TORCHCROWD_DATA", DATA))
-SEEDS = int(os.environ.get("TORCHCROWD_SEEDS", 10))
+SEEDS, SEEDS_OF_LARGE_SETS, LARGE = 8, 3, 2000
 VOTES = dict.fromkeys(("bird", "rte", "dog", "web", "product", "cf"), "nominal") | {"emotion": "continuous"}
 TARGETS = (3, 5)  # ratings an item under even allocation, or as many as an item has
 ROUND = 0.2  # the share of the items that a round asks about
@@ -37,6 +38,10 @@ class Crowd:
     ratings: Ratings
     gold: np.ndarray
     features: np.ndarray | None = None
+
+    @property
+    def seeds(self) -> int:
+        return SEEDS if len(self.gold) < LARGE else SEEDS_OF_LARGE_SETS
 
     @classmethod
     def read(cls, folder: Path, scale: str = "nominal", features: bool = False) -> "Crowd":
@@ -59,15 +64,10 @@ class Replay:
         self.item = crowd.ratings.item.numpy()
         self.turn = pd.Series(self.rng.random(len(self.item))).groupby(self.item).rank().to_numpy()
         self.available = np.bincount(self.item)
-        self.counts = np.ones_like(self.available)
-        self.fit()
 
-    def reveal(self, counts: np.ndarray) -> "Replay":
+    def reveal(self, counts: np.ndarray | int) -> "Replay":
+        """Fit to this many ratings of each item, as `aggregate` does, or `train --model softmax`."""
         self.counts = np.minimum(counts, self.available)
-        return self.fit()
-
-    def fit(self) -> "Replay":
-        """As `aggregate` does, or `train --model softmax`."""
         self.seen = self.crowd.ratings.where(torch.from_numpy(self.turn <= self.counts[self.item]))
         if self.crowd.features is None:
             self.belief = fit_consensus(self.seen)[1]
@@ -99,20 +99,23 @@ class Replay:
         return np.mean((self.belief.labels() != gold)[known])
 
 
-def ratings_needed(crowd: Crowd, seeds: int, priority=lambda replay: replay.doubt().priority()) -> list[Measurement]:
-    """Where the error, averaged over the seeds, first falls to that of even allocation at each of the TARGETS."""
-    replays = [Replay(crowd, seed) for seed in range(seeds)]
+def ratings_needed(crowd: Crowd, seeds: int, rival: Crowd | None = None) -> list[Measurement]:
+    """Where the error, averaged over the seeds, first falls to that of even allocation at each of the TARGETS.
+
+    Even allocation fits the same model, or else that of the `rival`.
+    """
+    replays = [Replay(crowd, seed).reveal(1) for seed in range(seeds)]
     available = replays[0].available
     goals = {}
-    for target in TARGETS:
-        if (spent := int(np.minimum(available, target).sum())) < available.sum() or not goals:
-            goals[target] = spent, np.mean([Replay(crowd, seed).reveal(target).error() for seed in range(seeds)])
+    for target in [target for target in TARGETS if target < available.max()] or [available.max() - 1]:
+        errors = [Replay(rival or crowd, seed).reveal(target).error() for seed in range(seeds)]
+        goals[target] = np.minimum(available, target).sum(), np.mean(errors)
 
     least = min(error for _, error in goals.values())
     curve = [(len(available), np.mean([replay.error() for replay in replays]))]
     while curve[-1][1] > least and curve[-1][0] < available.sum():
         for replay in replays:
-            replay.ask(priority(replay), round(ROUND * len(available)))
+            replay.ask(replay.doubt().priority(), round(ROUND * len(available)))
         curve.append((replays[0].counts.sum(), np.mean([replay.error() for replay in replays])))
 
     found = []
@@ -120,7 +123,8 @@ def ratings_needed(crowd: Crowd, seeds: int, priority=lambda replay: replay.doub
         figure = f"RMSE {error:.3g}" if crowd.ratings.classes is None else f"accuracy {1 - error:.3f}"
         name = f"{crowd.name}, to {figure}"
         per_item = (first_reached(curve, error) / len(available), spent / len(available))
-        found.append(Measurement(name, *per_item, f"even allocation, up to {target}", "ratings an item"))
+        peer = f"even allocation, up to {target}" + (", without features" if rival else "")
+        found.append(Measurement(name, *per_item, peer, "ratings an item"))
     return found
 
 
@@ -153,20 +157,25 @@ def check_outlook(crowd: Crowd, seeds: int, start: int) -> list[Measurement]:
 
 
 def crowds() -> list[Crowd]:
+    if not FOLDER.is_dir():
+        print(f"The replays are skipped: there is no {FOLDER}. Set TORCHCROWD_DATA.", file=sys.stderr)
+        return []
     found = [Crowd.read(FOLDER / "votes" / name, scale) for name, scale in VOTES.items()]
     return found + [Crowd.read(FOLDER / "music", features=features) for features in (False, True)]
 
 
 def savings(device):
-    for crowd in crowds() if FOLDER.is_dir() else []:
-        yield from ratings_needed(crowd, SEEDS)
+    for crowd in crowds():
+        yield from ratings_needed(crowd, crowd.seeds)
+        if crowd.features is not None:
+            yield from ratings_needed(crowd, crowd.seeds, rival=replace(crowd, features=None))
 
 
 def outlook(device):
-    for crowd in crowds() if FOLDER.is_dir() else []:
+    for crowd in crowds():
         for start in 2, 4:
             if start < crowd.ratings.totals().median():
-                yield from check_outlook(crowd, SEEDS, start)
+                yield from check_outlook(crowd, crowd.seeds, start)
 
 
 CASES = [savings, outlook]
