@@ -22,13 +22,14 @@ def doubt_about(
 ) -> Doubt:
     """`belief` is the consensus, and `forecast` is held out. It and `anchors` [items] are NaN where there is none."""
     is_number = belief.probabilities is None
+    forecast = forecast or Prediction()
     return measure_doubt(
         ratings,
         probabilities=belief.probabilities,
         expected=belief.expected,
         sd=belief.sd,
         labels=None if is_number else belief.labels(median),
-        forecast=forecast and (forecast.expected if is_number else forecast.probabilities),
+        forecast=forecast.expected if is_number else forecast.probabilities,
         known=None if anchors is None else np.isfinite(anchors),
     )
 

@@ -146,7 +146,7 @@ def _spelt(name: str | None) -> str:
 
 def _ordered_panel(panel: Sequence[str] | None, annotator: str | None) -> list[str]:
     """Sorted, so that every rater's command finds the same order. Without a panel, the rater alone."""
-    names = sorted({_spelt(name) for name in panel or [annotator]})
+    names = sorted(set(map(_spelt, panel))) if panel else [_spelt(annotator)]
     if _spelt(annotator) not in names:
         raise InputError(f"--annotator must be one of the --panel ({listing(names)}). Correct it, or add the name.")
     return names
