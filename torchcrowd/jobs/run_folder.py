@@ -17,6 +17,7 @@ from torchcrowd.errors import InputError
 
 RECEIPT = ".torchcrowd.json"  # marks a finished run, and lists what torchcrowd wrote in it
 LOCK = ".torchcrowd.lock"  # marks work in progress
+VERDICTS = "verdicts.csv"  # torchcrowd writes it, but it is the user's work
 FORMAT_VERSION = 2
 # Format 1 lists its files without their digests, so any may have been edited, except these kinds.
 NEVER_EDITED = (".safetensors", ".html", ".json")
@@ -139,10 +140,12 @@ def _carry_over_users_files(old: Path, new: Path) -> dict[str, str]:
         }
     files = [name for name in _files(old) if name != RECEIPT]
     users = [name for name in files if not ((old / name).is_file() and written.get(name) == _digest(old / name))]
+    if VERDICTS in files and VERDICTS not in users and not _lines(old / VERDICTS) <= _lines(new / VERDICTS):
+        users.append(VERDICTS)
     taken = {*_files(new), *users}
     renamed = {}
     for name in users:
-        if (new / name).exists():
+        if (new / name).exists() or name == VERDICTS:  # under its own name, it would pass for the new run's
             if (new / name).is_file() and (old / name).is_file() and _digest(new / name) == _digest(old / name):
                 continue
             renamed[name] = next(other for other in _earlier_names(name) if other not in taken)
@@ -150,6 +153,10 @@ def _carry_over_users_files(old: Path, new: Path) -> dict[str, str]:
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(old / name, target, follow_symlinks=False)
     return renamed
+
+
+def _lines(path: Path) -> set[bytes]:
+    return set(path.read_bytes().splitlines()) if path.is_file() else set()
 
 
 def _earlier_names(name: str) -> Iterator[str]:
