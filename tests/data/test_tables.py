@@ -260,3 +260,9 @@ def test_any_text_is_read_or_refused_by_name(header, body, scratch):
 def test_a_table_pasted_from_markdown_gains_no_item(tmp_path):
     (tmp_path / "a.csv").write_text("```csv\nitem,hnr\na,1\nb,2\n```\n")
     assert list(read_table(tmp_path / "a.csv")["item"]) == ["a", "b"]
+
+
+def test_a_table_joined_to_an_empty_one_is_written_whole(tmp_path):
+    frame = pd.DataFrame({"item": ["a", "b"], "cost": [1.5, 2.5]})
+    write_table(pd.concat([frame[:0], frame]), tmp_path / "joined.csv")
+    assert (tmp_path / "joined.csv").read_bytes() == b"item,cost\na,1.5\nb,2.5\n"

@@ -77,7 +77,8 @@ def word_at(corpus, spans, item="item"):
 
 def test_search_finds_every_saying_and_marks_the_querys_own(corpus, searched):
     hits = read(searched / "hits.csv")
-    assert list(hits) == ["query", "item", "start", "end", "cost", "own", "score"] and len(hits) == 18
+    assert list(hits) == ["query", "item", "start", "end", "cost", "own", "score", "verdict", "path"]
+    assert len(hits) == 18
     assert (word_at(corpus, hits) == hits["query"]).all() and set(hits["item"]) == set(ITEMS)
     assert hits["item"][hits.own == "True"].tolist() == ["007"] * 3
     assert metrics(searched)["mean_average_precision"] == 1
@@ -102,16 +103,17 @@ def test_exports_read_back_as_the_hits_and_serve_as_queries(pattern, corpus, sea
     assert metrics(again)["mean_average_precision"] == 1 and "<audio" not in (again / "report.html").read_text()
 
 
-def test_confirmed_hits_become_the_next_queries(corpus, searched, command, tmp_path):
+def test_confirmed_hits_alone_become_the_next_queries(corpus, searched, command, tmp_path):
     review, flags = pd.read_csv(searched / "review.csv", dtype=str, keep_default_na=False), {"audio": corpus / "audio"}
-    assert "no row is confirmed" in command("search", queries=searched / "review.csv", refused=True, **flags)
+    review.to_csv(tmp_path / "judged.csv", index=False)
+    assert "no row is confirmed" in command("search", queries=tmp_path / "judged.csv", refused=True, **flags)
     review.loc[[0, 1, 2, 7], "verdict"] = ["yes", "Y", "no", "perhaps"]
     review.to_csv(tmp_path / "judged.csv", index=False, sep=";")
     assert "'perhaps' is not a verdict" in command("search", queries=tmp_path / "judged.csv", refused=True, **flags)
     review.replace("perhaps", "").to_csv(tmp_path / "judged.csv", index=False, sep=";")
     hits = read(command("search", queries=tmp_path / "judged.csv", **flags) / "hits.csv")
     assert set(hits["query"]) == {read(searched / "hits.csv")["query"][0]}
-    assert len(hits) == 11 and (hits.own == "True").sum() == 2
+    assert list(hits["item"][:2]) == list(review.recording[:2]) and len(hits) == 12
 
 
 def test_precision_does_not_depend_on_how_many_hits_are_listed(corpus, command):

@@ -89,7 +89,7 @@ def test_results_do_not_depend_on_the_recordings_volumes(job, table, command, tm
         flags = {"queries": audio / "u0.wav"} if job == "search" else {}
         found.append(pd.read_csv(command(job, audio=audio, report_audio=False, **flags) / table))
     assert len(found[0]) >= 4
-    pd.testing.assert_frame_equal(*found, atol=1e-3)
+    pd.testing.assert_frame_equal(*(each.drop(columns="path", errors="ignore") for each in found), atol=1e-3)
 
 
 def test_an_encoder_hears_every_recording_at_one_volume(device, monkeypatch, tmp_path):

@@ -50,7 +50,8 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
     style = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
     with path.open("wb") as file:
         file.write(header.getvalue().encode())
-        pyarrow.csv.write_csv(pa.table(columns, headings), file, style)
+        # Arrow writes stray bytes for a first chunk that is empty, as `pd.concat` may leave one.
+        pyarrow.csv.write_csv(pa.table(columns, headings).combine_chunks(), file, style)
 
 
 def open_table(path: Path, options: TableOptions) -> Table:

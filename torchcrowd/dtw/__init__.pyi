@@ -10,3 +10,4 @@ from .searching import search as search
 from .speech import sound_extent as sound_extent
 from .speech import speech_mask as speech_mask
 from .tracks import Track as Track
+from .verdicts import learn_verdicts as learn_verdicts

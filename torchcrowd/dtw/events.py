@@ -18,9 +18,8 @@ def confidence(hits: pd.DataFrame) -> pd.Series:
     return (1 - hits.cost / hits.chance).clip(0, 1)
 
 
-def confident_limits(chance: pd.Series) -> list[tuple[list[str], float]]:
-    """Groups of queries, each with a cost that admits all its confident hits. One for all would admit far more."""
-    limits = (1 - LEAST_CONFIDENCE) * chance
+def like_limits(limits: pd.Series) -> list[tuple[list[str], float]]:
+    """Groups of queries, each with a cost that none of their `limits` is above. One for all would admit far more."""
     alike = limits.groupby(np.floor(np.log(limits / limits.min()) / np.log(LIKE_LIMITS)))
     return [(list(group.index), float(group.max())) for _, group in alike]
 

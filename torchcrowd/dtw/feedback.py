@@ -37,13 +37,13 @@ class Feedback:
             queries = [normalize(frames, dim=1) for frames in queries]
             found = [normalize(frames, dim=1) for frames in found]
         owners = hits["query"]
-        _, warped = _warp([queries[k] for k in owners], found, rules)
+        _, warped = warp([queries[k] for k in owners], found, rules)
         sums = [frames.clone() for frames in queries]
         for owner, frames in zip(owners, warped, strict=True):
             sums[owner] += frames
         counts = np.bincount(owners, minlength=len(queries)).tolist()
         others = [(sums[k] - frames) / counts[k] for k, frames in zip(owners, warped, strict=True)]
-        held_out, _ = _warp(others, found, rules)
+        held_out, _ = warp(others, found, rules)
         return cls([total / (count + 1) for total, count in zip(sums, counts, strict=True)], hits, held_out)
 
     def hold_out(self, hits: np.ndarray) -> None:
@@ -64,7 +64,7 @@ def best_others(hits: np.ndarray, count: int) -> np.ndarray:
     return others[rank_in_group(others["query"]) < count]
 
 
-def _warp(queries: Sequence[Tensor], hits: Sequence[Tensor], rules: Rules) -> tuple[np.ndarray, list[Tensor]]:
+def warp(queries: Sequence[Tensor], hits: Sequence[Tensor], rules: Rules) -> tuple[np.ndarray, list[Tensor]]:
     """For each pair, the cost per query frame, and the mean of the hit's frames that meet each query frame."""
     origin = origin_for(queries[0], rules.distance)
     down, across = Tape.join(queries, origin, CPU), Tape.join(hits, origin, CPU)

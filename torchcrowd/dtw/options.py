@@ -1,8 +1,8 @@
 """Settings of search and discovery. Free of torch, so that the command line can list them at once."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from torchcrowd.errors import InputError
 from torchcrowd.options import POSITIVE, Options, option
@@ -89,9 +89,16 @@ class SearchOptions(WarpOptions):
     feedback: int | None = option(
         None,
         f"Search again, with each example averaged with this many of its best hits. Default: {ENCODER_FEEDBACK} with "
-        "--encoder, else 0.",
+        "--encoder, else 0. A query that has verdicts learns from those instead.",
         within=(0, 100),
     )
+
+    def with_top_k(self, examples: int, *, grouped: bool) -> Self:
+        """With the default filled in, for words that have up to this many examples."""
+        if self.top_k is not None or self.threshold is not None:
+            return self
+        # Examples taken from the recordings find themselves, and would otherwise fill the list.
+        return replace(self, top_k=DEFAULT_PER_GROUP if grouped else DEFAULT_TOP_K + examples - 1)
 
 
 @dataclass(frozen=True, kw_only=True)

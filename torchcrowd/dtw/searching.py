@@ -17,7 +17,7 @@ from torchcrowd.dtw.feedback import Feedback, best_others
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.kernels.dispatch import sweep_seconds, trace_boxes
 from torchcrowd.dtw.kernels.reference import Rules
-from torchcrowd.dtw.options import DEFAULT_PER_GROUP, DEFAULT_TOP_K, SearchOptions
+from torchcrowd.dtw.options import SearchOptions
 from torchcrowd.dtw.overlaps import keep_disjoint, rank_in_group
 from torchcrowd.dtw.packed import (
     BLOCK,
@@ -87,10 +87,7 @@ def search(
     words, names = pd.factorize(named, use_na_sentinel=False)
     if groups is not None and len(groups) != len(corpus):
         raise InputError(f"There are {len(groups)} groups for {len(corpus)} recordings. Give one for each.")
-    if settings.top_k is None and settings.threshold is None:
-        # Examples taken from the recordings find themselves, and would otherwise fill the list.
-        usual = DEFAULT_TOP_K + int(np.bincount(words, minlength=1).max(initial=1)) - 1
-        settings = replace(settings, top_k=usual if groups is None else DEFAULT_PER_GROUP)
+    settings = settings.with_top_k(int(np.bincount(words, minlength=1).max(initial=1)), grouped=groups is not None)
 
     offsets = np.cumsum([0, *(frames.shape[0] for frames in corpus)])
     hits, scores = np.zeros(0, HIT), {"score": np.zeros(0), "chance": np.zeros(0)}

@@ -110,6 +110,14 @@ class FrameSource:
         clips = [manifest.clips[position] for position in infos]
         return Corpus(clips, list(infos.values()), manifest.table.iloc[list(infos)])
 
+    def can_read(self, path: Path) -> bool:
+        """For a file that the run can do without."""
+        try:
+            (self._inspect if self.ready_made else self._probe)(path)
+        except (InputError, OSError):
+            return False
+        return True
+
     def choose_band(self, box: Band | None, *corpora: Corpus) -> None:
         """Start an analysis that hears the frequency box, or else wherever these clips have their energy."""
         if not self.ready_made:
@@ -260,6 +268,11 @@ class FrameSource:
 def channel_column(spans: pd.DataFrame) -> pd.DataFrame:
     """The channels as tables count them, from 1; no column if every span is of the mix."""
     return (spans[["channel"]].astype("Int64") + 1).dropna(axis=1, how="all")
+
+
+def as_places(spans: pd.DataFrame) -> pd.DataFrame:
+    """With channels from 1, as verdicts and names have them."""
+    return spans.assign(channel=spans.channel.astype("Int64") + 1)
 
 
 def whole_file(clip: Clip) -> Clip:

@@ -19,8 +19,9 @@ from torchcrowd.evaluation.purity import LARGE_TERM, phone_purity, purity_figure
 from torchcrowd.evaluation.terms import score_pairs
 from torchcrowd.jobs.bands import box_of, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.corpus import Corpus, FrameSource
+from torchcrowd.jobs.corpus import Corpus, FrameSource, as_places
 from torchcrowd.jobs.exports import Exporter
+from torchcrowd.jobs.naming import KINDS, Names
 from torchcrowd.jobs.schema import DiscoverConfig
 from torchcrowd.options import subset
 from torchcrowd.report.terms import PAIRS_DRAWN, PairPicture, pair_section, term_sections
@@ -36,6 +37,7 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     source = FrameSource(config, context, manifest.clips[0])
     corpus = source.check(manifest)
     exporter = Exporter(config, context, corpus.clips)
+    names = Names("discover", config, context, corpus.clips)
     box = box_of(corpus.recordings)
     source.choose_band(box, corpus)
     source.settle(options.min_seconds, corpus)
@@ -60,11 +62,13 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     sides = [corpus.locate(found.pairs, suffix) for suffix in ("_a", "_b")]
     first, second = (side[["item", "start", "end"]] for side in sides)
     pairs = first.add_suffix("_a").join(second.add_suffix("_b")).assign(cost=found.pairs.cost.round(6))
-    names = [f"term{label + 1:04d}" for label in found.terms.label]
-    terms = corpus.locate(found.terms).assign(label=pd.Series(names, dtype=str))
+    ids = [KINDS["discover"].id(label + 1) for label in found.terms.label]
+    terms = corpus.locate(found.terms).assign(label=pd.Series(ids, dtype=str))
     terms = with_boxes(terms, [box] * len(terms))
+    named = names.carry_over(as_places(terms))
+    terms = named.assign(channel=terms.channel[named.index]).reset_index(drop=True)
     write_table(pairs, context.folder / "pairs.csv")
-    write_table(corpus.as_manifest(terms), context.folder / "terms.csv")
+    write_table(corpus.as_manifest(terms).assign(cluster=terms.cluster), context.folder / "terms.csv")
     exporter.write(terms)
 
     speech_seconds = sum(int(mask.sum()) for mask in speech_once(tracks)) / rate

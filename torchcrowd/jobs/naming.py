@@ -84,7 +84,7 @@ class Names:
         places, before = places[kept], before[kept].assign(new=found.label.to_numpy()[kept])
 
         ids = before.new.map(_lasting_ids(before, known, self.kind)) if len(known) else before.new
-        shared_names = before.new.map(_agreed_names(before)).fillna("")
+        shared_names = before.new.map(_agreed_names(before)).astype("str").fillna("")
         names = before.label.where(before.label.fillna("") != "", shared_names)
         members = places.assign(cluster=ids, label=names, verdict=LISTED)
 
@@ -113,13 +113,13 @@ class Names:
 def members_to_name(run: Path) -> pd.DataFrame:
     """A finished run's members without its strays: the largest cluster first, each led by its most typical member.
 
-    Returns their places, `cluster`, `label` (the name, or '') and `clip`.
+    Returns their places, `cluster`, `label` (the name, or ''), `clip`, and the manifest's `item` and any `group`.
     """
     members = read_run(run).query("verdict == @LISTED and cluster != ''")
     sizes = members.cluster.map(members.cluster.value_counts())
     members = members.iloc[np.lexsort((pd.factorize(members.cluster)[0], -sizes.to_numpy()))]
-    items = members.cluster + "#" + (members.groupby("cluster").cumcount() + 1).astype(str)
-    return members.drop(columns="verdict").assign(clip=clips_of(members, items)).reset_index(drop=True)
+    clips = clips_of(members, members.get("item", members.cluster))
+    return members.drop(columns="verdict").assign(clip=clips).reset_index(drop=True)
 
 
 def read_run(run: Path) -> pd.DataFrame:
@@ -129,8 +129,10 @@ def read_run(run: Path) -> pd.DataFrame:
         return members[COLUMNS]
     table = own_table(run / kind.manifest)
     listed = no_places() if table is None else read_places(table)
-    if members.empty and table is not None:  # Release 0.1.0 has a term's id only in those of its rows.
-        listed["cluster"] = table.text("item").str.extract(rf"^({kind.prefix}\d+)#")[0].fillna(listed.label)
+    if table is not None:
+        listed = listed.assign(**{name: table.text(name) for name in ("item", "group") if name in table.columns})
+    if members.empty and "item" in listed:  # Release 0.1.0 has a term's id only in those of its rows.
+        listed["cluster"] = listed["item"].str.extract(rf"^({kind.prefix}\d+)#")[0].fillna(listed.label)
 
     written = members[members.verdict == LISTED]
     source = _best_matches(listed, written, one_each=True)
@@ -140,7 +142,7 @@ def read_run(run: Path) -> pd.DataFrame:
     listed["verdict"] = listed.verdict.where(listed.verdict == STRAY, LISTED)
     deleted = written.drop(index=written.index[source[source >= 0]]).assign(verdict=STRAY)
     in_order = listed.iloc[np.argsort(source, kind="stable")]
-    return pd.concat([in_order, deleted, members[members.verdict != LISTED]], ignore_index=True)[COLUMNS]
+    return pd.concat([in_order, deleted, members[members.verdict != LISTED]], ignore_index=True)
 
 
 def _sources(paths: list[Path]) -> tuple[list[Path], list[Path]]:
@@ -208,7 +210,7 @@ def _best_matches(places: pd.DataFrame, members: pd.DataFrame, *, one_each: bool
 
 
 def _lasting_ids(before: pd.DataFrame, known: pd.DataFrame, kind: Kind) -> dict[str, str]:
-    """An id for each `new` cluster: that of an earlier one if they share half of the smaller, and else an unused one."""
+    """An id for each `new` cluster: that of an earlier one if they share half of the smaller, or an unused one."""
     old_sizes, new_sizes = known.cluster[known.verdict != STRAY].value_counts(), before.new.value_counts()
     shared = before[before.cluster.fillna("") != ""].groupby(["new", "cluster"]).size()
     ids: dict[str, str] = {}

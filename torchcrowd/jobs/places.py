@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import yaml
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.manifest_table import label_column, table_clips
@@ -21,7 +20,7 @@ from torchcrowd.data.spans import BOX_COLUMNS
 from torchcrowd.data.table import Table
 from torchcrowd.data.tables import open_table, write_table
 from torchcrowd.errors import InputError
-from torchcrowd.jobs.run_folder import is_run
+from torchcrowd.jobs.run_folder import command_of as command_of
 
 PLACE_COLUMNS = ["path", "start", "end", "channel", *BOX_COLUMNS]
 YES, NO, UNSURE = "yes", "no", "?"
@@ -30,14 +29,6 @@ SPELLINGS = (
     | dict.fromkeys(("no", "n", "false", "0", "0.0"), NO)
     | {"?": UNSURE, "": ""}
 )
-
-
-def command_of(folder: Path) -> str | None:
-    """The command that wrote a finished run, or None if this is no such folder."""
-    if not is_run(folder) or not (folder / "config.yaml").is_file():
-        return None
-    config = yaml.safe_load((folder / "config.yaml").read_bytes())
-    return None if "sweep" in config else config["job"]
 
 
 def as_list(paths: Path | list[Path] | None) -> list[Path]:
@@ -108,7 +99,7 @@ def follow_moves(places: pd.DataFrame, clips: Sequence[Clip]) -> pd.DataFrame:
     by_name = {file.name: str(file) for file in files if namesakes[file.name] == 1}
     gone = [path for path in places.path.unique() if not Path(path).exists()]
     moved = {path: by_name.get(Path(path).name, path) for path in gone}
-    return places.assign(path=places.path.map(moved).fillna(places.path).astype("str"))
+    return places.assign(path=pd.array([moved.get(path, path) for path in places.path], "str"))
 
 
 def same_places(first: pd.DataFrame, second: pd.DataFrame, on: Sequence[str] = ()) -> pd.DataFrame:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PurePosixPath
 
+import yaml
 from filelock import FileLock, Timeout
 
 from torchcrowd.errors import InputError
@@ -31,6 +32,24 @@ class Workspace:
 
 def is_run(folder: Path) -> bool:
     return (folder / RECEIPT).is_file()
+
+
+def command_of(folder: Path) -> str | None:
+    """The command that wrote a finished run, or None if this is no such folder."""
+    if not is_run(folder) or not (folder / "config.yaml").is_file():
+        return None
+    config = yaml.safe_load((folder / "config.yaml").read_bytes())
+    return None if "sweep" in config else config["job"]
+
+
+def is_continued(path: Path, command: str, config: object) -> bool:
+    """Whether an input is the run in --out, or a table in it, whose verdicts or names the new run takes over."""
+    given = getattr(config, "queries", None) or getattr(config, "names", None) or []
+    if path not in (given if isinstance(given, list) else [given]):
+        return False
+    run = path.parent if path.suffix.lower() in (".csv", ".xlsx") else path
+    out = getattr(config, "out", None) or Path("runs", command)
+    return run.resolve() == out.resolve() and command_of(run) == command
 
 
 @contextmanager

@@ -1,33 +1,34 @@
 """`torchcrowd search`: where else is this said?"""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data.annotations.reading import read_alignments
+from torchcrowd.data.audio import Clip
 from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, read_manifest
 from torchcrowd.data.tables import write_table
-from torchcrowd.dtw.events import LEAST_CONFIDENCE, best_labels, confidence, confident_limits
+from torchcrowd.dtw.events import LEAST_CONFIDENCE, best_labels, confidence
 from torchcrowd.dtw.options import ENCODER_FEEDBACK, SearchOptions
 from torchcrowd.dtw.scores import LIKELY_SCORE
-from torchcrowd.dtw.searching import MAX_QUERY_FRAMES, search
+from torchcrowd.dtw.searching import MAX_QUERY_FRAMES
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.terms import average_precisions, words_of_queries
 from torchcrowd.jobs.bands import box_of, share_bands, sound_of_files, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.corpus import Corpus, FrameSource, channel_column, whole_file
 from torchcrowd.jobs.exports import Exporter
+from torchcrowd.jobs.places import NO, YES, clips_of
 from torchcrowd.jobs.schema import SearchConfig
+from torchcrowd.jobs.search_hits import Seeker
+from torchcrowd.jobs.verdicts import Memory, recall
 from torchcrowd.options import subset
 from torchcrowd.report.terms import hit_sections, labelled_section
 
-CONFIRMED = ("yes", "y", "true", "1", "1.0", "x", "ok")
-UNCONFIRMED = ("", "no", "n", "false", "0", "0.0", "?")
-HIT_COLUMNS = ["query", "item", "start", "end", "cost", "own", *BOX_COLUMNS, "score", "group"]
+HIT_COLUMNS = ["query", "item", "start", "end", "cost", "own", *BOX_COLUMNS, "score", "group", "verdict", "path"]
 EVENT_COLUMNS = ["item", "start", "end", "label", "confidence", "path", *BOX_COLUMNS]
 ENCODER_GAIN = "finds half as many words again, and up to three times as many from other speakers"
 # Mean average precision is taken over this many hits of each query, however many are listed.
@@ -35,7 +36,10 @@ SCORED_HITS = 1000
 
 
 class _Found(NamedTuple):
-    """The examples' places, the listed hits, the longer ranking that --words scores, and the candidates for events."""
+    """The examples' places, the listed hits, the longer ranking that --words scores, and the candidates for events.
+
+    The places have their query's `threshold` for --precision.
+    """
 
     places: pd.DataFrame
     hits: pd.DataFrame
@@ -50,19 +54,21 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     if config.encoder and config.feedback is None and not config.posteriorgram:
         # With weaker frames, too many of the first hits are wrong.
         config = replace(config, feedback=ENCODER_FEEDBACK)
-    if config.audio is None or config.queries is None:
+    if config.audio is None or not config.queries:
         raise InputError("Pass --queries, the spoken examples, and --audio, the recordings to search.")
     options = subset(config, SearchOptions)
     manifest = read_manifest(config.audio, config)
     source = FrameSource(config, context, manifest.clips[0])
-    examples = read_manifest(config.queries, replace(config, tier=config.query_tier or config.tier))
-    queries, corpus = source.check(_confirmed(examples, config.queries, context)), source.check(manifest)
+    memory = recall(config, manifest.clips, context.say)
+    queries, corpus = _check_examples(memory, source), source.check(manifest)
+    verdicts = _check_verdicts(memory, source, corpus, config.precision)
+    memory.write(context.folder)
     exporter = Exporter(config, context, corpus.clips)
     options = replace(options, distance=source.distance(options.distance))
     words = None if config.words is None else read_alignments(config.words, "word", corpus.table.index, config)
     per = None if config.per is None else _groups_of(corpus, config.per)
     names = _query_names(queries)
-    labelled = "label" in queries.table and bool((queries.table["label"] != "").any())
+    labelled = bool((queries.table["label"] != "").any())
     gold = None
     if config.gold is not None:
         from torchcrowd.jobs.search_gold import Gold
@@ -76,7 +82,10 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     groups = [list(boxes)] if config.band or config.encoder else share_bands(boxes)
     grouped = [queries.keep(np.flatnonzero(names.isin(group))) for group in groups]
     results = [
-        _search(source, corpus, group, options, per, scored=words is not None, labelled=labelled) for group in grouped
+        _search(
+            source, corpus, group, verdicts, options, per, config.precision, scored=words is not None, labelled=labelled
+        )
+        for group in grouped
     ]
     places, hits, ranking, candidates = (_by_query(tables, list(boxes)) for tables in zip(*results, strict=True))
     source.advise(ENCODER_GAIN, corpus)
@@ -85,17 +94,22 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     )
     own_places = _in_corpus(places, corpus)
     hits["own"] = _overlaps(hits, own_places)
+    if config.precision == 1:
+        hits, candidates = (
+            spans[_overlaps(spans, own_places) | (spans.verdict == YES)] for spans in (hits, candidates)
+        )
     if (speakers := corpus.speakers) is not None:
         hits["group"] = speakers.loc[hits["item"]].to_numpy()
 
     write_table(hits.filter(HIT_COLUMNS).join(channel_column(hits)), context.folder / "hits.csv")
-    review = corpus.as_manifest(hits).assign(cost=hits.cost, score=hits.score, own=hits.own, verdict="")
+    review = corpus.as_manifest(hits).assign(cost=hits.cost, score=hits.score, own=hits.own, verdict=hits.verdict)
     write_table(review, context.folder / "review.csv")
-    outcome = _outcome(hits, ranking, places, own_places, words, context)
+    outcome = _outcome(hits, ranking, places, own_places, verdicts, words, context)
     if not labelled:
         exporter.write(hits)
         return outcome
-    events = best_labels(candidates, "relative_cost").assign(confidence=lambda kept: confidence(kept).round(3))
+    events = best_labels(candidates, "relative_cost")
+    events = events.assign(confidence=confidence(events).round(3).mask(events.verdict == YES, 1.0))
     write_table(events.filter(EVENT_COLUMNS).join(channel_column(events)), context.folder / "events.csv")
     exporter.write(events)
     context.say(f"events.csv has {len(events):,} sounds, each under the label that fits it best.")
@@ -106,8 +120,10 @@ def _search(
     source: FrameSource,
     corpus: Corpus,
     given: Corpus,
+    verdicts: pd.DataFrame,
     options: SearchOptions,
     per: list[str] | None,
+    precision: float | None,
     *,
     scored: bool,
     labelled: bool,
@@ -126,38 +142,34 @@ def _search(
 
     # An encoder hears a word better with the silence around it, which would only spoil the statistics of MFCCs.
     alone = () if source.settings.encoder else trimmed
-    prepared = source.tracks(corpus.clips, queries.clips, word_seconds, alone=alone)
-    tracks, query_tracks = prepared[: len(corpus.clips)], prepared[len(corpus.clips) :]
+    verdicts = verdicts[verdicts.label.isin(places["query"])]
+    judged = verdicts["clip"].dropna()
+    prepared = source.tracks(corpus.clips, [*queries.clips, *judged], word_seconds, alone=alone)
+    first_query, first_judged = len(corpus.clips), len(corpus.clips) + len(queries.clips)
+    tracks, query_tracks = prepared[:first_query], prepared[first_query:first_judged]
     if empty := [clip.item for clip, track in zip(queries.clips, query_tracks, strict=True) if not len(track.frames)]:
         raise InputError(f"--queries: no frame fits in {listing(empty)}. Lengthen the spans, or lower --hop.")
 
-    def find(settings: SearchOptions, groups: list[str] | None = None, only: list[str] | None = None) -> pd.DataFrame:
-        """With `only`, just those queries are sought, and their hits get no score."""
-        chosen = places if only is None else places[places["query"].isin(only)]
-        found = search(
-            [query_tracks[k] for k in chosen.index],
-            tracks,
-            labels=list(chosen["query"]),
-            groups=groups,
-            score=only is None,
-            device=context.device,
-            executor=context.executor,
-            progress=context.progress,
-            **asdict(settings),
-        )
-        figures = found.filter(["query", "cost", "score", "chance"]).round({"cost": 6, "score": 2})
-        return corpus.locate(found).join(figures).assign(label=found["query"])
+    verdicts = verdicts.assign(track=pd.Series(prepared[first_judged:], judged.index, object))
+    seeker = Seeker(corpus, tracks, places.assign(track=query_tracks), verdicts, options, context)
+    candidates = hits = seeker.find(options, per)
+    ranking = seeker.find(replace(options, top_k=SCORED_HITS, threshold=None)) if scored else hits
+    chance = seeker.scales.chance
+    unlimited = options.top_k is None and options.threshold is None and per is None
+    if precision is not None and precision < 1:
+        limits = seeker.cost_limits(precision)
+        places["threshold"] = places["query"].map(limits)
+        if unlimited and (limits > 0).any():
+            hits = seeker.find_within(options, limits)
+        candidates = hits = hits[hits.cost <= hits["query"].map(limits)]
+    elif labelled and len(hits) and unlimited and precision is None:
+        candidates = seeker.find_within(options, (1 - LEAST_CONFIDENCE) * chance)
 
-    candidates = hits = find(options, per)
-    ranking = find(replace(options, top_k=SCORED_HITS, threshold=None)) if scored else hits
-    chance = hits.groupby("query").chance.first()
-    if labelled and len(hits) and options.top_k is None and options.threshold is None and per is None:
-        deeper = [find(replace(options, threshold=limit), only=group) for group, limit in confident_limits(chance)]
-        candidates = pd.concat(deeper, ignore_index=True)
-        candidates["chance"] = chance.loc[candidates["query"]].to_numpy()
-        candidates = candidates[confidence(candidates) >= LEAST_CONFIDENCE]
     # Costs choose between labels better than confidences do, but each band's are on a scale of its own.
-    return _Found(places, hits, ranking, candidates.assign(relative_cost=candidates.cost / chance.mean()))
+    candidates = candidates.assign(relative_cost=candidates.cost / chance.mean())
+    known = seeker.known()
+    candidates = pd.concat([known.assign(relative_cost=-1.0), candidates], ignore_index=True)
+    return _Found(places, pd.concat([known, hits], ignore_index=True), ranking, candidates)
 
 
 def _with_events(outcome: Outcome, events: pd.DataFrame, scores: dict[str, float]) -> Outcome:
@@ -205,26 +217,38 @@ def _trim_queries(source: FrameSource, queries: Corpus) -> Corpus:
     return replace(queries, clips=[trimmed.get(k, clip) for k, clip in enumerate(queries.clips)])
 
 
-def _confirmed(manifest: Manifest, path: Path, context: Context) -> Manifest:
-    """Of a reviewed list of hits, only the confirmed rows are queries."""
-    if manifest.source is None or (column := manifest.source.find(["verdict"])) is None:
-        return manifest
-    verdicts = manifest.source.text(column).str.lower()
-    if len(unclear := np.flatnonzero(~verdicts.isin(CONFIRMED + UNCONFIRMED))):
-        place = manifest.source.place(unclear[0], column)
+def _check_examples(memory: Memory, source: FrameSource) -> Corpus:
+    examples = memory.examples
+    clips = clips_of(examples, examples["item"])
+    usable = source.check(Manifest(clips, notes=list(memory.notes)))
+    kept = set(map(id, usable.clips))
+    return replace(usable, table=examples[[id(clip) in kept for clip in clips]].set_index("item")[["label"]])
+
+
+def _check_verdicts(memory: Memory, source: FrameSource, corpus: Corpus, precision: float | None) -> pd.DataFrame:
+    """The verdicts on the queries' hits, each with its `clip`, or None if its recording can no longer be heard."""
+    verdicts, context = memory.verdicts[memory.verdicts.label.isin(memory.queries)], source.context
+    if precision is not None and not (verdicts.verdict == YES).any():
         raise InputError(
-            f"{place}: {verdicts.iloc[unclear[0]]!r} is not a verdict. Write yes or no, or leave it blank."
+            "--precision needs verdicts, and no hit is confirmed. Search without it, judge the hits with `listen` or "
+            "in hits.csv, and pass that run as --queries."
         )
-    if not (kept := verdicts.isin(CONFIRMED).to_numpy()).any():
-        raise InputError(f"{path}: no row is confirmed. Write yes in the verdict column of the hits that are right.")
-    context.say(f"{kept.sum():,} of the {len(kept):,} rows of {path.name} are confirmed, and serve as queries.")
-    return manifest.keep(kept)
+    clips = clips_of(verdicts, verdicts.label)
+    elsewhere = {whole_file(clip) for clip in clips} - {whole_file(clip) for clip in corpus.clips}
+    gone = {file.path for file in elsewhere if not source.can_read(file.path)}
+    if gone:
+        context.warn(f"{len(gone):,} judged recordings cannot be read ({listing(sorted(gone), 3)}), so teach nothing.")
+    if len(verdicts):
+        confirmed, rejected = ((verdicts.verdict == verdict).sum() for verdict in (YES, NO))
+        context.say(f"The queries learn from {confirmed:,} confirmed and {rejected:,} rejected hits.")
+    heard: list[Clip | None] = [None if whole_file(clip).path in gone else clip for clip in clips]
+    return verdicts.assign(clip=pd.Series(heard, verdicts.index, object))
 
 
 def _query_names(queries: Corpus) -> pd.Series:
     """Each example's query: its label, or else its own id."""
     items = queries.table.index.to_numpy()
-    labels = queries.table["label"].to_numpy() if "label" in queries.table else items
+    labels = queries.table["label"].to_numpy()
     return pd.Series(np.where(labels == "", items, labels))
 
 
@@ -264,26 +288,35 @@ def _outcome(
     ranking: pd.DataFrame,
     places: pd.DataFrame,
     own_places: pd.DataFrame,
+    verdicts: pd.DataFrame,
     words: pd.DataFrame | None,
     context: Context,
 ) -> Outcome:
     summary = places.groupby("query", sort=False).size().to_frame("examples")
     summary["hits"] = hits["query"].value_counts().reindex(summary.index, fill_value=0)
-    elsewhere = hits[~hits.own]
+    if len(verdicts):
+        for column, verdict in (("confirmed", YES), ("rejected", NO)):
+            counts = verdicts.label[verdicts.verdict == verdict].value_counts()
+            summary[column] = counts.reindex(summary.index, fill_value=0)
+    if "threshold" in places:
+        summary["threshold"] = places.groupby("query").threshold.first()
+    elsewhere = hits[~hits.own & (hits.verdict != YES)]
     summary["likely"] = (elsewhere.score >= LIKELY_SCORE).groupby(elsewhere["query"]).sum()
     summary["likely"] = summary.likely.fillna(0).astype(int)
     summary["best_cost"] = elsewhere.groupby("query").cost.min()
     context.say(
-        f"{summary.likely.sum():,} of the {len(elsewhere):,} hits away from the examples score {LIKELY_SCORE:g} or "
+        f"{summary.likely.sum():,} of the {len(elsewhere):,} new hits score {LIKELY_SCORE:g} or "
         "more, and are likely to be right."
     )
     figures: dict[str, float] = {"queries": len(summary), "hits": len(hits)}
     if words is not None:
         sought = words_of_queries(summary.index, own_places, words)
         ranking = ranking[~_overlaps(ranking, own_places)]
-        summary["average_precision"] = average_precisions(ranking, sought, own_places, words)
+        # A confirmed hit is no more a find than an example is.
+        given = pd.concat([own_places, hits.loc[hits.verdict == YES, own_places.columns]], ignore_index=True)
+        summary["average_precision"] = average_precisions(ranking, sought, given, words)
         figures["mean_average_precision"] = summary.average_precision.mean()
-        figures["listed_mean_average_precision"] = average_precisions(elsewhere, sought, own_places, words).mean()
+        figures["listed_mean_average_precision"] = average_precisions(elsewhere, sought, given, words).mean()
         scored = summary.average_precision.count()
         context.say(
             f"Mean average precision {figures['mean_average_precision']:.3f} at {SCORED_HITS:,} hits a query, and "

@@ -1,5 +1,7 @@
 """`segment`: find the sounds in whole recordings, and group them into a repertoire."""
 
+from dataclasses import replace
+
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
@@ -8,6 +10,7 @@ from torchcrowd.features.options import SegmentOptions
 from torchcrowd.jobs import events
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.exports import Exporter
+from torchcrowd.jobs.naming import Names
 from torchcrowd.jobs.schema import SegmentConfig
 from torchcrowd.options import subset
 from torchcrowd.pipeline.segments import as_spans, find_segments
@@ -22,6 +25,7 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
         context.say(note)
     truth = events.read_annotated(config, dataset, context)
     exporter = Exporter(config, context, dataset.clips or [])
+    names = Names("segment", config, context, dataset.clips or [])
 
     segments = find_segments(dataset, subset(config, SegmentOptions), config.seed, context.executor, context.progress)
     table = segments.table
@@ -35,7 +39,8 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
             f"Nothing stands out from the noise in {len(empty):,} recordings ({listing(empty, 5)}). "
             "For faint sounds, pass their --band."
         )
-    write_table(segments.manifest, context.folder / "segments.csv")
+    table = names.carry_over(table).reset_index(drop=True)
+    write_table(replace(segments, table=table).manifest.assign(cluster=table.cluster), context.folder / "segments.csv")
     exporter.write(as_spans(table, dataset))
 
     scores = events.score(table, truth, labelled=False)

@@ -30,15 +30,16 @@ class PairPicture(NamedTuple):
 def hit_sections(summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFrame) -> list[Section]:
     cards = []
     for number, (query, count) in enumerate(summary[["query", "hits"]].head(QUERIES_PLAYED).itertuples(index=False)):
-        best = hits[(hits["query"] == query) & ~hits.own].head(HITS_PLAYED)
+        best = hits[(hits["query"] == query) & ~hits.own & (hits.verdict == "")].head(HITS_PLAYED)
         given = examples[examples["query"] == query].head(EXAMPLES_PLAYED)
         drawn = pd.concat([given.head(1).assign(label="example"), best.assign(label="hit")])
         heard: list[Block] = [*_pictures(drawn, number), *_clips(given)]
-        heard.append(Tabular(_playable(best).assign(cost=best.cost)) if len(best) else "No hit elsewhere.")
+        heard.append(Tabular(_playable(best).assign(cost=best.cost)) if len(best) else "No new hit.")
         cards.append(Card(str(query), heard, badge=f"{count:,} hits"))
     advice = (
-        "Each query is followed by its best hits, leaving out its own place. A lower cost is a better match. To search "
-        "again with the right ones, write yes in the verdict column of review.csv and pass it as --queries."
+        "Each query is followed by its best hits, leaving out its own place and those that you have judged. A lower "
+        "cost is a better match. To improve the search, write yes or no in the verdict column of hits.csv, or judge "
+        "the hits with `listen`, and pass this run as --queries."
     )
     return [Section("Hits", [advice, *cards]), Section("Queries", [Tabular(summary)])]
 
