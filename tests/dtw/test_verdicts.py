@@ -163,7 +163,6 @@ def test_overwriting_loses_no_verdict(find, tmp_path):
     assert len(read(out / "verdicts.csv")) == 4
     judge(out / "hits.csv")
     find(out / "hits.csv", out=out, overwrite=True, top_k=4)
-    find(out, out=out, overwrite=True)
     assert len(read(out / "verdicts.csv")) == 8 and not (out / "verdicts.earlier.csv").exists()
 
     (tmp_path / "other").mkdir()

@@ -97,7 +97,7 @@ def test_segments_are_clustered_scored_exported_and_train_a_model(tmp_path):
     flags = {"gold": tmp_path / "marks.csv", "export": ["raven"], "clusters": 3}
     torchcrowd.run("segment", audio=tmp_path / "song.wav", out=out, **flags)
     segments = pd.read_csv(out / "segments.csv")
-    assert list(segments) == ["item", "path", "start", "end", "label", "group"]
+    assert list(segments) == ["item", "path", "start", "end", "label", "group", "cluster"]
     assert len(set(zip(segments.label, calls.label, strict=True))) == segments.label.nunique() == 3
     assert json.loads((out / "metrics.json").read_text())["event_f"] == 1
     boxes = pd.read_csv(next(out.glob("annotations/raven/*")), sep="\t")[calls.label == "flat"]

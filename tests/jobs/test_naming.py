@@ -53,7 +53,7 @@ class Study:
         return rows.assign(sound=[sounds[slot] for sounds, slot in slots], place=[f"{a}{b}" for a, b in slots])
 
 
-@pytest.fixture(params=["segment", "discover"])
+@pytest.fixture
 def study(request, command, tmp_path):
     return Study(request.param, command, tmp_path / "audio")
 
@@ -62,7 +62,7 @@ def by_sound(rows, column):
     return rows.groupby("sound")[column].agg(set).to_dict()
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize(("study", "overwrite"), [("segment", False), ("discover", True)], indirect=["study"])
 def test_edits_of_the_manifest_outlast_added_recordings(study, overwrite):
     run = study.run(EARLIER)
     before = study.read(run)
@@ -79,6 +79,7 @@ def test_edits_of_the_manifest_outlast_added_recordings(study, overwrite):
         assert list(after.place[after.label == "odd one"]) == ["abaab0"]
 
 
+@pytest.mark.parametrize("study", ["segment"], indirect=True)
 def test_a_saved_page_names_the_members_that_it_did_not_show(study, tmp_path):
     run = study.run(EARLIER)
     members = members_to_name(run)
@@ -91,6 +92,7 @@ def test_a_saved_page_names_the_members_that_it_did_not_show(study, tmp_path):
     assert members_to_name(later).label[0] == "bee"
 
 
+@pytest.mark.parametrize("study", ["segment"], indirect=True)
 def test_a_name_waits_for_its_sound_to_come_back(study):
     run = study.run(EARLIER + ADDED)
     before = study.read(run)

@@ -38,7 +38,8 @@ COLUMNS = [*PLACE_COLUMNS, "cluster", "label", "verdict"]
 # A member's verdict: it is in the run's manifest; it was struck out; or an earlier run found it, and this one did not.
 LISTED, STRAY, NOT_FOUND = "", NO, UNSURE
 SAME_MEMBER = 0.5  # of the longer span: a phrase is not the word that it holds
-CLEAR_MAJORITY = 2 / 3
+# A term that shares just one place with a named one is another word a third of the time.
+CLEAR_MAJORITY, FEWEST_WITNESSES = 2 / 3, 2
 
 
 class Kind(NamedTuple):
@@ -226,5 +227,6 @@ def _lasting_ids(before: pd.DataFrame, known: pd.DataFrame, kind: Kind) -> dict[
 
 def _agreed_names(before: pd.DataFrame) -> dict[str, str]:
     """The name of each `new` cluster in which a clear majority of the members that were known before had one name."""
-    shares = before.dropna(subset="label").groupby("new").label.value_counts(normalize=True)
-    return dict(shares.index[shares >= CLEAR_MAJORITY])
+    counts = before.dropna(subset="label").groupby(["new", "label"]).size()
+    shares = counts / counts.groupby("new").transform("sum")
+    return dict(counts.index[(shares >= CLEAR_MAJORITY) & (counts >= FEWEST_WITNESSES)])
