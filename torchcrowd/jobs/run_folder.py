@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PurePosixPath
 
+import yaml
 from filelock import FileLock, Timeout
 
 from torchcrowd.errors import InputError
 
 RECEIPT = ".torchcrowd.json"  # marks a finished run, and lists what torchcrowd wrote in it
 LOCK = ".torchcrowd.lock"  # marks work in progress
+VERDICTS = "verdicts.csv"  # torchcrowd writes it, but it is the user's work
 FORMAT_VERSION = 2
 # Format 1 lists its files without their digests, so any may have been edited, except these kinds.
 NEVER_EDITED = (".safetensors", ".html", ".json")
@@ -30,6 +32,24 @@ class Workspace:
 
 def is_run(folder: Path) -> bool:
     return (folder / RECEIPT).is_file()
+
+
+def command_of(folder: Path) -> str | None:
+    """The command that wrote a finished run, or None if this is no such folder."""
+    if not is_run(folder) or not (folder / "config.yaml").is_file():
+        return None
+    config = yaml.safe_load((folder / "config.yaml").read_bytes())
+    return None if "sweep" in config else config["job"]
+
+
+def is_continued(path: Path, command: str, config: object) -> bool:
+    """Whether an input is the run in --out, or a table in it, whose verdicts or names the new run takes over."""
+    given = getattr(config, "queries", None) or getattr(config, "names", None) or []
+    if path not in (given if isinstance(given, list) else [given]):
+        return False
+    run = path.parent if path.suffix.lower() in (".csv", ".xlsx") else path
+    out = getattr(config, "out", None) or Path("runs", command)
+    return run.resolve() == out.resolve() and command_of(run) == command
 
 
 @contextmanager
@@ -139,10 +159,12 @@ def _carry_over_users_files(old: Path, new: Path) -> dict[str, str]:
         }
     files = [name for name in _files(old) if name != RECEIPT]
     users = [name for name in files if not ((old / name).is_file() and written.get(name) == _digest(old / name))]
+    if VERDICTS in files and VERDICTS not in users and not _lines(old / VERDICTS) <= _lines(new / VERDICTS):
+        users.append(VERDICTS)
     taken = {*_files(new), *users}
     renamed = {}
     for name in users:
-        if (new / name).exists():
+        if (new / name).exists() or name == VERDICTS:  # under its own name, it would pass for the new run's
             if (new / name).is_file() and (old / name).is_file() and _digest(new / name) == _digest(old / name):
                 continue
             renamed[name] = next(other for other in _earlier_names(name) if other not in taken)
@@ -150,6 +172,10 @@ def _carry_over_users_files(old: Path, new: Path) -> dict[str, str]:
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(old / name, target, follow_symlinks=False)
     return renamed
+
+
+def _lines(path: Path) -> set[bytes]:
+    return set(path.read_bytes().splitlines()) if path.is_file() else set()
 
 
 def _earlier_names(name: str) -> Iterator[str]:
