@@ -21,6 +21,7 @@ FLAGS = {
     "predict": f"train {AUDIO} --detect true",
     "search": f"{AUDIO} --queries demo/data/audio/voice000.wav --export elan,raven,textgrid",
     "discover": AUDIO,
+    "listen": "train --annotator new --count 5",
     "evolve": f"{AUDIO} {LABELS} --rate 4000 --count 4 --rounds 2 {SHORT_SEARCH}",
     "iris": "--repeats 1 --folds 2",
     "emotion_tables": f"{CLASSES} --folds 2 --optimizers nsga2 --max_neurons 4 --max_iterations 5 {SHORT_SEARCH}",

@@ -110,7 +110,11 @@ def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
 
 def encode_excerpt(clip: Clip) -> bytes:
     """The clip's first seconds as MP3, at full volume. Ultrasonic recordings are slowed ten times, to be heard."""
-    samples = _read_excerpt(clip)
+    return encode_mp3(_read_excerpt(clip), PLAYBACK_RATE)
+
+
+def encode_mp3(samples: np.ndarray, rate: int) -> bytes:
+    """Samples that are to be played at `rate`, at full volume. The encoder resamples them to `PLAYBACK_RATE`."""
     samples = samples * (0.9 / max(float(np.abs(samples).max(initial=0.0)), 1e-6))
     encoded = io.BytesIO()
     with av.open(encoded, "w", format="mp3") as container:
@@ -118,7 +122,7 @@ def encode_excerpt(clip: Clip) -> bytes:
         assert isinstance(stream, av.AudioStream)
         stream.codec_context.bit_rate = 64_000
         frame = av.AudioFrame.from_ndarray(np.append(samples, np.float32(0))[None], format="fltp", layout="mono")
-        frame.sample_rate = PLAYBACK_RATE
+        frame.sample_rate = rate
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return encoded.getvalue()
 

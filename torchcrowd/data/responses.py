@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data import names, surveys, ticks
+from torchcrowd.data import answers, names, surveys, ticks
 from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn, choose_raters, describe_columns, find_rating_columns
 from torchcrowd.data.options import DatasetOptions, LabelOptions
 from torchcrowd.data.paths import match_ids, visible_files, with_suffixes
@@ -30,6 +30,13 @@ class TraitResponses:
     labels: pd.Categorical
     count: np.ndarray | None
     classes: list[Key] | None
+
+    def followed_by(self, more: "TraitResponses") -> "TraitResponses":
+        """For single ratings of the same classes."""
+        item = np.concatenate([self.item, more.item])
+        annotator = None if self.annotator is None else np.r_[self.annotator, more.annotator]
+        labels = pd.Categorical([*self.labels, *more.labels], self.labels.categories)
+        return replace(self, item=item, annotator=annotator, labels=labels)
 
 
 @dataclass(frozen=True)
@@ -60,11 +67,13 @@ def read_responses(labels: str | Path | Sequence[str | Path], options: LabelOpti
     paths = [Path(labels)] if isinstance(labels, str | Path) else list(map(Path, labels))
     if not paths or len({path.resolve() for path in paths}) < len(paths):
         raise InputError("--labels names no file, or one file twice. Name each once.")
-    if len(paths) == 1:
+    saved = [file for path in paths for file in answers.answer_files(path)]
+    if len(paths) == 1 and not saved:
         columns = find_rating_columns(_rating_tables(paths[0], options), paths[0], options)
     else:
         columns = [rated for path in paths for rated in _columns_to_merge(path, paths, options)]
         _refuse_unrelated_counts([rated for rated in columns if rated.counts])
+        columns += answers.answer_columns(saved, options, columns)
     if not isinstance(options, DatasetOptions):  # whose other inputs may have the column
         refuse_unknown_columns(tables_of(columns), options)
     return responses_in(columns, listing(paths), options)
@@ -83,7 +92,9 @@ def responses_in(columns: list[RatingColumn], source: object, options: LabelOpti
     """Items keep the order in which the tables first list them; those that nobody rated are left out."""
     tables = tables_of(columns)
     notes = _describe_tables(columns)
-    if any(rated.counts for rated in columns) and any(rated.rater or rated.rater_column for rated in columns):
+    named = [rated for rated in columns if rated.rater or rated.rater_column]
+    only_pages_name = 0 < len(named) < len(columns) and all(answers.is_saved(rated) for rated in named)
+    if only_pages_name or (named and any(rated.counts for rated in columns)):
         notes.append("Vote counts name no raters, so all the ratings are pooled as votes.")
         columns = [replace(rated, rater=None, rater_column=None) for rated in columns]
     annotators, rater_codes = _number_raters(columns, source, options)
@@ -96,7 +107,12 @@ def responses_in(columns: list[RatingColumn], source: object, options: LabelOpti
         parts = [_read_cells(rated, raters) for rated, raters in pairs if rated.trait == trait]
         item = np.concatenate([_items_of(part, item_codes, blank) for part in parts])
         annotator = None if annotators is None else np.concatenate([part.raters[part.rows] for part in parts])
-        traits |= _trait_responses(parts, item, annotator, source, options, notes)
+        if trait in traits and answers.is_saved(parts[0].rated):  # a page asks about each ticked tag on its own
+            yes_or_no = replace(options, ticks=False, classes=ticks.CLASSES, merge=None)
+            more = _trait_responses(parts, item, annotator, source, yes_or_no, notes)
+            traits[trait] = traits[trait].followed_by(more[trait])
+        else:
+            traits |= _trait_responses(parts, item, annotator, source, options, notes)
     if len(traits) > 1 and not options.traits:  # such as a checkbox that nobody ticked
         constant = [trait for trait, responses in traits.items() if len(responses.labels.unique()) < 2]
         if 0 < len(constant) < len(traits):
@@ -120,23 +136,26 @@ def tables_of(columns: list[RatingColumn]) -> list[Table]:
 
 
 def _rating_tables(path: Path, options: LabelOptions) -> list[Table]:
+    """All but those that a listening page saved."""
+    saved = answers.answer_files(path)
     if not path.is_dir():
-        return _sheets(path, options)
+        return [] if saved else _sheets(path, options)
     tables = []
-    for file in with_suffixes(visible_files(path), TABLE_SUFFIXES):
+    for file in with_suffixes([file for file in visible_files(path) if file not in saved], TABLE_SUFFIXES):
         if file.suffix.lower() in SHEET_SUFFIXES or Path(file.stem).suffix.lower() in SHEET_SUFFIXES:
             tables += _sheets(file, options)
         else:
             with suppress(InputError):  # a folder's JSON files and archives need not be tables
                 tables += [table for table in _sheets(file, options) if len(table) > 1 and table.find_item_column()]
-    if not tables:
+    if not tables and not saved:
         raise InputError(f"{path}: the folder holds no table. Name a file, or a folder with one table per rater.")
     return tables
 
 
 def _columns_to_merge(path: Path, paths: list[Path], options: LabelOptions) -> list[RatingColumn]:
     """One of several inputs. A flag applies to those that it fits, and a plain table is one rater's."""
-    tables = _rating_tables(path, options)
+    if not (tables := _rating_tables(path, options)):
+        return []
     table = tables[0]
     flags = ("label_column", "annotator_column", "trait_column")
     unfit: dict[str, Any] = {flag: None for flag in flags if not table.find([getattr(options, flag) or ""])}

@@ -57,10 +57,14 @@ class Drawing(NamedTuple):
     """Each axis has its ticks as (per cent, text). A recording that ends early gives a narrower picture."""
 
     width: int
-    png: bytes
+    shades: np.ndarray
     boxes: list[Box]
     times: list[tuple[float, str]]
     frequencies: list[tuple[float, str]]
+
+    @property
+    def png(self) -> bytes:
+        return grey_png(self.shades)
 
 
 def draw(picture: Spectrogram) -> Drawing | None:
@@ -77,14 +81,20 @@ def draw(picture: Spectrogram) -> Drawing | None:
         return None
     seconds = len(samples) / info.rate
     width = max(round(picture.width * min(seconds / (end - start), 1)), min(picture.width, LEAST_WIDTH))
-    marks = [mark for mark in picture.marks if mark.start < start + seconds and mark.end > start]
+    return draw_samples(samples, info.rate, start, picture.marks, width)
+
+
+def draw_samples(samples: np.ndarray, rate: int, start: float, marks: Sequence[Mark], width: int) -> Drawing:
+    """`start` is the time of the first sample, on the marks' clock."""
+    seconds = len(samples) / rate
+    marks = [mark for mark in marks if mark.start < start + seconds and mark.end > start]
     call = float(np.median([mark.end - mark.start for mark in marks])) if marks else seconds
     highest_box = max((mark.high or 0.0 for mark in marks), default=0.0)
     frame = min(call / FRAMES_PER_CALL, LONGEST_FRAME)
     if highest_box:  # a rumble needs long frames, whatever the rate
         frame = max(frame, min(FEWEST_SAMPLES / 2 / highest_box, call / 2))
-    decibels = _decibels(samples, max(round(frame * info.rate), FEWEST_SAMPLES), width)
-    step = info.rate / 2 / len(decibels)
+    decibels = _decibels(samples, max(round(frame * rate), FEWEST_SAMPLES), width)
+    step = rate / 2 / len(decibels)
     rows = min(math.ceil(ROOM_ABOVE_BOX * highest_box / step) or _sounding_rows(decibels), len(decibels))
     top = rows * step
 
@@ -98,7 +108,7 @@ def draw(picture: Spectrogram) -> Drawing | None:
     unit, name = (1000, "kHz") if top > 2000 else (1, "Hz")
     return Drawing(
         width,
-        grey_png(_shades(decibels[:rows])),
+        _shades(decibels[:rows]),
         [box(mark) for mark in marks],
         [(_per_cent(time - start, seconds), f"{time:.10g} s") for time in times],
         [(_per_cent(hertz, top), f"{hertz / unit:g} {name}") for hertz in _ticks(0.0, top, 5)],

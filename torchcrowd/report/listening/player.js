@@ -1,0 +1,115 @@
+// Showing and playing sounds. Web Audio plays an exact span at any speed, which an <audio> element does not.
+
+const SPEEDS = [1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2];
+const PAUSE_SECONDS = 0.35; // between sounds that are played in a row
+const MP3_DELAY = 1105 / 32000; // seconds of silence at the start, which some browsers do not remove
+
+// Strings among the children become text nodes, so users' text is never read as markup.
+function element(tag, attributes = {}, ...children) {
+  const node = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) node[name] = value;
+    else node.setAttribute(name, value);
+  }
+  node.append(...children);
+  return node;
+}
+
+// One sound and its spectrogram. Times are seconds of the recording, whatever the speed.
+class Sound {
+  constructor(number, description) {
+    Object.assign(this, JSON.parse(document.getElementById(`sound-${number}`).textContent));
+    const { left, width, bottom, height } = this.box;
+    const tick = (kind, side) => ([place, text]) =>
+      element("span", { class: kind, style: `${side}:${place}%`, "aria-hidden": true }, text);
+    this.cursor = element("div", { class: "cursor" });
+    this.plot = element(
+      "div",
+      { class: "plot", onclick: (event) => this.playFrom(event.clientX) },
+      element("img", {
+        src: `data:image/jpeg;base64,${this.jpeg}`,
+        alt: `Spectrogram of ${description}, which lasts ${Number((this.span[1] - this.span[0]).toPrecision(2))} s`,
+      }),
+      ...this.times.map(tick("time", "left")),
+      ...this.frequencies.map(tick("frequency", "bottom")),
+      this.cursor,
+    );
+    if (width < 100 || height < 100) {
+      const style = `left:${left}%;width:${width}%;bottom:${bottom}%;height:${height}%`;
+      this.plot.append(element("div", { class: "box", style }));
+    }
+  }
+
+  playFrom(clientX) {
+    const { left, width } = this.plot.getBoundingClientRect();
+    const seconds = (Math.max(clientX - left, 0) / width) * this.seconds;
+    // Nobody wants half a word: a click on a brief sound plays it whole.
+    const [start, end] = this.span;
+    const whole = end - start < 1.5 && start <= seconds && seconds <= end;
+    player.play([this], whole ? this.span : [Math.min(seconds, this.seconds), this.seconds]);
+  }
+
+  decode(context) {
+    this.buffer ??= context.decodeAudioData(Uint8Array.from(atob(this.mp3), (byte) => byte.charCodeAt(0)).buffer);
+    return this.buffer;
+  }
+}
+
+const player = {
+  context: null,
+  speed: null, // null leaves it to each sound
+  playing: null, // how to stop each sound that is playing or due
+
+  speedOf(sound) {
+    return this.speed ?? 1 / sound.slowdown;
+  },
+
+  // Each sound's own span in turn, or else this `span` of it.
+  async play(sounds, span) {
+    this.stop();
+    const playing = (this.playing = []);
+    if (navigator.audioSession) navigator.audioSession.type = "playback"; // or an iPhone on silent plays nothing
+    this.context ??= new AudioContext();
+    try {
+      const [buffers] = await Promise.all([
+        Promise.all(sounds.map((sound) => sound.decode(this.context))),
+        this.context.resume(),
+      ]);
+      if (this.playing !== playing) return;
+      let delay = 0;
+      for (const [number, sound] of sounds.entries()) {
+        const isLast = number === sounds.length - 1;
+        delay += this.schedule(sound, buffers[number], span ?? sound.span, delay, isLast) + PAUSE_SECONDS;
+      }
+    } catch (error) {
+      this.stop();
+      announce(`This browser cannot play the sound (${error.message}). Try another.`);
+    }
+  },
+
+  // Returns how long it will take.
+  schedule(sound, buffer, [start, end], delay, isLast) {
+    const speed = this.speedOf(sound);
+    const seconds = (end - start) / speed;
+    const excess = buffer.duration - sound.seconds * sound.stretch;
+    const source = new AudioBufferSourceNode(this.context, { buffer, playbackRate: speed * sound.stretch });
+    source.connect(this.context.destination);
+    const offset = start * sound.stretch + (excess > MP3_DELAY ? MP3_DELAY : 0);
+    source.start(this.context.currentTime + delay, offset, (end - start) * sound.stretch);
+    if (isLast) source.onended = () => this.stop();
+
+    const frames = [start, end].map((time) => ({ left: `${(100 * time) / sound.seconds}%`, opacity: 1 }));
+    const sweep = sound.cursor.animate(frames, { delay: 1000 * delay, duration: 1000 * seconds });
+    this.playing.push(() => {
+      source.onended = null;
+      source.stop();
+      sweep.cancel();
+    });
+    return seconds;
+  },
+
+  stop() {
+    this.playing?.forEach((stop) => stop());
+    this.playing = null;
+  },
+};
