@@ -1,5 +1,6 @@
 """The listening page for ratings: after `train` or `aggregate`, or to start a study. It is blind."""
 
+import json
 import math
 import shutil
 import zlib
@@ -13,7 +14,7 @@ from torchcrowd.data import answers
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.data.manifest import read_manifest
-from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.options import AudioOptions, DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
@@ -22,7 +23,7 @@ from torchcrowd.jobs.context import Context
 from torchcrowd.jobs.places import as_list
 from torchcrowd.jobs.queue import first_items, next_items
 from torchcrowd.jobs.schema import ListenConfig
-from torchcrowd.options import subset
+from torchcrowd.options import changed_flags, subset
 from torchcrowd.pipeline.traits import stack_traits
 from torchcrowd.report.listening.form import NEXT_RUN, SAVED, Card, Form, Question, choice, slider
 from torchcrowd.report.listening.sounds import Excerpt
@@ -43,10 +44,11 @@ def new_study(config: ListenConfig, context: Context) -> Form:
     clips = {clip.item: clip for clip in manifest.clips}
     questions = [_question(trait, config.classes, config.range) for trait in config.traits or [ONLY_TRAIT]]
 
-    flags: list[object] = ["--audio", config.audio]
-    flags += ["--tier", config.tier] if config.tier else []
-    flags += ["--scale", "continuous"] if config.classes is None else ["--classes", *config.classes]
-    next_step = ["train", *flags, "--labels", SAVED]
+    flags = {flag: getattr(config, flag) for flag in changed_flags(subset(config, AudioOptions))}
+    flags |= {"scale": "continuous"} if config.classes is None else {"classes": config.classes}
+    next_step = ["train", "--labels", SAVED]
+    for flag, value in flags.items():
+        next_step += [f"--{flag}", str(value) if isinstance(value, str | Path) else json.dumps(value, ensure_ascii=False)]
     return _form(queue, [clips[item] for item in queue["item"]], questions, next_step, config)
 
 

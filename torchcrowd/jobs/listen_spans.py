@@ -14,7 +14,7 @@ from torchcrowd.jobs.verdicts import hits_to_judge
 from torchcrowd.report.listening.form import NEXT_RUN, SAVED, Card, Form, Question, Row, choice
 from torchcrowd.report.listening.sounds import Excerpt
 
-HIT_MARGIN, EXAMPLE_MARGIN, MEMBER_MARGIN = 3.0, 0.25, 0.25
+HIT_MARGIN, MEMBER_MARGIN = 3.0, 0.25
 HIT_WIDTH, MEMBER_WIDTH = 480, 200
 # A cluster's most typical members show what it is, and its least typical are the likely strays.
 TYPICAL, UNTYPICAL = 4, 8
@@ -32,7 +32,7 @@ def hits(config: ListenConfig, context: Context) -> Form:
     table = _as_text(chosen.drop(columns=["clip", "example"]))
     cards = []
     for row, clip, example in zip(_rows(table), chosen["clip"], chosen.example, strict=True):
-        beside = example and Excerpt(example, EXAMPLE_MARGIN, HIT_WIDTH)
+        beside = example and Excerpt(example, HIT_MARGIN, HIT_WIDTH)
         cards.append(
             Card([Excerpt(clip, HIT_MARGIN, HIT_WIDTH)], [row], {"item": clip.item} | row, row["label"], beside)
         )

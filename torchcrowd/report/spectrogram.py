@@ -61,6 +61,7 @@ class Drawing(NamedTuple):
     boxes: list[Box]
     times: list[tuple[float, str]]
     frequencies: list[tuple[float, str]]
+    top: float  # Hz
 
     @property
     def png(self) -> bytes:
@@ -112,6 +113,7 @@ def draw_samples(samples: np.ndarray, rate: int, start: float, marks: Sequence[M
         [box(mark) for mark in marks],
         [(_per_cent(time - start, seconds), f"{time:.10g} s") for time in times],
         [(_per_cent(hertz, top), f"{hertz / unit:g} {name}") for hertz in _ticks(0.0, top, 5)],
+        top,
     )
 
 
@@ -119,7 +121,7 @@ def _decibels(samples: np.ndarray, size: int, width: int) -> np.ndarray:
     """[frequencies, columns]. Frames overlap and a column keeps its loudest, so no click falls between two pixels."""
     per_column = math.ceil(2 * len(samples) / size / width)
     centres = ((np.arange(width * per_column) + 0.5) * len(samples) / (width * per_column)).astype(int)
-    padded = np.pad(np.nan_to_num(samples - samples.mean()), (size // 2, size))
+    padded = np.pad(np.nan_to_num(samples - samples.mean()), (size // 2, size), "reflect")  # zeros would draw a click
     frames = np.lib.stride_tricks.sliding_window_view(padded, size)[centres] * np.hanning(size).astype(np.float32)
     magnitudes = np.abs(np.fft.rfft(frames, max(2 ** math.ceil(math.log2(size)), 2 * ROWS))[:, :-1])
     return 20 * np.log10(magnitudes.reshape(width, per_column, -1).max(1).T + 1e-12)

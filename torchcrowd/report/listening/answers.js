@@ -1,4 +1,5 @@
-// A rater's answers: kept in the browser, undone, and written as CSV. The scripts are joined into one module.
+// A rater's answers: kept in the browser, undone, and written as CSV. The scripts are joined into one, this first.
+"use strict";
 
 const form = JSON.parse(document.getElementById("form").textContent);
 const CANNOT_TELL = null; // an unanswered question has no value at all

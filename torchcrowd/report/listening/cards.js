@@ -10,6 +10,7 @@ const CARDS = {
   verdicts(card, number) {
     const hit = new Sound(card.sounds[0], "the hit");
     const examples = card.example === null ? [] : [new Sound(card.example, "the example")];
+    shareAxis([...examples, hit]);
     const figure = (caption, sound) => element("figure", {}, element("figcaption", {}, caption), sound.plot);
     const keys = {
       c: () => player.play([hit], [0, hit.seconds]),
@@ -28,6 +29,7 @@ const CARDS = {
 
   names(card, number, answers) {
     const sounds = card.sounds.map((sound, place) => new Sound(sound, `sound ${place + 1}`));
+    shareAxis(sounds);
     let selected = -1;
 
     const show = () => {

@@ -9,6 +9,7 @@ let place = 0;
 let shown = null; // the card's sounds, from CARDS
 let asked = []; // its questions, from askQuestion
 let active = 0; // the question that keys answer
+let waiting = false; // for the rest of the file
 
 function announce(text) {
   byId("status").textContent = text;
@@ -17,7 +18,7 @@ function announce(text) {
 function showProgress() {
   const left = answers.openCards().length;
   byId("progress").value = END - left;
-  byId("left").textContent = `${left} of ${END} left${answers.unsaved ? "; not yet saved to a file" : ""}`;
+  byId("left").textContent = `${left} of ${END} left${answers.unsaved ? ", unsaved" : ""}`;
   byId("undo").disabled = !answers.history.length;
   byId("resume").hidden = !left;
   byId("end-heading").textContent = left ? `This is the end, and ${left} of ${END} are unanswered` : "All are answered";
@@ -25,9 +26,25 @@ function showProgress() {
   if (place === END) byId("csv").value = answers.csv();
 }
 
+function isLoaded(card) {
+  return [...card.sounds, card.example].every((sound) => sound === null || Sound.isLoaded(sound));
+}
+
 function goTo(number, question) {
   player.stop();
-  place = Math.min(Math.max(number, 0), END);
+  let wanted = Math.min(Math.max(number, 0), END);
+  const isMissing = wanted < END && !isLoaded(form.cards[wanted]);
+  waiting = byId("card").inert = byId("steps").inert = isMissing && document.readyState === "loading";
+  byId("loading").hidden = !isMissing;
+  if (waiting) {
+    setTimeout(goTo, 50, number, question);
+    return;
+  }
+  if (isMissing) {
+    byId("loading").textContent = "This file is cut short. Save your answers, and ask for the page again.";
+    wanted = END;
+  }
+  place = wanted;
   byId("card").hidden = place === END;
   byId("end").hidden = place < END;
   byId("back").disabled = place === 0;
@@ -156,7 +173,7 @@ function belongsToControl({ key, target }) {
 }
 
 function onKey(event) {
-  if (!answers || event.defaultPrevented || event.isComposing) return;
+  if (!answers || waiting || event.defaultPrevented || event.isComposing) return;
   const key = event.key.toLowerCase();
   let action;
   if (event.ctrlKey || event.metaKey || event.altKey) {
@@ -233,7 +250,7 @@ for (const setting of [byId("autoplay"), byId("shortcuts")]) {
 addEventListener("keydown", onKey);
 // After a click, Space should play, not press that button again.
 addEventListener("click", (event) => {
-  if (event.detail && event.target.closest?.("#card button, header button") && place < END) {
+  if (event.detail && event.target.closest?.("#card button, header button") && place < END && !waiting) {
     asked[active].group.focus({ preventScroll: true });
   }
 });

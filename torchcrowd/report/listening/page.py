@@ -69,6 +69,7 @@ def _sound_data(sound: Sound, slowdown: int) -> dict[str, Any]:
         "stretch": sound.stretch,
         "slowdown": slowdown,
         "box": sound.drawing.boxes[0]._asdict(),
+        "top": sound.drawing.top,
         "times": sound.drawing.times,
         "frequencies": sound.drawing.frequencies,
     }

@@ -2,6 +2,8 @@
 
 const SPEEDS = [1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2];
 const PAUSE_SECONDS = 0.35; // between sounds that are played in a row
+const LEAD_SECONDS = 0.05; // so that the audio thread is not late for the first samples
+const FADE_SECONDS = 0.003; // a span that is cut from a recording would click
 const MP3_DELAY = 1105 / 32000; // seconds of silence at the start, which some browsers do not remove
 
 // Strings among the children become text nodes, so users' text is never read as markup.
@@ -17,27 +19,35 @@ function element(tag, attributes = {}, ...children) {
 
 // One sound and its spectrogram. Times are seconds of the recording, whatever the speed.
 class Sound {
+  static isLoaded(number) {
+    return Boolean(document.getElementById(`sound-${number}`)?.nextElementSibling);
+  }
+
   constructor(number, description) {
     Object.assign(this, JSON.parse(document.getElementById(`sound-${number}`).textContent));
     const { left, width, bottom, height } = this.box;
-    const tick = (kind, side) => ([place, text]) =>
-      element("span", { class: kind, style: `${side}:${place}%`, "aria-hidden": true }, text);
-    this.cursor = element("div", { class: "cursor" });
-    this.plot = element(
-      "div",
-      { class: "plot", onclick: (event) => this.playFrom(event.clientX) },
-      element("img", {
-        src: `data:image/jpeg;base64,${this.jpeg}`,
-        alt: `Spectrogram of ${description}, which lasts ${Number((this.span[1] - this.span[0]).toPrecision(2))} s`,
-      }),
-      ...this.times.map(tick("time", "left")),
-      ...this.frequencies.map(tick("frequency", "bottom")),
-      this.cursor,
-    );
+    const alt = `Spectrogram of ${description}, which lasts ${Number((this.span[1] - this.span[0]).toPrecision(2))} s`;
+    this.picture = element("div", { class: "picture" }, element("img", { src: `data:image/jpeg;base64,${this.jpeg}`, alt }));
     if (width < 100 || height < 100) {
       const style = `left:${left}%;width:${width}%;bottom:${bottom}%;height:${height}%`;
-      this.plot.append(element("div", { class: "box", style }));
+      this.picture.append(element("div", { class: "box", style }));
     }
+    this.cursor = element("div", { class: "cursor" });
+    this.plot = element("div", { class: "plot", onclick: (event) => this.playFrom(event.clientX) });
+    this.drawOn(this);
+  }
+
+  // Shows the picture on the frequency axis of `reference`, which is a sound too.
+  drawOn(reference) {
+    const tick = (kind, side) => ([place, text]) =>
+      element("span", { class: kind, style: `${side}:${place}%`, "aria-hidden": true }, text);
+    this.picture.style.height = `${(100 * this.top) / reference.top}%`;
+    this.plot.replaceChildren(
+      element("div", { class: "frame" }, this.picture),
+      ...this.times.map(tick("time", "left")),
+      ...reference.frequencies.map(tick("frequency", "bottom")),
+      this.cursor,
+    );
   }
 
   playFrom(clientX) {
@@ -53,6 +63,12 @@ class Sound {
     this.buffer ??= context.decodeAudioData(Uint8Array.from(atob(this.mp3), (byte) => byte.charCodeAt(0)).buffer);
     return this.buffer;
   }
+}
+
+// Sounds that are to be compared get one frequency axis, which holds all of most of them.
+function shareAxis(sounds) {
+  const rising = [...sounds].sort((one, other) => one.top - other.top);
+  sounds.forEach((sound) => sound.drawOn(rising[Math.floor(0.75 * sounds.length)]));
 }
 
 const player = {
@@ -93,13 +109,18 @@ const player = {
     const seconds = (end - start) / speed;
     const excess = buffer.duration - sound.seconds * sound.stretch;
     const source = new AudioBufferSourceNode(this.context, { buffer, playbackRate: speed * sound.stretch });
-    source.connect(this.context.destination);
+    const when = this.context.currentTime + LEAD_SECONDS + delay;
+    const fade = Math.min(FADE_SECONDS, seconds / 10);
+    const volume = new GainNode(this.context, { gain: 0 });
+    volume.gain.setValueAtTime(0, when).linearRampToValueAtTime(1, when + fade);
+    volume.gain.setValueAtTime(1, when + seconds - fade).linearRampToValueAtTime(0, when + seconds);
+    source.connect(volume).connect(this.context.destination);
     const offset = start * sound.stretch + (excess > MP3_DELAY ? MP3_DELAY : 0);
-    source.start(this.context.currentTime + delay, offset, (end - start) * sound.stretch);
+    source.start(when, offset, (end - start) * sound.stretch);
     if (isLast) source.onended = () => this.stop();
 
     const frames = [start, end].map((time) => ({ left: `${(100 * time) / sound.seconds}%`, opacity: 1 }));
-    const sweep = sound.cursor.animate(frames, { delay: 1000 * delay, duration: 1000 * seconds });
+    const sweep = sound.cursor.animate(frames, { delay: 1000 * (LEAD_SECONDS + delay), duration: 1000 * seconds });
     this.playing.push(() => {
       source.onended = null;
       source.stop();
