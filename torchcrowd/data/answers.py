@@ -1,5 +1,6 @@
 """Ratings saved by a listening page. They have one layout, whatever the flags say of the files beside them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -49,12 +50,11 @@ def answer_columns(files: Sequence[Path], options: LabelOptions, beside: Sequenc
     return columns
 
 
-def undecided(labels: Path | Sequence[Path] | None, annotator: str) -> set[str]:
+def undecided(labels: Sequence[Path], annotator: str) -> set[str]:
     """The items of which this rater said "cannot tell", to every question."""
-    paths = [labels] if isinstance(labels, Path) else labels or []
     items: set[str] = set()
-    for table in _latest_answers([file for path in paths for file in answer_files(path)], LabelOptions()):
-        own = table.text("annotator") == compose(annotator)
+    for table in _latest_answers([file for path in labels for file in answer_files(path)], LabelOptions()):
+        own = table.text("annotator") == compose(annotator).strip()
         blank = (table.text("label") == "")[own].groupby(table.ids[own]).all()
         items.update(blank.index[blank])
     return items
@@ -63,7 +63,8 @@ def undecided(labels: Path | Sequence[Path] | None, annotator: str) -> set[str]:
 def _is_saved_page(file: Path) -> bool:
     with file.open("rb") as content:
         header = content.readline(HEADER_BYTES)
-    return all(column.encode() in header for column in COLUMNS if column != "trait")
+    headings = set(re.findall(r"\w+", header.decode("ascii", "ignore")))
+    return headings | {"trait"} >= set(COLUMNS)
 
 
 def _latest_answers(files: Sequence[Path], options: LabelOptions) -> list[Table]:

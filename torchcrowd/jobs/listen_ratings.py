@@ -40,7 +40,7 @@ def new_study(config: ListenConfig, context: Context) -> Form:
     manifest = read_manifest(config.audio, config)
     for note in manifest.notes:
         context.say(note)
-    queue = first_items(manifest.items, config.annotator or "", config.count, panel=config.panel, seed=config.seed)
+    queue = first_items(manifest.items, config.annotator, config.count, panel=config.panel, seed=config.seed)
     clips = {clip.item: clip for clip in manifest.clips}
     questions = [_question(trait, config.classes, config.range) for trait in config.traits or [ONLY_TRAIT]]
 
@@ -48,7 +48,10 @@ def new_study(config: ListenConfig, context: Context) -> Form:
     flags |= {"scale": "continuous"} if config.classes is None else {"classes": config.classes}
     next_step = ["train", "--labels", SAVED]
     for flag, value in flags.items():
-        next_step += [f"--{flag}", str(value) if isinstance(value, str | Path) else json.dumps(value, ensure_ascii=False)]
+        next_step += [
+            f"--{flag}",
+            str(value) if isinstance(value, str | Path) else json.dumps(value, ensure_ascii=False),
+        ]
     return _form(queue, [clips[item] for item in queue["item"]], questions, next_step, config)
 
 
@@ -62,9 +65,10 @@ def after_run(config: ListenConfig, context: Context) -> Form:
         config.run,
         config.annotator,
         config.count,
-        audio=config.audio,
+        audio=subset(config, AudioOptions),
         retests=config.retests,
         panel=config.panel,
+        exclude=answers.undecided(as_list(earlier.labels), config.annotator or ""),
         seed=config.seed,
         device=context.device,
         say=context.say,

@@ -70,9 +70,12 @@ class Answers {
     return [...form.cards.keys()].filter((card) => this.openQuestions(card).length);
   }
 
+  rows() {
+    return form.cards.flatMap((card, number) => ROWS[form.mode](card, this.of(number), this.rater));
+  }
+
   csv() {
-    const rows = form.cards.flatMap((card, number) => ROWS[form.mode](card, this.of(number), this.rater));
-    const lines = [...rows, ...form.other_rows].map((row) => form.columns.map((column) => row[column] ?? ""));
+    const lines = [...this.rows(), ...form.other_rows].map((row) => form.columns.map((column) => row[column] ?? ""));
     return [form.columns, ...lines].map((cells) => cells.map(csvCell).join(",") + "\r\n").join("");
   }
 

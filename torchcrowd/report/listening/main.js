@@ -22,7 +22,9 @@ function showProgress() {
   byId("undo").disabled = !answers.history.length;
   byId("resume").hidden = !left;
   byId("end-heading").textContent = left ? `This is the end, and ${left} of ${END} are unanswered` : "All are answered";
-  byId("saved").textContent = answers.unsaved ? "Save the answers, and send back the file." : "There is nothing new to save.";
+  byId("saved").textContent = answers.unsaved
+    ? "Save the answers, and send back the file."
+    : "There is nothing new to save.";
   if (place === END) byId("csv").value = answers.csv();
 }
 
@@ -121,6 +123,10 @@ function undo() {
 }
 
 function save() {
+  if (!answers.rows().length) {
+    announce("There is no answer to save yet.");
+    return;
+  }
   const name = answers.save();
   showProgress();
   announce(`Saved as ${name}, among your downloads.`);
@@ -214,7 +220,8 @@ function welcome() {
     if (rater || !asksName) start(rater);
     else announce("Type your name first.");
   };
-  const resume = (rater) => element("button", { onclick: () => start(rater) }, "Continue as ", element("bdi", {}, rater));
+  const resume = (rater) =>
+    element("button", { onclick: () => start(rater) }, "Continue as ", element("bdi", {}, rater));
   byId("starts").append(...earlier.map(resume));
   byId("start").onclick = begin;
   byId("name").onkeydown = onEnter(begin);

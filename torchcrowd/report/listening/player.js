@@ -27,7 +27,11 @@ class Sound {
     Object.assign(this, JSON.parse(document.getElementById(`sound-${number}`).textContent));
     const { left, width, bottom, height } = this.box;
     const alt = `Spectrogram of ${description}, which lasts ${Number((this.span[1] - this.span[0]).toPrecision(2))} s`;
-    this.picture = element("div", { class: "picture" }, element("img", { src: `data:image/jpeg;base64,${this.jpeg}`, alt }));
+    this.picture = element(
+      "div",
+      { class: "picture" },
+      element("img", { src: `data:image/jpeg;base64,${this.jpeg}`, alt }),
+    );
     if (width < 100 || height < 100) {
       const style = `left:${left}%;width:${width}%;bottom:${bottom}%;height:${height}%`;
       this.picture.append(element("div", { class: "box", style }));
@@ -39,8 +43,10 @@ class Sound {
 
   // Shows the picture on the frequency axis of `reference`, which is a sound too.
   drawOn(reference) {
-    const tick = (kind, side) => ([place, text]) =>
-      element("span", { class: kind, style: `${side}:${place}%`, "aria-hidden": true }, text);
+    const tick =
+      (kind, side) =>
+      ([place, text]) =>
+        element("span", { class: kind, style: `${side}:${place}%`, "aria-hidden": true }, text);
     this.picture.style.height = `${(100 * this.top) / reference.top}%`;
     this.plot.replaceChildren(
       element("div", { class: "frame" }, this.picture),

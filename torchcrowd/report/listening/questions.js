@@ -8,7 +8,12 @@ function answerButton(text, key, pressed, confirm, attributes = {}) {
   // The second click of a double click would answer the next item, unheard.
   const onclick = (event) => event.detail < 2 && confirm();
   const state = { "aria-pressed": pressed, ...(key && { "aria-keyshortcuts": key.toUpperCase() }) };
-  return element("button", { onclick, ...state, ...attributes }, element("bdi", {}, text), ...(key === text ? [] : hint));
+  return element(
+    "button",
+    { onclick, ...state, ...attributes },
+    element("bdi", {}, text),
+    ...(key === text ? [] : hint),
+  );
 }
 
 function onEnter(action) {
@@ -48,7 +53,11 @@ const QUESTIONS = {
   // An untouched slider is no answer, wherever its thumb lies.
   slider({ text, limits: [min, max, step] }, value, reply) {
     const track = element("input", { type: "range", min, max, step, "aria-label": text });
-    const field = element("input", { class: "number", inputmode: "decimal", "aria-label": `${text} (${min} to ${max})` });
+    const field = element("input", {
+      class: "number",
+      inputmode: "decimal",
+      "aria-label": `${text} (${min} to ${max})`,
+    });
     const typed = () => {
       const number = field.value.trim() ? Number(field.value.replace(",", ".")) : NaN;
       return min <= number && number <= max ? String(number) : undefined;
@@ -86,7 +95,13 @@ const QUESTIONS = {
   },
 
   name({ text }, value, reply, card) {
-    const field = element("input", { class: "name", "aria-label": text, dir: "auto", autocapitalize: "off", spellcheck: false });
+    const field = element("input", {
+      class: "name",
+      "aria-label": text,
+      dir: "auto",
+      autocapitalize: "off",
+      spellcheck: false,
+    });
     field.value = value ?? card.rows[0].label;
     field.oninput = () => reply.draft(field.value.trim() || undefined);
     field.onkeydown = onEnter(() => reply.confirm(field.value.trim() || CANNOT_TELL));
