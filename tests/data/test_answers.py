@@ -90,3 +90,12 @@ def test_a_page_saved_twice_counts_once_and_another_page_is_a_retest(tmp_path):
 def test_nothing_but_cannot_tell_is_refused(tmp_path):
     with pytest.raises(InputError, match="cannot tell"):
         read(save(tmp_path / "new.csv", [("a", "ann", "")]))
+
+
+def test_a_copy_from_a_spreadsheet_is_still_the_same_page(tmp_path):
+    text = save(tmp_path / "a.csv", [("a", "ann", "x"), ("b", "ann", "y")]).read_text("utf-8-sig")
+    (tmp_path / "b.csv").write_text("sep=;\n" + text.replace(",", ";").replace("listen_page", "Listen Page"))
+    assert read(tmp_path)["label"] == [("a", "ann", "x"), ("b", "ann", "y")]
+    (tmp_path / "b.csv").write_text(text.replace("annotator", "who"))
+    with pytest.raises(InputError, match="lacks annotator"):
+        read(tmp_path)

@@ -1,6 +1,5 @@
 """Ratings saved by a listening page. They have one layout, whatever the flags say of the files beside them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from torchcrowd.data import names
 from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn
 from torchcrowd.data.options import LabelOptions
 from torchcrowd.data.paths import compose, visible_files, with_suffixes
@@ -18,7 +18,7 @@ from torchcrowd.errors import InputError, listing
 
 PAGE_COLUMN = "listen_page"
 COLUMNS = ("item", "annotator", "trait", "label", PAGE_COLUMN, "timestamp")
-HEADER_BYTES = 200
+HEADER_BYTES = 1000
 
 
 def answer_files(path: Path) -> list[Path]:
@@ -62,14 +62,23 @@ def undecided(labels: Sequence[Path], annotator: str) -> set[str]:
 
 def _is_saved_page(file: Path) -> bool:
     with file.open("rb") as content:
-        header = content.readline(HEADER_BYTES)
-    headings = set(re.findall(r"\w+", header.decode("ascii", "ignore")))
-    return headings | {"trait"} >= set(COLUMNS)
+        beginning = names.name_key(content.read(HEADER_BYTES).decode("ascii", "ignore"))
+    return names.name_key(PAGE_COLUMN) in beginning and "timestamp" in beginning
+
+
+def _open_page(file: Path, options: LabelOptions) -> Table:
+    """With the headings spelt as the page wrote them."""
+    table = open_table(file, replace(options, item_column=None))
+    spelling = {table.find([column]): column for column in COLUMNS}
+    headings = [spelling.get(column, column) for column in table.columns]
+    if absent := [column for column in COLUMNS if column not in (*headings, "trait")]:
+        raise InputError(f"{file}: a listening page saved it, but it lacks {listing(absent)}. Save it again.")
+    return replace(table, cells=table.cells.rename_columns(headings))
 
 
 def _latest_answers(files: Sequence[Path], options: LabelOptions) -> list[Table]:
     """A rater may save a page half-way and again at the end. Each answer then counts once, as it was last given."""
-    tables = [open_table(file, replace(options, item_column=None)) for file in files]
+    tables = [_open_page(file, options) for file in files]
     if not tables:
         return []
     keys = ["item", "annotator", PAGE_COLUMN]

@@ -32,10 +32,11 @@ class Sound {
       { class: "picture" },
       element("img", { src: `data:image/jpeg;base64,${this.jpeg}`, alt }),
     );
-    if (width < 100 || height < 100) {
-      const style = `left:${left}%;width:${width}%;bottom:${bottom}%;height:${height}%`;
-      this.picture.append(element("div", { class: "box", style }));
-    }
+    this.frame = element("div", { class: "frame" }, this.picture);
+    const style = `left:${left}%;width:${width}%;bottom:${bottom}%;height:${height}%`;
+    // A box of frequencies is scaled with the picture. One that only marks time fills the frame.
+    if (height < 100) this.picture.append(element("div", { class: "box", style }));
+    else if (width < 100) this.frame.append(element("div", { class: "box", style }));
     this.cursor = element("div", { class: "cursor" });
     this.plot = element("div", { class: "plot", onclick: (event) => this.playFrom(event.clientX) });
     this.drawOn(this);
@@ -49,7 +50,7 @@ class Sound {
         element("span", { class: kind, style: `${side}:${place}%`, "aria-hidden": true }, text);
     this.picture.style.height = `${(100 * this.top) / reference.top}%`;
     this.plot.replaceChildren(
-      element("div", { class: "frame" }, this.picture),
+      this.frame,
       ...this.times.map(tick("time", "left")),
       ...reference.frequencies.map(tick("frequency", "bottom")),
       this.cursor,
