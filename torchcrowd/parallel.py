@@ -28,6 +28,13 @@ def no_progress(stage: str, done: int, total: int) -> None:
     """The default progress callback."""
 
 
+def counter(progress: Progress, stage: str, total: int) -> Callable[[], None]:
+    """Start a stage. Each call of the result reports one more of its `total` steps."""
+    done = iter(range(1, total + 1))
+    progress(stage, 0, total)
+    return lambda: progress(stage, next(done), total)
+
+
 def map_tasks(
     function: Callable[[Task], Result], tasks: Iterable[Task], executor: Executor | None = None
 ) -> Iterator[Result]:

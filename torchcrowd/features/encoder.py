@@ -21,6 +21,8 @@ from torchcrowd.features.sets import FeatureSet, FrameAnalysis, map_threads, poo
 POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2
 # Unpadded, the frames of Whisper's lower layers mostly tell their position.
 WHISPER_FRAME_LAYERS = 3
+WHISPER_LEVEL = 0.05  # RMS: -26 dB, the usual level of speech
+SILENT_POWER = 1e-16
 WINDOW_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 16, 1, 0.1
 BYTES_PER_SAMPLE = 4096
 # Unpadded, a frame takes these bytes for each value that it gives, and works in the room of a few layers more.
@@ -179,7 +181,9 @@ class PooledEncoder(FeatureSet):
         self.reach = self.frames.reach
         # Whisper learnt from whole utterances, and its upper layers tell fluency by their pauses.
         self.keep_inner_pauses = self.frames.encoder.own_length
-        self.key = (*self.frames.key, self.pooling, self.band, self.keep_inner_pauses)
+        # Its states also follow the recording's gain, which says more of the microphone than of the speaker.
+        self.level = WHISPER_LEVEL if self.frames.encoder.own_length else None
+        self.key = (*self.frames.key, self.pooling, self.band, self.keep_inner_pauses, self.level)
         self.sample_seconds = self.frames.sample_seconds
         self.names = pooled_names(self.frames.names[1:], self.pooling)
 
@@ -190,6 +194,8 @@ class PooledEncoder(FeatureSet):
     def measure(self, front: FrontEnd) -> Ragged:
         """One row for each wave: its count of frames, their sums and their sums of squares."""
         waves, counts = self.frames.waves_and_counts(front)
+        if self.level is not None:
+            waves = [_at_level(wave, self.level) for wave in waves]
         sums = front.signal.new_zeros(len(waves), 1 + 2 * self.frames.encoder.dims, dtype=torch.float64)
         for windows, by_window in self.frames.encode(waves, counts, _count_and_sums):
             sums.index_add_(0, torch.tensor([window.wave for window in windows], device=sums.device), by_window)
@@ -200,6 +206,12 @@ class PooledEncoder(FeatureSet):
         count, total, squares = rows.sum().split([1, dims, dims], dim=1)
         mean, sd = moments(count, total, squares)
         return pooled(mean, sd, self.pooling).to(self.frames.encoder.model.dtype)
+
+
+def _at_level(wave: Tensor, level: float) -> Tensor:
+    """With an RMS of `level`. Silence stays silent."""
+    power = wave.square().sum() / max(len(wave), 1)
+    return wave * (level * power.clamp_min(SILENT_POWER).rsqrt())
 
 
 def _count_and_sums(states: Ragged) -> Tensor:

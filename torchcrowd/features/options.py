@@ -6,7 +6,8 @@ from typing import Literal
 
 from torchcrowd.options import Options, option
 
-AUDIO_SETS = ("mfcc", "voice", "subband", "emobase", "encoder")
+TIMING = "timing"
+AUDIO_SETS = ("mfcc", "voice", "subband", "emobase", TIMING, "encoder")
 VISUAL_SETS = ("lbp", "lbp_top", "qlzm")
 EXTENT = "extent"  # measured like a set, for `unfamiliar`; it is no model's feature
 SAMPLES_PER_LONGEST_PERIOD = 16  # the fewest that the pitch floor's period may have

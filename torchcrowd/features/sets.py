@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from torchcrowd.errors import InputError
 from torchcrowd.features.frontend import Framing, FrontEnd, analysis_band, analysis_rate, batch_samples, batches
-from torchcrowd.features.options import AUDIO_SETS, EXTENT, FeatureOptions, FrameOptions
+from torchcrowd.features.options import AUDIO_SETS, EXTENT, TIMING, FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged
 from torchcrowd.options import check_choice
 from torchcrowd.parallel import side_by_side
@@ -38,6 +38,10 @@ def feature_set(name: str, settings: FeatureOptions, *, shared: bool = False) ->
         from torchcrowd.features.emobase import Emobase
 
         return Emobase(settings)
+    if name == TIMING:
+        from torchcrowd.features.timing import Timing
+
+        return Timing(settings)
     if name == "encoder":
         from torchcrowd.features.encoder import PooledEncoder
 

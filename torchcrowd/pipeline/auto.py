@@ -6,33 +6,36 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import assign_folds, group_count, leaves_enough
 from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.options import changed_flags, subset
-from torchcrowd.parallel import Progress, no_progress
-from torchcrowd.pipeline.blend import MULTITASK, Blend, Member, Predictions, stack_members
+from torchcrowd.parallel import Progress, counter, no_progress
+from torchcrowd.pipeline.blend import MULTITASK, Blend, Member, stack_members
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs, principal_axes
-from torchcrowd.pipeline.screening import promising
+from torchcrowd.pipeline.screening import Choice, Screen
 
 Candidate = tuple[str, tuple[str, ...]]  # a model and its traits
 
 INNER_FOLDS = 5
-# What `auto` compares. The first of each is the first-pass model, which also compares the feature combinations.
+STAGE = "Fitting models"
+# What `auto` compares. The first of each is the first-pass model, which tries every finalist of the screen.
 CONTENDERS: dict[Scale, tuple[str, ...]] = {
     "nominal": ("lda", "softmax", "klr"),
-    "ordinal": ("gp", "softmax", "klr"),
+    "ordinal": ("gp", "softmax"),
     "continuous": ("gp",),
 }
-# With more classes than this, tuning a softmax takes from minutes to hours, so only a named model does it.
-MOST_TUNED_CLASSES = 50
-# Of an encoder's many combinations, only the best are fitted. With few items, fits are cheap and the screen is unsure.
-FEW_ITEMS, FINALISTS, FINALISTS_OF_FEW_ITEMS = 500, 3, 5
-# Over more of an encoder's columns than this, ranks and a kernel cost much and change little.
-MANY_COLUMNS = 2000
+# With more classes, tuning a softmax takes from minutes to hours. With more grades it adds nothing to the GP.
+MOST_TUNED_CLASSES = {"nominal": 50, "ordinal": 5}
+# Over more columns than this, and than half the items, a tuned softmax costs much and seldom beats the first pass.
+MANY_COLUMNS = 300
+# With few items, fits are cheap and the screen is unsure.
+FEW_ITEMS, FINALISTS_OF_FEW_ITEMS = 500, 3
+GP_SEARCH_POINTS = 400
 OWN_FLAGS = {
     "softmax": ("penalty", "rater_model"),
     "majority": ("penalty",),
@@ -71,13 +74,15 @@ class Learner:
                 value = value[0]
             if value is not None:
                 parameters[PARAMETER_NAMES.get(flag, flag)] = value
+        if self.options.model == "auto" and model in ("gp", MULTITASK):
+            parameters["search_points"] = GP_SEARCH_POINTS
         return estimator_class(model)(**parameters, device=self.device, random_state=self.seed)
 
     def models(self, ratings: Ratings) -> tuple[str, ...]:
         if self.options.model != "auto":
             return (self.options.model,)
         contenders = CONTENDERS[ratings.scale]
-        return contenders[:1] if ratings.class_count > MOST_TUNED_CLASSES else contenders
+        return contenders if is_worth_tuning(ratings) else contenders[:1]
 
     def _inner_folds(self, examples: Examples) -> np.ndarray | None:
         """None if there are too few groups or ratings to compare models on."""
@@ -85,6 +90,11 @@ class Learner:
             return None
         fold = assign_folds(examples.leading, INNER_FOLDS, examples.groups, self.seed, at_most=True)
         return fold if all(leaves_enough(ratings, fold) for ratings in examples.traits.values()) else None
+
+
+def is_worth_tuning(ratings: Ratings) -> bool:
+    """Whether these ratings have classes, and few enough to tune a softmax over."""
+    return ratings.classes is not None and ratings.class_count <= MOST_TUNED_CLASSES[ratings.scale]
 
 
 def estimator_class(model: str) -> Any:
@@ -147,32 +157,23 @@ class _Fitting:
         return Blend(members, weights)
 
     def best_blend(self, fold: np.ndarray) -> Blend:
-        """Choose the features with the first-pass model, fit the other models on them, and stack them all."""
-        tried: list[tuple[Member, Predictions]] = []
+        """Screen the features, fit the models on the finalists, and stack them."""
+        learner, examples = self.learner, self.examples
+        screen = Screen(examples, fold, learner.seed)
+        finalists = [Choice(learner.combinations[0])]
+        if learner.options.select is None:
+            most = FINALISTS_OF_FEW_ITEMS if len(examples) <= FEW_ITEMS else 1
+            finalists = screen.finalists(learner.combinations, most)
 
-        def score(candidates: list[Candidate], sets: Combination, ranked: bool = False) -> float:
-            log_likelihood = 0.0
-            for model, traits in candidates:
-                member = self._fit(model, traits, sets, ranked)
-                held_out = member.out_of_fold(self.examples, fold)
-                tried.append((member, held_out))
-                log_likelihood += sum(np.asarray(held_out[trait].log_likelihood).sum() for trait in traits)
-            return log_likelihood
-
-        examples, combinations = self.examples, self.learner.combinations
-        may_vary = self.learner.options.select is None
-        few_items = len(examples) <= FEW_ITEMS
-        if screened := may_vary and any(map(examples.narrowed, combinations)):
-            finalists = FINALISTS_OF_FEW_ITEMS if few_items else FINALISTS
-            combinations = promising(examples, combinations, fold, self.learner.seed)[:finalists]
-        first_pass = self._first_pass()
-        best_score, best_sets = max((score(first_pass, sets), sets) for sets in combinations)
-
-        costly = screened and not few_items and sum(len(examples.sets[name]) for name in best_sets) > MANY_COLUMNS
-        ranked = may_vary and not costly and score(first_pass, best_sets, ranked=True) > best_score
-        second_pass = [(model, traits) for model, traits in self._second_pass() if not (costly and model == "klr")]
-        score(self._multitask() + second_pass, best_sets, ranked)
-        return stack_members(tried, self.examples.traits)
+        plan = [(*candidate, *choice) for choice in finalists for candidate in self._first_pass()]
+        plan += [(*candidate, *finalists[0]) for candidate in self._multitask() + self._second_pass(finalists[0])]
+        advance = counter(self.progress, STAGE, 2 * len(plan))
+        members = []
+        for model, traits, sets, ranked in plan:
+            members.append(self._fit(model, traits, sets, ranked))
+            advance()
+        blend = stack_members(members, examples, fold, advance)
+        return replace(blend, leaderboard=_with_screen_scores(blend.leaderboard, screen))
 
     def _fit(self, model: str, traits: tuple[str, ...], sets: Combination, ranked: bool = False) -> Member:
         examples = self.examples
@@ -190,8 +191,11 @@ class _Fitting:
     def _first_pass(self) -> list[Candidate]:
         return [(self.learner.models(ratings)[0], (trait,)) for trait, ratings in self.examples.traits.items()]
 
-    def _second_pass(self) -> list[Candidate]:
+    def _second_pass(self, choice: Choice) -> list[Candidate]:
         traits = self.examples.traits
+        columns = sum(len(self.examples.sets[name]) for name in choice.sets)
+        if self.learner.options.select is None and columns > max(MANY_COLUMNS, len(self.examples) / 2):
+            return []
         return [(model, (trait,)) for trait in traits for model in self.learner.models(traits[trait])[1:]]
 
     def _multitask(self) -> list[Candidate]:
@@ -226,3 +230,14 @@ class _Fitting:
     def _checkpoint(self, search: str, trait: str) -> Path | None:
         number = list(self.examples.traits).index(trait)  # a trait's name must not steer a path
         return None if self.checkpoints is None else self.checkpoints / f"{search}-{number}.safetensors"
+
+
+def _with_screen_scores(leaderboard: pd.DataFrame | None, screen: Screen) -> pd.DataFrame | None:
+    """With the column `screen_r2`, and a row without a model for the features that went no further."""
+    if leaderboard is None or not screen.tried:
+        return leaderboard
+    scores = pd.Series({choice.name: found.r_squared for choice, found in screen.tried.items()})
+    dropped = scores.drop(leaderboard["features"], errors="ignore").sort_values(ascending=False).index
+    rows = [(trait, "", name, np.nan, 0.0) for trait in screen.examples.traits for name in dropped]
+    table = pd.DataFrame([*leaderboard.itertuples(index=False, name=None), *rows], columns=leaderboard.columns)
+    return table.assign(screen_r2=table["features"].map(scores))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.linear_model import RidgeCV
 
 from torchcrowd.data.dataset import Dataset
@@ -12,16 +13,18 @@ from torchcrowd.evaluation.folds import pool_folds
 from torchcrowd.evaluation.metrics import Reference
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.logistic.estimators import MajorityLogistic
-from torchcrowd.pipeline.auto import MOST_TUNED_CLASSES, Learner
+from torchcrowd.pipeline.auto import Learner, is_worth_tuning
 from torchcrowd.pipeline.blend import Predictions
 from torchcrowd.pipeline.extraction import clip_seconds
 from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs
 from torchcrowd.pipeline.validation import MOST_REFITTED_FOLDS, NEVER_HELD_OUT, fold_rows
+from torchcrowd.raters.gaussian import Normal, grade_probabilities
 
 CONTROL, METADATA, CONSTANT = "control", "circumstances", "constant"  # their keys in metrics.json
 DURATION_BINS = 8
 MOST_FOLDERS = 200
 UNTUNED_PENALTY = 1.0
+TINY = float(np.finfo(np.float32).tiny)
 RIDGE_PENALTIES = np.logspace(-2, 5, 15)
 
 
@@ -59,22 +62,28 @@ def _metadata(dataset: Dataset) -> pd.DataFrame | None:
     return indicators.assign(seconds=np.log(seconds))
 
 
+def control_is_ridge(ratings: Ratings) -> bool:
+    """Numbers, and grades too many to treat as classes, are regressed on."""
+    return ratings.scale != "nominal" and not is_worth_tuning(ratings)
+
+
 def _control(learner: Learner, examples: Examples, sets: Combination, fold: np.ndarray) -> Predictions:
-    """The plain vote, then logistic regression; on a continuous scale, the plain mean, then ridge regression."""
+    """The plain vote, then logistic regression, whose penalty the first fold tunes; or the plain mean, then ridge."""
     rows = fold_rows(fold)
     parts: dict[str, list[Prediction]] = {trait: [] for trait in examples.traits}
+    penalties = {trait: UNTUNED_PENALTY for trait, ratings in examples.traits.items() if not is_worth_tuning(ratings)}
     for number, held in enumerate(rows):
         training = examples[np.flatnonzero(fold != number)]
         test = examples[held]
         inputs = Inputs.fit(training, sets)
         x, test_x = inputs(training.table), inputs(test.table)
         for trait, ratings in training.traits.items():
-            if ratings.classes is None:
+            if control_is_ridge(ratings):
                 prediction = _ridge(x, ratings, test_x, test.traits[trait])
             else:
-                penalty = UNTUNED_PENALTY if ratings.class_count > MOST_TUNED_CLASSES else None
-                model = MajorityLogistic(penalty, device=learner.device, random_state=learner.seed)
+                model = MajorityLogistic(penalties.get(trait), device=learner.device, random_state=learner.seed)
                 prediction = model.fit(x, ratings, groups=training.groups).forecast(test_x, test.traits[trait])
+                penalties[trait] = model.penalty_
             parts[trait].append(prediction)
     return {trait: Prediction.merge(found, rows) for trait, found in parts.items()}
 
@@ -103,10 +112,20 @@ def _constant(training: Ratings, test: Ratings) -> Prediction:
 
 def _gaussian(expected: np.ndarray, variance: float, training: Ratings, test: Ratings) -> Prediction:
     """`variance` is that of an item's mean about the forecast; single ratings scatter about that mean too."""
-    scatter = (training.value - training.mean()[training.item]).square().mean().item()
-    total = max(variance + scatter, float(np.finfo(np.float32).tiny))
+    scatter = (training.numbers - training.mean()[training.item]).square().mean().item()
+    total = max(variance + scatter, TINY)
+    sd = np.full(len(test), np.sqrt(variance))
+    if training.classes is not None:
+        of_truth, of_rating = (_grades(expected, spread, training) for spread in (max(variance, TINY), total))
+        log_likelihood = (test.votes().numpy() * np.log(of_rating.clip(TINY))).sum(1)
+        return Prediction(probabilities=of_truth, expected=expected, sd=sd, log_likelihood=log_likelihood)
     item = test.item.numpy()
     error = test.value.numpy() - expected[item]
     log_density = -0.5 * (error**2 / total + np.log(2 * np.pi * total))
     log_likelihood = np.bincount(item, log_density * test.count.numpy(), len(test))
-    return Prediction(expected=expected, sd=np.full(len(test), np.sqrt(variance)), log_likelihood=log_likelihood)
+    return Prediction(expected=expected, sd=sd, log_likelihood=log_likelihood)
+
+
+def _grades(expected: np.ndarray, variance: float, ratings: Ratings) -> np.ndarray:
+    mean = torch.from_numpy(expected)
+    return grade_probabilities(Normal(mean, torch.full_like(mean, variance)), ratings.levels).numpy()

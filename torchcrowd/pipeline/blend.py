@@ -12,7 +12,8 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.pipeline.preprocess import PART, Combination, Examples, Inputs
+from torchcrowd.pipeline.preprocess import PART, Combination, Examples, Inputs, feature_name
+from torchcrowd.pipeline.screening import is_clear_gain
 
 Predictions = dict[str, Prediction]  # by trait
 
@@ -35,7 +36,7 @@ class Member:
 
     @property
     def features(self) -> str:
-        return ("" if self.inputs.knots is None else "ranks of ") + " + ".join(self.sets)
+        return feature_name(self.sets, ranked=self.inputs.knots is not None)
 
     @property
     def name(self) -> str:
@@ -169,23 +170,42 @@ class Blend:
         return mixed
 
 
-def stack_members(tried: list[tuple[Member, Predictions]], traits: dict[str, Ratings]) -> Blend:
-    """Weigh the members by their out-of-fold predictions, and keep those that count for some trait."""
-    weights = {trait: np.zeros(len(tried)) for trait in traits}
+def stack_members(members: list[Member], examples: Examples, fold: np.ndarray, done: Callable[[], None]) -> Blend:
+    """Weigh the members by their predictions out of `fold`, and keep those that count for some trait.
+
+    `done` is called after each member. One without a rival is not scored.
+    """
+    entrants = {trait: [k for k, member in enumerate(members) if trait in member.traits] for trait in examples.traits}
+    held_out = {}
+    for k, member in enumerate(members):
+        if any(len(entrants[trait]) > 1 for trait in member.traits):
+            held_out[k] = member.out_of_fold(examples, fold)
+        done()
+
+    weights = {trait: np.zeros(len(members)) for trait in examples.traits}
     rows = []
-    for trait, ratings in traits.items():
-        entrants = [k for k, (member, _) in enumerate(tried) if trait in member.traits]
-        log_likelihoods = np.stack([np.asarray(held[trait].log_likelihood) for _, held in tried if trait in held])
-        counts = ratings.totals().numpy()
-        weights[trait][entrants] = stacking_weights(log_likelihoods, counts)
-        scores = log_likelihoods.sum(1) / counts.sum()
-        for score, k in sorted(zip(scores, entrants, strict=True), reverse=True):
-            member, _ = tried[k]
-            rows.append((trait, member.model, member.features, score, weights[trait][k]))
+    for trait, rivals in entrants.items():
+        scores, shares = np.full(1, np.nan), np.ones(1)
+        if len(rivals) > 1:
+            log_likelihoods = np.stack([np.asarray(held_out[k][trait].log_likelihood) for k in rivals])
+            counts = examples.traits[trait].totals().numpy()
+            scores = log_likelihoods.sum(1) / counts.sum()
+            shares = blend_or_best(log_likelihoods, counts, examples.groups)
+        weights[trait][rivals] = shares
+        for place in np.argsort(-scores):
+            member = members[rivals[place]]
+            rows.append((trait, member.model, member.features, scores[place], shares[place]))
     leaderboard = pd.DataFrame(rows, columns=["trait", "model", "features", "log_likelihood", "weight"])
     kept = np.flatnonzero(sum(weights.values()))
-    members = [tried[k][0] for k in kept]
-    return Blend(members, {trait: weights[trait][kept].tolist() for trait in traits}, leaderboard)
+    return Blend([members[k] for k in kept], {trait: weights[trait][kept].tolist() for trait in weights}, leaderboard)
+
+
+def blend_or_best(log_likelihoods: np.ndarray, counts: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """[models]: `stacking_weights`, if they clearly beat the best model alone, which is easier to describe."""
+    weights = stacking_weights(log_likelihoods, counts)
+    best = log_likelihoods.sum(1).argmax()
+    gains = _mixed_log_likelihood(log_likelihoods, weights, counts) - log_likelihoods[best]
+    return weights if is_clear_gain(gains, groups) else np.eye(len(weights))[best]
 
 
 def stacking_weights(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -224,6 +244,10 @@ def blend(parts: Sequence[Prediction], weights: Sequence[float], counts: np.ndar
         mixed["expected"] = share @ stacked("expected")
         mixed["sd"] = np.sqrt(share @ (stacked("sd") ** 2 + (stacked("expected") - mixed["expected"]) ** 2))
     if counts is not None and parts[0].log_likelihood is not None:
-        per_rating = stacked("log_likelihood") / np.where(counts > 0, counts, 1)
-        mixed["log_likelihood"] = counts * logsumexp(per_rating, axis=0, b=share[:, None])
+        mixed["log_likelihood"] = _mixed_log_likelihood(stacked("log_likelihood"), share, counts)
     return Prediction(**mixed)
+
+
+def _mixed_log_likelihood(log_likelihoods: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    per_rating = log_likelihoods / np.where(counts > 0, counts, 1)
+    return counts * logsumexp(per_rating, axis=0, b=weights[:, None])

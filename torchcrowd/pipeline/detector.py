@@ -32,7 +32,8 @@ FOLDS = 5
 POOLED_SHARE, PRIOR_ITEMS = 0.3, 5  # how far a class's spread leans on that of all classes
 LEAST_VARIANCE = 0.3  # or a feature that a few examples happen to share would decide alone
 REGION_MARGIN = 1.15
-LEVELS = r"mfcc\.energy_mean|emobase\.(?:intensity|loudness)"  # these tell how far away a sound is, not what it is
+# These tell how far away a sound is, or how long it goes on, not what it is.
+INCIDENTAL = r"mfcc\.energy_mean|emobase\.(?:intensity|loudness)|timing\."
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Regions:
     @classmethod
     def fit(cls, table: pd.DataFrame, labels: np.ndarray) -> Self:
         """The limits come from examples held out in turn, since an example pulls its own class toward it."""
-        columns = list(table.columns[~table.columns.str.match(LEVELS)]) or list(table.columns)
+        columns = list(table.columns[~table.columns.str.match(INCIDENTAL)]) or list(table.columns)
         values = table[columns].to_numpy(np.float64)
         scaler = Scaler.fit(values)
         z = scaler.transform(values, limit=np.inf)

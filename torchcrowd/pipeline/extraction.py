@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.options import AUDIO_SETS, EXTENT, FeatureOptions
+from torchcrowd.features.options import AUDIO_SETS, EXTENT, TIMING, FeatureOptions
 from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.preprocess import PART, Combination, normalise_groups
@@ -36,6 +36,7 @@ DEFAULT_COMBINATIONS: list[Combination] = [
     ("voice",),
     ("emobase",),
     ("mfcc", "voice", "emobase"),
+    (TIMING,),  # it only ever joins another
 ]
 
 
@@ -220,7 +221,8 @@ def plan_features(
         remarks += encoder_advice(ENCODER_GAIN, settings, dataset.clips, dataset.infos)
     always = (FORMULAS,) * (formulas is not None) + (TABLE,) * bool(given)
     extraction = Extraction(settings, formulas, given, remarks=tuple(remarks))
-    return extraction, [combination + always for combination in combinations]
+    joins_another = (TIMING,) if len(combinations) > 1 else None
+    return extraction, [sets if sets == joins_another else sets + always for sets in combinations]
 
 
 def _layer_ranges(columns: list[str], layers: list[int]) -> dict[str, list[str]]:

@@ -131,6 +131,10 @@ class Inputs:
         return replace(cls(**state), scaler=Scaler(**state["scaler"]))
 
 
+def feature_name(sets: Combination, ranked: bool) -> str:
+    return ("ranks of " if ranked else "") + " + ".join(sets)
+
+
 def normalise_groups(table: pd.DataFrame, groups: np.ndarray | None) -> pd.DataFrame:
     """Z-scores within each group. No label is used, and nothing crosses from one group to another."""
     if groups is None:

@@ -1,65 +1,128 @@
-"""A quick ranking of feature combinations by ridge regression, so that only the promising ones are fitted in full."""
+"""Ranking ways to prepare the features by kernel ridge regression, so that only the best are fitted in full."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs
+from torchcrowd.features.options import TIMING
+from torchcrowd.models.held_out import held_out_errors
+from torchcrowd.models.predictors import squared_distances
+from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs, feature_name
 
-MOST_ITEMS = 1500
-PENALTIES = (0.1, 0.4, 1.6)  # times the features' total variance
+MOST_ITEMS = 1200
+GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
+PENALTIES = (0.1, 1.0)
+LEADERS = 2
+CLEAR = 1.5  # standard errors
+LEAST_PAUSING = 0.25  # of the clips; with fewer they are held sounds or calls, whose length is the recordist's choice
 
 
-def promising(examples: Examples, combinations: list[Combination], fold: np.ndarray, seed: int) -> list[Combination]:
-    """`combinations`, and the best one that has parts narrowed to each of them, from the most promising down.
+class Choice(NamedTuple):
+    """Feature sets, as z-scores or `ranked`."""
 
-    Which of an encoder's layers tell most differs by task: the lower for voice quality, the upper for accent.
-    """
-    screen = Screen(examples, fold, seed)
-    scores = {sets: screen.score(sets) for sets in combinations}
-    divisible = max(filter(examples.narrowed, scores), key=scores.__getitem__)
-    scores |= {sets: screen.score(sets) for sets in examples.narrowed(divisible)}
-    return sorted(scores, key=scores.__getitem__, reverse=True)
+    sets: Combination
+    ranked: bool = False
+
+    @property
+    def name(self) -> str:
+        return feature_name(self.sets, self.ranked)
+
+
+@dataclass(frozen=True)
+class Screened:
+    """`errors` [items] holds the held-out squared errors of the plain vote or mean, as shares of its total variance."""
+
+    choice: Choice
+    errors: np.ndarray
+
+    @property
+    def r_squared(self) -> float:
+        return 1 - float(self.errors.sum())
 
 
 class Screen:
-    """Scores combinations on the inner folds `fold` [items]. Each set's Gram matrix is computed once."""
+    """Scores choices on the inner folds `fold` [items]. Each set's distances are computed once."""
 
     def __init__(self, examples: Examples, fold: np.ndarray, seed: int) -> None:
-        rows = np.random.default_rng(seed).permutation(len(examples))[:MOST_ITEMS]
-        self.examples, self.fold = examples[rows], torch.as_tensor(fold[rows], device="cpu")
-        self.grams: dict[str, Tensor] = {}
+        if len(examples) > MOST_ITEMS:
+            rows = np.random.default_rng(seed).permutation(len(examples))[:MOST_ITEMS]
+            examples, fold = examples[rows], fold[rows]
+        self.examples = examples
+        self.fold = torch.as_tensor(fold, device="cpu")
+        self.targets = [_target(ratings) for ratings in examples.traits.values()]
+        self.tried: dict[Choice, Screened] = {}
+        self._distances: dict[tuple[str, bool], Tensor] = {}
 
-    def score(self, sets: Combination) -> float:
-        """The held-out R² of the plain vote or mean, summed over the traits."""
-        gram = torch.stack([self._gram(name) for name in sets]).mean(0)
-        return sum(self._r_squared(gram, ratings) for ratings in self.examples.traits.values())
+    def finalists(self, combinations: list[Combination], most: int) -> list[Choice]:
+        """The best choice, then up to `most` - 1 that are not clearly worse.
 
-    def _gram(self, name: str) -> Tensor:
-        """Per feature, so that sets weigh alike, as they do in a model's inputs."""
-        if name not in self.grams:
-            x = torch.from_numpy(Inputs.fit(self.examples, (name,))(self.examples.table)).float()
-            self.grams[name] = x @ x.T / x.shape[1]
-        return self.grams[name]
+        Beside `combinations` it tries the best that has parts with each part alone, since which of an encoder's layers
+        tell most differs by task. It then tries the leaders with timing, which is no rival by itself, and as ranks.
+        """
+        rivals = [Choice(sets) for sets in combinations if sets != (TIMING,)] or [Choice((TIMING,))]
+        if divisible := [choice for choice in rivals if self.examples.narrowed(choice.sets)]:
+            rivals += map(Choice, self.examples.narrowed(self._best_first(divisible)[0].sets))
+        if (TIMING,) in combinations[1:] and self._has_pauses():
+            rivals += [Choice((*choice.sets, TIMING)) for choice in self._best_first(rivals)[:LEADERS]]
+        rivals += [Choice(choice.sets, ranked=True) for choice in self._best_first(rivals)[:LEADERS]]
 
-    def _r_squared(self, gram: Tensor, ratings: Ratings) -> float:
-        rated = ratings.totals() > 0
-        plain = ratings.votes() / ratings.totals()[:, None] if ratings.scale == "nominal" else ratings.mean()[:, None]
-        target = plain[rated] - plain[rated].mean(0)
-        if not (size := target.norm()) > 0:
-            return 0.0
-        target, gram, fold = (target / size).float(), gram[rated][:, rated], self.fold[rated]
-        return 1 - min(held_out_error(gram, target, fold, penalty) for penalty in PENALTIES)
+        best, *others = self._best_first(rivals)
+        close = [choice for choice in others if choice.sets != best.sets and not self._beats(best, choice)]
+        return [best, *close][:most]
+
+    def score(self, choice: Choice) -> Screened:
+        if choice not in self.tried:
+            # Sets weigh alike, as they do in a model's inputs.
+            distances = torch.stack([self._distances_of(name, choice.ranked) for name in choice.sets]).mean(0)
+            kernel = distances.mul_(-GAMMA).exp_()
+            errors = torch.stack([self._errors(kernel, *target) for target in self.targets]).mean(0)
+            self.tried[choice] = Screened(choice, errors.numpy())
+        return self.tried[choice]
+
+    def _best_first(self, choices: list[Choice]) -> list[Choice]:
+        return sorted(choices, key=lambda choice: -self.score(choice).r_squared)
+
+    def _beats(self, choice: Choice, other: Choice) -> bool:
+        return is_clear_gain(self.score(other).errors - self.score(choice).errors, self.examples.groups)
+
+    def _has_pauses(self) -> bool:
+        return bool((self.examples.table[f"{TIMING}.log_stretches"] > 0).mean() >= LEAST_PAUSING)
+
+    def _distances_of(self, name: str, ranked: bool) -> Tensor:
+        if (name, ranked) not in self._distances:
+            table = self.examples.table
+            inputs = Inputs.fit(self.examples, (name,))
+            x = torch.from_numpy((inputs.ranked(table) if ranked else inputs)(table)).float()
+            self._distances[name, ranked] = squared_distances(x, x) / x.shape[1]
+        return self._distances[name, ranked]
+
+    def _errors(self, kernel: Tensor, rated: Tensor, target: Tensor) -> Tensor:
+        errors = kernel.new_zeros(len(kernel))
+        if not rated.all():
+            kernel = kernel[rated][:, rated]
+        fold = self.fold[rated]
+        folds = [(fold == number).nonzero()[:, 0] for number in fold.unique()]
+        ridged = (kernel.diagonal_scatter(kernel.diagonal() + penalty) for penalty in PENALTIES)
+        by_penalty = [held_out_errors(covariance, target, folds)[0].square().sum(1) for covariance in ridged]
+        errors[rated] = min(by_penalty, key=lambda found: float(found.sum()))
+        return errors
 
 
-def held_out_error(gram: Tensor, target: Tensor, fold: Tensor, penalty: float) -> float:
-    """Ridge regression's summed squared error on each `fold` [items] of `target` [items, outputs], from the others.
+def is_clear_gain(gains: np.ndarray, groups: np.ndarray | None) -> bool:
+    """Whether the sum of `gains` [items] stands out from its standard error, which is taken over whole groups."""
+    totals = gains if groups is None else np.bincount(pd.factorize(groups, use_na_sentinel=False)[0], gains)
+    return len(totals) > 1 and bool(totals.sum() > CLEAR * totals.std(ddof=1) * np.sqrt(len(totals)))
 
-    One inverse serves all the folds (An, Liu and Venkatesh 2007).
-    """
-    ridged = gram.diagonal_scatter(gram.diagonal() + penalty)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(ridged))
-    weights = inverse @ target
-    folds = [fold == number for number in fold.unique()]
-    return sum(float(torch.linalg.solve(inverse[held][:, held], weights[held]).square().sum()) for held in folds)
+
+def _target(ratings: Ratings) -> tuple[Tensor, Tensor]:
+    """Which items are rated, and their plain vote or mean [rated, outputs], centred and of unit norm."""
+    rated = ratings.totals() > 0
+    plain = ratings.votes() / ratings.totals()[:, None] if ratings.scale == "nominal" else ratings.mean()[:, None]
+    centred = plain[rated] - plain[rated].mean(0)
+    size = centred.norm()
+    return rated, (centred / size.where(size > 0, 1.0)).float()

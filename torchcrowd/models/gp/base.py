@@ -30,6 +30,7 @@ from torchcrowd.models.gp.likelihood import Observations, RaterLikelihood
 from torchcrowd.models.gp.model import PriorGP
 from torchcrowd.models.gp.posterior import PosteriorGP
 from torchcrowd.models.span import Span
+from torchcrowd.options import check_range
 from torchcrowd.raters.gaussian import Normal, Pooled, mass_between, sum_by_item
 
 KERNEL_SAMPLE = 8  # points whose kernel matrix is stored, to recognise a kernel that was given as an instance
@@ -51,6 +52,7 @@ class GaussianEstimator(FeatureEstimator):
         class_weight: ClassWeight = None,
         scale: Scale = "continuous",
         max_points: int = 1500,
+        search_points: int | None = None,
         max_iter: int = 100,
         device: str = "auto",
         random_state: int | None = 0,
@@ -63,6 +65,7 @@ class GaussianEstimator(FeatureEstimator):
         self.class_weight = class_weight
         self.scale = scale
         self.max_points = max_points
+        self.search_points = search_points
         self.max_iter = max_iter
         self.device = device
         self.random_state = random_state
@@ -93,6 +96,7 @@ class GaussianEstimator(FeatureEstimator):
             x,
             observed,
             inducing,
+            searched=self._at_most(inducing, self.search_points or len(inducing)),
             groups=group_array(groups, traits[0]),
             input_noise=self.input_noise,
             max_iter=self.max_iter,
@@ -217,15 +221,21 @@ class GaussianEstimator(FeatureEstimator):
         most = self.max_points // len(observed.ratings)
         if most < 2:
             raise InputError(f"max_points is {self.max_points}. Give at least two for each trait.")
+        if self.search_points is not None:
+            check_range("search_points", self.search_points, 2)
         self.notes_: list[str] = []
-        if len(rated) <= most:
-            return rated
-        self.notes_.append(
-            f"The GP is exact up to {most:,} rated items, and there are {len(rated):,}. It learns its kernel on "
-            f"{most:,} random items, and uses them as inducing points for all the ratings."
-        )
-        chosen = np.random.default_rng(self.random_state).choice(len(rated), most, replace=False)
-        return rated[rated.new_tensor(np.sort(chosen))]
+        if len(rated) > most:
+            self.notes_.append(
+                f"The GP is exact up to {most:,} rated items, and there are {len(rated):,}. It uses "
+                f"{most:,} random items as inducing points for all the ratings."
+            )
+        return self._at_most(rated, most)
+
+    def _at_most(self, positions: Tensor, most: int) -> Tensor:
+        if len(positions) <= most:
+            return positions
+        chosen = np.random.default_rng(self.random_state).choice(len(positions), most, replace=False)
+        return positions[positions.new_tensor(np.sort(chosen))]
 
     def _learn_cut_points(self, x: Tensor, observed: Observations, pooled: Pooled) -> dict[int, CutPoints]:
         """For the traits that are graded, by position, from each item's leave-one-out forecast."""

@@ -34,7 +34,8 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
     length scale per feature. `bias` and `residual` switch those terms; `input_noise` lets each rater's noise depend on
     the item. `scale` is that of a `y` that is not `Ratings`: `ordinal` adds class probabilities, which `class_weight`
     (`balanced`, or a weight by class) reweighs.
-    Above `max_points` rated items, that many become inducing points. `max_iter` caps L-BFGS.
+    Above `max_points` rated items, that many become inducing points. With `search_points`, the evidence is maximised
+    on at most that many of them, which is quicker. `max_iter` caps L-BFGS.
 
     After `fit`: `predictor_` is the posterior GP, over `prior_`. `likelihood_` holds `raters_`, and `annotators_` has
     each rater's bias and noise SD.

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import torch
-from scipy.optimize import minimize
+from scipy.optimize import minimize, minimize_scalar
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -22,6 +22,8 @@ from torchcrowd.raters.panels import Panels, unlike_panels
 GRADIENT_TOLERANCE = 0.01  # nats per standard error
 ROUGH_GRADIENT = 0.2
 GROUP_FOLDS = 8
+SIGNAL_SHIFTS, SHIFT_TOLERANCE = (-3.0, 2.0), 0.3  # in the log of the signal's SD
+LEAST_RESIDUAL = 1e-3  # of the noise
 GAIN_TOLERANCE = 1e-5  # of the whole gain so far
 REJECTED = 1e6  # the loss of a step at which the objective is undefined
 
@@ -55,31 +57,37 @@ def fit_gp(
     observed: Observations,
     inducing: Tensor,
     *,
+    searched: Tensor | None = None,
     groups: np.ndarray | None = None,
     input_noise: bool,
     max_iter: int,
 ) -> tuple[PosteriorGP, NoiseInputs | None]:
     """Fit `prior` and `likelihood` in place, and condition on all the ratings.
 
-    The evidence is maximised on the items at the positions `inducing`. If rated items remain, or noise depends on the
-    input, the raters are then refitted to all ratings, given each item's leave-one-out forecast. `groups` is [items].
+    The evidence is maximised on the items at the positions `searched`, by default all those `inducing`. If rated items
+    remain, or noise depends on the input, the raters are then refitted to all ratings, given each item's leave-one-out
+    forecast. `groups` is [items].
     """
-    points, at_points = x[inducing], observed[inducing]
+    searched = inducing if searched is None else searched
+    points, sample = x[inducing], observed[searched]
     consensus = likelihood.estimate(observed)
     prior.start_from(points, Normal(consensus.mean[inducing], consensus.variance[inducing]))
     linked_biases = [raters.bias.clone() for raters in likelihood.raters]
-    similarity = prior.similarity_among(points)
+    similarity = prior.similarity_among(x[searched])
     folds = [] if prior.residual is None else _group_folds(groups, inducing)
+
+    tolerance = ROUGH_GRADIENT if len(searched) < len(inducing) else GRADIENT_TOLERANCE
 
     def learn(fixed_biases: Collection[int] = ()) -> tuple[PosteriorGP, Pooled]:
         def objective() -> Tensor:
-            evidence = prior.log_evidence(similarity(), likelihood.pool(at_points))
+            evidence = prior.log_evidence(similarity(), likelihood.pool(sample))
             return evidence + prior.log_prior() + likelihood.log_prior()
 
-        steps = _prior_steps(prior, len(points)) | _rater_steps(likelihood, at_points, fixed_biases)
-        maximise(objective, steps, max_iter)
-        if folds:
-            _fit_across_groups(prior, similarity(), likelihood.pool(at_points), folds, max_iter)
+        steps = _prior_steps(prior, len(searched)) | _rater_steps(likelihood, sample, fixed_biases)
+        maximise(objective, steps, max_iter, tolerance)
+        if folds and max_iter:
+            at_points = likelihood.pool(observed[inducing])
+            _fit_across_groups(prior, prior.similarity_among(points)(), at_points, folds)
         pooled = likelihood.pool(observed)
         return PosteriorGP(prior, points).condition(x, pooled), pooled
 
@@ -96,7 +104,7 @@ def fit_gp(
             _restore_case_mix(likelihood.raters[trait], own, found, linked_biases[trait], forecast.mean[:, trait])
         posterior, pooled = learn(fixed_biases=panels)
 
-    exact = pooled.precision.any(1).sum() == len(inducing)
+    exact = pooled.precision.any(1).sum() == len(searched)
     if all(raters.fixed for raters in likelihood.raters) or (exact and not input_noise):
         return posterior, None
 
@@ -162,16 +170,32 @@ def _group_folds(groups: np.ndarray | None, inducing: Tensor) -> list[Tensor]:
     return [inducing.new_tensor(np.flatnonzero(codes % GROUP_FOLDS == fold)) for fold in range(GROUP_FOLDS)]
 
 
-def _fit_across_groups(prior: PriorGP, similarity: Tensor, pooled: Pooled, folds: list[Tensor], max_iter: int) -> None:
+def _fit_across_groups(prior: PriorGP, similarity: Tensor, pooled: Pooled, folds: list[Tensor]) -> None:
     """Size the signal and the residual so that groups are best forecast from other groups.
 
     The evidence also rewards forecasting a clip from others by its speaker, which says nothing of a new speaker.
+    The forecasts depend only on the ratio of signal to noise, so that is searched; their errors then size both.
     """
     assert prior.residual is not None
-    # With many features the evidence leaves no residual, and its logarithm would have no gradient to climb back by.
-    prior.residual.log_scale.copy_((prior.unit / 2).log())
-    steps: Steps = {prior.signal.log_scale: LOG_SCALE_STEP, prior.residual.log_scale: len(similarity) ** -0.5}
-    maximise(lambda: prior.log_held_out(similarity, pooled, folds) + prior.log_prior(), steps, max_iter, ROUGH_GRADIENT)
+    rated = pooled.precision > 0
+    count = rated.sum(0).clamp_min(1)
+    rater_noise = pooled.precision.reciprocal().where(rated, 0.0).sum(0) / count
+    start = prior.signal.log_scale.clone()
+    # With many features the evidence leaves no residual, and any signal would then be too much.
+    prior.residual.resize(prior.unit**2 / 4)
+    inflations = {}
+
+    def loss(log_factor: float) -> float:
+        prior.signal.log_scale.copy_(start + log_factor)
+        error, variance = prior.held_out_errors(similarity, pooled, folds)
+        inflation = (error.square() / variance).where(rated, 0.0).sum(0) / count
+        inflations[log_factor] = inflation = inflation.clamp_min(LEAST_RESIDUAL)
+        return float(variance[rated].log().sum() + count.double() @ inflation.log())
+
+    best = minimize_scalar(loss, bounds=SIGNAL_SHIFTS, method="bounded", options={"xatol": SHIFT_TOLERANCE}).x
+    prior.signal.log_scale.copy_(start + best + inflations[best].log() / 2)
+    noise = inflations[best] * (prior.residual().diagonal() + rater_noise)
+    prior.residual.resize((noise - rater_noise).maximum(LEAST_RESIDUAL * noise))
 
 
 def _restore_case_mix(raters: GaussianRaters, pooled: Pooled, panels: Panels, linked: Tensor, forecast: Tensor) -> None:

@@ -20,6 +20,7 @@ from torchcrowd.models.gp.kernels import (
     new_kernel,
     start_length_scales,
 )
+from torchcrowd.models.held_out import held_out_errors
 from torchcrowd.models.predictors import squared_distances
 from torchcrowd.raters.gaussian import Normal, Pooled
 
@@ -116,21 +117,17 @@ class PriorGP(gpytorch.models.GP):
         density = _LogDensity.apply(reading.mean, similarity, self.signal(), blocks)
         return density + pooled.log_scatter(reading.variance).sum()
 
-    def log_held_out(self, similarity: Tensor, pooled: Pooled, folds: list[Tensor]) -> Tensor:
-        """The summed log density of each pooled rating, taken alone, given the items outside its fold, but for a
-        constant. `folds` has each fold's positions. One inverse serves them all (Rasmussen and Williams 2006, 5.4.2).
+    def held_out_errors(self, similarity: Tensor, pooled: Pooled, folds: list[Tensor]) -> Normal:
+        """[items, traits]: each pooled rating's error, and its expected variance, given the items outside its fold.
+
+        `folds` has each fold's positions.
         """
         reading = self.observe(pooled)
         blocks = self.unexplained() + reading.variance.diag_embed()
-        inverse = torch.linalg.inv_ex(_kronecker_plus_blocks(similarity, self.signal(), blocks)).inverse
-        weights = inverse @ reading.mean.flatten()
-        cells = torch.arange(len(weights), device=weights.device).view_as(reading.mean)
-        total = weights.new_zeros(())
-        for held in (cells[rows].flatten() for rows in folds):
-            covariance = torch.linalg.inv_ex(inverse[held[:, None], held]).inverse
-            error, variance = covariance @ weights[held], covariance.diagonal()
-            total = total - (error.square() / variance + variance.log()).sum() / 2
-        return total
+        covariance = _kronecker_plus_blocks(similarity, self.signal(), blocks)
+        cells = torch.arange(len(covariance), device=covariance.device).view_as(reading.mean)
+        found = held_out_errors(covariance, reading.mean.reshape(-1, 1), (cells[rows].flatten() for rows in folds))
+        return Normal(*(part.view_as(reading.mean) for part in found))
 
     def log_prior(self) -> Tensor:
         """Weak priors, which stop the length scale and the signal from growing together without end."""
@@ -151,6 +148,11 @@ class TraitCovariance(nn.Module):
         root = torch.linalg.cholesky(covariance)
         self.log_scale.copy_(root.diagonal().log())
         self.mixing.copy_((root / root.diagonal()[:, None]).tril(-1))
+
+    @torch.no_grad()
+    def resize(self, variances: Tensor) -> None:
+        """Take these variances [traits], and keep the correlations."""
+        self.log_scale.add_((variances / self().diagonal()).log() / 2)
 
     def root(self) -> Tensor:
         scale = self.log_scale.exp()

@@ -28,6 +28,7 @@ class PosteriorGP(gpytorch.models.GP):
     weights: Tensor
     root: Tensor
     _cached_kernel_root: Tensor | None
+    _cached_coordinates: Tensor | None
 
     def __init__(self, prior: PriorGP, points: Tensor) -> None:
         super().__init__()
@@ -37,6 +38,7 @@ class PosteriorGP(gpytorch.models.GP):
         self.register_buffer("weights", points.new_zeros(len(points), len(prior.mean)))
         self.register_buffer("root", points.new_ones(self.weights.numel()).diag())
         self.register_buffer("_cached_kernel_root", None, persistent=False)
+        self.register_buffer("_cached_coordinates", None, persistent=False)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         """The joint belief about the truths of new items `x` [items, features], in the ratings' units."""
@@ -145,7 +147,13 @@ class PosteriorGP(gpytorch.models.GP):
 
     def _coordinates(self, x: Tensor) -> Tensor:
         """[items, points]: the whitened features in which f is linear."""
-        return _divide(self.prior.similarity(x, self.points), self._kernel_root())
+        # An exact fit asks for the points' own several times.
+        is_points = not torch.is_grad_enabled() and torch.equal(x, self.points)
+        if is_points and self._cached_coordinates is not None:
+            return self._cached_coordinates
+        coordinates = _divide(self.prior.similarity(x, self.points), self._kernel_root())
+        self._cached_coordinates = coordinates if is_points else None
+        return coordinates
 
     def _left_out(self, x: Tensor, coordinates: Tensor) -> Tensor:
         """[items, traits, traits]: the covariance of the part of the truth that the weights do not carry."""
@@ -166,7 +174,7 @@ class PosteriorGP(gpytorch.models.GP):
 
     def _clear_cache(self) -> None:
         """GPyTorch calls this on `train()` and `load_state_dict`."""
-        self._cached_kernel_root = None
+        self._cached_kernel_root = self._cached_coordinates = None
 
     def _batches(self, count: int, items_each: int = 1) -> list[slice]:
         bytes_each = 64 * items_each * len(self.points) * len(self.prior.mean) ** 2
