@@ -309,7 +309,8 @@ def class_levels(classes: pd.Index | None) -> np.ndarray:
     """Classes that spell increasing numbers stand for those numbers; any others for their ranks."""
     if classes is None:
         return np.zeros(0)
-    numbers = coding.as_numbers(classes)
+    # Fits ask at every step, and parsing takes longer than the step.
+    numbers = classes.to_numpy(np.float64, copy=True) if classes.dtype.kind in "iuf" else coding.as_numbers(classes)
     increasing = np.isfinite(numbers).all() and (np.diff(numbers) > 0).all()
     return numbers if increasing else np.arange(len(classes), dtype=np.float64)
 

@@ -71,8 +71,9 @@ class Scaler:
 
     @classmethod
     def fit(cls, values: np.ndarray) -> Self:
-        median = np.median(values, axis=0)
-        gaps = np.isnan(median)  # skipping NaN is slow, so it is done only where needed
+        ordered = np.sort(values.T)  # several times faster than `np.median`; NaN goes last
+        median = (ordered[:, (len(values) - 1) // 2] + ordered[:, len(values) // 2]) / 2
+        gaps = np.isnan(ordered[:, -1])  # skipping NaN is slow, so it is done only where needed
         median[gaps] = pd.DataFrame(values[:, gaps]).median().fillna(0.0).to_numpy()
         filled = np.where(np.isnan(values), median, values)
         sd = filled.std(0)
@@ -166,19 +167,18 @@ def principal_axes(x: np.ndarray, variance: float, most: int | None) -> np.ndarr
 
 def rank_knots(x: np.ndarray) -> np.ndarray:
     """[knots, features]: the values whose ranks stand for `NORMAL_SCORES`."""
-    return np.quantile(x, ndtr(NORMAL_SCORES), axis=0)
+    return np.quantile(np.sort(x.T), ndtr(NORMAL_SCORES), axis=1)  # faster once sorted
 
 
 def normal_scores(x: Tensor, knots: Tensor) -> Tensor:
     """Each value as the z-score that its rank would have in a Gaussian. Tied knots give their middle score."""
-    return (_highest_score(x, knots) - _highest_score(-x, -knots.flip(0))) / 2
-
-
-def _highest_score(x: Tensor, knots: Tensor) -> Tensor:
-    """`NORMAL_SCORES`, interpolated between each column's knots. Tied knots give the score of the last."""
-    passed = torch.searchsorted(knots.T.contiguous(), x.T.contiguous(), right=True).T
+    knots, values = knots.T.contiguous(), x.T.contiguous()
+    passed = torch.searchsorted(knots, values, right=True)
     below = (passed - 1).clamp_min(0)
-    low = knots.gather(0, below)
-    width = knots.gather(0, passed.clamp_max(len(knots) - 1)) - low
-    fraction = (x - low) / width.where(width > 0, torch.inf)
-    return NORMAL_SCORES[0] + (below + fraction) * (NORMAL_SCORES[1] - NORMAL_SCORES[0])
+    low = knots.gather(1, below)
+    width = knots.gather(1, passed.clamp_max(knots.shape[1] - 1)) - low
+    place = below + (values - low) / width.where(width > 0, torch.inf)
+    # `below` is the last of any knots that tie with the value.
+    tied_before = torch.arange(knots.shape[1], device=x.device) - torch.searchsorted(knots, knots)
+    place = place - tied_before.gather(1, below) * (values == low).logical_and(passed > 0) / 2
+    return (NORMAL_SCORES[0] + place * (NORMAL_SCORES[1] - NORMAL_SCORES[0])).T

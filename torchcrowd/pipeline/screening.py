@@ -17,8 +17,8 @@ from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs, featur
 MOST_ITEMS = 1200
 GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
 PENALTIES = (0.1, 1.0)
-LEADERS = 2
-CLEAR = 1.5  # standard errors
+CLEAR = 1.0  # standard errors
+MOST_RANKED_CELLS = 3_000_000  # items x columns; beyond, ranks cost more than the fit
 LEAST_PAUSING = 0.25  # of the clips; with fewer they are held sounds or calls, whose length is the recordist's choice
 
 
@@ -61,18 +61,23 @@ class Screen:
     def finalists(self, combinations: list[Combination], most: int) -> list[Choice]:
         """The best choice, then up to `most` - 1 that are not clearly worse.
 
-        Beside `combinations` it tries the best that has parts with each part alone, since which of an encoder's layers
-        tell most differs by task. It then tries the leaders with timing, which is no rival by itself, and as ranks.
+        The best combination, with an encoder's layers if there are any, is challenged in turn: by its lower, middle
+        or upper layers alone and by the other combinations; by itself with timing, which is no rival alone. The
+        scores are noisy, so the best of many would mostly be the luckiest: a challenger must gain clearly. Last, it
+        is taken as ranks if they are any better.
         """
-        rivals = [Choice(sets) for sets in combinations if sets != (TIMING,)] or [Choice((TIMING,))]
-        if divisible := [choice for choice in rivals if self.examples.narrowed(choice.sets)]:
-            rivals += map(Choice, self.examples.narrowed(self._best_first(divisible)[0].sets))
+        plain = [Choice(sets) for sets in combinations if sets != (TIMING,)] or [Choice((TIMING,))]
+        layered = [choice for choice in plain if self.examples.narrowed(choice.sets)]
+        best = self._best_first(layered or plain)[0]
+        rivals = [*(layered or plain), *map(Choice, self.examples.narrowed(best.sets))]
+        best = self._challenged(best, rivals + plain)
         if (TIMING,) in combinations[1:] and self._has_pauses():
-            rivals += [Choice((*choice.sets, TIMING)) for choice in self._best_first(rivals)[:LEADERS]]
-        rivals += [Choice(choice.sets, ranked=True) for choice in self._best_first(rivals)[:LEADERS]]
+            best = self._challenged(best, [Choice((*best.sets, TIMING))])
+        if sum(len(self.examples.sets[name]) for name in best.sets) * len(self.examples) <= MOST_RANKED_CELLS:
+            best = self._best_first([best, Choice(best.sets, ranked=True)])[0]
 
-        best, *others = self._best_first(rivals)
-        close = [choice for choice in others if choice.sets != best.sets and not self._beats(best, choice)]
+        others = [choice for choice in self._best_first(rivals) if choice.sets != best.sets]
+        close = [choice._replace(ranked=best.ranked) for choice in others if not self._beats(best, choice)]
         return [best, *close][:most]
 
     def score(self, choice: Choice) -> Screened:
@@ -86,6 +91,10 @@ class Screen:
 
     def _best_first(self, choices: list[Choice]) -> list[Choice]:
         return sorted(choices, key=lambda choice: -self.score(choice).r_squared)
+
+    def _challenged(self, choice: Choice, challengers: list[Choice]) -> Choice:
+        best = self._best_first([choice, *challengers])[0]
+        return best if self._beats(best, choice) else choice
 
     def _beats(self, choice: Choice, other: Choice) -> bool:
         return is_clear_gain(self.score(other).errors - self.score(choice).errors, self.examples.groups)
