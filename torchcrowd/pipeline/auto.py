@@ -22,7 +22,6 @@ from torchcrowd.pipeline.screening import Choice, Screen
 Candidate = tuple[str, tuple[str, ...]]  # a model and its traits
 
 INNER_FOLDS = 5
-STAGE = "Fitting models"
 # What `auto` compares. The first of each is the first-pass model, which tries every finalist of the screen.
 CONTENDERS: dict[Scale, tuple[str, ...]] = {
     "nominal": ("lda", "softmax", "klr"),
@@ -35,7 +34,7 @@ MOST_TUNED_CLASSES = {"nominal": 50, "ordinal": 5}
 MANY_COLUMNS = 300
 # With few items, fits are cheap and the screen is unsure.
 FEW_ITEMS, FINALISTS_OF_FEW_ITEMS = 500, 3
-GP_SEARCH_POINTS = 400
+GP_SEARCH_POINTS = 400  # these settle a length scale; the rest would only make each step slower
 OWN_FLAGS = {
     "softmax": ("penalty", "rater_model"),
     "majority": ("penalty",),
@@ -60,7 +59,7 @@ class Learner:
         fitting = _Fitting(self, examples, checkpoints, progress)
         fold = self._inner_folds(examples) if self.options.model == "auto" else None
         blend = fitting.single_model() if fold is None else fitting.best_blend(fold)
-        return replace(blend, selectors=fitting.selectors)
+        return replace(blend, selectors=fitting.selectors, limits=examples.limits)
 
     def make_estimator(self, model: str) -> Any:
         """An unfitted estimator, with the flags as its parameters."""
@@ -152,7 +151,7 @@ class _Fitting:
         candidates = self._first_pass()
         if joint := self._multitask():
             candidates = joint + [(model, traits) for model, traits in candidates if model != "gp"]
-        members = [self._fit(model, traits, self.learner.combinations[0]) for model, traits in candidates]
+        members = self._fit_all([(candidate, Choice(self.learner.combinations[0])) for candidate in candidates])
         weights = {trait: [float(trait in member.traits) for member in members] for trait in self.examples.traits}
         return Blend(members, weights)
 
@@ -163,19 +162,22 @@ class _Fitting:
         finalists = [Choice(learner.combinations[0])]
         if learner.options.select is None:
             most = FINALISTS_OF_FEW_ITEMS if len(examples) <= FEW_ITEMS else 1
-            finalists = screen.finalists(learner.combinations, most)
+            finalists = screen.finalists(learner.combinations, most, self.progress)
 
-        plan = [(*candidate, *choice) for choice in finalists for candidate in self._first_pass()]
-        plan += [(*candidate, *finalists[0]) for candidate in self._multitask() + self._second_pass(finalists[0])]
-        advance = counter(self.progress, STAGE, 2 * len(plan))
-        members = []
-        for model, traits, sets, ranked in plan:
-            members.append(self._fit(model, traits, sets, ranked))
-            advance()
-        blend = stack_members(members, examples, fold, advance)
+        plan = [(candidate, choice) for choice in finalists for candidate in self._first_pass()]
+        plan += [(candidate, finalists[0]) for candidate in self._multitask() + self._second_pass(finalists[0])]
+        blend = stack_members(self._fit_all(plan), examples, fold, self.progress)
         return replace(blend, leaderboard=_with_screen_scores(blend.leaderboard, screen))
 
-    def _fit(self, model: str, traits: tuple[str, ...], sets: Combination, ranked: bool = False) -> Member:
+    def _fit_all(self, plan: list[tuple[Candidate, Choice]]) -> list[Member]:
+        advance = counter(self.progress, "Fitting models", len(plan))
+        members = []
+        for candidate, choice in plan:
+            members.append(self._fit(*candidate, *choice))
+            advance()
+        return members
+
+    def _fit(self, model: str, traits: tuple[str, ...], sets: Combination, ranked: bool) -> Member:
         examples = self.examples
         estimator = self.learner.make_estimator(model)
         member = Member(model, sets, traits, self._inputs(sets, traits[0], ranked), estimator)

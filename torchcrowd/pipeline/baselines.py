@@ -1,22 +1,27 @@
 """What a model must beat: the plain vote's classifier, a guess from the files' metadata, and a constant."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.linear_model import RidgeCV
+from sklearn.linear_model import Ridge
 
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.folds import pool_folds
 from torchcrowd.evaluation.metrics import Reference
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.models.held_out import held_out_errors
 from torchcrowd.models.logistic.estimators import MajorityLogistic
-from torchcrowd.pipeline.auto import Learner, is_worth_tuning
+from torchcrowd.models.logistic.search import inner_folds
+from torchcrowd.parallel import Progress, counter, no_progress
+from torchcrowd.pipeline.auto import INNER_FOLDS, Learner, is_worth_tuning
 from torchcrowd.pipeline.blend import Predictions
 from torchcrowd.pipeline.extraction import clip_seconds
 from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs
+from torchcrowd.pipeline.screening import MOST_ITEMS
 from torchcrowd.pipeline.validation import MOST_REFITTED_FOLDS, NEVER_HELD_OUT, fold_rows
 from torchcrowd.raters.gaussian import Normal, grade_probabilities
 
@@ -25,11 +30,18 @@ DURATION_BINS = 8
 MOST_FOLDERS = 200
 UNTUNED_PENALTY = 1.0
 TINY = float(np.finfo(np.float32).tiny)
-RIDGE_PENALTIES = np.logspace(-2, 5, 15)
+RIDGE_PENALTIES = np.geomspace(0.01, 100, 7)  # times the number of features
 
 
 def baseline_predictions(
-    learner: Learner, examples: Examples, dataset: Dataset, sets: Combination, fold: np.ndarray, *, leave_one_out: bool
+    learner: Learner,
+    examples: Examples,
+    dataset: Dataset,
+    sets: Combination,
+    fold: np.ndarray,
+    *,
+    leave_one_out: bool,
+    progress: Progress = no_progress,
 ) -> dict[str, Predictions]:
     """Each baseline's predictions for the items that `fold` holds out. The control reads the feature `sets`."""
     scored = fold != NEVER_HELD_OUT
@@ -38,12 +50,14 @@ def baseline_predictions(
         pooled[scored] = pool_folds(examples.leading[scored], fold[scored], learner.seed)
     found = {}
     if learner.options.model != "majority":
-        found[CONTROL] = _control(learner, examples, sets, pooled)
+        found[CONTROL] = _control(learner, examples, sets, pooled, progress)
     if (metadata := _metadata(dataset)) is not None:
         without_sound = replace(examples, table=metadata, sets={METADATA: list(metadata)})
-        found[METADATA] = _control(learner, without_sound, (METADATA,), pooled)
+        found[METADATA] = _control(learner, without_sound, (METADATA,), pooled, no_progress)
     # From all items: taken fold by fold, a constant would lean away from each held-out one.
-    found[CONSTANT] = {trait: _constant(ratings, ratings[scored]) for trait, ratings in examples.traits.items()}
+    found[CONSTANT] = {
+        trait: constant_prediction(ratings, ratings[scored]) for trait, ratings in examples.traits.items()
+    }
     return found
 
 
@@ -67,11 +81,18 @@ def control_is_ridge(ratings: Ratings) -> bool:
     return ratings.scale != "nominal" and not is_worth_tuning(ratings)
 
 
-def _control(learner: Learner, examples: Examples, sets: Combination, fold: np.ndarray) -> Predictions:
-    """The plain vote, then logistic regression, whose penalty the first fold tunes; or the plain mean, then ridge."""
+def _control(
+    learner: Learner, examples: Examples, sets: Combination, fold: np.ndarray, progress: Progress
+) -> Predictions:
+    """The plain vote, then logistic regression; or the plain mean, then ridge regression.
+
+    The first fold's training items choose the penalty for all folds, which can only flatter the baseline.
+    """
     rows = fold_rows(fold)
+    advance = counter(progress, "Scoring baselines", len(rows))
     parts: dict[str, list[Prediction]] = {trait: [] for trait in examples.traits}
     penalties = {trait: UNTUNED_PENALTY for trait, ratings in examples.traits.items() if not is_worth_tuning(ratings)}
+    ridges: dict[str, _Ridge] = {}
     for number, held in enumerate(rows):
         training = examples[np.flatnonzero(fold != number)]
         test = examples[held]
@@ -79,25 +100,51 @@ def _control(learner: Learner, examples: Examples, sets: Combination, fold: np.n
         x, test_x = inputs(training.table), inputs(test.table)
         for trait, ratings in training.traits.items():
             if control_is_ridge(ratings):
-                prediction = _ridge(x, ratings, test_x, test.traits[trait])
+                if trait not in ridges:
+                    ridges[trait] = _Ridge.tuned(x, ratings, training.groups, learner.seed)
+                prediction = ridges[trait].forecast(x, ratings, test_x, test.traits[trait])
             else:
                 model = MajorityLogistic(penalties.get(trait), device=learner.device, random_state=learner.seed)
                 prediction = model.fit(x, ratings, groups=training.groups).forecast(test_x, test.traits[trait])
                 penalties[trait] = model.penalty_
             parts[trait].append(prediction)
+        advance()
     return {trait: Prediction.merge(found, rows) for trait, found in parts.items()}
 
 
-def _ridge(x: np.ndarray, training: Ratings, test_x: np.ndarray, test: Ratings) -> Prediction:
-    mean = training.mean().numpy()
-    rated = ~np.isnan(mean)
-    if rated.sum() < 2:
-        return _constant(training, test)
-    ridge = RidgeCV(RIDGE_PENALTIES).fit(x[rated], mean[rated])
-    return _gaussian(ridge.predict(test_x), -ridge.best_score_, training, test)
+@dataclass(frozen=True)
+class _Ridge:
+    """Ridge regression of the plain mean. `variance` is its held-out mean squared error."""
+
+    penalty: float
+    variance: float
+
+    @classmethod
+    def tuned(cls, x: np.ndarray, ratings: Ratings, groups: np.ndarray | None, seed: int) -> Self:
+        rated = np.flatnonzero(ratings.totals().numpy() > 0)
+        rows = np.random.default_rng(seed).permutation(rated)[:MOST_ITEMS]
+        ratings = ratings[rows]
+        fold = inner_folds(ratings, INNER_FOLDS, None if groups is None else groups[rows], seed)
+        folds = [torch.from_numpy(held) for held in fold_rows(fold)]
+        centred = torch.from_numpy(x[rows] - x[rows].mean(0))
+        gram = centred @ centred.T
+        target = (ratings.mean() - ratings.mean().mean())[:, None]
+
+        def scored(penalty: float) -> Self:
+            errors, _ = held_out_errors(gram.diagonal_scatter(gram.diagonal() + penalty), target, folds)
+            return cls(penalty, float(errors.square().mean()))
+
+        return min(map(scored, RIDGE_PENALTIES * x.shape[1]), key=lambda ridge: ridge.variance)
+
+    def forecast(self, x: np.ndarray, training: Ratings, test_x: np.ndarray, test: Ratings) -> Prediction:
+        mean = training.mean().numpy()
+        rated = ~np.isnan(mean)
+        expected = Ridge(self.penalty).fit(x[rated], mean[rated]).predict(test_x)
+        expected = expected.clip(training.numbers.min().item(), training.numbers.max().item())
+        return _gaussian(expected, self.variance, training, test)
 
 
-def _constant(training: Ratings, test: Ratings) -> Prediction:
+def constant_prediction(training: Ratings, test: Ratings) -> Prediction:
     """The classes' shares of the plain vote, or the mean."""
     if training.classes is None:
         mean = training.mean().numpy()

@@ -1,7 +1,7 @@
 """Fitted estimators with their inputs, and the blend of them that makes a model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.parallel import Progress, counter
 from torchcrowd.pipeline.preprocess import PART, Combination, Examples, Inputs, feature_name
 from torchcrowd.pipeline.screening import is_clear_gain
 
@@ -20,7 +21,6 @@ Predictions = dict[str, Prediction]  # by trait
 MULTITASK = "multitask gp"
 RUN_PARAMETERS = ("device", "checkpoint")  # these belong to a run, not to the model
 STACKING_ROUNDS = 200
-GP_ROWS = 256  # a GP's output holds the covariance of all the items that it is given at once
 MIN_WEIGHT = 0.1  # a model with less would cost more time in `predict` than it adds
 
 
@@ -63,8 +63,7 @@ class Member:
         predictor = self.estimator.predictor_
         x = self.inputs.transform(x)
         if self.model in ("gp", MULTITASK):
-            means = torch.cat([predictor(rows).mean.reshape(len(rows), -1) for rows in x.split(GP_ROWS)])
-            expected = dict(zip(self.traits, means.T, strict=True))
+            expected = dict(zip(self.traits, predictor.expected(x).T, strict=True))
             for trait in self.traits:
                 if (grades := levels[trait]) is not None:
                     expected[trait] = expected[trait].clamp(grades[0], grades[-1])
@@ -100,13 +99,14 @@ class Member:
 @dataclass(frozen=True)
 class Blend:
     """`weights[trait]` has an entry per member. The `leaderboard` and the genetic `selectors` (by trait) tell how the
-    members were chosen, and are not saved.
+    members were chosen, and are not saved. A continuous trait's expected values stay within its `limits`.
     """
 
     members: list[Member]
     weights: dict[str, list[float]]
     leaderboard: pd.DataFrame | None = None
     selectors: dict[str, Any] = field(default_factory=dict)
+    limits: dict[str, list[float]] = field(default_factory=dict)
 
     @property
     def columns(self) -> list[str]:
@@ -150,15 +150,16 @@ class Blend:
             share = parts.new_tensor([weights[k] for k in used])
             is_nominal = parts.ndim == 3
             mixed[trait] = (parts + share.log()).logsumexp(-1) if is_nominal else parts @ share
-        return mixed
+        return mixed | {trait: mixed[trait].clamp(*limits) for trait, limits in self.limits.items()}
 
     def export_state(self) -> dict[str, Any]:
-        return {"weights": self.weights, "members": [member.export_state() for member in self.members]}
+        members = [member.export_state() for member in self.members]
+        return {"weights": self.weights, "members": members, "limits": self.limits}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], estimator_class: Callable[[str], Any], device: str) -> Self:
         members = [Member.from_state(member, estimator_class, device) for member in state["members"]]
-        return cls(members, state["weights"])
+        return cls(members, state["weights"], limits=state.get("limits", {}))  # format 1 had none
 
     def _mix(self, predict: Callable[[Member], Predictions], traits: dict[str, Ratings]) -> Predictions:
         parts = [predict(member) for member in self.members]
@@ -167,20 +168,23 @@ class Blend:
             used = np.flatnonzero(weights)
             counts = traits[trait].totals().numpy() if trait in traits else None
             mixed[trait] = blend([parts[k][trait] for k in used], [weights[k] for k in used], counts)
+        for trait, limits in self.limits.items():
+            mixed[trait] = replace(mixed[trait], expected=np.asarray(mixed[trait].expected).clip(*limits))
         return mixed
 
 
-def stack_members(members: list[Member], examples: Examples, fold: np.ndarray, done: Callable[[], None]) -> Blend:
+def stack_members(members: list[Member], examples: Examples, fold: np.ndarray, progress: Progress) -> Blend:
     """Weigh the members by their predictions out of `fold`, and keep those that count for some trait.
 
-    `done` is called after each member. One without a rival is not scored.
+    A member without a rival is not scored.
     """
     entrants = {trait: [k for k, member in enumerate(members) if trait in member.traits] for trait in examples.traits}
+    advance = counter(progress, "Comparing models", len(members))
     held_out = {}
     for k, member in enumerate(members):
         if any(len(entrants[trait]) > 1 for trait in member.traits):
             held_out[k] = member.out_of_fold(examples, fold)
-        done()
+        advance()
 
     weights = {trait: np.zeros(len(members)) for trait in examples.traits}
     rows = []

@@ -60,6 +60,16 @@ class Examples:
         """The first trait's ratings, by which folds are stratified."""
         return next(iter(self.traits.values()))
 
+    @property
+    def limits(self) -> dict[str, list[float]]:
+        """The lowest and highest answer on each continuous scale."""
+        limits = {}
+        for trait, ratings in self.traits.items():
+            if ratings.classes is None:
+                answers = np.r_[ratings.value.numpy(), self.anchors.get(trait, [])]
+                limits[trait] = [float(np.nanmin(answers)), float(np.nanmax(answers))]
+        return limits
+
 
 @dataclass(frozen=True)
 class Scaler:

@@ -12,6 +12,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.features.options import TIMING
 from torchcrowd.models.held_out import held_out_errors
 from torchcrowd.models.predictors import squared_distances
+from torchcrowd.parallel import Progress, counter, no_progress
 from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs, feature_name
 
 MOST_ITEMS = 1200
@@ -58,7 +59,7 @@ class Screen:
         self.tried: dict[Choice, Screened] = {}
         self._distances: dict[tuple[str, bool], Tensor] = {}
 
-    def finalists(self, combinations: list[Combination], most: int) -> list[Choice]:
+    def finalists(self, combinations: list[Combination], most: int, progress: Progress = no_progress) -> list[Choice]:
         """The best choice, then up to `most` - 1 that are not clearly worse.
 
         The best combination, with an encoder's layers if there are any, is challenged in turn: by its lower, middle
@@ -67,6 +68,10 @@ class Screen:
         is taken as ranks if they are any better.
         """
         plain = [Choice(sets) for sets in combinations if sets != (TIMING,)] or [Choice((TIMING,))]
+        advance = counter(progress, "Screening features", len(plain) + 1)
+        for choice in plain:
+            self.score(choice)
+            advance()
         layered = [choice for choice in plain if self.examples.narrowed(choice.sets)]
         best = self._best_first(layered or plain)[0]
         rivals = [*(layered or plain), *map(Choice, self.examples.narrowed(best.sets))]
@@ -76,6 +81,7 @@ class Screen:
         if sum(len(self.examples.sets[name]) for name in best.sets) * len(self.examples) <= MOST_RANKED_CELLS:
             best = self._best_first([best, Choice(best.sets, ranked=True)])[0]
 
+        advance()
         others = [choice for choice in self._best_first(rivals) if choice.sets != best.sets]
         close = [choice._replace(ranked=best.ranked) for choice in others if not self._beats(best, choice)]
         return [best, *close][:most]

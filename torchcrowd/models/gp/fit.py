@@ -1,8 +1,11 @@
 """Fitting a `PriorGP` and a `RaterLikelihood` by L-BFGS on the evidence. Tensors are [items, traits]."""
 
-from collections.abc import Callable, Collection
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,6 +29,9 @@ SIGNAL_SHIFTS, SHIFT_TOLERANCE = (-3.0, 2.0), 0.3  # in the log of the signal's 
 LEAST_RESIDUAL = 1e-3  # of the noise
 GAIN_TOLERANCE = 1e-5  # of the whole gain so far
 REJECTED = 1e6  # the loss of a step at which the objective is undefined
+
+_LIMITS_LOCK = threading.Lock()
+_limits: list[Any] = []
 
 Steps = dict[Tensor, Tensor | float]
 
@@ -150,13 +156,29 @@ def maximise(
         return first[0] - value.item(), (-step * gradient).cpu().numpy()
 
     options = {"maxiter": max_iter, "gtol": tolerance, "ftol": GAIN_TOLERANCE, "maxcor": 30}
-    with _scipy_blas().limit(limits=1):
+    with _one_blas_thread():
         move_to(minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options).x)
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """Between L-BFGS's tiny products SciPy's idle threads spin on torch's cores, so a fit takes four times as long.
+
+    The limit holds for the whole process, so of fits that run side by side the first sets it and the last lifts it.
+    """
+    with _LIMITS_LOCK:
+        _limits.append(_limits[0] if _limits else _scipy_blas().limit(limits=1))
+    try:
+        yield
+    finally:
+        with _LIMITS_LOCK:
+            limit = _limits.pop()
+            if not _limits:
+                limit.restore_original_limits()
 
 
 @cache
 def _scipy_blas() -> ThreadpoolController:
-    """Between L-BFGS's tiny products its idle threads spin on torch's cores, which makes a fit four times as long."""
     return ThreadpoolController().select(prefix="libscipy_openblas")
 
 

@@ -14,7 +14,9 @@ from torch import Tensor
 
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
+from torchcrowd.models.gp.kernels import kernel_of_distances
 from torchcrowd.models.gp.model import JITTER, PriorGP, joint_normal
+from torchcrowd.models.predictors import squared_distances
 from torchcrowd.raters.gaussian import Normal, Pooled
 
 
@@ -50,6 +52,16 @@ class PosteriorGP(gpytorch.models.GP):
         factor = factor.flatten(0, 1)
         left_out = self.prior.covariance(self.prior.similarity(x, x) - coordinates @ coordinates.mT)
         return joint_normal(self.prior.mean + mean, factor @ factor.mT + left_out)
+
+    def expected(self, x: Tensor) -> Tensor:
+        """[items, traits]: the mean of `forward`, without the cost of its covariance."""
+        on_points = torch.linalg.solve_triangular(self._kernel_root().mT, self.weights, upper=True)
+        x = x.to(self.points)
+        if self.prior.isotropic:  # GPyTorch centres the points on `x`, which doubles the work of a gradient
+            similarity = kernel_of_distances(self.prior.kernel, squared_distances(x, self.points).clamp_min(1e-30))
+        else:
+            similarity = self.prior.similarity(x, self.points)
+        return self.prior.mean + similarity @ (on_points @ self.prior.signal.root().mT)
 
     @torch.no_grad()
     def condition(self, x: Tensor, pooled: Pooled) -> Self:
@@ -162,14 +174,15 @@ class PosteriorGP(gpytorch.models.GP):
 
     def _kernel_root(self) -> Tensor:
         """The Cholesky factor of the points' kernel matrix. It is kept only while no gradient can change the kernel."""
-        if self._cached_kernel_root is not None and not torch.is_grad_enabled():
+        learning = torch.is_grad_enabled() and any(value.requires_grad for value in self.prior.kernel.parameters())
+        if self._cached_kernel_root is not None and not learning:
             return self._cached_kernel_root
         similarity = self.prior.similarity(self.points, self.points)
         jitter = JITTER * similarity.diagonal().mean()
         root, failure = torch.linalg.cholesky_ex(similarity.diagonal_scatter(similarity.diagonal() + jitter))
         if failure:
             raise InputError("The kernel is not positive definite on these features. Choose another.")
-        self._cached_kernel_root = None if torch.is_grad_enabled() else root
+        self._cached_kernel_root = None if learning else root
         return root
 
     def _clear_cache(self) -> None:
