@@ -38,7 +38,7 @@ def seconds_of_stretches(wave, band=(0, RATE / 2)):
     return np.array(find_stretches([wave], RATE, band)) / RATE
 
 
-@pytest.fixture(params=AUDIO_SETS)
+@pytest.fixture(params=[name for name in AUDIO_SETS if name != "timing"])
 def analysis(request):
     encoder = request.getfixturevalue("small_encoder") if request.param == "encoder" else None
     return feature_set(request.param, replace(SETTINGS, encoder=encoder))
@@ -131,3 +131,10 @@ def test_a_lost_band_is_unfamiliar_and_padding_is_not(speech_like, saved_clip):
     marks = dict(zip(table.index, reasons, strict=True))
     assert table.shape[1] == 78 and not any(reasons[old])
     assert marks["padded"] == marks["thrice"] == "" and "duration" in marks["held"] and "band" in marks["telephone"]
+
+
+@pytest.mark.parametrize("gain", [1, 0.01])
+def test_timing_counts_the_sound_and_its_stretches(gain):
+    broken = joined(room(0.4), note(0.5), room(0.3), note(0.2), room(0.6), note(0.3), room(1))
+    waves = [torch.from_numpy(gain * wave) for wave in (broken, joined(note(0.7)))]
+    np.testing.assert_allclose(10 ** feature_set("timing", SETTINGS)(waves), [[1, 3], [0.7, 1]], atol=0.02)

@@ -41,7 +41,7 @@ def measure(name, folder, encoder):
     return extract_features(clips, settings, device="cpu").loc["a"]
 
 
-@pytest.mark.parametrize("name", AUDIO_SETS + VISUAL_SETS)
+@pytest.mark.parametrize("name", [name for name in AUDIO_SETS + VISUAL_SETS if name != "timing"])
 def test_a_set_computes_what_saved_models_were_trained_on(name, tmp_path, request):
     pinned = pd.read_csv(Path(__file__).with_name("values_v1.csv"), index_col="feature").value
     encoder = request.getfixturevalue("small_encoder") if name == "encoder" else None

@@ -61,9 +61,11 @@ def test_a_clip_has_statistics_of_every_layer_and_passes_gradients(whisper, spee
     wave = speech_like().to(device).requires_grad_()
     values = pool([wave, torch.zeros(3, device=device)])
     found = dict(zip(pool.names, values[0].tolist(), strict=True))
-    for layer, states in enumerate(their_states(whisper[1], speech_like(), 50)):
+    levelled = speech_like() * 0.05 / speech_like().square().mean().sqrt()
+    for layer, states in enumerate(their_states(whisper[1], levelled, 50)):
         assert found[f"layer{layer}.h5_mean"] == pytest.approx(states[:, 5].mean().item(), abs=1e-3)
         assert found[f"layer{layer}.h5_sd"] == pytest.approx(states[:, 5].std(correction=0).item(), abs=1e-3)
+    torch.testing.assert_close(pool([wave * 0.03])[0], values[0], atol=2e-3, rtol=2e-3)
     values.sum().backward()
     assert values.isfinite().all() and wave.grad.isfinite().all() and wave.grad.any()
 

@@ -24,13 +24,13 @@ def test_held_out_density_equals_a_refit_for_each_fold():
     pooled = RaterLikelihood.for_ratings(ratings).pool(ratings)
     similarity = prior.similarity(x, x)
     covariance = similarity.numpy() + np.diag(1 + 1 / pooled.precision[:, 0].numpy())
-    expected = 0.0
+    folds = [torch.tensor(np.flatnonzero(fold == number)) for number in range(3)]
+    found = prior.held_out_errors(similarity, pooled, folds)
     for held in (fold == number for number in range(3)):
         gain = covariance[held][:, ~held] @ np.linalg.inv(covariance[~held][:, ~held])
         variance = np.diag(covariance[held][:, held] - gain @ covariance[~held][:, held])
-        expected -= ((y[held] - gain @ y[~held]) ** 2 / variance + np.log(variance)).sum() / 2
-    folds = [torch.tensor(np.flatnonzero(fold == number)) for number in range(3)]
-    assert prior.log_held_out(similarity, pooled, folds).item() == pytest.approx(expected, rel=1e-6)
+        np.testing.assert_allclose(found.mean[held, 0].detach(), y[held] - gain @ y[~held], atol=1e-6)
+        np.testing.assert_allclose(found.variance[held, 0].detach(), variance, rtol=1e-6)
 
 
 def test_groups_stop_it_from_trusting_what_only_recognises_a_speaker():
@@ -45,3 +45,12 @@ def test_groups_stop_it_from_trusting_what_only_recognises_a_speaker():
         return np.mean(((y[~seen] - mean) / sd) ** 2 / 2 + np.log(sd))
 
     assert surprise(speaker[seen]) < surprise(None)
+
+
+def test_a_search_on_some_points_forecasts_nearly_as_a_search_on_all():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 2))
+    ratings = np.sin(2 * x[:, :1]) + rng.normal(size=(300, 3)) * [0.2, 0.4, 0.8]
+    whole, quick = (CrowdGP(search_points=points).fit(x, ratings) for points in (None, 80))
+    assert np.abs(whole.predict(x) - quick.predict(x)).mean() < 0.03
+    np.testing.assert_allclose(quick.annotators_.noise, whole.annotators_.noise, rtol=0.1)

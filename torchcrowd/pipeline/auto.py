@@ -198,7 +198,9 @@ class _Fitting:
         columns = sum(len(self.examples.sets[name]) for name in choice.sets)
         if self.learner.options.select is None and columns > max(MANY_COLUMNS, len(self.examples) / 2):
             return []
-        return [(model, (trait,)) for trait in traits for model in self.learner.models(traits[trait])[1:]]
+        # With many items a softmax over grades is slow, and the GP makes better use of their order.
+        rivalled = [trait for trait in traits if traits[trait].scale == "nominal" or len(self.examples) <= FEW_ITEMS]
+        return [(model, (trait,)) for trait in rivalled for model in self.learner.models(traits[trait])[1:]]
 
     def _multitask(self) -> list[Candidate]:
         """One GP for all the traits that have one, if there are several and they share their features."""
