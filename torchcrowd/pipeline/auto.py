@@ -74,7 +74,7 @@ class Learner:
             if value is not None:
                 parameters[PARAMETER_NAMES.get(flag, flag)] = value
         if self.options.model == "auto" and model in ("gp", MULTITASK):
-            parameters["search_points"] = GP_SEARCH_POINTS
+            parameters |= {"search_points": GP_SEARCH_POINTS, "robust": True}
         return estimator_class(model)(**parameters, device=self.device, random_state=self.seed)
 
     def models(self, ratings: Ratings) -> tuple[str, ...]:

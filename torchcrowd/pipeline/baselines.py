@@ -130,11 +130,12 @@ class _Ridge:
         gram = centred @ centred.T
         target = (ratings.mean() - ratings.mean().mean())[:, None]
 
-        def scored(penalty: float) -> Self:
+        def variance(penalty: float) -> float:
             errors, _ = held_out_errors(gram.diagonal_scatter(gram.diagonal() + penalty), target, folds)
-            return cls(penalty, float(errors.square().mean()))
+            return float(errors.square().mean())
 
-        return min(map(scored, RIDGE_PENALTIES * x.shape[1]), key=lambda ridge: ridge.variance)
+        least, penalty = min((variance(penalty), penalty) for penalty in RIDGE_PENALTIES * x.shape[1])
+        return cls(penalty, least)
 
     def forecast(self, x: np.ndarray, training: Ratings, test_x: np.ndarray, test: Ratings) -> Prediction:
         mean = training.mean().numpy()

@@ -168,8 +168,8 @@ class Blend:
             used = np.flatnonzero(weights)
             counts = traits[trait].totals().numpy() if trait in traits else None
             mixed[trait] = blend([parts[k][trait] for k in used], [weights[k] for k in used], counts)
-        for trait, limits in self.limits.items():
-            mixed[trait] = replace(mixed[trait], expected=np.asarray(mixed[trait].expected).clip(*limits))
+        for trait, (low, high) in self.limits.items():
+            mixed[trait] = replace(mixed[trait], expected=np.asarray(mixed[trait].expected).clip(low, high))
         return mixed
 
 

@@ -62,10 +62,10 @@ class Screen:
     def finalists(self, combinations: list[Combination], most: int, progress: Progress = no_progress) -> list[Choice]:
         """The best choice, then up to `most` - 1 that are not clearly worse.
 
-        The best combination, with an encoder's layers if there are any, is challenged in turn: by its lower, middle
-        or upper layers alone and by the other combinations; by itself with timing, which is no rival alone. The
-        scores are noisy, so the best of many would mostly be the luckiest: a challenger must gain clearly. Last, it
-        is taken as ranks if they are any better.
+        It starts from an encoder with all its layers, or else from the best combination. That is challenged in turn by
+        the encoder's other combinations; by its lower, middle or upper layers, and the combinations without it; and by
+        itself with timing, which is no rival alone. The scores are noisy, so the best of many would mostly be the
+        luckiest: a challenger must gain clearly. Last, the winner is taken as ranks if they are any better.
         """
         plain = [Choice(sets) for sets in combinations if sets != (TIMING,)] or [Choice((TIMING,))]
         advance = counter(progress, "Screening features", len(plain) + 1)
@@ -73,7 +73,7 @@ class Screen:
             self.score(choice)
             advance()
         layered = [choice for choice in plain if self.examples.narrowed(choice.sets)]
-        best = self._best_first(layered or plain)[0]
+        best = self._challenged(layered[0], layered) if layered else self._best_first(plain)[0]
         rivals = [*(layered or plain), *map(Choice, self.examples.narrowed(best.sets))]
         best = self._challenged(best, rivals + plain)
         if (TIMING,) in combinations[1:] and self._has_pauses():
