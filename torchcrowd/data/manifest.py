@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -24,6 +25,7 @@ from torchcrowd.errors import InputError, listing
 
 SILENCE = 1e-7  # of full scale: under one step of 24-bit audio, and above what lossy codecs make of zeros
 SPAN_TOLERANCE = 0.05  # seconds; annotation tools round times, and lossy codecs pad
+CHECKING_THREADS = 2  # FFmpeg opens a file without the GIL, but the rest of a check holds it
 _MOST_LISTED = 1000
 
 
@@ -86,22 +88,26 @@ def usable_clips(
     by_file = defaultdict(list)
     for position, clip in enumerate(clips):
         by_file[clip.path].append(position)
-    faults: list[str] = []
-    usable: dict[int, AudioInfo] = {}
-    for path, positions in by_file.items():
+
+    def check(path: Path) -> tuple[list[str], dict[int, AudioInfo]]:
+        """One file's faults, and its usable clips."""
+        positions = by_file[path]
         try:
             info = inspect(path)
             if info.rate and options.skip_bad:  # damage inside a file shows only on decoding
                 deque(stream_audio(path), maxlen=0)
             found = _clip_faults([clips[position] for position in positions], info, options)
         except InputError as error:
-            faults.append(str(error))
-            continue
+            return [str(error)], {}
         except OSError as error:
-            faults.append(f"{path}: cannot be read ({error.strerror}).")
-            continue
-        faults += [fault for fault in found if fault]
-        usable |= {position: info for position, fault in zip(positions, found, strict=True) if not fault}
+            return [f"{path}: cannot be read ({error.strerror})."], {}
+        sound = [position for position, fault in zip(positions, found, strict=True) if not fault]
+        return [fault for fault in found if fault], dict.fromkeys(sound, info)
+
+    with ThreadPoolExecutor(CHECKING_THREADS) as threads:
+        checked = list(threads.map(check, by_file))
+    faults = [fault for of_file, _ in checked for fault in of_file]
+    usable = {position: info for _, of_file in checked for position, info in of_file.items()}
     bad = len(clips) - len(usable)
     listed = "".join(f"\n  {fault}" for fault in faults[:_MOST_LISTED])
     listed += f"\n  and {len(faults) - _MOST_LISTED:,} more" if len(faults) > _MOST_LISTED else ""

@@ -50,7 +50,8 @@ class FeatureCache:
         path = self._entry(clip, key)
         content = np.ascontiguousarray(values, "<f2" if half else "<f4").data
         with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.parent.is_dir():
+                path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:
                 file.write(zlib.crc32(content).to_bytes(4, "little"))
                 file.write(content)
@@ -60,4 +61,4 @@ class FeatureCache:
             self._digests[clip.path] = file_digest(clip.path)
         span = [None if time is None else float(time) for time in (clip.start, clip.end)]
         name = hashlib.sha256(repr((REVISION, self._digests[clip.path], span, clip.channel, key)).encode()).hexdigest()
-        return self.folder / name[0] / name[1:40]
+        return self.folder.joinpath(name[0], name[1:40])

@@ -16,6 +16,8 @@ def held_out_errors(covariance: Tensor, target: Tensor, folds: Iterable[Tensor])
     weights = inverse @ target
     errors, variances = torch.empty_like(target), target.new_empty(len(target))
     for held in folds:
-        among_held = torch.cholesky_inverse(torch.linalg.cholesky(inverse[held[:, None], held]))
+        among_held = torch.cholesky_inverse(
+            torch.linalg.cholesky(inverse.mT.index_select(0, held).index_select(1, held))
+        )
         errors[held], variances[held] = among_held @ weights[held], among_held.diagonal()
     return errors, variances

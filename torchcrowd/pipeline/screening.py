@@ -15,7 +15,7 @@ from torchcrowd.models.predictors import squared_distances
 from torchcrowd.parallel import Progress, counter, no_progress
 from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs, feature_name
 
-MOST_ITEMS = 1200
+MOST_ITEMS = 600
 GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
 PENALTIES = (0.1, 1.0)
 CLEAR = 1.0  # standard errors
@@ -50,7 +50,8 @@ class Screen:
     """Scores choices on the inner folds `fold` [items]. Each set's distances are computed once."""
 
     def __init__(self, examples: Examples, fold: np.ndarray, seed: int) -> None:
-        if len(examples) > MOST_ITEMS:
+        self.items = len(examples)
+        if self.items > MOST_ITEMS:
             rows = np.random.default_rng(seed).permutation(len(examples))[:MOST_ITEMS]
             examples, fold = examples[rows], fold[rows]
         self.examples = examples
@@ -78,7 +79,7 @@ class Screen:
         best = self._challenged(best, rivals + plain)
         if (TIMING,) in combinations[1:] and self._has_pauses():
             best = self._challenged(best, [Choice((*best.sets, TIMING))])
-        if sum(len(self.examples.sets[name]) for name in best.sets) * len(self.examples) <= MOST_RANKED_CELLS:
+        if sum(len(self.examples.sets[name]) for name in best.sets) * self.items <= MOST_RANKED_CELLS:
             best = self._best_first([best, Choice(best.sets, ranked=True)])[0]
 
         advance()

@@ -25,7 +25,8 @@ from torchcrowd.raters.panels import Panels, unlike_panels
 GRADIENT_TOLERANCE = 0.01  # nats per standard error
 ROUGH_GRADIENT = 0.2
 GROUP_FOLDS = 8
-SIGNAL_SHIFTS, SHIFT_TOLERANCE = (-3.0, 2.0), 0.3  # in the log of the signal's SD
+AMPLE_RATINGS = 300  # they give a rater's noise SD to 4%
+SIGNAL_SHIFTS, SHIFT_TOLERANCE = (-3.0, 2.0), 0.45  # in the log of the signal's SD
 LEAST_RESIDUAL = 1e-3  # of the noise
 GAIN_TOLERANCE = 1e-5  # of the whole gain so far
 REJECTED = 1e6  # the loss of a step at which the objective is undefined
@@ -70,9 +71,9 @@ def fit_gp(
 ) -> tuple[PosteriorGP, NoiseInputs | None]:
     """Fit `prior` and `likelihood` in place, and condition on all the ratings.
 
-    The evidence is maximised on the items at the positions `searched`, by default all those `inducing`. If rated items
-    remain, or noise depends on the input, the raters are then refitted to all ratings, given each item's leave-one-out
-    forecast. `groups` is [items].
+    The evidence is maximised on the items at the positions `searched`, by default all those `inducing`. If those leave
+    a rater little known, or noise depends on the input, the raters are then refitted to all ratings, given each
+    item's leave-one-out forecast. `groups` is [items].
     """
     searched = inducing if searched is None else searched
     points, sample = x[inducing], observed[searched]
@@ -111,7 +112,10 @@ def fit_gp(
         posterior, pooled = learn(fixed_biases=panels)
 
     exact = pooled.precision.any(1).sum() == len(searched)
-    if all(raters.fixed for raters in likelihood.raters) or (exact and not input_noise):
+    well_known = all(
+        raters.counts(ratings).min() >= AMPLE_RATINGS for raters, ratings, _ in likelihood.by_trait(sample)
+    )
+    if all(raters.fixed for raters in likelihood.raters) or ((exact or well_known) and not input_noise):
         return posterior, None
 
     forecast = posterior.held_out(x, pooled)
