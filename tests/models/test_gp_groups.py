@@ -24,13 +24,13 @@ def test_held_out_density_equals_a_refit_for_each_fold():
     pooled = RaterLikelihood.for_ratings(ratings).pool(ratings)
     similarity = prior.similarity(x, x)
     covariance = similarity.numpy() + np.diag(1 + 1 / pooled.precision[:, 0].numpy())
-    expected = 0.0
+    folds = [torch.tensor(np.flatnonzero(fold == number)) for number in range(3)]
+    found = prior.held_out_errors(similarity, pooled, folds)
     for held in (fold == number for number in range(3)):
         gain = covariance[held][:, ~held] @ np.linalg.inv(covariance[~held][:, ~held])
         variance = np.diag(covariance[held][:, held] - gain @ covariance[~held][:, held])
-        expected -= ((y[held] - gain @ y[~held]) ** 2 / variance + np.log(variance)).sum() / 2
-    folds = [torch.tensor(np.flatnonzero(fold == number)) for number in range(3)]
-    assert prior.log_held_out(similarity, pooled, folds).item() == pytest.approx(expected, rel=1e-6)
+        np.testing.assert_allclose(found.mean[held, 0].detach(), y[held] - gain @ y[~held], atol=1e-6)
+        np.testing.assert_allclose(found.variance[held, 0].detach(), variance, rtol=1e-6)
 
 
 def test_groups_stop_it_from_trusting_what_only_recognises_a_speaker():
@@ -45,3 +45,22 @@ def test_groups_stop_it_from_trusting_what_only_recognises_a_speaker():
         return np.mean(((y[~seen] - mean) / sd) ** 2 / 2 + np.log(sd))
 
     assert surprise(speaker[seen]) < surprise(None)
+
+
+def test_a_search_on_some_points_forecasts_nearly_as_a_search_on_all():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 2))
+    ratings = np.sin(2 * x[:, :1]) + rng.normal(size=(300, 3)) * [0.2, 0.4, 0.8]
+    whole, quick = (CrowdGP(search_points=points).fit(x, ratings) for points in (None, 80))
+    assert np.abs(whole.predict(x) - quick.predict(x)).mean() < 0.03
+    np.testing.assert_allclose(quick.annotators_.noise, whole.annotators_.noise, atol=0.04)
+
+
+def test_outlying_items_pull_a_robust_fit_less_and_keep_their_consensus():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(120, 1))
+    ratings = x + rng.normal(0, 0.2, (120, 3)) - 8 * (np.arange(120) < 4)[:, None]
+    plain, robust = (CrowdGP(robust=flag).fit(x, ratings) for flag in (False, True))
+    plain_error, robust_error = (np.abs(model.predict(x) - x[:, 0]).mean() for model in (plain, robust))
+    assert robust_error < 0.7 * plain_error
+    np.testing.assert_allclose(robust.belief_.expected, plain.belief_.expected)

@@ -1,7 +1,7 @@
 """Fitted estimators with their inputs, and the blend of them that makes a model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,14 +12,15 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.pipeline.preprocess import PART, Combination, Examples, Inputs
+from torchcrowd.parallel import Progress, counter
+from torchcrowd.pipeline.preprocess import PART, Combination, Examples, Inputs, feature_name
+from torchcrowd.pipeline.screening import is_clear_gain
 
 Predictions = dict[str, Prediction]  # by trait
 
 MULTITASK = "multitask gp"
 RUN_PARAMETERS = ("device", "checkpoint")  # these belong to a run, not to the model
 STACKING_ROUNDS = 200
-GP_ROWS = 256  # a GP's output holds the covariance of all the items that it is given at once
 MIN_WEIGHT = 0.1  # a model with less would cost more time in `predict` than it adds
 
 
@@ -35,7 +36,7 @@ class Member:
 
     @property
     def features(self) -> str:
-        return ("" if self.inputs.knots is None else "ranks of ") + " + ".join(self.sets)
+        return feature_name(self.sets, ranked=self.inputs.knots is not None)
 
     @property
     def name(self) -> str:
@@ -62,8 +63,7 @@ class Member:
         predictor = self.estimator.predictor_
         x = self.inputs.transform(x)
         if self.model in ("gp", MULTITASK):
-            means = torch.cat([predictor(rows).mean.reshape(len(rows), -1) for rows in x.split(GP_ROWS)])
-            expected = dict(zip(self.traits, means.T, strict=True))
+            expected = dict(zip(self.traits, predictor.expected(x).T, strict=True))
             for trait in self.traits:
                 if (grades := levels[trait]) is not None:
                     expected[trait] = expected[trait].clamp(grades[0], grades[-1])
@@ -99,13 +99,14 @@ class Member:
 @dataclass(frozen=True)
 class Blend:
     """`weights[trait]` has an entry per member. The `leaderboard` and the genetic `selectors` (by trait) tell how the
-    members were chosen, and are not saved.
+    members were chosen, and are not saved. A continuous trait's expected values stay within its `limits`.
     """
 
     members: list[Member]
     weights: dict[str, list[float]]
     leaderboard: pd.DataFrame | None = None
     selectors: dict[str, Any] = field(default_factory=dict)
+    limits: dict[str, list[float]] = field(default_factory=dict)
 
     @property
     def columns(self) -> list[str]:
@@ -149,15 +150,16 @@ class Blend:
             share = parts.new_tensor([weights[k] for k in used])
             is_nominal = parts.ndim == 3
             mixed[trait] = (parts + share.log()).logsumexp(-1) if is_nominal else parts @ share
-        return mixed
+        return mixed | {trait: mixed[trait].clamp(*limits) for trait, limits in self.limits.items()}
 
     def export_state(self) -> dict[str, Any]:
-        return {"weights": self.weights, "members": [member.export_state() for member in self.members]}
+        members = [member.export_state() for member in self.members]
+        return {"weights": self.weights, "members": members, "limits": self.limits}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], estimator_class: Callable[[str], Any], device: str) -> Self:
         members = [Member.from_state(member, estimator_class, device) for member in state["members"]]
-        return cls(members, state["weights"])
+        return cls(members, state["weights"], limits=state.get("limits", {}))  # format 1 had none
 
     def _mix(self, predict: Callable[[Member], Predictions], traits: dict[str, Ratings]) -> Predictions:
         parts = [predict(member) for member in self.members]
@@ -166,26 +168,48 @@ class Blend:
             used = np.flatnonzero(weights)
             counts = traits[trait].totals().numpy() if trait in traits else None
             mixed[trait] = blend([parts[k][trait] for k in used], [weights[k] for k in used], counts)
+        for trait, (low, high) in self.limits.items():
+            mixed[trait] = replace(mixed[trait], expected=np.asarray(mixed[trait].expected).clip(low, high))
         return mixed
 
 
-def stack_members(tried: list[tuple[Member, Predictions]], traits: dict[str, Ratings]) -> Blend:
-    """Weigh the members by their out-of-fold predictions, and keep those that count for some trait."""
-    weights = {trait: np.zeros(len(tried)) for trait in traits}
+def stack_members(members: list[Member], examples: Examples, fold: np.ndarray, progress: Progress) -> Blend:
+    """Weigh the members by their predictions out of `fold`, and keep those that count for some trait.
+
+    A member without a rival is not scored.
+    """
+    entrants = {trait: [k for k, member in enumerate(members) if trait in member.traits] for trait in examples.traits}
+    advance = counter(progress, "Comparing models", len(members))
+    held_out = {}
+    for k, member in enumerate(members):
+        if any(len(entrants[trait]) > 1 for trait in member.traits):
+            held_out[k] = member.out_of_fold(examples, fold)
+        advance()
+
+    weights = {trait: np.zeros(len(members)) for trait in examples.traits}
     rows = []
-    for trait, ratings in traits.items():
-        entrants = [k for k, (member, _) in enumerate(tried) if trait in member.traits]
-        log_likelihoods = np.stack([np.asarray(held[trait].log_likelihood) for _, held in tried if trait in held])
-        counts = ratings.totals().numpy()
-        weights[trait][entrants] = stacking_weights(log_likelihoods, counts)
-        scores = log_likelihoods.sum(1) / counts.sum()
-        for score, k in sorted(zip(scores, entrants, strict=True), reverse=True):
-            member, _ = tried[k]
-            rows.append((trait, member.model, member.features, score, weights[trait][k]))
+    for trait, rivals in entrants.items():
+        scores, shares = np.full(1, np.nan), np.ones(1)
+        if len(rivals) > 1:
+            log_likelihoods = np.stack([np.asarray(held_out[k][trait].log_likelihood) for k in rivals])
+            counts = examples.traits[trait].totals().numpy()
+            scores = log_likelihoods.sum(1) / counts.sum()
+            shares = blend_or_best(log_likelihoods, counts, examples.groups)
+        weights[trait][rivals] = shares
+        for place in np.argsort(-scores):
+            member = members[rivals[place]]
+            rows.append((trait, member.model, member.features, scores[place], shares[place]))
     leaderboard = pd.DataFrame(rows, columns=["trait", "model", "features", "log_likelihood", "weight"])
     kept = np.flatnonzero(sum(weights.values()))
-    members = [tried[k][0] for k in kept]
-    return Blend(members, {trait: weights[trait][kept].tolist() for trait in traits}, leaderboard)
+    return Blend([members[k] for k in kept], {trait: weights[trait][kept].tolist() for trait in weights}, leaderboard)
+
+
+def blend_or_best(log_likelihoods: np.ndarray, counts: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """[models]: `stacking_weights`, if they clearly beat the best model alone, which is easier to describe."""
+    weights = stacking_weights(log_likelihoods, counts)
+    best = log_likelihoods.sum(1).argmax()
+    gains = _mixed_log_likelihood(log_likelihoods, weights, counts) - log_likelihoods[best]
+    return weights if is_clear_gain(gains, groups) else np.eye(len(weights))[best]
 
 
 def stacking_weights(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -224,6 +248,10 @@ def blend(parts: Sequence[Prediction], weights: Sequence[float], counts: np.ndar
         mixed["expected"] = share @ stacked("expected")
         mixed["sd"] = np.sqrt(share @ (stacked("sd") ** 2 + (stacked("expected") - mixed["expected"]) ** 2))
     if counts is not None and parts[0].log_likelihood is not None:
-        per_rating = stacked("log_likelihood") / np.where(counts > 0, counts, 1)
-        mixed["log_likelihood"] = counts * logsumexp(per_rating, axis=0, b=share[:, None])
+        mixed["log_likelihood"] = _mixed_log_likelihood(stacked("log_likelihood"), share, counts)
     return Prediction(**mixed)
+
+
+def _mixed_log_likelihood(log_likelihoods: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    per_rating = log_likelihoods / np.where(counts > 0, counts, 1)
+    return counts * logsumexp(per_rating, axis=0, b=weights[:, None])

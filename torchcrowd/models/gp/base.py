@@ -30,8 +30,10 @@ from torchcrowd.models.gp.likelihood import Observations, RaterLikelihood
 from torchcrowd.models.gp.model import PriorGP
 from torchcrowd.models.gp.posterior import PosteriorGP
 from torchcrowd.models.span import Span
+from torchcrowd.options import check_range
 from torchcrowd.raters.gaussian import Normal, Pooled, mass_between, sum_by_item
 
+OUTLIER_SDS = 2.0
 KERNEL_SAMPLE = 8  # points whose kernel matrix is stored, to recognise a kernel that was given as an instance
 
 
@@ -48,9 +50,11 @@ class GaussianEstimator(FeatureEstimator):
         bias: bool = True,
         residual: bool = True,
         input_noise: bool = False,
+        robust: bool = False,
         class_weight: ClassWeight = None,
         scale: Scale = "continuous",
         max_points: int = 1500,
+        search_points: int | None = None,
         max_iter: int = 100,
         device: str = "auto",
         random_state: int | None = 0,
@@ -60,9 +64,11 @@ class GaussianEstimator(FeatureEstimator):
         self.bias = bias
         self.residual = residual
         self.input_noise = input_noise
+        self.robust = robust
         self.class_weight = class_weight
         self.scale = scale
         self.max_points = max_points
+        self.search_points = search_points
         self.max_iter = max_iter
         self.device = device
         self.random_state = random_state
@@ -93,13 +99,16 @@ class GaussianEstimator(FeatureEstimator):
             x,
             observed,
             inducing,
+            searched=self._at_most(inducing, self.search_points or len(inducing)),
             groups=group_array(groups, traits[0]),
             input_noise=self.input_noise,
             max_iter=self.max_iter,
         )
 
         pooled = self._pool(x, observed)
-        self._cut_points = self._learn_cut_points(x, observed, pooled)
+        is_graded = any(ratings.class_count > 1 for ratings in traits)
+        left_out = self.predictor_.held_out(x, pooled) if is_graded or self.robust else None
+        self._cut_points = {} if left_out is None else self._learn_cut_points(x, observed, left_out)
         self._cuts = [
             self._cut_points[column].of_crowd(ratings.levels) if column in self._cut_points else x.new_zeros(0)
             for column, ratings in enumerate(traits)
@@ -112,6 +121,8 @@ class GaussianEstimator(FeatureEstimator):
         for column, known in enumerate(observed.anchors):
             if known is not None:
                 truth.mean[:, column] = known.where(~known.isnan(), truth.mean[:, column])
+        if self.robust and left_out is not None:
+            self.predictor_.condition(x, _winsorised(pooled, left_out))
         self.predictor_ = self.predictor_.moved_to(points)
         return self._describe(truth)
 
@@ -217,22 +228,26 @@ class GaussianEstimator(FeatureEstimator):
         most = self.max_points // len(observed.ratings)
         if most < 2:
             raise InputError(f"max_points is {self.max_points}. Give at least two for each trait.")
+        if self.search_points is not None:
+            check_range("search_points", self.search_points, 2)
         self.notes_: list[str] = []
-        if len(rated) <= most:
-            return rated
-        self.notes_.append(
-            f"The GP is exact up to {most:,} rated items, and there are {len(rated):,}. It learns its kernel on "
-            f"{most:,} random items, and uses them as inducing points for all the ratings."
-        )
-        chosen = np.random.default_rng(self.random_state).choice(len(rated), most, replace=False)
-        return rated[rated.new_tensor(np.sort(chosen))]
+        if len(rated) > most:
+            self.notes_.append(
+                f"The GP is exact up to {most:,} rated items, and there are {len(rated):,}. It uses "
+                f"{most:,} random items as inducing points for all the ratings."
+            )
+        return self._at_most(rated, most)
 
-    def _learn_cut_points(self, x: Tensor, observed: Observations, pooled: Pooled) -> dict[int, CutPoints]:
+    def _at_most(self, positions: Tensor, most: int) -> Tensor:
+        if len(positions) <= most:
+            return positions
+        chosen = np.random.default_rng(self.random_state).choice(len(positions), most, replace=False)
+        return positions[positions.new_tensor(np.sort(chosen))]
+
+    def _learn_cut_points(self, x: Tensor, observed: Observations, left_out: Normal) -> dict[int, CutPoints]:
         """For the traits that are graded, by position, from each item's leave-one-out forecast."""
         graded = {column: ratings for column, ratings in enumerate(observed.ratings) if ratings.class_count > 1}
-        if not graded:
-            return {}
-        beliefs = self._by_column(x, self.predictor_.held_out(x, pooled))
+        beliefs = self._by_column(x, left_out)
         return {
             column: CutPoints(ratings).fit(ratings, self.likelihood_.raters[column].forecast(ratings, *beliefs[column]))
             for column, ratings in graded.items()
@@ -282,6 +297,12 @@ class GaussianEstimator(FeatureEstimator):
             sd = variance.sqrt().cpu().numpy()
             predictions.append(Prediction(probabilities=probabilities, expected=expected, sd=sd))
         return predictions
+
+
+def _winsorised(pooled: Pooled, forecast: Normal) -> Pooled:
+    """With each item's mean rating kept near its leave-one-out `forecast`, lest an odd few bend the function."""
+    reach = OUTLIER_SDS * (forecast.variance + 1 / pooled.precision).sqrt()
+    return pooled._replace(mean=pooled.mean.clamp(forecast.mean - reach, forecast.mean + reach))
 
 
 def _observations(traits: Sequence[Ratings], anchors: Sequence[Any]) -> Observations:
