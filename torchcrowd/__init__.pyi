@@ -8,6 +8,8 @@ from .evolve.ensemble import ParetoEnsemble as ParetoEnsemble
 from .evolve.formulas.transformer import FormulaEvolver as FormulaEvolver
 from .evolve.selector import GeneticSelector as GeneticSelector
 from .jobs.launch import run as run
+from .jobs.queue import first_items as first_items
+from .jobs.queue import next_items as next_items
 from .models.crowd_loss import CrowdLoss as CrowdLoss
 from .models.dawid_skene import DawidSkene as DawidSkene
 from .models.gp.estimators import CrowdGP as CrowdGP

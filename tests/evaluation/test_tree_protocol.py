@@ -40,7 +40,8 @@ def test_rare_and_absent_classes_keep_their_rows():
 def test_the_readable_tree_learns_only_from_calls_that_are_not_held_out():
     features, labels = pd.DataFrame({"f": [1, 2, 4, 5, 0, 9.0]}), np.array([0, 0, 2, 2, 0, 1])
     tree = readable_tree(features, labels, pd.Index(["low", "odd", "high"]), np.arange(6) >= 4, seed=0)
-    assert tree.text == "if f <= 3:\n    low  (2 of 2 calls)\nelse:\n    high  (2 of 2 calls)" and tree.accuracy == 0.5
+    assert tree.text == "if f <= 3:\n    low  (2 of 2 calls)\nelse:\n    high  (2 of 2 calls)"
+    assert tree.scores.accuracy == 0.5
 
 
 def test_the_readable_tree_asks_nothing_that_leaves_the_answer_unchanged():

@@ -21,7 +21,9 @@ def stored(pattern):
 def test_a_model_predicts_what_it_did(path, device, tmp_path):
     release = path.parents[1]
     inputs = {"audio": release / "audio"} if path.name == "voices" else {"features": release / "features.csv"}
-    torchcrowd.load(path, device).predict(**inputs).to_csv(tmp_path / "found.csv", index=False)
+    predictions = torchcrowd.load(path, device).predict(**inputs)
+    assert predictions.pop("drivers").str.contains(r"^\S+ \([-+]").all()
+    predictions.to_csv(tmp_path / "found.csv", index=False)
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "found.csv"), pd.read_csv(path / "expected.csv"), atol=2e-3)
 
 

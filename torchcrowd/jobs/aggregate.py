@@ -18,6 +18,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.metrics import Reference, calibration_scores, reliability_table, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.jobs.context import Context, Outcome, TraitResults, write_traits
+from torchcrowd.jobs.doubt import add_outlook, doubt_about
 from torchcrowd.jobs.schema import AggregateConfig
 from torchcrowd.models.consensus import (
     GAUSSIAN,
@@ -54,7 +55,7 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
     states = {}
     for name, trait in _read_traits(config, context).items():
         model, belief = _find_consensus(trait, config, context)
-        results[name] = _results(trait, model, belief, config, context)
+        results[name] = _results(name, trait, model, belief, config, context)
         states[name] = model.export_state()
     save_bundle({"format": FORMAT, "traits": states}, context.folder / MODEL_FILE)
 
@@ -134,11 +135,12 @@ def _find_consensus(trait: _TraitInputs, config: AggregateConfig, context: Conte
 
 
 def _results(
-    trait: _TraitInputs, model: Consensus, belief: Prediction, config: AggregateConfig, context: Context
+    name: str, trait: _TraitInputs, model: Consensus, belief: Prediction, config: AggregateConfig, context: Context
 ) -> TraitResults:
     ratings = model.with_classes(trait.ratings)
     anchors = None if trait.anchors is None else trait.anchors.numpy()
     audit = model.audit(ratings, belief, anchors=anchors, seed=config.seed, higher_is_better=config.higher_is_better)
+    audit = replace(audit, doubt=doubt_about(ratings, belief, anchors=anchors, median=model.median))
     for note in audit.notes:
         context.say(note)
     flagged = audit.annotators[audit.annotators["verdict"].isin(audit.alerts)].sort_values("ratings", ascending=False)
@@ -162,6 +164,7 @@ def _results(
     figures = audit.agreement | metrics.get("gold", {}).get("scores", {})
     headline = {key: figures[key]["value"] for key in ("krippendorff_alpha", *LEADING_SCORES) if key in figures}
     results = TraitResults(tables, metrics, sections, headline=headline)
+    add_outlook(results, name, audit.doubt, config.seed, context)
     if trait.systems is not None:
         _add_comparison(results, ratings, trait.systems, audit.screened_out, context)
     return results

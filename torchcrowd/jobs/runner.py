@@ -23,16 +23,16 @@ from torchcrowd.errors import DeviceWarning, InputError
 from torchcrowd.jobs.config import Request, build_config, config_text, settings_of
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.executors import open_executor, task_device
-from torchcrowd.jobs.run_folder import writing_run
+from torchcrowd.jobs.methods import describe_run
+from torchcrowd.jobs.run_folder import is_continued, writing_run
 from torchcrowd.jobs.schema import COMMANDS, RunOptions
 from torchcrowd.parallel import Progress, no_progress
-from torchcrowd.report.page import render_page
+from torchcrowd.report.page import Section, render_page
 
 Job = Callable[[Any, Context], Outcome]
 
 # These change where and how fast a run goes, not what it finds, so changing them keeps its checkpoints.
 INCIDENTAL = ("device", "cluster", "report_audio")
-MANIFEST_FLAGS = ("audio", "queries")
 EXCERPTS, FIGURES = "excerpts", "figures"
 
 
@@ -55,7 +55,8 @@ def run_job(request: Request, listener: Listener) -> Finished:
     """Run one command."""
     config = build_config(request.command, request.flags)
     job = import_module(f"torchcrowd.{COMMANDS[request.command].module}").run
-    return execute(job, request, run_key(request.command, config), input_paths(config), listener)
+    inputs = [path for path in input_paths(config) if not is_continued(path, request.command, config)]
+    return execute(job, request, run_key(request.command, config), inputs, listener)
 
 
 def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: Listener) -> Finished:
@@ -86,18 +87,21 @@ def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: 
         )
         outcome, used = _run_on_device(partial(job, replace(config, out=out)), context, config.device)
         metrics = outcome.metrics | {"headline": outcome.headline, "device": used, "notes": notes, "warnings": cautions}
+        methods = [] if request.sweep else describe_run(request.command, config, metrics)  # a sweep's runs have theirs
         files = {
             "config.yaml": config_text(request),
             "metrics.json": json.dumps(_json_values(metrics), indent=2, ensure_ascii=False),
             "report.html": render_page(
                 outcome.title,
-                outcome.sections,
+                [*outcome.sections, Section("Methods", methods)] if methods else outcome.sections,
                 notes=notes,
                 warnings=cautions,
                 audio=workspace.output / EXCERPTS if config.report_audio is None else config.report_audio,
                 figures=workspace.output / FIGURES,
             ),
         }
+        if methods:
+            files["methods.txt"] = "\n\n".join(methods) + "\n"
         for name, text in files.items():
             (workspace.output / name).write_text(text, encoding="utf-8")
     return Finished(out, outcome)
@@ -118,17 +122,12 @@ def input_paths(config: RunOptions) -> list[Path]:
 
 def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
     """The path, size and modification time of every input file, a manifest's recordings included."""
-    manifests = {flag: path for flag in MANIFEST_FLAGS if isinstance(path := getattr(config, flag, None), Path)}
-    files = set(input_paths(config))
-    files |= {inner for path in files - set(manifests.values()) if path.is_dir() for inner in path.rglob("*")}
-    if manifests and isinstance(config, AudioOptions):
+    files, audio = set(input_paths(config)), getattr(config, "audio", None)
+    files |= {inner for path in files - {audio} if path.is_dir() for inner in path.rglob("*")}
+    if audio is not None and isinstance(config, AudioOptions):
         from torchcrowd.data.manifest import read_manifest
 
-        for flag, path in manifests.items():
-            options: AudioOptions = config
-            if flag == "queries":
-                options = replace(options, tier=getattr(config, "query_tier", None) or options.tier)
-            files |= {clip.path for clip in read_manifest(path, options).clips}
+        files |= {clip.path for clip in read_manifest(audio, config).clips}
     stats = ((path, path.stat()) for path in sorted(files) if path.is_file())
     return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
 

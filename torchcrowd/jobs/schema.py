@@ -19,6 +19,7 @@ from torchcrowd.pipeline.options import ModelOptions
 
 Model = Literal["auto", "majority", "one_coin", "dawid_skene", "shrunk", "glad", "mace", "ordinal", "gaussian"]
 MAX_SEED = 2**32 - 1
+BY_HELP = "Also score each value of this column, such as site or sex, into by_<column>.csv."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,10 @@ class RunOptions(Options):
 class AggregateConfig(RunOptions, LabelOptions):
     model: Model = option("auto", "The rater model. auto is shrunk, ordinal or gaussian, by the scale.")
     gold: Path | None = option(None, "Known answers (`item,label`) that only score the consensus.")
-    anchors: Path | None = option(None, "Known answers (`item,label`) that stay fixed and steer the fit.")
+    anchors: Path | None = option(
+        None, "Known answers (`item,label`) that stay fixed, steer the fit and screen raters."
+    )
+    by: str | None = option(None, "Compare the values of this column, such as system, with intervals and contrasts.")
     fitted: Path | None = option(None, "An earlier aggregate run, whose raters judge these ratings without refitting.")
     calibrate: bool = option(True, "Lower the confidence as far as the raters' errors are correlated.")
     max_iter: int = option(100, "The most rounds of EM.")
@@ -59,7 +63,10 @@ class FeaturesConfig(RunOptions, FeatureOptions, AudioOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(DatasetOptions, FeatureOptions, ModelOptions, RunOptions):
-    folds: int | Literal["loo"] = option(5, "Folds of the held-out score; loo leaves one group out; 0 gives no score.")
+    folds: int | str = option(
+        5, "Folds of the held-out score: a number, a column of your own, loo to leave one group out, or 0 for no score."
+    )
+    by: str | None = option(None, BY_HELP)
     gold: Path | None = option(None, "Known answers (`item,label`) that only score the model.")
     anchors: Path | None = option(None, "Known answers (`item,label`) that stay fixed and steer the fit.")
     formulas: Path | None = option(None, "A formulas.json from `evolve`. Without --sets, they are the only features.")
@@ -75,17 +82,27 @@ class EventOptions(ExportOptions, RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SegmentConfig(EventOptions, SegmentOptions):
+class NameOptions(ExportOptions, RunOptions):
+    names: Path | list[Path] | None = option(
+        None, "An earlier run, and any files that `listen` saved for it. Its ids, names and strays carry over."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentConfig(NameOptions, EventOptions, SegmentOptions):
     pass
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(EventOptions, ScaleOptions):
+class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
     run: Path | None = option(None, "The folder of a `train` run. It may also come first, without the flag.")
     features: Path | None = option(None, "Table of features, for a model that was trained on one.")
-    group: str | None = option(None, "The groups, as for `train`, for a model that normalises within them.")
-    missing: list[str] | str | None = option(None, "Markers of a missing value in --features; [] if there is none.")
-    skip_missing: bool = option(False, "Leave out recordings that --features lacks instead of stopping.")
+    gold: Path | None = option(
+        None, "Known answers (`item,label`) that score the predictions. With --detect, a manifest or annotation files."
+    )
+    by: str | None = option(None, BY_HELP)
+    group: str | None = option(None, "The groups, as for `train`: for the scores, or for normalising within them.")
+    skip_missing: bool = option(False, "Leave out items that lack a recording or features instead of stopping.")
     clip_seconds: float | None = option(None, "Cut each recording into clips of this length. Default: as in training.")
     detect: bool = option(False, "Find the sounds in whole recordings and grade each, into events.csv.")
     reject: bool = option(True, "Move the sounds that are unlike every class from events.csv to rejected.csv.")
@@ -101,14 +118,23 @@ class CorpusOptions(PreprocessOptions, FrameOptions, ExportOptions, RunOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class SearchConfig(CorpusOptions, EventOptions, SearchOptions):
-    queries: Path | None = option(None, "Spoken examples, in any form that --audio takes. A shared label pools them.")
+    queries: Path | list[Path] | None = option(
+        None,
+        "Spoken examples, in any form that --audio takes; a shared label pools them. Or a list, which may hold earlier "
+        "runs and tables of verdicts.",
+    )
+    precision: float | None = option(
+        None,
+        "Keep the confirmed hits, and as many others as the verdicts show to be right at this rate. 1 keeps no others.",
+        within=(0.01, 1),
+    )
     query_tier: str | None = option(None, "Tier of a Praat or ELAN file that holds the queries. Default: --tier.")
     per: str | None = option(None, "Keep the best hits for each `speaker`, `recording`, or value of a manifest column.")
     words: Path | None = option(None, "Word alignments, used only to score the hits by mean average precision.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class DiscoverConfig(CorpusOptions, DiscoveryOptions):
+class DiscoverConfig(CorpusOptions, NameOptions, DiscoveryOptions):
     phones: Path | None = option(None, "Phone alignments, used only to score the pairs and terms.")
     words: Path | None = option(None, "Word alignments, used only to score the terms' purity.")
 
@@ -126,6 +152,31 @@ class EvolveConfig(RunOptions, FormulaSearchOptions, LabelOptions, AudioOptions)
         0.1, "Share of the held-out calls on which each scoring tree is trained.", within=(0.001, 0.7)
     )
     repeats: int = option(50, "Scoring trees, each on a new draw of the held-out calls.", within=(1, 1000))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListenConfig(RunOptions, AudioOptions):
+    run: Path | None = option(
+        None, "A run of train, aggregate, search, discover or segment. It may also come first, without the flag."
+    )
+    annotator: str | None = option(None, "Who will listen, as the ratings name them. Default: the page asks.")
+    count: int = option(50, "The most items, hits or clusters on the page.", within=(1, 10_000))
+    panel: list[str] = option([], "Everyone who rates in this round. Their pages then share only a few items.")
+    retests: int = option(0, "How many of the items are ones that this rater has rated.", within=(0, 10_000))
+    classes: list[str] | None = option(None, "The answers to choose from, in order. Default: those of the run.")
+    range: tuple[float, float] | None = option(None, "A slider's ends, such as [0,100]. Default: those of the run.")
+    traits: list[str] | None = option(None, "What a new study rates, if several things, such as [G,R,B].")
+    instructions: str | None = option(None, "Text to show above every item.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.annotator is not None and not self.annotator.strip():
+            raise InputError("--annotator is blank. Give a name, or drop the flag.")
+        if self.range and self.range[0] >= self.range[1]:
+            raise InputError(f"--range is {list(self.range)}. Give the lower end first.")
+        for flag, names, least in (("classes", self.classes, 2), ("traits", self.traits, 1)):
+            if names is not None and len({name.strip() for name in names} - {""}) < max(len(names), least):
+                raise InputError(f"--{flag} is {names}. Give at least {least}, none blank and none twice.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,13 +256,13 @@ COMMANDS = {
         "Find a consensus and audit the raters, from a ratings sheet alone.",
         AggregateConfig,
         "jobs.aggregate",
-        {"Input": "labels layout scale classes traits missing", "Model": "model anchors", "Scoring": "gold"},
+        {"Input": "labels layout scale classes traits missing", "Model": "model anchors", "Scoring": "gold by"},
     ),
     "segment": Command(
         "Find the sounds in whole recordings, and group them into a repertoire.",
         SegmentConfig,
         "jobs.segment",
-        {"Input": "audio skip_bad", "Sounds": "time_scale band clusters", "Results": "gold export"},
+        {"Input": "audio names skip_bad", "Sounds": "time_scale band clusters", "Results": "gold export"},
     ),
     "features": Command(
         "Measure recordings, into a table.",
@@ -225,27 +276,45 @@ COMMANDS = {
         "jobs.train",
         {
             "Input": "audio features labels scale traits group",
-            "Model": "model sets encoder select",
-            "Scoring": "folds gold",
+            "Model": "model sets encoder",
+            "Scoring": "folds by gold",
         },
     ),
     "predict": Command(
         "Grade new recordings with a trained run.",
         PredictConfig,
         "jobs.predict",
-        {"Input": "run audio features tier clip_seconds skip_bad", "Whole recordings": "detect gold export"},
+        {
+            "Input": "run audio features tier clip_seconds skip_bad",
+            "Scoring": "labels gold by",
+            "Whole recordings": "detect export",
+        },
     ),
     "search": Command(
         "Find where spoken examples occur in untranscribed audio.",
         SearchConfig,
         "jobs.search",
-        {"Input": "audio queries tier", "Search": "encoder band top_k per threshold", "Results": "words gold export"},
+        {
+            "Input": "audio queries tier",
+            "Search": "encoder band top_k per threshold precision",
+            "Results": "words gold export",
+        },
     ),
     "discover": Command(
         "Find the words that recur in untranscribed audio.",
         DiscoverConfig,
         "jobs.discover",
-        {"Input": "audio tier", "Search": "encoder band min_seconds max_seconds", "Results": "phones export"},
+        {"Input": "audio names tier", "Search": "encoder band min_seconds max_seconds", "Results": "phones export"},
+    ),
+    "listen": Command(
+        "Make a page on which to rate recordings, judge hits or name clusters.",
+        ListenConfig,
+        "jobs.listen",
+        {
+            "Input": "run audio",
+            "Listener": "annotator count panel retests",
+            "Page": "classes range traits instructions",
+        },
     ),
     "evolve": Command(
         "Evolve readable acoustic formulas that separate call types.",
@@ -314,12 +383,21 @@ RULES = [
     Rule("search discover", "frame hop mfcc_count mel_bands", "MFCCs, not --encoder", lambda c: c.encoder is None),
     Rule("search discover", "normalise_seconds whiten", "--normalise true", lambda c: c.normalise is not False),
     Rule("search", "per", "--top_k beside --threshold", lambda c: c.threshold is None or c.top_k is not None),
-    Rule("features predict", "skip_missing", "--features", lambda c: c.features is not None),
+    Rule("features", "skip_missing", "--features", lambda c: c.features is not None),
+    Rule("predict", "skip_missing", "--features or --labels", lambda c: bool(c.features or c.labels)),
+    Rule("predict", "by merge traits trait_column", "--labels or --gold", lambda c: bool(c.labels or c.gold)),
+    Rule(
+        "predict",
+        "layout scale classes ticks items annotator_column raters sheet columns",
+        "--labels",
+        lambda c: bool(c.labels),
+    ),
+    Rule("train", "by", "--folds other than 0", lambda c: c.folds != 0),
     Rule(
         "train predict", "tier media rename skip_bad min_samples clip_seconds", "--audio", lambda c: c.audio is not None
     ),
-    Rule("predict", "time_scale reject gold export add_to", "--detect true", lambda c: c.detect),
-    Rule("predict", "clip_seconds features", "--detect false", lambda c: not c.detect),
+    Rule("predict", "time_scale reject export add_to", "--detect true", lambda c: c.detect),
+    Rule("predict", "clip_seconds features labels by", "--detect false", lambda c: not c.detect),
     Rule("train", "pca_variance", "--select pca", lambda c: c.select == "pca"),
     Rule("train", "seeding tie_margin", "--select genetic", lambda c: c.select == "genetic"),
     Rule(
@@ -346,4 +424,7 @@ RULES = [
     Rule("aggregate", "max_iter tol calibrate", "a --model that is fitted", lambda c: c.model != "majority"),
     Rule("aggregate", "calibrate", "a --model of classes", lambda c: c.model != "gaussian" and c.scale != "continuous"),
     Rule("evolve", "train_share repeats", "a --holdout above 0", lambda c: c.holdout > 0),
+    Rule("listen", "tier media rename", "--audio", lambda c: c.audio is not None),
+    Rule("listen", "traits", "a new study, with no run", lambda c: c.run is None),
+    Rule("listen", "retests", "a run and an --annotator", lambda c: None not in (c.run, c.annotator)),
 ]

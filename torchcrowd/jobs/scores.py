@@ -124,7 +124,7 @@ class Scoring:
             )
         found.metrics |= {"scored_against": reference.name, "method": method, "scores": scores}
         found.headline |= {metric: estimate["value"] for metric, estimate in scores[MODEL].items()}
-        found.summary = pages.score_table(scores, ratings.scale, self.heading)
+        found.summary = pages.score_table(scores, ratings, self.heading)
         section = pages.result_section(found.summary, method, trial.prediction, reference, ratings, trial.median)
         found.sections.append(section)
         if not reference.known.any():
@@ -139,10 +139,9 @@ class Scoring:
             save_bundle(self.paired, self.context.folder / JACKKNIFE)
 
     def _add_comparisons(self, found: TraitResults, trait: str, trial: Trial, samples: dict[str, Jackknife]) -> None:
-        scale = trial.ratings.scale
         differences = {name: samples[MODEL].minus(samples[name]) for name in trial.baselines}
         found.metrics["differences"] = differences
-        self.context.say(of_trait(trait, pages.describe_differences(differences, scale)))
+        self.context.say(of_trait(trait, pages.describe_differences(differences, trial.ratings)))
         rows = [row for name, gaps in differences.items() for row in _difference_rows(gaps, against=name)]
 
         gold = None if trial.gold is None else trial.reference
@@ -155,7 +154,7 @@ class Scoring:
             self.context.say(of_trait(trait, pages.describe_ceiling(ceiling, against)))
             rows += _difference_rows(ceiling["difference"], against="rater")
         found.tables[DIFFERENCES] = pd.DataFrame(rows)
-        found.sections.append(pages.comparison_section(differences, ceiling, against, scale))
+        found.sections.append(pages.comparison_section(differences, ceiling, against, trial.ratings))
 
 
 def compare_runs(runs: list[str], context: Context) -> list[Section]:

@@ -63,7 +63,8 @@ def print_result(finished: Finished) -> None:
         for row in summary.head(MAX_SUMMARY_ROWS).itertuples(index=False):
             table.add_row(*map(format_cell, row))
         _console(stderr=False).print(table)
-    print(f"Wrote {finished.folder}. Open report.html in it.")
+    page = "listen.html" if (finished.folder / "listen.html").exists() else "report.html"
+    print(f"Wrote {finished.folder}. Open {page} in it.")
 
 
 def _console(stderr: bool) -> Console:

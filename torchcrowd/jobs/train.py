@@ -1,6 +1,8 @@
 """`train`: learn a grader from labels or disagreeing raters, and score it on items that it has not seen."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,22 +20,27 @@ from torchcrowd.evaluation.metrics import Reference, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.jobs.context import Context, Outcome, TraitResults, of_trait, write_traits
+from torchcrowd.jobs.doubt import add_outlook, doubt_about, on_all_items, one_clip_each
+from torchcrowd.jobs.explain import add_explanation, with_features
 from torchcrowd.jobs.schema import TrainConfig
 from torchcrowd.jobs.scores import Scoring, Trial
 from torchcrowd.models.base import anchor_tensor
 from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.options import subset
+from torchcrowd.parallel import once
 from torchcrowd.pipeline.auto import Learner, refuse_unsuitable
 from torchcrowd.pipeline.baselines import baseline_predictions
 from torchcrowd.pipeline.blend import Blend, Predictions
 from torchcrowd.pipeline.extraction import Extraction, plan_features
 from torchcrowd.pipeline.grader import Familiarity, Grader
+from torchcrowd.pipeline.importance import find_measures
 from torchcrowd.pipeline.leakage import no_score_warning, searched_items
+from torchcrowd.pipeline.measures import Measures
 from torchcrowd.pipeline.options import ModelOptions
 from torchcrowd.pipeline.preprocess import Examples, normalise_groups
 from torchcrowd.pipeline.trained_on import TrainedOn
 from torchcrowd.pipeline.validation import HeldOut, check_folds, cross_validate, may_reuse_fit, reuse_fit
-from torchcrowd.raters.audit import Audit, audit_raters, rank_for_review
+from torchcrowd.raters.audit import Audit, audit_raters
 from torchcrowd.raters.dependence import find_retests
 from torchcrowd.report import training as pages
 from torchcrowd.report.raters import rater_sections
@@ -58,26 +65,41 @@ def run(config: TrainConfig, context: Context) -> Outcome:
     examples = _tuned_across_folds(examples, dataset, fold, context)
 
     learner = Learner(options, combinations, context.device, config.seed)
-    context.progress("Training on all items", 0, 1)
-    blend = learner.fit(examples, context.scratch, context.progress)
-    context.progress("Training on all items", 1, 1)
-    _save(blend, extraction, examples, dataset, context)
-    TrainedOn.of(examples.table[blend.columns], dataset.groups, config.group).save(context.folder)
-
-    report = _Report(blend, replace(examples, groups=groups), dataset, gold, config, context)
-    if fold is None:
-        return report.write(None, {})
     leave_one_out = config.folds == "loo"
+
+    @once
+    def trained() -> "_Report":
+        blend = learner.fit(examples, context.scratch, context.progress)
+        measures = find_measures(blend, examples.table, config.seed)
+        _save(blend, measures, extraction, examples, dataset, context)
+        TrainedOn.of(examples.table[blend.columns], dataset.groups, config.group).save(context.folder)
+        return _Report(blend, measures, extraction, replace(examples, groups=groups), dataset, gold, config, context)
+
+    if fold is None:
+        return trained().write(None, {})
+
+    @once
+    def baselines() -> dict[str, Predictions]:
+        sets = trained().blend.sets
+        return baseline_predictions(
+            learner, examples, dataset, sets, fold, leave_one_out=leave_one_out, progress=context.progress
+        )
+
     if leave_one_out and may_reuse_fit(learner, fold):
-        held_out = reuse_fit(blend, examples, fold)
+        held_out = reuse_fit(trained().blend, examples, fold)
     else:
         held_out = cross_validate(
-            learner, examples, fold, checkpoints=context.scratch, executor=context.executor, progress=context.progress
+            learner,
+            examples,
+            fold,
+            measures=lambda: trained().measures,
+            checkpoints=context.scratch,
+            executor=context.executor,
+            progress=context.progress,
+            early=[partial(import_module, "matplotlib.figure")],
+            late=[baselines],
         )
-    context.progress("Scoring baselines", 0, 1)
-    baselines = baseline_predictions(learner, examples, dataset, blend.sets, fold, leave_one_out=leave_one_out)
-    context.progress("Scoring baselines", 1, 1)
-    return report.write(held_out, baselines)
+    return trained().write(held_out, baselines())
 
 
 def _answers(path: Path | None, dataset: Dataset, config: TrainConfig, context: Context) -> dict[str, np.ndarray]:
@@ -175,7 +197,9 @@ def _tuned_across_folds(examples: Examples, dataset: Dataset, fold: np.ndarray |
     return replace(examples, groups=dataset.parts["folds"])
 
 
-def _save(blend: Blend, extraction: Extraction, examples: Examples, dataset: Dataset, context: Context) -> None:
+def _save(
+    blend: Blend, measures: Measures, extraction: Extraction, examples: Examples, dataset: Dataset, context: Context
+) -> None:
     traits = dataset.traits.items()
     seconds, levels = extraction.extent(dataset, device=context.device)
     familiarity = Familiarity.fit(examples.table[blend.columns], seconds, levels)
@@ -190,6 +214,7 @@ def _save(blend: Blend, extraction: Extraction, examples: Examples, dataset: Dat
         extraction=extraction,
         familiarity=familiarity,
         detector=detector,
+        measures=measures.only(blend.columns),
         classes={trait: None if ratings.classes is None else ratings.classes.tolist() for trait, ratings in traits},
         scales={trait: ratings.scale for trait, ratings in traits},
         device=context.device,
@@ -201,6 +226,8 @@ class _Report:
     """The tables, scores and report sections of a trained model."""
 
     blend: Blend
+    measures: Measures
+    extraction: Extraction
     examples: Examples
     dataset: Dataset
     gold: dict[str, np.ndarray]
@@ -217,13 +244,15 @@ class _Report:
             results[trait] = found = TraitResults()
             if held_out is not None:
                 self._add_scores(found, scoring, trait, held_out, baselines)
+                add_explanation(found, trait, held_out, self.blend, self.examples, self.measures, self.config.seed)
             self._add_model(found, trait, held_out.selections if held_out else [])
-            self._add_consensus(found, trait, belief)
+            self._add_consensus(found, trait, belief, held_out)
         scoring.save()
         if self.config.select is not None:
             lines = "".join(f"{name}\n" for name in self._selected())
             (self.context.folder / "selected.txt").write_text(lines, encoding="utf-8")
-        return write_traits(results, "A trained grader", self.context.folder)
+        outcome = write_traits(results, "A trained grader", self.context.folder)
+        return with_features(outcome, self.extraction, self.examples)
 
     def _add_scores(
         self, found: TraitResults, scoring: Scoring, trait: str, held_out: HeldOut, baselines: dict[str, Predictions]
@@ -275,15 +304,20 @@ class _Report:
             found.tables["networks.csv"] = leader.estimator.front_
             found.sections += ensemble_sections(leader.estimator)
 
-    def _add_consensus(self, found: TraitResults, trait: str, belief: Prediction) -> None:
+    def _add_consensus(self, found: TraitResults, trait: str, belief: Prediction, held_out: HeldOut | None) -> None:
         ratings = self.examples.traits[trait]
         anchors = self.examples.anchors.get(trait)
-        audit = _audit(ratings, belief, anchors, self.config)
+        forecast = None
+        if held_out is not None:
+            forecast = on_all_items(held_out.predictions[trait], held_out.fold != NEVER_HELD_OUT)
+        doubt = doubt_about(ratings, belief, forecast=forecast, anchors=anchors)
+        audit = replace(_audit(ratings, belief, anchors, self.config), doubt=doubt)
         for note in audit.notes:
             self.context.say(of_trait(trait, note))
         found.tables["consensus.csv"] = belief.to_frame(ratings.items, ratings.classes)
         found.tables |= {"annotators.csv": audit.annotators, "review.csv": audit.review}
-        found.metrics["agreement"] = audit.agreement
+        found.metrics |= {"scale": ratings.scale, "items": len(ratings), "ratings": round(float(ratings.count.sum()))}
+        found.metrics |= {"annotators": len(ratings.annotators), "agreement": audit.agreement}
         if trait in self.gold:
             reference = Reference.of_gold(self.gold[trait], ratings)
             if anchors is not None:
@@ -293,6 +327,8 @@ class _Report:
             found.sections.append(pages.consensus_section(scores))
         clips = None if self.dataset.clips is None else {clip.item: clip for clip in self.dataset.clips}
         found.sections += rater_sections(audit, ratings, clips)
+        by_recording = doubt if self.config.clip_seconds is None else one_clip_each(doubt)
+        add_outlook(found, trait, by_recording, self.config.seed, self.context)
 
     def _selected(self) -> list[str]:
         if self.config.select == "genetic":
@@ -309,6 +345,4 @@ def _audit(ratings: Ratings, belief: Prediction, anchors: np.ndarray | None, con
         options |= {"expected": belief.expected, "sd": belief.sd, "anchors": belief.expected}
         return audit_raters(ratings, probabilities=belief.probabilities, labels=labels, **options)
     model, consensus = fit_consensus(ratings, anchors=anchor_tensor(anchors, ratings))
-    with np.errstate(divide="ignore", invalid="ignore"):  # an item without ratings gets NaN
-        review = rank_for_review(ratings, belief.probabilities, belief.expected, belief.sd, labels)
-    return replace(model.audit(ratings, consensus, **options), review=review)
+    return model.audit(ratings, consensus, anchors=anchors, **options)

@@ -60,7 +60,8 @@ def detect(
         table = extraction.measure(
             candidates, device=grader.device, executor=executor, progress=progress, warn=lambda _: None
         )
-        predictions = grader.grade_table(table, candidates, warn=lambda _: None).rename(columns={"item": "event"})
+        predictions = grader.grade_table(table, candidates, warn=lambda _: None, explain=False)
+        predictions = predictions.rename(columns={"item": "event"})
         foreign = _foreign(grader, table) | (batch.end - batch.start > (cutting.longest or np.inf)).to_numpy()
         parts.append(batch.assign(rejected=foreign & reject).merge(predictions, on="event"))
     if not parts:

@@ -28,10 +28,12 @@ from torchcrowd.data.storage import check_tensors, digest_of, join_tensors, spli
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.pipeline.attribution import Response, find_drivers
 from torchcrowd.pipeline.auto import estimator_class
 from torchcrowd.pipeline.blend import Blend
 from torchcrowd.pipeline.extraction import Extraction
 from torchcrowd.pipeline.in_memory import audio_on_disk, clip_places, feature_frame
+from torchcrowd.pipeline.measures import Measures
 from torchcrowd.pipeline.preprocess import Scaler
 from torchcrowd.pipeline.traits import stack_traits
 
@@ -65,6 +67,7 @@ class Grader(nn.Module):
         device: str,
         median: bool = True,
         detector: Detector | None = None,
+        measures: Measures | None = None,
     ) -> None:
         super().__init__()
         self.blend = blend
@@ -75,6 +78,7 @@ class Grader(nn.Module):
         self.device = device
         self.median = median
         self.detector = detector
+        self.measures = measures or Measures()
         self.predictors = nn.ModuleList(member.estimator.predictor_ for member in blend.members)
 
     @property
@@ -146,8 +150,10 @@ class Grader(nn.Module):
         table = self.extraction.measure(dataset, device=self.device, executor=executor, progress=progress, warn=warn)
         return with_places(self.grade_table(table, dataset, warn), dataset)
 
-    def grade_table(self, table: pd.DataFrame, dataset: Dataset, warn: Callable[[str], None]) -> pd.DataFrame:
-        """`table` holds the features of `dataset`."""
+    def grade_table(
+        self, table: pd.DataFrame, dataset: Dataset, warn: Callable[[str], None], *, explain: bool = True
+    ) -> pd.DataFrame:
+        """`table` holds the features of `dataset`. `explain` adds the column `drivers`."""
         reasons = self.familiarity.reasons(table, *self.extraction.extent(dataset, device=self.device))
         if len(odd := dataset.items[reasons != ""]):
             warn(
@@ -156,9 +162,14 @@ class Grader(nn.Module):
                 "training data was."
             )
         frames = {}
-        for trait, prediction in self.blend.forecast(table).items():
+        predictions = self.blend.forecast(table)
+        for trait, prediction in predictions.items():
             classes = None if self.classes[trait] is None else pd.Index(self.classes[trait])
             frames[trait] = prediction.to_frame(dataset.items, classes, self.median).assign(unfamiliar=reasons)
+        if explain:
+            response = Response(self.blend)
+            drivers = find_drivers(response, response.batches(table), predictions, self.measures).texts
+            frames = {trait: frame.assign(drivers=drivers[trait]) for trait, frame in frames.items()}
         return stack_traits(frames)
 
     def save(self, folder: Path) -> None:
@@ -171,6 +182,7 @@ class Grader(nn.Module):
             "measuring": self.extraction.export_state(),
             "familiarity": self.familiarity.export_state(),
             "blend": self.blend.export_state(),
+            "measures": self.measures.leaders,
             "detector": self.detector and asdict(self.detector),
         }
         tensors: dict[str, torch.Tensor] = {}
@@ -284,6 +296,7 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
             device=chosen,
             median=state.get("median", False),  # format 1 labelled grades by the likeliest
             detector=detector,
+            measures=Measures(state.get("measures", {})),  # format 1 kept no correlations
         )
     except (InputError, torch.OutOfMemoryError):
         raise

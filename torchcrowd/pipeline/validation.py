@@ -1,24 +1,29 @@
 """Outer cross-validation: predictions for items that nothing in the fit has seen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.storage import Checkpoint
+from torchcrowd.devices import CPU
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import NEVER_HELD_OUT, leaves_enough
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.parallel import Progress, map_tasks, no_progress
+from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
 from torchcrowd.pipeline.auto import Learner
 from torchcrowd.pipeline.blend import Blend, Predictions
+from torchcrowd.pipeline.importance import Explained, explain_fold
+from torchcrowd.pipeline.measures import Measures
 from torchcrowd.pipeline.preprocess import Examples
 
 MOST_REFITTED_FOLDS = 30  # leave-one-out with more folds reuses the hyperparameters
@@ -33,6 +38,7 @@ class HeldOut:
     predictions: Predictions
     selections: list[dict[str, np.ndarray]] = field(default_factory=list)
     reused_hyperparameters: bool = False
+    explained: list[Explained] = field(default_factory=list)  # by fold
 
 
 def cross_validate(
@@ -40,23 +46,43 @@ def cross_validate(
     examples: Examples,
     fold: np.ndarray,
     *,
+    measures: Callable[[], Measures | None] = lambda: None,
     checkpoints: Path | None = None,
     executor: Executor | None = None,
     progress: Progress = no_progress,
+    early: Sequence[Callable[[], object]] = (),
+    late: Sequence[Callable[[], object]] = (),
 ) -> HeldOut:
-    """Run the whole learner once per fold. Folds finished under `checkpoints` are not run again."""
+    """Run the whole learner once per fold. Folds finished under `checkpoints` are not run again.
+
+    Each fold's model is explained in the terms that `measures` gives, if any. If the folds run side by side on a CPU,
+    `measures` and the `early` work share the cores with the first of them, and the `late` work with the last. All of
+    these must keep their own results, as `parallel.once` does.
+    """
     rows = fold_rows(fold)
-    run_fold = partial(_run_fold, learner, examples, fold, checkpoints, progress if executor is None else no_progress)
-    results = []
+    numbers = range(len(rows))
+    # An evolutionary search is long, shows its own progress, and keeps every core busy by itself.
+    in_turn = executor is None and learner.options.evolves
+    if executor is None and not in_turn and (learner.device == "cpu" or not torch.cuda.device_count()):
+        run_fold = partial(_run_fold, learner, examples, fold, measures, checkpoints, no_progress)
+        tasks: list[Callable[[], Any]] = [measures, *early, *(partial(run_fold, number) for number in numbers), *late]
+        finished: Iterator[Any] = islice(side_by_side(lambda task: task(), tasks, CPU), 1 + len(early), None)
+    else:
+        found = partial(_given, measures())  # a worker is sent the result
+        run_fold = partial(_run_fold, learner, examples, fold, found, checkpoints, progress if in_turn else no_progress)
+        finished = map_tasks(run_fold, numbers, executor)
+    results: list[Any] = []
     progress("Cross-validating", 0, len(rows))
-    for result in map_tasks(run_fold, range(len(rows)), executor):
-        results.append(result)
-        progress("Cross-validating", len(results), len(rows))
+    for result in finished:
+        if len(results) < len(rows):
+            results.append(result)
+            progress("Cross-validating", len(results), len(rows))
     predictions = {}
     for trait in examples.traits:
         parts = [Prediction(**result["predictions"][trait]) for result in results]
         predictions[trait] = Prediction.merge(parts, rows)
-    return HeldOut(fold, predictions, [result["selections"] for result in results])
+    explained = [result["explained"] for result in results if "explained" in result]
+    return HeldOut(fold, predictions, [result["selections"] for result in results], explained=explained)
 
 
 def may_reuse_fit(learner: Learner, fold: np.ndarray) -> bool:
@@ -96,8 +122,18 @@ def check_folds(traits: dict[str, Ratings], fold: np.ndarray, warn: Callable[[st
             )
 
 
+def _given(measures: Measures | None) -> Measures | None:
+    return measures
+
+
 def _run_fold(
-    learner: Learner, examples: Examples, fold: np.ndarray, checkpoints: Path | None, progress: Progress, number: int
+    learner: Learner,
+    examples: Examples,
+    fold: np.ndarray,
+    measures: Callable[[], Measures | None],
+    checkpoints: Path | None,
+    progress: Progress,
+    number: int,
 ) -> dict[str, Any]:
     folder = None if checkpoints is None else checkpoints / f"fold-{number}"
     checkpoint = Checkpoint(folder and folder / "held-out.safetensors", fold.tolist())
@@ -110,5 +146,8 @@ def _run_fold(
         "predictions": {trait: asdict(prediction) for trait, prediction in predictions.items()},
         "selections": {trait: selector.get_support() for trait, selector in blend.selectors.items()},
     }
+    if (terms := measures()) is not None:
+        held = np.flatnonzero(fold == number)
+        result["explained"] = explain_fold(blend, examples, held, predictions, terms, learner.seed)
     checkpoint.save(result)
     return result

@@ -1,6 +1,7 @@
 """The audit of a set of ratings, given any model's consensus: a verdict on each rater, and the items to review."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import NormalDist
 from typing import Any
 
@@ -13,8 +14,9 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.raters.agreement import measure_agreement, retest_reliability
 from torchcrowd.raters.base import confusion_counts, true_class_totals
 from torchcrowd.raters.choose import MAX_MATRIX_CELLS
-from torchcrowd.raters.dependence import Retests, discount_retests, find_retests, retest_table
+from torchcrowd.raters.dependence import Retests, find_retests, retest_table
 from torchcrowd.raters.panels import find_panels, link_strength
+from torchcrowd.raters.priority import Doubt, measure_doubt
 from torchcrowd.raters.screening import screen_raters
 from torchcrowd.raters.skill import Skill, Z, class_skill, number_skill
 
@@ -36,8 +38,6 @@ WEAK_SHARE, LEAST_TYPICAL_SIGNAL, NEGLIGIBLE_SIGNAL = 0.4, 0.4, 0.1
 # In standard deviations of the consensus.
 NOTABLE_BIAS = 0.25
 
-# An item's own spread is averaged with this many ratings' worth of the usual spread.
-USUAL_SPREAD_WEIGHT = 3
 # One answer this many times in a row, on items that differ, is no accident.
 LEAST_CONSTANT_RUN = 10
 LEAST_OTHER_TRUTHS = 4
@@ -58,7 +58,7 @@ class Audit:
     """
 
     annotators: pd.DataFrame
-    review: pd.DataFrame
+    doubt: Doubt
     agreement: dict[str, dict[str, Any]]
     counts: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
@@ -69,6 +69,10 @@ class Audit:
         """The raters who fail the anchors."""
         table = self.annotators
         return table["annotator"][table["screened_out"]].tolist() if "screened_out" in table else []
+
+    @cached_property
+    def review(self) -> pd.DataFrame:
+        return self.doubt.review()
 
 
 def audit_raters(
@@ -93,11 +97,11 @@ def audit_raters(
     probabilities, expected, sd = _checked_consensus(ratings, probabilities, expected, sd)
     retests = find_retests(ratings)
     agreement = measure_agreement(ratings, seed=seed, retests=retests)
+    doubt = measure_doubt(ratings, probabilities=probabilities, expected=expected, sd=sd, labels=labels)
     # A rater or an item without ratings gets NaN.
     with np.errstate(divide="ignore", invalid="ignore"):
-        review = rank_for_review(ratings, probabilities, expected, sd, labels)
         if ratings.anonymous:
-            return Audit(pd.DataFrame(columns=["annotator", "ratings", "verdict"]), review, agreement)
+            return Audit(pd.DataFrame(columns=["annotator", "ratings", "verdict"]), doubt, agreement)
         # A rater is tested once by each item, however often they rate it.
         ratings = replace(ratings, count=torch.from_numpy(1 / retests.times))
         panel = find_panels(ratings)
@@ -106,45 +110,7 @@ def audit_raters(
         )
         if len(retests.later):
             annotators["retest_alpha"], agreement["retest_alpha"] = retest_reliability(ratings, retests, seed)
-    return Audit(annotators, review, agreement, counts, _retest_notes(ratings, retests) + _panel_notes(ratings, panel))
-
-
-def rank_for_review(
-    ratings: Ratings,
-    probabilities: np.ndarray | None,
-    expected: np.ndarray | None,
-    sd: np.ndarray | None,
-    labels: np.ndarray | None = None,
-) -> pd.DataFrame:
-    """All items by falling `priority`: the doubt about an item, over the root of one more than its number of ratings.
-
-    For classes, the doubt is the probability of a wrong label, and `disagreement` is the share of ratings against
-    it. For numbers, the doubt is `sd`, scaled up where `disagreement`, the ratings' RMS deviation, is above the usual.
-    `labels` [items] holds the class positions given, by default the likeliest.
-    """
-    given = ratings.totals().numpy()
-    ratings = discount_retests(ratings)
-    item, count, totals = ratings.item.numpy(), ratings.count.numpy(), ratings.totals().numpy()
-    if ratings.classes is not None and probabilities is not None:
-        best = probabilities.argmax(1) if labels is None else labels
-        confidence = probabilities[np.arange(len(best)), best]
-        columns = {"label": ratings.classes[best], "confidence": confidence}
-        disagreement = np.bincount(item, count * (ratings.value.numpy() != best[item]), len(ratings)) / totals
-        # A share of votes is no probability: one vote out of one leaves doubt.
-        doubt = 1 - ((totals * confidence + 1) / (totals + 2) if ratings.anonymous else confidence)
-    else:
-        assert expected is not None and sd is not None
-        columns = {"label": expected, "sd": sd}
-        squares = np.bincount(item, count * (ratings.value.numpy() - expected[item]) ** 2, len(ratings))
-        disagreement = np.sqrt(squares / totals)
-        usual = squares.sum() / totals.sum() or 1.0
-        doubt = sd * np.sqrt((squares / usual + USUAL_SPREAD_WEIGHT) / (totals + USUAL_SPREAD_WEIGHT))
-    priority = doubt / np.sqrt(totals + 1)
-    counts = given.astype(np.int64) if (given == given.round()).all() else given
-    table = pd.DataFrame(
-        {"item": ratings.items, **columns, "ratings": counts, "disagreement": disagreement, "priority": priority}
-    )
-    return table.iloc[np.lexsort((totals, -priority))].reset_index(drop=True)
+    return Audit(annotators, doubt, agreement, counts, _retest_notes(ratings, retests) + _panel_notes(ratings, panel))
 
 
 def with_screening(audit: Audit, ratings: Ratings, anchors: np.ndarray) -> Audit:

@@ -180,8 +180,10 @@ def estimate_raters(
     All truths come from one Gaussian, which is learnt too. EM stops once no item moves by `tol` of the ratings' SD.
     """
     spread = rating_spread(ratings)
-    rated = (ratings.totals() > 0).double()
-    share = rated / rated.sum()
+    rated = ratings.totals() > 0
+    if anchors is not None and (rated & anchors.isnan()).any():
+        rated &= anchors.isnan()  # many anchors of one value would shrink the prior's variance to nothing
+    share = rated.double() / rated.sum()
     prior = Normal(ratings.numbers.mean(), ratings.count.new_tensor(spread))
     times = torch.from_numpy(find_retests(ratings).times).to(ratings.device) if has_retests(ratings) else 1
     if not raters.fixed and (within := variance_within_items(ratings)):

@@ -146,7 +146,7 @@ def _confusion(audit: Audit, row: int, ratings: Ratings) -> list[Block]:
 
 
 def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None) -> Section:
-    table = audit.review.head(MOST_REVIEWED).drop(columns=["priority", "disagreement"])
+    table = audit.review.head(MOST_REVIEWED).drop(columns=["priority", "disagreement", "doubt"])
     shown = ratings.to("cpu")
     rows = ratings.items.get_indexer(table["item"])
     given = shown.where(torch.isin(shown.item, torch.tensor(rows))).to_frame()

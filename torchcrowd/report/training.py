@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import auc, confusion_matrix, roc_curve
 
-from torchcrowd.data.ratings import Ratings, Scale
+from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.intervals import Scores
 from torchcrowd.evaluation.metrics import Reference, format_score, reliability_table
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.pipeline.baselines import CONSTANT, CONTROL, METADATA
+from torchcrowd.pipeline.baselines import CONSTANT, CONTROL, METADATA, control_is_ridge
 from torchcrowd.pipeline.validation import MODEL, MOST_REFITTED_FOLDS
 from torchcrowd.report.page import Block, Card, Heatmap, Picture, Section, Tabular, literal, new_figure
 
@@ -55,12 +55,12 @@ def describe_scoring(reference: Reference, groups: np.ndarray | None, design: st
     return " ".join([*sentences, f"Brackets hold 95% jackknife intervals over {units}."])
 
 
-def describe_differences(differences: dict[str, Scores], scale: Scale) -> str:
+def describe_differences(differences: dict[str, Scores], ratings: Ratings) -> str:
     """Against the first baseline, which is the strongest."""
     name, gaps = next(iter(differences.items()))
     metric = _leading_metric(gaps)
     gap = format_score(gaps[metric], signed=True)
-    return f"The model's {METRIC_NAMES[metric]} minus that of '{_titles(scale)[name]}' is {gap}."
+    return f"The model's {METRIC_NAMES[metric]} minus that of '{_titles(ratings)[name]}' is {gap}."
 
 
 def describe_ceiling(ceiling: dict[str, Scores], against: str) -> str:
@@ -75,9 +75,9 @@ def describe_members(members: list[tuple[str, float]]) -> str:
     return f"The model is a blend of {', '.join(f'{name} ({weight:.0%})' for name, weight in members)}."
 
 
-def score_table(scores: dict[str, Scores], scale: Scale, heading: str) -> pd.DataFrame:
+def score_table(scores: dict[str, Scores], ratings: Ratings, heading: str) -> pd.DataFrame:
     """A row per metric; a column for the model and for each baseline."""
-    return _metric_rows({_titles(scale)[name]: found for name, found in scores.items()}, heading)
+    return _metric_rows({_titles(ratings)[name]: found for name, found in scores.items()}, heading)
 
 
 def result_section(
@@ -102,14 +102,14 @@ def result_section(
 
 
 def comparison_section(
-    differences: dict[str, Scores], ceiling: dict[str, Scores] | None, against: str, scale: Scale
+    differences: dict[str, Scores], ceiling: dict[str, Scores] | None, against: str, ratings: Ratings
 ) -> Section:
     """The model minus each baseline, and beside a single rater."""
-    columns = {_titles(scale)[name]: gaps for name, gaps in differences.items()}
+    columns = {_titles(ratings)[name]: gaps for name, gaps in differences.items()}
     blocks: list[Block] = [
         Tabular(_metric_rows(columns, "model minus", signed=list(columns))),
         "Differences on the same items. Where an interval spans 0, these data do not tell the two apart. "
-        + ("" if scale == "nominal" else "For RMSE, lower is better."),
+        + ("" if ratings.scale == "nominal" else "For RMSE, lower is better."),
     ]
     if ceiling is not None:
         columns = {"model": ceiling[MODEL], "one rater": ceiling["rater"], "model minus rater": ceiling["difference"]}
@@ -150,10 +150,13 @@ def model_section(description: str, leaderboard: pd.DataFrame | None) -> Section
     if leaderboard is None:
         return Section("Model", [description])
     how = (
-        "Candidates are ranked by the log likelihood per rating in an inner cross-validation. Each outer fold made "
-        "this choice afresh, so the result does not depend on this table."
+        "Kernel ridge regression screens the features by its R² in an inner cross-validation. Models on the finalists, "
+        "if there are several, are ranked by the log likelihood per rating. Each outer fold made this choice afresh, "
+        "so the result does not depend on this table."
     )
-    return Section("Model", [description, Tabular(leaderboard.rename(columns=METRIC_NAMES)), how])
+    return Section(
+        "Model", [description, Tabular(leaderboard.rename(columns=METRIC_NAMES | {"screen_r2": "screen R²"})), how]
+    )
 
 
 def consensus_section(scores: Scores) -> Section:
@@ -162,11 +165,11 @@ def consensus_section(scores: Scores) -> Section:
     return Section("Consensus", [legend, Tabular(table)])
 
 
-def _titles(scale: Scale) -> dict[str, str]:
-    continuous = scale == "continuous"
+def _titles(ratings: Ratings) -> dict[str, str]:
+    continuous = ratings.scale == "continuous"
     return {
         MODEL: "model",
-        CONTROL: "mean + ridge" if continuous else "vote + logistic",
+        CONTROL: "mean + ridge" if control_is_ridge(ratings) else "vote + logistic",
         METADATA: "duration, rate, folder",
         CONSTANT: "overall mean" if continuous else "commonest class",
     }
