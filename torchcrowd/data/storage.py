@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchcrowd.errors import InputError
 
-TENSOR, ARRAY = "$tensor", "$array"
+TENSOR, ARRAY, DIGEST = "$tensor", "$array", "digest"
 LARGEST_STORED = 1e100  # a third of random float64 patterns are larger, and no fitted value is
 
 
@@ -48,7 +48,9 @@ def save_bundle(tree: Any, path: Path) -> None:
     """Write a tree of dicts (with text keys), lists, JSON values, tensors and arrays, atomically."""
     tensors: dict[str, Tensor] = {}
     text = json.dumps(split_tensors(tree, tensors))
-    write_atomically(path, save(tensors, metadata={"tree": text, "digest": digest_of(tensors)}))
+    # As a second key of the metadata, whose order is random, the digest would make equal bundles differ.
+    digest = torch.tensor(list(bytes.fromhex(digest_of(tensors))), dtype=torch.uint8, device="cpu")
+    write_atomically(path, save(tensors | {DIGEST: digest}, metadata={"tree": text}))
 
 
 def load_bundle(path: Path) -> Any:
@@ -56,7 +58,8 @@ def load_bundle(path: Path) -> Any:
     try:
         with safe_open(path, framework="pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            check_tensors(tensors, file.metadata().get("digest"))
+            digest = tensors.pop(DIGEST).numpy().tobytes().hex() if DIGEST in tensors else None
+            check_tensors(tensors, digest)
             return join_tensors(json.loads(file.metadata()["tree"]), tensors)
     except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or was not written by torchcrowd ({error}). Delete it.") from error
