@@ -98,7 +98,8 @@ def test_a_bushy_formula_is_refused():
 
 def test_the_manual_lists_every_operator_with_its_constants():
     manual = (Path(__file__).parents[3] / "docs" / "formulas.md").read_text(encoding="utf-8")
-    listed = dict(re.findall(r"^\| `(\w+)\((.*?)\)` \|", manual, re.MULTILINE))
+    first_cells = " ".join(re.findall(r"^\| ([^|]*)", manual, re.MULTILINE))
+    listed = dict(re.findall(r"`(\w+)\((.*?)\)`", first_cells))
     assert listed == {
         name: ", ".join(["v" if operator.arity == 1 else "a, b", *(one.name for one in operator.constants)])
         for name, operator in OPERATORS.items()
