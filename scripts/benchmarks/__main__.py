@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import LIMIT, disagreement, timed
+from benchmarks.harness import LIMIT, MissingData, disagreement, timed
 from torchcrowd import devices
 
 AREAS = sorted({module.name for module in pkgutil.iter_modules([Path(__file__).parent])} - {"__main__", "harness"})
@@ -50,6 +50,8 @@ def run_table(header: str, run, functions: list, device: torch.device) -> bool:
     for function in functions:
         try:
             passed &= run(function, device)
+        except MissingData as missing:
+            print(f"{function.__name__} is skipped. {missing}", file=sys.stderr)
         except Exception:
             traceback.print_exc()
             passed = False

@@ -12,16 +12,17 @@ import numpy as np
 import pandas as pd
 
 import torchcrowd
-from benchmarks.harness import DATA, Measurement, run_command, timed
+from benchmarks.harness import Measurement, data_set, run_command, timed
 from torchcrowd.data.audio import Clip, read_audio, write_wav
 from torchcrowd.data.voices import RATE
 from torchcrowd.jobs.demo import write_study
 
-PEER, PEER_NAME = Path(__file__).parents[1] / "peers/classify.py", "openSMILE + tuned SVM"
+PEERS = Path(__file__).parents[1] / "peers"
+PEER_NAME = "openSMILE + SVM"
 
 
-def run_peer(*words):
-    return subprocess.run([sys.executable, PEER, *words], check=True, capture_output=True, text=True).stdout
+def run_peer(*words, script="classify.py"):
+    return subprocess.run([sys.executable, PEERS / script, *words], check=True, capture_output=True, text=True).stdout
 
 
 def run_cold(folder, *words):
@@ -39,9 +40,10 @@ def vowels(folder):
 
 def ravdess(folder):
     """As WAV, which the peer reads fastest."""
-    manifest = pd.read_csv(DATA / "ravdess/manifest.csv")
+    source = data_set("ravdess")
+    manifest = pd.read_csv(source / "manifest.csv")
     for item, path in zip(manifest.item, manifest.path, strict=True):
-        write_wav(folder / f"{item}.wav", read_audio(Clip(item, DATA / "ravdess" / path), RATE), RATE)
+        write_wav(folder / f"{item}.wav", read_audio(Clip(item, source / path), RATE), RATE)
     return manifest.assign(path=manifest.item + ".wav")
 
 
@@ -61,7 +63,7 @@ def race(write_corpus, name, device):
             accuracy = json.loads((run / "metrics.json").read_text())["headline"]["accuracy"]
             title = f"train --model {model}, {name}: accuracy {accuracy:.3f} against {float(printed):.3f}"
             yield Measurement(title, our_seconds, their_seconds, PEER_NAME)
-        for listed, title in (one, "predict, one clip"), (everything, f"predict, {name}"):
+        for listed, title in (one, f"predict, one clip of {name}"), (everything, f"predict, {name}"):
             their_seconds, _ = timed(partial(run_peer, "predict", listed, folder / "svm"), 1, warm=False)
             our_seconds, _ = timed(partial(ours, "predict", run, "--audio", listed, "--device", device), 1, warm=False)
             yield Measurement(title, our_seconds, their_seconds, PEER_NAME)
@@ -72,8 +74,25 @@ def small_corpus(device):
 
 
 def large_corpus(device):
-    if DATA.is_dir():
-        yield from race(ravdess, "RAVDESS", device)
+    yield from race(ravdess, "RAVDESS", device)
+
+
+def default_grader(device):
+    """The default `train`, which also scores its baselines, audits the raters and writes a report."""
+    source = data_set("speechocean")
+    manifest, ratings = source / "manifest.csv", source / "ratings.csv"
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_study(folder, 40, seed=0)
+        ours = partial(run_cold, folder, "train", "--scale", "ordinal", "--device", device)
+        ours("--audio", folder / "audio", "--labels", folder / "ratings.csv")  # compiles, once per install
+
+        our_seconds, run = timed(partial(ours, "--audio", manifest, "--labels", ratings), 1, warm=False)
+        peer = partial(run_peer, manifest, ratings, folder / "svr", script="grade.py")
+        their_seconds, printed = timed(peer, 1, warm=False)
+        correlation = json.loads((run / "metrics.json").read_text())["headline"]["correlation"]
+    title = f"train, speechocean: r {correlation:.3f} against {float(printed):.3f}"
+    yield Measurement(title, our_seconds, their_seconds, "openSMILE + SVR")
 
 
 def help_text(device):
@@ -91,5 +110,5 @@ def trained_grader(device):
         return np.r_[pd.read_csv(run / "held_out.csv").expected, predicted.expected]
 
 
-CASES = [help_text, small_corpus, large_corpus]
+CASES = [help_text, default_grader, large_corpus, small_corpus]
 DEVICE_CHECKS = [trained_grader]

@@ -24,7 +24,7 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.harness import DATA, Measurement, timed
+from benchmarks.harness import Measurement, data_set, timed
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
@@ -59,8 +59,9 @@ class Study:
 @cache
 def ravdess(kind: str, third: int = 0) -> Study:
     """The `audio` set (emobase) or the small `face` table, with every third actor set aside."""
-    face = DATA / "ravdess/face.csv" if kind == "face" else None
-    options = DatasetOptions(audio=DATA / "ravdess/manifest.csv", features=face, skip_missing=True)
+    folder = data_set("ravdess")
+    face = folder / "face.csv" if kind == "face" else None
+    options = DatasetOptions(audio=folder / "manifest.csv", features=face, skip_missing=True)
     dataset = load_dataset(options, labelled=True)
     table = dataset.features
     if table is None:

@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.signal import resample_poly
 
 from benchmarks.features import RATE, librosa_mfcc, vowels
-from benchmarks.harness import DATA, Measurement, timed
+from benchmarks.harness import Measurement, data_set, timed
 
 PEER_SCRIPT = f"""
 import sys, pathlib, numpy as np, soundfile, soxr
@@ -61,9 +61,8 @@ def compare(label, audio, name, device):
 
 
 def ravdess(device):
-    if (audio := DATA / "ravdess/audio").exists():
-        for name in PEERS:
-            yield from compare("RAVDESS (1,440 Opus clips)", audio, name, device)
+    for name in PEERS:
+        yield from compare("RAVDESS", data_set("ravdess") / "audio", name, device)
 
 
 def one_hour(device):
@@ -75,7 +74,7 @@ def one_hour(device):
             for _ in range(60):
                 file.write(np.column_stack([minute, minute / 2]))
         for name in PEERS:
-            yield from compare("an hour of 44.1 kHz stereo WAV", folder, name, device)
+            yield from compare("an hour", folder, name, device)
 
 
 CASES = [ravdess, one_hour]

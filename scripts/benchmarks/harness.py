@@ -5,6 +5,7 @@ array. `scripts/benchmark --device cuda` runs each check on both devices, compar
 and times both.
 """
 
+import os
 import resource
 import subprocess
 import sys
@@ -17,9 +18,20 @@ from statistics import median
 import numpy as np
 import torch
 
-DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 LIMIT = "limit"  # as a peer's name: the benchmark fails if our figure is the greater
 TOLERANCE = 2e-3  # of a column's largest value: float32 sums differ by order, and iterative fits stop a step apart
+
+
+class MissingData(SystemExit):
+    """It ends a study with its message. A benchmark skips the case."""
+
+
+def data_set(name: str) -> Path:
+    """The folder of a public set, under the one that TORCHCROWD_DATA names."""
+    root = os.environ.get("TORCHCROWD_DATA")
+    if not root or not Path(root, name).is_dir():
+        raise MissingData(f"Set TORCHCROWD_DATA to a folder that holds {name}/, as docs/benchmarks.md describes.")
+    return Path(root, name).absolute()
 
 
 @dataclass(frozen=True)

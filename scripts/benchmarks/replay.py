@@ -1,12 +1,9 @@
 """Replays of public crowds, in which a rating is revealed only when it is asked for. Gold only scores.
 
 Every item starts with one random rating. Each round fits the model and asks for another rating of some items: those
-with the fewest ratings (even allocation), or those of the highest priority. The sets are read from TORCHCROWD_DATA, or
-else ../shared/data: votes/NAME and music, each with ratings.csv and gold.csv, and music's train.csv.
+with the fewest ratings (even allocation), or those of the highest priority.
 """
 
-import os
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,14 +11,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from benchmarks.harness import DATA, Measurement
+from benchmarks.harness import Measurement, data_set
 from torchcrowd import CrowdSoftmax, Ratings
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.pipeline.preprocess import Scaler
 from torchcrowd.raters.priority import MORE_RATINGS, Doubt, measure_doubt
 
-FOLDER = Path(os.environ.get("TORCHCROWD_DATA", DATA))
 SEEDS, SEEDS_OF_LARGE_SETS, LARGE = 8, 3, 2000
 VOTES = dict.fromkeys(("bird", "rte", "dog", "web", "product", "cf"), "nominal") | {"emotion": "continuous"}
 TARGETS = (3, 5)  # ratings an item under even allocation, or as many as an item has
@@ -157,11 +153,8 @@ def check_outlook(crowd: Crowd, seeds: int, start: int) -> list[Measurement]:
 
 
 def crowds() -> list[Crowd]:
-    if not FOLDER.is_dir():
-        print(f"The replays are skipped: there is no {FOLDER}. Set TORCHCROWD_DATA.", file=sys.stderr)
-        return []
-    found = [Crowd.read(FOLDER / "votes" / name, scale) for name, scale in VOTES.items()]
-    return found + [Crowd.read(FOLDER / "music", features=features) for features in (False, True)]
+    found = [Crowd.read(data_set(f"votes/{name}"), scale) for name, scale in VOTES.items()]
+    return found + [Crowd.read(data_set("music"), features=features) for features in (False, True)]
 
 
 def savings(device):

@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 from scipy.special import softmax
 
-from benchmarks.harness import DATA, Measurement, timed
+from benchmarks.harness import Measurement, data_set, timed
 from torchcrowd import discover, dtw, search
 from torchcrowd.data.audio import Clip, read_audio
 
@@ -137,7 +137,7 @@ def shell(*words):
 
 def discover_command(device):
     """From the shell, decoding and the report included, against librosa's time for every pair of frames."""
-    words = ("-m", "torchcrowd", "discover", "--audio", DATA / "mboshi/manifest.csv", "--device", device)
+    words = ("-m", "torchcrowd", "discover", "--audio", data_set("mboshi") / "manifest.csv", "--device", device)
     seconds, _ = timed(lambda: shell(*words))
     recordings = noise([120_000])
     each, peer = peer_cell_seconds(recordings[0][100:150], recordings)
@@ -146,8 +146,9 @@ def discover_command(device):
 
 def write_hours(paths, hours):
     """Mboshi over and over, a little faster each time, shared equally among the files."""
-    names = pd.read_csv(DATA / "mboshi/manifest.csv").path
-    speech = 32767 * np.concatenate([read_audio(Clip("", DATA / "mboshi" / name), RATE) for name in names]).clip(-1, 1)
+    folder = data_set("mboshi")
+    names = pd.read_csv(folder / "manifest.csv").path
+    speech = 32767 * np.concatenate([read_audio(Clip("", folder / name), RATE) for name in names]).clip(-1, 1)
     speech, size = speech.astype("<i2"), hours * 3600 * RATE // len(paths)
     for number, path in enumerate(paths):
         with wave.open(str(path), "wb") as file:

@@ -1,6 +1,6 @@
 """Evolve on half of the finch's songs, and run the parrot paper's protocol on the other half.
 
-python scripts/studies/calls.py DATA_FOLDER [SEED ...]
+Usage: scripts/study calls [SEED ...]
 """
 
 import sys
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from benchmarks.harness import data_set
 
 import torchcrowd
 from torchcrowd.data.audio import Clip
@@ -39,7 +40,7 @@ def study(folder: Path, seed: int, scratch: Path) -> dict[str, float]:
 
 if __name__ == "__main__":
     rows = []
-    for seed in map(int, sys.argv[2:] or "012"):
+    for seed in map(int, sys.argv[1:] or "012"):
         with tempfile.TemporaryDirectory() as scratch:
-            rows.append(study(Path(sys.argv[1], "finch"), seed, Path(scratch)))
+            rows.append(study(data_set("finch"), seed, Path(scratch)))
     print(pd.DataFrame(rows).round(3).to_string(index=False))

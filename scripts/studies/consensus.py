@@ -1,15 +1,14 @@
 """Consensus models on public ratings with gold: accuracy, calibration, and ordered or continuous scales.
 
-Usage: python scripts/studies/consensus.py DATA_FOLDER
+Usage: scripts/study consensus
 """
 
-import sys
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from benchmarks.harness import data_set
 from crowdkit.aggregation import DawidSkene as PeerDawidSkene
 
 from torchcrowd import DawidSkene, Ratings
@@ -90,9 +89,9 @@ def factor_scores(folder):
     return pd.DataFrame({f: scores((log_chances / e).softmax(1).numpy(), ratings, gold) for f, e in effects.items()})
 
 
-def factor_left_out(data):
+def factor_left_out():
     """Each set's calibration under the factor with the least log loss on the other sets."""
-    tables = {name: factor_scores(data / name) for name in DEVELOPMENT}
+    tables = {name: factor_scores(data_set(name)) for name in DEVELOPMENT}
     total = sum(table.loc["log_loss"] for table in tables.values())
     chosen = {name: (total - table.loc["log_loss"]).idxmin() for name, table in tables.items()}
     return pd.DataFrame({name: {"factor": factor, **tables[name][factor]} for name, factor in chosen.items()})
@@ -129,27 +128,29 @@ def show(title, table):
 
 
 @torch.no_grad()
-def main(data):
-    table = pd.DataFrame({name: class_scores(data / name) for name in [*DEVELOPMENT, "music"]})
+def main():
+    table = pd.DataFrame({name: class_scores(data_set(name)) for name in [*DEVELOPMENT, "music"]})
     show("Classes (the mean leaves out music)", table.assign(mean=table[DEVELOPMENT].mean(axis=1)))
-    harder = pd.DataFrame({name: harder_versions(data / name) for name in [*DEVELOPMENT, "music"]})
+    harder = pd.DataFrame({name: harder_versions(data_set(name)) for name in [*DEVELOPMENT, "music"]})
     show("Harder versions: mean accuracy of the seven sets", harder.mean(axis=1).unstack())
-    show("Gap to crowd-kit, in millionths", pd.Series({name: 1e6 * gap_to_peer(data / name) for name in DEVELOPMENT}))
-    show("CREMA-D", vote_counts(data / "cremad"))
-    left_out = factor_left_out(data)
+    show(
+        "Gap to crowd-kit, in millionths", pd.Series({name: 1e6 * gap_to_peer(data_set(name)) for name in DEVELOPMENT})
+    )
+    show("CREMA-D", vote_counts(data_set("cremad")))
+    left_out = factor_left_out()
     show("The calibration factor, chosen without each set", left_out.assign(mean=left_out.mean(axis=1)))
 
-    web, gold = read(data / "votes/web", "ordinal")
-    graded = {"pvqd": Ratings.read(data / "pvqd/ratings.csv", scale="ordinal"), "web": web}
+    web, gold = read(data_set("votes/web"), "ordinal")
+    graded = {"pvqd": Ratings.read(data_set("pvqd") / "ratings.csv", scale="ordinal"), "web": web}
     models = ("ordinal", "shrunk", "dawid_skene", "gaussian")
     likelihoods = {
         name: {model: held_out_likelihood(ratings, model) for model in models} for name, ratings in graded.items()
     }
     show("Held-out log likelihood per rating", pd.DataFrame(likelihoods))
     show("web as an ordinal scale", pd.Series(scores(DawidSkene().fit(web).belief_.probabilities, web, gold)))
-    show("RMSE", pd.DataFrame({name: continuous_errors(data / name) for name in ("votes/emotion", "moviereviews")}))
+    show("RMSE", pd.DataFrame({name: continuous_errors(data_set(name)) for name in ("votes/emotion", "moviereviews")}))
 
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="crowdkit")
-    main(Path(sys.argv[1]))
+    main()

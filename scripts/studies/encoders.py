@@ -1,12 +1,14 @@
 """Which encoder to make the default: `train` on each, for PVQD's Grade and for RAVDESS's emotions.
 
-Usage: python scripts/studies/encoders.py DATA_FOLDER [ENCODER ...]
+Usage: scripts/study encoders [ENCODER ...]
 """
 
 import json
 import sys
 import tempfile
 from pathlib import Path
+
+from benchmarks.harness import data_set
 
 import torchcrowd
 
@@ -20,9 +22,9 @@ def held_out(metric, **flags):
 
 
 if __name__ == "__main__":
-    data = Path(sys.argv[1])
-    pvqd = {"audio": data / "pvqd/audio", "labels": data / "pvqd/ratings.csv", "scale": "ordinal", "skip_missing": True}
-    for name in sys.argv[2:] or ENCODERS:
+    voices, emotions = data_set("pvqd"), data_set("ravdess")
+    pvqd = {"audio": voices / "audio", "labels": voices / "ratings.csv", "scale": "ordinal", "skip_missing": True}
+    for name in sys.argv[1:] or ENCODERS:
         scores = [held_out("correlation", **pvqd, sets=sets, encoder=name) for sets in ("encoder", "voice,encoder")]
-        scores.append(held_out("accuracy", audio=data / "ravdess/manifest.csv", sets="encoder", encoder=name))
+        scores.append(held_out("accuracy", audio=emotions / "manifest.csv", sets="encoder", encoder=name))
         print(f"| `{name}` |", *(f"{score:.3f} |" for score in scores), flush=True)

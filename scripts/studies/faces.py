@@ -1,15 +1,14 @@
 """How often a face is missed in altered copies of real films, and how often one is invented in films that have none.
 
-Usage: python scripts/studies/faces.py FOLDER (of RAVDESS films: one actor in the middle of a white background)
+Usage: scripts/study faces (the set `video` holds RAVDESS films: one actor in the middle of a white background)
 """
 
 import io
-import sys
 import time
-from pathlib import Path
 
 import av
 import numpy as np
+from benchmarks.harness import data_set
 from PIL import Image
 from skimage import data
 
@@ -129,4 +128,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(data_set("video"))

@@ -1,16 +1,14 @@
 """How closely `voice` follows Praat, and `emobase` openSMILE, on PVQD and on samples of RAVDESS.
 
-Usage: PYTHONPATH=scripts python scripts/studies/feature_agreement.py DATA_FOLDER
+Usage: scripts/study feature_agreement
 """
-
-import sys
-from pathlib import Path
 
 import numpy as np
 import opensmile
 import pandas as pd
 import torch
 from benchmarks.features import PRAAT_MEASURES, RATE, praat_voice
+from benchmarks.harness import data_set
 from scipy.signal import resample_poly
 
 from torchcrowd.data.audio import Clip, read_audio
@@ -57,10 +55,9 @@ def emobase_agreement(waves):
 
 
 if __name__ == "__main__":
-    data = Path(sys.argv[1])
-    vowels = read_folder(data / "pvqd/audio")
+    vowels = read_folder(data_set("pvqd") / "audio")
     raised = [torch.from_numpy(resample_poly(wave.numpy(), 10, 19)) for wave in vowels[::6]]
-    speech = read_folder(data / "ravdess/audio", every=29)
+    speech = read_folder(data_set("ravdess") / "audio", every=29)
     for title, waves in {"PVQD": vowels, "PVQD, played 1.9 times as fast": raised, "RAVDESS": speech}.items():
         print(title, voice_agreement(waves).to_string(float_format="%.4g"), sep="\n")
-    print(emobase_agreement(read_folder(data / "ravdess/audio", every=24)).to_string(float_format="%.4f"))
+    print(emobase_agreement(read_folder(data_set("ravdess") / "audio", every=24)).to_string(float_format="%.4f"))

@@ -1,6 +1,6 @@
 """Search a corpus with word alignments, and see what the hits' scores say of present and absent words.
 
-python scripts/studies/hits.py CORPUS_FOLDER [--encoder auto]
+Usage: scripts/study hits SET [--encoder auto]
 """
 
 import argparse
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from benchmarks.harness import data_set
 
 import torchcrowd
 
@@ -41,11 +42,11 @@ def are_right(hits: pd.DataFrame, words: pd.DataFrame) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path)
+    parser.add_argument("corpus", type=data_set, metavar="SET")
     parser.add_argument("--encoder")
     arguments = parser.parse_args()
     manifest, words = read(arguments.corpus / "manifest.csv"), read(arguments.corpus / "words.csv")
-    manifest["path"] = [arguments.corpus.absolute() / path for path in manifest.path]
+    manifest["path"] = [arguments.corpus / path for path in manifest.path]
     tokens = words.merge(manifest[["item", "path"]]).assign(length=(words.end - words.start).round(6))
     by_word = tokens[tokens.length >= SHORTEST_WORD].sort_values("length", kind="stable").groupby("word")
     typical = pd.DataFrame([group.iloc[len(group) // 2] for _, group in by_word])

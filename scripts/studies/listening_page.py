@@ -1,13 +1,13 @@
 """How long a listening page takes to build, and to open in a new tab.
 
-Usage: PYTHONPATH=scripts python scripts/studies/listening_page.py AUDIO
+Usage: scripts/study listening_page
 """
 
 import statistics
-import sys
 import tempfile
 import time
 
+from benchmarks.harness import data_set
 from browser import open_browser
 
 import torchcrowd
@@ -39,9 +39,10 @@ def seconds_to_open(browser, page):
 
 
 if __name__ == "__main__":
+    manifest = data_set("ravdess") / "manifest.csv"
     with tempfile.TemporaryDirectory() as folder:
         for count in COUNTS:
-            flags = {"audio": sys.argv[1], "classes": ["a", "b"], "annotator": "ann", "count": count}
+            flags = {"audio": manifest, "classes": ["a", "b"], "annotator": "ann", "count": count}
             before = time.process_time()
             page = torchcrowd.run("listen", **flags, out=f"{folder}/{count}") / "listen.html"
             built = time.process_time() - before

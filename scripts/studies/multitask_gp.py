@@ -1,14 +1,14 @@
 """One GP for all five GRBAS traits against a GP for each, on the raters' means of the PVQD voices.
 
-Usage: python scripts/studies/multitask_gp.py DATA_FOLDER
+Usage: scripts/study multitask_gp
 """
 
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from benchmarks.harness import data_set
 from sklearn.model_selection import KFold
 
 import torchcrowd
@@ -55,4 +55,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) / "pvqd")
+    main(data_set("pvqd"))

@@ -1,6 +1,6 @@
 """How often the audit's 95% intervals cover the truth, and whether planted raters are named, on simulated crowds.
 
-Usage: python scripts/studies/rater_intervals.py
+Usage: scripts/study rater_intervals
 """
 
 import numpy as np

@@ -1,6 +1,6 @@
 """How often the 95% intervals of `train` and `predict` hold the truth, in simulated studies.
 
-Usage: python scripts/studies/score_intervals.py [REPEATS]
+Usage: scripts/study score_intervals [REPEATS]
 
 Groups differ in size, in severity, in the model's offset and in its noise. The truth is the score of 100,000 items.
 """

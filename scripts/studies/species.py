@@ -1,6 +1,6 @@
 """Cross-validate `evolve`'s tree on three small sets, on the calls as recorded and as heard from further away.
 
-python scripts/studies/species.py DATA_FOLDER [SET ...]
+Usage: scripts/study species [SET ...]
 """
 
 import sys
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import soundfile
+from benchmarks.harness import data_set
 from sklearn.model_selection import StratifiedKFold
 
 import torchcrowd
@@ -74,7 +75,7 @@ def study(folder: Path, scratch: Path) -> pd.Series:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*unlike the training data")  # the far calls are meant to be
-    for name in sys.argv[2:] or ["parakeet", "hermit", "bats"]:
+    for name in sys.argv[1:] or ["parakeet", "hermit", "bats"]:
         with tempfile.TemporaryDirectory() as scratch:
-            accuracy = study(Path(sys.argv[1], name), Path(scratch))
+            accuracy = study(data_set(name), Path(scratch))
         print(name, accuracy.unstack()[["near", "far"]].round(2), sep="\n", flush=True)

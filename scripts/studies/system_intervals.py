@@ -1,6 +1,6 @@
 """How often the 95% intervals of `aggregate --by` cover the truth, in simulated listening tests.
 
-Usage: python scripts/studies/system_intervals.py [TESTS]
+Usage: scripts/study system_intervals [TESTS]
 """
 
 import sys

@@ -1,6 +1,6 @@
 """Score search and discovery on Mboshi: the defaults, the other methods, and the corpus joined into one file.
 
-python scripts/studies/words.py DATA_FOLDER [search] [discover] [--encoder NAME]
+Usage: scripts/study words [search] [discover] [--encoder NAME]
 """
 
 import argparse
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from benchmarks.harness import data_set
 
 import torchcrowd
 from torchcrowd.data.audio import Clip, read_audio, write_wav
@@ -69,13 +70,12 @@ def discovery_scores(folder: Path, out: Path, **flags) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
     parser.add_argument("jobs", nargs="*", default=["search", "discover"])
     parser.add_argument("--encoder")
     arguments = parser.parse_args()
     jobs = {"search": (search_precision, SEARCHES), "discover": (discovery_scores, DISCOVERIES)}
     with tempfile.TemporaryDirectory() as scratch:
-        split = arguments.data / "mboshi"
+        split = data_set("mboshi")
         joined = join_recordings(split, Path(scratch, "joined"))
         for job in arguments.jobs:
             score, variants = jobs[job]

@@ -1,8 +1,8 @@
 """Rounds of `search`, with the alignments in the place of a listener who judges ten hits a word each round.
 
-PYTHONPATH=scripts python -m benchmarks.verdicts CORPUS_FOLDER [--encoder auto] [--precision 0.8]
+Usage: scripts/study verdicts SET [--encoder auto] [--precision 0.8]
 
-The folder holds manifest.csv and words.csv, or only a manifest.csv of labelled spans. Judged hits flatter any ranking,
+The set holds manifest.csv and words.csv, or only a manifest.csv of labelled spans. Judged hits flatter any ranking,
 so each figure has a control that learns nothing from them:
 
 - "all": confirmed hits come first and rejected ones are gone. The control hears as many, down the first round's list.
@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from benchmarks.harness import data_set
 
 import torchcrowd
-from benchmarks.harness import DATA, Measurement
 from torchcrowd.evaluation.terms import average_precisions
 
 SHORTEST_WORD, FEWEST_TOKENS = 0.3, 5
@@ -99,22 +99,9 @@ def replay(folder: Path, scratch: Path, precision: float | None = None, **flags)
     return pd.DataFrame(rows).rename_axis("round")
 
 
-def mboshi_rounds(device):
-    with tempfile.TemporaryDirectory() as scratch:
-        rounds = replay(DATA / "mboshi", Path(scratch), device=str(device), report_audio=False)[1:]
-    assert not rounds["offered again"].any()
-    return [
-        Measurement(
-            f"Mboshi, round {number}: 1 - MAP of {part}", 1 - row[part], 1 - row[f"{part}, control"], "control", ""
-        )
-        for number, row in rounds.iterrows()
-        for part in ("all", "rest")
-    ]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("corpus", type=Path)
+    parser.add_argument("corpus", type=data_set, metavar="SET")
     parser.add_argument("--encoder")
     parser.add_argument("--precision", type=float)
     arguments = parser.parse_args()
@@ -122,9 +109,6 @@ def main() -> None:
         flags = {"encoder": arguments.encoder, "report_audio": False}
         print(replay(arguments.corpus, Path(scratch), arguments.precision, **flags).round(3).to_string())
 
-
-CASES = [mboshi_rounds]
-DEVICE_CHECKS = []
 
 if __name__ == "__main__":
     main()
