@@ -231,3 +231,27 @@ def test_public_sets(shared_data):
         consensus = DawidSkene().fit(pd.read_csv(shared_data / "votes" / name / "ratings.csv")).consensus_
         scores.append(accuracy(consensus.set_index("item").label.reindex(gold.index), gold))
     assert np.mean(scores) >= 0.882
+
+
+def one_rating_each(truth, **raters):
+    frame = simulate_ratings(truth, **raters).to_frame()
+    return frame.sample(frac=1, random_state=0).drop_duplicates("item").sort_values("item")
+
+
+@pytest.mark.parametrize("model", ["auto", "ordinal", "one_coin", "mace", "glad"])
+@pytest.mark.parametrize("shares", [[0.25] * 4, [0.6, 0.3, 0.07, 0.03]], ids=["even", "skewed"])
+def test_one_rating_an_item_is_the_label_and_no_certainty(model, shares, device):
+    truth = np.random.default_rng(0).choice(4, 600, p=shares)
+    frame = one_rating_each(truth, accuracy=[0.7] * 12)
+    consensus = DawidSkene(model, device=device).fit(frame).consensus_.loc[frame["item"]]
+    assert (consensus.label.to_numpy() == frame.label).mean() > 0.97
+    assert consensus.confidence.mean() == pytest.approx(0.7, abs=0.1)
+
+
+def test_anchors_still_tell_raters_apart_who_share_no_item():
+    truth = np.random.default_rng(0).integers(3, size=3000)
+    frame = one_rating_each(truth, accuracy=[0.95, 0.95, 0.35])
+    consensus = DawidSkene().fit(frame, anchors=dict(enumerate(truth[:300]))).consensus_
+    open_items = frame[frame["item"] >= 300]
+    confidence = consensus.confidence[open_items["item"]].groupby(open_items.annotator.to_numpy()).mean()
+    assert confidence[0] > 0.8 and confidence[2] < 0.55

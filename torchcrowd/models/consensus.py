@@ -48,6 +48,7 @@ from torchcrowd.raters.gaussian import (
     rating_spread,
     variance_within_items,
 )
+from torchcrowd.raters.lone import find_lone_items
 from torchcrowd.raters.ordinal import OrdinalRaters
 from torchcrowd.raters.panels import PRIOR_ITEMS, Panels, unlike_panels
 from torchcrowd.raters.screening import steering_anchors
@@ -283,16 +284,22 @@ class LatentClass(Latent):
         worth = None
         dependent = self.raters.name == ShrunkConfusion.name  # until the ratings show otherwise
         panels = None if self.raters.fixed else unlike_panels(ratings, sample)
+        without_prior = self.raters.fixed or isinstance(self.raters, PlainConfusion)
+        lone = None if without_prior else find_lone_items(ratings, posterior, anchors)
         for done in range(1, fitting.max_iter + 1):
+            previous = posterior[rows].clone()
+            if lone is not None:
+                lone.hold_(posterior)
             self._update_shares(posterior, panels)
             if self.raters.fixed:
                 return
+            if lone is not None:
+                lone.hold_(posterior, lone.weight)
             self.raters.update(ratings, posterior[None], adapt=done <= ADAPTING_ROUNDS)
             if done in CORRELATION_ROUNDS and dependent:
                 correlation = harmful_correlation(self._correlation(sample, known_in_sample))
                 dependent = bool(correlation)
                 worth = 1 / design_effect(ratings, correlation)[:, None] if dependent else None
-            previous = posterior[rows].clone()
             del posterior  # so that the next one takes its memory, which is still in the cache
             posterior = known.fix(softmax_(self._log_joint(ratings, worth)))
             fitting.progress(STAGE, done, fitting.max_iter)
