@@ -73,3 +73,12 @@ def test_intra_rater_alpha_is_krippendorffs(scale, level):
     for rater, own in frame.groupby("annotator"):
         repeats = np.stack(own.groupby("item").label.agg(list)).T
         assert found[rater] == pytest.approx(krippendorff.alpha(repeats, level_of_measurement=level))
+
+
+def test_intervals_of_continuous_means_stay_within_the_ratings():
+    rows = pd.MultiIndex.from_product([["A1", "A2", "B1", "B2"], ["ann", "bo"]], names=["item", "annotator"])
+    frame = rows.to_frame(index=False).assign(label=[5.5, 60, 40, 95, 20, 70, 30, 85])
+    systems = {item: item[0] for item in frame["item"]}
+    means = compare_systems(frame, systems, scale="continuous").means
+    assert list(means.mean_low) == [5.5, 5.5] and list(means.mean_high) == [95, 95]
+    np.testing.assert_allclose(means["mean"], [51.25, 50.125])

@@ -153,8 +153,9 @@ def _margin(found: Estimates) -> np.ndarray:
 def _means(found: Estimates, counts: pd.DataFrame, ratings: Ratings) -> pd.DataFrame:
     mean, margin = found.value[:, 0], _margin(found)[:, 0]
     table = pd.DataFrame({"mean": mean, "mean_low": mean - margin, "mean_high": mean + margin}, counts.index)
-    if ratings.classes is not None:
-        table = table.clip(*ratings.levels[[0, -1]].tolist())
+    # A continuous scale's ends are not stated, so the lowest and highest ratings stand for them.
+    scale = ratings.value if ratings.classes is None else ratings.levels
+    table = table.clip(float(scale.min()), float(scale.max()))
     return table.join(counts).reset_index()
 
 
