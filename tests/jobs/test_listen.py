@@ -157,3 +157,19 @@ def test_a_sound_is_held_whole_and_slowed_if_brief_or_high(rate, hertz, seconds,
 )
 def test_a_key_never_answers_another_class_than_the_one_it_spells(classes, keys):
     assert "".join(key for key, _ in choice("", "", classes.split()).options) == keys
+
+
+def test_newly_rated_items_without_a_speaker_are_named_with_remedies_that_work(command, study, tmp_path):
+    voices = pd.read_csv(study / "gold.csv").head(22).assign(label=["x", "y"] * 11, speaker=np.arange(22) // 4)
+    voices[:20].assign(annotator="old").to_csv(tmp_path / "old.csv", index=False)
+    answers = voices[19:].assign(annotator="new", listen_page="page", timestamp="2030")
+    answers.drop(columns="speaker").to_csv(tmp_path / "saved.csv", index=False)
+    flags = {"labels": f"[{tmp_path}/old.csv,{tmp_path}/saved.csv]", "sets": "mfcc", "model": "lda", "folds": 0}
+    error = " ".join(command("train", audio=study / "audio", **flags, refused=True).split())
+    assert re.search(r"saved.csv has no column speaker, and 2 of its items .*old.csv \(voice020, voice021\)", error)
+
+    manifest = voices[["item", "speaker"]].assign(path=f"{study}/audio/" + voices["item"] + ".wav")
+    manifest.to_csv(tmp_path / "clips.csv", index=False)
+    assert "22 items in 6 groups" in said(command("train", audio=tmp_path / "clips.csv", **flags))
+    answers.to_csv(tmp_path / "saved.csv", index=False)
+    assert "22 items in 6 groups" in said(command("train", audio=study / "audio", **flags))

@@ -190,9 +190,15 @@ def _from_column(source: Source, name: str, flag: str = "group") -> np.ndarray:
     parts = pairs.set_index("item").value.reindex(source.ids)
     if flag != "by" and parts.isna().any():
         remedy = "pass --group none" if flag == "group" else "write train for the items that only train"
-        raise InputError(
-            f"{table}: the column {name} is blank for {listing(source.ids[parts.isna()])}. Fill it in, or {remedy}."
-        )
+        blank = source.ids[parts.isna()]
+        for other in source.tables:  # such as the answers that a listening page saved
+            if other.find([name]) is None and len(added := blank[blank.isin(other.ids)]):
+                raise InputError(
+                    f"{other} has no column {name}, and {len(added):,} of its items have no {kind} in {table} "
+                    f"({listing(added)}). Add that column to it, or list every item's {name} in a manifest for "
+                    f"--audio, or {remedy}."
+                )
+        raise InputError(f"{table}: the column {name} is blank for {listing(blank)}. Fill it in, or {remedy}.")
     return parts.fillna("").to_numpy(object)
 
 
