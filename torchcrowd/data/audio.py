@@ -20,6 +20,7 @@ from torchcrowd.data.containers import AudioInfo, Soundtrack, audio_stream, find
 from torchcrowd.errors import InputError
 
 BLOCK_SAMPLES = 2**18
+KEPT_BYTES = 2**28
 # FFmpeg's default filter is a quarter as long and dulls the top of the band, so features would tell a file's rate.
 RESAMPLER_TAPS = 128
 EXACT_LENGTH_FORMATS = ("aiff", "flac", "ogg", "wv", "tta", "ape")
@@ -56,6 +57,33 @@ class Clip:
         return (info.seconds if self.end is None else self.end) - (self.start or 0.0)
 
 
+class _KeptSpans:
+    """Decoded spans by (path, channel, rate, first sample, end), for as long as there is `room`, in bytes."""
+
+    def __init__(self) -> None:
+        self.samples: dict[tuple, np.ndarray] = {}
+        self.room = 0
+
+    def offer(self, key: tuple, samples: np.ndarray) -> None:
+        if self.room and samples.nbytes <= self.room:
+            self.room -= samples.nbytes
+            self.samples[key] = samples.copy()
+
+
+_kept = _KeptSpans()
+
+
+@contextmanager
+def keeping_clips(most_bytes: int = KEPT_BYTES) -> Iterator[None]:
+    """Meanwhile `read_clips` decodes a clip once for each rate, on any thread. The files must not change."""
+    _kept.room = most_bytes
+    try:
+        yield
+    finally:
+        _kept.room = 0
+        _kept.samples.clear()
+
+
 def read_audio(clip: Clip, rate: int | None = None) -> np.ndarray:
     """One clip's samples."""
     return next(read_clips([clip], rate))[1]
@@ -71,8 +99,15 @@ def read_clips(clips: Sequence[Clip], rate: int | None = None) -> Iterator[tuple
         by_source[clip.path, clip.channel].append(position)
     for (path, channel), positions in by_source.items():
         file_rate = rate or probe(path).rate
-        spans = sorted((*_sample_span(clips[position], file_rate), position) for position in positions)
-        yield from _cut_spans(stream_audio(path, file_rate, channel), spans)
+        spans = {position: _sample_span(clips[position], file_rate) for position in positions}
+        keys = {position: (path, channel, file_rate, *span) for position, span in spans.items()}
+        in_order = sorted((*span, position) for position, span in spans.items())
+        if all(key in _kept.samples for key in keys.values()):
+            yield from ((position, _kept.samples[keys[position]].copy()) for *_, position in in_order)
+            continue
+        for position, samples in _cut_spans(stream_audio(path, file_rate, channel), in_order):
+            _kept.offer(keys[position], samples)
+            yield position, samples
 
 
 def stream_clip(clip: Clip, rate: int) -> Iterator[np.ndarray]:

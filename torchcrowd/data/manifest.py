@@ -13,6 +13,7 @@ import pandas as pd
 from torchcrowd.data import names, paths
 from torchcrowd.data.annotations.reading import find_reader, is_blank, read_annotations
 from torchcrowd.data.audio import Clip, read_clips, stream_audio
+from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.containers import AudioInfo, NoSoundtrackError, audio_stream, open_media, probe
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.manifest_table import label_column, read_kaldi_list, table_clips
@@ -140,8 +141,15 @@ def find_silent(clips: Sequence[Clip], info: AudioInfo) -> list[bool]:
         return [False] * len(clips)
     if all(clip.start is None and clip.end is None and clip.channel is None for clip in clips):
         return [_file_is_silent(clips[0].path)] * len(clips)
-    silent = {position: not _varies(samples) for position, samples in read_clips(clips)}
-    return [silent[position] for position in range(len(clips))]
+    # Spans are settled only by decoding the file, which cached features would otherwise spare.
+    cache, file = FeatureCache(), Clip("", clips[0].path)
+    key = ("silent", SILENCE, [(clip.start, clip.end, clip.channel) for clip in clips])
+    if (known := cache.read(file, key)) is not None:
+        return known.astype(bool).tolist()
+    found = {position: not _varies(samples) for position, samples in read_clips(clips)}
+    silent = [found[position] for position in range(len(clips))]
+    cache.write(file, key, np.array(silent))
+    return silent
 
 
 def _folder_contents(folder: Path) -> list[Path]:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip, probe, read_clips, stream_clip
+from torchcrowd.data.cache import FeatureCache
 from torchcrowd.devices import Device, own_device, resolve_device
 from torchcrowd.errors import InputError
-from torchcrowd.features.cache import FeatureCache
 from torchcrowd.features.frontend import MIN_BATCH_SAMPLES, batch_samples, batches
 from torchcrowd.features.ragged import Ragged
 from torchcrowd.features.sets import Analysis, front_of_stretches, to_host

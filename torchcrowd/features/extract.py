@@ -11,12 +11,12 @@ import pandas as pd
 import torch
 
 from torchcrowd.data.audio import Clip
+from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.manifest import probe_audio_or_video
 from torchcrowd.data.video import is_video
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.cache import FeatureCache
 from torchcrowd.features.engine import analyse_clips
 from torchcrowd.features.frontend import analysis_rate
 from torchcrowd.features.options import AUDIO_SETS, EXTENT, VISUAL_SETS, FeatureOptions

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip, probe, read_clips
+from torchcrowd.data.cache import FeatureCache
 from torchcrowd.devices import Device
-from torchcrowd.features.cache import FeatureCache
 from torchcrowd.features.engine import analyse_clips, analyse_each
 from torchcrowd.features.frontend import FrontEnd, LogMel, analysis_rate
 from torchcrowd.features.options import FrameOptions

@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
+from torchcrowd.data.cache import file_digest
 from torchcrowd.devices import float32_precision
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.cache import file_digest
 from torchcrowd.features.hub import NOT_INSTALLED, SETTINGS_FILES, files_in, loading, model_folder, weight_files
 from torchcrowd.features.whisper import padded_log_mel, whisper_states
 

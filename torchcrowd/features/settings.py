@@ -4,11 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from torchcrowd.data.audio import AudioInfo, Clip, read_clips
+from torchcrowd.data.cache import FeatureCache
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.frontend import analysis_band, analysis_rate
 from torchcrowd.features.options import (
@@ -216,7 +218,7 @@ def _mostly_above(high: float, recordings: Sequence[tuple[Clip, AudioInfo]]) -> 
             by_rate[info.rate].append(clip)
     for rate, clips in sorted(by_rate.items(), reverse=True):
         sample = [_opening(clip) for clip in clips[:: -(-len(clips) // SAMPLED_CLIPS)]]
-        shares = {sample[k].path: _share_above(samples, rate, high) for k, samples in read_clips(sample, rate)}
+        shares = _shares_above(sample, rate, high)
         known = {path: share for path, share in shares.items() if np.isfinite(share)}
         if known and (mean := np.mean(list(known.values()))) > 0.5:
             where = f"{max(known, key=known.__getitem__)}: in the recordings at {rate} Hz"
@@ -226,6 +228,18 @@ def _mostly_above(high: float, recordings: Sequence[tuple[Clip, AudioInfo]]) -> 
 
 def _opening(clip: Clip) -> Clip:
     return replace(clip, end=min((clip.start or 0.0) + SAMPLED_SECONDS, clip.end or np.inf))
+
+
+def _shares_above(clips: list[Clip], rate: int, high: float) -> dict[Path, float]:
+    """By file. They are cached, so that a run whose features are all cached decodes nothing."""
+    cache, key = FeatureCache(), ("share above", rate, high)
+    shares = {clip: found[0] for clip in clips if (found := cache.read(clip, key)) is not None}
+    missing = [clip for clip in clips if clip not in shares]
+    for position, samples in read_clips(missing, rate):
+        share = np.array([_share_above(samples, rate, high)], np.float32)
+        cache.write(missing[position], key, share)
+        shares[missing[position]] = share[0]
+    return {clip.path: float(shares[clip]) for clip in clips}
 
 
 def _share_above(samples: np.ndarray, rate: int, high: float) -> float:

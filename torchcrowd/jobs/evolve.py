@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.audio import Clip
+from torchcrowd.data.audio import Clip, keeping_clips
 from torchcrowd.data.dataset import Dataset, groups_with_copies, load_dataset, same_samples
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
@@ -41,6 +41,7 @@ from torchcrowd.report.formulas import (
 FEW_TRAINING_CALLS = 3  # of each type
 
 
+@keeping_clips()  # the checks, the search, the scores and the baselines all read the same calls
 def run(config: EvolveConfig, context: Context) -> Outcome:
     dataset = _read_calls(config, context)
     clips = dataset.clips or []

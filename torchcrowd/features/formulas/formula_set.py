@@ -15,10 +15,10 @@ from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip, probe, read_clips
+from torchcrowd.data.cache import file_digest
 from torchcrowd.data.storage import write_atomically
 from torchcrowd.devices import Device, memory_budget, resolve_device
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.cache import file_digest
 from torchcrowd.features.formulas.curves import band_pass, high_pass, low_pass
 from torchcrowd.features.formulas.evaluator import TEMPORARIES, Evaluator
 from torchcrowd.features.formulas.language import Formula, check, parse

@@ -1,0 +1,65 @@
+"""How often the commands decode a recording."""
+
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from torchcrowd.data import audio
+
+RATE = 16000
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    counts, stream = Counter(), audio.stream_audio
+
+    def counted(path, *args):
+        counts[path.name] += 1
+        return stream(path, *args)
+
+    monkeypatch.setattr(audio, "stream_audio", counted)
+    return counts
+
+
+@pytest.fixture
+def manifest(tmp_path, monkeypatch):
+    """Four recordings, each of eight calls."""
+    monkeypatch.setenv("TORCHCROWD_CACHE", str(tmp_path / "cache"))
+    rng, rows = np.random.default_rng(0), []
+    for take in range(4):
+        hertz = np.tile([400, 900], 4) + rng.uniform(0, 50, 8)
+        calls = np.sin(2 * np.pi * hertz[:, None] * np.arange(RATE // 4) / RATE) / 2
+        audio.write_wav(tmp_path / f"{take}.wav", calls.ravel() + rng.normal(0, 0.01, calls.size), RATE)
+        rows += [(f"{take}_{k}", f"{take}.wav", k / 4, (k + 1) / 4, "ab"[k % 2]) for k in range(8)]
+    pd.DataFrame(rows, columns=["item", "path", "start", "end", "label"]).to_csv(tmp_path / "calls.csv", index=False)
+    return tmp_path / "calls.csv"
+
+
+def test_evolve_decodes_each_file_once(command, manifest, decodes):
+    command("evolve", audio=manifest, count=2, rounds=1, generations=1, population=12, repeats=2)
+    assert list(decodes.values()) == [1] * 4
+
+
+def test_cached_segments_are_not_decoded_until_their_file_changes(command, manifest, decodes):
+    audio.write_wav(manifest.with_name("3.wav"), np.sin(np.arange(6 * RATE) / 9) / 2, 3 * RATE)  # its band is checked
+    command("features", audio=manifest, sets="mfcc")
+    decodes.clear()
+    command("features", audio=manifest, sets="mfcc")
+    assert not decodes
+    audio.write_wav(manifest.with_name("0.wav"), np.zeros(2 * RATE), RATE)
+    for _ in range(2):
+        assert "it is silent" in command("features", audio=manifest, sets="mfcc", refused=True)
+    assert decodes == {"0.wav": 1}
+
+
+def test_kept_clips_are_bounded_and_cannot_be_spoilt_by_a_reader(manifest, decodes):
+    first, second = (audio.Clip("", manifest.with_name(name), 0.5, 1.0) for name in ("0.wav", "1.wav"))
+    with audio.keeping_clips(most_bytes=3 * RATE):
+        wanted = audio.read_audio(first).copy()
+        audio.read_audio(first).fill(0)
+        np.testing.assert_array_equal(audio.read_audio(first), wanted)
+        assert len(audio.read_audio(second)) == len(audio.read_audio(second))
+    audio.read_audio(first)
+    assert decodes == {"0.wav": 2, "1.wav": 2}
