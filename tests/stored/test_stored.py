@@ -10,10 +10,37 @@ import torchcrowd
 from torchcrowd.jobs.config import build_config, read_request
 
 HERE = Path(__file__).parent
+# Commands that go on from a stored run folder, and the table of each that is kept in expected/.
+LATER_RUNS = {
+    "predict": ("predict finished/train --audio calls.csv --labels call_gold.csv --group none", "held_out.csv"),
+    "detect": ("predict finished/train --audio calls --detect true", "events.csv"),
+    "fitted": ("aggregate --labels ratings.csv --fitted run", "consensus.csv"),
+    "listen_train": ("listen finished/train --annotator x --count 3", "queue.csv"),
+    "listen_search": ("listen finished/search --count 3", "queue.csv"),
+    "listen_segment": ("listen finished/segment", "queue.csv"),
+    "search": ("search --audio calls --queries finished/search", "hits.csv"),
+    "segment": ("segment --audio calls --clusters 3 --time_scale 0.04 --names finished/segment", "segments.csv"),
+    "discover": ("discover --audio frames --frame_rate 100 --names finished/discover", "terms.csv"),
+}
+LATER_RUNS |= {
+    f"fitted_{model}": (f"aggregate --labels grades.csv --fitted raters/{model}", "consensus.csv")
+    for model in ("ordinal", "gaussian", "majority", "dawid_skene", "one_coin", "mace", "glad")
+}
 
 
 def stored(pattern):
     return pytest.mark.parametrize("path", sorted(HERE.glob(pattern)), ids=lambda path: str(path.relative_to(HERE)))
+
+
+@pytest.fixture
+def stored_study(path, tmp_path, monkeypatch):
+    """Work in a copy of a release's folder. Runs hold absolute paths, which the stored ones begin with /STUDY."""
+    release = path.relative_to(HERE).parts[0]
+    folder = shutil.copytree(HERE / release, tmp_path / "study")
+    for file in [*folder.rglob("*.csv"), *folder.rglob("*.yaml")]:
+        file.write_bytes(file.read_bytes().replace(b"/STUDY", folder.as_posix().encode()))
+    monkeypatch.chdir(folder)
+    return folder
 
 
 @pytest.mark.filterwarnings("ignore:.*unlike the training data")
@@ -34,13 +61,20 @@ def test_a_resolved_config_is_still_valid(path):
 
 
 @stored("v*/run")
-def test_a_run_folder_is_rerun_and_replaced_without_losing_the_users_files(path, tmp_path, command):
-    run = shutil.copytree(path, tmp_path / "run")
-    shutil.copy(path.parent / "ratings.csv", tmp_path)
+def test_a_run_folder_is_rerun_and_replaced_without_losing_the_users_files(path, stored_study, command):
+    run = stored_study / "run"
     (run / "notes.txt").write_text("mine")
     command("run", run / "config.yaml", out=run, overwrite=True)
     assert {file.name for file in run.iterdir()} >= {"notes.txt", *(file.name for file in path.iterdir())}
     assert (pd.read_csv(run / "consensus.csv").label == pd.read_csv(path / "consensus.csv").label).mean() > 0.9
+
+
+@stored("v*/expected/*.csv")
+def test_a_later_command_reads_a_run_folder_as_it_did(path, stored_study, command):
+    words, table = LATER_RUNS[path.stem]
+    wanted = pd.read_csv(path)
+    found = pd.read_csv(command(*words.split()) / table)
+    pd.testing.assert_frame_equal(found[wanted.columns], wanted, check_dtype=False, atol=2e-3)
 
 
 @pytest.mark.parametrize(
