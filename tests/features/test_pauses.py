@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from scipy.signal import resample_poly
+from scipy.signal import lfilter, resample_poly
 
 from torchcrowd.data.audio import read_audio
 from torchcrowd.data.dataset import load_dataset
@@ -138,3 +138,14 @@ def test_timing_counts_the_sound_and_its_stretches(gain):
     broken = joined(room(0.4), note(0.5), room(0.3), note(0.2), room(0.6), note(0.3), room(1))
     waves = [torch.from_numpy(gain * wave) for wave in (broken, joined(note(0.7)))]
     np.testing.assert_allclose(10 ** feature_set("timing", SETTINGS)(waves), [[1, 3], [0.7, 1]], atol=0.02)
+
+
+@pytest.mark.parametrize("decibels", [-34, -30, -25])
+def test_timing_ignores_padding_with_an_unsteady_rumble(decibels):
+    rumble = lfilter([1], [1, -0.99], room(4))
+    before, after = np.split(rumble * note(1).std() / rumble.std() * 10 ** (decibels / 20), 2)
+    broken = joined(note(0.5), room(0.3), note(0.2), note(0.3, level=0.005), note(0.3))
+    plain, padded = feature_set("timing", SETTINGS)(
+        [torch.from_numpy(broken), torch.from_numpy(joined(before, broken, after))]
+    )
+    np.testing.assert_allclose(padded, plain, atol=0.01)
