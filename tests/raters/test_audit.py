@@ -146,3 +146,14 @@ def test_anchors_show_the_audit_a_bias_that_all_share():
     ratings = simulate_ratings(truth, noise=[0.3] * 3, bias=[1.0] * 3)
     audit = DawidSkene().fit(ratings, anchors=dict(enumerate(truth[:30]))).audit()
     np.testing.assert_allclose(audit.annotators.bias, 1, atol=0.15)
+
+
+@pytest.mark.parametrize("scale", ["ordinal", "continuous"])
+def test_items_that_nobody_else_rated_accuse_no_rater(scale):
+    rng = np.random.default_rng(0)
+    item = np.r_[np.arange(800), np.arange(80)]
+    rater = np.r_[np.arange(800) % 20, (np.arange(80) + rng.integers(1, 20, 80)) % 20]
+    grade = (3 + rng.normal(0, 0.8, 800)[item] + rng.normal(0, 0.5, 20)[rater] + rng.normal(0, 0.6, 880)).round()
+    frame = pd.DataFrame({"item": item, "annotator": rater, "label": grade.clip(1, 5)})
+    verdicts = audited(Ratings.coerce(frame, scale=scale)).annotators.verdict
+    assert not verdicts.isin(["uninformative", "systematically swapped"]).any()

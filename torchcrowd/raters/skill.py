@@ -95,7 +95,7 @@ def number_skill(
     precision = 1 / variance[annotator].clip(np.finfo(np.float32).tiny)
     own = precision * np.minimum(uncertainty, 1 / np.bincount(item, weight * precision)[item])
     free = 1 - own.clip(max=MOST_SELF_WEIGHT)
-    evidence, freedom = total(free), total(free**2)
+    freedom = total(free**2)
 
     # The bias took one degree of freedom.
     noise = np.sqrt(variance * (1 + 1 / freedom))
@@ -105,8 +105,14 @@ def number_skill(
     columns |= {"noise": noise, "noise_low": noise / factor, "noise_high": noise * factor}
 
     others = expected[item] - retests.mean(residual) * (1 / free - 1)
-    x, y = (values - (total(free * values) / evidence)[annotator] for values in (observed, others))
-    correlation = total(free * x * y) / np.sqrt(total(free * x**2) * total(free * y**2))
+    # With no other rater and no anchor, `others` is only an echo of the rating, and often runs against it.
+    is_tested = np.bincount(item, weight)[item].round() > 1
+    if anchors is not None:
+        is_tested |= ~np.isnan(anchors[item])
+    worth = free * is_tested
+    evidence = total(worth)
+    x, y = (values - (total(worth * values) / evidence)[annotator] for values in (observed, others))
+    correlation = total(worth * x * y) / np.sqrt(total(worth * x**2) * total(worth * y**2))
     return Skill(pd.DataFrame(columns), evidence, correlation, 1 / np.sqrt(evidence))
 
 
