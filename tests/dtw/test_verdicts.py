@@ -221,3 +221,13 @@ def test_a_run_of_the_first_release_gives_its_examples_and_verdicts(find, tmp_pa
     judge(old / "review.csv")
     new = find(old / "review.csv")
     assert len(read(new / "verdicts.csv")) == 4 and read(new / "examples.csv").path[0].endswith("=word.npy")
+
+
+def test_a_round_may_find_no_new_event(find, tmp_path):
+    marked = {"path": ["frames/u0.npy"], "start": WORD_AT / RATE, "end": (WORD_AT + LENGTH) / RATE, "label": "word"}
+    pd.DataFrame(marked).to_csv(tmp_path / "marked.csv", index=False)
+    first = find(tmp_path / "marked.csv", top_k=10)
+    judge(first / "hits.csv")
+    second = find(first)
+    assert list(read(second / "events.csv").confidence) == [1] * 10
+    assert "learn from 10 confirmed and 0 rejected" in (second / "methods.txt").read_text(encoding="utf-8")

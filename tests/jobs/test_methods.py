@@ -37,6 +37,13 @@ def test_train_and_predict_say_what_they_did(study, tmp_path):
     says(paragraph(predicted), "60 items are graded", "run plain", never=[str(tmp_path)])
 
 
+def test_auto_says_how_it_chose(study, tmp_path):
+    flags = {"audio": study / "audio", "labels": study / "ratings.csv", "scale": "ordinal", "folds": 0}
+    run = torchcrowd.run("train", **flags, out=tmp_path / "run")
+    phrases = ["candidate feature sets", "timing (2 columns)", "kernel ridge", "their ranks", "On all items"]
+    says(paragraph(run), *phrases, never=["Timing is added"])  # held vowels have no pauses
+
+
 @pytest.mark.parametrize(
     ("flags", "phrase", "absent"),
     [

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchcrowd import __version__
 from torchcrowd.data.layouts import ONLY_TRAIT
+from torchcrowd.features.options import TIMING
 from torchcrowd.jobs.schema import TrainConfig
 from torchcrowd.report.references import references_of
 
@@ -18,7 +19,7 @@ FEATURE_SETS = {
     "mfcc": "mel-frequency cepstral coefficients (Davis and Mermelstein, 1980) with energy and deltas",
     "voice": "measures of pitch, jitter, shimmer, harmonicity (after Boersma, 1993) and spectral shape",
     "emobase": "a reimplementation of openSMILE's emobase set (Eyben et al., 2010)",
-    "timing": "the duration of sound and the number of stretches that pauses break it into",
+    "timing": "the log duration of the loud sound, and the log count of the stretches that pauses break it into",
     "subband": "spectral centroid, bandwidth and critical-band energies",
     "lbp": "local binary patterns of the face",
     "lbp_top": "local binary patterns of the face on three orthogonal planes",
@@ -87,7 +88,7 @@ def describe_run(command: str, config: Any, metrics: Metrics) -> list[str]:
     if command not in DESCRIBERS:
         return []
     sentences = [*DESCRIBERS[command](config, metrics), *_own_words(metrics), *_by_trait(metrics, _comparisons)]
-    if by := getattr(config, "by", None):
+    if command != "aggregate" and (by := getattr(config, "by", None)):
         sentences.append(f"Results are also given for each {by}.")
     text = " ".join(sentences)
     if re.search(r"encoder \S*whisper", text, re.IGNORECASE):
@@ -105,7 +106,9 @@ def _train(config: TrainConfig, metrics: Metrics) -> Sentences:
     yield from _analysis(metrics)
     if config.clip_seconds:
         yield f"Recordings are cut into clips of {config.clip_seconds:g} s."
-    yield _features(metrics["columns"], metrics["settings"])
+    tried = [row for found in traits.values() for row in found.get("leaderboard", [])]
+    is_screened = any("screen_r2" in row for row in tried)
+    yield _features(metrics["columns"], metrics["settings"], "candidate " * is_screened)
     if config.normalise_groups:
         yield "Features are first z-scored within each group."
     yield "Filling of gaps by the median, z-scoring and clipping of outliers are learnt from the training items."
@@ -118,6 +121,8 @@ def _train(config: TrainConfig, metrics: Metrics) -> Sentences:
             f"The {sought} are chosen on the training items by a genetic search with {OPTIMIZERS[config.optimizer]}, "
             f"of up to {config.generations:,} generations of {config.population:,}."
         )
+    if is_screened:
+        yield from _screening({row["features"] for row in tried})
     yield from _models(traits.values())
     if config.class_weight:
         yield "Predicted probabilities are reweighted to balance the classes."
@@ -126,18 +131,36 @@ def _train(config: TrainConfig, metrics: Metrics) -> Sentences:
         yield "The model is not scored on held-out items."
 
 
+def _screening(choices: set[str]) -> Sentences:
+    """`choices` are named as in the leaderboard."""
+    # Imported here, since other commands have no use for the models.
+    from torchcrowd.pipeline.preprocess import RANKS
+    from torchcrowd.pipeline.screening import MOST_ITEMS
+
+    forms = ", as z-scores or as the normal scores of their ranks," * any(
+        choice.startswith(RANKS) for choice in choices
+    )
+    yield (
+        f"Within each training set, the features{forms} are screened by the R² of kernel ridge regression in an inner "
+        f"cross-validation, on at most {MOST_ITEMS} items."
+    )
+    if any(choice.endswith(f" + {TIMING}") for choice in choices):
+        yield "Timing is added to the best only if it gains more than one standard error."
+
+
 def _models(traits: Iterable[Metrics]) -> Sentences:
-    compared, models = False, {}
+    candidates, models = 0, {}
     for found in traits:
-        compared |= "leaderboard" in found
         tried = [row["model"] for row in found.get("leaderboard", []) if row["model"]]
+        candidates = max(candidates, len(tried))
         for model in tried or [name.partition(" on ")[0] for name in found["model"]]:
             words = MODELS.get(model, (model, model))[_has_raters(found)]
             models[f"{words} [{model}]"] = None
-    if compared and len(models) == 1:
-        yield f"The model is {_and(models)}, on the feature sets that an inner cross-validation chooses."
-    elif compared:
-        yield f"An inner cross-validation chooses the feature sets, and one or more of {_and(models)}."
+    if candidates > 1:
+        yield (
+            f"Fits of {_and(models)} are compared by their likelihood in an inner cross-validation, and blended only "
+            "if that gains more than one standard error over the best."
+        )
     else:
         yield f"The model is {_and(models)}."
 
@@ -213,8 +236,13 @@ def _search(config: Any, metrics: Metrics) -> Sentences:
     }
     yield f"Each query (n = {metrics['queries']:,}) is sought by {warping[config.method]}, {_steps(config)}."
     yield from _frames(config, metrics)
-    if precision := getattr(config, "precision", None):
-        yield f"Hits are kept as far as a listener's verdicts show a precision of {precision:g}."
+    confirmed, rejected = (metrics["verdicts"].get(verdict, 0) for verdict in ("yes", "no"))
+    if confirmed or rejected:
+        yield f"The queries learn from {confirmed:,} confirmed and {rejected:,} rejected hits."
+    if best := metrics["feedback"]:
+        yield f"A query without verdicts is sought again, with each example averaged with its {best:,} best hits."
+    if config.precision:
+        yield f"Hits are kept as far as a listener's verdicts show a precision of {config.precision:g}."
     limit = "" if config.threshold is None else f", at a mean frame distance of at most {config.threshold:g}"
     yield f"{metrics['hits']:,} hits are kept{limit}."
 
@@ -296,11 +324,11 @@ def _agreement(found: Metrics) -> Sentences:
         yield f"Agreement is measured by {_and(used)}, with 95% bootstrap intervals over items."
 
 
-def _features(columns: dict[str, int], settings: Metrics | None) -> str:
+def _features(columns: dict[str, int], settings: Metrics | None, kind: str) -> str:
     if list(columns) == ["table"]:
         return f"The features are {columns['table']:,} {FEATURE_SETS['table']}."
     sets = [f"{name} ({count:,} columns), {_feature_set(name, settings or {})}" for name, count in columns.items()]
-    return f"The feature set{'s are' if len(sets) > 1 else ' is'} {_and(sets, '; ')}."
+    return f"The {kind}feature sets are {_and(sets, '; ')}." if len(sets) > 1 else f"The feature set is {sets[0]}."
 
 
 def _feature_set(name: str, settings: Metrics) -> str:
@@ -327,7 +355,7 @@ def _frames(config: Any, metrics: Metrics) -> Sentences:
 
 
 def _carried_names(config: Any) -> Sentences:
-    if getattr(config, "names", None):
+    if config.names:
         yield "Names and corrections are carried over from an earlier run."
 
 

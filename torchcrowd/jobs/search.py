@@ -23,7 +23,7 @@ from torchcrowd.jobs.corpus import Corpus, FrameSource, channel_column, whole_fi
 from torchcrowd.jobs.exports import Exporter
 from torchcrowd.jobs.places import NO, YES, clips_of
 from torchcrowd.jobs.schema import SearchConfig
-from torchcrowd.jobs.search_hits import Seeker
+from torchcrowd.jobs.search_hits import Seeker, within_limits
 from torchcrowd.jobs.verdicts import Memory, recall
 from torchcrowd.options import subset
 from torchcrowd.report.terms import hit_sections, labelled_section
@@ -105,6 +105,8 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     review = corpus.as_manifest(hits).assign(cost=hits.cost, score=hits.score, own=hits.own, verdict=hits.verdict)
     write_table(review, context.folder / "review.csv")
     outcome = _outcome(hits, ranking, places, own_places, verdicts, words, context)
+    learnt_from = {"verdicts": verdicts.verdict.value_counts().to_dict(), "feedback": options.feedback or 0}
+    outcome = replace(outcome, metrics=outcome.metrics | learnt_from)
     if not labelled:
         exporter.write(hits)
         return outcome
@@ -161,7 +163,7 @@ def _search(
         places["threshold"] = places["query"].map(limits)
         if unlimited and (limits > 0).any():
             hits = seeker.find_within(options, limits)
-        candidates = hits = hits[hits.cost <= hits["query"].map(limits)]
+        candidates = hits = within_limits(hits, limits)
     elif labelled and len(hits) and unlimited and precision is None:
         candidates = seeker.find_within(options, (1 - LEAST_CONFIDENCE) * chance)
 

@@ -19,6 +19,11 @@ from torchcrowd.jobs.places import NO, UNSURE, YES, is_among, places_of, same_pl
 HITS_IN_A_PLACE = 3
 
 
+def within_limits(hits: pd.DataFrame, limits: pd.Series) -> pd.DataFrame:
+    """The hits that cost at most their query's limit."""
+    return hits[hits.cost <= limits.reindex(hits["query"]).to_numpy()]
+
+
 class Seeker:
     """Searches one corpus for one set of examples, as often as needed.
 
@@ -96,8 +101,7 @@ class Seeker:
             self.find(replace(settings, top_k=None, threshold=limit), only=group)
             for group, limit in like_limits(limits[limits > 0])
         ]
-        hits = pd.concat(parts, ignore_index=True)
-        return hits[hits.cost <= hits["query"].map(limits)]
+        return within_limits(pd.concat(parts, ignore_index=True), limits)
 
     def known(self) -> pd.DataFrame:
         """The examples and confirmed hits that lie in the corpus, as `find` gives hits."""

@@ -15,6 +15,7 @@ from torchcrowd.errors import InputError, listing
 
 Combination = tuple[str, ...]  # the names of some feature sets
 PART = " "  # "encoder layers 0 to 2" names a part of the set "encoder"
+RANKS = "ranks of "
 
 # Acoustic measures have long tails; unchecked, one wild value would dominate every distance to its item.
 MAX_Z = 4.0
@@ -143,7 +144,7 @@ class Inputs:
 
 
 def feature_name(sets: Combination, ranked: bool) -> str:
-    return ("ranks of " if ranked else "") + " + ".join(sets)
+    return (RANKS if ranked else "") + " + ".join(sets)
 
 
 def normalise_groups(table: pd.DataFrame, groups: np.ndarray | None) -> pd.DataFrame:
