@@ -217,4 +217,8 @@ def _metadata_predicts(scores: dict[str, Scores]) -> bool:
     constant = scores[CONSTANT]["log_likelihood"]["value"]
     metadata_gain = metadata["log_likelihood"]["value"] - constant
     model_gain = scores[MODEL]["log_likelihood"]["value"] - constant
-    return above_chance and metadata_gain > SUSPICIOUS_SHARE * max(model_gain, 0)
+    is_suspicious = metadata_gain > SUSPICIOUS_SHARE * max(model_gain, 0)
+    if "correlation" in metadata:  # A model also gains likelihood by knowing the raters' biases, which would hide it.
+        metadata_r, model_r = (max(scores[name]["correlation"]["value"], 0) for name in (METADATA, MODEL))
+        is_suspicious |= metadata_r**2 > SUSPICIOUS_SHARE * model_r**2
+    return above_chance and is_suspicious
