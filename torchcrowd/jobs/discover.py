@@ -123,7 +123,10 @@ def _describe(found: Discovery, speech_seconds: float, context: Context) -> None
         context.warn("No stretch of sound lasts --min_seconds. Lower it, or pass --skip_pauses false.")
         return
     seed, extend = found.thresholds
-    context.say(f"{speech_seconds / 60:,.1f} minutes were compared, with T1 = {seed:.3g} and T2 = {extend:.3g}.")
+    context.say(
+        f"{speech_seconds / 60:,.1f} minutes were compared. A match starts at a frame distance under {seed:.3g}, "
+        f"and goes on under {extend:.3g}."
+    )
     if found.pairs.empty:
         context.warn("Nothing recurs. Raise --seed_quantile, or lower --min_seconds.")
 

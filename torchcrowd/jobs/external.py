@@ -151,7 +151,10 @@ def _labels_on_scale(path: Path | list[Path], grader: Grader, traits: list[str],
             found[trait] = read_labels(path, own, keep_columns=True)
         except InputError as error:
             remedy = "--ticks true" if named and classes == ticks.CLASSES else "--merge or --missing"
-            hint = f"\nThe model's classes are {listing(classes or [])}. Repeat any {remedy} that it was trained with."
+            hint = (
+                f"\nThe model's classes are {listing(classes or [])}, and none can be added. Repeat any {remedy} that "
+                "it was trained with; --merge can count another label as one of them."
+            )
             raise InputError(f"{error}{hint * bool(classes)}") from error
         if len(found[trait].traits) > 1:
             raise InputError(f"{options.labels_name} rates several traits, and the model has one. Keep only its rows.")

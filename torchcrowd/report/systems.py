@@ -17,10 +17,10 @@ def describe_comparison(found: Comparison, screened: Sequence[object]) -> str:
     text = (
         f"The {'means' if 'mean' in found.means else 'shares'} by {column} come from a linear mixed model with random "
         f"intercepts for the {samples}. Their 95% intervals are cluster-robust over those, with Satterthwaite's "
-        "degrees of freedom. The p-values of the pairwise differences were adjusted by Holm's method."
+        "degrees of freedom. The p-values of the pairwise differences are adjusted by Holm's method."
     )
     if len(screened):
-        text += f" Raters who failed the anchors were left out ({len(screened):,}: {listing(screened)})."
+        text += f" Raters who fail the anchors are left out ({len(screened):,}: {listing(screened)})."
     return text
 
 

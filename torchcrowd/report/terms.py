@@ -78,7 +78,7 @@ def pair_section(pairs: Sequence[PairPicture], thresholds: tuple[float, float] |
         spread = pair.distances - pair.distances.min()
         pictures = [
             Shading(spread / (spread.max() or 1), "Distances"),
-            Shading(levels / 2, "Under T1 (black) and T2 (grey)"),
+            Shading(levels / 2, "Close enough to start (black) or go on (grey)"),
             Shading(path, "Path"),
         ]
         upwards, across = (

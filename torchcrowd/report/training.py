@@ -126,7 +126,8 @@ def subset_section(column: str, subsets: dict[str, Scores], items: list[int]) ->
         for scores, count in zip(subsets.values(), items, strict=True)
     ]
     table = pd.DataFrame(rows, pd.Index(list(subsets), name=column)).reset_index(allow_duplicates=True)
-    return Section(f"By {column}", [Tabular(table), "A row of one group has an interval over its items."])
+    legend = "Brackets hold 95% jackknife intervals over a row's groups, or over its items if it has under two groups."
+    return Section(f"By {column}", [Tabular(table), legend])
 
 
 def sweep_section(differences: dict[tuple[str, str], dict[str, Scores]]) -> Section:
@@ -154,9 +155,8 @@ def model_section(description: str, leaderboard: pd.DataFrame | None) -> Section
         "if there are several, are ranked by the log likelihood per rating. Each outer fold made this choice afresh, "
         "so the result does not depend on this table."
     )
-    return Section(
-        "Model", [description, Tabular(leaderboard.rename(columns=METRIC_NAMES | {"screen_r2": "screen R²"})), how]
-    )
+    table = leaderboard.dropna(axis=1, how="all").rename(columns=METRIC_NAMES | {"screen_r2": "screen R²"})
+    return Section("Model", [description, Tabular(table), how])
 
 
 def consensus_section(scores: Scores) -> Section:
