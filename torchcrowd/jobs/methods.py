@@ -149,7 +149,8 @@ def _screening(choices: set[str]) -> Sentences:
 
 
 def _models(traits: Iterable[Metrics]) -> Sentences:
-    candidates, models = 0, {}
+    candidates = 0
+    models: dict[str, None] = {}
     for found in traits:
         tried = [row["model"] for row in found.get("leaderboard", []) if row["model"]]
         candidates = max(candidates, len(tried))
