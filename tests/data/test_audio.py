@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from torchcrowd import InputError
-from torchcrowd.data.audio import Clip, encode_excerpt, probe, read_audio, read_clips
+from torchcrowd.data.audio import Clip, encode_excerpt, probe, read_audio, read_clips, seek_audio
 
 NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, (600_000, 2)).astype("f4")
 
@@ -206,3 +206,12 @@ def test_tags_after_a_wavs_samples_are_not_sound(tmp_path, tail):
     soundfile.write(path := tmp_path / "a.wav", NOISE[:8000, 0], 8000)
     path.write_bytes(path.read_bytes() + tail)
     assert len(read_audio(Clip("a", path))) == 8000
+
+
+@pytest.mark.parametrize(("samples", "start"), [(10656, 0.25), (70000, 2.15)])
+def test_a_span_near_the_end_of_a_flac_file_can_be_sought(tmp_path, samples, start):
+    noise = np.random.default_rng(0).uniform(-0.3, 0.3, samples)
+    soundfile.write(tmp_path / "song.flac", noise, 32000)
+    first = round(start * 32000)
+    found = seek_audio(Clip("end", tmp_path / "song.flac", start, start + 0.01), 32000)
+    np.testing.assert_allclose(found, noise[first : first + 320], atol=1e-4)

@@ -316,11 +316,16 @@ def seek_audio(clip: Clip, rate: int) -> np.ndarray:
     start, end = clip.start or 0.0, probe(clip.path).seconds if clip.end is None else clip.end
     seek = max(start - PREROLL_SECONDS, 0.0)
     times, blocks = [], []
-    for time, block in _timed_blocks(clip.path, rate, clip.channel, seek, PLAYBACK_RATE):
-        times.append(time)
-        blocks.append(block)
-        if times[-1] + len(block) / rate >= end:
-            break
+    try:
+        for time, block in _timed_blocks(clip.path, rate, clip.channel, seek, PLAYBACK_RATE):
+            times.append(time)
+            blocks.append(block)
+            if times[-1] + len(block) / rate >= end:
+                break
+    except InputError:
+        if not seek:
+            raise
+        return read_audio(clip, rate)  # FFmpeg cannot seek near the end of some undamaged FLAC files
     first = times[0] if times else 0.0
     samples = np.concatenate([np.zeros(0, np.float32), *blocks])
     return samples[max(0, round((start - first) * rate)) : max(0, round((end - first) * rate))]
