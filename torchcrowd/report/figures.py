@@ -9,7 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 LONGEST_PART = 48  # bytes of a file's name, for each of its section, card and subject
 # A fixed salt and no date make a run's files the same each time.
-SVG_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "torchcrowd", "font.sans-serif": ["DejaVu Sans", "Arial"]}
+SVG_SETTINGS: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "torchcrowd",
+    "font.sans-serif": ["DejaVu Sans", "Arial"],
+}
 
 
 def plot_svg(figure: Figure) -> str:
