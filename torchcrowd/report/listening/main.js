@@ -39,7 +39,14 @@ function goTo(number, question) {
   waiting = byId("card").inert = byId("steps").inert = isMissing && document.readyState === "loading";
   byId("loading").hidden = !isMissing;
   if (waiting) {
-    setTimeout(goTo, 50, number, question);
+    // Keys are ignored meanwhile, so the end of the file must not have to wait for the timer.
+    const retry = () => {
+      clearTimeout(timer);
+      removeEventListener("DOMContentLoaded", retry);
+      goTo(number, question);
+    };
+    const timer = setTimeout(retry, 50);
+    addEventListener("DOMContentLoaded", retry);
     return;
   }
   if (isMissing) {
