@@ -81,7 +81,8 @@ def main() -> None:
             score, variants = jobs[job]
             runs = [*((split, flags) for flags in variants), (joined, {})]
             if arguments.encoder:
-                runs = [(split, flags | {"encoder": arguments.encoder}) for flags in WITH_ENCODER]
+                variants = [{}] if arguments.encoder == "auto" else WITH_ENCODER  # Whisper has no posteriorgrams
+                runs = [(split, flags | {"encoder": arguments.encoder}) for flags in variants]
             for number, (folder, flags) in enumerate(runs):
                 start = time.process_time()
                 found = score(folder, Path(scratch, f"{job}{number}"), **flags)
