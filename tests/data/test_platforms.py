@@ -92,7 +92,7 @@ def test_json_keyed_twice_needs_a_layout(save, said):
         (gzip.compress(b"X\n\0"), "a.rds", "an R data file"),
         (gzip.compress(b"item"), "a.csv", r"Add \.gz"),
         (gzip.compress(LONG.encode())[:-12], "a.csv.gz", "cannot be unpacked"),
-        ('[{"item": "a",\n}]', "a.json", "line 2: not valid JSON"),
+        ('[{"item": "a",\n?}]', "a.json", "line 2: not valid JSON"),
         ("[1, 2]", "a.json", "not a table"),
         ("[]", "a.json", "empty"),
         ("rater,left,right,choice\nx,a,b,a\nx,b,c,c\ny,a,c,tie\n", "a.csv", "pairwise"),
