@@ -6,7 +6,6 @@ from itertools import combinations
 
 import numpy as np
 import pandas as pd
-from scipy.special import fdtrc
 
 from torchcrowd.data import names
 from torchcrowd.data.options import LabelOptions
@@ -183,6 +182,8 @@ def _explains(frame: pd.DataFrame, label: str, item: list[str], columns: list[st
     within, freedom = scatter([*item, *columns])
     if not len(frame) / 3 <= freedom < total_freedom:  # raters share the cells of a design
         return False
+    from scipy.special import fdtrc  # few tables get this far, and every command would pay for the import
+
     ratio = (total - within) / (total_freedom - freedom) / max(within / freedom, 1e-12)
     return bool(ratio > 2 and fdtrc(total_freedom - freedom, freedom, ratio) < 1e-3)
 
