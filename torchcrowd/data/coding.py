@@ -91,6 +91,12 @@ def code_labels(observed: pd.Index, scale: Scale, declared: Sequence[Any] | None
     return classes, classes.get_indexer(observed).astype(np.int64)
 
 
+def class_order(classes: Any) -> np.ndarray:
+    """The positions that put `classes` in np.unique's order, which scikit-learn's scorers assume."""
+    ranks, _ = pd.factorize(np.asarray(classes), sort=True)  # it also sorts numbers among words
+    return ranks.argsort()
+
+
 def as_numbers(labels: pd.Index) -> np.ndarray:
     return pd.to_numeric(pd.Series(labels, dtype=object), errors="coerce").to_numpy(np.float64, copy=True)
 

@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from torchcrowd.data.coding import class_order
 from torchcrowd.data.paths import find_ids
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.devices import resolve_device
@@ -51,6 +52,10 @@ class Target:
     @property
     def class_array(self) -> np.ndarray | None:
         return None if self.classes is None else self.classes.to_numpy()
+
+    @property
+    def sorted_classes(self) -> np.ndarray | None:
+        return None if self.classes is None else self.classes.to_numpy()[class_order(self.classes)]
 
     def balance(self, probabilities: np.ndarray) -> Self:
         """Weigh each class against its share of the training items' forecasts, taking it to hold at least one item."""
@@ -140,13 +145,17 @@ class CrowdEstimator(FeatureEstimator, ABC):
     Constructors take `device="auto"` and `random_state=0`. Their parameters are JSON values, so that
     `type(model)(**model.get_params()).load_state(model.export_state())` predicts as `model` does.
 
-    After `fit`: `belief_` is the consensus on the training items, given features and ratings; `classes_` (None on a
-    continuous scale), `scale_` and `items_` come from the ratings; `notes_` lists what a user should be told, such as
+    After `fit`: `belief_` is the consensus on the training items, given features and ratings;
+    `scale_` and `items_` come from the ratings; `notes_` lists what a user should be told, such as
     a switch to an approximation.
+
+    `classes_` is sorted, as scikit-learn's scorers assume, and orders `predict_proba` and `coef_`.
+    All else follows `declared_classes_`, the ratings' order. Both are None on a continuous scale.
     """
 
     belief_: Prediction
     classes_: np.ndarray | None
+    declared_classes_: pd.Index | None
     scale_: Scale
     items_: pd.Index
     notes_: list[str]
@@ -180,7 +189,7 @@ class CrowdEstimator(FeatureEstimator, ABC):
     @property
     def consensus_(self) -> pd.DataFrame:
         check_is_fitted(self, "belief_")
-        return self.belief_.to_frame(self.items_, None if self.classes_ is None else pd.Index(self.classes_))
+        return self.belief_.to_frame(self.items_, getattr(self, "declared_classes_", self.classes_))
 
 
 class CrowdClassifier(ClassifierMixin, CrowdEstimator):
@@ -194,12 +203,12 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """[items, classes], in the order of `classes_`."""
-        return np.asarray(self.forecast(X).probabilities)
+        return np.asarray(self.forecast(X).probabilities)[:, class_order(self.declared_classes_)]
 
     def predict(self, X: Any) -> np.ndarray:
         """[items]: the likeliest class, or on an ordinal scale the median grade."""
         labels = self.forecast(X).labels()
-        return self.classes_[labels]
+        return np.asarray(self.declared_classes_)[labels]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy against the labels, or against the raters' plain vote. Classes that tie share the credit."""
@@ -235,7 +244,8 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
         return Prediction.of_classes(probabilities.cpu().numpy(), target.classes, target.scale, log_likelihood)
 
     def _name_classes(self) -> Self:
-        self.classes_, self.scale_ = np.asarray(self._target.class_array), self._target.scale
+        self.classes_ = np.asarray(self._target.sorted_classes)
+        self.declared_classes_, self.scale_ = self._target.classes, self._target.scale
         return self
 
 

@@ -88,7 +88,7 @@ class OuterFold:
         def result(method: str, kept: np.ndarray, held_kept: np.ndarray, inner: float = np.nan) -> Result:
             model = CrowdSoftmax(device=self.device, random_state=self.config.seed)
             model.fit(kept, training.leading, training.groups)
-            return _result(SELECTION, method, model.predict_proba(held_kept), kept.shape[1], inner)
+            return _result(SELECTION, method, model.forecast(held_kept), kept.shape[1], inner)
 
         yield result("all features", x, held_x)
         axes = principal_axes(x, PCA_VARIANCE, None)
@@ -107,7 +107,7 @@ class OuterFold:
                 rules = {f"{optimizer}, {fusion}": ensemble.with_fusion(fusion) for fusion in get_args(Fusion)}
             for method, fused in rules.items():
                 inner = fused.front_["accuracy"].max()
-                yield _result(NETWORKS, method, fused.predict_proba(held_x), len(fused.front_), inner)
+                yield _result(NETWORKS, method, fused.forecast(held_x), len(fused.front_), inner)
 
     def _search(self, estimator: Any, optimizer: Optimizer, checkpoint: str) -> Any:
         options = EvolutionOptions(**asdict(subset(self.config, GeneticOptions)), optimizer=optimizer)
@@ -115,7 +115,8 @@ class OuterFold:
         return search.set_params(checkpoint=self.folder / f"{checkpoint}.safetensors")
 
 
-def _result(table: str, method: str, probabilities: np.ndarray, size: int, inner: float) -> Result:
+def _result(table: str, method: str, forecast: Prediction, size: int, inner: float) -> Result:
+    probabilities = forecast.probabilities
     return {"table": table, "method": method, "probabilities": probabilities, "size": size, "inner": inner}
 
 

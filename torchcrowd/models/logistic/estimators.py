@@ -14,6 +14,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from torchcrowd.data.coding import class_order
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
@@ -221,14 +222,18 @@ class CrowdSoftmax(LogisticEstimator):
 
     @property
     def coef_(self) -> np.ndarray:
-        """[classes, features]; for two classes [1, features], in favour of the second."""
+        """[classes, features], as in `classes_`; for two classes [1, features], for the second."""
         check_is_fitted(self, "classes_")
-        return _by_class(self.predictor_.slope)
+        return self._by_class(self.predictor_.slope)
 
     @property
     def intercept_(self) -> np.ndarray:
         check_is_fitted(self, "classes_")
-        return _by_class(self.predictor_.intercept[None])[:, 0]
+        return self._by_class(self.predictor_.intercept[None])[:, 0]
+
+    def _by_class(self, weights: Tensor) -> np.ndarray:
+        rows = weights.T.detach().cpu().numpy()[class_order(self.declared_classes_)]
+        return np.diff(rows, axis=0) if len(rows) == 2 else rows
 
     def _core_seconds(self, items: int, features: int) -> float:
         return features**2 * (items + 5 * min(items, features)) / 2e10 + items * features / 1e7
@@ -374,7 +379,3 @@ def _grid_values(name: str, grid: Grid) -> list[float] | None:
     if not (are_numbers and (np.isfinite(values) & (values > 0)).all()):
         raise InputError(f"{name} is {grid!r}. Give a number above 0, a list of them, or None to have it chosen.")
     return values.astype(float).tolist()
-
-
-def _by_class(weights: Tensor) -> np.ndarray:
-    return (weights.diff() if weights.shape[1] == 2 else weights).T.detach().cpu().numpy()
