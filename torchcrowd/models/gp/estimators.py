@@ -10,6 +10,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from torchcrowd.data.coding import class_order
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
@@ -62,7 +63,7 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
     @available_if(_has_grades)
     def predict_proba(self, X: Any) -> np.ndarray:
         """[items, classes]: the truth's probability of lying between the crowd's cut points for each grade."""
-        return np.asarray(self.forecast(X).probabilities)
+        return np.asarray(self.forecast(X).probabilities)[:, class_order(self.declared_classes_)]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² against the labels, or against the raters' plain mean."""
@@ -83,7 +84,9 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
         return self._name_classes()
 
     def _name_classes(self) -> Self:
-        self.classes_, self.scale_ = self._targets[0].class_array, self._targets[0].scale
+        (target,) = self._targets
+        self.classes_ = target.sorted_classes
+        self.declared_classes_, self.scale_ = target.classes, target.scale
         return self
 
 
@@ -147,7 +150,8 @@ class MultiTaskGP(GaussianEstimator):
         return self._name_classes()
 
     def _name_classes(self) -> Self:
-        self.classes_ = self._by_trait([target.class_array for target in self._targets])
+        self.classes_ = self._by_trait([target.sorted_classes for target in self._targets])
+        self.declared_classes_ = self._by_trait([target.classes for target in self._targets])
         self.scale_ = self._by_trait([target.scale for target in self._targets])
         return self
 
