@@ -57,7 +57,7 @@ def test_a_hidden_reference_screens_and_shifts_nothing(mushra, tmp_path, command
 def test_shares_of_several_traits_under_an_awkward_heading(mushra, tmp_path, command):
     frame = mushra.assign(good=mushra.score > 55, best=mushra.score > 80, item=mushra.stimulus + mushra.trial.map(str))
     frame.rename(columns={"stimulus": "../a"}).to_csv(tmp_path / "tags.csv", index=False)
-    run = command("aggregate", labels=tmp_path / "tags.csv", traits="[good,best]", by="../a")
+    run = command("aggregate", labels=tmp_path / "tags.csv", traits="[good,best]", by="../a", group="trial")
     shares = pd.read_csv(run / "by_a.csv").groupby(["trait", "../a"]).share
     np.testing.assert_allclose(shares.sum(), 1)
     assert shares.last()["good", "A"] == pytest.approx(frame.good[frame.stimulus == "A"].mean())

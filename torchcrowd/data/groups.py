@@ -1,12 +1,12 @@
 """Which items belong together, and so never straddle a split; and the user's own folds and subsets."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 import numpy as np
 import pandas as pd
-from scipy.special import fdtri
 
 from torchcrowd.data import names
 from torchcrowd.data.audio import Clip
@@ -18,6 +18,13 @@ from torchcrowd.errors import InputError, listing
 MOST_NAME_LENGTH = 60
 MOST_PARTS = 100  # of a split; a column with more values is a measurement
 _PART = re.compile(r"(train|test|dev|val|eval|hold.?out|held.?out)(ing|id|idation|uation|el|elopment)?(.?set)?", re.I)
+# These name whose recording it is in one study, and a listener or a kind of sound in another.
+_MAYBE_SPEAKER = re.compile(
+    "(animal|bat|bird|caller|child|client|dog|emitter|indiv|infant|informant|learner|mouse|person"
+    "|reader|spkr|student|subj|user|volunteer|whale)(id|name|code|no|nr|num|number)?"
+)
+
+Groups = tuple[np.ndarray, str]  # each item's group, and where that was found
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,18 @@ class Source:
         )
         return pairs[(pairs.value != "") & pairs["item"].isin(self.ids)].drop_duplicates()
 
+    def describes_items(self, column: str) -> bool:
+        """Whether each item has one value."""
+        items = self.values(column)["item"]
+        return items.is_unique and len(items) == len(self.ids)
+
+    def shared_values(self, column: str) -> np.ndarray | None:
+        """Each item's value, if the column could be a grouping: it has several values, and fewer than items."""
+        if not self.describes_items(column):
+            return None
+        values = _from_column(self, column)
+        return values if 1 < len(set(values)) < len(values) else None
+
     def origin(self, column: str) -> str:
         holder = self.holders(column)[0]
         return f"the column {holder.find([column])} of {holder}"
@@ -59,18 +78,17 @@ def find_groups(
     """Each item's group, and where the groups came from."""
     if choice == "none":
         return None, "--group none"
-    if choice is None and (found := _from_usual_columns(sources, ratings)):
-        return found
     if choice is not None:
         return find_parts(choice, "group", items, sources, clips)
+    found = _groups_to_show(sources) if ratings is None else _groups_to_score_by(sources, ratings)
+    if found is not None:
+        return found
     if clips and (any(clip.start is not None for clip in clips) or len({clip.path for clip in clips}) < len(clips)):
         return np.array([clip.path.as_posix() for clip in clips], object), "source files"
     return None, "no group column"
 
 
-def find_parts(
-    choice: str, flag: str, items: pd.Index, sources: list[Source], clips: list[Clip] | None
-) -> tuple[np.ndarray, str]:
+def find_parts(choice: str, flag: str, items: pd.Index, sources: list[Source], clips: list[Clip] | None) -> Groups:
     """Each item's value for --group, --folds or --by: from a column, its folder, or a pattern in its id. And which."""
     for source in sources:
         if source.holders(choice):
@@ -80,6 +98,10 @@ def find_parts(
         return np.array([folder.as_posix() for folder in folders], object), "folders"
     tables = [table for source in sources for table in source.tables]
     return _from_pattern(choice, flag, items, tables), f"the pattern {choice}"
+
+
+def may_name_speakers(column: str) -> bool:
+    return bool(_MAYBE_SPEAKER.fullmatch(names.name_key(column)))
 
 
 def by_file_name(column: str) -> str:
@@ -110,70 +132,84 @@ def refuse_splits(sources: list[Source], held_whole: list[str | None]) -> None:
                 )
 
 
-def _from_usual_columns(sources: list[Source], ratings: Ratings | None) -> tuple[np.ndarray, str] | None:
-    """The `group` column, or else one that names speakers. With `ratings` to score, it must hold the others whole."""
-    usual = (*names.GROUP, *names.SPEAKER)
-    found: dict[str, tuple[np.ndarray, str]] = {}
-    spare = [(source, column) for source in sources for column in source.spare_columns()]
-    named = [(source, column) for source, column in spare if names.name_key(column) in usual]
-    for source, column in sorted(named, key=lambda pair: usual.index(names.name_key(pair[1]))):
-        key = names.name_key(column)
-        if key not in map(names.name_key, found) and (key in names.GROUP or _names_speakers(source, column, ratings)):
-            found[column] = _from_column(source, column), source.origin(column)
-    if not found or ratings is None:
-        return next(iter(found.values()), None)
+def nests(inner: np.ndarray, outer: np.ndarray) -> bool:
+    """Whether each of the `inner` groups lies whole in one of the `outer`."""
+    return len(set(zip(inner, outer, strict=True))) == len(set(inner))
 
-    # A group per class leaves nothing to learn a held-out class from: the column is the label by another name.
-    usable = {column: pair for column, pair in found.items() if not _same_as_classes(pair[0], ratings)}
-    chosen, (groups, origin) = next(iter((usable or found).items()))
-    by_user = names.name_key(chosen) in names.GROUP
-    if not usable and not by_user:
-        if ratings.classes is not None and set(groups) <= set(map(str, ratings.classes)):
-            return None
-        raise InputError(
-            f"Each class has a single {chosen}, going by {origin}, so a score cannot tell the class from the {chosen}. "
-            f"Add others, or pass --ignore_columns {chosen} if telling them apart is the task."
-        )
-    for column, (others, other_origin) in usable.items():
-        # A `group` column is the user's choice, and stands unless the speakers whom it parts give the label away.
-        if not _nests(others, groups) and (not by_user or _predicts_ratings(others, ratings)):
+
+def usual_groups(sources: list[Source], usual: Sequence[str]) -> dict[str, Groups]:
+    """By column, in the order of the `usual` names. One value divides nothing, unless it is called `group`."""
+    found: dict[str, Groups] = {}
+    named = [
+        (source, column)
+        for key in usual
+        for source in sources
+        for column in source.spare_columns()
+        if names.name_key(column) == key
+    ]
+    for source, column in named:
+        key = names.name_key(column)
+        pairs = source.values(column)
+        # A participant who changes within an item is a listener.
+        listeners = key in names.PARTICIPANT and not pairs["item"].is_unique
+        divides = key in names.GROUP or pairs.value.nunique() > 1
+        if divides and not listeners and key not in map(names.name_key, found):
+            found[column] = _from_column(source, column), source.origin(column)
+    return found
+
+
+def _groups_to_score_by(sources: list[Source], ratings: Ratings) -> Groups | None:
+    """The `group` column, or else the speakers. It must hold any other such column whole."""
+    found = usual_groups(sources, (*names.GROUP, *names.SPEAKER))
+    for column, (groups, origin) in list(found.items()):
+        if not _same_as_classes(groups, ratings):
+            continue
+        if not set(groups) <= set(map(str, pd.Index(ratings.classes))):
+            raise InputError(
+                f"Each class has a single {column}, going by {origin}, so a score cannot tell the class from the "
+                f"{column}. Add others, or pass --ignore_columns {column} if that column only repeats the labels."
+            )
+        del found[column]  # a copy of the labels
+    if not found:
+        _refuse_possible_speakers(sources, ratings)
+        return None
+    chosen, (groups, origin) = next(iter(found.items()))
+    for column, (others, other_origin) in found.items():
+        if not nests(others, groups):
             raise InputError(
                 f"The items could be grouped by {origin} or by {other_origin}, and one {column} spans several of the "
-                f"first. Choose with --group {column} or --group {chosen}."
+                f"first. Choose what the model must work for when it is new: --group {column} or --group {chosen}."
             )
     return groups, origin
 
 
-def _names_speakers(source: Source, column: str, ratings: Ratings | None) -> bool:
-    pairs = source.values(column)
-    if ratings is None:  # nothing is scored, so a faulty column is no reason to stop
-        return len(pairs) == pairs["item"].nunique() == len(source.ids)
-    listeners = names.name_key(column) in names.PARTICIPANT and pairs["item"].duplicated().any()
-    return pairs.value.nunique() > 1 and not listeners
+def _groups_to_show(sources: list[Source]) -> Groups | None:
+    """Nothing is scored, so a column of speakers with gaps is no reason to stop."""
+    for key in (*names.GROUP, *names.SPEAKER):
+        for source in sources:
+            for column in source.spare_columns():
+                if names.name_key(column) == key and (key in names.GROUP or source.describes_items(column)):
+                    return _from_column(source, column), source.origin(column)
+    return None
 
 
-def _nests(inner: np.ndarray, outer: np.ndarray) -> bool:
-    return len(set(zip(inner, outer, strict=True))) == len(set(inner))
-
-
-def _predicts_ratings(groups: np.ndarray, ratings: Ratings) -> bool:
-    """Whether items of one group are rated more alike than others, by a one-way analysis of variance."""
-    answers = ratings.mean()[:, None] if ratings.classes is None else ratings.votes() / ratings.totals()[:, None]
-    table = pd.DataFrame(answers.numpy(), groups).dropna()
-    count = table.index.nunique()
-    if not 1 < count < len(table) - 2:
-        return False
-    means = table.groupby(level=0).transform("mean")
-    between = ((means - table.mean()) ** 2).sum().sum() / (count - 1)
-    within = ((table - means) ** 2).sum().sum() / (len(table) - count)
-    return bool(between > fdtri(count - 1, len(table) - count, 0.99) * within)
+def _refuse_possible_speakers(sources: list[Source], ratings: Ratings) -> None:
+    for source in sources:
+        for column in filter(may_name_speakers, source.spare_columns()):
+            groups = source.shared_values(column)
+            if groups is not None and not _same_as_classes(groups, ratings):
+                raise InputError(
+                    f"Several items share each value of {source.origin(column)}. If it says whose recording each "
+                    f"is, pass --group {column}, so that the score is for new ones. If not, pass "
+                    f"--ignore_columns {column}."
+                )
 
 
 def _same_as_classes(groups: np.ndarray, ratings: Ratings) -> bool:
     if ratings.classes is None:
         return False
     vote = ratings.votes().argmax(1).numpy()
-    return _nests(groups, vote) and _nests(vote, groups)
+    return len(set(vote)) > 1 and nests(groups, vote) and nests(vote, groups)
 
 
 def _from_column(source: Source, name: str, flag: str = "group") -> np.ndarray:
@@ -183,9 +219,11 @@ def _from_column(source: Source, name: str, flag: str = "group") -> np.ndarray:
     kind = {"group": "group", "folds": "fold", "by": "value"}[flag]
     if len(torn := pairs["item"][pairs["item"].duplicated()]):
         values = pairs.value[pairs["item"] == torn.iloc[0]]
+        id_columns = ",".join([*(table.options.item_columns or [table.item_column()]), name])
         raise InputError(
             f"{table}: the item {torn.iloc[0]} is in several {kind}s ({listing(values)}) of the column {name}. "
-            f"Give each item one {kind}, or choose another --{flag}."
+            f'If those are different recordings, pass --item_column "[{id_columns}]". If not, give each item one '
+            f"{kind}, or choose another --{flag}."
         )
     parts = pairs.set_index("item").value.reindex(source.ids)
     if flag != "by" and parts.isna().any():

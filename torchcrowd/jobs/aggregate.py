@@ -8,10 +8,13 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from torchcrowd.data.groups import by_file_name
-from torchcrowd.data.labels import read_answers, read_item_values, read_labels
+from torchcrowd.data.groups import Source, by_file_name
+from torchcrowd.data.labels import Labels, read_answers, read_labels
 from torchcrowd.data.layouts import ONLY_TRAIT
+from torchcrowd.data.names import name_key
+from torchcrowd.data.pairing import find_pairing, find_systems
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.responses import tables_of
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
@@ -29,10 +32,11 @@ from torchcrowd.models.consensus import (
     fit_consensus,
     resolve_model,
 )
+from torchcrowd.raters.screening import describe_screening
 from torchcrowd.raters.systems import compare_systems
 from torchcrowd.report.page import Section, Tabular
 from torchcrowd.report.raters import LEADING_SCORES, gold_section, rater_sections, summary_table
-from torchcrowd.report.systems import describe_comparison, systems_section
+from torchcrowd.report.systems import describe_comparison, describe_pairing, systems_section
 
 MODEL_FILE = "raters.safetensors"
 FORMAT = 2
@@ -41,13 +45,14 @@ FITTING_FLAGS = ("model", "calibrate", "max_iter", "tol")
 
 @dataclass(frozen=True)
 class _TraitInputs:
-    """`gold` and `anchors` are [items], NaN where unknown. `systems` has the values of --by."""
+    """`gold` and `anchors` are [items], NaN where unknown. `systems` and `groups` are --by and --group."""
 
     ratings: Ratings
     gold: Tensor | None
     anchors: Tensor | None
     fitted: Consensus | None
     systems: pd.Series | None
+    groups: pd.Series | None
 
 
 def run(config: AggregateConfig, context: Context) -> Outcome:
@@ -77,7 +82,7 @@ def _read_traits(config: AggregateConfig, context: Context) -> dict[str, _TraitI
     for note in labels.notes:
         context.say(note)
 
-    systems = None if config.by is None else read_item_values(labels, config.by, options)
+    systems, groups = _design(labels, config)
     traits = {}
     for name, ratings in labels.traits.items():
         try:
@@ -87,8 +92,18 @@ def _read_traits(config: AggregateConfig, context: Context) -> dict[str, _TraitI
             raise InputError(f"{config.labels_name}: {error}") from error
         gold = read_answers(config.gold, ratings, name, options, context.say) if config.gold else None
         anchors = read_answers(config.anchors, ratings, name, options, context.say) if config.anchors else None
-        traits[name] = _TraitInputs(ratings, gold, anchors, fitted.get(name), systems)
+        traits[name] = _TraitInputs(ratings, gold, anchors, fitted.get(name), systems, groups)
     return traits
+
+
+def _design(labels: Labels, config: AggregateConfig) -> tuple[pd.Series | None, pd.Series | None]:
+    if config.by is None:
+        return None, None
+    roles = [name for rated in labels.columns for name in (rated.column, rated.rater_column, rated.trait_column)]
+    taken = {name_key(name) for name in (*roles, *(config.ignore_columns or [])) if name}
+    source = Source(tables_of(labels.columns), labels.items, taken)
+    systems = find_systems(config.by, source)
+    return systems, find_pairing(config.group, systems, source)
 
 
 def _with_implied_scale(config: AggregateConfig, fitted: list[Consensus]) -> AggregateConfig:
@@ -166,21 +181,39 @@ def _results(
     results = TraitResults(tables, metrics, sections, headline=headline)
     add_outlook(results, name, audit.doubt, config.seed, context)
     if trait.systems is not None:
-        _add_comparison(results, ratings, trait.systems, audit.screened_out, context)
+        _add_comparison(results, ratings, trait, audit.screened_out, config, context)
     return results
 
 
 def _add_comparison(
-    results: TraitResults, ratings: Ratings, systems: pd.Series, screened_out: list[Any], context: Context
+    results: TraitResults,
+    ratings: Ratings,
+    trait: _TraitInputs,
+    screened_out: list[Any],
+    config: AggregateConfig,
+    context: Context,
 ) -> None:
     """From the ratings and not the consensus, so that anchors only screen."""
-    found = compare_systems(ratings, systems, without=screened_out)
-    name = by_file_name(str(systems.name))
+    assert trait.systems is not None
+    groups: Any = "none" if trait.groups is None else trait.groups
+    found = compare_systems(ratings, trait.systems, groups=groups, without=screened_out)
+    name = by_file_name(str(trait.systems.name))
+    if found.group is None and config.group is None:
+        context.warn(f"{describe_pairing(found)} If some share a sentence or a speaker, name that in --group.")
+    else:
+        context.say(describe_pairing(found))
+    if "raters" not in found.samples:
+        context.warn(
+            f"The intervals in {name} do not allow for differences between raters, since the ratings name no two."
+        )
+    method = describe_comparison(found)
+    if trait.anchors is not None and not ratings.anonymous:
+        method += f" {describe_screening(ratings.to('cpu'), trait.anchors.numpy())}"
     if screened_out:
         context.say(f"{name} leaves out the raters who fail the anchors: {listing(screened_out)}.")
-    method = describe_comparison(found, screened_out)
+        method += f" Those who fail are left out ({len(screened_out):,}: {listing(screened_out)})."
     results.tables |= {name: found.means, f"contrasts_{name.removeprefix('by_')}": found.contrasts}
-    results.metrics |= {"method": method, "screened_out": screened_out}
+    results.metrics |= {"method": method, "paired_by": found.group, "screened_out": screened_out}
     results.sections.insert(0, systems_section(found, method))
     results.summary = found.means
 

@@ -45,6 +45,9 @@ class AggregateConfig(RunOptions, LabelOptions):
         None, "Known answers (`item,label`) that stay fixed, steer the fit and screen raters."
     )
     by: str | None = option(None, "Compare the values of this column, such as system, with intervals and contrasts.")
+    group: str | None = option(
+        None, "What pairs the items of --by, such as the patient: a column, `folder`, a pattern in the id, or `none`."
+    )
     fitted: Path | None = option(None, "An earlier aggregate run, whose raters judge these ratings without refitting.")
     calibrate: bool = option(True, "Lower the confidence as far as the raters' errors are correlated.")
     max_iter: int = option(100, "The most rounds of EM.")
@@ -392,6 +395,7 @@ RULES = [
         "--labels",
         lambda c: bool(c.labels),
     ),
+    Rule("aggregate", "group", "--by", lambda c: c.by is not None),
     Rule("train", "by", "--folds other than 0", lambda c: c.folds != 0),
     Rule(
         "train predict", "tier media rename skip_bad min_samples clip_seconds", "--audio", lambda c: c.audio is not None

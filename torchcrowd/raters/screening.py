@@ -1,4 +1,4 @@
-"""Screening raters by their answers to anchors, as MUSHRA does by its hidden reference."""
+"""Screening raters by their answers to anchors."""
 
 import numpy as np
 import pandas as pd
@@ -8,8 +8,13 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 
-# MUSHRA excludes a listener who rates the hidden reference below 90 of 100 in more than 15% of the trials.
-TOLERANCE, MOST_MISSED = 0.1, 0.15
+MOST_MISSED = 0.15
+# MUSHRA's post-screening (ITU-R BS.1534-3), on its scale of 0 to 100.
+REFERENCE, NEAR_REFERENCE = 100, 90
+MAX_LOW_ANCHOR = 20  # the top of the scale's lowest fifth, "bad"
+MAX_FOOLED = 0.25  # of the listeners; if more mistake a mid anchor for the reference, it tests nobody
+# Any other test.
+TOLERANCE = 0.1  # of the scale
 FALSE_ALARMS = 0.01
 
 
@@ -24,41 +29,79 @@ def steering_anchors(ratings: Ratings, anchors: Tensor) -> Tensor:
 
 
 def screen_raters(ratings: Ratings, anchors: np.ndarray) -> pd.DataFrame:
-    """By rater: `anchors` answered, `anchors_missed`, and `screened_out`. `anchors` is [items], coded as the ratings.
+    """By rater: `anchors` that test them, `anchors_missed`, and `screened_out`.
 
-    A reference is an anchor at an end of an ordered scale that most raters get right. To miss over 15% of those fails.
-    Other anchors may be hard, so there a rater must also miss clearly more than the others do.
+    `anchors` is [items], coded as the ratings.
     """
-    answered = np.isfinite(anchors[ratings.item.numpy()])
-    item, annotator = ratings.item.numpy()[answered], ratings.annotator.numpy()[answered]
-    if ratings.scale == "nominal":
-        missed = ratings.value.numpy()[answered] != anchors[item]
-        reference = np.zeros_like(missed)
-    else:
-        missed, at_end = _ordered_misses(ratings, answered, anchors[item])
-        reference = at_end & (np.bincount(item, missed)[item] <= np.bincount(item)[item] / 2)
-
-    def count(chosen: np.ndarray) -> np.ndarray:
-        return np.bincount(annotator[chosen], minlength=len(ratings.annotators))
-
-    tests, misses = count(np.ones_like(missed)), count(missed)
-    rate_of_others = (misses.sum() - misses + 0.5) / (tests.sum() - tests + 1)
-    stands_out = (misses > MOST_MISSED * tests) & (bdtrc(misses - 1, tests, rate_of_others) < FALSE_ALARMS)
-    fails = stands_out | (count(missed & reference) > MOST_MISSED * count(reference))
+    screen = _screen_mushra if _is_mushra(ratings, anchors) else _screen_outliers
+    tests, misses, fails = screen(ratings, anchors)
     return pd.DataFrame({"anchors": tests, "anchors_missed": misses, "screened_out": fails})
 
 
-def _ordered_misses(ratings: Ratings, answered: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each answer to an anchor: whether it is too far from the `known` one, and whether that is a scale's end."""
+def describe_screening(ratings: Ratings, anchors: np.ndarray) -> str:
+    if _is_mushra(ratings, anchors):
+        return (
+            "Listeners are screened as in ITU-R BS.1534-3: they fail if they rate the hidden reference below 90, or "
+            "the mid anchor above 90, in over 15% of the trials."
+        )
+    return "Raters fail the anchors if they miss over 15% of them, and clearly more than the other raters do."
+
+
+def _is_mushra(ratings: Ratings, anchors: np.ndarray) -> bool:
+    """Whether the scale is 0 to 100, with a hidden reference among the anchors."""
+    if ratings.scale == "nominal" or ratings.numbers.min() < 0 or ratings.numbers.max() > REFERENCE:
+        return False
+    return bool((_as_numbers(ratings, anchors) == REFERENCE).any())
+
+
+def _screen_mushra(ratings: Ratings, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The reference and the mid anchor each have a rule of their own. The low anchor has none."""
+    item, rating = ratings.item.numpy(), ratings.numbers.numpy()
+    known = _as_numbers(ratings, anchors)[item]
+    fooled = rating > NEAR_REFERENCE
+    share_fooled = pd.Series(fooled).groupby(item).transform("mean").to_numpy()
+    reference = known == REFERENCE
+    mid = (known > MAX_LOW_ANCHOR) & (known < NEAR_REFERENCE)
+    tests = _by_rater(ratings, reference), _by_rater(ratings, mid)
+    misses = (
+        _by_rater(ratings, reference & (rating < NEAR_REFERENCE)),
+        _by_rater(ratings, mid & fooled & (share_fooled <= MAX_FOOLED)),
+    )
+    fails = (np.array(misses) > MOST_MISSED * np.array(tests)).any(0)
+    return np.sum(tests, 0), np.sum(misses, 0), fails
+
+
+def _screen_outliers(ratings: Ratings, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Anchors may be hard, so a rater must also miss clearly more than the others do."""
+    known = anchors[ratings.item.numpy()]
+    tests = _by_rater(ratings, np.isfinite(known))
+    misses = _by_rater(ratings, _missed(ratings, known))
+    rate_of_others = (misses.sum() - misses + 0.5) / (tests.sum() - tests + 1)
+    stands_out = bdtrc(misses - 1, tests, rate_of_others) < FALSE_ALARMS
+    return tests, misses, stands_out & (misses > MOST_MISSED * tests)
+
+
+def _missed(ratings: Ratings, known: np.ndarray) -> np.ndarray:
+    """[ratings]: whether each is too far from its `known` answer, if it has one."""
     value = ratings.value.numpy()
-    error = value[answered] - known
+    error = value - known
     if ratings.classes is not None:
         top = ratings.class_count - 1
-        allowed = max(TOLERANCE * top, 1) if top > 2 else 0
-        return np.abs(error) > allowed, (known == 0) | (known == top)
+        allowed = max(TOLERANCE * top, 1) if ratings.scale == "ordinal" and top > 2 else 0
+        return np.abs(error) > allowed
     at_end = (known <= value.min()) | (known >= value.max())
     # Inside the scale, a steady offset is the model's to correct.
-    inside = pd.Series(error).mask(at_end).groupby(ratings.annotator.numpy()[answered])
+    inside = pd.Series(error).mask(at_end).groupby(ratings.annotator.numpy())
     error -= np.where(at_end, 0, inside.transform("median"))
-    span = np.ptp(np.r_[0, value.min(), value.max(), known])
-    return np.abs(error) > TOLERANCE * span, at_end
+    span = np.ptp(np.r_[0, value, known[np.isfinite(known)]])
+    return np.abs(error) > TOLERANCE * span
+
+
+def _as_numbers(ratings: Ratings, anchors: np.ndarray) -> np.ndarray:
+    if ratings.classes is None:
+        return anchors
+    return pd.Series(ratings.levels.numpy()).reindex(anchors).to_numpy()
+
+
+def _by_rater(ratings: Ratings, chosen: np.ndarray) -> np.ndarray:
+    return np.bincount(ratings.annotator.numpy()[chosen], minlength=len(ratings.annotators))

@@ -1,15 +1,15 @@
 """A listening test's results: each system's mean rating, and the differences between systems."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy.special import stdtr, stdtrit
 
+from torchcrowd.data.pairing import pairing_in
 from torchcrowd.data.paths import find_ids
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.errors import InputError, listing
@@ -28,42 +28,54 @@ ESTIMATES = ("mean", "share", "difference")
 class Comparison:
     """`means` and `contrasts` are the tables by_<column>.csv and contrasts_<column>.csv.
 
-    `samples` counts the `raters` and the `sentences` or `items`. One that is missing was too small to be a sample.
+    `samples` counts the `raters` and the `groups` or `items`. One that is missing was too small to be a sample.
+    `group` names what the items are grouped by, and `paired` counts the groups that several systems share.
     """
 
     means: pd.DataFrame
     contrasts: pd.DataFrame
     samples: dict[str, int]
+    group: str | None
+    paired: int
 
 
 def compare_systems(
     ratings: Any,
     systems: Mapping | pd.Series,
     *,
-    sentences: Mapping | pd.Series | None = None,
+    groups: Mapping | pd.Series | Literal["none"] | None = None,
     without: Collection[Any] = (),
     scale: Scale | None = None,
 ) -> Comparison:
     """Each system's mean, best first, and every pair's difference, with 95% intervals over raters and items.
 
-    `systems` and `sentences` go by item id. Items of one sentence are paired; by default they are those whose ids
-    differ only by the system's name. `without` names raters to leave out. On a nominal scale, each system has a row
-    per class, with its `share` of the answers. `p_holm` is `p` adjusted for all the contrasts.
+    `systems` and `groups` go by item id. Items of one group, such as a patient or a sentence, are paired. `groups` is
+    `aggregate`'s --group: by default a DataFrame's column with a usual name, and "none" for unrelated items.
+    `without` names raters to leave out. On a nominal scale, each system has a row per class, with its `share` of the
+    answers. `p_holm` is `p` adjusted for all the contrasts.
     """
-    ratings = Ratings.coerce(ratings, scale=scale).with_scale(scale).to("cpu")
+    given = ratings
+    ratings = Ratings.coerce(given, scale=scale).with_scale(scale).to("cpu")
     of_item = _of_items("systems", systems, ratings.items)
-    sentence = _shared_sentences(of_item) if sentences is None else _of_items("sentences", sentences, ratings.items)
+    if groups is None:
+        grouping = pairing_in(given, of_item)
+    elif not isinstance(groups, str):
+        grouping = _of_items("groups", groups, ratings.items)
+    elif groups == "none":
+        grouping = None
+    else:
+        raise InputError(f'`groups` is {groups!r}. Give it as {{item: group}}, or as "none".')
     ratings = _without(ratings, without)
     item = ratings.item.numpy()
     system, names = pd.factorize(pd.factorize(of_item)[0][item])
     names = pd.Index(of_item.unique(), name=_heading(of_item.name))[names]
     _check_size(ratings, names)
 
-    factors = {"raters": ratings.annotator.numpy()}
-    factors["items" if sentence.is_unique else "sentences"] = pd.factorize(sentence)[0][item]
+    group = item if grouping is None else pd.factorize(grouping)[0][item]
+    factors = {"raters": ratings.annotator.numpy(), "items" if grouping is None else "groups": group}
     factors = {name: pd.factorize(level)[0] for name, level in factors.items() if np.ptp(level)}
     if not factors:
-        raise InputError("One rater and one sentence give no interval. Add the ratings of more.")
+        raise InputError("One rater and one item or group give no interval. Add the ratings of more.")
     nominal = ratings.scale == "nominal"
     outcomes = np.eye(ratings.class_count)[ratings.value.numpy()] if nominal else ratings.numbers.numpy()[:, None]
     weight = ratings.count.numpy() / find_retests(ratings).times  # a rater counts once for an item
@@ -76,7 +88,9 @@ def compare_systems(
     pairs = pd.DataFrame({names.name: names[first], "other": names[second]})
     contrasts = _contrasts(fit.differences(first, second), pairs, ratings.classes if nominal else None)
     samples = {name: int(level.max()) + 1 for name, level in factors.items()}
-    return Comparison(means.reset_index(drop=True), contrasts, samples)
+    group_name = None if grouping is None else str(grouping.name or "group")
+    paired = int((pd.Series(system).groupby(group).nunique() > 1).sum())
+    return Comparison(means.reset_index(drop=True), contrasts, samples, group_name, paired)
 
 
 def holm(p: np.ndarray) -> np.ndarray:
@@ -98,18 +112,6 @@ def _of_items(what: str, values: Mapping | pd.Series, items: pd.Index) -> pd.Ser
     if (rows < 0).any():
         raise InputError(f"The {what} lack the items {listing(items[rows < 0])}. Give them as {{item: name}}.")
     return given.iloc[rows].set_axis(items)
-
-
-def _shared_sentences(systems: pd.Series) -> pd.Series:
-    """Each id without its system's name, as a word if it has that word: `A/Aria` and `B/Aria` are both `/Aria`."""
-    ids = pd.Series(systems.index.astype("str"))
-    sentences = ids.copy()
-    for name, own in ids.groupby(systems.astype("str").to_numpy()):
-        word = rf"(^|[\W_]){re.escape(name)}([\W_]|$)"
-        rest = own.str.replace(word, r"\1\2", n=1, regex=True)
-        sentences[own.index] = rest.where(rest != own, own.str.replace(name, "", n=1))
-    # Bare numbers name no sentence: item 12 of system 1 has nothing to do with item 22 of system 2.
-    return ids if ids.str.isdigit().all() else sentences
 
 
 def _heading(name: object) -> str:

@@ -1,8 +1,5 @@
 """A listening test as a report section: the systems' means, and their differences."""
 
-from collections.abc import Sequence
-
-from torchcrowd.errors import listing
 from torchcrowd.raters.systems import Comparison
 from torchcrowd.report.charts import interval_chart
 from torchcrowd.report.page import Block, Drawing, Section, Tabular
@@ -10,18 +7,25 @@ from torchcrowd.report.page import Block, Drawing, Section, Tabular
 MOST_CONTRASTS = 30
 
 
-def describe_comparison(found: Comparison, screened: Sequence[object]) -> str:
+def describe_pairing(found: Comparison) -> str:
+    column = found.means.columns[0]
+    if found.group is None:
+        return "No items are paired: each is taken to be unrelated to the others."
+    if not found.paired:
+        return f"The items are grouped by {found.group}, and not paired: each group has a single {column}."
+    return f"The items are paired by {found.group}: {found.paired:,} groups have more than one {column}."
+
+
+def describe_comparison(found: Comparison) -> str:
     """As a paper would."""
     column = found.means.columns[0]
     samples = " and ".join(f"{count:,} {name}" for name, count in found.samples.items())
-    text = (
+    return (
+        f"{describe_pairing(found)} "
         f"The {'means' if 'mean' in found.means else 'shares'} by {column} come from a linear mixed model with random "
         f"intercepts for the {samples}. Their 95% intervals are cluster-robust over those, with Satterthwaite's "
         "degrees of freedom. The p-values of the pairwise differences are adjusted by Holm's method."
     )
-    if len(screened):
-        text += f" Raters who fail the anchors are left out ({len(screened):,}: {listing(screened)})."
-    return text
 
 
 def systems_section(found: Comparison, method: str) -> Section:
