@@ -174,7 +174,7 @@ def _log_odds(probabilities: Tensor, labels: Tensor) -> Tensor:
 
 def _levels(member: Member, like: Tensor) -> dict[str, Tensor | None]:
     """The values of each ordinal trait's grades."""
-    scales, classes = member.estimator.scale_, member.estimator.classes_
+    scales, classes = member.estimator.scale_, member.estimator.declared_classes_
     if member.model != MULTITASK:
         scales, classes = dict.fromkeys(member.traits, scales), dict.fromkeys(member.traits, classes)
     return {
