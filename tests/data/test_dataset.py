@@ -206,10 +206,10 @@ def test_unclear_groups_are_refused(rows, group, message, save):
 
 @pytest.mark.parametrize(("column", "separate"), [("label", False), ("grade", True)])
 def test_labels_and_groups_never_pass_for_features(column, separate, save):
-    table = save(f'"",item,f,{column},group\n1,a,0.5,1,7\n2,b,0.25,2,8\n')
+    table = save(f'"",item,f,{column},group\n1,a,0.5,1,7\n2,b,0.25,2,7\n')
     dataset = load(features=table, labels=table if separate else None)
     assert list(dataset.features.columns) == ["f"]
-    assert (labels_of(dataset), list(dataset.groups)) == ({"a": 1, "b": 2}, ["7", "8"])
+    assert (labels_of(dataset), list(dataset.groups)) == ({"a": 1, "b": 2}, ["7", "7"])
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from scipy.sparse.csgraph import connected_components
 
 from torchcrowd.data import names
 from torchcrowd.data.audio import AudioInfo, Clip, read_clips
-from torchcrowd.data.feature_table import feature_columns, read_features, table_of_frame, without_leaks
-from torchcrowd.data.groups import Source, find_groups, find_parts, refuse_splits
+from torchcrowd.data.feature_table import feature_columns, read_features, refuse_leaks, table_of_frame
+from torchcrowd.data.groups import Source, find_groups, find_parts, may_name_speakers, refuse_splits
 from torchcrowd.data.labels import Labels, labels_from_table, read_labels
 from torchcrowd.data.layouts import RatingColumn
 from torchcrowd.data.manifest import (
@@ -113,7 +113,7 @@ def load_dataset(
     if sheet is not None and features is not None:
         sources.append(_source([sheet], features.index[rows.features], rated, options, features.columns))
         if labelled:
-            features = without_leaks(features, rows.features.to_numpy(), traits, options, notes)
+            refuse_leaks(features, rows.features.to_numpy(), traits, options)
         features = features.iloc[rows.features].set_axis(items)
     if labelled:
         refuse_unknown_columns([table for source in sources for table in source.tables], options)
@@ -236,7 +236,8 @@ def _source(
 ) -> Source:
     paths = {table.path for table in tables}
     ratings = [name for r in rated if r.table.path in paths for name in (r.column, r.rater_column, r.trait_column)]
-    taken = (*ratings, *features, *(options.ignore_columns or []))
+    measured = filter(may_name_speakers, options.keep_features or [])
+    taken = (*ratings, *features, *measured, *(options.ignore_columns or []))
     return Source(tables, ids, {names.name_key(name) for name in taken if name})
 
 

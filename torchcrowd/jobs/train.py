@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.dataset import Dataset, groups_with_copies, load_dataset, same_rows
-from torchcrowd.data.feature_table import copies_of
+from torchcrowd.data.feature_table import copies_of, refuse_columns
 from torchcrowd.data.labels import read_answers
-from torchcrowd.data.names import name_key
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import NEVER_HELD_OUT, assign_folds, group_count, own_folds
@@ -112,17 +111,12 @@ def _answers(path: Path | None, dataset: Dataset, config: TrainConfig, context: 
 
 
 def _refuse_copied_answers(dataset: Dataset, gold: dict[str, np.ndarray], config: TrainConfig) -> None:
-    """Gold may stop a run but never steer one, so a column that repeats it is not quietly left out."""
+    """Gold may stop a run, but never steer one."""
     if dataset.features is None:
         return
-    kept = set(map(name_key, config.keep_features or []))
     for trait, answers in gold.items():
-        found = copies_of(dataset.features, answers, ordered=dataset.traits[trait].classes is None)
-        if copies := [column for column in found if name_key(column) not in kept]:
-            raise InputError(
-                f"{config.features}: {listing(copies)} repeats the answers in {config.gold}. Name it in "
-                "--ignore_columns, or in --keep_features if it is a real measurement."
-            )
+        copies = copies_of(dataset.features, answers, ordered=dataset.traits[trait].classes is None)
+        refuse_columns(dict.fromkeys(copies, f"repeats the answers in {config.gold}"), config)
 
 
 def _examples_and_folds(
