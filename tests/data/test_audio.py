@@ -87,6 +87,20 @@ def test_a_length_that_no_header_states_is_counted(tmp_path, suffix, codec):
     assert probe(path).seconds == pytest.approx(12, abs=0.15)
 
 
+def test_joined_mp3_files_are_not_called_truncated(tmp_path):
+    """FFmpeg then guesses the length from the first frames' bit rate."""
+    encode(path := tmp_path / "a.mp3", "libmp3lame", np.r_[np.zeros(48_000, "f4"), NOISE[:48_000, 0]])
+    path.write_bytes(path.read_bytes() * 2)
+    assert probe(path).rate == 16000
+
+
+def test_a_truncated_sphere_file_is_named_on_decoding(tmp_path):
+    soundfile.write(path := tmp_path / "a.sph", NOISE[:16000, 0], 8000, format="NIST")
+    path.write_bytes(path.read_bytes()[:20_000])
+    with pytest.raises(InputError, match="damaged"):
+        read_audio(Clip("a", path))
+
+
 @pytest.mark.parametrize("channels", [3, 6, 16])
 def test_every_channel_counts_alike(tmp_path, channels):
     samples = NOISE[:4800].reshape(-1, channels)

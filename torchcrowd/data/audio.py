@@ -23,7 +23,7 @@ BLOCK_SAMPLES = 2**18
 KEPT_BYTES = 2**28
 # FFmpeg's default filter is a quarter as long and dulls the top of the band, so features would tell a file's rate.
 RESAMPLER_TAPS = 128
-EXACT_LENGTH_FORMATS = ("aiff", "flac", "ogg", "wv", "tta", "ape")
+EXACT_LENGTH_FORMATS = ("aiff", "flac", "ogg", "wv", "tta", "ape", "nistsphere")
 LENGTH_TOLERANCE = 0.1  # seconds; a lossy file's stated length includes its codec's delay and padding
 # A broadcast's clock starts anew where two recordings were joined. A jump back, or of over so many seconds, is a join.
 JOINED_FORMATS = ("mpeg", "mpegts")

@@ -32,6 +32,12 @@ _MAX_CHANNELS = 64  # FFmpeg's limit for mixing
 TIMED_FORMATS = ("mov", "matroska", "avi", "asf", "flv", "mxf", "mpeg", "mpegts")
 STAMP_TOLERANCE = 0.03  # seconds; containers round their stamps
 
+_STATED_LENGTH_FORMATS = ("aiff", "au", "flac", "mov", "wv")
+_SIZE_FIELDS: list[tuple[bytes, Literal["little", "big"]]] = [
+    (rb"(?:RIFF|FORMDS16)(.{4})", "little"),  # WAV, AVI and NSP
+    (rb"(?:RF64.{4}|riff).{12}(.{8})", "little"),  # RF64 and Wave64
+    (rb"\x1aE\xdf\xa3.*\x18S\x80g\x01(.{7})", "big"),  # Matroska and WebM
+]
 _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 _OGG_PAGE = b"OggS\0"
 _UNKNOWN_SIZE = 0x7F00_0000  # Programs that stream cannot go back to write the size, and put at least this.
@@ -118,7 +124,7 @@ def read_header(path: Path, version: tuple[int, ...]) -> Soundtrack:
         stated = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else None
         if _has_stale_size(path, version):
             stated = _decoded_seconds(container, stream)
-        if _is_cut_short(path) or _packets_end_early(container):
+        if _lacks_bytes(path) or _packets_end_early(container, stream):
             raise InputError(f"{path}: the file is shorter than its header says; copy or export it again.")
         kind = container.format.name.split(",")[0]
         origin = (container.start_time or 0) / av.time_base
@@ -167,49 +173,32 @@ def _recorded_rate(stream: AudioStream) -> int:
     return min(recorded or decoded, decoded)
 
 
-def _is_cut_short(path: Path) -> bool:
-    """Whether a file has fewer bytes than it declares. One that declares no size passes."""
+def _packets_end_early(container: InputContainer, stream: AudioStream) -> bool:
+    """Whether the sound ends before its stated length. This reads to the container's end."""
+    if container.format.name.split(",")[0] not in _STATED_LENGTH_FORMATS or not stream.duration:
+        return False
+    second = round(1 / (stream.time_base or 1))
+    if stream.duration > _TAIL_SECONDS * second:
+        container.seek(stream.duration - second, stream=stream)
+    ends = ((packet.pts or 0) + (packet.duration or 0) for packet in container.demux(stream))
+    rounding = min(STAMP_TOLERANCE * second, stream.duration / 100)
+    return max(ends, default=0) < stream.duration - rounding
+
+
+def _lacks_bytes(path: Path) -> bool:
+    """For the formats whose length FFmpeg takes from what is left of the file."""
     size = path.stat().st_size
     with path.open("rb") as file:
-        return size < _declared_size(file, size)
-
-
-def _packets_end_early(container: InputContainer) -> bool:
-    """FLAC and WavPack declare their samples, not their bytes. This reads to the container's end."""
-    stream = container.streams.audio[0]
-    if container.format.name not in ("flac", "wv") or not stream.duration:
-        return False
-    if stream.duration > _TAIL_SECONDS * stream.codec_context.rate:
-        container.seek(stream.duration - stream.codec_context.rate, stream=stream)
-    ends = (packet.pts + (packet.duration or 0) for packet in container.demux(stream) if packet.pts is not None)
-    return max(ends, default=0) < stream.duration
-
-
-def _declared_size(file: BinaryIO, size: int) -> int:
-    """Sizes in headers leave out the header itself; so does this, which forgives a missing pad byte."""
-    head = file.read(64)
-    if head.startswith(b"RF64"):
-        return int.from_bytes(head[20:28], "little", signed=True)
-    if head.startswith(b"riff"):  # Wave64
-        return _known(head[16:24], "little") - 8
-    if head.startswith(b"RIFF"):
-        # Some writers count the header as data, or once too often.
-        return _known(head[4:8], "little") - min(_wav_data(file)[0], _LONGEST_PLAIN_HEADER)
-    if head.startswith(b"FORMDS16"):  # NSP
-        return _known(head[8:12], "little")
-    if head.startswith(b"FORM"):  # AIFF
-        return _known(head[4:8], "big")
-    if head.startswith(b".snd"):
-        return _known(head[8:12], "big")
-    if segment := re.match(rb"\x1aE\xdf\xa3.*\x18S\x80g\x01(.{7})", head, re.DOTALL):  # Matroska and WebM
-        return _known(segment[1], "big")
-    if head.startswith(_OGG_PAGE):
-        return _end_of_last_page(file, size)
-    if head[4:8] == b"ftyp":
-        return _end_of_media_box(file, size)
-    if head.startswith((b"ID3", b"\xff")):
-        return _mp3_size(file, head)
-    return 0
+        head = file.read(64)
+        if head.startswith(_OGG_PAGE):
+            return size < _end_of_last_page(file, size)
+        if head.startswith((b"ID3", b"\xff")):
+            return size < _mp3_size(file, head)
+    for pattern, order in _SIZE_FIELDS:
+        if field := re.match(pattern, head, re.DOTALL):
+            # Some writers count the header as data, or once too often.
+            return size + _LONGEST_PLAIN_HEADER < int.from_bytes(field[1], order) < _UNKNOWN_SIZE
+    return False
 
 
 def _wav_data(file: BinaryIO) -> tuple[int, int]:
@@ -239,11 +228,6 @@ def _has_stale_size(path: Path, version: tuple[int, ...]) -> bool:
     return bool(tail) and not is_chunk and not tail.startswith((b"ID3", b"TAG", b"APETAGEX", b"LIST", b"<"))
 
 
-def _known(field: bytes, order: Literal["little", "big"]) -> int:
-    declared = int.from_bytes(field, order)
-    return declared if declared < _UNKNOWN_SIZE else 0
-
-
 def _end_of_last_page(file: BinaryIO, size: int) -> int:
     start = file.seek(max(0, size - _LONGEST_OGG_PAGE))
     tail = file.read()
@@ -251,20 +235,6 @@ def _end_of_last_page(file: BinaryIO, size: int) -> int:
         return 0
     segments = int.from_bytes(tail[page + 26 : page + 27], "big")
     return start + page + 27 + segments + sum(tail[page + 27 : page + 27 + segments])
-
-
-def _end_of_media_box(file: BinaryIO, size: int) -> int:
-    position = 0
-    while position < size:
-        file.seek(position)
-        box = file.read(16)
-        length = int.from_bytes(box[8:] if box[:4] == b"\0\0\0\1" else box[:4], "big")
-        if length < 8:
-            return 0
-        position += length
-        if box[4:8] == b"mdat":
-            return position
-    return 0
 
 
 def _mp3_size(file: BinaryIO, head: bytes) -> int:
