@@ -1,5 +1,6 @@
 """Any form of `y` reaches the right rows of `X`, or is refused."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +52,6 @@ FORMS = {
     "wide with an item column": WIDE.reset_index(),
     "plain frame": TRUTH.sort_index().reset_index(name="label"),
     "series": TRUTH.sort_index(),
-    "series with an unnamed index": TRUTH.sort_index().rename_axis(None),
     "dict": TRUTH.sort_index().to_dict(),
     "row numbers": TRUTH.reset_index(drop=True),
     "array": WIDE.loc[IDS].to_numpy(),
@@ -112,12 +112,31 @@ def test_row_numbers_pair_by_position_as_in_scikit_learn():
         assert (cross_val_predict(CrowdSoftmax(1.0), x, y, cv=KFold(2)) == TRUTH).all()
 
 
+@pytest.mark.parametrize("unnamed", ["X", "y", "both"])
+def test_unnamed_numbers_in_two_orders_stop_and_both_remedies_work(unnamed):
+    x = X if unnamed == "y" else X.rename_axis(None)
+    y = WIDE if unnamed == "X" else WIDE.rename_axis(None)
+    with pytest.raises(InputError, match="rename_axis"):
+        align_ratings(x, y, None)
+    assert align_ratings(x.rename_axis("item"), y.rename_axis("item"), None).mean().tolist() == TRUTH.tolist()
+    assert align_ratings(x.to_numpy(), y.to_numpy(), None).mean().tolist() == WIDE["A"].tolist()
+
+
+def test_ids_from_zero_pair_alike_by_id_and_by_position():
+    long = LONG.assign(item=LONG["item"] - 1).sample(frac=1, random_state=0)
+    assert align_ratings(np.ones((40, 2)), long, None).mean().tolist() == WIDE["A"].tolist()
+    with pytest.raises(InputError, match="reindex"):
+        align_ratings(np.ones((40, 2)), long[long["item"] != 5], None)
+
+
 def test_ids_that_do_not_match_are_refused():
     for work, message in [
         (lambda: CrowdSoftmax().fit(X.set_axis(IDS + 100), AS_TEXT), "None of the ids"),
-        (lambda: CrowdSoftmax().fit(X.set_axis(np.arange(100, 140)), LONG), "None of the ids"),
+        (lambda: CrowdSoftmax().fit(X.set_axis(np.arange(100, 140)), LONG), "X names none"),
         (lambda: CrowdSoftmax().fit(X, TRUTH.set_axis(IDS + 100)), "None of the ids"),
-        (lambda: CrowdSoftmax().fit(X.reset_index(drop=True), AS_TEXT), r"no row in X \(40\)"),
+        (lambda: CrowdSoftmax().fit(X.reset_index(drop=True), AS_TEXT), "X names none"),
+        (lambda: CrowdSoftmax().fit(X[1:], AS_TEXT), "1 rated items have no row in X"),
+        (lambda: align_ratings([Path(f"take{item}.wav") for item in IDS], TRUTH, None), "None of the ids"),
         (lambda: AS_TEXT.reindex(IDS + 100), "None of the ids"),
         (lambda: Ratings.coerce({"01": 0, "1": 1}).reindex([1]), "cannot be told apart"),
     ]:
@@ -128,13 +147,40 @@ def test_ids_that_do_not_match_are_refused():
 
 def test_a_pipeline_that_drops_the_ids_needs_ratings_in_order():
     pipeline = make_pipeline(StandardScaler(), CrowdSoftmax(1.0))
-    for y in (AS_TEXT, WIDE):
+    for y in (AS_TEXT, LONG, WIDE, FORMS["dict"], FORMS["plain frame"]):
         with pytest.raises(InputError, match="reindex"):
             pipeline.fit(X, y)
         with pytest.raises(InputError, match="reindex"):
-            cross_val_predict(pipeline, X, y, cv=KFold(2))
+            cross_val_predict(pipeline, X, Ratings.coerce(y), cv=KFold(2))
         assert (cross_val_predict(pipeline, X, Ratings.coerce(y).reindex(X.index), cv=KFold(2)) == TRUTH).all()
     assert pipeline.set_output(transform="pandas").fit(X, AS_TEXT).score(X, AS_TEXT) == 1
+
+
+def test_a_column_of_labels_goes_by_position_through_a_pipeline():
+    pipeline = make_pipeline(StandardScaler(), CrowdSoftmax(1.0))
+    for y in (TRUTH, TRUTH.to_frame("label"), WIDE.loc[IDS].reset_index(drop=True)):
+        assert (pipeline.fit(X, y).predict(X) == TRUTH).all()
+
+
+def test_an_array_leaves_the_labels_their_own_index():
+    y = TRUTH.rename_axis(None)
+    model = CrowdSoftmax(1.0).fit(X.to_numpy(), y, anchors={7: 1 - y[7]})
+    labels = model.consensus_.set_index("item")["label"]
+    assert list(labels.index[labels.to_numpy() != y.to_numpy()]) == [7]
+
+
+def test_recordings_of_one_name_are_not_joined_by_it():
+    paths = [Path("north", "1.wav"), Path("south", "1.wav")]
+    with pytest.raises(InputError, match="X names none"):
+        align_ratings(paths, {"1.wav": "song"}, None)
+    assert align_ratings(paths, [0, 1], None).mean().tolist() == [0, 1]
+
+
+def test_a_series_of_anchors_holds_labels_whatever_its_index():
+    y = TRUTH.to_numpy() + 1
+    anchors = pd.Series(y).where(np.arange(40) < 20)
+    model = CrowdSoftmax(1.0).fit(X.to_numpy(), np.c_[y, y], anchors=anchors)
+    assert (model.consensus_["label"] == y).all()
 
 
 def test_groups_and_folds_are_looked_up_by_id():
@@ -148,7 +194,9 @@ def test_groups_and_folds_are_looked_up_by_id():
         model.fit(X, AS_TEXT, speaker.drop("7"))
 
 
-@pytest.mark.parametrize("wrap", [dict, pd.Series, lambda known: pd.Series(known).reindex(IDS)])
+@pytest.mark.parametrize(
+    "wrap", [dict, lambda known: pd.Series(known).rename_axis("item"), lambda known: pd.Series(known).reindex(IDS)]
+)
 def test_anchors_are_answers_by_id(wrap):
     grades = Ratings.from_frame(LONG.astype({"item": str}).assign(label=LONG["label"] + 1))
     anchors = wrap({7: 2 - TRUTH[7]})  # against the raters
@@ -163,21 +211,19 @@ def test_fitted_raters_are_known_whatever_the_type_of_their_ids():
     np.testing.assert_allclose(model.predict_proba(frame.astype(str)), model.predict_proba(frame))
 
 
-def test_many_integer_classes_are_classes_but_a_rating_scale_is_not():
+def test_many_whole_numbers_are_classes_to_a_classifier_and_others_ask_for_the_scale():
     species = np.arange(150) % 30
     x = np.eye(30)[species] + RNG.normal(0, 0.05, (150, 30))
     votes = np.where(RNG.random((150, 4)) < 0.8, species[:, None], RNG.integers(30, size=(150, 4)))
     for y in (species, votes, votes * 7 + 100):
-        assert len(DawidSkene().fit(y).classes_) == len(CrowdLoss(y).classes) == 30
         assert len(CrowdDiscriminant(cv=2).fit(x, y).classes_) == 30
-        assert "accuracy" in GeneticSelector(**SEARCH).fit(x, y).front_
-    sliders = (RNG.uniform(0, 100, (150, 1)) + RNG.normal(0, 10, (150, 4))).clip(0, 100).round()
-    sliders[:100] = 0  # on which raters do agree
-    for work in (DawidSkene().fit, CrowdLoss, lambda y: GeneticSelector(**SEARCH).fit(x, y)):
-        with pytest.raises(InputError, match="scale="):
-            work(sliders)
-    assert CrowdLoss(sliders, scale="continuous").classes is None
-    assert "r2" in GeneticSelector(**SEARCH, scale="continuous").fit(x, sliders).front_
+        for work in (DawidSkene().fit, CrowdLoss, partial(GeneticSelector(**SEARCH).fit, x)):
+            with pytest.raises(InputError, match="scale="):
+                work(y)
+    assert len(DawidSkene(scale="nominal").fit(votes).classes_) == 30
+    assert "accuracy" in GeneticSelector(**SEARCH, scale="nominal").fit(x, votes).front_
+    assert CrowdLoss(votes, scale="continuous").classes is None
+    assert "r2" in GeneticSelector(**SEARCH, scale="continuous").fit(x, votes).front_
 
 
 @pytest.mark.parametrize("y", [AS_TEXT, TRUTH], ids=["ratings", "labels"])
@@ -194,7 +240,7 @@ def test_a_mistyped_choice_is_refused(y):
         with pytest.raises(InputError, match="typo"):
             CrowdLoss(y, **{name: "typo"})
     with pytest.raises(InputError, match="typo"):
-        FormulaEvolver(rate=8000, device="typo").fit(np.ones((40, 99)), y)
+        FormulaEvolver(rate=8000, device="typo").fit(np.ones((40, 99)), TRUTH)
 
 
 @pytest.mark.parametrize("name", ["scale", "layout", "decimal"])
@@ -223,7 +269,8 @@ def test_ties_share_the_credit_and_favour_no_class():
     [
         (LONG.rename(columns={"annotator": "who"}), "unclear"),
         (LONG.drop(columns="item"), "unclear"),
-        (LONG.set_axis(["what", "who", "said"], axis=1), "who shares no label"),
+        (LONG.set_axis(["what", "who", "said"], axis=1), "who numbers the rows or shares no label"),
+        (WIDE.reset_index(names="Unnamed: 0"), "Unnamed: 0 numbers the rows"),
         ([[0, 1], [1]], "a cell per rater"),
     ],
 )

@@ -76,7 +76,7 @@ def test_forecasts_are_accurate_and_score_the_ratings(fitted):
 def test_the_consensus_has_the_columns_of_the_file(fitted):
     columns = ["item", "label", "confidence", *(f"p_{grade}" for grade in GRADES), "expected", "sd"]
     assert list(fitted.consensus_) == columns
-    assert list(fitted.classes_) in (GRADES, sorted(GRADES)) and fitted.scale_ == "ordinal"
+    assert list(fitted.classes_) == sorted(GRADES) and fitted.scale_ == "ordinal"
     assert (fitted.consensus_.label == np.array(GRADES)[RATINGS.votes().argmax(1)]).mean() > 0.8
 
 
@@ -115,7 +115,7 @@ save_bundle([[model.classes_, dataclasses.asdict(model.forecast(saved["x"]))] fo
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "bundle"], check=True)
     for model, (classes, forecast) in zip(models, load_bundle(tmp_path / "bundle"), strict=True):
-        assert classes == list(model.classes_)
+        assert classes == sorted(GRADES)
         for name, values in asdict(model.forecast(NEW_X)).items():
             assert forecast[name] == pytest.approx(values, abs=1e-9)
 

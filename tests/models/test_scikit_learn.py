@@ -1,10 +1,11 @@
-"""scikit-learn's own checks, and the uses in which it would misread ratings."""
+"""scikit-learn's own checks, and its tools given ratings."""
 
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import make_scorer
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict, cross_validate
+from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_array
@@ -116,20 +117,44 @@ GAPPED = np.where(np.arange(180).reshape(60, 3) % 7, WIDE, np.nan)
     [WIDE, GAPPED, pd.DataFrame(WIDE), WIDE.tolist(), GAPPED[:, 0]],
     ids=["full", "gaps", "frame", "list", "unrated"],
 )
-@pytest.mark.parametrize("model", [CrowdSoftmax(1.0), make_pipeline(StandardScaler(), CrowdGP(scale="ordinal"))])
-def test_cross_validated_probabilities_refuse_what_is_recoded_and_the_remedy_works(model, y):
-    with pytest.raises(InputError, match=r"Ratings\.coerce"):
-        cross_val_predict(model, X, y, cv=KFold(2), method="predict_proba")
+@pytest.mark.parametrize("model", [CrowdSoftmax(1.0), make_pipeline(StandardScaler(), MajorityLogistic(1.0))])
+def test_cross_validated_probabilities_refuse_a_recoded_table_and_the_remedy_works(model, y):
+    if np.ndim(y) == 2:
+        with pytest.raises(InputError, match=r"Ratings\.coerce"):
+            cross_val_predict(model, X, y, cv=KFold(2), method="predict_proba")
     chances = cross_val_predict(model, X, Ratings.coerce(y), cv=KFold(2), method="predict_proba")
     assert chances.shape == (60, 2) and (chances.argmax(1) == TRUTH).all()
 
 
-@pytest.mark.parametrize("y", [Ratings.coerce(GAPPED), GAPPED, GAPPED[:, 0]], ids=["ratings", "wide", "unrated"])
-def test_a_named_scorer_is_refused_where_it_would_score_nan(y):
-    with pytest.raises(ValueError, match="Leave `scoring` out"):
-        GridSearchCV(CrowdSoftmax(), {"penalty": [0.1, 1.0]}, scoring="accuracy", cv=KFold(2)).fit(X, y)
-    with pytest.raises(ValueError, match="Leave `scoring` out"):
-        cross_validate(CrowdGP(), X, y, scoring=["r2", "neg_max_error"], cv=KFold(2))
+def test_a_recoded_table_is_refused_in_other_processes_too():
+    with pytest.raises(InputError, match=r"Ratings\.coerce"):
+        cross_val_predict(CrowdSoftmax(1.0), X, GAPPED, cv=KFold(2), method="predict_proba", n_jobs=2)
+
+
+@pytest.mark.parametrize(
+    "y",
+    [Ratings.coerce(GAPPED), GAPPED, GAPPED[:, 0], WIDE, WIDE[:, :2], pd.DataFrame(WIDE[:, :2] + 1)],
+    ids=["ratings", "gaps", "unrated", "full", "two raters", "frame"],
+)
+@pytest.mark.parametrize("scoring", ["accuracy", "neg_log_loss", "roc_auc"])
+@pytest.mark.parametrize("model", [CrowdSoftmax(1.0)])
+def test_a_named_scorer_gives_no_number_for_ratings(model, scoring, y):
+    with pytest.warns(UserWarning, match="Scoring failed"):
+        scores = cross_validate(model, X, y, scoring=scoring, cv=KFold(2))
+    assert np.isnan(scores["test_score"]).all()
+
+
+def test_a_full_table_is_still_fitted_and_searched():
+    assert (CrowdSoftmax(1.0).fit(X, WIDE).predict_proba(X).argmax(1) == TRUTH).all()
+    search = GridSearchCV(CrowdSoftmax(), {"penalty": [0.1, 1.0]}, cv=KFold(2)).fit(X, WIDE)
+    assert search.best_score_ == 1
+
+
+def test_one_of_several_outputs_is_a_plain_label():
+    outputs = np.c_[TRUTH, 1 - TRUTH]
+    model = MultiOutputClassifier(CrowdSoftmax(1.0))
+    chances = cross_val_predict(model, X, outputs, cv=KFold(2), method="predict_proba")
+    assert (outputs == np.argmax(chances, 2).T).all()
 
 
 @pytest.mark.parametrize(

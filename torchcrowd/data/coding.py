@@ -48,6 +48,10 @@ def as_frame(y: Any) -> pd.DataFrame:
     return pd.DataFrame(values).infer_objects()
 
 
+def may_be_row_numbers(ids: pd.Index) -> bool:
+    return ids.name is None and pd.api.types.is_integer_dtype(ids)
+
+
 def number_ids(ids: pd.Series) -> tuple[np.ndarray, pd.Index]:
     """Each id's position among the distinct ones, which are sorted if they are numbers."""
     codes, distinct = _factorize(ids, sort=pd.api.types.is_numeric_dtype(ids))
@@ -134,15 +138,19 @@ def _checked_wide(frame: pd.DataFrame) -> pd.DataFrame:
     """Refuse a column of ids or remarks, which would pass for a rater with classes of their own."""
     if frame.shape[1] < 2 or len(frame) < FEWEST_TELLING_ROWS:
         return frame
-    text = [place for place, dtype in enumerate(frame.dtypes) if not pd.api.types.is_numeric_dtype(dtype)]
-    labels = [set(column.dropna().unique()) for _, column in frame.items()] if text else []
-    for place in text:
-        others = set().union(*labels[:place], *labels[place + 1 :])
-        words = pd.to_numeric(pd.Series(list(labels[place]), dtype=object), errors="coerce").isna().sum()
-        if words > 1 and others and labels[place].isdisjoint(others):
+    for place, (name, column) in enumerate(frame.items()):
+        if pd.api.types.is_numeric_dtype(column):
+            is_odd = column.dtype.kind == "i" and (np.diff(column) == 1).all()
+        else:
+            labels = pd.Index(column.dropna().unique())
+            others = (other for at, (_, other) in enumerate(frame.items()) if at != place)
+            is_shared = any(other.isin(labels).any() for other in others)
+            is_odd = np.isnan(as_numbers(labels)).sum() > 1 and not is_shared
+        if is_odd:
             raise InputError(
-                f"The column {frame.columns[place]} shares no label with the others, so it is not a rater. "
-                "Drop it, or name the columns: item, and for a row per rating, annotator and label."
+                f"The column {name} numbers the rows or shares no label with the others. If it is "
+                "no rater, drop it, or name the columns: item, and for a row per rating, annotator "
+                "and label. If it is one, pass y.to_numpy()."
             )
     return frame
 

@@ -32,7 +32,8 @@ class Ratings:
     `value` is a position in `classes` (int64), or the number itself (float64) on a continuous scale, which has no
     classes. `count` (float64) is 1 except in vote counts. A repeated (item, annotator) is a retest. Plain labels and
     vote counts are `anonymous`: they have one stand-in annotator. Items and annotators may have no rating.
-    `in_row_order` says that the caller chose the items' order, so it can be trusted where `X` has no ids.
+    `in_row_order` is False where the items go by ids, so that their order says nothing of the rows
+    of `X`, until `reindex` sets it.
     """
 
     item: Tensor
@@ -44,7 +45,7 @@ class Ratings:
     classes: pd.Index | None
     scale: Scale
     anonymous: bool = False
-    in_row_order: bool = False
+    in_row_order: bool = True
 
     @classmethod
     def read(cls, path: str | Path | Sequence[str | Path], **options: Any) -> Ratings:
@@ -58,7 +59,7 @@ class Ratings:
             raise InputError(
                 f"{path}: Ratings holds one trait, not {listing(traits)}. Choose with traits=, or a tag with classes=."
             )
-        return next(iter(traits.values()))
+        return next(iter(traits.values()))._going_by_id()
 
     @classmethod
     def from_frame(
@@ -77,11 +78,13 @@ class Ratings:
         item, items = coding.number_ids(frame["item"])
         if pd.api.types.is_numeric_dtype(items):
             items = items.rename("item")  # or they could pass for row numbers
-        if "annotator" not in frame:
-            count = frame["count"].to_numpy(np.float64) if "count" in frame else None
-            return cls.from_codes(item, None, frame["label"], items, None, count=count, scale=scale, classes=classes)
-        annotator, annotators = coding.number_ids(frame["annotator"])
-        return cls.from_codes(item, annotator, frame["label"], items, annotators, scale=scale, classes=classes)
+        annotator = annotators = count = None
+        if "annotator" in frame:
+            annotator, annotators = coding.number_ids(frame["annotator"])
+        elif "count" in frame:
+            count = frame["count"].to_numpy(np.float64)
+        coded = (item, annotator, frame["label"], items, annotators)
+        return cls.from_codes(*coded, count=count, scale=scale, classes=classes)._going_by_id()
 
     @classmethod
     def from_codes(
@@ -129,7 +132,7 @@ class Ratings:
     ) -> Ratings:
         """From plain labels, an items x raters array with NaN for "not rated", or a long or wide DataFrame.
 
-        `Ratings` pass through as they are. Many whole numbers are classes if they are used as codes, or `as_classes`.
+        `Ratings` pass through as they are. With `as_classes`, any number of whole numbers are classes.
         """
         _check_scale(scale)
         if isinstance(y, Ratings):
@@ -139,12 +142,16 @@ class Ratings:
         frame = coding.as_frame(y)
         build = cls.from_frame if "label" in frame else cls._from_wide
         try:
-            return build(frame, scale=scale, classes=classes)
+            ratings = build(frame, scale=scale, classes=classes)
         except coding.UnclearScaleError:
-            nominal = build(frame, scale="nominal")
-            if (coding.as_numbers(nominal.classes) % 1 == 0).all() and (as_classes or _used_as_codes(nominal)):
-                return nominal
-            raise
+            ratings = build(frame, scale="nominal")
+            if not as_classes or (coding.as_numbers(ratings.classes) % 1).any():
+                raise
+        # A single column is scikit-learn's own form of y, which its tools pair by position.
+        is_column = isinstance(y, pd.Series | pd.DataFrame) and y.size == len(y)
+        if is_column or coding.may_be_row_numbers(ratings.items):
+            return ratings
+        return ratings._going_by_id()
 
     @classmethod
     def _from_wide(
@@ -154,11 +161,9 @@ class Ratings:
         item = np.repeat(np.arange(rows), columns)
         annotator = np.tile(np.arange(columns), rows)
         if columns == 1:
-            ratings = cls.from_codes(item, None, table.iloc[:, 0], table.index, None, scale=scale, classes=classes)
-        else:
-            labels = table.to_numpy().ravel()
-            ratings = cls.from_codes(item, annotator, labels, table.index, table.columns, scale=scale, classes=classes)
-        return replace(ratings, in_row_order=True)
+            return cls.from_codes(item, None, table.iloc[:, 0], table.index, None, scale=scale, classes=classes)
+        labels = table.to_numpy().ravel()
+        return cls.from_codes(item, annotator, labels, table.index, table.columns, scale=scale, classes=classes)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -259,6 +264,10 @@ class Ratings:
             return pd.DataFrame({"item": self.items[item], "label": label, "count": self.count.cpu().numpy()})
         return pd.DataFrame({"item": self.items[item], "annotator": self.annotators[annotator], "label": label})
 
+    def _going_by_id(self) -> Ratings:
+        """Only the ids 0, 1, 2 and so on give the same pairs by position as by id."""
+        return replace(self, in_row_order=self.items.equals(pd.RangeIndex(len(self))))
+
     def _gather(self, positions: np.ndarray, items: pd.Index) -> Ratings:
         """New item k takes the ratings of item `positions[k]`, or none for -1. Positions may repeat."""
         item = self.item.cpu().numpy()
@@ -318,21 +327,3 @@ def class_levels(classes: pd.Index | None) -> np.ndarray:
 def _check_scale(scale: Any) -> None:
     if scale is not None:
         check_choice("scale", scale, get_args(Scale))
-
-
-def _used_as_codes(ratings: Ratings) -> bool:
-    """Whether whole numbers name classes. Raters who measure seldom agree exactly, except at a scale's ends."""
-    order = ratings.item.argsort(stable=True)
-    observed = ratings.value[order]
-    paired = ratings.item[order].diff() == 0
-    if paired.sum() < ratings.class_count:
-        # With no second opinions, codes count up from 0 or 1, and recur.
-        lowest, highest = ratings.levels[[0, -1]]
-        counts_up = lowest >= 0 and ratings.class_count > 0.9 * highest
-        return bool(counts_up and ratings.count.sum() >= 2 * ratings.class_count)
-    commonest = observed.bincount().topk(3).indices
-    telling = paired & ~torch.isin(observed[:-1], commonest)
-    gaps = observed.diff()[telling].abs().double()
-    agreement = (gaps == 0).double().mean()
-    near_misses = gaps[gaps > 0].median() < observed.double().std() / 2
-    return bool(agreement > (0.5 if near_misses else 0.2))

@@ -50,10 +50,6 @@ class Target:
         return cls(ratings.scale, ratings.classes, _listed_weights(class_weight, ratings.classes))
 
     @property
-    def class_array(self) -> np.ndarray | None:
-        return None if self.classes is None else self.classes.to_numpy()
-
-    @property
     def sorted_classes(self) -> np.ndarray | None:
         return None if self.classes is None else self.classes.to_numpy()[class_order(self.classes)]
 
@@ -99,6 +95,13 @@ class FeatureEstimator(BaseEstimator):
 
     device: str
     _mostly_float64 = False
+    _is_clone = False
+    _may_be_misread = False
+
+    def __sklearn_clone__(self) -> Self:
+        clone = super().__sklearn_clone__()
+        clone._is_clone = True
+        return clone
 
     @property
     def feature_names_in_(self) -> np.ndarray:
@@ -126,6 +129,15 @@ class FeatureEstimator(BaseEstimator):
         x = feature_tensor(X).to(self.device_)
         check_width(x, self)
         return x
+
+    def _note_full_table(self, y: Any, ratings: Ratings) -> None:
+        """scikit-learn's tools, which fit clones, take a table without gaps for a column per class.
+
+        `cross_val_predict` even makes one, by recoding each rater's labels and gaps by themselves.
+        """
+        shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
+        is_full = len(shape) == 2 and len(ratings) < len(ratings.value) == np.prod(shape)
+        self._may_be_misread = self._is_clone and is_full
 
     def _require_raters(self) -> None:
         check_is_fitted(self, "belief_", msg="A loaded %(name)s has no raters, so it cannot score ratings.")
@@ -189,7 +201,15 @@ class CrowdEstimator(FeatureEstimator, ABC):
     @property
     def consensus_(self) -> pd.DataFrame:
         check_is_fitted(self, "belief_")
-        return self.belief_.to_frame(self.items_, getattr(self, "declared_classes_", self.classes_))
+        return self.belief_.to_frame(self.items_, self.declared_classes_)
+
+    def _sorted_probabilities(self, X: Any) -> np.ndarray:
+        if self._may_be_misread:
+            raise InputError(
+                "scikit-learn's tools take the raters in a table for classes, and misread its "
+                "probabilities. Pass Ratings.coerce(y) in place of y."
+            )
+        return np.asarray(self.forecast(X).probabilities)[:, class_order(self.declared_classes_)]
 
 
 class CrowdClassifier(ClassifierMixin, CrowdEstimator):
@@ -203,7 +223,7 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """[items, classes], in the order of `classes_`."""
-        return np.asarray(self.forecast(X).probabilities)[:, class_order(self.declared_classes_)]
+        return self._sorted_probabilities(X)
 
     def predict(self, X: Any) -> np.ndarray:
         """[items]: the likeliest class, or on an ordinal scale the median grade."""
@@ -223,6 +243,7 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
 
     def _read(self, X: Any, y: Any, device: torch.device) -> Ratings:
         ratings = align_ratings(X, y, self.scale, as_classes=True).with_scale(self.scale)
+        self._note_full_table(y, ratings)
         if ratings.class_count < 2:
             found = "a continuous scale" if ratings.classes is None else f"only one class, {ratings.classes[0]}"
             raise InputError(
@@ -283,7 +304,10 @@ def anchor_tensor(anchors: Any, ratings: Ratings) -> Tensor | None:
         return None
     known = anchor_codes(anchors, ratings)
     if known.shape != (len(ratings),):
-        raise InputError(f"anchors has shape {known.shape}. Give one entry for each of the {len(ratings)} items.")
+        raise InputError(
+            f"anchors has shape {known.shape}. Give {{item: answer}}, "
+            f"or one entry for each of the {len(ratings)} items."
+        )
     given = known[~np.isnan(known)]
     valid = np.isfinite(given) if ratings.classes is None else np.isin(given, np.arange(ratings.class_count))
     if not valid.all():

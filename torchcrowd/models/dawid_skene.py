@@ -10,6 +10,7 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from torchcrowd.data.coding import class_order
 from torchcrowd.data.paths import find_ids
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.devices import Device
@@ -30,7 +31,7 @@ class DawidSkene(BaseEstimator):
     ratings. The fit is deterministic: `random_state` seeds only the audit's bootstrap.
 
     After `fit`: `consensus_` has the columns of consensus.csv, `belief_` holds the same as arrays, and `model_` is the
-    fitted `Consensus`.
+    fitted `Consensus`. These follow `declared_classes_`; `classes_` is sorted, as in scikit-learn.
     """
 
     def __init__(
@@ -70,8 +71,9 @@ class DawidSkene(BaseEstimator):
             calibrate=self.calibrate,
         )
         self.ratings_ = self.model_.with_classes(ratings)
-        self.classes_ = None if ratings.classes is None else ratings.classes.to_numpy()
-        self.consensus_ = self.belief_.to_frame(ratings.items, ratings.classes)
+        classes = self.declared_classes_ = ratings.classes
+        self.classes_ = None if classes is None else classes.to_numpy()[class_order(classes)]
+        self.consensus_ = self.belief_.to_frame(ratings.items, classes)
         return self
 
     def fit_predict(self, ratings: Any, y: None = None, *, anchors: Mapping | pd.Series | None = None) -> np.ndarray:
@@ -91,7 +93,7 @@ class DawidSkene(BaseEstimator):
         probabilities = self._believe(ratings)[1].probabilities
         if probabilities is None:
             raise InputError("A continuous scale has no class probabilities. Use aggregate() for `expected` and `sd`.")
-        return probabilities
+        return probabilities[:, class_order(self.declared_classes_)]
 
     def audit(self, *, higher_is_better: bool = False) -> Audit:
         """Verdicts on the fitted raters, their agreement, and the items most worth another rating."""

@@ -102,7 +102,7 @@ class LogisticEstimator(CrowdClassifier):
 
     @property
     def confusion_(self) -> np.ndarray:
-        """[annotators, truth, observed]: the probability of each answer."""
+        """[annotators, truth, observed]: each answer's probability, as in `declared_classes_`."""
         check_is_fitted(self, "raters_")
         return self.raters_.confusion()[0].detach().cpu().numpy()
 
