@@ -18,6 +18,16 @@ def test_a_tree_comes_back_with_its_types(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["state"]
 
 
+def test_loaded_values_do_not_live_in_the_file(tmp_path):
+    path = tmp_path / "state"
+    save_bundle([torch.ones(100_000), np.ones(100_000)], path)
+    tensor, array = load_bundle(path)
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert tensor.min() == 1
+    assert array.min() == 1
+
+
 def test_a_pickle_is_refused_unread(tmp_path):
     class Trap:
         def __reduce__(self):

@@ -57,7 +57,8 @@ def load_bundle(path: Path) -> Any:
     """Read what `save_bundle` wrote; tensors come back on the CPU."""
     try:
         with safe_open(path, framework="pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Tensors that stayed mapped would stop Windows from replacing the file.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             digest = tensors.pop(DIGEST).numpy().tobytes().hex() if DIGEST in tensors else None
             check_tensors(tensors, digest)
             return join_tensors(json.loads(file.metadata()["tree"]), tensors)
