@@ -9,7 +9,7 @@ from pympi.Elan import Eaf
 from torchcrowd.data.annotations.reading import read_alignments
 from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.dataset import load_dataset
-from torchcrowd.data.manifest import read_manifest
+from torchcrowd.data.manifest import read_manifest, read_marks
 from torchcrowd.data.options import AudioOptions, DatasetOptions
 from torchcrowd.errors import InputError
 
@@ -357,6 +357,44 @@ def test_channels_survive_a_round_trip(name, spans, tmp_path):
     assert sorted((clip.start, clip.channel) for clip in clips) == [(0.1, 0), (0.2, 1), (0.25, 1), (0.5, 0)]
 
 
-def test_raven_gets_labels_as_they_are(spans, tmp_path):
-    (written,) = write_annotations(spans, tmp_path, ["raven"])
-    assert [line.split("\t")[-1] for line in written.read_text("utf-8").splitlines()[1:]] == list(spans.label)
+def test_raven_gets_no_formula_and_ordinary_labels_as_they_are(spans, tmp_path):
+    formulas, ordinary = ["=1+1", "@SUM(1)", "-2+3", "+cmd|x", "=a"], ["wren", "-ing", "+", "-1", "a=b", "'tis"]
+    table = spans.iloc[[0] * 11].assign(label=formulas + ordinary, start=[k / 100 for k in range(11)])
+    (written,) = write_annotations(table, tmp_path, ["raven"])
+    cells = [line.split("\t")[-1] for line in written.read_text("utf-8").splitlines()[1:]]
+    assert cells == [f"'{label}" for label in formulas] + ordinary
+    assert [label for *_, label in marked(written)] == formulas + ordinary
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("a.WAV", "audio/x-wav"), ("a.flac", "audio/*"), ("a.mp3", "audio/*"), ("a.mp4", "video/*")]
+)
+def test_elan_gets_a_media_type_that_it_knows(name, kind, spans, tmp_path):
+    (written,) = write_annotations(spans.assign(path=tmp_path / name), tmp_path, ["elan"])
+    assert Eaf(str(written)).media_descriptors[0]["MIME_TYPE"] == kind
+
+
+def test_birdnets_nocall_is_an_empty_recording_but_a_class_of_that_name_is_kept(save, record):
+    record("a.wav", 1), record("b.wav", 1)
+    rows = "1\tS\t1\t0\t3\t0\t4000\tnocall\tb.wav\t0\n2\tS\t1\t3\t3.5\t0\t4000\tWren\ta.wav\t0\n"
+    path = save(f"{RAVEN}\tCommon Name\tBegin Path\tFile Offset (s)\n{rows}", "all.txt")
+    assert marked(path) == [(0, 0.5, "Wren")]
+    assert "no clip (b)" in read_manifest(path, AudioOptions()).notes[-1]
+    path.write_text(path.read_text().replace("Common Name", "Annotation"))
+    assert marked(path)[0] == (0, 3, "nocall")
+
+
+def test_a_file_of_points_or_of_joined_tables_is_not_an_empty_recording(save, record, tmp_path):
+    for name in "abcd":
+        record(f"{name}.wav", 1)
+    save("0.5\t0.5\tpulse\n", "a.txt")
+    grid = call("Create TextGrid", 0, 1, "bell", "bell")
+    call(grid, "Insert point", 1, 0.7, "")
+    grid.save(str(tmp_path / "b.TextGrid"))
+    save(f"{RAVEN}\n1\tS\t1\t0.1\t0.2\t1\t2\n{RAVEN}\n", "c.txt"), save("", "d.txt")
+    marks, notes = read_marks(tmp_path / "*.[tT]*", AudioOptions())
+    assert [(path.stem, start > 0) for path, start in zip(marks.path, marks.start, strict=True)] == [
+        ("c", True),
+        ("d", False),
+    ]
+    assert sum("1 points have no length" in note for note in notes) == 2

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from torchcrowd.data.dataset import load_dataset
-from torchcrowd.data.manifest import read_manifest
+from torchcrowd.data.locating import Recordings
+from torchcrowd.data.manifest import read_manifest, read_marks
 from torchcrowd.data.options import AudioOptions, DatasetOptions
 from torchcrowd.errors import InputError
 
@@ -86,11 +87,90 @@ def test_a_refusals_advice_gives_the_right_spans(read, text, message, rename, ex
 
 @pytest.mark.parametrize(
     ("cells", "expected"),
-    [("1 2", [0, 1]), ("0 1", [0, 1]), ("B A", [1, 0]), ("left Right", [0, 1]), ("phone studio", [None, None])],
+    [("1 2", [0, 1]), ("2 -1", [1, None]), ("B A", [1, 0]), ("left Right", [0, 1]), ("phone studio", [None, None])],
 )
 def test_channels(read, cells, expected):
     rows = "".join(f"{cell},a.wav,{cell}\n" for cell in cells.split())
     assert [clip.channel for clip in read(f"item,path,channel\n{rows}").clips] == expected
+
+
+@pytest.mark.parametrize("other", ["1", "2", "", "right", "0", "centre"])
+def test_a_rows_channel_does_not_depend_on_other_rows(read, other):
+    text = f"item,path,channel\nx,a.wav,1\nw,a.wav,left\ny,a.wav,{other}\n"
+    if other in ("0", "centre"):
+        with pytest.raises(InputError, match=r"row 4.*channel_from_0"):
+            read(text)
+    else:
+        assert [clip.channel for clip in read(text).clips[:2]] == [0, 0]
+    if other != "centre":
+        clips = read(text, rename={"channel": "channel_from_0"}).clips
+        assert [clip.channel for clip in clips[:2]] == [1, 0]
+
+
+@pytest.mark.parametrize(("unit", "per_second"), [("ms", 1000), ("samples", 8000)])
+@pytest.mark.parametrize("start", ["1.050", "950"])
+def test_a_point_that_may_part_thousands_is_asked_about(read, unit, per_second, start):
+    text = f"path;start_{unit};end_{unit}\na.wav;{start};1.900\n"
+    with pytest.raises(InputError, match="--decimal comma for thousands"):
+        read(text)
+    assert read(text, decimal="comma").clips[0].end == 1900 / per_second
+    text = f"path;start_{unit};end_{unit}\na.wav;1.050;1.900\n"
+    assert read(text, decimal="point").clips[0].end == 1.9 / per_second
+    assert read(f"{text}a.wav;2.5;3\n").clips[0].end == 1.9 / per_second
+
+
+def test_a_box_needs_its_names_and_clear_numbers(read):
+    assert read("path,low,high\na.wav,1,5\n").clips[0].high is None
+    with pytest.raises(InputError, match="--decimal"):
+        read("path;low_hz;high_hz\na.wav;1.500;3.000\n")
+
+
+@pytest.mark.parametrize("row", ["b,b.wav,,,", ",b.wav,,,", "b,b.wav,NA,NA,NA"])
+def test_a_row_of_blanks_is_an_empty_recording_and_gives_no_clip(read, record, tmp_path, row):
+    record("b.wav", level=0)
+    manifest = read(f"item,path,start,end,label\nx,a.wav,0,1,owl\n{row}\ny,a.wav,,,wren\n")
+    assert manifest.table.label.to_dict() == {"x": "owl", "y": "wren"}
+    assert "no clip (b)" in manifest.notes[-1]
+    assert list(load_dataset(DatasetOptions(audio=tmp_path / "m.csv"), labelled=True).items) == ["x", "y"]
+    for whole_files in ("path,label\nb.wav,\n", "path,start,end\nb.wav,,\n"):
+        assert len(read(whole_files).clips) == 1
+
+
+DAS = "name,start_seconds,stop_seconds,channel\nsine,0,1,-1\nsine,1,1.5,-1\nbuzz,,0,-1\nclick,,,-1\n"
+
+
+@pytest.mark.parametrize("name", ["a_annotations.csv", "a.csv", "a.wav.csv", "a-labels.csv"])
+@pytest.mark.parametrize("options", [{}, {"label_column": "name"}])
+def test_the_tables_of_das(read, name, options):
+    manifest = read(f"{DAS}pulse,0.7,0.7,-1\n", name, **options)
+    assert (spans(manifest), list(manifest.table.label)) == ([(0, 1), (1, 1.5)], ["sine", "sine"])
+    assert "1 points have no length" in " ".join(manifest.notes)
+
+
+def test_a_wildcard_of_tables(save, record, tmp_path):
+    tables = {"a": DAS, "b": "onset,offset,class\n0.5,1,owl\n", "c": "start,end\n", "d": "name,start,stop\nsine,,0\n"}
+    for name, text in tables.items():
+        record(f"{name}.wav", 2)
+        save(text, f"{name}_annotations.csv")
+    dataset = load_dataset(DatasetOptions(audio=tmp_path / "*.csv"), labelled=True)
+    assert [(clip.path.stem, clip.start) for clip in dataset.clips] == [("a", 0), ("a", 1), ("b", 0.5)]
+    assert list(dataset.traits["label"].to_frame().label) == ["sine", "sine", "owl"]
+    assert "no clip (c, d)" in " ".join(dataset.notes)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("row", ["0.5\t7\t0.25\tverse", "a.wav\tpark\t0.5\t1.5\tdog", "0.5 1.5 dog", "a.wav,dog"])
+def test_a_table_without_a_header_is_called_so(read, row, rows):
+    text = "".join(row.replace("5", str(5 + k)).replace("dog", f"dog{'s' * k}") + "\n" for k in range(rows))
+    with pytest.raises(InputError, match=r"without a header|needs a header"):
+        read(text, "a.txt")
+
+
+@pytest.mark.parametrize("suffix", [".rttm", ".vtt", ".lab", ".trs"])
+def test_a_format_that_is_not_read_is_named(read, record, tmp_path, suffix):
+    with pytest.raises(InputError, match=f"{suffix} files are not read"):
+        read("WEBVTT\n\n00:00.500 --> 00:01.000\nhello\n", f"a{suffix}")
+    assert len(read_manifest(record("b.wv1"), AudioOptions()).clips) == 1
 
 
 def test_raters_of_one_span_share_its_clip(read, tmp_path):
@@ -141,15 +221,51 @@ def test_json_lines_with_offset_and_duration(read):
     assert spans(read("\n".join(lines), "m.jsonl")) == [(0, 1), (0.5, 1.5)]
 
 
-def test_label_studios_spans_are_rated_clips(read, tmp_path):
-    def work(annotator, *marks):
-        values = [{"start": start, "end": end, "channel": 0, "labels": [label]} for start, end, label in marks]
+def studio_task(address, *annotations, channel=0):
+    def work(annotator, marks):
+        values = [{"start": a, "end": b, "channel": channel, "labels": [label]} for a, b, label in marks]
         result = [{"value": value, "from_name": "label", "to_name": "audio", "type": "labels"} for value in values]
         return {"completed_by": annotator, "result": result}
 
-    annotations = [work(1, (0, 1, "owl"), (1, 1.5, "wren")), work(2, (0, 1, "wren"))]
-    task = {"id": 7, "data": {"audio": "/data/upload/1/0a1b2c3d-a.wav"}, "annotations": annotations}
+    return {"id": 7, "data": {"audio": address}, "annotations": [work(*pair) for pair in enumerate(annotations)]}
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "/data/upload/1/0a1b2c3d-a.wav",
+        "upload/3/0a1b2c3d-a.wav",
+        "https://example.org/studio/data/upload/3/0a1b2c3d-a.wav",
+        "/storage-data/uploaded/?filepath=upload/3/0a1b2c3d-a.wav",
+        "https://example.org/storage-data/uploaded/?filepath=upload%2F3%2F0a1b2c3d-a.wav",
+        "https://example.org/data/local-files/?d=sounds/a.wav",
+    ],
+)
+def test_label_studios_spans_are_rated_clips(read, tmp_path, address):
+    task = studio_task(address, [(0, 1, "owl"), (1, 1.5, "wren")], [(0, 1, "wren")], [])
     manifest = read(json.dumps([task]), "export.json")
     assert (spans(manifest), manifest.clips[0].path) == ([(0, 1), (1, 1.5)], tmp_path / "a.wav")
+    assert list(manifest.items) == ["a#1", "a#2"]
     ratings = load_dataset(DatasetOptions(audio=tmp_path / "export.json"), labelled=True).traits["label"].to_frame()
     assert sorted(ratings.groupby("item").label.agg(sorted)) == [["owl", "wren"], ["wren"]]
+    marks, _ = read_marks(tmp_path / "export.json", AudioOptions())
+    assert marks.start.groupby(marks.annotator).count().tolist() == [2, 1, 0]
+
+
+def test_label_studios_channel_0_is_the_mix_or_is_asked_about(read):
+    tasks = [studio_task("a.wav", [(0, 1, "owl")], [], channel=channel) for channel in (0, 1)]
+    assert [read(json.dumps([task]), "e.json").clips[0].channel for task in tasks] == [None, 1]
+    with pytest.raises(InputError, match="channel_from_0"):
+        read(json.dumps(tasks), "e.json")
+    clips = read(json.dumps(tasks), "e.json", rename={"channel": "channel_from_0"}).clips
+    assert [clip.channel for clip in clips] == [0, 1]
+
+
+def test_a_moved_recording_is_told_from_its_namesakes(record, tmp_path):
+    north, other = record("now/north/0500.wav"), record("now/north/0600.wav")
+    known, old = Recordings([north, other]), tmp_path / "old"
+    assert known.match([old / "0500.wav"]) == {old / "0500.wav": north}
+    assert known.match([old / "north/0500.wav", old / "south/0500.wav"]) == {old / "north/0500.wav": north}
+    assert known.match([old / "south/0500.wav", other]) == {other: other}
+    copy, same_size = record("copy/0500.wav"), record("west/0500.wav", level=0.3)
+    assert known.match([copy, same_size]) == {copy: north}

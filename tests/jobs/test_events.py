@@ -161,6 +161,66 @@ def test_annotations_score_a_copy_of_their_recording_but_not_a_namesake(tmp_path
         torchcrowd.run("segment", audio=tmp_path / "other", gold=tmp_path / "marks.csv", out=tmp_path / "none")
 
 
+def scores_of(command, folder, gold, **flags):
+    """Precision and recall."""
+    if isinstance(gold, pd.DataFrame):
+        gold.to_csv(folder / "gold.csv", index=False)
+        gold = "gold.csv"
+    out = folder / f"out{len(list(folder.glob('out*')))}"
+    torchcrowd.run(command, audio=folder / "audio", gold=folder / gold, out=out, **flags)
+    metrics = json.loads((out / "metrics.json").read_text())
+    return metrics["precision"], metrics["recall"]
+
+
+@pytest.fixture
+def marks(tmp_path):
+    """Of the 6 calls in a.wav. There are 3 more in b.wav, and 9 in c.wav."""
+    (tmp_path / "audio").mkdir()
+    counts = {"a": 6, "b": 3, "c": 9}
+    return [saved(tmp_path / f"audio/{name}.wav", *song(count, count)) for name, count in counts.items()][0]  # noqa: RUF015
+
+
+def test_a_recording_that_was_found_empty_counts_and_one_that_was_not_checked_does_not(tmp_path, marks):
+    empty = pd.DataFrame({"path": ["audio/b.wav"]})
+    assert scores_of("segment", tmp_path, marks) == (1, 1)
+    assert scores_of("segment", tmp_path, pd.concat([marks, empty])) == (6 / 9, 1)
+    assert scores_of("segment", tmp_path, pd.concat([marks, empty]).drop(columns="label")) == (6 / 9, 1)
+    assert scores_of("segment", tmp_path, empty.reindex(columns=marks.columns)) == (0, None)
+    marks.drop(columns="path").to_csv(tmp_path / "a.txt", sep="\t", header=False, index=False)
+    (tmp_path / "b.txt").touch()
+    assert scores_of("segment", tmp_path, "*.txt") == (6 / 9, 1)
+    for whole_files in (empty, pd.concat([marks, empty.assign(label="rise")])):
+        with pytest.raises(torchcrowd.InputError, match="no start or end"):
+            scores_of("segment", tmp_path, whole_files)
+
+
+def test_each_annotator_is_scored_against_on_the_recordings_they_checked(tmp_path, marks):
+    later = marks.assign(start=marks.start + 0.005, end=marks.end + 0.005)
+    both = pd.concat([marks.assign(annotator="ann"), later[:4].assign(annotator="bob")])
+    assert scores_of("segment", tmp_path, both) == ((6 + 4) / (6 + 6), 1)
+    empty = pd.DataFrame({"path": ["audio/b.wav"], "annotator": "bob"})
+    assert scores_of("segment", tmp_path, pd.concat([both, empty])) == (10 / 15, 1)
+    unnamed = both.rename(columns={"annotator": "who"})
+    with pytest.raises(torchcrowd.InputError, match="4 sounds are marked twice"):
+        scores_of("segment", tmp_path, unnamed)
+    assert scores_of("segment", tmp_path, unnamed, rename={"who": "annotator"}) == (10 / 12, 1)
+    for name, own in (("ann", marks), ("bob", later)):
+        own.drop(columns="path").to_csv(tmp_path / f"a.{name}.txt", sep="\t", header=False, index=False)
+    with pytest.raises(torchcrowd.InputError, match="one annotator's files"):
+        scores_of("segment", tmp_path, "*.txt")
+
+
+def test_a_background_class_is_no_false_alarm_but_another_unmarked_class_is(tmp_path, marks, model):
+    calls = pd.read_csv(model.parent / "calls.csv").replace({"flat": "Noise"})
+    calls.to_csv(tmp_path / "calls.csv", index=False)
+    torchcrowd.run("train", audio=tmp_path / "calls.csv", folds=0, model="lda", sets=["mfcc"], out=tmp_path / "run")
+    targets, flags = marks[marks.label != "flat"], {"detect": True, "reject": False}
+    assert scores_of("predict", tmp_path, targets, run=tmp_path / "run", **flags) == (1, 1)
+    with pytest.warns(UserWarning, match="marks no flat.*--background"):
+        assert scores_of("predict", tmp_path, targets, run=model, **flags) == (4 / 6, 1)
+    assert scores_of("predict", tmp_path, marks[:4], run=model, background=["flat"], **flags) == (3 / 4, 1)
+
+
 def test_a_grader_of_vowels_rejects_a_sweep_and_keeps_a_long_vowel(tmp_path):
     rng = np.random.default_rng(0)
 

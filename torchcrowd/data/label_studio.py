@@ -4,18 +4,17 @@ Its CSV and JSON-MIN exports hold JSON in their cells. Its full JSON is first br
 """
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
-from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchcrowd.data import names
+from torchcrowd.data.locating import UPLOAD, served_path
 from torchcrowd.data.paths import RECORDING_SUFFIXES, is_local
 from torchcrowd.data.table import Column, Table
 
@@ -67,8 +66,7 @@ def unpacked(table: Table) -> Table:
     notes = []
     media = next((column for column in frame if _names_recordings(frame[column])), None)
     if spans:
-        unmarked = len(frame) - len({key[0] for key in spans})
-        notes.append(f"{table}: a row per marked span; {unmarked:,} annotations mark none.")
+        notes.append(f"{table}: a row per marked span.")
         frame = _span_rows(frame, spans, getattr(table.options, "label_column", None))
     if media is not None:
         frame = _with_recordings(frame, media, table, numbered=bool(spans))
@@ -114,7 +112,12 @@ def _spell(answer: Any) -> str:
 
 
 def _span_rows(frame: pd.DataFrame, spans: dict[tuple[Any, ...], dict[str, str]], chosen: str | None) -> pd.DataFrame:
-    """Indexed by the annotation's row. A sole question about spans is their `label`."""
+    """Indexed by the annotation's row. A sole question about spans is their `label`.
+
+    An annotation that marks nothing gets a row of blanks: its recording was checked.
+    """
+    marked = {key[0] for key in spans}
+    spans = spans | {(row, "", "", "0"): {} for row in range(len(frame)) if row not in marked}
     keys = sorted(spans, key=lambda key: key[0])
     rows = [key[0] for key in keys]
     times = pd.DataFrame([key[1:] for key in keys], rows, _SPAN_KEYS)
@@ -126,29 +129,21 @@ def _span_rows(frame: pd.DataFrame, spans: dict[tuple[Any, ...], dict[str, str]]
     # Channels count from 0, and 0 is also written for a recording that is shown as a mix.
     channel = pd.to_numeric(times.pop("channel"), errors="coerce").fillna(0).astype(int)
     if channel.any():
-        times["channel"] = channel + 1
+        # Beside other channels, 0 may be either: the manifest's reader stops at it, and asks.
+        times["channel_from_0" if channel[times.start != ""].all() else "channel"] = channel
     return pd.concat([others, times, answers], axis=1)
 
 
 def _names_recordings(cells: pd.Series) -> bool:
-    return all(_written_path(cell).lower().endswith(RECORDING_SUFFIXES) for cell in cells.unique())
-
-
-def _written_path(address: str) -> str:
-    """Without the server's query, or the part of it that names a local file."""
-    if "?d=" in address:
-        return unquote(address.partition("?d=")[2])
-    is_served = address.startswith("/data/upload/") or not is_local(address)
-    return unquote(address.partition("?")[0]) if is_served else address
+    return all(served_path(cell).lower().endswith(RECORDING_SUFFIXES) for cell in cells.unique())
 
 
 def _recording_name(address: str) -> str:
-    """As the file was called before it was served. Uploading puts a random code before its name."""
-    path = _written_path(address)
-    name = PurePosixPath(path).name
-    if path.startswith("/data/upload/"):
-        return re.sub("^[0-9a-f]{8}-", "", name)
-    return name if "?d=" in address or not is_local(path) else path
+    """As the file was called before it was served."""
+    path = served_path(address)
+    if upload := UPLOAD.search(path):
+        return upload[2]
+    return path if path == address and is_local(path) else PurePosixPath(path).name
 
 
 def _with_recordings(frame: pd.DataFrame, media: str, table: Table, *, numbered: bool) -> pd.DataFrame:
@@ -156,11 +151,12 @@ def _with_recordings(frame: pd.DataFrame, media: str, table: Table, *, numbered:
     addresses = frame[media].unique()
     recordings = pd.Series(map(_recording_name, addresses), addresses)
     # Two recordings of one name must not become one item.
-    written = pd.Series(map(_written_path, addresses), addresses)
+    written = pd.Series(map(served_path, addresses), addresses)
     recordings = recordings.mask(written.groupby(recordings).transform("nunique") > 1, written)
     item = frame[media].map(recordings).str.replace(r"\.\w+$", "", regex=True)
     if numbered:
-        span = frame.groupby([media, *(key for key in _SPAN_KEYS if key in frame)], sort=False).ngroup()
+        places = frame.filter(regex="^(start|end|channel.*)$").assign(item=item)
+        span = places.groupby(list(places), sort=False).ngroup()
         item = item + "#" + span.groupby(item.to_numpy()).rank(method="dense").astype(int).astype(str)
     elif (own := table.find(["item"])) is not None:
         item = frame[own]

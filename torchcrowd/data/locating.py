@@ -1,7 +1,9 @@
 """Finding the recording that a file names, though it may have been written on another computer."""
 
+import filecmp
 import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from pathlib import Path, PureWindowsPath
@@ -13,6 +15,43 @@ from torchcrowd.errors import InputError
 
 _SUFFIXES = [suffix for lower in paths.RECORDING_SUFFIXES for suffix in (lower, lower.upper())]
 _HOMES = ("users", "home")
+# Label Studio keeps an upload as `upload/<project>/<random code>-<name>`.
+UPLOAD = re.compile(r"(?<![^/])(upload/(?:[0-9]+/)?)(?:[0-9a-f]{8}-)?([^/]+)$")
+_MARKS_ENDING = re.compile(r"[_ -](annotations?|annot|labels?|marks|selections)$", re.IGNORECASE)
+
+
+class Recordings:
+    """A run's recordings, to tell which of them another file's paths mean."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self.by_name = defaultdict(set)
+        for file in set(files):
+            self.by_name[paths.compose(file.stem)].add(file.resolve())
+        self.files = set().union(*self.by_name.values())
+
+    def match(self, listed: Iterable[Path]) -> dict[Path, Path]:
+        """Each path's recording, resolved: the file itself, its copy, or where it was moved to.
+
+        Recorders name files by the time, so sites share names. A file that is gone must therefore
+        keep its folder's name, unless nothing else in the list has its name or that new folder.
+        """
+        listed = set(listed)
+        names = Counter(path.stem for path in listed)
+        folders = {path.parent.name for path in listed}
+        matches = {}
+        for path in listed:
+            namesakes = self.by_name[paths.compose(path.stem)]
+            if path.resolve() in self.files:
+                found = [path.resolve()]
+            elif path.is_file():
+                found = [file for file in namesakes if filecmp.cmp(path, file, shallow=False)]
+            else:
+                found = [file for file in namesakes if file.parent.name == path.parent.name]
+                if not found and names[path.stem] == 1:
+                    found = [file for file in namesakes if file.parent.name not in folders]
+            if len(found) == 1:
+                matches[path] = found[0]
+        return matches
 
 
 def find_recording(path: Path, written: Sequence[str], options: AudioOptions) -> Path | None:
@@ -40,14 +79,22 @@ def find_recording(path: Path, written: Sequence[str], options: AudioOptions) ->
 
 def find_moved(written: str, folder: Path) -> Path | None:
     """Where a full path or a URL of another computer lies around `folder`."""
-    if paths.is_local(written):
+    if paths.is_local(written) and not UPLOAD.search(served_path(written)):
         folder_exists = os.path.isdir(paths.local_path(folder, written).parent)  # noqa: PTH112 (never raises)
         if folder_exists or not PureWindowsPath(written).root:  # it is simply missing
             return None
-    # Label Studio serves local files as `?d=path`, and puts a random code before the name of an upload.
-    name = written.partition("?d=")[2] or written.partition("?")[0]
-    original = re.sub(r"(/upload/(?:[0-9]+/)?)[0-9a-f]{8}-", r"\1", name)
-    return _first_file(_places([name, unquote(name), unquote(original)], [folder]))
+    name = served_path(written)
+    return _first_file(_places([written.partition("?")[0], name, UPLOAD.sub(r"\1\2", name)], [folder]))
+
+
+def served_path(address: str) -> str:
+    """The file that a URL stands for. Label Studio may name it in the query, with or without a host."""
+    if query := re.search(r"[?&](?:d|filepath)=([^&]*)", address):
+        address = query[1]
+    elif paths.is_local(address) and not UPLOAD.search(address):
+        return address
+    name = unquote(address.partition("?")[0])
+    return upload[0] if (upload := UPLOAD.search(name)) else name
 
 
 def refuse_shared(found: Iterable[tuple[Path, str, Path]]) -> None:
@@ -57,7 +104,7 @@ def refuse_shared(found: Iterable[tuple[Path, str, Path]]) -> None:
     """
     claims: dict[str, dict[tuple[str, ...], tuple[Path, str]]] = {}
     for source, written, recording in found:
-        parts = PureWindowsPath(paths.compose(written).casefold()).with_suffix("").parts
+        parts = PureWindowsPath(paths.compose(served_path(written)).casefold()).with_suffix("").parts
         claims.setdefault(os.path.normpath(recording), {}).setdefault(parts, (source, written))
     for place, named in claims.items():
         for one, other in combinations(named, 2):
@@ -103,4 +150,5 @@ def _first_file(candidates: Iterable[Path]) -> Path | None:
 
 def _shortened(stem: str) -> list[str]:
     parts = stem.split(".")
-    return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
+    stems = [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
+    return [name for stem in stems for name in (stem, _MARKS_ENDING.sub("", stem))]

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 
@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data import names, paths
-from torchcrowd.data.annotations.reading import find_reader, is_blank, read_annotations
+from torchcrowd.data.annotations.reading import brief, find_reader, is_blank, read_annotations
 from torchcrowd.data.audio import Clip, read_clips, stream_audio
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.containers import AudioInfo, NoSoundtrackError, audio_stream, open_media, probe
 from torchcrowd.data.frames import is_frame_file
-from torchcrowd.data.manifest_table import label_column, read_kaldi_list, table_clips
+from torchcrowd.data.manifest_table import annotator_column, label_column, read_kaldi_list, table_clips
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import BOX_COLUMNS as BOX_COLUMNS
 from torchcrowd.data.table import Table
@@ -46,15 +46,20 @@ class Manifest:
         return pd.Index([clip.item for clip in self.clips], dtype="str", name="item")
 
     @property
-    def table(self) -> pd.DataFrame:
-        """The other columns as text ('' for a blank), indexed by item. `label` and `group` have those very names."""
+    def rows(self) -> pd.DataFrame:
+        """The source as text ('' for a blank). `label`, `annotator` and `group` have those very names."""
         if self.source is None:
-            return pd.DataFrame(index=self.items)
+            return self.items.to_frame(index=False)
         renamed = {label_column(self.source): "label", self.source.find(names.GROUP): "group"}
+        renamed[annotator_column(self.source)] = "annotator"
         columns = [column for column in self.source.columns if self.source.columns.count(column) == 1]
         columns.sort(key=lambda column: column in renamed)  # A chosen label column wins over one called label.
-        cells = {renamed.get(column, column): self.source.text(column) for column in columns}
-        return pd.DataFrame(cells).drop_duplicates("item").set_index("item").reindex(self.items)
+        return pd.DataFrame({renamed.get(column, column): self.source.text(column) for column in columns})
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The other columns of each item's first row, indexed by item."""
+        return self.rows.drop_duplicates("item").set_index("item").reindex(self.items)
 
     def keep(self, rows: np.ndarray) -> "Manifest":
         """With only the `source` rows where this mask is true."""
@@ -65,18 +70,42 @@ class Manifest:
 
 
 def read_manifest(path: Path, options: AudioOptions) -> Manifest:
-    """List the clips of a file, folder, manifest, annotation file or wildcard. No recording is opened."""
-    if path.is_dir():
-        return _from_files(_folder_contents(path), path)
-    if not path.exists():
-        return _from_wildcard(path, options)
-    if find_reader(path, options):
-        return _from_annotations([path], path.parent, path, options)
-    if path.suffix.lower() == ".scp":
-        return Manifest(*table_clips(read_kaldi_list(path, options), options))
-    if path.suffix.lower() in TABLE_SUFFIXES and not is_frame_file(path):
-        return Manifest(*table_clips(open_table(path, options), options))
-    return _from_files([path], path.parent)
+    """List the clips of a file, folder, manifest, annotation file or wildcard.
+
+    A recording that was checked and found empty gives no clip.
+    """
+    manifest, blank = _read(path, options)
+    marked = manifest.keep(~blank) if blank.any() else manifest
+    if not marked.clips:
+        raise InputError(
+            f"{path}: no interval is marked. Mark some, or choose another --tier. "
+            "For whole recordings, give their folder, or a manifest without start and end."
+        )
+    if empty := {clip.path for clip in manifest.clips} - {clip.path for clip in marked.clips}:
+        stems = listing(sorted(file.stem for file in empty))
+        marked.notes.append(f"{len(empty):,} recordings are marked as empty, so give no clip ({stems}).")
+    return marked
+
+
+def read_marks(path: Path, options: AudioOptions) -> tuple[pd.DataFrame, list[str]]:
+    """A row per mark, with its clip's fields, `label` and `annotator`; and notes.
+
+    A recording that was checked and found empty has a row without times.
+    """
+    manifest, blank = _read(path, options)
+    if not manifest.clips:
+        raise InputError("\n".join([f"{path}: no interval is marked.", *manifest.notes]))
+    rows = manifest.rows.reindex(columns=["item", "label", "annotator"], fill_value="")
+    places = pd.DataFrame(map(vars, manifest.clips))
+    marks = rows.merge(places.astype({"start": float, "end": float, "channel": float}), "left", "item")
+    if marks.start.notna().any():  # a table of times alone has no label to leave blank
+        blank = blank | (marks.start.isna() & (marks.label == ""))
+    if len(untimed := marks["item"][marks.end.isna() & ~blank]):
+        raise InputError(
+            f"{path}: {len(untimed):,} items have no start or end ({listing(untimed, 5)}). Give "
+            "a manifest with times, or annotation files, such as 'marks/*.TextGrid'."
+        )
+    return marks.drop(columns="item"), manifest.notes
 
 
 def usable_clips(
@@ -152,6 +181,34 @@ def find_silent(clips: Sequence[Clip], info: AudioInfo) -> list[bool]:
     return silent
 
 
+def _read(path: Path, options: AudioOptions) -> tuple[Manifest, np.ndarray]:
+    """The manifest, and which of its rows only say that a recording is empty."""
+    if path.is_dir():
+        return _from_files(_folder_contents(path), path), np.zeros(0, bool)
+    files, folder = ([path], path.parent) if path.exists() else paths.expand_wildcard(path)
+    first = next((file for file in files if not is_blank(file)), None)
+    if first is None or find_reader(first, options):
+        return _from_annotations(files, folder, path, options)
+    if first.suffix.lower() in (".scp", *TABLE_SUFFIXES) and not is_frame_file(first):
+        return _from_table(path, options) if path.exists() else _from_tables(files, folder, path, options)
+    _refuse_unread(first)
+    return _from_files(files, folder), np.zeros(0, bool)
+
+
+def _refuse_unread(path: Path) -> None:
+    """A recording may have any suffix, so FFmpeg is asked about those that we do not know."""
+    if path.suffix.lower() in (*paths.RECORDING_SUFFIXES, *paths.FRAME_SUFFIXES):
+        return
+    try:
+        probe_audio_or_video(path)
+    except InputError as error:
+        raise InputError(
+            f"{path}: this is no recording, and {path.suffix or 'such'} files are not read. Save spans "
+            "as a table with the columns path, start, end and label, or as a Praat, ELAN, Audacity "
+            "or Raven file."
+        ) from error
+
+
 def _folder_contents(folder: Path) -> list[Path]:
     """Recordings; failing those, files of frames; failing those, folders of video frames."""
     files = paths.visible_files(folder)
@@ -169,11 +226,28 @@ def _folder_contents(folder: Path) -> list[Path]:
     return found
 
 
-def _from_wildcard(pattern: Path, options: AudioOptions) -> Manifest:
-    files, folder = paths.expand_wildcard(pattern)
-    if find_reader(next((file for file in files if not is_blank(file)), files[0]), options):
-        return _from_annotations(files, folder, pattern, options)
-    return _from_files(files, folder)
+def _from_table(path: Path, options: AudioOptions) -> tuple[Manifest, np.ndarray]:
+    read = read_kaldi_list if path.suffix.lower() == ".scp" else open_table
+    clips, table, notes, blank = table_clips(read(path, options), options)
+    return Manifest(clips, table, notes), blank
+
+
+def _from_tables(files: list[Path], folder: Path, source: Path, options: AudioOptions) -> tuple[Manifest, np.ndarray]:
+    """Several tables as one. An id begins with its table's name, as an annotation file's does."""
+    clips, frames, blanks, notes = [], [], [], []
+    for file in files:
+        if is_blank(file):
+            part, blank = _from_annotations([file], folder, file, options)
+        else:
+            part, blank = _from_table(file, options)
+        prefix = f"{paths.item_of(file, folder)}/"
+        clips += [replace(clip, item=prefix + clip.item) for clip in part.clips]
+        frames.append(part.rows.assign(item=prefix + part.rows["item"]))
+        blanks.append(blank)
+        notes += part.notes
+    frame = pd.concat(frames).fillna("").rename(columns={"label": options.label_column or "label"})
+    table = Table.from_frame(frame, source, options)
+    return Manifest(clips, table, brief(notes)), np.concatenate(blanks)
 
 
 def _from_files(files: list[Path], folder: Path) -> Manifest:
@@ -186,15 +260,16 @@ def _from_files(files: list[Path], folder: Path) -> Manifest:
     return manifest
 
 
-def _from_annotations(files: list[Path], folder: Path, source: Path, options: AudioOptions) -> Manifest:
+def _from_annotations(
+    files: list[Path], folder: Path, source: Path, options: AudioOptions
+) -> tuple[Manifest, np.ndarray]:
     stems = _from_files(files, folder).items
     marked, notes = read_annotations(files, list(stems), options)
     clips = [clip for clip, _ in marked]
-    labels = [label for _, label in marked]
-    if not clips:
-        raise InputError(f"{source}: no interval is marked. Mark some, or choose another --tier.")
-    frame = pd.DataFrame({"item": [clip.item for clip in clips], options.label_column or "label": labels})
-    return Manifest(clips, Table.from_frame(frame, source, options), notes)
+    rows = [(clip.item, label) for clip, label in marked]
+    frame = pd.DataFrame(rows, columns=["item", options.label_column or "label"], dtype="str")
+    blank = np.array([clip.start is None for clip in clips], bool)
+    return Manifest(clips, Table.from_frame(frame, source, options), notes), blank
 
 
 def _clip_faults(clips: list[Clip], info: AudioInfo, options: AudioOptions) -> list[str | None]:

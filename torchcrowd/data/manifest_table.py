@@ -4,42 +4,59 @@ import math
 import os
 from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from torchcrowd.data import names, paths
+from torchcrowd.data.annotations.marks import NO_CALL
 from torchcrowd.data.audio import Clip, probe
 from torchcrowd.data.files import read_text
 from torchcrowd.data.locating import find_moved, find_recording, refuse_shared
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.spans import read_boxes, read_channels, read_times
-from torchcrowd.data.table import Table
+from torchcrowd.data.spans import names_times, read_boxes, read_channels, read_times, refuse_headerless
+from torchcrowd.data.table import NOT_A_NUMBER, Table
 from torchcrowd.errors import InputError, listing
 
 _PATH_NAMES = (*names.PATH, "audiofilepath", "audiofile", "wavpath", "wavfile", "wavfilename", "audiourl")
 
 
-def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table, list[str]]:
-    """The clips; the table, with their ids in a column `item`; and notes. Several raters' rows may share a clip."""
+def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table, list[str], np.ndarray]:
+    """The clips; the table, with their ids in a column `item`; notes; and which rows are blank.
+
+    Several raters' rows may share a clip. A row without times and label is blank: it says that its
+    recording was checked and found empty.
+    """
     table = _renamed(table, options.rename or {})
+    if table.find(_PATH_NAMES) is None:
+        table = _with_own_recording(table, options)
+    table = _labelled_by(table, ["event_label"])
     notes = list(table.notes)
-    path_column = table.find(_PATH_NAMES)
-    written = table.filled(path_column).tolist() if path_column else _own_recording(table, options)
+    path_column = table.find(_PATH_NAMES) or "path"
+    written = table.filled(path_column).tolist()
     local = _locate(table, written, path_column, notes)
     files = [local[name] for name in written]
     places, part_roles = _places(table, files)
 
-    id_column = _id_column(table, path_column)
-    rater = table.find([getattr(options, "annotator_column", None) or "annotator", *names.ANNOTATOR])
-    if id_column is None:
-        ids = _ids_from_paths(written, places, rated=rater is not None)
-    else:
-        ids = table.filled(id_column).tolist()
+    label = label_column(table)
+    blank = np.zeros(len(table), bool)
+    if label and any(role.startswith("start") for role in part_roles.values()):
+        untimed = np.array([start is None for _, start, *_ in places], bool)
+        blank = untimed & table.text(label).isin(["", *NOT_A_NUMBER]).to_numpy()
+
+    id_column = _id_column(table, [path_column, label])
+    rater = annotator_column(table)
+    ids = _ids_from_paths(written, places, rated=rater is not None)
+    if id_column is not None:
+        given = table.text(id_column)
+        table.refuse_blanks(id_column, np.flatnonzero((given == "") & ~blank))
+        ids = given.mask(given == "", pd.Series(ids)).tolist()
     named = {"item": id_column, "path": path_column} | {role: column for column, role in part_roles.items()}
-    named |= {"label": label_column(table), "annotator": rater, "group": table.find(names.GROUP)}
+    named |= {"label": label, "annotator": rater, "group": table.find(names.GROUP)}
     notes.insert(0, table.describe_roles("a manifest", {role: [column] for role, column in named.items() if column}))
     others = [column for column in table.columns if column and column not in named.values()]
     if all(start is None for _, start, *_ in places):
@@ -49,12 +66,21 @@ def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table,
     table = replace(table, cells=table.cells.select(kept).append_column("item", pa.array(ids, pa.string())))
     rows = list(zip(ids, places, strict=True))
     distinct = ~pd.Series(rows).duplicated().to_numpy() if rater else np.ones(len(rows), bool)
-    table.keep(distinct).unique_ids("item", "Give each row its own id, or name several columns with --item_column.")
-    return [Clip(item, *place) for (item, place), first in zip(rows, distinct, strict=True) if first], table, notes
+    remedy = (
+        "Give each row its own id, or name several columns with --item_column. "
+        "If these are labels, name their column with --label_column."
+    )
+    table.keep(distinct).unique_ids("item", remedy)
+    return [Clip(item, *place) for item, place in compress(rows, distinct)], table, notes, blank
 
 
 def label_column(table: Table) -> str | None:
     return table.find([getattr(table.options, "label_column", None) or "label", *names.MANIFEST_LABEL])
+
+
+def annotator_column(table: Table) -> str | None:
+    chosen = getattr(table.options, "annotator_column", None)
+    return table.find([chosen or "annotator", *names.ANNOTATOR])
 
 
 def read_kaldi_list(path: Path, options: AudioOptions) -> Table:
@@ -79,16 +105,39 @@ def _renamed(table: Table, renaming: dict[str, str]) -> Table:
     return replace(table, cells=table.cells.rename_columns(headings)) if found else table
 
 
-def _own_recording(table: Table, options: AudioOptions) -> list[str]:
+def _labelled_by(table: Table, headings: list[str]) -> Table:
+    """With one of these columns as its labels, if it has no other."""
+    column = None if label_column(table) else table.find(headings)
+    if column is None or column in table.options.item_columns:
+        return table
+    notes = (*table.notes, f"{table}: the labels are in the column {column}.")
+    return replace(_renamed(table, {column: "label"}), notes=notes)
+
+
+def _with_own_recording(table: Table, options: AudioOptions) -> Table:
     """A table of spans without paths describes the recording that it is named after, as annotation files do."""
+    refuse_headerless(table)
     recording = find_recording(table.path, (), options)
-    if recording is None or not read_times(table, lambda: _rates([recording])).roles:
+    if recording is None or not names_times(table.columns):
         raise InputError(
             f"{table}: a manifest needs a column called path; the header reads {listing(table.columns)}. "
-            "Name it with --rename '{its_name: path}', or give the folder of recordings instead."
+            "Name it with --rename '{its_name: path}', or give the folder of recordings instead. "
+            "A table of one recording's start and end times may lie beside it, under the same name."
         )
+    times = read_times(table, lambda: _rates([recording]), points=True)
+    # DAS lists each `name` that was not heard, without times, and BirdNET's species may be nocall.
+    unheard = ~(times.ends > 0) & ~(times.starts > 0) & bool(table.find(["name"]))
+    if species := table.find(["Common name"]):
+        unheard |= (table.text(species) == NO_CALL).to_numpy()
+    points = (times.starts == times.ends) & ~unheard
+    cells = [pc.if_else(unheard, None, column) for column in table.cells.columns]
     beside = recording.parent == table.path.absolute().parent
-    return [recording.name if beside else str(recording.absolute())] * len(table)
+    written = pa.repeat(recording.name if beside else str(recording.absolute()), len(table))
+    table = replace(table, cells=pa.table([*cells, written], [*table.columns, "path"])).keep(~points)
+    if points.any():
+        note = f"{table}: {points.sum():,} points have no length, so give no clip."
+        table = replace(table, notes=(*table.notes, note))
+    return _labelled_by(table, ["name", "cluster"])  # as DAS and WhisperSeg call them
 
 
 def _locate(table: Table, written: list[str], column: str | None, notes: list[str]) -> dict[str, Path]:
@@ -135,10 +184,10 @@ def _optional(numbers: np.ndarray) -> list[float | None]:
     return [None if math.isnan(number) else number for number in numbers.tolist()]
 
 
-def _id_column(table: Table, path_column: str | None) -> str | None:
-    """A manifest may have none: its paths, or R's row numbers, are not one."""
+def _id_column(table: Table, taken: list[str | None]) -> str | None:
+    """A manifest may have none: its paths, its labels and R's row numbers, are not one."""
     item = table.find_item_column()
-    if item is None or item == path_column or (names.is_index(item) and table.text(item).str.isdigit().all()):
+    if item is None or item in taken or (names.is_index(item) and table.text(item).str.isdigit().all()):
         return None
     return item
 

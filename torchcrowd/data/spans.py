@@ -1,12 +1,12 @@
 """The columns of a table that say which part of a recording a row is: its span, channel and frequency box."""
 
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from torchcrowd.data.paths import RECORDING_SUFFIXES
 from torchcrowd.data.table import Table
 from torchcrowd.errors import InputError, listing
 
@@ -14,7 +14,9 @@ BOX_COLUMNS = ["low_hz", "high_hz"]
 _LOW_NAMES = (BOX_COLUMNS[0], "lowfreq", "lowfreq(hz)", "lowfreqhz", "lowfrequency", "freqlow")
 _HIGH_NAMES = (BOX_COLUMNS[1], "highfreq", "highfreq(hz)", "highfreqhz", "highfrequency", "freqhigh")
 _CHANNEL_NAMES = ("channel", "chan", "channelnumber", "channelno", "channelindex", "channelid", "audiochannel")
-_SIDES = {"a": 1, "b": 2, "l": 1, "r": 2, "left": 1, "right": 2}
+_CHANNEL_FROM_0 = "channel_from_0"
+_MIXES = ("", "na", "nan", "mix", "both", "-1", "-1.0")
+_SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 
 _ROLES = {
     "start": ("start", "begin", "onset", "beg", "tmin", "xmin"),
@@ -37,6 +39,7 @@ _HEADING = re.compile(
 )
 # 1:02.5, 00:01:02,500 as in subtitles, and pandas' "0 days 00:01:02.5".
 _CLOCK = r"(?:([0-9]+) days? ?)?(?:(?:([0-9]+):)?([0-9]+):([0-9]+(?:[.,][0-9]*)?))?"
+_THOUSANDS = r"[1-9][0-9]{0,2}(?:\.[0-9]{3})+(?:,[0-9]*)?"
 _DURATION_TOLERANCE = 0.02  # seconds
 
 
@@ -56,11 +59,15 @@ class _TimeColumn:
     stated: bool
 
 
-def read_times(table: Table, rates: Callable[[], np.ndarray] | None = None) -> Times:
-    """`rates` gives each row's sample rate, and is called only for times in samples."""
+def read_times(table: Table, rates: Callable[[], np.ndarray] | None = None, *, points: bool = False) -> Times:
+    """`rates` gives each row's sample rate, and is called only for times in samples.
+
+    With `points`, a span may end where it starts.
+    """
     columns = _span_columns(table)
     if not columns:
         return Times(np.full(len(table), np.nan), np.full(len(table), np.nan), {})
+    _refuse_thousands(table, [c.name for c in columns.values() if c.unit not in ("s", "min")])
     seconds = {role: _seconds(table, column, rates) for role, column in columns.items()}
     starts = seconds["start"]
     ends = seconds["end"] if "end" in seconds else np.nan_to_num(starts) + seconds["duration"]
@@ -71,7 +78,8 @@ def read_times(table: Table, rates: Callable[[], np.ndarray] | None = None) -> T
             f"--rename '{{{offset}: end}}', or set the wrong one aside, as in --rename '{{{start}: other}}'."
         )
     starts = np.where(np.isnan(starts) & ~np.isnan(ends), 0.0, starts)
-    if len(wrong := np.flatnonzero((starts < 0) | (ends <= starts))):
+    backward = ends < starts if points else ends <= starts
+    if len(wrong := np.flatnonzero((starts < 0) | backward)):
         raise InputError(
             f"{table.place(wrong[0])}: the span from {starts[wrong[0]]:g} to {ends[wrong[0]]:g} s is impossible. "
             f"Give 0 <= start < end in rows {listing(table.rows[wrong])}."
@@ -79,36 +87,68 @@ def read_times(table: Table, rates: Callable[[], np.ndarray] | None = None) -> T
     return Times(starts, ends, {column.name: f"{role} in {column.unit}" for role, column in columns.items()})
 
 
+def names_times(headings: Iterable[str]) -> bool:
+    return len(_time_columns(headings)) > 1
+
+
+def refuse_headerless(table: Table) -> None:
+    """For a table whose columns were not found: a time or a recording is no heading."""
+    for heading in table.columns:
+        if re.search(r"^[0-9]+$|[0-9][.,:][0-9]", heading) or heading.endswith(RECORDING_SUFFIXES):
+            raise InputError(
+                f"{table}: the first row ({listing(table.columns)}) is data, and this format is not "
+                "read without a header. Add a row that names the columns, with path, start, end "
+                "(or duration) and label in their places."
+            )
+
+
 def read_channels(table: Table) -> tuple[list[int | None], dict[str, str]]:
     """Each row's channel from 0, or None for the mix; and the column's role. Words like `phone` are not read."""
-    column = table.find(_CHANNEL_NAMES)
+    column = table.find([_CHANNEL_FROM_0, *_CHANNEL_NAMES])
+    first = 0 if table.find([_CHANNEL_FROM_0]) else 1
     cells = [] if column is None else table.text(column).str.lower().tolist()
-    numbers = {cell: _channel_number(cell) for cell in set(cells) - {"", "na", "nan", "mix", "both"}}
-    known = {cell: number for cell, number in numbers.items() if number is not None}
-    if column is None or not known or (len(known) < len(numbers) and set(known) <= set(_SIDES)):
+    channels = {cell: _channel(cell, first) for cell in cells if cell not in _MIXES}
+    if column is None or set(channels.values()) <= {None}:
         return [None] * len(table), {}
-    if odd := [position for position, cell in enumerate(cells) if cell in numbers and cell not in known]:
+    if odd := [cell for cell, channel in channels.items() if channel in (None, -1)]:
         raise InputError(
-            f"{table.place(odd[0], column)}: '{cells[odd[0]]}' is not a channel. Write 1, 2 and so on, or leave it "
-            f"blank for the mix. If the column means something else, pass --rename '{{{column}: other}}'."
+            f"{table.place(cells.index(odd[0]), column)}: '{odd[0]}' is not a channel. Write 1, 2 "
+            "and so on, or leave it blank for the mix. If the column counts from 0, change its "
+            f"heading to {_CHANNEL_FROM_0}; if all tables of this run do, pass "
+            f"--rename '{{{column}: {_CHANNEL_FROM_0}}}'. If it is no channel, rename it to other."
         )
-    first = min(1, *known.values())
-    channels = [known[cell] - first if cell in known else None for cell in cells]
-    return channels, {column: f"channel from {first}"}
+    return list(map(channels.get, cells)), {column: f"channel from {first}"}
 
 
 def read_boxes(table: Table) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
     """The lowest and highest frequency of each row in Hz, NaN for no limit; and the columns' roles."""
     columns = [table.find(_LOW_NAMES), table.find(_HIGH_NAMES)]
-    if not any(columns) and all(bare := [table.find(["low"]), table.find(["high"])]):
-        with suppress(InputError):  # without their unit, these may be anything, so they are never refused
-            return _checked_boxes(table, bare)
-    return _checked_boxes(table, columns)
+    roles = {column: role for column, role in zip(columns, BOX_COLUMNS, strict=True) if column}
+    _refuse_thousands(table, roles)
+    lows, highs = map(table.numbers_or_nan, columns)
+    if len(wrong := np.flatnonzero((lows < 0) | (highs <= np.nan_to_num(lows)))):
+        raise InputError(
+            f"{table.place(wrong[0])}: the band from {lows[wrong[0]]:g} to {highs[wrong[0]]:g} Hz is impossible. "
+            f"Give 0 <= low < high in rows {listing(table.rows[wrong])}."
+        )
+    return np.where(lows > 0, lows, np.nan), highs, roles
+
+
+def _refuse_thousands(table: Table, columns: Iterable[str]) -> None:
+    """In a small unit, 1.050 is as likely to be 1050, as half of Europe writes it."""
+    texts = [table.text(name) for name in columns if table.cells[name].type not in ("f4", "f8")]
+    dotted = [cell for cells in texts for cell in cells if "." in cell]
+    unclear = dotted and all(re.fullmatch(_THOUSANDS, cell) for cell in dotted)
+    if unclear and table.options.decimal == "auto":
+        raise InputError(
+            f"{table}: the point in {dotted[0]} may separate decimals or thousands. "
+            "Pass --decimal point for decimals, or --decimal comma for thousands."
+        )
 
 
 def _span_columns(table: Table) -> dict[str, _TimeColumn]:
     """A start with an end or a duration, or nothing. An `offset` that serves as the end brings a duration to check."""
-    found = _time_columns(table)
+    found = _time_columns(table.columns)
     if "start" in found and "end" in found:
         columns = {"start": found["start"], "end": found["end"]}
     elif "offset" in found and "start" in found:
@@ -134,10 +174,10 @@ def _span_columns(table: Table) -> dict[str, _TimeColumn]:
     return columns
 
 
-def _time_columns(table: Table) -> dict[str, _TimeColumn]:
+def _time_columns(headings: Iterable[str]) -> dict[str, _TimeColumn]:
     """For each role, the column with the plainest name and unit."""
     ranked = []
-    for name in table.columns:
+    for name in headings:
         if not (match := _HEADING.fullmatch(re.sub(r"[\W_]", "", name.casefold()))):
             continue
         spelled = match["unit"] or ("samples" if match["prefix"] == "sample" else "")
@@ -167,17 +207,6 @@ def _seconds(table: Table, column: _TimeColumn, rates: Callable[[], np.ndarray] 
     return np.asarray(values / rates())
 
 
-def _channel_number(cell: str) -> int | None:
+def _channel(cell: str, first: int) -> int | None:
     match = re.fullmatch(r"(?:ch(?:an(?:nel)?)?[ _]?)?([0-9]+)(?:[.,]0*)?", cell)
-    return int(match[1]) if match else _SIDES.get(cell)
-
-
-def _checked_boxes(table: Table, columns: list[str | None]) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
-    lows, highs = map(table.numbers_or_nan, columns)
-    if len(wrong := np.flatnonzero((lows < 0) | (highs <= np.nan_to_num(lows)))):
-        raise InputError(
-            f"{table.place(wrong[0])}: the band from {lows[wrong[0]]:g} to {highs[wrong[0]]:g} Hz is impossible. "
-            f"Give 0 <= low < high in rows {listing(table.rows[wrong])}."
-        )
-    roles = {column: role for column, role in zip(columns, BOX_COLUMNS, strict=True) if column}
-    return np.where(lows > 0, lows, np.nan), highs, roles
+    return int(match[1]) - first if match else _SIDES.get(cell)

@@ -12,8 +12,12 @@ LEAST_OVERLAP = 0.5
 
 
 def score_events(found: pd.DataFrame, truth: pd.DataFrame, *, labelled: bool = False) -> dict[str, float]:
-    """`precision`, `recall` and `event_f`; NaN where there is nothing to count. `labelled`: `label` must agree too."""
-    right = int((match_events(found, truth, ["item", "label"] if labelled else ["item"]) >= 0).sum())
+    """`precision`, `recall` and `event_f`; NaN where there is nothing to count.
+
+    If both tables have the column `annotator`, it must agree; with `labelled`, so must `label`.
+    """
+    keys = ["item", "annotator"] if "annotator" in found and "annotator" in truth else ["item"]
+    right = int((match_events(found, truth, [*keys, "label"] if labelled else keys) >= 0).sum())
     return {
         "precision": right / len(found) if len(found) else np.nan,
         "recall": right / len(truth) if len(truth) else np.nan,
@@ -34,6 +38,14 @@ def match_events(found: pd.DataFrame, truth: pd.DataFrame, keys: Sequence[str] =
             if match[event] < 0 and not claimed[annotation]:
                 match[event], claimed[annotation] = annotation, True
     return match
+
+
+def repeated_marks(marks: pd.DataFrame, keys: list[str]) -> pd.Series:
+    """Which marks would be a match for the next one that has their `keys`."""
+    following = marks.sort_values("start").groupby(keys, dropna=False)[["start", "end"]].shift(-1)
+    following = following.reindex(marks.index)
+    shared = np.minimum(marks.end, following.end) - following.start
+    return shared >= LEAST_OVERLAP * (np.maximum(marks.end, following.end) - marks.start)
 
 
 def _overlapping(found: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

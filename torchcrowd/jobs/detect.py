@@ -6,8 +6,8 @@ from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError
-from torchcrowd.jobs import events
 from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.events import Gold
 from torchcrowd.jobs.exports import Exporter
 from torchcrowd.jobs.schema import PredictConfig
 from torchcrowd.options import subset
@@ -23,7 +23,7 @@ def run_detection(grader: Grader, config: PredictConfig, context: Context) -> Ou
     dataset = load_dataset(subset(config, DatasetOptions), labelled=False)
     for note in [*dataset.notes, *grader.extraction.notes()]:
         context.say(note)
-    truth = events.read_annotated(config, dataset, context)
+    gold = config.gold and Gold(config, dataset.clips or [], context)
     exporter = Exporter(config, context, dataset.clips or [])
     detections = detect(
         grader,
@@ -42,14 +42,11 @@ def run_detection(grader: Grader, config: PredictConfig, context: Context) -> Ou
     sounds = _row_per_sound(found, grader)
     exporter.write(as_spans(sounds, dataset))
 
-    scores = events.score(
-        sounds, truth, labelled=[classes is not None for classes in grader.classes.values()] == [True]
-    )
+    labelled = [classes is not None for classes in grader.classes.values()] == [True]
+    scores = gold.score(sounds, labelled=labelled) if gold else {}
     headline = {"sounds": len(sounds), "rejected": rejected.event.nunique()} | scores
     if len(rejected):
         context.say(f"{headline['rejected']:,} sounds are unlike every class; they are in rejected.csv.")
-    if scores:
-        context.say(pages.describe_scores(scores))
     summary = pages.label_table(found) if set(grader.scales.values()) == {"nominal"} else recordings.head(20)
     return Outcome(
         title=f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",

@@ -1,74 +1,118 @@
-"""Scoring the sounds that `segment` and `predict --detect` find against --gold."""
+"""Scoring the sounds that `segment`, `predict --detect` and `search` find against --gold."""
 
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.dataset import Dataset
-from torchcrowd.data.manifest import read_manifest
+from torchcrowd.data.audio import Clip
+from torchcrowd.data.locating import Recordings
+from torchcrowd.data.manifest import read_marks
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.events import score_events
+from torchcrowd.evaluation.events import repeated_marks, score_events
 from torchcrowd.jobs.context import Context
 from torchcrowd.jobs.schema import EventOptions
 from torchcrowd.options import subset
 
+# BirdNET's classes that are no event, and the names that Praat and aligners give to pauses.
+BACKGROUND = ("background", "noise", "other", "silence", "nocall", "silent", "sil")
+MAX_REPEATED = 0.05  # of the marks; in a dense dawn chorus, 2 of 5,480 repeat another
 
-def read_annotated(config: EventOptions, dataset: Dataset, context: Context) -> pd.DataFrame | None:
-    """The spans of --gold whose middles lie in the recordings: item, start, end and perhaps label."""
-    if config.gold is None:
-        return None
+
+class Gold:
+    """The marks in `clips`. Each annotator is scored against on the clips that they checked.
+
+    `marks` has item, annotator, start, end and label; `checked` has item and annotator.
+    """
+
+    def __init__(self, config: EventOptions, clips: Sequence[Clip], context: Context) -> None:
+        self.context = context
+        names = BACKGROUND if config.background is None else config.background
+        self.background = [name.casefold() for name in names]
+        rows = _rows_of_clips(config, clips, context)
+        self.checked = rows[["item", "annotator"]].drop_duplicates()
+        # Raven lists a selection once for each channel.
+        marks = rows[rows.inside].drop_duplicates(["item", "annotator", "start", "end", "label"])
+        self.marks = self._without_background(marks, "marks")
+        repeated = repeated_marks(self.marks, ["item", "annotator", "channel", "label"])
+        if repeated.mean() > MAX_REPEATED:
+            raise InputError(
+                f"{config.gold}: {repeated.sum():,} sounds are marked twice, as by two annotators "
+                f"({listing(self.marks['item'][repeated].unique(), 5)}). Give one annotator's "
+                "files, or a manifest that names them: see --rename '{its_name: annotator}'."
+            )
+        if len(annotators := self.checked.annotator.unique()) > 1:
+            context.say(f"Scores pool the counts against each annotator ({listing(annotators)}).")
+        if len(bare := pd.Index([clip.item for clip in clips]).difference(rows["item"])):
+            context.say(
+                f"{len(bare):,} recordings are not in --gold, and are not scored "
+                f"({listing(bare, 5)}). If they hold no sound, give each a row of blank times."
+            )
+
+    def seek(self, labels: pd.Series) -> bool:
+        """Keep only the marks that have these labels, if any has."""
+        sought = self.marks.label.isin(labels)
+        if sought.any():
+            self.marks = self.marks[sought]
+        elif (self.marks.label != "").any():
+            others = listing(self.marks.label.unique())
+            self.context.warn(f"No label of --gold ({others}) is a query's, so only times are scored.")
+        return bool(sought.any())
+
+    def score(self, found: pd.DataFrame, *, labelled: bool, examples: pd.DataFrame | None = None) -> dict[str, float]:
+        """`examples` find themselves, so their places are left out on both sides."""
+        found = self._without_background(found, "found sounds").merge(self.checked, on="item")
+        marks = self.marks
+        if examples is not None:
+            found, marks = _outside(found, examples), _outside(marks, examples)
+        scores = score_events(found, marks)
+        summary = "Against the annotations, event F is {event_f:.3f} (precision {precision:.3f}, recall {recall:.3f})"
+        if labelled and (marks.label != "").any():
+            scores["labelled_event_f"] = score_events(found, marks, labelled=True)["event_f"]
+            summary += ", and {labelled_event_f:.3f} with the labels"
+            if unmarked := sorted(set(found.label) - set(self.marks.label)):
+                self.context.warn(
+                    f"--gold marks no {listing(unmarked)}, so sounds of these classes count as "
+                    "errors. If a class is background, name it with --background."
+                )
+        self.context.say(summary.format(**scores).replace("nan", "undefined") + ".")
+        return scores
+
+    def _without_background(self, spans: pd.DataFrame, noun: str) -> pd.DataFrame:
+        background = spans.label.astype(str).str.casefold().isin(self.background)
+        if background.any():
+            self.context.say(
+                f"{background.sum():,} {noun} are background "
+                f"({listing(spans.label[background].unique())}), and are not scored."
+            )
+        return spans[~background]
+
+
+def _rows_of_clips(config: EventOptions, clips: Sequence[Clip], context: Context) -> pd.DataFrame:
+    """Each clip with all rows of its recording. A mark is `inside` the clip if its middle is."""
+    assert config.gold is not None
     # An annotation file's recording is also sought in this folder.
-    folder = config.audio if config.audio and config.audio.is_dir() else (dataset.clips or [])[0].path.parent
-    manifest = read_manifest(config.gold, replace(subset(config, AudioOptions), audio=folder))
-    if untimed := [clip.item for clip in manifest.clips if clip.start is None or clip.end is None]:
-        raise InputError(
-            f"{config.gold}: {len(untimed):,} items have no start or end ({listing(untimed, 5)}). Give "
-            "--gold a manifest with times, or annotation files, such as 'marks/*.TextGrid'."
-        )
-    spans = manifest.table.filter(["label"]).assign(
-        start=[clip.start for clip in manifest.clips], end=[clip.end for clip in manifest.clips]
+    folder = config.audio if config.audio and config.audio.is_dir() else clips[0].path.parent
+    rows, notes = read_marks(config.gold, replace(subset(config, AudioOptions), audio=folder))
+    for note in notes:
+        context.say(note)
+    recordings = Recordings(clip.path for clip in clips).match(rows.path)
+    parts = pd.DataFrame(
+        [(c.item, c.path.resolve(), c.start or 0, c.end or np.inf, c.channel) for c in clips],
+        columns=["item", "path", "first", "last", "heard"],
     )
-    middles = ((spans.start + spans.end) / 2).to_numpy()
-    channels = np.array([clip.channel for clip in manifest.clips], float)
-    rows = _rows_by_recording([clip.path for clip in manifest.clips], [clip.path for clip in dataset.clips or []])
-    parts = []
-    for clip in dataset.clips or []:
-        own = np.array(rows[clip.path], int)
-        inside = (middles[own] >= (clip.start or 0)) & (middles[own] < (clip.end or np.inf))
-        if clip.channel is not None:
-            inside &= np.isnan(channels[own]) | (channels[own] == clip.channel)
-        parts.append(spans.iloc[own[inside]].assign(item=clip.item))
-    truth = pd.concat(parts, ignore_index=True)
-    if truth.empty:
+    rows = rows.assign(path=rows.path.map(recordings.get)).merge(parts, on="path")
+    rows = rows[rows.heard.isna() | rows.channel.isna() | (rows.heard == rows.channel)]
+    if rows.empty:
         raise InputError(f"{config.gold}: no span lies in a recording of --audio. Check the paths.")
-    if len(bare := dataset.items.difference(truth["item"])):
-        context.say(f"{len(bare):,} recordings have no annotation, and are not scored ({listing(bare, 5)}).")
-    return truth
+    middles = (rows.start + rows.end) / 2
+    return rows.assign(inside=middles.between(rows["first"], rows["last"], inclusive="left"))
 
 
-def score(found: pd.DataFrame, truth: pd.DataFrame | None, *, labelled: bool) -> dict[str, float]:
-    """`labelled_event_f` is added if both sides have labels."""
-    if truth is None:
-        return {}
-    found = found[found["item"].isin(truth["item"])]
-    scores = score_events(found, truth)
-    if labelled and "label" in truth and (truth.label != "").any():
-        scores["labelled_event_f"] = score_events(found, truth, labelled=True)["event_f"]
-    return scores
-
-
-def _rows_by_recording(annotated: list[Path], recordings: list[Path]) -> dict[Path, list[int]]:
-    """A recording that is not annotated itself takes the rows of its copy: the one file of its name and size."""
-    real = {path: path.resolve() for path in {*annotated, *recordings}}
-    rows = defaultdict(list)
-    for row, path in enumerate(annotated):
-        rows[real[path]].append(row)
-    alike = defaultdict(list)
-    for path in filter(Path.is_file, rows.keys() - {real[path] for path in recordings}):
-        alike[path.name, path.stat().st_size].append(rows[path])
-    copies = {key: found[0] for key, found in alike.items() if len(found) == 1}
-    return {path: rows[real[path]] or copies.get((path.name, path.stat().st_size), []) for path in recordings}
+def _outside(spans: pd.DataFrame, places: pd.DataFrame) -> pd.DataFrame:
+    """The spans whose middle is in none of the places."""
+    middles = spans[["item"]].assign(middle=(spans.start + spans.end) / 2)
+    joined = middles.reset_index().merge(places, on="item")
+    return spans.drop(index=joined["index"][joined.middle.between(joined.start, joined.end)])

@@ -4,7 +4,6 @@ A table of places has a row per stretch of a file: `path`, `start`, `end`, `chan
 and `high_hz`. Ids change from run to run, and places do not, so verdicts and names are tied to places.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from torchcrowd.data.audio import Clip
+from torchcrowd.data.locating import Recordings
 from torchcrowd.data.manifest_table import label_column, table_clips
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import BOX_COLUMNS
@@ -40,7 +40,7 @@ def read_places(table: Table) -> pd.DataFrame:
     kept = [position for position, column in enumerate(table.columns) if column != "item"]
     numbers = pa.array(map(str, range(len(table))), pa.string())
     numbered = replace(table, cells=table.cells.select(kept).append_column("item", numbers))
-    clips, _, _ = table_clips(numbered, AudioOptions(rename=getattr(table.options, "rename", None)))
+    clips, *_ = table_clips(numbered, AudioOptions(rename=getattr(table.options, "rename", None)))
     columns = {
         "label": table.find(["query"]) or label_column(table),
         "cluster": table.find(["cluster"]),
@@ -93,12 +93,9 @@ def clips_of(places: pd.DataFrame, items: Iterable[str]) -> list[Clip]:
 
 
 def follow_moves(places: pd.DataFrame, clips: Sequence[Clip]) -> pd.DataFrame:
-    """A file that is gone is taken to be the one among `clips` that has its name, if only one has."""
-    files = {clip.path for clip in clips}
-    namesakes = Counter(file.name for file in files)
-    by_name = {file.name: str(file) for file in files if namesakes[file.name] == 1}
-    gone = [path for path in places.path.unique() if not Path(path).exists()]
-    moved = {path: by_name.get(Path(path).name, path) for path in gone}
+    """With each file that is gone replaced by the one among `clips` that it has become."""
+    found = Recordings(clip.path for clip in clips).match(map(Path, places.path.unique()))
+    moved = {str(old): str(new) for old, new in found.items() if not old.exists()}
     return places.assign(path=pd.array([moved.get(path, path) for path in places.path], "str"))
 
 

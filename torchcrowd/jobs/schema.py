@@ -82,6 +82,9 @@ class EventOptions(ExportOptions, RunOptions):
     """What becomes of the sounds found in whole recordings."""
 
     gold: Path | None = option(None, "A manifest or annotation files, used only to score the sounds by event F.")
+    background: list[str] | None = option(
+        None, "Classes that --gold does not score. Default: `noise`, `background` and the like."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -400,7 +403,8 @@ RULES = [
     Rule(
         "train predict", "tier media rename skip_bad min_samples clip_seconds", "--audio", lambda c: c.audio is not None
     ),
-    Rule("predict", "time_scale reject export add_to", "--detect true", lambda c: c.detect),
+    Rule("segment predict search", "background", "--gold", lambda c: bool(c.gold)),
+    Rule("predict", "time_scale reject export add_to background", "--detect true", lambda c: c.detect),
     Rule("predict", "clip_seconds features labels by", "--detect false", lambda c: not c.detect),
     Rule("train", "pca_variance", "--select pca", lambda c: c.select == "pca"),
     Rule("train", "seeding tie_margin", "--select genetic", lambda c: c.select == "genetic"),

@@ -20,6 +20,7 @@ from torchcrowd.evaluation.terms import average_precisions, words_of_queries
 from torchcrowd.jobs.bands import box_of, share_bands, sound_of_files, with_boxes
 from torchcrowd.jobs.context import Context, Outcome
 from torchcrowd.jobs.corpus import Corpus, FrameSource, channel_column, whole_file
+from torchcrowd.jobs.events import Gold
 from torchcrowd.jobs.exports import Exporter
 from torchcrowd.jobs.places import NO, YES, clips_of
 from torchcrowd.jobs.schema import SearchConfig
@@ -69,13 +70,10 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     per = None if config.per is None else _groups_of(corpus, config.per)
     names = _query_names(queries)
     labelled = bool((queries.table["label"] != "").any())
-    gold = None
-    if config.gold is not None:
-        from torchcrowd.jobs.search_gold import Gold
-
-        if not labelled:
-            raise InputError("--gold scores events, which need labelled examples. Give each of --queries a label.")
-        gold = Gold(config, corpus, names, context)
+    if config.gold and not labelled:
+        raise InputError("--gold scores events, which need labelled examples. Give each of --queries a label.")
+    gold = config.gold and Gold(config, corpus.clips, context)
+    by_label = bool(gold and gold.seek(names))
     context.say(f"{len(names):,} examples of {names.nunique():,} queries; {corpus.describe()}")
 
     boxes = {name: box_of(queries.keep(rows.index).recordings) for name, rows in names.groupby(names, sort=False)}
@@ -115,7 +113,8 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     write_table(events.filter(EVENT_COLUMNS).join(channel_column(events)), context.folder / "events.csv")
     exporter.write(events)
     context.say(f"events.csv has {len(events):,} sounds, each under the label that fits it best.")
-    return _with_events(outcome, events, gold.score(events, own_places) if gold else {})
+    scores = gold.score(events, labelled=by_label, examples=own_places) if gold else {}
+    return _with_events(outcome, events, scores)
 
 
 def _search(

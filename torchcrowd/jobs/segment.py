@@ -7,8 +7,8 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.options import SegmentOptions
-from torchcrowd.jobs import events
 from torchcrowd.jobs.context import Context, Outcome
+from torchcrowd.jobs.events import Gold
 from torchcrowd.jobs.exports import Exporter
 from torchcrowd.jobs.naming import Names
 from torchcrowd.jobs.schema import SegmentConfig
@@ -23,7 +23,7 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
     dataset = load_dataset(subset(config, DatasetOptions), labelled=False)
     for note in dataset.notes:
         context.say(note)
-    truth = events.read_annotated(config, dataset, context)
+    gold = config.gold and Gold(config, dataset.clips or [], context)
     exporter = Exporter(config, context, dataset.clips or [])
     names = Names("segment", config, context, dataset.clips or [])
 
@@ -43,10 +43,8 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
     write_table(replace(segments, table=table).manifest.assign(cluster=table.cluster), context.folder / "segments.csv")
     exporter.write(as_spans(table, dataset))
 
-    scores = events.score(table, truth, labelled=False)
+    scores = gold.score(table, labelled=False) if gold else {}
     headline = {"sounds": len(table), "clusters": table.label.nunique()} | scores
-    if scores:
-        context.say(pages.describe_scores(scores))
     repertoire = pages.label_table(table)
     return Outcome(
         title=f"{len(table):,} sounds in {len(dataset.items):,} recordings",

@@ -11,14 +11,6 @@ EXAMPLES = 3
 MOST_PLAYED, MOST_DRAWN = 12, 24
 
 
-def describe_scores(scores: dict[str, float]) -> str:
-    labelled = f", and {scores['labelled_event_f']:.3f} with the labels" if "labelled_event_f" in scores else ""
-    return (
-        f"Against the annotations, event F is {scores['event_f']:.3f} (precision {scores['precision']:.3f}, "
-        f"recall {scores['recall']:.3f}){labelled}."
-    )
-
-
 def label_table(table: pd.DataFrame) -> pd.DataFrame:
     """A row per label, with its sounds' medians."""
     medians = {name: (name, "median") for name in ("seconds", "low_hz", "high_hz", "confidence")}

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError, by_channel
+from torchcrowd.data.annotations.marks import NO_CALL, Annotation, Export, Span, UnusableError, by_channel
 from torchcrowd.data.files import read_text
 from torchcrowd.data.options import AudioOptions
 
@@ -18,14 +18,14 @@ _CHANNEL = re.compile(r".+\.channel([1-9][0-9]*)")
 
 
 def read(path: Path, options: AudioOptions) -> Annotation:
-    """The region labels. A point label has no length, so it is no clip."""
     channel = int(named[1]) - 1 if (named := _CHANNEL.fullmatch(path.stem)) else None
     spans: list[Span] = []
     scored = False
     for number, line in _lines(path, options):
         if match := LABEL_LINE.fullmatch(line):
             label = _OUR_SCORE.sub("", (match[3] or match[5] or "").strip())
-            spans.append(Span(_number(match[1]), _number(match[2]), label, channel=channel))
+            if match[5] != NO_CALL:
+                spans.append(Span(_number(match[1]), _number(match[2]), label, channel=channel))
             scored |= match[6] is not None
         elif spans and (match := FREQUENCY_LINE.fullmatch(line)):
             low, high = _number(match[1]), _number(match[2])  # -1 is Audacity's "no limit"
@@ -33,7 +33,7 @@ def read(path: Path, options: AudioOptions) -> Annotation:
         else:
             raise UnusableError(f"{path}, line {number}: expected start, end and label between tabs. Correct the line.")
     notes = ["The number after each label, BirdNET's confidence, is unused."] if scored else []
-    return Annotation([span for span in spans if span.start != span.end], notes)
+    return Annotation(spans, notes)
 
 
 def read_timit(path: Path, options: AudioOptions) -> Annotation:
@@ -42,7 +42,7 @@ def read_timit(path: Path, options: AudioOptions) -> Annotation:
         if not (match := TIMIT_LINE.fullmatch(line)):
             raise UnusableError(f"{path}, line {number}: expected first sample, last sample and label. Correct it.")
         spans.append(Span(int(match[1]), int(match[2]), match[3]))
-    return Annotation([span for span in spans if span.start != span.end], in_samples=True)
+    return Annotation(spans, in_samples=True)
 
 
 def write(export: Export) -> list[Path]:

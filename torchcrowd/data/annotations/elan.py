@@ -1,6 +1,5 @@
 """ELAN's annotation documents."""
 
-import mimetypes
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,11 +18,13 @@ from torchcrowd.data.annotations import marks
 from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError
 from torchcrowd.data.files import read_bytes
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.paths import AUDIO_SUFFIXES, compose, local_path
+from torchcrowd.data.paths import AUDIO_SUFFIXES, VIDEO_SUFFIXES, compose, local_path
 from torchcrowd.errors import InputError, listing
 
 _ORDER = ("HEADER", "TIME_ORDER", "TIER", "LINGUISTIC_TYPE", "LOCALE", "LANGUAGE", "CONSTRAINT")
 _SPAN_TYPE, _DETAIL_TYPE, _ONE_TO_ONE = "torchcrowd span", "torchcrowd detail", "Symbolic_Association"
+# ELAN compares these as text, so what the system calls a type, such as audio/wav, will not do.
+_MEDIA_TYPES = {".wav": "audio/x-wav"} | dict.fromkeys(VIDEO_SUFFIXES, "video/*")
 # What our tiers refer to: each element's tag, the attribute that names it, and its attributes.
 _DECLARATIONS = (
     ("LINGUISTIC_TYPE", "LINGUISTIC_TYPE_ID", {"LINGUISTIC_TYPE_ID": _SPAN_TYPE, "TIME_ALIGNABLE": "true"}),
@@ -66,7 +67,7 @@ def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotatio
             label = entry.findtext("ANNOTATION_VALUE", "").strip()
             spans.append(Span(start, end, label, recording, marks.tier_channel(name)))
     guess = marks.tier_choices(chosen)[0] if chosen and options.tier is None else None
-    return Annotation(sorted(spans), notes, marks.tier_choices(tiers), guess)
+    return Annotation(sorted(spans), notes, marks.tier_choices(tiers), guess, checked=[recording])
 
 
 def read_links(path: Path) -> dict[tuple[str, ...], float]:
@@ -86,7 +87,7 @@ def write(export: Export) -> list[Path]:
     else:
         blank = Eaf(author="torchcrowd")
         blank.remove_tier("default")
-        kind = mimetypes.guess_type(export.recording.name)[0] or "audio/*"
+        kind = _MEDIA_TYPES.get(export.recording.suffix.lower(), "audio/*")
         blank.add_linked_file(unquote(export.recording.as_uri()), _relative_link(export.recording, export.home), kind)
         blank.to_file(str(export.path))
         document = _parse(export.path)

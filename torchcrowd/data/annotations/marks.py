@@ -11,6 +11,7 @@ from torchcrowd.data.names import name_key
 from torchcrowd.errors import InputError, listing
 
 TIER = "torchcrowd"
+NO_CALL = "nocall"  # BirdNET's species for a recording in which it found nothing
 _OUR_TIER = re.compile(rf"(?P<family>{TIER}(?: [0-9]+)?)(?: channel (?P<channel>[1-9][0-9]*))?(?: \([0-9]+\))?")
 _DETAIL_TIER = re.compile(rf"{_OUR_TIER.pattern} (?:score|Hz)")
 
@@ -41,6 +42,7 @@ class Annotation:
     """One file's spans. `flag` picks among the `offered` tiers or columns; `guess` is the one taken without it.
 
     `domain` is the time that the file says it covers. With `in_samples`, the spans' times count samples.
+    `checked` has the paths of recordings that the file names without marking a span in them.
     """
 
     spans: list[Span]
@@ -50,6 +52,7 @@ class Annotation:
     flag: str = "--tier"
     domain: tuple[float, float] | None = None
     in_samples: bool = False
+    checked: Sequence[tuple[str, ...]] = ()
 
 
 @dataclass(frozen=True)

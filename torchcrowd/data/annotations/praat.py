@@ -70,12 +70,12 @@ def read(path: Path, options: AudioOptions) -> Annotation:
     """The labelled intervals of one tier."""
     domain, tiers = _load(path, options.encoding)
     tiers = [tier for tier in tiers if not marks.is_detail(tier.name)]
-    intervals = [tier for tier in tiers if tier.kind == "IntervalTier"]
+    intervals = [tier for tier in tiers if tier.kind == "IntervalTier"] or tiers
     chosen = marks.choose_tiers(path, [tier.name for tier in intervals], options.tier)
     spans = [
         replace(span, label=span.label.strip()) for tier in intervals if tier.name in chosen for span in tier.spans
     ]
-    labelled = sorted(span for span in spans if span.label)
+    labelled = sorted(span for span in spans if span.label or span.start == span.end)
     return Annotation(labelled, marks.tier_note(chosen, [tier.name for tier in tiers]), domain=domain)
 
 

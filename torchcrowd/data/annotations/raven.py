@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from torchcrowd.data import names
-from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError
+from torchcrowd.data.annotations.marks import NO_CALL, Annotation, Export, Span, UnusableError
 from torchcrowd.data.audio import probe
-from torchcrowd.data.files import plain_suffix, read_text
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.table import Table
-from torchcrowd.data.tables import WORKBOOK_SUFFIXES, open_table
+from torchcrowd.data.table import Table, escape
+from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
 
 BEGIN, END, OFFSET = "Begin Time (s)", "End Time (s)", "File Offset (s)"
@@ -38,8 +38,6 @@ def is_header(cells: Sequence[str]) -> bool:
 
 def read(path: Path, options: AudioOptions) -> Annotation:
     """One span per selection and channel, timed within its own file."""
-    if _is_only_a_header(path, options):
-        return Annotation([])
     table = open_table(path, options)
     spelling = {_key(name): name for name in _READ}
     headings = [spelling.get(_key(column), column) for column in table.columns]
@@ -64,6 +62,8 @@ def read(path: Path, options: AudioOptions) -> Annotation:
     others = [column for column in table.columns if column and column not in read_columns]
     offered = [column for column in others if _may_be_labels(table, column)]
     label = _label_column(table, offered, options)
+    species = table.find(["Species Code", "Common Name"])
+    no_call = table.text(species) == NO_CALL if species else np.zeros(len(table), bool)
     spans = [
         Span(
             float(start[row]),
@@ -75,12 +75,13 @@ def read(path: Path, options: AudioOptions) -> Annotation:
             float(high[row]) if high[row] > 0 else None,
         )
         for row, text in enumerate(table.text(label) if label else [""] * len(table))
-        if end[row] != begin[row]
+        if not no_call[row]
     ]
     note = f"Labels come from the column {label}." if label else "No column holds labels; see --label_column."
     if unused := [column for column in others if column != label]:
         note += f" Unused columns: {listing(unused, 30)}."
-    return Annotation(spans, [note], offered, None if options.label_column else label, "--label_column")
+    guess = None if options.label_column else label
+    return Annotation(spans, [note], offered, guess, "--label_column", checked=recordings)
 
 
 def write(export: Export) -> list[Path]:
@@ -104,16 +105,13 @@ def _key(heading: str) -> str:
 
 
 def _cell(value: object) -> str:
-    """Raven shows a cell as it stands. Only what would break the row for other readers is quoted."""
+    """Raven shows a cell as it stands. Only what would run in a spreadsheet is escaped, and only
+    what would break the row is quoted. A signed word, such as -ing, runs nothing.
+    """
     text = str(value)
+    if re.match(r"['\s=+@-]", text) and not re.fullmatch(r"[+@-][^\W\d]*", text):
+        text = escape(pa.array([text]))[0].as_py()
     return '"' + text.replace('"', '""') + '"' if re.search(r'^"|[\t\r\n]', text) else text
-
-
-def _is_only_a_header(path: Path, options: AudioOptions) -> bool:
-    if plain_suffix(path) in WORKBOOK_SUFFIXES:
-        return False
-    lines = [line for line in read_text(path, options.encoding).splitlines() if line.strip('\t,;|" ')]
-    return _key(BEGIN) in _key(lines[-1])
 
 
 def _one_row_per_selection(table: Table) -> Table:
@@ -128,7 +126,9 @@ def _one_row_per_selection(table: Table) -> Table:
 
 
 def _may_be_labels(table: Table, column: str) -> bool:
-    if names.name_key(column) in names.REMARKS or _MEASUREMENT.fullmatch(re.sub(r"[\s_]", "", column.casefold())):
+    if names.name_key(column) in (*names.REMARKS, *names.ANNOTATOR):
+        return False
+    if _MEASUREMENT.fullmatch(re.sub(r"[\s_]", "", column.casefold())):
         return False
     cells = table.text(column)
     numbers = cells.str.fullmatch(r"(-?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?)?").all()

@@ -17,7 +17,7 @@ from torchcrowd.data.files import plain_suffix, read_bytes, read_text
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.locating import expected_place, find_recording, refuse_shared
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.spans import read_times
+from torchcrowd.data.spans import names_times, read_times, refuse_headerless
 from torchcrowd.data.table import Table
 from torchcrowd.data.tables import WORKBOOK_SUFFIXES, open_table
 from torchcrowd.errors import InputError, listing
@@ -28,6 +28,7 @@ TIMIT_RATE = 16_000
 # A grid may miss its recording's length by so many seconds, or by such a share: codecs pad, and films outlast sound.
 GRID_TOLERANCE, GRID_SHARE = 0.1, 0.01
 
+_HEAD_BYTES = 1 << 14
 _COLUMNS = ["item", "start", "end", "label"]
 _BY_SUFFIX: dict[str, Reader] = {".textgrid": praat.read, ".eaf": elan.read}
 _TEXT_SUFFIXES = (".txt", ".tsv", ".csv")
@@ -44,7 +45,7 @@ def find_reader(path: Path, options: AudioOptions) -> Reader | None:
     first, *others = _first_lines(path) or [""]
     if suffix not in _TEXT_SUFFIXES:
         return audacity.read_timit if audacity.TIMIT_LINE.fullmatch(first) else None
-    if any(raven.is_header(re.split(r'["\t,;|]', line)) for line in (first, *others)):
+    if any(raven.is_header(_cells(line)) for line in (first, *others)):
         return raven.read
     if not audacity.LABEL_LINE.fullmatch(first):
         return None
@@ -54,16 +55,23 @@ def find_reader(path: Path, options: AudioOptions) -> Reader | None:
 
 
 def is_blank(path: Path) -> bool:
-    """Audacity exports an empty file for a recording with no labels."""
-    return path.suffix.lower() == ".txt" and not _first_lines(path)
+    """For a recording without marks, Audacity exports an empty file, and other tools only a header."""
+    if plain_suffix(path) not in _TEXT_SUFFIXES:
+        return False
+    headers = [names_times(_cells(line)) for line in _first_lines(path) if any(_cells(line))]
+    only_header = sum(headers) == 1 and headers[-1] and path.stat().st_size < _HEAD_BYTES
+    return only_header or not headers
 
 
 def read_annotations(
     files: Sequence[Path], stems: Sequence[str], options: AudioOptions
 ) -> tuple[list[tuple[Clip, str]], list[str]]:
-    """The marked spans as the clips `stem#1`, `stem#2`, ..., each with its label; and notes on how they were read."""
+    """The marked spans as the clips `stem#1`, `stem#2`, ..., each with its label; and notes on how they were read.
+
+    A recording that was checked and found empty is a clip without times, and its label is blank.
+    """
     notes: list[str] = []
-    marked, faults, empty, found = [], [], [], []
+    marked, faults, found = [], [], []
     annotations = {}
     for path, stem in zip(files, stems, strict=True):
         try:
@@ -75,23 +83,34 @@ def read_annotations(
             continue
         annotations[path] = annotation
         notes += annotation.notes
-        empty += [] if spans else [stem]
         found += [(path, max(written, key=len), place) for written, place in recordings.items() if written]
-        for number, span in enumerate(spans, 1):
+        regions = [span for span in spans if span.start != span.end]
+        if len(regions) < len(spans):
+            notes.append(f"{path}: {len(spans) - len(regions):,} points have no length, so give no clip.")
+        for number, span in enumerate(regions, 1):
             where = (recordings[span.recording], span.start, span.end, span.channel, span.low, span.high)
             marked.append((Clip(f"{stem}#{number}", *where), span.label))
+        unmarked = dict.fromkeys(w for w in annotation.checked or [()] if w not in recordings)
+        for number, written in enumerate(unmarked, len(regions) + 1):
+            if recording := find_recording(path, written, options):
+                marked.append((Clip(f"{stem}#{number}", recording.absolute()), ""))
+            else:
+                notes.append(f"{path} marks nothing in a recording that was not found.")
     if faults and not (options.skip_bad and marked):
         skip = "\nOr pass --skip_bad true to go on with the other files." if marked else ""
         raise InputError("\n".join(faults[:100]) + skip)
     refuse_shared(found)
     _refuse_mixed_guesses(annotations)
-    notes = list(dict.fromkeys(notes))
-    notes = notes if len(notes) <= 10 else [*notes[:10], f"{len(notes) - 10:,} more such notes are left out."]
+    notes = brief(notes)
     if faults:
         notes.append("\n  ".join([f"{len(faults):,} annotation files are left out:", *faults]))
-    if empty:
-        notes.append(f"{len(empty):,} annotation files mark no span, so give no clip ({listing(empty)}).")
     return marked, notes
+
+
+def brief(notes: list[str]) -> list[str]:
+    """The first few of many files' notes."""
+    notes = list(dict.fromkeys(notes))
+    return notes if len(notes) <= 10 else [*notes[:10], f"{len(notes) - 10:,} more such notes are left out."]
 
 
 def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOptions) -> pd.DataFrame:
@@ -119,8 +138,12 @@ def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOption
 
 def _first_lines(path: Path) -> list[str]:
     """The ASCII characters of a few lines that are not blank: enough to tell a format, whatever the encoding."""
-    head = read_bytes(path, 1 << 14).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf")
+    head = read_bytes(path, _HEAD_BYTES).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf")
     return [line.strip().decode("ascii", "replace") for line in head.splitlines()[:20] if line.strip()]
+
+
+def _cells(line: str) -> list[str]:
+    return re.split(r'["\t,;|]', line)
 
 
 def _read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotation:
@@ -153,7 +176,7 @@ def _in_recording(path: Path, annotation: Annotation, recording: Path | None, no
         spans = [replace(span, start=span.start / rate, end=span.end / rate) for span in spans]
     elif info and annotation.domain and (origin := grid_origin(path, annotation.domain, info, notes)):
         spans = [replace(span, start=round(span.start - origin, 9), end=round(span.end - origin, 9)) for span in spans]
-    if wrong := [span for span in spans if not 0 <= span.start < span.end]:
+    if wrong := [span for span in spans if not 0 <= span.start <= span.end]:
         span = wrong[0]
         raise UnusableError(f"{path}: the span '{span.label}' runs from {span.start:g} to {span.end:g} s. Correct it.")
     return spans
@@ -198,7 +221,7 @@ def _aligned_tiers(files: list[Path], folder: Path, unit: str, options: AudioOpt
         item = paths.item_of(file, folder)
         spans = _in_recording(file, annotation, recording, [])
         rows += [(item, span.start, span.end, paths.compose(span.label)) for span in spans]
-    return pd.DataFrame(rows, columns=_COLUMNS)
+    return pd.DataFrame(rows, columns=_COLUMNS).query("start < end")
 
 
 def _open_alignments(path: Path, options: AudioOptions) -> Table:
@@ -213,6 +236,7 @@ def _aligned_rows(table: Table, unit: str) -> pd.DataFrame:
     if label := table.find([unit, f"{unit}s", "label", "text"]):
         table = table.keep((table.text(label) != "").to_numpy())
     if label is None or not (times := read_times(table)).roles:
+        refuse_headerless(table)
         raise InputError(f"{table}: it needs the columns item, start, end and {unit}, not {listing(table.columns)}.")
     if len(untimed := np.flatnonzero(np.isnan(times.ends))):
         raise InputError(f"{table.place(untimed[0])}: the {unit} has no end. Give its times, or delete the row.")
