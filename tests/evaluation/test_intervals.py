@@ -6,8 +6,9 @@ from studies.score_intervals import intervals, simulate
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.ceiling import beside_one_rater
-from torchcrowd.evaluation.metrics import Reference, jackknife_prediction, score_prediction
+from torchcrowd.evaluation.metrics import Reference, format_score, jackknife_prediction, score_prediction
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.raters.agreement import measure_agreement
 
 
 def said(right):
@@ -35,6 +36,100 @@ def test_intervals_hold_their_level_with_six_groups():
     studies = [intervals(simulate(rng, 6, 20)) for _ in range(60)]
     covered = [study[key]["low"] <= truth[key]["value"] <= study[key]["high"] for study in studies for key in truth]
     assert 0.91 < np.mean(covered) < 0.98
+
+
+@pytest.mark.parametrize(("groups", "size"), [(2, 30), (10, 1)])
+def test_intervals_hold_their_level_in_the_smallest_studies(groups, size):
+    rng = np.random.default_rng(0)
+    truth = simulate(rng, 20_000 // size, size).jackknife().scores()
+    studies = [simulate(rng, groups, size).jackknife().scores() for _ in range(150)]
+    for metric, true in truth.items():
+        found = pd.DataFrame([study[metric] for study in studies]).dropna()
+        assert len(found) > 140
+        assert ((found["low"] <= true["value"]) & (true["value"] <= found["high"])).mean() > 0.86
+
+
+@pytest.mark.parametrize("noise", [0, 0.01, 0.3, 5])
+@pytest.mark.parametrize(("items", "groups"), [(1, 1), (2, 2), (3, 3), (5, 5), (6, 2), (40, 2), (40, 40)])
+def test_an_interval_is_blank_or_has_width_within_its_range(items, groups, noise):
+    ranges = dict.fromkeys(["accuracy", "macro_f", "auc"], (0, 1))
+    ranges |= dict.fromkeys(["correlation", "weighted_kappa"], (-1, 1))
+    ranges |= {"rmse": (0, 3), "log_likelihood": (-np.inf, 0)}
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        grade = rng.integers(4, size=items)
+        reference = Reference.of_raters(Ratings.coerce(grade, scale="ordinal", classes=range(4)))
+        jackknives = []
+        for _ in range(2):
+            chances = np.eye(4)[grade] + noise * rng.exponential(size=(items, 4)) ** 3
+            chances /= chances.sum(1, keepdims=True)
+            scored = np.log(chances[np.arange(items), grade])
+            prediction = Prediction.of_classes(chances, pd.RangeIndex(4), "ordinal", scored)
+            options = {"rating_counts": np.ones(items), "groups": np.arange(items) % groups}
+            jackknives.append(jackknife_prediction(prediction, reference, **options))
+        scores, gaps = jackknives[0].scores(), jackknives[0].minus(jackknives[1])
+        for metric, (lowest, highest) in ranges.items():
+            widest = highest - lowest
+            for score, least, most in [(scores[metric], lowest, highest), (gaps[metric], -widest, widest)]:
+                if (items < 5 and highest - lowest > 1) or np.isnan(score["low"]):
+                    assert np.isnan([score["low"], score["high"]]).all()
+                    assert "(" not in format_score(score)
+                else:
+                    assert least <= score["low"] <= score["value"] <= score["high"] <= most
+                    assert score["high"] - score["low"] > 1e-13
+
+
+def test_one_error_gives_a_useful_interval_and_two_groups_a_finite_one():
+    truth = np.arange(100.0) % 4
+    guess = np.r_[1, truth[1:]]
+    prediction = Prediction(probabilities=np.eye(4)[guess.astype(int)], expected=guess)
+    scores = score_prediction(prediction, Reference("gold", truth, truth))
+    assert 0.95 < scores["weighted_kappa"]["low"] < scores["weighted_kappa"]["high"] < 1
+    assert 0.95 < scores["correlation"]["low"] < scores["correlation"]["high"] < 1
+    assert scores["rmse"]["high"] < 0.3
+    halves = score_prediction(prediction, Reference("gold", None, truth), groups=np.arange(100) // 50)
+    assert halves["rmse"]["high"] < 2
+
+
+def test_a_perfect_score_of_a_rare_class_is_as_unsure_as_that_class_is_small():
+    rare = np.arange(200) < 2
+    scores = score_prediction(said(rare), Reference("gold", rare.astype(float), None))
+    assert scores["accuracy"]["low"] > 0.97
+    assert 0.5 < scores["auc"]["low"] < 0.75
+    assert 0.5 < scores["macro_f"]["low"] < 0.75
+
+
+def test_a_log_density_may_be_above_zero():
+    densities = np.random.default_rng(0).normal(2, 1, 30)
+    prediction = Prediction(expected=densities, log_likelihood=densities)
+    score = score_prediction(prediction, Reference("gold", None, densities), rating_counts=np.ones(30))
+    wanted = stats.ttest_1samp(densities, 0).confidence_interval()
+    assert (score["log_likelihood"]["low"], score["log_likelihood"]["high"]) == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize(
+    ("score", "text"),
+    [
+        ((0.712, 0.651, 0.768), "0.712 (0.65 to 0.77)"),
+        ((0.9991, 0.9987, 0.9994), "0.9991 (0.9987 to 0.9994)"),
+        ((1, np.nan, np.nan), "1.000"),
+    ],
+)
+def test_rounding_never_shows_an_interval_without_width(score, text):
+    assert format_score(dict(zip(["value", "low", "high"], score, strict=True))) == text
+
+
+@pytest.mark.parametrize("noise", [0, 0.5, 5])
+@pytest.mark.parametrize("items", [2, 3, 10])
+def test_an_interval_of_agreement_is_blank_or_has_width_below_one(items, noise):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        sheet = rng.normal(size=(items, 1)) + noise * rng.normal(size=(items, 3))
+        for score in measure_agreement(Ratings.coerce(sheet, scale="continuous")).values():
+            if score["value"] is not None:
+                assert score["value"] <= 1 + 1e-9
+                assert np.isnan(score["low"]) == (items < 10 or not noise)
+                assert np.isnan(score["low"]) or score["low"] < score["high"] <= 1
 
 
 def test_each_rating_meets_the_other_raters_and_never_its_own_retest():

@@ -63,4 +63,4 @@ def _other_raters(ratings: Ratings, origin: np.ndarray, own_count: np.ndarray, r
         own_sum = np.bincount(origin, own_count * ratings.numbers.numpy())[origin[rows]]
         own_total = np.bincount(origin, own_count)[origin[rows]]
         mean = (ratings.mean().numpy()[item] * totals - own_sum) / (totals - own_total)
-    return Reference.of_votes("the other raters", votes, mean)
+    return Reference.of_votes("the other raters", votes, mean, ratings.classes)

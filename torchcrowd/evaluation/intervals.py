@@ -3,11 +3,14 @@
 With G groups, the variance is (G - 1) / G times the summed squared deviations of the scores that leave one group out,
 and the quantile is Student's with G - 1 degrees of freedom. Unlike bootstrap percentiles, this holds its level with a
 handful of groups, and with groups of unequal size.
+
+Wilson's form keeps an interval within its metric's range. It is NaN if the score hangs on one
+group. Except for shares, it is also NaN if the items are few or no group changes the score.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy.special import stdtrit
@@ -15,11 +18,19 @@ from scipy.special import stdtrit
 MOST_BLOCKS, FEWEST_BLOCKS = 500, 100
 CELLS_IN_ALL = 2_000_000  # blocks x rows x classes, which bounds the time
 CELLS_AT_ONCE = 2_000_000  # blocks x rows, which bounds the memory
-NEARLY_ONE = 1 - 1e-9
+MIN_ITEMS = 5
+ROUNDING = 1e-12
+SIDES = np.array([-1, 1])
 
 SHARES = ("accuracy", "macro_f", "auc")
-CORRELATIONS = ("correlation", "weighted_kappa")
+RANGES = dict.fromkeys(SHARES, (0.0, 1.0)) | {
+    "correlation": (-1.0, 1.0),
+    "weighted_kappa": (-1.0, 1.0),
+    "rmse": (0.0, math.inf),
+    "log_likelihood": (-math.inf, math.inf),  # a density may pass 1
+}
 
+Range = tuple[float, float]
 Metric = Callable[[np.ndarray], np.ndarray]  # from weights [samples, rows] to scores [samples]
 Score = dict[str, float]  # `value`, `low` and `high`
 Scores = dict[str, Score]
@@ -27,10 +38,16 @@ Scores = dict[str, Score]
 
 @dataclass(frozen=True)
 class Jackknife:
-    """By metric, [1 + blocks]: the score of all the `items`, then its value without each block of groups."""
+    """By metric, [1 + blocks]: the score of all the `items`, then its value without each block of groups.
+
+    `balanced_items` in classes of one size would tell as much of a mean over classes as these do.
+    `ranges` has those that the scale makes narrower than `RANGES`.
+    """
 
     samples: dict[str, np.ndarray]
     items: int
+    balanced_items: float = math.nan
+    ranges: dict[str, Range] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -51,27 +68,40 @@ class Jackknife:
         return cls({name: np.concatenate(found) for name, found in batches.items()}, math.ceil(weight.sum()))
 
     def without(self, *metrics: str) -> "Jackknife":
-        return Jackknife({name: found for name, found in self.samples.items() if name not in metrics}, self.items)
+        kept = {name: found for name, found in self.samples.items() if name not in metrics}
+        return replace(self, samples=kept)
 
     def scores(self) -> Scores:
-        """Each interval stays within its metric's range. It is NaN if the score hangs on one group."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            return {name: _score(found[0], self._interval(name, found)) for name, found in self.samples.items()}
+            return {name: _score(found[0], self._interval(name)) for name, found in self.samples.items()}
 
     def minus(self, other: "Jackknife") -> Scores:
         """Paired differences from another prediction of the same items, on the metrics that both have."""
-        with np.errstate(invalid="ignore"):
-            gaps = {name: found - other.samples[name] for name, found in self.samples.items() if name in other.samples}
-            return {name: _score(gap[0], _student(gap)) for name, gap in gaps.items()}
+        differences = {}
+        for name, own in self.samples.items():
+            if name not in other.samples:
+                continue
+            widest = np.ptp(self.ranges.get(name, RANGES[name]))
+            size = np.abs(own).max() if math.isinf(widest) else widest
+            with np.errstate(invalid="ignore"):
+                gaps = own - other.samples[name]
+                margin = _margin(gaps, size) if self.items >= MIN_ITEMS else math.nan
+            differences[name] = _score(gaps[0], (gaps[0] + SIDES * margin).clip(-widest, widest))
+        return differences
 
-    def _interval(self, metric: str, samples: np.ndarray) -> np.ndarray:
-        if metric in SHARES:
-            return _wilson(samples, self.items)
-        if metric in CORRELATIONS:
-            return np.tanh(_student(np.arctanh(samples.clip(-NEARLY_ONE, NEARLY_ONE))))
+    def _interval(self, metric: str) -> np.ndarray:
+        samples = self.samples[metric]
+        lowest, highest = self.ranges.get(metric, RANGES[metric])
+        if metric in SHARES and np.ptp(samples[1:]) <= ROUNDING:  # such as a perfect score
+            trials = self.items if metric == "accuracy" else self.balanced_items
+            return _wilson(samples[0], _quantile(samples) ** 2 / trials, 1)
+        if metric not in SHARES and self.items < MIN_ITEMS:
+            return np.full(2, np.nan)
         if metric == "rmse":
-            return np.exp(_student(np.log(samples.clip(np.finfo(float).tiny))))
-        return _student(samples)
+            return np.sqrt(_bounded(samples**2, math.inf)).clip(max=highest)
+        if math.isinf(highest):
+            return samples[0] + SIDES * _margin(samples, np.abs(samples).max())
+        return highest - _bounded(highest - samples, highest - lowest)[::-1]
 
 
 def _score(value: float, interval: np.ndarray) -> Score:
@@ -79,21 +109,25 @@ def _score(value: float, interval: np.ndarray) -> Score:
     return {"value": float(value), "low": float(np.minimum(low, value)), "high": float(np.maximum(high, value))}
 
 
-def _variance_and_quantile(samples: np.ndarray) -> tuple[float, float]:
-    freedom = len(samples) - 2
-    return freedom * samples[1:].var(), stdtrit(freedom, 0.975)
+def _quantile(samples: np.ndarray) -> float:
+    return stdtrit(len(samples) - 2, 0.975)
 
 
-def _student(samples: np.ndarray) -> np.ndarray:
-    variance, quantile = _variance_and_quantile(samples)
-    return samples[0] + np.array([-1, 1]) * quantile * np.sqrt(variance)
+def _margin(samples: np.ndarray, size: float) -> float:
+    """Student's half-width. NaN if the samples differ only as numbers of this `size` round."""
+    if np.ptp(samples[1:]) <= ROUNDING * size:
+        return math.nan
+    return _quantile(samples) * np.sqrt((len(samples) - 2) * samples[1:].var())
 
 
-def _wilson(samples: np.ndarray, items: int) -> np.ndarray:
-    """Wilson's interval, for the number of independent trials that would give this variance."""
-    share = samples[0]
-    variance, quantile = _variance_and_quantile(samples)
-    trials = items if variance < 1e-20 else share * (1 - share) / variance  # a perfect score does not vary
-    pull = quantile**2 / np.float64(trials)
-    half_width = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return ((share + pull / 2 + np.array([-1, 1]) * half_width) / (1 + pull)).clip(0, 1)
+def _bounded(samples: np.ndarray, limit: float) -> np.ndarray:
+    """Wilson's interval with the jackknife's variance, for a score from 0 to `limit`."""
+    value = samples[0]
+    margin = _margin(samples, value if math.isinf(limit) else limit)
+    return _wilson(value, margin**2 / (value * (1 - value / limit)), limit)
+
+
+def _wilson(value: float, pull: float, limit: float) -> np.ndarray:
+    """The two roots of (x - value)² = pull x (1 - x / limit). `limit` may be infinite."""
+    half_width = np.sqrt(pull * value * (1 - value / limit) + pull**2 / 4)
+    return ((value + pull / 2 + SIDES * half_width) / (1 + pull / limit)).clip(0, limit)

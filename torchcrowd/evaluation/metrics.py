@@ -16,6 +16,7 @@ from torchcrowd.evaluation.prediction import Prediction, median_grade, median_gr
 
 CONFIDENCE_BINS = 10
 LEAST_PROBABILITY = 1e-12
+MAX_DIGITS = 9
 ROUNDING = 1e-12  # a variance this small beside the mean square is that of a constant
 
 
@@ -24,13 +25,15 @@ class Reference:
     """What predictions are scored against: a class position and a number per item, NaN where unknown.
 
     A nominal scale has no `numbers`, and a continuous one no `labels`. Where raters tie, `tied` [items, classes]
-    marks the answers that share an item's credit, of which `labels` holds one.
+    marks the answers that share an item's credit, of which `labels` holds one. `span` is the
+    distance between the lowest and highest possible grade.
     """
 
     name: str
     labels: np.ndarray | None
     numbers: np.ndarray | None
     tied: np.ndarray | None = None
+    span: float = np.inf
 
     @classmethod
     def of_gold(cls, answers: Any, ratings: Ratings) -> Self:
@@ -40,7 +43,7 @@ class Reference:
             return cls("gold", None, answers)
         levels = np.append(class_levels(ratings.classes), np.nan)
         numbers = levels[np.nan_to_num(answers, nan=-1).astype(int)] if ratings.scale == "ordinal" else None
-        return cls("gold", answers, numbers)
+        return cls("gold", answers, numbers, span=float(np.ptp(levels[:-1])))
 
     @classmethod
     def of_raters(cls, ratings: Ratings) -> Self:
@@ -48,17 +51,18 @@ class Reference:
         votes = None if ratings.classes is None else ratings.votes().cpu().numpy()
         mean = None if ratings.scale == "nominal" else ratings.mean().cpu().numpy()
         plain = {"nominal": "vote", "ordinal": "median and mean", "continuous": "mean"}[ratings.scale]
-        return cls.of_votes("the labels" if ratings.totals().max() <= 1 else f"the raters' plain {plain}", votes, mean)
+        name = "the labels" if ratings.totals().max() <= 1 else f"the raters' plain {plain}"
+        return cls.of_votes(name, votes, mean, ratings.classes)
 
     @classmethod
-    def of_votes(cls, name: str, votes: np.ndarray | None, mean: np.ndarray | None) -> Self:
+    def of_votes(cls, name: str, votes: np.ndarray | None, mean: np.ndarray | None, classes: pd.Index | None) -> Self:
         """`votes` is [items, classes] and `mean` [items]. Grades have both."""
         if votes is None:
             return cls(name, None, mean)
         ordered = mean is not None
         tied = median_grades(votes) if ordered else votes == votes.max(1, keepdims=True)
         labels = np.where(votes.any(1), median_grade(votes) if ordered else votes.argmax(1), np.nan)
-        return cls(name, labels, mean, tied)
+        return cls(name, labels, mean, tied, float(np.ptp(class_levels(classes))))
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         labels, numbers, tied = (None if v is None else v[rows] for v in (self.labels, self.numbers, self.tied))
@@ -117,16 +121,29 @@ def jackknife_prediction(
         group = np.arange(len(group))
     weight = np.ones(len(group)) if weight is None else weight[known]
     classes = 1 if prediction.probabilities is None else prediction.probabilities.shape[1]
-    return Jackknife.of(metrics, group, weight, classes=classes, seed=seed)
+    jackknife = Jackknife.of(metrics, group, weight, classes=classes, seed=seed)
+    if reference.labels is None:
+        return jackknife
+    sizes = np.bincount(reference.labels[known].astype(int), weight)
+    sizes = sizes[sizes > 0]
+    balanced_items = float(len(sizes) ** 2 / (1 / sizes).sum())
+    ranges = {"log_likelihood": (-np.inf, 0.0), "rmse": (0.0, reference.span)}
+    return replace(jackknife, balanced_items=balanced_items, ranges=ranges)
 
 
 def format_score(score: Score, *, signed: bool = False) -> str:
-    """Such as `0.712 (0.65 to 0.77)`, or `+0.021 (-0.002 to +0.044)`. What is undefined is left out."""
+    """Such as `0.712 (0.65 to 0.77)`, or `+0.021 (-0.002 to +0.044)`. What is undefined is left out.
+
+    A narrow interval gets as many decimals as tell its ends apart.
+    """
     if np.isnan(score["value"]):
         return ""
-    value, bound = ("+z.3f", "+z.3f") if signed else ("z.3f", "z.2f")
-    interval = "" if np.isnan(score["low"]) else f" ({score['low']:{bound}} to {score['high']:{bound}})"
-    return f"{score['value']:{value}}{interval}"
+    sign = "+" if signed else ""
+    for digits in range(3 if signed else 2, MAX_DIGITS + 1):
+        low, high = (f"{score[end]:{sign}z.{digits}f}" for end in ("low", "high"))
+        if low != high:
+            return f"{score['value']:{sign}z.{max(digits, 3)}f} ({low} to {high})"
+    return f"{score['value']:{sign}z.3f}"
 
 
 def reliability_table(

@@ -14,6 +14,7 @@ from torchcrowd.raters.dependence import Retests, find_retests, same_class_total
 DRAWS = 1000
 # Past this many items, random blocks of them are resampled instead: the same interval, at a fixed cost.
 MOST_BLOCKS = 400
+MIN_ITEMS = 10  # with five, a 95% bootstrap interval of alpha holds the truth in 75% of studies
 
 Statistics = dict[str, np.ndarray]
 
@@ -43,7 +44,7 @@ def measure_agreement(ratings: Ratings, *, seed: int = 0, retests: Retests | Non
             numbers = sample.value if ratings.classes is None else ratings.levels.numpy()[sample.value]
             distances = _mid_ranks(sample) if ratings.scale == "ordinal" else numbers
             statistics |= {"krippendorff_alpha": _interval_alpha(sample, distances)} | _intraclass(sample, numbers)
-    return {name: _with_interval(values) for name, values in statistics.items()}
+    return {name: _with_interval(values, len(sample.sizes)) for name, values in statistics.items()}
 
 
 def retest_reliability(ratings: Ratings, retests: Retests, seed: int = 0) -> tuple[np.ndarray, dict[str, Any]]:
@@ -70,7 +71,7 @@ def retest_reliability(ratings: Ratings, retests: Retests, seed: int = 0) -> tup
     block = np.unique(ratings.item.numpy()[retests.later], return_inverse=True)[1] % MOST_BLOCKS
     weights = _draws(block.max() + 1, np.random.default_rng(seed))
     pooled = [weights @ np.bincount(block, part) for part in pairs]
-    return 1 - own[0] / own[1], _with_interval(1 - pooled[0] / pooled[1])
+    return 1 - own[0] / own[1], _with_interval(1 - pooled[0] / pooled[1], block.max() + 1)
 
 
 def _draws(blocks: int, rng: np.random.Generator) -> np.ndarray:
@@ -157,16 +158,19 @@ def _intraclass(sample: _Bootstrap, numbers: np.ndarray) -> Statistics:
     offsets = (of_raters[0] / items[0] / pivot) - residual / items
     return statistics | {
         "icc2": (between - residual) / (between + (raters - 1) * residual + raters * offsets),
-        "icc2k": (between - residual) / (between + offsets),
+        "icc2k": (between - residual) / (between + offsets).clip(0),  # or it would pass 1
         "icc3": (between - residual) / (between + (raters - 1) * residual),
         "icc3k": 1 - residual / between,
     }
 
 
-def _with_interval(values: np.ndarray) -> dict[str, Any]:
+def _with_interval(values: np.ndarray, items: int) -> dict[str, Any]:
+    """The interval is NaN if the items are few, or if every draw gives the same."""
     if not np.isfinite(values[0]):
         return _undefined("the items do not differ")
     low, high = np.quantile(values[np.isfinite(values)], [0.025, 0.975])
+    if items < MIN_ITEMS or high - low < 1e-12:
+        low = high = np.nan
     return {"value": float(values[0]), "low": float(low), "high": float(high)}
 
 
