@@ -166,7 +166,9 @@ def _parse_flags(command: str, words: list[str]) -> dict[str, Any]:
         parser.error(f"{twice} is given twice. Give it once; a flag that takes several values takes them as [a,b]")
     flags = {POSITIONAL if name == "folder" else name: value for name, value in vars(parsed).items()}
     flags = {name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in flags.items()}
-    return {name: None if value == "null" else value for name, value in flags.items()}
+    # `null` unsets a flag, but it is also what jsPsych writes for a missing answer.
+    unset = [name for name, value in flags.items() if value == "null" and name != "missing"]
+    return flags | dict.fromkeys(unset)
 
 
 def _normalised(word: str) -> str:

@@ -43,8 +43,10 @@ def test_answers_join_any_layout(text, flags, tmp_path):
 
 def test_a_folder_may_hold_both_and_a_decimal_comma_is_followed(tmp_path):
     (tmp_path / "old.csv").write_text("item;annotator;label\na;ann;1,5\nb;ann;2,25\n")
-    save(tmp_path / "new.csv", [("a", "ben", "0.125")])
-    assert read(tmp_path)["label"] == [("a", "ann", "1.5"), ("a", "ben", "0.125"), ("b", "ann", "2.25")]
+    save(tmp_path / "new.csv", [("a", "ben", "1.125")])
+    for decimal in ("auto", "comma"):
+        found = read(tmp_path, decimal=decimal)["label"]
+        assert found == [("a", "ann", "1.5"), ("a", "ben", "1.125"), ("b", "ann", "2.25")]
 
 
 def test_traits_join_columns_of_traits_and_need_no_flag_alone(tmp_path):
@@ -58,7 +60,7 @@ def test_traits_join_columns_of_traits_and_need_no_flag_alone(tmp_path):
         read(saved, traits=["B"])
 
 
-@pytest.mark.parametrize("flags", [{}, {"ticks": True, "classes": ["angry", "sad"]}])
+@pytest.mark.parametrize("flags", [{"ticks": True}, {"ticks": True, "classes": ["angry", "sad"]}])
 def test_yes_or_no_for_a_tag_adds_to_the_ticks(flags, tmp_path):
     (tmp_path / "old.csv").write_text("item,annotator,label\na,ann,angry;sad\nb,ann,sad\nc,ann,angry\n")
     saved = save(tmp_path / "new.csv", [("b", "ben", "angry", "yes"), ("b", "ben", "sad", "")])

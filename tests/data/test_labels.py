@@ -88,17 +88,16 @@ def test_one_sheet_or_file_per_rater(tmp_path, save, said):
     assert said(tmp_path / "panel") == RATED
 
 
+@pytest.mark.parametrize("options", [{}, {"traits": ["G", "R"]}, {"layout": "wide"}])
 @pytest.mark.parametrize(
-    "header",
-    [
-        "item,r1_G,r1_R,r2_G,r2_R",
-        "item,G r1,R r1,G r2,R r2",
-        ",r1,,r2,\nitem,G,R,G,R",
-        "item,r1,,r2,\n,G,R,G,R",
-        ",r1,r1,r2,r2\n,G,R,G,R\nitem,,,,",
-        "Spring panel\n,r1,r1,r2,r2\nitem,G,R,G,R",
-    ],
+    "header", [",r1,,r2,\nitem,G,R,G,R", "item,r1,,r2,\n,G,R,G,R", ",r1,r1,r2,r2\n,G,R,G,R\nitem,,,,"]
 )
+def test_a_header_of_two_rows_is_refused(header, options, save, said):
+    with pytest.raises(InputError, match="heading"):
+        said(save(f"{header}\na,0,1,0,2\nb,3,2,2,\n"), **options)
+
+
+@pytest.mark.parametrize("header", ["item,r1_G,r1_R,r2_G,r2_R", "item,G r1,R r1,G r2,R r2"])
 def test_rater_by_trait_headers(header, save, said):
     path = save(f"{header}\na,0,1,0,2\nb,3,2,2,\n")
     assert said(path, "G", traits=["G", "R"]) == [("a", "r1", 0), ("a", "r2", 0), ("b", "r1", 3), ("b", "r2", 2)]
@@ -121,7 +120,7 @@ def test_traits_share_their_items_and_raters(save):
         (["2", "2.0", " 2 ", "2,0", "10"], {}, "nominal", [2, 10], [0, 0, 0, 0, 1]),
         (["10", "-3"], {}, "nominal", [-3, 10], [1, 0]),
         (["007", "010", "7"], {}, "nominal", ["007", "010"], [0, 1, 0]),
-        (["NA", "None", "EU"], {}, "nominal", ["EU", "NA", "None"], [1, 2, 0]),
+        (["NA", "None", "EU"], {"missing": []}, "nominal", ["EU", "NA", "None"], [1, 2, 0]),
         (["True", "False"], {}, "nominal", ["False", "True"], [1, 0]),
         (["0.5", "0.25", "1"], {}, "continuous", None, [0.5, 0.25, 1]),
         (["0", "100", "-50"], {"scale": "continuous"}, "continuous", None, [0, 100, -50]),
@@ -174,7 +173,7 @@ def test_the_notes_say_what_was_inferred(save):
     ("content", "options", "message"),
     [
         ("1\t1\t3\n1\t2\t2\n", {}, "--columns"),
-        ("item,Age,Ann,Ben\na,31,1,1\nb,64,2,2\n", {}, r'not raters: Age.*--raters "\[Ann,Ben\]"'),
+        ("item,Age,Ann,Ben\na,31,1,1\nb,64,2,2\n", {}, r'not raters: Age.*--ignore_columns "\[Age\]"'),
         ("item,Alter,Ann,Ben\na,31,1,1\nb,64,2,2\nc,45,0,0\n", {}, "not raters: Alter"),
         ("item,Ort,Ann,Ben\na,Ulm,x,x\nb,Kiel,y,y\nc,Ulm,x,y\n", {}, "not raters: Ort"),
         ("item,sad,happy\na,3,0\nb,0,4\nc,1,2\n", {}, "--layout counts"),

@@ -107,7 +107,7 @@ def test_a_column_that_may_be_a_count_or_a_speaker_is_asked_about(load):
 def test_columns_that_only_look_like_speakers_are_no_group(load):
     long = PANEL.melt(ignore_index=False, var_name="subject", value_name="label")
     assert load(long, annotator_column="subject").groups is None
-    assert load(long, layout="long").groups is None
+    assert load(long, layout="long", ignore_columns=["subject"]).groups is None
     who = pd.DataFrame({"speaker": np.array(list("wxyz"))[GRADE]}, ITEMS)
     assert load(who).groups is None and load(who, NOISE.join(who)).groups is None
     assert load(PLAIN, NOISE.assign(speaker="ann")).groups is None

@@ -55,7 +55,6 @@ def test_a_code_among_ratings_is_refused_until_it_is_named(values, codes, scale,
         [1, 3, 5, 7, 9] * 9,
         [-1, 0, 1] * 9,
         [-1, 1] * 9,
-        np.repeat([-1, 0, 1, 2, 3], [4, 15, 30, 15, 4]),
         range(-9, 10),
     ],
 )

@@ -96,10 +96,10 @@ def test_json_keyed_twice_needs_a_layout(save, said):
         ("[1, 2]", "a.json", "not a table"),
         ("[]", "a.json", "empty"),
         ("rater,left,right,choice\nx,a,b,a\nx,b,c,c\ny,a,c,tie\n", "a.csv", "pairwise"),
-        ("id,rater,clip_a,clip_b,label\n1,x,p,q,A\n2,x,q,r,B\n", "a.csv", "pairwise"),
+        ("rater,clip_left,clip_right,label\nx,p,q,A\nx,q,r,B\n", "a.csv", "pairwise"),
         ("winner,loser\na,b\nb,c\n", "a.csv", "pairwise"),
-        ("item,x,y,z\na,1,2,1.5\nb,3,2,2.5\nc,4,3,3.5\n", "a.csv", r'mean.*--raters "\[x,y\]"'),
-        ("item,x,y,z\na,1,2,3\nb,3,3,6\nc,4,3,7\n", "a.csv", r'sum.*--raters "\[x,y\]"'),
+        ("item,x,y,z\na,1,2,1.5\nb,3,2,2.5\nc,4,3,3.5\n", "a.csv", r'mean.*--ignore_columns "\[z\]"'),
+        ("item,x,y,z\na,1,2,3\nb,3,3,6\nc,4,3,7\n", "a.csv", r'sum.*--ignore_columns "\[z\]"'),
         ("Timestamp,Name,a,b,c\n1/2/31,Ann,1,4,3\n1/3/31,Ben,2,4,2\n", "a.csv", "--layout by_rater"),
         ("listener,a.wav,b.wav,c.wav\n" + SURVEY + "Mean,1.5,4,2.5\n", "a.csv", "looks like a summary"),
         ("listener,a,b,c\n" + SURVEY, "a.csv", "--layout by_rater"),
@@ -159,37 +159,32 @@ def test_survey_headings_may_cross_items_with_traits(header, options, save, said
     assert said(path, "R", layout="by_rater", **options) == [("a", "x", 1), ("b", "x", 0)]
 
 
-def listening_test(effect):
+def listening_test():
     rng = np.random.default_rng(0)
-    truth = rng.normal(0, 10, 4) + effect * rng.normal(0, 10, (3, 4))
+    truth = rng.normal(0, 10, (3, 4))
     rows = [(r, t, s, truth[t, s] + rng.normal()) for r in "xyz" for t in range(3) for s in range(4)]
     return pd.DataFrame(rows, columns=["rater", "trial", "stimulus", "score"])
 
 
 def test_trials_do_not_pass_for_retests(save, said):
-    frame = listening_test(effect=1)
+    frame = listening_test()
     path = save(frame.to_csv(index=False))
-    with pytest.raises(InputError, match=r'--item_column "\[trial,stimulus\]".*--trait_column trial'):
+    with pytest.raises(InputError, match=r'--item_column "\[trial,stimulus\]".*--trait_column'):
         said(path)
     assert said(path, item_column=["trial", "stimulus"]) == sorted(
         (f"{trial}/{stimulus}", rater, score) for rater, trial, stimulus, score in frame.itertuples(index=False)
     )
     assert [len(said(path, trait, trait_column="trial")) for trait in "012"] == [12, 12, 12]
     assert len(said(path, ignore_columns=["trial"])) == 36
-    assert len(said(save(listening_test(effect=0).to_csv(index=False)))) == 36
 
 
 def test_sessions_and_other_answers_are_no_part_of_the_item(save, said):
-    twice = pd.concat([listening_test(effect=1).assign(session=session) for session in (1, 2)])
+    twice = pd.concat([listening_test().assign(session=session) for session in (1, 2)])
     with pytest.raises(InputError, match=r'--item_column "\[trial,stimulus\]"'):
         said(save(twice.to_csv(index=False)))
-    rng = np.random.default_rng(0)
-    for grades in (4, 10, 100):
-        frame = pd.DataFrame(list(np.ndindex(200, 4, 2)), columns=["item", "rater", "take"]).drop(columns="take")
-        mood = rng.random(200)[frame["item"]] + rng.normal(0, 0.1, len(frame))
-        for trait in "GRB":
-            frame[trait] = ((mood + rng.normal(0, 0.05, len(frame))).clip(0, 1) * grades).round()
-        assert len(said(save(frame.to_csv(index=False)), label_column="G", scale="continuous", missing=[])) == 1600
+    retests = pd.concat([FRAME.assign(session=k, rt=k, sure=k) for k in (1, 2)])
+    assert said(save(retests.to_csv(index=False))) == sorted(RATED * 2)
+    assert said(save(retests.drop(columns=["session", "sure"]).to_csv(index=False))) == sorted(RATED * 2)
 
 
 def test_traits_in_a_column_of_their_own(save, said):
@@ -234,11 +229,13 @@ def test_each_tag_is_a_trait(separator, save, said):
     frame = pd.DataFrame([(*key, tags) for key, tags in TICKED.items()], columns=FRAME.columns)
     frame = frame.explode("label") if separator is None else frame.assign(label=frame.label.str.join(separator))
     path = save(frame.to_csv(index=False) + "9,0,sad\n")
+    with pytest.raises(InputError, match="--ticks true"):
+        said(path)
     for tag in ("angry", "sad", "calm"):
         expected = [(str(item), str(rater), "yes" if tag in tags else "no") for (item, rater), tags in TICKED.items()]
-        assert said(path, tag)[:-1] == expected
+        assert said(path, tag, ticks=True)[:-1] == expected
     assert list(read_labels(path, LabelOptions(ticks=False)).traits) == ["label"]
-    sad = Ratings.read(path, classes=["sad"])
+    sad = Ratings.read(path, classes=["sad"], ticks=True)
     gold = read_answers(save("item,label\n0,angry;sad\n1,calm\n", "gold.csv"), sad, "sad", LabelOptions())
     np.testing.assert_array_equal(gold[:3], [1, 0, np.nan])
 

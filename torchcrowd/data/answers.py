@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from torchcrowd.data import names
 from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn
@@ -32,10 +31,9 @@ def is_saved(rated: RatingColumn) -> bool:
 
 
 def answer_columns(files: Sequence[Path], options: LabelOptions, beside: Sequence[RatingColumn]) -> list[RatingColumn]:
-    """A column for each file and trait. `beside` are the other ratings, whose decimal mark these take."""
+    """A column for each file and trait. `beside` are the other ratings."""
     columns = []
     for table in _latest_answers(files, options):
-        table = _with_decimal_mark(table, options, beside)
         traits, trait_column = _traits_of(table), table.find(["trait"])
         # The tags that are ticked for a trait are called `trait tag`.
         tag_prefixes = tuple(f"{trait} " for trait in options.traits or [] if beside)
@@ -73,7 +71,10 @@ def _open_page(file: Path, options: LabelOptions) -> Table:
     headings = [spelling.get(column, column) for column in table.columns]
     if absent := [column for column in COLUMNS if column not in (*headings, "trait")]:
         raise InputError(f"{file}: a listening page saved it, but it lacks {listing(absent)}. Save it again.")
-    return replace(table, cells=table.cells.rename_columns(headings))
+    table = replace(table, cells=table.cells.rename_columns(headings))
+    # Under the --decimal comma of another file, 1.125 would be a thousand; 1.1250 cannot be.
+    labels = table.text("label").str.replace(r"^(-?\d+\.\d{3})$", r"\g<1>0", regex=True)
+    return table.with_text("label", labels)
 
 
 def _latest_answers(files: Sequence[Path], options: LabelOptions) -> list[Table]:
@@ -91,15 +92,3 @@ def _latest_answers(files: Sequence[Path], options: LabelOptions) -> list[Table]
 
 def _traits_of(table: Table) -> pd.Series:
     return table.filled("trait") if "trait" in table.columns else pd.Series(ONLY_TRAIT, range(len(table)), dtype="str")
-
-
-def _with_decimal_mark(table: Table, options: LabelOptions, beside: Sequence[RatingColumn]) -> Table:
-    labels = table.text("label")
-    fractions = labels.str.fullmatch(r"-?\d+\.\d+")
-    if not fractions.any() or options.decimal == "point":
-        return table
-    with_commas = (rated.table.text(rated.column).str.fullmatch(r"-?\d+,\d+").any() for rated in beside)
-    if options.decimal != "comma" and not any(with_commas):
-        return table
-    respelt = pa.array(labels.mask(fractions, labels.str.replace(".", ",")))
-    return replace(table, cells=table.cells.set_column(table.columns.index("label"), "label", respelt))

@@ -7,7 +7,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice, zip_longest
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +19,10 @@ from torchcrowd.data import names
 from torchcrowd.data.files import read_text
 from torchcrowd.data.options import TableOptions
 from torchcrowd.data.table import Table, clean
-from torchcrowd.errors import InputError, listing
+from torchcrowd.errors import InputError
 
 SAMPLE_ROWS = 100
-CODE_FENCE = "```"  # ends a table that was pasted from Markdown
+END_MARKS = ("```", "END OF FILE")  # after a table pasted from Markdown, or exported by Gorilla
 
 Row = Sequence[str]
 
@@ -62,7 +62,8 @@ def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | No
         raise InputError(f"{path}, row {last}: {_UNCLOSED}")
     # Some writers leave the same last cells off every row.
     whole = min(reach(header), max(map(len, body[:-1]), default=width))
-    if not ends_in_newline and reach(cut := ragged.get(last - 1, [])) > 0 and len(cut) < whole:
+    cut = ragged.get(last - 1, [])
+    if not ends_in_newline and reach(cut) > 0 and len(cut) < whole and cut[0] not in END_MARKS:
         raise InputError(f"{path}, row {last - 1}: the file ends in the middle of this row. Restore or complete it.")
     first = int(np.searchsorted(rows, skipped + 1))
     cells, rows = _with_ragged(path, cells[first:-1], rows[first:-1], ragged)
@@ -78,15 +79,12 @@ def find_header(rows: Sequence[Row], options: TableOptions) -> tuple[list[str], 
     candidates = [number for number, count in enumerate(filled) if count >= min(2, max(filled))]
     edge = statistics.median_high(reach(rows[number]) for number in candidates)
     full = next(number for number in candidates if reach(rows[number]) >= edge)
-    named = [number for number in candidates if _id_position(rows[number], options) is not None]
-    # Below the first full row, `name` or `sample` may be an id, so it counts as a heading only as a last resort.
-    row_names = names.is_index(rows[full][0]) and all(rows[full][1:edge]) and not _repeats(rows[full])
-    last_resort = named[0] if named and not row_names else full
-    top = max((number for number in named if number <= full), default=last_resort)
-    if top - 1 in candidates and _repeats(rows[top]):
-        return _join_levels(rows[top - 1], rows[top]), top + 1
-    if top + 1 in candidates and _is_lower_level(rows[top], rows[top + 1], _id_position(rows[top], options) or 0):
-        return _join_levels(rows[top], rows[top + 1]), top + 2
+    usual = [_usual_names(row, options) for row in rows]
+    # The header stops short too, if it leaves row names or the last columns without a heading.
+    above = [n for n in candidates if n < full and usual[n] > usual[full] and _names_ids(rows[n], options)]
+    # Over a narrow table, a title such as `Date, 3 May` is a full row.
+    below = [n for n in candidates if not usual[full] and usual[n] == filled[n] > 1]
+    top = [*above[-1:], *below, full][0]
     return list(rows[top]), top + 1
 
 
@@ -106,39 +104,18 @@ def build_table(
     keep = np.ones(len(rows), bool)
     first = clean(table.cells.column(0))
     blanks = [""] * (len(named) - 1)
-    for unwanted in (["", *blanks], [CODE_FENCE, *blanks], *([table.columns] if blanks else [])):
+    for unwanted in (["", *blanks], *([mark, *blanks] for mark in END_MARKS), *([table.columns] if blanks else [])):
         positions = np.flatnonzero(pc.equal(first, unwanted[0]))
         for expected, cells in zip(unwanted[1:], table.cells.columns[1:], strict=True):
             if len(positions):
                 positions = positions[np.asarray(pc.equal(clean(cells.take(positions)), expected), bool)]
         keep[positions] = False
-    return _without_single_quotes(_without_descriptions(table.keep(keep)))
+    return _without_single_quotes(table.keep(keep))
 
 
 def reach(row: Row) -> int:
     """The number of cells up to the last that is filled."""
     return max((position + 1 for position, cell in enumerate(row) if cell.strip()), default=0)
-
-
-def _without_descriptions(table: Table) -> Table:
-    """Survey tools follow the header with each question's wording, and then perhaps with its id in JSON."""
-    if len(table) < 2:
-        return table
-    first_columns = table.cells[:SAMPLE_ROWS].columns[:50]
-    start = [[str(cell).strip() for cell in column.to_pylist()] for column in first_columns]
-    coded = [row for row in (0, 1) if any(cells[row].startswith('{"ImportId"') for cells in start)]
-    echoes = [
-        names.name_key(cells[0]) == names.name_key(name) != ""
-        for name, cells in zip(table.columns, start, strict=False)
-    ]
-    worded = all(
-        echo or (" " in cells[0] and cells[0] not in cells[1:]) for echo, cells in zip(echoes, start, strict=True)
-    )
-    count = coded[-1] + 1 if coded else int(sum(echoes) > 2 or (any(echoes) and worded and len(start) > 1))
-    if not count:
-        return table
-    note = f"{table}: skipped as part of the header: row {listing(table.rows[:count])}."
-    return replace(table, cells=table.cells[count:], rows=table.rows[count:], notes=(note,))
 
 
 def _without_single_quotes(table: Table) -> Table:
@@ -152,32 +129,14 @@ def _without_single_quotes(table: Table) -> Table:
     return replace(table, cells=table.cells.set_column(0, table.columns[0], pc.utf8_slice_codeunits(first, 1, -1)))
 
 
-def _id_position(row: Row, options: TableOptions) -> int | None:
-    """Where a row names the column of ids, if it does."""
-    known = {names.name_key(name) for name in (*names.ITEM, "path", *options.item_columns)}
-    return next((position for position, cell in enumerate(row) if names.name_key(cell) in known), None)
+def _names_ids(row: Row, options: TableOptions) -> bool:
+    known = {names.name_key(name) for name in (*names.ITEM, *names.PATH, *options.item_columns)}
+    return not known.isdisjoint(map(names.name_key, row))
 
 
-def _is_lower_level(upper: Row, lower: Row, ids: int) -> bool:
-    """A row with no id that repeats its headings, below a row whose headings span several columns."""
-    spans = _repeats(upper) or "" in upper[ids + 1 : reach(lower)]
-    return spans and _repeats(lower) and not any(lower[: ids + 1])
-
-
-def _repeats(row: Row) -> bool:
-    cells = [cell for cell in row if cell]
-    return len(set(cells)) < len(cells)
-
-
-def _join_levels(upper: Row, lower: Row) -> list[str]:
-    """Raters above traits, or the reverse. A merged cell is stored in its first column only."""
-    joined = []
-    spanning = ""
-    for above, below in zip_longest(upper, lower, fillvalue=""):
-        spanning = above or spanning
-        repeated = below and list(lower).count(below) > 1
-        joined.append(f"{spanning} {below}".strip() if repeated else below or above)
-    return joined
+def _usual_names(row: Row, options: TableOptions) -> int:
+    known = names.HEADINGS | set(map(names.name_key, options.item_columns))
+    return sum(names.name_key(cell) in known for cell in row)
 
 
 def _sample(path: Path, text: str, options: TableOptions) -> tuple[str, list[list[str]]]:
@@ -186,7 +145,7 @@ def _sample(path: Path, text: str, options: TableOptions) -> tuple[str, list[lis
     def merit(rows: list[list[str]]) -> tuple[bool, int, int]:
         split = [row for row in rows if len(row) > 1]
         width, count = max(Counter(map(len, split)).items(), key=lambda pair: pair[::-1], default=(1, 0))
-        return any(_id_position(row, options) is not None for row in split[:10]), count, width
+        return any(_names_ids(row, options) for row in split[:10]), count, width
 
     samples = {}
     for delimiter in _DELIMITERS:
@@ -216,7 +175,7 @@ def _is_spaced(text: str, sample: list[list[str]], header: Row | None, options: 
         first, *body = [row for row in _first_rows(text, " ") if reach(row)] or [[]]
     except csv.Error:
         return False
-    is_header = text.lstrip().startswith('"') or _id_position(first, options) is not None
+    is_header = text.lstrip().startswith('"') or _names_ids(first, options)
     is_even = {reach(row) for row in body} in ({reach(first)}, {reach(first) + 1})
     return is_even and reach(body[0]) > 1 and (is_header or len(header or []) > 1)
 

@@ -37,6 +37,10 @@ _UNREAD = [
     ("an archive", ".7z .rar .zst .tar .tgz", (), "Unpack it."),
     ("a binary Praat file", "", (b"ooBinaryFile",), "In Praat, choose Save as text file."),
 ]
+# In a folder these may be a rater's. Documents are more likely instructions.
+UNREAD_TABLE_SUFFIXES = tuple(
+    suffix for name, suffixes, *_ in _UNREAD if name != "a document" for suffix in suffixes.split()
+)
 
 
 def plain_suffix(path: Path) -> str:

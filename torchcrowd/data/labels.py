@@ -1,6 +1,5 @@
 """The ratings of every trait in a file, described for the user; and known answers, coded as those ratings are."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,10 +15,11 @@ from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn, find_rating_column
 from torchcrowd.data.options import DatasetOptions, LabelOptions
 from torchcrowd.data.paths import match_ids, near_matches
 from torchcrowd.data.ratings import Ratings, ratings_by_trait
-from torchcrowd.data.responses import Responses, read_responses, responses_in, tables_of
+from torchcrowd.data.responses import Responses, read_responses, responses_in
 from torchcrowd.data.spellings import (
-    codes_among_ratings,
+    RATING_CODES,
     keys_of,
+    likely_codes,
     merged_keys,
     missing_and_numbers,
     missing_markers,
@@ -85,51 +85,13 @@ def read_answers(
         )
     if ratings.classes is None and options.missing != []:
         pooled = np.r_[answers, ratings.value.cpu().numpy()]  # a few answers do not show the scale
-        found = [code for code in codes_among_ratings(pooled, np.ones(len(pooled)), nominal=False) if code in answers]
+        found = [code for code in likely_codes(pooled, len(pooled), RATING_CODES) if code in answers]
         refuse_codes(found, lambda code: table.place(int(np.argmax(answers == code)), column), missing_markers(options))
     return torch.from_numpy(np.append(answers, np.nan)[rows])
 
 
-def read_item_values(labels: Labels, by: str, options: LabelOptions) -> pd.Series:
-    """By item: its value in the column `by`, or the part of its id that a pattern's one named group finds."""
-    if "(?P<" in by:
-        return _parts_of_ids(labels.items, by)
-    parts = []
-    for table in tables_of(labels.columns):
-        if (column := table.find([by])) is None:
-            raise InputError(
-                f"{table}: no column is called {by}. Choose --by from: {listing(table.columns)}; or take it from "
-                "the ids, as in --by '(?P<system>[^_]+)_'."
-            )
-        codes, ids = pd.factorize(table.ids)
-        rows = pd.DataFrame({"item": match_ids(ids, labels.items, options, table)[codes], "value": table.text(column)})
-        parts.append(rows[(rows["item"] >= 0) & (rows["value"] != "")].drop_duplicates())
-    values = pd.concat(parts).drop_duplicates().set_index("item")["value"]
-    if len(mixed := labels.items[values.index[values.index.duplicated()].unique()]):
-        whole = ",".join([by, *(options.item_columns or [table.item_column()])])
-        raise InputError(
-            f"{options.labels_name}: the items {listing(mixed, 3)} have several values of {by}. "
-            f'If it is part of the item, pass --item_column "[{whole}]".'
-        )
-    values = values.reindex(range(len(labels.items))).set_axis(labels.items)
-    if len(blank := values.index[values.isna()]):
-        raise InputError(f"{options.labels_name}: {by} is blank for the items {listing(blank)}. Fill it in.")
-    return values.rename(column)
-
-
-def _parts_of_ids(items: pd.Index, pattern: str) -> pd.Series:
-    try:
-        name = next(iter(re.compile(pattern).groupindex))
-    except (re.error, StopIteration) as error:
-        raise InputError(f"--by {pattern} is no regular expression with a named group. Correct it.") from error
-    values = items.to_series().str.extract(pattern)[name]
-    if len(unmatched := items[values.isna()]):
-        raise InputError(f"--by {pattern} does not match the ids {listing(unmatched)}. Correct it.")
-    return values
-
-
 def _labels_of(responses: Responses, options: LabelOptions) -> Labels:
-    traits = ratings_by_trait(responses, options.scale)
+    traits = ratings_by_trait(responses, responses.scale)
     descriptions = [_describe(trait, ratings, options) for trait, ratings in traits.items()]
     return Labels(traits, responses.notes + descriptions, responses.columns)
 
@@ -144,8 +106,6 @@ def _describe(trait: str, ratings: Ratings, options: LabelOptions) -> str:
     consecutive = pd.api.types.is_integer_dtype(ratings.classes) and (np.diff(ratings.classes) == 1).all()
     if options.scale is None and ratings.class_count > 2 and (consecutive or options.classes):
         note += " If they are ordered, pass --scale ordinal."
-    if "NA" in ratings.classes and options.classes is None:
-        note += " If NA means `not rated`, pass --missing NA."
     return note
 
 
@@ -174,7 +134,7 @@ def _tag_answers(table: Table, column: str, tag: str, options: LabelOptions) -> 
     codes, answers = pd.factorize(table.text(column))
     if answers.isin(["", *ticks.CLASSES]).all():
         raise InputError(f"{table}: no column is called {tag}. Give each trait a column of its own.")
-    options = replace(options, ticks=True, classes=[tag])
-    ticked = ticks.tag_table(answers, ticks.find_separator(answers, options, table), options, table)[tag]
+    options = replace(options, classes=[tag])
+    ticked = ticks.tag_table(answers, options, table)[tag]
     spelt = np.where(answers.isin(["", *missing_markers(options)]), "", np.take(ticks.CLASSES, ticked.astype(int)))
-    return replace(table, cells=table.cells.set_column(table.columns.index(column), column, pa.array(spelt[codes])))
+    return table.with_text(column, spelt[codes])

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from torchcrowd.data import names, structure, surveys
 from torchcrowd.data.files import COMPRESSED_SUFFIXES
-from torchcrowd.data.options import DatasetOptions, LabelOptions
+from torchcrowd.data.options import LabelOptions, as_list
 from torchcrowd.data.paths import compose, item_of
 from torchcrowd.data.spellings import keys_of, missing_markers
 from torchcrowd.data.table import Table
@@ -22,6 +23,14 @@ _NOT_A_RATER = re.compile(
     r"(?<![a-z])(age|sex|gender|date|duration|diagnosis|speaker|patient|subject|mean|average|avg|median|mode|sd|total"
     r"|sum|summary|consensus|majority|gold|truth)(?![a-z])",
     re.IGNORECASE,
+)
+_REPEATED_VOTES = (
+    "Keep one row for each, or name the raters' column with --annotator_column. Pass --layout long if "
+    "the rows are votes by unknown raters, or --ticks true if each is one of an item's tags."
+)
+_REPEATED_ROWS = (
+    "If each row is one rating, name its columns with --annotator_column and --label_column. "
+    "If each column is a rater and the rows are retests, pass --layout wide."
 )
 
 
@@ -54,8 +63,11 @@ def find_rating_columns(tables: list[Table], source: Path, options: LabelOptions
         tables = [table for table in tables if _table_rater(table, source) in chosen]
     with_ids = [table for table in tables if not _is_by_rater(table, options)]
     if several and (strays := [str(table) for table in with_ids if table.find_item_column() is None]):
-        raise InputError(f"{strays[0]}: no column of item ids. Add one, or leave it out with --raters or --sheet.")
-    found = [_columns_of_table(table, options) for table in tables]
+        raise InputError(
+            f"{strays[0]}: no column of item ids. Name it with --item_column. "
+            "If this is no rater's table, move it away, or list the raters in --raters."
+        )
+    found = [_columns_of_table(table, options, several) for table in tables]
     columns = [rated for table_columns in found for rated in table_columns]
     layouts = list(dict.fromkeys(rated.layout for rated in columns))
     if len(layouts) > 1 or (several and layouts == ["wide"] and options.layout == "auto"):
@@ -64,14 +76,16 @@ def find_rating_columns(tables: list[Table], source: Path, options: LabelOptions
             "Choose with --sheet or --raters, name the labels with --label_column or --traits, "
             "pass --layout wide to pool sheets that have a column per rater, or list the files in --labels."
         )
-    if layouts == ["plain"] and not several and not options.ticks:
-        for rated in columns:
-            _refuse_repeats(rated)
     for table in with_ids:
         table.refuse_summary_row()
     if layouts == ["plain"] and several:
         if chosen is None:
-            _refuse_unlikely_raters(source, [_table_rater(table, source) for table in tables])
+            raters = [_table_rater(table, source) for table in tables]
+            if unlikely := _unlikely_raters(raters):
+                raise InputError(
+                    f"{source}: going by their names, these are not raters: {listing(unlikely)}. "
+                    "List the raters in --raters."
+                )
         return [replace(rated, rater=_table_rater(rated.table, source), layout="table per rater") for rated in columns]
     return columns
 
@@ -100,21 +114,13 @@ def choose_raters(source: object, raters: Collection[str], options: LabelOptions
     return chosen
 
 
+def rater_of_file(path: Path, folder: Path) -> str:
+    name = item_of(path, folder)
+    return name.removesuffix(Path(name).suffix) if path.suffix.lower() in COMPRESSED_SUFFIXES else name
+
+
 def _table_rater(table: Table, source: Path) -> str:
-    if table.path == source:
-        return compose(table.sheet or source.stem)
-    name = item_of(table.path, source)
-    return name.removesuffix(Path(name).suffix) if table.path.suffix.lower() in COMPRESSED_SUFFIXES else name
-
-
-def _refuse_repeats(rated: RatingColumn) -> None:
-    table = rated.table
-    table.keep((table.ids != "").to_numpy() & (True if rated.rows is None else rated.rows)).unique_ids(
-        table.item_column(),
-        "Keep one row for each, or name the raters' column with --annotator_column, or pass --layout long if the "
-        'rows are votes by unknown raters, --item_column "[a,b]" if two columns make the id, --trait_column if one '
-        "says what was rated, or --ticks true if each row is one of an item's tags.",
-    )
+    return compose(table.sheet or source.stem) if table.path == source else rater_of_file(table.path, source)
 
 
 def _is_by_rater(table: Table, options: LabelOptions) -> bool:
@@ -129,33 +135,58 @@ def _is_by_rater(table: Table, options: LabelOptions) -> bool:
     return options.layout == "auto" and options.label_column is None and surveys.has_item_headings(table)
 
 
-def _columns_of_table(table: Table, options: LabelOptions) -> list[RatingColumn]:
+def _columns_of_table(table: Table, options: LabelOptions, several: bool) -> list[RatingColumn]:
+    """`several` says whether other tables are read with it, as one for each rater."""
     if _is_by_rater(table, options):
         table = surveys.as_long_table(table, options)
         rated = RatingColumn(table, "label", rater_column="annotator", layout="by_rater")
         return _by_trait([rated], table.find(["trait"]), options)
-    if options.layout not in ("wide", "counts"):
+    if table.find_item_column() is None:
         structure.refuse_preferences(table)
     item = table.item_column()
     rater_column = _rater_column(table, options, item)
     ignored = {names.name_key(name) for name in (*(options.ignore_columns or []), *options.item_columns)}
     spare = [c for c in table.columns if c not in (item, rater_column) and names.name_key(c) not in ignored]
-    group = options.group if isinstance(options, DatasetOptions) else None
-    by = getattr(options, "by", None)
-    described = (*names.BOOKKEEPING, *names.SITTING, *filter(None, [group, by]))
-    passed_over = {names.name_key(name) for name in described}
+    flagged = [getattr(options, flag, None) or "" for flag in ("group", "by")]
+    described = () if options.layout == "counts" else (*names.BOOKKEEPING, *names.SITTING)
+    passed_over = {names.name_key(name) for name in (*described, *filter(None, flagged))}
     others = [column for column in spare if names.name_key(column) not in passed_over]
     trait_column = _trait_column(table, options, others)
     others = [column for column in others if column != trait_column]
     # Beside a column of traits, --traits chooses among its values.
     within = options if trait_column is None else replace(options, traits=None)
     found = _columns_in_layout(table, within, rater_column, others)
-    if rater_column is not None and not options.ticks:
-        ids = [item, rater_column, *filter(None, [trait_column])]
-        labels = [rated.column for rated in found]
-        spare = [c for c in spare if c and c not in (*ids, *labels) and table.columns.count(c) == 1]
-        structure.check_retests(table, ids, labels, spare, options)
-    return _by_trait(found, trait_column, options)
+    columns = _by_trait(found, trait_column, options)
+    if options.layout != "counts":
+        _check_rows(columns, [column for column in spare if table.columns.count(column) == 1], several, options)
+    return columns
+
+
+def _check_rows(columns: list[RatingColumn], spare: list[str], several: bool, options: LabelOptions) -> None:
+    """Stop where an item's rows may not be what the layout takes them for: retests, or votes."""
+    first = columns[0]
+    table, item = first.table, first.table.item_column()
+    labels = list(dict.fromkeys(rated.column for rated in columns))
+    ids = [item, *filter(None, [first.rater_column, first.trait_column])]
+    spare = [column for column in spare if column not in (*ids, *labels) and not names.is_index(column)]
+    anonymous = first.layout != "wide" and first.rater_column is None and not several
+    must_be_unique = (anonymous and first.layout == "plain") or (first.layout, options.layout) == ("wide", "auto")
+    if options.ticks or not (spare or must_be_unique):
+        return
+    rows = structure.answered_rows(table, labels, options) & (table.ids != "").to_numpy()
+    if first.rows is not None:
+        rows &= np.any([rated.rows for rated in columns], axis=0)
+    table = table.keep(rows)
+    structure.refuse_mixed_rows(table, spare)
+    structure.refuse_unlike_repeats(table, ids, spare, options, anonymous=anonymous)
+    if must_be_unique:
+        ids += [] if anonymous else [column for column in spare if names.name_key(column) in names.OCCASION]
+        repeats = pd.DataFrame({column: table.text(column) for column in ids}).duplicated()
+        if repeats.any():
+            remedy = _REPEATED_VOTES if anonymous else _REPEATED_ROWS
+            raise InputError(
+                f"{table.place(repeats.argmax())}: duplicate items ({listing(table.ids[repeats].unique())}). {remedy}"
+            )
 
 
 def _columns_in_layout(
@@ -164,6 +195,8 @@ def _columns_in_layout(
     """`others` are the columns that may hold ratings."""
     if options.layout == "counts":
         return [RatingColumn(table, column, layout="counts") for column in _count_columns(table, options, others)]
+    # Who spoke, or what was said, is the label only if nothing else can be.
+    others = [column for column in others if names.name_key(column) not in (*names.SPEAKER, "sentence")] or others
     labels = {} if options.layout == "wide" else _label_columns(table, options, others)
     if labels:
         _refuse_doubtful_ids(table, [column for column in others if column not in labels.values()])
@@ -197,7 +230,7 @@ def _by_trait(columns: list[RatingColumn], trait_column: str | None, options: La
     if trait_column is None:
         return columns
     table = columns[0].table
-    cells = table.filled(trait_column)
+    cells = table.text(trait_column) if options.traits else table.filled(trait_column)
     traits = cells.unique().tolist()
     if unknown := [trait for trait in options.traits or [] if trait not in traits]:
         raise InputError(f"{table}: no trait is called {listing(unknown)}. Choose --traits from: {listing(traits)}.")
@@ -219,7 +252,8 @@ def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> li
     if options.traits:
         raise InputError(f"{table}: a table of vote counts holds one trait. Drop --traits, or see --trait_column.")
     others = [column for column in _named(table, others) if column not in missing_markers(options)]
-    whole = structure.ColumnSample.of(table, others, options).whole_columns() if others else []
+    sample = structure.ColumnSample.of(table, others or [table.item_column()], options)
+    whole = [column for column in sample.whole_columns() if column in others]
     if options.classes is not None:
         merged = [old for olds in (options.merge or {}).values() for old in olds]
         wanted = keys_of([*options.classes, *merged])
@@ -234,15 +268,19 @@ def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> li
         return chosen
     if not whole:
         raise InputError(f"{table}: no column holds vote counts. Check --layout, or name the columns with --classes.")
+    described = [column for column in others if names.name_key(column) in (*names.BOOKKEEPING, *names.SITTING)]
+    counted = [column for column in whole if sample.cells[column].count()]
     sums = structure.ColumnSample.of(table, whole, options).summary_columns(means=False)
     totals = [column for column in whole if names.name_key(column) in names.TOTAL]
-    if doubtful := sorted(set(sums) ^ set(totals)):
-        likely = ",".join(column for column in whole if column not in (*sums, *totals))
+    # A column called `note` is a class if it holds counts, but one called `fold` holds such numbers anyway.
+    numbering = [c for c in described if c in counted and names.name_key(c) not in names.REMARKS]
+    if doubtful := [*sorted(set(sums) ^ set(totals)), *numbering]:
+        likely = [column for column in counted if column not in (*sums, *totals, *numbering)]
         raise InputError(
-            f"{table}: {listing(doubtful)} may be a total, not a class. List the columns that are classes, "
-            f'as in --classes "[{likely}]".'
+            f"{table}: it is unclear whether these are classes: {listing(doubtful)}. Pass --classes "
+            f"{as_list(likely)} if they are not, and add to that list any that is."
         )
-    return [column for column in others if column not in totals]
+    return [c for c in others if c not in totals and (c in counted or c not in described)]
 
 
 def _rater_column(table: Table, options: LabelOptions, item: str) -> str | None:
@@ -309,26 +347,25 @@ def _wide_columns(table: Table, options: LabelOptions, columns: list[str]) -> li
     parts = [column for column in columns if names.name_key(column) not in names.TOTAL]
     if options.layout == "auto" and 1 < len(parts) < len(columns):  # beside a total, these may be counts
         _refuse_lookalikes(table, parts, options)
-    _refuse_unlikely_raters(table, [rated.rater or "" for rated in found])
+    if unlikely := _unlikely_raters([rated.rater or "" for rated in found]):
+        raise _not_raters(table, [rated.column for rated in found if rated.rater in unlikely], "names", options)
     for trait in options.traits or [ONLY_TRAIT]:
         _refuse_lookalikes(table, [rated.column for rated in found if rated.trait == trait], options)
     return found
 
 
-def _refuse_unlikely_raters(source: object, raters: list[str]) -> None:
+def _unlikely_raters(raters: list[str]) -> list[str]:
     """`Subject 3` may well be a listener, so numbered names pass."""
-    unnumbered = [rater for rater in dict.fromkeys(raters) if not rater[-1:].isdigit()]
-    if unlikely := [rater for rater in unnumbered if _NOT_A_RATER.search(rater)]:
-        raise _not_raters(source, unlikely, "their names", raters)
+    return [rater for rater in raters if not rater[-1:].isdigit() and _NOT_A_RATER.search(rater)]
 
 
-def _not_raters(source: object, unlikely: list[str], reason: str, raters: list[str]) -> InputError:
-    likely = [rater for rater in dict.fromkeys(raters) if rater not in unlikely] or ["Ann", "Ben"]
-    example = ",".join(likely if len(likely) <= 20 else [*likely[:3], "..."])
+def _not_raters(table: Table, unlikely: list[str], evidence: str, options: LabelOptions) -> InputError:
+    """It lists no raters to pass, since that would vouch for the other columns unchecked."""
+    ignored = as_list([*(options.ignore_columns or []), *unlikely])
     return InputError(
-        f"{source}: going by {reason}, these are not raters: {listing(unlikely)}. List the raters, "
-        f'as in --raters "[{example}]", or name the labels with --label_column or --traits. '
-        "If each row is a rater, pass --layout by_rater instead."
+        f"{table}: going by their {evidence}, these are not raters: {listing(unlikely)}. If each row is one rating, "
+        "name its columns with --label_column and --annotator_column; if it is a rater, pass --layout by_rater. "
+        f"If the other columns are raters, pass --ignore_columns {ignored}, or list every rater in --raters."
     )
 
 
@@ -346,9 +383,9 @@ def _refuse_lookalikes(table: Table, columns: list[str], options: LabelOptions) 
         if traits := structure.repeated_traits(columns):
             raise InputError(
                 f"{table}: the headings {listing(columns, 4)} seem to cross raters with traits. Name the traits, "
-                f'perhaps --traits "[{",".join(traits)}]", or pass --layout wide if each column is a rater.'
+                f"perhaps --traits {as_list(traits)}, or pass --layout wide if each column is a rater."
             )
     if summaries:
-        raise _not_raters(table, summaries, "their values, which are the others' sum or mean", columns)
+        raise _not_raters(table, summaries, "values, which are the others' sum or mean", options)
     if odd := sample.odd_columns():
-        raise _not_raters(table, odd, "their values", columns)
+        raise _not_raters(table, odd, "values", options)

@@ -6,16 +6,23 @@ from functools import lru_cache
 
 ITEM = (
     *("item", "itemid", "task", "taskid", "stimulus", "clip", "clipid", "utterance", "utteranceid", "recording"),
-    *("recordingid", "sample", "sampleid", "question", "questionid", "file", "filename", "fileid", "id", "name"),
+    *("recordingid", "sample", "sampleid", "question", "questionid", "file", "filename", "fileid"),
+    *("ratingstimulus", "stimuli", "id", "name"),
 )
 ANNOTATOR = (
     *("annotator", "annotatorid", "rater", "raterid", "worker", "workerid", "judge", "judgeid", "listener"),
     *("listenerid", "coder", "labeler", "labeller", "observer", "performer"),
+    *("sessionuuid", "participantprivateid", "assignment:workerid"),  # webMUSHRA, Gorilla, Toloka
 )
-LABEL = ("label", "rating", "answer", "response", "annotation", "class", "category", "grade", "score", "vote", "value")
+MUSHRA_SCORE = "ratingscore"  # webMUSHRA's slider, from 0 to 100
+LABEL = (
+    *("label", "rating", "answer", "response", "annotation", "class", "category", "grade", "score"),
+    *("vote", "value", MUSHRA_SCORE, "stimulirating"),
+)
 GOLD = ("gold", "truth", "truelabel")
 ANSWER = (*GOLD, *LABEL)
 PATH = ("path", "filepath", "audiopath", "audio", "wav", "file", "filename")
+HEADINGS = frozenset((*ITEM, *ANNOTATOR, *ANSWER, *PATH))
 GROUP = ("group",)
 # Whose recording it is. In a table of ratings, the second kind may be the listeners instead.
 _SOURCES = ("speaker", "spk", "talker", "patient", "individual", "actor", "singer")
@@ -28,16 +35,19 @@ FOLD = ("fold", "foldid", "cvfold", "kfold")
 ROW_NUMBER = ("row", "rowid", "rownumber", "index", "idx", "id", "no", "nr", "serial", "order", "unnamed:01")
 
 TRAIT = ("trait", "dimension", "attribute", "aspect", "criterion")
-PREFERENCE = ("choice", "chosen", "winner", "preference", "preferred", "selected", "better", "best", "result")
 TOTAL = ("total", "totals", "sum", "n", "count", "votes", "totalvotes", "nvotes", "numvotes", "nraters", "numraters")
 # What tells a rater's retests apart.
 OCCASION = ("session", "sessionid", "repeat", "repetition", "rep", "retest", "round", "pass", "occasion", "attempt")
 
 # What survey and annotation tools record beside the answers.
 RESPONDENT = ("responseid", "respondent", "respondentid", "recordid", "prolificpid", "username")
+TIMING = (
+    *("timestamp", "startdate", "enddate", "recordeddate", "completiontime", "lastmodifiedtime"),
+    *("createdat", "updatedat", "leadtime", "annotationid", "duration(inseconds)", "rt"),
+    *("reactiontime", "responsetime", "ratingtime", "timeelapsed", "trialindex", "eventindex"),
+)
 SITTING = (
-    *("timestamp", "startdate", "enddate", "recordeddate", "completiontime", "lastmodifiedtime", "createdat"),
-    *("updatedat", "leadtime", "annotationid", "duration(inseconds)", "progress", "finished", "ipaddress", "email"),
+    *(*TIMING, "progress", "finished", "ipaddress", "email"),
     *("emailaddress", "recipientemail", "recipientfirstname", "recipientlastname", "externalreference"),
     *("locationlatitude", "locationlongitude", "distributionchannel", "userlanguage", "redcapeventname"),
     *("redcaprepeatinstrument", "redcaprepeatinstance", "redcapsurveyidentifier", "redcapdataaccessgroup"),

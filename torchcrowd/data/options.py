@@ -1,5 +1,7 @@
 """The flags that say where the input is and how to read it."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -8,6 +10,15 @@ from torchcrowd.options import Options, option
 
 Scale = Literal["nominal", "ordinal", "continuous"]
 AnnotationFormat = Literal["textgrid", "elan", "audacity", "raven", "zerospeech"]
+
+
+def as_list(values: Iterable[object]) -> str:
+    """A flag's value for a message to advise, quoted so that it can be pasted into a shell."""
+    texts = dict.fromkeys(map(str, values))
+    quoted = [
+        text if re.fullmatch(r"[\w.\-][\w.\-/ ]*", text) else "'" + text.replace("'", "''") + "'" for text in texts
+    ]
+    return '"[' + re.sub(r'["$`\\]', r"\\\g<0>", ",".join(quoted)) + ']"'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +71,7 @@ class LabelOptions(LabelColumnOptions):
     )
     traits: list[str] | None = option(None, "Several label columns, such as [G,R,B].")
     trait_column: str | None = option(None, "Column that says which trait a row rates, where it is not `trait`.")
-    ticks: bool | None = option(None, "Whether an answer may tick several tags, as in angry;sad. Default: inferred.")
+    ticks: bool | None = option(None, "Whether an answer may tick several tags, as in angry;sad.")
     items: list[str] | None = option(None, "The columns that are items, where a row is a rater; * is any text.")
     ignore_columns: list[str] | None = option(None, "Columns to give no role, such as [split].")
     missing: list[str] | str | None = option(None, "Markers of a missing value, such as 9,99; [] if there is none.")

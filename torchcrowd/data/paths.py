@@ -101,9 +101,10 @@ def compile_pattern(pattern: str, flag: str, *, ignore_case: bool = False) -> re
 
 
 def matched_part(pattern: re.Pattern[str], text: str) -> str | None:
-    """The pattern's first group, or else its whole match."""
+    """The pattern's first named group, or else its first group, or else its whole match."""
     match = pattern.search(text)
-    return match.group(min(1, pattern.groups)) if match else None
+    group = min(pattern.groupindex.values(), default=min(1, pattern.groups))
+    return match.group(group) if match else None
 
 
 def match_ids(wanted: pd.Index, offered: pd.Index, options: TableOptions, source: object) -> np.ndarray:

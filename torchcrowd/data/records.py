@@ -15,19 +15,20 @@ from torchcrowd.data.options import TableOptions
 from torchcrowd.data.table import Table
 from torchcrowd.errors import InputError
 
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-
-_USUAL_HEADINGS = {*names.ITEM, *names.ANNOTATOR, *names.ANSWER, *names.PATH}
+_LINE_SUFFIXES = (".jsonl", ".ndjson")
+JSON_SUFFIXES = (".json", *_LINE_SUFFIXES)
 
 
 def read_records(path: Path, options: TableOptions) -> Table:
     """A row per record. Nested keys are joined by dots, and a list of values by semicolons."""
     try:
         documents = _parse(path, read_text(path, options.encoding))
-        is_whole = len(documents) == 1 and (plain_suffix(path) == ".json" or isinstance(documents[0], list))
+        is_whole = len(documents) == 1 and (plain_suffix(path) not in _LINE_SUFFIXES or isinstance(documents[0], list))
         records = _records(documents[0] if is_whole else documents, path, options)
         if label_studio.are_tasks(records):
             records = label_studio.annotation_records(records)
+        elif any("TestID" in record and isinstance(record.get("rating"), dict) for record in records):
+            records = _beaqle_ratings(records)
         elif not label_studio.is_export(list(records[0]) if records else []):
             records = _with_inner_records(records)
         frame = pd.DataFrame([_flattened(record) for record in records], dtype=object).fillna("")
@@ -57,46 +58,57 @@ def _parse(path: Path, text: str) -> list[Any]:
 
 
 def _records(document: Any, path: Path, options: TableOptions) -> list[dict[str, Any]]:
-    """From a list of records, alone or under a key, or from the other forms of pandas' `to_json`."""
+    """From a list of records, one record, `{id: label}`, or the other forms of pandas' `to_json`."""
+    if isinstance(document, list):
+        document = [record for record in document if record is not None]
     if document == [] or _are_records(document):
         return list(document)
     if not isinstance(document, dict) or not document:
         raise InputError(f'{path}: the JSON is not a table. Give records, as in [{{"item": "a", "label": "x"}}].')
     values = list(document.values())
     has_headings = _names_columns(document, options)
-    if label_studio.are_tasks([document]):
-        return [document]
-    if not has_headings and len(lists := [value for value in values if _are_records(value)]) == 1:
-        return list(lists[0])
+    nested = sum(map(_are_records, values))
     try:
+        if label_studio.are_tasks([document]) or (nested and has_headings):
+            return [document]
+        if nested == 1:
+            return list(next(filter(_are_records, values)))
         if {"columns", "data"} <= set(document):
             frame = pd.DataFrame(document["data"], document.get("index"), document["columns"], dtype=object)
-        elif has_headings and all(isinstance(value, list | dict) for value in values):
-            frame = pd.DataFrame(document, dtype=object)
-        elif has_headings:
-            return [document]
-        elif all(isinstance(value, dict) and _names_columns(value, options) for value in values):
-            frame = pd.DataFrame.from_dict(document, orient="index", dtype=object)
+            frame = frame.reset_index(names="")
         elif all(isinstance(value, dict) for value in values):
-            if getattr(options, "layout", None) == "auto":
+            is_named = has_headings or _names_columns(values[0], options)
+            if not is_named and getattr(options, "layout", None) == "auto":
                 raise InputError(
                     f"{path}: the outer keys, such as {next(iter(document))}, may be items or raters. "
                     "Pass --layout wide or counts if they are items, or --layout by_rater if they are raters."
                 )
-            frame = pd.DataFrame.from_dict(document, orient="index", dtype=object)
+            orient = "columns" if has_headings else "index"
+            frame = pd.DataFrame.from_dict(document, orient, dtype=object).reset_index(names="")
+        elif not nested and any(isinstance(value, list) for value in values):
+            frame = pd.DataFrame(document, dtype=object)
         else:
-            return _with_inner_records([{"item": key, "label": value} for key, value in document.items()])
+            return [document] if has_headings else [{"item": key, "label": document[key]} for key in document]
     except InputError:
         raise
     except (TypeError, ValueError) as error:
         raise InputError(f"{path}: the JSON is not a table ({error}). Give a list of records.") from error
-    frame = frame.where(frame.notna(), None).rename(columns=str)
-    return [{"": str(name), **record} for name, record in zip(frame.index, frame.to_dict("records"), strict=True)]
+    return list(frame.where(frame.notna(), None).rename(columns=str).to_dict("records"))
 
 
 def _names_columns(mapping: dict[str, Any], options: TableOptions) -> bool:
-    known = _USUAL_HEADINGS | set(map(names.name_key, options.item_columns))
+    known = names.HEADINGS | set(map(names.name_key, options.item_columns))
     return any(names.name_key(key) in known for key in mapping)
+
+
+def _beaqle_ratings(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """BeaqleJS saves a record for each trial, with the rating of each system under its name."""
+    return [
+        {"item": f"{trial['TestID']}/{system}", "group": trial["TestID"], "system": system, "label": score}
+        for trial in records
+        if "TestID" in trial and isinstance(trial.get("rating"), dict)
+        for system, score in trial["rating"].items()
+    ]
 
 
 def _are_records(value: Any) -> bool:

@@ -1,21 +1,27 @@
 """Reading tables of ratings, in any layout, as one row per rating with numbered items and raters."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data import answers, names, surveys, ticks
-from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn, choose_raters, describe_columns, find_rating_columns
-from torchcrowd.data.options import DatasetOptions, LabelOptions
+from torchcrowd.data.files import UNREAD_TABLE_SUFFIXES
+from torchcrowd.data.layouts import (
+    ONLY_TRAIT,
+    RatingColumn,
+    choose_raters,
+    describe_columns,
+    find_rating_columns,
+    rater_of_file,
+)
+from torchcrowd.data.options import DatasetOptions, LabelOptions, Scale
 from torchcrowd.data.paths import match_ids, visible_files, with_suffixes
 from torchcrowd.data.spellings import Key, missing_markers, read_vocabulary
 from torchcrowd.data.table import Table
-from torchcrowd.data.tables import SHEET_SUFFIXES, TABLE_SUFFIXES, read_sheets, sheets_with_items
+from torchcrowd.data.tables import TABLE_SUFFIXES, read_sheets, sheets_with_items
 from torchcrowd.errors import InputError, listing
 
 MAX_VOTES = 10**9
@@ -41,7 +47,10 @@ class TraitResponses:
 
 @dataclass(frozen=True)
 class Responses:
-    """What `source` holds, and the `columns` that it came from. `notes` say what was inferred."""
+    """What `source` holds, and the `columns` that it came from. `notes` say what was inferred.
+
+    `scale` is the one that a flag, or the name of the labels' column, gives.
+    """
 
     source: object
     columns: list[RatingColumn]
@@ -49,6 +58,7 @@ class Responses:
     annotators: pd.Index | None
     traits: dict[str, TraitResponses]
     notes: list[str]
+    scale: Scale | None
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,9 @@ def responses_in(columns: list[RatingColumn], source: object, options: LabelOpti
     """Items keep the order in which the tables first list them; those that nobody rated are left out."""
     tables = tables_of(columns)
     notes = _describe_tables(columns)
+    is_mushra = any(names.name_key(rated.column) == names.MUSHRA_SCORE for rated in columns)
+    if is_mushra and not (options.scale or options.classes or options.merge):
+        options = replace(options, scale="continuous")
     named = [rated for rated in columns if rated.rater or rated.rater_column]
     only_pages_name = 0 < len(named) < len(columns) and all(answers.is_saved(rated) for rated in named)
     if only_pages_name or (named and any(rated.counts for rated in columns)):
@@ -128,7 +141,8 @@ def responses_in(columns: list[RatingColumn], source: object, options: LabelOpti
         notes.append(f"{len(unrated):,} items have no rating and are left out ({listing(unrated, 5)}).")
     if annotators is not None and (twins := annotators.str.casefold().duplicated(keep=False)).any():
         notes.append(f"{listing(annotators[twins])} count as different raters; --ignore_case true would join them.")
-    return Responses(source, columns, items[is_rated].rename("item"), annotators, traits, notes)
+    items = items[is_rated].rename("item")
+    return Responses(source, columns, items, annotators, traits, notes, options.scale)
 
 
 def tables_of(columns: list[RatingColumn]) -> list[Table]:
@@ -140,37 +154,30 @@ def _rating_tables(path: Path, options: LabelOptions) -> list[Table]:
     saved = answers.answer_files(path)
     if not path.is_dir():
         return [] if saved else _sheets(path, options)
-    tables = []
-    for file in with_suffixes([file for file in visible_files(path) if file not in saved], TABLE_SUFFIXES):
-        if file.suffix.lower() in SHEET_SUFFIXES or Path(file.stem).suffix.lower() in SHEET_SUFFIXES:
-            tables += _sheets(file, options)
-        else:
-            with suppress(InputError):  # a folder's JSON files and archives need not be tables
-                tables += [table for table in _sheets(file, options) if len(table) > 1 and table.find_item_column()]
-    if not tables and not saved:
+    files = [file for file in visible_files(path) if file not in saved]
+    files = with_suffixes(files, (*TABLE_SUFFIXES, *UNREAD_TABLE_SUFFIXES))
+    if not files and not saved:
         raise InputError(f"{path}: the folder holds no table. Name a file, or a folder with one table per rater.")
-    return tables
+    by_rater = {file: rater_of_file(file, path) for file in files}
+    if options.raters and set(options.raters) <= set(by_rater.values()):
+        files = [file for file in files if by_rater[file] in options.raters]
+    return [table for file in files for table in _sheets(file, options)]
 
 
 def _columns_to_merge(path: Path, paths: list[Path], options: LabelOptions) -> list[RatingColumn]:
-    """One of several inputs. A flag applies to those that it fits, and a plain table is one rater's."""
+    """One of several inputs. A plain table is one rater's."""
     if not (tables := _rating_tables(path, options)):
         return []
     table = tables[0]
-    flags = ("label_column", "annotator_column", "trait_column")
-    unfit: dict[str, Any] = {flag: None for flag in flags if not table.find([getattr(options, flag) or ""])}
-    unfit["raters"] = [rater for rater in options.raters or [] if table.find([str(rater)])] or None
-    if table.find_item_column() is None:
-        unfit["item_column"] = None
-        tables = [replace(each, options=replace(options, item_column=None)) for each in tables]
-    has_labels = table.find([*filter(None, [options.label_column]), *names.LABEL]) is not None
-    has_items = table.find([options.item_heading or "item", *(set(names.ITEM) - set(names.VAGUE_ITEM))]) is not None
-    if has_items and options.layout != "long" and (has_labels or options.layout == "by_rater" or options.items):
-        unfit |= {"layout": "auto", "items": None}
-    elif surveys.has_item_headings(table):
-        unfit |= {"layout": "by_rater", "label_column": None}
-    columns = find_rating_columns(tables, path, replace(options, **unfit))
+    own = replace(options, raters=[name for name in options.raters or [] if table.find([str(name)])] or None)
+    # A table whose names say what it is does not need the flags that are meant for the others.
+    has_items = table.find([name for name in names.ITEM if name not in names.VAGUE_ITEM])
+    has_labels = table.find(["label"]) or (table.find(names.LABEL) and table.find(names.ANNOTATOR))
+    is_chosen = options.layout == "long" or table.find([options.label_column or ""])
+    if has_items and not is_chosen and (has_labels or options.layout == "by_rater" or options.items):
+        own = replace(own, layout="auto", items=None, label_column=None, annotator_column=None)
     rater = path.stem if [other.stem for other in paths].count(path.stem) == 1 else str(path)
+    columns = find_rating_columns(tables, path, own)
     return [replace(rated, rater=rater) if rated.layout == "plain" else rated for rated in columns]
 
 
@@ -218,28 +225,33 @@ def _trait_responses(
     count = None
     if any(part.count is not None for part in parts):
         count = np.concatenate([np.ones(len(part.rows)) if part.count is None else part.count for part in parts])
-    separator = ticks.find_separator(spellings, options, source) if count is None else None
-    by_row = bool(options.ticks) and count is None and (annotator is not None or parts[0].rated.layout == "plain")
-    if options.ticks is None and annotator is not None and options.scale in (None, "nominal"):
-        by_row = ticks.has_row_per_tick(item, annotator, codes, spellings, source)
-    if separator is None and not by_row:
-        labels, classes = _labels(parts, codes, spellings, source, options)
+
+    def locate(spelling: str) -> str:
+        part = next(part for part in parts if (part.spelling == spelling).any())
+        return part.rated.table.place(part.rows[np.argmax(part.spelling == spelling)], part.rated.column)
+
+    if not options.ticks or count is not None:
+        if options.ticks is None and count is None:
+            ticks.refuse_lists(spellings, options, locate)
+        labels, classes = _labels(codes, spellings, source, options, locate)
         observed = labels.codes >= 0
+        item = item[observed]
         annotator, count = (None if values is None else values[observed] for values in (annotator, count))
-        return {trait: TraitResponses(item[observed], annotator, labels[observed], count, classes)}
+        if options.ticks is None and annotator is not None and options.scale in (None, "nominal"):
+            ticks.refuse_row_per_tick(item, annotator, codes[observed], spellings, source)
+        return {trait: TraitResponses(item, annotator, labels[observed], count, classes)}
 
     answered = ~spellings.isin(missing_markers(options, spellings))[codes]
     item, annotator = item[answered], None if annotator is None else annotator[answered]
-    ticked = ticks.tag_table(spellings, separator, options, source).iloc[codes[answered]]
-    if by_row and separator is None:
+    ticked = ticks.tag_table(spellings, options, source).iloc[codes[answered]]
+    names_raters = annotator is not None or parts[0].rated.layout == "plain"
+    if names_raters and ticks.find_separator(spellings) is None:  # a row per tick
         ticked = ticked.groupby([item, np.zeros_like(item) if annotator is None else annotator]).any()
         item = ticked.index.get_level_values(0).to_numpy()
         annotator = None if annotator is None else ticked.index.get_level_values(1).to_numpy()
     if not (ticked.nunique() > 1).any():
         raise InputError(f"{source}: every answer ticks the same tags. Check --label_column, --classes and --ticks.")
-    notes.append(
-        f"Answers tick several tags, so each is a yes/no trait: {listing(ticked)}. --ticks false turns this off."
-    )
+    notes.append(f"Each tag is a yes/no trait: {listing(ticked)}.")
     return {
         f"{trait} {tag}" if trait != ONLY_TRAIT or tag == ONLY_TRAIT else tag: TraitResponses(
             item.copy(),
@@ -328,12 +340,8 @@ def _items_of(part: _Cells, codes: dict[int, np.ndarray], blank: np.ndarray) -> 
 
 
 def _labels(
-    parts: list[_Cells], codes: np.ndarray, spellings: pd.Index, source: object, options: LabelOptions
+    codes: np.ndarray, spellings: pd.Index, source: object, options: LabelOptions, locate: Callable[[str], str]
 ) -> tuple[pd.Categorical, list[Key] | None]:
-    def locate(spelling: str) -> str:
-        part = next(part for part in parts if (part.spelling == spelling).any())
-        return part.rated.table.place(part.rows[np.argmax(part.spelling == spelling)], part.rated.column)
-
     vocabulary = read_vocabulary(spellings, np.bincount(codes), options, source, locate)
     positions, labels = pd.factorize(vocabulary.labels)
     classes = vocabulary.classes
@@ -348,6 +356,7 @@ def _labels(
 
 def _sheets(path: Path, options: LabelOptions) -> list[Table]:
     tables = read_sheets(path, options, options.columns)
+    tables = [surveys.without_void_rows(table, options) for table in tables]
     if options.sheet is None:
         return sheets_with_items(tables)
     if not (chosen := [table for table in tables if table.sheet == options.sheet]):

@@ -1,5 +1,7 @@
 """What a typed cell means: a number, a spelling of a class, or missing, perhaps by a code such as 999."""
 
+import json
+import shlex
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -7,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.options import LabelOptions
+from torchcrowd.data.options import LabelOptions, as_list
 from torchcrowd.data.paths import compose
 from torchcrowd.data.table import NOT_A_NUMBER, parse_numbers
 from torchcrowd.errors import InputError, listing
@@ -18,8 +20,7 @@ _LARGE = [*_NINES, 99.9, 99.99, 999.9, 999.99, 9999.9, 777, 888, 997, 998, 7777,
 FEATURE_CODES = (*_LARGE, *(-code for code in _LARGE), -9, -1)
 RATING_CODES = (*FEATURE_CODES, 9, 77, 88, 97, 98, -7, -8, -77, -88, -97, -98)
 
-MANY_USES = 3  # uses of one value that are no accident
-ENOUGH_VALUES = 10  # to show a column's range
+MIN_VALUES = 10  # to show a column's range
 
 # Two spellings are one label when their keys are equal: a number's value, or else the text.
 Key = float | str
@@ -44,16 +45,20 @@ def read_vocabulary(
     named = options.classes is not None or options.merge is not None
     mostly_numbers = uses[words].sum() < uses[~missing & ~words].sum()
     needs_numbers = options.scale == "continuous" or (mostly_numbers and not named and options.scale != "nominal")
+    markers = missing_markers(options, spellings)
     if words.any() and needs_numbers:
         word = spellings[words][0]
         raise InputError(
-            f"{locate(word)}: '{word}' is not a number. Correct it, or pass --missing '{word}' if it means "
-            "`not rated`, or --scale nominal if it is a class."
+            f"{locate(word)}: '{word}' is not a number. Correct it, or pass --missing "
+            f"{as_list([*markers, word])} if it means `not rated`, or --scale nominal if it is a class."
         )
-    if options.classes is None and options.missing != [] and not words.any():
-        codes = codes_among_ratings(numbers, uses, nominal=options.scale == "nominal")
-        codes = [code for code in codes if code not in _renames(options)]
-        refuse_codes(codes, lambda code: locate(spellings[numbers == code][0]), missing_markers(options, spellings))
+    if options.classes is None and options.missing != []:
+        _refuse_missing_words(spellings[words], markers, options, locate)
+        usual = [code for code in RATING_CODES if code not in _renames(options)]
+        if options.scale == "nominal":  # classes may be numbered in any way
+            usual = [code for code in usual if code <= -9 or code >= 99]
+        codes = [] if words.any() else likely_codes(numbers, uses[~missing].sum(), usual)
+        refuse_codes(codes, lambda code: locate(spellings[numbers == code][0]), markers)
     padded = spellings.str.match("0[0-9]") & ~missing & (options.scale != "continuous")
     padded_codes = padded.any() and not np.nan_to_num(numbers % 1).any()  # such as 007
     if not (named or words.any() or padded_codes):
@@ -62,7 +67,7 @@ def read_vocabulary(
     present = {key: spelling for key, spelling, absent in zip(keys, spellings, missing, strict=True) if not absent}
     classes = _class_order(numbers, list(present), options)
     if classes is None or options.classes is None:
-        _refuse_twins(present, locate)
+        _refuse_twins(present, options, locate)
     elif unknown := [key for key in present if key not in classes]:
         raise InputError(
             f"{locate(present[unknown[0]])}: '{present[unknown[0]]}' is not among --classes "
@@ -77,7 +82,7 @@ def missing_and_numbers(spellings: pd.Index, options: LabelOptions, source: obje
     """Which spellings mean "not rated", and the value of each that is a number."""
     numbers = parse_numbers(pd.Series(spellings), options.decimal, source)
     missing = marks_missing(spellings, numbers, options)
-    # Among words NA is a label; among numbers it is R's blank.
+    # Among words NA may be a label; among numbers it is R's blank.
     blank = spellings.isin(NOT_A_NUMBER) & ~spellings.isin([str(label) for label in options.classes or []])
     is_number = ~np.isnan(numbers) & ~missing
     if is_number.any() and ((is_number | missing | blank).all() or options.scale == "continuous"):
@@ -112,36 +117,21 @@ def merged_keys(spellings: pd.Index, numbers: np.ndarray, options: LabelOptions)
     return [renames.get(key, key) for key in _keys(spellings, numbers)]
 
 
-def codes_among_ratings(values: np.ndarray, uses: np.ndarray, *, nominal: bool) -> list[float]:
-    """The usual codes that lie off the scale of the other ratings. `uses` counts each of the `values`."""
-    observed = ~np.isnan(values)
-    values, position = np.unique(values[observed], return_inverse=True)
-    uses = np.bincount(position, uses[observed])
-    # Classes may be numbered in any way, so only the plainest codes count among them.
-    usual = np.isin(values, [code for code in RATING_CODES if not nominal or code <= -9 or code >= 99])
-    scale, scale_uses = values[~usual], uses[~usual]
-    if len(scale) < 2:
-        return []
-    # Taken from the inside out, so that a real 88 brings a real 99 within reach.
-    suspects = sorted(zip(values[usual], uses[usual], strict=True), key=lambda pair: _gap(pair[0], scale))
-    codes = []
-    for code, count in suspects:
-        gap = _gap(code, scale)
-        nearest = np.abs(scale - code).argmin()
-        far = gap >= np.ptp(scale) and gap > np.diff(np.sort(scale)).max()
-        # On a scale whose every grade is used, such as 1 to 7, a much-used 9 has skipped one.
-        full = len(scale) == np.ptp(scale) + 1 and not (scale % 1).any()
-        skips = full and gap > 1 and min(count, scale_uses[nearest]) > MANY_USES
-        known_range = uses.sum() >= ENOUGH_VALUES or _unmistakable(code)
-        # The uses of a scale from -3 to 3 may simply peter out at -1.
-        zeros, ones = scale_uses[scale == 0].sum(), scale_uses[scale == 1].sum()
-        peters_out = code == -1 and count < zeros < 0.8 * ones
-        if known_range and (far or skips or (_lone_negative(code, count, scale) and not peters_out)):
-            codes.append(float(code))
-        else:
-            scale = np.append(scale, code)
-            scale_uses = np.append(scale_uses, count)
-    return codes
+def likely_codes(values: np.ndarray, count: int, usual: Collection[float]) -> list[float]:
+    """The `usual` codes that lie off the scale of the other values. `count` is how many cells hold one."""
+    distinct = np.unique(values[~np.isnan(values)])
+    is_usual = np.isin(distinct, list(usual))
+    codes, others = distinct[is_usual], distinct[~is_usual]
+    if count < MIN_VALUES or len(others) < 2:
+        codes = codes[_is_unmistakable(codes)]
+    if not len(others) or not len(codes):
+        return list(codes)
+    low, high = others[0], others[-1]
+    far = (codes < low - (high - low)) | (codes > high + (high - low))
+    only_negative = (codes < 0) & (low >= 0) & (high >= 3)
+    is_graded = low in (0, 1) and np.array_equal(others, np.arange(low, low + len(others)))
+    skips_a_grade = is_graded & (codes > high + 1)
+    return list(codes[far | only_negative | skips_a_grade])
 
 
 def codes_in_feature(column: np.ndarray, named: Collection[float]) -> list[float]:
@@ -149,10 +139,18 @@ def codes_in_feature(column: np.ndarray, named: Collection[float]) -> list[float
 
     A named marker may be meant for the ratings: --missing 9 must not blank a count of nine.
     """
-    suspect = np.isin(column, [*FEATURE_CODES, *named])
-    others = column[~suspect & ~np.isnan(column)]
-    found = zip(*np.unique(column[suspect], return_counts=True), strict=True)
-    return [float(code) for code, count in found if _is_feature_code(code, count, others, code in named)]
+    values = column[~np.isnan(column)]
+    is_count = not (values % 1).any()
+    usual = [code for code in FEATURE_CODES if code != -1 or not is_count]  # a difference of counts may be -1
+    codes = likely_codes(values, len(values), usual)
+    distinct, uses = np.unique(values, return_counts=True)
+    is_named, plain = np.isin(distinct, list(named)), _is_unmistakable(distinct)
+    marked = is_named & plain
+    if not is_count:  # a measurement seldom comes to a whole number, let alone again and again
+        marked |= is_named & (distinct != 0)
+        marked |= np.isin(distinct, usual) & plain & (uses > 2)
+    apart = likely_codes(values, MIN_VALUES, [*named, *codes])
+    return sorted({*codes, *apart, *distinct[marked]})
 
 
 def refuse_codes(codes: list[float], locate: Callable[[float], str], named: Collection[object]) -> None:
@@ -161,52 +159,28 @@ def refuse_codes(codes: list[float], locate: Callable[[float], str], named: Coll
         spelt = [f"{code:.12g}" for code in codes]
         raise InputError(
             f"{locate(codes[0])}: {spelt[0]} does not fit the other values, and looks like a code for "
-            f'`missing`. If it is, pass --missing "[{",".join([*map(str, named), *spelt])}]"; if every value is real, '
+            f"`missing`. If it is, pass --missing {as_list([*named, *spelt])}; if every value is real, "
             'pass --missing "[]".'
         )
 
 
-def _unmistakable(code: float) -> bool:
-    """Few measurements come to exactly this, whereas 9, 99 and -1 are everyday values."""
-    return code <= -99 or code >= 999
+def _is_unmistakable(codes: np.ndarray) -> np.ndarray:
+    """Few measurements come to exactly these, whereas 9, 99 and -1 are everyday values."""
+    return (codes <= -99) | (codes >= 999)
 
 
-def _is_feature_code(code: float, count: int, others: np.ndarray, is_named: bool) -> bool:
-    distinct, uses = np.unique(others, return_counts=True)
-    if _unmistakable(code) and (is_named or len(distinct) < 2):
-        return True
-    if len(distinct) < 2 or (len(others) < ENOUGH_VALUES and not (is_named or _unmistakable(code))):
-        return False
-    gap = _gap(code, distinct)
-    spread = np.ptp(distinct)
-    fractional = (others % 1 != 0).mean() > 0.5
-    if is_named:
-        exact_hit = fractional and code != 0
-        if exact_hit or gap > spread / 2:
-            return True
-    # Counts, and differences of them, may well dip to -1.
-    if _lone_negative(code, count, distinct) and (code != -1 or fractional or is_named):
-        return True
-    if abs(code) < 99:
-        return count >= MANY_USES and fractional and gap > spread
-    if fractional:
-        spike = abs(code) >= 999 and count >= MANY_USES * uses.max()
-        return spike or gap > (spread / 4 if count >= MANY_USES else spread)
-    # A long-tailed count can reach 99 or 999 by itself, though not several times.
-    long_tailed = np.ptp(np.percentile(others, [5, 95])) < spread / 2
-    return gap > spread if count >= MANY_USES else gap > spread * (20 if long_tailed else 2)
-
-
-def _gap(code: float, values: np.ndarray) -> float:
-    """How far outside the values' range the code lies."""
-    return float(max(values.min() - code, code - values.max(), 0))
-
-
-def _lone_negative(code: float, count: float, values: np.ndarray) -> bool:
-    """A scale with two poles would have other negative values, or be as short as -1, 0, 1."""
-    if code >= 0 or values.min() < 0:
-        return False
-    return code <= -99 or (count >= MANY_USES and values.max() >= 3)
+def _refuse_missing_words(
+    words: pd.Index, named: list[str], options: LabelOptions, locate: Callable[[str], str]
+) -> None:
+    # PsychoPy writes None for no answer. Elsewhere it is the lowest grade.
+    is_psychopy = (options.label_column or "").endswith((".keys", ".response", ".rating"))
+    usual = [*NOT_A_NUMBER, "None"] if is_psychopy else NOT_A_NUMBER
+    merged = _renames(options)
+    if found := [word for word in words if word in usual and word not in merged]:
+        raise InputError(
+            f"{locate(found[0])}: '{found[0]}' may mean `not rated`. If it does, pass --missing "
+            f"{as_list([*named, *found])}, in a config too. If it is a class, list every class in --classes."
+        )
 
 
 def _keys(texts: Sequence[str] | pd.Index, numbers: np.ndarray) -> list[Key]:
@@ -243,14 +217,17 @@ def _class_order(numbers: np.ndarray, present: list[Key], options: LabelOptions)
     return None
 
 
-def _refuse_twins(present: dict[Key, str], locate: Callable[[str], str]) -> None:
+def _refuse_twins(present: dict[Key, str], options: LabelOptions, locate: Callable[[str], str]) -> None:
     first: dict[str, str] = {}
     for word in (key for key in present if isinstance(key, str)):
         plain = " ".join(unicodedata.normalize("NFKC", word).casefold().split()).removesuffix(".")
         if (twin := first.setdefault(plain, word)) != word:
+            merge = dict(options.merge or {})
+            merge[twin] = [*merge.get(twin, []), word]
             raise InputError(
                 f"{locate(present[word])}: '{word}' differs from '{twin}' only in case or typing. Join them with "
-                f"--merge '{{{twin}: [{word}]}}', or keep both by listing every class in --classes."
+                f"--merge {shlex.quote(json.dumps(merge, ensure_ascii=False))}, "
+                "or keep both by listing every class in --classes."
             )
 
 

@@ -1,4 +1,4 @@
-"""A sheet with a row per rater and a column per item, as survey tools write, turned into a row per rating."""
+"""The exports of survey tools: their extra rows, and a row per rater turned into a row per rating."""
 
 import re
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from torchcrowd.data import names, structure
-from torchcrowd.data.options import LabelOptions
+from torchcrowd.data.options import LabelOptions, as_list
 from torchcrowd.data.paths import RECORDING_SUFFIXES
 from torchcrowd.data.table import Table, clean
 from torchcrowd.errors import InputError, listing
@@ -17,6 +17,57 @@ _GRID = re.compile(r"(?P<trait>.*?)\s*\[(?P<item>.+)\]", re.DOTALL)  # a questio
 _CHECKBOX = re.compile(r"(?P<item>.+?)___(?P<trait>.+)")
 _DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}\b"
 _FORM_STATUS = ("_complete", "_timestamp")
+_QUALTRICS = ("responseid", "startdate", "recordeddate")
+# By column, the values that mark a row as nobody's answer. Qualtrics' Status is a word or its code.
+_VOID = {
+    "status": r".*(preview|survey test|spam).*|1|2|8|9|12|17|40",
+    "distributionchannel": "preview|test",
+    "assignmentstatus": "rejected",  # Mechanical Turk
+}
+
+
+def without_question_rows(table: Table) -> Table:
+    """Qualtrics follows the header with each question's wording and then, in text files, its id in JSON."""
+    if len(table) < 2 or table.columns.count(column := table.find(_QUALTRICS) or table.columns[0]) > 1:
+        return table
+    first, second = table.head(2).text(column)
+    key = names.name_key(column)
+    # In an export of another language, the wording still differs from a response's id.
+    is_wording = key == names.name_key(first) or (second.startswith("R_") and not first.startswith("R_"))
+    if second.startswith('{"ImportId"'):
+        count = 2
+    elif first.startswith('{"ImportId"') or (key in _QUALTRICS and is_wording):
+        count = 1
+    else:
+        return table
+    note = f"{table}: skipped as part of the header: row {listing(table.rows[:count])}."
+    return replace(table.keep(np.arange(len(table)) >= count), notes=(*table.notes, note))
+
+
+def without_void_rows(table: Table, options: LabelOptions) -> Table:
+    """Leave out what the tool marked as a preview, a test, spam or rejected."""
+    ignored = set(map(names.name_key, options.ignore_columns or []))
+    for key, marks in _VOID.items():
+        column = table.find([key])
+        if column is None or key in ignored or (key == "status" and not _is_qualtrics(table)):
+            continue
+        void = table.text(column).str.fullmatch(marks, case=False).to_numpy(bool)
+        if void.any():
+            cause = f"{table}: {column} marks {void.sum():,} rows as previews, tests, spam or rejected"
+            remedy = f"--ignore_columns {column} keeps them."
+            if void.all():
+                raise InputError(f"{cause}, which leaves none. {remedy}")
+            note = f"{cause}, so they are left out. {remedy}"
+            table = replace(table.keep(~void), notes=(*table.notes, note))
+    return table
+
+
+def _is_qualtrics(table: Table) -> bool:
+    """Another table's Status may be anything."""
+    ids = table.find(["responseid"])
+    has_own_ids = ids is not None and table.text(ids).str.startswith("R_").any()
+    has_own_words = table.text(table.require("status", "")).isin(["IP Address", "Survey Preview"]).any()
+    return bool(has_own_ids or has_own_words or table.find(["recordeddate", "distributionchannel"]))
 
 
 def has_item_headings(table: Table) -> bool:
@@ -46,6 +97,7 @@ def as_long_table(table: Table, options: LabelOptions) -> Table:
     for trait in traits if options.items is None else []:
         _refuse_other_questions(table, [column for column in headings if headings[column][1] == trait], options)
 
+    table = _without_unopened_forms(table, headings)
     raters = np.array([f"{table.path.stem} row {row}" for row in table.rows], object)
     if rater is not None:
         raters = np.where(table.text(rater) == "", raters, table.text(rater))
@@ -65,6 +117,20 @@ def as_long_table(table: Table, options: LabelOptions) -> Table:
         notes=(*table.notes, table.describe_roles("by_rater layout", roles)),
         headings=tuple(table.columns),
     )
+
+
+def _without_unopened_forms(table: Table, headings: dict[str, tuple[str, str]]) -> Table:
+    """REDCap writes 0 in the checkboxes of a form that nobody opened, and in the form's own `_complete`."""
+    boxes: list[str] = []
+    for column in table.columns:
+        if column in headings and _CHECKBOX.fullmatch(column):
+            boxes.append(column)
+        elif column.endswith("_complete"):
+            unopened = np.all([table.text(name) == "0" for name in (column, *boxes)], axis=0)
+            for box in boxes:
+                table = table.with_text(box, table.text(box).mask(unopened, ""))
+            boxes = []
+    return table
 
 
 def _rater_column(table: Table, options: LabelOptions) -> str | None:
@@ -118,8 +184,8 @@ def _split_headings(table: Table, columns: list[str], options: LabelOptions) -> 
     if options.items is None and (traits := structure.repeated_traits(columns)):
         raise InputError(
             f"{table}: the headings {listing(columns, 4)} seem to cross items with traits. Name the traits, "
-            f'perhaps --traits "[{",".join(traits)}]", or pass --items "[{",".join(columns[:3])},...]" if each is '
-            "an item; * stands for any text."
+            f"perhaps --traits {as_list(traits)}, or list the columns in --items if each is an item; "
+            "* stands for any text."
         )
     return {column: (column, "") for column in columns}
 
@@ -136,5 +202,6 @@ def _refuse_other_questions(table: Table, columns: list[str], options: LabelOpti
     if odd := structure.ColumnSample.of(table, columns, options).odd_columns():
         raise InputError(
             f"{table}: going by their values, these are not rated like the other items: {listing(odd)}. "
-            f'Pass --ignore_columns "[{",".join(odd)}]", or choose the columns with --items, as in --items "Q*".'
+            f"Pass --ignore_columns {as_list([*(options.ignore_columns or []), *odd])}, "
+            'or choose the columns with --items, as in --items "Q*".'
         )

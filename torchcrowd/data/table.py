@@ -19,8 +19,8 @@ from torchcrowd.errors import InputError, listing
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
-# What R, pandas and Excel write for a missing number.
-NOT_A_NUMBER = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>")
+# What R, pandas, Excel, SQL and JavaScript write for a missing value.
+NOT_A_NUMBER = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>", "null", "NULL", "undefined")
 
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _GROUPED = r"[+-]?[1-9][0-9]{{0,2}}(?:{separator}[0-9]{{3}})+(?:{mark}[0-9]*)?"
@@ -67,6 +67,10 @@ class Table:
 
     def keep(self, mask: np.ndarray) -> "Table":
         return self if mask.all() else replace(self, cells=self.cells.filter(pa.array(mask)), rows=self.rows[mask])
+
+    def with_text(self, column: str, cells: pd.Series | np.ndarray) -> "Table":
+        position = self.columns.index(column)
+        return replace(self, cells=self.cells.set_column(position, column, pa.array(cells, pa.string())))
 
     def head(self, count: int) -> "Table":
         return replace(self, cells=self.cells[:count], rows=self.rows[:count])
@@ -206,7 +210,10 @@ class Table:
     def _raw(self, column: str) -> Column:
         positions = self.cells.schema.get_all_field_indices(column)
         if len(positions) > 1 and column:
-            raise InputError(f"{self}: {len(positions)} columns are called {column}. Rename or delete all but one.")
+            raise InputError(
+                f"{self}: {len(positions)} columns are called {column}. Give each its own heading, "
+                "such as Ann_G, in a single header row."
+            )
         return self.cells.column(positions[0])
 
     def _plain_numbers(self, column: str) -> np.ndarray | None:

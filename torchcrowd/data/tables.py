@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, SheetVisibleEnum
 
-from torchcrowd.data import label_studio
+from torchcrowd.data import label_studio, surveys
 from torchcrowd.data.delimited import SAMPLE_ROWS, build_table, find_header, reach, read_delimited
-from torchcrowd.data.files import COMPRESSED_SUFFIXES, plain_suffix, read_bytes, refuse_unread_format
+from torchcrowd.data.files import COMPRESSED_SUFFIXES, first_line, plain_suffix, read_bytes, refuse_unread_format
 from torchcrowd.data.options import TableOptions
 from torchcrowd.data.records import JSON_SUFFIXES, read_records
 from torchcrowd.data.table import Column, Table, escape
@@ -27,6 +28,8 @@ SHEET_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET_SUFFIXES, *WORKBOOK_S
 TABLE_SUFFIXES = (*SHEET_SUFFIXES, *JSON_SUFFIXES, *COMPRESSED_SUFFIXES)
 
 MAX_CELLS = 20_000_000
+
+_JSON_START = re.compile(r'\[\s*(\{|null|$)|\{\s*("|$)')
 
 
 def read_table(path: Path, options: TableOptions | None = None) -> pd.DataFrame:
@@ -69,7 +72,7 @@ def read_sheets(path: Path, options: TableOptions, header: Sequence[str] | None 
     refuse_unread_format(path, read_bytes(path, 16), suffix)
     if suffix in WORKBOOK_SUFFIXES:
         tables = _read_workbook(path, options, header)
-    elif suffix in JSON_SUFFIXES:
+    elif suffix in JSON_SUFFIXES or _JSON_START.match(first_line(path)):
         tables = [read_records(path, options)]
     elif suffix in PARQUET_SUFFIXES:
         tables = [_read_parquet(path, replace(options, decimal="auto"), header)]
@@ -77,6 +80,7 @@ def read_sheets(path: Path, options: TableOptions, header: Sequence[str] | None 
         raise InputError(f"{path}: this is a workbook, archive or Parquet file, not text. Give it its true suffix.")
     else:
         tables = [read_delimited(path, options, header)]
+    tables = [surveys.without_question_rows(table) for table in tables]
     if not any(map(len, tables)):
         raise InputError(f"{path}: the table is empty. It needs a header row and data below it.")
     return [label_studio.unpacked(table).with_joined_ids() for table in tables if len(table)]
@@ -95,10 +99,14 @@ def _read_parquet(path: Path, options: TableOptions, header: Sequence[str] | Non
         cells = ParquetFile(pa.BufferReader(read_bytes(path))).read()
         if "__index_level_0__" in cells.column_names:  # pandas' unnamed index, which it stores last
             cells = cells.drop_columns("__index_level_0__").add_column(0, "", cells["__index_level_0__"])
+        for position, field in enumerate(cells.schema):
+            if pa.types.is_list(field.type) and not pa.types.is_nested(field.type.value_type):
+                joined = pc.binary_join(cells[position].cast(pa.list_(pa.string())), ";")
+                cells = cells.set_column(position, field.name, joined)
         nested = [field.name for field in cells.schema if pa.types.is_nested(field.type)]
         cells = cells.drop_columns(nested)
         table = build_table(path, header or cells.column_names, cells.columns, np.arange(1, len(cells) + 1), options)
-        notes = [f"{path}: not read, since they hold lists or records: {listing(nested)}."] * bool(nested)
+        notes = [f"{path}: not read, since they hold records: {listing(nested)}."] * bool(nested)
         return replace(table, notes=(*table.notes, *notes))
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path}: not a readable Parquet file ({error}). Write it again.") from error

@@ -56,9 +56,10 @@ def read_request(path: Path) -> Request:
     """Read a config file. Its paths are relative to it."""
     values = _read_mapping(path)
     command = values.pop("job", None)
-    sweep = values.pop("sweep", None) or {}
+    sweep = values.pop("sweep", {})
+    sweep = {} if isinstance(sweep, _Null) else sweep
     if not isinstance(command, str) or command not in COMMANDS:
-        found = "it is missing" if command is None else f"it is {str(command)[:100]!r}"
+        found = "it is missing" if not command else f"it is {str(command)[:100]!r}"
         raise InputError(f"{path}: the key `job` must name a command ({listing(COMMANDS, 20)}), and {found}.")
     if not isinstance(sweep, dict) or not all(isinstance(choices, list) and choices for choices in sweep.values()):
         raise InputError(f"{path}: `sweep` must map each flag to a list of values, as in `model: [gp, softmax]`.")
@@ -172,6 +173,8 @@ def _read_mapping(path: Path) -> dict[str, Any]:
 
 
 def _beside(folder: Path, name: str, value: Any, hint: Any) -> Any:
+    if isinstance(value, _Null):
+        return None
     kinds = alternatives(hint)
     if isinstance(value, list) and list[Path] in kinds:
         return [_beside(folder, name, part, Path) for part in value]
@@ -218,6 +221,10 @@ def _absolute(value: Any) -> Any:
     return value.expanduser().absolute() if isinstance(value, Path) else value
 
 
+class _Null(str):
+    """YAML's null as it was spelt. It unsets a flag, but inside a list it is a word like any other."""
+
+
 class _TextLoader(yaml.SafeLoader):
     """Leaves `no`, `007` and `1e3` as text, for each flag's type to convert."""
 
@@ -227,8 +234,11 @@ class _TextLoader(yaml.SafeLoader):
     }
 
 
+_TextLoader.add_constructor(KEPT_TAGS[0], lambda _, node: _Null(node.value))
+
+
 def _parse_yaml(text: str, source: object) -> Any:
-    """Nested dicts and lists of text and None."""
+    """Nested dicts and lists of text."""
     try:
         _check_size(text, source)
         _check_keys(yaml.compose(text, _TextLoader), source)

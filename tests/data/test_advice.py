@@ -1,0 +1,174 @@
+"""A doubtful table stops the run, and the flags that the message gives lead to the right ratings."""
+
+import json
+import re
+import shlex
+
+import pandas as pd
+import pytest
+
+from torchcrowd.cli import parse_request
+from torchcrowd.data.labels import read_labels
+from torchcrowd.data.options import as_list
+from torchcrowd.data.tables import read_table
+from torchcrowd.errors import InputError
+from torchcrowd.jobs.config import build_config
+
+MOODS = [("a", "Ann", "calm"), ("a", "Ben", "calm"), ("b", "Ann", "tense"), ("b", "Ben", "calm")]
+FRAME = pd.DataFrame(MOODS, columns=["item", "annotator", "label"])
+LONG = FRAME.to_csv(index=False)
+
+
+def configured(*words):
+    request = parse_request(list(map(str, words)))
+    return build_config(request.command, request.flags)
+
+
+def rows(config):
+    (ratings,) = read_labels(config.labels, config).traits.values()
+    return sorted(ratings.to_frame().itertuples(index=False, name=None))
+
+
+def read(path, flags=""):
+    return rows(configured("aggregate", "--labels", path, *shlex.split(flags)))
+
+
+def advice(flag, path, flags=""):
+    """The flag with its value, as the refusal spells them."""
+    with pytest.raises(InputError) as refusal:
+        read(path, flags)
+    return re.search(rf"""{flag} ("\[.*?\]"|'\{{.*?\}}')""", str(refusal.value))[0]
+
+
+@pytest.mark.parametrize("word", ["null", "NULL", "NA", "undefined", "NaN", "#N/A"])
+def test_a_programs_word_for_no_answer_is_never_a_class_unasked(word, save):
+    path = save(f"{LONG}c,Ann,{word}\n")
+    flag = advice("--missing", path)
+    assert read(path, flag) == read(path, f"--missing '{word}'") == MOODS
+    config = save(f"job: aggregate\nlabels: ratings.csv\nmissing: {shlex.split(flag)[1]}\n", "a.yaml")
+    assert rows(configured("run", config)) == MOODS
+    assert ("c", "Ann", word) in read(path, f"--classes {as_list(['calm', 'tense', word])}")
+    assert len(read(save(f"item,label\na,1\nb,{word}\nc,2\n"))) == 2
+
+
+def test_null_unsets_a_config_key_but_is_a_word_in_a_list(save):
+    text = "job: aggregate\nlabels: a.csv\nsweep:\nmissing: null\nclasses: [null, Null, ~]\nmerge: {null: [x]}\n"
+    config = configured("run", save(text, "a.yaml"))
+    assert (config.missing, config.classes, config.merge) == (None, ["null", "Null", "~"], {"null": ["x"]})
+    assert {type(word) for word in (*config.classes, *config.merge)} == {str}
+
+
+@pytest.mark.parametrize("name", ["Spreadsheet: audio", "Rough? [a]", "it's, $5", 'a "b"', "-9", "*", "a\\b"])
+def test_advised_names_survive_the_shell(name):
+    words = shlex.split(f"aggregate --ignore_columns {as_list([name, 'x'])}".replace("\\$", "$"))
+    assert configured(*words).ignore_columns == [name, "x"]
+
+
+def test_advice_keeps_what_the_flag_already_had(save):
+    path = save("item,label\na,1\nb,2\nc,1\nd,2\ne,?\nf,skip\n")
+    assert len(read(path, advice("--missing", path, "--missing ?"))) == 4
+    path = save("item,label\na,mild\nb,Mild\nc,bad\nd,BAD\n")
+    both = advice("--merge", path, advice("--merge", path))
+    assert [label for _, label, _ in read(path, both)] == ["mild", "mild", "bad", "bad"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["[1, 2]", "[1.5 2.5]", "['u', 'v']", "['u']", "(1, 2)", "c(1, 2)", '{"Q0": 3}', "1;2", "1,2,3", "1 2 3", "u|v"],
+)
+def test_a_list_in_a_cell_is_no_class(cell, save):
+    path = save(pd.DataFrame({"item": ["a", "b"], "label": [cell, "u"]}).to_csv(index=False))
+    with pytest.raises(InputError, match=r"row 2, column label.*a list"):
+        read(path)
+    assert read(path, "--ticks false")[0] == ("a", cell, 1)
+
+
+def test_lists_in_json_and_parquet_are_no_classes(tmp_path):
+    frame = pd.DataFrame({"item": ["a", "b"], "rating": [[1, 2], [3, 4]], "system": ["u", "v"]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_json(tmp_path / "a.json", orient="records")
+    for path in tmp_path.iterdir():
+        with pytest.raises(InputError, match="a list"):
+            read(path)
+
+
+def test_brackets_and_commas_may_be_part_of_a_class(save):
+    labels = ["[noise]", "[door slam]", "(unsure)", "Child speech, kid speaking", "3 (fair)", "1,5"]
+    path = save(pd.DataFrame({"item": range(6), "label": labels}).to_csv(index=False))
+    assert len(read(path)) == 6
+
+
+def test_a_printed_list_can_be_ticks(save, said):
+    path = save("item,label\na,\"['u', 'v']\"\nb,['v']\nc,[]\n")
+    assert said(path, "u", ticks=True) == [("a", "yes", 1), ("b", "no", 1), ("c", "no", 1)]
+
+
+def test_votes_do_not_lose_their_raters_unasked(save):
+    path = save(LONG.replace("annotator", "who"))
+    for flags in ("", "--layout long"):
+        with pytest.raises(InputError, match=r"differ in who.*--annotator_column"):
+            read(path, flags)
+    assert read(path, "--annotator_column who") == MOODS
+    assert len(read(path, f"--layout long {advice('--ignore_columns', path)}")) == 4
+
+
+def test_the_columns_of_a_long_table_are_not_raters(save):
+    path = save("participant,item,pitch,loudness\nx,a,1,2\nx,b,3,3\ny,a,1,1\ny,b,4,3\n")
+    for flags in ("", "--ignore_columns participant"):
+        with pytest.raises(InputError, match=r"differ in participant|--label_column"):
+            read(path, flags)
+
+
+def test_trials_do_not_pass_for_retests_in_a_table_per_rater(save, tmp_path):
+    for rater in ("Ann", "Ben"):
+        save("song,stimulus,rating\nx,A,1\nx,B,2\ny,A,3\ny,B,4\n", f"data/{rater}.csv")
+    found = read(tmp_path / "data", advice("--item_column", tmp_path / "data"))
+    assert found[::2] == [("x/A", "Ann", 1), ("x/B", "Ann", 2), ("y/A", "Ann", 3), ("y/B", "Ann", 4)]
+
+
+def test_a_sheets_sentence_and_speaker_are_not_raters(save):
+    assert read(save("item,sentence,speaker_id,Ann,Ben\na,1,7,calm,calm\nb,2,8,tense,calm\n")) == MOODS
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("Cy.json", '[{"item": "a", "label": "calm"}, {"it'),
+        ("Cy.json", '[{"sound": "a", "mood": "calm"}]'),
+        ("Cy.jsonl", ""),
+        ("Cy.zip", "PK"),
+        ("Cy.numbers", "PK"),
+    ],
+)
+def test_no_rater_in_a_folder_is_passed_over(name, content, save, tmp_path):
+    for rater, own in FRAME.groupby("annotator"):
+        save(own[["item", "label"]].to_json(orient="records"), f"raters/{rater}.json")
+    save("Listen twice.", "raters/instructions.pdf")
+    assert read(tmp_path / "raters") == MOODS
+    save(content, f"raters/{name}")
+    with pytest.raises(InputError, match=name):
+        read(tmp_path / "raters")
+    assert read(tmp_path / "raters", "--raters Ann,Ben") == MOODS
+
+
+@pytest.mark.parametrize("name", ["note", "comment", "start", "repeat", "group", "finished"])
+def test_a_class_of_counts_is_not_dropped_for_its_name(name, save):
+    path = save(f"item,{name},trill,remarks\na,9,1,faint\nb,0,8,\n")
+    expected = sorted([("a", name, 9), ("a", "trill", 1), ("b", "trill", 8)])
+    if name in ("note", "comment"):
+        assert read(path, "--layout counts") == expected
+    else:
+        assert advice("--classes", path, "--layout counts") == '--classes "[trill]"'
+        assert read(path, f"--layout counts --classes {name},trill") == expected
+
+
+@pytest.mark.parametrize("header", ["audio,label", "wav,act", "x,y", "Site,Oslo\nclip,label"])
+@pytest.mark.parametrize("word", ["question", "name", "sample", "answer"])
+def test_a_cell_with_a_usual_name_is_not_the_header(header, word, save):
+    table = read_table(save(f"{header}\na.wav,u\nb.wav,{word}\nc.wav,v\n"))
+    assert table.to_numpy().tolist() == [["a.wav", "u"], ["b.wav", word], ["c.wav", "v"]]
+
+
+def test_json_of_columns_keeps_its_own_names(save):
+    table = read_table(save(json.dumps({"t0": [0.5, 1], "kind": ["u", "v"], "rate": 8000}), "a.txt"))
+    assert table.to_dict("list") == {"t0": ["0.5", "1"], "kind": ["u", "v"], "rate": ["8000"] * 2}
