@@ -9,6 +9,7 @@ from torchcrowd.cli import main
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import read_table
+from torchcrowd.errors import InputError
 
 EXPORTS = "ordinary_export_refused_or_misadvised"
 MUSHRA = "item_named_by_several_columns/mushra.csv --annotator_column session_uuid --label_column rating_score"
@@ -87,7 +88,6 @@ def test_the_advice(line, advice, aggregate, capsys):
 @pytest.mark.parametrize(
     ("features", "labels", "expected"),
     [
-        ("column_silently_given_wrong_role/features.csv", "ratings.csv", ["a", "b"]),
         (f"{EXPORTS}/smile.csv", "labels.csv", ["loudness"]),
         (f"{EXPORTS}/smilextract.csv", "labels.csv", ["loudness"]),
     ],
@@ -95,6 +95,13 @@ def test_the_advice(line, advice, aggregate, capsys):
 def test_the_features(features, labels, expected, cases):
     options = DatasetOptions(features=cases / features, labels=(cases / features).with_name(labels))
     assert list(load_dataset(options, labelled=True).features) == expected
+
+
+def test_a_feature_that_repeats_the_raters_mean(cases):
+    folder = cases / "column_silently_given_wrong_role"
+    options = DatasetOptions(features=folder / "features.csv", labels=folder / "ratings.csv")
+    with pytest.raises(InputError, match="score repeats the raters' mean"):
+        load_dataset(options, labelled=True)
 
 
 def test_a_real_export_of_spans(shared_data):
