@@ -14,7 +14,7 @@ import torch
 from benchmarks.harness import Measurement, data_set
 from torchcrowd import CrowdSoftmax, Ratings
 from torchcrowd.evaluation.folds import assign_folds
-from torchcrowd.models.consensus import fit_consensus
+from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
 from torchcrowd.pipeline.preprocess import Scaler
 from torchcrowd.raters.priority import MORE_RATINGS, Doubt, measure_doubt
 
@@ -68,17 +68,14 @@ class Replay:
         if self.crowd.features is None:
             self.belief = fit_consensus(self.seen)[1]
         else:
-            self.model = CrowdSoftmax(penalty=PENALTY, device="cpu").fit(self.crowd.features, self.seen)
-            self.belief = self.model.belief_
+            model = CrowdSoftmax(penalty=PENALTY, device="cpu").fit(self.crowd.features, self.seen)
+            forecast = model.out_of_fold(self.crowd.features, self.seen, assign_folds(self.seen, FOLDS, None, 0))
+            self.belief = consensus_with_forecast(self.seen, forecast.probabilities)
         return self
 
     def doubt(self) -> Doubt:
-        belief, forecast = self.belief, None
-        if self.crowd.features is not None:
-            fold = assign_folds(self.seen, FOLDS, None, 0)
-            forecast = self.model.out_of_fold(self.crowd.features, self.seen, fold).probabilities
-        consensus = {"probabilities": belief.probabilities, "expected": belief.expected, "sd": belief.sd}
-        return measure_doubt(self.seen, forecast=forecast, **consensus)
+        belief = self.belief
+        return measure_doubt(self.seen, probabilities=belief.probabilities, expected=belief.expected, sd=belief.sd)
 
     def ask(self, priority: np.ndarray, count: int) -> None:
         """Items whose ratings have run out are passed over."""

@@ -4,6 +4,8 @@ Usage: scripts/study consensus
 """
 
 import warnings
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -13,7 +15,7 @@ from crowdkit.aggregation import DawidSkene as PeerDawidSkene
 
 from torchcrowd import DawidSkene, Ratings
 from torchcrowd.evaluation.metrics import calibration_scores
-from torchcrowd.raters.dependence import HIDDEN_FACTOR, design_effect, shared_error
+from torchcrowd.raters.dependence import shared_error
 from torchcrowd.raters.gaussian import Normal
 
 DEVELOPMENT = [f"votes/{name}" for name in ("bird", "rte", "dog", "web", "product", "cf")]
@@ -22,7 +24,7 @@ MODELS = {
     "auto, uncalibrated": DawidSkene(calibrate=False),
     **{name: DawidSkene(name) for name in ("majority", "one_coin", "dawid_skene", "glad", "mace")},
 }
-FACTORS = (1, 2, 3, 4, 5, 6, 8)
+FACTORS = (2, 4, 6, 8, 10, 12)
 FOLDS = 5
 
 
@@ -81,12 +83,25 @@ def vote_counts(folder):
 
 
 def factor_scores(folder):
-    """The scores under other values of the calibration's constant, which was chosen with gold."""
+    """The scores under other values of the calibration's factor, which was chosen with gold."""
     ratings, gold = read(folder)
-    seen = DawidSkene().fit(ratings).model_.latent.shared_error / HIDDEN_FACTOR
-    log_chances = torch.tensor(DawidSkene(calibrate=False).fit(ratings).belief_.probabilities).log()
-    effects = {factor: design_effect(ratings, shared_error(seen, factor))[:, None] for factor in FACTORS}
-    return pd.DataFrame({f: scores((log_chances / e).softmax(1).numpy(), ratings, gold) for f, e in effects.items()})
+    found = {}
+    for factor in FACTORS:
+        with patch("torchcrowd.models.consensus.shared_error", partial(shared_error, factor=factor)):
+            found[factor] = scores(DawidSkene().fit(ratings).belief_.probabilities, ratings, gold)
+    return pd.DataFrame(found)
+
+
+def confidence_gaps(folder):
+    """Mean confidence less accuracy, with all the ratings and with a few an item."""
+    frame, gold = pd.read_csv(folder / "ratings.csv"), pd.read_csv(folder / "gold.csv").set_index("item").label
+    found = {}
+    for count in 2, 3, 5, "all":
+        part = frame if count == "all" else frame.sample(frac=1, random_state=0).groupby("item").head(count)
+        for name in "auto", "auto, uncalibrated":
+            table = MODELS[name].fit(part).consensus_.join(gold.rename("gold"), on="item").dropna()
+            found[name, count] = table.confidence.mean() - (table.label == table.gold).mean()
+    return pd.Series(found)
 
 
 def factor_left_out():
@@ -131,6 +146,8 @@ def show(title, table):
 def main():
     table = pd.DataFrame({name: class_scores(data_set(name)) for name in [*DEVELOPMENT, "music"]})
     show("Classes (the mean leaves out music)", table.assign(mean=table[DEVELOPMENT].mean(axis=1)))
+    gaps = pd.DataFrame({name: confidence_gaps(data_set(name)) for name in [*DEVELOPMENT, "music"]})
+    show("Confidence less accuracy, by ratings an item", gaps.sort_index(level=0, sort_remaining=False))
     harder = pd.DataFrame({name: harder_versions(data_set(name)) for name in [*DEVELOPMENT, "music"]})
     show("Harder versions: mean accuracy of the seven sets", harder.mean(axis=1).unstack())
     show(

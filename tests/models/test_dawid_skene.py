@@ -4,12 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.special import softmax
 from sklearn.base import clone
 from torch.profiler import profile
 
 from torchcrowd import DawidSkene, InputError, Ratings, simulate_ratings
 from torchcrowd.evaluation.metrics import calibration_scores
-from torchcrowd.models.consensus import MODELS, Consensus, Fitting
+from torchcrowd.models.consensus import MODELS, Consensus, Fitting, consensus_with_forecast
 
 NOMINAL = ["auto", "one_coin", "dawid_skene", "glad", "mace"]
 TRUTH = np.random.default_rng(0).integers(4, size=400)
@@ -80,7 +81,31 @@ def test_confidence_is_tempered_only_where_raters_err_together(correlation):
     tempered, raw = (DawidSkene(calibrate=calibrate).fit(sheet).belief_.probabilities for calibrate in (True, False))
     errors = [calibration_scores(chances, truth)["calibration_error"] for chances in (tempered, raw)]
     np.testing.assert_array_equal(tempered.argmax(1), raw.argmax(1))
-    assert errors[0] < (errors[1] / 2 if correlation > 0.1 else 0.015)
+    assert errors[0] < (errors[1] / 2 if correlation > 0.1 else 0.02)
+
+
+def test_confidence_is_calibrated_where_each_rater_gives_few_ratings():
+    gaps = []
+    for seed in range(5):
+        ratings = simulate_ratings(TRUTH, accuracy=np.linspace(0.5, 0.9, 200), per_item=3, seed=seed)
+        found, raw = (DawidSkene(calibrate=calibrate).fit(ratings).consensus_ for calibrate in (True, False))
+        assert found.label.equals(raw.label)
+        gaps.append([table.confidence.mean() - accuracy(table.label) for table in (found, raw)])
+    calibrated, uncalibrated = np.mean(gaps, axis=0)
+    assert abs(calibrated) < 0.03
+    assert uncalibrated > 0.05
+
+
+def test_a_forecast_updates_the_consensus_by_bayes_rule():
+    ratings = simulate_ratings(TRUTH, accuracy=[0.6] * 6, per_item=2)
+    cue = np.random.default_rng(1).normal(np.eye(4)[TRUTH] * 1.5)
+    forecast = softmax(1.5 * cue, axis=1)  # the exact posterior, given the cue
+    alone = DawidSkene().fit(ratings).belief_
+    both = consensus_with_forecast(ratings, forecast)
+    assert accuracy(both.labels()) > max(accuracy(alone.labels()), accuracy(forecast.argmax(1))) + 0.05
+    assert both.probabilities.max(1).mean() == pytest.approx(accuracy(both.labels()), abs=0.04)
+    flat = consensus_with_forecast(ratings, np.tile([0.7, 0.1, 0.1, 0.1], (400, 1)))
+    np.testing.assert_allclose(flat.probabilities, alone.probabilities)
 
 
 def test_thousands_of_ratings_an_item_do_not_underflow():

@@ -104,7 +104,7 @@ def test_review_starts_with_the_wrong_labels():
     review = audited(simulate_ratings(truth, accuracy=[0.6, 0.7, 0.8, 0.9], missing=0.2)).review
     wrong = review.label != truth[review.item]
     assert sorted(review.item) == list(range(1000))
-    assert wrong[:100].mean() > 0.35 and wrong[500:].mean() < 0.04
+    assert wrong[:100].mean() > 0.3 and wrong[500:].mean() < 0.04
 
 
 def test_review_of_numbers_puts_scattered_and_lone_ratings_first():

@@ -57,9 +57,32 @@ def test_the_number_of_wrong_labels_is_roughly_right(per_item):
     assert doubt.outlook()["wrong"] == pytest.approx((doubt.labels != TRUTH).sum(), rel=0.5)
 
 
+@pytest.mark.parametrize("scale", ["nominal", "ordinal"])
+def test_doubt_is_one_less_the_confidence(scale):
+    ratings = crowd(3).with_scale(scale)
+    review = doubt_of(ratings).review().set_index("item")
+    consensus = fit_consensus(ratings)[1].to_frame(ratings.items, ratings.classes).set_index("item")
+    np.testing.assert_allclose(review.doubt[consensus.index], 1 - consensus.confidence)
+
+
+@pytest.mark.parametrize("per_item", [2, 3, 6])
+def test_plain_votes_are_doubted_as_far_as_they_are_wrong(per_item):
+    ratings = crowd(per_item)
+    doubt = doubt_about(ratings, fit_consensus(ratings, "majority")[1])
+    assert doubt.review().doubt.mean() == pytest.approx((doubt.labels != TRUTH).mean(), abs=0.06)
+
+
+def test_a_forecast_does_not_tell_how_often_a_lone_rater_errs():
+    labels = Ratings.from_frame(
+        pd.DataFrame({"item": range(400), "annotator": "ann", "label": TRUTH}), scale="continuous"
+    )
+    doubt = measure_doubt(labels, expected=TRUTH * 1.0, sd=np.full(400, 0.01), forecast=TRUTH + 0.1)
+    assert doubt.outlook() is None
+
+
 def test_one_rating_an_item_is_not_trusted_and_gives_no_outlook():
     doubt = doubt_of(crowd(1))
-    assert doubt.review().doubt.mean() > 0.2
+    assert doubt.review().doubt.mean() == pytest.approx((doubt.labels != TRUTH).mean(), abs=0.1)
     assert doubt.outlook() is None
 
 

@@ -186,7 +186,7 @@ def _aggregate(config: Any, metrics: Metrics) -> Sentences:
     if config.fitted is not None:
         yield "The raters' parameters are those of an earlier fit, and are not refitted."
     elif config.calibrate and models - {"majority", "glad", "gaussian"}:
-        yield "Confidence in a class is lowered as far as the raters' errors are correlated."
+        yield "Confidence in a class is lowered where ratings are few, and as far as the raters err together."
     if config.anchors is not None:
         yield "Known answers (anchors) are supplied for some items."
     yield from _by_trait(metrics, _agreement)

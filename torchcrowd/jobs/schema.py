@@ -49,7 +49,7 @@ class AggregateConfig(RunOptions, LabelOptions):
         None, "What pairs the items of --by, such as the patient: a column, `folder`, a pattern in the id, or `none`."
     )
     fitted: Path | None = option(None, "An earlier aggregate run, whose raters judge these ratings without refitting.")
-    calibrate: bool = option(True, "Lower the confidence as far as the raters' errors are correlated.")
+    calibrate: bool = option(True, "Lower the confidence for few ratings, and for raters who err together.")
     max_iter: int = option(100, "The most rounds of EM.")
     tol: float = option(1e-5, "EM stops when the beliefs move by less than this in a round; 0 runs every round.")
     higher_is_better: bool = option(False, "High grades are praise, not severity: swaps `harsh` and `lenient`.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,6 +58,10 @@ STAGE = "Finding the consensus"
 # The prior is learnt in the first rounds only. After them EM climbs one fixed objective, and so converges.
 ADAPTING_ROUNDS = 30
 CORRELATION_ROUNDS = (3, 13, 23)
+# In an item's belief, EM's first round weighs as much as this many of its ratings do for the last.
+FIRST_ROUND_WEIGHT = 3.0
+MAX_LEAD_LOST = 0.9  # of the likeliest class's lead over any other
+MIN_FORECAST = 1e-6  # so that features alone never rule out a class
 
 GAUSSIAN, MAJORITY, ORDINAL = "gaussian", "majority", "ordinal"
 MODELS = ("auto", *RATER_MODELS, GAUSSIAN)
@@ -181,6 +186,8 @@ class Consensus:
         latent = _new_latent(state["model"], annotators, classes)
         if isinstance(latent, LatentClass):
             latent.case_mix = state["weights"].get("case_mix")
+            if any(name.startswith("first_round.") for name in state["weights"]):
+                latent.first_round = deepcopy(latent)
         latent.load_state_dict(state["weights"])
         # Format 1 took retests as independent, and the likeliest grade as the label.
         correlation = np.array(state.get("retest_correlation", [0.0] * (len(annotators) + 1)))
@@ -220,6 +227,19 @@ def fit_consensus(
     ratings = consensus.recode(ratings)
     latent.fit(ratings, anchors, Fitting(max_iter, tol, calibrate, progress))
     return consensus, latent.predict(ratings, anchors)
+
+
+def consensus_with_forecast(
+    ratings: Ratings, forecast: np.ndarray, model: str = "auto", anchors: Tensor | None = None
+) -> Prediction:
+    """The ratings' consensus, updated by Bayes' rule with a `forecast` [items, classes] from features.
+
+    A classifier's own consensus is too sure, since it has learnt the very labels that it confirms.
+    """
+    _, belief = fit_consensus(ratings, model, anchors=anchors)
+    forecast = forecast.clip(MIN_FORECAST)
+    joint = belief.probabilities * forecast / forecast.mean(0)
+    return Prediction.of_classes(joint / joint.sum(1, keepdims=True), ratings.classes, ratings.scale)
 
 
 def consensus_device(device: Device, ratings: Ratings) -> torch.device:
@@ -262,11 +282,15 @@ class LatentClass(Latent):
 
     Where panels see different cases, `case_mix` [annotators, classes] holds the shares in each rater's panel, and an
     item's prior is the mean over its raters.
+
+    With few ratings an item, EM ends by trusting raters for agreeing with labels that they decided.
+    So the belief is mixed with that of the `first_round`, which judged them by the plain vote.
     """
 
     log_shares: Tensor
     case_mix: Tensor | None
     shared_error: Tensor
+    first_round: LatentClass | None
 
     def __init__(self, raters: RaterModel) -> None:
         super().__init__()
@@ -274,6 +298,7 @@ class LatentClass(Latent):
         self.register_buffer("log_shares", filled(0.0, raters.classes).log_softmax(0))
         self.register_buffer("shared_error", filled(0.0))
         self.register_buffer("case_mix", None)
+        self.register_module("first_round", None)
 
     @torch.no_grad()
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
@@ -286,6 +311,10 @@ class LatentClass(Latent):
         panels = None if self.raters.fixed else unlike_panels(ratings, sample)
         without_prior = self.raters.fixed or isinstance(self.raters, PlainConfusion)
         lone = None if without_prior else find_lone_items(ratings, posterior, anchors)
+        # GLAD's ease already makes the raters of an item err together.
+        calibrate = fitting.calibrate and not isinstance(self.raters, Glad)
+        # Ordinal raters have few parameters, and plain Dawid-Skene stays as it was published.
+        overfits = not (without_prior or isinstance(self.raters, OrdinalRaters))
         for done in range(1, fitting.max_iter + 1):
             previous = posterior[rows].clone()
             if lone is not None:
@@ -296,6 +325,8 @@ class LatentClass(Latent):
             if lone is not None:
                 lone.hold_(posterior, lone.weight)
             self.raters.update(ratings, posterior[None], adapt=done <= ADAPTING_ROUNDS)
+            if done == 1 and calibrate and overfits:
+                self.first_round = deepcopy(self)
             if done in CORRELATION_ROUNDS and dependent:
                 correlation = harmful_correlation(self._correlation(sample, known_in_sample))
                 dependent = bool(correlation)
@@ -307,18 +338,19 @@ class LatentClass(Latent):
             if fitting.tol and previous.sub_(posterior[rows]).abs_().sum() < fitting.tol * len(sample):
                 fitting.progress(STAGE, done, done)
                 break
-        # GLAD's ease already makes the raters of an item err together.
-        if fitting.calibrate and not isinstance(self.raters, Glad):
-            self.shared_error = shared_error(self._correlation(sample, known_in_sample))
+        if calibrate:
+            self.shared_error = shared_error(sample, self._correlation(sample, known_in_sample))
 
     def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:
         if self.raters.fixed:
             posterior = self.raters.infer(ratings, self.log_shares)[0]
         else:
-            log_joint = self._log_joint(ratings)
-            if self.shared_error:
-                log_joint.div_(design_effect(ratings, self.shared_error)[:, None])
-            posterior = softmax_(log_joint)
+            dependence = design_effect(ratings, self.shared_error)[:, None]
+            posterior = softmax_(self._log_joint(ratings).div_(dependence))
+            if self.first_round is not None:
+                first = softmax_(self.first_round._log_joint(ratings).div_(dependence))
+                weight = FIRST_ROUND_WEIGHT / (FIRST_ROUND_WEIGHT + ratings.totals())
+                posterior = _mix_keeping_label(posterior, first, weight)
         posterior = _KnownClasses(anchors, ratings.class_count).fix(posterior)
         return Prediction.of_classes(posterior.cpu().numpy(), ratings.classes, ratings.scale)
 
@@ -404,6 +436,15 @@ class _KnownClasses:
     def fix(self, posterior: Tensor) -> Tensor:
         """Overwrites the anchored rows of `posterior` [items, classes]."""
         return posterior if self.known is None else posterior.index_copy_(0, *self.known)
+
+
+def _mix_keeping_label(belief: Tensor, other: Tensor, weight: Tensor) -> Tensor:
+    """Both are [items, classes]. `other` gets `weight` [items], or less if that would change the likeliest class."""
+    top, label = belief.max(1, keepdim=True)
+    lead = top - belief
+    threat = (other - other.gather(1, label)).clamp_min_(0)
+    tipping_weight = lead.div_(threat.add_(lead)).nan_to_num_(1.0).amin(1)
+    return belief.lerp_(other, weight.minimum(MAX_LEAD_LOST * tipping_weight)[:, None])
 
 
 def _anchor_values(anchors: Tensor | None, ratings: Ratings) -> Tensor | None:

@@ -17,11 +17,12 @@ from torchcrowd.raters.base import cached
 # Until retests show otherwise a rater is taken to repeat themselves, as if seen to on this many items.
 PRIOR_COPIES = 2.0
 
-# The consensus absorbs the errors that most raters share, so residuals show only part of the correlation.
-# The factors were chosen on public sets with gold (scripts/studies/consensus.py).
-HIDDEN_FACTOR = 5.0
-MOST_CORRELATION = 0.5
-HARMLESS_CORRELATION, HARMFUL_FACTOR = 0.03, 2.0
+# The consensus absorbs the errors that most raters share, so residuals show only part of the correlation,
+# and with few ratings an item hardly any. These were chosen on public sets (scripts/studies/consensus.py).
+HARMLESS_CORRELATION = 0.03
+HIDDEN_FACTOR, HARMFUL_FACTOR = 8.0, 2.0
+MOST_CORRELATION = 0.35
+UNSEEN_CORRELATION = 0.4  # divided by the ratings an item
 SAMPLE_CELLS = 250_000
 
 
@@ -161,16 +162,18 @@ def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) ->
     return over_pairs(right.double() - expected) / (over_pairs(spread) + 1)
 
 
-def shared_error(correlation: Tensor, factor: float = HIDDEN_FACTOR) -> Tensor:
+def shared_error(ratings: Ratings, correlation: Tensor, factor: float = HIDDEN_FACTOR) -> Tensor:
     """The full correlation between raters' errors, from the part that `residual_correlation` sees."""
-    return (factor * correlation).clamp(0, MOST_CORRELATION)
+    totals = ratings.totals()
+    unseen = UNSEEN_CORRELATION * (totals > 0).sum() / totals.sum().clamp_min(1)
+    return harmful_correlation(correlation, factor) + unseen
 
 
-def harmful_correlation(correlation: Tensor) -> Tensor:
+def harmful_correlation(correlation: Tensor, factor: float = HARMFUL_FACTOR) -> Tensor:
     """The part of `residual_correlation` that EM must allow for. Left alone, EM explains raters who err together by
     moving the hard items of a common class into a rare one.
     """
-    return shared_error(correlation - HARMLESS_CORRELATION, HARMFUL_FACTOR)
+    return (factor * (correlation - HARMLESS_CORRELATION)).clamp(0, MOST_CORRELATION)
 
 
 def design_effect(ratings: Ratings, correlation: Tensor | float) -> Tensor:

@@ -11,19 +11,16 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy.special import softmax
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.base import PRIOR_ACCURACY, softmax_
-from torchcrowd.raters.choose import default_name, make_raters
+from torchcrowd.raters.base import PRIOR_ACCURACY, vote_shares
 from torchcrowd.raters.dependence import design_effect, discount_retests, first_ratings
 
 MORE_RATINGS = 100
 # A label is in doubt above this chance of being wrong; a number, above this share of the variance between items.
 IN_DOUBT = 0.1
 
-CAUTIOUS_ROUNDS = 3
 USUAL_SHARED_ERROR = 0.1  # the correlation between two raters' errors on one item
 LEAST_CHANCE = 1e-6
 # A rater's record is averaged with this many ratings of the crowd's (for classes, of each class).
@@ -70,10 +67,9 @@ class Doubt(ABC):
         """How many of the `labels` are `in_doubt`, and the expected error, before and after `more` ratings.
 
         They go to the items of the highest priority, one each. If there are fewer items, each gets several.
-        It is None where nothing shows how often raters err: with no second opinion, and no forecast to compare with.
+        It is None where nothing shows how often raters err: if no item has a second rater.
         """
-        has_second_opinion = first_ratings(self.ratings).totals().max() > 1
-        if not has_second_opinion and (self.ratings.anonymous or not self._has_forecast.any()):
+        if first_ratings(self.ratings).totals().max() <= 1:
             return None
         best = np.argsort(-self.priority(), kind="stable")[:more]
         best = best[self._open[best]]
@@ -118,46 +114,28 @@ class ClassDoubt(Doubt):
     labels: np.ndarray
 
     @cached_property
-    @torch.no_grad()
-    def cautious(self) -> np.ndarray:
-        """[items, classes]: a belief that does not confirm itself.
+    def belief(self) -> np.ndarray:
+        """[items, classes]: the consensus, unless it is the plain share of votes, which is no probability.
 
-        With few ratings an item, EM run to its end trusts each rater for agreeing with labels that they alone gave.
-        So these raters start from their prior and learn for a few rounds only.
+        Then the raters are taken to be alike, and as often right as their agreement shows.
         """
         ratings = self._evidence
-        answers = torch.bincount(ratings.value, ratings.count, ratings.class_count) + 1
-        log_prior = (answers / answers.sum()).log()
+        is_voted = self._open & (self._totals > 0)
+        shares = vote_shares(ratings).numpy()
+        if not np.allclose(self.probabilities[is_voted], shares[is_voted], atol=1e-4):
+            return self.probabilities
+        votes = ratings.votes().numpy()
+        answers = votes.sum(0) + 1
+        prior = np.tile(answers / answers.sum(), (len(ratings), 1))
         if self.forecast is not None:
-            forecast = torch.tensor(self.forecast).clamp_min(LEAST_CHANCE)
-            log_prior = forecast.log().where(forecast.isfinite(), log_prior)
-        # A lone rater's labels are not taken as exact here.
-        name = default_name(max(len(ratings.annotators), 2), ratings.class_count, ratings.scale)
-        raters = make_raters(name, ratings)
-        dependence = design_effect(ratings, USUAL_SHARED_ERROR)[:, None]
-        known = torch.from_numpy(~self._open)
-        answered = torch.from_numpy(self.probabilities[~self._open]).double()
-
-        def infer() -> torch.Tensor:
-            posterior = softmax_(raters(ratings)[0] / dependence + log_prior)
-            posterior[known] = answered
-            return posterior
-
-        for _ in range(CAUTIOUS_ROUNDS):
-            raters.update(ratings, infer()[None], adapt=True)
-        return infer().numpy()
-
-    @cached_property
-    def belief(self) -> np.ndarray:
-        """[items, classes]: the mean of the consensus and `cautious`, which finds wrong labels better than either."""
-        if self.ratings.anonymous:  # a share of votes is no probability
-            return self.cautious
-        both = self.cautious + self.probabilities
-        return both / both.sum(1, keepdims=True)
+            prior[self._has_forecast] = self.forecast[self._has_forecast].clip(LEAST_CHANCE)
+        independent = votes / design_effect(ratings, USUAL_SHARED_ERROR).numpy()[:, None]
+        belief = softmax(np.log(prior) + _vote_weight(votes) * independent, axis=1)
+        return np.where(is_voted[:, None], belief, self.probabilities)
 
     @cached_property
     def _chance_wrong(self) -> np.ndarray:
-        return 1 - self.cautious[np.arange(len(self.labels)), self.labels]
+        return 1 - self.belief[np.arange(len(self.labels)), self.labels]
 
     def _worth(self, annotator: int | None) -> np.ndarray:
         belief = self._narrowed(self.belief)
@@ -238,7 +216,7 @@ class NumberDoubt(Doubt):
 
     @cached_property
     def _variance(self) -> np.ndarray:
-        return self._open * self._scatter * self.sd**2
+        return self._open * self.sd**2
 
     @cached_property
     def _between(self) -> float:
@@ -256,7 +234,8 @@ class NumberDoubt(Doubt):
         return (squares[own].sum() + CROWD_WEIGHT * crowd) / (count[own].sum() + CROWD_WEIGHT)
 
     def _worth(self, annotator: int | None) -> np.ndarray:
-        return self._variance * self.sd**2 / (self.sd**2 + self._noise(annotator)) / self._between
+        share_removed = self.sd**2 / (self.sd**2 + self._noise(annotator))
+        return self._scatter * self._variance * share_removed / self._between
 
     def _columns(self) -> tuple[dict[str, Any], dict[str, Any]]:
         measures = {"disagreement": np.sqrt(self._squares / self._totals), "doubt": self._variance / self._between}
@@ -300,6 +279,20 @@ def _added_share(totals: np.ndarray) -> np.ndarray:
         return count / (1 + np.maximum(count - 1, 0) * USUAL_SHARED_ERROR)
 
     return effective(totals + 1) - effective(totals)
+
+
+def _vote_weight(votes: np.ndarray) -> float:
+    """The log odds that a vote adds to its class, if errors fall evenly. `votes` is [items, classes]."""
+    wrong_classes = max(votes.shape[1] - 1, 1)
+    chance = 1 / (wrong_classes + 1)
+    totals = votes.sum(1)
+    pairs = (totals * (totals - 1).clip(0)).sum()
+    agreeing = (votes * (votes - 1).clip(0)).sum()
+    usual = PRIOR_ACCURACY**2 + (1 - PRIOR_ACCURACY) ** 2 / wrong_classes
+    agreement = (agreeing + CROWD_WEIGHT * usual) / (pairs + CROWD_WEIGHT)
+    # Two raters agree if both are right, or if both make the same mistake.
+    accuracy = chance + np.sqrt(max(agreement - chance, 0) * (1 - chance))
+    return float(np.log(wrong_classes * accuracy / max(1 - accuracy, LEAST_CHANCE)))
 
 
 def _one_coin(accuracy: float, classes: int) -> np.ndarray:
