@@ -39,7 +39,7 @@ from torchcrowd.report.raters import LEADING_SCORES, gold_section, rater_section
 from torchcrowd.report.systems import describe_comparison, describe_pairing, systems_section
 
 MODEL_FILE = "raters.safetensors"
-FORMAT = 2
+FORMAT = 3
 FITTING_FLAGS = ("model", "calibrate", "max_iter", "tol")
 
 
