@@ -77,18 +77,23 @@ def find_recording(path: Path, written: Sequence[str], options: AudioOptions) ->
     return _first_file(candidates())
 
 
-def find_moved(written: str, folder: Path) -> Path | None:
-    """Where a full path or a URL of another computer lies around `folder`."""
-    if paths.is_local(written) and not UPLOAD.search(served_path(written)):
-        folder_exists = os.path.isdir(paths.local_path(folder, written).parent)  # noqa: PTH112 (never raises)
-        if folder_exists or not PureWindowsPath(written).root:  # it is simply missing
-            return None
-    name = served_path(written)
-    return _first_file(_places([written.partition("?")[0], name, UPLOAD.sub(r"\1\2", name)], [folder]))
+def is_foreign(written: str, folder: Path) -> bool:
+    """A URL, an upload or another computer's path. Any other file that is not there is missing."""
+    if not paths.is_local(written):
+        return True
+    here = paths.local_path(folder, written)
+    rooted = PureWindowsPath(written).root or UPLOAD.search(served_path(written))
+    return bool(rooted) and not os.path.isdir(here.parent)  # noqa: PTH112 (never raises)
+
+
+def served_names(address: str) -> list[str]:
+    """What a served file may be called here: also without the code before an upload's name."""
+    name = served_path(address)
+    return [address.partition("?")[0], name, UPLOAD.sub(r"\1\2", name)]
 
 
 def served_path(address: str) -> str:
-    """The file that a URL stands for. Label Studio may name it in the query, with or without a host."""
+    """The file that a URL stands for. Label Studio may name it in the query, and omit the host."""
     if query := re.search(r"[?&](?:d|filepath)=([^&]*)", address):
         address = query[1]
     elif paths.is_local(address) and not UPLOAD.search(address):
@@ -104,7 +109,8 @@ def refuse_shared(found: Iterable[tuple[Path, str, Path]]) -> None:
     """
     claims: dict[str, dict[tuple[str, ...], tuple[Path, str]]] = {}
     for source, written, recording in found:
-        parts = PureWindowsPath(paths.compose(served_path(written)).casefold()).with_suffix("").parts
+        name = paths.compose(served_path(written)).casefold()
+        parts = PureWindowsPath(name).with_suffix("").parts
         claims.setdefault(os.path.normpath(recording), {}).setdefault(parts, (source, written))
     for place, named in claims.items():
         for one, other in combinations(named, 2):

@@ -19,7 +19,7 @@ from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.manifest_table import annotator_column, label_column, read_kaldi_list, table_clips
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import BOX_COLUMNS as BOX_COLUMNS
-from torchcrowd.data.table import Table
+from torchcrowd.data.table import NOT_A_NUMBER, Table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table
 from torchcrowd.data.video import is_video, video_seconds
 from torchcrowd.errors import InputError, listing
@@ -34,12 +34,14 @@ _MOST_LISTED = 1000
 class Manifest:
     """`source` is the table or annotations that listed the clips, with an `item` column; None for plain files.
 
-    It has a row per clip, or per clip and rater. `notes` say how it was read.
+    It has a row per clip, or per clip and rater. `notes` say how it was read. `blank` marks the rows
+    that only say that a recording was checked and found empty.
     """
 
     clips: list[Clip]
     source: Table | None = None
     notes: list[str] = field(default_factory=list)
+    blank: list[bool] = field(default_factory=list)
 
     @property
     def items(self) -> pd.Index:
@@ -47,14 +49,14 @@ class Manifest:
 
     @property
     def rows(self) -> pd.DataFrame:
-        """The source as text ('' for a blank). `label`, `annotator` and `group` have those very names."""
+        """The source as text ('' for a blank). `label` and `group` have those very names."""
         if self.source is None:
             return self.items.to_frame(index=False)
         renamed = {label_column(self.source): "label", self.source.find(names.GROUP): "group"}
-        renamed[annotator_column(self.source)] = "annotator"
         columns = [column for column in self.source.columns if self.source.columns.count(column) == 1]
         columns.sort(key=lambda column: column in renamed)  # A chosen label column wins over one called label.
-        return pd.DataFrame({renamed.get(column, column): self.source.text(column) for column in columns})
+        cells = {renamed.get(column, column): self.source.text(column) for column in columns}
+        return pd.DataFrame(cells)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -74,8 +76,8 @@ def read_manifest(path: Path, options: AudioOptions) -> Manifest:
 
     A recording that was checked and found empty gives no clip.
     """
-    manifest, blank = _read(path, options)
-    marked = manifest.keep(~blank) if blank.any() else manifest
+    manifest = _read(path, options)
+    marked = manifest.keep(np.logical_not(manifest.blank)) if any(manifest.blank) else manifest
     if not marked.clips:
         raise InputError(
             f"{path}: no interval is marked. Mark some, or choose another --tier. "
@@ -83,7 +85,7 @@ def read_manifest(path: Path, options: AudioOptions) -> Manifest:
         )
     if empty := {clip.path for clip in manifest.clips} - {clip.path for clip in marked.clips}:
         stems = listing(sorted(file.stem for file in empty))
-        marked.notes.append(f"{len(empty):,} recordings are marked as empty, so give no clip ({stems}).")
+        marked.notes.append(f"{len(empty):,} recordings are marked as empty: no clip ({stems}).")
     return marked
 
 
@@ -92,14 +94,15 @@ def read_marks(path: Path, options: AudioOptions) -> tuple[pd.DataFrame, list[st
 
     A recording that was checked and found empty has a row without times.
     """
-    manifest, blank = _read(path, options)
-    if not manifest.clips:
-        raise InputError("\n".join([f"{path}: no interval is marked.", *manifest.notes]))
-    rows = manifest.rows.reindex(columns=["item", "label", "annotator"], fill_value="")
-    places = pd.DataFrame(map(vars, manifest.clips))
-    marks = rows.merge(places.astype({"start": float, "end": float, "channel": float}), "left", "item")
-    if marks.start.notna().any():  # a table of times alone has no label to leave blank
-        blank = blank | (marks.start.isna() & (marks.label == ""))
+    manifest = _read(path, options)
+    rater = annotator_column(manifest.source) if manifest.source else None
+    rows = manifest.rows.reindex(columns=["item", "label", rater], fill_value="")
+    places = pd.DataFrame(map(vars, manifest.clips), columns=list(Clip.__annotations__))
+    places = places.astype({"item": str, "start": float, "end": float, "channel": float})
+    marks = rows.set_axis(["item", "label", "annotator"], axis=1).merge(places, on="item")
+    # A table of times alone has no label to leave blank.
+    has_times = any(manifest.blank) or marks.start.notna().any()
+    blank = has_times & marks.start.isna() & marks.label.isin(["", *NOT_A_NUMBER])
     if len(untimed := marks["item"][marks.end.isna() & ~blank]):
         raise InputError(
             f"{path}: {len(untimed):,} items have no start or end ({listing(untimed, 5)}). Give "
@@ -181,18 +184,19 @@ def find_silent(clips: Sequence[Clip], info: AudioInfo) -> list[bool]:
     return silent
 
 
-def _read(path: Path, options: AudioOptions) -> tuple[Manifest, np.ndarray]:
-    """The manifest, and which of its rows only say that a recording is empty."""
+def _read(path: Path, options: AudioOptions) -> Manifest:
     if path.is_dir():
-        return _from_files(_folder_contents(path), path), np.zeros(0, bool)
+        return _from_files(_folder_contents(path), path)
     files, folder = ([path], path.parent) if path.exists() else paths.expand_wildcard(path)
     first = next((file for file in files if not is_blank(file)), None)
     if first is None or find_reader(first, options):
         return _from_annotations(files, folder, path, options)
     if first.suffix.lower() in (".scp", *TABLE_SUFFIXES) and not is_frame_file(first):
-        return _from_table(path, options) if path.exists() else _from_tables(files, folder, path, options)
+        if path.exists():
+            return _from_table(path, options)
+        return _from_tables(files, folder, path, options)
     _refuse_unread(first)
-    return _from_files(files, folder), np.zeros(0, bool)
+    return _from_files(files, folder)
 
 
 def _refuse_unread(path: Path) -> None:
@@ -203,9 +207,9 @@ def _refuse_unread(path: Path) -> None:
         probe_audio_or_video(path)
     except InputError as error:
         raise InputError(
-            f"{path}: this is no recording, and {path.suffix or 'such'} files are not read. Save spans "
-            "as a table with the columns path, start, end and label, or as a Praat, ELAN, Audacity "
-            "or Raven file."
+            f"{path}: this is no recording, and {path.suffix or 'such'} files are not read. "
+            "Save spans as a table with the columns path, start, end and label, or as a Praat, "
+            "ELAN, Audacity or Raven file."
         ) from error
 
 
@@ -226,28 +230,24 @@ def _folder_contents(folder: Path) -> list[Path]:
     return found
 
 
-def _from_table(path: Path, options: AudioOptions) -> tuple[Manifest, np.ndarray]:
+def _from_table(path: Path, options: AudioOptions) -> Manifest:
+    if is_blank(path):
+        return _from_annotations([path], path.parent, path, options)
     read = read_kaldi_list if path.suffix.lower() == ".scp" else open_table
-    clips, table, notes, blank = table_clips(read(path, options), options)
-    return Manifest(clips, table, notes), blank
+    return Manifest(*table_clips(read(path, options), options))
 
 
-def _from_tables(files: list[Path], folder: Path, source: Path, options: AudioOptions) -> tuple[Manifest, np.ndarray]:
+def _from_tables(files: list[Path], folder: Path, source: Path, options: AudioOptions) -> Manifest:
     """Several tables as one. An id begins with its table's name, as an annotation file's does."""
-    clips, frames, blanks, notes = [], [], [], []
+    clips, frames, notes, blank = [], [], [], []
     for file in files:
-        if is_blank(file):
-            part, blank = _from_annotations([file], folder, file, options)
-        else:
-            part, blank = _from_table(file, options)
-        prefix = f"{paths.item_of(file, folder)}/"
+        part, prefix = _from_table(file, options), f"{paths.item_of(file, folder)}/"
         clips += [replace(clip, item=prefix + clip.item) for clip in part.clips]
         frames.append(part.rows.assign(item=prefix + part.rows["item"]))
-        blanks.append(blank)
         notes += part.notes
-    frame = pd.concat(frames).fillna("").rename(columns={"label": options.label_column or "label"})
-    table = Table.from_frame(frame, source, options)
-    return Manifest(clips, table, brief(notes)), np.concatenate(blanks)
+        blank += part.blank
+    frame = pd.concat(frames).rename(columns={"label": options.label_column or "label"})
+    return Manifest(clips, Table.from_frame(frame, source, options), brief(notes), blank)
 
 
 def _from_files(files: list[Path], folder: Path) -> Manifest:
@@ -260,16 +260,14 @@ def _from_files(files: list[Path], folder: Path) -> Manifest:
     return manifest
 
 
-def _from_annotations(
-    files: list[Path], folder: Path, source: Path, options: AudioOptions
-) -> tuple[Manifest, np.ndarray]:
+def _from_annotations(files: list[Path], folder: Path, source: Path, options: AudioOptions) -> Manifest:
     stems = _from_files(files, folder).items
     marked, notes = read_annotations(files, list(stems), options)
     clips = [clip for clip, _ in marked]
     rows = [(clip.item, label) for clip, label in marked]
     frame = pd.DataFrame(rows, columns=["item", options.label_column or "label"], dtype="str")
-    blank = np.array([clip.start is None for clip in clips], bool)
-    return Manifest(clips, Table.from_frame(frame, source, options), notes), blank
+    blank = [clip.start is None for clip in clips]
+    return Manifest(clips, Table.from_frame(frame, source, options), notes, blank)
 
 
 def _clip_faults(clips: list[Clip], info: AudioInfo, options: AudioOptions) -> list[str | None]:

@@ -1,7 +1,6 @@
 """A table as a list of clips: the role of each of its columns, and each row's id."""
 
 import math
-import os
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
@@ -16,7 +15,7 @@ from torchcrowd.data import names, paths
 from torchcrowd.data.annotations.marks import NO_CALL
 from torchcrowd.data.audio import Clip, probe
 from torchcrowd.data.files import read_text
-from torchcrowd.data.locating import find_moved, find_recording, refuse_shared
+from torchcrowd.data.locating import find_recording, is_foreign, refuse_shared, served_names
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import names_times, read_boxes, read_channels, read_times, refuse_headerless
 from torchcrowd.data.table import NOT_A_NUMBER, Table
@@ -25,7 +24,7 @@ from torchcrowd.errors import InputError, listing
 _PATH_NAMES = (*names.PATH, "audiofilepath", "audiofile", "wavpath", "wavfile", "wavfilename", "audiourl")
 
 
-def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table, list[str], np.ndarray]:
+def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table, list[str], list[bool]]:
     """The clips; the table, with their ids in a column `item`; notes; and which rows are blank.
 
     Several raters' rows may share a clip. A row without times and label is blank: it says that its
@@ -38,14 +37,14 @@ def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table,
     notes = list(table.notes)
     path_column = table.find(_PATH_NAMES) or "path"
     written = table.filled(path_column).tolist()
-    local = _locate(table, written, path_column, notes)
+    local = _locate(table, written, path_column, options, notes)
     files = [local[name] for name in written]
     places, part_roles = _places(table, files)
 
     label = label_column(table)
+    untimed = np.array([start is None for _, start, *_ in places], bool)
     blank = np.zeros(len(table), bool)
     if label and any(role.startswith("start") for role in part_roles.values()):
-        untimed = np.array([start is None for _, start, *_ in places], bool)
         blank = untimed & table.text(label).isin(["", *NOT_A_NUMBER]).to_numpy()
 
     id_column = _id_column(table, [path_column, label])
@@ -59,7 +58,7 @@ def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table,
     named |= {"label": label, "annotator": rater, "group": table.find(names.GROUP)}
     notes.insert(0, table.describe_roles("a manifest", {role: [column] for role, column in named.items() if column}))
     others = [column for column in table.columns if column and column not in named.values()]
-    if all(start is None for _, start, *_ in places):
+    if untimed.all():
         _check_shared_files(table, ids if id_column or rater else list(range(len(ids))), places, others, options, notes)
 
     kept = [position for position, column in enumerate(table.columns) if column not in (id_column, "item")]
@@ -71,7 +70,7 @@ def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table,
         "If these are labels, name their column with --label_column."
     )
     table.keep(distinct).unique_ids("item", remedy)
-    return [Clip(item, *place) for item, place in compress(rows, distinct)], table, notes, blank
+    return [Clip(item, *place) for item, place in compress(rows, distinct)], table, notes, blank.tolist()
 
 
 def label_column(table: Table) -> str | None:
@@ -116,13 +115,13 @@ def _labelled_by(table: Table, headings: list[str]) -> Table:
 
 def _with_own_recording(table: Table, options: AudioOptions) -> Table:
     """A table of spans without paths describes the recording that it is named after, as annotation files do."""
-    refuse_headerless(table)
     recording = find_recording(table.path, (), options)
     if recording is None or not names_times(table.columns):
+        refuse_headerless(table)
         raise InputError(
             f"{table}: a manifest needs a column called path; the header reads {listing(table.columns)}. "
             "Name it with --rename '{its_name: path}', or give the folder of recordings instead. "
-            "A table of one recording's start and end times may lie beside it, under the same name."
+            "If it lists the spans of one recording, put that beside it, under the same name."
         )
     times = read_times(table, lambda: _rates([recording]), points=True)
     # DAS lists each `name` that was not heard, without times, and BirdNET's species may be nocall.
@@ -133,20 +132,26 @@ def _with_own_recording(table: Table, options: AudioOptions) -> Table:
     cells = [pc.if_else(unheard, None, column) for column in table.cells.columns]
     beside = recording.parent == table.path.absolute().parent
     written = pa.repeat(recording.name if beside else str(recording.absolute()), len(table))
-    table = replace(table, cells=pa.table([*cells, written], [*table.columns, "path"])).keep(~points)
+    table = replace(table, cells=pa.table([*cells, written], [*table.columns, "path"]))
     if points.any():
         note = f"{table}: {points.sum():,} points have no length, so give no clip."
-        table = replace(table, notes=(*table.notes, note))
+        table = replace(table.keep(~points), notes=(*table.notes, note))
     return _labelled_by(table, ["name", "cluster"])  # as DAS and WhisperSeg call them
 
 
-def _locate(table: Table, written: list[str], column: str | None, notes: list[str]) -> dict[str, Path]:
+def _locate(
+    table: Table,
+    written: list[str],
+    column: str,
+    options: AudioOptions,
+    notes: list[str],
+) -> dict[str, Path]:
     folder = table.path.absolute().parent
     local, moved = {}, {}
     for name in dict.fromkeys(written):
         here = paths.local_path(folder, name) if paths.is_local(name) else None
-        if not (here and os.path.exists(here)) and (found := find_moved(name, folder)):  # noqa: PTH110 (never raises)
-            here = moved[name] = found
+        if is_foreign(name, folder) and (found := find_recording(table.path, served_names(name), options)):
+            here = moved[name] = found.absolute()
         if here is None:
             raise InputError(
                 f"{table.place(written.index(name), column)}: {name} is not a local file. "
@@ -206,8 +211,6 @@ def _check_shared_files(
     table: Table, ids: list, places: list[tuple], others: list[str], options: AudioOptions, notes: list[str]
 ) -> None:
     """Several items that are one whole file: most likely their spans stand in columns that were not read."""
-    if len(set(places)) == len(places):
-        return
     rows = pd.DataFrame({"id": ids, "place": pd.factorize(pd.Series(places))[0]}).drop_duplicates()
     if (shared := rows.place[rows.place.duplicated(keep=False)]).empty:
         return

@@ -39,7 +39,6 @@ _HEADING = re.compile(
 )
 # 1:02.5, 00:01:02,500 as in subtitles, and pandas' "0 days 00:01:02.5".
 _CLOCK = r"(?:([0-9]+) days? ?)?(?:(?:([0-9]+):)?([0-9]+):([0-9]+(?:[.,][0-9]*)?))?"
-_THOUSANDS = r"[1-9][0-9]{0,2}(?:\.[0-9]{3})+(?:,[0-9]*)?"
 _DURATION_TOLERANCE = 0.02  # seconds
 
 
@@ -59,7 +58,12 @@ class _TimeColumn:
     stated: bool
 
 
-def read_times(table: Table, rates: Callable[[], np.ndarray] | None = None, *, points: bool = False) -> Times:
+def read_times(
+    table: Table,
+    rates: Callable[[], np.ndarray] | None = None,
+    *,
+    points: bool = False,
+) -> Times:
     """`rates` gives each row's sample rate, and is called only for times in samples.
 
     With `points`, a span may end where it starts.
@@ -96,9 +100,9 @@ def refuse_headerless(table: Table) -> None:
     for heading in table.columns:
         if re.search(r"^[0-9]+$|[0-9][.,:][0-9]", heading) or heading.endswith(RECORDING_SUFFIXES):
             raise InputError(
-                f"{table}: the first row ({listing(table.columns)}) is data, and this format is not "
-                "read without a header. Add a row that names the columns, with path, start, end "
-                "(or duration) and label in their places."
+                f"{table}: the first row ({listing(table.columns)}) is data, and this format is "
+                "not read without a header. Save it as a table whose first row names the columns, "
+                "such as start, end (or duration) and label."
             )
 
 
@@ -124,7 +128,7 @@ def read_boxes(table: Table) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
     """The lowest and highest frequency of each row in Hz, NaN for no limit; and the columns' roles."""
     columns = [table.find(_LOW_NAMES), table.find(_HIGH_NAMES)]
     roles = {column: role for column, role in zip(columns, BOX_COLUMNS, strict=True) if column}
-    _refuse_thousands(table, roles)
+    _refuse_thousands(table, roles, digits=2)  # Raven writes 250.125 Hz
     lows, highs = map(table.numbers_or_nan, columns)
     if len(wrong := np.flatnonzero((lows < 0) | (highs <= np.nan_to_num(lows)))):
         raise InputError(
@@ -134,11 +138,13 @@ def read_boxes(table: Table) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
     return np.where(lows > 0, lows, np.nan), highs, roles
 
 
-def _refuse_thousands(table: Table, columns: Iterable[str]) -> None:
-    """In a small unit, 1.050 is as likely to be 1050, as half of Europe writes it."""
-    texts = [table.text(name) for name in columns if table.cells[name].type not in ("f4", "f8")]
+def _refuse_thousands(table: Table, columns: Iterable[str], digits: int = 3) -> None:
+    """In a small unit, 1.050 may well be 1050, as much of Europe writes it. A float is clear."""
+    floats = [field.name for field in table.cells.schema if field.type in ("f4", "f8")]
+    texts = [table.text(name) for name in columns if name not in floats]
     dotted = [cell for cells in texts for cell in cells if "." in cell]
-    unclear = dotted and all(re.fullmatch(_THOUSANDS, cell) for cell in dotted)
+    grouped = re.compile(rf"(?!0)[0-9]{{1,{digits}}}(\.[0-9]{{3}})+(,[0-9]*)?")
+    unclear = dotted and all(map(grouped.fullmatch, dotted))
     if unclear and table.options.decimal == "auto":
         raise InputError(
             f"{table}: the point in {dotted[0]} may separate decimals or thousands. "

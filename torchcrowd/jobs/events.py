@@ -58,17 +58,23 @@ class Gold:
             self.marks = self.marks[sought]
         elif (self.marks.label != "").any():
             others = listing(self.marks.label.unique())
-            self.context.warn(f"No label of --gold ({others}) is a query's, so only times are scored.")
+            self.context.warn(f"No label of --gold ({others}) is a query's: only times are scored.")
         return bool(sought.any())
 
-    def score(self, found: pd.DataFrame, *, labelled: bool, examples: pd.DataFrame | None = None) -> dict[str, float]:
+    def score(
+        self,
+        found: pd.DataFrame,
+        *,
+        labelled: bool,
+        examples: pd.DataFrame | None = None,
+    ) -> dict[str, float]:
         """`examples` find themselves, so their places are left out on both sides."""
         found = self._without_background(found, "found sounds").merge(self.checked, on="item")
         marks = self.marks
         if examples is not None:
             found, marks = _outside(found, examples), _outside(marks, examples)
         scores = score_events(found, marks)
-        summary = "Against the annotations, event F is {event_f:.3f} (precision {precision:.3f}, recall {recall:.3f})"
+        summary = "event F is {event_f:.3f} (precision {precision:.3f}, recall {recall:.3f})"
         if labelled and (marks.label != "").any():
             scores["labelled_event_f"] = score_events(found, marks, labelled=True)["event_f"]
             summary += ", and {labelled_event_f:.3f} with the labels"
@@ -77,7 +83,8 @@ class Gold:
                     f"--gold marks no {listing(unmarked)}, so sounds of these classes count as "
                     "errors. If a class is background, name it with --background."
                 )
-        self.context.say(summary.format(**scores).replace("nan", "undefined") + ".")
+        summary = summary.format(**scores).replace("nan", "undefined")
+        self.context.say(f"Against the annotations, {summary}.")
         return scores
 
     def _without_background(self, spans: pd.DataFrame, noun: str) -> pd.DataFrame:
@@ -103,7 +110,7 @@ def _rows_of_clips(config: EventOptions, clips: Sequence[Clip], context: Context
         [(c.item, c.path.resolve(), c.start or 0, c.end or np.inf, c.channel) for c in clips],
         columns=["item", "path", "first", "last", "heard"],
     )
-    rows = rows.assign(path=rows.path.map(recordings.get)).merge(parts, on="path")
+    rows = rows.assign(path=rows.path.map(recordings.get).astype(object)).merge(parts, on="path")
     rows = rows[rows.heard.isna() | rows.channel.isna() | (rows.heard == rows.channel)]
     if rows.empty:
         raise InputError(f"{config.gold}: no span lies in a recording of --audio. Check the paths.")

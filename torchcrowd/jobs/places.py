@@ -61,7 +61,7 @@ def own_table(path: Path) -> Table | None:
     """One of a run's tables, or None if it is missing or has no rows."""
     if not path.is_file() or len(path.read_bytes().strip().splitlines()) < 2:
         return None
-    return open_table(path, AudioOptions())
+    return open_table(path, AudioOptions(decimal="point"))
 
 
 def own_places(path: Path) -> pd.DataFrame:

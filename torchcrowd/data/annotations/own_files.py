@@ -41,7 +41,12 @@ def find_own_files(source: Path, recordings: Iterable[Path], options: AudioOptio
     return list(paired.values()), strays
 
 
-def _recording(path: Path, link: tuple[str, ...], known: Recordings, options: AudioOptions) -> Path | None:
+def _recording(
+    path: Path,
+    link: tuple[str, ...],
+    known: Recordings,
+    options: AudioOptions,
+) -> Path | None:
     """The recording that reading the file would find, or else the one of its name."""
     expected = PureWindowsPath(link[-1]).name if link else f"{path.stem}.wav"
     named = find_recording(path, link, options) or path.parent / expected

@@ -55,7 +55,7 @@ def find_reader(path: Path, options: AudioOptions) -> Reader | None:
 
 
 def is_blank(path: Path) -> bool:
-    """For a recording without marks, Audacity exports an empty file, and other tools only a header."""
+    """For a recording without marks, Audacity exports an empty file, and others only a header."""
     if plain_suffix(path) not in _TEXT_SUFFIXES:
         return False
     headers = [names_times(_cells(line)) for line in _first_lines(path) if any(_cells(line))]
@@ -85,8 +85,8 @@ def read_annotations(
         notes += annotation.notes
         found += [(path, max(written, key=len), place) for written, place in recordings.items() if written]
         regions = [span for span in spans if span.start != span.end]
-        if len(regions) < len(spans):
-            notes.append(f"{path}: {len(spans) - len(regions):,} points have no length, so give no clip.")
+        if points := len(spans) - len(regions):
+            notes.append(f"{path}: {points:,} points have no length, so give no clip.")
         for number, span in enumerate(regions, 1):
             where = (recordings[span.recording], span.start, span.end, span.channel, span.low, span.high)
             marked.append((Clip(f"{stem}#{number}", *where), span.label))
@@ -110,7 +110,9 @@ def read_annotations(
 def brief(notes: list[str]) -> list[str]:
     """The first few of many files' notes."""
     notes = list(dict.fromkeys(notes))
-    return notes if len(notes) <= 10 else [*notes[:10], f"{len(notes) - 10:,} more such notes are left out."]
+    if len(notes) <= 10:
+        return notes
+    return [*notes[:10], f"{len(notes) - 10:,} more such notes are left out."]
 
 
 def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOptions) -> pd.DataFrame:
