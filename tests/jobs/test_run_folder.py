@@ -1,8 +1,10 @@
 import errno
+import os
 import shutil
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from torchcrowd import InputError
 from torchcrowd.jobs.run_folder import is_run, writing_run
@@ -82,6 +84,42 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 
     write(tmp_path / "run", "first", then=second_run)
     assert (tmp_path / "run/result.txt").read_text() == "first"
+
+
+@pytest.fixture
+def like_windows(monkeypatch):
+    """A lock file cannot be deleted while it is held."""
+    unlink = os.unlink
+
+    def refusing(path, *, dir_fd=None):
+        for lock in locks:
+            if lock.is_locked and Path(path).name == Path(lock.lock_file).name:
+                raise PermissionError(errno.EACCES, "The file is in use by another process")
+        unlink(path, dir_fd=dir_fd)
+
+    def watched(path):
+        locks.append(FileLock(path))
+        return locks[-1]
+
+    locks = []
+    monkeypatch.setattr(os, "unlink", refusing)
+    monkeypatch.setattr("torchcrowd.jobs.run_folder.FileLock", watched)
+
+
+def test_nothing_is_left_where_an_open_file_cannot_be_deleted(tmp_path, like_windows):
+    out = tmp_path / "run"
+    write(out, "first")
+    assert list(tmp_path.iterdir()) == [out]
+    with pytest.raises(KeyboardInterrupt):
+        write(out, "second", overwrite=True, then=raising(KeyboardInterrupt()))
+    assert list(tmp_path.iterdir()) == [out]
+
+
+def test_a_lock_file_that_was_left_behind_is_no_obstacle(tmp_path):
+    (tmp_path / "run.partial").mkdir()
+    (tmp_path / "run.partial/held.lock").touch()
+    write(tmp_path / "run", "first")
+    assert list(tmp_path.iterdir()) == [tmp_path / "run"]
 
 
 def test_a_run_set_aside_by_a_killed_overwrite_is_put_back(tmp_path):

@@ -6,18 +6,19 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PurePosixPath
 
 import yaml
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from torchcrowd.errors import InputError
 
 RECEIPT = ".torchcrowd.json"  # marks a finished run, and lists what torchcrowd wrote in it
 LOCK = ".torchcrowd.lock"  # marks work in progress
+HELD = "held.lock"  # is open, and locked, while a run works
 VERDICTS = "verdicts.csv"  # torchcrowd writes it, but it is the user's work
 FORMAT_VERSION = 2
 # Format 1 lists its files without their digests, so any may have been edited, except these kinds.
@@ -61,7 +62,7 @@ def writing_run(
     partial = out.parent / f"{out.name}.partial"
     _check_inputs_survive(out, inputs)
     _check_destination(out, overwrite)
-    with _claimed(partial):
+    with _claimed(partial) as lock:
         replaced = partial / "replaced"
         if replaced.exists() and not out.exists():  # killed between the two renames of an overwrite
             replaced.rename(out)
@@ -85,9 +86,9 @@ def writing_run(
                 replaced.rename(out)
             shutil.rmtree(workspace.output, ignore_errors=True)
             if not any(path.is_file() for path in partial.glob("checkpoints-*/**/*")):
-                _discard(partial)
+                _discard(partial, lock)
             raise
-        _discard(partial)
+        _discard(partial, lock)
 
 
 def _check_destination(out: Path, overwrite: bool) -> None:
@@ -106,8 +107,9 @@ def _check_inputs_survive(out: Path, inputs: Iterable[Path]) -> None:
 
 
 @contextmanager
-def _claimed(partial: Path) -> Iterator[None]:
-    if partial.exists() and not (partial / LOCK).exists() and (not partial.is_dir() or any(partial.iterdir())):
+def _claimed(partial: Path) -> Iterator[BaseFileLock]:
+    is_ours = (partial / LOCK).exists() or (partial / HELD).exists()
+    if partial.exists() and not is_ours and (not partial.is_dir() or any(partial.iterdir())):
         raise InputError(f"{partial} is in the way and was not made by torchcrowd. Move it, or choose another --out.")
     try:
         partial.mkdir(parents=True, exist_ok=True)
@@ -115,19 +117,23 @@ def _claimed(partial: Path) -> Iterator[None]:
         raise InputError(f"Cannot create {partial} ({error.strerror}). Choose another --out.") from error
     (partial / LOCK).touch()
     try:
-        held = FileLock(partial / "held.lock").acquire(timeout=0)
+        held = FileLock(partial / HELD).acquire(timeout=0)
     except Timeout:
         raise InputError(f"Another run is writing to {partial}. Wait for it, or choose another --out.") from None
-    with held:
-        yield
+    with held as lock:
+        yield lock
 
 
-def _discard(partial: Path) -> None:
+def _discard(partial: Path, lock: BaseFileLock) -> None:
     """The mark goes last, so that a kill cannot leave a folder that looks like the user's."""
     for entry in partial.iterdir():
         if entry.is_dir():
             shutil.rmtree(entry)
-    shutil.rmtree(partial, ignore_errors=True)
+    lock.release()  # Windows and NFS cannot remove a folder that holds an open file.
+    with suppress(OSError):  # Another run may have begun here since, so no folder of its is removed.
+        for entry in sorted(partial.iterdir(), key=lambda entry: entry.name == LOCK):
+            entry.unlink()
+        partial.rmdir()
 
 
 def _files(folder: Path) -> list[str]:
