@@ -5,7 +5,9 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from torchcrowd import InputError
 from torchcrowd.data.audio import probe
 from torchcrowd.features import frames as frames_module
 from torchcrowd.features.extract import extract_features
@@ -54,6 +56,26 @@ def test_clips_of_any_length_and_level_get_their_own_states(whisper, speech_like
     for frames, wave, count in zip(found, waves, (15, 65, 36), strict=True):
         states = their_states(whisper[1], wave, count)
         np.testing.assert_allclose(frames[:, 1:].cpu(), torch.cat([states[k] for k in expected], 1), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["WhisperForAudioClassification", "WhisperForConditionalGeneration", "encoder"])
+def test_a_checkpoint_needs_the_whole_encoder_and_no_more(whisper, kind, tmp_path, speech_like):
+    encoder = whisper[1]
+    model = encoder if kind == "encoder" else getattr(transformers, kind)(encoder.config)
+    own = next(part for part in model.modules() if isinstance(part, type(encoder)))
+    own.load_state_dict(encoder.state_dict())
+    model.save_pretrained(tmp_path)
+    transformers.WhisperFeatureExtractor().save_pretrained(tmp_path)
+    options = FrameOptions(rate=16000, encoder=str(tmp_path), layer=4)
+    (frames,) = frame_analysis(options)([speech_like()])
+    np.testing.assert_allclose(frames[:, 1:], their_states(encoder, speech_like(), 50)[4], atol=1e-3)
+
+    weights = load_file(tmp_path / "model.safetensors")
+    damaged = {key: value.clone() for key, value in weights.items() if "layers.3.fc1" not in key}
+    (tmp_path / "model.safetensors").rename(tmp_path / "whole")
+    save_file(damaged, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=r"no weights for layers\.3\.fc1"):
+        frame_analysis(options)
 
 
 def test_a_clip_has_statistics_of_every_layer_and_passes_gradients(whisper, speech_like, device):

@@ -185,12 +185,25 @@ def _load_model(name: str, *, with_ctc_head: bool) -> Any:
         if getattr(kind, "main_input_name", None) not in ("input_values", "input_features"):
             raise ValueError(f"it is a {config.model_type} model. {remedy}.")
         weights = {key: tensor for path in paths for key, tensor in load_file(path).items()}
+        if config.model_type == "whisper":
+            kind, weights = _whisper_encoder(weights)
         model, report = kind.from_pretrained(
             None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
         )
     if absent := sorted(key for key in report["missing_keys"] if "masked_spec_embed" not in key):
         raise InputError(f"--encoder {name} has no weights for {listing(absent, 3)}. {remedy}.")
     return model
+
+
+def _whisper_encoder(weights: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
+    """The encoder's class and weights. The decoder is never run, and a classifier has none."""
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+    for prefix in ("model.encoder.", "encoder."):
+        if f"{prefix}conv1.weight" in weights:
+            inside = [key for key in weights if key.startswith(prefix)]
+            return WhisperEncoder, {key.removeprefix(prefix): weights[key] for key in inside}
+    return WhisperEncoder, weights
 
 
 def _load_extractor(name: str) -> Any:
