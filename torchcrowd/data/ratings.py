@@ -50,9 +50,8 @@ class Ratings:
     @classmethod
     def read(cls, path: str | Path | Sequence[str | Path], **options: Any) -> Ratings:
         """Read a table in any layout, or merge several. The options are the command line's label flags."""
-        settings = LabelOptions(**options)
-        responses = read_responses(path, settings)
-        traits = ratings_by_trait(responses, settings.scale)
+        responses = read_responses(path, LabelOptions(**options))
+        traits = ratings_by_trait(responses, responses.scale)
         del responses
         pa.default_memory_pool().release_unused()  # Arrow would keep the table's memory, which a large fit needs.
         if len(traits) > 1:

@@ -27,8 +27,9 @@ class DawidSkene(BaseEstimator):
     `model` is `auto`, `majority`, `one_coin`, `dawid_skene` (no prior), `shrunk`, `glad`, `mace`, `ordinal` or
     `gaussian`. `auto` goes by the scale: shrunk confusion matrices, ordinal raters or Gaussian ones. EM stops when the
     beliefs move by less than `tol` a round; `tol=0` runs all `max_iter` rounds. `calibrate` lowers the confidence in
-    a class as far as the raters' errors are correlated, and changes no label. `scale` overrides that of the
-    ratings. The fit is deterministic: `random_state` seeds only the audit's bootstrap.
+    a class where ratings are few, and as far as the raters err together; the likeliest class stays.
+    `scale` overrides that of the ratings.
+    The fit is deterministic: `random_state` seeds only the audit's bootstrap.
 
     After `fit`: `consensus_` has the columns of consensus.csv, `belief_` holds the same as arrays, and `model_` is the
     fitted `Consensus`. These follow `declared_classes_`; `classes_` is sorted, as in scikit-learn.
