@@ -37,7 +37,7 @@ def advice(flag, path, flags=""):
     """The flag with its value, as the refusal spells them."""
     with pytest.raises(InputError) as refusal:
         read(path, flags)
-    return re.search(rf"""{flag} ("\[.*?\]"|'\{{.*?\}}')""", str(refusal.value))[0]
+    return re.search(rf"""{flag} ("\[.*?\]"|'.*?')""", str(refusal.value))[0]
 
 
 @pytest.mark.parametrize("word", ["null", "NULL", "NA", "undefined", "NaN", "#N/A"])
@@ -60,7 +60,7 @@ def test_null_unsets_a_config_key_but_is_a_word_in_a_list(save):
 
 @pytest.mark.parametrize("name", ["Spreadsheet: audio", "Rough? [a]", "it's, $5", 'a "b"', "-9", "*", "a\\b"])
 def test_advised_names_survive_the_shell(name):
-    words = shlex.split(f"aggregate --ignore_columns {as_list([name, 'x'])}".replace("\\$", "$"))
+    words = shlex.split(f"aggregate --ignore_columns {as_list([name, 'x'])}")
     assert configured(*words).ignore_columns == [name, "x"]
 
 
@@ -96,6 +96,33 @@ def test_brackets_and_commas_may_be_part_of_a_class(save):
     labels = ["[noise]", "[door slam]", "(unsure)", "Child speech, kid speaking", "3 (fair)", "1,5"]
     path = save(pd.DataFrame({"item": range(6), "label": labels}).to_csv(index=False))
     assert len(read(path)) == 6
+
+
+def test_numbered_ticks_do_not_pass_for_decimals(save, said):
+    path = save('item,label\na,1\nb,"1,3"\nc,3\nd,2\n')
+    with pytest.raises(InputError, match="'1,3' seems to hold a list"):
+        read(path)
+    assert [label for _, label, _ in said(path, "3", ticks=True)] == ["no", "yes", "yes", "no"]
+    assert ("b", 1.5, 1) in read(save('item,label\na,1\nb,"1,5"\nc,5\n'), "--scale continuous")
+
+
+@pytest.mark.parametrize("twin", ["ANN", "Ann.", "\uff21nn"])
+def test_a_rater_is_not_split_by_typing(twin, save):
+    path = save(LONG.replace("b,Ann", f"b,{twin}"))
+    with pytest.raises(InputError, match="--ignore_case true"):
+        read(path)
+    assert read(path, "--ignore_case true") == MOODS
+    assert ("b", twin, "tense") in read(path, f"--raters Ann,Ben,{twin}")
+
+
+def test_an_item_is_not_split_by_a_no_break_space(save):
+    path = save("item,rater,label\ntake 1,Ann,u\ntake\xa01,Ben,v\n")
+    assert read(path) == [("take 1", "Ann", "u"), ("take 1", "Ben", "v")]
+
+
+def test_a_typo_does_not_turn_counts_into_remarks(save):
+    with pytest.raises(InputError, match="column note: '9x'"):
+        read(save("item,note,trill\na,9x,1\nb,2,8\n"), "--layout counts")
 
 
 def test_a_printed_list_can_be_ticks(save, said):
@@ -149,6 +176,7 @@ def test_no_rater_in_a_folder_is_passed_over(name, content, save, tmp_path):
     with pytest.raises(InputError, match=name):
         read(tmp_path / "raters")
     assert read(tmp_path / "raters", "--raters Ann,Ben") == MOODS
+    assert read(tmp_path / "raters", "--raters Ann") == MOODS[::2]
 
 
 @pytest.mark.parametrize("name", ["note", "comment", "start", "repeat", "group", "finished"])
@@ -160,6 +188,14 @@ def test_a_class_of_counts_is_not_dropped_for_its_name(name, save):
     else:
         assert advice("--classes", path, "--layout counts") == '--classes "[trill]"'
         assert read(path, f"--layout counts --classes {name},trill") == expected
+
+
+def test_a_class_of_counts_is_not_taken_for_the_ids(save):
+    path = save("file,statement,question\na,3,1\nb,0,4\n")
+    for flags in ("--layout counts", "--layout counts --classes statement,question"):
+        with pytest.raises(InputError, match="--item_column"):
+            read(path, flags)
+    assert ("b", "question", 4) in read(path, "--layout counts --item_column file")
 
 
 @pytest.mark.parametrize("header", ["audio,label", "wav,act", "x,y", "Site,Oslo\nclip,label"])

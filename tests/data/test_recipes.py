@@ -112,6 +112,7 @@ def test_qualtrics(real, void, suffix, tmp_path):
     rows += [["2031-01-02", status, f"R_v{k}", "odd", "odd"] for k, status in enumerate(void)]
     rows += [["2031-01-03", real, f"R_{rater}", *own.values()] for rater, own in ANSWERS.items()]
     frame = pd.DataFrame(rows, columns=["StartDate", "Status", "ResponseId", "Q1", "Q2"])
+    frame = frame.assign(Q_RecaptchaScore=0.9, **{"Q3_Page Submit": 7.5})
     path = tmp_path / f"survey{suffix}"
     (frame.to_csv if suffix == ".csv" else frame.to_excel)(path, index=False)
     expected = [({"a.wav": "Q1", "b.wav": "Q2"}[item], f"R_{rater}", label) for item, rater, label in EXPECTED]

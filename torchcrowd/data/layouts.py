@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +60,8 @@ def find_rating_columns(tables: list[Table], source: Path, options: LabelOptions
     """Every column of ratings. Among several plain tables, each is one rater's."""
     chosen = None if options.raters is None else {compose(str(rater)) for rater in options.raters}
     several = len(tables) > 1
-    if several and chosen and chosen <= {_table_rater(table, source) for table in tables}:
+    if (several or source.is_dir()) and chosen and chosen <= {_table_rater(table, source) for table in tables}:
+        several = True
         tables = [table for table in tables if _table_rater(table, source) in chosen]
     with_ids = [table for table in tables if not _is_by_rater(table, options)]
     if several and (strays := [str(table) for table in with_ids if table.find_item_column() is None]):
@@ -171,7 +173,7 @@ def _check_rows(columns: list[RatingColumn], spare: list[str], several: bool, op
     spare = [column for column in spare if column not in (*ids, *labels) and not names.is_index(column)]
     anonymous = first.layout != "wide" and first.rater_column is None and not several
     must_be_unique = (anonymous and first.layout == "plain") or (first.layout, options.layout) == ("wide", "auto")
-    if options.ticks or not (spare or must_be_unique):
+    if options.ticks or not (spare or (must_be_unique and not table.ids.is_unique)):
         return
     rows = structure.answered_rows(table, labels, options) & (table.ids != "").to_numpy()
     if first.rows is not None:
@@ -251,14 +253,17 @@ def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> li
     """Those that --classes names, whatever they are called; or else all, but for a total."""
     if options.traits:
         raise InputError(f"{table}: a table of vote counts holds one trait. Drop --traits, or see --trait_column.")
+    item = table.item_column()
+    if options.item_column is None and item not in (table.columns[0], "item") and table.ids.str.isdigit().all():
+        raise InputError(f"{table}: {item} may be a class. Name the column of ids with --item_column.")
     others = [column for column in _named(table, others) if column not in missing_markers(options)]
-    sample = structure.ColumnSample.of(table, others or [table.item_column()], options)
+    sample = structure.ColumnSample.of(table, others or [item], options)
     whole = [column for column in sample.whole_columns() if column in others]
     if options.classes is not None:
         merged = [old for olds in (options.merge or {}).values() for old in olds]
         wanted = keys_of([*options.classes, *merged])
         headings = dict(zip(keys_of(table.columns), table.columns, strict=True))
-        chosen = [column for key, column in headings.items() if key in wanted and column != table.item_column()]
+        chosen = [column for key, column in headings.items() if key in wanted and column != item]
         absent = [name for name, key in zip(options.classes, wanted, strict=False) if key not in headings]
         absent = [name for name in absent if name not in (options.merge or {})]
         if not chosen or (absent and any(c not in chosen and names.name_key(c) not in names.TOTAL for c in whole)):
@@ -268,19 +273,19 @@ def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> li
         return chosen
     if not whole:
         raise InputError(f"{table}: no column holds vote counts. Check --layout, or name the columns with --classes.")
-    described = [column for column in others if names.name_key(column) in (*names.BOOKKEEPING, *names.SITTING)]
-    counted = [column for column in whole if sample.cells[column].count()]
     sums = structure.ColumnSample.of(table, whole, options).summary_columns(means=False)
     totals = [column for column in whole if names.name_key(column) in names.TOTAL]
-    # A column called `note` is a class if it holds counts, but one called `fold` holds such numbers anyway.
-    numbering = [c for c in described if c in counted and names.name_key(c) not in names.REMARKS]
-    if doubtful := [*sorted(set(sums) ^ set(totals)), *numbering]:
-        likely = [column for column in counted if column not in (*sums, *totals, *numbering)]
+    described = [column for column in others if names.name_key(column) in (*names.BOOKKEEPING, *names.SITTING)]
+    numeric = list(compress(others, np.isfinite(sample.values).any(1)))
+    # A column called `note` is a class if it holds numbers, but one called `fold` holds them anyway.
+    doubtful = [c for c in described if c in numeric and names.name_key(c) not in names.REMARKS]
+    if doubtful := [*sorted(set(sums) ^ set(totals)), *doubtful]:
+        likely = [c for c in whole if c in numeric and c not in (*doubtful, *totals)]
         raise InputError(
             f"{table}: it is unclear whether these are classes: {listing(doubtful)}. Pass --classes "
             f"{as_list(likely)} if they are not, and add to that list any that is."
         )
-    return [c for c in others if c not in totals and (c in counted or c not in described)]
+    return [c for c in others if c not in totals and (c in numeric or c not in described)]
 
 
 def _rater_column(table: Table, options: LabelOptions, item: str) -> str | None:

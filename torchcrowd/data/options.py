@@ -1,6 +1,8 @@
 """The flags that say where the input is and how to read it."""
 
+import json
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +16,10 @@ AnnotationFormat = Literal["textgrid", "elan", "audacity", "raven", "zerospeech"
 
 def as_list(values: Iterable[object]) -> str:
     """A flag's value for a message to advise, quoted so that it can be pasted into a shell."""
-    texts = dict.fromkeys(map(str, values))
-    quoted = [
-        text if re.fullmatch(r"[\w.\-][\w.\-/ ]*", text) else "'" + text.replace("'", "''") + "'" for text in texts
-    ]
-    return '"[' + re.sub(r'["$`\\]', r"\\\g<0>", ",".join(quoted)) + ']"'
+    texts = list(dict.fromkeys(map(str, values)))
+    if all(re.fullmatch(r"[\w.\-][\w.\-/ ]*", text) for text in texts):
+        return f'"[{",".join(texts)}]"'
+    return shlex.quote(json.dumps(texts, ensure_ascii=False))
 
 
 @dataclass(frozen=True, kw_only=True)

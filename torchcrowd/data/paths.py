@@ -70,8 +70,11 @@ def with_suffixes(files: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
 
 
 def compose(name: str) -> str:
-    """A Mac stores é as e plus an accent; spreadsheets store it as one character."""
-    return unicodedata.normalize("NFC", name)
+    """A Mac stores é as e plus an accent; spreadsheets store it as one character.
+
+    Text from a web page has no-break spaces, which look like any other.
+    """
+    return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def is_local(written: str) -> bool:
@@ -84,7 +87,8 @@ def is_local(written: str) -> bool:
 def local_path(folder: Path, written: str) -> Path:
     """A path as a table or annotation spells it, with either separator and in either Unicode form."""
     path = folder / written.replace("\\", "/")
-    if written.isascii() or os.path.exists(path):  # noqa: PTH110 (unlike Path.exists, it never raises)
+    has_one_form = written.isascii() and " " not in written
+    if has_one_form or os.path.exists(path):  # noqa: PTH110 (unlike Path.exists, it never raises)
         return path
     found = Path()
     for part in path.parts:

@@ -19,7 +19,7 @@ from torchcrowd.data.layouts import (
 )
 from torchcrowd.data.options import DatasetOptions, LabelOptions, Scale
 from torchcrowd.data.paths import match_ids, visible_files, with_suffixes
-from torchcrowd.data.spellings import Key, missing_markers, read_vocabulary
+from torchcrowd.data.spellings import Key, missing_markers, plain_spelling, read_vocabulary
 from torchcrowd.data.table import Table
 from torchcrowd.data.tables import TABLE_SUFFIXES, read_sheets, sheets_with_items
 from torchcrowd.errors import InputError, listing
@@ -139,8 +139,6 @@ def responses_in(columns: list[RatingColumn], source: object, options: LabelOpti
 
     if len(unrated := items[~is_rated & ~blank]):
         notes.append(f"{len(unrated):,} items have no rating and are left out ({listing(unrated, 5)}).")
-    if annotators is not None and (twins := annotators.str.casefold().duplicated(keep=False)).any():
-        notes.append(f"{listing(annotators[twins])} count as different raters; --ignore_case true would join them.")
     items = items[is_rated].rename("item")
     return Responses(source, columns, items, annotators, traits, notes, options.scale)
 
@@ -161,7 +159,10 @@ def _rating_tables(path: Path, options: LabelOptions) -> list[Table]:
     by_rater = {file: rater_of_file(file, path) for file in files}
     if options.raters and set(options.raters) <= set(by_rater.values()):
         files = [file for file in files if by_rater[file] in options.raters]
-    return [table for file in files for table in _sheets(file, options)]
+    try:
+        return [table for file in files for table in _sheets(file, options)]
+    except InputError as error:
+        raise InputError(f"{error} If this file is no rater's, move it out of the folder.") from error
 
 
 def _columns_to_merge(path: Path, paths: list[Path], options: LabelOptions) -> list[RatingColumn]:
@@ -290,7 +291,14 @@ def _number_raters(
     cells = [_raters_of(rated) for rated in columns]
     codes, raters = pd.factorize(pd.concat(cells, ignore_index=True))
     own = np.arange(len(raters))
-    first = pd.Series(own).groupby(raters.str.casefold()).transform("min").to_numpy() if options.ignore_case else own
+    first = pd.Series(own).groupby(raters.map(plain_spelling)).transform("min").to_numpy()
+    if not options.ignore_case:
+        if options.raters is None and len(twins := np.flatnonzero(first != own)):
+            raise InputError(
+                f"{source}: the raters {raters[first[twins[0]]]} and {raters[twins[0]]} differ only in case or typing. "
+                "Join them with --ignore_case true, or keep both by listing every rater in --raters."
+            )
+        first = own
     kept = (raters != "") & (first == own)
     if options.raters is not None:
         kept &= raters.isin(choose_raters(source, raters, options))

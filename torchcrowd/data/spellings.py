@@ -112,6 +112,11 @@ def keys_of(written: Sequence[object]) -> list[Key]:
     return _keys(texts, parse_numbers(pd.Series(texts, dtype="str"), "point", "labels"))
 
 
+def plain_spelling(word: str) -> str:
+    """Without differences of case, spacing, width or a final period."""
+    return " ".join(unicodedata.normalize("NFKC", word).casefold().split()).removesuffix(".")
+
+
 def merged_keys(spellings: pd.Index, numbers: np.ndarray, options: LabelOptions) -> list[Key]:
     renames = _renames(options)
     return [renames.get(key, key) for key in _keys(spellings, numbers)]
@@ -220,8 +225,7 @@ def _class_order(numbers: np.ndarray, present: list[Key], options: LabelOptions)
 def _refuse_twins(present: dict[Key, str], options: LabelOptions, locate: Callable[[str], str]) -> None:
     first: dict[str, str] = {}
     for word in (key for key in present if isinstance(key, str)):
-        plain = " ".join(unicodedata.normalize("NFKC", word).casefold().split()).removesuffix(".")
-        if (twin := first.setdefault(plain, word)) != word:
+        if (twin := first.setdefault(plain_spelling(word), word)) != word:
             merge = dict(options.merge or {})
             merge[twin] = [*merge.get(twin, []), word]
             raise InputError(

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -21,10 +22,12 @@ _ROW_KINDS = {"trialtype": "timeelapsed", "zonetype": "eventindex", "responsetyp
 
 @dataclass(frozen=True)
 class ColumnSample:
-    """The first rows of some columns. `values` has NaN for a word; both have it for a blank."""
+    """The first rows of some columns. The arrays are [columns, rows]; `values` is NaN where there is no number."""
 
-    cells: pd.DataFrame
-    values: pd.DataFrame
+    columns: list[str]
+    codes: np.ndarray
+    rated: np.ndarray
+    values: np.ndarray
 
     @classmethod
     def of(cls, table: Table, columns: list[str], options: LabelOptions) -> "ColumnSample":
@@ -32,57 +35,49 @@ class ColumnSample:
         codes, spellings = pd.factorize(pd.concat([sample.text(column) for column in columns], ignore_index=True))
         numbers = parse_numbers(pd.Series(spellings), options.decimal, table)
         absent = spellings.isin(NOT_A_NUMBER) | marks_missing(spellings, numbers, options)
-        codes = codes.reshape(len(columns), -1).T
-        cells = pd.DataFrame(codes, columns=columns).mask(absent[codes])
-        return cls(cells, pd.DataFrame(numbers[codes], columns=columns).mask(absent[codes]))
+        codes = codes.reshape(len(columns), -1)
+        return cls(columns, codes, ~absent[codes], np.where(absent, np.nan, numbers)[codes])
 
     def whole_columns(self) -> list[str]:
         """Those that could be counts."""
-        whole = self.cells.isna() | ((self.values >= 0) & (self.values % 1 == 0))
-        return list(self.cells.columns[whole.all()])
+        whole = ~self.rated | ((self.values >= 0) & (self.values % 1 == 0))
+        return list(compress(self.columns, whole.all(1)))
 
     def looks_like_counts(self) -> bool:
         """Raters rise and fall together; a vote for one class is a vote less for another."""
-        columns = list(self.cells)
-        numbered = all(re.fullmatch(r"\D+[0-9]+", column) for column in columns)
-        blanks_are_unrated = self.cells.isna().any(axis=None) and (numbered or (self.values == 0).any(axis=None))
-        if blanks_are_unrated or self.whole_columns() != columns:
+        numbered = all(re.fullmatch(r"\D+[0-9]+", column) for column in self.columns)
+        blanks_are_unrated = not self.rated.all() and (numbered or (self.values == 0).any())
+        if blanks_are_unrated or self.whole_columns() != self.columns:
             return False
-        counts = self.values.fillna(0)
-        return bool(counts.sum(axis=1).var() < counts.var().sum() * (0.5 if numbered else 1))
+        counts = np.nan_to_num(self.values)
+        return bool(counts.sum(0).var() < counts.var(1).sum() * (0.5 if numbered else 1))
 
     def odd_columns(self) -> list[str]:
         """Those that mostly hold words of their own, or numbers far from those of the other columns."""
-        users = self.cells.melt().drop_duplicates()["value"].value_counts()
-        lows, highs = self.values.min(), self.values.max()
-        if self.cells.count().gt(0).sum() < 2:
-            return []
+        used = [np.unique(codes[rated]) for codes, rated in zip(self.codes, self.rated, strict=True)]
+        users = np.bincount(np.concatenate(used))
+        lows, highs = np.fmin.reduce(self.values, 1), np.fmax.reduce(self.values, 1)
         odd = []
-        for column in self.cells.columns[(self.cells.count() > 2) & (self.cells.nunique() > 1)]:
-            low, high = lows.drop(column).min(), highs.drop(column).max()
-            margin = (high - low) / 2 or 2
-            near = self.values[column].between(low - margin, high + margin)
-            foreign = (self.cells[column].map(users) == 1) & ~near
-            if foreign.sum() > 0.7 * self.cells[column].count():
-                odd.append(column)
+        for k, rated in enumerate(self.rated if self.rated.any(1).sum() > 1 else []):
+            low, high = np.fmin.reduce(np.delete(lows, k)), np.fmax.reduce(np.delete(highs, k))
+            near = np.abs(self.values[k, rated] - (low + high) / 2) <= (high - low or 2)
+            foreign = (users[self.codes[k, rated]] == 1) & ~near
+            if len(used[k]) > 1 and len(foreign) > 2 and foreign.mean() > 0.7:
+                odd.append(self.columns[k])
         return odd
 
     def summary_columns(self, *, means: bool) -> list[str]:
         """Those that hold the sum of the others or, with `means`, their mean to one decimal."""
-        values = self.values[self.values.count(axis=1) > 2]
-        totals, others = values.sum(axis=1), values.count(axis=1) - 1
+        values = self.values[:, np.isfinite(self.values).sum(0) > 2]
+        filled = np.isfinite(values)
+        rest = np.nansum(values, 0) - values
         # Rows of zeros are their own sum, and raters who agree are each other's mean.
-        can_add = (values.fillna(0) != 0).sum(axis=1) > 2
-        differ = values.max(axis=1) - values.min(axis=1) > 0.5
-        found = []
-        for column, own in values.items():
-            rest, filled = totals - own, own.notna()
-            is_sum = (own - rest).abs().max() < 1e-6 and can_add[filled].sum() >= 2
-            enough = 3 if (own % 1).any() else 8  # a few whole grades fall midway by chance
-            is_mean = (own - rest / others).abs().max() < 0.051 and differ[filled].sum() >= enough
-            if is_sum or (means and is_mean):
-                found.append(str(column))
-        return found
+        can_add = filled & ((np.abs(values) > 0).sum(0) > 2)
+        differ = filled & (np.fmax.reduce(values) - np.fmin.reduce(values) > 0.5)
+        is_sum = ~(np.abs(values - rest) > 1e-6).any(1) & (can_add.sum(1) >= 2)
+        enough = np.where((values % 1 > 0).any(1), 3, 8)  # a few whole grades fall midway by chance
+        is_mean = ~(np.abs(values - rest / (filled.sum(0) - 1)) > 0.051).any(1) & (differ.sum(1) >= enough)
+        return list(compress(self.columns, is_sum | (is_mean & means)))
 
 
 def trait_headings(table: Table, columns: list[str], trait: str) -> dict[str, str]:

@@ -16,7 +16,11 @@ _RECORDING = re.compile(rf"[^\s\[\]()\"]+(?:{'|'.join(map(re.escape, RECORDING_S
 _GRID = re.compile(r"(?P<trait>.*?)\s*\[(?P<item>.+)\]", re.DOTALL)  # a question, then one of its rows
 _CHECKBOX = re.compile(r"(?P<item>.+?)___(?P<trait>.+)")
 _DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}\b"
-_FORM_STATUS = ("_complete", "_timestamp")
+# A REDCap form's status, and Qualtrics' own fields, display orders and timers.
+_TOOLS_OWN = re.compile(
+    r"_(complete|timestamp|DO|DO_.*|(First|Last) Click|Page Submit|Click Count)$"
+    r"|^Q_(Recaptcha|Relevant|Total|Ballot|Duplicate|Language|URL)"
+)
 _QUALTRICS = ("responseid", "startdate", "recordeddate")
 # By column, the values that mark a row as nobody's answer. Qualtrics' Status is a word or its code.
 _VOID = {
@@ -143,6 +147,7 @@ def _rater_column(table: Table, options: LabelOptions) -> str | None:
 def _item_columns(table: Table, rater: str | None, options: LabelOptions) -> list[str]:
     ignored = set(map(names.name_key, options.ignore_columns or []))
     columns = [column for column in table.data_columns([rater or ""]) if names.name_key(column) not in ignored]
+    columns = [column for column in columns if column in (options.items or []) or not _TOOLS_OWN.search(column)]
     if options.items is not None:
         return [column for column in table.choose(options.items, "--items") if column in columns]
     if has_item_headings(table):
@@ -150,7 +155,7 @@ def _item_columns(table: Table, rater: str | None, options: LabelOptions) -> lis
     about_rater = {*names.SITTING, *names.RESPONDENT, *names.PARTICIPANT, *names.PERSONAL, *names.BOOKKEEPING}
     found = []
     for column in columns:
-        if names.name_key(column) in about_rater or column.lower().endswith(_FORM_STATUS):
+        if names.name_key(column) in about_rater:
             continue
         cells = table.text(column)
         if not cells[cells != ""].str.match(_DATE).all():  # nor is an empty column an item

@@ -1,7 +1,6 @@
 """A table as text, with its numbers and the place of each cell in its file."""
 
 import re
-import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +14,7 @@ import pyarrow.compute as pc
 
 from torchcrowd.data import names
 from torchcrowd.data.options import TableOptions
+from torchcrowd.data.paths import compose
 from torchcrowd.errors import InputError, listing
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
@@ -249,7 +249,7 @@ def clean(cells: Column) -> Column:
     if pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
         return cells
     distinct = pc.unique(cells)
-    composed = [unicodedata.normalize("NFC", cell).strip(_INVISIBLE) for cell in distinct.to_pylist()]
+    composed = [compose(cell).strip(_INVISIBLE) for cell in distinct.to_pylist()]
     return pa.array(composed, pa.string()).take(pc.index_in(cells, distinct))
 
 

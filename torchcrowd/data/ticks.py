@@ -35,19 +35,21 @@ def split(answer: str, separator: str | None) -> list[str]:
 def refuse_lists(answers: pd.Index, options: LabelOptions, locate: Callable[[str], str]) -> None:
     """Stop at a cell that seems to hold several answers. `answers` are the distinct cells."""
     merged = [old for olds in (options.merge or {}).values() for old in olds]
-    declared = [*(options.classes or []), *merged, *missing_markers(options, answers)]
-    answers = answers[~answers.isin(list(map(str, declared)))]
-    doubtful = answers[answers.str.contains(r"[,;| \])}]")]
+    declared = list(map(str, [*(options.classes or []), *merged, *missing_markers(options, answers)]))
+    doubtful = answers[answers.str.contains(r"[,;| \])}]")].difference(declared, sort=False)
     words = doubtful[np.isnan(parse_numbers(pd.Series(doubtful), "point", "labels"))]
-    alone = {*answers, *declared}
+    pairs = doubtful[doubtful.str.fullmatch(r"\d,\d")]
+    # Qualtrics writes two ticked boxes as `1,3`. Decimals would not always ascend, unless they are halves.
+    if options.decimal == "auto" and all(pair[0] < pair[2] and pair[2] in answers for pair in pairs):
+        words = words.append(pairs[~pairs.str.endswith("5")])
     for answer in words:
         # "Yes, clearly" has a comma, but does not end in another answer.
         rest = split(answer, ",")[1:]
-        joins_answers = any(tag in alone or _NUMBER.fullmatch(tag) for tag in rest)
+        joins_answers = any(tag in answers or tag in declared or _NUMBER.fullmatch(tag) for tag in rest)
         if _LIST.fullmatch(answer) or joins_answers or re.search(r".[;|].", answer):
             raise InputError(
                 f"{locate(answer)}: '{answer[:60]}' seems to hold a list. Give several raters' answers a row or a "
-                "column each. Pass --ticks true if these are one rater's tags, or --ticks false if it is one class."
+                "column each. Pass --ticks true if these are one rater's tags, or --ticks false if it is one answer."
             )
 
 
