@@ -374,6 +374,16 @@ def test_elan_gets_a_media_type_that_it_knows(name, kind, spans, tmp_path):
     assert Eaf(str(written)).media_descriptors[0]["MIME_TYPE"] == kind
 
 
+def test_ravens_frequencies_may_have_points_between_thousands(save, record):
+    record("a.wav", 1)
+    path = save(f"{RAVEN}\n1\tS\t1\t0,5\t1\t1.500\t3.000\n", "a.txt")
+    with pytest.raises(InputError, match="--decimal comma"):
+        marked(path)
+    assert read_manifest(path, AudioOptions(decimal="comma")).clips[0].high == 3000
+    path.write_text(path.read_text().replace("0,5", "0.5"))
+    assert read_manifest(path, AudioOptions()).clips[0].high == 3
+
+
 def test_birdnets_nocall_is_an_empty_recording_but_a_class_of_that_name_is_kept(save, record):
     record("a.wav", 1), record("b.wav", 1)
     rows = "1\tS\t1\t0\t3\t0\t4000\tnocall\tb.wav\t0\n2\tS\t1\t3\t3.5\t0\t4000\tWren\ta.wav\t0\n"

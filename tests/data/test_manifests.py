@@ -63,6 +63,12 @@ def test_every_column_is_given_a_role_or_listed(read):
     assert note.endswith("duration_of_visit, mic.")
 
 
+def test_a_missing_start_is_0_only_beside_a_duration(read):
+    assert spans(read("path,offset,duration\na.wav,,1\n")) == [(0, 1)]
+    with pytest.raises(InputError, match=r"row 2.*impossible"):
+        read("path,start,end\na.wav,,1\n")
+
+
 def test_a_duration_alone_is_the_files_length(read):
     assert read("path,duration\na.wav,2\n").clips[0].start is None
 

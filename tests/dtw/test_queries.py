@@ -169,7 +169,7 @@ def test_a_box_that_cannot_be_heard_is_refused_with_its_cause(birds, command, tm
     assert "--rate is too low" in command("search", rate=16000, **flags)
     save(tmp_path / "phone.wav", np.random.default_rng(0).normal(0, 0.1, 8000), 8000)
     (tmp_path / "mixed.csv").write_text(f"item,path\na,{folder}/audio/song0.wav\nphone,phone.wav\n")
-    (tmp_path / "q.csv").write_text(f"path,start,end,low,high\n{folder}/audio/song0.wav,0,1,8500,11500\n")
+    (tmp_path / "q.csv").write_text(f"path,start,end,low_hz,high_hz\n{folder}/audio/song0.wav,0,1,8500,11500\n")
     flags |= {"queries": tmp_path / "q.csv", "audio": tmp_path / "mixed.csv"}
     assert "the rate of phone is too low" in command("search", **flags)
     assert "Drop --encoder" in command("search", encoder=tmp_path, **flags)

@@ -194,6 +194,11 @@ def test_a_recording_that_was_found_empty_counts_and_one_that_was_not_checked_do
             scores_of("segment", tmp_path, whole_files)
 
 
+def test_marks_in_another_unit_are_refused(tmp_path, marks):
+    with pytest.raises(torchcrowd.InputError, match="after their recording's end"):
+        scores_of("segment", tmp_path, marks.assign(start=marks.start * 1000, end=marks.end * 1000))
+
+
 def test_each_annotator_is_scored_against_on_the_recordings_they_checked(tmp_path, marks):
     later = marks.assign(start=marks.start + 0.005, end=marks.end + 0.005)
     both = pd.concat([marks.assign(annotator="ann"), later[:4].assign(annotator="bob")])

@@ -71,7 +71,7 @@ def read_times(
     columns = _span_columns(table)
     if not columns:
         return Times(np.full(len(table), np.nan), np.full(len(table), np.nan), {})
-    _refuse_thousands(table, [c.name for c in columns.values() if c.unit not in ("s", "min")])
+    refuse_thousands(table, [c.name for c in columns.values() if c.unit not in ("s", "min")])
     seconds = {role: _seconds(table, column, rates) for role, column in columns.items()}
     starts = seconds["start"]
     ends = seconds["end"] if "end" in seconds else np.nan_to_num(starts) + seconds["duration"]
@@ -81,9 +81,10 @@ def read_times(
             f"{table}: {offset} is not {start} plus {duration}, so either could place the span. Pass "
             f"--rename '{{{offset}: end}}', or set the wrong one aside, as in --rename '{{{start}: other}}'."
         )
-    starts = np.where(np.isnan(starts) & ~np.isnan(ends), 0.0, starts)
+    if "end" not in seconds:  # NeMo leaves out an offset of 0
+        starts = np.where(np.isnan(starts) & ~np.isnan(ends), 0.0, starts)
     backward = ends < starts if points else ends <= starts
-    if len(wrong := np.flatnonzero((starts < 0) | backward)):
+    if len(wrong := np.flatnonzero((starts < 0) | backward | (np.isnan(starts) & (ends > 0)))):
         raise InputError(
             f"{table.place(wrong[0])}: the span from {starts[wrong[0]]:g} to {ends[wrong[0]]:g} s is impossible. "
             f"Give 0 <= start < end in rows {listing(table.rows[wrong])}."
@@ -128,7 +129,7 @@ def read_boxes(table: Table) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
     """The lowest and highest frequency of each row in Hz, NaN for no limit; and the columns' roles."""
     columns = [table.find(_LOW_NAMES), table.find(_HIGH_NAMES)]
     roles = {column: role for column, role in zip(columns, BOX_COLUMNS, strict=True) if column}
-    _refuse_thousands(table, roles, digits=2)  # Raven writes 250.125 Hz
+    refuse_thousands(table, roles, digits=2)  # Raven writes 250.125 Hz
     lows, highs = map(table.numbers_or_nan, columns)
     if len(wrong := np.flatnonzero((lows < 0) | (highs <= np.nan_to_num(lows)))):
         raise InputError(
@@ -138,7 +139,7 @@ def read_boxes(table: Table) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
     return np.where(lows > 0, lows, np.nan), highs, roles
 
 
-def _refuse_thousands(table: Table, columns: Iterable[str], digits: int = 3) -> None:
+def refuse_thousands(table: Table, columns: Iterable[str], digits: int = 3) -> None:
     """In a small unit, 1.050 may well be 1050, as much of Europe writes it. A float is clear."""
     floats = [field.name for field in table.cells.schema if field.type in ("f4", "f8")]
     texts = [table.text(name) for name in columns if name not in floats]

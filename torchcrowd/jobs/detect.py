@@ -23,7 +23,7 @@ def run_detection(grader: Grader, config: PredictConfig, context: Context) -> Ou
     dataset = load_dataset(subset(config, DatasetOptions), labelled=False)
     for note in [*dataset.notes, *grader.extraction.notes()]:
         context.say(note)
-    gold = config.gold and Gold(config, dataset.clips or [], context)
+    gold = config.gold and Gold(config, dataset.clips or [], dataset.infos or [], context)
     exporter = Exporter(config, context, dataset.clips or [])
     detections = detect(
         grader,

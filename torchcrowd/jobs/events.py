@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.audio import Clip
+from torchcrowd.data.audio import AudioInfo, Clip
 from torchcrowd.data.locating import Recordings
 from torchcrowd.data.manifest import read_marks
 from torchcrowd.data.options import AudioOptions
@@ -27,11 +27,19 @@ class Gold:
     `marks` has item, annotator, start, end and label; `checked` has item and annotator.
     """
 
-    def __init__(self, config: EventOptions, clips: Sequence[Clip], context: Context) -> None:
+    def __init__(
+        self, config: EventOptions, clips: Sequence[Clip], infos: Sequence[AudioInfo], context: Context
+    ) -> None:
         self.context = context
         names = BACKGROUND if config.background is None else config.background
         self.background = [name.casefold() for name in names]
         rows = _rows_of_clips(config, clips, context)
+        seconds = {clip.item: info.seconds for clip, info in zip(clips, infos, strict=True)}
+        if len(late := rows[rows.start > rows["item"].map(seconds)]):
+            raise InputError(
+                f"{config.gold}: {len(late):,} marks start after their recording's end "
+                f"({listing(late['item'].unique(), 5)}). For other units than seconds, see --rename."
+            )
         self.checked = rows[["item", "annotator"]].drop_duplicates()
         # Raven lists a selection once for each channel.
         marks = rows[rows.inside].drop_duplicates(["item", "annotator", "start", "end", "label"])

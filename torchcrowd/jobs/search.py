@@ -72,7 +72,7 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     labelled = bool((queries.table["label"] != "").any())
     if config.gold and not labelled:
         raise InputError("--gold scores events, which need labelled examples. Give each of --queries a label.")
-    gold = config.gold and Gold(config, corpus.clips, context)
+    gold = config.gold and Gold(config, corpus.clips, corpus.infos, context)
     by_label = bool(gold and gold.seek(names))
     context.say(f"{len(names):,} examples of {names.nunique():,} queries; {corpus.describe()}")
 

@@ -23,7 +23,7 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
     dataset = load_dataset(subset(config, DatasetOptions), labelled=False)
     for note in dataset.notes:
         context.say(note)
-    gold = config.gold and Gold(config, dataset.clips or [], context)
+    gold = config.gold and Gold(config, dataset.clips or [], dataset.infos or [], context)
     exporter = Exporter(config, context, dataset.clips or [])
     names = Names("segment", config, context, dataset.clips or [])
 

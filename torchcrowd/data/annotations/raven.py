@@ -14,6 +14,7 @@ from torchcrowd.data.annotations.marks import NO_CALL, Annotation, Export, Span,
 from torchcrowd.data.audio import probe
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.spans import refuse_thousands
 from torchcrowd.data.table import Table, escape
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
@@ -46,6 +47,8 @@ def read(path: Path, options: AudioOptions) -> Annotation:
     begin, end, offset, low, high, channel = (table.numbers_or_nan(table.find([name])) for name in columns)
     if len(untimed := np.flatnonzero(np.isnan(begin + end) | (channel < 1))):
         raise UnusableError(f"{table.place(untimed[0])}: give {BEGIN}, {END}, and a Channel of 1 or more.")
+    if not table.text(BEGIN).str.contains(".", regex=False).any():
+        refuse_thousands(table, {_LOW, _HIGH} & set(headings))
     if len(inverted := np.flatnonzero((high > 0) & (high < low))):
         raise UnusableError(f"{table.place(inverted[0])}: {_HIGH} is below {_LOW}. Correct it, or see --decimal.")
     files = [table.text(column).tolist() for name in _FILES if (column := table.find([name]))]
