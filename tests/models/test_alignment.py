@@ -1,5 +1,6 @@
 """Any form of `y` reaches the right rows of `X`, or is refused."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -134,7 +135,7 @@ def test_ids_that_do_not_match_are_refused():
         (lambda: CrowdSoftmax().fit(X.set_axis(IDS + 100), AS_TEXT), "None of the ids"),
         (lambda: CrowdSoftmax().fit(X.set_axis(np.arange(100, 140)), LONG), "X names none"),
         (lambda: CrowdSoftmax().fit(X, TRUTH.set_axis(IDS + 100)), "None of the ids"),
-        (lambda: CrowdSoftmax().fit(X.reset_index(drop=True), AS_TEXT), "X names none"),
+        (lambda: CrowdSoftmax().fit(X.reset_index(drop=True), LONG), "X names none"),
         (lambda: CrowdSoftmax().fit(X[1:], AS_TEXT), "1 rated items have no row in X"),
         (lambda: align_ratings([Path(f"take{item}.wav") for item in IDS], TRUTH, None), "None of the ids"),
         (lambda: AS_TEXT.reindex(IDS + 100), "None of the ids"),
@@ -145,21 +146,33 @@ def test_ids_that_do_not_match_are_refused():
     assert Ratings.coerce({"01": 0, "2": 1}).reindex(["1", "2"]).totals().tolist() == [0, 1]
 
 
-def test_a_pipeline_that_drops_the_ids_needs_ratings_in_order():
-    pipeline = make_pipeline(StandardScaler(), CrowdSoftmax(1.0))
-    for y in (AS_TEXT, LONG, WIDE, FORMS["dict"], FORMS["plain frame"]):
+def test_a_long_table_or_dict_needs_ids_which_a_pipeline_can_keep():
+    for y in (LONG, FORMS["stacked"], FORMS["counts"], FORMS["dict"]):
+        pipeline = make_pipeline(StandardScaler(), CrowdSoftmax(1.0))
         with pytest.raises(InputError, match="reindex"):
             pipeline.fit(X, y)
-        with pytest.raises(InputError, match="reindex"):
-            cross_val_predict(pipeline, X, Ratings.coerce(y), cv=KFold(2))
         assert (cross_val_predict(pipeline, X, Ratings.coerce(y).reindex(X.index), cv=KFold(2)) == TRUTH).all()
-    assert pipeline.set_output(transform="pandas").fit(X, AS_TEXT).score(X, AS_TEXT) == 1
+        assert (pipeline.set_output(transform="pandas").fit(X, y).predict(X) == TRUTH).all()
 
 
-def test_a_column_of_labels_goes_by_position_through_a_pipeline():
-    pipeline = make_pipeline(StandardScaler(), CrowdSoftmax(1.0))
-    for y in (TRUTH, TRUTH.to_frame("label"), WIDE.loc[IDS].reset_index(drop=True)):
+def test_a_pipeline_that_keeps_the_ids_joins_ratings_or_stops():
+    pipeline = make_pipeline(StandardScaler(), CrowdSoftmax(1.0)).set_output(transform="pandas")
+    for y in (AS_TEXT, WIDE, FORMS["series"]):
         assert (pipeline.fit(X, y).predict(X) == TRUTH).all()
+        with pytest.raises(InputError, match="reindex"):
+            cross_val_predict(pipeline, X, y, cv=KFold(2))
+
+
+def test_an_array_follows_the_order_that_y_shows():
+    x = X.sort_index().to_numpy()
+    for y in (AS_TEXT, WIDE, FORMS["series"], FORMS["plain frame"]):
+        assert (CrowdSoftmax(1.0).fit(x, y).predict(x) == WIDE["A"]).all()
+
+
+def test_ids_that_could_be_the_row_numbers_of_a_frame_stop():
+    ratings = replace(AS_TEXT, items=(IDS - 1).astype(str))
+    with pytest.raises(InputError, match="rename_axis"):
+        align_ratings(X.reset_index(drop=True), ratings, None)
 
 
 def test_an_array_leaves_the_labels_their_own_index():

@@ -32,8 +32,6 @@ class Ratings:
     `value` is a position in `classes` (int64), or the number itself (float64) on a continuous scale, which has no
     classes. `count` (float64) is 1 except in vote counts. A repeated (item, annotator) is a retest. Plain labels and
     vote counts are `anonymous`: they have one stand-in annotator. Items and annotators may have no rating.
-    `in_row_order` is False where the items go by ids, so that their order says nothing of the rows
-    of `X`, until `reindex` sets it.
     """
 
     item: Tensor
@@ -58,7 +56,7 @@ class Ratings:
             raise InputError(
                 f"{path}: Ratings holds one trait, not {listing(traits)}. Choose with traits=, or a tag with classes=."
             )
-        return next(iter(traits.values()))._going_by_id()
+        return next(iter(traits.values()))
 
     @classmethod
     def from_frame(
@@ -77,13 +75,11 @@ class Ratings:
         item, items = coding.number_ids(frame["item"])
         if pd.api.types.is_numeric_dtype(items):
             items = items.rename("item")  # or they could pass for row numbers
-        annotator = annotators = count = None
-        if "annotator" in frame:
-            annotator, annotators = coding.number_ids(frame["annotator"])
-        elif "count" in frame:
-            count = frame["count"].to_numpy(np.float64)
-        coded = (item, annotator, frame["label"], items, annotators)
-        return cls.from_codes(*coded, count=count, scale=scale, classes=classes)._going_by_id()
+        if "annotator" not in frame:
+            count = frame["count"].to_numpy(np.float64) if "count" in frame else None
+            return cls.from_codes(item, None, frame["label"], items, None, count=count, scale=scale, classes=classes)
+        annotator, annotators = coding.number_ids(frame["annotator"])
+        return cls.from_codes(item, annotator, frame["label"], items, annotators, scale=scale, classes=classes)
 
     @classmethod
     def from_codes(
@@ -141,16 +137,12 @@ class Ratings:
         frame = coding.as_frame(y)
         build = cls.from_frame if "label" in frame else cls._from_wide
         try:
-            ratings = build(frame, scale=scale, classes=classes)
+            return build(frame, scale=scale, classes=classes)
         except coding.UnclearScaleError:
-            ratings = build(frame, scale="nominal")
-            if not as_classes or (coding.as_numbers(ratings.classes) % 1).any():
-                raise
-        # A single column is scikit-learn's own form of y, which its tools pair by position.
-        is_column = isinstance(y, pd.Series | pd.DataFrame) and y.size == len(y)
-        if is_column or coding.may_be_row_numbers(ratings.items):
-            return ratings
-        return ratings._going_by_id()
+            nominal = build(frame, scale="nominal")
+            if as_classes and (coding.as_numbers(nominal.classes) % 1 == 0).all():
+                return nominal
+            raise
 
     @classmethod
     def _from_wide(
@@ -195,7 +187,7 @@ class Ratings:
         wanted = items if isinstance(items, pd.Index) else pd.Index(items)
         positions = find_ids(wanted, self.items)
         refuse_no_overlap(positions, self.items, wanted, "Give ids, not row numbers; ratings[rows] goes by position.")
-        return replace(self._gather(positions, wanted), in_row_order=True)
+        return self._gather(positions, wanted)
 
     def with_scale(self, scale: Scale | None) -> Ratings:
         """The same answers on another scale; None keeps this one."""
@@ -262,10 +254,6 @@ class Ratings:
         if self.anonymous:
             return pd.DataFrame({"item": self.items[item], "label": label, "count": self.count.cpu().numpy()})
         return pd.DataFrame({"item": self.items[item], "annotator": self.annotators[annotator], "label": label})
-
-    def _going_by_id(self) -> Ratings:
-        """Only the ids 0, 1, 2 and so on give the same pairs by position as by id."""
-        return replace(self, in_row_order=self.items.equals(pd.RangeIndex(len(self))))
 
     def _gather(self, positions: np.ndarray, items: pd.Index) -> Ratings:
         """New item k takes the ratings of item `positions[k]`, or none for -1. Positions may repeat."""

@@ -15,7 +15,7 @@ import pandas as pd
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.coding import may_be_row_numbers
+from torchcrowd.data.coding import as_frame, may_be_row_numbers
 from torchcrowd.data.paths import find_ids, refuse_no_overlap
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.errors import InputError, listing
@@ -25,17 +25,18 @@ def align_ratings(X: Any, y: Any, scale: Scale | None, *, as_classes: bool = Fal
     """Any `y` as ratings with an item per row of `X`. `scale` and `as_classes` are as in `Ratings.coerce`."""
     ratings = Ratings.coerce(y, scale=scale, as_classes=as_classes)
     rows = len(X) if isinstance(X, Sequence) else (X if hasattr(X, "shape") else np.asarray(X)).shape[0]
-    ids = _row_ids(X, rows)
-    if _joined_by_id(ratings.items, ids):
+    ids = _row_ids(X)
+    if ids is not None and _joined_by_id(ratings.items, ids):
         return ratings if ids.equals(ratings.items) else _by_id(ratings, ids)
-    if not ratings.in_row_order:
+    # Only the ids 0, 1, 2 and so on give the same pairs by position as by id.
+    if _has_no_order(y) and not ratings.items.equals(pd.RangeIndex(rows)):
         raise InputError(
             f"y goes by ids ({listing(ratings.items, 3)}), but X names none; a Pipeline drops "
             "them. Pass Ratings.coerce(y).reindex(ids), with the ids of X's rows in their order."
         )
     if rows != len(ratings):
         raise InputError(f"X has {rows} rows, but y has {len(ratings)} items. Give one row per item.")
-    if may_be_row_numbers(ratings.items) and not _is_default_index(ids):
+    if ids is not None and may_be_row_numbers(ratings.items) and not _is_default_index(ids):
         return replace(ratings, items=ids)
     return ratings
 
@@ -95,8 +96,13 @@ def _coded(answers: pd.Series, ratings: Ratings) -> np.ndarray:
     return values
 
 
-def _row_ids(X: Any, rows: int) -> pd.Index:
-    """The ids of the rows, or else their numbers."""
+def _has_no_order(y: Any) -> bool:
+    """Whether `y` is a dict or a long table, whose items' order nobody chose."""
+    is_table = isinstance(y, pd.Series | pd.DataFrame)
+    return isinstance(y, Mapping) or (is_table and "label" in as_frame(y))
+
+
+def _row_ids(X: Any) -> pd.Index | None:
     if isinstance(X, pd.DataFrame):
         return pd.Index(X["item"]) if "item" in X else X.index
     if isinstance(X, pd.Series) and not may_be_row_numbers(X.index):
@@ -106,14 +112,16 @@ def _row_ids(X: Any, rows: int) -> pd.Index:
         names = pd.Index([call.item if isinstance(call, Clip) else Path(call).name for call in X])
         if names.is_unique:
             return names
-    return pd.RangeIndex(rows)
+    return None
 
 
 def _joined_by_id(one: pd.Index, other: pd.Index) -> bool:
     """Whether both name ids. Unnamed numbers that would pair the rows otherwise, as ids, stop."""
     if not (may_be_row_numbers(one) or may_be_row_numbers(other)):
         return True
-    if one.equals(other) or _is_default_index(one) or _is_default_index(other):
+    if one.equals(other) or _is_default_index(one):
+        return False
+    if may_be_row_numbers(one) and _is_default_index(other):
         return False
     places = find_ids(one, other.unique())
     if (places >= 0).all() and (places != np.arange(len(one))).any():
