@@ -108,6 +108,17 @@ def test_a_forecast_updates_the_consensus_by_bayes_rule():
     np.testing.assert_allclose(flat.probabilities, alone.probabilities)
 
 
+@pytest.mark.parametrize("classes", [2, 5])
+def test_second_opinions_on_one_class_do_not_make_another_swallow_it(classes):
+    truth = np.arange(1000) % classes
+    frame = simulate_ratings(truth, accuracy=np.linspace(0.6, 0.9, 40), per_item=3).to_frame()
+    first = frame.drop_duplicates("item")
+    checked = first.item[first.label < classes / 2]
+    sheet = frame[frame.index.isin(first.index) | frame.item.isin(checked)]
+    ours, vote = (DawidSkene(name).fit(sheet).consensus_.sort_values("item").label for name in ("auto", "majority"))
+    assert accuracy(ours, truth) > accuracy(vote, truth) - 0.01
+
+
 def test_thousands_of_ratings_an_item_do_not_underflow():
     ratings = simulate_ratings(TRUTH[:20], accuracy=[0.5] * 2000)
     np.testing.assert_allclose(

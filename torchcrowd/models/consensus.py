@@ -323,7 +323,7 @@ class LatentClass(Latent):
             if self.raters.fixed:
                 return
             if lone is not None:
-                lone.hold_(posterior, lone.weight)
+                lone.weigh_anchors_(posterior)
             self.raters.update(ratings, posterior[None], adapt=done <= ADAPTING_ROUNDS)
             if done == 1 and calibrate and overfits:
                 self.first_round = deepcopy(self)
