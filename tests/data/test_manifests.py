@@ -153,6 +153,18 @@ def test_the_tables_of_das(read, name, options):
     assert "1 points have no length" in " ".join(manifest.notes)
 
 
+def test_a_table_of_points_alone_is_not_an_empty_recording(read, tmp_path):
+    with pytest.raises(InputError, match="no interval is marked"):
+        read("name,start,stop\npulse,1,1\n", "a.csv")
+    assert read_marks(tmp_path / "a.csv", AudioOptions())[0].empty
+
+
+def test_whispersegs_lists(read):
+    lists = {"onset": [0.5, 1], "offset": [0.75, 1.5], "cluster": ["x", "y"], "sr": 8000}
+    manifest = read(json.dumps(lists), "a.json")
+    assert (spans(manifest), list(manifest.table.label)) == ([(0.5, 0.75), (1, 1.5)], ["x", "y"])
+
+
 def test_a_wildcard_of_tables(save, record, tmp_path):
     tables = {"a": DAS, "b": "onset,offset,class\n0.5,1,owl\n", "c": "start,end\n", "d": "name,start,stop\nsine,,0\n"}
     for name, text in tables.items():

@@ -16,7 +16,7 @@ from torchcrowd.errors import InputError
 _SUFFIXES = [suffix for lower in paths.RECORDING_SUFFIXES for suffix in (lower, lower.upper())]
 _HOMES = ("users", "home")
 # Label Studio keeps an upload as `upload/<project>/<random code>-<name>`.
-UPLOAD = re.compile(r"(?<![^/])(upload/(?:[0-9]+/)?)(?:[0-9a-f]{8}-)?([^/]+)$")
+UPLOAD = re.compile(r"(?<![^/])(upload/(?:[0-9]+/|(?=[0-9a-f]{8}-)))(?:[0-9a-f]{8}-)?([^/]+)$")
 _MARKS_ENDING = re.compile(r"[_ -](annotations?|annot|labels?|marks|selections)$", re.IGNORECASE)
 
 
@@ -94,7 +94,7 @@ def served_names(address: str) -> list[str]:
 
 def served_path(address: str) -> str:
     """The file that a URL stands for. Label Studio may name it in the query, and omit the host."""
-    if query := re.search(r"[?&](?:d|filepath)=([^&]*)", address):
+    if query := re.search(r"\?(?:d|filepath)=([^&]+)", address):
         address = query[1]
     elif paths.is_local(address) and not UPLOAD.search(address):
         return address

@@ -16,7 +16,12 @@ from torchcrowd.data.audio import Clip, read_clips, stream_audio
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.containers import AudioInfo, NoSoundtrackError, audio_stream, open_media, probe
 from torchcrowd.data.frames import is_frame_file
-from torchcrowd.data.manifest_table import annotator_column, label_column, read_kaldi_list, table_clips
+from torchcrowd.data.manifest_table import (
+    annotator_column,
+    label_column,
+    read_kaldi_list,
+    table_clips,
+)
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.spans import BOX_COLUMNS as BOX_COLUMNS
 from torchcrowd.data.table import NOT_A_NUMBER, Table
@@ -34,8 +39,8 @@ _MOST_LISTED = 1000
 class Manifest:
     """`source` is the table or annotations that listed the clips, with an `item` column; None for plain files.
 
-    It has a row per clip, or per clip and rater. `notes` say how it was read. `blank` marks the rows
-    that only say that a recording was checked and found empty.
+    It has a row per clip, or per clip and rater. `notes` say how it was read.
+    `blank` marks the rows that only say that a recording was checked and found empty.
     """
 
     clips: list[Clip]

@@ -17,14 +17,23 @@ from torchcrowd.data.audio import Clip, probe
 from torchcrowd.data.files import read_text
 from torchcrowd.data.locating import find_recording, is_foreign, refuse_shared, served_names
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.spans import names_times, read_boxes, read_channels, read_times, refuse_headerless
+from torchcrowd.data.spans import (
+    names_times,
+    read_boxes,
+    read_channels,
+    read_times,
+    refuse_headerless,
+)
 from torchcrowd.data.table import NOT_A_NUMBER, Table
 from torchcrowd.errors import InputError, listing
 
 _PATH_NAMES = (*names.PATH, "audiofilepath", "audiofile", "wavpath", "wavfile", "wavfilename", "audiourl")
 
 
-def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table, list[str], list[bool]]:
+def table_clips(
+    table: Table,
+    options: AudioOptions,
+) -> tuple[list[Clip], Table, list[str], list[bool]]:
     """The clips; the table, with their ids in a column `item`; notes; and which rows are blank.
 
     Several raters' rows may share a clip. A row without times and label is blank: it says that its
@@ -49,11 +58,13 @@ def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table,
 
     id_column = _id_column(table, [path_column, label])
     rater = annotator_column(table)
-    ids = _ids_from_paths(written, places, rated=rater is not None)
+    given = table.text(id_column) if id_column is not None else pd.Series([""] * len(table))
     if id_column is not None:
-        given = table.text(id_column)
         table.refuse_blanks(id_column, np.flatnonzero((given == "") & ~blank))
-        ids = given.mask(given == "", pd.Series(ids)).tolist()
+    if (given == "").any():
+        from_paths = _ids_from_paths(written, places, rated=rater is not None)
+        given = given.mask(given == "", pd.Series(from_paths))
+    ids = given.tolist()
     named = {"item": id_column, "path": path_column} | {role: column for column, role in part_roles.items()}
     named |= {"label": label, "annotator": rater, "group": table.find(names.GROUP)}
     notes.insert(0, table.describe_roles("a manifest", {role: [column] for role, column in named.items() if column}))
@@ -70,7 +81,8 @@ def table_clips(table: Table, options: AudioOptions) -> tuple[list[Clip], Table,
         "If these are labels, name their column with --label_column."
     )
     table.keep(distinct).unique_ids("item", remedy)
-    return [Clip(item, *place) for item, place in compress(rows, distinct)], table, notes, blank.tolist()
+    clips = [Clip(item, *place) for item, place in compress(rows, distinct)]
+    return clips, table, notes, blank.tolist()
 
 
 def label_column(table: Table) -> str | None:
@@ -150,7 +162,8 @@ def _locate(
     local, moved = {}, {}
     for name in dict.fromkeys(written):
         here = paths.local_path(folder, name) if paths.is_local(name) else None
-        if is_foreign(name, folder) and (found := find_recording(table.path, served_names(name), options)):
+        found = is_foreign(name, folder) and find_recording(table.path, served_names(name), options)
+        if found:
             here = moved[name] = found.absolute()
         if here is None:
             raise InputError(
@@ -190,11 +203,11 @@ def _optional(numbers: np.ndarray) -> list[float | None]:
 
 
 def _id_column(table: Table, taken: list[str | None]) -> str | None:
-    """A manifest may have none: its paths, its labels and R's row numbers, are not one."""
+    """A manifest may have none: its paths, its labels and R's row numbers are not one."""
     item = table.find_item_column()
-    if item is None or item in taken or (names.is_index(item) and table.text(item).str.isdigit().all()):
+    if item is None or item in taken:
         return None
-    return item
+    return None if names.is_index(item) and table.text(item).str.isdigit().all() else item
 
 
 def _ids_from_paths(written: list[str], places: list[tuple], *, rated: bool) -> list[str]:

@@ -18,7 +18,7 @@ from torchcrowd.options import subset
 
 # BirdNET's classes that are no event, and the names that Praat and aligners give to pauses.
 BACKGROUND = ("background", "noise", "other", "silence", "nocall", "silent", "sil")
-MAX_REPEATED = 0.05  # of the marks; in a dense dawn chorus, 2 of 5,480 repeat another
+MAX_REPEATED = 0.05  # of the marks; in field recordings of birds, 2 of 5,480 do
 
 
 class Gold:
@@ -28,7 +28,11 @@ class Gold:
     """
 
     def __init__(
-        self, config: EventOptions, clips: Sequence[Clip], infos: Sequence[AudioInfo], context: Context
+        self,
+        config: EventOptions,
+        clips: Sequence[Clip],
+        infos: Sequence[AudioInfo],
+        context: Context,
     ) -> None:
         self.context = context
         names = BACKGROUND if config.background is None else config.background
@@ -38,19 +42,19 @@ class Gold:
         if len(late := rows[rows.start > rows["item"].map(seconds)]):
             raise InputError(
                 f"{config.gold}: {len(late):,} marks start after their recording's end "
-                f"({listing(late['item'].unique(), 5)}). For other units than seconds, see --rename."
+                f"({listing(late['item'].unique(), 5)}). To name their unit, see --rename."
             )
         self.checked = rows[["item", "annotator"]].drop_duplicates()
-        # Raven lists a selection once for each channel.
-        marks = rows[rows.inside].drop_duplicates(["item", "annotator", "start", "end", "label"])
-        self.marks = self._without_background(marks, "marks")
-        repeated = repeated_marks(self.marks, ["item", "annotator", "channel", "label"])
+        marks = self._without_background(rows[rows.inside], "marks")
+        repeated = repeated_marks(marks, ["item", "annotator", "channel", "label"])
         if repeated.mean() > MAX_REPEATED:
             raise InputError(
                 f"{config.gold}: {repeated.sum():,} sounds are marked twice, as by two annotators "
-                f"({listing(self.marks['item'][repeated].unique(), 5)}). Give one annotator's "
+                f"({listing(marks['item'][repeated].unique(), 5)}). Give one annotator's "
                 "files, or a manifest that names them: see --rename '{its_name: annotator}'."
             )
+        # Raven lists a selection once for each channel.
+        self.marks = marks.drop_duplicates(["item", "annotator", "start", "end", "label"])
         if len(annotators := self.checked.annotator.unique()) > 1:
             context.say(f"Scores pool the counts against each annotator ({listing(annotators)}).")
         if len(bare := pd.Index([clip.item for clip in clips]).difference(rows["item"])):

@@ -4,7 +4,14 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from torchcrowd.data.annotations.marks import NO_CALL, Annotation, Export, Span, UnusableError, by_channel
+from torchcrowd.data.annotations.marks import (
+    NO_CALL,
+    Annotation,
+    Export,
+    Span,
+    UnusableError,
+    by_channel,
+)
 from torchcrowd.data.files import read_text
 from torchcrowd.data.options import AudioOptions
 

@@ -66,7 +66,7 @@ def is_blank(path: Path) -> bool:
 def read_annotations(
     files: Sequence[Path], stems: Sequence[str], options: AudioOptions
 ) -> tuple[list[tuple[Clip, str]], list[str]]:
-    """The marked spans as the clips `stem#1`, `stem#2`, ..., each with its label; and notes on how they were read.
+    """The marked spans as the clips `stem#1`, `stem#2`, ..., with their labels; and notes.
 
     A recording that was checked and found empty is a clip without times, and its label is blank.
     """
@@ -141,7 +141,8 @@ def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOption
 def _first_lines(path: Path) -> list[str]:
     """The ASCII characters of a few lines that are not blank: enough to tell a format, whatever the encoding."""
     head = read_bytes(path, _HEAD_BYTES).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf")
-    return [line.strip().decode("ascii", "replace") for line in head.splitlines()[:20] if line.strip()]
+    lines = head.lstrip().splitlines()[:20]
+    return [line.strip().decode("ascii", "replace") for line in lines if line.strip()]
 
 
 def _cells(line: str) -> list[str]:
