@@ -51,6 +51,20 @@ def test_a_programs_word_for_no_answer_is_never_a_class_unasked(word, save):
     assert len(read(save(f"item,label\na,1\nb,{word}\nc,2\n"))) == 2
 
 
+def test_none_is_a_grade_only_beside_others(save):
+    assert len(read(save("item,label\na,None\nb,Mild\n"))) == 2
+    for flags in ("", "--ticks true"):
+        assert advice("--missing", save(f"{LONG}c,Ann,None\n"), flags) == '--missing "[None]"'
+
+
+def test_a_surveys_item_is_not_dropped_for_its_name(save):
+    path = save("listener,bat,note,comments\nx,1,2,fine\ny,2,1,\n")
+    with pytest.raises(InputError, match="the column note holds answers"):
+        read(path, "--layout by_rater")
+    assert len(read(path, "--items bat,note")) == 4
+    assert len(read(path, "--layout by_rater --ignore_columns note")) == 2
+
+
 def test_null_unsets_a_config_key_but_is_a_word_in_a_list(save):
     text = "job: aggregate\nlabels: a.csv\nsweep:\nmissing: null\nclasses: [null, Null, ~]\nmerge: {null: [x]}\n"
     config = configured("run", save(text, "a.yaml"))

@@ -176,8 +176,8 @@ def _check_rows(columns: list[RatingColumn], spare: list[str], several: bool, op
     if options.ticks or not (spare or (must_be_unique and not table.ids.is_unique)):
         return
     rows = structure.answered_rows(table, labels, options) & (table.ids != "").to_numpy()
-    if first.rows is not None:
-        rows &= np.any([rated.rows for rated in columns], axis=0)
+    if masks := [rated.rows for rated in columns if rated.rows is not None]:
+        rows &= np.any(masks, axis=0)
     table = table.keep(rows)
     structure.refuse_mixed_rows(table, spare)
     structure.refuse_unlike_repeats(table, ids, spare, options, anonymous=anonymous)

@@ -19,7 +19,7 @@ from torchcrowd.data.layouts import (
 )
 from torchcrowd.data.options import DatasetOptions, LabelOptions, Scale
 from torchcrowd.data.paths import match_ids, visible_files, with_suffixes
-from torchcrowd.data.spellings import Key, missing_markers, plain_spelling, read_vocabulary
+from torchcrowd.data.spellings import Key, missing_markers, plain_spelling, read_vocabulary, refuse_missing_words
 from torchcrowd.data.table import Table
 from torchcrowd.data.tables import TABLE_SUFFIXES, read_sheets, sheets_with_items
 from torchcrowd.errors import InputError, listing
@@ -242,6 +242,7 @@ def _trait_responses(
             ticks.refuse_row_per_tick(item, annotator, codes[observed], spellings, source)
         return {trait: TraitResponses(item, annotator, labels[observed], count, classes)}
 
+    refuse_missing_words(spellings, options, locate)
     answered = ~spellings.isin(missing_markers(options, spellings))[codes]
     item, annotator = item[answered], None if annotator is None else annotator[answered]
     ticked = ticks.tag_table(spellings, options, source).iloc[codes[answered]]

@@ -52,12 +52,12 @@ def read_vocabulary(
             f"{locate(word)}: '{word}' is not a number. Correct it, or pass --missing "
             f"{as_list([*markers, word])} if it means `not rated`, or --scale nominal if it is a class."
         )
-    if options.classes is None and options.missing != []:
-        _refuse_missing_words(spellings[words], markers, options, locate)
+    refuse_missing_words(spellings[words], options, locate)
+    if options.classes is None and options.missing != [] and not words.any():
         usual = [code for code in RATING_CODES if code not in _renames(options)]
         if options.scale == "nominal":  # classes may be numbered in any way
             usual = [code for code in usual if code <= -9 or code >= 99]
-        codes = [] if words.any() else likely_codes(numbers, uses[~missing].sum(), usual)
+        codes = likely_codes(numbers, uses[~missing].sum(), usual)
         refuse_codes(codes, lambda code: locate(spellings[numbers == code][0]), markers)
     padded = spellings.str.match("0[0-9]") & ~missing & (options.scale != "continuous")
     padded_codes = padded.any() and not np.nan_to_num(numbers % 1).any()  # such as 007
@@ -174,17 +174,18 @@ def _is_unmistakable(codes: np.ndarray) -> np.ndarray:
     return (codes <= -99) | (codes >= 999)
 
 
-def _refuse_missing_words(
-    words: pd.Index, named: list[str], options: LabelOptions, locate: Callable[[str], str]
-) -> None:
-    # PsychoPy writes None for no answer. Elsewhere it is the lowest grade.
+def refuse_missing_words(words: pd.Index, options: LabelOptions, locate: Callable[[str], str]) -> None:
+    """Stop at a word that programs write for no answer, unless a flag says what it is."""
+    # Python and PsychoPy write None, which beside Mild and Severe is the lowest grade.
     is_psychopy = (options.label_column or "").endswith((".keys", ".response", ".rating"))
-    usual = [*NOT_A_NUMBER, "None"] if is_psychopy else NOT_A_NUMBER
-    merged = _renames(options)
-    if found := [word for word in words if word in usual and word not in merged]:
+    is_grade = words.str.match("[A-Z]").sum() > 1 and not is_psychopy
+    usual = NOT_A_NUMBER if is_grade else (*NOT_A_NUMBER, "None")
+    markers = missing_markers(options, words)
+    found = words[words.isin(usual) & ~words.isin([*markers, *_renames(options)])]
+    if len(found) and options.classes is None and options.missing != []:
         raise InputError(
             f"{locate(found[0])}: '{found[0]}' may mean `not rated`. If it does, pass --missing "
-            f"{as_list([*named, *found])}, in a config too. If it is a class, list every class in --classes."
+            f"{as_list([*markers, *found])}, in a config too. If it is a class, list every class in --classes."
         )
 
 

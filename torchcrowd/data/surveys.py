@@ -162,6 +162,14 @@ def _item_columns(table: Table, rater: str | None, options: LabelOptions) -> lis
             found.append(column)
     if not found:
         raise InputError(f"{table}: no column holds ratings. Choose --items from: {listing(table.columns, 30)}.")
+    for column in columns:
+        if names.name_key(column) in (*names.REMARKS, "start", "end"):  # words that a listener may be asked to rate
+            own = set(table.text(column)) - {""}
+            if own and own <= {answer for item in found for answer in table.text(item)}:
+                raise InputError(
+                    f"{table}: the column {column} holds answers like those of the items. "
+                    "List the items in --items, or add it to --ignore_columns."
+                )
     return found
 
 

@@ -1,6 +1,7 @@
 """Answers that tick several tags, in one cell (`angry;sad`) or in a row per tick."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -42,10 +43,11 @@ def refuse_lists(answers: pd.Index, options: LabelOptions, locate: Callable[[str
     # Qualtrics writes two ticked boxes as `1,3`. Decimals would not always ascend, unless they are halves.
     if options.decimal == "auto" and all(pair[0] < pair[2] and pair[2] in answers for pair in pairs):
         words = words.append(pairs[~pairs.str.endswith("5")])
+    uses = Counter(tag for answer in words for tag in split(answer, ","))
     for answer in words:
-        # "Yes, clearly" has a comma, but does not end in another answer.
+        # "Yes, clearly" has a comma, but what follows it is part of no other answer.
         rest = split(answer, ",")[1:]
-        joins_answers = any(tag in answers or tag in declared or _NUMBER.fullmatch(tag) for tag in rest)
+        joins_answers = any(uses[tag] > 1 or tag in answers or _NUMBER.fullmatch(tag) for tag in rest)
         if _LIST.fullmatch(answer) or joins_answers or re.search(r".[;|].", answer):
             raise InputError(
                 f"{locate(answer)}: '{answer[:60]}' seems to hold a list. Give several raters' answers a row or a "
@@ -57,9 +59,9 @@ def refuse_row_per_tick(
     item: np.ndarray, annotator: np.ndarray, answer: np.ndarray, answers: pd.Index, source: object
 ) -> None:
     """Stop if raters answer items again and never alike, as retests would. The arrays are [ratings] codes."""
-    if all(map(_NUMBER.fullmatch, answers[np.unique(answer)[:MAX_TAGS]])):
-        return
     rows = pd.DataFrame({"item": item, "annotator": annotator, "answer": answer})[item < _SAMPLE_ITEMS]
+    if all(map(_NUMBER.fullmatch, answers[rows["answer"].unique()[:MAX_TAGS]])):
+        return
     repeats = rows.duplicated(["item", "annotator"]).sum()
     if repeats >= _MIN_REPEATS and not rows.duplicated().any():
         raise InputError(
