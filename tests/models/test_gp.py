@@ -48,15 +48,18 @@ class DenseGaussian:
         pairs = list(zip(raters, sheets, strict=True))
         noise = np.concatenate([array(own.variance)[sheet.annotator] / sheet.count.numpy() for own, sheet in pairs])
         said = np.concatenate([sheet.numbers.numpy() - array(own.bias)[sheet.annotator] for own, sheet in pairs])
-        self.said = said - self.mean[self.trait]
-        covariance = self.against_ratings(x[self.item], self.trait, self.item) + np.diag(noise)
+        self.slope = np.concatenate([array(own.slope)[sheet.annotator] for own, sheet in pairs])
+        centre = np.array([own.centre.item() for own in raters])[self.trait]
+        self.said = said - centre - self.slope * (self.mean[self.trait] - centre)
+        shared = self.slope[:, None] * self.against_ratings(x[self.item], self.trait, self.item)
+        covariance = shared + np.diag(noise)
         self.root = linalg.cho_factor(covariance)
 
     def against_ratings(self, x, trait, item):
         r = cdist(x / self.length, self.x[self.item] / self.length)
         k = np.exp(-(r**2) / 2) if self.kernel == "rbf" else (1 + 5**0.5 * r + 5 * r**2 / 3) * np.exp(-(5**0.5) * r)
         same = item[:, None] == self.item
-        return k * self.signal[trait][:, self.trait] + same * self.residual[trait][:, self.trait]
+        return self.slope * (k * self.signal[trait][:, self.trait] + same * self.residual[trait][:, self.trait])
 
     def evidence(self):
         fit = self.said @ linalg.cho_solve(self.root, self.said)
@@ -100,6 +103,7 @@ def test_evidence_and_predictions_equal_the_dense_gaussian(settings, device):
     dense.check(model.forecast(x[:9] + 0.3), x[:9] + 0.3)
     dense.check(model.belief_, x, trained=True)
     assert (model.annotators_.bias == 0).all() == (not model.bias)
+    assert (model.annotators_.slope == 1).all() == (not model.bias)
 
 
 def test_several_traits_equal_the_dense_gaussian(device):

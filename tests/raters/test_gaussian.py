@@ -9,6 +9,7 @@ from torchcrowd import Ratings, simulate_ratings
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, grade_probabilities
 
 NOISE, BIAS = np.array([0.2, 0.4, 0.8, 1.5]), np.array([0.5, -0.5, 0.3, -0.3])
+SLOPE = np.array([1.2, 0.8, 0.1, -0.5])
 
 
 def rate(items, **design):
@@ -24,6 +25,12 @@ def true_raters(ratings):
     return raters
 
 
+def sloped_raters(ratings):
+    raters = true_raters(ratings)
+    raters.slope.copy_(ratings.count.new_tensor(SLOPE))
+    return raters
+
+
 def belief(ratings, mean, variance):
     return Normal(*(ratings.count.new_full((len(ratings),), value) for value in (mean, variance)))
 
@@ -31,30 +38,63 @@ def belief(ratings, mean, variance):
 def test_pooling_equals_the_joint_gaussian_of_an_items_ratings(device):
     _, ratings = rate(30, missing=0.6, retest=0.3)
     moved = ratings.to(device)
-    pooled, prior = true_raters(moved)(moved), belief(moved, 2.0, 0.7)
+    pooled, prior = sloped_raters(moved)(moved), belief(moved, 2.0, 0.7)
     evidence, posterior = pooled.log_evidence(prior), pooled.posterior(prior)
     assert (ratings.totals() == 0).any()
+    centre = ratings.value.mean().item()
     for item in range(30):
         who, said = ratings.annotator[ratings.item == item].numpy(), ratings.value[ratings.item == item].numpy()
-        covariance = 0.7 + np.diag(NOISE[who] ** 2)
-        gain = np.linalg.solve(covariance, np.full(len(who), 0.7))
-        density = stats.multivariate_normal(2 + BIAS[who], covariance).logpdf(said) if len(who) else 0
+        mean = centre + SLOPE[who] * (2 - centre) + BIAS[who]
+        covariance = 0.7 * np.outer(SLOPE[who], SLOPE[who]) + np.diag(NOISE[who] ** 2)
+        gain = np.linalg.solve(covariance, 0.7 * SLOPE[who])
+        density = stats.multivariate_normal(mean, covariance).logpdf(said) if len(who) else 0
         assert evidence[item].item() == pytest.approx(density)
-        assert posterior.mean[item].item() == pytest.approx(2 + gain @ (said - 2 - BIAS[who]))
-        assert posterior.variance[item].item() == pytest.approx(0.7 * (1 - gain.sum()))
+        assert posterior.mean[item].item() == pytest.approx(2 + gain @ (said - mean))
+        assert posterior.variance[item].item() == pytest.approx(0.7 * (1 - gain @ SLOPE[who]))
 
 
-def test_the_m_step_never_lowers_the_evidence_and_ends_where_its_gradient_is_zero():
+def test_the_noise_step_never_lowers_the_evidence_and_ends_where_its_gradient_is_zero():
     _, ratings = rate(40, missing=0.3, retest=0.5)
-    raters, prior = GaussianRaters.for_ratings(ratings), belief(ratings, 3.0, 2.0)
-    history = []
+    raters, prior = sloped_raters(ratings), belief(ratings, 3.0, 2.0)
+    gains = []
+
+    def objective():
+        return raters(ratings).log_evidence(prior).sum() + raters.log_prior()
+
     for _ in range(400):
-        raters.update(ratings, raters(ratings).posterior(prior))
-        objective = raters(ratings).log_evidence(prior).sum() + raters.log_prior()
-        history.append(objective.item())
-    assert np.diff(history).min() > -1e-10
-    for gradient in torch.autograd.grad(objective, [raters.bias, raters.log_excess]):
-        assert gradient.abs().max() < 1e-2
+        raters.usual_variance.copy_(raters._crowd_variance().detach())
+        before = objective()
+        raters.update_noise(ratings, raters(ratings).posterior(prior))
+        gains.append((objective() - before).item())
+    assert min(gains) > -1e-10
+    assert torch.autograd.grad(objective(), raters.log_excess)[0].abs().max() < 1e-2
+
+
+@pytest.mark.parametrize("anchored", [0, 5])
+def test_the_bias_step_lands_where_the_gradient_is_zero(anchored):
+    truth, ratings = rate(40, missing=0.3, retest=0.5)
+    anchors = torch.tensor(np.where(np.arange(40) < anchored, truth, np.nan))
+    raters = sloped_raters(ratings)
+    spread = raters.bias_variance.clone()
+    raters.update_biases(ratings, raters.comparisons(ratings, 1, anchors), anchors, 1e-12)
+    raters.bias_variance.copy_(spread)
+    objective = raters(ratings, anchors).log_fit.sum() + raters.log_prior()
+    assert torch.autograd.grad(objective, raters.bias)[0].abs().max() < 1e-7
+
+
+def test_slope_steps_end_where_the_gradient_is_zero():
+    _, ratings = rate(60, missing=0.3)
+    raters, flat = sloped_raters(ratings), belief(ratings, 3.0, 1e12)
+    raters.slope_variance.fill_(1e12)
+    with torch.no_grad():
+        for _ in range(200):
+            compared = raters.comparisons(ratings, 1, None)
+            raters.update_biases(ratings, compared, None, 1e-12)
+            raters.update_slopes(ratings, compared, None, flat)
+            raters.bias_variance.fill_(1e12)
+    raters.slope.requires_grad_()
+    gradients = torch.autograd.grad(raters(ratings).log_fit.sum(), [raters.slope, raters.bias])
+    assert torch.cat(gradients).abs().max() < 1e-4
 
 
 def test_simulated_raters_are_recovered_and_beat_the_plain_mean():

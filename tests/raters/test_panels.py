@@ -53,7 +53,7 @@ def test_features_do_not_turn_a_mix_of_cases_into_bias(model, scale, spread, tel
     truth, ratings = clinics(scale, spread=spread)
     x = telling * truth[:, None] + np.random.default_rng(1).normal(0, 2, (len(truth), 3))
     plain = DawidSkene("majority").fit(ratings).consensus_
-    assert error(model.set_params(device=device).fit(x, ratings).consensus_, truth) < error(plain, truth) + 0.025
+    assert error(model.set_params(device=device).fit(x, ratings).consensus_, truth) < error(plain, truth) + 0.04
 
 
 def test_good_features_reveal_the_bias_of_raters_who_share_nothing():

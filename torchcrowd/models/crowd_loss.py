@@ -26,7 +26,9 @@ class CrowdLoss(nn.Module):
     `DawidSkene`.
 
     Give the optimiser this module's parameters too: they describe the raters (`raters`), and start from the consensus
-    of the items that have several ratings. For classes the network puts out logits, [batch, classes]. For Gaussian
+    of the items that have several ratings, which also fixes Gaussian raters' slopes.
+
+    For classes the network puts out logits, [batch, classes]. For Gaussian
     raters it puts out the truth, [batch] or [batch, 1], in the ratings' units. On plain labels and vote counts the
     loss is the cross-entropy. `items` and `classes` give the order of the positions and of the logits.
     """
@@ -79,8 +81,10 @@ class CrowdLoss(nn.Module):
         if isinstance(self.raters, GaussianRaters):
             _check_shape(output, (size,), (size, 1))
             pooled = self.raters(ratings)
-            belief = Normal(output.reshape(size), self.log_residual.exp())
-            return pooled.posterior(belief).mean, pooled.log_evidence(belief)
+            # Otherwise the biases would take up the offset of an untrained network, and keep it.
+            offset = self.raters.shared_bias()
+            belief = Normal(output.reshape(size) - offset, self.log_residual.exp())
+            return pooled.posterior(belief).mean + offset, pooled.log_evidence(belief)
         _check_shape(output, (size, ratings.class_count))
         if self.raters.fixed:
             return self.raters.infer(ratings, output.log_softmax(-1))

@@ -213,6 +213,7 @@ def _verdicts(
         (~judged, TOO_FEW, ""),
         *swaps,
         (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
+        (like_chance & skill.barely_moves, UNINFORMATIVE, "answers barely change from item to item"),
         (like_chance, UNINFORMATIVE, "answers are about as good as chance"),
         *biases,
         (signal < Z * error, TOO_FEW, ""),

@@ -1,4 +1,4 @@
-"""Rater effects by least squares: rating = the item's effect + the rater's.
+"""Rater effects by least squares: rating = the item's effect x the rater's slope + the rater's effect.
 
 Every item has a free effect, so raters are compared only on the items that they share. Whoever rates the more severe
 cases is no harsher for it.
@@ -13,30 +13,33 @@ MOST_STEPS = 200
 
 def rater_effects(
     ratings: Ratings,
+    numbers: Tensor,
+    slope: Tensor | float,
     weight: Tensor,
     ridge: Tensor | float,
     anchors: Tensor | None = None,
     start: Tensor | None = None,
     tol: float = 1e-11,
 ) -> Tensor:
-    """[annotators]: the b that minimises Σ weight (rating - item effect - b)² + ridge Σ b², by conjugate gradients.
+    """[annotators]: the b that minimises Σ weight (number - slope x item effect - b)² + Σ ridge b².
 
-    `weight` is [ratings]. `anchors` is [items]: the item's effect where it is known, else NaN.
+    It is found by conjugate gradients. `numbers`, `slope` and `weight` are [ratings]. `anchors` is
+    [items]: the item's effect where it is known, else NaN.
     """
-    item, annotator, numbers = ratings.item, ratings.annotator, ratings.numbers
-    share = _item_share(ratings, weight, anchors)
+    item, annotator = ratings.item, ratings.annotator
+    share = item_share(ratings, slope, weight, anchors)
     if anchors is not None:
-        numbers = numbers - anchors.nan_to_num()[item]
+        numbers = numbers - slope * anchors.nan_to_num()[item]
 
     def by_rater(values: Tensor) -> Tensor:
         return values.new_zeros(len(ratings.annotators)).index_add_(0, annotator, weight * values)
 
     def within_items(values: Tensor) -> Tensor:
-        means = values.new_zeros(len(ratings)).index_add_(0, item, share * values)
-        return by_rater(values - means.index_select(0, item))
+        means = sum_by_item(ratings, share * values)
+        return by_rater(values - slope * means.index_select(0, item))
 
     effects = weight.new_zeros(len(ratings.annotators)) if start is None else start.clone()
-    scale = by_rater(1 - share) + ridge
+    scale = by_rater(1 - slope * share) + ridge
     residual = within_items(numbers) - within_items(effects[annotator]) - ridge * effects
     direction = residual / scale
     size = residual @ direction
@@ -52,16 +55,19 @@ def rater_effects(
     return effects
 
 
-def comparisons(ratings: Ratings, weight: Tensor, times: Tensor | int, anchors: Tensor | None = None) -> Tensor:
-    """[annotators]: the part of each one's `weight` that is set against other raters or anchors.
+def item_share(ratings: Ratings, slope: Tensor | float, weight: Tensor, anchors: Tensor | None) -> Tensor:
+    """[ratings]: each one's coefficient in its item's effect."""
+    pull = weight * slope
+    precision = sum_by_item(ratings, pull * slope)
+    is_free = precision > 0 if anchors is None else (precision > 0) & anchors.isnan()
+    return pull * precision.reciprocal().where(is_free, 0.0).index_select(0, ratings.item)
 
-    `times` [ratings] is how often that rater rated that item.
-    """
-    compared = weight * (1 - times * _item_share(ratings, weight, anchors))
-    return weight.new_zeros(len(ratings.annotators)).index_add_(0, ratings.annotator, compared)
+
+def sum_by_item(ratings: Ratings, values: Tensor) -> Tensor:
+    return values.new_zeros(len(ratings)).index_add(0, ratings.item, values)
 
 
-def _item_share(ratings: Ratings, weight: Tensor, anchors: Tensor | None) -> Tensor:
-    """[ratings]: each one's share in its item's effect."""
-    share = weight / weight.new_zeros(len(ratings)).index_add_(0, ratings.item, weight)[ratings.item]
-    return share if anchors is None else share * anchors.isnan()[ratings.item]
+def sum_by_rater(ratings: Ratings, values: Tensor) -> Tensor:
+    """Each value is taken as often as its rating counts."""
+    totals = values.new_zeros(len(ratings.annotators))
+    return totals.index_add(0, ratings.annotator, ratings.count * values)

@@ -1,19 +1,33 @@
-"""Raters of a numeric truth: rating = truth + the rater's bias + Gaussian noise of the rater's variance."""
+"""Raters of a numeric truth: rating = centre + slope x (truth - centre) + bias + Gaussian noise.
+
+Each rater has a slope, a bias and a noise variance. The centre is the mean of all ratings. A slope
+near 0 marks a rater whose answers ignore the item, however little they scatter.
+"""
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.dependence import find_retests, has_retests
-from torchcrowd.raters.effects import comparisons, rater_effects
+from torchcrowd.raters.effects import item_share, rater_effects, sum_by_item, sum_by_rater
+from torchcrowd.raters.spreads import Spreads
 
 PRIOR_RATINGS = 4.0  # each rater's variance is shrunk as if by this many ratings at the crowd's variance
 RELATIVE_FLOOR = 1e-6  # the least variance, as a share of the ratings'
 ANCHOR_CERTAINTY = 1e6  # an anchor's precision, as a multiple of the best that a rater can have
 SLOPE_SPREAD = 0.5  # prior SD of a rater's noise slopes about the crowd's
+
+# Between these slopes, a rater's say in the crowd's scale and noise goes from none to full.
+FLAT_SLOPE, FOLLOWING_SLOPE = 0.1, 0.3
+LEAST_BIAS_SHARE = 1e-3  # of the usual precision of a bias's prior
+FIRST_SLOPE_SD, LEAST_SLOPE_SD = 0.3, 0.05
+SLOPE_FREEDOM = 4.0  # of Student's t, whose tails let an odd slope escape the shrinkage
+SLOPE_DAMPING = 0.7  # all raters step at once, so two of them would each close the whole gap
+SLOPE_ROUNDS = 8  # later ones cost time, and gain nothing on public sets
+NEGLIGIBLE = 1e-6  # of a rating or a degree of freedom
 
 
 class Normal(NamedTuple):
@@ -48,7 +62,10 @@ class Pooled(NamedTuple):
 
 
 class GaussianRaters(nn.Module):
-    """A noise variance and a bias per rater, in the ratings' units, both shrunk toward the crowd's.
+    """A slope, a bias and a noise variance per rater, in the ratings' units, shrunk toward the crowd's.
+
+    The slopes are buffers, which `estimate_raters` fits. Were they trained with a predictor, the scale
+    of its output would be free to drift.
 
     `spread` is the variance of the ratings, which sets the starting values. With `covariates` above 0, a rater's log
     variance is linear in that many values per item, which the methods then take as [items, covariates].
@@ -56,6 +73,14 @@ class GaussianRaters(nn.Module):
 
     floor: Tensor
     bias_variance: Tensor
+    slope: Tensor
+    centre: Tensor
+    expected_slope: Tensor
+    slope_error: Tensor
+    slope_variance: Tensor
+    usual_variance: Tensor
+    bias_freedom: Tensor
+    slope_freedom: Tensor
 
     def __init__(self, annotators: int, *, spread: float = 1.0, bias: bool = True, covariates: int = 0) -> None:
         super().__init__()
@@ -65,14 +90,30 @@ class GaussianRaters(nn.Module):
         self.noise_slope = nn.Parameter(zeros.new_zeros(annotators, covariates))
         self.register_buffer("floor", zeros.new_tensor(RELATIVE_FLOOR * spread))
         self.register_buffer("bias_variance", zeros.new_tensor(spread / 4))
+        self.register_buffer("slope", zeros + 1)
+        self.register_buffer("centre", zeros.new_zeros(()))
+        for_fitting = {
+            "expected_slope": zeros + 1,
+            "slope_error": zeros + FIRST_SLOPE_SD,
+            "slope_variance": zeros.new_tensor(FIRST_SLOPE_SD**2),
+            "usual_variance": zeros.new_tensor(spread / 2),
+            "bias_freedom": zeros.clone(),  # the degrees of freedom that the fit took
+            "slope_freedom": zeros.clone(),
+        }
+        for name, start in for_fitting.items():
+            self.register_buffer(name, start, persistent=False)
 
     @classmethod
     def for_ratings(cls, ratings: Ratings, *, bias: bool = True, covariates: int = 0) -> Self:
-        """Starting values on the ratings' scale and device. Plain labels get a fixed rater who is exact."""
+        """Starting values on the ratings' scale and device. Plain labels get a fixed rater who is exact.
+
+        Without `bias`, the slopes too stay as they start.
+        """
         spread = rating_spread(ratings)
         alone = len(ratings.annotator.unique()) == 1
         with ratings.device:
             raters = cls(len(ratings.annotators), spread=spread, bias=bias and not alone, covariates=covariates)
+        raters.centre.copy_(ratings.numbers.mean())
         if alone and ratings.totals().max() <= 1:
             raters.requires_grad_(False).log_excess.fill_(math.log(RELATIVE_FLOOR**2 * spread))
         elif ratings.class_count > 1:
@@ -89,66 +130,152 @@ class GaussianRaters(nn.Module):
         """[annotators]: the noise variance, at covariates of 0."""
         return self.floor + self.log_excess.exp()
 
+    @property
+    def following(self) -> Tensor:
+        """[annotators]: from 1 for a rater whose answers rise with the truth, to 0 if they are flat or fall."""
+        return ((self.slope - FLAT_SLOPE) / (FOLLOWING_SLOPE - FLAT_SLOPE)).clamp(0, 1)
+
+    @property
+    def slope_is_measured(self) -> Tensor:
+        """[annotators]: whether other raters or anchors have shown anything of the slope."""
+        return self.slope_freedom > NEGLIGIBLE
+
     def forward(self, ratings: Ratings, anchors: Tensor | None = None, covariates: Tensor | None = None) -> Pooled:
         """Pool each item's ratings by their precision. `anchors` is [items]: the truth where known, else NaN."""
         variance = self._rating_variance(ratings, covariates)
-        weight = ratings.count / variance
-        unbiased = ratings.numbers - self.bias.index_select(0, ratings.annotator)
-        precision = sum_by_item(ratings, weight)
+        slope, intercept = self.line(ratings)
+        weight = ratings.count * slope / variance
+        unbiased = ratings.numbers - intercept
+        precision = sum_by_item(ratings, weight * slope)
         mean = sum_by_item(ratings, weight * unbiased) / precision.where(precision > 0, 1.0)
         if anchors is not None:
             mean = mean.where(anchors.isnan(), anchors)
             precision = precision.where(anchors.isnan(), ANCHOR_CERTAINTY / self.floor)
-        log_fit = ratings.count * _log_density(unbiased - mean.index_select(0, ratings.item), variance)
+        error = unbiased - slope * mean.index_select(0, ratings.item)
+        log_fit = ratings.count * _log_density(error, variance)
         return Pooled(mean, precision, sum_by_item(ratings, log_fit))
 
     def log_prior(self) -> Tensor:
         """Up to a constant: variances are scaled inverse chi-squared about the crowd's; the rest is Gaussian."""
-        variances = -PRIOR_RATINGS / 2 * (self.variance / self._crowd_variance()).log().sum()
-        biases = -self.bias.square().sum() / (2 * self.bias_variance)
+        # Raters who do not follow the truth are drawn to the crowd's noise, but must not move it.
+        if_following = (self.variance / self._crowd_variance()).log()
+        if_not = self.variance.log() + self.usual_variance / self.variance
+        variances = -PRIOR_RATINGS / 2 * if_not.lerp(if_following, self.following).sum()
+        biases = -(self.bias.square() * self.bias_precision()).sum() / 2
         crowd_slope = self.noise_slope.mean(0)
         slopes = ((self.noise_slope - crowd_slope) / SLOPE_SPREAD).square().sum() + crowd_slope.square().sum()
         return variances + biases - slopes / 2
 
-    @torch.no_grad()
-    def update(self, ratings: Ratings, truth: Normal) -> None:
-        """An M-step for noise that has no covariates: first the best biases, then the best variances given them."""
-        if self.fixed:
-            return
-        if self.bias.requires_grad:
-            error = _sum_by_rater(ratings, ratings.numbers - truth.mean[ratings.item])
-            self.bias.copy_(error / (self.counts(ratings) + self.variance / self.bias_variance))
-        self.update_noise(ratings, truth)
+    def bias_precision(self) -> Tensor:
+        """[annotators]: of the biases' prior, by which those of rising slopes average 0."""
+        share = (self.slope > 0) / self.slope.clamp_min(FOLLOWING_SLOPE)
+        return share.clamp_min(LEAST_BIAS_SHARE) / self.bias_variance
+
+    def shared_bias(self) -> Tensor:
+        """How far the truth must rise, and the biases fall with it, to suit their prior best."""
+        pull = self.bias_precision() * self.slope
+        return pull @ self.bias / (pull @ self.slope)
 
     @torch.no_grad()
     def update_noise(self, ratings: Ratings, truth: Normal) -> None:
-        error = ratings.numbers - truth.mean[ratings.item] - self.bias[ratings.annotator]
-        squares = _sum_by_rater(ratings, error**2 + truth.variance[ratings.item])
-        variance = (squares + PRIOR_RATINGS * self._crowd_variance()) / (self.counts(ratings) + PRIOR_RATINGS)
+        """The M-step for noise that has no covariates."""
+        slope, intercept = self.line(ratings)
+        error = ratings.numbers - intercept - slope * truth.mean.index_select(0, ratings.item)
+        uncertainty = slope**2 * truth.variance.index_select(0, ratings.item)
+        squares = sum_by_rater(ratings, error**2 + uncertainty)
+        # Fitting the line shrank the residuals, and the line's own error adds as much again.
+        squares += 2 * (self.bias_freedom + self.slope_freedom) * self.variance
+        self.usual_variance.copy_(self._crowd_variance())
+        squares += PRIOR_RATINGS * self.usual_variance
+        variance = squares / (self.counts(ratings) + PRIOR_RATINGS)
         self.log_excess.copy_(torch.maximum(variance - self.floor, self.floor / 100).log())
 
     @torch.no_grad()
-    def compare(self, ratings: Ratings, times: Tensor | int, anchors: Tensor | None, tol: float) -> None:
-        """Fit the biases to shared items and anchors alone, then how far they spread, which sets their shrinkage.
+    def update_biases(self, ratings: Ratings, compared: Tensor, anchors: Tensor | None, tol: float) -> None:
+        """Fit the biases to shared items and anchors alone, then how far they spread.
 
-        `update` also reads a bias from how a rater's items differ from all items, which may be their mix of cases.
-        `times` [ratings] is how often that rater rated that item.
+        How a rater's items differ from all items may be their mix of cases, so it is not used.
+        `compared` is from `comparisons`.
         """
-        weight = ratings.count / self.variance[ratings.annotator]
-        self.bias.copy_(rater_effects(ratings, weight, 1 / self.bias_variance, anchors, self.bias, tol))
-        uncertainty = 1 / (comparisons(ratings, weight, times, anchors) + 1 / self.bias_variance)
+        slope, weight = self._slope_and_weight(ratings)
+        known = None if anchors is None else anchors - self.centre
+        numbers = ratings.numbers - self.centre
+        ridge = self.bias_precision()
+        bias = rater_effects(ratings, numbers, slope, weight, ridge, known, self.bias, tol)
+        self.bias.copy_(bias)
+        information = sum_by_rater(ratings, compared) / self.variance
+        uncertainty = 1 / (information + 1 / self.bias_variance)
+        self.bias_freedom.copy_(information * uncertainty)
         # One imaginary rater, biased by half the crowd's noise, keeps the spread above 0.
         squares = (self.bias.square() + uncertainty).sum() + self._crowd_variance() / 4
         self.bias_variance.copy_(squares / (len(uncertainty) + 1))
 
+    @torch.no_grad()
+    def update_slopes(self, ratings: Ratings, compared: Tensor, anchors: Tensor | None, prior: Normal) -> None:
+        """A damped Newton step on the slopes, whose prior is Student's t about `expected_slope`.
+
+        Ratings are set only against the item's other ratings, or its anchor: a rater whose cases
+        are all alike is no lazier for it. `compared` is from `comparisons`.
+        """
+        pooled = self(ratings, anchors)
+        slope, intercept = self.line(ratings)
+        residual = ratings.numbers - intercept - slope * pooled.mean.index_select(0, ratings.item)
+        truth = pooled.posterior(prior).mean.index_select(0, ratings.item)
+        # A line that turns about the mean of its rater's cases leaves their offset as it is.
+        pivot = sum_by_rater(ratings, compared * truth) / sum_by_rater(ratings, compared)
+        pivot = pivot.where(pivot.isfinite(), self.centre)
+        lever = truth - pivot.index_select(0, ratings.annotator)
+        score = sum_by_rater(ratings, lever * residual) / self.variance
+        information = sum_by_rater(ratings, compared * lever**2) / self.variance
+
+        # Where errors grow at the scale's ends, the score varies more than its information says.
+        score_variance = sum_by_rater(ratings, (lever * residual) ** 2) / self.variance**2
+        trust = (information / score_variance).nan_to_num(1.0).clamp_max(1)
+        ridge = self._student_weight() / self.slope_variance
+        gradient = trust * score - ridge * (self.slope - self.expected_slope)
+        curvature = trust * information + ridge
+        step = SLOPE_DAMPING * gradient / curvature
+        self.slope.add_(step)
+        self.bias.sub_(step * (pivot - self.centre))
+        self.slope_error.copy_(curvature.rsqrt())
+        self.slope_freedom.copy_(1 - ridge / curvature)
+
+    @torch.no_grad()
+    def rescale(self, ratings: Ratings, truth: Normal) -> Normal:
+        """Make the typical slope 1, and learn how far slopes spread. Returns `truth` on that scale."""
+        say = self.expected_slope * self.following
+        vote = self.slope_is_measured * say * self._student_weight() * self.counts(ratings)
+        typical = (vote @ self.slope + NEGLIGIBLE) / (vote.sum() + NEGLIGIBLE)
+        self.slope.copy_((self.slope / typical).where(self.slope_is_measured, self.expected_slope))
+        # Two imaginary raters, whose slopes are a little off, keep the spread above 0.
+        squares = (say * self._student_weight()) @ self._slope_squares() + 2 * LEAST_SLOPE_SD**2
+        self.slope_variance.copy_(squares / (say.sum() + 2))
+        mean = self.centre + typical * (truth.mean - self.centre)
+        return Normal(mean, typical**2 * truth.variance)
+
+    def comparisons(self, ratings: Ratings, times: Tensor | int, anchors: Tensor | None) -> Tensor:
+        """[ratings]: the share of each that is set against other raters or an anchor.
+
+        `times` [ratings] is how often that rater rated that item.
+        """
+        slope, weight = self._slope_and_weight(ratings)
+        return (1 - times * slope * item_share(ratings, slope, weight, anchors)).clamp_min(0)
+
+    def line(self, ratings: Ratings) -> tuple[Tensor, Tensor]:
+        """[ratings]: the slope and the intercept with which each one's rater answers."""
+        intercept = self.bias + (1 - self.slope) * self.centre
+        rater = ratings.annotator
+        return self.slope.index_select(0, rater), intercept.index_select(0, rater)
+
     def counts(self, ratings: Ratings) -> Tensor:
         """[annotators]: how many ratings each gave."""
-        return _sum_by_rater(ratings, torch.ones_like(ratings.count))
+        return sum_by_rater(ratings, torch.ones_like(ratings.count))
 
     def forecast(self, ratings: Ratings, truth: Normal, covariates: Tensor | None = None) -> Normal:
         """[ratings]: what each rater is expected to say, given a belief about the items."""
-        mean = truth.mean[ratings.item] + self.bias[ratings.annotator]
-        return Normal(mean, truth.variance[ratings.item] + self._rating_variance(ratings, covariates))
+        slope, intercept = self.line(ratings)
+        variance = slope**2 * truth.variance[ratings.item] + self._rating_variance(ratings, covariates)
+        return Normal(intercept + slope * truth.mean[ratings.item], variance)
 
     def log_likelihood(self, ratings: Ratings, truth: Normal, covariates: Tensor | None = None) -> Tensor:
         """[items]: the summed log density of the ratings, each taken alone; for grades, their log probability."""
@@ -168,7 +295,26 @@ class GaussianRaters(nn.Module):
 
     def _crowd_variance(self) -> Tensor:
         """The harmonic mean: the prior's centre that best explains the raters' variances."""
-        return 1 / self.variance.reciprocal().mean()
+        weight = self.following + NEGLIGIBLE
+        return weight.sum() / (weight / self.variance).sum()
+
+    def _slope_and_weight(self, ratings: Ratings) -> tuple[Tensor, Tensor]:
+        rater = ratings.annotator
+        return self.slope.index_select(0, rater), ratings.count / self.variance.index_select(0, rater)
+
+    def _slope_squares(self) -> Tensor:
+        return (self.slope - self.expected_slope) ** 2 + self.slope_error**2
+
+    def _student_weight(self) -> Tensor:
+        """[annotators]: what makes Student's t a Gaussian; near 0 for an odd slope."""
+        return (SLOPE_FREEDOM + 1) / (SLOPE_FREEDOM + self._slope_squares() / self.slope_variance)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Formats 1 and 2 had no slopes, which is to say slopes of 1."""
+        if f"{prefix}slope" not in state_dict:
+            state_dict[f"{prefix}slope"] = torch.ones_like(self.slope)
+            state_dict[f"{prefix}centre"] = self.centre
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 @torch.no_grad()
@@ -189,12 +335,24 @@ def estimate_raters(
     if not raters.fixed and (within := variance_within_items(ratings)):
         # Items of one rating say nothing of noise, and where they abound EM hardly leaves its start.
         raters.log_excess.copy_((within - raters.floor).maximum(raters.floor).log().expand_as(raters.log_excess))
+    slope_rounds = 0
+    if raters.bias.requires_grad:
+        spreads = Spreads.of(ratings)
+        # From 1, a rater who barely moves could pass for an exact rater of items that are all alike.
+        raters.expected_slope.copy_(~spreads.barely_moving())
+        raters.slope.copy_(raters.expected_slope)
+        if spreads.show_slopes():
+            slope_rounds = SLOPE_ROUNDS
     truth = raters(ratings, anchors).posterior(prior)
-    for _ in range(max_iter):
+    for done in range(max_iter):
         if not raters.fixed:
             raters.update_noise(ratings, truth)
         if raters.bias.requires_grad:
-            raters.compare(ratings, times, anchors, tol)
+            compared = raters.comparisons(ratings, times, anchors)
+            raters.update_biases(ratings, compared, anchors, tol)
+            if done < slope_rounds:
+                raters.update_slopes(ratings, compared, anchors, prior)
+                truth = raters.rescale(ratings, truth)
         centre = share @ truth.mean
         variance = share @ ((truth.mean - centre) ** 2 + truth.variance)
         prior = Normal(centre, variance.clamp_min(RELATIVE_FLOOR * spread))
@@ -232,10 +390,6 @@ def midpoints(levels: Tensor) -> Tensor:
     return (levels[1:] + levels[:-1]) / 2
 
 
-def sum_by_item(ratings: Ratings, values: Tensor) -> Tensor:
-    return values.new_zeros(len(ratings)).index_add(0, ratings.item, values)
-
-
 def _edges(cuts: Tensor) -> Tensor:
     infinity = cuts.new_full((1,), math.inf)
     return torch.cat([-infinity, cuts, infinity])
@@ -251,7 +405,3 @@ def _log_mass(belief: Normal, low: Tensor, high: Tensor) -> Tensor:
 
 def _log_density(error: Tensor, variance: Tensor) -> Tensor:
     return -(error**2 / variance + (2 * math.pi * variance).log()) / 2
-
-
-def _sum_by_rater(ratings: Ratings, values: Tensor) -> Tensor:
-    return values.new_zeros(len(ratings.annotators)).index_add(0, ratings.annotator, ratings.count * values)

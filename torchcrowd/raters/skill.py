@@ -1,4 +1,4 @@
-"""Each rater's accuracy, noise and bias against a consensus, with intervals that allow for its uncertainty.
+"""Each rater's accuracy, slope, bias and noise, with intervals that allow for the consensus' uncertainty.
 
 A rating helped to make the consensus that judges it, so it is worth less than one test against a known answer. The
 intervals use that smaller, effective number of ratings: the observed information of Louis (1982). Throughout, a rater's
@@ -14,23 +14,27 @@ import torch
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.dependence import Retests, same_class_totals
 from torchcrowd.raters.effects import rater_effects
+from torchcrowd.raters.gaussian import FLAT_SLOPE, SLOPE_ROUNDS, GaussianRaters, estimate_raters
 from torchcrowd.raters.panels import link_strength
 
 Z = 1.959964
 MOST_SELF_WEIGHT = 0.98
+SLOPE_TOLERANCE = 1e-3
 LEAST_RIDGE = 1e-4  # only centres the effects of raters whom no item links
 
 
 @dataclass(frozen=True)
 class Skill:
     """`table` has a row per rater. The rest is [annotators]: `evidence`, the effective number of ratings; `signal`,
-    how closely the answers follow the truth (0 by chance, 1 at best); and its standard `error`.
+    how closely the answers follow the truth (0 by chance, 1 at best); its standard `error`; and whose numbers
+    vary far less than others', in `barely_moves`.
     """
 
     table: pd.DataFrame
     evidence: np.ndarray
     signal: np.ndarray
     error: np.ndarray
+    barely_moves: np.ndarray | bool = False
 
 
 def class_skill(ratings: Ratings, retests: Retests, probabilities: np.ndarray, true_totals: np.ndarray) -> Skill:
@@ -79,53 +83,72 @@ def number_skill(
     panel: np.ndarray,
     anchors: np.ndarray | None,
 ) -> Skill:
-    """Bias and noise, in the scale's units; the signal is the correlation with what the other raters make of it."""
+    """Slope, bias and noise; the signal is the correlation with what the other raters make of an item."""
     item, annotator, observed = ratings.item.numpy(), ratings.annotator.numpy(), ratings.numbers.numpy()
     weight = ratings.count.numpy()
 
     def total(values: np.ndarray | float) -> np.ndarray:
         return np.bincount(annotator, weight * values, len(ratings.annotators))
 
-    count = total(1)
-    uncertainty = sd[item] ** 2
-    residual = observed - expected[item]
-    residual -= (total(residual) / count)[annotator]
-    variance = total(residual**2 + uncertainty) / count
+    def about_line(slope: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+        """The residuals [ratings], and their variance [annotators] if the truth were known."""
+        residual = observed - slope * expected[item]
+        residual -= (total(residual) / total(1))[annotator]
+        return residual, total(residual**2 + (slope * sd[item]) ** 2) / total(1)
+
+    known = None if anchors is None else torch.tensor(anchors)
+    raters = GaussianRaters.for_ratings(ratings)
+    estimate_raters(raters, ratings, known, max_iter=SLOPE_ROUNDS, tol=SLOPE_TOLERANCE)
+    slope = raters.slope.numpy()[annotator]
+    residual, variance = about_line(slope)
     # A rater's weight in the consensus cannot pass their share of its ratings' precision, however wide `sd` is made.
     precision = 1 / variance[annotator].clip(np.finfo(np.float32).tiny)
-    own = precision * np.minimum(uncertainty, 1 / np.bincount(item, weight * precision)[item])
-    free = 1 - own.clip(max=MOST_SELF_WEIGHT)
+    pooled_precision = np.bincount(item, weight * precision * slope**2)[item]
+    own = precision * slope**2 * np.minimum(sd[item] ** 2, 1 / pooled_precision)
+    free = 1 - np.where(slope == 0, 0, own).clip(max=MOST_SELF_WEIGHT)
     freedom = total(free**2)
 
     # The bias took one degree of freedom.
     noise = np.sqrt(variance * (1 + 1 / freedom))
     factor = np.exp(Z / np.sqrt(2 * freedom))
-    bias, error = _bias(ratings, noise**2, panel, anchors)
-    columns = {"bias": bias, "bias_low": bias - Z * error, "bias_high": bias + Z * error}
+    bias_noise = about_line(1.0)[1] * (1 + 1 / freedom)
+    columns = _interval("bias", *_bias(ratings, bias_noise, raters.following, panel, known))
     columns |= {"noise": noise, "noise_low": noise / factor, "noise_high": noise * factor}
 
-    others = expected[item] - retests.mean(residual) * (1 / free - 1)
-    # With no other rater and no anchor, `others` is only an echo of the rating, and often runs against it.
-    is_tested = np.bincount(item, weight)[item].round() > 1
+    measured_slope = raters.slope.where(raters.slope_is_measured, torch.nan)
+    columns |= _interval("slope", measured_slope.numpy(), raters.slope_error.numpy())
+
+    others = expected[item] - retests.mean(residual) * (1 / free - 1) / np.where(slope == 0, 1, slope)
+    # With no anchor and no other rater who tells items apart, `others` is only an echo of the
+    # rating, and often runs against it.
+    tells_apart = (np.abs(slope) > FLAT_SLOPE).astype(float)
+    is_tested = np.bincount(item, weight * tells_apart)[item].round() > tells_apart
     if anchors is not None:
         is_tested |= ~np.isnan(anchors[item])
     worth = free * is_tested
     evidence = total(worth)
     x, y = (values - (total(worth * values) / evidence)[annotator] for values in (observed, others))
     correlation = total(worth * x * y) / np.sqrt(total(worth * x**2) * total(worth * y**2))
-    return Skill(pd.DataFrame(columns), evidence, correlation, 1 / np.sqrt(evidence))
+    barely_moves = raters.expected_slope.numpy() == 0
+    return Skill(pd.DataFrame(columns), evidence, correlation, 1 / np.sqrt(evidence), barely_moves)
 
 
 def _bias(
-    ratings: Ratings, variance: np.ndarray, panel: np.ndarray, anchors: np.ndarray | None
+    ratings: Ratings,
+    variance: np.ndarray,
+    following: torch.Tensor,
+    panel: np.ndarray,
+    anchors: torch.Tensor | None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Least-squares effects, which owe nothing to a model, and their standard errors given the raters' `variance`.
+    """Least-squares effects, and their standard errors given the raters' `variance`.
 
-    All are [annotators]. A rater who meets no other rater and no anchor gets NaN.
+    They are measured from the raters who are `following` the truth. All are [annotators]. A rater who
+    meets no other rater and no anchor gets NaN.
     """
     item, annotator, weight = ratings.item.numpy(), ratings.annotator.numpy(), ratings.count.numpy()
-    anchored = np.zeros(len(item), dtype=bool) if anchors is None else ~np.isnan(anchors[item])
-    bias = rater_effects(ratings, ratings.count, LEAST_RIDGE, None if anchors is None else torch.tensor(anchors))
+    anchored = np.zeros(len(item), dtype=bool) if anchors is None else ~anchors.isnan().numpy()[item]
+    ridge = LEAST_RIDGE * following.clamp_min(LEAST_RIDGE)
+    bias = rater_effects(ratings, ratings.numbers, 1.0, ratings.count, ridge, anchors)
 
     share = np.where(anchored, 0, 1 / np.bincount(item, weight)[item].round())
     own = variance[annotator]
@@ -140,6 +163,10 @@ def _bias(
         of_panel = np.where((links > 0) & (sizes > 1), np.nanmean(variance) / links * (1 - sizes / peers) ** 2, 0)
         squared_error = squared_error * (1 - 1 / peers[panel]) ** 2 + of_panel[panel]
     return np.where(compared > 0, bias.numpy(), np.nan), np.sqrt(squared_error)
+
+
+def _interval(name: str, value: np.ndarray, error: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: value, f"{name}_low": value - Z * error, f"{name}_high": value + Z * error}
 
 
 def _effective_trials(trials: np.ndarray, hits: np.ndarray, hidden: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ AGREEMENT_NAMES = {
     "icc3k": "ICC(3,k): these raters' mean, bias aside",
     "retest_alpha": "Intra-rater alpha: each rater with their own retests",
 }
-WITH_INTERVALS = ("accuracy", "sensitivity", "specificity", "noise", "bias")
+WITH_INTERVALS = ("accuracy", "sensitivity", "specificity", "noise", "bias", "slope")
 LEADING_SCORES = ("accuracy", "rmse")
 
 
@@ -74,8 +74,7 @@ def _agreement_section(audit: Audit) -> Section:
     rows = [
         {
             "statistic": AGREEMENT_NAMES[name],
-            "value": found["value"],
-            "95% interval": found.get("reason") or f"{found['low']:.2f} to {found['high']:.2f}",
+            "value (95% interval)": found.get("reason") or format_score(found),
         }
         for name, found in audit.agreement.items()
     ]
@@ -90,7 +89,8 @@ def _raters_section(audit: Audit, ratings: Ratings) -> Section:
     blocks += audit.notes
     if ratings.scale != "nominal":
         blocks.append(
-            "Noise is a rater's SD about the consensus, and bias their offset from the average rater on the same items."
+            "Bias is a rater's offset from the average rater on the same items. Slope is how far their "
+            "answers move when the consensus moves by 1, and noise is their SD about that line."
         )
     if ratings.class_count == 2:
         blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")  # type: ignore[index]

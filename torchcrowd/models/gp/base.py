@@ -31,7 +31,8 @@ from torchcrowd.models.gp.model import PriorGP
 from torchcrowd.models.gp.posterior import PosteriorGP
 from torchcrowd.models.span import Span
 from torchcrowd.options import check_range
-from torchcrowd.raters.gaussian import Normal, Pooled, mass_between, sum_by_item
+from torchcrowd.raters.effects import sum_by_item
+from torchcrowd.raters.gaussian import Normal, Pooled, mass_between
 
 OUTLIER_SDS = 2.0
 KERNEL_SAMPLE = 8  # points whose kernel matrix is stored, to recognise a kernel that was given as an instance
@@ -197,7 +198,7 @@ class GaussianEstimator(FeatureEstimator):
         check_is_fitted(self, "belief_")
         tables = []
         for raters, names in zip(self.likelihood_.raters, self._annotators, strict=True):
-            columns = {"bias": raters.bias, "noise": raters.variance.sqrt()}
+            columns = {"bias": raters.bias, "noise": raters.variance.sqrt(), "slope": raters.slope}
             if self.input_noise:
                 columns["noise_growth"] = (raters.noise_slope[:, 0] / 2).exp()
             values = {name: column.detach().cpu().numpy() for name, column in columns.items()}
@@ -206,6 +207,7 @@ class GaussianEstimator(FeatureEstimator):
 
     def _read(self, X: Any, y: Any, device: torch.device) -> Ratings:
         ratings = align_ratings(X, y, self.scale).to(device)
+        self._note_full_table(y, ratings)
         if ratings.scale != "nominal":
             return ratings
         if ratings.class_count > 2 and pd.to_numeric(ratings.classes, errors="coerce").isna().any():

@@ -10,11 +10,11 @@ from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from torchcrowd.data.coding import class_order
+from torchcrowd.data.coding import may_be_row_numbers
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.alignment import align_ratings, may_be_row_numbers, per_item
+from torchcrowd.models.alignment import align_ratings, per_item
 from torchcrowd.models.base import CrowdEstimator
 from torchcrowd.models.gp.base import GaussianEstimator
 
@@ -63,7 +63,7 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
     @available_if(_has_grades)
     def predict_proba(self, X: Any) -> np.ndarray:
         """[items, classes]: the truth's probability of lying between the crowd's cut points for each grade."""
-        return np.asarray(self.forecast(X).probabilities)[:, class_order(self.declared_classes_)]
+        return self._sorted_probabilities(X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² against the labels, or against the raters' plain mean."""
@@ -160,7 +160,7 @@ class MultiTaskGP(GaussianEstimator):
         if set(y) != set(self.traits_):
             raise InputError(f"The traits are {listing(y)}, but the model has {listing(self.traits_)}. Give those.")
         traits = [align_ratings(X, y[name], self.scale) for name in self.traits_]
-        with_ids = [each.items for each in traits if not may_be_row_numbers(each.items) or not each.in_row_order]
+        with_ids = [each.items for each in traits if not may_be_row_numbers(each.items)]
         if not all(items.astype(str).equals(with_ids[0].astype(str)) for items in with_ids):
             raise InputError("The traits list different items. Align them with Ratings.reindex, or give X with ids.")
         return traits

@@ -259,7 +259,7 @@ def _rater_steps(likelihood: RaterLikelihood, observed: Observations, fixed_bias
         variance = raters.variance.maximum(raters.variance.median())
         steps[raters.log_excess] = (2 / (counts + PRIOR_RATINGS)).sqrt()
         if trait not in fixed_biases:
-            steps[raters.bias] = (counts / variance + 1 / raters.bias_variance).rsqrt()
+            steps[raters.bias] = (counts / variance + raters.bias_precision()).rsqrt()
         steps[raters.noise_slope] = (counts[:, None] / 10 + SLOPE_SPREAD**-2).rsqrt()
     return steps
 

@@ -44,7 +44,7 @@ Observed = Ratings | Sequence[Ratings] | Observations
 
 
 class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
-    """rating = truth + the rater's bias + the rater's noise, with a `GaussianRaters` for each trait.
+    """The ratings given the truth, with a `GaussianRaters` for each trait.
 
     `likelihood(truth, ratings)` is the distribution of the ratings' `numbers`, trait after trait. That takes a row
     per rating; `pool` says the same of the truth in a row per item.
@@ -60,7 +60,7 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
         return cls(GaussianRaters.for_ratings(ratings, bias=bias, covariates=covariates) for ratings in traits)
 
     def estimate(self, observed: Observed) -> Normal:
-        """Start the raters by EM on the ratings alone, and return that consensus, [items, traits]."""
+        """Fit the slopes and start the rest, from the ratings alone. Returns that consensus, [items, traits]."""
         consensus = [
             estimate_raters(raters, ratings, anchors, max_iter=START_ROUNDS, tol=START_TOLERANCE)
             for raters, ratings, anchors in self.by_trait(observed)
@@ -84,29 +84,30 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
 
     def forward(self, truth: Tensor, observed: Observed) -> torch.distributions.Normal:
         """[..., ratings], given a `truth` of [..., items], or for several traits of [..., items, traits]."""
-        cell, bias, noise = self._by_rating(observed)
+        cell, slope, intercept, noise = self._by_rating(observed)
         cells = truth.flatten(-2) if len(self.raters) > 1 else truth
-        return torch.distributions.Normal(cells[..., cell] + bias, noise.sqrt())
+        return torch.distributions.Normal(intercept + slope * cells[..., cell], noise.sqrt())
 
     def marginal(self, truth: MultivariateNormal, observed: Observed) -> MultivariateNormal:
-        cell, bias, noise = self._by_rating(observed)
-        covariance = truth.covariance_matrix[cell][:, cell] + noise.diag()
-        return MultivariateNormal(truth.loc[cell] + bias, covariance)
+        cell, slope, intercept, noise = self._by_rating(observed)
+        covariance = slope.outer(slope) * truth.covariance_matrix[cell][:, cell] + noise.diag()
+        return MultivariateNormal(intercept + slope * truth.loc[cell], covariance)
 
     def expected_log_prob(self, numbers: Tensor, truth: MultivariateNormal, observed: Observed) -> Tensor:
         """[ratings], for GPyTorch's variational objectives."""
-        cell, bias, noise = self._by_rating(observed)
-        squared_error = (numbers - bias - truth.loc[cell]) ** 2 + truth.variance.flatten()[cell]
+        cell, slope, intercept, noise = self._by_rating(observed)
+        error = numbers - intercept - slope * truth.loc[cell]
+        squared_error = error**2 + slope**2 * truth.variance.flatten()[cell]
         return -(squared_error / noise + (2 * math.pi * noise).log()) / 2
 
-    def _by_rating(self, observed: Observed) -> tuple[Tensor, Tensor, Tensor]:
-        """Each rating's position in the flattened [items, traits], its rater's bias, and its noise variance."""
-        cell, bias, noise = [], [], []
+    def _by_rating(self, observed: Observed) -> list[Tensor]:
+        """Each rating's position in the flattened [items, traits], slope, intercept and noise variance."""
+        traits = []
         for trait, (raters, ratings, _) in enumerate(self.by_trait(observed)):
-            cell.append(ratings.item * len(self.raters) + trait)
-            bias.append(raters.bias[ratings.annotator])
-            noise.append(raters.variance[ratings.annotator] / ratings.count)
-        return torch.cat(cell), torch.cat(bias), torch.cat(noise)
+            cell = ratings.item * len(self.raters) + trait
+            noise = raters.variance[ratings.annotator] / ratings.count
+            traits.append((cell, *raters.line(ratings), noise))
+        return [torch.cat(field) for field in zip(*traits, strict=True)]
 
 
 class CrowdMarginalLogLikelihood(gpytorch.mlls.MarginalLogLikelihood):

@@ -1,0 +1,162 @@
+"""Raters who use the scale in their own way: lazy, compressed, stretched or reversed."""
+
+import numpy as np
+import pytest
+import torch
+
+from torchcrowd import CrowdGP, DawidSkene, Ratings
+from torchcrowd.nn import CrowdLoss, GaussianRaters
+
+# Each rater's slope, answer to an item of 50, and noise.
+HONEST, LAZY, STUCK = (1, 50, 15), (0, 85, 1), (0, 0, 0)
+REVERSED, COMPRESSED, STRETCHED = (-1, 70, 10), (0.3, 50, 2), (2, 50, 15)
+ODD_CROWDS = {
+    "lazy": [HONEST] * 3 + [LAZY],
+    "constant": [HONEST] * 3 + [STUCK],
+    "one lazy of three": [HONEST] * 2 + [LAZY],
+    "most are lazy": [HONEST] * 2 + [LAZY, LAZY, STUCK],
+    "one lazy of two": [HONEST, LAZY],
+    "reversed": [HONEST] * 2 + [REVERSED],
+    "compressed": [HONEST] * 3 + [COMPRESSED],
+    "stretched": [HONEST] * 3 + [STRETCHED],
+}
+
+
+def rate(crowd, items=300, per_item=None, seed=0):
+    rng = np.random.default_rng(seed)
+    truth = rng.uniform(10, 90, items)
+    slope, level, noise = np.array(crowd, dtype=float).T
+    said = rng.normal(level + slope * (truth[:, None] - 50), noise)
+    if per_item:
+        said[rng.random(said.shape).argsort(1) >= per_item] = np.nan
+    return truth, said
+
+
+def fit(said, **arguments):
+    return DawidSkene().fit(Ratings.coerce(said, scale="continuous"), **arguments)
+
+
+def rmse(found, truth):
+    return np.sqrt(np.mean((found - truth) ** 2))
+
+
+def coverage(belief, truth):
+    return np.mean(np.abs(belief.expected - truth) < 1.96 * belief.sd)
+
+
+@pytest.mark.parametrize("name", ODD_CROWDS)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_consensus_is_as_good_as_the_honest_raters_mean_and_knows_its_error(name, seed):
+    crowd = ODD_CROWDS[name]
+    truth, said = rate(crowd, seed=seed)
+    belief = fit(said).belief_
+    assert rmse(belief.expected, truth) < 1.1 * rmse(said[:, : crowd.count(HONEST)].mean(1), truth)
+    assert 0.89 < coverage(belief, truth) < 0.99
+
+
+@pytest.mark.parametrize("items", [15, 40])
+def test_a_lazy_rater_does_not_take_over_a_small_study(items):
+    for seed in range(10):
+        truth, said = rate(ODD_CROWDS["one lazy of three"], items, seed=seed)
+        assert fit(said).belief_.expected.std() > 0.6 * truth.std()
+
+
+@pytest.mark.parametrize("per_item", [2, 4])
+def test_a_sparse_crowd_is_near_the_best_that_known_raters_allow(per_item):
+    rng = np.random.default_rng(0)
+    honest = [(rng.normal(1, 0.15), rng.normal(50, 4), rng.uniform(6, 18)) for _ in range(50)]
+    slope, level, noise = np.array(honest + [LAZY] * 10).T
+    truth, said = rate(honest + [LAZY] * 10, 900, per_item)
+    precision = np.isfinite(said) @ (slope / noise) ** 2 + 1 / truth.var()
+    best = 50 + np.nansum((said - level) * slope / noise**2, 1) / precision
+    belief = fit(said).belief_
+    assert rmse(belief.expected, truth) < 1.15 * rmse(best, truth)
+    assert 0.91 < coverage(belief, truth) < 0.97
+
+
+@pytest.mark.parametrize(
+    ("pair", "share"),
+    [([(1, 50, 5), (1, 50, 20)], 0.65), ([(1.35, 50, 10), (0.65, 50, 5)], 1.05)],
+    ids=["noisier", "steeper"],
+)
+def test_of_two_raters_the_one_who_varies_more(pair, share):
+    truth, said = rate(pair)
+    assert rmse(fit(said).belief_.expected, truth) < share * rmse(said.mean(1), truth)
+
+
+def test_a_clinic_whose_cases_are_alike_is_not_taken_for_lazy():
+    rng = np.random.default_rng(0)
+    truth = np.r_[rng.normal(15, 4, 100), rng.normal(60, 20, 100)]
+    said = rng.normal(truth[:, None], 4, (200, 6))
+    said[:100, 3:] = said[100:, :3] = np.nan
+    model = fit(said)
+    assert rmse(model.belief_.expected, truth) < 1.05 * rmse(np.nanmean(said, 1), truth)
+    np.testing.assert_allclose(model.audit().annotators.slope, 1, atol=0.15)
+
+
+def test_anchors_say_which_of_two_camps_is_reversed():
+    truth, said = rate([HONEST] * 2 + [REVERSED] * 2)
+    model = fit(said, anchors=np.where(np.arange(300) < 20, truth, np.nan))
+    assert rmse(model.belief_.expected, truth) < 8
+
+
+def test_retests_do_not_help_a_lazy_rater():
+    _, said = rate(ODD_CROWDS["lazy"])
+    frame = Ratings.coerce(said, scale="continuous").to_frame()
+    repeated = frame.loc[frame.index.repeat(np.where(frame.annotator == 3, 4, 1))]
+    np.testing.assert_allclose(fit(repeated).belief_.expected, fit(said).belief_.expected, atol=0.1)
+
+
+@pytest.mark.parametrize("model", ["gaussian", "majority"])
+def test_the_audit_names_the_odd_raters_and_clears_the_others(model):
+    crowd = [HONEST] * 4 + [COMPRESSED, LAZY, STUCK, REVERSED]
+    table = DawidSkene(model, scale="continuous").fit(rate(crowd)[1]).audit().annotators
+    verdicts = ["informative"] * 5 + ["uninformative"] * 2 + ["systematically swapped"]
+    assert table.verdict.tolist() == verdicts
+    assert table.detail[5] == "answers barely change from item to item"
+    np.testing.assert_allclose(table.slope, np.array(crowd)[:, 0], atol=0.1)
+    np.testing.assert_allclose(table.bias[:4], 0, atol=2.5)
+
+
+def test_the_one_honest_rater_of_two_is_not_blamed():
+    table = fit(rate([HONEST, LAZY])[1]).audit().annotators
+    assert table.verdict.tolist() == ["too few ratings to say", "uninformative"]
+
+
+def test_slope_intervals_cover_the_truth():
+    rng = np.random.default_rng(0)
+    slope = rng.normal(1, 0.2, 300)
+    crowd = np.c_[slope, rng.normal(50, 4, 300), rng.uniform(6, 18, 300)]
+    table = fit(rate(crowd, 2000, 5)[1]).audit().annotators
+    assert 0.9 < np.mean((table.slope_low < slope) & (slope < table.slope_high)) < 0.99
+
+
+@pytest.mark.parametrize("name", ["lazy", "constant", "one lazy of two", "reversed"])
+def test_the_gp_learns_from_the_honest_raters(name, device):
+    truth, said = rate(ODD_CROWDS[name], 200)
+    x = np.random.default_rng(1).normal(truth, 5)[:, None]
+    model = CrowdGP(device=device).fit(x, said)
+    assert rmse(model.predict(x), truth) < 6
+    assert rmse(model.belief_.expected, truth) < 6
+    assert model.annotators_.slope.iloc[-1] == pytest.approx(ODD_CROWDS[name][-1][0], abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["lazy", "constant", "reversed"])
+def test_a_network_learns_from_the_honest_raters(name):
+    truth, said = rate(ODD_CROWDS[name])
+    loss = CrowdLoss(said / 25, scale="continuous")
+    x = torch.tensor(np.c_[truth / 25 - 2, np.ones(300)])
+    weights = torch.zeros(2, dtype=torch.float64, requires_grad=True)
+    optimiser = torch.optim.Adam([weights, *loss.parameters()], lr=0.05)
+    for _ in range(300):
+        optimiser.zero_grad()
+        loss(x @ weights, torch.arange(300)).backward()
+        optimiser.step()
+    assert rmse(25 * (x @ weights).detach().numpy(), truth) < 2.5
+
+
+def test_a_state_from_before_slopes_loads_with_slopes_of_one():
+    raters = fit(rate(ODD_CROWDS["lazy"])[1]).model_.latent.raters
+    old = {name: value for name, value in GaussianRaters(5).state_dict().items() if name not in ("slope", "centre")}
+    raters.load_state_dict(old)
+    assert (raters.slope == 1).all()
