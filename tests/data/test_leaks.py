@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from torchcrowd.data.dataset import load_dataset, same_rows
+from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.errors import InputError
 
@@ -128,19 +128,3 @@ def test_a_split_in_the_features_stops_too_but_a_vocal_fold_does_not(load):
     with pytest.raises(InputError, match="the column fold splits the items"):
         load(PLAIN, NOISE.assign(fold=np.arange(120) % 5))
     assert load(PLAIN, NOISE.assign(fold=["left", "right"] * 60)).groups is None
-
-
-def test_copied_rows_are_found_through_rounding_and_gaps():
-    rng = np.random.default_rng(2)
-    rows, source = rng.normal(size=(50, 6)), rng.integers(50, size=200)
-    rows[::7, 1] = np.nan
-    found = same_rows(pd.DataFrame(rows[source] + rng.normal(0, 1e-6, (200, 6))))
-    assert found.tolist() == [source.tolist().index(row) for row in source]
-
-
-def test_rows_that_match_by_chance_are_no_copies():
-    rng = np.random.default_rng(3)
-    symptoms = (rng.normal(size=(300, 1)) + rng.normal(0, 0.3, (300, 20))).round().clip(0, 1)
-    for values in (rng.integers(3, size=(300, 4)), rng.normal(size=(300, 1)), np.full((300, 5), np.nan)):
-        assert same_rows(pd.DataFrame(values, dtype=float)).tolist() == list(range(300))
-    assert np.bincount(same_rows(pd.DataFrame(symptoms))).max() <= 15

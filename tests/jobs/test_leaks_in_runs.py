@@ -46,6 +46,25 @@ def test_reencoded_recordings_share_a_fold(copied, groups, tmp_path, command):
     assert groups is None or fold.groupby(groups).nunique().max() == 1
 
 
+def test_lossy_copies_are_never_scored_on_their_originals(tmp_path, command):
+    sounds = np.random.default_rng(0).normal(0, 0.1, (24, 8000))
+    for number, samples in enumerate(sounds):
+        for suffix in ("wav", "ogg"):
+            soundfile.write(tmp_path / f"{number}.{suffix}", samples, 16000)
+    rows = [(f"{k}.{suffix}", "ab"[k % 2], suffix) for suffix in ("wav", "ogg") for k in range(24)]
+    table = pd.DataFrame(rows, columns=["path", "label", "codec"])
+    both = {"audio": saved(tmp_path, "both.csv", table), "sets": "[mfcc]", "model": "lda"}
+    fold = pd.read_csv(command("train", **both) / "held_out.csv").fold
+    assert fold[:24].tolist() == fold[24:].tolist()
+    assert "from their copies" in command("train", **both, folds="codec", refused=True)
+    command("train", **both, folds="codec", group="none")
+
+    run = command("train", **both | {"audio": saved(tmp_path, "some.csv", table[:16])}, folds=0)
+    test_set = saved(tmp_path, "test.csv", table[24:])
+    scored = pd.read_csv(command("predict", run, audio=test_set, labels=test_set) / "held_out.csv")
+    assert scored["item"].tolist() == list(range(40, 48))
+
+
 def test_evolve_and_the_studies_keep_copies_together(copied, tmp_path, command):
     manifest = saved(tmp_path, "manifest.csv", copied)
     run = command("evolve", audio=manifest, count=1, rounds=1, population=8, repeats=2)

@@ -1,17 +1,14 @@
-"""Labels, recordings and features, joined by id and checked; and the items among them that are copies of others."""
+"""Labels, recordings and features, joined by id and checked."""
 
-import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import compress, groupby
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from torchcrowd.data import names
-from torchcrowd.data.audio import AudioInfo, Clip, read_clips
+from torchcrowd.data.audio import AudioInfo, Clip
 from torchcrowd.data.feature_table import feature_columns, read_features, refuse_leaks, table_of_frame
 from torchcrowd.data.groups import Source, find_groups, find_parts, may_name_speakers, refuse_splits
 from torchcrowd.data.labels import Labels, labels_from_table, read_labels
@@ -32,13 +29,6 @@ from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
 
 MAX_CUT_CLIPS = 10_000_000
-
-# Finding equal rows of features.
-TOLERANCE = 1e-3  # of a feature's interquartile range; batches and file formats round differently
-NEIGHBOURS = 4
-CHANCE_MATCHES = 0.1  # other rows expected to match a row, if the columns were independent
-COMMON_SHARE, COMMON_ANSWER = 0.05, 0.2  # of the items, and of the distinct rows
-MOST_WEIGHED_COLUMNS = 500
 
 
 @dataclass(frozen=True)
@@ -139,57 +129,6 @@ def load_dataset(
 def ignoring(options: DatasetOptions, columns: Iterable[str]) -> DatasetOptions:
     """Options under which these columns pass for neither a rater nor a feature."""
     return replace(options, ignore_columns=[*(options.ignore_columns or []), *columns] or None)
-
-
-def same_samples(dataset: Dataset) -> np.ndarray:
-    """[items]: the first clip that sounds the same as each at 16 bits. Only clips that share a length are decoded."""
-    clips, infos = dataset.clips or [], dataset.infos or []
-    first = np.arange(len(dataset.items))
-    lengths = pd.Series([round(clip.seconds(info), 2) for clip, info in zip(clips, infos, strict=True)])
-    rows = [row for row in np.flatnonzero(lengths.duplicated(keep=False)) if infos[row].rate]
-    alike: dict[bytes, list[int]] = {}
-    for position, samples in read_clips([clips[row] for row in rows]):
-        if (steps := np.rint(samples * 2**15).astype(np.int32)).any():
-            alike.setdefault(hashlib.sha256(steps.tobytes()).digest(), []).append(int(rows[position]))
-    for copies in alike.values():
-        first[copies] = min(copies)
-    return first
-
-
-def same_rows(features: pd.DataFrame) -> np.ndarray:
-    """[items]: the first row equal to each. Rows that may be equal by chance, as yes-or-no answers are, stay apart."""
-    values = features.to_numpy()
-    own = np.arange(len(features))
-    if not values.size:
-        return own
-    first = _equal_rows(values)
-    originals, position, sizes = np.unique(first, return_inverse=True, return_counts=True)
-    if len(originals) == len(values):
-        return own
-    distinct = values[originals, :: values.shape[1] // MOST_WEIGHED_COLUMNS + 1]
-    shares = np.column_stack([_shares(column) for column in distinct.T])
-    by_chance = len(distinct) * shares.prod(1) > CHANCE_MATCHES
-    # Answers that go together, such as no symptom at all, are commoner than their shares suggest.
-    common = (sizes > max(3, COMMON_SHARE * len(values))) & (np.median(shares, 1) > COMMON_ANSWER)
-    return np.where((by_chance | common)[position], own, first)
-
-
-def groups_with_copies(dataset: Dataset, found: list[np.ndarray], say: Callable[[str], None]) -> np.ndarray | None:
-    """The data set's groups, joined wherever `same_samples` or `same_rows` has `found` copies in two."""
-    items = dataset.items
-    own = np.arange(len(items))
-    groups = items.to_numpy(object) if dataset.groups is None else dataset.groups
-    pairs = np.concatenate([np.c_[first, own] for first in found])
-    apart = np.unique(pairs[groups[pairs[:, 0]] != groups[pairs[:, 1]]], axis=0)
-    if not len(apart):
-        return dataset.groups
-    joined = groups[_first_linked(len(own), np.r_[apart, np.c_[_first_alike(groups), own]])]
-    examples = listing((f"{items[copy]} = {items[first]}" for first, copy in apart), 5)
-    say(
-        f"{len(set(apart[:, 1])):,} items are copies of others ({examples}). Copies are held out together, "
-        f"which makes {len(set(joined)):,} groups."
-    )
-    return joined
 
 
 def _read_labels(manifest: Manifest | None, sheet: Table | None, options: DatasetOptions) -> Labels:
@@ -331,33 +270,3 @@ def _consecutive_clips(clip: Clip, info: AudioInfo, seconds: float) -> list[Clip
         replace(clip, item=f"{clip.item}@{number}", start=start, end=start + min(seconds, length))
         for number, start in enumerate(starts, 1)
     ]
-
-
-def _shares(column: np.ndarray) -> np.ndarray:
-    """[rows]: the share of rows that have each row's value. A gap shows nothing, so it is 1."""
-    _, position, uses = np.unique(column, return_inverse=True, return_counts=True)
-    return np.where(np.isnan(column), 1, uses[position] / len(column))
-
-
-def _equal_rows(values: np.ndarray) -> np.ndarray:
-    """Equal rows are neighbours along any direction, so one sort replaces comparing every pair."""
-    gaps = np.isnan(values)
-    filled = np.where(gaps, 0, values)
-    low, high = np.percentile(filled[:: len(values) // 1000 + 1], [25, 75], axis=0)
-    scaled = (filled - low) / np.where(high > low, high - low, TOLERANCE)
-    order = np.argsort(scaled @ np.random.default_rng(0).normal(size=values.shape[1]))
-    pairs = np.concatenate([np.c_[order[:-step], order[step:]] for step in range(1, NEIGHBOURS + 1)])
-    for columns in (slice(8), slice(None)):  # the first few rule out most pairs
-        one, other = (scaled[side, columns] for side in pairs.T)
-        pairs = pairs[(np.abs(one - other) <= TOLERANCE).all(1)]
-    return _first_linked(len(values), pairs[(gaps[pairs[:, 0]] == gaps[pairs[:, 1]]).all(1)])
-
-
-def _first_linked(count: int, pairs: np.ndarray) -> np.ndarray:
-    links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), (count, count))
-    return _first_alike(connected_components(links, directed=False)[1])
-
-
-def _first_alike(keys: np.ndarray) -> np.ndarray:
-    codes = pd.factorize(keys)[0]
-    return np.unique(codes, return_index=True)[1][codes]

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip, keeping_clips
-from torchcrowd.data.dataset import Dataset, groups_with_copies, load_dataset, same_samples
+from torchcrowd.data.copies import fingerprints, groups_with_copies, same_sounds
+from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
@@ -48,7 +49,7 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
     (ratings,) = dataset.traits.values()
     labels, classes = call_types(ratings), ratings.classes
     assert classes is not None
-    first_copy = same_samples(dataset)
+    first_copy = same_sounds(fingerprints(dataset))
     fold_groups = groups_with_copies(dataset, [first_copy], context.say)
     held_out = _hold_out(ratings, labels, fold_groups, first_copy, config)
     context.say(f"The search gets {(~held_out).sum():,} calls; {held_out.sum():,} are kept out to score its formulas.")

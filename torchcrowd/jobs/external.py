@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data import ticks
+from torchcrowd.data.copies import fingerprints
 from torchcrowd.data.dataset import Dataset, ignoring, load_dataset
 from torchcrowd.data.labels import Labels, read_answers, read_labels
 from torchcrowd.data.layouts import ONLY_TRAIT, RatingColumn
@@ -99,7 +100,7 @@ class ExternalTest:
         if self.trained_on is None:
             self.context.warn(f"The model has no {RECORD} beside it, so check yourself that no test item trained it.")
             return np.zeros(len(table), bool)
-        seen = self.trained_on.copies(table)
+        seen = self.trained_on.copies(table, fingerprints(self.rated))
         facts = []
         if seen.any():
             facts.append(

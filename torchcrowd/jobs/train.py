@@ -9,7 +9,14 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.dataset import Dataset, groups_with_copies, load_dataset, same_rows
+from torchcrowd.data.copies import (
+    Fingerprints,
+    fingerprints,
+    groups_with_copies,
+    same_rows,
+    same_sounds,
+)
+from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.feature_table import copies_of, refuse_columns
 from torchcrowd.data.labels import read_answers
 from torchcrowd.data.ratings import Ratings
@@ -59,7 +66,8 @@ def run(config: TrainConfig, context: Context) -> Outcome:
         context.say(note)
     gold = _answers(config.gold, dataset, config, context)
     _refuse_copied_answers(dataset, gold, config)
-    examples, fold = _examples_and_folds(dataset, extraction, config, context)
+    sounds = fingerprints(dataset)
+    examples, fold = _examples_and_folds(dataset, extraction, sounds, config, context)
     groups = examples.groups
     examples = _tuned_across_folds(examples, dataset, fold, context)
 
@@ -71,7 +79,8 @@ def run(config: TrainConfig, context: Context) -> Outcome:
         blend = learner.fit(examples, context.scratch, context.progress)
         measures = find_measures(blend, examples.table, config.seed)
         _save(blend, measures, extraction, examples, dataset, context)
-        TrainedOn.of(examples.table[blend.columns], dataset.groups, config.group).save(context.folder)
+        record = TrainedOn.of(examples.table[blend.columns], sounds, dataset.groups, config.group)
+        record.save(context.folder)
         return _Report(blend, measures, extraction, replace(examples, groups=groups), dataset, gold, config, context)
 
     if fold is None:
@@ -120,7 +129,11 @@ def _refuse_copied_answers(dataset: Dataset, gold: dict[str, np.ndarray], config
 
 
 def _examples_and_folds(
-    dataset: Dataset, extraction: Extraction, config: TrainConfig, context: Context
+    dataset: Dataset,
+    extraction: Extraction,
+    sounds: Fingerprints,
+    config: TrainConfig,
+    context: Context,
 ) -> tuple[Examples, np.ndarray | None]:
     anchors = _answers(config.anchors, dataset, config, context)
     seen = None if config.folds == 0 else searched_items(dataset, config, extraction.formulas)
@@ -132,6 +145,10 @@ def _examples_and_folds(
         dataset, device=context.device, executor=context.executor, progress=context.progress, warn=context.warn
     )
     copies = [same_rows(table[extraction.given]), same_rows(table.drop(columns=extraction.given))]
+    # Versions of a recording may be what is rated, with a fold for each codec or system.
+    keeps_versions_apart = "folds" in dataset.parts and config.group == "none"
+    if dataset.clips is not None and not keeps_versions_apart:
+        copies.append(same_sounds(sounds))
     groups = groups_with_copies(dataset, copies, context.say)
     if "folds" in dataset.parts:
         _refuse_split_copies(dataset, copies, config)
@@ -179,7 +196,8 @@ def _refuse_split_copies(dataset: Dataset, copies: list[np.ndarray], config: Tra
             pairs = listing((f"{dataset.items[copy]} = {dataset.items[original[copy]]}" for copy in apart), 5)
             raise InputError(
                 f"--folds {config.folds} parts {len(apart):,} items from their copies ({pairs}), so the model would be "
-                "scored on what it has learnt. Remove the copies, or put them in one fold."
+                "scored on what it has learnt. Remove the copies, or put them in one fold. Only if "
+                "they are versions that are rated for their differences, pass --group none."
             )
 
 

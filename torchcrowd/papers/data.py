@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torchcrowd.data.dataset import Dataset, groups_with_copies, load_dataset, same_rows, same_samples
+from torchcrowd.data.copies import fingerprints, groups_with_copies, same_rows, same_sounds
+from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
@@ -30,7 +31,9 @@ def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
             f"{options.features}: its formulas were evolved on {searched.sum():,} of these items, which would flatter "
             f"every score. Leave those out. {REMEDY}"
         )
-    copies = [same_samples(dataset), *([] if dataset.features is None else [same_rows(dataset.features)])]
+    copies = [] if dataset.clips is None else [same_sounds(fingerprints(dataset))]
+    if dataset.features is not None:
+        copies.append(same_rows(dataset.features))
     return replace(dataset, groups=groups_with_copies(dataset, copies, dataset.notes.append)), ratings
 
 

@@ -1,0 +1,181 @@
+"""Finding the items that are copies of others, by their sound or by their row of features.
+
+Each search gives [items] positions: the first item of which each is a copy, or else its own.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.fft import rfft
+from scipy.ndimage import uniform_filter1d
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from torchcrowd.data.audio import read_clips
+from torchcrowd.data.dataset import Dataset
+from torchcrowd.errors import listing
+from torchcrowd.parallel import side_by_side
+
+# Whole numbers of Hz, spaced as mels are. Stored runs hold fingerprints at these frequencies.
+FREQUENCIES = (np.geomspace(560, 128_500, 2048) - 500).round().astype(int)
+MAX_SECONDS = 120
+ENVELOPE_BINS = 5
+LEVEL_EXPONENT = 0.2  # quiet bands tell two takes apart, but a codec keeps them less well
+FADE = 0.15  # of a clip's sound, at each end
+SLOPE_RATE = 8000
+# The correlation that makes a copy, by the number of cycles in the briefer sound. Few cycles leave
+# little detail in which to differ. Each lies above what different real sounds were seen to reach.
+MIN_LIKENESS = {10: 0.99999, 20: 0.87, 50: 0.8, 100: 0.62, 250: 0.6, 400: 0.55}
+MIN_LOUD_LIKENESS = 0.5
+BLOCK_ROWS = 512
+TOLERANCE = 1e-3  # of a feature's interquartile range; batches and file formats round differently
+
+
+class Fingerprints(NamedTuple):
+    """Each clip's magnitudes [items, FREQUENCIES], and how many `cycles` [items] it lasts.
+
+    The magnitudes are those of one Fourier transform of the whole clip, which a delay or padding
+    leaves alone. Their detail differs between two takes, and survives a codec or a change of rate.
+    """
+
+    spectra: np.ndarray
+    cycles: np.ndarray
+
+
+def fingerprints(dataset: Dataset) -> Fingerprints:
+    """All zero for silence, and for a video without a soundtrack."""
+    clips, infos = dataset.clips or [], dataset.infos or []
+    spectra = np.zeros((len(clips), len(FREQUENCIES)), np.float16)
+    cycles = np.zeros(len(clips))
+    beginnings = [
+        replace(clip, end=(clip.start or 0) + MAX_SECONDS) if clip.seconds(info) > MAX_SECONDS else clip
+        for clip, info in zip(clips, infos, strict=True)
+    ]
+
+    def fill(rows: np.ndarray) -> None:
+        if rate := infos[rows[0]].rate:
+            for position, samples in read_clips([beginnings[row] for row in rows]):
+                spectra[rows[position]], cycles[rows[position]] = _fingerprint(samples, rate)
+
+    paths = pd.Series([str(clip.path) for clip in clips])
+    list(side_by_side(fill, paths.groupby(paths).indices.values(), torch.device("cpu")))
+    return Fingerprints(spectra, cycles)
+
+
+def alike_sounds(one: Fingerprints, other: Fingerprints) -> np.ndarray:
+    """[pairs, 2]: positions in `one` and `other` whose spectra have the same fine detail.
+
+    It must agree over all bands, which two steady vowels of one pitch do not; and in the loud
+    bands, which two sounds over the same background noise do not.
+    """
+    all_bands, loud_bands = _details(other.spectra)
+    curve = list(MIN_LIKENESS), list(MIN_LIKENESS.values())
+    own_needs, other_needs = np.interp(one.cycles, *curve), np.interp(other.cycles, *curve)
+    pairs = [np.zeros((0, 2), int)]
+    for start in range(0, len(one.cycles), BLOCK_ROWS):
+        block = slice(start, start + BLOCK_ROWS)
+        own_all, own_loud = _details(one.spectra[block])
+        first = start if one is other else 0
+        needed = np.maximum(own_needs[block, None], other_needs[first:])
+        is_alike = own_all @ all_bands[first:].T >= needed
+        suspects = is_alike.any(0)
+        is_alike[:, suspects] &= own_loud @ loud_bands[first:][suspects].T >= MIN_LOUD_LIKENESS
+        pairs.append(np.argwhere(is_alike) + np.array([start, first]))
+    return np.concatenate(pairs)
+
+
+def same_sounds(sounds: Fingerprints) -> np.ndarray:
+    return _first_linked(len(sounds.cycles), alike_sounds(sounds, sounds))
+
+
+def same_rows(features: pd.DataFrame) -> np.ndarray:
+    """Equal rows are copies if either half of the columns would do to tell them from all others.
+
+    Rows that are equal by chance, as yes-or-no answers are, have near neighbours as well.
+    """
+    own = np.arange(len(features))
+    varying = features.loc[:, features.max() > features.min()]
+    if varying.shape[1] < 2:
+        return own
+    first = _equal_rows(varying.to_numpy())
+    originals, position = np.unique(first, return_inverse=True)
+    if len(originals) == len(own):
+        return own
+    by_chance = np.zeros(len(originals), bool)
+    for half in (varying.iloc[originals, ::2], varying.iloc[originals, 1::2]):
+        by_chance |= half.duplicated(keep=False).to_numpy()
+    return np.where(by_chance[position], own, first)
+
+
+def groups_with_copies(dataset: Dataset, found: list[np.ndarray], say: Callable[[str], None]) -> np.ndarray | None:
+    """The data set's groups, joined wherever a search has `found` copies in two."""
+    items = dataset.items
+    own = np.arange(len(items))
+    groups = items.to_numpy(object) if dataset.groups is None else dataset.groups
+    pairs = np.concatenate([np.c_[first, own] for first in found])
+    apart = np.unique(pairs[groups[pairs[:, 0]] != groups[pairs[:, 1]]], axis=0)
+    if not len(apart):
+        return dataset.groups
+    joined = groups[_first_linked(len(own), np.r_[apart, np.c_[_first_alike(groups), own]])]
+    examples = listing((f"{items[copy]} = {items[first]}" for first, copy in apart), 5)
+    say(
+        f"{len(set(apart[:, 1])):,} items are copies of others ({examples}). "
+        f"Copies are held out together, which makes {len(set(joined)):,} groups."
+    )
+    return joined
+
+
+def _fingerprint(samples: np.ndarray, rate: int) -> tuple[np.ndarray, float]:
+    lag = max(1, round(rate / SLOPE_RATE))
+    slopes = np.abs(samples[lag:] - samples[:-lag])
+    if not slopes.any():
+        return np.zeros(len(FREQUENCIES)), 0.0
+    # Hard edges would ripple the spectra of all clips of one length alike. The fade advances with
+    # the sound, not with time, so that padding does not move it.
+    elapsed = slopes.cumsum(dtype=float) / slopes.sum(dtype=float)
+    from_edge = np.minimum(elapsed, 1 - elapsed).astype(np.float32)
+    window = np.sin(np.pi / 2 * (from_edge / FADE).clip(1e-6, 1)) ** 2
+    faded = window * (samples[lag:] - np.average(samples[lag:], weights=window))
+    # The transform of the sum of a clip's seconds is the clip's own, at whole numbers of Hz.
+    folded = np.pad(faded, (0, -len(faded) % rate)).reshape(-1, rate).sum(0)
+    magnitudes = np.append(np.abs(rfft(folded)), 0).take(FREQUENCIES, mode="clip")
+    magnitudes *= 1e4 / max(magnitudes.max(), 1e-30)  # the best use of float16's range
+    seconds = np.count_nonzero(slopes > slopes.max() / 100) / rate
+    return magnitudes, seconds * np.average(FREQUENCIES, weights=magnitudes + 1e-9)
+
+
+def _details(spectra: np.ndarray) -> list[np.ndarray]:
+    """The spectra over their envelopes, as unit vectors: weighted a little by level, and fully."""
+    spectra = spectra.astype(np.float32)
+    envelope = uniform_filter1d(spectra, ENVELOPE_BINS).clip(1e-9)
+    residual = np.where(spectra > 0, spectra - envelope, 0)
+    details = [residual * envelope ** (LEVEL_EXPONENT - 1), residual]
+    return [detail / np.linalg.norm(detail, axis=1, keepdims=True).clip(1e-9) for detail in details]
+
+
+def _equal_rows(values: np.ndarray) -> np.ndarray:
+    """Equal rows are neighbours along any direction, so one sort replaces comparing every pair."""
+    gaps = np.isnan(values)
+    filled = np.where(gaps, 0, values)
+    low, high = np.percentile(filled[:: len(values) // 1000 + 1], [25, 75], axis=0)
+    scaled = (filled - low) / np.where(high > low, high - low, TOLERANCE)
+    order = np.argsort(scaled @ np.random.default_rng(0).normal(size=values.shape[1]))
+    pairs = np.concatenate([np.c_[order[:-step], order[step:]] for step in (1, 2, 3, 4)])
+    for columns in (slice(8), slice(None)):  # the first few rule out most pairs
+        one, other = (scaled[side, columns] for side in pairs.T)
+        pairs = pairs[(np.abs(one - other) <= TOLERANCE).all(1)]
+    return _first_linked(len(values), pairs[(gaps[pairs[:, 0]] == gaps[pairs[:, 1]]).all(1)])
+
+
+def _first_linked(count: int, pairs: np.ndarray) -> np.ndarray:
+    links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), (count, count))
+    return _first_alike(connected_components(links, directed=False)[1])
+
+
+def _first_alike(keys: np.ndarray) -> np.ndarray:
+    codes = pd.factorize(keys)[0]
+    return np.unique(codes, return_index=True)[1][codes]
