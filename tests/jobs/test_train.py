@@ -258,3 +258,22 @@ def test_the_thesis_config_runs_on_any_rated_folder(study, command):
     run = command("run", config, audio=study / "audio", labels=study / "ratings.csv", mfcc_count=3, folds=2)
     comparison = pd.read_csv(run / "comparison.csv")
     assert list(comparison.model) == ["softmax", "gp", "majority"] * 2 and (comparison.auc > 0.6).all()
+
+
+def test_the_consensus_is_as_sure_as_it_is_right(tmp_path, command):
+    rng = np.random.default_rng(0)
+    truth, skill = rng.integers(3, size=400), np.linspace(0.6, 0.75, 6)
+    rows = [
+        (item, rater, (answer + (rng.random() > skill[rater]) * rng.integers(1, 3)) % 3)
+        for item, answer in enumerate(truth)
+        for rater in rng.choice(6, 2, replace=False)
+    ]
+    labels = saved(tmp_path, "labels.csv", pd.DataFrame(rows, columns=["item", "rater", "label"]))
+    table = pd.DataFrame(rng.normal(size=(400, 30)) + 0.7 * np.eye(3, 30)[truth]).add_prefix("f")
+    features = saved(tmp_path, "features.csv", table.reset_index(names="item"))
+    run = command("train", labels=labels, features=features, model="softmax", scale="nominal", folds=3)
+    consensus = pd.read_csv(run / "consensus.csv", index_col="item")
+    accuracy = (consensus.label == truth[consensus.index]).mean()
+    assert consensus.confidence.mean() == pytest.approx(accuracy, abs=0.08)
+    review = pd.read_csv(run / "review.csv", index_col="item")
+    np.testing.assert_allclose(review.doubt, 1 - consensus.confidence[review.index], atol=1e-3)

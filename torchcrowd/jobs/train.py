@@ -31,7 +31,7 @@ from torchcrowd.jobs.explain import add_explanation, with_features
 from torchcrowd.jobs.schema import TrainConfig
 from torchcrowd.jobs.scores import Scoring, Trial
 from torchcrowd.models.base import anchor_tensor
-from torchcrowd.models.consensus import fit_consensus
+from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
 from torchcrowd.options import subset
 from torchcrowd.parallel import once
 from torchcrowd.pipeline.auto import Learner, refuse_unsuitable
@@ -322,8 +322,11 @@ class _Report:
         forecast = None
         if held_out is not None:
             forecast = on_all_items(held_out.predictions[trait], held_out.fold != NEVER_HELD_OUT)
+        audit = _audit(ratings, belief, anchors, self.config)
+        if ratings.classes is not None and len(ratings.annotators) > 1:
+            belief = self._calibrated_consensus(trait, forecast)
         doubt = doubt_about(ratings, belief, forecast=forecast, anchors=anchors)
-        audit = replace(_audit(ratings, belief, anchors, self.config), doubt=doubt)
+        audit = replace(audit, doubt=doubt)
         for note in audit.notes:
             self.context.say(of_trait(trait, note))
         found.tables["consensus.csv"] = belief.to_frame(ratings.items, ratings.classes)
@@ -341,6 +344,19 @@ class _Report:
         found.sections += rater_sections(audit, ratings, clips)
         by_recording = doubt if self.config.clip_seconds is None else one_clip_each(doubt)
         add_outlook(found, trait, by_recording, self.config.seed, self.context)
+
+    def _calibrated_consensus(self, trait: str, held_out: Prediction | None) -> Prediction:
+        """The final model's forecast stands in for the items that were never held out."""
+        ratings = self.examples.traits[trait]
+        forecast = np.full((len(ratings), ratings.class_count), np.nan)
+        if held_out is not None:
+            forecast[:] = held_out.probabilities
+        if (unscored := np.isnan(forecast[:, 0])).any():
+            fitted = self.blend.forecast(self.examples.table[unscored])
+            forecast[unscored] = fitted[trait].probabilities
+        anchors = anchor_tensor(self.examples.anchors.get(trait), ratings)
+        model = self.config.rater_model or "auto"
+        return consensus_with_forecast(ratings, forecast, model, anchors)
 
     def _selected(self) -> list[str]:
         if self.config.select == "genetic":
