@@ -96,7 +96,7 @@ def code_labels(observed: pd.Index, scale: Scale, declared: Sequence[Any] | None
 
 
 def class_order(classes: Any) -> np.ndarray:
-    """The positions that put `classes` in np.unique's order, which scikit-learn's scorers assume."""
+    """The positions that put `classes` in np.unique's order, as scikit-learn's scorers assume."""
     ranks, _ = pd.factorize(np.asarray(classes), sort=True)  # it also sorts numbers among words
     return ranks.argsort()
 

@@ -127,7 +127,7 @@ class Ratings:
     ) -> Ratings:
         """From plain labels, an items x raters array with NaN for "not rated", or a long or wide DataFrame.
 
-        `Ratings` pass through as they are. With `as_classes`, any number of whole numbers are classes.
+        `Ratings` pass through as they are. With `as_classes`, whole numbers are always classes.
         """
         _check_scale(scale)
         if isinstance(y, Ratings):

@@ -30,7 +30,6 @@ RANGES = dict.fromkeys(SHARES, (0.0, 1.0)) | {
     "log_likelihood": (-math.inf, math.inf),  # a density may pass 1
 }
 
-Range = tuple[float, float]
 Metric = Callable[[np.ndarray], np.ndarray]  # from weights [samples, rows] to scores [samples]
 Score = dict[str, float]  # `value`, `low` and `high`
 Scores = dict[str, Score]
@@ -40,14 +39,14 @@ Scores = dict[str, Score]
 class Jackknife:
     """By metric, [1 + blocks]: the score of all the `items`, then its value without each block of groups.
 
-    `balanced_items` in classes of one size would tell as much of a mean over classes as these do.
-    `ranges` has those that the scale makes narrower than `RANGES`.
+    `balanced_items` is the effective sample size of a mean over classes, which a rare class lowers.
+    `ranges` holds each metric's lowest and highest possible value on this scale.
     """
 
     samples: dict[str, np.ndarray]
     items: int
     balanced_items: float = math.nan
-    ranges: dict[str, Range] = field(default_factory=dict)
+    ranges: dict[str, tuple] = field(default_factory=RANGES.copy)
 
     @classmethod
     def of(
@@ -73,7 +72,7 @@ class Jackknife:
 
     def scores(self) -> Scores:
         with np.errstate(divide="ignore", invalid="ignore"):
-            return {name: _score(found[0], self._interval(name)) for name, found in self.samples.items()}
+            return {key: _score(own[0], self._interval(key)) for key, own in self.samples.items()}
 
     def minus(self, other: "Jackknife") -> Scores:
         """Paired differences from another prediction of the same items, on the metrics that both have."""
@@ -81,7 +80,7 @@ class Jackknife:
         for name, own in self.samples.items():
             if name not in other.samples:
                 continue
-            widest = np.ptp(self.ranges.get(name, RANGES[name]))
+            widest = np.ptp(self.ranges[name])
             size = np.abs(own).max() if math.isinf(widest) else widest
             with np.errstate(invalid="ignore"):
                 gaps = own - other.samples[name]
@@ -91,7 +90,7 @@ class Jackknife:
 
     def _interval(self, metric: str) -> np.ndarray:
         samples = self.samples[metric]
-        lowest, highest = self.ranges.get(metric, RANGES[metric])
+        lowest, highest = self.ranges[metric]
         if metric in SHARES and np.ptp(samples[1:]) <= ROUNDING:  # such as a perfect score
             trials = self.items if metric == "accuracy" else self.balanced_items
             return _wilson(samples[0], _quantile(samples) ** 2 / trials, 1)

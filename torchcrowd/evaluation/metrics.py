@@ -43,7 +43,7 @@ class Reference:
             return cls("gold", None, answers)
         levels = np.append(class_levels(ratings.classes), np.nan)
         numbers = levels[np.nan_to_num(answers, nan=-1).astype(int)] if ratings.scale == "ordinal" else None
-        return cls("gold", answers, numbers, span=float(np.ptp(levels[:-1])))
+        return cls("gold", answers, numbers, span=np.ptp(levels[:-1]))
 
     @classmethod
     def of_raters(cls, ratings: Ratings) -> Self:
@@ -55,14 +55,14 @@ class Reference:
         return cls.of_votes(name, votes, mean, ratings.classes)
 
     @classmethod
-    def of_votes(cls, name: str, votes: np.ndarray | None, mean: np.ndarray | None, classes: pd.Index | None) -> Self:
+    def of_votes(cls, name: str, votes: np.ndarray | None, mean: np.ndarray | None, classes: Any) -> Self:
         """`votes` is [items, classes] and `mean` [items]. Grades have both."""
         if votes is None:
             return cls(name, None, mean)
         ordered = mean is not None
         tied = median_grades(votes) if ordered else votes == votes.max(1, keepdims=True)
         labels = np.where(votes.any(1), median_grade(votes) if ordered else votes.argmax(1), np.nan)
-        return cls(name, labels, mean, tied, float(np.ptp(class_levels(classes))))
+        return cls(name, labels, mean, tied, np.ptp(class_levels(classes)))
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         labels, numbers, tied = (None if v is None else v[rows] for v in (self.labels, self.numbers, self.tied))
@@ -124,10 +124,9 @@ def jackknife_prediction(
     jackknife = Jackknife.of(metrics, group, weight, classes=classes, seed=seed)
     if reference.labels is None:
         return jackknife
-    sizes = np.bincount(reference.labels[known].astype(int), weight)
-    sizes = sizes[sizes > 0]
-    balanced_items = float(len(sizes) ** 2 / (1 / sizes).sum())
-    ranges = {"log_likelihood": (-np.inf, 0.0), "rmse": (0.0, reference.span)}
+    sizes = np.bincount(pd.factorize(reference.labels[known])[0], weight)
+    balanced_items = len(sizes) ** 2 / (1 / sizes).sum()
+    ranges = jackknife.ranges | {"log_likelihood": (-np.inf, 0.0), "rmse": (0.0, reference.span)}
     return replace(jackknife, balanced_items=balanced_items, ranges=ranges)
 
 

@@ -199,10 +199,9 @@ def _whisper_encoder(weights: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]
     """The encoder's class and weights. The decoder is never run, and a classifier has none."""
     from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
-    for prefix in ("model.encoder.", "encoder."):
-        if f"{prefix}conv1.weight" in weights:
-            inside = [key for key in weights if key.startswith(prefix)]
-            return WhisperEncoder, {key.removeprefix(prefix): weights[key] for key in inside}
+    for prefix in ("model.", "encoder."):
+        part = {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
+        weights = part or weights
     return WhisperEncoder, weights
 
 

@@ -130,8 +130,8 @@ def _discard(partial: Path, lock: BaseFileLock) -> None:
         if entry.is_dir():
             shutil.rmtree(entry)
     lock.release()  # Windows and NFS cannot remove a folder that holds an open file.
-    with suppress(OSError):  # Another run may have begun here since, so no folder of its is removed.
-        for entry in sorted(partial.iterdir(), key=lambda entry: entry.name == LOCK):
+    with suppress(OSError):  # Another run may have begun here since, and keeps its folders.
+        for entry in partial.iterdir():
             entry.unlink()
         partial.rmdir()
 

@@ -24,18 +24,21 @@ from torchcrowd.errors import InputError, listing
 def align_ratings(X: Any, y: Any, scale: Scale | None, *, as_classes: bool = False) -> Ratings:
     """Any `y` as ratings with an item per row of `X`. `scale` and `as_classes` are as in `Ratings.coerce`."""
     ratings = Ratings.coerce(y, scale=scale, as_classes=as_classes)
-    rows = len(X) if isinstance(X, Sequence) else (X if hasattr(X, "shape") else np.asarray(X)).shape[0]
     ids = _row_ids(X)
+    if ratings.items.equals(ids):
+        return ratings
     if ids is not None and _joined_by_id(ratings.items, ids):
-        return ratings if ids.equals(ratings.items) else _by_id(ratings, ids)
-    # Only the ids 0, 1, 2 and so on give the same pairs by position as by id.
-    if _has_no_order(y) and not ratings.items.equals(pd.RangeIndex(rows)):
+        return _by_id(ratings, ids)
+    rows = len(X) if isinstance(X, Sequence) else (X if hasattr(X, "shape") else np.asarray(X)).shape[0]
+    is_long = isinstance(y, pd.Series | pd.DataFrame) and "label" in as_frame(y)
+    # Nobody chose the order of these items. Only the ids 0, 1, 2 and so on settle it.
+    if (is_long or isinstance(y, Mapping)) and not ratings.items.equals(pd.RangeIndex(rows)):
         raise InputError(
             f"y goes by ids ({listing(ratings.items, 3)}), but X names none; a Pipeline drops "
             "them. Pass Ratings.coerce(y).reindex(ids), with the ids of X's rows in their order."
         )
     if rows != len(ratings):
-        raise InputError(f"X has {rows} rows, but y has {len(ratings)} items. Give one row per item.")
+        raise InputError(f"X has {rows} rows, but y has {len(ratings)} items. Give one per row.")
     if ids is not None and may_be_row_numbers(ratings.items) and not _is_default_index(ids):
         return replace(ratings, items=ids)
     return ratings
@@ -96,12 +99,6 @@ def _coded(answers: pd.Series, ratings: Ratings) -> np.ndarray:
     return values
 
 
-def _has_no_order(y: Any) -> bool:
-    """Whether `y` is a dict or a long table, whose items' order nobody chose."""
-    is_table = isinstance(y, pd.Series | pd.DataFrame)
-    return isinstance(y, Mapping) or (is_table and "label" in as_frame(y))
-
-
 def _row_ids(X: Any) -> pd.Index | None:
     if isinstance(X, pd.DataFrame):
         return pd.Index(X["item"]) if "item" in X else X.index
@@ -119,9 +116,7 @@ def _joined_by_id(one: pd.Index, other: pd.Index) -> bool:
     """Whether both name ids. Unnamed numbers that would pair the rows otherwise, as ids, stop."""
     if not (may_be_row_numbers(one) or may_be_row_numbers(other)):
         return True
-    if one.equals(other) or _is_default_index(one):
-        return False
-    if may_be_row_numbers(one) and _is_default_index(other):
+    if _is_default_index(one) or (may_be_row_numbers(one) and _is_default_index(other)):
         return False
     places = find_ids(one, other.unique())
     if (places >= 0).all() and (places != np.arange(len(one))).any():

@@ -108,12 +108,12 @@ class LogisticEstimator(CrowdClassifier):
 
     @property
     def sensitivity_(self) -> np.ndarray:
-        """[annotators, classes]: how often a true class is named. Of two classes, the second's only."""
+        """[annotators, classes]: how often a true class is named. Of two classes, the second declared."""
         return self._per_class(self.confusion_.diagonal(axis1=1, axis2=2))
 
     @property
     def specificity_(self) -> np.ndarray:
-        """[annotators, classes]: how often a false class is not named. Of two classes, the second's only."""
+        """[annotators, classes]: how often a false class is not named. Of two classes, the second declared."""
         confusion = self.confusion_
         share = np.asarray(self.belief_.probabilities).mean(0) + 1e-12
         other = share[:, None] * (1 - np.eye(len(share)))
