@@ -117,7 +117,7 @@ GAPPED = np.where(np.arange(180).reshape(60, 3) % 7, WIDE, np.nan)
     [WIDE, GAPPED, pd.DataFrame(WIDE), WIDE.tolist(), GAPPED[:, 0]],
     ids=["full", "gaps", "frame", "list", "unrated"],
 )
-@pytest.mark.parametrize("model", [CrowdSoftmax(1.0), make_pipeline(StandardScaler(), MajorityLogistic(1.0))])
+@pytest.mark.parametrize("model", [CrowdSoftmax(1.0), make_pipeline(StandardScaler(), CrowdGP(scale="ordinal"))])
 def test_cross_validated_probabilities_refuse_a_recoded_table_and_the_remedy_works(model, y):
     if np.ndim(y) == 2:
         with pytest.raises(InputError, match=r"Ratings\.coerce"):
@@ -137,7 +137,7 @@ def test_a_recoded_table_is_refused_in_other_processes_too():
     ids=["ratings", "gaps", "unrated", "full", "two raters", "frame"],
 )
 @pytest.mark.parametrize("scoring", ["accuracy", "neg_log_loss", "roc_auc"])
-@pytest.mark.parametrize("model", [CrowdSoftmax(1.0)])
+@pytest.mark.parametrize("model", [CrowdSoftmax(1.0), CrowdGP(scale="ordinal", max_iter=2)])
 def test_a_named_scorer_gives_no_number_for_ratings(model, scoring, y):
     with pytest.warns(UserWarning, match="Scoring failed"):
         scores = cross_validate(model, X, y, scoring=scoring, cv=KFold(2))

@@ -43,7 +43,6 @@ class Ratings:
     classes: pd.Index | None
     scale: Scale
     anonymous: bool = False
-    in_row_order: bool = True
 
     @classmethod
     def read(cls, path: str | Path | Sequence[str | Path], **options: Any) -> Ratings:
