@@ -161,10 +161,7 @@ def evolve():
     run("iris", "iris --repeats 1 --folds 2")
 
 
-JOBS = {
-    job.__name__: job
-    for job in (aggregate, features, grades, tables, events, search, discover, evolve)
-}
+JOBS = {job.__name__: job for job in (aggregate, features, grades, tables, events, search, discover, evolve)}
 
 
 def agree(first, second):

@@ -43,7 +43,7 @@ RATER_MODELS = {
     "dawid_skene": "EM, with a confusion matrix for each rater (Dawid and Skene, 1979)",
     "one_coin": "EM, with one accuracy for each rater",
     "ordinal": "EM, with cut points, noise and a rate of lapses for each rater",
-    "gaussian": "EM, with a bias and a Gaussian noise variance for each rater",
+    "gaussian": "EM, with a slope, a bias and a Gaussian noise variance for each rater",
     "glad": "EM, with an ability for each rater and an ease for each item (after Whitehill et al., 2009)",
     "mace": "EM, with a competence and habits of guessing for each rater (after Hovy et al., 2013)",
 }
