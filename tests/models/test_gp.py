@@ -106,6 +106,17 @@ def test_evidence_and_predictions_equal_the_dense_gaussian(settings, device):
     assert (model.annotators_.slope == 1).all() == (not model.bias)
 
 
+def test_a_lone_raters_error_is_blank_but_forecasts_have_one():
+    x, truth = curve(40)
+    ratings = simulate_ratings(truth, noise=[0.3], missing=0.2, retest=0.3)
+    model = CrowdGP().fit(x, ratings)
+    is_rated = ratings.totals().numpy() > 0
+    np.testing.assert_array_equal(np.isnan(model.belief_.sd), is_rated)
+    np.testing.assert_allclose(model.belief_.expected[is_rated], ratings.mean()[is_rated])
+    assert model.annotators_.drop(columns="annotator").isna().all(axis=None)
+    assert (model.forecast(x).sd > 0.1).all()
+
+
 def test_several_traits_equal_the_dense_gaussian(device):
     x, sheets = related_traits()
     model = MultiTaskGP(device=str(device)).fit(x, sheets)
@@ -371,7 +382,7 @@ def test_a_seldom_rated_trait_borrows_from_a_related_one():
     scarce = np.where(np.arange(100) < 8, 2 * truth + curve(100, 2)[0][:, 0] / 10, np.nan)
     together, alone = MultiTaskGP().fit(x, {"G": truth, "B": scarce}), CrowdGP().fit(x, scarce)
     assert (together.predict(new_x)["B"] - 2 * new_truth).std() < (alone.predict(new_x) - 2 * new_truth).std() / 2
-    assert len(together.consensus_["B"].dropna()) == 100
+    assert together.consensus_["B"].expected.notna().sum() == 100
 
 
 def test_tensors_follow_the_input_device(meta_default):

@@ -157,3 +157,13 @@ def test_items_that_nobody_else_rated_accuse_no_rater(scale):
     frame = pd.DataFrame({"item": item, "annotator": rater, "label": grade.clip(1, 5)})
     verdicts = audited(Ratings.coerce(frame, scale=scale)).annotators.verdict
     assert not verdicts.isin(["uninformative", "systematically swapped"]).any()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("design", [{"noise": [1], "retest": 0.5}, {"noise": [1, 2], "per_item": 1}])
+def test_without_a_second_opinion_the_error_of_numbers_is_blank(design):
+    model = DawidSkene().fit(simulate_ratings(np.arange(30.0), **design))
+    review = model.audit().review
+    assert model.consensus_.sd.isna().all()
+    assert review[["sd", "doubt"]].isna().all(axis=None)
+    assert (review.priority > 0).all()

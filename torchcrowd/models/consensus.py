@@ -417,6 +417,8 @@ class PlainMean(Latent):
 
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
         within = variance_within_items(ratings)
+        if ratings.totals().max() < 1.5:  # with no second opinion, the error of a rating is unknown
+            within = within.new_tensor(torch.nan)
         self.moments = torch.stack([ratings.value.mean(), within.new_tensor(rating_spread(ratings)), within])
 
     def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:

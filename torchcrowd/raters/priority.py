@@ -194,10 +194,15 @@ class ClassDoubt(Doubt):
 
 @dataclass(frozen=True, kw_only=True)
 class NumberDoubt(Doubt):
-    """`expected` and `sd` [items] are the consensus."""
+    """`expected` and `sd` [items] are the consensus. `sd` is NaN where nothing shows how raters err."""
 
     expected: np.ndarray
     sd: np.ndarray
+
+    @cached_property
+    def _assumed_sd(self) -> np.ndarray:
+        """For ranking alone, an unknown error is taken to be half the spread of the items."""
+        return np.nan_to_num(self.sd, nan=self.expected.std() / 2)
 
     @cached_property
     def _residuals(self) -> np.ndarray:
@@ -221,21 +226,23 @@ class NumberDoubt(Doubt):
     @cached_property
     def _between(self) -> float:
         """The variance of the truth between items."""
-        return float(self.expected.var() + np.mean(self.sd**2)) or 1.0
+        return float(self.expected.var() + np.mean(self._assumed_sd**2)) or 1.0
 
     def _noise(self, annotator: int | None) -> float:
         """The variance of a rating about the truth, once the rater's bias is taken out."""
         ratings = self._evidence
         rater, count = ratings.annotator.numpy(), ratings.count.numpy()
         bias = np.bincount(rater, count * self._residuals) / (np.bincount(rater, count) + CROWD_WEIGHT)
-        squares = count * ((self._residuals - bias[rater]) ** 2 + self.sd[ratings.item.numpy()] ** 2)
+        uncertainty = self._assumed_sd[ratings.item.numpy()] ** 2
+        squares = count * ((self._residuals - bias[rater]) ** 2 + uncertainty)
         crowd = squares.sum() / count.sum() or self._between
         own = rater == annotator
         return (squares[own].sum() + CROWD_WEIGHT * crowd) / (count[own].sum() + CROWD_WEIGHT)
 
     def _worth(self, annotator: int | None) -> np.ndarray:
-        share_removed = self.sd**2 / (self.sd**2 + self._noise(annotator))
-        return self._scatter * self._variance * share_removed / self._between
+        variance = self._assumed_sd**2
+        share_removed = variance / (variance + self._noise(annotator))
+        return self._scatter * variance * share_removed / self._between
 
     def _columns(self) -> tuple[dict[str, Any], dict[str, Any]]:
         measures = {"disagreement": np.sqrt(self._squares / self._totals), "doubt": self._variance / self._between}

@@ -19,7 +19,7 @@ from torchcrowd.raters.panels import link_strength
 
 Z = 1.959964
 MOST_SELF_WEIGHT = 0.98
-SLOPE_TOLERANCE = 1e-3
+SLOPE_TOLERANCE = 0.02  # of the ratings' SD; slopes are shown to two digits
 LEAST_RIDGE = 1e-4  # only centres the effects of raters whom no item links
 
 
@@ -160,7 +160,8 @@ def _bias(
         # A bias is measured from the raters' average, of which it and its panel are a part.
         links, sizes = link_strength(ratings, panel), np.bincount(panel, compared > 0)
         peers = np.where(links > 0, sizes.sum(), sizes)
-        of_panel = np.where((links > 0) & (sizes > 1), np.nanmean(variance) / links * (1 - sizes / peers) ** 2, 0)
+        usual = pd.Series(variance).mean()  # skips NaN, and is silent if there is nothing else
+        of_panel = np.where((links > 0) & (sizes > 1), usual / links * (1 - sizes / peers) ** 2, 0)
         squared_error = squared_error * (1 - 1 / peers[panel]) ** 2 + of_panel[panel]
     return np.where(compared > 0, bias.numpy(), np.nan), np.sqrt(squared_error)
 

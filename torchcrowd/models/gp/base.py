@@ -119,13 +119,17 @@ class GaussianEstimator(FeatureEstimator):
                 self._targets[column] = self._targets[column].balance(np.asarray(forecast.probabilities))
 
         truth = self.predictor_.consensus(x, pooled)
+        # A lone rater is fitted as exact only because their noise cannot be told from the residual.
+        is_label = (pooled.precision > 0) & torch.tensor(exact_labels, device=x.device)
+        truth = Normal(pooled.mean.where(is_label, truth.mean), truth.variance)
         for column, known in enumerate(observed.anchors):
             if known is not None:
                 truth.mean[:, column] = known.where(~known.isnan(), truth.mean[:, column])
         if self.robust and left_out is not None:
             self.predictor_.condition(x, _winsorised(pooled, left_out))
         self.predictor_ = self.predictor_.moved_to(points)
-        return self._describe(truth)
+        sd = truth.variance.sqrt().masked_fill(is_label, torch.nan).cpu().numpy()
+        return [replace(belief, sd=own) for belief, own in zip(self._describe(truth), sd.T, strict=True)]
 
     @torch.no_grad()
     def _forecast_traits(self, X: Any, traits: Sequence[Ratings] | None) -> list[Prediction]:
@@ -202,6 +206,8 @@ class GaussianEstimator(FeatureEstimator):
             if self.input_noise:
                 columns["noise_growth"] = (raters.noise_slope[:, 0] / 2).exp()
             values = {name: column.detach().cpu().numpy() for name, column in columns.items()}
+            if raters.fixed:
+                values = dict.fromkeys(values, np.full(len(names), np.nan))
             tables.append(pd.DataFrame({"annotator": names} | values))
         return tables
 

@@ -29,18 +29,19 @@ def _has_grades(model: "CrowdGP") -> bool:
 
 
 class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
-    """Each rating is f(x) + the item's residual + the rater's bias + the rater's noise. The truth is the first two.
+    """The truth is f(x) + the item's residual. Each rater sees it with their own slope, bias and noise.
 
     `kernel` is `rbf`, `matern` (5/2) or any GPyTorch kernel, of which a copy is fitted. `ard` gives a named kernel a
-    length scale per feature. `bias` and `residual` switch those terms; `input_noise` lets each rater's noise depend on
-    the item. `scale` is that of a `y` that is not `Ratings`: `ordinal` adds class probabilities, which `class_weight`
+    length scale per feature. `bias` switches the biases and slopes, and `residual` the residual. `input_noise`
+    lets each rater's noise depend on the item.
+    `scale` is that of a `y` that is not `Ratings`: `ordinal` adds class probabilities, which `class_weight`
     (`balanced`, or a weight by class) reweighs.
     `robust` limits the pull of outlying items on the forecasts.
     Above `max_points` rated items, that many become inducing points. With `search_points`, the evidence is maximised
     on at most that many of them, which is quicker. `max_iter` caps L-BFGS.
 
     After `fit`: `predictor_` is the posterior GP, over `prior_`. `likelihood_` holds `raters_`, and `annotators_` has
-    each rater's bias and noise SD.
+    each rater's bias, noise SD and slope. With one rater these are NaN, as is the consensus' `sd`.
     """
 
     def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
