@@ -58,7 +58,7 @@ def test_a_folder_is_read_as_people_fill_it(save, record, tmp_path):
 def test_near_matches_lead_to_a_pattern(save, record, tmp_path):
     record("clips/BL01 ENSS.wav"), record("clips/sj1004._ENSS.wav")
     options = {"labels": save("item,label\nBL01,1\nSJ1004,2\n"), "audio": tmp_path / "clips"}
-    with pytest.raises(InputError, match=r"BL01 ~ BL01 ENSS, SJ1004 ~ sj1004._ENSS; --id_pattern '\^\[A-Za-z\]"):
+    with pytest.raises(InputError, match=r"BL01 ~ BL01 ENSS, SJ1004 ~ sj1004._ENSS\. .*--id_pattern"):
         load(**options)
     options |= {"id_pattern": "^[A-Z]+[0-9]+", "ignore_case": True}
     assert [clip.item for clip in load(**options).clips] == ["BL01", "SJ1004"]

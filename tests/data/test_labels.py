@@ -172,7 +172,7 @@ def test_the_notes_say_what_was_inferred(save):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ("1\t1\t3\n1\t2\t2\n", {}, "--columns"),
+        ("1\t1\t3\n1\t2\t2\n1\t3\t2\n", {}, "--columns"),
         ("item,Age,Ann,Ben\na,31,1,1\nb,64,2,2\n", {}, r'not raters: Age.*--ignore_columns "\[Age\]"'),
         ("item,Alter,Ann,Ben\na,31,1,1\nb,64,2,2\nc,45,0,0\n", {}, "not raters: Alter"),
         ("item,Ort,Ann,Ben\na,Ulm,x,x\nb,Kiel,y,y\nc,Ulm,x,y\n", {}, "not raters: Ort"),

@@ -83,7 +83,7 @@ def _latest_answers(files: Sequence[Path], options: LabelOptions) -> list[Table]
     if not tables:
         return []
     keys = ["item", "annotator", PAGE_COLUMN]
-    frames = [pd.DataFrame({name: table.text(name) for name in [*keys, "timestamp"]}) for table in tables]
+    frames = [table.frame([*keys, "timestamp"]) for table in tables]
     rows = pd.concat(frames, ignore_index=True).assign(trait=np.concatenate([_traits_of(table) for table in tables]))
     is_latest = ~rows.sort_values("timestamp", kind="stable").duplicated([*keys, "trait"], keep="last").sort_index()
     by_table = np.split(is_latest.to_numpy(), np.cumsum([len(table) for table in tables[:-1]], dtype=int))

@@ -5,9 +5,8 @@ import io
 import re
 import statistics
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import islice, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ import pyarrow.csv
 from torchcrowd.data import names
 from torchcrowd.data.files import read_text
 from torchcrowd.data.options import TableOptions
-from torchcrowd.data.table import Table, clean
+from torchcrowd.data.table import Column, Table, clean
 from torchcrowd.errors import InputError
 
 SAMPLE_ROWS = 100
@@ -29,6 +28,7 @@ Row = Sequence[str]
 _DELIMITERS = "\t;,|"
 _SAMPLE_CHARACTERS = 1 << 22
 _BLOCK_BYTES = 1 << 24
+_CUT_SHORT = "the file ends in the middle of this row. Restore or complete it."
 _UNCLOSED = "a double quote is opened and never closed. Close or remove it, or restore the file if it was cut short."
 
 
@@ -39,36 +39,36 @@ def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | No
     quotes_row_names = re.match(r'"[^\n]*\n"[^"]*",', text) is not None
     if _is_spaced(text[:_SAMPLE_CHARACTERS], sample, header, options):
         delimiter = " "
-    if delimiter == " " or any(cell.startswith(' "') for row in sample for cell in row):
-        text = _without_padding(text, delimiter)
         sample = _first_rows(text[:_SAMPLE_CHARACTERS], delimiter)
     header, skipped = find_header(sample, options) if header is None else (list(header), 0)
+    if delimiter == " ":
+        header = header[: reach(header)]
     body = [row for row in sample[skipped:] if reach(row)]
     # With commas, one cell too many may be a decimal comma instead.
     has_row_names = delimiter != "," or (quotes_row_names and len({row[0] for row in body}) == len(body))
-    if has_row_names and body and all(len(row) == reach(row) == len(header) + 1 for row in body):
+    if has_row_names and body and all(reach(row) == len(header) + 1 for row in body):
         header = ["", *header]  # R's write.table gives row names no heading at all.
-    width = max(len(header), Counter(map(len, body)).most_common(1)[0][0] if body else 0)
     ends_in_newline = text.endswith(("\n", "\r"))
     # The added blank row comes back as one unless an open quote swallows it.
     text += "\n" if text.endswith("\n") else "\n\n"
-    content = text.encode()
-    del text
-    cells, rows, ragged = _parse(path, content, delimiter, width)
-    del content
-    ragged = {number: row for number, row in ragged.items() if number > skipped}
-    last = max([*rows[-1:], *ragged], default=0)
-    if last <= skipped or last in ragged or any(cell[-1].as_py() for cell in cells.columns):
-        raise InputError(f"{path}, row {last}: {_UNCLOSED}")
-    # Some writers leave the same last cells off every row.
-    whole = min(reach(header), max(map(len, body[:-1]), default=width))
-    cut = ragged.get(last - 1, [])
-    if not ends_in_newline and reach(cut) > 0 and len(cut) < whole and cut[0] not in END_MARKS:
-        raise InputError(f"{path}, row {last - 1}: the file ends in the middle of this row. Restore or complete it.")
-    first = int(np.searchsorted(rows, skipped + 1))
-    cells, rows = _with_ragged(path, cells[first:-1], rows[first:-1], ragged)
-    _refuse_overflow(path, cells, rows, len(header))
-    return build_table(path, header, cells.columns, rows, options)
+    columns = _even_columns(text, delimiter, skipped, max(map(len, [header, *body])))
+    if columns is None:
+        lines = _all_rows(path, text, delimiter)
+        last = lines[-1]
+        # Some writers leave the same last cells off every row.
+        whole = min(reach(header), max(map(len, body[:-1] or [header])))
+        if not ends_in_newline and reach(last) and len(last) < whole and last[0] not in END_MARKS:
+            raise InputError(f"{path}, row {len(lines)}: {_CUT_SHORT}")
+        columns = as_columns([*lines[skipped:], [""] * len(header)])
+    rows = np.arange(len(columns[0]), dtype=np.int32) + skipped + 1
+    for column in columns[len(header) :]:
+        if len(filled := np.flatnonzero(pc.not_equal(clean(column), ""))):
+            raise InputError(
+                f"{path}, row {rows[filled[0]]}: there are more cells than the header has. "
+                "Put double quotes around any value that contains the separator, "
+                "such as a decimal comma."
+            )
+    return build_table(path, header, columns, rows, options)
 
 
 def find_header(rows: Sequence[Row], options: TableOptions) -> tuple[list[str], int]:
@@ -79,9 +79,10 @@ def find_header(rows: Sequence[Row], options: TableOptions) -> tuple[list[str], 
     candidates = [number for number, count in enumerate(filled) if count >= min(2, max(filled))]
     edge = statistics.median_high(reach(rows[number]) for number in candidates)
     full = next(number for number in candidates if reach(rows[number]) >= edge)
-    usual = [_usual_names(row, options) for row in rows]
+    usual = [len(names.among(row, (*names.HEADINGS, *options.item_columns))) for row in rows]
     # The header stops short too, if it leaves row names or the last columns without a heading.
-    above = [n for n in candidates if n < full and usual[n] > usual[full] and _names_ids(rows[n], options)]
+    above = [n for n in candidates if n < full and usual[n] > usual[full]]
+    above = [n for n in above if _names_ids(rows[n], options)]
     # Over a narrow table, a title such as `Date, 3 May` is a full row.
     below = [n for n in candidates if not usual[full] and usual[n] == filled[n] > 1]
     top = [*above[-1:], *below, full][0]
@@ -89,7 +90,11 @@ def find_header(rows: Sequence[Row], options: TableOptions) -> tuple[list[str], 
 
 
 def build_table(
-    path: Path, header: Row, columns: Sequence[pa.ChunkedArray], rows: np.ndarray, options: TableOptions
+    path: Path,
+    header: Row,
+    columns: Sequence[Column],
+    rows: np.ndarray,
+    options: TableOptions,
 ) -> Table:
     """Name the columns. Drop empty unnamed columns, empty rows, and repeats of the header from joined files."""
     headings = clean(pa.array([*header, *[""] * (len(columns) - len(header))], pa.string())).to_pylist()
@@ -104,13 +109,18 @@ def build_table(
     keep = np.ones(len(rows), bool)
     first = clean(table.cells.column(0))
     blanks = [""] * (len(named) - 1)
-    for unwanted in (["", *blanks], *([mark, *blanks] for mark in END_MARKS), *([table.columns] if blanks else [])):
+    empty_rows = [[mark, *blanks] for mark in ("", *END_MARKS)]
+    for unwanted in [*empty_rows, table.columns] if blanks else empty_rows:
         positions = np.flatnonzero(pc.equal(first, unwanted[0]))
         for expected, cells in zip(unwanted[1:], table.cells.columns[1:], strict=True):
             if len(positions):
                 positions = positions[np.asarray(pc.equal(clean(cells.take(positions)), expected), bool)]
         keep[positions] = False
     return _without_single_quotes(table.keep(keep))
+
+
+def as_columns(rows: Sequence[Row]) -> list[Column]:
+    return [pa.chunked_array([cells], pa.string()) for cells in zip_longest(*rows, fillvalue="")]
 
 
 def reach(row: Row) -> int:
@@ -120,23 +130,14 @@ def reach(row: Row) -> int:
 
 def _without_single_quotes(table: Table) -> Table:
     """openSMILE and Weka put them around the ids."""
-    first = table.cells.column(0)
-    if not len(first) or not str(first[0].as_py()).startswith("'"):
+    ids = clean(table.cells.column(0))
+    if not pc.all(pc.match_substring_regex(ids, "^'.+'$")).as_py():
         return table
-    first = clean(first)
-    if not pc.all(pc.match_substring_regex(first, "^'.+'$")).as_py():
-        return table
-    return replace(table, cells=table.cells.set_column(0, table.columns[0], pc.utf8_slice_codeunits(first, 1, -1)))
+    return table.with_text(table.columns[0], pc.utf8_slice_codeunits(ids, 1, -1))
 
 
 def _names_ids(row: Row, options: TableOptions) -> bool:
-    known = {names.name_key(name) for name in (*names.ITEM, *names.PATH, *options.item_columns)}
-    return not known.isdisjoint(map(names.name_key, row))
-
-
-def _usual_names(row: Row, options: TableOptions) -> int:
-    known = names.HEADINGS | set(map(names.name_key, options.item_columns))
-    return sum(names.name_key(cell) in known for cell in row)
+    return bool(names.among(row, (*names.ITEM, *names.PATH, *options.item_columns)))
 
 
 def _sample(path: Path, text: str, options: TableOptions) -> tuple[str, list[list[str]]]:
@@ -161,9 +162,12 @@ def _sample(path: Path, text: str, options: TableOptions) -> tuple[str, list[lis
     return delimiter, samples[delimiter]
 
 
+def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+
+
 def _first_rows(text: str, delimiter: str) -> list[list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter == " ")
-    return list(islice(reader, SAMPLE_ROWS))
+    return list(islice(_rows(text, delimiter), SAMPLE_ROWS))
 
 
 def _is_spaced(text: str, sample: list[list[str]], header: Row | None, options: TableOptions) -> bool:
@@ -180,66 +184,40 @@ def _is_spaced(text: str, sample: list[list[str]], header: Row | None, options: 
     return is_even and reach(body[0]) > 1 and (is_header or len(header or []) > 1)
 
 
-def _without_padding(text: str, delimiter: str) -> str:
-    """Arrow does not see the quotes in `a, "b, c"`; csv does."""
-    rewritten = io.StringIO()
-    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    trimmed = (row[: reach(row)] for row in rows)
-    csv.writer(rewritten, delimiter=delimiter).writerows(trimmed if delimiter == " " else rows)
-    return rewritten.getvalue()
-
-
-def _parse(path: Path, content: bytes, delimiter: str, width: int) -> tuple[pa.Table, np.ndarray, dict[int, list[str]]]:
-    """The rows of `width` cells, their numbers, and the other rows by number."""
-    ragged = {}
-
-    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
-        ragged[row.number] = row.text
-        return "skip"
-
-    columns = [str(position) for position in range(width)]
+def _even_columns(text: str, delimiter: str, skipped: int, width: int) -> list[Column] | None:
+    """Arrow is fast, but reads neither rows of different lengths nor the quotes in `a, "b, c"`."""
+    if delimiter == " " or re.search(re.escape(delimiter) + ' "[^"]', text):
+        return None
+    headings = list(map(str, range(width)))
     try:
         cells = pyarrow.csv.read_csv(
-            pa.BufferReader(content),
-            # With threads, Arrow does not know an invalid row's number.
-            pyarrow.csv.ReadOptions(column_names=columns, use_threads=False, block_size=_BLOCK_BYTES),
-            pyarrow.csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+            pa.BufferReader(text.encode()),
+            pyarrow.csv.ReadOptions(
+                column_names=headings,
+                skip_rows_after_names=skipped,
+                block_size=_BLOCK_BYTES,
+                use_threads=False,
             ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string()), check_utf8=False),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(headings, pa.string())),
         )
-        split = {number: next(csv.reader([row], delimiter=delimiter), []) for number, row in ragged.items()}
-    except (pa.ArrowInvalid, csv.Error) as error:
-        raise InputError(f"{path}: a row never ends: most likely {_UNCLOSED}") from error
-    numbers = np.arange(1, len(cells) + len(ragged) + 1, dtype=np.int32)
-    return cells, np.delete(numbers, np.array(list(ragged), int) - 1), split
+    except pa.ArrowInvalid:
+        return None
+    ends_blank = len(cells) and not cells.columns[-1][-1].as_py()
+    return cells.columns if ends_blank else None
 
 
-def _with_ragged(
-    path: Path, cells: pa.Table, rows: np.ndarray, ragged: dict[int, list[str]]
-) -> tuple[pa.Table, np.ndarray]:
-    """Put back rows that omit trailing blanks or add some."""
-    if not ragged:
-        return cells, rows
-    width = cells.num_columns
-    for number, row in ragged.items():
-        if reach(row) > width:
-            raise _too_many_cells(path, number)
-    padded = [[*row, *[""] * width][:width] for row in ragged.values()]
-    extra = pa.table([pa.array(column, pa.string()) for column in zip(*padded, strict=True)], cells.column_names)
-    rows = np.concatenate([rows, list(ragged)])
-    order = np.argsort(rows, kind="stable")
-    return pa.concat_tables([cells, extra]).take(order), rows[order]
-
-
-def _refuse_overflow(path: Path, cells: pa.Table, rows: np.ndarray, width: int) -> None:
-    for column in cells.columns[width:]:
-        if (position := pc.index(pc.not_equal(pc.utf8_trim_whitespace(column), ""), True).as_py()) >= 0:
-            raise _too_many_cells(path, rows[position])
-
-
-def _too_many_cells(path: Path, row: int) -> InputError:
-    return InputError(
-        f"{path}, row {row}: there are more cells than the header has. "
-        "Put double quotes around any value that contains the separator, such as a decimal comma."
-    )
+def _all_rows(path: Path, text: str, delimiter: str) -> list[list[str]]:
+    """But for the blank one at the end."""
+    rows: list[list[str]] = []
+    try:
+        rows.extend(_rows(text, delimiter))
+    except csv.Error as error:  # a cell beyond csv's limit of size
+        raise InputError(f"{path}, row {len(rows) + 1}: most likely {_UNCLOSED}") from error
+    if rows.pop():
+        raise InputError(f"{path}, row {len(rows) + 1}: {_UNCLOSED}")
+    return rows

@@ -85,7 +85,8 @@ def read_answers(
         )
     if ratings.classes is None and options.missing != []:
         pooled = np.r_[answers, ratings.value.cpu().numpy()]  # a few answers do not show the scale
-        found = [code for code in likely_codes(pooled, len(pooled), RATING_CODES) if code in answers]
+        found = likely_codes(pooled, len(pooled), RATING_CODES)
+        found = [code for code in found if code in answers]
         refuse_codes(found, lambda code: table.place(int(np.argmax(answers == code)), column), missing_markers(options))
     return torch.from_numpy(np.append(answers, np.nan)[rows])
 

@@ -7,7 +7,6 @@ from itertools import compress
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from torchcrowd.data import names, structure, surveys
 from torchcrowd.data.files import COMPRESSED_SUFFIXES
@@ -25,9 +24,11 @@ _NOT_A_RATER = re.compile(
     r"|sum|summary|consensus|majority|gold|truth)(?![a-z])",
     re.IGNORECASE,
 )
+_DESCRIPTIVE = (*names.BOOKKEEPING, *names.SITTING)
 _REPEATED_VOTES = (
-    "Keep one row for each, or name the raters' column with --annotator_column. Pass --layout long if "
-    "the rows are votes by unknown raters, or --ticks true if each is one of an item's tags."
+    "Keep one row for each, or name the raters' column with --annotator_column. "
+    "Pass --layout long if the rows are votes by unknown raters, "
+    "or --ticks true if each is one of an item's tags."
 )
 _REPEATED_ROWS = (
     "If each row is one rating, name its columns with --annotator_column and --label_column. "
@@ -60,34 +61,24 @@ def find_rating_columns(tables: list[Table], source: Path, options: LabelOptions
     """Every column of ratings. Among several plain tables, each is one rater's."""
     chosen = None if options.raters is None else {compose(str(rater)) for rater in options.raters}
     several = len(tables) > 1
-    if (several or source.is_dir()) and chosen and chosen <= {_table_rater(table, source) for table in tables}:
+    offered = {_table_rater(table, source) for table in tables}
+    if (several or source.is_dir()) and chosen and chosen <= offered:
         several = True
         tables = [table for table in tables if _table_rater(table, source) in chosen]
-    with_ids = [table for table in tables if not _is_by_rater(table, options)]
-    if several and (strays := [str(table) for table in with_ids if table.find_item_column() is None]):
-        raise InputError(
-            f"{strays[0]}: no column of item ids. Name it with --item_column. "
-            "If this is no rater's table, move it away, or list the raters in --raters."
-        )
-    found = [_columns_of_table(table, options, several) for table in tables]
-    columns = [rated for table_columns in found for rated in table_columns]
+    columns = [rated for table in tables for rated in _columns_of_table(table, options, several)]
     layouts = list(dict.fromkeys(rated.layout for rated in columns))
     if len(layouts) > 1 or (several and layouts == ["wide"] and options.layout == "auto"):
         raise InputError(
-            f"{source}: {listing(_table_rater(table, source) for table in tables)} are not one rater's labels each. "
+            f"{source}: {listing(sorted(offered))} are not one rater's labels each. "
             "Choose with --sheet or --raters, name the labels with --label_column or --traits, "
             "pass --layout wide to pool sheets that have a column per rater, or list the files in --labels."
         )
-    for table in with_ids:
-        table.refuse_summary_row()
     if layouts == ["plain"] and several:
-        if chosen is None:
-            raters = [_table_rater(table, source) for table in tables]
-            if unlikely := _unlikely_raters(raters):
-                raise InputError(
-                    f"{source}: going by their names, these are not raters: {listing(unlikely)}. "
-                    "List the raters in --raters."
-                )
+        if chosen is None and (unlikely := _unlikely_raters(sorted(offered))):
+            raise InputError(
+                f"{source}: going by their names, these are not raters: {listing(unlikely)}. "
+                "List the raters in --raters, or move the others away."
+            )
         return [replace(rated, rater=_table_rater(rated.table, source), layout="table per rater") for rated in columns]
     return columns
 
@@ -117,12 +108,14 @@ def choose_raters(source: object, raters: Collection[str], options: LabelOptions
 
 
 def rater_of_file(path: Path, folder: Path) -> str:
-    name = item_of(path, folder)
-    return name.removesuffix(Path(name).suffix) if path.suffix.lower() in COMPRESSED_SUFFIXES else name
+    is_compressed = path.suffix.lower() in COMPRESSED_SUFFIXES
+    return item_of(path.with_suffix("") if is_compressed else path, folder)
 
 
 def _table_rater(table: Table, source: Path) -> str:
-    return compose(table.sheet or source.stem) if table.path == source else rater_of_file(table.path, source)
+    if table.path == source:
+        return compose(table.sheet or source.stem)
+    return rater_of_file(table.path, source)
 
 
 def _is_by_rater(table: Table, options: LabelOptions) -> bool:
@@ -143,52 +136,50 @@ def _columns_of_table(table: Table, options: LabelOptions, several: bool) -> lis
         table = surveys.as_long_table(table, options)
         rated = RatingColumn(table, "label", rater_column="annotator", layout="by_rater")
         return _by_trait([rated], table.find(["trait"]), options)
-    if table.find_item_column() is None:
-        structure.refuse_preferences(table)
     item = table.item_column()
+    table.refuse_summary_row()
     rater_column = _rater_column(table, options, item)
-    ignored = {names.name_key(name) for name in (*(options.ignore_columns or []), *options.item_columns)}
-    spare = [c for c in table.columns if c not in (item, rater_column) and names.name_key(c) not in ignored]
-    flagged = [getattr(options, flag, None) or "" for flag in ("group", "by")]
-    described = () if options.layout == "counts" else (*names.BOOKKEEPING, *names.SITTING)
-    passed_over = {names.name_key(name) for name in (*described, *filter(None, flagged))}
-    others = [column for column in spare if names.name_key(column) not in passed_over]
+    spare = [column for column in table.columns if column not in (item, rater_column)]
+    spare = names.without(spare, [*(options.ignore_columns or []), *options.item_columns])
+    flagged = filter(None, [getattr(options, "group", None), getattr(options, "by", None)])
+    others = names.without(spare, [*flagged, *(() if options.layout == "counts" else _DESCRIPTIVE)])
     trait_column = _trait_column(table, options, others)
     others = [column for column in others if column != trait_column]
     # Beside a column of traits, --traits chooses among its values.
     within = options if trait_column is None else replace(options, traits=None)
     found = _columns_in_layout(table, within, rater_column, others)
     columns = _by_trait(found, trait_column, options)
-    if options.layout != "counts":
-        _check_rows(columns, [column for column in spare if table.columns.count(column) == 1], several, options)
+    if options.layout != "counts" and not options.ticks:
+        _check_rows(columns, spare, options, several)
     return columns
 
 
-def _check_rows(columns: list[RatingColumn], spare: list[str], several: bool, options: LabelOptions) -> None:
+def _check_rows(
+    columns: list[RatingColumn],
+    spare: list[str],
+    options: LabelOptions,
+    several: bool,
+) -> None:
     """Stop where an item's rows may not be what the layout takes them for: retests, or votes."""
-    first = columns[0]
-    table, item = first.table, first.table.item_column()
+    first, table = columns[0], columns[0].table
     labels = list(dict.fromkeys(rated.column for rated in columns))
-    ids = [item, *filter(None, [first.rater_column, first.trait_column])]
-    spare = [column for column in spare if column not in (*ids, *labels) and not names.is_index(column)]
-    anonymous = first.layout != "wide" and first.rater_column is None and not several
-    must_be_unique = (anonymous and first.layout == "plain") or (first.layout, options.layout) == ("wide", "auto")
-    if options.ticks or not (spare or (must_be_unique and not table.ids.is_unique)):
+    ids = [table.item_column(), *filter(None, [first.rater_column, first.trait_column])]
+    spare = [c for c in spare if not names.is_index(c) and table.columns.count(c) == 1]
+    spare = names.without(spare, [*ids, *labels])
+    if not spare and (first.layout == "long" or table.ids.is_unique):
         return
     rows = structure.answered_rows(table, labels, options) & (table.ids != "").to_numpy()
     if masks := [rated.rows for rated in columns if rated.rows is not None]:
         rows &= np.any(masks, axis=0)
+    anonymous = first.layout != "wide" and first.rater_column is None and not several
+    remedy = None
+    if anonymous and first.layout == "plain":
+        remedy = _REPEATED_VOTES
+    elif first.layout == "wide" and options.layout == "auto":
+        remedy = _REPEATED_ROWS
     table = table.keep(rows)
     structure.refuse_mixed_rows(table, spare)
-    structure.refuse_unlike_repeats(table, ids, spare, options, anonymous=anonymous)
-    if must_be_unique:
-        ids += [] if anonymous else [column for column in spare if names.name_key(column) in names.OCCASION]
-        repeats = pd.DataFrame({column: table.text(column) for column in ids}).duplicated()
-        if repeats.any():
-            remedy = _REPEATED_VOTES if anonymous else _REPEATED_ROWS
-            raise InputError(
-                f"{table.place(repeats.argmax())}: duplicate items ({listing(table.ids[repeats].unique())}). {remedy}"
-            )
+    structure.check_repeats(table, ids, spare, options, anonymous=anonymous, remedy=remedy)
 
 
 def _columns_in_layout(
@@ -198,7 +189,7 @@ def _columns_in_layout(
     if options.layout == "counts":
         return [RatingColumn(table, column, layout="counts") for column in _count_columns(table, options, others)]
     # Who spoke, or what was said, is the label only if nothing else can be.
-    others = [column for column in others if names.name_key(column) not in (*names.SPEAKER, "sentence")] or others
+    others = names.without(others, [*names.SPEAKER, "sentence"]) or others
     labels = {} if options.layout == "wide" else _label_columns(table, options, others)
     if labels:
         _refuse_doubtful_ids(table, [column for column in others if column not in labels.values()])
@@ -254,8 +245,9 @@ def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> li
     if options.traits:
         raise InputError(f"{table}: a table of vote counts holds one trait. Drop --traits, or see --trait_column.")
     item = table.item_column()
-    if options.item_column is None and item not in (table.columns[0], "item") and table.ids.str.isdigit().all():
-        raise InputError(f"{table}: {item} may be a class. Name the column of ids with --item_column.")
+    is_doubtful = options.item_column is None and item not in (table.columns[0], "item")
+    if is_doubtful and table.ids.str.isdigit().all():
+        raise InputError(f"{table}: {item} may be a class. Name the ids' column in --item_column.")
     others = [column for column in _named(table, others) if column not in missing_markers(options)]
     sample = structure.ColumnSample.of(table, others or [item], options)
     whole = [column for column in sample.whole_columns() if column in others]
@@ -266,7 +258,7 @@ def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> li
         chosen = [column for key, column in headings.items() if key in wanted and column != item]
         absent = [name for name, key in zip(options.classes, wanted, strict=False) if key not in headings]
         absent = [name for name in absent if name not in (options.merge or {})]
-        if not chosen or (absent and any(c not in chosen and names.name_key(c) not in names.TOTAL for c in whole)):
+        if not chosen or (absent and names.without(whole, [*chosen, *names.TOTAL])):
             raise InputError(
                 f"{table}: no column is called {listing(absent)}. Choose --classes from: {listing(table.columns, 30)}."
             )
@@ -274,18 +266,18 @@ def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> li
     if not whole:
         raise InputError(f"{table}: no column holds vote counts. Check --layout, or name the columns with --classes.")
     sums = structure.ColumnSample.of(table, whole, options).summary_columns(means=False)
-    totals = [column for column in whole if names.name_key(column) in names.TOTAL]
-    described = [column for column in others if names.name_key(column) in (*names.BOOKKEEPING, *names.SITTING)]
+    totals = names.among(whole, names.TOTAL)
     numeric = list(compress(others, np.isfinite(sample.values).any(1)))
-    # A column called `note` is a class if it holds numbers, but one called `fold` holds them anyway.
-    doubtful = [c for c in described if c in numeric and names.name_key(c) not in names.REMARKS]
-    if doubtful := [*sorted(set(sums) ^ set(totals)), *doubtful]:
-        likely = [c for c in whole if c in numeric and c not in (*doubtful, *totals)]
+    # A column of numbers called `note` is a class, but one called `fold` holds numbers anyway.
+    numbering = names.without(names.among(numeric, _DESCRIPTIVE), names.REMARKS)
+    if doubtful := [*sorted(set(sums) ^ set(totals)), *numbering]:
+        likely = as_list(c for c in whole if c in numeric and c not in (*doubtful, *totals))
         raise InputError(
-            f"{table}: it is unclear whether these are classes: {listing(doubtful)}. Pass --classes "
-            f"{as_list(likely)} if they are not, and add to that list any that is."
+            f"{table}: it is unclear whether these are classes: {listing(doubtful)}. "
+            f"Pass --classes {likely} if they are not, and add to that list any that is."
         )
-    return [c for c in others if c not in totals and (c in numeric or c not in described)]
+    classes = {*numeric, *names.without(others, _DESCRIPTIVE)} - {*totals}
+    return [column for column in others if column in classes]
 
 
 def _rater_column(table: Table, options: LabelOptions, item: str) -> str | None:
@@ -306,8 +298,8 @@ def _label_columns(table: Table, options: LabelOptions, others: list[str]) -> di
         return {ONLY_TRAIT: table.require(options.label_column, "--label_column")}
     candidates = [column for column in others if not names.is_index(column)]
     if table.find(["annotation_id"]):  # an annotation tool's export, which also holds the task's own fields
-        candidates = [column for column in candidates if names.name_key(column) not in ("id", "agreement", *names.PATH)]
-    usual = [column for column in candidates if names.name_key(column) in names.ANSWER]
+        candidates = names.without(candidates, ["id", "agreement", *names.PATH])
+    usual = names.among(candidates, names.ANSWER)
     if (column := table.find(["label"])) is None and len(usual) > 1:
         raise InputError(f"{table}: any of {listing(usual)} could hold the labels. Choose with --label_column.")
     if column is None and len(usual) == 1 and (len(candidates) == 1 or names.name_key(usual[0]) in names.LABEL):
@@ -325,7 +317,7 @@ def _refuse_doubtful_ids(table: Table, unused: list[str]) -> None:
     rivals = [column for column in unused if not names.is_index(column)]
     vague = names.is_index(item) or names.name_key(item) in names.VAGUE_ITEM
     if not (vague and table.ids.str.isdigit().all() and table.ids.is_unique):  # not row numbers
-        rivals = [column for column in rivals if names.name_key(column) in set(names.ITEM) - set(names.VAGUE_ITEM)]
+        rivals = names.among(rivals, names.CLEAR_ITEM)
     if rivals:
         raise InputError(
             f"{table}: the items could be named by {item or 'the unnamed first column'} or by {listing(rivals)}. "
@@ -349,11 +341,8 @@ def _wide_columns(table: Table, options: LabelOptions, columns: list[str]) -> li
     if options.raters is not None:
         chosen = choose_raters(table, [rated.rater or "" for rated in found], options)
         return [rated for rated in found if rated.rater in chosen]
-    parts = [column for column in columns if names.name_key(column) not in names.TOTAL]
-    if options.layout == "auto" and 1 < len(parts) < len(columns):  # beside a total, these may be counts
-        _refuse_lookalikes(table, parts, options)
-    if unlikely := _unlikely_raters([rated.rater or "" for rated in found]):
-        raise _not_raters(table, [rated.column for rated in found if rated.rater in unlikely], "names", options)
+    if unlikely := [rated.column for rated in found if _unlikely_raters([rated.rater or ""])]:
+        raise _not_raters(table, unlikely, "names", options)
     for trait in options.traits or [ONLY_TRAIT]:
         _refuse_lookalikes(table, [rated.column for rated in found if rated.trait == trait], options)
     return found
@@ -364,23 +353,24 @@ def _unlikely_raters(raters: list[str]) -> list[str]:
     return [rater for rater in raters if not rater[-1:].isdigit() and _NOT_A_RATER.search(rater)]
 
 
-def _not_raters(table: Table, unlikely: list[str], evidence: str, options: LabelOptions) -> InputError:
+def _not_raters(table: Table, columns: list[str], sign: str, options: LabelOptions) -> InputError:
     """It lists no raters to pass, since that would vouch for the other columns unchecked."""
-    ignored = as_list([*(options.ignore_columns or []), *unlikely])
     return InputError(
-        f"{table}: going by their {evidence}, these are not raters: {listing(unlikely)}. If each row is one rating, "
-        "name its columns with --label_column and --annotator_column; if it is a rater, pass --layout by_rater. "
-        f"If the other columns are raters, pass --ignore_columns {ignored}, or list every rater in --raters."
+        f"{table}: going by their {sign}, these are not raters: {listing(columns)}. "
+        "If each row is one rating, name its columns with --label_column and --annotator_column; "
+        "if it is a rater, pass --layout by_rater. If the columns count votes, pass --layout "
+        f"counts. If the others are raters, pass {options.also_ignoring(columns)}, "
+        "or list every rater in --raters."
     )
 
 
 def _refuse_lookalikes(table: Table, columns: list[str], options: LabelOptions) -> None:
     """Stop at vote counts, at a column of something else, and at traits taken for raters."""
     sample = structure.ColumnSample.of(table, columns, options)
-    summaries = sample.summary_columns(means=True)
+    if summaries := sample.summary_columns(means=True):
+        raise _not_raters(table, summaries, "values, which are the others' sum or mean", options)
     if options.layout == "auto" and not options.traits:
-        parts = [column for column in columns if column not in summaries]
-        if (structure.ColumnSample.of(table, parts, options) if summaries and parts else sample).looks_like_counts():
+        if sample.looks_like_counts():
             raise InputError(
                 f"{table}: the columns {listing(columns)} may be classes with vote counts, or raters who disagree. "
                 "Pass --layout counts or --layout wide."
@@ -388,9 +378,7 @@ def _refuse_lookalikes(table: Table, columns: list[str], options: LabelOptions) 
         if traits := structure.repeated_traits(columns):
             raise InputError(
                 f"{table}: the headings {listing(columns, 4)} seem to cross raters with traits. Name the traits, "
-                f"perhaps --traits {as_list(traits)}, or pass --layout wide if each column is a rater."
+                f"perhaps --traits {as_list(traits)}, or pass --layout wide if each is a rater."
             )
-    if summaries:
-        raise _not_raters(table, summaries, "values, which are the others' sum or mean", options)
     if odd := sample.odd_columns():
         raise _not_raters(table, odd, "values", options)

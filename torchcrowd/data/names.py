@@ -2,13 +2,17 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from functools import lru_cache
 
-ITEM = (
+CLEAR_ITEM = (
     *("item", "itemid", "task", "taskid", "stimulus", "clip", "clipid", "utterance", "utteranceid", "recording"),
     *("recordingid", "sample", "sampleid", "question", "questionid", "file", "filename", "fileid"),
-    *("ratingstimulus", "stimuli", "id", "name"),
+    *("ratingstimulus", "stimuli"),
 )
+# Names that row numbers go by as often as ids do.
+VAGUE_ITEM = ("id", "name")
+ITEM = (*CLEAR_ITEM, *VAGUE_ITEM)
 ANNOTATOR = (
     *("annotator", "annotatorid", "rater", "raterid", "worker", "workerid", "judge", "judgeid", "listener"),
     *("listenerid", "coder", "labeler", "labeller", "observer", "performer"),
@@ -60,14 +64,23 @@ MANIFEST_LABEL = ("label", "class", "category", "annotation", "commonname")
 # Columns beside raters or features that are plainly neither.
 REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "path")
 BOOKKEEPING = (*GROUP, *REMARKS, *SPLIT, *FOLD, "session", "repeat", "retest", "start", "end")
-# Names that row numbers go by as often as ids do.
-VAGUE_ITEM = ("id", "name")
 
 
 @lru_cache(maxsize=1 << 16)
 def name_key(name: str) -> str:
     """`Worker ID`, `worker_id` and `workerid` are one name, as are `Start (s)` and `start`."""
     return re.sub(r"[\s_.\-]+|\(s\)$", "", unicodedata.normalize("NFC", name)).casefold()
+
+
+def among(columns: Iterable[str], usual: Iterable[str]) -> list[str]:
+    """The columns that have one of the `usual` names."""
+    keys = set(map(name_key, usual))
+    return [column for column in columns if name_key(column) in keys]
+
+
+def without(columns: Iterable[str], usual: Iterable[str]) -> list[str]:
+    keys = set(map(name_key, usual))
+    return [column for column in columns if name_key(column) not in keys]
 
 
 def is_index(name: str) -> bool:

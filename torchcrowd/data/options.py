@@ -81,6 +81,10 @@ class LabelOptions(LabelColumnOptions):
     sheet: str | None = option(None, "The one sheet of a workbook that holds the ratings.")
     columns: list[str] | None = option(None, "Column names for ratings that have no header row.")
 
+    def also_ignoring(self, columns: list[str]) -> str:
+        """For a message to advise."""
+        return f"--ignore_columns {as_list([*(self.ignore_columns or []), *columns])}"
+
     @property
     def labels_name(self) -> str:
         """For messages; empty without --labels."""

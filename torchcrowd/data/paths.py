@@ -5,7 +5,6 @@ import glob
 import os
 import re
 import unicodedata
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +24,6 @@ HTK_SUFFIXES = (".htk", ".mfc", ".mfcc", ".plp", ".fea")
 FRAME_SUFFIXES = (".npy", *HTK_SUFFIXES, ".txt")
 
 _SUFFIX = "(?i)(?:" + "|".join(map(re.escape, (*RECORDING_SUFFIXES, *FRAME_SUFFIXES))) + ")$"
-# Tried only to word a hint: a code at the start, the first word, no folder, no leading zeros.
-_LIKELY_PATTERNS = ("^[A-Za-z]*[0-9]+", "^[^ _.]+", "[^/]+$", "^0*(.+)")
 _MOST_COMPARED = 20_000
 
 
@@ -161,7 +158,7 @@ def refuse_no_overlap(positions: np.ndarray, rated: pd.Index, asked: pd.Index, r
 
 
 def near_matches(missing: pd.Index, unused: pd.Index, options: TableOptions) -> str:
-    """A sentence, led by a space, on unused ids that resemble missing ones and on a flag that would match them."""
+    """A sentence, led by a space, on unused ids that resemble missing ones."""
     missing, unused = missing[:_MOST_COMPARED], unused[:_MOST_COMPARED]
     folded = {str(name).casefold(): name for name in unused}
     pairs = []
@@ -171,12 +168,8 @@ def near_matches(missing: pd.Index, unused: pd.Index, options: TableOptions) -> 
             pairs.append(f"{name} ~ {folded[close[0]]}")
     if not pairs:
         return ""
-    remedies = {"--ignore_case true": replace(options, ignore_case=True)}
-    remedies |= {f"--id_pattern '{pattern}'": replace(options, id_pattern=pattern) for pattern in _LIKELY_PATTERNS}
-    gains = {flag: _id_keys(missing, tried).isin(_id_keys(unused, tried)).sum() for flag, tried in remedies.items()}
-    best = max(gains, key=gains.__getitem__)
-    remedy = f"{best} would match {gains[best]} more" if gains[best] else "see --id_pattern and --ignore_case"
-    return f" Near matches: {', '.join(pairs)}; {remedy}."
+    remedy = "--ignore_case true or an --id_pattern such as '^[A-Za-z]+[0-9]+' can join them"
+    return f" Near matches: {', '.join(pairs)}. If those are the same items, {remedy}."
 
 
 def _id_keys(ids: pd.Index, options: TableOptions) -> pd.Index:

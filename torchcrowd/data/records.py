@@ -23,12 +23,13 @@ def read_records(path: Path, options: TableOptions) -> Table:
     """A row per record. Nested keys are joined by dots, and a list of values by semicolons."""
     try:
         documents = _parse(path, read_text(path, options.encoding))
-        is_whole = len(documents) == 1 and (plain_suffix(path) not in _LINE_SUFFIXES or isinstance(documents[0], list))
+        has_lines = plain_suffix(path) in _LINE_SUFFIXES
+        is_whole = len(documents) == 1 and (not has_lines or isinstance(documents[0], list))
         records = _records(documents[0] if is_whole else documents, path, options)
         if label_studio.are_tasks(records):
             records = label_studio.annotation_records(records)
-        elif any("TestID" in record and isinstance(record.get("rating"), dict) for record in records):
-            records = _beaqle_ratings(records)
+        elif ratings := _beaqle_ratings(records):
+            records = ratings
         elif not label_studio.is_export(list(records[0]) if records else []):
             records = _with_inner_records(records)
         frame = pd.DataFrame([_flattened(record) for record in records], dtype=object).fillna("")
@@ -58,7 +59,7 @@ def _parse(path: Path, text: str) -> list[Any]:
 
 
 def _records(document: Any, path: Path, options: TableOptions) -> list[dict[str, Any]]:
-    """From a list of records, one record, `{id: label}`, or the other forms of pandas' `to_json`."""
+    """From records, one record, `{id: label}`, or the other forms of pandas' `to_json`."""
     if isinstance(document, list):
         document = [record for record in document if record is not None]
     if document == [] or _are_records(document):
@@ -87,8 +88,10 @@ def _records(document: Any, path: Path, options: TableOptions) -> list[dict[str,
             frame = pd.DataFrame.from_dict(document, orient, dtype=object).reset_index(names="")
         elif not nested and any(isinstance(value, list) for value in values):
             frame = pd.DataFrame(document, dtype=object)
+        elif has_headings:
+            return [document]
         else:
-            return [document] if has_headings else [{"item": key, "label": document[key]} for key in document]
+            return [{"item": key, "label": value} for key, value in document.items()]
     except InputError:
         raise
     except (TypeError, ValueError) as error:
@@ -97,14 +100,18 @@ def _records(document: Any, path: Path, options: TableOptions) -> list[dict[str,
 
 
 def _names_columns(mapping: dict[str, Any], options: TableOptions) -> bool:
-    known = names.HEADINGS | set(map(names.name_key, options.item_columns))
-    return any(names.name_key(key) in known for key in mapping)
+    return bool(names.among(mapping, [*names.HEADINGS, *options.item_columns]))
 
 
 def _beaqle_ratings(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """BeaqleJS saves a record for each trial, with the rating of each system under its name."""
     return [
-        {"item": f"{trial['TestID']}/{system}", "group": trial["TestID"], "system": system, "label": score}
+        {
+            "item": f"{trial['TestID']}/{system}",
+            "group": trial["TestID"],
+            "system": system,
+            "label": score,
+        }
         for trial in records
         if "TestID" in trial and isinstance(trial.get("rating"), dict)
         for system, score in trial["rating"].items()

@@ -1,6 +1,6 @@
 """Reading tables of ratings, in any layout, as one row per rating with numbered items and raters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +19,14 @@ from torchcrowd.data.layouts import (
 )
 from torchcrowd.data.options import DatasetOptions, LabelOptions, Scale
 from torchcrowd.data.paths import match_ids, visible_files, with_suffixes
-from torchcrowd.data.spellings import Key, missing_markers, plain_spelling, read_vocabulary, refuse_missing_words
+from torchcrowd.data.spellings import (
+    Key,
+    Locate,
+    missing_markers,
+    plain_spelling,
+    read_vocabulary,
+    refuse_missing_words,
+)
 from torchcrowd.data.table import Table
 from torchcrowd.data.tables import TABLE_SUFFIXES, read_sheets, sheets_with_items
 from torchcrowd.errors import InputError, listing
@@ -90,11 +97,11 @@ def read_responses(labels: str | Path | Sequence[str | Path], options: LabelOpti
 
 
 def refuse_unknown_columns(tables: list[Table], options: LabelOptions) -> None:
-    known = {names.name_key(column) for table in tables for column in (*table.columns, *table.headings)}
+    known = [column for table in tables for column in (*table.columns, *table.headings)]
     for flag in ("ignore_columns", "label_column", "annotator_column", "trait_column"):
         given = getattr(options, flag) or []
         given = [given] if isinstance(given, str) else given
-        if unknown := [name for name in given if names.name_key(name) not in known]:
+        if unknown := names.without(given, known):
             raise InputError(f"No input has a column called {listing(unknown)}. Correct --{flag}.")
 
 
@@ -102,7 +109,7 @@ def responses_in(columns: list[RatingColumn], source: object, options: LabelOpti
     """Items keep the order in which the tables first list them; those that nobody rated are left out."""
     tables = tables_of(columns)
     notes = _describe_tables(columns)
-    is_mushra = any(names.name_key(rated.column) == names.MUSHRA_SCORE for rated in columns)
+    is_mushra = names.among([rated.column for rated in columns], [names.MUSHRA_SCORE])
     if is_mushra and not (options.scale or options.classes or options.merge):
         options = replace(options, scale="continuous")
     named = [rated for rated in columns if rated.rater or rated.rater_column]
@@ -162,7 +169,7 @@ def _rating_tables(path: Path, options: LabelOptions) -> list[Table]:
     try:
         return [table for file in files for table in _sheets(file, options)]
     except InputError as error:
-        raise InputError(f"{error} If this file is no rater's, move it out of the folder.") from error
+        raise InputError(f"{error} If the file is no rater's, move it away.") from error
 
 
 def _columns_to_merge(path: Path, paths: list[Path], options: LabelOptions) -> list[RatingColumn]:
@@ -170,12 +177,13 @@ def _columns_to_merge(path: Path, paths: list[Path], options: LabelOptions) -> l
     if not (tables := _rating_tables(path, options)):
         return []
     table = tables[0]
-    own = replace(options, raters=[name for name in options.raters or [] if table.find([str(name)])] or None)
+    raters = [name for name in options.raters or [] if table.find([str(name)])]
+    own = replace(options, raters=raters or None)
     # A table whose names say what it is does not need the flags that are meant for the others.
-    has_items = table.find([name for name in names.ITEM if name not in names.VAGUE_ITEM])
     has_labels = table.find(["label"]) or (table.find(names.LABEL) and table.find(names.ANNOTATOR))
+    is_clear = has_labels or options.layout == "by_rater" or options.items
     is_chosen = options.layout == "long" or table.find([options.label_column or ""])
-    if has_items and not is_chosen and (has_labels or options.layout == "by_rater" or options.items):
+    if table.find(names.CLEAR_ITEM) and is_clear and not is_chosen:
         own = replace(own, layout="auto", items=None, label_column=None, annotator_column=None)
     rater = path.stem if [other.stem for other in paths].count(path.stem) == 1 else str(path)
     columns = find_rating_columns(tables, path, own)
@@ -296,8 +304,9 @@ def _number_raters(
     if not options.ignore_case:
         if options.raters is None and len(twins := np.flatnonzero(first != own)):
             raise InputError(
-                f"{source}: the raters {raters[first[twins[0]]]} and {raters[twins[0]]} differ only in case or typing. "
-                "Join them with --ignore_case true, or keep both by listing every rater in --raters."
+                f"{source}: the raters {raters[first[twins[0]]]} and {raters[twins[0]]} differ "
+                "only in case or typing. Join them with --ignore_case true, "
+                "or keep both by listing every rater in --raters."
             )
         first = own
     kept = (raters != "") & (first == own)
@@ -349,7 +358,11 @@ def _items_of(part: _Cells, codes: dict[int, np.ndarray], blank: np.ndarray) -> 
 
 
 def _labels(
-    codes: np.ndarray, spellings: pd.Index, source: object, options: LabelOptions, locate: Callable[[str], str]
+    codes: np.ndarray,
+    spellings: pd.Index,
+    source: object,
+    options: LabelOptions,
+    locate: Locate,
 ) -> tuple[pd.Categorical, list[Key] | None]:
     vocabulary = read_vocabulary(spellings, np.bincount(codes), options, source, locate)
     positions, labels = pd.factorize(vocabulary.labels)

@@ -24,6 +24,7 @@ MIN_VALUES = 10  # to show a column's range
 
 # Two spellings are one label when their keys are equal: a number's value, or else the text.
 Key = float | str
+Locate = Callable[[str], str]  # gives the place of a spelling's first use
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ class Vocabulary:
 
 
 def read_vocabulary(
-    spellings: pd.Index, uses: np.ndarray, options: LabelOptions, source: object, locate: Callable[[str], str]
+    spellings: pd.Index, uses: np.ndarray, options: LabelOptions, source: object, locate: Locate
 ) -> Vocabulary:
-    """`uses` counts each spelling; `locate` gives the place of its first use."""
+    """`uses` counts each spelling."""
     missing, numbers = missing_and_numbers(spellings, options, source)
     words = np.isnan(numbers) & ~missing
     if options.scale == "continuous" and (options.classes or options.merge):
@@ -50,7 +51,8 @@ def read_vocabulary(
         word = spellings[words][0]
         raise InputError(
             f"{locate(word)}: '{word}' is not a number. Correct it, or pass --missing "
-            f"{as_list([*markers, word])} if it means `not rated`, or --scale nominal if it is a class."
+            f"{as_list([*markers, word])} if it means `not rated`, "
+            "or --scale nominal if it is a class."
         )
     refuse_missing_words(spellings[words], options, locate)
     if options.classes is None and options.missing != [] and not words.any():
@@ -123,7 +125,7 @@ def merged_keys(spellings: pd.Index, numbers: np.ndarray, options: LabelOptions)
 
 
 def likely_codes(values: np.ndarray, count: int, usual: Collection[float]) -> list[float]:
-    """The `usual` codes that lie off the scale of the other values. `count` is how many cells hold one."""
+    """The `usual` codes that lie off the scale of the other values, which fill `count` cells."""
     distinct = np.unique(values[~np.isnan(values)])
     is_usual = np.isin(distinct, list(usual))
     codes, others = distinct[is_usual], distinct[~is_usual]
@@ -146,7 +148,8 @@ def codes_in_feature(column: np.ndarray, named: Collection[float]) -> list[float
     """
     values = column[~np.isnan(column)]
     is_count = not (values % 1).any()
-    usual = [code for code in FEATURE_CODES if code != -1 or not is_count]  # a difference of counts may be -1
+    # A difference of counts may well be -1.
+    usual = [code for code in FEATURE_CODES if code != -1 or not is_count]
     codes = likely_codes(values, len(values), usual)
     distinct, uses = np.unique(values, return_counts=True)
     is_named, plain = np.isin(distinct, list(named)), _is_unmistakable(distinct)
@@ -164,8 +167,8 @@ def refuse_codes(codes: list[float], locate: Callable[[float], str], named: Coll
         spelt = [f"{code:.12g}" for code in codes]
         raise InputError(
             f"{locate(codes[0])}: {spelt[0]} does not fit the other values, and looks like a code for "
-            f"`missing`. If it is, pass --missing {as_list([*named, *spelt])}; if every value is real, "
-            'pass --missing "[]".'
+            f"`missing`. If it is, pass --missing {as_list([*named, *spelt])}; "
+            'if every value is real, pass --missing "[]".'
         )
 
 
@@ -174,7 +177,7 @@ def _is_unmistakable(codes: np.ndarray) -> np.ndarray:
     return (codes <= -99) | (codes >= 999)
 
 
-def refuse_missing_words(words: pd.Index, options: LabelOptions, locate: Callable[[str], str]) -> None:
+def refuse_missing_words(words: pd.Index, options: LabelOptions, locate: Locate) -> None:
     """Stop at a word that programs write for no answer, unless a flag says what it is."""
     # Python and PsychoPy write None, which beside Mild and Severe is the lowest grade.
     is_psychopy = (options.label_column or "").endswith((".keys", ".response", ".rating"))
@@ -185,7 +188,8 @@ def refuse_missing_words(words: pd.Index, options: LabelOptions, locate: Callabl
     if len(found) and options.classes is None and options.missing != []:
         raise InputError(
             f"{locate(found[0])}: '{found[0]}' may mean `not rated`. If it does, pass --missing "
-            f"{as_list([*markers, *found])}, in a config too. If it is a class, list every class in --classes."
+            f"{as_list([*markers, *found])}, in a config too. "
+            "If it is a class, list every class in --classes."
         )
 
 
@@ -223,7 +227,7 @@ def _class_order(numbers: np.ndarray, present: list[Key], options: LabelOptions)
     return None
 
 
-def _refuse_twins(present: dict[Key, str], options: LabelOptions, locate: Callable[[str], str]) -> None:
+def _refuse_twins(present: dict[Key, str], options: LabelOptions, locate: Locate) -> None:
     first: dict[str, str] = {}
     for word in (key for key in present if isinstance(key, str)):
         if (twin := first.setdefault(plain_spelling(word), word)) != word:

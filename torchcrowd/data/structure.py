@@ -15,7 +15,6 @@ from torchcrowd.errors import InputError, listing
 
 _SEPARATORS = r"[\s_.:/\-]"
 _SAMPLE_ROWS = 2000
-_SIDES = [("winner", "loser"), ("chosen", "rejected"), ("left", "right"), ("first", "second")]
 # jsPsych and Gorilla log every screen. Each has a column that says which kind a row is, and a mark.
 _ROW_KINDS = {"trialtype": "timeelapsed", "zonetype": "eventindex", "responsetype": "eventindex"}
 
@@ -53,8 +52,8 @@ class ColumnSample:
         return bool(counts.sum(0).var() < counts.var(1).sum() * (0.5 if numbered else 1))
 
     def odd_columns(self) -> list[str]:
-        """Those that mostly hold words of their own, or numbers far from those of the other columns."""
-        used = [np.unique(codes[rated]) for codes, rated in zip(self.codes, self.rated, strict=True)]
+        """Those that mostly hold words of their own, or numbers far from the other columns'."""
+        used = [np.unique(self.codes[k, rated]) for k, rated in enumerate(self.rated)]
         users = np.bincount(np.concatenate(used))
         lows, highs = np.fmin.reduce(self.values, 1), np.fmax.reduce(self.values, 1)
         odd = []
@@ -76,7 +75,8 @@ class ColumnSample:
         differ = filled & (np.fmax.reduce(values) - np.fmin.reduce(values) > 0.5)
         is_sum = ~(np.abs(values - rest) > 1e-6).any(1) & (can_add.sum(1) >= 2)
         enough = np.where((values % 1 > 0).any(1), 3, 8)  # a few whole grades fall midway by chance
-        is_mean = ~(np.abs(values - rest / (filled.sum(0) - 1)) > 0.051).any(1) & (differ.sum(1) >= enough)
+        off_mean = np.abs(values - rest / (filled.sum(0) - 1)) > 0.051
+        is_mean = ~off_mean.any(1) & (differ.sum(1) >= enough)
         return list(compress(self.columns, is_sum | (is_mean & means)))
 
 
@@ -93,18 +93,6 @@ def trait_headings(table: Table, columns: list[str], trait: str) -> dict[str, st
     return {match.string: match[match.lastindex or 0] for match in matches}
 
 
-def refuse_preferences(table: Table) -> None:
-    """For a table without a column of ids, whose headings may name the two sides of a comparison."""
-    keys = list(map(names.name_key, table.columns))
-    for first, second in _SIDES:
-        if any(first in key and key.replace(first, second) in keys for key in keys):
-            raise InputError(
-                f"{table}: these seem to be pairwise preferences, and torchcrowd models ratings of single items. "
-                "Fit a Bradley-Terry model elsewhere, and pass its scores as --labels. "
-                "To rate each pair as an item, name both of its columns in --item_column."
-            )
-
-
 def answered_rows(table: Table, labels: list[str], options: LabelOptions) -> np.ndarray:
     """[rows]: whether any of these columns holds an answer."""
     answered = np.zeros(len(table), bool)
@@ -115,44 +103,55 @@ def answered_rows(table: Table, labels: list[str], options: LabelOptions) -> np.
 
 
 def refuse_mixed_rows(table: Table, spare: list[str]) -> None:
-    """Stop if the answered rows of an experiment's log are of several kinds, such as instructions and trials."""
-    for column in spare:
-        mark = _ROW_KINDS.get(names.name_key(column))
-        if mark and table.find([mark]) and len(kinds := table.text(column).unique()) > 1:
+    """Stop if an experiment's log has answers in several kinds of row, such as instructions."""
+    for column in names.among(spare, _ROW_KINDS):
+        kinds = table.text(column).unique()
+        if len(kinds) > 1 and table.find([_ROW_KINDS[names.name_key(column)]]):
             raise InputError(
-                f"{table}: the answers come from rows of several kinds ({listing(kinds)}). Choose those that "
-                f'are ratings, as in --trait_column "{column}" --traits KIND. If all are, add {column} to '
-                "--ignore_columns."
+                f"{table}: the answers come from rows of several kinds ({listing(kinds)}). "
+                f'Choose the ratings, as in --trait_column "{column}" --traits KIND. '
+                f"If all are ratings, add {column} to --ignore_columns."
             )
 
 
-def refuse_unlike_repeats(
-    table: Table, ids: list[str], spare: list[str], options: LabelOptions, *, anonymous: bool
+def check_repeats(
+    table: Table,
+    ids: list[str],
+    spare: list[str],
+    options: LabelOptions,
+    *,
+    anonymous: bool,
+    remedy: str | None,
 ) -> None:
-    """Stop if rows with the same `ids` differ in a spare column. They may not be one rater's retests."""
-    expected = {*names.TIMING, *names.REMARKS, "ratingcomment"} - {"path"}
+    """Stop if rows with the same `ids` differ in a spare column, and so may not be retests.
+
+    Where a layout allows no repeats at all, `remedy` says what to do about them.
+    """
+    expected = [*names.TIMING, *names.without(names.REMARKS, ["path"]), "ratingcomment"]
     if not anonymous:
-        ids = [*ids, *(column for column in spare if names.name_key(column) in names.OCCASION)]
-        expected |= set(names.SITTING)
-    spare = [column for column in spare if column not in ids and names.name_key(column) not in expected]
-    if not spare:
+        ids = [*ids, *names.among(spare, names.OCCASION)]
+        expected += names.SITTING
+    rows = table.frame(ids)
+    repeats = rows.duplicated()
+    if not repeats.any():
         return
-    keys = pd.DataFrame({column: table.text(column) for column in ids})
-    repeated = keys.duplicated(keep=False).to_numpy()
-    table, keys = table.keep(repeated), keys[repeated].reset_index(drop=True)
-    left = {column: keys.join(table.text(column)).duplicated().sum() for column in spare}
-    differing = [column for column in spare if left[column] < keys.duplicated().sum()]
-    if not differing:
-        return
+    columns = names.without(spare, [*ids, *expected])
+    left = {column: rows.join(table.text(column)).duplicated().sum() for column in columns}
+    differing = [column for column in columns if left[column] < repeats.sum()]
     differing.sort(key=lambda column: (left[column], table.text(column).nunique()))
-    whole_id = as_list([differing[0], *(options.item_columns or ids[:1])])
-    as_raters = "--annotator_column with one that names the raters, " if anonymous else ""
-    raise InputError(
-        f"{table}: rows with the same {' and '.join(ids)} differ in {listing(differing)}. Pass {as_raters}"
-        f"--item_column {whole_id} if {differing[0]} is part of the item, or --trait_column with one that says "
-        f"what was rated. If the rows are {'votes by unknown raters' if anonymous else 'retests'}, pass "
-        f"--ignore_columns {as_list([*(options.ignore_columns or []), *differing])}."
-    )
+    if differing:
+        whole_id = as_list([differing[0], *(options.item_columns or ids[:1])])
+        as_raters = "--annotator_column with one that names the raters, " if anonymous else ""
+        otherwise = "votes by unknown raters" if anonymous else "retests"
+        raise InputError(
+            f"{table}: rows with the same {' and '.join(ids)} differ in {listing(differing)}. "
+            f"Pass {as_raters}--item_column {whole_id} if {differing[0]} is part of the item, "
+            f"or --trait_column with one that says what was rated. If the rows are {otherwise}, "
+            f"pass {options.also_ignoring(differing)}."
+        )
+    if remedy:
+        items = listing(table.ids[repeats].unique())
+        raise InputError(f"{table.place(repeats.argmax())}: duplicate items ({items}). {remedy}")
 
 
 def repeated_traits(columns: list[str]) -> list[str]:

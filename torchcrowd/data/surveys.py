@@ -1,9 +1,10 @@
-"""The exports of survey tools: their extra rows, and a row per rater turned into a row per rating."""
+"""Survey tools' exports: their extra rows, and a row per rater turned into a row per rating."""
 
 import re
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from torchcrowd.data import names, structure
@@ -15,12 +16,12 @@ from torchcrowd.errors import InputError, listing
 _RECORDING = re.compile(rf"[^\s\[\]()\"]+(?:{'|'.join(map(re.escape, RECORDING_SUFFIXES))})(?![a-z0-9])", re.IGNORECASE)
 _GRID = re.compile(r"(?P<trait>.*?)\s*\[(?P<item>.+)\]", re.DOTALL)  # a question, then one of its rows
 _CHECKBOX = re.compile(r"(?P<item>.+?)___(?P<trait>.+)")
-_DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}\b"
 # A REDCap form's status, and Qualtrics' own fields, display orders and timers.
 _TOOLS_OWN = re.compile(
     r"_(complete|timestamp|DO|DO_.*|(First|Last) Click|Page Submit|Click Count)$"
     r"|^Q_(Recaptcha|Relevant|Total|Ballot|Duplicate|Language|URL)"
 )
+_IMPORT_ID = '{"ImportId"'
 _QUALTRICS = ("responseid", "startdate", "recordeddate")
 # By column, the values that mark a row as nobody's answer. Qualtrics' Status is a word or its code.
 _VOID = {
@@ -31,16 +32,17 @@ _VOID = {
 
 
 def without_question_rows(table: Table) -> Table:
-    """Qualtrics follows the header with each question's wording and then, in text files, its id in JSON."""
-    if len(table) < 2 or table.columns.count(column := table.find(_QUALTRICS) or table.columns[0]) > 1:
+    """Qualtrics follows the header with each question's wording, and in CSV with its id in JSON."""
+    if len(table) < 2:
         return table
-    first, second = table.head(2).text(column)
-    key = names.name_key(column)
+    column = table.find(_QUALTRICS) or table.columns[0]
+    first, second = clean(table.cells.column(table.columns.index(column))[:2]).to_pylist()
     # In an export of another language, the wording still differs from a response's id.
-    is_wording = key == names.name_key(first) or (second.startswith("R_") and not first.startswith("R_"))
-    if second.startswith('{"ImportId"'):
+    precedes_ids = second.startswith("R_") and not first.startswith("R_")
+    is_wording = names.among([first], [column]) or precedes_ids
+    if second.startswith(_IMPORT_ID):
         count = 2
-    elif first.startswith('{"ImportId"') or (key in _QUALTRICS and is_wording):
+    elif first.startswith(_IMPORT_ID) or (is_wording and table.find(_QUALTRICS)):
         count = 1
     else:
         return table
@@ -50,28 +52,26 @@ def without_question_rows(table: Table) -> Table:
 
 def without_void_rows(table: Table, options: LabelOptions) -> Table:
     """Leave out what the tool marked as a preview, a test, spam or rejected."""
-    ignored = set(map(names.name_key, options.ignore_columns or []))
-    for key, marks in _VOID.items():
-        column = table.find([key])
-        if column is None or key in ignored or (key == "status" and not _is_qualtrics(table)):
-            continue
-        void = table.text(column).str.fullmatch(marks, case=False).to_numpy(bool)
-        if void.any():
-            cause = f"{table}: {column} marks {void.sum():,} rows as previews, tests, spam or rejected"
-            remedy = f"--ignore_columns {column} keeps them."
+    for column in names.without(names.among(table.columns, _VOID), options.ignore_columns or []):
+        key, cells = names.name_key(column), table.text(column)
+        void = cells.str.fullmatch(_VOID[key], case=False).to_numpy(bool)
+        if void.any() and (key != "status" or _is_qualtrics(table, cells)):
+            note = (
+                f"{table}: {column} marks {void.sum():,} of {len(table):,} rows as previews, "
+                f"tests, spam or rejected. They are left out, unless you pass "
+                f"{options.also_ignoring([column])}."
+            )
             if void.all():
-                raise InputError(f"{cause}, which leaves none. {remedy}")
-            note = f"{cause}, so they are left out. {remedy}"
+                raise InputError(note)
             table = replace(table.keep(~void), notes=(*table.notes, note))
     return table
 
 
-def _is_qualtrics(table: Table) -> bool:
+def _is_qualtrics(table: Table, status: pd.Series) -> bool:
     """Another table's Status may be anything."""
     ids = table.find(["responseid"])
     has_own_ids = ids is not None and table.text(ids).str.startswith("R_").any()
-    has_own_words = table.text(table.require("status", "")).isin(["IP Address", "Survey Preview"]).any()
-    return bool(has_own_ids or has_own_words or table.find(["recordeddate", "distributionchannel"]))
+    return bool(has_own_ids or table.find(["recordeddate"]) or (status == "Survey Preview").any())
 
 
 def has_item_headings(table: Table) -> bool:
@@ -80,12 +80,10 @@ def has_item_headings(table: Table) -> bool:
 
 def looks_like_survey(table: Table) -> bool:
     """Whether rows seem to be sittings or people, not items."""
-    ids = table.find_item_column()
-    keys = set(map(names.name_key, table.columns))
-    if ids is not None and names.name_key(ids) in (*names.ANNOTATOR, *names.RESPONDENT):
-        return True
-    vague = ids is None or names.is_index(ids) or names.name_key(ids) in names.VAGUE_ITEM
-    return vague and bool(keys & {*names.ANNOTATOR, *names.RESPONDENT, *names.SITTING})
+    ids = table.item_column()
+    people = (*names.ANNOTATOR, *names.RESPONDENT)
+    vague = names.is_index(ids) or names.among([ids], names.VAGUE_ITEM)
+    return bool(names.among([ids], people) or (vague and table.find([*people, *names.SITTING])))
 
 
 def as_long_table(table: Table, options: LabelOptions) -> Table:
@@ -108,7 +106,7 @@ def as_long_table(table: Table, options: LabelOptions) -> Table:
     cells = {
         "item": np.repeat([item for item, _ in headings.values()], len(table)),
         "annotator": np.tile(raters, len(headings)),
-        "label": pa.chunked_array([clean(pa.array(table.text(column))) for column in headings]),
+        "label": pd.concat(map(table.text, headings), ignore_index=True),
     }
     if len(traits) > 1 or options.traits:
         cells["trait"] = np.repeat([trait for _, trait in headings.values()], len(table))
@@ -124,7 +122,7 @@ def as_long_table(table: Table, options: LabelOptions) -> Table:
 
 
 def _without_unopened_forms(table: Table, headings: dict[str, tuple[str, str]]) -> Table:
-    """REDCap writes 0 in the checkboxes of a form that nobody opened, and in the form's own `_complete`."""
+    """For a form that nobody opened, REDCap writes 0 in each checkbox and in its `_complete`."""
     boxes: list[str] = []
     for column in table.columns:
         if column in headings and _CHECKBOX.fullmatch(column):
@@ -145,31 +143,24 @@ def _rater_column(table: Table, options: LabelOptions) -> str | None:
 
 
 def _item_columns(table: Table, rater: str | None, options: LabelOptions) -> list[str]:
-    ignored = set(map(names.name_key, options.ignore_columns or []))
-    columns = [column for column in table.data_columns([rater or ""]) if names.name_key(column) not in ignored]
-    columns = [column for column in columns if column in (options.items or []) or not _TOOLS_OWN.search(column)]
+    columns = names.without(table.data_columns([rater or ""]), options.ignore_columns or [])
+    columns = [c for c in columns if c in (options.items or []) or not _TOOLS_OWN.search(c)]
     if options.items is not None:
         return [column for column in table.choose(options.items, "--items") if column in columns]
     if has_item_headings(table):
         return [column for column in columns if _RECORDING.search(column)]
     about_rater = {*names.SITTING, *names.RESPONDENT, *names.PARTICIPANT, *names.PERSONAL, *names.BOOKKEEPING}
-    found = []
-    for column in columns:
-        if names.name_key(column) in about_rater:
-            continue
-        cells = table.text(column)
-        if not cells[cells != ""].str.match(_DATE).all():  # nor is an empty column an item
-            found.append(column)
+    found = names.without(columns, about_rater)
     if not found:
         raise InputError(f"{table}: no column holds ratings. Choose --items from: {listing(table.columns, 30)}.")
-    for column in columns:
-        if names.name_key(column) in (*names.REMARKS, "start", "end"):  # words that a listener may be asked to rate
-            own = set(table.text(column)) - {""}
-            if own and own <= {answer for item in found for answer in table.text(item)}:
-                raise InputError(
-                    f"{table}: the column {column} holds answers like those of the items. "
-                    "List the items in --items, or add it to --ignore_columns."
-                )
+    # A listener may be asked to rate such a word.
+    for column in names.among(columns, [*names.REMARKS, "start", "end"]):
+        own = set(table.text(column)) - {""}
+        if own and own <= set(table.frame(found).to_numpy().flat):
+            raise InputError(
+                f"{table}: the column {column} holds answers like those of the items. "
+                "List the items in --items, or add it to --ignore_columns."
+            )
     return found
 
 
@@ -197,8 +188,8 @@ def _split_headings(table: Table, columns: list[str], options: LabelOptions) -> 
     if options.items is None and (traits := structure.repeated_traits(columns)):
         raise InputError(
             f"{table}: the headings {listing(columns, 4)} seem to cross items with traits. Name the traits, "
-            f"perhaps --traits {as_list(traits)}, or list the columns in --items if each is an item; "
-            "* stands for any text."
+            f"perhaps --traits {as_list(traits)}, or list the columns in --items "
+            "if each is an item; * stands for any text."
         )
     return {column: (column, "") for column in columns}
 
@@ -215,6 +206,6 @@ def _refuse_other_questions(table: Table, columns: list[str], options: LabelOpti
     if odd := structure.ColumnSample.of(table, columns, options).odd_columns():
         raise InputError(
             f"{table}: going by their values, these are not rated like the other items: {listing(odd)}. "
-            f"Pass --ignore_columns {as_list([*(options.ignore_columns or []), *odd])}, "
+            f"Pass {options.also_ignoring(odd)} if they are no items, "
             'or choose the columns with --items, as in --items "Q*".'
         )

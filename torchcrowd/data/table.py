@@ -68,9 +68,9 @@ class Table:
     def keep(self, mask: np.ndarray) -> "Table":
         return self if mask.all() else replace(self, cells=self.cells.filter(pa.array(mask)), rows=self.rows[mask])
 
-    def with_text(self, column: str, cells: pd.Series | np.ndarray) -> "Table":
-        position = self.columns.index(column)
-        return replace(self, cells=self.cells.set_column(position, column, pa.array(cells, pa.string())))
+    def with_text(self, column: str, cells: pd.Series | np.ndarray | Column) -> "Table":
+        position, text = self.columns.index(column), pa.array(cells, pa.string())
+        return replace(self, cells=self.cells.set_column(position, column, text))
 
     def head(self, count: int) -> "Table":
         return replace(self, cells=self.cells[:count], rows=self.rows[:count])
@@ -137,7 +137,7 @@ class Table:
                 f"{self}: no column is called {self.options.item_heading or 'item'}; the header reads "
                 f"{listing(self.columns)}. Name the column of ids with --item_column, or pass --layout by_rater if "
                 "each row is a rater. If that row is data, add a header row or, for ratings, pass one like "
-                '--columns "[item,annotator,label]".'
+                '--columns "[item,annotator,label]". Pairwise preferences are not read.'
             )
         return column
 
@@ -166,6 +166,9 @@ class Table:
             return pd.Series(pd.array(clean(self._raw(column)), dtype="str"), name=column)
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
             raise InputError(f"{self}: column {column} holds neither text nor numbers. Remove it.") from error
+
+    def frame(self, columns: Sequence[str]) -> pd.DataFrame:
+        return pd.DataFrame({column: self.text(column) for column in columns})
 
     def filled(self, column: str) -> pd.Series:
         """As `text`, for a column that may not have a blank."""

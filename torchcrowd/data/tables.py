@@ -15,8 +15,21 @@ import pyarrow.csv
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, SheetVisibleEnum
 
 from torchcrowd.data import label_studio, surveys
-from torchcrowd.data.delimited import SAMPLE_ROWS, build_table, find_header, reach, read_delimited
-from torchcrowd.data.files import COMPRESSED_SUFFIXES, first_line, plain_suffix, read_bytes, refuse_unread_format
+from torchcrowd.data.delimited import (
+    SAMPLE_ROWS,
+    as_columns,
+    build_table,
+    find_header,
+    reach,
+    read_delimited,
+)
+from torchcrowd.data.files import (
+    COMPRESSED_SUFFIXES,
+    first_line,
+    plain_suffix,
+    read_bytes,
+    refuse_unread_format,
+)
 from torchcrowd.data.options import TableOptions
 from torchcrowd.data.records import JSON_SUFFIXES, read_records
 from torchcrowd.data.table import Column, Table, escape
@@ -35,8 +48,7 @@ _JSON_START = re.compile(r'\[\s*(\{|null|$)|\{\s*("|$)')
 def read_table(path: Path, options: TableOptions | None = None) -> pd.DataFrame:
     """Every cell as text, '' where blank, indexed by row number in the file."""
     table = open_table(path, options or TableOptions())
-    frame = pd.DataFrame({column: table.text(column) for column in table.columns})
-    return frame.set_axis(pd.Index(table.rows, name=None))
+    return table.frame(table.columns).set_axis(table.rows)
 
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:
@@ -137,7 +149,7 @@ def _read_workbook(path: Path, options: TableOptions, header: Sequence[str] | No
             continue
         rows = [rows[number - 1] for number in numbers]
         headings, skipped = find_header(rows[:SAMPLE_ROWS], options) if header is None else (list(header), 0)
-        columns = [pa.chunked_array([column[skipped:]], pa.string()) for column in zip(*rows, strict=True)]
+        columns = as_columns(rows[skipped:])
         table = build_table(path, headings, columns, np.array(numbers[skipped:], int), options)
         tables.append(replace(table, sheet=name))
     return tables

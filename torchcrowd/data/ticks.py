@@ -2,13 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data.options import LabelOptions
-from torchcrowd.data.spellings import missing_markers
+from torchcrowd.data.spellings import Locate, missing_markers
 from torchcrowd.data.table import parse_numbers
 from torchcrowd.errors import InputError
 
@@ -18,7 +17,7 @@ _SAMPLE_ITEMS = 2000
 _MIN_REPEATS = 3
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[\d.,' ]+(?:[eE][-+]?\d+)?")
 # As Python, JSON, R and NumPy print one, or as numbers with spaces between. `[noise]` is a class.
-_LIST = re.compile(r"""c?[\[({](?:\s*[-\d'"].*|.*,.*)[\])}]|\[\]|[-\d.]+(?: +[-\d.]+)+""", re.DOTALL)
+_LIST = re.compile(r"""(?s)c?[\[({](?:\s*[-\d'"].*|.*,.*)[\])}]|\[\]|[-\d.]+(?: +[-\d.]+)+""")
 
 
 def find_separator(answers: pd.Index) -> str | None:
@@ -33,33 +32,37 @@ def split(answer: str, separator: str | None) -> list[str]:
     return list(filter(None, tags))
 
 
-def refuse_lists(answers: pd.Index, options: LabelOptions, locate: Callable[[str], str]) -> None:
+def refuse_lists(answers: pd.Index, options: LabelOptions, locate: Locate) -> None:
     """Stop at a cell that seems to hold several answers. `answers` are the distinct cells."""
     merged = [old for olds in (options.merge or {}).values() for old in olds]
-    declared = list(map(str, [*(options.classes or []), *merged, *missing_markers(options, answers)]))
+    declared = list(map(str, [*(options.classes or []), *merged]))
+    declared += missing_markers(options, answers)
     doubtful = answers[answers.str.contains(r"[,;| \])}]")].difference(declared, sort=False)
     words = doubtful[np.isnan(parse_numbers(pd.Series(doubtful), "point", "labels"))]
     pairs = doubtful[doubtful.str.fullmatch(r"\d,\d")]
-    # Qualtrics writes two ticked boxes as `1,3`. Decimals would not always ascend, unless they are halves.
-    if options.decimal == "auto" and all(pair[0] < pair[2] and pair[2] in answers for pair in pairs):
+    # Qualtrics writes two ticks as `1,3`. Decimals would not always ascend, unless they are halves.
+    ascending = all(pair[0] < pair[2] and pair[2] in answers for pair in pairs)
+    if ascending and options.decimal == "auto":
         words = words.append(pairs[~pairs.str.endswith("5")])
     uses = Counter(tag for answer in words for tag in split(answer, ","))
     for answer in words:
         # "Yes, clearly" has a comma, but what follows it is part of no other answer.
         rest = split(answer, ",")[1:]
-        joins_answers = any(uses[tag] > 1 or tag in answers or _NUMBER.fullmatch(tag) for tag in rest)
-        if _LIST.fullmatch(answer) or joins_answers or re.search(r".[;|].", answer):
+        is_joined = any(uses[tag] > 1 or tag in answers or _NUMBER.fullmatch(tag) for tag in rest)
+        if _LIST.fullmatch(answer) or is_joined or re.search(r".[;|].", answer):
             raise InputError(
-                f"{locate(answer)}: '{answer[:60]}' seems to hold a list. Give several raters' answers a row or a "
-                "column each. Pass --ticks true if these are one rater's tags, or --ticks false if it is one answer."
+                f"{locate(answer)}: '{answer[:60]}' seems to hold a list. Give several raters' "
+                "answers a row or a column each. Pass --ticks true if these are one rater's tags, "
+                "or --ticks false if it is one answer."
             )
 
 
 def refuse_row_per_tick(
     item: np.ndarray, annotator: np.ndarray, answer: np.ndarray, answers: pd.Index, source: object
 ) -> None:
-    """Stop if raters answer items again and never alike, as retests would. The arrays are [ratings] codes."""
-    rows = pd.DataFrame({"item": item, "annotator": annotator, "answer": answer})[item < _SAMPLE_ITEMS]
+    """Stop if raters answer again and never alike, as retests would. The arrays are codes."""
+    rows = pd.DataFrame({"item": item, "annotator": annotator, "answer": answer})
+    rows = rows[item < _SAMPLE_ITEMS]
     if all(map(_NUMBER.fullmatch, answers[rows["answer"].unique()[:MAX_TAGS]])):
         return
     repeats = rows.duplicated(["item", "annotator"]).sum()

@@ -222,7 +222,7 @@ def _absolute(value: Any) -> Any:
 
 
 class _Null(str):
-    """YAML's null as it was spelt. It unsets a flag, but inside a list it is a word like any other."""
+    """YAML's null as it was spelt. It unsets a flag, but inside a list it is a word."""
 
 
 class _TextLoader(yaml.SafeLoader):
