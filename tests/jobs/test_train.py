@@ -277,3 +277,18 @@ def test_the_consensus_is_as_sure_as_it_is_right(tmp_path, command):
     assert consensus.confidence.mean() == pytest.approx(accuracy, abs=0.08)
     review = pd.read_csv(run / "review.csv", index_col="item")
     np.testing.assert_allclose(review.doubt, 1 - consensus.confidence[review.index], atol=1e-3)
+
+
+def test_flags_reproduce_the_gp_of_auto(tmp_path, command):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(450, 3))).add_prefix("f").reset_index(names="item")
+    table["label"] = table.f0 + table.f1 + rng.normal(0, 0.1, 450)
+    flags = {"features": saved(tmp_path, "table.csv", table), "scale": "continuous", "folds": 0}
+    runs = command("train", **flags), command("train", **flags, model="gp", search_points=400)
+    by_auto, by_flags = (torchcrowd.load(run).predict(features=table).expected for run in runs)
+    np.testing.assert_allclose(by_auto, by_flags, atol=1e-6)
+
+
+def test_auto_tries_its_baselines_model_on_a_small_wide_table(tmp_path, command):
+    run = command("train", **blobs(tmp_path, items=45, features=400), folds=0)
+    assert {"lda", "softmax"} <= set(pd.read_csv(run / "leaderboard.csv").model)

@@ -30,7 +30,7 @@ CONTENDERS: dict[Scale, tuple[str, ...]] = {
 }
 # With more classes, tuning a softmax takes from minutes to hours. With more grades it adds nothing to the GP.
 MOST_TUNED_CLASSES = {"nominal": 50, "ordinal": 5}
-# Over more columns than this, and than half the items, a tuned softmax costs much and seldom beats the first pass.
+# Over more columns than this, and than half the items, a tuned softmax is slow.
 MANY_COLUMNS = 300
 # With few items, fits are cheap and the screen is unsure.
 FEW_ITEMS, FINALISTS_OF_FEW_ITEMS = 500, 3
@@ -40,7 +40,7 @@ OWN_FLAGS = {
     "majority": ("penalty",),
     "lda": (),
     "klr": ("penalty", "rater_model", "kernel", "gamma", "multiclass"),
-    "gp": ("kernel", "ard", "bias", "residual", "input_noise"),
+    "gp": ("kernel", "ard", "bias", "residual", "input_noise", "search_points"),
 }
 PARAMETER_NAMES = {"rater_model": "raters"}  # as a flag, --raters picks columns of the sheet
 
@@ -74,7 +74,7 @@ class Learner:
             if value is not None:
                 parameters[PARAMETER_NAMES.get(flag, flag)] = value
         if self.options.model == "auto" and model in ("gp", MULTITASK):
-            parameters |= {"search_points": GP_SEARCH_POINTS, "robust": True}
+            parameters["search_points"] = GP_SEARCH_POINTS
         return estimator_class(model)(**parameters, device=self.device, random_state=self.seed)
 
     def models(self, ratings: Ratings) -> tuple[str, ...]:
@@ -196,10 +196,11 @@ class _Fitting:
     def _second_pass(self, choice: Choice) -> list[Candidate]:
         traits = self.examples.traits
         columns = sum(len(self.examples.sets[name]) for name in choice.sets)
-        if self.learner.options.select is None and columns > max(MANY_COLUMNS, len(self.examples) / 2):
-            return []
-        # With many items a softmax over grades is slow, and the GP makes better use of their order.
-        rivalled = [trait for trait in traits if traits[trait].scale == "nominal" or len(self.examples) <= FEW_ITEMS]
+        is_narrow = columns <= max(MANY_COLUMNS, len(self.examples) / 2)
+        savings = [is_narrow or self.learner.options.select, len(self.examples) <= FEW_ITEMS]
+        # The GP makes good use of the grades' order, so is rivalled only where that is quickest.
+        is_rivalled = {"nominal": any(savings), "ordinal": all(savings), "continuous": False}
+        rivalled = [trait for trait, ratings in traits.items() if is_rivalled[ratings.scale]]
         return [(model, (trait,)) for trait in rivalled for model in self.learner.models(traits[trait])[1:]]
 
     def _multitask(self) -> list[Candidate]:

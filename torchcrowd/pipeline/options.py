@@ -28,9 +28,12 @@ class ModelOptions(EvolutionOptions):
     gamma: list[float] | None = option(None, "klr's kernel is exp(-gamma |x-x'|²): a value, or a list to choose from.")
     multiclass: Literal["multinomial", "pairwise"] | None = option(None, "How klr treats more than two classes.")
     ard: bool | None = option(None, "Give gp a length scale per feature. Default: false.")
-    bias: bool | None = option(None, "Give each of gp's raters a bias. Default: true.")
+    bias: bool | None = option(None, "Give each of gp's raters a bias and a slope. Default: true.")
     residual: bool | None = option(None, "Let gp's truth depart from what the features explain. Default: true.")
     input_noise: bool | None = option(None, "Let the noise of gp's raters depend on the item. Default: false.")
+    search_points: int | None = option(
+        None, "Learn gp's kernel on at most this many items. Default: all; --model auto uses 400."
+    )
     multitask: bool = option(True, "With several traits, fit one gp that shares strength across them.")
 
     def __post_init__(self) -> None:
