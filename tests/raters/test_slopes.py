@@ -160,3 +160,21 @@ def test_a_state_from_before_slopes_loads_with_slopes_of_one():
     old = {name: value for name, value in GaussianRaters(5).state_dict().items() if name not in ("slope", "centre")}
     raters.load_state_dict(old)
     assert (raters.slope == 1).all()
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_items_that_only_lazy_raters_heard_do_not_spoil_a_grouped_gp(seed):
+    truth, said = rate([HONEST] * 3 + [LAZY] * 2, 240, per_item=2, seed=seed)
+    x = np.random.default_rng(1).normal(truth, 10)[:, None]
+    forecast = CrowdGP().fit(x, said, groups=np.arange(240) // 6).forecast(x)
+    assert rmse(forecast.expected, truth) < 11
+    assert forecast.sd.mean() == pytest.approx(CrowdGP().fit(x, said).forecast(x).sd.mean(), rel=0.2)
+
+
+def test_sd_holds_its_level_in_small_studies_of_similar_items():
+    studies = [rate([(1, 50, 45)] * 3, 20, seed=seed) for seed in range(40)]
+    assert np.mean([coverage(fit(said).belief_, truth) for truth, said in studies]) > 0.9
+
+
+def test_raters_who_never_move_are_averaged():
+    np.testing.assert_allclose(fit(np.tile([0.1, 0.5, 3.0], (20, 1))).belief_.expected, 1.2, atol=0.01)

@@ -62,10 +62,10 @@ class Pooled(NamedTuple):
 
 
 class GaussianRaters(nn.Module):
-    """A slope, a bias and a noise variance per rater, in the ratings' units, shrunk toward the crowd's.
+    """Each rater's slope, bias and noise variance, shrunk toward the crowd's.
 
-    The slopes are buffers, which `estimate_raters` fits. Were they trained with a predictor, the scale
-    of its output would be free to drift.
+    The slopes are buffers, which `estimate_raters` fits. Were they trained with a predictor, the
+    scale of its output would be free to drift.
 
     `spread` is the variance of the ratings, which sets the starting values. With `covariates` above 0, a rater's log
     variance is linear in that many values per item, which the methods then take as [items, covariates].
@@ -132,7 +132,7 @@ class GaussianRaters(nn.Module):
 
     @property
     def following(self) -> Tensor:
-        """[annotators]: from 1 for a rater whose answers rise with the truth, to 0 if they are flat or fall."""
+        """[annotators]: 1 if a rater's answers rise with the truth; 0 if they are flat or fall."""
         return ((self.slope - FLAT_SLOPE) / (FOLLOWING_SLOPE - FLAT_SLOPE)).clamp(0, 1)
 
     @property
@@ -242,7 +242,7 @@ class GaussianRaters(nn.Module):
 
     @torch.no_grad()
     def rescale(self, ratings: Ratings, truth: Normal) -> Normal:
-        """Make the typical slope 1, and learn how far slopes spread. Returns `truth` on that scale."""
+        """Make the typical slope 1, and learn the slopes' spread. Returns `truth` on that scale."""
         say = self.expected_slope * self.following
         vote = self.slope_is_measured * say * self._student_weight() * self.counts(ratings)
         typical = (vote @ self.slope + NEGLIGIBLE) / (vote.sum() + NEGLIGIBLE)
@@ -274,7 +274,8 @@ class GaussianRaters(nn.Module):
     def forecast(self, ratings: Ratings, truth: Normal, covariates: Tensor | None = None) -> Normal:
         """[ratings]: what each rater is expected to say, given a belief about the items."""
         slope, intercept = self.line(ratings)
-        variance = slope**2 * truth.variance[ratings.item] + self._rating_variance(ratings, covariates)
+        noise = self._rating_variance(ratings, covariates)
+        variance = slope**2 * truth.variance[ratings.item] + noise
         return Normal(intercept + slope * truth.mean[ratings.item], variance)
 
     def log_likelihood(self, ratings: Ratings, truth: Normal, covariates: Tensor | None = None) -> Tensor:
@@ -299,8 +300,8 @@ class GaussianRaters(nn.Module):
         return weight.sum() / (weight / self.variance).sum()
 
     def _slope_and_weight(self, ratings: Ratings) -> tuple[Tensor, Tensor]:
-        rater = ratings.annotator
-        return self.slope.index_select(0, rater), ratings.count / self.variance.index_select(0, rater)
+        weight = ratings.count / self.variance.index_select(0, ratings.annotator)
+        return self.slope.index_select(0, ratings.annotator), weight
 
     def _slope_squares(self) -> Tensor:
         return (self.slope - self.expected_slope) ** 2 + self.slope_error**2
@@ -330,7 +331,7 @@ def estimate_raters(
     if anchors is not None and (rated & anchors.isnan()).any():
         rated &= anchors.isnan()  # many anchors of one value would shrink the prior's variance to nothing
     share = rated.double() / rated.sum()
-    prior = Normal(ratings.numbers.mean(), ratings.count.new_tensor(spread))
+    prior = start = Normal(ratings.numbers.mean(), ratings.count.new_tensor(spread))
     times = torch.from_numpy(find_retests(ratings).times).to(ratings.device) if has_retests(ratings) else 1
     if not raters.fixed and (within := variance_within_items(ratings)):
         # Items of one rating say nothing of noise, and where they abound EM hardly leaves its start.
@@ -338,7 +339,7 @@ def estimate_raters(
     slope_rounds = 0
     if raters.bias.requires_grad:
         spreads = Spreads.of(ratings)
-        # From 1, a rater who barely moves could pass for an exact rater of items that are all alike.
+        # From 1, one who barely moves could pass for an exact rater of items that are all alike.
         raters.expected_slope.copy_(~spreads.barely_moving())
         raters.slope.copy_(raters.expected_slope)
         if spreads.show_slopes():
@@ -355,7 +356,8 @@ def estimate_raters(
                 truth = raters.rescale(ratings, truth)
         centre = share @ truth.mean
         variance = share @ ((truth.mean - centre) ** 2 + truth.variance)
-        prior = Normal(centre, variance.clamp_min(RELATIVE_FLOOR * spread))
+        # One imaginary item stops a small study from concluding that its items are all alike.
+        prior = Normal(centre, variance.lerp(start.variance, 1 / (rated.sum().item() + 1)))
         previous, truth = truth, raters(ratings, anchors).posterior(prior)
         if (truth.mean - previous.mean).abs().max() < tol * math.sqrt(spread):
             break

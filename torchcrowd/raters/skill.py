@@ -118,7 +118,8 @@ def number_skill(
     measured_slope = raters.slope.where(raters.slope_is_measured, torch.nan)
     columns |= _interval("slope", measured_slope.numpy(), raters.slope_error.numpy())
 
-    others = expected[item] - retests.mean(residual) * (1 / free - 1) / np.where(slope == 0, 1, slope)
+    own_pull = retests.mean(residual) * (1 / free - 1) / np.where(slope == 0, 1, slope)
+    others = expected[item] - own_pull
     # With no anchor and no other rater who tells items apart, `others` is only an echo of the
     # rating, and often runs against it.
     tells_apart = (np.abs(slope) > FLAT_SLOPE).astype(float)

@@ -8,6 +8,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.effects import sum_by_item, sum_by_rater
 
 BARELY = 1 / 3  # of other raters' SD
+ROUNDING = 1e-12  # the relative error of a mean
 CLEAR = 2.5  # standard errors
 
 
@@ -30,6 +31,7 @@ class Spreads(NamedTuple):
         shared = sum_by_rater(ratings, is_shared)
         mean = sum_by_rater(ratings, is_shared * ratings.numbers) / shared.clamp_min(1)
         change = is_shared * (ratings.numbers - mean[ratings.annotator])
+        change = change.where(change.abs() > ROUNDING * ratings.numbers.abs(), 0.0)
 
         def of_others(values: Tensor) -> Tensor:
             rest = sum_by_item(ratings, ratings.count * values)[ratings.item] - values

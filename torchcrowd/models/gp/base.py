@@ -129,7 +129,8 @@ class GaussianEstimator(FeatureEstimator):
             self.predictor_.condition(x, _winsorised(pooled, left_out))
         self.predictor_ = self.predictor_.moved_to(points)
         sd = truth.variance.sqrt().masked_fill(is_label, torch.nan).cpu().numpy()
-        return [replace(belief, sd=own) for belief, own in zip(self._describe(truth), sd.T, strict=True)]
+        beliefs = self._describe(truth)
+        return [replace(belief, sd=own) for belief, own in zip(beliefs, sd.T, strict=True)]
 
     @torch.no_grad()
     def _forecast_traits(self, X: Any, traits: Sequence[Ratings] | None) -> list[Prediction]:

@@ -28,6 +28,7 @@ GROUP_FOLDS = 8
 AMPLE_RATINGS = 300  # they give a rater's noise SD to 4%
 SIGNAL_SHIFTS, SHIFT_TOLERANCE = (-3.0, 2.0), 0.45  # in the log of the signal's SD
 LEAST_RESIDUAL = 1e-3  # of the noise
+LEAST_PRECISION = 0.1  # of the median item's
 GAIN_TOLERANCE = 1e-5  # of the whole gain so far
 REJECTED = 1e6  # the loss of a step at which the objective is undefined
 
@@ -203,7 +204,7 @@ def _fit_across_groups(prior: PriorGP, similarity: Tensor, pooled: Pooled, folds
     The forecasts depend only on the ratio of signal to noise, so that is searched; their errors then size both.
     """
     assert prior.residual is not None
-    rated = pooled.precision > 0
+    rated = _well_rated(pooled)
     count = rated.sum(0).clamp_min(1)
     rater_noise = pooled.precision.reciprocal().where(rated, 0.0).sum(0) / count
     start = prior.signal.log_scale.clone()
@@ -230,13 +231,19 @@ def _restore_case_mix(raters: GaussianRaters, pooled: Pooled, panels: Panels, li
     The evidence blames the raters for all that the features miss of a panel's mean. It may as well be the cases,
     which can differ between panels as much as between items. The `forecast` [items] shows how much features miss.
     """
-    rated = pooled.precision > 0
+    rated = _well_rated(pooled)
     missed = (pooled.mean - forecast)[rated].square().mean()
     explained = (1 - missed / pooled.mean[rated].var().clamp_min(raters.floor)).clamp_min(0)
     moved = (raters.bias - linked)[None, :, None]
     size = panels.total(torch.ones_like(moved))
     kept = explained * raters.bias_variance / (raters.bias_variance + size * missed)
     raters.bias.sub_(((1 - kept) * panels.total(moved) / size)[0, :, 0])
+
+
+def _well_rated(pooled: Pooled) -> Tensor:
+    """Not the items that only lazy raters heard, whose vast errors would swamp a plain average."""
+    precision = pooled.precision.where(pooled.precision > 0, torch.nan)
+    return precision > LEAST_PRECISION * precision.nanquantile(0.5, dim=0)
 
 
 def _prior_steps(prior: PriorGP, items: int) -> Steps:
