@@ -34,7 +34,6 @@ from torchcrowd.options import check_range
 from torchcrowd.raters.effects import sum_by_item
 from torchcrowd.raters.gaussian import Normal, Pooled, mass_between
 
-OUTLIER_SDS = 2.0
 KERNEL_SAMPLE = 8  # points whose kernel matrix is stored, to recognise a kernel that was given as an instance
 
 
@@ -51,7 +50,6 @@ class GaussianEstimator(FeatureEstimator):
         bias: bool = True,
         residual: bool = True,
         input_noise: bool = False,
-        robust: bool = False,
         class_weight: ClassWeight = None,
         scale: Scale = "continuous",
         max_points: int = 1500,
@@ -65,7 +63,6 @@ class GaussianEstimator(FeatureEstimator):
         self.bias = bias
         self.residual = residual
         self.input_noise = input_noise
-        self.robust = robust
         self.class_weight = class_weight
         self.scale = scale
         self.max_points = max_points
@@ -108,8 +105,7 @@ class GaussianEstimator(FeatureEstimator):
 
         pooled = self._pool(x, observed)
         is_graded = any(ratings.class_count > 1 for ratings in traits)
-        left_out = self.predictor_.held_out(x, pooled) if is_graded or self.robust else None
-        self._cut_points = {} if left_out is None else self._learn_cut_points(x, observed, left_out)
+        self._cut_points = self._learn_cut_points(x, observed, pooled) if is_graded else {}
         self._cuts = [
             self._cut_points[column].of_crowd(ratings.levels) if column in self._cut_points else x.new_zeros(0)
             for column, ratings in enumerate(traits)
@@ -125,8 +121,6 @@ class GaussianEstimator(FeatureEstimator):
         for column, known in enumerate(observed.anchors):
             if known is not None:
                 truth.mean[:, column] = known.where(~known.isnan(), truth.mean[:, column])
-        if self.robust and left_out is not None:
-            self.predictor_.condition(x, _winsorised(pooled, left_out))
         self.predictor_ = self.predictor_.moved_to(points)
         sd = truth.variance.sqrt().masked_fill(is_label, torch.nan).cpu().numpy()
         beliefs = self._describe(truth)
@@ -253,10 +247,10 @@ class GaussianEstimator(FeatureEstimator):
         chosen = np.random.default_rng(self.random_state).choice(len(positions), most, replace=False)
         return positions[positions.new_tensor(np.sort(chosen))]
 
-    def _learn_cut_points(self, x: Tensor, observed: Observations, left_out: Normal) -> dict[int, CutPoints]:
+    def _learn_cut_points(self, x: Tensor, observed: Observations, pooled: Pooled) -> dict[int, CutPoints]:
         """For the traits that are graded, by position, from each item's leave-one-out forecast."""
         graded = {column: ratings for column, ratings in enumerate(observed.ratings) if ratings.class_count > 1}
-        beliefs = self._by_column(x, left_out)
+        beliefs = self._by_column(x, self.predictor_.held_out(x, pooled))
         return {
             column: CutPoints(ratings).fit(ratings, self.likelihood_.raters[column].forecast(ratings, *beliefs[column]))
             for column, ratings in graded.items()
@@ -306,12 +300,6 @@ class GaussianEstimator(FeatureEstimator):
             sd = variance.sqrt().cpu().numpy()
             predictions.append(Prediction(probabilities=probabilities, expected=expected, sd=sd))
         return predictions
-
-
-def _winsorised(pooled: Pooled, forecast: Normal) -> Pooled:
-    """With each item's mean rating kept near its leave-one-out `forecast`, lest an odd few bend the function."""
-    reach = OUTLIER_SDS * (forecast.variance + 1 / pooled.precision).sqrt()
-    return pooled._replace(mean=pooled.mean.clamp(forecast.mean - reach, forecast.mean + reach))
 
 
 def _observations(traits: Sequence[Ratings], anchors: Sequence[Any]) -> Observations:

@@ -36,7 +36,6 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
     lets each rater's noise depend on the item.
     `scale` is that of a `y` that is not `Ratings`: `ordinal` adds class probabilities, which `class_weight`
     (`balanced`, or a weight by class) reweighs.
-    `robust` limits the pull of outlying items on the forecasts.
     Above `max_points` rated items, that many become inducing points. With `search_points`, the evidence is maximised
     on at most that many of them, which is quicker. `max_iter` caps L-BFGS.
 
