@@ -34,7 +34,7 @@ from torchcrowd.pipeline.blend import Blend
 from torchcrowd.pipeline.extraction import Extraction
 from torchcrowd.pipeline.in_memory import audio_on_disk, clip_places, feature_frame
 from torchcrowd.pipeline.measures import Measures
-from torchcrowd.pipeline.preprocess import Scaler
+from torchcrowd.pipeline.preprocess import Scaler, as_float64
 from torchcrowd.pipeline.traits import stack_traits
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ class Grader(nn.Module):
         """[items, columns]: what `forward` takes, from what `predict` takes."""
         with self._reading(audio, features, rate, flags) as dataset:
             table = self.extraction.measure(dataset, device=self.device)
-        return torch.tensor(table[self.columns].to_numpy())
+        return as_float64(table[self.columns])
 
     def read(self, options: DatasetOptions, frame: pd.DataFrame | None = None) -> Dataset:
         """The items to grade, cut as the training recordings were. `frame` stands in for a feature file."""

@@ -97,7 +97,7 @@ class Scaler:
         return (filled - x.new_tensor(self.mean)) / x.new_tensor(self.scale)
 
     def transform(self, values: np.ndarray, limit: float = MAX_Z) -> np.ndarray:
-        return self.z_scores(torch.tensor(values, dtype=torch.float64)).clamp(-limit, limit).numpy()
+        return self.z_scores(as_float64(values)).clamp(-limit, limit).numpy()
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Inputs:
         return cls(columns, Scaler.fit(examples.table[columns].to_numpy(np.float64)), balance)
 
     def __call__(self, table: pd.DataFrame) -> np.ndarray:
-        return self.transform(torch.tensor(table[self.columns].to_numpy(np.float64))).numpy()
+        return self.transform(as_float64(table[self.columns])).numpy()
 
     def transform(self, x: Tensor) -> Tensor:
         """Differentiably, from `x` [items, columns]."""
@@ -141,6 +141,11 @@ class Inputs:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         return replace(cls(**state), scaler=Scaler(**state["scaler"]))
+
+
+def as_float64(values: np.ndarray | pd.DataFrame) -> Tensor:
+    """NumPy makes the copy, since torch refuses the view that pandas gives of reversed columns."""
+    return torch.from_numpy(np.array(values, np.float64))
 
 
 def feature_name(sets: Combination, ranked: bool) -> str:
