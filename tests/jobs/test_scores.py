@@ -186,3 +186,24 @@ def test_several_traits_stay_within_their_scales(command, save, table):
         assert expected.max() == limits[1]
         error = np.sqrt(np.mean((expected - rated[trait][80:]) ** 2))
         assert metrics(scored)["traits"][trait]["scores"]["model"]["rmse"]["value"] == pytest.approx(error)
+
+
+def test_a_score_against_named_clusters_says_so(tmp_path, command):
+    rng, cluster = np.random.default_rng(0), np.arange(60) % 3
+    table = pd.DataFrame(rng.normal(size=(60, 3)) + 3 * np.eye(3)[cluster]).add_prefix("f")
+    table.to_csv(tmp_path / "features.csv", index_label="item")
+    named = pd.DataFrame({"cluster": [f"type0{k}" for k in cluster], "label": np.array(list("aab"))[cluster]})
+    expert = named.assign(label=rng.choice(list("ab"), 60))
+    expert[["label"]].to_csv(tmp_path / "gold.csv", index_label="item")
+
+    def train(labels, **flags):
+        labels.to_csv(tmp_path / "labels.csv", index_label="item")
+        inputs = {"labels": tmp_path / "labels.csv", "features": tmp_path / "features.csv"}
+        run = command("train", **inputs, model="lda", folds=2, **flags)
+        files = ("metrics.json", "methods.txt", "report.html")
+        return ["reproduces the clustering" in (run / name).read_text("utf-8") for name in files]
+
+    assert all(train(named))
+    assert not any(train(named, gold=tmp_path / "gold.csv"))
+    assert not any(train(expert))
+    assert not any(train(named.assign(cluster=cluster)))  # such as the clinics of a trial

@@ -29,6 +29,7 @@ from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
 
 MAX_CUT_CLIPS = 10_000_000
+MIN_NAMED_BY_CLUSTER = 0.9  # of the rows; a listener corrects some
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Dataset:
     """Every field but `notes` has a row per item, in the order of `items`. `traits` is empty without labels.
 
     `parts` has each item's value for the flags `folds` and `by`, where they name a column.
+    `from_clusters` says that the labels are the names of clusters that `segment` or `discover` made.
     """
 
     items: pd.Index
@@ -46,6 +48,7 @@ class Dataset:
     groups: np.ndarray | None
     notes: list[str]
     parts: dict[str, np.ndarray] = field(default_factory=dict)
+    from_clusters: bool = False
 
 
 def load_dataset(
@@ -113,7 +116,8 @@ def load_dataset(
     )
     values = {flag: find_parts(choice, flag, items, sources, clips)[0] for flag, choice in parts.items()}
 
-    dataset = Dataset(items, traits, clips, infos, features, groups, notes, values)
+    from_clusters = any(map(_names_clusters, rated))
+    dataset = Dataset(items, traits, clips, infos, features, groups, notes, values, from_clusters)
     if options.clip_seconds is not None:
         dataset = _cut(dataset, options.clip_seconds, options)
         origin = "recordings" if groups is None else origin
@@ -144,6 +148,18 @@ def _read_labels(manifest: Manifest | None, sheet: Table | None, options: Datase
         f"{options.audio or options.features}: no column is called {wanted[0]}, so there are no labels. "
         "Pass --labels, or name a column of the manifest with --label_column."
     )
+
+
+def _names_clusters(rated: RatingColumn) -> bool:
+    """Whether nearly all labels are the commonest of their cluster, such as type01 or term0001."""
+    column = rated.table.find(["cluster"])
+    if column is None or rated.column not in rated.table.columns:
+        return False
+    labels, clusters = rated.table.text(rated.column), rated.table.text(column)
+    is_labelled = labels != ""
+    clusters = clusters[is_labelled & clusters.str.fullmatch(r"(type|term)\d+")]
+    agreeing = labels.groupby(clusters).value_counts().groupby(level=0).max().sum()
+    return bool(agreeing > MIN_NAMED_BY_CLUSTER * is_labelled.sum())
 
 
 def _feature_columns(
@@ -258,6 +274,7 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
         groups[rows],
         dataset.notes,
         {flag: values[rows] for flag, values in dataset.parts.items()},
+        dataset.from_clusters,
     )
 
 

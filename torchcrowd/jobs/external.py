@@ -89,6 +89,7 @@ class ExternalTest:
                 groups=None if rated.groups is None else rated.groups[new],
                 subsets=rated.parts["by"][new] if "by" in rated.parts else None,
                 median=self.grader.median,
+                from_clusters=rated.from_clusters,
             )
             results[trait] = found = TraitResults(tables={"held_out.csv": trial.to_frame()})
             scoring.add(found, trait, trial, design)

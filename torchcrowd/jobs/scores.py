@@ -1,7 +1,7 @@
 """The scores of `train` and `predict`: beside the baselines and one rater, by subset, and between a sweep's runs."""
 
 import hashlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -27,6 +27,11 @@ from torchcrowd.report.page import Section
 
 JACKKNIFE = "jackknife.safetensors"  # what a sweep needs to pair its runs
 DIFFERENCES = "differences.csv"
+CLUSTERS = "the clusters' names"
+CLUSTER_CAVEAT = (
+    "The labels were given to clusters of similar sounds, not to each sound. So the scores show how "
+    "well the model reproduces the clustering; its agreement with an expert may be far lower."
+)
 # A constant cannot rank items; whatever it scored on these would be an artefact of the folds.
 RANKING_METRICS = ("auc", "correlation")
 # Warn when the files' metadata give this share of the model's gain over a constant.
@@ -37,7 +42,8 @@ MOST_RUNS_PAIRED = 20  # with more, each is compared with the first only
 @dataclass(frozen=True, kw_only=True)
 class Trial:
     """One trait's predictions for items that the model has not learnt from, and all that scores them. Arrays are
-    [items]; `subsets` holds the values of --by. `median` is as in `Prediction.labels`.
+    [items]; `subsets` holds the values of --by. `median` is as in `Prediction.labels`,
+    and `from_clusters` as in `Dataset`.
     """
 
     prediction: Prediction
@@ -47,10 +53,14 @@ class Trial:
     groups: np.ndarray | None
     subsets: np.ndarray | None
     median: bool = True
+    from_clusters: bool = False
 
     @cached_property
     def reference(self) -> Reference:
-        return Reference.of_raters(self.ratings) if self.gold is None else Reference.of_gold(self.gold, self.ratings)
+        if self.gold is not None:
+            return Reference.of_gold(self.gold, self.ratings)
+        reference = Reference.of_raters(self.ratings)
+        return replace(reference, name=CLUSTERS) if self.from_clusters else reference
 
     @cached_property
     def rating_counts(self) -> np.ndarray:
@@ -116,6 +126,12 @@ class Scoring:
         scores = {name: jackknife.scores() for name, jackknife in samples.items()}
         method = pages.describe_scoring(reference, trial.groups, design)
         self.context.say(of_trait(trait, method))
+        heading = self.heading
+        if reference.name == CLUSTERS:
+            remedy = "To measure that, label a random sample one by one, and pass it as --gold."
+            self.context.warn(f"{CLUSTER_CAVEAT} {remedy}")
+            method = f"{method} {CLUSTER_CAVEAT}"
+            heading = "agreement with clusters"
         if _metadata_predicts(scores):
             target = "the label" if trait == ONLY_TRAIT else trait
             self.context.warn(
@@ -124,7 +140,7 @@ class Scoring:
             )
         found.metrics |= {"scored_against": reference.name, "method": method, "scores": scores}
         found.headline |= {metric: estimate["value"] for metric, estimate in scores[MODEL].items()}
-        found.summary = pages.score_table(scores, ratings, self.heading)
+        found.summary = pages.score_table(scores, ratings, heading)
         section = pages.result_section(found.summary, method, trial.prediction, reference, ratings, trial.median)
         found.sections.append(section)
         if not reference.known.any():

@@ -278,6 +278,7 @@ class _Report:
             gold=self.gold[trait][scored] if trait in self.gold else None,
             groups=None if self.examples.groups is None else self.examples.groups[scored],
             subsets=parts.get("by"),
+            from_clusters=self.dataset.from_clusters,
         )
         fold = held_out.fold[scored]
         own = str(self.config.folds) if "folds" in parts else None
