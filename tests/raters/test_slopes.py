@@ -141,18 +141,32 @@ def test_the_gp_learns_from_the_honest_raters(name, device):
     assert model.annotators_.slope.iloc[-1] == pytest.approx(ODD_CROWDS[name][-1][0], abs=0.1)
 
 
-@pytest.mark.parametrize("name", ["lazy", "constant", "reversed"])
-def test_a_network_learns_from_the_honest_raters(name):
-    truth, said = rate(ODD_CROWDS[name])
+def network_forecast(truth, said):
+    """A line through a perfect feature, trained from 0 by `CrowdLoss`."""
     loss = CrowdLoss(said / 25, scale="continuous")
-    x = torch.tensor(np.c_[truth / 25 - 2, np.ones(300)])
+    x = torch.tensor(np.c_[truth / 25 - 2, np.ones(len(truth))])
     weights = torch.zeros(2, dtype=torch.float64, requires_grad=True)
     optimiser = torch.optim.Adam([weights, *loss.parameters()], lr=0.05)
     for _ in range(300):
         optimiser.zero_grad()
-        loss(x @ weights, torch.arange(300)).backward()
+        loss(x @ weights, torch.arange(len(truth))).backward()
         optimiser.step()
-    assert rmse(25 * (x @ weights).detach().numpy(), truth) < 2.5
+    return 25 * (x @ weights).detach().numpy()
+
+
+@pytest.mark.parametrize("name", ["lazy", "constant", "reversed"])
+def test_a_network_learns_from_the_honest_raters(name):
+    truth, said = rate(ODD_CROWDS[name])
+    assert rmse(network_forecast(truth, said), truth) < 2.5
+
+
+@pytest.mark.parametrize("honest", [1, 3])
+def test_a_lazy_rater_who_shares_no_items_does_no_more_harm_than_in_a_plain_regression(honest):
+    truth, said = rate([HONEST] * honest + [(0, 50, 1)], per_item=1)
+    plain = np.polyval(np.polyfit(truth, np.nansum(said, 1), 1), truth)
+    x = truth[:, None]
+    for forecast in CrowdGP().fit(x, said).predict(x), network_forecast(truth, said):
+        assert rmse(forecast, truth) < 1.05 * rmse(plain, truth)
 
 
 def test_a_state_from_before_slopes_loads_with_slopes_of_one():

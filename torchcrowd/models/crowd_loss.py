@@ -45,7 +45,7 @@ class CrowdLoss(nn.Module):
             raise InputError("CrowdLoss takes ratings one at a time, which glad cannot. Use auto, one_coin or mace.")
         shared = ratings.where(ratings.totals()[ratings.item] > 1)
         if model == GAUSSIAN or ratings.classes is None:
-            self.raters = GaussianRaters.for_ratings(ratings)
+            self.raters = GaussianRaters.for_predictor(ratings)
             # What the network's input cannot explain; without it the raters would take the blame.
             self.log_residual = nn.Parameter(ratings.count.new_tensor(rating_spread(ratings) / 2).log())
             if len(shared.item):

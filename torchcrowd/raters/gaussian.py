@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.dependence import find_retests, has_retests
 from torchcrowd.raters.effects import item_share, rater_effects, sum_by_item, sum_by_rater
-from torchcrowd.raters.spreads import Spreads
+from torchcrowd.raters.spreads import Spreads, narrow_and_alone
 
 PRIOR_RATINGS = 4.0  # each rater's variance is shrunk as if by this many ratings at the crowd's variance
 RELATIVE_FLOOR = 1e-6  # the least variance, as a share of the ratings'
@@ -79,6 +79,7 @@ class GaussianRaters(nn.Module):
     slope_error: Tensor
     slope_variance: Tensor
     usual_variance: Tensor
+    added_floor: Tensor
     bias_freedom: Tensor
     slope_freedom: Tensor
 
@@ -97,6 +98,7 @@ class GaussianRaters(nn.Module):
             "slope_error": zeros + FIRST_SLOPE_SD,
             "slope_variance": zeros.new_tensor(FIRST_SLOPE_SD**2),
             "usual_variance": zeros.new_tensor(spread / 2),
+            "added_floor": zeros.clone(),
             "bias_freedom": zeros.clone(),  # the degrees of freedom that the fit took
             "slope_freedom": zeros.clone(),
         }
@@ -120,6 +122,18 @@ class GaussianRaters(nn.Module):
             raters.floor.fill_(ratings.levels.diff().min() ** 2 / 12)  # the error of rounding to a grade
         return raters
 
+    @classmethod
+    def for_predictor(cls, ratings: Ratings, *, bias: bool = True, covariates: int = 0) -> Self:
+        """`for_ratings`, where the raters will be trained with a predictor.
+
+        A flat predictor fits a lazy rater exactly, and without shared items no slope shows the
+        fault. So such a rater's noise variance is kept above the variance of all ratings.
+        """
+        raters = cls.for_ratings(ratings, bias=bias, covariates=covariates)
+        if raters.bias.requires_grad:
+            raters.added_floor.masked_fill_(narrow_and_alone(ratings), rating_spread(ratings))
+        return raters
+
     @property
     def fixed(self) -> bool:
         """Whether the ratings are taken as exact, so that there is nothing to learn."""
@@ -128,7 +142,7 @@ class GaussianRaters(nn.Module):
     @property
     def variance(self) -> Tensor:
         """[annotators]: the noise variance, at covariates of 0."""
-        return self.floor + self.log_excess.exp()
+        return self.floor + self.added_floor + self.log_excess.exp()
 
     @property
     def following(self) -> Tensor:
@@ -188,7 +202,8 @@ class GaussianRaters(nn.Module):
         self.usual_variance.copy_(self._crowd_variance())
         squares += PRIOR_RATINGS * self.usual_variance
         variance = squares / (self.counts(ratings) + PRIOR_RATINGS)
-        self.log_excess.copy_(torch.maximum(variance - self.floor, self.floor / 100).log())
+        excess = variance - self.floor - self.added_floor
+        self.log_excess.copy_(excess.maximum(self.floor / 100).log())
 
     @torch.no_grad()
     def update_biases(self, ratings: Ratings, compared: Tensor, anchors: Tensor | None, tol: float) -> None:
@@ -292,7 +307,8 @@ class GaussianRaters(nn.Module):
         if covariates is None:
             return self.variance.index_select(0, ratings.annotator)
         shift = (self.noise_slope[ratings.annotator] * covariates[ratings.item]).sum(1)
-        return self.floor + (self.log_excess[ratings.annotator] + shift).exp()
+        floor = self.floor + self.added_floor[ratings.annotator]
+        return floor + (self.log_excess[ratings.annotator] + shift).exp()
 
     def _crowd_variance(self) -> Tensor:
         """The harmonic mean: the prior's centre that best explains the raters' variances."""

@@ -45,9 +45,7 @@ class Spreads(NamedTuple):
 
     def barely_moving(self) -> Tensor:
         """[annotators]: whose ratings vary far less than the others' do."""
-        # Half an imaginary rating clears a rater whose few answers are alike by chance.
-        imaginary = self.own.sum() / self.shared.sum().clamp_min(1) / 2
-        return self.own + imaginary < BARELY**2 * (self.theirs + imaginary)
+        return _far_less(self.own, self.theirs, self.shared)
 
     def show_slopes(self) -> bool:
         """Whether slopes can be told from noise.
@@ -60,3 +58,22 @@ class Spreads(NamedTuple):
         squared_differences = self.own + self.theirs - 2 * self.cross
         error = (self.own * squared_differences / self.shared).sqrt()
         return bool((self.cross - self.own > CLEAR * error).any())
+
+
+def narrow_and_alone(ratings: Ratings) -> Tensor:
+    """[annotators]: whose ratings vary far less than is usual, mostly on unshared items.
+
+    They may be lazy, or have cases that are all alike.
+    """
+    counts = sum_by_rater(ratings, ratings.count.new_ones(()))
+    mean = sum_by_rater(ratings, ratings.numbers) / counts.clamp_min(1)
+    own = sum_by_rater(ratings, (ratings.numbers - mean[ratings.annotator]) ** 2)
+    usual = (counts - 1).clamp_min(0) * own.sum() / counts.sum()
+    shared = sum_by_rater(ratings, (ratings.totals()[ratings.item] > 1.5).double())
+    return _far_less(own, usual, counts) & (shared < counts / 2)
+
+
+def _far_less(own: Tensor, theirs: Tensor, counts: Tensor) -> Tensor:
+    # Half an imaginary rating clears a rater whose few answers are alike by chance.
+    imaginary = own.sum() / counts.sum().clamp_min(1) / 2
+    return own + imaginary < BARELY**2 * (theirs + imaginary)

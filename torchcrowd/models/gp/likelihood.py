@@ -57,7 +57,7 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
     @classmethod
     def for_ratings(cls, observed: Observed, *, bias: bool = True, covariates: int = 0) -> Self:
         traits = Observations.of(observed).ratings
-        return cls(GaussianRaters.for_ratings(ratings, bias=bias, covariates=covariates) for ratings in traits)
+        return cls(GaussianRaters.for_predictor(ratings, bias=bias, covariates=covariates) for ratings in traits)
 
     def estimate(self, observed: Observed) -> Normal:
         """Fit the slopes and start the rest, from the ratings alone. Returns that consensus, [items, traits]."""
