@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy.fft import rfft
 from scipy.ndimage import uniform_filter1d
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from torchcrowd.data.audio import read_clips
+from torchcrowd.data.audio import Clip, read_clips
 from torchcrowd.data.dataset import Dataset
+from torchcrowd.devices import CPU
 from torchcrowd.errors import listing
 from torchcrowd.parallel import side_by_side
 
@@ -29,10 +29,12 @@ FADE = 0.15  # of a clip's sound, at each end
 SLOPE_RATE = 8000
 # The correlation that makes a copy, by the number of cycles in the briefer sound. Few cycles leave
 # little detail in which to differ. Each lies above what different real sounds were seen to reach.
-MIN_LIKENESS = {10: 0.99999, 20: 0.87, 50: 0.8, 100: 0.62, 250: 0.6, 400: 0.55}
+CYCLES = (10, 20, 50, 100, 250, 400)
+MIN_LIKENESS = (0.99999, 0.87, 0.8, 0.62, 0.6, 0.55)
 MIN_LOUD_LIKENESS = 0.5
 BLOCK_ROWS = 512
 TOLERANCE = 1e-3  # of a feature's interquartile range; batches and file formats round differently
+GAP = 1e6  # in those ranges, far from any value
 
 
 class Fingerprints(NamedTuple):
@@ -51,18 +53,20 @@ def fingerprints(dataset: Dataset) -> Fingerprints:
     clips, infos = dataset.clips or [], dataset.infos or []
     spectra = np.zeros((len(clips), len(FREQUENCIES)), np.float16)
     cycles = np.zeros(len(clips))
-    beginnings = [
-        replace(clip, end=(clip.start or 0) + MAX_SECONDS) if clip.seconds(info) > MAX_SECONDS else clip
-        for clip, info in zip(clips, infos, strict=True)
-    ]
+
+    def beginning(row: int) -> Clip:
+        clip = clips[row]
+        if clip.seconds(infos[row]) <= MAX_SECONDS:
+            return clip
+        return replace(clip, end=(clip.start or 0) + MAX_SECONDS)
 
     def fill(rows: np.ndarray) -> None:
         if rate := infos[rows[0]].rate:
-            for position, samples in read_clips([beginnings[row] for row in rows]):
+            for position, samples in read_clips(list(map(beginning, rows))):
                 spectra[rows[position]], cycles[rows[position]] = _fingerprint(samples, rate)
 
     paths = pd.Series([str(clip.path) for clip in clips])
-    list(side_by_side(fill, paths.groupby(paths).indices.values(), torch.device("cpu")))
+    list(side_by_side(fill, paths.groupby(paths).indices.values(), CPU))
     return Fingerprints(spectra, cycles)
 
 
@@ -73,18 +77,15 @@ def alike_sounds(one: Fingerprints, other: Fingerprints) -> np.ndarray:
     bands, which two sounds over the same background noise do not.
     """
     all_bands, loud_bands = _details(other.spectra)
-    curve = list(MIN_LIKENESS), list(MIN_LIKENESS.values())
-    own_needs, other_needs = np.interp(one.cycles, *curve), np.interp(other.cycles, *curve)
-    pairs = [np.zeros((0, 2), int)]
-    for start in range(0, len(one.cycles), BLOCK_ROWS):
+    pairs = []
+    for start in range(0, len(one.cycles) + 1, BLOCK_ROWS):
         block = slice(start, start + BLOCK_ROWS)
         own_all, own_loud = _details(one.spectra[block])
-        first = start if one is other else 0
-        needed = np.maximum(own_needs[block, None], other_needs[first:])
-        is_alike = own_all @ all_bands[first:].T >= needed
+        cycles = np.minimum.outer(one.cycles[block], other.cycles)
+        is_alike = own_all @ all_bands.T >= np.interp(cycles, CYCLES, MIN_LIKENESS)
         suspects = is_alike.any(0)
-        is_alike[:, suspects] &= own_loud @ loud_bands[first:][suspects].T >= MIN_LOUD_LIKENESS
-        pairs.append(np.argwhere(is_alike) + np.array([start, first]))
+        is_alike[:, suspects] &= own_loud @ loud_bands[suspects].T >= MIN_LOUD_LIKENESS
+        pairs.append(np.argwhere(is_alike) + np.array([start, 0]))
     return np.concatenate(pairs)
 
 
@@ -111,7 +112,11 @@ def same_rows(features: pd.DataFrame) -> np.ndarray:
     return np.where(by_chance[position], own, first)
 
 
-def groups_with_copies(dataset: Dataset, found: list[np.ndarray], say: Callable[[str], None]) -> np.ndarray | None:
+def groups_with_copies(
+    dataset: Dataset,
+    found: list[np.ndarray],
+    say: Callable[[str], None],
+) -> np.ndarray | None:
     """The data set's groups, joined wherever a search has `found` copies in two."""
     items = dataset.items
     own = np.arange(len(items))
@@ -159,16 +164,14 @@ def _details(spectra: np.ndarray) -> list[np.ndarray]:
 
 def _equal_rows(values: np.ndarray) -> np.ndarray:
     """Equal rows are neighbours along any direction, so one sort replaces comparing every pair."""
-    gaps = np.isnan(values)
-    filled = np.where(gaps, 0, values)
-    low, high = np.percentile(filled[:: len(values) // 1000 + 1], [25, 75], axis=0)
-    scaled = (filled - low) / np.where(high > low, high - low, TOLERANCE)
+    filled = np.nan_to_num(values)
+    low, high = np.percentile(filled, [25, 75], axis=0)
+    scaled = filled / np.where(high > low, high - low, TOLERANCE) + np.isnan(values) * GAP
     order = np.argsort(scaled @ np.random.default_rng(0).normal(size=values.shape[1]))
     pairs = np.concatenate([np.c_[order[:-step], order[step:]] for step in (1, 2, 3, 4)])
-    for columns in (slice(8), slice(None)):  # the first few rule out most pairs
-        one, other = (scaled[side, columns] for side in pairs.T)
-        pairs = pairs[(np.abs(one - other) <= TOLERANCE).all(1)]
-    return _first_linked(len(values), pairs[(gaps[pairs[:, 0]] == gaps[pairs[:, 1]]).all(1)])
+    for column in scaled.T:
+        pairs = pairs[np.ptp(column[pairs], axis=1) <= TOLERANCE]
+    return _first_linked(len(values), pairs)
 
 
 def _first_linked(count: int, pairs: np.ndarray) -> np.ndarray:

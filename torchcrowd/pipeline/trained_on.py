@@ -43,9 +43,8 @@ class TrainedOn:
         group_flag: str | None,
     ) -> Self:
         """Keeps the columns of `table` that best tell its items apart."""
-        sample = np.sort(table.iloc[:: len(table) // SAMPLED_ROWS + 1].to_numpy(), axis=0)
-        distinct = (np.diff(sample, axis=0) > 0).sum(0)
-        kept = table.iloc[:, np.argsort(-distinct, kind="stable")[:MOST_COLUMNS]]
+        distinct = table.iloc[:: len(table) // SAMPLED_ROWS + 1].nunique()
+        kept = table[distinct.nlargest(MOST_COLUMNS).index]
         names = [] if groups is None else sorted(set(groups))
         return cls(list(table.index), list(kept.columns), kept.to_numpy(), names, group_flag, sounds)
 
