@@ -21,8 +21,18 @@ def test_it_equals_tempered_gaussian_densities(features):
     ridge = (LEAST_RIDGE + RIDGE_PER_RATIO * features / 60) * x.var(0).mean()
     covariance = np.cov((x - means[y]).T, ddof=0) + ridge * np.eye(features)
     densities = np.stack([multivariate_normal(mean, covariance).logpdf(new) for mean in means], 1)
+    freedom = np.trace(np.linalg.solve(covariance, covariance - ridge * np.eye(features)))
+    densities += 60 * freedom / (60 - 3 - freedom) / np.bincount(y) / 2  # the means' sampling error
     wanted = softmax(model.sharpness_ * densities + np.log(np.bincount(y)), 1)
     np.testing.assert_allclose(model.predict_proba(new), wanted, atol=1e-4)
+
+
+def test_a_rare_class_is_predicted_despite_many_features():
+    rng, y = np.random.default_rng(0), (np.arange(1200) % 20 == 0).astype(int)
+    x = rng.normal(size=(1200, 600)) + 0.25 * y[:, None]
+    said = CrowdDiscriminant().fit(x[:200], y[:200]).predict(x[200:])
+    assert said[y[200:] == 1].mean() > 0.7
+    assert said[y[200:] == 0].mean() < 0.02
 
 
 def test_it_is_not_confident_about_noise():

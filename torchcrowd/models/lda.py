@@ -18,6 +18,7 @@ from torchcrowd.models.two_stage import TwoStageClassifier
 
 # The ridge grows with features per item, as the noise in a covariance does.
 LEAST_RIDGE, RIDGE_PER_RATIO = 0.02, 0.6
+TRACE_COLUMNS = 200
 INVERSE_TEMPERATURES = np.geomspace(1e-3, 4, 40).tolist()
 
 
@@ -162,7 +163,27 @@ def _discriminants(x: Tensor, targets: Tensor, width: int) -> tuple[Tensor, Tens
     model = Discriminant(z, targets.float())
     weights = model.weights(torch.arange(model.features, device=x.device)[None], width)[0]
     slope = weights.double() / spread
-    return slope, -(weights * model.cross[:-1]).sum(0) / 2 - mean @ slope
+    distances = (weights * model.cross[:-1]).sum(0) - _sampling_error(model, targets, width)
+    return slope, -distances / 2 - mean @ slope
+
+
+def _sampling_error(model: Discriminant, targets: Tensor, width: int) -> Tensor:
+    """[classes]: the squared distance that a new item lies from its class's mean only because that
+    mean is an estimate. With many features it would keep a rare class from ever being predicted.
+    """
+    ridge = LEAST_RIDGE + RIDGE_PER_RATIO * width / model.items
+    scatter = model.scatter.diagonal_scatter(model.scatter.diagonal() + ridge)
+    factor = torch.linalg.cholesky_ex(scatter).L
+    # Some of the inverse's diagonal gives its mean well enough.
+    probes = torch.eye(model.features + 1, model.features, device=factor.device)
+    probes = probes[:, :: model.features // TRACE_COLUMNS + 1]
+    precision = torch.linalg.solve_triangular(factor, probes, upper=False).square().sum(0).mean()
+    used = model.features * (1 - ridge * precision)  # degrees of freedom
+    sizes = targets.sum(0)
+    present = sizes >= 0.5
+    # A new item's expected squared distance, as in generalised cross-validation.
+    distance = model.items * used / (model.items - present.sum() - used).clamp_min(1)
+    return present * distance / sizes.clamp_min(1)
 
 
 def _log_shares(targets: Tensor) -> Tensor:
