@@ -81,7 +81,7 @@ def read_answers(
         fault = "a number" if ratings.classes is None else f"one of the classes ({listing(ratings.classes)})"
         raise InputError(
             f"{table.place(unknown[0], column)}: '{spellings[codes[unknown[0]]]}' is not {fault}. "
-            "Correct it, or name it in --classes or --missing."
+            "Correct it, or list all classes in --classes. Name it in --missing only if it means no answer."
         )
     if ratings.classes is None and options.missing != []:
         pooled = np.r_[answers, ratings.value.cpu().numpy()]  # a few answers do not show the scale

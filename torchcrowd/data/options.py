@@ -124,6 +124,6 @@ class DatasetOptions(LabelOptions, AudioOptions):
         None, "What never straddles a split: a column, `folder`, a regular expression on the id, or `none`."
     )
     feature_columns: list[str] | None = option(None, "Use only these columns of --features; * is any text.")
-    keep_features: list[str] | None = option(None, "Real features that would be left out as a label or row number.")
+    keep_features: list[str] | None = option(None, "Real features that look like a label, row number or speaker.")
     skip_missing: bool = option(False, "Leave out items that lack a recording or features instead of stopping.")
     clip_seconds: float | None = option(None, "Cut each recording into clips of this length, which share its group.")

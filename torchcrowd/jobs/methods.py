@@ -10,6 +10,7 @@ from torchcrowd import __version__
 from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.features.options import TIMING
 from torchcrowd.jobs.schema import TrainConfig
+from torchcrowd.pipeline.options import GP_SEARCH_POINTS
 from torchcrowd.report.references import references_of
 
 Metrics = dict[str, Any]
@@ -124,6 +125,9 @@ def _train(config: TrainConfig, metrics: Metrics) -> Sentences:
     if is_screened:
         yield from _screening({row["features"] for row in tried})
     yield from _models(traits.values())
+    if config.search_points or any(row["model"] in ("gp", "multitask gp") for row in tried):
+        points = config.search_points or GP_SEARCH_POINTS
+        yield f"A Gaussian process learns its kernel on at most {points:,} random training items."
     if config.class_weight:
         yield "Predicted probabilities are reweighted to balance the classes."
     yield from _by_trait(metrics, _final_model)

@@ -15,7 +15,7 @@ from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.parallel import Progress, counter, no_progress
 from torchcrowd.pipeline.blend import MULTITASK, Blend, Member, stack_members
-from torchcrowd.pipeline.options import ModelOptions
+from torchcrowd.pipeline.options import GP_SEARCH_POINTS, ModelOptions
 from torchcrowd.pipeline.preprocess import Combination, Examples, Inputs, principal_axes
 from torchcrowd.pipeline.screening import Choice, Screen
 
@@ -34,7 +34,6 @@ MOST_TUNED_CLASSES = {"nominal": 50, "ordinal": 5}
 MANY_COLUMNS = 300
 # With few items, fits are cheap and the screen is unsure.
 FEW_ITEMS, FINALISTS_OF_FEW_ITEMS = 500, 3
-GP_SEARCH_POINTS = 400  # these settle a length scale; the rest would only make each step slower
 OWN_FLAGS = {
     "softmax": ("penalty", "rater_model"),
     "majority": ("penalty",),

@@ -7,6 +7,8 @@ from torchcrowd.errors import InputError
 from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.options import option
 
+GP_SEARCH_POINTS = 400  # these settle a length scale; the rest would only make each step slower
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(EvolutionOptions):
