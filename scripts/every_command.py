@@ -7,7 +7,7 @@ import platform
 import tempfile
 
 from torchcrowd.cli import main
-from torchcrowd.jobs.schema import COMMANDS
+from torchcrowd.runs.schema import COMMANDS
 
 AUDIO, LABELS = "--audio demo/data/audio", "--labels demo/data/ratings.csv"
 CLASSES = "--features features/features.csv --labels demo/data/gold.csv --scale nominal"

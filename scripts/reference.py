@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import get_type_hints
 
 from torchcrowd.cli import flag_groups, flag_help
-from torchcrowd.jobs.config import describe_type
-from torchcrowd.jobs.schema import COMMANDS
+from torchcrowd.runs.config import describe_type
+from torchcrowd.runs.schema import COMMANDS
 
 PAGE = Path(__file__).parents[1] / "docs/commands.md"
 OPENING = """# Commands and flags

@@ -134,7 +134,7 @@ def simulated_gpu():
     with ExitStack() as stack:
         for name, answer in answers.items():
             stack.enter_context(mock.patch(name, new=lambda *_, answer=answer: answer))
-        for user in ("torchcrowd.devices", "torchcrowd.jobs.runner"):
+        for user in ("torchcrowd.devices", "torchcrowd.runs.runner"):
             stack.enter_context(mock.patch(f"{user}.gpu_allocations", new=lambda: mode.launches))
         stack.callback(devices.gpu_fault.cache_clear)
         devices.gpu_fault.cache_clear()

@@ -41,7 +41,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def study(tmp_path_factory):
     """A folder with synthetic voices in audio/, and ratings.csv and gold.csv. Tests must not change it."""
-    from torchcrowd.jobs.demo import write_study
+    from torchcrowd.commands.demo import write_study
 
     folder = tmp_path_factory.mktemp("study")
     write_study(folder, voices=60, seed=0)

@@ -14,16 +14,16 @@ from simulated_gpu import GPU, simulated_gpu
 
 import torchcrowd
 from torchcrowd import CrowdSoftmax, InputError, devices, discover, search
+from torchcrowd.commands import aggregate
 from torchcrowd.devices import CPU, memory_budget, resolve_device
 from torchcrowd.dtw import scan as blocks
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.errors import DeviceWarning
 from torchcrowd.features.formulas.evaluator import Evaluator
 from torchcrowd.features.frontend import matching_install
-from torchcrowd.jobs import aggregate
-from torchcrowd.jobs.executors import worker_per_device
+from torchcrowd.grading.blend import Blend
 from torchcrowd.parallel import side_by_side
-from torchcrowd.pipeline.blend import Blend
+from torchcrowd.runs.executors import worker_per_device
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in would hide the real GPU")
 

@@ -13,7 +13,8 @@ from typing import Any, NoReturn, get_type_hints
 
 import torchcrowd
 from torchcrowd.errors import InputError
-from torchcrowd.jobs.config import (
+from torchcrowd.options import alternatives, default_of
+from torchcrowd.runs.config import (
     Request,
     build_config,
     check_names,
@@ -22,8 +23,7 @@ from torchcrowd.jobs.config import (
     read_request,
     takes_several,
 )
-from torchcrowd.jobs.schema import COMMANDS, EVERYDAY_RUN_FLAGS
-from torchcrowd.options import alternatives, default_of
+from torchcrowd.runs.schema import COMMANDS, EVERYDAY_RUN_FLAGS
 
 RUN_HELP = "Run a YAML config: torchcrowd run CONFIG [--flag value ...]"
 POSITIONAL = "run"  # the run folder of `predict RUN`
@@ -180,8 +180,8 @@ def _normalised(word: str) -> str:
 
 
 def _run(request: Request) -> None:
-    from torchcrowd.jobs.launch import launch
-    from torchcrowd.jobs.terminal import print_result, terminal_listener
+    from torchcrowd.runs.launch import launch
+    from torchcrowd.runs.terminal import print_result, terminal_listener
 
     with terminal_listener() as listener:
         finished = launch(request, listener)

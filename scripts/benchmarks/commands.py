@@ -13,9 +13,9 @@ import pandas as pd
 
 import torchcrowd
 from benchmarks.harness import Measurement, data_set, run_command, timed
+from torchcrowd.commands.demo import write_study
 from torchcrowd.data.audio import Clip, read_audio, write_wav
 from torchcrowd.data.voices import RATE
-from torchcrowd.jobs.demo import write_study
 
 PEERS = Path(__file__).parents[1] / "peers"
 PEER_NAME = "openSMILE + SVM"

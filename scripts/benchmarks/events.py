@@ -13,7 +13,7 @@ from scipy import ndimage, signal
 
 import torchcrowd
 from benchmarks.harness import LIMIT, Measurement, timed
-from torchcrowd.evaluation.events import score_events
+from torchcrowd.events.scoring import score_events
 
 RATE, MINUTES = 48_000, 60
 CALLS_A_MINUTE = 60

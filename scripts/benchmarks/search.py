@@ -166,7 +166,7 @@ def memory(job, hours, files, limit, device):
         queries.to_csv(Path(folder, "queries.csv"), index=False)
         flags = ["--queries", Path(folder, "queries.csv")] if job == "search" else []
         seconds, peak = shell("-m", "torchcrowd", job, "--audio", folder, "--device", device, *flags)
-    _, imports = shell("-c", f"import torchcrowd.jobs.{job}")
+    _, imports = shell("-c", f"import torchcrowd.commands.{job}")
     name = f"`{job}` of {hours} h in {files:,} file(s) ({seconds:.0f} s), above the imports"
     return [Measurement(name, peak - imports, limit, "limit", "GB")]
 

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr
 
+from torchcrowd.commands.scores import Trial
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation import ceiling
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.jobs.scores import Trial
 
 CUTS = np.array([-0.8, 0.0, 0.8])
 GRADES = pd.RangeIndex(4)

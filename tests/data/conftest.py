@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from torchcrowd.data.audio import write_wav
-from torchcrowd.data.labels import read_labels
 from torchcrowd.data.options import LabelOptions
+from torchcrowd.data.sheets.labels import read_labels
 
 
 @pytest.fixture

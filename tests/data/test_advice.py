@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 
 from torchcrowd.cli import parse_request
-from torchcrowd.data.labels import read_labels
 from torchcrowd.data.options import as_list
+from torchcrowd.data.sheets.labels import read_labels
 from torchcrowd.data.tables import read_table
 from torchcrowd.errors import InputError
-from torchcrowd.jobs.config import build_config
+from torchcrowd.runs.config import build_config
 
 MOODS = [("a", "Ann", "calm"), ("a", "Ben", "calm"), ("b", "Ann", "tense"), ("b", "Ben", "calm")]
 FRAME = pd.DataFrame(MOODS, columns=["item", "annotator", "label"])

@@ -3,9 +3,9 @@
 import pandas as pd
 import pytest
 
-from torchcrowd.data.answers import undecided
-from torchcrowd.data.labels import read_labels
 from torchcrowd.data.options import LabelOptions
+from torchcrowd.data.sheets.answers import undecided
+from torchcrowd.data.sheets.labels import read_labels
 from torchcrowd.errors import InputError
 
 

@@ -5,9 +5,9 @@ import pytest
 import scipy.io.wavfile
 
 from torchcrowd.data.dataset import load_dataset
-from torchcrowd.data.labels import read_answers
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions, DatasetOptions
+from torchcrowd.data.sheets.labels import read_answers
 from torchcrowd.errors import InputError
 
 

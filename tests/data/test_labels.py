@@ -2,10 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from torchcrowd.data.coding import MAX_CLASSES
-from torchcrowd.data.labels import read_answers, read_labels
 from torchcrowd.data.options import LabelOptions
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.sheets.coding import MAX_CLASSES
+from torchcrowd.data.sheets.labels import read_answers, read_labels
 from torchcrowd.errors import InputError
 
 WIDE = "item,Ann,Ben\na,1,1\nb,2,\nc,0,0\nd,3,2\n"

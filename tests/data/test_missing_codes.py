@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 from torchcrowd.data.dataset import load_dataset
-from torchcrowd.data.labels import read_answers
 from torchcrowd.data.options import DatasetOptions, LabelOptions
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.sheets.labels import read_answers
 from torchcrowd.errors import InputError
 
 RNG = np.random.default_rng(0)

@@ -11,12 +11,12 @@ import pandas as pd
 import pytest
 
 from torchcrowd.data.dataset import load_dataset
-from torchcrowd.data.labels import read_answers, read_labels
 from torchcrowd.data.options import DatasetOptions, LabelOptions
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.sheets.labels import read_answers, read_labels
 from torchcrowd.data.tables import read_table
 from torchcrowd.errors import InputError
-from torchcrowd.jobs.config import build_config
+from torchcrowd.runs.config import build_config
 
 RATED = [("a", "Ann", 1), ("a", "Ben", 2), ("b", "Ann", 4), ("b", "Ben", 4), ("c", "Ann", 3), ("c", "Ben", 2)]
 FRAME = pd.DataFrame(RATED, columns=["item", "annotator", "label"])

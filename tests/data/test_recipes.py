@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from torchcrowd.cli import main, parse_request
-from torchcrowd.data.labels import read_labels
+from torchcrowd.data.sheets.labels import read_labels
 from torchcrowd.errors import InputError
-from torchcrowd.jobs.config import build_config
+from torchcrowd.runs.config import build_config
 
 PAGE = (Path(__file__).parents[2] / "docs/files.md").read_text(encoding="utf-8")
 ANSWERS = {"p1": {"a.wav": "calm", "b.wav": "tense"}, "p2": {"a.wav": "calm", "b.wav": "calm"}}

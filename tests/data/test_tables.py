@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchcrowd.data.labels import read_labels
 from torchcrowd.data.options import LabelOptions, TableOptions
+from torchcrowd.data.sheets.labels import read_labels
 from torchcrowd.data.tables import open_table, read_table, write_table
 from torchcrowd.errors import InputError
 

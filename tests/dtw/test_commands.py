@@ -18,7 +18,7 @@ from torchcrowd.data.voices import RATE, synthesise_vowel
 from torchcrowd.dtw import scan
 from torchcrowd.features.frames import frames_of_files
 from torchcrowd.features.options import FrameOptions
-from torchcrowd.jobs.corpus import FrameSource
+from torchcrowd.retrieval.corpus import FrameSource
 
 WORDS = ["=1+1", "<script>alert(1)</script>", "ŋá"]
 ITEMS = ["007", "NA", "=cmd", "u 3", "u4", "u5"]
@@ -276,6 +276,6 @@ def test_a_bad_recording_is_named_or_skipped(corpus, command, tmp_path):
 
 
 def test_search_starts_without_the_libraries_of_other_commands():
-    code = "import sys, torchcrowd.jobs.search; print(*sys.modules)"
+    code = "import sys, torchcrowd.commands.search; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
     assert not {"gpytorch", "pymoo", "sklearn", "matplotlib", "transformers", "scipy.linalg"} & set(loaded)

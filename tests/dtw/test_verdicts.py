@@ -11,8 +11,8 @@ from sklearn.linear_model import LogisticRegression
 
 from torchcrowd import dtw, search
 from torchcrowd.dtw import verdicts
-from torchcrowd.jobs.places import is_among
-from torchcrowd.jobs.verdicts import hits_to_judge
+from torchcrowd.review.places import is_among
+from torchcrowd.review.verdicts import hits_to_judge
 
 LENGTH, WIDTH, RATE = 20, 12, 100
 WORD_AT, DECOY_AT = 30, 90

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from torchcrowd.evaluation.events import match_events, score_events
+from torchcrowd.events.scoring import match_events, score_events
 
 
 def events(*rows):

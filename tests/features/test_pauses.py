@@ -15,8 +15,8 @@ from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
 from torchcrowd.features.pauses import find_stretches
 from torchcrowd.features.sets import feature_set
-from torchcrowd.pipeline.extraction import Extraction
-from torchcrowd.pipeline.grader import Familiarity
+from torchcrowd.grading.extraction import Extraction
+from torchcrowd.grading.grader import Familiarity
 
 RATE = 16000
 SETTINGS = FeatureOptions(rate=RATE, sets=["mfcc"])

@@ -18,7 +18,7 @@ from torchcrowd.features.extract import extract_features
 from torchcrowd.features.faces import FaceRun, crop_faces
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.visual import describe_faces, lbp_codes, qlzm_histograms
-from torchcrowd.pipeline.extraction import Extraction
+from torchcrowd.grading.extraction import Extraction
 
 SETS = ["lbp", "lbp_top", "qlzm"]
 PORTRAIT = np.asarray(Image.fromarray(data.astronaut()).convert("L"))

@@ -15,7 +15,7 @@ from torchcrowd.features.frames import FramePieces, frames_of_files
 from torchcrowd.features.options import FeatureOptions, FrameOptions
 from torchcrowd.features.sets import feature_set, frame_analysis
 from torchcrowd.features.settings import resolve_settings
-from torchcrowd.pipeline.extraction import Extraction
+from torchcrowd.grading.extraction import Extraction
 
 transformers = pytest.importorskip("transformers")
 

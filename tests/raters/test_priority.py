@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchcrowd import Ratings, first_items, simulate_ratings
-from torchcrowd.jobs.doubt import doubt_about
+from torchcrowd.commands.doubt import doubt_about
 from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.raters.assignment import linking_items, next_round
 from torchcrowd.raters.priority import measure_doubt

@@ -11,7 +11,7 @@ from browser import CHROMIUM, open_browser
 
 import torchcrowd
 from torchcrowd.data.audio import write_wav
-from torchcrowd.data.table import escape
+from torchcrowd.data.formats.table import escape
 from torchcrowd.data.tables import read_table, write_table
 
 pytestmark = pytest.mark.skipif(

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import torchcrowd
-from torchcrowd.jobs.config import build_config, read_request
+from torchcrowd.runs.config import build_config, read_request
 
 HERE = Path(__file__).parent
 # Commands that go on from a stored run folder, and the table of each that is kept in expected/.

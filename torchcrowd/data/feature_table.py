@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data import names
+from torchcrowd.data.formats.table import Table
 from torchcrowd.data.groups import may_name_speakers
-from torchcrowd.data.layouts import RatingColumn
 from torchcrowd.data.options import DatasetOptions, LabelOptions, TableOptions
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.spellings import FEATURE_CODES, codes_in_feature, keys_of, missing_markers, refuse_codes
-from torchcrowd.data.table import Table
+from torchcrowd.data.sheets.layouts import RatingColumn
+from torchcrowd.data.sheets.spellings import FEATURE_CODES, codes_in_feature, keys_of, missing_markers, refuse_codes
 from torchcrowd.errors import InputError, listing
 
 # The answer must never pass for a feature, even when it is a number.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchcrowd.data.files import first_line, read_bytes, read_text
+from torchcrowd.data.formats.files import first_line, read_bytes, read_text
 from torchcrowd.data.paths import FRAME_SUFFIXES, HTK_SUFFIXES
 from torchcrowd.errors import InputError
 

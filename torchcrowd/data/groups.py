@@ -10,9 +10,9 @@ import pandas as pd
 
 from torchcrowd.data import names
 from torchcrowd.data.audio import Clip
+from torchcrowd.data.formats.table import Table
 from torchcrowd.data.paths import compile_pattern, matched_part
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.table import Table
 from torchcrowd.errors import InputError, listing
 
 MOST_NAME_LENGTH = 60

@@ -15,6 +15,7 @@ from torchcrowd.data.annotations.reading import brief, find_reader, is_blank, re
 from torchcrowd.data.audio import Clip, read_clips, stream_audio
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.containers import AudioInfo, NoSoundtrackError, audio_stream, open_media, probe
+from torchcrowd.data.formats.table import NOT_A_NUMBER, Table
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.manifest_table import (
     annotator_column,
@@ -23,8 +24,7 @@ from torchcrowd.data.manifest_table import (
     table_clips,
 )
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.spans import BOX_COLUMNS as BOX_COLUMNS
-from torchcrowd.data.table import NOT_A_NUMBER, Table
+from torchcrowd.data.span_columns import BOX_COLUMNS as BOX_COLUMNS
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table
 from torchcrowd.data.video import is_video, video_seconds
 from torchcrowd.errors import InputError, listing

@@ -14,17 +14,17 @@ import pyarrow.compute as pc
 from torchcrowd.data import names, paths
 from torchcrowd.data.annotations.marks import NO_CALL
 from torchcrowd.data.audio import Clip, probe
-from torchcrowd.data.files import read_text
+from torchcrowd.data.formats.files import read_text
+from torchcrowd.data.formats.table import NOT_A_NUMBER, Table
 from torchcrowd.data.locating import find_recording, is_foreign, refuse_shared, served_names
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.spans import (
+from torchcrowd.data.span_columns import (
     names_times,
     read_boxes,
     read_channels,
     read_times,
     refuse_headerless,
 )
-from torchcrowd.data.table import NOT_A_NUMBER, Table
 from torchcrowd.errors import InputError, listing
 
 _PATH_NAMES = (*names.PATH, "audiofilepath", "audiofile", "wavpath", "wavfile", "wavfilename", "audiourl")

@@ -13,11 +13,11 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from torchcrowd.data import coding
-from torchcrowd.data.layouts import ONLY_TRAIT
 from torchcrowd.data.options import LabelOptions, Scale
 from torchcrowd.data.paths import find_ids, refuse_no_overlap
-from torchcrowd.data.responses import Responses, read_responses
+from torchcrowd.data.sheets import coding
+from torchcrowd.data.sheets.layouts import ONLY_TRAIT
+from torchcrowd.data.sheets.responses import Responses, read_responses
 from torchcrowd.errors import InputError, listing
 from torchcrowd.options import check_choice
 

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, SheetVisibleEnum
 
-from torchcrowd.data import label_studio, surveys
-from torchcrowd.data.delimited import (
+from torchcrowd.data.formats import label_studio, surveys
+from torchcrowd.data.formats.delimited import (
     SAMPLE_ROWS,
     as_columns,
     build_table,
@@ -23,16 +23,16 @@ from torchcrowd.data.delimited import (
     reach,
     read_delimited,
 )
-from torchcrowd.data.files import (
+from torchcrowd.data.formats.files import (
     COMPRESSED_SUFFIXES,
     first_line,
     plain_suffix,
     read_bytes,
     refuse_unread_format,
 )
+from torchcrowd.data.formats.records import JSON_SUFFIXES, read_records
+from torchcrowd.data.formats.table import Column, Table, escape
 from torchcrowd.data.options import TableOptions
-from torchcrowd.data.records import JSON_SUFFIXES, read_records
-from torchcrowd.data.table import Column, Table, escape
 from torchcrowd.errors import InputError, listing
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")

@@ -12,9 +12,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from torchcrowd.data.coding import class_order
 from torchcrowd.data.paths import find_ids
 from torchcrowd.data.ratings import Ratings, Scale
+from torchcrowd.data.sheets.coding import class_order
 from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction

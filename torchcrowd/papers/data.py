@@ -10,12 +10,12 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.jobs.context import Context
+from torchcrowd.grading.extraction import plan_features
+from torchcrowd.grading.leakage import REMEDY, searched_items
+from torchcrowd.grading.options import ModelOptions
+from torchcrowd.grading.preprocess import Examples
 from torchcrowd.parallel import map_tasks
-from torchcrowd.pipeline.extraction import plan_features
-from torchcrowd.pipeline.leakage import REMEDY, searched_items
-from torchcrowd.pipeline.options import ModelOptions
-from torchcrowd.pipeline.preprocess import Examples
+from torchcrowd.runs.context import Context
 
 
 def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:

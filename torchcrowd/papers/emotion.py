@@ -17,13 +17,13 @@ from torchcrowd.evolve.ensemble import ParetoEnsemble
 from torchcrowd.evolve.options import EvolutionOptions, Fusion, GeneticOptions, Optimizer
 from torchcrowd.evolve.selector import PCA_VARIANCE, GeneticSelector
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.schema import EmotionTablesConfig
+from torchcrowd.grading.preprocess import Examples, Inputs, principal_axes
 from torchcrowd.models.logistic.estimators import CrowdSoftmax
 from torchcrowd.options import subset
 from torchcrowd.papers.data import load_classes, measure_examples, run_all
-from torchcrowd.pipeline.preprocess import Examples, Inputs, principal_axes
 from torchcrowd.report.page import Section, Tabular
+from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.runs.schema import EmotionTablesConfig
 
 SELECTION = "selection"
 NETWORKS = "networks"

@@ -14,14 +14,14 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.evaluation.metrics import hand_till_auc
-from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.schema import IrisConfig
 from torchcrowd.models.gp.estimators import CrowdGP
 from torchcrowd.models.logistic.estimators import CrowdSoftmax
 from torchcrowd.papers.data import run_all
 from torchcrowd.raters.gaussian import Normal, grade_probabilities
 from torchcrowd.raters.simulate import simulate_ratings
 from torchcrowd.report.page import Section, Tabular
+from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.runs.schema import IrisConfig
 
 MUDDLED = [[0.3, 0.3, 0.4], [0.4, 0.3, 0.3], [0.3, 0.4, 0.3]]
 THESIS_MODELS: dict[str, dict[str, Any]] = {

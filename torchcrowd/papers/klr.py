@@ -15,13 +15,13 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.jobs.context import Context, Outcome
-from torchcrowd.jobs.schema import LearningCurveConfig
 from torchcrowd.models.logistic.estimators import CrowdSoftmax, KernelLogistic
 from torchcrowd.models.logistic.search import inner_folds
 from torchcrowd.options import subset
 from torchcrowd.papers.data import load_classes, measure_examples, run_all
 from torchcrowd.report.page import Picture, Section, Tabular, new_figure
+from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.runs.schema import LearningCurveConfig
 
 TEST_FOLDS = 4
 INNER_FOLDS = 5

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from torchcrowd.pipeline.importance import Explanation
+from torchcrowd.grading.importance import Explanation
 from torchcrowd.report.page import Block, Picture, Section, literal, new_figure
 
 TITLE = "Why this grade"

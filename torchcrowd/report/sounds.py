@@ -3,7 +3,7 @@
 import pandas as pd
 
 from torchcrowd.data.dataset import Dataset
-from torchcrowd.pipeline.segments import as_spans, sound_clips
+from torchcrowd.events.segments import as_spans, sound_clips
 from torchcrowd.report.page import Card, Section, Tabular
 from torchcrowd.report.spans import close_ups, event_section
 

@@ -10,8 +10,8 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.intervals import Scores
 from torchcrowd.evaluation.metrics import Reference, format_score, reliability_table
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.pipeline.baselines import CONSTANT, CONTROL, METADATA, control_is_ridge
-from torchcrowd.pipeline.validation import MODEL, MOST_REFITTED_FOLDS
+from torchcrowd.grading.baselines import CONSTANT, CONTROL, METADATA, control_is_ridge
+from torchcrowd.grading.validation import MODEL, MOST_REFITTED_FOLDS
 from torchcrowd.report.page import Block, Card, Heatmap, Picture, Section, Tabular, literal, new_figure
 
 METRIC_NAMES = {

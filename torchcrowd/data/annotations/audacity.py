@@ -12,7 +12,7 @@ from torchcrowd.data.annotations.marks import (
     UnusableError,
     by_channel,
 )
-from torchcrowd.data.files import read_text
+from torchcrowd.data.formats.files import read_text
 from torchcrowd.data.options import AudioOptions
 
 _NUMBER = r" *(-?[0-9]+(?:[.,][0-9]*)?(?:[eE][-+]?[0-9]+)?) *"

@@ -13,12 +13,12 @@ from torchcrowd.data import paths
 from torchcrowd.data.annotations import audacity, elan, praat, raven
 from torchcrowd.data.annotations.marks import Annotation, Span, UnusableError
 from torchcrowd.data.audio import AudioInfo, Clip, probe
-from torchcrowd.data.files import plain_suffix, read_bytes, read_text
+from torchcrowd.data.formats.files import plain_suffix, read_bytes, read_text
+from torchcrowd.data.formats.table import Table
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.locating import expected_place, find_recording, refuse_shared
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.spans import names_times, read_times, refuse_headerless
-from torchcrowd.data.table import Table
+from torchcrowd.data.span_columns import names_times, read_times, refuse_headerless
 from torchcrowd.data.tables import WORKBOOK_SUFFIXES, open_table
 from torchcrowd.errors import InputError, listing
 

@@ -1,0 +1,246 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import signal
+
+import torchcrowd
+from torchcrowd.data.audio import Clip, write_wav
+from torchcrowd.events import segmenter
+from torchcrowd.events.scoring import score_events
+
+RATE = 16_000
+SWEEPS = {"rise": (1000, 2500), "fall": (5000, 3000), "flat": (3500, 3550)}
+
+
+def song(seed, count=30, length=0.1, noise=0.002):
+    """Samples, and the table of their calls."""
+    rng = np.random.default_rng(seed)
+    samples, calls = rng.normal(0, noise, round((3 * count + 1) * length * RATE)), []
+    for k in range(count):
+        start, seconds = (3 * k + rng.uniform(1, 1.5)) * length, length * rng.uniform(0.8, 1.2)
+        label = list(SWEEPS)[k % 3]
+        times = np.arange(round(seconds * RATE)) / RATE
+        first, last = np.array(SWEEPS[label]) * rng.uniform(0.97, 1.03)
+        call = signal.chirp(times, first, seconds, last) * signal.windows.tukey(len(times), 0.1)
+        samples[round(start * RATE) :][: len(call)] += rng.uniform(0.1, 0.3) * call
+        calls.append(("0", start, start + seconds, label))
+    return samples, pd.DataFrame(calls, columns=["item", "start", "end", "label"])
+
+
+def saved(path, samples, calls):
+    write_wav(path, samples, RATE)
+    return calls.drop(columns="item").assign(path=path)
+
+
+def event_f(samples, calls):
+    return score_events(torchcrowd.segment([samples], rate=RATE).assign(item="0"), calls)["event_f"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Trained on boxes that are 15 ms too wide."""
+    folder = tmp_path_factory.mktemp("calls")
+    calls = pd.concat([saved(folder / f"{seed}.wav", *song(seed)) for seed in (1, 2)])
+    calls.assign(start=calls.start - 0.015, end=calls.end + 0.015).to_csv(folder / "calls.csv", index=False)
+    torchcrowd.run("train", audio=folder / "calls.csv", folds=0, model="lda", sets=["mfcc"], out=folder / "run")
+    return folder / "run"
+
+
+@pytest.mark.parametrize("length", [0.015, 0.2, 3.0])
+def test_the_time_scale_follows_the_sounds(length):
+    assert event_f(*song(0, count=9, length=length)) == 1
+
+
+def test_gain_padding_offset_and_hum_change_nothing():
+    samples, calls = song(0)
+    assert event_f(samples * 1e-3, calls) == 1
+    assert event_f(samples + 0.2 + 0.02 * np.sin(np.arange(len(samples)) * 2 * np.pi * 50 / RATE), calls) == 1
+    assert event_f(np.pad(samples, 5 * RATE), calls.assign(start=calls.start + 5, end=calls.end + 5)) == 1
+
+
+def test_the_threshold_follows_a_step_in_the_noise():
+    samples, calls = song(0, count=150, noise=0.0005)
+    samples[15 * RATE : 30 * RATE] += np.random.default_rng(1).normal(0, 0.01, 15 * RATE)
+    assert event_f(samples, calls) > 0.99
+
+
+def test_one_held_tone_between_silences_is_found():
+    tone = 0.3 * np.sin(np.arange(2 * RATE))
+    found = torchcrowd.segment([np.pad(tone, RATE // 10)], rate=RATE, time_scale=0.1)
+    np.testing.assert_allclose(found[["start", "end"]], [[0.1, 2.1]], atol=0.02)
+
+
+def test_pieces_give_what_the_whole_gives(tmp_path, monkeypatch):
+    samples, calls = song(0, count=400)
+    write_wav(tmp_path / "long.wav", samples, RATE)
+    whole = segmenter.find_sounds(Clip("", tmp_path / "long.wav"), 0.1).spans
+    monkeypatch.setattr(segmenter, "PIECE_SECONDS", 1.0)
+    np.testing.assert_allclose(segmenter.find_sounds(Clip("", tmp_path / "long.wav"), 0.1).spans, whole, atol=0.005)
+    np.testing.assert_allclose(whole, calls[["start", "end"]], atol=0.012)
+
+
+def test_a_band_leaves_out_other_sounds():
+    samples, calls = song(0)
+    found = torchcrowd.segment([samples], rate=RATE, band=(800, 2000)).assign(item="0")
+    assert score_events(found, calls[calls.label == "rise"])["recall"] == 1
+    with pytest.raises(torchcrowd.InputError, match="reaches 8000 Hz"):
+        torchcrowd.segment([samples], rate=RATE, band=(9000, 12000))
+
+
+def test_segments_are_clustered_scored_exported_and_train_a_model(tmp_path):
+    calls = saved(tmp_path / "song.wav", *song(0))
+    calls.to_csv(tmp_path / "marks.csv", index=False)
+    out = tmp_path / "out"
+    flags = {"gold": tmp_path / "marks.csv", "export": ["raven"], "clusters": 3}
+    torchcrowd.run("segment", audio=tmp_path / "song.wav", out=out, **flags)
+    segments = pd.read_csv(out / "segments.csv")
+    assert list(segments) == ["item", "path", "start", "end", "label", "group", "cluster"]
+    assert len(set(zip(segments.label, calls.label, strict=True))) == segments.label.nunique() == 3
+    assert json.loads((out / "metrics.json").read_text())["event_f"] == 1
+    boxes = pd.read_csv(next(out.glob("annotations/raven/*")), sep="\t")[calls.label == "flat"]
+    assert boxes["Low Freq (Hz)"].between(2000, 3500).all()
+    assert boxes["High Freq (Hz)"].between(3500, 5000).all()
+    torchcrowd.run("train", audio=out / "segments.csv", model="lda", sets=["mfcc"], out=tmp_path / "model")
+    predictions = torchcrowd.load(tmp_path / "model").predict(out / "segments.csv")
+    pd.testing.assert_frame_equal(predictions[["item", "path", "start", "end", "label"]], segments.iloc[:, :5])
+
+
+def test_noise_alone_gives_empty_tables(tmp_path, model):
+    write_wav(tmp_path / "noise.wav", np.random.default_rng(0).normal(0, 0.01, 5 * RATE), RATE)
+    with pytest.warns(UserWarning, match="Nothing stands out"):
+        torchcrowd.run("segment", audio=tmp_path / "noise.wav", export=["raven"], out=tmp_path / "a")
+    torchcrowd.run("predict", run=model, audio=tmp_path / "noise.wav", detect=True, out=tmp_path / "b")
+    assert pd.read_csv(tmp_path / "a/segments.csv").empty
+    assert pd.read_csv(tmp_path / "b/events.csv").empty
+    assert pd.read_csv(tmp_path / "b/recordings.csv").sounds.tolist() == [0]
+
+
+def test_detection_labels_calls_as_they_were_drawn_and_rejects_a_stranger(tmp_path, model):
+    samples, calls = song(3)
+    buzz = 0.2 * signal.square(np.arange(1600) * 2 * np.pi * 200 / RATE)
+    samples = np.r_[samples, buzz, samples[:1000]]
+    saved(tmp_path / "new.wav", samples, calls).to_csv(tmp_path / "marks.csv", index=False)
+    flags = {"gold": tmp_path / "marks.csv", "export": ["textgrid"], "out": tmp_path / "out"}
+    torchcrowd.run("predict", run=model, audio=tmp_path / "new.wav", detect=True, **flags)
+    events = pd.read_csv(tmp_path / "out/events.csv")
+    assert list(events)[:5] == ["item", "start", "end", "label", "confidence"]
+    assert events.label.tolist() == calls.label.tolist()
+    np.testing.assert_allclose(events.start, calls.start - 0.015, atol=0.005)
+    assert len(pd.read_csv(tmp_path / "out/rejected.csv")) == 1
+    assert json.loads((tmp_path / "out/metrics.json").read_text())["labelled_event_f"] == 1
+    assert pd.read_csv(tmp_path / "out/recordings.csv").n_rise.tolist() == [10]
+    assert len(torchcrowd.load(model).detect([samples], rate=RATE, reject=False)) == 31
+
+
+def test_a_stored_grader_gives_a_row_per_vowel_and_a_summary(tmp_path):
+    stored = Path(__file__).parents[1] / "stored" / "v1"
+    rate = 16_000
+    vowels = [torchcrowd.data.audio.read_audio(Clip("", stored / f"audio/{n}.wav"), rate) for n in ("clear", "hoarse")]
+    session = np.concatenate([np.pad(vowel, rate) for vowel in vowels])
+    write_wav(tmp_path / "visit.wav", session + np.random.default_rng(0).normal(0, 1e-4, len(session)), rate)
+    flags = {"detect": True, "reject": False, "out": tmp_path / "out"}
+    torchcrowd.run("predict", run=stored / "models/voices", audio=tmp_path / "visit.wav", **flags)
+    events, summary = (pd.read_csv(tmp_path / "out" / name) for name in ("events.csv", "recordings.csv"))
+    assert len(events) == 2
+    assert events.expected[0] < events.expected[1]
+    assert summary.expected.tolist() == pytest.approx([events.expected.mean()])
+
+
+def test_annotations_score_a_copy_of_their_recording_but_not_a_namesake(tmp_path):
+    for folder in ("copy", "other"):
+        (tmp_path / folder).mkdir()
+    saved(tmp_path / "song.wav", *song(0)).to_csv(tmp_path / "marks.csv", index=False)
+    saved(tmp_path / "copy/song.wav", *song(0))
+    saved(tmp_path / "other/song.wav", *song(1, count=9))
+    torchcrowd.run("segment", audio=tmp_path / "copy", gold=tmp_path / "marks.csv", out=tmp_path / "out")
+    assert json.loads((tmp_path / "out/metrics.json").read_text())["event_f"] == 1
+    with pytest.raises(torchcrowd.InputError, match="no span lies in a recording"):
+        torchcrowd.run("segment", audio=tmp_path / "other", gold=tmp_path / "marks.csv", out=tmp_path / "none")
+
+
+def scores_of(command, folder, gold, **flags):
+    """Precision and recall."""
+    if isinstance(gold, pd.DataFrame):
+        gold.to_csv(folder / "gold.csv", index=False)
+        gold = "gold.csv"
+    out = folder / f"out{len(list(folder.glob('out*')))}"
+    torchcrowd.run(command, audio=folder / "audio", gold=folder / gold, out=out, **flags)
+    metrics = json.loads((out / "metrics.json").read_text())
+    return metrics["precision"], metrics["recall"]
+
+
+@pytest.fixture
+def marks(tmp_path):
+    """Of the 6 calls in a.wav. There are 3 more in b.wav, and 9 in c.wav."""
+    (tmp_path / "audio").mkdir()
+    counts = {"a": 6, "b": 3, "c": 9}
+    return [saved(tmp_path / f"audio/{name}.wav", *song(count, count)) for name, count in counts.items()][0]  # noqa: RUF015
+
+
+def test_a_recording_that_was_found_empty_counts_and_one_that_was_not_checked_does_not(tmp_path, marks):
+    empty = pd.DataFrame({"path": ["audio/b.wav"]})
+    assert scores_of("segment", tmp_path, marks) == (1, 1)
+    assert scores_of("segment", tmp_path, pd.concat([marks, empty])) == (6 / 9, 1)
+    assert scores_of("segment", tmp_path, pd.concat([marks, empty]).drop(columns="label")) == (6 / 9, 1)
+    assert scores_of("segment", tmp_path, empty.reindex(columns=marks.columns)) == (0, None)
+    marks.drop(columns="path").to_csv(tmp_path / "a.txt", sep="\t", header=False, index=False)
+    (tmp_path / "b.txt").touch()
+    assert scores_of("segment", tmp_path, "*.txt") == (6 / 9, 1)
+    for whole_files in (empty, pd.concat([marks, empty.assign(label="rise")])):
+        with pytest.raises(torchcrowd.InputError, match="no start or end"):
+            scores_of("segment", tmp_path, whole_files)
+
+
+def test_marks_in_another_unit_are_refused(tmp_path, marks):
+    with pytest.raises(torchcrowd.InputError, match="after their recording's end"):
+        scores_of("segment", tmp_path, marks.assign(start=marks.start * 1000, end=marks.end * 1000))
+
+
+def test_each_annotator_is_scored_against_on_the_recordings_they_checked(tmp_path, marks):
+    later = marks.assign(start=marks.start + 0.005, end=marks.end + 0.005)
+    both = pd.concat([marks.assign(annotator="ann"), later[:4].assign(annotator="bob")])
+    assert scores_of("segment", tmp_path, both) == ((6 + 4) / (6 + 6), 1)
+    empty = pd.DataFrame({"path": ["audio/b.wav"], "annotator": "bob"})
+    assert scores_of("segment", tmp_path, pd.concat([both, empty])) == (10 / 15, 1)
+    unnamed = both.rename(columns={"annotator": "who"})
+    with pytest.raises(torchcrowd.InputError, match="4 sounds are marked twice"):
+        scores_of("segment", tmp_path, unnamed)
+    assert scores_of("segment", tmp_path, unnamed, rename={"who": "annotator"}) == (10 / 12, 1)
+    for name, own in (("ann", marks), ("bob", later)):
+        own.drop(columns="path").to_csv(tmp_path / f"a.{name}.txt", sep="\t", header=False, index=False)
+    with pytest.raises(torchcrowd.InputError, match="one annotator's files"):
+        scores_of("segment", tmp_path, "*.txt")
+
+
+def test_a_background_class_is_no_false_alarm_but_another_unmarked_class_is(tmp_path, marks, model):
+    calls = pd.read_csv(model.parent / "calls.csv").replace({"flat": "Noise"})
+    calls.to_csv(tmp_path / "calls.csv", index=False)
+    torchcrowd.run("train", audio=tmp_path / "calls.csv", folds=0, model="lda", sets=["mfcc"], out=tmp_path / "run")
+    targets, flags = marks[marks.label != "flat"], {"detect": True, "reject": False}
+    assert scores_of("predict", tmp_path, targets, run=tmp_path / "run", **flags) == (1, 1)
+    with pytest.warns(UserWarning, match="marks no flat.*--background"):
+        assert scores_of("predict", tmp_path, targets, run=model, **flags) == (4 / 6, 1)
+    assert scores_of("predict", tmp_path, marks[:4], run=model, background=["flat"], **flags) == (3 / 4, 1)
+
+
+def test_a_grader_of_vowels_rejects_a_sweep_and_keeps_a_long_vowel(tmp_path):
+    rng = np.random.default_rng(0)
+
+    def vowel(breath, seconds=0.6):
+        times = np.arange(round(seconds * RATE)) / RATE
+        return 0.1 * signal.sawtooth(2 * np.pi * rng.uniform(100, 200) * times) + rng.normal(0, breath, len(times))
+
+    grades = np.arange(36) % 3
+    for k, grade in enumerate(grades):
+        write_wav(tmp_path / f"{k}.wav", vowel(0.003 * 3**grade), RATE)
+    pd.DataFrame({"path": [f"{k}.wav" for k in range(36)], "label": grades}).to_csv(tmp_path / "m.csv", index=False)
+    flags = {"scale": "ordinal", "model": "lda", "sets": ["mfcc"], "folds": 0}
+    torchcrowd.run("train", audio=tmp_path / "m.csv", out=tmp_path / "run", **flags)
+    sweep = 0.1 * signal.chirp(np.arange(RATE) / RATE, 300, 1, 4000)
+    visit = np.concatenate([np.pad(sound, RATE) for sound in (vowel(0.003), sweep, vowel(0.027, seconds=4))])
+    events = torchcrowd.load(tmp_path / "run").detect([visit + rng.normal(0, 1e-4, len(visit))], rate=RATE)
+    assert events.label.tolist() == [0, 2]
+    np.testing.assert_allclose(events.end - events.start, [0.6, 4], atol=0.15)

@@ -1,0 +1,1 @@
+"""A thin module for each command: read, call, write."""

@@ -1,0 +1,52 @@
+"""`demo`: a `train` run on synthetic voices and simulated raters."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.commands import train
+from torchcrowd.data.audio import write_wav
+from torchcrowd.data.tables import write_table
+from torchcrowd.data.voices import RATE, graded_vowel
+from torchcrowd.raters.simulate import simulate_ratings
+from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.runs.schema import DemoConfig, TrainConfig
+
+GRADES = [0, 1, 2, 3]
+RATERS = pd.DataFrame(
+    {"noise": [0.25, 0.45, 0.3, 0.3, 1.2], "bias": [0.0, 0.0, 0.6, -0.6, 0.0]},
+    index=["careful", "average", "strict", "mild", "erratic"],
+)
+
+
+def run(config: DemoConfig, context: Context) -> Outcome:
+    context.warn("This demo's voices are synthetic and its raters simulated. Its scores say nothing about real voices.")
+    data = context.folder / "data"
+    write_study(data, config.voices, config.seed)
+    training = TrainConfig(
+        audio=data / "audio",
+        labels=data / "ratings.csv",
+        gold=data / "gold.csv",
+        scale="ordinal",
+        sets=["mfcc", "voice"],
+        model="gp",
+        seed=config.seed,
+    )
+    at_home = replace(context, say=lambda note: context.say(note.replace(str(data), "data")))
+    return replace(train.run(training, at_home), title="Demo: a grader for synthetic voices")
+
+
+def write_study(folder: Path, voices: int, seed: int) -> None:
+    """`audio/`, `ratings.csv`, and the true grades in `gold.csv`."""
+    rng = np.random.default_rng(seed)
+    severity = pd.Series(rng.uniform(-0.4, 3.4, voices), [f"voice{number:03d}" for number in range(voices)])
+    (folder / "audio").mkdir(parents=True)
+    for item, level in severity.items():
+        write_wav(folder / "audio" / f"{item}.wav", graded_vowel(rng, level), RATE)
+    ratings = simulate_ratings(
+        severity, noise=RATERS.noise, bias=RATERS.bias, classes=GRADES, missing=0.1, retest=0.25, seed=seed
+    )
+    write_table(replace(ratings, annotators=RATERS.index).to_frame(), folder / "ratings.csv")
+    write_table(severity.round().astype(int).rename_axis("item").reset_index(name="label"), folder / "gold.csv")

@@ -1,0 +1,1 @@
+"""Files of any format as a table of text."""

@@ -1,0 +1,163 @@
+"""Label Studio's exports as a plain table: a row per annotation or, where spans are marked, per span.
+
+Its CSV and JSON-MIN exports hold JSON in their cells. Its full JSON is first brought to that same form.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torchcrowd.data import names
+from torchcrowd.data.formats.table import Column, Table
+from torchcrowd.data.locating import UPLOAD, served_path
+from torchcrowd.data.paths import RECORDING_SUFFIXES, is_local
+
+_ANSWER_KEYS = ("labels", "choices", "rating", "number", "taxonomy", "text")
+_SPAN_KEYS = ["start", "end", "channel"]
+
+
+def are_tasks(records: list[dict[str, Any]]) -> bool:
+    return bool(records) and all(
+        isinstance(task.get("data"), dict) and isinstance(task.get("annotations"), list) for task in records
+    )
+
+
+def is_export(headings: Sequence[str]) -> bool:
+    return {"id", "annotator"} <= set(map(names.name_key, headings))
+
+
+def annotation_records(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A record per annotation that was submitted. A model's predictions and drafts are nobody's ratings."""
+    records = []
+    for number, task in enumerate(tasks, 1):
+        # A label that was imported with the task is not the annotator's.
+        data = {f"data.{key}" if names.name_key(key) in names.ANSWER else key: v for key, v in task["data"].items()}
+        for annotation in _objects(task["annotations"]):
+            if annotation.get("was_cancelled"):
+                continue
+            author = annotation.get("completed_by")
+            author = author.get("email") or author.get("id") if isinstance(author, dict) else author
+            answers: dict[str, list[Any]] = {}
+            for result in _objects(annotation.get("result")):
+                if "from_name" in result:
+                    answers.setdefault(str(result["from_name"]), []).append(result.get("value"))
+            ids = {"id": task.get("id", str(number)), "annotator": author, "annotation_id": annotation.get("id")}
+            records.append(data | ids | answers)
+    return records
+
+
+def unpacked(table: Table) -> Table:
+    """With plain answers in its cells, and `item` and `path` from the recording. Any other table is left as it is."""
+    if not is_export(table.columns) or len(set(table.columns)) < len(table.columns):
+        return table
+    packed = [column for column in table.columns if _holds_json(table.cells[column])]
+    if not packed and table.find(["annotation_id"]) is None:
+        return table
+    frame = pd.DataFrame({column: table.text(column) for column in table.columns})
+    spans: dict[tuple[Any, ...], dict[str, str]] = {}
+    for column in packed:
+        frame[column] = [_unpack(cell, row, column, spans) for row, cell in enumerate(frame[column])]
+    notes = []
+    media = next((column for column in frame if _names_recordings(frame[column])), None)
+    if spans:
+        notes.append(f"{table}: a row per marked span.")
+        frame = _span_rows(frame, spans, getattr(table.options, "label_column", None))
+    if media is not None:
+        frame = _with_recordings(frame, media, table, numbered=bool(spans))
+        notes.append(f"{table}: the recordings, and so the items, are named by the column {media}.")
+    cells = pa.Table.from_pandas(frame.astype("str"), preserve_index=False)
+    return replace(table, cells=cells, rows=table.rows[frame.index], notes=(*table.notes, *notes))
+
+
+def _holds_json(cells: Column) -> bool:
+    texts = pc.utf8_ltrim_whitespace(cells.cast(pa.string()))
+    return any(pc.any(pc.starts_with(texts, opening)).as_py() for opening in ("[{", '{"'))
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [entry for entry in (value if isinstance(value, list) else [value]) if isinstance(entry, dict)]
+
+
+def _unpack(cell: str, row: int, column: str, spans: dict[tuple[Any, ...], dict[str, str]]) -> str:
+    """The cell's answer about the whole recording. Its answers about spans are added to `spans`."""
+    try:
+        values = _objects(json.loads(cell, parse_float=str, parse_int=str))
+    except (ValueError, RecursionError):
+        return cell
+    answers = []
+    for value in values:
+        key = next((key for ending in _ANSWER_KEYS for key in value if key.endswith(ending)), None)
+        answer = "" if key is None else _spell(value[key])
+        if "start" in value and "end" in value:
+            span = spans.setdefault((row, *(str(value.get(name) or 0) for name in _SPAN_KEYS)), {})
+            span[column] = ";".join(filter(None, [span.get(column), answer]))
+        elif key is None:
+            return cell
+        else:
+            answers.append(answer)
+    return ";".join(answers) if values else cell
+
+
+def _spell(answer: Any) -> str:
+    """A taxonomy's answer is a list of paths through it."""
+    if not isinstance(answer, list):
+        return "" if answer is None else str(answer)
+    return ";".join("/".join(map(str, entry)) if isinstance(entry, list) else str(entry) for entry in answer)
+
+
+def _span_rows(frame: pd.DataFrame, spans: dict[tuple[Any, ...], dict[str, str]], chosen: str | None) -> pd.DataFrame:
+    """Indexed by the annotation's row. A sole question about spans is their `label`.
+
+    An annotation that marks nothing gets a row of blanks: its recording was checked.
+    """
+    marked = {key[0] for key in spans}
+    spans = spans | {(row, "", "", "0"): {} for row in range(len(frame)) if row not in marked}
+    keys = sorted(spans, key=lambda key: key[0])
+    rows = [key[0] for key in keys]
+    times = pd.DataFrame([key[1:] for key in keys], rows, _SPAN_KEYS)
+    answers = pd.DataFrame([spans[key] for key in keys], rows).fillna("")
+    others = frame.drop(columns=[*answers, *_SPAN_KEYS], errors="ignore").iloc[rows]
+    if answers.shape[1] == 1 and chosen not in answers:
+        others = others.rename(columns={"label": "recording_label"})
+        answers.columns = ["label"]
+    # Channels count from 0, and 0 is also written for a recording that is shown as a mix.
+    channel = pd.to_numeric(times.pop("channel"), errors="coerce").fillna(0).astype(int)
+    if channel.any():
+        # Beside other channels, 0 may be either: the manifest's reader stops at it, and asks.
+        times["channel_from_0" if channel[times.start != ""].all() else "channel"] = channel
+    return pd.concat([others, times, answers], axis=1)
+
+
+def _names_recordings(cells: pd.Series) -> bool:
+    return all(served_path(cell).lower().endswith(RECORDING_SUFFIXES) for cell in cells.unique())
+
+
+def _recording_name(address: str) -> str:
+    """As the file was called before it was served."""
+    path = served_path(address)
+    if upload := UPLOAD.search(path):
+        return upload[2]
+    return path if path == address and is_local(path) else PurePosixPath(path).name
+
+
+def _with_recordings(frame: pd.DataFrame, media: str, table: Table, *, numbered: bool) -> pd.DataFrame:
+    """`path` takes the place of the column `media`. Spans are `name#1`, `name#2`; equal ones are one item."""
+    addresses = frame[media].unique()
+    recordings = pd.Series(map(_recording_name, addresses), addresses)
+    # Two recordings of one name must not become one item.
+    written = pd.Series(map(served_path, addresses), addresses)
+    recordings = recordings.mask(written.groupby(recordings).transform("nunique") > 1, written)
+    item = frame[media].map(recordings).str.replace(r"\.\w+$", "", regex=True)
+    if numbered:
+        places = frame.filter(regex="^(start|end|channel.*)$").assign(item=item)
+        span = places.groupby(list(places), sort=False).ngroup()
+        item = item + "#" + span.groupby(item.to_numpy()).rank(method="dense").astype(int).astype(str)
+    elif (own := table.find(["item"])) is not None:
+        item = frame[own]
+    return frame.assign(item=item, path=frame[media]).drop(columns=list({media} - {"item", "path"}))

@@ -1,0 +1,1 @@
+"""Sheets of ratings in any layout, and what their cells mean."""

@@ -1,0 +1,1 @@
+"""Finding, grouping, labelling and scoring the sounds in whole recordings."""

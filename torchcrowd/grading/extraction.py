@@ -1,0 +1,251 @@
+"""How a data set becomes a feature table, fixed at training so that new recordings are measured the same way."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+from pydantic import TypeAdapter
+
+from torchcrowd.data.dataset import Dataset
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.errors import InputError, listing
+from torchcrowd.features.options import AUDIO_SETS, EXTENT, TIMING, FeatureOptions
+from torchcrowd.grading.options import ModelOptions
+from torchcrowd.grading.preprocess import PART, Combination, normalise_groups
+from torchcrowd.parallel import Progress, no_progress
+
+if TYPE_CHECKING:
+    from torchcrowd.features.formulas.formula_set import FormulaSet
+
+FORMULAS, TABLE = "formulas", "table"
+LAYER_RANGES = 3
+ENCODER_GAIN = "is usually more accurate: on acted emotions it makes a third fewer errors"
+
+# When no set is named, a named model takes the first, and `auto` compares them all.
+DEFAULT_COMBINATIONS: list[Combination] = [
+    ("mfcc", "voice"),
+    ("mfcc",),
+    ("voice",),
+    ("emobase",),
+    ("mfcc", "voice", "emobase"),
+    (TIMING,),  # it only ever joins another
+]
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """`settings` is None if no feature set is measured. `given` names the columns taken from the user's table.
+
+    `remarks` tell which training recordings narrowed the band, and what an encoder would gain; they are not stored.
+    """
+
+    settings: FeatureOptions | None
+    formulas: FormulaSet | None
+    given: list[str]
+    clip_seconds: float | None = None
+    normalise_groups: bool = False
+    remarks: tuple[str, ...] = ()
+
+    @property
+    def sets(self) -> list[str]:
+        return list(self.settings.sets or []) if self.settings else []
+
+    @property
+    def needs_audio(self) -> bool:
+        return bool(self.sets or self.formulas)
+
+    @property
+    def has_audio_sets(self) -> bool:
+        return bool(set(self.sets) & set(AUDIO_SETS))
+
+    @property
+    def band(self) -> tuple[float, float] | None:
+        """The frequencies that the model hears."""
+        if self.settings and self.settings.band:
+            return self.settings.band
+        rate = self.formulas.rate if self.formulas else self.settings and self.settings.rate
+        return (0.0, rate / 2) if rate else None
+
+    @property
+    def hears_only_sound(self) -> bool:
+        return not self.given and bool(self.has_audio_sets or self.formulas)
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.settings and self.has_audio_sets:
+            from torchcrowd.features.settings import describe_settings
+
+            notes += [describe_settings(self.settings), *self.remarks]
+        if self.normalise_groups:
+            notes.append("Features are normalised within each group, so each new speaker needs several varied clips.")
+        return notes
+
+    def columns_by_set(self, table: pd.DataFrame) -> dict[str, list[str]]:
+        measured = table.columns.difference(self.given, sort=False)
+        sets = {name: [column for column in measured if column.startswith(f"{name}.")] for name in self.sets}
+        sets |= {FORMULAS: self.formulas.names if self.formulas else [], TABLE: self.given}
+        if self.settings and "encoder" in sets and isinstance(self.settings.layer, list):
+            sets |= _layer_ranges(sets["encoder"], self.settings.layer)
+        return {name: columns for name, columns in sets.items() if columns}
+
+    def only(self, columns: list[str]) -> Self:
+        """Without the sets and the table's columns that a model does not use."""
+        used = set(columns)
+        prefixes = {column.partition(".")[0] for column in used - set(self.given)}
+        sets = [name for name in self.sets if name in prefixes]
+        settings = replace(self.settings, sets=sets) if self.settings and sets else None
+        return replace(self, settings=settings, given=[column for column in self.given if column in used])
+
+    def reading(self, options: DatasetOptions, has_frame: bool) -> DatasetOptions:
+        """`options` for new items, checked against what the model needs."""
+        if options.audio is None and self.needs_audio:
+            raise InputError(f"The model measures recordings ({listing(self.sets or [FORMULAS])}). Pass --audio.")
+        if options.features is None and not has_frame and self.given:
+            raise InputError(f"The model needs a table with the columns {listing(self.given, 5)}. Pass --features.")
+        inherited = self.clip_seconds if options.audio else None
+        return replace(options, clip_seconds=options.clip_seconds or inherited)
+
+    def measure(
+        self,
+        dataset: Dataset,
+        *,
+        device: str,
+        executor: Executor | None = None,
+        progress: Progress = no_progress,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> pd.DataFrame:
+        """Items x features, with NaN for undefined values."""
+        table = pd.DataFrame(index=dataset.items) if dataset.features is None else dataset.features[self.given]
+        if self.needs_audio:
+            # Imported here, since a model on a table alone has no use for torchaudio and numba.
+            from torchcrowd.features.extract import assemble_features
+            from torchcrowd.features.settings import bandwidth_warnings
+
+            settings = self.settings
+            if settings and self.has_audio_sets:
+                for warning in bandwidth_warnings(settings, dataset.clips or [], dataset.infos or []):
+                    warn(warning)
+                # While the audio is decoded anyway; `extent` then finds it in the cache.
+                settings = replace(settings, sets=[*self.sets, EXTENT])
+            chosen = replace(dataset, features=table if self.given else None)
+            table = assemble_features(
+                chosen, settings, self.formulas, device=device, executor=executor, progress=progress, warn=warn
+            )
+            table = table.drop(columns=table.filter(regex=rf"^{EXTENT}\.").columns.difference(self.given))
+        table = table.astype(np.float64).replace([np.inf, -np.inf], np.nan)
+        return normalise_groups(table, dataset.groups) if self.normalise_groups else table
+
+    def extent(self, dataset: Dataset, *, device: str) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """[items] seconds and [items, bands] levels in dB of what the model hears; None where it hears no such thing.
+
+        If pauses are left out, a clip is as long as its longest stretch of sound.
+        """
+        if self.settings and self.has_audio_sets:
+            settings = replace(self.settings, sets=[EXTENT])
+        elif self.formulas:
+            settings = FeatureOptions(rate=self.formulas.rate, sets=[EXTENT], keep_pauses=True)
+        else:
+            return clip_seconds(dataset), None
+        from torchcrowd.features.extract import extract_features
+
+        values = extract_features(dataset.clips or [], settings, device=device).to_numpy()
+        whole_clip = settings.keep_pauses or bool(self.formulas)
+        seconds = clip_seconds(dataset) if whole_clip else values[:, 0]
+        return seconds, values[:, 1:]
+
+    def export_state(self) -> dict[str, Any]:
+        stored = {name: value for name, value in vars(self).items() if name != "remarks"}
+        return stored | {
+            "settings": self.settings and asdict(self.settings),
+            "formulas": self.formulas.to_dict() if self.formulas else None,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        settings = formulas = None
+        if state["settings"] is not None:
+            as_first_released = {
+                "keep_pauses": True,
+                "pad_whisper": True,
+                "recover_faces": False,
+            }  # it had no such keys
+            stored = as_first_released | state["settings"]
+            settings = TypeAdapter(FeatureOptions).validate_python(stored)
+        if state["formulas"] is not None:
+            from torchcrowd.features.formulas.formula_set import FormulaSet
+
+            formulas = FormulaSet.from_dict(state["formulas"])
+        return replace(cls(**state), settings=settings, formulas=formulas)
+
+
+def clip_seconds(dataset: Dataset) -> np.ndarray | None:
+    """[items]: each clip's duration."""
+    if dataset.clips is None or dataset.infos is None:
+        return None
+    return np.array([clip.seconds(info) for clip, info in zip(dataset.clips, dataset.infos, strict=True)])
+
+
+def plan_features(
+    dataset: Dataset, features: FeatureOptions, formula_file: Path | None, model: ModelOptions
+) -> tuple[Extraction, list[Combination]]:
+    """The formulas and the user's own table are part of every combination."""
+    given = [] if dataset.features is None else list(dataset.features.columns)
+    if dataset.clips is None or dataset.infos is None:
+        if formula_file is not None or replace(features, sets=features.sets or None) != FeatureOptions():
+            raise InputError(
+                "Feature sets, their settings and formulas apply to recordings. Pass --audio, or drop them."
+            )
+        return Extraction(None, None, given), [(TABLE,)]
+
+    # Imported here, since a model on a table alone has no use for torchaudio and numba.
+    from torchcrowd.features.formulas.formula_set import FormulaSet
+    from torchcrowd.features.settings import encoder_advice, narrowing_notes, resolve_settings
+
+    formulas = None if formula_file is None else FormulaSet.read(formula_file)
+    combinations = _measured_combinations(features, model, has_formulas=formulas is not None)
+    sets = list(dict.fromkeys(name for combination in combinations for name in combination))
+    if not (sets or formulas or given):
+        raise InputError("--sets is empty, so there are no features. Name a set, or pass --formulas or --features.")
+    options = replace(features, sets=sets)
+    settings = resolve_settings(options, dataset.clips, dataset.infos) if sets else None
+    remarks = narrowing_notes(options, settings, dataset.clips, dataset.infos) if settings else []
+    if settings and features.sets is None:
+        remarks += encoder_advice(ENCODER_GAIN, settings, dataset.clips, dataset.infos)
+    always = (FORMULAS,) * (formulas is not None) + (TABLE,) * bool(given)
+    extraction = Extraction(settings, formulas, given, remarks=tuple(remarks))
+    joins_another = (TIMING,) if len(combinations) > 1 else None
+    return extraction, [sets if sets == joins_another else sets + always for sets in combinations]
+
+
+def _layer_ranges(columns: list[str], layers: list[int]) -> dict[str, list[str]]:
+    """The columns of the lower, middle and upper layers, as parts of the encoder set. Neighbours share a layer."""
+    ends = np.linspace(0, len(layers) - 1, LAYER_RANGES + 1).round().astype(int)
+    parts = {}
+    for first, last in pairwise(ends):
+        within = layers[first : last + 1]
+        prefixes = tuple(f"encoder.layer{layer}." for layer in within)
+        if len(within) < len(layers):
+            name = f"layer {within[0]}" if first == last else f"layers {within[0]} to {within[-1]}"
+            parts[f"encoder{PART}{name}"] = [column for column in columns if column.startswith(prefixes)]
+    return parts
+
+
+def _measured_combinations(features: FeatureOptions, model: ModelOptions, *, has_formulas: bool) -> list[Combination]:
+    if features.sets is not None:
+        return [tuple(features.sets)]
+    compares = model.model == "auto" and model.select is None
+    if features.encoder is not None:
+        if compares and not has_formulas:
+            return [*DEFAULT_COMBINATIONS, ("encoder",), ("voice", "encoder")]
+        return [("encoder",)]
+    if has_formulas:
+        return [()]
+    return DEFAULT_COMBINATIONS if compares else DEFAULT_COMBINATIONS[:1]

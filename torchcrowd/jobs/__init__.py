@@ -1,1 +1,0 @@
-"""One module per command: read, compute, write the run folder."""

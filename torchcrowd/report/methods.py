@@ -1,0 +1,435 @@
+"""A run's methods paragraph, from its config and from what it recorded in metrics.json."""
+
+import platform
+import re
+from collections.abc import Callable, Iterable, Iterator
+from importlib.metadata import version
+from typing import Any
+
+from torchcrowd import __version__
+from torchcrowd.data.sheets.layouts import ONLY_TRAIT
+from torchcrowd.features.options import TIMING
+from torchcrowd.grading.options import GP_SEARCH_POINTS
+from torchcrowd.report.references import references_of
+from torchcrowd.runs.schema import TrainConfig
+
+Metrics = dict[str, Any]
+Sentences = Iterator[str]
+
+FEATURE_SETS = {
+    "mfcc": "mel-frequency cepstral coefficients (Davis and Mermelstein, 1980) with energy and deltas",
+    "voice": "measures of pitch, jitter, shimmer, harmonicity (after Boersma, 1993) and spectral shape",
+    "emobase": "a reimplementation of openSMILE's emobase set (Eyben et al., 2010)",
+    "timing": "the log duration of the loud sound, and the log count of the stretches that pauses break it into",
+    "subband": "spectral centroid, bandwidth and critical-band energies",
+    "lbp": "local binary patterns of the face",
+    "lbp_top": "local binary patterns of the face on three orthogonal planes",
+    "qlzm": "quantised local Zernike moments of the face",
+    "formulas": "evolved acoustic formulas",
+    "table": "measurements made elsewhere",
+}
+# Each as it learns from plain labels, and from raters.
+MODELS = {
+    "gp": ("Gaussian process regression", "a multi-annotator Gaussian process (after Groot et al., 2011)"),
+    "multitask gp": ("a multi-task Gaussian process", "a multi-task Gaussian process (after Groot et al., 2011)"),
+    "softmax": ("logistic regression", "logistic regression fitted with a rater model by EM (Raykar et al., 2010)"),
+    "klr": ("kernel logistic regression", "kernel logistic regression with a rater model (after Raykar et al., 2010)"),
+    "lda": ("shrunk linear discriminant analysis", "shrunk linear discriminant analysis of the raters' consensus"),
+    "majority": ("logistic regression", "logistic regression on the raters' plain vote"),
+    "ensemble": ("an evolved ensemble of neural networks (after Ivanov et al., 2015)",) * 2,
+}
+RATER_MODELS = {
+    "majority": "the plain vote or mean",
+    "shrunk": "EM, with a confusion matrix for each rater (Dawid and Skene, 1979) that is shrunk toward the crowd's",
+    "dawid_skene": "EM, with a confusion matrix for each rater (Dawid and Skene, 1979)",
+    "one_coin": "EM, with one accuracy for each rater",
+    "ordinal": "EM, with cut points, noise and a rate of lapses for each rater",
+    "gaussian": "EM, with a slope, a bias and a Gaussian noise variance for each rater",
+    "glad": "EM, with an ability for each rater and an ease for each item (after Whitehill et al., 2009)",
+    "mace": "EM, with a competence and habits of guessing for each rater (after Hovy et al., 2013)",
+}
+BASELINES = {
+    "control": "a linear model that learns from the plain vote or mean",
+    "circumstances": "a model of metadata alone (duration, sample rate, folder)",
+    "constant": "a constant",
+}
+AGREEMENT = {
+    "krippendorff_alpha": "Krippendorff's alpha (Hayes and Krippendorff, 2007)",
+    "fleiss_kappa": "Fleiss' kappa (Fleiss, 1971)",
+    "icc1": "intraclass correlations (Shrout and Fleiss, 1979)",
+}
+OPTIMIZERS = {
+    "nsga2": "NSGA-II (Deb et al., 2002)",
+    "spea": "SPEA (Zitzler and Thiele, 1999)",
+    "vega": "VEGA (Schaffer, 1985)",
+    "coevolution": "competing islands of genetic algorithms",
+    "selfcomoga": "a reconstruction of SelfCOMOGA (Ivanov et al., 2015)",
+}
+DISCOVERY = {
+    "local": "local alignments grown from short matching windows",
+    "two_threshold": "paths that start under one threshold of frame distance and continue under another",
+    "segmental": "segmental dynamic time warping (Park and Glass, 2005)",
+    "locally_normalised": "locally normalised dynamic time warping (Muscariello et al., 2009)",
+}
+# A library is named if the paragraph has these words: its name, its distribution, and any citation.
+LIBRARIES = {
+    "Gaussian process": ("GPyTorch", "gpytorch", " (Gardner et al., 2018)"),
+    "genetic search": ("pymoo", "pymoo", " (Blank and Deb, 2020)"),
+    "encoder ": ("Transformers", "transformers", ""),
+}
+ANALYSIS = "Analysis rate"  # how `features.settings.describe_settings` begins
+IMPORTANCE = (
+    "A measure's importance is the R² lost on held-out items, against the {target} of each item's labels, when its "
+    "values are taken from other items (after Breiman, 2001); correlated or related columns are exchanged together."
+)
+
+
+def describe_run(command: str, config: Any, metrics: Metrics) -> list[str]:
+    """The paragraph and then its references; nothing for a command that analyses nothing."""
+    if command not in DESCRIBERS:
+        return []
+    sentences = [*DESCRIBERS[command](config, metrics), *_own_words(metrics), *_by_trait(metrics, _comparisons)]
+    if command != "aggregate" and (by := getattr(config, "by", None)):
+        sentences.append(f"Results are also given for each {by}.")
+    text = " ".join(sentences)
+    if re.search(r"encoder \S*whisper", text, re.IGNORECASE):
+        text += " Whisper is described by Radford et al., 2023."
+    paragraph = f"{text} {_software(text, config.seed)}"
+    return [paragraph, *references_of(paragraph)]
+
+
+def _train(config: TrainConfig, metrics: Metrics) -> Sentences:
+    traits = _traits(metrics)
+    yield from _by_trait(metrics, _data)
+    yield from _by_trait(metrics, _agreement)
+    if config.anchors is not None:
+        yield "Items with a known answer (anchors) are fixed at it."
+    yield from _analysis(metrics)
+    if config.clip_seconds:
+        yield f"Recordings are cut into clips of {config.clip_seconds:g} s."
+    tried = [row for found in traits.values() for row in found.get("leaderboard", [])]
+    is_screened = any("screen_r2" in row for row in tried)
+    yield _features(metrics["columns"], metrics["settings"], "candidate " * is_screened)
+    if config.normalise_groups:
+        yield "Features are first z-scored within each group."
+    yield "Filling of gaps by the median, z-scoring and clipping of outliers are learnt from the training items."
+    if config.select == "pca":
+        most = f", up to {config.max_features:,}" if config.max_features else ""
+        yield f"The principal components that hold {config.pca_variance:.0%} of the variance are kept{most}."
+    if config.evolves:
+        sought = _and(["features"] * (config.select == "genetic") + ["networks"] * (config.model == "ensemble"))
+        yield (
+            f"The {sought} are chosen on the training items by a genetic search with {OPTIMIZERS[config.optimizer]}, "
+            f"of up to {config.generations:,} generations of {config.population:,}."
+        )
+    if is_screened:
+        yield from _screening({row["features"] for row in tried})
+    yield from _models(traits.values())
+    if config.search_points or any(row["model"] in ("gp", "multitask gp") for row in tried):
+        points = config.search_points or GP_SEARCH_POINTS
+        yield f"A Gaussian process learns its kernel on at most {points:,} random training items."
+    if config.class_weight:
+        yield "Predicted probabilities are reweighted to balance the classes."
+    yield from _by_trait(metrics, _final_model)
+    if not any("scores" in found for found in traits.values()):
+        yield "The model is not scored on held-out items."
+
+
+def _screening(choices: set[str]) -> Sentences:
+    """`choices` are named as in the leaderboard."""
+    # Imported here, since other commands have no use for the models.
+    from torchcrowd.grading.preprocess import RANKS
+    from torchcrowd.grading.screening import MOST_ITEMS
+
+    forms = ", as z-scores or as the normal scores of their ranks," * any(
+        choice.startswith(RANKS) for choice in choices
+    )
+    yield (
+        f"Within each training set, the features{forms} are screened by the R² of kernel ridge regression in an inner "
+        f"cross-validation, on at most {MOST_ITEMS} items."
+    )
+    if any(choice.endswith(f" + {TIMING}") for choice in choices):
+        yield "Timing is added to the best only if it gains more than one standard error."
+
+
+def _models(traits: Iterable[Metrics]) -> Sentences:
+    candidates = 0
+    models: dict[str, None] = {}
+    for found in traits:
+        tried = [row["model"] for row in found.get("leaderboard", []) if row["model"]]
+        candidates = max(candidates, len(tried))
+        for model in tried or [name.partition(" on ")[0] for name in found["model"]]:
+            words = MODELS.get(model, (model, model))[_has_raters(found)]
+            models[f"{words} [{model}]"] = None
+    if candidates > 1:
+        yield (
+            f"Fits of {_and(models)} are compared by their likelihood in an inner cross-validation, and blended only "
+            "if that gains more than one standard error over the best."
+        )
+    else:
+        yield f"The model is {_and(models)}."
+
+
+def _final_model(found: Metrics) -> Sentences:
+    if len(found["model"]) > 1:
+        members = _and(f"{name} (weight {weight:.2f})" for name, weight in found["model"].items())
+        yield f"On all items this gives {members}, stacked by their held-out likelihood (after Yao et al., 2018)."
+    elif "leaderboard" in found:
+        yield f"On all items this gives {_and(found['model'])}."
+
+
+def _demo(config: Any, metrics: Metrics) -> Sentences:
+    yield "The voices are synthetic and the raters simulated."
+    yield from _train(TrainConfig(), metrics)
+
+
+def _aggregate(config: Any, metrics: Metrics) -> Sentences:
+    yield from _by_trait(metrics, _data)
+    yield from _by_trait(metrics, lambda found: [f"The consensus is found by {RATER_MODELS[found['model']]}."])
+    models = {found["model"] for found in _traits(metrics).values()}
+    if config.fitted is not None:
+        yield "The raters' parameters are those of an earlier fit, and are not refitted."
+    elif config.calibrate and models - {"majority", "glad", "gaussian"}:
+        yield "Confidence in a class is lowered where ratings are few, and as far as the raters err together."
+    if config.anchors is not None:
+        yield "Known answers (anchors) are supplied for some items."
+    yield from _by_trait(metrics, _agreement)
+    yield from _by_trait(metrics, _gold)
+
+
+def _gold(found: Metrics) -> Sentences:
+    if items := found.get("gold", {}).get("items"):
+        yield f"The consensus is scored against the known answers of {items:,} items, which take no part in the fit."
+
+
+def _predict(config: Any, metrics: Metrics) -> Sentences:
+    model = f"the model of the run {config.run.name}, whose own methods say how it was trained"
+    if config.detect:
+        yield f"Sounds in {metrics['recordings']:,} recordings are found by their level, and graded by {model}."
+        if config.reject:
+            yield f"{metrics['rejected']:,} sounds are rejected as unlike every class."
+    else:
+        yield f"{metrics['items']:,} items are graded by {model}."
+        yield f"Of these, {metrics['unfamiliar']:,} are marked as unlike the training data."
+    yield from _analysis(metrics)
+
+
+def _measure(config: Any, metrics: Metrics) -> Sentences:
+    settings = metrics["settings"]
+    sets = [*(settings["sets"] or []), *["formulas"] * bool(config.formulas), *["table"] * bool(config.features)]
+    described = _and(_feature_set(name, settings) for name in sets)
+    yield f"Each of {metrics['items']:,} clips is described by {metrics['features']:,} features: {described}."
+    yield from _analysis(metrics)
+
+
+def _segment(config: Any, metrics: Metrics) -> Sentences:
+    band = " between {:g} and {:g} Hz".format(*config.band) if config.band else ""
+    yield f"Sounds in {metrics['recordings']:,} recordings are found by their level{band} above a moving noise floor."
+    if metrics["sounds"]:
+        chosen = "" if config.clusters else ", a number chosen by the silhouette"
+        yield (
+            f"At a time scale of {metrics['time_scale']:.3g} s this gives {metrics['sounds']:,} sounds, which Ward's "
+            f"clustering of their cepstra and durations puts in {metrics['clusters']:,} groups{chosen}."
+        )
+    yield from _carried_names(config)
+
+
+def _search(config: Any, metrics: Metrics) -> Sentences:
+    warping = {
+        "subsequence": "subsequence dynamic time warping (Müller, 2007)",
+        "window": "dynamic time warping against every window of the query's length",
+    }
+    yield f"Each query (n = {metrics['queries']:,}) is sought by {warping[config.method]}, {_steps(config)}."
+    yield from _frames(config, metrics)
+    confirmed, rejected = (metrics["verdicts"].get(verdict, 0) for verdict in ("yes", "no"))
+    if confirmed or rejected:
+        yield f"The queries learn from {confirmed:,} confirmed and {rejected:,} rejected hits."
+    if best := metrics["feedback"]:
+        yield f"A query without verdicts is sought again, with each example averaged with its {best:,} best hits."
+    if config.precision:
+        yield f"Hits are kept as far as a listener's verdicts show a precision of {config.precision:g}."
+    limit = "" if config.threshold is None else f", at a mean frame distance of at most {config.threshold:g}"
+    yield f"{metrics['hits']:,} hits are kept{limit}."
+
+
+def _discover(config: Any, metrics: Metrics) -> Sentences:
+    yield (
+        f"Repeats of {config.min_seconds:g} to {config.max_seconds:g} s are sought in "
+        f"{metrics['speech_seconds'] / 60:,.1f} minutes of sound, by {DISCOVERY[config.method]}."
+    )
+    yield from _frames(config, metrics)
+    yield "The thresholds on the frame distance are {:.3g} and {:.3g}.".format(*metrics["thresholds"])
+    yield f"The places of {metrics['pairs']:,} pairs are clustered by average linkage into {metrics['terms']:,} terms."
+    yield from _carried_names(config)
+
+
+def _evolve(config: Any, metrics: Metrics) -> Sentences:
+    yield (
+        f"{len(metrics['formulas']):,} acoustic formulas that separate {len(metrics['classes']):,} call types are "
+        f"evolved by genetic programming at {metrics['rate']:,} Hz, in {metrics['evaluations']:,} evaluations, on up "
+        f"to {config.calls_per_class:,} calls of each type out of {metrics['search_calls']:,}."
+    )
+    if config.robust:
+        yield "Formulas must ignore level and keep their units, and are favoured if they survive noise and shifts."
+    if metrics["held_out_calls"]:
+        yield (
+            f"Another {metrics['held_out_calls']:,} calls are held out from the search. On them, {config.repeats:,} "
+            f"decision trees each learn from a random {config.train_share:.0%} and are scored on the rest."
+        )
+    else:
+        yield "No calls are held out, so there is no score."
+
+
+def _iris(config: Any, metrics: Metrics) -> Sentences:
+    yield (
+        f"The experiments of Echeverri Valencia and Gil González, 2014, are each repeated {config.repeats:,} times "
+        "with simulated raters on the Iris data, and scored by cross-validation."
+    )
+    kinds = ["softmax"] * bool(config.accuracies) + ["gp"] * bool(config.variances)
+    yield f"They fit {_and(MODELS[kind][True] for kind in kinds)}."
+
+
+def _emotion_tables(config: Any, metrics: Metrics) -> Sentences:
+    algorithms = _and(OPTIMIZERS[name] for name in dict.fromkeys([*config.selectors, *config.optimizers]))
+    yield (
+        f"After Ivanov et al., 2015, features and ensembles of networks are chosen by a genetic search with "
+        f"{algorithms}, inside each of {config.folds:,} folds."
+    )
+    yield from _analysis(metrics)
+
+
+def _learning_curve(config: Any, metrics: Metrics) -> Sentences:
+    yield (
+        f"Kernel logistic regression ({_and(config.kernels)}) is compared with logistic regression and a support "
+        f"vector machine on {config.repeats:,} random splits, as the training set grows."
+    )
+    yield from _analysis(metrics)
+
+
+def _data(found: Metrics) -> Sentences:
+    scale = f"on {'an' if found['scale'] == 'ordinal' else 'a'} {found['scale']} scale"
+    if not _has_raters(found):
+        yield f"The data are {found['items']:,} items with labels {scale}."
+    else:
+        raters = f" by {_raters(found):,} raters" if _raters(found) > 1 else ""
+        yield f"The data are {found['ratings']:,} ratings of {found['items']:,} items{raters}, {scale}."
+
+
+def _raters(found: Metrics) -> int:
+    return found["annotators"] if "annotators" in found else found["raters"]
+
+
+def _has_raters(found: Metrics) -> bool:
+    return found["ratings"] > found["items"] or _raters(found) > 1
+
+
+def _agreement(found: Metrics) -> Sentences:
+    values = {name: statistic["value"] for name, statistic in found.get("agreement", {}).items()}
+    if used := [words for name, words in AGREEMENT.items() if values.get(name) is not None]:
+        yield f"Agreement is measured by {_and(used)}, with 95% bootstrap intervals over items."
+
+
+def _features(columns: dict[str, int], settings: Metrics | None, kind: str) -> str:
+    if list(columns) == ["table"]:
+        return f"The features are {columns['table']:,} {FEATURE_SETS['table']}."
+    sets = [f"{name} ({count:,} columns), {_feature_set(name, settings or {})}" for name, count in columns.items()]
+    return f"The {kind}feature sets are {_and(sets, '; ')}." if len(sets) > 1 else f"The feature set is {sets[0]}."
+
+
+def _feature_set(name: str, settings: Metrics) -> str:
+    if name != "encoder":
+        return FEATURE_SETS.get(name, name)
+    layers = settings["layer"]
+    states = "hidden states"
+    if settings["posteriorgram"]:
+        states = "output probabilities"
+    elif layers is not None:
+        states += f" of layers {_and(map(str, layers))}" if isinstance(layers, list) else f" of layer {layers}"
+    pooled = "mean and SD" if settings["pooling"] == "mean_sd" else "mean"
+    return f"the {pooled} over time of the pretrained encoder's {states}"
+
+
+def _frames(config: Any, metrics: Metrics) -> Sentences:
+    if not (analysis := list(_analysis(metrics))):
+        yield "The frames are supplied ready-made."
+    elif config.encoder is None:
+        yield f"The frames are {FEATURE_SETS['mfcc']}."
+    else:
+        yield f"The frames are the pretrained encoder's {'output probabilities' if config.posteriorgram else 'states'}."
+    yield from analysis
+
+
+def _carried_names(config: Any) -> Sentences:
+    if config.names:
+        yield "Names and corrections are carried over from an earlier run."
+
+
+def _steps(config: Any) -> str:
+    return "at half to twice its speed" if config.steps == "slope" else "with steps (1,0), (0,1) and (1,1)"
+
+
+def _analysis(metrics: Metrics) -> Sentences:
+    for note in metrics["notes"]:
+        if note.startswith(ANALYSIS):
+            yield f"Recordings are analysed at{note.removeprefix(ANALYSIS)}"
+
+
+def _own_words(metrics: Metrics) -> Sentences:
+    """What the job itself says of its scores and intervals."""
+    if "traits" in metrics and "method" in metrics:
+        yield metrics["method"]
+    yield from _by_trait(metrics, lambda found: [found["method"]] if found.get("method") else [])
+
+
+def _comparisons(found: Metrics) -> Sentences:
+    if baselines := [BASELINES.get(name, name) for name in found.get("differences", {})]:
+        yield f"Paired differences on the same items compare the model with {_and(baselines)}."
+    if "ceiling" in found:
+        against = "the known answers" if found["scored_against"] == "gold" else "the other raters"
+        yield f"For a human reference, each rater and the model are scored against {against}."
+    if "importance" in found:
+        yield IMPORTANCE.format(target="class shares" if found["scale"] == "nominal" else "mean")
+
+
+def _software(text: str, seed: int) -> str:
+    libraries = [("PyTorch", "torch", ""), *(library for words, library in LIBRARIES.items() if words in text)]
+    versions = [f"{name} {version(distribution)}{citation}" for name, distribution, citation in libraries]
+    software = _and([f"Python {platform.python_version()}", *versions])
+    return f"The analysis uses torchcrowd {__version__} with {software}, and random seed {seed}."
+
+
+def _traits(metrics: Metrics) -> dict[str, Metrics]:
+    return metrics.get("traits", {ONLY_TRAIT: metrics})
+
+
+def _by_trait(metrics: Metrics, describe: Callable[[Metrics], Iterable[str]]) -> Sentences:
+    """What holds for every trait is said once, and anything else after the traits that it holds for."""
+    traits = _traits(metrics)
+    holds_for: dict[str, list[str]] = {}
+    for trait, found in traits.items():
+        for sentence in describe(found):
+            holds_for.setdefault(sentence, []).append(trait)
+    for sentence, names in holds_for.items():
+        yield sentence if len(names) == len(traits) else f"For {_and(names)}: {sentence}"
+
+
+def _and(parts: Iterable[str], separator: str = ", ") -> str:
+    *first, last = list(parts) or [""]
+    joint = " and " if separator == ", " else f"{separator}and "
+    return separator.join(first) + joint + last if first else last
+
+
+DESCRIBERS: dict[str, Callable[[Any, Metrics], Sentences]] = {
+    "aggregate": _aggregate,
+    "train": _train,
+    "demo": _demo,
+    "predict": _predict,
+    "features": _measure,
+    "segment": _segment,
+    "search": _search,
+    "discover": _discover,
+    "evolve": _evolve,
+    "iris": _iris,
+    "emotion_tables": _emotion_tables,
+    "learning_curve": _learning_curve,
+}

@@ -1,0 +1,1 @@
+"""Search and discovery in recordings, over the frames that `dtw` compares."""

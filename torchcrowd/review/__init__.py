@@ -1,0 +1,1 @@
+"""What a person should hear next, and what they answered."""

@@ -1,0 +1,292 @@
+"""From flags or a YAML file to a checked config, and back to the file that reruns a run."""
+
+import difflib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields, replace
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
+
+import webencodings
+import yaml
+
+from torchcrowd.errors import InputError, listing
+from torchcrowd.options import alternatives, changed_flags
+from torchcrowd.runs.schema import COMMANDS, RULES, RunOptions
+
+MAX_CONFIG_BYTES = 2**20
+MAX_DEPTH = 20
+MAX_VALUES = 100_000  # counted with aliases expanded
+MAX_SWEEP_RUNS = 10_000
+KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+PLACEMENT = ("out", "overwrite")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A command and its flags, not yet checked. `sweep` maps a name to its choices, each a dict of flags."""
+
+    command: str
+    flags: dict[str, Any]
+    sweep: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+
+    def overridden(self, flags: dict[str, Any]) -> "Request":
+        """A flag given on the command line also wins over a sweep of that flag."""
+        sweep = {
+            name: [{key: value for key, value in choice.items() if key not in flags} for choice in choices]
+            for name, choices in self.sweep.items()
+            if name not in flags
+        }
+        return replace(self, flags=self.flags | flags, sweep=sweep)
+
+    def combinations(self) -> list[dict[str, Any]]:
+        """The swept flags of each run."""
+        if (count := prod(map(len, self.sweep.values()))) > MAX_SWEEP_RUNS:
+            raise InputError(f"The sweep has {count:,} runs, and the limit is {MAX_SWEEP_RUNS:,}. List fewer values.")
+        return [{k: v for choice in choices for k, v in choice.items()} for choices in product(*self.sweep.values())]
+
+    def configs(self) -> list[RunOptions]:
+        """One for each run."""
+        return [build_config(self.command, self.flags | swept) for swept in self.combinations()]
+
+
+def read_request(path: Path) -> Request:
+    """Read a config file. Its paths are relative to it."""
+    values = _read_mapping(path)
+    command = values.pop("job", None)
+    sweep = values.pop("sweep", {})
+    sweep = {} if isinstance(sweep, _Null) else sweep
+    if not isinstance(command, str) or command not in COMMANDS:
+        found = "it is missing" if not command else f"it is {str(command)[:100]!r}"
+        raise InputError(f"{path}: the key `job` must name a command ({listing(COMMANDS, 20)}), and {found}.")
+    if not isinstance(sweep, dict) or not all(isinstance(choices, list) and choices for choices in sweep.values()):
+        raise InputError(f"{path}: `sweep` must map each flag to a list of values, as in `model: [gp, softmax]`.")
+    hints = get_type_hints(config_class(command))
+
+    def checked(flags: dict[str, Any]) -> dict[str, Any]:
+        check_names(command, flags, f"{path}: ")
+        return {name: _beside(path.absolute().parent, name, value, hints[name]) for name, value in flags.items()}
+
+    def flags_of(name: str, choice: Any) -> dict[str, Any]:
+        is_bundle = isinstance(choice, dict) and name not in hints  # several flags that vary together
+        return checked(choice if is_bundle else {name: choice})
+
+    swept = {name: [flags_of(name, choice) for choice in choices] for name, choices in sweep.items()}
+    return Request(command, checked(values), swept)
+
+
+def config_class(command: str) -> type[RunOptions]:
+    if command not in COMMANDS:
+        raise InputError(
+            f"There is no command {command}.{_suggestion(command, COMMANDS)} Choose from {listing(COMMANDS, 20)}."
+        )
+    return COMMANDS[command].config
+
+
+def build_config(command: str, values: dict[str, Any]) -> RunOptions:
+    """Check names and types, converting text as the schema says. Paths become absolute."""
+    schema = config_class(command)
+    hints = get_type_hints(schema)
+    check_names(command, values)
+    return schema(**{name: _convert(name, value, hints[name]) for name, value in values.items()})
+
+
+def check_names(command: str, names: Iterable[str], place: str = "") -> None:
+    known = [entry.name for entry in fields(config_class(command))]
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"{place}{command} has no flag {name}.{_suggestion(name, known)} See `torchcrowd {command} --help all`."
+            )
+
+
+def takes_several(hint: Any) -> bool:
+    return any((get_origin(kind) or kind) in (list, tuple, dict) for kind in alternatives(hint))
+
+
+def describe_type(hint: Any) -> str:
+    """What a flag accepts, as `--help` and messages show it."""
+    kinds = [kind for kind in alternatives(hint) if kind is not type(None)]
+    if len(kinds) > 1:
+        return "|".join(map(describe_type, kinds))
+    origin, parts = get_origin(kinds[0]), get_args(kinds[0])
+    if origin is Literal:
+        return "|".join(map(str, parts))
+    if origin in (list, tuple):
+        shown = ["..." if part is Ellipsis else describe_type(part) for part in parts]
+        return f"[{','.join(shown + ['...'] * (origin is list))}]"
+    if origin is dict:
+        return f"{{{describe_type(parts[0])}:{describe_type(parts[1])},...}}"
+    return {bool: "true|false", int: "INTEGER", float: "NUMBER", Path: "PATH"}.get(kinds[0], "TEXT")
+
+
+def refuse_unused_flags(request: Request) -> None:
+    """In a sweep, it is enough that one run uses a flag."""
+    configs = request.configs()
+    if configs[0].cluster and request.command in ("aggregate", "evolve") and not request.sweep:
+        raise InputError(f"--cluster would go unused: one {request.command} is a single task. Drop it, or run a sweep.")
+    runs = [(config, changed_flags(config)) for config in configs]
+    for rule in RULES:
+        if request.command not in rule.commands.split():
+            continue
+        for flag in rule.flags.split():
+            given = [config for config, changed in runs if flag in changed]
+            if given and not any(map(rule.when, given)):
+                raise InputError(f"--{flag} would go unused: it needs {rule.needs}. Add that, or drop the flag.")
+
+
+def settings_of(config: RunOptions) -> dict[str, Any]:
+    """Every flag as a JSON value, except where the run goes."""
+    return {name: value for name, value in _plain_values(asdict(config)).items() if name not in PLACEMENT}
+
+
+def config_text(request: Request) -> str:
+    """The YAML that reruns a request: every default spelt out, and every path absolute."""
+    values = {"job": request.command} | settings_of(build_config(request.command, request.flags))
+    if request.sweep:
+        values["sweep"] = {
+            name: [choice.get(name, choice) for choice in choices]
+            for name, choices in _plain_values(request.sweep).items()
+        }
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _plain_values(tree: Any) -> Any:
+    return json.loads(json.dumps(tree, default=str))
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"{path}: no such config file.")
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is over the limit of 1 MB for a config. Is it the right file?")
+    try:
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not Unicode text (byte {error.start}). Save it as UTF-8.") from error
+    values = _parse_yaml(text, path)
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold `key: value` lines, starting with one such as `job: train`.")
+    return values
+
+
+def _beside(folder: Path, name: str, value: Any, hint: Any) -> Any:
+    if isinstance(value, _Null):
+        return None
+    kinds = alternatives(hint)
+    if isinstance(value, list) and list[Path] in kinds:
+        return [_beside(folder, name, part, Path) for part in value]
+    if not isinstance(value, str):
+        return value
+    path = folder / Path(value.replace("\\", "/")).expanduser()
+    is_local_encoder = name == "encoder" and path.is_dir()  # otherwise it is a Hugging Face name
+    return str(path) if Path in kinds or list[Path] in kinds or is_local_encoder else value
+
+
+def _suggestion(word: object, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(str(word).lower(), list(known), 1)
+    return f" Did you mean {near[0]}?" if near else ""
+
+
+def _convert(name: str, value: Any, hint: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter, ValidationError  # slow to import, and `--help` does not need it
+
+    adapter = TypeAdapter(hint, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
+    for reading in _readings(name, value, hint):
+        try:
+            return _absolute(adapter.validate_python(reading))
+        except ValidationError:
+            continue
+    raise InputError(f"--{name} cannot be {str(value)[:200]!r}. It takes {describe_type(hint)}.")
+
+
+def _readings(name: str, value: Any, hint: Any) -> list[Any]:
+    """What a value may mean, likeliest first: `[a,b]`, `a,b` and a lone `a` can all be lists."""
+    if not isinstance(value, str):
+        return [value, [value]] if takes_several(hint) else [value]
+    if takes_several(hint):
+        if value.lstrip().startswith(("[", "{")):
+            return [_parse_yaml(value, f"--{name}")]
+        return [value, [part.strip() for part in value.split(",")]]
+    if not value.isdecimal():
+        return [value]
+    return [int(value), value] if int in alternatives(hint) else [value, int(value)]
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_absolute(part) for part in value]
+    return value.expanduser().absolute() if isinstance(value, Path) else value
+
+
+class _Null(str):
+    """YAML's null as it was spelt. It unsets a flag, but inside a list it is a word."""
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves `no`, `007` and `1e3` as text, for each flag's type to convert."""
+
+    yaml_implicit_resolvers: ClassVar[dict] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag in KEPT_TAGS]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+_TextLoader.add_constructor(KEPT_TAGS[0], lambda _, node: _Null(node.value))
+
+
+def _parse_yaml(text: str, source: object) -> Any:
+    """Nested dicts and lists of text."""
+    try:
+        _check_size(text, source)
+        _check_keys(yaml.compose(text, _TextLoader), source)
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{source}{line}: not valid YAML ({error.problem}). Indent with spaces; put Windows paths, and values "
+            "with punctuation, in single quotes."
+        ) from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(
+            f"{source}: not valid YAML ({' '.join(str(error).split())}). Save it as UTF-8 text."
+        ) from error
+
+
+def _check_size(text: str, source: object) -> None:
+    """Walk the parser's events, which builds nothing, and count what the document would expand to."""
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    total = 0
+    for event in yaml.parse(text, _TextLoader):
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in opened):
+                raise InputError(f"{source}: the alias *{event.anchor} is inside itself. Remove it.")
+            total += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            total += 1
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = total - before
+        if len(opened) > MAX_DEPTH or total > MAX_VALUES:
+            raise InputError(
+                f"{source} is past the limits of {MAX_DEPTH} levels of nesting and {MAX_VALUES:,} values, "
+                "aliases expanded. Simplify it."
+            )
+
+
+def _check_keys(node: yaml.Node | None, source: object) -> None:
+    """PyYAML would silently keep the last of two equal keys."""
+    if not isinstance(node, yaml.MappingNode):
+        return
+    seen = set()
+    for key, value in node.value:
+        if str(key.value) in seen:
+            raise InputError(f"{source}, line {key.start_mark.line + 1}: {key.value} is set twice. Keep one.")
+        seen.add(str(key.value))
+        _check_keys(value, source)

@@ -1,0 +1,80 @@
+"""What the runner gives a job, and what the job hands back, for one trait or several."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from torchcrowd.data.sheets.layouts import ONLY_TRAIT
+from torchcrowd.data.tables import write_table
+from torchcrowd.grading.traits import stack_traits
+from torchcrowd.parallel import Progress
+from torchcrowd.report.page import Section
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """`folder` takes the outputs and starts empty. `scratch` takes checkpoints: it survives an interruption, is offered
+    again only to the same config and inputs, and is deleted at the end. What is passed to `say` (what was inferred)
+    and `warn` is printed and listed in the report. `device` may be `auto`, which each stage resolves by its own size.
+    """
+
+    folder: Path
+    scratch: Path
+    device: str
+    executor: Executor | None
+    progress: Progress
+    say: Callable[[str], None]
+    warn: Callable[[str], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """`metrics` becomes metrics.json (NumPy values and NaN are fine); `sections` the report; `summary` is printed.
+    `headline` holds the few figures by which a sweep compares its runs.
+    """
+
+    title: str
+    metrics: dict[str, Any]
+    sections: list[Section]
+    summary: pd.DataFrame | None = None
+    headline: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class TraitResults:
+    """One trait's part of an `Outcome`, and its `tables` by file name."""
+
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    sections: list[Section] = field(default_factory=list)
+    summary: pd.DataFrame | None = None
+    headline: dict[str, Any] = field(default_factory=dict)
+
+
+def write_traits(results: dict[str, TraitResults], title: str, folder: Path) -> Outcome:
+    """Write each table with its traits stacked, and join the rest under the traits' names."""
+    for name in dict.fromkeys(name for found in results.values() for name in found.tables):
+        frames = {trait: found.tables[name] for trait, found in results.items() if name in found.tables}
+        write_table(stack_traits(frames), folder / name)
+    sections = []
+    headline: dict[str, Any] = {}
+    for trait, found in results.items():
+        sections += [replace(section, title=of_trait(trait, section.title)) for section in found.sections]
+        headline |= {of_trait(trait, name): value for name, value in found.headline.items()}
+    summaries = {trait: found.summary for trait, found in results.items() if found.summary is not None}
+    metrics = {trait: found.metrics for trait, found in results.items()}
+    return Outcome(
+        title=title,
+        metrics=metrics[ONLY_TRAIT] if list(results) == [ONLY_TRAIT] else {"traits": metrics},
+        sections=sections,
+        summary=stack_traits(summaries) if summaries else None,
+        headline=headline,
+    )
+
+
+def of_trait(trait: str, text: str) -> str:
+    return text if trait == ONLY_TRAIT else f"{trait}: {text}"

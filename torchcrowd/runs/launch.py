@@ -1,0 +1,108 @@
+"""Starting any command or config, and a config's `sweep:`: one run per combination of values, and a table of them."""
+
+import json
+import re
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from torchcrowd.data.tables import write_table
+from torchcrowd.errors import InputError
+from torchcrowd.parallel import map_tasks
+from torchcrowd.report.page import Section, Tabular
+from torchcrowd.runs.config import Request, read_request, refuse_unused_flags
+from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.runs.executors import ALL_GPUS
+from torchcrowd.runs.folder import is_run
+from torchcrowd.runs.runner import Finished, Listener, execute, input_paths, run_job, run_key
+from torchcrowd.runs.schema import COMMANDS, RunOptions
+
+MAX_NAME_LENGTH = 60
+
+
+def run(job: str | Path, /, **flags: Any) -> Path:
+    """Run a command, given by name, or a config file, as the command line would. Returns the run folder."""
+    request = Request(str(job), flags) if job in COMMANDS else read_request(Path(job)).overridden(flags)
+    return launch(request, Listener()).folder
+
+
+def launch(request: Request, listener: Listener) -> Finished:
+    refuse_unused_flags(request)
+    return (_run_sweep if request.sweep else run_job)(request, listener)
+
+
+def _run_sweep(request: Request, listener: Listener) -> Finished:
+    configs = request.configs()
+    inputs = [path for config in configs for path in input_paths(config)]
+    keys = [run_key(request.command, config) for config in configs]
+    # Each run has its own key, so the finished ones are kept even when the sweep's lists are edited.
+    return execute(partial(_sweep, request, keys), request, "sweep", inputs, listener)
+
+
+def _sweep(request: Request, keys: list[str], config: RunOptions, context: Context) -> Outcome:
+    combinations = request.combinations()
+    placement: dict[str, Any] = {"overwrite": False, "cluster": None}
+    if config.device == ALL_GPUS:
+        placement["device"] = "cuda"
+    waiting = {}
+    for key, swept in zip(keys, combinations, strict=True):
+        if not is_run(context.scratch / key):
+            flags = request.flags | swept | placement | {"out": context.scratch / key}
+            waiting[key] = (Request(request.command, flags), swept)
+    skipped = len(set(keys)) - len(waiting)
+    context.say(f"A sweep of {len(keys)} runs" + (f"; {skipped} finished earlier and are skipped." if skipped else "."))
+    context.progress("Sweep", 0, len(waiting))
+    for done, _ in enumerate(map_tasks(_run_one, waiting.values(), context.executor), 1):
+        context.progress("Sweep", done, len(waiting))
+
+    rows = []
+    for number, (key, swept) in enumerate(zip(keys, combinations, strict=True), 1):
+        name = _folder_name(number, swept)
+        shutil.copytree(context.scratch / key, context.folder / name)
+        metrics = json.loads((context.folder / name / "metrics.json").read_bytes())
+        for warning in metrics["warnings"]:
+            context.warn(warning)
+        rows.append({"run": name} | {flag: _shown(value) for flag, value in swept.items()} | metrics["headline"])
+    comparison = pd.DataFrame(rows)
+    write_table(comparison, context.folder / "comparison.csv")
+    caution = "The best of many runs scores a little better than it will on new data. Each run has its own report."
+    sections = [Section("Comparison", [Tabular(comparison), caution])]
+    if request.command in ("train", "predict"):
+        from torchcrowd.commands.scores import compare_runs  # no other command has a use for its imports
+
+        sections += compare_runs(list(comparison.run), context)
+    return Outcome(
+        title=f"A sweep of {request.command}",
+        metrics={"runs": rows},
+        sections=sections,
+        summary=comparison.drop(columns="run"),
+    )
+
+
+def _run_one(task: tuple[Request, dict[str, Any]]) -> None:
+    request, swept = task
+    if is_run(request.flags["out"]):  # a cluster repeats the finished tasks of a worker that dies
+        return
+    try:
+        run_job(request, Listener(warn=lambda text: None))
+    except InputError as error:
+        flags = ", ".join(f"{flag} {_shown(value)}" for flag, value in swept.items())
+        raise InputError(f"In the sweep's run with {flags}: {error}") from error
+
+
+def _shown(value: Any) -> str:
+    if value is None:
+        return "null"
+    if isinstance(value, dict):
+        return " ".join(f"{name}={_shown(part)}" for name, part in value.items())
+    if isinstance(value, list):
+        return "+".join(map(_shown, value))
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else str(value)
+
+
+def _folder_name(number: int, swept: dict[str, Any]) -> str:
+    words = re.sub(r"[^\w+]+", "-", " ".join(map(_shown, swept.values())))
+    return f"{number:03d}-{words[:MAX_NAME_LENGTH]}".rstrip("-")
