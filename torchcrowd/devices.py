@@ -28,7 +28,7 @@ FAST_FLOAT64 = ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
 CPU_BUDGET = 512 * 2**20
 SMALL_GPU_BUDGET = 2**30
 SHARE_OF_FREE_MEMORY = 0.25
-MOST_HALVINGS = 4
+MAX_HALVINGS = 4
 
 _budget_parts = ContextVar("budget_parts", default=1)
 _PRECISION_LOCK = threading.RLock()
@@ -116,14 +116,14 @@ def budget_divided(parts: int) -> Iterator[None]:
 
 def within_memory(work: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
     """Call `work`, and again with batches of half the size for as long as the GPU runs out of memory."""
-    for halvings in range(MOST_HALVINGS):
+    for halvings in range(MAX_HALVINGS):
         try:
             with budget_divided(2**halvings):
                 return work(*arguments, **keywords)
         except torch.OutOfMemoryError:
             pass  # the failed attempt's tensors are freed only outside this handler
         torch.cuda.empty_cache()
-    with budget_divided(2**MOST_HALVINGS):
+    with budget_divided(2**MAX_HALVINGS):
         return work(*arguments, **keywords)
 
 

@@ -13,7 +13,7 @@ from benchmarks.harness import data_set
 
 import torchcrowd
 
-SHORTEST_WORD, FEWEST_TOKENS = 0.3, 5
+SHORTEST_WORD, MIN_TOKENS = 0.3, 5
 HITS_READ = 10
 SCORES = (0.3, 0.4, 0.5, 0.6)
 
@@ -50,7 +50,7 @@ def main() -> None:
     tokens = words.merge(manifest[["item", "path"]]).assign(length=(words.end - words.start).round(6))
     by_word = tokens[tokens.length >= SHORTEST_WORD].sort_values("length", kind="stable").groupby("word")
     typical = pd.DataFrame([group.iloc[len(group) // 2] for _, group in by_word])
-    frequent = typical[typical.word.map(by_word.size()) >= FEWEST_TOKENS]
+    frequent = typical[typical.word.map(by_word.size()) >= MIN_TOKENS]
     # The rarest words are made absent, by leaving out the recordings that hold them.
     shuffled = typical.sample(frac=1, random_state=0)
     rare = shuffled.sort_values("word", key=lambda word: word.map(words.word.value_counts()), kind="stable")

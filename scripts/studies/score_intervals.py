@@ -69,7 +69,7 @@ def intervals(trial):
 if __name__ == "__main__":
     repeats = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
     rng = np.random.default_rng(0)
-    ceiling.MOST_RATINGS = 10**6  # the truth takes no sample
+    ceiling.MAX_RATINGS = 10**6  # the truth takes no sample
     coverage = {}
     for groups, size in DESIGNS:
         truth = intervals(simulate(rng, 100_000 // size, size))

@@ -20,7 +20,7 @@ from benchmarks.harness import data_set
 import torchcrowd
 from torchcrowd.evaluation.terms import average_precisions
 
-SHORTEST_WORD, FEWEST_TOKENS = 0.3, 5
+SHORTEST_WORD, MIN_TOKENS = 0.3, 5
 ROUNDS, VERDICTS_A_ROUND, DEPTH = 2, 10, 200
 PLACE = ["query", "item", "start", "end"]
 
@@ -41,7 +41,7 @@ def read_corpus(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]
         manifest = tokens[["item", "path"]].drop_duplicates()
     lengths = tokens.assign(length=(tokens.end - tokens.start).round(6)).sort_values("length", kind="stable")
     by_word = lengths[lengths.length >= shortest].groupby("label")
-    examples = pd.DataFrame([said.iloc[len(said) // 2] for _, said in by_word if len(said) >= FEWEST_TOKENS])
+    examples = pd.DataFrame([said.iloc[len(said) // 2] for _, said in by_word if len(said) >= MIN_TOKENS])
     return manifest, tokens[["item", "start", "end", "label"]], examples.assign(query=examples.label)
 
 

@@ -17,7 +17,7 @@ import torchcrowd
 from torchcrowd.data.audio import Clip, read_audio, write_wav
 
 RATE = 16_000
-SHORTEST_WORD, FEWEST_TOKENS = 0.3, 5
+SHORTEST_WORD, MIN_TOKENS = 0.3, 5
 SEARCHES = [
     {},
     {"steps": "classic"},
@@ -54,7 +54,7 @@ def search_precision(folder: Path, out: Path, **flags) -> float:
     words, paths = read(folder / "words.csv"), read(folder / "manifest.csv").set_index("item").path
     words["length"] = (words.end - words.start).round(6)
     by_word = words[words.length >= SHORTEST_WORD].sort_values("length", kind="stable").groupby("word")
-    queries = pd.DataFrame([tokens.iloc[len(tokens) // 2] for _, tokens in by_word if len(tokens) >= FEWEST_TOKENS])
+    queries = pd.DataFrame([tokens.iloc[len(tokens) // 2] for _, tokens in by_word if len(tokens) >= MIN_TOKENS])
     queries["path"] = [folder.absolute() / paths[item] for item in queries["item"]]
     queries.assign(item=queries.word)[["item", "path", "start", "end"]].to_csv(out.with_suffix(".csv"), index=False)
     inputs = {"queries": out.with_suffix(".csv"), "audio": folder / "manifest.csv", "words": folder / "words.csv"}

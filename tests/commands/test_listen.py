@@ -125,7 +125,7 @@ def test_a_broken_recording_stops_the_page_unless_it_is_skipped(command, study, 
     monkeypatch.setattr(listen, "MAILED_BYTES", 1000)
     run = command("listen", **flags, skip_bad="true")
     assert items_of(run) == ["voice000"] and re.search("broken.wav.*e-mail", said(run, "warnings"), re.S)
-    monkeypatch.setattr(listen, "MOST_BYTES", 1000)
+    monkeypatch.setattr(listen, "MAX_BYTES", 1000)
     assert "Lower --count" in command("listen", **flags, skip_bad="true", refused=True)
 
 

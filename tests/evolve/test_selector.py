@@ -12,7 +12,7 @@ from torchcrowd.errors import InputError
 from torchcrowd.evolve import selector as selector_module
 from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.evolve.selector import GeneticSelector, SubsetScorer, score_baselines
-from torchcrowd.models.lda import LEAST_RIDGE, RIDGE_PER_RATIO, Discriminant
+from torchcrowd.models.lda import MIN_RIDGE, RIDGE_PER_RATIO, Discriminant
 from torchcrowd.models.two_stage import Split, Truth
 from torchcrowd.raters.simulate import simulate_ratings
 
@@ -34,7 +34,7 @@ def discriminant_accuracy(X, y, splits):
         z = (X - X[train].mean(0)) / X[train].std(0)
         means = np.array([z[train][y[train] == label].mean(0) for label in range(4)])
         residual = z[train] - means[y[train]]
-        ridge = LEAST_RIDGE + RIDGE_PER_RATIO * X.shape[1] / len(train)
+        ridge = MIN_RIDGE + RIDGE_PER_RATIO * X.shape[1] / len(train)
         precision = np.linalg.inv(residual.T @ residual / len(train) + ridge * np.eye(X.shape[1]))
         for item in held:
             distance = np.array([(z[item] - mean) @ precision @ (z[item] - mean) for mean in means])
@@ -59,7 +59,7 @@ def test_numbers_are_fitted_by_ridge_regression():
     X, y = planted(100)
     X -= X.mean(0)
     model = Discriminant(torch.tensor(X), torch.tensor(y[:, None] * 1.0))
-    ridge = Ridge(100 * LEAST_RIDGE + RIDGE_PER_RATIO * 4).fit(X[:, PLANTED], y)
+    ridge = Ridge(100 * MIN_RIDGE + RIDGE_PER_RATIO * 4).fit(X[:, PLANTED], y)
     predicted = model.predict(torch.tensor([[*PLANTED, 50, 50]]), torch.tensor(X))
     np.testing.assert_allclose(predicted[0, 0], ridge.predict(X[:, PLANTED]), atol=1e-6)
 

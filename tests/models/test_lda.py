@@ -5,7 +5,7 @@ from scipy.stats import multivariate_normal
 from sklearn.metrics import log_loss
 
 from torchcrowd import CrowdDiscriminant
-from torchcrowd.models.lda import LEAST_RIDGE, RIDGE_PER_RATIO
+from torchcrowd.models.lda import MIN_RIDGE, RIDGE_PER_RATIO
 
 
 def gaussians(items, features, seed):
@@ -18,7 +18,7 @@ def test_it_equals_tempered_gaussian_densities(features):
     (x, y), (new, _) = gaussians(60, features, 0), gaussians(20, features, 1)
     model = CrowdDiscriminant().fit(x, y)
     means = np.stack([x[y == label].mean(0) for label in range(3)])
-    ridge = (LEAST_RIDGE + RIDGE_PER_RATIO * features / 60) * x.var(0).mean()
+    ridge = (MIN_RIDGE + RIDGE_PER_RATIO * features / 60) * x.var(0).mean()
     covariance = np.cov((x - means[y]).T, ddof=0) + ridge * np.eye(features)
     densities = np.stack([multivariate_normal(mean, covariance).logpdf(new) for mean in means], 1)
     freedom = np.trace(np.linalg.solve(covariance, covariance - ridge * np.eye(features)))

@@ -5,7 +5,7 @@ from statsmodels.stats.proportion import proportion_confint
 
 from torchcrowd import DawidSkene, InputError, Ratings, audit_raters, simulate_ratings
 from torchcrowd.report.page import Card, render_page
-from torchcrowd.report.raters import MOST_CARDS, rater_sections
+from torchcrowd.report.raters import MAX_CARDS, rater_sections
 
 
 def audited(ratings, **options):
@@ -125,7 +125,7 @@ def test_a_big_crowd_gets_a_few_cards_with_the_flagged_first():
     ratings = simulate_ratings(np.arange(300) % 2, accuracy=[0.85] * 39 + [0.1], missing=0.5)
     sections = rater_sections(audited(ratings), ratings)
     cards = [block for section in sections for block in section.blocks if isinstance(block, Card)]
-    assert len(cards) == MOST_CARDS
+    assert len(cards) == MAX_CARDS
     assert (cards[0].title, cards[0].badge, cards[0].alert) == ("39", "systematically swapped", True)
     assert "Specificity 0." in render_page("Audit", sections)
 

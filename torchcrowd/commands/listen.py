@@ -22,7 +22,7 @@ from torchcrowd.runs.schema import ListenConfig
 
 PAGE = "listen.html"
 MAILED_BYTES = 18e6  # attachments grow by a third, and 25 MB is a usual limit
-MOST_BYTES = 300e6
+MAX_BYTES = 300e6
 RATING_FLAGS = ("audio", "classes", "range", "traits", "panel", "retests")
 
 FORMS: dict[str, Callable[[ListenConfig, Context], Form]] = {
@@ -95,9 +95,9 @@ def _prepare_sounds(form: Form, skip_bad: bool, context: Context) -> dict[Excerp
         else:
             sounds[excerpt] = made
             size += (len(made.mp3) + len(made.jpeg)) * 4 // 3
-        if size > MOST_BYTES:
+        if size > MAX_BYTES:
             raise InputError(
-                f"The first {len(sounds):,} sounds pass a page's limit of {MOST_BYTES / 1e6:.0f} MB. Lower --count."
+                f"The first {len(sounds):,} sounds pass a page's limit of {MAX_BYTES / 1e6:.0f} MB. Lower --count."
             )
         context.progress("Preparing sounds", len(sounds) + len(faults), len(excerpts))
     if faults:

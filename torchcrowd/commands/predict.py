@@ -13,7 +13,7 @@ from torchcrowd.report.page import Section, Tabular
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.schema import PredictConfig
 
-MOST_PLAYED = 30
+MAX_PLAYED = 30
 
 
 def run(config: PredictConfig, context: Context) -> Outcome:
@@ -72,7 +72,7 @@ def _most_doubtful(predictions: pd.DataFrame) -> pd.DataFrame:
     doubt = -predictions["confidence"] if "confidence" in predictions else predictions["sd"]
     keys = pd.DataFrame({"unfamiliar": predictions.unfamiliar != "", "doubt": doubt})
     order = keys.sort_values(["unfamiliar", "doubt"], ascending=False, kind="stable").index
-    return predictions.loc[order[:MOST_PLAYED], ~predictions.columns.str.match("p_|path$")]
+    return predictions.loc[order[:MAX_PLAYED], ~predictions.columns.str.match("p_|path$")]
 
 
 def _summary(predictions: pd.DataFrame) -> pd.DataFrame:

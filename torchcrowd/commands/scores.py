@@ -36,7 +36,7 @@ CLUSTER_CAVEAT = (
 RANKING_METRICS = ("auc", "correlation")
 # Warn when the files' metadata give this share of the model's gain over a constant.
 SUSPICIOUS_SHARE = 0.5
-MOST_RUNS_PAIRED = 20  # with more, each is compared with the first only
+MAX_RUNS_PAIRED = 20  # with more, each is compared with the first only
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,7 +184,7 @@ def compare_runs(runs: list[str], context: Context) -> list[Section]:
     rows: dict[str, list[dict[str, Any]]] = {}
     for (trait, _), samples in comparable.items():
         first, *rest = samples
-        pairs = combinations(samples, 2) if len(samples) <= MOST_RUNS_PAIRED else [(first, run) for run in rest]
+        pairs = combinations(samples, 2) if len(samples) <= MAX_RUNS_PAIRED else [(first, run) for run in rest]
         for earlier, later in pairs:
             gaps = samples[later].minus(samples[earlier])
             differences.setdefault((later, earlier), {})[trait] = gaps

@@ -13,7 +13,7 @@ from torchcrowd.data.annotations.reading import read_alignments
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, read_manifest
 from torchcrowd.data.tables import write_table
-from torchcrowd.dtw.events import LEAST_CONFIDENCE, best_labels, confidence
+from torchcrowd.dtw.events import MIN_CONFIDENCE, best_labels, confidence
 from torchcrowd.dtw.options import ENCODER_FEEDBACK, SearchOptions
 from torchcrowd.dtw.scores import LIKELY_SCORE
 from torchcrowd.dtw.searching import MAX_QUERY_FRAMES
@@ -164,7 +164,7 @@ def _search(
             hits = seeker.find_within(options, limits)
         candidates = hits = within_limits(hits, limits)
     elif labelled and len(hits) and unlimited and precision is None:
-        candidates = seeker.find_within(options, (1 - LEAST_CONFIDENCE) * chance)
+        candidates = seeker.find_within(options, (1 - MIN_CONFIDENCE) * chance)
 
     # Costs choose between labels better than confidences do, but each band's are on a scale of its own.
     candidates = candidates.assign(relative_cost=candidates.cost / chance.mean())

@@ -51,7 +51,7 @@ from torchcrowd.report.raters import rater_sections
 from torchcrowd.runs.context import Context, Outcome, TraitResults, of_trait, write_traits
 from torchcrowd.runs.schema import TrainConfig
 
-FEWEST_OWN_FOLDS_TO_TUNE_ON = 4  # so that three are left inside each
+MIN_OWN_FOLDS_TO_TUNE_ON = 4  # so that three are left inside each
 
 
 def run(config: TrainConfig, context: Context) -> Outcome:
@@ -203,7 +203,7 @@ def _refuse_split_copies(dataset: Dataset, copies: list[np.ndarray], config: Tra
 
 def _tuned_across_folds(examples: Examples, dataset: Dataset, fold: np.ndarray | None, context: Context) -> Examples:
     """With the user's folds as the groups, so that a model which is scored on a new site is chosen for new sites."""
-    if "folds" not in dataset.parts or fold is None or fold.min() < 0 or fold.max() + 1 < FEWEST_OWN_FOLDS_TO_TUNE_ON:
+    if "folds" not in dataset.parts or fold is None or fold.min() < 0 or fold.max() + 1 < MIN_OWN_FOLDS_TO_TUNE_ON:
         return examples
     context.say("Models and hyperparameters are also chosen by holding out whole folds of yours.")
     return replace(examples, groups=dataset.parts["folds"])

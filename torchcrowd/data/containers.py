@@ -42,7 +42,7 @@ _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 _OGG_PAGE = b"OggS\0"
 _UNKNOWN_SIZE = 0x7F00_0000  # Programs that stream cannot go back to write the size, and put at least this.
 _TAIL_SECONDS = 10
-_LEAST_LOST_BYTES = 256
+_MIN_LOST_BYTES = 256
 _LONGEST_PLAIN_HEADER = 128
 
 
@@ -220,7 +220,7 @@ def _has_stale_size(path: Path, version: tuple[int, ...]) -> bool:
             return False
         start, length = _wav_data(file)
         beyond = path.stat().st_size - start - length
-        if not start or beyond < _LEAST_LOST_BYTES:
+        if not start or beyond < _MIN_LOST_BYTES:
             return False
         file.seek(start + length)
         tail = file.read(1 << 16).lstrip(b"\0")  # padding, or space that was set aside and never used

@@ -15,8 +15,8 @@ from torchcrowd.data.paths import compile_pattern, matched_part
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 
-MOST_NAME_LENGTH = 60
-MOST_PARTS = 100  # of a split; a column with more values is a measurement
+MAX_NAME_LENGTH = 60
+MAX_PARTS = 100  # of a split; a column with more values is a measurement
 _PART = re.compile(r"(train|test|dev|val|eval|hold.?out|held.?out)(ing|id|idation|uation|el|elopment)?(.?set)?", re.I)
 # These name whose recording it is in one study, and a listener or a kind of sound in another.
 _MAYBE_SPEAKER = re.compile(
@@ -107,7 +107,7 @@ def may_name_speakers(column: str) -> bool:
 def by_file_name(column: str) -> str:
     """`by_<column>.csv`, without the characters that could steer a path."""
     words = re.sub(r"[^\w-]+", "_", column).strip("_")
-    return f"by_{words[:MOST_NAME_LENGTH] or 'pattern'}.csv"
+    return f"by_{words[:MAX_NAME_LENGTH] or 'pattern'}.csv"
 
 
 def refuse_splits(sources: list[Source], held_whole: list[str | None]) -> None:
@@ -120,7 +120,7 @@ def refuse_splits(sources: list[Source], held_whole: list[str | None]) -> None:
             pairs = source.values(column)
             parts = pairs.value.unique()
             # What varies within an item, such as a listening test's training phase, does not split the items.
-            if not 1 < len(parts) <= MOST_PARTS or (key not in names.SPLIT and not pairs["item"].is_unique):
+            if not 1 < len(parts) <= MAX_PARTS or (key not in names.SPLIT and not pairs["item"].is_unique):
                 continue
             numbered_folds = key in names.FOLD and all(re.search("[0-9]|^.$", part) for part in parts)  # not vocal ones
             named_parts = sum(bool(_PART.fullmatch(part)) for part in parts) > 1

@@ -32,7 +32,7 @@ from torchcrowd.errors import InputError, listing
 SILENCE = 1e-7  # of full scale: under one step of 24-bit audio, and above what lossy codecs make of zeros
 SPAN_TOLERANCE = 0.05  # seconds; annotation tools round times, and lossy codecs pad
 CHECKING_THREADS = 2  # FFmpeg opens a file without the GIL, but the rest of a check holds it
-_MOST_LISTED = 1000
+_MAX_LISTED = 1000
 
 
 @dataclass(frozen=True)
@@ -147,8 +147,8 @@ def usable_clips(
     faults = [fault for of_file, _ in checked for fault in of_file]
     usable = {position: info for _, of_file in checked for position, info in of_file.items()}
     bad = len(clips) - len(usable)
-    listed = "".join(f"\n  {fault}" for fault in faults[:_MOST_LISTED])
-    listed += f"\n  and {len(faults) - _MOST_LISTED:,} more" if len(faults) > _MOST_LISTED else ""
+    listed = "".join(f"\n  {fault}" for fault in faults[:_MAX_LISTED])
+    listed += f"\n  and {len(faults) - _MAX_LISTED:,} more" if len(faults) > _MAX_LISTED else ""
     if bad and not (options.skip_bad and usable):
         remedy = f", or pass --skip_bad true to go on with the other {len(usable):,}" if usable else ""
         raise InputError(f"{bad:,} of {len(clips):,} clips cannot be used:{listed}\nMend or remove them{remedy}.")

@@ -24,7 +24,7 @@ HTK_SUFFIXES = (".htk", ".mfc", ".mfcc", ".plp", ".fea")
 FRAME_SUFFIXES = (".npy", *HTK_SUFFIXES, ".txt")
 
 _SUFFIX = "(?i)(?:" + "|".join(map(re.escape, (*RECORDING_SUFFIXES, *FRAME_SUFFIXES))) + ")$"
-_MOST_COMPARED = 20_000
+_MAX_COMPARED = 20_000
 
 
 def is_litter(name: str) -> bool:
@@ -159,7 +159,7 @@ def refuse_no_overlap(positions: np.ndarray, rated: pd.Index, asked: pd.Index, r
 
 def near_matches(missing: pd.Index, unused: pd.Index, options: TableOptions) -> str:
     """A sentence, led by a space, on unused ids that resemble missing ones."""
-    missing, unused = missing[:_MOST_COMPARED], unused[:_MOST_COMPARED]
+    missing, unused = missing[:_MAX_COMPARED], unused[:_MAX_COMPARED]
     folded = {str(name).casefold(): name for name in unused}
     pairs = []
     for name in map(str, missing[:3]):

@@ -10,7 +10,7 @@ import pandas as pd
 from torchcrowd.dtw.overlaps import keep_disjoint
 
 # Event F changes little from 0.35 to 0.45, on birdsong and on spoken words.
-LEAST_CONFIDENCE = 0.4
+MIN_CONFIDENCE = 0.4
 LIKE_LIMITS = 1.1
 
 

@@ -20,7 +20,7 @@ from torchcrowd.parallel import side_by_side
 Box = tuple[int, int, int, int]
 
 OUTWARDS = np.array([-1, 1, -1, 1])
-MOST_STRAIGHT_STEPS = 2
+MAX_STRAIGHT_STEPS = 2
 # A band of segmental DTW runs through walls, at a price that spoils any stretch that holds one.
 WALL_PRICE = 1e6
 
@@ -212,7 +212,7 @@ def _follow(
         for down, across in ((1, 1), (1, 0), (0, 1)):
             i, j = row + direction * down, column + direction * across
             inside = 0 <= i < distances.shape[0] and 0 <= j < distances.shape[1]
-            if inside and (down == across or straight < MOST_STRAIGHT_STEPS) and distances[i, j] < best:
+            if inside and (down == across or straight < MAX_STRAIGHT_STEPS) and distances[i, j] < best:
                 best, step = distances[i, j], (down, across)
         if best > limit:
             break

@@ -25,7 +25,7 @@ WIDEST_WITH_CONTEXT, CONTEXT_FRAMES = 64, 2
 NARROW_DIMS, WIDE_DIMS = 24, 94
 # Looser thresholds than discovery's own: the harder pairs are the ones to learn from.
 SEED_QUANTILE, EXTEND_QUANTILE = 0.005, 0.01
-LEAST_PAIRS_PER_DIM = 10
+MIN_PAIRS_PER_DIM = 10
 RIDGE = 0.05
 CHUNK_FRAMES = 2**15
 
@@ -88,7 +88,7 @@ def learn_projection(
     rules = repeats.criteria.rules
     factors = repeats.tape.rows(rules.distance), repeats.tape.columns(rules.distance)
     cells = [paths[paths[:, :, 0] >= 0] for _, paths in dispatch.trace(*factors, repeats.matches.boxes, rules)]
-    if sum(map(len, cells)) < LEAST_PAIRS_PER_DIM * stacked.frames.shape[1]:
+    if sum(map(len, cells)) < MIN_PAIRS_PER_DIM * stacked.frames.shape[1]:
         return None
     mean, directions = _discriminants(*stacked.frames[torch.cat(cells).T])
     return FrameProjection(offsets, mean, directions[:, : projected_width(width)].contiguous())

@@ -16,7 +16,7 @@ from torchcrowd.pca import principal_axes
 
 # A passage is about this much of one recording's speech, and is taken to have one speaker.
 PASSAGE_SECONDS = 4.0
-PROBE_FRAMES, FEWEST_PASSAGES = 512, 40
+PROBE_FRAMES, MIN_PASSAGES = 512, 40
 # The count need not be right: the room is kept for passages that sound unlike one another.
 VOICES = 4
 CLUSTERING_ROUNDS = 20
@@ -62,7 +62,7 @@ def _guess_voices(frames: Tensor, places: np.ndarray, passages: np.ndarray, rng:
     to its own speaker's, even after its mean has been removed.
     """
     count = passages[-1] + 1
-    if count < FEWEST_PASSAGES:
+    if count < MIN_PASSAGES:
         return np.zeros(count, np.int64)
     probes = normalize(frames[rng.choice(places, PROBE_FRAMES)], dim=1)
     parts = np.split(places, np.flatnonzero(np.diff(passages)) + 1)

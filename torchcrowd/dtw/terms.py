@@ -23,7 +23,7 @@ MERGE_SHARE, JOIN_SHARE = 0.78, 0.67
 # Those shares are for the shortest match, and rise with this power of its length.
 LENGTH_POWER = 0.15
 SHORTEST_SHARE = 0.6
-MOST_ROUNDS = 50
+MAX_ROUNDS = 50
 # The frames of the templates that are sought: a share of the tape's, so that this costs less than the scan.
 SOUGHT_SHARE, SOUGHT_FRAMES = 1 / 4, (2**12, 2**15)
 HITS_PER_TERM, HITS_PER_BLOCK = 256, 8
@@ -73,7 +73,7 @@ class _Clusters:
     def merge(self, links: np.ndarray) -> None:
         """Merge the terms of linked places [links, 2], the nearest first, while they match from end to end."""
         unsettled = np.ones(len(self.weights), bool)
-        for _ in range(MOST_ROUNDS):
+        for _ in range(MAX_ROUNDS):
             pairs = np.unique(np.sort(self.terms[links], 1), axis=0)
             lengths = self.lengths[pairs]
             alike = lengths.min(1) >= SHORTEST_SHARE * lengths.max(1)

@@ -12,7 +12,7 @@ from torchcrowd.dtw.options import WHITENED_DIMS
 from torchcrowd.pca import principal_axes
 
 # With about as many axes as frames, whitening would make every frame equally unlike every other.
-FRAMES_PER_DIM, FEWEST_DIMS = 10, 16
+FRAMES_PER_DIM, MIN_DIMS = 10, 16
 # The axes are learnt from up to this much of the corpus, in stretches of up to this length.
 SAMPLE_SECONDS, STRETCH_SECONDS = 900, 16
 
@@ -42,7 +42,7 @@ def leading_axes(normalised: Sequence[Tensor], speech: Sequence[np.ndarray]) -> 
     # Neighbouring frames are much alike, so half of them will do.
     places = [torch.as_tensor(np.flatnonzero(mask)[::2], device=normalised[0].device) for mask in speech]
     spoken = torch.cat([frames[kept] for frames, kept in zip(normalised, places, strict=True)])
-    if len(spoken) <= FEWEST_DIMS:
+    if len(spoken) <= MIN_DIMS:
         return torch.eye(spoken.shape[1], WHITENED_DIMS, device=spoken.device)
     _, axes = principal_axes(spoken)
-    return axes[:, : np.clip(len(spoken) // FRAMES_PER_DIM, FEWEST_DIMS, WHITENED_DIMS)].contiguous()
+    return axes[:, : np.clip(len(spoken) // FRAMES_PER_DIM, MIN_DIMS, WHITENED_DIMS)].contiguous()

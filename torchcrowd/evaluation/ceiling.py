@@ -9,8 +9,8 @@ from torchcrowd.evaluation.metrics import Reference, jackknife_prediction
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.raters.dependence import find_retests
 
-MOST_RATINGS = 20_000  # a random sample of this many stands for more
-MOST_CELLS = 2_000_000  # ratings x classes
+MAX_RATINGS = 20_000  # a random sample of this many stands for more
+MAX_CELLS = 2_000_000  # ratings x classes
 
 
 def beside_one_rater(
@@ -34,7 +34,7 @@ def beside_one_rater(
     # A lone column of labels may be a consensus, not a rater.
     if len(rows) < 2 or (ratings.anonymous and totals.max() <= 1):
         return None
-    most = min(MOST_RATINGS, MOST_CELLS // max(ratings.class_count, 1))
+    most = min(MAX_RATINGS, MAX_CELLS // max(ratings.class_count, 1))
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:most])
     reference = _other_raters(ratings, origin, own_count, rows) if gold is None else gold[item[rows]]
 

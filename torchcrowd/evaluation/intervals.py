@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.special import stdtrit
 
-MOST_BLOCKS, FEWEST_BLOCKS = 500, 100
+MAX_BLOCKS, MIN_BLOCKS = 500, 100
 CELLS_IN_ALL = 2_000_000  # blocks x rows x classes, which bounds the time
 CELLS_AT_ONCE = 2_000_000  # blocks x rows, which bounds the memory
 MIN_ITEMS = 5
@@ -54,7 +54,7 @@ class Jackknife:
     ) -> "Jackknife":
         """`group` numbers each row's group from 0. Very many groups are dealt at random into fewer blocks."""
         groups = group.max() + 1
-        blocks = min(groups, int(np.clip(CELLS_IN_ALL // (len(group) * classes), FEWEST_BLOCKS, MOST_BLOCKS)))
+        blocks = min(groups, int(np.clip(CELLS_IN_ALL // (len(group) * classes), MIN_BLOCKS, MAX_BLOCKS)))
         block = (np.random.default_rng(seed).permutation(groups) % blocks)[group]
         left_out = np.arange(-1, blocks)
         step = max(1, CELLS_AT_ONCE // len(group))

@@ -15,7 +15,7 @@ from torchcrowd.evaluation.intervals import Jackknife, Metric, Score, Scores
 from torchcrowd.evaluation.prediction import Prediction, median_grade, median_grades
 
 CONFIDENCE_BINS = 10
-LEAST_PROBABILITY = 1e-12
+MIN_PROBABILITY = 1e-12
 MAX_DIGITS = 9
 ROUNDING = 1e-12  # a variance this small beside the mean square is that of a constant
 
@@ -166,7 +166,7 @@ def calibration_scores(
     """Log loss and expected calibration error of `probabilities` [items, classes], given class positions [items]."""
     table = reliability_table(probabilities, truth, predicted)
     of_truth = probabilities[np.arange(len(truth)), truth]
-    log_loss = -np.log(of_truth.clip(LEAST_PROBABILITY)).mean()
+    log_loss = -np.log(of_truth.clip(MIN_PROBABILITY)).mean()
     gaps = (table["confidence"] - table["accuracy"]).abs()
     return {"log_loss": float(log_loss), "calibration_error": float(np.average(gaps, weights=table["items"]))}
 

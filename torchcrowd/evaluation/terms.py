@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-LEAST_SHARE = 0.5
+MIN_SHARE = 0.5
 PHONE_SECONDS = 0.03
 GOOD_DISTANCE = 0.5
 PAUSES = ("sil", "sp", "spn", "pau", "h#", "<sil>")
@@ -90,4 +90,4 @@ def _shared(spans: pd.DataFrame, tokens: pd.DataFrame) -> pd.DataFrame:
     both = spans.merge(tokens, on=["query", "item"] if "query" in tokens else ["item"])
     overlap = np.minimum(both.end_x, both.end_y) - np.maximum(both.start_x, both.start_y)
     both["share"] = overlap / np.maximum(both.end_x - both.start_x, both.end_y - both.start_y)
-    return both[both.share >= LEAST_SHARE].sort_values("share", ascending=False, kind="stable")
+    return both[both.share >= MIN_SHARE].sort_values("share", ascending=False, kind="stable")

@@ -26,11 +26,11 @@ DURATION_MARGIN = 2.0
 LONGEST_STEADY = 30.0  # seconds; a longer recording without a sound that stands out is noise
 # Learning where annotators put the edges.
 COMPARED_RECORDINGS, COMPARED_SPANS, COMPARED_SECONDS = 20, 100, 60.0
-FEWEST_MATCHES = 5
+MIN_MATCHES = 5
 # Class regions.
 FOLDS = 5
 POOLED_SHARE, PRIOR_ITEMS = 0.3, 5  # how far a class's spread leans on that of all classes
-LEAST_VARIANCE = 0.3  # or a feature that a few examples happen to share would decide alone
+MIN_VARIANCE = 0.3  # or a feature that a few examples happen to share would decide alone
 REGION_MARGIN = 1.15
 # These tell how far away a sound is, or how long it goes on, not what it is.
 INCIDENTAL = r"mfcc\.energy_mean|emobase\.(?:intensity|loudness)|timing\."
@@ -97,7 +97,7 @@ class Cutting:
                 beyond = np.r_[beyond, (drawn[match[match >= 0]] - found[match >= 0]) * [-1, 1]]
             if len(beyond) >= COMPARED_SPANS:
                 break
-        return np.median(beyond, axis=0).clip(0).round(6).tolist() if len(beyond) >= FEWEST_MATCHES else [0.0, 0.0]
+        return np.median(beyond, axis=0).clip(0).round(6).tolist() if len(beyond) >= MIN_MATCHES else [0.0, 0.0]
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,7 @@ def _moments(z: np.ndarray, labels: np.ndarray, count: int) -> tuple[np.ndarray,
     sizes = membership.sum(1, keepdims=True)
     centres = membership @ z / sizes.clip(1)
     squares = membership @ (z - centres[labels]) ** 2
-    pooled = squares.sum(0) / max(len(z), 1) + LEAST_VARIANCE
+    pooled = squares.sum(0) / max(len(z), 1) + MIN_VARIANCE
     share = np.maximum(POOLED_SHARE, PRIOR_ITEMS / (sizes + PRIOR_ITEMS))
     return centres, np.sqrt((1 - share) * squares / sizes.clip(1) + share * pooled)
 

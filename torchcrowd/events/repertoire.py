@@ -14,8 +14,8 @@ GRID_POINTS = 20
 CEPSTRA = 10
 RANGE = 50.0  # dB below a sound's strongest band; what is fainter is mostly noise
 DURATION_WEIGHT = 0.6  # of the spectra's spread, for a doubling
-MOST_LINKED = 1500  # other sounds join the nearest cluster
-FEWEST_CLUSTERS, MOST_CLUSTERS = 8, 24
+MAX_LINKED = 1500  # other sounds join the nearest cluster
+MIN_CLUSTERS, MAX_CLUSTERS = 8, 24
 # Silhouettes. The first split, of loud from soft or long from short, scores well without being a repertoire.
 CLEAR = 0.7  # at which fewer clusters will do
 NEARLY = 0.9  # of the best
@@ -47,17 +47,17 @@ def cluster_sounds(values: np.ndarray, count: int | None = None, seed: int = 0) 
     Without `count`, take the most clusters whose silhouette is nearly the best: naming two clusters alike is easy,
     and splitting one by hand is not.
     """
-    sample = values[np.sort(np.random.default_rng(seed).permutation(len(values))[:MOST_LINKED])]
+    sample = values[np.sort(np.random.default_rng(seed).permutation(len(values))[:MAX_LINKED])]
     members = np.zeros(len(sample), int)
     if len(sample) > 1:
         distances = pdist(sample)
         tree = linkage(distances, "ward")
-        counts = [count] if count else range(2, min(MOST_CLUSTERS, len(sample) // 2) + 1) or [1]
+        counts = [count] if count else range(2, min(MAX_CLUSTERS, len(sample) // 2) + 1) or [1]
         cuts = [fcluster(tree, k, "maxclust") - 1 for k in counts]
         square = squareform(distances)
         scores = np.array([_silhouette(square, cut) for cut in cuts])
-        if counts[-1] >= FEWEST_CLUSTERS:
-            scores[(np.array(counts) < FEWEST_CLUSTERS) & (scores < CLEAR)] = -np.inf
+        if counts[-1] >= MIN_CLUSTERS:
+            scores[(np.array(counts) < MIN_CLUSTERS) & (scores < CLEAR)] = -np.inf
         members = cuts[np.flatnonzero(scores >= scores.max() - (1 - NEARLY) * abs(scores.max()))[-1]]
     centres = np.array([sample[members == k].mean(0) for k in np.unique(members)])
     nearest, distance = vq(values, centres)

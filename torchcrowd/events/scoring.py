@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-LEAST_OVERLAP = 0.5
+MIN_OVERLAP = 0.5
 
 
 def score_events(found: pd.DataFrame, truth: pd.DataFrame, *, labelled: bool = False) -> dict[str, float]:
@@ -45,7 +45,7 @@ def repeated_marks(marks: pd.DataFrame, keys: list[str]) -> pd.Series:
     following = marks.sort_values("start").groupby(keys, dropna=False)[["start", "end"]].shift(-1)
     following = following.reindex(marks.index)
     shared = np.minimum(marks.end, following.end) - following.start
-    return shared >= LEAST_OVERLAP * (np.maximum(marks.end, following.end) - marks.start)
+    return shared >= MIN_OVERLAP * (np.maximum(marks.end, following.end) - marks.start)
 
 
 def _overlapping(found: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -59,5 +59,5 @@ def _overlapping(found: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.n
     starts, ends = np.stack([found[event], truth[annotation]]).transpose(2, 0, 1)
     overlap = (ends.min(0) - starts.max(0)) / (ends.max(0) - starts.min(0)).clip(1e-12)
     best_first = np.argsort(-overlap, kind="stable")
-    enough = best_first[overlap[best_first] >= LEAST_OVERLAP]
+    enough = best_first[overlap[best_first] >= MIN_OVERLAP]
     return event[enough], annotation[enough]

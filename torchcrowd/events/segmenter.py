@@ -21,7 +21,7 @@ Band = tuple[float, float]
 
 HOP_SECONDS = 0.002
 HOP_SAMPLES = (16, 256)
-LEAST_FRAME, LEAST_BINS = 64, 8  # samples; bins within --band
+MIN_FRAME, MIN_BINS = 64, 8  # samples; bins within --band
 BANDS = 20
 # Lengths in time scales.
 SMOOTHING = 1 / 7
@@ -36,7 +36,7 @@ FLOOR_POINTS, FLOOR_STEPS = 1024, 16  # of a window
 SILENT = 1e-9  # an amplitude under any recorder's noise
 # Levels in dB. The threshold lies BELOW_PEAK, but within ABOVE_FLOOR, and never DEEPEST below the peak.
 BELOW_PEAK, ABOVE_FLOOR, DEEPEST = 14.0, (4.0, 14.0), 40.0
-LEAST_PEAK = 8.0  # above the floor
+MIN_PEAK = 8.0  # above the floor
 BOX_DEPTH = 20.0  # a sound's box holds the bands this near its strongest
 # Choosing the time scale.
 FIRST_GUESS, ROUNDS = 0.04, 3
@@ -72,9 +72,9 @@ class Spectrogram:
                 f"{clip.path}: the band from {low:g} Hz is empty; the recording reaches {rate / 2:g} Hz. "
                 "Give a --band [low,high] within that."
             )
-        resolving = min(round(LEAST_BINS * rate / (high - low)), rate)
+        resolving = min(round(MIN_BINS * rate / (high - low)), rate)
         self.hop = max(int(np.clip(round(rate * HOP_SECONDS), *HOP_SAMPLES)), resolving // 4)
-        self.size = max(LEAST_FRAME, self.hop, resolving)
+        self.size = max(MIN_FRAME, self.hop, resolving)
         self.step = self.hop / rate
 
         first = min(max(round(low * self.size / rate), 1), self.size // 2)
@@ -254,7 +254,7 @@ def _above(level: np.ndarray, floor: np.ndarray, scale: float, shortest: float) 
     apart = runs[1:, 0] - runs[:-1, 1] > SHORTEST_GAP * scale
     spans = np.c_[runs[np.r_[True, apart], 0], runs[np.r_[apart, True], 1]]
     snr = np.maximum.reduceat(np.append(level - floor, 0), spans.ravel())[::2]
-    kept = (spans[:, 1] - spans[:, 0] >= max(shortest, 2)) & (snr > LEAST_PEAK)
+    kept = (spans[:, 1] - spans[:, 0] >= max(shortest, 2)) & (snr > MIN_PEAK)
     return spans[kept], snr[kept]
 
 

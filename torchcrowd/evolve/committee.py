@@ -21,7 +21,7 @@ from torchcrowd.pca import principal_axes
 
 NEGLIGIBLE_SEPARATION = 1e-5  # as a share of the first discriminant's; less is rounding error
 INVERSE_TEMPERATURES = (0.05, 100.0)
-LEAST_PROBABILITY = 1e-12
+MIN_PROBABILITY = 1e-12
 
 
 class NetworkInputs(nn.Module):
@@ -138,7 +138,7 @@ class Fuser:
         """[items, classes]"""
         mean = outputs.double().mean(0).T
         if self.rule == "mean":
-            return mean.clamp_min(LEAST_PROBABILITY).log()
+            return mean.clamp_min(MIN_PROBABILITY).log()
         if self.rule == "vote":
             votes = torch.zeros_like(outputs).scatter_(1, outputs.argmax(1, keepdim=True), 1).sum(0).T
             return (votes + mean) / (len(outputs) + 1)  # the mean is under one vote, so it only breaks ties

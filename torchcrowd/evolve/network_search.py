@@ -18,7 +18,7 @@ from torchcrowd.models.networks import Architecture, PackedNetworks
 from torchcrowd.models.two_stage import Split, as_error
 from torchcrowd.parallel import Progress
 
-FEWEST_NEURONS = FEWEST_ITERATIONS = 2
+MIN_NEURONS = MIN_ITERATIONS = 2
 # The wide space. Its widths and training lengths grow by ratios, since one neuron or step more is lost in the noise.
 WIDTH_COUNT, LENGTH_COUNT = 12, 4
 DECAY_SHARES = (1 / 4, 1)  # of each of --weight_decays
@@ -50,15 +50,15 @@ class NetworkSpace:
         inputs = [classes - 1 + count for count in sorted(components)]
         if options.network_space == "paper":
             return cls(
-                neurons=range(FEWEST_NEURONS, options.max_neurons + 1),
+                neurons=range(MIN_NEURONS, options.max_neurons + 1),
                 weight_decay=sorted({float(decay) for decay in options.weight_decays}),
-                iterations=range(FEWEST_ITERATIONS, options.max_iterations + 1),
+                iterations=range(MIN_ITERATIONS, options.max_iterations + 1),
                 learning_rate=[1.0],
                 input_noise=[0.0],
                 inputs=inputs[-1:],
             )
         return cls(
-            neurons=sorted({round(width) for width in np.geomspace(FEWEST_NEURONS, options.max_neurons, WIDTH_COUNT)}),
+            neurons=sorted({round(width) for width in np.geomspace(MIN_NEURONS, options.max_neurons, WIDTH_COUNT)}),
             weight_decay=sorted({share * float(decay) for decay in options.weight_decays for share in DECAY_SHARES}),
             iterations=_run_lengths(options.max_iterations),
             learning_rate=LEARNING_RATES,
@@ -188,7 +188,7 @@ def search_networks(
 
     def objective(genomes: np.ndarray) -> np.ndarray:
         members = space.decode(genomes)
-        widths = np.array([member.neurons - FEWEST_NEURONS for member in members])
+        widths = np.array([member.neurons - MIN_NEURONS for member in members])
         return np.column_stack([as_error(scorer(members)), widths / len(space.neurons)])
 
     first = np.random.default_rng(seed).random((options.population, sum(gene_bits(space.shape)))) < 0.5
@@ -216,7 +216,7 @@ def decode_genes(genomes: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
 
 
 def _run_lengths(longest: int) -> list[int]:
-    return sorted({max(FEWEST_ITERATIONS, longest // 2**halvings) for halvings in range(LENGTH_COUNT)})
+    return sorted({max(MIN_ITERATIONS, longest // 2**halvings) for halvings in range(LENGTH_COUNT)})
 
 
 def _stack(parts: list[Tensor]) -> Tensor:

@@ -21,9 +21,9 @@ from torchcrowd.features.sets import FrameAnalysis, frame_analysis
 from torchcrowd.parallel import Progress, no_progress
 
 # Of full scale: that of ordinary recorded speech, and what is taken for digital silence.
-ENCODER_RMS, LEAST_RMS = 0.05, 1e-9
+ENCODER_RMS, MIN_RMS = 0.05, 1e-9
 # A long recording is read in pieces of so many seconds. The last takes in a remainder that is too short to stand alone.
-PIECE_SECONDS, LEAST_REMAINDER = 256, 6
+PIECE_SECONDS, MIN_REMAINDER = 256, 6
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,7 @@ def _as_frames(rows: np.ndarray, analysis: FrameAnalysis) -> Frames:
 
 def _pieces(clip: Clip) -> list[Clip]:
     seconds = clip.seconds(probe(clip.path))
-    cuts = [
-        (clip.start or 0.0) + cut for cut in range(PIECE_SECONDS, int(seconds) - LEAST_REMAINDER + 1, PIECE_SECONDS)
-    ]
+    cuts = [(clip.start or 0.0) + cut for cut in range(PIECE_SECONDS, int(seconds) - MIN_REMAINDER + 1, PIECE_SECONDS)]
     spans = zip([clip.start, *cuts], [*cuts, clip.end], strict=True)
     return [replace(clip, start=start, end=end) for start, end in spans]
 
@@ -141,7 +139,7 @@ class _AtOneLevel(FrameAnalysis):
 
     def measure(self, front: FrontEnd) -> Ragged:
         samples = Ragged(front.signal[: sum(front.spans), None], front.spans)
-        gains = ENCODER_RMS / samples.mean_and_sd()[1].float().clamp_min(LEAST_RMS)
+        gains = ENCODER_RMS / samples.mean_and_sd()[1].float().clamp_min(MIN_RMS)
         waves = (samples.values * samples.spread(gains))[:, 0].split(front.spans)
         rows = self.frames.measure(FrontEnd(waves, self.reach))
         rows.values[:, :1] -= rows.spread(2 * gains.log())

@@ -25,7 +25,7 @@ SINC_REACH, SUBSTEPS = 12, 8
 HIGHEST_CORRELATION = 1 - 1e-6  # 60 dB, the limit of float32
 
 SHORTEST_STEP, LONGEST_STEP = 0.8, 1.25  # as shares of the tracked period
-LEAST_CORRELATION = 0.3
+MIN_CORRELATION = 0.3
 AMPLITUDE_REACH = 0.2  # of the period on either side
 
 PERTURBATIONS = ("jitter_local", "jitter_ppq5", "shimmer_local", "shimmer_apq5")
@@ -240,7 +240,7 @@ def _stretch_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: i
             time += direction * step
             if not -0.5 <= (time - centre) / hop <= len(periods) - 0.5:
                 break
-            if correlation > LEAST_CORRELATION:
+            if correlation > MIN_CORRELATION:
                 times.append(time)
     return np.sort(np.array(times))
 

@@ -29,7 +29,7 @@ CONTENDERS: dict[Scale, tuple[str, ...]] = {
     "continuous": ("gp",),
 }
 # With more classes, tuning a softmax takes from minutes to hours. With more grades it adds nothing to the GP.
-MOST_TUNED_CLASSES = {"nominal": 50, "ordinal": 5}
+MAX_TUNED_CLASSES = {"nominal": 50, "ordinal": 5}
 # Over more columns than this, and than half the items, a tuned softmax is slow.
 MANY_COLUMNS = 300
 # With few items, fits are cheap and the screen is unsure.
@@ -92,7 +92,7 @@ class Learner:
 
 def is_worth_tuning(ratings: Ratings) -> bool:
     """Whether these ratings have classes, and few enough to tune a softmax over."""
-    return ratings.classes is not None and ratings.class_count <= MOST_TUNED_CLASSES[ratings.scale]
+    return ratings.classes is not None and ratings.class_count <= MAX_TUNED_CLASSES[ratings.scale]
 
 
 def estimator_class(model: str) -> Any:

@@ -17,8 +17,8 @@ from torchcrowd.grading.auto import INNER_FOLDS, Learner, is_worth_tuning
 from torchcrowd.grading.blend import Predictions
 from torchcrowd.grading.extraction import clip_seconds
 from torchcrowd.grading.preprocess import Combination, Examples, Inputs
-from torchcrowd.grading.screening import MOST_ITEMS
-from torchcrowd.grading.validation import MOST_REFITTED_FOLDS, NEVER_HELD_OUT, fold_rows
+from torchcrowd.grading.screening import MAX_ITEMS
+from torchcrowd.grading.validation import MAX_REFITTED_FOLDS, NEVER_HELD_OUT, fold_rows
 from torchcrowd.models.held_out import held_out_errors
 from torchcrowd.models.logistic.estimators import MajorityLogistic
 from torchcrowd.models.logistic.search import inner_folds
@@ -27,7 +27,7 @@ from torchcrowd.raters.gaussian import Normal, grade_probabilities
 
 CONTROL, METADATA, CONSTANT = "control", "circumstances", "constant"  # their keys in metrics.json
 DURATION_BINS = 8
-MOST_FOLDERS = 200
+MAX_FOLDERS = 200
 UNTUNED_PENALTY = 1.0
 TINY = float(np.finfo(np.float32).tiny)
 RIDGE_PENALTIES = np.geomspace(0.01, 100, 7)  # times the number of features
@@ -46,7 +46,7 @@ def baseline_predictions(
     """Each baseline's predictions for the items that `fold` holds out. The control reads the feature `sets`."""
     scored = fold != NEVER_HELD_OUT
     pooled = fold.copy()
-    if leave_one_out or fold.max() >= MOST_REFITTED_FOLDS:
+    if leave_one_out or fold.max() >= MAX_REFITTED_FOLDS:
         pooled[scored] = pool_folds(examples.leading[scored], fold[scored], learner.seed)
     found = {}
     if learner.options.model != "majority":
@@ -70,7 +70,7 @@ def _metadata(dataset: Dataset) -> pd.DataFrame | None:
     categories = {
         "duration": pd.qcut(seconds, DURATION_BINS, labels=False, duplicates="drop"),
         "rate": [info.rate for info in dataset.infos],
-        "folder": folders.where(folders.isin(folders.value_counts().index[:MOST_FOLDERS])),
+        "folder": folders.where(folders.isin(folders.value_counts().index[:MAX_FOLDERS])),
     }
     indicators = pd.get_dummies(pd.DataFrame(categories), columns=list(categories), dtype=float)
     return indicators.assign(seconds=np.log(seconds))
@@ -122,7 +122,7 @@ class _Ridge:
     @classmethod
     def tuned(cls, x: np.ndarray, ratings: Ratings, groups: np.ndarray | None, seed: int) -> Self:
         rated = np.flatnonzero(ratings.totals().numpy() > 0)
-        rows = np.random.default_rng(seed).permutation(rated)[:MOST_ITEMS]
+        rows = np.random.default_rng(seed).permutation(rated)[:MAX_ITEMS]
         ratings = ratings[rows]
         fold = inner_folds(ratings, INNER_FOLDS, None if groups is None else groups[rows], seed)
         folds = [torch.from_numpy(held) for held in fold_rows(fold)]

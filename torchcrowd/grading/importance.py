@@ -18,11 +18,11 @@ from torchcrowd.grading.blend import Blend, Predictions
 from torchcrowd.grading.measures import EMBEDDING, Measures
 from torchcrowd.grading.preprocess import Examples
 
-MOST_MEASURES = 20  # that one fold permutes: those that move its predictions most
-MOST_ITEMS = 2000  # over all the folds
+MAX_MEASURES = 20  # that one fold permutes: those that move its predictions most
+MAX_ITEMS = 2000  # over all the folds
 SAMPLE = 100  # items that lend their values to a fold, or rank the columns; twice as many trace a curve
 # A measure's exchanges, over all the folds. A kernel model's time for one grows with its columns and its items.
-FEWEST_TRIALS, MOST_TRIALS = 100, 1000
+MIN_TRIALS, MAX_TRIALS = 100, 1000
 LEADING, LEADING_FACTOR = 3, 6  # the strongest measures scatter most, so they get more
 WORK = 4e7
 COLUMNS_PER_KERNEL = 100  # an entry of the kernel costs about as much as this many more columns
@@ -57,14 +57,14 @@ def explain_fold(
     batches = list(response.batches(examples.table.iloc[held]))
     drivers = find_drivers(response, batches, predictions, measures)
     share = len(held) / len(examples)
-    scored = rng.permutation(len(held))[: min(int(share * MOST_ITEMS) + 1, ROWS)]
+    scored = rng.permutation(len(held))[: min(int(share * MAX_ITEMS) + 1, ROWS)]
     x = torch.cat(batches)[torch.from_numpy(scored)]
     targets = {trait: _target(ratings[held[scored]]) for trait, ratings in examples.traits.items()}
     columns = sum(len(member.inputs.columns) + COLUMNS_PER_KERNEL for member in blend.members)
-    trials = int(share * np.clip(WORK / columns / len(examples), FEWEST_TRIALS, MOST_TRIALS)) + 1
+    trials = int(share * np.clip(WORK / columns / len(examples), MIN_TRIALS, MAX_TRIALS)) + 1
 
     position, names = response.grouping(measures)
-    permuted = drivers.influence.nlargest(MOST_MEASURES).index
+    permuted = drivers.influence.nlargest(MAX_MEASURES).index
     donors = response.prepare(_sample(examples.table, rng))
     chosen = torch.from_numpy(names.get_indexer(permuted))
     rises = _rises(response, x, targets, donors, position, chosen, trials, rng)

@@ -24,7 +24,7 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.options import check_range
 
-MOST_CHANNELS = 8
+MAX_CHANNELS = 8
 PCM_TYPES = (np.uint8, np.int16, np.int32)
 
 
@@ -84,7 +84,7 @@ def _recordings(audio: Any) -> list[Any]:
     is_numeric = isinstance(audio, Tensor) or (isinstance(audio, np.ndarray) and audio.dtype.kind in "fiu")
     if isinstance(audio, Clip) or (is_numeric and audio.ndim < 2):
         return [audio]
-    if is_numeric and audio.ndim == 2 and audio.shape[1] <= MOST_CHANNELS:
+    if is_numeric and audio.ndim == 2 and audio.shape[1] <= MAX_CHANNELS:
         raise InputError(
             f"The waveforms have shape {tuple(audio.shape)}. Give [items, samples], or a list of [channels, samples]."
         )
@@ -109,7 +109,7 @@ def _write(waveform: Any, rate: int, path: Path) -> Path:
     from scipy.io import wavfile
 
     samples = _as_array(waveform)
-    is_waveform = samples.ndim == 1 or (samples.ndim == 2 and len(samples) <= MOST_CHANNELS)
+    is_waveform = samples.ndim == 1 or (samples.ndim == 2 and len(samples) <= MAX_CHANNELS)
     if not is_waveform or not (samples.dtype.kind == "f" or samples.dtype in PCM_TYPES):
         raise InputError(
             f"Waveform {path.stem} has shape {samples.shape} and type {samples.dtype}. Give floats or 16-bit "

@@ -17,8 +17,8 @@ EMBEDDING = re.compile(rf"encoder\.layer\d+(?=\.)|(encoder|{'|'.join(VISUAL_SETS
 CONTOUR = re.compile(r"emobase\.[^_]+(?=_)")  # with its 38 statistics
 CORRELATED = 0.7
 BEYOND_CHANCE = 4.5  # standard errors of Fisher's z; among few items, unrelated columns correlate too
-MOST_LEADERS = 200  # the less influential columns of a wider table stay single
-MOST_ITEMS = 500
+MAX_LEADERS = 200  # the less influential columns of a wider table stay single
+MAX_ITEMS = 500
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Measures:
         first: dict[str, str] = {}
         leaders = {column: first.setdefault(family, column) for column, family in families.items() if family}
         loose = [column for column, family in families.items() if not family]
-        rows = np.random.default_rng(seed).permutation(len(table))[:MOST_ITEMS]
+        rows = np.random.default_rng(seed).permutation(len(table))[:MAX_ITEMS]
         return cls(leaders | _gather_correlated(table.iloc[rows][loose]))
 
     def name_of(self, column: str) -> str:
@@ -71,7 +71,7 @@ def _gather_correlated(table: pd.DataFrame) -> dict[str, str]:
     least = max(CORRELATED, np.tanh(BEYOND_CHANCE / np.sqrt(len(table) - 3)))
     free = np.ones(len(z), dtype=bool)
     leaders: dict[str, str] = {}
-    for _ in range(MOST_LEADERS):
+    for _ in range(MAX_LEADERS):
         if not free.any():
             break
         leader = free.argmax()

@@ -15,12 +15,12 @@ from torchcrowd.models.held_out import held_out_errors
 from torchcrowd.models.predictors import squared_distances
 from torchcrowd.parallel import Progress, counter, no_progress
 
-MOST_ITEMS = 600
+MAX_ITEMS = 600
 GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
 PENALTIES = (0.1, 1.0)
 CLEAR = 1.0  # standard errors
-MOST_RANKED_CELLS = 3_000_000  # items x columns; beyond, ranks cost more than the fit
-LEAST_PAUSING = 0.25  # of the clips; with fewer they are held sounds or calls, whose length is the recordist's choice
+MAX_RANKED_CELLS = 3_000_000  # items x columns; beyond, ranks cost more than the fit
+MIN_PAUSING = 0.25  # of the clips; with fewer they are held sounds or calls, whose length is the recordist's choice
 
 
 class Choice(NamedTuple):
@@ -51,8 +51,8 @@ class Screen:
 
     def __init__(self, examples: Examples, fold: np.ndarray, seed: int) -> None:
         self.items = len(examples)
-        if self.items > MOST_ITEMS:
-            rows = np.random.default_rng(seed).permutation(len(examples))[:MOST_ITEMS]
+        if self.items > MAX_ITEMS:
+            rows = np.random.default_rng(seed).permutation(len(examples))[:MAX_ITEMS]
             examples, fold = examples[rows], fold[rows]
         self.examples = examples
         self.fold = torch.as_tensor(fold, device="cpu")
@@ -79,7 +79,7 @@ class Screen:
         best = self._challenged(best, rivals + plain)
         if (TIMING,) in combinations[1:] and self._has_pauses():
             best = self._challenged(best, [Choice((*best.sets, TIMING))])
-        if sum(len(self.examples.sets[name]) for name in best.sets) * self.items <= MOST_RANKED_CELLS:
+        if sum(len(self.examples.sets[name]) for name in best.sets) * self.items <= MAX_RANKED_CELLS:
             best = self._best_first([best, Choice(best.sets, ranked=True)])[0]
 
         advance()
@@ -107,7 +107,7 @@ class Screen:
         return is_clear_gain(self.score(other).errors - self.score(choice).errors, self.examples.groups)
 
     def _has_pauses(self) -> bool:
-        return bool((self.examples.table[f"{TIMING}.log_stretches"] > 0).mean() >= LEAST_PAUSING)
+        return bool((self.examples.table[f"{TIMING}.log_stretches"] > 0).mean() >= MIN_PAUSING)
 
     def _distances_of(self, name: str, ranked: bool) -> Tensor:
         if (name, ranked) not in self._distances:

@@ -15,7 +15,7 @@ from torchcrowd.data.copies import Fingerprints, alike_sounds, same_rows
 from torchcrowd.data.storage import load_bundle, save_bundle
 
 RECORD = "trained_on.safetensors"
-MOST_COLUMNS = 64
+MAX_COLUMNS = 64
 SAMPLED_ROWS = 500
 
 
@@ -44,7 +44,7 @@ class TrainedOn:
     ) -> Self:
         """Keeps the columns of `table` that best tell its items apart."""
         distinct = table.iloc[:: len(table) // SAMPLED_ROWS + 1].nunique()
-        kept = table[distinct.nlargest(MOST_COLUMNS).index]
+        kept = table[distinct.nlargest(MAX_COLUMNS).index]
         names = [] if groups is None else sorted(set(groups))
         return cls(list(table.index), list(kept.columns), kept.to_numpy(), names, group_flag, sounds)
 

@@ -26,7 +26,7 @@ from torchcrowd.grading.measures import Measures
 from torchcrowd.grading.preprocess import Examples
 from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
 
-MOST_REFITTED_FOLDS = 30  # leave-one-out with more folds reuses the hyperparameters
+MAX_REFITTED_FOLDS = 30  # leave-one-out with more folds reuses the hyperparameters
 MODEL = "model"  # its name beside the baselines
 
 
@@ -87,7 +87,7 @@ def cross_validate(
 
 def may_reuse_fit(learner: Learner, fold: np.ndarray) -> bool:
     """Whether leave-one-out may. A genetic search makes too many choices to be reused without flattering the score."""
-    return fold.max() >= MOST_REFITTED_FOLDS and not learner.options.evolves
+    return fold.max() >= MAX_REFITTED_FOLDS and not learner.options.evolves
 
 
 def reuse_fit(blend: Blend, examples: Examples, fold: np.ndarray) -> HeldOut:

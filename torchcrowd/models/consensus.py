@@ -31,7 +31,7 @@ from torchcrowd.raters.base import (
 )
 from torchcrowd.raters.choose import RATER_MODELS, build_raters, default_name
 from torchcrowd.raters.competence import Glad, OneCoin
-from torchcrowd.raters.confusion import LEAST_COUNT, MatrixRaters, PlainConfusion, ShrunkConfusion
+from torchcrowd.raters.confusion import MIN_COUNT, MatrixRaters, PlainConfusion, ShrunkConfusion
 from torchcrowd.raters.dependence import (
     design_effect,
     discount_retests,
@@ -367,7 +367,7 @@ class LatentClass(Latent):
         if isinstance(self.raters, OneCoin | Glad):
             return
         plain = isinstance(self.raters, PlainConfusion)
-        self.log_shares = (posterior.sum(0) + (LEAST_COUNT if plain else 1.0)).log().log_softmax(0)
+        self.log_shares = (posterior.sum(0) + (MIN_COUNT if plain else 1.0)).log().log_softmax(0)
         if panels is not None and not plain:
             cases = panels.case_totals(posterior[None])[0] + PRIOR_ITEMS * self.log_shares.exp()
             self.case_mix = (cases / cases.sum(1, keepdim=True))[panels.of_rater]

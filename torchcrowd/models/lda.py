@@ -17,7 +17,7 @@ from torchcrowd.models.span import Span
 from torchcrowd.models.two_stage import TwoStageClassifier
 
 # The ridge grows with features per item, as the noise in a covariance does.
-LEAST_RIDGE, RIDGE_PER_RATIO = 0.02, 0.6
+MIN_RIDGE, RIDGE_PER_RATIO = 0.02, 0.6
 TRACE_COLUMNS = 200
 INVERSE_TEMPERATURES = np.geomspace(1e-3, 4, 40).tolist()
 
@@ -121,7 +121,7 @@ class Discriminant:
         """
         scatter = self.scatter[columns[:, :, None], columns[:, None, :]]
         sizes = width or (columns < self.features).sum(1, keepdim=True)
-        ridge = LEAST_RIDGE + RIDGE_PER_RATIO * sizes / self.items
+        ridge = MIN_RIDGE + RIDGE_PER_RATIO * sizes / self.items
         scatter.diagonal(dim1=1, dim2=2).add_(ridge)
         factor = torch.linalg.cholesky_ex(scatter.mT).L
         half = torch.linalg.solve_triangular(factor, self.cross[columns], upper=False)
@@ -171,7 +171,7 @@ def _sampling_error(model: Discriminant, targets: Tensor, width: int) -> Tensor:
     """[classes]: the squared distance that a new item lies from its class's mean only because that
     mean is an estimate. With many features it would keep a rare class from ever being predicted.
     """
-    ridge = LEAST_RIDGE + RIDGE_PER_RATIO * width / model.items
+    ridge = MIN_RIDGE + RIDGE_PER_RATIO * width / model.items
     scatter = model.scatter.diagonal_scatter(model.scatter.diagonal() + ridge)
     factor = torch.linalg.cholesky_ex(scatter).L
     # Some of the inverse's diagonal gives its mean well enough.

@@ -13,7 +13,7 @@ from torchcrowd.raters.dependence import Retests, find_retests, same_class_total
 
 DRAWS = 1000
 # Past this many items, random blocks of them are resampled instead: the same interval, at a fixed cost.
-MOST_BLOCKS = 400
+MAX_BLOCKS = 400
 MIN_ITEMS = 10  # with five, a 95% bootstrap interval of alpha holds the truth in 75% of studies
 
 Statistics = dict[str, np.ndarray]
@@ -68,7 +68,7 @@ def retest_reliability(ratings: Ratings, retests: Retests, seed: int = 0) -> tup
     pairs = np.stack([observed, by_chance[retests.later]])
 
     own = [np.bincount(annotator[retests.later], part, len(ratings.annotators)) for part in pairs]
-    block = np.unique(ratings.item.numpy()[retests.later], return_inverse=True)[1] % MOST_BLOCKS
+    block = np.unique(ratings.item.numpy()[retests.later], return_inverse=True)[1] % MAX_BLOCKS
     weights = _draws(block.max() + 1, np.random.default_rng(seed))
     pooled = [weights @ np.bincount(block, part) for part in pairs]
     return 1 - own[0] / own[1], _with_interval(1 - pooled[0] / pooled[1], block.max() + 1)
@@ -90,7 +90,7 @@ class _Bootstrap:
         self.item = (np.cumsum(paired) - 1)[item[kept]]
         self.annotator, self.value = ratings.annotator.numpy()[kept], ratings.value.numpy()[kept]
         self.count, self.sizes, self.anonymous = count[kept], sizes[paired], ratings.anonymous
-        blocks = max(1, min(len(self.sizes), MOST_BLOCKS))
+        blocks = max(1, min(len(self.sizes), MAX_BLOCKS))
         self.block = rng.permutation(len(self.sizes)) % blocks
         self.weights, self.rng = _draws(blocks, rng), rng
 

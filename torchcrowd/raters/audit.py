@@ -29,21 +29,21 @@ FAILS_ANCHORS = "fails the anchors"
 FAULTS = (SWAPPED, UNINFORMATIVE, FAILS_ANCHORS)
 ALERTS = (*FAULTS, HARSH, LENIENT)
 
-LEAST_EVIDENCE = 5
+MIN_EVIDENCE = 5
 # Standard errors. Wider than a 95% interval, because a crowd holds many raters and each verdict is an accusation.
 CLEAR = 3.0
 SWAP_FALSE_ALARMS, DEPENDENCE_FALSE_ALARMS = 0.005, 1e-4
-# An uninformative rater has under this share of the typical rater's signal, or of LEAST_TYPICAL_SIGNAL if that is more.
-WEAK_SHARE, LEAST_TYPICAL_SIGNAL, NEGLIGIBLE_SIGNAL = 0.4, 0.4, 0.1
+# An uninformative rater has under this share of the typical rater's signal, or of MIN_TYPICAL_SIGNAL if that is more.
+WEAK_SHARE, MIN_TYPICAL_SIGNAL, NEGLIGIBLE_SIGNAL = 0.4, 0.4, 0.1
 # In standard deviations of the consensus.
 NOTABLE_BIAS = 0.25
 
 # One answer this many times in a row, on items that differ, is no accident.
-LEAST_CONSTANT_RUN = 10
-LEAST_OTHER_TRUTHS = 4
+MIN_CONSTANT_RUN = 10
+MIN_OTHER_TRUTHS = 4
 # With less evidence than this many ratings across panels, little can be observed of a bias between them.
-LEAST_LINK = 15
-MOST_NAMED = 3
+MIN_LINK = 15
+MAX_NAMED = 3
 
 # Who the verdict fits [annotators], the verdict, and its explanation: one for all, or one each.
 Finding = tuple[np.ndarray, str, str | np.ndarray]
@@ -136,13 +136,13 @@ def _retest_notes(ratings: Ratings, retests: Retests) -> list[str]:
 def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
     sizes = np.bincount(panel[ratings.annotator.numpy()], minlength=panel.max() + 1)
     links = link_strength(ratings, panel)
-    apart = np.flatnonzero((sizes > 0) & (links < LEAST_LINK))
+    apart = np.flatnonzero((sizes > 0) & (links < MIN_LINK))
     if np.count_nonzero(sizes) < 2 or not len(apart):
         return []
-    busiest = apart[np.argsort(-sizes[apart], kind="stable")[:MOST_NAMED]]
-    names = "; ".join(listing(ratings.annotators[panel == number], MOST_NAMED) for number in busiest)
+    busiest = apart[np.argsort(-sizes[apart], kind="stable")[:MAX_NAMED]]
+    names = "; ".join(listing(ratings.annotators[panel == number], MAX_NAMED) for number in busiest)
     how = "barely linked: they share few" if links[apart].any() else "not linked: they share no"
-    names += "; ..." * (len(apart) > MOST_NAMED)
+    names += "; ..." * (len(apart) > MAX_NAMED)
     return [
         f"{len(apart):,} panels of raters ({names}) are {how} items with the rest. Ratings alone cannot tell a panel's "
         "bias from a difference in its cases, so they correct little or none. To compare panels, have them rate "
@@ -164,7 +164,7 @@ def _judge_raters(
     observed = observed.reindex(range(len(ratings.annotators)))
     given = observed["size"].fillna(0).to_numpy(np.int64)
     items = np.bincount(ratings.annotator.numpy()[retests.first], minlength=len(given))
-    constant = (observed["min"] == observed["max"]).to_numpy() & (items >= LEAST_CONSTANT_RUN)
+    constant = (observed["min"] == observed["max"]).to_numpy() & (items >= MIN_CONSTANT_RUN)
 
     skills, counts = [], None
     biases: list[Finding] = []
@@ -173,7 +173,7 @@ def _judge_raters(
         true_totals = true_class_totals(ratings, posterior)[0].numpy()
         skills.append(class_skill(ratings, retests, probabilities, true_totals))
         lowest = observed["min"].fillna(0).astype(int)
-        constant &= items - true_totals[np.arange(len(given)), lowest] >= LEAST_OTHER_TRUTHS
+        constant &= items - true_totals[np.arange(len(given)), lowest] >= MIN_OTHER_TRUTHS
         if true_totals.size * ratings.class_count <= MAX_MATRIX_CELLS:
             counts = confusion_counts(ratings, posterior)[0].numpy()
     if expected is not None and sd is not None:
@@ -199,8 +199,8 @@ def _verdicts(
     """
     signal = np.nan_to_num(skill.signal)
     error = np.nan_to_num(skill.error, nan=np.inf, posinf=np.inf)
-    judged = skill.evidence >= LEAST_EVIDENCE
-    typical = max(np.median(signal[judged]) if judged.any() else 0, LEAST_TYPICAL_SIGNAL)
+    judged = skill.evidence >= MIN_EVIDENCE
+    typical = max(np.median(signal[judged]) if judged.any() else 0, MIN_TYPICAL_SIGNAL)
     best_case = signal + Z * error
     weak = signal < WEAK_SHARE * typical
     like_chance = (weak & (signal < CLEAR * error) & (best_case < typical)) | (best_case < NEGLIGIBLE_SIGNAL)

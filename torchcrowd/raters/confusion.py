@@ -10,15 +10,15 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.base import PRIOR_ACCURACY, PRIOR_STRENGTH, RaterModel, confusion_counts, filled, multiply, tally
 
 # In the crowd's pattern a rater counts for at most this many ratings a class, so that no prolific one dictates it.
-MOST_WEIGHT = 5.0
-MOST_ERROR = 0.98
+MAX_WEIGHT = 5.0
+MAX_ERROR = 0.98
 # With many classes the crowd's pattern is itself thinly observed. So each possible mistake counts as seen once, and
 # each class's error rate is shrunk toward the overall one, as if by this many ratings.
 OVERALL_ERROR_WEIGHT = 5.0
 # A Gamma prior on the strength keeps it finite when the raters are few or rate little.
 STRENGTH_SHAPE, STRENGTH_RATE = 2.0, 0.5
 STRENGTH_RATERS = 500  # of a larger crowd, evenly spaced raters suffice to learn that one number
-LEAST_COUNT = 1e-10
+MIN_COUNT = 1e-10
 
 
 class MatrixRaters(RaterModel):
@@ -69,14 +69,14 @@ class PlainConfusion(ShrunkConfusion):
 
     def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
         super().__init__(annotators, classes, fits)
-        self.prior.strength.fill_(LEAST_COUNT)
+        self.prior.strength.fill_(MIN_COUNT)
 
     def _smooth(self, counts: Tensor, adapt: bool) -> Tensor:
         """The floors fill the rows of classes that a rater never met, and so steer a sparse crowd. These give
         crowd-kit's answers.
         """
         used = counts.sum(2, keepdim=True) > 0
-        floored = counts.clamp_min(LEAST_COUNT).where(used, LEAST_COUNT**2)
+        floored = counts.clamp_min(MIN_COUNT).where(used, MIN_COUNT**2)
         return floored.where(used.any(3, keepdim=True), self.prior.pattern)
 
 
@@ -119,7 +119,7 @@ class CrowdPrior(nn.Module):
 def _scaled_crowd_pattern(counts: Tensor, totals: Tensor) -> Tensor:
     classes = counts.shape[-1]
     right = torch.eye(classes, dtype=counts.dtype, device=counts.device)
-    crowd = (counts * (MOST_WEIGHT / (totals + MOST_WEIGHT))).sum(1, keepdim=True) + right + 1 / classes
+    crowd = (counts * (MAX_WEIGHT / (totals + MAX_WEIGHT))).sum(1, keepdim=True) + right + 1 / classes
     wrong = (crowd * (1 - right)).sum(-1, keepdim=True)
     answers = crowd.sum(-1, keepdim=True)
     overall = wrong.sum(2, keepdim=True) / answers.sum(2, keepdim=True)
@@ -127,5 +127,5 @@ def _scaled_crowd_pattern(counts: Tensor, totals: Tensor) -> Tensor:
     mistakes = (crowd + 1) * (1 - right) * crowd_error / (wrong + classes - 1)
     made = (counts * (1 - right)).sum((2, 3), keepdim=True)
     expected = (totals * crowd_error).sum((2, 3), keepdim=True)
-    scale = torch.minimum((made + 1) / (expected + 1), MOST_ERROR / crowd_error)
+    scale = torch.minimum((made + 1) / (expected + 1), MAX_ERROR / crowd_error)
     return scale * mistakes + (1 - scale * crowd_error) * right

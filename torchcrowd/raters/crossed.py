@@ -15,7 +15,7 @@ from scipy.sparse.linalg import cg
 
 VARIANCE_ROUNDS = 15
 # Bounds on noise variance / a factor's variance. They keep the equations well conditioned.
-LEAST_RIDGE, MOST_RIDGE = 1e-2, 1e6
+MIN_RIDGE, MAX_RIDGE = 1e-2, 1e6
 TOLERANCE = 1e-7
 
 
@@ -112,7 +112,7 @@ def _random_effects(
         spent[1:] *= [1 - 1 / len(size) for size in sizes[1:]]  # the systems hold the overall mean
         noise = (weight @ residuals**2).sum() / max(weight.sum() - spent.sum(), 1)
         spread = np.array([np.square(effect).sum() for effect in effects]) / spent
-        ridges[1:] = (noise / spread[1:].clip(1e-100)).clip(LEAST_RIDGE, MOST_RIDGE)
+        ridges[1:] = (noise / spread[1:].clip(1e-100)).clip(MIN_RIDGE, MAX_RIDGE)
     return ridges[1:], [effect[level] for effect, level in zip(effects[1:], factors, strict=True)]
 
 

@@ -21,7 +21,7 @@ PRIOR_COPIES = 2.0
 # and with few ratings an item hardly any. These were chosen on public sets (scripts/studies/consensus.py).
 HARMLESS_CORRELATION = 0.03
 HIDDEN_FACTOR, HARMFUL_FACTOR = 8.0, 2.0
-MOST_CORRELATION = 0.35
+MAX_CORRELATION = 0.35
 UNSEEN_CORRELATION = 0.4  # divided by the ratings an item
 SAMPLE_CELLS = 250_000
 
@@ -173,7 +173,7 @@ def harmful_correlation(correlation: Tensor, factor: float = HARMFUL_FACTOR) -> 
     """The part of `residual_correlation` that EM must allow for. Left alone, EM explains raters who err together by
     moving the hard items of a common class into a rare one.
     """
-    return (factor * (correlation - HARMLESS_CORRELATION)).clamp(0, MOST_CORRELATION)
+    return (factor * (correlation - HARMLESS_CORRELATION)).clamp(0, MAX_CORRELATION)
 
 
 def design_effect(ratings: Ratings, correlation: Tensor | float) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 
-MOST_STEPS = 200
+MAX_STEPS = 200
 
 
 def rater_effects(
@@ -44,7 +44,7 @@ def rater_effects(
     direction = residual / scale
     size = residual @ direction
     enough = tol**2 * (weight.sum() * numbers.var(correction=0) + 1e-12)
-    for _ in range(MOST_STEPS):
+    for _ in range(MAX_STEPS):
         if size <= enough:
             break
         product = within_items(direction.index_select(0, annotator)) + ridge * direction

@@ -22,8 +22,8 @@ SLOPE_SPREAD = 0.5  # prior SD of a rater's noise slopes about the crowd's
 
 # Between these slopes, a rater's say in the crowd's scale and noise goes from none to full.
 FLAT_SLOPE, FOLLOWING_SLOPE = 0.1, 0.3
-LEAST_BIAS_SHARE = 1e-3  # of the usual precision of a bias's prior
-FIRST_SLOPE_SD, LEAST_SLOPE_SD = 0.3, 0.05
+MIN_BIAS_SHARE = 1e-3  # of the usual precision of a bias's prior
+FIRST_SLOPE_SD, MIN_SLOPE_SD = 0.3, 0.05
 SLOPE_FREEDOM = 4.0  # of Student's t, whose tails let an odd slope escape the shrinkage
 SLOPE_DAMPING = 0.7  # all raters step at once, so two of them would each close the whole gap
 SLOPE_ROUNDS = 8  # later ones cost time, and gain nothing on public sets
@@ -183,7 +183,7 @@ class GaussianRaters(nn.Module):
     def bias_precision(self) -> Tensor:
         """[annotators]: of the biases' prior, by which those of rising slopes average 0."""
         share = (self.slope > 0) / self.slope.clamp_min(FOLLOWING_SLOPE)
-        return share.clamp_min(LEAST_BIAS_SHARE) / self.bias_variance
+        return share.clamp_min(MIN_BIAS_SHARE) / self.bias_variance
 
     def shared_bias(self) -> Tensor:
         """How far the truth must rise, and the biases fall with it, to suit their prior best."""
@@ -263,7 +263,7 @@ class GaussianRaters(nn.Module):
         typical = (vote @ self.slope + NEGLIGIBLE) / (vote.sum() + NEGLIGIBLE)
         self.slope.copy_((self.slope / typical).where(self.slope_is_measured, self.expected_slope))
         # Two imaginary raters, whose slopes are a little off, keep the spread above 0.
-        squares = (say * self._student_weight()) @ self._slope_squares() + 2 * LEAST_SLOPE_SD**2
+        squares = (say * self._student_weight()) @ self._slope_squares() + 2 * MIN_SLOPE_SD**2
         self.slope_variance.copy_(squares / (say.sum() + 2))
         mean = self.centre + typical * (truth.mean - self.centre)
         return Normal(mean, typical**2 * truth.variance)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 
-LEAST_SHARE = 0.1  # of the rated items; fewer cannot steer EM
+MIN_SHARE = 0.1  # of the rated items; fewer cannot steer EM
 TRUST = 0.55  # the chance that a rating is more than a guess; over half, so that it stays the label
 GUESS_REACH = 2.0  # grades, over which a guess becomes e times less likely
 ITEMS_PER_CLASS = 30  # the most that they count for beside anchors, which do show skill
@@ -45,7 +45,7 @@ def find_lone_items(ratings: Ratings, votes: Tensor, anchors: Tensor | None) -> 
     lone = rated & (totals < 1.5)  # one rater's retests add up to about 1
     anchored = torch.zeros_like(lone) if anchors is None else anchors.isfinite()
     lone &= ~anchored
-    if lone.sum() <= LEAST_SHARE * rated.sum():
+    if lone.sum() <= MIN_SHARE * rated.sum():
         return None
     rows = lone.nonzero()[:, 0]
     answers = votes[rows]

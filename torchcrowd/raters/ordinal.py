@@ -18,7 +18,7 @@ from torchcrowd.raters.panels import Panels, unlike_panels
 
 DAMPING = 1e-9
 STEP_SIZES = (1.0, 0.4, 0.1, 0.01)
-START_SLOPE, LEAST_SLOPE, MOST_SLOPE = 3.0, 0.5, 8.0
+START_SLOPE, MIN_SLOPE, MAX_SLOPE = 3.0, 0.5, 8.0
 START_LAPSE, LAPSE_STRENGTH = 0.1, 4.0
 # A rater with this many ratings has half the full weight in the crowd's slope.
 HALF_WEIGHT = 10.0
@@ -104,9 +104,9 @@ class OrdinalRaters(MatrixRaters):
 
         trust = answers / (answers + HALF_WEIGHT)
         slope = ((trust * self.slope).sum(1, keepdim=True) + START_SLOPE / 10) / (trust.sum(1, keepdim=True) + 1 / 10)
-        crowd = _log_grade_probs(slope.clamp(LEAST_SLOPE, MOST_SLOPE) * unbiased).exp()
+        crowd = _log_grade_probs(slope.clamp(MIN_SLOPE, MAX_SLOPE) * unbiased).exp()
 
-        weight = answers * self.slope.clamp(0, MOST_SLOPE)
+        weight = answers * self.slope.clamp(0, MAX_SLOPE)
         departure = point - self.slope * unbiased
         total = partial(torch.sum, dim=1, keepdim=True) if panels is None else panels.total
         if panels is not None:

@@ -19,8 +19,8 @@ from torchcrowd.raters.dependence import sample_items
 from torchcrowd.raters.gaussian import GaussianRaters, estimate_raters
 
 # Raters with a larger share of their co-raters elsewhere are part of a larger panel. Half of a random crowd has 1/2.
-MOST_OUTSIDE = 0.35
-MOST_CO_RATERS = 30
+MAX_OUTSIDE = 0.35
+MAX_CO_RATERS = 30
 CLEAR = 3.0  # standard errors
 PRIOR_ITEMS = 2.0  # a panel's mix of cases is shrunk toward the overall one, as if by this many items
 
@@ -39,7 +39,7 @@ def find_panels(ratings: Ratings) -> np.ndarray:
     while True:
         apart = links.row != links.col
         own, other, weight = links.row[apart], links.col[apart], links.data[apart]
-        is_open = np.bincount(own, weight, len(size)) > MOST_OUTSIDE * size
+        is_open = np.bincount(own, weight, len(size)) > MAX_OUTSIDE * size
         if not is_open.any():
             return panel
         closeness = sparse.csr_array((weight / size[other], (own, other)), links.shape)
@@ -138,6 +138,6 @@ def _who_rated(ratings: Ratings) -> sparse.csr_array:
     """[items, annotators], 0 or 1. An item that a whole crowd rated is dealt into parts, or its pairs would not fit."""
     cells = ratings.item.cpu().numpy(), ratings.annotator.cpu().numpy()
     rated = sparse.csr_array((np.ones(len(cells[0])), cells), (len(ratings), len(ratings.annotators))).tocoo()
-    parts = -(-np.bincount(rated.row) // MOST_CO_RATERS)
+    parts = -(-np.bincount(rated.row) // MAX_CO_RATERS)
     part = (parts.cumsum() - parts)[rated.row] + np.random.default_rng(0).integers(parts[rated.row])
     return sparse.csr_array((np.ones(len(part)), (part, rated.col)), (parts.sum(), rated.shape[1]))

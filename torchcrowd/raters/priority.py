@@ -22,13 +22,13 @@ MORE_RATINGS = 100
 IN_DOUBT = 0.1
 
 USUAL_SHARED_ERROR = 0.1  # the correlation between two raters' errors on one item
-LEAST_CHANCE = 1e-6
+MIN_CHANCE = 1e-6
 # A rater's record is averaged with this many ratings of the crowd's (for classes, of each class).
 CROWD_WEIGHT = 5.0
 # An item's own spread is averaged with this many ratings' worth of the usual spread.
 USUAL_SPREAD_WEIGHT = 3
 # With more classes, only each item's likeliest are weighed, so that no classes x classes matrix is needed.
-MOST_CLASSES, LIKELIEST = 100, 10
+MAX_CLASSES, LIKELIEST = 100, 10
 DRAWS = 400
 
 
@@ -128,7 +128,7 @@ class ClassDoubt(Doubt):
         answers = votes.sum(0) + 1
         prior = np.tile(answers / answers.sum(), (len(ratings), 1))
         if self.forecast is not None:
-            prior[self._has_forecast] = self.forecast[self._has_forecast].clip(LEAST_CHANCE)
+            prior[self._has_forecast] = self.forecast[self._has_forecast].clip(MIN_CHANCE)
         independent = votes / design_effect(ratings, USUAL_SHARED_ERROR).numpy()[:, None]
         belief = softmax(np.log(prior) + _vote_weight(votes) * independent, axis=1)
         return np.where(is_voted[:, None], belief, self.probabilities)
@@ -161,14 +161,14 @@ class ClassDoubt(Doubt):
         for belief, count in zip(self._narrowed(self.belief[rows]), extra, strict=True):
             truth = rng.choice(len(belief), DRAWS, p=belief)
             votes = rng.multinomial(count, confusion[truth])
-            posterior = softmax(np.log(belief.clip(LEAST_CHANCE)) + votes @ np.log(confusion).T, axis=1)
+            posterior = softmax(np.log(belief.clip(MIN_CHANCE)) + votes @ np.log(confusion).T, axis=1)
             gain += np.mean(posterior.max(1) - posterior[:, belief.argmax()])
         wrong = float(self._chance_wrong.sum())
         in_doubt = int((self._chance_wrong > IN_DOUBT).sum())
         return {"in_doubt": in_doubt, "wrong": wrong, "wrong_after": max(wrong - float(gain), 0.0)}
 
     def _narrowed(self, belief: np.ndarray) -> np.ndarray:
-        if self.ratings.class_count <= MOST_CLASSES:
+        if self.ratings.class_count <= MAX_CLASSES:
             return belief
         likeliest = np.partition(belief, -LIKELIEST)[:, -LIKELIEST:]
         return likeliest / likeliest.sum(1, keepdims=True)
@@ -176,7 +176,7 @@ class ClassDoubt(Doubt):
     def _confusion(self, annotator: int | None) -> np.ndarray:
         """[truth, observed]: how a rater, or else the crowd, answers. It suits the columns of a `_narrowed` belief."""
         ratings, belief = self._evidence, self.belief
-        is_narrowed = ratings.class_count > MOST_CLASSES
+        is_narrowed = ratings.class_count > MAX_CLASSES
 
         def shrunk(given: Ratings, prior: np.ndarray) -> np.ndarray:
             if is_narrowed:
@@ -299,7 +299,7 @@ def _vote_weight(votes: np.ndarray) -> float:
     agreement = (agreeing + CROWD_WEIGHT * usual) / (pairs + CROWD_WEIGHT)
     # Two raters agree if both are right, or if both make the same mistake.
     accuracy = chance + np.sqrt(max(agreement - chance, 0) * (1 - chance))
-    return float(np.log(wrong_classes * accuracy / max(1 - accuracy, LEAST_CHANCE)))
+    return float(np.log(wrong_classes * accuracy / max(1 - accuracy, MIN_CHANCE)))
 
 
 def _one_coin(accuracy: float, classes: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 
-MOST_MISSED = 0.15
+MAX_MISSED = 0.15
 # MUSHRA's post-screening (ITU-R BS.1534-3), on its scale of 0 to 100.
 REFERENCE, NEAR_REFERENCE = 100, 90
 MAX_LOW_ANCHOR = 20  # the top of the scale's lowest fifth, "bad"
@@ -67,7 +67,7 @@ def _screen_mushra(ratings: Ratings, anchors: np.ndarray) -> tuple[np.ndarray, n
         _by_rater(ratings, reference & (rating < NEAR_REFERENCE)),
         _by_rater(ratings, mid & fooled & (share_fooled <= MAX_FOOLED)),
     )
-    fails = (np.array(misses) > MOST_MISSED * np.array(tests)).any(0)
+    fails = (np.array(misses) > MAX_MISSED * np.array(tests)).any(0)
     return np.sum(tests, 0), np.sum(misses, 0), fails
 
 
@@ -78,7 +78,7 @@ def _screen_outliers(ratings: Ratings, anchors: np.ndarray) -> tuple[np.ndarray,
     misses = _by_rater(ratings, _missed(ratings, known))
     rate_of_others = (misses.sum() - misses + 0.5) / (tests.sum() - tests + 1)
     stands_out = bdtrc(misses - 1, tests, rate_of_others) < FALSE_ALARMS
-    return tests, misses, stands_out & (misses > MOST_MISSED * tests)
+    return tests, misses, stands_out & (misses > MAX_MISSED * tests)
 
 
 def _missed(ratings: Ratings, known: np.ndarray) -> np.ndarray:

@@ -18,9 +18,9 @@ from torchcrowd.raters.gaussian import FLAT_SLOPE, SLOPE_ROUNDS, GaussianRaters,
 from torchcrowd.raters.panels import link_strength
 
 Z = 1.959964
-MOST_SELF_WEIGHT = 0.98
+MAX_SELF_WEIGHT = 0.98
 SLOPE_TOLERANCE = 0.02  # of the ratings' SD; slopes are shown to two digits
-LEAST_RIDGE = 1e-4  # only centres the effects of raters whom no item links
+MIN_RIDGE = 1e-4  # only centres the effects of raters whom no item links
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def number_skill(
     precision = 1 / variance[annotator].clip(np.finfo(np.float32).tiny)
     pooled_precision = np.bincount(item, weight * precision * slope**2)[item]
     own = precision * slope**2 * np.minimum(sd[item] ** 2, 1 / pooled_precision)
-    free = 1 - np.where(slope == 0, 0, own).clip(max=MOST_SELF_WEIGHT)
+    free = 1 - np.where(slope == 0, 0, own).clip(max=MAX_SELF_WEIGHT)
     freedom = total(free**2)
 
     # The bias took one degree of freedom.
@@ -148,7 +148,7 @@ def _bias(
     """
     item, annotator, weight = ratings.item.numpy(), ratings.annotator.numpy(), ratings.count.numpy()
     anchored = np.zeros(len(item), dtype=bool) if anchors is None else ~anchors.isnan().numpy()[item]
-    ridge = LEAST_RIDGE * following.clamp_min(LEAST_RIDGE)
+    ridge = MIN_RIDGE * following.clamp_min(MIN_RIDGE)
     bias = rater_effects(ratings, ratings.numbers, 1.0, ratings.count, ridge, anchors)
 
     share = np.where(anchored, 0, 1 / np.bincount(item, weight)[item].round())

@@ -17,9 +17,9 @@ from torchcrowd.raters.crossed import Estimates, fit_crossed
 from torchcrowd.raters.dependence import find_retests
 from torchcrowd.raters.skill import Z, proportion
 
-MOST_SYSTEMS = 300
+MAX_SYSTEMS = 300
 # Ratings x (systems + classes). The fit holds about three arrays of this size.
-MOST_CELLS = 100_000_000
+MAX_CELLS = 100_000_000
 OWN_COLUMNS = ("trait", "class", "other", "ratings", "items", "raters", "p", "p_holm")
 ESTIMATES = ("mean", "share", "difference")
 
@@ -134,7 +134,7 @@ def _without(ratings: Ratings, raters: Collection[Any]) -> Ratings:
 
 def _check_size(ratings: Ratings, names: pd.Index) -> None:
     width = len(names) + ratings.class_count
-    if len(names) > MOST_SYSTEMS or len(ratings.item) * width > MOST_CELLS:
+    if len(names) > MAX_SYSTEMS or len(ratings.item) * width > MAX_CELLS:
         raise InputError(
             f"{names.name} has {len(names):,} values ({listing(names, 3)}), too many to compare over "
             f"{len(ratings.item):,} ratings. Choose a column with fewer, or split the table."

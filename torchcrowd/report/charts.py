@@ -11,15 +11,15 @@ from torchcrowd.report.figures import text_width
 BLUE, RED, GREY = "#2f6fb0", "#c0392b", "#d5dce4"
 FONT, ROW, PANEL, GAP, FOOT = 12, 20, 280, 30, 42
 # Beyond this many rows they are packed together, and only the first few are named.
-MOST_NAMED_ROWS, PACKED_HEIGHT, PACKED_NAMES = 40, 540, 12
-MOST_ROWS, MOST_LETTERS = 2000, 32
+MAX_NAMED_ROWS, PACKED_HEIGHT, PACKED_NAMES = 40, 540, 12
+MAX_ROWS, MAX_LETTERS = 2000, 32
 
 
 def interval_chart(table: pd.DataFrame, names: Sequence[object], panels: Sequence[str], red: Sequence[bool]) -> str:
     """A row per row of `table`. Each of `panels` is a column, beside its `_low` and `_high`."""
-    step = -(-len(table) // MOST_ROWS)
+    step = -(-len(table) // MAX_ROWS)
     table, marked = table.iloc[::step], np.asarray(red)[::step]
-    packed = len(table) > MOST_NAMED_ROWS
+    packed = len(table) > MAX_NAMED_ROWS
     pitch = PACKED_HEIGHT / len(table) if packed else ROW
     heights = ROW / 2 + pitch * (np.arange(len(table)) + 0.5)
     bottom = ROW / 2 + pitch * len(table)
@@ -90,7 +90,7 @@ def _axis(left: float, bottom: float, low: float, high: float, title: str) -> li
 
 def _shortened(name: object) -> str:
     text = str(name)
-    return text if len(text) <= MOST_LETTERS else f"{text[: MOST_LETTERS // 2]}…{text[1 - MOST_LETTERS // 2 :]}"
+    return text if len(text) <= MAX_LETTERS else f"{text[: MAX_LETTERS // 2]}…{text[1 - MAX_LETTERS // 2 :]}"
 
 
 def _line(x1: float, y1: float, x2: float, y2: float, colour: str, width: float = 1) -> str:

@@ -8,7 +8,7 @@ from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, ReadableTree, Tr
 from torchcrowd.report.page import Block, Card, Heatmap, Picture, Preformatted, Section, Tabular, literal, new_figure
 from torchcrowd.report.spans import close_ups
 
-MOST_PLOTTED_CLASSES = 40
+MAX_PLOTTED_CLASSES = 40
 INK = "#2f6fb0"
 TREE, DEFAULT_TRAIN = "the tree in tree.txt", "the default `train`"
 
@@ -74,7 +74,7 @@ def example_section(clips: list[Clip], values: pd.DataFrame, labels: np.ndarray,
     ranks = values.iloc[:, : FEATURE_COUNTS[0]].reset_index(drop=True).rank(na_option="bottom")
     distances = (ranks - ranks.groupby(labels).transform("median")).abs().sum(axis=1)
     blocks: list[Block] = ["The call of each type that is most typical by the tree's formulas."]
-    for colour, row in enumerate(distances.groupby(labels).idxmin().head(MOST_PLOTTED_CLASSES)):
+    for colour, row in enumerate(distances.groupby(labels).idxmin().head(MAX_PLOTTED_CLASSES)):
         clip = clips[row]
         span = {"item": clip.item, "path": clip.path, "channel": clip.channel, "label": classes[labels[row]]}
         span |= {"start": clip.start or 0.0, "end": clip.end or probe(clip.path).seconds}
@@ -99,7 +99,7 @@ def formula_section(
 
 def _score_card(name: str, score: TreeScores, classes: pd.Index) -> Card:
     blocks: list[Block] = [Tabular(score.by_class(classes).rename(columns={"test_calls": "test calls", "f": "F"}))]
-    if len(classes) <= MOST_PLOTTED_CLASSES:
+    if len(classes) <= MAX_PLOTTED_CLASSES:
         confusion = pd.DataFrame(score.confusion, index=classes, columns=classes)
         caption = "Test calls, averaged over the trees:" if len(score.confusions) > 1 else "Test calls:"
         blocks += [caption, Heatmap(confusion, rows="labelled", columns="predicted")]
@@ -109,7 +109,7 @@ def _score_card(name: str, score: TreeScores, classes: pd.Index) -> Card:
 def _distribution(values: np.ndarray, labels: np.ndarray, classes: pd.Index, caption: str, unit: str) -> Picture:
     defined = np.isfinite(values)
     sizes = np.bincount(labels[defined], minlength=len(classes))
-    largest = np.argsort(-sizes, kind="stable")[:MOST_PLOTTED_CLASSES]
+    largest = np.argsort(-sizes, kind="stable")[:MAX_PLOTTED_CLASSES]
     shown = np.sort(largest[sizes[largest] > 0])
     figure, axes = new_figure(4.2, 0.9 + 0.2 * len(shown))
     for row, label in enumerate(shown):

@@ -7,9 +7,9 @@ from torchcrowd.grading.importance import Explanation
 from torchcrowd.report.page import Block, Picture, Section, literal, new_figure
 
 TITLE = "Why this grade"
-MOST_BARS = 12
-MOST_DOTTED_FOLDS = 10
-MOST_LINES = 3  # classes in a panel
+MAX_BARS = 12
+MAX_DOTTED_FOLDS = 10
+MAX_LINES = 3  # classes in a panel
 LONGEST_NAME = 32
 CAUTION = (
     "This shows what the model uses, not what causes a grade. Measures that share information cover for one another, "
@@ -30,13 +30,13 @@ def importance_section(explanation: Explanation, curves: list[pd.DataFrame], cla
 
 
 def _bars(explanation: Explanation) -> Picture:
-    top = explanation.table.head(MOST_BARS)
+    top = explanation.table.head(MAX_BARS)
     rows = np.arange(len(top))
     figure, axes = new_figure(4.5, 1 + 0.18 * len(top))
     axes.barh(rows, top.importance, color="#9dbfe3")
     caption = "Held-out R² lost when a measure is taken from another item. A bracket counts its columns."
-    by_fold = explanation.by_fold.head(MOST_BARS).to_numpy()
-    if by_fold.shape[1] <= MOST_DOTTED_FOLDS:
+    by_fold = explanation.by_fold.head(MAX_BARS).to_numpy()
+    if by_fold.shape[1] <= MAX_DOTTED_FOLDS:
         axes.plot(by_fold.ravel(), rows.repeat(by_fold.shape[1]), ".", color="#1d2733", markersize=3)
         caption += " Dots are folds."
     counts = [f" ({count})" if count > 1 else "" for count in top["columns"]]
@@ -61,7 +61,7 @@ def _effects(curves: list[pd.DataFrame], classes: pd.Index | None) -> Picture:
             panel.legend(fontsize=7, frameon=False, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0)
     figure.axes[0].set_ylabel("mean prediction" if classes is None else "mean probability")
     caption = "The final model's predictions as a measure goes from low to high, and all others stay as they are."
-    if curves[0].shape[1] > MOST_LINES:
+    if curves[0].shape[1] > MAX_LINES:
         caption += " Each panel has the classes that move most."
     return Picture(figure, caption, name="effects")
 
@@ -69,7 +69,7 @@ def _effects(curves: list[pd.DataFrame], classes: pd.Index | None) -> Picture:
 def _most_moved(curve: pd.DataFrame) -> list[int]:
     if curve.shape[1] == 2:  # the first class mirrors the second
         return [1]
-    return (curve.max() - curve.min()).nlargest(MOST_LINES).index.tolist()
+    return (curve.max() - curve.min()).nlargest(MAX_LINES).index.tolist()
 
 
 def _short(name: object) -> str:

@@ -139,14 +139,14 @@ def _screening(choices: set[str]) -> Sentences:
     """`choices` are named as in the leaderboard."""
     # Imported here, since other commands have no use for the models.
     from torchcrowd.grading.preprocess import RANKS
-    from torchcrowd.grading.screening import MOST_ITEMS
+    from torchcrowd.grading.screening import MAX_ITEMS
 
     forms = ", as z-scores or as the normal scores of their ranks," * any(
         choice.startswith(RANKS) for choice in choices
     )
     yield (
         f"Within each training set, the features{forms} are screened by the R² of kernel ridge regression in an inner "
-        f"cross-validation, on at most {MOST_ITEMS} items."
+        f"cross-validation, on at most {MAX_ITEMS} items."
     )
     if any(choice.endswith(f" + {TIMING}") for choice in choices):
         yield "Timing is added to the best only if it gains more than one standard error."

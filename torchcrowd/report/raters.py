@@ -15,11 +15,11 @@ from torchcrowd.raters.audit import Audit
 from torchcrowd.report.charts import calibration_chart, interval_chart
 from torchcrowd.report.page import Block, Card, Drawing, Heatmap, Section, Tabular, format_cell
 
-MOST_CARDS = 24
-MOST_HEATMAP_CLASSES = 12
-MOST_REVIEWED = 12
-MOST_ANSWERS_SHOWN = 8
-MOST_NAMED = 3
+MAX_CARDS = 24
+MAX_HEATMAP_CLASSES = 12
+MAX_REVIEWED = 12
+MAX_ANSWERS_SHOWN = 8
+MAX_NAMED = 3
 
 AGREEMENT_NAMES = {
     "krippendorff_alpha": "Krippendorff's alpha",
@@ -95,11 +95,11 @@ def _raters_section(audit: Audit, ratings: Ratings) -> Section:
     if ratings.class_count == 2:
         blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")  # type: ignore[index]
     blocks += _all_raters(audit)
-    if len(table) > MOST_CARDS:
+    if len(table) > MAX_CARDS:
         flagged = table["verdict"].isin(audit.alerts)
         others = table[~flagged]
-        alerts = table[flagged].nlargest(max(MOST_CARDS // 2, MOST_CARDS - len(others)), "ratings")
-        table = pd.concat([alerts, others.nlargest(MOST_CARDS - len(alerts), "ratings")])
+        alerts = table[flagged].nlargest(max(MAX_CARDS // 2, MAX_CARDS - len(others)), "ratings")
+        table = pd.concat([alerts, others.nlargest(MAX_CARDS - len(alerts), "ratings")])
         blocks.append("The busiest of the flagged raters, then of the others. annotators.csv lists them all.")
     cards = [_card(rater, _confusion(audit, row, ratings), audit.alerts) for row, rater in table.iterrows()]
     return Section("Raters", [*blocks, *cards])
@@ -140,13 +140,13 @@ def _numbers(*values: float) -> list[str]:
 
 
 def _confusion(audit: Audit, row: int, ratings: Ratings) -> list[Block]:
-    if audit.counts is None or ratings.class_count > MOST_HEATMAP_CLASSES or not audit.counts[row].any():
+    if audit.counts is None or ratings.class_count > MAX_HEATMAP_CLASSES or not audit.counts[row].any():
         return []
     return [Heatmap(pd.DataFrame(audit.counts[row], ratings.classes, ratings.classes), "consensus", "said")]
 
 
 def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None) -> Section:
-    table = audit.review.head(MOST_REVIEWED).drop(columns=["priority", "disagreement", "doubt"])
+    table = audit.review.head(MAX_REVIEWED).drop(columns=["priority", "disagreement", "doubt"])
     shown = ratings.to("cpu")
     rows = ratings.items.get_indexer(table["item"])
     given = shown.where(torch.isin(shown.item, torch.tensor(rows))).to_frame()
@@ -163,7 +163,7 @@ def _answers(given: pd.DataFrame, numbers: bool) -> str:
     totals = counts.groupby(given["label"]).sum()
     totals = totals if numbers else totals.sort_values(ascending=False, kind="stable")
     parts = [format_cell(label) + (f" (×{total:g})" if total != 1 else "") for label, total in totals.items()]
-    return listing(parts, MOST_ANSWERS_SHOWN)
+    return listing(parts, MAX_ANSWERS_SHOWN)
 
 
 def _summary(metrics: dict[str, Any]) -> dict[str, str]:
@@ -175,7 +175,7 @@ def _summary(metrics: dict[str, Any]) -> dict[str, str]:
     }
     if metrics["raters"]:
         flagged = [f"{rater} ({verdict})" for rater, verdict in metrics["flagged"].items()]
-        names = f": {listing(flagged, MOST_NAMED)}" if flagged else ""
+        names = f": {listing(flagged, MAX_NAMED)}" if flagged else ""
         rows["raters flagged"] = f"{len(flagged):,} of {metrics['raters']:,}{names}"
     for name in LEADING_SCORES:
         if name in gold["scores"]:

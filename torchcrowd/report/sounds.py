@@ -8,7 +8,7 @@ from torchcrowd.report.page import Card, Section, Tabular
 from torchcrowd.report.spans import close_ups, event_section
 
 EXAMPLES = 3
-MOST_PLAYED, MOST_DRAWN = 12, 24
+MAX_PLAYED, MAX_DRAWN = 12, 24
 
 
 def label_table(table: pd.DataFrame) -> pd.DataFrame:
@@ -31,7 +31,7 @@ def repertoire_sections(table: pd.DataFrame, repertoire: pd.DataFrame, dataset: 
         "give two clusters one name to join them, and delete the rows of those that are noise."
     )
     clusters = enumerate(as_spans(central, dataset).groupby("label"))
-    cards = [Card(str(label), close_ups(spans, colour)) for colour, (label, spans) in clusters if colour < MOST_DRAWN]
+    cards = [Card(str(label), close_ups(spans, colour)) for colour, (label, spans) in clusters if colour < MAX_DRAWN]
     return [
         Section("Repertoire", [advice, Tabular(repertoire.join(examples, on="label")), *cards]),
         event_section(as_spans(table, dataset)),
@@ -45,13 +45,13 @@ def detection_sections(
     if len(found):
         sections.append(event_section(as_spans(found, dataset)))
         doubt = -found["confidence"] if "confidence" in found else found["sd"]
-        doubtful = _playable(found.loc[doubt.nlargest(MOST_PLAYED).index], dataset)
+        doubtful = _playable(found.loc[doubt.nlargest(MAX_PLAYED).index], dataset)
         sections += [
             Section("Labels", [Tabular(label_table(found))]),
             Section("The least certain", [Tabular(doubtful)]),
         ]
     if len(rejected):
-        sample = rejected.iloc[:: len(rejected) // MOST_PLAYED + 1]
+        sample = rejected.iloc[:: len(rejected) // MAX_PLAYED + 1]
         count = f"{len(rejected):,} sounds are unlike every class, and are in rejected.csv. Here are some."
         sections.append(
             Section("Rejected", [count, Tabular(_playable(sample, dataset)), *close_ups(as_spans(sample, dataset))])

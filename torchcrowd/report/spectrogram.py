@@ -13,9 +13,9 @@ from torchcrowd.data.audio import Clip, probe, seek_audio
 from torchcrowd.errors import InputError
 
 LONGEST_SECONDS = 60.0
-ROWS, LEAST_WIDTH, GREYS = 128, 240, 32
-RANGE_DB, LEAST_RANGE_DB = 60.0, 25.0
-FRAMES_PER_CALL, LONGEST_FRAME, FEWEST_SAMPLES = 8, 0.02, 64
+ROWS, MIN_WIDTH, GREYS = 128, 240, 32
+RANGE_DB, MIN_RANGE_DB = 60.0, 25.0
+FRAMES_PER_CALL, LONGEST_FRAME, MIN_SAMPLES = 8, 0.02, 64
 ROOM_ABOVE_BOX = 1.15
 SOUNDING_DB = 40.0  # without a box, the picture holds every frequency that comes this near to the loudest
 GOLDEN_ANGLE = 137.5  # between successive hues, so that any number of labels stay apart
@@ -81,7 +81,7 @@ def draw(picture: Spectrogram) -> Drawing | None:
     if not len(samples):
         return None
     seconds = len(samples) / info.rate
-    width = max(round(picture.width * min(seconds / (end - start), 1)), min(picture.width, LEAST_WIDTH))
+    width = max(round(picture.width * min(seconds / (end - start), 1)), min(picture.width, MIN_WIDTH))
     return draw_samples(samples, info.rate, start, picture.marks, width)
 
 
@@ -93,8 +93,8 @@ def draw_samples(samples: np.ndarray, rate: int, start: float, marks: Sequence[M
     highest_box = max((mark.high or 0.0 for mark in marks), default=0.0)
     frame = min(call / FRAMES_PER_CALL, LONGEST_FRAME)
     if highest_box:  # a rumble needs long frames, whatever the rate
-        frame = max(frame, min(FEWEST_SAMPLES / 2 / highest_box, call / 2))
-    decibels = _decibels(samples, max(round(frame * rate), FEWEST_SAMPLES), width)
+        frame = max(frame, min(MIN_SAMPLES / 2 / highest_box, call / 2))
+    decibels = _decibels(samples, max(round(frame * rate), MIN_SAMPLES), width)
     step = rate / 2 / len(decibels)
     rows = min(math.ceil(ROOM_ABOVE_BOX * highest_box / step) or _sounding_rows(decibels), len(decibels))
     top = rows * step
@@ -139,7 +139,7 @@ def _shades(decibels: np.ndarray) -> np.ndarray:
     if len(decibels) > 2 * ROWS:
         decibels = np.maximum.reduceat(decibels, np.arange(ROWS) * len(decibels) // ROWS)
     loudest = decibels.max()
-    shown = np.clip(loudest - np.median(decibels), LEAST_RANGE_DB, RANGE_DB)
+    shown = np.clip(loudest - np.median(decibels), MIN_RANGE_DB, RANGE_DB)
     lightness = np.clip((loudest - decibels[::-1]) / shown, 0, 1) if np.ptp(decibels) else np.ones(decibels.shape)
     return (np.round(lightness * (GREYS - 1)) * 255 / (GREYS - 1)).astype(np.uint8)
 

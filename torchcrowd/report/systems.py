@@ -4,7 +4,7 @@ from torchcrowd.raters.systems import Comparison
 from torchcrowd.report.charts import interval_chart
 from torchcrowd.report.page import Block, Drawing, Section, Tabular
 
-MOST_CONTRASTS = 30
+MAX_CONTRASTS = 30
 
 
 def describe_pairing(found: Comparison) -> str:
@@ -40,7 +40,7 @@ def systems_section(found: Comparison, method: str) -> Section:
     if len(contrasts):
         clear = (contrasts["p_holm"] < 0.05).sum()
         legend = f"{clear:,} of {len(contrasts):,} differences have p_holm under 0.05. Each interval is for one pair."
-        if len(contrasts) > MOST_CONTRASTS:
+        if len(contrasts) > MAX_CONTRASTS:
             contrasts = contrasts.drop_duplicates([column, *contrasts.columns.intersection(["class"])])
             legend += " Here each is set against the next; the file of contrasts has all pairs."
         shown = {name: [_p_value(p) for p in contrasts[name]] for name in ("p", "p_holm")}

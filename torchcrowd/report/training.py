@@ -11,7 +11,7 @@ from torchcrowd.evaluation.intervals import Scores
 from torchcrowd.evaluation.metrics import Reference, format_score, reliability_table
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.grading.baselines import CONSTANT, CONTROL, METADATA, control_is_ridge
-from torchcrowd.grading.validation import MODEL, MOST_REFITTED_FOLDS
+from torchcrowd.grading.validation import MAX_REFITTED_FOLDS, MODEL
 from torchcrowd.report.page import Block, Card, Heatmap, Picture, Section, Tabular, literal, new_figure
 
 METRIC_NAMES = {
@@ -23,10 +23,10 @@ METRIC_NAMES = {
     "correlation": "correlation",
     "log_likelihood": "log likelihood per rating",
 }
-MOST_PLOTTED_CLASSES = 20
-MOST_POINTS = 5000
-MOST_BINS, FEWEST_PER_BIN = 10, 15
-FEWEST_JOINED = 5  # the share correct of fewer items is mostly noise
+MAX_PLOTTED_CLASSES = 20
+MAX_POINTS = 5000
+MAX_BINS, MIN_PER_BIN = 10, 15
+MIN_JOINED = 5  # the share correct of fewer items is mostly noise
 PLOT_SIZE = (3.5, 3.2)
 
 
@@ -40,7 +40,7 @@ def describe_folds(fold: np.ndarray, column: str | None, groups: np.ndarray | No
             "Leave-one-out reuses the scaling, hyperparameters and choice of model fitted on all items, so it is "
             "a little optimistic; --folds 10 reuses nothing."
         )
-    if count > MOST_REFITTED_FOLDS:
+    if count > MAX_REFITTED_FOLDS:
         sentences.append("The baselines pool these folds.")
     return " ".join(sentences)
 
@@ -94,7 +94,7 @@ def result_section(
         probabilities = held.probabilities[known][item]
         predicted = held.labels(median)[known][item]
         blocks.append(_calibration(reliability_table(probabilities, truth, predicted, credit)))
-        if ratings.class_count <= MOST_PLOTTED_CLASSES:
+        if ratings.class_count <= MAX_PLOTTED_CLASSES:
             counts = confusion_matrix(truth, predicted, labels=range(ratings.class_count), sample_weight=credit)
             confusion = Heatmap(pd.DataFrame(counts, ratings.classes, ratings.classes), "reference", "predicted")
             blocks += [_roc(truth, credit, probabilities, pd.Index(ratings.classes)), Card("Confusion", [confusion])]
@@ -190,10 +190,10 @@ def _metric_rows(columns: dict[str, Scores], heading: str, signed: Collection[st
 
 def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
     figure, axes = new_figure(*PLOT_SIZE)
-    step = -(-len(truth) // MOST_POINTS)
+    step = -(-len(truth) // MAX_POINTS)
     axes.plot(expected[::step], truth[::step], ".", alpha=0.35, markersize=6, markeredgewidth=0)
     axes.axline((truth.mean(), truth.mean()), slope=1, color="grey", linewidth=0.8)
-    bins = np.array_split(np.argsort(expected), np.clip(len(truth) // FEWEST_PER_BIN, 1, MOST_BINS))
+    bins = np.array_split(np.argsort(expected), np.clip(len(truth) // MIN_PER_BIN, 1, MAX_BINS))
     axes.plot([expected[rows].mean() for rows in bins], [truth[rows].mean() for rows in bins], "o-", markersize=4)
     axes.set(xlabel="expected", ylabel="reference")
     return Picture(figure, "Each dot is an item. The line joins their means, and follows the diagonal if calibrated.")
@@ -202,7 +202,7 @@ def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
 def _calibration(table: pd.DataFrame) -> Picture:
     figure, axes = new_figure(*PLOT_SIZE)
     axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
-    joined = table[table["items"] >= FEWEST_JOINED]
+    joined = table[table["items"] >= MIN_JOINED]
     axes.plot(joined.confidence, joined.accuracy, linewidth=1)
     axes.scatter(table.confidence, table.accuracy, s=6 + 250 * table["items"] / table["items"].sum())
     axes.set(xlabel="confidence", ylabel="share correct")

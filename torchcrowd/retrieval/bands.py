@@ -18,11 +18,11 @@ Band = tuple[float, float]
 Recordings = Sequence[tuple[Clip, AudioInfo]]
 
 # Queries share an analysis while each one's box fills this much of its band.
-LEAST_SHARE_OF_BAND = 0.5
+MIN_SHARE_OF_BAND = 0.5
 SPEECH_FRAME, SPEECH_HOP = 0.025, 0.01
 # A call is given this many hops, unless the frames would have fewer samples than this.
-HOPS_PER_CALL, FEWEST_SAMPLES = 20, 64
-FEWEST_FREQUENCIES = 6  # that a frame resolves within the band
+HOPS_PER_CALL, MIN_SAMPLES = 20, 64
+MIN_FREQUENCIES = 6  # that a frame resolves within the band
 MEL_CORNER = 700  # Hz
 
 
@@ -98,8 +98,8 @@ def choose_frames(options: FrameOptions, seconds: float, infos: Sequence[AudioIn
     width = (MEL_CORNER + low) * math.log((MEL_CORNER + high) / (MEL_CORNER + low))
     if options.frame is None and options.hop is None:
         frame = min(seconds / HOPS_PER_CALL * SPEECH_FRAME / SPEECH_HOP, SPEECH_FRAME)
-        frame = max(frame, FEWEST_SAMPLES / rate, FEWEST_FREQUENCIES / width)
-        if options.band and FEWEST_FREQUENCIES / width > max(seconds, SPEECH_FRAME):
+        frame = max(frame, MIN_SAMPLES / rate, MIN_FREQUENCIES / width)
+        if options.band and MIN_FREQUENCIES / width > max(seconds, SPEECH_FRAME):
             raise InputError(
                 f"The band of {low:g}-{high:g} Hz is too narrow to resolve in sounds of {seconds:.2g} s. "
                 "Give frequencies in Hz, not kHz, or widen the box or --band."
@@ -133,7 +133,7 @@ def sound_of_files(clips: Sequence[Clip], infos: Sequence[AudioInfo], settings: 
 
 def _alike(boxes: Sequence[Band]) -> bool:
     width = max(high for _, high in boxes) - min(low for low, _ in boxes)
-    return all(high - low >= LEAST_SHARE_OF_BAND * width for low, high in boxes)
+    return all(high - low >= MIN_SHARE_OF_BAND * width for low, high in boxes)
 
 
 def _audible_part(box: Band, rate: int | None, recordings: Recordings) -> Band:

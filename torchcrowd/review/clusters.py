@@ -39,7 +39,7 @@ COLUMNS = [*PLACE_COLUMNS, "cluster", "label", "verdict"]
 LISTED, STRAY, NOT_FOUND = "", NO, UNSURE
 SAME_MEMBER = 0.5  # of the longer span: a phrase is not the word that it holds
 # A term that shares just one place with a named one is another word a third of the time.
-CLEAR_MAJORITY, FEWEST_WITNESSES = 2 / 3, 2
+CLEAR_MAJORITY, MIN_WITNESSES = 2 / 3, 2
 
 
 class Kind(NamedTuple):
@@ -229,4 +229,4 @@ def _agreed_names(before: pd.DataFrame) -> dict[str, str]:
     """The name of each `new` cluster in which a clear majority of the members that were known before had one name."""
     counts = before.dropna(subset="label").groupby(["new", "label"]).size()
     shares = counts / counts.groupby("new").transform("sum")
-    return dict(counts.index[(shares >= CLEAR_MAJORITY) & (counts >= FEWEST_WITNESSES)])
+    return dict(counts.index[(shares >= CLEAR_MAJORITY) & (counts >= MIN_WITNESSES)])

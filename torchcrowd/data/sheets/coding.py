@@ -14,7 +14,7 @@ from torchcrowd.errors import InputError, listing
 
 FORMS = "one label per item, an items x raters array, a long or wide DataFrame, or Ratings"
 # With fewer rows, a real rater may well share no label with the others.
-FEWEST_TELLING_ROWS = 10
+MIN_TELLING_ROWS = 10
 MAX_CLASSES = 10_000
 MAX_INFERRED_CLASSES = 20
 
@@ -136,7 +136,7 @@ def _column(columns: Iterable[Any], usual: Sequence[str]) -> str | None:
 
 def _checked_wide(frame: pd.DataFrame) -> pd.DataFrame:
     """Refuse a column of ids or remarks, which would pass for a rater with classes of their own."""
-    if frame.shape[1] < 2 or len(frame) < FEWEST_TELLING_ROWS:
+    if frame.shape[1] < 2 or len(frame) < MIN_TELLING_ROWS:
         return frame
     for place, (name, column) in enumerate(frame.items()):
         if pd.api.types.is_numeric_dtype(column):

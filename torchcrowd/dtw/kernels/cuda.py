@@ -36,7 +36,7 @@ FUSED_TILES = {64: Tile(16, 32, 8, 4), 144: Tile(16, 32, 4, 4)}
 SINGLE_TILE = Tile(1, 32, 4, 1)
 SHALLOWEST = 16  # the fewest values that tensor cores multiply
 # With fewer queries, most of a fused tile would be padding.
-FEWEST_FUSED = 5
+MIN_FUSED = 5
 # Enough warps to fill the largest GPU several times over.
 WARPS = 8192
 
@@ -61,7 +61,7 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
     tile = next((tile for widest, tile in FUSED_TILES.items() if width <= widest), None)
     has_bfloat16 = columns.is_cpu or torch.cuda.get_device_capability(columns.device) >= (8, 0)
     # Near zero, a square root would magnify the tensor cores' rounding.
-    if tile and has_bfloat16 and count >= FEWEST_FUSED and rules.distance != "euclidean":
+    if tile and has_bfloat16 and count >= MIN_FUSED and rules.distance != "euclidean":
         padded = pad(queries, (0, sum(_depths(width)) - width, 0, 0, 0, -count % tile.queries))
         high = padded.bfloat16()
         halves = torch.cat([high, (padded - high).bfloat16()], 2).to(HALF_DTYPE)

@@ -10,12 +10,12 @@ from torchcrowd.evaluation.tree_protocol import first_of_each_class
 
 SNR_DB = (20, 30)
 LARGEST_SHIFT = 0.1  # of the call's length, at each end
-COPIED_SHARE, FEWEST_COPIES = 1 / 3, 10  # of each class
+COPIED_SHARE, MIN_COPIES = 1 / 3, 10  # of each class
 
 
 def rows_to_copy(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A share of each class, since every copy costs the search as much as a call; all of a small class."""
-    counts = np.maximum(np.rint(COPIED_SHARE * np.bincount(labels)).astype(int), FEWEST_COPIES)
+    counts = np.maximum(np.rint(COPIED_SHARE * np.bincount(labels)).astype(int), MIN_COPIES)
     return first_of_each_class(labels, rng.permutation(len(labels)), counts)
 
 

@@ -12,8 +12,8 @@ from torchcrowd.parallel import share_out
 SMALLEST_GAP = 1e-7  # scikit-learn treats closer values as equal, so a feature must not depend on finer ones
 LEAF = -1
 WORK_PER_CALL = 1000  # growing a tree on a call costs about as much as this many multiplications
-LEAST_TRAINING_CALLS = 5  # of each class
-MOST_TRAINING_CALLS = 20
+MIN_TRAINING_CALLS = 5  # of each class
+MAX_TRAINING_CALLS = 20
 TIE_BREAK = 1e-7
 LEVELS = 2_000  # that the trees can tell apart within a formula's range
 TIE_DRAWS = 1021  # a prime, so that the nodes and features that cycle through them do not fall into step
@@ -38,7 +38,7 @@ class TreeFitness:
         sources = np.arange(len(labels)) if copied is None else np.r_[np.arange(len(labels)), copied]
         self.labels = labels[sources].astype(np.int64)
         units = np.arange(len(labels)) if groups is None else pd.factorize(groups)[0]
-        counts = training_counts(labels, TRAIN_SHARE, LEAST_TRAINING_CALLS).clip(max=MOST_TRAINING_CALLS)
+        counts = training_counts(labels, TRAIN_SHARE, MIN_TRAINING_CALLS).clip(max=MAX_TRAINING_CALLS)
         self.train = np.empty((splits, counts.sum()), dtype=np.int64)
         self.test = np.full((splits, len(sources)), -1)
         for train, test in zip(self.train, self.test, strict=True):

@@ -29,8 +29,8 @@ EVOLVING = "Evolving formulas"
 TEAM = FEATURE_COUNTS[0]  # the first formulas are tuned as a set, since a reader may use no others
 EVOLUTION_SPLITS, QUICK_SPLITS, THOROUGH_SPLITS = 48, 24, 192
 ALONE_WEIGHT = 0.1  # once the tree is nearly right, a useless formula would otherwise outbreed a promising one
-WINNERS_EACH_ROUND, MOST_WINNERS, RESERVE_SIZE = 32, 320, 1500
-LEAST_ROUNDS = 6  # a tight budget drops the others, rather than leave every round too short to evolve
+WINNERS_EACH_ROUND, MAX_WINNERS, RESERVE_SIZE = 32, 320, 1500
+MIN_ROUNDS = 6  # a tight budget drops the others, rather than leave every round too short to evolve
 TREE_COST = 4_000  # operations per call that judging a formula is worth
 ROBUST_PARSIMONY = 5  # times the usual size penalty: pruning cannot undo operators that have evolved to need each other
 DISTANT_GAIN = 0.01  # at which a robust formula must still give the same values
@@ -129,7 +129,7 @@ class FormulaSearch:
         staying = [row for row in members if len(members) < size or row != self.rounds_done % size]
         population = self._evolve(self.team.values[staying], rng, progress)
         winners = self.winners + population[range(min(len(population), WINNERS_EACH_ROUND))]
-        latest = winners[range(len(winners))[-MOST_WINNERS:]]
+        latest = winners[range(len(winners))[-MAX_WINNERS:]]
         self.winners = (latest + self.team).usable()
         selector = self._selector(self.winners, rng)
         chosen = selector.extend(self._team_rows(self.winners), min(len(self.team) + 1, size))
@@ -142,7 +142,7 @@ class FormulaSearch:
         breeder = self._breeder(rng)
         population, merits = Pool.empty(len(self.signals)), np.zeros(0)
         parsimony = ROBUST_PARSIMONY if options.robust else 1
-        budget_share = min(1, (self.rounds_done + 1) / min(options.rounds, LEAST_ROUNDS))
+        budget_share = min(1, (self.rounds_done + 1) / min(options.rounds, MIN_ROUNDS))
         for generation in range(options.generations):
             if generation and self._is_past(budget_share):
                 break

@@ -16,7 +16,7 @@ SAME_NICHE = 0.92  # rank correlation above which only the fitter of two formula
 REDUNDANT = 0.95  # rank correlation with a chosen formula
 SHORTLIST = 24
 COMPANIONS_PER_PLACE = 16
-LEAST_LEAD = 0.3  # a companion's lead over guessing, as a share of the best formula's
+MIN_LEAD = 0.3  # a companion's lead over guessing, as a share of the best formula's
 
 # The macro-F that a shorter formula may lose, beside the team and alone, and still count as equally fit.
 NEAR_TOGETHER, NEAR_ALONE = 0.005, 0.02
@@ -106,7 +106,7 @@ class ForwardSelection:
         """
         alone = self.pool.alone
         chance = 1 / (self.quick.labels.max() + 1)
-        useful = chance + LEAST_LEAD * (alone.max() - chance)
+        useful = chance + MIN_LEAD * (alone.max() - chance)
         enough = np.sort(alone)[-4 * places :][0]  # leaves four rivals for each place
         rows = np.flatnonzero(alone >= min(useful, enough)).tolist()
         return self._ranked(rows, team, self.quick)[: COMPANIONS_PER_PLACE * places]

@@ -28,7 +28,7 @@ from torchcrowd.parallel import Progress, no_progress
 
 _DEFAULTS = FormulaSearchOptions()
 OPERATIONS_PER_SECOND = 2.5e9  # of one core
-FEWEST_GPU_SAMPLES = 2**21
+MIN_GPU_SAMPLES = 2**21
 
 
 class FormulaEvolver(TransformerMixin, BaseEstimator):
@@ -156,7 +156,7 @@ def _search_seconds(samples: int, options: FormulaSearchOptions) -> float:
     """The time of one CPU core that a GPU would save: none on few samples, where it only launches kernels."""
     formulas = options.rounds * options.generations * options.population
     operations = min(formulas * samples * options.max_cost / 2, 1e9 * options.work_budget)
-    return operations / OPERATIONS_PER_SECOND if samples >= FEWEST_GPU_SAMPLES else 0.0
+    return operations / OPERATIONS_PER_SECOND if samples >= MIN_GPU_SAMPLES else 0.0
 
 
 def _searched_rows(labels: np.ndarray, calls_per_class: int, rng: np.random.Generator) -> np.ndarray:

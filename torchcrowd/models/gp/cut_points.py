@@ -14,7 +14,7 @@ from torchcrowd.raters.ordinal import cumulative_logit
 LOGISTIC_SD = math.pi / math.sqrt(3)
 CROWD_SD, RATER_SD = 1.0, 0.25  # of the priors on the departures
 MARGIN = 0.2  # of the gap between two grades
-MOST_FITS = 5
+MAX_FITS = 5
 MAX_ITER = 30
 
 
@@ -67,7 +67,7 @@ class CutPoints(nn.Module):
 
 def held_out_grades(ratings: Ratings, forecast: Normal, fold: Tensor) -> Tensor:
     """[ratings]: log probabilities under cut points that were learnt without the item's `fold` [items]."""
-    left_out = (fold % MOST_FITS)[ratings.item]
+    left_out = (fold % MAX_FITS)[ratings.item]
     fits = torch.arange(int(left_out.max()) + 1, device=fold.device)[:, None]
     cut_points = CutPoints(ratings, len(fits)).fit(ratings, forecast, left_out != fits)
     return cut_points(ratings, forecast).gather(0, left_out[None])[0]

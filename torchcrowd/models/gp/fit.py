@@ -27,8 +27,8 @@ ROUGH_GRADIENT = 0.2
 GROUP_FOLDS = 8
 AMPLE_RATINGS = 300  # they give a rater's noise SD to 4%
 SIGNAL_SHIFTS, SHIFT_TOLERANCE = (-3.0, 2.0), 0.45  # in the log of the signal's SD
-LEAST_RESIDUAL = 1e-3  # of the noise
-LEAST_PRECISION = 0.1  # of the median item's
+MIN_RESIDUAL = 1e-3  # of the noise
+MIN_PRECISION = 0.1  # of the median item's
 GAIN_TOLERANCE = 1e-5  # of the whole gain so far
 REJECTED = 1e6  # the loss of a step at which the objective is undefined
 
@@ -216,13 +216,13 @@ def _fit_across_groups(prior: PriorGP, similarity: Tensor, pooled: Pooled, folds
         prior.signal.log_scale.copy_(start + log_factor)
         error, variance = prior.held_out_errors(similarity, pooled, folds)
         inflation = (error.square() / variance).where(rated, 0.0).sum(0) / count
-        inflations[log_factor] = inflation = inflation.clamp_min(LEAST_RESIDUAL)
+        inflations[log_factor] = inflation = inflation.clamp_min(MIN_RESIDUAL)
         return float(variance[rated].log().sum() + count.double() @ inflation.log())
 
     best = minimize_scalar(loss, bounds=SIGNAL_SHIFTS, method="bounded", options={"xatol": SHIFT_TOLERANCE}).x
     prior.signal.log_scale.copy_(start + best + inflations[best].log() / 2)
     noise = inflations[best] * (prior.residual().diagonal() + rater_noise)
-    prior.residual.resize((noise - rater_noise).maximum(LEAST_RESIDUAL * noise))
+    prior.residual.resize((noise - rater_noise).maximum(MIN_RESIDUAL * noise))
 
 
 def _restore_case_mix(raters: GaussianRaters, pooled: Pooled, panels: Panels, linked: Tensor, forecast: Tensor) -> None:
@@ -243,7 +243,7 @@ def _restore_case_mix(raters: GaussianRaters, pooled: Pooled, panels: Panels, li
 def _well_rated(pooled: Pooled) -> Tensor:
     """Not the items that only lazy raters heard, whose vast errors would swamp a plain average."""
     precision = pooled.precision.where(pooled.precision > 0, torch.nan)
-    return precision > LEAST_PRECISION * precision.nanquantile(0.5, dim=0)
+    return precision > MIN_PRECISION * precision.nanquantile(0.5, dim=0)
 
 
 def _prior_steps(prior: PriorGP, items: int) -> Steps:

@@ -14,7 +14,7 @@ from torchcrowd.pca import NEGLIGIBLE, principal_axes
 INTERCEPT_RIDGE = 1e-8  # keeps the problem strictly convex when EM empties a class
 FORCING = 0.1  # conjugate gradients stop once they have cut the squared residual to this share
 MAX_INNER, MAX_HALVINGS = 50, 30
-LEAST_PROBABILITY = 1e-15  # smaller ones would turn into denormal numbers, which are slow
+MIN_PROBABILITY = 1e-15  # smaller ones would turn into denormal numbers, which are slow
 
 
 class SoftmaxBatch:
@@ -58,7 +58,7 @@ class SoftmaxBatch:
         weights, logits, ridge = self.weights[:, fits], self.logits[:, fits], self.ridge[:, fits]
         log_probs = logits.log_softmax(2)
         loss = _dot(ridge * weights, weights) / 2 - _dot(target, log_probs)
-        probabilities = log_probs.exp_().clamp_min_(LEAST_PROBABILITY)
+        probabilities = log_probs.exp_().clamp_min_(MIN_PROBABILITY)
         expected = probabilities * target.sum(2, keepdim=True)
         descent = _multiply(target - expected, self.design) - ridge * weights
         # Below this gain, rounding decides whether the loss falls.

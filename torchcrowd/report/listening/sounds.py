@@ -13,15 +13,15 @@ from torchcrowd.data.audio import HIGHEST_AUDIBLE_RATE, PLAYBACK_RATE, Clip, enc
 from torchcrowd.errors import InputError
 from torchcrowd.report.spectrogram import Drawing, Mark, draw_samples
 
-MOST_SAMPLES = 600 * 48_000  # a browser holds a sound decoded, and a phone has little memory
+MAX_SAMPLES = 600 * 48_000  # a browser holds a sound decoded, and a phone has little memory
 LONGEST_MARGIN = 1.0  # seconds
 JPEG_QUALITY = 50
 PITCH_BANDS = 256
 
 # Sounds above SHRILL Hz are slowed down to COMFORTABLE. Brief ones are slowed up to BRIEF seconds, but not to a rumble.
 SHRILL, COMFORTABLE, RUMBLE = 10_000, 6_000, 500
-BRIEF, MOST_SLOWED_FOR_BREVITY = 0.15, 4
-MOST_SLOWED = 32
+BRIEF, MAX_SLOWED_FOR_BREVITY = 0.15, 4
+MAX_SLOWED = 32
 
 
 class Excerpt(NamedTuple):
@@ -50,10 +50,10 @@ def prepare_sound(excerpt: Excerpt) -> Sound:
     clip = excerpt.clip
     info = probe(clip.path)
     start, length = clip.start or 0.0, clip.seconds(info)
-    if length * info.rate > MOST_SAMPLES:
+    if length * info.rate > MAX_SAMPLES:
         raise InputError(
             f"{clip.path}: {length:,.0f} s is too long for one item; the limit at this rate is "
-            f"{MOST_SAMPLES / info.rate:,.0f} s. `features --clip_seconds` lists shorter clips in clips.csv."
+            f"{MAX_SAMPLES / info.rate:,.0f} s. `features --clip_seconds` lists shorter clips in clips.csv."
         )
     margin = min(excerpt.margin * length, LONGEST_MARGIN)
     first = max(start - margin, 0.0)
@@ -77,7 +77,7 @@ def slowdowns(sounds: Sequence[Sound]) -> list[int]:
     """How many times slower to play each. They share a speed, to be compared, unless one would then be inaudible."""
     pitch = float(np.median([sound.pitch for sound in sounds]))
     seconds = float(np.median([sound.span[1] - sound.span[0] for sound in sounds]))
-    shared = min(_power_of_two(BRIEF / seconds), MOST_SLOWED_FOR_BREVITY)
+    shared = min(_power_of_two(BRIEF / seconds), MAX_SLOWED_FOR_BREVITY)
     while shared > 1 and pitch / shared < RUMBLE:
         shared //= 2
     shared = max(shared, _slowdown_to_hear(pitch))
@@ -98,7 +98,7 @@ def _pitch(samples: np.ndarray, rate: int, clip: Clip) -> float:
 
 
 def _slowdown_to_hear(pitch: float) -> int:
-    return min(_power_of_two(pitch / COMFORTABLE), MOST_SLOWED) if pitch > SHRILL else 1
+    return min(_power_of_two(pitch / COMFORTABLE), MAX_SLOWED) if pitch > SHRILL else 1
 
 
 def _power_of_two(least: float) -> int:
