@@ -1,4 +1,7 @@
-"""Run every command once on synthetic voices, with no extra installed. This is how a new Python is tried."""
+"""Run every command once on synthetic voices, with no extra installed.
+
+This is how a new Python is tried.
+"""
 
 import contextlib
 import io
@@ -24,7 +27,9 @@ FLAGS = {
     "listen": "train --annotator new --count 5",
     "evolve": f"{AUDIO} {LABELS} --rate 4000 --count 4 --rounds 2 {SHORT_SEARCH}",
     "iris": "--repeats 1 --folds 2",
-    "emotion_tables": f"{CLASSES} --folds 2 --optimizers nsga2 --max_neurons 4 --max_iterations 5 {SHORT_SEARCH}",
+    "emotion_tables": (
+        f"{CLASSES} --folds 2 --optimizers nsga2 --max_neurons 4 --max_iterations 5 {SHORT_SEARCH}"
+    ),
     "learning_curve": f"{CLASSES} --sizes 3 --repeats 1",
 }
 

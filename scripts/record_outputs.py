@@ -1,4 +1,5 @@
-"""Record what every command writes on small real inputs, to show that a refactoring changes nothing.
+"""Record what every command writes on small real inputs, to show that a refactoring changes
+nothing.
 
 Usage: python scripts/record_outputs.py OUT [JOB ...] [--against EARLIER]
 
@@ -26,7 +27,9 @@ NUMBER = re.compile(r"(-?\d+\.\d+(?:e-?\d+)?)")
 WORDY = ("console.txt", "methods.txt", ".html", ".svg", ".yaml")
 UNSTABLE = (".torchcrowd.json", ".safetensors", ".mp3", ".png", ".log")
 # What a run says in words, or of its own machine, versions and speed.
-UNSTABLE_LINE = re.compile(r'^\s*"[^"]*"(: "[^"]*)? [^"]*",?$|"(\w*seconds\w*|version|format)":|DATE=')
+UNSTABLE_LINE = re.compile(
+    r'^\s*"[^"]*"(: "[^"]*)? [^"]*",?$|"(\w*seconds\w*|version|format)":|DATE='
+)
 
 
 def run(name, command):
@@ -161,7 +164,10 @@ def evolve():
     run("iris", "iris --repeats 1 --folds 2")
 
 
-JOBS = {job.__name__: job for job in (aggregate, features, grades, tables, events, search, discover, evolve)}
+JOBS = {
+    job.__name__: job
+    for job in (aggregate, features, grades, tables, events, search, discover, evolve)
+}
 
 
 def agree(first, second):

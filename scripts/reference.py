@@ -18,7 +18,10 @@ flags, and `--help all` every one. `scripts/reference.py` generates this page.
 
 
 def table(entries: list[Field], hints: dict) -> str:
-    cells = [(f"`--{entry.name}`", f"`{describe_type(hints[entry.name])}`", flag_help(entry)) for entry in entries]
+    cells = [
+        (f"`--{entry.name}`", f"`{describe_type(hints[entry.name])}`", flag_help(entry))
+        for entry in entries
+    ]
     rows = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |\n" for row in cells]
     return "\n| flag | takes | meaning |\n|---|---|---|\n" + "".join(rows) if rows else ""
 
@@ -28,10 +31,15 @@ def page() -> str:
     shared = {}
     for name, command in COMMANDS.items():
         hints = get_type_hints(command.config)
-        tables = {heading: table(entries, hints) for heading, entries in flag_groups(command.config).items()}
+        tables = {
+            heading: table(entries, hints)
+            for heading, entries in flag_groups(command.config).items()
+        }
         own = tables.pop("Flags", "")
         shared |= tables
-        links = ", ".join(f"[{heading.lower()}](#{heading.lower().replace(' ', '-')})" for heading in tables)
+        links = ", ".join(
+            f"[{heading.lower()}](#{heading.lower().replace(' ', '-')})" for heading in tables
+        )
         parts.append(f"## {name}\n\n{command.summary} It takes the {links}.\n{own}")
     return "\n".join([*parts, *(f"## {heading}\n{rows}" for heading, rows in shared.items())])
 

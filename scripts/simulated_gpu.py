@@ -1,7 +1,9 @@
-"""A stand-in for a CUDA device, which computes on the CPU and keeps CUDA's rules about where tensors live.
+"""A stand-in for a CUDA device, which computes on the CPU and keeps CUDA's rules about where
+tensors live.
 
-The `meta` device has no values, so it cannot run a whole job. Here a tensor is "on the GPU" if its storage is marked.
-It also counts the kernels that a card would launch, and the times that the host would wait for one.
+The `meta` device has no values, so it cannot run a whole job. Here a tensor is "on the GPU" if its
+storage is marked. It also counts the kernels that a card would launch, and the times that the host
+would wait for one.
 """
 
 from collections import defaultdict
@@ -17,13 +19,15 @@ from torchcrowd import devices
 
 GPU = torch.device("cuda", 0)
 PLACEMENT = {"device": GPU, "is_cuda": True, "is_cpu": False}
-INDEXING = ("__getitem__", "__setitem__", "index_put", "index_put_")  # a GPU tensor takes indices from the CPU
+# A GPU tensor takes indices from the CPU.
+INDEXING = ("__getitem__", "__setitem__", "index_put", "index_put_")
 ACROSS_DEVICES = ("copy_", "__set__", "_has_compatible_shallow_copy_type", "_parse_to")
 SHAPED_LIKE = ("view_as", "expand_as", "reshape_as")  # these read only the other tensor's shape
 MAY_SHARE_MEMORY = ("to", "cpu", "cuda", "type_as", "as_tensor", "asarray", "sparse_csr_tensor")
 HOST_ONLY = ("numpy", "__array__")
 PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "einsum")
-# These hand a value to the host, give a result whose size depends on the values, or check a solver's status.
+# These hand a value to the host, give a result whose size depends on the values, or check a
+# solver's status.
 WAITING = (
     *("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"),
     *("nonzero", "unique", "unique_consecutive", "masked_select", "bincount"),
@@ -64,10 +68,21 @@ class SimulatedGpu(TorchFunctionMode):
         if not (moved := wanted is not None) and (wanted := any(map(on_gpu, given))):
             self._check(name, arguments, given)
         result = function(*arguments, **keywords)
-        if moved and isinstance(result, Tensor) and on_gpu(result) != wanted and name in MAY_SHARE_MEMORY:
+        if (
+            moved
+            and isinstance(result, Tensor)
+            and on_gpu(result) != wanted
+            and name in MAY_SHARE_MEMORY
+        ):
             result = result.clone()
         if wanted or any(map(on_gpu, given)):
-            self._count(name, arguments, given, result, crosses=moved and any(on_gpu(each) != wanted for each in given))
+            self._count(
+                name,
+                arguments,
+                given,
+                result,
+                crosses=moved and any(on_gpu(each) != wanted for each in given),
+            )
         if wanted:
             for tensor in tensors_in(result):
                 if moved or not any(holder(each) is holder(tensor) for each in given):
@@ -75,16 +90,30 @@ class SimulatedGpu(TorchFunctionMode):
         return result
 
     def _count(self, name, arguments, given, result, *, crosses):
-        """A view launches nothing. A copy between the host and the card waits, unless its memory is pinned."""
-        fresh = any(not any(holder(each) is holder(tensor) for each in given) for tensor in tensors_in(result))
-        in_place = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+        """A view launches nothing.
+
+        A copy between the host and the card waits, unless its memory is pinned.
+        """
+        fresh = any(
+            not any(holder(each) is holder(tensor) for each in given)
+            for tensor in tensors_in(result)
+        )
+        in_place = (
+            name == "__setitem__"
+            or name.startswith("__i")
+            or (name.endswith("_") and not name.endswith("__"))
+        )
         self.launches += (fresh or in_place) and name not in ALLOCATING
-        masked = name in INDEXING and any(index.dtype == torch.bool for index in tensors_in(arguments[1]))
+        masked = name in INDEXING and any(
+            index.dtype == torch.bool for index in tensors_in(arguments[1])
+        )
         uploads = name in ("tensor", "as_tensor", "new_tensor") and fresh
         self.waits += name in WAITING or masked or crosses or uploads
 
     def _destination(self, function, arguments, keywords):
-        """The arguments with the CPU as their device, and whether the call named the GPU; None if it named neither."""
+        """The arguments with the CPU as their device, and whether the call named the GPU; None if
+        it named neither.
+        """
         name, device = function.__name__, keywords.get("device")
         if name in ("cpu", "cuda"):
             return arguments, name == "cuda"
@@ -102,17 +131,26 @@ class SimulatedGpu(TorchFunctionMode):
     def _check(self, name, arguments, given):
         if name in HOST_ONLY:
             raise TypeError("A tensor on the GPU cannot become a NumPy array.")
-        if name in PRODUCTS and not all(each.is_floating_point() or each.is_complex() for each in given):
+        if name in PRODUCTS and not all(
+            each.is_floating_point() or each.is_complex() for each in given
+        ):
             raise RuntimeError(f"CUDA has no {name} of integers.")
         if name in INDEXING:
-            if not on_gpu(arguments[0]) and any(on_gpu(index) and index.ndim for index in tensors_in(arguments[1])):
+            if not on_gpu(arguments[0]) and any(
+                on_gpu(index) and index.ndim for index in tensors_in(arguments[1])
+            ):
                 raise RuntimeError("A tensor on the CPU is indexed from the GPU.")
             copies = not any(index.ndim for index in tensors_in(arguments[1]))
             given = [] if copies else tensors_in((arguments[0], arguments[2:]))
-        if name == "multi_head_attention_forward":  # WavLM passes an empty placeholder that is never read
+        # WavLM passes an empty placeholder that is never read.
+        if name == "multi_head_attention_forward":
             given = [each for each in given if each.numel()]
-        changes_host = name.endswith("_") and not name.endswith("__") and given and not on_gpu(given[0])
-        if any(map(on_gpu, given)) and (changes_host or any(each.ndim and not on_gpu(each) for each in given)):
+        changes_host = (
+            name.endswith("_") and not name.endswith("__") and given and not on_gpu(given[0])
+        )
+        if any(map(on_gpu, given)) and (
+            changes_host or any(each.ndim and not on_gpu(each) for each in given)
+        ):
             raise RuntimeError(f"{name} got tensors on both the GPU and the CPU.")
 
 

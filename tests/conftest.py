@@ -19,7 +19,9 @@ def device(request):
 
 @pytest.fixture
 def meta_default():
-    """Use as `with meta_default:` around CPU inputs: a tensor made without its input's device then fails."""
+    """Use as `with meta_default:` around CPU inputs: a tensor made without its input's device then
+    fails.
+    """
     return torch.device("meta")
 
 
@@ -40,7 +42,10 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def study(tmp_path_factory):
-    """A folder with synthetic voices in audio/, and ratings.csv and gold.csv. Tests must not change it."""
+    """A folder with synthetic voices in audio/, and ratings.csv and gold.csv.
+
+    Tests must not change it.
+    """
     from torchcrowd.commands.demo import write_study
 
     folder = tmp_path_factory.mktemp("study")
@@ -50,7 +55,10 @@ def study(tmp_path_factory):
 
 @pytest.fixture
 def command(tmp_path, capsys):
-    """Runs torchcrowd in this process. Returns the run folder or, with `refused=True`, the one-message error."""
+    """Runs torchcrowd in this process.
+
+    Returns the run folder or, with `refused=True`, the one-message error.
+    """
     from torchcrowd.cli import main
 
     numbers = itertools.count()
@@ -59,7 +67,9 @@ def command(tmp_path, capsys):
         flags.setdefault("out", tmp_path / f"run{next(numbers)}")
         existed = Path(flags["out"]).exists()
         capsys.readouterr()
-        status = main([*words, *(part for name, value in flags.items() for part in (f"--{name}", value))])
+        status = main(
+            [*words, *(part for name, value in flags.items() for part in (f"--{name}", value))]
+        )
         error = capsys.readouterr().err
         assert status == (2 if refused else 0), error
         assert Path(flags["out"]).exists() == (existed or not refused)

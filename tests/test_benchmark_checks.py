@@ -1,4 +1,7 @@
-"""`scripts/benchmark --device cuda` must fail when a GPU's answer is wrong. Errors are planted on the simulated one."""
+"""`scripts/benchmark --device cuda` must fail when a GPU's answer is wrong.
+
+Errors are planted on the simulated one.
+"""
 
 import numpy as np
 import pytest
@@ -10,7 +13,9 @@ from simulated_gpu import simulated_gpu
 from torchcrowd.dtw import searching
 from torchcrowd.dtw.kernels import dispatch
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in would hide the real GPU")
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="the stand-in would hide the real GPU"
+)
 
 
 @pytest.fixture
@@ -33,12 +38,18 @@ def test_each_column_has_its_own_tolerance():
     assert disagreement(0 * wanted, 0 * wanted)
 
 
-def test_cuffts_way_with_imaginary_edge_bins_is_survived_and_would_be_caught(benchmark, monkeypatch):
+def test_cuffts_way_with_imaginary_edge_bins_is_survived_and_would_be_caught(
+    benchmark, monkeypatch
+):
     inverse = torch.fft.irfft
 
     def like_cufft(spectrum, size=None, *more, **keywords):
         values = inverse(spectrum, size, *more, **keywords)
-        return values + spectrum[..., :1].imag / size if spectrum.is_cuda and size in (8192, 16384) else values
+        return (
+            values + spectrum[..., :1].imag / size
+            if spectrum.is_cuda and size in (8192, 16384)
+            else values
+        )
 
     def keeping_edge_bins(tensor, index, value, assign=torch.Tensor.__setitem__):
         if not tensor.is_complex():

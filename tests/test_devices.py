@@ -25,7 +25,9 @@ from torchcrowd.grading.blend import Blend
 from torchcrowd.parallel import side_by_side
 from torchcrowd.runs.executors import worker_per_device
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in would hide the real GPU")
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="the stand-in would hide the real GPU"
+)
 
 AN_HOUR = 3600.0
 
@@ -47,9 +49,17 @@ def metrics(run):
 
 def test_auto_goes_by_the_size_of_the_work_and_by_whether_the_gpu_has_started(gpu, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    assert [resolve_device("auto", seconds).type for seconds in (0.1, 2, AN_HOUR)] == ["cpu", "cpu", "cuda"]
+    assert [resolve_device("auto", seconds).type for seconds in (0.1, 2, AN_HOUR)] == [
+        "cpu",
+        "cpu",
+        "cuda",
+    ]
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    assert [resolve_device("auto", seconds).type for seconds in (0.1, 2, AN_HOUR)] == ["cpu", "cuda", "cuda"]
+    assert [resolve_device("auto", seconds).type for seconds in (0.1, 2, AN_HOUR)] == [
+        "cpu",
+        "cuda",
+        "cuda",
+    ]
 
 
 def test_auto_keeps_float64_work_off_a_consumer_card(gpu, monkeypatch):
@@ -60,13 +70,19 @@ def test_auto_keeps_float64_work_off_a_consumer_card(gpu, monkeypatch):
 
 def test_every_run_says_which_device_it_used(gpu, study, command, monkeypatch):
     small = metrics(command("aggregate", labels=study / "ratings.csv"))
-    assert small["device"] == "cpu" and any(note.startswith("Device: cpu. The GPU") for note in small["notes"])
+    assert small["device"] == "cpu" and any(
+        note.startswith("Device: cpu. The GPU") for note in small["notes"]
+    )
     assert gpu.launches == 0
     monkeypatch.setattr(devices, "GPU_START_SECONDS", 0)
-    assert metrics(command("aggregate", labels=study / "ratings.csv"))["device"] == "cuda (simulated)"
+    assert (
+        metrics(command("aggregate", labels=study / "ratings.csv"))["device"] == "cuda (simulated)"
+    )
 
 
-def test_an_unusable_card_is_named_and_auto_does_without_it(gpu, study, command, all_work_is_large, monkeypatch):
+def test_an_unusable_card_is_named_and_auto_does_without_it(
+    gpu, study, command, all_work_is_large, monkeypatch
+):
     ones = torch.ones
 
     def no_kernel(*shape, device=None, **more):
@@ -77,7 +93,9 @@ def test_an_unusable_card_is_named_and_auto_does_without_it(gpu, study, command,
     monkeypatch.setattr(torch, "ones", no_kernel)
     found = metrics(command("aggregate", labels=study / "ratings.csv"))
     assert found["device"] == "cpu" and "no kernel image is available)" in found["warnings"][0]
-    assert "no kernel image" in command("aggregate", labels=study / "ratings.csv", device="cuda", refused=True)
+    assert "no kernel image" in command(
+        "aggregate", labels=study / "ratings.csv", device="cuda", refused=True
+    )
 
 
 def test_a_model_predicts_where_it_was_fitted(gpu, monkeypatch):
@@ -108,7 +126,9 @@ def test_batches_halve_until_they_fit(gpu, study, command, monkeypatch):
 
 def test_a_full_card_is_one_message_and_auto_finishes_on_the_cpu(gpu, study, command, monkeypatch):
     monkeypatch.setattr(aggregate, "run", limited_to(0, aggregate.run, []))
-    assert "ran out of memory" in command("aggregate", labels=study / "ratings.csv", device="cuda", refused=True)
+    assert "ran out of memory" in command(
+        "aggregate", labels=study / "ratings.csv", device="cuda", refused=True
+    )
     found = metrics(command("aggregate", labels=study / "ratings.csv"))
     assert found["device"] == "cpu" and "ran out of memory" in found["warnings"][0]
 
@@ -160,7 +180,9 @@ def test_tensors_reach_workers_without_shared_memory():
             executor.submit(divmod, 1, 0).result()
     assert torch.equal(received, -sent) and not sent.is_shared() and not received.is_shared()
     pickle.loads(ForkingPickler.dumps(sent))
-    assert sent.is_shared(), "torch no longer uses /dev/shm, so the workers need no pickling of their own"
+    assert sent.is_shared(), (
+        "torch no longer uses /dev/shm, so the workers need no pickling of their own"
+    )
 
 
 def test_without_triton_a_gpu_finds_the_same_hits_and_says_why_it_is_slow(monkeypatch):
@@ -169,7 +191,11 @@ def test_without_triton_a_gpu_finds_the_same_hits_and_says_why_it_is_slow(monkey
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.delitem(sys.modules, "torchcrowd.dtw.kernels.cuda", raising=False)
     monkeypatch.delattr("torchcrowd.dtw.kernels.cuda", raising=False)
-    with simulated_gpu(), pytest.MonkeyPatch.context() as patch, pytest.warns(DeviceWarning, match="Triton cannot"):
+    with (
+        simulated_gpu(),
+        pytest.MonkeyPatch.context() as patch,
+        pytest.warns(DeviceWarning, match="Triton cannot"),
+    ):
         patch.setattr(dispatch, "has_triton", trial)
         hits = search(queries, recordings, device=GPU)
     np.testing.assert_allclose(hits, search(queries, recordings, device=CPU), atol=1e-5)
@@ -181,9 +207,15 @@ def test_apples_gpu_is_refused_with_the_reason():
 
 
 def test_a_torchaudio_that_does_not_load_is_one_message(study, tmp_path):
-    (tmp_path / "torchaudio.py").write_text("raise OSError('Could not load this library: _torchaudio.abi3.so')")
+    (tmp_path / "torchaudio.py").write_text(
+        "raise OSError('Could not load this library: _torchaudio.abi3.so')"
+    )
     words = [sys.executable, "-m", "torchcrowd", "features", "--audio", study / "audio"]
     done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 2 and "Traceback" not in done.stderr and "Run: pip install" in done.stderr
+    assert (
+        done.returncode == 2
+        and "Traceback" not in done.stderr
+        and "Run: pip install" in done.stderr
+    )
     assert matching_install("2.11.0+cu130").endswith('"torchaudio==2.11.0"')
     assert "cpu build" in matching_install("2.13.0+cpu")

@@ -30,12 +30,16 @@ def run_shell(text):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_run_and_its_links_lead_somewhere(page, study, tmp_path, monkeypatch):
     text, names = page.read_text(encoding="utf-8"), {}
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"`[^`]*`", "", text)):
+    for target, anchor in re.findall(
+        r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"`[^`]*`", "", text)
+    ):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
 
     monkeypatch.chdir(shutil.copytree(study, tmp_path / "data"))
     shutil.copytree(ROOT / "configs", "configs")
@@ -49,7 +53,9 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, study, tmp_path
 
 
 def test_the_flag_reference_is_current():
-    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "run scripts/reference.py"
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), (
+        "run scripts/reference.py"
+    )
 
 
 def test_every_public_name_exists_and_is_documented():
@@ -58,11 +64,17 @@ def test_every_public_name_exists_and_is_documented():
     assert all(f"`{name}`" in text for name in torchcrowd.nn.__all__)
     paths = re.findall(r"^\| `(torchcrowd\.[\w.]+)` \| ([^|]*)", text, re.M)
     assert paths and all(
-        hasattr(import_module(path), name) for path, names in paths for name in re.findall(r"\w+", names)
+        hasattr(import_module(path), name)
+        for path, names in paths
+        for name in re.findall(r"\w+", names)
     )
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name
+)
 def test_a_notebook_runs(path, tmp_path):
-    notebook = NotebookClient(nbformat.read(path, 4), resources={"metadata": {"path": tmp_path}}).execute()
+    notebook = NotebookClient(
+        nbformat.read(path, 4), resources={"metadata": {"path": tmp_path}}
+    ).execute()
     assert notebook.cells[-1].outputs and list(tmp_path.glob("**/report.html"))

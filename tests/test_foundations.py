@@ -22,7 +22,9 @@ class Example(Options):
     rates: list[float] = option([1.0], "", POSITIVE)
 
 
-@pytest.mark.parametrize("wrong", [{"kinds": ["a", "c"]}, {"share": 2}, {"share": np.nan}, {"rates": [1, 0]}], ids=str)
+@pytest.mark.parametrize(
+    "wrong", [{"kinds": ["a", "c"]}, {"share": 2}, {"share": np.nan}, {"rates": [1, 0]}], ids=str
+)
 def test_options_check_their_choices_and_limits(wrong):
     Example(kinds=["b"], folds=3, share=np.float32(1))
     with pytest.raises(InputError, match=next(iter(wrong))):

@@ -37,8 +37,11 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[object] | None = None) -> int:
     """Run one command, and return the exit status: 0, or 2 for bad input."""
     try:
-        request = parse_request([str(word) for word in (sys.argv[1:] if arguments is None else arguments)])
-        build_config(request.command, request.flags)  # a mistyped flag should not wait for torch to load
+        request = parse_request(
+            [str(word) for word in (sys.argv[1:] if arguments is None else arguments)]
+        )
+        # A mistyped flag should not wait for torch to load.
+        build_config(request.command, request.flags)
         _run(request)
     except SystemExit as stop:  # after --help
         return int(stop.code or 0)
@@ -46,20 +49,28 @@ def main(arguments: Sequence[object] | None = None) -> int:
         print(f"torchcrowd: {error}", file=sys.stderr)
         return 2
     except OSError as error:
-        print(f"torchcrowd: {error}. Earlier runs are intact; mend this and repeat the command.", file=sys.stderr)
+        print(
+            f"torchcrowd: {error}. Earlier runs are intact; mend this and repeat the command.",
+            file=sys.stderr,
+        )
         return 1
     except KeyboardInterrupt:
-        print("torchcrowd: interrupted. The same command resumes from its last checkpoint.", file=sys.stderr)
+        print(
+            "torchcrowd: interrupted. The same command resumes from its last checkpoint.",
+            file=sys.stderr,
+        )
         return 130
     return 0
 
 
 def program() -> NoReturn:
     """The `torchcrowd` executable."""
-    # Importing torch makes a million lasting objects; scanning them again and again is a fifth of a short run.
+    # Importing torch makes a million lasting objects; scanning them again and again is a fifth of a
+    # short run.
     gc.set_threshold(200_000, 20, 100)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a log file's code page may lack the users' letters
+        # A log file's code page may lack the users' letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     status = main()
     gc.freeze()  # the collections at exit would take 1 s of CPU time after `train`
     sys.exit(status)
@@ -72,8 +83,12 @@ def parse_request(words: list[str]) -> Request:
     command, *rest = words
     if command != "run":
         return Request(command, _parse_flags(command, rest))
-    parser = _Parser(prog="torchcrowd run", description="Run a YAML config. Flags after it override its keys.")
-    parser.add_argument("config", type=Path, help="its `job:` key names the command; its other keys are the flags")
+    parser = _Parser(
+        prog="torchcrowd run", description="Run a YAML config. Flags after it override its keys."
+    )
+    parser.add_argument(
+        "config", type=Path, help="its `job:` key names the command; its other keys are the flags"
+    )
     request = read_request(parser.parse_args(rest[:1]).config)
     return request.overridden(_parse_flags(request.command, rest[1:]))
 
@@ -82,18 +97,27 @@ def flag_help(entry: Field) -> str:
     default = default_of(entry)
     if default in (None, [], {}, ()):
         return entry.metadata["help"]
-    shown = f"[{','.join(map(str, default))}]" if isinstance(default, list | tuple) else str(default)
-    return f"{entry.metadata['help']} Default: {shown.lower() if isinstance(default, bool) else shown}."
+    shown = (
+        f"[{','.join(map(str, default))}]" if isinstance(default, list | tuple) else str(default)
+    )
+    return (
+        f"{entry.metadata['help']} Default: "
+        f"{shown.lower() if isinstance(default, bool) else shown}."
+    )
 
 
 def flag_groups(schema: type) -> dict[str, list[Field]]:
-    """A command's own flags, under the heading `Flags`; then each option group's, under a heading from its name."""
+    """A command's own flags, under the heading `Flags`; then each option group's, under a heading
+    from its name.
+    """
     unplaced = {entry.name: entry for entry in fields(schema)}
     groups = {}
     for group in filter(is_dataclass, schema.__mro__):
         words = re.findall("[A-Z][a-z]*", group.__name__.removesuffix("Options"))
         heading = "Flags" if group is schema else f"{' '.join(words).capitalize()} flags"
-        groups[heading] = [unplaced.pop(name) for name in inspect.get_annotations(group) if name in unplaced]
+        groups[heading] = [
+            unplaced.pop(name) for name in inspect.get_annotations(group) if name in unplaced
+        ]
     return {heading: entries for heading, entries in groups.items() if entries}
 
 
@@ -108,20 +132,30 @@ def _command_help(command: str, *, everyday: bool) -> str:
     if everyday:
         entries = {entry.name: entry for entry in fields(schema)}
         headings = COMMANDS[command].everyday | EVERYDAY_RUN_FLAGS
-        groups = {heading: [entries[name] for name in names.split()] for heading, names in headings.items()}
+        groups = {
+            heading: [entries[name] for name in names.split()]
+            for heading, names in headings.items()
+        }
         page.epilog = f"`torchcrowd {command} --help all` lists all {len(entries)} flags."
     hints = get_type_hints(schema)
     for heading, group in groups.items():
         section = page.add_argument_group(heading)
         for entry in group:
             text = flag_help(entry).replace("%", "%%")
-            section.add_argument(f"--{entry.name}", metavar=describe_type(hints[entry.name]), help=text)
+            section.add_argument(
+                f"--{entry.name}", metavar=describe_type(hints[entry.name]), help=text
+            )
     return page.format_help()
 
 
 def _command_parser(command: str) -> _Parser:
     schema = config_class(command)
-    parser = _Parser(f"torchcrowd {command}", argument_default=argparse.SUPPRESS, allow_abbrev=False, add_help=False)
+    parser = _Parser(
+        f"torchcrowd {command}",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+        add_help=False,
+    )
     parser.add_argument("-h", "--help", nargs="?", const="")
     if hasattr(schema, POSITIONAL):
         parser.add_argument("folder", nargs="?")
@@ -142,11 +176,18 @@ def _main_parser() -> _Parser:
     parser = _Parser(
         prog="torchcrowd",
         usage="torchcrowd COMMAND [--flag value ...]",
-        description=f"Learn from audio whose labels are disputed, scarce or absent.\n\ncommands:\n{listed}",
-        epilog="`torchcrowd COMMAND --help` lists a command's everyday flags, and `--help all` the rest.",
+        description=(
+            f"Learn from audio whose labels are disputed, scarce or absent.\n\ncommands:\n{listed}"
+        ),
+        epilog=(
+            "`torchcrowd COMMAND --help` lists a command's everyday flags, and `--help all` the "
+            "rest."
+        ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"torchcrowd {torchcrowd.__version__}")
+    parser.add_argument(
+        "--version", action="version", version=f"torchcrowd {torchcrowd.__version__}"
+    )
     return parser
 
 
@@ -163,9 +204,17 @@ def _parse_flags(command: str, words: list[str]) -> dict[str, Any]:
     given = [word.partition("=")[0] for word in words if word.startswith("--")]
     given += [f"--{POSITIONAL}"] * ("folder" in parsed)
     if twice := next((flag for flag in given if given.count(flag) > 1), None):
-        parser.error(f"{twice} is given twice. Give it once; a flag that takes several values takes them as [a,b]")
-    flags = {POSITIONAL if name == "folder" else name: value for name, value in vars(parsed).items()}
-    flags = {name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in flags.items()}
+        parser.error(
+            f"{twice} is given twice. Give it once; a flag that takes several values takes them "
+            "as [a,b]"
+        )
+    flags = {
+        POSITIONAL if name == "folder" else name: value for name, value in vars(parsed).items()
+    }
+    flags = {
+        name: value[0] if isinstance(value, list) and len(value) == 1 else value
+        for name, value in flags.items()
+    }
     # `null` unsets a flag, but it is also what jsPsych writes for a missing answer.
     unset = [name for name, value in flags.items() if value == "null" and name != "missing"]
     return flags | dict.fromkeys(unset)

@@ -4,7 +4,10 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """Something is wrong with the user's files or flags. The message names the place and the remedy."""
+    """Something is wrong with the user's files or flags.
+
+    The message names the place and the remedy.
+    """
 
 
 class DeviceWarning(UserWarning):

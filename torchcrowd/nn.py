@@ -1,7 +1,8 @@
 """The torch modules that the estimators are made of, for your own training loop.
 
-A predictor maps features to a belief about the truth, and a rater model gives the likelihood of the ratings for each
-possible truth. `CrowdLoss` holds a rater model, and scores any predictor's output against the ratings.
+A predictor maps features to a belief about the truth, and a rater model gives the likelihood of the
+ratings for each possible truth. `CrowdLoss` holds a rater model, and scores any predictor's output
+against the ratings.
 """
 
 from torchcrowd.models.crowd_loss import CrowdLoss

@@ -1,4 +1,6 @@
-"""Declaring a setting once, as a flag, a config key and a dataclass field, and checking it alike for all three."""
+"""Declaring a setting once, as a flag, a config key and a dataclass field, and checking it alike
+for all three.
+"""
 
 import math
 from collections.abc import Iterable
@@ -18,7 +20,10 @@ POSITIVE: Limits = (math.ulp(0.0), math.inf)
 
 
 def option(default: Any, help: str, within: Limits | None = None) -> Any:
-    """A dataclass field with the text that `--help` and the reference show. `within` bounds a number, or a list's."""
+    """A dataclass field with the text that `--help` and the reference show.
+
+    `within` bounds a number, or a list's.
+    """
     metadata = {"help": help, "within": within}
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)
@@ -45,7 +50,10 @@ class Options:
 
 
 def subset(config: object, group: type[Group]) -> Group:
-    """The part of a config, or of an estimator's parameters, that a group declares. The rest keep their defaults."""
+    """The part of a config, or of an estimator's parameters, that a group declares.
+
+    The rest keep their defaults.
+    """
     names = [entry.name for entry in fields(group)]
     return group(**{name: getattr(config, name) for name in names if hasattr(config, name)})
 
@@ -56,7 +64,9 @@ def default_of(entry: Field) -> Any:
 
 def changed_flags(options: Options) -> list[str]:
     """The fields that are not at their defaults."""
-    return [entry.name for entry in fields(options) if getattr(options, entry.name) != default_of(entry)]
+    return [
+        entry.name for entry in fields(options) if getattr(options, entry.name) != default_of(entry)
+    ]
 
 
 def check_range(name: str, value: Any, low: float, high: float = math.inf) -> None:
@@ -83,7 +93,10 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
 @cache
 def _constraints(group: type) -> list[tuple[str, tuple[Any, ...], Limits | None]]:
     hints = get_type_hints(group)
-    found = [(entry.name, _choices(hints[entry.name]), entry.metadata.get("within")) for entry in fields(group)]
+    found = [
+        (entry.name, _choices(hints[entry.name]), entry.metadata.get("within"))
+        for entry in fields(group)
+    ]
     return [(name, choices, within) for name, choices, within in found if choices or within]
 
 

@@ -51,10 +51,12 @@ def once(work: Callable[[], Result]) -> Callable[[], Result]:
 def map_tasks(
     function: Callable[[Task], Result], tasks: Iterable[Task], executor: Executor | None = None
 ) -> Iterator[Result]:
-    """Results in the tasks' order, computed as they are asked for; in this process if there is no executor.
+    """Results in the tasks' order, computed as they are asked for; in this process if there is no
+    executor.
 
-    Unlike `Executor.map`, this submits a bounded number of tasks ahead, so memory does not grow with their count.
-    A task must be safe to run twice, since a cluster repeats those of a worker that dies.
+    Unlike `Executor.map`, this submits a bounded number of tasks ahead, so memory does not grow
+    with their count. A task must be safe to run twice, since a cluster repeats those of a worker
+    that dies.
     """
     if executor is None:
         yield from map(function, tasks)
@@ -77,7 +79,10 @@ def thread_count() -> int:
 
 
 def read_ahead(sources: Sequence[Iterator[Item]]) -> Iterator[Item]:
-    """The sources' items in turn. Each source has a thread that makes its next item while the last is in use."""
+    """The sources' items in turn.
+
+    Each source has a thread that makes its next item while the last is in use.
+    """
     with ThreadPoolExecutor(max(len(sources), 1)) as threads:
         pending = deque((source, threads.submit(next, source, None)) for source in sources)
         while pending:
@@ -87,11 +92,14 @@ def read_ahead(sources: Sequence[Iterator[Item]]) -> Iterator[Item]:
                 yield item
 
 
-def side_by_side(work: Callable[[Item], Result], items: Iterable[Item], device: torch.device) -> Iterator[Result]:
+def side_by_side(
+    work: Callable[[Item], Result], items: Iterable[Item], device: torch.device
+) -> Iterator[Result]:
     """`map(work, items)`, with an item for each of a CPU's cores at a time.
 
-    The operations on a block of frames are too brief to share among cores: that is slower than using one. With a GPU,
-    one thread's work on the host overlaps another's on the card, and each has a share of the card's memory.
+    The operations on a block of frames are too brief to share among cores: that is slower than
+    using one. With a GPU, one thread's work on the host overlaps another's on the card, and each
+    has a share of the card's memory.
     """
     keep_freed_memory()
     items = iter(items)
@@ -103,25 +111,35 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item], device: 
     device = own_device(device)
 
     def work_in_thread(item: Item) -> Result:
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), budget_divided(count):
+        with (
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+            budget_divided(count),
+        ):
             return work(item)
 
-    # Each thread would otherwise start torch's full team of its own. On two busy cores, MFCCs then take 1.9 times as
-    # long, and 1.5 times the CPU time. torch has no scoped form of this setting, so it is put back afterwards.
+    # Each thread would otherwise start torch's full team of its own. On two busy cores, MFCCs then
+    # take 1.9 times as long, and 1.5 times the CPU time. torch has no scoped form of this setting,
+    # so it is put back afterwards.
     pending: deque[Future[Result]] = deque()
     try:
-        with ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(cores // count,)) as threads:
+        with ThreadPoolExecutor(
+            count, initializer=torch.set_num_threads, initargs=(cores // count,)
+        ) as threads:
             for item in chain(first, items):
                 pending.append(threads.submit(copy_context().run, work_in_thread, item))
                 if len(pending) > count:
                     yield pending.popleft().result()
             yield from (future.result() for future in pending)
     finally:
-        torch.set_num_threads(cores)  # the setting is each thread's own, but the last one made is every new thread's
+        # The setting is each thread's own, but the last one made is every new thread's.
+        torch.set_num_threads(cores)
 
 
 def share_out(fill: Callable[[int, int], None], count: int, work: int) -> None:
-    """Call `fill(start, stop)` on parts of a range, the first in this thread. `work` counts multiplications."""
+    """Call `fill(start, stop)` on parts of a range, the first in this thread.
+
+    `work` counts multiplications.
+    """
     parts = max(min(torch.get_num_threads(), int(work / WORK_PER_THREAD), count), 1)
     own, *others = pairwise(count * k // parts for k in range(parts + 1))
     with ThreadPoolExecutor(parts) as pool:

@@ -1,4 +1,6 @@
-"""Run the benchmarks and print Markdown tables; on a GPU, first check every CUDA path against the CPU."""
+"""Run the benchmarks and print Markdown tables; on a GPU, first check every CUDA path against the
+CPU.
+"""
 
 import argparse
 import os
@@ -16,7 +18,10 @@ import torch
 from benchmarks.harness import LIMIT, MissingData, disagreement, timed
 from torchcrowd import devices
 
-AREAS = sorted({module.name for module in pkgutil.iter_modules([Path(__file__).parent])} - {"__main__", "harness"})
+AREAS = sorted(
+    {module.name for module in pkgutil.iter_modules([Path(__file__).parent])}
+    - {"__main__", "harness"}
+)
 
 
 def time_case(case, device: torch.device) -> bool:
@@ -26,7 +31,10 @@ def time_case(case, device: torch.device) -> bool:
         ours, theirs = (f"{value:.3g} {found.unit}" for value in (found.ours, found.theirs))
         ratio = f"{found.theirs / found.ours:.1f}" if found.ours else "-"
         over = found.peer == LIMIT and found.ours > found.theirs
-        print(f"| {found.name} | {ours} | {found.peer} | {theirs} | {'OVER' if over else ratio} |", flush=True)
+        print(
+            f"| {found.name} | {ours} | {found.peer} | {theirs} | {'OVER' if over else ratio} |",
+            flush=True,
+        )
         kept &= not over
     return kept
 
@@ -39,7 +47,10 @@ def check_device(check, device: torch.device) -> bool:
     if device.type == "cuda" and devices.gpu_allocations() == allocations:
         fault = "the GPU was not used"
     verdict, ratio = f"NO: {fault}" if fault else "yes", cpu_seconds / seconds
-    print(f"| {check.__name__} | {verdict} | {seconds:.3g} s | {cpu_seconds:.3g} s | {ratio:.1f} |", flush=True)
+    print(
+        f"| {check.__name__} | {verdict} | {seconds:.3g} s | {cpu_seconds:.3g} s | {ratio:.1f} |",
+        flush=True,
+    )
     return not fault
 
 
@@ -60,10 +71,16 @@ def run_table(header: str, run, functions: list, device: torch.device) -> bool:
 
 def main(words: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)}; default: all")
+    parser.add_argument(
+        "areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)}; default: all"
+    )
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--case", default="", help="run only the functions whose name holds this text")
-    parser.add_argument("--check", action="store_true", help="run only the device checks, on any device")
+    parser.add_argument(
+        "--case", default="", help="run only the functions whose name holds this text"
+    )
+    parser.add_argument(
+        "--check", action="store_true", help="run only the device checks, on any device"
+    )
     arguments = parser.parse_args(words)
     if unknown := set(arguments.areas) - set(AREAS):
         parser.error(f"no such area: {', '.join(unknown)}")
@@ -73,7 +90,12 @@ def main(words: list[str] | None = None) -> int:
     print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}")
 
     def chosen(kind: str) -> list:
-        return [each for module in modules for each in getattr(module, kind) if arguments.case in each.__name__]
+        return [
+            each
+            for module in modules
+            for each in getattr(module, kind)
+            if arguments.case in each.__name__
+        ]
 
     passed = True
     with tempfile.TemporaryDirectory() as cache, warnings.catch_warnings(action="ignore"):
@@ -82,7 +104,12 @@ def main(words: list[str] | None = None) -> int:
             header = f"| path | equals the CPU's | {device} | CPU | ratio |"
             passed &= run_table(header, check_device, chosen("DEVICE_CHECKS"), device)
         if not arguments.check:
-            passed &= run_table("| work | torchcrowd | peer | its figure | ratio |", time_case, chosen("CASES"), device)
+            passed &= run_table(
+                "| work | torchcrowd | peer | its figure | ratio |",
+                time_case,
+                chosen("CASES"),
+                device,
+            )
     return int(not passed)
 
 

@@ -1,4 +1,6 @@
-"""`train` and `predict` from the shell, start-up and an empty cache included, beside a script of today's tools."""
+"""`train` and `predict` from the shell, start-up and an empty cache included, beside a script of
+today's tools.
+"""
 
 import json
 import os
@@ -22,7 +24,9 @@ PEER_NAME = "openSMILE + SVM"
 
 
 def run_peer(*words, script="classify.py"):
-    return subprocess.run([sys.executable, PEERS / script, *words], check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        [sys.executable, PEERS / script, *words], check=True, capture_output=True, text=True
+    ).stdout
 
 
 def run_cold(folder, *words):
@@ -54,18 +58,41 @@ def race(write_corpus, name, device):
         manifest.to_csv(everything, index=False)
         manifest[:1].to_csv(one, index=False)
         ours = partial(run_cold, folder)
-        ours("features", "--audio", one, "--sets", "voice,emobase", "--device", device)  # compiles, once per install
+        # compiles, once per install.
+        ours("features", "--audio", one, "--sets", "voice,emobase", "--device", device)
 
-        their_seconds, printed = timed(partial(run_peer, "train", everything, folder / "svm"), 1, warm=False)
+        their_seconds, printed = timed(
+            partial(run_peer, "train", everything, folder / "svm"), 1, warm=False
+        )
         for model in "lda", "auto":
-            words = ["train", "--audio", everything, "--sets", "emobase", "--model", model, "--device", device]
+            words = [
+                "train",
+                "--audio",
+                everything,
+                "--sets",
+                "emobase",
+                "--model",
+                model,
+                "--device",
+                device,
+            ]
             our_seconds, run = timed(partial(ours, *words), 1, warm=False)
             accuracy = json.loads((run / "metrics.json").read_text())["headline"]["accuracy"]
-            title = f"train --model {model}, {name}: accuracy {accuracy:.3f} against {float(printed):.3f}"
+            title = (
+                f"train --model {model}, {name}: accuracy {accuracy:.3f} against "
+                f"{float(printed):.3f}"
+            )
             yield Measurement(title, our_seconds, their_seconds, PEER_NAME)
-        for listed, title in (one, f"predict, one clip of {name}"), (everything, f"predict, {name}"):
-            their_seconds, _ = timed(partial(run_peer, "predict", listed, folder / "svm"), 1, warm=False)
-            our_seconds, _ = timed(partial(ours, "predict", run, "--audio", listed, "--device", device), 1, warm=False)
+        for listed, title in (
+            (one, f"predict, one clip of {name}"),
+            (everything, f"predict, {name}"),
+        ):
+            their_seconds, _ = timed(
+                partial(run_peer, "predict", listed, folder / "svm"), 1, warm=False
+            )
+            our_seconds, _ = timed(
+                partial(ours, "predict", run, "--audio", listed, "--device", device), 1, warm=False
+            )
             yield Measurement(title, our_seconds, their_seconds, PEER_NAME)
 
 
@@ -85,9 +112,12 @@ def default_grader(device):
         folder = Path(scratch)
         write_study(folder, 40, seed=0)
         ours = partial(run_cold, folder, "train", "--scale", "ordinal", "--device", device)
-        ours("--audio", folder / "audio", "--labels", folder / "ratings.csv")  # compiles, once per install
+        # compiles, once per install.
+        ours("--audio", folder / "audio", "--labels", folder / "ratings.csv")
 
-        our_seconds, run = timed(partial(ours, "--audio", manifest, "--labels", ratings), 1, warm=False)
+        our_seconds, run = timed(
+            partial(ours, "--audio", manifest, "--labels", ratings), 1, warm=False
+        )
         peer = partial(run_peer, manifest, ratings, folder / "svr", script="grade.py")
         their_seconds, printed = timed(peer, 1, warm=False)
         correlation = json.loads((run / "metrics.json").read_text())["headline"]["correlation"]
@@ -96,7 +126,9 @@ def default_grader(device):
 
 
 def help_text(device):
-    yield Measurement("train --help", timed(partial(run_command, "train", "--help"))[0], 0.5, "the limit")
+    yield Measurement(
+        "train --help", timed(partial(run_command, "train", "--help"))[0], 0.5, "the limit"
+    )
 
 
 def trained_grader(device):
@@ -105,7 +137,9 @@ def trained_grader(device):
         os.environ["TORCHCROWD_CACHE"] = str(folder / "cache")
         write_study(folder, 80, seed=0)
         inputs = {"audio": folder / "audio", "labels": folder / "ratings.csv", "scale": "ordinal"}
-        run = torchcrowd.run("train", **inputs, model="gp", folds=2, device=str(device), out=folder / "run")
+        run = torchcrowd.run(
+            "train", **inputs, model="gp", folds=2, device=str(device), out=folder / "run"
+        )
         predicted = torchcrowd.load(run, device).predict(audio=folder / "audio")
         return np.r_[pd.read_csv(run / "held_out.csv").expected, predicted.expected]
 

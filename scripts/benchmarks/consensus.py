@@ -1,4 +1,6 @@
-"""Consensus models beside crowd-kit's, agreement beside the krippendorff package, and ten million ratings."""
+"""Consensus models beside crowd-kit's, agreement beside the krippendorff package, and ten million
+ratings.
+"""
 
 import multiprocessing
 import sys
@@ -29,7 +31,9 @@ DawidSkene().fit_predict_proba(table).to_csv(sys.argv[2])
 def crowd(items, raters, classes=5, per_item=5):
     rng = np.random.default_rng(0)
     truth = rng.integers(classes, size=items)
-    return truth, simulate_ratings(truth, accuracy=rng.uniform(0.45, 0.9, raters), per_item=per_item).to_frame()
+    return truth, simulate_ratings(
+        truth, accuracy=rng.uniform(0.45, 0.9, raters), per_item=per_item
+    ).to_frame()
 
 
 def peer_models():
@@ -50,13 +54,28 @@ def against_crowd_kit(model, items, raters, device):
     theirs, labels = timed(lambda: peer.fit_predict(peer_frame), 1, warm=False)
     estimator = DawidSkene(model, max_iter=ROUNDS, tol=0, device=device)
     ours, said = timed(lambda: estimator.fit_predict(Ratings.from_frame(frame)))
-    assert (said == truth).mean() >= (labels.sort_index() == truth).mean() - 0.01, f"{model} is less accurate"
-    return Measurement(f"DawidSkene {model}, {len(frame):,} ratings", ours, theirs, f"crowd-kit {type(peer).__name__}")
+    assert (said == truth).mean() >= (labels.sort_index() == truth).mean() - 0.01, (
+        f"{model} is less accurate"
+    )
+    return Measurement(
+        f"DawidSkene {model}, {len(frame):,} ratings",
+        ours,
+        theirs,
+        f"crowd-kit {type(peer).__name__}",
+    )
 
 
 def estimators(device):
-    sizes = [("auto", 200_000, 2000), ("auto", 400, 20), ("one_coin", 20_000, 200), ("majority", 200_000, 2000)]
-    return [against_crowd_kit(*size, device) for size in [*sizes, ("glad", 1000, 20), ("mace", 4000, 40)]]
+    sizes = [
+        ("auto", 200_000, 2000),
+        ("auto", 400, 20),
+        ("one_coin", 20_000, 200),
+        ("majority", 200_000, 2000),
+    ]
+    return [
+        against_crowd_kit(*size, device)
+        for size in [*sizes, ("glad", 1000, 20), ("mace", 4000, 40)]
+    ]
 
 
 def command(device):
@@ -69,7 +88,9 @@ def command(device):
             ours, _ = timed(partial(run_command, "aggregate", *flags), 1)
             peer = [sys.executable, "-c", PEER_SCRIPT, sheet, out / "peer.csv"]
             theirs, _ = timed(partial(run, peer, check=True, capture_output=True), 1, warm=False)
-        yield Measurement(f"aggregate command, {items * 5:,} ratings", ours, theirs, "a crowd-kit script")
+        yield Measurement(
+            f"aggregate command, {items * 5:,} ratings", ours, theirs, "a crowd-kit script"
+        )
 
 
 def agreement(device):
@@ -79,14 +100,18 @@ def agreement(device):
     _, frame = crowd(100_000, 200)
     ratings = Ratings.from_frame(frame)
     wide = frame.pivot_table("label", "annotator", "item").to_numpy()
-    theirs, alpha = timed(lambda: krippendorff.alpha(wide, level_of_measurement="nominal"), 1, warm=False)
+    theirs, alpha = timed(
+        lambda: krippendorff.alpha(wide, level_of_measurement="nominal"), 1, warm=False
+    )
     ours, found = timed(lambda: measure_agreement(ratings))
     assert abs(found["krippendorff_alpha"]["value"] - alpha) < 1e-9
     return [Measurement("Krippendorff's alpha, 500,000 ratings", ours, theirs, "krippendorff")]
 
 
 def fit_in_fresh_process(items, device):
-    """Seconds for one fit, and the process's peak memory, which includes the simulation and the audit."""
+    """Seconds for one fit, and the process's peak memory, which includes the simulation and the
+    audit.
+    """
     _, frame = crowd(items, 5000)
     start = time.perf_counter()
     model = DawidSkene(max_iter=ROUNDS, tol=0, device=device).fit(Ratings.from_frame(frame))
@@ -97,11 +122,19 @@ def fit_in_fresh_process(items, device):
 
 def ten_million(device):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        runs = [pool.submit(fit_in_fresh_process, items, device).result() for items in (100, 200_000, 2_000_000)]
+        runs = [
+            pool.submit(fit_in_fresh_process, items, device).result()
+            for items in (100, 200_000, 2_000_000)
+        ]
     (_, _), (tenth, _), (seconds, gigabytes) = runs
     return [
         Measurement("DawidSkene and audit, 10,000,000 ratings", gigabytes, 3.0, "limit", "GB"),
-        Measurement("DawidSkene, 10,000,000 ratings", seconds, 10 * tenth, "ten times our time for 1,000,000"),
+        Measurement(
+            "DawidSkene, 10,000,000 ratings",
+            seconds,
+            10 * tenth,
+            "ten times our time for 1,000,000",
+        ),
     ]
 
 
@@ -122,7 +155,9 @@ def consensus_check(model):
 
 def crowd_loss_on(device):
     loss = CrowdLoss(graded_ratings(20_000)).to(device)
-    logits = torch.randn(4096, 4, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
+    logits = (
+        torch.randn(4096, 4, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
+    )
     loss(logits, torch.arange(4096, device=device)).backward()
     return 4096 * logits.grad.cpu().numpy()
 

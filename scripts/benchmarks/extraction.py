@@ -1,4 +1,6 @@
-"""`torchcrowd features` from the shell, beside a script that does the same with a peer: start-up and decoding count."""
+"""`torchcrowd features` from the shell, beside a script that does the same with a peer: start-up
+and decoding count.
+"""
 
 import inspect
 import os
@@ -27,7 +29,9 @@ PEERS = {
     "mfcc": ("librosa", inspect.getsource(librosa_mfcc) + "measure = librosa_mfcc"),
     "emobase": (
         "openSMILE",
-        "import opensmile\nsmile = opensmile.Smile(opensmile.FeatureSet.emobase)\nmeasure = lambda w: smile(w, RATE)",
+        "import opensmile\n"
+        "smile = opensmile.Smile(opensmile.FeatureSet.emobase)\n"
+        "measure = lambda w: smile(w, RATE)",
     ),
 }
 # A child inherits its parent's peak memory, so a small process starts it.
@@ -41,15 +45,30 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / (1e9 if sys.platf
 def python(*words, **environment):
     """The seconds and peak gigabytes of one Python process."""
     command = [sys.executable, "-c", LAUNCHER, sys.executable, *map(str, words)]
-    seconds, printed = timed(lambda: subprocess.check_output(command, env=os.environ | environment), 1, warm=False)
+    seconds, printed = timed(
+        lambda: subprocess.check_output(command, env=os.environ | environment), 1, warm=False
+    )
     return seconds, float(printed)
 
 
 def compare(label, audio, name, device):
     peer, setup = PEERS[name]
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--audio", audio, "--sets", name, "--device", device, "--out", f"{folder}/run", "--overwrite"]
-        cold, warm = (python("-m", "torchcrowd", "features", *flags, TORCHCROWD_CACHE=folder) for _ in range(2))
+        flags = [
+            "--audio",
+            audio,
+            "--sets",
+            name,
+            "--device",
+            device,
+            "--out",
+            f"{folder}/run",
+            "--overwrite",
+        ]
+        cold, warm = (
+            python("-m", "torchcrowd", "features", *flags, TORCHCROWD_CACHE=folder)
+            for _ in range(2)
+        )
         theirs = python("-c", PEER_SCRIPT.format(setup=setup), audio, f"{folder}/peer.txt")
         table = pd.read_csv(f"{folder}/run/features.csv", index_col="item")
         means = table.columns.str.fullmatch(r"mfcc\.c\d+_mean|emobase\.mfcc\d+_amean")

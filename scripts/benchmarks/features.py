@@ -1,4 +1,6 @@
-"""The audio feature sets beside librosa, openSMILE, Praat and transformers, on generated vowels, short and long."""
+"""The audio feature sets beside librosa, openSMILE, Praat and transformers, on generated vowels,
+short and long.
+"""
 
 import os
 import tempfile
@@ -30,7 +32,9 @@ def vowels(count):
 
     def vowel(severity):
         faults = {"jitter": 0.015 * severity, "shimmer": 0.1 * severity, "noise": 0.2 * severity}
-        return synthesise_vowel(rng, pitch=rng.uniform(100, 250), seconds=rng.integers(2, 13) / 4, **faults)
+        return synthesise_vowel(
+            rng, pitch=rng.uniform(100, 250), seconds=rng.integers(2, 13) / 4, **faults
+        )
 
     return [vowel(severity).astype("f4") for severity in rng.uniform(0.1, 1, count)]
 
@@ -44,7 +48,8 @@ def ours(name, waves, device, repeats=7, **options):
     """The seconds taken and the table, from samples in the host's memory."""
     analysis = feature_set(name, FeatureOptions(rate=RATE, **options)).to(device)
     seconds, values = timed(
-        lambda: analysis([torch.from_numpy(wave).to(device) for wave in waves]).cpu().numpy(), repeats
+        lambda: analysis([torch.from_numpy(wave).to(device) for wave in waves]).cpu().numpy(),
+        repeats,
     )
     return seconds, values, analysis.names
 
@@ -53,10 +58,19 @@ def librosa_mfcc(wave):
     """The same 78 statistics, except that librosa has c0 for the energy."""
     import librosa
 
-    # librosa centres a 400-sample window in 512, so 56 samples on each side line its frames up with ours.
+    # librosa centres a 400-sample window in 512, so 56 samples on each side line its frames up with
+    # ours.
     emphasised = np.pad(librosa.effects.preemphasis(wave, zi=0), 56)
-    framing = {"n_fft": 512, "win_length": 400, "hop_length": 160, "window": np.hamming(400), "center": False}
-    mel = librosa.feature.melspectrogram(y=emphasised, sr=RATE, n_mels=26, htk=True, norm=None, **framing)
+    framing = {
+        "n_fft": 512,
+        "win_length": 400,
+        "hop_length": 160,
+        "window": np.hamming(400),
+        "center": False,
+    }
+    mel = librosa.feature.melspectrogram(
+        y=emphasised, sr=RATE, n_mels=26, htk=True, norm=None, **framing
+    )
     static = librosa.feature.mfcc(S=np.log(mel + 1e-14), n_mfcc=13)
     deltas = librosa.feature.delta(static, width=5, mode="nearest")
     frames = np.vstack([static, deltas, librosa.feature.delta(deltas, width=5, mode="nearest")])
@@ -71,7 +85,19 @@ def praat_voice(wave):
     sound, limits = Sound(wave.astype(float), RATE), (0, 0, 1e-4, 0.02, 1.3)
     pulses = call(sound, "To PointProcess (periodic, cc)", 75, 600)
     cepstrogram = call(sound, "To PowerCepstrogram", 60, 0.002, 5000, 50)
-    prominence = ("no", 0.01, 0.001, 60, 330, 0.05, "Parabolic", 0.001, 0, "Straight", "Least squares")
+    prominence = (
+        "no",
+        0.01,
+        0.001,
+        60,
+        330,
+        0.05,
+        "Parabolic",
+        0.001,
+        0,
+        "Straight",
+        "Least squares",
+    )
     return [
         call(pulses, "Get jitter (local)", *limits),
         call([sound, pulses], "Get shimmer (local)", *limits, 1.6),
@@ -122,16 +148,22 @@ def emobase(device):
     peer = opensmile.Smile(opensmile.FeatureSet.emobase, opensmile.FeatureLevel.Functionals)
     for label, waves in workloads(100, 5).items():
         seconds, values, names = ours("emobase", waves, device)
-        peer_seconds, theirs = timed(lambda waves=waves: [peer(wave, RATE).ravel() for wave in waves], 1, warm=False)
+        peer_seconds, theirs = timed(
+            lambda waves=waves: [peer(wave, RATE).ravel() for wave in waves], 1, warm=False
+        )
         means = [k for k, name in enumerate(names[: 26 * 19]) if name.endswith("amean")][2:24]
-        np.testing.assert_allclose(values[:, means], np.array(theirs)[:, means], rtol=0.03, atol=0.5)
+        np.testing.assert_allclose(
+            values[:, means], np.array(theirs)[:, means], rtol=0.03, atol=0.5
+        )
         yield Measurement(f"emobase, {label}", seconds, peer_seconds, "openSMILE")
 
 
 def voice(device):
     for label, waves in workloads(25, 1).items():
         seconds, values, names = ours("voice", waves, device)
-        peer_seconds, theirs = timed(lambda waves=waves: np.array([praat_voice(wave) for wave in waves]), 1, warm=False)
+        peer_seconds, theirs = timed(
+            lambda waves=waves: np.array([praat_voice(wave) for wave in waves]), 1, warm=False
+        )
         values = values[:, [names.index(name) for name in PRAAT_MEASURES]]
         np.testing.assert_allclose(np.median(values / theirs, axis=0), 1, atol=0.1)
         assert len(waves) == 1 or spearmanr(values, theirs).statistic.diagonal(4).min() > 0.9
@@ -143,25 +175,37 @@ def encoder(device):
     from transformers import AutoFeatureExtractor, AutoModel
 
     name, layer = WAV2VEC2, 2
-    extractor, model = AutoFeatureExtractor.from_pretrained(name), AutoModel.from_pretrained(name).to(device)
+    extractor, model = (
+        AutoFeatureExtractor.from_pretrained(name),
+        AutoModel.from_pretrained(name).to(device),
+    )
 
     @torch.inference_mode()
     def peer(wave):
         heard = extractor(wave, sampling_rate=RATE, return_tensors="pt").to(device)
-        return model(**heard, output_hidden_states=True).hidden_states[layer][0].mean(0).cpu().numpy()
+        return (
+            model(**heard, output_hidden_states=True).hidden_states[layer][0].mean(0).cpu().numpy()
+        )
 
     peer(vowels(12)[0])
     for label, waves in workloads(12, 1).items():
-        seconds, values, _ = ours("encoder", waves, device, 1, encoder=name, layer=layer, pooling="mean")
-        peer_seconds, theirs = timed(lambda waves=waves: np.array([peer(wave) for wave in waves]), 1, warm=False)
-        assert np.corrcoef(values.ravel(), theirs.ravel())[0, 1] > 0.99  # a long clip is heard in windows
+        seconds, values, _ = ours(
+            "encoder", waves, device, 1, encoder=name, layer=layer, pooling="mean"
+        )
+        peer_seconds, theirs = timed(
+            lambda waves=waves: np.array([peer(wave) for wave in waves]), 1, warm=False
+        )
+        # A long clip is heard in windows.
+        assert np.corrcoef(values.ravel(), theirs.ravel())[0, 1] > 0.99
         yield Measurement(f"encoder, {label}", seconds, peer_seconds, "transformers")
 
 
 def whisper(device):
-    """Every layer's mean and SD. The peer pads each clip to 30 s, as it must, and cuts a long one into such parts.
+    """Every layer's mean and SD. The peer pads each clip to 30 s, as it must, and cuts a long one
+    into such parts.
 
-    Unpadded states are other states, so the answers are compared with the peer's on positions that are cut to fit.
+    Unpadded states are other states, so the answers are compared with the peer's on positions that
+    are cut to fit.
     """
     from transformers import AutoFeatureExtractor, AutoModel
 
@@ -174,7 +218,9 @@ def whisper(device):
         frames = []
         for part in np.split(wave, range(30 * RATE, len(wave), 30 * RATE)):
             mel = extractor(part, sampling_rate=RATE, return_tensors="pt").input_features.to(device)
-            states = model(mel[..., : 2 * model.config.max_source_positions], output_hidden_states=True).hidden_states
+            states = model(
+                mel[..., : 2 * model.config.max_source_positions], output_hidden_states=True
+            ).hidden_states
             frames.append(torch.cat(states, dim=2)[0, : len(part) // 320])
         sd, mean = torch.std_mean(torch.cat(frames), 0, correction=0)
         return torch.cat([mean, sd]).cpu().numpy()
@@ -202,7 +248,12 @@ def untrained_whisper():
 
     folder = tempfile.TemporaryDirectory()
     torch.manual_seed(0)
-    sizes = {"d_model": 512, "encoder_layers": 6, "encoder_attention_heads": 8, "encoder_ffn_dim": 2048}
+    sizes = {
+        "d_model": 512,
+        "encoder_layers": 6,
+        "encoder_attention_heads": 8,
+        "encoder_ffn_dim": 2048,
+    }
     config = transformers.WhisperConfig(decoder_layers=1, decoder_attention_heads=8, **sizes)
     transformers.WhisperModel(config).save_pretrained(folder.name)
     transformers.WhisperFeatureExtractor().save_pretrained(folder.name)
@@ -243,7 +294,8 @@ def emobase_set(device):
     return _on(device, feature_set("emobase", FeatureOptions(rate=RATE)))
 
 
-# On the CPU too, a change in the samples' last bit moves some extremes and the highest LPC roots by this much.
+# On the CPU too, a change in the samples' last bit moves some extremes and the highest LPC roots by
+# this much.
 emobase_set.leeway = {"tolerance": 0.03, "outliers": 0.05}
 
 
@@ -252,7 +304,11 @@ def voice_set(device):
 
 
 def encoder_set(device):
-    return _on(device, feature_set("encoder", FeatureOptions(rate=RATE, encoder=untrained_encoder().name)), clips=8)
+    return _on(
+        device,
+        feature_set("encoder", FeatureOptions(rate=RATE, encoder=untrained_encoder().name)),
+        clips=8,
+    )
 
 
 def encoder_frames(device):
@@ -261,11 +317,21 @@ def encoder_frames(device):
 
 
 def whisper_set(device):
-    return _on(device, feature_set("encoder", FeatureOptions(rate=RATE, encoder=untrained_whisper().name)), clips=8)
+    return _on(
+        device,
+        feature_set("encoder", FeatureOptions(rate=RATE, encoder=untrained_whisper().name)),
+        clips=8,
+    )
 
 
 def whisper_frames(device):
-    return torch.cat(_on(device, frame_analysis(FeatureOptions(rate=RATE, encoder=untrained_whisper().name)), clips=8))
+    return torch.cat(
+        _on(
+            device,
+            frame_analysis(FeatureOptions(rate=RATE, encoder=untrained_whisper().name)),
+            clips=8,
+        )
+    )
 
 
 CASES = [mfcc, mfcc_from_files, emobase, voice, encoder, whisper]

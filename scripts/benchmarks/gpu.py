@@ -1,4 +1,7 @@
-"""Large work on a GPU, beside the same call on all of this machine's CPU cores. Nothing here runs without a GPU."""
+"""Large work on a GPU, beside the same call on all of this machine's CPU cores.
+
+Nothing here runs without a GPU.
+"""
 
 from functools import partial
 
@@ -54,7 +57,9 @@ def searches(device):
                 return search(queries, corpus if on.type == "cuda" else on_host, 10, device=on)
 
             name = f"search for {len(queries)} in 10 h, {files:,} recordings {place}"
-            yield from against_cpu(name, work, device, repeats=5, cells=sum(map(len, queries)) * TEN_HOURS)
+            yield from against_cpu(
+                name, work, device, repeats=5, cells=sum(map(len, queries)) * TEN_HOURS
+            )
 
 
 def discovery(device):
@@ -65,8 +70,12 @@ def discovery(device):
 
 def klr_batch(device):
     data = classes(5000, 100, 20, clusters=2)[:2]
-    model = KernelLogistic(gamma=[0.002, 0.005, 0.01, 0.02], penalty=list(np.geomspace(1e-3, 1, 8)), max_centres=3000)
-    return fitting("KernelLogistic, 32 settings x 5 folds, 5,000 items, 20 classes", model, data, device)
+    model = KernelLogistic(
+        gamma=[0.002, 0.005, 0.01, 0.02], penalty=list(np.geomspace(1e-3, 1, 8)), max_centres=3000
+    )
+    return fitting(
+        "KernelLogistic, 32 settings x 5 folds, 5,000 items, 20 classes", model, data, device
+    )
 
 
 def em_batch(device):
@@ -74,23 +83,37 @@ def em_batch(device):
     ratings = simulate_ratings(y, accuracy=np.linspace(0.9, 0.4, 50), per_item=3)
     model = CrowdSoftmax(list(np.geomspace(1, 1000, 24)))
     return fitting(
-        "CrowdSoftmax, 24 penalties x 5 folds, 5,000 x 1,000, 30 classes, 50 raters", model, (x, ratings), device
+        "CrowdSoftmax, 24 penalties x 5 folds, 5,000 x 1,000, 30 classes, 50 raters",
+        model,
+        (x, ratings),
+        device,
     )
 
 
 def em_consensus(device):
     rng = np.random.default_rng(0)
-    ratings = simulate_ratings(rng.integers(20, size=1_000_000), accuracy=rng.uniform(0.4, 0.9, 2000), per_item=5)
-    return fitting("DawidSkene, 5,000,000 ratings, 20 classes, 100 rounds", DawidSkene(tol=0), [ratings], device)
+    ratings = simulate_ratings(
+        rng.integers(20, size=1_000_000), accuracy=rng.uniform(0.4, 0.9, 2000), per_item=5
+    )
+    return fitting(
+        "DawidSkene, 5,000,000 ratings, 20 classes, 100 rounds",
+        DawidSkene(tol=0),
+        [ratings],
+        device,
+    )
 
 
 def network_batch(device):
     data = make_classification(20_000, 128, n_informative=20, n_classes=8, random_state=0)
-    return fitting("ParetoEnsemble, 150 networks x 3 folds, 20,000 x 128", ParetoEnsemble(), data, device)
+    return fitting(
+        "ParetoEnsemble, 150 networks x 3 folds, 20,000 x 128", ParetoEnsemble(), data, device
+    )
 
 
 def gp_fit(device):
-    return fitting("CrowdGP, 3,000 items, exact", CrowdGP(max_points=3000), grades(3000, 64)[:2], device)
+    return fitting(
+        "CrowdGP, 3,000 items, exact", CrowdGP(max_points=3000), grades(3000, 64)[:2], device
+    )
 
 
 def encoder_batch(device):
@@ -98,11 +121,22 @@ def encoder_batch(device):
     waves = [torch.from_numpy(voice[:length]) for length in rng.integers(RATE, 6 * RATE, 300)]
 
     def work(on):
-        analysis = feature_set("encoder", FeatureOptions(rate=RATE, encoder=untrained_encoder().name, layer=6))
+        analysis = feature_set(
+            "encoder", FeatureOptions(rate=RATE, encoder=untrained_encoder().name, layer=6)
+        )
         return analysis.to(on)([wave.to(on) for wave in waves]).cpu()
 
     return against_cpu("encoder, wav2vec 2.0 base to layer 6, 300 clips of 1 to 6 s", work, device)
 
 
-CASES = [searches, discovery, klr_batch, em_batch, em_consensus, network_batch, gp_fit, encoder_batch]
+CASES = [
+    searches,
+    discovery,
+    klr_batch,
+    em_batch,
+    em_consensus,
+    network_batch,
+    gp_fit,
+    encoder_batch,
+]
 DEVICE_CHECKS = []

@@ -1,8 +1,8 @@
 """What every benchmark module is written with.
 
-A module lists `CASES`, functions from a device to `Measurement`s, and `DEVICE_CHECKS`, functions from a device to an
-array. `scripts/benchmark --device cuda` runs each check on both devices, compares the arrays column by column,
-and times both.
+A module lists `CASES`, functions from a device to `Measurement`s, and `DEVICE_CHECKS`, functions
+from a device to an array. `scripts/benchmark --device cuda` runs each check on both devices,
+compares the arrays column by column, and times both.
 """
 
 import os
@@ -19,7 +19,8 @@ import numpy as np
 import torch
 
 LIMIT = "limit"  # as a peer's name: the benchmark fails if our figure is the greater
-TOLERANCE = 2e-3  # of a column's largest value: float32 sums differ by order, and iterative fits stop a step apart
+# Of a column's largest value: float32 sums differ by order, and iterative fits stop a step apart.
+TOLERANCE = 2e-3
 
 
 class MissingData(SystemExit):
@@ -30,13 +31,18 @@ def data_set(name: str) -> Path:
     """The folder of a public set, under the one that TORCHCROWD_DATA names."""
     root = os.environ.get("TORCHCROWD_DATA")
     if not root or not Path(root, name).is_dir():
-        raise MissingData(f"Set TORCHCROWD_DATA to a folder that holds {name}/, as docs/benchmarks.md describes.")
+        raise MissingData(
+            f"Set TORCHCROWD_DATA to a folder that holds {name}/, as docs/benchmarks.md describes."
+        )
     return Path(root, name).absolute()
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """Our figure and the peer's for the same work, in a unit where less is better. A limit may stand for a peer."""
+    """Our figure and the peer's for the same work, in a unit where less is better.
+
+    A limit may stand for a peer.
+    """
 
     name: str
     ours: float
@@ -60,11 +66,14 @@ def timed(work: Callable, repeats: int = 3, warm: bool = True) -> tuple[float, o
 
 
 def disagreement(found, wanted, tolerance: float = TOLERANCE, outliers: float = 0.0) -> str | None:
-    """How a device's result differs from the CPU's, if it does. A column is a place on the last of several axes.
+    """How a device's result differs from the CPU's, if it does. A column is a place on the last of
+    several axes.
 
     `outliers` is the share of a column that may be off.
     """
-    found, wanted = (torch.as_tensor(values).detach().cpu().double().numpy() for values in (found, wanted))
+    found, wanted = (
+        torch.as_tensor(values).detach().cpu().double().numpy() for values in (found, wanted)
+    )
     if found.shape != wanted.shape:
         return f"shape {found.shape}, not {wanted.shape}"
     sizes = np.abs(np.nan_to_num(wanted, posinf=0, neginf=0))
@@ -83,9 +92,13 @@ def disagreement(found, wanted, tolerance: float = TOLERANCE, outliers: float = 
 
 def peak_gigabytes() -> float:
     """The most memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e9 if sys.platform == "darwin" else 1e6
+    )
 
 
 def run_command(*words: object) -> None:
     """Run torchcrowd from the shell, start-up included."""
-    subprocess.run([sys.executable, "-m", "torchcrowd", *map(str, words)], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "torchcrowd", *map(str, words)], check=True, capture_output=True
+    )

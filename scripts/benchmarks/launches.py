@@ -1,6 +1,8 @@
-"""Kernel launches and host waits on the simulated GPU, so that a loop of tiny kernels shows without a card.
+"""Kernel launches and host waits on the simulated GPU, so that a loop of tiny kernels shows without
+a card.
 
-A launch costs a host about 7 µs and a wait 20 µs or more, whatever the card. Each limit is about 1.5 times the count.
+A launch costs a host about 7 µs and a wait 20 µs or more, whatever the card. Each limit is about
+1.5 times the count.
 """
 
 from types import SimpleNamespace
@@ -31,7 +33,10 @@ def one_kernel(queries, lengths, columns, rules):
 
 
 def counted(name, work, *, launches, waits):
-    with simulated_gpu() as gpu, mock.patch.object(dispatch, "reference", SimpleNamespace(end_costs=one_kernel)):
+    with (
+        simulated_gpu() as gpu,
+        mock.patch.object(dispatch, "reference", SimpleNamespace(end_costs=one_kernel)),
+    ):
         work()
     yield Measurement(name, gpu.launches, launches, LIMIT, "launches")
     yield Measurement(name, gpu.waits, waits, LIMIT, "waits")
@@ -47,12 +52,20 @@ def alignment(_):
 def one_query(_):
     queries, recordings = noise([50]), noise([360] * 20, seed=1)
     return counted(
-        "search, one query, 7,200 frames", lambda: search(queries, recordings, device=GPU), launches=100, waits=20
+        "search, one query, 7,200 frames",
+        lambda: search(queries, recordings, device=GPU),
+        launches=100,
+        waits=20,
     )
 
 
 def discovery(_):
-    return counted("discover, 24,000 frames", lambda: discover(repeated_words(), device=GPU), launches=300, waits=20)
+    return counted(
+        "discover, 24,000 frames",
+        lambda: discover(repeated_words(), device=GPU),
+        launches=300,
+        waits=20,
+    )
 
 
 def small_fits(_):
@@ -60,8 +73,12 @@ def small_fits(_):
     x, y, _, _ = classes(150, 8, 3)
     ratings = simulate_ratings(y, accuracy=[0.9, 0.7, 0.5])
     grades = simulate_ratings(np.arange(290) % 4, noise=[0.5] * 4, classes=range(4))
-    yield from counted("CrowdSoftmax, auto, 150 x 8", lambda: CrowdSoftmax().fit(x, ratings), launches=0, waits=0)
-    yield from counted("DawidSkene, auto, 290 x 4", lambda: DawidSkene().fit(grades), launches=0, waits=0)
+    yield from counted(
+        "CrowdSoftmax, auto, 150 x 8", lambda: CrowdSoftmax().fit(x, ratings), launches=0, waits=0
+    )
+    yield from counted(
+        "DawidSkene, auto, 290 x 4", lambda: DawidSkene().fit(grades), launches=0, waits=0
+    )
 
 
 def feature_sets(_):
@@ -73,7 +90,12 @@ def feature_sets(_):
         analysis(torch.tensor(np.resize(voice, sum(sizes)), device=GPU).split(sizes))
 
     for name, launches, waits in ("mfcc", 300, 30), ("voice", 600, 60), ("emobase", 1500, 60):
-        yield from counted(f"{name}, 100 clips", lambda name=name: measure(name, 100), launches=launches, waits=waits)
+        yield from counted(
+            f"{name}, 100 clips",
+            lambda name=name: measure(name, 100),
+            launches=launches,
+            waits=waits,
+        )
     encoder = untrained_encoder().name
     work = lambda: measure("encoder", 40, encoder=encoder)  # noqa: E731
     yield from counted("encoder, 40 clips of different lengths", work, launches=1000, waits=200)

@@ -1,7 +1,8 @@
-"""Replays of public crowds, in which a rating is revealed only when it is asked for. Gold only scores.
+"""Replays of public crowds, in which a rating is revealed only when it is asked for. Gold only
+scores.
 
-Every item starts with one random rating. Each round fits the model and asks for another rating of some items: those
-with the fewest ratings (even allocation), or those of the highest priority.
+Every item starts with one random rating. Each round fits the model and asks for another rating of
+some items: those with the fewest ratings (even allocation), or those of the highest priority.
 """
 
 from dataclasses import dataclass, replace
@@ -19,16 +20,22 @@ from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
 from torchcrowd.raters.priority import MORE_RATINGS, Doubt, measure_doubt
 
 SEEDS, SEEDS_OF_LARGE_SETS, LARGE = 8, 3, 2000
-VOTES = dict.fromkeys(("bird", "rte", "dog", "web", "product", "cf"), "nominal") | {"emotion": "continuous"}
+VOTES = dict.fromkeys(("bird", "rte", "dog", "web", "product", "cf"), "nominal") | {
+    "emotion": "continuous"
+}
 TARGETS = (3, 5)  # ratings an item under even allocation, or as many as an item has
 ROUND = 0.2  # the share of the items that a round asks about
 FOLDS = 5
-PENALTY = 15.0  # about what the softmax chooses on music; choosing it in every round takes ten times as long
+# About what the softmax chooses on music; choosing it in every round takes ten times as long.
+PENALTY = 15.0
 
 
 @dataclass(frozen=True)
 class Crowd:
-    """`gold` is [items], coded as the ratings are, and NaN where unknown. `features` is [items, features]."""
+    """`gold` is [items], coded as the ratings are, and NaN where unknown.
+
+    `features` is [items, features].
+    """
 
     name: str
     ratings: Ratings
@@ -42,13 +49,19 @@ class Crowd:
     @classmethod
     def read(cls, folder: Path, scale: str = "nominal", features: bool = False) -> "Crowd":
         ratings = Ratings.from_frame(pd.read_csv(folder / "ratings.csv"), scale=scale)
-        gold = pd.read_csv(folder / "gold.csv", index_col="item")["label"].reindex(ratings.items).to_numpy()
+        gold = (
+            pd.read_csv(folder / "gold.csv", index_col="item")["label"]
+            .reindex(ratings.items)
+            .to_numpy()
+        )
         if ratings.classes is not None:
             gold = np.where(pd.isna(gold), np.nan, ratings.classes.get_indexer(gold))
         if not features:
             return cls(folder.name, ratings, gold)
         table = pd.read_csv(folder / "train.csv", index_col="item").loc[ratings.items].to_numpy()
-        return cls(f"{folder.name} with features", ratings, gold, Scaler.fit(table).transform(table))
+        return cls(
+            f"{folder.name} with features", ratings, gold, Scaler.fit(table).transform(table)
+        )
 
 
 class Replay:
@@ -69,13 +82,17 @@ class Replay:
             self.belief = fit_consensus(self.seen)[1]
         else:
             model = CrowdSoftmax(penalty=PENALTY, device="cpu").fit(self.crowd.features, self.seen)
-            forecast = model.out_of_fold(self.crowd.features, self.seen, assign_folds(self.seen, FOLDS, None, 0))
+            forecast = model.out_of_fold(
+                self.crowd.features, self.seen, assign_folds(self.seen, FOLDS, None, 0)
+            )
             self.belief = consensus_with_forecast(self.seen, forecast.probabilities)
         return self
 
     def doubt(self) -> Doubt:
         belief = self.belief
-        return measure_doubt(self.seen, probabilities=belief.probabilities, expected=belief.expected, sd=belief.sd)
+        return measure_doubt(
+            self.seen, probabilities=belief.probabilities, expected=belief.expected, sd=belief.sd
+        )
 
     def ask(self, priority: np.ndarray, count: int) -> None:
         """Items whose ratings have run out are passed over."""
@@ -93,14 +110,17 @@ class Replay:
 
 
 def ratings_needed(crowd: Crowd, seeds: int, rival: Crowd | None = None) -> list[Measurement]:
-    """Where the error, averaged over the seeds, first falls to that of even allocation at each of the TARGETS.
+    """Where the error, averaged over the seeds, first falls to that of even allocation at each of
+    the TARGETS.
 
     Even allocation fits the same model, or else that of the `rival`.
     """
     replays = [Replay(crowd, seed).reveal(1) for seed in range(seeds)]
     available = replays[0].available
     goals = {}
-    for target in [target for target in TARGETS if target < available.max()] or [available.max() - 1]:
+    for target in [target for target in TARGETS if target < available.max()] or [
+        available.max() - 1
+    ]:
         errors = [Replay(rival or crowd, seed).reveal(target).error() for seed in range(seeds)]
         goals[target] = np.minimum(available, target).sum(), np.mean(errors)
 
@@ -113,7 +133,9 @@ def ratings_needed(crowd: Crowd, seeds: int, rival: Crowd | None = None) -> list
 
     found = []
     for target, (spent, error) in goals.items():
-        figure = f"RMSE {error:.3g}" if crowd.ratings.classes is None else f"accuracy {1 - error:.3f}"
+        figure = (
+            f"RMSE {error:.3g}" if crowd.ratings.classes is None else f"accuracy {1 - error:.3f}"
+        )
         name = f"{crowd.name}, to {figure}"
         per_item = (first_reached(curve, error) / len(available), spent / len(available))
         peer = f"even allocation, up to {target}" + (", without features" if rival else "")
@@ -127,7 +149,11 @@ def first_reached(curve: list[tuple[int, float]], goal: float) -> float:
     if not (errors <= goal).any():
         return np.nan
     last = int(np.argmax(errors <= goal))
-    return spent[0] if last == 0 else np.interp(goal, errors[[last, last - 1]], spent[[last, last - 1]])
+    return (
+        spent[0]
+        if last == 0
+        else np.interp(goal, errors[[last, last - 1]], spent[[last, last - 1]])
+    )
 
 
 def check_outlook(crowd: Crowd, seeds: int, start: int) -> list[Measurement]:
@@ -138,7 +164,9 @@ def check_outlook(crowd: Crowd, seeds: int, start: int) -> list[Measurement]:
         doubt, before = replay.doubt(), replay.error()
         outlook = doubt.outlook(seed=seed)
         replay.ask(doubt.priority(), MORE_RATINGS)
-        measure, unit, scale = ("wrong", "labels", len(crowd.gold)) if "wrong" in outlook else ("rmse", "RMSE", 1)
+        measure, unit, scale = (
+            ("wrong", "labels", len(crowd.gold)) if "wrong" in outlook else ("rmse", "RMSE", 1)
+        )
         gain = outlook[measure] - outlook[f"{measure}_after"]
         rows.append([outlook[measure], scale * before, gain, scale * (before - replay.error())])
     means = np.mean(rows, axis=0)

@@ -23,22 +23,32 @@ def describe(clips: list[np.ndarray], name: str, device: torch.device) -> np.nda
     """In the runs that the face tracker gives."""
     rows = []
     for faces in clips:
-        runs = (FaceRun(faces[k : k + FRAMES_PER_SEARCH], k > 0) for k in range(0, len(faces), FRAMES_PER_SEARCH))
+        runs = (
+            FaceRun(faces[k : k + FRAMES_PER_SEARCH], k > 0)
+            for k in range(0, len(faces), FRAMES_PER_SEARCH)
+        )
         rows.append(describe_faces(runs, [name], device)[name])
     return torch.stack(rows).cpu().numpy()
 
 
 def describe_with_peer(clips: list[np.ndarray], name: str) -> np.ndarray:
     def histogram(planes: np.ndarray) -> np.ndarray:
-        bins = np.stack([local_binary_pattern(plane, 8, 1, "nri_uniform")[1:-1, 1:-1] for plane in planes])
+        bins = np.stack(
+            [local_binary_pattern(plane, 8, 1, "nri_uniform")[1:-1, 1:-1] for plane in planes]
+        )
         return np.bincount(bins.astype(np.uint8).ravel(), minlength=59) / bins.size
 
     orders = [(0, 1, 2)] if name == "lbp" else [(0, 1, 2), (1, 0, 2), (2, 0, 1)]
-    return np.array([np.hstack([histogram(faces.transpose(order)) for order in orders]) for faces in clips])
+    return np.array(
+        [np.hstack([histogram(faces.transpose(order)) for order in orders]) for faces in clips]
+    )
 
 
 def local_binary_patterns(device: torch.device) -> list[Measurement]:
-    inputs = {"10 clips of 2 s": [swaying_face(50)] * 10, "one video of 1 min": [swaying_face(1500)]}
+    inputs = {
+        "10 clips of 2 s": [swaying_face(50)] * 10,
+        "one video of 1 min": [swaying_face(1500)],
+    }
     measurements = []
     for name in ("lbp", "lbp_top"):
         for size, clips in inputs.items():
@@ -50,7 +60,9 @@ def local_binary_patterns(device: torch.device) -> list[Measurement]:
 
 
 def visual_sets(device: torch.device) -> np.ndarray:
-    return np.hstack([describe([swaying_face(200)], name, device) for name in ("lbp", "lbp_top", "qlzm")])
+    return np.hstack(
+        [describe([swaying_face(200)], name, device) for name in ("lbp", "lbp_top", "qlzm")]
+    )
 
 
 CASES = [local_binary_patterns]

@@ -18,7 +18,10 @@ def distances(x, y, kind):
 
 
 def best_paths(table, steps, free_start=False):
-    """For each last-row cell, the (cost, first column) of the cheapest path to it. The state says "just stayed"."""
+    """For each last-row cell, the (cost, first column) of the cheapest path to it.
+
+    The state says "just stayed".
+    """
     best = {}
     for (i, j), distance in np.ndenumerate(table):
         if steps == "classic":
@@ -35,7 +38,10 @@ def best_paths(table, steps, free_start=False):
             cost, first = best[i - 1, j, False]
             best[i, j, True] = (cost + distance, first)
     last, none = len(table) - 1, (math.inf, -1)
-    return [min(best.get((last, j, stayed), none) for stayed in (False, True)) for j in range(table.shape[1])]
+    return [
+        min(best.get((last, j, stayed), none) for stayed in (False, True))
+        for j in range(table.shape[1])
+    ]
 
 
 def end_costs(table, steps, free_start=False):
@@ -43,15 +49,23 @@ def end_costs(table, steps, free_start=False):
 
 
 def search(query, recordings, kind, steps):
-    """Every hit as (item, start, end, cost), best first: local minima that are long enough and overlap no better."""
+    """Every hit as (item, start, end, cost), best first: local minima that are long enough and
+    overlap no better.
+    """
     candidates, hits = [], []
     for item, recording in enumerate(recordings):
-        ends = best_paths(distances(query, recording, kind), steps, free_start=True) if len(recording) else []
+        ends = (
+            best_paths(distances(query, recording, kind), steps, free_start=True)
+            if len(recording)
+            else []
+        )
         for j, (cost, first) in enumerate(ends):
             if cost < math.inf and cost == min(ends[max(j - 1, 0) : j + 2])[0]:
                 candidates.append((cost / len(query), item, first, j + 1))
     for cost, item, start, end in sorted(candidates):
         long_enough = end - start >= max(len(query) / 2, min(len(query), 2))
-        if long_enough and not any(item == other and start < stop and begin < end for other, begin, stop, _ in hits):
+        if long_enough and not any(
+            item == other and start < stop and begin < end for other, begin, stop, _ in hits
+        ):
             hits.append((item, start, end, cost))
     return hits

@@ -1,4 +1,5 @@
-"""The formula language again, one clip at a time in NumPy and SciPy: the tests' oracle and the benchmark's rival.
+"""The formula language again, one clip at a time in NumPy and SciPy: the tests' oracle and the
+benchmark's rival.
 
 It shares only the parsed tree with the library.
 """
@@ -15,7 +16,8 @@ class Axis(NamedTuple):
     kind: str
     step: float = 1.0
     start: float = 0.0
-    room: int | None = None  # on the axis that follows the clip: its length were the clip padded to a power of two
+    # On the axis that follows the clip: its length were the clip padded to a power of two.
+    room: int | None = None
 
 
 class Value(NamedTuple):
@@ -64,7 +66,9 @@ def centred(data):
 def standard_moment(data, order):
     deviation = centred(data)
     squares = deviation * deviation
-    return (squares * (deviation if order == 3 else squares)).mean(-1) / squares.mean(-1) ** (order / 2)
+    return (squares * (deviation if order == 3 else squares)).mean(-1) / squares.mean(-1) ** (
+        order / 2
+    )
 
 
 def position_moment(v, order):
@@ -93,7 +97,9 @@ def flatness(data):
 
 def smooth(v, radius):
     box = np.ones(2 * radius + 1)
-    total = np.lib.stride_tricks.sliding_window_view(pad(v.data, radius, radius), len(box), -1).sum(-1)
+    total = np.lib.stride_tricks.sliding_window_view(pad(v.data, radius, radius), len(box), -1).sum(
+        -1
+    )
     return total / np.convolve(np.ones(v.n), box)[radius:-radius]
 
 
@@ -103,7 +109,10 @@ def pad(data, before, after):
 
 def crop(v, first, stop):
     axis = v.axes[-1]
-    return v.along(v.data[..., first:stop], axis._replace(start=v.where[first] if axis.kind == "frequency" else 0))
+    return v.along(
+        v.data[..., first:stop],
+        axis._replace(start=v.where[first] if axis.kind == "frequency" else 0),
+    )
 
 
 def part(v, begin, end):
@@ -112,7 +121,9 @@ def part(v, begin, end):
 
 
 def band(v, low, high):
-    first, last = (int(np.clip(round((edge - v.axes[-1].start) / v.step), 0, v.n - 1)) for edge in (low, high))
+    first, last = (
+        int(np.clip(round((edge - v.axes[-1].start) / v.step), 0, v.n - 1)) for edge in (low, high)
+    )
     return crop(v, first, last + 1)
 
 
@@ -120,11 +131,17 @@ def frames(v, size, overlap):
     hop, room = max(1, round(size * (1 - overlap))), v.axes[-1].room
     data = v.data if v.n >= size else pad(v.data, 0, size - v.n)
     outer = Axis("time", v.step * hop, room=room and max(room - size, 0) // hop + 1)
-    return v.along(np.lib.stride_tricks.sliding_window_view(data, size, -1)[..., ::hop, :], outer, Axis("time", v.step))
+    return v.along(
+        np.lib.stride_tricks.sliding_window_view(data, size, -1)[..., ::hop, :],
+        outer,
+        Axis("time", v.step),
+    )
 
 
 def spectrum(v):
-    return v.along(np.abs(fft.rfft(v.data, v.fft_size)), Axis("frequency", 1 / (v.fft_size * v.step)))
+    return v.along(
+        np.abs(fft.rfft(v.data, v.fft_size)), Axis("frequency", 1 / (v.fft_size * v.step))
+    )
 
 
 def spectrogram(v, seconds):
@@ -146,11 +163,15 @@ def filter_kernel(rate, low, high, narrowest):
 
 def filtered(v, low, high, narrowest):
     kernel = filter_kernel(1 / v.step, low, high, narrowest).astype(v.data.dtype)
-    return signal.fftconvolve(v.data, kernel.reshape([1] * (v.data.ndim - 1) + [-1]), "same", axes=-1)
+    return signal.fftconvolve(
+        v.data, kernel.reshape([1] * (v.data.ndim - 1) + [-1]), "same", axes=-1
+    )
 
 
 def bank(v, edges):
-    signals = [filtered(v, edges[k], edges[k + 1], np.diff(edges).min()) for k in range(len(edges) - 1)]
+    signals = [
+        filtered(v, edges[k], edges[k + 1], np.diff(edges).min()) for k in range(len(edges) - 1)
+    ]
     return v.along(np.stack(signals, -2), Axis("band"), v.axes[-1])
 
 
@@ -162,12 +183,17 @@ def mels(top, count):
 def triangle_weights(edges, axis, bins):
     where = axis.start + axis.step * np.arange(bins)
     sides, centres = np.maximum(np.diff(edges), axis.step), np.maximum(edges[1:-1], axis.start)
-    rows = [np.interp(where, [c - sides[k], c, c + sides[k + 1]], [0, 1, 0]) for k, c in enumerate(centres)]
+    rows = [
+        np.interp(where, [c - sides[k], c, c + sides[k + 1]], [0, 1, 0])
+        for k, c in enumerate(centres)
+    ]
     return shares(np.array(rows)).T
 
 
 def triangles(v, edges):
-    return v.along(v.data @ triangle_weights(tuple(edges), v.axes[-1], v.n).astype(v.data.dtype), Axis("band"))
+    return v.along(
+        v.data @ triangle_weights(tuple(edges), v.axes[-1], v.n).astype(v.data.dtype), Axis("band")
+    )
 
 
 def mel_bands(v, count):
@@ -184,7 +210,9 @@ def period(v, low, high):
     """(frequency, height) on the last axis."""
     shortest, longest = v.points(1 / high), v.points(1 / low)
     curve = autocorrelation(v, longest + 2)
-    left, middle, right = (curve[..., shortest + shift : longest + 1 + shift] for shift in (-1, 0, 1))
+    left, middle, right = (
+        curve[..., shortest + shift : longest + 1 + shift] for shift in (-1, 0, 1)
+    )
     heights = np.where((middle > left) & (middle >= right) & (middle > 0.05), middle, 0)
     best = (heights >= 0.9 * heights.max(-1, keepdims=True)).argmax(-1)[..., None]
     a, b, c = (np.take_along_axis(side, best, -1)[..., 0] for side in (left, heights, right))
@@ -229,7 +257,9 @@ SAME_TYPE = {
 }
 
 REDUCERS = {
-    "Correlation": lambda a, b: (centred(a.data) * centred(b.data)).mean(-1) / (a.data.std(-1) * b.data.std(-1)),
+    "Correlation": lambda a, b: (
+        (centred(a.data) * centred(b.data)).mean(-1) / (a.data.std(-1) * b.data.std(-1))
+    ),
     "Sum": lambda v: v.data.sum(-1),
     "Mean": lambda v: v.data.mean(-1),
     "Norm": lambda v: np.linalg.norm(v.data, axis=-1),
@@ -254,16 +284,22 @@ REDUCERS = {
     "Centroid": lambda v: shares(v.data) @ v.where,
     "Bandwidth": lambda v: np.sqrt(position_moment(v, 2)),
     "Rolloff": rolloff,
-    "AttackTime": lambda v, share: first_position(v, np.abs(v.data), share * np.abs(v.data).max(-1, keepdims=True)),
+    "AttackTime": lambda v, share: first_position(
+        v, np.abs(v.data), share * np.abs(v.data).max(-1, keepdims=True)
+    ),
     "Slope": lambda v: v.data @ centred(v.where) / np.square(centred(v.where)).sum(),
     "Zcr": lambda v: np.diff(v.data < 0).sum(-1) / (v.n * v.step),
-    "Cosine": lambda v, order: (v.data * np.cos(np.pi * order * (2 * np.arange(v.n) + 1) / (2 * v.n))).mean(-1),
+    "Cosine": lambda v, order: (
+        v.data * np.cos(np.pi * order * (2 * np.arange(v.n) + 1) / (2 * v.n))
+    ).mean(-1),
     "BandShare": lambda v, *edges: decibels(
         np.sqrt(np.square(band(v, *edges).data).sum(-1) / np.square(v.data).sum(-1))
     ),
     "SpectralCentroid": lambda v: REDUCERS["Centroid"](spectrum(v)),
     "SpectralSpread": lambda v: np.sqrt(position_moment(spectrum(v), 2)),
-    "SpectralSkewness": lambda v: position_moment(s := spectrum(v), 3) / position_moment(s, 2) ** 1.5,
+    "SpectralSkewness": lambda v: (
+        position_moment(s := spectrum(v), 3) / position_moment(s, 2) ** 1.5
+    ),
     "SpectralKurtosis": lambda v: position_moment(s := spectrum(v), 4) / position_moment(s, 2) ** 2,
     "SpectralFlatness": lambda v: flatness(spectrum(v).data),
     "SpectralRolloff": lambda v, share: rolloff(spectrum(v), share),
@@ -286,8 +322,12 @@ NEW_TYPE = {
     "Spectrum": welch,
     "MelBands": mel_bands,
     "LinearBands": lambda v, count: triangles(v, np.linspace(v.where[0], v.where[-1], count + 2)),
-    "Mfcc": lambda v, terms: v.along(fft.dct(decibels(mel_bands(v, 26).data), norm="ortho")[..., :terms], Axis("band")),
-    "Autocorrelation": lambda v, longest: v.along(autocorrelation(v, v.points(longest) + 1), Axis("lag", v.step)),
+    "Mfcc": lambda v, terms: v.along(
+        fft.dct(decibels(mel_bands(v, 26).data), norm="ortho")[..., :terms], Axis("band")
+    ),
+    "Autocorrelation": lambda v, longest: v.along(
+        autocorrelation(v, v.points(longest) + 1), Axis("lag", v.step)
+    ),
     "PitchPraat": pitch_contour,
 }
 
@@ -295,7 +335,10 @@ NEW_TYPE = {
 def value_of(formula, samples, rate):
     if formula.operator is None:
         return Value(samples, (Axis("time", 1 / rate, room=padded(len(samples))),))
-    name, inputs = formula.operator.name, [value_of(child, samples, rate) for child in formula.inputs]
+    name, inputs = (
+        formula.operator.name,
+        [value_of(child, samples, rate) for child in formula.inputs],
+    )
     if name in SAME_TYPE:
         return Value(SAME_TYPE[name](*inputs, *formula.constants), inputs[0].axes)
     if name in REDUCERS:
@@ -306,4 +349,6 @@ def value_of(formula, samples, rate):
 def evaluate_by_clip(formulas, signals, rate):
     """[formulas, clips]."""
     with np.errstate(all="ignore"):
-        return np.array([[value_of(formula, samples, rate).data for samples in signals] for formula in formulas])
+        return np.array(
+            [[value_of(formula, samples, rate).data for samples in signals] for formula in formulas]
+        )

@@ -32,8 +32,13 @@ def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[T
     return costs, torch.where(paths < 0, -1, paths + boxes[:, None, ::2]).int()
 
 
-def _walk_back(totals: Tensor, moves: Tensor, entries: Tensor, row: Tensor, column: Tensor, rules: Rules) -> Tensor:
-    """Follow each box's cheapest predecessors from (row, column). Ties go to starting, then to the diagonal."""
+def _walk_back(
+    totals: Tensor, moves: Tensor, entries: Tensor, row: Tensor, column: Tensor, rules: Rules
+) -> Tensor:
+    """Follow each box's cheapest predecessors from (row, column).
+
+    Ties go to starting, then to the diagonal.
+    """
     box = torch.arange(len(totals), device=totals.device)
     row_steps = row.new_tensor([0, 1, 1, 0] if rules.classic else [0, 1, 1, 1])
     column_steps = row.new_tensor([0, 1, 0, 1] if rules.classic else [0, 1, 2, 0])
@@ -42,7 +47,11 @@ def _walk_back(totals: Tensor, moves: Tensor, entries: Tensor, row: Tensor, colu
         values = table[box, (row - up).clamp_min(0), (column - back).clamp_min(0)]
         return values.masked_fill((row < up) | (column < back), torch.inf)
 
-    walking, stayed, cells = torch.ones_like(box, dtype=torch.bool), torch.zeros_like(box, dtype=torch.bool), []
+    walking, stayed, cells = (
+        torch.ones_like(box, dtype=torch.bool),
+        torch.zeros_like(box, dtype=torch.bool),
+        [],
+    )
     for _ in range(rules.longest_path(*totals.shape[1:])):
         cells.append(torch.stack([row, column], 1).masked_fill(~walking[:, None], -1))
         if rules.classic:

@@ -1,4 +1,5 @@
-"""The usual recipe for a small audio classifier: openSMILE's emobase, then a tuned SVM, scored on held-out groups.
+"""The usual recipe for a small audio classifier: openSMILE's emobase, then a tuned SVM, scored on
+held-out groups.
 
 classify.py train MANIFEST MODEL    prints the held-out accuracy
 classify.py predict MANIFEST MODEL  prints a label per recording
@@ -18,7 +19,9 @@ from sklearn.svm import SVC
 task, manifest_path, model_path = sys.argv[1:]
 manifest = pd.read_csv(manifest_path)
 smile = opensmile.Smile(opensmile.FeatureSet.emobase, num_workers=joblib.cpu_count())
-x = smile.process_files([str(Path(manifest_path).parent / path) for path in manifest.path]).to_numpy()
+x = smile.process_files(
+    [str(Path(manifest_path).parent / path) for path in manifest.path]
+).to_numpy()
 
 
 def fit(rows):
@@ -31,5 +34,8 @@ if task == "predict":
     print(*joblib.load(model_path).predict(x), sep="\n")
 else:
     folds = GroupKFold(5).split(x, groups=manifest.group)
-    print(sum((fit(train).predict(x[test]) == manifest.label[test]).sum() for train, test in folds) / len(x))
+    print(
+        sum((fit(train).predict(x[test]) == manifest.label[test]).sum() for train, test in folds)
+        / len(x)
+    )
     joblib.dump(fit(manifest.index), model_path)

@@ -1,6 +1,8 @@
-"""The usual recipe for grading speech: openSMILE's emobase, then a tuned SVR on the raters' mean, on all cores.
+"""The usual recipe for grading speech: openSMILE's emobase, then a tuned SVR on the raters' mean,
+on all cores.
 
-grade.py MANIFEST RATINGS MODEL    prints the correlation with that mean on held-out groups, and saves the model
+grade.py MANIFEST RATINGS MODEL prints the correlation with that mean on held-out groups, and saves
+the model
 """
 
 import sys
@@ -22,9 +24,14 @@ y = pd.read_csv(ratings_path).groupby("item").label.mean()[manifest["item"]].to_
 
 
 def measure(paths):
-    """libsndfile reads Opus in the process, where openSMILE's own reader would start a decoder for each file."""
+    """libsndfile reads Opus in the process, where openSMILE's own reader would start a decoder for
+    each file.
+    """
     smile = opensmile.Smile(opensmile.FeatureSet.emobase)
-    return [smile(*soundfile.read(Path(manifest_path).parent / path, dtype="float32")).ravel() for path in paths]
+    return [
+        smile(*soundfile.read(Path(manifest_path).parent / path, dtype="float32")).ravel()
+        for path in paths
+    ]
 
 
 def fit(rows):

@@ -26,7 +26,9 @@ def study(folder: Path, seed: int, scratch: Path) -> dict[str, float]:
     seen = calls.group.isin(sorted(calls.group.unique())[seed % 2 :: 2])
     calls[seen].to_csv(scratch / "seen.csv", index=False)
     start = time.perf_counter()
-    formulas = FormulaSet.read(torchcrowd.run("evolve", audio=scratch / "seen.csv", seed=seed, out=scratch / "run"))
+    formulas = FormulaSet.read(
+        torchcrowd.run("evolve", audio=scratch / "seen.csv", seed=seed, out=scratch / "run")
+    )
     seconds = time.perf_counter() - start
 
     clips = [Clip(call.item, call.path, call.start, call.end) for call in calls[~seen].itertuples()]
@@ -34,7 +36,10 @@ def study(folder: Path, seed: int, scratch: Path) -> dict[str, float]:
     values = formulas.evaluate(clips).to_numpy()
     sets = {f"{count} formulas": values[:, :count] for count in FEATURE_COUNTS}
     sets["20 MFCC statistics"] = mfcc_statistics(call_list(clips, formulas.rate), formulas.rate)
-    scores = {name: tree_protocol(features, labels, len(classes)).macro_f.mean() for name, features in sets.items()}
+    scores = {
+        name: tree_protocol(features, labels, len(classes)).macro_f.mean()
+        for name, features in sets.items()
+    }
     return {"seed": seed, **scores, "seconds": seconds}
 
 

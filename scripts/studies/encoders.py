@@ -23,8 +23,18 @@ def held_out(metric, **flags):
 
 if __name__ == "__main__":
     voices, emotions = data_set("pvqd"), data_set("ravdess")
-    pvqd = {"audio": voices / "audio", "labels": voices / "ratings.csv", "scale": "ordinal", "skip_missing": True}
+    pvqd = {
+        "audio": voices / "audio",
+        "labels": voices / "ratings.csv",
+        "scale": "ordinal",
+        "skip_missing": True,
+    }
     for name in sys.argv[1:] or ENCODERS:
-        scores = [held_out("correlation", **pvqd, sets=sets, encoder=name) for sets in ("encoder", "voice,encoder")]
-        scores.append(held_out("accuracy", audio=emotions / "manifest.csv", sets="encoder", encoder=name))
+        scores = [
+            held_out("correlation", **pvqd, sets=sets, encoder=name)
+            for sets in ("encoder", "voice,encoder")
+        ]
+        scores.append(
+            held_out("accuracy", audio=emotions / "manifest.csv", sets="encoder", encoder=name)
+        )
         print(f"| `{name}` |", *(f"{score:.3f} |" for score in scores), flush=True)

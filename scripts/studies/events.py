@@ -1,4 +1,5 @@
-"""Event F of `segment`, `predict --detect` and `search` on whole recordings whose calls are annotated.
+"""Event F of `segment`, `predict --detect` and `search` on whole recordings whose calls are
+annotated.
 
 Usage: scripts/study events [SET ...]
 """
@@ -22,7 +23,9 @@ def study(folder: Path, scratch: Path) -> dict[str, float]:
     calls = pd.read_csv(folder / "manifest.csv", dtype={"label": str})
     if "social_scale" in calls:  # the other parakeet calls are labelled by flock or site
         calls = calls[calls.social_scale == "Individual"]
-    calls = calls.assign(path=[folder / path for path in calls.path], label=calls.get("label", "call"))
+    calls = calls.assign(
+        path=[folder / path for path in calls.path], label=calls.get("label", "call")
+    )
     calls = calls[["item", "path", "start", "end", "label"]]
 
     def saved(name: str, table: pd.DataFrame) -> Path:
@@ -31,7 +34,9 @@ def study(folder: Path, scratch: Path) -> dict[str, float]:
 
     def scores(command: str, annotated: pd.DataFrame, **flags) -> dict[str, float]:
         recordings = saved("recordings", annotated[["path"]].drop_duplicates())
-        run = torchcrowd.run(command, audio=recordings, gold=saved("gold", annotated), out=scratch / command, **flags)
+        run = torchcrowd.run(
+            command, audio=recordings, gold=saved("gold", annotated), out=scratch / command, **flags
+        )
         return json.loads((run / "metrics.json").read_bytes())
 
     examples = calls.sample(frac=1, random_state=0).groupby("label").head(EXAMPLES)
@@ -41,8 +46,12 @@ def study(folder: Path, scratch: Path) -> dict[str, float]:
     }
     if calls.label.nunique() > 1:
         seen = calls.path.isin(sorted(calls.path.unique())[::2])
-        model = torchcrowd.run("train", audio=saved("seen", calls[seen]), folds=0, out=scratch / "model")
-        found["predict --detect"] = scores("predict", calls[~seen], run=model, detect=True)["labelled_event_f"]
+        model = torchcrowd.run(
+            "train", audio=saved("seen", calls[seen]), folds=0, out=scratch / "model"
+        )
+        found["predict --detect"] = scores("predict", calls[~seen], run=model, detect=True)[
+            "labelled_event_f"
+        ]
     return found
 
 

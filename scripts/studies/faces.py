@@ -1,6 +1,8 @@
-"""How often a face is missed in altered copies of real films, and how often one is invented in films that have none.
+"""How often a face is missed in altered copies of real films, and how often one is invented in
+films that have none.
 
-Usage: scripts/study faces (the set `video` holds RAVDESS films: one actor in the middle of a white background)
+Usage: scripts/study faces (the set `video` holds RAVDESS films: one actor in the middle of a white
+background)
 """
 
 import io
@@ -18,7 +20,10 @@ from torchcrowd.features.faces import crop_faces
 
 WIDTH, HEIGHT = 640, 360
 ROWS, COLUMNS = np.mgrid[:HEIGHT, :WIDTH]
-SCENES = "brick cell checkerboard clock coffee coins colorwheel grass gravel hubble_deep_field immunohistochemistry"
+SCENES = (
+    "brick cell checkerboard clock coffee coins colorwheel grass gravel hubble_deep_field "
+    "immunohistochemistry"
+)
 SCENES += " logo microaneurysms moon page retina rocket shepp_logan_phantom text"
 
 
@@ -28,7 +33,9 @@ def darker(picture):
 
 
 def dim(picture):
-    return (20 + 0.08 * picture + np.random.default_rng(picture.sum()).normal(0, 2, picture.shape)).astype(np.uint8)
+    return (
+        20 + 0.08 * picture + np.random.default_rng(picture.sum()).normal(0, 2, picture.shape)
+    ).astype(np.uint8)
 
 
 def fringe(picture):
@@ -46,12 +53,17 @@ def turned(picture):
 
 
 def tilted(degrees):
-    return lambda picture: np.asarray(Image.fromarray(picture).rotate(degrees, Image.BILINEAR, fillcolor=253))
+    return lambda picture: np.asarray(
+        Image.fromarray(picture).rotate(degrees, Image.BILINEAR, fillcolor=253)
+    )
 
 
 def smaller(factor):
     def shrink(picture):
-        canvas, actor = Image.new("L", (WIDTH, HEIGHT), 253), Image.fromarray(picture).reduce(factor)
+        canvas, actor = (
+            Image.new("L", (WIDTH, HEIGHT), 253),
+            Image.fromarray(picture).reduce(factor),
+        )
         canvas.paste(actor, ((WIDTH - actor.width) // 2, (HEIGHT - actor.height) // 2))
         return np.asarray(canvas)
 
@@ -61,10 +73,14 @@ def smaller(factor):
 def compressed(pictures, quality):
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as container:
-        stream = container.add_stream("libx264", 30, {"crf": str(quality), "preset": "ultrafast", "threads": "1"})
+        stream = container.add_stream(
+            "libx264", 30, {"crf": str(quality), "preset": "ultrafast", "threads": "1"}
+        )
         stream.width, stream.height = WIDTH, HEIGHT
         for picture in pictures:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "gray")))
+            container.mux(
+                stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "gray"))
+            )
         container.mux(stream.encode())
     file.seek(0)
     with av.open(file) as container:
@@ -101,7 +117,12 @@ def faceless_film(scene, frames=96):
     still = Image.fromarray((pixels * (255 / pixels.max())).astype(np.uint8)).convert("L")
     film = []
     for cut in np.linspace(0, 0.3, frames):
-        region = (still.width * cut, still.height * cut / 2, still.width, still.height * (1 - cut / 2))
+        region = (
+            still.width * cut,
+            still.height * cut / 2,
+            still.width,
+            still.height * (1 - cut / 2),
+        )
         film.append(np.asarray(still.resize((480, HEIGHT), Image.BILINEAR, region)))
     return film
 
@@ -110,10 +131,13 @@ def report(name, films):
     cells = []
     for recover in (False, True):
         start = time.process_time()
-        found = [sum(len(run.faces) for run in crop_faces(film.__iter__, recover)) for film in films]
+        found = [
+            sum(len(run.faces) for run in crop_faces(film.__iter__, recover)) for film in films
+        ]
         missed = 1 - sum(found) / sum(map(len, films))
         cells.append(
-            f"{found.count(0)} of {len(films)} clips, {missed:.0%} of frames, {time.process_time() - start:.2f} s"
+            f"{found.count(0)} of {len(films)} clips, {missed:.0%} of frames, "
+            f"{time.process_time() - start:.2f} s"
         )
     print(f"{name:34}", " -> ".join(cells), flush=True)
 

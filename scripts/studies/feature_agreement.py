@@ -40,24 +40,47 @@ def voice_agreement(waves):
 
 
 def emobase_agreement(waves):
-    """By contour: the correlation over all frames, and the median over its 38 functionals of that over clips."""
+    """By contour: the correlation over all frames, and the median over its 38 functionals of that
+    over clips.
+    """
     emobase = Emobase(FeatureOptions(rate=RATE))
     by_frame, by_clip = (
         opensmile.Smile(opensmile.FeatureSet.emobase, level)
-        for level in (opensmile.FeatureLevel.LowLevelDescriptors, opensmile.FeatureLevel.Functionals)
+        for level in (
+            opensmile.FeatureLevel.LowLevelDescriptors,
+            opensmile.FeatureLevel.Functionals,
+        )
     )
     ours = emobase.contours(emobase.measure(FrontEnd(waves, emobase.reach)))
-    theirs = [by_frame.process_signal(w.numpy(), RATE).to_numpy()[:n] for w, n in zip(waves, ours.counts, strict=True)]
+    theirs = [
+        by_frame.process_signal(w.numpy(), RATE).to_numpy()[:n]
+        for w, n in zip(waves, ours.counts, strict=True)
+    ]
     frames = pd.DataFrame(ours.values.numpy()).corrwith(pd.DataFrame(np.vstack(theirs)))
     their_functionals = pd.DataFrame([by_clip(wave.numpy(), RATE).ravel() for wave in waves])
-    clips = pd.DataFrame(emobase(waves).numpy()).corrwith(their_functionals).to_numpy().reshape(2, len(CONTOURS), -1)
-    return pd.DataFrame({"frames": frames.to_numpy(), "functionals": np.nanmedian(clips, axis=(0, 2))}, CONTOURS)
+    clips = (
+        pd.DataFrame(emobase(waves).numpy())
+        .corrwith(their_functionals)
+        .to_numpy()
+        .reshape(2, len(CONTOURS), -1)
+    )
+    return pd.DataFrame(
+        {"frames": frames.to_numpy(), "functionals": np.nanmedian(clips, axis=(0, 2))}, CONTOURS
+    )
 
 
 if __name__ == "__main__":
     vowels = read_folder(data_set("pvqd") / "audio")
     raised = [torch.from_numpy(resample_poly(wave.numpy(), 10, 19)) for wave in vowels[::6]]
     speech = read_folder(data_set("ravdess") / "audio", every=29)
-    for title, waves in {"PVQD": vowels, "PVQD, played 1.9 times as fast": raised, "RAVDESS": speech}.items():
+    for title, waves in {
+        "PVQD": vowels,
+        "PVQD, played 1.9 times as fast": raised,
+        "RAVDESS": speech,
+    }.items():
         print(title, voice_agreement(waves).to_string(float_format="%.4g"), sep="\n")
-    print(emobase_agreement(read_folder(data_set("ravdess") / "audio", every=24)).to_string(float_format="%.4f"))
+    print(
+        emobase_agreement(read_folder(data_set("ravdess") / "audio", every=24)).to_string(
+            float_format="%.4f"
+        )
+    )

@@ -1,4 +1,5 @@
-"""Search a corpus with word alignments, and see what the hits' scores say of present and absent words.
+"""Search a corpus with word alignments, and see what the hits' scores say of present and absent
+words.
 
 Usage: scripts/study hits SET [--encoder auto]
 """
@@ -25,10 +26,14 @@ def read(path: Path) -> pd.DataFrame:
 def first_hits(queries: pd.DataFrame, manifest: pd.DataFrame, out: Path, **flags) -> pd.DataFrame:
     """The first hits of each query, its own place aside."""
     out.mkdir()
-    queries.assign(item=queries.word)[["item", "path", "start", "end"]].to_csv(out / "queries.csv", index=False)
+    queries.assign(item=queries.word)[["item", "path", "start", "end"]].to_csv(
+        out / "queries.csv", index=False
+    )
     manifest.to_csv(out / "audio.csv", index=False)
     inputs = {"queries": out / "queries.csv", "audio": out / "audio.csv"}
-    torchcrowd.run("search", **inputs, top_k=HITS_READ + 1, out=out / "run", report_audio=False, **flags)
+    torchcrowd.run(
+        "search", **inputs, top_k=HITS_READ + 1, out=out / "run", report_audio=False, **flags
+    )
     hits = read(out / "run/hits.csv")
     return hits[~hits.own].groupby("query").head(HITS_READ)
 
@@ -47,21 +52,32 @@ def main() -> None:
     arguments = parser.parse_args()
     manifest, words = read(arguments.corpus / "manifest.csv"), read(arguments.corpus / "words.csv")
     manifest["path"] = [arguments.corpus / path for path in manifest.path]
-    tokens = words.merge(manifest[["item", "path"]]).assign(length=(words.end - words.start).round(6))
-    by_word = tokens[tokens.length >= SHORTEST_WORD].sort_values("length", kind="stable").groupby("word")
+    tokens = words.merge(manifest[["item", "path"]]).assign(
+        length=(words.end - words.start).round(6)
+    )
+    by_word = (
+        tokens[tokens.length >= SHORTEST_WORD].sort_values("length", kind="stable").groupby("word")
+    )
     typical = pd.DataFrame([group.iloc[len(group) // 2] for _, group in by_word])
     frequent = typical[typical.word.map(by_word.size()) >= MIN_TOKENS]
     # The rarest words are made absent, by leaving out the recordings that hold them.
     shuffled = typical.sample(frac=1, random_state=0)
-    rare = shuffled.sort_values("word", key=lambda word: word.map(words.word.value_counts()), kind="stable")
+    rare = shuffled.sort_values(
+        "word", key=lambda word: word.map(words.word.value_counts()), kind="stable"
+    )
     rare = rare.head(len(frequent))
     without = manifest[~manifest["item"].isin(words["item"][words.word.isin(rare.word)])]
 
     with tempfile.TemporaryDirectory() as scratch:
-        present = first_hits(frequent, manifest, Path(scratch, "present"), encoder=arguments.encoder)
+        present = first_hits(
+            frequent, manifest, Path(scratch, "present"), encoder=arguments.encoder
+        )
         absent = first_hits(rare, without, Path(scratch, "absent"), encoder=arguments.encoder)
     right = are_right(present, words)
-    print(f"{len(frequent)} words of each kind; {right.mean():.2f} of the present words' hits are right")
+    print(
+        f"{len(frequent)} words of each kind; {right.mean():.2f} of the present words' hits are "
+        "right"
+    )
     for score in SCORES:
         kept, false = (present.score >= score).to_numpy(), absent[absent.score >= score]
         misled = false["query"].nunique() / len(rare)

@@ -13,7 +13,8 @@ from browser import open_browser
 import torchcrowd
 
 COUNTS, OPENINGS = (50, 1000), 5
-# Presses Start as soon as there is one, and notes when the first item is drawn and when the whole file has been read.
+# Presses Start as soon as there is one, and notes when the first item is drawn and when the whole
+# file has been read.
 STOPWATCH = """
 addEventListener("DOMContentLoaded", () => (window.whole = performance.now()));
 requestAnimationFrame(function look() {
@@ -31,10 +32,15 @@ def seconds_to_open(browser, page):
         tab.add_init_script(STOPWATCH)
         tab.goto(page.as_uri())
         tab.locator(".plot img").wait_for()
-        first, whole = tab.evaluate("new Promise(done => requestAnimationFrame(() => done([first, whole])))")
+        first, whole = tab.evaluate(
+            "new Promise(done => requestAnimationFrame(() => done([first, whole])))"
+        )
         tools = context.new_cdp_session(tab)
         tools.send("Performance.enable")
-        metrics = {metric["name"]: metric["value"] for metric in tools.send("Performance.getMetrics")["metrics"]}
+        metrics = {
+            metric["name"]: metric["value"]
+            for metric in tools.send("Performance.getMetrics")["metrics"]
+        }
         return first / 1000, whole / 1000, metrics["ProcessTime"]
 
 
@@ -50,6 +56,7 @@ if __name__ == "__main__":
                 opened = [seconds_to_open(browser, page) for _ in range(OPENINGS)]
             first, whole, cpu = map(statistics.median, zip(*opened, strict=True))
             print(
-                f"{count} items: {page.stat().st_size / 1e6:.1f} MB, built in {built:.1f} s of CPU time; "
-                f"first item after {first:.2f} s, all after {whole:.2f} s and {cpu:.2f} s of CPU time"
+                f"{count} items: {page.stat().st_size / 1e6:.1f} MB, built in {built:.1f} s of "
+                f"CPU time; first item after {first:.2f} s, all after {whole:.2f} s and {cpu:.2f} "
+                "s of CPU time"
             )

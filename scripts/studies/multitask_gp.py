@@ -21,7 +21,9 @@ SCARCE = 30  # in the second design, only this many training voices have any tra
 
 def measure(folder):
     with tempfile.TemporaryDirectory() as scratch:
-        run = torchcrowd.run("features", audio=folder / "audio", sets=["voice"], out=Path(scratch, "features"))
+        run = torchcrowd.run(
+            "features", audio=folder / "audio", sets=["voice"], out=Path(scratch, "features")
+        )
         return pd.read_csv(run / "features.csv", index_col="item")
 
 
@@ -30,13 +32,21 @@ def held_out(features, means, scarce, seed):
     found = {"separate": means * np.nan, "multi-task": means * np.nan}
     for training, test in KFold(5, shuffle=True, random_state=seed).split(features):
         scaler = Scaler.fit(features[training])
-        x, test_x, known = scaler.transform(features[training]), scaler.transform(features[test]), means.iloc[training]
+        x, test_x, known = (
+            scaler.transform(features[training]),
+            scaler.transform(features[test]),
+            means.iloc[training],
+        )
         if scarce:
             known = known[["G"]].join(known.drop(columns="G").sample(SCARCE, random_state=seed))
         y = {trait: known[trait].to_numpy() for trait in TRAITS}
-        separate = {trait: torchcrowd.CrowdGP().fit(x, y[trait]).predict(test_x) for trait in TRAITS}
+        separate = {
+            trait: torchcrowd.CrowdGP().fit(x, y[trait]).predict(test_x) for trait in TRAITS
+        }
         found["separate"].iloc[test] = pd.DataFrame(separate)
-        found["multi-task"].iloc[test] = pd.DataFrame(torchcrowd.MultiTaskGP().fit(x, y).predict(test_x))
+        found["multi-task"].iloc[test] = pd.DataFrame(
+            torchcrowd.MultiTaskGP().fit(x, y).predict(test_x)
+        )
     return found
 
 
@@ -49,7 +59,10 @@ def main(folder):
         for seed in range(REPEATS):
             for model, found in held_out(features.to_numpy(), means, scarce, seed).items():
                 scores = {"r": found.corrwith(means), "rmse": ((found - means) ** 2).mean() ** 0.5}
-                rows += [{"design": design, "score": name, "model": model, **each} for name, each in scores.items()]
+                rows += [
+                    {"design": design, "score": name, "model": model, **each}
+                    for name, each in scores.items()
+                ]
     table = pd.DataFrame(rows).groupby(["design", "score", "model"], sort=False).mean()
     print(table.assign(mean=table.mean(axis=1)).sort_index().round(3).to_string())
 

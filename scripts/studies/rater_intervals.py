@@ -1,4 +1,5 @@
-"""How often the audit's 95% intervals cover the truth, and whether planted raters are named, on simulated crowds.
+"""How often the audit's 95% intervals cover the truth, and whether planted raters are named, on
+simulated crowds.
 
 Usage: scripts/study rater_intervals
 """
@@ -30,19 +31,27 @@ def number_coverage(rng, items, raters, per_item):
     noise, bias = rng.uniform(0.4, 1.2, raters), rng.normal(0, 0.4, raters)
     bias -= bias.mean()
     truth, seed = rng.normal(size=items), rng.integers(2**31)
-    ratings = simulate_ratings(truth, noise=noise, bias=bias, per_item=per_item, retest=0.1, seed=seed)
+    ratings = simulate_ratings(
+        truth, noise=noise, bias=bias, per_item=per_item, retest=0.1, seed=seed
+    )
     table = DawidSkene().fit(ratings).audit().annotators
     return {"noise": covers(table, "noise", noise), "bias": covers(table, "bias", bias)}
 
 
 def coverage(rng, items, raters, per_item, crowds):
     design = (rng, items, raters, per_item)
-    runs = [class_coverage(*design, 2) | class_coverage(*design, 4) | number_coverage(*design) for _ in range(crowds)]
+    runs = [
+        class_coverage(*design, 2) | class_coverage(*design, 4) | number_coverage(*design)
+        for _ in range(crowds)
+    ]
     return {name: np.mean([run[name] for run in runs]) for name in runs[0]}
 
 
 def planted_verdicts(rng, classes, raters=20, items=400):
-    """Each rater gives about 100 ratings. Two answer at random, and two swap the first two classes."""
+    """Each rater gives about 100 ratings.
+
+    Two answer at random, and two swap the first two classes.
+    """
     accuracy = rng.uniform(0.65, 0.9, raters)[:, None, None]
     confusion = np.where(np.eye(classes, dtype=bool), accuracy, (1 - accuracy) / (classes - 1))
     confusion[:2] = 1 / classes
@@ -57,5 +66,7 @@ def planted_verdicts(rng, classes, raters=20, items=400):
 if __name__ == "__main__":
     rng = np.random.default_rng(0)
     print(pd.DataFrame({name: coverage(rng, *design) for name, design in DESIGNS.items()}).round(3))
-    found = pd.concat([planted_verdicts(rng, classes) for classes in (2, 4) for _ in range(25)], ignore_index=True)
+    found = pd.concat(
+        [planted_verdicts(rng, classes) for classes in (2, 4) for _ in range(25)], ignore_index=True
+    )
     print(pd.crosstab([found.classes, found.planted], found.verdict).to_string())

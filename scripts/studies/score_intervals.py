@@ -2,7 +2,8 @@
 
 Usage: scripts/study score_intervals [REPEATS]
 
-Groups differ in size, in severity, in the model's offset and in its noise. The truth is the score of 100,000 items.
+Groups differ in size, in severity, in the model's offset and in its noise. The truth is the score
+of 100,000 items.
 """
 
 import sys
@@ -24,14 +25,22 @@ DESIGNS = [(5, 30), (10, 15), (40, 6), (100, 1)]
 
 
 def simulate(rng, groups, size):
-    sizes = np.ones(groups, int) if size == 1 else 1 + rng.poisson(rng.gamma(4, (size - 1) / 4, groups))
+    sizes = (
+        np.ones(groups, int) if size == 1 else 1 + rng.poisson(rng.gamma(4, (size - 1) / 4, groups))
+    )
     group = np.repeat(np.arange(groups), sizes)
     count = len(group)
     truth = rng.normal(0, 0.5, groups)[group] + rng.normal(0, 0.87, count)
     grades = np.searchsorted(CUTS, truth[:, None] + RATER_BIAS + rng.normal(0, 0.5, (count, 3)))
     item, rater = np.divmod(np.arange(3 * count), 3)
     ratings = Ratings.from_codes(
-        item, rater, grades.ravel(), pd.RangeIndex(count), pd.RangeIndex(3), scale="ordinal", classes=list(GRADES)
+        item,
+        rater,
+        grades.ravel(),
+        pd.RangeIndex(count),
+        pd.RangeIndex(3),
+        scale="ordinal",
+        classes=list(GRADES),
     )
 
     def forecast(mean):
@@ -40,7 +49,9 @@ def simulate(rng, groups, size):
         return Prediction.of_classes(chances, GRADES, "ordinal", log_likelihood)
 
     heard = (
-        truth + rng.normal(0, 0.25, groups)[group] + rng.normal(0, 0.5, count) * rng.lognormal(0, 0.2, groups)[group]
+        truth
+        + rng.normal(0, 0.25, groups)[group]
+        + rng.normal(0, 0.5, count) * rng.lognormal(0, 0.2, groups)[group]
     )
     worse = heard + rng.normal(0, 0.2, groups)[group] + rng.normal(0, 0.4, count)
     return Trial(
@@ -55,7 +66,9 @@ def simulate(rng, groups, size):
 
 def intervals(trial):
     model = trial.jackknife()
-    rater, in_its_place = ceiling.beside_one_rater(trial.prediction, trial.ratings, groups=trial.groups)
+    rater, in_its_place = ceiling.beside_one_rater(
+        trial.prediction, trial.ratings, groups=trial.groups
+    )
     found = {
         "score": model.scores(),
         "difference": model.minus(trial.jackknife("control")),
@@ -63,7 +76,9 @@ def intervals(trial):
         "one rater": rater.scores(),
         "model minus rater": in_its_place.minus(rater),
     }
-    return {(kind, metric): score for kind, scores in found.items() for metric, score in scores.items()}
+    return {
+        (kind, metric): score for kind, scores in found.items() for metric, score in scores.items()
+    }
 
 
 if __name__ == "__main__":
@@ -75,7 +90,9 @@ if __name__ == "__main__":
         truth = intervals(simulate(rng, 100_000 // size, size))
         studies = [intervals(simulate(rng, groups, size)) for _ in range(repeats)]
         coverage[f"{groups} x {size}"] = {
-            key: np.mean([study[key]["low"] <= true["value"] <= study[key]["high"] for study in studies])
+            key: np.mean(
+                [study[key]["low"] <= true["value"] <= study[key]["high"] for study in studies]
+            )
             for key, true in truth.items()
         }
     print((100 * pd.DataFrame(coverage)).round(1).to_string())

@@ -11,7 +11,8 @@ import pandas as pd
 from torchcrowd import compare_systems
 
 TRUTH = np.array([0.0, 0.0, 0.4, 1.0])
-# Listeners, sentences, the share of items that a listener hears, and whether the systems speak the same sentences.
+# Listeners, sentences, the share of items that a listener hears, and whether the systems speak the
+# same sentences.
 DESIGNS = {
     "crossed, 4 listeners": (4, 20, 1, True),
     "crossed, 20 listeners, 5 sentences": (20, 5, 1, True),
@@ -40,11 +41,21 @@ def listening_test(rng, listeners, sentences, heard, shared, spreads=SPREADS["us
     for levels, spread in zip(sources, spreads[:-1], strict=True):
         label += rng.normal(0, spread, [level.max() + 1 for level in levels])[tuple(levels)]
     item = [f"{own}/s{text}" for own, text in zip(system, sentence, strict=True)]
-    return pd.DataFrame({"item": item, "annotator": listener, "label": label, "system": system, "sentence": sentence})
+    return pd.DataFrame(
+        {
+            "item": item,
+            "annotator": listener,
+            "label": label,
+            "system": system,
+            "sentence": sentence,
+        }
+    )
 
 
 def covered(frame):
-    """The shares of the means and of the differences whose interval holds the truth, and whether Holm's test errs."""
+    """The shares of the means and of the differences whose interval holds the truth, and whether
+    Holm's test errs.
+    """
     found = compare_systems(frame, frame.set_index("item").system)
     means, pairs = found.means, found.contrasts
     truth, gap = TRUTH[means.system], TRUTH[pairs.system] - TRUTH[pairs.other]
@@ -56,10 +67,16 @@ def covered(frame):
 
 
 def coverage(rng, design, spreads, tests):
-    return pd.DataFrame([covered(listening_test(rng, *design, spreads)) for _ in range(tests)]).mean()
+    return pd.DataFrame(
+        [covered(listening_test(rng, *design, spreads)) for _ in range(tests)]
+    ).mean()
 
 
 if __name__ == "__main__":
     rng, tests = np.random.default_rng(0), int(sys.argv[1]) if sys.argv[1:] else 300
-    rows = {(name, kind): coverage(rng, DESIGNS[name], SPREADS[kind], tests) for name in DESIGNS for kind in SPREADS}
+    rows = {
+        (name, kind): coverage(rng, DESIGNS[name], SPREADS[kind], tests)
+        for name in DESIGNS
+        for kind in SPREADS
+    }
     print(pd.DataFrame(rows).T.round(3).to_string())

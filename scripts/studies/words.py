@@ -1,4 +1,5 @@
-"""Score search and discovery on Mboshi: the defaults, the other methods, and the corpus joined into one file.
+"""Score search and discovery on Mboshi: the defaults, the other methods, and the corpus joined into
+one file.
 
 Usage: scripts/study words [search] [discover] [--encoder NAME]
 """
@@ -25,7 +26,10 @@ SEARCHES = [
     {"project": False},
     {"project": False, "merge_frames": False},
 ]
-DISCOVERIES = [{}, *({"method": name} for name in ("two_threshold", "segmental", "locally_normalised"))]
+DISCOVERIES = [
+    {},
+    *({"method": name} for name in ("two_threshold", "segmental", "locally_normalised")),
+]
 DISCOVERIES += [{"project": False}, {"skip_pauses": False}]
 WITH_ENCODER = [{}, {"posteriorgram": True}]
 
@@ -50,14 +54,26 @@ def join_recordings(folder: Path, joined: Path) -> Path:
 
 
 def search_precision(folder: Path, out: Path, **flags) -> float:
-    """Mean average precision of 100 hits for one example, of median length, of every long and frequent word."""
+    """Mean average precision of 100 hits for one example, of median length, of every long and
+    frequent word.
+    """
     words, paths = read(folder / "words.csv"), read(folder / "manifest.csv").set_index("item").path
     words["length"] = (words.end - words.start).round(6)
-    by_word = words[words.length >= SHORTEST_WORD].sort_values("length", kind="stable").groupby("word")
-    queries = pd.DataFrame([tokens.iloc[len(tokens) // 2] for _, tokens in by_word if len(tokens) >= MIN_TOKENS])
+    by_word = (
+        words[words.length >= SHORTEST_WORD].sort_values("length", kind="stable").groupby("word")
+    )
+    queries = pd.DataFrame(
+        [tokens.iloc[len(tokens) // 2] for _, tokens in by_word if len(tokens) >= MIN_TOKENS]
+    )
     queries["path"] = [folder.absolute() / paths[item] for item in queries["item"]]
-    queries.assign(item=queries.word)[["item", "path", "start", "end"]].to_csv(out.with_suffix(".csv"), index=False)
-    inputs = {"queries": out.with_suffix(".csv"), "audio": folder / "manifest.csv", "words": folder / "words.csv"}
+    queries.assign(item=queries.word)[["item", "path", "start", "end"]].to_csv(
+        out.with_suffix(".csv"), index=False
+    )
+    inputs = {
+        "queries": out.with_suffix(".csv"),
+        "audio": folder / "manifest.csv",
+        "words": folder / "words.csv",
+    }
     torchcrowd.run("search", **inputs, top_k=100, out=out, report_audio=False, **flags)
     return json.loads((out / "metrics.json").read_text())["listed_mean_average_precision"]
 
@@ -81,12 +97,20 @@ def main() -> None:
             score, variants = jobs[job]
             runs = [*((split, flags) for flags in variants), (joined, {})]
             if arguments.encoder:
-                variants = [{}] if arguments.encoder == "auto" else WITH_ENCODER  # Whisper has no posteriorgrams
+                # Whisper has no posteriorgrams.
+                variants = [{}] if arguments.encoder == "auto" else WITH_ENCODER
                 runs = [(split, flags | {"encoder": arguments.encoder}) for flags in variants]
             for number, (folder, flags) in enumerate(runs):
                 start = time.process_time()
                 found = score(folder, Path(scratch, f"{job}{number}"), **flags)
-                print(job, folder.name, flags, found, f"{time.process_time() - start:.1f} CPU s", flush=True)
+                print(
+                    job,
+                    folder.name,
+                    flags,
+                    found,
+                    f"{time.process_time() - start:.1f} CPU s",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

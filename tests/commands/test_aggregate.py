@@ -14,8 +14,11 @@ from torchcrowd.cli import main
 from torchcrowd.models.consensus import MODELS
 from torchcrowd.runs.schema import Model
 
-TRUTH = pd.Series(np.arange(80) % 4, pd.Index([f"v{k:02}" for k in range(80)], name="item"), name="label")
-# Written by the first release. Never regenerate these: every later version must read them as they are.
+TRUTH = pd.Series(
+    np.arange(80) % 4, pd.Index([f"v{k:02}" for k in range(80)], name="item"), name="label"
+)
+# Written by the first release. Never regenerate these: every later version must read them as they
+# are.
 FITTED_V1 = Path(__file__).with_name("fitted_v1")
 NAMES = np.array(["none", "mild", "moderate", "severe"])
 
@@ -23,7 +26,9 @@ NAMES = np.array(["none", "mild", "moderate", "severe"])
 @pytest.fixture(autouse=True)
 def sheet(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    frame = simulate_ratings(TRUTH, noise=[0.3, 0.4, 0.6, 1.2], classes=range(4), retest=0.2).to_frame()
+    frame = simulate_ratings(
+        TRUTH, noise=[0.3, 0.4, 0.6, 1.2], classes=range(4), retest=0.2
+    ).to_frame()
     frame["annotator"] = np.array(["ann", "<b>bo", "cy", "di"])[frame.annotator]
     frame.to_csv("ratings.csv", index=False)
     TRUTH.to_csv("gold.csv")
@@ -34,8 +39,12 @@ def sheet(tmp_path, monkeypatch):
 def aggregate(tmp_path):
     def run(*flags, out="out", labels="ratings.csv"):
         assert main(["aggregate", "--labels", labels, "--out", out, *flags]) == 0
-        tables = {name: pd.read_csv(f"{out}/{name}.csv") for name in ("consensus", "annotators", "review")}
-        metrics, report = ((tmp_path / out / name).read_text() for name in ("metrics.json", "report.html"))
+        tables = {
+            name: pd.read_csv(f"{out}/{name}.csv") for name in ("consensus", "annotators", "review")
+        }
+        metrics, report = (
+            (tmp_path / out / name).read_text() for name in ("metrics.json", "report.html")
+        )
         return tables | {"metrics": json.loads(metrics), "report": report}
 
     return run
@@ -51,7 +60,10 @@ def test_the_command_agrees_with_python(model, sheet, aggregate):
     found = aggregate("--model", model, "--scale", "ordinal", *rounds, "--gold", "gold.csv")
     wanted = DawidSkene(model, scale="ordinal", max_iter=5).fit(sheet).consensus_
     pd.testing.assert_frame_equal(found["consensus"], wanted, check_dtype=False)
-    assert found["metrics"]["gold"]["scores"]["accuracy"]["value"] == (wanted.label.to_numpy() == TRUTH).mean()
+    assert (
+        found["metrics"]["gold"]["scores"]["accuracy"]["value"]
+        == (wanted.label.to_numpy() == TRUTH).mean()
+    )
     assert list(found["annotators"].columns[:3]) == ["annotator", "ratings", "verdict"]
     assert "&lt;b&gt;bo" in found["report"] and "<b>bo" not in found["report"]
 
@@ -59,26 +71,46 @@ def test_the_command_agrees_with_python(model, sheet, aggregate):
 def test_gold_only_scores_and_anchors_are_not_scored(aggregate):
     (3 - TRUTH).to_csv("wrong.csv")
     (3 - TRUTH[:5]).to_csv("anchors.csv")
-    pd.testing.assert_frame_equal(aggregate(out="a")["consensus"], aggregate("--gold", "wrong.csv")["consensus"])
+    pd.testing.assert_frame_equal(
+        aggregate(out="a")["consensus"], aggregate("--gold", "wrong.csv")["consensus"]
+    )
     anchored = aggregate("--anchors", "anchors.csv", "--gold", "gold.csv", out="b")
-    assert anchored["consensus"][:5][["label", "confidence"]].to_numpy().tolist() == [[3 - k, 1] for k in TRUTH[:5]]
+    assert anchored["consensus"][:5][["label", "confidence"]].to_numpy().tolist() == [
+        [3 - k, 1] for k in TRUTH[:5]
+    ]
     assert anchored["metrics"]["gold"]["items"] == 75
-    assert "Nothing is scored" in aggregate("--anchors", "gold.csv", "--gold", "gold.csv", out="c")["report"]
+    assert (
+        "Nothing is scored"
+        in aggregate("--anchors", "gold.csv", "--gold", "gold.csv", out="c")["report"]
+    )
 
 
 def test_named_grades_and_merging(sheet, aggregate):
     sheet.assign(label=NAMES[sheet.label]).to_csv("named.csv", index=False)
-    named = aggregate("--classes", ",".join(NAMES), "--scale", "ordinal", labels="named.csv")["consensus"]
-    assert list(named.label) == list(NAMES[aggregate("--model", "ordinal", out="a")["consensus"].label])
+    named = aggregate("--classes", ",".join(NAMES), "--scale", "ordinal", labels="named.csv")[
+        "consensus"
+    ]
+    assert list(named.label) == list(
+        NAMES[aggregate("--model", "ordinal", out="a")["consensus"].label]
+    )
     merged = aggregate("--merge", "{low: [0,1], high: [2,3]}", "--gold", "gold.csv", out="b")
-    assert set(merged["consensus"].label) == {"low", "high"} and "sensitivity" in merged["annotators"]
+    assert (
+        set(merged["consensus"].label) == {"low", "high"} and "sensitivity" in merged["annotators"]
+    )
     assert merged["metrics"]["gold"]["scores"]["accuracy"]["value"] > 0.9
 
 
 def test_each_trait_is_aggregated_as_if_alone(sheet, aggregate):
-    sheet.assign(G=sheet.label, R=sheet.label // 2).drop(columns="label").to_csv("traits.csv", index=False)
-    both, alone = aggregate("--traits", "[G,R]", labels="traits.csv"), aggregate(out="a")["consensus"]
-    pd.testing.assert_frame_equal(both["consensus"].query("trait == 'G'").drop(columns="trait"), alone)
+    sheet.assign(G=sheet.label, R=sheet.label // 2).drop(columns="label").to_csv(
+        "traits.csv", index=False
+    )
+    both, alone = (
+        aggregate("--traits", "[G,R]", labels="traits.csv"),
+        aggregate(out="a")["consensus"],
+    )
+    pd.testing.assert_frame_equal(
+        both["consensus"].query("trait == 'G'").drop(columns="trait"), alone
+    )
     assert list(both["annotators"].columns[:3]) == ["annotator", "ratings", "trait"]
     assert set(both["review"].trait) == set(both["metrics"]["traits"]) == {"G", "R"}
 
@@ -88,11 +120,15 @@ def test_vote_counts(sheet, aggregate):
     counts.to_csv("counts.csv")
     found = aggregate("--layout", "counts", labels="counts.csv")
     np.testing.assert_allclose(found["consensus"].p_mild, counts.mild / counts.sum(axis=1))
-    assert found["annotators"].empty and found["metrics"]["agreement"]["fleiss_kappa"]["value"] > 0.2
+    assert (
+        found["annotators"].empty and found["metrics"]["agreement"]["fleiss_kappa"]["value"] > 0.2
+    )
 
 
 def test_the_summary_names_flagged_raters(sheet, aggregate, capsys):
-    sheet.assign(label=sheet.label.where(sheet.annotator != "di", 0)).to_csv("stuck.csv", index=False)
+    sheet.assign(label=sheet.label.where(sheet.annotator != "di", 0)).to_csv(
+        "stuck.csv", index=False
+    )
     assert aggregate(labels="stuck.csv")["metrics"]["flagged"] == {"di": "uninformative"}
     assert "1 of 4: di (uninformative)" in capsys.readouterr().out
 
@@ -111,27 +147,43 @@ def test_an_earlier_run_judges_new_ratings(scale, sheet, aggregate):
     assert "prior: eve" in again["report"]
 
 
-@pytest.mark.parametrize("stored", sorted(FITTED_V1.glob("*.safetensors")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "stored", sorted(FITTED_V1.glob("*.safetensors")), ids=lambda path: path.stem
+)
 def test_raters_stored_in_format_1_judge_as_they_did(stored, aggregate):
     Path("old").mkdir()
     shutil.copy(stored, "old/raters.safetensors")
     found = aggregate("--fitted", "old", labels=str(FITTED_V1 / "new.csv"))["consensus"]
-    wanted = pd.read_csv(FITTED_V1 / "consensus.csv", index_col="fixture").loc[stored.stem].dropna(axis=1)
-    pd.testing.assert_frame_equal(found, wanted.reset_index(drop=True), check_dtype=False, atol=1e-6)
+    wanted = (
+        pd.read_csv(FITTED_V1 / "consensus.csv", index_col="fixture")
+        .loc[stored.stem]
+        .dropna(axis=1)
+    )
+    pd.testing.assert_frame_equal(
+        found, wanted.reset_index(drop=True), check_dtype=False, atol=1e-6
+    )
 
 
 def test_raters_stored_in_format_2_keep_their_panels_retests_and_labels(aggregate):
     stored = FITTED_V1.with_name("fitted_v2")
     found = aggregate("--fitted", str(stored), labels=str(stored / "new.csv"))["consensus"]
-    pd.testing.assert_frame_equal(found, pd.read_csv(stored / "consensus.csv"), check_dtype=False, atol=1e-6)
+    pd.testing.assert_frame_equal(
+        found, pd.read_csv(stored / "consensus.csv"), check_dtype=False, atol=1e-6
+    )
 
 
 def test_it_counts_the_retests_and_train_gives_the_same_audit(aggregate, sheet, capsys):
     wanted = aggregate("--scale", "ordinal")["annotators"]
     said = capsys.readouterr()
-    assert f"{sheet.duplicated(['item', 'annotator']).sum()} of {len(sheet):,} ratings" in said.out + said.err
+    assert (
+        f"{sheet.duplicated(['item', 'annotator']).sum()} of {len(sheet):,} ratings"
+        in said.out + said.err
+    )
     TRUTH.add(np.random.default_rng(0).normal(size=len(TRUTH))).rename("x").to_csv("features.csv")
-    flags = "--labels ratings.csv --features features.csv --scale ordinal --model gp --folds 0 --out trained"
+    flags = (
+        "--labels ratings.csv --features features.csv --scale ordinal --model gp --folds 0 --out "
+        "trained"
+    )
     assert main(["train", *flags.split()]) == 0
     pd.testing.assert_frame_equal(pd.read_csv("trained/annotators.csv"), wanted, atol=1e-4)
 
@@ -146,7 +198,10 @@ def test_the_saved_config_reruns_it(aggregate):
     ("flags", "message"),
     [
         ("", "needs --labels"),
-        ("--labels ratings.csv --scale continuous --model glad", "ratings.csv: --model glad needs classes"),
+        (
+            "--labels ratings.csv --scale continuous --model glad",
+            "ratings.csv: --model glad needs classes",
+        ),
         ("--labels ratings.csv --max_iter 0", "max_iter"),
         ("--labels ratings.csv --fitted elsewhere", "holds no raters.safetensors"),
         ("--labels ratings.csv --fitted elsewhere --model mace", "Drop --model"),

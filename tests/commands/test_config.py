@@ -39,26 +39,50 @@ def test_help_loads_no_numerical_library():
         "for name in COMMANDS: main([name, '--help']); main([name, '--help', 'all'])\n"
         "sys.exit(str({'torch', 'numpy', 'pandas'} & set(sys.modules)))"
     )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.strip() == "set()"
+    assert (
+        subprocess.run(
+            [sys.executable, "-c", script], capture_output=True, text=True
+        ).stderr.strip()
+        == "set()"
+    )
 
 
-@pytest.mark.parametrize("spelling", [["[mfcc,voice]"], ["[mfcc, voice]"], ["mfcc,voice"], ["mfcc", "voice"]])
+@pytest.mark.parametrize(
+    "spelling", [["[mfcc,voice]"], ["[mfcc, voice]"], ["mfcc,voice"], ["mfcc", "voice"]]
+)
 def test_a_list_may_be_spelt_in_several_ways(spelling):
     assert configured("train", "--sets", *spelling).sets == ["mfcc", "voice"]
 
 
 def test_flags_take_their_declared_types():
     config = configured(
-        *("train", "--classes", "[no,007,1e3]", "--penalty", "1e-3", "--folds", "loo", "--missing", "-1"),
+        *(
+            "train",
+            "--classes",
+            "[no,007,1e3]",
+            "--penalty",
+            "1e-3",
+            "--folds",
+            "loo",
+            "--missing",
+            "-1",
+        ),
         *("--skip-missing", "--group", "none", "--band=[100,4000]", "--overwrite", "false"),
     )
     assert (config.classes, config.penalty, config.folds) == (["no", "007", "1e3"], [0.001], "loo")
-    assert (config.skip_missing, config.overwrite, config.group, config.band) == (True, False, "none", (100, 4000))
+    assert (config.skip_missing, config.overwrite, config.group, config.band) == (
+        True,
+        False,
+        "none",
+        (100, 4000),
+    )
     assert configured("predict", "runs/a").run == Path("runs/a").absolute()
 
 
 def test_a_configs_paths_are_relative_to_it_and_flags_override_it(tmp_path):
-    (tmp_path / "a.yaml").write_text("job: train\naudio: clips\\day1\nlabels: r.csv\nfolds: 3\nencoder: org/name\n")
+    (tmp_path / "a.yaml").write_text(
+        "job: train\naudio: clips\\day1\nlabels: r.csv\nfolds: 3\nencoder: org/name\n"
+    )
     config = configured("run", tmp_path / "a.yaml", "--folds", 0, "--labels", "other.csv")
     assert (config.audio, config.labels) == (tmp_path / "clips/day1", Path("other.csv").absolute())
     assert (config.folds, config.encoder) == (0, "org/name")
@@ -71,7 +95,9 @@ def test_a_config_may_come_from_notepad(tmp_path, encoding):
 
 
 def test_the_resolved_config_reads_back_equal(tmp_path):
-    request = parse_request(["train", "--classes", "['null',no,007]", "--merge", "{a: [1,2]}", "--audio", "é x"])
+    request = parse_request(
+        ["train", "--classes", "['null',no,007]", "--merge", "{a: [1,2]}", "--audio", "é x"]
+    )
     (tmp_path / "config.yaml").write_text(config_text(request), encoding="utf-8")
     assert configured("run", tmp_path / "config.yaml") == build_config("train", request.flags)
 
@@ -91,7 +117,11 @@ def test_the_resolved_config_reads_back_equal(tmp_path):
         ("job: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("job: train\nsets: " + "[" * 5000, "20 levels"),
         ("job: train\nsets: &a [*a]", "inside itself"),
-        ("a0: &a0 [x,x]\n" + "".join(f"a{k}: &a{k} [*a{k - 1},*a{k - 1}]\n" for k in range(1, 60)), "100,000 values"),
+        (
+            "a0: &a0 [x,x]\n"
+            + "".join(f"a{k}: &a{k} [*a{k - 1},*a{k - 1}]\n" for k in range(1, 60)),
+            "100,000 values",
+        ),
     ],
     ids=lambda value: value[:30],
 )
@@ -104,7 +134,9 @@ def test_bad_words_are_refused_with_a_suggestion(command):
     assert "Did you mean train" in command("trian", refused=True)
     assert "Did you mean folds" in command("train", fold=3, refused=True)
     assert "not a device" in command("demo", device="gpu", refused=True)
-    assert "--device cpu" in command("demo", device=f"cuda:{torch.cuda.device_count()}", refused=True)
+    assert "--device cpu" in command(
+        "demo", device=f"cuda:{torch.cuda.device_count()}", refused=True
+    )
 
 
 def test_a_huge_sweep_is_refused(tmp_path):
@@ -117,4 +149,6 @@ def test_a_huge_sweep_is_refused(tmp_path):
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
 def test_every_shipped_config_is_valid(path):
     request = read_request(path)
-    assert all(build_config(request.command, request.flags | swept) for swept in request.combinations())
+    assert all(
+        build_config(request.command, request.flags | swept) for swept in request.combinations()
+    )

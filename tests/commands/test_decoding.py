@@ -31,9 +31,13 @@ def manifest(tmp_path, monkeypatch):
     for take in range(4):
         hertz = np.tile([400, 900], 4) + rng.uniform(0, 50, 8)
         calls = np.sin(2 * np.pi * hertz[:, None] * np.arange(RATE // 4) / RATE) / 2
-        audio.write_wav(tmp_path / f"{take}.wav", calls.ravel() + rng.normal(0, 0.01, calls.size), RATE)
+        audio.write_wav(
+            tmp_path / f"{take}.wav", calls.ravel() + rng.normal(0, 0.01, calls.size), RATE
+        )
         rows += [(f"{take}_{k}", f"{take}.wav", k / 4, (k + 1) / 4, "ab"[k % 2]) for k in range(8)]
-    pd.DataFrame(rows, columns=["item", "path", "start", "end", "label"]).to_csv(tmp_path / "calls.csv", index=False)
+    pd.DataFrame(rows, columns=["item", "path", "start", "end", "label"]).to_csv(
+        tmp_path / "calls.csv", index=False
+    )
     return tmp_path / "calls.csv"
 
 
@@ -43,7 +47,8 @@ def test_evolve_decodes_each_file_once(command, manifest, decodes):
 
 
 def test_cached_segments_are_not_decoded_until_their_file_changes(command, manifest, decodes):
-    audio.write_wav(manifest.with_name("3.wav"), np.sin(np.arange(6 * RATE) / 9) / 2, 3 * RATE)  # its band is checked
+    # Its band is checked.
+    audio.write_wav(manifest.with_name("3.wav"), np.sin(np.arange(6 * RATE) / 9) / 2, 3 * RATE)
     command("features", audio=manifest, sets="mfcc")
     decodes.clear()
     command("features", audio=manifest, sets="mfcc")
@@ -55,7 +60,9 @@ def test_cached_segments_are_not_decoded_until_their_file_changes(command, manif
 
 
 def test_kept_clips_are_bounded_and_cannot_be_spoilt_by_a_reader(manifest, decodes):
-    first, second = (audio.Clip("", manifest.with_name(name), 0.5, 1.0) for name in ("0.wav", "1.wav"))
+    first, second = (
+        audio.Clip("", manifest.with_name(name), 0.5, 1.0) for name in ("0.wav", "1.wav")
+    )
     with audio.keeping_clips(most_bytes=3 * RATE):
         wanted = audio.read_audio(first).copy()
         audio.read_audio(first).fill(0)

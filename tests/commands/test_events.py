@@ -44,8 +44,12 @@ def model(tmp_path_factory):
     """Trained on boxes that are 15 ms too wide."""
     folder = tmp_path_factory.mktemp("calls")
     calls = pd.concat([saved(folder / f"{seed}.wav", *song(seed)) for seed in (1, 2)])
-    calls.assign(start=calls.start - 0.015, end=calls.end + 0.015).to_csv(folder / "calls.csv", index=False)
-    torchcrowd.run("train", audio=folder / "calls.csv", folds=0, model="lda", sets=["mfcc"], out=folder / "run")
+    calls.assign(start=calls.start - 0.015, end=calls.end + 0.015).to_csv(
+        folder / "calls.csv", index=False
+    )
+    torchcrowd.run(
+        "train", audio=folder / "calls.csv", folds=0, model="lda", sets=["mfcc"], out=folder / "run"
+    )
     return folder / "run"
 
 
@@ -57,8 +61,16 @@ def test_the_time_scale_follows_the_sounds(length):
 def test_gain_padding_offset_and_hum_change_nothing():
     samples, calls = song(0)
     assert event_f(samples * 1e-3, calls) == 1
-    assert event_f(samples + 0.2 + 0.02 * np.sin(np.arange(len(samples)) * 2 * np.pi * 50 / RATE), calls) == 1
-    assert event_f(np.pad(samples, 5 * RATE), calls.assign(start=calls.start + 5, end=calls.end + 5)) == 1
+    assert (
+        event_f(
+            samples + 0.2 + 0.02 * np.sin(np.arange(len(samples)) * 2 * np.pi * 50 / RATE), calls
+        )
+        == 1
+    )
+    assert (
+        event_f(np.pad(samples, 5 * RATE), calls.assign(start=calls.start + 5, end=calls.end + 5))
+        == 1
+    )
 
 
 def test_the_threshold_follows_a_step_in_the_noise():
@@ -78,7 +90,9 @@ def test_pieces_give_what_the_whole_gives(tmp_path, monkeypatch):
     write_wav(tmp_path / "long.wav", samples, RATE)
     whole = segmenter.find_sounds(Clip("", tmp_path / "long.wav"), 0.1).spans
     monkeypatch.setattr(segmenter, "PIECE_SECONDS", 1.0)
-    np.testing.assert_allclose(segmenter.find_sounds(Clip("", tmp_path / "long.wav"), 0.1).spans, whole, atol=0.005)
+    np.testing.assert_allclose(
+        segmenter.find_sounds(Clip("", tmp_path / "long.wav"), 0.1).spans, whole, atol=0.005
+    )
     np.testing.assert_allclose(whole, calls[["start", "end"]], atol=0.012)
 
 
@@ -103,16 +117,24 @@ def test_segments_are_clustered_scored_exported_and_train_a_model(tmp_path):
     boxes = pd.read_csv(next(out.glob("annotations/raven/*")), sep="\t")[calls.label == "flat"]
     assert boxes["Low Freq (Hz)"].between(2000, 3500).all()
     assert boxes["High Freq (Hz)"].between(3500, 5000).all()
-    torchcrowd.run("train", audio=out / "segments.csv", model="lda", sets=["mfcc"], out=tmp_path / "model")
+    torchcrowd.run(
+        "train", audio=out / "segments.csv", model="lda", sets=["mfcc"], out=tmp_path / "model"
+    )
     predictions = torchcrowd.load(tmp_path / "model").predict(out / "segments.csv")
-    pd.testing.assert_frame_equal(predictions[["item", "path", "start", "end", "label"]], segments.iloc[:, :5])
+    pd.testing.assert_frame_equal(
+        predictions[["item", "path", "start", "end", "label"]], segments.iloc[:, :5]
+    )
 
 
 def test_noise_alone_gives_empty_tables(tmp_path, model):
     write_wav(tmp_path / "noise.wav", np.random.default_rng(0).normal(0, 0.01, 5 * RATE), RATE)
     with pytest.warns(UserWarning, match="Nothing stands out"):
-        torchcrowd.run("segment", audio=tmp_path / "noise.wav", export=["raven"], out=tmp_path / "a")
-    torchcrowd.run("predict", run=model, audio=tmp_path / "noise.wav", detect=True, out=tmp_path / "b")
+        torchcrowd.run(
+            "segment", audio=tmp_path / "noise.wav", export=["raven"], out=tmp_path / "a"
+        )
+    torchcrowd.run(
+        "predict", run=model, audio=tmp_path / "noise.wav", detect=True, out=tmp_path / "b"
+    )
     assert pd.read_csv(tmp_path / "a/segments.csv").empty
     assert pd.read_csv(tmp_path / "b/events.csv").empty
     assert pd.read_csv(tmp_path / "b/recordings.csv").sounds.tolist() == [0]
@@ -138,12 +160,21 @@ def test_detection_labels_calls_as_they_were_drawn_and_rejects_a_stranger(tmp_pa
 def test_a_stored_grader_gives_a_row_per_vowel_and_a_summary(tmp_path):
     stored = Path(__file__).parents[1] / "stored" / "v1"
     rate = 16_000
-    vowels = [torchcrowd.data.audio.read_audio(Clip("", stored / f"audio/{n}.wav"), rate) for n in ("clear", "hoarse")]
+    vowels = [
+        torchcrowd.data.audio.read_audio(Clip("", stored / f"audio/{n}.wav"), rate)
+        for n in ("clear", "hoarse")
+    ]
     session = np.concatenate([np.pad(vowel, rate) for vowel in vowels])
-    write_wav(tmp_path / "visit.wav", session + np.random.default_rng(0).normal(0, 1e-4, len(session)), rate)
+    write_wav(
+        tmp_path / "visit.wav",
+        session + np.random.default_rng(0).normal(0, 1e-4, len(session)),
+        rate,
+    )
     flags = {"detect": True, "reject": False, "out": tmp_path / "out"}
     torchcrowd.run("predict", run=stored / "models/voices", audio=tmp_path / "visit.wav", **flags)
-    events, summary = (pd.read_csv(tmp_path / "out" / name) for name in ("events.csv", "recordings.csv"))
+    events, summary = (
+        pd.read_csv(tmp_path / "out" / name) for name in ("events.csv", "recordings.csv")
+    )
     assert len(events) == 2
     assert events.expected[0] < events.expected[1]
     assert summary.expected.tolist() == pytest.approx([events.expected.mean()])
@@ -155,10 +186,14 @@ def test_annotations_score_a_copy_of_their_recording_but_not_a_namesake(tmp_path
     saved(tmp_path / "song.wav", *song(0)).to_csv(tmp_path / "marks.csv", index=False)
     saved(tmp_path / "copy/song.wav", *song(0))
     saved(tmp_path / "other/song.wav", *song(1, count=9))
-    torchcrowd.run("segment", audio=tmp_path / "copy", gold=tmp_path / "marks.csv", out=tmp_path / "out")
+    torchcrowd.run(
+        "segment", audio=tmp_path / "copy", gold=tmp_path / "marks.csv", out=tmp_path / "out"
+    )
     assert json.loads((tmp_path / "out/metrics.json").read_text())["event_f"] == 1
     with pytest.raises(torchcrowd.InputError, match="no span lies in a recording"):
-        torchcrowd.run("segment", audio=tmp_path / "other", gold=tmp_path / "marks.csv", out=tmp_path / "none")
+        torchcrowd.run(
+            "segment", audio=tmp_path / "other", gold=tmp_path / "marks.csv", out=tmp_path / "none"
+        )
 
 
 def scores_of(command, folder, gold, **flags):
@@ -177,14 +212,21 @@ def marks(tmp_path):
     """Of the 6 calls in a.wav. There are 3 more in b.wav, and 9 in c.wav."""
     (tmp_path / "audio").mkdir()
     counts = {"a": 6, "b": 3, "c": 9}
-    return [saved(tmp_path / f"audio/{name}.wav", *song(count, count)) for name, count in counts.items()][0]  # noqa: RUF015
+    return [
+        saved(tmp_path / f"audio/{name}.wav", *song(count, count)) for name, count in counts.items()
+    ][0]  # noqa: RUF015
 
 
-def test_a_recording_that_was_found_empty_counts_and_one_that_was_not_checked_does_not(tmp_path, marks):
+def test_a_recording_that_was_found_empty_counts_and_one_that_was_not_checked_does_not(
+    tmp_path, marks
+):
     empty = pd.DataFrame({"path": ["audio/b.wav"]})
     assert scores_of("segment", tmp_path, marks) == (1, 1)
     assert scores_of("segment", tmp_path, pd.concat([marks, empty])) == (6 / 9, 1)
-    assert scores_of("segment", tmp_path, pd.concat([marks, empty]).drop(columns="label")) == (6 / 9, 1)
+    assert scores_of("segment", tmp_path, pd.concat([marks, empty]).drop(columns="label")) == (
+        6 / 9,
+        1,
+    )
     assert scores_of("segment", tmp_path, empty.reindex(columns=marks.columns)) == (0, None)
     marks.drop(columns="path").to_csv(tmp_path / "a.txt", sep="\t", header=False, index=False)
     (tmp_path / "b.txt").touch()
@@ -210,7 +252,9 @@ def test_each_annotator_is_scored_against_on_the_recordings_they_checked(tmp_pat
         scores_of("segment", tmp_path, unnamed)
     assert scores_of("segment", tmp_path, unnamed, rename={"who": "annotator"}) == (10 / 12, 1)
     for name, own in (("ann", marks), ("bob", later)):
-        own.drop(columns="path").to_csv(tmp_path / f"a.{name}.txt", sep="\t", header=False, index=False)
+        own.drop(columns="path").to_csv(
+            tmp_path / f"a.{name}.txt", sep="\t", header=False, index=False
+        )
     with pytest.raises(torchcrowd.InputError, match="one annotator's files"):
         scores_of("segment", tmp_path, "*.txt")
 
@@ -218,12 +262,22 @@ def test_each_annotator_is_scored_against_on_the_recordings_they_checked(tmp_pat
 def test_a_background_class_is_no_false_alarm_but_another_unmarked_class_is(tmp_path, marks, model):
     calls = pd.read_csv(model.parent / "calls.csv").replace({"flat": "Noise"})
     calls.to_csv(tmp_path / "calls.csv", index=False)
-    torchcrowd.run("train", audio=tmp_path / "calls.csv", folds=0, model="lda", sets=["mfcc"], out=tmp_path / "run")
+    torchcrowd.run(
+        "train",
+        audio=tmp_path / "calls.csv",
+        folds=0,
+        model="lda",
+        sets=["mfcc"],
+        out=tmp_path / "run",
+    )
     targets, flags = marks[marks.label != "flat"], {"detect": True, "reject": False}
     assert scores_of("predict", tmp_path, targets, run=tmp_path / "run", **flags) == (1, 1)
     with pytest.warns(UserWarning, match="marks no flat.*--background"):
         assert scores_of("predict", tmp_path, targets, run=model, **flags) == (4 / 6, 1)
-    assert scores_of("predict", tmp_path, marks[:4], run=model, background=["flat"], **flags) == (3 / 4, 1)
+    assert scores_of("predict", tmp_path, marks[:4], run=model, background=["flat"], **flags) == (
+        3 / 4,
+        1,
+    )
 
 
 def test_a_grader_of_vowels_rejects_a_sweep_and_keeps_a_long_vowel(tmp_path):
@@ -231,16 +285,24 @@ def test_a_grader_of_vowels_rejects_a_sweep_and_keeps_a_long_vowel(tmp_path):
 
     def vowel(breath, seconds=0.6):
         times = np.arange(round(seconds * RATE)) / RATE
-        return 0.1 * signal.sawtooth(2 * np.pi * rng.uniform(100, 200) * times) + rng.normal(0, breath, len(times))
+        return 0.1 * signal.sawtooth(2 * np.pi * rng.uniform(100, 200) * times) + rng.normal(
+            0, breath, len(times)
+        )
 
     grades = np.arange(36) % 3
     for k, grade in enumerate(grades):
         write_wav(tmp_path / f"{k}.wav", vowel(0.003 * 3**grade), RATE)
-    pd.DataFrame({"path": [f"{k}.wav" for k in range(36)], "label": grades}).to_csv(tmp_path / "m.csv", index=False)
+    pd.DataFrame({"path": [f"{k}.wav" for k in range(36)], "label": grades}).to_csv(
+        tmp_path / "m.csv", index=False
+    )
     flags = {"scale": "ordinal", "model": "lda", "sets": ["mfcc"], "folds": 0}
     torchcrowd.run("train", audio=tmp_path / "m.csv", out=tmp_path / "run", **flags)
     sweep = 0.1 * signal.chirp(np.arange(RATE) / RATE, 300, 1, 4000)
-    visit = np.concatenate([np.pad(sound, RATE) for sound in (vowel(0.003), sweep, vowel(0.027, seconds=4))])
-    events = torchcrowd.load(tmp_path / "run").detect([visit + rng.normal(0, 1e-4, len(visit))], rate=RATE)
+    visit = np.concatenate(
+        [np.pad(sound, RATE) for sound in (vowel(0.003), sweep, vowel(0.027, seconds=4))]
+    )
+    events = torchcrowd.load(tmp_path / "run").detect(
+        [visit + rng.normal(0, 1e-4, len(visit))], rate=RATE
+    )
     assert events.label.tolist() == [0, 2]
     np.testing.assert_allclose(events.end - events.start, [0.6, 4], atol=0.15)

@@ -16,9 +16,16 @@ def saved(tmp_path, name, frame):
 
 
 def noise(tmp_path, labels, **columns):
-    table = pd.DataFrame(np.random.default_rng(0).normal(size=(len(labels), 4))).add_prefix("f").assign(**columns)
+    table = (
+        pd.DataFrame(np.random.default_rng(0).normal(size=(len(labels), 4)))
+        .add_prefix("f")
+        .assign(**columns)
+    )
     labels = pd.DataFrame({"label": labels})
-    return {"features": saved(tmp_path, "features.csv", table), "labels": saved(tmp_path, "labels.csv", labels)}
+    return {
+        "features": saved(tmp_path, "features.csv", table),
+        "labels": saved(tmp_path, "labels.csv", labels),
+    }
 
 
 def metrics(run):
@@ -27,7 +34,10 @@ def metrics(run):
 
 @pytest.fixture
 def copied(tmp_path):
-    """A manifest of 24 sounds, each as a WAV and as a FLAC file. Items 2k and 2k + 1 are one sound."""
+    """A manifest of 24 sounds, each as a WAV and as a FLAC file.
+
+    Items 2k and 2k + 1 are one sound.
+    """
     rng, paths = np.random.default_rng(0), []
     for _ in range(24):
         samples = rng.integers(-3000, 3000, 2000).astype(np.int16)
@@ -41,7 +51,9 @@ def copied(tmp_path):
 def test_reencoded_recordings_share_a_fold(copied, groups, tmp_path, command):
     flags = {} if groups is None else {"group": groups}
     manifest = saved(tmp_path, "manifest.csv", copied.assign(**flags))
-    fold = pd.read_csv(command("train", audio=manifest, sets="[mfcc]", model="lda") / "held_out.csv").fold
+    fold = pd.read_csv(
+        command("train", audio=manifest, sets="[mfcc]", model="lda") / "held_out.csv"
+    ).fold
     assert fold[::2].tolist() == fold[1::2].tolist() and fold.nunique() == 5
     assert groups is None or fold.groupby(groups).nunique().max() == 1
 
@@ -79,7 +91,9 @@ def test_evolve_and_the_studies_keep_copies_together(copied, tmp_path, command):
 def test_a_manifests_three_speakers_make_three_folds(copied, tmp_path, command):
     speaker = np.arange(48) // 16
     manifest = saved(tmp_path, "manifest.csv", copied.assign(speaker=speaker))
-    fold = pd.read_csv(command("train", audio=manifest, sets="[mfcc]", model="lda") / "held_out.csv").fold
+    fold = pd.read_csv(
+        command("train", audio=manifest, sets="[mfcc]", model="lda") / "held_out.csv"
+    ).fold
     assert fold.nunique() == 3 and fold.groupby(speaker).nunique().max() == 1
 
 
@@ -100,8 +114,13 @@ def test_under_leave_one_out_the_baselines_score_at_chance(items, classes, tmp_p
 
 def test_predict_refuses_a_missing_code_until_it_is_named(tmp_path, command):
     inputs = noise(tmp_path, list("ab") * 10)
-    run, table = command("train", **inputs, model="lda", folds=0), pd.read_csv(inputs["features"], index_col=0)[:1]
+    run, table = (
+        command("train", **inputs, model="lda", folds=0),
+        pd.read_csv(inputs["features"], index_col=0)[:1],
+    )
     coded = saved(tmp_path, "new.csv", table.assign(f1=-99))
     assert "--missing" in command("predict", run, features=coded, refused=True)
     found = pd.read_csv(command("predict", run, features=coded, missing=-99) / "predictions.csv")
-    assert found.p_a[0] == pytest.approx(torchcrowd.load(run).predict(features=table.assign(f1=np.nan)).p_a[0], 1e-4)
+    assert found.p_a[0] == pytest.approx(
+        torchcrowd.load(run).predict(features=table.assign(f1=np.nan)).p_a[0], 1e-4
+    )

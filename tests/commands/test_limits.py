@@ -1,4 +1,7 @@
-"""Input past a limit is refused at once, and a disk that fills loses nothing. Both run under the kernel's caps."""
+"""Input past a limit is refused at once, and a disk that fills loses nothing.
+
+Both run under the kernel's caps.
+"""
 
 import json
 import os
@@ -29,7 +32,10 @@ ANY_SIZE = -1
 
 def capped(commands, folder):
     """The exit status and the messages of each (largest file allowed, words)."""
-    environment = os.environ | {"TORCHCROWD_CACHE": str(folder / "cache"), "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {
+        "TORCHCROWD_CACHE": str(folder / "cache"),
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     words = [sys.executable, "-B", "-c", CAPPED, json.dumps(commands, default=str)]
     done = subprocess.run(words, capture_output=True, text=True, cwd=folder, env=environment)
     assert done.returncode == 0, done.stderr[-2000:]
@@ -39,15 +45,21 @@ def capped(commands, folder):
 def test_input_past_each_limit_is_refused(study, tmp_path):
     from torchcrowd.features.formulas.formula_set import FormulaSet
 
-    (tmp_path / "classes.csv").write_text("item,label\n" + "".join(f"i{k},c{k}\n" for k in range(50_000)))
+    (tmp_path / "classes.csv").write_text(
+        "item,label\n" + "".join(f"i{k},c{k}\n" for k in range(50_000))
+    )
     (tmp_path / "nested.yaml").write_text("job: train\nsets: " + "[" * 200_000)
     aliases = "".join(f"a{k}: &a{k} [*a{k - 1},*a{k - 1}]\n" for k in range(1, 99))
     (tmp_path / "aliases.yaml").write_text("a0: &a0 [x,x]\n" + aliases)
     FormulaSet.parse(["Mean(x)"], rate=16000).write(tmp_path / "deep.json")
     shallow = (tmp_path / "deep.json").read_text()
-    (tmp_path / "deep.json").write_text(shallow.replace("Mean(x)", f"Mean({'Abs(' * 500}x{')' * 500})"))
+    (tmp_path / "deep.json").write_text(
+        shallow.replace("Mean(x)", f"Mean({'Abs(' * 500}x{')' * 500})")
+    )
     write_wav(tmp_path / "hour.wav", np.random.default_rng(0).uniform(-1, 1, 1000 * 3600), 1000)
-    (tmp_path / "years.csv").write_text("item,path\n" + "".join(f"i{k},hour.wav\n" for k in range(20_000)))
+    (tmp_path / "years.csv").write_text(
+        "item,path\n" + "".join(f"i{k},hour.wav\n" for k in range(20_000))
+    )
     causes = {
         "10,000 classes": ["aggregate", "--labels", "classes.csv"],
         "20 levels": ["run", "nested.yaml"],
@@ -63,7 +75,17 @@ def test_input_past_each_limit_is_refused(study, tmp_path):
 
 
 def test_a_full_disk_leaves_the_earlier_run_and_the_cache_intact(study, tmp_path):
-    train = ["train", "--audio", study / "audio", "--labels", study / "ratings.csv", "--model", "gp", "--folds", 2]
+    train = [
+        "train",
+        "--audio",
+        study / "audio",
+        "--labels",
+        study / "ratings.csv",
+        "--model",
+        "gp",
+        "--folds",
+        2,
+    ]
     train += ["--scale", "ordinal", "--sets", "mfcc"]
     again = [*train, "--mfcc_count", 6, "--overwrite"]
     full = [(size, [*again, "--out", "earlier"]) for size in (0, 100, 1000, 5000, 50_000)]
@@ -73,13 +95,18 @@ def test_a_full_disk_leaves_the_earlier_run_and_the_cache_intact(study, tmp_path
     assert all("Earlier runs are intact" in message for _, message in results[2:-1])
 
     def contents(name):
-        return {path.relative_to(tmp_path / name): path.read_bytes() for path in (tmp_path / name).rglob("*.*")}
+        return {
+            path.relative_to(tmp_path / name): path.read_bytes()
+            for path in (tmp_path / name).rglob("*.*")
+        }
 
     assert contents("earlier") == contents("twin")
     cold = tmp_path / "cold"
     cold.mkdir()
     capped([(ANY_SIZE, [*again, "--out", "run"])], cold)
-    assert (tmp_path / "later/held_out.csv").read_bytes() == (cold / "run/held_out.csv").read_bytes()
+    assert (tmp_path / "later/held_out.csv").read_bytes() == (
+        cold / "run/held_out.csv"
+    ).read_bytes()
 
 
 def test_a_terminal_without_the_users_letters_is_no_obstacle(tmp_path):

@@ -16,7 +16,10 @@ def paragraph(run):
     cited = set(re.findall(r"[A-Z]\w+(?: et al\.| and [A-Z]\w+)?, \d{4}\b(?! )", text))
     assert sorted(REFERENCES[citation] for citation in cited) == sorted(references)
     assert text in html.unescape((run / "report.html").read_text(encoding="utf-8"))
-    assert f"torchcrowd {torchcrowd.__version__}" in text and torch.__version__.partition("+")[0] in text
+    assert (
+        f"torchcrowd {torchcrowd.__version__}" in text
+        and torch.__version__.partition("+")[0] in text
+    )
     return text
 
 
@@ -27,20 +30,53 @@ def says(text, *phrases, never=()):
 
 def test_train_and_predict_say_what_they_did(study, tmp_path):
     flags = {"audio": study / "audio", "sets": ["mfcc"], "model": "lda", "select": "pca", "seed": 7}
-    run = torchcrowd.run("train", **flags, labels=study / "ratings.csv", folds=2, out=tmp_path / "raters")
-    phrases = ["of 60 items by 5 raters", "mfcc (78 columns)", "at 16000 Hz", "95% of the variance", "2 folds"]
-    says(paragraph(run), *phrases, "consensus [lda]", "Breiman", "seed 7", never=["Boersma", "GPyTorch", "stacked"])
+    run = torchcrowd.run(
+        "train", **flags, labels=study / "ratings.csv", folds=2, out=tmp_path / "raters"
+    )
+    phrases = [
+        "of 60 items by 5 raters",
+        "mfcc (78 columns)",
+        "at 16000 Hz",
+        "95% of the variance",
+        "2 folds",
+    ]
+    says(
+        paragraph(run),
+        *phrases,
+        "consensus [lda]",
+        "Breiman",
+        "seed 7",
+        never=["Boersma", "GPyTorch", "stacked"],
+    )
 
-    run = torchcrowd.run("train", **flags, labels=study / "gold.csv", folds=0, out=tmp_path / "plain")
-    says(paragraph(run), "60 items with labels", "not scored", never=["raters", "Breiman", "Krippendorff"])
+    run = torchcrowd.run(
+        "train", **flags, labels=study / "gold.csv", folds=0, out=tmp_path / "plain"
+    )
+    says(
+        paragraph(run),
+        "60 items with labels",
+        "not scored",
+        never=["raters", "Breiman", "Krippendorff"],
+    )
     predicted = torchcrowd.run("predict", run=run, audio=study / "audio", out=tmp_path / "new")
     says(paragraph(predicted), "60 items are graded", "run plain", never=[str(tmp_path)])
 
 
 def test_auto_says_how_it_chose(study, tmp_path):
-    flags = {"audio": study / "audio", "labels": study / "ratings.csv", "scale": "ordinal", "folds": 0}
+    flags = {
+        "audio": study / "audio",
+        "labels": study / "ratings.csv",
+        "scale": "ordinal",
+        "folds": 0,
+    }
     run = torchcrowd.run("train", **flags, out=tmp_path / "run")
-    phrases = ["candidate feature sets", "timing (2 columns)", "kernel ridge", "their ranks", "On all items"]
+    phrases = [
+        "candidate feature sets",
+        "timing (2 columns)",
+        "kernel ridge",
+        "their ranks",
+        "On all items",
+    ]
     says(paragraph(run), *phrases, never=["Timing is added"])  # held vowels have no pauses
 
 

@@ -12,7 +12,8 @@ from torchcrowd.review.clusters import members_to_name
 
 RATE, SLOT = 16_000, 0.6
 SWEEPS = {"a": (1000, 2000), "b": (5000, 3000), "c": (6500, 7000)}
-# Each added recording changes which sound is the commonest, and so the ids that a fresh run would give.
+# Each added recording changes which sound is the commonest, and so the ids that a fresh run would
+# give.
 EARLIER, ADDED = ["aabab", "abaab"], ["bcbcb", "cbcbc", "bccbc"]
 
 
@@ -20,14 +21,19 @@ def record(command, folder, sounds):
     """A recording with a sound in each slot, which is named after them."""
     rng = np.random.default_rng(list(sounds.encode()))
     if command == "segment":
-        slots, times = rng.normal(0, 1e-3, (len(sounds), round(SLOT * RATE))), np.arange(1600) / RATE
+        slots, times = (
+            rng.normal(0, 1e-3, (len(sounds), round(SLOT * RATE))),
+            np.arange(1600) / RATE,
+        )
         for slot, sound in zip(slots, sounds, strict=True):
             slot[3000:4600] += 0.3 * chirp(times, SWEEPS[sound][0], 0.1, SWEEPS[sound][1])
         write_wav(folder / f"{sounds}.wav", slots.ravel(), RATE)
     else:
         slots = rng.normal(size=(len(sounds), 120, 20))
         for slot, sound in zip(slots, sounds, strict=True):
-            slot[30:90] = 0.2 * slot[30:90] + np.random.default_rng(ord(sound)).normal(size=(60, 20))
+            slot[30:90] = 0.2 * slot[30:90] + np.random.default_rng(ord(sound)).normal(
+                size=(60, 20)
+            )
         np.save(folder / f"{sounds}.npy", slots.reshape(-1, 20).astype(np.float32))
 
 
@@ -42,15 +48,22 @@ class Study:
         for sounds in added:
             record(self.job, self.folder, sounds)
         kinds = len(set("".join(path.stem for path in self.folder.iterdir())))
-        flags |= {"clusters": kinds, "time_scale": 0.1} if self.job == "segment" else {"frame_rate": 100}
+        flags |= (
+            {"clusters": kinds, "time_scale": 0.1} if self.job == "segment" else {"frame_rate": 100}
+        )
         flags |= {"names": json.dumps(list(map(str, names)))} if names else {}
         return self.command(self.job, audio=self.folder, report_audio=False, **flags)
 
     def read(self, run):
         """The manifest, with each row's true `sound` and its `place`."""
         rows = pd.read_csv(run / self.table)
-        slots = [(path[-9:-4], int(end // self.slot)) for path, end in zip(rows.path, rows.end, strict=True)]
-        return rows.assign(sound=[sounds[slot] for sounds, slot in slots], place=[f"{a}{b}" for a, b in slots])
+        slots = [
+            (path[-9:-4], int(end // self.slot))
+            for path, end in zip(rows.path, rows.end, strict=True)
+        ]
+        return rows.assign(
+            sound=[sounds[slot] for sounds, slot in slots], place=[f"{a}{b}" for a, b in slots]
+        )
 
 
 @pytest.fixture
@@ -62,7 +75,9 @@ def by_sound(rows, column):
     return rows.groupby("sound")[column].agg(set).to_dict()
 
 
-@pytest.mark.parametrize(("study", "overwrite"), [("segment", False), ("discover", True)], indirect=["study"])
+@pytest.mark.parametrize(
+    ("study", "overwrite"), [("segment", False), ("discover", True)], indirect=["study"]
+)
 def test_edits_of_the_manifest_outlast_added_recordings(study, overwrite):
     run = study.run(EARLIER)
     before = study.read(run)
@@ -74,7 +89,9 @@ def test_edits_of_the_manifest_outlast_added_recordings(study, overwrite):
         after = study.read(run)
         ids = by_sound(after, "cluster")
         assert len(after) == 24 and "aabab2" not in set(after.place)
-        assert by_sound(before, "cluster").items() <= ids.items() and ids["c"].isdisjoint(before.cluster)
+        assert by_sound(before, "cluster").items() <= ids.items() and ids["c"].isdisjoint(
+            before.cluster
+        )
         assert by_sound(after, "label") == {"a": {"ŋá", "odd one"}, "b": ids["b"], "c": ids["c"]}
         assert list(after.place[after.label == "odd one"]) == ["abaab0"]
 
@@ -83,8 +100,15 @@ def test_edits_of_the_manifest_outlast_added_recordings(study, overwrite):
 def test_a_saved_page_names_the_members_that_it_did_not_show(study, tmp_path):
     run = study.run(EARLIER)
     members = members_to_name(run)
-    assert list(members.groupby("cluster", sort=False).size()) == [6, 4] and (members.label == "").all()
-    shown = members.drop(columns="clip").tail(3).assign(label=["bee", "bee", ""], verdict=["", "", "no"])
+    assert (
+        list(members.groupby("cluster", sort=False).size()) == [6, 4]
+        and (members.label == "").all()
+    )
+    shown = (
+        members.drop(columns="clip")
+        .tail(3)
+        .assign(label=["bee", "bee", ""], verdict=["", "", "no"])
+    )
     shown.to_csv(tmp_path / "saved.csv", index=False)
     later = study.run(ADDED, [run, tmp_path / "saved.csv"])
     after = study.read(later)
@@ -102,7 +126,9 @@ def test_a_name_waits_for_its_sound_to_come_back(study):
     with_fewer = study.run(names=[run / study.table])
     assert "Nothing was found again of c" in (with_fewer / "metrics.json").read_text()
     after = study.read(study.run(ADDED, [with_fewer]))
-    assert (after.label == after.sound).all() and by_sound(after, "cluster") == by_sound(before, "cluster")
+    assert (after.label == after.sound).all() and by_sound(after, "cluster") == by_sound(
+        before, "cluster"
+    )
 
 
 def test_terms_of_the_first_release_keep_their_ids_and_names(command, tmp_path):
@@ -110,9 +136,9 @@ def test_terms_of_the_first_release_keep_their_ids_and_names(command, tmp_path):
     run = study.run(EARLIER)
     before = study.read(run)
     (run / "members.csv").unlink()
-    before.assign(label=before.label.mask(before.sound == "b", "bee")).drop(columns="cluster").to_csv(
-        run / "terms.csv", index=False
-    )
+    before.assign(label=before.label.mask(before.sound == "b", "bee")).drop(
+        columns="cluster"
+    ).to_csv(run / "terms.csv", index=False)
     labels = by_sound(study.read(study.run(ADDED, [run])), "label")
     assert labels == {"a": {"term0001"}, "b": {"bee"}, "c": {"term0003"}}
     assert "neither a run" in study.run(names=[tmp_path / "audio"], refused=True)

@@ -7,9 +7,19 @@ from simulated_gpu import some_gpu
 
 SHORT_SEARCH = {"generations": 2, "population": 8}
 FEW_NETWORKS = {"max_neurons": 4, "max_iterations": 10}
-# Not those that the last bit of an input can move: a tied label, the place of an extreme, an LPC root's moments.
+# Not those that the last bit of an input can move: a tied label, the place of an extreme, an LPC
+# root's moments.
 STEADY_COLUMNS = r"^(?!label$|.*Pos$|emobase\.lsp\d_(de_|skew|kurt))"
-RATER_MODELS = ("majority", "one_coin", "dawid_skene", "shrunk", "glad", "mace", "ordinal", "gaussian")
+RATER_MODELS = (
+    "majority",
+    "one_coin",
+    "dawid_skene",
+    "shrunk",
+    "glad",
+    "mace",
+    "ordinal",
+    "gaussian",
+)
 
 
 @pytest.fixture
@@ -20,7 +30,9 @@ def same_on_both(command, tmp_path, monkeypatch):
         monkeypatch.setenv("TORCHCROWD_CACHE", str(tmp_path / "gpu cache"))
         with some_gpu() as gpu:
             there = command(*words, **flags, device=gpu, report_audio=False)
-        wanted, found = (pd.read_csv(run / table).filter(regex=STEADY_COLUMNS) for run in (here, there))
+        wanted, found = (
+            pd.read_csv(run / table).filter(regex=STEADY_COLUMNS) for run in (here, there)
+        )
         pd.testing.assert_frame_equal(found, wanted, atol=0.02, rtol=0.02)
         return there
 
@@ -31,9 +43,16 @@ def same_on_both(command, tmp_path, monkeypatch):
 def test_the_stand_in_keeps_a_gpus_rules():
     with some_gpu() as gpu:
         there, here = torch.ones(3, device=gpu), torch.ones(3)
-        assert (there * 2 + torch.tensor(1.0))[torch.arange(2)].device == gpu and here.to(gpu).cpu().is_cpu
+        assert (there * 2 + torch.tensor(1.0))[torch.arange(2)].device == gpu and here.to(
+            gpu
+        ).cpu().is_cpu
         assert torch.nn.Linear(3, 1).to(gpu)(there).is_cuda and here.is_cpu
-        for mistake in (lambda: there + here, there.numpy, lambda: here[there > 0], lambda: here.add_(there)):
+        for mistake in (
+            lambda: there + here,
+            there.numpy,
+            lambda: here[there > 0],
+            lambda: here.add_(there),
+        ):
             with pytest.raises((RuntimeError, TypeError)):
                 mistake()
 
@@ -41,13 +60,22 @@ def test_the_stand_in_keeps_a_gpus_rules():
 @pytest.mark.parametrize("model", RATER_MODELS)
 def test_aggregate(same_on_both, study, tmp_path, model):
     pd.read_csv(study / "gold.csv")[:3].to_csv(tmp_path / "anchors.csv", index=False)
-    inputs = {"labels": study / "ratings.csv", "gold": study / "gold.csv", "anchors": tmp_path / "anchors.csv"}
+    inputs = {
+        "labels": study / "ratings.csv",
+        "gold": study / "gold.csv",
+        "anchors": tmp_path / "anchors.csv",
+    }
     run = same_on_both("aggregate", **inputs, scale="ordinal", model=model, table="consensus.csv")
     same_on_both("aggregate", **inputs, fitted=run, table="consensus.csv")
 
 
 def test_features(same_on_both, study):
-    same_on_both("features", audio=study / "audio/voice00*", sets="mfcc,voice,subband,emobase", table="features.csv")
+    same_on_both(
+        "features",
+        audio=study / "audio/voice00*",
+        sets="mfcc,voice,subband,emobase",
+        table="features.csv",
+    )
 
 
 @pytest.mark.parametrize(
@@ -55,7 +83,13 @@ def test_features(same_on_both, study):
     [
         {"scale": "nominal", "class_weight": "balanced", "folds": 0},
         {"scale": "ordinal", "class_weight": "balanced", "folds": 0},
-        {"scale": "continuous", "model": "gp", "ard": True, "input_noise": True, "kernel": "matern"},
+        {
+            "scale": "continuous",
+            "model": "gp",
+            "ard": True,
+            "input_noise": True,
+            "kernel": "matern",
+        },
         {"scale": "ordinal", "model": "gp", "traits": "label,again", "folds": "loo"},
         {"model": "klr", "multiclass": "pairwise", "select": "pca"},
         {"model": "softmax", "select": "genetic", **SHORT_SEARCH},
@@ -65,18 +99,27 @@ def test_features(same_on_both, study):
 )
 def test_train_and_predict(same_on_both, study, tmp_path, flags):
     ratings = pd.read_csv(study / "ratings.csv")
-    # Two traits that mirror each other exactly would leave a flat optimum, in which rounding decides where a fit ends.
+    # Two traits that mirror each other exactly would leave a flat optimum, in which rounding
+    # decides where a fit ends.
     again = (3 - ratings.label).where(ratings.index % 3 > 0, ratings.label.to_numpy()[::-1])
     ratings.assign(again=again).to_csv(tmp_path / "ratings.csv", index=False)
     gold = pd.read_csv(study / "gold.csv")
     gold.assign(again=3 - gold.label)[:3].to_csv(tmp_path / "anchors.csv", index=False)
-    inputs = {"audio": study / "audio", "labels": tmp_path / "ratings.csv", "anchors": tmp_path / "anchors.csv"}
+    inputs = {
+        "audio": study / "audio",
+        "labels": tmp_path / "ratings.csv",
+        "anchors": tmp_path / "anchors.csv",
+    }
     flags = {"sets": "mfcc", "mfcc_count": 2, "folds": 2} | flags
-    run = same_on_both("train", **inputs, **flags, table="held_out.csv" if flags["folds"] else "consensus.csv")
+    run = same_on_both(
+        "train", **inputs, **flags, table="held_out.csv" if flags["folds"] else "consensus.csv"
+    )
     same_on_both("predict", run, audio=study / "audio/voice00*", table="predictions.csv")
 
 
-@pytest.mark.parametrize("flags", [{}, {"steps": "classic", "distance": "euclidean"}, {"method": "window"}], ids=str)
+@pytest.mark.parametrize(
+    "flags", [{}, {"steps": "classic", "distance": "euclidean"}, {"method": "window"}], ids=str
+)
 def test_search(same_on_both, study, flags):
     inputs = {"audio": study / "audio/voice00*", "queries": study / "audio/voice003.wav"}
     same_on_both("search", **inputs, top_k=3, **flags, table="hits.csv")
@@ -88,13 +131,25 @@ def test_discover(same_on_both, study, tmp_path, method):
     for number, name in enumerate(twice.path):
         (tmp_path / name).write_bytes((study / f"audio/voice00{number % 4}.wav").read_bytes())
     twice.to_csv(tmp_path / "twice.csv", index=False)
-    run = same_on_both("discover", audio=tmp_path / "twice.csv", method=method, keep_steady=True, table="terms.csv")
+    run = same_on_both(
+        "discover", audio=tmp_path / "twice.csv", method=method, keep_steady=True, table="terms.csv"
+    )
     assert len(pd.read_csv(run / "pairs.csv"))
 
 
 def test_evolve(same_on_both, command, study):
     """Rounding steers a genetic search, so only the values of its formulas can be compared."""
-    inputs = {"audio": study / "audio", "labels": study / "ratings.csv", "rate": 4000, "report_audio": False}
+    inputs = {
+        "audio": study / "audio",
+        "labels": study / "ratings.csv",
+        "rate": 4000,
+        "report_audio": False,
+    }
     with some_gpu() as gpu:
         run = command("evolve", **inputs, count=4, rounds=2, **SHORT_SEARCH, device=gpu)
-    same_on_both("features", audio=study / "audio/voice00*", formulas=run / "formulas.json", table="features.csv")
+    same_on_both(
+        "features",
+        audio=study / "audio/voice00*",
+        formulas=run / "formulas.json",
+        table="features.csv",
+    )

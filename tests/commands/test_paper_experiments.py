@@ -22,7 +22,9 @@ def rings(tmp_path):
     x, y = make_circles(120, noise=0.08, factor=0.4, random_state=0)
     table = pd.DataFrame({"item": [f"n{k}" for k in range(120)], "a": x[:, 0], "b": x[:, 1]})
     table.mask(np.eye(120, 3, 1, dtype=bool)).to_csv(tmp_path / "features.csv", index=False)
-    labels = table[["item"]].assign(label=np.array(["outer", "inner"])[y], group=np.arange(120) // 10)
+    labels = table[["item"]].assign(
+        label=np.array(["outer", "inner"])[y], group=np.arange(120) // 10
+    )
     labels.to_csv(tmp_path / "labels.csv", index=False)
     return {"features": tmp_path / "features.csv", "labels": tmp_path / "labels.csv"}
 
@@ -56,16 +58,22 @@ def test_the_learning_curve_shows_what_kernels_add(tmp_path, rings):
 def test_the_learning_curve_measures_recordings(tmp_path):
     time, rng = np.arange(4000) / 22050, np.random.default_rng(0)
     for k in range(16):
-        tone = np.sin(2 * np.pi * (300 + 900 * (k % 2) + k) * time) / 2 + rng.normal(0, 0.01, len(time))
+        tone = np.sin(2 * np.pi * (300 + 900 * (k % 2) + k) * time) / 2 + rng.normal(
+            0, 0.01, len(time)
+        )
         write_wav(tmp_path / f"{k}.wav", tone, 22050)
-    manifest = pd.DataFrame({"item": range(16), "path": [f"{k}.wav" for k in range(16)], "label": ["low", "high"] * 8})
+    manifest = pd.DataFrame(
+        {"item": range(16), "path": [f"{k}.wav" for k in range(16)], "label": ["low", "high"] * 8}
+    )
     manifest.to_csv(tmp_path / "manifest.csv", index=False)
     flags = {"sizes": "[5]", "repeats": 1, "kernels": "[rbf]", "penalty": "null"}
     assert run("klr_paper.yaml", tmp_path / "out", audio=tmp_path / "manifest.csv", **flags) == 0
     assert (pd.read_csv(tmp_path / "out/curve.csv").accuracy == 1).all()
 
 
-@pytest.mark.parametrize(("flag", "value"), [("sizes", "[500]"), ("sigma", 0), ("repeats", 0), ("kernels", "[]")])
+@pytest.mark.parametrize(
+    ("flag", "value"), [("sizes", "[500]"), ("sigma", 0), ("repeats", 0), ("kernels", "[]")]
+)
 def test_the_learning_curve_names_a_bad_flag(tmp_path, rings, capsys, flag, value):
     assert run("klr_paper.yaml", tmp_path / "out", **rings, **{flag: value}) == 2
     assert f"--{flag}" in capsys.readouterr().err

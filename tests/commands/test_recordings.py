@@ -27,10 +27,16 @@ def stereo(tmp_path):
 
 
 def test_a_hit_keeps_its_channel_and_elan_finds_its_recording(command, stereo, tmp_path):
-    (tmp_path / "sides.csv").write_text(f"item,path,channel\nleft,{stereo.name},1\nright,{stereo.name},2\n", "utf-8")
-    (tmp_path / "q.csv").write_text(f"path,t0,t1,channel,label\n{stereo.name},300,600,2,-up\n", "utf-8")
+    (tmp_path / "sides.csv").write_text(
+        f"item,path,channel\nleft,{stereo.name},1\nright,{stereo.name},2\n", "utf-8"
+    )
+    (tmp_path / "q.csv").write_text(
+        f"path,t0,t1,channel,label\n{stereo.name},300,600,2,-up\n", "utf-8"
+    )
     flags = {"audio": tmp_path / "sides.csv", "top_k": 2, "export": "[raven,elan]"}
-    run = command("search", queries=tmp_path / "q.csv", rename="{t0: start_ms, t1: end_ms}", **flags)
+    run = command(
+        "search", queries=tmp_path / "q.csv", rename="{t0: start_ms, t1: end_ms}", **flags
+    )
     assert "channel from 1: channel" in notes(run)
     for name in ("hits.csv", "review.csv"):
         assert list(pd.read_csv(run / name).channel) == [2, 2]
@@ -55,7 +61,9 @@ def test_query_tier_needs_no_tier(command, stereo):
     call(grid, "Set interval text", 1, 2, "up")
     call(grid, "Set interval text", 2, 1, "all")
     grid.save(str(queries := stereo.with_suffix(".TextGrid")))
-    hits = pd.read_csv(command("search", audio=stereo, queries=queries, query_tier="words", top_k=2) / "hits.csv")
+    hits = pd.read_csv(
+        command("search", audio=stereo, queries=queries, query_tier="words", top_k=2) / "hits.csv"
+    )
     assert set(hits["query"]) == {"up"}
     assert sorted(hits.start) == pytest.approx([0.3, 1.3], abs=0.05)
 
@@ -81,7 +89,9 @@ def case(shared_data, monkeypatch):
 )
 def test_cases_measure_the_right_sound(command, case, kind, words, pitches):
     case(kind)
-    table = pd.read_csv(command("features", "--audio", *words.split(), sets="voice") / "features.csv")
+    table = pd.read_csv(
+        command("features", "--audio", *words.split(), sets="voice") / "features.csv"
+    )
     assert list(table.filter(regex="f0_mean").iloc[:, 0]) == pytest.approx(pitches, rel=0.02)
 
 
@@ -114,10 +124,17 @@ def test_cases_of_search_and_discovery(command, case):
         case(kind)
         return pd.read_csv(command("search", *words.split(), top_k=1) / "hits.csv")
 
-    assert list(hits("column_silently", "--audio dawn.wav --queries dawn.selections.txt")["query"]) == ["trill", "chip"]
+    assert list(
+        hits("column_silently", "--audio dawn.wav --queries dawn.selections.txt")["query"]
+    ) == ["trill", "chip"]
     found = hits("dead_flag", "--audio talk.wav --queries talk.TextGrid --query_tier words")
     assert [*found.start, *found.end] == pytest.approx([0.3, 0.7], abs=0.05)
     assert list(hits("span_or", "--audio pair.selections.txt --queries query.wav").channel) == [2]
     case("ordinary_export")
-    assert "its recording was not found" in command("features", audio=Path("lost/dusk.txt"), refused=True)
-    assert "coverage" in (command("discover", audio="dawn.wav", phones="dawn.PHN") / "metrics.json").read_text()
+    assert "its recording was not found" in command(
+        "features", audio=Path("lost/dusk.txt"), refused=True
+    )
+    assert (
+        "coverage"
+        in (command("discover", audio="dawn.wav", phones="dawn.PHN") / "metrics.json").read_text()
+    )

@@ -31,7 +31,9 @@ def test_a_run_appears_only_when_whole_and_is_not_replaced_unasked(tmp_path):
     assert (out / "result.txt").read_text() == "first" and list(tmp_path.iterdir()) == [out]
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "full"), InputError("bad")])
+@pytest.mark.parametrize(
+    "error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "full"), InputError("bad")]
+)
 def test_a_failed_overwrite_leaves_the_earlier_run(tmp_path, error):
     out = tmp_path / "run"
     write(out, "first")
@@ -45,7 +47,10 @@ def test_overwriting_keeps_files_that_the_user_added(tmp_path):
     write(out, "first", then=lambda workspace: (workspace.output / "stale.txt").touch())
     (out / "notes.txt").write_text("mine")
     write(out, "second", overwrite=True)
-    assert {path.name: path.read_text() for path in out.glob("*.txt")} == {"result.txt": "second", "notes.txt": "mine"}
+    assert {path.name: path.read_text() for path in out.glob("*.txt")} == {
+        "result.txt": "second",
+        "notes.txt": "mine",
+    }
 
 
 @pytest.mark.parametrize("name", ["run", "run.partial"])
@@ -59,7 +64,9 @@ def test_a_folder_of_the_users_is_never_touched(tmp_path, name):
 
 def test_a_run_may_not_replace_its_own_input(tmp_path):
     write(tmp_path / "run", "first")
-    attempt = writing_run(tmp_path / "run", "k", overwrite=True, inputs=[tmp_path / "run/result.txt"])
+    attempt = writing_run(
+        tmp_path / "run", "k", overwrite=True, inputs=[tmp_path / "run/result.txt"]
+    )
     with pytest.raises(InputError, match="inside --out"), attempt:
         pass
 
@@ -71,7 +78,10 @@ def test_checkpoints_come_back_only_to_the_same_key(tmp_path):
 
     seen = []
     for key in ("same", "other", "same"):
-        with pytest.raises(KeyboardInterrupt), writing_run(tmp_path / "run", key, overwrite=False) as workspace:
+        with (
+            pytest.raises(KeyboardInterrupt),
+            writing_run(tmp_path / "run", key, overwrite=False) as workspace,
+        ):
             seen.append((workspace.scratch / "step").exists())
             checkpoint_and_stop(workspace)
     assert seen == [False, False, True] and not (tmp_path / "run").exists()
@@ -153,5 +163,7 @@ def test_overwriting_keeps_every_round_of_edits_and_nothing_unedited(tmp_path):
 def test_edits_to_a_run_of_format_1_are_kept(tmp_path, request):
     out = shutil.copytree(request.path.parents[1] / "stored/v1/run", tmp_path / "run")
     (out / "review.csv").write_text("mine")
-    write(out, "x", overwrite=True, then=lambda workspace: (workspace.output / "review.csv").touch())
+    write(
+        out, "x", overwrite=True, then=lambda workspace: (workspace.output / "review.csv").touch()
+    )
     assert (out / "review.earlier.csv").read_text() == "mine" and not (out / "report.html").exists()

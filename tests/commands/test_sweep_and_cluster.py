@@ -18,8 +18,12 @@ from torchcrowd.runs.executors import worker_per_device
 def config(study, tmp_path):
     path = tmp_path / "sweep.yaml"
     path.write_text(
-        f"job: aggregate\nlabels: {study}/ratings.csv\ngold: {study}/gold.csv\n"
-        "sweep:\n  model: [majority, dawid_skene]\n  reading: [{scale: nominal}, {scale: ordinal, seed: 1}]\n"
+        "job: aggregate\n"
+        f"labels: {study}/ratings.csv\n"
+        f"gold: {study}/gold.csv\n"
+        "sweep:\n"
+        "  model: [majority, dawid_skene]\n"
+        "  reading: [{scale: nominal}, {scale: ordinal, seed: 1}]\n"
     )
     return path
 
@@ -31,10 +35,12 @@ def test_a_sweep_gives_a_run_per_combination_and_compares_them(config, command):
         *("majority nominal", "majority ordinal", "dawid_skene nominal", "dawid_skene ordinal")
     ]
     alone = command("run", run / comparison.run[3] / "config.yaml")
-    assert json.loads((alone / "metrics.json").read_text())["headline"]["accuracy"] == pytest.approx(
-        comparison.accuracy[3]
-    )
-    assert (command("run", run / "config.yaml") / "comparison.csv").read_text() == (run / "comparison.csv").read_text()
+    assert json.loads((alone / "metrics.json").read_text())["headline"][
+        "accuracy"
+    ] == pytest.approx(comparison.accuracy[3])
+    assert (command("run", run / "config.yaml") / "comparison.csv").read_text() == (
+        run / "comparison.csv"
+    ).read_text()
 
 
 def test_a_restarted_sweep_skips_finished_runs(config, tmp_path, monkeypatch):
@@ -56,18 +62,36 @@ def test_a_restarted_sweep_skips_finished_runs(config, tmp_path, monkeypatch):
 
 
 def test_kill_9_leaves_the_earlier_run_and_the_same_command_finishes(study, tmp_path, command):
-    flags = {"audio": study / "audio", "labels": study / "ratings.csv", "sets": "mfcc", "model": "softmax"}
+    flags = {
+        "audio": study / "audio",
+        "labels": study / "ratings.csv",
+        "sets": "mfcc",
+        "model": "softmax",
+    }
     out = command("train", **flags, folds=0)
     earlier = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
-    words = [part for name, value in (flags | {"folds": 8, "out": out}).items() for part in (f"--{name}", str(value))]
-    with subprocess.Popen([sys.executable, "-m", "torchcrowd", "train", *words, "--overwrite"]) as process:
-        while process.poll() is None and not list(tmp_path.glob("*.partial/*/fold-1/held-out.safetensors")):
+    words = [
+        part
+        for name, value in (flags | {"folds": 8, "out": out}).items()
+        for part in (f"--{name}", str(value))
+    ]
+    with subprocess.Popen(
+        [sys.executable, "-m", "torchcrowd", "train", *words, "--overwrite"]
+    ) as process:
+        while process.poll() is None and not list(
+            tmp_path.glob("*.partial/*/fold-1/held-out.safetensors")
+        ):
             time.sleep(0.01)
         process.kill()
     assert process.returncode == -signal.SIGKILL
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == earlier
-    resumed, fresh = command("train", **flags, folds=8, out=out, overwrite=True), command("train", **flags, folds=8)
-    pd.testing.assert_frame_equal(pd.read_csv(resumed / "held_out.csv"), pd.read_csv(fresh / "held_out.csv"))
+    resumed, fresh = (
+        command("train", **flags, folds=8, out=out, overwrite=True),
+        command("train", **flags, folds=8),
+    )
+    pd.testing.assert_frame_equal(
+        pd.read_csv(resumed / "held_out.csv"), pd.read_csv(fresh / "held_out.csv")
+    )
     assert not list(tmp_path.glob("*.partial"))
 
 
@@ -93,10 +117,16 @@ def test_a_worker_per_device_returns_results_in_order():
 @pytest.fixture(scope="module")
 def cluster():
     distributed = pytest.importorskip("distributed")
-    loopback = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
+    loopback = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
     scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
-        distributed.LocalCluster(2, threads_per_worker=1, scheduler_kwargs=scheduler, **loopback) as cluster,
+        distributed.LocalCluster(
+            2, threads_per_worker=1, scheduler_kwargs=scheduler, **loopback
+        ) as cluster,
         distributed.Client(cluster) as client,
     ):
         yield client
@@ -107,16 +137,23 @@ def tasks_done(client):
 
 
 @pytest.mark.parametrize(
-    ("job", "result"), [("features", "features.csv"), ("search", "hits.csv"), ("discover", "pairs.csv")]
+    ("job", "result"),
+    [("features", "features.csv"), ("search", "hits.csv"), ("discover", "pairs.csv")],
 )
-def test_a_cluster_gives_the_local_results(cluster, study, tmp_path, command, monkeypatch, job, result):
-    flags = {"audio": study / "audio"} | ({"queries": study / "audio/voice003.wav"} if job == "search" else {})
+def test_a_cluster_gives_the_local_results(
+    cluster, study, tmp_path, command, monkeypatch, job, result
+):
+    flags = {"audio": study / "audio"} | (
+        {"queries": study / "audio/voice003.wav"} if job == "search" else {}
+    )
     before = tasks_done(cluster)
     monkeypatch.setenv("TORCHCROWD_CACHE", str(tmp_path / "cold"))
     remote = command(job, **flags, cluster=cluster.scheduler.address)
     monkeypatch.setenv("TORCHCROWD_CACHE", str(tmp_path / "also cold"))
     assert tasks_done(cluster) > before
-    pd.testing.assert_frame_equal(pd.read_csv(remote / result), pd.read_csv(command(job, **flags) / result), atol=1e-4)
+    pd.testing.assert_frame_equal(
+        pd.read_csv(remote / result), pd.read_csv(command(job, **flags) / result), atol=1e-4
+    )
 
 
 def test_a_sweep_survives_a_killed_worker(cluster, config, tmp_path, command, monkeypatch):
@@ -132,4 +169,6 @@ def test_a_sweep_survives_a_killed_worker(cluster, config, tmp_path, command, mo
     monkeypatch.setattr(launch, "_run_one", die_once)
     remote = command("run", config, cluster=cluster.scheduler.address)
     assert killed.exists()
-    pd.testing.assert_frame_equal(pd.read_csv(remote / "comparison.csv"), pd.read_csv(local / "comparison.csv"))
+    pd.testing.assert_frame_equal(
+        pd.read_csv(remote / "comparison.csv"), pd.read_csv(local / "comparison.csv")
+    )

@@ -13,7 +13,12 @@ from torchcrowd.runs.schema import RULES
 
 
 @pytest.mark.parametrize(
-    "words", ["aggregate --labels a.csv --labels b.csv", "train --skip-bad --skip_bad=false", "predict a --run b"]
+    "words",
+    [
+        "aggregate --labels a.csv --labels b.csv",
+        "train --skip-bad --skip_bad=false",
+        "predict a --run b",
+    ],
 )
 def test_a_flag_given_twice_is_refused(command, words):
     assert "is given twice" in command(*words.split(), refused=True)
@@ -42,7 +47,9 @@ def test_a_flag_that_would_do_nothing_is_refused(command, words):
 def test_the_rules_name_real_flags_and_pass_every_shipped_config(request):
     for rule in RULES:
         for command in rule.commands.split():
-            assert set(rule.flags.split()) <= {entry.name for entry in fields(config_class(command))}
+            assert set(rule.flags.split()) <= {
+                entry.name for entry in fields(config_class(command))
+            }
     root = request.config.rootpath
     for path in [*root.glob("configs/*.yaml"), *root.glob("tests/stored/*/configs/*.yaml")]:
         refuse_unused_flags(read_request(path))
@@ -70,7 +77,9 @@ def test_damaged_weights_are_refused(command, study, tmp_path, request):
     assert "damaged" in command("predict", trained, audio=study / "audio", refused=True)
     assert "damaged" in command("aggregate", **ratings, fitted=fitted, refused=True)
 
-    released = shutil.copytree(request.config.rootpath / "tests/stored/v1/models/lda", tmp_path / "released")
+    released = shutil.copytree(
+        request.config.rootpath / "tests/stored/v1/models/lda", tmp_path / "released"
+    )
     overwrite_tail(released / "weights.safetensors", b"\xff" * 64)
     with pytest.raises(InputError, match="damaged"):
         torchcrowd.load(released)

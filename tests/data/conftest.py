@@ -34,7 +34,9 @@ def record(tmp_path):
 
 @pytest.fixture
 def said():
-    """The sorted rows of a file of ratings: (item, annotator, label), or (item, label, count) if anonymous."""
+    """The sorted rows of a file of ratings: (item, annotator, label), or (item, label, count) if
+    anonymous.
+    """
 
     def said(path, trait="label", **options):
         ratings = read_labels(path, LabelOptions(**options)).traits[trait]

@@ -45,7 +45,9 @@ def test_a_programs_word_for_no_answer_is_never_a_class_unasked(word, save):
     path = save(f"{LONG}c,Ann,{word}\n")
     flag = advice("--missing", path)
     assert read(path, flag) == read(path, f"--missing '{word}'") == MOODS
-    config = save(f"job: aggregate\nlabels: ratings.csv\nmissing: {shlex.split(flag)[1]}\n", "a.yaml")
+    config = save(
+        f"job: aggregate\nlabels: ratings.csv\nmissing: {shlex.split(flag)[1]}\n", "a.yaml"
+    )
     assert rows(configured("run", config)) == MOODS
     assert ("c", "Ann", word) in read(path, f"--classes {as_list(['calm', 'tense', word])}")
     assert len(read(save(f"item,label\na,1\nb,{word}\nc,2\n"))) == 2
@@ -66,13 +68,26 @@ def test_a_surveys_item_is_not_dropped_for_its_name(save):
 
 
 def test_null_unsets_a_config_key_but_is_a_word_in_a_list(save):
-    text = "job: aggregate\nlabels: a.csv\nsweep:\nmissing: null\nclasses: [null, Null, ~]\nmerge: {null: [x]}\n"
+    text = (
+        "job: aggregate\n"
+        "labels: a.csv\n"
+        "sweep:\n"
+        "missing: null\n"
+        "classes: [null, Null, ~]\n"
+        "merge: {null: [x]}\n"
+    )
     config = configured("run", save(text, "a.yaml"))
-    assert (config.missing, config.classes, config.merge) == (None, ["null", "Null", "~"], {"null": ["x"]})
+    assert (config.missing, config.classes, config.merge) == (
+        None,
+        ["null", "Null", "~"],
+        {"null": ["x"]},
+    )
     assert {type(word) for word in (*config.classes, *config.merge)} == {str}
 
 
-@pytest.mark.parametrize("name", ["Spreadsheet: audio", "Rough? [a]", "it's, $5", 'a "b"', "-9", "*", "a\\b"])
+@pytest.mark.parametrize(
+    "name", ["Spreadsheet: audio", "Rough? [a]", "it's, $5", 'a "b"', "-9", "*", "a\\b"]
+)
 def test_advised_names_survive_the_shell(name):
     words = shlex.split(f"aggregate --ignore_columns {as_list([name, 'x'])}")
     assert configured(*words).ignore_columns == [name, "x"]
@@ -88,7 +103,19 @@ def test_advice_keeps_what_the_flag_already_had(save):
 
 @pytest.mark.parametrize(
     "cell",
-    ["[1, 2]", "[1.5 2.5]", "['u', 'v']", "['u']", "(1, 2)", "c(1, 2)", '{"Q0": 3}', "1;2", "1,2,3", "1 2 3", "u|v"],
+    [
+        "[1, 2]",
+        "[1.5 2.5]",
+        "['u', 'v']",
+        "['u']",
+        "(1, 2)",
+        "c(1, 2)",
+        '{"Q0": 3}',
+        "1;2",
+        "1,2,3",
+        "1 2 3",
+        "u|v",
+    ],
 )
 def test_a_list_in_a_cell_is_no_class(cell, save):
     path = save(pd.DataFrame({"item": ["a", "b"], "label": [cell, "u"]}).to_csv(index=False))
@@ -164,11 +191,18 @@ def test_trials_do_not_pass_for_retests_in_a_table_per_rater(save, tmp_path):
     for rater in ("Ann", "Ben"):
         save("song,stimulus,rating\nx,A,1\nx,B,2\ny,A,3\ny,B,4\n", f"data/{rater}.csv")
     found = read(tmp_path / "data", advice("--item_column", tmp_path / "data"))
-    assert found[::2] == [("x/A", "Ann", 1), ("x/B", "Ann", 2), ("y/A", "Ann", 3), ("y/B", "Ann", 4)]
+    assert found[::2] == [
+        ("x/A", "Ann", 1),
+        ("x/B", "Ann", 2),
+        ("y/A", "Ann", 3),
+        ("y/B", "Ann", 4),
+    ]
 
 
 def test_a_sheets_sentence_and_speaker_are_not_raters(save):
-    assert read(save("item,sentence,speaker_id,Ann,Ben\na,1,7,calm,calm\nb,2,8,tense,calm\n")) == MOODS
+    assert (
+        read(save("item,sentence,speaker_id,Ann,Ben\na,1,7,calm,calm\nb,2,8,tense,calm\n")) == MOODS
+    )
 
 
 @pytest.mark.parametrize(
@@ -220,5 +254,7 @@ def test_a_cell_with_a_usual_name_is_not_the_header(header, word, save):
 
 
 def test_json_of_columns_keeps_its_own_names(save):
-    table = read_table(save(json.dumps({"t0": [0.5, 1], "kind": ["u", "v"], "rate": 8000}), "a.txt"))
+    table = read_table(
+        save(json.dumps({"t0": [0.5, 1], "kind": ["u", "v"], "rate": 8000}), "a.txt")
+    )
     assert table.to_dict("list") == {"t0": ["0.5", "1"], "kind": ["u", "v"], "rate": ["8000"] * 2}

@@ -53,7 +53,10 @@ def test_a_textgrid_with_a_fault_is_refused(praat_grid):
         marked(path)
     with pytest.raises(InputError, match="no tier of intervals is called bell"):
         marked(path, tier="bell")
-    for content, message in ((text[: text.index(LABEL[:2]) + 14], "breaks off at 0.5 s"), ("", "not a complete")):
+    for content, message in (
+        (text[: text.index(LABEL[:2]) + 14], "breaks off at 0.5 s"),
+        ("", "not a complete"),
+    ):
         path.write_text(content, "utf-8")
         with pytest.raises(InputError, match=message):
             marked(path, tier="words")
@@ -65,7 +68,10 @@ def test_a_textgrid_with_a_fault_is_refused(praat_grid):
 
 def elan_document():
     def annotation(kind, attributes, value):
-        return f"<ANNOTATION><{kind} {attributes}><ANNOTATION_VALUE>{value}</ANNOTATION_VALUE></{kind}></ANNOTATION>"
+        return (
+            f"<ANNOTATION><{kind} "
+            f"{attributes}><ANNOTATION_VALUE>{value}</ANNOTATION_VALUE></{kind}></ANNOTATION>"
+        )
 
     def aligned(key, first, last, value):
         return annotation(
@@ -76,7 +82,9 @@ def elan_document():
 
     def referring(key, parent, value, previous=None):
         after = f' PREVIOUS_ANNOTATION="a{previous}"' if previous else ""
-        return annotation("REF_ANNOTATION", f'ANNOTATION_ID="a{key}" ANNOTATION_REF="a{parent}"{after}', value)
+        return annotation(
+            "REF_ANNOTATION", f'ANNOTATION_ID="a{key}" ANNOTATION_REF="a{parent}"{after}', value
+        )
 
     return f"""<?xml version="1.0" encoding="UTF-8"?>
 <ANNOTATION_DOCUMENT VERSION="3.0" xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"
@@ -114,7 +122,9 @@ def test_a_cut_elan_file_is_refused(save):
 
 def test_audacity_labels_with_numbers_for_names_points_and_frequencies(save, record):
     record("song.wav", 2)
-    path = save("0,5\t1,0\t1\r\n\\\t200.5\t-1\r\n1.2\t1.2\tpoint\r\n1.5\t2\t\r\n", "song.labels.txt")
+    path = save(
+        "0,5\t1,0\t1\r\n\\\t200.5\t-1\r\n1.2\t1.2\tpoint\r\n1.5\t2\t\r\n", "song.labels.txt"
+    )
     assert marked(path) == [(0.5, 1, "1"), (1.5, 2, "")]
     assert [(clip.low, clip.high) for clip in read_manifest(path, AudioOptions()).clips] == [
         (200.5, None),
@@ -133,12 +143,18 @@ def test_raven_offsets_channels_and_views(save, record):
         "1\tSpectrogram 1\t1\t0.5\t1\t300\t900\tone.wav\t0.5\twren\tA",
         "2\tSpectrogram 1\t2\t2.25\t3\t100\t200\ttwo.wav\t0.25\towl\tB",
     ]
-    path = save("\n".join([f"{RAVEN}\tBegin File\tFile Offset (s)\tSpecies\tQuality", *rows]), "night.selections.txt")
+    path = save(
+        "\n".join([f"{RAVEN}\tBegin File\tFile Offset (s)\tSpecies\tQuality", *rows]),
+        "night.selections.txt",
+    )
     with pytest.raises(InputError, match=r"Species, Quality.*--label_column"):
         marked(path)
     assert marked(path, label_column="Species") == [(0.5, 1, "wren"), (0.25, 1, "owl")]
     clips = read_manifest(path, AudioOptions(label_column="Species")).clips
-    assert [(c.path, c.channel, c.low, c.high) for c in clips] == [(first, 0, 300, 900), (second, 1, 100, 200)]
+    assert [(c.path, c.channel, c.low, c.high) for c in clips] == [
+        (first, 0, 300, 900),
+        (second, 1, 100, 200),
+    ]
     with pytest.raises(InputError, match="no channel 2"):
         load_dataset(DatasetOptions(audio=path, label_column="Species"), labelled=True)
     path.write_text(path.read_text().replace("File Offset", "Delta Time"))
@@ -182,24 +198,44 @@ def test_praat_opens_our_textgrid(spans, tmp_path):
 
 
 def test_recordings_of_one_name_get_their_own_files(spans, tmp_path):
-    spans["path"] = [tmp_path / name for name in ("a/x.wav", "b/x.wav", "b/x.flac", "b/../../y.wav")]
+    spans["path"] = [
+        tmp_path / name for name in ("a/x.wav", "b/x.wav", "b/x.flac", "b/../../y.wav")
+    ]
     written = write_annotations(spans, tmp_path / "out", ["audacity"])
     assert len(set(written)) == 4
     assert all(path.resolve().is_relative_to(tmp_path / "out") for path in written)
 
 
 def test_zerospeech_classes(spans, tmp_path):
-    (written,) = write_annotations(spans.assign(item="take 1", label=list("abba")), tmp_path, ["zerospeech"])
+    (written,) = write_annotations(
+        spans.assign(item="take 1", label=list("abba")), tmp_path, ["zerospeech"]
+    )
     assert written.read_text() == (
-        "Class 0\ntake_1 0.1000 0.5000\ntake_1 0.5000 0.7500\n\nClass 1\ntake_1 0.2000 0.3000\ntake_1 0.2500 0.6000\n\n"
+        "Class 0\n"
+        "take_1 0.1000 0.5000\n"
+        "take_1 0.5000 0.7500\n"
+        "\n"
+        "Class 1\n"
+        "take_1 0.2000 0.3000\n"
+        "take_1 0.2500 0.6000\n"
+        "\n"
     )
 
 
 def test_alignments_from_a_table_zerospeech_or_textgrids(save, praat_grid, tmp_path):
     grid, path = praat_grid
     grid.save(str(path))
-    table = save('item,start,end,word\ntake.wav,0.25,0.5,"ðə ""nɔɹθ"""\nother,0,1,x\ntake.wav,0.5,1,\n', "words.csv")
-    for source in (table, save(f"take 0.25 0.5 {LABEL}\n", "gold.wrd"), path, tmp_path, tmp_path / "*.TextGrid"):
+    table = save(
+        'item,start,end,word\ntake.wav,0.25,0.5,"ðə ""nɔɹθ"""\nother,0,1,x\ntake.wav,0.5,1,\n',
+        "words.csv",
+    )
+    for source in (
+        table,
+        save(f"take 0.25 0.5 {LABEL}\n", "gold.wrd"),
+        path,
+        tmp_path,
+        tmp_path / "*.TextGrid",
+    ):
         words = read_alignments(source, "word", pd.Index(["unaligned", "take"]), AudioOptions())
         assert words.values.tolist() == [["take", 0.25, 0.5, LABEL]]
     with pytest.raises(InputError, match="no word belongs to a recording"):
@@ -212,7 +248,9 @@ def test_alignments_from_a_table_zerospeech_or_textgrids(save, praat_grid, tmp_p
 def sample(shared_data, record, tmp_path):
     def sample(name, **options):
         record(f"{name.partition('.')[0]}.wav", 3)
-        return marked(tmp_path / shutil.copyfile(shared_data / "files" / name, tmp_path / name), **options)
+        return marked(
+            tmp_path / shutil.copyfile(shared_data / "files" / name, tmp_path / name), **options
+        )
 
     return sample
 
@@ -220,18 +258,30 @@ def sample(shared_data, record, tmp_path):
 def test_files_as_their_authors_saved_them(sample):
     assert sample("mary.TextGrid", tier="phone")[1] == (0.385268, 0.490683, "ə")
     assert sample("bobby_phones_elan.TextGrid")[0] == (0.064691, 0.08439, "B")
-    assert sample("405_marron1_June_14_2016_69640887.audacity.txt")[1] == (0.769818, 1.131274, "call")
+    assert sample("405_marron1_June_14_2016_69640887.audacity.txt")[1] == (
+        0.769818,
+        1.131274,
+        "call",
+    )
     assert sample("spinetail.txt")[1] == (0.506924, 3.041545, "CRER")
-    assert sample("Recording_1_Segment_02.Table.1.selections.txt")[0] == (154.387793, 154.911598, "EATO")
+    assert sample("Recording_1_Segment_02.Table.1.selections.txt")[0] == (
+        154.387793,
+        154.911598,
+        "EATO",
+    )
     for form in ("", ".short"):
-        utf8, utf16 = (sample(f"the_north_wind_and_the_sun{form}.utf{bits}.TextGrid") for bits in (8, 16))
+        utf8, utf16 = (
+            sample(f"the_north_wind_and_the_sun{form}.utf{bits}.TextGrid") for bits in (8, 16)
+        )
         assert utf8 == utf16
         assert utf8[0][2] == "ð"
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("form", ["text", "short text", "chronological text"])
-def test_every_form_that_praat_writes_with_exponents_comments_and_awkward_labels(form, newline, praat_grid):
+def test_every_form_that_praat_writes_with_exponents_comments_and_awkward_labels(
+    form, newline, praat_grid
+):
     grid, path = praat_grid
     awkward = 'a ! b\n"IntervalTier" [2] xmin = 3'
     call(grid, "Insert boundary", 1, 6.25e-05)
@@ -240,7 +290,9 @@ def test_every_form_that_praat_writes_with_exponents_comments_and_awkward_labels
     call(grid, f"Save as {form} file", str(path))
     first, rest = path.read_text("utf-16").split("\n", 1)
     path.write_text(
-        f'{first}\n! 3 "notes"\n\n{rest}' if "chron" in form else f'{first}\n{rest}! 3 "', "utf-8", newline=newline
+        f'{first}\n! 3 "notes"\n\n{rest}' if "chron" in form else f'{first}\n{rest}! 3 "',
+        "utf-8",
+        newline=newline,
     )
     assert marked(path, tier="words") == [(round(6.25e-05, 6), 0.25, awkward), (0.25, 0.5, LABEL)]
 
@@ -297,11 +349,16 @@ def test_files_without_spans_are_named_and_lend_no_other_tier(save, record, tmp_
     record("b.wav"), record("a.wav")
     save_elan(tmp_path / "a.eaf", {"calls": [], "notes": ["rain"]}, ["a.wav"])
     save_elan(tmp_path / "b.eaf", {"calls": ["owl"], "notes": []}, ["b.wav"])
-    save(f"{RAVEN}\tSpecies\r\n\r\n", "a.tsv"), save(f"{RAVEN}\tSpecies\n1\tS\t1\t0.05\t0.2\t1\t2\towl\n", "b.tsv")
+    (
+        save(f"{RAVEN}\tSpecies\r\n\r\n", "a.tsv"),
+        save(f"{RAVEN}\tSpecies\n1\tS\t1\t0.05\t0.2\t1\t2\towl\n", "b.tsv"),
+    )
     save("", "a.txt"), save("0.05\t0.2\towl\n", "b.txt")
     for pattern in ("*.eaf", "*.tsv", "*.txt"):
         assert marked(tmp_path / pattern, tier="calls") == [(0.05, 0.2, "owl")]
-        assert "no clip (a)" in read_manifest(tmp_path / pattern, AudioOptions(tier="calls")).notes[-1]
+        assert (
+            "no clip (a)" in read_manifest(tmp_path / pattern, AudioOptions(tier="calls")).notes[-1]
+        )
     with pytest.raises(InputError, match="Choose one with --tier"):
         marked(tmp_path / "*.eaf")
     save_elan(tmp_path / "c.eaf", {"calls": ["owl"]}, ["lost.wav"])
@@ -320,9 +377,14 @@ def test_files_without_spans_are_named_and_lend_no_other_tier(save, record, tmp_
     ],
 )
 @pytest.mark.parametrize(("separator", "case"), [("\t", str), (",", str.upper), ("|", str.lower)])
-def test_ravens_label_is_no_measurement_or_remark(header, cells, label, separator, case, save, record):
+def test_ravens_label_is_no_measurement_or_remark(
+    header, cells, label, separator, case, save, record
+):
     record("a.wav")
-    text = case(f"Site 4\n\n{RAVEN}\t{header}") + f"\n1\tSpectrogram 1\t1\t0.05\t0.2\t100\t900\t{cells}\n"
+    text = (
+        case(f"Site 4\n\n{RAVEN}\t{header}")
+        + f"\n1\tSpectrogram 1\t1\t0.05\t0.2\t100\t900\t{cells}\n"
+    )
     assert marked(save(text.replace("\t", separator), "a.selections.txt")) == [(0.05, 0.2, label)]
 
 
@@ -346,20 +408,34 @@ def test_birdnets_labels_and_timits_samples(save, record):
         (0, 0.5, "Avis una, One bird")
     ]
     for name, end in (("a", 0.5), ("elsewhere", 0.25)):
-        phones = read_alignments(save("0 4000 aa\n", f"{name}.PHN"), "phone", pd.Index([name]), AudioOptions())
+        phones = read_alignments(
+            save("0 4000 aa\n", f"{name}.PHN"), "phone", pd.Index([name]), AudioOptions()
+        )
         assert phones.values.tolist() == [[name, 0, end, "aa"]]
 
 
 @pytest.mark.parametrize("name", ["textgrid", "elan", "audacity", "raven"])
 def test_channels_survive_a_round_trip(name, spans, tmp_path):
     write_annotations(spans.assign(channel=[0, 1, 1, 0]), tmp_path / "out", [name])
-    clips = read_manifest(tmp_path / "out" / name / "*", AudioOptions(audio=tmp_path / "audio")).clips
-    assert sorted((clip.start, clip.channel) for clip in clips) == [(0.1, 0), (0.2, 1), (0.25, 1), (0.5, 0)]
+    clips = read_manifest(
+        tmp_path / "out" / name / "*", AudioOptions(audio=tmp_path / "audio")
+    ).clips
+    assert sorted((clip.start, clip.channel) for clip in clips) == [
+        (0.1, 0),
+        (0.2, 1),
+        (0.25, 1),
+        (0.5, 0),
+    ]
 
 
 def test_raven_gets_no_formula_and_ordinary_labels_as_they_are(spans, tmp_path):
-    formulas, ordinary = ["=1+1", "@SUM(1)", "-2+3", "+cmd|x", "=a"], ["wren", "-ing", "+", "-1", "a=b", "'tis"]
-    table = spans.iloc[[0] * 11].assign(label=formulas + ordinary, start=[k / 100 for k in range(11)])
+    formulas, ordinary = (
+        ["=1+1", "@SUM(1)", "-2+3", "+cmd|x", "=a"],
+        ["wren", "-ing", "+", "-1", "a=b", "'tis"],
+    )
+    table = spans.iloc[[0] * 11].assign(
+        label=formulas + ordinary, start=[k / 100 for k in range(11)]
+    )
     (written,) = write_annotations(table, tmp_path, ["raven"])
     cells = [line.split("\t")[-1] for line in written.read_text("utf-8").splitlines()[1:]]
     assert cells == [f"'{label}" for label in formulas] + ordinary
@@ -367,7 +443,8 @@ def test_raven_gets_no_formula_and_ordinary_labels_as_they_are(spans, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("a.WAV", "audio/x-wav"), ("a.flac", "audio/*"), ("a.mp3", "audio/*"), ("a.mp4", "video/*")]
+    ("name", "kind"),
+    [("a.WAV", "audio/x-wav"), ("a.flac", "audio/*"), ("a.mp3", "audio/*"), ("a.mp4", "video/*")],
 )
 def test_elan_gets_a_media_type_that_it_knows(name, kind, spans, tmp_path):
     (written,) = write_annotations(spans.assign(path=tmp_path / name), tmp_path, ["elan"])
@@ -403,7 +480,9 @@ def test_a_file_of_points_or_of_joined_tables_is_not_an_empty_recording(save, re
     grid.save(str(tmp_path / "b.TextGrid"))
     save(f"{RAVEN}\n1\tS\t1\t0.1\t0.2\t1\t2\n{RAVEN}\n", "c.txt"), save("", "d.txt")
     marks, notes = read_marks(tmp_path / "*.[tT]*", AudioOptions())
-    assert [(path.stem, start > 0) for path, start in zip(marks.path, marks.start, strict=True)] == [
+    assert [
+        (path.stem, start > 0) for path, start in zip(marks.path, marks.start, strict=True)
+    ] == [
         ("c", True),
         ("d", False),
     ]

@@ -27,7 +27,10 @@ def read(paths, **flags):
     ("text", "flags"),
     [
         ("item,annotator,label\na,ann,1\nb,ann,2\n", {}),
-        ("take,who,G\na,ann,1\nb,ann,2\n", {"item_column": "take", "annotator_column": "who", "label_column": "G"}),
+        (
+            "take,who,G\na,ann,1\nb,ann,2\n",
+            {"item_column": "take", "annotator_column": "who", "label_column": "G"},
+        ),
         ("item,ann\na,1\nb,2\n", {"layout": "wide"}),
         ("rater,a,b\nann,1,2\n", {"layout": "by_rater"}),
         ("a,ann,1\nb,ann,2\n", {"columns": ["item", "annotator", "label"]}),
@@ -51,7 +54,12 @@ def test_a_folder_may_hold_both_and_a_decimal_comma_is_followed(tmp_path):
 
 def test_traits_join_columns_of_traits_and_need_no_flag_alone(tmp_path):
     (tmp_path / "old.csv").write_text("item,ann_G,ann_R\na,1,2\nb,2,3\n")
-    rows = [("a", "ben", "G", "3"), ("a", "ben", "R", "1"), ("b", "ben", "G", "1"), ("b", "ben", "R", "2")]
+    rows = [
+        ("a", "ben", "G", "3"),
+        ("a", "ben", "R", "1"),
+        ("b", "ben", "G", "1"),
+        ("b", "ben", "R", "2"),
+    ]
     saved = save(tmp_path / "new.csv", rows)
     both = read([tmp_path / "old.csv", saved], traits=["G", "R"], layout="wide")
     assert both["R"] == [("a", "ann", "2"), ("a", "ben", "1"), ("b", "ann", "3"), ("b", "ben", "2")]
@@ -62,29 +70,49 @@ def test_traits_join_columns_of_traits_and_need_no_flag_alone(tmp_path):
 
 @pytest.mark.parametrize("flags", [{"ticks": True}, {"ticks": True, "classes": ["angry", "sad"]}])
 def test_yes_or_no_for_a_tag_adds_to_the_ticks(flags, tmp_path):
-    (tmp_path / "old.csv").write_text("item,annotator,label\na,ann,angry;sad\nb,ann,sad\nc,ann,angry\n")
+    (tmp_path / "old.csv").write_text(
+        "item,annotator,label\na,ann,angry;sad\nb,ann,sad\nc,ann,angry\n"
+    )
     saved = save(tmp_path / "new.csv", [("b", "ben", "angry", "yes"), ("b", "ben", "sad", "")])
     tags = read([tmp_path / "old.csv", saved], **flags)
-    assert tags["angry"] == [("a", "ann", "yes"), ("b", "ann", "no"), ("b", "ben", "yes"), ("c", "ann", "yes")]
+    assert tags["angry"] == [
+        ("a", "ann", "yes"),
+        ("b", "ann", "no"),
+        ("b", "ben", "yes"),
+        ("c", "ann", "yes"),
+    ]
     assert len(tags["sad"]) == 3
 
 
 @pytest.mark.parametrize(
-    ("text", "layout"), [("item,x,y\na,2,0\nb,0,1\n", "counts"), ("item,label\na,x\na,x\nb,y\n", "long")]
+    ("text", "layout"),
+    [("item,x,y\na,2,0\nb,0,1\n", "counts"), ("item,label\na,x\na,x\nb,y\n", "long")],
 )
 def test_beside_votes_without_raters_an_answer_is_a_vote(text, layout, tmp_path):
     (tmp_path / "old.csv").write_text(text)
     paths = [tmp_path / "old.csv", save(tmp_path / "new.csv", [("b", "ben", "x")])]
-    assert read_labels(paths, LabelOptions(layout=layout)).traits["label"].votes().tolist() == [[2, 0], [1, 1]]
+    assert read_labels(paths, LabelOptions(layout=layout)).traits["label"].votes().tolist() == [
+        [2, 0],
+        [1, 1],
+    ]
 
 
 def test_a_page_saved_twice_counts_once_and_another_page_is_a_retest(tmp_path):
-    save(tmp_path / "b early.csv", [("a", "ann", "x"), ("b", "ann", "x"), ("c", "ann", ""), ("d", "ann", "y")])
+    save(
+        tmp_path / "b early.csv",
+        [("a", "ann", "x"), ("b", "ann", "x"), ("c", "ann", ""), ("d", "ann", "y")],
+    )
     late = [("a", "ann", "y"), ("b", "ann", ""), ("c", "ann", "x"), ("a", "ben", "x")]
     save(tmp_path / "a late.csv", late, time="2030-01-01T11:00:00.000Z")
     save(tmp_path / "c copy.csv", late, time="2030-01-01T11:00:00.000Z")
     save(tmp_path / "d next round.csv", [("d", "ann", "y")], page="page-2")
-    expected = [("a", "ann", "y"), ("a", "ben", "x"), ("c", "ann", "x"), ("d", "ann", "y"), ("d", "ann", "y")]
+    expected = [
+        ("a", "ann", "y"),
+        ("a", "ben", "x"),
+        ("c", "ann", "x"),
+        ("d", "ann", "y"),
+        ("d", "ann", "y"),
+    ]
     assert read(tmp_path)["label"] == expected
     assert (undecided([tmp_path], "ann"), undecided([tmp_path], "ben")) == ({"b"}, set())
 
@@ -96,7 +124,9 @@ def test_nothing_but_cannot_tell_is_refused(tmp_path):
 
 def test_a_copy_from_a_spreadsheet_is_still_the_same_page(tmp_path):
     text = save(tmp_path / "a.csv", [("a", "ann", "x"), ("b", "ann", "y")]).read_text("utf-8-sig")
-    (tmp_path / "b.csv").write_text("sep=;\n" + text.replace(",", ";").replace("listen_page", "Listen Page"))
+    (tmp_path / "b.csv").write_text(
+        "sep=;\n" + text.replace(",", ";").replace("listen_page", "Listen Page")
+    )
     assert read(tmp_path)["label"] == [("a", "ann", "x"), ("b", "ann", "y")]
     (tmp_path / "b.csv").write_text(text.replace("annotator", "who"))
     with pytest.raises(InputError, match="lacks annotator"):

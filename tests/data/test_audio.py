@@ -21,7 +21,9 @@ def test_spans_and_channels_equal_libsndfile(tmp_path, suffix):
     whole = soundfile.read(path, dtype="float32")[0]
     spans = [(40.0, 70.0), (0.5, 33.0), (32.7, 32.8), (74.0, 99.0)]
     clips = [Clip("x", path, *span) for span in spans] + [Clip("x", path, channel=1)]
-    wanted = [whole[round(start * 8000) : round(end * 8000)].mean(1) for start, end in spans] + [whole[:, 1]]
+    wanted = [whole[round(start * 8000) : round(end * 8000)].mean(1) for start, end in spans] + [
+        whole[:, 1]
+    ]
     decoded = dict(read_clips(clips))
     for position, samples in enumerate(wanted):
         np.testing.assert_allclose(decoded[position], samples, atol=1e-7)
@@ -32,18 +34,26 @@ def test_resampling_keeps_the_whole_band_and_removes_what_would_alias(tmp_path):
     def tone(hertz, rate):
         return 0.4 * np.sin(2 * np.pi * hertz * np.arange(rate) / rate)
 
-    soundfile.write(tmp_path / "a.wav", (tone(440, 44100) + tone(7500, 44100) + tone(8500, 44100)) / 2, 44100)
+    soundfile.write(
+        tmp_path / "a.wav", (tone(440, 44100) + tone(7500, 44100) + tone(8500, 44100)) / 2, 44100
+    )
     resampled = read_audio(Clip("a", tmp_path / "a.wav"), 16000)
-    np.testing.assert_allclose(2 * resampled[200:-200], (tone(440, 16000) + tone(7500, 16000))[200:-200], atol=2e-3)
+    np.testing.assert_allclose(
+        2 * resampled[200:-200], (tone(440, 16000) + tone(7500, 16000))[200:-200], atol=2e-3
+    )
 
 
 def encode(path, codec, samples, **options):
-    with av.open(str(path), "w", container_options={"movflags": "faststart"} | options) as container:
+    with av.open(
+        str(path), "w", container_options={"movflags": "faststart"} | options
+    ) as container:
         stream = container.add_stream(codec, rate=16000, layout="mono")
         if codec == "libmp3lame":
-            stream.codec_context.qscale, stream.codec_context.global_quality = True, 300  # a variable bit rate
+            # A variable bit rate.
+            stream.codec_context.qscale, stream.codec_context.global_quality = True, 300
         if codec == "aac":
-            stream.codec_context.bit_rate = 32_000  # at its default, PyAV 19's encoder never returns from silence
+            # At its default, PyAV 19's encoder never returns from silence.
+            stream.codec_context.bit_rate = 32_000
         frame = av.AudioFrame.from_ndarray(samples[None].copy(), format="fltp", layout="mono")
         frame.rate, frame.pts = 16000, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
@@ -69,7 +79,8 @@ def test_a_truncated_file_is_named(tmp_path, suffix, codec, seconds):
 
 @pytest.mark.parametrize(("suffix", "codec"), [("flac", "flac"), ("opus", "libopus")])
 def test_damage_is_an_error_not_a_shorter_clip(tmp_path, suffix, codec):
-    path = tmp_path / f"it's [a], b.{suffix}"  # these characters are special in FFmpeg's filter syntax
+    # These characters are special in FFmpeg's filter syntax.
+    path = tmp_path / f"it's [a], b.{suffix}"
     encode(path, codec, NOISE[:96_000, 0])
     assert len(read_audio(Clip("a", path), 1000)) == pytest.approx(6000, abs=30)
 
@@ -89,7 +100,9 @@ def test_a_length_that_no_header_states_is_counted(tmp_path, suffix, codec):
 
 def test_joined_mp3_files_are_not_called_truncated(tmp_path):
     """FFmpeg then guesses the length from the first frames' bit rate."""
-    encode(path := tmp_path / "a.mp3", "libmp3lame", np.r_[np.zeros(48_000, "f4"), NOISE[:48_000, 0]])
+    encode(
+        path := tmp_path / "a.mp3", "libmp3lame", np.r_[np.zeros(48_000, "f4"), NOISE[:48_000, 0]]
+    )
     path.write_bytes(path.read_bytes() * 2)
     assert probe(path).rate == 16000
 
@@ -105,8 +118,12 @@ def test_a_truncated_sphere_file_is_named_on_decoding(tmp_path):
 def test_every_channel_counts_alike(tmp_path, channels):
     samples = NOISE[:4800].reshape(-1, channels)
     soundfile.write(tmp_path / "a.wav", samples, 8000, "FLOAT")
-    np.testing.assert_allclose(read_audio(Clip("a", tmp_path / "a.wav")), samples.mean(1), atol=1e-6)
-    np.testing.assert_array_equal(read_audio(Clip("a", tmp_path / "a.wav", channel=channels - 1)), samples[:, -1])
+    np.testing.assert_allclose(
+        read_audio(Clip("a", tmp_path / "a.wav")), samples.mean(1), atol=1e-6
+    )
+    np.testing.assert_array_equal(
+        read_audio(Clip("a", tmp_path / "a.wav", channel=channels - 1)), samples[:, -1]
+    )
 
 
 @pytest.mark.parametrize("frames", [4800, 590_000])
@@ -114,7 +131,9 @@ def test_every_channel_counts_alike(tmp_path, channels):
 def test_channels_in_opposite_phase_do_not_cancel(tmp_path, gains, frames):
     sound = np.r_[np.zeros(frames // 2, "f4"), NOISE[: frames // 2, 0]]
     soundfile.write(tmp_path / "a.wav", np.outer(sound, gains), 8000, "FLOAT")
-    np.testing.assert_allclose(read_audio(Clip("a", tmp_path / "a.wav")), sound * np.abs(gains).mean(), atol=1e-6)
+    np.testing.assert_allclose(
+        read_audio(Clip("a", tmp_path / "a.wav")), sound * np.abs(gains).mean(), atol=1e-6
+    )
 
 
 def film(path, codec, starts):
@@ -127,13 +146,17 @@ def film(path, codec, starts):
         container.mux(pictures.encode(None))
         for start in starts:
             for first in range(0, 8192, 1024):
-                frame = av.AudioFrame.from_ndarray(NOISE[None, first : first + 1024, 0].copy(), "fltp", "mono")
+                frame = av.AudioFrame.from_ndarray(
+                    NOISE[None, first : first + 1024, 0].copy(), "fltp", "mono"
+                )
                 frame.rate, frame.pts = 16000, round(start * 16000) + first
                 container.mux(sound.encode(frame))
         container.mux(sound.encode(None))
 
 
-@pytest.mark.parametrize(("suffix", "codec"), [("mkv", "pcm_s16le"), ("mkv", "libopus"), ("mp4", "aac")])
+@pytest.mark.parametrize(
+    ("suffix", "codec"), [("mkv", "pcm_s16le"), ("mkv", "libopus"), ("mp4", "aac")]
+)
 @pytest.mark.parametrize("starts", [(0,), (1,), (0, 2), (1, 3)])
 def test_a_late_or_gapped_soundtrack_keeps_its_times(tmp_path, suffix, codec, starts):
     film(path := tmp_path / f"a.{suffix}", codec, starts)
@@ -144,7 +167,9 @@ def test_a_late_or_gapped_soundtrack_keeps_its_times(tmp_path, suffix, codec, st
     assert probe(path).seconds >= starts[-1] + 0.5
 
 
-@pytest.mark.parametrize(("content", "cause"), [(b"", "empty"), (b"item,label\n" * 99, "not audio")])
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b"", "empty"), (b"item,label\n" * 99, "not audio")]
+)
 def test_empty_and_mislabelled_files_are_named(tmp_path, content, cause):
     (tmp_path / "a.wav").write_bytes(content)
     with pytest.raises(InputError, match=f"a.wav.*{cause}"):
@@ -157,7 +182,9 @@ def test_a_playlist_opens_no_other_file_and_no_connection(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.setblocking(False)
         url = f"http://127.0.0.1:{server.getsockname()[1]}/a.wav"
-        (tmp_path / "list.m3u8").write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{url}\n#EXT-X-ENDLIST\n")
+        (tmp_path / "list.m3u8").write_text(
+            f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{url}\n#EXT-X-ENDLIST\n"
+        )
         for name in ("list.wav", "list.m3u8"):
             with pytest.raises(InputError):
                 probe(tmp_path / name)
@@ -165,14 +192,22 @@ def test_a_playlist_opens_no_other_file_and_no_connection(tmp_path):
             server.accept()
 
 
-@pytest.mark.parametrize(("rate", "hertz", "heard", "seconds"), [(16000, 1000, 1000, 0.3), (384_000, 50_000, 5000, 3)])
+@pytest.mark.parametrize(
+    ("rate", "hertz", "heard", "seconds"), [(16000, 1000, 1000, 0.3), (384_000, 50_000, 5000, 3)]
+)
 def test_an_excerpt_plays_its_span_and_slows_ultrasound(tmp_path, rate, hertz, heard, seconds):
     time = np.arange(2 * rate) / rate
-    soundfile.write(tmp_path / "a.flac", 0.1 * np.sin(2 * np.pi * hertz * time * np.where(time < 1, 0.5, 1)), rate)
+    soundfile.write(
+        tmp_path / "a.flac",
+        0.1 * np.sin(2 * np.pi * hertz * time * np.where(time < 1, 0.5, 1)),
+        rate,
+    )
     with av.open(io.BytesIO(encode_excerpt(Clip("a", tmp_path / "a.flac", 1.0, 1.3)))) as played:
         samples = np.concatenate([frame.to_ndarray()[0] for frame in played.decode(audio=0)])
     assert len(samples) / 32000 == pytest.approx(seconds, abs=0.05)
-    assert np.abs(np.fft.rfft(samples)).argmax() * 32000 / len(samples) == pytest.approx(heard, rel=0.01)
+    assert np.abs(np.fft.rfft(samples)).argmax() * 32000 / len(samples) == pytest.approx(
+        heard, rel=0.01
+    )
 
 
 def test_every_sample_recording_decodes_to_its_stated_length(shared_data):
@@ -190,7 +225,9 @@ def test_reading_leaves_no_file_open(tmp_path):
     try:
         for end in (None, 0.1):
             read_audio(Clip("a", tmp_path / "a.wav", end=end))
-        assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
+        assert not [
+            file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))
+        ]
     finally:
         gc.enable()
 
@@ -215,7 +252,9 @@ def test_a_wav_whose_header_miscounts_is_read_whole(tmp_path, declared):
     assert probe(path).seconds == pytest.approx(1, abs=0.005)
 
 
-@pytest.mark.parametrize("tail", [b"guan" + (900).to_bytes(4, "little") + b"x" * 900, b"ID3" + b"\7" * 900, bytes(900)])
+@pytest.mark.parametrize(
+    "tail", [b"guan" + (900).to_bytes(4, "little") + b"x" * 900, b"ID3" + b"\7" * 900, bytes(900)]
+)
 def test_tags_after_a_wavs_samples_are_not_sound(tmp_path, tail):
     soundfile.write(path := tmp_path / "a.wav", NOISE[:8000, 0], 8000)
     path.write_bytes(path.read_bytes() + tail)

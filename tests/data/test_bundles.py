@@ -10,7 +10,12 @@ from torchcrowd.data.storage import load_bundle, save_bundle
 
 def test_a_tree_comes_back_with_its_types(tmp_path):
     weights = torch.arange(6.0).view(2, 3)
-    tree = {"shared": [weights.T, weights], "mask": np.array([True, False]), "seed": 2**100, "names": np.array(["é"])}
+    tree = {
+        "shared": [weights.T, weights],
+        "mask": np.array([True, False]),
+        "seed": 2**100,
+        "names": np.array(["é"]),
+    }
     save_bundle(tree, tmp_path / "state")
     back = load_bundle(tmp_path / "state")
     assert torch.equal(back["shared"][0], weights.T) and torch.equal(back["shared"][1], weights)

@@ -53,7 +53,9 @@ def originals(folder, sounds):
 def test_a_quieter_padded_copy_in_another_format_is_found(suffix, codec, rate, layout, tmp_path):
     takes = [vowel(seed) for seed in range(8)]
     for number, take in enumerate(takes):
-        encode(tmp_path / f"b{number}.{suffix}", 0.3 * np.pad(take, (700, 3000)), codec, rate, layout)
+        encode(
+            tmp_path / f"b{number}.{suffix}", 0.3 * np.pad(take, (700, 3000)), codec, rate, layout
+        )
     assert originals(tmp_path, takes) == [*range(8), *range(8)]
 
 
@@ -93,6 +95,10 @@ def test_copied_rows_are_found_through_rounding_and_gaps():
 def test_rows_that_match_by_chance_are_no_copies():
     rng = np.random.default_rng(3)
     symptoms = (rng.normal(size=(300, 1)) + rng.normal(0, 0.3, (300, 20))).round().clip(0, 1)
-    for values in (rng.integers(3, size=(300, 4)), rng.normal(size=(300, 1)), np.full((300, 5), np.nan)):
+    for values in (
+        rng.integers(3, size=(300, 4)),
+        rng.normal(size=(300, 1)),
+        np.full((300, 5), np.nan),
+    ):
         assert same_rows(pd.DataFrame(values, dtype=float)).tolist() == list(range(300))
     assert np.bincount(same_rows(pd.DataFrame(symptoms))).max() <= 15

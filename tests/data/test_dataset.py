@@ -23,7 +23,9 @@ def test_inputs_are_joined_by_id_and_unrated_ones_are_counted(save, record, tmp_
     for name in ("007", "NA", "extra"):
         record(f"clips/{name}.wav")
     features = save("item;f;g\nextra;0;0\n007;1,5;\nNA;-2;3\n", "features.csv")
-    dataset = load(labels=save("item,label\nNA,x\n007,y\n"), audio=tmp_path / "clips", features=features)
+    dataset = load(
+        labels=save("item,label\nNA,x\n007,y\n"), audio=tmp_path / "clips", features=features
+    )
     assert list(dataset.items) == [clip.path.stem for clip in dataset.clips] == ["NA", "007"]
     np.testing.assert_array_equal(dataset.features, [[-2, 3], [1.5, np.nan]])
     assert labels_of(dataset) == {"NA": "x", "007": "y"}
@@ -34,14 +36,21 @@ def test_inputs_are_joined_by_id_and_unrated_ones_are_counted(save, record, tmp_
 def test_rated_items_without_audio_are_an_error_unless_skipped(save, record, tmp_path):
     record("clips/a.wav"), record("clips/b.wav")
     options = {"labels": save("item,label\na,1\nb,2\nc,1\n"), "audio": tmp_path / "clips"}
-    with pytest.raises(InputError, match=r"(?s)1 rated items have no recording.*\(c\).*--skip_missing true.*other 2"):
+    with pytest.raises(
+        InputError,
+        match=r"(?s)1 rated items have no recording.*\(c\).*--skip_missing true.*other 2",
+    ):
         load(**options)
     assert list(load(**options, skip_missing=True).items) == ["a", "b"]
 
 
 def test_one_class_left_after_the_join_is_refused(save):
     with pytest.raises(InputError, match="only one class"):
-        load(labels=save("item,label\na,1\nb,2\n"), features=save("item,f\na,1\n", "f.csv"), skip_missing=True)
+        load(
+            labels=save("item,label\na,1\nb,2\n"),
+            features=save("item,f\na,1\n", "f.csv"),
+            skip_missing=True,
+        )
 
 
 def test_a_folder_is_read_as_people_fill_it(save, record, tmp_path):
@@ -49,7 +58,9 @@ def test_a_folder_is_read_as_people_fill_it(save, record, tmp_path):
     for litter in (".DS_Store", "._b.wav", "notes.txt", "__MACOSX/c.wav", "cover.jpg"):
         save(b"junk", f"clips/{litter}")
     dataset = load(labels=save("item,label\né.wav,1\ndeep\\b.1,2\n"), audio=tmp_path / "clips")
-    assert [(clip.path.name, info.rate) for clip, info in zip(dataset.clips, dataset.infos, strict=True)] == [
+    assert [
+        (clip.path.name, info.rate) for clip, info in zip(dataset.clips, dataset.infos, strict=True)
+    ] == [
         ("e\u0301.WAV", 8000),
         ("b.1.wav", 16000),
     ]
@@ -58,7 +69,9 @@ def test_a_folder_is_read_as_people_fill_it(save, record, tmp_path):
 def test_near_matches_lead_to_a_pattern(save, record, tmp_path):
     record("clips/BL01 ENSS.wav"), record("clips/sj1004._ENSS.wav")
     options = {"labels": save("item,label\nBL01,1\nSJ1004,2\n"), "audio": tmp_path / "clips"}
-    with pytest.raises(InputError, match=r"BL01 ~ BL01 ENSS, SJ1004 ~ sj1004._ENSS\. .*--id_pattern"):
+    with pytest.raises(
+        InputError, match=r"BL01 ~ BL01 ENSS, SJ1004 ~ sj1004._ENSS\. .*--id_pattern"
+    ):
         load(**options)
     options |= {"id_pattern": "^[A-Z]+[0-9]+", "ignore_case": True}
     assert [clip.item for clip in load(**options).clips] == ["BL01", "SJ1004"]
@@ -77,7 +90,12 @@ def test_two_rated_ids_cannot_share_a_recording(save, record, tmp_path):
 
 def test_a_manifest_gives_spans_labels_and_groups(save, record):
     first, second = record("set/audio/e\u0301.wav", 1), record("set/audio/b.wav", 1)
-    text = "Item;Path;Start (s);End (s);Label\na;audio\\é.wav;0,1;0,4;x\nb;audio/é.wav;0,5;;y\nc;audio/b.wav;;;x\n"
+    text = (
+        "Item;Path;Start (s);End (s);Label\n"
+        "a;audio\\é.wav;0,1;0,4;x\n"
+        "b;audio/é.wav;0,5;;y\n"
+        "c;audio/b.wav;;;x\n"
+    )
     dataset = load(audio=save(text, "set/manifest.csv"))
     assert [(clip.path, clip.start, clip.end) for clip in dataset.clips] == [
         (first, 0.1, 0.4),
@@ -116,17 +134,29 @@ def test_a_bad_manifest_is_refused(content, message, save):
 
 def test_a_bad_folder_is_refused(record, save, tmp_path):
     record("twins/a.wav"), record("twins/a.flac"), save("text", "empty/README.txt")
-    for name, message in {"twins": "duplicate items: a.flac, a.wav", "empty": "no recording", "x": "no such"}.items():
+    for name, message in {
+        "twins": "duplicate items: a.flac, a.wav",
+        "empty": "no recording",
+        "x": "no such",
+    }.items():
         with pytest.raises(InputError, match=message):
             read_manifest(tmp_path / name, AudioOptions())
 
 
 def test_all_bad_recordings_are_listed_at_once_or_skipped(save, record, tmp_path):
     good = record("good.wav", 1)
-    save(b"", "empty.wav"), save("item,label\n", "text.wav"), save(good.read_bytes()[:4000], "cut.wav")
+    (
+        save(b"", "empty.wav"),
+        save("item,label\n", "text.wav"),
+        save(good.read_bytes()[:4000], "cut.wav"),
+    )
     record("silent.wav", level=0), record("short.wav", 0.005)
-    scipy.io.wavfile.write(tmp_path / "nan.wav", 8000, np.r_[np.linspace(-1, 1, 9000), np.nan].astype("f4"))
-    scipy.io.wavfile.write(tmp_path / "faint.wav", 8000, np.r_[np.zeros(9000), np.linspace(0, 1e-5, 99)].astype("f4"))
+    scipy.io.wavfile.write(
+        tmp_path / "nan.wav", 8000, np.r_[np.linspace(-1, 1, 9000), np.nan].astype("f4")
+    )
+    scipy.io.wavfile.write(
+        tmp_path / "faint.wav", 8000, np.r_[np.zeros(9000), np.linspace(0, 1e-5, 99)].astype("f4")
+    )
     faults = {
         "empty.wav,,": "empty.wav: the file is empty",
         "text.wav,,": "text.wav: not audio",
@@ -139,7 +169,10 @@ def test_all_bad_recordings_are_listed_at_once_or_skipped(save, record, tmp_path
         "faint.wav,0.1,0.2": "at 0.1 s: it is silent",
     }
     rows = [*faults, "good.wav,0,0.5", "faint.wav,,"]
-    manifest = save("item,path,start,end\n" + "".join(f"i{k},{row}\n" for k, row in enumerate(rows)), "manifest.csv")
+    manifest = save(
+        "item,path,start,end\n" + "".join(f"i{k},{row}\n" for k, row in enumerate(rows)),
+        "manifest.csv",
+    )
     with pytest.raises(InputError, match=r"(?s)9 of 11 clips.*--skip_bad true") as refusal:
         load(False, audio=manifest)
     dataset = load(False, audio=manifest, skip_bad=True)
@@ -185,7 +218,10 @@ def test_every_sample_recording_is_read(shared_data):
 )
 def test_groups(group, expected, save):
     rows = ["x/a_1,g,p", "x/b_2,g,q", "y/c_2,h,p", "y/d_1,h,q"]
-    labels = save("item,group,bird,rater,label\n" + "".join(f"{row},r{k},{k}\n" for row in rows for k in (0, 1)))
+    labels = save(
+        "item,group,bird,rater,label\n"
+        + "".join(f"{row},r{k},{k}\n" for row in rows for k in (0, 1))
+    )
     features = save("item,f\n" + "".join(f"{row[:5]},1\n" for row in rows[::-1]), "features.csv")
     groups = load(labels=labels, features=features, group=group).groups
     assert (groups is None and expected is None) or "".join(groups) == expected
@@ -201,7 +237,11 @@ def test_groups(group, expected, save):
 )
 def test_unclear_groups_are_refused(rows, group, message, save):
     with pytest.raises(InputError, match=message):
-        load(labels=save("item,rater,label,group\n" + rows), features=save("item,f\na,1\n", "f.csv"), group=group)
+        load(
+            labels=save("item,rater,label,group\n" + rows),
+            features=save("item,f\na,1\n", "f.csv"),
+            group=group,
+        )
 
 
 @pytest.mark.parametrize(("column", "separate"), [("label", False), ("grade", True)])
@@ -229,7 +269,10 @@ def test_a_bad_feature_table_is_refused(content, message, save):
 
 def test_only_the_named_features_are_read_from_a_file_or_a_frame(save):
     frame = pd.DataFrame({"G": [1.0, np.nan], "room": ["x", 2], 0: [3, 4]}, index=["007", "b"])
-    for source, given in ((DatasetOptions(), frame), (DatasetOptions(features=save(frame.to_csv())), None)):
+    for source, given in (
+        (DatasetOptions(), frame),
+        (DatasetOptions(features=save(frame.to_csv())), None),
+    ):
         features = load_dataset(source, labelled=False, frame=given, columns=["0", "g"]).features
         assert (list(features.index), list(features.columns)) == (["007", "b"], ["0", "g"])
         np.testing.assert_array_equal(features, [[3, 1], [4, np.nan]])
@@ -239,15 +282,22 @@ def test_only_the_named_features_are_read_from_a_file_or_a_frame(save):
 
 def test_clips_of_one_recording_share_its_ratings_group_and_answer(save, record, tmp_path):
     record("clips/a.wav", 0.7), record("clips/b.wav", 0.1)
-    scipy.io.wavfile.write(tmp_path / "clips/c.wav", 8000, np.r_[np.zeros(2400), np.arange(2400)].astype("i2"))
-    options = DatasetOptions(labels=save("item,label\na,x\nb,y\nc,x\n"), audio=tmp_path / "clips", clip_seconds=0.3)
+    scipy.io.wavfile.write(
+        tmp_path / "clips/c.wav", 8000, np.r_[np.zeros(2400), np.arange(2400)].astype("i2")
+    )
+    options = DatasetOptions(
+        labels=save("item,label\na,x\nb,y\nc,x\n"), audio=tmp_path / "clips", clip_seconds=0.3
+    )
     dataset = load_dataset(options, labelled=True)
     assert labels_of(dataset) == {"a@1": "x", "a@2": "x", "b@1": "y", "c@2": "x"}
     np.testing.assert_allclose(
-        [(clip.start, clip.end) for clip in dataset.clips], [(0, 0.3), (0.3, 0.6), (0, 0.1), (0.3, 0.6)]
+        [(clip.start, clip.end) for clip in dataset.clips],
+        [(0, 0.3), (0.3, 0.6), (0, 0.1), (0.3, 0.6)],
     )
     assert list(dataset.groups) == ["a", "a", "b", "c"]
-    answers = read_answers(save("item,label\na,y\n", "gold.csv"), dataset.traits["label"], "label", options)
+    answers = read_answers(
+        save("item,label\na,y\n", "gold.csv"), dataset.traits["label"], "label", options
+    )
     np.testing.assert_array_equal(answers, [1, 1, np.nan, np.nan])
 
 

@@ -27,12 +27,16 @@ def add(events, source, folder):
 def spans_of(path, **options):
     manifest = read_manifest(path, AudioOptions(**options))
     return [
-        (round(c.start, 6), round(c.end, 6), text) for c, text in zip(manifest.clips, manifest.table.label, strict=True)
+        (round(c.start, 6), round(c.end, 6), text)
+        for c, text in zip(manifest.clips, manifest.table.label, strict=True)
     ]
 
 
 def tier_names(grid):
-    return [call(grid, "Get tier name", number + 1) for number in range(call(grid, "Get number of tiers"))]
+    return [
+        call(grid, "Get tier name", number + 1)
+        for number in range(call(grid, "Get number of tiers"))
+    ]
 
 
 @pytest.mark.parametrize("name", ["textgrid", "elan", "audacity", "raven"])
@@ -45,22 +49,35 @@ def test_scores_do_not_come_back_as_labels(name, events, tmp_path):
 
 
 def test_each_format_holds_the_score_and_the_band(events, tmp_path):
-    grid, document, labels, table = write_annotations(events, tmp_path, ["textgrid", "elan", "audacity", "raven"])
+    grid, document, labels, table = write_annotations(
+        events, tmp_path, ["textgrid", "elan", "audacity", "raven"]
+    )
     grid = parselmouth.read(str(grid))
     assert tier_names(grid) == ["torchcrowd", "torchcrowd score", "torchcrowd Hz"]
-    assert [call(grid, "Get label of interval", tier, 2) for tier in (1, 2, 3)] == ["1", "0.93", "500-3000"]
+    assert [call(grid, "Get label of interval", tier, 2) for tier in (1, 2, 3)] == [
+        "1",
+        "0.93",
+        "500-3000",
+    ]
     document = Eaf(str(document))
     assert document.get_annotation_data_for_tier("torchcrowd score")[0] == (100, 300, "0.93", "1")
     assert document.get_annotation_data_for_tier("torchcrowd Hz")[0] == (100, 300, "500-3000", "1")
-    assert labels.read_text("utf-8").startswith("0.100000\t0.300000\t1 (score 0.93)\n\\\t500.000000\t3000.000000\n")
+    assert labels.read_text("utf-8").startswith(
+        "0.100000\t0.300000\t1 (score 0.93)\n\\\t500.000000\t3000.000000\n"
+    )
     first = pd.read_csv(table, sep="\t").iloc[0]
     assert first[["Score", "Low Freq (Hz)", "High Freq (Hz)"]].tolist() == [0.93, 500, 3000]
 
 
 @pytest.mark.parametrize("origin", [0, 20])
-@pytest.mark.parametrize("form", ["Save as text file", "Save as short text file", "Save as chronological text file"])
+@pytest.mark.parametrize(
+    "form", ["Save as text file", "Save as short text file", "Save as chronological text file"]
+)
 def test_a_copied_grid_is_the_users_own_with_new_tiers(form, origin, events, tmp_path):
-    theirs, path = call("Create TextGrid", origin, origin + 1, "words bell", "bell"), tmp_path / "take.TextGrid"
+    theirs, path = (
+        call("Create TextGrid", origin, origin + 1, "words bell", "bell"),
+        tmp_path / "take.TextGrid",
+    )
     call(theirs, "Insert boundary", 1, origin + 1 / 3)
     call(theirs, "Set interval text", 1, 2, ' ðə "two"\nlines ')
     call(theirs, "Insert point", 2, origin + 1e-5, "ding")
@@ -76,7 +93,9 @@ def test_a_copied_grid_is_the_users_own_with_new_tiers(form, origin, events, tmp
 
 
 def test_an_earlier_export_keeps_its_tiers_and_its_name(events, tmp_path):
-    (first,) = write_annotations(events[["start", "end", "label", "path", "seconds"]], tmp_path, ["textgrid"])
+    (first,) = write_annotations(
+        events[["start", "end", "label", "path", "seconds"]], tmp_path, ["textgrid"]
+    )
     first = first.rename(tmp_path / "audio" / first.name)
     second = add(events[:1].assign(label="new"), first, tmp_path / "out")
     assert second.name != first.name
@@ -86,7 +105,9 @@ def test_an_earlier_export_keeps_its_tiers_and_its_name(events, tmp_path):
 
 def test_a_copied_elan_document_keeps_its_tiers_its_clock_and_its_link(events, tmp_path):
     theirs, path = Eaf(), tmp_path / "session.eaf"
-    theirs.add_linked_file("file:///gone/take.wav", "./audio/take.wav", "audio/x-wav", time_origin=50)
+    theirs.add_linked_file(
+        "file:///gone/take.wav", "./audio/take.wav", "audio/x-wav", time_origin=50
+    )
     theirs.add_annotation("default", 10, 400, "theirs")
     theirs.to_file(str(path))
     written = add(events, path, tmp_path / "out")
@@ -94,7 +115,9 @@ def test_a_copied_elan_document_keeps_its_tiers_its_clock_and_its_link(events, t
     assert copy.get_annotation_data_for_tier("default") == [(10, 400, "theirs")]
     assert copy.get_annotation_data_for_tier("torchcrowd")[0] == (50, 250, "1")
     assert len(copy.annotations) == 7
-    assert (written.parent / copy.media_descriptors[0]["RELATIVE_MEDIA_URL"]).samefile(events.path[0])
+    assert (written.parent / copy.media_descriptors[0]["RELATIVE_MEDIA_URL"]).samefile(
+        events.path[0]
+    )
     assert spans_of(written, tier="torchcrowd")[0] == (0.1, 0.3, "1")
 
 
@@ -103,7 +126,9 @@ def test_files_that_fit_no_recording_or_the_same_one_are_refused(events, record,
         folder = tmp_path / "-".join(grids)
         for name, seconds in grids.items():
             (folder / name).mkdir(parents=True, exist_ok=True)
-            call("Create TextGrid", 0, seconds, "words", "").save(str(folder / name / "take.TextGrid"))
+            call("Create TextGrid", 0, seconds, "words", "").save(
+                str(folder / name / "take.TextGrid")
+            )
         with pytest.raises(InputError) as error:
             find_own_files(folder, events.path, AudioOptions())
         return str(error.value)

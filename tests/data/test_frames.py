@@ -14,10 +14,17 @@ HTK = struct.pack(">iihH", 2, 200_000, 12, 9) + VALUES.astype(">f4").tobytes()
 
 def test_every_format_gives_the_same_frames_and_a_folder_lists_them(save, tmp_path):
     np.save(tmp_path / "a.npy", np.asfortranarray(VALUES, np.float64))
-    save("0.5\t-1\t2\r\n1.5  0 4e0\r\n", "b.txt"), save(HTK, "c.htk"), save("Made in 2020\n", "README.txt")
+    (
+        save("0.5\t-1\t2\r\n1.5  0 4e0\r\n", "b.txt"),
+        save(HTK, "c.htk"),
+        save("Made in 2020\n", "README.txt"),
+    )
     stored = (2 * VALUES - 1).astype(">i2").tobytes()
     save(
-        struct.pack(">iihH", 6, 200_000, 6, 0o12011) + np.repeat([2, 1], 3).astype(">f4").tobytes() + stored + b"ck",
+        struct.pack(">iihH", 6, 200_000, 6, 0o12011)
+        + np.repeat([2, 1], 3).astype(">f4").tobytes()
+        + stored
+        + b"ck",
         "d.mfc",
     )
     clips = read_manifest(tmp_path, AudioOptions()).clips
@@ -51,7 +58,9 @@ def test_bad_frames_are_refused(content, name, message, save, tmp_path):
 
 def test_a_header_cannot_claim_more_than_the_file_holds(tmp_path):
     with (path := tmp_path / "a.npy").open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (10**10, 39)})
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": (10**10, 39)}
+        )
     with pytest.raises(InputError, match="not a complete"):
         read_frames(path)
 

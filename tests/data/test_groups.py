@@ -14,10 +14,14 @@ SPEAKER = ROW // 5
 def groups_of(tmp_path):
     rng = np.random.default_rng(0)
     items = pd.DataFrame({"item": [f"i{k}" for k in ROW]})
-    items.assign(a=rng.normal(size=60), b=rng.normal(size=60)).to_csv(tmp_path / "f.csv", index=False)
+    items.assign(a=rng.normal(size=60), b=rng.normal(size=60)).to_csv(
+        tmp_path / "f.csv", index=False
+    )
 
     def load(columns, **flags):
-        items.assign(label=np.take(["x", "y"], ROW % 2), **columns).to_csv(tmp_path / "l.csv", index=False)
+        items.assign(label=np.take(["x", "y"], ROW % 2), **columns).to_csv(
+            tmp_path / "l.csv", index=False
+        )
         options = DatasetOptions(labels=tmp_path / "l.csv", features=tmp_path / "f.csv", **flags)
         groups = load_dataset(options, labelled=True).groups
         return None if groups is None else list(map(int, groups))

@@ -18,7 +18,9 @@ RATED = [
     ("d", "Ann", 3),
     ("d", "Ben", 2),
 ]
-LONG = "item,annotator,label\n" + "".join(f"{item},{rater},{label}\n" for item, rater, label in RATED)
+LONG = "item,annotator,label\n" + "".join(
+    f"{item},{rater},{label}\n" for item, rater, label in RATED
+)
 
 
 def plain(*labels):
@@ -63,9 +65,13 @@ def test_an_empty_rater_column_is_a_rater_and_an_unrated_item_is_counted(save):
 
 
 def test_vote_counts(save):
-    ratings = Ratings.read(save("item,sad,happy,never\na,3,0,0\nb,,5,0\nc,1,2,0\n"), layout="counts")
+    ratings = Ratings.read(
+        save("item,sad,happy,never\na,3,0,0\nb,,5,0\nc,1,2,0\n"), layout="counts"
+    )
     assert ratings.anonymous
-    assert pd.DataFrame(ratings.votes().numpy(), columns=ratings.classes)[["sad", "happy"]].values.tolist() == [
+    assert pd.DataFrame(ratings.votes().numpy(), columns=ratings.classes)[
+        ["sad", "happy"]
+    ].values.tolist() == [
         [3, 0],
         [0, 5],
         [1, 2],
@@ -90,7 +96,8 @@ def test_one_sheet_or_file_per_rater(tmp_path, save, said):
 
 @pytest.mark.parametrize("options", [{}, {"traits": ["G", "R"]}, {"layout": "wide"}])
 @pytest.mark.parametrize(
-    "header", [",r1,,r2,\nitem,G,R,G,R", "item,r1,,r2,\n,G,R,G,R", ",r1,r1,r2,r2\n,G,R,G,R\nitem,,,,"]
+    "header",
+    [",r1,,r2,\nitem,G,R,G,R", "item,r1,,r2,\n,G,R,G,R", ",r1,r1,r2,r2\n,G,R,G,R\nitem,,,,"],
 )
 def test_a_header_of_two_rows_is_refused(header, options, save, said):
     with pytest.raises(InputError, match="heading"):
@@ -100,7 +107,12 @@ def test_a_header_of_two_rows_is_refused(header, options, save, said):
 @pytest.mark.parametrize("header", ["item,r1_G,r1_R,r2_G,r2_R", "item,G r1,R r1,G r2,R r2"])
 def test_rater_by_trait_headers(header, save, said):
     path = save(f"{header}\na,0,1,0,2\nb,3,2,2,\n")
-    assert said(path, "G", traits=["G", "R"]) == [("a", "r1", 0), ("a", "r2", 0), ("b", "r1", 3), ("b", "r2", 2)]
+    assert said(path, "G", traits=["G", "R"]) == [
+        ("a", "r1", 0),
+        ("a", "r2", 0),
+        ("b", "r1", 3),
+        ("b", "r2", 2),
+    ]
     assert said(path, "R", traits=["G", "R"]) == [("a", "r1", 1), ("a", "r2", 2), ("b", "r1", 2)]
     with pytest.raises(InputError, match=r'--traits "\[G,R\]"'):
         said(path)
@@ -135,7 +147,13 @@ def test_traits_share_their_items_and_raters(save):
         ),
         (["2", "0"], {"classes": ["0", "1", "2"]}, "nominal", [0, 1, 2], [2, 0]),
         (["a", "A"], {"classes": ["a", "A"]}, "nominal", ["a", "A"], [0, 1]),
-        (["Mild", "mild", "bad"], {"merge": {"mild": ["Mild"]}}, "nominal", ["bad", "mild"], [1, 1, 0]),
+        (
+            ["Mild", "mild", "bad"],
+            {"merge": {"mild": ["Mild"]}},
+            "nominal",
+            ["bad", "mild"],
+            [1, 1, 0],
+        ),
         (
             ["3", "0", "1.0"],
             {"scale": "ordinal", "merge": {"low": ["0", "1"], "high": [2, 3]}},
@@ -150,8 +168,20 @@ def test_traits_share_their_items_and_raters(save):
             ["0", "1", "bad"],
             [2, 0, 1, 2],
         ),
-        (["c", "a", "b"], {"classes": ["c", "b", "a"], "merge": {"ab": ["a", "b"]}}, "nominal", ["c", "ab"], [0, 1, 1]),
-        (["c", "a", "b"], {"classes": ["c", "ab"], "merge": {"ab": ["a", "b"]}}, "nominal", ["c", "ab"], [0, 1, 1]),
+        (
+            ["c", "a", "b"],
+            {"classes": ["c", "b", "a"], "merge": {"ab": ["a", "b"]}},
+            "nominal",
+            ["c", "ab"],
+            [0, 1, 1],
+        ),
+        (
+            ["c", "a", "b"],
+            {"classes": ["c", "ab"], "merge": {"ab": ["a", "b"]}},
+            "nominal",
+            ["c", "ab"],
+            [0, 1, 1],
+        ),
     ],
 )
 def test_labels_keep_their_spelling_and_order(labels, options, scale, classes, values, save):
@@ -173,19 +203,35 @@ def test_the_notes_say_what_was_inferred(save):
     ("content", "options", "message"),
     [
         ("1\t1\t3\n1\t2\t2\n1\t3\t2\n", {}, "--columns"),
-        ("item,Age,Ann,Ben\na,31,1,1\nb,64,2,2\n", {}, r'not raters: Age.*--ignore_columns "\[Age\]"'),
+        (
+            "item,Age,Ann,Ben\na,31,1,1\nb,64,2,2\n",
+            {},
+            r'not raters: Age.*--ignore_columns "\[Age\]"',
+        ),
         ("item,Alter,Ann,Ben\na,31,1,1\nb,64,2,2\nc,45,0,0\n", {}, "not raters: Alter"),
         ("item,Ort,Ann,Ben\na,Ulm,x,x\nb,Kiel,y,y\nc,Ulm,x,y\n", {}, "not raters: Ort"),
         ("item,sad,happy\na,3,0\nb,0,4\nc,1,2\n", {}, "--layout counts"),
-        ("item,sad,happy\na,3,0\nb,0.5,4\n", {"layout": "counts"}, "row 3, column sad: 0.5 is not a number of votes"),
-        (plain("mild", "Mild", "bad"), {}, "row 3, column label: 'Mild' differs.*--merge.*--classes"),
+        (
+            "item,sad,happy\na,3,0\nb,0.5,4\n",
+            {"layout": "counts"},
+            "row 3, column sad: 0.5 is not a number of votes",
+        ),
+        (
+            plain("mild", "Mild", "bad"),
+            {},
+            "row 3, column label: 'Mild' differs.*--merge.*--classes",
+        ),
         (plain("very mild", "very  mild."), {}, "differs from 'very mild'"),
         (plain(1, 2, "2o"), {}, "row 4, column label: '2o' is not a number.*--missing"),
         (plain(1, 2, "None"), {}, "'None' is not a number"),
         (plain("a", "b"), {"scale": "continuous"}, "'a' is not a number"),
         (plain(*range(21)), {}, "--scale"),
         (plain("low", "high"), {"scale": "ordinal"}, "--classes"),
-        (plain("low", "hihg"), {"classes": ["low", "high"]}, "row 3, column label: 'hihg' is not among --classes"),
+        (
+            plain("low", "hihg"),
+            {"classes": ["low", "high"]},
+            "row 3, column label: 'hihg' is not among --classes",
+        ),
         (plain("a", "a"), {}, "only one class"),
         (plain("", ""), {}, "blank"),
         ("item,label\na,1\nb,2\na,2\n", {}, r"row 4: duplicate items \(a\).*--annotator_column"),
@@ -195,7 +241,11 @@ def test_the_notes_say_what_was_inferred(save):
         ("item,rater,G,R\na,Ann,1,2\n", {"traits": ["G", "B"]}, "no column is called B"),
         ("item,grade,score\na,1,2\n", {}, "--label_column"),
         ("id,voice,rater,label\n1,a,Ann,1\n2,a,Ben,2\n", {}, "id or by voice.*--item_column"),
-        ("task,file,rater,label\nvowel,a,Ann,1\nvowel,b,Ann,2\n", {}, "task or by file.*--item_column"),
+        (
+            "task,file,rater,label\nvowel,a,Ann,1\nvowel,b,Ann,2\n",
+            {},
+            "task or by file.*--item_column",
+        ),
         (WIDE + "Mean,1.5,1\n", {}, "row 6: 'Mean' looks like a summary"),
         (WIDE, {"raters": ["Anne"]}, "no rater is called Anne"),
         ("item,Ann,,Ben\na,1,1,1\nb,2,2,2\n", {}, "the column after Ann has no heading"),
@@ -203,7 +253,9 @@ def test_the_notes_say_what_was_inferred(save):
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",
 )
-def test_an_ambiguous_or_bad_table_names_the_cause_and_the_flag(content, options, message, save, said):
+def test_an_ambiguous_or_bad_table_names_the_cause_and_the_flag(
+    content, options, message, save, said
+):
     with pytest.raises(InputError, match=f"ratings.csv.*{message}"):
         said(save(content), **options)
 
@@ -212,7 +264,9 @@ def test_answers_are_joined_by_id_and_coded_as_the_ratings_are(save):
     options = LabelOptions(merge={"low": ["0", "1"], "high": ["2", "3"]}, missing="-1")
     ratings = read_labels(save(WIDE), options).traits["label"]
     gold = save("File,Truth\nz,7\nd.wav,3.0\na.wav,low\nb,-1\n", "gold.csv")
-    np.testing.assert_array_equal(read_answers(gold, ratings, "label", options), [0, np.nan, np.nan, 1])
+    np.testing.assert_array_equal(
+        read_answers(gold, ratings, "label", options), [0, np.nan, np.nan, 1]
+    )
     with pytest.raises(InputError, match="row 2, column label: '9' is not one of the classes"):
         read_answers(save("item,label\na,9\n", "gold.csv"), ratings, "label", options)
     with pytest.raises(InputError, match=r"none of its items is rated.*--ignore_case"):
@@ -223,14 +277,21 @@ def test_answers_are_joined_by_id_and_coded_as_the_ratings_are(save):
 def test_each_trait_has_its_own_answers(gold, save):
     options = LabelOptions(traits=["G", "R"], scale="continuous")
     traits = read_labels(save("item,G,R\na,0,1\nb,2,3\n"), options).traits
-    answers = [read_answers(save(gold, "gold.csv"), traits[trait], trait, options) for trait in traits]
+    answers = [
+        read_answers(save(gold, "gold.csv"), traits[trait], trait, options) for trait in traits
+    ]
     np.testing.assert_array_equal(answers, [[np.nan, 1], [np.nan, 0.5]])
 
 
 def test_files_as_their_authors_saved_them(shared_data):
-    dogs = Ratings.read(shared_data / "files/dogs-1.merged.label.tsv", columns=["item", "annotator", "label"])
+    dogs = Ratings.read(
+        shared_data / "files/dogs-1.merged.label.tsv", columns=["item", "annotator", "label"]
+    )
     assert (len(dogs), len(dogs.annotators), len(dogs.value)) == (807, 109, 8070)
     grades = Ratings.read(shared_data / "files/all_PVQD_mode.xlsx", label_column="Mode_G")
-    assert grades.to_frame().label.tolist() == pd.read_csv(shared_data / "pvqd/grbas_means.csv").Mode_G.tolist()
+    assert (
+        grades.to_frame().label.tolist()
+        == pd.read_csv(shared_data / "pvqd/grbas_means.csv").Mode_G.tolist()
+    )
     with pytest.raises(InputError, match="--layout counts"):
         Ratings.read(shared_data / "cremad/counts.csv")

@@ -11,7 +11,9 @@ ITEMS = pd.Index([f"i{k}x{k % 7}" for k in range(120)], name="item")
 NOISE = pd.DataFrame(RNG.normal(size=(120, 3)), ITEMS, list("abc"))
 GRADE = np.repeat(np.arange(4), 30)
 PLAIN = pd.DataFrame({"severity": GRADE}, ITEMS)
-PANEL = pd.DataFrame((GRADE[:, None] + RNG.normal(0, 0.6, (120, 3))).round().clip(0, 3), ITEMS, ["r1", "r2", "r3"])
+PANEL = pd.DataFrame(
+    (GRADE[:, None] + RNG.normal(0, 0.6, (120, 3))).round().clip(0, 3), ITEMS, ["r1", "r2", "r3"]
+)
 MEAN = PANEL.mean(axis=1)
 SPEAKER = np.arange(120) // 5
 
@@ -19,7 +21,10 @@ SPEAKER = np.arange(120) // 5
 @pytest.fixture
 def load(save):
     def load(labels, features=NOISE, **options):
-        paths = {"labels": save(labels.to_csv()), "features": save(features.to_csv(), "features.csv")}
+        paths = {
+            "labels": save(labels.to_csv()),
+            "features": save(features.to_csv(), "features.csv"),
+        }
         return load_dataset(DatasetOptions(**paths, **options), labelled=True)
 
     return load
@@ -50,14 +55,18 @@ def test_a_column_that_gives_the_answer_away_stops_the_run_until_a_flag_settles_
     table = NOISE.assign(z=column)
     if "holes" not in leak:
         table = table.sample(frac=1, random_state=0)
-    with pytest.raises(InputError, match=r"(?s)z (repeats|may number).*--ignore_columns.*--keep_features"):
+    with pytest.raises(
+        InputError, match=r"(?s)z (repeats|may number).*--ignore_columns.*--keep_features"
+    ):
         load(labels, table, scale="ordinal")
     assert list(load(labels, table, scale="ordinal", ignore_columns=["z"]).features) == list("abc")
     assert list(load(labels, table, scale="ordinal", keep_features=["z"]).features) == list("abcz")
 
 
 def test_the_label_column_is_left_out_by_its_name_and_others_on_request(load):
-    table = NOISE.assign(Severity=GRADE + RNG.integers(2, size=120), start=0.5, Index=range(120), site="north")
+    table = NOISE.assign(
+        Severity=GRADE + RNG.integers(2, size=120), start=0.5, Index=range(120), site="north"
+    )
     assert list(load(PLAIN, table, ignore_columns=["site", "c"]).features) == ["a", "b"]
     with pytest.raises(InputError, match="No input has a column called d"):
         load(PLAIN, ignore_columns=["d"])
@@ -83,19 +92,25 @@ def test_sparse_columns_and_classes_of_one_item_are_no_leak(load):
     assert list(load(pd.DataFrame({"label": ITEMS}, ITEMS)).features) == list("abc")
 
 
-@pytest.mark.parametrize("name", ["speaker", "Patient ID", "subject", "participant_id", "individual"])
+@pytest.mark.parametrize(
+    "name", ["speaker", "Patient ID", "subject", "participant_id", "individual"]
+)
 @pytest.mark.parametrize("place", ["labels", "features"])
 def test_a_speaker_column_is_the_group(name, place, load):
     tables = {"labels": PLAIN.rename(columns={"severity": "label"}), "features": NOISE}
     dataset = load(**tables | {place: tables[place].assign(**{name: SPEAKER})})
-    assert dataset.groups.tolist() == list(map(str, SPEAKER)) and list(dataset.features) == list("abc")
+    assert dataset.groups.tolist() == list(map(str, SPEAKER)) and list(dataset.features) == list(
+        "abc"
+    )
 
 
 def test_a_column_that_may_be_a_count_or_a_speaker_is_asked_about(load):
     table = NOISE.assign(Bird=SPEAKER)
     with pytest.raises(InputError, match=r"--group 'Bird'.*--keep_features"):
         load(PLAIN, table)
-    counted = load(PLAIN.assign(Bird=SPEAKER), table, keep_features=["Bird"], label_column="severity")
+    counted = load(
+        PLAIN.assign(Bird=SPEAKER), table, keep_features=["Bird"], label_column="severity"
+    )
     assert counted.groups is None
     assert list(counted.features) == [*"abc", "Bird"]
     grouped = load(PLAIN, table, group="Bird")
@@ -115,12 +130,17 @@ def test_columns_that_only_look_like_speakers_are_no_group(load):
         load(PLAIN, NOISE.join(who))
 
 
-@pytest.mark.parametrize(("name", "parts"), [("split", ["a", "b"]), ("Fold", [1, 2]), ("usage", ["Training", "test"])])
+@pytest.mark.parametrize(
+    ("name", "parts"), [("split", ["a", "b"]), ("Fold", [1, 2]), ("usage", ["Training", "test"])]
+)
 def test_a_split_column_stops_the_run_until_it_is_settled(name, parts, load):
     labels = pd.DataFrame({"label": GRADE, name: parts * 60}, ITEMS)
     with pytest.raises(InputError, match=f"the column {name} splits the items"):
         load(labels)
-    assert load(labels, ignore_columns=[name]).groups is None and len(set(load(labels, group=name).groups)) == 2
+    assert (
+        load(labels, ignore_columns=[name]).groups is None
+        and len(set(load(labels, group=name).groups)) == 2
+    )
     assert len(load(labels[::2]).items) == 60
 
 

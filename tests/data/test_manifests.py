@@ -14,7 +14,9 @@ from torchcrowd.errors import InputError
 @pytest.fixture
 def read(save, record):
     record("a.wav", 2, rate=8000)
-    return lambda text, name="m.csv", **options: read_manifest(save(text, name), AudioOptions(**options))
+    return lambda text, name="m.csv", **options: read_manifest(
+        save(text, name), AudioOptions(**options)
+    )
 
 
 def spans(manifest):
@@ -27,8 +29,19 @@ def spans(manifest):
         *[
             (header, "0.5,1.25")
             for header in (
-                *("start_seconds,stop_seconds", "onset_s,offset_s", "onset,offset", "start_sec,end_sec", "tmin,tmax"),
-                *("Start Time (s),End Time (s)", "segment_start,segment_end", "startTime,endTime", "t_start,t_end"),
+                *(
+                    "start_seconds,stop_seconds",
+                    "onset_s,offset_s",
+                    "onset,offset",
+                    "start_sec,end_sec",
+                    "tmin,tmax",
+                ),
+                *(
+                    "Start Time (s),End Time (s)",
+                    "segment_start,segment_end",
+                    "startTime,endTime",
+                    "t_start,t_end",
+                ),
             )
         ],
         ("start_ms,end_ms", "500,1250"),
@@ -49,7 +62,9 @@ def test_a_span_is_the_same_under_any_name_and_unit(read, header, cells):
 
 
 @pytest.mark.parametrize("separator", ",;\t|")
-@pytest.mark.parametrize(("newline", "case"), [("\n", str.lower), ("\r\n", str.upper), ("\n\n", str.title)])
+@pytest.mark.parametrize(
+    ("newline", "case"), [("\n", str.lower), ("\r\n", str.upper), ("\n\n", str.title)]
+)
 def test_however_it_is_saved(read, separator, newline, case):
     rows = [case("item,path,offset_ms,duration_ms,channel"), "x,a.wav,500,750,2", "y,a.wav,0,100,"]
     manifest = read(newline.join(rows).replace(",", separator))
@@ -58,8 +73,13 @@ def test_however_it_is_saved(read, separator, newline, case):
 
 
 def test_every_column_is_given_a_role_or_listed(read):
-    (note,) = read("clip,file,onset_ms,offset_ms,class,duration_of_visit,mic\nx,a.wav,5,90,owl,3,m\n").notes
-    assert "(item: clip; path: file; start in ms: onset_ms; end in ms: offset_ms; label: class)" in note
+    (note,) = read(
+        "clip,file,onset_ms,offset_ms,class,duration_of_visit,mic\nx,a.wav,5,90,owl,3,m\n"
+    ).notes
+    assert (
+        "(item: clip; path: file; start in ms: onset_ms; end in ms: offset_ms; label: class)"
+        in note
+    )
     assert note.endswith("duration_of_visit, mic.")
 
 
@@ -76,9 +96,19 @@ def test_a_duration_alone_is_the_files_length(read):
 @pytest.mark.parametrize(
     ("text", "message", "rename", "expected"),
     [
-        ("path,von,bis\na.wav,0,1\na.wav,1,2\n", "von: start_s, bis: end_s", {"von": "start_s", "bis": "end_s"}, 2),
+        (
+            "path,von,bis\na.wav,0,1\na.wav,1,2\n",
+            "von: start_s, bis: end_s",
+            {"von": "start_s", "bis": "end_s"},
+            2,
+        ),
         ("item,path,trial\nx,a.wav,1\ny,a.wav,2\n", "--rename '{}'", {}, None),
-        ("path,start_ms,duration\na.wav,0,1500\n", "duration: duration_ms", {"duration": "duration_ms"}, 1.5),
+        (
+            "path,start_ms,duration\na.wav,0,1500\n",
+            "duration: duration_ms",
+            {"duration": "duration_ms"},
+            1.5,
+        ),
         ("path,start\na.wav,2020-01-02\n", "start: other", {"start": "other"}, None),
         ("path,start,offset,duration\na.wav,900,1,0.5\n", "start: other", {"start": "other"}, 1.5),
         ("sound,start,end\na.wav,0,1\n", "its_name: path", {"sound": "path"}, 1),
@@ -93,7 +123,13 @@ def test_a_refusals_advice_gives_the_right_spans(read, text, message, rename, ex
 
 @pytest.mark.parametrize(
     ("cells", "expected"),
-    [("1 2", [0, 1]), ("2 -1", [1, None]), ("B A", [1, 0]), ("left Right", [0, 1]), ("phone studio", [None, None])],
+    [
+        ("1 2", [0, 1]),
+        ("2 -1", [1, None]),
+        ("B A", [1, 0]),
+        ("left Right", [0, 1]),
+        ("phone studio", [None, None]),
+    ],
 )
 def test_channels(read, cells, expected):
     rows = "".join(f"{cell},a.wav,{cell}\n" for cell in cells.split())
@@ -137,12 +173,17 @@ def test_a_row_of_blanks_is_an_empty_recording_and_gives_no_clip(read, record, t
     manifest = read(f"item,path,start,end,label\nx,a.wav,0,1,owl\n{row}\ny,a.wav,,,wren\n")
     assert manifest.table.label.to_dict() == {"x": "owl", "y": "wren"}
     assert "no clip (b)" in manifest.notes[-1]
-    assert list(load_dataset(DatasetOptions(audio=tmp_path / "m.csv"), labelled=True).items) == ["x", "y"]
+    assert list(load_dataset(DatasetOptions(audio=tmp_path / "m.csv"), labelled=True).items) == [
+        "x",
+        "y",
+    ]
     for whole_files in ("path,label\nb.wav,\n", "path,start,end\nb.wav,,\n"):
         assert len(read(whole_files).clips) == 1
 
 
-DAS = "name,start_seconds,stop_seconds,channel\nsine,0,1,-1\nsine,1,1.5,-1\nbuzz,,0,-1\nclick,,,-1\n"
+DAS = (
+    "name,start_seconds,stop_seconds,channel\nsine,0,1,-1\nsine,1,1.5,-1\nbuzz,,0,-1\nclick,,,-1\n"
+)
 
 
 @pytest.mark.parametrize("name", ["a_annotations.csv", "a.csv", "a.wav.csv", "a-labels.csv"])
@@ -166,20 +207,33 @@ def test_whispersegs_lists(read):
 
 
 def test_a_wildcard_of_tables(save, record, tmp_path):
-    tables = {"a": DAS, "b": "onset,offset,class\n0.5,1,owl\n", "c": "start,end\n", "d": "name,start,stop\nsine,,0\n"}
+    tables = {
+        "a": DAS,
+        "b": "onset,offset,class\n0.5,1,owl\n",
+        "c": "start,end\n",
+        "d": "name,start,stop\nsine,,0\n",
+    }
     for name, text in tables.items():
         record(f"{name}.wav", 2)
         save(text, f"{name}_annotations.csv")
     dataset = load_dataset(DatasetOptions(audio=tmp_path / "*.csv"), labelled=True)
-    assert [(clip.path.stem, clip.start) for clip in dataset.clips] == [("a", 0), ("a", 1), ("b", 0.5)]
+    assert [(clip.path.stem, clip.start) for clip in dataset.clips] == [
+        ("a", 0),
+        ("a", 1),
+        ("b", 0.5),
+    ]
     assert list(dataset.traits["label"].to_frame().label) == ["sine", "sine", "owl"]
     assert "no clip (c, d)" in " ".join(dataset.notes)
 
 
 @pytest.mark.parametrize("rows", [1, 2])
-@pytest.mark.parametrize("row", ["0.5\t7\t0.25\tverse", "a.wav\tpark\t0.5\t1.5\tdog", "0.5 1.5 dog", "a.wav,dog"])
+@pytest.mark.parametrize(
+    "row", ["0.5\t7\t0.25\tverse", "a.wav\tpark\t0.5\t1.5\tdog", "0.5 1.5 dog", "a.wav,dog"]
+)
 def test_a_table_without_a_header_is_called_so(read, row, rows):
-    text = "".join(row.replace("5", str(5 + k)).replace("dog", f"dog{'s' * k}") + "\n" for k in range(rows))
+    text = "".join(
+        row.replace("5", str(5 + k)).replace("dog", f"dog{'s' * k}") + "\n" for k in range(rows)
+    )
     with pytest.raises(InputError, match=r"without a header|needs a header"):
         read(text, "a.txt")
 
@@ -202,7 +256,9 @@ def test_raters_of_one_span_share_its_clip(read, tmp_path):
         read("item,path,start,end,annotator\nx,a.wav,0,1,ann\nx,a.wav,1,2,ben\n")
 
 
-@pytest.mark.parametrize("written", [r"E:\field\a.wav", "/gone/field/a.wav", "https://example.org/a.wav?key=1"])
+@pytest.mark.parametrize(
+    "written", [r"E:\field\a.wav", "/gone/field/a.wav", "https://example.org/a.wav?key=1"]
+)
 def test_a_path_of_another_computer_is_found_beside_the_manifest(read, tmp_path, written):
     assert read(f"item,path\nx,{written}\n").clips[0].path == tmp_path / "a.wav"
 
@@ -218,13 +274,17 @@ def test_namesakes_are_not_taken_for_one_another(read):
 
 
 def test_spans_without_paths_describe_the_recording_of_the_same_name(read, tmp_path):
-    manifest = read("Start (s),End (s),Common name,Confidence\n0,1.5,Wren,0.8\n", "a.BirdNET.results.csv")
+    manifest = read(
+        "Start (s),End (s),Common name,Confidence\n0,1.5,Wren,0.8\n", "a.BirdNET.results.csv"
+    )
     assert (manifest.clips[0].path, spans(manifest)) == (tmp_path / "a.wav", [(0, 1.5)])
     assert list(manifest.table.label) == ["Wren"]
 
 
 def test_a_kaldi_list(read, tmp_path):
-    assert [(clip.item, clip.path) for clip in read("utt1 a.wav\n", "wav.scp").clips] == [("utt1", tmp_path / "a.wav")]
+    assert [(clip.item, clip.path) for clip in read("utt1 a.wav\n", "wav.scp").clips] == [
+        ("utt1", tmp_path / "a.wav")
+    ]
     with pytest.raises(InputError, match="commands are never run"):
         read("utt1 sox a.wav -t wav - |\n", "wav.scp")
 
@@ -235,17 +295,29 @@ def test_an_id_of_several_columns(read):
 
 
 def test_json_lines_with_offset_and_duration(read):
-    lines = [json.dumps({"audio_filepath": "a.wav", "offset": offset, "duration": 1}) for offset in (0, 0.5)]
+    lines = [
+        json.dumps({"audio_filepath": "a.wav", "offset": offset, "duration": 1})
+        for offset in (0, 0.5)
+    ]
     assert spans(read("\n".join(lines), "m.jsonl")) == [(0, 1), (0.5, 1.5)]
 
 
 def studio_task(address, *annotations, channel=0):
     def work(annotator, marks):
-        values = [{"start": a, "end": b, "channel": channel, "labels": [label]} for a, b, label in marks]
-        result = [{"value": value, "from_name": "label", "to_name": "audio", "type": "labels"} for value in values]
+        values = [
+            {"start": a, "end": b, "channel": channel, "labels": [label]} for a, b, label in marks
+        ]
+        result = [
+            {"value": value, "from_name": "label", "to_name": "audio", "type": "labels"}
+            for value in values
+        ]
         return {"completed_by": annotator, "result": result}
 
-    return {"id": 7, "data": {"audio": address}, "annotations": [work(*pair) for pair in enumerate(annotations)]}
+    return {
+        "id": 7,
+        "data": {"audio": address},
+        "annotations": [work(*pair) for pair in enumerate(annotations)],
+    }
 
 
 @pytest.mark.parametrize(
@@ -264,7 +336,11 @@ def test_label_studios_spans_are_rated_clips(read, tmp_path, address):
     manifest = read(json.dumps([task]), "export.json")
     assert (spans(manifest), manifest.clips[0].path) == ([(0, 1), (1, 1.5)], tmp_path / "a.wav")
     assert list(manifest.items) == ["a#1", "a#2"]
-    ratings = load_dataset(DatasetOptions(audio=tmp_path / "export.json"), labelled=True).traits["label"].to_frame()
+    ratings = (
+        load_dataset(DatasetOptions(audio=tmp_path / "export.json"), labelled=True)
+        .traits["label"]
+        .to_frame()
+    )
     assert sorted(ratings.groupby("item").label.agg(sorted)) == [["owl", "wren"], ["wren"]]
     marks, _ = read_marks(tmp_path / "export.json", AudioOptions())
     assert marks.start.groupby(marks.annotator).count().tolist() == [2, 1, 0]
@@ -283,7 +359,9 @@ def test_a_moved_recording_is_told_from_its_namesakes(record, tmp_path):
     north, other = record("now/north/0500.wav"), record("now/north/0600.wav")
     known, old = Recordings([north, other]), tmp_path / "old"
     assert known.match([old / "0500.wav"]) == {old / "0500.wav": north}
-    assert known.match([old / "north/0500.wav", old / "south/0500.wav"]) == {old / "north/0500.wav": north}
+    assert known.match([old / "north/0500.wav", old / "south/0500.wav"]) == {
+        old / "north/0500.wav": north
+    }
     assert known.match([old / "south/0500.wav", other]) == {other: other}
     copy, same_size = record("copy/0500.wav"), record("west/0500.wav", level=0.3)
     assert known.match([copy, same_size]) == {copy: north}

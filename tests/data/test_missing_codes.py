@@ -15,7 +15,9 @@ GRADES, VAS = np.arange(120) % 4, RNG.integers(0, 101, 120)
 @pytest.fixture
 def sheet(save):
     def sheet(values, name="ratings.csv", column="label"):
-        return save(f"item,{column}\n" + "".join(f"i{k},{value}\n" for k, value in enumerate(values)), name)
+        return save(
+            f"item,{column}\n" + "".join(f"i{k},{value}\n" for k, value in enumerate(values)), name
+        )
 
     return sheet
 
@@ -41,7 +43,9 @@ def features(path, **options):
 )
 def test_a_code_among_ratings_is_refused_until_it_is_named(values, codes, scale, sheet):
     path = sheet([*values, *codes])
-    with pytest.raises(InputError, match=rf"row {len(values) + 2}, column label: {codes[0]}.*--missing"):
+    with pytest.raises(
+        InputError, match=rf"row {len(values) + 2}, column label: {codes[0]}.*--missing"
+    ):
         Ratings.read(path, scale=scale)
     assert len(Ratings.read(path, scale=scale, missing=",".join(map(str, codes)))) == len(values)
     assert len(Ratings.read(path, scale=scale, missing=[])) == len(values) + len(codes)
@@ -77,7 +81,9 @@ def test_a_code_among_known_answers_is_refused(sheet):
     ratings, gold = Ratings.read(sheet(VAS), scale="continuous"), sheet([99, 999], "gold.csv")
     with pytest.raises(InputError, match=r"gold.csv, row 3, column label: 999 .*--missing"):
         read_answers(gold, ratings, "label", LabelOptions())
-    np.testing.assert_array_equal(read_answers(gold, ratings, "label", LabelOptions(missing="999"))[:2], [99, np.nan])
+    np.testing.assert_array_equal(
+        read_answers(gold, ratings, "label", LabelOptions(missing="999"))[:2], [99, np.nan]
+    )
 
 
 @pytest.mark.parametrize(
@@ -97,18 +103,30 @@ def test_a_code_among_features_is_refused_until_it_is_named(values, codes, sheet
     path = sheet([*values, *codes], column="f")
     with pytest.raises(InputError, match=rf"column f: {codes[0]} .*--missing"):
         features(path)
-    np.testing.assert_allclose(features(path, missing=str(codes[0])).f, [*values, *[np.nan] * len(codes)])
+    np.testing.assert_allclose(
+        features(path, missing=str(codes[0])).f, [*values, *[np.nan] * len(codes)]
+    )
     np.testing.assert_allclose(features(path, missing=[]).f, [*values, *codes])
 
 
 def test_markers_meant_for_the_ratings_spare_real_measurements(sheet):
     counts = [*range(-3, 120)]
     assert features(sheet(counts, column="f"), missing="-1,0,9,99").f.tolist() == counts
-    assert features(sheet([1, "?", 2], column="f"), missing="?").f.isna().tolist() == [False, True, False]
+    assert features(sheet([1, "?", 2], column="f"), missing="?").f.isna().tolist() == [
+        False,
+        True,
+        False,
+    ]
 
 
 def test_skewed_and_whole_features_are_read(save):
     rng = np.random.default_rng(1)
-    draws = [rng.lognormal(2, 1, (100, 300)), rng.poisson(2, (100, 50)), rng.normal(-70, 15, (100, 50))]
-    table = pd.DataFrame(np.hstack([*draws, rng.normal(3, 2, (100, 50))]).round()).rename_axis("item")
+    draws = [
+        rng.lognormal(2, 1, (100, 300)),
+        rng.poisson(2, (100, 50)),
+        rng.normal(-70, 15, (100, 50)),
+    ]
+    table = pd.DataFrame(np.hstack([*draws, rng.normal(3, 2, (100, 50))]).round()).rename_axis(
+        "item"
+    )
     np.testing.assert_array_equal(features(save(table.to_csv())), table)

@@ -18,7 +18,14 @@ from torchcrowd.data.tables import read_table
 from torchcrowd.errors import InputError
 from torchcrowd.runs.config import build_config
 
-RATED = [("a", "Ann", 1), ("a", "Ben", 2), ("b", "Ann", 4), ("b", "Ben", 4), ("c", "Ann", 3), ("c", "Ben", 2)]
+RATED = [
+    ("a", "Ann", 1),
+    ("a", "Ben", 2),
+    ("b", "Ann", 4),
+    ("b", "Ben", 4),
+    ("c", "Ann", 3),
+    ("c", "Ben", 2),
+]
 FRAME = pd.DataFrame(RATED, columns=["item", "annotator", "label"])
 LONG = FRAME.to_csv(index=False)
 SURVEY = "Ann,1,4,3\nBen,2,4,2\n"
@@ -29,17 +36,30 @@ def notes(path, **options):
 
 
 def r_table(separator, row_names):
-    rows = [[f'"{k}"'] * row_names + [f'"{i}"', f'"{r}"', str(v)] for k, (i, r, v) in enumerate(RATED, 1)]
-    return "".join(separator.join(row) + "\n" for row in [['"item"', '"annotator"', '"label"'], *rows])
+    rows = [
+        [f'"{k}"'] * row_names + [f'"{i}"', f'"{r}"', str(v)]
+        for k, (i, r, v) in enumerate(RATED, 1)
+    ]
+    return "".join(
+        separator.join(row) + "\n" for row in [['"item"', '"annotator"', '"label"'], *rows]
+    )
 
 
-NESTED = [{"item": i, "ratings": rows[["annotator", "label"]].to_dict("records")} for i, rows in FRAME.groupby("item")]
+NESTED = [
+    {"item": i, "ratings": rows[["annotator", "label"]].to_dict("records")}
+    for i, rows in FRAME.groupby("item")
+]
 FORMATS = {
-    **{f"{orient}.json": FRAME.to_json(orient=orient) for orient in ("records", "columns", "index", "split")},
+    **{
+        f"{orient}.json": FRAME.to_json(orient=orient)
+        for orient in ("records", "columns", "index", "split")
+    },
     "lists.json": json.dumps(FRAME.to_dict("list")),
     "wrapped.json": json.dumps({"version": 2, "data": FRAME.to_dict("records")}, indent=2),
     "nested.json": json.dumps(NESTED),
-    "lines.jsonl": FRAME.to_json(orient="records", lines=True).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "lines.jsonl": FRAME.to_json(orient="records", lines=True)
+    .replace("\n", "\r\n\r\n")
+    .encode("utf-8-sig"),
     "lines.jsonl.gz": gzip.compress(FRAME.to_json(orient="records", lines=True).encode()),
     "a.CSV.GZ": gzip.compress(LONG.encode()),
     "a.csv.bz2": bz2.compress(LONG.encode()),
@@ -75,7 +95,9 @@ def test_a_first_row_of_zeros_is_data(tmp_path):
 
 
 def test_a_single_json_line_is_a_record(save):
-    assert read_table(save('{"source": "a.wav", "offset": 0.50}', "a.jsonl")).values.tolist() == [["a.wav", "0.50"]]
+    assert read_table(save('{"source": "a.wav", "offset": 0.50}', "a.jsonl")).values.tolist() == [
+        ["a.wav", "0.50"]
+    ]
 
 
 def test_json_keyed_twice_needs_a_layout(save, said):
@@ -98,10 +120,22 @@ def test_json_keyed_twice_needs_a_layout(save, said):
         ("rater,left,right,choice\nx,a,b,a\nx,b,c,c\ny,a,c,tie\n", "a.csv", "Pairwise"),
         ("rater,clip_left,clip_right,label\nx,p,q,A\nx,q,r,B\n", "a.csv", "Pairwise"),
         ("winner,loser\na,b\nb,c\n", "a.csv", "Pairwise"),
-        ("item,x,y,z\na,1,2,1.5\nb,3,2,2.5\nc,4,3,3.5\n", "a.csv", r'mean.*--ignore_columns "\[z\]"'),
+        (
+            "item,x,y,z\na,1,2,1.5\nb,3,2,2.5\nc,4,3,3.5\n",
+            "a.csv",
+            r'mean.*--ignore_columns "\[z\]"',
+        ),
         ("item,x,y,z\na,1,2,3\nb,3,3,6\nc,4,3,7\n", "a.csv", r'sum.*--ignore_columns "\[z\]"'),
-        ("Timestamp,Name,a,b,c\n1/2/31,Ann,1,4,3\n1/3/31,Ben,2,4,2\n", "a.csv", "--layout by_rater"),
-        ("listener,a.wav,b.wav,c.wav\n" + SURVEY + "Mean,1.5,4,2.5\n", "a.csv", "looks like a summary"),
+        (
+            "Timestamp,Name,a,b,c\n1/2/31,Ann,1,4,3\n1/3/31,Ben,2,4,2\n",
+            "a.csv",
+            "--layout by_rater",
+        ),
+        (
+            "listener,a.wav,b.wav,c.wav\n" + SURVEY + "Mean,1.5,4,2.5\n",
+            "a.csv",
+            "looks like a summary",
+        ),
         ("listener,a,b,c\n" + SURVEY, "a.csv", "--layout by_rater"),
         ("item,label\na,1;2\nb,2\nc,1\n", "a.csv", "--ticks true"),
         ("item,rater,label\na,x,u\na,x,v\nb,x,u\nb,x,w\nb,x,v\n", "a.csv", "--ticks true"),
@@ -123,7 +157,11 @@ SURVEYS = {
     "Qualtrics": QUALTRICS.format(ids=",".join(['"{""ImportId"":""x""}"'] * 7) + "\n"),
     "Qualtrics, two rows": QUALTRICS.format(ids=""),
     "REDCap": "record_id,a,b,c,voices_complete\nAnn,1,4,3,2\nBen,2,4,2,2\n",
-    "a grid": "Zeitstempel,Name,Age,Rough? [a],Rough? [b],Rough? [c]\n1.2.2031,Ann,30,1,4,3\n1.3.2031,Ben,41,2,4,2\n",
+    "a grid": (
+        "Zeitstempel,Name,Age,Rough? [a],Rough? [b],Rough? [c]\n"
+        "1.2.2031,Ann,30,1,4,3\n"
+        "1.3.2031,Ben,41,2,4,2\n"
+    ),
 }
 
 
@@ -135,7 +173,9 @@ def test_a_row_per_rater(content, separator, save, said):
 
 
 def test_headings_that_name_recordings_are_items_and_other_columns_are_listed(save, said):
-    path = save("Name,1. Rate a.wav,2. Rate b.wav,3. Rate c.wav,Headphones\nAnn,1,4,3,yes\nBen,2,4,2,no\n")
+    path = save(
+        "Name,1. Rate a.wav,2. Rate b.wav,3. Rate c.wav,Headphones\nAnn,1,4,3,yes\nBen,2,4,2,no\n"
+    )
     assert said(path) == [(f"{item}.wav", rater, label) for item, rater, label in RATED]
     assert "rater: Name" in notes(path)
     assert "not used for this: Headphones" in notes(path)
@@ -151,7 +191,11 @@ def test_another_question_in_a_survey_is_refused_and_the_advice_is_right(save, s
 
 @pytest.mark.parametrize(
     ("header", "options"),
-    [("G [a],G [b],R [a],R [b]", {}), ("a___G,b___G,a___R,b___R", {}), ("a_G,b_G,a_R,b_R", {"traits": ["G", "R"]})],
+    [
+        ("G [a],G [b],R [a],R [b]", {}),
+        ("a___G,b___G,a___R,b___R", {}),
+        ("a_G,b_G,a_R,b_R", {"traits": ["G", "R"]}),
+    ],
 )
 def test_survey_headings_may_cross_items_with_traits(header, options, save, said):
     path = save(f"rater,{header}\nx,0,1,1,0\n")
@@ -162,7 +206,9 @@ def test_survey_headings_may_cross_items_with_traits(header, options, save, said
 def listening_test():
     rng = np.random.default_rng(0)
     truth = rng.normal(0, 10, (3, 4))
-    rows = [(r, t, s, truth[t, s] + rng.normal()) for r in "xyz" for t in range(3) for s in range(4)]
+    rows = [
+        (r, t, s, truth[t, s] + rng.normal()) for r in "xyz" for t in range(3) for s in range(4)
+    ]
     return pd.DataFrame(rows, columns=["rater", "trial", "stimulus", "score"])
 
 
@@ -172,7 +218,8 @@ def test_trials_do_not_pass_for_retests(save, said):
     with pytest.raises(InputError, match=r'--item_column "\[trial,stimulus\]".*--trait_column'):
         said(path)
     assert said(path, item_column=["trial", "stimulus"]) == sorted(
-        (f"{trial}/{stimulus}", rater, score) for rater, trial, stimulus, score in frame.itertuples(index=False)
+        (f"{trial}/{stimulus}", rater, score)
+        for rater, trial, stimulus, score in frame.itertuples(index=False)
     )
     assert [len(said(path, trait, trait_column="trial")) for trait in "012"] == [12, 12, 12]
     assert len(said(path, ignore_columns=["trial"])) == 36
@@ -184,15 +231,22 @@ def test_sessions_and_other_answers_are_no_part_of_the_item(save, said):
         said(save(twice.to_csv(index=False)))
     retests = pd.concat([FRAME.assign(session=k, rt=k, sure=k) for k in (1, 2)])
     assert said(save(retests.to_csv(index=False))) == sorted(RATED * 2)
-    assert said(save(retests.drop(columns=["session", "sure"]).to_csv(index=False))) == sorted(RATED * 2)
+    assert said(save(retests.drop(columns=["session", "sure"]).to_csv(index=False))) == sorted(
+        RATED * 2
+    )
 
 
 def test_traits_in_a_column_of_their_own(save, said):
     frame = pd.concat([FRAME.assign(trait="G"), FRAME.assign(trait="R", label=5 - FRAME.label)])
     wide = frame.pivot(index=["item", "trait"], columns="annotator", values="label")
-    for path, layout in ((save(frame.to_csv(index=False)), "auto"), (save(wide.to_csv(), "wide.csv"), "wide")):
+    for path, layout in (
+        (save(frame.to_csv(index=False)), "auto"),
+        (save(wide.to_csv(), "wide.csv"), "wide"),
+    ):
         assert said(path, "G", layout=layout) == RATED
-        assert said(path, "R", layout=layout, traits=["R"]) == [(item, rater, 5 - v) for item, rater, v in RATED]
+        assert said(path, "R", layout=layout, traits=["R"]) == [
+            (item, rater, 5 - v) for item, rater, v in RATED
+        ]
     ratings = Ratings.read(path, layout="wide", traits=["R"])
     with pytest.raises(InputError, match="no column is called R"):
         read_answers(save("item,label\na,1\n", "gold.csv"), ratings, "R", LabelOptions())
@@ -215,28 +269,47 @@ def test_files_of_different_layouts_are_merged(save, said):
     survey = save("listener,a,b\nBen,2,4\n", "survey.csv")
     plain = save("item,label\nc,3\n", "Ann.csv")
     wide = save("item,Ben,Cy\nc,2,\n", "wide.csv")
-    config = build_config("aggregate", {"labels": f"[{long},{survey},{plain},{wide}]", "layout": "by_rater"})
-    assert sorted(read_labels(config.labels, config).traits["label"].to_frame().itertuples(False, None)) == RATED
+    config = build_config(
+        "aggregate", {"labels": f"[{long},{survey},{plain},{wide}]", "layout": "by_rater"}
+    )
+    assert (
+        sorted(
+            read_labels(config.labels, config).traits["label"].to_frame().itertuples(False, None)
+        )
+        == RATED
+    )
     votes = Ratings.read([long, save("item,1,4\na,2,0\n", "votes.csv")], layout="counts").votes()
     assert votes.tolist() == [[3, 0], [0, 1]]
 
 
-TICKED = {(item, rater): ["angry", "sad", "calm"][k % 3 :][:2] for k, (item, rater) in enumerate(np.ndindex(9, 2))}
+TICKED = {
+    (item, rater): ["angry", "sad", "calm"][k % 3 :][:2]
+    for k, (item, rater) in enumerate(np.ndindex(9, 2))
+}
 
 
 @pytest.mark.parametrize("separator", [";", ", ", "|", None])
 def test_each_tag_is_a_trait(separator, save, said):
     frame = pd.DataFrame([(*key, tags) for key, tags in TICKED.items()], columns=FRAME.columns)
-    frame = frame.explode("label") if separator is None else frame.assign(label=frame.label.str.join(separator))
+    frame = (
+        frame.explode("label")
+        if separator is None
+        else frame.assign(label=frame.label.str.join(separator))
+    )
     path = save(frame.to_csv(index=False) + "9,0,sad\n")
     with pytest.raises(InputError, match="--ticks true"):
         said(path)
     for tag in ("angry", "sad", "calm"):
-        expected = [(str(item), str(rater), "yes" if tag in tags else "no") for (item, rater), tags in TICKED.items()]
+        expected = [
+            (str(item), str(rater), "yes" if tag in tags else "no")
+            for (item, rater), tags in TICKED.items()
+        ]
         assert said(path, tag, ticks=True)[:-1] == expected
     assert list(read_labels(path, LabelOptions(ticks=False)).traits) == ["label"]
     sad = Ratings.read(path, classes=["sad"], ticks=True)
-    gold = read_answers(save("item,label\n0,angry;sad\n1,calm\n", "gold.csv"), sad, "sad", LabelOptions())
+    gold = read_answers(
+        save("item,label\n0,angry;sad\n1,calm\n", "gold.csv"), sad, "sad", LabelOptions()
+    )
     np.testing.assert_array_equal(gold[:3], [1, 0, np.nan])
 
 
@@ -253,22 +326,41 @@ def studio_exports(save, answer_of, flat):
         annotations = [{"completed_by": "Cy", "was_cancelled": True, "result": []}]
         for _, rater, label in ratings.itertuples(index=False):
             result = [{"from_name": "quality", "value": answer_of(label)}]
-            annotations.append({"id": len(rows), "completed_by": {"email": rater}, "result": result})
-            rows.append({**data, "id": number, "annotator": rater, "annotation_id": len(rows), "quality": flat(label)})
+            annotations.append(
+                {"id": len(rows), "completed_by": {"email": rater}, "result": result}
+            )
+            rows.append(
+                {
+                    **data,
+                    "id": number,
+                    "annotator": rater,
+                    "annotation_id": len(rows),
+                    "quality": flat(label),
+                }
+            )
         tasks.append({"id": number, "data": data, "annotations": annotations})
-    return save(json.dumps(tasks), "studio.json"), save(pd.DataFrame(rows).assign(lead_time=2.5).to_csv(index=False))
+    return save(json.dumps(tasks), "studio.json"), save(
+        pd.DataFrame(rows).assign(lead_time=2.5).to_csv(index=False)
+    )
 
 
 def test_label_studio_choices_and_ratings(save, said):
     for path in studio_exports(save, lambda v: {"choices": [str(v)]}, str):
         assert said(path) == RATED
-    for path in studio_exports(save, lambda v: {"rating": v}, lambda v: json.dumps([{"rating": v}])):
+    for path in studio_exports(
+        save, lambda v: {"rating": v}, lambda v: json.dumps([{"rating": v}])
+    ):
         assert said(path) == RATED
 
 
 def test_label_studio_spans_are_a_manifest_with_ratings(save, record):
     def span(value):
-        return {"start": value / 10, "end": 0.5, "channel": 0, "labels": ["odd" if value % 2 else "even"]}
+        return {
+            "start": value / 10,
+            "end": 0.5,
+            "channel": 0,
+            "labels": ["odd" if value % 2 else "even"],
+        }
 
     for item in "abc":
         record(f"{item}.wav", seconds=0.6)
@@ -277,14 +369,20 @@ def test_label_studio_spans_are_a_manifest_with_ratings(save, record):
         assert table["item"].tolist() == ["a#1", "a#2", "b#1", "b#1", "c#1", "c#2"]
         assert table.annotator.tolist() == FRAME.annotator.tolist()
         dataset = load_dataset(DatasetOptions(audio=path), labelled=True)
-        assert [(clip.path.stem, clip.start) for clip in dataset.clips] == list(zip("aabcc", [0.1, 0.2, 0.4, 0.3, 0.2]))  # noqa: B905
+        assert [(clip.path.stem, clip.start) for clip in dataset.clips] == list(
+            zip("aabcc", [0.1, 0.2, 0.4, 0.3, 0.2])
+        )  # noqa: B905
         assert dataset.traits["label"].votes().tolist() == [[0, 1], [1, 0], [2, 0], [0, 1], [1, 0]]
 
 
 def test_features_are_chosen_by_name_and_joined_on_several_columns(save):
-    features = save("site,clip,f1,f2,age\np,1,0.1,3.5,30\np,2,0.7,2.5,41\nq,1,0.4,1.5,52\n", "features.csv")
+    features = save(
+        "site,clip,f1,f2,age\np,1,0.1,3.5,30\np,2,0.7,2.5,41\nq,1,0.4,1.5,52\n", "features.csv"
+    )
     labels = save("item,label\nq/1,u\np/2,v\n")
-    options = DatasetOptions(features=features, labels=labels, item_column=["site", "clip"], feature_columns=["f*"])
+    options = DatasetOptions(
+        features=features, labels=labels, item_column=["site", "clip"], feature_columns=["f*"]
+    )
     dataset = load_dataset(options, labelled=True)
     assert dataset.features.to_dict("list") == {"f1": [0.4, 0.7], "f2": [1.5, 2.5]}
     assert "not used as features: site, clip, age" in " ".join(dataset.notes)

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from torchcrowd import InputError, Ratings
 
-FRAME = pd.DataFrame({"item": ["b", "a", "b", "b", "c"], "annotator": [7, 7, 3, 7, 3], "label": list("xyyxy")})
+FRAME = pd.DataFrame(
+    {"item": ["b", "a", "b", "b", "c"], "annotator": [7, 7, 3, 7, 3], "label": list("xyyxy")}
+)
 
 
 def test_ids_keep_their_types_and_a_retest_counts():
@@ -34,7 +36,8 @@ def test_reindexing_adds_unrated_items():
 
 
 @pytest.mark.parametrize(
-    ("labels", "scale"), [([0.1, 0.5, 1.0], "continuous"), (["1", "x"], "nominal"), (range(20), "nominal")]
+    ("labels", "scale"),
+    [([0.1, 0.5, 1.0], "continuous"), (["1", "x"], "nominal"), (range(20), "nominal")],
 )
 def test_the_scale_is_inferred(labels, scale):
     assert Ratings.coerce(list(labels)).scale == scale
@@ -57,7 +60,9 @@ def test_unclear_labels_are_refused(labels, options, remedy):
 
 
 def test_declared_grades_keep_their_order_and_count_as_ranks():
-    ratings = Ratings.coerce(["severe", "mild"], scale="ordinal", classes=["mild", "moderate", "severe"])
+    ratings = Ratings.coerce(
+        ["severe", "mild"], scale="ordinal", classes=["mild", "moderate", "severe"]
+    )
     assert ratings.numbers.tolist() == [2, 0] and ratings.votes().shape == (2, 3)
 
 
@@ -67,4 +72,6 @@ def test_whole_number_ids_and_labels_come_back_as_given(shift):
     frame = frame.set_axis(["item", "annotator", "label"], axis=1)
     ratings = Ratings.from_frame(frame)
     pd.testing.assert_frame_equal(ratings.to_frame(), frame)
-    assert list(ratings.items) == sorted(set(frame["item"])) and list(ratings.classes) == sorted(set(frame.label))
+    assert list(ratings.items) == sorted(set(frame["item"])) and list(ratings.classes) == sorted(
+        set(frame.label)
+    )

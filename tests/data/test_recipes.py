@@ -15,7 +15,9 @@ from torchcrowd.runs.config import build_config
 
 PAGE = (Path(__file__).parents[2] / "docs/files.md").read_text(encoding="utf-8")
 ANSWERS = {"p1": {"a.wav": "calm", "b.wav": "tense"}, "p2": {"a.wav": "calm", "b.wav": "calm"}}
-EXPECTED = sorted((item, rater, label) for rater, own in ANSWERS.items() for item, label in own.items())
+EXPECTED = sorted(
+    (item, rater, label) for rater, own in ANSWERS.items() for item, label in own.items()
+)
 
 
 def recipe(tool):
@@ -24,7 +26,9 @@ def recipe(tool):
 
 
 def read(path, flags):
-    config = build_config("aggregate", parse_request(["aggregate", "--labels", str(path), *flags]).flags)
+    config = build_config(
+        "aggregate", parse_request(["aggregate", "--labels", str(path), *flags]).flags
+    )
     (ratings,) = read_labels(config.labels, config).traits.values()
     return sorted(ratings.to_frame().itertuples(index=False, name=None))
 
@@ -35,7 +39,10 @@ def test_webmushra(save, tmp_path):
         for trial in range(2):
             for system, score in (("reference", 100), ("C1", 40 + 10 * listener + 4 * trial)):
                 text += f"test,Kim,30,u{listener},song{trial},{system},{score},5000,\n"
-    assert main(["aggregate", "--labels", save(text), *recipe("webMUSHRA"), "--out", tmp_path / "run"]) == 0
+    assert (
+        main(["aggregate", "--labels", save(text), *recipe("webMUSHRA"), "--out", tmp_path / "run"])
+        == 0
+    )
     means = pd.read_csv(tmp_path / "run/by_rating_stimulus.csv", index_col=0)
     assert means["mean"].to_dict() == pytest.approx({"C1": 52, "reference": 100})
     assert len(pd.read_csv(tmp_path / "run/annotators.csv")) == 3
@@ -43,15 +50,35 @@ def test_webmushra(save, tmp_path):
 
 def test_beaqlejs(save, tmp_path):
     for listener, score in (("p1", 40), ("p2", 50)):
-        trials = [{"TestID": f"t{k}", "Runtime": 9, "rating": {"Reference": 100, "A": score + k}} for k in (0, 2)]
-        save(json.dumps([*trials, None, {"UserName": listener}], indent=1), f"results/{listener}.txt")
-    assert main(["aggregate", "--labels", tmp_path / "results", *recipe("BeaqleJS"), "--out", tmp_path / "run"]) == 0
+        trials = [
+            {"TestID": f"t{k}", "Runtime": 9, "rating": {"Reference": 100, "A": score + k}}
+            for k in (0, 2)
+        ]
+        save(
+            json.dumps([*trials, None, {"UserName": listener}], indent=1), f"results/{listener}.txt"
+        )
+    assert (
+        main(
+            [
+                "aggregate",
+                "--labels",
+                tmp_path / "results",
+                *recipe("BeaqleJS"),
+                "--out",
+                tmp_path / "run",
+            ]
+        )
+        == 0
+    )
     means = pd.read_csv(tmp_path / "run/by_system.csv", index_col=0)
     assert means["mean"].to_dict() == pytest.approx({"A": 46, "Reference": 100})
 
 
 def test_gorilla(save):
-    text = "Event Index,Participant Public ID,Participant Private ID,Trial Number,Zone Type,Response,sound\n"
+    text = (
+        "Event Index,Participant Public ID,Participant Private ID,Trial Number,Zone "
+        "Type,Response,sound\n"
+    )
     for rater, own in ANSWERS.items():
         text += f"1,BLIND,{rater},BEGIN TASK,,,\n2,BLIND,{rater},1,continue_button,Next,\n"
         for item, label in own.items():
@@ -66,8 +93,13 @@ def test_gorilla(save):
 def test_jspsych(save, tmp_path):
     for rater, own in ANSWERS.items():
         text = "rt,stimulus,response,trial_type,trial_index,time_elapsed\n,,,preload,0,9\n"
-        text += "512,<p>Welcome</p>,enter,html-keyboard-response,1,530\nnull,c.wav,null,audio-keyboard-response,2,700\n"
-        text += "".join(f"800,{item},{label},audio-keyboard-response,3,900\n" for item, label in own.items())
+        text += (
+            "512,<p>Welcome</p>,enter,html-keyboard-response,1,530\n"
+            "null,c.wav,null,audio-keyboard-response,2,700\n"
+        )
+        text += "".join(
+            f"800,{item},{label},audio-keyboard-response,3,900\n" for item, label in own.items()
+        )
         save(text, f"data/{rater}.csv")
     assert read(tmp_path / "data", recipe("jsPsych")) == EXPECTED
     with pytest.raises(InputError, match="several kinds"):
@@ -87,11 +119,18 @@ def test_psychopy(save, tmp_path):
 
 
 def test_mechanical_turk(save):
-    text = "HITId,AssignmentId,WorkerId,AssignmentStatus,Input.audio_url,Answer.mood,Approve,Reject\n"
-    text += "".join(f"H{item},A{item}{rater},{rater},Approved,{item},{label}\n" for item, rater, label in EXPECTED)
+    text = (
+        "HITId,AssignmentId,WorkerId,AssignmentStatus,Input.audio_url,Answer.mood,Approve,Reject\n"
+    )
+    text += "".join(
+        f"H{item},A{item}{rater},{rater},Approved,{item},{label}\n"
+        for item, rater, label in EXPECTED
+    )
     path = save(text + "Ha.wav,A9,p3,Rejected,a.wav,tense\n")
     assert read(path, recipe("Mechanical Turk")) == EXPECTED
-    assert len(read(path, [*recipe("Mechanical Turk"), "--ignore_columns", "AssignmentStatus"])) == 5
+    assert (
+        len(read(path, [*recipe("Mechanical Turk"), "--ignore_columns", "AssignmentStatus"])) == 5
+    )
 
 
 def test_toloka(save):
@@ -102,7 +141,10 @@ def test_toloka(save):
 
 @pytest.mark.parametrize(
     ("real", "void"),
-    [("IP Address", ["Survey Preview", "Survey Test", "Spam", "Imported Spam"]), (0, [1, 2, 8, 9, 12, 17])],
+    [
+        ("IP Address", ["Survey Preview", "Survey Test", "Spam", "Imported Spam"]),
+        (0, [1, 2, 8, 9, 12, 17]),
+    ],
 )
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
 def test_qualtrics(real, void, suffix, tmp_path):
@@ -115,7 +157,10 @@ def test_qualtrics(real, void, suffix, tmp_path):
     frame = frame.assign(Q_RecaptchaScore=0.9, **{"Q3_Page Submit": 7.5})
     path = tmp_path / f"survey{suffix}"
     (frame.to_csv if suffix == ".csv" else frame.to_excel)(path, index=False)
-    expected = [({"a.wav": "Q1", "b.wav": "Q2"}[item], f"R_{rater}", label) for item, rater, label in EXPECTED]
+    expected = [
+        ({"a.wav": "Q1", "b.wav": "Q2"}[item], f"R_{rater}", label)
+        for item, rater, label in EXPECTED
+    ]
     assert read(path, recipe("Qualtrics")) == expected
 
 
@@ -125,10 +170,19 @@ def test_another_tables_status_drops_nothing(save, said):
 
 def test_google_forms(save):
     text = "Timestamp,Email Address,How does a.wav sound?,How does b.wav sound?,Any comments?\n"
-    text += "".join(f"1/2/2031 10:00:00,{rater},{','.join(own.values())},\n" for rater, own in ANSWERS.items())
+    text += "".join(
+        f"1/2/2031 10:00:00,{rater},{','.join(own.values())},\n" for rater, own in ANSWERS.items()
+    )
     assert read(save(text), recipe("Google Forms")) == EXPECTED
 
 
 def test_redcap_checkboxes_of_an_unopened_form_are_not_rated(save):
-    path = save("record_id,a___sad,one_complete,b___sad,two_complete\np1,1,0,0,2\np2,0,2,0,0\np3,0,0,1,2\n")
-    assert read(path, recipe("REDCap")) == [("a", "p1", 1), ("a", "p2", 0), ("b", "p1", 0), ("b", "p3", 1)]
+    path = save(
+        "record_id,a___sad,one_complete,b___sad,two_complete\np1,1,0,0,2\np2,0,2,0,0\np3,0,0,1,2\n"
+    )
+    assert read(path, recipe("REDCap")) == [
+        ("a", "p1", 1),
+        ("a", "p2", 0),
+        ("b", "p1", 0),
+        ("b", "p3", 1),
+    ]

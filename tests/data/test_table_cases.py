@@ -12,7 +12,10 @@ from torchcrowd.data.tables import read_table
 from torchcrowd.errors import InputError
 
 EXPORTS = "ordinary_export_refused_or_misadvised"
-MUSHRA = "item_named_by_several_columns/mushra.csv --annotator_column session_uuid --label_column rating_score"
+MUSHRA = (
+    "item_named_by_several_columns/mushra.csv --annotator_column session_uuid --label_column "
+    "rating_score"
+)
 
 
 @pytest.fixture
@@ -40,10 +43,14 @@ def aggregate(cases, tmp_path):
             ["calm", "tense", "sad"],
         ),
         (
-            "complete_file_called_damaged/batch.csv --item_column Input.clip --label_column Answer.mood",
+            "complete_file_called_damaged/batch.csv --item_column Input.clip --label_column "
+            "Answer.mood",
             ["calm", "tense"],
         ),
-        ("one_row_per_rater/qualtrics.csv --item_column ResponseId --label_column Q1", ["rough", "smooth", "rough"]),
+        (
+            "one_row_per_rater/qualtrics.csv --item_column ResponseId --label_column Q1",
+            ["rough", "smooth", "rough"],
+        ),
         (f"{EXPORTS}/votes.csv --layout counts --classes [A,B]", ["A", "B"]),
         (f"{EXPORTS}/r.jsonl", ["u", "v"]),
         (f"{EXPORTS}/studio.csv --scale continuous", pytest.approx([4.5, 1.5], abs=0.3)),
@@ -63,7 +70,11 @@ def test_the_consensus(line, expected, aggregate, tmp_path):
             {"value": 0.991},
         ),
         ("one_row_per_rater/form.csv --scale ordinal", "krippendorff_alpha", {"value": 0.856}),
-        ("intervals_too_narrow/panel.csv --scale continuous", "icc2", {"value": 0.48, "low": 0.06, "high": 0.74}),
+        (
+            "intervals_too_narrow/panel.csv --scale continuous",
+            "icc2",
+            {"value": 0.48, "low": 0.06, "high": 0.74},
+        ),
     ],
 )
 def test_the_agreement(line, statistic, expected, aggregate, tmp_path):
@@ -106,5 +117,9 @@ def test_a_feature_that_repeats_the_raters_mean(cases):
 
 def test_a_real_export_of_spans(shared_data):
     path = shared_data / "files/exports/labelstudio_audio_spans.json"
-    results = [r for task in json.loads(path.read_text()) for a in task["annotations"] for r in a["result"]]
-    assert read_table(path).start.astype(float).tolist() == [result["value"]["start"] for result in results]
+    results = [
+        r for task in json.loads(path.read_text()) for a in task["annotations"] for r in a["result"]
+    ]
+    assert read_table(path).start.astype(float).tolist() == [
+        result["value"]["start"] for result in results
+    ]

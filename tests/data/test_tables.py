@@ -33,14 +33,20 @@ ORDINARY = {
     "title": "Voice ratings, spring\n\n" + CLEAN,
     "padded title": "Ratings,,\nFile,export.csv,\n,,\n" + CLEAN,
     "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
-    "empty rows and columns": "".join(f",{line.replace(',', ',,')},\n\n,,,,,,\n" for line in CLEAN.splitlines()),
+    "empty rows and columns": "".join(
+        f",{line.replace(',', ',,')},\n\n,,,,,,\n" for line in CLEAN.splitlines()
+    ),
     "some trailing commas": CLEAN.replace("1.25", "1.25,,"),
-    "spaces and quotes": "".join('"' + line.replace(",", '", "') + '"\n' for line in CLEAN.splitlines()),
+    "spaces and quotes": "".join(
+        '"' + line.replace(",", '", "') + '"\n' for line in CLEAN.splitlines()
+    ),
     "upper-case header": CLEAN.replace(HEADER, " Item , ANNOTATOR,Label"),
     "crowd-kit's names": CLEAN.replace(HEADER, "task,worker,label"),
     "other usual names": CLEAN.replace(HEADER, "File Name,rater_id,Score"),
     "R's write.csv": f'"",{HEADER}\n' + "".join(f'"{k}",{row}\n' for k, row in enumerate(ROWS, 1)),
-    "R's write.table": (f"{HEADER}\n" + "".join(f"{k},{row}\n" for k, row in enumerate(ROWS, 1))).replace(",", "\t"),
+    "R's write.table": (
+        f"{HEADER}\n" + "".join(f"{k},{row}\n" for k, row in enumerate(ROWS, 1))
+    ).replace(",", "\t"),
     "decomposed accent": CLEAN.replace("José", "Jose\u0301", 1),
     "two files joined": "\n".join([HEADER, *ROWS[:2], "\ufeff" + HEADER, *ROWS[2:], ""]),
     "typographic minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
@@ -97,7 +103,9 @@ def test_a_stray_cell_is_refused_under_a_memory_and_time_cap(tmp_path):
         book = openpyxl.Workbook()
         book.active["A1"], book.active[cell] = "item", "x"
         book.save(tmp_path / f"{cell}.xlsx")
-    done = subprocess.run([sys.executable, "-c", CAPPED_READ, *tmp_path.iterdir()], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", CAPPED_READ, *tmp_path.iterdir()], capture_output=True, text=True
+    )
     assert done.stdout.count("stray cell") == 2, done.stderr
 
 
@@ -152,7 +160,9 @@ def test_a_named_encoding_is_used(save, said):
     ],
 )
 def test_decimal_marks_are_never_guessed(cells, decimal, expected, save):
-    table = open_table(save("item;x\n" + "".join(f"a;{cell}\n" for cell in cells)), TableOptions(decimal=decimal))
+    table = open_table(
+        save("item;x\n" + "".join(f"a;{cell}\n" for cell in cells)), TableOptions(decimal=decimal)
+    )
     if expected is None:
         with pytest.raises(InputError, match="--decimal"):
             table.numbers(["x"])
@@ -166,7 +176,17 @@ def test_written_text_cannot_run_as_a_formula_and_numbers_stay_numbers(tmp_path)
     write_table(frame, path := tmp_path / "out.csv")
     header, *rows = csv.reader(io.StringIO(path.read_text()))
     assert header == ["item", "'=x"]
-    assert [row[0] for row in rows] == ["'=1+1", "'+A1", "'-A1", "'@SUM(A1)", "''=1", "-3", "-0.5", "<script>", "007"]
+    assert [row[0] for row in rows] == [
+        "'=1+1",
+        "'+A1",
+        "'-A1",
+        "'@SUM(A1)",
+        "''=1",
+        "-3",
+        "-0.5",
+        "<script>",
+        "007",
+    ]
     assert [row[1] for row in rows[-2:]] == ["-7.5", ""]
     assert read_table(path).to_dict("list")["item"] == ids
 
@@ -193,7 +213,9 @@ def test_any_text_survives_a_round_trip(rows, scratch):
 
 
 @given(
-    rows=ID_AND_CELLS.filter(lambda rows: not any(cell.startswith("'") for row in rows for cell in row)),
+    rows=ID_AND_CELLS.filter(
+        lambda rows: not any(cell.startswith("'") for row in rows for cell in row)
+    ),
     delimiter=st.sampled_from(",;\t"),
     newline=st.sampled_from(["\n", "\r\n"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
@@ -201,7 +223,9 @@ def test_any_text_survives_a_round_trip(rows, scratch):
     title=st.sampled_from([[], [["Ratings; spring, 2"], []]]),
 )
 @settings(max_examples=150)
-def test_any_dialect_gives_the_same_cells(rows, delimiter, newline, quoting, encoding, title, scratch):
+def test_any_dialect_gives_the_same_cells(
+    rows, delimiter, newline, quoting, encoding, title, scratch
+):
     with scratch.open("w", encoding=encoding, newline="") as file:
         csv.writer(file, delimiter=delimiter, lineterminator=newline, quoting=quoting).writerows(
             [*title, COLUMNS, *rows]

@@ -12,8 +12,14 @@ from torchcrowd.data.annotations.writing import _stems
 
 def test_recordings_on_several_drives_are_exported_under_a_folder_each():
     names = [r"C:\field\a.wav", r"D:\field\a.wav", r"\\nas\birds\a.wav"]
-    assert list(_stems(list(map(PureWindowsPath, names))).values()) == ["C/field/a", "D/field/a", "nas_birds/a"]
-    assert list(_stems([PureWindowsPath(r"C:\x\a.wav"), PureWindowsPath(r"C:\x\y\b.wav")]).values()) == ["a", "y/b"]
+    assert list(_stems(list(map(PureWindowsPath, names))).values()) == [
+        "C/field/a",
+        "D/field/a",
+        "nas_birds/a",
+    ]
+    assert list(
+        _stems([PureWindowsPath(r"C:\x\a.wav"), PureWindowsPath(r"C:\x\y\b.wav")]).values()
+    ) == ["a", "y/b"]
 
 
 def test_elan_links_a_recording_on_another_drive_by_its_full_path(tmp_path, monkeypatch):

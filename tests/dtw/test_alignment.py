@@ -18,8 +18,12 @@ ALLOWED = {"classic": {(1, 1), (1, 0), (0, 1)}, "slope": {(1, 0), (1, 1), (1, 2)
     steps=st.sampled_from(["classic", "slope"]),
     subsequence=st.booleans(),
 )
-def test_the_path_is_legal_and_costs_what_the_loops_find(seed, lengths, distance, steps, subsequence):
-    x, y = (np.random.default_rng([seed, k]).dirichlet(np.ones(4), n) for k, n in enumerate(lengths))
+def test_the_path_is_legal_and_costs_what_the_loops_find(
+    seed, lengths, distance, steps, subsequence
+):
+    x, y = (
+        np.random.default_rng([seed, k]).dirichlet(np.ones(4), n) for k, n in enumerate(lengths)
+    )
     table = oracle.distances(x, y, distance)
     ends = oracle.end_costs(table, steps, subsequence)
     cost, path = dtw.align(x, y, distance=distance, steps=steps, subsequence=subsequence)
@@ -42,9 +46,13 @@ def test_a_padded_batch_gives_librosas_costs_and_paths(distance, subsequence, de
     x, y = rng.normal(size=(6, 30, 13)), rng.normal(size=(6, 90, 13))
     x_lengths, y_lengths = rng.integers(2, 31, 6), rng.integers(31, 91, 6)
     batches = (torch.tensor(batch, device=device) for batch in (x, y))
-    costs, paths = dtw.align_batch(*batches, x_lengths, y_lengths, distance=distance, subsequence=subsequence)
+    costs, paths = dtw.align_batch(
+        *batches, x_lengths, y_lengths, distance=distance, subsequence=subsequence
+    )
     for k, (n, m) in enumerate(zip(x_lengths, y_lengths, strict=True)):
-        totals, path = librosa.sequence.dtw(x[k, :n].T, y[k, :m].T, metric=distance, subseq=subsequence)
+        totals, path = librosa.sequence.dtw(
+            x[k, :n].T, y[k, :m].T, metric=distance, subseq=subsequence
+        )
         assert float(costs[k]) == pytest.approx(totals[-1].min() if subsequence else totals[-1, -1])
         assert paths[k][paths[k, :, 0] >= 0].tolist() == path[::-1].tolist()
 
@@ -57,7 +65,10 @@ def test_a_short_sequence_aligns_corner_to_corner():
 def test_the_cost_matrix_holds_every_pair():
     rng = np.random.default_rng(1)
     series = [rng.normal(1e6, 1, size=(n, 2)) for n in (5, 9, 1, 7)]
-    expected = [[oracle.end_costs(oracle.distances(x, y, "euclidean"), "classic")[-1] for y in series] for x in series]
+    expected = [
+        [oracle.end_costs(oracle.distances(x, y, "euclidean"), "classic")[-1] for y in series]
+        for x in series
+    ]
     np.testing.assert_allclose(dtw.cost_matrix(series), expected, atol=1e-6)
 
 

@@ -35,7 +35,11 @@ def test_room_is_kept_for_other_speakers_and_their_terms_merge(device):
         return np.mean(groups[found.pairs.item_a] != groups[found.pairs.item_b])
 
     found = discover(corpus, groups=groups, device=device, **LIMITS)
-    assert share_across(found) > 0.2 > 2 * share_across(discover(corpus, groups=["one"] * 32, **LIMITS))
+    assert (
+        share_across(found)
+        > 0.2
+        > 2 * share_across(discover(corpus, groups=["one"] * 32, **LIMITS))
+    )
     assert np.bincount(found.pairs[["item_a", "item_b"]].to_numpy().ravel()).max() <= 5
     assert found.pairs.cost.is_monotonic_increasing
     assert sorted(found.terms["item"]) == list(range(32)) and found.terms.label.nunique() == 1
@@ -53,7 +57,9 @@ def test_words_that_share_a_stem_are_different_terms():
     rng = np.random.default_rng(2)
     stem, endings = rng.normal(size=(40, 40)), rng.normal(size=(2, 24, 40))
     found = discover(
-        spoken([np.r_[stem, endings[k % 2]] for k in range(8)], rng), seed_threshold=0.2, extend_threshold=0.3
+        spoken([np.r_[stem, endings[k % 2]] for k in range(8)], rng),
+        seed_threshold=0.2,
+        extend_threshold=0.3,
     )
     whole = found.terms[found.terms.end - found.terms.start > 50]
     assert sorted(whole.groupby("label")["item"].agg(sorted)) == [[0, 2, 4, 6], [1, 3, 5, 7]]
@@ -64,9 +70,14 @@ def test_voices_are_guessed_from_frames_that_have_no_mean(recordings):
     rng = np.random.default_rng(3)
     sounds = rng.normal(size=(30, 20)) + 0.7 * rng.normal(size=(4, 30, 20))
     truth = rng.permutation(np.arange(64) % 4)
-    turns = [sounds[speaker, rng.integers(30, size=100)] + 0.2 * rng.normal(size=(100, 20)) for speaker in truth]
+    turns = [
+        sounds[speaker, rng.integers(30, size=100)] + 0.2 * rng.normal(size=(100, 20))
+        for speaker in truth
+    ]
     tape = Tape.join(as_sequences([turn - turn.mean(0) for turn in turns], "turn"))
-    guessed = speakers_on_tape(tape, np.arange(64) % recordings, np.full(recordings, -1), 25, seed=0)
+    guessed = speakers_on_tape(
+        tape, np.arange(64) % recordings, np.full(recordings, -1), 25, seed=0
+    )
     assert len(set(zip(truth, guessed[tape.starts], strict=True))) == len(set(guessed)) == 4
 
 
@@ -85,7 +96,9 @@ def spans(*rows):
 
 
 def test_purity_counts_the_commonest_word_or_phones():
-    words = spans(*(("a", k, k + 1, word) for k, word in enumerate(["cat", "cat", "cap", "dog", "sil"])))
+    words = spans(
+        *(("a", k, k + 1, word) for k, word in enumerate(["cat", "cat", "cap", "dog", "sil"]))
+    )
     phones = spans(*(("a", k / 3, (k + 1) / 3, phone) for k, phone in enumerate("catcatcapdog")))
     terms = spans(
         *(("a", k + 0.1, k + 1.02, "large") for k in range(5)),
@@ -107,13 +120,25 @@ def test_the_command_uses_the_speakers_and_reports_purity(tmp_path):
     items = [f"u{k}" for k in range(len(corpus))]
     for item, frames in zip(items, corpus, strict=True):
         np.save(tmp_path / f"{item}.npy", frames)
-    manifest = pd.DataFrame({"item": items, "path": [f"{item}.npy" for item in items], "speaker": groups})
+    manifest = pd.DataFrame(
+        {"item": items, "path": [f"{item}.npy" for item in items], "speaker": groups}
+    )
     manifest.to_csv(tmp_path / "manifest.csv", index=False)
-    words = pd.DataFrame({"item": items, "start": 0.3, "end": 0.7, "word": ["water"] * 24 + ["waiter"] * 8})
+    words = pd.DataFrame(
+        {"item": items, "start": 0.3, "end": 0.7, "word": ["water"] * 24 + ["waiter"] * 8}
+    )
     words.to_csv(tmp_path / "words.csv", index=False)
-    inputs = {"audio": tmp_path / "manifest.csv", "words": tmp_path / "words.csv", "frame_rate": 100}
+    inputs = {
+        "audio": tmp_path / "manifest.csv",
+        "words": tmp_path / "words.csv",
+        "frame_rate": 100,
+    }
     run("discover", **inputs, out=tmp_path / "run", **LIMITS)
     figures = json.loads((tmp_path / "run/metrics.json").read_text())
-    assert (figures["terms"], figures["terms_across_groups"], figures["large_purity"]) == (1, 1, 0.75)
+    assert (figures["terms"], figures["terms_across_groups"], figures["large_purity"]) == (
+        1,
+        1,
+        0.75,
+    )
     assert figures["pairs"] == len(discover(corpus, groups=groups, **LIMITS).pairs)
     assert "water" in (tmp_path / "run/report.html").read_text()

@@ -14,17 +14,24 @@ METHODS = ["local", "two_threshold", "segmental", "locally_normalised"]
 
 
 def planted(words=3, recordings=4, seed=0, stretch=0.15, noise=0.2):
-    """Recordings that each say every word once, in any order and at some other speed, and where they say them."""
+    """Recordings that each say every word once, in any order and at some other speed, and where
+    they say them.
+    """
     rng = np.random.default_rng(seed)
     lexicon, corpus, truth = rng.normal(size=(words, 25, 20)), [], []
     for item in range(recordings):
         parts = [rng.normal(size=(40, 20))]
         for word in rng.permutation(words):
             times = np.linspace(0, 24, round(50 * rng.uniform(1 - stretch, 1 + stretch)))
-            said = np.stack([np.interp(times, np.arange(25), values) for values in lexicon[word].T], 1)
+            said = np.stack(
+                [np.interp(times, np.arange(25), values) for values in lexicon[word].T], 1
+            )
             start = sum(map(len, parts))
             truth.append((item, start, start + len(said), word))
-            parts += [said + noise * rng.normal(size=said.shape), rng.normal(size=(rng.integers(40, 90), 20))]
+            parts += [
+                said + noise * rng.normal(size=said.shape),
+                rng.normal(size=(rng.integers(40, 90), 20)),
+            ]
         corpus.append(np.concatenate(parts).astype(np.float32))
     return corpus, truth
 
@@ -32,7 +39,10 @@ def planted(words=3, recordings=4, seed=0, stretch=0.15, noise=0.2):
 def token_at(truth, item, start, end):
     """The planted word that shares half of its union with the span, if any."""
     for token in truth:
-        shared, union = min(end, token[2]) - max(start, token[1]), max(end, token[2]) - min(start, token[1])
+        shared, union = (
+            min(end, token[2]) - max(start, token[1]),
+            max(end, token[2]) - min(start, token[1]),
+        )
         if token[0] == item and shared >= union / 2:
             return token
     return None
@@ -43,7 +53,9 @@ def matched(pairs, truth):
     return [(token_at(truth, *a), token_at(truth, *b)) for a, b in sides]
 
 
-@pytest.mark.parametrize("options", [*({"method": method} for method in METHODS), {"steps": "classic"}])
+@pytest.mark.parametrize(
+    "options", [*({"method": method} for method in METHODS), {"steps": "classic"}]
+)
 def test_planted_words_become_pairs_and_terms(options, device):
     corpus, truth = planted()
     found = discover(corpus, device=device, **options)
@@ -66,9 +78,15 @@ def test_repeats_within_one_recording_are_found_and_noise_has_none(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_absolute_thresholds_are_distances(method):
     corpus, truth = planted(words=2, recordings=2)
-    found = discover(corpus, method=method, distance="euclidean", seed_threshold=2.2, extend_threshold=3.5)
-    assert found.thresholds == (2.2, 3.5) and [a[3] == b[3] for a, b in matched(found.pairs, truth)] == [True, True]
-    assert discover(corpus, method=method, distance="euclidean", seed_threshold=0.3, extend_threshold=0.5).pairs.empty
+    found = discover(
+        corpus, method=method, distance="euclidean", seed_threshold=2.2, extend_threshold=3.5
+    )
+    assert found.thresholds == (2.2, 3.5) and [
+        a[3] == b[3] for a, b in matched(found.pairs, truth)
+    ] == [True, True]
+    assert discover(
+        corpus, method=method, distance="euclidean", seed_threshold=0.3, extend_threshold=0.5
+    ).pairs.empty
 
 
 def test_quantiles_are_those_of_the_datas_distances():
@@ -81,7 +99,9 @@ def test_quantiles_are_those_of_the_datas_distances():
 def test_a_word_that_fills_half_the_corpus_is_one_term_with_few_pairs():
     corpus, truth = planted(words=1, recordings=40)
     found = discover(corpus, matches=4)
-    uses = pd.Series([token for pair in matched(found.pairs, truth) for token in pair]).value_counts()
+    uses = pd.Series(
+        [token for pair in matched(found.pairs, truth) for token in pair]
+    ).value_counts()
     assert uses.max() <= 4 and len(uses) >= 38
     assert found.terms.label.value_counts().max() >= 30
 
@@ -94,7 +114,9 @@ def test_hum_makes_no_term_and_the_mask_hides_what_is_not_speech():
     assert all(a and b for a, b in matched(discover(corpus).pairs, truth))
     assert not all(a for a, _ in matched(discover(corpus, keep_steady=True).pairs, truth))
     speech = [np.arange(len(frames)) < len(frames) - 120 for frames in corpus]
-    assert all(a and b for a, b in matched(discover(corpus, speech=speech, keep_steady=True).pairs, truth))
+    assert all(
+        a and b for a, b in matched(discover(corpus, speech=speech, keep_steady=True).pairs, truth)
+    )
 
 
 def test_a_chain_of_pairs_is_not_one_term():
@@ -114,7 +136,9 @@ def test_one_frame_does_not_match_a_long_silence():
     table[np.arange(20, 45), np.arange(30, 55)] = 1.5
     assert not methods.two_threshold(table, np.argwhere(table < 1).copy(), 2.0, 10, 100)
     table[20, 30] = 0
-    assert methods.two_threshold(table, np.argwhere(table < 1).copy(), 2.0, 10, 100) == [(20, 45, 30, 55)]
+    assert methods.two_threshold(table, np.argwhere(table < 1).copy(), 2.0, 10, 100) == [
+        (20, 45, 30, 55)
+    ]
 
 
 @pytest.fixture
@@ -130,8 +154,11 @@ def test_blocks_and_an_executor_find_the_same_pairs(method, request):
     request.getfixturevalue("small_blocks")
     alone = discover(corpus, method=method).pairs
     with ThreadPoolExecutor(2) as executor:
-        pd.testing.assert_frame_equal(discover(corpus, method=method, executor=executor).pairs, alone)
-    # The published tracers depend on where a tile begins, which changes the pairs that fill the cap.
+        pd.testing.assert_frame_equal(
+            discover(corpus, method=method, executor=executor).pairs, alone
+        )
+    # The published tracers depend on where a tile begins, which changes the pairs that fill the
+    # cap.
     assert len(set(matched(alone, truth)) ^ set(expected)) <= (0 if method == "local" else 3)
 
 
@@ -146,7 +173,9 @@ def test_an_interrupted_discovery_resumes_and_trusts_only_its_own_checkpoints(tm
 
     def resumed(recordings=corpus):
         steps.clear()
-        return discover(recordings, checkpoint=tmp_path, progress=lambda *step: steps.append(step)).pairs
+        return discover(
+            recordings, checkpoint=tmp_path, progress=lambda *step: steps.append(step)
+        ).pairs
 
     with pytest.raises(KeyboardInterrupt):
         discover(corpus, checkpoint=tmp_path, progress=interrupt)
@@ -155,8 +184,15 @@ def test_an_interrupted_discovery_resumes_and_trusts_only_its_own_checkpoints(tm
 
     first = tmp_path / "0.safetensors"
     saved = load_bundle(first)
-    for change in ({"boxes": saved["state"]["boxes"] + 10**9}, {"costs": [1.0]}, {"fingerprint": "text"}, None):
-        save_bundle(saved | {"state": saved["state"] | change}, first) if change else first.write_bytes(b"damaged")
+    for change in (
+        {"boxes": saved["state"]["boxes"] + 10**9},
+        {"costs": [1.0]},
+        {"fingerprint": "text"},
+        None,
+    ):
+        save_bundle(
+            saved | {"state": saved["state"] | change}, first
+        ) if change else first.write_bytes(b"damaged")
         pd.testing.assert_frame_equal(resumed(), expected)
         assert len(steps) == 5
     resumed([frames * (1 + 1e-6) for frames in corpus])  # as another device would round them
@@ -165,7 +201,9 @@ def test_an_interrupted_discovery_resumes_and_trusts_only_its_own_checkpoints(tm
     assert len(steps) == 15
 
 
-@pytest.mark.parametrize("options", [{"distance": "euclidean"}, *({"method": method} for method in METHODS[:2])])
+@pytest.mark.parametrize(
+    "options", [{"distance": "euclidean"}, *({"method": method} for method in METHODS[:2])]
+)
 def test_arguments_are_unchanged_and_tensors_follow_the_device(options, meta_default):
     corpus = [torch.tensor(frames + 0.5) for frames in planted(recordings=2)[0]]
     copies = [frames.clone() for frames in corpus]
@@ -177,10 +215,16 @@ def test_arguments_are_unchanged_and_tensors_follow_the_device(options, meta_def
     assert all(map(torch.equal, corpus, copies))
 
 
-@pytest.mark.parametrize("recordings", [[], [np.ones((0, 3))], [np.ones((5, 3))], [np.zeros((200, 3))]])
+@pytest.mark.parametrize(
+    "recordings", [[], [np.ones((0, 3))], [np.ones((5, 3))], [np.zeros((200, 3))]]
+)
 def test_too_little_gives_empty_tables(recordings):
     found = discover(recordings)
-    assert found.pairs.empty and list(found.terms) == ["item", "start", "end", "label"] and found.terms.empty
+    assert (
+        found.pairs.empty
+        and list(found.terms) == ["item", "start", "end", "label"]
+        and found.terms.empty
+    )
 
 
 def test_too_many_frame_pairs_are_refused_before_any_is_compared(monkeypatch):

@@ -16,7 +16,9 @@ def planted(seed, noise=0.8, recordings=12, width=16):
     word = rng.normal(size=(20, width))
     corpus = rng.normal(size=(recordings, 300, width))
     corpus[:, 100:120] = word + noise * rng.normal(size=(recordings, 20, width))
-    return (word + noise * rng.normal(size=word.shape)).astype(np.float32), list(corpus.astype(np.float32))
+    return (word + noise * rng.normal(size=word.shape)).astype(np.float32), list(
+        corpus.astype(np.float32)
+    )
 
 
 def unit(frames):
@@ -26,7 +28,9 @@ def unit(frames):
 def test_wide_frames_become_white_whatever_each_recordings_offset(device):
     rng = np.random.default_rng(0)
     mixing = rng.normal(size=(160, 160)) * np.geomspace(30, 0.1, 160)[:, None]
-    recordings = [rng.normal(size=(300, 160)) @ mixing + 5 * rng.normal(size=160) for _ in range(30)]
+    recordings = [
+        rng.normal(size=(300, 160)) @ mixing + 5 * rng.normal(size=160) for _ in range(30)
+    ]
     tensors = [torch.tensor(frames, device=device) for frames in recordings]
     flags = {"frames_per_second": 50, "project": False, "merge_frames": False}
     frames = np.concatenate([track.frames.cpu() for track in dtw.prepare(tensors, **flags)])
@@ -45,7 +49,9 @@ def test_a_tiny_corpus_is_not_whitened_into_noise(frames):
 
 def test_the_sample_spans_a_long_recording_and_is_bounded():
     clock = torch.arange(36_000.0)[:, None]
-    sample = torch.cat([part for part, _ in whitening.sample_stretches([(clock, clock[:, 0])], 36_000, 1)])
+    sample = torch.cat(
+        [part for part, _ in whitening.sample_stretches([(clock, clock[:, 0])], 36_000, 1)]
+    )
     assert len(sample) == pytest.approx(whitening.SAMPLE_SECONDS, abs=20)
     assert np.diff(np.r_[0, sample[:, 0], 36_000]).max() < 700
 
@@ -54,7 +60,9 @@ def test_merging_in_chunks_changes_nothing(monkeypatch):
     recordings = planted(0)[1][:2]
     whole = dtw.prepare(recordings, project=False, normalise=False)
     monkeypatch.setattr(preprocess, "CHUNK_FRAMES", 20)
-    for chunked, track in zip(dtw.prepare(recordings, project=False, normalise=False), whole, strict=True):
+    for chunked, track in zip(
+        dtw.prepare(recordings, project=False, normalise=False), whole, strict=True
+    ):
         torch.testing.assert_close(chunked.frames, track.frames)
 
 
@@ -62,14 +70,18 @@ def test_the_second_pass_is_a_search_with_the_average_and_no_hit_vouches_for_its
     query, corpus = planted(0, noise=0.3)
     tokens = [unit(frames[100:120]) for frames in corpus]
     best = search([query], corpus, 2)["item"].tolist()
-    hits = search([query], [torch.tensor(x, device=device) for x in corpus], 12, feedback=2, device=device)
+    hits = search(
+        [query], [torch.tensor(x, device=device) for x in corpus], 12, feedback=2, device=device
+    )
     assert hits.cost.is_monotonic_increasing and sorted(hits["item"]) == list(range(12))
     for hit in hits.itertuples():
         average = unit(unit(query) + sum(tokens[k] for k in best if k != hit.item))
         assert hit.cost == pytest.approx(1 - (average * tokens[hit.item]).sum(1).mean(), abs=1e-4)
 
 
-@pytest.mark.parametrize("flags", [{}, {"steps": "classic"}, {"distance": "euclidean"}, {"method": "window"}])
+@pytest.mark.parametrize(
+    "flags", [{}, {"steps": "classic"}, {"distance": "euclidean"}, {"method": "window"}]
+)
 def test_the_second_pass_brings_the_tokens_nearer_than_the_rest(flags):
     query, corpus = planted(1)
 

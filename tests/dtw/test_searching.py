@@ -46,7 +46,11 @@ def test_the_best_hit_is_librosas(device):
     recording[100:125] = query + noise(1, 25, dims=13)[0] / 2
     totals, path = librosa.sequence.dtw(query.T, recording.T, metric="cosine", subseq=True)
     hit = search([query], [recording], 1, steps="classic", device=device).iloc[0]
-    assert (hit.start, hit.end - 1, hit.cost) == (path[-1, 1], path[0, 1], pytest.approx(totals[-1].min() / 25, 1e-4))
+    assert (hit.start, hit.end - 1, hit.cost) == (
+        path[-1, 1],
+        path[0, 1],
+        pytest.approx(totals[-1].min() / 25, 1e-4),
+    )
 
 
 @pytest.mark.parametrize("steps", ["slope", "classic"])
@@ -59,7 +63,9 @@ def test_the_edge_cases(steps):
     hits = search([[1, 2, 3]], [[9, 1, 2, 3, 9, 9, 1, 2, 3]], 5, steps=steps)
     assert places(hits)[:2] == [[0, 1, 4], [0, 6, 9]] and hits.cost[:2].tolist() == [0, 0]
     ordered = hits.sort_values("start")
-    assert (hits.end - hits.start > 1).all() and (ordered.start[1:].to_numpy() >= ordered.end[:-1].to_numpy()).all()
+    assert (hits.end - hits.start > 1).all() and (
+        ordered.start[1:].to_numpy() >= ordered.end[:-1].to_numpy()
+    ).all()
 
     recordings[2][7] = 0
     assert np.isfinite(search([np.zeros((4, 6))], recordings, steps=steps).cost).all()
@@ -70,7 +76,9 @@ def test_nothing_to_search_gives_the_columns_and_no_rows():
         assert hits.empty and list(hits) == ["query", "item", "start", "end", "cost"]
 
 
-@pytest.mark.parametrize("options", [{}, {"steps": "classic"}, {"method": "window"}, {"threshold": 0.55}])
+@pytest.mark.parametrize(
+    "options", [{}, {"steps": "classic"}, {"method": "window"}, {"threshold": 0.55}]
+)
 def test_tiles_shards_batches_and_an_executor_change_nothing(options, monkeypatch):
     queries, recordings = noise(3, 9, 14, 5), noise(4, 700, 3, 230, 40)
     for start in range(60, 660, 37):
@@ -80,13 +88,19 @@ def test_tiles_shards_batches_and_an_executor_change_nothing(options, monkeypatc
     monkeypatch.setattr(searching, "SHARD_VALUES", {"cpu": 1, "cuda": 1})
     monkeypatch.setattr(devices, "CPU_BUDGET", 1)
     with ThreadPoolExecutor(2) as executor:
-        pd.testing.assert_frame_equal(search(queries, recordings, executor=executor, **options), expected, atol=1e-5)
+        pd.testing.assert_frame_equal(
+            search(queries, recordings, executor=executor, **options), expected, atol=1e-5
+        )
     assert len(expected) >= 30
 
 
 def test_a_threshold_keeps_every_hit_under_it():
     query, *recordings = noise(5, 6, 900, 400)
-    expected = [list(hit[:3]) for hit in oracle.search(query, recordings, "cosine", "slope") if hit[3] <= 0.6]
+    expected = [
+        list(hit[:3])
+        for hit in oracle.search(query, recordings, "cosine", "slope")
+        if hit[3] <= 0.6
+    ]
     assert len(expected) > 20 and places(search([query], recordings, threshold=0.6)) == expected
     assert places(search([query], recordings, 3, threshold=0.6)) == expected[:3]
 
@@ -96,7 +110,11 @@ def test_a_word_is_found_at_half_and_twice_its_speed():
     query = query.repeat(2, 0)
     recording[20:30], recording[100:140] = query[::2], query.repeat(2, 0)
     first, second = search([query], [recording], 2).sort_values("start").itertuples()
-    assert (first.start, first.end) == (20, 30) and 100 <= second.start < 104 and 136 < second.end <= 140
+    assert (
+        (first.start, first.end) == (20, 30)
+        and 100 <= second.start < 104
+        and 136 < second.end <= 140
+    )
     assert max(first.cost, second.cost) < 1e-5
 
 
@@ -112,15 +130,24 @@ def test_examples_with_one_label_pool_their_hits():
 def test_fixed_windows_cost_their_full_alignment():
     query, recording = noise(8, 7, 90)
     hits = search([query], [recording], 4, method="window", steps="classic")
-    tables = (oracle.distances(query, recording[start : start + 7], "cosine") for start in range(84))
+    tables = (
+        oracle.distances(query, recording[start : start + 7], "cosine") for start in range(84)
+    )
     costs = np.array([oracle.end_costs(table, "classic")[-1] / 7 for table in tables])
     assert (hits.end - hits.start == 7).all() and hits.start[0] == costs.argmin()
     np.testing.assert_allclose(hits.cost, costs[hits.start], atol=1e-5)
 
 
 def test_the_neighbour_filter_keeps_the_thesiss_two_detections_and_drops_a_lone_one():
-    costs = torch.tensor([[2.4, 3, 2.5, 2, 1.5, 0.8, 0.5, 1.4, 1.6, 0.6, 0.4, 1.2, 2, 2, 2, 0.1, 2]])
-    assert (drop_lone_hits(costs, torch.tensor([1.0]))[0] < 1).nonzero().flatten().tolist() == [5, 6, 9, 10]
+    costs = torch.tensor(
+        [[2.4, 3, 2.5, 2, 1.5, 0.8, 0.5, 1.4, 1.6, 0.6, 0.4, 1.2, 2, 2, 2, 0.1, 2]]
+    )
+    assert (drop_lone_hits(costs, torch.tensor([1.0]))[0] < 1).nonzero().flatten().tolist() == [
+        5,
+        6,
+        9,
+        10,
+    ]
 
 
 @pytest.mark.parametrize("options", [{"distance": "euclidean"}, {"method": "window"}, {}])
@@ -135,7 +162,12 @@ def test_arguments_are_unchanged_and_tensors_follow_the_device(options, meta_def
 @pytest.mark.parametrize(
     ("queries", "recordings", "options", "message"),
     [
-        (noise(0, 3), [np.ones((4, 6)), np.r_[np.ones((2, 6)), np.full((1, 6), np.nan)]], {}, "recording 1: frame 2"),
+        (
+            noise(0, 3),
+            [np.ones((4, 6)), np.r_[np.ones((2, 6)), np.full((1, 6), np.nan)]],
+            {},
+            "recording 1: frame 2",
+        ),
         (noise(0, 3), [np.full((4, 6), 1e25)], {}, "too large"),
         (noise(0, 3)[0], noise(0, 9), {}, "Put a single array in a list"),
         (noise(0, 3, 0), noise(0, 9), {}, "query 1"),

@@ -1,4 +1,7 @@
-"""Learning from verdicts, and `search` over several rounds. Ready-made frames keep the runs short."""
+"""Learning from verdicts, and `search` over several rounds.
+
+Ready-made frames keep the runs short.
+"""
 
 import json
 import shutil
@@ -19,12 +22,16 @@ WORD_AT, DECOY_AT = 30, 90
 
 
 def planted(seed=0, count=10):
-    """An example in its speaker's accent, and recordings of the word without it, and of a decoy that has it."""
+    """An example in its speaker's accent, and recordings of the word without it, and of a decoy
+    that has it.
+    """
     rng = np.random.default_rng(seed)
     word, accent = rng.normal(size=(2, LENGTH, WIDTH))
     recordings = rng.normal(size=(count, 140, WIDTH))
     recordings[:, WORD_AT : WORD_AT + LENGTH] = word + 0.4 * rng.normal(size=(count, LENGTH, WIDTH))
-    recordings[:, DECOY_AT : DECOY_AT + LENGTH] = accent + 0.4 * rng.normal(size=(count, LENGTH, WIDTH))
+    recordings[:, DECOY_AT : DECOY_AT + LENGTH] = accent + 0.4 * rng.normal(
+        size=(count, LENGTH, WIDTH)
+    )
     return (word + 1.15 * accent).astype(np.float32), list(recordings.astype(np.float32))
 
 
@@ -34,7 +41,9 @@ def test_either_kind_of_verdict_alone_puts_the_word_before_its_decoy(at, right, 
     example, recordings = planted()
     judged, others = [frames[at : at + LENGTH] for frames in recordings[:4]], recordings[4:]
     taught = dtw.learn_verdicts([example], judged, [right] * 4, distance=distance)
-    before, after = (search(q, others, 6, distance=distance, device=device) for q in ([example], taught.queries))
+    before, after = (
+        search(q, others, 6, distance=distance, device=device) for q in ([example], taught.queries)
+    )
     assert (abs(before.start - DECOY_AT) < 5).mean() > 0.5
     assert (abs(after.start - WORD_AT) < 5).all()
 
@@ -50,7 +59,9 @@ def test_a_judged_hit_does_not_vouch_for_itself():
 
 def test_a_hit_that_no_path_reaches_teaches_nothing():
     example, recordings = planted()
-    taught = dtw.learn_verdicts([example], [recordings[0], recordings[0][:0]], [True, False], distance="euclidean")
+    taught = dtw.learn_verdicts(
+        [example], [recordings[0], recordings[0][:0]], [True, False], distance="euclidean"
+    )
     np.testing.assert_allclose(taught.queries[0], example)
     assert np.isnan(taught.held_out).all()
 
@@ -69,11 +80,16 @@ def test_least_scores_are_those_of_a_penalised_logistic_regression():
     least = verdicts.least_scores(judged, ["a", "b"], 0.8)
 
     def design(score, query):
-        slope, intercept = verdicts.SLOPE_SD * (score - judged.score.mean()), np.full(len(score), verdicts.INTERCEPT_SD)
+        slope, intercept = (
+            verdicts.SLOPE_SD * (score - judged.score.mean()),
+            np.full(len(score), verdicts.INTERCEPT_SD),
+        )
         return np.column_stack([slope, intercept, verdicts.OFFSET_SD * np.eye(2)[query]])
 
     oracle = LogisticRegression(fit_intercept=False, tol=1e-8).fit(design(score, query), right)
-    np.testing.assert_allclose(oracle.predict_proba(design(least.to_numpy(), [0, 1]))[:, 1], 0.8, atol=1e-3)
+    np.testing.assert_allclose(
+        oracle.predict_proba(design(least.to_numpy(), [0, 1]))[:, 1], 0.8, atol=1e-3
+    )
     assert (verdicts.least_scores(judged[right], ["a"], 0.5) == score[right].min()).all()
     assert np.isinf(verdicts.least_scores(judged[~right], ["a"], 0.5)).all()
 
@@ -92,7 +108,9 @@ def test_places_are_the_same_if_they_share_half_of_the_shorter_and_a_channel():
         return a.path == b.path and heard and shared >= min(a.end - a.start, b.end - b.start) / 2
 
     first, second = draw(), draw()
-    assert list(is_among(first, second)) == [any(same(a, b) for b in second.itertuples()) for a in first.itertuples()]
+    assert list(is_among(first, second)) == [
+        any(same(a, b) for b in second.itertuples()) for a in first.itertuples()
+    ]
 
 
 @pytest.fixture
@@ -131,14 +149,20 @@ def test_rounds_keep_the_example_and_every_verdict_and_ask_nothing_twice(find, t
     heard = [judge(first / "hits.csv")]
     second = find(first, top_k=4)
     asked = hits_to_judge(second)
-    assert len(asked) == 4 and is_word(asked).all() and {clip.path.name for clip in asked.example} == {"=word.npy"}
+    assert (
+        len(asked) == 4
+        and is_word(asked).all()
+        and {clip.path.name for clip in asked.example} == {"=word.npy"}
+    )
     heard.append(judge(second / "review.csv", tmp_path / "saved.csv"))
     third = find(second, tmp_path / "saved.csv", top_k=30)
 
     judged, hits = pd.concat(heard).drop_duplicates(["path", "start"]), read(third / "hits.csv")
     kept = read(third / "verdicts.csv")
     assert len(kept) == len(judged) == 8 and list(kept.verdict == "yes") == list(is_word(kept))
-    assert (hits.verdict == "yes").sum() == is_word(judged).sum() and (hits.verdict == "").sum() == 30
+    assert (hits.verdict == "yes").sum() == is_word(judged).sum() and (
+        hits.verdict == ""
+    ).sum() == 30
     again = hits[hits.verdict == ""].merge(judged, on="path")
     assert (abs(again.start_x + again.end_x - again.start_y - again.end_y) / 2 > 0.05).all()
     assert (third / "examples.csv").read_text() == (first / "examples.csv").read_text()
@@ -149,11 +173,16 @@ def test_a_later_verdict_wins_and_cannot_tell_is_not_asked_again(find, tmp_path)
     first = find(top_k=3)
     hits = read(first / "review.csv")
     hits.assign(verdict=["yes", "yes", "?"]).to_csv(first / "review.csv", index=False)
-    hits.assign(verdict=["no", "?", ""], start=hits.start + 0.02).to_csv(tmp_path / "later.csv", index=False)
+    hits.assign(verdict=["no", "?", ""], start=hits.start + 0.02).to_csv(
+        tmp_path / "later.csv", index=False
+    )
     second = find(first / "review.csv", tmp_path / "later.csv", top_k=20)
     kept = read(second / "verdicts.csv").set_index("path").verdict
     assert list(kept[hits.path]) == ["no", "yes", "?"]
-    assert not is_among(hits_to_judge(second), hits).any() and (read(second / "hits.csv").verdict == "?").sum() == 1
+    assert (
+        not is_among(hits_to_judge(second), hits).any()
+        and (read(second / "hits.csv").verdict == "?").sum() == 1
+    )
 
 
 def test_overwriting_loses_no_verdict(find, tmp_path):
@@ -183,17 +212,28 @@ def test_precision_keeps_what_the_verdicts_vouch_for_and_1_only_the_confirmed(fi
     assert is_word(kept).all() and (kept.verdict == "").sum() >= 2
     confirmed = find(first, tmp_path / "saved.csv", precision=1, export="[audacity]")
     assert list(read(confirmed / "hits.csv").verdict) == ["yes"] * 6
-    assert sorted(path.name[:2] for path in confirmed.glob("annotations/audacity/*")) == [f"u{k}" for k in range(6)]
+    assert sorted(path.name[:2] for path in confirmed.glob("annotations/audacity/*")) == [
+        f"u{k}" for k in range(6)
+    ]
 
 
 def test_events_hold_the_confirmed_hits_and_no_rejected_one(find, tmp_path):
-    marked = {"path": ["frames/u0.npy"], "start": WORD_AT / RATE, "end": (WORD_AT + LENGTH) / RATE, "label": "word"}
+    marked = {
+        "path": ["frames/u0.npy"],
+        "start": WORD_AT / RATE,
+        "end": (WORD_AT + LENGTH) / RATE,
+        "label": "word",
+    }
     pd.DataFrame(marked).to_csv(tmp_path / "marked.csv", index=False)
     first = find(tmp_path / "marked.csv", top_k=3)
     hits = read(first / "hits.csv")
     hits.assign(verdict=["", "yes", "no"]).to_csv(first / "hits.csv", index=False)
     events = read(find(first) / "events.csv").set_index("item")
-    assert len(events) == 9 and hits["item"][2] not in events.index and events.confidence[hits["item"][1]] == 1
+    assert (
+        len(events) == 9
+        and hits["item"][2] not in events.index
+        and events.confidence[hits["item"][1]] == 1
+    )
     assert sorted(read(find(first, precision=1) / "events.csv")["item"]) == sorted(hits["item"][:2])
     each = read(find(first, per="recording", top_k=1) / "hits.csv")
     assert len(each) == 12 and each[~each.own & (each.verdict == "")]["item"].is_unique
@@ -208,26 +248,42 @@ def test_verdicts_follow_moved_recordings_and_teach_a_search_of_others(find, tmp
     assert is_word(read(find(first, audio=tmp_path / "new", top_k=5) / "hits.csv")).all()
     moved = (tmp_path / "frames").rename(tmp_path / "moved")
     hits = read(find(first, audio=moved, top_k=20) / "hits.csv")
-    assert len(rejected) and not (abs(hits[hits["item"].isin(rejected["item"])].start - DECOY_AT / RATE) < 0.05).any()
+    assert (
+        len(rejected)
+        and not (
+            abs(hits[hits["item"].isin(rejected["item"])].start - DECOY_AT / RATE) < 0.05
+        ).any()
+    )
 
 
 def test_a_run_of_the_first_release_gives_its_examples_and_verdicts(find, tmp_path):
     old = find(top_k=4)
     (old / "examples.csv").unlink()
     read(old / "hits.csv").iloc[:, :6].to_csv(old / "hits.csv", index=False)
-    config = yaml.safe_load((old / "config.yaml").read_text()) | {"queries": str(tmp_path / "=word.npy")}
+    config = yaml.safe_load((old / "config.yaml").read_text()) | {
+        "queries": str(tmp_path / "=word.npy")
+    }
     (old / "config.yaml").write_text(yaml.safe_dump(config))
     assert hits_to_judge(old).example[0].path == tmp_path / "=word.npy"
     judge(old / "review.csv")
     new = find(old / "review.csv")
-    assert len(read(new / "verdicts.csv")) == 4 and read(new / "examples.csv").path[0].endswith("=word.npy")
+    assert len(read(new / "verdicts.csv")) == 4 and read(new / "examples.csv").path[0].endswith(
+        "=word.npy"
+    )
 
 
 def test_a_round_may_find_no_new_event(find, tmp_path):
-    marked = {"path": ["frames/u0.npy"], "start": WORD_AT / RATE, "end": (WORD_AT + LENGTH) / RATE, "label": "word"}
+    marked = {
+        "path": ["frames/u0.npy"],
+        "start": WORD_AT / RATE,
+        "end": (WORD_AT + LENGTH) / RATE,
+        "label": "word",
+    }
     pd.DataFrame(marked).to_csv(tmp_path / "marked.csv", index=False)
     first = find(tmp_path / "marked.csv", top_k=10)
     judge(first / "hits.csv")
     second = find(first)
     assert list(read(second / "events.csv").confidence) == [1] * 10
-    assert "learn from 10 confirmed and 0 rejected" in (second / "methods.txt").read_text(encoding="utf-8")
+    assert "learn from 10 confirmed and 0 rejected" in (second / "methods.txt").read_text(
+        encoding="utf-8"
+    )

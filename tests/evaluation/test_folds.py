@@ -7,7 +7,10 @@ from torchcrowd import InputError, Ratings
 from torchcrowd.evaluation.folds import assign_folds
 
 
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 11)), min_size=2, max_size=60), st.integers(2, 5))
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 11)), min_size=2, max_size=60),
+    st.integers(2, 5),
+)
 def test_groups_stay_whole_and_no_fold_is_empty(rows, folds):
     labels, groups = np.array(rows).T
     ratings = Ratings.coerce(labels)

@@ -6,7 +6,12 @@ from studies.score_intervals import intervals, simulate
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.ceiling import beside_one_rater
-from torchcrowd.evaluation.metrics import Reference, format_score, jackknife_prediction, score_prediction
+from torchcrowd.evaluation.metrics import (
+    Reference,
+    format_score,
+    jackknife_prediction,
+    score_prediction,
+)
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.raters.agreement import measure_agreement
 
@@ -18,14 +23,20 @@ def said(right):
 def test_with_equal_groups_a_difference_is_the_paired_t_test_of_their_means():
     one, other = np.random.default_rng(0).random((2, 6, 20)) < 0.7
     gold, groups = Reference("gold", np.ones(120), None), np.arange(120) // 20
-    first, second = (jackknife_prediction(said(right.ravel()), gold, groups=groups) for right in (one, other))
+    first, second = (
+        jackknife_prediction(said(right.ravel()), gold, groups=groups) for right in (one, other)
+    )
     gap = first.minus(second)["accuracy"]
-    assert (gap["low"], gap["high"]) == pytest.approx(stats.ttest_rel(one.mean(1), other.mean(1)).confidence_interval())
+    assert (gap["low"], gap["high"]) == pytest.approx(
+        stats.ttest_rel(one.mean(1), other.mean(1)).confidence_interval()
+    )
 
 
 @pytest.mark.parametrize(("right", "items"), [(200, 200), (190, 200), (0, 200), (15_000, 20_000)])
 def test_independent_items_get_wilsons_interval_even_with_a_perfect_score(right, items):
-    score = score_prediction(said(np.arange(items) < right), Reference("gold", np.ones(items), None))["accuracy"]
+    score = score_prediction(
+        said(np.arange(items) < right), Reference("gold", np.ones(items), None)
+    )["accuracy"]
     wilson = stats.binomtest(right, items).proportion_ci(method="wilson")
     assert (score["low"], score["high"]) == pytest.approx(wilson, abs=0.001)
 
@@ -34,7 +45,11 @@ def test_intervals_hold_their_level_with_six_groups():
     rng = np.random.default_rng(0)
     truth = intervals(simulate(rng, 600, 20))
     studies = [intervals(simulate(rng, 6, 20)) for _ in range(60)]
-    covered = [study[key]["low"] <= truth[key]["value"] <= study[key]["high"] for study in studies for key in truth]
+    covered = [
+        study[key]["low"] <= truth[key]["value"] <= study[key]["high"]
+        for study in studies
+        for key in truth
+    ]
     assert 0.91 < np.mean(covered) < 0.98
 
 
@@ -50,7 +65,9 @@ def test_intervals_hold_their_level_in_the_smallest_studies(groups, size):
 
 
 @pytest.mark.parametrize("noise", [0, 0.01, 0.3, 5])
-@pytest.mark.parametrize(("items", "groups"), [(1, 1), (2, 2), (3, 3), (5, 5), (6, 2), (40, 2), (40, 40)])
+@pytest.mark.parametrize(
+    ("items", "groups"), [(1, 1), (2, 2), (3, 3), (5, 5), (6, 2), (40, 2), (40, 40)]
+)
 def test_an_interval_is_blank_or_has_width_within_its_range(items, groups, noise):
     ranges = dict.fromkeys(["accuracy", "macro_f", "auc"], (0, 1))
     ranges |= dict.fromkeys(["correlation", "weighted_kappa"], (-1, 1))
@@ -70,7 +87,10 @@ def test_an_interval_is_blank_or_has_width_within_its_range(items, groups, noise
         scores, gaps = jackknives[0].scores(), jackknives[0].minus(jackknives[1])
         for metric, (lowest, highest) in ranges.items():
             widest = highest - lowest
-            for score, least, most in [(scores[metric], lowest, highest), (gaps[metric], -widest, widest)]:
+            for score, least, most in [
+                (scores[metric], lowest, highest),
+                (gaps[metric], -widest, widest),
+            ]:
                 if (items < 5 and highest - lowest > 1) or np.isnan(score["low"]):
                     assert np.isnan([score["low"], score["high"]]).all()
                     assert "(" not in format_score(score)
@@ -87,7 +107,9 @@ def test_one_error_gives_a_useful_interval_and_two_groups_a_finite_one():
     assert 0.95 < scores["weighted_kappa"]["low"] < scores["weighted_kappa"]["high"] < 1
     assert 0.95 < scores["correlation"]["low"] < scores["correlation"]["high"] < 1
     assert scores["rmse"]["high"] < 0.3
-    halves = score_prediction(prediction, Reference("gold", None, truth), groups=np.arange(100) // 50)
+    halves = score_prediction(
+        prediction, Reference("gold", None, truth), groups=np.arange(100) // 50
+    )
     assert halves["rmse"]["high"] < 2
 
 
@@ -102,9 +124,13 @@ def test_a_perfect_score_of_a_rare_class_is_as_unsure_as_that_class_is_small():
 def test_a_log_density_may_be_above_zero():
     densities = np.random.default_rng(0).normal(2, 1, 30)
     prediction = Prediction(expected=densities, log_likelihood=densities)
-    score = score_prediction(prediction, Reference("gold", None, densities), rating_counts=np.ones(30))
+    score = score_prediction(
+        prediction, Reference("gold", None, densities), rating_counts=np.ones(30)
+    )
     wanted = stats.ttest_1samp(densities, 0).confidence_interval()
-    assert (score["log_likelihood"]["low"], score["log_likelihood"]["high"]) == pytest.approx(wanted)
+    assert (score["log_likelihood"]["low"], score["log_likelihood"]["high"]) == pytest.approx(
+        wanted
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,7 +160,9 @@ def test_an_interval_of_agreement_is_blank_or_has_width_below_one(items, noise):
 
 def test_each_rating_meets_the_other_raters_and_never_its_own_retest():
     rng = np.random.default_rng(0)
-    sheet = pd.DataFrame({"item": rng.integers(30, size=120), "annotator": rng.integers(4, size=120)})
+    sheet = pd.DataFrame(
+        {"item": rng.integers(30, size=120), "annotator": rng.integers(4, size=120)}
+    )
     sheet["label"] = sheet["item"] + rng.normal(0, 5, 120)
     ratings = Ratings.from_frame(sheet, scale="continuous")
     rater, model = beside_one_rater(Prediction(expected=ratings.items.to_numpy(float)), ratings)

@@ -22,8 +22,14 @@ def test_weighted_metrics_equal_scikit_learn_on_the_resample(seed):
     pairs = [
         (metrics.accuracy(weights, truth, said), oracle.accuracy_score(t, s)),
         (metrics.macro_f(weights, truth, said), oracle.f1_score(t, s, average="macro")),
-        (metrics.hand_till_auc(weights, truth, chances), oracle.roc_auc_score(t, chances[rows], multi_class="ovo")),
-        (metrics.quadratic_kappa(weights, truth, said), oracle.cohen_kappa_score(t, s, weights="quadratic")),
+        (
+            metrics.hand_till_auc(weights, truth, chances),
+            oracle.roc_auc_score(t, chances[rows], multi_class="ovo"),
+        ),
+        (
+            metrics.quadratic_kappa(weights, truth, said),
+            oracle.cohen_kappa_score(t, s, weights="quadratic"),
+        ),
         (metrics.rmse(weights, truth, expected), oracle.root_mean_squared_error(t, expected[rows])),
         (metrics.correlation(weights, truth, expected), np.corrcoef(t, expected[rows])[0, 1]),
     ]
@@ -34,7 +40,9 @@ def test_weighted_metrics_equal_scikit_learn_on_the_resample(seed):
 def test_auc_averages_only_the_classes_present():
     chances = np.array([[0.7, 0.1, 0.2], [0.4, 0.3, 0.3], [0.5, 0.1, 0.4], [0.1, 0.1, 0.8]])
     with np.errstate(invalid="ignore"):
-        assert metrics.hand_till_auc(np.ones((1, 4)), np.array([0, 0, 2, 2]), chances)[0] == pytest.approx(0.875)
+        assert metrics.hand_till_auc(np.ones((1, 4)), np.array([0, 0, 2, 2]), chances)[
+            0
+        ] == pytest.approx(0.875)
 
 
 def test_the_interval_is_the_binomial_one_and_widens_with_groups():
@@ -44,7 +52,9 @@ def test_the_interval_is_the_binomial_one_and_widens_with_groups():
     alone = score_prediction(prediction, reference)["accuracy"]
     grouped = score_prediction(prediction, reference, groups=np.arange(400) // 20)["accuracy"]
     assert alone["value"] == 0.75
-    assert alone["high"] - alone["low"] == pytest.approx(2 * 1.96 * (0.75 * 0.25 / 400) ** 0.5, rel=0.15)
+    assert alone["high"] - alone["low"] == pytest.approx(
+        2 * 1.96 * (0.75 * 0.25 / 400) ** 0.5, rel=0.15
+    )
     assert grouped["high"] - grouped["low"] > 3 * (alone["high"] - alone["low"])
 
 
@@ -53,7 +63,9 @@ def test_the_reference_is_the_plain_median_and_mean_and_skips_unrated_items():
     reference = Reference.of_raters(ratings)
     np.testing.assert_array_equal(reference.labels, [2, 0, np.nan])
     np.testing.assert_allclose(reference.numbers, [2, 1 / 3, np.nan])
-    prediction = Prediction.of_classes(np.eye(3)[[2, 0, 1]], pd.Index([0, 1, 3]), "ordinal", np.array([-3.0, -9, 0]))
+    prediction = Prediction.of_classes(
+        np.eye(3)[[2, 0, 1]], pd.Index([0, 1, 3]), "ordinal", np.array([-3.0, -9, 0])
+    )
     scores = score_prediction(prediction, reference, rating_counts=ratings.totals().numpy())
     assert scores["accuracy"]["value"] == 1
     assert scores["log_likelihood"]["value"] == -2
@@ -68,7 +80,14 @@ def test_tied_raters_share_the_credit(scale):
 
 
 def test_grades_are_labelled_by_their_median_and_classes_by_the_likeliest():
-    chances, classes = np.array([[0.4, 0.25, 0.35, 0], [0.5, 0.5, 0, 0], [0, 0, 0.5, 0.5]]), pd.RangeIndex(4)
+    chances, classes = (
+        np.array([[0.4, 0.25, 0.35, 0], [0.5, 0.5, 0, 0], [0, 0, 0.5, 0.5]]),
+        pd.RangeIndex(4),
+    )
     graded = Prediction.of_classes(chances, classes, "ordinal")
     assert graded.to_frame(pd.RangeIndex(3), classes).label.tolist() == [1, 1, 2]
-    assert graded.labels(median=False)[0] == Prediction.of_classes(chances, classes, "nominal").labels()[0] == 0
+    assert (
+        graded.labels(median=False)[0]
+        == Prediction.of_classes(chances, classes, "nominal").labels()[0]
+        == 0
+    )

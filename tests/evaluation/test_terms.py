@@ -2,7 +2,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from torchcrowd.evaluation.terms import average_precisions, edit_distance, score_pairs, words_of_queries
+from torchcrowd.evaluation.terms import (
+    average_precisions,
+    edit_distance,
+    score_pairs,
+    words_of_queries,
+)
 
 
 def table(columns, *rows):
@@ -11,7 +16,8 @@ def table(columns, *rows):
 
 def test_average_precision_counts_each_token_once_and_never_the_querys_own():
     words = table(
-        "item start end label", *(("a", k, k + 1, word) for k, word in enumerate(["cat", "dog", *["cat"] * 3]))
+        "item start end label",
+        *(("a", k, k + 1, word) for k, word in enumerate(["cat", "dog", *["cat"] * 3])),
     )
     places = table("query item start end", ("q", "a", 0.1, 1.0), ("lone", "a", 1.0, 2.0))
     hits = table(
@@ -24,13 +30,16 @@ def test_average_precision_counts_each_token_once_and_never_the_querys_own():
     )
     sought = words_of_queries(["q", "lone", "dog", "unknown"], places, words)
     assert sought == {"q": "cat", "lone": "dog", "dog": "dog", "unknown": None}
-    np.testing.assert_allclose(average_precisions(hits, sought, places, words), [(1 + 2 / 5) / 3, np.nan, 0, np.nan])
+    np.testing.assert_allclose(
+        average_precisions(hits, sought, places, words), [(1 + 2 / 5) / 3, np.nan, 0, np.nan]
+    )
 
 
 def test_ned_and_coverage_by_hand():
     spoken = [("a", "k a t sil m"), ("b", "k o t s u")]
     phones = table(
-        "item start end label", *((i, k, k + 1, p) for i, text in spoken for k, p in enumerate(text.split()))
+        "item start end label",
+        *((i, k, k + 1, p) for i, text in spoken for k, p in enumerate(text.split())),
     )
     pairs = table(
         "item_a start_a end_a item_b start_b end_b",
@@ -38,9 +47,15 @@ def test_ned_and_coverage_by_hand():
         ("a", 3, 5, "b", 4, 5),
         ("a", 0, 3, "unaligned", 0, 3),
     )
-    assert score_pairs(pairs, phones) == pytest.approx({"ned": 2 / 3, "coverage": 8 / 9, "good_coverage": 6 / 9})
+    assert score_pairs(pairs, phones) == pytest.approx(
+        {"ned": 2 / 3, "coverage": 8 / 9, "good_coverage": 6 / 9}
+    )
     assert np.isnan(score_pairs(pairs[:0], phones)["ned"])
 
 
 def test_edit_distance():
-    assert [edit_distance(*pair) for pair in [("kitten", "sitting"), ("", "ab"), ("ab", "ab")]] == [3, 2, 0]
+    assert [edit_distance(*pair) for pair in [("kitten", "sitting"), ("", "ab"), ("ab", "ab")]] == [
+        3,
+        2,
+        0,
+    ]

@@ -58,21 +58,33 @@ def test_a_generation_scores_what_each_network_does_when_trained_alone(device, m
 
 
 def test_the_search_finds_the_true_front_of_a_small_space():
-    space = NetworkSpace([2, 3, 4, 6], [0.25, 1.0, 4.0, 16.0], [2, 3, 6, 12], [0.5, 1.0], [0.0, 1.0], [3, 5])
+    space = NetworkSpace(
+        [2, 3, 4, 6], [0.25, 1.0, 4.0, 16.0], [2, 3, 6, 12], [0.5, 1.0], [0.0, 1.0], [3, 5]
+    )
     everyone = list(itertools.starmap(Architecture, itertools.product(*vars(space).values())))
     scorer = NetworkScorer(*scorer_of(space))
-    accuracy = pd.Series(scorer(everyone)).groupby([member.neurons for member in everyone]).max().round(5)
+    accuracy = (
+        pd.Series(scorer(everyone)).groupby([member.neurons for member in everyone]).max().round(5)
+    )
     front = accuracy[accuracy > accuracy.cummax().shift(fill_value=0)]
     assert len(front) > 1
     for seed in range(10):
-        members, scores, met = search_networks(space, scorer, EvolutionOptions(max_networks=300), seed, no_progress)
-        assert [member.neurons for member in members] == front.index.tolist() and met < 0.7 * len(everyone)
+        members, scores, met = search_networks(
+            space, scorer, EvolutionOptions(max_networks=300), seed, no_progress
+        )
+        assert [member.neurons for member in members] == front.index.tolist() and met < 0.7 * len(
+            everyone
+        )
         np.testing.assert_allclose(scores, front, atol=2e-5)
 
 
 def test_only_what_the_search_meets_is_trained_and_nothing_twice(monkeypatch, tmp_path):
     trained, curves = [], NetworkScorer.learning_curves
-    monkeypatch.setattr(NetworkScorer, "learning_curves", lambda self, runs: trained.extend(runs) or curves(self, runs))
+    monkeypatch.setattr(
+        NetworkScorer,
+        "learning_curves",
+        lambda self, runs: trained.extend(runs) or curves(self, runs),
+    )
     model = ParetoEnsemble(**QUICK, max_networks=30, checkpoint=tmp_path / "networks").fit(*blobs())
     clone(model).fit(*blobs())
     assert len(set(trained)) == len(trained) <= model.evaluations_ < 30 + QUICK["population"]
@@ -90,21 +102,31 @@ def test_the_predictor_is_a_module_with_gradients(fitted, fusion):
     x = torch.tensor(X, requires_grad=True)
     logits = model.predictor_(x)
     np.testing.assert_allclose(logits.detach().softmax(1), model.predict_proba(X))
-    assert all(part.any() for part in torch.autograd.grad(logits[:, 0].sum(), [x, *model.predictor_.parameters()]))
+    assert all(
+        part.any()
+        for part in torch.autograd.grad(logits[:, 0].sum(), [x, *model.predictor_.parameters()])
+    )
 
 
 @pytest.mark.parametrize("features", [2, 30])
 def test_constant_features_give_the_prior(features):
-    model = ParetoEnsemble(**QUICK | {"generations": 1}).fit(np.ones((12, features)), np.arange(12) % 2)
+    model = ParetoEnsemble(**QUICK | {"generations": 1}).fit(
+        np.ones((12, features)), np.arange(12) % 2
+    )
     np.testing.assert_allclose(model.predict_proba(np.ones((1, features))), 0.5, atol=0.1)
 
 
 def test_members_stop_at_their_own_iteration():
     X, y = blobs(60)
     x, targets = torch.tensor(X).float(), torch.eye(4)[y]
-    members, projection = [Architecture(2, 1.0, 15), Architecture(5, 0.0, 3)], NetworkInputs.fit(x, targets, 9)
+    members, projection = (
+        [Architecture(2, 1.0, 15), Architecture(5, 0.0, 3)],
+        NetworkInputs.fit(x, targets, 9),
+    )
     alone = [Committee.fit([member], projection, x, targets, 0)(x) for member in members]
-    torch.testing.assert_close(Committee.fit(members, projection, x, targets, 0)(x).float(), torch.cat(alone).float())
+    torch.testing.assert_close(
+        Committee.fit(members, projection, x, targets, 0)(x).float(), torch.cat(alone).float()
+    )
 
 
 def test_the_projection_keeps_a_faint_direction_that_tells_the_classes_apart():
@@ -117,7 +139,9 @@ def test_the_projection_keeps_a_faint_direction_that_tells_the_classes_apart():
 
 def test_vote_and_mean_by_hand():
     outputs = torch.tensor([[0.9, 0.1], [0.45, 0.55], [0.45, 0.55]])[..., None]
-    torch.testing.assert_close(Fuser("mean")(outputs).softmax(1).float(), torch.tensor([[0.6, 0.4]]))
+    torch.testing.assert_close(
+        Fuser("mean")(outputs).softmax(1).float(), torch.tensor([[0.6, 0.4]])
+    )
     assert Fuser("vote")(outputs).argmax() == 1
     assert Fuser("vote")(outputs[:2].flip(1)).argmax() == 1  # a tie goes to the mean
 
@@ -128,7 +152,9 @@ def test_the_stored_svm_decides_as_scikit_learns(device, meta_default):
     targets, outputs = torch.eye(4)[labels].to(device), outputs.to(device)
     with meta_default:
         scores = Fuser.fit("svm", outputs, targets).scores(outputs).cpu()
-    np.testing.assert_allclose(scores[:, :3], OneVsRestClassifier(SVC()).fit(inputs, labels).decision_function(inputs))
+    np.testing.assert_allclose(
+        scores[:, :3], OneVsRestClassifier(SVC()).fit(inputs, labels).decision_function(inputs)
+    )
     assert (scores.argmax(1) < 3).all()
 
 
@@ -139,33 +165,43 @@ def test_each_fusion_is_accurate_calibrated_and_survives_saving(fitted, fusion, 
     assert model.score(X, y) > 0.9 and fitted.fusion == "mean"
     assert probabilities.max(1).mean() == pytest.approx(model.score(X, y), abs=0.04)
     save_bundle(model.export_state(), tmp_path / "model")
-    loaded = ParetoEnsemble(**json.loads(json.dumps(model.get_params()))).load_state(load_bundle(tmp_path / "model"))
+    loaded = ParetoEnsemble(**json.loads(json.dumps(model.get_params()))).load_state(
+        load_bundle(tmp_path / "model")
+    )
     np.testing.assert_array_equal(loaded.predict_proba(X), probabilities)
 
 
 def test_changing_the_fusion_equals_fitting_with_it(fitted):
     X, y = blobs()
     refit = clone(fitted).set_params(fusion="svm").fit(X, y)
-    np.testing.assert_array_equal(fitted.with_fusion("svm").predict_proba(X), refit.predict_proba(X))
+    np.testing.assert_array_equal(
+        fitted.with_fusion("svm").predict_proba(X), refit.predict_proba(X)
+    )
 
 
 def test_the_front_rises_and_one_objective_gives_one_network(fitted):
     assert len(ParetoEnsemble(network_space="paper", **QUICK).fit(*blobs()).front_) > 1
-    assert (np.diff(fitted.front_["neurons"]) > 0).all() and (np.diff(fitted.front_["accuracy"]) > 0).all()
+    assert (np.diff(fitted.front_["neurons"]) > 0).all() and (
+        np.diff(fitted.front_["accuracy"]) > 0
+    ).all()
     assert len(ParetoEnsemble(optimizer="coevolution", **QUICK).fit(*blobs()).front_) == 1
 
 
 def test_networks_too_narrow_for_the_classes_are_left_out():
     y = np.arange(360) % 12
     X = np.random.default_rng(0).normal(size=(360, 12)) + 4 * np.eye(12)[y]
-    wide, paper = (ParetoEnsemble(network_space=space, **QUICK).fit(X, y).front_ for space in ("wide", "paper"))
+    wide, paper = (
+        ParetoEnsemble(network_space=space, **QUICK).fit(X, y).front_ for space in ("wide", "paper")
+    )
     assert np.ptp(wide["accuracy"]) < 0.05 < np.ptp(paper["accuracy"])
 
 
 def test_it_learns_what_no_linear_model_can(device):
     X = np.random.default_rng(0).normal(size=(600, 2))
     y = np.where(X[:, 0] * X[:, 1] > 0, "same", "opposite")
-    model = ParetoEnsemble(**QUICK | {"max_iterations": 150, "weight_decays": [0.1]}, device=str(device))
+    model = ParetoEnsemble(
+        **QUICK | {"max_iterations": 150, "weight_decays": [0.1]}, device=str(device)
+    )
     assert model.fit(X[:300], y[:300]).score(X[300:], y[300:]) > 0.85
 
 
@@ -173,13 +209,18 @@ def test_noise_scores_at_chance():
     X, y = np.random.default_rng(1).normal(size=(200, 300)), np.arange(200) % 2
     model = ParetoEnsemble(fusion="svm", **QUICK)
     assert cross_val_score(model, X, y, cv=3).mean() < 0.6
-    assert (model.fit(X, y).out_of_fold(X, y, np.arange(200) // 50).probabilities.argmax(1) == y).mean() < 0.62
+    assert (
+        model.fit(X, y).out_of_fold(X, y, np.arange(200) // 50).probabilities.argmax(1) == y
+    ).mean() < 0.62
 
 
 def test_groups_stay_whole_in_the_inner_folds():
     rng, groups = np.random.default_rng(0), np.arange(240) // 4
     X, y = rng.normal(size=(60, 80))[groups], groups % 2
-    leaky, honest = (ParetoEnsemble(**QUICK).fit(X, y, given).front_["accuracy"].max() for given in (None, groups))
+    leaky, honest = (
+        ParetoEnsemble(**QUICK).fit(X, y, given).front_["accuracy"].max()
+        for given in (None, groups)
+    )
     assert leaky > 0.95 and honest < 0.75
 
 
@@ -190,9 +231,15 @@ def test_raters_features_and_anchors_all_shape_the_consensus():
     anchors[0] = 3
     model = ParetoEnsemble(**QUICK).fit(X, ratings, anchors=anchors)
     right = model.consensus_["label"] == y
-    assert right.mean() > (ratings.votes().argmax(1).numpy() == y)[:380].mean() + 0.15 and right[380:].mean() > 0.7
+    assert (
+        right.mean() > (ratings.votes().argmax(1).numpy() == y)[:380].mean() + 0.15
+        and right[380:].mean() > 0.7
+    )
     assert model.belief_.probabilities[0].tolist() == [0, 0, 0, 1]
-    for prediction in (model.forecast(X, ratings), model.out_of_fold(X, ratings, np.arange(400) % 3, anchors)):
+    for prediction in (
+        model.forecast(X, ratings),
+        model.out_of_fold(X, ratings, np.arange(400) % 3, anchors),
+    ):
         assert prediction.log_likelihood.sum() > len(ratings.item) * np.log(1 / 4)
         assert (prediction.log_likelihood[380:] == 0).all()
 
@@ -214,19 +261,30 @@ def test_an_interrupted_fit_resumes_to_the_same_model(fitted, tmp_path):
 def test_a_declared_class_without_items_and_class_weights():
     X, y = blobs(80)
     ratings = Ratings.coerce(y, scale="ordinal", classes=[0, 1, 2, 3, 4])
-    plain, weighted = (ParetoEnsemble(class_weight=weights, **QUICK).fit(X, ratings) for weights in (None, {0: 50.0}))
+    plain, weighted = (
+        ParetoEnsemble(class_weight=weights, **QUICK).fit(X, ratings)
+        for weights in (None, {0: 50.0})
+    )
     prediction = plain.forecast(X)
-    assert prediction.probabilities.shape == (80, 5) and np.corrcoef(prediction.expected, y)[0, 1] > 0.8
+    assert (
+        prediction.probabilities.shape == (80, 5)
+        and np.corrcoef(prediction.expected, y)[0, 1] > 0.8
+    )
     assert (weighted.predict(X) == 0).sum() > (plain.predict(X) == 0).sum()
 
 
 def test_the_smallest_space_and_data():
-    model = ParetoEnsemble(max_neurons=2, max_iterations=2, weight_decays=[0]).fit([[0.0], [1], [0], [1]], [0, 1, 0, 1])
+    model = ParetoEnsemble(max_neurons=2, max_iterations=2, weight_decays=[0]).fit(
+        [[0.0], [1], [0], [1]], [0, 1, 0, 1]
+    )
     assert model.front_[["neurons", "iterations"]].to_numpy().tolist() == [[2, 2]]
 
 
 def test_defaults_are_those_of_the_flags():
-    assert ParetoEnsemble(weight_decays=list(ParetoEnsemble().weight_decays))._checked_options() == EvolutionOptions()
+    assert (
+        ParetoEnsemble(weight_decays=list(ParetoEnsemble().weight_decays))._checked_options()
+        == EvolutionOptions()
+    )
 
 
 def test_bad_input_is_refused(fitted):
@@ -241,7 +299,9 @@ def test_bad_input_is_refused(fitted):
 
 def test_of_networks_that_tie_the_longest_trained_is_kept():
     X, y = blobs(80)
-    model = ParetoEnsemble(max_neurons=2, max_iterations=30, generations=5).fit(X + 10 * (y[:, None] % 2), y % 2)
+    model = ParetoEnsemble(max_neurons=2, max_iterations=30, generations=5).fit(
+        X + 10 * (y[:, None] % 2), y % 2
+    )
     assert model.front_[["iterations", "accuracy"]].to_numpy().tolist() == [[30, 1]]
 
 

@@ -51,8 +51,15 @@ class Counted:
 @pytest.mark.parametrize("optimizer", MULTI_OBJECTIVE)
 def test_each_algorithm_beats_random_search_by_hypervolume(optimizer, name):
     objective, volume = zdt(name), HV(ref_point=np.array([1.1, 7.0]))
-    history = run_search(objective, random_bits(36, 80), EvolutionOptions(optimizer=optimizer, generations=30), seed=0)
-    assert volume(history.costs[history.front]) > volume(objective(random_bits(36 * 30, 80, seed=1)))
+    history = run_search(
+        objective,
+        random_bits(36, 80),
+        EvolutionOptions(optimizer=optimizer, generations=30),
+        seed=0,
+    )
+    assert volume(history.costs[history.front]) > volume(
+        objective(random_bits(36 * 30, 80, seed=1))
+    )
 
 
 def test_coevolution_beats_random_search_on_one_objective():
@@ -60,7 +67,10 @@ def test_coevolution_beats_random_search_on_one_objective():
         return zdt("zdt1")(genomes)[:, ::-1]
 
     history = run_search(
-        objective, random_bits(36, 80), EvolutionOptions(optimizer="coevolution", generations=30), seed=0
+        objective,
+        random_bits(36, 80),
+        EvolutionOptions(optimizer="coevolution", generations=30),
+        seed=0,
     )
     assert history.costs[history.front, 0].tolist() == [history.costs[:, 0].min()]
     assert history.costs[:, 0].min() < 0.5 * objective(random_bits(36 * 30, 80, seed=1))[:, 0].min()
@@ -70,8 +80,12 @@ def test_coevolution_beats_random_search_on_one_objective():
 def test_a_restart_gives_the_same_front_and_scores_nothing_twice(optimizer, tmp_path):
     def search(generations, path):
         objective = Counted(zdt("zdt1"))
-        options = EvolutionOptions(optimizer=optimizer, generations=generations, adaptation_interval=2)
-        return run_search(objective, random_bits(18, 80), options, seed=3, checkpoint=Checkpoint(path)), objective.seen
+        options = EvolutionOptions(
+            optimizer=optimizer, generations=generations, adaptation_interval=2
+        )
+        return run_search(
+            objective, random_bits(18, 80), options, seed=3, checkpoint=Checkpoint(path)
+        ), objective.seen
 
     (whole, all_seen), (again, _) = search(6, None), search(6, None)
     (_, early), (resumed, late) = search(3, tmp_path / "search"), search(6, tmp_path / "search")
@@ -123,13 +137,19 @@ def test_the_papers_table_3_has_four_dominated_rows():
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1, max_size=25))
 def test_the_front_matches_a_loop(points):
-    unbeaten = {p for p in points if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points)}
-    assert pareto_front(np.array(points, float)).tolist() == [points.index(point) for point in sorted(unbeaten)]
+    unbeaten = {
+        p for p in points if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points)
+    }
+    assert pareto_front(np.array(points, float)).tolist() == [
+        points.index(point) for point in sorted(unbeaten)
+    ]
 
 
 def test_spea_strengths_by_hand():
     archive, population = np.array([[0, 2], [2, 0]]), np.array([[1, 3], [3, 3], [2, 0], [3, 1]])
-    np.testing.assert_allclose(strength_fitness(archive, population), [0.4, 0.6, 1.4, 2.0, 1.6, 1.6])
+    np.testing.assert_allclose(
+        strength_fitness(archive, population), [0.4, 0.6, 1.4, 2.0, 1.6, 1.6]
+    )
 
 
 def test_the_archive_shrinks_to_the_middle_of_each_cluster():
@@ -143,13 +163,20 @@ def test_the_archive_shrinks_to_the_middle_of_each_cluster():
 )
 def test_parents_are_drawn_with_the_textbook_chances(draw, shares):
     drawn = draw(np.array([0.0, 1.0, 4.0]), 20_000, np.random.default_rng(0))
-    np.testing.assert_allclose(np.bincount(drawn, minlength=3) / 20_000, np.divide(shares, sum(shares)), atol=0.015)
+    np.testing.assert_allclose(
+        np.bincount(drawn, minlength=3) / 20_000, np.divide(shares, sum(shares)), atol=0.015
+    )
 
 
 def test_islands_are_scored_by_their_own_rules():
     best, worse = np.array([[0.0]]), np.array([[1.0]])
-    assert held_the_best([[best, worse], [best, worse], [worse, best]]) == [(pytest.approx(1 + 1 / 3),), (3,)]
-    scores = share_of_front([[np.array([[0.0, 1], [2, 2]]), np.array([[1.0, 0]]), np.array([[3.0, 3]])]])
+    assert held_the_best([[best, worse], [best, worse], [worse, best]]) == [
+        (pytest.approx(1 + 1 / 3),),
+        (3,),
+    ]
+    scores = share_of_front(
+        [[np.array([[0.0, 1], [2, 2]]), np.array([[1.0, 0]]), np.array([[3.0, 3]])]]
+    )
     assert [share for share, _ in scores] == [0.5, 1, 0]
 
 

@@ -64,7 +64,9 @@ def test_numbers_are_fitted_by_ridge_regression():
     np.testing.assert_allclose(predicted[0, 0], ridge.predict(X[:, PLANTED]), atol=1e-6)
 
 
-@pytest.mark.parametrize("optimizer", ["nsga2", "spea", "spea2", "vega", "selfcomoga", "coevolution"])
+@pytest.mark.parametrize(
+    "optimizer", ["nsga2", "spea", "spea2", "vega", "selfcomoga", "coevolution"]
+)
 def test_planted_features_are_recovered(optimizer, device):
     X, y = planted()
     selector = GeneticSelector(4, optimizer=optimizer, device=str(device), **QUICK).fit(X, y)
@@ -84,20 +86,29 @@ def test_the_front_rises_to_the_chosen_subset_and_lists_the_baselines():
     assert front["method"].tolist() == ["genetic"] * len(found) + ["pca", "all"]
     assert (np.diff(found["features"]) > 0).all() and (np.diff(found["accuracy"]) > 0).all()
     assert found["features"].tolist() == selector.masks_.sum(1).tolist()
-    assert front["features"][front["chosen"]].tolist() == [selector.get_support().sum()] == [found["features"].max()]
+    assert (
+        front["features"][front["chosen"]].tolist()
+        == [selector.get_support().sum()]
+        == [found["features"].max()]
+    )
 
 
 def test_noise_scores_at_chance_outside_the_search():
     X, y = np.random.default_rng(1).normal(size=(200, 150)), np.arange(200) % 2
     assert GeneticSelector(**QUICK).fit(X, y).front_["accuracy"].max() > 0.65
-    assert cross_val_score(make_pipeline(GeneticSelector(**QUICK), LogisticRegression()), X, y).mean() < 0.6
+    assert (
+        cross_val_score(make_pipeline(GeneticSelector(**QUICK), LogisticRegression()), X, y).mean()
+        < 0.6
+    )
 
 
 def test_groups_stay_whole_in_the_inner_folds():
     rng = np.random.default_rng(0)
     groups = np.arange(240) // 6
     X, y = rng.normal(size=(40, 60))[groups] + 0.01 * rng.normal(size=(240, 60)), groups % 2
-    leaky, honest = (GeneticSelector(**QUICK).fit(X, y, groups=given).front_.iloc[-1] for given in (None, groups))
+    leaky, honest = (
+        GeneticSelector(**QUICK).fit(X, y, groups=given).front_.iloc[-1] for given in (None, groups)
+    )
     assert leaky["accuracy"] > 0.95 and honest["accuracy"] < 0.7
 
 
@@ -106,13 +117,17 @@ def test_good_raters_outweigh_bad_ones_and_unrated_items_are_ignored():
     ratings = simulate_ratings(y, accuracy=[0.9, 0.9, 0.25, 0.25, 0.25, 0.25], seed=0)
     ratings = ratings.where(ratings.item < 360)
     truth = Truth(ratings)
-    assert (truth.targets.argmax(1).numpy() == y[:360]).mean() > (ratings.votes().argmax(1).numpy() == y)[:360].mean()
+    assert (truth.targets.argmax(1).numpy() == y[:360]).mean() > (
+        ratings.votes().argmax(1).numpy() == y
+    )[:360].mean()
     assert GeneticSelector(4, **QUICK).fit(X, ratings).get_support(indices=True).tolist() == PLANTED
 
 
 def test_continuous_ratings_are_scored_by_r2():
     X, _ = planted()
-    selector = GeneticSelector(4, **QUICK).fit(X, simulate_ratings(X[:, PLANTED].sum(1), noise=[0.3, 0.5, 3.0]))
+    selector = GeneticSelector(4, **QUICK).fit(
+        X, simulate_ratings(X[:, PLANTED].sum(1), noise=[0.3, 0.5, 3.0])
+    )
     assert selector.get_support(indices=True).tolist() == PLANTED
     assert 0.9 < selector.front_["r2"].max() <= 1
 
@@ -123,15 +138,22 @@ def test_an_interrupted_fit_resumes_to_the_same_front(tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     X, y = planted()
-    whole, selector = GeneticSelector(**QUICK).fit(X, y), GeneticSelector(checkpoint=tmp_path / "search", **QUICK)
+    whole, selector = (
+        GeneticSelector(**QUICK).fit(X, y),
+        GeneticSelector(checkpoint=tmp_path / "search", **QUICK),
+    )
     with pytest.raises(KeyboardInterrupt):
         selector.fit(X, y, progress=interrupt)
     batches, score = [], SubsetScorer.__call__
-    monkeypatch.setattr(SubsetScorer, "__call__", lambda self, masks: batches.append(1) or score(self, masks))
+    monkeypatch.setattr(
+        SubsetScorer, "__call__", lambda self, masks: batches.append(1) or score(self, masks)
+    )
     pd.testing.assert_frame_equal(selector.fit(X, y).front_, whole.front_)
     assert len(batches) == QUICK["generations"] - 3
     other = planted(seed=1)
-    pd.testing.assert_frame_equal(selector.fit(*other).front_, GeneticSelector(**QUICK).fit(*other).front_)
+    pd.testing.assert_frame_equal(
+        selector.fit(*other).front_, GeneticSelector(**QUICK).fit(*other).front_
+    )
 
 
 def test_frames_tensors_constant_columns_and_units():
@@ -160,8 +182,14 @@ def test_very_wide_tables_are_screened_and_say_so(monkeypatch):
 
 
 def test_options_become_parameters():
-    selector = clone(GeneticSelector.from_options(EvolutionOptions(max_features=7, mutation=0.5), random_state=4))
-    assert (selector.max_features, selector.operators["mutation"], selector.random_state) == (7, 0.5, 4)
+    selector = clone(
+        GeneticSelector.from_options(EvolutionOptions(max_features=7, mutation=0.5), random_state=4)
+    )
+    assert (selector.max_features, selector.operators["mutation"], selector.random_state) == (
+        7,
+        0.5,
+        4,
+    )
     assert GeneticSelector()._checked_options() == EvolutionOptions()
 
 

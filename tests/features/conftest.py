@@ -15,7 +15,9 @@ def speech_like():
         pitch = rng.uniform(110, 200) * (1 + 0.1 * np.sin(5 * time))
         source = np.cumsum(pitch) / 16000 % 1 - 0.5 + 0.03 * rng.normal(size=len(time))
         wave = lfilter([1], [1, -1.7, 0.85], source) * (1.2 + np.sin(9 * time + seed))
-        return torch.tensor(np.round(wave / np.abs(wave).max() * 16000) / 32768, dtype=torch.float32)
+        return torch.tensor(
+            np.round(wave / np.abs(wave).max() * 16000) / 32768, dtype=torch.float32
+        )
 
     return make
 
@@ -40,9 +42,17 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def small_encoder(tmp_path):
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 8, "num_hidden_layers": 6, "num_attention_heads": 2, "intermediate_size": 8}
+    sizes = {
+        "hidden_size": 8,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 2,
+        "intermediate_size": 8,
+    }
     front = {"conv_dim": [4] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
-    model, random = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes, **front)), np.random.RandomState(0)
+    model, random = (
+        transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes, **front)),
+        np.random.RandomState(0),
+    )
     for _, values in sorted(model.state_dict().items()):
         values.copy_(torch.from_numpy(random.normal(0, 0.5, values.shape)))
     model.save_pretrained(tmp_path / "encoder")

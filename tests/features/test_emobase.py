@@ -40,8 +40,13 @@ def contours_of(wave):
 @pytest.mark.parametrize("scale", [1.0, 1e-12])
 def test_functionals_equal_numpy(scale):
     counts = [50, 5, 47, 200, 44]
-    rows = Ragged(scale * torch.randn(sum(counts), 3, generator=torch.Generator().manual_seed(0)).exp(), counts)
-    expected = [[slow_functionals(contour) for contour in clip.double().numpy().T] for clip in rows.split()]
+    rows = Ragged(
+        scale * torch.randn(sum(counts), 3, generator=torch.Generator().manual_seed(0)).exp(),
+        counts,
+    )
+    expected = [
+        [slow_functionals(contour) for contour in clip.double().numpy().T] for clip in rows.split()
+    ]
     np.testing.assert_allclose(functionals(rows), expected, rtol=2e-3)
 
 
@@ -57,13 +62,19 @@ def test_line_spectral_frequencies_are_the_polynomials_roots(seed, speech_like):
     inverse = np.r_[1, -scipy.linalg.solve_toeplitz(lags[:8], lags[1:]), 0]
     angles = np.angle(np.r_[np.roots(inverse + inverse[::-1]), np.roots(inverse - inverse[::-1])])
     expected = np.sort(angles[(angles > 1e-6) & (angles < np.pi - 1e-6)])
-    np.testing.assert_allclose(line_spectral_frequencies(torch.tensor(lags)[None])[0], expected, atol=1e-5)
+    np.testing.assert_allclose(
+        line_spectral_frequencies(torch.tensor(lags)[None])[0], expected, atol=1e-5
+    )
 
 
 def test_intensity_and_crossings_of_a_tone():
-    middle = contours_of(0.5 * torch.sin(2 * torch.pi * 1000 * torch.arange(4000) / 16000 + 0.1))[10]
+    middle = contours_of(0.5 * torch.sin(2 * torch.pi * 1000 * torch.arange(4000) / 16000 + 0.1))[
+        10
+    ]
     found = dict(zip(CONTOURS, middle, strict=True))
-    assert found["intensity"] == pytest.approx(0.125, rel=0.01) and found["zcr"] == pytest.approx(0.125, abs=0.005)
+    assert found["intensity"] == pytest.approx(0.125, rel=0.01) and found["zcr"] == pytest.approx(
+        0.125, abs=0.005
+    )
     assert found["loudness"] == pytest.approx(125_000**0.3, rel=0.01)
 
 
@@ -74,5 +85,6 @@ def test_contours_agree_with_opensmile(speech_like):
     peer = opensmile.Smile(opensmile.FeatureSet.emobase, opensmile.FeatureLevel.LowLevelDescriptors)
     ours = contours_of(wave)
     theirs = peer.process_signal(wave.numpy(), 16000).to_numpy()[: len(ours)]
-    for k, name in list(enumerate(CONTOURS))[2:]:  # openSMILE's intensity and loudness read two samples of a frame
+    # openSMILE's intensity and loudness read two samples of a frame.
+    for k, name in list(enumerate(CONTOURS))[2:]:
         assert np.abs(ours[:, k] - theirs[:, k]).mean() < 0.1 * theirs[:, k].std(), name

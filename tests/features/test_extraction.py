@@ -40,7 +40,9 @@ def decoded(monkeypatch):
     """The items that extraction has decoded."""
     items, read_clips = [], engine.read_clips
     monkeypatch.setattr(
-        engine, "read_clips", lambda clips, rate: items.extend(c.item for c in clips) or read_clips(clips, rate)
+        engine,
+        "read_clips",
+        lambda clips, rate: items.extend(c.item for c in clips) or read_clips(clips, rate),
     )
     return items
 
@@ -54,7 +56,9 @@ def from_memory(clips):
 def test_rows_follow_the_clips_and_columns_the_sets(clips, device, longest, monkeypatch):
     monkeypatch.setattr(engine, "LONG_SAMPLES", longest)
     steps = []
-    table = extract_features(clips, SETTINGS, device=device, progress=lambda _, *step: steps.append(step))
+    table = extract_features(
+        clips, SETTINGS, device=device, progress=lambda _, *step: steps.append(step)
+    )
     assert list(table.index) == ["v2", "span", "v0", "v1"]
     assert (table.columns[0], table.columns[-1]) == ("subband.centroid_mean", "mfcc.dd_c12_sd")
     np.testing.assert_allclose(table, from_memory(clips), rtol=1e-3, atol=1e-4)
@@ -62,7 +66,9 @@ def test_rows_follow_the_clips_and_columns_the_sets(clips, device, longest, monk
 
 
 @pytest.mark.parametrize(("batch", "piece"), [(5000, 2**20), (2**20, 9000)])
-def test_batches_and_pieces_on_several_threads_give_the_same_table(clips, batch, piece, monkeypatch):
+def test_batches_and_pieces_on_several_threads_give_the_same_table(
+    clips, batch, piece, monkeypatch
+):
     wanted, cores = from_memory(clips), torch.get_num_threads()
     monkeypatch.setattr("torchcrowd.features.sets.Analysis.most_samples", batch)
     monkeypatch.setattr(Analysis, "piece_samples", piece)
@@ -97,7 +103,11 @@ def test_the_cache_goes_by_content_and_settings(clips, decoded, saved_clip, spee
     moved = Clip("moved", shutil.copy(clips[0].path, tmp_path / "moved.wav"))
     decoded.clear()
     assert extract_features(clips, SETTINGS).equals(first)
-    assert extract_features([moved], replace(SETTINGS, sets=["mfcc"])).loc["moved"].equals(first.loc["v2"].iloc[48:])
+    assert (
+        extract_features([moved], replace(SETTINGS, sets=["mfcc"]))
+        .loc["moved"]
+        .equals(first.loc["v2"].iloc[48:])
+    )
     assert not decoded
 
     saved_clip("v0", speech_like(0.5, seed=9))
@@ -107,7 +117,13 @@ def test_the_cache_goes_by_content_and_settings(clips, decoded, saved_clip, spee
 
 @pytest.mark.parametrize("name", ["mfcc", "subband", "emobase", "voice"])
 def test_every_setting_that_changes_a_value_changes_the_key(name, speech_like):
-    changes = [{"rate": 12000}, {"band": (100, 7000)}, {"frame": 0.03}, {"hop": 0.02}, {"mfcc_count": 6}]
+    changes = [
+        {"rate": 12000},
+        {"band": (100, 7000)},
+        {"frame": 0.03},
+        {"hop": 0.02},
+        {"mfcc_count": 6},
+    ]
     changes += [{"mel_bands": 20}, {"pitch_range": (60, 500)}, {"pooling": "mean"}]
     base = feature_set(name, SETTINGS)
     for change in changes:
@@ -116,7 +132,9 @@ def test_every_setting_that_changes_a_value_changes_the_key(name, speech_like):
         assert same == (base.key == other.key), change
 
 
-@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-8], lambda b: b[:8] + bytes(len(b) - 8)])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:-8], lambda b: b[:8] + bytes(len(b) - 8)]
+)
 def test_a_half_written_entry_is_computed_again(clips, empty_cache, damage):
     first = extract_features(clips, SETTINGS)
     entries = [path for path in empty_cache.rglob("*") if path.is_file()]
@@ -142,7 +160,11 @@ def test_a_disk_that_fills_mid_entry_spares_the_run_and_the_earlier_entries(clip
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     decoded.clear()
-    assert extract_features(clips, SETTINGS).equals(squeezed) and sorted(decoded) == ["span", "v0", "v1"]
+    assert extract_features(clips, SETTINGS).equals(squeezed) and sorted(decoded) == [
+        "span",
+        "v0",
+        "v1",
+    ]
 
 
 def test_an_unwritable_cache_does_not_stop_the_run(clips, empty_cache):
@@ -160,7 +182,9 @@ def test_a_decoder_thread_passes_its_error_on():
         list(threads.read_ahead([failing()]))
 
 
-@given(size=st.integers(1, 30), hop=st.integers(1, 30), blocks=st.lists(st.integers(0, 90), max_size=6))
+@given(
+    size=st.integers(1, 30), hop=st.integers(1, 30), blocks=st.lists(st.integers(0, 90), max_size=6)
+)
 def test_pieces_hold_each_frame_once(size, hop, blocks):
     def frames(samples):
         return [tuple(samples[k : k + size]) for k in range(0, len(samples) - size + 1, hop)]
@@ -169,7 +193,9 @@ def test_pieces_hold_each_frame_once(size, hop, blocks):
     analysis = Analysis()
     analysis.framing, analysis.piece_samples = Framing(size, hop), 40
     cutter = engine.Cutter(size, *analysis.piece())
-    groups = [group for block in np.split(samples, np.cumsum(blocks)) for group in cutter.push(0, block)]
+    groups = [
+        group for block in np.split(samples, np.cumsum(blocks)) for group in cutter.push(0, block)
+    ]
     pieces = [piece for group in [*groups, *cutter.finish()] for _, piece in group]
     assert [frame for piece in pieces for frame in frames(piece)] == frames(samples)
 
@@ -178,34 +204,54 @@ def test_frames_place_a_sound_in_time(saved_clip, speech_like, clips):
     path = saved_clip("late", torch.cat([torch.zeros(8000), speech_like(0.5)])).path
     frames = frame_features(path, FrameOptions(rate=16000), CPU)
     assert frames.values.shape == (98, 39)
-    assert (frames.log_energy > -20).nonzero()[0] / frames.per_second == pytest.approx(0.49, abs=0.015)
+    assert (frames.log_energy > -20).nonzero()[0] / frames.per_second == pytest.approx(
+        0.49, abs=0.015
+    )
     several = frames_of_files([clips[0].path, path, clips[1]], FrameOptions(rate=16000), device=CPU)
-    assert [len(each.values) for each in several] == [98, 98, 38] and torch.equal(several[1].values, frames.values)
+    assert [len(each.values) for each in several] == [98, 98, 38] and torch.equal(
+        several[1].values, frames.values
+    )
 
 
 def run_features(tmp_path, *flags):
-    status = main(["features", "--audio", str(tmp_path / "audio"), "--out", str(tmp_path / "out"), *map(str, flags)])
+    status = main(
+        [
+            "features",
+            "--audio",
+            str(tmp_path / "audio"),
+            "--out",
+            str(tmp_path / "out"),
+            *map(str, flags),
+        ]
+    )
     return pd.read_csv(tmp_path / "out/features.csv", index_col="item") if status == 0 else status
 
 
 def test_the_command_measures_mfcc_and_voice_by_default(clips, tmp_path):
     table = run_features(tmp_path)
     assert list(table.index) == ["v0", "v1", "v2"] and table.shape[1] == 96
-    assert table["voice.f0_mean"].between(100, 220).all() and "voice.cpps" in (tmp_path / "out/report.html").read_text()
+    assert (
+        table["voice.f0_mean"].between(100, 220).all()
+        and "voice.cpps" in (tmp_path / "out/report.html").read_text()
+    )
 
 
 @pytest.mark.parametrize(("flags", "width"), [([], 2), (["--sets", "[subband]"], 50)])
 def test_formulas_stand_alone_unless_sets_are_named(clips, tmp_path, flags, width):
     FormulaSet.parse(["Rms(x)", "Max(x)"], 16000).write(tmp_path / "formulas.json")
     table = run_features(tmp_path, "--formulas", tmp_path / "formulas.json", *flags)
-    assert table.shape[1] == width and table.iloc[0, -1] == pytest.approx(read_audio(clips[2]).max(), rel=1e-4)
+    assert table.shape[1] == width and table.iloc[0, -1] == pytest.approx(
+        read_audio(clips[2]).max(), rel=1e-4
+    )
 
 
 def test_a_table_is_joined_by_item_and_may_not_repeat_a_column(clips, tmp_path, capsys):
     (tmp_path / "more.csv").write_text("item,mfcc.c1_mean\nv2,2\nv0,0\nv1,1\n")
     assert run_features(tmp_path, "--features", tmp_path / "more.csv") == 2
     assert "mfcc.c1_mean" in capsys.readouterr().err
-    assert list(run_features(tmp_path, "--features", tmp_path / "more.csv", "--sets", "voice").iloc[:, -1]) == [0, 1, 2]
+    assert list(
+        run_features(tmp_path, "--features", tmp_path / "more.csv", "--sets", "voice").iloc[:, -1]
+    ) == [0, 1, 2]
 
 
 def test_damage_inside_a_file_stops_the_run_or_is_skipped(clips, tmp_path, capsys):
@@ -214,11 +260,18 @@ def test_damage_inside_a_file_stops_the_run_or_is_skipped(clips, tmp_path, capsy
     path.write_bytes(path.read_bytes()[:60_000] + bytes(20_000) + path.read_bytes()[80_000:])
     assert run_features(tmp_path, "--sets", "mfcc") == 2
     assert re.search(r"(?s)holed\.flac.*damaged.*--skip_bad true", capsys.readouterr().err)
-    assert list(run_features(tmp_path, "--sets", "mfcc", "--skip_bad", "true").index) == ["v0", "v1", "v2"]
+    assert list(run_features(tmp_path, "--sets", "mfcc", "--skip_bad", "true").index) == [
+        "v0",
+        "v1",
+        "v2",
+    ]
 
 
 def test_the_report_tells_blank_features_from_odd_clips(saved_clip, speech_like, tmp_path):
-    saved_clip("vowel", speech_like(), 8000), saved_clip("whisper", np.random.default_rng(0).normal(0, 0.1, 8000), 8000)
+    (
+        saved_clip("vowel", speech_like(), 8000),
+        saved_clip("whisper", np.random.default_rng(0).normal(0, 0.1, 8000), 8000),
+    )
     run_features(tmp_path, "--sets", "voice")
     report = (tmp_path / "out/report.html").read_text()
     assert "blank for every clip (voice.high_ratio)" in report and "left blank (whisper)" in report
@@ -228,7 +281,11 @@ def test_the_report_tells_blank_features_from_odd_clips(saved_clip, speech_like,
 def test_cut_clips_are_listed_with_their_recording_as_group(clips, tmp_path):
     table = run_features(tmp_path, "--clip_seconds", 0.25, "--sets", "mfcc")
     manifest = pd.read_csv(tmp_path / "out/clips.csv")
-    assert list(manifest.item) == list(table.index) and list(manifest.groupby("group").size()) == [2, 3, 4]
+    assert list(manifest.item) == list(table.index) and list(manifest.groupby("group").size()) == [
+        2,
+        3,
+        4,
+    ]
 
 
 def test_a_video_without_sound_has_missing_audio_features(clips, tmp_path):

@@ -11,7 +11,9 @@ FACE = (176, 66, 276, 166)
 
 
 def shot(tilt=0, left=100):
-    return np.asarray(PORTRAIT.rotate(tilt, Image.BILINEAR, center=(226, 116)))[:256, left : left + 256]
+    return np.asarray(PORTRAIT.rotate(tilt, Image.BILINEAR, center=(226, 116)))[
+        :256, left : left + 256
+    ]
 
 
 def masked():
@@ -29,7 +31,9 @@ def test_a_dark_tilted_face_is_recovered_where_it_is(tilt):
     film = [shot(tilt, left=140) // 4] * 20
     assert not crops(film, recover=False)
     found = crops(film, recover=True)
-    expected = PORTRAIT.rotate(tilt, Image.BILINEAR, center=(226, 116)).crop(FACE).resize((140, 140))
+    expected = (
+        PORTRAIT.rotate(tilt, Image.BILINEAR, center=(226, 116)).crop(FACE).resize((140, 140))
+    )
     assert len(found) == 20
     assert np.corrcoef(found[0].ravel(), np.ravel(expected))[0, 1] > 0.6
 
@@ -47,13 +51,17 @@ def test_a_box_is_carried_both_ways_but_not_over_a_cut():
 def test_recovery_neither_changes_nor_rereads_a_film_that_needs_none():
     film, readings = [shot(left=100 + 2 * k) for k in range(40)], []
     runs = crop_faces(lambda: readings.append(1) or iter(film), recover=True)
-    np.testing.assert_array_equal(np.concatenate([run.faces for run in runs]), crops(film, recover=False))
+    np.testing.assert_array_equal(
+        np.concatenate([run.faces for run in runs]), crops(film, recover=False)
+    )
     assert len(readings) == 1
 
 
 @pytest.mark.parametrize("scene", ["cat", "coffee", "page"])
 def test_no_face_is_invented(scene):
-    assert not crops([np.asarray(Image.fromarray(getattr(data, scene)()).convert("L"))], recover=True)
+    assert not crops(
+        [np.asarray(Image.fromarray(getattr(data, scene)()).convert("L"))], recover=True
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 3), (30, 30)])

@@ -43,7 +43,9 @@ def assert_slope_is_a_finite_difference(function, directions, step=1e-8):
     distance = torch.zeros((), dtype=torch.float64, requires_grad=True)
     outputs = function([distance * direction for direction in directions])
     with torch.no_grad():
-        ahead, behind = (function([signed * direction for direction in directions]) for signed in (step, -step))
+        ahead, behind = (
+            function([signed * direction for direction in directions]) for signed in (step, -step)
+        )
     differences = (ahead - behind) / (2 * step)
     # Each output counts alike, whatever its units.
     mixture = torch.randn_like(differences) / (differences.abs() + 1)
@@ -55,21 +57,38 @@ def assert_slope_is_a_finite_difference(function, directions, step=1e-8):
 @pytest.mark.parametrize("piece_samples", [2**20, 4000], ids=["whole", "in pieces"])
 def test_the_waveforms_gradient_is_right(analysis, speech_like, piece_samples):
     torch.manual_seed(0)
-    paused = torch.cat([torch.zeros(800), speech_like(0.3), torch.zeros(4000), speech_like(0.9, seed=1)])
-    waves = [paused, speech_like(0.04, seed=2), speech_like(0.2, seed=3), torch.zeros(2000), speech_like(0.01)]
+    paused = torch.cat(
+        [torch.zeros(800), speech_like(0.3), torch.zeros(4000), speech_like(0.9, seed=1)]
+    )
+    waves = [
+        paused,
+        speech_like(0.04, seed=2),
+        speech_like(0.2, seed=3),
+        torch.zeros(2000),
+        speech_like(0.01),
+    ]
     waves = [wave.double() for wave in waves]
     analysis.double().piece_samples = piece_samples
 
     def outputs(changes):
         return flat(analysis([wave + change for wave, change in zip(waves, changes, strict=True)]))
 
-    assert_slope_is_a_finite_difference(outputs, [torch.randn_like(wave) * (wave != 0) for wave in waves])
+    assert_slope_is_a_finite_difference(
+        outputs, [torch.randn_like(wave) * (wave != 0) for wave in waves]
+    )
 
 
 @pytest.mark.parametrize("keep_pauses", [False, True])
-def test_silence_gives_finite_gradients_and_the_same_values(analysis, speech_like, keep_pauses, device):
+def test_silence_gives_finite_gradients_and_the_same_values(
+    analysis, speech_like, keep_pauses, device
+):
     analysis.to(device).keep_pauses = keep_pauses
-    waves = [torch.cat([speech_like(0.3), torch.zeros(4000)]), torch.zeros(3000), torch.ones(3), torch.zeros(0)]
+    waves = [
+        torch.cat([speech_like(0.3), torch.zeros(4000)]),
+        torch.zeros(3000),
+        torch.ones(3),
+        torch.zeros(0),
+    ]
     waves = [wave.to(device) for wave in waves]
     plain = flat(analysis(waves))
     tracked = flat(analysis([wave.requires_grad_() for wave in waves]))
@@ -81,7 +100,9 @@ def test_silence_gives_finite_gradients_and_the_same_values(analysis, speech_lik
 
 def test_deltas_of_short_stretches_pass_gradcheck():
     values = torch.randn(16, 2, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda rows: Ragged(rows, [6, 10], [1, 2, 3, 4, 6]).deltas().values, values)
+    assert torch.autograd.gradcheck(
+        lambda rows: Ragged(rows, [6, 10], [1, 2, 3, 4, 6]).deltas().values, values
+    )
 
 
 @pytest.mark.parametrize("name", ["voice", "emobase"])
@@ -101,14 +122,20 @@ def test_the_gradient_of_an_unfrozen_layer_is_right(encoder_settings, speech_lik
     weights = {name: weight for name, weight in encoder.named_parameters() if id(weight) in top}
 
     def outputs(changes):
-        moved = {name: weights[name] + change for name, change in zip(weights, changes, strict=True)}
+        moved = {
+            name: weights[name] + change for name, change in zip(weights, changes, strict=True)
+        }
         return flat(torch.func.functional_call(encoder, moved, (waves,)))
 
     assert len(encoder.layers) == 3
-    assert_slope_is_a_finite_difference(outputs, [torch.randn_like(weight) for weight in weights.values()])
+    assert_slope_is_a_finite_difference(
+        outputs, [torch.randn_like(weight) for weight in weights.values()]
+    )
 
 
-def test_training_an_encoder_changes_no_other(encoder_settings, speech_like, saved_clip, empty_cache, two_threads):
+def test_training_an_encoder_changes_no_other(
+    encoder_settings, speech_like, saved_clip, empty_cache, two_threads
+):
     waves = [speech_like(0.5), speech_like(0.3, seed=1)]
     encoder = feature_set("encoder", encoder_settings).train()
     before = encoder(waves)
@@ -126,4 +153,6 @@ def test_training_an_encoder_changes_no_other(encoder_settings, speech_like, sav
 
 def test_threads_follow_no_grad(two_threads):
     with torch.no_grad():
-        assert not any(sets.map_threads(lambda _: torch.is_grad_enabled(), range(4), torch.device("cpu")))
+        assert not any(
+            sets.map_threads(lambda _: torch.is_grad_enabled(), range(4), torch.device("cpu"))
+        )

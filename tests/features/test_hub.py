@@ -1,4 +1,7 @@
-"""Finding a model's files. The Hub's cache is a folder of the test's own, and the Hub is never asked."""
+"""Finding a model's files.
+
+The Hub's cache is a folder of the test's own, and the Hub is never asked.
+"""
 
 import shutil
 from pathlib import Path
@@ -30,15 +33,21 @@ def downloaded(tmp_path, monkeypatch, small_encoder):
     return add
 
 
-def test_saved_settings_keep_their_weights_when_the_model_moves_on(downloaded, saved_clip, speech_like):
+def test_saved_settings_keep_their_weights_when_the_model_moves_on(
+    downloaded, saved_clip, speech_like
+):
     clip, first = saved_clip("a", speech_like()), downloaded(f"lab/model@{OLD}")
-    settings = resolve_settings(FeatureOptions(sets=["encoder"], encoder="lab/model"), [clip], [probe(clip.path)])
+    settings = resolve_settings(
+        FeatureOptions(sets=["encoder"], encoder="lab/model"), [clip], [probe(clip.path)]
+    )
     second = downloaded(f"lab/model@{NEW}")
     assert (hub.model_folder(settings.encoder), hub.model_folder("lab/model")) == (first, second)
     assert hub.pinned_name("lab/model@main") == f"lab/model@{NEW}"
 
 
-def test_auto_is_the_recommended_model_even_beside_a_folder_of_that_name(downloaded, tmp_path, monkeypatch):
+def test_auto_is_the_recommended_model_even_beside_a_folder_of_that_name(
+    downloaded, tmp_path, monkeypatch
+):
     downloaded(RECOMMENDED_ENCODER)
     (tmp_path / "auto").mkdir()
     monkeypatch.chdir(tmp_path)
@@ -46,7 +55,9 @@ def test_auto_is_the_recommended_model_even_beside_a_folder_of_that_name(downloa
 
 
 def test_offline_the_message_says_how_to_supply_a_folder(downloaded):
-    with pytest.raises(InputError, match=r"(?s)hf download openai/whisper-base --revision e379.*--encoder FOLDER"):
+    with pytest.raises(
+        InputError, match=r"(?s)hf download openai/whisper-base --revision e379.*--encoder FOLDER"
+    ):
         hub.pinned_name("auto")
 
 
@@ -61,12 +72,19 @@ def test_the_advised_conversion_works(small_encoder, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="pass --encoder converted") as refusal:
         hub.weight_files(small_encoder)
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(line.strip() for line in str(refusal.value).splitlines() if line.startswith("    ")), {})
+    exec(
+        "\n".join(
+            line.strip() for line in str(refusal.value).splitlines() if line.startswith("    ")
+        ),
+        {},
+    )
     torch.testing.assert_close(load_file(*hub.weight_files("converted")), weights)
 
 
 def test_a_download_reports_its_megabytes():
     heard = []
-    bar = hub._reporting_to(lambda *report: heard.append(report), "lab/model")(total=5e6, unit="B", mininterval=0)
+    bar = hub._reporting_to(lambda *report: heard.append(report), "lab/model")(
+        total=5e6, unit="B", mininterval=0
+    )
     bar.update(2e6)
     assert heard[-1] == ("Downloading megabytes of lab/model", 2, 5)

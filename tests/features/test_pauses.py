@@ -49,7 +49,9 @@ def analysis(request):
 def test_stretches_are_found_at_any_gain_in_any_quiet_room(decibels, gain, offset):
     wave = joined(np.zeros(3333), note(0.5), np.zeros(RATE // 5), note(0.3), np.zeros(RATE))
     wave = joined(gain * (wave + room(len(wave) / RATE, decibels)) + offset)
-    np.testing.assert_allclose(seconds_of_stretches(wave) - 3333 / RATE, [[0, 0.5], [0.7, 1]], atol=0.005)
+    np.testing.assert_allclose(
+        seconds_of_stretches(wave) - 3333 / RATE, [[0, 0.5], [0.7, 1]], atol=0.005
+    )
 
 
 @pytest.mark.parametrize(
@@ -80,10 +82,18 @@ def test_only_the_band_decides_what_is_a_pause():
 
 
 @pytest.mark.parametrize("decibels", [-np.inf, -70])
-def test_a_vowel_padded_or_said_three_times_measures_as_it_does_once(analysis, speech_like, decibels, device):
+def test_a_vowel_padded_or_said_three_times_measures_as_it_does_once(
+    analysis, speech_like, decibels, device
+):
     vowel, pause = speech_like(0.8).numpy(), room(0.3, decibels)
-    waves = [vowel, joined(pause, vowel, pause, pause), joined(vowel, pause, vowel, pause[:3200], vowel)]
-    once, padded, thrice = analysis.to(device)([torch.from_numpy(wave).to(device) for wave in waves]).cpu().numpy()
+    waves = [
+        vowel,
+        joined(pause, vowel, pause, pause),
+        joined(vowel, pause, vowel, pause[:3200], vowel),
+    ]
+    once, padded, thrice = (
+        analysis.to(device)([torch.from_numpy(wave).to(device) for wave in waves]).cpu().numpy()
+    )
     np.testing.assert_allclose(padded, once, rtol=2e-3, atol=2e-4)
     # Quartiles are interpolated between frames, so depend a little on how many there are.
     exact = np.array(["quartile" not in name and "iqr" not in name for name in analysis.names])
@@ -96,14 +106,20 @@ def test_a_streamed_clip_leaves_out_pauses_longer_than_a_piece(analysis, speech_
     wave = torch.from_numpy(read_audio(clip))
     whole = analysis([wave])
     analysis.piece_samples = RATE
-    (streamed,) = engine.analyse_long(clip, [analysis], RATE, torch.device("cpu"), lambda seconds: None)
+    (streamed,) = engine.analyse_long(
+        clip, [analysis], RATE, torch.device("cpu"), lambda seconds: None
+    )
     for found in (streamed, analysis([wave])):
         np.testing.assert_allclose(found, whole, rtol=2e-3, atol=2e-4)
 
 
-def test_kept_pauses_are_cached_apart_and_old_models_keep_them(speech_like, saved_clip, empty_cache):
+def test_kept_pauses_are_cached_apart_and_old_models_keep_them(
+    speech_like, saved_clip, empty_cache
+):
     clips = [saved_clip("a", joined(room(0.5), speech_like().numpy()))]
-    kept, left_out = (extract_features(clips, replace(SETTINGS, keep_pauses=keep)) for keep in (True, False))
+    kept, left_out = (
+        extract_features(clips, replace(SETTINGS, keep_pauses=keep)) for keep in (True, False)
+    )
     assert kept["mfcc.energy_mean"].item() < left_out["mfcc.energy_mean"].item() - 1
 
     state = Extraction(SETTINGS, None, []).export_state()
@@ -123,21 +139,30 @@ def test_a_lost_band_is_unfamiliar_and_padding_is_not(speech_like, saved_clip):
     }
     for name, wave in [*enumerate(vowels), *new.items()]:
         folder = saved_clip(str(name), wave).path.parent
-    dataset, measuring = load_dataset(DatasetOptions(audio=folder), labelled=False), Extraction(SETTINGS, None, [])
+    dataset, measuring = (
+        load_dataset(DatasetOptions(audio=folder), labelled=False),
+        Extraction(SETTINGS, None, []),
+    )
     table = measuring.measure(dataset, device="cpu")
     seconds, levels = measuring.extent(dataset, device="cpu")
     old = ~table.index.isin(new)
     reasons = Familiarity.fit(table[old], seconds[old], levels[old]).reasons(table, seconds, levels)
     marks = dict(zip(table.index, reasons, strict=True))
     assert table.shape[1] == 78 and not any(reasons[old])
-    assert marks["padded"] == marks["thrice"] == "" and "duration" in marks["held"] and "band" in marks["telephone"]
+    assert (
+        marks["padded"] == marks["thrice"] == ""
+        and "duration" in marks["held"]
+        and "band" in marks["telephone"]
+    )
 
 
 @pytest.mark.parametrize("gain", [1, 0.01])
 def test_timing_counts_the_sound_and_its_stretches(gain):
     broken = joined(room(0.4), note(0.5), room(0.3), note(0.2), room(0.6), note(0.3), room(1))
     waves = [torch.from_numpy(gain * wave) for wave in (broken, joined(note(0.7)))]
-    np.testing.assert_allclose(10 ** feature_set("timing", SETTINGS)(waves), [[1, 3], [0.7, 1]], atol=0.02)
+    np.testing.assert_allclose(
+        10 ** feature_set("timing", SETTINGS)(waves), [[1, 3], [0.7, 1]], atol=0.02
+    )
 
 
 @pytest.mark.parametrize("decibels", [-34, -30, -25])

@@ -1,4 +1,6 @@
-"""Saved models rely on each set's names and values, so `values_v1.csv` is never regenerated: add a setting instead."""
+"""Saved models rely on each set's names and values, so `values_v1.csv` is never regenerated: add a
+setting instead.
+"""
 
 from pathlib import Path
 
@@ -17,11 +19,15 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def recording(folder):
-    """A gliding vowel in noise, in stereo at 44.1 kHz, so that mixing and resampling are pinned too."""
+    """A gliding vowel in noise, in stereo at 44.1 kHz, so that mixing and resampling are pinned
+    too.
+    """
     time, noise = np.arange(50_000) / 44100, np.random.RandomState(0).normal(size=(2, 50_000))
     source = np.cumsum(150 + 20 * np.sin(5 * time)) / 44100 % 1 - 0.5 + 0.05 * noise
     wave = lfilter([1], [1, -1.9, 0.91], source) * (1.2 + np.sin(9 * time))
-    wavfile.write(folder / "a.wav", 44100, np.round(wave.T / np.abs(wave).max() * 16000).astype("i2"))
+    wavfile.write(
+        folder / "a.wav", 44100, np.round(wave.T / np.abs(wave).max() * 16000).astype("i2")
+    )
     return folder / "a.wav"
 
 
@@ -37,7 +43,9 @@ def frames(folder):
 def measure(name, folder, encoder):
     clips = [Clip("a", frames(folder) if name in VISUAL_SETS else recording(folder))]
     options = FeatureOptions(sets=[name], encoder=encoder, keep_pauses=True)
-    settings = resolve_settings(options, clips, [None if name in VISUAL_SETS else probe(clips[0].path)])
+    settings = resolve_settings(
+        options, clips, [None if name in VISUAL_SETS else probe(clips[0].path)]
+    )
     return extract_features(clips, settings, device="cpu").loc["a"]
 
 

@@ -23,9 +23,14 @@ def analysis(name):
 
 
 def assert_same(ours, theirs, analysis):
-    """Equal to rounding. A tie between frames may move the place of a maximum, so places are left out."""
+    """Equal to rounding.
+
+    A tie between frames may move the place of a maximum, so places are left out.
+    """
     kept = [not column.endswith("Pos") for column in analysis.names]
-    np.testing.assert_allclose(np.asarray(ours)[..., kept], np.asarray(theirs)[..., kept], rtol=2e-3, atol=2e-4)
+    np.testing.assert_allclose(
+        np.asarray(ours)[..., kept], np.asarray(theirs)[..., kept], rtol=2e-3, atol=2e-4
+    )
 
 
 def test_columns_are_named_once(name, analysis, speech_like):
@@ -35,7 +40,14 @@ def test_columns_are_named_once(name, analysis, speech_like):
 
 def test_a_batch_equals_its_clips_alone(analysis, speech_like, device):
     noise = torch.randn(9000, generator=torch.Generator().manual_seed(0))
-    waves = [noise, 1e-5 * noise[:5001], speech_like(), torch.zeros(3000), noise[:3], 1e-4 * speech_like(0.9, seed=1)]
+    waves = [
+        noise,
+        1e-5 * noise[:5001],
+        speech_like(),
+        torch.zeros(3000),
+        noise[:3],
+        1e-4 * speech_like(0.9, seed=1),
+    ]
     alone = torch.cat([analysis([wave]) for wave in waves])
     assert_same(analysis.to(device)([wave.to(device) for wave in waves]).cpu(), alone, analysis)
 
@@ -64,8 +76,12 @@ def test_a_streamed_clip_equals_the_whole(name, analysis, speech_like, saved_cli
     clip = saved_clip("long", speech_like(3.017))
     ((_, (whole,)),) = engine.analyse_short([clip], [analysis], 16000, torch.device("cpu"))
     analysis.piece_samples = 16000
-    (pieces,) = engine.analyse_long(clip, [analysis], 16000, torch.device("cpu"), lambda seconds: None)
-    assert_same(analysis([torch.from_numpy(read_audio(clip)), torch.zeros(1)])[:1], pieces, analysis)
+    (pieces,) = engine.analyse_long(
+        clip, [analysis], 16000, torch.device("cpu"), lambda seconds: None
+    )
+    assert_same(
+        analysis([torch.from_numpy(read_audio(clip)), torch.zeros(1)])[:1], pieces, analysis
+    )
     if name == "voice":  # the cycles and long windows that span a cut are lost
         np.testing.assert_allclose(pieces, whole, rtol=0.1, atol=0.05)
     else:

@@ -12,7 +12,9 @@ from torchcrowd.features.settings import bandwidth_warnings, narrowing_notes, re
 
 
 def resolve(clips, **options):
-    return resolve_settings(FeatureOptions(**{"sets": ["mfcc"]} | options), clips, [probe(clip.path) for clip in clips])
+    return resolve_settings(
+        FeatureOptions(**{"sets": ["mfcc"]} | options), clips, [probe(clip.path) for clip in clips]
+    )
 
 
 @pytest.fixture
@@ -42,7 +44,10 @@ def test_one_sound_at_two_rates_has_the_same_features(saved_clip):
     rng = np.random.default_rng(0)
     spectrum = rng.normal(size=22051) + 1j * rng.normal(size=22051)
     spectrum[4000:] *= 0.1
-    clips = [saved_clip(str(rate), np.fft.irfft(spectrum, rate) * rate / 1500, rate) for rate in (8000, 44100)]
+    clips = [
+        saved_clip(str(rate), np.fft.irfft(spectrum, rate) * rate / 1500, rate)
+        for rate in (8000, 44100)
+    ]
     table = extract_features(clips, resolve(clips))
     assert table.diff().abs().max().max() < 0.02
 
@@ -101,10 +106,19 @@ def test_the_file_that_narrows_the_band_is_named(tone):
     def notes(*rates, **options):
         clips = [tone(rate) for rate in rates]
         given = FeatureOptions(sets=["mfcc"], **options)
-        return " ".join(narrowing_notes(given, resolve(clips, **options), clips, [probe(clip.path) for clip in clips]))
+        return " ".join(
+            narrowing_notes(
+                given, resolve(clips, **options), clips, [probe(clip.path) for clip in clips]
+            )
+        )
 
     found = notes(44100, 8000, 16000)
-    assert "1 of 3" in found and "8000_440.wav" in found and "3600 Hz" in found and "16000_440" not in found
+    assert (
+        "1 of 3" in found
+        and "8000_440.wav" in found
+        and "3600 Hz" in found
+        and "16000_440" not in found
+    )
     assert notes(8000) == notes(16000, 44100) == notes(8000, 44100, rate=8000) == ""
 
 

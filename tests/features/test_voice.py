@@ -11,7 +11,13 @@ RATE = 16000
 
 def measure(wave, **options):
     voice = Voice(FeatureOptions(rate=RATE, **options))
-    return dict(zip(voice.names, voice([torch.as_tensor(wave, dtype=torch.float32)])[0].tolist(), strict=True))
+    return dict(
+        zip(
+            voice.names,
+            voice([torch.as_tensor(wave, dtype=torch.float32)])[0].tolist(),
+            strict=True,
+        )
+    )
 
 
 def pulses(periods, amplitudes):
@@ -23,7 +29,8 @@ def pulses(periods, amplitudes):
 
 def harmonics(pitch, levels):
     return sum(
-        level * np.sin(2 * np.pi * k * pitch * np.arange(RATE) / RATE + k * k) for k, level in enumerate(levels, 1)
+        level * np.sin(2 * np.pi * k * pitch * np.arange(RATE) / RATE + k * k)
+        for k, level in enumerate(levels, 1)
     )
 
 
@@ -54,18 +61,30 @@ def test_a_whisper_has_no_pitch_but_a_low_harmonicity():
     found = measure(np.random.default_rng(0).normal(size=RATE))
     assert found["voiced_share"] == 0 and np.isnan([found["f0_mean"], found["jitter_local"]]).all()
     assert found["hnr"] < 0 and found["cpps"] < 5 and abs(found["tilt"]) < 0.2
-    assert found["high_ratio"] == pytest.approx(0, abs=0.5) and found["alpha_ratio"] == pytest.approx(6.3, abs=0.7)
+    assert found["high_ratio"] == pytest.approx(0, abs=0.5) and found[
+        "alpha_ratio"
+    ] == pytest.approx(6.3, abs=0.7)
 
 
-@pytest.mark.parametrize(("pitch", "jitter", "shimmer"), [(90, 0.003, 0.02), (140, 0.01, 0.08), (230, 0.015, 0.04)])
+@pytest.mark.parametrize(
+    ("pitch", "jitter", "shimmer"), [(90, 0.003, 0.02), (140, 0.01, 0.08), (230, 0.015, 0.04)]
+)
 def test_known_jitter_and_shimmer_read_true(pitch, jitter, shimmer):
     rng = np.random.default_rng(pitch)
-    periods, amplitudes = (1 + jitter * rng.normal(size=200)) / pitch, 1 + shimmer * rng.normal(size=200)
+    periods, amplitudes = (
+        (1 + jitter * rng.normal(size=200)) / pitch,
+        1 + shimmer * rng.normal(size=200),
+    )
     found = measure(pulses(periods, amplitudes))
     assert found["f0_mean"] == pytest.approx(pitch, rel=0.01)
     for name, quotient, values in [("jitter", "ppq5", periods), ("shimmer", "apq5", amplitudes)]:
-        five_point = np.abs(values[2:-2] - np.convolve(values, np.ones(5) / 5, "valid")).mean() / values.mean()
-        assert found[f"{name}_local"] == pytest.approx(np.abs(np.diff(values)).mean() / values.mean(), rel=0.06)
+        five_point = (
+            np.abs(values[2:-2] - np.convolve(values, np.ones(5) / 5, "valid")).mean()
+            / values.mean()
+        )
+        assert found[f"{name}_local"] == pytest.approx(
+            np.abs(np.diff(values)).mean() / values.mean(), rel=0.06
+        )
         assert 10 ** found[f"log_{name}_{quotient}"] == pytest.approx(five_point, rel=0.06)
 
 
@@ -78,7 +97,9 @@ def test_known_noise_reads_true(ratio):
 
 def test_first_harmonics_and_low_share():
     found = measure(harmonics(200, [1, 0.5]))
-    assert found["h1_h2"] == pytest.approx(6.02, abs=0.1) and found["low_share"] == pytest.approx(-0.97, abs=0.1)
+    assert found["h1_h2"] == pytest.approx(6.02, abs=0.1) and found["low_share"] == pytest.approx(
+        -0.97, abs=0.1
+    )
 
 
 def test_pitch_spread_of_a_glide():
@@ -97,7 +118,9 @@ def test_the_pitch_range_decides_what_is_found():
 def test_a_bat_call_of_five_milliseconds_has_a_pitch():
     call = np.sin(2 * np.pi * 40_000 * np.arange(1920) / 384_000) * np.hanning(1920)
     voice = Voice(FeatureOptions(rate=384_000, pitch_range=(20_000, 60_000), hop=0.0005))
-    assert voice([torch.tensor(np.pad(call, 4000), dtype=torch.float32)])[0, 0] == pytest.approx(40_000, rel=0.01)
+    assert voice([torch.tensor(np.pad(call, 4000), dtype=torch.float32)])[0, 0] == pytest.approx(
+        40_000, rel=0.01
+    )
 
 
 def test_real_voices_agree_with_praat(shared_data):
@@ -106,9 +129,24 @@ def test_real_voices_agree_with_praat(shared_data):
     for path in sorted((shared_data / "pvqd/audio").iterdir())[:12]:
         wave = read_audio(Clip("", path), RATE)
         sound = parselmouth.Sound(wave.astype(float), RATE)
-        marks, limits = call(sound, "To PointProcess (periodic, cc)", 75, 600), (0, 0, 1e-4, 0.02, 1.3)
+        marks, limits = (
+            call(sound, "To PointProcess (periodic, cc)", 75, 600),
+            (0, 0, 1e-4, 0.02, 1.3),
+        )
         cepstrogram = call(sound, "To PowerCepstrogram", 60, 0.002, 5000, 50)
-        prominence = ("no", 0.01, 0.001, 60, 330, 0.05, "Parabolic", 0.001, 0, "Straight", "Least squares")
+        prominence = (
+            "no",
+            0.01,
+            0.001,
+            60,
+            330,
+            0.05,
+            "Parabolic",
+            0.001,
+            0,
+            "Straight",
+            "Least squares",
+        )
         theirs.append(
             [
                 call(marks, "Get jitter (local)", *limits),

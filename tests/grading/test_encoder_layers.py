@@ -21,7 +21,11 @@ def test_the_layers_that_tell_lead_the_blend(telling, expected):
     table = pd.DataFrame(rng.normal(size=(80, len(columns))), columns=columns)
     truth = table.filter(like=f"layer{telling}.").sum(axis=1).to_numpy()
     extraction = Extraction(FeatureOptions(sets=["encoder"], layer=list(range(7))), None, [])
-    examples = Examples(table, extraction.columns_by_set(table), {"label": Ratings.coerce(truth, scale="continuous")})
+    examples = Examples(
+        table,
+        extraction.columns_by_set(table),
+        {"label": Ratings.coerce(truth, scale="continuous")},
+    )
     blend = Learner(ModelOptions(), [("encoder",)], "cpu").fit(examples)
     assert blend.members_of("label")[0][0].sets == (f"encoder layers {expected}",)
     assert blend.sets == ("encoder",)

@@ -19,14 +19,20 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*unlike the training data")
 
 
 def assert_same_answers(found, wanted):
-    pd.testing.assert_frame_equal(found.drop(columns="item"), wanted.drop(columns="item"), atol=1e-4)
+    pd.testing.assert_frame_equal(
+        found.drop(columns="item"), wanted.drop(columns="item"), atol=1e-4
+    )
 
 
 def assert_forward_is_predict(model, x, predictions):
     outputs = model(x.requires_grad_())
     for trait, output in outputs.items() if isinstance(outputs, dict) else [(None, outputs)]:
         rows = predictions if trait is None else predictions[predictions.trait == trait]
-        found, wanted = (output, rows.expected) if output.ndim == 1 else (output.softmax(1), rows.filter(regex="^p_"))
+        found, wanted = (
+            (output, rows.expected)
+            if output.ndim == 1
+            else (output.softmax(1), rows.filter(regex="^p_"))
+        )
         np.testing.assert_allclose(found.detach().cpu(), wanted, atol=1e-6)
         (gradient,) = torch.autograd.grad(output.square().sum(), x, retain_graph=True)
         assert gradient.isfinite().all() and gradient.any()
@@ -52,7 +58,9 @@ def test_forward_follows_class_weights_and_gaps(scale, tmp_path):
     flags = {"scale": scale, "class_weight": "balanced", "folds": 0, "out": tmp_path / "run"}
     model = torchcrowd.load(torchcrowd.run("train", features=tmp_path / "table.csv", **flags))
     assert_forward_is_predict(model, model.measure(table), model.predict(table))
-    assert torch.autograd.gradcheck(model, torch.tensor([[1.3, 2.1, 0.7]], dtype=torch.float64, requires_grad=True))
+    assert torch.autograd.gradcheck(
+        model, torch.tensor([[1.3, 2.1, 0.7]], dtype=torch.float64, requires_grad=True)
+    )
 
 
 def test_lists_and_waveforms_answer_as_the_files_do(tmp_path):
@@ -64,14 +72,20 @@ def test_lists_and_waveforms_answer_as_the_files_do(tmp_path):
     rate = wavfile.read(PATHS[0])[0]
     pcm = [wavfile.read(path)[1] for path in PATHS]
     assert_same_answers(model.predict(pcm, rate=rate), wanted)
-    assert_same_answers(model.predict([torch.tensor(wave / 32768)[None] for wave in pcm], rate=rate), wanted)
+    assert_same_answers(
+        model.predict([torch.tensor(wave / 32768)[None] for wave in pcm], rate=rate), wanted
+    )
     assert_same_answers(model.predict(pcm[0] / 32768, rate=rate), wanted.head(1))
 
     wavfile.write(tmp_path / "stereo.wav", rate, np.c_[pcm[0][::-1] // 9, pcm[0]])
     clips = [Clip("right", tmp_path / "stereo.wav", channel=1), Clip("start", PATHS[1], 0.0, 0.25)]
     found = model.predict(clips)
     assert list(found.item) == ["right", "start"]
-    assert (found.path[0], found.channel[0], found.end[1]) == (str(tmp_path / "stereo.wav"), 2, 0.25)
+    assert (found.path[0], found.channel[0], found.end[1]) == (
+        str(tmp_path / "stereo.wav"),
+        2,
+        0.25,
+    )
     answers = found.drop(columns=["path", "start", "end", "channel"])
     assert_same_answers(answers, model.predict([pcm[0], pcm[1][: rate // 4]], rate=rate))
 

@@ -25,15 +25,21 @@ def noise(items, columns, seed=0):
 
 def fitted(table, y, scale, model, device="cpu", **flags):
     """The examples, and a model of the first half of them."""
-    examples = Examples(table, {"table": list(table)}, {TRAIT: Ratings.coerce(np.asarray(y), scale=scale)})
+    examples = Examples(
+        table, {"table": list(table)}, {TRAIT: Ratings.coerce(np.asarray(y), scale=scale)}
+    )
     learner = Learner(ModelOptions(model=model, **flags), [("table",)], str(device))
     return examples, learner.fit(examples[np.arange(len(table) // 2)])
 
 
 def explained(examples, blend, measures):
     held = np.arange(len(examples) // 2, len(examples))
-    fold = importance.explain_fold(blend, examples, held, blend.forecast(examples.table.iloc[held]), measures, 0)
-    return importance.join_folds([fold], [held], examples, TRAIT, measures).table.set_index("feature")
+    fold = importance.explain_fold(
+        blend, examples, held, blend.forecast(examples.table.iloc[held]), measures, 0
+    )
+    return importance.join_folds([fold], [held], examples, TRAIT, measures).table.set_index(
+        "feature"
+    )
 
 
 def parse(drivers):
@@ -41,7 +47,8 @@ def parse(drivers):
 
 
 @pytest.mark.parametrize(
-    ("scale", "model", "flags"), [("continuous", "gp", {}), ("nominal", "lda", {"select": "pca", "pca_variance": 1.0})]
+    ("scale", "model", "flags"),
+    [("continuous", "gp", {}), ("nominal", "lda", {"select": "pca", "pca_variance": 1.0})],
 )
 def test_importance_is_scikit_learns(scale, model, flags):
     table = noise(400, 5)
@@ -56,7 +63,9 @@ def test_importance_is_scikit_learns(scale, model, flags):
         return -((outputs - wanted) ** 2).sum(1).mean() / target.var(0).sum()
 
     estimator = blend.members[0].estimator
-    peer = permutation_importance(estimator, table[200:], target[200:], scoring=score, n_repeats=15, random_state=0)
+    peer = permutation_importance(
+        estimator, table[200:], target[200:], scoring=score, n_repeats=15, random_state=0
+    )
     found = explained(examples, blend, Measures()).importance[table.columns]
     np.testing.assert_allclose(found, peer.importances_mean, rtol=0.15, atol=0.015)
 
@@ -68,16 +77,32 @@ def test_copies_count_as_one_measure_and_a_cause_is_found_among_hundreds(device)
     table[["f1", "f2", "f3"]] = copies
     table = table.assign(constant=1.0, f9=table.f9.where(table.f9 > 0))
     examples, blend = fitted(table, y, "nominal", "lda", device)
-    first, second = explained(examples, blend, importance.find_measures(blend, table, 0)).head(2).itertuples()
+    first, second = (
+        explained(examples, blend, importance.find_measures(blend, table, 0)).head(2).itertuples()
+    )
     assert {first.Index, *first[-1].split()} == {"f1", "f2", "f3", "f7"} and second.Index == "f200"
 
 
 def test_layers_and_contours_are_measures_and_chance_joins_nothing():
-    names = ["encoder.layer1.h0_mean", "encoder.layer1.h1_sd", "encoder.layer12.h0_mean", "emobase.F0_max"]
+    names = [
+        "encoder.layer1.h0_mean",
+        "encoder.layer1.h1_sd",
+        "encoder.layer12.h0_mean",
+        "emobase.F0_max",
+    ]
     names += ["emobase.F0_de_min", "emobase.F0env_max", "lbp_top.3", "encoder.h3_mean"]
     table = noise(12, 48).set_axis([*names, *(f"x{k}" for k in range(40))], axis=1)
-    sizes = {name: len(own) for name, own in Measures.fit(table, pd.Series(), 0).columns_of(table).items()}
-    expected = {"encoder.layer1": 2, "encoder.layer12": 1, "emobase.F0": 2, "emobase.F0env": 1, "lbp_top": 1}
+    sizes = {
+        name: len(own)
+        for name, own in Measures.fit(table, pd.Series(), 0).columns_of(table).items()
+    }
+    expected = {
+        "encoder.layer1": 2,
+        "encoder.layer12": 1,
+        "emobase.F0": 2,
+        "emobase.F0env": 1,
+        "lbp_top": 1,
+    }
     assert sizes == expected | {"encoder": 1} | {f"x{k}": 1 for k in range(40)}
 
 
@@ -86,13 +111,20 @@ def test_drivers_and_curves_recover_a_planted_function(device):
     examples, blend = fitted(table, 2 * table.f0 - table.f1, "continuous", "gp", device)
     new = pd.DataFrame([[1.0, 1.5, 0.5, -1.0]], columns=table.columns)
     response = Response(blend)
-    (text,) = find_drivers(response, response.batches(new), blend.forecast(new), Measures()).texts[TRAIT]
+    (text,) = find_drivers(response, response.batches(new), blend.forecast(new), Measures()).texts[
+        TRAIT
+    ]
     distance = new.iloc[0] - table[:120].mean()
     assert list(parse(text).values()) == pytest.approx([2 * distance.f0, -distance.f1, 0], abs=0.1)
-    rising, falling = importance.effect_curves(blend, examples.table, TRAIT, ["f0", "unread", "f1"], Measures(), 0)
+    rising, falling = importance.effect_curves(
+        blend, examples.table, TRAIT, ["f0", "unread", "f1"], Measures(), 0
+    )
     slopes = [np.polyfit(curve.index, curve[0], 1)[0] for curve in (rising, falling)]
     assert slopes == pytest.approx([2, -1], abs=0.15)
-    assert all(parameter.requires_grad for parameter in blend.members[0].estimator.prior_.kernel.parameters())
+    assert all(
+        parameter.requires_grad
+        for parameter in blend.members[0].estimator.prior_.kernel.parameters()
+    )
 
 
 def test_the_drivers_of_two_classes_add_up_to_the_log_odds():
@@ -100,29 +132,39 @@ def test_the_drivers_of_two_classes_add_up_to_the_log_odds():
     _, blend = fitted(table, table.f0 - table.f1 > 0, "nominal", "lda")
     response, forecast = Response(blend), blend.forecast(table)
     moves = (
-        response.contributions(response.prepare(table), {TRAIT: torch.from_numpy(forecast[TRAIT].labels())})[TRAIT]
+        response.contributions(
+            response.prepare(table), {TRAIT: torch.from_numpy(forecast[TRAIT].labels())}
+        )[TRAIT]
         .sum(1)
         .numpy()
     )
     logits = np.log(forecast[TRAIT].probabilities)
     typical = response(torch.zeros(1, 3, dtype=torch.float64))[TRAIT].log().detach().numpy()
     toward_second = (logits - typical) @ [-1, 1]
-    np.testing.assert_allclose(moves, np.where(forecast[TRAIT].labels(), toward_second, -toward_second), atol=1e-6)
+    np.testing.assert_allclose(
+        moves, np.where(forecast[TRAIT].labels(), toward_second, -toward_second), atol=1e-6
+    )
 
 
 def test_train_and_predict_explain_each_trait(tmp_path):
     table = noise(90, 5).rename_axis("item").rename(columns={"f3": "=1+1"})
     table["copy"] = table.f0 + 0.2 * table.f4
     error = 0.3 * noise(90, 2, seed=1)
-    labels = pd.DataFrame({"rough": table.f0 + error.f0, "weak": (table["=1+1"] + error.f1).where(table.f1 < 1)})
+    labels = pd.DataFrame(
+        {"rough": table.f0 + error.f0, "weak": (table["=1+1"] + error.f1).where(table.f1 < 1)}
+    )
     table.to_csv(features := tmp_path / "features.csv")
     labels.rename_axis("item").to_csv(tmp_path / "labels.csv")
     flags = {"traits": ["rough", "weak"], "scale": "continuous", "model": "gp", "folds": 3}
-    run = torchcrowd.run("train", features=features, labels=tmp_path / "labels.csv", **flags, out=tmp_path / "run")
+    run = torchcrowd.run(
+        "train", features=features, labels=tmp_path / "labels.csv", **flags, out=tmp_path / "run"
+    )
     found = pd.read_csv(run / "importance.csv")
     top = found.groupby("trait").first()
     assert list(found.columns[:2]) == ["feature", "importance"]
-    assert {top.feature["rough"], top["with"]["rough"]} == {"f0", "copy"} and top.feature["weak"] == "'=1+1"
+    assert {top.feature["rough"], top["with"]["rough"]} == {"f0", "copy"} and top.feature[
+        "weak"
+    ] == "'=1+1"
     assert (run / "figures/weak-why-this-grade-effects.svg").is_file()
 
     predicted = torchcrowd.run("predict", run=run, features=features, out=tmp_path / "predicted")

@@ -28,7 +28,12 @@ def test_the_telling_part_comes_first_though_some_items_are_unrated(scale):
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(90, 30))).add_prefix("f")
     labels = np.where(np.arange(90) % 9, table.iloc[:, :10].sum(axis=1) > 0, np.nan)
     names = list(table)
-    sets = {"voice": names[20:], "encoder": names[:20], "encoder low": names[:10], "encoder high": names[10:20]}
+    sets = {
+        "voice": names[20:],
+        "encoder": names[:20],
+        "encoder low": names[:10],
+        "encoder high": names[10:20],
+    }
     examples = Examples(table, sets, {"label": Ratings.coerce(labels, scale=scale)})
     best, *_ = Screen(examples, np.arange(90) % 5, 0).finalists([("voice",), ("encoder",)], 3)
     assert best.sets == ("encoder low",)
@@ -38,7 +43,9 @@ def test_the_telling_part_comes_first_though_some_items_are_unrated(scale):
 def test_timing_joins_only_where_clips_have_pauses_and_it_tells(tells, pauses, joins):
     rng = np.random.default_rng(0)
     voice, seconds = rng.normal(size=(2, 100))
-    table = pd.DataFrame({"f": voice, "timing.log_seconds": seconds, "timing.log_stretches": 0.3 * pauses})
+    table = pd.DataFrame(
+        {"f": voice, "timing.log_seconds": seconds, "timing.log_stretches": 0.3 * pauses}
+    )
     truth = Ratings.coerce(voice + tells * seconds + rng.normal(0, 0.3, 100), scale="continuous")
     examples = Examples(table, {"voice": ["f"], "timing": list(table)[1:]}, {"label": truth})
     finalists = Screen(examples, np.arange(100) % 5, 0).finalists([("voice",), ("timing",)], 3)

@@ -92,8 +92,15 @@ def test_every_estimator_joins_by_id(model, form):
 def test_the_other_learners_read_the_same_forms(form):
     y = FORMS[form]
     loss = CrowdLoss(y)
-    assert list(map(int, loss.items)) == list(WIDE.index) and loss.raters.confusion().shape[1:] == (3, 2, 2)
-    assert loss.posterior(torch.zeros(40, 2), torch.arange(40)).argmax(1).tolist() == WIDE["A"].tolist()
+    assert list(map(int, loss.items)) == list(WIDE.index) and loss.raters.confusion().shape[1:] == (
+        3,
+        2,
+        2,
+    )
+    assert (
+        loss.posterior(torch.zeros(40, 2), torch.arange(40)).argmax(1).tolist()
+        == WIDE["A"].tolist()
+    )
     assert DawidSkene().fit_predict(y).tolist() == WIDE["A"].tolist()
     assert GeneticSelector(**SEARCH).fit(X, y).front_["accuracy"].min() > 0.9
     both = MultiTaskGP(max_iter=5).fit(X, {"rated": y, "plain": TRUTH.to_numpy()})
@@ -119,7 +126,10 @@ def test_unnamed_numbers_in_two_orders_stop_and_both_remedies_work(unnamed):
     y = WIDE if unnamed == "X" else WIDE.rename_axis(None)
     with pytest.raises(InputError, match="rename_axis"):
         align_ratings(x, y, None)
-    assert align_ratings(x.rename_axis("item"), y.rename_axis("item"), None).mean().tolist() == TRUTH.tolist()
+    assert (
+        align_ratings(x.rename_axis("item"), y.rename_axis("item"), None).mean().tolist()
+        == TRUTH.tolist()
+    )
     assert align_ratings(x.to_numpy(), y.to_numpy(), None).mean().tolist() == WIDE["A"].tolist()
 
 
@@ -137,7 +147,10 @@ def test_ids_that_do_not_match_are_refused():
         (lambda: CrowdSoftmax().fit(X, TRUTH.set_axis(IDS + 100)), "None of the ids"),
         (lambda: CrowdSoftmax().fit(X.reset_index(drop=True), LONG), "X names none"),
         (lambda: CrowdSoftmax().fit(X[1:], AS_TEXT), "1 rated items have no row in X"),
-        (lambda: align_ratings([Path(f"take{item}.wav") for item in IDS], TRUTH, None), "None of the ids"),
+        (
+            lambda: align_ratings([Path(f"take{item}.wav") for item in IDS], TRUTH, None),
+            "None of the ids",
+        ),
         (lambda: AS_TEXT.reindex(IDS + 100), "None of the ids"),
         (lambda: Ratings.coerce({"01": 0, "1": 1}).reindex([1]), "cannot be told apart"),
     ]:
@@ -151,7 +164,9 @@ def test_a_long_table_or_dict_needs_ids_which_a_pipeline_can_keep():
         pipeline = make_pipeline(StandardScaler(), CrowdSoftmax(1.0))
         with pytest.raises(InputError, match="reindex"):
             pipeline.fit(X, y)
-        assert (cross_val_predict(pipeline, X, Ratings.coerce(y).reindex(X.index), cv=KFold(2)) == TRUTH).all()
+        assert (
+            cross_val_predict(pipeline, X, Ratings.coerce(y).reindex(X.index), cv=KFold(2)) == TRUTH
+        ).all()
         assert (pipeline.set_output(transform="pandas").fit(X, y).predict(X) == TRUTH).all()
 
 
@@ -197,23 +212,38 @@ def test_a_series_of_anchors_holds_labels_whatever_its_index():
 
 
 def test_groups_and_folds_are_looked_up_by_id():
-    ratings, speaker = align_ratings(X, AS_TEXT, None), pd.Series({str(item): item % 4 for item in range(60)})
+    ratings, speaker = (
+        align_ratings(X, AS_TEXT, None),
+        pd.Series({str(item): item % 4 for item in range(60)}),
+    )
     assert per_item("groups", speaker, ratings).tolist() == list(IDS % 4)
     model = CrowdSoftmax([0.1, 1.0], cv=2)
     by_id, by_row = (clone(model).fit(X, AS_TEXT, groups) for groups in (speaker, IDS % 4))
-    np.testing.assert_array_equal(*(each.cv_results_["mean_test_score"] for each in (by_id, by_row)))
-    np.testing.assert_array_equal(*(by_id.out_of_fold(X, LONG, fold).probabilities for fold in (speaker, IDS % 4)))
+    np.testing.assert_array_equal(
+        *(each.cv_results_["mean_test_score"] for each in (by_id, by_row))
+    )
+    np.testing.assert_array_equal(
+        *(by_id.out_of_fold(X, LONG, fold).probabilities for fold in (speaker, IDS % 4))
+    )
     with pytest.raises(InputError, match="groups lack the items 7"):
         model.fit(X, AS_TEXT, speaker.drop("7"))
 
 
 @pytest.mark.parametrize(
-    "wrap", [dict, lambda known: pd.Series(known).rename_axis("item"), lambda known: pd.Series(known).reindex(IDS)]
+    "wrap",
+    [
+        dict,
+        lambda known: pd.Series(known).rename_axis("item"),
+        lambda known: pd.Series(known).reindex(IDS),
+    ],
 )
 def test_anchors_are_answers_by_id(wrap):
     grades = Ratings.from_frame(LONG.astype({"item": str}).assign(label=LONG["label"] + 1))
     anchors = wrap({7: 2 - TRUTH[7]})  # against the raters
-    for model in (CrowdSoftmax(1.0).fit(X, grades, anchors=anchors), DawidSkene().fit(grades, anchors=anchors)):
+    for model in (
+        CrowdSoftmax(1.0).fit(X, grades, anchors=anchors),
+        DawidSkene().fit(grades, anchors=anchors),
+    ):
         labels = model.consensus_.astype({"item": int}).set_index("item")["label"]
         assert list(labels.index[labels != TRUTH[labels.index] + 1]) == [7]
 
@@ -242,7 +272,17 @@ def test_many_whole_numbers_are_classes_to_a_classifier_and_others_ask_for_the_s
 @pytest.mark.parametrize("y", [AS_TEXT, TRUTH], ids=["ratings", "labels"])
 def test_a_mistyped_choice_is_refused(y):
     models = [*MODELS, GeneticSelector(**SEARCH)]
-    choices = ["scale", "raters", "kernel", "multiclass", "class_weight", "optimizer", "fusion", "seeding", "device"]
+    choices = [
+        "scale",
+        "raters",
+        "kernel",
+        "multiclass",
+        "class_weight",
+        "optimizer",
+        "fusion",
+        "seeding",
+        "device",
+    ]
     for model in models:
         for name in model.get_params().keys() & choices:
             with pytest.raises(InputError, match="typo"):
@@ -265,7 +305,11 @@ def test_a_mistyped_reading_option_is_refused(name, tmp_path):
 
 def test_a_scale_that_is_asked_for_also_applies_to_ratings():
     assert CrowdSoftmax(1.0, scale="ordinal").fit(X, AS_TEXT).scale_ == "ordinal"
-    means = DawidSkene("majority", scale="continuous").fit(Ratings.coerce([[1, 5], [5, 5]])).consensus_["expected"]
+    means = (
+        DawidSkene("majority", scale="continuous")
+        .fit(Ratings.coerce([[1, 5], [5, 5]]))
+        .consensus_["expected"]
+    )
     assert means.tolist() == [3, 5]
     graded = pd.Categorical(["severe", "mild"], ["mild", "moderate", "severe"], ordered=True)
     assert Ratings.coerce(graded, scale="ordinal").value.tolist() == [2, 0]
@@ -274,7 +318,9 @@ def test_a_scale_that_is_asked_for_also_applies_to_ratings():
 def test_ties_share_the_credit_and_favour_no_class():
     model = CrowdSoftmax(1.0).fit(X, TRUTH)
     assert model.score(X[TRUTH == 0], [[0, 1]] * (TRUTH == 0).sum()) == 0.5
-    np.testing.assert_allclose(MajorityLogistic(1.0).fit(X, [[0, 1]] * 40).predict_proba(X), 0.5, atol=1e-3)
+    np.testing.assert_allclose(
+        MajorityLogistic(1.0).fit(X, [[0, 1]] * 40).predict_proba(X), 0.5, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,13 @@ from torchcrowd import (
     Ratings,
 )
 
-SEARCH = {"population": 6, "generations": 1, "search_folds": 2, "max_neurons": 4, "max_iterations": 30}
+SEARCH = {
+    "population": 6,
+    "generations": 1,
+    "search_folds": 2,
+    "max_neurons": 4,
+    "max_iterations": 30,
+}
 CLASSIFIERS = [
     CrowdSoftmax(1.0, scale="ordinal"),
     KernelLogistic(gamma=0.1, penalty=0.1, multiclass="pairwise", scale="ordinal"),
@@ -115,7 +121,9 @@ def test_a_consensus_and_several_traits_sort_their_classes_too():
     assert roc_auc_score(y, consensus.predict_proba(ratings), multi_class="ovr") == 1
     traits = MultiTaskGP(max_iter=2).fit(x, {"texture": ratings})
     assert list(consensus.classes_) == list(traits.classes_["texture"]) == ["firm", "hard", "soft"]
-    assert list(consensus.declared_classes_) == list(traits.declared_classes_["texture"]) == ORDERS[0]
+    assert (
+        list(consensus.declared_classes_) == list(traits.declared_classes_["texture"]) == ORDERS[0]
+    )
 
 
 def test_numbers_among_words_can_be_classes():

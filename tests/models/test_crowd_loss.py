@@ -33,7 +33,9 @@ def test_a_network_learns_a_number_and_the_raters_are_not_blamed_for_what_it_can
     truth = X[:, 0].numpy() + np.random.default_rng(1).normal(0, 0.4, len(X))
     loss = CrowdLoss(simulate_ratings(truth, noise=[0.3, 0.6, 2.0], missing=0.2))
     assert (train(loss, 1, device)[:, 0] - X[:, 0]).std() < 0.1
-    np.testing.assert_allclose(loss.raters.variance.detach().cpu().sqrt(), [0.3, 0.6, 2.0], rtol=0.25)
+    np.testing.assert_allclose(
+        loss.raters.variance.detach().cpu().sqrt(), [0.3, 0.6, 2.0], rtol=0.25
+    )
     assert loss.log_residual.exp().sqrt().item() == pytest.approx(0.4, rel=0.25)
 
 
@@ -64,7 +66,9 @@ def test_the_loss_is_the_marginal_likelihood(model, meta_default):
 def test_batches_average_to_the_whole_and_gradients_are_right():
     loss = CrowdLoss(simulate_ratings(TRUTH[:12], accuracy=[0.6, 0.9]))
     logits, rows = X[:12].double().requires_grad_(), torch.arange(12)
-    torch.testing.assert_close(sum(loss(logits[batch], batch) for batch in rows.split(4)) / 3, loss(logits, rows))
+    torch.testing.assert_close(
+        sum(loss(logits[batch], batch) for batch in rows.split(4)) / 3, loss(logits, rows)
+    )
     assert torch.autograd.gradcheck(lambda values: loss(values, rows), logits)
 
 

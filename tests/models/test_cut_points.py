@@ -57,5 +57,7 @@ def test_the_crowds_cut_points_are_found_and_stay_between_their_grades():
     severity = np.random.default_rng(0).uniform(0, 3, 1000)
     perceived = severity[:, None] + np.random.default_rng(1).logistic(0, 0.2, (1000, 4))
     ratings = Ratings.coerce((perceived[..., None] > [0.7, 1.4, 1.9]).sum(-1), scale="ordinal")
-    cuts = CutPoints(ratings).fit(ratings, believed(ratings, severity, 0.4)).of_crowd(ratings.levels)
+    cuts = (
+        CutPoints(ratings).fit(ratings, believed(ratings, severity, 0.4)).of_crowd(ratings.levels)
+    )
     np.testing.assert_allclose(cuts, [0.7, 1.4, 2.2], atol=0.06)

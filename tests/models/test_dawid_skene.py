@@ -18,7 +18,9 @@ TRUTH = np.random.default_rng(0).integers(4, size=400)
 
 @pytest.fixture(scope="module")
 def grades():
-    return simulate_ratings(TRUTH, noise=[0.25, 0.3, 0.7, 1.5, 1.5], classes=range(4), missing=0.1, retest=0.1)
+    return simulate_ratings(
+        TRUTH, noise=[0.25, 0.3, 0.7, 1.5, 1.5], classes=range(4), missing=0.1, retest=0.1
+    )
 
 
 def accuracy(labels, truth=TRUTH):
@@ -46,28 +48,41 @@ def test_without_its_prior_it_matches_crowd_kit(rounds, sparse, grades):
 def test_confusion_matrices_are_recovered():
     rng = np.random.default_rng(0)
     confusion = 0.6 * np.eye(3) + 0.4 * rng.dirichlet(np.ones(3), (5, 3))
-    model = DawidSkene().fit(simulate_ratings(rng.choice(3, 5000, p=[0.5, 0.3, 0.2]), confusion=confusion))
-    np.testing.assert_allclose(model.model_.latent.raters.confusion()[0, :5].detach(), confusion, atol=0.04)
+    model = DawidSkene().fit(
+        simulate_ratings(rng.choice(3, 5000, p=[0.5, 0.3, 0.2]), confusion=confusion)
+    )
+    np.testing.assert_allclose(
+        model.model_.latent.raters.confusion()[0, :5].detach(), confusion, atol=0.04
+    )
     np.testing.assert_allclose(model.model_.latent.log_shares.exp(), [0.5, 0.3, 0.2], atol=0.02)
 
 
 def test_shrinking_helps_when_each_rater_rates_little():
-    ratings = simulate_ratings(TRUTH, accuracy=np.random.default_rng(1).uniform(0.5, 0.9, 300), per_item=5)
-    assert accuracy(DawidSkene().fit_predict(ratings)) > accuracy(DawidSkene("dawid_skene").fit_predict(ratings)) + 0.05
+    ratings = simulate_ratings(
+        TRUTH, accuracy=np.random.default_rng(1).uniform(0.5, 0.9, 300), per_item=5
+    )
+    assert (
+        accuracy(DawidSkene().fit_predict(ratings))
+        > accuracy(DawidSkene("dawid_skene").fit_predict(ratings)) + 0.05
+    )
 
 
 @pytest.mark.parametrize(("levels", "noise"), [(2, 0.4), (5, 0.6), (11, 1.5), (41, 5)])
 def test_the_ordinal_consensus_stays_on_the_scale_and_beats_the_mean(levels, noise):
     rng = np.random.default_rng(0)
     truth = rng.beta(1.2, 2, 300) * levels - 0.5
-    ratings = simulate_ratings(truth, noise=noise * np.array([0.5, 0.7, 1, 1.5, 2]), classes=range(levels))
+    ratings = simulate_ratings(
+        truth, noise=noise * np.array([0.5, 0.7, 1, 1.5, 2]), classes=range(levels)
+    )
     expected, nearest = DawidSkene().fit(ratings).consensus_.expected, truth.round()
     assert abs((expected - nearest).mean()) < 0.2 * noise
     assert ((expected - nearest) ** 2).mean() < ((ratings.mean().numpy() - nearest) ** 2).mean()
 
 
 def binary_sheet(truth, raters, correlation):
-    """Raters who are right 80% of the time, and err together because some items are harder than others."""
+    """Raters who are right 80% of the time, and err together because some items are harder than
+    others.
+    """
     rng = np.random.default_rng(1)
     weight = 1 / correlation - 1
     chance = rng.beta(0.8 * weight, 0.2 * weight, (len(truth), 1))
@@ -78,8 +93,13 @@ def binary_sheet(truth, raters, correlation):
 def test_confidence_is_tempered_only_where_raters_err_together(correlation):
     truth = np.arange(3000) % 2
     sheet = binary_sheet(truth, 9, correlation)
-    tempered, raw = (DawidSkene(calibrate=calibrate).fit(sheet).belief_.probabilities for calibrate in (True, False))
-    errors = [calibration_scores(chances, truth)["calibration_error"] for chances in (tempered, raw)]
+    tempered, raw = (
+        DawidSkene(calibrate=calibrate).fit(sheet).belief_.probabilities
+        for calibrate in (True, False)
+    )
+    errors = [
+        calibration_scores(chances, truth)["calibration_error"] for chances in (tempered, raw)
+    ]
     np.testing.assert_array_equal(tempered.argmax(1), raw.argmax(1))
     assert errors[0] < (errors[1] / 2 if correlation > 0.1 else 0.02)
 
@@ -87,8 +107,12 @@ def test_confidence_is_tempered_only_where_raters_err_together(correlation):
 def test_confidence_is_calibrated_where_each_rater_gives_few_ratings():
     gaps = []
     for seed in range(5):
-        ratings = simulate_ratings(TRUTH, accuracy=np.linspace(0.5, 0.9, 200), per_item=3, seed=seed)
-        found, raw = (DawidSkene(calibrate=calibrate).fit(ratings).consensus_ for calibrate in (True, False))
+        ratings = simulate_ratings(
+            TRUTH, accuracy=np.linspace(0.5, 0.9, 200), per_item=3, seed=seed
+        )
+        found, raw = (
+            DawidSkene(calibrate=calibrate).fit(ratings).consensus_ for calibrate in (True, False)
+        )
         assert found.label.equals(raw.label)
         gaps.append([table.confidence.mean() - accuracy(table.label) for table in (found, raw)])
     calibrated, uncalibrated = np.mean(gaps, axis=0)
@@ -102,7 +126,9 @@ def test_a_forecast_updates_the_consensus_by_bayes_rule():
     forecast = softmax(1.5 * cue, axis=1)  # the exact posterior, given the cue
     alone = DawidSkene().fit(ratings).belief_
     both = consensus_with_forecast(ratings, forecast)
-    assert accuracy(both.labels()) > max(accuracy(alone.labels()), accuracy(forecast.argmax(1))) + 0.05
+    assert (
+        accuracy(both.labels()) > max(accuracy(alone.labels()), accuracy(forecast.argmax(1))) + 0.05
+    )
     assert both.probabilities.max(1).mean() == pytest.approx(accuracy(both.labels()), abs=0.04)
     flat = consensus_with_forecast(ratings, np.tile([0.7, 0.1, 0.1, 0.1], (400, 1)))
     np.testing.assert_allclose(flat.probabilities, alone.probabilities)
@@ -115,7 +141,10 @@ def test_second_opinions_on_one_class_do_not_make_another_swallow_it(classes):
     first = frame.drop_duplicates("item")
     checked = first.item[first.label < classes / 2]
     sheet = frame[frame.index.isin(first.index) | frame.item.isin(checked)]
-    ours, vote = (DawidSkene(name).fit(sheet).consensus_.sort_values("item").label for name in ("auto", "majority"))
+    ours, vote = (
+        DawidSkene(name).fit(sheet).consensus_.sort_values("item").label
+        for name in ("auto", "majority")
+    )
     assert accuracy(ours, truth) > accuracy(vote, truth) - 0.01
 
 
@@ -129,14 +158,18 @@ def test_thousands_of_ratings_an_item_do_not_underflow():
 def test_the_hard_items_of_a_common_class_are_not_taken_for_a_rare_class():
     truth = (np.arange(1000) < 50) * 1
     sheet = binary_sheet(truth, 31, 0.1)
-    ours, vote, plain = (DawidSkene(name).fit_predict(sheet) for name in ("auto", "majority", "dawid_skene"))
+    ours, vote, plain = (
+        DawidSkene(name).fit_predict(sheet) for name in ("auto", "majority", "dawid_skene")
+    )
     assert accuracy(ours, truth) + 0.02 > accuracy(vote, truth) > accuracy(plain, truth) + 0.08
 
 
 def test_many_classes_do_not_make_it_worse_than_the_vote():
     truth = np.arange(1000) % 40
     ratings = simulate_ratings(truth, accuracy=np.linspace(0.3, 0.7, 60), per_item=4)
-    ours, vote = (accuracy(DawidSkene(name).fit_predict(ratings), truth) for name in ("auto", "majority"))
+    ours, vote = (
+        accuracy(DawidSkene(name).fit_predict(ratings), truth) for name in ("auto", "majority")
+    )
     assert ours > vote
 
 
@@ -164,7 +197,9 @@ def test_anchors_settle_which_of_two_opposed_raters_is_right(model, items):
 
 @pytest.mark.parametrize("model", ["majority", "ordinal", "gaussian"])
 def test_an_anchor_holds_against_every_rater(model):
-    consensus = DawidSkene(model, scale="ordinal").fit([[1, 1], [3, 3], [5, 5]], anchors={0: 5}).consensus_
+    consensus = (
+        DawidSkene(model, scale="ordinal").fit([[1, 1], [3, 3], [5, 5]], anchors={0: 5}).consensus_
+    )
     assert consensus.loc[0, ["label", "confidence", "expected", "sd"]].tolist() == [5, 1, 5, 0]
 
 
@@ -178,7 +213,9 @@ def test_anchors_remove_a_bias_that_all_raters_share():
 
 def test_the_plain_mean_comes_with_its_standard_error():
     consensus = DawidSkene("majority").fit([[0.5, 1.5], [2.5, 5.5], [7.5, np.nan]]).consensus_
-    np.testing.assert_allclose(consensus[["expected", "sd"]].T, [[1, 4, 7.5], np.sqrt([1.25, 1.25, 2.5])])
+    np.testing.assert_allclose(
+        consensus[["expected", "sd"]].T, [[1, 4, 7.5], np.sqrt([1.25, 1.25, 2.5])]
+    )
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -194,9 +231,13 @@ def test_a_fitted_model_labels_new_ratings(model, grades):
 
 @pytest.mark.parametrize("model", [*NOMINAL, "shrunk", "gaussian"])
 def test_an_empty_column_and_an_unseen_rater_both_get_the_prior(model, grades):
-    sheet = grades.to_frame().groupby(["item", "annotator"]).label.first().unstack().assign(idle=np.nan)
+    sheet = (
+        grades.to_frame().groupby(["item", "annotator"]).label.first().unstack().assign(idle=np.nan)
+    )
     fitted = DawidSkene(model, max_iter=10, scale="ordinal").fit(sheet)
-    chances = fitted.predict_proba(pd.DataFrame({"item": [0, 1], "annotator": ["idle", "new"], "label": 2}))
+    chances = fitted.predict_proba(
+        pd.DataFrame({"item": [0, 1], "annotator": ["idle", "new"], "label": 2})
+    )
     np.testing.assert_allclose(chances[0], chances[1])
     assert chances[0].argmax() == 2
     assert fitted.audit().annotators.iloc[-1, :3].tolist() == ["idle", 0, "too few ratings to say"]
@@ -204,7 +245,9 @@ def test_an_empty_column_and_an_unseen_rater_both_get_the_prior(model, grades):
 
 def test_declared_classes_keep_their_order_even_if_unused():
     ratings = Ratings.coerce(
-        [["mild", "mild"], ["severe", "mild"]], classes=["mild", "moderate", "severe"], scale="ordinal"
+        [["mild", "mild"], ["severe", "mild"]],
+        classes=["mild", "moderate", "severe"],
+        scale="ordinal",
     )
     columns = ["item", "label", "confidence", "p_mild", "p_moderate", "p_severe", "expected", "sd"]
     assert list(DawidSkene().fit(ratings).consensus_) == columns
@@ -227,7 +270,10 @@ def test_no_items_by_raters_array_is_built_nor_matrices_for_many_classes(items, 
 @pytest.mark.parametrize("model", ["majority", "shrunk", "ordinal", "glad", "gaussian"])
 def test_fitting_follows_its_inputs_device_and_leaves_them_alone(model, grades, meta_default):
     fitted = DawidSkene(model, max_iter=2, device="cpu").fit(grades).model_
-    ratings, anchors = fitted.recode(grades), torch.tensor([1.0] + [np.nan] * 399, dtype=torch.float64)
+    ratings, anchors = (
+        fitted.recode(grades),
+        torch.tensor([1.0] + [np.nan] * 399, dtype=torch.float64),
+    )
     before = [values.clone() for values in (ratings.value, ratings.count, anchors)]
     with meta_default, torch.no_grad():
         fitted.latent.fit(ratings, anchors, Fitting(max_iter=2))
@@ -236,7 +282,10 @@ def test_fitting_follows_its_inputs_device_and_leaves_them_alone(model, grades, 
 
 
 def test_it_clones_and_accepts_a_single_class():
-    assert list(clone(DawidSkene("mace", tol=0)).fit_predict([["a", "a"], ["a", None]])) == ["a", "a"]
+    assert list(clone(DawidSkene("mace", tol=0)).fit_predict([["a", "a"], ["a", None]])) == [
+        "a",
+        "a",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -264,7 +313,9 @@ def test_public_sets(shared_data):
     scores = []
     for name in ("bird", "rte", "dog", "web", "product", "cf"):
         gold = pd.read_csv(shared_data / "votes" / name / "gold.csv").set_index("item").label
-        consensus = DawidSkene().fit(pd.read_csv(shared_data / "votes" / name / "ratings.csv")).consensus_
+        consensus = (
+            DawidSkene().fit(pd.read_csv(shared_data / "votes" / name / "ratings.csv")).consensus_
+        )
         scores.append(accuracy(consensus.set_index("item").label.reindex(gold.index), gold))
     assert np.mean(scores) >= 0.882
 
@@ -289,5 +340,7 @@ def test_anchors_still_tell_raters_apart_who_share_no_item():
     frame = one_rating_each(truth, accuracy=[0.95, 0.95, 0.35])
     consensus = DawidSkene().fit(frame, anchors=dict(enumerate(truth[:300]))).consensus_
     open_items = frame[frame["item"] >= 300]
-    confidence = consensus.confidence[open_items["item"]].groupby(open_items.annotator.to_numpy()).mean()
+    confidence = (
+        consensus.confidence[open_items["item"]].groupby(open_items.annotator.to_numpy()).mean()
+    )
     assert confidence[0] > 0.8 and confidence[2] < 0.55

@@ -36,14 +36,18 @@ ESTIMATORS = {
     "lda": CrowdDiscriminant(scale="ordinal"),
     "majority": MajorityLogistic(1.0, scale="ordinal"),
     "gp": CrowdGP(scale="ordinal"),
-    "inducing": CrowdGP(kernel="matern", ard=True, input_noise=True, max_points=50, scale="ordinal"),
+    "inducing": CrowdGP(
+        kernel="matern", ard=True, input_noise=True, max_points=50, scale="ordinal"
+    ),
 }
 
 
 def graded(items, seed):
     x = np.random.default_rng(seed).normal(size=(items, 3))
     severity = 1 + x[:, 0]
-    ratings = simulate_ratings(severity, noise=[0.2, 0.4, 0.8], classes=GRADES, missing=0.1, seed=seed)
+    ratings = simulate_ratings(
+        severity, noise=[0.2, 0.4, 0.8], classes=GRADES, missing=0.1, seed=seed
+    )
     return x, ratings, severity.round().clip(0, 2)
 
 
@@ -93,8 +97,12 @@ def test_a_small_memory_budget_changes_nothing(fitted, monkeypatch):
 
 def test_out_of_fold_never_sees_the_folds_own_ratings(fitted):
     before = fitted.forecast(NEW_X)
-    reversed_fold = replace(RATINGS, value=RATINGS.value.where(RATINGS.item % 3 != 0, 2 - RATINGS.value))
-    honest, tampered = (fitted.out_of_fold(X, ratings, FOLD) for ratings in (RATINGS, reversed_fold))
+    reversed_fold = replace(
+        RATINGS, value=RATINGS.value.where(RATINGS.item % 3 != 0, 2 - RATINGS.value)
+    )
+    honest, tampered = (
+        fitted.out_of_fold(X, ratings, FOLD) for ratings in (RATINGS, reversed_fold)
+    )
     assert_same(honest[FOLD == 0], tampered[FOLD == 0], atol=0.01)
     assert abs(honest.expected - tampered.expected)[FOLD != 0].mean() > 0.1
     assert tampered.log_likelihood[FOLD == 0].sum() < honest.log_likelihood[FOLD == 0].sum()
@@ -102,7 +110,10 @@ def test_out_of_fold_never_sees_the_folds_own_ratings(fitted):
 
 
 def test_saved_models_forecast_the_same_in_a_new_process(tmp_path):
-    models = [clone(model).set_params(class_weight="balanced").fit(X, RATINGS) for model in ESTIMATORS.values()]
+    models = [
+        clone(model).set_params(class_weight="balanced").fit(X, RATINGS)
+        for model in ESTIMATORS.values()
+    ]
     saved = [[type(model).__name__, model.get_params(), model.export_state()] for model in models]
     save_bundle({"models": saved, "x": NEW_X}, tmp_path / "bundle")
     script = """
@@ -147,19 +158,25 @@ def test_it_cross_validates_in_a_pipeline(fitted, y):
 def test_ratings_survive_the_default_splitter_and_cross_validated_probabilities(fitted):
     pipeline = make_pipeline(StandardScaler(), clone(fitted))
     chances = cross_val_predict(pipeline, X, RATINGS, cv=2, method="predict_proba")
-    np.testing.assert_allclose(chances[45:], pipeline.fit(X[:45], RATINGS[:45]).predict_proba(X[45:]))
+    np.testing.assert_allclose(
+        chances[45:], pipeline.fit(X[:45], RATINGS[:45]).predict_proba(X[45:])
+    )
 
 
 def test_anchors_stay_fixed_and_unrated_items_get_their_forecast(fitted):
     anchors = np.full(90, np.nan)
     anchors[:2] = 2 - RATINGS.mean()[:2].round()
     model = clone(fitted).fit(X, RATINGS.where(RATINGS.item < 85), anchors=anchors)
-    np.testing.assert_allclose(model.belief_.probabilities[:2], np.eye(3)[anchors[:2].astype(int)], atol=1e-9)
+    np.testing.assert_allclose(
+        model.belief_.probabilities[:2], np.eye(3)[anchors[:2].astype(int)], atol=1e-9
+    )
     assert_same(model.belief_[85:], model.forecast(X[85:]), atol=1e-6)
 
 
 def test_a_class_that_training_lacks_keeps_its_column(fitted):
-    model = clone(fitted).set_params(class_weight="balanced").fit(X, RATINGS.where(RATINGS.value < 2))
+    model = (
+        clone(fitted).set_params(class_weight="balanced").fit(X, RATINGS.where(RATINGS.value < 2))
+    )
     chances = model.predict_proba(NEW_X)
     assert chances.shape == (60, 3) and (chances[NEW_TRUTH < 2].argmax(1) < 2).all()
 
@@ -172,7 +189,9 @@ def test_an_empty_rater_column_and_a_rater_who_always_says_0_do_no_harm(fitted):
 def test_vote_counts_are_learnt_from(fitted):
     item, grade = np.indices((90, 3)).reshape(2, -1)
     counts = RATINGS.votes().flatten().numpy()
-    votes = Ratings.from_codes(item, None, grade, RATINGS.items, None, count=counts, scale="ordinal")
+    votes = Ratings.from_codes(
+        item, None, grade, RATINGS.items, None, count=counts, scale="ordinal"
+    )
     assert (clone(fitted).fit(X, votes).predict_proba(NEW_X).argmax(1) == NEW_TRUTH).mean() > 0.7
 
 
@@ -182,9 +201,12 @@ def test_class_weights_favour_the_rare_grade_and_spare_the_consensus(fitted):
     truth = (x[:, 0] + rng.normal(0, 0.8, 150)).clip(0, 2).round()
     ratings = simulate_ratings(truth, noise=[0.3] * 3, classes=[0, 1, 2])
     plain, balanced, listed = (
-        clone(fitted).set_params(class_weight=weight).fit(x, ratings) for weight in (None, "balanced", {2: 5.0})
+        clone(fitted).set_params(class_weight=weight).fit(x, ratings)
+        for weight in (None, "balanced", {2: 5.0})
     )
-    recall = [(model.predict_proba(x).argmax(1) == 2)[truth == 2].mean() for model in (plain, balanced)]
+    recall = [
+        (model.predict_proba(x).argmax(1) == 2)[truth == 2].mean() for model in (plain, balanced)
+    ]
     assert recall[1] > recall[0]
     assert_same(plain.belief_, balanced.belief_)
     weighted = plain.predict_proba(x) * [1, 1, 5]

@@ -14,7 +14,11 @@ from sklearn.base import clone
 from torchcrowd import CrowdGP, InputError, MultiTaskGP, Ratings, simulate_ratings
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.models.gp.fit import fit_gp
-from torchcrowd.models.gp.likelihood import CrowdMarginalLogLikelihood, Observations, RaterLikelihood
+from torchcrowd.models.gp.likelihood import (
+    CrowdMarginalLogLikelihood,
+    Observations,
+    RaterLikelihood,
+)
 from torchcrowd.models.gp.model import PriorGP
 from torchcrowd.models.gp.posterior import PosteriorGP
 from torchcrowd.raters.dependence import discount_retests
@@ -30,7 +34,10 @@ def curve(items, seed=0, residual=0.2):
 def related_traits(items=30):
     x, truth = curve(items)
     rate = {"noise": [0.2, 0.5], "missing": 0.4}
-    return x, {"G": simulate_ratings(truth, **rate), "B": simulate_ratings(5 - 10 * truth, **rate, seed=1)}
+    return x, {
+        "G": simulate_ratings(truth, **rate),
+        "B": simulate_ratings(5 - 10 * truth, **rate, seed=1),
+    }
 
 
 class DenseGaussian:
@@ -46,8 +53,12 @@ class DenseGaussian:
         self.item = np.concatenate([sheet.item for sheet in sheets])
         self.trait = np.repeat(range(len(sheets)), [len(sheet.item) for sheet in sheets])
         pairs = list(zip(raters, sheets, strict=True))
-        noise = np.concatenate([array(own.variance)[sheet.annotator] / sheet.count.numpy() for own, sheet in pairs])
-        said = np.concatenate([sheet.numbers.numpy() - array(own.bias)[sheet.annotator] for own, sheet in pairs])
+        noise = np.concatenate(
+            [array(own.variance)[sheet.annotator] / sheet.count.numpy() for own, sheet in pairs]
+        )
+        said = np.concatenate(
+            [sheet.numbers.numpy() - array(own.bias)[sheet.annotator] for own, sheet in pairs]
+        )
         self.slope = np.concatenate([array(own.slope)[sheet.annotator] for own, sheet in pairs])
         centre = np.array([own.centre.item() for own in raters])[self.trait]
         self.said = said - centre - self.slope * (self.mean[self.trait] - centre)
@@ -57,19 +68,31 @@ class DenseGaussian:
 
     def against_ratings(self, x, trait, item):
         r = cdist(x / self.length, self.x[self.item] / self.length)
-        k = np.exp(-(r**2) / 2) if self.kernel == "rbf" else (1 + 5**0.5 * r + 5 * r**2 / 3) * np.exp(-(5**0.5) * r)
+        k = (
+            np.exp(-(r**2) / 2)
+            if self.kernel == "rbf"
+            else (1 + 5**0.5 * r + 5 * r**2 / 3) * np.exp(-(5**0.5) * r)
+        )
         same = item[:, None] == self.item
-        return self.slope * (k * self.signal[trait][:, self.trait] + same * self.residual[trait][:, self.trait])
+        return self.slope * (
+            k * self.signal[trait][:, self.trait] + same * self.residual[trait][:, self.trait]
+        )
 
     def evidence(self):
         fit = self.said @ linalg.cho_solve(self.root, self.said)
-        return -(fit + len(self.said) * np.log(2 * np.pi)) / 2 - np.log(self.root[0].diagonal()).sum()
+        return (
+            -(fit + len(self.said) * np.log(2 * np.pi)) / 2 - np.log(self.root[0].diagonal()).sum()
+        )
 
     def check(self, prediction, x, trait=0, trained=False, atol=1e-5):
-        cross = self.against_ratings(x, np.full(len(x), trait), np.arange(len(x)) if trained else np.full(len(x), -1))
+        cross = self.against_ratings(
+            x, np.full(len(x), trait), np.arange(len(x)) if trained else np.full(len(x), -1)
+        )
         gain = linalg.cho_solve(self.root, cross.T).T
         variance = (self.signal + self.residual)[trait, trait] - (gain * cross).sum(1)
-        np.testing.assert_allclose(prediction.expected, self.mean[trait] + gain @ self.said, atol=atol)
+        np.testing.assert_allclose(
+            prediction.expected, self.mean[trait] + gain @ self.said, atol=atol
+        )
         np.testing.assert_allclose(prediction.sd, np.sqrt(variance), atol=atol)
 
 
@@ -85,21 +108,31 @@ def test_the_two_item_example_worked_by_hand():
     raters.log_excess.data = (torch.tensor([0.5, 2.0]).double() - raters.floor).log()
     prior = PriorGP(residual=False)
     pooled = RaterLikelihood([raters]).pool(ratings)
-    assert -prior.log_evidence(prior.similarity(x, x), pooled).item() == pytest.approx(6.689708, abs=1e-6)
+    assert -prior.log_evidence(prior.similarity(x, x), pooled).item() == pytest.approx(
+        6.689708, abs=1e-6
+    )
     with torch.no_grad():
         means = PosteriorGP(prior, x).condition(x, pooled).predict(x).mean
     np.testing.assert_allclose(means[:, 0], [1.204524, 1.997713], atol=1e-6)
 
 
-@pytest.mark.parametrize("settings", [{}, {"kernel": "matern", "ard": True}, {"bias": False, "residual": False}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"kernel": "matern", "ard": True}, {"bias": False, "residual": False}]
+)
 def test_evidence_and_predictions_equal_the_dense_gaussian(settings, device):
     x, truth = curve(40)
-    ratings = simulate_ratings(truth, noise=[0.2, 0.4, 0.8], bias=[0.3, 0, -0.3], missing=0.5, retest=0.3)
+    ratings = simulate_ratings(
+        truth, noise=[0.2, 0.4, 0.8], bias=[0.3, 0, -0.3], missing=0.5, retest=0.3
+    )
     model = CrowdGP(**settings, device=str(device)).fit(x, ratings)
     dense = DenseGaussian(model.prior_, [model.raters_], x, [ratings], model.kernel)
     assert (ratings.totals() == 0).any()
-    assert evidence(model.prior_, [model.raters_], x, [ratings]).item() == pytest.approx(dense.evidence(), abs=1e-5)
-    dense = DenseGaussian(model.prior_, [model.raters_], x, [discount_retests(ratings)], model.kernel)
+    assert evidence(model.prior_, [model.raters_], x, [ratings]).item() == pytest.approx(
+        dense.evidence(), abs=1e-5
+    )
+    dense = DenseGaussian(
+        model.prior_, [model.raters_], x, [discount_retests(ratings)], model.kernel
+    )
     dense.check(model.forecast(x[:9] + 0.3), x[:9] + 0.3)
     dense.check(model.belief_, x, trained=True)
     assert (model.annotators_.bias == 0).all() == (not model.bias)
@@ -130,7 +163,9 @@ def test_several_traits_equal_the_dense_gaussian(device):
     assert model.correlation_.loc["G", "B"] < -0.9
 
 
-@pytest.mark.parametrize("fold", [np.arange(30), np.arange(30) % 4, np.arange(30) // 27], ids=["loo", "four", "uneven"])
+@pytest.mark.parametrize(
+    "fold", [np.arange(30), np.arange(30) % 4, np.arange(30) // 27], ids=["loo", "four", "uneven"]
+)
 def test_out_of_fold_equals_conditioning_without_the_fold(fold):
     x, sheets = related_traits()
     model = MultiTaskGP().fit(x, sheets)
@@ -151,46 +186,65 @@ def test_out_of_fold_through_inducing_points_equals_conditioning_without_the_fol
     with torch.no_grad():
         alone = posterior.predict(torch.tensor(x[fold == 0]))
     held_out = model.out_of_fold(x, ratings, fold)[fold == 0]
-    np.testing.assert_allclose([held_out.expected, held_out.sd**2], torch.cat(alone, 1).T, atol=1e-8)
+    np.testing.assert_allclose(
+        [held_out.expected, held_out.sd**2], torch.cat(alone, 1).T, atol=1e-8
+    )
 
 
 def test_the_gradient_of_the_evidence_is_gpytorchs():
     x, sheets = related_traits(12)
     model = MultiTaskGP(ard=True, max_iter=2).fit(x, sheets)
-    prior, likelihood, x, traits = model.prior_, model.likelihood_, torch.tensor(x), list(sheets.values())
+    prior, likelihood, x, traits = (
+        model.prior_,
+        model.likelihood_,
+        torch.tensor(x),
+        list(sheets.values()),
+    )
     numbers = torch.cat([ratings.numbers for ratings in traits])
-    theirs = 24 * gpytorch.mlls.ExactMarginalLogLikelihood(likelihood, prior)(prior(x), numbers, traits)
+    theirs = 24 * gpytorch.mlls.ExactMarginalLogLikelihood(likelihood, prior)(
+        prior(x), numbers, traits
+    )
     ours = prior.log_evidence(prior.similarity(x, x), likelihood.pool(traits))
     pooled = 24 * CrowdMarginalLogLikelihood(likelihood, prior)(prior(x), traits)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(pooled, theirs + prior.log_prior() + likelihood.log_prior())
     parameters = [*prior.parameters(), model.raters_["G"].bias, model.raters_["B"].log_excess]
-    torch.testing.assert_close(torch.autograd.grad(ours, parameters), torch.autograd.grad(theirs, parameters))
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, parameters), torch.autograd.grad(theirs, parameters)
+    )
 
 
 @pytest.mark.parametrize("stock", [False, True], ids=["pooled", "gpytorch's"])
 def test_autograd_on_a_marginal_likelihood_reaches_the_estimators_optimum(stock):
     x, truth = curve(50)
-    ratings = simulate_ratings(truth, noise=[0.2, 0.4, 0.8], bias=[0.3, 0, -0.3], missing=0.2, retest=0.2 * (not stock))
+    ratings = simulate_ratings(
+        truth, noise=[0.2, 0.4, 0.8], bias=[0.3, 0, -0.3], missing=0.2, retest=0.2 * (not stock)
+    )
     estimator = CrowdGP(device="cpu").fit(x, ratings)
     x = torch.tensor(x[ratings.totals() > 0])
     ratings = ratings[ratings.totals() > 0]
     likelihood = RaterLikelihood.for_ratings(ratings)
     model = PriorGP(kernels.RBFKernel()).start_from(x, likelihood.estimate(ratings))
-    mll = (gpytorch.mlls.ExactMarginalLogLikelihood if stock else CrowdMarginalLogLikelihood)(likelihood, model)
+    mll = (gpytorch.mlls.ExactMarginalLogLikelihood if stock else CrowdMarginalLogLikelihood)(
+        likelihood, model
+    )
     optimizer = torch.optim.LBFGS(mll.parameters(), max_iter=60, line_search_fn="strong_wolfe")
 
     def loss():
         optimizer.zero_grad()
         if stock:
-            value = -mll(model(x), ratings.numbers, ratings) - (model.log_prior() + likelihood.log_prior()) / len(x)
+            value = -mll(model(x), ratings.numbers, ratings) - (
+                model.log_prior() + likelihood.log_prior()
+            ) / len(x)
         else:
             value = -mll(model(x), ratings)
         value.backward()
         return value
 
     optimizer.step(loss)
-    optimum = CrowdMarginalLogLikelihood(estimator.likelihood_, estimator.prior_)(estimator.prior_(x), ratings)
+    optimum = CrowdMarginalLogLikelihood(estimator.likelihood_, estimator.prior_)(
+        estimator.prior_(x), ratings
+    )
     assert -loss().item() == pytest.approx(optimum.item(), abs=1e-4)
     belief = PosteriorGP(model, x).condition(x, likelihood.pool(ratings))(x + 0.2)
     np.testing.assert_allclose(
@@ -205,7 +259,9 @@ def test_the_likelihood_given_truths_averages_to_its_expected_log_prob():
     numbers = torch.cat([ratings.numbers for ratings in traits])
     torch.manual_seed(0)
     belief = model.predictor_(torch.tensor(x))
-    sampled = model.likelihood_(belief.sample(torch.Size([20_000])), traits).log_prob(numbers).mean(0)
+    sampled = (
+        model.likelihood_(belief.sample(torch.Size([20_000])), traits).log_prob(numbers).mean(0)
+    )
     torch.testing.assert_close(
         sampled, model.likelihood_.expected_log_prob(numbers, belief, traits), atol=0.02, rtol=0.03
     )
@@ -221,7 +277,9 @@ def test_the_marginal_likelihood_is_exact_above_800_items():
         + model.log_prior()
         + likelihood.log_prior()
     )
-    torch.testing.assert_close(810 * CrowdMarginalLogLikelihood(likelihood, model)(model(x), ratings), exact)
+    torch.testing.assert_close(
+        810 * CrowdMarginalLogLikelihood(likelihood, model)(model(x), ratings), exact
+    )
 
 
 def test_the_predictor_is_the_joint_posterior_and_passes_gradients(device):
@@ -232,11 +290,15 @@ def test_the_predictor_is_the_joint_posterior_and_passes_gradients(device):
     rows, trait = new.repeat(2, 0), np.tile([0, 1], 4)
     cross = dense.against_ratings(rows, trait, np.full(8, -1))
     prior = np.kron(np.exp(-(cdist(new / dense.length, new / dense.length) ** 2) / 2), dense.signal)
-    covariance = prior + np.kron(np.eye(4), dense.residual) - cross @ linalg.cho_solve(dense.root, cross.T)
+    covariance = (
+        prior + np.kron(np.eye(4), dense.residual) - cross @ linalg.cho_solve(dense.root, cross.T)
+    )
     for fitted in (model, MultiTaskGP(device=str(device)).load_state(model.export_state())):
         assert isinstance(fitted.predictor_, gpytorch.models.GP)
         belief = fitted.predictor_(torch.tensor(new, device=device))
-        np.testing.assert_allclose(belief.mean.detach().cpu(), pd.DataFrame(model.predict(new)), atol=1e-8)
+        np.testing.assert_allclose(
+            belief.mean.detach().cpu(), pd.DataFrame(model.predict(new)), atol=1e-8
+        )
         np.testing.assert_allclose(belief.covariance_matrix.detach().cpu(), covariance, atol=1e-5)
 
 
@@ -245,7 +307,9 @@ def test_the_predictors_gradients_are_right(kernel):
     x, truth = curve(20)
     predictor = CrowdGP(kernel=kernel, device="cpu").fit(x, truth).predictor_
     inputs = torch.tensor(x[:3] + 0.1, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda x: (predictor(x).mean, predictor(x).covariance_matrix), inputs, atol=1e-4)
+    assert torch.autograd.gradcheck(
+        lambda x: (predictor(x).mean, predictor(x).covariance_matrix), inputs, atol=1e-4
+    )
 
 
 def test_a_trained_predictor_changes_the_estimators_predictions():
@@ -254,14 +318,17 @@ def test_a_trained_predictor_changes_the_estimators_predictions():
     model.predictor_(torch.tensor(x)).mean.square().sum().backward()
     with torch.no_grad():
         model.prior_.kernel.raw_lengthscale -= 0.1 * model.prior_.kernel.raw_lengthscale.grad.sign()
-    np.testing.assert_allclose(model.predict(x), model.predictor_(torch.tensor(x)).mean.detach(), atol=1e-9)
+    np.testing.assert_allclose(
+        model.predict(x), model.predictor_(torch.tensor(x)).mean.detach(), atol=1e-9
+    )
 
 
 @pytest.mark.parametrize(
     "kernel",
     [
         kernels.ScaleKernel(kernels.RQKernel(ard_num_dims=2)),
-        kernels.PeriodicKernel(active_dims=[0]) * kernels.RBFKernel() + kernels.LinearKernel(active_dims=[1]),
+        kernels.PeriodicKernel(active_dims=[0]) * kernels.RBFKernel()
+        + kernels.LinearKernel(active_dims=[1]),
         kernels.MaternKernel(1.5, lengthscale_prior=gpytorch.priors.GammaPrior(3, 2)),
         kernels.PolynomialKernel(5),
         kernels.RFFKernel(50),
@@ -283,14 +350,20 @@ def test_any_gpytorch_kernel_is_fitted_on_a_copy_and_stored(kernel, tmp_path):
     state = load_bundle(tmp_path / "gp.safetensors")
     for loaded in (clone(model).load_state(state), pickle.loads(pickle.dumps(model))):
         np.testing.assert_allclose(loaded.predict(new_x), mean, atol=1e-8)
-    for other in ("rbf", kernels.MaternKernel(0.5, lengthscale_prior=gpytorch.priors.GammaPrior(3, 2))):
+    for other in (
+        "rbf",
+        kernels.MaternKernel(0.5, lengthscale_prior=gpytorch.priors.GammaPrior(3, 2)),
+    ):
         with pytest.raises(InputError, match="another kernel"):
             CrowdGP(kernel=other).load_state(state)
 
 
 def test_a_kernel_instance_starts_at_the_scale_of_the_features(device):
     x, truth = curve(60)
-    named, instance = (CrowdGP(kernel=k, device=str(device)).fit(1e3 * x, truth) for k in ("rbf", kernels.RBFKernel()))
+    named, instance = (
+        CrowdGP(kernel=k, device=str(device)).fit(1e3 * x, truth)
+        for k in ("rbf", kernels.RBFKernel())
+    )
     np.testing.assert_allclose(instance.predict(900 * x), named.predict(900 * x), atol=5e-3)
 
 
@@ -298,7 +371,10 @@ def test_a_linear_kernel_is_bayesian_linear_regression():
     x, truth = curve(40)
     model = CrowdGP(kernel=kernels.LinearKernel(), device="cpu").fit(100 * x, truth)
     prior, x = model.prior_.requires_grad_(False), 100 * x
-    slope_variance, noise = (prior.signal() * prior.kernel.variance / prior.kernel_unit).item(), prior.residual().item()
+    slope_variance, noise = (
+        (prior.signal() * prior.kernel.variance / prior.kernel_unit).item(),
+        prior.residual().item(),
+    )
     covariance = np.linalg.inv(x.T @ x / noise + np.eye(2) / slope_variance)
     mean = prior.mean.item() + 3 * x @ covariance @ x.T @ (truth - prior.mean.item()) / noise
     sd = np.sqrt(9 * (x @ covariance * x).sum(1) + noise)
@@ -310,7 +386,9 @@ def test_it_is_exact_and_repeatable_past_the_size_where_gpytorch_approximates(it
     x, truth = curve(items, residual=0)
     ratings = simulate_ratings(truth, noise=[0.01, 1.0])
     model = CrowdGP(residual=False, max_iter=30 if items == 900 else 1).fit(x, ratings)
-    DenseGaussian(model.prior_, [model.raters_], x, [ratings]).check(model.forecast(x[:9] + 0.1), x[:9] + 0.1)
+    DenseGaussian(model.prior_, [model.raters_], x, [ratings]).check(
+        model.forecast(x[:9] + 0.1), x[:9] + 0.1
+    )
     if items == 900:
         np.testing.assert_allclose(model.annotators_.noise, [0.01, 1], rtol=0.15)
     else:
@@ -323,7 +401,9 @@ def test_identical_rows_and_raters_who_agree_exactly(residual):
     grades = np.repeat(np.arange(20)[:, None] % 4, 3, axis=1)
     mean, sd = CrowdGP(residual=residual).fit(same, grades).predict(same, return_std=True)
     assert abs(mean - 1.5).max() < 0.1 and np.isfinite(sd).all()
-    np.testing.assert_allclose(CrowdGP(residual=residual).fit(same, np.full((20, 3), 2.0)).predict(same), 2)
+    np.testing.assert_allclose(
+        CrowdGP(residual=residual).fit(same, np.full((20, 3), 2.0)).predict(same), 2
+    )
     x, truth = curve(20)
     agreed = CrowdGP(residual=residual).fit(x, np.c_[truth, truth])
     np.testing.assert_allclose(agreed.belief_.expected, truth, atol=1e-2)
@@ -332,14 +412,18 @@ def test_identical_rows_and_raters_who_agree_exactly(residual):
 def test_five_items_then_four_and_five_predictions():
     x, truth = curve(5)
     model = CrowdGP().fit(x, np.c_[truth, truth + 0.1 * x[:, 0]])
-    np.testing.assert_allclose(model.predict(x[:4], True), np.array(model.predict(x, True))[:, :4], atol=1e-9)
+    np.testing.assert_allclose(
+        model.predict(x[:4], True), np.array(model.predict(x, True))[:, :4], atol=1e-9
+    )
 
 
 @pytest.mark.parametrize(("items", "max_points"), [(400, 1500), (3000, 150)])
 def test_raters_are_recovered_and_the_sd_is_calibrated(items, max_points):
     (x, truth), (new_x, new_truth) = curve(items, residual=0.3), curve(1000, 1, residual=0.3)
     noise, bias = [0.2, 0.3, 0.6, 1.0], [0.4, -0.4, 0.2, -0.2]
-    model = CrowdGP(max_points=max_points).fit(x, simulate_ratings(truth, noise=noise, bias=bias, per_item=3, seed=2))
+    model = CrowdGP(max_points=max_points).fit(
+        x, simulate_ratings(truth, noise=noise, bias=bias, per_item=3, seed=2)
+    )
     np.testing.assert_allclose(model.annotators_.noise, noise, rtol=0.2)
     np.testing.assert_allclose(model.annotators_.bias, bias, atol=0.1)
     for belief, actual in ((model.belief_, truth), (model.forecast(new_x), new_truth)):
@@ -367,7 +451,9 @@ def test_units_do_not_matter():
     x, truth = curve(60)
     said = truth[:, None] + np.random.default_rng(1).normal(0, [0.2, 0.6], (60, 2))
     plain, rescaled = CrowdGP().fit(x, said), CrowdGP().fit(1e-3 * x + 5, 1e4 * said - 7)
-    np.testing.assert_allclose((rescaled.predict(1e-3 * x + 5) + 7) / 1e4, plain.predict(x), atol=1e-4)
+    np.testing.assert_allclose(
+        (rescaled.predict(1e-3 * x + 5) + 7) / 1e4, plain.predict(x), atol=1e-4
+    )
 
 
 def test_plain_labels_are_their_own_consensus():
@@ -381,7 +467,9 @@ def test_a_seldom_rated_trait_borrows_from_a_related_one():
     (x, truth), (new_x, new_truth) = curve(100, residual=0.1), curve(200, 1, residual=0)
     scarce = np.where(np.arange(100) < 8, 2 * truth + curve(100, 2)[0][:, 0] / 10, np.nan)
     together, alone = MultiTaskGP().fit(x, {"G": truth, "B": scarce}), CrowdGP().fit(x, scarce)
-    assert (together.predict(new_x)["B"] - 2 * new_truth).std() < (alone.predict(new_x) - 2 * new_truth).std() / 2
+    assert (together.predict(new_x)["B"] - 2 * new_truth).std() < (
+        alone.predict(new_x) - 2 * new_truth
+    ).std() / 2
     assert together.consensus_["B"].expected.notna().sum() == 100
 
 
@@ -392,9 +480,15 @@ def test_tensors_follow_the_input_device(meta_default):
     likelihood = RaterLikelihood.for_ratings(observed, covariates=3)
     inducing, fold = torch.arange(20), torch.arange(30) % 2
     with meta_default, torch.no_grad():
-        posterior, inputs = fit_gp(prior, likelihood, x, observed, inducing, input_noise=True, max_iter=2)
+        posterior, inputs = fit_gp(
+            prior, likelihood, x, observed, inducing, input_noise=True, max_iter=2
+        )
         pooled = likelihood.pool(observed, inputs.covariates(x))
-        results = posterior.predict(x), posterior.consensus(x, pooled), posterior.held_out(x, pooled, fold)
+        results = (
+            posterior.predict(x),
+            posterior.consensus(x, pooled),
+            posterior.held_out(x, pooled, fold),
+        )
     assert all(result.mean.isfinite().all() and (result.variance > 0).all() for result in results)
 
 
@@ -408,8 +502,14 @@ def test_what_it_cannot_model_is_refused():
         (lambda: CrowdGP(kernel="cosine").fit(x, truth), "rbf, matern"),
         (lambda: CrowdGP(kernel=kernels.RBFKernel).fit(x, truth), "kernel instance"),
         (lambda: CrowdGP(kernel=kernels.RBFKernel(), ard=True).fit(x, truth), "ard_num_dims"),
-        (lambda: CrowdGP(kernel=kernels.RBFKernel(ard_num_dims=3)).fit(x, truth), "fails on 2 features"),
-        (lambda: CrowdGP(kernel=kernels.RBFKernel(batch_shape=torch.Size([2]))).fit(x, truth), "batch shape"),
+        (
+            lambda: CrowdGP(kernel=kernels.RBFKernel(ard_num_dims=3)).fit(x, truth),
+            "fails on 2 features",
+        ),
+        (
+            lambda: CrowdGP(kernel=kernels.RBFKernel(batch_shape=torch.Size([2]))).fit(x, truth),
+            "batch shape",
+        ),
         (lambda: CrowdGP(kernel=kernels.CosineKernel()).fit(x, truth), "positive definite"),
         (lambda: CrowdGP(class_weight="balanced").fit(x, truth), "need classes"),
         (lambda: CrowdGP(input_noise=True).fit(x, truth), "plain labels"),
@@ -426,5 +526,8 @@ def test_features_that_far_outnumber_the_items_give_the_fit_of_their_distances(k
     x = rng.normal(size=(40, 3))
     y = np.sin(x[:, 0]) + 0.1 * rng.normal(size=40)
     rotation = np.linalg.qr(rng.normal(size=(200, 3)))[0].T
-    narrow, wide = (CrowdGP(kernel=kernel).fit(each[:30], y[:30]).predict(each[30:]) for each in (x, x @ rotation))
+    narrow, wide = (
+        CrowdGP(kernel=kernel).fit(each[:30], y[:30]).predict(each[30:])
+        for each in (x, x @ rotation)
+    )
     np.testing.assert_allclose(wide, narrow, atol=1e-4)

@@ -13,7 +13,9 @@ from torchcrowd.models.gp.model import PriorGP
 def test_the_kernel_from_distances_is_gpytorchs(kernel):
     x, prior = torch.tensor(np.random.default_rng(0).normal(size=(9, 3))), PriorGP(kernel)
     prior.kernel.lengthscale = 1.7
-    torch.testing.assert_close(prior.similarity_among(x)(), prior.similarity(x, x), atol=1e-6, rtol=0)
+    torch.testing.assert_close(
+        prior.similarity_among(x)(), prior.similarity(x, x), atol=1e-6, rtol=0
+    )
 
 
 @torch.no_grad()
@@ -29,7 +31,9 @@ def test_held_out_density_equals_a_refit_for_each_fold():
     for held in (fold == number for number in range(3)):
         gain = covariance[held][:, ~held] @ np.linalg.inv(covariance[~held][:, ~held])
         variance = np.diag(covariance[held][:, held] - gain @ covariance[~held][:, held])
-        np.testing.assert_allclose(found.mean[held, 0].detach(), y[held] - gain @ y[~held], atol=1e-6)
+        np.testing.assert_allclose(
+            found.mean[held, 0].detach(), y[held] - gain @ y[~held], atol=1e-6
+        )
         np.testing.assert_allclose(found.variance[held, 0].detach(), variance, rtol=1e-6)
 
 

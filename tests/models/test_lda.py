@@ -10,7 +10,9 @@ from torchcrowd.models.lda import MIN_RIDGE, RIDGE_PER_RATIO
 
 def gaussians(items, features, seed):
     labels = np.arange(items) % 4 % 3
-    return 7 + 3 * (np.random.default_rng(seed).normal(size=(items, features)) + np.eye(3, features)[labels]), labels
+    return 7 + 3 * (
+        np.random.default_rng(seed).normal(size=(items, features)) + np.eye(3, features)[labels]
+    ), labels
 
 
 @pytest.mark.parametrize("features", [5, 100, 200])
@@ -37,9 +39,13 @@ def test_a_rare_class_is_predicted_despite_many_features():
 
 def test_it_is_not_confident_about_noise():
     x, y = np.random.default_rng(0).normal(size=(400, 150)), np.arange(400) % 2
-    assert log_loss(y[200:], CrowdDiscriminant().fit(x[:200], y[:200]).predict_proba(x[200:])) < 0.71
+    assert (
+        log_loss(y[200:], CrowdDiscriminant().fit(x[:200], y[:200]).predict_proba(x[200:])) < 0.71
+    )
 
 
-@pytest.mark.parametrize("x", [np.ones((6, 2)), np.ones((2, 9)), np.eye(2, 9)], ids=["constant", "wide", "two items"])
+@pytest.mark.parametrize(
+    "x", [np.ones((6, 2)), np.ones((2, 9)), np.eye(2, 9)], ids=["constant", "wide", "two items"]
+)
 def test_degenerate_features_give_finite_chances(x):
     assert np.isfinite(CrowdDiscriminant().fit(x, np.arange(len(x)) % 2).predict_proba(x)).all()

@@ -5,7 +5,14 @@ from sklearn.base import clone
 from sklearn.datasets import make_blobs
 
 import torchcrowd
-from torchcrowd import CrowdDiscriminant, CrowdSoftmax, InputError, KernelLogistic, MajorityLogistic, simulate_ratings
+from torchcrowd import (
+    CrowdDiscriminant,
+    CrowdSoftmax,
+    InputError,
+    KernelLogistic,
+    MajorityLogistic,
+    simulate_ratings,
+)
 from torchcrowd.nn import CrowdLoss, KernelSoftmax, LinearSoftmax
 
 ESTIMATORS = {
@@ -24,15 +31,23 @@ def rated_blobs(items, classes):
     return x, simulate_ratings(truth, accuracy=[0.9, 0.8, 0.7], missing=0.1)
 
 
-@pytest.mark.parametrize("class_weight", [None, "balanced", {1: 5.0}], ids=["equal", "balanced", "listed"])
+@pytest.mark.parametrize(
+    "class_weight", [None, "balanced", {1: 5.0}], ids=["equal", "balanced", "listed"]
+)
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_the_predictor_gives_the_forecast_also_after_loading(name, class_weight, device):
     x, ratings = rated_blobs(40, 4)
     x = x * [0.5, 1, 2] + 3
-    model = clone(ESTIMATORS[name]).set_params(class_weight=class_weight, device=str(device)).fit(x, ratings)
+    model = (
+        clone(ESTIMATORS[name])
+        .set_params(class_weight=class_weight, device=str(device))
+        .fit(x, ratings)
+    )
     for estimator in (model, clone(model).load_state(model.export_state())):
         logits = estimator.predictor_(torch.tensor(x + 0.1).to(device))
-        np.testing.assert_allclose(logits.softmax(1).detach().cpu(), model.predict_proba(x + 0.1), atol=1e-9)
+        np.testing.assert_allclose(
+            logits.softmax(1).detach().cpu(), model.predict_proba(x + 0.1), atol=1e-9
+        )
 
 
 @pytest.mark.parametrize("name", ["lda", "rbf", "pairwise"])
@@ -65,17 +80,24 @@ def test_autograd_from_zero_reaches_the_estimators_optimum(kernel, raters, class
     if kernel == "linear":
         model, predictor = CrowdSoftmax(**settings), LinearSoftmax(3, classes)
     else:
-        model, predictor = KernelLogistic(gamma=1.0, **settings), KernelSoftmax(x, classes, gamma=1.0)
+        model, predictor = (
+            KernelLogistic(gamma=1.0, **settings),
+            KernelSoftmax(x, classes, gamma=1.0),
+        )
     model.fit(x, ratings)
     loss = CrowdLoss(ratings, raters)
     # The raters' prior is learnt by empirical Bayes, and is part of the objective.
     loss.raters.load_state_dict(dict(model.raters_.named_buffers()), strict=False)
     parameters = [*predictor.parameters(), *loss.parameters()]
-    optimiser = torch.optim.LBFGS(parameters, max_iter=500, history_size=20, line_search_fn="strong_wolfe")
+    optimiser = torch.optim.LBFGS(
+        parameters, max_iter=500, history_size=20, line_search_fn="strong_wolfe"
+    )
 
     def objective():
         optimiser.zero_grad()
-        value = len(x) * loss(predictor(torch.tensor(x)), ratings) + 0.5 / 2 * predictor.squared_norm()
+        value = (
+            len(x) * loss(predictor(torch.tensor(x)), ratings) + 0.5 / 2 * predictor.squared_norm()
+        )
         value.backward()
         return value
 
@@ -89,10 +111,15 @@ def test_autograd_from_zero_reaches_the_estimators_optimum(kernel, raters, class
 def test_a_fresh_pairwise_predictor_learns_on_top_of_a_float32_network():
     x, ratings = rated_blobs(30, 4)
     torch.manual_seed(0)
-    network = torch.nn.Sequential(torch.nn.Linear(3, 5), torchcrowd.nn.LinearSoftmax(5, 4, pairwise=True))
+    network = torch.nn.Sequential(
+        torch.nn.Linear(3, 5), torchcrowd.nn.LinearSoftmax(5, 4, pairwise=True)
+    )
     loss, x = CrowdLoss(ratings).eval(), torch.tensor(x).float()
     torch.testing.assert_close(network(x).softmax(1), torch.full((30, 4), 0.25).double())
-    optimiser, start = torch.optim.Adam(network.parameters(), lr=0.1), loss(network(x), ratings).item()
+    optimiser, start = (
+        torch.optim.Adam(network.parameters(), lr=0.1),
+        loss(network(x), ratings).item(),
+    )
     for _ in range(10):
         optimiser.zero_grad()
         loss(network(x), ratings).backward()

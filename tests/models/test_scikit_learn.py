@@ -38,7 +38,9 @@ class OneTrait(MultiTaskGP):
 
 
 class ColumnsAsRaters(DawidSkene):
-    """The checks pass a `y` to everything, and DawidSkene refuses one lest it be taken for known answers."""
+    """The checks pass a `y` to everything, and DawidSkene refuses one lest it be taken for known
+    answers.
+    """
 
     def fit(self, X, y=None):
         return super().fit(X)
@@ -61,7 +63,9 @@ class RowsAsCalls(FormulaEvolver):
     @staticmethod
     def chords(X):
         amplitudes = check_array(X)
-        return amplitudes @ np.sin(np.outer(np.linspace(0.3, 2.5, amplitudes.shape[1]), np.arange(512)))
+        return amplitudes @ np.sin(
+            np.outer(np.linspace(0.3, 2.5, amplitudes.shape[1]), np.arange(512))
+        )
 
 
 SEARCH = {"population": 6, "generations": 1, "search_folds": 2}
@@ -81,23 +85,34 @@ ESTIMATORS = [
 
 def expected_failures(estimator):
     failures = {
-        "check_dtype_object": "A cell that is no number raises InputError, like all bad input, and not TypeError.",
-        "check_estimators_empty_data_messages": "Empty input is refused, in other words than scikit-learn's.",
-        "check_supervised_y_2d": "A column of labels is one rater's, so there is nothing to warn of.",
+        "check_dtype_object": (
+            "A cell that is no number raises InputError, like all bad input, and not TypeError."
+        ),
+        "check_estimators_empty_data_messages": (
+            "Empty input is refused, in other words than scikit-learn's."
+        ),
+        "check_supervised_y_2d": (
+            "A column of labels is one rater's, so there is nothing to warn of."
+        ),
     }
     if isinstance(estimator, CrowdGP):
         failures["check_non_transformer_estimators_n_iter"] = "The rounds of L-BFGS are not kept."
     if isinstance(estimator, DawidSkene | FormulaEvolver):
         reason = "Raters and calls are not features: their number or length may change after `fit`."
-        failures |= dict.fromkeys(["check_n_features_in", "check_n_features_in_after_fitting"], reason)
+        failures |= dict.fromkeys(
+            ["check_n_features_in", "check_n_features_in_after_fitting"], reason
+        )
     if isinstance(estimator, FormulaEvolver):
-        del failures["check_dtype_object"], failures["check_estimators_empty_data_messages"]  # `chords` reads X
+        # `chords` reads X.
+        del failures["check_dtype_object"], failures["check_estimators_empty_data_messages"]
         failures["check_transformer_general"] = "It wants calls of another length refused."
         failures["check_fit2d_1sample"] = "One call is refused, in other words than scikit-learn's."
     if isinstance(estimator, DawidSkene):
         failures["check_estimators_nan_inf"] = "NaN means `not rated`."
         failures["check_complex_data"] = "Labels may be of any type."
-        failures |= dict.fromkeys(["check_fit1d", "check_fit2d_predict1d"], "A vector is one label per item.")
+        failures |= dict.fromkeys(
+            ["check_fit1d", "check_fit2d_predict1d"], "A vector is one label per item."
+        )
     return failures
 
 
@@ -117,7 +132,9 @@ GAPPED = np.where(np.arange(180).reshape(60, 3) % 7, WIDE, np.nan)
     [WIDE, GAPPED, pd.DataFrame(WIDE), WIDE.tolist(), GAPPED[:, 0]],
     ids=["full", "gaps", "frame", "list", "unrated"],
 )
-@pytest.mark.parametrize("model", [CrowdSoftmax(1.0), make_pipeline(StandardScaler(), CrowdGP(scale="ordinal"))])
+@pytest.mark.parametrize(
+    "model", [CrowdSoftmax(1.0), make_pipeline(StandardScaler(), CrowdGP(scale="ordinal"))]
+)
 def test_cross_validated_probabilities_refuse_a_recoded_table_and_the_remedy_works(model, y):
     if np.ndim(y) == 2:
         with pytest.raises(InputError, match=r"Ratings\.coerce"):
@@ -128,12 +145,21 @@ def test_cross_validated_probabilities_refuse_a_recoded_table_and_the_remedy_wor
 
 def test_a_recoded_table_is_refused_in_other_processes_too():
     with pytest.raises(InputError, match=r"Ratings\.coerce"):
-        cross_val_predict(CrowdSoftmax(1.0), X, GAPPED, cv=KFold(2), method="predict_proba", n_jobs=2)
+        cross_val_predict(
+            CrowdSoftmax(1.0), X, GAPPED, cv=KFold(2), method="predict_proba", n_jobs=2
+        )
 
 
 @pytest.mark.parametrize(
     "y",
-    [Ratings.coerce(GAPPED), GAPPED, GAPPED[:, 0], WIDE, WIDE[:, :2], pd.DataFrame(WIDE[:, :2] + 1)],
+    [
+        Ratings.coerce(GAPPED),
+        GAPPED,
+        GAPPED[:, 0],
+        WIDE,
+        WIDE[:, :2],
+        pd.DataFrame(WIDE[:, :2] + 1),
+    ],
     ids=["ratings", "gaps", "unrated", "full", "two raters", "frame"],
 )
 @pytest.mark.parametrize("scoring", ["accuracy", "neg_log_loss", "roc_auc"])
@@ -163,9 +189,14 @@ def test_one_of_several_outputs_is_a_plain_label():
         (TRUTH, "accuracy"),
         (Ratings.coerce(GAPPED), None),
         (Ratings.coerce(GAPPED), lambda model, x, ratings: model.score(x, ratings)),
-        (Ratings.coerce(GAPPED), make_scorer(lambda ratings, said: np.mean(ratings.mean().numpy() == said))),
+        (
+            Ratings.coerce(GAPPED),
+            make_scorer(lambda ratings, said: np.mean(ratings.mean().numpy() == said)),
+        ),
     ],
 )
 def test_scorers_that_can_read_y_are_left_to_work(y, scoring):
-    search = GridSearchCV(CrowdSoftmax(), {"penalty": [0.1, 1.0]}, scoring=scoring, cv=KFold(2)).fit(X, y)
+    search = GridSearchCV(
+        CrowdSoftmax(), {"penalty": [0.1, 1.0]}, scoring=scoring, cv=KFold(2)
+    ).fit(X, y)
     assert search.best_score_ == 1

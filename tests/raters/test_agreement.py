@@ -14,12 +14,16 @@ def values(ratings):
 
 def sheet(seed, missing=0.0):
     rng = np.random.default_rng(seed)
-    grades = np.array([0.0, 1, 2, 5, 9])[(rng.integers(5, size=(40, 1)) + rng.integers(-1, 2, (40, 5))).clip(0, 4)]
+    grades = np.array([0.0, 1, 2, 5, 9])[
+        (rng.integers(5, size=(40, 1)) + rng.integers(-1, 2, (40, 5))).clip(0, 4)
+    ]
     return np.where(rng.random(grades.shape) < missing, np.nan, grades)
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("scale", "level"), [("nominal",) * 2, ("ordinal",) * 2, ("continuous", "interval")])
+@pytest.mark.parametrize(
+    ("scale", "level"), [("nominal",) * 2, ("ordinal",) * 2, ("continuous", "interval")]
+)
 def test_alpha_matches_the_krippendorff_package(seed, scale, level):
     table = sheet(seed, missing=0.5)
     wanted = krippendorff.alpha(table.T, level_of_measurement=level)
@@ -39,7 +43,9 @@ def test_intraclass_correlations_match_an_analysis_of_variance():
     from statsmodels.formula.api import ols
 
     ratings = Ratings.coerce(sheet(1) + np.arange(5) / 2, scale="continuous")
-    items, raters, error = stats.anova_lm(ols("label ~ C(item) + C(annotator)", ratings.to_frame()).fit()).mean_sq
+    items, raters, error = stats.anova_lm(
+        ols("label ~ C(item) + C(annotator)", ratings.to_frame()).fit()
+    ).mean_sq
     within = stats.anova_lm(ols("label ~ C(item)", ratings.to_frame()).fit()).mean_sq["Residual"]
     wanted = {
         "icc1": (items - within) / (items + 4 * within),
@@ -57,7 +63,12 @@ def test_intervals_cover_the_true_reliability():
     for seed in range(60):
         ratings = simulate_ratings(rng.normal(size=80), noise=[1] * 4, missing=0.2, seed=seed)
         found = measure_agreement(ratings)
-        covered.append([found[name]["low"] < 0.5 < found[name]["high"] for name in ("icc1", "krippendorff_alpha")])
+        covered.append(
+            [
+                found[name]["low"] < 0.5 < found[name]["high"]
+                for name in ("icc1", "krippendorff_alpha")
+            ]
+        )
     assert "icc2" not in found
     assert 0.88 < np.mean(covered) < 1
 
@@ -68,7 +79,9 @@ def test_gaps_are_not_disagreement(gap):
     assert values(Ratings.coerce(table))["krippendorff_alpha"] == 1
 
 
-@pytest.mark.parametrize(("annotator", "reason"), [("aba", "are the same"), ("aaa", "no item has two raters")])
+@pytest.mark.parametrize(
+    ("annotator", "reason"), [("aba", "are the same"), ("aaa", "no item has two raters")]
+)
 def test_undefined_alpha_gives_the_reason(annotator, reason):
     frame = pd.DataFrame({"item": [1, 1, 2], "annotator": list(annotator), "label": [1, 1, 2]})
     found = measure_agreement(Ratings.from_frame(frame))["krippendorff_alpha"]
@@ -77,15 +90,26 @@ def test_undefined_alpha_gives_the_reason(annotator, reason):
 
 def test_retests_do_not_pass_for_agreement_between_raters():
     frame = Ratings.coerce(sheet(2)).to_frame()
-    assert values(Ratings.from_frame(pd.concat([frame, frame]))) == pytest.approx(values(Ratings.from_frame(frame)))
+    assert values(Ratings.from_frame(pd.concat([frame, frame]))) == pytest.approx(
+        values(Ratings.from_frame(frame))
+    )
 
 
 @pytest.mark.parametrize("raters", [2, 4])
 def test_two_way_intervals_cover_the_truth_when_raters_are_drawn_afresh(raters):
     rng, covered = np.random.default_rng(raters), []
-    wanted = {"icc2": 1 / 2, "icc2k": 1 / (1 + 1 / raters), "icc3": 2 / 3, "icc3k": 1 / (1 + 0.5 / raters)}
+    wanted = {
+        "icc2": 1 / 2,
+        "icc2k": 1 / (1 + 1 / raters),
+        "icc3": 2 / 3,
+        "icc3k": 1 / (1 + 0.5 / raters),
+    }
     for _ in range(100):
-        table = rng.normal(size=(60, 1)) + np.sqrt(0.5) * (rng.normal(size=raters) + rng.normal(size=(60, raters)))
+        table = rng.normal(size=(60, 1)) + np.sqrt(0.5) * (
+            rng.normal(size=raters) + rng.normal(size=(60, raters))
+        )
         found = measure_agreement(Ratings.coerce(table))
-        covered.append([found[name]["low"] < truth < found[name]["high"] for name, truth in wanted.items()])
+        covered.append(
+            [found[name]["low"] < truth < found[name]["high"] for name, truth in wanted.items()]
+        )
     assert np.mean(covered, 0).min() >= 0.88 and np.mean(covered) < 0.99

@@ -12,7 +12,11 @@ def by_the_standard(frame):
     """ITU-R BS.1534-3's post-screening, a listener and a trial at a time."""
     scores = frame.set_index(["stimulus", "trial", "annotator"]).label.to_dict()
     trials, listeners = set(frame.trial), set(frame.annotator)
-    too_good = {t for t in trials if sum(scores["mid", t, who] > 90 for who in listeners) > len(listeners) / 4}
+    too_good = {
+        t
+        for t in trials
+        if sum(scores["mid", t, who] > 90 for who in listeners) > len(listeners) / 4
+    }
     excluded = set()
     for who in listeners:
         reference_missed = sum(scores["reference", t, who] < 90 for t in trials)
@@ -51,8 +55,12 @@ def test_mushra_listeners_are_screened_as_the_standard_says(seed, scale):
 @pytest.mark.parametrize(("scale", "step"), [("nominal", 1), ("ordinal", 1), ("continuous", 1.5)])
 def test_on_other_scales_only_a_rater_who_stands_out_fails(scale, step):
     rng = np.random.default_rng(0)
-    frame = pd.MultiIndex.from_product([range(40), range(8)], names=["item", "annotator"]).to_frame(index=False)
+    frame = pd.MultiIndex.from_product([range(40), range(8)], names=["item", "annotator"]).to_frame(
+        index=False
+    )
     truth = pd.Series(np.arange(40) % 5)
     guesses = rng.random(len(frame)) < np.where(frame.annotator == 3, 1, 0.1)
-    frame["label"] = step * np.where(guesses, rng.integers(5, size=len(frame)), truth[frame["item"]])
+    frame["label"] = step * np.where(
+        guesses, rng.integers(5, size=len(frame)), truth[frame["item"]]
+    )
     assert screened(frame, step * truth, scale) == {3}

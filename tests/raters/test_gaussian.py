@@ -43,7 +43,10 @@ def test_pooling_equals_the_joint_gaussian_of_an_items_ratings(device):
     assert (ratings.totals() == 0).any()
     centre = ratings.value.mean().item()
     for item in range(30):
-        who, said = ratings.annotator[ratings.item == item].numpy(), ratings.value[ratings.item == item].numpy()
+        who, said = (
+            ratings.annotator[ratings.item == item].numpy(),
+            ratings.value[ratings.item == item].numpy(),
+        )
         mean = centre + SLOPE[who] * (2 - centre) + BIAS[who]
         covariance = 0.7 * np.outer(SLOPE[who], SLOPE[who]) + np.diag(NOISE[who] ** 2)
         gain = np.linalg.solve(covariance, 0.7 * SLOPE[who])
@@ -118,17 +121,26 @@ def test_anchors_reveal_a_bias_that_the_whole_crowd_shares():
 
 
 def test_a_count_is_that_many_ratings():
-    ids = np.array([0, 0, 1]), None, np.array([1.0, 2.5, 0.5]), *(Ratings.coerce([0.5, 1.5]).items, None)
+    ids = (
+        np.array([0, 0, 1]),
+        None,
+        np.array([1.0, 2.5, 0.5]),
+        *(Ratings.coerce([0.5, 1.5]).items, None),
+    )
     counted = Ratings.from_codes(*ids, count=np.array([2.0, 1.0, 3.0]), scale="continuous")
     repeated = Ratings.from_codes(
         ids[0].repeat([2, 1, 3]), None, ids[2].repeat([2, 1, 3]), *ids[3:], scale="continuous"
     )
-    torch.testing.assert_close(*(GaussianRaters.for_ratings(each)(each) for each in (counted, repeated)))
+    torch.testing.assert_close(
+        *(GaussianRaters.for_ratings(each)(each) for each in (counted, repeated))
+    )
 
 
 def test_grade_probabilities_are_the_mass_between_midpoints():
     mean, sd = np.array([0.2, 2.6, -9.0]), np.array([0.5, 1.0, 0.4])
-    chances = grade_probabilities(Normal(torch.tensor(mean), torch.tensor(sd**2)), torch.tensor([0.0, 1, 4]).double())
+    chances = grade_probabilities(
+        Normal(torch.tensor(mean), torch.tensor(sd**2)), torch.tensor([0.0, 1, 4]).double()
+    )
     above = stats.norm.sf([-np.inf, 0.5, 2.5, np.inf], mean[:, None], sd[:, None])
     np.testing.assert_allclose(chances, -np.diff(above), rtol=1e-9)
 
@@ -136,7 +148,9 @@ def test_grade_probabilities_are_the_mass_between_midpoints():
 def test_the_chances_of_a_raters_grades_sum_to_one():
     ratings = Ratings.coerce(np.arange(4)[:, None].repeat(2, 1), scale="ordinal")
     raters, first = GaussianRaters.for_ratings(ratings), ratings.where(ratings.annotator == 0)
-    assert raters.log_likelihood(first, belief(ratings, 1.3, 0.2)).exp().sum().item() == pytest.approx(1)
+    assert raters.log_likelihood(
+        first, belief(ratings, 1.3, 0.2)
+    ).exp().sum().item() == pytest.approx(1)
 
 
 def test_tensors_follow_the_ratings_device(meta_default):

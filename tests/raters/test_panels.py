@@ -10,7 +10,10 @@ from torchcrowd.raters.panels import find_panels
 
 
 def clinics(scale, *, count=2, grades=4, shared=0, offset=0.0, spread=0.0, seed=0):
-    """Each has 100 items and 3 raters. Its raters are `spread` apart, and `offset` above the clinic before."""
+    """Each has 100 items and 3 raters.
+
+    Its raters are `spread` apart, and `offset` above the clinic before.
+    """
     rng = np.random.default_rng(seed)
     truth = np.repeat(np.linspace(0.3, grades - 1.3, count), 100) + rng.normal(0, 0.6, 100 * count)
     truth = truth if scale == "continuous" else truth.round().clip(0, grades - 1)
@@ -27,7 +30,9 @@ def error(consensus, truth):
 
 
 @pytest.mark.parametrize("scale", ["nominal", "ordinal", "continuous"])
-@pytest.mark.parametrize("design", [{}, {"shared": 2}, {"count": 3, "grades": 7}, {"spread": 0.4}], ids=str)
+@pytest.mark.parametrize(
+    "design", [{}, {"shared": 2}, {"count": 3, "grades": 7}, {"spread": 0.4}], ids=str
+)
 def test_a_mix_of_cases_is_not_taken_for_bias(scale, design):
     truth, ratings = clinics(scale, **design)
     plain = DawidSkene("majority").fit(ratings).consensus_
@@ -40,27 +45,38 @@ def test_shared_items_reveal_a_panels_bias(scale, device):
     model, plain = DawidSkene(device=device).fit(ratings), DawidSkene("majority").fit(ratings)
     assert error(model.consensus_, truth) < 0.8 * error(plain.consensus_, truth)
     audit = model.audit()
-    assert audit.annotators.bias_high[:3].max() < -0.25 and audit.annotators.bias_low[3:].min() > 0.25
+    assert (
+        audit.annotators.bias_high[:3].max() < -0.25 and audit.annotators.bias_low[3:].min() > 0.25
+    )
     assert not audit.notes
 
 
 @pytest.mark.parametrize("telling", [0.0, 1.0], ids=["noise", "features"])
 @pytest.mark.parametrize(
     ("model", "scale", "spread"),
-    [(CrowdSoftmax(1.0), "nominal", 0), (CrowdSoftmax(1.0), "ordinal", 0), (CrowdGP(), "continuous", 0.6)],
+    [
+        (CrowdSoftmax(1.0), "nominal", 0),
+        (CrowdSoftmax(1.0), "ordinal", 0),
+        (CrowdGP(), "continuous", 0.6),
+    ],
 )
 def test_features_do_not_turn_a_mix_of_cases_into_bias(model, scale, spread, telling, device):
     truth, ratings = clinics(scale, spread=spread)
     x = telling * truth[:, None] + np.random.default_rng(1).normal(0, 2, (len(truth), 3))
     plain = DawidSkene("majority").fit(ratings).consensus_
-    assert error(model.set_params(device=device).fit(x, ratings).consensus_, truth) < error(plain, truth) + 0.04
+    assert (
+        error(model.set_params(device=device).fit(x, ratings).consensus_, truth)
+        < error(plain, truth) + 0.04
+    )
 
 
 def test_good_features_reveal_the_bias_of_raters_who_share_nothing():
     rng = np.random.default_rng(0)
     x, rater = rng.normal(size=(150, 1)), np.arange(150) % 2
     said = x[:, 0] + rater - 0.5 + rng.normal(0, 0.1, 150)
-    ratings = Ratings.from_frame(pd.DataFrame({"item": range(150), "annotator": rater, "label": said}))
+    ratings = Ratings.from_frame(
+        pd.DataFrame({"item": range(150), "annotator": rater, "label": said})
+    )
     np.testing.assert_allclose(CrowdGP().fit(x, ratings).annotators_.bias, [-0.5, 0.5], atol=0.1)
 
 
@@ -76,11 +92,15 @@ def test_a_visitor_does_not_join_two_panels_and_a_random_crowd_is_one():
     visits = pd.DataFrame({"item": [0, 1, 198, 199], "annotator": 6, "label": 1})
     panel = find_panels(Ratings.from_frame(pd.concat([frame, visits])))
     assert len(set(panel)) == 2 and len(set(panel[:3])) == len(set(panel[3:6])) == 1
-    assert not find_panels(simulate_ratings(np.arange(2000) % 2, accuracy=[0.8] * 100, per_item=3)).any()
+    assert not find_panels(
+        simulate_ratings(np.arange(2000) % 2, accuracy=[0.8] * 100, per_item=3)
+    ).any()
 
 
 def test_stored_raters_keep_their_panels(device):
     ratings = clinics("ordinal")[1]
     model = DawidSkene(device=device).fit(ratings)
     stored = Consensus.from_state(model.model_.export_state(), device)
-    np.testing.assert_allclose(stored.predict(ratings.to(device)).probabilities, model.belief_.probabilities)
+    np.testing.assert_allclose(
+        stored.predict(ratings.to(device)).probabilities, model.belief_.probabilities
+    )

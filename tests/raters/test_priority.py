@@ -43,7 +43,10 @@ def test_a_rater_gets_the_classes_that_they_can_tell_apart():
     coin = np.random.default_rng(0).integers(2, size=400)
     known = truth[:400]
     answers = {2: np.where(known < 2, known, 2 + coin), 3: np.where(known < 2, coin, known)}
-    experts = [pd.DataFrame({"item": range(400), "annotator": name, "label": said}) for name, said in answers.items()]
+    experts = [
+        pd.DataFrame({"item": range(400), "annotator": name, "label": said})
+        for name, said in answers.items()
+    ]
     doubt = doubt_of(Ratings.from_frame(pd.concat([frame, *experts])))
     torn = frame.groupby("item").label.agg(set)[400:]
     low, high = (torn.index[torn == pair] for pair in ({0, 1}, {2, 3}))
@@ -89,7 +92,9 @@ def test_one_rating_an_item_is_not_trusted_and_gives_no_outlook():
 def test_a_held_out_forecast_finds_wrong_plain_labels():
     labels = np.where(np.arange(400) < 20, (TRUTH + 1) % 3, TRUTH)
     forecast = 0.85 * np.eye(3)[TRUTH] + 0.05
-    review = measure_doubt(Ratings.coerce(labels), probabilities=np.eye(3)[labels], forecast=forecast).review()
+    review = measure_doubt(
+        Ratings.coerce(labels), probabilities=np.eye(3)[labels], forecast=forecast
+    ).review()
     assert set(review.item[:20]) == set(range(20))
 
 
@@ -127,7 +132,9 @@ def test_the_priority_saves_ratings_in_a_replay():
 @pytest.mark.parametrize("scale", ["nominal", "continuous"])
 def test_the_forecast_gain_is_what_a_replay_gains(scale):
     truth = TRUTH if scale == "nominal" else np.random.default_rng(0).normal(size=400)
-    ratings = crowd(8) if scale == "nominal" else simulate_ratings(truth, noise=[0.7] * 12, per_item=8)
+    ratings = (
+        crowd(8) if scale == "nominal" else simulate_ratings(truth, noise=[0.7] * 12, per_item=8)
+    )
     _, gain = check_outlook(Crowd("simulated", ratings, truth.astype(float)), seeds=4, start=3)
     assert gain.ours == pytest.approx(gain.theirs, rel=0.5)
 
@@ -144,9 +151,15 @@ def test_a_round_is_the_best_choice_that_has_its_share_of_links(count, seed):
 
 
 def test_links_lead_to_another_panel():
-    rows = [(item, rater, item % 2) for item in range(40) for rater in (("a", "b") if item < 20 else ("c", "d"))]
+    rows = [
+        (item, rater, item % 2)
+        for item in range(40)
+        for rater in (("a", "b") if item < 20 else ("c", "d"))
+    ]
     ratings = Ratings.from_frame(pd.DataFrame(rows, columns=["item", "annotator", "label"]))
-    assert list(np.flatnonzero(linking_items(ratings, ratings.annotators == "a"))) == list(range(20, 40))
+    assert list(np.flatnonzero(linking_items(ratings, ratings.annotators == "a"))) == list(
+        range(20, 40)
+    )
     assert linking_items(ratings, ratings.annotators == "new").all()
 
 
@@ -155,7 +168,10 @@ def test_a_new_study_covers_the_items_and_shares_a_fifth():
     ann, ben, cy = (set(first_items(items, name, 40, panel=panel).item) for name in sorted(panel))
     assert len(ann & ben & cy) == 8 and ann | ben | cy == set(items)
     alone = [first_items(items, name, 20) for name in panel]
-    assert len(set.intersection(*(set(queue.item) for queue in alone))) >= 4 and pd.concat(alone).item.nunique() > 30
+    assert (
+        len(set.intersection(*(set(queue.item) for queue in alone))) >= 4
+        and pd.concat(alone).item.nunique() > 30
+    )
     assert first_items(items[::-1], "cy", 20).equals(alone[0])
     assert not first_items(items, "cy", 20, seed=1).equals(alone[0])
     assert sorted(first_items(["b", "a"], None, 20).item) == ["a", "b"]

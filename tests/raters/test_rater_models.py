@@ -20,7 +20,9 @@ LEARNT = [name for name, model in RATER_MODELS.items() if not model.fixed]
 def ratings():
     truth = np.random.default_rng(0).integers(4, size=60)
     noise, bias = [0.3, 0.5, 0.8, 2.0], [0, 0.4, -0.3, 0]
-    return simulate_ratings(truth, noise=noise, bias=bias, classes=range(4), missing=0.4, retest=0.2)
+    return simulate_ratings(
+        truth, noise=noise, bias=bias, classes=range(4), missing=0.4, retest=0.2
+    )
 
 
 def run_em(raters, ratings, weight, rounds, adapt=False):
@@ -35,14 +37,21 @@ def run_em(raters, ratings, weight, rounds, adapt=False):
 
 
 def fold_weights(ratings, fits=3):
-    return (torch.arange(len(ratings)) % fits != torch.arange(fits)[:, None]).double().to(ratings.device)
+    return (
+        (torch.arange(len(ratings)) % fits != torch.arange(fits)[:, None])
+        .double()
+        .to(ratings.device)
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in LEARNT if name != "glad"])
 def test_the_likelihood_is_a_product_over_ratings(name, ratings):
     raters = make_raters(name, ratings, 3)
     run_em(raters, ratings, fold_weights(ratings), 2)
-    confusion, wanted = raters.confusion().detach(), torch.zeros(3, len(ratings), 4, dtype=torch.float64)
+    confusion, wanted = (
+        raters.confusion().detach(),
+        torch.zeros(3, len(ratings), 4, dtype=torch.float64),
+    )
     for item, annotator, said in zip(ratings.item, ratings.annotator, ratings.value, strict=True):
         wanted[:, item] += confusion[:, annotator, :, said].log()
     torch.testing.assert_close(raters(ratings), wanted)
@@ -120,7 +129,9 @@ def test_ordinal_raters_recover_cut_points_and_noise():
     raters = make_raters("ordinal", ratings)
     for _ in range(15):
         raters.update(ratings, torch.eye(4, dtype=torch.float64)[None, truth], adapt=True)
-    np.testing.assert_allclose(raters.cut_points[0].detach(), np.arange(0.5, 3) - bias[:, None], atol=0.12)
+    np.testing.assert_allclose(
+        raters.cut_points[0].detach(), np.arange(0.5, 3) - bias[:, None], atol=0.12
+    )
     np.testing.assert_allclose(raters.noise[0].detach(), noise, rtol=0.12)
 
 
@@ -137,7 +148,9 @@ def test_a_tally_belongs_to_one_set_of_ratings_and_goes_with_it(ratings):
     ratings = replace(ratings)
     counts = tally(ratings).matrix.to_dense()
     assert tally(ratings) is tally(ratings)
-    torch.testing.assert_close(tally(replace(ratings, count=2 * ratings.count)).matrix.to_dense(), 2 * counts)
+    torch.testing.assert_close(
+        tally(replace(ratings, count=2 * ratings.count)).matrix.to_dense(), 2 * counts
+    )
     for copied in (copy.deepcopy(ratings), pickle.loads(pickle.dumps(ratings))):
         torch.testing.assert_close(tally(copied).matrix.to_dense(), counts)
     kept = weakref.ref(tally(ratings))

@@ -23,9 +23,15 @@ def test_repeating_ones_mistakes_earns_nothing(classes):
 def test_the_correlation_of_a_raters_errors_is_recovered():
     rng, correlation = np.random.default_rng(0), np.array([0, 0.5, 0.9])[:, None]
     lasting, passing = rng.normal(size=(2000, 3, 1)), rng.normal(size=(2000, 3, 2))
-    said = rng.normal(size=(2000, 1, 1)) + np.sqrt(correlation) * lasting + np.sqrt(1 - correlation) * passing
+    said = (
+        rng.normal(size=(2000, 1, 1))
+        + np.sqrt(correlation) * lasting
+        + np.sqrt(1 - correlation) * passing
+    )
     item, annotator, _ = np.indices(said.shape).reshape(3, -1)
-    ratings = Ratings.from_frame(pd.DataFrame({"item": item, "annotator": annotator, "label": said.ravel()}))
+    ratings = Ratings.from_frame(
+        pd.DataFrame({"item": item, "annotator": annotator, "label": said.ravel()})
+    )
     np.testing.assert_allclose(retest_correlation(ratings), correlation[:, 0], atol=0.06)
 
 
@@ -33,12 +39,20 @@ def test_the_correlation_of_a_raters_errors_is_recovered():
 def test_a_sheet_pasted_twice_adds_no_evidence(scale):
     truth, classes = np.arange(90) % 3, None if scale == "continuous" else range(3)
     frame = simulate_ratings(truth, noise=[0.4, 0.6, 0.9], classes=classes).to_frame()
-    ratings, x = Ratings.from_frame(frame, scale=scale), np.random.default_rng(0).normal(truth)[:, None]
+    ratings, x = (
+        Ratings.from_frame(frame, scale=scale),
+        np.random.default_rng(0).normal(truth)[:, None],
+    )
     once, twice = DawidSkene().fit(ratings), DawidSkene().fit(pasted(ratings))
     pd.testing.assert_frame_equal(once.consensus_, twice.consensus_, atol=1e-4)
     judged = once.audit().annotators.drop(columns="ratings")
     pd.testing.assert_frame_equal(twice.audit().annotators[judged.columns], judged, atol=1e-4)
-    assert twice.audit().notes[0].startswith("270 of 540 ratings") and "pasted twice" in twice.audit().notes[0]
+    assert (
+        twice.audit().notes[0].startswith("270 of 540 ratings")
+        and "pasted twice" in twice.audit().notes[0]
+    )
 
     model = CrowdSoftmax(1.0) if scale == "nominal" else CrowdGP()
-    pd.testing.assert_frame_equal(model.fit(x, ratings).consensus_, model.fit(x, pasted(ratings)).consensus_, atol=0.02)
+    pd.testing.assert_frame_equal(
+        model.fit(x, ratings).consensus_, model.fit(x, pasted(ratings)).consensus_, atol=0.02
+    )

@@ -20,9 +20,13 @@ def test_confusion_raters_follow_their_matrices():
 
 
 def test_accuracy_raters_keep_ids_and_class_names():
-    truth = pd.Series(np.array(["cat", "dog", "eel"])[TRUTH], [f"clip{k}" for k in range(len(TRUTH))])
+    truth = pd.Series(
+        np.array(["cat", "dog", "eel"])[TRUTH], [f"clip{k}" for k in range(len(TRUTH))]
+    )
     frame = with_truth(simulate_ratings(truth, accuracy=[1.0, 0.6, 0.0]), truth)
-    np.testing.assert_allclose((frame.label == frame.truth).groupby(frame.annotator).mean(), [1, 0.6, 0], atol=0.02)
+    np.testing.assert_allclose(
+        (frame.label == frame.truth).groupby(frame.annotator).mean(), [1, 0.6, 0], atol=0.02
+    )
 
 
 def test_gaussian_raters_have_their_bias_and_noise():
@@ -35,8 +39,18 @@ def test_ordinal_raters_say_the_nearest_grade():
     grades = ["mild", "moderate", "severe"]
     ratings = simulate_ratings([0.2, 0.7, 2.9], noise=[0, 0], bias=[0, 0.4], classes=grades)
     assert ratings.scale == "ordinal"
-    assert list(ratings.to_frame().label) == ["mild", "moderate", "moderate", "moderate", "severe", "severe"]
-    assert list(simulate_ratings(grades[::-1], noise=[0], classes=grades).to_frame().label) == grades[::-1]
+    assert list(ratings.to_frame().label) == [
+        "mild",
+        "moderate",
+        "moderate",
+        "moderate",
+        "severe",
+        "severe",
+    ]
+    assert (
+        list(simulate_ratings(grades[::-1], noise=[0], classes=grades).to_frame().label)
+        == grades[::-1]
+    )
 
 
 def test_panels_gaps_and_retests():
@@ -53,7 +67,9 @@ def test_panels_gaps_and_retests():
 
 
 def test_the_seed_decides():
-    first, again, other = (simulate_ratings(TRUTH, accuracy=[0.5], seed=seed).value for seed in (1, 1, 2))
+    first, again, other = (
+        simulate_ratings(TRUTH, accuracy=[0.5], seed=seed).value for seed in (1, 1, 2)
+    )
     assert first.equal(again) and not first.equal(other)
 
 

@@ -171,7 +171,11 @@ def test_a_lazy_rater_who_shares_no_items_does_no_more_harm_than_in_a_plain_regr
 
 def test_a_state_from_before_slopes_loads_with_slopes_of_one():
     raters = fit(rate(ODD_CROWDS["lazy"])[1]).model_.latent.raters
-    old = {name: value for name, value in GaussianRaters(5).state_dict().items() if name not in ("slope", "centre")}
+    old = {
+        name: value
+        for name, value in GaussianRaters(5).state_dict().items()
+        if name not in ("slope", "centre")
+    }
     raters.load_state_dict(old)
     assert (raters.slope == 1).all()
 
@@ -182,7 +186,9 @@ def test_items_that_only_lazy_raters_heard_do_not_spoil_a_grouped_gp(seed):
     x = np.random.default_rng(1).normal(truth, 10)[:, None]
     forecast = CrowdGP().fit(x, said, groups=np.arange(240) // 6).forecast(x)
     assert rmse(forecast.expected, truth) < 11
-    assert forecast.sd.mean() == pytest.approx(CrowdGP().fit(x, said).forecast(x).sd.mean(), rel=0.2)
+    assert forecast.sd.mean() == pytest.approx(
+        CrowdGP().fit(x, said).forecast(x).sd.mean(), rel=0.2
+    )
 
 
 def test_sd_holds_its_level_in_small_studies_of_similar_items():
@@ -191,4 +197,6 @@ def test_sd_holds_its_level_in_small_studies_of_similar_items():
 
 
 def test_raters_who_never_move_are_averaged():
-    np.testing.assert_allclose(fit(np.tile([0.1, 0.5, 3.0], (20, 1))).belief_.expected, 1.2, atol=0.01)
+    np.testing.assert_allclose(
+        fit(np.tile([0.1, 0.5, 3.0], (20, 1))).belief_.expected, 1.2, atol=0.01
+    )

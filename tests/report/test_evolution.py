@@ -11,14 +11,19 @@ NAMES = ["<b>", *"bcdef"]
 
 
 def test_selection_report_counts_the_folds_that_keep_each_feature():
-    final, *others = (GeneticSelector(2, generations=3).fit(X[start:], y[start:]) for start in (0, 20, 40))
+    final, *others = (
+        GeneticSelector(2, generations=3).fit(X[start:], y[start:]) for start in (0, 20, 40)
+    )
     folds = [selector.get_support() for selector in others]
     table = feature_frequency(final, folds, NAMES).set_index("feature")
     for column, name in enumerate(NAMES):
         assert table["folds"].get(name, 0) == sum(int(fold[column]) for fold in folds)
     page = render_page("", selection_sections(final, folds, NAMES))
     assert (
-        "kept 2 of 6 features" in page and "optimistic" in page and "data:image/svg+xml" in page and "<b>" not in page
+        "kept 2 of 6 features" in page
+        and "optimistic" in page
+        and "data:image/svg+xml" in page
+        and "<b>" not in page
     )
     assert len(selection_sections(final, [], NAMES)[1].blocks[0].frame) == 2
 

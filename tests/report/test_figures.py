@@ -7,7 +7,16 @@ import pandas as pd
 import pytest
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.report.page import Card, Heatmap, Picture, Section, Shading, literal, new_figure, render_page
+from torchcrowd.report.page import (
+    Card,
+    Heatmap,
+    Picture,
+    Section,
+    Shading,
+    literal,
+    new_figure,
+    render_page,
+)
 from torchcrowd.report.spectrogram import Mark, Spectrogram
 
 LABELS = ["嘶哑", "بحّة", "कर्कश", "<b>&amp;", "$x$ or $y$", "../up"]
@@ -31,13 +40,18 @@ def test_each_kind_of_figure_is_a_file_whose_labels_are_text(study, tmp_path):
     marks = [Mark(0.05 * k, 0.05 * k + 0.04, label) for k, label in enumerate(LABELS)]
     blocks = [
         roc(LABELS),
-        Card("Confusion", [Heatmap(pd.DataFrame(np.eye(6), LABELS, LABELS), "reference", "predicted")]),
+        Card(
+            "Confusion",
+            [Heatmap(pd.DataFrame(np.eye(6), LABELS, LABELS), "reference", "predicted")],
+        ),
         Spectrogram(Clip("a", study / "audio/voice000.wav"), marks, "Voice 0"),
         Shading(np.eye(3), "Path"),
     ]
     page = render_page("", [Section("Result", blocks)], audio=True, figures=tmp_path)
     labelled = ["hits-by-false-alarms", "confusion-predicted-by-reference", "voice-0"]
-    assert {file.name for file in tmp_path.iterdir()} == {f"result-{name}.svg" for name in [*labelled, "path"]}
+    assert {file.name for file in tmp_path.iterdir()} == {
+        f"result-{name}.svg" for name in [*labelled, "path"]
+    }
     assert all(texts(tmp_path / f"result-{name}.svg") >= set(LABELS) for name in labelled)
     (shown,) = re.findall(r'image/svg\+xml;base64,([^"]*)', page)
     assert base64.b64decode(shown) == (tmp_path / "result-hits-by-false-alarms.svg").read_bytes()
@@ -58,5 +72,7 @@ def test_a_plot_is_the_same_each_time():
 
 
 def test_without_audio_no_spectrogram_is_saved(study, tmp_path):
-    render_page("", [Section("", [Spectrogram(Clip("a", study / "audio/voice000.wav"))])], figures=tmp_path)
+    render_page(
+        "", [Section("", [Spectrogram(Clip("a", study / "audio/voice000.wav"))])], figures=tmp_path
+    )
     assert not list(tmp_path.iterdir())

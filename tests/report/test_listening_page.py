@@ -1,4 +1,6 @@
-"""The listening page, worked in headless Chromium as a rater would, and its file fed back to the commands."""
+"""The listening page, worked in headless Chromium as a rater would, and its file fed back to the
+commands.
+"""
 
 import importlib.util
 import json
@@ -15,7 +17,8 @@ from torchcrowd.data.formats.table import escape
 from torchcrowd.data.tables import read_table, write_table
 
 pytestmark = pytest.mark.skipif(
-    CHROMIUM is None or not importlib.util.find_spec("playwright"), reason="needs Chromium on the PATH, and Playwright"
+    CHROMIUM is None or not importlib.util.find_spec("playwright"),
+    reason="needs Chromium on the PATH, and Playwright",
 )
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\">"
@@ -37,13 +40,21 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """Opens a run's page in a new tab of one browser profile, a phone's width across. No tab may err or fetch."""
+    """Opens a run's page in a new tab of one browser profile, a phone's width across.
+
+    No tab may err or fetch.
+    """
     faults = []
     with browser.new_context(viewport={"width": 340, "height": 700}, offline=True) as profile:
         profile.add_init_script(SPY)
         profile.on("weberror", lambda error: faults.append(error.error))
-        profile.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        profile.on("request", lambda request: request.url.endswith("listen.html") or faults.append(request.url))
+        profile.on(
+            "console", lambda message: message.type == "error" and faults.append(message.text)
+        )
+        profile.on(
+            "request",
+            lambda request: request.url.endswith("listen.html") or faults.append(request.url),
+        )
 
         def open_page(run, script=""):
             tab = profile.new_page()
@@ -75,11 +86,16 @@ def heard(tab, key):
     """The first sound that a key plays."""
     tab.evaluate("player.stop(); played.length = 0")
     press(tab, key)
-    return tab.evaluate("new Promise(done => (function look() { played[0] ? done(played[0]) : setTimeout(look) })())")
+    return tab.evaluate(
+        "new Promise(done => (function look() { played[0] ? done(played[0]) : setTimeout(look) "
+        "})())"
+    )
 
 
 def check_layout(tab):
-    """Nothing is wider than the screen, and a screen reader has a name for every control and picture."""
+    """Nothing is wider than the screen, and a screen reader has a name for every control and
+    picture.
+    """
     assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
     nodes = tab.context.new_cdp_session(tab).send("Accessibility.getFullAXTree")["nodes"]
     roles = ("button", "textbox", "slider", "combobox", "image", "progressbar")
@@ -89,22 +105,42 @@ def check_layout(tab):
 
 def test_rate_by_keyboard_reload_save_and_train(visit, command, study, tmp_path):
     ids = [f'=secret{k}, "{MARKUP}' for k in range(12)]
-    clips = pd.DataFrame({"item": ids, "path": [study / f"audio/voice{k:03d}.wav" for k in range(12)]})
+    clips = pd.DataFrame(
+        {"item": ids, "path": [study / f"audio/voice{k:03d}.wav" for k in range(12)]}
+    )
     write_table(clips, audio := tmp_path / "clips.csv")
     earlier = pd.DataFrame({"item": ids[:6], "annotator": "ann", "label": CLASSES * 2})
     write_table(earlier, labels := tmp_path / "ratings.csv")
-    flags = {"audio": audio, "sets": "mfcc", "model": "lda", "folds": 0, "classes": json.dumps(CLASSES)}
+    flags = {
+        "audio": audio,
+        "sets": "mfcc",
+        "model": "lda",
+        "folds": 0,
+        "classes": json.dumps(CLASSES),
+    }
     rater = f"@Zoë {MARKUP}"
-    run = command("listen", command("train", labels=labels, **flags), annotator=rater, count=7, instructions=MARKUP)
+    run = command(
+        "listen",
+        command("train", labels=labels, **flags),
+        annotator=rater,
+        count=7,
+        instructions=MARKUP,
+    )
     queue = list(read_table(run / "queue.csv")["item"])
 
     tab = visit(run)
     press(tab, "Enter 1 2 3 1 Backspace ?")
     assert left(tab) == 3 and "cannot tell" in tab.get_by_role("status").inner_text()
     rate, offset, length, held = heard(tab, "Space")
-    assert (rate, offset, length) == pytest.approx((1, 0, held), abs=0.002) and heard(tab, "<")[0] == 0.5
+    assert (rate, offset, length) == pytest.approx((1, 0, held), abs=0.002) and heard(tab, "<")[
+        0
+    ] == 0.5
     shown = tab.inner_text("body")
-    assert shown.count(MARKUP) == 3 and tab.title() == "Listen and rate" and tab.locator("img").count() == 1
+    assert (
+        shown.count(MARKUP) == 3
+        and tab.title() == "Listen and rate"
+        and tab.locator("img").count() == 1
+    )
     assert "secret" not in tab.inner_html("main") and "voice0" not in tab.content()
     check_layout(tab)
     save(tab, half := tmp_path / "half.csv")
@@ -120,13 +156,18 @@ def test_rate_by_keyboard_reload_save_and_train(visit, command, study, tmp_path)
     assert left(tab) == 1
     saved = save(tab, whole := tmp_path / "whole.csv")
     expected = [CLASSES[0], CLASSES[1], CLASSES[0], "", CLASSES[2], CLASSES[1]]
-    assert saved[["item", "label"]].to_numpy().tolist() == [list(pair) for pair in zip(queue, expected, strict=False)]
+    assert saved[["item", "label"]].to_numpy().tolist() == [
+        list(pair) for pair in zip(queue, expected, strict=False)
+    ]
     assert set(saved.annotator) == {rater}
     in_a_spreadsheet = pd.read_csv(whole, dtype=str, keep_default_na=False).stack()
     assert not in_a_spreadsheet.str.match(r"[=+\-@]").any()
 
     trained = command("train", "--labels", labels, half, whole, **flags)
-    assert any("11 ratings" in note for note in json.loads((trained / "metrics.json").read_bytes())["notes"])
+    assert any(
+        "11 ratings" in note
+        for note in json.loads((trained / "metrics.json").read_bytes())["notes"]
+    )
 
 
 def test_cells_are_escaped_as_write_table_escapes_them(visit, command, study):
@@ -149,7 +190,9 @@ def test_sliders_for_several_traits_and_raters_who_share_a_browser(visit, comman
     press(ben, "B e n Enter")
     assert left(ben) == 2
     ben.get_by_role("slider", name="R").click()  # on its thumb, which does not move
-    assert save(ben, tmp_path / "ben.csv")[["annotator", "trait", "label"]].to_numpy().tolist() == [["Ben", "R", "0"]]
+    assert save(ben, tmp_path / "ben.csv")[["annotator", "trait", "label"]].to_numpy().tolist() == [
+        ["Ben", "R", "0"]
+    ]
     elsewhere = visit(other)
     press(elsewhere, "A n n Enter")
     assert left(elsewhere) == 2
@@ -160,8 +203,15 @@ def test_sliders_for_several_traits_and_raters_who_share_a_browser(visit, comman
     assert saved[["trait", "label"]].to_numpy().tolist() == [["G", "-1.5"], ["R", ""], ["G", "2"]]
 
 
-def test_no_answer_is_lost_to_a_second_tab_a_new_page_or_a_browser_without_storage(visit, command, study, tmp_path):
-    flags = {"audio": study / "audio", "classes": "[calm,sad]", "annotator": "ann", "out": tmp_path / "page"}
+def test_no_answer_is_lost_to_a_second_tab_a_new_page_or_a_browser_without_storage(
+    visit, command, study, tmp_path
+):
+    flags = {
+        "audio": study / "audio",
+        "classes": "[calm,sad]",
+        "annotator": "ann",
+        "out": tmp_path / "page",
+    }
     run = command("listen", **flags, count=4)
     one, two = visit(run), visit(run)
     press(one, "Enter 1")
@@ -177,7 +227,9 @@ def test_no_answer_is_lost_to_a_second_tab_a_new_page_or_a_browser_without_stora
     two.reload()
     with two.expect_download() as download:
         two.get_by_role("button", name="Save ratings-ann").click()
-    assert list(pd.read_csv(download.value.path()).label) == ["calm", "sad", "calm"] and left(two) == 3
+    assert (
+        list(pd.read_csv(download.value.path()).label) == ["calm", "sad", "calm"] and left(two) == 3
+    )
 
     refusing = visit(run, "Storage.prototype.setItem = () => { throw new DOMException('full') }")
     press(refusing, "Enter 2")
@@ -185,14 +237,21 @@ def test_no_answer_is_lost_to_a_second_tab_a_new_page_or_a_browser_without_stora
     assert list(save(refusing, tmp_path / "saved.csv").label) == ["sad"]
 
 
-def test_many_classes_are_a_list_and_a_file_that_was_cut_short_says_so(visit, command, study, tmp_path):
+def test_many_classes_are_a_list_and_a_file_that_was_cut_short_says_so(
+    visit, command, study, tmp_path
+):
     classes = [f"sp{k}" for k in range(40)] + ["wren"]
-    run = command("listen", audio=study / "audio", classes=json.dumps(classes), annotator="ann", count=3)
+    run = command(
+        "listen", audio=study / "audio", classes=json.dumps(classes), annotator="ann", count=3
+    )
     page = (run / "listen.html").read_text("utf-8")
     (run / "listen.html").write_text(page[: page.index('id="sound-2"') + 500], "utf-8")
     tab = visit(run)
     press(tab, "Enter w Enter s Enter")
-    assert "cut short" in tab.inner_text("main") and list(save(tab, tmp_path / "a.csv").label) == ["wren", "sp0"]
+    assert "cut short" in tab.inner_text("main") and list(save(tab, tmp_path / "a.csv").label) == [
+        "wren",
+        "sp0",
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -200,8 +259,13 @@ def song(tmp_path_factory):
     """Sixteen rising and sixteen falling sweeps of 0.1 s, one every half second."""
     rate, rng = 16_000, np.random.default_rng(0)
     time = np.arange(rate // 10) / rate
-    rising = 0.5 * np.sin(2 * np.pi * (1500 * time + 15_000 * time**2)) * np.hanning(len(time)) ** 0.3
-    units = [np.pad(sweep, rate // 5) for sweep in (rising, rising[::-1] * np.cos(2 * np.pi * 900 * time))]
+    rising = (
+        0.5 * np.sin(2 * np.pi * (1500 * time + 15_000 * time**2)) * np.hanning(len(time)) ** 0.3
+    )
+    units = [
+        np.pad(sweep, rate // 5)
+        for sweep in (rising, rising[::-1] * np.cos(2 * np.pi * 900 * time))
+    ]
     samples = np.tile(np.concatenate(units), 16)
     path = tmp_path_factory.mktemp("song") / "song.wav"
     write_wav(path, samples + rng.normal(0, 0.003, len(samples)), rate)
@@ -209,7 +273,10 @@ def song(tmp_path_factory):
 
 
 def test_judge_hits_and_search_again(visit, command, song, tmp_path):
-    write_table(pd.DataFrame({"path": [song], "start": 0.2, "end": 0.3, "label": "=up"}), tmp_path / "queries.csv")
+    write_table(
+        pd.DataFrame({"path": [song], "start": 0.2, "end": 0.3, "label": "=up"}),
+        tmp_path / "queries.csv",
+    )
     found = command("search", audio=song, queries=tmp_path / "queries.csv", top_k=8)
     assert "for ratings" in command("listen", found, classes="[a,b]", refused=True)
     tab = visit(command("listen", found, count=4))
@@ -245,7 +312,13 @@ def test_name_clusters_strike_out_strays_and_train(visit, command, song, tmp_pat
     notes = json.loads((trained / "metrics.json").read_bytes())["notes"]
     assert any("31 items in 5 groups" in note for note in notes)
     again = command("segment", "--names", found, tmp_path / "saved.csv", audio=song, clusters=2)
-    assert read_table(again / "segments.csv").label.value_counts().to_dict() == {MARKUP: 16, "-x 1?": 15}
+    assert read_table(again / "segments.csv").label.value_counts().to_dict() == {
+        MARKUP: 16,
+        "-x 1?": 15,
+    }
     tab = visit(command("listen", again, count=1))
     press(tab, "Enter")
-    assert tab.get_by_role("textbox").input_value() == MARKUP and len(save(tab, tmp_path / "later.csv")) == 31
+    assert (
+        tab.get_by_role("textbox").input_value() == MARKUP
+        and len(save(tab, tmp_path / "later.csv")) == 31
+    )

@@ -18,14 +18,19 @@ def tone_file(path, rate, hertz, start, seconds):
     return path
 
 
-@pytest.mark.parametrize(("rate", "hertz", "seconds"), [(384_000, 110_000, 0.002), (16_000, 1000, 0.2), (8000, 30, 2)])
+@pytest.mark.parametrize(
+    ("rate", "hertz", "seconds"), [(384_000, 110_000, 0.002), (16_000, 1000, 0.2), (8000, 30, 2)]
+)
 def test_a_tone_is_dark_inside_its_box_and_at_its_frequency(rate, hertz, seconds, tmp_path):
     start = 1 + seconds
-    clip = Clip("a", tone_file(tmp_path / "a.wav", rate, hertz, start, seconds), 1, start + 2 * seconds)
+    clip = Clip(
+        "a", tone_file(tmp_path / "a.wav", rate, hertz, start, seconds), 1, start + 2 * seconds
+    )
     drawn = draw(Spectrogram(clip, [Mark(start, start + seconds, "x", 0.5 * hertz, 1.5 * hertz)]))
     darkness = imread(io.BytesIO(drawn.png))[::-1] < 0.1
     rows, columns = (
-        100 * (places + 0.5) / size for places, size in zip(darkness.nonzero(), darkness.shape, strict=True)
+        100 * (places + 0.5) / size
+        for places, size in zip(darkness.nonzero(), darkness.shape, strict=True)
     )
     (box,) = drawn.boxes
     assert (box.left, box.width) == pytest.approx((33.3, 33.3), abs=0.1)
@@ -38,21 +43,29 @@ def test_a_tone_is_dark_inside_its_box_and_at_its_frequency(rate, hertz, seconds
 
 def test_labels_stay_text_and_a_page_without_audio_has_no_spectrogram(tmp_path):
     path = tone_file(tmp_path / "a.wav", 16_000, 1000, 0.2, 0.2)
-    events = pd.DataFrame({"item": "<i>a", "path": path, "start": [0.2], "end": 0.4, "label": '"><script>$x$'})
+    events = pd.DataFrame(
+        {"item": "<i>a", "path": path, "start": [0.2], "end": 0.4, "label": '"><script>$x$'}
+    )
     page = render_page("t", [event_section(events)], audio=True)
-    assert page.count("<img") == 1 and "&#34;&gt;&lt;script&gt;$x$" in page and "<script" not in page
+    assert (
+        page.count("<img") == 1 and "&#34;&gt;&lt;script&gt;$x$" in page and "<script" not in page
+    )
     assert "<img" not in render_page("t", [event_section(events)], audio=False)
 
 
 def test_the_busiest_stretches_of_a_long_recording_are_chosen():
     starts = np.r_[5.0, 100 + np.arange(9) / 5, 300 + np.arange(5) / 5, 500]
-    events = pd.DataFrame({"item": "a", "path": "a.wav", "start": starts, "end": starts + 0.1, "label": "x"})
+    events = pd.DataFrame(
+        {"item": "a", "path": "a.wav", "start": starts, "end": starts + 0.1, "label": "x"}
+    )
     assert [len(picture.marks) for picture in event_section(events, count=2).blocks] == [9, 5]
 
 
 def test_silence_is_white_and_ready_made_frames_are_not_drawn(tmp_path):
     write_wav(tmp_path / "a.wav", np.zeros(8000), 8000)
     np.save(tmp_path / "a.npy", np.ones((100, 3)))
-    spans = pd.DataFrame({"item": "a", "path": [tmp_path / "a.wav", tmp_path / "a.npy"], "start": 0.0, "end": 1.0})
+    spans = pd.DataFrame(
+        {"item": "a", "path": [tmp_path / "a.wav", tmp_path / "a.npy"], "start": 0.0, "end": 1.0}
+    )
     silence, frames = map(draw, close_ups(spans.assign(label="x")))
     assert imread(io.BytesIO(silence.png)).min() == 1 and frames is None

@@ -1,4 +1,7 @@
-"""What each release stored, which every later version must open. Never regenerate these: add a folder."""
+"""What each release stored, which every later version must open.
+
+Never regenerate these: add a folder.
+"""
 
 import shutil
 from pathlib import Path
@@ -12,14 +15,20 @@ from torchcrowd.runs.config import build_config, read_request
 HERE = Path(__file__).parent
 # Commands that go on from a stored run folder, and the table of each that is kept in expected/.
 LATER_RUNS = {
-    "predict": ("predict finished/train --audio calls.csv --labels call_gold.csv --group none", "held_out.csv"),
+    "predict": (
+        "predict finished/train --audio calls.csv --labels call_gold.csv --group none",
+        "held_out.csv",
+    ),
     "detect": ("predict finished/train --audio calls --detect true", "events.csv"),
     "fitted": ("aggregate --labels ratings.csv --fitted run", "consensus.csv"),
     "listen_train": ("listen finished/train --annotator x --count 3", "queue.csv"),
     "listen_search": ("listen finished/search --count 3", "queue.csv"),
     "listen_segment": ("listen finished/segment", "queue.csv"),
     "search": ("search --audio calls --queries finished/search", "hits.csv"),
-    "segment": ("segment --audio calls --clusters 3 --time_scale 0.04 --names finished/segment", "segments.csv"),
+    "segment": (
+        "segment --audio calls --clusters 3 --time_scale 0.04 --names finished/segment",
+        "segments.csv",
+    ),
     "discover": ("discover --audio frames --frame_rate 100 --names finished/discover", "terms.csv"),
 }
 LATER_RUNS |= {
@@ -29,12 +38,17 @@ LATER_RUNS |= {
 
 
 def stored(pattern):
-    return pytest.mark.parametrize("path", sorted(HERE.glob(pattern)), ids=lambda path: str(path.relative_to(HERE)))
+    return pytest.mark.parametrize(
+        "path", sorted(HERE.glob(pattern)), ids=lambda path: str(path.relative_to(HERE))
+    )
 
 
 @pytest.fixture
 def stored_study(path, tmp_path, monkeypatch):
-    """Work in a copy of a release's folder. Runs hold absolute paths, which the stored ones begin with /STUDY."""
+    """Work in a copy of a release's folder.
+
+    Runs hold absolute paths, which the stored ones begin with /STUDY.
+    """
     release = path.relative_to(HERE).parts[0]
     folder = shutil.copytree(HERE / release, tmp_path / "study")
     for file in [*folder.rglob("*.csv"), *folder.rglob("*.yaml")]:
@@ -47,11 +61,17 @@ def stored_study(path, tmp_path, monkeypatch):
 @stored("v*/models/*")
 def test_a_model_predicts_what_it_did(path, device, tmp_path):
     release = path.parents[1]
-    inputs = {"audio": release / "audio"} if path.name == "voices" else {"features": release / "features.csv"}
+    inputs = (
+        {"audio": release / "audio"}
+        if path.name == "voices"
+        else {"features": release / "features.csv"}
+    )
     predictions = torchcrowd.load(path, device).predict(**inputs)
     assert predictions.pop("drivers").str.contains(r"^\S+ \([-+]").all()
     predictions.to_csv(tmp_path / "found.csv", index=False)
-    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "found.csv"), pd.read_csv(path / "expected.csv"), atol=2e-3)
+    pd.testing.assert_frame_equal(
+        pd.read_csv(tmp_path / "found.csv"), pd.read_csv(path / "expected.csv"), atol=2e-3
+    )
 
 
 @stored("v*/configs/*.yaml")
@@ -61,12 +81,19 @@ def test_a_resolved_config_is_still_valid(path):
 
 
 @stored("v*/run")
-def test_a_run_folder_is_rerun_and_replaced_without_losing_the_users_files(path, stored_study, command):
+def test_a_run_folder_is_rerun_and_replaced_without_losing_the_users_files(
+    path, stored_study, command
+):
     run = stored_study / "run"
     (run / "notes.txt").write_text("mine")
     command("run", run / "config.yaml", out=run, overwrite=True)
-    assert {file.name for file in run.iterdir()} >= {"notes.txt", *(file.name for file in path.iterdir())}
-    assert (pd.read_csv(run / "consensus.csv").label == pd.read_csv(path / "consensus.csv").label).mean() > 0.9
+    assert {file.name for file in run.iterdir()} >= {
+        "notes.txt",
+        *(file.name for file in path.iterdir()),
+    }
+    assert (
+        pd.read_csv(run / "consensus.csv").label == pd.read_csv(path / "consensus.csv").label
+    ).mean() > 0.9
 
 
 @stored("v*/expected/*.csv")

@@ -19,7 +19,12 @@ from torchcrowd.data.sheets.responses import tables_of
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.metrics import Reference, calibration_scores, reliability_table, score_prediction
+from torchcrowd.evaluation.metrics import (
+    Reference,
+    calibration_scores,
+    reliability_table,
+    score_prediction,
+)
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.consensus import (
     GAUSSIAN,
@@ -45,7 +50,10 @@ FITTING_FLAGS = ("model", "calibrate", "max_iter", "tol")
 
 @dataclass(frozen=True)
 class _TraitInputs:
-    """`gold` and `anchors` are [items], NaN where unknown. `systems` and `groups` are --by and --group."""
+    """`gold` and `anchors` are [items], NaN where unknown.
+
+    `systems` and `groups` are --by and --group.
+    """
 
     ratings: Ratings
     gold: Tensor | None
@@ -65,9 +73,15 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
     save_bundle({"format": FORMAT, "traits": states}, context.folder / MODEL_FILE)
 
     outcome = write_traits(results, "Consensus and rater audit", context.folder)
-    summary = summary_table({"value": outcome.metrics} if list(results) == [ONLY_TRAIT] else outcome.metrics["traits"])
+    summary = summary_table(
+        {"value": outcome.metrics} if list(results) == [ONLY_TRAIT] else outcome.metrics["traits"]
+    )
     printed = summary if outcome.summary is None else outcome.summary
-    return replace(outcome, summary=printed, sections=[Section("Result", [Tabular(summary)]), *outcome.sections])
+    return replace(
+        outcome,
+        summary=printed,
+        sections=[Section("Result", [Tabular(summary)]), *outcome.sections],
+    )
 
 
 def _read_traits(config: AggregateConfig, context: Context) -> dict[str, _TraitInputs]:
@@ -78,7 +92,10 @@ def _read_traits(config: AggregateConfig, context: Context) -> dict[str, _TraitI
     options = _with_implied_scale(config, list(fitted.values()))
     labels = read_labels(config.labels, options, keep_columns=config.by is not None)
     if fitted and (absent := [name for name in labels.traits if name not in fitted]):
-        raise InputError(f"{config.fitted} was fitted on {listing(fitted)}, not {listing(absent)}. Correct --traits.")
+        raise InputError(
+            f"{config.fitted} was fitted on {listing(fitted)}, not {listing(absent)}. Correct "
+            "--traits."
+        )
     for note in labels.notes:
         context.say(note)
 
@@ -90,8 +107,14 @@ def _read_traits(config: AggregateConfig, context: Context) -> dict[str, _TraitI
             ratings = fitted[name].with_classes(ratings) if fitted else ratings
         except InputError as error:
             raise InputError(f"{config.labels_name}: {error}") from error
-        gold = read_answers(config.gold, ratings, name, options, context.say) if config.gold else None
-        anchors = read_answers(config.anchors, ratings, name, options, context.say) if config.anchors else None
+        gold = (
+            read_answers(config.gold, ratings, name, options, context.say) if config.gold else None
+        )
+        anchors = (
+            read_answers(config.anchors, ratings, name, options, context.say)
+            if config.anchors
+            else None
+        )
         traits[name] = _TraitInputs(ratings, gold, anchors, fitted.get(name), systems, groups)
     return traits
 
@@ -99,7 +122,11 @@ def _read_traits(config: AggregateConfig, context: Context) -> dict[str, _TraitI
 def _design(labels: Labels, config: AggregateConfig) -> tuple[pd.Series | None, pd.Series | None]:
     if config.by is None:
         return None, None
-    roles = [name for rated in labels.columns for name in (rated.column, rated.rater_column, rated.trait_column)]
+    roles = [
+        name
+        for rated in labels.columns
+        for name in (rated.column, rated.rater_column, rated.trait_column)
+    ]
     taken = {name_key(name) for name in (*roles, *(config.ignore_columns or [])) if name}
     source = Source(tables_of(labels.columns), labels.items, taken)
     systems = find_systems(config.by, source)
@@ -112,53 +139,89 @@ def _with_implied_scale(config: AggregateConfig, fitted: list[Consensus]) -> Agg
     if config.scale is None and len({model.scale for model in fitted}) == 1:
         config = replace(config, scale=fitted[0].scale)
     elif config.scale is None and config.model in (ORDINAL, GAUSSIAN):
-        config = replace(config, scale="ordinal" if config.model == ORDINAL or regrouped else "continuous")
+        config = replace(
+            config, scale="ordinal" if config.model == ORDINAL or regrouped else "continuous"
+        )
     classes = fitted[0].classes if fitted else None
-    if classes is not None and not regrouped and all(classes.equals(model.classes) for model in fitted):
+    if (
+        classes is not None
+        and not regrouped
+        and all(classes.equals(model.classes) for model in fitted)
+    ):
         config = replace(config, classes=[str(name) for name in classes])
     return config
 
 
 def _load_fitted(folder: Path, config: AggregateConfig, context: Context) -> dict[str, Consensus]:
-    if changed := [f"--{flag}" for flag in FITTING_FLAGS if getattr(config, flag) != getattr(AggregateConfig, flag)]:
-        raise InputError(f"--fitted reuses a model as it is. Drop {listing(changed)}, or fit afresh.")
+    if changed := [
+        f"--{flag}"
+        for flag in FITTING_FLAGS
+        if getattr(config, flag) != getattr(AggregateConfig, flag)
+    ]:
+        raise InputError(
+            f"--fitted reuses a model as it is. Drop {listing(changed)}, or fit afresh."
+        )
     path = folder / MODEL_FILE
     if not path.is_file():
-        raise InputError(f"{folder} holds no {MODEL_FILE}. Give --fitted the folder of an aggregate run.")
+        raise InputError(
+            f"{folder} holds no {MODEL_FILE}. Give --fitted the folder of an aggregate run."
+        )
     saved = load_bundle(path)
     try:
         if saved["format"] not in range(1, FORMAT + 1):
             raise ValueError(f"its format is {saved['format']}, not {FORMAT}")
         device = resolve_device(context.device)
-        return {name: Consensus.from_state(state, device) for name, state in saved["traits"].items()}
+        return {
+            name: Consensus.from_state(state, device) for name, state in saved["traits"].items()
+        }
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"{path} cannot be used by this version ({error}). Run aggregate again.") from error
+        raise InputError(
+            f"{path} cannot be used by this version ({error}). Run aggregate again."
+        ) from error
 
 
-def _find_consensus(trait: _TraitInputs, config: AggregateConfig, context: Context) -> tuple[Consensus, Prediction]:
-    device = resolve_device(context.device) if trait.fitted else consensus_device(context.device, trait.ratings)
+def _find_consensus(
+    trait: _TraitInputs, config: AggregateConfig, context: Context
+) -> tuple[Consensus, Prediction]:
+    device = (
+        resolve_device(context.device)
+        if trait.fitted
+        else consensus_device(context.device, trait.ratings)
+    )
     ratings = trait.ratings.to(device)
     anchors = None if trait.anchors is None else trait.anchors.to(device)
     if anchors is not None:
         context.say(f"{int(anchors.isfinite().sum()):,} items are anchored.")
     if trait.fitted is not None:
         if len(strangers := ratings.annotators.difference(trait.fitted.annotators, sort=False)):
-            context.say(f"{len(strangers):,} raters are new, and get the crowd's prior: {listing(strangers)}.")
+            context.say(
+                f"{len(strangers):,} raters are new, and get the crowd's prior: "
+                f"{listing(strangers)}."
+            )
         return trait.fitted, trait.fitted.predict(ratings, anchors)
     settings = {flag: getattr(config, flag) for flag in FITTING_FLAGS}
     return fit_consensus(ratings, anchors=anchors, progress=context.progress, **settings)
 
 
 def _results(
-    name: str, trait: _TraitInputs, model: Consensus, belief: Prediction, config: AggregateConfig, context: Context
+    name: str,
+    trait: _TraitInputs,
+    model: Consensus,
+    belief: Prediction,
+    config: AggregateConfig,
+    context: Context,
 ) -> TraitResults:
     ratings = model.with_classes(trait.ratings)
     anchors = None if trait.anchors is None else trait.anchors.numpy()
-    audit = model.audit(ratings, belief, anchors=anchors, seed=config.seed, higher_is_better=config.higher_is_better)
+    audit = model.audit(
+        ratings, belief, anchors=anchors, seed=config.seed, higher_is_better=config.higher_is_better
+    )
     audit = replace(audit, doubt=doubt_about(ratings, belief, anchors=anchors, median=model.median))
     for note in audit.notes:
         context.say(note)
-    flagged = audit.annotators[audit.annotators["verdict"].isin(audit.alerts)].sort_values("ratings", ascending=False)
+    flagged = audit.annotators[audit.annotators["verdict"].isin(audit.alerts)].sort_values(
+        "ratings", ascending=False
+    )
     metrics: dict[str, Any] = {
         "model": model.model,
         "scale": model.scale,
@@ -175,9 +238,17 @@ def _results(
         metrics["gold"], scored = _score(belief, model.median, ratings, trait, config.seed, context)
         sections = [*scored, *sections]
     consensus = belief.to_frame(ratings.items, ratings.classes, model.median)
-    tables = {"consensus.csv": consensus, "annotators.csv": audit.annotators, "review.csv": audit.review}
+    tables = {
+        "consensus.csv": consensus,
+        "annotators.csv": audit.annotators,
+        "review.csv": audit.review,
+    }
     figures = audit.agreement | metrics.get("gold", {}).get("scores", {})
-    headline = {key: figures[key]["value"] for key in ("krippendorff_alpha", *LEADING_SCORES) if key in figures}
+    headline = {
+        key: figures[key]["value"]
+        for key in ("krippendorff_alpha", *LEADING_SCORES)
+        if key in figures
+    }
     results = TraitResults(tables, metrics, sections, headline=headline)
     add_outlook(results, name, audit.doubt, config.seed, context)
     if trait.systems is not None:
@@ -199,12 +270,16 @@ def _add_comparison(
     found = compare_systems(ratings, trait.systems, groups=groups, without=screened_out)
     name = by_file_name(str(trait.systems.name))
     if found.group is None and config.group is None:
-        context.warn(f"{describe_pairing(found)} If some share a sentence or a speaker, name that in --group.")
+        context.warn(
+            f"{describe_pairing(found)} If some share a sentence or a speaker, name that in "
+            "--group."
+        )
     else:
         context.say(describe_pairing(found))
     if "raters" not in found.samples:
         context.warn(
-            f"The intervals in {name} do not allow for differences between raters, since the ratings name no two."
+            f"The intervals in {name} do not allow for differences between raters, since the "
+            "ratings name no two."
         )
     method = describe_comparison(found)
     if trait.anchors is not None and not ratings.anonymous:
@@ -219,9 +294,16 @@ def _add_comparison(
 
 
 def _score(
-    belief: Prediction, median: bool, ratings: Ratings, trait: _TraitInputs, seed: int, context: Context
+    belief: Prediction,
+    median: bool,
+    ratings: Ratings,
+    trait: _TraitInputs,
+    seed: int,
+    context: Context,
 ) -> tuple[dict[str, Any], list[Section]]:
-    """The consensus and the plain vote or mean, against the gold of the items that are not anchored."""
+    """The consensus and the plain vote or mean, against the gold of the items that are not
+    anchored.
+    """
     reference = Reference.of_gold(trait.gold, ratings)
     if trait.anchors is not None:
         reference = reference.only(trait.anchors.isnan().numpy())

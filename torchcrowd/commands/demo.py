@@ -22,7 +22,10 @@ RATERS = pd.DataFrame(
 
 
 def run(config: DemoConfig, context: Context) -> Outcome:
-    context.warn("This demo's voices are synthetic and its raters simulated. Its scores say nothing about real voices.")
+    context.warn(
+        "This demo's voices are synthetic and its raters simulated. Its scores say nothing about "
+        "real voices."
+    )
     data = context.folder / "data"
     write_study(data, config.voices, config.seed)
     training = TrainConfig(
@@ -41,12 +44,23 @@ def run(config: DemoConfig, context: Context) -> Outcome:
 def write_study(folder: Path, voices: int, seed: int) -> None:
     """`audio/`, `ratings.csv`, and the true grades in `gold.csv`."""
     rng = np.random.default_rng(seed)
-    severity = pd.Series(rng.uniform(-0.4, 3.4, voices), [f"voice{number:03d}" for number in range(voices)])
+    severity = pd.Series(
+        rng.uniform(-0.4, 3.4, voices), [f"voice{number:03d}" for number in range(voices)]
+    )
     (folder / "audio").mkdir(parents=True)
     for item, level in severity.items():
         write_wav(folder / "audio" / f"{item}.wav", graded_vowel(rng, level), RATE)
     ratings = simulate_ratings(
-        severity, noise=RATERS.noise, bias=RATERS.bias, classes=GRADES, missing=0.1, retest=0.25, seed=seed
+        severity,
+        noise=RATERS.noise,
+        bias=RATERS.bias,
+        classes=GRADES,
+        missing=0.1,
+        retest=0.25,
+        seed=seed,
     )
     write_table(replace(ratings, annotators=RATERS.index).to_frame(), folder / "ratings.csv")
-    write_table(severity.round().astype(int).rename_axis("item").reset_index(name="label"), folder / "gold.csv")
+    write_table(
+        severity.round().astype(int).rename_axis("item").reset_index(name="label"),
+        folder / "gold.csv",
+    )

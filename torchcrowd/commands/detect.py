@@ -46,22 +46,35 @@ def run_detection(grader: Grader, config: PredictConfig, context: Context) -> Ou
     scores = gold.score(sounds, labelled=labelled) if gold else {}
     headline = {"sounds": len(sounds), "rejected": rejected.event.nunique()} | scores
     if len(rejected):
-        context.say(f"{headline['rejected']:,} sounds are unlike every class; they are in rejected.csv.")
-    summary = pages.label_table(found) if set(grader.scales.values()) == {"nominal"} else recordings.head(20)
+        context.say(
+            f"{headline['rejected']:,} sounds are unlike every class; they are in rejected.csv."
+        )
+    summary = (
+        pages.label_table(found)
+        if set(grader.scales.values()) == {"nominal"}
+        else recordings.head(20)
+    )
     return Outcome(
         title=f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
         metrics=headline | {"recordings": len(dataset.items)},
-        sections=pages.detection_sections(sounds, rejected.drop_duplicates("event"), recordings, dataset),
+        sections=pages.detection_sections(
+            sounds, rejected.drop_duplicates("event"), recordings, dataset
+        ),
         summary=summary if len(found) else None,
         headline=headline,
     )
 
 
 def _row_per_sound(found: pd.DataFrame, grader: Grader) -> pd.DataFrame:
-    """With `label` as text. Several traits share it, as in `G 2, R 1`, and the least `confidence`."""
+    """With `label` as text.
+
+    Several traits share it, as in `G 2, R 1`, and the least `confidence`.
+    """
     text = found.label.astype(str)
     if "trait" in found:
-        measured = found.trait.isin([trait for trait, classes in grader.classes.items() if classes is None])
+        measured = found.trait.isin(
+            [trait for trait, classes in grader.classes.items() if classes is None]
+        )
     else:
         measured = pd.Series(None in grader.classes.values(), found.index)
     text[measured] = [f"{value:.3g}" for value in found.label[measured]]

@@ -1,4 +1,6 @@
-"""The doubt about a run's labels, and the words in which `train` and `aggregate` say what more ratings would gain."""
+"""The doubt about a run's labels, and the words in which `train` and `aggregate` say what more
+ratings would gain.
+"""
 
 from typing import Any
 
@@ -20,7 +22,10 @@ def doubt_about(
     anchors: np.ndarray | None = None,
     median: bool = True,
 ) -> Doubt:
-    """`belief` is the consensus, and `forecast` is held out. It and `anchors` [items] are NaN where there is none."""
+    """`belief` is the consensus, and `forecast` is held out.
+
+    It and `anchors` [items] are NaN where there is none.
+    """
     is_number = belief.probabilities is None
     forecast = forecast or Prediction()
     return measure_doubt(
@@ -35,10 +40,14 @@ def doubt_about(
 
 
 def on_all_items(held_out: Prediction, is_scored: np.ndarray) -> Prediction:
-    """From a row for each item that `is_scored` [items] to a row for every item, NaN for the others."""
+    """From a row for each item that `is_scored` [items] to a row for every item, NaN for the
+    others.
+    """
     rest = np.flatnonzero(~is_scored)
     arrays = {name: values for name, values in vars(held_out).items() if values is not None}
-    blank = Prediction(**{name: np.full((len(rest), *values.shape[1:]), np.nan) for name, values in arrays.items()})
+    blank = Prediction(
+        **{name: np.full((len(rest), *values.shape[1:]), np.nan) for name, values in arrays.items()}
+    )
     return Prediction.merge([held_out, blank], [np.flatnonzero(is_scored), rest])
 
 
@@ -53,28 +62,43 @@ def one_clip_each(doubt: Doubt) -> Doubt:
 
 
 def add_outlook(found: TraitResults, trait: str, doubt: Doubt, seed: int, context: Context) -> None:
-    """To the terminal, the report and metrics.json. Plain labels, which have no raters, are taken as they are."""
+    """To the terminal, the report and metrics.json.
+
+    Plain labels, which have no raters, are taken as they are.
+    """
     outlook = doubt.outlook(seed=seed)
     if outlook is None and doubt.ratings.anonymous:
         return
     text = _describe(outlook)
     context.say(of_trait(trait, text))
     found.metrics["doubt"] = outlook
-    caveat = "These estimates come from how the raters disagree. An error that they all share does not show."
+    caveat = (
+        "These estimates come from how the raters disagree. An error that they all share does not "
+        "show."
+    )
     found.sections.append(Section("Labels in doubt", [text] if outlook is None else [text, caveat]))
 
 
 def _describe(outlook: dict[str, Any] | None) -> str:
     if outlook is None:
-        return "No item has two raters, so it is unknown how many labels are wrong. Have some items rated by two."
+        return (
+            "No item has two raters, so it is unknown how many labels are wrong. Have some items "
+            "rated by two."
+        )
     count = f"{outlook['in_doubt']:,} of {outlook['labels']:,} labels are in doubt"
     more = f"Another {outlook['more_ratings']:,} ratings, from the top of review.csv,"
     if "wrong" in outlook:
-        wrong, gain = _roughly(outlook["wrong"]), _roughly(outlook["wrong"] - outlook["wrong_after"])
-        return f"{count} (under {1 - IN_DOUBT:.0%} sure); expect {wrong} to be wrong. {more} should put {gain} right."
+        wrong, gain = (
+            _roughly(outlook["wrong"]),
+            _roughly(outlook["wrong"] - outlook["wrong_after"]),
+        )
+        return (
+            f"{count} (under {1 - IN_DOUBT:.0%} sure); expect {wrong} to be wrong. {more} should "
+            f"put {gain} right."
+        )
     return (
-        f"{count} (reliability under {1 - IN_DOUBT:g}). "
-        f"{more} should take their RMS error from roughly {outlook['rmse']:.3g} to {outlook['rmse_after']:.3g}."
+        f"{count} (reliability under {1 - IN_DOUBT:g}). {more} should take their RMS error from "
+        f"roughly {outlook['rmse']:.3g} to {outlook['rmse_after']:.3g}."
     )
 
 

@@ -17,13 +17,21 @@ LISTED = 10  # in metrics.json
 
 
 def add_explanation(
-    found: TraitResults, trait: str, held_out: HeldOut, blend: Blend, examples: Examples, measures: Measures, seed: int
+    found: TraitResults,
+    trait: str,
+    held_out: HeldOut,
+    blend: Blend,
+    examples: Examples,
+    measures: Measures,
+    seed: int,
 ) -> None:
     """`found` already has the trait's held_out.csv. `blend` is the model of all the items."""
     if not held_out.explained:
         found.sections.append(WITHOUT_FOLDS)
         return
-    explanation = join_folds(held_out.explained, fold_rows(held_out.fold), examples, trait, measures)
+    explanation = join_folds(
+        held_out.explained, fold_rows(held_out.fold), examples, trait, measures
+    )
     table = explanation.table
     found.tables["importance.csv"] = table
     found.tables["held_out.csv"] = found.tables["held_out.csv"].assign(drivers=explanation.drivers)
@@ -36,7 +44,9 @@ def add_explanation(
 
 
 def with_features(outcome: Outcome, extraction: Extraction, examples: Examples) -> Outcome:
-    """Record how many `columns` each feature set has, and the `settings` that they were measured with."""
+    """Record how many `columns` each feature set has, and the `settings` that they were measured
+    with.
+    """
     columns = {name: len(own) for name, own in examples.sets.items() if PART not in name}
     settings = extraction.settings and asdict(extraction.settings)
     return replace(outcome, metrics=outcome.metrics | {"columns": columns, "settings": settings})

@@ -16,7 +16,10 @@ from torchcrowd.runs.schema import RunOptions
 
 
 class Exporter:
-    """Make it before the work starts, so that a wrong --add_to is refused at once. `clips` are those of --audio."""
+    """Make it before the work starts, so that a wrong --add_to is refused at once.
+
+    `clips` are those of --audio.
+    """
 
     def __init__(self, config: ExportOptions, context: Context, clips: Sequence[Clip]) -> None:
         self.formats, self.context = config.export, context
@@ -25,9 +28,13 @@ class Exporter:
         self.home = out and out / "annotations"
         self.own_files: list[OwnFile] = []
         if config.add_to is not None:
-            self.own_files, strays = find_own_files(config.add_to, (clip.path for clip in clips), config)
+            self.own_files, strays = find_own_files(
+                config.add_to, (clip.path for clip in clips), config
+            )
             if strays:
-                context.warn(f"{len(strays):,} files of --add_to belong to no recording ({listing(strays)}).")
+                context.warn(
+                    f"{len(strays):,} files of --add_to belong to no recording ({listing(strays)})."
+                )
 
     def write(self, spans: pd.DataFrame) -> None:
         """`spans` are as `write_annotations` takes them."""

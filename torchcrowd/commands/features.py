@@ -56,10 +56,15 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
         write_table(_manifest(dataset), context.folder / "clips.csv")
     always_blank = table.columns[table.isna().all() & (len(table) > 1)]
     if len(always_blank):
-        context.say(f"{len(always_blank):,} features are blank for every clip ({listing(always_blank, 5)}).")
+        context.say(
+            f"{len(always_blank):,} features are blank for every clip ({listing(always_blank, 5)})."
+        )
     gaps = table.drop(columns=always_blank).isna()
     if len(incomplete := table.index[gaps.any(axis=1)]):
-        context.say(f"{len(incomplete):,} clips have undefined values, left blank ({listing(incomplete, 5)}).")
+        context.say(
+            f"{len(incomplete):,} clips have undefined values, left blank "
+            f"({listing(incomplete, 5)})."
+        )
     return _outcome(table, settings, _incomplete_clips(gaps, dataset.clips or []))
 
 
@@ -95,10 +100,24 @@ def _incomplete_clips(gaps: pd.DataFrame, clips: list[Clip]) -> list[Section]:
 def _outcome(table: pd.DataFrame, settings: FeatureOptions, incomplete: list[Section]) -> Outcome:
     missing = table.isna().sum()
     measured = [*(settings.sets or []), "formula"]
-    origin = [name if (name := str(column).split(".")[0]) in measured else "table" for column in table]
-    by_set = missing.groupby(origin, sort=False).agg(features="size", missing="sum").reset_index(names="set")
-    columns = {"mean": table.mean(), "SD": table.std(), "min": table.min(), "max": table.max(), "missing": missing}
-    ranges = pd.DataFrame(columns).reset_index(names="feature").groupby(pd.Series(origin), sort=False)
+    origin = [
+        name if (name := str(column).split(".")[0]) in measured else "table" for column in table
+    ]
+    by_set = (
+        missing.groupby(origin, sort=False)
+        .agg(features="size", missing="sum")
+        .reset_index(names="set")
+    )
+    columns = {
+        "mean": table.mean(),
+        "SD": table.std(),
+        "min": table.min(),
+        "max": table.max(),
+        "missing": missing,
+    }
+    ranges = (
+        pd.DataFrame(columns).reset_index(names="feature").groupby(pd.Series(origin), sort=False)
+    )
     counts = {"items": len(table), "features": table.shape[1], "missing_values": int(missing.sum())}
     return Outcome(
         title=f"Features of {len(table):,} clips",

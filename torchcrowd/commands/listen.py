@@ -38,7 +38,8 @@ def run(config: ListenConfig, context: Context) -> Outcome:
     form = _form(config, context)
     sounds = _prepare_sounds(form, config.skip_bad, context)
     form = form.with_only(sounds)
-    # A later round may ask the same rater about the same items, and must not show the earlier answers.
+    # A later round may ask the same rater about the same items, and must not show the earlier
+    # answers.
     origin = "" if config.run is None else (config.run / RECEIPT).read_text("utf-8")
     page = render_form(form, sounds, origin).encode()
     (context.folder / PAGE).write_bytes(page)
@@ -48,10 +49,13 @@ def run(config: ListenConfig, context: Context) -> Outcome:
     minutes = sum(sound.seconds for sound in sounds.values()) / 60
     context.say(
         f"{PAGE} holds the recordings themselves ({len(sounds):,} sounds, {minutes:,.1f} minutes, "
-        f"{len(page) / 1e6:,.1f} MB): send it only to those who may hear them. It needs no other file."
+        f"{len(page) / 1e6:,.1f} MB): send it only to those who may hear them. It needs no other "
+        "file."
     )
     if len(page) > MAILED_BYTES:
-        context.warn(f"{PAGE} is too large for most e-mail. Share it in another way, or lower --count.")
+        context.warn(
+            f"{PAGE} is too large for most e-mail. Share it in another way, or lower --count."
+        )
     command = shlex.join(["torchcrowd", *map(str, form.next_step)])
     context.say(f"With the file that it saves as SAVED.csv, go on with: {command}")
     figures = {"items": len(queue), "minutes": minutes, "megabytes": len(page) / 1e6}
@@ -59,7 +63,10 @@ def run(config: ListenConfig, context: Context) -> Outcome:
         title=f"{len(queue):,} to listen to, in {PAGE}",
         metrics=figures,
         sections=[
-            Section("Next", [f"Open or send {PAGE}. With the file that it saves:", Preformatted(command)]),
+            Section(
+                "Next",
+                [f"Open or send {PAGE}. With the file that it saves:", Preformatted(command)],
+            ),
             Section("Queue", ["In the page's order. Keep this from the raters.", Tabular(queue)]),
         ],
         headline=figures,
@@ -72,11 +79,15 @@ def _form(config: ListenConfig, context: Context) -> Form:
     command = command_of(config.run)
     if command not in FORMS:
         raise InputError(
-            f"{config.run} is not a finished run of {listing(FORMS)}. Name one or, to start a study, pass --audio."
+            f"{config.run} is not a finished run of {listing(FORMS)}. Name one or, to start a "
+            "study, pass --audio."
         )
     unused = [flag for flag in changed_flags(config) if flag in RATING_FLAGS]
     if unused and FORMS[command] is not listen_ratings.after_run:
-        raise InputError(f"--{unused[0]} would go unused: it is for ratings, not for a run of {command}. Drop it.")
+        raise InputError(
+            f"--{unused[0]} would go unused: it is for ratings, not for a run of {command}. Drop "
+            "it."
+        )
     return FORMS[command](config, context)
 
 
@@ -89,7 +100,9 @@ def _prepare_sounds(form: Form, skip_bad: bool, context: Context) -> dict[Excerp
 
     excerpts = form.excerpts()
     sounds, faults, size = {}, [], 0
-    for excerpt, made in zip(excerpts, side_by_side(attempt, excerpts, torch.device("cpu")), strict=True):
+    for excerpt, made in zip(
+        excerpts, side_by_side(attempt, excerpts, torch.device("cpu")), strict=True
+    ):
         if isinstance(made, str):
             faults.append(made)
         else:
@@ -97,13 +110,19 @@ def _prepare_sounds(form: Form, skip_bad: bool, context: Context) -> dict[Excerp
             size += (len(made.mp3) + len(made.jpeg)) * 4 // 3
         if size > MAX_BYTES:
             raise InputError(
-                f"The first {len(sounds):,} sounds pass a page's limit of {MAX_BYTES / 1e6:.0f} MB. Lower --count."
+                f"The first {len(sounds):,} sounds pass a page's limit of {MAX_BYTES / 1e6:.0f} "
+                "MB. Lower --count."
             )
         context.progress("Preparing sounds", len(sounds) + len(faults), len(excerpts))
     if faults:
-        fact = f"{len(faults):,} of {len(excerpts):,} sounds cannot be played: {listing(dict.fromkeys(faults), 3)}"
+        fact = (
+            f"{len(faults):,} of {len(excerpts):,} sounds cannot be played: "
+            f"{listing(dict.fromkeys(faults), 3)}"
+        )
         can_go_on = bool(form.with_only(sounds).cards)
         if not (skip_bad and can_go_on):
-            raise InputError(f"{fact}\nMend them{', or pass --skip_bad true to leave them out' * can_go_on}.")
+            raise InputError(
+                f"{fact}\nMend them{', or pass --skip_bad true to leave them out' * can_go_on}."
+            )
         context.warn(f"{fact} They are left out.")
     return sounds

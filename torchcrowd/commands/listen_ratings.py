@@ -1,4 +1,7 @@
-"""The listening page for ratings: after `train` or `aggregate`, or to start a study. It is blind."""
+"""The listening page for ratings: after `train` or `aggregate`, or to start a study.
+
+It is blind.
+"""
 
 import json
 import math
@@ -40,9 +43,13 @@ def new_study(config: ListenConfig, context: Context) -> Form:
     manifest = read_manifest(config.audio, config)
     for note in manifest.notes:
         context.say(note)
-    queue = first_items(manifest.items, config.annotator, config.count, panel=config.panel, seed=config.seed)
+    queue = first_items(
+        manifest.items, config.annotator, config.count, panel=config.panel, seed=config.seed
+    )
     clips = {clip.item: clip for clip in manifest.clips}
-    questions = [_question(trait, config.classes, config.range) for trait in config.traits or [ONLY_TRAIT]]
+    questions = [
+        _question(trait, config.classes, config.range) for trait in config.traits or [ONLY_TRAIT]
+    ]
 
     flags = {flag: getattr(config, flag) for flag in changed_flags(subset(config, AudioOptions))}
     flags |= {"scale": "continuous"} if config.classes is None else {"classes": config.classes}
@@ -96,11 +103,14 @@ def _form(
     next_step: Sequence[object],
     config: ListenConfig,
 ) -> Form:
-    """Each rater has an order of their own, so that tiredness and contrast do not fall on the same items."""
+    """Each rater has an order of their own, so that tiredness and contrast do not fall on the same
+    items.
+    """
     rng = np.random.default_rng([config.seed, zlib.crc32((config.annotator or "").encode())])
     rows = queue.to_dict("records")
     cards = [
-        Card([Excerpt(clips[row])], [{"item": rows[row]["item"]}], rows[row]) for row in rng.permutation(len(rows))
+        Card([Excerpt(clips[row])], [{"item": rows[row]["item"]}], rows[row])
+        for row in rng.permutation(len(rows))
     ]
     has_traits = [question.trait for question in questions] != [ONLY_TRAIT]
     return Form(
@@ -115,7 +125,9 @@ def _form(
     )
 
 
-def _question(trait: str, classes: Sequence[str] | None, limits: tuple[float, float] | None) -> Question:
+def _question(
+    trait: str, classes: Sequence[str] | None, limits: tuple[float, float] | None
+) -> Question:
     text = "Your answer" if trait == ONLY_TRAIT else trait
     if classes is not None:
         return choice(text, trait, classes)
@@ -130,18 +142,33 @@ def _question_like(trait: str, ratings: Ratings, config: ListenConfig) -> Questi
     low, high = float(ratings.value.min()), float(ratings.value.max())
     digits = -math.floor(math.log10(high - low or 1))
     unit = 10.0**-digits
-    around = round(math.floor(low / unit + 1e-9) * unit, digits), round(math.ceil(high / unit - 1e-9) * unit, digits)
+    around = (
+        round(math.floor(low / unit + 1e-9) * unit, digits),
+        round(math.ceil(high / unit - 1e-9) * unit, digits),
+    )
     return _question(trait, None, config.range or around)
 
 
 def _check_scale_flags(traits: dict[str, Ratings], config: ListenConfig) -> None:
-    classes = [str(name) for ratings in traits.values() if ratings.classes is not None for name in ratings.classes]
+    classes = [
+        str(name)
+        for ratings in traits.values()
+        if ratings.classes is not None
+        for name in ratings.classes
+    ]
     if config.range and all(ratings.classes is not None for ratings in traits.values()):
-        raise InputError(f"--range would go unused: the ratings of {config.run} are classes. Drop it.")
+        raise InputError(
+            f"--range would go unused: the ratings of {config.run} are classes. Drop it."
+        )
     if config.classes and not classes:
-        raise InputError(f"--classes would go unused: the ratings of {config.run} are continuous. Drop it.")
+        raise InputError(
+            f"--classes would go unused: the ratings of {config.run} are continuous. Drop it."
+        )
     if config.classes and (absent := sorted(set(classes) - set(config.classes))):
-        raise InputError(f"--classes lacks {listing(absent)}, which earlier raters could choose. List every class.")
+        raise InputError(
+            f"--classes lacks {listing(absent)}, which earlier raters could choose. List every "
+            "class."
+        )
 
 
 def _write_ratings(traits: dict[str, Ratings], path: Path) -> None:

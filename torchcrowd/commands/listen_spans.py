@@ -1,4 +1,6 @@
-"""The listening page for what was found in recordings: verdicts on hits, and names for terms and clusters."""
+"""The listening page for what was found in recordings: verdicts on hits, and names for terms and
+clusters.
+"""
 
 from typing import Any
 
@@ -21,20 +23,33 @@ TYPICAL, UNTYPICAL = 4, 8
 
 
 def hits(config: ListenConfig, context: Context) -> Form:
-    """A query's hits come together, so that the ear keeps the example; but not by rank, which would sway it."""
+    """A query's hits come together, so that the ear keeps the example; but not by rank, which would
+    sway it.
+    """
     assert config.run is not None
     unjudged = hits_to_judge(config.run)
     if unjudged.empty:
-        raise InputError(f"{config.run} has no hit without a verdict. Search again, perhaps with a higher --top_k.")
+        raise InputError(
+            f"{config.run} has no hit without a verdict. Search again, perhaps with a higher "
+            "--top_k."
+        )
     chosen = unjudged.head(config.count).sample(frac=1, random_state=config.seed)
     chosen = chosen.iloc[np.argsort(pd.factorize(chosen.label)[0], kind="stable")]
-    context.say(f"The page asks about {len(chosen):,} of the {len(unjudged):,} hits that have no verdict.")
+    context.say(
+        f"The page asks about {len(chosen):,} of the {len(unjudged):,} hits that have no verdict."
+    )
     table = _as_text(chosen.drop(columns=["clip", "example"]))
     cards = []
     for row, clip, example in zip(_rows(table), chosen["clip"], chosen.example, strict=True):
         beside = example and Excerpt(example, HIT_MARGIN, HIT_WIDTH)
         cards.append(
-            Card([Excerpt(clip, HIT_MARGIN, HIT_WIDTH)], [row], {"item": clip.item} | row, row["label"], beside)
+            Card(
+                [Excerpt(clip, HIT_MARGIN, HIT_WIDTH)],
+                [row],
+                {"item": clip.item} | row,
+                row["label"],
+                beside,
+            )
         )
     return Form(
         mode="verdicts",
@@ -43,13 +58,24 @@ def hits(config: ListenConfig, context: Context) -> Form:
         questions=[choice("Is the boxed sound what was sought?", "", [YES, NO])],
         cards=cards,
         columns=[*table.columns, "verdict"],
-        next_step=["run", config.run / "config.yaml", "--queries", config.run, SAVED, "--out", NEXT_RUN],
+        next_step=[
+            "run",
+            config.run / "config.yaml",
+            "--queries",
+            config.run,
+            SAVED,
+            "--out",
+            NEXT_RUN,
+        ],
         annotator=config.annotator,
     )
 
 
 def clusters(config: ListenConfig, context: Context) -> Form:
-    """The largest clusters, those without a name first. The saved table lists every member, so `train` can read it."""
+    """The largest clusters, those without a name first.
+
+    The saved table lists every member, so `train` can read it.
+    """
     assert config.run is not None
     members = members_to_name(config.run)
     if members.empty:
@@ -57,15 +83,29 @@ def clusters(config: ListenConfig, context: Context) -> Form:
     table = _as_text(members.drop(columns="clip"))
     groups = table.groupby(["cluster", "label"], sort=False)
     in_order = sorted(groups, key=lambda group: group[0][1] != "")
-    context.say(f"The page asks about {min(config.count, len(in_order)):,} of the {len(in_order):,} clusters.")
+    context.say(
+        f"The page asks about {min(config.count, len(in_order)):,} of the {len(in_order):,} "
+        "clusters."
+    )
     cards = []
     for (cluster, name), rows in in_order[: config.count]:
-        shown = rows.index if len(rows) <= TYPICAL + UNTYPICAL else rows.index[np.r_[:TYPICAL, -UNTYPICAL:0]]
+        shown = (
+            rows.index
+            if len(rows) <= TYPICAL + UNTYPICAL
+            else rows.index[np.r_[:TYPICAL, -UNTYPICAL:0]]
+        )
         sounds = [Excerpt(clip, MEMBER_MARGIN, MEMBER_WIDTH) for clip in members["clip"][shown]]
         about = {"item": cluster, "label": name, "members": len(rows), "shown": len(shown)}
-        title = f"{cluster}, {len(rows):,} sounds" + f", of which {len(shown)} are shown" * (len(shown) < len(rows))
-        cards.append(Card(sounds, _rows(rows.loc[shown]) + _rows(rows.drop(index=shown)), about, title))
-    advice = "Name each group, and strike out the sounds that do not belong. Groups with one name are joined."
+        title = f"{cluster}, {len(rows):,} sounds" + f", of which {len(shown)} are shown" * (
+            len(shown) < len(rows)
+        )
+        cards.append(
+            Card(sounds, _rows(rows.loc[shown]) + _rows(rows.drop(index=shown)), about, title)
+        )
+    advice = (
+        "Name each group, and strike out the sounds that do not belong. Groups with one name are "
+        "joined."
+    )
     return Form(
         mode="names",
         title="Name the sounds",
@@ -73,9 +113,19 @@ def clusters(config: ListenConfig, context: Context) -> Form:
         questions=[Question("name", "Its name")],
         cards=cards,
         columns=[*table.columns, "verdict"],
-        next_step=["run", config.run / "config.yaml", "--names", config.run, SAVED, "--out", NEXT_RUN],
+        next_step=[
+            "run",
+            config.run / "config.yaml",
+            "--names",
+            config.run,
+            SAVED,
+            "--out",
+            NEXT_RUN,
+        ],
         annotator=config.annotator,
-        other_rows=[row for (_, name), rows in in_order[config.count :] if name for row in _rows(rows)],
+        other_rows=[
+            row for (_, name), rows in in_order[config.count :] if name for row in _rows(rows)
+        ],
     )
 
 

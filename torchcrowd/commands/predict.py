@@ -29,18 +29,25 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         context.say(note)
     test_set = None
     if config.labels is not None or config.gold is not None:
-        from torchcrowd.commands.external import ExternalTest  # the baselines and plots are slow to import
+        # The baselines and plots are slow to import.
+        from torchcrowd.commands.external import ExternalTest
 
         test_set = ExternalTest.read(grader, dataset, config, context)
     table = grader.extraction.measure(
-        dataset, device=grader.device, executor=context.executor, progress=context.progress, warn=context.warn
+        dataset,
+        device=grader.device,
+        executor=context.executor,
+        progress=context.progress,
+        warn=context.warn,
     )
     predictions = with_places(grader.grade_table(table, dataset, context.warn), dataset)
     write_table(predictions, context.folder / "predictions.csv")
 
     doubtful = _most_doubtful(predictions)
     if dataset.clips is not None:
-        doubtful = doubtful.assign(listen=doubtful["item"].map({clip.item: clip for clip in dataset.clips}))
+        doubtful = doubtful.assign(
+            listen=doubtful["item"].map({clip.item: clip for clip in dataset.clips})
+        )
     summary = _summary(predictions)
     counts = {
         "items": len(dataset.items),
@@ -51,7 +58,10 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         metrics=counts,
         sections=[
             Section("Summary", [Tabular(summary)]),
-            Section("Worth checking", ["Unfamiliar items first, then the least certain.", Tabular(doubtful)]),
+            Section(
+                "Worth checking",
+                ["Unfamiliar items first, then the least certain.", Tabular(doubtful)],
+            ),
         ],
         summary=summary,
         headline=counts,
@@ -80,6 +90,12 @@ def _summary(predictions: pd.DataFrame) -> pd.DataFrame:
     classified = predictions["confidence"].notna() if "confidence" in predictions else False
     marked = predictions.assign(unfamiliar=predictions.unfamiliar != "")
     marked["label"] = marked.label.astype(str).where(pd.Series(classified, marked.index), "any")
-    means = {f"mean {name}": (name, "mean") for name in ("confidence", "expected", "sd") if name in marked}
+    means = {
+        f"mean {name}": (name, "mean")
+        for name in ("confidence", "expected", "sd")
+        if name in marked
+    }
     by_class = marked.groupby([name for name in ("trait", "label") if name in marked])
-    return by_class.agg(items=("item", "size"), unfamiliar=("unfamiliar", "sum"), **means).reset_index()
+    return by_class.agg(
+        items=("item", "size"), unfamiliar=("unfamiliar", "sum"), **means
+    ).reset_index()

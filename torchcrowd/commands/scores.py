@@ -1,4 +1,6 @@
-"""The scores of `train` and `predict`: beside the baselines and one rater, by subset, and between a sweep's runs."""
+"""The scores of `train` and `predict`: beside the baselines and one rater, by subset, and between a
+sweep's runs.
+"""
 
 import hashlib
 from dataclasses import asdict, dataclass, field, replace
@@ -29,8 +31,8 @@ JACKKNIFE = "jackknife.safetensors"  # what a sweep needs to pair its runs
 DIFFERENCES = "differences.csv"
 CLUSTERS = "the clusters' names"
 CLUSTER_CAVEAT = (
-    "The labels were given to clusters of similar sounds, not to each sound. So the scores show how "
-    "well the model reproduces the clustering; its agreement with an expert may be far lower."
+    "The labels were given to clusters of similar sounds, not to each sound. So the scores show "
+    "how well the model reproduces the clustering; its agreement with an expert may be far lower."
 )
 # A constant cannot rank items; whatever it scored on these would be an artefact of the folds.
 RANKING_METRICS = ("auc", "correlation")
@@ -41,9 +43,9 @@ MAX_RUNS_PAIRED = 20  # with more, each is compared with the first only
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """One trait's predictions for items that the model has not learnt from, and all that scores them. Arrays are
-    [items]; `subsets` holds the values of --by. `median` is as in `Prediction.labels`,
-    and `from_clusters` as in `Dataset`.
+    """One trait's predictions for items that the model has not learnt from, and all that scores
+    them. Arrays are [items]; `subsets` holds the values of --by. `median` is as in
+    `Prediction.labels`, and `from_clusters` as in `Dataset`.
     """
 
     prediction: Prediction
@@ -89,7 +91,9 @@ class Trial:
         return found.without(*RANKING_METRICS) if name == CONSTANT else found
 
     def to_frame(self, **columns: np.ndarray) -> pd.DataFrame:
-        """The model's predictions, these `columns`, the group, the reference, and the baselines' predictions."""
+        """The model's predictions, these `columns`, the group, the reference, and the baselines'
+        predictions.
+        """
         items, classes = self.ratings.items, self.ratings.classes
         frame = self.prediction.to_frame(items, classes, self.median).assign(**columns)
         if self.groups is not None:
@@ -112,7 +116,10 @@ class Trial:
 
 @dataclass
 class Scoring:
-    """Scores a run's traits. `heading` says what the items are, and `by` is the column of subsets."""
+    """Scores a run's traits.
+
+    `heading` says what the items are, and `by` is the column of subsets.
+    """
 
     heading: str
     by: str | None
@@ -135,13 +142,15 @@ class Scoring:
         if _metadata_predicts(scores):
             target = "the label" if trait == ONLY_TRAIT else trait
             self.context.warn(
-                f"Duration, sample rate and folder alone predict much of {target}. "
-                "Unless they are meant to, the model may have learnt how or where the classes were recorded."
+                f"Duration, sample rate and folder alone predict much of {target}. Unless they "
+                "are meant to, the model may have learnt how or where the classes were recorded."
             )
         found.metrics |= {"scored_against": reference.name, "method": method, "scores": scores}
         found.headline |= {metric: estimate["value"] for metric, estimate in scores[MODEL].items()}
         found.summary = pages.score_table(scores, ratings, heading)
-        section = pages.result_section(found.summary, method, trial.prediction, reference, ratings, trial.median)
+        section = pages.result_section(
+            found.summary, method, trial.prediction, reference, ratings, trial.median
+        )
         found.sections.append(section)
         if not reference.known.any():
             return
@@ -154,43 +163,70 @@ class Scoring:
         if self.paired:
             save_bundle(self.paired, self.context.folder / JACKKNIFE)
 
-    def _add_comparisons(self, found: TraitResults, trait: str, trial: Trial, samples: dict[str, Jackknife]) -> None:
+    def _add_comparisons(
+        self, found: TraitResults, trait: str, trial: Trial, samples: dict[str, Jackknife]
+    ) -> None:
         differences = {name: samples[MODEL].minus(samples[name]) for name in trial.baselines}
         found.metrics["differences"] = differences
         self.context.say(of_trait(trait, pages.describe_differences(differences, trial.ratings)))
-        rows = [row for name, gaps in differences.items() for row in _difference_rows(gaps, against=name)]
+        rows = [
+            row
+            for name, gaps in differences.items()
+            for row in _difference_rows(gaps, against=name)
+        ]
 
         gold = None if trial.gold is None else trial.reference
         against = "the other raters" if gold is None else "gold"
         ceiling = None
-        if (pair := beside_one_rater(trial.prediction, trial.ratings, gold, trial.groups, trial.median)) is not None:
+        if (
+            pair := beside_one_rater(
+                trial.prediction, trial.ratings, gold, trial.groups, trial.median
+            )
+        ) is not None:
             rater, model = pair
-            ceiling = {"rater": rater.scores(), MODEL: model.scores(), "difference": model.minus(rater)}
+            ceiling = {
+                "rater": rater.scores(),
+                MODEL: model.scores(),
+                "difference": model.minus(rater),
+            }
             found.metrics["ceiling"] = ceiling
             self.context.say(of_trait(trait, pages.describe_ceiling(ceiling, against)))
             rows += _difference_rows(ceiling["difference"], against="rater")
         found.tables[DIFFERENCES] = pd.DataFrame(rows)
-        found.sections.append(pages.comparison_section(differences, ceiling, against, trial.ratings))
+        found.sections.append(
+            pages.comparison_section(differences, ceiling, against, trial.ratings)
+        )
 
 
 def compare_runs(runs: list[str], context: Context) -> list[Section]:
-    """Write the paired differences between a sweep's runs, which are subfolders, wherever they score the same thing."""
+    """Write the paired differences between a sweep's runs, which are subfolders, wherever they
+    score the same thing.
+    """
     comparable: dict[tuple[str, str], dict[str, Jackknife]] = {}
     for run in runs:
         if (path := context.folder / run / JACKKNIFE).is_file():
             for trait, stored in load_bundle(path).items():
-                comparable.setdefault((trait, stored["digest"]), {})[run] = Jackknife(**stored["jackknife"])
+                comparable.setdefault((trait, stored["digest"]), {})[run] = Jackknife(
+                    **stored["jackknife"]
+                )
     differences: dict[tuple[str, str], dict[str, Scores]] = {}
     rows: dict[str, list[dict[str, Any]]] = {}
     for (trait, _), samples in comparable.items():
         first, *rest = samples
-        pairs = combinations(samples, 2) if len(samples) <= MAX_RUNS_PAIRED else [(first, run) for run in rest]
+        pairs = (
+            combinations(samples, 2)
+            if len(samples) <= MAX_RUNS_PAIRED
+            else [(first, run) for run in rest]
+        )
         for earlier, later in pairs:
             gaps = samples[later].minus(samples[earlier])
             differences.setdefault((later, earlier), {})[trait] = gaps
             rows.setdefault(trait, []).extend(_difference_rows(gaps, run=later, against=earlier))
     if len(comparable) > len({trait for trait, _ in comparable}):
-        context.say("Some runs differ in their items, groups or answers. Only those that share all three are paired.")
+        context.say(
+            "Some runs differ in their items, groups or answers. Only those that share all three "
+            "are paired."
+        )
     if not differences:
         return []
     tables = {trait: pd.DataFrame(found) for trait, found in rows.items()}
@@ -202,7 +238,8 @@ def _add_subsets(found: TraitResults, trial: Trial, column: str) -> None:
     known = np.flatnonzero(trial.reference.known)
     members = pd.Series(known).groupby(np.asarray(trial.subsets)[known]).indices
     names = pd.Series(list(members))
-    in_order = names[pd.to_numeric(names, errors="coerce").sort_values(kind="stable").index]  # 2 before 10
+    # 2 before 10.
+    in_order = names[pd.to_numeric(names, errors="coerce").sort_values(kind="stable").index]
     subsets, rows = {}, []
     for name in in_order:
         items = known[members[name]]
@@ -211,7 +248,11 @@ def _add_subsets(found: TraitResults, trial: Trial, column: str) -> None:
         if trial.groups is not None:
             row["groups"] = len(set(trial.groups[items]))
         for metric, score in subsets[name].items():
-            row |= {metric: score["value"], f"{metric}_low": score["low"], f"{metric}_high": score["high"]}
+            row |= {
+                metric: score["value"],
+                f"{metric}_low": score["low"],
+                f"{metric}_high": score["high"],
+            }
         rows.append(row)
     table = pd.DataFrame(rows)
     table.insert(0, f"by_{column}" if column in (*table, "trait") else column, list(subsets))
@@ -221,7 +262,8 @@ def _add_subsets(found: TraitResults, trial: Trial, column: str) -> None:
 
 def _difference_rows(gaps: Scores, **names: str) -> list[dict[str, Any]]:
     return [
-        names | {"metric": metric, "difference": gap["value"], "low": gap["low"], "high": gap["high"]}
+        names
+        | {"metric": metric, "difference": gap["value"], "low": gap["low"], "high": gap["high"]}
         for metric, gap in gaps.items()
     ]
 
@@ -229,12 +271,17 @@ def _difference_rows(gaps: Scores, **names: str) -> list[dict[str, Any]]:
 def _metadata_predicts(scores: dict[str, Scores]) -> bool:
     if not (metadata := scores.get(METADATA)):
         return False
-    above_chance = metadata["auc"]["low"] > 0.5 if metadata.get("auc") else metadata["correlation"]["low"] > 0
+    above_chance = (
+        metadata["auc"]["low"] > 0.5 if metadata.get("auc") else metadata["correlation"]["low"] > 0
+    )
     constant = scores[CONSTANT]["log_likelihood"]["value"]
     metadata_gain = metadata["log_likelihood"]["value"] - constant
     model_gain = scores[MODEL]["log_likelihood"]["value"] - constant
     is_suspicious = metadata_gain > SUSPICIOUS_SHARE * max(model_gain, 0)
-    if "correlation" in metadata:  # A model also gains likelihood by knowing the raters' biases, which would hide it.
-        metadata_r, model_r = (max(scores[name]["correlation"]["value"], 0) for name in (METADATA, MODEL))
+    # A model also gains likelihood by knowing the raters' biases, which would hide it.
+    if "correlation" in metadata:
+        metadata_r, model_r = (
+            max(scores[name]["correlation"]["value"], 0) for name in (METADATA, MODEL)
+        )
         is_suspicious |= metadata_r**2 > SUSPICIOUS_SHARE * model_r**2
     return above_chance and is_suspicious

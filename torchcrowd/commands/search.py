@@ -29,7 +29,19 @@ from torchcrowd.review.verdicts import Memory, recall
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.schema import SearchConfig
 
-HIT_COLUMNS = ["query", "item", "start", "end", "cost", "own", *BOX_COLUMNS, "score", "group", "verdict", "path"]
+HIT_COLUMNS = [
+    "query",
+    "item",
+    "start",
+    "end",
+    "cost",
+    "own",
+    *BOX_COLUMNS,
+    "score",
+    "group",
+    "verdict",
+    "path",
+]
 EVENT_COLUMNS = ["item", "start", "end", "label", "confidence", "path", *BOX_COLUMNS]
 ENCODER_GAIN = "finds half as many words again, and up to three times as many from other speakers"
 # Mean average precision is taken over this many hits of each query, however many are listed.
@@ -37,7 +49,8 @@ SCORED_HITS = 1000
 
 
 class _Found(NamedTuple):
-    """The examples' places, the listed hits, the longer ranking that --words scores, and the candidates for events.
+    """The examples' places, the listed hits, the longer ranking that --words scores, and the
+    candidates for events.
 
     The places have their query's `threshold` for --precision.
     """
@@ -50,13 +63,16 @@ class _Found(NamedTuple):
 
 def run(config: SearchConfig, context: Context) -> Outcome:
     if config.encoder and config.project is None:
-        # Narrower frames save time, which only discovery needs, and an encoder's lose precision by it.
+        # Narrower frames save time, which only discovery needs, and an encoder's lose precision by
+        # it.
         config = replace(config, project=False)
     if config.encoder and config.feedback is None and not config.posteriorgram:
         # With weaker frames, too many of the first hits are wrong.
         config = replace(config, feedback=ENCODER_FEEDBACK)
     if config.audio is None or not config.queries:
-        raise InputError("Pass --queries, the spoken examples, and --audio, the recordings to search.")
+        raise InputError(
+            "Pass --queries, the spoken examples, and --audio, the recordings to search."
+        )
     options = subset(config, SearchOptions)
     manifest = read_manifest(config.audio, config)
     source = FrameSource(config, context, manifest.clips[0])
@@ -66,51 +82,79 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     memory.write(context.folder)
     exporter = Exporter(config, context, corpus.clips)
     options = replace(options, distance=source.distance(options.distance))
-    words = None if config.words is None else read_alignments(config.words, "word", corpus.table.index, config)
+    words = (
+        None
+        if config.words is None
+        else read_alignments(config.words, "word", corpus.table.index, config)
+    )
     per = None if config.per is None else _groups_of(corpus, config.per)
     names = _query_names(queries)
     labelled = bool((queries.table["label"] != "").any())
     if config.gold and not labelled:
-        raise InputError("--gold scores events, which need labelled examples. Give each of --queries a label.")
+        raise InputError(
+            "--gold scores events, which need labelled examples. Give each of --queries a label."
+        )
     gold = config.gold and Gold(config, corpus.clips, corpus.infos, context)
     by_label = bool(gold and gold.seek(names))
     context.say(f"{len(names):,} examples of {names.nunique():,} queries; {corpus.describe()}")
 
-    boxes = {name: box_of(queries.keep(rows.index).recordings) for name, rows in names.groupby(names, sort=False)}
+    boxes = {
+        name: box_of(queries.keep(rows.index).recordings)
+        for name, rows in names.groupby(names, sort=False)
+    }
     groups = [list(boxes)] if config.band or config.encoder else share_bands(boxes)
     grouped = [queries.keep(np.flatnonzero(names.isin(group))) for group in groups]
     results = [
         _search(
-            source, corpus, group, verdicts, options, per, config.precision, scored=words is not None, labelled=labelled
+            source,
+            corpus,
+            group,
+            verdicts,
+            options,
+            per,
+            config.precision,
+            scored=words is not None,
+            labelled=labelled,
         )
         for group in grouped
     ]
-    places, hits, ranking, candidates = (_by_query(tables, list(boxes)) for tables in zip(*results, strict=True))
+    places, hits, ranking, candidates = (
+        _by_query(tables, list(boxes)) for tables in zip(*results, strict=True)
+    )
     source.advise(ENCODER_GAIN, corpus)
     places, hits, candidates = (
-        with_boxes(spans, [boxes[name] for name in spans["query"]]) for spans in (places, hits, candidates)
+        with_boxes(spans, [boxes[name] for name in spans["query"]])
+        for spans in (places, hits, candidates)
     )
     own_places = _in_corpus(places, corpus)
     hits["own"] = _overlaps(hits, own_places)
     if config.precision == 1:
         hits, candidates = (
-            spans[_overlaps(spans, own_places) | (spans.verdict == YES)] for spans in (hits, candidates)
+            spans[_overlaps(spans, own_places) | (spans.verdict == YES)]
+            for spans in (hits, candidates)
         )
     if (speakers := corpus.speakers) is not None:
         hits["group"] = speakers.loc[hits["item"]].to_numpy()
 
     write_table(hits.filter(HIT_COLUMNS).join(channel_column(hits)), context.folder / "hits.csv")
-    review = corpus.as_manifest(hits).assign(cost=hits.cost, score=hits.score, own=hits.own, verdict=hits.verdict)
+    review = corpus.as_manifest(hits).assign(
+        cost=hits.cost, score=hits.score, own=hits.own, verdict=hits.verdict
+    )
     write_table(review, context.folder / "review.csv")
     outcome = _outcome(hits, ranking, places, own_places, verdicts, words, context)
-    learnt_from = {"verdicts": verdicts.verdict.value_counts().to_dict(), "feedback": options.feedback or 0}
+    learnt_from = {
+        "verdicts": verdicts.verdict.value_counts().to_dict(),
+        "feedback": options.feedback or 0,
+    }
     outcome = replace(outcome, metrics=outcome.metrics | learnt_from)
     if not labelled:
         exporter.write(hits)
         return outcome
     events = best_labels(candidates, "relative_cost")
     events = events.assign(confidence=confidence(events).round(3).mask(events.verdict == YES, 1.0))
-    write_table(events.filter(EVENT_COLUMNS).join(channel_column(events)), context.folder / "events.csv")
+    write_table(
+        events.filter(EVENT_COLUMNS).join(channel_column(events)), context.folder / "events.csv"
+    )
     exporter.write(events)
     context.say(f"events.csv has {len(events):,} sounds, each under the label that fits it best.")
     scores = gold.score(events, labelled=by_label, examples=own_places) if gold else {}
@@ -141,15 +185,22 @@ def _search(
     source.settle(word_seconds, corpus, queries)
     _check_lengths(places, source.per_second)
 
-    # An encoder hears a word better with the silence around it, which would only spoil the statistics of MFCCs.
+    # An encoder hears a word better with the silence around it, which would only spoil the
+    # statistics of MFCCs.
     alone = () if source.settings.encoder else trimmed
     verdicts = verdicts[verdicts.label.isin(places["query"])]
     judged = verdicts["clip"].dropna()
     prepared = source.tracks(corpus.clips, [*queries.clips, *judged], word_seconds, alone=alone)
     first_query, first_judged = len(corpus.clips), len(corpus.clips) + len(queries.clips)
     tracks, query_tracks = prepared[:first_query], prepared[first_query:first_judged]
-    if empty := [clip.item for clip, track in zip(queries.clips, query_tracks, strict=True) if not len(track.frames)]:
-        raise InputError(f"--queries: no frame fits in {listing(empty)}. Lengthen the spans, or lower --hop.")
+    if empty := [
+        clip.item
+        for clip, track in zip(queries.clips, query_tracks, strict=True)
+        if not len(track.frames)
+    ]:
+        raise InputError(
+            f"--queries: no frame fits in {listing(empty)}. Lengthen the spans, or lower --hop."
+        )
 
     verdicts = verdicts.assign(track=pd.Series(prepared[first_judged:], judged.index, object))
     seeker = Seeker(corpus, tracks, places.assign(track=query_tracks), verdicts, options, context)
@@ -166,7 +217,8 @@ def _search(
     elif labelled and len(hits) and unlimited and precision is None:
         candidates = seeker.find_within(options, (1 - MIN_CONFIDENCE) * chance)
 
-    # Costs choose between labels better than confidences do, but each band's are on a scale of its own.
+    # Costs choose between labels better than confidences do, but each band's are on a scale of its
+    # own.
     candidates = candidates.assign(relative_cost=candidates.cost / chance.mean())
     known = seeker.known()
     candidates = pd.concat([known.assign(relative_cost=-1.0), candidates], ignore_index=True)
@@ -205,16 +257,23 @@ def _groups_of(corpus: Corpus, per: str) -> list[str]:
 
 def _by_query(tables: Sequence[pd.DataFrame], names: list[str]) -> pd.DataFrame:
     order = {name: position for position, name in enumerate(names)}
-    return pd.concat(tables).sort_values("query", key=lambda query: query.map(order), kind="stable", ignore_index=True)
+    return pd.concat(tables).sort_values(
+        "query", key=lambda query: query.map(order), kind="stable", ignore_index=True
+    )
 
 
 def _trim_queries(source: FrameSource, queries: Corpus) -> Corpus:
-    """The queries, with those that are whole files narrowed to their sound. A span stays as it was marked."""
+    """The queries, with those that are whole files narrowed to their sound.
+
+    A span stays as it was marked.
+    """
     whole = np.flatnonzero([clip.start is None and clip.end is None for clip in queries.clips])
     if source.ready_made or not source.config.skip_pauses or not len(whole):
         return queries
     files = queries.keep(whole)
-    trimmed = dict(zip(whole.tolist(), sound_of_files(files.clips, files.infos, source.settings), strict=True))
+    trimmed = dict(
+        zip(whole.tolist(), sound_of_files(files.clips, files.infos, source.settings), strict=True)
+    )
     return replace(queries, clips=[trimmed.get(k, clip) for k, clip in enumerate(queries.clips)])
 
 
@@ -223,25 +282,36 @@ def _check_examples(memory: Memory, source: FrameSource) -> Corpus:
     clips = clips_of(examples, examples["item"])
     usable = source.check(Manifest(clips, notes=list(memory.notes)))
     kept = set(map(id, usable.clips))
-    return replace(usable, table=examples[[id(clip) in kept for clip in clips]].set_index("item")[["label"]])
+    return replace(
+        usable, table=examples[[id(clip) in kept for clip in clips]].set_index("item")[["label"]]
+    )
 
 
-def _check_verdicts(memory: Memory, source: FrameSource, corpus: Corpus, precision: float | None) -> pd.DataFrame:
-    """The verdicts on the queries' hits, each with its `clip`, or None if its recording can no longer be heard."""
+def _check_verdicts(
+    memory: Memory, source: FrameSource, corpus: Corpus, precision: float | None
+) -> pd.DataFrame:
+    """The verdicts on the queries' hits, each with its `clip`, or None if its recording can no
+    longer be heard.
+    """
     verdicts, context = memory.verdicts[memory.verdicts.label.isin(memory.queries)], source.context
     if precision is not None and not (verdicts.verdict == YES).any():
         raise InputError(
-            "--precision needs verdicts, and no hit is confirmed. Search without it, judge the hits with `listen` or "
-            "in hits.csv, and pass that run as --queries."
+            "--precision needs verdicts, and no hit is confirmed. Search without it, judge the "
+            "hits with `listen` or in hits.csv, and pass that run as --queries."
         )
     clips = clips_of(verdicts, verdicts.label)
     elsewhere = {whole_file(clip) for clip in clips} - {whole_file(clip) for clip in corpus.clips}
     gone = {file.path for file in elsewhere if not source.can_read(file.path)}
     if gone:
-        context.warn(f"{len(gone):,} judged recordings cannot be read ({listing(sorted(gone), 3)}), so teach nothing.")
+        context.warn(
+            f"{len(gone):,} judged recordings cannot be read ({listing(sorted(gone), 3)}), so "
+            "teach nothing."
+        )
     if len(verdicts):
         confirmed, rejected = ((verdicts.verdict == verdict).sum() for verdict in (YES, NO))
-        context.say(f"The queries learn from {confirmed:,} confirmed and {rejected:,} rejected hits.")
+        context.say(
+            f"The queries learn from {confirmed:,} confirmed and {rejected:,} rejected hits."
+        )
     heard: list[Clip | None] = [None if whole_file(clip).path in gone else clip for clip in clips]
     return verdicts.assign(clip=pd.Series(heard, verdicts.index, object))
 
@@ -258,20 +328,27 @@ def _places(queries: Corpus) -> pd.DataFrame:
     starts = np.array([clip.start or 0.0 for clip in queries.clips])
     ends = np.array([np.inf if clip.end is None else clip.end for clip in queries.clips])
     places = queries.spans(np.arange(len(starts)), starts, ends)
-    return places.assign(query=_query_names(queries), file=[whole_file(clip).path for clip in queries.clips])
+    return places.assign(
+        query=_query_names(queries), file=[whole_file(clip).path for clip in queries.clips]
+    )
 
 
 def _check_lengths(places: pd.DataFrame, frames_per_second: float) -> None:
     most = (MAX_QUERY_FRAMES - 2) / frames_per_second
     if len(long := places["item"][places.end - places.start > most]):
         raise InputError(
-            f"--queries: a query may last {most:.0f} s, unlike {listing(long)}. Mark the words with start and end."
+            f"--queries: a query may last {most:.0f} s, unlike {listing(long)}. Mark the words "
+            "with start and end."
         )
 
 
 def _in_corpus(places: pd.DataFrame, corpus: Corpus) -> pd.DataFrame:
-    """The examples' spans, under every item of the corpus that lies in the same channel of the same file."""
-    files = pd.DataFrame({"file": [whole_file(clip).path for clip in corpus.clips], "item": corpus.table.index})
+    """The examples' spans, under every item of the corpus that lies in the same channel of the same
+    file.
+    """
+    files = pd.DataFrame(
+        {"file": [whole_file(clip).path for clip in corpus.clips], "item": corpus.table.index}
+    )
     files["searched"] = np.array([clip.channel for clip in corpus.clips], object)
     both = places[["query", "start", "end", "file", "channel"]].merge(files)
     # With no channel named, all are heard.
@@ -280,8 +357,12 @@ def _in_corpus(places: pd.DataFrame, corpus: Corpus) -> pd.DataFrame:
 
 
 def _overlaps(hits: pd.DataFrame, places: pd.DataFrame) -> np.ndarray:
-    joined = hits[["query", "item", "start", "end"]].reset_index().merge(places, on=["query", "item"])
-    return hits.index.isin(joined["index"][(joined.start_x < joined.end_y) & (joined.start_y < joined.end_x)])
+    joined = (
+        hits[["query", "item", "start", "end"]].reset_index().merge(places, on=["query", "item"])
+    )
+    return hits.index.isin(
+        joined["index"][(joined.start_x < joined.end_y) & (joined.start_y < joined.end_x)]
+    )
 
 
 def _outcome(
@@ -314,14 +395,18 @@ def _outcome(
         sought = words_of_queries(summary.index, own_places, words)
         ranking = ranking[~_overlaps(ranking, own_places)]
         # A confirmed hit is no more a find than an example is.
-        given = pd.concat([own_places, hits.loc[hits.verdict == YES, own_places.columns]], ignore_index=True)
+        given = pd.concat(
+            [own_places, hits.loc[hits.verdict == YES, own_places.columns]], ignore_index=True
+        )
         summary["average_precision"] = average_precisions(ranking, sought, given, words)
         figures["mean_average_precision"] = summary.average_precision.mean()
-        figures["listed_mean_average_precision"] = average_precisions(elsewhere, sought, given, words).mean()
+        figures["listed_mean_average_precision"] = average_precisions(
+            elsewhere, sought, given, words
+        ).mean()
         scored = summary.average_precision.count()
         context.say(
-            f"Mean average precision {figures['mean_average_precision']:.3f} at {SCORED_HITS:,} hits a query, and "
-            f"{figures['listed_mean_average_precision']:.3f} for those listed, "
+            f"Mean average precision {figures['mean_average_precision']:.3f} at {SCORED_HITS:,} "
+            f"hits a query, and {figures['listed_mean_average_precision']:.3f} for those listed, "
             f"over the {scored:,} queries whose word occurs elsewhere in the alignments."
         )
     summary = summary.reset_index()

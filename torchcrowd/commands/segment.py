@@ -27,20 +27,26 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
     exporter = Exporter(config, context, dataset.clips or [])
     names = Names("segment", config, context, dataset.clips or [])
 
-    segments = find_segments(dataset, subset(config, SegmentOptions), config.seed, context.executor, context.progress)
+    segments = find_segments(
+        dataset, subset(config, SegmentOptions), config.seed, context.executor, context.progress
+    )
     table = segments.table
     if config.time_scale is None and len(table):
         context.say(
-            f"A typical sound lasts {segments.time_scale:.3g} s. For longer or shorter units, pass --time_scale."
+            f"A typical sound lasts {segments.time_scale:.3g} s. For longer or shorter units, "
+            "pass --time_scale."
         )
     if len(empty := dataset.items.difference(table["item"])):
         tell = context.say if len(table) else context.warn
         tell(
-            f"Nothing stands out from the noise in {len(empty):,} recordings ({listing(empty, 5)}). "
-            "For faint sounds, pass their --band."
+            f"Nothing stands out from the noise in {len(empty):,} recordings "
+            f"({listing(empty, 5)}). For faint sounds, pass their --band."
         )
     table = names.carry_over(table).reset_index(drop=True)
-    write_table(replace(segments, table=table).manifest.assign(cluster=table.cluster), context.folder / "segments.csv")
+    write_table(
+        replace(segments, table=table).manifest.assign(cluster=table.cluster),
+        context.folder / "segments.csv",
+    )
     exporter.write(as_spans(table, dataset))
 
     scores = gold.score(table, labelled=False) if gold else {}

@@ -1,4 +1,6 @@
-"""`train`: learn a grader from labels or disagreeing raters, and score it on items that it has not seen."""
+"""`train`: learn a grader from labels or disagreeing raters, and score it on items that it has not
+seen.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,7 +41,13 @@ from torchcrowd.grading.measures import Measures
 from torchcrowd.grading.options import ModelOptions
 from torchcrowd.grading.preprocess import Examples, normalise_groups
 from torchcrowd.grading.trained_on import TrainedOn
-from torchcrowd.grading.validation import HeldOut, check_folds, cross_validate, may_reuse_fit, reuse_fit
+from torchcrowd.grading.validation import (
+    HeldOut,
+    check_folds,
+    cross_validate,
+    may_reuse_fit,
+    reuse_fit,
+)
 from torchcrowd.models.base import anchor_tensor
 from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
 from torchcrowd.options import subset
@@ -60,8 +68,12 @@ def run(config: TrainConfig, context: Context) -> Outcome:
     dataset = load_dataset(config, labelled=True, parts=parts)
     options = subset(config, ModelOptions)
     refuse_unsuitable(options, [ratings.scale for ratings in dataset.traits.values()])
-    extraction, combinations = plan_features(dataset, subset(config, FeatureOptions), config.formulas, options)
-    extraction = replace(extraction, clip_seconds=config.clip_seconds, normalise_groups=config.normalise_groups)
+    extraction, combinations = plan_features(
+        dataset, subset(config, FeatureOptions), config.formulas, options
+    )
+    extraction = replace(
+        extraction, clip_seconds=config.clip_seconds, normalise_groups=config.normalise_groups
+    )
     for note in [*dataset.notes, *extraction.notes()]:
         context.say(note)
     gold = _answers(config.gold, dataset, config, context)
@@ -81,7 +93,16 @@ def run(config: TrainConfig, context: Context) -> Outcome:
         _save(blend, measures, extraction, examples, dataset, context)
         record = TrainedOn.of(examples.table[blend.columns], sounds, dataset.groups, config.group)
         record.save(context.folder)
-        return _Report(blend, measures, extraction, replace(examples, groups=groups), dataset, gold, config, context)
+        return _Report(
+            blend,
+            measures,
+            extraction,
+            replace(examples, groups=groups),
+            dataset,
+            gold,
+            config,
+            context,
+        )
 
     if fold is None:
         return trained().write(None, {})
@@ -90,7 +111,13 @@ def run(config: TrainConfig, context: Context) -> Outcome:
     def baselines() -> dict[str, Predictions]:
         sets = trained().blend.sets
         return baseline_predictions(
-            learner, examples, dataset, sets, fold, leave_one_out=leave_one_out, progress=context.progress
+            learner,
+            examples,
+            dataset,
+            sets,
+            fold,
+            leave_one_out=leave_one_out,
+            progress=context.progress,
         )
 
     if leave_one_out and may_reuse_fit(learner, fold):
@@ -110,7 +137,9 @@ def run(config: TrainConfig, context: Context) -> Outcome:
     return trained().write(held_out, baselines())
 
 
-def _answers(path: Path | None, dataset: Dataset, config: TrainConfig, context: Context) -> dict[str, np.ndarray]:
+def _answers(
+    path: Path | None, dataset: Dataset, config: TrainConfig, context: Context
+) -> dict[str, np.ndarray]:
     if path is None:
         return {}
     return {
@@ -119,7 +148,9 @@ def _answers(path: Path | None, dataset: Dataset, config: TrainConfig, context: 
     }
 
 
-def _refuse_copied_answers(dataset: Dataset, gold: dict[str, np.ndarray], config: TrainConfig) -> None:
+def _refuse_copied_answers(
+    dataset: Dataset, gold: dict[str, np.ndarray], config: TrainConfig
+) -> None:
     """Gold may stop a run, but never steer one."""
     if dataset.features is None:
         return
@@ -138,11 +169,21 @@ def _examples_and_folds(
     anchors = _answers(config.anchors, dataset, config, context)
     seen = None if config.folds == 0 else searched_items(dataset, config, extraction.formulas)
     if seen is not None:  # folds that cannot work need not wait for the features
-        _folds(dataset, dataset.groups, seen, config, replace(context, say=lambda _: None, warn=lambda _: None))
+        _folds(
+            dataset,
+            dataset.groups,
+            seen,
+            config,
+            replace(context, say=lambda _: None, warn=lambda _: None),
+        )
 
     # Copies in two groups are alike only until each group is normalised.
     table = replace(extraction, normalise_groups=False).measure(
-        dataset, device=context.device, executor=context.executor, progress=context.progress, warn=context.warn
+        dataset,
+        device=context.device,
+        executor=context.executor,
+        progress=context.progress,
+        warn=context.warn,
     )
     copies = [same_rows(table[extraction.given]), same_rows(table.drop(columns=extraction.given))]
     # Versions of a recording may be what is rated, with a fold for each codec or system.
@@ -156,14 +197,23 @@ def _examples_and_folds(
     if config.normalise_groups:
         table = normalise_groups(table, dataset.groups)
     if gaps := int(table.isna().any(axis=1).sum()):
-        context.say(f"{gaps:,} items have undefined features, which take the median of each fold's training items.")
+        context.say(
+            f"{gaps:,} items have undefined features, which take the median of each fold's "
+            "training items."
+        )
     return Examples(table, extraction.columns_by_set(table), dataset.traits, groups, anchors), fold
 
 
 def _folds(
-    dataset: Dataset, groups: np.ndarray | None, seen: np.ndarray, config: TrainConfig, context: Context
+    dataset: Dataset,
+    groups: np.ndarray | None,
+    seen: np.ndarray,
+    config: TrainConfig,
+    context: Context,
 ) -> np.ndarray | None:
-    """[items]. Formulas have already learnt from the items that they have `seen`, so those are never held out."""
+    """[items]. Formulas have already learnt from the items that they have `seen`, so those are
+    never held out.
+    """
     unseen = ~seen if groups is None else ~pd.Index(groups).isin(groups[seen])
     ratings = next(iter(dataset.traits.values()))[unseen]
     groups = None if groups is None else groups[unseen]
@@ -173,18 +223,24 @@ def _folds(
             context.warn(no_score_warning(unseen))
             return None
         context.say(
-            f"The formulas were evolved on {searched:,} of these items; only the other {unseen.sum():,} are scored."
+            f"The formulas were evolved on {searched:,} of these items; only the other "
+            f"{unseen.sum():,} are scored."
         )
     if "folds" in dataset.parts:
         fold = own_folds(dataset.parts["folds"], dataset.groups, unseen, str(config.folds))
         if only_train := (fold[unseen] == NEVER_HELD_OUT).sum():
-            context.say(f"The {only_train:,} items marked train are not scored. The saved model learns from all items.")
+            context.say(
+                f"The {only_train:,} items marked train are not scored. The saved model learns "
+                "from all items."
+            )
     else:
         # Three speakers make three folds, unless another number was asked for.
         may_lower = searched > 0 or (groups is not None and config.folds == TrainConfig.folds)
         count: int | Literal["loo"] = config.folds if isinstance(config.folds, int) else "loo"
         fold = np.full(len(unseen), NEVER_HELD_OUT)
-        fold[unseen] = assign_folds(ratings, count, groups, config.seed, at_most=may_lower and can_split)
+        fold[unseen] = assign_folds(
+            ratings, count, groups, config.seed, at_most=may_lower and can_split
+        )
     check_folds(dataset.traits, fold, context.warn)
     return fold
 
@@ -193,24 +249,41 @@ def _refuse_split_copies(dataset: Dataset, copies: list[np.ndarray], config: Tra
     for original in copies:
         apart = np.flatnonzero(dataset.parts["folds"] != dataset.parts["folds"][original])
         if len(apart):
-            pairs = listing((f"{dataset.items[copy]} = {dataset.items[original[copy]]}" for copy in apart), 5)
+            pairs = listing(
+                (f"{dataset.items[copy]} = {dataset.items[original[copy]]}" for copy in apart), 5
+            )
             raise InputError(
-                f"--folds {config.folds} parts {len(apart):,} items from their copies ({pairs}), so the model would be "
-                "scored on what it has learnt. Remove the copies, or put them in one fold. Only if "
-                "they are versions that are rated for their differences, pass --group none."
+                f"--folds {config.folds} parts {len(apart):,} items from their copies ({pairs}), "
+                "so the model would be scored on what it has learnt. Remove the copies, or put "
+                "them in one fold. Only if they are versions that are rated for their "
+                "differences, pass --group none."
             )
 
 
-def _tuned_across_folds(examples: Examples, dataset: Dataset, fold: np.ndarray | None, context: Context) -> Examples:
-    """With the user's folds as the groups, so that a model which is scored on a new site is chosen for new sites."""
-    if "folds" not in dataset.parts or fold is None or fold.min() < 0 or fold.max() + 1 < MIN_OWN_FOLDS_TO_TUNE_ON:
+def _tuned_across_folds(
+    examples: Examples, dataset: Dataset, fold: np.ndarray | None, context: Context
+) -> Examples:
+    """With the user's folds as the groups, so that a model which is scored on a new site is chosen
+    for new sites.
+    """
+    if (
+        "folds" not in dataset.parts
+        or fold is None
+        or fold.min() < 0
+        or fold.max() + 1 < MIN_OWN_FOLDS_TO_TUNE_ON
+    ):
         return examples
     context.say("Models and hyperparameters are also chosen by holding out whole folds of yours.")
     return replace(examples, groups=dataset.parts["folds"])
 
 
 def _save(
-    blend: Blend, measures: Measures, extraction: Extraction, examples: Examples, dataset: Dataset, context: Context
+    blend: Blend,
+    measures: Measures,
+    extraction: Extraction,
+    examples: Examples,
+    dataset: Dataset,
+    context: Context,
 ) -> None:
     traits = dataset.traits.items()
     seconds, levels = extraction.extent(dataset, device=context.device)
@@ -218,7 +291,8 @@ def _save(
     extraction = extraction.only(blend.columns)
     detector = None
     if extraction.hears_only_sound and seconds is not None and (seconds > 0).any():
-        from torchcrowd.events.detector import Detector  # a model of a table has no use for the segmenter's imports
+        # A model of a table has no use for the segmenter's imports.
+        from torchcrowd.events.detector import Detector
 
         detector = Detector.fit(blend, extraction, examples.table, dataset, seconds)
     Grader(
@@ -227,7 +301,10 @@ def _save(
         familiarity=familiarity,
         detector=detector,
         measures=measures.only(blend.columns),
-        classes={trait: None if ratings.classes is None else ratings.classes.tolist() for trait, ratings in traits},
+        classes={
+            trait: None if ratings.classes is None else ratings.classes.tolist()
+            for trait, ratings in traits
+        },
         scales={trait: ratings.scale for trait, ratings in traits},
         device=context.device,
     ).save(context.folder / "model")
@@ -247,7 +324,10 @@ class _Report:
     context: Context
 
     def write(self, held_out: HeldOut | None, baselines: dict[str, Predictions]) -> Outcome:
-        for fitted in [*self.blend.selectors.values(), *(member.estimator for member in self.blend.members)]:
+        for fitted in [
+            *self.blend.selectors.values(),
+            *(member.estimator for member in self.blend.members),
+        ]:
             for note in fitted.notes_:
                 self.context.say(note)
         results = {}
@@ -256,7 +336,15 @@ class _Report:
             results[trait] = found = TraitResults()
             if held_out is not None:
                 self._add_scores(found, scoring, trait, held_out, baselines)
-                add_explanation(found, trait, held_out, self.blend, self.examples, self.measures, self.config.seed)
+                add_explanation(
+                    found,
+                    trait,
+                    held_out,
+                    self.blend,
+                    self.examples,
+                    self.measures,
+                    self.config.seed,
+                )
             self._add_model(found, trait, held_out.selections if held_out else [])
             self._add_consensus(found, trait, belief, held_out)
         scoring.save()
@@ -267,7 +355,12 @@ class _Report:
         return with_features(outcome, self.extraction, self.examples)
 
     def _add_scores(
-        self, found: TraitResults, scoring: Scoring, trait: str, held_out: HeldOut, baselines: dict[str, Predictions]
+        self,
+        found: TraitResults,
+        scoring: Scoring,
+        trait: str,
+        held_out: HeldOut,
+        baselines: dict[str, Predictions],
     ) -> None:
         scored = np.flatnonzero(held_out.fold != NEVER_HELD_OUT)
         parts = {flag: values[scored] for flag, values in self.dataset.parts.items()}
@@ -286,7 +379,9 @@ class _Report:
         scoring.add(found, trait, trial, design)
         found.tables["held_out.csv"] = trial.to_frame(fold=parts.get("folds", fold))
 
-    def _add_model(self, found: TraitResults, trait: str, selections: list[dict[str, np.ndarray]]) -> None:
+    def _add_model(
+        self, found: TraitResults, trait: str, selections: list[dict[str, np.ndarray]]
+    ) -> None:
         blend = self.blend
         members = blend.members_of(trait)
         weights = [(member.name, weight) for member, weight in members]
@@ -307,8 +402,12 @@ class _Report:
             selector = blend.selectors[trait]
             names = [column for name in leader.sets for column in self.examples.sets[name]]
             found.tables["front.csv"] = selector.front_
-            found.metrics["features"] = found.headline["features"] = int(selector.get_support().sum())
-            found.sections += selection_sections(selector, [selection[trait] for selection in selections], names)
+            found.metrics["features"] = found.headline["features"] = int(
+                selector.get_support().sum()
+            )
+            found.sections += selection_sections(
+                selector, [selection[trait] for selection in selections], names
+            )
         elif leader.inputs.axes is not None:
             found.metrics["features"] = found.headline["features"] = leader.inputs.axes.shape[1]
         if leader.model == "ensemble":
@@ -317,7 +416,9 @@ class _Report:
             found.tables["networks.csv"] = leader.estimator.front_
             found.sections += ensemble_sections(leader.estimator)
 
-    def _add_consensus(self, found: TraitResults, trait: str, belief: Prediction, held_out: HeldOut | None) -> None:
+    def _add_consensus(
+        self, found: TraitResults, trait: str, belief: Prediction, held_out: HeldOut | None
+    ) -> None:
         ratings = self.examples.traits[trait]
         anchors = self.examples.anchors.get(trait)
         forecast = None
@@ -332,16 +433,24 @@ class _Report:
             self.context.say(of_trait(trait, note))
         found.tables["consensus.csv"] = belief.to_frame(ratings.items, ratings.classes)
         found.tables |= {"annotators.csv": audit.annotators, "review.csv": audit.review}
-        found.metrics |= {"scale": ratings.scale, "items": len(ratings), "ratings": round(float(ratings.count.sum()))}
+        found.metrics |= {
+            "scale": ratings.scale,
+            "items": len(ratings),
+            "ratings": round(float(ratings.count.sum())),
+        }
         found.metrics |= {"annotators": len(ratings.annotators), "agreement": audit.agreement}
         if trait in self.gold:
             reference = Reference.of_gold(self.gold[trait], ratings)
             if anchors is not None:
                 reference = reference.only(np.isnan(anchors))
-            scores = score_prediction(belief, reference, groups=self.examples.groups, seed=self.config.seed)
+            scores = score_prediction(
+                belief, reference, groups=self.examples.groups, seed=self.config.seed
+            )
             found.metrics["consensus_against_gold"] = scores
             found.sections.append(pages.consensus_section(scores))
-        clips = None if self.dataset.clips is None else {clip.item: clip for clip in self.dataset.clips}
+        clips = (
+            None if self.dataset.clips is None else {clip.item: clip for clip in self.dataset.clips}
+        )
         found.sections += rater_sections(audit, ratings, clips)
         by_recording = doubt if self.config.clip_seconds is None else one_clip_each(doubt)
         add_outlook(found, trait, by_recording, self.config.seed, self.context)
@@ -365,8 +474,12 @@ class _Report:
         return [f"component.{k + 1}" for k in range(self.blend.members[0].estimator.n_features_in_)]
 
 
-def _audit(ratings: Ratings, belief: Prediction, anchors: np.ndarray | None, config: TrainConfig) -> Audit:
-    """The audit that `aggregate` gives, unless most items have one rater: then only the features can judge raters."""
+def _audit(
+    ratings: Ratings, belief: Prediction, anchors: np.ndarray | None, config: TrainConfig
+) -> Audit:
+    """The audit that `aggregate` gives, unless most items have one rater: then only the features
+    can judge raters.
+    """
     options: dict[str, Any] = {"seed": config.seed, "higher_is_better": config.higher_is_better}
     labels = None if belief.probabilities is None else belief.labels()
     raters = np.bincount(ratings.item.numpy()[find_retests(ratings).first], minlength=len(ratings))

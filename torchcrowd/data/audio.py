@@ -1,4 +1,6 @@
-"""Decoding recordings to mono float32 samples, a block at a time; and encoding samples, as WAV or for a page."""
+"""Decoding recordings to mono float32 samples, a block at a time; and encoding samples, as WAV or
+for a page.
+"""
 
 import gc
 import io
@@ -16,19 +18,30 @@ import numpy as np
 from av.filter.context import FilterContext
 
 from torchcrowd.data import containers
-from torchcrowd.data.containers import AudioInfo, Soundtrack, audio_stream, find_soundtrack, open_media, probe
+from torchcrowd.data.containers import (
+    AudioInfo,
+    Soundtrack,
+    audio_stream,
+    find_soundtrack,
+    open_media,
+    probe,
+)
 from torchcrowd.errors import InputError
 
 BLOCK_SAMPLES = 2**18
 KEPT_BYTES = 2**28
-# FFmpeg's default filter is a quarter as long and dulls the top of the band, so features would tell a file's rate.
+# FFmpeg's default filter is a quarter as long and dulls the top of the band, so features would tell
+# a file's rate.
 RESAMPLER_TAPS = 128
 EXACT_LENGTH_FORMATS = ("aiff", "flac", "ogg", "wv", "tta", "ape", "nistsphere")
-LENGTH_TOLERANCE = 0.1  # seconds; a lossy file's stated length includes its codec's delay and padding
-# A broadcast's clock starts anew where two recordings were joined. A jump back, or of over so many seconds, is a join.
+# seconds; a lossy file's stated length includes its codec's delay and padding.
+LENGTH_TOLERANCE = 0.1
+# A broadcast's clock starts anew where two recordings were joined. A jump back, or of over so many
+# seconds, is a join.
 JOINED_FORMATS = ("mpeg", "mpegts")
 LONGEST_GAP = 10
-OPPOSED = -0.5  # a correlation between channels at which mixing would lose three quarters of their power
+# A correlation between channels at which mixing would lose three quarters of their power.
+OPPOSED = -0.5
 POLARITY_PLACES = 8
 POLARITY_SAMPLES = 2**16
 POLARITY_STRIDE = 7
@@ -43,7 +56,10 @@ PREROLL_SECONDS = 0.2  # lossy codecs need some frames to settle after a seek
 
 @dataclass(frozen=True)
 class Clip:
-    """A recording or a span of one, in seconds. `channel` counts from 0 (None mixes all); `low` and `high` are Hz."""
+    """A recording or a span of one, in seconds.
+
+    `channel` counts from 0 (None mixes all); `low` and `high` are Hz.
+    """
 
     item: str
     path: Path
@@ -58,7 +74,9 @@ class Clip:
 
 
 class _KeptSpans:
-    """Decoded spans by (path, channel, rate, first sample, end), for as long as there is `room`, in bytes."""
+    """Decoded spans by (path, channel, rate, first sample, end), for as long as there is `room`, in
+    bytes.
+    """
 
     def __init__(self) -> None:
         self.samples: dict[tuple, np.ndarray] = {}
@@ -75,7 +93,10 @@ _kept = _KeptSpans()
 
 @contextmanager
 def keeping_clips(most_bytes: int = KEPT_BYTES) -> Iterator[None]:
-    """Meanwhile `read_clips` decodes a clip once for each rate, on any thread. The files must not change."""
+    """Meanwhile `read_clips` decodes a clip once for each rate, on any thread.
+
+    The files must not change.
+    """
     _kept.room = most_bytes
     try:
         yield
@@ -90,7 +111,8 @@ def read_audio(clip: Clip, rate: int | None = None) -> np.ndarray:
 
 
 def read_clips(clips: Sequence[Clip], rate: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
-    """(position in `clips`, samples), file by file. A file is decoded once, and only open spans stay in memory.
+    """(position in `clips`, samples), file by file. A file is decoded once, and only open spans
+    stay in memory.
 
     Without `rate`, each clip comes at its file's own rate. A span is cut short where its file ends.
     """
@@ -103,7 +125,9 @@ def read_clips(clips: Sequence[Clip], rate: int | None = None) -> Iterator[tuple
         keys = {position: (path, channel, file_rate, *span) for position, span in spans.items()}
         in_order = sorted((*span, position) for position, span in spans.items())
         if all(key in _kept.samples for key in keys.values()):
-            yield from ((position, _kept.samples[keys[position]].copy()) for *_, position in in_order)
+            yield from (
+                (position, _kept.samples[keys[position]].copy()) for *_, position in in_order
+            )
             continue
         for position, samples in _cut_spans(stream_audio(path, file_rate, channel), in_order):
             _kept.offer(keys[position], samples)
@@ -122,13 +146,17 @@ def stream_clip(clip: Clip, rate: int) -> Iterator[np.ndarray]:
         offset += len(block)
 
 
-def stream_audio(path: Path, rate: int | None = None, channel: int | None = None) -> Iterator[np.ndarray]:
+def stream_audio(
+    path: Path, rate: int | None = None, channel: int | None = None
+) -> Iterator[np.ndarray]:
     """The whole file as consecutive mono blocks, at `rate` or else at its own rate."""
     rate = rate or probe(path).rate
     count = 0
     for _, block in _timed_blocks(path, rate, channel):
         if not np.isfinite(block).all():
-            raise InputError(f"{path}: some samples are NaN or infinite. Export the recording again.")
+            raise InputError(
+                f"{path}: some samples are NaN or infinite. Export the recording again."
+            )
         count += len(block)
         yield block
     _check_complete(path, count / rate)
@@ -144,19 +172,29 @@ def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
 
 
 def encode_excerpt(clip: Clip) -> bytes:
-    """The clip's first seconds as MP3, at full volume. Ultrasonic recordings are slowed ten times, to be heard."""
+    """The clip's first seconds as MP3, at full volume.
+
+    Ultrasonic recordings are slowed ten times, to be heard.
+    """
     return encode_mp3(_read_excerpt(clip), PLAYBACK_RATE)
 
 
 def encode_mp3(samples: np.ndarray, rate: int) -> bytes:
-    """Samples that are to be played at `rate`, at full volume. The encoder resamples them to `PLAYBACK_RATE`."""
+    """Samples that are to be played at `rate`, at full volume.
+
+    The encoder resamples them to `PLAYBACK_RATE`.
+    """
     samples = samples * (0.9 / max(float(np.abs(samples).max(initial=0.0)), 1e-6))
     encoded = io.BytesIO()
     with av.open(encoded, "w", format="mp3") as container:
-        stream = container.add_stream("mp3", rate=PLAYBACK_RATE, layout="mono", options={"compression_level": "9"})
+        stream = container.add_stream(
+            "mp3", rate=PLAYBACK_RATE, layout="mono", options={"compression_level": "9"}
+        )
         assert isinstance(stream, av.AudioStream)
         stream.codec_context.bit_rate = 64_000
-        frame = av.AudioFrame.from_ndarray(np.append(samples, np.float32(0))[None], format="fltp", layout="mono")
+        frame = av.AudioFrame.from_ndarray(
+            np.append(samples, np.float32(0))[None], format="fltp", layout="mono"
+        )
         frame.sample_rate = rate
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return encoded.getvalue()
@@ -165,9 +203,11 @@ def encode_mp3(samples: np.ndarray, rate: int) -> bytes:
 def _timed_blocks(
     path: Path, rate: int, channel: int | None, seek: float = 0.0, size: int = BLOCK_SAMPLES
 ) -> Iterator[tuple[float, np.ndarray]]:
-    """(seconds from the file's beginning, `size` mono samples), from a little before `seek` seconds.
+    """(seconds from the file's beginning, `size` mono samples), from a little before `seek`
+    seconds.
 
-    FFmpeg's own source filter decodes, mixes and resamples a whole block without the GIL, so threads work side by side.
+    FFmpeg's own source filter decodes, mixes and resamples a whole block without the GIL, so
+    threads work side by side.
     """
     track = find_soundtrack(path)
     channels = track.info.channels
@@ -176,7 +216,9 @@ def _timed_blocks(
     with containers.refusing_damage(path), _filter_graph() as graph, suppress(EOFError):
         mixing = []
         if channels > 1:
-            mean = _mixture(path, containers.file_version(path)) if channel is None else f"c{channel}"
+            mean = (
+                _mixture(path, containers.file_version(path)) if channel is None else f"c{channel}"
+            )
             mixing = [graph.add("aformat", sample_fmts="fltp"), graph.add("pan", f"mono|c0<{mean}")]
         # The resampler gives nothing at all for a file shorter than its filter.
         taps = np.clip(int(track.info.seconds * min(rate, track.info.rate) / 2), 1, RESAMPLER_TAPS)
@@ -190,9 +232,11 @@ def _timed_blocks(
 
 @contextmanager
 def _filter_graph() -> Iterator[av.filter.Graph]:
-    """PyAV's graph has no `close`, and it and its filters hold each other, so its file stays open until a collection.
+    """PyAV's graph has no `close`, and it and its filters hold each other, so its file stays open
+    until a collection.
 
-    Over 600 files, up to 83 descriptors were open with PyAV 18 and 221 with 19 (macOS allows 256); with this, 6.
+    Over 600 files, up to 83 descriptors were open with PyAV 18 and 221 with 19 (macOS allows 256);
+    with this, 6.
     """
     graph = av.filter.Graph()
     graph.threads = 1
@@ -210,7 +254,9 @@ def _source(graph: av.filter.Graph, path: Path, seek: float) -> FilterContext:
         "amovie",
         filename=f"file:{path.absolute()}",
         format_name=track.format,  # it opens the file anew: keep it to the allowed format
-        format_opts=":".join(f"{name}={value}" for name, value in containers.open_options(path).items()),
+        format_opts=":".join(
+            f"{name}={value}" for name, value in containers.open_options(path).items()
+        ),
         stream_index=str(track.index),
         seek_point=str(seek),
         discontinuity=str(LONGEST_GAP if track.format in JOINED_FORMATS else 0),
@@ -223,19 +269,28 @@ def _timing(track: Soundtrack, seek: float) -> str:
     if track.format not in containers.TIMED_FORMATS:
         return ""
     filling = f":async=1:min_hard_comp={containers.STAMP_TOLERANCE}"
-    return f"{filling}:first_pts={round(track.origin * track.decoded_rate)}" if seek < track.delay else filling
+    return (
+        f"{filling}:first_pts={round(track.origin * track.decoded_rate)}"
+        if seek < track.delay
+        else filling
+    )
 
 
 @lru_cache(maxsize=2**17)
 def _mixture(path: Path, version: tuple[int, ...]) -> str:
-    """The channels' sum, as FFmpeg's `pan` writes it. Those in opposite phase would cancel, so are subtracted."""
+    """The channels' sum, as FFmpeg's `pan` writes it.
+
+    Those in opposite phase would cancel, so are subtracted.
+    """
     info = find_soundtrack(path).info
     wanted = POLARITY_PLACES * POLARITY_SAMPLES
     if info.seconds * info.rate <= wanted:
         products = _channel_products(path, 0.0, wanted)
     else:
         places = np.arange(POLARITY_PLACES) * info.seconds / POLARITY_PLACES
-        products = np.sum([_channel_products(path, seek, POLARITY_SAMPLES) for seek in places], axis=0)
+        products = np.sum(
+            [_channel_products(path, seek, POLARITY_SAMPLES) for seek in places], axis=0
+        )
     power = products.diagonal()
     loudest = power.argmax()
     opposed = products[loudest] < OPPOSED * np.sqrt(power[loudest] * power)
@@ -244,7 +299,9 @@ def _mixture(path: Path, version: tuple[int, ...]) -> str:
 
 
 def _channel_products(path: Path, seek: float, samples: int) -> np.ndarray:
-    """[channels, channels]: sums of products over a thinned run of about so many samples, from `seek` seconds."""
+    """[channels, channels]: sums of products over a thinned run of about so many samples, from
+    `seek` seconds.
+    """
     channels = find_soundtrack(path).info.channels
     products = np.zeros((channels, channels))
     # The reading proper reports any damage, and NaN.
@@ -261,15 +318,19 @@ def _channel_products(path: Path, seek: float, samples: int) -> np.ndarray:
 
 
 def _check_complete(path: Path, decoded: float) -> None:
-    """The source filter takes a read error for the end of the file, and FFmpeg skips damaged FLAC and Ogg data."""
+    """The source filter takes a read error for the end of the file, and FFmpeg skips damaged FLAC
+    and Ogg data.
+    """
     track = find_soundtrack(path)
     if decoded >= track.stated - LENGTH_TOLERANCE:
         return
     with open_media(path) as container:
-        deque(container.demux(audio_stream(container, path)), maxlen=0)  # meets the read error, if there was one
+        # Meets the read error, if there was one.
+        deque(container.demux(audio_stream(container, path)), maxlen=0)
     if track.format in EXACT_LENGTH_FORMATS and track.stated < np.inf:
         raise InputError(
-            f"{path}: damaged; only {decoded:.2f} s of {track.stated:.2f} s can be read. Copy or export it again."
+            f"{path}: damaged; only {decoded:.2f} s of {track.stated:.2f} s can be read. Copy or "
+            "export it again."
         )
 
 
@@ -282,7 +343,9 @@ def _sample_span(clip: Clip, rate: int) -> tuple[int, float]:
     return round((clip.start or 0.0) * rate), end
 
 
-def _cut_spans(blocks: Iterator[np.ndarray], spans: list[tuple[int, float, int]]) -> Iterator[tuple[int, np.ndarray]]:
+def _cut_spans(
+    blocks: Iterator[np.ndarray], spans: list[tuple[int, float, int]]
+) -> Iterator[tuple[int, np.ndarray]]:
     """Cut (first sample, end, key) spans, sorted by their start, out of a stream of blocks."""
     waiting = spans[::-1]
     open_spans: dict[tuple[int, float, int], list[np.ndarray]] = {}
@@ -306,13 +369,20 @@ def _read_excerpt(clip: Clip) -> np.ndarray:
     start = clip.start or 0.0
     with open_media(clip.path) as container:
         stream = audio_stream(container, clip.path)
-        rate = PLAYBACK_RATE * (TIME_EXPANSION if stream.codec_context.rate > HIGHEST_AUDIBLE_RATE else 1)
-        end = min(np.inf if clip.end is None else clip.end, start + EXCERPT_SECONDS * PLAYBACK_RATE / rate)
+        rate = PLAYBACK_RATE * (
+            TIME_EXPANSION if stream.codec_context.rate > HIGHEST_AUDIBLE_RATE else 1
+        )
+        end = min(
+            np.inf if clip.end is None else clip.end, start + EXCERPT_SECONDS * PLAYBACK_RATE / rate
+        )
     return seek_audio(replace(clip, end=end), rate)
 
 
 def seek_audio(clip: Clip, rate: int) -> np.ndarray:
-    """A short clip's samples. Seeks, so it is quick in a long file but exact only to the container's time stamps."""
+    """A short clip's samples.
+
+    Seeks, so it is quick in a long file but exact only to the container's time stamps.
+    """
     start, end = clip.start or 0.0, probe(clip.path).seconds if clip.end is None else clip.end
     seek = max(start - PREROLL_SECONDS, 0.0)
     times, blocks = [], []
@@ -325,7 +395,8 @@ def seek_audio(clip: Clip, rate: int) -> np.ndarray:
     except InputError:
         if not seek:
             raise
-        return read_audio(clip, rate)  # FFmpeg cannot seek near the end of some undamaged FLAC files
+        # FFmpeg cannot seek near the end of some undamaged FLAC files.
+        return read_audio(clip, rate)
     first = times[0] if times else 0.0
     samples = np.concatenate([np.zeros(0, np.float32), *blocks])
     return samples[max(0, round((start - first) * rate)) : max(0, round((end - first) * rate))]

@@ -1,7 +1,7 @@
 """Results on disk, found by the recording's content and the settings.
 
-An entry starts with a checksum of its values. One that a kill, a full disk or a second writer left incomplete
-fails the check and is computed again, so no locks are needed.
+An entry starts with a checksum of its values. One that a kill, a full disk or a second writer left
+incomplete fails the check and is computed again, so no locks are needed.
 """
 
 import hashlib
@@ -33,11 +33,15 @@ def file_digest(path: Path) -> str:
 
 class FeatureCache:
     def __init__(self) -> None:
-        self.folder = Path(os.environ.get("TORCHCROWD_CACHE") or user_cache_path("torchcrowd")) / "features"
+        self.folder = (
+            Path(os.environ.get("TORCHCROWD_CACHE") or user_cache_path("torchcrowd")) / "features"
+        )
         self._digests: dict[Path, str] = {}
 
     def read(self, clip: Clip, key: tuple, *, half: bool = False) -> np.ndarray | None:
-        """The flat values, float16 if they were written as `half` and else float32; None without a whole entry."""
+        """The flat values, float16 if they were written as `half` and else float32; None without a
+        whole entry.
+        """
         path = self._entry(clip, key)
         with suppress(OSError):
             content = np.fromfile(path, np.uint8)
@@ -60,5 +64,7 @@ class FeatureCache:
         if clip.path not in self._digests:
             self._digests[clip.path] = file_digest(clip.path)
         span = [None if time is None else float(time) for time in (clip.start, clip.end)]
-        name = hashlib.sha256(repr((REVISION, self._digests[clip.path], span, clip.channel, key)).encode()).hexdigest()
+        name = hashlib.sha256(
+            repr((REVISION, self._digests[clip.path], span, clip.channel, key)).encode()
+        ).hexdigest()
         return self.folder.joinpath(name[0], name[1:40])

@@ -1,6 +1,7 @@
 """Opening media files and reading their headers, including the signs that a file was cut short.
 
-FFmpeg reads most containers without complaint when they are cut, though their own structure shows the loss.
+FFmpeg reads most containers without complaint when they are cut, though their own structure shows
+the loss.
 """
 
 import re
@@ -23,10 +24,14 @@ _CONTAINERS = (
     "wav,w64,aiff,flac,ogg,mp3,mov,matroska,avi,caf,au,nsp,nistsphere,wv,ape,tta,aac,ac3,amr,asf,mpeg,mpegts,flv,"
     "ircam,voc,mxf,dv"
 )
-# Left to itself, FFmpeg searches a 16-bit WAV for hidden DTS, which makes opening it ten times slower.
+# Left to itself, FFmpeg searches a 16-bit WAV for hidden DTS, which makes opening it ten times
+# slower.
 _OPEN_OPTIONS = {"protocol_whitelist": "file", "max_probe_packets": "1"}
-# Recorders write tags in any code page. PyAV 19 always bears them; 18, the last for Python 3.11, must be told to.
-_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+# Recorders write tags in any code page. PyAV 19 always bears them; 18, the last for Python 3.11,
+# must be told to.
+_LENIENT_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+)
 _MAX_CHANNELS = 64  # FFmpeg's limit for mixing
 # In these, sound may start late or have gaps. In the others, a jump in the time stamps is damage.
 TIMED_FORMATS = ("mov", "matroska", "avi", "asf", "flv", "mxf", "mpeg", "mpegts")
@@ -40,7 +45,8 @@ _SIZE_FIELDS: list[tuple[bytes, Literal["little", "big"]]] = [
 ]
 _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 _OGG_PAGE = b"OggS\0"
-_UNKNOWN_SIZE = 0x7F00_0000  # Programs that stream cannot go back to write the size, and put at least this.
+# Programs that stream cannot go back to write the size, and put at least this.
+_UNKNOWN_SIZE = 0x7F00_0000
 _TAIL_SECONDS = 10
 _MIN_LOST_BYTES = 256
 _LONGEST_PLAIN_HEADER = 128
@@ -59,7 +65,8 @@ class AudioInfo:
 class Soundtrack:
     """Where a file's audio is. `stated` is the length that its own stream declares, or infinity.
 
-    `origin` is the time stamp at which the file begins, and `delay` the seconds from then to its first sound.
+    `origin` is the time stamp at which the file begins, and `delay` the seconds from then to its
+    first sound.
     """
 
     info: AudioInfo
@@ -82,7 +89,10 @@ def probe(path: Path) -> AudioInfo:
 
 @contextmanager
 def open_media(path: Path) -> Iterator[InputContainer]:
-    """Open a local audio or video file. FFmpeg's failures, while decoding too, become `InputError`."""
+    """Open a local audio or video file.
+
+    FFmpeg's failures, while decoding too, become `InputError`.
+    """
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
     if not path.stat().st_size:
@@ -90,14 +100,18 @@ def open_media(path: Path) -> Iterator[InputContainer]:
     limits = open_options(path) | {"format_whitelist": _CONTAINERS}
     with (
         refusing_damage(path),
-        av.open(f"file:{path.absolute()}", "r", container_options=limits, **_LENIENT_TAGS) as container,
+        av.open(
+            f"file:{path.absolute()}", "r", container_options=limits, **_LENIENT_TAGS
+        ) as container,
     ):
         yield container
 
 
 def open_options(path: Path) -> dict[str, str]:
     """What FFmpeg is told about a file."""
-    return _OPEN_OPTIONS | ({"ignore_length": "1"} if _has_stale_size(path, file_version(path)) else {})
+    return _OPEN_OPTIONS | (
+        {"ignore_length": "1"} if _has_stale_size(path, file_version(path)) else {}
+    )
 
 
 def audio_stream(container: InputContainer, path: Path) -> AudioStream:
@@ -110,7 +124,9 @@ def audio_stream(container: InputContainer, path: Path) -> AudioStream:
 
 
 def find_soundtrack(path: Path) -> Soundtrack:
-    """Opening a short file costs as much as decoding it, so its header is remembered until the file changes."""
+    """Opening a short file costs as much as decoding it, so its header is remembered until the file
+    changes.
+    """
     return read_header(path, file_version(path))
 
 
@@ -120,12 +136,20 @@ def read_header(path: Path, version: tuple[int, ...]) -> Soundtrack:
     with open_media(path) as container:
         stream = audio_stream(container, path)
         if (channels := stream.codec_context.layout.nb_channels) > _MAX_CHANNELS:
-            raise InputError(f"{path}: it has over {_MAX_CHANNELS} channels. Export those that you need.")
-        stated = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else None
+            raise InputError(
+                f"{path}: it has over {_MAX_CHANNELS} channels. Export those that you need."
+            )
+        stated = (
+            float(stream.duration * stream.time_base)
+            if stream.duration and stream.time_base
+            else None
+        )
         if _has_stale_size(path, version):
             stated = _decoded_seconds(container, stream)
         if _lacks_bytes(path) or _packets_end_early(container, stream):
-            raise InputError(f"{path}: the file is shorter than its header says; copy or export it again.")
+            raise InputError(
+                f"{path}: the file is shorter than its header says; copy or export it again."
+            )
         kind = container.format.name.split(",")[0]
         origin = (container.start_time or 0) / av.time_base
         delay = float((stream.start_time or 0) * (stream.time_base or 0)) - origin
@@ -133,7 +157,9 @@ def read_header(path: Path, version: tuple[int, ...]) -> Soundtrack:
             origin, delay = origin + delay, 0.0
         stated = stated and stated + delay
         info = AudioInfo(_recorded_rate(stream), channels, _length(container, stream, stated))
-        return Soundtrack(info, kind, stream.index, stated or np.inf, origin, delay, stream.codec_context.rate)
+        return Soundtrack(
+            info, kind, stream.index, stated or np.inf, origin, delay, stream.codec_context.rate
+        )
 
 
 def file_version(path: Path) -> tuple[int, ...]:
@@ -149,13 +175,19 @@ def refusing_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except av.FFmpegError as error:
-        raise InputError(f"{path}: not audio or video, or damaged ({error.strerror}). Export it again.") from error
+        raise InputError(
+            f"{path}: not audio or video, or damaged ({error.strerror}). Export it again."
+        ) from error
 
 
 def _length(container: InputContainer, stream: AudioStream, stated: float | None) -> float:
-    # Raw AAC, and MP3 without an encoder's header, state no length: FFmpeg guesses it from the first frames' bit rate.
+    # Raw AAC, and MP3 without an encoder's header, state no length: FFmpeg guesses it from the
+    # first frames' bit rate.
     if container.format.name == "aac" or (container.format.name == "mp3" and not stream.start_time):
-        return float(sum(packet.duration or 0 for packet in container.demux(stream)) * (stream.time_base or 0))
+        return float(
+            sum(packet.duration or 0 for packet in container.demux(stream))
+            * (stream.time_base or 0)
+        )
     if seconds := stated or (container.duration or 0) / av.time_base:
         return seconds
     return _decoded_seconds(container, stream)  # It was written as a stream.
@@ -166,7 +198,9 @@ def _decoded_seconds(container: InputContainer, stream: AudioStream) -> float:
 
 
 def _recorded_rate(stream: AudioStream) -> int:
-    """Opus always decodes to 48 kHz, but its header keeps the rate that was recorded (RFC 7845, section 5.1)."""
+    """Opus always decodes to 48 kHz, but its header keeps the rate that was recorded (RFC 7845,
+    section 5.1).
+    """
     header = stream.codec_context.extradata or b""
     decoded = stream.codec_context.rate
     recorded = int.from_bytes(header[12:16], "little") if header.startswith(b"OpusHead") else 0
@@ -214,7 +248,9 @@ def _wav_data(file: BinaryIO) -> tuple[int, int]:
 
 @lru_cache(maxsize=2**17)
 def _has_stale_size(path: Path, version: tuple[int, ...]) -> bool:
-    """A recorder that stops between updates of a WAV header leaves samples past the declared end, where tags go."""
+    """A recorder that stops between updates of a WAV header leaves samples past the declared end,
+    where tags go.
+    """
     with path.open("rb") as file:
         if file.read(4) != b"RIFF":
             return False
@@ -223,9 +259,14 @@ def _has_stale_size(path: Path, version: tuple[int, ...]) -> bool:
         if not start or beyond < _MIN_LOST_BYTES:
             return False
         file.seek(start + length)
-        tail = file.read(1 << 16).lstrip(b"\0")  # padding, or space that was set aside and never used
+        # padding, or space that was set aside and never used.
+        tail = file.read(1 << 16).lstrip(b"\0")
     is_chunk = re.match(rb"[\w ]{4}", tail) and int.from_bytes(tail[4:8], "little") <= beyond
-    return bool(tail) and not is_chunk and not tail.startswith((b"ID3", b"TAG", b"APETAGEX", b"LIST", b"<"))
+    return (
+        bool(tail)
+        and not is_chunk
+        and not tail.startswith((b"ID3", b"TAG", b"APETAGEX", b"LIST", b"<"))
+    )
 
 
 def _end_of_last_page(file: BinaryIO, size: int) -> int:
@@ -239,7 +280,11 @@ def _end_of_last_page(file: BinaryIO, size: int) -> int:
 
 def _mp3_size(file: BinaryIO, head: bytes) -> int:
     """Only an MP3 with a Xing or Info frame states its size, and tags may have been removed since."""
-    tag = 10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1])) if head.startswith(b"ID3") else 0
+    tag = (
+        10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1]))
+        if head.startswith(b"ID3")
+        else 0
+    )
     file.seek(tag)
     # The flags end in two set bits when a frame count and then a byte count follow.
     match = re.search(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", file.read(64), re.DOTALL)

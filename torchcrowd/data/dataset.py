@@ -9,7 +9,12 @@ import pandas as pd
 
 from torchcrowd.data import names
 from torchcrowd.data.audio import AudioInfo, Clip
-from torchcrowd.data.feature_table import feature_columns, read_features, refuse_leaks, table_of_frame
+from torchcrowd.data.feature_table import (
+    feature_columns,
+    read_features,
+    refuse_leaks,
+    table_of_frame,
+)
 from torchcrowd.data.formats.table import Table
 from torchcrowd.data.groups import Source, find_groups, find_parts, may_name_speakers, refuse_splits
 from torchcrowd.data.manifest import (
@@ -34,10 +39,12 @@ MIN_NAMED_BY_CLUSTER = 0.9  # of the rows; a listener corrects some
 
 @dataclass(frozen=True)
 class Dataset:
-    """Every field but `notes` has a row per item, in the order of `items`. `traits` is empty without labels.
+    """Every field but `notes` has a row per item, in the order of `items`. `traits` is empty
+    without labels.
 
     `parts` has each item's value for the flags `folds` and `by`, where they name a column.
-    `from_clusters` says that the labels are the names of clusters that `segment` or `discover` made.
+    `from_clusters` says that the labels are the names of clusters that `segment` or `discover`
+    made.
     """
 
     items: pd.Index
@@ -60,11 +67,12 @@ def load_dataset(
     labels: Labels | None = None,
     parts: dict[str, str] | None = None,
 ) -> Dataset:
-    """The items are the rated ones, under the labels' ids; without labels, the recordings or else the feature rows.
+    """The items are the rated ones, under the labels' ids; without labels, the recordings or else
+    the feature rows.
 
-    `frame` stands in for the feature file. If `columns` is given, only those features are read, and all must exist.
-    `labelled` reads the labels and checks them for training; `labels` that only score a model are given instead.
-    `parts` has the columns that --folds and --by name.
+    `frame` stands in for the feature file. If `columns` is given, only those features are read, and
+    all must exist. `labelled` reads the labels and checks them for training; `labels` that only
+    score a model are given instead. `parts` has the columns that --folds and --by name.
     """
     parts = parts or {}
     sheet = None
@@ -77,7 +85,9 @@ def load_dataset(
         raise InputError("There is no input. Pass --audio, --features or both.")
     for flag in ("keep_features", "feature_columns"):
         if getattr(options, flag) and sheet is None:
-            raise InputError(f"--{flag} names columns of a feature table. Pass --features too, or drop it.")
+            raise InputError(
+                f"--{flag} names columns of a feature table. Pass --features too, or drop it."
+            )
     manifest = None if options.audio is None else read_manifest(options.audio, options)
     if labelled:
         labels = _read_labels(manifest, sheet, ignoring(options, parts.values()))
@@ -87,7 +97,9 @@ def load_dataset(
     offered = {} if manifest is None else {"recording": manifest.items}
     features = None
     if sheet is not None:
-        wanted = _feature_columns(sheet, rated, parts, options, notes) if columns is None else columns
+        wanted = (
+            _feature_columns(sheet, rated, parts, options, notes) if columns is None else columns
+        )
         features = read_features(sheet, wanted, options, notes)
         offered["features"] = features.index
     rows = _join(labels, offered, options, notes)
@@ -95,7 +107,11 @@ def load_dataset(
     if manifest is not None:
         rows, clips, infos = _with_usable_clips(rows, manifest, options, notes)
     items = rows.index
-    traits = {trait: ratings.reindex(items) for trait, ratings in labels.traits.items()} if labels else {}
+    traits = (
+        {trait: ratings.reindex(items) for trait, ratings in labels.traits.items()}
+        if labels
+        else {}
+    )
 
     # Any input may have a column of groups.
     sources = []
@@ -104,7 +120,9 @@ def load_dataset(
     if labels is not None:
         sources.append(_source(tables_of(rated), items, rated, options))
     if sheet is not None and features is not None:
-        sources.append(_source([sheet], features.index[rows.features], rated, options, features.columns))
+        sources.append(
+            _source([sheet], features.index[rows.features], rated, options, features.columns)
+        )
         if labelled:
             refuse_leaks(features, rows.features.to_numpy(), traits, options)
         features = features.iloc[rows.features].set_axis(items)
@@ -114,7 +132,9 @@ def load_dataset(
     groups, origin = find_groups(
         options.group, items, sources, clips, next(iter(traits.values())) if labelled else None
     )
-    values = {flag: find_parts(choice, flag, items, sources, clips)[0] for flag, choice in parts.items()}
+    values = {
+        flag: find_parts(choice, flag, items, sources, clips)[0] for flag, choice in parts.items()
+    }
 
     from_clusters = any(map(_names_clusters, rated))
     dataset = Dataset(items, traits, clips, infos, features, groups, notes, values, from_clusters)
@@ -124,9 +144,14 @@ def load_dataset(
     for ratings in dataset.traits.values() if labelled else []:
         refuse_one_class(ratings, options.labels_name or options.audio or options.features)
     if dataset.groups is not None:
-        notes.append(f"{len(dataset.items):,} items in {len(set(dataset.groups)):,} groups, from {origin}.")
+        notes.append(
+            f"{len(dataset.items):,} items in {len(set(dataset.groups)):,} groups, from {origin}."
+        )
     elif labels is not None:
-        notes.append(f"{len(dataset.items):,} items and no groups: scores assume that the items are independent.")
+        notes.append(
+            f"{len(dataset.items):,} items and no groups: scores assume that the items are "
+            "independent."
+        )
     return dataset
 
 
@@ -139,14 +164,16 @@ def _read_labels(manifest: Manifest | None, sheet: Table | None, options: Datase
     """From --labels, or else from the label column of the manifest or the feature table."""
     if options.labels is not None:
         return read_labels(options.labels, options, keep_columns=True)
-    wanted = options.traits or ([options.label_column] if options.label_column else names.MANIFEST_LABEL)
+    wanted = options.traits or (
+        [options.label_column] if options.label_column else names.MANIFEST_LABEL
+    )
     for table in (manifest.source if manifest else None, sheet):
         if table is not None and (column := table.find(wanted)) is not None:
             named = options if options.traits else replace(options, label_column=column)
             return labels_from_table(table, named)
     raise InputError(
-        f"{options.audio or options.features}: no column is called {wanted[0]}, so there are no labels. "
-        "Pass --labels, or name a column of the manifest with --label_column."
+        f"{options.audio or options.features}: no column is called {wanted[0]}, so there are no "
+        "labels. Pass --labels, or name a column of the manifest with --label_column."
     )
 
 
@@ -163,18 +190,31 @@ def _names_clusters(rated: RatingColumn) -> bool:
 
 
 def _feature_columns(
-    sheet: Table, rated: list[RatingColumn], parts: dict[str, str], options: DatasetOptions, notes: list[str]
+    sheet: Table,
+    rated: list[RatingColumn],
+    parts: dict[str, str],
+    options: DatasetOptions,
+    notes: list[str],
 ) -> list[str]:
     """The folds are never a feature. --by only sorts the scores, so a column of numbers stays one."""
-    named = {flag: column for flag, choice in parts.items() if (column := sheet.find([choice])) is not None}
+    named = {
+        flag: column
+        for flag, choice in parts.items()
+        if (column := sheet.find([choice])) is not None
+    }
     by = named.get("by")
     if by is not None and _holds_numbers(sheet, by):
         del named["by"]
     features = feature_columns(sheet, rated, ignoring(options, named.values()), notes)
     if named.get("folds") in features:
-        raise InputError(f"{named['folds']} holds the folds, so it cannot be a feature. Drop it from --keep_features.")
+        raise InputError(
+            f"{named['folds']} holds the folds, so it cannot be a feature. Drop it from "
+            "--keep_features."
+        )
     if by in features:
-        notes.append(f"{by} is a feature as well as --by. If it should not be, pass --ignore_columns {by}.")
+        notes.append(
+            f"{by} is a feature as well as --by. If it should not be, pass --ignore_columns {by}."
+        )
     return features
 
 
@@ -187,10 +227,19 @@ def _holds_numbers(sheet: Table, column: str) -> bool:
 
 
 def _source(
-    tables: list[Table], ids: pd.Index, rated: list[RatingColumn], options: DatasetOptions, features: Iterable[str] = ()
+    tables: list[Table],
+    ids: pd.Index,
+    rated: list[RatingColumn],
+    options: DatasetOptions,
+    features: Iterable[str] = (),
 ) -> Source:
     paths = {table.path for table in tables}
-    ratings = [name for r in rated if r.table.path in paths for name in (r.column, r.rater_column, r.trait_column)]
+    ratings = [
+        name
+        for r in rated
+        if r.table.path in paths
+        for name in (r.column, r.rater_column, r.trait_column)
+    ]
     measured = filter(may_name_speakers, options.keep_features or [])
     taken = (*ratings, *features, *measured, *(options.ignore_columns or []))
     return Source(tables, ids, {names.name_key(name) for name in taken if name})
@@ -210,11 +259,18 @@ def _join(
         missing = items[positions < 0]
         unused = ids.delete(positions[positions >= 0])
         if len(missing):
-            fact = f"{owner}: {len(missing):,} {rated}items have no {kind} in {source} ({listing(missing)})"
+            fact = (
+                f"{owner}: {len(missing):,} {rated}items have no {kind} in {source} "
+                f"({listing(missing)})"
+            )
             hint = near_matches(missing, unused, options)
             others = len(items) - len(missing)
             if not (options.skip_missing and others):
-                skip = f", or pass --skip_missing true to go on with the other {others:,}" if others else ""
+                skip = (
+                    f", or pass --skip_missing true to go on with the other {others:,}"
+                    if others
+                    else ""
+                )
                 raise InputError(f"{fact}.{hint}\nAdd them, correct the ids{skip}.")
             notes.append(f"{fact}, and are left out.{hint}")
         if len(unused):
@@ -223,7 +279,9 @@ def _join(
         rows[kind] = positions
     rows = rows[(rows >= 0).all(axis=1)]
     if rows.empty:
-        raise InputError(f"No item is in both {options.audio} and {options.features}. Check their ids.")
+        raise InputError(
+            f"No item is in both {options.audio} and {options.features}. Check their ids."
+        )
     return rows
 
 
@@ -234,23 +292,36 @@ def _with_usable_clips(
     clips = [replace(manifest.clips[row], item=item) for item, row in rows.recording.items()]
     infos = usable_clips(clips, options, notes.append, probe_audio_or_video)
     if mute := [clips[position].item for position, info in infos.items() if not info.rate]:
-        notes.append(f"{len(mute):,} videos have no soundtrack, so no audio features ({listing(mute, 5)}).")
+        notes.append(
+            f"{len(mute):,} videos have no soundtrack, so no audio features ({listing(mute, 5)})."
+        )
     return rows.iloc[list(infos)], [clips[position] for position in infos], list(infos.values())
 
 
 def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
-    """Each cut clip inherits its recording's ratings, features and group, or has the recording as its group."""
+    """Each cut clip inherits its recording's ratings, features and group, or has the recording as
+    its group.
+    """
     if dataset.clips is None or dataset.infos is None:
         raise InputError("--clip_seconds cuts recordings. Pass --audio too, or drop it.")
     sources = list(zip(dataset.clips, dataset.infos, strict=True))
     total = sum(clip.seconds(info) for clip, info in sources)
-    shortest = max([total / MAX_CUT_CLIPS, *(options.min_samples / info.rate for info in dataset.infos if info.rate)])
+    shortest = max(
+        [
+            total / MAX_CUT_CLIPS,
+            *(options.min_samples / info.rate for info in dataset.infos if info.rate),
+        ]
+    )
     if not shortest <= seconds < np.inf:
         raise InputError(
-            f"--clip_seconds {seconds:g} is out of range: the limits are --min_samples and {MAX_CUT_CLIPS:,} clips. "
-            f"Pass at least {shortest:.3g}."
+            f"--clip_seconds {seconds:g} is out of range: the limits are --min_samples and "
+            f"{MAX_CUT_CLIPS:,} clips. Pass at least {shortest:.3g}."
         )
-    cuts = [(row, cut) for row, (clip, info) in enumerate(sources) for cut in _consecutive_clips(clip, info, seconds)]
+    cuts = [
+        (row, cut)
+        for row, (clip, info) in enumerate(sources)
+        for cut in _consecutive_clips(clip, info, seconds)
+    ]
     rows, clips = [], []
     for _, run in groupby(cuts, lambda pair: pair[1].path):
         file_rows, file_clips = zip(*run, strict=True)

@@ -12,12 +12,28 @@ from torchcrowd.data.groups import may_name_speakers
 from torchcrowd.data.options import DatasetOptions, LabelOptions, TableOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.layouts import RatingColumn
-from torchcrowd.data.sheets.spellings import FEATURE_CODES, codes_in_feature, keys_of, missing_markers, refuse_codes
+from torchcrowd.data.sheets.spellings import (
+    FEATURE_CODES,
+    codes_in_feature,
+    keys_of,
+    missing_markers,
+    refuse_codes,
+)
 from torchcrowd.errors import InputError, listing
 
 # The answer must never pass for a feature, even when it is a number.
 _NOT_FEATURES = (
-    *("label", "class", "gold", "truth", "truelabel", "groundtruth", "target", "consensus", "annotator"),
+    *(
+        "label",
+        "class",
+        "gold",
+        "truth",
+        "truelabel",
+        "groundtruth",
+        "target",
+        "consensus",
+        "annotator",
+    ),
     *(*names.GROUP, *names.SPEAKER, *names.SPLIT, *names.FOLD, *names.REMARKS),
     *("held_out", "start", "end", "starttime", "endtime", "frametime", "frameindex"),
     *("row", "rowid", "rownumber", "index", "idx", "id", "unnamed:01"),
@@ -38,26 +54,43 @@ def table_of_frame(frame: pd.DataFrame, options: TableOptions) -> Table:
     if not {"item", *options.item_columns} & set(frame.columns):
         frame = frame.assign(item=frame.index.to_flat_index())
     text = frame.select_dtypes(exclude=["number", "bool"]).columns
-    return Table.from_frame(frame.astype(dict.fromkeys(text, "str")), Path("the DataFrame"), options).with_joined_ids()
+    return Table.from_frame(
+        frame.astype(dict.fromkeys(text, "str")), Path("the DataFrame"), options
+    ).with_joined_ids()
 
 
-def feature_columns(table: Table, rated: list[RatingColumn], options: DatasetOptions, notes: list[str]) -> list[str]:
-    """All, or --feature_columns; but not ids, labels, groups and remarks, unless --keep_features names them."""
-    flagged = [options.group, options.label_column, *(options.traits or []), *(options.ignore_columns or [])]
+def feature_columns(
+    table: Table, rated: list[RatingColumn], options: DatasetOptions, notes: list[str]
+) -> list[str]:
+    """All, or --feature_columns; but not ids, labels, groups and remarks, unless --keep_features
+    names them.
+    """
+    flagged = [
+        options.group,
+        options.label_column,
+        *(options.traits or []),
+        *(options.ignore_columns or []),
+    ]
     flagged += options.item_columns
     # A rater's or a class's name may be a feature's by chance; the label column's is not.
     own_path = table.path.resolve()
-    ratings = [r.column for r in rated if r.table.path.resolve() == own_path or not (r.rater or r.counts)]
+    ratings = [
+        r.column for r in rated if r.table.path.resolve() == own_path or not (r.rater or r.counts)
+    ]
     excluded = {names.name_key(name) for name in (*_NOT_FEATURES, *filter(None, flagged), *ratings)}
     kept = [table.require(name, "--keep_features") for name in options.keep_features or []]
     item = table.item_column()
     columns = table.data_columns([item])
-    left_out = [column for column in columns if names.name_key(column) in excluded and column not in kept]
+    left_out = [
+        column for column in columns if names.name_key(column) in excluded and column not in kept
+    ]
     if options.feature_columns is not None:
         chosen = {*table.choose(options.feature_columns, "--feature_columns"), *kept}
         left_out = [column for column in columns if column in left_out or column not in chosen]
     if len(left_out) == len(columns):
-        raise InputError(f"{table}: there is no feature column beside {item}. Check the file and its separator.")
+        raise InputError(
+            f"{table}: there is no feature column beside {item}. Check the file and its separator."
+        )
     features = [column for column in columns if column not in left_out]
     for column in filter(may_name_speakers, features):
         if options.group is None and column not in kept and not table.text(column).is_unique:
@@ -67,21 +100,26 @@ def feature_columns(table: Table, rated: list[RatingColumn], options: DatasetOpt
             )
     notes += [
         *table.notes,
-        f"{table}: item: {item or 'the first column'}; {len(features):,} features: {listing(features)}.",
+        f"{table}: item: {item or 'the first column'}; {len(features):,} features: "
+        f"{listing(features)}.",
     ]
     if left_out:
         notes.append(f"{table}: not used as features: {listing(left_out, 40)}.")
     return features
 
 
-def read_features(table: Table, columns: list[str], options: LabelOptions, notes: list[str]) -> pd.DataFrame:
+def read_features(
+    table: Table, columns: list[str], options: LabelOptions, notes: list[str]
+) -> pd.DataFrame:
     """float64 features indexed by item, NaN where blank or marked as missing."""
     present = set(table.columns)
-    found = [column if column in present else table.find([column], besides=columns) for column in columns]
+    found = [
+        column if column in present else table.find([column], besides=columns) for column in columns
+    ]
     if absent := [column for column, match in zip(columns, found, strict=True) if match is None]:
         raise InputError(
-            f"{table}: it lacks {len(absent):,} columns that the model was trained on ({listing(absent)}). "
-            "Add them, in any order."
+            f"{table}: it lacks {len(absent):,} columns that the model was trained on "
+            f"({listing(absent)}). Add them, in any order."
         )
     ids = table.unique_ids(table.item_column())
     table.refuse_summary_row()
@@ -93,7 +131,9 @@ def read_features(table: Table, columns: list[str], options: LabelOptions, notes
     return pd.DataFrame(values, ids, columns, copy=False)
 
 
-def refuse_leaks(features: pd.DataFrame, rows: np.ndarray, traits: dict[str, Ratings], options: DatasetOptions) -> None:
+def refuse_leaks(
+    features: pd.DataFrame, rows: np.ndarray, traits: dict[str, Ratings], options: DatasetOptions
+) -> None:
     """`features` is the whole table, in which row numbers show best; `rows` are the rated ones."""
     leaks = dict.fromkeys(_row_numbers(features), "may number the rows")
     rated = features.iloc[rows]
@@ -140,8 +180,13 @@ def copies_of(features: pd.DataFrame, target: np.ndarray, *, ordered: bool) -> l
     ]
 
 
-def _blank_codes(values: np.ndarray, table: Table, headings: list[str], options: LabelOptions) -> list[str]:
-    """Blank the codes that --missing names, in place, and refuse any other. Gives the columns that had some."""
+def _blank_codes(
+    values: np.ndarray, table: Table, headings: list[str], options: LabelOptions
+) -> list[str]:
+    """Blank the codes that --missing names, in place, and refuse any other.
+
+    Gives the columns that had some.
+    """
     markers = missing_markers(options)
     named = [marker for marker in keys_of(markers) if isinstance(marker, float)]
     coded = []
@@ -153,7 +198,9 @@ def _blank_codes(values: np.ndarray, table: Table, headings: list[str], options:
                 column[column == code] = np.nan
                 coded.append(headings[position])
             else:
-                unnamed.setdefault(code, table.place(int(np.argmax(column == code)), headings[position]))
+                unnamed.setdefault(
+                    code, table.place(int(np.argmax(column == code)), headings[position])
+                )
     refuse_codes(list(unnamed), unnamed.__getitem__, markers)
     return list(dict.fromkeys(coded))
 

@@ -26,7 +26,9 @@ class StoredFrames:
 
 
 def is_frame_file(path: Path) -> bool:
-    """A .txt file holds frames if its first line is all numbers: it could also be a table or a README."""
+    """A .txt file holds frames if its first line is all numbers: it could also be a table or a
+    README.
+    """
     if path.suffix.lower() != ".txt":
         return path.suffix.lower() in FRAME_SUFFIXES
     line = first_line(path)
@@ -38,7 +40,10 @@ def read_frames(path: Path) -> StoredFrames:
     suffix = path.suffix.lower()
     frames = _read_htk(path) if suffix in HTK_SUFFIXES else StoredFrames(_read_array(path, suffix))
     if not (finite := np.isfinite(frames.values).all(1)).all():
-        raise InputError(f"{path}, frame {finite.argmin()} (counting from 0): a value is NaN or infinite. Correct it.")
+        raise InputError(
+            f"{path}, frame {finite.argmin()} (counting from 0): a value is NaN or infinite. "
+            "Correct it."
+        )
     return frames
 
 
@@ -50,10 +55,13 @@ def _read_array(path: Path, suffix: str) -> np.ndarray:
         # Mapping the file checks the header against its size before any memory is claimed.
         values = np.load(path, "r", allow_pickle=False) if suffix == ".npy" else _parse_text(text)
     except (ValueError, EOFError) as error:
-        raise InputError(f"{path}: not a complete table of numbers, a frame to a row ({error}).") from error
+        raise InputError(
+            f"{path}: not a complete table of numbers, a frame to a row ({error})."
+        ) from error
     if values.ndim != 2 or not values.shape[1] or values.dtype.kind not in "fiub":
         raise InputError(
-            f"{path}: frames are a [frames, dims] array of real numbers, not {values.dtype}{values.shape}."
+            f"{path}: frames are a [frames, dims] array of real numbers, not "
+            f"{values.dtype}{values.shape}."
         )
     with np.errstate(over="ignore"):
         return np.array(values, np.float32, order="C")
@@ -67,14 +75,20 @@ def _parse_text(text: str) -> np.ndarray:
 
 def _read_htk(path: Path) -> StoredFrames:
     content = read_bytes(path)
-    count, period, frame_bytes, kind = _HTK_HEADER.unpack(content[: _HTK_HEADER.size].ljust(_HTK_HEADER.size, b"\0"))
+    count, period, frame_bytes, kind = _HTK_HEADER.unpack(
+        content[: _HTK_HEADER.size].ljust(_HTK_HEADER.size, b"\0")
+    )
     compressed = bool(kind & _HTK_COMPRESSED)
     expected = _HTK_HEADER.size + count * frame_bytes
     sizes = (expected, expected + 2) if kind & _HTK_CHECKSUM else (expected,)
     value_bytes = 2 if compressed else 4
-    plausible = period > 0 and frame_bytes > 0 and count >= 4 * compressed and not frame_bytes % value_bytes
+    plausible = (
+        period > 0 and frame_bytes > 0 and count >= 4 * compressed and not frame_bytes % value_bytes
+    )
     if not plausible or len(content) not in sizes or kind & _HTK_BASE_KIND in _HTK_INTEGER_KINDS:
-        raise InputError(f"{path}: not a complete big-endian HTK file of real-valued features. Write it again.")
+        raise InputError(
+            f"{path}: not a complete big-endian HTK file of real-valued features. Write it again."
+        )
     body = content[_HTK_HEADER.size : expected]
     if compressed:  # Two vectors of floats, counted as four frames, map the 16-bit values back.
         scale, offset = np.frombuffer(body, ">f4", frame_bytes).reshape(2, -1)

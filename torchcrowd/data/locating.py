@@ -55,12 +55,16 @@ class Recordings:
 
 
 def find_recording(path: Path, written: Sequence[str], options: AudioOptions) -> Path | None:
-    """The recording of an annotation file: where it says, or moved, or else under the file's own name.
+    """The recording of an annotation file: where it says, or moved, or else under the file's own
+    name.
 
-    It is sought around the file, and then in the folder of --audio. A named recording may have changed its format,
-    but is never swapped for another.
+    It is sought around the file, and then in the folder of --audio. A named recording may have
+    changed its format, but is never swapped for another.
     """
-    folders = [path.absolute().parent, *([options.audio] if options.audio and options.audio.is_dir() else [])]
+    folders = [
+        path.absolute().parent,
+        *([options.audio] if options.audio and options.audio.is_dir() else []),
+    ]
 
     def candidates() -> Iterator[Path]:
         yield from (paths.local_path(path.parent, name) for name in written if paths.is_local(name))
@@ -103,9 +107,11 @@ def served_path(address: str) -> str:
 
 
 def refuse_shared(found: Iterable[tuple[Path, str, Path]]) -> None:
-    """Recorders name files by the time, so sites share names. `found` has (listing file, written path, recording).
+    """Recorders name files by the time, so sites share names. `found` has (listing file, written
+    path, recording).
 
-    Between files, a recording's path may differ with the computer; it may not differ in just one folder's name.
+    Between files, a recording's path may differ with the computer; it may not differ in just one
+    folder's name.
     """
     claims: dict[str, dict[tuple[str, ...], tuple[Path, str]]] = {}
     for source, written, recording in found:
@@ -115,16 +121,24 @@ def refuse_shared(found: Iterable[tuple[Path, str, Path]]) -> None:
     for place, named in claims.items():
         for one, other in combinations(named, 2):
             (source, first), (other_source, second) = named[one], named[other]
-            differing = [k for k, (a, b) in enumerate(zip(one[::-1], other[::-1], strict=False)) if a != b]
+            differing = [
+                k for k, (a, b) in enumerate(zip(one[::-1], other[::-1], strict=False)) if a != b
+            ]
             if not differing:
                 continue
             depth = differing[0] + 1
-            sites = len(one) == len(other) > depth and len(differing) == 1 and one[-depth - 1] not in _HOMES
+            sites = (
+                len(one) == len(other) > depth
+                and len(differing) == 1
+                and one[-depth - 1] not in _HOMES
+            )
             if sites or source == other_source:
-                wanted = " and ".join("/".join(PureWindowsPath(name).parts[-depth:]) for name in (first, second))
+                wanted = " and ".join(
+                    "/".join(PureWindowsPath(name).parts[-depth:]) for name in (first, second)
+                )
                 raise InputError(
-                    f"{source}: {first} and {second} would both be read from {place}. "
-                    f"Keep each recording in its own folder, as {wanted}, under {source.absolute().parent}."
+                    f"{source}: {first} and {second} would both be read from {place}. Keep each "
+                    f"recording in its own folder, as {wanted}, under {source.absolute().parent}."
                 )
 
 
@@ -136,7 +150,9 @@ def expected_place(path: Path, written: Sequence[str]) -> str:
 
 
 def _places(written: Sequence[str], folders: Sequence[Path]) -> Iterator[Path]:
-    """The ends of the paths, longest first, below each folder; and beside it, if they keep a folder's name."""
+    """The ends of the paths, longest first, below each folder; and beside it, if they keep a
+    folder's name.
+    """
     split = [_below_root(name) for name in dict.fromkeys(written)]
     for length in range(max(map(len, split), default=0), 0, -1):
         for parts in split:
@@ -147,7 +163,11 @@ def _places(written: Sequence[str], folders: Sequence[Path]) -> Iterator[Path]:
 
 
 def _below_root(name: str) -> list[str]:
-    return [part for part in re.split(r"[\\/]", name) if part not in ("", ".", "..") and not part.endswith(":")]
+    return [
+        part
+        for part in re.split(r"[\\/]", name)
+        if part not in ("", ".", "..") and not part.endswith(":")
+    ]
 
 
 def _first_file(candidates: Iterable[Path]) -> Path | None:

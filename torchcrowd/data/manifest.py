@@ -1,4 +1,6 @@
-"""Which recordings to use: folders, manifests and annotation files as clips, and checking that they can be read."""
+"""Which recordings to use: folders, manifests and annotation files as clips, and checking that they
+can be read.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -29,7 +31,8 @@ from torchcrowd.data.tables import TABLE_SUFFIXES, open_table
 from torchcrowd.data.video import is_video, video_seconds
 from torchcrowd.errors import InputError, listing
 
-SILENCE = 1e-7  # of full scale: under one step of 24-bit audio, and above what lossy codecs make of zeros
+# Of full scale: under one step of 24-bit audio, and above what lossy codecs make of zeros.
+SILENCE = 1e-7
 SPAN_TOLERANCE = 0.05  # seconds; annotation tools round times, and lossy codecs pad
 CHECKING_THREADS = 2  # FFmpeg opens a file without the GIL, but the rest of a check holds it
 _MAX_LISTED = 1000
@@ -37,7 +40,8 @@ _MAX_LISTED = 1000
 
 @dataclass(frozen=True)
 class Manifest:
-    """`source` is the table or annotations that listed the clips, with an `item` column; None for plain files.
+    """`source` is the table or annotations that listed the clips, with an `item` column; None for
+    plain files.
 
     It has a row per clip, or per clip and rater. `notes` say how it was read.
     `blank` marks the rows that only say that a recording was checked and found empty.
@@ -58,8 +62,11 @@ class Manifest:
         if self.source is None:
             return self.items.to_frame(index=False)
         renamed = {label_column(self.source): "label", self.source.find(names.GROUP): "group"}
-        columns = [column for column in self.source.columns if self.source.columns.count(column) == 1]
-        columns.sort(key=lambda column: column in renamed)  # A chosen label column wins over one called label.
+        columns = [
+            column for column in self.source.columns if self.source.columns.count(column) == 1
+        ]
+        # A chosen label column wins over one called label.
+        columns.sort(key=lambda column: column in renamed)
         cells = {renamed.get(column, column): self.source.text(column) for column in columns}
         return pd.DataFrame(cells)
 
@@ -117,11 +124,16 @@ def read_marks(path: Path, options: AudioOptions) -> tuple[pd.DataFrame, list[st
 
 
 def usable_clips(
-    clips: Sequence[Clip], options: AudioOptions, warn: Callable[[str], None], inspect: Callable[[Path], AudioInfo]
+    clips: Sequence[Clip],
+    options: AudioOptions,
+    warn: Callable[[str], None],
+    inspect: Callable[[Path], AudioInfo],
 ) -> dict[int, AudioInfo]:
-    """Each usable clip's header, by position and in order. One `InputError` lists the rest, unless --skip_bad.
+    """Each usable clip's header, by position and in order. One `InputError` lists the rest, unless
+    --skip_bad.
 
-    `inspect` reads a file's header or raises `InputError`. If it gives a rate of 0, only spans are checked.
+    `inspect` reads a file's header or raises `InputError`. If it gives a rate of 0, only spans are
+    checked.
     """
     by_file = defaultdict(list)
     for position, clip in enumerate(clips):
@@ -150,8 +162,12 @@ def usable_clips(
     listed = "".join(f"\n  {fault}" for fault in faults[:_MAX_LISTED])
     listed += f"\n  and {len(faults) - _MAX_LISTED:,} more" if len(faults) > _MAX_LISTED else ""
     if bad and not (options.skip_bad and usable):
-        remedy = f", or pass --skip_bad true to go on with the other {len(usable):,}" if usable else ""
-        raise InputError(f"{bad:,} of {len(clips):,} clips cannot be used:{listed}\nMend or remove them{remedy}.")
+        remedy = (
+            f", or pass --skip_bad true to go on with the other {len(usable):,}" if usable else ""
+        )
+        raise InputError(
+            f"{bad:,} of {len(clips):,} clips cannot be used:{listed}\nMend or remove them{remedy}."
+        )
     if bad:
         warn(f"{bad:,} bad clips are left out:{listed}")
     return dict(sorted(usable.items()))
@@ -163,8 +179,9 @@ def probe_audio_or_video(path: Path) -> AudioInfo:
         return AudioInfo(0, 0, video_seconds(path))
     if path.is_file() and is_frame_file(path):
         raise InputError(
-            f"{path}: it holds only numbers. If they are labels, their recording was not found: put it in the same "
-            "folder, under the same name. If they are ready-made frames, only search and discover take those."
+            f"{path}: it holds only numbers. If they are labels, their recording was not found: "
+            "put it in the same folder, under the same name. If they are ready-made frames, only "
+            "search and discover take those."
         )
     try:
         return probe(path)
@@ -173,7 +190,10 @@ def probe_audio_or_video(path: Path) -> AudioInfo:
 
 
 def find_silent(clips: Sequence[Clip], info: AudioInfo) -> list[bool]:
-    """Which of one file's clips never vary. A video is never silent: its pictures may be what is wanted."""
+    """Which of one file's clips never vary.
+
+    A video is never silent: its pictures may be what is wanted.
+    """
     if not clips or not info.rate or is_video(clips[0].path):
         return [False] * len(clips)
     if all(clip.start is None and clip.end is None and clip.channel is None for clip in clips):
@@ -259,13 +279,16 @@ def _from_files(files: list[Path], folder: Path) -> Manifest:
     manifest = Manifest([Clip(paths.item_of(file, folder), file.absolute()) for file in files])
     if (twins := manifest.items.duplicated(keep=False)).any():
         raise InputError(
-            f"{folder}: duplicate items: {listing(files[k].name for k in np.flatnonzero(twins))} differ only in suffix "
-            "or in the encoding of an accent. Keep one file for each, or list them under their own ids in a manifest."
+            f"{folder}: duplicate items: {listing(files[k].name for k in np.flatnonzero(twins))} "
+            "differ only in suffix or in the encoding of an accent. Keep one file for each, or "
+            "list them under their own ids in a manifest."
         )
     return manifest
 
 
-def _from_annotations(files: list[Path], folder: Path, source: Path, options: AudioOptions) -> Manifest:
+def _from_annotations(
+    files: list[Path], folder: Path, source: Path, options: AudioOptions
+) -> Manifest:
     stems = _from_files(files, folder).items
     marked, notes = read_annotations(files, list(stems), options)
     clips = [clip for clip, _ in marked]
@@ -286,7 +309,11 @@ def _clip_faults(clips: list[Clip], info: AudioInfo, options: AudioOptions) -> l
 
 
 def _name(clip: Clip) -> str:
-    return str(clip.path) if clip.start is None else f"{clip.path}, item {clip.item} at {clip.start:g} s"
+    return (
+        str(clip.path)
+        if clip.start is None
+        else f"{clip.path}, item {clip.item} at {clip.start:g} s"
+    )
 
 
 def _span_fault(clip: Clip, info: AudioInfo, options: AudioOptions) -> str | None:
@@ -294,8 +321,8 @@ def _span_fault(clip: Clip, info: AudioInfo, options: AudioOptions) -> str | Non
     end = info.seconds if clip.end is None else clip.end
     if max(start, end) > info.seconds + SPAN_TOLERANCE:
         return (
-            f"the span reaches {max(start, end):g} s, outside the file's {info.seconds:g} s. If a manifest's times are "
-            "not seconds in this file, see --rename."
+            f"the span reaches {max(start, end):g} s, outside the file's {info.seconds:g} s. If a "
+            "manifest's times are not seconds in this file, see --rename."
         )
     seconds = max(min(end, info.seconds) - start, 0)
     if seconds <= 0:
@@ -303,12 +330,18 @@ def _span_fault(clip: Clip, info: AudioInfo, options: AudioOptions) -> str | Non
     if info.rate and (samples := round(seconds * info.rate)) < options.min_samples:
         return f"it is too short: {samples} samples, against --min_samples {options.min_samples}."
     if info.rate and clip.channel is not None and clip.channel >= info.channels:
-        return f"there is no channel {clip.channel + 1}; the file has {info.channels}. Correct it, or see --rename."
+        return (
+            f"there is no channel {clip.channel + 1}; the file has {info.channels}. Correct it, "
+            "or see --rename."
+        )
     return None
 
 
 def _file_is_silent(path: Path) -> bool:
-    """Most files are settled by their first few milliseconds. Floating-point ones are read through, for NaN."""
+    """Most files are settled by their first few milliseconds.
+
+    Floating-point ones are read through, for NaN.
+    """
     with open_media(path) as container:
         stream = audio_stream(container, path)
         if not stream.codec_context.name.startswith("pcm_f"):

@@ -27,7 +27,15 @@ from torchcrowd.data.span_columns import (
 )
 from torchcrowd.errors import InputError, listing
 
-_PATH_NAMES = (*names.PATH, "audiofilepath", "audiofile", "wavpath", "wavfile", "wavfilename", "audiourl")
+_PATH_NAMES = (
+    *names.PATH,
+    "audiofilepath",
+    "audiofile",
+    "wavpath",
+    "wavfile",
+    "wavfilename",
+    "audiourl",
+)
 
 
 def table_clips(
@@ -65,15 +73,35 @@ def table_clips(
         from_paths = _ids_from_paths(written, places, rated=rater is not None)
         given = given.mask(given == "", pd.Series(from_paths))
     ids = given.tolist()
-    named = {"item": id_column, "path": path_column} | {role: column for column, role in part_roles.items()}
+    named = {"item": id_column, "path": path_column} | {
+        role: column for column, role in part_roles.items()
+    }
     named |= {"label": label, "annotator": rater, "group": table.find(names.GROUP)}
-    notes.insert(0, table.describe_roles("a manifest", {role: [column] for role, column in named.items() if column}))
+    notes.insert(
+        0,
+        table.describe_roles(
+            "a manifest", {role: [column] for role, column in named.items() if column}
+        ),
+    )
     others = [column for column in table.columns if column and column not in named.values()]
     if untimed.all():
-        _check_shared_files(table, ids if id_column or rater else list(range(len(ids))), places, others, options, notes)
+        _check_shared_files(
+            table,
+            ids if id_column or rater else list(range(len(ids))),
+            places,
+            others,
+            options,
+            notes,
+        )
 
-    kept = [position for position, column in enumerate(table.columns) if column not in (id_column, "item")]
-    table = replace(table, cells=table.cells.select(kept).append_column("item", pa.array(ids, pa.string())))
+    kept = [
+        position
+        for position, column in enumerate(table.columns)
+        if column not in (id_column, "item")
+    ]
+    table = replace(
+        table, cells=table.cells.select(kept).append_column("item", pa.array(ids, pa.string()))
+    )
     rows = list(zip(ids, places, strict=True))
     distinct = ~pd.Series(rows).duplicated().to_numpy() if rater else np.ones(len(rows), bool)
     remedy = (
@@ -86,7 +114,9 @@ def table_clips(
 
 
 def label_column(table: Table) -> str | None:
-    return table.find([getattr(table.options, "label_column", None) or "label", *names.MANIFEST_LABEL])
+    return table.find(
+        [getattr(table.options, "label_column", None) or "label", *names.MANIFEST_LABEL]
+    )
 
 
 def annotator_column(table: Table) -> str | None:
@@ -96,17 +126,23 @@ def annotator_column(table: Table) -> str | None:
 
 def read_kaldi_list(path: Path, options: AudioOptions) -> Table:
     """A wav.scp: an id and a path to a line."""
-    lines = [line.strip().split(maxsplit=1) for line in read_text(path, options.encoding).splitlines() if line.strip()]
+    lines = [
+        line.strip().split(maxsplit=1)
+        for line in read_text(path, options.encoding).splitlines()
+        if line.strip()
+    ]
     if not lines or any(len(line) < 2 or line[1].endswith("|") for line in lines):
         raise InputError(
-            f"{path}: a Kaldi list needs an id and a file on each line; its commands are never run. "
-            "Write a manifest with the columns item and path."
+            f"{path}: a Kaldi list needs an id and a file on each line; its commands are never "
+            "run. Write a manifest with the columns item and path."
         )
     return Table.from_frame(pd.DataFrame(lines, columns=["item", "path"]), path, options)
 
 
 def _renamed(table: Table, renaming: dict[str, str]) -> Table:
-    """One flag serves --audio and --queries, so a name that this table lacks is no fault; the printed roles show it."""
+    """One flag serves --audio and --queries, so a name that this table lacks is no fault; the
+    printed roles show it.
+    """
     found = {column: new for old, new in renaming.items() if (column := table.find([old]))}
     taken = {names.name_key(new) for new in found.values()}
     headings = [
@@ -126,14 +162,17 @@ def _labelled_by(table: Table, headings: list[str]) -> Table:
 
 
 def _with_own_recording(table: Table, options: AudioOptions) -> Table:
-    """A table of spans without paths describes the recording that it is named after, as annotation files do."""
+    """A table of spans without paths describes the recording that it is named after, as annotation
+    files do.
+    """
     recording = find_recording(table.path, (), options)
     if recording is None or not names_times(table.columns):
         refuse_headerless(table)
         raise InputError(
-            f"{table}: a manifest needs a column called path; the header reads {listing(table.columns)}. "
-            "Name it with --rename '{its_name: path}', or give the folder of recordings instead. "
-            "If it lists the spans of one recording, put that beside it, under the same name."
+            f"{table}: a manifest needs a column called path; the header reads "
+            f"{listing(table.columns)}. Name it with --rename '{{its_name: path}}', or give the "
+            "folder of recordings instead. If it lists the spans of one recording, put that "
+            "beside it, under the same name."
         )
     times = read_times(table, lambda: _rates([recording]), points=True)
     # DAS lists each `name` that was not heard, without times, and BirdNET's species may be nocall.
@@ -175,18 +214,35 @@ def _locate(
         places = set(moved.values())
         refuse_shared((table.path, name, place) for name, place in local.items() if place in places)
         name, place = next(iter(moved.items()))
-        notes.append(f"{len(moved):,} recordings are not where {table.path.name} says, but near it: {name} is {place}.")
+        notes.append(
+            f"{len(moved):,} recordings are not where {table.path.name} says, but near it: {name} "
+            f"is {place}."
+        )
     return local
 
 
 def _places(table: Table, files: list[Path]) -> tuple[list[tuple], dict[str, str]]:
-    """Each row's file, start, end, channel, low and high, as a `Clip` has them; and the columns' roles."""
+    """Each row's file, start, end, channel, low and high, as a `Clip` has them; and the columns'
+    roles.
+    """
     ignored = {table.find([name]) for name in getattr(table.options, "ignore_columns", None) or []}
-    table = replace(table, cells=table.cells.select([k for k, name in enumerate(table.columns) if name not in ignored]))
+    table = replace(
+        table,
+        cells=table.cells.select(
+            [k for k, name in enumerate(table.columns) if name not in ignored]
+        ),
+    )
     times = read_times(table, lambda: _rates(files))
     channels, channel_role = read_channels(table)
     lows, highs, box_roles = read_boxes(table)
-    columns = (files, _optional(times.starts), _optional(times.ends), channels, _optional(lows), _optional(highs))
+    columns = (
+        files,
+        _optional(times.starts),
+        _optional(times.ends),
+        channels,
+        _optional(lows),
+        _optional(highs),
+    )
     return list(zip(*columns, strict=True)), times.roles | channel_role | box_roles
 
 
@@ -211,7 +267,10 @@ def _id_column(table: Table, taken: list[str | None]) -> str | None:
 
 
 def _ids_from_paths(written: list[str], places: list[tuple], *, rated: bool) -> list[str]:
-    """The parts of a file are `path#1`, `path#2` and so on. With raters, rows of the very same part are one item."""
+    """The parts of a file are `path#1`, `path#2` and so on.
+
+    With raters, rows of the very same part are one item.
+    """
     files = [PurePosixPath(path.replace("\\", "/")) for path in written]
     ids = pd.Series([str(path).removesuffix(path.suffix) for path in files])
     if any(start is not None or channel is not None for _, start, _, channel, *_ in places):
@@ -221,9 +280,16 @@ def _ids_from_paths(written: list[str], places: list[tuple], *, rated: bool) -> 
 
 
 def _check_shared_files(
-    table: Table, ids: list, places: list[tuple], others: list[str], options: AudioOptions, notes: list[str]
+    table: Table,
+    ids: list,
+    places: list[tuple],
+    others: list[str],
+    options: AudioOptions,
+    notes: list[str],
 ) -> None:
-    """Several items that are one whole file: most likely their spans stand in columns that were not read."""
+    """Several items that are one whole file: most likely their spans stand in columns that were not
+    read.
+    """
     rows = pd.DataFrame({"id": ids, "place": pd.factorize(pd.Series(places))[0]}).drop_duplicates()
     if (shared := rows.place[rows.place.duplicated(keep=False)]).empty:
         return
@@ -231,13 +297,16 @@ def _check_shared_files(
     suspects = []
     for column in (column for column in others if table.columns.count(column) == 1):
         cells = table.text(column)[shared.index]
-        if cells.str.fullmatch(r"[-0-9.,:eE ]*").all() and cells.groupby(shared).nunique().max() > 1:
+        if (
+            cells.str.fullmatch(r"[-0-9.,:eE ]*").all()
+            and cells.groupby(shared).nunique().max() > 1
+        ):
             suspects.append(column)
     if suspects and options.rename is None:
         first, second = [*suspects, "another"][:2]
         raise InputError(
-            f"{fact}, though they differ in {listing(suspects)}. Say which columns place them, as in "
-            f"--rename '{{{first}: start_s, {second}: end_s}}' (or duration_s, or channel; _ms or _samples for other "
-            "units). If each item is the whole file, pass --rename '{}'."
+            f"{fact}, though they differ in {listing(suspects)}. Say which columns place them, as "
+            f"in --rename '{{{first}: start_s, {second}: end_s}}' (or duration_s, or channel; _ms "
+            "or _samples for other units). If each item is the whole file, pass --rename '{}'."
         )
     notes.append(f"{fact}, so they are the same sound.")

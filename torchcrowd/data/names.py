@@ -6,7 +6,18 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 CLEAR_ITEM = (
-    *("item", "itemid", "task", "taskid", "stimulus", "clip", "clipid", "utterance", "utteranceid", "recording"),
+    *(
+        "item",
+        "itemid",
+        "task",
+        "taskid",
+        "stimulus",
+        "clip",
+        "clipid",
+        "utterance",
+        "utteranceid",
+        "recording",
+    ),
     *("recordingid", "sample", "sampleid", "question", "questionid", "file", "filename", "fileid"),
     *("ratingstimulus", "stimuli"),
 )
@@ -14,7 +25,17 @@ CLEAR_ITEM = (
 VAGUE_ITEM = ("id", "name")
 ITEM = (*CLEAR_ITEM, *VAGUE_ITEM)
 ANNOTATOR = (
-    *("annotator", "annotatorid", "rater", "raterid", "worker", "workerid", "judge", "judgeid", "listener"),
+    *(
+        "annotator",
+        "annotatorid",
+        "rater",
+        "raterid",
+        "worker",
+        "workerid",
+        "judge",
+        "judgeid",
+        "listener",
+    ),
     *("listenerid", "coder", "labeler", "labeller", "observer", "performer"),
     *("sessionuuid", "participantprivateid", "assignment:workerid"),  # webMUSHRA, Gorilla, Toloka
 )
@@ -36,12 +57,47 @@ PARTICIPANT = tuple(name + end for name in _PEOPLE for end in _ENDINGS)
 SPEAKER = (*(name + end for name in _SOURCES for end in _ENDINGS), "groupid", *PARTICIPANT)
 SPLIT = ("split", "datasplit", "partition", "traintest", "istest", "istrain")
 FOLD = ("fold", "foldid", "cvfold", "kfold")
-ROW_NUMBER = ("row", "rowid", "rownumber", "index", "idx", "id", "no", "nr", "serial", "order", "unnamed:01")
+ROW_NUMBER = (
+    "row",
+    "rowid",
+    "rownumber",
+    "index",
+    "idx",
+    "id",
+    "no",
+    "nr",
+    "serial",
+    "order",
+    "unnamed:01",
+)
 
 TRAIT = ("trait", "dimension", "attribute", "aspect", "criterion")
-TOTAL = ("total", "totals", "sum", "n", "count", "votes", "totalvotes", "nvotes", "numvotes", "nraters", "numraters")
+TOTAL = (
+    "total",
+    "totals",
+    "sum",
+    "n",
+    "count",
+    "votes",
+    "totalvotes",
+    "nvotes",
+    "numvotes",
+    "nraters",
+    "numraters",
+)
 # What tells a rater's retests apart.
-OCCASION = ("session", "sessionid", "repeat", "repetition", "rep", "retest", "round", "pass", "occasion", "attempt")
+OCCASION = (
+    "session",
+    "sessionid",
+    "repeat",
+    "repetition",
+    "rep",
+    "retest",
+    "round",
+    "pass",
+    "occasion",
+    "attempt",
+)
 
 # What survey and annotation tools record beside the answers.
 RESPONDENT = ("responseid", "respondent", "respondentid", "recordid", "prolificpid", "username")
@@ -52,11 +108,39 @@ TIMING = (
 )
 SITTING = (
     *(*TIMING, "progress", "finished", "ipaddress", "email"),
-    *("emailaddress", "recipientemail", "recipientfirstname", "recipientlastname", "externalreference"),
-    *("locationlatitude", "locationlongitude", "distributionchannel", "userlanguage", "redcapeventname"),
-    *("redcaprepeatinstrument", "redcaprepeatinstance", "redcapsurveyidentifier", "redcapdataaccessgroup"),
+    *(
+        "emailaddress",
+        "recipientemail",
+        "recipientfirstname",
+        "recipientlastname",
+        "externalreference",
+    ),
+    *(
+        "locationlatitude",
+        "locationlongitude",
+        "distributionchannel",
+        "userlanguage",
+        "redcapeventname",
+    ),
+    *(
+        "redcaprepeatinstrument",
+        "redcaprepeatinstance",
+        "redcapsurveyidentifier",
+        "redcapdataaccessgroup",
+    ),
 )
-PERSONAL = ("id", "name", "age", "sex", "gender", "consent", "status", "duration", "score", "totalscore")
+PERSONAL = (
+    "id",
+    "name",
+    "age",
+    "sex",
+    "gender",
+    "consent",
+    "status",
+    "duration",
+    "score",
+    "totalscore",
+)
 
 # In a manifest, `score` or `value` is more likely a measurement.
 MANIFEST_LABEL = ("label", "class", "category", "annotation", "commonname")

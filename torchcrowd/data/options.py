@@ -26,17 +26,29 @@ def as_list(values: Iterable[object]) -> str:
 class TableOptions(Options):
     """How any table is read, and how its ids are matched with those of another input."""
 
-    encoding: str = option("utf-8", "Encoding of text files that have no byte-order mark, such as windows-1252.")
-    decimal: Literal["auto", "point", "comma"] = option("auto", "Decimal mark, for numbers as unclear as 1,234.")
-    item_column: str | list[str] | None = option(
-        None, "Column of item ids, where it is not `item` or a usual name; or several, such as [trial,stimulus]."
+    encoding: str = option(
+        "utf-8", "Encoding of text files that have no byte-order mark, such as windows-1252."
     )
-    id_pattern: str | None = option(None, "Regular expression; ids are matched on its first group or whole match.")
+    decimal: Literal["auto", "point", "comma"] = option(
+        "auto", "Decimal mark, for numbers as unclear as 1,234."
+    )
+    item_column: str | list[str] | None = option(
+        None,
+        "Column of item ids, where it is not `item` or a usual name; or several, such as "
+        "[trial,stimulus].",
+    )
+    id_pattern: str | None = option(
+        None, "Regular expression; ids are matched on its first group or whole match."
+    )
     ignore_case: bool = option(False, "Match the ids of items and of raters whatever their case.")
 
     @property
     def item_columns(self) -> list[str]:
-        return [self.item_column] if isinstance(self.item_column, str) else list(self.item_column or [])
+        return (
+            [self.item_column]
+            if isinstance(self.item_column, str)
+            else list(self.item_column or [])
+        )
 
     @property
     def item_heading(self) -> str | None:
@@ -48,7 +60,9 @@ class TableOptions(Options):
 class LabelColumnOptions(TableOptions):
     """Shared by ratings and manifests, since either may hold the labels."""
 
-    label_column: str | None = option(None, "Column of labels, where it is not `label` or another usual name.")
+    label_column: str | None = option(
+        None, "Column of labels, where it is not `label` or another usual name."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,23 +74,32 @@ class LabelOptions(LabelColumnOptions):
     )
     layout: Literal["auto", "long", "plain", "wide", "counts", "by_rater"] = option(
         "auto",
-        "A row per rating (long), a label per item (plain), a column per rater (wide) or per class (counts), "
-        "or a row per rater (by_rater).",
+        "A row per rating (long), a label per item (plain), a column per rater (wide) or per "
+        "class (counts), or a row per rater (by_rater).",
     )
     scale: Scale | None = option(None, "Kind of label. Default: inferred.")
     classes: list[str] | None = option(
-        None, "Every class, in order, such as [mild,moderate,severe]. It chooses the columns of counts."
+        None,
+        "Every class, in order, such as [mild,moderate,severe]. It chooses the columns of counts.",
     )
     merge: dict[str, list[str]] | None = option(
         None, "New classes and the labels that each replaces, such as '{low: [0,1], high: [2,3]}'."
     )
     traits: list[str] | None = option(None, "Several label columns, such as [G,R,B].")
-    trait_column: str | None = option(None, "Column that says which trait a row rates, where it is not `trait`.")
+    trait_column: str | None = option(
+        None, "Column that says which trait a row rates, where it is not `trait`."
+    )
     ticks: bool | None = option(None, "Whether an answer may tick several tags, as in angry;sad.")
-    items: list[str] | None = option(None, "The columns that are items, where a row is a rater; * is any text.")
+    items: list[str] | None = option(
+        None, "The columns that are items, where a row is a rater; * is any text."
+    )
     ignore_columns: list[str] | None = option(None, "Columns to give no role, such as [split].")
-    missing: list[str] | str | None = option(None, "Markers of a missing value, such as 9,99; [] if there is none.")
-    annotator_column: str | None = option(None, "Column of rater ids, where it is not `annotator` or a usual name.")
+    missing: list[str] | str | None = option(
+        None, "Markers of a missing value, such as 9,99; [] if there is none."
+    )
+    annotator_column: str | None = option(
+        None, "Column of rater ids, where it is not `annotator` or a usual name."
+    )
     raters: list[str] | None = option(None, "Use only these raters: columns, sheets or ids.")
     sheet: str | None = option(None, "The one sheet of a workbook that holds the ratings.")
     columns: list[str] | None = option(None, "Column names for ratings that have no header row.")
@@ -88,20 +111,32 @@ class LabelOptions(LabelColumnOptions):
     @property
     def labels_name(self) -> str:
         """For messages; empty without --labels."""
-        return ", ".join(map(str, self.labels)) if isinstance(self.labels, list) else str(self.labels or "")
+        return (
+            ", ".join(map(str, self.labels))
+            if isinstance(self.labels, list)
+            else str(self.labels or "")
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class AudioOptions(LabelColumnOptions):
     """Which recordings to use, and what to do about bad ones."""
 
-    audio: Path | None = option(None, "A recording, a folder, a manifest, an annotation file or a quoted wildcard.")
-    tier: str | None = option(None, "Tier of a Praat or ELAN file whose intervals are the items.")
-    media: str | None = option(None, "Which of an ELAN file's linked recordings: part of its name, or its number.")
-    rename: dict[str, str] | None = option(
-        None, "Read a manifest's columns under other names, such as '{wav: path, t0: start_ms, len: duration_ms}'."
+    audio: Path | None = option(
+        None, "A recording, a folder, a manifest, an annotation file or a quoted wildcard."
     )
-    skip_bad: bool = option(False, "Leave out unreadable, truncated, silent and too-short clips instead of stopping.")
+    tier: str | None = option(None, "Tier of a Praat or ELAN file whose intervals are the items.")
+    media: str | None = option(
+        None, "Which of an ELAN file's linked recordings: part of its name, or its number."
+    )
+    rename: dict[str, str] | None = option(
+        None,
+        "Read a manifest's columns under other names, such as '{wav: path, t0: start_ms, len: "
+        "duration_ms}'.",
+    )
+    skip_bad: bool = option(
+        False, "Leave out unreadable, truncated, silent and too-short clips instead of stopping."
+    )
     min_samples: int = option(128, "A clip with fewer samples than this is too short.")
 
 
@@ -109,9 +144,12 @@ class AudioOptions(LabelColumnOptions):
 class ExportOptions(AudioOptions):
     """How the spans that a command finds are handed to other tools."""
 
-    export: list[AnnotationFormat] = option([], "Also write the results for other tools, such as [raven,textgrid].")
+    export: list[AnnotationFormat] = option(
+        [], "Also write the results for other tools, such as [raven,textgrid]."
+    )
     add_to: Path | None = option(
-        None, "Your TextGrid or ELAN file, a folder or a wildcard. Copies get the results as a new tier."
+        None,
+        "Your TextGrid or ELAN file, a folder or a wildcard. Copies get the results as a new tier.",
     )
 
 
@@ -121,9 +159,19 @@ class DatasetOptions(LabelOptions, AudioOptions):
 
     features: Path | None = option(None, "Table of features: `item`, then numeric columns.")
     group: str | None = option(
-        None, "What never straddles a split: a column, `folder`, a regular expression on the id, or `none`."
+        None,
+        "What never straddles a split: a column, `folder`, a regular expression on the id, or "
+        "`none`.",
     )
-    feature_columns: list[str] | None = option(None, "Use only these columns of --features; * is any text.")
-    keep_features: list[str] | None = option(None, "Real features that look like a label, row number or speaker.")
-    skip_missing: bool = option(False, "Leave out items that lack a recording or features instead of stopping.")
-    clip_seconds: float | None = option(None, "Cut each recording into clips of this length, which share its group.")
+    feature_columns: list[str] | None = option(
+        None, "Use only these columns of --features; * is any text."
+    )
+    keep_features: list[str] | None = option(
+        None, "Real features that look like a label, row number or speaker."
+    )
+    skip_missing: bool = option(
+        False, "Leave out items that lack a recording or features instead of stopping."
+    )
+    clip_seconds: float | None = option(
+        None, "Cut each recording into clips of this length, which share its group."
+    )

@@ -1,4 +1,6 @@
-"""A listening test's design: each item's system, and the patient or sentence that pairs it with others."""
+"""A listening test's design: each item's system, and the patient or sentence that pairs it with
+others.
+"""
 
 import re
 from dataclasses import replace
@@ -19,12 +21,17 @@ def find_systems(by: str, source: Source) -> pd.Series:
     """By item, and named after the column or the pattern's group."""
     values, _ = find_parts(by, "by", source.ids, [source], None)
     if len(blank := source.ids[values == ""]):
-        raise InputError(f"{source.tables[0]}: {by} is blank for the items {listing(blank)}. Fill it in.")
+        raise InputError(
+            f"{source.tables[0]}: {by} is blank for the items {listing(blank)}. Fill it in."
+        )
     return pd.Series(values, source.ids, name=_name_of(by, source))
 
 
 def find_pairing(choice: str | None, systems: pd.Series, source: Source) -> pd.Series | None:
-    """Each item's group, as --group names it or else as the columns' names show. None if nothing pairs the items."""
+    """Each item's group, as --group names it or else as the columns' names show.
+
+    None if nothing pairs the items.
+    """
     if choice == "none":
         return None
     choice = choice or _pairing_column(systems, source)
@@ -73,7 +80,9 @@ def _pairing_column(systems: pd.Series, source: Source) -> str | None:
     chosen = next((column for column in named if column in groupings), None)
     if chosen is None:
         if groupings:
-            raise InputError(_unclear(systems, f"Several items share a value of {listing(groupings)}."))
+            raise InputError(
+                _unclear(systems, f"Several items share a value of {listing(groupings)}.")
+            )
         return None
 
     # Sentences do not settle a study of people, since any other column may name those.
@@ -82,7 +91,9 @@ def _pairing_column(systems: pd.Series, source: Source) -> str | None:
         is_rival = column in named or may_name_speakers(column) or not settles
         same = nests(groupings[chosen], others) and nests(others, groupings[chosen])
         if is_rival and not same:
-            raise InputError(_unclear(systems, f"The columns {chosen} and {column} group them differently."))
+            raise InputError(
+                _unclear(systems, f"The columns {chosen} and {column} group them differently.")
+            )
     return chosen
 
 
@@ -91,10 +102,12 @@ def _are_systems(systems: pd.Series) -> bool:
 
 
 def _refuse_related_ids(systems: pd.Series) -> None:
-    """Ids such as P1_before and P1_after show that something pairs the items, though not surely what.
+    """Ids such as P1_before and P1_after show that something pairs the items, though not surely
+    what.
 
-    Systems may go unpaired, which only widens their intervals, since each says a sentence once. A visit's recordings
-    vary together, so taking them as independent finds effects that are not there.
+    Systems may go unpaired, which only widens their intervals, since each says a sentence once. A
+    visit's recordings vary together, so taking them as independent finds effects that are not
+    there.
     """
     if _are_systems(systems):
         return
@@ -103,12 +116,15 @@ def _refuse_related_ids(systems: pd.Series) -> None:
     counts = uses.explode("word").groupby("word").nunique()
     shared = counts.index[(counts["system"] > 1) & (counts["item"] < len(systems))]
     if len(shared):
-        raise InputError(_unclear(systems, f"Their ids have parts in common ({listing(shared, 3)})."))
+        raise InputError(
+            _unclear(systems, f"Their ids have parts in common ({listing(shared, 3)}).")
+        )
 
 
 def _unclear(systems: pd.Series, evidence: str) -> str:
     return (
-        f"It is unclear what pairs the items of each {systems.name or 'system'}. {evidence} Name what was sampled, "
-        "such as the patient or the sentence, in --group: a column, or a part of the id, as in "
-        "--group '^([^_]+)_'. Pass --group none only if every item is unrelated to the others."
+        f"It is unclear what pairs the items of each {systems.name or 'system'}. {evidence} Name "
+        "what was sampled, such as the patient or the sentence, in --group: a column, or a part "
+        "of the id, as in --group '^([^_]+)_'. Pass --group none only if every item is unrelated "
+        "to the others."
     )

@@ -1,4 +1,6 @@
-"""Files and ids: telling recordings from the other files in a folder, naming them, and matching their ids."""
+"""Files and ids: telling recordings from the other files in a folder, naming them, and matching
+their ids.
+"""
 
 import difflib
 import glob
@@ -14,10 +16,50 @@ from torchcrowd.data.options import TableOptions
 from torchcrowd.errors import InputError, listing
 
 AUDIO_SUFFIXES = (
-    *(".wav", ".wave", ".flac", ".aif", ".aiff", ".aifc", ".w64", ".rf64", ".bwf", ".caf", ".au", ".nsp", ".sph"),
-    *(".wv", ".ape", ".ogg", ".oga", ".opus", ".mp3", ".m4a", ".aac", ".wma", ".amr", ".mka", ".ac3"),
+    *(
+        ".wav",
+        ".wave",
+        ".flac",
+        ".aif",
+        ".aiff",
+        ".aifc",
+        ".w64",
+        ".rf64",
+        ".bwf",
+        ".caf",
+        ".au",
+        ".nsp",
+        ".sph",
+    ),
+    *(
+        ".wv",
+        ".ape",
+        ".ogg",
+        ".oga",
+        ".opus",
+        ".mp3",
+        ".m4a",
+        ".aac",
+        ".wma",
+        ".amr",
+        ".mka",
+        ".ac3",
+    ),
 )
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".3gp", ".mts")
+VIDEO_SUFFIXES = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".mkv",
+    ".webm",
+    ".avi",
+    ".mpg",
+    ".mpeg",
+    ".wmv",
+    ".flv",
+    ".3gp",
+    ".mts",
+)
 RECORDING_SUFFIXES = (*AUDIO_SUFFIXES, *VIDEO_SUFFIXES)
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".pgm", ".ppm")
 HTK_SUFFIXES = (".htk", ".mfc", ".mfcc", ".plp", ".fea")
@@ -38,7 +80,9 @@ def visible_files(folder: Path) -> list[Path]:
     entered = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         entered.add(Path(parent).resolve())
-        folders[:] = sorted(n for n in folders if not is_litter(n) and Path(parent, n).resolve() not in entered)
+        folders[:] = sorted(
+            n for n in folders if not is_litter(n) and Path(parent, n).resolve() not in entered
+        )
         files += [Path(parent, name) for name in names if not is_litter(name)]
     return sorted(files)
 
@@ -47,7 +91,9 @@ def expand_wildcard(pattern: Path) -> tuple[list[Path], Path]:
     """The files that match, and the folder where the wildcard begins."""
     folder = next(parent for parent in pattern.parents if not re.search(r"[*?]", str(parent)))
     matches = glob.glob(str(pattern.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
-    files = sorted(folder / match for match in matches if not any(map(is_litter, Path(match).parts)))
+    files = sorted(
+        folder / match for match in matches if not any(map(is_litter, Path(match).parts))
+    )
     if not (files := [file for file in files if file.is_file()]):
         raise InputError(f"{pattern}: no such file or folder. Check the path.")
     return files, folder
@@ -77,7 +123,8 @@ def compose(name: str) -> str:
 def is_local(written: str) -> bool:
     """Not a URL, an FFmpeg protocol or a network share."""
     return not re.match(
-        r"[A-Za-z][\w+.\-]+://|(?:concatf?|subfile|pipe|file|data|cache|crypto|async|fd)[:,]|[\\/]{2}", written
+        r"[A-Za-z][\w+.\-]+://|(?:concatf?|subfile|pipe|file|data|cache|crypto|async|fd)[:,]|[\\/]{2}",
+        written,
     )
 
 
@@ -90,7 +137,11 @@ def local_path(folder: Path, written: str) -> Path:
     found = Path()
     for part in path.parts:
         names = os.listdir(found) if os.path.isdir(found) else []  # noqa: PTH112, PTH208
-        found /= part if part in names else next((name for name in names if compose(name) == compose(part)), part)
+        found /= (
+            part
+            if part in names
+            else next((name for name in names if compose(name) == compose(part)), part)
+        )
     return found
 
 
@@ -108,8 +159,12 @@ def matched_part(pattern: re.Pattern[str], text: str) -> str | None:
     return match.group(group) if match else None
 
 
-def match_ids(wanted: pd.Index, offered: pd.Index, options: TableOptions, source: object) -> np.ndarray:
-    """Each wanted id's position in `offered` (the unique ids of `source`), or -1. A match is one to one."""
+def match_ids(
+    wanted: pd.Index, offered: pd.Index, options: TableOptions, source: object
+) -> np.ndarray:
+    """Each wanted id's position in `offered` (the unique ids of `source`), or -1. A match is one to
+    one.
+    """
     wanted, offered = wanted.astype("str"), offered.astype("str")
     loose = options.id_pattern is not None or options.ignore_case
     positions = np.full(len(wanted), -1) if loose else offered.get_indexer(wanted)
@@ -120,19 +175,25 @@ def match_ids(wanted: pd.Index, offered: pd.Index, options: TableOptions, source
     offered_keys = _id_keys(offered, options)
     candidates = np.flatnonzero(offered_keys.isin(wanted_keys))
     _refuse_collisions(offered[candidates], offered_keys[candidates], source)
-    positions[open_rows] = np.append(candidates, -1)[offered_keys[candidates].get_indexer(wanted_keys)]
+    positions[open_rows] = np.append(candidates, -1)[
+        offered_keys[candidates].get_indexer(wanted_keys)
+    ]
     _refuse_collisions(wanted[positions >= 0], offered[positions[positions >= 0]], source)
     return positions
 
 
 def find_ids(wanted: pd.Index, offered: pd.Index) -> np.ndarray:
-    """Each wanted id's position in `offered`, or -1, for ids of any type. They are compared as text.
+    """Each wanted id's position in `offered`, or -1, for ids of any type. They are compared as
+    text.
 
-    What is left is compared without a media suffix and, against numbers, by value: pandas reads 007 as 7.
+    What is left is compared without a media suffix and, against numbers, by value: pandas reads 007
+    as 7.
     """
     if offered.has_duplicates:
         repeated = listing(offered[offered.duplicated()].unique())
-        raise InputError(f"The ids {repeated} are repeated, so they cannot be looked up. Give each item once.")
+        raise InputError(
+            f"The ids {repeated} are repeated, so they cannot be looked up. Give each item once."
+        )
     positions = offered.get_indexer(wanted)
     open_rows = np.flatnonzero(positions < 0)
     if not len(open_rows) or wanted.nlevels > 1 or offered.nlevels > 1:
@@ -144,7 +205,9 @@ def find_ids(wanted: pd.Index, offered: pd.Index) -> np.ndarray:
     unused, keys = unused[sought], keys[sought]
     if keys.has_duplicates:
         alike = listing(offered[unused[keys.duplicated(keep=False)]])
-        raise InputError(f"The ids {alike} cannot be told apart. Spell them in full, as text, on both sides.")
+        raise InputError(
+            f"The ids {alike} cannot be told apart. Spell them in full, as text, on both sides."
+        )
     positions[open_rows] = np.append(unused, -1)[keys.get_indexer(wanted_keys)]
     return positions
 
@@ -153,7 +216,8 @@ def refuse_no_overlap(positions: np.ndarray, rated: pd.Index, asked: pd.Index, r
     """`positions` is what `find_ids` gave for the two."""
     if len(positions) and (positions < 0).all():
         raise InputError(
-            f"None of the ids {listing(asked, 3)} is among the rated items ({listing(rated, 3)}). {remedy}"
+            f"None of the ids {listing(asked, 3)} is among the rated items ({listing(rated, 3)}). "
+            f"{remedy}"
         )
 
 
@@ -164,7 +228,9 @@ def near_matches(missing: pd.Index, unused: pd.Index, options: TableOptions) -> 
     pairs = []
     for name in map(str, missing[:3]):
         containing = [key for key in folded if name.casefold() in key]
-        if close := sorted(containing, key=len) or difflib.get_close_matches(name.casefold(), folded, 1, 0.8):
+        if close := sorted(containing, key=len) or difflib.get_close_matches(
+            name.casefold(), folded, 1, 0.8
+        ):
             pairs.append(f"{name} ~ {folded[close[0]]}")
     if not pairs:
         return ""
@@ -176,7 +242,9 @@ def _id_keys(ids: pd.Index, options: TableOptions) -> pd.Index:
     """What is compared: the id without a media suffix, then through --id_pattern and --ignore_case."""
     keys = ids.astype("str").str.replace("\\", "/").str.replace(_SUFFIX, "", regex=True)
     if options.id_pattern is not None:
-        pattern = compile_pattern(options.id_pattern, "--id_pattern", ignore_case=options.ignore_case)
+        pattern = compile_pattern(
+            options.id_pattern, "--id_pattern", ignore_case=options.ignore_case
+        )
         keys = pd.Index([matched_part(pattern, key) or key for key in keys], dtype="str")
     return keys.str.casefold() if options.ignore_case else keys
 

@@ -1,4 +1,6 @@
-"""The columns of a table that say which part of a recording a row is: its span, channel and frequency box."""
+"""The columns of a table that say which part of a recording a row is: its span, channel and
+frequency box.
+"""
 
 import re
 from collections.abc import Callable, Iterable
@@ -12,8 +14,23 @@ from torchcrowd.errors import InputError, listing
 
 BOX_COLUMNS = ["low_hz", "high_hz"]
 _LOW_NAMES = (BOX_COLUMNS[0], "lowfreq", "lowfreq(hz)", "lowfreqhz", "lowfrequency", "freqlow")
-_HIGH_NAMES = (BOX_COLUMNS[1], "highfreq", "highfreq(hz)", "highfreqhz", "highfrequency", "freqhigh")
-_CHANNEL_NAMES = ("channel", "chan", "channelnumber", "channelno", "channelindex", "channelid", "audiochannel")
+_HIGH_NAMES = (
+    BOX_COLUMNS[1],
+    "highfreq",
+    "highfreq(hz)",
+    "highfreqhz",
+    "highfrequency",
+    "freqhigh",
+)
+_CHANNEL_NAMES = (
+    "channel",
+    "chan",
+    "channelnumber",
+    "channelno",
+    "channelindex",
+    "channelid",
+    "audiochannel",
+)
 _CHANNEL_FROM_0 = "channel_from_0"
 _MIXES = ("", "na", "nan", "mix", "both", "-1", "-1.0")
 _SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
@@ -44,7 +61,9 @@ _DURATION_TOLERANCE = 0.02  # seconds
 
 @dataclass(frozen=True)
 class Times:
-    """Seconds: both NaN for a whole file, the end NaN for "to the end". `roles` says what each column gave."""
+    """Seconds: both NaN for a whole file, the end NaN for "to the end". `roles` says what each
+    column gave.
+    """
 
     starts: np.ndarray
     ends: np.ndarray
@@ -75,21 +94,27 @@ def read_times(
     seconds = {role: _seconds(table, column, rates) for role, column in columns.items()}
     starts = seconds["start"]
     ends = seconds["end"] if "end" in seconds else np.nan_to_num(starts) + seconds["duration"]
-    if len(seconds) == 3 and (np.abs(ends - starts - seconds["duration"]) > _DURATION_TOLERANCE).any():
+    if (
+        len(seconds) == 3
+        and (np.abs(ends - starts - seconds["duration"]) > _DURATION_TOLERANCE).any()
+    ):
         start, offset, duration = (columns[role].name for role in ("start", "end", "duration"))
         raise InputError(
-            f"{table}: {offset} is not {start} plus {duration}, so either could place the span. Pass "
-            f"--rename '{{{offset}: end}}', or set the wrong one aside, as in --rename '{{{start}: other}}'."
+            f"{table}: {offset} is not {start} plus {duration}, so either could place the span. "
+            f"Pass --rename '{{{offset}: end}}', or set the wrong one aside, as in --rename "
+            f"'{{{start}: other}}'."
         )
     if "end" not in seconds:  # NeMo leaves out an offset of 0
         starts = np.where(np.isnan(starts) & ~np.isnan(ends), 0.0, starts)
     backward = ends < starts if points else ends <= starts
     if len(wrong := np.flatnonzero((starts < 0) | backward | (np.isnan(starts) & (ends > 0)))):
         raise InputError(
-            f"{table.place(wrong[0])}: the span from {starts[wrong[0]]:g} to {ends[wrong[0]]:g} s is impossible. "
-            f"Give 0 <= start < end in rows {listing(table.rows[wrong])}."
+            f"{table.place(wrong[0])}: the span from {starts[wrong[0]]:g} to {ends[wrong[0]]:g} s "
+            f"is impossible. Give 0 <= start < end in rows {listing(table.rows[wrong])}."
         )
-    return Times(starts, ends, {column.name: f"{role} in {column.unit}" for role, column in columns.items()})
+    return Times(
+        starts, ends, {column.name: f"{role} in {column.unit}" for role, column in columns.items()}
+    )
 
 
 def names_times(headings: Iterable[str]) -> bool:
@@ -108,7 +133,10 @@ def refuse_headerless(table: Table) -> None:
 
 
 def read_channels(table: Table) -> tuple[list[int | None], dict[str, str]]:
-    """Each row's channel from 0, or None for the mix; and the column's role. Words like `phone` are not read."""
+    """Each row's channel from 0, or None for the mix; and the column's role.
+
+    Words like `phone` are not read.
+    """
     column = table.find([_CHANNEL_FROM_0, *_CHANNEL_NAMES])
     first = 0 if table.find([_CHANNEL_FROM_0]) else 1
     cells = [] if column is None else table.text(column).str.lower().tolist()
@@ -133,8 +161,8 @@ def read_boxes(table: Table) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
     lows, highs = map(table.numbers_or_nan, columns)
     if len(wrong := np.flatnonzero((lows < 0) | (highs <= np.nan_to_num(lows)))):
         raise InputError(
-            f"{table.place(wrong[0])}: the band from {lows[wrong[0]]:g} to {highs[wrong[0]]:g} Hz is impossible. "
-            f"Give 0 <= low < high in rows {listing(table.rows[wrong])}."
+            f"{table.place(wrong[0])}: the band from {lows[wrong[0]]:g} to {highs[wrong[0]]:g} Hz "
+            f"is impossible. Give 0 <= low < high in rows {listing(table.rows[wrong])}."
         )
     return np.where(lows > 0, lows, np.nan), highs, roles
 
@@ -154,29 +182,36 @@ def refuse_thousands(table: Table, columns: Iterable[str], digits: int = 3) -> N
 
 
 def _span_columns(table: Table) -> dict[str, _TimeColumn]:
-    """A start with an end or a duration, or nothing. An `offset` that serves as the end brings a duration to check."""
+    """A start with an end or a duration, or nothing.
+
+    An `offset` that serves as the end brings a duration to check.
+    """
     found = _time_columns(table.columns)
     if "start" in found and "end" in found:
         columns = {"start": found["start"], "end": found["end"]}
     elif "offset" in found and "start" in found:
         columns = {role.replace("offset", "end"): column for role, column in found.items()}
     elif start := found.get("start") or found.get("offset"):
-        columns = {"start": start} | {role: found[role] for role in ("end", "duration") if role in found}
+        columns = {"start": start} | {
+            role: found[role] for role in ("end", "duration") if role in found
+        }
         if "end" in columns:
             columns.pop("duration", None)
     else:
-        columns = {role: found[role] for role in ["end"] if role in found}  # A lone duration is the file's length.
+        # A lone duration is the file's length.
+        columns = {role: found[role] for role in ["end"] if role in found}
     if len(columns) == 1:
         (lone,) = columns.values()
         raise InputError(
-            f"{table}: there is a column {lone.name}, but spans need both start and end, or a duration. Name the "
-            f"other, as in --rename '{{its_name: end}}', or pass --rename '{{{lone.name}: other}}' for whole files."
+            f"{table}: there is a column {lone.name}, but spans need both start and end, or a "
+            "duration. Name the other, as in --rename '{its_name: end}', or pass --rename "
+            f"'{{{lone.name}: other}}' for whole files."
         )
     bare = [column for column in columns.values() if not column.stated]
     if bare and (odd := [column for column in columns.values() if column.unit != "s"]):
         raise InputError(
-            f"{table}: {odd[0].name} is in {odd[0].unit}, but {bare[0].name} has no unit. Give it one, as in "
-            f"--rename '{{{bare[0].name}: {bare[0].name}_{odd[0].unit}}}' or _s."
+            f"{table}: {odd[0].name} is in {odd[0].unit}, but {bare[0].name} has no unit. Give it "
+            f"one, as in --rename '{{{bare[0].name}: {bare[0].name}_{odd[0].unit}}}' or _s."
         )
     return columns
 
@@ -191,12 +226,21 @@ def _time_columns(headings: Iterable[str]) -> dict[str, _TimeColumn]:
         role = next(role for role, words in _ROLES.items() if match["word"] in words)
         for unit_rank, (unit, spellings) in enumerate(_UNITS.items()):
             if spelled in spellings:
-                rank = (unit_rank, bool(match["prefix"]), _ROLES[role].index(match["word"]), len(name))
+                rank = (
+                    unit_rank,
+                    bool(match["prefix"]),
+                    _ROLES[role].index(match["word"]),
+                    len(name),
+                )
                 ranked.append((rank, role, _TimeColumn(name, unit, bool(spelled))))
-    return {role: column for _, role, column in sorted(ranked, key=lambda entry: entry[0], reverse=True)}
+    return {
+        role: column for _, role, column in sorted(ranked, key=lambda entry: entry[0], reverse=True)
+    }
 
 
-def _seconds(table: Table, column: _TimeColumn, rates: Callable[[], np.ndarray] | None) -> np.ndarray:
+def _seconds(
+    table: Table, column: _TimeColumn, rates: Callable[[], np.ndarray] | None
+) -> np.ndarray:
     try:
         values = table.numbers_or_nan(column.name)
     except InputError as error:
@@ -205,12 +249,17 @@ def _seconds(table: Table, column: _TimeColumn, rates: Callable[[], np.ndarray] 
             raise InputError(
                 f"{error} If it is no time in the file, pass --rename '{{{column.name}: other}}'."
             ) from None
-        parts = cells.str.replace(",", ".").str.extract(f"^{_CLOCK}$").replace("", None).astype(float)
+        parts = (
+            cells.str.replace(",", ".").str.extract(f"^{_CLOCK}$").replace("", None).astype(float)
+        )
         return np.where(cells == "", np.nan, parts.fillna(0).to_numpy() @ [86_400, 3600, 60, 1])
     if column.unit != "samples":
         return values / _PER_SECOND[column.unit]
     if rates is None:
-        raise InputError(f"{table}: {column.name} counts samples, and the table names no recording. Give seconds.")
+        raise InputError(
+            f"{table}: {column.name} counts samples, and the table names no recording. Give "
+            "seconds."
+        )
     return np.asarray(values / rates())
 
 

@@ -1,4 +1,6 @@
-"""Trees of JSON values and tensors in safetensors files, which run no code when read; and checkpoints."""
+"""Trees of JSON values and tensors in safetensors files, which run no code when read; and
+checkpoints.
+"""
 
 import hashlib
 import json
@@ -20,24 +22,34 @@ LARGEST_STORED = 1e100  # a third of random float64 patterns are larger, and no 
 
 
 class Checkpoint:
-    """A bundle at `path`, tied to the `inputs` (tensors and plain values) that made it. No path, no checkpoint."""
+    """A bundle at `path`, tied to the `inputs` (tensors and plain values) that made it.
+
+    No path, no checkpoint.
+    """
 
     def __init__(self, path: str | Path | None, *inputs: object) -> None:
         self.path = None if path is None else Path(path)
         digest = hashlib.sha256()
         for part in inputs if self.path else ():
-            digest.update(part.cpu().numpy().tobytes() if isinstance(part, Tensor) else repr(part).encode())
+            digest.update(
+                part.cpu().numpy().tobytes() if isinstance(part, Tensor) else repr(part).encode()
+            )
         self.key = digest.hexdigest()
 
     def load(self) -> Any:
-        """What was last saved for these inputs, or None. Damage only means that the work is done again."""
+        """What was last saved for these inputs, or None.
+
+        Damage only means that the work is done again.
+        """
         if self.path is None or not self.path.exists():
             return None
         try:
             bundle = load_bundle(self.path)
         except InputError:
             return None
-        return bundle["state"] if isinstance(bundle, dict) and bundle.get("key") == self.key else None
+        return (
+            bundle["state"] if isinstance(bundle, dict) and bundle.get("key") == self.key else None
+        )
 
     def save(self, state: Any) -> None:
         if self.path is not None:
@@ -48,7 +60,8 @@ def save_bundle(tree: Any, path: Path) -> None:
     """Write a tree of dicts (with text keys), lists, JSON values, tensors and arrays, atomically."""
     tensors: dict[str, Tensor] = {}
     text = json.dumps(split_tensors(tree, tensors))
-    # As a second key of the metadata, whose order is random, the digest would make equal bundles differ.
+    # As a second key of the metadata, whose order is random, the digest would make equal bundles
+    # differ.
     digest = torch.tensor(list(bytes.fromhex(digest_of(tensors))), dtype=torch.uint8, device="cpu")
     write_atomically(path, save(tensors | {DIGEST: digest}, metadata={"tree": text}))
 
@@ -63,11 +76,16 @@ def load_bundle(path: Path) -> Any:
             check_tensors(tensors, digest)
             return join_tensors(json.loads(file.metadata()["tree"]), tensors)
     except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged, or was not written by torchcrowd ({error}). Delete it.") from error
+        raise InputError(
+            f"{path} is damaged, or was not written by torchcrowd ({error}). Delete it."
+        ) from error
 
 
 def split_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
-    """`tree` as JSON values, its tensors and numeric arrays moved into `tensors`. Tuples become lists."""
+    """`tree` as JSON values, its tensors and numeric arrays moved into `tensors`.
+
+    Tuples become lists.
+    """
     if isinstance(tree, Tensor) or (isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf"):
         name = str(len(tensors))
         if isinstance(tree, Tensor):
@@ -99,7 +117,10 @@ def digest_of(tensors: dict[str, Tensor]) -> str:
 
 
 def check_tensors(tensors: dict[str, Tensor], digest: str | None) -> None:
-    """Raise `ValueError` for damage. Release 0.1.0 stored no digest, so there only impossible values show it."""
+    """Raise `ValueError` for damage.
+
+    Release 0.1.0 stored no digest, so there only impossible values show it.
+    """
     if digest is None:
         sound = all(not values.isnan().any() and _plausible(values) for values in tensors.values())
     else:

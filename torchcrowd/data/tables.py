@@ -12,7 +12,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    CellError,
+    SheetVisibleEnum,
+)
 
 from torchcrowd.data.formats import label_studio, surveys
 from torchcrowd.data.formats.delimited import (
@@ -52,7 +58,10 @@ def read_table(path: Path, options: TableOptions | None = None) -> pd.DataFrame:
 
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:
-    """Write UTF-8 CSV, with the index if it has a name. NaN is a blank; text cannot run as a formula."""
+    """Write UTF-8 CSV, with the index if it has a name.
+
+    NaN is a blank; text cannot run as a formula.
+    """
     if any(name is not None for name in frame.index.names):
         frame = frame.reset_index()
     columns = [_writable(cells) for _, cells in frame.items()]
@@ -62,7 +71,9 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
     header = io.StringIO()
     headings = escape(pa.array(map(str, frame.columns), pa.string())).to_pylist()
     csv.writer(header, lineterminator="\n").writerow(headings)
-    style = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
+    style = pyarrow.csv.WriteOptions(
+        include_header=False, quoting_style="needed" if quoted else "none"
+    )
     with path.open("wb") as file:
         file.write(header.getvalue().encode())
         # Arrow writes stray bytes for a first chunk that is empty, as `pd.concat` may leave one.
@@ -74,12 +85,19 @@ def open_table(path: Path, options: TableOptions) -> Table:
     tables = sheets_with_items(read_sheets(path, options))
     if len(tables) > 1:
         sheets = listing([str(table.sheet) for table in tables])
-        raise InputError(f"{path}: several sheets hold data ({sheets}). Save the right one as a file of its own.")
+        raise InputError(
+            f"{path}: several sheets hold data ({sheets}). Save the right one as a file of its own."
+        )
     return tables[0]
 
 
-def read_sheets(path: Path, options: TableOptions, header: Sequence[str] | None = None) -> list[Table]:
-    """Every table in a file that has rows: one, except in a workbook. `header` is for a file that has none."""
+def read_sheets(
+    path: Path, options: TableOptions, header: Sequence[str] | None = None
+) -> list[Table]:
+    """Every table in a file that has rows: one, except in a workbook.
+
+    `header` is for a file that has none.
+    """
     suffix = plain_suffix(path)
     refuse_unread_format(path, read_bytes(path, 16), suffix)
     if suffix in WORKBOOK_SUFFIXES:
@@ -89,7 +107,10 @@ def read_sheets(path: Path, options: TableOptions, header: Sequence[str] | None 
     elif suffix in PARQUET_SUFFIXES:
         tables = [_read_parquet(path, replace(options, decimal="auto"), header)]
     elif read_bytes(path, 4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"):
-        raise InputError(f"{path}: this is a workbook, archive or Parquet file, not text. Give it its true suffix.")
+        raise InputError(
+            f"{path}: this is a workbook, archive or Parquet file, not text. Give it its true "
+            "suffix."
+        )
     else:
         tables = [read_delimited(path, options, header)]
     tables = [surveys.without_question_rows(table) for table in tables]
@@ -110,18 +131,24 @@ def _read_parquet(path: Path, options: TableOptions, header: Sequence[str] | Non
     try:
         cells = ParquetFile(pa.BufferReader(read_bytes(path))).read()
         if "__index_level_0__" in cells.column_names:  # pandas' unnamed index, which it stores last
-            cells = cells.drop_columns("__index_level_0__").add_column(0, "", cells["__index_level_0__"])
+            cells = cells.drop_columns("__index_level_0__").add_column(
+                0, "", cells["__index_level_0__"]
+            )
         for position, field in enumerate(cells.schema):
             if pa.types.is_list(field.type) and not pa.types.is_nested(field.type.value_type):
                 joined = pc.binary_join(cells[position].cast(pa.list_(pa.string())), ";")
                 cells = cells.set_column(position, field.name, joined)
         nested = [field.name for field in cells.schema if pa.types.is_nested(field.type)]
         cells = cells.drop_columns(nested)
-        table = build_table(path, header or cells.column_names, cells.columns, np.arange(1, len(cells) + 1), options)
+        table = build_table(
+            path, header or cells.column_names, cells.columns, np.arange(1, len(cells) + 1), options
+        )
         notes = [f"{path}: not read, since they hold records: {listing(nested)}."] * bool(nested)
         return replace(table, notes=(*table.notes, *notes))
     except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path}: not a readable Parquet file ({error}). Write it again.") from error
+        raise InputError(
+            f"{path}: not a readable Parquet file ({error}). Write it again."
+        ) from error
 
 
 def _writable(cells: pd.Series) -> Column:
@@ -134,8 +161,15 @@ def _read_workbook(path: Path, options: TableOptions, header: Sequence[str] | No
     """One table for each visible sheet that is not empty."""
     try:
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(read_bytes(path)))
-        visible = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-        sheets = {name: _values(path, workbook.get_sheet_by_name(name, load_merged_cells=False)) for name in visible}
+        visible = [
+            sheet.name
+            for sheet in workbook.sheets_metadata
+            if sheet.visible == SheetVisibleEnum.Visible
+        ]
+        sheets = {
+            name: _values(path, workbook.get_sheet_by_name(name, load_merged_cells=False))
+            for name in visible
+        }
     except CalamineError as error:
         raise InputError(
             f"{path}: not a readable workbook ({error}). Save it again, with no password "
@@ -148,7 +182,9 @@ def _read_workbook(path: Path, options: TableOptions, header: Sequence[str] | No
         if not numbers:
             continue
         rows = [rows[number - 1] for number in numbers]
-        headings, skipped = find_header(rows[:SAMPLE_ROWS], options) if header is None else (list(header), 0)
+        headings, skipped = (
+            find_header(rows[:SAMPLE_ROWS], options) if header is None else (list(header), 0)
+        )
         columns = as_columns(rows[skipped:])
         table = build_table(path, headings, columns, np.array(numbers[skipped:], int), options)
         tables.append(replace(table, sheet=name))
@@ -159,8 +195,9 @@ def _values(path: Path, sheet: CalamineSheet) -> Sequence[Sequence[object]]:
     rows, columns = (last + 1 for last in sheet.end or (0, 0))
     if rows * columns > MAX_CELLS:
         raise InputError(
-            f"{path}, sheet {sheet.name}: it spans {rows:,} rows and {columns:,} columns, and the limit is "
-            f"{MAX_CELLS:,} cells. Delete stray cells far from the table, or save it as CSV."
+            f"{path}, sheet {sheet.name}: it spans {rows:,} rows and {columns:,} columns, and the "
+            f"limit is {MAX_CELLS:,} cells. Delete stray cells far from the table, or save it as "
+            "CSV."
         )
     return sheet.to_python(skip_empty_area=False, preserve_errors=True)
 

@@ -14,7 +14,8 @@ from torchcrowd.data.containers import open_media
 from torchcrowd.data.paths import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_litter, with_suffixes
 from torchcrowd.errors import InputError
 
-FOLDER_FRAME_RATE = 25.0  # A folder does not record its rate; this one turns a manifest's spans into frames.
+# A folder does not record its rate; this one turns a manifest's spans into frames.
+FOLDER_FRAME_RATE = 25.0
 
 
 def is_video(path: Path) -> bool:
@@ -30,7 +31,9 @@ def video_seconds(path: Path) -> float:
             raise InputError(f"{path}: the file has neither sound nor pictures.")
         if container.duration:
             return container.duration / av.time_base
-        return sum(1 for packet in container.demux(stream) if packet.size) / float(stream.guessed_rate or 25)
+        return sum(1 for packet in container.demux(stream) if packet.size) / float(
+            stream.guessed_rate or 25
+        )
 
 
 def stream_pictures(clip: Clip) -> Iterator[np.ndarray]:
@@ -39,7 +42,11 @@ def stream_pictures(clip: Clip) -> Iterator[np.ndarray]:
     end = np.inf if clip.end is None else clip.end
     if clip.path.is_dir():
         files = frame_files(clip.path)
-        yield from (_read_image(file) for k, file in enumerate(files) if start <= k / FOLDER_FRAME_RATE < end)
+        yield from (
+            _read_image(file)
+            for k, file in enumerate(files)
+            if start <= k / FOLDER_FRAME_RATE < end
+        )
         return
     with open_media(clip.path) as container:
         if (stream := _video_stream(container)) is None:
@@ -58,15 +65,24 @@ def stream_pictures(clip: Clip) -> Iterator[np.ndarray]:
 
 def frame_files(folder: Path) -> list[Path]:
     """In natural order, so that frame 10 follows frame 9."""
-    files = with_suffixes([file for file in folder.iterdir() if not is_litter(file.name)], IMAGE_SUFFIXES)
+    files = with_suffixes(
+        [file for file in folder.iterdir() if not is_litter(file.name)], IMAGE_SUFFIXES
+    )
     if not files:
-        raise InputError(f"{folder}: a folder given as one clip must hold video frames ({', '.join(IMAGE_SUFFIXES)}).")
-    return sorted(files, key=lambda file: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), file.name))
+        raise InputError(
+            f"{folder}: a folder given as one clip must hold video frames "
+            f"({', '.join(IMAGE_SUFFIXES)})."
+        )
+    return sorted(
+        files, key=lambda file: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), file.name)
+    )
 
 
 def _video_stream(container: InputContainer) -> VideoStream | None:
     """An album cover is a video stream too."""
-    moving = (s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic)
+    moving = (
+        s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic
+    )
     return next(moving, None)
 
 
@@ -79,4 +95,6 @@ def _read_image(path: Path) -> np.ndarray:
                 return (np.asarray(image) >> 8).astype(np.uint8)
             return np.asarray(ImageOps.exif_transpose(image).convert("L"))
     except (OSError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path}: not a readable picture ({error}). Replace or remove it.") from error
+        raise InputError(
+            f"{path}: not a readable picture ({error}). Replace or remove it."
+        ) from error

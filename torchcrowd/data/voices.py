@@ -18,8 +18,10 @@ def synthesise_vowel(
     seconds: float = 1.0,
     tract: float = 1.0,
 ) -> np.ndarray:
-    """Samples at `RATE`. `jitter` and `shimmer` are the relative SDs of the periods and of the pulses' heights,
-    `noise` is the breath's RMS over the voice's, and `tract` scales the formants.
+    """Samples at `RATE`.
+
+    `jitter` and `shimmer` are the relative SDs of the periods and of the pulses' heights, `noise`
+    is the breath's RMS over the voice's, and `tract` scales the formants.
     """
     length = round(seconds * RATE)
     periods = 1 + jitter * rng.normal(size=int(seconds * pitch * 1.5))
@@ -39,8 +41,12 @@ def synthesise_vowel(
 
 
 def graded_vowel(rng: np.random.Generator, severity: float) -> np.ndarray:
-    """A random speaker whose jitter, shimmer and breath noise each grow, loosely, with `severity` from 0 to 3."""
-    jitter, shimmer, noise = np.array([0.003, 0.02, 0.03]) * 2.1 ** (severity + rng.normal(0, 0.45, 3))
+    """A random speaker whose jitter, shimmer and breath noise each grow, loosely, with `severity`
+    from 0 to 3.
+    """
+    jitter, shimmer, noise = np.array([0.003, 0.02, 0.03]) * 2.1 ** (
+        severity + rng.normal(0, 0.45, 3)
+    )
     return synthesise_vowel(
         rng,
         pitch=rng.uniform(100, 240),

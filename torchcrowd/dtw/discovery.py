@@ -26,7 +26,9 @@ PAIR_COLUMNS = ["item_a", "start_a", "end_a", "item_b", "start_b", "end_b"]
 
 
 class PairView(NamedTuple):
-    """The frame distances around a pair, its path [cells, 2] through them, and the frames that row and column 0 are."""
+    """The frame distances around a pair, its path [cells, 2] through them, and the frames that row
+    and column 0 are.
+    """
 
     distances: np.ndarray
     path: np.ndarray
@@ -38,19 +40,25 @@ class PairView(NamedTuple):
 class Discovery:
     """Items are list positions, and times are seconds for tracks, or else half-open frame ranges.
 
-    `pairs` has `item_a, start_a, end_a, item_b, start_b, end_b, cost`, best first. `terms` has `item, start, end,
-    label`: terms are numbered from the most frequent, and each begins with its most typical occurrence.
+    `pairs` has `item_a, start_a, end_a, item_b, start_b, end_b,
+    cost`, best first. `terms` has `item, start, end, label`: terms are numbered from the most
+    frequent, and each begins with its most typical occurrence.
     """
 
     pairs: pd.DataFrame
     terms: pd.DataFrame
     _repeats: Repeats | None = field(default=None, repr=False)
-    _shifts: np.ndarray | None = field(default=None, repr=False)  # from the tape to its recording, for each segment
+    # From the tape to its recording, for each segment.
+    _shifts: np.ndarray | None = field(default=None, repr=False)
 
     @property
     def thresholds(self) -> tuple[float, float] | None:
         """T1 and T2 as distances; None if no stretch was long enough to compare."""
-        return None if self._repeats is None else (self._repeats.criteria.seed, self._repeats.criteria.extend)
+        return (
+            None
+            if self._repeats is None
+            else (self._repeats.criteria.seed, self._repeats.criteria.extend)
+        )
 
     def view(self, pair: int, margin: int) -> PairView:
         """What discovery saw within `margin` frames of a row of `pairs`."""
@@ -82,12 +90,15 @@ def discover(
     checkpoint: Path | str | None = None,
     **options: Any,
 ) -> Discovery:
-    """Find what recurs within and across `recordings`: [frames, dims] arrays, or tracks from `dtw.prepare`.
+    """Find what recurs within and across `recordings`: [frames, dims] arrays, or tracks from
+    `dtw.prepare`.
 
-    `options` are `DiscoveryOptions`. `speech` has a boolean mask for each recording: other frames are left out. Tracks
-    bring their own masks and frame rate. Given a `checkpoint` folder, an interrupted call resumes where it stopped.
+    `options` are `DiscoveryOptions`. `speech` has a boolean mask for each recording: other frames
+    are left out. Tracks bring their own masks and frame rate. Given a `checkpoint` folder, an
+    interrupted call resumes where it stopped.
 
-    `groups` names each recording's speaker. Where it is missing or blank, speakers are guessed from the frames.
+    `groups` names each recording's speaker. Where it is missing or blank, speakers are guessed from
+    the frames.
     """
     settings = DiscoveryOptions(**options)
     corpus, tracks = frames_and_tracks(recordings, "recording")
@@ -102,7 +113,9 @@ def discover(
     check_frame_pairs(int((ends - starts).sum()))
     if not len(segments):
         none = np.zeros((0, 3), np.int64)
-        return Discovery(_pair_table(none, Matches.join([]), tracks), _term_table(none, items, tracks))
+        return Discovery(
+            _pair_table(none, Matches.join([]), tracks), _term_table(none, items, tracks)
+        )
 
     parts = [corpus[item][start:end] for item, start, end in segments.tolist()]
     tape = Tape.join(parts, origin_for(parts[0], choose_distance(settings.distance, parts)))
@@ -124,21 +137,32 @@ def discover(
         segment = tape.segment_at(spans[:, 0])
         return np.column_stack([items[segment], spans + shifts[segment, None]])
 
-    pairs = _pair_table(in_recordings(repeats.matches.boxes.reshape(-1, 2)), repeats.matches, tracks)
-    return Discovery(pairs, _term_table(in_recordings(occurrences), labels, tracks), repeats, shifts)
+    pairs = _pair_table(
+        in_recordings(repeats.matches.boxes.reshape(-1, 2)), repeats.matches, tracks
+    )
+    return Discovery(
+        pairs, _term_table(in_recordings(occurrences), labels, tracks), repeats, shifts
+    )
 
 
 def _common_rate(tracks: Sequence[Track]) -> float:
     rate = tracks[0].per_second
     if rate is None or any(track.per_second != rate for track in tracks):
-        raise InputError('Discovery needs frames at one even rate. Prepare the tracks together, with task="discover".')
+        raise InputError(
+            "Discovery needs frames at one even rate. Prepare the tracks together, with "
+            'task="discover".'
+        )
     return rate
 
 
 def _pair_table(sides: np.ndarray, matches: Matches, tracks: Sequence[Track]) -> pd.DataFrame:
-    pairs = pd.DataFrame(sides.reshape(-1, 6), columns=PAIR_COLUMNS).assign(cost=matches.costs.astype(float))
+    pairs = pd.DataFrame(sides.reshape(-1, 6), columns=PAIR_COLUMNS).assign(
+        cost=matches.costs.astype(float)
+    )
     return in_seconds(pairs, tracks, ("_a", "_b"))
 
 
 def _term_table(places: np.ndarray, labels: np.ndarray, tracks: Sequence[Track]) -> pd.DataFrame:
-    return in_seconds(pd.DataFrame(places, columns=["item", "start", "end"]).assign(label=labels), tracks)
+    return in_seconds(
+        pd.DataFrame(places, columns=["item", "start", "end"]).assign(label=labels), tracks
+    )

@@ -1,4 +1,6 @@
-"""Relevance feedback without a listener: a query averaged with its best hits is less tied to its own speaker."""
+"""Relevance feedback without a listener: a query averaged with its best hits is less tied to its
+own speaker.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +24,21 @@ COPY_SHARE = 0.01
 
 @dataclass(frozen=True)
 class Feedback:
-    """The averaged `queries`, the `hits` that went into them, and each hit's cost under the average of the others."""
+    """The averaged `queries`, the `hits` that went into them, and each hit's cost under the average
+    of the others.
+    """
 
     queries: list[Tensor]
     hits: np.ndarray
     held_out: np.ndarray
 
     @classmethod
-    def average(cls, queries: Sequence[Tensor], hits: np.ndarray, found: Sequence[Tensor], rules: Rules) -> Feedback:
-        """Average each query, frame by frame along the DTW paths, with the frames `found` at its hits; on the CPU."""
+    def average(
+        cls, queries: Sequence[Tensor], hits: np.ndarray, found: Sequence[Tensor], rules: Rules
+    ) -> Feedback:
+        """Average each query, frame by frame along the DTW paths, with the frames `found` at its
+        hits; on the CPU.
+        """
         if not len(hits):
             return cls(list(queries), hits, np.zeros(0))
         if rules.distance == "cosine":  # Long vectors must not outweigh the others.
@@ -44,10 +52,14 @@ class Feedback:
         counts = np.bincount(owners, minlength=len(queries)).tolist()
         others = [(sums[k] - frames) / counts[k] for k, frames in zip(owners, warped, strict=True)]
         held_out, _ = warp(others, found, rules)
-        return cls([total / (count + 1) for total, count in zip(sums, counts, strict=True)], hits, held_out)
+        return cls(
+            [total / (count + 1) for total, count in zip(sums, counts, strict=True)], hits, held_out
+        )
 
     def hold_out(self, hits: np.ndarray) -> None:
-        """Correct the averages' hits in place: one that went into an average matches it, whether right or wrong."""
+        """Correct the averages' hits in place: one that went into an average matches it, whether
+        right or wrong.
+        """
         order = np.argsort(hits["query"], kind="stable")
         edges = np.searchsorted(hits["query"][order], np.arange(len(self.queries) + 1))
         for used, cost in zip(self.hits, self.held_out, strict=True):
@@ -57,19 +69,28 @@ class Feedback:
 
 
 def best_others(hits: np.ndarray, count: int) -> np.ndarray:
-    """The first `count` hits of each query, its own place aside. `hits` are in order of query, then cost."""
+    """The first `count` hits of each query, its own place aside.
+
+    `hits` are in order of query, then cost.
+    """
     dearest = np.zeros(hits["query"].max(initial=0) + 1)
     np.maximum.at(dearest, hits["query"], hits["cost"])
     others = hits[hits["cost"] > COPY_SHARE * dearest[hits["query"]]]
     return others[rank_in_group(others["query"]) < count]
 
 
-def warp(queries: Sequence[Tensor], hits: Sequence[Tensor], rules: Rules) -> tuple[np.ndarray, list[Tensor]]:
-    """For each pair, the cost per query frame, and the mean of the hit's frames that meet each query frame."""
+def warp(
+    queries: Sequence[Tensor], hits: Sequence[Tensor], rules: Rules
+) -> tuple[np.ndarray, list[Tensor]]:
+    """For each pair, the cost per query frame, and the mean of the hit's frames that meet each
+    query frame.
+    """
     origin = origin_for(queries[0], rules.distance)
     down, across = Tape.join(queries, origin, CPU), Tape.join(hits, origin, CPU)
     boxes = np.column_stack([down.starts, down.ends, across.starts, across.ends])
-    traced = list(dispatch.trace(down.rows(rules.distance), across.columns(rules.distance), boxes, rules))
+    traced = list(
+        dispatch.trace(down.rows(rules.distance), across.columns(rules.distance), boxes, rules)
+    )
     rows, columns = torch.cat([paths[paths[:, :, 0] >= 0] for _, paths in traced]).long().T
     sums = torch.zeros_like(down.frames).index_add_(0, rows, across.frames[columns])
     means = sums / torch.bincount(rows, minlength=len(down)).clamp_min(1)[:, None]

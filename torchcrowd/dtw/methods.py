@@ -26,12 +26,19 @@ WALL_PRICE = 1e6
 
 
 def find_seeds(
-    down: Tape, across: Tape, speakers: tuple[np.ndarray, np.ndarray], shift: int, height: int, criteria: Criteria
+    down: Tape,
+    across: Tape,
+    speakers: tuple[np.ndarray, np.ndarray],
+    shift: int,
+    height: int,
+    criteria: Criteria,
 ) -> Matches:
-    """For windows that start in the first `height` frames of `down`, their best later matches in `across` under T2.
+    """For windows that start in the first `height` frames of `down`, their best later matches in
+    `across` under T2.
 
-    `across` starts `shift` frames after `down`. A seed's box assumes that both sides run at one speed. `speakers` has
-    one for each frame of each tape: a window's best matches with other speakers are kept as well.
+    `across` starts `shift` frames after `down`. A seed's box assumes that both sides run at one
+    speed. `speakers` has one for each frame of each tape: a window's best matches with other
+    speakers are kept as well.
     """
     size, rules = criteria.window, criteria.rules
     tops = _window_starts(down, size)
@@ -48,7 +55,9 @@ def find_seeds(
     def best_ends(batch: slice) -> tuple[Tensor, Tensor, Tensor]:
         # A match starts after its window ends, which also keeps every frame from matching itself.
         earliest = tops[batch] + 2 * size - 1 - shift
-        skipped = int(np.clip(earliest[0] - rules.reach(size), 0, len(columns) - BLOCK)) // BLOCK * BLOCK
+        skipped = (
+            int(np.clip(earliest[0] - rules.reach(size), 0, len(columns) - BLOCK)) // BLOCK * BLOCK
+        )
         first = firsts[batch]
         windows = rows[first[:, None] + torch.arange(size, device=device)]
         costs = dispatch.end_costs(windows, torch.full_like(first, size), columns[skipped:], rules)
@@ -62,7 +71,11 @@ def find_seeds(
             lowest.masked_fill_(of_window[batch, None] == of_block[skipped // BLOCK :], WALL)
             blocks = torch.cat([blocks, cheapest_blocks(lowest, criteria.candidates)], 1)
         ends, best = cheapest_ends(costs, blocks)
-        return first[:, None].expand_as(ends).flatten(), ends.flatten() + skipped, best.flatten() / size
+        return (
+            first[:, None].expand_as(ends).flatten(),
+            ends.flatten() + skipped,
+            best.flatten() / size,
+        )
 
     found = side_by_side(best_ends, query_batches(len(tops), columns), device)
     top, end, means = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
@@ -76,18 +89,26 @@ def cheapest_blocks(lowest: Tensor, count: int) -> Tensor:
 
 
 def cheapest_ends(costs: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """The end, one past its last column, and the cost of the best match in each of `blocks` [queries, blocks]."""
+    """The end, one past its last column, and the cost of the best match in each of `blocks`
+    [queries, blocks].
+    """
     inside = costs.unflatten(1, (-1, BLOCK)).gather(1, blocks[:, :, None].expand(-1, -1, BLOCK))
     best, offset = inside.min(2)
     return blocks * BLOCK + offset + 1, best
 
 
-def grow_seeds(tape: Tape, rows: Tensor, columns: Tensor, seeds: np.ndarray, criteria: Criteria) -> np.ndarray:
-    """Boxes of the best local alignments around the seeds: each frame pair earns T2 less its distance.
+def grow_seeds(
+    tape: Tape, rows: Tensor, columns: Tensor, seeds: np.ndarray, criteria: Criteria
+) -> np.ndarray:
+    """Boxes of the best local alignments around the seeds: each frame pair earns T2 less its
+    distance.
 
-    Most matches are short, so the search starts in a small box, and widens only while a match reaches its edge.
+    Most matches are short, so the search starts in a small box, and widens only while a match
+    reaches its edge.
     """
-    rules = replace(criteria.rules, free_start=True, free_end=True, any_row=True, reward=criteria.extend)
+    rules = replace(
+        criteria.rules, free_start=True, free_end=True, any_row=True, reward=criteria.extend
+    )
     boxes = seeds
     margin = criteria.window
     grown = []
@@ -108,11 +129,15 @@ def _window_starts(tape: Tape, size: int) -> np.ndarray:
     spare = tape.ends - tape.starts - size
     counts = np.where(spare < 0, 0, -(-spare // size) + 1)
     segment = np.repeat(np.arange(len(counts)), counts)
-    return tape.starts[segment] + rank_in_group(segment) * spare[segment] // np.maximum(counts[segment] - 1, 1)
+    return tape.starts[segment] + rank_in_group(segment) * spare[segment] // np.maximum(
+        counts[segment] - 1, 1
+    )
 
 
 def _surroundings(tape: Tape, boxes: np.ndarray, margin: int, longest: int) -> np.ndarray:
-    """Widen both spans of each box, within their segments and `longest`, and without the two meeting."""
+    """Widen both spans of each box, within their segments and `longest`, and without the two
+    meeting.
+    """
     starts, ends = boxes[:, ::2], boxes[:, 1::2]
     segment = tape.segment_at(ends - 1)
     extra = ((longest - (ends - starts)) // 2).clip(0, margin)
@@ -126,8 +151,12 @@ def _surroundings(tape: Tape, boxes: np.ndarray, margin: int, longest: int) -> n
 
 
 @kernel
-def two_threshold(distances: np.ndarray, seeds: np.ndarray, extend: float, shortest: int, longest: int) -> list[Box]:
-    """From each of the `seeds` [seeds, 2] that no path has used, follow the cheapest steps that stay under T2."""
+def two_threshold(
+    distances: np.ndarray, seeds: np.ndarray, extend: float, shortest: int, longest: int
+) -> list[Box]:
+    """From each of the `seeds` [seeds, 2] that no path has used, follow the cheapest steps that
+    stay under T2.
+    """
     used = np.zeros(distances.shape, np.bool_)
     boxes = []
     for seed in seeds:
@@ -140,8 +169,12 @@ def two_threshold(distances: np.ndarray, seeds: np.ndarray, extend: float, short
 
 
 @kernel
-def segmental(distances: np.ndarray, seed: float, extend: float, shortest: int, longest: int) -> list[Box]:
-    """Park and Glass: DTW inside each diagonal band, then the path's stretches of lowest mean, if under T1."""
+def segmental(
+    distances: np.ndarray, seed: float, extend: float, shortest: int, longest: int
+) -> list[Box]:
+    """Park and Glass: DTW inside each diagonal band, then the path's stretches of lowest mean, if
+    under T1.
+    """
     radius = max(shortest // 5, 1)
     boxes = []
     for diagonal in range(radius + 1 - len(distances), distances.shape[1], 2 * radius + 1):
@@ -163,13 +196,19 @@ def segmental(distances: np.ndarray, seed: float, extend: float, shortest: int, 
                 while end < len(along) and along[end] <= extend and end - first < longest:
                     end += 1
                 taken[first:end] = True
-                boxes.append((cells[first, 0], cells[end - 1, 0] + 1, cells[first, 1], cells[end - 1, 1] + 1))
+                boxes.append(
+                    (cells[first, 0], cells[end - 1, 0] + 1, cells[first, 1], cells[end - 1, 1] + 1)
+                )
     return boxes
 
 
 @kernel
-def locally_normalised(distances: np.ndarray, seed: float, extend: float, shortest: int, longest: int) -> list[Box]:
-    """Muscariello: match each short window by `mean_paths`; extend those under T1 both ways while under T2."""
+def locally_normalised(
+    distances: np.ndarray, seed: float, extend: float, shortest: int, longest: int
+) -> list[Box]:
+    """Muscariello: match each short window by `mean_paths`; extend those under T1 both ways while
+    under T2.
+    """
     used = np.zeros(distances.shape, np.bool_)
     boxes = []
     for top in range(0, len(distances) - shortest + 1, max(shortest // 2, 1)):
@@ -185,7 +224,9 @@ def locally_normalised(distances: np.ndarray, seed: float, extend: float, shorte
 
 @kernel
 def mean_paths(distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each last-row cell, the mean distance and first column of a path that keeps its mean low at every step."""
+    """For each last-row cell, the mean distance and first column of a path that keeps its mean low
+    at every step.
+    """
     width = distances.shape[1]
     total, length, start = distances[0].astype(np.float64), np.ones(width), np.arange(width)
     for line in distances[1:]:
@@ -203,16 +244,29 @@ def mean_paths(distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @kernel
 def _follow(
-    distances: np.ndarray, used: np.ndarray, top: int, left: int, direction: int, limit: float, longest: int
+    distances: np.ndarray,
+    used: np.ndarray,
+    top: int,
+    left: int,
+    direction: int,
+    limit: float,
+    longest: int,
 ) -> tuple[int, int]:
-    """Take the cheapest step under `limit`, the diagonal on ties, until there is none. Returns the last cell."""
+    """Take the cheapest step under `limit`, the diagonal on ties, until there is none.
+
+    Returns the last cell.
+    """
     row, column, straight = top, left, 0
     while max(abs(row - top), abs(column - left)) + 1 < longest:
         best, step = np.inf, (0, 0)
         for down, across in ((1, 1), (1, 0), (0, 1)):
             i, j = row + direction * down, column + direction * across
             inside = 0 <= i < distances.shape[0] and 0 <= j < distances.shape[1]
-            if inside and (down == across or straight < MAX_STRAIGHT_STEPS) and distances[i, j] < best:
+            if (
+                inside
+                and (down == across or straight < MAX_STRAIGHT_STEPS)
+                and distances[i, j] < best
+            ):
                 best, step = distances[i, j], (down, across)
         if best > limit:
             break
@@ -223,9 +277,12 @@ def _follow(
 
 @kernel
 def _band_path(distances: np.ndarray, diagonal: int, radius: int) -> tuple[np.ndarray, np.ndarray]:
-    """The cells and distances of the best classic path within `radius` of column = row + `diagonal`."""
+    """The cells and distances of the best classic path within `radius` of column = row +
+    `diagonal`.
+    """
     top, bottom = max(-diagonal, 0), min(len(distances), distances.shape[1] - diagonal)
-    # Cell (row, column) is at [row - top + 1, column - row - diagonal + radius + 1], inside a border.
+    # Cell (row, column) is at [row - top + 1, column - row - diagonal + radius + 1], inside a
+    # border.
     prices = np.full((bottom - top + 1, 2 * radius + 3), np.inf)
     totals = prices.copy()
     totals[0, 1:-1] = 0
@@ -234,13 +291,24 @@ def _band_path(distances: np.ndarray, diagonal: int, radius: int) -> tuple[np.nd
             row = top + i - 1
             column = row + diagonal + k - radius - 1
             if 0 <= column < distances.shape[1]:
-                prices[i, k] = WALL_PRICE if distances[row, column] > UNREACHABLE else distances[row, column]
-                totals[i, k] = prices[i, k] + min(totals[i - 1, k], totals[i - 1, k + 1], totals[i, k - 1])
-    cells, along = np.empty((2 * len(totals) + 2 * radius, 2), np.int64), np.empty(2 * len(totals) + 2 * radius)
+                prices[i, k] = (
+                    WALL_PRICE if distances[row, column] > UNREACHABLE else distances[row, column]
+                )
+                totals[i, k] = prices[i, k] + min(
+                    totals[i - 1, k], totals[i - 1, k + 1], totals[i, k - 1]
+                )
+    cells, along = (
+        np.empty((2 * len(totals) + 2 * radius, 2), np.int64),
+        np.empty(2 * len(totals) + 2 * radius),
+    )
     i, k, first = len(totals) - 1, totals[-1].argmin(), len(along)
     while i > 0:
         first -= 1
-        cells[first, 0], cells[first, 1], along[first] = top + i - 1, top + i + diagonal + k - radius - 2, prices[i, k]
+        cells[first, 0], cells[first, 1], along[first] = (
+            top + i - 1,
+            top + i + diagonal + k - radius - 2,
+            prices[i, k],
+        )
         if totals[i, k - 1] < min(totals[i - 1, k], totals[i - 1, k + 1]):
             k -= 1
         else:

@@ -1,4 +1,7 @@
-"""Settings of search and discovery. Free of torch, so that the command line can list them at once."""
+"""Settings of search and discovery.
+
+Free of torch, so that the command line can list them at once.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -27,24 +30,40 @@ DEFAULT_QUANTILES = {
 
 @dataclass(frozen=True, kw_only=True)
 class PreprocessOptions(Options):
-    """A step left at None is taken. The commands turn it off for posteriorgrams and ready-made frames."""
+    """A step left at None is taken.
 
-    skip_pauses: bool = option(True, "Leave pauses out of the statistics and of discovery, and trim query files.")
-    normalise: bool | None = option(None, "Subtract the mean of the nearby speech, and scale. Default: for audio.")
-    normalise_seconds: float = option(6.0, "How much speech that sliding mean covers.", within=POSITIVE)
+    The commands turn it off for posteriorgrams and ready-made frames.
+    """
+
+    skip_pauses: bool = option(
+        True, "Leave pauses out of the statistics and of discovery, and trim query files."
+    )
+    normalise: bool | None = option(
+        None, "Subtract the mean of the nearby speech, and scale. Default: for audio."
+    )
+    normalise_seconds: float = option(
+        6.0, "How much speech that sliding mean covers.", within=POSITIVE
+    )
     whiten: bool | None = option(
-        None, "Keep 128 principal components of wider frames, such as an encoder's. Default: as --normalise."
+        None,
+        "Keep 128 principal components of wider frames, such as an encoder's. Default: as "
+        "--normalise.",
     )
     project: bool | None = option(
         None,
-        "Learn a projection from the corpus's own repeats. Default: as --normalise, but not to search with --encoder.",
+        "Learn a projection from the corpus's own repeats. Default: as --normalise, but not to "
+        "search with --encoder.",
     )
-    merge_frames: bool | None = option(None, "Average neighbouring frames, to about 50 a second. Default: for audio.")
+    merge_frames: bool | None = option(
+        None, "Average neighbouring frames, to about 50 a second. Default: for audio."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.whiten and not self.normalises:
-            raise InputError("Whitening is of normalised frames. Pass --normalise true with --whiten true.")
+            raise InputError(
+                "Whitening is of normalised frames. Pass --normalise true with --whiten true."
+            )
 
     @property
     def normalises(self) -> bool:
@@ -66,30 +85,37 @@ class PreprocessOptions(Options):
 class WarpOptions(Options):
     distance: Distance | None = option(
         None,
-        "Between frames: cosine, euclidean or log_dot. Default: log_dot with --posteriorgram, euclidean for frames of "
-        "one value, else cosine.",
+        "Between frames: cosine, euclidean or log_dot. Default: log_dot with --posteriorgram, "
+        "euclidean for frames of one value, else cosine.",
     )
-    steps: Steps = option("slope", "slope: a match runs at half to twice the speed. classic: at any speed.")
+    steps: Steps = option(
+        "slope", "slope: a match runs at half to twice the speed. classic: at any speed."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions(WarpOptions):
     top_k: int | None = option(
         None,
-        f"Hits to keep for each query. Default: {DEFAULT_TOP_K}, and one more for each further example; "
-        f"{DEFAULT_PER_GROUP} with --per; or all under --threshold.",
+        f"Hits to keep for each query. Default: {DEFAULT_TOP_K}, and one more for each further "
+        f"example; {DEFAULT_PER_GROUP} with --per; or all under --threshold.",
         within=(1, math.inf),
     )
     threshold: float | None = option(
-        None, "Keep only hits whose cost, the mean frame distance, is at most this.", within=(0, math.inf)
+        None,
+        "Keep only hits whose cost, the mean frame distance, is at most this.",
+        within=(0, math.inf),
     )
     method: SearchMethod = option(
-        "subsequence", "subsequence: hits of any length. window: full DTW against every window of the query's length."
+        "subsequence",
+        "subsequence: hits of any length. window: full DTW against every window of the query's "
+        "length.",
     )
     feedback: int | None = option(
         None,
-        f"Search again, with each example averaged with this many of its best hits. Default: {ENCODER_FEEDBACK} with "
-        "--encoder, else 0. A query that has verdicts learns from those instead.",
+        "Search again, with each example averaged with this many of its best hits. Default: "
+        f"{ENCODER_FEEDBACK} with --encoder, else 0. A query that has verdicts learns from those "
+        "instead.",
         within=(0, 100),
     )
 
@@ -107,30 +133,51 @@ class DiscoveryOptions(WarpOptions):
         "local", "How repeats are traced: local, two_threshold, segmental or locally_normalised."
     )
     seed_quantile: float | None = option(
-        None, "T1, which a match must get under, as a quantile of the frame distances. Default: the method's own."
+        None,
+        "T1, which a match must get under, as a quantile of the frame distances. Default: the "
+        "method's own.",
     )
     extend_quantile: float | None = option(
-        None, "T2, under which a match continues, as a quantile of the frame distances. Default: the method's own."
+        None,
+        "T2, under which a match continues, as a quantile of the frame distances. Default: the "
+        "method's own.",
     )
-    seed_threshold: float | None = option(None, "T1 as a distance. Give --extend_threshold with it.")
-    extend_threshold: float | None = option(None, "T2 as a distance. Give --seed_threshold with it.")
+    seed_threshold: float | None = option(
+        None, "T1 as a distance. Give --extend_threshold with it."
+    )
+    extend_threshold: float | None = option(
+        None, "T2 as a distance. Give --seed_threshold with it."
+    )
     min_seconds: float = option(0.3, "The least that both sides of a pair must last.")
     max_seconds: float = option(3.0, "Longer repeats are reported in pieces.")
-    matches: int = option(5, "The most pairs that one stretch of audio takes part in.", within=(1, MAX_MATCHES))
-    keep_steady: bool = option(False, "Keep pairs of sounds that never change, such as hum or a level whistle.")
+    matches: int = option(
+        5, "The most pairs that one stretch of audio takes part in.", within=(1, MAX_MATCHES)
+    )
+    keep_steady: bool = option(
+        False, "Keep pairs of sounds that never change, such as hum or a level whistle."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        quantiles = [share for share in (self.seed_quantile, self.extend_quantile) if share is not None]
+        quantiles = [
+            share for share in (self.seed_quantile, self.extend_quantile) if share is not None
+        ]
         if not all(0 < share < 1 for share in quantiles):
             raise InputError("seed_quantile and extend_quantile must lie between 0 and 1.")
         if (self.seed_threshold is None) != (self.extend_threshold is None):
-            raise InputError("seed_threshold and extend_threshold go together. Give both, or neither.")
+            raise InputError(
+                "seed_threshold and extend_threshold go together. Give both, or neither."
+            )
         if quantiles and self.seed_threshold is not None:
-            raise InputError("The thresholds are given both as quantiles and as distances. Keep one kind.")
+            raise InputError(
+                "The thresholds are given both as quantiles and as distances. Keep one kind."
+            )
         seed, extend = self.thresholds or self.quantiles
         if not seed <= extend:
-            raise InputError(f"T1 ({seed:g}) is above T2 ({extend:g}). Lower the seed's value, or raise the other.")
+            raise InputError(
+                f"T1 ({seed:g}) is above T2 ({extend:g}). Lower the seed's value, or raise the "
+                "other."
+            )
         if not 0 < 2 * self.min_seconds <= self.max_seconds < math.inf:
             raise InputError("min_seconds must be above 0, and max_seconds at least twice as long.")
 

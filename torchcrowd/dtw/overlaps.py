@@ -6,14 +6,21 @@ from torchcrowd.dtw.kernels.jit import kernel
 
 
 def keep_disjoint(groups: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Which spans overlap no span kept before them in their group. A group's spans must be adjacent."""
+    """Which spans overlap no span kept before them in their group.
+
+    A group's spans must be adjacent.
+    """
     # Only the order of the edges matters, and there are far fewer of them than frames.
     edges, ranks = np.unique(np.r_[starts, ends], return_inverse=True)
-    return _keep_disjoint(np.ascontiguousarray(groups), ranks[: len(starts)], ranks[len(starts) :], len(edges))
+    return _keep_disjoint(
+        np.ascontiguousarray(groups), ranks[: len(starts)], ranks[len(starts) :], len(edges)
+    )
 
 
 @kernel
-def _keep_disjoint(groups: np.ndarray, starts: np.ndarray, ends: np.ndarray, length: int) -> np.ndarray:
+def _keep_disjoint(
+    groups: np.ndarray, starts: np.ndarray, ends: np.ndarray, length: int
+) -> np.ndarray:
     keep, taken = np.zeros(len(groups), np.bool_), np.zeros(length, np.int32)
     for k in range(len(groups)):
         for position in range(starts[k], ends[k]):
@@ -53,9 +60,11 @@ def keep_capped(boxes: np.ndarray, cap: int) -> np.ndarray:
 
 @kernel
 def merge_similar(spans: np.ndarray, cap: int) -> np.ndarray:
-    """For each span [spans, 2], the first that is much the same place: itself, or one sharing 2/3 of their union.
+    """For each span [spans, 2], the first that is much the same place: itself, or one sharing 2/3
+    of their union.
 
-    Only such first spans are joined, so they cannot chain. No frame may be in more than `cap` spans.
+    Only such first spans are joined, so they cannot chain. No frame may be in more than `cap`
+    spans.
     """
     length = spans.max() if len(spans) else 0
     load, members = np.zeros(length, np.int32), np.empty((length, cap), np.int32)

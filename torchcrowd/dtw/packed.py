@@ -1,4 +1,6 @@
-"""Frame sequences as the kernels take them: checked, laid end to end, and factored for their distances."""
+"""Frame sequences as the kernels take them: checked, laid end to end, and factored for their
+distances.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +38,10 @@ def as_sequences(arrays: Iterable[Any], role: str, *, check: bool = True) -> lis
     Without `check`, the caller must see that they are finite.
     """
     if isinstance(arrays, np.ndarray | Tensor) and arrays.ndim < 3:
-        raise InputError(f"Expected a list with one [frames, dims] array per {role}. Put a single array in a list.")
+        raise InputError(
+            f"Expected a list with one [frames, dims] array per {role}. Put a single array in a "
+            "list."
+        )
     sequences = [
         torch.from_numpy(array) if _is_ready(array) else as_frames(array, f"{role} {position}")
         for position, array in enumerate(arrays)
@@ -50,9 +55,15 @@ def as_sequences(arrays: Iterable[Any], role: str, *, check: bool = True) -> lis
 def as_frames(array: Any, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
     """One sequence. A flat one is read as frames of one value."""
     try:
-        frames = array if isinstance(array, Tensor) else torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        frames = (
+            array
+            if isinstance(array, Tensor)
+            else torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        )
     except (TypeError, ValueError) as error:
-        raise InputError(f"{name} is not an array of numbers. Pass [frames, dims] values.") from error
+        raise InputError(
+            f"{name} is not an array of numbers. Pass [frames, dims] values."
+        ) from error
     if frames.requires_grad or frames.dtype != dtype:
         frames = frames.detach().to(dtype)
     if frames.ndim not in (1, 2) or 0 in frames.shape[1:]:
@@ -63,7 +74,9 @@ def as_frames(array: Any, name: str, dtype: torch.dtype = torch.float32) -> Tens
 def check_finite(frames: Tensor, name: str) -> None:
     if not is_finite(frames):
         place = int(frames.abs().amax(1).nan_to_num(torch.inf).argmax())
-        raise InputError(f"{name}: frame {place} is NaN, infinite or too large to square. Remove or fill it.")
+        raise InputError(
+            f"{name}: frame {place} is NaN, infinite or too large to square. Remove or fill it."
+        )
 
 
 def on_host(sequences: list[Tensor]) -> list[Tensor]:
@@ -79,19 +92,28 @@ def common_width(sequences: Iterable[Tensor]) -> int:
     """The number of values in a frame, which every sequence that has frames must share."""
     widths = sorted({width for length, width in (frames.shape for frames in sequences) if length})
     if len(widths) > 1:
-        raise InputError(f"Frames differ in width ({widths[0]} and {widths[-1]}). Each array must be [frames, dims].")
+        raise InputError(
+            f"Frames differ in width ({widths[0]} and {widths[-1]}). Each array must be [frames, "
+            "dims]."
+        )
     return widths[0] if widths else 0
 
 
 def choose_distance(distance: Distance | None, sequences: Sequence[Tensor]) -> Distance:
-    """The one asked for, if it suits the frames. The default is cosine, unless frames have one value."""
+    """The one asked for, if it suits the frames.
+
+    The default is cosine, unless frames have one value.
+    """
     if distance == "log_dot" and any(bool(frames.min() < 0) for frames in sequences if len(frames)):
-        raise InputError("log_dot compares probabilities, but some frames hold negative values. Use cosine.")
+        raise InputError(
+            "log_dot compares probabilities, but some frames hold negative values. Use cosine."
+        )
     return distance or ("euclidean" if common_width(sequences) == 1 else "cosine")
 
 
 def origin_for(frames: Tensor, distance: Distance) -> Tensor | None:
-    """A point to take from all frames: far from zero, Euclidean distances lose precision in a matrix product.
+    """A point to take from all frames: far from zero, Euclidean distances lose precision in a
+    matrix product.
 
     It is rounded, so that whole numbers stay exact.
     """
@@ -99,7 +121,10 @@ def origin_for(frames: Tensor, distance: Distance) -> Tensor | None:
 
 
 def is_finite(frames: Tensor) -> bool:
-    """One pass that allocates nothing. On a CPU, torch would take longer to wake its threads than to add."""
+    """One pass that allocates nothing.
+
+    On a CPU, torch would take longer to wake its threads than to add.
+    """
     if frames.is_cpu:
         values = frames.numpy()
         return math.isfinite(np.einsum("ij,ij->", values, values))
@@ -107,7 +132,10 @@ def is_finite(frames: Tensor) -> bool:
 
 
 def left_factors(frames: Tensor, distance: Distance) -> Tensor:
-    """Turn [..., dims] frames into the rows of the product. The last column is 1, which picks up walls."""
+    """Turn [..., dims] frames into the rows of the product.
+
+    The last column is 1, which picks up walls.
+    """
     ones = frames.new_ones(*frames.shape[:-1], 1)
     if distance == "cosine":
         return torch.cat([frames / -_norms(frames), ones], -1)
@@ -135,14 +163,19 @@ def link(products: Tensor, distance: Distance) -> Tensor:
     """Distances from products of left and right factors. Walls stay walls."""
     if distance == "cosine":
         return products
-    finished = products.clamp_min(0).sqrt() if distance == "euclidean" else -products.clamp_min(SMALLEST_DOT).log()
+    finished = (
+        products.clamp_min(0).sqrt()
+        if distance == "euclidean"
+        else -products.clamp_min(SMALLEST_DOT).log()
+    )
     return torch.where(products > UNREACHABLE, products, finished)
 
 
 def frame_distances(x: Tensor, y: Tensor, distance: Distance = "cosine") -> Tensor:
     """Distances [..., n, m] between frames [..., n, dims] and [..., m, dims].
 
-    `log_dot` is -log(x . y), for posteriorgrams. Under `cosine` an all-zero frame is at distance 1 from everything.
+    `log_dot` is -log(x . y), for posteriorgrams. Under `cosine` an all-zero frame is at distance 1
+    from everything.
     """
     return link(left_factors(x, distance) @ right_factors(y, distance).mT, distance)
 
@@ -151,7 +184,8 @@ def frame_distances(x: Tensor, y: Tensor, distance: Distance = "cosine") -> Tens
 class Tape:
     """`frames` is [length, dims]. Segment k fills `starts[k]:ends[k]`, and the rest is wall.
 
-    With cosine distances, each frame may carry a `penalty` [length] that multiplies all of its distances.
+    With cosine distances, each frame may carry a `penalty` [length] that multiplies all of its
+    distances.
     """
 
     frames: Tensor
@@ -160,8 +194,16 @@ class Tape:
     penalty: Tensor | None = None
 
     @classmethod
-    def join(cls, segments: Sequence[Tensor], origin: Tensor | None = None, device: torch.device | None = None) -> Tape:
-        """Lay out one or more segments, less `origin`, on `device` or else their own. Each has a wall on both sides."""
+    def join(
+        cls,
+        segments: Sequence[Tensor],
+        origin: Tensor | None = None,
+        device: torch.device | None = None,
+    ) -> Tape:
+        """Lay out one or more segments, less `origin`, on `device` or else their own.
+
+        Each has a wall on both sides.
+        """
         lengths = np.array([segment.shape[0] for segment in segments], np.int64)
         ends = np.cumsum(lengths + WALL_FRAMES)
         starts = ends - lengths
@@ -175,7 +217,9 @@ class Tape:
             frames = _upload(parts, np.diff(edges), device)
         else:
             frames = torch.cat(parts).to(device)
-        return cls(frames if origin is None else frames.sub_(origin.to(frames.device)), starts, ends)
+        return cls(
+            frames if origin is None else frames.sub_(origin.to(frames.device)), starts, ends
+        )
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -190,7 +234,9 @@ class Tape:
         inside = (self.ends > start) & (self.starts < stop)
         starts = (self.starts[inside] - start).clip(0)
         ends = (self.ends[inside] - start).clip(max=len(frames))
-        return Tape(frames, starts, ends, None if self.penalty is None else self.penalty[start:stop].clone())
+        return Tape(
+            frames, starts, ends, None if self.penalty is None else self.penalty[start:stop].clone()
+        )
 
     def segment_at(self, positions: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, positions, side="right") - 1
@@ -220,10 +266,14 @@ class Tape:
 
 
 def _is_ready(array: Any) -> bool:
-    """The usual case, which skips the checks of `as_frames`: over thousands of recordings they outlast a GPU's scan."""
+    """The usual case, which skips the checks of `as_frames`: over thousands of recordings they
+    outlast a GPU's scan.
+    """
     if type(array) is not np.ndarray:
         return False
-    return array.dtype == np.float32 and array.ndim == 2 and array.shape[1] > 0 and array.flags.carray
+    return (
+        array.dtype == np.float32 and array.ndim == 2 and array.shape[1] > 0 and array.flags.carray
+    )
 
 
 def _norms(frames: Tensor) -> Tensor:
@@ -231,14 +281,17 @@ def _norms(frames: Tensor) -> Tensor:
 
 
 def _upload(parts: list[Tensor], sizes: np.ndarray, device: torch.device) -> Tensor:
-    """`torch.cat(parts).to(device)`, several times as fast: threads fill pinned buffers while the card reads others.
+    """`torch.cat(parts).to(device)`, several times as fast: threads fill pinned buffers while the
+    card reads others.
 
     `sizes` are the parts' lengths.
     """
     width = parts[0].shape[1]
     rows = max(UPLOAD_VALUES // width, 1)
     if sizes.max() > rows:
-        parts = [cut for part in parts for cut in (part.split(rows) if part.shape[0] > rows else (part,))]
+        parts = [
+            cut for part in parts for cut in (part.split(rows) if part.shape[0] > rows else (part,))
+        ]
         sizes = np.array([part.shape[0] for part in parts])
     tops = np.r_[0, sizes.cumsum()]
     frames = torch.empty(tops[-1], width, dtype=parts[0].dtype, device=device)

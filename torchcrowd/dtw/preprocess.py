@@ -1,4 +1,6 @@
-"""From raw frames to the tracks that search and discovery compare: whitened, normalised, projected and merged."""
+"""From raw frames to the tracks that search and discovery compare: whitened, normalised, projected
+and merged.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +31,8 @@ FRAMES_PER_WORD = 14
 # The sliding mean moves in steps of this many frames.
 STEP = 10
 CHUNK_FRAMES = STEP * 2**12
-# The corpus's mean counts as this much speech, so that a clip of one word does not lose the word with its own mean.
+# The corpus's mean counts as this much speech, so that a clip of one word does not lose the word
+# with its own mean.
 PRIOR_SECONDS = 1.0
 SMALLEST_SD = 1e-6
 
@@ -50,13 +53,16 @@ def prepare(
     say: Callable[[str], None] = lambda message: None,
     **options: Any,
 ) -> list[Track]:
-    """A track for each recording and then each query, from [frames, dims] arrays. `options` are `PreprocessOptions`.
+    """A track for each recording and then each query, from [frames, dims] arrays. `options` are
+    `PreprocessOptions`.
 
-    Everything is learnt from the recordings alone. A query that lies in one of them is cut from its track instead.
-    `word_seconds` is the length of what is sought: the median query's, or discovery's `min_seconds`.
+    Everything is learnt from the recordings alone. A query that lies in one of them is cut from its
+    track instead. `word_seconds` is the length of what is sought: the median query's, or
+    discovery's `min_seconds`.
 
-    Pauses are found by `log_energy`, an array [frames] for each track. With `mfcc`, it is each frame's first value,
-    which is then freed of its recording's volume. `overwrite` reuses the arrays' memory.
+    Pauses are found by `log_energy`, an array [frames] for each track. With `mfcc`, it is each
+    frame's first value, which is then freed of its recording's volume. `overwrite` reuses the
+    arrays' memory.
     """
     settings = PreprocessOptions(**options)
     check_choice("task", task, ("search", "discover"))
@@ -70,20 +76,26 @@ def prepare(
     frames += as_sequences(queries, "query")
     width = common_width(frames)
     if not frames[corpus]:
-        raise InputError("There are no recordings to prepare. Pass a list of [frames, dims] arrays.")
+        raise InputError(
+            "There are no recordings to prepare. Pass a list of [frames, dims] arrays."
+        )
     frames = [(x if overwrite else x.clone()) if len(x) else x.new_zeros(0, width) for x in frames]
 
     energies = _take_energies(frames, rate, log_energy, mfcc)
     if settings.whitens(width) and any(map(len, frames[corpus])):
         seconds = sum(map(len, frames[corpus])) / rate
-        axes = learn_axes(zip(frames[corpus], energies[corpus], strict=True), seconds, rate, settings)
+        axes = learn_axes(
+            zip(frames[corpus], energies[corpus], strict=True), seconds, rate, settings
+        )
         frames = [x @ axes.to(x.device) for x in frames]
     if not settings.skip_pauses:
         energies = [np.zeros_like(energy) for energy in energies]
     speech = [speech_mask(energy, rate) for energy in energies]
 
     if settings.normalises:
-        normaliser = _Normaliser.fit_in_place(frames[corpus], speech[corpus], rate, settings.normalise_seconds)
+        normaliser = _Normaliser.fit_in_place(
+            frames[corpus], speech[corpus], rate, settings.normalise_seconds
+        )
         for k in range(corpus.stop, len(frames)):
             normaliser.apply_in_place(frames[k], speech[k])
 
@@ -103,7 +115,10 @@ def prepare(
         if projection is None:
             say("The corpus has too few repeats to learn a projection from, so none is used.")
         else:
-            say(f"Frames are projected to {projection.matrix.shape[1]} values, learnt from the corpus's own repeats.")
+            say(
+                f"Frames are projected to {projection.matrix.shape[1]} values, learnt from the "
+                "corpus's own repeats."
+            )
             frames = [_overwrite(x, projection(x)) for x in frames]
 
     # Discovery measures time by counting frames, so it needs them evenly spaced.
@@ -119,18 +134,27 @@ def prepare(
 
 
 def learn_axes(
-    pieces: Iterable[tuple[Tensor, Any]], seconds: float, frames_per_second: float, options: PreprocessOptions
+    pieces: Iterable[tuple[Tensor, Any]],
+    seconds: float,
+    frames_per_second: float,
+    options: PreprocessOptions,
 ) -> Tensor:
     """[dims, fewer dims]: frames times this matrix are white once they are normalised.
 
-    `pieces` are the corpus's frames and log energies, which last `seconds`. Taking off the sliding mean commutes with
-    the product, so a corpus can be narrowed first, a piece at a time.
+    `pieces` are the corpus's frames and log energies, which last `seconds`. Taking off the sliding
+    mean commutes with the product, so a corpus can be narrowed first, a piece at a time.
     """
     copies, speech = [], []
     for frames, energy in sample_stretches(pieces, seconds, frames_per_second):
         copies.append(frames)
-        speech.append(speech_mask(energy, frames_per_second) if options.skip_pauses else np.ones(len(energy), bool))
-    normaliser = _Normaliser.fit_in_place(copies, speech, frames_per_second, options.normalise_seconds)
+        speech.append(
+            speech_mask(energy, frames_per_second)
+            if options.skip_pauses
+            else np.ones(len(energy), bool)
+        )
+    normaliser = _Normaliser.fit_in_place(
+        copies, speech, frames_per_second, options.normalise_seconds
+    )
     return leading_axes(copies, speech) / normaliser.sd[:, None]
 
 
@@ -148,7 +172,9 @@ def normalise(
     frames_per_second: float = 100.0,
     seconds: float = 6.0,
 ) -> list[Tensor]:
-    """Copies of the [frames, dims] recordings, less the mean of the nearest `seconds` of speech, at unit variance."""
+    """Copies of the [frames, dims] recordings, less the mean of the nearest `seconds` of speech, at
+    unit variance.
+    """
     copies = [frames.clone() for frames in as_sequences(recordings, "recording")]
     masks = [np.ones(len(frames), bool) for frames in copies] if speech is None else speech
     _Normaliser.fit_in_place(copies, masks, frames_per_second, seconds)
@@ -157,7 +183,9 @@ def normalise(
 
 @dataclass(frozen=True)
 class _Normaliser:
-    """The corpus's `mean` and its `sd` about the sliding means, each [dims]; `window` and `prior` count frames."""
+    """The corpus's `mean` and its `sd` about the sliding means, each [dims]; `window` and `prior`
+    count frames.
+    """
 
     mean: Tensor
     sd: Tensor
@@ -166,9 +194,15 @@ class _Normaliser:
 
     @classmethod
     def fit_in_place(
-        cls, recordings: Sequence[Tensor], speech: Sequence[np.ndarray], frames_per_second: float, seconds: float
+        cls,
+        recordings: Sequence[Tensor],
+        speech: Sequence[np.ndarray],
+        frames_per_second: float,
+        seconds: float,
     ) -> _Normaliser:
-        """Normalise the recordings, overwriting them, since a copy of ten hours would not fit the memory limit."""
+        """Normalise the recordings, overwriting them, since a copy of ten hours would not fit the
+        memory limit.
+        """
         count = max(sum(int(mask.sum()) for mask in speech), 1)
 
         def moment(power: int) -> Tensor:
@@ -180,7 +214,12 @@ class _Normaliser:
             return (total / count).float()
 
         mean = moment(1)
-        fitted = cls(mean, torch.ones_like(mean), seconds * frames_per_second, PRIOR_SECONDS * frames_per_second)
+        fitted = cls(
+            mean,
+            torch.ones_like(mean),
+            seconds * frames_per_second,
+            PRIOR_SECONDS * frames_per_second,
+        )
         for frames, mask in zip(recordings, speech, strict=True):
             fitted.apply_in_place(frames, mask)
         variance = moment(2)
@@ -190,37 +229,64 @@ class _Normaliser:
         return fitted
 
     def apply_in_place(self, frames: Tensor, speech: np.ndarray) -> None:
-        """Subtract the mean of the nearest `window` frames of speech, however long the pauses between them; scale."""
+        """Subtract the mean of the nearest `window` frames of speech, however long the pauses
+        between them; scale.
+        """
         if not len(frames):
             return
-        spoken = np.r_[0, np.add.reduceat(speech, np.arange(0, len(speech), STEP), dtype=np.int64).cumsum()]
-        lowest = ((spoken[:-1] + spoken[1:] - self.window) / 2).clip(0, max(spoken[-1] - self.window, 0))
+        spoken = np.r_[
+            0, np.add.reduceat(speech, np.arange(0, len(speech), STEP), dtype=np.int64).cumsum()
+        ]
+        lowest = ((spoken[:-1] + spoken[1:] - self.window) / 2).clip(
+            0, max(spoken[-1] - self.window, 0)
+        )
         first = np.searchsorted(spoken, lowest, side="right") - 1
         last = np.searchsorted(spoken, lowest + self.window).clip(max=len(spoken) - 1)
         sums = frames.new_zeros(len(spoken), frames.shape[1], dtype=torch.float64)
         for number, part in enumerate(_masked_chunks(frames, speech)):
-            steps = torch.arange(len(part), device=part.device) // STEP + number * (CHUNK_FRAMES // STEP) + 1
+            steps = (
+                torch.arange(len(part), device=part.device) // STEP
+                + number * (CHUNK_FRAMES // STEP)
+                + 1
+            )
             sums.index_add_(0, steps, part.double())
         sums.cumsum_(0)
-        ranges = torch.as_tensor(np.stack([first, last, spoken[last] - spoken[first]], 1), device=frames.device)
-        for part, limits in zip(frames.split(CHUNK_FRAMES), ranges.split(CHUNK_FRAMES // STEP), strict=True):
-            means = (sums[limits[:, 1]] - sums[limits[:, 0]] + self.prior * self.mean) / (limits[:, 2:] + self.prior)
+        ranges = torch.as_tensor(
+            np.stack([first, last, spoken[last] - spoken[first]], 1), device=frames.device
+        )
+        for part, limits in zip(
+            frames.split(CHUNK_FRAMES), ranges.split(CHUNK_FRAMES // STEP), strict=True
+        ):
+            means = (sums[limits[:, 1]] - sums[limits[:, 0]] + self.prior * self.mean) / (
+                limits[:, 2:] + self.prior
+            )
             part.sub_(means.to(part.dtype).repeat_interleave(STEP, 0)[: len(part)]).div_(self.sd)
 
 
 def _masked_chunks(frames: Tensor, speech: np.ndarray) -> Iterator[Tensor]:
     weights = torch.as_tensor(speech, device=frames.device)[:, None]
-    return (part * kept for part, kept in zip(frames.split(CHUNK_FRAMES), weights.split(CHUNK_FRAMES), strict=True))
+    return (
+        part * kept
+        for part, kept in zip(frames.split(CHUNK_FRAMES), weights.split(CHUNK_FRAMES), strict=True)
+    )
 
 
-def _take_energies(frames: list[Tensor], rate: float, given: Sequence[Any] | None, mfcc: bool) -> list[np.ndarray]:
+def _take_energies(
+    frames: list[Tensor], rate: float, given: Sequence[Any] | None, mfcc: bool
+) -> list[np.ndarray]:
     """Each sequence's log energies; level ones, which make every frame speech, if none are known."""
     if given is None:
         given = [x[:, 0] if mfcc and len(x) else np.zeros(len(x)) for x in frames]
-    energies = [np.array(each.detach().cpu().numpy() if isinstance(each, Tensor) else each) for each in given]
+    energies = [
+        np.array(each.detach().cpu().numpy() if isinstance(each, Tensor) else each)
+        for each in given
+    ]
     fitting = [energy.shape for energy in energies] == [(len(x),) for x in frames]
     if not fitting or not all(np.isfinite(energy).all() for energy in energies):
-        raise InputError("log_energy must hold an array for each recording and query, with a finite value a frame.")
+        raise InputError(
+            "log_energy must hold an array for each recording and query, with a finite value a "
+            "frame."
+        )
     for x, energy in zip(frames, energies, strict=True):
         if mfcc and len(x):  # Of the MFCC values, only the first varies with a recording's volume.
             x[:, 0] -= speech_level(energy, rate)
@@ -228,10 +294,19 @@ def _take_energies(frames: list[Tensor], rate: float, given: Sequence[Any] | Non
 
 
 def _edges_by_activity(
-    frames: list[Tensor], energies: list[np.ndarray], speech: list[np.ndarray], rate: float, stride: int
+    frames: list[Tensor],
+    energies: list[np.ndarray],
+    speech: list[np.ndarray],
+    rate: float,
+    stride: int,
 ) -> list[np.ndarray]:
-    """Where to merge each sequence. The typical activity is that of the first few, which `speech` covers."""
-    activities = [activity(x, loudness(energy, rate)) for x, energy in zip(frames, energies, strict=True)]
+    """Where to merge each sequence.
+
+    The typical activity is that of the first few, which `speech` covers.
+    """
+    activities = [
+        activity(x, loudness(energy, rate)) for x, energy in zip(frames, energies, strict=True)
+    ]
     spoken = np.concatenate([activities[k][mask] for k, mask in enumerate(speech)])
     typical = float(spoken.sum()) / max(len(spoken), 1)
     return [activity_edges(each, typical, stride) for each in activities]
@@ -242,10 +317,15 @@ def _merge_in_place(frames: Tensor, edges: np.ndarray) -> Tensor:
     count = len(edges) - 1
     for first in range(0, count if count < len(frames) else 0, CHUNK_FRAMES):
         part = edges[first : first + CHUNK_FRAMES + 1]
-        frames[first : first + len(part) - 1] = merge_frames(frames[part[0] : part[-1]], part - part[0]).clone()
+        frames[first : first + len(part) - 1] = merge_frames(
+            frames[part[0] : part[-1]], part - part[0]
+        ).clone()
     return frames[:count]
 
 
 def _overwrite(old: Tensor, new: Tensor) -> Tensor:
-    """`new` in the memory of `old`, which is no smaller. The allocator would not reuse what many small files free."""
+    """`new` in the memory of `old`, which is no smaller.
+
+    The allocator would not reuse what many small files free.
+    """
     return old[: len(new), : new.shape[1]].copy_(new)

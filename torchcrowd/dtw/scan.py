@@ -1,4 +1,6 @@
-"""Finding the stretches of a tape that repeat one another, by comparing it with itself a block at a time."""
+"""Finding the stretches of a tape that repeat one another, by comparing it with itself a block at a
+time.
+"""
 
 import time
 from concurrent.futures import Executor
@@ -17,7 +19,13 @@ from torchcrowd.devices import CPU, Device, batch_slices, resolve_device
 from torchcrowd.dtw.kernels.dispatch import sweep_seconds, trace_boxes
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.matches import Criteria, Matches, choose_thresholds, penalise_common_frames
-from torchcrowd.dtw.methods import find_seeds, grow_seeds, locally_normalised, segmental, two_threshold
+from torchcrowd.dtw.methods import (
+    find_seeds,
+    grow_seeds,
+    locally_normalised,
+    segmental,
+    two_threshold,
+)
 from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.dtw.overlaps import keep_capped
 from torchcrowd.dtw.packed import BLOCK, WALL, Tape, choose_distance, link
@@ -35,7 +43,9 @@ TIMING_FRAMES = {"cpu": 4090, "cuda": 32_000}
 
 @dataclass(frozen=True)
 class Repeats:
-    """Matches, best first, with the tape, each frame's speaker and the criteria that they were found by."""
+    """Matches, best first, with the tape, each frame's speaker and the criteria that they were
+    found by.
+    """
 
     tape: Tape
     speakers: np.ndarray
@@ -46,7 +56,10 @@ class Repeats:
 
 @dataclass(frozen=True)
 class BlockTask:
-    """Two sections of a tape, `shift` frames apart. Each runs on past `BLOCK_FRAMES`, for matches that begin late."""
+    """Two sections of a tape, `shift` frames apart.
+
+    Each runs on past `BLOCK_FRAMES`, for matches that begin late.
+    """
 
     down: Tape
     across: Tape
@@ -68,7 +81,8 @@ def find_repeats(
     progress: Progress = no_progress,
     checkpoint: Path | None = None,
 ) -> Repeats:
-    """`device` compares all the frames. The CPU then traces the few candidates, and holds the result.
+    """`device` compares all the frames. The CPU then traces the few candidates, and holds the
+    result.
 
     Given the speaker of each frame, room is kept for matches between two of them.
     """
@@ -87,16 +101,21 @@ def find_repeats(
     if not options.keep_steady:
         found = found[_misaligned_means(rows, columns, found.boxes, criteria) > criteria.extend]
     found = found[np.lexsort((*found.boxes.T[::-1], found.costs))]
-    return Repeats(tape, speakers, criteria, found[_share_cap(found, speakers, criteria.cap)], device)
+    return Repeats(
+        tape, speakers, criteria, found[_share_cap(found, speakers, criteria.cap)], device
+    )
 
 
 def frame_limits(options: DiscoveryOptions, frames_per_second: float) -> tuple[int, int]:
     """The least and most frames in a side of a pair."""
-    shortest, longest = (round(seconds * frames_per_second) for seconds in (options.min_seconds, options.max_seconds))
+    shortest, longest = (
+        round(seconds * frames_per_second) for seconds in (options.min_seconds, options.max_seconds)
+    )
     if shortest < 3 or longest > MAX_MATCH_FRAMES:
         raise InputError(
-            f"At {frames_per_second:g} frames a second, min_seconds must be at least {3 / frames_per_second:.3g} "
-            f"and max_seconds at most {MAX_MATCH_FRAMES / frames_per_second:.3g}."
+            f"At {frames_per_second:g} frames a second, min_seconds must be at least "
+            f"{3 / frames_per_second:.3g} and max_seconds at most "
+            f"{MAX_MATCH_FRAMES / frames_per_second:.3g}."
         )
     return shortest, longest
 
@@ -104,12 +123,15 @@ def frame_limits(options: DiscoveryOptions, frames_per_second: float) -> tuple[i
 def check_frame_pairs(frames: float) -> None:
     if frames**2 / 2 > MAX_FRAME_PAIRS:
         raise InputError(
-            f"{frames:,.0f} frames make {frames**2 / 2:.1e} frame pairs; one discovery may have {MAX_FRAME_PAIRS:.0e}. "
-            "Split the corpus, then `search` the other parts for the terms of one."
+            f"{frames:,.0f} frames make {frames**2 / 2:.1e} frame pairs; one discovery may have "
+            f"{MAX_FRAME_PAIRS:.0e}. Split the corpus, then `search` the other parts for the "
+            "terms of one."
         )
 
 
-def scan_seconds(frames: float, width: int, options: DiscoveryOptions, rate: float, device: Device) -> float:
+def scan_seconds(
+    frames: float, width: int, options: DiscoveryOptions, rate: float, device: Device
+) -> float:
     """How long this machine takes to compare that many frames, timed on a block of noise."""
     device = _scanning_device(device, frames, width, options)
     most = TIMING_FRAMES[device.type if options.method == "local" else "cpu"]
@@ -117,7 +139,9 @@ def scan_seconds(frames: float, width: int, options: DiscoveryOptions, rate: flo
     noise = np.random.default_rng(0).random((timed, width), np.float32)
     tape = Tape.join([torch.as_tensor(noise)]).to(device)
     rules = Rules(choose_distance(options.distance, [tape.frames]), options.steps)
-    nothing_matches = Criteria(options.method, rules, -np.inf, -np.inf, *frame_limits(options, rate), options.matches)
+    nothing_matches = Criteria(
+        options.method, rules, -np.inf, -np.inf, *frame_limits(options, rate), options.matches
+    )
     speakers = np.zeros(len(tape), np.int64)
     block = BlockTask(tape, tape, (speakers, speakers), len(tape), nothing_matches, device)
     seconds = []
@@ -137,9 +161,11 @@ def scan_corpus(
     progress: Progress,
     checkpoint: Path | None,
 ) -> Matches:
-    """Candidate matches of every stretch with what comes after it. Each finished row of blocks is saved.
+    """Candidate matches of every stretch with what comes after it. Each finished row of blocks is
+    saved.
 
-    `tape` is on the CPU. `device` goes to the workers as it is, so that a bare `cuda` is each one's own GPU.
+    `tape` is on the CPU. `device` goes to the workers as it is, so that a bare `cuda` is each one's
+    own GPU.
     """
     starts = range(0, len(tape), BLOCK_FRAMES)
     size = BLOCK_FRAMES + -(-criteria.longest // BLOCK) * BLOCK
@@ -186,33 +212,49 @@ def scan_block(block: BlockTask) -> Matches:
         for left in range(0, min(len(columns), BLOCK_FRAMES), TILE_FRAMES)
         if left + block.shift >= top
     ]
-    tiles = side_by_side(lambda corner: _trace_tile(rows, columns, walls, *corner, block), corners, block.device)
+    tiles = side_by_side(
+        lambda corner: _trace_tile(rows, columns, walls, *corner, block), corners, block.device
+    )
     found = _score_boxes(rows, columns, np.concatenate(list(tiles)), criteria)
     return found.rationed(criteria, found.across(*block.speakers))
 
 
 def _score_boxes(rows: Tensor, columns: Tensor, boxes: np.ndarray, criteria: Criteria) -> Matches:
-    """Align the two sides of each box that is large enough in full. Those whose mean is over T2 are dropped."""
+    """Align the two sides of each box that is large enough in full.
+
+    Those whose mean is over T2 are dropped.
+    """
     sides = boxes[:, 1::2] - boxes[:, ::2]
     large = sides.min(1) >= criteria.shortest
     _, means = trace_boxes(rows, columns, boxes[large], criteria.rules)
-    return Matches(boxes[large], criteria.cost(means, sides[large].mean(1)))[means <= criteria.extend]
+    return Matches(boxes[large], criteria.cost(means, sides[large].mean(1)))[
+        means <= criteria.extend
+    ]
 
 
 def _share_cap(found: Matches, speakers: np.ndarray, cap: int) -> np.ndarray:
-    """Which matches, listed best first, to keep. Those across speakers have first call on half of each frame's cap."""
+    """Which matches, listed best first, to keep.
+
+    Those across speakers have first call on half of each frame's cap.
+    """
     across = np.flatnonzero(found.across(speakers, speakers))
     reserved = across[keep_capped(found.boxes[across], cap // 2)]
     order = np.r_[reserved, np.setdiff1d(np.arange(len(found.boxes)), reserved)]
     return np.sort(order[keep_capped(found.boxes[order], cap)])
 
 
-def _trace_tile(rows: Tensor, columns: Tensor, walls: Tensor, top: int, left: int, block: BlockTask) -> np.ndarray:
-    """Distances and thresholding run on the device; the published tracers are serial, and run on the CPU."""
+def _trace_tile(
+    rows: Tensor, columns: Tensor, walls: Tensor, top: int, left: int, block: BlockTask
+) -> np.ndarray:
+    """Distances and thresholding run on the device; the published tracers are serial, and run on
+    the CPU.
+    """
     criteria = block.criteria
     down, across = (slice(start, start + TILE_FRAMES + criteria.longest) for start in (top, left))
     distances = link(rows[down] @ columns[across].T, criteria.rules.distance)
-    too_near = torch.ones_like(distances, dtype=torch.bool).tril_(top - left - block.shift + criteria.shortest - 1)
+    too_near = torch.ones_like(distances, dtype=torch.bool).tril_(
+        top - left - block.shift + criteria.shortest - 1
+    )
     distances.masked_fill_(too_near | walls[down, None], WALL)
     limits = (float(criteria.extend), criteria.shortest, criteria.longest)
     if criteria.method == "two_threshold":
@@ -224,41 +266,62 @@ def _trace_tile(rows: Tensor, columns: Tensor, walls: Tensor, top: int, left: in
     return np.array(boxes, np.int64).reshape(-1, 4) + np.array([top, top, left, left])
 
 
-def _scanning_device(device: Device, frames: float, width: int, options: DiscoveryOptions) -> torch.device:
+def _scanning_device(
+    device: Device, frames: float, width: int, options: DiscoveryOptions
+) -> torch.device:
     """The published methods spend their time in tracers that run on the CPU."""
-    return resolve_device(device, sweep_seconds(frames**2 / 2, width) if options.method == "local" else 0.0)
+    return resolve_device(
+        device, sweep_seconds(frames**2 / 2, width) if options.method == "local" else 0.0
+    )
 
 
-def _calibrate(tape: Tape, options: DiscoveryOptions, frames_per_second: float, seed: int) -> tuple[Tape, Criteria]:
+def _calibrate(
+    tape: Tape, options: DiscoveryOptions, frames_per_second: float, seed: int
+) -> tuple[Tape, Criteria]:
     rules = Rules(choose_distance(options.distance, [tape.frames]), options.steps)
     rng = np.random.default_rng(seed)
     shortest, longest = frame_limits(options, frames_per_second)
     if options.thresholds is None and rules.distance == "cosine":
         tape = penalise_common_frames(tape, rng)
-    thresholds = options.thresholds or choose_thresholds(tape, rules.distance, shortest, options, rng)
+    thresholds = options.thresholds or choose_thresholds(
+        tape, rules.distance, shortest, options, rng
+    )
     return tape, Criteria(options.method, rules, *thresholds, shortest, longest, options.matches)
 
 
-def _misaligned_means(rows: Tensor, columns: Tensor, boxes: np.ndarray, criteria: Criteria) -> np.ndarray:
-    """Each pair's mean distance when one side is turned round by a third: a steady sound matches just as well."""
+def _misaligned_means(
+    rows: Tensor, columns: Tensor, boxes: np.ndarray, criteria: Criteria
+) -> np.ndarray:
+    """Each pair's mean distance when one side is turned round by a third: a steady sound matches
+    just as well.
+    """
     shares = np.arange(STEADINESS_PROBES) / STEADINESS_PROBES
     means = np.empty(len(boxes))
     for batch in batch_slices(len(boxes), 3 * STEADINESS_PROBES * rows[0].nbytes, rows.device):
         top, bottom, left, right = boxes[batch].T[:, :, None]
-        places = np.stack([top + shares * (bottom - top), left + (shares + 1 / 3) % 1 * (right - left)])
+        places = np.stack(
+            [top + shares * (bottom - top), left + (shares + 1 / 3) % 1 * (right - left)]
+        )
         down, across = torch.as_tensor(places.astype(np.int64), device=rows.device)
-        means[batch] = link((rows[down] * columns[across]).sum(2), criteria.rules.distance).mean(1).cpu().numpy()
+        means[batch] = (
+            link((rows[down] * columns[across]).sum(2), criteria.rules.distance)
+            .mean(1)
+            .cpu()
+            .numpy()
+        )
     return means
 
 
 class _RowCheckpoints:
     """A checkpoint for each row of blocks. Any that is foreign or damaged is computed again.
 
-    Frames and thresholds round differently on another device, so they are not in the key: a fingerprint of them is
-    saved with the row, and must be close.
+    Frames and thresholds round differently on another device, so they are not in the key: a
+    fingerprint of them is saved with the row, and must be close.
     """
 
-    def __init__(self, folder: Path | None, tape: Tape, speakers: np.ndarray, criteria: Criteria) -> None:
+    def __init__(
+        self, folder: Path | None, tape: Tape, speakers: np.ndarray, criteria: Criteria
+    ) -> None:
         self.folder = folder
         self.tape = tape
         self.earliest = -criteria.window if criteria.method == "local" else 0
@@ -273,13 +336,19 @@ class _RowCheckpoints:
         if saved is None:
             return None
         with suppress(LookupError, TypeError, ValueError):
-            found = Matches(np.asarray(saved["boxes"], np.int64), np.asarray(saved["costs"], np.float32))
-            if np.allclose(saved["fingerprint"], self.fingerprint, rtol=1e-3) and self._on_tape(found):
+            found = Matches(
+                np.asarray(saved["boxes"], np.int64), np.asarray(saved["costs"], np.float32)
+            )
+            if np.allclose(saved["fingerprint"], self.fingerprint, rtol=1e-3) and self._on_tape(
+                found
+            ):
                 return found
         return None
 
     def write(self, top: int, found: Matches) -> None:
-        self._checkpoint(top).save({"fingerprint": self.fingerprint, "boxes": found.boxes, "costs": found.costs})
+        self._checkpoint(top).save(
+            {"fingerprint": self.fingerprint, "boxes": found.boxes, "costs": found.costs}
+        )
 
     def _checkpoint(self, top: int) -> Checkpoint:
         return Checkpoint(self.folder and self.folder / f"{top}.safetensors", top, *self.key)

@@ -1,7 +1,8 @@
 """A hit's score: how far its cost lies below those of the same query's other matches.
 
-Costs do not compare between queries: a short word, or one of common sounds, is near to much of any corpus. With
-`chance` the query's median cost anywhere in speech, and `distant` that of a hit far down its list,
+Costs do not compare between queries: a short word, or one of common sounds, is near to much of any
+corpus. With `chance` the query's median cost anywhere in speech, and `distant` that of a hit far
+down its list,
 
     score = ((chance + distant) / 2 - cost) / chance
 
@@ -33,10 +34,14 @@ def distant_rank(frames: int) -> int:
 
 
 def hit_scores(hits: np.ndarray, ranking: np.ndarray, chance: np.ndarray) -> dict[str, np.ndarray]:
-    """Each hit's score and `chance` [words]. `ranking` holds each word's best hits, down to the distant one."""
+    """Each hit's score and `chance` [words].
+
+    `ranking` holds each word's best hits, down to the distant one.
+    """
     distant = np.zeros(len(chance))
     np.maximum.at(distant, ranking["word"], ranking["cost"])
-    # In a corpus with room for few matches, the last may be worse than the median, and none may fit in the sample.
+    # In a corpus with room for few matches, the last may be worse than the median, and none may fit
+    # in the sample.
     chance = np.fmax(chance, distant).clip(SMALLEST_COST)
     middle = (chance + distant) / 2
     words = hits["word"]
@@ -44,25 +49,45 @@ def hit_scores(hits: np.ndarray, ranking: np.ndarray, chance: np.ndarray) -> dic
 
 
 def chance_costs(
-    examples: Sequence[Tensor], words: np.ndarray, corpus: Sequence[Tensor], speech: Sequence[np.ndarray], rules: Rules
+    examples: Sequence[Tensor],
+    words: np.ndarray,
+    corpus: Sequence[Tensor],
+    speech: Sequence[np.ndarray],
+    rules: Rules,
 ) -> np.ndarray:
-    """[words]: the median cost of the matches that end in speech, in a sample of the corpus. NaN if none fits."""
+    """[words]: the median cost of the matches that end in speech, in a sample of the corpus.
+
+    NaN if none fits.
+    """
     size = max(PIECE_FRAMES, 4 * max(map(len, examples)))
-    pieces = [(k, slice(at, at + size)) for k, frames in enumerate(corpus) for at in range(0, len(frames), size)]
+    pieces = [
+        (k, slice(at, at + size))
+        for k, frames in enumerate(corpus)
+        for at in range(0, len(frames), size)
+    ]
     pieces = [(k, part) for k, part in pieces if speech[k][part].any()] or pieces
     pieces = pieces[:: max(len(pieces) // SAMPLE_PIECES, 1)]
     origin = origin_for(examples[0], rules.distance)
     tape = Tape.join([corpus[k][part] for k, part in pieces], origin, CPU)
     columns = tape.columns(rules.distance)
-    spoken = np.flatnonzero(~tape.is_wall())[np.concatenate([speech[k][part] for k, part in pieces])]
+    spoken = np.flatnonzero(~tape.is_wall())[
+        np.concatenate([speech[k][part] for k, part in pieces])
+    ]
 
     medians = np.full(words.max() + 1, np.nan)
     for word in range(len(medians)):
-        own = [examples[k] if origin is None else examples[k] - origin for k in np.flatnonzero(words == word).tolist()]
+        own = [
+            examples[k] if origin is None else examples[k] - origin
+            for k in np.flatnonzero(words == word).tolist()
+        ]
         lengths = torch.tensor([len(frames) for frames in own], device=CPU)
         queries = left_factors(pad_sequence(own, batch_first=True), rules.distance)
         totals = dispatch.end_costs(queries, lengths, columns, rules)
-        costs = torch.where(totals < UNREACHABLE, totals / lengths[:, None], torch.inf).amin(0).numpy()[spoken]
+        costs = (
+            torch.where(totals < UNREACHABLE, totals / lengths[:, None], torch.inf)
+            .amin(0)
+            .numpy()[spoken]
+        )
         if len(reached := costs[np.isfinite(costs)]):
             medians[word] = np.median(reached)
     return medians

@@ -38,7 +38,8 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
 
 NEIGHBOUR_RADIUS = 3
-# Counting each cost this many times keeps a batch small enough for the CPU's allocator to reuse its memory.
+# Counting each cost this many times keeps a batch small enough for the CPU's allocator to reuse its
+# memory.
 COST_COPIES = {"cpu": 20, "cuda": 2}
 
 MAX_QUERY_FRAMES = 6000
@@ -46,12 +47,21 @@ MAX_QUERY_FRAMES = 6000
 SHARD_VALUES = {"cpu": 800_000, "cuda": 160_000_000}
 # A shard's value takes this many bytes on a GPU, with its factors. Workers share smaller ones.
 BYTES_PER_VALUE, WORKER_SHARD_VALUES = 16, 40_000_000
-# Frames count as no narrower or wider than this, since each also brings costs, and each shard an overhead.
+# Frames count as no narrower or wider than this, since each also brings costs, and each shard an
+# overhead.
 SHARD_WIDTHS = (40, 128)
 # Counting a patch this many times allows for its factors, and keeps the batches small.
 PATCH_COPIES = 120
 
-HIT = np.dtype([("query", np.int64), ("word", np.int64), ("start", np.int64), ("end", np.int64), ("cost", np.float64)])
+HIT = np.dtype(
+    [
+        ("query", np.int64),
+        ("word", np.int64),
+        ("start", np.int64),
+        ("end", np.int64),
+        ("cost", np.float64),
+    ]
+)
 """A match of one example of a word, placed among all the recordings' frames counted together."""
 
 
@@ -68,52 +78,75 @@ def search(
     progress: Progress = no_progress,
     **options: Any,
 ) -> pd.DataFrame:
-    """Find each query in the recordings. Both are lists of [frames, dims] arrays, or of tracks from `dtw.prepare`.
+    """Find each query in the recordings. Both are lists of [frames, dims] arrays, or of tracks from
+    `dtw.prepare`.
 
-    Returns `query, item, start, end, cost`, best first for each query: list positions, seconds for tracks or else a
-    half-open frame range, and the mean frame distance. Queries that share a label are examples of one word, and their
-    hits are pooled under it. With `groups`, one for each recording, `top_k` counts within each group. `score` adds a
-    column that compares between queries, and `chance`, the query's median cost. `options` are `SearchOptions`.
+    Returns `query, item, start, end, cost`, best first for each query: list positions, seconds for
+    tracks or else a half-open frame range, and the mean frame distance. Queries that share a label
+    are examples of one word, and their hits are pooled under it. With `groups`, one for each
+    recording, `top_k` counts within each group. `score` adds a column that compares between
+    queries, and `chance`, the query's median cost. `options` are `SearchOptions`.
     """
     settings = SearchOptions(top_k=top_k, **options)
     examples = on_host(frames_and_tracks(queries, "query")[0])
-    corpus, tracks = frames_and_tracks(recordings, "recording", check=False)  # a shard is checked where it is scanned
+    # A shard is checked where it is scanned.
+    corpus, tracks = frames_and_tracks(recordings, "recording", check=False)
     width = common_width([*examples, *corpus])
     if unfit := [k for k, frames in enumerate(examples) if not 0 < len(frames) <= MAX_QUERY_FRAMES]:
-        raise InputError(f"A query must have 1 to {MAX_QUERY_FRAMES} frames. Cut or remove query {listing(unfit)}.")
+        raise InputError(
+            f"A query must have 1 to {MAX_QUERY_FRAMES} frames. Cut or remove query "
+            f"{listing(unfit)}."
+        )
     if labels is not None and len(labels) != len(examples):
-        raise InputError(f"There are {len(labels)} labels for {len(examples)} queries. Give one for each.")
+        raise InputError(
+            f"There are {len(labels)} labels for {len(examples)} queries. Give one for each."
+        )
     named = pd.Series(range(len(examples)) if labels is None else labels)
     words, names = pd.factorize(named, use_na_sentinel=False)
     if groups is not None and len(groups) != len(corpus):
-        raise InputError(f"There are {len(groups)} groups for {len(corpus)} recordings. Give one for each.")
-    settings = settings.with_top_k(int(np.bincount(words, minlength=1).max(initial=1)), grouped=groups is not None)
+        raise InputError(
+            f"There are {len(groups)} groups for {len(corpus)} recordings. Give one for each."
+        )
+    settings = settings.with_top_k(
+        int(np.bincount(words, minlength=1).max(initial=1)), grouped=groups is not None
+    )
 
     offsets = np.cumsum([0, *(frames.shape[0] for frames in corpus)])
     hits, scores = np.zeros(0, HIT), {"score": np.zeros(0), "chance": np.zeros(0)}
     if examples and offsets[-1]:
         rules = Rules(choose_distance(settings.distance, [*examples, *corpus]), settings.steps)
         origin = origin_for(examples[0], rules.distance)
-        chosen = resolve_device(device, sweep_seconds(sum(map(len, examples)) * int(offsets[-1]), width))
+        chosen = resolve_device(
+            device, sweep_seconds(sum(map(len, examples)) * int(offsets[-1]), width)
+        )
         if settings.method == "window":
             chosen = CPU  # each window is traced in full, which only the CPU does
         searcher = _Search(corpus, offsets, rules, origin, settings, chosen, executor, progress)
-        group_of = None if groups is None else pd.factorize(pd.Series(groups), use_na_sentinel=False)[0]
+        group_of = (
+            None if groups is None else pd.factorize(pd.Series(groups), use_na_sentinel=False)[0]
+        )
         feedback = searcher.feedback(examples)
         if score:
-            speech = [track.speech for track in tracks] or [np.ones(len(frames), bool) for frames in corpus]
+            speech = [track.speech for track in tracks] or [
+                np.ones(len(frames), bool) for frames in corpus
+            ]
             hits, scores = searcher.rank_and_score(feedback, words, group_of, speech)
         else:
             hits = searcher.rank(feedback, words, group_of)
     item = np.searchsorted(offsets, hits["start"], side="right") - 1
     places = {"start": hits["start"] - offsets[item], "end": hits["end"] - offsets[item]}
-    table = pd.DataFrame({"query": names[hits["word"]], "item": item, **places, "cost": hits["cost"].clip(0)})
+    table = pd.DataFrame(
+        {"query": names[hits["word"]], "item": item, **places, "cost": hits["cost"].clip(0)}
+    )
     return in_seconds(table.assign(**scores) if score else table, tracks)
 
 
 @dataclass(frozen=True)
 class Shard:
-    """`queries` are padded left factors. Each keeps the ends in its cheapest `blocks` blocks, or in all if None."""
+    """`queries` are padded left factors.
+
+    Each keeps the ends in its cheapest `blocks` blocks, or in all if None.
+    """
 
     queries: Tensor
     lengths: Tensor
@@ -126,7 +159,10 @@ class Shard:
 
 
 class Ends(NamedTuple):
-    """Local minima of the mean cost over a match's last frame. All that cost up to `bounds[query]` are listed."""
+    """Local minima of the mean cost over a match's last frame.
+
+    All that cost up to `bounds[query]` are listed.
+    """
 
     query: np.ndarray
     segment: np.ndarray
@@ -137,7 +173,10 @@ class Ends(NamedTuple):
 
 @dataclass(frozen=True)
 class _Search:
-    """The scan carries costs only. Starts are recovered afterwards, for the few ends that can become hits."""
+    """The scan carries costs only.
+
+    Starts are recovered afterwards, for the few ends that can become hits.
+    """
 
     corpus: list[Tensor]
     offsets: np.ndarray
@@ -156,11 +195,18 @@ class _Search:
             hits = best_others(first_pass.run(examples, np.arange(len(examples))), count)
         recording = self._recording(hits)
         spans = np.column_stack([hits["start"], hits["end"]]) - self.offsets[recording, None]
-        found = [self.corpus[k][start:end] for k, (start, end) in zip(recording, spans, strict=True)]
+        found = [
+            self.corpus[k][start:end] for k, (start, end) in zip(recording, spans, strict=True)
+        ]
         return Feedback.average(examples, hits, on_host(found), self.rules)
 
-    def rank(self, feedback: Feedback, words: np.ndarray, group_of: np.ndarray | None) -> np.ndarray:
-        """Hits by word, the best first. Given each recording's group, `top_k` counts within each group."""
+    def rank(
+        self, feedback: Feedback, words: np.ndarray, group_of: np.ndarray | None
+    ) -> np.ndarray:
+        """Hits by word, the best first.
+
+        Given each recording's group, `top_k` counts within each group.
+        """
         top_k, threshold = self.settings.top_k, self.settings.threshold
         # The hits that were averaged may lose their places to these.
         spare = int(np.bincount(words[feedback.hits["query"]], minlength=1).max())
@@ -173,12 +219,18 @@ class _Search:
             return hits
         feedback.hold_out(hits)
         hits = _by_word_and_cost(hits if threshold is None else hits[hits["cost"] <= threshold])
-        within = [hits["word"]] if group_of is None else [hits["word"], group_of[self._recording(hits)]]
+        within = (
+            [hits["word"]] if group_of is None else [hits["word"], group_of[self._recording(hits)]]
+        )
         ranks = pd.Series(hits["cost"]).groupby(within).cumcount().to_numpy()
         return hits[ranks < (top_k or np.inf)]
 
     def rank_and_score(
-        self, feedback: Feedback, words: np.ndarray, group_of: np.ndarray | None, speech: list[np.ndarray]
+        self,
+        feedback: Feedback,
+        words: np.ndarray,
+        group_of: np.ndarray | None,
+        speech: list[np.ndarray],
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The hits and their scores, which do not depend on how many hits are kept."""
         top_k, depth = self.settings.top_k, distant_rank(int(self.offsets[-1]))
@@ -191,14 +243,21 @@ class _Search:
         chance = chance_costs(feedback.queries, words, self.corpus, speech, self.rules)
         return hits, hit_scores(hits, ranking[rank_in_group(ranking["word"]) < depth], chance)
 
-    def _run_by_group(self, examples: list[Tensor], words: np.ndarray, group_of: np.ndarray) -> np.ndarray:
+    def _run_by_group(
+        self, examples: list[Tensor], words: np.ndarray, group_of: np.ndarray
+    ) -> np.ndarray:
         lengths = np.diff(self.offsets)
         members = pd.Series(lengths).groupby(group_of).indices.values()
         members = [recordings for recordings in members if lengths[recordings].any()]
         found = []
         for recordings in members:
             offsets = np.r_[0, lengths[recordings].cumsum()]
-            part = replace(self, corpus=[self.corpus[k] for k in recordings], offsets=offsets, progress=no_progress)
+            part = replace(
+                self,
+                corpus=[self.corpus[k] for k in recordings],
+                offsets=offsets,
+                progress=no_progress,
+            )
             hits = part.run(examples, words)
             shifts = (self.offsets[recordings] - offsets[:-1])[part._recording(hits)]
             hits["start"] += shifts
@@ -211,7 +270,9 @@ class _Search:
         return replace(self, settings=replace(self.settings, **settings))
 
     def run(self, examples: list[Tensor], words: np.ndarray) -> np.ndarray:
-        """Hits by word. Some candidates are lost to overlaps, so a word left short is searched again for more."""
+        """Hits by word. Some candidates are lost to overlaps, so a word left short is searched
+        again for more.
+        """
         top_k = self.settings.top_k
         wanted = None if top_k is None else top_k + top_k // 2 + 4
         pending = np.arange(len(examples))
@@ -219,13 +280,19 @@ class _Search:
         while len(pending):
             lengths = np.array([len(examples[k]) for k in pending])
             padded = pad_sequence([examples[k] for k in pending], batch_first=True)
-            queries = left_factors(padded if self.origin is None else padded - self.origin, self.rules.distance)
+            queries = left_factors(
+                padded if self.origin is None else padded - self.origin, self.rules.distance
+            )
             hits, bounds = self._scan(queries, lengths, wanted)
             word_bounds = np.full(words.max() + 1, np.inf)
             np.minimum.at(word_bounds, words[pending], bounds)
             hits["word"] = words[pending][hits["query"]]
-            hits = self._best_disjoint(hits[hits["cost"] <= word_bounds[hits["word"]]], queries, lengths)
-            short = np.isfinite(word_bounds) & (np.bincount(hits["word"], minlength=len(word_bounds)) < (top_k or 0))
+            hits = self._best_disjoint(
+                hits[hits["cost"] <= word_bounds[hits["word"]]], queries, lengths
+            )
+            short = np.isfinite(word_bounds) & (
+                np.bincount(hits["word"], minlength=len(word_bounds)) < (top_k or 0)
+            )
             hits["query"] = pending[hits["query"]]
             finished.append(hits[~short[hits["word"]]])
             pending = np.flatnonzero(short[words])
@@ -236,7 +303,8 @@ class _Search:
     def _best_disjoint(self, hits: np.ndarray, queries: Tensor, lengths: np.ndarray) -> np.ndarray:
         """The best `top_k` of each word that overlap no better one.
 
-        A candidate is taken to be as short as a hit may be until it wins a place. Only then is its start traced.
+        A candidate is taken to be as short as a hit may be until it wins a place. Only then is its
+        start traced.
         """
         fixed = self.settings.method == "window"
         top_k = self.settings.top_k or np.inf
@@ -255,8 +323,12 @@ class _Search:
             long_enough = hits["end"] - hits["start"] >= shortest[hits["query"]]
             hits, traced = hits[long_enough], traced[long_enough]
 
-    def _scan(self, queries: Tensor, lengths: np.ndarray, wanted: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Ends for about `wanted` matches of each query, and the cost up to which none of its ends is left out."""
+    def _scan(
+        self, queries: Tensor, lengths: np.ndarray, wanted: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Ends for about `wanted` matches of each query, and the cost up to which none of its ends
+        is left out.
+        """
         reach = self.rules.reach(queries.shape[1])
         size = max(self._shard_frames(queries.shape[2]), 8 * reach)
         plan = _plan_shards(np.diff(self.offsets), size, reach)
@@ -283,17 +355,27 @@ class _Search:
             recording, first, start, stop, _ = cuts[ends.segment].T
             frame = first + ends.frame
             hits = np.zeros(len(frame), HIT)
-            hits["query"], hits["end"], hits["cost"] = ends.query, self.offsets[recording] + frame + 1, ends.cost
+            hits["query"], hits["end"], hits["cost"] = (
+                ends.query,
+                self.offsets[recording] + frame + 1,
+                ends.cost,
+            )
             bounds = np.minimum(bounds, ends.bounds)
-            found.append(hits[(start <= frame) & (frame < stop) & (ends.cost <= bounds[ends.query])])
+            found.append(
+                hits[(start <= frame) & (frame < stop) & (ends.cost <= bounds[ends.query])]
+            )
             self.progress("Searching", len(found), len(plan))
         return np.concatenate(found), bounds
 
     def _frames_of(self, cuts: np.ndarray) -> list[Tensor]:
-        """Most cuts are whole recordings, which are taken as they are: a slice of each would delay a GPU."""
+        """Most cuts are whole recordings, which are taken as they are: a slice of each would delay
+        a GPU.
+        """
         recording, first, _, _, last = cuts.T
         frames = [self.corpus[k] for k in recording.tolist()]
-        for k in np.flatnonzero(last - first < self.offsets[recording + 1] - self.offsets[recording]):
+        for k in np.flatnonzero(
+            last - first < self.offsets[recording + 1] - self.offsets[recording]
+        ):
             frames[k] = frames[k][first[k] : last[k]]
         return frames
 
@@ -301,7 +383,9 @@ class _Search:
         values = SHARD_VALUES[self.device.type]
         if self.device.type == "cpu":
             return values // np.clip(width, *SHARD_WIDTHS).item()
-        room = WORKER_SHARD_VALUES if self.executor else memory_budget(self.device) // BYTES_PER_VALUE
+        room = (
+            WORKER_SHARD_VALUES if self.executor else memory_budget(self.device) // BYTES_PER_VALUE
+        )
         return min(values, room) // max(width, SHARD_WIDTHS[0])
 
     def _starts(self, hits: np.ndarray, queries: Tensor, lengths: np.ndarray) -> np.ndarray:
@@ -314,7 +398,9 @@ class _Search:
             stops = hits["end"][batch] - self.offsets[recording]
             firsts = (stops - rules.reach(1) * lengths[query]).clip(0)
             spans = np.column_stack([recording, firsts, stops]).tolist()
-            tape = Tape.join([self.corpus[k][first:stop] for k, first, stop in spans], self.origin, CPU)
+            tape = Tape.join(
+                [self.corpus[k][first:stop] for k, first, stop in spans], self.origin, CPU
+            )
             tops = query * queries.shape[1]
             boxes = np.stack([tops, tops + lengths[query], tape.starts, tape.ends], 1)
             found, _ = trace_boxes(rows, tape.columns(rules.distance), boxes, rules)
@@ -333,10 +419,11 @@ def _by_word_and_cost(hits: np.ndarray) -> np.ndarray:
 
 
 def _plan_shards(lengths: np.ndarray, size: int, context: int) -> list[np.ndarray]:
-    """Pack short recordings together, and cut long ones, into shards that search about `size` frames.
+    """Pack short recordings together, and cut long ones, into shards that search about `size`
+    frames.
 
-    A shard is [cuts, 5]: a recording, and its frames first, start, stop and last. Of `first:last`, `start:stop` are
-    searched and the rest is context.
+    A shard is [cuts, 5]: a recording, and its frames first, start, stop and last. Of `first:last`,
+    `start:stop` are searched and the rest is context.
     """
     recording = np.repeat(np.arange(len(lengths)), -(-lengths // size))
     start = rank_in_group(recording) * size
@@ -365,31 +452,48 @@ def _scan_shard(shard: Shard) -> Ends:
         query, position, bounds = _local_minima(costs, limits, shard.blocks)
         means = costs[query, position] / lengths[batch][query]
         found.append((query + batch.start, position, means, bounds / lengths[batch]))
-    queried, positions, cost, bound = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
+    queried, positions, cost, bound = (
+        torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True)
+    )
     segment = shard.tape.segment_at(positions)
     return Ends(queried, segment, positions - shard.tape.starts[segment], cost, bound)
 
 
 def query_batches(count: int, columns: Tensor) -> list[slice]:
     """Batches of queries whose end costs fit the device's memory."""
-    return batch_slices(count, len(columns) * columns.element_size() * COST_COPIES[columns.device.type], columns.device)
+    return batch_slices(
+        count,
+        len(columns) * columns.element_size() * COST_COPIES[columns.device.type],
+        columns.device,
+    )
 
 
 def block_minima(costs: Tensor) -> Tensor:
-    """[queries, blocks]: the one pass over all the costs. Later steps look only inside the cheapest blocks."""
+    """[queries, blocks]: the one pass over all the costs.
+
+    Later steps look only inside the cheapest blocks.
+    """
     return costs.unflatten(1, (-1, BLOCK)).amin(2)
 
 
 def drop_lone_hits(costs: Tensor, limits: Tensor) -> Tensor:
-    """The neighbour filter: a cost [queries, columns] under its limit counts only if another nearby is too."""
+    """The neighbour filter: a cost [queries, columns] under its limit counts only if another nearby
+    is too.
+    """
     hits = costs <= limits.clamp_max(UNREACHABLE)[:, None]
-    nearby = max_pool1d(pad(hits.float(), (NEIGHBOUR_RADIUS, NEIGHBOUR_RADIUS)), NEIGHBOUR_RADIUS, stride=1)
+    nearby = max_pool1d(
+        pad(hits.float(), (NEIGHBOUR_RADIUS, NEIGHBOUR_RADIUS)), NEIGHBOUR_RADIUS, stride=1
+    )
     before, after = nearby[:, : costs.shape[1]], nearby[:, NEIGHBOUR_RADIUS + 1 :]
     return costs.masked_fill(before + after == 0, WALL)
 
 
-def _local_minima(costs: Tensor, limits: Tensor, blocks: int | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The query and position of the minima in each query's cheapest blocks, and the cost up to which none is missed."""
+def _local_minima(
+    costs: Tensor, limits: Tensor, blocks: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The query and position of the minima in each query's cheapest blocks, and the cost up to
+    which none is missed.
+    """
     lowest = block_minima(costs)
     limits = limits.clamp_max(UNREACHABLE)
     bounds = torch.full_like(limits, torch.inf)
@@ -407,11 +511,15 @@ def _local_minima(costs: Tensor, limits: Tensor, blocks: int | None) -> tuple[Te
 
 
 def _window_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
-    """The cost of aligning each query in full with the window of its own length that ends in each column."""
+    """The cost of aligning each query in full with the window of its own length that ends in each
+    column.
+    """
     costs = columns.new_full((len(queries), len(columns)), WALL)
     for query, length in enumerate(lengths.tolist()):
         starts = np.arange(len(columns) - length + 1)
-        boxes = np.stack([np.zeros_like(starts), np.full_like(starts, length), starts, starts + length], 1)
+        boxes = np.stack(
+            [np.zeros_like(starts), np.full_like(starts, length), starts, starts + length], 1
+        )
         traced = [part for part, _ in dispatch.trace(queries[query], columns, boxes, rules)]
         costs[query, length - 1 :] = torch.cat([columns.new_zeros(0), *traced])
     return costs

@@ -1,4 +1,6 @@
-"""Who speaks in each frame of a tape: as the recordings' groups say, or else guessed from the frames."""
+"""Who speaks in each frame of a tape: as the recordings' groups say, or else guessed from the
+frames.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,14 +30,18 @@ def number_groups(groups: Sequence[Any] | None, recordings: int) -> np.ndarray:
         return np.full(recordings, -1)
     if isinstance(groups, str) or len(groups) != recordings:
         raise InputError(f"groups must name the speaker of each of the {recordings:,} recordings.")
-    return pd.factorize(pd.Series([None if group == "" else group for group in groups], dtype=object))[0]
+    return pd.factorize(
+        pd.Series([None if group == "" else group for group in groups], dtype=object)
+    )[0]
 
 
-def speakers_on_tape(tape: Tape, items: np.ndarray, groups: np.ndarray, rate: float, seed: int) -> np.ndarray:
+def speakers_on_tape(
+    tape: Tape, items: np.ndarray, groups: np.ndarray, rate: float, seed: int
+) -> np.ndarray:
     """A speaker's number for each frame; a wall has that of the frame before it.
 
-    `items` is each segment's recording, and `groups` each recording's number, or -1. The voices of those without one
-    are guessed, and count as further speakers.
+    `items` is each segment's recording, and `groups` each recording's number, or -1. The voices of
+    those without one are guessed, and count as further speakers.
     """
     spoken = np.flatnonzero(~tape.is_wall())
     recording = items[tape.segment_at(spoken)]
@@ -43,7 +49,9 @@ def speakers_on_tape(tape: Tape, items: np.ndarray, groups: np.ndarray, rate: fl
     unknown = speakers < 0
     if unknown.any():
         passages = _passages(recording[unknown], PASSAGE_SECONDS * rate)
-        voices = _guess_voices(tape.frames.cpu(), spoken[unknown], passages, np.random.default_rng(seed))
+        voices = _guess_voices(
+            tape.frames.cpu(), spoken[unknown], passages, np.random.default_rng(seed)
+        )
         speakers[unknown] = groups.max() + 1 + voices[passages]
     return speakers[(np.searchsorted(spoken, np.arange(len(tape)), side="right") - 1).clip(0)]
 
@@ -55,18 +63,22 @@ def _passages(recording: np.ndarray, size: float) -> np.ndarray:
     return np.cumsum((np.diff(recording, prepend=-1) != 0) | (np.diff(part, prepend=0) != 0)) - 1
 
 
-def _guess_voices(frames: Tensor, places: np.ndarray, passages: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _guess_voices(
+    frames: Tensor, places: np.ndarray, passages: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
     """A voice for each passage, by spectral clustering.
 
-    A passage is described by how near it comes to each of some random frames. Whatever the words, it comes nearest
-    to its own speaker's, even after its mean has been removed.
+    A passage is described by how near it comes to each of some random frames. Whatever the words,
+    it comes nearest to its own speaker's, even after its mean has been removed.
     """
     count = passages[-1] + 1
     if count < MIN_PASSAGES:
         return np.zeros(count, np.int64)
     probes = normalize(frames[rng.choice(places, PROBE_FRAMES)], dim=1)
     parts = np.split(places, np.flatnonzero(np.diff(passages)) + 1)
-    nearness = np.stack([(normalize(frames[part], dim=1) @ probes.T).amax(0).numpy() for part in parts])
+    nearness = np.stack(
+        [(normalize(frames[part], dim=1) @ probes.T).amax(0).numpy() for part in parts]
+    )
     table = torch.from_numpy(nearness - nearness.mean(0))
     table -= table.mean(1, keepdim=True)
     _, axes = principal_axes(table)

@@ -15,22 +15,28 @@ WIDEST_RANGE, NARROWEST_RANGE = 11.5, 2.3
 SPEECH_LEVEL, PEAK_LEVEL = 0.3, 0.5
 LONGEST_GAP_SECONDS, SHORTEST_SOUND_SECONDS = 0.25, 0.04
 
-# A pause's least frames, least depth below the peak, and widest spread between its quartiles, both in dB.
-# The shorter or less steady it is, the quieter it must be, or a word's fading end would pass for one.
+# A pause's least frames, least depth below the peak, and widest spread between its quartiles, both
+# in dB.
+# The shorter or less steady it is, the quieter it must be, or a word's fading end would pass for
+# one.
 PAUSES = ((24, 6, 1.5), (24, 20, 10), (24, 35, np.inf), (8, 15, 1))
 SOUND_OVER_NOISE = 4  # dB
 CLICK_FRAMES = 6
 
 
 def loudness(log_energy: Any, frames_per_second: float) -> np.ndarray:
-    """Each frame's level, from 0 at the nearby noise floor to 1 at the nearby peak. Energies are natural logs.
+    """Each frame's level, from 0 at the nearby noise floor to 1 at the nearby peak. Energies are
+    natural logs.
 
-    A recording with no quieter parts is all at 1. In one that has them, a stretch of plain noise is near 0.
+    A recording with no quieter parts is all at 1. In one that has them, a stretch of plain noise is
+    near 0.
     """
     energy = np.asarray(log_energy, np.float32)
     if not len(energy):
         return energy
-    stretches = np.array_split(energy, max(round(len(energy) / (LEVEL_SECONDS * frames_per_second)), 1))
+    stretches = np.array_split(
+        energy, max(round(len(energy) / (LEVEL_SECONDS * frames_per_second)), 1)
+    )
     floors, peaks = np.array([_quantiles(stretch) for stretch in stretches]).T
     if peaks.max() - floors.min() < NARROWEST_RANGE:
         return np.ones_like(energy)
@@ -41,7 +47,10 @@ def loudness(log_energy: Any, frames_per_second: float) -> np.ndarray:
 
 
 def speech_mask(log_energy: Any, frames_per_second: float = 100.0) -> np.ndarray:
-    """Which frames are speech, or any other sound well above the noise. Gaps as short as a stop's closure count too."""
+    """Which frames are speech, or any other sound well above the noise.
+
+    Gaps as short as a stop's closure count too.
+    """
     levels = loudness(log_energy, frames_per_second)
     runs = runs_of(levels > SPEECH_LEVEL)
     loud_so_far = np.r_[0, np.cumsum(levels > PEAK_LEVEL)]
@@ -60,12 +69,25 @@ def speech_level(log_energy: np.ndarray, frames_per_second: float) -> float:
     return float(log_energy[mask].mean() if mask.any() else log_energy.max())
 
 
-def speech_segments(lengths: Sequence[int], speech: Sequence[Any] | None, shortest: int) -> np.ndarray:
+def speech_segments(
+    lengths: Sequence[int], speech: Sequence[Any] | None, shortest: int
+) -> np.ndarray:
     """[segments, 3]: the recording, start and end of every run of speech that could hold a match."""
-    masks = [np.ones(length, bool) for length in lengths] if speech is None else [np.asarray(m) for m in speech]
+    masks = (
+        [np.ones(length, bool) for length in lengths]
+        if speech is None
+        else [np.asarray(m) for m in speech]
+    )
     if [mask.shape for mask in masks] != [(length,) for length in lengths]:
-        raise InputError("speech must hold one mask for each recording, with one true or false value for each frame.")
-    runs = [(item, *run) for item, mask in enumerate(masks) for run in runs_of(mask.astype(bool)).tolist()]
+        raise InputError(
+            "speech must hold one mask for each recording, with one true or false value for each "
+            "frame."
+        )
+    runs = [
+        (item, *run)
+        for item, mask in enumerate(masks)
+        for run in runs_of(mask.astype(bool)).tolist()
+    ]
     segments = np.array(runs, np.int64).reshape(-1, 3)
     return segments[segments[:, 2] - segments[:, 1] >= shortest]
 
@@ -73,8 +95,9 @@ def speech_segments(lengths: Sequence[int], speech: Sequence[Any] | None, shorte
 def sound_extent(log_spectrum: np.ndarray) -> tuple[int, int]:
     """The sound's first frame, and the one after its last, from log energies [frames, bands].
 
-    `speech_mask` will not do: where no silence surrounds a word, it takes the word's weakest sounds for the noise.
-    Here a pause is a quiet, steady stretch at an edge. Lengths count frames, which are shorter for short calls.
+    `speech_mask` will not do: where no silence surrounds a word, it takes the word's weakest sounds
+    for the noise. Here a pause is a quiet, steady stretch at an edge. Lengths count frames, which
+    are shorter for short calls.
     """
     digital_silence = (log_spectrum == log_spectrum.min()).all(1)
     if digital_silence.all():
@@ -96,13 +119,19 @@ def _quantiles(energy: np.ndarray) -> np.ndarray:
 
 
 def _opening_pause(power: np.ndarray) -> int:
-    """How many frames come before the sound. Each band has its own noise, so that hiss hides no vowel."""
+    """How many frames come before the sound.
+
+    Each band has its own noise, so that hiss hides no vowel.
+    """
     total = power.sum(1)
     for frames, depth, spread in PAUSES:
         noise = np.median(power[:frames], axis=0)
         levels = _decibels((power / noise).mean(1))
         runs = _without_clicks(runs_of(levels > SOUND_OVER_NOISE))
-        if not len(runs) or _decibels(max(total[start:end].max() for start, end in runs) / noise.sum()) < depth:
+        if (
+            not len(runs)
+            or _decibels(max(total[start:end].max() for start, end in runs) / noise.sum()) < depth
+        ):
             continue
         peaks = np.array([levels[start:end].max() for start, end in runs])
         onset = runs[peaks >= SPEECH_LEVEL * peaks.max()][0, 0]
@@ -116,6 +145,9 @@ def _decibels(ratio: np.ndarray) -> np.ndarray:
 
 
 def _without_clicks(runs: np.ndarray) -> np.ndarray:
-    """A click is brief, and under a third as long as the longest sound. So a call that is made of clicks stays."""
+    """A click is brief, and under a third as long as the longest sound.
+
+    So a call that is made of clicks stays.
+    """
     lengths = runs[:, 1] - runs[:, 0]
     return runs[(lengths > CLICK_FRAMES) | (3 * lengths >= lengths.max(initial=0))]

@@ -1,7 +1,9 @@
-"""From matches to terms: the places that they join are clustered by average linkage, and the terms then sought.
+"""From matches to terms: the places that they join are clustered by average linkage, and the terms
+then sought.
 
-A term's template is the mean of its occurrences' factors, warped onto one of them. Distances are products of factors,
-so one alignment of two templates gives the mean distance between all the occurrences of the two terms.
+A term's template is the mean of its occurrences' factors, warped onto one of them. Distances are
+products of factors, so one alignment of two templates gives the mean distance between all the
+occurrences of the two terms.
 """
 
 from dataclasses import replace
@@ -18,13 +20,15 @@ from torchcrowd.dtw.scan import Repeats
 from torchcrowd.dtw.searching import block_minima, query_batches
 from torchcrowd.parallel import side_by_side
 
-# Mean distances, as shares of T2, under which two terms merge, and a place that no pair found joins a term.
+# Mean distances, as shares of T2, under which two terms merge, and a place that no pair found joins
+# a term.
 MERGE_SHARE, JOIN_SHARE = 0.78, 0.67
 # Those shares are for the shortest match, and rise with this power of its length.
 LENGTH_POWER = 0.15
 SHORTEST_SHARE = 0.6
 MAX_ROUNDS = 50
-# The frames of the templates that are sought: a share of the tape's, so that this costs less than the scan.
+# The frames of the templates that are sought: a share of the tape's, so that this costs less than
+# the scan.
 SOUGHT_SHARE, SOUGHT_FRAMES = 1 / 4, (2**12, 2**15)
 HITS_PER_TERM, HITS_PER_BLOCK = 256, 8
 
@@ -53,9 +57,11 @@ def find_terms(repeats: Repeats) -> tuple[np.ndarray, np.ndarray]:
 
 
 class _Clusters:
-    """Place k is `spans[k]` on the tape, and belongs to `terms[k]`. At first, each is a term of its own.
+    """Place k is `spans[k]` on the tape, and belongs to `terms[k]`. At first, each is a term of its
+    own.
 
-    Term k's template is `templates[k]` of `rows` and of `columns`, and the mean of `weights[k]` occurrences.
+    Term k's template is `templates[k]` of `rows` and of `columns`, and the mean of `weights[k]`
+    occurrences.
     """
 
     def __init__(self, repeats: Repeats, spans: np.ndarray) -> None:
@@ -68,17 +74,24 @@ class _Clusters:
         owners = np.repeat(self.terms, self.lengths)
         frames = spans[owners, 0] + rank_in_group(owners)
         self.tape_columns = repeats.tape.columns(self.rules.distance)
-        self.rows, self.columns = repeats.tape.rows(self.rules.distance)[frames], self.tape_columns[frames]
+        self.rows, self.columns = (
+            repeats.tape.rows(self.rules.distance)[frames],
+            self.tape_columns[frames],
+        )
 
     def merge(self, links: np.ndarray) -> None:
-        """Merge the terms of linked places [links, 2], the nearest first, while they match from end to end."""
+        """Merge the terms of linked places [links, 2], the nearest first, while they match from end
+        to end.
+        """
         unsettled = np.ones(len(self.weights), bool)
         for _ in range(MAX_ROUNDS):
             pairs = np.unique(np.sort(self.terms[links], 1), axis=0)
             lengths = self.lengths[pairs]
             alike = lengths.min(1) >= SHORTEST_SHARE * lengths.max(1)
             pairs = pairs[alike & (pairs[:, 0] != pairs[:, 1]) & unsettled[pairs].any(1)]
-            heavier_first = np.take_along_axis(pairs, np.argsort(-self.weights[pairs], 1, kind="stable"), 1)
+            heavier_first = np.take_along_axis(
+                pairs, np.argsort(-self.weights[pairs], 1, kind="stable"), 1
+            )
             boxes = self.templates[heavier_first].reshape(-1, 4)
             _, means = dispatch.trace_boxes(self.rows, self.columns, boxes, self.rules)
             limits = self._limit(MERGE_SHARE, self.lengths[pairs].min(1))
@@ -92,8 +105,8 @@ class _Clusters:
     def seek(self) -> np.ndarray:
         """Search the tape for the most frequent terms. Close hits become occurrences.
 
-        Returns links [links, 2] from a term to the places of other terms that it hit: the same word, perhaps, by
-        another speaker.
+        Returns links [links, 2] from a term to the places of other terms that it hit: the same
+        word, perhaps, by another speaker.
         """
         terms, spans, means = self._hits()
         known = len(self.spans)
@@ -104,7 +117,10 @@ class _Clusters:
         new = close & (places == known + np.arange(len(places)))
         # A stretch goes to the term that it matches best, and not to those that it half matches.
         new[new] = keep_disjoint(np.zeros(new.sum(), np.int64), *_cores(spans[new]).T)
-        self.spans, self.terms = np.concatenate([self.spans, spans[new]]), np.r_[self.terms, terms[new]]
+        self.spans, self.terms = (
+            np.concatenate([self.spans, spans[new]]),
+            np.r_[self.terms, terms[new]],
+        )
         return np.column_stack([terms, places])[places < known]
 
     def distances(self) -> np.ndarray:
@@ -113,19 +129,28 @@ class _Clusters:
         return dispatch.trace_boxes(self.rows, self.tape_columns, boxes, self.rules)[1]
 
     def _limit(self, share: float, lengths: np.ndarray) -> np.ndarray:
-        """The largest mean distance over so many frames. Short stretches are often close by chance."""
+        """The largest mean distance over so many frames.
+
+        Short stretches are often close by chance.
+        """
         criteria = self.repeats.criteria
-        return criteria.extend * np.minimum(share * (lengths / criteria.shortest) ** LENGTH_POWER, 1)
+        return criteria.extend * np.minimum(
+            share * (lengths / criteria.shortest) ** LENGTH_POWER, 1
+        )
 
     def _absorb(self, pairs: np.ndarray) -> None:
         """The first term of each pair takes in the second, and their templates are averaged."""
         hosts, guests = pairs.T
-        traced = dispatch.trace(self.rows, self.columns, self.templates[pairs].reshape(-1, 4), self.rules)
+        traced = dispatch.trace(
+            self.rows, self.columns, self.templates[pairs].reshape(-1, 4), self.rules
+        )
         into, taken = torch.cat([paths[paths[:, :, 0] >= 0] for _, paths in traced]).long().T
         self.weights[hosts] += self.weights[guests]
         shares = np.repeat(self.weights[guests] / self.weights[hosts], self.lengths[hosts])
         for factors in (self.rows, self.columns):
-            factors[into] = factors[into].lerp(factors[taken], torch.from_numpy(shares).float()[:, None])
+            factors[into] = factors[into].lerp(
+                factors[taken], torch.from_numpy(shares).float()[:, None]
+            )
         renamed = np.arange(len(self.weights))
         renamed[guests], self.weights[guests] = hosts, 0
         self.terms = renamed[self.terms]
@@ -135,12 +160,17 @@ class _Clusters:
         tape, device = self.repeats.tape, self.repeats.device
         # Of two terms that are equally frequent so far, the shorter is likelier to recur.
         sought = np.lexsort((self.lengths, -self.weights))[: np.count_nonzero(self.weights > 1)]
-        sought = sought[np.cumsum(self.lengths[sought]) <= np.clip(SOUGHT_SHARE * len(tape), *SOUGHT_FRAMES)]
+        sought = sought[
+            np.cumsum(self.lengths[sought]) <= np.clip(SOUGHT_SHARE * len(tape), *SOUGHT_FRAMES)
+        ]
         if not len(sought):
             return sought, self.spans[:0], np.zeros(0)
         padded = self.templates[sought, :1] + np.arange(self.lengths[sought].max())
         queries = self.rows[padded.clip(max=len(self.rows) - 1)].to(device)
-        lengths, columns = torch.as_tensor(self.lengths[sought], device=device), self.tape_columns.to(device)
+        lengths, columns = (
+            torch.as_tensor(self.lengths[sought], device=device),
+            self.tape_columns.to(device),
+        )
 
         def best_ends(batch: slice) -> tuple[Tensor, Tensor]:
             costs = dispatch.end_costs(queries[batch], lengths[batch], columns, self.rules)
@@ -156,9 +186,13 @@ class _Clusters:
         order = order[np.argsort(means[order], kind="stable")]
         terms, ends, means = terms[order], ends[order], means[order]
 
-        earliest = np.maximum(ends - 2 * self.lengths[terms], tape.starts[tape.segment_at(ends - 1)])
+        earliest = np.maximum(
+            ends - 2 * self.lengths[terms], tape.starts[tape.segment_at(ends - 1)]
+        )
         boxes = np.column_stack([self.templates[terms], earliest, ends])
-        traced, _ = dispatch.trace_boxes(self.rows, self.tape_columns, boxes, replace(self.rules, free_start=True))
+        traced, _ = dispatch.trace_boxes(
+            self.rows, self.tape_columns, boxes, replace(self.rules, free_start=True)
+        )
         spans = traced[:, 2:]
         whole = spans[:, 1] - spans[:, 0] >= SHORTEST_SHARE * self.lengths[terms]
         return terms[whole], spans[whole], means[whole]

@@ -17,17 +17,21 @@ from torchcrowd.dtw.packed import choose_distance, common_width, on_host
 from torchcrowd.dtw.tracks import frames_and_tracks
 from torchcrowd.errors import InputError
 
-# Rocchio's weight of the wrong hits, reached halfway with HALF_TRUSTED of them. From 0.5 to 0.75 does as well.
+# Rocchio's weight of the wrong hits, reached halfway with HALF_TRUSTED of them. From 0.5 to 0.75
+# does as well.
 REPULSION, HALF_TRUSTED = 0.6, 2
 # No frame distance is as high: the steps cannot stretch the one sound over the other.
 NO_PATH = 1e6
-# Standard deviations of the priors, in log odds: of what a score of 1 adds, and of a query's offset from the rest.
+# Standard deviations of the priors, in log odds: of what a score of 1 adds, and of a query's offset
+# from the rest.
 SLOPE_SD, INTERCEPT_SD, OFFSET_SD = 20.0, 3.0, 1.0
 NEWTON_STEPS = 30
 
 
 class Taught(NamedTuple):
-    """The new `queries`, and each judged hit's cost under those learnt without it: NaN if no path joins them."""
+    """The new `queries`, and each judged hit's cost under those learnt without it: NaN if no path
+    joins them.
+    """
 
     queries: list[Any]
     held_out: np.ndarray
@@ -41,26 +45,35 @@ def learn_verdicts(
     distance: Distance | None = None,
     steps: Steps = "slope",
 ) -> Taught:
-    """Rocchio's method along DTW paths, for the examples of one word and its judged `hits`: arrays, or tracks.
+    """Rocchio's method along DTW paths, for the examples of one word and its judged `hits`: arrays,
+    or tracks.
 
-    Each example is averaged, frame by frame, with the hits that are `right`, and moved away from the mean of the wrong
-    ones. Search with the new queries, and without `feedback`.
+    Each example is averaged, frame by frame, with the hits that are `right`, and moved away from
+    the mean of the wrong ones. Search with the new queries, and without `feedback`.
     """
     frames, tracks = frames_and_tracks(examples, "query")
     queries, found = on_host(frames), on_host(frames_and_tracks(hits, "hit")[0])
     is_right = np.array(list(right), bool)
     if len(is_right) != len(found):
-        raise InputError(f"There are {len(is_right)} verdicts for {len(found)} hits. Give one for each.")
+        raise InputError(
+            f"There are {len(is_right)} verdicts for {len(found)} hits. Give one for each."
+        )
     common_width([*queries, *found])
     rules = Rules(choose_distance(distance, [*queries, *found]), steps)
     if rules.distance == "cosine":  # Long vectors must not outweigh the others.
-        queries, found = ([normalize(frames, dim=1) for frames in side] for side in (queries, found))
+        queries, found = (
+            [normalize(frames, dim=1) for frames in side] for side in (queries, found)
+        )
     learnt, costs = zip(*(_teach(query, found, is_right, rules) for query in queries), strict=True)
-    new_tracks = [replace(track, frames=frames) for track, frames in zip(tracks, learnt, strict=False)]
+    new_tracks = [
+        replace(track, frames=frames) for track, frames in zip(tracks, learnt, strict=False)
+    ]
     return Taught(new_tracks or list(learnt), np.fmin.reduce(costs))
 
 
-def _teach(query: Tensor, hits: list[Tensor], right: np.ndarray, rules: Rules) -> tuple[Tensor, np.ndarray]:
+def _teach(
+    query: Tensor, hits: list[Tensor], right: np.ndarray, rules: Rules
+) -> tuple[Tensor, np.ndarray]:
     liked = _aligned(query, hits, np.flatnonzero(right), rules)
     liked_sum = sum(liked.values(), query)
     disliked = _aligned(liked_sum / (1 + len(liked)), hits, np.flatnonzero(~right), rules)
@@ -77,18 +90,23 @@ def _teach(query: Tensor, hits: list[Tensor], right: np.ndarray, rules: Rules) -
     return without(None), held_out
 
 
-def _aligned(query: Tensor, hits: list[Tensor], chosen: np.ndarray, rules: Rules) -> dict[Any, Tensor]:
+def _aligned(
+    query: Tensor, hits: list[Tensor], chosen: np.ndarray, rules: Rules
+) -> dict[Any, Tensor]:
     """The chosen hits that a path joins to the query, each warped to the query's frames."""
     numbers = [k for k in chosen.tolist() if len(hits[k])]
     if not numbers:
         return {}
     costs, warped = warp([query] * len(numbers), [hits[k] for k in numbers], rules)
-    return {k: frames for k, frames, cost in zip(numbers, warped, costs, strict=True) if cost < NO_PATH}
+    return {
+        k: frames for k, frames, cost in zip(numbers, warped, costs, strict=True) if cost < NO_PATH
+    }
 
 
 def _repel(mean: Tensor, wrong_mean: Tensor, count: int, rules: Rules) -> Tensor:
     weight = REPULSION * count / (count + HALF_TRUSTED)
-    # Only a cosine ignores the length, which lets a query move further without leaving all frames behind.
+    # Only a cosine ignores the length, which lets a query move further without leaving all frames
+    # behind.
     if rules.distance == "cosine":
         return mean - weight * wrong_mean
     moved = mean + weight * (mean - wrong_mean)
@@ -96,10 +114,12 @@ def _repel(mean: Tensor, wrong_mean: Tensor, count: int, rules: Rules) -> Tensor
 
 
 def least_scores(judged: pd.DataFrame, queries: Iterable[str], precision: float) -> pd.Series:
-    """By query, the score from which a hit is right with this chance; infinite if the verdicts show none.
+    """By query, the score from which a hit is right with this chance; infinite if the verdicts show
+    none.
 
-    `judged` has `query`, `score` and `right`. The model is logistic, with one slope, and an offset for each query that
-    is shrunk towards 0. Nothing is claimed for a score below those of all confirmed hits.
+    `judged` has `query`, `score` and `right`. The model is logistic, with one slope, and an offset
+    for each query that is shrunk towards 0. Nothing is claimed for a score below those of all
+    confirmed hits.
     """
     names = pd.Index(list(queries))
     judged = judged.dropna(subset="score")

@@ -1,4 +1,6 @@
-"""The human ceiling: how well one rater agrees with the others, and how well a model agrees with those same others."""
+"""The human ceiling: how well one rater agrees with the others, and how well a model agrees with
+those same others.
+"""
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -20,15 +22,17 @@ def beside_one_rater(
     groups: np.ndarray | None = None,
     median: bool = True,
 ) -> tuple[Jackknife, Jackknife] | None:
-    """The scores of single ratings, and of the model in their place; None if no rating can be scored.
+    """The scores of single ratings, and of the model in their place; None if no rating can be
+    scored.
 
-    Each rating is scored against `gold`, or else against the other raters of its item: a rater's own retests would
-    flatter them. Every item weighs the same, however many ratings it has.
+    Each rating is scored against `gold`, or else against the other raters of its item: a rater's
+    own retests would flatter them. Every item weighs the same, however many ratings it has.
     """
     item, count = ratings.item.numpy(), ratings.count.numpy()
     totals = ratings.totals().numpy()
     origin = find_retests(ratings).origin
-    own_count = np.minimum(count, 1) if ratings.anonymous else count  # one vote of a count is one rater's
+    # One vote of a count is one rater's.
+    own_count = np.minimum(count, 1) if ratings.anonymous else count
     others = totals[item] - np.bincount(origin, own_count)[origin]
     rows = np.flatnonzero(others >= 1 if gold is None else gold.known[item])
     # A lone column of labels may be a consensus, not a rater.
@@ -36,27 +40,37 @@ def beside_one_rater(
         return None
     most = min(MAX_RATINGS, MAX_CELLS // max(ratings.class_count, 1))
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:most])
-    reference = _other_raters(ratings, origin, own_count, rows) if gold is None else gold[item[rows]]
+    reference = (
+        _other_raters(ratings, origin, own_count, rows) if gold is None else gold[item[rows]]
+    )
 
-    single = Prediction(expected=None if ratings.scale == "nominal" else ratings.numbers.numpy()[rows])
+    single = Prediction(
+        expected=None if ratings.scale == "nominal" else ratings.numbers.numpy()[rows]
+    )
     if ratings.classes is not None:
         answers = ratings.value.numpy()[rows, None] == np.arange(ratings.class_count)
         single = Prediction(probabilities=answers.astype(float), expected=single.expected)
     units = item[rows] if groups is None or len(set(groups[item[rows]])) < 2 else groups[item[rows]]
     weight = count[rows] / totals[item[rows]]
     rater, model = (
-        jackknife_prediction(answer, reference, groups=units, weight=weight, median=median, auc=False)
+        jackknife_prediction(
+            answer, reference, groups=units, weight=weight, median=median, auc=False
+        )
         for answer in (single, prediction[item[rows]])
     )
     return rater, model
 
 
-def _other_raters(ratings: Ratings, origin: np.ndarray, own_count: np.ndarray, rows: np.ndarray) -> Reference:
+def _other_raters(
+    ratings: Ratings, origin: np.ndarray, own_count: np.ndarray, rows: np.ndarray
+) -> Reference:
     """For each of the ratings in `rows`, the plain vote and mean of its item without that rater."""
     item = ratings.item.numpy()[rows]
     votes = mean = None
     if ratings.classes is not None:
-        own_votes = csr_array((own_count, (origin, ratings.value.numpy())), (len(origin), ratings.class_count))
+        own_votes = csr_array(
+            (own_count, (origin, ratings.value.numpy())), (len(origin), ratings.class_count)
+        )
         votes = ratings.votes().numpy()[item] - own_votes[origin[rows]].toarray()
     if ratings.scale != "nominal":
         totals = ratings.totals().numpy()[item]

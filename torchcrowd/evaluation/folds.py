@@ -23,14 +23,21 @@ def assign_folds(
     *,
     at_most: bool = False,
 ) -> np.ndarray:
-    """[items]: each item's fold, from 0. `loo` leaves out one group, or one item if there are no groups.
+    """[items]: each item's fold, from 0. `loo` leaves out one group, or one item if there are no
+    groups.
 
-    Folds are stratified by the raters' plain vote, or by quantiles of their mean. No fold is empty. With `at_most`,
-    there are fewer folds if there are fewer groups.
+    Folds are stratified by the raters' plain vote, or by quantiles of their mean. No fold is empty.
+    With `at_most`, there are fewer folds if there are fewer groups.
     """
-    units = np.arange(len(ratings)) if groups is None else pd.factorize(np.asarray(groups), use_na_sentinel=False)[0]
+    units = (
+        np.arange(len(ratings))
+        if groups is None
+        else pd.factorize(np.asarray(groups), use_na_sentinel=False)[0]
+    )
     if len(units) != len(ratings):
-        raise InputError(f"There are {len(units)} groups for {len(ratings)} items. Give one per item.")
+        raise InputError(
+            f"There are {len(units)} groups for {len(ratings)} items. Give one per item."
+        )
     count = int(units.max()) + 1
     if at_most and folds != "loo":
         folds = min(folds, max(count, 2))
@@ -38,8 +45,8 @@ def assign_folds(
     if count < needed or needed < 2:
         kind = "items" if groups is None else "groups"
         raise InputError(
-            f"{count} {kind} cannot be split into {needed} folds. Pass --folds from 2 to the number of {kind}, or 0 "
-            "to train without a score; or choose another --group."
+            f"{count} {kind} cannot be split into {needed} folds. Pass --folds from 2 to the "
+            f"number of {kind}, or 0 to train without a score; or choose another --group."
         )
     if folds == "loo":
         return units
@@ -50,21 +57,25 @@ def assign_folds(
     return _deal_groups(units, strata, folds, rng)[units]
 
 
-def own_folds(names: np.ndarray, groups: np.ndarray | None, may_hold_out: np.ndarray, column: str) -> np.ndarray:
+def own_folds(
+    names: np.ndarray, groups: np.ndarray | None, may_hold_out: np.ndarray, column: str
+) -> np.ndarray:
     """[items]: the user's folds, numbered from 0. A part called `train` only trains."""
     folds_per_group = pd.Series(names).groupby(names if groups is None else groups).nunique()
     if len(torn := folds_per_group.index[folds_per_group > 1]):
         raise InputError(
-            f"--folds {column} splits {len(torn):,} groups ({listing(torn, 5)}), so the model would be scored on "
-            "groups that it has learnt from. Put each group in one fold, or pass --group none if that is the design."
+            f"--folds {column} splits {len(torn):,} groups ({listing(torn, 5)}), so the model "
+            "would be scored on groups that it has learnt from. Put each group in one fold, or "
+            "pass --group none if that is the design."
         )
     held = may_hold_out & ~pd.Index(names).str.lower().isin(TRAINING_NAMES)
     fold = np.full(len(names), NEVER_HELD_OUT)
     fold[held] = pd.factorize(names[held], sort=True)[0]
     if len(set(fold)) < 2:
         raise InputError(
-            f"--folds {column} ({listing(pd.unique(names), 5)}) does not part the items into some to train on and "
-            "some to score. Name a column with several values, or a number of folds."
+            f"--folds {column} ({listing(pd.unique(names), 5)}) does not part the items into some "
+            "to train on and some to score. Name a column with several values, or a number of "
+            "folds."
         )
     return fold
 
@@ -72,12 +83,14 @@ def own_folds(names: np.ndarray, groups: np.ndarray | None, may_hold_out: np.nda
 def pool_folds(ratings: Ratings, fold: np.ndarray, seed: int) -> np.ndarray:
     """[items]: whole folds joined into at most 30, in the way that best keeps the classes' shares.
 
-    Leaving out one item, or one patient, makes its class the rarer in training. A model that has little but the
-    classes' shares to go by is then wrong every time.
+    Leaving out one item, or one patient, makes its class the rarer in training. A model that has
+    little but the classes' shares to go by is then wrong every time.
     """
     count = int(fold.max()) + 1
     choices = [fold] if count <= max(POOLED_COUNTS) + 1 else []
-    choices += [assign_folds(ratings, fewer, fold, seed) for fewer in POOLED_COUNTS if fewer < count]
+    choices += [
+        assign_folds(ratings, fewer, fold, seed) for fewer in POOLED_COUNTS if fewer < count
+    ]
     strata = _strata(ratings)
     shifts = np.array([_share_shift(strata, choice) for choice in choices])
     return choices[np.argmax(shifts <= shifts.min() + NEGLIGIBLE_SHIFT)]
@@ -89,7 +102,10 @@ def group_count(ratings: Ratings, groups: Any = None) -> int:
 
 
 def leaves_enough(ratings: Ratings, fold: np.ndarray) -> bool:
-    """Whether two rated items are left to train on, whichever fold is held out. A negative fold never is."""
+    """Whether two rated items are left to train on, whichever fold is held out.
+
+    A negative fold never is.
+    """
     rated = fold[ratings.totals().cpu().numpy() > 0]
     return bool(len(rated) - np.bincount(rated[rated >= 0], minlength=1).max() >= 2)
 
@@ -109,14 +125,17 @@ def _strata(ratings: Ratings) -> np.ndarray:
     return ranks * CONTINUOUS_STRATA // len(ranks)
 
 
-# scikit-learn's stratified splitters refuse classes rarer than the fold count, and can leave a grouped fold empty.
+# scikit-learn's stratified splitters refuse classes rarer than the fold count, and can leave a
+# grouped fold empty.
 def _deal_items(strata: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
     fold = np.empty(len(strata), dtype=np.int64)
     fold[np.lexsort((rng.random(len(strata)), strata))] = np.arange(len(strata)) % folds
     return fold
 
 
-def _deal_groups(units: np.ndarray, strata: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
+def _deal_groups(
+    units: np.ndarray, strata: np.ndarray, folds: int, rng: np.random.Generator
+) -> np.ndarray:
     """[groups]: largest first, each group joins the fold that holds the least of its classes."""
     held = _crosstab(units, strata)
     need = held / held.sum(0).clip(1)

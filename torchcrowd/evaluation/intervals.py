@@ -1,8 +1,8 @@
 """95% intervals of scores and of paired differences, by the delete-a-group jackknife.
 
-With G groups, the variance is (G - 1) / G times the summed squared deviations of the scores that leave one group out,
-and the quantile is Student's with G - 1 degrees of freedom. Unlike bootstrap percentiles, this holds its level with a
-handful of groups, and with groups of unequal size.
+With G groups, the variance is (G - 1) / G times the summed squared deviations of the scores that
+leave one group out, and the quantile is Student's with G - 1 degrees of freedom. Unlike bootstrap
+percentiles, this holds its level with a handful of groups, and with groups of unequal size.
 
 Wilson's form keeps an interval within its metric's range. It is NaN if the score hangs on one
 group. Except for shares, it is also NaN if the items are few or no group changes the score.
@@ -37,7 +37,8 @@ Scores = dict[str, Score]
 
 @dataclass(frozen=True)
 class Jackknife:
-    """By metric, [1 + blocks]: the score of all the `items`, then its value without each block of groups.
+    """By metric, [1 + blocks]: the score of all the `items`, then its value without each block of
+    groups.
 
     `balanced_items` is the effective sample size of a mean over classes, which a rare class lowers.
     `ranges` holds each metric's lowest and highest possible value on this scale.
@@ -50,11 +51,21 @@ class Jackknife:
 
     @classmethod
     def of(
-        cls, metrics: dict[str, Metric], group: np.ndarray, weight: np.ndarray, *, classes: int = 1, seed: int = 0
+        cls,
+        metrics: dict[str, Metric],
+        group: np.ndarray,
+        weight: np.ndarray,
+        *,
+        classes: int = 1,
+        seed: int = 0,
     ) -> "Jackknife":
-        """`group` numbers each row's group from 0. Very many groups are dealt at random into fewer blocks."""
+        """`group` numbers each row's group from 0. Very many groups are dealt at random into fewer
+        blocks.
+        """
         groups = group.max() + 1
-        blocks = min(groups, int(np.clip(CELLS_IN_ALL // (len(group) * classes), MIN_BLOCKS, MAX_BLOCKS)))
+        blocks = min(
+            groups, int(np.clip(CELLS_IN_ALL // (len(group) * classes), MIN_BLOCKS, MAX_BLOCKS))
+        )
         block = (np.random.default_rng(seed).permutation(groups) % blocks)[group]
         left_out = np.arange(-1, blocks)
         step = max(1, CELLS_AT_ONCE // len(group))
@@ -64,7 +75,10 @@ class Jackknife:
                 weights = (block != left_out[start : start + step, None]) * weight
                 for name, metric in metrics.items():
                     batches[name].append(metric(weights))
-        return cls({name: np.concatenate(found) for name, found in batches.items()}, math.ceil(weight.sum()))
+        return cls(
+            {name: np.concatenate(found) for name, found in batches.items()},
+            math.ceil(weight.sum()),
+        )
 
     def without(self, *metrics: str) -> "Jackknife":
         kept = {name: found for name, found in self.samples.items() if name not in metrics}
@@ -75,7 +89,9 @@ class Jackknife:
             return {key: _score(own[0], self._interval(key)) for key, own in self.samples.items()}
 
     def minus(self, other: "Jackknife") -> Scores:
-        """Paired differences from another prediction of the same items, on the metrics that both have."""
+        """Paired differences from another prediction of the same items, on the metrics that both
+        have.
+        """
         differences = {}
         for name, own in self.samples.items():
             if name not in other.samples:
@@ -105,7 +121,11 @@ class Jackknife:
 
 def _score(value: float, interval: np.ndarray) -> Score:
     low, high = interval
-    return {"value": float(value), "low": float(np.minimum(low, value)), "high": float(np.maximum(high, value))}
+    return {
+        "value": float(value),
+        "low": float(np.minimum(low, value)),
+        "high": float(np.maximum(high, value)),
+    }
 
 
 def _quantile(samples: np.ndarray) -> float:

@@ -1,6 +1,7 @@
 """Scores of a prediction against known answers, with intervals, and its calibration.
 
-Every metric takes item weights of shape [samples, items], so that all of the jackknife's samples are scored at once.
+Every metric takes item weights of shape [samples, items], so that all of the jackknife's samples
+are scored at once.
 """
 
 from dataclasses import dataclass, replace
@@ -22,11 +23,12 @@ ROUNDING = 1e-12  # a variance this small beside the mean square is that of a co
 
 @dataclass(frozen=True)
 class Reference:
-    """What predictions are scored against: a class position and a number per item, NaN where unknown.
+    """What predictions are scored against: a class position and a number per item, NaN where
+    unknown.
 
-    A nominal scale has no `numbers`, and a continuous one no `labels`. Where raters tie, `tied` [items, classes]
-    marks the answers that share an item's credit, of which `labels` holds one. `span` is the
-    distance between the lowest and highest possible grade.
+    A nominal scale has no `numbers`, and a continuous one no `labels`. Where raters tie, `tied`
+    [items, classes] marks the answers that share an item's credit, of which `labels` holds one.
+    `span` is the distance between the lowest and highest possible grade.
     """
 
     name: str
@@ -42,20 +44,30 @@ class Reference:
         if ratings.classes is None:
             return cls("gold", None, answers)
         levels = np.append(class_levels(ratings.classes), np.nan)
-        numbers = levels[np.nan_to_num(answers, nan=-1).astype(int)] if ratings.scale == "ordinal" else None
+        numbers = (
+            levels[np.nan_to_num(answers, nan=-1).astype(int)]
+            if ratings.scale == "ordinal"
+            else None
+        )
         return cls("gold", answers, numbers, span=np.ptp(levels[:-1]))
 
     @classmethod
     def of_raters(cls, ratings: Ratings) -> Self:
-        """The plain vote of classes or median of grades, and the plain mean, which owe nothing to any model."""
+        """The plain vote of classes or median of grades, and the plain mean, which owe nothing to
+        any model.
+        """
         votes = None if ratings.classes is None else ratings.votes().cpu().numpy()
         mean = None if ratings.scale == "nominal" else ratings.mean().cpu().numpy()
-        plain = {"nominal": "vote", "ordinal": "median and mean", "continuous": "mean"}[ratings.scale]
+        plain = {"nominal": "vote", "ordinal": "median and mean", "continuous": "mean"}[
+            ratings.scale
+        ]
         name = "the labels" if ratings.totals().max() <= 1 else f"the raters' plain {plain}"
         return cls.of_votes(name, votes, mean, ratings.classes)
 
     @classmethod
-    def of_votes(cls, name: str, votes: np.ndarray | None, mean: np.ndarray | None, classes: Any) -> Self:
+    def of_votes(
+        cls, name: str, votes: np.ndarray | None, mean: np.ndarray | None, classes: Any
+    ) -> Self:
         """`votes` is [items, classes] and `mean` [items]. Grades have both."""
         if votes is None:
             return cls(name, None, mean)
@@ -65,11 +77,15 @@ class Reference:
         return cls(name, labels, mean, tied, np.ptp(class_levels(classes)))
 
     def __getitem__(self, rows: np.ndarray) -> Self:
-        labels, numbers, tied = (None if v is None else v[rows] for v in (self.labels, self.numbers, self.tied))
+        labels, numbers, tied = (
+            None if v is None else v[rows] for v in (self.labels, self.numbers, self.tied)
+        )
         return replace(self, labels=labels, numbers=numbers, tied=tied)
 
     def answers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each right answer: its item's position among the `known`, its class, and its share of the credit."""
+        """For each right answer: its item's position among the `known`, its class, and its share of
+        the credit.
+        """
         if self.tied is None:
             truth = np.asarray(self.labels)[self.known].astype(int)
             return np.arange(len(truth)), truth, np.ones(len(truth))
@@ -82,7 +98,9 @@ class Reference:
 
     def only(self, kept: np.ndarray) -> Self:
         """The same answers, unknown outside the mask `kept`."""
-        labels, numbers = (None if v is None else np.where(kept, v, np.nan) for v in (self.labels, self.numbers))
+        labels, numbers = (
+            None if v is None else np.where(kept, v, np.nan) for v in (self.labels, self.numbers)
+        )
         return replace(self, labels=labels, numbers=numbers)
 
 
@@ -105,10 +123,12 @@ def jackknife_prediction(
     median: bool = True,
     auc: bool = True,
 ) -> Jackknife:
-    """Each metric that suits the scale, without each group in turn; within a single group, without each item.
+    """Each metric that suits the scale, without each group in turn; within a single group, without
+    each item.
 
-    Items without an answer are left out. With `rating_counts`, the prediction's log likelihood per rating is scored
-    too. `rating_counts`, `groups` and `weight` are [items]. `median` is as in `Prediction.labels`.
+    Items without an answer are left out. With `rating_counts`, the prediction's log likelihood per
+    rating is scored too. `rating_counts`, `groups` and `weight` are [items]. `median` is as in
+    `Prediction.labels`.
     """
     known = reference.known
     if not known.any():
@@ -131,7 +151,8 @@ def jackknife_prediction(
 
 
 def format_score(score: Score, *, signed: bool = False) -> str:
-    """Such as `0.712 (0.65 to 0.77)`, or `+0.021 (-0.002 to +0.044)`. What is undefined is left out.
+    """Such as `0.712 (0.65 to 0.77)`, or `+0.021 (-0.002 to +0.044)`. What is undefined is left
+    out.
 
     A narrow interval gets as many decimals as tell its ends apart.
     """
@@ -146,16 +167,22 @@ def format_score(score: Score, *, signed: bool = False) -> str:
 
 
 def reliability_table(
-    probabilities: np.ndarray, truth: np.ndarray, predicted: np.ndarray | None = None, credit: np.ndarray | None = None
+    probabilities: np.ndarray,
+    truth: np.ndarray,
+    predicted: np.ndarray | None = None,
+    credit: np.ndarray | None = None,
 ) -> pd.DataFrame:
     """By tenth of confidence: the number of `items`, their mean `confidence`, and their `accuracy`.
 
-    `predicted` [items] holds the labels given, by default the likeliest classes. `credit` is as in `Reference.answers`.
+    `predicted` [items] holds the labels given, by default the likeliest classes. `credit` is as in
+    `Reference.answers`.
     """
     predicted = probabilities.argmax(1) if predicted is None else predicted
     confidence = probabilities[np.arange(len(predicted)), predicted]
     tenth = np.minimum(confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
-    rows = pd.DataFrame({"items": 1.0, "confidence": confidence, "accuracy": (predicted == truth).astype(float)})
+    rows = pd.DataFrame(
+        {"items": 1.0, "confidence": confidence, "accuracy": (predicted == truth).astype(float)}
+    )
     sums = rows.mul(1 if credit is None else credit, axis=0).groupby(tenth).sum()
     return sums.div(sums["items"], axis=0).assign(items=sums["items"].round().astype(int))
 
@@ -163,12 +190,17 @@ def reliability_table(
 def calibration_scores(
     probabilities: np.ndarray, truth: np.ndarray, predicted: np.ndarray | None = None
 ) -> dict[str, float]:
-    """Log loss and expected calibration error of `probabilities` [items, classes], given class positions [items]."""
+    """Log loss and expected calibration error of `probabilities` [items, classes], given class
+    positions [items].
+    """
     table = reliability_table(probabilities, truth, predicted)
     of_truth = probabilities[np.arange(len(truth)), truth]
     log_loss = -np.log(of_truth.clip(MIN_PROBABILITY)).mean()
     gaps = (table["confidence"] - table["accuracy"]).abs()
-    return {"log_loss": float(log_loss), "calibration_error": float(np.average(gaps, weights=table["items"]))}
+    return {
+        "log_loss": float(log_loss),
+        "calibration_error": float(np.average(gaps, weights=table["items"])),
+    }
 
 
 def accuracy(weights: np.ndarray, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -184,7 +216,10 @@ def macro_f(weights: np.ndarray, truth: np.ndarray, predicted: np.ndarray) -> np
 
 
 def hand_till_auc(weights: np.ndarray, truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """The mean, over ordered pairs of classes present, of how often one outranks the other. Ties count half."""
+    """The mean, over ordered pairs of classes present, of how often one outranks the other.
+
+    Ties count half.
+    """
     classes = probabilities.shape[1]
     totals = _class_totals(weights, truth, classes)
     summed = np.zeros(len(weights))
@@ -214,14 +249,22 @@ def rmse(weights: np.ndarray, truth: np.ndarray, expected: np.ndarray) -> np.nda
 
 def correlation(weights: np.ndarray, truth: np.ndarray, expected: np.ndarray) -> np.ndarray:
     a, b = truth - truth.mean(), expected - expected.mean()
-    mean_a, mean_b, square_a, square_b, product = weights.dot(np.c_[a, b, a * a, b * b, a * b]).T / weights.sum(1)
+    mean_a, mean_b, square_a, square_b, product = weights.dot(
+        np.c_[a, b, a * a, b * b, a * b]
+    ).T / weights.sum(1)
     variance_a, variance_b = square_a - mean_a**2, square_b - mean_b**2
     varies = (variance_a > ROUNDING * square_a) & (variance_b > ROUNDING * square_b)
-    return np.where(varies, (product - mean_a * mean_b) / np.sqrt(variance_a * variance_b), np.nan).clip(-1, 1)
+    return np.where(
+        varies, (product - mean_a * mean_b) / np.sqrt(variance_a * variance_b), np.nan
+    ).clip(-1, 1)
 
 
 def _metrics(
-    prediction: Prediction, reference: Reference, known: np.ndarray, rating_counts: np.ndarray | None, median: bool
+    prediction: Prediction,
+    reference: Reference,
+    known: np.ndarray,
+    rating_counts: np.ndarray | None,
+    median: bool,
 ) -> dict[str, Metric]:
     metrics: dict[str, Metric] = {}
     if reference.labels is not None and prediction.probabilities is not None:
@@ -236,7 +279,9 @@ def _metrics(
         metrics["macro_f"] = lambda weights: macro_f(shared(weights), truth, predicted)
         metrics["auc"] = lambda weights: hand_till_auc(shared(weights), truth, probabilities)
         if reference.numbers is not None:
-            metrics["weighted_kappa"] = lambda weights: quadratic_kappa(shared(weights), truth, predicted)
+            metrics["weighted_kappa"] = lambda weights: quadratic_kappa(
+                shared(weights), truth, predicted
+            )
     if reference.numbers is not None and prediction.expected is not None:
         numbers, expected = reference.numbers[known], prediction.expected[known]
         metrics["rmse"] = lambda weights: rmse(weights, numbers, expected)

@@ -15,9 +15,11 @@ TIED = 1e-9
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """`probabilities` is [items, classes], or None on a continuous scale. `expected` and `sd` are [items], or None on
-    a nominal scale. `log_likelihood` is [items]: the summed log probability (or density) of the item's ratings, each
-    taken alone and given only the features; None if no ratings were given.
+    """`probabilities` is [items, classes], or None on a continuous scale.
+
+    `expected` and `sd` are [items], or None on a nominal scale. `log_likelihood` is [items]: the
+    summed log probability (or density) of the item's ratings, each taken alone and given only the
+    features; None if no ratings were given.
     """
 
     probabilities: np.ndarray | None = None
@@ -27,7 +29,11 @@ class Prediction:
 
     @classmethod
     def of_classes(
-        cls, probabilities: np.ndarray, classes: pd.Index, scale: Scale, log_likelihood: np.ndarray | None = None
+        cls,
+        probabilities: np.ndarray,
+        classes: pd.Index,
+        scale: Scale,
+        log_likelihood: np.ndarray | None = None,
     ) -> Prediction:
         """On an ordinal scale, `expected` and `sd` are the moments of the class probabilities."""
         prediction = cls(probabilities=probabilities, log_likelihood=log_likelihood)
@@ -40,28 +46,48 @@ class Prediction:
 
     @classmethod
     def merge(cls, parts: Sequence[Prediction], rows: Sequence[np.ndarray]) -> Prediction:
-        """Put together predictions for disjoint sets of rows, given as positions, in the order of the positions."""
+        """Put together predictions for disjoint sets of rows, given as positions, in the order of
+        the positions.
+        """
         order = np.argsort(np.concatenate(rows))
         arrays = [part._arrays() for part in parts]
-        return cls(**{name: np.concatenate([part[name] for part in arrays])[order] for name in arrays[0]})
+        return cls(
+            **{name: np.concatenate([part[name] for part in arrays])[order] for name in arrays[0]}
+        )
 
     def __getitem__(self, rows: np.ndarray | slice) -> Prediction:
         return Prediction(**{name: values[rows] for name, values in self._arrays().items()})
 
     def labels(self, median: bool = True) -> np.ndarray:
-        """[items]: class positions. The likeliest class; on an ordinal scale, with `median`, the median grade."""
-        probabilities = np.asarray(self.probabilities)
-        return median_grade(probabilities) if median and self.expected is not None else probabilities.argmax(1)
+        """[items]: class positions.
 
-    def to_frame(self, items: pd.Index, classes: pd.Index | None, median: bool = True) -> pd.DataFrame:
-        """The columns that consensus.csv, held_out.csv and predictions.csv share. `median` is as in `labels`."""
+        The likeliest class; on an ordinal scale, with `median`, the median grade.
+        """
+        probabilities = np.asarray(self.probabilities)
+        return (
+            median_grade(probabilities)
+            if median and self.expected is not None
+            else probabilities.argmax(1)
+        )
+
+    def to_frame(
+        self, items: pd.Index, classes: pd.Index | None, median: bool = True
+    ) -> pd.DataFrame:
+        """The columns that consensus.csv, held_out.csv and predictions.csv share.
+
+        `median` is as in `labels`.
+        """
         columns: dict[str, object] = {"item": items, "label": self.expected}
         parts = []
         if classes is not None and self.probabilities is not None:
             best = self.labels(median)
             columns["label"] = classes[best]
             columns["confidence"] = self.probabilities[np.arange(len(best)), best]
-            parts.append(pd.DataFrame(self.probabilities.copy(), columns=[f"p_{name}" for name in classes], copy=False))
+            parts.append(
+                pd.DataFrame(
+                    self.probabilities.copy(), columns=[f"p_{name}" for name in classes], copy=False
+                )
+            )
         if self.expected is not None:
             parts.append(pd.DataFrame({"expected": self.expected, "sd": self.sd}))
         return pd.concat([pd.DataFrame(columns), *parts], axis=1)
@@ -71,14 +97,20 @@ class Prediction:
 
 
 def median_grades(weights: np.ndarray) -> np.ndarray:
-    """[items, classes]: the grades with at most half of the `weights` on either side. An even split has several."""
+    """[items, classes]: the grades with at most half of the `weights` on either side.
+
+    An even split has several.
+    """
     up_to = weights.cumsum(1)
     half = up_to[:, -1:] / 2
     return (up_to >= half - TIED) & (up_to - weights <= half + TIED)
 
 
 def median_grade(weights: np.ndarray) -> np.ndarray:
-    """[items]: the median. Of several, the nearest to the mean, and then to the middle of the scale."""
+    """[items]: the median.
+
+    Of several, the nearest to the mean, and then to the middle of the scale.
+    """
     ranks = np.arange(weights.shape[1])
     mean = weights @ ranks / weights.sum(1).clip(TIED)
     distance = np.abs(ranks - mean[:, None]) + TIED * np.abs(ranks - ranks.mean())

@@ -14,19 +14,25 @@ GOOD_DISTANCE = 0.5
 PAUSES = ("sil", "sp", "spn", "pau", "h#", "<sil>")
 
 
-def words_of_queries(queries: Iterable[Hashable], places: pd.DataFrame, words: pd.DataFrame) -> dict:
-    """Each query's word: its name if that is a word, else the word at its place (query, item, start, end), if any."""
+def words_of_queries(
+    queries: Iterable[Hashable], places: pd.DataFrame, words: pd.DataFrame
+) -> dict:
+    """Each query's word: its name if that is a word, else the word at its place (query, item,
+    start, end), if any.
+    """
     known = set(words.label)
     covering = _shared(places, words).drop_duplicates("query")
     aligned = dict(zip(covering["query"], covering.label, strict=True))
     return {query: query if query in known else aligned.get(query) for query in queries}
 
 
-def average_precisions(hits: pd.DataFrame, sought: Mapping, places: pd.DataFrame, words: pd.DataFrame) -> pd.Series:
+def average_precisions(
+    hits: pd.DataFrame, sought: Mapping, places: pd.DataFrame, words: pd.DataFrame
+) -> pd.Series:
     """By query; NaN where its word in `sought` occurs nowhere but at the query's own `places`.
 
-    `hits` (query, item, start, end, cost) are ranked by cost. One is right if it shares half of the longer span with
-    a token of the word that no better hit has found.
+    `hits` (query, item, start, end, cost) are ranked by cost. One is right if it shares half of the
+    longer span with a token of the word that no better hit has found.
     """
     ranked = hits[["query", "item", "start", "end", "cost"]].sort_values("cost", kind="stable")
     ranked["rank"] = ranked.groupby("query").cumcount() + 1
@@ -42,13 +48,17 @@ def average_precisions(hits: pd.DataFrame, sought: Mapping, places: pd.DataFrame
 
 
 def score_pairs(pairs: pd.DataFrame, phones: pd.DataFrame) -> dict[str, float]:
-    """`ned` is the mean normalised edit distance between the phones of a pair's sides; two pauses are at distance 1.
+    """`ned` is the mean normalised edit distance between the phones of a pair's sides; two pauses
+    are at distance 1.
 
-    `coverage` is the share of phones in any pair, and `good_coverage` in a pair at distance 0.5 or less. A phone is in
-    a span that holds 30 ms or half of it. Pairs with a side in a recording that has no alignment are left out.
+    `coverage` is the share of phones in any pair, and `good_coverage` in a pair at distance 0.5 or
+    less. A phone is in a span that holds 30 ms or half of it. Pairs with a side in a recording that
+    has no alignment are left out.
     """
     aligned = set(phones["item"])
-    phones = phones[~phones.label.str.lower().isin(PAUSES)].sort_values(["item", "start"], ignore_index=True)
+    phones = phones[~phones.label.str.lower().isin(PAUSES)].sort_values(
+        ["item", "start"], ignore_index=True
+    )
     by_item = phones.groupby("item").indices
     labels = phones.label.to_numpy()
     starts, ends = phones.start.to_numpy(), phones.end.to_numpy()
@@ -60,12 +70,17 @@ def score_pairs(pairs: pd.DataFrame, phones: pd.DataFrame) -> dict[str, float]:
 
     closest = np.full(len(phones), np.inf)
     distances = []
-    sides = (pairs[[f"item_{side}", f"start_{side}", f"end_{side}"]].itertuples(index=False) for side in "ab")
+    sides = (
+        pairs[[f"item_{side}", f"start_{side}", f"end_{side}"]].itertuples(index=False)
+        for side in "ab"
+    )
     for a, b in zip(*sides, strict=True):
         if a[0] in aligned and b[0] in aligned:
             first, second = inside(*a), inside(*b)
             longer = max(len(first), len(second))
-            distances.append(edit_distance(list(labels[first]), list(labels[second])) / longer if longer else 1.0)
+            distances.append(
+                edit_distance(list(labels[first]), list(labels[second])) / longer if longer else 1.0
+            )
             np.minimum.at(closest, np.r_[first, second], distances[-1])
     return {
         "ned": float(np.mean(distances)) if distances else np.nan,
@@ -80,13 +95,17 @@ def edit_distance(first: Sequence, second: Sequence) -> int:
     for count, symbol in enumerate(first, 1):
         costs = [count]
         for column, other in enumerate(second):
-            costs.append(min(above[column] + (symbol != other), above[column + 1] + 1, costs[-1] + 1))
+            costs.append(
+                min(above[column] + (symbol != other), above[column + 1] + 1, costs[-1] + 1)
+            )
         above = costs
     return above[-1]
 
 
 def _shared(spans: pd.DataFrame, tokens: pd.DataFrame) -> pd.DataFrame:
-    """Each span beside the tokens, of its query if they name one, that share half of the longer; best first."""
+    """Each span beside the tokens, of its query if they name one, that share half of the longer;
+    best first.
+    """
     both = spans.merge(tokens, on=["query", "item"] if "query" in tokens else ["item"])
     overlap = np.minimum(both.end_x, both.end_y) - np.maximum(both.start_x, both.start_y)
     both["share"] = overlap / np.maximum(both.end_x - both.start_x, both.end_y - both.start_y)

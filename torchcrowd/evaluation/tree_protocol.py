@@ -1,4 +1,6 @@
-"""The parrot paper's protocol: a decision tree that is trained on a tenth of the calls and tested on the rest."""
+"""The parrot paper's protocol: a decision tree that is trained on a tenth of the calls and tested
+on the rest.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -42,9 +44,17 @@ class TreeScores:
 
     def by_class(self, classes: pd.Index) -> pd.DataFrame:
         """Precision, recall and F of the mean confusion matrix; NaN where undefined."""
-        right, true, predicted = self.confusion.diagonal(), self.confusion.sum(1), self.confusion.sum(0)
+        right, true, predicted = (
+            self.confusion.diagonal(),
+            self.confusion.sum(1),
+            self.confusion.sum(0),
+        )
         with np.errstate(invalid="ignore"):
-            scores = {"precision": right / predicted, "recall": right / true, "f": 2 * right / (true + predicted)}
+            scores = {
+                "precision": right / predicted,
+                "recall": right / true,
+                "f": 2 * right / (true + predicted),
+            }
         return pd.DataFrame({"class": classes, "test_calls": true.round(6), **scores})
 
 
@@ -65,18 +75,25 @@ def tree_protocol(
     repeats: int = REPEATS,
     seed: int = 0,
 ) -> TreeScores:
-    """`features` is [calls, columns], `labels` [calls] of class positions. One seed gives every set the same splits."""
+    """`features` is [calls, columns], `labels` [calls] of class positions.
+
+    One seed gives every set the same splits.
+    """
     rng = np.random.default_rng(seed)
     counts = training_counts(labels, train_share)
     confusions = []
     for _ in range(repeats):
         is_tested = np.ones(len(labels), dtype=bool)
         is_tested[first_of_each_class(labels, rng.permutation(len(labels)), counts)] = False
-        confusions.append(one_tree(features, labels, classes, is_tested, int(rng.integers(2**31))).confusion)
+        confusions.append(
+            one_tree(features, labels, classes, is_tested, int(rng.integers(2**31))).confusion
+        )
     return TreeScores(np.array(confusions))
 
 
-def one_tree(features: np.ndarray, labels: np.ndarray, classes: int, is_tested: np.ndarray, seed: int) -> TreeScores:
+def one_tree(
+    features: np.ndarray, labels: np.ndarray, classes: int, is_tested: np.ndarray, seed: int
+) -> TreeScores:
     """A full tree, trained on every call that is not tested."""
     tree = _new_tree(seed).fit(features[~is_tested], labels[~is_tested])
     return TreeScores.of(labels[is_tested], tree.predict(features[is_tested]), classes)
@@ -99,23 +116,39 @@ def readable_tree(
     def rules(node: int) -> list[str]:
         if len(verdicts(node)) == 1:  # a question that cannot change the answer is left out
             shares, calls = tree.value[node, 0], tree.n_node_samples[node]
-            return [f"{classes[model.classes_[shares.argmax()]]}  ({round(shares.max() * calls)} of {calls} calls)"]
+            return [
+                f"{classes[model.classes_[shares.argmax()]]}  ({round(shares.max() * calls)} of "
+                f"{calls} calls)"
+            ]
         below, above = ([f"    {line}" for line in rules(side[node])] for side in sides)
-        return [f"if {features.columns[tree.feature[node]]} <= {tree.threshold[node]:.5g}:", *below, "else:", *above]
+        return [
+            f"if {features.columns[tree.feature[node]]} <= {tree.threshold[node]:.5g}:",
+            *below,
+            "else:",
+            *above,
+        ]
 
-    scores = TreeScores.of(labels[held_out], model.predict(values[held_out]), len(classes)) if held_out.any() else None
+    scores = (
+        TreeScores.of(labels[held_out], model.predict(values[held_out]), len(classes))
+        if held_out.any()
+        else None
+    )
     return ReadableTree("\n".join(rules(0)), scores)
 
 
 def training_counts(labels: np.ndarray, share: float, least: int = 1) -> np.ndarray:
-    """[classes]: `share` of each class, but at least `least` calls as long as that leaves as many to test on."""
+    """[classes]: `share` of each class, but at least `least` calls as long as that leaves as many
+    to test on.
+    """
     sizes = np.bincount(labels)
     return np.maximum(np.rint(share * sizes).astype(int), np.minimum(least, (sizes + 1) // 2))
 
 
 def first_of_each_class(labels: np.ndarray, order: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The rows of the first `counts[c]` calls of each class c, when the calls are taken in `order`."""
-    return np.concatenate([order[labels[order] == label][:count] for label, count in enumerate(counts)])
+    return np.concatenate(
+        [order[labels[order] == label][:count] for label, count in enumerate(counts)]
+    )
 
 
 def _new_tree(seed: int, max_leaves: int | None = None) -> DecisionTreeClassifier:

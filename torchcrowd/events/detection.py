@@ -1,4 +1,6 @@
-"""Scanning whole recordings with a model: cut out the sounds, grade each, and reject what is none of the classes."""
+"""Scanning whole recordings with a model: cut out the sounds, grade each, and reject what is none
+of the classes.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +52,9 @@ def detect(
     sounds = cutting.cut(dataset, grader.extraction.band, executor, progress)
     for warning in _band_warnings(grader, dataset):
         warn(warning)
-    extraction = grader.detector.widened(grader.extraction) if grader.detector else grader.extraction
+    extraction = (
+        grader.detector.widened(grader.extraction) if grader.detector else grader.extraction
+    )
     size = len(sounds) if grader.extraction.normalise_groups else BATCH
     parts = []
     for first in range(0, len(sounds), size or 1):
@@ -58,11 +62,18 @@ def detect(
         candidates = _candidates(batch, dataset)
         # Warnings about a file would be repeated for each of its sounds.
         table = extraction.measure(
-            candidates, device=grader.device, executor=executor, progress=progress, warn=lambda _: None
+            candidates,
+            device=grader.device,
+            executor=executor,
+            progress=progress,
+            warn=lambda _: None,
         )
         predictions = grader.grade_table(table, candidates, warn=lambda _: None, explain=False)
         predictions = predictions.rename(columns={"item": "event"})
-        foreign = _foreign(grader, table) | (batch.end - batch.start > (cutting.longest or np.inf)).to_numpy()
+        foreign = (
+            _foreign(grader, table)
+            | (batch.end - batch.start > (cutting.longest or np.inf)).to_numpy()
+        )
         parts.append(batch.assign(rejected=foreign & reject).merge(predictions, on="event"))
     if not parts:
         parts = [sounds.assign(label="", confidence=np.nan, rejected=False)]
@@ -70,10 +81,13 @@ def detect(
     rejected = events.pop("rejected")
     if (count := events.event[rejected].nunique()) > len(sounds) / 2:
         warn(
-            f"{count:,} of {len(sounds):,} sounds are unlike every class, and are rejected. If they are the model's "
-            "sounds, train on recordings like these too, or pass --reject false."
+            f"{count:,} of {len(sounds):,} sounds are unlike every class, and are rejected. If "
+            "they are the model's sounds, train on recordings like these too, or pass --reject "
+            "false."
         )
-    return Detections(events[~rejected].reset_index(drop=True), events[rejected].reset_index(drop=True))
+    return Detections(
+        events[~rejected].reset_index(drop=True), events[rejected].reset_index(drop=True)
+    )
 
 
 def event_table(events: pd.DataFrame) -> pd.DataFrame:
@@ -83,7 +97,9 @@ def event_table(events: pd.DataFrame) -> pd.DataFrame:
 
 
 def summarise_recordings(found: pd.DataFrame, grader: Grader, items: pd.Index) -> pd.DataFrame:
-    """A row per recording and trait: the count of each class, or the mean, SD and range of the sounds' grades."""
+    """A row per recording and trait: the count of each class, or the mean, SD and range of the
+    sounds' grades.
+    """
     frames = {}
     for trait, scale in grader.scales.items():
         own = found[found.trait == trait] if "trait" in found else found
@@ -91,10 +107,14 @@ def summarise_recordings(found: pd.DataFrame, grader: Grader, items: pd.Index) -
         summary = seconds.agg(sounds="size", seconds="sum").round(6).reindex(items, fill_value=0)
         if scale == "nominal":
             for name in grader.classes[trait] or []:
-                summary[f"n_{name}"] = own["item"][own.label == name].value_counts().reindex(items, fill_value=0)
+                summary[f"n_{name}"] = (
+                    own["item"][own.label == name].value_counts().reindex(items, fill_value=0)
+                )
         else:
             grades = own.reindex(columns=["expected"]).expected.groupby(own["item"])
-            summary = summary.join(grades.agg(expected="mean", sd="std", lowest="min", highest="max"))
+            summary = summary.join(
+                grades.agg(expected="mean", sd="std", lowest="min", highest="max")
+            )
         frames[trait] = summary.rename_axis("item").reset_index()
     return stack_traits(frames)
 
@@ -110,8 +130,8 @@ def _cutting(grader: Grader, time_scale: float | None) -> Cutting:
     usual = grader.familiarity.seconds
     if not grader.extraction.hears_only_sound or usual is None:
         raise InputError(
-            "--detect needs a model of sound alone: a table has no rows for the sounds that it finds. "
-            "Train on --audio without --features."
+            "--detect needs a model of sound alone: a table has no rows for the sounds that it "
+            "finds. Train on --audio without --features."
         )
     if grader.detector is not None:
         cutting = grader.detector.cutting
@@ -121,7 +141,12 @@ def _cutting(grader: Grader, time_scale: float | None) -> Cutting:
         return cutting
     ScaleOptions(time_scale=time_scale)  # checks its range
     ratio = time_scale / cutting.time_scale
-    return Cutting(time_scale, cutting.shortest * ratio, cutting.longest and cutting.longest * ratio, cutting.margins)
+    return Cutting(
+        time_scale,
+        cutting.shortest * ratio,
+        cutting.longest and cutting.longest * ratio,
+        cutting.margins,
+    )
 
 
 def _candidates(sounds: pd.DataFrame, dataset: Dataset) -> Dataset:
@@ -136,7 +161,9 @@ def _candidates(sounds: pd.DataFrame, dataset: Dataset) -> Dataset:
 
 
 def _foreign(grader: Grader, table: pd.DataFrame) -> np.ndarray:
-    """[sounds]. A model of format 1 has no regions, so it goes by its distance from all the examples."""
+    """[sounds]. A model of format 1 has no regions, so it goes by its distance from all the
+    examples.
+    """
     if grader.detector is None:
         return grader.familiarity.reasons(table, None) != ""
     return grader.detector.regions.outside(table)

@@ -1,4 +1,6 @@
-"""What a model learns for scanning whole recordings: how to cut out sounds like its examples, and what to reject."""
+"""What a model learns for scanning whole recordings: how to cut out sounds like its examples, and
+what to reject.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -38,7 +40,8 @@ INCIDENTAL = r"mfcc\.energy_mean|emobase\.(?:intensity|loudness)|timing\."
 
 @dataclass(frozen=True)
 class Cutting:
-    """All in seconds. `margins` are how far the training spans reach beyond the segmenter's, before and after.
+    """All in seconds. `margins` are how far the training spans reach beyond the segmenter's, before
+    and after.
 
     `longest` is None unless the model is of calls: a vowel is a vowel however long it is held.
     """
@@ -49,7 +52,9 @@ class Cutting:
     margins: Sequence[float] = (0.0, 0.0)
 
     @classmethod
-    def fit(cls, seconds: np.ndarray, clips: Sequence[Clip], band: Band | None, *, of_calls: bool) -> Self:
+    def fit(
+        cls, seconds: np.ndarray, clips: Sequence[Clip], band: Band | None, *, of_calls: bool
+    ) -> Self:
         """`seconds` [items] is how long each clip's sound lasts."""
         seconds = seconds[seconds > 0]
         scale = typical_duration(seconds)
@@ -58,11 +63,15 @@ class Cutting:
         cutting = cls(scale, shortest, most * DURATION_MARGIN if of_calls else None)
         return replace(cutting, margins=cutting._margins(clips, band))
 
-    def cut(self, dataset: Dataset, band: Band | None, executor: Executor | None, progress: Progress) -> pd.DataFrame:
+    def cut(
+        self, dataset: Dataset, band: Band | None, executor: Executor | None, progress: Progress
+    ) -> pd.DataFrame:
         """The `sound_table` of the candidates."""
         clips = audible_clips(dataset)
         found = scan(clips, self.time_scale, band, self.shortest, executor, progress)
-        lengths = [clip.seconds(info) for clip, info in zip(clips, dataset.infos or [], strict=True)]
+        lengths = [
+            clip.seconds(info) for clip, info in zip(clips, dataset.infos or [], strict=True)
+        ]
         return sound_table(dataset, list(map(self._as_trained, found, clips, lengths)))
 
     def _as_trained(self, sounds: Sounds, clip: Clip, seconds: float) -> Sounds:
@@ -72,11 +81,16 @@ class Cutting:
             if not self.shortest <= seconds <= (self.longest or LONGEST_STEADY):
                 return sounds
             # A clip that is one steady sound has no floor to stand out from.
-            return replace(sounds, spans=np.array([[first, last]]), boxes=np.array([[np.nan, np.nan]]))
+            return replace(
+                sounds, spans=np.array([[first, last]]), boxes=np.array([[np.nan, np.nan]])
+            )
         starts, ends = sounds.spans.T
         between = (ends[:-1] + starts[1:]) / 2
         before, after = self.margins
-        wider = np.c_[(starts - before).clip(np.r_[first, between]), (ends + after).clip(max=np.r_[between, last])]
+        wider = np.c_[
+            (starts - before).clip(np.r_[first, between]),
+            (ends + after).clip(max=np.r_[between, last]),
+        ]
         return replace(sounds, spans=wider.round(6))
 
     def _margins(self, clips: Sequence[Clip], band: Band | None) -> list[float]:
@@ -92,19 +106,27 @@ class Cutting:
                 stretch = Clip("", path, start, start + COMPARED_SECONDS, channel)
                 found = find_sounds(stretch, self.time_scale, band, self.shortest).spans
                 match = match_events(
-                    *(pd.DataFrame(t, columns=["start", "end"]).assign(item="") for t in (found, drawn))
+                    *(
+                        pd.DataFrame(t, columns=["start", "end"]).assign(item="")
+                        for t in (found, drawn)
+                    )
                 )
                 beyond = np.r_[beyond, (drawn[match[match >= 0]] - found[match >= 0]) * [-1, 1]]
             if len(beyond) >= COMPARED_SPANS:
                 break
-        return np.median(beyond, axis=0).clip(0).round(6).tolist() if len(beyond) >= MIN_MATCHES else [0.0, 0.0]
+        return (
+            np.median(beyond, axis=0).clip(0).round(6).tolist()
+            if len(beyond) >= MIN_MATCHES
+            else [0.0, 0.0]
+        )
 
 
 @dataclass(frozen=True)
 class Regions:
     """Where each class's examples lie: `centres` and `spreads` are [classes, columns], in z-scores.
 
-    A sound is in a class's region if its RMS distance from the centre, in spreads, is under `limits` [classes].
+    A sound is in a class's region if its RMS distance from the centre, in spreads, is under
+    `limits` [classes].
     """
 
     columns: list[str]
@@ -115,7 +137,9 @@ class Regions:
 
     @classmethod
     def fit(cls, table: pd.DataFrame, labels: np.ndarray) -> Self:
-        """The limits come from examples held out in turn, since an example pulls its own class toward it."""
+        """The limits come from examples held out in turn, since an example pulls its own class
+        toward it.
+        """
         columns = list(table.columns[~table.columns.str.match(INCIDENTAL)]) or list(table.columns)
         values = table[columns].to_numpy(np.float64)
         scaler = Scaler.fit(values)
@@ -130,7 +154,9 @@ class Regions:
         if (paired := sizes[labels] > 1).any():  # a class's only example had no centre to be near
             own[~paired] = np.median(own[paired])
         medians = pd.Series(own).groupby(labels).median().to_numpy()
-        usual = ((sizes * medians + PRIOR_ITEMS * np.median(own)) / (sizes + PRIOR_ITEMS)).clip(1e-6)
+        usual = ((sizes * medians + PRIOR_ITEMS * np.median(own)) / (sizes + PRIOR_ITEMS)).clip(
+            1e-6
+        )
         limits = usual * np.quantile(own / usual[labels], USUAL) * REGION_MARGIN
         return cls(columns, scaler, *_moments(z, labels, len(kinds)), limits)
 
@@ -138,7 +164,9 @@ class Regions:
         """[items]: whether each lies in no class's region."""
         z = self.scaler.transform(table[self.columns].to_numpy(np.float64), limit=np.inf)
         regions = zip(self.centres, self.spreads, self.limits, strict=True)
-        return np.all([_distance(z, centre, spread) > limit for centre, spread, limit in regions], axis=0)
+        return np.all(
+            [_distance(z, centre, spread) > limit for centre, spread, limit in regions], axis=0
+        )
 
 
 @dataclass(frozen=True)
@@ -148,26 +176,39 @@ class Detector:
 
     @classmethod
     def fit(
-        cls, blend: Blend, extraction: Extraction, table: pd.DataFrame, dataset: Dataset, seconds: np.ndarray
+        cls,
+        blend: Blend,
+        extraction: Extraction,
+        table: pd.DataFrame,
+        dataset: Dataset,
+        seconds: np.ndarray,
     ) -> Self:
-        """`table` holds all that was measured in training, and `extraction` what the `blend` needs of it."""
+        """`table` holds all that was measured in training, and `extraction` what the `blend` needs
+        of it.
+        """
         belief = next(iter(blend.belief().values()))
         labels = np.zeros(len(table)) if belief.probabilities is None else belief.labels()
-        # What grades a vowel need not tell it from speech, so the regions also use the MFCCs where there are any.
+        # What grades a vowel need not tell it from speech, so the regions also use the MFCCs where
+        # there are any.
         general = table.columns.str.startswith("mfcc.") & (extraction.settings is not None)
         regions = Regions.fit(table.loc[:, general | table.columns.isin(blend.columns)], labels)
 
         clips = dataset.clips or []
         drawn = extraction.clip_seconds is None and all(clip.end is not None for clip in clips)
         of_calls = drawn and belief.expected is None
-        return cls(Cutting.fit(seconds, clips if drawn else [], extraction.band, of_calls=of_calls), regions)
+        return cls(
+            Cutting.fit(seconds, clips if drawn else [], extraction.band, of_calls=of_calls),
+            regions,
+        )
 
     def widened(self, extraction: Extraction) -> Extraction:
         """With the MFCCs, if only the regions need them."""
         needed = any(column.startswith("mfcc.") for column in self.regions.columns)
         if extraction.settings is None or "mfcc" in extraction.sets or not needed:
             return extraction
-        return replace(extraction, settings=replace(extraction.settings, sets=[*extraction.sets, "mfcc"]))
+        return replace(
+            extraction, settings=replace(extraction.settings, sets=[*extraction.sets, "mfcc"])
+        )
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:

@@ -1,6 +1,8 @@
-"""Scoring found events against annotated ones. Both are tables with the columns item, start and end.
+"""Scoring found events against annotated ones. Both are tables with the columns item, start and
+end.
 
-`item` is the recording. A found event is right if it shares half of their union with an annotated one, claimed once.
+`item` is the recording. A found event is right if it shares half of their union with an annotated
+one, claimed once.
 """
 
 from collections.abc import Sequence
@@ -11,7 +13,9 @@ import pandas as pd
 MIN_OVERLAP = 0.5
 
 
-def score_events(found: pd.DataFrame, truth: pd.DataFrame, *, labelled: bool = False) -> dict[str, float]:
+def score_events(
+    found: pd.DataFrame, truth: pd.DataFrame, *, labelled: bool = False
+) -> dict[str, float]:
     """`precision`, `recall` and `event_f`; NaN where there is nothing to count.
 
     If both tables have the column `annotator`, it must agree; with `labelled`, so must `label`.
@@ -25,10 +29,18 @@ def score_events(found: pd.DataFrame, truth: pd.DataFrame, *, labelled: bool = F
     }
 
 
-def match_events(found: pd.DataFrame, truth: pd.DataFrame, keys: Sequence[str] = ("item",)) -> np.ndarray:
-    """[found]: the position in `truth` of each event's match, or -1. `keys` must agree as text; best overlaps first."""
-    found_spans, true_spans = (table[["start", "end"]].to_numpy(np.float64) for table in (found, truth))
-    found_rows, true_rows = (table[list(keys)].astype(str).groupby(list(keys)).indices for table in (found, truth))
+def match_events(
+    found: pd.DataFrame, truth: pd.DataFrame, keys: Sequence[str] = ("item",)
+) -> np.ndarray:
+    """[found]: the position in `truth` of each event's match, or -1. `keys` must agree as text;
+    best overlaps first.
+    """
+    found_spans, true_spans = (
+        table[["start", "end"]].to_numpy(np.float64) for table in (found, truth)
+    )
+    found_rows, true_rows = (
+        table[list(keys)].astype(str).groupby(list(keys)).indices for table in (found, truth)
+    )
     match = np.full(len(found), -1)
     claimed = np.zeros(len(truth), bool)
     for key in found_rows.keys() & true_rows.keys():
@@ -49,7 +61,10 @@ def repeated_marks(marks: pd.DataFrame, keys: list[str]) -> pd.Series:
 
 
 def _overlapping(found: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of each pair that overlaps enough, best first. Such an annotation holds the event's middle."""
+    """The rows of each pair that overlaps enough, best first.
+
+    Such an annotation holds the event's middle.
+    """
     order = np.argsort(found.mean(1), kind="stable")
     middles = found.mean(1)[order]
     firsts = np.searchsorted(middles, truth[:, 0] - 1e-9)

@@ -25,7 +25,9 @@ STRETCHES = 5  # as many as `train` has folds
 
 @dataclass(frozen=True)
 class Segments:
-    """`table` is that of `sound_table`, with `label`, `group` and the `distance` from the cluster's centre."""
+    """`table` is that of `sound_table`, with `label`, `group` and the `distance` from the cluster's
+    centre.
+    """
 
     table: pd.DataFrame
     time_scale: float
@@ -45,9 +47,11 @@ def segment(
     seed: int = 0,
     **flags: Any,
 ) -> pd.DataFrame:
-    """The table of segments.csv. `flags` are the others of the `segment` command, such as `skip_bad`.
+    """The table of segments.csv. `flags` are the others of the `segment` command, such as
+    `skip_bad`.
 
-    `audio` is what `--audio` takes, a list of paths or `Clip`s, or waveforms sampled at `rate`, which have no `path`.
+    `audio` is what `--audio` takes, a list of paths or `Clip`s, or waveforms sampled at `rate`,
+    which have no `path`.
     """
     options = SegmentOptions(time_scale=time_scale, band=band, clusters=clusters)
     with audio_on_disk(audio, rate) as path:
@@ -70,21 +74,34 @@ def find_segments(
     if len(table):
         cluster, distance = cluster_sounds(describe_sounds(found), options.clusters, seed)
     labels = pd.array([f"type{number + 1:02d}" for number in cluster], "str")
-    return Segments(table.assign(label=labels, group=_groups(table, dataset), distance=distance), time_scale)
+    return Segments(
+        table.assign(label=labels, group=_groups(table, dataset), distance=distance), time_scale
+    )
 
 
 def _groups(table: pd.DataFrame, dataset: Dataset) -> np.ndarray:
-    """Each sound's recording or its group. One group could not be held out, so it is cut into stretches of time."""
-    groups = (dataset.items.to_numpy() if dataset.groups is None else dataset.groups)[table.recording]
+    """Each sound's recording or its group.
+
+    One group could not be held out, so it is cut into stretches of time.
+    """
+    groups = (dataset.items.to_numpy() if dataset.groups is None else dataset.groups)[
+        table.recording
+    ]
     if len(set(groups)) != 1:
         return groups
-    return np.array([f"{groups[0]} part {k * STRETCHES // len(groups) + 1}" for k in range(len(groups))])
+    return np.array(
+        [f"{groups[0]} part {k * STRETCHES // len(groups) + 1}" for k in range(len(groups))]
+    )
 
 
 def audible_clips(dataset: Dataset) -> list[Clip]:
     clips = dataset.clips or []
-    if mute := [clip.item for clip, info in zip(clips, dataset.infos or [], strict=True) if not info.rate]:
-        raise InputError(f"{len(mute):,} videos have no soundtrack to scan ({listing(mute, 5)}). Leave them out.")
+    if mute := [
+        clip.item for clip, info in zip(clips, dataset.infos or [], strict=True) if not info.rate
+    ]:
+        raise InputError(
+            f"{len(mute):,} videos have no soundtrack to scan ({listing(mute, 5)}). Leave them out."
+        )
     return clips
 
 
@@ -98,14 +115,17 @@ def scan(
 ) -> list[Sounds]:
     found = []
     progress("Finding sounds", 0, len(clips))
-    for sounds in map_tasks(partial(find_sounds, time_scale=time_scale, band=band, shortest=shortest), clips, executor):
+    for sounds in map_tasks(
+        partial(find_sounds, time_scale=time_scale, band=band, shortest=shortest), clips, executor
+    ):
         found.append(sounds)
         progress("Finding sounds", len(found), len(clips))
     return found
 
 
 def sound_table(dataset: Dataset, found: Sequence[Sounds]) -> pd.DataFrame:
-    """A row per sound. `recording` is a position in `dataset`, `item` its id, and `event` the sound's own id.
+    """A row per sound. `recording` is a position in `dataset`, `item` its id, and `event` the
+    sound's own id.
 
     `channel` counts from 1, and is there only if the recordings name one.
     """
@@ -118,15 +138,26 @@ def sound_table(dataset: Dataset, found: Sequence[Sounds]) -> pd.DataFrame:
         for clip, sounds in zip(clips, found, strict=True)
         for number in range(len(sounds.spans))
     ]
-    columns = {"recording": recording, "item": dataset.items[recording], "start": spans[:, 0], "end": spans[:, 1]}
-    table = pd.DataFrame(columns | {"event": pd.array(events, "str"), "low_hz": boxes[:, 0], "high_hz": boxes[:, 1]})
+    columns = {
+        "recording": recording,
+        "item": dataset.items[recording],
+        "start": spans[:, 0],
+        "end": spans[:, 1],
+    }
+    table = pd.DataFrame(
+        columns | {"event": pd.array(events, "str"), "low_hz": boxes[:, 0], "high_hz": boxes[:, 1]}
+    )
     places = clip_places(clips).drop(columns=["start", "end"]).iloc[recording]
     return table.join(places.reset_index(drop=True))
 
 
 def as_spans(table: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
-    """A `sound_table` as exports and pictures take it: with the file's length, and channels counted from 0."""
-    spans = table.assign(seconds=np.array([info.seconds for info in dataset.infos or []])[table.recording])
+    """A `sound_table` as exports and pictures take it: with the file's length, and channels counted
+    from 0.
+    """
+    spans = table.assign(
+        seconds=np.array([info.seconds for info in dataset.infos or []])[table.recording]
+    )
     return spans.assign(channel=spans.channel - 1) if "channel" in spans else spans
 
 
@@ -134,4 +165,7 @@ def sound_clips(table: pd.DataFrame, dataset: Dataset) -> list[Clip]:
     """A clip for each row of a `sound_table`."""
     clips = dataset.clips or []
     rows = zip(table.recording, table.event, table.start, table.end, strict=True)
-    return [replace(clips[recording], item=event, start=start, end=end) for recording, event, start, end in rows]
+    return [
+        replace(clips[recording], item=event, start=start, end=end)
+        for recording, event, start, end in rows
+    ]

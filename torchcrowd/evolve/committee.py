@@ -1,4 +1,6 @@
-"""The chosen networks as one predictor: the projection that feeds them, and the rule that fuses their outputs."""
+"""The chosen networks as one predictor: the projection that feeds them, and the rule that fuses
+their outputs.
+"""
 
 import copy
 import math
@@ -37,9 +39,11 @@ class NetworkInputs(nn.Module):
 
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor, inputs: int) -> Self:
-        """The classes - 1 linear discriminants, then principal components. Axes that the data lack are zero.
+        """The classes - 1 linear discriminants, then principal components. Axes that the data lack
+        are zero.
 
-        The discriminants hold what is spread thinly over many features: on speech emotion they are worth two points.
+        The discriminants hold what is spread thinly over many features: on speech emotion they are
+        worth two points.
         """
         mean = x.mean(0)
         spread = float((x - mean).square().mean().sqrt())
@@ -49,7 +53,8 @@ class NetworkInputs(nn.Module):
         squares, axes = principal_axes(centred)
         discriminants = axes @ _discriminant_axes(centred @ axes, targets, x.shape[1])
         count = inputs - discriminants.shape[1]
-        components = axes[:, :count] / (squares[:count].mean() / len(x)).sqrt()  # of variance 1 on average
+        # Of variance 1 on average.
+        components = axes[:, :count] / (squares[:count].mean() / len(x)).sqrt()
         kept = torch.cat([discriminants, components], 1) / spread
         return cls(mean, pad(kept, (0, inputs - kept.shape[1])))
 
@@ -68,7 +73,12 @@ class Committee(nn.Module):
 
     @classmethod
     def fit(
-        cls, members: Sequence[Architecture], projection: NetworkInputs, x: Tensor, targets: Tensor, seed: int
+        cls,
+        members: Sequence[Architecture],
+        projection: NetworkInputs,
+        x: Tensor,
+        targets: Tensor,
+        seed: int,
     ) -> Self:
         inputs = projection(x)
         noise = training_noise(inputs, max(member.iterations for member in members), seed)
@@ -81,11 +91,18 @@ class Committee(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         batches = batch_slices(len(x), 16 * self.networks.hidden_bias.numel(), x.device)
-        return torch.cat([self.networks(self.projection(x[rows])).softmax(1) for rows in batches], 2)
+        return torch.cat(
+            [self.networks(self.projection(x[rows])).softmax(1) for rows in batches], 2
+        )
 
     def export(self) -> dict[str, Any]:
         weights = dict(self.networks.state_dict())
-        return {"members": self.networks.members, "weights": weights, "seed": self.seed, **self.projection.state_dict()}
+        return {
+            "members": self.networks.members,
+            "weights": weights,
+            "seed": self.seed,
+            **self.projection.state_dict(),
+        }
 
     @classmethod
     def load(cls, state: dict[str, Any], device: torch.device) -> Self:
@@ -98,11 +115,12 @@ class Committee(nn.Module):
 
 @dataclass(frozen=True)
 class Fuser:
-    """A rule that scores each class; the logits are the scores times `sharpness`, an inverse temperature.
+    """A rule that scores each class; the logits are the scores times `sharpness`, an inverse
+    temperature.
 
-    Throughout, `outputs` is [members, classes, items] probabilities. Only `svm` has the other fields: one RBF machine
-    per class, against the rest, with `support` [vectors, members x classes], `dual` [vectors, classes] and `intercept`
-    [classes].
+    Throughout, `outputs` is [members, classes, items] probabilities. Only `svm` has the other
+    fields: one RBF machine per class, against the rest, with `support`
+    [vectors, members x classes], `dual` [vectors, classes] and `intercept` [classes].
     """
 
     rule: Fusion
@@ -114,20 +132,24 @@ class Fuser:
 
     @classmethod
     def fit(cls, rule: Fusion, outputs: Tensor, targets: Tensor) -> Self:
-        """From outputs for items that the members were not trained on, and their `targets` [items, classes].
+        """From outputs for items that the members were not trained on, and their `targets`
+        [items, classes].
 
-        The temperature changes no label. It is there because narrow members blur the mean, and votes and margins are
-        not probabilities.
+        The temperature changes no label. It is there because narrow members blur the mean, and
+        votes and margins are not probabilities.
         """
         fuser = cls._fit_svm(outputs, targets.argmax(1)) if rule == "svm" else cls(rule)
         scores = fuser.scores(outputs).cpu()
         items, classes = targets.shape
-        smoothed = (items * targets.double().cpu() + 1) / (items + classes)  # or a perfect score would be certainty
+        # Or a perfect score would be certainty.
+        smoothed = (items * targets.double().cpu() + 1) / (items + classes)
 
         def loss(log_factor: float) -> float:
             return -float((smoothed * (math.exp(log_factor) * scores).log_softmax(1)).sum())
 
-        best = minimize_scalar(loss, bounds=[math.log(bound) for bound in INVERSE_TEMPERATURES], method="bounded")
+        best = minimize_scalar(
+            loss, bounds=[math.log(bound) for bound in INVERSE_TEMPERATURES], method="bounded"
+        )
         return replace(fuser, sharpness=math.exp(best.x))
 
     def __call__(self, outputs: Tensor) -> Tensor:
@@ -140,13 +162,25 @@ class Fuser:
         if self.rule == "mean":
             return mean.clamp_min(MIN_PROBABILITY).log()
         if self.rule == "vote":
-            votes = torch.zeros_like(outputs).scatter_(1, outputs.argmax(1, keepdim=True), 1).sum(0).T
-            return (votes + mean) / (len(outputs) + 1)  # the mean is under one vote, so it only breaks ties
-        assert self.gamma and self.support is not None and self.dual is not None and self.intercept is not None
-        support, dual, intercept = (part.to(mean.device) for part in (self.support, self.dual, self.intercept))
+            votes = (
+                torch.zeros_like(outputs).scatter_(1, outputs.argmax(1, keepdim=True), 1).sum(0).T
+            )
+            # The mean is under one vote, so it only breaks ties.
+            return (votes + mean) / (len(outputs) + 1)
+        assert (
+            self.gamma
+            and self.support is not None
+            and self.dual is not None
+            and self.intercept is not None
+        )
+        support, dual, intercept = (
+            part.to(mean.device) for part in (self.support, self.dual, self.intercept)
+        )
         inputs = _svm_inputs(outputs)
         batches = batch_slices(len(inputs), 24 * len(support), inputs.device)
-        kernels = ((-self.gamma * torch.cdist(inputs[rows], support).square()).exp() for rows in batches)
+        kernels = (
+            (-self.gamma * torch.cdist(inputs[rows], support).square()).exp() for rows in batches
+        )
         return torch.cat([kernel @ dual for kernel in kernels]) + intercept
 
     @classmethod
@@ -169,16 +203,23 @@ class Fuser:
 
 
 class FusedCommittee(nn.Module):
-    """Logits [items, classes] from features [items, features]. Of a vote, only the tie-break has a gradient."""
+    """Logits [items, classes] from features [items, features].
+
+    Of a vote, only the tie-break has a gradient.
+    """
 
     log_class_weights: Tensor
 
-    def __init__(self, committee: Committee, fuser: Fuser, class_weights: np.ndarray | None) -> None:
+    def __init__(
+        self, committee: Committee, fuser: Fuser, class_weights: np.ndarray | None
+    ) -> None:
         super().__init__()
         self.committee = committee
         self.fuser = fuser
         weights = 1.0 if class_weights is None else class_weights
-        self.register_buffer("log_class_weights", committee.networks.hidden.new_tensor(np.log(weights)))
+        self.register_buffer(
+            "log_class_weights", committee.networks.hidden.new_tensor(np.log(weights))
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.unweighted(x) + self.log_class_weights
@@ -196,19 +237,28 @@ def training_noise(x: Tensor, steps: int, seed: int) -> Tensor:
 def start_training(
     members: Sequence[Architecture], x: Tensor, targets: Tensor, noise: Tensor, seed: int
 ) -> tuple[PackedNetworks, Iterator[int]]:
-    """Fresh networks, all the members once for each fold, and the steps that train them. See `train_networks`."""
+    """Fresh networks, all the members once for each fold, and the steps that train them.
+
+    See `train_networks`.
+    """
     with torch.device("cpu"):  # the same first weights on every device
-        networks = PackedNetworks([*members] * len(x), x.shape[2], targets.shape[2], seed).to(x.device)
+        networks = PackedNetworks([*members] * len(x), x.shape[2], targets.shape[2], seed).to(
+            x.device
+        )
     return networks, train_networks(networks, x, targets, noise)
 
 
 def _discriminant_axes(x: Tensor, targets: Tensor, features: int) -> Tensor:
-    """[columns, classes - 1], along which the shrunk within-class variance is 1. `x` is a rotation of `features`."""
+    """[columns, classes - 1], along which the shrunk within-class variance is 1. `x` is a rotation
+    of `features`.
+    """
     model = Discriminant(x, targets)
     weights = model.weights(torch.arange(model.features, device=x.device)[None], features)[0]
     squares, rotation = principal_axes(model.cross[:-1].T @ weights)
     separation = squares.sqrt()
-    scale = torch.where(separation > NEGLIGIBLE_SEPARATION * separation[0].clamp_min(1), separation.rsqrt(), 0)
+    scale = torch.where(
+        separation > NEGLIGIBLE_SEPARATION * separation[0].clamp_min(1), separation.rsqrt(), 0
+    )
     return (weights @ rotation * scale)[:, :-1]
 
 

@@ -17,7 +17,12 @@ from torchcrowd.data.storage import Checkpoint
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.evolve.committee import Committee, FusedCommittee, Fuser, NetworkInputs
 from torchcrowd.evolve.ga import EvolvedEstimator
-from torchcrowd.evolve.network_search import NEURON_WORK, NetworkScorer, NetworkSpace, search_networks
+from torchcrowd.evolve.network_search import (
+    NEURON_WORK,
+    NetworkScorer,
+    NetworkSpace,
+    search_networks,
+)
 from torchcrowd.evolve.options import Fusion, Optimizer, SpaceName
 from torchcrowd.models.base import ClassWeight, Target
 from torchcrowd.models.two_stage import TwoStageClassifier
@@ -28,15 +33,17 @@ STANDARD_ERRORS = 2  # that a member's accuracy may be below the best
 
 
 class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
-    """Searches one-hidden-layer networks by inner cross-validation, and fuses those on the Pareto front.
+    """Searches one-hidden-layer networks by inner cross-validation, and fuses those on the Pareto
+    front.
 
-    The search's parameters are described in `EvolutionOptions`, and `class_weight` and `scale` in `CrowdSoftmax`. With
-    a `checkpoint` file, an interrupted `fit` goes on from its last generation, and fits that differ only in their
-    genetic algorithm or fusion share the networks that both meet.
+    The search's parameters are described in `EvolutionOptions`, and `class_weight` and `scale` in
+    `CrowdSoftmax`. With a `checkpoint` file, an interrupted `fit` goes on from its last generation,
+    and fits that differ only in their genetic algorithm or fusion share the networks that both
+    meet.
 
-    After `fit`: `front_` has a row per member, with the fields of its `Architecture` and its `accuracy`. The search
-    maximised that accuracy, so it is optimistic. `evaluations_` counts the candidates that it met. `predictor_` is the
-    fused networks as a module that gives logits.
+    After `fit`: `front_` has a row per member, with the fields of its `Architecture` and its
+    `accuracy`. The search maximised that accuracy, so it is optimistic. `evaluations_` counts the
+    candidates that it met. `predictor_` is the fused networks as a module that gives logits.
     """
 
     def __init__(
@@ -78,7 +85,15 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         self.device = device
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None, *, progress: Progress = no_progress) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        groups: Any = None,
+        anchors: Any = None,
+        *,
+        progress: Progress = no_progress,
+    ) -> Self:
         options = self._checked_options()
         seed = self._seed()
         x = self._learn_features(X).float()
@@ -87,8 +102,12 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
 
         space = NetworkSpace.of(options, min(x.shape), truth.targets.shape[1])
         contents = (part for split in splits for part in split.contents)
-        scorer = NetworkScorer(x, splits, space, seed, Checkpoint(self.checkpoint, x, space, seed, *contents))
-        members, accuracy, self.evaluations_ = search_networks(space, scorer, options, seed, progress)
+        scorer = NetworkScorer(
+            x, splits, space, seed, Checkpoint(self.checkpoint, x, space, seed, *contents)
+        )
+        members, accuracy, self.evaluations_ = search_networks(
+            space, scorer, options, seed, progress
+        )
         if options.network_space == "wide":
             is_kept = _near_the_best(accuracy, len(truth.rated))
             members, accuracy = list(compress(members, is_kept)), accuracy[is_kept]
@@ -103,7 +122,10 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         return self._fuse(committee)
 
     def with_fusion(self, fusion: Fusion) -> Self:
-        """A fitted copy that joins the same networks by another rule. Nothing is searched or trained again."""
+        """A fitted copy that joins the same networks by another rule.
+
+        Nothing is searched or trained again.
+        """
         check_is_fitted(self, "belief_")
         return copy.copy(self).set_params(fusion=fusion)._fuse(self.predictor_.committee)
 
@@ -118,7 +140,9 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
             fitted = self.predictor_.committee
             seen = x[rows].float()
             projection = NetworkInputs.fit(seen, targets, fitted.projection.axes.shape[1])
-            committee = Committee.fit(fitted.networks.members, projection, seen, targets, fitted.seed)
+            committee = Committee.fit(
+                fitted.networks.members, projection, seen, targets, fitted.seed
+            )
             fuser = Fuser.fit(self.fusion, self._held_outputs[..., rows], targets)
             return fuser(committee(x[held])).softmax(1)
 
@@ -136,26 +160,34 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         self._load_features(state["features"])
         self._target = Target.load(state["target"])
         self.predictor_ = FusedCommittee(
-            Committee.load(state["committee"], self.device_), Fuser(**state["fuser"]), self._target.weights
+            Committee.load(state["committee"], self.device_),
+            Fuser(**state["fuser"]),
+            self._target.weights,
         )
         return self._name_classes()
 
     def _core_seconds(self, items: int, features: int) -> float:
-        """The typical candidate has a third of the most neurons, and half of the most inputs and iterations."""
+        """The typical candidate has a third of the most neurons, and half of the most inputs and
+        iterations.
+        """
         steps = min(self.population * self.generations, self.max_networks) * self.max_iterations / 2
         work = self.max_neurons / 3 * (min(features, self.max_inputs) / 2 + NEURON_WORK)
         return steps * work * (self.search_folds - 1) * items / WORK_PER_SECOND
 
     def _fuse(self, committee: Committee) -> Self:
         truth = self._truth
-        fuser = Fuser.fit(self._checked_options().fusion, self._held_outputs[..., truth.rated], truth.targets)
+        fuser = Fuser.fit(
+            self._checked_options().fusion, self._held_outputs[..., truth.rated], truth.targets
+        )
         self._finish(fuser(self._held_outputs).softmax(1))
         self.predictor_ = FusedCommittee(committee, fuser, self._target.weights)
         return self
 
 
 def _near_the_best(accuracy: np.ndarray, items: int) -> np.ndarray:
-    """A mask. The front starts with networks too narrow to tell the classes apart, which only blur the others."""
+    """A mask. The front starts with networks too narrow to tell the classes apart, which only blur
+    the others.
+    """
     best = accuracy.max()
     standard_error = np.sqrt(max(best * (1 - best), 0) / items)
     return accuracy >= best - STANDARD_ERRORS * standard_error

@@ -1,4 +1,6 @@
-"""Genetic search on bit strings: the loop that runs it, then the algorithms that pymoo lacks, then the islands."""
+"""Genetic search on bit strings: the loop that runs it, then the algorithms that pymoo lacks, then
+the islands.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -35,7 +37,14 @@ ISLANDS, MIN_ISLAND = 3, 2
 # Tries to replace duplicate children. pymoo's 100 would take most of the time in a small space.
 MATING_ROUNDS = 8
 # Seldom changed, so the estimators take them as one dictionary.
-OPERATORS = ("crossover", "mutation", "archive_size", "adaptation_interval", "island_penalty", "island_floor")
+OPERATORS = (
+    "crossover",
+    "mutation",
+    "archive_size",
+    "adaptation_interval",
+    "island_penalty",
+    "island_floor",
+)
 
 Objective = Callable[[np.ndarray], np.ndarray]
 """From genomes [candidates, bits], finite costs [candidates, 2] of like scale: the error, then the size."""
@@ -46,24 +55,34 @@ Contest = Callable[[Sequence[Sequence[np.ndarray]]], list[tuple[float, ...]]]
 
 
 class EvolvedEstimator(BaseEstimator):
-    """An estimator whose parameters are named after `EvolutionOptions`, but for those in `operators`."""
+    """An estimator whose parameters are named after `EvolutionOptions`, but for those in
+    `operators`.
+    """
 
     operators: dict[str, float] | None
     random_state: int | None
 
     @classmethod
-    def from_options(cls, options: EvolutionOptions, *, device: str = "auto", random_state: int | None = 0) -> Self:
+    def from_options(
+        cls, options: EvolutionOptions, *, device: str = "auto", random_state: int | None = 0
+    ) -> Self:
         estimator = cls()
         own = {
-            name: value for name, value in vars(subset(options, EvolutionOptions)).items() if name in vars(estimator)
+            name: value
+            for name, value in vars(subset(options, EvolutionOptions)).items()
+            if name in vars(estimator)
         }
         operators = {name: getattr(options, name) for name in OPERATORS}
-        return estimator.set_params(**own, operators=operators, device=str(device), random_state=random_state)
+        return estimator.set_params(
+            **own, operators=operators, device=str(device), random_state=random_state
+        )
 
     def _checked_options(self) -> EvolutionOptions:
         operators: dict[str, Any] = self.operators or {}
         if unknown := operators.keys() - set(OPERATORS):
-            raise InputError(f"`operators` has no setting {listing(sorted(unknown))}. Use {listing(OPERATORS)}.")
+            raise InputError(
+                f"`operators` has no setting {listing(sorted(unknown))}. Use {listing(OPERATORS)}."
+            )
         return replace(subset(self, EvolutionOptions), **operators)
 
     def _seed(self) -> int:
@@ -72,10 +91,11 @@ class EvolvedEstimator(BaseEstimator):
 
 @dataclass(frozen=True)
 class History:
-    """Every distinct candidate of a search, in the order met: `genomes` [candidates, bits], `costs` [candidates, 2].
+    """Every distinct candidate of a search, in the order met: `genomes` [candidates, bits], `costs`
+    [candidates, 2].
 
-    `front` holds the positions of the answer, lowest error first: the Pareto front of all candidates, or the one best
-    candidate of a single-objective search.
+    `front` holds the positions of the answer, lowest error first: the Pareto front of all
+    candidates, or the one best candidate of a single-objective search.
     """
 
     genomes: np.ndarray
@@ -96,14 +116,17 @@ def run_search(
 ) -> History:
     """Evolve the genomes `first` [population, bits]. No genome is scored twice.
 
-    It ends after `options.generations`, or with the generation in which it has met `budget` genomes.
+    It ends after `options.generations`, or with the generation in which it has met `budget`
+    genomes.
 
-    A checkpoint holds only scores. Resuming replays the seeded search through them, which restores every algorithm's
-    state exactly without storing any of it.
+    A checkpoint holds only scores. Resuming replays the seeded search through them, which restores
+    every algorithm's state exactly without storing any of it.
     """
     criteria = 1 if options.optimizer == "coevolution" else 2
     algorithm = _make_algorithm(first, options, repair or NoRepair())
-    algorithm.setup(Problem(first.shape[1], criteria, vtype=bool), termination=NoTermination(), seed=seed)
+    algorithm.setup(
+        Problem(first.shape[1], criteria, vtype=bool), termination=NoTermination(), seed=seed
+    )
     for island in algorithm.islands if isinstance(algorithm, IslandModel) else [algorithm]:
         island.mating.n_max_iterations = MATING_ROUNDS
     scores = _Scores(objective, checkpoint or Checkpoint(None))
@@ -118,7 +141,11 @@ def run_search(
         met |= {_key(genome): genome for genome in genomes}
         if len(met) >= budget:
             break
-        progress("Evolving", max(generation + 1, int(options.generations * len(met) / budget)), options.generations)
+        progress(
+            "Evolving",
+            max(generation + 1, int(options.generations * len(met) / budget)),
+            options.generations,
+        )
     progress("Evolving", options.generations, options.generations)
     genomes = np.array(list(met.values()))
     costs = scores(genomes)
@@ -168,7 +195,9 @@ def non_dominated(objectives: np.ndarray) -> np.ndarray:
 
 
 def pareto_front(objectives: np.ndarray) -> np.ndarray:
-    """Positions of one candidate (the earliest) per non-dominated point, best first objective first."""
+    """Positions of one candidate (the earliest) per non-dominated point, best first objective
+    first.
+    """
     front = non_dominated(objectives)
     return front[np.unique(objectives[front], axis=0, return_index=True)[1]]
 
@@ -201,7 +230,9 @@ def draw_in_proportion(cost: np.ndarray, count: int, rng: np.random.Generator) -
 
 
 class CostSelection(Selection):
-    """Draws an equal share of the parents on each column of the individuals' `key`, then shuffles them."""
+    """Draws an equal share of the parents on each column of the individuals' `key`, then shuffles
+    them.
+    """
 
     def __init__(self, draw: Draw, key: str) -> None:
         super().__init__()
@@ -209,7 +240,14 @@ class CostSelection(Selection):
         self.key = key
 
     def _do(
-        self, problem: Problem, pop: Population, n_select: int, n_parents: int, *, random_state: Any, **_: Any
+        self,
+        problem: Problem,
+        pop: Population,
+        n_select: int,
+        n_parents: int,
+        *,
+        random_state: Any,
+        **_: Any,
     ) -> np.ndarray:
         costs = pop.get(self.key).reshape(len(pop), -1).T
         wanted = n_select * n_parents
@@ -226,7 +264,9 @@ def strength_fitness(archive: np.ndarray, population: np.ndarray) -> np.ndarray:
 
 
 class SPEA(GeneticAlgorithm):
-    """Zitzler and Thiele's Strength Pareto algorithm of 1999. `pop` is the archive, then the current generation."""
+    """Zitzler and Thiele's Strength Pareto algorithm of 1999. `pop` is the archive, then the
+    current generation.
+    """
 
     pop: Population
 
@@ -247,7 +287,9 @@ class SPEA(GeneticAlgorithm):
 
 
 class VEGA(GeneticAlgorithm):
-    """Schaffer's vector-evaluated algorithm: each objective picks its share of parents, and children replace them."""
+    """Schaffer's vector-evaluated algorithm: each objective picks its share of parents, and
+    children replace them.
+    """
 
     pop: Population
 
@@ -290,11 +332,19 @@ def share_of_front(record: Sequence[Sequence[np.ndarray]]) -> list[tuple[float, 
     return [(share, volume(island)) for share, island in zip(shares, islands, strict=True)]
 
 
-def resize(sizes: list[int], floors: list[int], scores: list[tuple[float, ...]], penalty: float) -> list[int]:
-    """Each loser gives `penalty` of its size, rounded up, to the winner. A tie for first place moves nothing."""
+def resize(
+    sizes: list[int], floors: list[int], scores: list[tuple[float, ...]], penalty: float
+) -> list[int]:
+    """Each loser gives `penalty` of its size, rounded up, to the winner.
+
+    A tie for first place moves nothing.
+    """
     if scores.count(max(scores)) > 1:
         return sizes
-    resized = [max(floor, size - math.ceil(penalty * size)) for size, floor in zip(sizes, floors, strict=True)]
+    resized = [
+        max(floor, size - math.ceil(penalty * size))
+        for size, floor in zip(sizes, floors, strict=True)
+    ]
     resized[scores.index(max(scores))] += sum(sizes) - sum(resized)
     return resized
 
@@ -303,7 +353,13 @@ class IslandModel(Algorithm):
     """The islands' children form one generation, so they are scored in one batch."""
 
     def __init__(
-        self, islands: list[GeneticAlgorithm], contest: Contest, *, interval: int, penalty: float, floor: float
+        self,
+        islands: list[GeneticAlgorithm],
+        contest: Contest,
+        *,
+        interval: int,
+        penalty: float,
+        floor: float,
     ) -> None:
         super().__init__()
         self.islands = islands
@@ -316,7 +372,9 @@ class IslandModel(Algorithm):
 
     def _setup(self, problem: Problem, **_: Any) -> None:
         for island in self.islands:
-            island.setup(problem, termination=self.termination, seed=self.random_state.integers(2**63))
+            island.setup(
+                problem, termination=self.termination, seed=self.random_state.integers(2**63)
+            )
 
     def _infill(self) -> Population | None:
         self.broods = [island.ask() for island in self.islands]
@@ -341,7 +399,9 @@ class IslandModel(Algorithm):
         """Refill every island with the best of all islands, by rank and then crowding."""
         distinct = self.islands[0].eliminate_duplicates.do(self.pop)
         for island, size in zip(self.islands, sizes, strict=True):
-            best = RankAndCrowding().do(self.problem, distinct, n_survive=size, random_state=self.random_state)
+            best = RankAndCrowding().do(
+                self.problem, distinct, n_survive=size, random_state=self.random_state
+            )
             island.pop_size = island.n_offsprings = size
             island.pop = Population.empty()
             island.tell(infills=Population.new(X=best.get("X"), F=best.get("F")))
@@ -358,7 +418,10 @@ class _Scores:
         self.objective = objective
         self.checkpoint = checkpoint
         saved = checkpoint.load() or {"genomes": [], "costs": []}
-        self.known = {bits.tobytes(): cost for bits, cost in zip(saved["genomes"], saved["costs"], strict=True)}
+        self.known = {
+            bits.tobytes(): cost
+            for bits, cost in zip(saved["genomes"], saved["costs"], strict=True)
+        }
 
     def __call__(self, genomes: np.ndarray) -> np.ndarray:
         keys = [_key(genome) for genome in genomes]
@@ -371,9 +434,13 @@ class _Scores:
 
 
 class _SameBits(DuplicateElimination):
-    """pymoo's default measures the distance between every two genomes; a set of them is much faster."""
+    """pymoo's default measures the distance between every two genomes; a set of them is much
+    faster.
+    """
 
-    def _do(self, pop: Population, other: Population | None, is_duplicate: np.ndarray) -> np.ndarray:
+    def _do(
+        self, pop: Population, other: Population | None, is_duplicate: np.ndarray
+    ) -> np.ndarray:
         seen = set() if other is None else {member.X.tobytes() for member in other}
         for position, member in enumerate(pop):
             is_duplicate[position] = member.X.tobytes() in seen

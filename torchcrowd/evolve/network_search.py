@@ -1,4 +1,7 @@
-"""The genetic search for networks. Each generation's new networks are trained together, on all inner folds at once."""
+"""The genetic search for networks.
+
+Each generation's new networks are trained together, on all inner folds at once.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,22 +22,28 @@ from torchcrowd.models.two_stage import Split, as_error
 from torchcrowd.parallel import Progress
 
 MIN_NEURONS = MIN_ITERATIONS = 2
-# The wide space. Its widths and training lengths grow by ratios, since one neuron or step more is lost in the noise.
+# The wide space. Its widths and training lengths grow by ratios, since one neuron or step more is
+# lost in the noise.
 WIDTH_COUNT, LENGTH_COUNT = 12, 4
 DECAY_SHARES = (1 / 4, 1)  # of each of --weight_decays
 LEARNING_RATES = (0.5, 1.0, 2.0)
 INPUT_NOISES = (0.0, 0.25, 0.5, 1.0)
 COMPONENT_SHARES = (0, 1 / 8, 1 / 4, 1 / 2, 1)  # of --max_inputs
 
-# Work is counted in weights times items. A neuron's sigmoid and outputs cost as much as this many more weights.
+# Work is counted in weights times items. A neuron's sigmoid and outputs cost as much as this many
+# more weights.
 NEURON_WORK = 40
-# The work that takes as long as launching a step's operations, so the padding that is worth it to save a pack.
+# The work that takes as long as launching a step's operations, so the padding that is worth it to
+# save a pack.
 CPU_LAUNCH_WORK, GPU_LAUNCH_WORK = 4e6, 1e10
 
 
 @dataclass(frozen=True)
 class NetworkSpace:
-    """The values that each field of an `Architecture` may take, in order. A genome has a gene for each field."""
+    """The values that each field of an `Architecture` may take, in order.
+
+    A genome has a gene for each field.
+    """
 
     neurons: Sequence[int]
     weight_decay: Sequence[float]
@@ -58,8 +67,15 @@ class NetworkSpace:
                 inputs=inputs[-1:],
             )
         return cls(
-            neurons=sorted({round(width) for width in np.geomspace(MIN_NEURONS, options.max_neurons, WIDTH_COUNT)}),
-            weight_decay=sorted({share * float(decay) for decay in options.weight_decays for share in DECAY_SHARES}),
+            neurons=sorted(
+                {
+                    round(width)
+                    for width in np.geomspace(MIN_NEURONS, options.max_neurons, WIDTH_COUNT)
+                }
+            ),
+            weight_decay=sorted(
+                {share * float(decay) for decay in options.weight_decays for share in DECAY_SHARES}
+            ),
             iterations=_run_lengths(options.max_iterations),
             learning_rate=LEARNING_RATES,
             input_noise=INPUT_NOISES,
@@ -73,7 +89,9 @@ class NetworkSpace:
     def decode(self, genomes: np.ndarray) -> list[Architecture]:
         genes: list[Sequence[Any]] = list(vars(self).values())
         return [
-            Architecture(*(values[position] for values, position in zip(genes, positions, strict=True)))
+            Architecture(
+                *(values[position] for values, position in zip(genes, positions, strict=True))
+            )
             for positions in decode_genes(genomes, self.shape)
         ]
 
@@ -81,21 +99,34 @@ class NetworkSpace:
 class NetworkScorer:
     """Cross-validated accuracy of networks on `x` [items, features].
 
-    A network's training is rounded up to the next of a few run lengths, and its learning curve scores every shorter
-    training too. The scores are kept, in the `checkpoint` as well, so no network that was scored is trained again.
+    A network's training is rounded up to the next of a few run lengths, and its learning curve
+    scores every shorter training too. The scores are kept, in the `checkpoint` as well, so no
+    network that was scored is trained again.
     """
 
     def __init__(
-        self, x: Tensor, splits: Sequence[Split], space: NetworkSpace, seed: int, checkpoint: Checkpoint
+        self,
+        x: Tensor,
+        splits: Sequence[Split],
+        space: NetworkSpace,
+        seed: int,
+        checkpoint: Checkpoint,
     ) -> None:
         self.splits = splits
         self.iterations = space.iterations
         self.seed = seed
         self.checkpoint = checkpoint
-        projected = [NetworkInputs.fit(x[split.train], split.targets, space.inputs[-1])(x) for split in splits]
+        projected = [
+            NetworkInputs.fit(x[split.train], split.targets, space.inputs[-1])(x)
+            for split in splits
+        ]
         # Shorter folds are padded with items whose targets are zero.
-        self.x = _stack([inputs[split.train] for inputs, split in zip(projected, splits, strict=True)])
-        self.held_x = _stack([inputs[split.held] for inputs, split in zip(projected, splits, strict=True)])
+        self.x = _stack(
+            [inputs[split.train] for inputs, split in zip(projected, splits, strict=True)]
+        )
+        self.held_x = _stack(
+            [inputs[split.held] for inputs, split in zip(projected, splits, strict=True)]
+        )
         self.targets = _stack([split.targets for split in splits])
         self.held_targets = _stack([split.held_targets for split in splits])
         self.noise = training_noise(self.x, space.iterations[-1], seed)
@@ -107,13 +138,18 @@ class NetworkScorer:
         if runs := self._runs({member for member in members if member not in self.accuracy}):
             for pack in self._packs(runs):
                 self.accuracy = self.learning_curves(pack) | self.accuracy
-            networks, accuracy = np.array(list(self.accuracy)), np.array(list(self.accuracy.values()))
+            networks, accuracy = (
+                np.array(list(self.accuracy)),
+                np.array(list(self.accuracy.values())),
+            )
             self.checkpoint.save({"networks": networks, "accuracy": accuracy})
         return np.array([self.accuracy[member] for member in members])
 
     @torch.no_grad()
     def learning_curves(self, runs: Sequence[Architecture]) -> dict[Architecture, float]:
-        """Train the `runs` as one pack: the held items' expected accuracy at each iteration that the space has."""
+        """Train the `runs` as one pack: the held items' expected accuracy at each iteration that
+        the space has.
+        """
         networks, steps, held_x = self._start(runs)
         right = []
         for step in steps:
@@ -135,12 +171,21 @@ class NetworkScorer:
         for _ in steps:
             pass
         by_fold = networks(held_x).softmax(1).split(len(members))
-        return [outputs[..., : len(split.held)] for outputs, split in zip(by_fold, self.splits, strict=True)]
+        return [
+            outputs[..., : len(split.held)]
+            for outputs, split in zip(by_fold, self.splits, strict=True)
+        ]
 
-    def _start(self, members: Sequence[Architecture]) -> tuple[PackedNetworks, Iterator[int], Tensor]:
-        """The networks, their training steps and their held inputs, less the columns that no member reads."""
+    def _start(
+        self, members: Sequence[Architecture]
+    ) -> tuple[PackedNetworks, Iterator[int], Tensor]:
+        """The networks, their training steps and their held inputs, less the columns that no member
+        reads.
+        """
         inputs = self._padded_size(members)[1]
-        x, held_x, noise = (part[..., :inputs].contiguous() for part in (self.x, self.held_x, self.noise))
+        x, held_x, noise = (
+            part[..., :inputs].contiguous() for part in (self.x, self.held_x, self.noise)
+        )
         return *start_training(members, x, self.targets, noise, self.seed), held_x
 
     def _runs(self, members: set[Architecture]) -> list[Architecture]:
@@ -153,7 +198,9 @@ class NetworkScorer:
         return list(runs.values())
 
     def _packs(self, runs: list[Architecture]) -> list[list[Architecture]]:
-        """Networks of like size share a pack while its padding costs less than another pack would, and memory lasts."""
+        """Networks of like size share a pack while its padding costs less than another pack would,
+        and memory lasts.
+        """
         folds, items, classes = self.targets.shape
         launch = CPU_LAUNCH_WORK if self.x.device.type == "cpu" else GPU_LAUNCH_WORK
         budget = memory_budget(self.x.device)
@@ -170,7 +217,9 @@ class NetworkScorer:
         packs: list[list[Architecture]] = []
         for member in sorted(runs, key=lambda run: (run.iterations, run), reverse=True):
             roomy = [pack for pack in packs if memory([*pack, member]) <= budget]
-            best = min([*roomy, []], key=lambda pack: work([*pack, member]) - (work(pack) if pack else 0))
+            best = min(
+                [*roomy, []], key=lambda pack: work([*pack, member]) - (work(pack) if pack else 0)
+            )
             if not best:
                 packs.append(best)
             best.append(member)
@@ -178,23 +227,36 @@ class NetworkScorer:
 
     def _padded_size(self, pack: Sequence[Architecture]) -> tuple[int, int]:
         """The neurons and the inputs."""
-        return max(member.neurons for member in pack), max(member.inputs or self.x.shape[2] for member in pack)
+        return max(member.neurons for member in pack), max(
+            member.inputs or self.x.shape[2] for member in pack
+        )
 
 
 def search_networks(
-    space: NetworkSpace, scorer: NetworkScorer, options: EvolutionOptions, seed: int, progress: Progress
+    space: NetworkSpace,
+    scorer: NetworkScorer,
+    options: EvolutionOptions,
+    seed: int,
+    progress: Progress,
 ) -> tuple[list[Architecture], np.ndarray, int]:
-    """The front of accuracy against width, narrowest first; its accuracy; and the number of networks met."""
+    """The front of accuracy against width, narrowest first; its accuracy; and the number of
+    networks met.
+    """
 
     def objective(genomes: np.ndarray) -> np.ndarray:
         members = space.decode(genomes)
         widths = np.array([member.neurons - MIN_NEURONS for member in members])
         return np.column_stack([as_error(scorer(members)), widths / len(space.neurons)])
 
-    first = np.random.default_rng(seed).random((options.population, sum(gene_bits(space.shape)))) < 0.5
-    history = run_search(objective, first, options, seed=seed, budget=options.max_networks, progress=progress)
+    first = (
+        np.random.default_rng(seed).random((options.population, sum(gene_bits(space.shape)))) < 0.5
+    )
+    history = run_search(
+        objective, first, options, seed=seed, budget=options.max_networks, progress=progress
+    )
     met = space.decode(history.genomes)
-    # On easy data many networks tie, and a barely trained one owes its place to luck: take the longest trained.
+    # On easy data many networks tie, and a barely trained one owes its place to luck: take the
+    # longest trained.
     ties = (history.costs == history.costs[history.front[::-1], None]).all(-1)
     front = np.where(ties, [member.iterations for member in met], -1).argmax(1)
     return [met[row] for row in front], 1 - history.costs[front, 0], len(set(met))
@@ -206,9 +268,13 @@ def gene_bits(sizes: Sequence[int]) -> list[int]:
 
 
 def decode_genes(genomes: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
-    """[candidates, genes] from [candidates, bits]: each gene's Gray codes are spread evenly over range(its size)."""
+    """[candidates, genes] from [candidates, bits]: each gene's Gray codes are spread evenly over
+    range(its size).
+    """
     values = []
-    for code, size in zip(np.split(genomes, np.cumsum(gene_bits(sizes))[:-1], axis=1), sizes, strict=True):
+    for code, size in zip(
+        np.split(genomes, np.cumsum(gene_bits(sizes))[:-1], axis=1), sizes, strict=True
+    ):
         bits = code.shape[1]
         number = np.logical_xor.accumulate(code, axis=1) @ 2 ** np.arange(bits)[::-1]
         values.append(number * size // 2**bits)

@@ -19,52 +19,75 @@ class GeneticOptions(Options):
 
     population: int = option(50, "Candidates in each generation, over all islands.", (6, 5_000))
     generations: int = option(50, "Generations of the search, counting the first.", (1, inf))
-    crossover: float = option(1.0, "Probability that two parents are mixed by uniform crossover.", (0, 1))
+    crossover: float = option(
+        1.0, "Probability that two parents are mixed by uniform crossover.", (0, 1)
+    )
     mutation: float = option(1.0, "Expected number of bits flipped in each child.", (0, inf))
     archive_size: int = option(50, "Most candidates in SPEA's archive.", (1, inf))
     adaptation_interval: int = option(
         5, "Generations between the contests of islands (selfcomoga, coevolution).", (1, inf)
     )
-    island_penalty: float = option(0.1, "Share of its size that a losing island gives to the winner.", (0, 1))
-    island_floor: float = option(0.1, "Share of its first size that an island always keeps.", (0, 1))
+    island_penalty: float = option(
+        0.1, "Share of its size that a losing island gives to the winner.", (0, 1)
+    )
+    island_floor: float = option(
+        0.1, "Share of its first size that an island always keeps.", (0, 1)
+    )
     search_folds: int = option(3, "Inner folds that score each candidate.", (2, inf))
-    max_features: int | None = option(None, "Most features that --select genetic may keep. Default: 500.", (1, inf))
+    max_features: int | None = option(
+        None, "Most features that --select genetic may keep. Default: 500.", (1, inf)
+    )
     seeding: Seeding = option(
-        "weights", "First generation of --select genetic: from a linear model's weights, or random half-full masks."
+        "weights",
+        "First generation of --select genetic: from a linear model's weights, or random half-full "
+        "masks.",
     )
     tie_margin: float = option(
         1.0,
-        "In --select genetic, a class that leads by fewer log odds shares the answer; 0 for plain accuracy.",
+        "In --select genetic, a class that leads by fewer log odds shares the answer; 0 for plain "
+        "accuracy.",
         (0, inf),
     )
     max_neurons: int = option(
-        50, "Widest hidden layer that --model ensemble tries; the narrowest has 2 neurons.", (2, 1_000)
+        50,
+        "Widest hidden layer that --model ensemble tries; the narrowest has 2 neurons.",
+        (2, 1_000),
     )
     max_iterations: int = option(200, "Longest training that --model ensemble tries.", (2, 10_000))
     max_inputs: int = option(
-        128, "Most principal components that --model ensemble reads, beside the linear discriminants.", (1, inf)
+        128,
+        "Most principal components that --model ensemble reads, beside the linear discriminants.",
+        (1, inf),
     )
     weight_decays: list[float] = option(
-        [1.0, 16.0], "Weight decays that --model ensemble tries; the wide space adds a quarter of each.", (0, inf)
+        [1.0, 16.0],
+        "Weight decays that --model ensemble tries; the wide space adds a quarter of each.",
+        (0, inf),
     )
     network_space: SpaceName = option(
         "wide",
-        "What --model ensemble searches: paper is every width and training length; wide takes fewer of those, and adds "
-        "the learning rate, input noise and the number of inputs.",
+        "What --model ensemble searches: paper is every width and training length; wide takes "
+        "fewer of those, and adds the learning rate, input noise and the number of inputs.",
     )
     max_networks: int = option(
-        150, "--model ensemble stops before --generations once it has scored this many networks.", (1, inf)
+        150,
+        "--model ensemble stops before --generations once it has scored this many networks.",
+        (1, inf),
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not len(self.weight_decays):
-            raise InputError("--weight_decays is empty. List at least one value; [0] trains without decay.")
+            raise InputError(
+                "--weight_decays is empty. List at least one value; [0] trains without decay."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvolutionOptions(GeneticOptions):
     """One search: its algorithm, and how its networks are joined."""
 
-    optimizer: Optimizer = option("nsga2", "Genetic algorithm of --select genetic and --model ensemble.")
+    optimizer: Optimizer = option(
+        "nsga2", "Genetic algorithm of --select genetic and --model ensemble."
+    )
     fusion: Fusion = option("mean", "How --model ensemble joins its networks.")

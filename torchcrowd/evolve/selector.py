@@ -34,15 +34,17 @@ PCA_VARIANCE = 0.95
 
 
 class GeneticSelector(SelectorMixin, EvolvedEstimator):
-    """Keeps the subset with the best inner cross-validated accuracy, and the smallest of those that tie.
+    """Keeps the subset with the best inner cross-validated accuracy, and the smallest of those that
+    tie.
 
-    The parameters are described in `EvolutionOptions`. With a `checkpoint` file, an interrupted `fit` goes on from its
-    last generation. `scale` overrides that of `y`.
+    The parameters are described in `EvolutionOptions`. With a `checkpoint` file, an interrupted
+    `fit` goes on from its last generation. `scale` overrides that of `y`.
 
-    After `fit`: `front_` has a row per Pareto-optimal subset, then one each for PCA and for all features, with the
-    columns `method`, `features`, `accuracy` (`r2` on a continuous scale) and `chosen`. The search maximised these
-    scores, so they are optimistic. `masks_` [subsets, features] holds the subsets in that order, and `evaluations_`
-    counts all that were scored.
+    After `fit`: `front_` has a row per Pareto-optimal subset, then one each for PCA and for all
+    features, with the columns `method`, `features`, `accuracy` (`r2` on a continuous scale) and
+    `chosen`. The search maximised these scores, so they are optimistic. `masks_`
+    [subsets, features] holds the subsets in that order, and `evaluations_` counts all that were
+    scored.
     """
 
     def __init__(
@@ -74,7 +76,15 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         self.device = device
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None, *, progress: Progress = no_progress) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        groups: Any = None,
+        anchors: Any = None,
+        *,
+        progress: Progress = no_progress,
+    ) -> Self:
         """`groups` and `anchors` are as in `CrowdEstimator.fit`."""
         options = self._checked_options()
         seed = self._seed()
@@ -94,14 +104,18 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         self.support_ = self.masks_[-1]
         self.evaluations_ = len(history.genomes)
         rows = [("genetic", history.genomes[row].sum(), 1 - history.costs[row, 0]) for row in front]
-        rows += [(name, *result) for name, result in score_baselines(x, splits, options.tie_margin).items()]
+        rows += [
+            (name, *result)
+            for name, result in score_baselines(x, splits, options.tie_margin).items()
+        ]
         score = "r2" if truth.ratings.classes is None else "accuracy"
         self.front_ = pd.DataFrame(rows, columns=["method", "features", score])
         self.front_["chosen"] = self.front_.index == len(front) - 1
         self.notes_ = []
         if len(searched) < x.shape[1]:
             self.notes_.append(
-                f"Selection searched the {len(searched):,} of {x.shape[1]:,} features that tell most alone."
+                f"Selection searched the {len(searched):,} of {x.shape[1]:,} features that tell "
+                "most alone."
             )
         return self
 
@@ -123,7 +137,13 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         return self.support_
 
     def _search(
-        self, x: Tensor, truth: Truth, splits: list[Split], options: EvolutionOptions, seed: int, progress: Progress
+        self,
+        x: Tensor,
+        truth: Truth,
+        splits: list[Split],
+        options: EvolutionOptions,
+        seed: int,
+        progress: Progress,
     ) -> History:
         cap = min(options.max_features or DEFAULT_CAP, x.shape[1])
         scorer = SubsetScorer(x, splits, self.tie_margin)
@@ -141,12 +161,21 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         contents = (part for split in splits for part in split.contents)
         checkpoint = Checkpoint(self.checkpoint, x, cap, self.tie_margin, *contents)
         return run_search(
-            objective, first, options, seed=seed, repair=CountRepair(cap), checkpoint=checkpoint, progress=progress
+            objective,
+            first,
+            options,
+            seed=seed,
+            repair=CountRepair(cap),
+            checkpoint=checkpoint,
+            progress=progress,
         )
 
 
 class SubsetScorer:
-    """Cross-validated accuracy (R² for numbers) of many feature subsets at once. `x` is [items, features]."""
+    """Cross-validated accuracy (R² for numbers) of many feature subsets at once.
+
+    `x` is [items, features].
+    """
 
     def __init__(self, x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0) -> None:
         self.splits = splits
@@ -161,8 +190,14 @@ class SubsetScorer:
         """[subsets] from `masks` [subsets, features] on the CPU, where the batches are planned."""
         device = self.held[0].device
         counts = masks.sum(1)
-        columns = torch.where(masks, torch.arange(masks.shape[1], device="cpu"), masks.shape[1]).sort(1).values
-        outputs = max(split.held_targets.numel() for split in self.splits) + self.models[0].cross.numel()
+        columns = (
+            torch.where(masks, torch.arange(masks.shape[1], device="cpu"), masks.shape[1])
+            .sort(1)
+            .values
+        )
+        outputs = (
+            max(split.held_targets.numel() for split in self.splits) + self.models[0].cross.numel()
+        )
         scores = self.held[0].new_empty(len(masks))
         for bucket in (counts // SIZE_BUCKET).unique():
             rows = (counts // SIZE_BUCKET == bucket).nonzero()[:, 0]
@@ -170,22 +205,32 @@ class SubsetScorer:
             for batch in batch_slices(len(rows), 12 * size**2 + 12 * outputs, device):
                 chosen = columns[rows[batch], :size].to(device)
                 folds = zip(self.splits, self.models, self.held, strict=True)
-                credits = [split.credit(model.predict(chosen, held), self.tie_margin) for split, model, held in folds]
+                credits = [
+                    split.credit(model.predict(chosen, held), self.tie_margin)
+                    for split, model, held in folds
+                ]
                 scores[rows[batch]] = torch.stack(credits).sum(0)
         return scores
 
 
 def _standardise(train: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
-    """Both as float32 z-scores of the training items. A feature that is constant there becomes zero."""
+    """Both as float32 z-scores of the training items.
+
+    A feature that is constant there becomes zero.
+    """
     sd, mean = torch.std_mean(train, 0, correction=0)
     scale = torch.where(sd > 1e-9 * mean.abs(), 1 / sd, 0)
     return ((train - mean) * scale).float(), ((held - mean) * scale).float()
 
 
-def score_baselines(x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0) -> dict[str, tuple[float, float]]:
-    """The feature count and score of PCA and of all features, with the model that scores the subsets.
+def score_baselines(
+    x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0
+) -> dict[str, tuple[float, float]]:
+    """The feature count and score of PCA and of all features, with the model that scores the
+    subsets.
 
-    The model ignores rotations, so all features are scored as all principal components: at most one per item.
+    The model ignores rotations, so all features are scored as all principal components: at most one
+    per item.
     """
     scores = x.new_zeros(2)
     kept = []
@@ -197,11 +242,16 @@ def score_baselines(x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0)
         for baseline, size in enumerate((kept[-1], len(squares))):
             columns = torch.arange(size, device=x.device)[None]
             scores[baseline] += split.credit(model.predict(columns, held @ axes), tie_margin)[0]
-    return {"pca": (round(sum(kept) / len(kept)), float(scores[0])), "all": (x.shape[1], float(scores[1]))}
+    return {
+        "pca": (round(sum(kept) / len(kept)), float(scores[0])),
+        "all": (x.shape[1], float(scores[1])),
+    }
 
 
 def _screen_features(x: Tensor, targets: Tensor, most: int) -> Tensor:
-    """The columns, in order, of the `most` features that each alone go most closely with `targets` [items, outputs]."""
+    """The columns, in order, of the `most` features that each alone go most closely with `targets`
+    [items, outputs].
+    """
     correlations = _z_scores(x).T @ _z_scores(targets.double())
     return correlations.square().sum(1).argsort(descending=True, stable=True)[:most].sort().values
 
@@ -219,9 +269,12 @@ def _rank_features(model: Discriminant) -> np.ndarray:
 
 def _ranked_masks(rankings: Sequence[np.ndarray], population: int, cap: int) -> np.ndarray:
     """[population, features]: the best features of each ranking in turn, from 1 to `cap` of them."""
-    sizes = np.linspace(1, np.sqrt(cap), population) ** 2  # denser where one feature more matters more
+    # Denser where one feature more matters more.
+    sizes = np.linspace(1, np.sqrt(cap), population) ** 2
     places = [ranking.argsort() for ranking in rankings]
-    return np.array([places[member % len(places)] < round(size) for member, size in enumerate(sizes)])
+    return np.array(
+        [places[member % len(places)] < round(size) for member, size in enumerate(sizes)]
+    )
 
 
 class CountRepair(Repair):
@@ -234,7 +287,9 @@ class CountRepair(Repair):
     def _do(self, problem: Problem, X: np.ndarray, *, random_state: Any, **_: Any) -> np.ndarray:
         counts = X.sum(1)
         for member in np.flatnonzero(counts > self.cap):
-            surplus = random_state.choice(np.flatnonzero(X[member]), counts[member] - self.cap, replace=False)
+            surplus = random_state.choice(
+                np.flatnonzero(X[member]), counts[member] - self.cap, replace=False
+            )
             X[member, surplus] = False
         empty = np.flatnonzero(counts == 0)
         X[empty, random_state.integers(X.shape[1], size=len(empty))] = True
@@ -248,7 +303,13 @@ def _z_scores(x: Tensor) -> Tensor:
 def _core_seconds(items: int, features: int, options: EvolutionOptions) -> float:
     """Each subset costs a factorisation in each fold, and a product with the items."""
     size = min(options.max_features or DEFAULT_CAP, features) / 2
-    return options.population * options.generations * size * (options.search_folds * size**2 + 100 * items) / 1.5e10
+    return (
+        options.population
+        * options.generations
+        * size
+        * (options.search_folds * size**2 + 100 * items)
+        / 1.5e10
+    )
 
 
 def _without_ids(X: Any) -> Any:

@@ -24,12 +24,38 @@ from torchcrowd.features.spectral import cosine_basis
 
 ORDER = 8  # of the linear predictor
 CONTOURS = (
-    *("intensity", "loudness", *(f"mfcc{k}" for k in range(1, 13)), *(f"lsp{k}" for k in range(ORDER))),
+    *(
+        "intensity",
+        "loudness",
+        *(f"mfcc{k}" for k in range(1, 13)),
+        *(f"lsp{k}" for k in range(ORDER)),
+    ),
     *("zcr", "voiceProb", "F0", "F0env"),
 )
 FUNCTIONALS = (
-    *("max", "min", "range", "maxPos", "minPos", "amean", "linregc1", "linregc2", "linregerrA", "linregerrQ"),
-    *("stddev", "skewness", "kurtosis", "quartile1", "quartile2", "quartile3", "iqr1-2", "iqr2-3", "iqr1-3"),
+    *(
+        "max",
+        "min",
+        "range",
+        "maxPos",
+        "minPos",
+        "amean",
+        "linregc1",
+        "linregc2",
+        "linregerrA",
+        "linregerrQ",
+    ),
+    *(
+        "stddev",
+        "skewness",
+        "kurtosis",
+        "quartile1",
+        "quartile2",
+        "quartile3",
+        "iqr1-2",
+        "iqr2-3",
+        "iqr1-3",
+    ),
 )
 
 MAX_PITCH = 500.0
@@ -58,12 +84,19 @@ class Emobase(FeatureSet):
         self.framing = Framing(round(size * PITCH_FRAME_RATIO), self.log_mel.framing.hop)
         self.reach = self.framing.fft_size
         self.key = ("emobase", self.rate, self.log_mel.key)
-        self.names = [f"{name}{delta}_{each}" for delta in ("", "_de") for name in CONTOURS for each in FUNCTIONALS]
+        self.names = [
+            f"{name}{delta}_{each}"
+            for delta in ("", "_de")
+            for name in CONTOURS
+            for each in FUNCTIONALS
+        ]
 
         window = torch.hamming_window(size, periodic=False)
         width = power_of_two(size + ORDER)
         # The first lags of the autocorrelation are cosine sums over the power spectrum.
-        cosines = torch.cos(2 * math.pi * torch.fft.rfftfreq(width)[:, None] * torch.arange(ORDER + 1))
+        cosines = torch.cos(
+            2 * math.pi * torch.fft.rfftfreq(width)[:, None] * torch.arange(ORDER + 1)
+        )
         cosines[1:-1] *= 2
         lifter = 1 + LIFTER / 2 * torch.sin(math.pi * torch.arange(1, 13) / LIFTER)
         pitch_window = torch.hamming_window(self.framing.size, periodic=False)
@@ -83,10 +116,14 @@ class Emobase(FeatureSet):
             return torch.column_stack([frames.square_() @ self.weights, crossings, lags])
 
         def pitch_frames(starts: Tensor) -> Tensor:
-            return _voicing_and_pitch(front.frames(starts, self.reach).mul_(self.pitch_window), self.rate)
+            return _voicing_and_pitch(
+                front.frames(starts, self.reach).mul_(self.pitch_window), self.rate
+            )
 
         starts = front.starts(self.framing)
-        intensity, crossings, lags = by_blocks(short_frames, starts, len(self.box)).values.split([1, 1, ORDER + 1], 1)
+        intensity, crossings, lags = by_blocks(short_frames, starts, len(self.box)).values.split(
+            [1, 1, ORDER + 1], 1
+        )
         log_mel = self.log_mel(front).head(starts.counts).values[:, :-1]
         contours = [
             intensity,
@@ -101,7 +138,9 @@ class Emobase(FeatureSet):
     def contours(self, rows: Ragged) -> Ragged:
         """The 26 smoothed contours, from what `measure` gave."""
         pitch = _pitch_and_envelope(rows.like(rows.values[:, -1]).by_stretch())
-        return rows.like(torch.cat([rows.values[:, :-1], pitch], dim=1)).filtered((1 / 3, 1 / 3, 1 / 3))
+        return rows.like(torch.cat([rows.values[:, :-1], pitch], dim=1)).filtered(
+            (1 / 3, 1 / 3, 1 / 3)
+        )
 
     def summarise(self, rows: Ragged) -> Tensor:
         contours = self.contours(rows)
@@ -109,7 +148,9 @@ class Emobase(FeatureSet):
 
 
 def _voicing_and_pitch(frames: Tensor, rate: int) -> Tensor:
-    """Windowed, zero-padded [frames, samples] to [frames, 2]: voicing probability, and raw pitch or 0."""
+    """Windowed, zero-padded [frames, samples] to [frames, 2]: voicing probability, and raw pitch or
+    0.
+    """
     lags = frames.shape[1] // 2
     shortest = min(max(int(rate / MAX_PITCH), 1), lags - 4)
     power = power_spectrum(frames)
@@ -121,24 +162,35 @@ def _voicing_and_pitch(frames: Tensor, rate: int) -> Tensor:
 
     power[:, 1:-1].clamp_min_(1e-30).log_()  # openSMILE leaves the two outer bins linear
     cepstrum = torch.fft.irfft(power)[:, :lags].abs()
-    height = PEAK_HEIGHT * (cepstrum[:, shortest + 1 :].amax(1, keepdim=True) + cepstrum.mean(1, keepdim=True))
-    to_beat = torch.maximum(cepstrum[:, shortest + 1 : -2], cepstrum[:, shortest + 3 :]).clamp_min_(height)
+    height = PEAK_HEIGHT * (
+        cepstrum[:, shortest + 1 :].amax(1, keepdim=True) + cepstrum.mean(1, keepdim=True)
+    )
+    to_beat = torch.maximum(cepstrum[:, shortest + 1 : -2], cepstrum[:, shortest + 3 :]).clamp_min_(
+        height
+    )
     is_peak = (cepstrum[:, shortest + 2 : -1] - to_beat).sign_()
-    # The first high peak has the highest pitch. Signs and maxima are several times faster than masks and argmax.
+    # The first high peak has the highest pitch. Signs and maxima are several times faster than
+    # masks and argmax.
     pitches = rate / torch.arange(shortest + 2, lags - 1, device=frames.device)
     pitch = is_peak.mul_(pitches).amax(1).clamp_min(0)
     return torch.stack([voicing, pitch * (voicing >= VOICING_CUTOFF)], dim=1)
 
 
 def _pitch_and_envelope(raw_pitch: Ragged) -> Tensor:
-    """Raw pitch [frames] to [frames, 2]: the smoothed pitch, and a slow average that holds through pauses."""
-    smoothed = _smooth(np.ascontiguousarray(raw_pitch.values.cpu().numpy()), np.array(raw_pitch.counts))
+    """Raw pitch [frames] to [frames, 2]: the smoothed pitch, and a slow average that holds through
+    pauses.
+    """
+    smoothed = _smooth(
+        np.ascontiguousarray(raw_pitch.values.cpu().numpy()), np.array(raw_pitch.counts)
+    )
     return torch.from_numpy(smoothed).to(raw_pitch.values.device)
 
 
 @numba.njit(cache=True, nogil=True)
 def _smooth(raw: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Drop lone voiced frames, replace jumps by the running mean, and average the two frames before each."""
+    """Drop lone voiced frames, replace jumps by the running mean, and average the two frames before
+    each.
+    """
     result = np.zeros((len(raw), 2), np.float32)
     first = 0
     for count in counts:
@@ -163,9 +215,11 @@ def _smooth(raw: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def functionals(contours: Ragged) -> Tensor:
-    """[clips, contours, 19]. Positions and slopes are in frames; a constant has skewness and kurtosis 0.
+    """[clips, contours, 19]. Positions and slopes are in frames; a constant has skewness and
+    kurtosis 0.
 
-    Time is counted from the start of each stretch, so a sound repeated after a pause keeps its slope and positions.
+    Time is counted from the start of each stretch, so a sound repeated after a pause keeps its
+    slope and positions.
     """
     values = contours.values
     timed = contours.like(torch.column_stack([values, contours.places().to(values.dtype)]))
@@ -175,12 +229,16 @@ def functionals(contours: Ragged) -> Tensor:
         time = block[:, -1:].contiguous()
         # A long clip goes a few contours at a time.
         parts = block[:, :-1].split(max(1, budget // (len(clips) * block.shape[2])), dim=1)
-        result[clips] = torch.cat([_describe(part.contiguous(), time, lengths) for part in parts], dim=1)
+        result[clips] = torch.cat(
+            [_describe(part.contiguous(), time, lengths) for part in parts], dim=1
+        )
     return result
 
 
 def _describe(values: Tensor, time: Tensor, lengths: Tensor) -> Tensor:
-    """`values` is [clips, contours, frames] and `time` [clips, 1, frames]; the last frame repeats beyond a length."""
+    """`values` is [clips, contours, frames] and `time` [clips, 1, frames]; the last frame repeats
+    beyond a length.
+    """
     inside = (torch.arange(values.shape[2], device=values.device) < lengths[:, None, None]).float()
     count = lengths[:, None].float()
     highest, highest_at = values.max(2)
@@ -213,21 +271,32 @@ def _describe(values: Tensor, time: Tensor, lengths: Tensor) -> Tensor:
 def _quartiles(values: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
     ordered = ascending(values)
     quarters = (lengths[:, None, None] - 1) * torch.arange(1, 4, device=values.device)
-    below, above = (ordered.take_along_dim(index, dim=2) for index in (quarters // 4, (quarters + 3) // 4))
+    below, above = (
+        ordered.take_along_dim(index, dim=2) for index in (quarters // 4, (quarters + 3) // 4)
+    )
     return torch.lerp(below, above, quarters % 4 / 4).unbind(2)
 
 
 def line_spectral_frequencies(autocorrelation: Tensor) -> Tensor:
-    """[frames, 9] lags to [frames, 8] rising angles in (0, pi). Silence gives evenly spaced ones."""
+    """[frames, 9] lags to [frames, 8] rising angles in (0, pi).
+
+    Silence gives evenly spaced ones.
+    """
     predictor = _levinson(autocorrelation.double().T.contiguous())
     cosines = []
     for sign in (1, -1):
-        # A(z) +- A(1/z) / z^9, divided by its trivial root, is symmetric: five coefficients describe it.
+        # A(z) +- A(1/z) / z^9, divided by its trivial root, is symmetric: five coefficients
+        # describe it.
         half = [predictor[0]]
         for k in range(1, 5):
             half.append(predictor[k] + sign * (predictor[ORDER + 1 - k] - half[-1]))
         # On the unit circle it is this quartic in x = 2 cos(angle).
-        cosines.append(_real_quartic_roots(half[1], half[2] - 4, half[3] - 3 * half[1], half[4] - 2 * half[2] + 2) / 2)
+        cosines.append(
+            _real_quartic_roots(
+                half[1], half[2] - 4, half[3] - 3 * half[1], half[4] - 2 * half[2] + 2
+            )
+            / 2
+        )
     # The two polynomials' roots alternate.
     return torch.stack(cosines, dim=1).flatten(0, 1).clamp(-1, 1).acos().T.float()
 
@@ -239,30 +308,43 @@ def _levinson(lags: Tensor) -> Tensor:
     error = lags[0].clamp_min(1e-30)
     for order in range(1, ORDER + 1):
         reflection = -(predictor[:order] * lags[1 : order + 1].flip(0)).sum(0) / error
-        reflection = reflection.clamp(-0.999999, 0.999999)  # rounding must not make the filter unstable
+        # Rounding must not make the filter unstable.
+        reflection = reflection.clamp(-0.999999, 0.999999)
         predictor[1 : order + 1] += reflection * predictor[:order].flip(0)
         error = error * (1 - reflection.square())
     return predictor
 
 
 def _real_quartic_roots(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
-    """The roots of x^4 + a x^3 + b x^2 + c x + d, known to be real, largest first: [4, frames]. Euler's method."""
+    """The roots of x^4 + a x^3 + b x^2 + c x + d, known to be real, largest first: [4, frames].
+
+    Euler's method.
+    """
     p = b - 3 * a**2 / 8
     q = c - a * b / 2 + a**3 / 8
     r = d - a * c / 4 + a**2 * b / 16 - 3 * (a**2) ** 2 / 256
-    # The resolvent cubic z^3 + 2 p z^2 + (p^2 - 4 r) z - q^2 has three real roots, so it is solved by cosines.
+    # The resolvent cubic z^3 + 2 p z^2 + (p^2 - 4 r) z - q^2 has three real roots, so it is solved
+    # by cosines.
     radius = ((p**2 + 12 * r).clamp_min(1e-30) / 9).sqrt()
     angle = ((2 * p**3 / 27 - 8 * p * r / 3 + q**2) / (2 * radius**3)).clamp(-1, 1).acos() / 3
     large, middle, small = (
-        (2 * radius * (angle - 2 * math.pi * k / 3).cos() - 2 * p / 3).clamp_min(0).sqrt() for k in range(3)
+        (2 * radius * (angle - 2 * math.pi * k / 3).cos() - 2 * p / 3).clamp_min(0).sqrt()
+        for k in range(3)
     )
     small = small.copysign(-q)
-    roots = [large + middle + small, large - middle - small, middle - large - small, small - large - middle]
+    roots = [
+        large + middle + small,
+        large - middle - small,
+        middle - large - small,
+        small - large - middle,
+    ]
     return torch.stack(roots) / 2 - a / 4
 
 
 def _zero_crossing_rate(frames: Tensor) -> Tensor:
-    """A sample of exactly zero counts as a crossing unless its neighbours are on one side, as in openSMILE."""
+    """A sample of exactly zero counts as a crossing unless its neighbours are on one side, as in
+    openSMILE.
+    """
     signs = frames.sign()
     before, here, after = signs[:, :-2], signs[:, 1:-1], signs[:, 2:]
     strict = -(before * here).clamp_max_(0).sum(1)

@@ -11,13 +11,21 @@ from torch.nn.functional import pad
 
 from torchcrowd.devices import batch_slices, memory_budget
 from torchcrowd.errors import InputError
-from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, analysis_rate, resample
+from torchcrowd.features.frontend import (
+    POWER_FLOOR,
+    PRE_EMPHASIS,
+    Framing,
+    FrontEnd,
+    analysis_rate,
+    resample,
+)
 from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions, FrameOptions
 from torchcrowd.features.pretrained import is_whisper, load_encoder, model_depth
 from torchcrowd.features.ragged import Ragged, moments
 from torchcrowd.features.sets import FeatureSet, FrameAnalysis, map_threads, pooled, pooled_names
 
-# Default layers, as shares of the model's depth: voice quality is clearest early, and phones near the middle.
+# Default layers, as shares of the model's depth: voice quality is clearest early, and phones near
+# the middle.
 POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2
 # Unpadded, the frames of Whisper's lower layers mostly tell their position.
 WHISPER_FRAME_LAYERS = 3
@@ -25,17 +33,21 @@ WHISPER_LEVEL = 0.05  # RMS: -26 dB, the usual level of speech
 SILENT_POWER = 1e-16
 WINDOW_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 16, 1, 0.1
 BYTES_PER_SAMPLE = 4096
-# Unpadded, a frame takes these bytes for each value that it gives, and works in the room of a few layers more.
+# Unpadded, a frame takes these bytes for each value that it gives, and works in the room of a few
+# layers more.
 BYTES_PER_STATE, WORKING_LAYERS = 32, 3
 CPU_BATCH_SAMPLES = 2**19  # larger batches fall out of the cache
-# On a GPU, windows are padded to one of this many lengths an octave. cuDNN plans anew for each length that it meets.
+# On a GPU, windows are padded to one of this many lengths an octave. cuDNN plans anew for each
+# length that it meets.
 LENGTHS_PER_OCTAVE = 4
 # What one CPU core does in a second.
 MULTIPLICATIONS_PER_SECOND = 3e10
 
 
 class Window(NamedTuple):
-    """The states of `samples`, after `lead` frames of context, fill `rows` rows from row `top`, which are `wave`'s."""
+    """The states of `samples`, after `lead` frames of context, fill `rows` rows from row `top`,
+    which are `wave`'s.
+    """
 
     wave: int
     samples: Tensor
@@ -45,7 +57,10 @@ class Window(NamedTuple):
 
 
 class EncoderFrames(FrameAnalysis):
-    """Each clip's [frames, 1 + dims]: the log energy, then the states. A long clip is heard in overlapping windows."""
+    """Each clip's [frames, 1 + dims]: the log energy, then the states.
+
+    A long clip is heard in overlapping windows.
+    """
 
     first_value = 1
     differentiable = True
@@ -70,7 +85,10 @@ class EncoderFrames(FrameAnalysis):
 
     @property
     def layers(self) -> nn.ModuleList:
-        """The transformer layers that are run, lowest first. To train some: `layers[-2:].requires_grad_()`."""
+        """The transformer layers that are run, lowest first.
+
+        To train some: `layers[-2:].requires_grad_()`.
+        """
         return self.encoder.layers
 
     def measure(self, front: FrontEnd) -> Ragged:
@@ -78,20 +96,26 @@ class EncoderFrames(FrameAnalysis):
         rows = Ragged(front.signal.new_empty(sum(counts), len(self.names)), counts)
         rows.values[:, 0] = _log_energy(waves, counts, self.hop)
         for windows, states in self.encode(waves, counts, lambda states: states.values):
-            places = np.concatenate([np.arange(window.top, window.top + window.rows) for window in windows])
+            places = np.concatenate(
+                [np.arange(window.top, window.top + window.rows) for window in windows]
+            )
             rows.values[torch.as_tensor(places, device=states.device), 1:] = states
         return rows
 
     def waves_and_counts(self, front: FrontEnd) -> tuple[list[Tensor], list[int]]:
         """The waves at the encoder's rate, and how many frames each gives."""
-        waves = [resample(wave, self.rate, self.encoder.rate) if len(wave) else wave for wave in front.waves()]
+        waves = [
+            resample(wave, self.rate, self.encoder.rate) if len(wave) else wave
+            for wave in front.waves()
+        ]
         return waves, [max(round(len(wave) / self.hop), 1) for wave in waves]
 
     def encode(
         self, waves: list[Tensor], counts: list[int], reduce: Callable[[Ragged], Tensor]
     ) -> Iterator[tuple[list[Window], Tensor]]:
         """Each batch's windows, with what `reduce` makes of their states."""
-        # Only the commands run in inference mode. A caller's own passes, with gradients or not, all keep float32.
+        # Only the commands run in inference mode. A caller's own passes, with gradients or not, all
+        # keep float32.
         rough = torch.is_inference_mode_enabled()
 
         def run(batch: tuple[list[Window], int]) -> tuple[list[Window], Tensor]:
@@ -119,8 +143,13 @@ class EncoderFrames(FrameAnalysis):
                 yield Window(number, samples, lead, top + first, min(size, count - first))
             top += count
 
-    def _batches(self, windows: list[Window], device: torch.device) -> Iterator[tuple[list[Window], int]]:
-        """Windows that share a batch, and its length in samples. A CPU would pay for padding, so it gets none."""
+    def _batches(
+        self, windows: list[Window], device: torch.device
+    ) -> Iterator[tuple[list[Window], int]]:
+        """Windows that share a batch, and its length in samples.
+
+        A CPU would pay for padding, so it gets none.
+        """
         if self.encoder.own_length:
             yield from self._unpadded_batches(windows, device)
             return
@@ -136,12 +165,21 @@ class EncoderFrames(FrameAnalysis):
         for length, group in groupby(sorted(windows, key=padded_length), padded_length):
             alike = list(group)
             bytes_each = (fixed // 8 or length) * BYTES_PER_SAMPLE
-            yield from ((alike[batch], length) for batch in batch_slices(len(alike), bytes_each, device))
+            yield from (
+                (alike[batch], length) for batch in batch_slices(len(alike), bytes_each, device)
+            )
 
-    def _unpadded_batches(self, windows: list[Window], device: torch.device) -> Iterator[tuple[list[Window], int]]:
-        """The longest first. A GPU's attention pads a batch to its first window, so there each counts as that long."""
+    def _unpadded_batches(
+        self, windows: list[Window], device: torch.device
+    ) -> Iterator[tuple[list[Window], int]]:
+        """The longest first.
+
+        A GPU's attention pads a batch to its first window, so there each counts as that long.
+        """
         bytes_each = (
-            BYTES_PER_STATE * (self.encoder.dims + WORKING_LAYERS * self.encoder.model.config.d_model) / self.hop
+            BYTES_PER_STATE
+            * (self.encoder.dims + WORKING_LAYERS * self.encoder.model.config.d_model)
+            / self.hop
         )
         room = CPU_BATCH_SAMPLES if device.type == "cpu" else memory_budget(device) / bytes_each
         batch: list[Window] = []
@@ -181,7 +219,8 @@ class PooledEncoder(FeatureSet):
         self.reach = self.frames.reach
         # Whisper learnt from whole utterances, and its upper layers tell fluency by their pauses.
         self.keep_inner_pauses = self.frames.encoder.own_length
-        # Its states also follow the recording's gain, which says more of the microphone than of the speaker.
+        # Its states also follow the recording's gain, which says more of the microphone than of the
+        # speaker.
         self.level = WHISPER_LEVEL if self.frames.encoder.own_length else None
         self.key = (*self.frames.key, self.pooling, self.band, self.keep_inner_pauses, self.level)
         self.sample_seconds = self.frames.sample_seconds
@@ -196,9 +235,13 @@ class PooledEncoder(FeatureSet):
         waves, counts = self.frames.waves_and_counts(front)
         if self.level is not None:
             waves = [_at_level(wave, self.level) for wave in waves]
-        sums = front.signal.new_zeros(len(waves), 1 + 2 * self.frames.encoder.dims, dtype=torch.float64)
+        sums = front.signal.new_zeros(
+            len(waves), 1 + 2 * self.frames.encoder.dims, dtype=torch.float64
+        )
         for windows, by_window in self.frames.encode(waves, counts, _count_and_sums):
-            sums.index_add_(0, torch.tensor([window.wave for window in windows], device=sums.device), by_window)
+            sums.index_add_(
+                0, torch.tensor([window.wave for window in windows], device=sums.device), by_window
+            )
         return Ragged(sums, [1] * len(waves))
 
     def summarise(self, rows: Ragged) -> Tensor:
@@ -216,7 +259,10 @@ def _at_level(wave: Tensor, level: float) -> Tensor:
 
 def _count_and_sums(states: Ragged) -> Tensor:
     values = states.values.double()
-    return torch.cat([states.lengths[:, None], states.like(values).sum(), states.like(values.square()).sum()], dim=1)
+    return torch.cat(
+        [states.lengths[:, None], states.like(values).sum(), states.like(values.square()).sum()],
+        dim=1,
+    )
 
 
 def _log_energy(waves: list[Tensor], counts: list[int], hop: int) -> Tensor:
@@ -230,15 +276,23 @@ def _log_energy(waves: list[Tensor], counts: list[int], hop: int) -> Tensor:
 
 
 def chosen_layers(settings: FrameOptions, *, pooled: bool) -> tuple[int, ...]:
-    """The layers named, or the defaults for a clip's `pooled` statistics or for frames. A posteriorgram has none."""
+    """The layers named, or the defaults for a clip's `pooled` statistics or for frames.
+
+    A posteriorgram has none.
+    """
     name = settings.encoder or DEFAULT_ENCODER
     if settings.posteriorgram:
         if settings.layer is not None:
-            raise InputError("--posteriorgram is the model's last output, so it has no --layer. Drop one of them.")
+            raise InputError(
+                "--posteriorgram is the model's last output, so it has no --layer. Drop one of "
+                "them."
+            )
         return ()
     depth = model_depth(name)
     if settings.layer is not None:
-        layers = sorted({settings.layer} if isinstance(settings.layer, int) else set(settings.layer))
+        layers = sorted(
+            {settings.layer} if isinstance(settings.layer, int) else set(settings.layer)
+        )
         if not layers or layers[0] < 0 or layers[-1] > depth:
             raise InputError(f"--layer {settings.layer}: the layers of {name} are 0 to {depth}.")
         return tuple(layers)

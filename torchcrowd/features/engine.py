@@ -36,7 +36,9 @@ def analyse_clips(
     progress: Progress,
 ) -> list[list[np.ndarray]]:
     """`[analysis][clip]` gives [rows, names]."""
-    found = dict(analyse_each(clips, builders, rate, device=device, executor=executor, progress=progress))
+    found = dict(
+        analyse_each(clips, builders, rate, device=device, executor=executor, progress=progress)
+    )
     return [[found[k, position] for position in range(len(clips))] for k in range(len(builders))]
 
 
@@ -50,7 +52,9 @@ def analyse_each(
     progress: Progress,
     cache: FeatureCache | None = None,
 ) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
-    """((analysis, clip), [rows, names]) in no fixed order, each cached at once, so a stopped run loses little."""
+    """((analysis, clip), [rows, names]) in no fixed order, each cached at once, so a stopped run
+    loses little.
+    """
     analyses, cache = [build() for build in builders], cache or FeatureCache()
     keys = [(*analysis.key, analysis.keep_pauses) for analysis in analyses]
     wanted: dict[tuple[int, ...], dict[int, Clip]] = defaultdict(dict)
@@ -67,7 +71,10 @@ def analyse_each(
     to_do = {position: clip for group in wanted.values() for position, clip in group.items()}
     infos = {path: probe(path) for path in dict.fromkeys(clip.path for clip in to_do.values())}
     seconds = {position: clip.seconds(infos[clip.path]) for position, clip in to_do.items()}
-    done, total = 0.0, max(round(sum(seconds[position] for group in wanted.values() for position in group)), 1)
+    done, total = (
+        0.0,
+        max(round(sum(seconds[position] for group in wanted.values() for position in group)), 1),
+    )
 
     def advance(step: float) -> None:
         nonlocal done
@@ -85,14 +92,19 @@ def analyse_each(
                     cache.write(clips[position], keys[k], values, half=analyses[k].half_precision)
                     yield (k, position), values.reshape(-1, len(analyses[k].names))
         except InputError as error:  # damage inside a file shows only now
-            raise InputError(f"{error}\nTo find all such files and leave them out, pass --skip_bad true.") from error
+            raise InputError(
+                f"{error}\nTo find all such files and leave them out, pass --skip_bad true."
+            ) from error
     if wanted:
         advance(total)
 
 
 @dataclass(frozen=True)
 class _Workload:
-    """Clips and their seconds, by position. Workers build the analyses, so no model is sent to them."""
+    """Clips and their seconds, by position.
+
+    Workers build the analyses, so no model is sent to them.
+    """
 
     builders: list[Callable[[], Analysis]]
     rate: int
@@ -100,8 +112,13 @@ class _Workload:
     clips: dict[int, Clip]
     seconds: dict[int, float]
 
-    def results(self, advance: Callable[[float], None], executor: Executor | None = None) -> Iterator[Result]:
-        """Each clip's, in no fixed order. `advance` is told of the seconds of audio as they are done."""
+    def results(
+        self, advance: Callable[[float], None], executor: Executor | None = None
+    ) -> Iterator[Result]:
+        """Each clip's, in no fixed order.
+
+        `advance` is told of the seconds of audio as they are done.
+        """
         if executor is not None:
             for results in map_tasks(_run_shard, self._shards(), executor):
                 advance(sum(self.seconds[position] for position, _ in results))
@@ -109,8 +126,14 @@ class _Workload:
             return
         device = own_device(self.device)
         analyses = [build().to(device) for build in self.builders]
-        short = [position for position in self.clips if self.seconds[position] * self.rate <= LONG_SAMPLES]
-        for k, result in analyse_short([self.clips[position] for position in short], analyses, self.rate, device):
+        short = [
+            position
+            for position in self.clips
+            if self.seconds[position] * self.rate <= LONG_SAMPLES
+        ]
+        for k, result in analyse_short(
+            [self.clips[position] for position in short], analyses, self.rate, device
+        ):
             advance(self.seconds[short[k]])
             yield short[k], result
         for position in sorted(self.clips.keys() - short):
@@ -125,7 +148,11 @@ class _Workload:
         for number, positions in enumerate(by_file.values(), 1):
             seconds |= {position: self.seconds[position] for position in positions}
             if sum(seconds.values()) * self.rate >= SHARD_SAMPLES or number == len(by_file):
-                yield replace(self, clips={position: self.clips[position] for position in seconds}, seconds=seconds)
+                yield replace(
+                    self,
+                    clips={position: self.clips[position] for position in seconds},
+                    seconds=seconds,
+                )
                 seconds = {}
 
 
@@ -136,7 +163,8 @@ def _run_shard(workload: _Workload) -> list[Result]:
 def analyse_short(
     clips: Sequence[Clip], analyses: Sequence[Analysis], rate: int, device: torch.device
 ) -> Iterator[Result]:
-    """(position in `clips`, each analysis's result), in no fixed order, for clips that fit in memory.
+    """(position in `clips`, each analysis's result), in no fixed order, for clips that fit in
+    memory.
 
     Here and in `analyse_long`, the analyses must agree on whether they keep pauses.
     """
@@ -154,7 +182,8 @@ def analyse_short(
         spans = [analyses[0].stretches([wave]) for wave in batch.values()]
         if len(waves[0]) > uncut:
             results: list[Sequence[Tensor] | Tensor] = [
-                [torch.atleast_2d(analysis.analyse_in_pieces(waves[0], spans[0]))] for analysis in analyses
+                [torch.atleast_2d(analysis.analyse_in_pieces(waves[0], spans[0]))]
+                for analysis in analyses
             ]
         else:
             front = front_of_stretches(waves, spans, reach)
@@ -170,13 +199,19 @@ def analyse_short(
 
 @torch.inference_mode()
 def analyse_long(
-    clip: Clip, analyses: Sequence[Analysis], rate: int, device: torch.device, advance: Callable[[float], None]
+    clip: Clip,
+    analyses: Sequence[Analysis],
+    rate: int,
+    device: torch.device,
+    advance: Callable[[float], None],
 ) -> list[np.ndarray]:
-    """Each analysis's result for one clip. Only its frames' measurements are kept, never all its samples.
+    """Each analysis's result for one clip. Only its frames' measurements are kept, never all its
+    samples.
 
     `advance` is told the seconds of each block that has been read.
     """
-    # What is a pause depends on the whole clip's level, so leaving them out takes a pass of its own.
+    # What is a pause depends on the whole clip's level, so leaving them out takes a pass of its
+    # own.
     spans = analyses[0].stretches(stream_clip(clip, rate))
     cutters = {analysis: Cutter(analysis.framing.size, *analysis.piece()) for analysis in analyses}
 
@@ -189,7 +224,9 @@ def analyse_long(
         for number, samples in _within_spans(blocks(), spans):
             for analysis, cutter in cutters.items():
                 yield from ((analysis, group) for group in cutter.push(number, samples))
-        yield from ((analysis, group) for analysis, cutter in cutters.items() for group in cutter.finish())
+        yield from (
+            (analysis, group) for analysis, cutter in cutters.items() for group in cutter.finish()
+        )
 
     @torch.inference_mode()
     def measure(task: tuple[Analysis, Pieces]) -> tuple[Analysis, tuple[list[int], Ragged]]:
@@ -198,14 +235,21 @@ def analyse_long(
         waves = _to_device(pieces, device)
         return analysis, analysis.measure_pieces(list(zip(numbers, waves, strict=True)))
 
-    measured: dict[Analysis, list[tuple[list[int], Ragged]]] = {analysis: [] for analysis in analyses}
+    measured: dict[Analysis, list[tuple[list[int], Ragged]]] = {
+        analysis: [] for analysis in analyses
+    }
     for analysis, rows in side_by_side(measure, groups(), device):
         measured[analysis].append(rows)
-    return [np.atleast_2d(analysis.summarise_pieces(measured.pop(analysis)).cpu().numpy()) for analysis in analyses]
+    return [
+        np.atleast_2d(analysis.summarise_pieces(measured.pop(analysis)).cpu().numpy())
+        for analysis in analyses
+    ]
 
 
 class Cutter:
-    """Cuts a stream of stretches into the pieces of `Analysis.piece`, and gathers short pieces into groups."""
+    """Cuts a stream of stretches into the pieces of `Analysis.piece`, and gathers short pieces into
+    groups.
+    """
 
     def __init__(self, frame_size: int, step: int, length: int) -> None:
         self.frame_size = frame_size
@@ -243,8 +287,12 @@ class Cutter:
             self.group = []
 
 
-def _within_spans(blocks: Iterable[np.ndarray], spans: list[list[int]]) -> Iterator[tuple[int, np.ndarray]]:
-    """(the span's number, samples) for the parts of consecutive blocks that lie in the spans, which are in order."""
+def _within_spans(
+    blocks: Iterable[np.ndarray], spans: list[list[int]]
+) -> Iterator[tuple[int, np.ndarray]]:
+    """(the span's number, samples) for the parts of consecutive blocks that lie in the spans, which
+    are in order.
+    """
     number = offset = 0
     for block in blocks:
         while number < len(spans) and spans[number][0] < offset + len(block):
@@ -258,8 +306,13 @@ def _within_spans(blocks: Iterable[np.ndarray], spans: list[list[int]]) -> Itera
 
 def _shares_by_file(clips: Sequence[Clip], count: int) -> list[list[int]]:
     """Deal the clips' positions out so that no file is decoded twice."""
-    share_of = {path: k % count for k, path in enumerate(dict.fromkeys(clip.path for clip in clips))}
-    return [[k for k, clip in enumerate(clips) if share_of[clip.path] == share] for share in range(count)]
+    share_of = {
+        path: k % count for k, path in enumerate(dict.fromkeys(clip.path for clip in clips))
+    }
+    return [
+        [k for k, clip in enumerate(clips) if share_of[clip.path] == share]
+        for share in range(count)
+    ]
 
 
 def _to_device(waves: Sequence[np.ndarray], device: torch.device) -> Sequence[Tensor]:

@@ -46,13 +46,19 @@ def extract_features(
     tables = []
     if audio_sets:
         heard = [k for k, clip in enumerate(clips) if _has_soundtrack(clip)]
-        table = _audio_table([clips[k] for k in heard], audio_sets, settings, device, executor, progress)
+        table = _audio_table(
+            [clips[k] for k in heard], audio_sets, settings, device, executor, progress
+        )
         tables.append(table.set_axis(heard).reindex(range(len(clips))))
     if visual_sets:
         recover = settings.recover_faces
-        tables.append(_visual_table(clips, visual_sets, recover, resolve_device(device), executor, progress))
+        tables.append(
+            _visual_table(clips, visual_sets, recover, resolve_device(device), executor, progress)
+        )
     table = pd.concat(tables, axis=1)
-    columns = [column for name in settings.sets for column in table if str(column).startswith(f"{name}.")]
+    columns = [
+        column for name in settings.sets for column in table if str(column).startswith(f"{name}.")
+    ]
     return table[columns].set_axis(pd.Index([clip.item for clip in clips], name="item"))
 
 
@@ -66,19 +72,30 @@ def assemble_features(
     progress: Progress = no_progress,
     warn: Callable[[str], None] = warnings.warn,
 ) -> pd.DataFrame:
-    """A row per item: the columns of `settings.sets`, then the formulas, then the data set's own table."""
+    """A row per item: the columns of `settings.sets`, then the formulas, then the data set's own
+    table.
+    """
     if dataset.clips is None and (formulas is not None or (settings and settings.sets)):
         raise InputError("Feature sets and formulas are measured on recordings. Pass --audio.")
     clips, tables = dataset.clips or [], []
     if settings and settings.sets:
-        tables.append(extract_features(clips, settings, device=device, executor=executor, progress=progress))
+        tables.append(
+            extract_features(clips, settings, device=device, executor=executor, progress=progress)
+        )
         visual = tables[0].filter(regex=rf"^({'|'.join(VISUAL_SETS)})\.")
         faceless = visual.index[visual.isna().all(axis=1)]
         if not visual.empty and len(faceless):
-            warn(f"{len(faceless):,} clips show no face, so have no visual features ({listing(faceless, 5)}).")
+            warn(
+                f"{len(faceless):,} clips show no face, so have no visual features "
+                f"({listing(faceless, 5)})."
+            )
     if formulas is not None:
         heard = [clip for clip, info in zip(clips, dataset.infos or [], strict=True) if info.rate]
-        tables.append(formulas.evaluate(heard, device=device, progress=progress, warn=warn).reindex(dataset.items))
+        tables.append(
+            formulas.evaluate(heard, device=device, progress=progress, warn=warn).reindex(
+                dataset.items
+            )
+        )
     if dataset.features is not None:
         tables.append(dataset.features)
     if not tables:
@@ -86,8 +103,8 @@ def assemble_features(
     table = pd.concat([part.set_axis(dataset.items) for part in tables], axis=1).rename_axis("item")
     if len(twice := table.columns[table.columns.duplicated()]):
         raise InputError(
-            f"--features has {len(twice):,} columns that are also being measured ({listing(twice, 3)}). "
-            "Leave their set out of --sets, or rename them."
+            f"--features has {len(twice):,} columns that are also being measured "
+            f"({listing(twice, 3)}). Leave their set out of --sets, or rename them."
         )
     return table
 
@@ -102,10 +119,23 @@ def _audio_table(
 ) -> pd.DataFrame:
     builders = [partial(feature_set, name, settings, shared=True) for name in sets]
     results = analyse_clips(
-        clips, builders, analysis_rate(settings), device=device, executor=executor, progress=progress
+        clips,
+        builders,
+        analysis_rate(settings),
+        device=device,
+        executor=executor,
+        progress=progress,
     )
-    columns = [f"{name}.{column}" for name, build in zip(sets, builders, strict=True) for column in build().names]
-    values = np.hstack([np.vstack(rows) for rows in results]) if clips else np.empty((0, len(columns)), np.float32)
+    columns = [
+        f"{name}.{column}"
+        for name, build in zip(sets, builders, strict=True)
+        for column in build().names
+    ]
+    values = (
+        np.hstack([np.vstack(rows) for rows in results])
+        if clips
+        else np.empty((0, len(columns)), np.float32)
+    )
     return pd.DataFrame(values, columns=columns)
 
 
@@ -121,7 +151,8 @@ def _visual_table(
 
     cache = FeatureCache()
     rows = [
-        {name: found for name in sets if (found := cache.read(clip, (name, recover))) is not None} for clip in clips
+        {name: found for name in sets if (found := cache.read(clip, (name, recover))) is not None}
+        for clip in clips
     ]
     to_do = [k for k, row in enumerate(rows) if len(row) < len(sets)]
     measure = partial(visual_vectors, sets=sets, device=device, recover=recover)
@@ -132,7 +163,9 @@ def _visual_table(
             cache.write(clips[k], (name, recover), values)
         progress("Measuring faces", done, len(to_do))
     columns = [f"{name}.{column}" for name in sets for column in NAMES[name]]
-    return pd.DataFrame([np.hstack(list(row.values())) for row in rows], columns=columns, dtype=np.float32)
+    return pd.DataFrame(
+        [np.hstack(list(row.values())) for row in rows], columns=columns, dtype=np.float32
+    )
 
 
 def _has_soundtrack(clip: Clip) -> bool:

@@ -1,7 +1,8 @@
 """Finding the face in a video with scikit-image's frontal-face cascade, and cropping it.
 
-The first search wants an upright face on which many windows agree. Saved models rely on its boxes, so it stays as
-it is. Recovery looks again where that fails, as it does under a fringe, on a tilted head or with little contrast.
+The first search wants an upright face on which many windows agree. Saved models rely on its boxes,
+so it stays as it is. Recovery looks again where that fails, as it does under a fringe, on a tilted
+head or with little contrast.
 """
 
 from collections.abc import Callable, Iterator
@@ -28,10 +29,12 @@ CANDIDATE_WINDOWS = 2
 CANDIDATE_TILTS = (0, -25, 25)  # degrees
 VOTING_TILTS = range(-40, 41, 10)
 VOTING_SIDES = (33, 36, 40, 44, 48)  # pixels across a patch of 5/3 of the face's width
-# A clear face gets over 200 votes, one under a fringe about 60, and the likeliest patch of a scene about 20.
+# A clear face gets over 200 votes, one under a fringe about 60, and the likeliest patch of a scene
+# about 20.
 VOTES_TO_FIND = 50  # for a face of half the picture's shorter side
 VOTES_TO_FOLLOW = 30
-PATIENCE = 8  # After this many blocks without a face, the costly search is made only once in as many.
+# After this many blocks without a face, the costly search is made only once in as many.
+PATIENCE = 8
 THUMBNAIL = 16
 ALIKE = 0.7  # the correlation between thumbnails at which a box still holds its face
 
@@ -58,16 +61,20 @@ class Sighting:
 
 @dataclass(frozen=True)
 class FaceRun:
-    """Consecutive crops, [frames, 140, 140] uint8. It `continues` the run before if no frame or box changed between."""
+    """Consecutive crops, [frames, 140, 140] uint8. It `continues` the run before if no frame or box
+    changed between.
+    """
 
     faces: np.ndarray
     continues: bool
 
 
 def crop_faces(read: Callable[[], Iterator[np.ndarray]], recover: bool) -> Iterator[FaceRun]:
-    """Search once per block of frames, and skip a block with no face. `read` gives the grey pictures from the start.
+    """Search once per block of frames, and skip a block with no face. `read` gives the grey
+    pictures from the start.
 
-    Blocks that are recovered from a later sighting come last, from a second reading, so that none waits in memory.
+    Blocks that are recovered from a later sighting come last, from a second reading, so that none
+    waits in memory.
     """
     box, last, misses = None, None, 0
     next_sightings: dict[int, Sighting] = {}
@@ -94,12 +101,18 @@ def crop_faces(read: Callable[[], Iterator[np.ndarray]], recover: bool) -> Itera
         yield from _crop_missed_blocks(read(), next_sightings)
 
 
-def _crop_missed_blocks(pictures: Iterator[np.ndarray], sightings: dict[int, Sighting]) -> Iterator[FaceRun]:
+def _crop_missed_blocks(
+    pictures: Iterator[np.ndarray], sightings: dict[int, Sighting]
+) -> Iterator[FaceRun]:
     """`sightings` has the face to look for in each missed block, by the block's number."""
     box = None
     for number, block in enumerate(islice(_blocks(pictures), max(sightings) + 1)):
         middle, sighting = block[len(block) // 2], sightings.get(number)
-        found = (_follow_faint_face(middle, sighting.box) or _carry_box(middle, sighting)) if sighting else None
+        found = (
+            (_follow_faint_face(middle, sighting.box) or _carry_box(middle, sighting))
+            if sighting
+            else None
+        )
         box, continues = _steady(box, found)
         if box is not None:
             yield _crop_block(block, box, continues)
@@ -111,7 +124,9 @@ def _blocks(pictures: Iterator[np.ndarray]) -> Iterator[list[np.ndarray]]:
 
 
 def _steady(box: Box | None, found: Box | None) -> tuple[Box | None, bool]:
-    """The box to use, and whether it is the old one: a box that trembles would read as motion in LBP-TOP."""
+    """The box to use, and whether it is the old one: a box that trembles would read as motion in
+    LBP-TOP.
+    """
     stays = bool(box and found and box.is_near(found))
     return (box if stays else found), stays
 
@@ -121,7 +136,9 @@ def _cascade() -> Any:
     try:
         from skimage import data, feature
     except ImportError as error:
-        raise InputError('Visual features need scikit-image. In the checkout, run: pip install ".[video]"') from error
+        raise InputError(
+            'Visual features need scikit-image. In the checkout, run: pip install ".[video]"'
+        ) from error
     return feature.Cascade(data.lbp_frontal_face_cascade_filename())
 
 
@@ -153,11 +170,18 @@ def _search(picture: np.ndarray, zoom: float, smallest: int, largest: int) -> Bo
 def _zoom_and_pad(picture: np.ndarray, zoom: float) -> tuple[np.ndarray, int]:
     height, width = (max(WINDOW, round(zoom * length)) for length in picture.shape)
     margin = round(MARGIN * min(height, width))
-    return np.pad(np.asarray(Image.fromarray(picture).resize((width, height), SMOOTH)), margin, "edge"), margin
+    return np.pad(
+        np.asarray(Image.fromarray(picture).resize((width, height), SMOOTH)), margin, "edge"
+    ), margin
 
 
-def _detect(picture: np.ndarray, smallest: int, largest: int, windows: int, overlap: float = 0.5) -> list[Box]:
-    """The mean of each group of at least `windows` windows. An `overlap` of 1 leaves every window on its own."""
+def _detect(
+    picture: np.ndarray, smallest: int, largest: int, windows: int, overlap: float = 0.5
+) -> list[Box]:
+    """The mean of each group of at least `windows` windows.
+
+    An `overlap` of 1 leaves every window on its own.
+    """
     largest = min(largest, *picture.shape)
     sizes = (min(smallest, largest),) * 2, (largest, largest)
     faces = _cascade().detect_multi_scale(picture, 1.1, 1, *sizes, windows, overlap)
@@ -168,14 +192,19 @@ def _find_faint_face(picture: np.ndarray) -> Box | None:
     """The best of a lax search's candidates, if a close look bears it out."""
     zoom = SEARCH_SIDE / min(picture.shape)
     small, margin = _zoom_and_pad(picture, zoom)
-    # Equalising by the counts' square roots stops a plain background from taking most of the grey levels.
+    # Equalising by the counts' square roots stops a plain background from taking most of the grey
+    # levels.
     levels = np.sqrt(np.bincount(small.ravel())).cumsum()
     equalised = Image.fromarray((255 * levels / levels[-1]).astype(np.uint8)[small])
     best, best_ratio = None, 1.0
     for tilt in CANDIDATE_TILTS:
-        for face in _detect(np.asarray(equalised.rotate(tilt, SMOOTH)), WINDOW, 2 * SEARCH_SIDE, CANDIDATE_WINDOWS):
+        for face in _detect(
+            np.asarray(equalised.rotate(tilt, SMOOTH)), WINDOW, 2 * SEARCH_SIDE, CANDIDATE_WINDOWS
+        ):
             face = _untilt(face, tilt, *equalised.size)
-            candidate = Box((face.left - margin) / zoom, (face.top - margin) / zoom, face.side / zoom)
+            candidate = Box(
+                (face.left - margin) / zoom, (face.top - margin) / zoom, face.side / zoom
+            )
             # A small face could be in more places, so chance gives its best imitation more votes.
             needed = VOTES_TO_FIND * max(1, min(picture.shape) / 2 / candidate.side) ** 0.5
             votes, box = _vote(picture, candidate)
@@ -192,11 +221,13 @@ def _follow_faint_face(picture: np.ndarray, last: Box) -> Box | None:
 def _vote(picture: np.ndarray, box: Box) -> tuple[int, Box]:
     """How many windows near `box` see a face at the best three adjacent tilts, and their mean.
 
-    The patch is resized to the window: the cascade rounds its features to whole pixels, which distorts a scaled one.
+    The patch is resized to the window: the cascade rounds its features to whole pixels, which
+    distorts a scaled one.
     """
     patch = _equalised_patch(picture, box)
     width = box.side * 5 / 3
-    inner = (patch.width / 12,) * 2 + (patch.width * 11 / 12,) * 2  # leaves out most of a rotation's empty corners
+    # Leaves out most of a rotation's empty corners.
+    inner = (patch.width / 12,) * 2 + (patch.width * 11 / 12,) * 2
     by_tilt = []
     for tilt in VOTING_TILTS:
         tilted, windows = patch.rotate(tilt, SMOOTH), []
@@ -208,7 +239,9 @@ def _vote(picture: np.ndarray, box: Box) -> tuple[int, Box]:
             upright = (_untilt(face, tilt, side, side) for face in faces)
             windows += [(face.left / side, face.top / side, face.side / side) for face in upright]
         by_tilt.append(windows)
-    votes = max((by_tilt[k - 1] + by_tilt[k] + by_tilt[k + 1] for k in range(1, len(by_tilt) - 1)), key=len)
+    votes = max(
+        (by_tilt[k - 1] + by_tilt[k] + by_tilt[k + 1] for k in range(1, len(by_tilt) - 1)), key=len
+    )
     if not votes:
         return 0, box
     left, top, size = (width * np.mean(votes, axis=0)).tolist()
@@ -216,7 +249,10 @@ def _vote(picture: np.ndarray, box: Box) -> tuple[int, Box]:
 
 
 def _equalised_patch(picture: np.ndarray, box: Box) -> Image.Image:
-    """Twice the box's width around it. Only the face sets the contrast, so a bright wall cannot flatten dark skin."""
+    """Twice the box's width around it.
+
+    Only the face sets the contrast, so a bright wall cannot flatten dark skin.
+    """
     rows, columns = (
         np.clip(round(at - box.side / 2) + np.arange(max(1, round(2 * box.side))), 0, limit - 1)
         for at, limit in zip((box.top, box.left), picture.shape, strict=True)
@@ -235,7 +271,9 @@ def _untilt(box: Box, degrees: float, width: int, height: int) -> Box:
 
 
 def _carry_box(picture: np.ndarray, sighting: Sighting) -> Box | None:
-    """The same box while it looks much the same, as in a blink or a slight turn, and unlike a cut or an empty chair."""
+    """The same box while it looks much the same, as in a blink or a slight turn, and unlike a cut
+    or an empty chair.
+    """
     return sighting.box if _thumbnail(picture, sighting.box) @ sighting.thumbnail >= ALIKE else None
 
 
@@ -254,6 +292,9 @@ def _crop(picture: np.ndarray, box: Box, pixels: int) -> np.ndarray:
     """A box that overhangs the picture is moved inside it."""
     height, width = picture.shape
     side = max(1, min(round(box.side), height, width))
-    left, top = (int(np.clip(round(at), 0, limit - side)) for at, limit in ((box.left, width), (box.top, height)))
+    left, top = (
+        int(np.clip(round(at), 0, limit - side))
+        for at, limit in ((box.left, width), (box.top, height))
+    )
     face = Image.fromarray(picture[top : top + side, left : left + side])
     return np.asarray(face.resize((pixels, pixels), SMOOTH))

@@ -22,13 +22,16 @@ from torchcrowd.parallel import Progress, no_progress
 
 # Of full scale: that of ordinary recorded speech, and what is taken for digital silence.
 ENCODER_RMS, MIN_RMS = 0.05, 1e-9
-# A long recording is read in pieces of so many seconds. The last takes in a remainder that is too short to stand alone.
+# A long recording is read in pieces of so many seconds. The last takes in a remainder that is too
+# short to stand alone.
 PIECE_SECONDS, MIN_REMAINDER = 256, 6
 
 
 @dataclass(frozen=True)
 class Frames:
-    """`values` is [frames, dims] and `log_energy` [frames], on the CPU. Frame k starts at k / `per_second` seconds."""
+    """`values` is [frames, dims] and `log_energy` [frames], on the CPU. Frame k starts at k /
+    `per_second` seconds.
+    """
 
     values: Tensor
     log_energy: Tensor
@@ -43,19 +46,25 @@ def frames_of_files(
     executor: Executor | None = None,
     progress: Progress = no_progress,
 ) -> list[Frames]:
-    """MFCC frames, or the encoder's if `settings` name one, computed on `device` and cached. Nothing is normalised.
+    """MFCC frames, or the encoder's if `settings` name one, computed on `device` and cached.
+    Nothing is normalised.
 
     A `Clip` in place of a path selects a channel or a span.
     """
     clips, analysis = _as_clips(paths), _analysis(settings)
     builders = [partial(_analysis, settings)]
     rate = analysis_rate(settings)
-    (arrays,) = analyse_clips(clips, builders, rate, device=device, executor=executor, progress=progress)
+    (arrays,) = analyse_clips(
+        clips, builders, rate, device=device, executor=executor, progress=progress
+    )
     return [_as_frames(rows, analysis) for rows in arrays]
 
 
 class FramePieces:
-    """An encoder's frames of more audio than memory holds. They are computed once, then read from the cache."""
+    """An encoder's frames of more audio than memory holds.
+
+    They are computed once, then read from the cache.
+    """
 
     def __init__(
         self,
@@ -68,18 +77,27 @@ class FramePieces:
     ) -> None:
         self._analysis = _analysis(settings)
         self._pieces = [_pieces(clip) for clip in _as_clips(paths)]
-        self._analyse = partial(analyse_each, rate=analysis_rate(settings), device=device, cache=FeatureCache())
+        self._analyse = partial(
+            analyse_each, rate=analysis_rate(settings), device=device, cache=FeatureCache()
+        )
         every = [piece for pieces in self._pieces for piece in pieces]
-        for _ in self._analyse(every, [partial(_analysis, settings)], executor=executor, progress=progress):
+        for _ in self._analyse(
+            every, [partial(_analysis, settings)], executor=executor, progress=progress
+        ):
             pass
 
     def __len__(self) -> int:
         return len(self._pieces)
 
     def of(self, position: int) -> Iterator[Frames]:
-        """One file's frames, a few minutes at a time. What the cache could not keep is computed again."""
+        """One file's frames, a few minutes at a time.
+
+        What the cache could not keep is computed again.
+        """
         for piece in self._pieces[position]:
-            ((_, rows),) = self._analyse([piece], [lambda: self._analysis], executor=None, progress=no_progress)
+            ((_, rows),) = self._analyse(
+                [piece], [lambda: self._analysis], executor=None, progress=no_progress
+            )
             yield _as_frames(rows, self._analysis)
 
 
@@ -92,7 +110,9 @@ def log_mel_spectra(clips: Sequence[Clip], settings: FrameOptions) -> list[np.nd
     """Each short clip's [frames, mel bands], computed on the CPU."""
     log_mel = LogMel(settings)
     waves = dict(read_clips(clips, analysis_rate(settings)))
-    front = FrontEnd([torch.from_numpy(waves[k]) for k in range(len(clips))], log_mel.framing.fft_size)
+    front = FrontEnd(
+        [torch.from_numpy(waves[k]) for k in range(len(clips))], log_mel.framing.fft_size
+    )
     return [frames[:, :-1].numpy() for frames in log_mel(front).split()]
 
 
@@ -108,7 +128,10 @@ def _as_frames(rows: np.ndarray, analysis: FrameAnalysis) -> Frames:
 
 def _pieces(clip: Clip) -> list[Clip]:
     seconds = clip.seconds(probe(clip.path))
-    cuts = [(clip.start or 0.0) + cut for cut in range(PIECE_SECONDS, int(seconds) - MIN_REMAINDER + 1, PIECE_SECONDS)]
+    cuts = [
+        (clip.start or 0.0) + cut
+        for cut in range(PIECE_SECONDS, int(seconds) - MIN_REMAINDER + 1, PIECE_SECONDS)
+    ]
     spans = zip([clip.start, *cuts], [*cuts, clip.end], strict=True)
     return [replace(clip, start=start, end=end) for start, end in spans]
 

@@ -1,7 +1,7 @@
 """Framing and spectra for a batch of clips, shared by the feature sets.
 
-The clips lie end to end and frames are gathered from them by position, so nothing is padded to the longest
-clip and no frame depends on its neighbours in the batch.
+The clips lie end to end and frames are gathered from them by position, so nothing is padded to the
+longest clip and no frame depends on its neighbours in the batch.
 """
 
 import warnings
@@ -22,7 +22,8 @@ from torchcrowd.features.ragged import Ragged, power_of_two
 Wave = TypeVar("Wave", bound=Sized)
 
 PRE_EMPHASIS = 0.97
-POWER_FLOOR = 1e-14  # below the quantisation noise of 24-bit audio, so only digital silence meets it
+# Below the quantisation noise of 24-bit audio, so only digital silence meets it.
+POWER_FLOOR = 1e-14
 CPU_BLOCK_SAMPLES = 2**19  # a block of frames and its spectra stay in the processor's cache
 WORK_BYTES_PER_SAMPLE = 64
 MIN_BATCH_SAMPLES = 2**20
@@ -39,7 +40,8 @@ def matching_install(version: str) -> str:
     return f"{command} --index-url INDEX, with the index that PyTorch's {build} build came from"
 
 
-# torchaudio's library loads only beside a PyTorch of the same build, so the features take it from here.
+# torchaudio's library loads only beside a PyTorch of the same build, so the features take it from
+# here.
 try:
     from torchaudio.functional import create_dct, melscale_fbanks, resample  # noqa: F401
 except (ImportError, OSError, RuntimeError) as error:
@@ -63,8 +65,9 @@ class Framing:
         framing = cls(round((settings.frame or frame) * rate), round((settings.hop or hop) * rate))
         if framing.size < MIN_FRAME_SAMPLES or framing.hop * MAX_OVERLAP < framing.size:
             raise InputError(
-                f"At {rate} Hz a frame has {framing.size} samples and a hop {framing.hop}; a frame needs "
-                f"{MIN_FRAME_SAMPLES}, and a hop 1/{MAX_OVERLAP} of a frame. Change --frame or --hop (both in seconds)."
+                f"At {rate} Hz a frame has {framing.size} samples and a hop {framing.hop}; a "
+                f"frame needs {MIN_FRAME_SAMPLES}, and a hop 1/{MAX_OVERLAP} of a frame. Change "
+                "--frame or --hop (both in seconds)."
             )
         return framing
 
@@ -73,13 +76,18 @@ class Framing:
         return power_of_two(self.size)
 
     def count(self, samples: int) -> int:
-        """Whole frames in a clip. One that is shorter than a frame is filled with zeros to make one."""
+        """Whole frames in a clip.
+
+        One that is shorter than a frame is filled with zeros to make one.
+        """
         return max(samples - self.size, 0) // self.hop + 1
 
 
 def analysis_rate(settings: FrameOptions) -> int:
     if settings.rate is None:
-        raise InputError("The feature settings have no rate: give one, or pass them through resolve_settings.")
+        raise InputError(
+            "The feature settings have no rate: give one, or pass them through resolve_settings."
+        )
     return settings.rate
 
 
@@ -93,7 +101,9 @@ def frequencies(fft_size: int, rate: int) -> Tensor:
 
 
 def padded(window: Tensor, width: int) -> Tensor:
-    """`window` followed by zeros: multiplying `width` gathered samples by it both tapers and zero-pads them."""
+    """`window` followed by zeros: multiplying `width` gathered samples by it both tapers and
+    zero-pads them.
+    """
     return nn.functional.pad(window, (0, width - len(window)))
 
 
@@ -104,9 +114,11 @@ def power_spectrum(frames: Tensor) -> Tensor:
 
 
 class SpectralSums(nn.Module):
-    """`power_spectrum(frames) @ weights`, for `weights` of [bins, sums], without forming the power spectrum.
+    """`power_spectrum(frames) @ weights`, for `weights` of [bins, sums], without forming the power
+    spectrum.
 
-    Each quarter of the bins meets only the sums that use it, which for a filter bank is a third of the work.
+    Each quarter of the bins meets only the sums that use it, which for a filter bank is a third of
+    the work.
     """
 
     def __init__(self, weights: Tensor) -> None:
@@ -128,9 +140,14 @@ class SpectralSums(nn.Module):
 
 
 class FrontEnd:
-    """A batch of mono clips at one rate. What one feature set computes through `shared`, the next gets free."""
+    """A batch of mono clips at one rate.
 
-    def __init__(self, waves: Sequence[Tensor], reach: int, stretches: list[int] | None = None) -> None:
+    What one feature set computes through `shared`, the next gets free.
+    """
+
+    def __init__(
+        self, waves: Sequence[Tensor], reach: int, stretches: list[int] | None = None
+    ) -> None:
         """`reach` is the most samples that will be gathered from one position.
 
         If clips were cut at their pauses, `stretches` says how many of the `waves` each became.
@@ -156,7 +173,11 @@ class FrontEnd:
         if self.stretches is None or len(self.stretches) == len(rows.counts):
             return rows
         counts = iter(rows.counts)
-        return Ragged(rows.values, [sum(islice(counts, stretches)) for stretches in self.stretches], rows.counts)
+        return Ragged(
+            rows.values,
+            [sum(islice(counts, stretches)) for stretches in self.stretches],
+            rows.counts,
+        )
 
     def shared(self, key: object, compute: Callable[[], Ragged]) -> Ragged:
         if key not in self._shared:
@@ -176,7 +197,10 @@ class FrontEnd:
         return _gather_frames(self.signal, starts, width)
 
     def emphasised_frames(self, starts: Tensor, width: int) -> Tensor:
-        """As `frames`, pre-emphasised. A frame's first sample stands in for the one before it, as in HTK."""
+        """As `frames`, pre-emphasised.
+
+        A frame's first sample stands in for the one before it, as in HTK.
+        """
         frames = _gather_frames(self._emphasised, starts, width)
         frames[:, 0] = (1 - PRE_EMPHASIS) * self.signal[starts]
         return frames
@@ -194,7 +218,11 @@ def _gather_frames(signal: Tensor, starts: Tensor, width: int) -> Tensor:
 
 def block_samples(device: torch.device) -> int:
     """How many values to work on at once."""
-    return CPU_BLOCK_SAMPLES if device.type == "cpu" else memory_budget(device) // WORK_BYTES_PER_SAMPLE
+    return (
+        CPU_BLOCK_SAMPLES
+        if device.type == "cpu"
+        else memory_budget(device) // WORK_BYTES_PER_SAMPLE
+    )
 
 
 def batch_samples(device: torch.device, most: int) -> int:
@@ -202,8 +230,13 @@ def batch_samples(device: torch.device, most: int) -> int:
     return min(max(block_samples(device) // MAX_THREADS, MIN_BATCH_SAMPLES), most)
 
 
-def batches(waves: Iterable[tuple[int, Wave]], longest: int, full: int) -> Iterator[dict[int, Wave]]:
-    """Group (position, samples) into about `full` samples at a time. A clip of over `longest` comes alone."""
+def batches(
+    waves: Iterable[tuple[int, Wave]], longest: int, full: int
+) -> Iterator[dict[int, Wave]]:
+    """Group (position, samples) into about `full` samples at a time.
+
+    A clip of over `longest` comes alone.
+    """
     batch, held = {}, 0
     for position, wave in waves:
         if len(wave) > longest:
@@ -219,13 +252,17 @@ def batches(waves: Iterable[tuple[int, Wave]], longest: int, full: int) -> Itera
 
 
 def by_blocks(measure: Callable[[Tensor], Tensor], starts: Ragged, width: int) -> Ragged:
-    """`measure(starts)`, a block of frames at a time, so that the frames of `width` samples never all exist."""
+    """`measure(starts)`, a block of frames at a time, so that the frames of `width` samples never
+    all exist.
+    """
     blocks = starts.values.split(max(1, block_samples(starts.values.device) // width))
     return starts.like(torch.cat([measure(block) for block in blocks]))
 
 
 class LogMel(nn.Module):
-    """Log energies of the mel bands, then of the whole band, of pre-emphasised Hamming frames: [frames, bands + 1]."""
+    """Log energies of the mel bands, then of the whole band, of pre-emphasised Hamming frames:
+    [frames, bands + 1].
+    """
 
     window: Tensor
 
@@ -237,16 +274,20 @@ class LogMel(nn.Module):
         low, high = analysis_band(settings)
         fft_size = self.framing.fft_size
         self.key = ("log_mel", self.framing, self.bands, low, high)
-        with warnings.catch_warnings(action="ignore"):  # its warning of empty bands is an error here
+        # Its warning of empty bands is an error here.
+        with warnings.catch_warnings(action="ignore"):
             filters = melscale_fbanks(fft_size // 2 + 1, low, high, self.bands, rate)
         if empty := int((filters.amax(0) == 0).sum()):
             raise InputError(
-                f"{empty} of the {self.bands} mel bands are empty: frames of {self.framing.size} samples at {rate} Hz "
-                f"cannot resolve so many between {low:g} and {high:g} Hz. Lower --mel_bands, or raise --frame."
+                f"{empty} of the {self.bands} mel bands are empty: frames of {self.framing.size} "
+                f"samples at {rate} Hz cannot resolve so many between {low:g} and {high:g} Hz. "
+                "Lower --mel_bands, or raise --frame."
             )
         hertz = frequencies(fft_size, rate)
         in_band = (hertz >= low) & (hertz <= high)
-        self.register_buffer("window", padded(torch.hamming_window(self.framing.size, periodic=False), fft_size))
+        self.register_buffer(
+            "window", padded(torch.hamming_window(self.framing.size, periodic=False), fft_size)
+        )
         self.filters = SpectralSums(torch.column_stack([filters, in_band]))
 
     def forward(self, front: FrontEnd) -> Ragged:

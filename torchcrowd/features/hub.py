@@ -1,4 +1,6 @@
-"""Finding a pretrained model's files: in a folder, among earlier downloads, or on the Hugging Face Hub."""
+"""Finding a pretrained model's files: in a folder, among earlier downloads, or on the Hugging Face
+Hub.
+"""
 
 import io
 from collections.abc import Iterator
@@ -41,7 +43,9 @@ def model_folder(name: str, progress: Progress | None = None) -> Path:
         return Path(name)
     repository, revision = _repository_and_revision(name)
     patterns = SETTINGS_FILES + WEIGHT_FILES
-    fetch = partial(huggingface_hub.snapshot_download, repository, revision=revision, allow_patterns=patterns)
+    fetch = partial(
+        huggingface_hub.snapshot_download, repository, revision=revision, allow_patterns=patterns
+    )
     with loading(name):
         with suppress(FileNotFoundError):
             folder = Path(str(fetch(local_files_only=True)))
@@ -52,10 +56,12 @@ def model_folder(name: str, progress: Progress | None = None) -> Path:
         except LocalEntryNotFoundError as error:
             version = f" --revision {revision}" if revision else ""
             raise InputError(
-                f"--encoder {name} has not been downloaded, and Hugging Face does not give it now ({first_line(error)})"
-                f"\nOn a machine that is online, run: hf download {repository}{version} --include '*.json' "
-                "--include '*.safetensors' --local-dir FOLDER\nCopy the folder here, and pass --encoder FOLDER. For a "
-                f"model that is already trained, drop --local-dir and copy the Hub's cache to "
+                f"--encoder {name} has not been downloaded, and Hugging Face does not give it now "
+                f"({first_line(error)})\n"
+                f"On a machine that is online, run: hf download {repository}{version} --include "
+                "'*.json' --include '*.safetensors' --local-dir FOLDER\n"
+                "Copy the folder here, and pass --encoder FOLDER. For a model that is already "
+                "trained, drop --local-dir and copy the Hub's cache to "
                 f"{huggingface_hub.constants.HF_HUB_CACHE}."
             ) from error
 
@@ -66,8 +72,9 @@ def weight_files(name: str) -> list[Path]:
     repository, revision = (name, None) if _is_folder(name) else _repository_and_revision(name)
     source = repr(Path(repository).as_posix()) + (f", revision={revision!r}" if revision else "")
     raise InputError(
-        f"--encoder {name} has no model.safetensors, and other weight files are not read, since they can run code. "
-        "If you trust the checkpoint, convert it in Python, and then pass --encoder converted:\n"
+        f"--encoder {name} has no model.safetensors, and other weight files are not read, since "
+        "they can run code. If you trust the checkpoint, convert it in Python, and then pass "
+        "--encoder converted:\n"
         "    from transformers import AutoFeatureExtractor, AutoModel\n"
         f"    AutoModel.from_pretrained({source}).save_pretrained('converted')\n"
         f"    AutoFeatureExtractor.from_pretrained({source}).save_pretrained('converted')\n"
@@ -89,7 +96,8 @@ def loading(name: str) -> Iterator[None]:
     except (OSError, ValueError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
         raise InputError(
             f"--encoder {name} cannot be loaded: {first_line(error)}\n"
-            "Give a folder or a Hugging Face name of a speech model with safetensors weights and no code of its own."
+            "Give a folder or a Hugging Face name of a speech model with safetensors weights and "
+            "no code of its own."
         ) from error
 
 
@@ -114,6 +122,10 @@ def _reporting_to(progress: Progress, repository: str) -> Any:
             nonlocal furthest
             if self.unit == "B" and self.total:
                 furthest = max(furthest, self.n)
-                progress(f"Downloading megabytes of {repository}", int(furthest // 1e6), int(self.total // 1e6))
+                progress(
+                    f"Downloading megabytes of {repository}",
+                    int(furthest // 1e6),
+                    int(self.total // 1e6),
+                )
 
     return Bar

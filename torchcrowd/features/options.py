@@ -12,7 +12,8 @@ VISUAL_SETS = ("lbp", "lbp_top", "qlzm")
 EXTENT = "extent"  # measured like a set, for `unfamiliar`; it is no model's feature
 SAMPLES_PER_LONGEST_PERIOD = 16  # the fewest that the pitch floor's period may have
 DEFAULT_ENCODER = "facebook/wav2vec2-base-960h"
-RECOMMENDED_ENCODER = "openai/whisper-base@e37978b90ca9030d5170a5c07aadb050351a65bb"  # what `auto` stands for
+# What `auto` stands for.
+RECOMMENDED_ENCODER = "openai/whisper-base@e37978b90ca9030d5170a5c07aadb050351a65bb"
 LOWEST_RATE, HIGHEST_RATE = 100, 2_000_000
 MAX_MEL_BANDS = 512
 
@@ -23,14 +24,19 @@ class FrameOptions(Options):
 
     rate: int | None = option(
         None,
-        "Analysis rate in Hz. Default: 16000 (22050 with subband), or what the sound and the recordings need.",
+        "Analysis rate in Hz. Default: 16000 (22050 with subband), or what the sound and the "
+        "recordings need.",
         within=(LOWEST_RATE, HIGHEST_RATE),
     )
     band: tuple[float, float] | None = option(
-        None, "Frequencies that spectral features see, as [low,high] in Hz. Default: all that every recording has."
+        None,
+        "Frequencies that spectral features see, as [low,high] in Hz. Default: all that every "
+        "recording has.",
     )
     frame: float | None = option(
-        None, "Frame length in seconds. Default: 0.025 (0.0232 for subband).", within=(1e-5, math.inf)
+        None,
+        "Frame length in seconds. Default: 0.025 (0.0232 for subband).",
+        within=(1e-5, math.inf),
     )
     hop: float | None = option(
         None, "Seconds between frames. Default: 0.01 (0.0174 for subband).", within=(1e-6, math.inf)
@@ -42,30 +48,50 @@ class FrameOptions(Options):
     )
     mel_bands: int = option(26, "Mel filters under the MFCCs.", within=(2, MAX_MEL_BANDS))
     encoder: str | None = option(
-        None, "A pretrained speech model: auto (a 290 MB download), a Hugging Face name, name@revision or a folder."
+        None,
+        "A pretrained speech model: auto (a 290 MB download), a Hugging Face name, name@revision "
+        "or a folder.",
     )
     layer: int | list[int] | None = option(
-        None, "The encoder's layer, or a list of them; 0 is its input. Default: chosen for the model and the command."
+        None,
+        "The encoder's layer, or a list of them; 0 is its input. Default: chosen for the model "
+        "and the command.",
     )
-    pad_whisper: bool = option(False, "Pad what a Whisper encoder hears to 30 s, as in its training. Much slower.")
-    posteriorgram: bool = option(False, "Use a CTC encoder's output probabilities instead of a layer.")
+    pad_whisper: bool = option(
+        False, "Pad what a Whisper encoder hears to 30 s, as in its training. Much slower."
+    )
+    posteriorgram: bool = option(
+        False, "Use a CTC encoder's output probabilities instead of a layer."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class FeatureOptions(FrameOptions):
     """How a recording becomes one vector."""
 
-    sets: list[str] | None = option(None, f"Feature sets, as a list from: {', '.join(AUDIO_SETS + VISUAL_SETS)}.")
-    pitch_range: tuple[float, float] = option((75.0, 600.0), "Lowest and highest pitch for the voice set, in Hz.")
-    pooling: Literal["mean", "mean_sd"] = option("mean_sd", "Statistics of the mfcc and encoder frames of a clip.")
-    keep_pauses: bool = option(False, "Measure pauses and the quiet around a sound too, as when rating fluency.")
-    recover_faces: bool = option(True, "Search harder in frames where no face is found, and carry its box to them.")
+    sets: list[str] | None = option(
+        None, f"Feature sets, as a list from: {', '.join(AUDIO_SETS + VISUAL_SETS)}."
+    )
+    pitch_range: tuple[float, float] = option(
+        (75.0, 600.0), "Lowest and highest pitch for the voice set, in Hz."
+    )
+    pooling: Literal["mean", "mean_sd"] = option(
+        "mean_sd", "Statistics of the mfcc and encoder frames of a clip."
+    )
+    keep_pauses: bool = option(
+        False, "Measure pauses and the quiet around a sound too, as when rating fluency."
+    )
+    recover_faces: bool = option(
+        True, "Search harder in frames where no face is found, and carry its box to them."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScaleOptions(Options):
     time_scale: float | None = option(
-        None, "Seconds that a typical sound lasts. Default: from the recordings, or the model.", within=(1e-4, 60)
+        None,
+        "Seconds that a typical sound lasts. Default: from the recordings, or the model.",
+        within=(1e-4, 60),
     )
 
 
@@ -73,5 +99,9 @@ class ScaleOptions(Options):
 class SegmentOptions(ScaleOptions):
     """How a recording becomes sounds, and they a repertoire."""
 
-    band: tuple[float, float] | None = option(None, "Where the sounds lie, as [low,high] in Hz. Default: anywhere.")
-    clusters: int | None = option(None, "Groups of like sounds. Default: chosen, up to 24.", within=(1, 1000))
+    band: tuple[float, float] | None = option(
+        None, "Where the sounds lie, as [low,high] in Hz. Default: anywhere."
+    )
+    clusters: int | None = option(
+        None, "Groups of like sounds. Default: chosen, up to 24.", within=(1, 1000)
+    )

@@ -1,7 +1,7 @@
 """Finding the stretches of sound between a clip's pauses, from its level alone.
 
-Every threshold is relative to the clip, so its gain changes nothing. The level is taken every millisecond, so quiet
-around a sound does not move the sound's frames.
+Every threshold is relative to the clip, so its gain changes nothing. The level is taken every
+millisecond, so quiet around a sound does not move the sound's frames.
 """
 
 from collections.abc import Iterable, Iterator
@@ -22,19 +22,28 @@ LOUDEST_ROOM = 10 ** (-20 / 10)  # of the loudest window; louder noise may be a 
 LOUDEST_AT_ENDS = 10 ** (-12 / 10)  # noise that is alike at both ends of a clip is surely the room
 STEADY = 10 ** (5 / 10)  # the most that room tone rises above its mean
 ABOVE_ROOM = 10 ** (6 / 10)
-LOW_SHARE = 0.3  # of white noise's power at low frequencies; a sibilant has less, and a room does not
+# Of white noise's power at low frequencies; a sibilant has less, and a room does not.
+LOW_SHARE = 0.3
 # A soft held note is steady too, but unlike a room it repeats itself.
 LONGEST_PERIOD, PERIODIC = 14, 0.5  # steps; correlation
-FILTER_ORDER, WHOLE_BAND = 8, 0.85  # a band that ends above this share of half the rate needs no filter
+# A band that ends above this share of half the rate needs no filter.
+FILTER_ORDER, WHOLE_BAND = 8, 0.85
 
 
-def find_stretches(blocks: Iterable[np.ndarray], rate: int, band: tuple[float, float]) -> list[list[int]]:
-    """[first sample, end] of each stretch, from a clip's consecutive blocks. A silent clip is one stretch."""
+def find_stretches(
+    blocks: Iterable[np.ndarray], rate: int, band: tuple[float, float]
+) -> list[list[int]]:
+    """[first sample, end] of each stretch, from a clip's consecutive blocks.
+
+    A silent clip is one stretch.
+    """
     step = max(round(STEP_SECONDS * rate), 1)
     sums, rest, samples = [], np.zeros(0, np.float32), 0
     for block in _within_band(blocks, rate, *band):
         samples += len(block)
-        joined = np.concatenate([rest, block]) if len(rest) else np.ascontiguousarray(block, np.float32)
+        joined = (
+            np.concatenate([rest, block]) if len(rest) else np.ascontiguousarray(block, np.float32)
+        )
         whole = len(joined) - len(joined) % step
         sums.append(_step_sums(joined[:whole].reshape(-1, step)))
         rest = joined[whole:]
@@ -43,7 +52,9 @@ def find_stretches(blocks: Iterable[np.ndarray], rate: int, band: tuple[float, f
     return _stretches(sums[0] if len(sums) == 1 else np.concatenate(sums), step, samples).tolist()
 
 
-def _within_band(blocks: Iterable[np.ndarray], rate: int, low: float, high: float) -> Iterator[np.ndarray]:
+def _within_band(
+    blocks: Iterable[np.ndarray], rate: int, low: float, high: float
+) -> Iterator[np.ndarray]:
     """Otherwise a gust of wind below the band would make a pause of a bird's song within it."""
     cuts_low, cuts_high = low > 0, high < WHOLE_BAND * rate / 2
     if not (cuts_low or cuts_high):
@@ -52,7 +63,9 @@ def _within_band(blocks: Iterable[np.ndarray], rate: int, low: float, high: floa
     from scipy.signal import butter, sosfilt  # slow to import
 
     edges = [(low, "highpass")] * cuts_low + [(high, "lowpass")] * cuts_high
-    sections = np.vstack([butter(FILTER_ORDER, hertz, kind, fs=rate, output="sos") for hertz, kind in edges])
+    sections = np.vstack(
+        [butter(FILTER_ORDER, hertz, kind, fs=rate, output="sos") for hertz, kind in edges]
+    )
     state = np.zeros((len(sections), 2))
     for block in filter(len, blocks):
         filtered, state = sosfilt(sections, block, zi=state)
@@ -81,10 +94,13 @@ def _stretches(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     loudest = _loudest(power)
     spans = _spans_above(power, QUIET * loudest)
     if len(spans):
-        # The room is also looked for between the sound's ends, where padding that is quieter still cannot hide it.
+        # The room is also looked for between the sound's ends, where padding that is quieter still
+        # cannot hide it.
         room = _room_power(power, sums[:, 0], step, 0, len(sums), loudest)
         if spans[-1, 1] - spans[0, 0] < len(sums):
-            room = max(room, _room_power(power, sums[:, 0], step, spans[0, 0], spans[-1, 1], loudest))
+            room = max(
+                room, _room_power(power, sums[:, 0], step, spans[0, 0], spans[-1, 1], loudest)
+            )
         if STEADY * room > QUIET * loudest:
             spans = _spans_above(power, ABOVE_ROOM * room)
     if not len(spans):
@@ -102,7 +118,10 @@ def _stretches(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
 
 @numba.njit(cache=True, nogil=True)
 def _window_power(sums: np.ndarray) -> np.ndarray:
-    """Of the window that ends with each step, until one has left the clip. An offset or a rumble does not count."""
+    """Of the window that ends with each step, until one has left the clip.
+
+    An offset or a rumble does not count.
+    """
     power = np.empty(len(sums) + WINDOW - 1)
     total = squares = 0.0
     held = 0
@@ -129,8 +148,12 @@ def _loudest(power: np.ndarray) -> float:
 
 
 @numba.njit(cache=True, nogil=True)
-def _room_power(power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, loudest: float) -> float:
-    """The power of the room tone in steps `first` to `end`: at both ends, or in their quietest part; else 0."""
+def _room_power(
+    power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, loudest: float
+) -> float:
+    """The power of the room tone in steps `first` to `end`: at both ends, or in their quietest
+    part; else 0.
+    """
     head = _quietest_noise(power, means, step, first, min(first + EDGE + WINDOW, end), EDGE)
     tail = _quietest_noise(power, means, step, max(end - EDGE - WINDOW, first), end, EDGE)
     if max(head, tail) < min(STEADY * min(head, tail), LOUDEST_AT_ENDS * loudest):
@@ -140,8 +163,12 @@ def _room_power(power: np.ndarray, means: np.ndarray, step: int, first: int, end
 
 
 @numba.njit(cache=True, nogil=True)
-def _quietest_noise(power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, length: int) -> float:
-    """The power of the quietest `length` steps from `first` to `end`; 0 unless they are steady noise."""
+def _quietest_noise(
+    power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, length: int
+) -> float:
+    """The power of the quietest `length` steps from `first` to `end`; 0 unless they are steady
+    noise.
+    """
     levels = power[first + WINDOW - 1 : end : WINDOW]
     width = length // WINDOW
     peak, mean, quietest = np.inf, 0.0, 0
@@ -180,7 +207,9 @@ def _repeats(means: np.ndarray) -> bool:
 
 @numba.njit(cache=True, nogil=True)
 def _spans_above(power: np.ndarray, threshold: float) -> np.ndarray:
-    """[spans, 2] in steps: from the step that lifts a window above the threshold to the last that keeps one there."""
+    """[spans, 2] in steps: from the step that lifts a window above the threshold to the last that
+    keeps one there.
+    """
     spans = np.empty((len(power) // SHORTEST_PAUSE + 1, 2), np.int64)
     count, last, steps = 0, 0, len(power) - WINDOW + 1
     for k in range(len(power)):

@@ -1,7 +1,7 @@
 """How regularly a voice repeats, as Praat measures it.
 
-Pitch and harmonicity follow Boersma's autocorrelation and cross-correlation methods. The pitch then guides the search
-for glottal pulses, which give jitter and shimmer.
+Pitch and harmonicity follow Boersma's autocorrelation and cross-correlation methods. The pitch then
+guides the search for glottal pulses, which give jitter and shimmer.
 """
 
 import math
@@ -29,7 +29,8 @@ MIN_CORRELATION = 0.3
 AMPLITUDE_REACH = 0.2  # of the period on either side
 
 PERTURBATIONS = ("jitter_local", "jitter_ppq5", "shimmer_local", "shimmer_apq5")
-# Neighbours that differ by more are a tracking fault or a break, not perturbation. Praat's defaults.
+# Neighbours that differ by more are a tracking fault or a break, not perturbation. Praat's
+# defaults.
 PERIOD_FACTOR, AMPLITUDE_FACTOR = 1.3, 1.6
 
 
@@ -44,7 +45,8 @@ class PitchTracker(nn.Module):
         self.size = framing.size
         self.shortest = rate / ceiling
         self.longest = math.ceil(rate / floor)
-        # The costs are stated for frames 10 ms apart. A call so high that its frames are shorter changes faster too.
+        # The costs are stated for frames 10 ms apart. A call so high that its frames are shorter
+        # changes faster too.
         self.costs_scale = min(0.01 * rate, self.size) / framing.hop
         self.width = power_of_two(self.size + self.longest + 2)
         window = padded(torch.hann_window(self.size + 2, periodic=False)[1:-1], self.width)
@@ -53,17 +55,23 @@ class PitchTracker(nn.Module):
 
     def forward(self, front: FrontEnd, starts: Ragged) -> tuple[Tensor, Tensor]:
         """Two [frames]: the period in samples, NaN if unvoiced, and the peak amplitude."""
-        rows = by_blocks(lambda block: self._measure(front.frames(block, self.width)), starts, self.width).values
+        rows = by_blocks(
+            lambda block: self._measure(front.frames(block, self.width)), starts, self.width
+        ).values
         peaks = rows[:, 0].contiguous()
         level = relative_level(front.by_clip(starts.like(peaks)))
         inputs = rows.cpu().numpy(), level.cpu().numpy(), np.array(starts.counts)
-        return torch.from_numpy(_track(*inputs, self.shortest, self.costs_scale)).to(rows.device), peaks
+        return torch.from_numpy(_track(*inputs, self.shortest, self.costs_scale)).to(
+            rows.device
+        ), peaks
 
     def _measure(self, frames: Tensor) -> Tensor:
         """The peak of each frame's middle period, then its correlations from lag 0."""
         frames -= frames[:, : self.size].mean(1, keepdim=True)
         peak = frames[:, self.size // 3 : 2 * self.size // 3].abs().amax(1)
-        return torch.column_stack([peak, self._correlation(frames.mul_(self.window)) / self.window_correlation])
+        return torch.column_stack(
+            [peak, self._correlation(frames.mul_(self.window)) / self.window_correlation]
+        )
 
     def _correlation(self, frames: Tensor) -> Tensor:
         lags = torch.fft.irfft(power_spectrum(frames))[:, : self.longest + 2]
@@ -78,19 +86,24 @@ def relative_level(peaks: Ragged) -> Tensor:
 
 @numba.njit(cache=True, nogil=True)
 def _parabola_peak(before: float, middle: float, after: float) -> tuple[float, float]:
-    """The offset from the middle point, and the height, of the top of a parabola through three points."""
+    """The offset from the middle point, and the height, of the top of a parabola through three
+    points.
+    """
     curvature = 2 * middle - before - after
     offset = (after - before) / (2 * curvature) if curvature > 0 else 0.0
     return offset, middle + (after - before) * offset / 4
 
 
 @numba.njit(cache=True, nogil=True)
-def _track(rows: np.ndarray, level: np.ndarray, counts: np.ndarray, shortest: float, scale: float) -> np.ndarray:
+def _track(
+    rows: np.ndarray, level: np.ndarray, counts: np.ndarray, shortest: float, scale: float
+) -> np.ndarray:
     """Each frame's period on its clip's best path."""
     periods = np.empty(len(rows), np.float32)
     first = 0
     for count in counts:
-        # Candidate 0 of every frame is "unvoiced". The others are placed by their octaves below the ceiling.
+        # Candidate 0 of every frame is "unvoiced". The others are placed by their octaves below the
+        # ceiling.
         scores, octaves = np.full((count, CANDIDATES), -np.inf), np.zeros((count, CANDIDATES))
         for frame in range(count):
             quietness = 2 - level[first + frame] * (1 + VOICING_THRESHOLD) / SILENCE_THRESHOLD
@@ -103,7 +116,9 @@ def _track(rows: np.ndarray, level: np.ndarray, counts: np.ndarray, shortest: fl
 
 
 @numba.njit(cache=True, nogil=True)
-def _find_candidates(r: np.ndarray, shortest: float, scores: np.ndarray, octaves: np.ndarray) -> None:
+def _find_candidates(
+    r: np.ndarray, shortest: float, scores: np.ndarray, octaves: np.ndarray
+) -> None:
     """Fill places 1 onwards with the best peaks of the correlation `r`."""
     for lag in range(max(int(shortest), 2), len(r) - 1):
         if r[lag] > VOICING_THRESHOLD / 2 and r[lag] > r[lag - 1] and r[lag] >= r[lag + 1]:
@@ -141,7 +156,9 @@ def _best_path(scores: np.ndarray, octaves: np.ndarray, scale: float) -> np.ndar
 
 
 class Harmonicity(nn.Module):
-    """[frames, width] samples to [frames]: the highest normalised cross-correlation at a lag in the pitch range."""
+    """[frames, width] samples to [frames]: the highest normalised cross-correlation at a lag in the
+    pitch range.
+    """
 
     interpolator: Tensor
 
@@ -153,16 +170,24 @@ class Harmonicity(nn.Module):
         self.span = self.size + self.lags - 1
         self.width = power_of_two(self.span)
         # A parabola through whole lags is too coarse for a clean voice, whose correlation is 0.999.
-        distance = torch.arange(-SINC_REACH, SINC_REACH + 1)[:, None] - torch.linspace(-1, 1, 2 * SUBSTEPS + 1)
+        distance = torch.arange(-SINC_REACH, SINC_REACH + 1)[:, None] - torch.linspace(
+            -1, 1, 2 * SUBSTEPS + 1
+        )
         kernel = distance.sinc() * torch.cos(math.pi / 2 * distance / (SINC_REACH + 1)) ** 4
         self.register_buffer("interpolator", kernel / kernel.sum(0))
 
     def forward(self, frames: Tensor) -> Tensor:
         frames -= frames[:, : self.span].mean(1, keepdim=True)
         frames[:, self.span :] = 0
-        spectra = torch.fft.rfft(frames).mul_(torch.fft.rfft(frames[:, : self.size], self.width).conj_physical_())
+        spectra = torch.fft.rfft(frames).mul_(
+            torch.fft.rfft(frames[:, : self.size], self.width).conj_physical_()
+        )
         running = pad(frames[:, : self.span].square(), (1, 0)).cumsum_(1)
-        norms = (running[:, self.size :] - running[:, : self.lags]).clamp_min_(1e-6 * running[:, -1:] + 1e-30).sqrt_()
+        norms = (
+            (running[:, self.size :] - running[:, : self.lags])
+            .clamp_min_(1e-6 * running[:, -1:] + 1e-30)
+            .sqrt_()
+        )
         correlation = torch.fft.irfft(spectra)[:, : self.lags].div_(norms).div_(norms[:, :1])
 
         near = correlation[:, self.shortest - 1 : self.size + 2]
@@ -172,7 +197,9 @@ class Harmonicity(nn.Module):
 
 
 def _peak_heights(values: Tensor) -> Tensor:
-    """For each inner column, the top of the parabola through it and its neighbours if it is a peak, else 0."""
+    """For each inner column, the top of the parabola through it and its neighbours if it is a peak,
+    else 0.
+    """
     before, middle, after = values[:, :-2], values[:, 1:-1], values[:, 2:]
     rise, fall = middle - before, middle - after
     heights = (rise - fall).square_().div_((rise + fall).clamp_min_(1e-12).mul_(8)).add_(middle)
@@ -180,8 +207,13 @@ def _peak_heights(values: Tensor) -> Tensor:
 
 
 def hnr_decibels(correlation: Tensor) -> Tensor:
-    """The ratio of the periodic share of the power to the rest. A correlation over 1 is reflected below it."""
-    share = torch.minimum(correlation, 1 / correlation).clamp(1 - HIGHEST_CORRELATION, HIGHEST_CORRELATION)
+    """The ratio of the periodic share of the power to the rest.
+
+    A correlation over 1 is reflected below it.
+    """
+    share = torch.minimum(correlation, 1 / correlation).clamp(
+        1 - HIGHEST_CORRELATION, HIGHEST_CORRELATION
+    )
     return 10 * (share / (1 - share)).log10()
 
 
@@ -195,10 +227,12 @@ def find_pulses(
     counts: np.ndarray,
     hop: int,
 ) -> np.ndarray:
-    """[pulses, 3]: the frame that holds the pulse, the samples since the pulse before, and the pulse's amplitude.
+    """[pulses, 3]: the frame that holds the pulse, the samples since the pulse before, and the
+    pulse's amplitude.
 
-    Clip k is `signal[ends[k, 0] : ends[k, 1]] - bias[k]` and has `counts[k]` frames. A frame has its centre in its own
-    clip and its period (NaN if unvoiced). Periods and amplitudes are NaN where a voiced stretch begins or ends.
+    Clip k is `signal[ends[k, 0] : ends[k, 1]] - bias[k]` and has `counts[k]` frames. A frame has
+    its centre in its own clip and its period (NaN if unvoiced). Periods and amplitudes are NaN
+    where a voiced stretch begins or ends.
     """
     rows = []
     first = 0
@@ -235,7 +269,9 @@ def _stretch_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: i
         while True:
             place = min(max((time - centre) / hop, 0.0), len(periods) - 1.0)
             below = int(place)
-            period = periods[below] + (place - below) * (periods[min(below + 1, len(periods) - 1)] - periods[below])
+            period = periods[below] + (place - below) * (
+                periods[min(below + 1, len(periods) - 1)] - periods[below]
+            )
             step, correlation = _best_step(wave, round(time), period, direction)
             time += direction * step
             if not -0.5 <= (time - centre) / hop <= len(periods) - 0.5:
@@ -286,7 +322,9 @@ def _amplitude(wave: np.ndarray, time: float, before: float, after: float) -> fl
     left, right = AMPLITUDE_REACH * before, AMPLITUDE_REACH * after
     energy = weight = 0.0
     for sample in range(max(math.ceil(time - left), 0), min(int(time + right) + 1, len(wave))):
-        window = 0.5 + 0.5 * math.cos(math.pi * (sample - time) / (left if sample < time else right))
+        window = 0.5 + 0.5 * math.cos(
+            math.pi * (sample - time) / (left if sample < time else right)
+        )
         energy += (window * wave[sample]) ** 2
         weight += window**2
     return math.sqrt(energy / weight) if energy > 0 else np.nan
@@ -297,11 +335,16 @@ def perturbation_sums(periods: Tensor, amplitudes: Tensor) -> Tensor:
 
     `periods[k]` ends at pulse k, and is NaN at the first pulse of a stretch.
     """
-    before, after = pad(periods, (1, 0), value=torch.nan)[:-1], pad(periods, (0, 1), value=torch.nan)[1:]
+    before, after = (
+        pad(periods, (1, 0), value=torch.nan)[:-1],
+        pad(periods, (0, 1), value=torch.nan)[1:],
+    )
     is_regular = _within(periods, after, PERIOD_FACTOR)
     periods = periods.where(is_regular | _within(periods, before, PERIOD_FACTOR), torch.nan)
     amplitudes = amplitudes.where(is_regular, torch.nan)
-    terms = torch.stack(_terms(periods, PERIOD_FACTOR) + _terms(amplitudes, AMPLITUDE_FACTOR), dim=1)
+    terms = torch.stack(
+        _terms(periods, PERIOD_FACTOR) + _terms(amplitudes, AMPLITUDE_FACTOR), dim=1
+    )
     return torch.cat([terms.nan_to_num(0), terms.isfinite()], dim=1)
 
 
@@ -313,13 +356,17 @@ def perturbations(sums: Tensor) -> Tensor:
 
 
 def _terms(values: Tensor, factor: float) -> list[Tensor]:
-    """The values, the differences between neighbours, and each one's difference from the mean of five."""
+    """The values, the differences between neighbours, and each one's difference from the mean of
+    five.
+    """
     pairs, fives = _runs(values, 2, factor), _runs(values, 5, factor)
     return [values, (pairs[:, 1] - pairs[:, 0]).abs(), (fives[:, 2] - fives.mean(1)).abs()]
 
 
 def _runs(values: Tensor, length: int, factor: float) -> Tensor:
-    """[pulses, length]: the values that end at each pulse, or NaN if two neighbours among them differ too much."""
+    """[pulses, length]: the values that end at each pulse, or NaN if two neighbours among them
+    differ too much.
+    """
     runs = pad(values, (length, 0), value=torch.nan).unfold(0, length, 1)[1:]
     return runs.where(_within(runs[:, 1:], runs[:, :-1], factor).all(1, keepdim=True), torch.nan)
 

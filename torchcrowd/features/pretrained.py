@@ -1,7 +1,7 @@
 """A Hugging Face speech model, cut at a layer, that hears clips of different lengths in one batch.
 
-Given a folder, transformers lets its config choose a pickled weights file or kernels to download. So the weights are
-read here, as safetensors, and the config is passed on without such choices.
+Given a folder, transformers lets its config choose a pickled weights file or kernels to download.
+So the weights are read here, as safetensors, and the config is passed on without such choices.
 """
 
 import json
@@ -23,7 +23,14 @@ from torch.nn.utils.rnn import pad_sequence
 from torchcrowd.data.cache import file_digest
 from torchcrowd.devices import float32_precision
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.hub import NOT_INSTALLED, SETTINGS_FILES, files_in, loading, model_folder, weight_files
+from torchcrowd.features.hub import (
+    NOT_INSTALLED,
+    SETTINGS_FILES,
+    files_in,
+    loading,
+    model_folder,
+    weight_files,
+)
 from torchcrowd.features.whisper import padded_log_mel, whisper_states
 
 try:
@@ -34,17 +41,20 @@ except ImportError as error:
 CHOICES_OF_CODE = ("implementation", "quantization", "transformers_weights", "auto_map")
 
 WAVEFORM, WHISPER = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
-# A mask hides padding from every layer of these but their first norm. Others mix it in by pooling or convolutions.
+# A mask hides padding from every layer of these but their first norm. Others mix it in by pooling
+# or convolutions.
 MASKED_MODELS = ("wav2vec2", "hubert", "wavlm")
 
 _passed_states = ContextVar[list[Tensor]]("passed_states")  # of the forward pass on this thread
 
 
 class SpeechEncoder(nn.Module):
-    """A model's `outputs` layers side by side, in rising order, or a CTC model's probabilities if there are none.
+    """A model's `outputs` layers side by side, in rising order, or a CTC model's probabilities if
+    there are none.
 
-    `rate` is the sample rate that it hears; it gives `per_second` frames of `dims` values. If it `takes_padding`, the
-    clips of a batch may differ in length, and each gets the states that it would get alone.
+    `rate` is the sample rate that it hears; it gives `per_second` frames of `dims` values. If it
+    `takes_padding`, the clips of a batch may differ in length, and each gets the states that it
+    would get alone.
     """
 
     def __init__(self, name: str, outputs: tuple[int, ...], pad_whisper: bool = False) -> None:
@@ -60,22 +70,33 @@ class SpeechEncoder(nn.Module):
         if inner := [layer for layer in outputs if layer < self.depth]:
             stack = self._stack(self.depth)
             for layer in inner:
-                stack[layer].register_forward_pre_hook(_stop if layer == self.layer else _keep, with_kwargs=True)
+                stack[layer].register_forward_pre_hook(
+                    _stop if layer == self.layer else _keep, with_kwargs=True
+                )
             del stack[max(outputs) + 1 :]
         self.identity = tuple(map(file_digest, _model_files(name)))
         self.rate: int = self.extractor.sampling_rate
         self.kind = type(self.extractor).__name__
         config = model.config
-        unmasked_parts = getattr(config, "add_adapter", False) or getattr(config, "conv_pos_batch_norm", False)
-        self.masks = self.kind == WAVEFORM and config.model_type in MASKED_MODELS and not unmasked_parts
+        unmasked_parts = getattr(config, "add_adapter", False) or getattr(
+            config, "conv_pos_batch_norm", False
+        )
+        self.masks = (
+            self.kind == WAVEFORM and config.model_type in MASKED_MODELS and not unmasked_parts
+        )
         self.takes_padding = self.masks or self.kind == WHISPER
 
         one, two = (self([torch.zeros(seconds * self.rate, device="cpu")])[0] for seconds in (1, 2))
         # A padded Whisper always hears `chunk_length` seconds.
-        self.per_second: float = len(two) - len(one) or len(one) / getattr(self.extractor, "chunk_length", np.inf)
+        self.per_second: float = len(two) - len(one) or len(one) / getattr(
+            self.extractor, "chunk_length", np.inf
+        )
         self.dims: int = one.shape[-1]
         if not self.per_second:
-            raise InputError(f"--encoder {name} does not give frames in time. Use a model like wav2vec 2.0 or Whisper.")
+            raise InputError(
+                f"--encoder {name} does not give frames in time. Use a model like wav2vec 2.0 or "
+                "Whisper."
+            )
 
     @property
     def layers(self) -> nn.ModuleList:
@@ -84,21 +105,28 @@ class SpeechEncoder(nn.Module):
         return self._stack(kept)[: self.layer]
 
     def train(self, mode: bool = True) -> Self:
-        """The model stays in evaluation mode, or it would skip layers at random, even the one that ends the pass."""
+        """The model stays in evaluation mode, or it would skip layers at random, even the one that
+        ends the pass.
+        """
         self.training = mode
         return self
 
-    def forward(self, waves: Sequence[Tensor], width: int = 0, *, rough: bool = False) -> list[Tensor]:
-        """Each waveform's states [frames, dims]. A model that masks pads them all to at least `width` samples.
+    def forward(
+        self, waves: Sequence[Tensor], width: int = 0, *, rough: bool = False
+    ) -> list[Tensor]:
+        """Each waveform's states [frames, dims]. A model that masks pads them all to at least
+        `width` samples.
 
         `rough` lets an unpadded Whisper trade digits for speed.
         """
         if self.own_length:
-            return whisper_states(self.model, self.extractor, waves, self.outputs, rough=rough).split()
+            return whisper_states(
+                self.model, self.extractor, waves, self.outputs, rough=rough
+            ).split()
         lengths = [len(wave) for wave in waves]
         batch = pad_sequence(list(waves), batch_first=True)
-        # cuDNN's default, TF32, would move the states by 1e-3, in a cache that the CPU shares. The setting's lock also
-        # keeps other threads from meeting the hook of `_masked_states`.
+        # cuDNN's default, TF32, would move the states by 1e-3, in a cache that the CPU shares. The
+        # setting's lock also keeps other threads from meeting the hook of `_masked_states`.
         convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
         with float32_precision(convolutions, "ieee") if batch.is_cuda else nullcontext():
             if self.masks and min(lengths) < (width := max(width, *lengths)):
@@ -112,8 +140,13 @@ class SpeechEncoder(nn.Module):
         if self.kind == WHISPER:
             return padded_log_mel(batch, self.extractor)
         if batch.requires_grad:
-            raise InputError(f"This encoder's {self.kind} cannot pass gradients to a waveform. Detach the waveforms.")
-        prepared = self.extractor(list(batch.cpu().numpy()), sampling_rate=self.rate, return_tensors="np")
+            raise InputError(
+                f"This encoder's {self.kind} cannot pass gradients to a waveform. Detach the "
+                "waveforms."
+            )
+        prepared = self.extractor(
+            list(batch.cpu().numpy()), sampling_rate=self.rate, return_tensors="np"
+        )
         return torch.from_numpy(prepared[self.extractor.model_input_names[0]]).to(batch.device)
 
     def _states(self, inputs: Tensor, **mask: Tensor) -> Tensor:
@@ -122,7 +155,9 @@ class SpeechEncoder(nn.Module):
         try:
             with suppress(_LayerReachedError):
                 output = self.model(inputs, **mask)
-                states.append(output.last_hidden_state if self.outputs else output.logits.softmax(-1))
+                states.append(
+                    output.last_hidden_state if self.outputs else output.logits.softmax(-1)
+                )
         finally:
             _passed_states.reset(before)
         return torch.cat(states, dim=-1)
@@ -148,9 +183,16 @@ class SpeechEncoder(nn.Module):
 
     def _stack(self, length: int) -> nn.ModuleList:
         for name, part in self.model.named_modules():
-            if name.split(".")[-1] in ("layers", "layer") and isinstance(part, nn.ModuleList) and len(part) == length:
+            if (
+                name.split(".")[-1] in ("layers", "layer")
+                and isinstance(part, nn.ModuleList)
+                and len(part) == length
+            ):
                 return part
-        raise InputError(f"This encoder's layers cannot be told apart. Pass --layer {self.depth} to use its output.")
+        raise InputError(
+            f"This encoder's layers cannot be told apart. Pass --layer {self.depth} to use its "
+            "output."
+        )
 
 
 def load_encoder(name: str, outputs: tuple[int, ...], pad_whisper: bool = False) -> SpeechEncoder:
@@ -172,14 +214,20 @@ def is_whisper(name: str) -> bool:
 
 
 @lru_cache(maxsize=1)
-def _kept_encoder(name: str, outputs: tuple[int, ...], pad_whisper: bool, stamps: tuple) -> SpeechEncoder:
+def _kept_encoder(
+    name: str, outputs: tuple[int, ...], pad_whisper: bool, stamps: tuple
+) -> SpeechEncoder:
     return SpeechEncoder(name, outputs, pad_whisper)
 
 
 def _load_model(name: str, *, with_ctc_head: bool) -> Any:
     config, paths = _config(name), weight_files(name)
     kinds = transformers.MODEL_FOR_CTC_MAPPING if with_ctc_head else transformers.MODEL_MAPPING
-    remedy = "--posteriorgram needs a model trained with CTC" if with_ctc_head else "Use a complete speech model"
+    remedy = (
+        "--posteriorgram needs a model trained with CTC"
+        if with_ctc_head
+        else "Use a complete speech model"
+    )
     with loading(name), _quietly():
         kind = kinds.get(type(config), None)
         if getattr(kind, "main_input_name", None) not in ("input_values", "input_features"):
@@ -209,7 +257,9 @@ def _load_extractor(name: str) -> Any:
     """What scales a waveform for the model, or makes its spectrogram."""
     folder = model_folder(name)
     with loading(name), _quietly():
-        return transformers.AutoFeatureExtractor.from_pretrained(folder, config=_config(name), trust_remote_code=False)
+        return transformers.AutoFeatureExtractor.from_pretrained(
+            folder, config=_config(name), trust_remote_code=False
+        )
 
 
 def _model_files(name: str) -> list[Path]:
@@ -218,13 +268,19 @@ def _model_files(name: str) -> list[Path]:
 
 def _config(name: str) -> Any:
     def architecture(fields: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in fields.items() if not any(word in key for word in CHOICES_OF_CODE)}
+        return {
+            key: value
+            for key, value in fields.items()
+            if not any(word in key for word in CHOICES_OF_CODE)
+        }
 
     path = model_folder(name) / "config.json"
     with loading(name), _quietly():
         fields = json.loads(path.read_bytes(), object_hook=architecture)
         if fields.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise ValueError(f"transformers does not know the model type {fields.get('model_type')}.")
+            raise ValueError(
+                f"transformers does not know the model type {fields.get('model_type')}."
+            )
         return transformers.AutoConfig.for_model(**fields)
 
 
@@ -258,10 +314,12 @@ def _stop(layer: nn.Module, positional: tuple, named: dict[str, Any]) -> None:
 
 
 def _limit_convolution_plans() -> None:
-    """On a CPU, PyTorch keeps a plan for each length of input that a convolution meets, and clips all differ in length.
+    """On a CPU, PyTorch keeps a plan for each length of input that a convolution meets, and clips
+    all differ in length.
 
-    Over 100 clips of wav2vec 2.0 base, memory grew by 880 MB with the default 1,024 plans and by 110 MB with 16.
-    Only the environment sets the limit, and it is read at the process's first convolution.
+    Over 100 clips of wav2vec 2.0 base, memory grew by 880 MB with the default 1,024 plans and by
+    110 MB with 16. Only the environment sets the limit, and it is read at the process's first
+    convolution.
     """
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
@@ -269,7 +327,10 @@ def _limit_convolution_plans() -> None:
 
 def _within(lengths: np.ndarray, values: Tensor) -> Tensor:
     """[clips, time]: which places on the last axis of `values` are no padding."""
-    return torch.arange(values.shape[-1], device=values.device) < torch.tensor(lengths, device=values.device)[:, None]
+    return (
+        torch.arange(values.shape[-1], device=values.device)
+        < torch.tensor(lengths, device=values.device)[:, None]
+    )
 
 
 def _standardised(values: Tensor, within: Tensor | None, eps: float) -> Tensor:

@@ -1,4 +1,6 @@
-"""Rows of many clips in one tensor, without padding, and the small tensor functions that the features share."""
+"""Rows of many clips in one tensor, without padding, and the small tensor functions that the
+features share.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,9 +13,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Ragged:
-    """`values` is [rows, dims]: the first `counts[0]` rows are the first clip's, and so on. No clip is empty.
+    """`values` is [rows, dims]: the first `counts[0]` rows are the first clip's, and so on. No clip
+    is empty.
 
-    Where pauses were cut out, `stretch_counts` has the rows of each unbroken stretch of each clip, in turn.
+    Where pauses were cut out, `stretch_counts` has the rows of each unbroken stretch of each clip,
+    in turn.
     """
 
     values: Tensor
@@ -39,7 +43,9 @@ class Ragged:
     def places(self) -> Tensor:
         """[rows]: how many rows of its stretch come before each."""
         stretches = self.by_stretch()
-        return torch.arange(len(self.values), device=self.values.device) - stretches.spread(stretches.firsts)
+        return torch.arange(len(self.values), device=self.values.device) - stretches.spread(
+            stretches.firsts
+        )
 
     def split(self) -> list[Tensor]:
         return list(self.values.split(self.counts))
@@ -57,7 +63,9 @@ class Ragged:
     def mean_and_sd(self) -> tuple[Tensor, Tensor]:
         """Each [clips, dims], float64."""
         values = self.values.double()
-        return moments(self.lengths[:, None], self.like(values).sum(), self.like(values.square()).sum())
+        return moments(
+            self.lengths[:, None], self.like(values).sum(), self.like(values.square()).sum()
+        )
 
     def finite_mean_and_sd(self) -> tuple[Tensor, Tensor]:
         """As `mean_and_sd`, over the finite values; NaN where a clip has none."""
@@ -68,21 +76,29 @@ class Ragged:
     def head(self, counts: list[int]) -> "Ragged":
         """The first rows of each clip."""
         kept = Ragged(torch.arange(sum(counts), device=self.values.device), counts)
-        return kept.like(self.values.index_select(0, kept.values + kept.spread(self.firsts - kept.firsts)))
+        return kept.like(
+            self.values.index_select(0, kept.values + kept.spread(self.firsts - kept.firsts))
+        )
 
     def filtered(self, taps: tuple[float, ...], out: Tensor | None = None) -> "Ragged":
-        """Each row becomes the sum of its neighbours times `taps`; a stretch's end rows repeat beyond it."""
+        """Each row becomes the sum of its neighbours times `taps`; a stretch's end rows repeat
+        beyond it.
+        """
         reach = len(taps) // 2
         stretches = self.by_stretch()
         first = stretches.firsts[:, None]
         last = first + stretches.lengths[:, None] - 1
         result = torch.zeros_like(self.values) if out is None else out.zero_()
-        if self.values.requires_grad:  # below, a short stretch's rows are written twice, which would count twice
+        # below, a short stretch's rows are written twice, which would count twice.
+        if self.values.requires_grad:
             rows = torch.arange(len(self.values), device=self.values.device)[:, None]
-            gathered = self._filtered_at(rows, stretches.spread(first), stretches.spread(last), taps)
+            gathered = self._filtered_at(
+                rows, stretches.spread(first), stretches.spread(last), taps
+            )
             return self.like(result.add_(gathered[:, 0]))
 
-        # Shifting the whole tensor is fast, and wrong only near the stretches' ends, which are done apart.
+        # Shifting the whole tensor is fast, and wrong only near the stretches' ends, which are done
+        # apart.
         inner = max(len(self.values) - len(taps) + 1, 0)
         for shift, tap in enumerate(taps):
             if tap:
@@ -92,7 +108,9 @@ class Ragged:
         result[near_ends] = self._filtered_at(near_ends, first, last, taps)
         return self.like(result)
 
-    def _filtered_at(self, rows: Tensor, first: Tensor, last: Tensor, taps: tuple[float, ...]) -> Tensor:
+    def _filtered_at(
+        self, rows: Tensor, first: Tensor, last: Tensor, taps: tuple[float, ...]
+    ) -> Tensor:
         result = self.values.new_zeros(*rows.shape, self.values.shape[1])
         for shift, tap in enumerate(taps, -(len(taps) // 2)):
             if tap:
@@ -106,13 +124,17 @@ class Ragged:
     def buckets(self, rows: int) -> Iterator[tuple[list[int], Tensor, Tensor]]:
         """Clips of similar length, about `rows` rows at a time, for work that needs a rectangle.
 
-        Yields the clips' positions, their values [clips, dims, time], and their lengths. A shorter clip's
-        last row repeats to fill its bucket.
+        Yields the clips' positions, their values [clips, dims, time], and their lengths. A shorter
+        clip's last row repeats to fill its bucket.
         """
         order = sorted(range(len(self.counts)), key=self.counts.__getitem__)
         while order:
             longest = self.counts[order[-1]]
-            clips = [clip for clip in order[-max(1, rows // longest) :] if 4 * self.counts[clip] >= 3 * longest]
+            clips = [
+                clip
+                for clip in order[-max(1, rows // longest) :]
+                if 4 * self.counts[clip] >= 3 * longest
+            ]
             del order[-len(clips) :]
             lengths = self.lengths[clips]
             time = torch.arange(longest, device=self.values.device)
@@ -128,7 +150,10 @@ def moments(count: Tensor, total: Tensor, squares: Tensor) -> tuple[Tensor, Tens
 
 
 def sd_of(variance: Tensor) -> Tensor:
-    """The square root, of a variance that rounding may have made negative. At 0 its gradient is 0, not infinite."""
+    """The square root, of a variance that rounding may have made negative.
+
+    At 0 its gradient is 0, not infinite.
+    """
     if not variance.requires_grad:
         return variance.clamp_min(0).sqrt()
     constant = variance <= 0

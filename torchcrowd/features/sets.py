@@ -14,7 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from torchcrowd.errors import InputError
-from torchcrowd.features.frontend import Framing, FrontEnd, analysis_band, analysis_rate, batch_samples, batches
+from torchcrowd.features.frontend import (
+    Framing,
+    FrontEnd,
+    analysis_band,
+    analysis_rate,
+    batch_samples,
+    batches,
+)
 from torchcrowd.features.options import AUDIO_SETS, EXTENT, TIMING, FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged
 from torchcrowd.options import check_choice
@@ -27,8 +34,8 @@ Result = TypeVar("Result")
 def feature_set(name: str, settings: FeatureOptions, *, shared: bool = False) -> "FeatureSet":
     """The audio set of that name, on the CPU. `settings` must have a rate.
 
-    An encoder's weights are frozen, and the caller's own to train. With `shared` they are not copied, and so must
-    not be changed.
+    An encoder's weights are frozen, and the caller's own to train. With `shared` they are not
+    copied, and so must not be changed.
     """
     if name == "voice":
         from torchcrowd.features.voice import Voice
@@ -66,11 +73,13 @@ def frame_analysis(settings: FrameOptions, *, shared: bool = False) -> "FrameAna
 
 
 class Analysis(nn.Module):
-    """Waveforms to one tensor each, in two steps, so that a long recording can be measured piece by piece.
+    """Waveforms to one tensor each, in two steps, so that a long recording can be measured piece by
+    piece.
 
-    `framing` says where it may be cut; `reach` is the most samples gathered for one frame; `key` holds every
-    setting that the result depends on; `names` are the result's columns. `sample_seconds` is about the time of one
-    CPU core that a GPU would save on each sample. A `differentiable` one passes gradients to the waveform.
+    `framing` says where it may be cut; `reach` is the most samples gathered for one frame; `key`
+    holds every setting that the result depends on; `names` are the result's columns.
+    `sample_seconds` is about the time of one CPU core that a GPU would save on each sample. A
+    `differentiable` one passes gradients to the waveform.
     """
 
     framing: Framing
@@ -78,7 +87,8 @@ class Analysis(nn.Module):
     key: tuple
     names: list[str]
     piece_samples = 2**20
-    most_samples = 2**22  # in a batch on a GPU: more would leave too few batches to share the host's part among cores
+    # In a batch on a GPU: more would leave too few batches to share the host's part among cores.
+    most_samples = 2**22
     sample_seconds = 1e-8  # for a plain spectrum, decoding takes most of the time on any device
     keep_pauses = True
     keep_inner_pauses = False  # if so, only the quiet before and after the sound is left out
@@ -86,14 +96,22 @@ class Analysis(nn.Module):
     half_precision = False  # of the result, and so of its entry in the cache
 
     def forward(self, waves: Sequence[Tensor]) -> Sequence[Tensor] | Tensor:
-        """The results for mono clips of any lengths at the analysis rate: [clips, names] for a feature set."""
-        if not self.differentiable and torch.is_grad_enabled() and any(wave.requires_grad for wave in waves):
+        """The results for mono clips of any lengths at the analysis rate: [clips, names] for a
+        feature set.
+        """
+        if (
+            not self.differentiable
+            and torch.is_grad_enabled()
+            and any(wave.requires_grad for wave in waves)
+        ):
             raise InputError(
                 f"The {self.key[0]} set cannot pass gradients to a waveform. "
                 "Detach the waveforms, or use mfcc, subband or encoder."
             )
         device = waves[0].device
-        grouped = batches(enumerate(waves), self.piece()[1], batch_samples(device, self.most_samples))
+        grouped = batches(
+            enumerate(waves), self.piece()[1], batch_samples(device, self.most_samples)
+        )
         found: dict[int, Tensor] = {}
         for batch in map_threads(self._analyse_batch, grouped, device):
             found |= batch
@@ -112,7 +130,10 @@ class Analysis(nn.Module):
         return dict(zip(batch, results, strict=True))
 
     def stretches(self, blocks: Iterable[np.ndarray]) -> list[list[int]]:
-        """[first sample, end] of the parts of a clip that are measured, each apart. The clip comes in blocks."""
+        """[first sample, end] of the parts of a clip that are measured, each apart.
+
+        The clip comes in blocks.
+        """
         return [[0, sys.maxsize]]
 
     def measure(self, front: FrontEnd) -> Ragged:
@@ -120,17 +141,23 @@ class Analysis(nn.Module):
         raise NotImplementedError
 
     def summarise(self, rows: Ragged) -> Sequence[Tensor] | Tensor:
-        """Each clip's result from all its rows: [names] for a feature set, [frames, names] for frames."""
+        """Each clip's result from all its rows: [names] for a feature set, [frames, names] for
+        frames.
+        """
         raise NotImplementedError
 
     def piece(self) -> tuple[int, int]:
-        """The step and length of overlapping pieces of a long clip whose frames, in turn, are exactly the clip's."""
+        """The step and length of overlapping pieces of a long clip whose frames, in turn, are
+        exactly the clip's.
+        """
         size, hop = self.framing.size, self.framing.hop
         step = max(self.piece_samples // hop, 1) * hop
         return step, step + max(size - hop, 0)
 
     def measure_pieces(self, pieces: list[tuple[int, Tensor]]) -> tuple[list[int], Ragged]:
-        """Some of one clip's pieces, each with the number of its stretch, to those numbers and the pieces' rows."""
+        """Some of one clip's pieces, each with the number of its stretch, to those numbers and the
+        pieces' rows.
+        """
         numbers, waves = zip(*pieces, strict=True)
         return list(numbers), self.measure(FrontEnd(waves, self.reach, [len(waves)]))
 
@@ -159,7 +186,10 @@ class Analysis(nn.Module):
 
 
 class FeatureSet(Analysis):
-    """One whose result is a vector for each clip. Pauses are left out, unless the settings keep them."""
+    """One whose result is a vector for each clip.
+
+    Pauses are left out, unless the settings keep them.
+    """
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__()
@@ -177,20 +207,28 @@ class FeatureSet(Analysis):
 
 
 class FrameAnalysis(Analysis):
-    """One whose result is frames: column 0 is the log energy, and the features begin at column `first_value`."""
+    """One whose result is frames: column 0 is the log energy, and the features begin at column
+    `first_value`.
+    """
 
     per_second: float
     first_value: int
 
 
-def map_threads(work: Callable[[Item], Result], items: Iterable[Item], device: torch.device) -> Iterator[Result]:
+def map_threads(
+    work: Callable[[Item], Result], items: Iterable[Item], device: torch.device
+) -> Iterator[Result]:
     """`side_by_side` under the caller's `no_grad`, which a new thread would not inherit."""
     return side_by_side(torch.set_grad_enabled(torch.is_grad_enabled())(work), items, device)
 
 
-def front_of_stretches(waves: Sequence[Tensor], spans: Sequence[list[list[int]]], reach: int) -> FrontEnd:
+def front_of_stretches(
+    waves: Sequence[Tensor], spans: Sequence[list[list[int]]], reach: int
+) -> FrontEnd:
     """`spans` has each wave's stretches."""
-    stretches = [wave[first:end] for wave, own in zip(waves, spans, strict=True) for first, end in own]
+    stretches = [
+        wave[first:end] for wave, own in zip(waves, spans, strict=True) for first, end in own
+    ]
     return FrontEnd(stretches, reach, [len(own) for own in spans])
 
 

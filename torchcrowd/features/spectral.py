@@ -1,4 +1,6 @@
-"""Analyses of short-time spectra: MFCC frames, the `mfcc` and `subband` sets, and a clip's duration and bands."""
+"""Analyses of short-time spectra: MFCC frames, the `mfcc` and `subband` sets, and a clip's duration
+and bands.
+"""
 
 import torch
 from torch import Tensor
@@ -20,7 +22,27 @@ from torchcrowd.features.options import FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged, sd_of
 from torchcrowd.features.sets import FeatureSet, FrameAnalysis, pooled, pooled_names
 
-BARK_EDGES = [0, 100, 200, 300, 400, 510, 630, 770, 920, 1080, 1270, 1480, 1720, 2000, 2320, 2700, 3150, 3700, 4400]
+BARK_EDGES = [
+    0,
+    100,
+    200,
+    300,
+    400,
+    510,
+    630,
+    770,
+    920,
+    1080,
+    1270,
+    1480,
+    1720,
+    2000,
+    2320,
+    2700,
+    3150,
+    3700,
+    4400,
+]
 BARK_EDGES += [5300, 6400, 7700, 9500]
 SUBBAND_FRAME, SUBBAND_HOP = 512 / 22050, 384 / 22050  # seconds
 SHARE_FLOOR = 1e-12
@@ -49,7 +71,9 @@ class MfccFrames(FrameAnalysis):
 
     def measure(self, front: FrontEnd) -> Ragged:
         log_mel = self.log_mel(front)
-        return log_mel.like(torch.cat([log_mel.values[:, -1:], log_mel.values[:, :-1] @ self.basis], dim=1))
+        return log_mel.like(
+            torch.cat([log_mel.values[:, -1:], log_mel.values[:, :-1] @ self.basis], dim=1)
+        )
 
     def summarise(self, rows: Ragged) -> list[Tensor]:
         frames = rows.values.repeat(1, 3)
@@ -78,14 +102,19 @@ class Mfcc(FeatureSet):
 
     def summarise(self, rows: Ragged) -> Tensor:
         deltas = rows.deltas()
-        means, sds = zip(*(part.mean_and_sd() for part in (rows, deltas, deltas.deltas())), strict=True)
-        return pooled(torch.cat(means, dim=1), torch.cat(sds, dim=1), self.pooling).to(rows.values.dtype)
+        means, sds = zip(
+            *(part.mean_and_sd() for part in (rows, deltas, deltas.deltas())), strict=True
+        )
+        return pooled(torch.cat(means, dim=1), torch.cat(sds, dim=1), self.pooling).to(
+            rows.values.dtype
+        )
 
 
 class Subband(FeatureSet):
     """The `subband` set: means, then SDs, of 24 contours.
 
-    Silent frames are left out. A critical band that the analysis band or the frame's resolution leaves empty is NaN.
+    Silent frames are left out. A critical band that the analysis band or the frame's resolution
+    leaves empty is NaN.
     """
 
     window: Tensor
@@ -98,7 +127,9 @@ class Subband(FeatureSet):
         self.reach = self.framing.fft_size
         low, high = self.band
         self.key = ("subband", self.rate, self.framing, low, high)
-        self.names = pooled_names(["centroid", "bandwidth", *(f"band{k + 1}" for k in range(22))], "mean_sd")
+        self.names = pooled_names(
+            ["centroid", "bandwidth", *(f"band{k + 1}" for k in range(22))], "mean_sd"
+        )
 
         hertz = frequencies(self.reach, self.rate)[:, None]
         edges = torch.tensor(BARK_EDGES)
@@ -121,14 +152,20 @@ class Subband(FeatureSet):
         bandwidth = sd_of(shares[:, 1] - centroid.square())
         bands = shares[:, 2:].clamp_min(SHARE_FLOOR).log()
         # NaN comes in last, where it cannot reach the gradient.
-        return rows.like(torch.column_stack([centroid, bandwidth, bands]).masked_fill(silent | self.empty, torch.nan))
+        return rows.like(
+            torch.column_stack([centroid, bandwidth, bands]).masked_fill(
+                silent | self.empty, torch.nan
+            )
+        )
 
     def summarise(self, rows: Ragged) -> Tensor:
         return pooled(*rows.finite_mean_and_sd(), "mean_sd").to(rows.values.dtype)
 
 
 class DurationAndBands(FeatureSet):
-    """The seconds of the longest stretch, then the level in dB of equal bands up to the top of the analysis band."""
+    """The seconds of the longest stretch, then the level in dB of equal bands up to the top of the
+    analysis band.
+    """
 
     window: Tensor
 
@@ -160,5 +197,7 @@ class DurationAndBands(FeatureSet):
 def cosine_basis(count: int, bands: int) -> Tensor:
     """The orthonormal DCT-II's columns 1 to `count`: [bands, count]."""
     if not 0 < count < bands:
-        raise InputError(f"{count} cepstral coefficients need more mel bands than {bands}. Raise --mel_bands.")
+        raise InputError(
+            f"{count} cepstral coefficients need more mel bands than {bands}. Raise --mel_bands."
+        )
     return create_dct(count + 1, bands, "ortho")[:, 1:]

@@ -1,4 +1,7 @@
-"""The `timing` set: what the other sets lose by leaving pauses out. Hesitant speech is long and broken."""
+"""The `timing` set: what the other sets lose by leaving pauses out.
+
+Hesitant speech is long and broken.
+"""
 
 import numpy as np
 import torch
@@ -12,12 +15,15 @@ from torchcrowd.features.sets import FeatureSet
 STEPS_PER_SECOND = 100
 # Lengths in steps.
 WINDOW, LOUDEST_WINDOW, SHORTEST_PAUSE, CLICK = 2, 20, 15, 7
-# Of the loudest power. Room tone can flicker about the lower threshold of `pauses`, and so pass for many stretches.
+# Of the loudest power. Room tone can flicker about the lower threshold of `pauses`, and so pass for
+# many stretches.
 FAINT = 10 ** (-18 / 10)
 
 
 class Timing(FeatureSet):
-    """log10 of a clip's seconds of loud sound, and of the number of stretches that its pauses break them into."""
+    """log10 of a clip's seconds of loud sound, and of the number of stretches that its pauses break
+    them into.
+    """
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
@@ -44,11 +50,15 @@ class Timing(FeatureSet):
         ends = np.cumsum(rows.counts)[:-1]
         powers = np.split(rows.values[:, 0].nan_to_num().cpu().numpy(), ends)
         beginnings = np.split((rows.places() == 0).cpu().numpy(), ends)
-        counts = [self._seconds_and_stretches(*clip) for clip in zip(powers, beginnings, strict=True)]
+        counts = [
+            self._seconds_and_stretches(*clip) for clip in zip(powers, beginnings, strict=True)
+        ]
         return rows.values.new_tensor(counts).log10().float()
 
     def _seconds_and_stretches(self, power: np.ndarray, begins: np.ndarray) -> tuple[float, int]:
-        """Of one clip. Both are [steps]; a pause was cut out before each step that `begins` a stretch."""
+        """Of one clip. Both are [steps]; a pause was cut out before each step that `begins` a
+        stretch.
+        """
         width = min(LOUDEST_WINDOW, len(power))
         loudest = np.convolve(power, np.full(width, 1 / width), "valid").max()
         loud = np.flatnonzero(power >= self.faint * loudest)

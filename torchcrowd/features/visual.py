@@ -31,14 +31,23 @@ NAMES = {
 }
 
 
-def visual_vectors(clip: Clip, sets: Sequence[str], device: torch.device, recover: bool) -> dict[str, np.ndarray]:
-    """Each set's values, in the order of its NAMES. All are NaN for a clip that shows no face, or has no pictures."""
+def visual_vectors(
+    clip: Clip, sets: Sequence[str], device: torch.device, recover: bool
+) -> dict[str, np.ndarray]:
+    """Each set's values, in the order of its NAMES. All are NaN for a clip that shows no face, or
+    has no pictures.
+    """
     vectors = describe_faces(crop_faces(lambda: stream_pictures(clip), recover), sets, device)
     return {name: values.float().cpu().numpy() for name, values in vectors.items()}
 
 
-def describe_faces(runs: Iterable[FaceRun], sets: Sequence[str], device: torch.device) -> dict[str, Tensor]:
-    """Each set's vector, pooled over all frames; NaN where there were too few. Only one run is in memory at a time."""
+def describe_faces(
+    runs: Iterable[FaceRun], sets: Sequence[str], device: torch.device
+) -> dict[str, Tensor]:
+    """Each set's vector, pooled over all frames; NaN where there were too few.
+
+    Only one run is in memory at a time.
+    """
     planes = torch.zeros(3, BINS, dtype=torch.float64, device=device)
     moments = torch.zeros(CELLS, CODES, dtype=torch.float64, device=device)
     frames, first, recent = 0, 0, None
@@ -63,7 +72,9 @@ def describe_faces(runs: Iterable[FaceRun], sets: Sequence[str], device: torch.d
 
 
 def _uniform_bins() -> list[int]:
-    """Each 8-bit code's bin: no bit set, then runs of 1 to 7 set bits in each rotation, all set, and the rest."""
+    """Each 8-bit code's bin: no bit set, then runs of 1 to 7 set bits in each rotation, all set,
+    and the rest.
+    """
     bins = [BINS - 1] * 256
     bins[0], bins[255] = 0, BINS - 2
     for length in range(1, 8):
@@ -77,10 +88,12 @@ _BIN_OF_CODE = _uniform_bins()
 
 
 def lbp_codes(images: Tensor, first_row: int = 0) -> Tensor:
-    """[..., height, width] grey levels to [..., height - 2, width - 2] uint8 codes; bit 0 is east, bit 2 north.
+    """[..., height, width] grey levels to [..., height - 2, width - 2] uint8 codes; bit 0 is east,
+    bit 2 north.
 
-    A diagonal neighbour often ties with the centre, and rounding then decides its bit. Interpolating in float64 at
-    absolute coordinates, columns first, decides it as scikit-image does. So a slice gives its `first_row`.
+    A diagonal neighbour often ties with the centre, and rounding then decides its bit.
+    Interpolating in float64 at absolute coordinates, columns first, decides it as scikit-image
+    does. So a slice gives its `first_row`.
     """
     grey = images.to(torch.float64)
     east, west = (_shifted(grey, -1, step, 0) for step in (DIAGONAL, -DIAGONAL))
@@ -90,8 +103,18 @@ def lbp_codes(images: Tensor, first_row: int = 0) -> Tensor:
     )
     centre = images[..., 1:-1, 1:-1]
     bits = (
-        *(images[..., 1:-1, 2:] >= centre, north_east, images[..., :-2, 1:-1] >= centre, north_west),
-        *(images[..., 1:-1, :-2] >= centre, south_west, images[..., 2:, 1:-1] >= centre, south_east),
+        *(
+            images[..., 1:-1, 2:] >= centre,
+            north_east,
+            images[..., :-2, 1:-1] >= centre,
+            north_west,
+        ),
+        *(
+            images[..., 1:-1, :-2] >= centre,
+            south_west,
+            images[..., 2:, 1:-1] >= centre,
+            south_east,
+        ),
     )
     codes = torch.zeros_like(centre, dtype=torch.uint8)
     for position, bit in enumerate(bits):
@@ -100,12 +123,18 @@ def lbp_codes(images: Tensor, first_row: int = 0) -> Tensor:
 
 
 def _shifted(grey: Tensor, axis: int, step: float, first: int) -> Tensor:
-    """The values `step` (under one pixel) away along `axis`, which is -1 or -2 and loses both of its ends."""
+    """The values `step` (under one pixel) away along `axis`, which is -1 or -2 and loses both of
+    its ends.
+    """
     inner = grey.shape[axis] - 2
-    place = torch.arange(first + 1, first + 1 + inner, dtype=torch.float64, device=grey.device) + step
+    place = (
+        torch.arange(first + 1, first + 1 + inner, dtype=torch.float64, device=grey.device) + step
+    )
     share = (place - place.floor()).view(-1, *[1] * (-axis - 1))
     lower = int(step > 0)
-    return (grey.narrow(axis, lower, inner) * (1 - share)).add_(grey.narrow(axis, lower + 1, inner) * share)
+    return (grey.narrow(axis, lower, inner) * (1 - share)).add_(
+        grey.narrow(axis, lower + 1, inner) * share
+    )
 
 
 def _lbp_counts(images: Tensor, first_row: int = 0) -> Tensor:
@@ -118,16 +147,19 @@ def _lbp_counts(images: Tensor, first_row: int = 0) -> Tensor:
 
 
 def _temporal_counts(frames: Tensor, first_frame: int = 0) -> Tensor:
-    """[2, 59]: the counts in the XT and YT planes of `frames` ([time, height, width]); time runs down each plane."""
+    """[2, 59]: the counts in the XT and YT planes of `frames` ([time, height, width]); time runs
+    down each plane.
+    """
     planes = (frames.permute(1, 0, 2), frames.permute(2, 0, 1).contiguous())
     return torch.stack([_lbp_counts(plane, first_frame) for plane in planes])
 
 
 def _qlzm_codes(faces: Tensor) -> Tensor:
-    """[frames, 140, 140] grey levels to [frames, 20, 20] codes: the signs of two complex moments of each patch.
+    """[frames, 140, 140] grey levels to [frames, 20, 20] codes: the signs of two complex moments of
+    each patch.
 
-    The conjugate bases are x - iy and (x - iy)². Their scale cannot change a sign, and with whole coordinates the
-    sums are exact, so a flat patch has the code 0 on any device.
+    The conjugate bases are x - iy and (x - iy)². Their scale cannot change a sign, and with whole
+    coordinates the sums are exact, so a flat patch has the code 0 on any device.
     """
     steps = torch.arange(1 - PATCH, PATCH, 2, dtype=torch.float32, device=faces.device)
     y, x = torch.meshgrid(steps, steps, indexing="ij")
@@ -137,10 +169,22 @@ def _qlzm_codes(faces: Tensor) -> Tensor:
 
 
 def qlzm_histograms(faces: Tensor) -> Tensor:
-    """[frames, 140, 140] to [frames, 41, 16]: a unit-length histogram for each cell of a 5x5 and a shifted 4x4 grid."""
+    """[frames, 140, 140] to [frames, 41, 16]: a unit-length histogram for each cell of a 5x5 and a
+    shifted 4x4 grid.
+    """
     codes = _qlzm_codes(faces)
-    bell = torch.exp(-((torch.arange(CELL, device=faces.device) - (CELL - 1) / 2) ** 2) / (2 * SIGMA**2))
+    bell = torch.exp(
+        -((torch.arange(CELL, device=faces.device) - (CELL - 1) / 2) ** 2) / (2 * SIGMA**2)
+    )
     grids = (codes, codes[:, CELL // 2 : -CELL // 2, CELL // 2 : -CELL // 2])
-    cells = torch.cat([grid.unfold(1, CELL, CELL).unfold(2, CELL, CELL).flatten(3).flatten(1, 2) for grid in grids], 1)
+    cells = torch.cat(
+        [
+            grid.unfold(1, CELL, CELL).unfold(2, CELL, CELL).flatten(3).flatten(1, 2)
+            for grid in grids
+        ],
+        1,
+    )
     weights = torch.outer(bell, bell).flatten().expand(cells.shape)
-    return functional.normalize(weights.new_zeros(len(faces), CELLS, CODES).scatter_add_(2, cells, weights), dim=2)
+    return functional.normalize(
+        weights.new_zeros(len(faces), CELLS, CODES).scatter_add_(2, cells, weights), dim=2
+    )

@@ -1,7 +1,7 @@
 """The `voice` set: clinical measures of voice quality.
 
-Pitch, harmonicity and cycles come from `periodicity`; cepstral peak prominence, tilt and the balance of the bands
-from the spectrum of a long Gaussian window.
+Pitch, harmonicity and cycles come from `periodicity`; cepstral peak prominence, tilt and the
+balance of the bands from the spectrum of a long Gaussian window.
 """
 
 import math
@@ -38,7 +38,8 @@ from torchcrowd.features.sets import FeatureSet
 SPECTRAL = ("cpps", "tilt", "h1_h2", "low_share", "alpha_ratio", "high_ratio")
 CONTOURS = ("f0", "semitones", "voiced_share", "level", "hnr", *SPECTRAL)
 PLAIN = ("f0_mean", "f0_sd", "voiced_share", "jitter_local", "shimmer_local", "hnr", *SPECTRAL)
-# These span orders of magnitude between healthy and disordered voices, so a model does better with their logarithms.
+# These span orders of magnitude between healthy and disordered voices, so a model does better with
+# their logarithms.
 LOGGED = ("jitter_ppq5", "shimmer_apq5", "semitone_sd", "semitone_iqr", "semitone_step", "level_sd")
 LOG_FLOOR = 1e-5
 HNR_SILENCE = 0.1  # Praat's default, as a share of the clip's peak
@@ -49,7 +50,8 @@ SPECTRAL_STRIDE = 2  # the spectral window is ten frames long, so every frame wo
 # Numerator and denominator, in Hz, of the last three SPECTRAL.
 BAND_RATIOS = (((0, 250), (0, math.inf)), ((1000, 5000), (0, 1000)), ((4000, math.inf), (0, 4000)))
 CEPSTRUM_HERTZ = 5000
-# Clinical practice looks for the peak at 60-330 Hz and smooths over 1 ms. These give that for a range of 75-600 Hz.
+# Clinical practice looks for the peak at 60-330 Hz and smooths over 1 ms. These give that for a
+# range of 75-600 Hz.
 FLOOR_SHARE, CEILING_SHARE, SMOOTHING_PERIODS, WINDOW_PERIODS = 0.8, 0.55, 0.6, 6
 SMOOTHING_PASSES = 2  # with one, values are a further dB above Praat's
 DECIBELS = 10 / math.log(10)
@@ -59,12 +61,15 @@ class Voice(FeatureSet):
     """A measure that a clip does not define, such as the jitter of a whisper, is NaN."""
 
     sample_seconds = 1e-7
-    piece_samples = 2**22  # silence is judged against the loudest moment of a piece, so it should hold some speech
+    # Silence is judged against the loudest moment of a piece, so it should hold some speech.
+    piece_samples = 2**22
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
         floor, ceiling = _pitch_range(settings)
-        self.framing = Framing(round(PERIODS_PER_FRAME * self.rate / floor), Framing.of(settings).hop)
+        self.framing = Framing(
+            round(PERIODS_PER_FRAME * self.rate / floor), Framing.of(settings).hop
+        )
         self.pitch = PitchTracker(self.rate, floor, ceiling, self.framing)
         self.harmonicity = Harmonicity(self.rate, floor, ceiling)
         self.spectrum = _SpectralMeasures(self.rate, floor, ceiling, self.band)
@@ -76,9 +81,17 @@ class Voice(FeatureSet):
         """For each frame: CONTOURS, then the perturbation sums of the cycles in it."""
         starts = front.starts(self.framing)
         periods, peaks = self.pitch(front, starts)
-        centres = starts.values - starts.spread(starts.values[starts.firsts]) + self.framing.size // 2
+        centres = (
+            starts.values - starts.spread(starts.values[starts.firsts]) + self.framing.size // 2
+        )
         f0 = self.rate / periods
-        contours = [f0, 12 * f0.log2(), periods.isfinite().float(), 20 * peaks.log10(), self._hnr(front, starts, peaks)]
+        contours = [
+            f0,
+            12 * f0.log2(),
+            periods.isfinite().float(),
+            20 * peaks.log10(),
+            self._hnr(front, starts, peaks),
+        ]
         signal, ends = front.signal.cpu(), _clip_ends(front)
         bias = torch.stack([_bias(signal[first:end]) for first, end in ends.tolist()])
         frame_bias = starts.spread(bias.to(peaks.device)) * (peaks > 0)
@@ -88,35 +101,52 @@ class Voice(FeatureSet):
 
     def summarise(self, rows: Ragged) -> Tensor:
         contours = rows.like(rows.values[:, : len(CONTOURS)])
-        mean, sd = (dict(zip(CONTOURS, part.unbind(1), strict=True)) for part in contours.finite_mean_and_sd())
+        mean, sd = (
+            dict(zip(CONTOURS, part.unbind(1), strict=True))
+            for part in contours.finite_mean_and_sd()
+        )
         sums = rows.like(rows.values[:, len(CONTOURS) :]).sum()
         iqr, step = _robust_spread(rows.like(rows.values[:, CONTOURS.index("semitones"), None]))
         found = mean | dict(zip(PERTURBATIONS, perturbations(sums).unbind(1), strict=True))
         found |= {"f0_mean": mean["f0"], "f0_sd": sd["f0"], "level_sd": sd["level"]}
         found |= {"semitone_sd": sd["semitones"], "semitone_iqr": iqr, "semitone_step": step}
-        columns = [found[name] for name in PLAIN] + [found[name].clamp_min(LOG_FLOOR).log10() for name in LOGGED]
+        columns = [found[name] for name in PLAIN] + [
+            found[name].clamp_min(LOG_FLOOR).log10() for name in LOGGED
+        ]
         return torch.stack(columns, dim=1).float()
 
     def _hnr(self, front: FrontEnd, starts: Ragged, peaks: Tensor) -> Tensor:
         """A frame counts if its correlation outweighs its quietness, voiced or not."""
         offset = (self.framing.size - self.harmonicity.span) // 2
         width = self.harmonicity.width
-        found = by_blocks(lambda block: self.harmonicity(front.frames(block + offset, width)), starts, width).values
-        quietness = (2 - relative_level(front.by_clip(starts.like(peaks))) / HNR_SILENCE).clamp_min(0)
+        found = by_blocks(
+            lambda block: self.harmonicity(front.frames(block + offset, width)), starts, width
+        ).values
+        quietness = (2 - relative_level(front.by_clip(starts.like(peaks))) / HNR_SILENCE).clamp_min(
+            0
+        )
         return hnr_decibels(found).where(found > quietness, torch.nan)
 
-    def _spectral(self, front: FrontEnd, starts: Ragged, centres: Tensor, periods: Tensor, bias: Tensor) -> Tensor:
+    def _spectral(
+        self, front: FrontEnd, starts: Ragged, centres: Tensor, periods: Tensor, bias: Tensor
+    ) -> Tensor:
         """NaN for the frames that are skipped, and where the window does not fit in the clip."""
         width, shift = self.spectrum.width, self.spectrum.width // 40
         sizes = starts.spread(torch.tensor(front.sizes, device=centres.device))
         room_before = centres - width // 2 - shift
         fits = (room_before >= 0) & (centres + width // 2 + shift <= sizes)
         chosen = (fits & (room_before // self.framing.hop % SPECTRAL_STRIDE == 0)).nonzero()[:, 0]
-        offsets = torch.tensor([-shift, shift], device=centres.device) + self.framing.size // 2 - width // 2
+        offsets = (
+            torch.tensor([-shift, shift], device=centres.device)
+            + self.framing.size // 2
+            - width // 2
+        )
 
         def measure(frames: Tensor) -> Tensor:
             pairs = front.frames((starts.values[frames, None] + offsets).flatten(), width)
-            return self.spectrum(pairs.view(-1, 2, width).sub_(bias[frames, None, None]), periods[frames])
+            return self.spectrum(
+                pairs.view(-1, 2, width).sub_(bias[frames, None, None]), periods[frames]
+            )
 
         result = periods.new_full((len(periods), len(SPECTRAL)), torch.nan)
         if len(chosen):
@@ -124,13 +154,23 @@ class Voice(FeatureSet):
         return result
 
     def _cycles(
-        self, signal: Tensor, ends: np.ndarray, starts: Ragged, centres: Tensor, periods: Tensor, bias: Tensor
+        self,
+        signal: Tensor,
+        ends: np.ndarray,
+        starts: Ragged,
+        centres: Tensor,
+        periods: Tensor,
+        bias: Tensor,
     ) -> Tensor:
         """Walking from cycle to cycle is sequential, so it runs on the CPU."""
         contours = (values.cpu().numpy() for values in (bias, centres, periods))
-        pulses = find_pulses(signal.numpy(), ends, *contours, np.array(starts.counts), self.framing.hop)
+        pulses = find_pulses(
+            signal.numpy(), ends, *contours, np.array(starts.counts), self.framing.hop
+        )
         frame, lengths, amplitudes = torch.from_numpy(pulses).to(periods.device).unbind(1)
-        sums = perturbation_sums(lengths.where(lengths <= LONGEST_CYCLE * self.pitch.longest, torch.nan), amplitudes)
+        sums = perturbation_sums(
+            lengths.where(lengths <= LONGEST_CYCLE * self.pitch.longest, torch.nan), amplitudes
+        )
         return sums.new_zeros(len(periods), sums.shape[1]).index_add_(0, frame.long(), sums).float()
 
 
@@ -143,19 +183,28 @@ def _clip_ends(front: FrontEnd) -> np.ndarray:
 def _bias(wave: Tensor) -> Tensor:
     """A recorder's constant offset, which would hide shimmer and raise the CPPS.
 
-    It moves both the mean and the median; a lopsided cycle moves only one. So this is the nearer of them to zero.
+    It moves both the mean and the median; a lopsided cycle moves only one. So this is the nearer of
+    them to zero.
     """
     zero = wave.new_zeros(())
-    return torch.stack([zero, wave.mean(), wave[::BIAS_STRIDE].median()]).median() if len(wave) else zero
+    return (
+        torch.stack([zero, wave.mean(), wave[::BIAS_STRIDE].median()]).median()
+        if len(wave)
+        else zero
+    )
 
 
 def _robust_spread(contour: Ragged) -> tuple[Tensor, Tensor]:
-    """Each clip's interquartile range, and its median change between frames; an octave error moves neither."""
+    """Each clip's interquartile range, and its median change between frames; an octave error moves
+    neither.
+    """
     device = contour.values.device
     spread = contour.values.new_empty(2, len(contour.counts))
     semitones = contour.values[:, 0]
     changes = (semitones - semitones.roll(1)).abs().where(contour.places() > 0, torch.nan)
-    for clips, block, lengths in contour.like(torch.column_stack([semitones, changes])).buckets(block_samples(device)):
+    for clips, block, lengths in contour.like(torch.column_stack([semitones, changes])).buckets(
+        block_samples(device)
+    ):
         inside = torch.arange(block.shape[2], device=device) < lengths[:, None, None]
         values, steps = block.where(inside, torch.nan).unbind(1)
         quartiles = values.nanquantile(values.new_tensor([0.25, 0.75]), dim=1)
@@ -171,8 +220,9 @@ def _pitch_range(settings: FeatureOptions) -> tuple[float, float]:
     top = analysis_band(settings)[1] / 2
     if not (least <= floor <= most and 1.6 * floor <= ceiling <= top):
         raise InputError(
-            f"--pitch_range [{floor:g},{ceiling:g}] cannot be tracked at {rate} Hz. The floor must be from "
-            f"{least:g} to {most:g} Hz, and the ceiling from 1.6 times the floor to {top:g} Hz (half the --band)."
+            f"--pitch_range [{floor:g},{ceiling:g}] cannot be tracked at {rate} Hz. The floor "
+            f"must be from {least:g} to {most:g} Hz, and the ceiling from 1.6 times the floor to "
+            f"{top:g} Hz (half the --band)."
         )
     return floor, ceiling
 
@@ -193,7 +243,9 @@ class _SpectralMeasures(nn.Module):
         self.bins = int(min(high, max(CEPSTRUM_HERTZ, 8 * ceiling)) * self.width / rate) + 1
         step = self.width / rate / (2 * (self.bins - 1))  # seconds of quefrency
         self.smoothing = max(round(SMOOTHING_PERIODS / ceiling / step), 1)
-        places = torch.arange(self.bins - 1 - SMOOTHING_PASSES * (self.smoothing - 1), dtype=torch.float32)
+        places = torch.arange(
+            self.bins - 1 - SMOOTHING_PASSES * (self.smoothing - 1), dtype=torch.float32
+        )
         quefrency = (places + 1 + SMOOTHING_PASSES * (self.smoothing - 1) / 2) * step
         too_high, not_too_low = quefrency < 1 / (CEILING_SHARE * ceiling), quefrency <= 1 / lowest
         self.searched = slice(int(too_high.sum()), int(not_too_low.sum()))
@@ -201,14 +253,20 @@ class _SpectralMeasures(nn.Module):
         position = (torch.arange(self.width) - (self.width - 1) / 2) / (self.width + 1)
         hertz = torch.fft.rfftfreq(self.width, 1 / rate)
         in_band = (hertz >= max(low, lowest)) & (hertz < high)
-        bands = [(hertz >= start) & (hertz < end) & in_band for ratio in BAND_RATIOS for start, end in ratio]
+        bands = [
+            (hertz >= start) & (hertz < end) & in_band
+            for ratio in BAND_RATIOS
+            for start, end in ratio
+        ]
         self.register_buffer("window", torch.exp(-48 * position.square()) - math.exp(-12))
         self.register_buffer("bands", torch.column_stack(bands).float())
         self.register_buffer("tilt", _line_fit(hertz / 1000, in_band)[:, 1])
         self.register_buffer("trend", _line_fit(places, quefrency >= self.smoothing * step))
 
     def forward(self, pairs: Tensor, periods: Tensor) -> Tensor:
-        """Windows a little before and after each frame, [frames, 2, width], and its period, to [frames, SPECTRAL]."""
+        """Windows a little before and after each frame, [frames, 2, width], and its period, to
+        [frames, SPECTRAL].
+        """
         power = power_spectrum(pairs.mul_(self.window))
         energies = power[:, 0] @ self.bands
         levels = power.clamp_min_(1e-30).log_()
@@ -219,7 +277,9 @@ class _SpectralMeasures(nn.Module):
             self._h1_h2(levels[:, 0], periods),
             (energies[:, ::2] / energies[:, 1::2]).log(),
         ]
-        return DECIBELS * torch.column_stack(measures).where(energies.sum(1, keepdim=True) > 0, torch.nan)
+        return DECIBELS * torch.column_stack(measures).where(
+            energies.sum(1, keepdim=True) > 0, torch.nan
+        )
 
     def _prominence(self, cepstrum: Tensor) -> Tensor:
         """The smoothed power cepstrum's peak above its least-squares line."""
@@ -232,16 +292,23 @@ class _SpectralMeasures(nn.Module):
         return peak - intercept - slope * (place + self.searched.start)
 
     def _h1_h2(self, levels: Tensor, periods: Tensor) -> Tensor:
-        """The first harmonic's level over the second's: the highest bins within a tenth of the pitch of each."""
+        """The first harmonic's level over the second's: the highest bins within a tenth of the
+        pitch of each.
+        """
         first = (self.width / periods).nan_to_num(0)[:, None, None]
-        near = torch.linspace(-0.1, 0.1, 9, device=levels.device) + torch.arange(1, 3, device=levels.device)[:, None]
+        near = (
+            torch.linspace(-0.1, 0.1, 9, device=levels.device)
+            + torch.arange(1, 3, device=levels.device)[:, None]
+        )
         bins = (first * near).round().long().clamp_max(levels.shape[1] - 1)
         harmonics = levels.gather(1, bins.flatten(1)).view_as(bins).amax(2)
         return (harmonics[:, 0] - harmonics[:, 1]).where(periods.isfinite(), torch.nan)
 
 
 def _line_fit(x: Tensor, used: Tensor) -> Tensor:
-    """[points, 2]: multiplying values by it gives the intercept and slope of the line through the `used` ones."""
+    """[points, 2]: multiplying values by it gives the intercept and slope of the line through the
+    `used` ones.
+    """
     weights = used / used.sum()
     mean = x @ weights
     slope = weights * (x - mean) / ((x - mean).square() @ weights)

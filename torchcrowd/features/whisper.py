@@ -1,7 +1,8 @@
 """Whisper's encoder on each clip's own length.
 
-transformers' forward pass insists on 30 s of input, though the weights do not. Here the frames of all the clips lie end
-to end, so that each layer is a few large products and only attention needs to know where a clip ends.
+transformers' forward pass insists on 30 s of input, though the weights do not. Here the frames of
+all the clips lie end to end, so that each layer is a few large products and only attention needs to
+know where a clip ends.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,12 +21,19 @@ NARROWEST_FOR_BFLOAT16 = 256  # smaller products gain nothing by it
 def whisper_states(
     model: Any, extractor: Any, waves: Sequence[Tensor], layers: Sequence[int], *, rough: bool
 ) -> Ragged:
-    """Each wave's [frames, layers x dims]. Layer 0 is the transformer's input, and the last one is normalised.
+    """Each wave's [frames, layers x dims]. Layer 0 is the transformer's input, and the last one is
+    normalised.
 
-    If `rough`, a CPU that has bfloat16 multiplies in it, three times as fast; the sums between layers stay float32.
+    If `rough`, a CPU that has bfloat16 multiplies in it, three times as fast; the sums between
+    layers stay float32.
     """
     mel = _log_mel(waves, extractor, model.conv2.stride[0])
-    rough = rough and mel.values.is_cpu and model.config.d_model >= NARROWEST_FOR_BFLOAT16 and _has_bfloat16()
+    rough = (
+        rough
+        and mel.values.is_cpu
+        and model.config.d_model >= NARROWEST_FOR_BFLOAT16
+        and _has_bfloat16()
+    )
     with torch.autocast("cpu", torch.bfloat16, enabled=rough):
         frames = _convolve(model.conv2, _convolve(model.conv1, mel))
         states = [frames.values + model.embed_positions.weight[frames.places()]]
@@ -44,7 +52,8 @@ def padded_log_mel(batch: Tensor, extractor: Any) -> Tensor:
 
 
 def _log_mel(waves: Sequence[Tensor], extractor: Any, multiple: int) -> Ragged:
-    """log10 powers, floored 80 dB below each clip's peak and scaled to about ±1, in a `multiple` of frames.
+    """log10 powers, floored 80 dB below each clip's peak and scaled to about ±1, in a `multiple` of
+    frames.
 
     As in Whisper, a clip is mirrored before its start and silent after its end.
     """
@@ -55,17 +64,23 @@ def _log_mel(waves: Sequence[Tensor], extractor: Any, multiple: int) -> Ragged:
     signal = Ragged(torch.cat(parts), [len(wave) + len(silence) for wave in waves])
     frames = Ragged(silence.new_empty(sum(counts), 0), counts)
     offsets = torch.arange(size, device=silence.device) - size // 2
-    samples = signal.values[frames.spread(signal.firsts)[:, None] + (frames.places()[:, None] * hop + offsets).abs()]
+    samples = signal.values[
+        frames.spread(signal.firsts)[:, None] + (frames.places()[:, None] * hop + offsets).abs()
+    ]
 
     spectra = torch.fft.rfft(samples * torch.hann_window(size, device=silence.device))
     filters = torch.as_tensor(extractor.mel_filters, dtype=silence.dtype, device=silence.device)
     log_mel = ((spectra.real.square() + spectra.imag.square()) @ filters).clamp_min(1e-10).log10()
-    peaks = torch.segment_reduce(log_mel.amax(1, keepdim=True), "max", lengths=frames.lengths, unsafe=True)
+    peaks = torch.segment_reduce(
+        log_mel.amax(1, keepdim=True), "max", lengths=frames.lengths, unsafe=True
+    )
     return frames.like((log_mel.maximum(frames.spread(peaks) - 8) + 4) / 4)
 
 
 def _convolve(convolution: nn.Conv1d, frames: Ragged) -> Ragged:
-    """A convolution of three taps within each clip, then GELU. As a product, it needs no plan for each new length."""
+    """A convolution of three taps within each clip, then GELU. As a product, it needs no plan for
+    each new length.
+    """
     stride = convolution.stride[0]
     places = frames.places()[:, None]
     before = frames.values.roll(1, 0) * (places > 0)
@@ -85,13 +100,17 @@ def _transform(layer: Any, states: Tensor, attend: Callable[..., Tensor]) -> Ten
 
 
 def _attention(frames: Ragged) -> Callable[..., Tensor]:
-    """Attention within each clip, from queries, keys and values [frames, heads, dims] to the same shape.
+    """Attention within each clip, from queries, keys and values [frames, heads, dims] to the same
+    shape.
 
-    A CPU takes a clip at a time, since it would pay for padding. A GPU takes them all at once, under a mask.
+    A CPU takes a clip at a time, since it would pay for padding. A GPU takes them all at once,
+    under a mask.
     """
 
     def in_turn(*heads: Tensor) -> Tensor:
-        clips = zip(*(part.transpose(0, 1)[None].split(frames.counts, dim=2) for part in heads), strict=True)
+        clips = zip(
+            *(part.transpose(0, 1)[None].split(frames.counts, dim=2) for part in heads), strict=True
+        )
         return torch.cat([scaled_dot_product_attention(*clip)[0].transpose(0, 1) for clip in clips])
 
     if frames.values.is_cpu:
@@ -103,7 +122,9 @@ def _attention(frames: Ragged) -> Callable[..., Tensor]:
 
     def at_once(*heads: Tensor) -> Tensor:
         query, key, value = (part[rows].transpose(1, 2) for part in heads)
-        return scaled_dot_product_attention(query, key, value, attn_mask=heard).transpose(1, 2)[clip, place]
+        return scaled_dot_product_attention(query, key, value, attn_mask=heard).transpose(1, 2)[
+            clip, place
+        ]
 
     return at_once
 

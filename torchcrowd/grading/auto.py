@@ -1,4 +1,6 @@
-"""Learning a model from examples: the estimators by name, fitting one, and the choice among them that `auto` makes."""
+"""Learning a model from examples: the estimators by name, fitting one, and the choice among them
+that `auto` makes.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -22,13 +24,15 @@ from torchcrowd.parallel import Progress, counter, no_progress
 Candidate = tuple[str, tuple[str, ...]]  # a model and its traits
 
 INNER_FOLDS = 5
-# What `auto` compares. The first of each is the first-pass model, which tries every finalist of the screen.
+# What `auto` compares. The first of each is the first-pass model, which tries every finalist of the
+# screen.
 CONTENDERS: dict[Scale, tuple[str, ...]] = {
     "nominal": ("lda", "softmax", "klr"),
     "ordinal": ("gp", "softmax"),
     "continuous": ("gp",),
 }
-# With more classes, tuning a softmax takes from minutes to hours. With more grades it adds nothing to the GP.
+# With more classes, tuning a softmax takes from minutes to hours. With more grades it adds nothing
+# to the GP.
 MAX_TUNED_CLASSES = {"nominal": 50, "ordinal": 5}
 # Over more columns than this, and than half the items, a tuned softmax is slow.
 MANY_COLUMNS = 300
@@ -53,8 +57,13 @@ class Learner:
     device: str
     seed: int = 0
 
-    def fit(self, examples: Examples, checkpoints: Path | None = None, progress: Progress = no_progress) -> Blend:
-        """Everything is learnt from `examples` alone. Evolutionary searches resume from the folder `checkpoints`."""
+    def fit(
+        self, examples: Examples, checkpoints: Path | None = None, progress: Progress = no_progress
+    ) -> Blend:
+        """Everything is learnt from `examples` alone.
+
+        Evolutionary searches resume from the folder `checkpoints`.
+        """
         fitting = _Fitting(self, examples, checkpoints, progress)
         fold = self._inner_folds(examples) if self.options.model == "auto" else None
         blend = fitting.single_model() if fold is None else fitting.best_blend(fold)
@@ -63,7 +72,9 @@ class Learner:
     def make_estimator(self, model: str) -> Any:
         """An unfitted estimator, with the flags as its parameters."""
         if model == "ensemble":
-            ensemble = estimator_class(model).from_options(self.options, device=self.device, random_state=self.seed)
+            ensemble = estimator_class(model).from_options(
+                self.options, device=self.device, random_state=self.seed
+            )
             return ensemble.set_params(class_weight=self.options.class_weight)
         parameters = {}
         for flag in ("class_weight", *OWN_FLAGS["gp" if model == MULTITASK else model]):
@@ -87,7 +98,11 @@ class Learner:
         if group_count(examples.leading, examples.groups) < 2:
             return None
         fold = assign_folds(examples.leading, INNER_FOLDS, examples.groups, self.seed, at_most=True)
-        return fold if all(leaves_enough(ratings, fold) for ratings in examples.traits.values()) else None
+        return (
+            fold
+            if all(leaves_enough(ratings, fold) for ratings in examples.traits.values())
+            else None
+        )
 
 
 def is_worth_tuning(ratings: Ratings) -> bool:
@@ -96,9 +111,16 @@ def is_worth_tuning(ratings: Ratings) -> bool:
 
 
 def estimator_class(model: str) -> Any:
-    """Imports only the family that is asked for. A saved model gives one of these names, so can import nothing else."""
+    """Imports only the family that is asked for.
+
+    A saved model gives one of these names, so can import nothing else.
+    """
     if model in ("softmax", "klr", "majority"):
-        from torchcrowd.models.logistic.estimators import CrowdSoftmax, KernelLogistic, MajorityLogistic
+        from torchcrowd.models.logistic.estimators import (
+            CrowdSoftmax,
+            KernelLogistic,
+            MajorityLogistic,
+        )
 
         return {"softmax": CrowdSoftmax, "klr": KernelLogistic, "majority": MajorityLogistic}[model]
     if model in ("gp", MULTITASK):
@@ -120,18 +142,31 @@ def refuse_unsuitable(options: ModelOptions, scales: Iterable[Scale]) -> None:
     """Refuse a model that does not suit the scale, and flags that it would ignore."""
     scales = set(scales)
     if options.model == "gp" and "nominal" in scales:
-        raise InputError("--model gp needs numbers or ordered grades. Pass --scale ordinal or continuous.")
+        raise InputError(
+            "--model gp needs numbers or ordered grades. Pass --scale ordinal or continuous."
+        )
     if options.model not in ("auto", "gp") and "continuous" in scales:
-        raise InputError(f"--model {options.model} needs classes. Pass --model gp, or --scale ordinal or nominal.")
+        raise InputError(
+            f"--model {options.model} needs classes. Pass --model gp, or --scale ordinal or "
+            "nominal."
+        )
     for flag in changed_flags(options):
         takers = [model for model, own in OWN_FLAGS.items() if flag in own]
         if takers and options.model not in takers:
-            raise InputError(f"--{flag} is a flag of --model {' or '.join(takers)}. Name that model, or drop the flag.")
+            raise InputError(
+                f"--{flag} is a flag of --model {' or '.join(takers)}. Name that model, or drop "
+                "the flag."
+            )
     if options.max_features is not None and options.select is None:
-        raise InputError("--max_features caps a selection. Pass --select genetic or --select pca too.")
+        raise InputError(
+            "--max_features caps a selection. Pass --select genetic or --select pca too."
+        )
     search_flags = [f"--{flag}" for flag in changed_flags(subset(options, EvolutionOptions))]
     if search_flags and options.select is None and options.model != "ensemble":
-        raise InputError(f"{listing(search_flags)} would go unused. Pass --select genetic or --model ensemble too.")
+        raise InputError(
+            f"{listing(search_flags)} would go unused. Pass --select genetic or --model ensemble "
+            "too."
+        )
 
 
 @dataclass
@@ -150,8 +185,13 @@ class _Fitting:
         candidates = self._first_pass()
         if joint := self._multitask():
             candidates = joint + [(model, traits) for model, traits in candidates if model != "gp"]
-        members = self._fit_all([(candidate, Choice(self.learner.combinations[0])) for candidate in candidates])
-        weights = {trait: [float(trait in member.traits) for member in members] for trait in self.examples.traits}
+        members = self._fit_all(
+            [(candidate, Choice(self.learner.combinations[0])) for candidate in candidates]
+        )
+        weights = {
+            trait: [float(trait in member.traits) for member in members]
+            for trait in self.examples.traits
+        }
         return Blend(members, weights)
 
     def best_blend(self, fold: np.ndarray) -> Blend:
@@ -164,7 +204,10 @@ class _Fitting:
             finalists = screen.finalists(learner.combinations, most, self.progress)
 
         plan = [(candidate, choice) for choice in finalists for candidate in self._first_pass()]
-        plan += [(candidate, finalists[0]) for candidate in self._multitask() + self._second_pass(finalists[0])]
+        plan += [
+            (candidate, finalists[0])
+            for candidate in self._multitask() + self._second_pass(finalists[0])
+        ]
         blend = stack_members(self._fit_all(plan), examples, fold, self.progress)
         return replace(blend, leaderboard=_with_screen_scores(blend.leaderboard, screen))
 
@@ -190,7 +233,10 @@ class _Fitting:
         return member
 
     def _first_pass(self) -> list[Candidate]:
-        return [(self.learner.models(ratings)[0], (trait,)) for trait, ratings in self.examples.traits.items()]
+        return [
+            (self.learner.models(ratings)[0], (trait,))
+            for trait, ratings in self.examples.traits.items()
+        ]
 
     def _second_pass(self, choice: Choice) -> list[Candidate]:
         traits = self.examples.traits
@@ -200,13 +246,23 @@ class _Fitting:
         # The GP makes good use of the grades' order, so is rivalled only where that is quickest.
         is_rivalled = {"nominal": any(savings), "ordinal": all(savings), "continuous": False}
         rivalled = [trait for trait, ratings in traits.items() if is_rivalled[ratings.scale]]
-        return [(model, (trait,)) for trait in rivalled for model in self.learner.models(traits[trait])[1:]]
+        return [
+            (model, (trait,))
+            for trait in rivalled
+            for model in self.learner.models(traits[trait])[1:]
+        ]
 
     def _multitask(self) -> list[Candidate]:
-        """One GP for all the traits that have one, if there are several and they share their features."""
+        """One GP for all the traits that have one, if there are several and they share their
+        features.
+        """
         options = self.learner.options
         traits = tuple(trait for model, (trait,) in self._first_pass() if model == "gp")
-        return [(MULTITASK, traits)] if len(traits) > 1 and options.multitask and options.select != "genetic" else []
+        return (
+            [(MULTITASK, traits)]
+            if len(traits) > 1 and options.multitask and options.select != "genetic"
+            else []
+        )
 
     def _inputs(self, sets: Combination, trait: str, ranked: bool) -> Inputs:
         options = self.learner.options
@@ -215,7 +271,10 @@ class _Fitting:
             table = self.examples.table
             inputs = Inputs.fit(self.examples, sets)
             if options.select == "pca":
-                inputs = replace(inputs, axes=principal_axes(inputs(table), options.pca_variance, options.max_features))
+                inputs = replace(
+                    inputs,
+                    axes=principal_axes(inputs(table), options.pca_variance, options.max_features),
+                )
             elif options.select == "genetic":
                 self.selectors[trait] = self._select(inputs(table), trait)
                 inputs = inputs.keep(self.selectors[trait].get_support())
@@ -226,14 +285,26 @@ class _Fitting:
         from torchcrowd.evolve.selector import GeneticSelector  # pymoo is slow to import
 
         learner, examples = self.learner, self.examples
-        selector = GeneticSelector.from_options(learner.options, device=learner.device, random_state=learner.seed)
+        selector = GeneticSelector.from_options(
+            learner.options, device=learner.device, random_state=learner.seed
+        )
         selector.set_params(checkpoint=self._checkpoint("selection", trait))
         anchors = examples.anchors.get(trait)
-        return selector.fit(x, examples.traits[trait], groups=examples.groups, anchors=anchors, progress=self.progress)
+        return selector.fit(
+            x,
+            examples.traits[trait],
+            groups=examples.groups,
+            anchors=anchors,
+            progress=self.progress,
+        )
 
     def _checkpoint(self, search: str, trait: str) -> Path | None:
         number = list(self.examples.traits).index(trait)  # a trait's name must not steer a path
-        return None if self.checkpoints is None else self.checkpoints / f"{search}-{number}.safetensors"
+        return (
+            None
+            if self.checkpoints is None
+            else self.checkpoints / f"{search}-{number}.safetensors"
+        )
 
 
 def _with_screen_scores(leaderboard: pd.DataFrame | None, screen: Screen) -> pd.DataFrame | None:
@@ -241,7 +312,11 @@ def _with_screen_scores(leaderboard: pd.DataFrame | None, screen: Screen) -> pd.
     if leaderboard is None or not screen.tried:
         return leaderboard
     scores = pd.Series({choice.name: found.r_squared for choice, found in screen.tried.items()})
-    dropped = scores.drop(leaderboard["features"], errors="ignore").sort_values(ascending=False).index
+    dropped = (
+        scores.drop(leaderboard["features"], errors="ignore").sort_values(ascending=False).index
+    )
     rows = [(trait, "", name, np.nan, 0.0) for trait in screen.examples.traits for name in dropped]
-    table = pd.DataFrame([*leaderboard.itertuples(index=False, name=None), *rows], columns=leaderboard.columns)
+    table = pd.DataFrame(
+        [*leaderboard.itertuples(index=False, name=None), *rows], columns=leaderboard.columns
+    )
     return table.assign(screen_r2=table["features"].map(scores))

@@ -1,4 +1,6 @@
-"""What a model must beat: the plain vote's classifier, a guess from the files' metadata, and a constant."""
+"""What a model must beat: the plain vote's classifier, a guess from the files' metadata, and a
+constant.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -43,7 +45,10 @@ def baseline_predictions(
     leave_one_out: bool,
     progress: Progress = no_progress,
 ) -> dict[str, Predictions]:
-    """Each baseline's predictions for the items that `fold` holds out. The control reads the feature `sets`."""
+    """Each baseline's predictions for the items that `fold` holds out.
+
+    The control reads the feature `sets`.
+    """
     scored = fold != NEVER_HELD_OUT
     pooled = fold.copy()
     if leave_one_out or fold.max() >= MAX_REFITTED_FOLDS:
@@ -56,7 +61,8 @@ def baseline_predictions(
         found[METADATA] = _control(learner, without_sound, (METADATA,), pooled, no_progress)
     # From all items: taken fold by fold, a constant would lean away from each held-out one.
     found[CONSTANT] = {
-        trait: constant_prediction(ratings, ratings[scored]) for trait, ratings in examples.traits.items()
+        trait: constant_prediction(ratings, ratings[scored])
+        for trait, ratings in examples.traits.items()
     }
     return found
 
@@ -86,12 +92,17 @@ def _control(
 ) -> Predictions:
     """The plain vote, then logistic regression; or the plain mean, then ridge regression.
 
-    The first fold's training items choose the penalty for all folds, which can only flatter the baseline.
+    The first fold's training items choose the penalty for all folds, which can only flatter the
+    baseline.
     """
     rows = fold_rows(fold)
     advance = counter(progress, "Scoring baselines", len(rows))
     parts: dict[str, list[Prediction]] = {trait: [] for trait in examples.traits}
-    penalties = {trait: UNTUNED_PENALTY for trait, ratings in examples.traits.items() if not is_worth_tuning(ratings)}
+    penalties = {
+        trait: UNTUNED_PENALTY
+        for trait, ratings in examples.traits.items()
+        if not is_worth_tuning(ratings)
+    }
     ridges: dict[str, _Ridge] = {}
     for number, held in enumerate(rows):
         training = examples[np.flatnonzero(fold != number)]
@@ -104,8 +115,12 @@ def _control(
                     ridges[trait] = _Ridge.tuned(x, ratings, training.groups, learner.seed)
                 prediction = ridges[trait].forecast(x, ratings, test_x, test.traits[trait])
             else:
-                model = MajorityLogistic(penalties.get(trait), device=learner.device, random_state=learner.seed)
-                prediction = model.fit(x, ratings, groups=training.groups).forecast(test_x, test.traits[trait])
+                model = MajorityLogistic(
+                    penalties.get(trait), device=learner.device, random_state=learner.seed
+                )
+                prediction = model.fit(x, ratings, groups=training.groups).forecast(
+                    test_x, test.traits[trait]
+                )
                 penalties[trait] = model.penalty_
             parts[trait].append(prediction)
         advance()
@@ -131,13 +146,19 @@ class _Ridge:
         target = (ratings.mean() - ratings.mean().mean())[:, None]
 
         def variance(penalty: float) -> float:
-            errors, _ = held_out_errors(gram.diagonal_scatter(gram.diagonal() + penalty), target, folds)
+            errors, _ = held_out_errors(
+                gram.diagonal_scatter(gram.diagonal() + penalty), target, folds
+            )
             return float(errors.square().mean())
 
-        least, penalty = min((variance(penalty), penalty) for penalty in RIDGE_PENALTIES * x.shape[1])
+        least, penalty = min(
+            (variance(penalty), penalty) for penalty in RIDGE_PENALTIES * x.shape[1]
+        )
         return cls(penalty, least)
 
-    def forecast(self, x: np.ndarray, training: Ratings, test_x: np.ndarray, test: Ratings) -> Prediction:
+    def forecast(
+        self, x: np.ndarray, training: Ratings, test_x: np.ndarray, test: Ratings
+    ) -> Prediction:
         mean = training.mean().numpy()
         rated = ~np.isnan(mean)
         expected = Ridge(self.penalty).fit(x[rated], mean[rated]).predict(test_x)
@@ -149,24 +170,36 @@ def constant_prediction(training: Ratings, test: Ratings) -> Prediction:
     """The classes' shares of the plain vote, or the mean."""
     if training.classes is None:
         mean = training.mean().numpy()
-        return _gaussian(np.full(len(test), np.nanmean(mean)), float(np.nanvar(mean)), training, test)
+        return _gaussian(
+            np.full(len(test), np.nanmean(mean)), float(np.nanvar(mean)), training, test
+        )
     vote = Reference.of_raters(training)
-    winners = np.bincount(np.asarray(vote.labels)[vote.known].astype(int), minlength=training.class_count)
+    winners = np.bincount(
+        np.asarray(vote.labels)[vote.known].astype(int), minlength=training.class_count
+    )
     probabilities = np.tile(winners / winners.sum(), (len(test), 1))
     observed = training.votes().sum(0).numpy() + 0.5
     log_likelihood = test.votes().numpy() @ np.log(observed / observed.sum())
     return Prediction.of_classes(probabilities, training.classes, training.scale, log_likelihood)
 
 
-def _gaussian(expected: np.ndarray, variance: float, training: Ratings, test: Ratings) -> Prediction:
-    """`variance` is that of an item's mean about the forecast; single ratings scatter about that mean too."""
+def _gaussian(
+    expected: np.ndarray, variance: float, training: Ratings, test: Ratings
+) -> Prediction:
+    """`variance` is that of an item's mean about the forecast; single ratings scatter about that
+    mean too.
+    """
     scatter = (training.numbers - training.mean()[training.item]).square().mean().item()
     total = max(variance + scatter, TINY)
     sd = np.full(len(test), np.sqrt(variance))
     if training.classes is not None:
-        of_truth, of_rating = (_grades(expected, spread, training) for spread in (max(variance, TINY), total))
+        of_truth, of_rating = (
+            _grades(expected, spread, training) for spread in (max(variance, TINY), total)
+        )
         log_likelihood = (test.votes().numpy() * np.log(of_rating.clip(TINY))).sum(1)
-        return Prediction(probabilities=of_truth, expected=expected, sd=sd, log_likelihood=log_likelihood)
+        return Prediction(
+            probabilities=of_truth, expected=expected, sd=sd, log_likelihood=log_likelihood
+        )
     item = test.item.numpy()
     error = test.value.numpy() - expected[item]
     log_density = -0.5 * (error**2 / total + np.log(2 * np.pi * total))
@@ -176,4 +209,6 @@ def _gaussian(expected: np.ndarray, variance: float, training: Ratings, test: Ra
 
 def _grades(expected: np.ndarray, variance: float, ratings: Ratings) -> np.ndarray:
     mean = torch.from_numpy(expected)
-    return grade_probabilities(Normal(mean, torch.full_like(mean, variance)), ratings.levels).numpy()
+    return grade_probabilities(
+        Normal(mean, torch.full_like(mean, variance)), ratings.levels
+    ).numpy()

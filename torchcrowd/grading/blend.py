@@ -26,7 +26,9 @@ MIN_WEIGHT = 0.1  # a model with less would cost more time in `predict` than it 
 
 @dataclass(frozen=True)
 class Member:
-    """A fitted estimator for one trait, or the multi-task GP for several, with the inputs that it reads."""
+    """A fitted estimator for one trait, or the multi-task GP for several, with the inputs that it
+    reads.
+    """
 
     model: str
     sets: Combination
@@ -56,7 +58,9 @@ class Member:
     def out_of_fold(self, examples: Examples, fold: np.ndarray) -> Predictions:
         x = self.inputs(examples.table)
         y = self.own(examples.traits)
-        return self._by_trait(self.estimator.out_of_fold(x, y, fold, anchors=self.own(examples.anchors)))
+        return self._by_trait(
+            self.estimator.out_of_fold(x, y, fold, anchors=self.own(examples.anchors))
+        )
 
     def differentiable(self, x: Tensor, levels: dict[str, Tensor | None]) -> dict[str, Tensor]:
         """`Blend.differentiable` for one member, from `x` [items, inputs.columns]."""
@@ -71,7 +75,8 @@ class Member:
         (trait,) = self.traits
         if (grades := levels[trait]) is None:
             return {trait: predictor(x).double().log_softmax(1)}
-        logits = getattr(predictor, "unweighted", predictor)(x)  # class weights move the label, not the expected grade
+        # Class weights move the label, not the expected grade.
+        logits = getattr(predictor, "unweighted", predictor)(x)
         return {trait: logits.double().softmax(1) @ grades}
 
     def export_state(self) -> dict[str, Any]:
@@ -81,12 +86,16 @@ class Member:
             "sets": self.sets,
             "traits": self.traits,
             "inputs": asdict(self.inputs),
-            "parameters": {name: value for name, value in parameters.items() if name not in RUN_PARAMETERS},
+            "parameters": {
+                name: value for name, value in parameters.items() if name not in RUN_PARAMETERS
+            },
             "state": self.estimator.export_state(),
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], estimator_class: Callable[[str], Any], device: str) -> Self:
+    def from_state(
+        cls, state: dict[str, Any], estimator_class: Callable[[str], Any], device: str
+    ) -> Self:
         parameters = dict(state["parameters"])
         parameters.pop("robust", None)  # format 2 stored this of the GP, and only fitting used it
         estimator = estimator_class(state["model"])(**parameters, device=device)
@@ -100,8 +109,10 @@ class Member:
 
 @dataclass(frozen=True)
 class Blend:
-    """`weights[trait]` has an entry per member. The `leaderboard` and the genetic `selectors` (by trait) tell how the
-    members were chosen, and are not saved. A continuous trait's expected values stay within its `limits`.
+    """`weights[trait]` has an entry per member.
+
+    The `leaderboard` and the genetic `selectors` (by trait) tell how the members were chosen, and
+    are not saved. A continuous trait's expected values stay within its `limits`.
     """
 
     members: list[Member]
@@ -112,12 +123,18 @@ class Blend:
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(column for member in self.members for column in member.inputs.columns))
+        return list(
+            dict.fromkeys(column for member in self.members for column in member.inputs.columns)
+        )
 
     @property
     def sets(self) -> Combination:
         """The sets that the members read, wholly or in part."""
-        return tuple(dict.fromkeys(name.partition(PART)[0] for member in self.members for name in member.sets))
+        return tuple(
+            dict.fromkeys(
+                name.partition(PART)[0] for member in self.members for name in member.sets
+            )
+        )
 
     def members_of(self, trait: str) -> list[tuple[Member, float]]:
         """The members that count for a trait, the weightiest first."""
@@ -128,7 +145,9 @@ class Blend:
         """The consensus on the training items."""
         return self._mix(Member.belief, {})
 
-    def forecast(self, table: pd.DataFrame, traits: dict[str, Ratings] | None = None) -> Predictions:
+    def forecast(
+        self, table: pd.DataFrame, traits: dict[str, Ratings] | None = None
+    ) -> Predictions:
         """From features alone. The ratings in `traits` are only scored."""
         return self._mix(lambda member: member.forecast(table, traits or {}), traits or {})
 
@@ -136,10 +155,14 @@ class Blend:
         """Refits without each fold that keep every choice made on all of `examples`."""
         return self._mix(lambda member: member.out_of_fold(examples, fold), examples.traits)
 
-    def differentiable(self, x: Tensor, columns: pd.Index, levels: dict[str, Tensor | None]) -> dict[str, Tensor]:
-        """`forecast` of `x` [items, columns] through the predictors: log probabilities, or else expected values.
+    def differentiable(
+        self, x: Tensor, columns: pd.Index, levels: dict[str, Tensor | None]
+    ) -> dict[str, Tensor]:
+        """`forecast` of `x` [items, columns] through the predictors: log probabilities, or else
+        expected values.
 
-        `levels` has the values [classes] of each ordinal trait's grades, and None for the other traits.
+        `levels` has the values [classes] of each ordinal trait's grades, and None for the other
+        traits.
         """
         outputs = [
             member.differentiable(x[:, columns.get_indexer(member.inputs.columns).tolist()], levels)
@@ -159,28 +182,44 @@ class Blend:
         return {"weights": self.weights, "members": members, "limits": self.limits}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], estimator_class: Callable[[str], Any], device: str) -> Self:
-        members = [Member.from_state(member, estimator_class, device) for member in state["members"]]
+    def from_state(
+        cls, state: dict[str, Any], estimator_class: Callable[[str], Any], device: str
+    ) -> Self:
+        members = [
+            Member.from_state(member, estimator_class, device) for member in state["members"]
+        ]
         return cls(members, state["weights"], limits=state.get("limits", {}))  # format 1 had none
 
-    def _mix(self, predict: Callable[[Member], Predictions], traits: dict[str, Ratings]) -> Predictions:
+    def _mix(
+        self, predict: Callable[[Member], Predictions], traits: dict[str, Ratings]
+    ) -> Predictions:
         parts = [predict(member) for member in self.members]
         mixed = {}
         for trait, weights in self.weights.items():
             used = np.flatnonzero(weights)
             counts = traits[trait].totals().numpy() if trait in traits else None
-            mixed[trait] = blend([parts[k][trait] for k in used], [weights[k] for k in used], counts)
+            mixed[trait] = blend(
+                [parts[k][trait] for k in used], [weights[k] for k in used], counts
+            )
         for trait, (low, high) in self.limits.items():
-            mixed[trait] = replace(mixed[trait], expected=np.asarray(mixed[trait].expected).clip(low, high))
+            mixed[trait] = replace(
+                mixed[trait], expected=np.asarray(mixed[trait].expected).clip(low, high)
+            )
         return mixed
 
 
-def stack_members(members: list[Member], examples: Examples, fold: np.ndarray, progress: Progress) -> Blend:
-    """Weigh the members by their predictions out of `fold`, and keep those that count for some trait.
+def stack_members(
+    members: list[Member], examples: Examples, fold: np.ndarray, progress: Progress
+) -> Blend:
+    """Weigh the members by their predictions out of `fold`, and keep those that count for some
+    trait.
 
     A member without a rival is not scored.
     """
-    entrants = {trait: [k for k, member in enumerate(members) if trait in member.traits] for trait in examples.traits}
+    entrants = {
+        trait: [k for k, member in enumerate(members) if trait in member.traits]
+        for trait in examples.traits
+    }
     advance = counter(progress, "Comparing models", len(members))
     held_out = {}
     for k, member in enumerate(members):
@@ -193,7 +232,9 @@ def stack_members(members: list[Member], examples: Examples, fold: np.ndarray, p
     for trait, rivals in entrants.items():
         scores, shares = np.full(1, np.nan), np.ones(1)
         if len(rivals) > 1:
-            log_likelihoods = np.stack([np.asarray(held_out[k][trait].log_likelihood) for k in rivals])
+            log_likelihoods = np.stack(
+                [np.asarray(held_out[k][trait].log_likelihood) for k in rivals]
+            )
             counts = examples.traits[trait].totals().numpy()
             scores = log_likelihoods.sum(1) / counts.sum()
             shares = blend_or_best(log_likelihoods, counts, examples.groups)
@@ -201,13 +242,23 @@ def stack_members(members: list[Member], examples: Examples, fold: np.ndarray, p
         for place in np.argsort(-scores):
             member = members[rivals[place]]
             rows.append((trait, member.model, member.features, scores[place], shares[place]))
-    leaderboard = pd.DataFrame(rows, columns=["trait", "model", "features", "log_likelihood", "weight"])
+    leaderboard = pd.DataFrame(
+        rows, columns=["trait", "model", "features", "log_likelihood", "weight"]
+    )
     kept = np.flatnonzero(sum(weights.values()))
-    return Blend([members[k] for k in kept], {trait: weights[trait][kept].tolist() for trait in weights}, leaderboard)
+    return Blend(
+        [members[k] for k in kept],
+        {trait: weights[trait][kept].tolist() for trait in weights},
+        leaderboard,
+    )
 
 
-def blend_or_best(log_likelihoods: np.ndarray, counts: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    """[models]: `stacking_weights`, if they clearly beat the best model alone, which is easier to describe."""
+def blend_or_best(
+    log_likelihoods: np.ndarray, counts: np.ndarray, groups: np.ndarray | None
+) -> np.ndarray:
+    """[models]: `stacking_weights`, if they clearly beat the best model alone, which is easier to
+    describe.
+    """
     weights = stacking_weights(log_likelihoods, counts)
     best = log_likelihoods.sum(1).argmax()
     gains = _mixed_log_likelihood(log_likelihoods, weights, counts) - log_likelihoods[best]
@@ -215,7 +266,8 @@ def blend_or_best(log_likelihoods: np.ndarray, counts: np.ndarray, groups: np.nd
 
 
 def stacking_weights(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """[models]: the mixture that gives held-out ratings the highest probability, without its slightest members.
+    """[models]: the mixture that gives held-out ratings the highest probability, without its
+    slightest members.
 
     `log_likelihoods` [models, items] is summed over each item's `counts` ratings.
     """
@@ -230,11 +282,14 @@ def stacking_weights(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndar
     return weights / weights.sum()
 
 
-def blend(parts: Sequence[Prediction], weights: Sequence[float], counts: np.ndarray | None = None) -> Prediction:
+def blend(
+    parts: Sequence[Prediction], weights: Sequence[float], counts: np.ndarray | None = None
+) -> Prediction:
     """The mixture of the predictions.
 
-    Its `log_likelihood` mixes each item's mean over its `counts` ratings. That is exact for one rating an item, and
-    otherwise a lower bound (by Hölder's inequality), so it never flatters a blend.
+    Its `log_likelihood` mixes each item's mean over its `counts` ratings. That is exact for one
+    rating an item, and otherwise a lower bound (by Hölder's inequality), so it never flatters a
+    blend.
     """
     if len(parts) == 1:
         return parts[0]
@@ -248,12 +303,16 @@ def blend(parts: Sequence[Prediction], weights: Sequence[float], counts: np.ndar
         mixed["probabilities"] = np.tensordot(share, stacked("probabilities"), 1)
     if parts[0].expected is not None:
         mixed["expected"] = share @ stacked("expected")
-        mixed["sd"] = np.sqrt(share @ (stacked("sd") ** 2 + (stacked("expected") - mixed["expected"]) ** 2))
+        mixed["sd"] = np.sqrt(
+            share @ (stacked("sd") ** 2 + (stacked("expected") - mixed["expected"]) ** 2)
+        )
     if counts is not None and parts[0].log_likelihood is not None:
         mixed["log_likelihood"] = _mixed_log_likelihood(stacked("log_likelihood"), share, counts)
     return Prediction(**mixed)
 
 
-def _mixed_log_likelihood(log_likelihoods: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _mixed_log_likelihood(
+    log_likelihoods: np.ndarray, weights: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
     per_rating = log_likelihoods / np.where(counts > 0, counts, 1)
     return counts * logsumexp(per_rating, axis=0, b=weights[:, None])

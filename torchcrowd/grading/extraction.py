@@ -1,4 +1,6 @@
-"""How a data set becomes a feature table, fixed at training so that new recordings are measured the same way."""
+"""How a data set becomes a feature table, fixed at training so that new recordings are measured the
+same way.
+"""
 
 from __future__ import annotations
 
@@ -42,9 +44,11 @@ DEFAULT_COMBINATIONS: list[Combination] = [
 
 @dataclass(frozen=True)
 class Extraction:
-    """`settings` is None if no feature set is measured. `given` names the columns taken from the user's table.
+    """`settings` is None if no feature set is measured. `given` names the columns taken from the
+    user's table.
 
-    `remarks` tell which training recordings narrowed the band, and what an encoder would gain; they are not stored.
+    `remarks` tell which training recordings narrowed the band, and what an encoder would gain; they
+    are not stored.
     """
 
     settings: FeatureOptions | None
@@ -85,12 +89,18 @@ class Extraction:
 
             notes += [describe_settings(self.settings), *self.remarks]
         if self.normalise_groups:
-            notes.append("Features are normalised within each group, so each new speaker needs several varied clips.")
+            notes.append(
+                "Features are normalised within each group, so each new speaker needs several "
+                "varied clips."
+            )
         return notes
 
     def columns_by_set(self, table: pd.DataFrame) -> dict[str, list[str]]:
         measured = table.columns.difference(self.given, sort=False)
-        sets = {name: [column for column in measured if column.startswith(f"{name}.")] for name in self.sets}
+        sets = {
+            name: [column for column in measured if column.startswith(f"{name}.")]
+            for name in self.sets
+        }
         sets |= {FORMULAS: self.formulas.names if self.formulas else [], TABLE: self.given}
         if self.settings and "encoder" in sets and isinstance(self.settings.layer, list):
             sets |= _layer_ranges(sets["encoder"], self.settings.layer)
@@ -102,14 +112,21 @@ class Extraction:
         prefixes = {column.partition(".")[0] for column in used - set(self.given)}
         sets = [name for name in self.sets if name in prefixes]
         settings = replace(self.settings, sets=sets) if self.settings and sets else None
-        return replace(self, settings=settings, given=[column for column in self.given if column in used])
+        return replace(
+            self, settings=settings, given=[column for column in self.given if column in used]
+        )
 
     def reading(self, options: DatasetOptions, has_frame: bool) -> DatasetOptions:
         """`options` for new items, checked against what the model needs."""
         if options.audio is None and self.needs_audio:
-            raise InputError(f"The model measures recordings ({listing(self.sets or [FORMULAS])}). Pass --audio.")
+            raise InputError(
+                f"The model measures recordings ({listing(self.sets or [FORMULAS])}). Pass --audio."
+            )
         if options.features is None and not has_frame and self.given:
-            raise InputError(f"The model needs a table with the columns {listing(self.given, 5)}. Pass --features.")
+            raise InputError(
+                f"The model needs a table with the columns {listing(self.given, 5)}. Pass "
+                "--features."
+            )
         inherited = self.clip_seconds if options.audio else None
         return replace(options, clip_seconds=options.clip_seconds or inherited)
 
@@ -123,7 +140,11 @@ class Extraction:
         warn: Callable[[str], None] = warnings.warn,
     ) -> pd.DataFrame:
         """Items x features, with NaN for undefined values."""
-        table = pd.DataFrame(index=dataset.items) if dataset.features is None else dataset.features[self.given]
+        table = (
+            pd.DataFrame(index=dataset.items)
+            if dataset.features is None
+            else dataset.features[self.given]
+        )
         if self.needs_audio:
             # Imported here, since a model on a table alone has no use for torchaudio and numba.
             from torchcrowd.features.extract import assemble_features
@@ -131,20 +152,33 @@ class Extraction:
 
             settings = self.settings
             if settings and self.has_audio_sets:
-                for warning in bandwidth_warnings(settings, dataset.clips or [], dataset.infos or []):
+                for warning in bandwidth_warnings(
+                    settings, dataset.clips or [], dataset.infos or []
+                ):
                     warn(warning)
                 # While the audio is decoded anyway; `extent` then finds it in the cache.
                 settings = replace(settings, sets=[*self.sets, EXTENT])
             chosen = replace(dataset, features=table if self.given else None)
             table = assemble_features(
-                chosen, settings, self.formulas, device=device, executor=executor, progress=progress, warn=warn
+                chosen,
+                settings,
+                self.formulas,
+                device=device,
+                executor=executor,
+                progress=progress,
+                warn=warn,
             )
-            table = table.drop(columns=table.filter(regex=rf"^{EXTENT}\.").columns.difference(self.given))
+            table = table.drop(
+                columns=table.filter(regex=rf"^{EXTENT}\.").columns.difference(self.given)
+            )
         table = table.astype(np.float64).replace([np.inf, -np.inf], np.nan)
         return normalise_groups(table, dataset.groups) if self.normalise_groups else table
 
-    def extent(self, dataset: Dataset, *, device: str) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """[items] seconds and [items, bands] levels in dB of what the model hears; None where it hears no such thing.
+    def extent(
+        self, dataset: Dataset, *, device: str
+    ) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """[items] seconds and [items, bands] levels in dB of what the model hears; None where it
+        hears no such thing.
 
         If pauses are left out, a clip is as long as its longest stretch of sound.
         """
@@ -190,7 +224,9 @@ def clip_seconds(dataset: Dataset) -> np.ndarray | None:
     """[items]: each clip's duration."""
     if dataset.clips is None or dataset.infos is None:
         return None
-    return np.array([clip.seconds(info) for clip, info in zip(dataset.clips, dataset.infos, strict=True)])
+    return np.array(
+        [clip.seconds(info) for clip, info in zip(dataset.clips, dataset.infos, strict=True)]
+    )
 
 
 def plan_features(
@@ -199,9 +235,13 @@ def plan_features(
     """The formulas and the user's own table are part of every combination."""
     given = [] if dataset.features is None else list(dataset.features.columns)
     if dataset.clips is None or dataset.infos is None:
-        if formula_file is not None or replace(features, sets=features.sets or None) != FeatureOptions():
+        if (
+            formula_file is not None
+            or replace(features, sets=features.sets or None) != FeatureOptions()
+        ):
             raise InputError(
-                "Feature sets, their settings and formulas apply to recordings. Pass --audio, or drop them."
+                "Feature sets, their settings and formulas apply to recordings. Pass --audio, or "
+                "drop them."
             )
         return Extraction(None, None, given), [(TABLE,)]
 
@@ -213,7 +253,10 @@ def plan_features(
     combinations = _measured_combinations(features, model, has_formulas=formulas is not None)
     sets = list(dict.fromkeys(name for combination in combinations for name in combination))
     if not (sets or formulas or given):
-        raise InputError("--sets is empty, so there are no features. Name a set, or pass --formulas or --features.")
+        raise InputError(
+            "--sets is empty, so there are no features. Name a set, or pass --formulas or "
+            "--features."
+        )
     options = replace(features, sets=sets)
     settings = resolve_settings(options, dataset.clips, dataset.infos) if sets else None
     remarks = narrowing_notes(options, settings, dataset.clips, dataset.infos) if settings else []
@@ -226,7 +269,10 @@ def plan_features(
 
 
 def _layer_ranges(columns: list[str], layers: list[int]) -> dict[str, list[str]]:
-    """The columns of the lower, middle and upper layers, as parts of the encoder set. Neighbours share a layer."""
+    """The columns of the lower, middle and upper layers, as parts of the encoder set.
+
+    Neighbours share a layer.
+    """
     ends = np.linspace(0, len(layers) - 1, LAYER_RANGES + 1).round().astype(int)
     parts = {}
     for first, last in pairwise(ends):
@@ -234,11 +280,15 @@ def _layer_ranges(columns: list[str], layers: list[int]) -> dict[str, list[str]]
         prefixes = tuple(f"encoder.layer{layer}." for layer in within)
         if len(within) < len(layers):
             name = f"layer {within[0]}" if first == last else f"layers {within[0]} to {within[-1]}"
-            parts[f"encoder{PART}{name}"] = [column for column in columns if column.startswith(prefixes)]
+            parts[f"encoder{PART}{name}"] = [
+                column for column in columns if column.startswith(prefixes)
+            ]
     return parts
 
 
-def _measured_combinations(features: FeatureOptions, model: ModelOptions, *, has_formulas: bool) -> list[Combination]:
+def _measured_combinations(
+    features: FeatureOptions, model: ModelOptions, *, has_formulas: bool
+) -> list[Combination]:
     if features.sets is not None:
         return [tuple(features.sets)]
     compares = model.model == "auto" and model.select is None

@@ -53,8 +53,8 @@ DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 class Grader(nn.Module):
     """A blend of predictors, with how their features are measured. `load` gives one.
 
-    `classes` and `scales` are by trait; a continuous trait's classes are None. `median` is as in `Prediction.labels`.
-    `detector` is None for a model that reads a table, and for one of format 1.
+    `classes` and `scales` are by trait; a continuous trait's classes are None. `median` is as in
+    `Prediction.labels`. `detector` is None for a model that reads a table, and for one of format 1.
     """
 
     def __init__(
@@ -83,23 +83,27 @@ class Grader(nn.Module):
 
     @property
     def columns(self) -> list[str]:
-        """The features that the model reads: those that it measures, then those of the user's table."""
+        """The features that the model reads: those that it measures, then those of the user's
+        table.
+        """
         given = self.extraction.given
         return [*pd.Index(self.blend.columns).difference(given, sort=False), *given]
 
     def forward(self, x: Tensor) -> Tensor | dict[str, Tensor]:
-        """From `x` [items, columns], NaN where undefined: logits [items, classes] on a nominal scale, and otherwise
-        the expected value [items]. Several traits give a dict by trait.
+        """From `x` [items, columns], NaN where undefined: logits [items, classes] on a nominal
+        scale, and otherwise the expected value [items]. Several traits give a dict by trait.
         """
         columns = pd.Index(self.columns)
         if x.ndim != 2 or x.shape[1] != len(columns):
             raise InputError(
-                f"x has shape {tuple(x.shape)}. Give items x the model's {len(columns):,} `columns` "
-                f"({listing(columns, 5)})."
+                f"x has shape {tuple(x.shape)}. Give items x the model's {len(columns):,} "
+                f"`columns` ({listing(columns, 5)})."
             )
         x = x.to(next(chain(self.parameters(), self.buffers())).device, torch.float64)
         levels = {
-            trait: x.new_tensor(class_levels(pd.Index(classes))) if self.scales[trait] == "ordinal" else None
+            trait: x.new_tensor(class_levels(pd.Index(classes)))
+            if self.scales[trait] == "ordinal"
+            else None
             for trait, classes in self.classes.items()
         }
         outputs = self.blend.differentiable(x, columns, levels)
@@ -108,17 +112,25 @@ class Grader(nn.Module):
     def predict(
         self, audio: Any = None, features: Any = None, *, rate: int | None = None, **flags: Any
     ) -> pd.DataFrame:
-        """The table of predictions.csv. `flags` are those of the `predict` command, such as `skip_bad`.
+        """The table of predictions.csv. `flags` are those of the `predict` command, such as
+        `skip_bad`.
 
-        `audio` is what `--audio` takes, a list of paths or `Clip`s, or waveforms sampled at `rate`. `features` is a
-        file, a DataFrame, or an array [items, features]; for a model of a table alone, it may come first.
+        `audio` is what `--audio` takes, a list of paths or `Clip`s, or waveforms sampled at `rate`.
+        `features` is a file, a DataFrame, or an array [items, features]; for a model of a table
+        alone, it may come first.
         """
         with self._reading(audio, features, rate, flags) as dataset:
             predictions = self.grade(dataset)
         return predictions if rate is None else predictions.drop(columns="path", errors="ignore")
 
     def detect(
-        self, audio: Any, *, rate: int | None = None, time_scale: float | None = None, reject: bool = True, **flags: Any
+        self,
+        audio: Any,
+        *,
+        rate: int | None = None,
+        time_scale: float | None = None,
+        reject: bool = True,
+        **flags: Any,
     ) -> pd.DataFrame:
         """The table of events.csv, from whole recordings in any form that `predict` takes."""
         from torchcrowd.events.detection import detect, event_table
@@ -128,14 +140,19 @@ class Grader(nn.Module):
             events = event_table(detect(self, dataset, time_scale=time_scale, reject=reject).found)
         return events if rate is None else events.drop(columns="path")
 
-    def measure(self, audio: Any = None, features: Any = None, *, rate: int | None = None, **flags: Any) -> Tensor:
+    def measure(
+        self, audio: Any = None, features: Any = None, *, rate: int | None = None, **flags: Any
+    ) -> Tensor:
         """[items, columns]: what `forward` takes, from what `predict` takes."""
         with self._reading(audio, features, rate, flags) as dataset:
             table = self.extraction.measure(dataset, device=self.device)
         return as_float64(table[self.columns])
 
     def read(self, options: DatasetOptions, frame: pd.DataFrame | None = None) -> Dataset:
-        """The items to grade, cut as the training recordings were. `frame` stands in for a feature file."""
+        """The items to grade, cut as the training recordings were.
+
+        `frame` stands in for a feature file.
+        """
         options = self.extraction.reading(options, frame is not None)
         return load_dataset(options, labelled=False, frame=frame, columns=self.extraction.given)
 
@@ -147,29 +164,44 @@ class Grader(nn.Module):
         progress: Progress = no_progress,
         warn: Callable[[str], None] = warnings.warn,
     ) -> pd.DataFrame:
-        table = self.extraction.measure(dataset, device=self.device, executor=executor, progress=progress, warn=warn)
+        table = self.extraction.measure(
+            dataset, device=self.device, executor=executor, progress=progress, warn=warn
+        )
         return with_places(self.grade_table(table, dataset, warn), dataset)
 
     def grade_table(
-        self, table: pd.DataFrame, dataset: Dataset, warn: Callable[[str], None], *, explain: bool = True
+        self,
+        table: pd.DataFrame,
+        dataset: Dataset,
+        warn: Callable[[str], None],
+        *,
+        explain: bool = True,
     ) -> pd.DataFrame:
         """`table` holds the features of `dataset`. `explain` adds the column `drivers`."""
-        reasons = self.familiarity.reasons(table, *self.extraction.extent(dataset, device=self.device))
+        reasons = self.familiarity.reasons(
+            table, *self.extraction.extent(dataset, device=self.device)
+        )
         if len(odd := dataset.items[reasons != ""]):
             warn(
-                f"{len(odd):,} of {len(reasons):,} items are unlike the training data ({listing(odd, 5)}), so their "
-                "predictions may mean little; the column `unfamiliar` says in what. Record and cut them as the "
-                "training data was."
+                f"{len(odd):,} of {len(reasons):,} items are unlike the training data "
+                f"({listing(odd, 5)}), so their predictions may mean little; the column "
+                "`unfamiliar` says in what. Record and cut them as the training data was."
             )
         frames = {}
         predictions = self.blend.forecast(table)
         for trait, prediction in predictions.items():
             classes = None if self.classes[trait] is None else pd.Index(self.classes[trait])
-            frames[trait] = prediction.to_frame(dataset.items, classes, self.median).assign(unfamiliar=reasons)
+            frames[trait] = prediction.to_frame(dataset.items, classes, self.median).assign(
+                unfamiliar=reasons
+            )
         if explain:
             response = Response(self.blend)
-            drivers = find_drivers(response, response.batches(table), predictions, self.measures).texts
-            frames = {trait: frame.assign(drivers=drivers[trait]) for trait, frame in frames.items()}
+            drivers = find_drivers(
+                response, response.batches(table), predictions, self.measures
+            ).texts
+            frames = {
+                trait: frame.assign(drivers=drivers[trait]) for trait, frame in frames.items()
+            }
         return stack_traits(frames)
 
     def save(self, folder: Path) -> None:
@@ -187,14 +219,21 @@ class Grader(nn.Module):
         }
         tensors: dict[str, torch.Tensor] = {}
         tree = split_tensors(state, tensors)
-        description = json.dumps(tree | {"digest": digest_of(tensors)}, indent=1, ensure_ascii=False)
+        description = json.dumps(
+            tree | {"digest": digest_of(tensors)}, indent=1, ensure_ascii=False
+        )
         folder.mkdir()
         (folder / DESCRIPTION).write_text(description, encoding="utf-8")
         (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors))
 
     @contextmanager
-    def _reading(self, audio: Any, features: Any, rate: int | None, flags: dict[str, Any]) -> Iterator[Dataset]:
-        is_table = isinstance(audio, pd.DataFrame | np.ndarray | Tensor) and not self.extraction.needs_audio
+    def _reading(
+        self, audio: Any, features: Any, rate: int | None, flags: dict[str, Any]
+    ) -> Iterator[Dataset]:
+        is_table = (
+            isinstance(audio, pd.DataFrame | np.ndarray | Tensor)
+            and not self.extraction.needs_audio
+        )
         if is_table and features is None and rate is None:
             audio, features = None, audio
         with audio_on_disk(audio, rate) as path:
@@ -207,10 +246,11 @@ class Grader(nn.Module):
 
 @dataclass(frozen=True)
 class Familiarity:
-    """The out-of-distribution check: limits on an item's duration, on its features' RMS z-score, and on the
-    share of them that is missing.
+    """The out-of-distribution check: limits on an item's duration, on its features' RMS z-score,
+    and on the share of them that is missing.
 
-    `least_treble` has, for each band, the least level in dB that it or a higher band reaches, against the loudest.
+    `least_treble` has, for each band, the least level in dB that it or a higher band reaches,
+    against the loudest.
     """
 
     columns: list[str]
@@ -221,32 +261,47 @@ class Familiarity:
     least_treble: list[float] | None = None
 
     @classmethod
-    def fit(cls, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None) -> Self:
+    def fit(
+        cls, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None
+    ) -> Self:
         """`seconds` and `levels` are those of `Extraction.extent`."""
         values = table.to_numpy(np.float64)
         scaler = Scaler.fit(values)
         count = len(values)
-        # A training item pulls the mean and SD toward itself; these are the z-scores it would get if left out.
+        # A training item pulls the mean and SD toward itself; these are the z-scores it would get
+        # if left out.
         own = scaler.transform(values, limit=np.inf)
         left_out = own * np.sqrt(count / (count - 1 - own**2).clip(1))
         durations = least_treble = None
         if seconds is not None and np.isfinite(seconds).any():  # a video without sound has NaN
-            durations = (np.nanquantile(seconds, USUAL) * [1 / DURATION_MARGIN, DURATION_MARGIN]).tolist()
+            durations = (
+                np.nanquantile(seconds, USUAL) * [1 / DURATION_MARGIN, DURATION_MARGIN]
+            ).tolist()
         if levels is not None and np.isfinite(levels).any():
-            least_treble = (np.nanquantile(_treble(levels), USUAL[0], axis=0) - BAND_MARGIN).tolist()
+            least_treble = (
+                np.nanquantile(_treble(levels), USUAL[0], axis=0) - BAND_MARGIN
+            ).tolist()
         return cls(
             columns=list(table.columns),
             scaler=scaler,
-            max_distance=float(np.quantile(_root_mean_square(left_out), USUAL[1]) * DISTANCE_MARGIN),
+            max_distance=float(
+                np.quantile(_root_mean_square(left_out), USUAL[1]) * DISTANCE_MARGIN
+            ),
             max_gaps=float(np.quantile(np.isnan(values).mean(1), USUAL[1]) + GAPS_MARGIN),
             seconds=durations,
             least_treble=least_treble,
         )
 
-    def reasons(self, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None) -> np.ndarray:
-        """[items]: those of `band`, `duration` and `features` that apply, or blank for a familiar item."""
+    def reasons(
+        self, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None
+    ) -> np.ndarray:
+        """[items]: those of `band`, `duration` and `features` that apply, or blank for a familiar
+        item.
+        """
         values = table[self.columns].to_numpy(np.float64)
-        odd_features = _root_mean_square(self.scaler.transform(values, limit=np.inf)) > self.max_distance
+        odd_features = (
+            _root_mean_square(self.scaler.transform(values, limit=np.inf)) > self.max_distance
+        )
         odd_features |= np.isnan(values).mean(1) > self.max_gaps
         odd_duration = np.zeros(len(values), dtype=bool)
         if seconds is not None and self.seconds is not None:
@@ -267,17 +322,23 @@ class Familiarity:
 
 
 def load(path: str | Path, device: Device = "auto") -> Grader:
-    """Open the model of a `train` run, from the run folder or its `model/`. Loading runs no code from the files."""
+    """Open the model of a `train` run, from the run folder or its `model/`.
+
+    Loading runs no code from the files.
+    """
     folder = Path(path) if Path(path, DESCRIPTION).is_file() else Path(path, "model")
     if not (folder / DESCRIPTION).is_file():
-        raise InputError(f"{path} holds no model. Give the --out folder of a `train` or `demo` run.")
+        raise InputError(
+            f"{path} holds no model. Give the --out folder of a `train` or `demo` run."
+        )
     resolve_device(device)  # a mistyped device is no fault of the model
     chosen = str(device or "auto")
     try:
         description = json.loads((folder / DESCRIPTION).read_bytes())
         if description["format"] > FORMAT_VERSION:
             raise InputError(
-                f"{folder} has format {description['format']}, from a later torchcrowd. Upgrade to read it."
+                f"{folder} has format {description['format']}, from a later torchcrowd. Upgrade "
+                "to read it."
             )
         tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
         check_tensors(tensors, description["digest"] if description["format"] > 1 else None)
@@ -300,8 +361,18 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
         )
     except (InputError, torch.OutOfMemoryError):
         raise
-    except (SafetensorError, OSError, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise InputError(f"{folder}: the model is damaged ({error!r}). Copy the whole folder again.") from error
+    except (
+        SafetensorError,
+        OSError,
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        RuntimeError,
+    ) as error:
+        raise InputError(
+            f"{folder}: the model is damaged ({error!r}). Copy the whole folder again."
+        ) from error
 
 
 def with_places(predictions: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """Waveforms, lists of recordings and arrays as the inputs of a saved model.
 
-They go through the readers of files, so they are checked, resampled and measured exactly as files are.
+They go through the readers of files, so they are checked, resampled and measured exactly as files
+are.
 """
 
 from collections.abc import Iterator, Sequence
@@ -45,48 +46,71 @@ def audio_on_disk(audio: Any, rate: int | None) -> Iterator[Path | None]:
             raise InputError("Waveforms need their sample rate. Pass rate=, in Hz.")
         else:
             check_range("rate", rate, 1)
-            clips = [Clip(str(k), _write(wave, rate, folder / f"{k}.wav")) for k, wave in enumerate(recordings)]
-        write_table(clip_places(clips).assign(item=[clip.item for clip in clips]), folder / "recordings.csv")
+            clips = [
+                Clip(str(k), _write(wave, rate, folder / f"{k}.wav"))
+                for k, wave in enumerate(recordings)
+            ]
+        write_table(
+            clip_places(clips).assign(item=[clip.item for clip in clips]), folder / "recordings.csv"
+        )
         yield folder / "recordings.csv"
 
 
 def clip_places(clips: Sequence[Clip]) -> pd.DataFrame:
     """The columns of a manifest that say where each clip is."""
     rows = [(str(clip.path.absolute()), clip.start, clip.end) for clip in clips]
-    places = pd.DataFrame(rows, columns=["path", "start", "end"]).astype({"start": float, "end": float})
+    places = pd.DataFrame(rows, columns=["path", "start", "end"]).astype(
+        {"start": float, "end": float}
+    )
     channels = pd.array([clip.channel for clip in clips], "Int64")
     return places if channels.isna().all() else places.assign(channel=channels + 1)
 
 
-def feature_frame(features: Any, columns: list[str], options: DatasetOptions) -> pd.DataFrame | None:
-    """An array's columns are taken to be `columns`, and its rows the recordings of `options.audio`, if any."""
+def feature_frame(
+    features: Any, columns: list[str], options: DatasetOptions
+) -> pd.DataFrame | None:
+    """An array's columns are taken to be `columns`, and its rows the recordings of `options.audio`,
+    if any.
+    """
     if features is None or isinstance(features, pd.DataFrame):
         return features
     values = np.atleast_2d(_as_array(features))
     if values.ndim != 2 or values.shape[1] != len(columns):
         raise InputError(
-            f"The features have shape {values.shape}, and the model reads {len(columns):,} columns of a table "
-            f"({listing(columns, 5)}). Give those in that order, a row per item, or a DataFrame that names them."
+            f"The features have shape {values.shape}, and the model reads {len(columns):,} "
+            f"columns of a table ({listing(columns, 5)}). Give those in that order, a row per "
+            "item, or a DataFrame that names them."
         )
     items = None if options.audio is None else read_manifest(options.audio, options).items
     if items is not None and len(items) != len(values):
-        raise InputError(f"There are {len(values):,} rows of features for {len(items):,} recordings. Give one each.")
+        raise InputError(
+            f"There are {len(values):,} rows of features for {len(items):,} recordings. Give one "
+            "each."
+        )
     return pd.DataFrame(values.astype(np.float64), items, columns)
 
 
 def _refuse_rate(rate: int | None) -> None:
     if rate is not None:
-        raise InputError("rate= is the sample rate of waveforms, and none is given. Drop it: files state their own.")
+        raise InputError(
+            "rate= is the sample rate of waveforms, and none is given. Drop it: files state their "
+            "own."
+        )
 
 
 def _recordings(audio: Any) -> list[Any]:
-    """An array is one waveform [samples], or a batch [items, samples] or [items, channels, samples]."""
-    is_numeric = isinstance(audio, Tensor) or (isinstance(audio, np.ndarray) and audio.dtype.kind in "fiu")
+    """An array is one waveform [samples], or a batch [items, samples] or
+    [items, channels, samples].
+    """
+    is_numeric = isinstance(audio, Tensor) or (
+        isinstance(audio, np.ndarray) and audio.dtype.kind in "fiu"
+    )
     if isinstance(audio, Clip) or (is_numeric and audio.ndim < 2):
         return [audio]
     if is_numeric and audio.ndim == 2 and audio.shape[1] <= MAX_CHANNELS:
         raise InputError(
-            f"The waveforms have shape {tuple(audio.shape)}. Give [items, samples], or a list of [channels, samples]."
+            f"The waveforms have shape {tuple(audio.shape)}. Give [items, samples], or a list of "
+            "[channels, samples]."
         )
     if not (recordings := list(audio)):
         raise InputError("The list of recordings is empty.")
@@ -95,12 +119,20 @@ def _recordings(audio: Any) -> list[Any]:
 
 def _as_clips(recordings: list[Any]) -> list[Clip]:
     """A path gets the id that it would have in the folder that holds them all."""
-    paths = {k: Path(path).absolute() for k, path in enumerate(recordings) if not isinstance(path, Clip)}
+    paths = {
+        k: Path(path).absolute() for k, path in enumerate(recordings) if not isinstance(path, Clip)
+    }
     folder = Path(commonpath([path.parent for path in paths.values()])) if paths else Path()
-    clips = [Clip(item_of(paths[k], folder), paths[k]) if k in paths else clip for k, clip in enumerate(recordings)]
+    clips = [
+        Clip(item_of(paths[k], folder), paths[k]) if k in paths else clip
+        for k, clip in enumerate(recordings)
+    ]
     items = pd.Index([clip.item for clip in clips])
     if items.has_duplicates:
-        raise InputError(f"Several recordings are called {listing(items[items.duplicated()])}. List each item once.")
+        raise InputError(
+            f"Several recordings are called {listing(items[items.duplicated()])}. List each item "
+            "once."
+        )
     return [replace(clip, path=Path(clip.path)) for clip in clips]
 
 
@@ -112,10 +144,13 @@ def _write(waveform: Any, rate: int, path: Path) -> Path:
     is_waveform = samples.ndim == 1 or (samples.ndim == 2 and len(samples) <= MAX_CHANNELS)
     if not is_waveform or not (samples.dtype.kind == "f" or samples.dtype in PCM_TYPES):
         raise InputError(
-            f"Waveform {path.stem} has shape {samples.shape} and type {samples.dtype}. Give floats or 16-bit "
-            "integers, as [samples] or [channels, samples], and no paths in the same list."
+            f"Waveform {path.stem} has shape {samples.shape} and type {samples.dtype}. Give "
+            "floats or 16-bit integers, as [samples] or [channels, samples], and no paths in the "
+            "same list."
         )
-    wavfile.write(path, int(rate), (samples.astype(np.float32) if samples.dtype.kind == "f" else samples).T)
+    wavfile.write(
+        path, int(rate), (samples.astype(np.float32) if samples.dtype.kind == "f" else samples).T
+    )
     return path
 
 

@@ -1,4 +1,7 @@
-"""Leakage through evolved formulas: which items they have learnt from. No score may count those as held out."""
+"""Leakage through evolved formulas: which items they have learnt from.
+
+No score may count those as held out.
+"""
 
 from __future__ import annotations
 
@@ -19,35 +22,49 @@ if TYPE_CHECKING:
 
 RECORD = "evolved_on.csv"
 REMEDY = (
-    "Add recordings that `evolve` has not seen. In a table of formula values, an item counts as seen unless the "
-    f"{RECORD} beside the table clears it, so keep the two together, with their ids."
+    "Add recordings that `evolve` has not seen. In a table of formula values, an item counts as "
+    f"seen unless the {RECORD} beside the table clears it, so keep the two together, with their "
+    "ids."
 )
 
 
 def no_score_warning(unseen: np.ndarray) -> str:
     """For `unseen`, [items] bool, that are too few to split into folds."""
     if not unseen.any():
-        return f"There is no held-out score: the formulas were evolved on these items or their groups. {REMEDY}"
+        return (
+            "There is no held-out score: the formulas were evolved on these items or their "
+            f"groups. {REMEDY}"
+        )
     return (
-        f"There is no held-out score: the formulas were not evolved on {unseen.sum():,} of these {len(unseen):,} "
-        "items, but those are one group, and cross-validation needs two. Add another group that `evolve` has not seen, "
-        "or evolve with a larger --holdout."
+        f"There is no held-out score: the formulas were not evolved on {unseen.sum():,} of these "
+        f"{len(unseen):,} items, but those are one group, and cross-validation needs two. Add "
+        "another group that `evolve` has not seen, or evolve with a larger --holdout."
     )
 
 
 def write_record(formulas: FormulaSet, dataset: Dataset, folder: Path) -> None:
     """To lie beside a table of formula values, which cannot be traced to the calls' samples."""
     seen = formulas.evolved_on(dataset.clips or [], dataset.groups)
-    write_table(pd.DataFrame({"item": dataset.items, "evolved_on": np.where(seen, "yes", "no")}), folder / RECORD)
+    write_table(
+        pd.DataFrame({"item": dataset.items, "evolved_on": np.where(seen, "yes", "no")}),
+        folder / RECORD,
+    )
 
 
-def searched_items(dataset: Dataset, options: DatasetOptions, formulas: FormulaSet | None = None) -> np.ndarray:
-    """[items] bool, for `formulas` and for any formula values in the feature table. It holds for whole groups."""
+def searched_items(
+    dataset: Dataset, options: DatasetOptions, formulas: FormulaSet | None = None
+) -> np.ndarray:
+    """[items] bool, for `formulas` and for any formula values in the feature table.
+
+    It holds for whole groups.
+    """
     seen = np.zeros(len(dataset.items), dtype=bool)
     if formulas is not None and dataset.clips is not None:
         seen |= formulas.evolved_on(dataset.clips, dataset.groups)
     columns = [] if dataset.features is None else dataset.features.columns
-    if options.features is not None and any(re.fullmatch(r"formula\.\d+", column) for column in columns):
+    if options.features is not None and any(
+        re.fullmatch(r"formula\.\d+", column) for column in columns
+    ):
         seen |= ~_cleared(dataset.items, options.features.with_name(RECORD), options)
     return seen if dataset.groups is None else pd.Index(dataset.groups).isin(dataset.groups[seen])
 

@@ -1,4 +1,7 @@
-"""The units in which a model is explained. Columns that can stand in for one another count as one measure."""
+"""The units in which a model is explained.
+
+Columns that can stand in for one another count as one measure.
+"""
 
 import re
 from collections.abc import Iterable
@@ -16,24 +19,38 @@ from torchcrowd.grading.preprocess import Scaler
 EMBEDDING = re.compile(rf"encoder\.layer\d+(?=\.)|(encoder|{'|'.join(VISUAL_SETS)})(?=\.)")
 CONTOUR = re.compile(r"emobase\.[^_]+(?=_)")  # with its 38 statistics
 CORRELATED = 0.7
-BEYOND_CHANCE = 4.5  # standard errors of Fisher's z; among few items, unrelated columns correlate too
+# Standard errors of Fisher's z; among few items, unrelated columns correlate too.
+BEYOND_CHANCE = 4.5
 MAX_LEADERS = 200  # the less influential columns of a wider table stay single
 MAX_ITEMS = 500
 
 
 @dataclass(frozen=True)
 class Measures:
-    """`leaders` gives each column the most influential one of its measure. A column that it lacks leads itself."""
+    """`leaders` gives each column the most influential one of its measure.
+
+    A column that it lacks leads itself.
+    """
 
     leaders: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def fit(cls, table: pd.DataFrame, influence: pd.Series, seed: int) -> Self:
-        """In order of `influence`, each column that is still free gathers the free ones that correlate with it."""
-        columns = influence.reindex(table.columns, fill_value=0).sort_values(ascending=False, kind="stable").index
+        """In order of `influence`, each column that is still free gathers the free ones that
+        correlate with it.
+        """
+        columns = (
+            influence.reindex(table.columns, fill_value=0)
+            .sort_values(ascending=False, kind="stable")
+            .index
+        )
         families = {column: _family(column) for column in columns}
         first: dict[str, str] = {}
-        leaders = {column: first.setdefault(family, column) for column, family in families.items() if family}
+        leaders = {
+            column: first.setdefault(family, column)
+            for column, family in families.items()
+            if family
+        }
         loose = [column for column, family in families.items() if not family]
         rows = np.random.default_rng(seed).permutation(len(table))[:MAX_ITEMS]
         return cls(leaders | _gather_correlated(table.iloc[rows][loose]))

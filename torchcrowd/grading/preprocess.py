@@ -1,4 +1,6 @@
-"""Training examples, and how their features become a model's inputs: imputing, scaling, ranks and PCA."""
+"""Training examples, and how their features become a model's inputs: imputing, scaling, ranks and
+PCA.
+"""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
@@ -17,7 +19,8 @@ Combination = tuple[str, ...]  # the names of some feature sets
 PART = " "  # "encoder layers 0 to 2" names a part of the set "encoder"
 RANKS = "ranks of "
 
-# Acoustic measures have long tails; unchecked, one wild value would dominate every distance to its item.
+# Acoustic measures have long tails; unchecked, one wild value would dominate every distance to its
+# item.
 MAX_Z = 4.0
 MIN_GROUP_SIZE = 3
 NORMAL_SCORES = np.linspace(-2.5, 2.5, 21)
@@ -25,8 +28,8 @@ NORMAL_SCORES = np.linspace(-2.5, 2.5, 21)
 
 @dataclass(frozen=True)
 class Examples:
-    """`table` is items x features, with NaN for gaps; `sets` names its columns by feature set, and by part of
-    a set. `traits` and `anchors` have a row per item, in the same order.
+    """`table` is items x features, with NaN for gaps; `sets` names its columns by feature set, and
+    by part of a set. `traits` and `anchors` have a row per item, in the same order.
     """
 
     table: pd.DataFrame
@@ -102,8 +105,8 @@ class Scaler:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The chosen columns, filled and scaled; ranked among `knots` [knots, columns], if any; weighted by `balance`
-    [columns]; and projected on `axes` [columns, components], if any.
+    """The chosen columns, filled and scaled; ranked among `knots` [knots, columns], if any;
+    weighted by `balance` [columns]; and projected on `axes` [columns, components], if any.
     """
 
     columns: list[str]
@@ -153,14 +156,19 @@ def feature_name(sets: Combination, ranked: bool) -> str:
 
 
 def normalise_groups(table: pd.DataFrame, groups: np.ndarray | None) -> pd.DataFrame:
-    """Z-scores within each group. No label is used, and nothing crosses from one group to another."""
+    """Z-scores within each group.
+
+    No label is used, and nothing crosses from one group to another.
+    """
     if groups is None:
-        raise InputError("Normalising by group needs groups. Add a `group` column, or pass --group.")
+        raise InputError(
+            "Normalising by group needs groups. Add a `group` column, or pass --group."
+        )
     sizes = pd.Series(groups).value_counts()
     if len(small := sizes.index[sizes < MIN_GROUP_SIZE]):
         raise InputError(
-            f"Normalising by group needs {MIN_GROUP_SIZE} or more clips per group, and these have fewer: "
-            f"{listing(small)}. Add clips, or train without --normalise_groups."
+            f"Normalising by group needs {MIN_GROUP_SIZE} or more clips per group, and these have "
+            f"fewer: {listing(small)}. Add clips, or train without --normalise_groups."
         )
     by_group = table.groupby(groups)
     spread = by_group.transform("std")
@@ -168,7 +176,9 @@ def normalise_groups(table: pd.DataFrame, groups: np.ndarray | None) -> pd.DataF
 
 
 def set_balance(sets: list[str]) -> np.ndarray:
-    """[features]: factors that give each feature set the same total variance, so that a wide one drowns no other."""
+    """[features]: factors that give each feature set the same total variance, so that a wide one
+    drowns no other.
+    """
     _, member, sizes = np.unique(sets, return_inverse=True, return_counts=True)
     return np.sqrt(len(sets) / (len(sizes) * sizes[member]))
 
@@ -187,7 +197,10 @@ def rank_knots(x: np.ndarray) -> np.ndarray:
 
 
 def normal_scores(x: Tensor, knots: Tensor) -> Tensor:
-    """Each value as the z-score that its rank would have in a Gaussian. Tied knots give their middle score."""
+    """Each value as the z-score that its rank would have in a Gaussian.
+
+    Tied knots give their middle score.
+    """
     knots, values = knots.T.contiguous(), x.T.contiguous()
     passed = torch.searchsorted(knots, values, right=True)
     below = (passed - 1).clamp_min(0)

@@ -21,7 +21,8 @@ SAMPLED_ROWS = 500
 
 @dataclass(frozen=True)
 class TrainedOn:
-    """The `items`' ids, their `values` [items, columns], the names of their `groups`, and the run's --group.
+    """The `items`' ids, their `values` [items, columns], the names of their `groups`, and the run's
+    --group.
 
     Ids alone would not do: copies get renamed, and two studies may both have a 1.wav.
     `sounds` holds the fields of the clips' `Fingerprints`, which a run of 0.2.0 lacks.
@@ -46,14 +47,23 @@ class TrainedOn:
         distinct = table.iloc[:: len(table) // SAMPLED_ROWS + 1].nunique()
         kept = table[distinct.nlargest(MAX_COLUMNS).index]
         names = [] if groups is None else sorted(set(groups))
-        return cls(list(table.index), list(kept.columns), kept.to_numpy(), names, group_flag, sounds)
+        return cls(
+            list(table.index), list(kept.columns), kept.to_numpy(), names, group_flag, sounds
+        )
 
     @classmethod
     def read(cls, run: Path) -> Self | None:
-        """From a run's folder or its `model/`. None for a model that was moved alone, or that 0.1.0 trained."""
+        """From a run's folder or its `model/`.
+
+        None for a model that was moved alone, or that 0.1.0 trained.
+        """
         folder = run if (run / "model").is_dir() else run.resolve().parent
         is_its_run = folder == run or run.resolve().name == "model"
-        return cls(**load_bundle(folder / RECORD)) if is_its_run and (folder / RECORD).is_file() else None
+        return (
+            cls(**load_bundle(folder / RECORD))
+            if is_its_run and (folder / RECORD).is_file()
+            else None
+        )
 
     def save(self, run: Path) -> None:
         save_bundle(vars(self), run / RECORD)
@@ -62,7 +72,8 @@ class TrainedOn:
         """[items] bool: the rows of `table` that were trained on, under any id or in any format."""
         values = table[self.columns].to_numpy()
         original = same_rows(pd.DataFrame(np.r_[self.values, values]))[len(self.values) :]
-        # Coarse features can be equal by chance, so `same_rows` passes over them; with an equal id they are not.
+        # Coarse features can be equal by chance, so `same_rows` passes over them; with an equal id
+        # they are not.
         namesake = pd.Index(self.items).get_indexer(table.index)
         alike = np.isclose(values, self.values[namesake], rtol=1e-4, atol=0, equal_nan=True).all(1)
         seen = (original < len(self.values)) | ((namesake >= 0) & alike)

@@ -22,14 +22,21 @@ from torchcrowd.errors import InputError, listing
 
 
 def align_ratings(X: Any, y: Any, scale: Scale | None, *, as_classes: bool = False) -> Ratings:
-    """Any `y` as ratings with an item per row of `X`. `scale` and `as_classes` are as in `Ratings.coerce`."""
+    """Any `y` as ratings with an item per row of `X`.
+
+    `scale` and `as_classes` are as in `Ratings.coerce`.
+    """
     ratings = Ratings.coerce(y, scale=scale, as_classes=as_classes)
     ids = _row_ids(X)
     if ratings.items.equals(ids):
         return ratings
     if ids is not None and _joined_by_id(ratings.items, ids):
         return _by_id(ratings, ids)
-    rows = len(X) if isinstance(X, Sequence) else (X if hasattr(X, "shape") else np.asarray(X)).shape[0]
+    rows = (
+        len(X)
+        if isinstance(X, Sequence)
+        else (X if hasattr(X, "shape") else np.asarray(X)).shape[0]
+    )
     is_long = isinstance(y, pd.Series | pd.DataFrame) and "label" in as_frame(y)
     # Nobody chose the order of these items. Only the ids 0, 1, 2 and so on settle it.
     if (is_long or isinstance(y, Mapping)) and not ratings.items.equals(pd.RangeIndex(rows)):
@@ -45,17 +52,23 @@ def align_ratings(X: Any, y: Any, scale: Scale | None, *, as_classes: bool = Fal
 
 
 def per_item(name: str, values: Any, ratings: Ratings) -> np.ndarray:
-    """[items]: groups or folds. A dict, or a Series with ids, is looked up, and may list other items too."""
+    """[items]: groups or folds.
+
+    A dict, or a Series with ids, is looked up, and may list other items too.
+    """
     if (keyed := _keyed(values, ratings)) is not None:
         rows = find_ids(ratings.items, keyed.index)
         if (rows < 0).any():
             raise InputError(
-                f"The {name} lack the items {listing(ratings.items[rows < 0])}. Add them, or give an array."
+                f"The {name} lack the items {listing(ratings.items[rows < 0])}. Add them, or give "
+                "an array."
             )
         return keyed.to_numpy()[rows]
     values = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
     if values.shape[:1] != (len(ratings),):
-        raise InputError(f"There are {values.size} {name} for {len(ratings)} items. Give one per item.")
+        raise InputError(
+            f"There are {values.size} {name} for {len(ratings)} items. Give one per item."
+        )
     return values
 
 
@@ -78,7 +91,10 @@ def answer_codes(answers: Mapping | pd.Series, ratings: Ratings) -> np.ndarray:
     known = pd.Series(answers).dropna()
     rows = find_ids(known.index, ratings.items)
     if len(strays := known.index[(rows < 0) | pd.Index(rows).duplicated()]):
-        raise InputError(f"The anchors {listing(strays)} are repeated or name no rated item. Correct or drop them.")
+        raise InputError(
+            f"The anchors {listing(strays)} are repeated or name no rated item. Correct or drop "
+            "them."
+        )
     codes = np.full(len(ratings), np.nan)
     codes[rows] = _coded(known, ratings)
     return codes
@@ -95,7 +111,9 @@ def _coded(answers: pd.Series, ratings: Ratings) -> np.ndarray:
         positions = find_ids(pd.Index(answers.tolist()), ratings.classes)
         values = np.where(positions < 0, np.nan, positions)
     if len(unknown := answers[answers.notna().to_numpy() & ~np.isfinite(values)].unique()):
-        raise InputError(f"The anchors' answers {listing(unknown)} are not on the ratings' scale. Correct them.")
+        raise InputError(
+            f"The anchors' answers {listing(unknown)} are not on the ratings' scale. Correct them."
+        )
     return values
 
 
@@ -143,7 +161,8 @@ def _by_id(ratings: Ratings, ids: pd.Index) -> Ratings:
     refuse_no_overlap(rows, ratings.items, ids, remedy)
     if len(absent := ratings.items[(rows < 0) & (ratings.totals() > 0).cpu().numpy()]):
         raise InputError(
-            f"{len(absent)} rated items have no row in X ({listing(absent)}). Put the ids in X's index or its `item` "
-            "column. To drop those items, and before any cross-validation, use ratings.reindex(X.index)."
+            f"{len(absent)} rated items have no row in X ({listing(absent)}). Put the ids in X's "
+            "index or its `item` column. To drop those items, and before any cross-validation, "
+            "use ratings.reindex(X.index)."
         )
     return ratings.reindex(ids)

@@ -26,10 +26,11 @@ ClassWeight = str | dict[Any, float] | None
 
 @dataclass(frozen=True)
 class Target:
-    """What is predicted. `classes` is None on a continuous scale. `weights` is [classes], or None if all are equal.
+    """What is predicted. `classes` is None on a continuous scale. `weights` is [classes], or None
+    if all are equal.
 
-    Weights multiply the forecast class probabilities. That is what a weighted loss converges to, but it leaves the
-    raters, the consensus and the likelihood undistorted.
+    Weights multiply the forecast class probabilities. That is what a weighted loss converges to,
+    but it leaves the raters, the consensus and the likelihood undistorted.
     """
 
     scale: Scale
@@ -43,7 +44,8 @@ class Target:
             return cls(ratings.scale, ratings.classes)
         if ratings.classes is None:
             raise InputError(
-                f"class_weight is {class_weight!r}, but class weights need classes. Drop it, or pass --scale ordinal."
+                f"class_weight is {class_weight!r}, but class weights need classes. Drop it, or "
+                "pass --scale ordinal."
             )
         if class_weight == "balanced":
             return cls(ratings.scale, ratings.classes)
@@ -54,7 +56,9 @@ class Target:
         return None if self.classes is None else self.classes.to_numpy()[class_order(self.classes)]
 
     def balance(self, probabilities: np.ndarray) -> Self:
-        """Weigh each class against its share of the training items' forecasts, taking it to hold at least one item."""
+        """Weigh each class against its share of the training items' forecasts, taking it to hold at
+        least one item.
+        """
         return replace(self, weights=1 / probabilities.sum(0).clip(1))
 
     def weigh(self, prediction: Prediction) -> Prediction:
@@ -71,11 +75,15 @@ class Target:
 
     def check(self, ratings: Ratings, items: int, annotators: pd.Index) -> None:
         """Refuse to score ratings whose codes mean something else than the training ratings' did."""
-        same_classes = ratings.classes is None if self.classes is None else self.classes.equals(ratings.classes)
+        same_classes = (
+            ratings.classes is None
+            if self.classes is None
+            else self.classes.equals(ratings.classes)
+        )
         if len(ratings) != items or not same_classes or not annotators.equals(ratings.annotators):
             raise InputError(
-                "The ratings to score need an item per row of X, and the training annotators and classes. "
-                "Take both sets from one Ratings, as ratings[rows]."
+                "The ratings to score need an item per row of X, and the training annotators and "
+                "classes. Take both sets from one Ratings, as ratings[rows]."
             )
 
     def export(self) -> dict[str, Any]:
@@ -84,11 +92,16 @@ class Target:
 
     @classmethod
     def load(cls, state: dict[str, Any]) -> Self:
-        return cls(state["scale"], None if state["classes"] is None else pd.Index(state["classes"]), state["weights"])
+        return cls(
+            state["scale"],
+            None if state["classes"] is None else pd.Index(state["classes"]),
+            state["weights"],
+        )
 
 
 class FeatureEstimator(BaseEstimator):
-    """Reads `X` onto the estimator's device, and checks later inputs against the one that it was fitted on.
+    """Reads `X` onto the estimator's device, and checks later inputs against the one that it was
+    fitted on.
 
     `device_` is where the fitted tensors are, and so where it predicts.
     """
@@ -115,7 +128,9 @@ class FeatureEstimator(BaseEstimator):
 
     def _learn_features(self, X: Any) -> Tensor:
         x = feature_tensor(X)
-        self.device_ = resolve_device(self.device, self._core_seconds(*x.shape), float64=self._mostly_float64)
+        self.device_ = resolve_device(
+            self.device, self._core_seconds(*x.shape), float64=self._mostly_float64
+        )
         self.n_features_in_ = x.shape[1]
         self._feature_names = _column_names(X)
         return x.to(self.device_)
@@ -124,7 +139,10 @@ class FeatureEstimator(BaseEstimator):
         check_is_fitted(self, "n_features_in_")
         if self._feature_names and (given := _column_names(X)):
             if absent := sorted(set(self._feature_names) - set(given)):
-                raise InputError(f"X lacks the features {listing(absent)}, which the model was fitted on. Add them.")
+                raise InputError(
+                    f"X lacks the features {listing(absent)}, which the model was fitted on. Add "
+                    "them."
+                )
             X = X[self._feature_names]
         x = feature_tensor(X).to(self.device_)
         check_width(x, self)
@@ -140,7 +158,9 @@ class FeatureEstimator(BaseEstimator):
         self._may_be_misread = self._is_clone and is_full
 
     def _require_raters(self) -> None:
-        check_is_fitted(self, "belief_", msg="A loaded %(name)s has no raters, so it cannot score ratings.")
+        check_is_fitted(
+            self, "belief_", msg="A loaded %(name)s has no raters, so it cannot score ratings."
+        )
 
     def _export_features(self) -> dict[str, Any]:
         check_is_fitted(self, "n_features_in_")
@@ -154,8 +174,9 @@ class FeatureEstimator(BaseEstimator):
 class CrowdEstimator(FeatureEstimator, ABC):
     """A predictor times a rater model.
 
-    Constructors take `device="auto"` and `random_state=0`. Their parameters are JSON values, so that
-    `type(model)(**model.get_params()).load_state(model.export_state())` predicts as `model` does.
+    Constructors take `device="auto"` and `random_state=0`. Their parameters are JSON values, so
+    that `type(model)(**model.get_params()).load_state(model.export_state())` predicts as `model`
+    does.
 
     After `fit`: `belief_` is the consensus on the training items, given features and ratings;
     `scale_` and `items_` come from the ratings; `notes_` lists what a user should be told, such as
@@ -174,20 +195,26 @@ class CrowdEstimator(FeatureEstimator, ABC):
 
     @abstractmethod
     def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
-        """`groups` never straddle an inner split. `anchors` is {item: known answer}, or [items]: known class positions
-        or values, else NaN. `models.alignment` says how these and `y` are paired with the rows of `X`."""
+        """`groups` never straddle an inner split.
+
+        `anchors` is {item: known answer}, or [items]: known class positions or values, else NaN.
+        `models.alignment` says how these and `y` are paired with the rows of `X`.
+        """
 
     @abstractmethod
     def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
-        """The belief from features alone, a column for every class. `ratings` of the same items, with the training
-        annotators and classes, are only scored, into `log_likelihood`."""
+        """The belief from features alone, a column for every class.
+
+        `ratings` of the same items, with the training annotators and classes, are only scored, into
+        `log_likelihood`.
+        """
 
     @abstractmethod
     def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
         """Each item's forecast, with `log_likelihood`, from a refit that leaves its fold out.
 
-        `X` and `y` are what `fit` got. The hyperparameters that `fit` chose are kept, so the refits are one cheap
-        batch, also when every item is its own fold. The estimator is left unchanged.
+        `X` and `y` are what `fit` got. The hyperparameters that `fit` chose are kept, so the refits
+        are one cheap batch, also when every item is its own fold. The estimator is left unchanged.
         """
 
     @abstractmethod
@@ -231,13 +258,18 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
         return np.asarray(self.declared_classes_)[labels]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Accuracy against the labels, or against the raters' plain vote. Classes that tie share the credit."""
+        """Accuracy against the labels, or against the raters' plain vote.
+
+        Classes that tie share the credit.
+        """
         ratings = align_ratings(X, y, "nominal")
         ratings = ratings.with_scale("nominal") if ratings.classes is None else ratings
         predicted = find_ids(pd.Index(self.predict(X)), ratings.classes)
         votes = ratings.votes().cpu().numpy()
         leaders = votes == votes.max(1, keepdims=True)
-        credit = np.where(predicted >= 0, leaders[np.arange(len(predicted)), predicted] / leaders.sum(1), 0)
+        credit = np.where(
+            predicted >= 0, leaders[np.arange(len(predicted)), predicted] / leaders.sum(1), 0
+        )
         weights = 1.0 if sample_weight is None else per_item("weights", sample_weight, ratings)
         return float(np.average(credit, weights=votes.any(1) * weights))
 
@@ -245,7 +277,11 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
         ratings = align_ratings(X, y, self.scale, as_classes=True).with_scale(self.scale)
         self._note_full_table(y, ratings)
         if ratings.class_count < 2:
-            found = "a continuous scale" if ratings.classes is None else f"only one class, {ratings.classes[0]}"
+            found = (
+                "a continuous scale"
+                if ratings.classes is None
+                else f"only one class, {ratings.classes[0]}"
+            )
             raise InputError(
                 f"{type(self).__name__} needs at least two classes, and the labels have {found}. "
                 "Check the labels and --scale; for measurements, use --model gp."
@@ -253,7 +289,9 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
         return ratings.to(device)
 
     def _ratings_to_score(self, X: Any, ratings: Ratings, forecast: Tensor) -> Ratings:
-        """`ratings` with an item per row of `X`, checked against the training ones, on the forecast's device."""
+        """`ratings` with an item per row of `X`, checked against the training ones, on the
+        forecast's device.
+        """
         self._require_raters()
         ratings = align_ratings(X, ratings, None)
         self._target.check(ratings, len(forecast), self._annotators)
@@ -262,7 +300,9 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
     def _describe(self, probabilities: Tensor, scores: Tensor | None = None) -> Prediction:
         log_likelihood = None if scores is None else scores.cpu().numpy()
         target = self._target
-        return Prediction.of_classes(probabilities.cpu().numpy(), target.classes, target.scale, log_likelihood)
+        return Prediction.of_classes(
+            probabilities.cpu().numpy(), target.classes, target.scale, log_likelihood
+        )
 
     def _name_classes(self) -> Self:
         self.classes_ = np.asarray(self._target.sorted_classes)
@@ -271,7 +311,9 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
 
 
 def feature_tensor(X: Any) -> Tensor:
-    """[items, features] in float64, from an array, tensor or DataFrame, whose `item` column is an id and no feature."""
+    """[items, features] in float64, from an array, tensor or DataFrame, whose `item` column is an
+    id and no feature.
+    """
     if isinstance(X, pd.DataFrame):
         X = X.drop(columns="item", errors="ignore")
     if issparse(X):
@@ -280,13 +322,21 @@ def feature_tensor(X: Any) -> Tensor:
         values = X.detach() if isinstance(X, Tensor) else np.asarray(X)
         if values.is_complex() if isinstance(values, Tensor) else np.iscomplexobj(values):
             raise ValueError("Complex data not supported")
-        x = values if isinstance(values, Tensor) else torch.tensor(np.ascontiguousarray(values, dtype=np.float64))
+        x = (
+            values
+            if isinstance(values, Tensor)
+            else torch.tensor(np.ascontiguousarray(values, dtype=np.float64))
+        )
     except (TypeError, ValueError) as error:
         raise InputError(f"X must hold only numbers ({error}).") from error
     if x.ndim != 2 or not x.numel():
-        raise InputError(f"X must be items x features, not of shape {tuple(x.shape)}. Reshape your data.")
+        raise InputError(
+            f"X must be items x features, not of shape {tuple(x.shape)}. Reshape your data."
+        )
     if not x.isfinite().all():
-        raise InputError("X has NaN or infinite values. Impute them first, for instance in a Pipeline.")
+        raise InputError(
+            "X has NaN or infinite values. Impute them first, for instance in a Pipeline."
+        )
     return x.double()
 
 
@@ -294,7 +344,8 @@ def check_width(x: Tensor, fitted: Any) -> None:
     if x.shape[-1] != fitted.n_features_in_:
         name = type(fitted).__name__
         raise InputError(
-            f"X has {x.shape[-1]} features, but {name} is expecting {fitted.n_features_in_} features as input."
+            f"X has {x.shape[-1]} features, but {name} is expecting {fitted.n_features_in_} "
+            "features as input."
         )
 
 
@@ -309,10 +360,15 @@ def anchor_tensor(anchors: Any, ratings: Ratings) -> Tensor | None:
             f"or one entry for each of the {len(ratings)} items."
         )
     given = known[~np.isnan(known)]
-    valid = np.isfinite(given) if ratings.classes is None else np.isin(given, np.arange(ratings.class_count))
+    valid = (
+        np.isfinite(given)
+        if ratings.classes is None
+        else np.isin(given, np.arange(ratings.class_count))
+    )
     if not valid.all():
         raise InputError(
-            f"The anchors {listing(given[~valid])} are not class positions or values. Use NaN for unknown."
+            f"The anchors {listing(given[~valid])} are not class positions or values. Use NaN for "
+            "unknown."
         )
     return torch.from_numpy(known).to(ratings.device) if len(given) else None
 
@@ -321,7 +377,9 @@ def fold_tensor(fold: Any, ratings: Ratings) -> Tensor:
     """[items]: the folds, numbered from 0 without gaps."""
     names, numbers = np.unique(per_item("folds", fold, ratings), return_inverse=True)
     if numbers.shape != (len(ratings),) or len(names) < 2:
-        raise InputError(f"fold must put each of the {len(ratings)} items in one of at least two folds.")
+        raise InputError(
+            f"fold must put each of the {len(ratings)} items in one of at least two folds."
+        )
     return torch.from_numpy(numbers).to(ratings.device)
 
 
@@ -330,17 +388,28 @@ def group_array(groups: Any, ratings: Ratings) -> np.ndarray | None:
 
 
 def _column_names(X: Any) -> list[str]:
-    named = isinstance(X, pd.DataFrame) and X.columns.is_unique and all(isinstance(name, str) for name in X.columns)
+    named = (
+        isinstance(X, pd.DataFrame)
+        and X.columns.is_unique
+        and all(isinstance(name, str) for name in X.columns)
+    )
     return [name for name in X.columns if name != "item"] if named else []
 
 
 def _listed_weights(class_weight: ClassWeight, classes: pd.Index) -> np.ndarray:
     if not isinstance(class_weight, dict):
-        raise InputError(f"class_weight is {class_weight!r}. Give `balanced`, or a weight for each class by name.")
+        raise InputError(
+            f"class_weight is {class_weight!r}. Give `balanced`, or a weight for each class by "
+            "name."
+        )
     weights = np.ones(len(classes))
     for name, weight in class_weight.items():
-        named = np.array([name == own or str(name) == str(own) for own in classes])  # JSON keys are text
+        # JSON keys are text.
+        named = np.array([name == own or str(name) == str(own) for own in classes])
         if not named.any() or not 0 < weight < np.inf:
-            raise InputError(f"class_weight has {name}: {weight}. Give weights above 0 for any of {listing(classes)}.")
+            raise InputError(
+                f"class_weight has {name}: {weight}. Give weights above 0 for any of "
+                f"{listing(classes)}."
+            )
         weights[named] = weight
     return weights

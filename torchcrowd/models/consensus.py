@@ -1,4 +1,6 @@
-"""The consensus of ratings without features: choosing a model, fitting it, and applying it to other ratings."""
+"""The consensus of ratings without features: choosing a model, fitting it, and applying it to other
+ratings.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +20,15 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.options import check_choice, check_range
 from torchcrowd.parallel import Progress, no_progress
-from torchcrowd.raters.audit import FAULTS, HARSH, INFORMATIVE, LENIENT, Audit, audit_raters, with_screening
+from torchcrowd.raters.audit import (
+    FAULTS,
+    HARSH,
+    INFORMATIVE,
+    LENIENT,
+    Audit,
+    audit_raters,
+    with_screening,
+)
 from torchcrowd.raters.base import (
     RaterModel,
     add_to_rows_,
@@ -55,7 +65,8 @@ from torchcrowd.raters.panels import PRIOR_ITEMS, Panels, unlike_panels
 from torchcrowd.raters.screening import steering_anchors
 
 STAGE = "Finding the consensus"
-# The prior is learnt in the first rounds only. After them EM climbs one fixed objective, and so converges.
+# The prior is learnt in the first rounds only. After them EM climbs one fixed objective, and so
+# converges.
 ADAPTING_ROUNDS = 30
 CORRELATION_ROUNDS = (3, 13, 23)
 # In an item's belief, EM's first round weighs as much as this many of its ratings do for the last.
@@ -71,7 +82,10 @@ MAX_POSTERIOR_CELLS = 100_000_000
 
 @dataclass(frozen=True)
 class Fitting:
-    """EM stops once the beliefs move by less than `tol` in a round. `calibrate` applies to hidden classes."""
+    """EM stops once the beliefs move by less than `tol` in a round.
+
+    `calibrate` applies to hidden classes.
+    """
 
     max_iter: int = 100
     tol: float = 1e-5
@@ -83,9 +97,10 @@ class Fitting:
 class Consensus:
     """A fitted model, with the rater ids and classes that let it judge other ratings.
 
-    `latent` holds one rater more than `annotators`. That one has no ratings, so it keeps the prior, and stands in for
-    raters never seen. `retest_correlation` has an entry for each of those. With `median`, the label on an ordinal scale
-    is the belief's median, and otherwise its likeliest grade.
+    `latent` holds one rater more than `annotators`. That one has no ratings, so it keeps the prior,
+    and stands in for raters never seen. `retest_correlation` has an entry for each of those. With
+    `median`, the label on an ordinal scale is the belief's median, and otherwise its likeliest
+    grade.
     """
 
     model: str
@@ -98,7 +113,10 @@ class Consensus:
 
     @torch.no_grad()
     def predict(self, ratings: Ratings, anchors: Tensor | None = None) -> Prediction:
-        """The belief about each item. Raters and classes are matched by name; `anchors` are in the fitted coding."""
+        """The belief about each item.
+
+        Raters and classes are matched by name; `anchors` are in the fitted coding.
+        """
         return self.latent.predict(self.recode(ratings), anchors)
 
     @torch.no_grad()
@@ -111,13 +129,17 @@ class Consensus:
         seed: int = 0,
         higher_is_better: bool = False,
     ) -> Audit:
-        """`audit_raters` against this model's `belief`. Ordinal raters also show where they cut between grades.
+        """`audit_raters` against this model's `belief`. Ordinal raters also show where they cut
+        between grades.
 
         `anchors` [items], in the fitted coding, screen the raters.
         """
         known = None
-        if belief.expected is not None and self.model != MAJORITY:  # a rater model is certain only of its anchors
-            certain = torch.tensor(np.where(belief.sd == 0, belief.expected, np.nan), device=ratings.device)
+        # A rater model is certain only of its anchors.
+        if belief.expected is not None and self.model != MAJORITY:
+            certain = torch.tensor(
+                np.where(belief.sd == 0, belief.expected, np.nan), device=ratings.device
+            )
             known = steering_anchors(ratings, certain).cpu().numpy()
         audit = audit_raters(
             ratings,
@@ -143,26 +165,39 @@ class Consensus:
         return replace(audit, annotators=audit.annotators.join(table))
 
     def recode(self, ratings: Ratings) -> Ratings:
-        """The same ratings with this model's classes, scale and worth of retests, and `latent`'s rater numbers."""
+        """The same ratings with this model's classes, scale and worth of retests, and `latent`'s
+        rater numbers.
+        """
         known = self.annotators.get_indexer(ratings.annotators)
         ratings = discount_retests(ratings, self.retest_correlation[known])
         ratings = self.with_classes(ratings)
         stranger = len(self.annotators)
         if not ratings.annotators.equals(self.annotators):
             positions = torch.tensor(known, device=ratings.device)
-            ratings = replace(ratings, annotator=positions.where(positions >= 0, stranger)[ratings.annotator])
+            ratings = replace(
+                ratings, annotator=positions.where(positions >= 0, stranger)[ratings.annotator]
+            )
         return replace(ratings, annotators=pd.RangeIndex(stranger + 1))
 
     def with_classes(self, ratings: Ratings) -> Ratings:
         """The same ratings with this model's classes and scale."""
         if (ratings.classes is None) != (self.classes is None):
-            raise InputError(f"The model was fitted on a {self.scale} scale, not a {ratings.scale} one. Set the scale.")
-        if self.classes is not None and ratings.classes is not None and not ratings.classes.equals(self.classes):
-            value = torch.tensor(self.classes.get_indexer(ratings.classes), device=ratings.device)[ratings.value]
+            raise InputError(
+                f"The model was fitted on a {self.scale} scale, not a {ratings.scale} one. Set "
+                "the scale."
+            )
+        if (
+            self.classes is not None
+            and ratings.classes is not None
+            and not ratings.classes.equals(self.classes)
+        ):
+            value = torch.tensor(self.classes.get_indexer(ratings.classes), device=ratings.device)[
+                ratings.value
+            ]
             if len(unknown := ratings.classes[ratings.value[value < 0].unique().cpu().numpy()]):
                 raise InputError(
-                    f"The labels {listing(unknown)} are not among the fitted classes ({listing(self.classes)}). "
-                    "Correct them, or fit again."
+                    f"The labels {listing(unknown)} are not among the fitted classes "
+                    f"({listing(self.classes)}). Correct them, or fit again."
                 )
             ratings = replace(ratings, value=value)
         return replace(ratings, classes=self.classes, scale=self.scale)
@@ -192,7 +227,15 @@ class Consensus:
         # Format 1 took retests as independent, and the likeliest grade as the label.
         correlation = np.array(state.get("retest_correlation", [0.0] * (len(annotators) + 1)))
         median = state.get("median", False)
-        return cls(state["model"], latent.to(device), annotators, classes, state["scale"], correlation, median)
+        return cls(
+            state["model"],
+            latent.to(device),
+            annotators,
+            classes,
+            state["scale"],
+            correlation,
+            median,
+        )
 
 
 @torch.no_grad()
@@ -206,7 +249,10 @@ def fit_consensus(
     calibrate: bool = True,
     progress: Progress = no_progress,
 ) -> tuple[Consensus, Prediction]:
-    """The fitted model, and its belief about these items. `anchors` is [items]: class positions or values, else NaN."""
+    """The fitted model, and its belief about these items.
+
+    `anchors` is [items]: class positions or values, else NaN.
+    """
     check_range("max_iter", max_iter, 1)
     check_range("tol", tol, 0)
     plain_numbers = model == "auto" and ratings.classes is None and anchors is None
@@ -215,8 +261,8 @@ def fit_consensus(
     model, scale = resolve_model(model, ratings)
     if len(ratings) * ratings.class_count > MAX_POSTERIOR_CELLS:
         raise InputError(
-            f"{len(ratings):,} items x {ratings.class_count:,} classes is past the limit of {MAX_POSTERIOR_CELLS:,} "
-            "probabilities. Split the items, or --merge classes."
+            f"{len(ratings):,} items x {ratings.class_count:,} classes is past the limit of "
+            f"{MAX_POSTERIOR_CELLS:,} probabilities. Split the items, or --merge classes."
         )
     keep_freed_memory()
     latent = _new_latent(model, ratings.annotators, ratings.classes).to(ratings.device)
@@ -232,14 +278,17 @@ def fit_consensus(
 def consensus_with_forecast(
     ratings: Ratings, forecast: np.ndarray, model: str = "auto", anchors: Tensor | None = None
 ) -> Prediction:
-    """The ratings' consensus, updated by Bayes' rule with a `forecast` [items, classes] from features.
+    """The ratings' consensus, updated by Bayes' rule with a `forecast` [items, classes] from
+    features.
 
     A classifier's own consensus is too sure, since it has learnt the very labels that it confirms.
     """
     _, belief = fit_consensus(ratings, model, anchors=anchors)
     forecast = forecast.clip(MIN_FORECAST)
     joint = belief.probabilities * forecast / forecast.mean(0)
-    return Prediction.of_classes(joint / joint.sum(1, keepdims=True), ratings.classes, ratings.scale)
+    return Prediction.of_classes(
+        joint / joint.sum(1, keepdims=True), ratings.classes, ratings.scale
+    )
 
 
 def consensus_device(device: Device, ratings: Ratings) -> torch.device:
@@ -248,21 +297,35 @@ def consensus_device(device: Device, ratings: Ratings) -> torch.device:
 
 
 def resolve_model(model: str, ratings: Ratings) -> tuple[str, Scale]:
-    """The model that `auto` stands for, and its scale: asking for an ordered model puts numeric classes in order."""
+    """The model that `auto` stands for, and its scale: asking for an ordered model puts numeric
+    classes in order.
+    """
     check_choice("model", model, MODELS)
     scale = ratings.scale
     raters = len(ratings.annotators)
     if ratings.classes is None:
         if model not in ("auto", GAUSSIAN, MAJORITY):
-            raise InputError(f"--model {model} needs classes, but the scale is continuous. Use gaussian or majority.")
+            raise InputError(
+                f"--model {model} needs classes, but the scale is continuous. Use gaussian or "
+                "majority."
+            )
         return (GAUSSIAN if raters > 1 else MAJORITY) if model == "auto" else model, scale
     if model == "auto" or ratings.class_count == 1:
         return default_name(raters, ratings.class_count, scale), scale
     if ratings.anonymous and model != MAJORITY:
-        raise InputError(f"--model {model} learns about raters, but these labels name none. Use auto or majority.")
+        raise InputError(
+            f"--model {model} learns about raters, but these labels name none. Use auto or "
+            "majority."
+        )
     if model in (ORDINAL, GAUSSIAN) and scale == "nominal":
-        if not (pd.api.types.is_numeric_dtype(ratings.classes) and ratings.classes.is_monotonic_increasing):
-            raise InputError(f"--model {model} needs ordered grades. Pass --scale ordinal, and the order in --classes.")
+        if not (
+            pd.api.types.is_numeric_dtype(ratings.classes)
+            and ratings.classes.is_monotonic_increasing
+        ):
+            raise InputError(
+                f"--model {model} needs ordered grades. Pass --scale ordinal, and the order in "
+                "--classes."
+            )
         scale = "ordinal"
     return model, scale
 
@@ -278,10 +341,11 @@ class Latent(nn.Module, ABC):
 
 
 class LatentClass(Latent):
-    """`log_shares` [classes] is the prior; `shared_error` is the correlation by which confidence is tempered.
+    """`log_shares` [classes] is the prior; `shared_error` is the correlation by which confidence is
+    tempered.
 
-    Where panels see different cases, `case_mix` [annotators, classes] holds the shares in each rater's panel, and an
-    item's prior is the mean over its raters.
+    Where panels see different cases, `case_mix` [annotators, classes] holds the shares in each
+    rater's panel, and an item's prior is the mean over its raters.
 
     With few ratings an item, EM ends by trusting raters for agreeing with labels that they decided.
     So the belief is mixed with that of the `first_round`, which judged them by the plain vote.
@@ -304,7 +368,9 @@ class LatentClass(Latent):
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
         known = _KnownClasses(anchors, ratings.class_count)
         sample, rows = sample_items(ratings)
-        known_in_sample = _KnownClasses(None if anchors is None else anchors[rows], ratings.class_count)
+        known_in_sample = _KnownClasses(
+            None if anchors is None else anchors[rows], ratings.class_count
+        )
         posterior = known.fix(self._vote_shares(ratings))
         worth = None
         dependent = self.raters.name == ShrunkConfusion.name  # until the ratings show otherwise
@@ -334,8 +400,11 @@ class LatentClass(Latent):
             del posterior  # so that the next one takes its memory, which is still in the cache
             posterior = known.fix(softmax_(self._log_joint(ratings, worth)))
             fitting.progress(STAGE, done, fitting.max_iter)
-            # The likelihood would be a poor guide: it is flat while EM leaves a tie between two camps of raters.
-            if fitting.tol and previous.sub_(posterior[rows]).abs_().sum() < fitting.tol * len(sample):
+            # The likelihood would be a poor guide: it is flat while EM leaves a tie between two
+            # camps of raters.
+            if fitting.tol and previous.sub_(posterior[rows]).abs_().sum() < fitting.tol * len(
+                sample
+            ):
                 fitting.progress(STAGE, done, done)
                 break
         if calibrate:
@@ -358,12 +427,15 @@ class LatentClass(Latent):
         if not isinstance(self.raters, MatrixRaters):
             return vote_shares(ratings)
         # These raters need the tally anyway, and it counts votes in a third of the time.
-        identity = self.log_shares.new_ones(ratings.class_count).diag().repeat(len(ratings.annotators), 1)
+        identity = (
+            self.log_shares.new_ones(ratings.class_count).diag().repeat(len(ratings.annotators), 1)
+        )
         votes = multiply(tally(ratings).matrix, identity[None])[0]
         return votes.div_(votes.sum(-1, keepdim=True).clamp_min(torch.finfo(votes.dtype).tiny))
 
     def _update_shares(self, posterior: Tensor, panels: Panels | None) -> None:
-        # These raters cannot lean toward a class, so learnt shares would take the crowd's lean for the truth.
+        # These raters cannot lean toward a class, so learnt shares would take the crowd's lean for
+        # the truth.
         if isinstance(self.raters, OneCoin | Glad):
             return
         plain = isinstance(self.raters, PlainConfusion)
@@ -373,7 +445,9 @@ class LatentClass(Latent):
             self.case_mix = (cases / cases.sum(1, keepdim=True))[panels.of_rater]
 
     def _log_joint(self, ratings: Ratings, worth: Tensor | None = None) -> Tensor:
-        """`worth` [items, 1] is the share of an independent rating that each of an item's ratings counts for."""
+        """`worth` [items, 1] is the share of an independent rating that each of an item's ratings
+        counts for.
+        """
         likelihood = self.raters(ratings)[0]
         likelihood = likelihood if worth is None else likelihood.mul_(worth)
         if self.case_mix is None:
@@ -382,7 +456,9 @@ class LatentClass(Latent):
         return likelihood.add_(shares.log().where(shares > 0, self.log_shares))
 
     def _correlation(self, ratings: Ratings, known: _KnownClasses) -> Tensor:
-        return residual_correlation(ratings, known.fix(softmax_(self._log_joint(ratings))), self.raters.recall()[0])
+        return residual_correlation(
+            ratings, known.fix(softmax_(self._log_joint(ratings))), self.raters.recall()[0]
+        )
 
 
 class LatentNumber(Latent):
@@ -399,15 +475,22 @@ class LatentNumber(Latent):
         self.raters = GaussianRaters.for_ratings(ratings)
         values = _anchor_values(anchors, ratings)
         values = None if values is None else steering_anchors(ratings, values)
-        truth = estimate_raters(self.raters, ratings, values, max_iter=fitting.max_iter, tol=fitting.tol)
-        self.moments = torch.stack([truth.mean.mean(), truth.mean.var(correction=0) + truth.variance.mean()])
+        truth = estimate_raters(
+            self.raters, ratings, values, max_iter=fitting.max_iter, tol=fitting.tol
+        )
+        self.moments = torch.stack(
+            [truth.mean.mean(), truth.mean.var(correction=0) + truth.variance.mean()]
+        )
 
     def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:
         return _of_normal(self.raters(ratings).posterior(Normal(*self.moments)), ratings, anchors)
 
 
 class PlainMean(Latent):
-    """Each item's mean rating, and its standard error. `moments`: overall mean and variance, variance within items."""
+    """Each item's mean rating, and its standard error.
+
+    `moments`: overall mean and variance, variance within items.
+    """
 
     moments: Tensor
 
@@ -419,12 +502,16 @@ class PlainMean(Latent):
         within = variance_within_items(ratings)
         if ratings.totals().max() < 1.5:  # with no second opinion, the error of a rating is unknown
             within = within.new_tensor(torch.nan)
-        self.moments = torch.stack([ratings.value.mean(), within.new_tensor(rating_spread(ratings)), within])
+        self.moments = torch.stack(
+            [ratings.value.mean(), within.new_tensor(rating_spread(ratings)), within]
+        )
 
     def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:
         centre, spread, within = self.moments
         totals = ratings.totals()
-        truth = Normal(ratings.mean().where(totals > 0, centre), (within / totals).where(totals > 0, spread))
+        truth = Normal(
+            ratings.mean().where(totals > 0, centre), (within / totals).where(totals > 0, spread)
+        )
         return _of_normal(truth, ratings, anchors)
 
 
@@ -433,7 +520,10 @@ class _KnownClasses:
         self.known: tuple[Tensor, Tensor] | None = None
         if anchors is not None:
             rows = anchors.isfinite().nonzero()[:, 0]
-            self.known = rows, (anchors[rows, None] == torch.arange(classes, device=anchors.device)).double()
+            self.known = (
+                rows,
+                (anchors[rows, None] == torch.arange(classes, device=anchors.device)).double(),
+            )
 
     def fix(self, posterior: Tensor) -> Tensor:
         """Overwrites the anchored rows of `posterior` [items, classes]."""
@@ -441,7 +531,10 @@ class _KnownClasses:
 
 
 def _mix_keeping_label(belief: Tensor, other: Tensor, weight: Tensor) -> Tensor:
-    """Both are [items, classes]. `other` gets `weight` [items], or less if that would change the likeliest class."""
+    """Both are [items, classes].
+
+    `other` gets `weight` [items], or less if that would change the likeliest class.
+    """
     top, label = belief.max(1, keepdim=True)
     lead = top - belief
     threat = (other - other.gather(1, label)).clamp_min_(0)
@@ -461,7 +554,9 @@ def _of_normal(truth: Normal, ratings: Ratings, anchors: Tensor | None) -> Predi
         known = _KnownClasses(anchors, ratings.class_count)
         probabilities = known.fix(grade_probabilities(truth, ratings.levels)).cpu().numpy()
     if (values := _anchor_values(anchors, ratings)) is not None:
-        truth = Normal(truth.mean.where(values.isnan(), values), truth.variance.where(values.isnan(), 0.0))
+        truth = Normal(
+            truth.mean.where(values.isnan(), values), truth.variance.where(values.isnan(), 0.0)
+        )
     sd = truth.variance.sqrt().cpu().numpy()
     return Prediction(probabilities=probabilities, expected=truth.mean.cpu().numpy(), sd=sd)
 
@@ -469,4 +564,8 @@ def _of_normal(truth: Normal, ratings: Ratings, anchors: Tensor | None) -> Predi
 def _new_latent(model: str, annotators: pd.Index, classes: pd.Index | None) -> Latent:
     if model == GAUSSIAN:
         return LatentNumber(len(annotators) + 1)
-    return PlainMean() if classes is None else LatentClass(build_raters(model, len(annotators) + 1, len(classes)))
+    return (
+        PlainMean()
+        if classes is None
+        else LatentClass(build_raters(model, len(annotators) + 1, len(classes)))
+    )

@@ -20,17 +20,19 @@ COLUMNS = ("annotator", "value", "count")
 
 
 class CrowdLoss(nn.Module):
-    """Minus the log probability of a batch's ratings, the truth being summed out; averaged over the batch's items.
+    """Minus the log probability of a batch's ratings, the truth being summed out; averaged over the
+    batch's items.
 
-    `ratings` are the training ratings, in any form that `y` takes; `model` (but for `glad`) and `scale` are as in
-    `DawidSkene`.
+    `ratings` are the training ratings, in any form that `y` takes; `model` (but for `glad`) and
+    `scale` are as in `DawidSkene`.
 
-    Give the optimiser this module's parameters too: they describe the raters (`raters`), and start from the consensus
-    of the items that have several ratings, which also fixes Gaussian raters' slopes.
+    Give the optimiser this module's parameters too: they describe the raters (`raters`), and start
+    from the consensus of the items that have several ratings, which also fixes Gaussian raters'
+    slopes.
 
-    For classes the network puts out logits, [batch, classes]. For Gaussian
-    raters it puts out the truth, [batch] or [batch, 1], in the ratings' units. On plain labels and vote counts the
-    loss is the cross-entropy. `items` and `classes` give the order of the positions and of the logits.
+    For classes the network puts out logits, [batch, classes]. For Gaussian raters it puts out the
+    truth, [batch] or [batch, 1], in the ratings' units. On plain labels and vote counts the loss is
+    the cross-entropy. `items` and `classes` give the order of the positions and of the logits.
     """
 
     raters: RaterModel | GaussianRaters
@@ -42,12 +44,17 @@ class CrowdLoss(nn.Module):
         self.items, self.classes = ratings.items, ratings.classes
         model, _ = resolve_model(model, ratings)
         if model == "glad":
-            raise InputError("CrowdLoss takes ratings one at a time, which glad cannot. Use auto, one_coin or mace.")
+            raise InputError(
+                "CrowdLoss takes ratings one at a time, which glad cannot. Use auto, one_coin or "
+                "mace."
+            )
         shared = ratings.where(ratings.totals()[ratings.item] > 1)
         if model == GAUSSIAN or ratings.classes is None:
             self.raters = GaussianRaters.for_predictor(ratings)
             # What the network's input cannot explain; without it the raters would take the blame.
-            self.log_residual = nn.Parameter(ratings.count.new_tensor(rating_spread(ratings) / 2).log())
+            self.log_residual = nn.Parameter(
+                ratings.count.new_tensor(rating_spread(ratings) / 2).log()
+            )
             if len(shared.item):
                 estimate_raters(self.raters, shared, max_iter=WARM_START.max_iter)
         else:
@@ -63,15 +70,18 @@ class CrowdLoss(nn.Module):
         self.register_buffer("starts", nn.functional.pad(sizes.cumsum(0), (1, 0)), persistent=False)
 
     def forward(self, output: Tensor, batch: Tensor | Ratings) -> Tensor:
-        """`batch` is the items' positions in the training ratings, [batch]; or `Ratings` with the same raters and
-        classes, such as a slice of them or a validation set. The raters' prior is added only in training mode.
+        """`batch` is the items' positions in the training ratings, [batch]; or `Ratings` with the
+        same raters and classes, such as a slice of them or a validation set. The raters' prior is
+        added only in training mode.
         """
         evidence = self._infer(output, batch)[1]
         prior = self.raters.log_prior().sum() / len(self._coding) if self.training else 0.0
         return -(evidence.mean() + prior).to(output.dtype)
 
     def posterior(self, output: Tensor, batch: Tensor | Ratings) -> Tensor:
-        """The truth given both the output and the ratings: probabilities [batch, classes], or its mean [batch]."""
+        """The truth given both the output and the ratings: probabilities [batch, classes], or its
+        mean [batch].
+        """
         return self._infer(output, batch)[0].to(output.dtype)
 
     def _infer(self, output: Tensor, batch: Tensor | Ratings) -> tuple[Tensor, Tensor]:
@@ -88,13 +98,17 @@ class CrowdLoss(nn.Module):
         _check_shape(output, (size, ratings.class_count))
         if self.raters.fixed:
             return self.raters.infer(ratings, output.log_softmax(-1))
-        terms = self.raters.rating_terms(ratings.annotator, ratings.value)[0] * ratings.count[:, None]
+        terms = (
+            self.raters.rating_terms(ratings.annotator, ratings.value)[0] * ratings.count[:, None]
+        )
         return normalise(output.log_softmax(-1).index_add(0, ratings.item, terms.to(output.dtype)))
 
     def _gather(self, positions: Tensor) -> Ratings:
         positions = torch.as_tensor(positions, device=self.starts.device)
         if positions.ndim != 1 or positions.is_floating_point() or positions.dtype == torch.bool:
-            raise InputError("The batch must be the items' positions, as a vector of integers, or Ratings.")
+            raise InputError(
+                "The batch must be the items' positions, as a vector of integers, or Ratings."
+            )
         first = self.starts[:-1][positions]
         sizes = self.starts[1:][positions] - first
         item = torch.repeat_interleave(sizes)
@@ -104,10 +118,13 @@ class CrowdLoss(nn.Module):
 
     def _checked(self, ratings: Ratings) -> Ratings:
         own = self._coding
-        same_classes = ratings.classes is None if own.classes is None else own.classes.equals(ratings.classes)
+        same_classes = (
+            ratings.classes is None if own.classes is None else own.classes.equals(ratings.classes)
+        )
         if not (same_classes and own.annotators.equals(ratings.annotators)):
             raise InputError(
-                "The batch has other raters or classes than the training ratings. Slice both from one set."
+                "The batch has other raters or classes than the training ratings. Slice both from "
+                "one set."
             )
         return ratings.to(self.starts.device)
 
@@ -115,5 +132,6 @@ class CrowdLoss(nn.Module):
 def _check_shape(output: Tensor, *allowed: tuple[int, ...]) -> None:
     if output.shape not in allowed:
         raise InputError(
-            f"The network's output has the shape {tuple(output.shape)}, but this batch needs {allowed[0]}."
+            f"The network's output has the shape {tuple(output.shape)}, but this batch needs "
+            f"{allowed[0]}."
         )

@@ -24,15 +24,16 @@ from torchcrowd.raters.audit import Audit
 class DawidSkene(BaseEstimator):
     """The consensus of raters who disagree, each weighted by what EM learns of them.
 
-    `model` is `auto`, `majority`, `one_coin`, `dawid_skene` (no prior), `shrunk`, `glad`, `mace`, `ordinal` or
-    `gaussian`. `auto` goes by the scale: shrunk confusion matrices, ordinal raters or Gaussian ones. EM stops when the
-    beliefs move by less than `tol` a round; `tol=0` runs all `max_iter` rounds. `calibrate` lowers the confidence in
-    a class where ratings are few, and as far as the raters err together; the likeliest class stays.
-    `scale` overrides that of the ratings.
-    The fit is deterministic: `random_state` seeds only the audit's bootstrap.
+    `model` is `auto`, `majority`, `one_coin`, `dawid_skene` (no prior), `shrunk`, `glad`, `mace`,
+    `ordinal` or `gaussian`. `auto` goes by the scale: shrunk confusion matrices, ordinal raters or
+    Gaussian ones. EM stops when the beliefs move by less than `tol` a round; `tol=0` runs all
+    `max_iter` rounds. `calibrate` lowers the confidence in a class where ratings are few, and as
+    far as the raters err together; the likeliest class stays. `scale` overrides that of the
+    ratings. The fit is deterministic: `random_state` seeds only the audit's bootstrap.
 
-    After `fit`: `consensus_` has the columns of consensus.csv, `belief_` holds the same as arrays, and `model_` is the
-    fitted `Consensus`. These follow `declared_classes_`; `classes_` is sorted, as in scikit-learn.
+    After `fit`: `consensus_` has the columns of consensus.csv, `belief_` holds the same as arrays,
+    and `model_` is the fitted `Consensus`. These follow `declared_classes_`; `classes_` is sorted,
+    as in scikit-learn.
     """
 
     def __init__(
@@ -54,12 +55,18 @@ class DawidSkene(BaseEstimator):
         self.device = device
         self.random_state = random_state
 
-    def fit(self, ratings: Any, y: None = None, *, anchors: Mapping | pd.Series | None = None) -> Self:
-        """`ratings` takes any form that `Ratings.coerce` does. `anchors` maps item ids to known answers, which stay
-        fixed and steer the rest.
+    def fit(
+        self, ratings: Any, y: None = None, *, anchors: Mapping | pd.Series | None = None
+    ) -> Self:
+        """`ratings` takes any form that `Ratings.coerce` does.
+
+        `anchors` maps item ids to known answers, which stay fixed and steer the rest.
         """
         if y is not None:
-            raise InputError("DawidSkene learns from the ratings alone. Pass known answers as anchors={item: label}.")
+            raise InputError(
+                "DawidSkene learns from the ratings alone. Pass known answers as anchors={item: "
+                "label}."
+            )
         ratings = Ratings.coerce(ratings, scale=self.scale).with_scale(self.scale)
         ratings = ratings.to(consensus_device(self.device, ratings))
         self.anchors_ = None if anchors is None else answer_codes(anchors, ratings)
@@ -77,11 +84,16 @@ class DawidSkene(BaseEstimator):
         self.consensus_ = self.belief_.to_frame(ratings.items, classes)
         return self
 
-    def fit_predict(self, ratings: Any, y: None = None, *, anchors: Mapping | pd.Series | None = None) -> np.ndarray:
+    def fit_predict(
+        self, ratings: Any, y: None = None, *, anchors: Mapping | pd.Series | None = None
+    ) -> np.ndarray:
         return self.fit(ratings, y, anchors=anchors).consensus_["label"].to_numpy()
 
     def aggregate(self, ratings: Any) -> pd.DataFrame:
-        """The consensus of other ratings, by the raters as fitted. A rater never seen gets the crowd's prior."""
+        """The consensus of other ratings, by the raters as fitted.
+
+        A rater never seen gets the crowd's prior.
+        """
         items, belief = self._believe(ratings)
         return belief.to_frame(items, self.model_.classes)
 
@@ -93,7 +105,10 @@ class DawidSkene(BaseEstimator):
         """[items, classes], in the order of `classes_`."""
         probabilities = self._believe(ratings)[1].probabilities
         if probabilities is None:
-            raise InputError("A continuous scale has no class probabilities. Use aggregate() for `expected` and `sd`.")
+            raise InputError(
+                "A continuous scale has no class probabilities. Use aggregate() for `expected` "
+                "and `sd`."
+            )
         return probabilities[:, class_order(self.declared_classes_)]
 
     def audit(self, *, higher_is_better: bool = False) -> Audit:
@@ -110,7 +125,9 @@ class DawidSkene(BaseEstimator):
     def _believe(self, ratings: Any) -> tuple[pd.Index, Prediction]:
         check_is_fitted(self)
         # The fitted classes supply the order, which a few new ratings need not show.
-        ratings = Ratings.coerce(ratings, scale="continuous" if self.classes_ is None else "nominal")
+        ratings = Ratings.coerce(
+            ratings, scale="continuous" if self.classes_ is None else "nominal"
+        )
         ratings = replace(ratings, annotators=_spelt_as(self.model_.annotators, ratings.annotators))
         if ratings.classes is not None and self.model_.classes is not None:
             ratings = replace(ratings, classes=_spelt_as(self.model_.classes, ratings.classes))
@@ -120,4 +137,6 @@ class DawidSkene(BaseEstimator):
 def _spelt_as(fitted: pd.Index, names: pd.Index) -> pd.Index:
     """Rater 7 of a DataFrame is rater "7" of a file."""
     places = find_ids(names, fitted)
-    return pd.Index([name if place < 0 else fitted[place] for name, place in zip(names, places, strict=True)])
+    return pd.Index(
+        [name if place < 0 else fitted[place] for name, place in zip(names, places, strict=True)]
+    )

@@ -1,4 +1,6 @@
-"""Cross-validating a Gaussian process, or the equivalent kernel ridge regression, without refitting it."""
+"""Cross-validating a Gaussian process, or the equivalent kernel ridge regression, without refitting
+it.
+"""
 
 from collections.abc import Iterable
 
@@ -6,11 +8,14 @@ import torch
 from torch import Tensor
 
 
-def held_out_errors(covariance: Tensor, target: Tensor, folds: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-    """The error [items, outputs] in forecasting `target` from the other folds, and its expected variance [items].
+def held_out_errors(
+    covariance: Tensor, target: Tensor, folds: Iterable[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The error [items, outputs] in forecasting `target` from the other folds, and its expected
+    variance [items].
 
-    `covariance` [items, items] includes the noise, or ridge. `folds` has each fold's positions. One inverse serves
-    them all (Rasmussen and Williams 2006, 5.4.2).
+    `covariance` [items, items] includes the noise, or ridge. `folds` has each fold's positions. One
+    inverse serves them all (Rasmussen and Williams 2006, 5.4.2).
     """
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
     weights = inverse @ target

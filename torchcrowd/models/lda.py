@@ -23,11 +23,12 @@ INVERSE_TEMPERATURES = np.geomspace(1e-3, 4, 40).tolist()
 
 
 class CrowdDiscriminant(TwoStageClassifier):
-    """Gaussian classes with one covariance, shrunk toward a sphere by the number of features per item.
+    """Gaussian classes with one covariance, shrunk toward a sphere by the number of features per
+    item.
 
-    With many features it often beats logistic regression, but it is overconfident, so its logits are multiplied by
-    the inverse temperature `sharpness_`, which `cv` inner folds choose. It learns from the consensus of the ratings
-    alone. `predictor_` is the fitted torch module.
+    With many features it often beats logistic regression, but it is overconfident, so its logits
+    are multiplied by the inverse temperature `sharpness_`, which `cv` inner folds choose. It learns
+    from the consensus of the ratings alone. `predictor_` is the fitted torch module.
     """
 
     def __init__(
@@ -50,7 +51,9 @@ class CrowdDiscriminant(TwoStageClassifier):
         truth = self._learn_truth(X, y, anchors, x.device)
         rated = truth.ratings[truth.rated]
         targets = truth.targets.double()
-        fold = fold_tensor(inner_folds(rated, self.cv, truth.rated_groups(groups), self.random_state), rated)
+        fold = fold_tensor(
+            inner_folds(rated, self.cv, truth.rated_groups(groups), self.random_state), rated
+        )
         rated_x = x[truth.rated]
         span = Span.of(rated_x)
         self.sharpness_ = _best_inverse_temperature(span.coordinates, targets, fold, x.shape[1])
@@ -84,11 +87,15 @@ class CrowdDiscriminant(TwoStageClassifier):
         self._load_features(state["features"])
         slope, intercept = (part.to(self.device_) for part in state["affine"])
         self._target = Target.load(state["target"])
-        self.predictor_ = self._target.weigh_predictor(LinearSoftmax(*slope.shape).set_weights(slope, intercept))
+        self.predictor_ = self._target.weigh_predictor(
+            LinearSoftmax(*slope.shape).set_weights(slope, intercept)
+        )
         return self._name_classes()
 
     def _tempered(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The slope and intercept of the logits, on `x`: the features, or coordinates in their span."""
+        """The slope and intercept of the logits, on `x`: the features, or coordinates in their
+        span.
+        """
         slope, intercept = _discriminants(x, targets, self.n_features_in_)
         return self.sharpness_ * slope, self.sharpness_ * intercept + _log_shares(targets)
 
@@ -99,7 +106,8 @@ class CrowdDiscriminant(TwoStageClassifier):
 class Discriminant:
     """The moments of one training set, from which the model of any subset is one small solve.
 
-    `x` is [items, features], centred. `targets` is [items, classes] probabilities, or [items, 1] numbers.
+    `x` is [items, features], centred. `targets` is [items, classes] probabilities, or [items, 1]
+    numbers.
     """
 
     def __init__(self, x: Tensor, targets: Tensor) -> None:
@@ -115,7 +123,8 @@ class Discriminant:
         self.scatter, self.cross = pad(scatter, (0, 1, 0, 1)), pad(self.cross, (0, 0, 0, 1))
 
     def weights(self, columns: Tensor, width: int | None = None) -> Tensor:
-        """[subsets, size, outputs] for `columns` [subsets, size], where the number of features marks padding.
+        """[subsets, size, outputs] for `columns` [subsets, size], where the number of features
+        marks padding.
 
         If the columns are a rotation of more features, `width` is their number.
         """
@@ -141,7 +150,8 @@ class Discriminant:
 def _best_inverse_temperature(x: Tensor, targets: Tensor, fold: Tensor, width: int) -> float:
     """The factor on the logits under which the held-out consensus is likeliest."""
     scores = x.new_zeros(len(INVERSE_TEMPERATURES))
-    wanted = targets.lerp(targets.mean(0), 1 / len(x))  # as if one item were wrong, lest a lucky few seem certain
+    # As if one item were wrong, lest a lucky few seem certain.
+    wanted = targets.lerp(targets.mean(0), 1 / len(x))
     for held in (fold == number for number in fold.unique()):
         slope, intercept = _discriminants(x[~held], targets[~held], width)
         logits = x[held] @ slope + intercept

@@ -17,7 +17,8 @@ FIRST_WEIGHT_NORM = 0.3
 class Architecture(NamedTuple):
     """A network and its training. It reads the first `inputs` columns, or all of them.
 
-    `learning_rate` multiplies each layer's own rate. `input_noise` is the SD of the noise added in each step.
+    `learning_rate` multiplies each layer's own rate. `input_noise` is the SD of the noise added in
+    each step.
     """
 
     neurons: int
@@ -31,13 +32,15 @@ class Architecture(NamedTuple):
 class PackedNetworks(nn.Module):
     """Independent networks whose hidden layers are one matrix product.
 
-    Smaller networks are padded with weights that are zero and stay so. A network's first weights depend only on `seed`
-    and its size, so it learns the same in any pack.
+    Smaller networks are padded with weights that are zero and stay so. A network's first weights
+    depend only on `seed` and its size, so it learns the same in any pack.
     """
 
     present: Tensor
 
-    def __init__(self, members: Sequence[Architecture], inputs: int, classes: int, seed: int = 0) -> None:
+    def __init__(
+        self, members: Sequence[Architecture], inputs: int, classes: int, seed: int = 0
+    ) -> None:
         super().__init__()
         self.members = list(members)
         widths = torch.tensor([member.neurons for member in members])
@@ -47,7 +50,9 @@ class PackedNetworks(nn.Module):
         for network, member in enumerate(members):
             width, read = member.neurons, member.inputs or inputs
             rng = torch.Generator().manual_seed(seed + width)
-            hidden[network, :width, :read] = torch.randn(width, read, generator=rng) * FIRST_WEIGHT_NORM / read**0.5
+            hidden[network, :width, :read] = (
+                torch.randn(width, read, generator=rng) * FIRST_WEIGHT_NORM / read**0.5
+            )
             output[network, :, :width] = torch.randn(classes, width, generator=rng) / width**0.5
         self.hidden = nn.Parameter(hidden)
         self.hidden_bias = nn.Parameter(torch.zeros(len(members), widest, 1))
@@ -58,28 +63,38 @@ class PackedNetworks(nn.Module):
     def forward(self, x: Tensor, noise_sd: Tensor | None = None) -> Tensor:
         """Logits [networks, classes, items] from `x` [items, inputs].
 
-        If `x` is [folds, items, inputs], each fold feeds an equal run of the networks. With `noise_sd`
-        [networks, 1, 1], `x` has as many columns again of unit noise, which each network adds at its own SD.
+        If `x` is [folds, items, inputs], each fold feeds an equal run of the networks. With
+        `noise_sd` [networks, 1, 1], `x` has as many columns again of unit noise, which each network
+        adds at its own SD.
         """
         x = x.reshape(-1, *x.shape[-2:])
-        hidden = self.hidden if noise_sd is None else torch.cat([self.hidden, noise_sd * self.hidden], 2)
+        hidden = (
+            self.hidden if noise_sd is None else torch.cat([self.hidden, noise_sd * self.hidden], 2)
+        )
         hidden_bias = self.hidden_bias.view(len(x), -1, 1)
         activity = torch.baddbmm(hidden_bias, hidden.view(len(x), -1, x.shape[2]), x.mT).sigmoid_()
         output = self.output * self.present
-        # Activities count from 1/2, their resting value; otherwise the output bias would have to chase the weights.
+        # Activities count from 1/2, their resting value; otherwise the output bias would have to
+        # chase the weights.
         output_bias = self.output_bias - output.sum(2, keepdim=True) / 2
         return torch.baddbmm(output_bias, output, activity.view(*self.hidden.shape[:2], -1))
 
 
-def train_networks(networks: PackedNetworks, x: Tensor, targets: Tensor, noise: Tensor) -> Iterator[int]:
-    """Full-batch Adam on the summed cross-entropy + decay / 2 |W|², yielding the steps taken after each one.
+def train_networks(
+    networks: PackedNetworks, x: Tensor, targets: Tensor, noise: Tensor
+) -> Iterator[int]:
+    """Full-batch Adam on the summed cross-entropy + decay / 2 |W|², yielding the steps taken after
+    each one.
 
-    `x` is [folds, items, inputs] and `targets` [folds, items, classes] probabilities, zero for an item that only pads
-    its fold. `noise` is [items + steps, inputs] of unit variance; each step reads it from one row further on. Adam
-    treats every weight alone, so the networks do not affect each other, and each stops after its own iterations.
+    `x` is [folds, items, inputs] and `targets` [folds, items, classes] probabilities, zero for an
+    item that only pads its fold. `noise` is [items + steps, inputs] of unit variance; each step
+    reads it from one row further on. Adam treats every weight alone, so the networks do not affect
+    each other, and each stops after its own iterations.
     """
     folds, items, inputs = x.shape
-    settings = x.new_tensor([member._replace(inputs=member.inputs or inputs) for member in networks.members])
+    settings = x.new_tensor(
+        [member._replace(inputs=member.inputs or inputs) for member in networks.members]
+    )
     _, decay, iterations, rate, noise_sd, read = settings.T[..., None, None]
     is_read = torch.arange(inputs, device=x.device) < read
     steps = max(member.iterations for member in networks.members)
@@ -96,16 +111,20 @@ def train_networks(networks: PackedNetworks, x: Tensor, targets: Tensor, noise: 
         optimizer.zero_grad()
         with torch.enable_grad(), rough_products(x.device):
             if is_noisy:
-                logits = networks(torch.cat([x, noise[step : step + items].expand_as(x)], 2), noise_sd)
+                logits = networks(
+                    torch.cat([x, noise[step : step + items].expand_as(x)], 2), noise_sd
+                )
             else:
                 logits = networks(x)
             probabilities = logits.detach().softmax(1).unflatten(0, (folds, -1))
-            logits.backward(probabilities.sub_(wanted).mul_(is_item).flatten(0, 1))  # the cross-entropy's gradient
+            # The cross-entropy's gradient.
+            logits.backward(probabilities.sub_(wanted).mul_(is_item).flatten(0, 1))
         with torch.no_grad():
             assert hidden.grad is not None and networks.output.grad is not None
             hidden.grad.mul_(is_read).addcmul_(hidden, decay)
             networks.output.grad.addcmul_(networks.output, decay)
             optimizer.step()
-            for weight, before in zip(weights, previous, strict=True):  # Adam has one rate for all: rescale its step
+            # Adam has one rate for all: rescale its step.
+            for weight, before in zip(weights, previous, strict=True):
                 weight.copy_(before.lerp_(weight, rates[step]))
         yield step + 1

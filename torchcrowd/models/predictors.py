@@ -12,10 +12,12 @@ COUPLING_ROUNDS = 100
 
 
 class LinearSoftmax(nn.Module):
-    """logits = x `slope` + `intercept`, from [items, features] to [items, classes]. It starts at zero, in float64.
+    """logits = x `slope` + `intercept`, from [items, features] to [items, classes]. It starts at
+    zero, in float64.
 
-    With `pairwise`, each column of `slope` decides one pair of classes, and `couple` joins the pairs, weighing them by
-    `class_sizes` [classes]. `log_class_weights` [classes] is added last; an estimator's `class_weight` sets it.
+    With `pairwise`, each column of `slope` decides one pair of classes, and `couple` joins the
+    pairs, weighing them by `class_sizes` [classes]. `log_class_weights` [classes] is added last; an
+    estimator's `class_weight` sets it.
     """
 
     class_sizes: Tensor | None
@@ -40,12 +42,19 @@ class LinearSoftmax(nn.Module):
         return couple(logits.mT, self.class_sizes).mT.log()
 
     def squared_norm(self) -> Tensor:
-        """What the estimators multiply by `penalty` / 2. Two classes have one weight vector, their difference."""
+        """What the estimators multiply by `penalty` / 2. Two classes have one weight vector, their
+        difference.
+        """
         weights = self.slope.diff() if self.slope.shape[1] == 2 else self.slope
         return (weights * self._times_gram(weights)).sum()
 
-    def set_weights(self, slope: Tensor, intercept: Tensor, class_sizes: Tensor | None = None) -> Self:
-        """Copy a solver's result, on its device. With `class_sizes`, the columns of `slope` are pairs of classes."""
+    def set_weights(
+        self, slope: Tensor, intercept: Tensor, class_sizes: Tensor | None = None
+    ) -> Self:
+        """Copy a solver's result, on its device.
+
+        With `class_sizes`, the columns of `slope` are pairs of classes.
+        """
         self.slope = nn.Parameter(slope.clone())
         self.intercept = nn.Parameter(intercept.clone())
         self.class_sizes = class_sizes
@@ -60,7 +69,8 @@ class LinearSoftmax(nn.Module):
 
 
 class KernelSoftmax(LinearSoftmax):
-    """A `LinearSoftmax` of the kernel between x and `centres` [centres, features], so `slope` has a row per centre.
+    """A `LinearSoftmax` of the kernel between x and `centres` [centres, features], so `slope` has a
+    row per centre.
 
     `kernel` is `rbf`, exp(-gamma |x - c|²), or `polynomial`, (gamma x·c + 1)^degree.
     """
@@ -89,7 +99,9 @@ class KernelSoftmax(LinearSoftmax):
 
 
 class Kernel(nn.Module):
-    """From [items, features] to [..., items, centres], where `gamma` [...] is one width or a batch of them."""
+    """From [items, features] to [..., items, centres], where `gamma` [...] is one width or a batch
+    of them.
+    """
 
     centres: Tensor
     gamma: Tensor
@@ -110,7 +122,10 @@ class Kernel(nn.Module):
 
 
 def squared_distances(x: Tensor, centres: Tensor) -> Tensor:
-    """[items, centres]. Moving the origin among the centres keeps the digits of features that are far from 0."""
+    """[items, centres].
+
+    Moving the origin among the centres keeps the digits of features that are far from 0.
+    """
     x, centres = x - centres[0], centres - centres[0]
     squared_norms = x.square().sum(1, keepdim=True) + centres.square().sum(1)
     return torch.addmm(squared_norms, x, centres.T, alpha=-2).clamp_min_(0)
@@ -122,19 +137,22 @@ def class_pairs(classes: int, device: torch.device) -> Tensor:
 
 
 def couple(logits: Tensor, sizes: Tensor) -> Tensor:
-    """The probabilities [..., classes, items] whose ratios agree best with the pairs' (Hastie and Tibshirani).
+    """The probabilities [..., classes, items] whose ratios agree best with the pairs' (Hastie and
+    Tibshirani).
 
-    `logits` [..., pairs, items] favour each pair's first class. `sizes` [..., classes] counts the training items of
-    each class, by which the pairs are weighted.
+    `logits` [..., pairs, items] favour each pair's first class. `sizes` [..., classes] counts the
+    training items of each class, by which the pairs are weighted.
     """
     classes = sizes.shape[-1]
     one_hot = torch.eye(classes, dtype=logits.dtype, device=logits.device)
-    first, second = one_hot[class_pairs(classes, logits.device)].permute(1, 2, 0)  # each [classes, pairs]
+    # Each [classes, pairs].
+    first, second = one_hot[class_pairs(classes, logits.device)].permute(1, 2, 0)
     either = first + second
     logits = logits.clamp(-MAX_PAIR_LOGIT, MAX_PAIR_LOGIT)
     trials = either.T @ sizes[..., None]
     wins = first @ (trials * logits.sigmoid()) + second @ (trials * (-logits).sigmoid())
-    # This start is exact for pairs that are consistent; from a uniform one, a sure pair is approached slowly.
+    # This start is exact for pairs that are consistent; from a uniform one, a sure pair is
+    # approached slowly.
     probabilities = 1 / (1 + first @ (-logits).exp() + second @ logits.exp())
     for _ in range(COUPLING_ROUNDS):
         probabilities = wins / (either @ (trials / (either.T @ probabilities)))

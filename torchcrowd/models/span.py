@@ -1,4 +1,6 @@
-"""Working in the span of the items, which is cheaper where they have more features than there are items."""
+"""Working in the span of the items, which is cheaper where they have more features than there are
+items.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,8 +16,8 @@ GRAM_JITTER = 1e-13  # of the trace
 class Span:
     """`coordinates` has a row per item, and the items are as far apart in it as in their features.
 
-    For wide features it is the Cholesky factor of the Gram matrix of `centred` [items, features]. Otherwise it is the
-    features themselves, and `centred` is None.
+    For wide features it is the Cholesky factor of the Gram matrix of `centred` [items, features].
+    Otherwise it is the features themselves, and `centred` is None.
     """
 
     coordinates: Tensor
@@ -33,7 +35,9 @@ class Span:
         return cls(x) if failed else cls(root, centred)
 
     def on_features(self, slope: Tensor) -> Tensor:
-        """[features, outputs]: the same linear map as `slope` [coordinates, outputs], but for a constant."""
+        """[features, outputs]: the same linear map as `slope` [coordinates, outputs], but for a
+        constant.
+        """
         if self.centred is None:
             return slope
         return self.centred.T @ torch.linalg.solve_triangular(self.coordinates.T, slope, upper=True)

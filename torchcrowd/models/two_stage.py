@@ -1,4 +1,6 @@
-"""Learning from the raters' consensus: the consensus as a target, inner folds, and the classifiers that use them."""
+"""Learning from the raters' consensus: the consensus as a target, inner folds, and the classifiers
+that use them.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,8 +26,10 @@ Refit = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Split:
-    """`train` and `held` are rows. `targets` [train, outputs] and `held_targets` [held, outputs] are class
-    probabilities, or one column of numbers with unit variance. `total` counts the held items of all folds.
+    """`train` and `held` are rows.
+
+    `targets` [train, outputs] and `held_targets` [held, outputs] are class probabilities, or one
+    column of numbers with unit variance. `total` counts the held items of all folds.
     """
 
     train: Tensor
@@ -40,9 +44,11 @@ class Split:
         return self.held, self.targets, self.held_targets
 
     def credit(self, outputs: Tensor, tie_margin: float = 0.0) -> Tensor:
-        """[candidates]: this fold's part of the expected accuracy, or of R², from [candidates, outputs, held].
+        """[candidates]: this fold's part of the expected accuracy, or of R², from
+        [candidates, outputs, held].
 
-        A class that leads by less than `tie_margin` shares the answer with the runner-up, equally if they tie.
+        A class that leads by less than `tie_margin` shares the answer with the runner-up, equally
+        if they tie.
         """
         if outputs.shape[1] == 1:
             return (1 - (outputs[:, 0] - self.held_targets[:, 0]).square()).sum(1) / self.total
@@ -56,7 +62,8 @@ class Split:
 
 
 class Truth:
-    """The raters' consensus as a training target: `targets` [rated items, outputs] belongs to the rows `rated`.
+    """The raters' consensus as a training target: `targets` [rated items, outputs] belongs to the
+    rows `rated`.
 
     `anchors` is [items]: known class positions or values, else NaN.
     """
@@ -74,7 +81,9 @@ class Truth:
 
     def of_rows(self, rows: Tensor) -> "Truth":
         """What these items alone say of the raters and of themselves."""
-        return Truth(self.ratings[rows], None if self.anchors is None else self.anchors[rows].cpu().numpy())
+        return Truth(
+            self.ratings[rows], None if self.anchors is None else self.anchors[rows].cpu().numpy()
+        )
 
     def rated_groups(self, groups: Any) -> np.ndarray | None:
         groups = group_array(groups, self.ratings)
@@ -83,30 +92,47 @@ class Truth:
     def inner_splits(self, folds: int, groups: Any, seed: int | None) -> list[Split]:
         """At most `folds` folds of the rated items, with no group in two."""
         if (self.targets == self.targets[0]).all():
-            raise InputError("All items have one class or value, so there is nothing to learn. Check the labels.")
+            raise InputError(
+                "All items have one class or value, so there is nothing to learn. Check the labels."
+            )
         ratings = self.ratings[self.rated]
         groups = self.rated_groups(groups)
         if group_count(ratings, groups) < 2:
             raise InputError(
-                "The search scores candidates on groups that they were not trained on, and there is only one. "
-                "Add groups, or pass another --group."
+                "The search scores candidates on groups that they were not trained on, and there "
+                "is only one. Add groups, or pass another --group."
             )
-        fold = torch.as_tensor(assign_folds(ratings, folds, groups, seed, at_most=True), device=self.rated.device)
-        return [self._split(self.rated[fold != number], self.rated[fold == number]) for number in fold.unique()]
+        fold = torch.as_tensor(
+            assign_folds(ratings, folds, groups, seed, at_most=True), device=self.rated.device
+        )
+        return [
+            self._split(self.rated[fold != number], self.rated[fold == number])
+            for number in fold.unique()
+        ]
 
     @torch.no_grad()
     def posterior(self, probabilities: Tensor) -> Tensor:
-        """[items, classes]: the belief given the ratings, the anchors, and `probabilities` from the features."""
-        posterior = self._raters.infer(self.consensus.recode(self.ratings), finite_log(probabilities)[None])[0][0]
+        """[items, classes]: the belief given the ratings, the anchors, and `probabilities` from the
+        features.
+        """
+        posterior = self._raters.infer(
+            self.consensus.recode(self.ratings), finite_log(probabilities)[None]
+        )[0][0]
         if self.anchors is None:
             return posterior
-        known = self.anchors[:, None] == torch.arange(probabilities.shape[1], device=probabilities.device)
+        known = self.anchors[:, None] == torch.arange(
+            probabilities.shape[1], device=probabilities.device
+        )
         return posterior.where(self.anchors.isnan()[:, None], known)
 
     @torch.no_grad()
     def log_likelihood(self, ratings: Ratings, probabilities: Tensor) -> Tensor:
-        """[items]: the log probability of other ratings by the same raters, under `probabilities` [items, classes]."""
-        return rating_log_likelihood(self._raters, self.consensus.recode(ratings), finite_log(probabilities)[None])[0]
+        """[items]: the log probability of other ratings by the same raters, under `probabilities`
+        [items, classes].
+        """
+        return rating_log_likelihood(
+            self._raters, self.consensus.recode(ratings), finite_log(probabilities)[None]
+        )[0]
 
     @property
     def _raters(self) -> RaterModel:
@@ -114,10 +140,16 @@ class Truth:
         return self.consensus.latent.raters
 
     def _split(self, train: Tensor, held: Tensor) -> Split:
-        """The raters are judged on the `train` rows alone; that verdict then weighs their ratings of `held`."""
+        """The raters are judged on the `train` rows alone; that verdict then weighs their ratings
+        of `held`.
+        """
         inside = self.of_rows(train)
-        belief = inside.consensus.predict(self.ratings[held], None if self.anchors is None else self.anchors[held])
-        return Split(train, held, self._as_targets(inside.belief), self._as_targets(belief), len(self.rated))
+        belief = inside.consensus.predict(
+            self.ratings[held], None if self.anchors is None else self.anchors[held]
+        )
+        return Split(
+            train, held, self._as_targets(inside.belief), self._as_targets(belief), len(self.rated)
+        )
 
     def _as_targets(self, belief: Prediction) -> Tensor:
         values = belief.probabilities
@@ -149,7 +181,9 @@ class TwoStageClassifier(CrowdClassifier):
     def _forecast_of(self, X: Any, probabilities: Tensor, ratings: Ratings | None) -> Prediction:
         scores = None
         if ratings is not None:
-            scores = self._truth.log_likelihood(self._ratings_to_score(X, ratings, probabilities), probabilities)
+            scores = self._truth.log_likelihood(
+                self._ratings_to_score(X, ratings, probabilities), probabilities
+            )
         return self._target.weigh(self._describe(probabilities, scores))
 
     def _hold_out(self, refit: Refit, X: Any, y: Any, fold: np.ndarray, anchors: Any) -> Prediction:

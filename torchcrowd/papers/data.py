@@ -1,4 +1,6 @@
-"""What the experiments share: reading one trait's classes, extracting features, and running the trials."""
+"""What the experiments share: reading one trait's classes, extracting features, and running the
+trials.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,33 +25,49 @@ def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
     dataset = load_dataset(options, labelled=True)
     ratings = next(iter(dataset.traits.values()))
     if len(dataset.traits) > 1:
-        raise InputError(f"Methods are compared on one trait, not {listing(dataset.traits)}. Name one in --traits.")
+        raise InputError(
+            f"Methods are compared on one trait, not {listing(dataset.traits)}. Name one in "
+            "--traits."
+        )
     if ratings.classes is None:
-        raise InputError("Classifiers are compared, and the scale is continuous. Pass --scale nominal or ordinal.")
+        raise InputError(
+            "Classifiers are compared, and the scale is continuous. Pass --scale nominal or "
+            "ordinal."
+        )
     if (searched := searched_items(dataset, options)).any():
         raise InputError(
-            f"{options.features}: its formulas were evolved on {searched.sum():,} of these items, which would flatter "
-            f"every score. Leave those out. {REMEDY}"
+            f"{options.features}: its formulas were evolved on {searched.sum():,} of these items, "
+            f"which would flatter every score. Leave those out. {REMEDY}"
         )
     copies = [] if dataset.clips is None else [same_sounds(fingerprints(dataset))]
     if dataset.features is not None:
         copies.append(same_rows(dataset.features))
-    return replace(dataset, groups=groups_with_copies(dataset, copies, dataset.notes.append)), ratings
+    return replace(
+        dataset, groups=groups_with_copies(dataset, copies, dataset.notes.append)
+    ), ratings
 
 
-def measure_examples(dataset: Dataset, features: FeatureOptions, default_set: str, context: Context) -> Examples:
+def measure_examples(
+    dataset: Dataset, features: FeatureOptions, default_set: str, context: Context
+) -> Examples:
     if features.sets is None and dataset.clips is not None:
         features = replace(features, sets=[default_set])
     measuring, _ = plan_features(dataset, features, None, ModelOptions())
     for note in [*dataset.notes, *measuring.notes()]:
         context.say(note)
     table = measuring.measure(
-        dataset, device=context.device, executor=context.executor, progress=context.progress, warn=context.warn
+        dataset,
+        device=context.device,
+        executor=context.executor,
+        progress=context.progress,
+        warn=context.warn,
     )
     return Examples(table, measuring.columns_by_set(table), dataset.traits, dataset.groups)
 
 
-def run_all(function: Callable[[Any], Any], tasks: Sequence[Any], stage: str, context: Context) -> list[Any]:
+def run_all(
+    function: Callable[[Any], Any], tasks: Sequence[Any], stage: str, context: Context
+) -> list[Any]:
     results = []
     context.progress(stage, 0, len(tasks))
     for result in map_tasks(function, tasks, context.executor):

@@ -45,7 +45,14 @@ def run(config: EmotionTablesConfig, context: Context) -> Outcome:
     if len(combinations) > 1:
         combinations["fused"] = tuple(examples.sets)
     outer_folds = [
-        OuterFold(examples, sets, fold == number, config, context.scratch / f"{name}-{number}", context.device)
+        OuterFold(
+            examples,
+            sets,
+            fold == number,
+            config,
+            context.scratch / f"{name}-{number}",
+            context.device,
+        )
         for name, sets in combinations.items()
         for number in range(config.folds)
     ]
@@ -61,7 +68,10 @@ def run(config: EmotionTablesConfig, context: Context) -> Outcome:
 
 @dataclass(frozen=True)
 class OuterFold:
-    """Every method on one combination of feature `sets`. `held` is a mask of the examples; `folder` has checkpoints."""
+    """Every method on one combination of feature `sets`.
+
+    `held` is a mask of the examples; `folder` has checkpoints.
+    """
 
     examples: Examples
     sets: tuple[str, ...]
@@ -78,14 +88,21 @@ class OuterFold:
             inputs = Inputs.fit(training, self.sets)
             x = inputs(training.table)
             held_x = inputs(self.examples.table[self.held])
-            results = [*self._selections(training, x, held_x), *self._ensembles(training, x, held_x)]
+            results = [
+                *self._selections(training, x, held_x),
+                *self._ensembles(training, x, held_x),
+            ]
             checkpoint.save(results)
         return results
 
-    def _selections(self, training: Examples, x: np.ndarray, held_x: np.ndarray) -> Iterator[Result]:
+    def _selections(
+        self, training: Examples, x: np.ndarray, held_x: np.ndarray
+    ) -> Iterator[Result]:
         """Every reduction feeds the same classifier, a softmax with its penalty tuned."""
 
-        def result(method: str, kept: np.ndarray, held_kept: np.ndarray, inner: float = np.nan) -> Result:
+        def result(
+            method: str, kept: np.ndarray, held_kept: np.ndarray, inner: float = np.nan
+        ) -> Result:
             model = CrowdSoftmax(device=self.device, random_state=self.config.seed)
             model.fit(kept, training.leading, training.groups)
             return _result(SELECTION, method, model.forecast(held_kept), kept.shape[1], inner)
@@ -94,38 +111,61 @@ class OuterFold:
         axes = principal_axes(x, PCA_VARIANCE, None)
         yield result("pca", x @ axes, held_x @ axes)
         for optimizer in dict.fromkeys(self.config.selectors):
-            selector = self._search(GeneticSelector, optimizer, optimizer).fit(x, training.leading, training.groups)
+            selector = self._search(GeneticSelector, optimizer, optimizer).fit(
+                x, training.leading, training.groups
+            )
             inner = selector.front_["accuracy"][selector.front_["chosen"]].item()
             yield result(optimizer, selector.transform(x), selector.transform(held_x), inner)
 
     def _ensembles(self, training: Examples, x: np.ndarray, held_x: np.ndarray) -> Iterator[Result]:
         """The algorithms share one checkpoint, so that no network is trained twice."""
         for optimizer in dict.fromkeys(self.config.optimizers):
-            ensemble = self._search(ParetoEnsemble, optimizer, NETWORKS).fit(x, training.leading, training.groups)
+            ensemble = self._search(ParetoEnsemble, optimizer, NETWORKS).fit(
+                x, training.leading, training.groups
+            )
             rules = {f"{optimizer}, one network": ensemble}
             if optimizer != "coevolution":
-                rules = {f"{optimizer}, {fusion}": ensemble.with_fusion(fusion) for fusion in get_args(Fusion)}
+                rules = {
+                    f"{optimizer}, {fusion}": ensemble.with_fusion(fusion)
+                    for fusion in get_args(Fusion)
+                }
             for method, fused in rules.items():
                 inner = fused.front_["accuracy"].max()
                 yield _result(NETWORKS, method, fused.forecast(held_x), len(fused.front_), inner)
 
     def _search(self, estimator: Any, optimizer: Optimizer, checkpoint: str) -> Any:
-        options = EvolutionOptions(**asdict(subset(self.config, GeneticOptions)), optimizer=optimizer)
+        options = EvolutionOptions(
+            **asdict(subset(self.config, GeneticOptions)), optimizer=optimizer
+        )
         search = estimator.from_options(options, device=self.device, random_state=self.config.seed)
         return search.set_params(checkpoint=self.folder / f"{checkpoint}.safetensors")
 
 
 def _result(table: str, method: str, forecast: Prediction, size: int, inner: float) -> Result:
     probabilities = forecast.probabilities
-    return {"table": table, "method": method, "probabilities": probabilities, "size": size, "inner": inner}
+    return {
+        "table": table,
+        "method": method,
+        "probabilities": probabilities,
+        "size": size,
+        "inner": inner,
+    }
 
 
-def _score(by_fold: Sequence[Result], examples: Examples, fold: np.ndarray, seed: int) -> dict[str, Any]:
-    """One method's row: held-out accuracy over all folds with its interval, and the folds' mean size and fitness."""
+def _score(
+    by_fold: Sequence[Result], examples: Examples, fold: np.ndarray, seed: int
+) -> dict[str, Any]:
+    """One method's row: held-out accuracy over all folds with its interval, and the folds' mean
+    size and fitness.
+    """
     parts = [Prediction(probabilities=result["probabilities"]) for result in by_fold]
-    prediction = Prediction.merge(parts, [np.flatnonzero(fold == number) for number in range(len(parts))])
+    prediction = Prediction.merge(
+        parts, [np.flatnonzero(fold == number) for number in range(len(parts))]
+    )
     reference = replace(Reference.of_raters(examples.leading), numbers=None)
-    accuracy = score_prediction(prediction, reference, groups=examples.groups, seed=seed)["accuracy"]
+    accuracy = score_prediction(prediction, reference, groups=examples.groups, seed=seed)[
+        "accuracy"
+    ]
     return {
         "table": by_fold[0]["table"],
         "method": by_fold[0]["method"],
@@ -139,19 +179,32 @@ def _score(by_fold: Sequence[Result], examples: Examples, fold: np.ndarray, seed
 
 def _write(scores: pd.DataFrame, context: Context) -> Outcome:
     write_table(scores, context.folder / "scores.csv")
-    cells = scores.assign(cell=[f"{row.accuracy:.3f} ({row.size:.0f})" for row in scores.itertuples()])
+    cells = scores.assign(
+        cell=[f"{row.accuracy:.3f} ({row.size:.0f})" for row in scores.itertuples()]
+    )
     sections, grids = [], []
     for table, rows in cells.groupby("table", sort=False):
         title, file, size = TABLES[str(table)]
-        grids.append(rows.pivot_table("cell", "method", "set", aggfunc="first", sort=False).reset_index())
+        grids.append(
+            rows.pivot_table("cell", "method", "set", aggfunc="first", sort=False).reset_index()
+        )
         write_table(grids[-1], context.folder / file)
-        sections.append(Section(title, [Tabular(grids[-1], f"Held-out accuracy (mean number of {size})")]))
-    caption = "low to high is a 95% interval. inner_accuracy is what each search maximised, and is optimistic."
+        sections.append(
+            Section(title, [Tabular(grids[-1], f"Held-out accuracy (mean number of {size})")])
+        )
+    caption = (
+        "low to high is a 95% interval. inner_accuracy is what each search maximised, and is "
+        "optimistic."
+    )
     best = scores.loc[scores["accuracy"].idxmax()]
     return Outcome(
         title="Selection and ensembles by feature set",
         metrics={"scores": scores.to_dict("records")},
         sections=[*sections, Section("All scores", [Tabular(scores, caption)])],
         summary=pd.concat(grids, ignore_index=True),
-        headline={"best_accuracy": best["accuracy"], "best_method": best["method"], "best_set": best["set"]},
+        headline={
+            "best_accuracy": best["accuracy"],
+            "best_method": best["method"],
+            "best_set": best["set"],
+        },
     )

@@ -38,15 +38,20 @@ PUBLISHED = {
     ("gp", "0.8, 6.2, 6.5"): (0.8600, 0.9300),
 }
 CAPTION = (
-    "Held-out accuracy and AUC against the true species: the mean of {repeats} simulations, with the lowest and "
-    "highest accuracy. The folds reuse the scaling and hyperparameters of a fit to all 150 flowers' ratings."
+    "Held-out accuracy and AUC against the true species: the mean of {repeats} simulations, with "
+    "the lowest and highest accuracy. The folds reuse the scaling and hyperparameters of a fit to "
+    "all 150 flowers' ratings."
 )
 
 
 def run(config: IrisConfig, context: Context) -> Outcome:
-    experiments = [("em", raters) for raters in config.accuracies] + [("gp", raters) for raters in config.variances]
+    experiments = [("em", raters) for raters in config.accuracies] + [
+        ("gp", raters) for raters in config.variances
+    ]
     runs = product(experiments, range(config.seed, config.seed + config.repeats))
-    simulations = [Simulation(model, panel, seed, config, context.device) for (model, panel), seed in runs]
+    simulations = [
+        Simulation(model, panel, seed, config, context.device) for (model, panel), seed in runs
+    ]
     scores = pd.DataFrame(run_all(Simulation.score, simulations, "Simulating raters", context))
     summary = _summarise(scores)
     write_table(scores, context.folder / "trials.csv")
@@ -54,15 +59,22 @@ def run(config: IrisConfig, context: Context) -> Outcome:
     return Outcome(
         title="Simulated raters on Iris",
         metrics={"experiments": summary.to_dict("records")},
-        sections=[Section("Experiments", [Tabular(summary, CAPTION.format(repeats=config.repeats))])],
-        summary=summary[["model", "raters", "accuracy", "published_accuracy", "auc", "published_auc"]],
+        sections=[
+            Section("Experiments", [Tabular(summary, CAPTION.format(repeats=config.repeats))])
+        ],
+        summary=summary[
+            ["model", "raters", "accuracy", "published_accuracy", "auc", "published_auc"]
+        ],
         headline={"accuracy": summary["accuracy"].mean(), "auc": summary["auc"].mean()},
     )
 
 
 @dataclass(frozen=True)
 class Simulation:
-    """One draw of a panel's ratings. `raters` holds accuracies for the `em` model, and variances for `gp`."""
+    """One draw of a panel's ratings.
+
+    `raters` holds accuracies for the `em` model, and variances for `gp`.
+    """
 
     model: str
     raters: list[Any]
@@ -77,11 +89,15 @@ class Simulation:
         estimator = CrowdSoftmax if self.model == "em" else CrowdGP
         settings = THESIS_MODELS[self.model] if self.config.thesis_models else {}
         fitted = estimator(**settings, device=self.device, random_state=self.seed).fit(x, ratings)
-        held_out = fitted.out_of_fold(x, ratings, assign_folds(ratings, self.config.folds, seed=self.seed))
+        held_out = fitted.out_of_fold(
+            x, ratings, assign_folds(ratings, self.config.folds, seed=self.seed)
+        )
         probabilities = held_out.probabilities
         if probabilities is None:  # the GP treats the species as numbers
             belief = Normal(torch.tensor(held_out.expected), torch.tensor(held_out.sd) ** 2)
-            probabilities = grade_probabilities(belief, belief.mean.new_tensor(np.unique(species))).numpy()
+            probabilities = grade_probabilities(
+                belief, belief.mean.new_tensor(np.unique(species))
+            ).numpy()
         return {
             "model": self.model,
             "raters": ", ".join(map(str, self.raters)),
@@ -94,13 +110,21 @@ class Simulation:
         if self.model == "gp":
             return simulate_ratings(species, noise=np.sqrt(self.raters), seed=self.seed)
         right = np.eye(3, dtype=bool)
-        confusion = [MUDDLED if each == "muddled" else np.where(right, each, (1 - each) / 2) for each in self.raters]
+        confusion = [
+            MUDDLED if each == "muddled" else np.where(right, each, (1 - each) / 2)
+            for each in self.raters
+        ]
         return simulate_ratings(species, confusion=np.array(confusion), seed=self.seed)
 
 
 def _summarise(trials: pd.DataFrame) -> pd.DataFrame:
     summary = trials.groupby(["model", "raters"], sort=False).agg(
-        accuracy=("accuracy", "mean"), lowest=("accuracy", "min"), highest=("accuracy", "max"), auc=("auc", "mean")
+        accuracy=("accuracy", "mean"),
+        lowest=("accuracy", "min"),
+        highest=("accuracy", "max"),
+        auc=("auc", "mean"),
     )
-    summary[["published_accuracy", "published_auc"]] = [PUBLISHED.get(key, (np.nan, np.nan)) for key in summary.index]
+    summary[["published_accuracy", "published_auc"]] = [
+        PUBLISHED.get(key, (np.nan, np.nan)) for key in summary.index
+    ]
     return summary.reset_index()

@@ -1,4 +1,5 @@
-"""How well the raters agree with each other: Krippendorff's alpha, Fleiss' kappa and intraclass correlations.
+"""How well the raters agree with each other: Krippendorff's alpha, Fleiss' kappa and intraclass
+correlations.
 
 Each statistic is a function of a few sums over items, so its bootstrap is one matrix product.
 """
@@ -12,20 +13,25 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.dependence import Retests, find_retests, same_class_totals
 
 DRAWS = 1000
-# Past this many items, random blocks of them are resampled instead: the same interval, at a fixed cost.
+# Past this many items, random blocks of them are resampled instead: the same interval, at a fixed
+# cost.
 MAX_BLOCKS = 400
 MIN_ITEMS = 10  # with five, a 95% bootstrap interval of alpha holds the truth in 75% of studies
 
 Statistics = dict[str, np.ndarray]
 
 
-def measure_agreement(ratings: Ratings, *, seed: int = 0, retests: Retests | None = None) -> dict[str, dict[str, Any]]:
-    """By name, each statistic's `value` and 95% interval (`low`, `high`); all None, with a `reason`, if undefined.
+def measure_agreement(
+    ratings: Ratings, *, seed: int = 0, retests: Retests | None = None
+) -> dict[str, dict[str, Any]]:
+    """By name, each statistic's `value` and 95% interval (`low`, `high`); all None, with a
+    `reason`, if undefined.
 
-    They use the items with two raters or more, and each rater's first rating of an item. Fleiss' kappa needs classes
-    and the ICCs an order. `icc1` and `icc1k` are one-way, for one rater and for the mean of an item's raters. `icc2`
-    and `icc2k` (absolute agreement of raters like these) and `icc3` and `icc3k` (consistency of these very raters) are
-    added when the same raters rated every item.
+    They use the items with two raters or more, and each rater's first rating of an item. Fleiss'
+    kappa needs classes and the ICCs an order. `icc1` and `icc1k` are one-way, for one rater and for
+    the mean of an item's raters. `icc2` and `icc2k` (absolute agreement of raters like these) and
+    `icc3` and `icc3k` (consistency of these very raters) are added when the same raters rated every
+    item.
     """
     ratings = ratings.to("cpu")
     sample = _Bootstrap(ratings, retests or find_retests(ratings), np.random.default_rng(seed))
@@ -34,24 +40,35 @@ def measure_agreement(ratings: Ratings, *, seed: int = 0, retests: Retests | Non
     if not len(sample.value):
         return {name: _undefined("no item has two raters") for name in names}
     if (sample.value == sample.value[0]).all():
-        return {name: _undefined("all ratings of the items with two raters are the same") for name in names}
+        return {
+            name: _undefined("all ratings of the items with two raters are the same")
+            for name in names
+        }
 
     statistics: Statistics = {}
     with np.errstate(divide="ignore", invalid="ignore"):
         if ratings.classes is not None:
             statistics |= _of_classes(sample, ratings.class_count)
         if ratings.scale != "nominal":
-            numbers = sample.value if ratings.classes is None else ratings.levels.numpy()[sample.value]
+            numbers = (
+                sample.value if ratings.classes is None else ratings.levels.numpy()[sample.value]
+            )
             distances = _mid_ranks(sample) if ratings.scale == "ordinal" else numbers
-            statistics |= {"krippendorff_alpha": _interval_alpha(sample, distances)} | _intraclass(sample, numbers)
+            statistics |= {"krippendorff_alpha": _interval_alpha(sample, distances)} | _intraclass(
+                sample, numbers
+            )
     return {name: _with_interval(values, len(sample.sizes)) for name, values in statistics.items()}
 
 
-def retest_reliability(ratings: Ratings, retests: Retests, seed: int = 0) -> tuple[np.ndarray, dict[str, Any]]:
-    """Intra-rater reliability, by rater and pooled: Krippendorff's alpha between a rater's repeats of an item.
+def retest_reliability(
+    ratings: Ratings, retests: Retests, seed: int = 0
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """Intra-rater reliability, by rater and pooled: Krippendorff's alpha between a rater's repeats
+    of an item.
 
-    Chance is the disagreement among that rater's own answers, so an offset or a habit earns nothing. Ordered scales
-    use the squared distance, as an ICC does. The pooled interval resamples the items.
+    Chance is the disagreement among that rater's own answers, so an offset or a habit earns
+    nothing. Ordered scales use the squared distance, as an ICC does. The pooled interval resamples
+    the items.
     """
     annotator = ratings.annotator.numpy()
     given = np.bincount(annotator)[annotator]
@@ -80,7 +97,10 @@ def _draws(blocks: int, rng: np.random.Generator) -> np.ndarray:
 
 
 class _Bootstrap:
-    """The ratings that can be paired, and the bootstrap's weights on their items. Draw 0 is the sample itself."""
+    """The ratings that can be paired, and the bootstrap's weights on their items.
+
+    Draw 0 is the sample itself.
+    """
 
     def __init__(self, ratings: Ratings, retests: Retests, rng: np.random.Generator) -> None:
         item, count = ratings.item.numpy(), ratings.count.numpy() * retests.first
@@ -111,17 +131,24 @@ class _Bootstrap:
         """Sums of squares: about each item's mean [items], and about the grand mean [draws]."""
         centred = numbers - numbers.mean()
         sums, squares = self.per_item(centred), self.per_item(centred**2)
-        return squares - sums**2 / self.sizes, self.total(squares) - self.total(sums) ** 2 / self.total(self.sizes)
+        return squares - sums**2 / self.sizes, self.total(squares) - self.total(
+            sums
+        ) ** 2 / self.total(self.sizes)
 
 
 def _of_classes(sample: _Bootstrap, classes: int) -> Statistics:
-    votes = sparse.csr_array((sample.count, (sample.item, sample.value)), (len(sample.sizes), classes))
+    votes = sparse.csr_array(
+        (sample.count, (sample.item, sample.value)), (len(sample.sizes), classes)
+    )
     sizes, ratings = sample.sizes, sample.total(sample.sizes)
     unlike_pairs = sizes**2 - votes.power(2).sum(1)
     unlike_by_chance = ratings**2 - (sample.totals_by(sample.value, sample.count) ** 2).sum(1)
-    disagreement = sample.total(unlike_pairs / (sizes * (sizes - 1))) / sample.total(np.ones_like(sizes))
+    disagreement = sample.total(unlike_pairs / (sizes * (sizes - 1))) / sample.total(
+        np.ones_like(sizes)
+    )
     return {
-        "krippendorff_alpha": 1 - (ratings - 1) * sample.total(unlike_pairs / (sizes - 1)) / unlike_by_chance,
+        "krippendorff_alpha": 1
+        - (ratings - 1) * sample.total(unlike_pairs / (sizes - 1)) / unlike_by_chance,
         "fleiss_kappa": 1 - disagreement * ratings**2 / unlike_by_chance,
     }
 
@@ -135,16 +162,29 @@ def _mid_ranks(sample: _Bootstrap) -> np.ndarray:
 def _interval_alpha(sample: _Bootstrap, numbers: np.ndarray) -> np.ndarray:
     within, overall = sample.squares(numbers)
     ratings = sample.total(sample.sizes)
-    return 1 - sample.total(within * sample.sizes / (sample.sizes - 1)) / overall * (ratings - 1) / ratings
+    return (
+        1
+        - sample.total(within * sample.sizes / (sample.sizes - 1))
+        / overall
+        * (ratings - 1)
+        / ratings
+    )
 
 
 def _intraclass(sample: _Bootstrap, numbers: np.ndarray) -> Statistics:
-    """Shrout and Fleiss' coefficients from mean squares; the one-way pair allows items unequal numbers of raters."""
+    """Shrout and Fleiss' coefficients from mean squares; the one-way pair allows items unequal
+    numbers of raters.
+    """
     within_items, overall = sample.squares(numbers)
-    within, ratings, items = (sample.total(part) for part in (within_items, sample.sizes, np.ones_like(sample.sizes)))
+    within, ratings, items = (
+        sample.total(part) for part in (within_items, sample.sizes, np.ones_like(sample.sizes))
+    )
     between, noise = (overall - within) / (items - 1), within / (ratings - items)
     size = (ratings - sample.total(sample.sizes**2) / ratings) / (items - 1)
-    statistics = {"icc1": (between - noise) / (between + (size - 1) * noise), "icc1k": 1 - noise / between}
+    statistics = {
+        "icc1": (between - noise) / (between + (size - 1) * noise),
+        "icc1k": 1 - noise / between,
+    }
 
     active = np.bincount(sample.annotator) > 0
     raters = active.sum()
@@ -153,7 +193,8 @@ def _intraclass(sample: _Bootstrap, numbers: np.ndarray) -> Statistics:
     means = sample.totals_by((np.cumsum(active) - 1)[sample.annotator], numbers) / items[:, None]
     of_raters = items * raters * means.var(1)
     residual = (within - of_raters) / ((items - 1) * (raters - 1))
-    # The raters are a sample too, but too few to resample: their mean square is drawn by its chi-squared pivot.
+    # The raters are a sample too, but too few to resample: their mean square is drawn by its
+    # chi-squared pivot.
     pivot = np.append(raters - 1, sample.rng.chisquare(raters - 1, DRAWS))
     offsets = (of_raters[0] / items[0] / pivot) - residual / items
     return statistics | {

@@ -14,10 +14,14 @@ SHARED_SHARE = 0.2
 LEFT_AFTER_ASKING = 0.25
 
 
-def first_round(items: int, annotator: str, count: int, panel: Sequence[str], seed: int) -> tuple[np.ndarray, int]:
-    """The positions of `count` items for a rater of a new study, and how many at their start every rater gets.
+def first_round(
+    items: int, annotator: str, count: int, panel: Sequence[str], seed: int
+) -> tuple[np.ndarray, int]:
+    """The positions of `count` items for a rater of a new study, and how many at their start every
+    rater gets.
 
-    The others lie on a ring. The raters of a `panel` take consecutive arcs; a lone name chooses where its arc begins.
+    The others lie on a ring. The raters of a `panel` take consecutive arcs; a lone name chooses
+    where its arc begins.
     """
     order = np.random.default_rng(seed).permutation(items)
     count = min(count, items)
@@ -30,11 +34,18 @@ def first_round(items: int, annotator: str, count: int, panel: Sequence[str], se
 
 
 def next_round(
-    priority: np.ndarray, offered: np.ndarray, links: np.ndarray, asked: np.ndarray, count: int, seed: int
+    priority: np.ndarray,
+    offered: np.ndarray,
+    links: np.ndarray,
+    asked: np.ndarray,
+    count: int,
+    seed: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of the best `count` items on offer, best first, and which are there only to link the rater.
+    """The positions of the best `count` items on offer, best first, and which are there only to
+    link the rater.
 
-    All arrays are [items]. A share of the choice comes from `links`. `asked` counts the colleagues who get each item.
+    All arrays are [items]. A share of the choice comes from `links`. `asked` counts the colleagues
+    who get each item.
     """
     worth = priority * LEFT_AFTER_ASKING**asked
     lots = np.random.default_rng(seed).random(len(worth))
@@ -54,7 +65,9 @@ def rated_by(ratings: Ratings, raters: np.ndarray) -> np.ndarray:
 
 
 def linking_items(ratings: Ratings, is_own: np.ndarray) -> np.ndarray:
-    """[items]: those rated in other panels than that of the rater marked in `is_own`; with one panel, by anybody."""
+    """[items]: those rated in other panels than that of the rater marked in `is_own`; with one
+    panel, by anybody.
+    """
     panel = find_panels(ratings)
     elsewhere = rated_by(ratings, ~np.isin(panel, panel[is_own]))
     return elsewhere if elsewhere.any() else rated_by(ratings, ~is_own)

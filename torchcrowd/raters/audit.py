@@ -1,4 +1,6 @@
-"""The audit of a set of ratings, given any model's consensus: a verdict on each rater, and the items to review."""
+"""The audit of a set of ratings, given any model's consensus: a verdict on each rater, and the
+items to review.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -30,10 +32,12 @@ FAULTS = (SWAPPED, UNINFORMATIVE, FAILS_ANCHORS)
 ALERTS = (*FAULTS, HARSH, LENIENT)
 
 MIN_EVIDENCE = 5
-# Standard errors. Wider than a 95% interval, because a crowd holds many raters and each verdict is an accusation.
+# Standard errors. Wider than a 95% interval, because a crowd holds many raters and each verdict is
+# an accusation.
 CLEAR = 3.0
 SWAP_FALSE_ALARMS, DEPENDENCE_FALSE_ALARMS = 0.005, 1e-4
-# An uninformative rater has under this share of the typical rater's signal, or of MIN_TYPICAL_SIGNAL if that is more.
+# An uninformative rater has under this share of the typical rater's signal, or of
+# MIN_TYPICAL_SIGNAL if that is more.
 WEAK_SHARE, MIN_TYPICAL_SIGNAL, NEGLIGIBLE_SIGNAL = 0.4, 0.4, 0.1
 # In standard deviations of the consensus.
 NOTABLE_BIAS = 0.25
@@ -41,7 +45,8 @@ NOTABLE_BIAS = 0.25
 # One answer this many times in a row, on items that differ, is no accident.
 MIN_CONSTANT_RUN = 10
 MIN_OTHER_TRUTHS = 4
-# With less evidence than this many ratings across panels, little can be observed of a bias between them.
+# With less evidence than this many ratings across panels, little can be observed of a bias between
+# them.
 MIN_LINK = 15
 MAX_NAMED = 3
 
@@ -51,10 +56,10 @@ Finding = tuple[np.ndarray, str, str | np.ndarray]
 
 @dataclass(frozen=True)
 class Audit:
-    """`annotators` and `review` are the files of those names; `agreement` is from `measure_agreement`. `counts`
-    [annotators, truth, observed] holds expected counts, or None without classes or raters, or past the size limit.
-    `notes` says what a user should know of the design: retests, and panels that are not linked. `alerts` are the
-    verdicts that flag a rater.
+    """`annotators` and `review` are the files of those names; `agreement` is from
+    `measure_agreement`. `counts` [annotators, truth, observed] holds expected counts, or None
+    without classes or raters, or past the size limit. `notes` says what a user should know of the
+    design: retests, and panels that are not linked. `alerts` are the verdicts that flag a rater.
     """
 
     annotators: pd.DataFrame
@@ -88,20 +93,25 @@ def audit_raters(
 ) -> Audit:
     """Judge each rater against a consensus, measure their agreement, and rank the items for review.
 
-    The consensus is an estimator's `belief_`: `probabilities` [items, classes] on a nominal scale, `expected` and `sd`
-    [items] on a continuous one, and all three on an ordinal one. A rater who grades high is harsh, as on a scale of
-    severity, unless `higher_is_better`. `seed` drives the agreement's bootstrap. `anchors` [items] holds the numbers
-    known to be true, else NaN. `labels` [items] holds the consensus' class positions, by default the likeliest.
+    The consensus is an estimator's `belief_`: `probabilities` [items, classes] on a nominal scale,
+    `expected` and `sd` [items] on a continuous one, and all three on an ordinal one. A rater who
+    grades high is harsh, as on a scale of severity, unless `higher_is_better`. `seed` drives the
+    agreement's bootstrap. `anchors` [items] holds the numbers known to be true, else NaN. `labels`
+    [items] holds the consensus' class positions, by default the likeliest.
     """
     ratings = ratings.to("cpu")
     probabilities, expected, sd = _checked_consensus(ratings, probabilities, expected, sd)
     retests = find_retests(ratings)
     agreement = measure_agreement(ratings, seed=seed, retests=retests)
-    doubt = measure_doubt(ratings, probabilities=probabilities, expected=expected, sd=sd, labels=labels)
+    doubt = measure_doubt(
+        ratings, probabilities=probabilities, expected=expected, sd=sd, labels=labels
+    )
     # A rater or an item without ratings gets NaN.
     with np.errstate(divide="ignore", invalid="ignore"):
         if ratings.anonymous:
-            return Audit(pd.DataFrame(columns=["annotator", "ratings", "verdict"]), doubt, agreement)
+            return Audit(
+                pd.DataFrame(columns=["annotator", "ratings", "verdict"]), doubt, agreement
+            )
         # A rater is tested once by each item, however often they rate it.
         ratings = replace(ratings, count=torch.from_numpy(1 / retests.times))
         panel = find_panels(ratings)
@@ -109,8 +119,16 @@ def audit_raters(
             ratings, retests, panel, probabilities, expected, sd, anchors, higher_is_better
         )
         if len(retests.later):
-            annotators["retest_alpha"], agreement["retest_alpha"] = retest_reliability(ratings, retests, seed)
-    return Audit(annotators, doubt, agreement, counts, _retest_notes(ratings, retests) + _panel_notes(ratings, panel))
+            annotators["retest_alpha"], agreement["retest_alpha"] = retest_reliability(
+                ratings, retests, seed
+            )
+    return Audit(
+        annotators,
+        doubt,
+        agreement,
+        counts,
+        _retest_notes(ratings, retests) + _panel_notes(ratings, panel),
+    )
 
 
 def with_screening(audit: Audit, ratings: Ratings, anchors: np.ndarray) -> Audit:
@@ -119,7 +137,8 @@ def with_screening(audit: Audit, ratings: Ratings, anchors: np.ndarray) -> Audit
     fails = table["screened_out"] & ~table["verdict"].isin(FAULTS)
     record = "misses " + table["anchors_missed"].astype(str) + " of " + table["anchors"].astype(str)
     table = table.assign(
-        verdict=table["verdict"].mask(fails, FAILS_ANCHORS), detail=table["detail"].mask(fails, record)
+        verdict=table["verdict"].mask(fails, FAILS_ANCHORS),
+        detail=table["detail"].mask(fails, record),
     )
     return replace(audit, annotators=table)
 
@@ -127,9 +146,15 @@ def with_screening(audit: Audit, ratings: Ratings, anchors: np.ndarray) -> Audit
 def _retest_notes(ratings: Ratings, retests: Retests) -> list[str]:
     if not len(retests.later):
         return []
-    found = f"{len(retests.later):,} of {len(ratings.item):,} ratings are taken as retests (same rater, same item)"
+    found = (
+        f"{len(retests.later):,} of {len(ratings.item):,} ratings are taken as retests (same "
+        "rater, same item)"
+    )
     if (ratings.value[retests.earlier] == ratings.value[retests.later]).all():
-        return [f"{found}. Each equals the rating before, as if rows were pasted twice, so they add no evidence."]
+        return [
+            f"{found}. Each equals the rating before, as if rows were pasted twice, so they add "
+            "no evidence."
+        ]
     return [f"{found}. The more a rater repeats their own errors, the less these count."]
 
 
@@ -144,9 +169,10 @@ def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
     how = "barely linked: they share few" if links[apart].any() else "not linked: they share no"
     names += "; ..." * (len(apart) > MAX_NAMED)
     return [
-        f"{len(apart):,} panels of raters ({names}) are {how} items with the rest. Ratings alone cannot tell a panel's "
-        "bias from a difference in its cases, so they correct little or none. To compare panels, have them rate "
-        "twenty or more of the same items, or give --anchors."
+        f"{len(apart):,} panels of raters ({names}) are {how} items with the rest. Ratings alone "
+        "cannot tell a panel's bias from a difference in its cases, so they correct little or "
+        "none. To compare panels, have them rate twenty or more of the same items, or give "
+        "--anchors."
     ]
 
 
@@ -160,7 +186,11 @@ def _judge_raters(
     anchors: np.ndarray | None,
     higher_is_better: bool,
 ) -> tuple[pd.DataFrame, np.ndarray | None]:
-    observed = pd.Series(ratings.value.numpy()).groupby(ratings.annotator.numpy()).agg(["size", "min", "max"])
+    observed = (
+        pd.Series(ratings.value.numpy())
+        .groupby(ratings.annotator.numpy())
+        .agg(["size", "min", "max"])
+    )
     observed = observed.reindex(range(len(ratings.annotators)))
     given = observed["size"].fillna(0).to_numpy(np.int64)
     items = np.bincount(ratings.annotator.numpy()[retests.first], minlength=len(given))
@@ -183,7 +213,13 @@ def _judge_raters(
     table = pd.DataFrame({"annotator": ratings.annotators, "ratings": given})
     if (given > 0).sum() < 2:
         return table.assign(verdict=TOO_FEW, detail="there is no other rater to compare with"), None
-    verdicts = _verdicts(skills[-1], constant, counts if ratings.scale == "nominal" else None, ratings.classes, biases)
+    verdicts = _verdicts(
+        skills[-1],
+        constant,
+        counts if ratings.scale == "nominal" else None,
+        ratings.classes,
+        biases,
+    )
     parts = [table, verdicts, *(skill.table for skill in skills)]
     if len(retests.later):
         parts.append(retest_table(ratings, retests))
@@ -191,9 +227,14 @@ def _judge_raters(
 
 
 def _verdicts(
-    skill: Skill, constant: np.ndarray, counts: np.ndarray | None, classes: pd.Index | None, biases: list[Finding]
+    skill: Skill,
+    constant: np.ndarray,
+    counts: np.ndarray | None,
+    classes: pd.Index | None,
+    biases: list[Finding],
 ) -> pd.DataFrame:
-    """`verdict` and `detail` by rater, from the first finding that fits. `constant` marks one-answer raters.
+    """`verdict` and `detail` by rater, from the first finding that fits. `constant` marks
+    one-answer raters.
 
     `counts` [annotators, truth, observed] is given where classes may have been swapped.
     """
@@ -203,7 +244,9 @@ def _verdicts(
     typical = max(np.median(signal[judged]) if judged.any() else 0, MIN_TYPICAL_SIGNAL)
     best_case = signal + Z * error
     weak = signal < WEAK_SHARE * typical
-    like_chance = (weak & (signal < CLEAR * error) & (best_case < typical)) | (best_case < NEGLIGIBLE_SIGNAL)
+    like_chance = (weak & (signal < CLEAR * error) & (best_case < typical)) | (
+        best_case < NEGLIGIBLE_SIGNAL
+    )
     swaps: list[Finding] = []
     if counts is not None and classes is not None:
         misnames = weak & _sorts_but_misnames(counts, skill.evidence)
@@ -213,42 +256,56 @@ def _verdicts(
         (~judged, TOO_FEW, ""),
         *swaps,
         (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
-        (like_chance & skill.barely_moves, UNINFORMATIVE, "answers barely change from item to item"),
+        (
+            like_chance & skill.barely_moves,
+            UNINFORMATIVE,
+            "answers barely change from item to item",
+        ),
         (like_chance, UNINFORMATIVE, "answers are about as good as chance"),
         *biases,
         (signal < Z * error, TOO_FEW, ""),
     ]
     fits, verdicts, details = zip(*findings, strict=True)
-    return pd.DataFrame({"verdict": np.select(fits, verdicts, INFORMATIVE), "detail": np.select(fits, details, "")})
+    return pd.DataFrame(
+        {"verdict": np.select(fits, verdicts, INFORMATIVE), "detail": np.select(fits, details, "")}
+    )
 
 
 def _find_swaps(counts: np.ndarray, classes: pd.Index) -> Finding:
-    """Raters who mostly give one class the name of another, and clearly more often than they give it to its owner.
+    """Raters who mostly give one class the name of another, and clearly more often than they give
+    it to its owner.
 
-    The second test clears a rater who merely says one class too often. `counts` is [annotators, truth, observed].
+    The second test clears a rater who merely says one class too often. `counts` is
+    [annotators, truth, observed].
     """
     totals = counts.sum(-1, keepdims=True)
     owner_hits = counts.diagonal(axis1=1, axis2=2)[:, None]
     owner_totals = totals.transpose(0, 2, 1)
     pooled = (counts + owner_hits + 0.5) / (totals + owner_totals + 1)
     error = np.sqrt(pooled * (1 - pooled) * (1 / totals + 1 / owner_totals))
-    score = np.nan_to_num((counts / totals - owner_hits / owner_totals) / error) * (counts > totals / 2)
+    score = np.nan_to_num((counts / totals - owner_hits / owner_totals) / error) * (
+        counts > totals / 2
+    )
     clear = score.max((1, 2)) > -NormalDist().inv_cdf(SWAP_FALSE_ALARMS / len(classes) ** 2)
     return clear, SWAPPED, _worst_mistake(score, classes)
 
 
 def _sorts_but_misnames(counts: np.ndarray, evidence: np.ndarray) -> np.ndarray:
-    """[annotators]: who tells groups of classes apart, by Pearson's test, but mostly gives some class a wrong name.
+    """[annotators]: who tells groups of classes apart, by Pearson's test, but mostly gives some
+    class a wrong name.
 
     Such a rater may be right hardly more often than by chance, and is still far from uninformative.
     """
     mostly = counts > counts.sum(2, keepdims=True) / 2
-    misnames = (mostly & ~np.eye(counts.shape[1], dtype=bool)).any((1, 2)) & (mostly.any(1).sum(1) > 1)
+    misnames = (mostly & ~np.eye(counts.shape[1], dtype=bool)).any((1, 2)) & (
+        mostly.any(1).sum(1) > 1
+    )
     shares = counts / counts.sum((1, 2), keepdims=True)
     by_chance = shares.sum(2, keepdims=True) * shares.sum(1, keepdims=True)
     statistic = evidence * np.nansum((shares - by_chance) ** 2 / by_chance, (1, 2))
     freedom = np.full_like(statistic, (counts.shape[1] - 1) ** 2)
-    tail = torch.special.gammaincc(torch.from_numpy(freedom / 2), torch.from_numpy(statistic / 2))  # chi-squared's
+    # chi-squared's.
+    tail = torch.special.gammaincc(torch.from_numpy(freedom / 2), torch.from_numpy(statistic / 2))
     return misnames & (tail.numpy() < DEPENDENCE_FALSE_ALARMS)
 
 
@@ -256,7 +313,9 @@ def _worst_mistake(score: np.ndarray, classes: pd.Index) -> np.ndarray:
     """[annotators]: in words, the mistake with the highest `score` [annotators, truth, observed]."""
     mistakes = np.where(np.eye(len(classes), dtype=bool), -np.inf, score)
     truth, observed = np.divmod(mistakes.reshape(len(score), -1).argmax(1), len(classes))
-    return np.array([f"says {b} for {a}" for a, b in zip(classes[truth], classes[observed], strict=True)])
+    return np.array(
+        [f"says {b} for {a}" for a, b in zip(classes[truth], classes[observed], strict=True)]
+    )
 
 
 def _find_biases(table: pd.DataFrame, spread: float, higher_is_better: bool) -> list[Finding]:
@@ -264,19 +323,26 @@ def _find_biases(table: pd.DataFrame, spread: float, higher_is_better: bool) -> 
     bias = table["bias"].to_numpy()
     error = (table["bias_high"].to_numpy() - bias) / Z
     notable = np.abs(bias) > np.maximum(NOTABLE_BIAS * spread, CLEAR * error)
-    details = np.array([f"rates {abs(size):.2g} {'above' if size > 0 else 'below'} the consensus" for size in bias])
+    details = np.array(
+        [f"rates {abs(size):.2g} {'above' if size > 0 else 'below'} the consensus" for size in bias]
+    )
     harsh = (bias > 0) != higher_is_better
     return [(notable & harsh, HARSH, details), (notable & ~harsh, LENIENT, details)]
 
 
 def _checked_consensus(
-    ratings: Ratings, probabilities: np.ndarray | None, expected: np.ndarray | None, sd: np.ndarray | None
+    ratings: Ratings,
+    probabilities: np.ndarray | None,
+    expected: np.ndarray | None,
+    sd: np.ndarray | None,
 ) -> tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]:
     """Probabilities only for classes, and moments only for ordered scales."""
     if ratings.classes is None:
         probabilities = None
     elif probabilities is None or np.shape(probabilities) != (len(ratings), ratings.class_count):
-        raise InputError(f"probabilities must be {len(ratings)} items x {ratings.class_count} classes.")
+        raise InputError(
+            f"probabilities must be {len(ratings)} items x {ratings.class_count} classes."
+        )
     else:
         probabilities = np.asarray(probabilities, dtype=np.float64)
     if ratings.scale == "nominal":

@@ -28,7 +28,9 @@ class ExactLabels(RaterModel):
 
     def forward(self, ratings: Ratings) -> Tensor:
         shares = vote_shares(ratings)
-        return torch.where(shares.any(-1, keepdim=True), finite_log(shares), 0.0).expand(self.fits, -1, -1)
+        return torch.where(shares.any(-1, keepdim=True), finite_log(shares), 0.0).expand(
+            self.fits, -1, -1
+        )
 
     def rating_terms(self, annotator: Tensor, observed: Tensor) -> Tensor:
         same = observed[:, None] == torch.arange(self.classes, device=observed.device)
@@ -47,17 +49,20 @@ class ExactLabels(RaterModel):
 
 
 RATER_MODELS: dict[str, type[RaterModel]] = {
-    model.name: model for model in (ExactLabels, OneCoin, PlainConfusion, ShrunkConfusion, Glad, Mace, OrdinalRaters)
+    model.name: model
+    for model in (ExactLabels, OneCoin, PlainConfusion, ShrunkConfusion, Glad, Mace, OrdinalRaters)
 }
 
 
 def default_name(annotators: int, classes: int, scale: str) -> str:
-    """Exact labels where there are no raters to tell apart; else ordinal raters or shrunk confusion matrices, by the
-    scale; else, where the matrices would not fit in memory, one accuracy per rater.
+    """Exact labels where there are no raters to tell apart; else ordinal raters or shrunk confusion
+    matrices, by the scale; else, where the matrices would not fit in memory, one accuracy per
+    rater.
     """
     if annotators == 1 or classes == 1:
         return ExactLabels.name
-    if (annotators + 1) * classes**2 > MAX_MATRIX_CELLS:  # a consensus adds one rater, to stand in for new ones
+    # A consensus adds one rater, to stand in for new ones.
+    if (annotators + 1) * classes**2 > MAX_MATRIX_CELLS:
         return OneCoin.name
     return OrdinalRaters.name if scale == "ordinal" else ShrunkConfusion.name
 
@@ -71,7 +76,7 @@ def build_raters(name: str, annotators: int, classes: int, fits: int = 1) -> Rat
     check_choice("raters", name, RATER_MODELS)
     if issubclass(RATER_MODELS[name], MatrixRaters) and annotators * classes**2 > MAX_MATRIX_CELLS:
         raise InputError(
-            f"A {classes:,} x {classes:,} matrix for each of {annotators:,} raters is past the limit of "
-            f"{MAX_MATRIX_CELLS:,} cells. Use --model one_coin or mace."
+            f"A {classes:,} x {classes:,} matrix for each of {annotators:,} raters is past the "
+            f"limit of {MAX_MATRIX_CELLS:,} cells. Use --model one_coin or mace."
         )
     return RATER_MODELS[name](annotators, classes, fits)

@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.base import PRIOR_ACCURACY, PRIOR_STRENGTH, RaterModel, filled, multiply, softmax_, tally
+from torchcrowd.raters.base import (
+    PRIOR_ACCURACY,
+    PRIOR_STRENGTH,
+    RaterModel,
+    filled,
+    multiply,
+    softmax_,
+    tally,
+)
 from torchcrowd.raters.ordinal import best_step
 
 PRIOR_HITS, PRIOR_MISSES = PRIOR_STRENGTH * PRIOR_ACCURACY, PRIOR_STRENGTH * (1 - PRIOR_ACCURACY)
@@ -21,8 +29,10 @@ EASE_LEVELS = 5
 
 
 class HitOrMiss(RaterModel):
-    """An answer has one probability if it is the truth and another if not. Both may depend on the item's hidden
-    level of ease, whose prior is `log_level_weights` [fits, levels].
+    """An answer has one probability if it is the truth and another if not.
+
+    Both may depend on the item's hidden level of ease, whose prior is `log_level_weights`
+    [fits, levels].
     """
 
     log_level_weights: Tensor
@@ -37,7 +47,9 @@ class HitOrMiss(RaterModel):
 
     @abstractmethod
     def maximise(self, hits: Tensor, answers: Tensor) -> None:
-        """The M-step from the expected numbers of right and of all answers, [fits, annotators, observed, levels]."""
+        """The M-step from the expected numbers of right and of all answers,
+        [fits, annotators, observed, levels].
+        """
 
     def forward(self, ratings: Ratings) -> Tensor:
         return self._by_level(ratings).logsumexp(-1)
@@ -46,7 +58,9 @@ class HitOrMiss(RaterModel):
         cell = annotator * self.classes + observed
         weights = self.log_level_weights[:, None]
         hit, miss = ((table + weights).logsumexp(-1)[:, cell, None] for table in self._tables())
-        return torch.where(observed[:, None] == torch.arange(self.classes, device=observed.device), hit, miss)
+        return torch.where(
+            observed[:, None] == torch.arange(self.classes, device=observed.device), hit, miss
+        )
 
     def recall(self) -> Tensor:
         hit = self._tables()[0] + self.log_level_weights[:, None]
@@ -60,13 +74,17 @@ class HitOrMiss(RaterModel):
             joint = softmax_(self._by_level(ratings)).mul_(joint)
         hits = multiply(tally(ratings, by_class=True).transposed, joint.flatten(1, 2))
         answers = multiply(tally(ratings).transposed, joint.sum(2))
-        self.maximise(*(counts.unflatten(1, (self.annotators, self.classes)) for counts in (hits, answers)))
+        self.maximise(
+            *(counts.unflatten(1, (self.annotators, self.classes)) for counts in (hits, answers))
+        )
 
     def _tables(self) -> list[Tensor]:
         return [table.expand(-1, -1, self.classes, -1).flatten(1, 2) for table in self.log_probs()]
 
     def _by_level(self, ratings: Ratings) -> Tensor:
-        """[fits, items, classes, levels]: the joint log probability of an item's ratings and its level."""
+        """[fits, items, classes, levels]: the joint log probability of an item's ratings and its
+        level.
+        """
         hit, miss = self._tables()
         all_missed = multiply(tally(ratings).matrix, miss) + self.log_level_weights[:, None]
         gains = multiply(tally(ratings, by_class=True).matrix, hit - miss)
@@ -116,8 +134,9 @@ class Mace(HitOrMiss):
 
 
 class Glad(HitOrMiss):
-    """The log odds of the truth against any one wrong class are the rater's ability times the item's ease (Whitehill
-    et al.). Ease is log-normal and integrated out by quadrature, so that new items need no fitting.
+    """The log odds of the truth against any one wrong class are the rater's ability times the
+    item's ease (Whitehill et al.). Ease is log-normal and integrated out by quadrature, so that new
+    items need no fitting.
     """
 
     name = "glad"
@@ -139,10 +158,14 @@ class Glad(HitOrMiss):
 
         def objective(ability: Tensor) -> Tensor:
             logit = self._logit(ability)
-            return (hits * logit + answers * logsigmoid(-logit)).sum((2, 3)) + self._ability_prior(ability)
+            return (hits * logit + answers * logsigmoid(-logit)).sum((2, 3)) + self._ability_prior(
+                ability
+            )
 
         accuracy = self._logit(self.ability).sigmoid()
-        gradient = (self.ease * (hits - answers * accuracy)).sum(-1) - (self.ability - self.usual_ability)
+        gradient = (self.ease * (hits - answers * accuracy)).sum(-1) - (
+            self.ability - self.usual_ability
+        )
         curvature = (self.ease**2 * answers * accuracy * (1 - accuracy)).sum(-1) + 1
         self.ability.copy_(best_step(objective, self.ability, gradient / curvature))
 

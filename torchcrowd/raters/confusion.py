@@ -7,13 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.base import PRIOR_ACCURACY, PRIOR_STRENGTH, RaterModel, confusion_counts, filled, multiply, tally
+from torchcrowd.raters.base import (
+    PRIOR_ACCURACY,
+    PRIOR_STRENGTH,
+    RaterModel,
+    confusion_counts,
+    filled,
+    multiply,
+    tally,
+)
 
-# In the crowd's pattern a rater counts for at most this many ratings a class, so that no prolific one dictates it.
+# In the crowd's pattern a rater counts for at most this many ratings a class, so that no prolific
+# one dictates it.
 MAX_WEIGHT = 5.0
 MAX_ERROR = 0.98
-# With many classes the crowd's pattern is itself thinly observed. So each possible mistake counts as seen once, and
-# each class's error rate is shrunk toward the overall one, as if by this many ratings.
+# With many classes the crowd's pattern is itself thinly observed. So each possible mistake counts
+# as seen once, and each class's error rate is shrunk toward the overall one, as if by this many
+# ratings.
 OVERALL_ERROR_WEIGHT = 5.0
 # A Gamma prior on the strength keeps it finite when the raters are few or rate little.
 STRENGTH_SHAPE, STRENGTH_RATE = 2.0, 0.5
@@ -32,11 +42,17 @@ class MatrixRaters(RaterModel):
         return multiply(tally(ratings).matrix, self.log_confusion().mT.flatten(1, 2))
 
     def rating_terms(self, annotator: Tensor, observed: Tensor) -> Tensor:
-        return self.log_confusion().mT.flatten(1, 2).index_select(1, annotator * self.classes + observed)
+        return (
+            self.log_confusion()
+            .mT.flatten(1, 2)
+            .index_select(1, annotator * self.classes + observed)
+        )
 
 
 class ShrunkConfusion(MatrixRaters):
-    """A free matrix per rater, under a `CrowdPrior`: one who rated little is taken to err as the crowd does."""
+    """A free matrix per rater, under a `CrowdPrior`: one who rated little is taken to err as the
+    crowd does.
+    """
 
     name = "shrunk"
 
@@ -63,7 +79,10 @@ class ShrunkConfusion(MatrixRaters):
 
 
 class PlainConfusion(ShrunkConfusion):
-    """Maximum likelihood. The prior only speaks for a rater without ratings, so that a newcomer still counts."""
+    """Maximum likelihood.
+
+    The prior only speaks for a rater without ratings, so that a newcomer still counts.
+    """
 
     name = "dawid_skene"
 
@@ -72,8 +91,9 @@ class PlainConfusion(ShrunkConfusion):
         self.prior.strength.fill_(MIN_COUNT)
 
     def _smooth(self, counts: Tensor, adapt: bool) -> Tensor:
-        """The floors fill the rows of classes that a rater never met, and so steer a sparse crowd. These give
-        crowd-kit's answers.
+        """The floors fill the rows of classes that a rater never met, and so steer a sparse crowd.
+
+        These give crowd-kit's answers.
         """
         used = counts.sum(2, keepdim=True) > 0
         floored = counts.clamp_min(MIN_COUNT).where(used, MIN_COUNT**2)
@@ -81,14 +101,17 @@ class PlainConfusion(ShrunkConfusion):
 
 
 class CrowdPrior(nn.Module):
-    """`strength` [fits, 1, 1, 1] imaginary ratings of each true class, spread as `pattern` [fits, annotators, truth,
-    observed]. Once adapted, a rater's pattern is the crowd's, with its errors scaled by that rater's error rate.
+    """`strength` [fits, 1, 1, 1] imaginary ratings of each true class, spread as `pattern`
+    [fits, annotators, truth, observed]. Once adapted, a rater's pattern is the crowd's, with its
+    errors scaled by that rater's error rate.
     """
 
     pattern: Tensor
     strength: Tensor
 
-    def __init__(self, annotators: int, classes: int, fits: int, strength: float = PRIOR_STRENGTH) -> None:
+    def __init__(
+        self, annotators: int, classes: int, fits: int, strength: float = PRIOR_STRENGTH
+    ) -> None:
         super().__init__()
         pattern = filled((1 - PRIOR_ACCURACY) / max(classes - 1, 1), classes, classes)
         pattern.fill_diagonal_(PRIOR_ACCURACY if classes > 1 else 1.0)
@@ -111,7 +134,9 @@ class CrowdPrior(nn.Module):
         counts, totals = counts[:, some], totals[:, some]
         strength = self.strength
         pseudo = strength * self.pattern[:, some]
-        gain = (pseudo * ((counts + pseudo).digamma() - pseudo.digamma())).sum((1, 2, 3), keepdim=True)
+        gain = (pseudo * ((counts + pseudo).digamma() - pseudo.digamma())).sum(
+            (1, 2, 3), keepdim=True
+        )
         cost = ((totals + strength).digamma() - strength.digamma()).sum((1, 2, 3), keepdim=True)
         self.strength = (gain + STRENGTH_SHAPE) / (cost + STRENGTH_RATE)
 
@@ -119,7 +144,9 @@ class CrowdPrior(nn.Module):
 def _scaled_crowd_pattern(counts: Tensor, totals: Tensor) -> Tensor:
     classes = counts.shape[-1]
     right = torch.eye(classes, dtype=counts.dtype, device=counts.device)
-    crowd = (counts * (MAX_WEIGHT / (totals + MAX_WEIGHT))).sum(1, keepdim=True) + right + 1 / classes
+    crowd = (
+        (counts * (MAX_WEIGHT / (totals + MAX_WEIGHT))).sum(1, keepdim=True) + right + 1 / classes
+    )
     wrong = (crowd * (1 - right)).sum(-1, keepdim=True)
     answers = crowd.sum(-1, keepdim=True)
     overall = wrong.sum(2, keepdim=True) / answers.sum(2, keepdim=True)

@@ -1,6 +1,7 @@
 """Ratings that are not independent: a rater's retests, and errors that raters share.
 
-A rater's errors on one item have a correlation r, so m repeats count as m / (1 + (m - 1) r) ratings. A copy has r = 1.
+A rater's errors on one item have a correlation r, so m repeats count as m / (1 + (m - 1) r)
+ratings. A copy has r = 1.
 """
 
 import math
@@ -14,11 +15,13 @@ from torch import Tensor
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.base import cached
 
-# Until retests show otherwise a rater is taken to repeat themselves, as if seen to on this many items.
+# Until retests show otherwise a rater is taken to repeat themselves, as if seen to on this many
+# items.
 PRIOR_COPIES = 2.0
 
-# The consensus absorbs the errors that most raters share, so residuals show only part of the correlation,
-# and with few ratings an item hardly any. These were chosen on public sets (scripts/studies/consensus.py).
+# The consensus absorbs the errors that most raters share, so residuals show only part of the
+# correlation, and with few ratings an item hardly any. These were chosen on public sets
+# (scripts/studies/consensus.py).
 HARMLESS_CORRELATION = 0.03
 HIDDEN_FACTOR, HARMFUL_FACTOR = 8.0, 2.0
 MAX_CORRELATION = 0.35
@@ -28,10 +31,11 @@ SAMPLE_CELLS = 250_000
 
 @dataclass(frozen=True)
 class Retests:
-    """`later` [retests] holds the positions of the retests, and `earlier` those of the ratings that they repeat.
+    """`later` [retests] holds the positions of the retests, and `earlier` those of the ratings that
+    they repeat.
 
-    The rest is [ratings]: `first` marks the others, `times` is how often that rater rated that item, and `origin` is
-    the position of their first rating of it.
+    The rest is [ratings]: `first` marks the others, `times` is how often that rater rated that
+    item, and `origin` is the position of their first rating of it.
     """
 
     earlier: np.ndarray
@@ -74,7 +78,10 @@ def first_ratings(ratings: Ratings) -> Ratings:
 
 
 def discount_retests(ratings: Ratings, correlation: np.ndarray | None = None) -> Ratings:
-    """The same ratings, each with its worth as its `count`. `correlation` is [annotators], and by default measured."""
+    """The same ratings, each with its worth as its `count`.
+
+    `correlation` is [annotators], and by default measured.
+    """
     if (found := _retested(ratings)) is None:
         return ratings
     correlation = retest_correlation(ratings) if correlation is None else correlation
@@ -84,10 +91,11 @@ def discount_retests(ratings: Ratings, correlation: np.ndarray | None = None) ->
 
 
 def retest_correlation(ratings: Ratings) -> np.ndarray:
-    """[annotators]: 0 for one who differs from themselves as much as from another rater, and 1 for one who never does.
+    """[annotators]: 0 for one who differs from themselves as much as from another rater, and 1 for
+    one who never does.
 
-    A difference is 0 or 1 between classes, and the squared distance on an ordered scale. Both are measured on
-    the items that have a retest.
+    A difference is 0 or 1 between classes, and the squared distance on an ordered scale. Both are
+    measured on the items that have a retest.
     """
     raters = len(ratings.annotators)
     if (found := _retested(ratings)) is None:
@@ -102,19 +110,28 @@ def retest_correlation(ratings: Ratings) -> np.ndarray:
 
     repeated, shared = weight * (retests.times > 1), weight * (panel > 1)
     within = np.bincount(annotator, repeated * from_self, raters)
-    between = np.bincount(annotator, shared * from_others, raters) / np.bincount(annotator, shared, raters).clip(1)
-    # Half of the usual difference is the other rater's doing, so a noisy rater would differ more from their own like.
+    between = np.bincount(annotator, shared * from_others, raters) / np.bincount(
+        annotator, shared, raters
+    ).clip(1)
+    # Half of the usual difference is the other rater's doing, so a noisy rater would differ more
+    # from their own like.
     usual = shared @ from_others / max(shared.sum(), 1)
-    expected = np.maximum(between, 2 * between - usual) * (np.bincount(annotator, repeated, raters) + PRIOR_COPIES)
+    expected = np.maximum(between, 2 * between - usual) * (
+        np.bincount(annotator, repeated, raters) + PRIOR_COPIES
+    )
     return 1 - np.divide(within, expected, out=np.zeros(raters), where=expected > 0).clip(0, 1)
 
 
 def retest_table(ratings: Ratings, retests: Retests) -> pd.DataFrame:
-    """By rater: the number of retests, the share that gave the same class, and the SD of a repeated rating."""
+    """By rater: the number of retests, the share that gave the same class, and the SD of a repeated
+    rating.
+    """
     annotator = ratings.annotator.numpy()[retests.later]
     pairs = pd.DataFrame(index=annotator)
     if ratings.classes is not None:
-        pairs["retest_agreement"] = (ratings.value[retests.earlier] == ratings.value[retests.later]).numpy()
+        pairs["retest_agreement"] = (
+            ratings.value[retests.earlier] == ratings.value[retests.later]
+        ).numpy()
     if ratings.scale != "nominal":
         numbers = ratings.numbers.numpy()
         pairs["retest_sd"] = (numbers[retests.earlier] - numbers[retests.later]) ** 2 / 2
@@ -132,17 +149,22 @@ def same_class_totals(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -
 
 
 def sample_items(ratings: Ratings) -> tuple[Ratings, slice]:
-    """The ratings of evenly spaced items, enough to stand for a large set, and those items' positions."""
+    """The ratings of evenly spaced items, enough to stand for a large set, and those items'
+    positions.
+    """
     stride = math.ceil(len(ratings.item) * ratings.class_count / SAMPLE_CELLS)
     if stride <= 1:
         return ratings, slice(None)
     chosen = torch.arange(len(ratings), device=ratings.device) % stride == 0
     sample = ratings.where(chosen.index_select(0, ratings.item).nonzero()[:, 0])
-    return replace(sample, item=sample.item // stride, items=ratings.items[::stride]), slice(None, None, stride)
+    return replace(sample, item=sample.item // stride, items=ratings.items[::stride]), slice(
+        None, None, stride
+    )
 
 
 def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) -> Tensor:
-    """The correlation, given the truth, between two raters of an item being right; near 0 if they are independent.
+    """The correlation, given the truth, between two raters of an item being right; near 0 if they
+    are independent.
 
     `posterior` is [items, classes] and `recall` [annotators, classes].
     """
@@ -170,8 +192,10 @@ def shared_error(ratings: Ratings, correlation: Tensor, factor: float = HIDDEN_F
 
 
 def harmful_correlation(correlation: Tensor, factor: float = HARMFUL_FACTOR) -> Tensor:
-    """The part of `residual_correlation` that EM must allow for. Left alone, EM explains raters who err together by
-    moving the hard items of a common class into a rare one.
+    """The part of `residual_correlation` that EM must allow for.
+
+    Left alone, EM explains raters who err together by moving the hard items of a common class into
+    a rare one.
     """
     return (factor * (correlation - HARMLESS_CORRELATION)).clamp(0, MAX_CORRELATION)
 
@@ -183,7 +207,9 @@ def design_effect(ratings: Ratings, correlation: Tensor | float) -> Tensor:
 
 @dataclass(frozen=True)
 class _Retested:
-    """The `ratings` of the items that have a retest, on the CPU, and their `rows` among all the ratings."""
+    """The `ratings` of the items that have a retest, on the CPU, and their `rows` among all the
+    ratings.
+    """
 
     rows: Tensor
     ratings: Ratings
@@ -191,7 +217,9 @@ class _Retested:
 
 
 def _retested(ratings: Ratings) -> _Retested | None:
-    return None if ratings.anonymous else cached(ratings, "retested", lambda: _find_retested(ratings))
+    return (
+        None if ratings.anonymous else cached(ratings, "retested", lambda: _find_retested(ratings))
+    )
 
 
 def _find_retested(ratings: Ratings) -> _Retested | None:
@@ -225,4 +253,6 @@ def _pairs(ratings: Ratings) -> np.ndarray:
     """[ratings]: a number for each (item, annotator), in the narrowest type, which sorts fastest."""
     raters = len(ratings.annotators)
     kind = torch.int32 if len(ratings) * raters < 2**31 else torch.int64
-    return ratings.item.to(kind, copy=True).mul_(raters).add_(ratings.annotator.to(kind)).cpu().numpy()
+    return (
+        ratings.item.to(kind, copy=True).mul_(raters).add_(ratings.annotator.to(kind)).cpu().numpy()
+    )

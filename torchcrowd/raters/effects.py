@@ -1,7 +1,8 @@
-"""Rater effects by least squares: rating = the item's effect x the rater's slope + the rater's effect.
+"""Rater effects by least squares: rating = the item's effect x the rater's slope + the rater's
+effect.
 
-Every item has a free effect, so raters are compared only on the items that they share. Whoever rates the more severe
-cases is no harsher for it.
+Every item has a free effect, so raters are compared only on the items that they share. Whoever
+rates the more severe cases is no harsher for it.
 """
 
 from torch import Tensor
@@ -55,7 +56,9 @@ def rater_effects(
     return effects
 
 
-def item_share(ratings: Ratings, slope: Tensor | float, weight: Tensor, anchors: Tensor | None) -> Tensor:
+def item_share(
+    ratings: Ratings, slope: Tensor | float, weight: Tensor, anchors: Tensor | None
+) -> Tensor:
     """[ratings]: each one's coefficient in its item's effect."""
     pull = weight * slope
     precision = sum_by_item(ratings, pull * slope)

@@ -15,7 +15,8 @@ from torchcrowd.raters.dependence import find_retests, has_retests
 from torchcrowd.raters.effects import item_share, rater_effects, sum_by_item, sum_by_rater
 from torchcrowd.raters.spreads import Spreads, narrow_and_alone
 
-PRIOR_RATINGS = 4.0  # each rater's variance is shrunk as if by this many ratings at the crowd's variance
+# Each rater's variance is shrunk as if by this many ratings at the crowd's variance.
+PRIOR_RATINGS = 4.0
 RELATIVE_FLOOR = 1e-6  # the least variance, as a share of the ratings'
 ANCHOR_CERTAINTY = 1e6  # an anchor's precision, as a multiple of the best that a rater can have
 SLOPE_SPREAD = 0.5  # prior SD of a rater's noise slopes about the crowd's
@@ -38,7 +39,8 @@ class Normal(NamedTuple):
 
 
 class Pooled(NamedTuple):
-    """All that an item's ratings say of its truth t: their log density is `log_fit - precision (t - mean)² / 2`.
+    """All that an item's ratings say of its truth t: their log density is
+    `log_fit - precision (t - mean)² / 2`.
 
     Each field is [items]. An unrated item has zeros throughout.
     """
@@ -52,13 +54,20 @@ class Pooled(NamedTuple):
         return Normal(prior.mean + variance * self.precision * (self.mean - prior.mean), variance)
 
     def log_scatter(self, variance: Tensor) -> Tensor:
-        """[items]: the ratings' log density, less that of one reading at `mean` whose `variance` is 1 / precision."""
+        """[items]: the ratings' log density, less that of one reading at `mean` whose `variance` is
+        1 / precision.
+        """
         return self.log_fit + (2 * math.pi * variance).log() / 2
 
     def log_evidence(self, prior: Normal) -> Tensor:
-        """[items]: the joint log density of each item's ratings, its truth being drawn from `prior`."""
+        """[items]: the joint log density of each item's ratings, its truth being drawn from
+        `prior`.
+        """
         odds = prior.variance * self.precision
-        return self.log_fit - (odds.log1p() + self.precision * (self.mean - prior.mean) ** 2 / (1 + odds)) / 2
+        return (
+            self.log_fit
+            - (odds.log1p() + self.precision * (self.mean - prior.mean) ** 2 / (1 + odds)) / 2
+        )
 
 
 class GaussianRaters(nn.Module):
@@ -67,8 +76,9 @@ class GaussianRaters(nn.Module):
     The slopes are buffers, which `estimate_raters` fits. Were they trained with a predictor, the
     scale of its output would be free to drift.
 
-    `spread` is the variance of the ratings, which sets the starting values. With `covariates` above 0, a rater's log
-    variance is linear in that many values per item, which the methods then take as [items, covariates].
+    `spread` is the variance of the ratings, which sets the starting values. With `covariates` above
+    0, a rater's log variance is linear in that many values per item, which the methods then take as
+    [items, covariates].
     """
 
     floor: Tensor
@@ -83,7 +93,9 @@ class GaussianRaters(nn.Module):
     bias_freedom: Tensor
     slope_freedom: Tensor
 
-    def __init__(self, annotators: int, *, spread: float = 1.0, bias: bool = True, covariates: int = 0) -> None:
+    def __init__(
+        self, annotators: int, *, spread: float = 1.0, bias: bool = True, covariates: int = 0
+    ) -> None:
         super().__init__()
         zeros = torch.zeros(annotators, dtype=torch.float64)
         self.log_excess = nn.Parameter(zeros + math.log(spread / 2))
@@ -107,19 +119,26 @@ class GaussianRaters(nn.Module):
 
     @classmethod
     def for_ratings(cls, ratings: Ratings, *, bias: bool = True, covariates: int = 0) -> Self:
-        """Starting values on the ratings' scale and device. Plain labels get a fixed rater who is exact.
+        """Starting values on the ratings' scale and device. Plain labels get a fixed rater who is
+        exact.
 
         Without `bias`, the slopes too stay as they start.
         """
         spread = rating_spread(ratings)
         alone = len(ratings.annotator.unique()) == 1
         with ratings.device:
-            raters = cls(len(ratings.annotators), spread=spread, bias=bias and not alone, covariates=covariates)
+            raters = cls(
+                len(ratings.annotators),
+                spread=spread,
+                bias=bias and not alone,
+                covariates=covariates,
+            )
         raters.centre.copy_(ratings.numbers.mean())
         if alone and ratings.totals().max() <= 1:
             raters.requires_grad_(False).log_excess.fill_(math.log(RELATIVE_FLOOR**2 * spread))
         elif ratings.class_count > 1:
-            raters.floor.fill_(ratings.levels.diff().min() ** 2 / 12)  # the error of rounding to a grade
+            # The error of rounding to a grade.
+            raters.floor.fill_(ratings.levels.diff().min() ** 2 / 12)
         return raters
 
     @classmethod
@@ -154,8 +173,13 @@ class GaussianRaters(nn.Module):
         """[annotators]: whether other raters or anchors have shown anything of the slope."""
         return self.slope_freedom > NEGLIGIBLE
 
-    def forward(self, ratings: Ratings, anchors: Tensor | None = None, covariates: Tensor | None = None) -> Pooled:
-        """Pool each item's ratings by their precision. `anchors` is [items]: the truth where known, else NaN."""
+    def forward(
+        self, ratings: Ratings, anchors: Tensor | None = None, covariates: Tensor | None = None
+    ) -> Pooled:
+        """Pool each item's ratings by their precision.
+
+        `anchors` is [items]: the truth where known, else NaN.
+        """
         variance = self._rating_variance(ratings, covariates)
         slope, intercept = self.line(ratings)
         weight = ratings.count * slope / variance
@@ -170,14 +194,18 @@ class GaussianRaters(nn.Module):
         return Pooled(mean, precision, sum_by_item(ratings, log_fit))
 
     def log_prior(self) -> Tensor:
-        """Up to a constant: variances are scaled inverse chi-squared about the crowd's; the rest is Gaussian."""
+        """Up to a constant: variances are scaled inverse chi-squared about the crowd's; the rest is
+        Gaussian.
+        """
         # Raters who do not follow the truth are drawn to the crowd's noise, but must not move it.
         if_following = (self.variance / self._crowd_variance()).log()
         if_not = self.variance.log() + self.usual_variance / self.variance
         variances = -PRIOR_RATINGS / 2 * if_not.lerp(if_following, self.following).sum()
         biases = -(self.bias.square() * self.bias_precision()).sum() / 2
         crowd_slope = self.noise_slope.mean(0)
-        slopes = ((self.noise_slope - crowd_slope) / SLOPE_SPREAD).square().sum() + crowd_slope.square().sum()
+        slopes = (
+            (self.noise_slope - crowd_slope) / SLOPE_SPREAD
+        ).square().sum() + crowd_slope.square().sum()
         return variances + biases - slopes / 2
 
     def bias_precision(self) -> Tensor:
@@ -206,7 +234,9 @@ class GaussianRaters(nn.Module):
         self.log_excess.copy_(excess.maximum(self.floor / 100).log())
 
     @torch.no_grad()
-    def update_biases(self, ratings: Ratings, compared: Tensor, anchors: Tensor | None, tol: float) -> None:
+    def update_biases(
+        self, ratings: Ratings, compared: Tensor, anchors: Tensor | None, tol: float
+    ) -> None:
         """Fit the biases to shared items and anchors alone, then how far they spread.
 
         How a rater's items differ from all items may be their mix of cases, so it is not used.
@@ -226,7 +256,9 @@ class GaussianRaters(nn.Module):
         self.bias_variance.copy_(squares / (len(uncertainty) + 1))
 
     @torch.no_grad()
-    def update_slopes(self, ratings: Ratings, compared: Tensor, anchors: Tensor | None, prior: Normal) -> None:
+    def update_slopes(
+        self, ratings: Ratings, compared: Tensor, anchors: Tensor | None, prior: Normal
+    ) -> None:
         """A damped Newton step on the slopes, whose prior is Student's t about `expected_slope`.
 
         Ratings are set only against the item's other ratings, or its anchor: a rater whose cases
@@ -293,11 +325,17 @@ class GaussianRaters(nn.Module):
         variance = slope**2 * truth.variance[ratings.item] + noise
         return Normal(intercept + slope * truth.mean[ratings.item], variance)
 
-    def log_likelihood(self, ratings: Ratings, truth: Normal, covariates: Tensor | None = None) -> Tensor:
-        """[items]: the summed log density of the ratings, each taken alone; for grades, their log probability."""
+    def log_likelihood(
+        self, ratings: Ratings, truth: Normal, covariates: Tensor | None = None
+    ) -> Tensor:
+        """[items]: the summed log density of the ratings, each taken alone; for grades, their log
+        probability.
+        """
         mean, variance = self.forecast(ratings, truth, covariates)
         if ratings.classes is None:
-            return sum_by_item(ratings, ratings.count * _log_density(ratings.value - mean, variance))
+            return sum_by_item(
+                ratings, ratings.count * _log_density(ratings.value - mean, variance)
+            )
         edges = _edges(midpoints(ratings.levels))
         before_rounding = Normal(mean, variance - self.floor)
         log_mass = _log_mass(before_rounding, edges[ratings.value], edges[ratings.value + 1])
@@ -336,22 +374,36 @@ class GaussianRaters(nn.Module):
 
 @torch.no_grad()
 def estimate_raters(
-    raters: GaussianRaters, ratings: Ratings, anchors: Tensor | None = None, *, max_iter: int = 100, tol: float = 1e-5
+    raters: GaussianRaters,
+    ratings: Ratings,
+    anchors: Tensor | None = None,
+    *,
+    max_iter: int = 100,
+    tol: float = 1e-5,
 ) -> Normal:
     """Fit `raters` in place by EM, with no features, and return the consensus.
 
-    All truths come from one Gaussian, which is learnt too. EM stops once no item moves by `tol` of the ratings' SD.
+    All truths come from one Gaussian, which is learnt too. EM stops once no item moves by `tol` of
+    the ratings' SD.
     """
     spread = rating_spread(ratings)
     rated = ratings.totals() > 0
     if anchors is not None and (rated & anchors.isnan()).any():
-        rated &= anchors.isnan()  # many anchors of one value would shrink the prior's variance to nothing
+        # Many anchors of one value would shrink the prior's variance to nothing.
+        rated &= anchors.isnan()
     share = rated.double() / rated.sum()
     prior = start = Normal(ratings.numbers.mean(), ratings.count.new_tensor(spread))
-    times = torch.from_numpy(find_retests(ratings).times).to(ratings.device) if has_retests(ratings) else 1
+    times = (
+        torch.from_numpy(find_retests(ratings).times).to(ratings.device)
+        if has_retests(ratings)
+        else 1
+    )
     if not raters.fixed and (within := variance_within_items(ratings)):
-        # Items of one rating say nothing of noise, and where they abound EM hardly leaves its start.
-        raters.log_excess.copy_((within - raters.floor).maximum(raters.floor).log().expand_as(raters.log_excess))
+        # Items of one rating say nothing of noise, and where they abound EM hardly leaves its
+        # start.
+        raters.log_excess.copy_(
+            (within - raters.floor).maximum(raters.floor).log().expand_as(raters.log_excess)
+        )
     slope_rounds = 0
     if raters.bias.requires_grad:
         spreads = Spreads.of(ratings)
@@ -399,9 +451,13 @@ def grade_probabilities(truth: Normal, levels: Tensor) -> Tensor:
 
 
 def mass_between(truth: Normal, cuts: Tensor) -> Tensor:
-    """[items, cuts + 1]: the mass in each of the ranges into which the rising `cuts` part the scale."""
+    """[items, cuts + 1]: the mass in each of the ranges into which the rising `cuts` part the
+    scale.
+    """
     edges = _edges(cuts)
-    return _log_mass(Normal(truth.mean[:, None], truth.variance[:, None]), edges[:-1], edges[1:]).exp()
+    return _log_mass(
+        Normal(truth.mean[:, None], truth.variance[:, None]), edges[:-1], edges[1:]
+    ).exp()
 
 
 def midpoints(levels: Tensor) -> Tensor:

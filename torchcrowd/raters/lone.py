@@ -1,8 +1,9 @@
 """Items with one rater and no anchor, which cannot show how often that rater is right.
 
-Left to EM, such a rating confirms the label that it alone gave: raters drift to being certain, or one class swallows
-the others. So EM learns from a fixed belief about these items, which then acts as a prior. They keep their
-full weight: the items that were rated again are often chosen by their first answer, so they are no fair sample.
+Left to EM, such a rating confirms the label that it alone gave: raters drift to being certain, or
+one class swallows the others. So EM learns from a fixed belief about these items, which then acts
+as a prior. They keep their full weight: the items that were rated again are often chosen by their
+first answer, so they are no fair sample.
 """
 
 from dataclasses import dataclass
@@ -39,7 +40,10 @@ class LoneItems:
 
 
 def find_lone_items(ratings: Ratings, votes: Tensor, anchors: Tensor | None) -> LoneItems | None:
-    """None if they are too few to matter. `votes` [items, classes] holds each item's shares of the votes."""
+    """None if they are too few to matter.
+
+    `votes` [items, classes] holds each item's shares of the votes.
+    """
     totals = ratings.totals()
     rated = totals > 0
     lone = rated & (totals < 1.5)  # one rater's retests add up to about 1
@@ -56,7 +60,9 @@ def find_lone_items(ratings: Ratings, votes: Tensor, anchors: Tensor | None) -> 
 
 
 def _guesses(class_totals: Tensor, *, ordered: bool) -> Tensor:
-    """[answer, truth]: behind a guess, a class is as likely as it is common, and a near grade likelier than a far."""
+    """[answer, truth]: behind a guess, a class is as likely as it is common, and a near grade
+    likelier than a far.
+    """
     ranks = torch.arange(len(class_totals), dtype=class_totals.dtype, device=class_totals.device)
     distance = (ranks[:, None] - ranks).abs() * ordered
     chances = class_totals * (-distance / GUESS_REACH).exp()

@@ -1,6 +1,8 @@
-"""Raters of ordered grades: each perceives the true grade with noise, and cuts that scale at their own points.
+"""Raters of ordered grades: each perceives the true grade with noise, and cuts that scale at their
+own points.
 
-A `point` is [..., classes]: the rising thresholds, then the slope. The log-likelihood is concave in it.
+A `point` is [..., classes]: the rising thresholds, then the slope. The log-likelihood is concave in
+it.
 """
 
 import math
@@ -25,11 +27,12 @@ HALF_WEIGHT = 10.0
 
 
 class OrdinalRaters(MatrixRaters):
-    """A cumulative logit per rater, who now and then lapses and answers from habit, whatever the truth.
+    """A cumulative logit per rater, who now and then lapses and answers from habit, whatever the
+    truth.
 
-    The thresholds are stored as the first and the logs of the gaps, so any gradient step keeps them in order. The
-    prior is `pseudo_counts` [fits, annotators, truth, observed] of attentive answers, and `usual_lapse`
-    [fits, 1, 1, 1].
+    The thresholds are stored as the first and the logs of the gaps, so any gradient step keeps them
+    in order. The prior is `pseudo_counts` [fits, annotators, truth, observed] of attentive answers,
+    and `usual_lapse` [fits, 1, 1, 1].
     """
 
     name = "ordinal"
@@ -43,12 +46,16 @@ class OrdinalRaters(MatrixRaters):
         self.slope = nn.Parameter(filled(START_SLOPE, fits, annotators, 1))
         self.lapse_logit = nn.Parameter(filled(START_LAPSE, fits, annotators, 1, 1).logit())
         self.habits = nn.Parameter(filled(0.0, fits, annotators, 1, classes))
-        self.register_buffer("pseudo_counts", PRIOR_STRENGTH * _log_grade_probs(self._point().detach()).exp())
+        self.register_buffer(
+            "pseudo_counts", PRIOR_STRENGTH * _log_grade_probs(self._point().detach()).exp()
+        )
         self.register_buffer("usual_lapse", filled(START_LAPSE, fits, 1, 1, 1))
 
     @property
     def cut_points(self) -> Tensor:
-        """[fits, annotators, classes - 1], in ranks: a rater without bias cuts at 0.5, 1.5 and so on."""
+        """[fits, annotators, classes - 1], in ranks: a rater without bias cuts at 0.5, 1.5 and so
+        on.
+        """
         return self._point()[..., :-1] / self.slope
 
     @property
@@ -81,7 +88,9 @@ class OrdinalRaters(MatrixRaters):
         self.slope.copy_(point[..., -1:])
 
     def log_prior(self) -> Tensor:
-        lapse = self.usual_lapse * logsigmoid(self.lapse_logit) + (1 - self.usual_lapse) * logsigmoid(-self.lapse_logit)
+        lapse = self.usual_lapse * logsigmoid(self.lapse_logit) + (
+            1 - self.usual_lapse
+        ) * logsigmoid(-self.lapse_logit)
         parts = (
             self.pseudo_counts * _log_grade_probs(self._point()),
             LAPSE_STRENGTH * lapse,
@@ -90,12 +99,14 @@ class OrdinalRaters(MatrixRaters):
         return torch.stack([part.sum((1, 2, 3)) for part in parts]).sum(0)
 
     def _adapt(self, graded: Tensor, lapses: Tensor, panels: Panels | None) -> None:
-        """Shrink raters toward the crowd's noise, and keep the crowd's cut points between the grades.
+        """Shrink raters toward the crowd's noise, and keep the crowd's cut points between the
+        grades.
 
-        The likelihood barely changes when all cut points slide together, and the hidden classes then stop meaning
-        the grades they are named after. So each rater also gets as many imaginary answers as real ones, given by
-        their own model less the crowd's slide: that resists the slide, and nothing else. Each of several
-        `panels` can slide on its own, and is held where the items that they share put it.
+        The likelihood barely changes when all cut points slide together, and the hidden classes
+        then stop meaning the grades they are named after. So each rater also gets as many imaginary
+        answers as real ones, given by their own model less the crowd's slide: that resists the
+        slide, and nothing else. Each of several `panels` can slide on its own, and is held where
+        the items that they share put it.
         """
         point = self._point()
         answers = graded.sum((2, 3))[..., None]
@@ -103,7 +114,9 @@ class OrdinalRaters(MatrixRaters):
         unbiased[-1] = 1.0
 
         trust = answers / (answers + HALF_WEIGHT)
-        slope = ((trust * self.slope).sum(1, keepdim=True) + START_SLOPE / 10) / (trust.sum(1, keepdim=True) + 1 / 10)
+        slope = ((trust * self.slope).sum(1, keepdim=True) + START_SLOPE / 10) / (
+            trust.sum(1, keepdim=True) + 1 / 10
+        )
         crowd = _log_grade_probs(slope.clamp(MIN_SLOPE, MAX_SLOPE) * unbiased).exp()
 
         weight = answers * self.slope.clamp(0, MAX_SLOPE)
@@ -114,7 +127,9 @@ class OrdinalRaters(MatrixRaters):
         slide = total(weight * departure) / total(weight * self.slope).clamp_min(1e-9)
         centred = point - self.slope * slide
         centred[..., :-1] = centred[..., :-1].cummax(-1).values
-        self.pseudo_counts = PRIOR_STRENGTH * crowd + graded.sum(3, keepdim=True) * _log_grade_probs(centred).exp()
+        self.pseudo_counts = (
+            PRIOR_STRENGTH * crowd + graded.sum(3, keepdim=True) * _log_grade_probs(centred).exp()
+        )
 
         missed, heeded = (part.sum((1, 2, 3), keepdim=True) for part in (lapses, graded))
         self.usual_lapse = (missed + 1) / (missed + heeded + 1 / START_LAPSE)
@@ -129,11 +144,13 @@ class OrdinalRaters(MatrixRaters):
 
 
 def cumulative_logit(lower: Tensor, upper: Tensor, location: Tensor) -> Tensor:
-    """The log probability that `location` plus standard logistic noise falls between two thresholds.
+    """The log probability that `location` plus standard logistic noise falls between two
+    thresholds.
 
     The three broadcast. The lowest grade's `lower` is -inf, and the highest's `upper` is inf.
     """
-    # sigmoid(u) - sigmoid(l) = sigmoid(u) sigmoid(-l) (1 - exp(l - u)), which does not cancel in the tails.
+    # sigmoid(u) - sigmoid(l) = sigmoid(u) sigmoid(-l) (1 - exp(l - u)), which does not cancel in
+    # the tails.
     # One log of the product takes half the time of two logsigmoids, and is as exact down to e^-700.
     tails = (upper - location).sigmoid() * (location - lower).sigmoid()
     return finite_log(tails) + torch.log(-torch.expm1(lower - upper))
@@ -142,7 +159,8 @@ def cumulative_logit(lower: Tensor, upper: Tensor, location: Tensor) -> Tensor:
 def best_step(objective: Callable[[Tensor], Tensor], point: Tensor, step: Tensor) -> Tensor:
     """The best of `point` [..., parameters] and a few points along `step`, by `objective` [...].
 
-    Trying them all needs no synchronisation, unlike halving. A trial that scores NaN is never taken.
+    Trying them all needs no synchronisation, unlike halving. A trial that scores NaN is never
+    taken.
     """
     best, top = point, objective(point)
     for size in STEP_SIZES:

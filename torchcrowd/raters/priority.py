@@ -1,7 +1,8 @@
 """What a consensus leaves in doubt, and what another rating of each item is worth.
 
-A rating is worth the fall in squared error that it is expected to bring: in the Brier score for classes, and as a share
-of the variance between items for numbers. The constants were chosen on public sets (scripts/benchmarks/replay.py).
+A rating is worth the fall in squared error that it is expected to bring: in the Brier score for
+classes, and as a share of the variance between items for numbers. The constants were chosen on
+public sets (scripts/benchmarks/replay.py).
 """
 
 from abc import ABC, abstractmethod
@@ -18,7 +19,8 @@ from torchcrowd.raters.base import PRIOR_ACCURACY, vote_shares
 from torchcrowd.raters.dependence import design_effect, discount_retests, first_ratings
 
 MORE_RATINGS = 100
-# A label is in doubt above this chance of being wrong; a number, above this share of the variance between items.
+# A label is in doubt above this chance of being wrong; a number, above this share of the variance
+# between items.
 IN_DOUBT = 0.1
 
 USUAL_SHARED_ERROR = 0.1  # the correlation between two raters' errors on one item
@@ -27,7 +29,8 @@ MIN_CHANCE = 1e-6
 CROWD_WEIGHT = 5.0
 # An item's own spread is averaged with this many ratings' worth of the usual spread.
 USUAL_SPREAD_WEIGHT = 3
-# With more classes, only each item's likeliest are weighed, so that no classes x classes matrix is needed.
+# With more classes, only each item's likeliest are weighed, so that no classes x classes matrix is
+# needed.
 MAX_CLASSES, LIKELIEST = 100, 10
 DRAWS = 400
 
@@ -46,7 +49,8 @@ class Doubt(ABC):
         return type(self)(**{name: part[rows] for name, part in parts.items() if part is not None})
 
     def priority(self, annotator: int | None = None) -> np.ndarray:
-        """[items]: the worth, from 0 to 1, of a rating by the rater at this position, or else by a typical one.
+        """[items]: the worth, from 0 to 1, of a rating by the rater at this position, or else by a
+        typical one.
 
         It is 1 for an item that has neither a rating nor a forecast, and so no label.
         """
@@ -60,21 +64,32 @@ class Doubt(ABC):
         with np.errstate(divide="ignore", invalid="ignore"):  # an item without ratings gets NaN
             label, measures = self._columns()
         priority = self.priority()
-        table = pd.DataFrame({"item": self.ratings.items, **label, "ratings": counts, **measures, "priority": priority})
+        table = pd.DataFrame(
+            {
+                "item": self.ratings.items,
+                **label,
+                "ratings": counts,
+                **measures,
+                "priority": priority,
+            }
+        )
         return table.iloc[np.lexsort((given, -priority))].reset_index(drop=True)
 
     def outlook(self, more: int = MORE_RATINGS, seed: int = 0) -> dict[str, Any] | None:
-        """How many of the `labels` are `in_doubt`, and the expected error, before and after `more` ratings.
+        """How many of the `labels` are `in_doubt`, and the expected error, before and after `more`
+        ratings.
 
-        They go to the items of the highest priority, one each. If there are fewer items, each gets several.
-        It is None where nothing shows how often raters err: if no item has a second rater.
+        They go to the items of the highest priority, one each. If there are fewer items, each gets
+        several. It is None where nothing shows how often raters err: if no item has a second rater.
         """
         if first_ratings(self.ratings).totals().max() <= 1:
             return None
         best = np.argsort(-self.priority(), kind="stable")[:more]
         best = best[self._open[best]]
         extra = np.bincount(np.arange(more) % len(best)) if len(best) else best
-        return {"labels": len(self.ratings), "more_ratings": more} | self._outlook(best, extra, seed)
+        return {"labels": len(self.ratings), "more_ratings": more} | self._outlook(
+            best, extra, seed
+        )
 
     @cached_property
     def _evidence(self) -> Ratings:
@@ -115,7 +130,8 @@ class ClassDoubt(Doubt):
 
     @cached_property
     def belief(self) -> np.ndarray:
-        """[items, classes]: the consensus, unless it is the plain share of votes, which is no probability.
+        """[items, classes]: the consensus, unless it is the plain share of votes, which is no
+        probability.
 
         Then the raters are taken to be alike, and as often right as their agreement shows.
         """
@@ -148,20 +164,26 @@ class ClassDoubt(Doubt):
         ratings, labels = self._evidence, self.labels
         assert ratings.classes is not None
         item = ratings.item.numpy()
-        against = np.bincount(item, ratings.count.numpy() * (ratings.value.numpy() != labels[item]), len(ratings))
+        against = np.bincount(
+            item, ratings.count.numpy() * (ratings.value.numpy() != labels[item]), len(ratings)
+        )
         confidence = self.probabilities[np.arange(len(labels)), labels]
         measures = {"disagreement": against / self._totals, "doubt": self._chance_wrong}
         return {"label": ratings.classes[labels], "confidence": confidence}, measures
 
     def _outlook(self, rows: np.ndarray, extra: np.ndarray, seed: int) -> dict[str, Any]:
-        """Draws truths from the belief and answers from the crowd, and counts the labels that these would put right."""
+        """Draws truths from the belief and answers from the crowd, and counts the labels that these
+        would put right.
+        """
         rng = np.random.default_rng(seed)
         confusion = self._confusion(None)
         gain = 0.0
         for belief, count in zip(self._narrowed(self.belief[rows]), extra, strict=True):
             truth = rng.choice(len(belief), DRAWS, p=belief)
             votes = rng.multinomial(count, confusion[truth])
-            posterior = softmax(np.log(belief.clip(MIN_CHANCE)) + votes @ np.log(confusion).T, axis=1)
+            posterior = softmax(
+                np.log(belief.clip(MIN_CHANCE)) + votes @ np.log(confusion).T, axis=1
+            )
             gain += np.mean(posterior.max(1) - posterior[:, belief.argmax()])
         wrong = float(self._chance_wrong.sum())
         in_doubt = int((self._chance_wrong > IN_DOUBT).sum())
@@ -174,7 +196,10 @@ class ClassDoubt(Doubt):
         return likeliest / likeliest.sum(1, keepdims=True)
 
     def _confusion(self, annotator: int | None) -> np.ndarray:
-        """[truth, observed]: how a rater, or else the crowd, answers. It suits the columns of a `_narrowed` belief."""
+        """[truth, observed]: how a rater, or else the crowd, answers.
+
+        It suits the columns of a `_narrowed` belief.
+        """
         ratings, belief = self._evidence, self.belief
         is_narrowed = ratings.class_count > MAX_CLASSES
 
@@ -188,13 +213,22 @@ class ClassDoubt(Doubt):
             counts += CROWD_WEIGHT * prior
             return counts / counts.sum(1, keepdims=True)
 
-        crowd = shrunk(ratings, _one_coin(PRIOR_ACCURACY, LIKELIEST if is_narrowed else ratings.class_count))
-        return crowd if annotator is None else shrunk(ratings.where(ratings.annotator == annotator), crowd)
+        crowd = shrunk(
+            ratings, _one_coin(PRIOR_ACCURACY, LIKELIEST if is_narrowed else ratings.class_count)
+        )
+        return (
+            crowd
+            if annotator is None
+            else shrunk(ratings.where(ratings.annotator == annotator), crowd)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class NumberDoubt(Doubt):
-    """`expected` and `sd` [items] are the consensus. `sd` is NaN where nothing shows how raters err."""
+    """`expected` and `sd` [items] are the consensus.
+
+    `sd` is NaN where nothing shows how raters err.
+    """
 
     expected: np.ndarray
     sd: np.ndarray
@@ -211,11 +245,16 @@ class NumberDoubt(Doubt):
     @cached_property
     def _squares(self) -> np.ndarray:
         ratings = self._evidence
-        return np.bincount(ratings.item.numpy(), ratings.count.numpy() * self._residuals**2, len(ratings))
+        return np.bincount(
+            ratings.item.numpy(), ratings.count.numpy() * self._residuals**2, len(ratings)
+        )
 
     @cached_property
     def _scatter(self) -> np.ndarray:
-        """[items]: the variance of an item's ratings over the usual one. Some items are hard for every rater."""
+        """[items]: the variance of an item's ratings over the usual one.
+
+        Some items are hard for every rater.
+        """
         usual = self._squares.sum() / self._totals.sum() or 1.0
         return (self._squares / usual + USUAL_SPREAD_WEIGHT) / (self._totals + USUAL_SPREAD_WEIGHT)
 
@@ -232,7 +271,9 @@ class NumberDoubt(Doubt):
         """The variance of a rating about the truth, once the rater's bias is taken out."""
         ratings = self._evidence
         rater, count = ratings.annotator.numpy(), ratings.count.numpy()
-        bias = np.bincount(rater, count * self._residuals) / (np.bincount(rater, count) + CROWD_WEIGHT)
+        bias = np.bincount(rater, count * self._residuals) / (
+            np.bincount(rater, count) + CROWD_WEIGHT
+        )
         uncertainty = self._assumed_sd[ratings.item.numpy()] ** 2
         squares = count * ((self._residuals - bias[rater]) ** 2 + uncertainty)
         crowd = squares.sum() / count.sum() or self._between
@@ -245,14 +286,21 @@ class NumberDoubt(Doubt):
         return self._scatter * variance * share_removed / self._between
 
     def _columns(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        measures = {"disagreement": np.sqrt(self._squares / self._totals), "doubt": self._variance / self._between}
+        measures = {
+            "disagreement": np.sqrt(self._squares / self._totals),
+            "doubt": self._variance / self._between,
+        }
         return {"label": self.expected, "sd": self.sd}, measures
 
     def _outlook(self, rows: np.ndarray, extra: np.ndarray, seed: int) -> dict[str, Any]:
         after = self._variance.copy()
         after[rows] /= 1 + extra * self.sd[rows] ** 2 / self._noise(None)
         in_doubt = int((self._variance > IN_DOUBT * self._between).sum())
-        return {"in_doubt": in_doubt, "rmse": self._variance.mean() ** 0.5, "rmse_after": after.mean() ** 0.5}
+        return {
+            "in_doubt": in_doubt,
+            "rmse": self._variance.mean() ** 0.5,
+            "rmse_after": after.mean() ** 0.5,
+        }
 
 
 def measure_doubt(
@@ -267,20 +315,27 @@ def measure_doubt(
 ) -> Doubt:
     """The consensus is as in `audit_raters`. `known` [items] marks the anchors.
 
-    `forecast` comes from the features, by a model that did not see that item's ratings: [items, classes] probabilities,
-    or [items] numbers on a continuous scale. It is NaN where there is none.
+    `forecast` comes from the features, by a model that did not see that item's ratings:
+    [items, classes] probabilities, or [items] numbers on a continuous scale. It is NaN where there
+    is none.
     """
     ratings = ratings.to("cpu")
     if ratings.classes is None:
         assert expected is not None and sd is not None
-        return NumberDoubt(ratings=ratings, known=known, expected=expected, sd=sd, forecast=forecast)
+        return NumberDoubt(
+            ratings=ratings, known=known, expected=expected, sd=sd, forecast=forecast
+        )
     assert probabilities is not None
     labels = probabilities.argmax(1) if labels is None else labels
-    return ClassDoubt(ratings=ratings, known=known, probabilities=probabilities, labels=labels, forecast=forecast)
+    return ClassDoubt(
+        ratings=ratings, known=known, probabilities=probabilities, labels=labels, forecast=forecast
+    )
 
 
 def _added_share(totals: np.ndarray) -> np.ndarray:
-    """The part of an independent rating that one more adds to `totals` ratings whose errors are correlated (Kish)."""
+    """The part of an independent rating that one more adds to `totals` ratings whose errors are
+    correlated (Kish).
+    """
 
     def effective(count: np.ndarray) -> np.ndarray:
         return count / (1 + np.maximum(count - 1, 0) * USUAL_SHARED_ERROR)
@@ -289,7 +344,10 @@ def _added_share(totals: np.ndarray) -> np.ndarray:
 
 
 def _vote_weight(votes: np.ndarray) -> float:
-    """The log odds that a vote adds to its class, if errors fall evenly. `votes` is [items, classes]."""
+    """The log odds that a vote adds to its class, if errors fall evenly.
+
+    `votes` is [items, classes].
+    """
     wrong_classes = max(votes.shape[1] - 1, 1)
     chance = 1 / (wrong_classes + 1)
     totals = votes.sum(1)

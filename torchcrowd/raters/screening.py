@@ -12,7 +12,8 @@ MAX_MISSED = 0.15
 # MUSHRA's post-screening (ITU-R BS.1534-3), on its scale of 0 to 100.
 REFERENCE, NEAR_REFERENCE = 100, 90
 MAX_LOW_ANCHOR = 20  # the top of the scale's lowest fifth, "bad"
-MAX_FOOLED = 0.25  # of the listeners; if more mistake a mid anchor for the reference, it tests nobody
+# Of the listeners; if more mistake a mid anchor for the reference, it tests nobody.
+MAX_FOOLED = 0.25
 # Any other test.
 TOLERANCE = 0.1  # of the scale
 FALSE_ALARMS = 0.01
@@ -21,11 +22,14 @@ FALSE_ALARMS = 0.01
 def steering_anchors(ratings: Ratings, anchors: Tensor) -> Tensor:
     """`anchors` [items], less those at the ends of a continuous scale.
 
-    Raters can err only one way there, which would pass for a bias that they all share and shift every other item.
+    Raters can err only one way there, which would pass for a bias that they all share and shift
+    every other item.
     """
     if ratings.classes is not None:
         return anchors
-    return anchors.where((anchors > ratings.value.min()) & (anchors < ratings.value.max()), torch.nan)
+    return anchors.where(
+        (anchors > ratings.value.min()) & (anchors < ratings.value.max()), torch.nan
+    )
 
 
 def screen_raters(ratings: Ratings, anchors: np.ndarray) -> pd.DataFrame:
@@ -41,10 +45,13 @@ def screen_raters(ratings: Ratings, anchors: np.ndarray) -> pd.DataFrame:
 def describe_screening(ratings: Ratings, anchors: np.ndarray) -> str:
     if _is_mushra(ratings, anchors):
         return (
-            "Listeners are screened as in ITU-R BS.1534-3: they fail if they rate the hidden reference below 90, or "
-            "the mid anchor above 90, in over 15% of the trials."
+            "Listeners are screened as in ITU-R BS.1534-3: they fail if they rate the hidden "
+            "reference below 90, or the mid anchor above 90, in over 15% of the trials."
         )
-    return "Raters fail the anchors if they miss over 15% of them, and clearly more than the other raters do."
+    return (
+        "Raters fail the anchors if they miss over 15% of them, and clearly more than the other "
+        "raters do."
+    )
 
 
 def _is_mushra(ratings: Ratings, anchors: np.ndarray) -> bool:
@@ -54,7 +61,9 @@ def _is_mushra(ratings: Ratings, anchors: np.ndarray) -> bool:
     return bool((_as_numbers(ratings, anchors) == REFERENCE).any())
 
 
-def _screen_mushra(ratings: Ratings, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _screen_mushra(
+    ratings: Ratings, anchors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The reference and the mid anchor each have a rule of their own. The low anchor has none."""
     item, rating = ratings.item.numpy(), ratings.numbers.numpy()
     known = _as_numbers(ratings, anchors)[item]
@@ -71,7 +80,9 @@ def _screen_mushra(ratings: Ratings, anchors: np.ndarray) -> tuple[np.ndarray, n
     return np.sum(tests, 0), np.sum(misses, 0), fails
 
 
-def _screen_outliers(ratings: Ratings, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _screen_outliers(
+    ratings: Ratings, anchors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Anchors may be hard, so a rater must also miss clearly more than the others do."""
     known = anchors[ratings.item.numpy()]
     tests = _by_rater(ratings, np.isfinite(known))

@@ -24,23 +24,35 @@ def simulate_ratings(
     retest: float = 0.0,
     seed: int = 0,
 ) -> Ratings:
-    """Ratings of items whose `truth` [items] is known. A Series' index gives the item ids; raters are numbered from 0.
+    """Ratings of items whose `truth` [items] is known. A Series' index gives the item ids; raters
+    are numbered from 0.
 
     Give exactly one of these, with an entry per rater:
 
-    - `accuracy`: the probability of the true class, errors falling evenly on the others. The scale is nominal.
-    - `confusion` [raters, truth, observed], in the order of `classes` (default: the sorted truths). Nominal too.
-    - `noise`: the rater perceives truth + `bias` + Normal(0, noise²). The scale is continuous, or, given ordered
-      `classes`, ordinal: the rater says the nearest grade, and the truth may then lie between grades.
+    - `accuracy`: the probability of the true class, errors falling evenly on the others. The scale
+      is nominal.
+    - `confusion` [raters, truth, observed], in the order of `classes` (default: the sorted truths).
+      Nominal too.
+    - `noise`: the rater perceives truth + `bias` + Normal(0, noise²). The scale is continuous, or,
+      given ordered `classes`, ordinal: the rater says the nearest grade, and the truth may then lie
+      between grades.
 
-    Each item goes to `per_item` random raters (default: all). Each rating is then lost with probability `missing`, and
-    each that remains is repeated, with fresh noise, with probability `retest`.
+    Each item goes to `per_item` random raters (default: all). Each rating is then lost with
+    probability `missing`, and each that remains is repeated, with fresh noise, with probability
+    `retest`.
     """
-    described = [np.asarray(values, float) for values in (accuracy, confusion, noise) if values is not None]
+    described = [
+        np.asarray(values, float) for values in (accuracy, confusion, noise) if values is not None
+    ]
     if len(described) != 1 or not described[0].ndim or (bias is not None and noise is None):
-        raise InputError("Give one of accuracy, confusion and noise, with an entry per rater; bias goes with noise.")
+        raise InputError(
+            "Give one of accuracy, confusion and noise, with an entry per rater; bias goes with "
+            "noise."
+        )
     if not (0 <= missing < 1 and 0 <= retest <= 1):
-        raise InputError("missing and retest are chances: give 0 <= missing < 1 and 0 <= retest <= 1.")
+        raise InputError(
+            "missing and retest are chances: give 0 <= missing < 1 and 0 <= retest <= 1."
+        )
     known = pd.Series(truth)
     raters = described[0]
     rng = np.random.default_rng(seed)
@@ -52,23 +64,40 @@ def simulate_ratings(
         true = _positions(known, names)[item]
         answer = _hit_or_miss if confusion is None else _confuse
         observed = answer(raters, annotator, true, len(names), rng)
-        return Ratings.from_codes(item, annotator, names[observed], *ids, scale="nominal", classes=list(names))
+        return Ratings.from_codes(
+            item, annotator, names[observed], *ids, scale="nominal", classes=list(names)
+        )
 
     offset = np.zeros_like(raters) if bias is None else np.asarray(bias, float)
     if raters.ndim != 1 or (raters < 0).any() or offset.shape != raters.shape:
-        raise InputError("noise must be a standard deviation for each rater, and bias a number for each.")
+        raise InputError(
+            "noise must be a standard deviation for each rater, and bias a number for each."
+        )
     error = rng.normal(offset[annotator], raters[annotator])
     if classes is None:
-        return Ratings.from_codes(item, annotator, known.to_numpy(float)[item] + error, *ids, scale="continuous")
+        return Ratings.from_codes(
+            item, annotator, known.to_numpy(float)[item] + error, *ids, scale="continuous"
+        )
     names = pd.Index(classes)
     levels = class_levels(names)
-    position = known.to_numpy(float) if pd.api.types.is_numeric_dtype(known) else levels[_positions(known, names)]
+    position = (
+        known.to_numpy(float)
+        if pd.api.types.is_numeric_dtype(known)
+        else levels[_positions(known, names)]
+    )
     observed = np.searchsorted((levels[:-1] + levels[1:]) / 2, position[item] + error)
-    return Ratings.from_codes(item, annotator, names[observed], *ids, scale="ordinal", classes=classes)
+    return Ratings.from_codes(
+        item, annotator, names[observed], *ids, scale="ordinal", classes=classes
+    )
 
 
 def _assign(
-    items: int, raters: int, per_item: int | None, missing: float, retest: float, rng: np.random.Generator
+    items: int,
+    raters: int,
+    per_item: int | None,
+    missing: float,
+    retest: float,
+    rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     if per_item is None:
         panel = np.tile(np.arange(raters), (items, 1))
@@ -87,22 +116,41 @@ def _assign(
 def _positions(truth: pd.Series, names: pd.Index) -> np.ndarray:
     positions = names.get_indexer(truth)
     if (positions < 0).any():
-        raise InputError(f"The truths {listing(truth[positions < 0].unique())} are not among the classes. Add them.")
+        raise InputError(
+            f"The truths {listing(truth[positions < 0].unique())} are not among the classes. Add "
+            "them."
+        )
     return positions
 
 
 def _hit_or_miss(
-    accuracy: np.ndarray, annotator: np.ndarray, true: np.ndarray, classes: int, rng: np.random.Generator
+    accuracy: np.ndarray,
+    annotator: np.ndarray,
+    true: np.ndarray,
+    classes: int,
+    rng: np.random.Generator,
 ) -> np.ndarray:
     if accuracy.ndim != 1 or not ((accuracy >= 0) & (accuracy <= 1)).all() or classes < 2:
-        raise InputError("accuracy must be a chance from 0 to 1 for each rater, and needs at least two classes.")
+        raise InputError(
+            "accuracy must be a chance from 0 to 1 for each rater, and needs at least two classes."
+        )
     wrong = (true + rng.integers(1, classes, size=len(true))) % classes
     return np.where(rng.random(len(true)) < accuracy[annotator], true, wrong)
 
 
 def _confuse(
-    confusion: np.ndarray, annotator: np.ndarray, true: np.ndarray, classes: int, rng: np.random.Generator
+    confusion: np.ndarray,
+    annotator: np.ndarray,
+    true: np.ndarray,
+    classes: int,
+    rng: np.random.Generator,
 ) -> np.ndarray:
-    if confusion.shape[1:] != (classes, classes) or (confusion < 0).any() or not np.allclose(confusion.sum(-1), 1):
-        raise InputError(f"confusion must be raters x {classes} x {classes}, with rows of chances that sum to 1.")
+    if (
+        confusion.shape[1:] != (classes, classes)
+        or (confusion < 0).any()
+        or not np.allclose(confusion.sum(-1), 1)
+    ):
+        raise InputError(
+            f"confusion must be raters x {classes} x {classes}, with rows of chances that sum to 1."
+        )
     return (rng.random(len(true))[:, None] > confusion.cumsum(-1)[annotator, true, :-1]).sum(1)

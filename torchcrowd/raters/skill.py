@@ -1,8 +1,9 @@
-"""Each rater's accuracy, slope, bias and noise, with intervals that allow for the consensus' uncertainty.
+"""Each rater's accuracy, slope, bias and noise, with intervals that allow for the consensus'
+uncertainty.
 
-A rating helped to make the consensus that judges it, so it is worth less than one test against a known answer. The
-intervals use that smaller, effective number of ratings: the observed information of Louis (1982). Throughout, a rater's
-ratings of one item have counts that sum to 1.
+A rating helped to make the consensus that judges it, so it is worth less than one test against a
+known answer. The intervals use that smaller, effective number of ratings: the observed information
+of Louis (1982). Throughout, a rater's ratings of one item have counts that sum to 1.
 """
 
 from dataclasses import dataclass
@@ -25,9 +26,11 @@ MIN_RIDGE = 1e-4  # only centres the effects of raters whom no item links
 
 @dataclass(frozen=True)
 class Skill:
-    """`table` has a row per rater. The rest is [annotators]: `evidence`, the effective number of ratings; `signal`,
-    how closely the answers follow the truth (0 by chance, 1 at best); its standard `error`; and whose numbers
-    vary far less than others', in `barely_moves`.
+    """`table` has a row per rater.
+
+    The rest is [annotators]: `evidence`, the effective number of ratings; `signal`, how closely the
+    answers follow the truth (0 by chance, 1 at best); its standard `error`; and whose numbers vary
+    far less than others', in `barely_moves`.
     """
 
     table: pd.DataFrame
@@ -37,22 +40,32 @@ class Skill:
     barely_moves: np.ndarray | bool = False
 
 
-def class_skill(ratings: Ratings, retests: Retests, probabilities: np.ndarray, true_totals: np.ndarray) -> Skill:
-    """Accuracy, and for two classes sensitivity and specificity; the signal is Cohen's kappa against the truth.
+def class_skill(
+    ratings: Ratings, retests: Retests, probabilities: np.ndarray, true_totals: np.ndarray
+) -> Skill:
+    """Accuracy, and for two classes sensitivity and specificity; the signal is Cohen's kappa
+    against the truth.
 
-    `true_totals` [annotators, classes] is the expected number of a rater's ratings whose truth is each class.
+    `true_totals` [annotators, classes] is the expected number of a rater's ratings whose truth is
+    each class.
     """
-    item, annotator, observed = ratings.item.numpy(), ratings.annotator.numpy(), ratings.value.numpy()
+    item, annotator, observed = (
+        ratings.item.numpy(),
+        ratings.annotator.numpy(),
+        ratings.value.numpy(),
+    )
     raters, classes = true_totals.shape
     weight = ratings.count.numpy()
     right = probabilities[item, observed]
     doubt = right * (1 - right)
     if len(retests.later):
-        # Repeats share one hidden truth: equal answers are right together, and different ones never both.
+        # Repeats share one hidden truth: equal answers are right together, and different ones never
+        # both.
         doubt = right * (same_class_totals(ratings, retests.origin, weight) - retests.mean(right))
     cell = annotator * classes + observed
     answers, hits, doubts = (
-        np.bincount(cell, weight * values, raters * classes).reshape(raters, classes) for values in (1, right, doubt)
+        np.bincount(cell, weight * values, raters * classes).reshape(raters, classes)
+        for values in (1, right, doubt)
     )
     total = answers.sum(1)
 
@@ -83,8 +96,14 @@ def number_skill(
     panel: np.ndarray,
     anchors: np.ndarray | None,
 ) -> Skill:
-    """Slope, bias and noise; the signal is the correlation with what the other raters make of an item."""
-    item, annotator, observed = ratings.item.numpy(), ratings.annotator.numpy(), ratings.numbers.numpy()
+    """Slope, bias and noise; the signal is the correlation with what the other raters make of an
+    item.
+    """
+    item, annotator, observed = (
+        ratings.item.numpy(),
+        ratings.annotator.numpy(),
+        ratings.numbers.numpy(),
+    )
     weight = ratings.count.numpy()
 
     def total(values: np.ndarray | float) -> np.ndarray:
@@ -101,7 +120,8 @@ def number_skill(
     estimate_raters(raters, ratings, known, max_iter=SLOPE_ROUNDS, tol=SLOPE_TOLERANCE)
     slope = raters.slope.numpy()[annotator]
     residual, variance = about_line(slope)
-    # A rater's weight in the consensus cannot pass their share of its ratings' precision, however wide `sd` is made.
+    # A rater's weight in the consensus cannot pass their share of its ratings' precision, however
+    # wide `sd` is made.
     precision = 1 / variance[annotator].clip(np.finfo(np.float32).tiny)
     pooled_precision = np.bincount(item, weight * precision * slope**2)[item]
     own = precision * slope**2 * np.minimum(sd[item] ** 2, 1 / pooled_precision)
@@ -143,11 +163,13 @@ def _bias(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Least-squares effects, and their standard errors given the raters' `variance`.
 
-    They are measured from the raters who are `following` the truth. All are [annotators]. A rater who
-    meets no other rater and no anchor gets NaN.
+    They are measured from the raters who are `following` the truth. All are [annotators]. A rater
+    who meets no other rater and no anchor gets NaN.
     """
     item, annotator, weight = ratings.item.numpy(), ratings.annotator.numpy(), ratings.count.numpy()
-    anchored = np.zeros(len(item), dtype=bool) if anchors is None else ~anchors.isnan().numpy()[item]
+    anchored = (
+        np.zeros(len(item), dtype=bool) if anchors is None else ~anchors.isnan().numpy()[item]
+    )
     ridge = MIN_RIDGE * following.clamp_min(MIN_RIDGE)
     bias = rater_effects(ratings, ratings.numbers, 1.0, ratings.count, ridge, anchors)
 
@@ -155,7 +177,9 @@ def _bias(
     own = variance[annotator]
     of_others = np.bincount(item, weight * own)[item] - own
     compared = np.bincount(annotator, weight * (1 - share), len(variance))
-    scatter = np.bincount(annotator, weight * ((1 - share) ** 2 * own + share**2 * of_others), len(variance))
+    scatter = np.bincount(
+        annotator, weight * ((1 - share) ** 2 * own + share**2 * of_others), len(variance)
+    )
     squared_error = scatter / compared**2
     if not anchored.any():
         # A bias is measured from the raters' average, of which it and its panel are a part.
@@ -172,7 +196,9 @@ def _interval(name: str, value: np.ndarray, error: np.ndarray) -> dict[str, np.n
 
 
 def _effective_trials(trials: np.ndarray, hits: np.ndarray, hidden: np.ndarray) -> np.ndarray:
-    """`trials`, less the information lost because the successes, of summed variance `hidden`, are only inferred."""
+    """`trials`, less the information lost because the successes, of summed variance `hidden`, are
+    only inferred.
+    """
     share = (hits + 0.5) / (trials + 1)
     return (trials - hidden / (share * (1 - share))).clip(0, trials)
 
@@ -181,4 +207,8 @@ def proportion(name: str, share: np.ndarray, trials: np.ndarray) -> dict[str, np
     """A share with Wilson's interval."""
     centre = (trials * share + Z**2 / 2) / (trials + Z**2)
     margin = Z * np.sqrt(trials * (share * (1 - share)).clip(0) + Z**2 / 4) / (trials + Z**2)
-    return {name: share, f"{name}_low": (centre - margin).clip(0), f"{name}_high": (centre + margin).clip(max=1)}
+    return {
+        name: share,
+        f"{name}_low": (centre - margin).clip(0),
+        f"{name}_high": (centre + margin).clip(max=1),
+    }

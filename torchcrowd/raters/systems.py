@@ -28,8 +28,9 @@ ESTIMATES = ("mean", "share", "difference")
 class Comparison:
     """`means` and `contrasts` are the tables by_<column>.csv and contrasts_<column>.csv.
 
-    `samples` counts the `raters` and the `groups` or `items`. One that is missing was too small to be a sample.
-    `group` names what the items are grouped by, and `paired` counts the groups that several systems share.
+    `samples` counts the `raters` and the `groups` or `items`. One that is missing was too small to
+    be a sample. `group` names what the items are grouped by, and `paired` counts the groups that
+    several systems share.
     """
 
     means: pd.DataFrame
@@ -47,12 +48,14 @@ def compare_systems(
     without: Collection[Any] = (),
     scale: Scale | None = None,
 ) -> Comparison:
-    """Each system's mean, best first, and every pair's difference, with 95% intervals over raters and items.
+    """Each system's mean, best first, and every pair's difference, with 95% intervals over raters
+    and items.
 
-    `systems` and `groups` go by item id. Items of one group, such as a patient or a sentence, are paired. `groups` is
-    `aggregate`'s --group: by default a DataFrame's column with a usual name, and "none" for unrelated items.
-    `without` names raters to leave out. On a nominal scale, each system has a row per class, with its `share` of the
-    answers. `p_holm` is `p` adjusted for all the contrasts.
+    `systems` and `groups` go by item id. Items of one group, such as a patient or a sentence, are
+    paired. `groups` is `aggregate`'s --group: by default a DataFrame's column with a usual name,
+    and "none" for unrelated items. `without` names raters to leave out. On a nominal scale, each
+    system has a row per class, with its `share` of the answers. `p_holm` is `p` adjusted for all
+    the contrasts.
     """
     given = ratings
     ratings = Ratings.coerce(given, scale=scale).with_scale(scale).to("cpu")
@@ -72,21 +75,36 @@ def compare_systems(
     _check_size(ratings, names)
 
     group = item if grouping is None else pd.factorize(grouping)[0][item]
-    factors = {"raters": ratings.annotator.numpy(), "items" if grouping is None else "groups": group}
+    factors = {
+        "raters": ratings.annotator.numpy(),
+        "items" if grouping is None else "groups": group,
+    }
     factors = {name: pd.factorize(level)[0] for name, level in factors.items() if np.ptp(level)}
     if not factors:
-        raise InputError("One rater and one item or group give no interval. Add the ratings of more.")
+        raise InputError(
+            "One rater and one item or group give no interval. Add the ratings of more."
+        )
     nominal = ratings.scale == "nominal"
-    outcomes = np.eye(ratings.class_count)[ratings.value.numpy()] if nominal else ratings.numbers.numpy()[:, None]
+    outcomes = (
+        np.eye(ratings.class_count)[ratings.value.numpy()]
+        if nominal
+        else ratings.numbers.numpy()[:, None]
+    )
     weight = ratings.count.numpy() / find_retests(ratings).times  # a rater counts once for an item
     fit = fit_crossed(outcomes, weight, system, list(factors.values()))
 
     order = np.arange(len(names)) if nominal else np.argsort(-fit.means[:, 0], kind="stable")
     counts = _counts(ratings, system).set_axis(names)
-    means = _shares(fit.each(), counts, ratings) if nominal else _means(fit.each(), counts, ratings).iloc[order]
+    means = (
+        _shares(fit.each(), counts, ratings)
+        if nominal
+        else _means(fit.each(), counts, ratings).iloc[order]
+    )
     first, second = (order[side] for side in np.triu_indices(len(names), 1))
     pairs = pd.DataFrame({names.name: names[first], "other": names[second]})
-    contrasts = _contrasts(fit.differences(first, second), pairs, ratings.classes if nominal else None)
+    contrasts = _contrasts(
+        fit.differences(first, second), pairs, ratings.classes if nominal else None
+    )
     samples = {name: int(level.max()) + 1 for name, level in factors.items()}
     group_name = None if grouping is None else str(grouping.name or "group")
     paired = int((pd.Series(system).groupby(group).nunique() > 1).sum())
@@ -94,7 +112,10 @@ def compare_systems(
 
 
 def holm(p: np.ndarray) -> np.ndarray:
-    """Holm's step-down adjustment, which holds the chance of any false difference. NaN is no test."""
+    """Holm's step-down adjustment, which holds the chance of any false difference.
+
+    NaN is no test.
+    """
     order = np.argsort(p)
     remaining = np.isfinite(p).sum() - np.arange(len(p))
     adjusted = np.empty_like(p)
@@ -105,19 +126,28 @@ def holm(p: np.ndarray) -> np.ndarray:
 def _of_items(what: str, values: Mapping | pd.Series, items: pd.Index) -> pd.Series:
     """A column of a table of ratings repeats each item, which is fine while its values agree."""
     given = pd.Series(values).dropna()
-    given = given[~pd.DataFrame({"item": given.index, "value": given.to_numpy()}).duplicated().to_numpy()]
+    given = given[
+        ~pd.DataFrame({"item": given.index, "value": given.to_numpy()}).duplicated().to_numpy()
+    ]
     if len(mixed := given.index[given.index.duplicated()].unique()):
-        raise InputError(f"The items {listing(mixed)} have several {what}. Make the system a part of the item's id.")
+        raise InputError(
+            f"The items {listing(mixed)} have several {what}. Make the system a part of the "
+            "item's id."
+        )
     rows = find_ids(items, given.index)
     if (rows < 0).any():
-        raise InputError(f"The {what} lack the items {listing(items[rows < 0])}. Give them as {{item: name}}.")
+        raise InputError(
+            f"The {what} lack the items {listing(items[rows < 0])}. Give them as {{item: name}}."
+        )
     return given.iloc[rows].set_axis(items)
 
 
 def _heading(name: object) -> str:
     """The user's name for the systems, unless the tables have a column of that name."""
     heading = "system" if name is None else str(name)
-    taken = heading in OWN_COLUMNS or heading.removesuffix("_low").removesuffix("_high") in ESTIMATES
+    taken = (
+        heading in OWN_COLUMNS or heading.removesuffix("_low").removesuffix("_high") in ESTIMATES
+    )
     return f"by_{heading}" if taken else heading
 
 
@@ -125,10 +155,15 @@ def _without(ratings: Ratings, raters: Collection[Any]) -> Ratings:
     unwanted = pd.Index(list(raters))
     positions = find_ids(unwanted, ratings.annotators)
     if (positions < 0).any():
-        raise InputError(f"No rater is called {listing(unwanted[positions < 0])}. Correct `without`.")
+        raise InputError(
+            f"No rater is called {listing(unwanted[positions < 0])}. Correct `without`."
+        )
     kept = ~np.isin(ratings.annotator.numpy(), positions)
     if not kept.any():
-        raise InputError("Every rater is screened out, so no rating is left to compare. Check the anchors' answers.")
+        raise InputError(
+            "Every rater is screened out, so no rating is left to compare. Check the anchors' "
+            "answers."
+        )
     return ratings.where(torch.from_numpy(kept))
 
 
@@ -136,15 +171,21 @@ def _check_size(ratings: Ratings, names: pd.Index) -> None:
     width = len(names) + ratings.class_count
     if len(names) > MAX_SYSTEMS or len(ratings.item) * width > MAX_CELLS:
         raise InputError(
-            f"{names.name} has {len(names):,} values ({listing(names, 3)}), too many to compare over "
-            f"{len(ratings.item):,} ratings. Choose a column with fewer, or split the table."
+            f"{names.name} has {len(names):,} values ({listing(names, 3)}), too many to compare "
+            f"over {len(ratings.item):,} ratings. Choose a column with fewer, or split the table."
         )
 
 
 def _counts(ratings: Ratings, system: np.ndarray) -> pd.DataFrame:
     columns = {"ratings": ratings.count, "items": ratings.item, "raters": ratings.annotator}
-    by_system = pd.DataFrame({name: values.numpy() for name, values in columns.items()}).groupby(system)
-    counts = by_system.agg({"ratings": "sum", "items": "nunique", "raters": "nunique"}).round().astype(int)
+    by_system = pd.DataFrame({name: values.numpy() for name, values in columns.items()}).groupby(
+        system
+    )
+    counts = (
+        by_system.agg({"ratings": "sum", "items": "nunique", "raters": "nunique"})
+        .round()
+        .astype(int)
+    )
     return counts.drop(columns="raters") if ratings.anonymous else counts
 
 
@@ -154,7 +195,9 @@ def _margin(found: Estimates) -> np.ndarray:
 
 def _means(found: Estimates, counts: pd.DataFrame, ratings: Ratings) -> pd.DataFrame:
     mean, margin = found.value[:, 0], _margin(found)[:, 0]
-    table = pd.DataFrame({"mean": mean, "mean_low": mean - margin, "mean_high": mean + margin}, counts.index)
+    table = pd.DataFrame(
+        {"mean": mean, "mean_low": mean - margin, "mean_high": mean + margin}, counts.index
+    )
     # A continuous scale's ends are not stated, so the lowest and highest ratings stand for them.
     scale = ratings.value if ratings.classes is None else ratings.levels
     table = table.clip(float(scale.min()), float(scale.max()))
@@ -162,15 +205,23 @@ def _means(found: Estimates, counts: pd.DataFrame, ratings: Ratings) -> pd.DataF
 
 
 def _shares(found: Estimates, counts: pd.DataFrame, ratings: Ratings) -> pd.DataFrame:
-    """Wilson's interval, for as many independent answers as would give this margin, and no more than there are."""
+    """Wilson's interval, for as many independent answers as would give this margin, and no more
+    than there are.
+    """
     share = found.value.clip(0, 1)
     margin = _margin(found)
     answers = counts["ratings"].to_numpy()[:, None]
     spread = share * (1 - share)
-    trials = np.where(spread > 1e-9, spread * (Z / margin.clip(1e-12)) ** 2, answers).clip(max=answers)
+    trials = np.where(spread > 1e-9, spread * (Z / margin.clip(1e-12)) ** 2, answers).clip(
+        max=answers
+    )
     trials[np.isnan(margin)] = np.nan
     rows = pd.MultiIndex.from_product([counts.index, pd.Index(ratings.classes, name="class")])
-    return pd.DataFrame(proportion("share", share.ravel(), trials.ravel()), rows).join(counts).reset_index()
+    return (
+        pd.DataFrame(proportion("share", share.ravel(), trials.ravel()), rows)
+        .join(counts)
+        .reset_index()
+    )
 
 
 def _contrasts(found: Estimates, pairs: pd.DataFrame, classes: pd.Index | None) -> pd.DataFrame:
@@ -179,10 +230,13 @@ def _contrasts(found: Estimates, pairs: pd.DataFrame, classes: pd.Index | None) 
         tested = slice(int(len(classes) == 2), None)  # of two classes, one says it all
         pairs = pairs.merge(pd.DataFrame({"class": classes[tested]}), how="cross")
     difference, error, freedom, margin = (
-        values[:, tested].ravel() for values in (found.value, found.error, found.freedom, _margin(found))
+        values[:, tested].ravel()
+        for values in (found.value, found.error, found.freedom, _margin(found))
     )
     # Systems that were always rated alike differ by rounding error alone.
-    p = 2 * stdtr(freedom, -np.abs(difference) / error.clip(1e-6 * np.abs(difference).max(initial=1)))
+    p = 2 * stdtr(
+        freedom, -np.abs(difference) / error.clip(1e-6 * np.abs(difference).max(initial=1))
+    )
     return pairs.assign(
         difference=difference,
         difference_low=difference - margin,

@@ -1,4 +1,7 @@
-"""Small charts as SVG text. `aggregate` draws on every run, and importing matplotlib would slow it down."""
+"""Small charts as SVG text.
+
+`aggregate` draws on every run, and importing matplotlib would slow it down.
+"""
 
 from collections.abc import Sequence
 from html import escape
@@ -15,7 +18,9 @@ MAX_NAMED_ROWS, PACKED_HEIGHT, PACKED_NAMES = 40, 540, 12
 MAX_ROWS, MAX_LETTERS = 2000, 32
 
 
-def interval_chart(table: pd.DataFrame, names: Sequence[object], panels: Sequence[str], red: Sequence[bool]) -> str:
+def interval_chart(
+    table: pd.DataFrame, names: Sequence[object], panels: Sequence[str], red: Sequence[bool]
+) -> str:
     """A row per row of `table`. Each of `panels` is a column, beside its `_low` and `_high`."""
     step = -(-len(table) // MAX_ROWS)
     table, marked = table.iloc[::step], np.asarray(red)[::step]
@@ -47,16 +52,26 @@ def interval_chart(table: pd.DataFrame, names: Sequence[object], panels: Sequenc
 
 
 def calibration_chart(reliability: pd.DataFrame) -> str:
-    """Accuracy against confidence, from `reliability_table`. A dot's area follows its number of items."""
+    """Accuracy against confidence, from `reliability_table`.
+
+    A dot's area follows its number of items.
+    """
     left, bottom = 2 * GAP, PANEL + ROW / 2
     parts = _axis(left, bottom, 0, 1, "confidence")
     for tick in _ticks(0, 1):
         height = bottom - PANEL * tick
-        parts += [_line(left, height, left + PANEL, height, GREY), _text(left - 8, height + 4, f"{tick:g}", "end")]
-    parts.append(f'<g transform="rotate(-90)">{_text(PANEL / 2 - bottom, FONT + 4, "accuracy")}</g>')
+        parts += [
+            _line(left, height, left + PANEL, height, GREY),
+            _text(left - 8, height + 4, f"{tick:g}", "end"),
+        ]
+    parts.append(
+        f'<g transform="rotate(-90)">{_text(PANEL / 2 - bottom, FONT + 4, "accuracy")}</g>'
+    )
     parts.append(_line(left, bottom, left + PANEL, bottom - PANEL, "grey"))
     radii = 2 + 7 * np.sqrt(reliability["items"] / reliability["items"].max())
-    for confidence, accuracy, radius in zip(reliability["confidence"], reliability["accuracy"], radii, strict=True):
+    for confidence, accuracy, radius in zip(
+        reliability["confidence"], reliability["accuracy"], radii, strict=True
+    ):
         parts.append(_dot(left + PANEL * confidence, bottom - PANEL * accuracy, radius, BLUE))
     return _document(left + PANEL + GAP, bottom + FOOT, parts)
 
@@ -81,20 +96,32 @@ def _ticks(low: float, high: float) -> np.ndarray:
 
 
 def _axis(left: float, bottom: float, low: float, high: float, title: str) -> list[str]:
-    parts = [_line(left, bottom, left + PANEL, bottom, "grey"), _text(left + PANEL / 2, bottom + 34, title)]
+    parts = [
+        _line(left, bottom, left + PANEL, bottom, "grey"),
+        _text(left + PANEL / 2, bottom + 34, title),
+    ]
     for tick in _ticks(low, high):
         place = left + PANEL * (tick - low) / (high - low)
-        parts += [_line(place, ROW / 2, place, bottom, GREY), _text(place, bottom + 16, f"{tick:zg}")]
+        parts += [
+            _line(place, ROW / 2, place, bottom, GREY),
+            _text(place, bottom + 16, f"{tick:zg}"),
+        ]
     return parts
 
 
 def _shortened(name: object) -> str:
     text = str(name)
-    return text if len(text) <= MAX_LETTERS else f"{text[: MAX_LETTERS // 2]}…{text[1 - MAX_LETTERS // 2 :]}"
+    return (
+        text
+        if len(text) <= MAX_LETTERS
+        else f"{text[: MAX_LETTERS // 2]}…{text[1 - MAX_LETTERS // 2 :]}"
+    )
 
 
 def _line(x1: float, y1: float, x2: float, y2: float, colour: str, width: float = 1) -> str:
-    return f'<path d="M{x1:.1f} {y1:.1f}L{x2:.1f} {y2:.1f}" stroke="{colour}" stroke-width="{width}"/>'
+    return (
+        f'<path d="M{x1:.1f} {y1:.1f}L{x2:.1f} {y2:.1f}" stroke="{colour}" stroke-width="{width}"/>'
+    )
 
 
 def _dot(x: float, y: float, radius: float, colour: str) -> str:
@@ -102,7 +129,10 @@ def _dot(x: float, y: float, radius: float, colour: str) -> str:
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle", colour: str = "black") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{colour}">{escape(text)}</text>'
+    return (
+        f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" '
+        f'fill="{colour}">{escape(text)}</text>'
+    )
 
 
 def _document(width: float, height: float, parts: list[str]) -> str:

@@ -17,30 +17,44 @@ if TYPE_CHECKING:
 
 BASELINES = {"pca": ("PCA, 95% of the variance", "s"), "all": ("all features", "^")}
 SCORE_NAMES = {"accuracy": "accuracy", "r2": "R²"}
-FUSIONS = {"vote": "by vote", "mean": "by mean probability", "svm": "by an SVM trained on their held-out outputs"}
-OPTIMISM = "These are the scores that the search maximised, so they are optimistic. Quote the held-out score instead."
+FUSIONS = {
+    "vote": "by vote",
+    "mean": "by mean probability",
+    "svm": "by an SVM trained on their held-out outputs",
+}
+OPTIMISM = (
+    "These are the scores that the search maximised, so they are optimistic. Quote the held-out "
+    "score instead."
+)
 
 
 def selection_sections(
     selector: GeneticSelector, fold_supports: Sequence[np.ndarray], feature_names: Sequence[str]
 ) -> list[Section]:
-    """The front of the selector fitted on all items, and how many of the outer folds' masks keep each feature."""
+    """The front of the selector fitted on all items, and how many of the outer folds' masks keep
+    each feature.
+    """
     front = selector.front_
     score = next(name for name in SCORE_NAMES if name in front)
     rule = (
-        f"{selector.optimizer} scored {selector.evaluations_:,} subsets and kept {selector.support_.sum():,} of "
-        f"{len(feature_names):,} features: the subset with the best inner cross-validated {SCORE_NAMES[score]}, and "
-        "the smallest of those that tie."
+        f"{selector.optimizer} scored {selector.evaluations_:,} subsets and kept "
+        f"{selector.support_.sum():,} of {len(feature_names):,} features: the subset with the "
+        f"best inner cross-validated {SCORE_NAMES[score]}, and the smallest of those that tie."
     )
-    sections = [Section("Feature selection", [rule, OPTIMISM, _selection_picture(front, score), Tabular(front)])]
+    sections = [
+        Section(
+            "Feature selection", [rule, OPTIMISM, _selection_picture(front, score), Tabular(front)]
+        )
+    ]
     kept = feature_frequency(selector, fold_supports, feature_names)
     blocks: list[Block] = []
     if fold_supports:
         sizes = listing(support.sum() for support in fold_supports)
         steady = int((kept["folds"] == len(fold_supports)).sum())
         blocks.append(
-            f"Each of the {len(fold_supports)} folds ran its own search (subsets of {sizes} features), and {steady} "
-            "features were kept by all. One that few folds keep is either noise or has a close substitute."
+            f"Each of the {len(fold_supports)} folds ran its own search (subsets of {sizes} "
+            f"features), and {steady} features were kept by all. One that few folds keep is "
+            "either noise or has a close substitute."
         )
     return [*sections, Section("Features kept", [*blocks, Tabular(kept)])]
 
@@ -48,10 +62,16 @@ def selection_sections(
 def feature_frequency(
     selector: GeneticSelector, fold_supports: Sequence[np.ndarray], feature_names: Sequence[str]
 ) -> pd.DataFrame:
-    """Every feature that any search kept: `feature`, whether it is `selected` in the end, and in how many `folds`."""
+    """Every feature that any search kept: `feature`, whether it is `selected` in the end, and in
+    how many `folds`.
+    """
     folds = sum(fold_supports, np.zeros(len(feature_names), dtype=int))
-    table = pd.DataFrame({"feature": list(feature_names), "selected": selector.support_, "folds": folds})
-    table = table[table["selected"] | (table["folds"] > 0)].sort_values(["folds", "selected"], ascending=False)
+    table = pd.DataFrame(
+        {"feature": list(feature_names), "selected": selector.support_, "folds": folds}
+    )
+    table = table[table["selected"] | (table["folds"] > 0)].sort_values(
+        ["folds", "selected"], ascending=False
+    )
     return table if fold_supports else table[["feature"]]
 
 
@@ -62,19 +82,31 @@ def ensemble_sections(ensemble: ParetoEnsemble) -> list[Section]:
     axes.set(xlabel="hidden neurons", ylabel="inner accuracy")
     outcome = "kept the most accurate"
     if len(front) > 1:
-        outcome = f"kept {len(front)} that no other beat in both accuracy and width, joined {FUSIONS[ensemble.fusion]}"
+        outcome = (
+            f"kept {len(front)} that no other beat in both accuracy and width, joined "
+            f"{FUSIONS[ensemble.fusion]}"
+        )
     summary = f"{ensemble.optimizer} compared {ensemble.evaluations_:,} networks and {outcome}."
-    return [Section("Network ensemble", [summary, OPTIMISM, Picture(figure, "The Pareto front"), Tabular(front)])]
+    return [
+        Section(
+            "Network ensemble",
+            [summary, OPTIMISM, Picture(figure, "The Pareto front"), Tabular(front)],
+        )
+    ]
 
 
 def _selection_picture(front: pd.DataFrame, score: str) -> Picture:
     figure, axes = new_figure(5.4)
     found, chosen = front[front["method"] == "genetic"], front[front["chosen"]]
-    axes.step(found["features"], found[score], "o-", where="post", markersize=3, label="Pareto front")
+    axes.step(
+        found["features"], found[score], "o-", where="post", markersize=3, label="Pareto front"
+    )
     axes.plot(chosen["features"], chosen[score], "*", markersize=13, label="chosen")
     for method, (label, marker) in BASELINES.items():
         baseline = front[front["method"] == method]
         axes.plot(baseline["features"], baseline[score], marker, label=label)
     axes.set(xscale="log", xlabel="features", ylabel=f"inner {SCORE_NAMES[score]}")
     axes.legend(frameon=False, fontsize=8)
-    return Picture(figure, "The baselines use the same model and inner folds, but no search has flattered them")
+    return Picture(
+        figure, "The baselines use the same model and inner folds, but no search has flattered them"
+    )

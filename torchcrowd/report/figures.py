@@ -1,4 +1,7 @@
-"""Figures as SVG files. Their text stays text, so the viewer shapes it, in any script that it has a font for."""
+"""Figures as SVG files.
+
+Their text stays text, so the viewer shapes it, in any script that it has a font for.
+"""
 
 from __future__ import annotations
 
@@ -32,13 +35,19 @@ def plot_svg(figure: Figure) -> str:
     with matplotlib.rc_context(SVG_SETTINGS), warnings.catch_warnings():
         # matplotlib's font only measures the text.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        FigureCanvasSVG(figure).print_svg(text, metadata={"Date": None})  # `savefig` would draw it twice
+        # `savefig` would draw it twice.
+        FigureCanvasSVG(figure).print_svg(text, metadata={"Date": None})
     return text.getvalue()
 
 
 def axis_names(figure: Figure) -> str:
     """What a plot shows, as in `accuracy by features`."""
-    labels = [label for panel in figure.axes[:1] for label in (panel.get_ylabel(), panel.get_xlabel()) if label]
+    labels = [
+        label
+        for panel in figure.axes[:1]
+        for label in (panel.get_ylabel(), panel.get_xlabel())
+        if label
+    ]
     return " by ".join(labels) or "plot"
 
 
@@ -49,7 +58,9 @@ def text_width(text: object) -> float:
 
 
 class FigureFiles:
-    """Saves each figure in `folder`, if there is one, under a name that says where it is in the report."""
+    """Saves each figure in `folder`, if there is one, under a name that says where it is in the
+    report.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
@@ -69,5 +80,7 @@ class FigureFiles:
 def _slug(title: object) -> str:
     """Only letters, their marks and digits are kept, so a user's label cannot steer a path."""
     letters = unicodedata.normalize("NFKC", str(title).casefold())
-    words = "".join(letter if unicodedata.category(letter)[0] in "LMN" else " " for letter in letters).split()
+    words = "".join(
+        letter if unicodedata.category(letter)[0] in "LMN" else " " for letter in letters
+    ).split()
     return "-".join(words).encode()[:LONGEST_PART].decode(errors="ignore").rstrip("-")

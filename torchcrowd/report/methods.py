@@ -17,10 +17,17 @@ Metrics = dict[str, Any]
 Sentences = Iterator[str]
 
 FEATURE_SETS = {
-    "mfcc": "mel-frequency cepstral coefficients (Davis and Mermelstein, 1980) with energy and deltas",
-    "voice": "measures of pitch, jitter, shimmer, harmonicity (after Boersma, 1993) and spectral shape",
+    "mfcc": (
+        "mel-frequency cepstral coefficients (Davis and Mermelstein, 1980) with energy and deltas"
+    ),
+    "voice": (
+        "measures of pitch, jitter, shimmer, harmonicity (after Boersma, 1993) and spectral shape"
+    ),
     "emobase": "a reimplementation of openSMILE's emobase set (Eyben et al., 2010)",
-    "timing": "the log duration of the loud sound, and the log count of the stretches that pauses break it into",
+    "timing": (
+        "the log duration of the loud sound, and the log count of the stretches that pauses break "
+        "it into"
+    ),
     "subband": "spectral centroid, bandwidth and critical-band energies",
     "lbp": "local binary patterns of the face",
     "lbp_top": "local binary patterns of the face on three orthogonal planes",
@@ -30,22 +37,43 @@ FEATURE_SETS = {
 }
 # Each as it learns from plain labels, and from raters.
 MODELS = {
-    "gp": ("Gaussian process regression", "a multi-annotator Gaussian process (after Groot et al., 2011)"),
-    "multitask gp": ("a multi-task Gaussian process", "a multi-task Gaussian process (after Groot et al., 2011)"),
-    "softmax": ("logistic regression", "logistic regression fitted with a rater model by EM (Raykar et al., 2010)"),
-    "klr": ("kernel logistic regression", "kernel logistic regression with a rater model (after Raykar et al., 2010)"),
-    "lda": ("shrunk linear discriminant analysis", "shrunk linear discriminant analysis of the raters' consensus"),
+    "gp": (
+        "Gaussian process regression",
+        "a multi-annotator Gaussian process (after Groot et al., 2011)",
+    ),
+    "multitask gp": (
+        "a multi-task Gaussian process",
+        "a multi-task Gaussian process (after Groot et al., 2011)",
+    ),
+    "softmax": (
+        "logistic regression",
+        "logistic regression fitted with a rater model by EM (Raykar et al., 2010)",
+    ),
+    "klr": (
+        "kernel logistic regression",
+        "kernel logistic regression with a rater model (after Raykar et al., 2010)",
+    ),
+    "lda": (
+        "shrunk linear discriminant analysis",
+        "shrunk linear discriminant analysis of the raters' consensus",
+    ),
     "majority": ("logistic regression", "logistic regression on the raters' plain vote"),
     "ensemble": ("an evolved ensemble of neural networks (after Ivanov et al., 2015)",) * 2,
 }
 RATER_MODELS = {
     "majority": "the plain vote or mean",
-    "shrunk": "EM, with a confusion matrix for each rater (Dawid and Skene, 1979) that is shrunk toward the crowd's",
+    "shrunk": (
+        "EM, with a confusion matrix for each rater (Dawid and Skene, 1979) that is shrunk toward "
+        "the crowd's"
+    ),
     "dawid_skene": "EM, with a confusion matrix for each rater (Dawid and Skene, 1979)",
     "one_coin": "EM, with one accuracy for each rater",
     "ordinal": "EM, with cut points, noise and a rate of lapses for each rater",
     "gaussian": "EM, with a slope, a bias and a Gaussian noise variance for each rater",
-    "glad": "EM, with an ability for each rater and an ease for each item (after Whitehill et al., 2009)",
+    "glad": (
+        "EM, with an ability for each rater and an ease for each item (after Whitehill et al., "
+        "2009)"
+    ),
     "mace": "EM, with a competence and habits of guessing for each rater (after Hovy et al., 2013)",
 }
 BASELINES = {
@@ -67,7 +95,9 @@ OPTIMIZERS = {
 }
 DISCOVERY = {
     "local": "local alignments grown from short matching windows",
-    "two_threshold": "paths that start under one threshold of frame distance and continue under another",
+    "two_threshold": (
+        "paths that start under one threshold of frame distance and continue under another"
+    ),
     "segmental": "segmental dynamic time warping (Park and Glass, 2005)",
     "locally_normalised": "locally normalised dynamic time warping (Muscariello et al., 2009)",
 }
@@ -79,8 +109,9 @@ LIBRARIES = {
 }
 ANALYSIS = "Analysis rate"  # how `features.settings.describe_settings` begins
 IMPORTANCE = (
-    "A measure's importance is the R² lost on held-out items, against the {target} of each item's labels, when its "
-    "values are taken from other items (after Breiman, 2001); correlated or related columns are exchanged together."
+    "A measure's importance is the R² lost on held-out items, against the {target} of each item's "
+    "labels, when its values are taken from other items (after Breiman, 2001); correlated or "
+    "related columns are exchanged together."
 )
 
 
@@ -88,7 +119,11 @@ def describe_run(command: str, config: Any, metrics: Metrics) -> list[str]:
     """The paragraph and then its references; nothing for a command that analyses nothing."""
     if command not in DESCRIBERS:
         return []
-    sentences = [*DESCRIBERS[command](config, metrics), *_own_words(metrics), *_by_trait(metrics, _comparisons)]
+    sentences = [
+        *DESCRIBERS[command](config, metrics),
+        *_own_words(metrics),
+        *_by_trait(metrics, _comparisons),
+    ]
     if command != "aggregate" and (by := getattr(config, "by", None)):
         sentences.append(f"Results are also given for each {by}.")
     text = " ".join(sentences)
@@ -112,15 +147,25 @@ def _train(config: TrainConfig, metrics: Metrics) -> Sentences:
     yield _features(metrics["columns"], metrics["settings"], "candidate " * is_screened)
     if config.normalise_groups:
         yield "Features are first z-scored within each group."
-    yield "Filling of gaps by the median, z-scoring and clipping of outliers are learnt from the training items."
+    yield (
+        "Filling of gaps by the median, z-scoring and clipping of outliers are learnt from the "
+        "training items."
+    )
     if config.select == "pca":
         most = f", up to {config.max_features:,}" if config.max_features else ""
-        yield f"The principal components that hold {config.pca_variance:.0%} of the variance are kept{most}."
-    if config.evolves:
-        sought = _and(["features"] * (config.select == "genetic") + ["networks"] * (config.model == "ensemble"))
         yield (
-            f"The {sought} are chosen on the training items by a genetic search with {OPTIMIZERS[config.optimizer]}, "
-            f"of up to {config.generations:,} generations of {config.population:,}."
+            f"The principal components that hold {config.pca_variance:.0%} of the variance are "
+            f"kept{most}."
+        )
+    if config.evolves:
+        sought = _and(
+            ["features"] * (config.select == "genetic")
+            + ["networks"] * (config.model == "ensemble")
+        )
+        yield (
+            f"The {sought} are chosen on the training items by a genetic search with "
+            f"{OPTIMIZERS[config.optimizer]}, of up to {config.generations:,} generations of "
+            f"{config.population:,}."
         )
     if is_screened:
         yield from _screening({row["features"] for row in tried})
@@ -145,8 +190,8 @@ def _screening(choices: set[str]) -> Sentences:
         choice.startswith(RANKS) for choice in choices
     )
     yield (
-        f"Within each training set, the features{forms} are screened by the R² of kernel ridge regression in an inner "
-        f"cross-validation, on at most {MAX_ITEMS} items."
+        f"Within each training set, the features{forms} are screened by the R² of kernel ridge "
+        f"regression in an inner cross-validation, on at most {MAX_ITEMS} items."
     )
     if any(choice.endswith(f" + {TIMING}") for choice in choices):
         yield "Timing is added to the best only if it gains more than one standard error."
@@ -163,8 +208,9 @@ def _models(traits: Iterable[Metrics]) -> Sentences:
             models[f"{words} [{model}]"] = None
     if candidates > 1:
         yield (
-            f"Fits of {_and(models)} are compared by their likelihood in an inner cross-validation, and blended only "
-            "if that gains more than one standard error over the best."
+            f"Fits of {_and(models)} are compared by their likelihood in an inner "
+            "cross-validation, and blended only if that gains more than one standard error over "
+            "the best."
         )
     else:
         yield f"The model is {_and(models)}."
@@ -173,7 +219,10 @@ def _models(traits: Iterable[Metrics]) -> Sentences:
 def _final_model(found: Metrics) -> Sentences:
     if len(found["model"]) > 1:
         members = _and(f"{name} (weight {weight:.2f})" for name, weight in found["model"].items())
-        yield f"On all items this gives {members}, stacked by their held-out likelihood (after Yao et al., 2018)."
+        yield (
+            f"On all items this gives {members}, stacked by their held-out likelihood (after Yao "
+            "et al., 2018)."
+        )
     elif "leaderboard" in found:
         yield f"On all items this gives {_and(found['model'])}."
 
@@ -185,12 +234,17 @@ def _demo(config: Any, metrics: Metrics) -> Sentences:
 
 def _aggregate(config: Any, metrics: Metrics) -> Sentences:
     yield from _by_trait(metrics, _data)
-    yield from _by_trait(metrics, lambda found: [f"The consensus is found by {RATER_MODELS[found['model']]}."])
+    yield from _by_trait(
+        metrics, lambda found: [f"The consensus is found by {RATER_MODELS[found['model']]}."]
+    )
     models = {found["model"] for found in _traits(metrics).values()}
     if config.fitted is not None:
         yield "The raters' parameters are those of an earlier fit, and are not refitted."
     elif config.calibrate and models - {"majority", "glad", "gaussian"}:
-        yield "Confidence in a class is lowered where ratings are few, and as far as the raters err together."
+        yield (
+            "Confidence in a class is lowered where ratings are few, and as far as the raters err "
+            "together."
+        )
     if config.anchors is not None:
         yield "Known answers (anchors) are supplied for some items."
     yield from _by_trait(metrics, _agreement)
@@ -199,13 +253,19 @@ def _aggregate(config: Any, metrics: Metrics) -> Sentences:
 
 def _gold(found: Metrics) -> Sentences:
     if items := found.get("gold", {}).get("items"):
-        yield f"The consensus is scored against the known answers of {items:,} items, which take no part in the fit."
+        yield (
+            f"The consensus is scored against the known answers of {items:,} items, which take no "
+            "part in the fit."
+        )
 
 
 def _predict(config: Any, metrics: Metrics) -> Sentences:
     model = f"the model of the run {config.run.name}, whose own methods say how it was trained"
     if config.detect:
-        yield f"Sounds in {metrics['recordings']:,} recordings are found by their level, and graded by {model}."
+        yield (
+            f"Sounds in {metrics['recordings']:,} recordings are found by their level, and graded "
+            f"by {model}."
+        )
         if config.reject:
             yield f"{metrics['rejected']:,} sounds are rejected as unlike every class."
     else:
@@ -216,20 +276,31 @@ def _predict(config: Any, metrics: Metrics) -> Sentences:
 
 def _measure(config: Any, metrics: Metrics) -> Sentences:
     settings = metrics["settings"]
-    sets = [*(settings["sets"] or []), *["formulas"] * bool(config.formulas), *["table"] * bool(config.features)]
+    sets = [
+        *(settings["sets"] or []),
+        *["formulas"] * bool(config.formulas),
+        *["table"] * bool(config.features),
+    ]
     described = _and(_feature_set(name, settings) for name in sets)
-    yield f"Each of {metrics['items']:,} clips is described by {metrics['features']:,} features: {described}."
+    yield (
+        f"Each of {metrics['items']:,} clips is described by {metrics['features']:,} features: "
+        f"{described}."
+    )
     yield from _analysis(metrics)
 
 
 def _segment(config: Any, metrics: Metrics) -> Sentences:
     band = " between {:g} and {:g} Hz".format(*config.band) if config.band else ""
-    yield f"Sounds in {metrics['recordings']:,} recordings are found by their level{band} above a moving noise floor."
+    yield (
+        f"Sounds in {metrics['recordings']:,} recordings are found by their level{band} above a "
+        "moving noise floor."
+    )
     if metrics["sounds"]:
         chosen = "" if config.clusters else ", a number chosen by the silhouette"
         yield (
-            f"At a time scale of {metrics['time_scale']:.3g} s this gives {metrics['sounds']:,} sounds, which Ward's "
-            f"clustering of their cepstra and durations puts in {metrics['clusters']:,} groups{chosen}."
+            f"At a time scale of {metrics['time_scale']:.3g} s this gives {metrics['sounds']:,} "
+            "sounds, which Ward's clustering of their cepstra and durations puts in "
+            f"{metrics['clusters']:,} groups{chosen}."
         )
     yield from _carried_names(config)
 
@@ -239,16 +310,29 @@ def _search(config: Any, metrics: Metrics) -> Sentences:
         "subsequence": "subsequence dynamic time warping (Müller, 2007)",
         "window": "dynamic time warping against every window of the query's length",
     }
-    yield f"Each query (n = {metrics['queries']:,}) is sought by {warping[config.method]}, {_steps(config)}."
+    yield (
+        f"Each query (n = {metrics['queries']:,}) is sought by {warping[config.method]}, "
+        f"{_steps(config)}."
+    )
     yield from _frames(config, metrics)
     confirmed, rejected = (metrics["verdicts"].get(verdict, 0) for verdict in ("yes", "no"))
     if confirmed or rejected:
         yield f"The queries learn from {confirmed:,} confirmed and {rejected:,} rejected hits."
     if best := metrics["feedback"]:
-        yield f"A query without verdicts is sought again, with each example averaged with its {best:,} best hits."
+        yield (
+            "A query without verdicts is sought again, with each example averaged with its "
+            f"{best:,} best hits."
+        )
     if config.precision:
-        yield f"Hits are kept as far as a listener's verdicts show a precision of {config.precision:g}."
-    limit = "" if config.threshold is None else f", at a mean frame distance of at most {config.threshold:g}"
+        yield (
+            "Hits are kept as far as a listener's verdicts show a precision of "
+            f"{config.precision:g}."
+        )
+    limit = (
+        ""
+        if config.threshold is None
+        else f", at a mean frame distance of at most {config.threshold:g}"
+    )
     yield f"{metrics['hits']:,} hits are kept{limit}."
 
 
@@ -258,23 +342,33 @@ def _discover(config: Any, metrics: Metrics) -> Sentences:
         f"{metrics['speech_seconds'] / 60:,.1f} minutes of sound, by {DISCOVERY[config.method]}."
     )
     yield from _frames(config, metrics)
-    yield "The thresholds on the frame distance are {:.3g} and {:.3g}.".format(*metrics["thresholds"])
-    yield f"The places of {metrics['pairs']:,} pairs are clustered by average linkage into {metrics['terms']:,} terms."
+    yield "The thresholds on the frame distance are {:.3g} and {:.3g}.".format(
+        *metrics["thresholds"]
+    )
+    yield (
+        f"The places of {metrics['pairs']:,} pairs are clustered by average linkage into "
+        f"{metrics['terms']:,} terms."
+    )
     yield from _carried_names(config)
 
 
 def _evolve(config: Any, metrics: Metrics) -> Sentences:
     yield (
-        f"{len(metrics['formulas']):,} acoustic formulas that separate {len(metrics['classes']):,} call types are "
-        f"evolved by genetic programming at {metrics['rate']:,} Hz, in {metrics['evaluations']:,} evaluations, on up "
-        f"to {config.calls_per_class:,} calls of each type out of {metrics['search_calls']:,}."
+        f"{len(metrics['formulas']):,} acoustic formulas that separate "
+        f"{len(metrics['classes']):,} call types are evolved by genetic programming at "
+        f"{metrics['rate']:,} Hz, in {metrics['evaluations']:,} evaluations, on up to "
+        f"{config.calls_per_class:,} calls of each type out of {metrics['search_calls']:,}."
     )
     if config.robust:
-        yield "Formulas must ignore level and keep their units, and are favoured if they survive noise and shifts."
+        yield (
+            "Formulas must ignore level and keep their units, and are favoured if they survive "
+            "noise and shifts."
+        )
     if metrics["held_out_calls"]:
         yield (
-            f"Another {metrics['held_out_calls']:,} calls are held out from the search. On them, {config.repeats:,} "
-            f"decision trees each learn from a random {config.train_share:.0%} and are scored on the rest."
+            f"Another {metrics['held_out_calls']:,} calls are held out from the search. On them, "
+            f"{config.repeats:,} decision trees each learn from a random {config.train_share:.0%} "
+            "and are scored on the rest."
         )
     else:
         yield "No calls are held out, so there is no score."
@@ -282,26 +376,30 @@ def _evolve(config: Any, metrics: Metrics) -> Sentences:
 
 def _iris(config: Any, metrics: Metrics) -> Sentences:
     yield (
-        f"The experiments of Echeverri Valencia and Gil González, 2014, are each repeated {config.repeats:,} times "
-        "with simulated raters on the Iris data, and scored by cross-validation."
+        "The experiments of Echeverri Valencia and Gil González, 2014, are each repeated "
+        f"{config.repeats:,} times with simulated raters on the Iris data, and scored by "
+        "cross-validation."
     )
     kinds = ["softmax"] * bool(config.accuracies) + ["gp"] * bool(config.variances)
     yield f"They fit {_and(MODELS[kind][True] for kind in kinds)}."
 
 
 def _emotion_tables(config: Any, metrics: Metrics) -> Sentences:
-    algorithms = _and(OPTIMIZERS[name] for name in dict.fromkeys([*config.selectors, *config.optimizers]))
+    algorithms = _and(
+        OPTIMIZERS[name] for name in dict.fromkeys([*config.selectors, *config.optimizers])
+    )
     yield (
-        f"After Ivanov et al., 2015, features and ensembles of networks are chosen by a genetic search with "
-        f"{algorithms}, inside each of {config.folds:,} folds."
+        "After Ivanov et al., 2015, features and ensembles of networks are chosen by a genetic "
+        f"search with {algorithms}, inside each of {config.folds:,} folds."
     )
     yield from _analysis(metrics)
 
 
 def _learning_curve(config: Any, metrics: Metrics) -> Sentences:
     yield (
-        f"Kernel logistic regression ({_and(config.kernels)}) is compared with logistic regression and a support "
-        f"vector machine on {config.repeats:,} random splits, as the training set grows."
+        f"Kernel logistic regression ({_and(config.kernels)}) is compared with logistic "
+        f"regression and a support vector machine on {config.repeats:,} random splits, as the "
+        "training set grows."
     )
     yield from _analysis(metrics)
 
@@ -312,7 +410,10 @@ def _data(found: Metrics) -> Sentences:
         yield f"The data are {found['items']:,} items with labels {scale}."
     else:
         raters = f" by {_raters(found):,} raters" if _raters(found) > 1 else ""
-        yield f"The data are {found['ratings']:,} ratings of {found['items']:,} items{raters}, {scale}."
+        yield (
+            f"The data are {found['ratings']:,} ratings of {found['items']:,} items{raters}, "
+            f"{scale}."
+        )
 
 
 def _raters(found: Metrics) -> int:
@@ -332,8 +433,15 @@ def _agreement(found: Metrics) -> Sentences:
 def _features(columns: dict[str, int], settings: Metrics | None, kind: str) -> str:
     if list(columns) == ["table"]:
         return f"The features are {columns['table']:,} {FEATURE_SETS['table']}."
-    sets = [f"{name} ({count:,} columns), {_feature_set(name, settings or {})}" for name, count in columns.items()]
-    return f"The {kind}feature sets are {_and(sets, '; ')}." if len(sets) > 1 else f"The feature set is {sets[0]}."
+    sets = [
+        f"{name} ({count:,} columns), {_feature_set(name, settings or {})}"
+        for name, count in columns.items()
+    ]
+    return (
+        f"The {kind}feature sets are {_and(sets, '; ')}."
+        if len(sets) > 1
+        else f"The feature set is {sets[0]}."
+    )
 
 
 def _feature_set(name: str, settings: Metrics) -> str:
@@ -344,7 +452,11 @@ def _feature_set(name: str, settings: Metrics) -> str:
     if settings["posteriorgram"]:
         states = "output probabilities"
     elif layers is not None:
-        states += f" of layers {_and(map(str, layers))}" if isinstance(layers, list) else f" of layer {layers}"
+        states += (
+            f" of layers {_and(map(str, layers))}"
+            if isinstance(layers, list)
+            else f" of layer {layers}"
+        )
     pooled = "mean and SD" if settings["pooling"] == "mean_sd" else "mean"
     return f"the {pooled} over time of the pretrained encoder's {states}"
 
@@ -355,7 +467,10 @@ def _frames(config: Any, metrics: Metrics) -> Sentences:
     elif config.encoder is None:
         yield f"The frames are {FEATURE_SETS['mfcc']}."
     else:
-        yield f"The frames are the pretrained encoder's {'output probabilities' if config.posteriorgram else 'states'}."
+        yield (
+            "The frames are the pretrained encoder's "
+            f"{'output probabilities' if config.posteriorgram else 'states'}."
+        )
     yield from analysis
 
 
@@ -365,7 +480,11 @@ def _carried_names(config: Any) -> Sentences:
 
 
 def _steps(config: Any) -> str:
-    return "at half to twice its speed" if config.steps == "slope" else "with steps (1,0), (0,1) and (1,1)"
+    return (
+        "at half to twice its speed"
+        if config.steps == "slope"
+        else "with steps (1,0), (0,1) and (1,1)"
+    )
 
 
 def _analysis(metrics: Metrics) -> Sentences:
@@ -392,8 +511,13 @@ def _comparisons(found: Metrics) -> Sentences:
 
 
 def _software(text: str, seed: int) -> str:
-    libraries = [("PyTorch", "torch", ""), *(library for words, library in LIBRARIES.items() if words in text)]
-    versions = [f"{name} {version(distribution)}{citation}" for name, distribution, citation in libraries]
+    libraries = [
+        ("PyTorch", "torch", ""),
+        *(library for words, library in LIBRARIES.items() if words in text),
+    ]
+    versions = [
+        f"{name} {version(distribution)}{citation}" for name, distribution, citation in libraries
+    ]
     software = _and([f"Python {platform.python_version()}", *versions])
     return f"The analysis uses torchcrowd {__version__} with {software}, and random seed {seed}."
 
@@ -403,7 +527,9 @@ def _traits(metrics: Metrics) -> dict[str, Metrics]:
 
 
 def _by_trait(metrics: Metrics, describe: Callable[[Metrics], Iterable[str]]) -> Sentences:
-    """What holds for every trait is said once, and anything else after the traits that it holds for."""
+    """What holds for every trait is said once, and anything else after the traits that it holds
+    for.
+    """
     traits = _traits(metrics)
     holds_for: dict[str, list[str]] = {}
     for trait, found in traits.items():

@@ -58,7 +58,10 @@ class Picture:
 
 @dataclass(frozen=True)
 class Drawing:
-    """A whole SVG document, with its size and its text escaped. `name` is a word or two for its file."""
+    """A whole SVG document, with its size and its text escaped.
+
+    `name` is a word or two for its file.
+    """
 
     svg: str
     name: str
@@ -67,7 +70,9 @@ class Drawing:
 
 @dataclass(frozen=True)
 class Shading:
-    """A large matrix as a square image, from black at 0 to white at 1, with its first row at the bottom."""
+    """A large matrix as a square image, from black at 0 to white at 1, with its first row at the
+    bottom.
+    """
 
     values: np.ndarray
     caption: str
@@ -84,7 +89,10 @@ class Preformatted:
 
 @dataclass(frozen=True)
 class Card:
-    """A titled box; neighbouring cards and pictures sit side by side. An `alert` badge is shown in red."""
+    """A titled box; neighbouring cards and pictures sit side by side.
+
+    An `alert` badge is shown in red.
+    """
 
     title: str
     blocks: Sequence[Block] = ()
@@ -92,7 +100,9 @@ class Card:
     alert: bool = False
 
 
-Block = str | Tabular | Heatmap | Picture | Drawing | Shading | Preformatted | Card | Clip | Spectrogram
+Block = (
+    str | Tabular | Heatmap | Picture | Drawing | Shading | Preformatted | Card | Clip | Spectrogram
+)
 
 
 @dataclass(frozen=True)
@@ -112,7 +122,8 @@ def render_page(
     audio: bool | Path = False,
     figures: Path | None = None,
 ) -> str:
-    """`audio` is whether to embed the clips, or a folder beside the page to write them to and play them from.
+    """`audio` is whether to embed the clips, or a folder beside the page to write them to and play
+    them from.
 
     The page holds its figures, and the folder `figures` gets each as an SVG file too.
     """
@@ -142,16 +153,29 @@ def render_page(
 
 def format_cell(value: Any) -> str:
     """A value as tables show it, on the page and in the terminal."""
-    if value is None or value is pd.NA or (isinstance(value, float | np.floating) and np.isnan(value)):
+    if (
+        value is None
+        or value is pd.NA
+        or (isinstance(value, float | np.floating) and np.isnan(value))
+    ):
         return ""
     if isinstance(value, float | np.floating):
         number = float(value)
-        return f"{number:.0f}" if number.is_integer() or abs(number) >= 1000 else f"{number:#.3g}".rstrip(".")
+        return (
+            f"{number:.0f}"
+            if number.is_integer() or abs(number) >= 1000
+            else f"{number:#.3g}".rstrip(".")
+        )
     return str(value)
 
 
 def new_figure(
-    width: float = 4.6, height: float = 3.6, *, rows: int = 1, columns: int = 1, sharey: bool = False
+    width: float = 4.6,
+    height: float = 3.6,
+    *,
+    rows: int = 1,
+    columns: int = 1,
+    sharey: bool = False,
 ) -> tuple[Figure, Any]:
     """A figure of this size in inches, and its axes: one, or an array of them."""
     from matplotlib.figure import Figure  # slow to import, and most of `aggregate` draws nothing
@@ -165,7 +189,9 @@ def new_figure(
 
 
 def literal(text: object) -> str:
-    """A user's id or label, made safe for a plot: matplotlib reads `$...$` as maths and hides a leading `_`."""
+    """A user's id or label, made safe for a plot: matplotlib reads `$...$` as maths and hides a
+    leading `_`.
+    """
     escaped = str(text).replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped
 

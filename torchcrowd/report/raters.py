@@ -1,4 +1,6 @@
-"""The audit as report sections: agreement, a card per rater, the items to review, and scores against gold."""
+"""The audit as report sections: agreement, a card per rater, the items to review, and scores
+against gold.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -36,8 +38,13 @@ WITH_INTERVALS = ("accuracy", "sensitivity", "specificity", "noise", "bias", "sl
 LEADING_SCORES = ("accuracy", "rmse")
 
 
-def rater_sections(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None = None) -> list[Section]:
-    """Nothing for plain labels, and no cards for vote counts. `clips`, by item id, give the disputed items a player."""
+def rater_sections(
+    audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None = None
+) -> list[Section]:
+    """Nothing for plain labels, and no cards for vote counts.
+
+    `clips`, by item id, give the disputed items a player.
+    """
     if ratings.anonymous and ratings.totals().max() <= 1:
         return []
     cards = [] if ratings.anonymous else [_raters_section(audit, ratings)]
@@ -52,7 +59,11 @@ def summary_table(metrics: dict[str, dict[str, Any]]) -> pd.DataFrame:
 
 def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Section:
     rows = [
-        {"metric": name, "consensus": format_score(score), "plain vote or mean": format_score(gold["plain"][name])}
+        {
+            "metric": name,
+            "consensus": format_score(score),
+            "plain vote or mean": format_score(gold["plain"][name]),
+        }
         for name, score in gold["scores"].items()
     ]
     blocks: list[Block] = [
@@ -61,7 +72,9 @@ def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Sect
     ]
     if reliability is not None:
         error, loss = format_cell(gold["calibration_error"]), format_cell(gold["log_loss"])
-        legend = f"Confidence should equal accuracy. The mean gap is {error}; the log loss is {loss}."
+        legend = (
+            f"Confidence should equal accuracy. The mean gap is {error}; the log loss is {loss}."
+        )
         blocks += [
             legend,
             Drawing(calibration_chart(reliability), "calibration", "Larger dots hold more items."),
@@ -84,13 +97,18 @@ def _agreement_section(audit: Audit) -> Section:
 
 def _raters_section(audit: Audit, ratings: Ratings) -> Section:
     table = audit.annotators
-    verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in table["verdict"].value_counts().items())
-    blocks: list[Block] = [f"Verdicts: {verdicts}. Raters are measured against the consensus, with 95% intervals."]
+    verdicts = ", ".join(
+        f"{count:,} {verdict}" for verdict, count in table["verdict"].value_counts().items()
+    )
+    blocks: list[Block] = [
+        f"Verdicts: {verdicts}. Raters are measured against the consensus, with 95% intervals."
+    ]
     blocks += audit.notes
     if ratings.scale != "nominal":
         blocks.append(
-            "Bias is a rater's offset from the average rater on the same items. Slope is how far their "
-            "answers move when the consensus moves by 1, and noise is their SD about that line."
+            "Bias is a rater's offset from the average rater on the same items. Slope is how far "
+            "their answers move when the consensus moves by 1, and noise is their SD about that "
+            "line."
         )
     if ratings.class_count == 2:
         blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")  # type: ignore[index]
@@ -100,8 +118,13 @@ def _raters_section(audit: Audit, ratings: Ratings) -> Section:
         others = table[~flagged]
         alerts = table[flagged].nlargest(max(MAX_CARDS // 2, MAX_CARDS - len(others)), "ratings")
         table = pd.concat([alerts, others.nlargest(MAX_CARDS - len(alerts), "ratings")])
-        blocks.append("The busiest of the flagged raters, then of the others. annotators.csv lists them all.")
-    cards = [_card(rater, _confusion(audit, row, ratings), audit.alerts) for row, rater in table.iterrows()]
+        blocks.append(
+            "The busiest of the flagged raters, then of the others. annotators.csv lists them all."
+        )
+    cards = [
+        _card(rater, _confusion(audit, row, ratings), audit.alerts)
+        for row, rater in table.iterrows()
+    ]
     return Section("Raters", [*blocks, *cards])
 
 
@@ -113,7 +136,9 @@ def _all_raters(audit: Audit) -> list[Block]:
         panels, table = ["accuracy"], table.sort_values("accuracy")
     else:
         return []
-    chart = interval_chart(table, table["annotator"].tolist(), panels, table["verdict"].isin(audit.alerts).tolist())
+    chart = interval_chart(
+        table, table["annotator"].tolist(), panels, table["verdict"].isin(audit.alerts).tolist()
+    )
     caption = f"All {len(table):,} raters, the worst in {panels[0]} first. The flagged are red."
     # The sentence below the plot also starts the cards on a new row.
     return [Drawing(chart, "all raters", caption), "Each card is a rater."]
@@ -129,7 +154,9 @@ def _card(rater: pd.Series, confusion: list[Block], alerts: tuple[str, ...]) -> 
         found = {name: rater.get(f"retest_{name.lower()}") for name in ("alpha", "agreement", "SD")}
         parts = [f"{name} {_numbers(value)[0]}" for name, value in found.items() if pd.notna(value)]
         lines.append(f"{rater['retests']:,} retests: {', '.join(parts)}")
-    return Card(str(rater["annotator"]), [*lines, *confusion], rater["verdict"], rater["verdict"] in alerts)
+    return Card(
+        str(rater["annotator"]), [*lines, *confusion], rater["verdict"], rater["verdict"] in alerts
+    )
 
 
 def _numbers(*values: float) -> list[str]:
@@ -140,9 +167,17 @@ def _numbers(*values: float) -> list[str]:
 
 
 def _confusion(audit: Audit, row: int, ratings: Ratings) -> list[Block]:
-    if audit.counts is None or ratings.class_count > MAX_HEATMAP_CLASSES or not audit.counts[row].any():
+    if (
+        audit.counts is None
+        or ratings.class_count > MAX_HEATMAP_CLASSES
+        or not audit.counts[row].any()
+    ):
         return []
-    return [Heatmap(pd.DataFrame(audit.counts[row], ratings.classes, ratings.classes), "consensus", "said")]
+    return [
+        Heatmap(
+            pd.DataFrame(audit.counts[row], ratings.classes, ratings.classes), "consensus", "said"
+        )
+    ]
 
 
 def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None) -> Section:
@@ -150,7 +185,10 @@ def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | 
     shown = ratings.to("cpu")
     rows = ratings.items.get_indexer(table["item"])
     given = shown.where(torch.isin(shown.item, torch.tensor(rows))).to_frame()
-    answers = {item: _answers(part, ratings.classes is None) for item, part in given.groupby("item", sort=False)}
+    answers = {
+        item: _answers(part, ratings.classes is None)
+        for item, part in given.groupby("item", sort=False)
+    }
     table = table.assign(answers=[answers.get(item, "") for item in table["item"]])
     if clips is not None:
         table["listen"] = [clips.get(item) for item in table["item"]]
@@ -162,7 +200,10 @@ def _answers(given: pd.DataFrame, numbers: bool) -> str:
     counts = given["count"] if "count" in given else pd.Series(1, given.index)
     totals = counts.groupby(given["label"]).sum()
     totals = totals if numbers else totals.sort_values(ascending=False, kind="stable")
-    parts = [format_cell(label) + (f" (×{total:g})" if total != 1 else "") for label, total in totals.items()]
+    parts = [
+        format_cell(label) + (f" (×{total:g})" if total != 1 else "")
+        for label, total in totals.items()
+    ]
     return listing(parts, MAX_ANSWERS_SHOWN)
 
 
@@ -180,5 +221,7 @@ def _summary(metrics: dict[str, Any]) -> dict[str, str]:
     for name in LEADING_SCORES:
         if name in gold["scores"]:
             rows[f"{name} on gold"] = format_score(gold["scores"][name])
-            rows[f"{name} of the plain {'vote' if name == 'accuracy' else 'mean'}"] = format_score(gold["plain"][name])
+            rows[f"{name} of the plain {'vote' if name == 'accuracy' else 'mean'}"] = format_score(
+                gold["plain"][name]
+            )
     return rows

@@ -1,4 +1,7 @@
-"""Report sections about the sounds found in whole recordings. Each `table` is a `sound_table` with a `label`."""
+"""Report sections about the sounds found in whole recordings.
+
+Each `table` is a `sound_table` with a `label`.
+"""
 
 import pandas as pd
 
@@ -17,21 +20,31 @@ def label_table(table: pd.DataFrame) -> pd.DataFrame:
     sounds = table.assign(seconds=table.end - table.start)
     medians = {name: median for name, median in medians.items() if name in sounds}
     by_label = sounds.groupby([name for name in ("trait", "label") if name in sounds])
-    return by_label.agg(sounds=("item", "size"), recordings=("item", "nunique"), **medians).reset_index()
+    return by_label.agg(
+        sounds=("item", "size"), recordings=("item", "nunique"), **medians
+    ).reset_index()
 
 
-def repertoire_sections(table: pd.DataFrame, repertoire: pd.DataFrame, dataset: Dataset) -> list[Section]:
+def repertoire_sections(
+    table: pd.DataFrame, repertoire: pd.DataFrame, dataset: Dataset
+) -> list[Section]:
     if table.empty:
         return []
     central = table.sort_values(["label", "distance"]).groupby("label").head(EXAMPLES)
-    players = central.assign(clip=sound_clips(central, dataset), rank=central.groupby("label").cumcount() + 1)
+    players = central.assign(
+        clip=sound_clips(central, dataset), rank=central.groupby("label").cumcount() + 1
+    )
     examples = players.pivot(index="label", columns="rank", values="clip").add_prefix("example ")
     advice = (
         "Each cluster's most typical sounds. To name a cluster, replace its label in segments.csv; "
         "give two clusters one name to join them, and delete the rows of those that are noise."
     )
     clusters = enumerate(as_spans(central, dataset).groupby("label"))
-    cards = [Card(str(label), close_ups(spans, colour)) for colour, (label, spans) in clusters if colour < MAX_DRAWN]
+    cards = [
+        Card(str(label), close_ups(spans, colour))
+        for colour, (label, spans) in clusters
+        if colour < MAX_DRAWN
+    ]
     return [
         Section("Repertoire", [advice, Tabular(repertoire.join(examples, on="label")), *cards]),
         event_section(as_spans(table, dataset)),
@@ -52,9 +65,15 @@ def detection_sections(
         ]
     if len(rejected):
         sample = rejected.iloc[:: len(rejected) // MAX_PLAYED + 1]
-        count = f"{len(rejected):,} sounds are unlike every class, and are in rejected.csv. Here are some."
+        count = (
+            f"{len(rejected):,} sounds are unlike every class, and are in rejected.csv. Here are "
+            "some."
+        )
         sections.append(
-            Section("Rejected", [count, Tabular(_playable(sample, dataset)), *close_ups(as_spans(sample, dataset))])
+            Section(
+                "Rejected",
+                [count, Tabular(_playable(sample, dataset)), *close_ups(as_spans(sample, dataset))],
+            )
         )
     return sections
 

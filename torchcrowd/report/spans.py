@@ -1,4 +1,6 @@
-"""Spectrograms for tables of spans: item, path, start, end and label, and perhaps channel, low_hz and high_hz."""
+"""Spectrograms for tables of spans: item, path, start, end and label, and perhaps channel, low_hz
+and high_hz.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -16,14 +18,22 @@ SPANS_PER_STRETCH, LONGEST_STRETCH = 40, 8.0
 CLOSE_UP_MARGIN, CLOSE_UP_WIDTH = 0.5, 240  # as a share of the span; in pixels
 
 
-def event_section(events: pd.DataFrame, title: str = "Spectrograms", count: int = STRETCHES_DRAWN) -> Section:
-    """The busiest stretches of `count` recordings, spread over the table; or several stretches, if they are fewer."""
+def event_section(
+    events: pd.DataFrame, title: str = "Spectrograms", count: int = STRETCHES_DRAWN
+) -> Section:
+    """The busiest stretches of `count` recordings, spread over the table; or several stretches, if
+    they are fewer.
+    """
     if events.empty:
         return Section(title, ["Nothing was found."])
     typical = float((events.end - events.start).median())
     seconds = max(min(SPANS_PER_STRETCH * typical, LONGEST_STRETCH), 3 * typical)
     colours = {label: number for number, label in enumerate(events.label.unique())}
-    sources = list(events.groupby(list(events.filter(["path", "channel"])), sort=False, dropna=False).indices.values())
+    sources = list(
+        events.groupby(
+            list(events.filter(["path", "channel"])), sort=False, dropna=False
+        ).indices.values()
+    )
     chosen = np.unique(np.linspace(0, len(sources) - 1, count).round().astype(int))
     pictures = []
     for source in chosen:
@@ -33,12 +43,17 @@ def event_section(events: pd.DataFrame, title: str = "Spectrograms", count: int 
             shown = spans[(spans.start < first + seconds) & (spans.end > first)]
             rows = list(shown.itertuples())
             marks = [_mark(row, colours[row.label]) for row in rows]
-            pictures.append(Spectrogram(_clip(rows[0], first, first + seconds), marks, _caption(rows[0])))
+            pictures.append(
+                Spectrogram(_clip(rows[0], first, first + seconds), marks, _caption(rows[0]))
+            )
     return Section(title, pictures)
 
 
 def close_ups(spans: pd.DataFrame, colour: int = 0) -> list[Spectrogram]:
-    """A small picture of each span, with a little of what surrounds it. Neighbours sit side by side."""
+    """A small picture of each span, with a little of what surrounds it.
+
+    Neighbours sit side by side.
+    """
     pictures = []
     for row in spans.itertuples():
         margin = CLOSE_UP_MARGIN * (row.end - row.start)
@@ -58,12 +73,21 @@ def _busiest(starts: np.ndarray, seconds: float, count: int) -> list[float]:
 
 
 def _mark(row: Any, colour: int) -> Mark:
-    return Mark(row.start, row.end, str(row.label), _optional(row, "low_hz"), _optional(row, "high_hz"), colour)
+    return Mark(
+        row.start,
+        row.end,
+        str(row.label),
+        _optional(row, "low_hz"),
+        _optional(row, "high_hz"),
+        colour,
+    )
 
 
 def _clip(row: Any, start: float, end: float) -> Clip:
     channel = _optional(row, "channel")
-    return Clip(str(row.item), Path(row.path), start, end, None if channel is None else int(channel))
+    return Clip(
+        str(row.item), Path(row.path), start, end, None if channel is None else int(channel)
+    )
 
 
 def _caption(row: Any) -> str:

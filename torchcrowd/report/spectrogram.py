@@ -1,4 +1,7 @@
-"""A spectrogram with labelled spans on it. Only the shading is an image: the page draws spans, labels and axes."""
+"""A spectrogram with labelled spans on it.
+
+Only the shading is an image: the page draws spans, labels and axes.
+"""
 
 import math
 import struct
@@ -17,7 +20,8 @@ ROWS, MIN_WIDTH, GREYS = 128, 240, 32
 RANGE_DB, MIN_RANGE_DB = 60.0, 25.0
 FRAMES_PER_CALL, LONGEST_FRAME, MIN_SAMPLES = 8, 0.02, 64
 ROOM_ABOVE_BOX = 1.15
-SOUNDING_DB = 40.0  # without a box, the picture holds every frequency that comes this near to the loudest
+# Without a box, the picture holds every frequency that comes this near to the loudest.
+SOUNDING_DB = 40.0
 GOLDEN_ANGLE = 137.5  # between successive hues, so that any number of labels stay apart
 
 
@@ -34,7 +38,10 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Spectrogram:
-    """A block of a report: `clip` is the stretch that is shown, at most a minute of it. `width` is in pixels."""
+    """A block of a report: `clip` is the stretch that is shown, at most a minute of it.
+
+    `width` is in pixels.
+    """
 
     clip: Clip
     marks: Sequence[Mark] = ()
@@ -54,7 +61,10 @@ class Box(NamedTuple):
 
 
 class Drawing(NamedTuple):
-    """Each axis has its ticks as (per cent, text). A recording that ends early gives a narrower picture."""
+    """Each axis has its ticks as (per cent, text).
+
+    A recording that ends early gives a narrower picture.
+    """
 
     width: int
     shades: np.ndarray
@@ -81,11 +91,15 @@ def draw(picture: Spectrogram) -> Drawing | None:
     if not len(samples):
         return None
     seconds = len(samples) / info.rate
-    width = max(round(picture.width * min(seconds / (end - start), 1)), min(picture.width, MIN_WIDTH))
+    width = max(
+        round(picture.width * min(seconds / (end - start), 1)), min(picture.width, MIN_WIDTH)
+    )
     return draw_samples(samples, info.rate, start, picture.marks, width)
 
 
-def draw_samples(samples: np.ndarray, rate: int, start: float, marks: Sequence[Mark], width: int) -> Drawing:
+def draw_samples(
+    samples: np.ndarray, rate: int, start: float, marks: Sequence[Mark], width: int
+) -> Drawing:
     """`start` is the time of the first sample, on the marks' clock."""
     seconds = len(samples) / rate
     marks = [mark for mark in marks if mark.start < start + seconds and mark.end > start]
@@ -96,7 +110,9 @@ def draw_samples(samples: np.ndarray, rate: int, start: float, marks: Sequence[M
         frame = max(frame, min(MIN_SAMPLES / 2 / highest_box, call / 2))
     decibels = _decibels(samples, max(round(frame * rate), MIN_SAMPLES), width)
     step = rate / 2 / len(decibels)
-    rows = min(math.ceil(ROOM_ABOVE_BOX * highest_box / step) or _sounding_rows(decibels), len(decibels))
+    rows = min(
+        math.ceil(ROOM_ABOVE_BOX * highest_box / step) or _sounding_rows(decibels), len(decibels)
+    )
     top = rows * step
 
     def box(mark: Mark) -> Box:
@@ -118,11 +134,19 @@ def draw_samples(samples: np.ndarray, rate: int, start: float, marks: Sequence[M
 
 
 def _decibels(samples: np.ndarray, size: int, width: int) -> np.ndarray:
-    """[frequencies, columns]. Frames overlap and a column keeps its loudest, so no click falls between two pixels."""
+    """[frequencies, columns].
+
+    Frames overlap and a column keeps its loudest, so no click falls between two pixels.
+    """
     per_column = math.ceil(2 * len(samples) / size / width)
-    centres = ((np.arange(width * per_column) + 0.5) * len(samples) / (width * per_column)).astype(int)
-    padded = np.pad(np.nan_to_num(samples - samples.mean()), (size // 2, size), "reflect")  # zeros would draw a click
-    frames = np.lib.stride_tricks.sliding_window_view(padded, size)[centres] * np.hanning(size).astype(np.float32)
+    centres = ((np.arange(width * per_column) + 0.5) * len(samples) / (width * per_column)).astype(
+        int
+    )
+    # Zeros would draw a click.
+    padded = np.pad(np.nan_to_num(samples - samples.mean()), (size // 2, size), "reflect")
+    frames = np.lib.stride_tricks.sliding_window_view(padded, size)[centres] * np.hanning(
+        size
+    ).astype(np.float32)
     magnitudes = np.abs(np.fft.rfft(frames, max(2 ** math.ceil(math.log2(size)), 2 * ROWS))[:, :-1])
     return 20 * np.log10(magnitudes.reshape(width, per_column, -1).max(1).T + 1e-12)
 
@@ -140,16 +164,30 @@ def _shades(decibels: np.ndarray) -> np.ndarray:
         decibels = np.maximum.reduceat(decibels, np.arange(ROWS) * len(decibels) // ROWS)
     loudest = decibels.max()
     shown = np.clip(loudest - np.median(decibels), MIN_RANGE_DB, RANGE_DB)
-    lightness = np.clip((loudest - decibels[::-1]) / shown, 0, 1) if np.ptp(decibels) else np.ones(decibels.shape)
+    lightness = (
+        np.clip((loudest - decibels[::-1]) / shown, 0, 1)
+        if np.ptp(decibels)
+        else np.ones(decibels.shape)
+    )
     return (np.round(lightness * (GREYS - 1)) * 255 / (GREYS - 1)).astype(np.uint8)
 
 
 def grey_png(shades: np.ndarray) -> bytes:
-    """An 8-bit grey image. Importing a plotting library would take longer than drawing a whole report's pictures."""
+    """An 8-bit grey image.
+
+    Importing a plotting library would take longer than drawing a whole report's pictures.
+    """
     height, width = shades.shape
     rows = np.pad(shades, ((0, 0), (1, 0)))  # each begins with its filter, 0 for none
-    chunks = (b"IHDR" + struct.pack(">IIB4x", width, height, 8), b"IDAT" + zlib.compress(rows.tobytes(), 1), b"IEND")
-    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    chunks = (
+        b"IHDR" + struct.pack(">IIB4x", width, height, 8),
+        b"IDAT" + zlib.compress(rows.tobytes(), 1),
+        b"IEND",
+    )
+    framed = (
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in chunks
+    )
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 

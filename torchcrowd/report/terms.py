@@ -1,4 +1,7 @@
-"""Report sections of search and discovery. Spans are tables with item, path, start, end and channel."""
+"""Report sections of search and discovery.
+
+Spans are tables with item, path, start, end and channel.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,7 +22,9 @@ CARDS_DRAWN, SPANS_DRAWN = 6, 4
 
 
 class PairPicture(NamedTuple):
-    """Frame distances around a pair, its path [cells, 2], each axis's first and last second, and its two spans."""
+    """Frame distances around a pair, its path [cells, 2], each axis's first and last second, and
+    its two spans.
+    """
 
     distances: np.ndarray
     path: np.ndarray
@@ -27,30 +32,42 @@ class PairPicture(NamedTuple):
     spans: pd.DataFrame
 
 
-def hit_sections(summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFrame) -> list[Section]:
+def hit_sections(
+    summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFrame
+) -> list[Section]:
     cards = []
-    for number, (query, count) in enumerate(summary[["query", "hits"]].head(QUERIES_PLAYED).itertuples(index=False)):
+    for number, (query, count) in enumerate(
+        summary[["query", "hits"]].head(QUERIES_PLAYED).itertuples(index=False)
+    ):
         best = hits[(hits["query"] == query) & ~hits.own & (hits.verdict == "")].head(HITS_PLAYED)
         given = examples[examples["query"] == query].head(EXAMPLES_PLAYED)
         drawn = pd.concat([given.head(1).assign(label="example"), best.assign(label="hit")])
         heard: list[Block] = [*_pictures(drawn, number), *_clips(given)]
-        heard.append(Tabular(_playable(best).assign(cost=best.cost)) if len(best) else "No new hit.")
+        heard.append(
+            Tabular(_playable(best).assign(cost=best.cost)) if len(best) else "No new hit."
+        )
         cards.append(Card(str(query), heard, badge=f"{count:,} hits"))
     advice = (
-        "Each query is followed by its best hits, leaving out its own place and those that you have judged. A lower "
-        "cost is a better match. To improve the search, write yes or no in the verdict column of hits.csv, or judge "
-        "the hits with `listen`, and pass this run as --queries."
+        "Each query is followed by its best hits, leaving out its own place and those that you "
+        "have judged. A lower cost is a better match. To improve the search, write yes or no in "
+        "the verdict column of hits.csv, or judge the hits with `listen`, and pass this run as "
+        "--queries."
     )
     return [Section("Hits", [advice, *cards]), Section("Queries", [Tabular(summary)])]
 
 
 def labelled_section(events: pd.DataFrame, figures: Mapping[str, float]) -> Section:
     advice = "Each sound has the label whose examples match it best. events.csv lists them all."
-    return Section("Events", [Tabular(pd.DataFrame([figures])), advice, *event_section(events).blocks])
+    return Section(
+        "Events", [Tabular(pd.DataFrame([figures])), advice, *event_section(events).blocks]
+    )
 
 
 def term_sections(
-    terms: pd.DataFrame, listed: pd.DataFrame, figures: Mapping[str, float], best_pairs: Sequence[Section]
+    terms: pd.DataFrame,
+    listed: pd.DataFrame,
+    figures: Mapping[str, float],
+    best_pairs: Sequence[Section],
 ) -> list[Section]:
     """`listed` has a row for each term, with its number of occurrences."""
     by_term = terms.groupby("label", sort=False)
@@ -58,9 +75,16 @@ def term_sections(
     for number, (term, count) in enumerate(listed.occurrences.head(TERMS_PLAYED).items()):
         typical = by_term.get_group(term).head(OCCURRENCES_PLAYED)
         cards.append(
-            Card(str(term), [*_pictures(typical, number), Tabular(_playable(typical))], badge=f"{count} times")
+            Card(
+                str(term),
+                [*_pictures(typical, number), Tabular(_playable(typical))],
+                badge=f"{count} times",
+            )
         )
-    advice = "The most frequent terms, each from its most typical occurrence. terms.csv lists them all, as a manifest."
+    advice = (
+        "The most frequent terms, each from its most typical occurrence. terms.csv lists them "
+        "all, as a manifest."
+    )
     return [
         Section("Terms", [Tabular(pd.DataFrame([figures])), advice, *cards]),
         *best_pairs,
@@ -96,10 +120,17 @@ def _pictures(spans: pd.DataFrame, card: int) -> Sequence[Block]:
 
 def _clips(spans: pd.DataFrame) -> list[Clip]:
     columns = spans[["item", "path", "start", "end", "channel"]].itertuples(index=False)
-    return [Clip(item, Path(path), start, end, channel) for item, path, start, end, channel in columns]
+    return [
+        Clip(item, Path(path), start, end, channel) for item, path, start, end, channel in columns
+    ]
 
 
 def _playable(spans: pd.DataFrame) -> pd.DataFrame:
     decimals = 3 if (spans.end - spans.start).min() < 0.1 else 2
-    times = [f"{start:.{decimals}f}–{end:.{decimals}f}" for start, end in zip(spans.start, spans.end, strict=True)]
-    return spans[["item"]].assign(seconds=times, listen=pd.Series(_clips(spans), spans.index, object))
+    times = [
+        f"{start:.{decimals}f}–{end:.{decimals}f}"
+        for start, end in zip(spans.start, spans.end, strict=True)
+    ]
+    return spans[["item"]].assign(
+        seconds=times, listen=pd.Series(_clips(spans), spans.index, object)
+    )

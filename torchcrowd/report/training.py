@@ -1,4 +1,6 @@
-"""The report of a trained model: its scores beside the baselines, where it errs, and how the model was chosen."""
+"""The report of a trained model: its scores beside the baselines, where it errs, and how the model
+was chosen.
+"""
 
 from collections.abc import Collection
 
@@ -12,7 +14,16 @@ from torchcrowd.evaluation.metrics import Reference, format_score, reliability_t
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.grading.baselines import CONSTANT, CONTROL, METADATA, control_is_ridge
 from torchcrowd.grading.validation import MAX_REFITTED_FOLDS, MODEL
-from torchcrowd.report.page import Block, Card, Heatmap, Picture, Section, Tabular, literal, new_figure
+from torchcrowd.report.page import (
+    Block,
+    Card,
+    Heatmap,
+    Picture,
+    Section,
+    Tabular,
+    literal,
+    new_figure,
+)
 
 METRIC_NAMES = {
     "accuracy": "accuracy",
@@ -30,15 +41,19 @@ MIN_JOINED = 5  # the share correct of fewer items is mostly noise
 PLOT_SIZE = (3.5, 3.2)
 
 
-def describe_folds(fold: np.ndarray, column: str | None, groups: np.ndarray | None, reused: bool) -> str:
+def describe_folds(
+    fold: np.ndarray, column: str | None, groups: np.ndarray | None, reused: bool
+) -> str:
     """How the items were held out. `column` names the user's own folds."""
     count = fold.max() + 1
     folds = f"{count:,} fold{'s' * int(count > 1)}" + (f" given by {column}" if column else "")
-    sentences = [f"They are held out in {folds}{'' if groups is None else ', with each group kept whole'}."]
+    sentences = [
+        f"They are held out in {folds}{'' if groups is None else ', with each group kept whole'}."
+    ]
     if reused:
         sentences.append(
-            "Leave-one-out reuses the scaling, hyperparameters and choice of model fitted on all items, so it is "
-            "a little optimistic; --folds 10 reuses nothing."
+            "Leave-one-out reuses the scaling, hyperparameters and choice of model fitted on all "
+            "items, so it is a little optimistic; --folds 10 reuses nothing."
         )
     if count > MAX_REFITTED_FOLDS:
         sentences.append("The baselines pool these folds.")
@@ -51,7 +66,9 @@ def describe_scoring(reference: Reference, groups: np.ndarray | None, design: st
     units = f"the {count:,} groups" if count > 1 else "the items, assuming independent items"
     sentences = [f"{known.sum():,} items are scored against {reference.name}.", design]
     if reference.tied is not None and (ties := (reference.tied[known].sum(1) > 1).sum()):
-        sentences.append(f"On {ties:,} items the raters tie, and the tied answers share the credit.")
+        sentences.append(
+            f"On {ties:,} items the raters tie, and the tied answers share the credit."
+        )
     return " ".join([*sentences, f"Brackets hold 95% jackknife intervals over {units}."])
 
 
@@ -66,13 +83,19 @@ def describe_differences(differences: dict[str, Scores], ratings: Ratings) -> st
 def describe_ceiling(ceiling: dict[str, Scores], against: str) -> str:
     metric = _leading_metric(ceiling[MODEL])
     rater, model = (format_score(ceiling[name][metric]) or "undefined" for name in ("rater", MODEL))
-    return f"Against {against}, one rater's {METRIC_NAMES[metric]} is {rater}, and the model's {model}."
+    return (
+        f"Against {against}, one rater's {METRIC_NAMES[metric]} is {rater}, and the model's "
+        f"{model}."
+    )
 
 
 def describe_members(members: list[tuple[str, float]]) -> str:
     if len(members) == 1:
         return f"The model is {members[0][0]}."
-    return f"The model is a blend of {', '.join(f'{name} ({weight:.0%})' for name, weight in members)}."
+    return (
+        "The model is a blend of "
+        f"{', '.join(f'{name} ({weight:.0%})' for name, weight in members)}."
+    )
 
 
 def score_table(scores: dict[str, Scores], ratings: Ratings, heading: str) -> pd.DataFrame:
@@ -81,7 +104,12 @@ def score_table(scores: dict[str, Scores], ratings: Ratings, heading: str) -> pd
 
 
 def result_section(
-    table: pd.DataFrame, method: str, held: Prediction, reference: Reference, ratings: Ratings, median: bool
+    table: pd.DataFrame,
+    method: str,
+    held: Prediction,
+    reference: Reference,
+    ratings: Ratings,
+    median: bool,
 ) -> Section:
     blocks: list[Block] = [Tabular(table), method]
     known = reference.known
@@ -95,38 +123,59 @@ def result_section(
         predicted = held.labels(median)[known][item]
         blocks.append(_calibration(reliability_table(probabilities, truth, predicted, credit)))
         if ratings.class_count <= MAX_PLOTTED_CLASSES:
-            counts = confusion_matrix(truth, predicted, labels=range(ratings.class_count), sample_weight=credit)
-            confusion = Heatmap(pd.DataFrame(counts, ratings.classes, ratings.classes), "reference", "predicted")
-            blocks += [_roc(truth, credit, probabilities, pd.Index(ratings.classes)), Card("Confusion", [confusion])]
+            counts = confusion_matrix(
+                truth, predicted, labels=range(ratings.class_count), sample_weight=credit
+            )
+            confusion = Heatmap(
+                pd.DataFrame(counts, ratings.classes, ratings.classes), "reference", "predicted"
+            )
+            blocks += [
+                _roc(truth, credit, probabilities, pd.Index(ratings.classes)),
+                Card("Confusion", [confusion]),
+            ]
     return Section("Result", blocks)
 
 
 def comparison_section(
-    differences: dict[str, Scores], ceiling: dict[str, Scores] | None, against: str, ratings: Ratings
+    differences: dict[str, Scores],
+    ceiling: dict[str, Scores] | None,
+    against: str,
+    ratings: Ratings,
 ) -> Section:
     """The model minus each baseline, and beside a single rater."""
     columns = {_titles(ratings)[name]: gaps for name, gaps in differences.items()}
     blocks: list[Block] = [
         Tabular(_metric_rows(columns, "model minus", signed=list(columns))),
-        "Differences on the same items. Where an interval spans 0, these data do not tell the two apart. "
-        + ("" if ratings.scale == "nominal" else "For RMSE, lower is better."),
+        "Differences on the same items. Where an interval spans 0, these data do not tell the two "
+        "apart. " + ("" if ratings.scale == "nominal" else "For RMSE, lower is better."),
     ]
     if ceiling is not None:
-        columns = {"model": ceiling[MODEL], "one rater": ceiling["rater"], "model minus rater": ceiling["difference"]}
+        columns = {
+            "model": ceiling[MODEL],
+            "one rater": ceiling["rater"],
+            "model minus rater": ceiling["difference"],
+        }
         blocks += [
             Tabular(_metric_rows(columns, f"against {against}", signed=["model minus rater"])),
-            f"The human ceiling: each rating is scored against {against}, and so is the model in its place.",
+            f"The human ceiling: each rating is scored against {against}, and so is the model in "
+            "its place.",
         ]
     return Section("Is the model better?", blocks)
 
 
 def subset_section(column: str, subsets: dict[str, Scores], items: list[int]) -> Section:
     rows = [
-        {"items": count} | {METRIC_NAMES[metric]: format_score(score) for metric, score in scores.items()}
+        {"items": count}
+        | {METRIC_NAMES[metric]: format_score(score) for metric, score in scores.items()}
         for scores, count in zip(subsets.values(), items, strict=True)
     ]
-    table = pd.DataFrame(rows, pd.Index(list(subsets), name=column)).reset_index(allow_duplicates=True)
-    legend = "Brackets hold 95% jackknife intervals over a row's groups, or over its items if it has under two groups."
+    table = pd.DataFrame(rows, pd.Index(list(subsets), name=column)).reset_index(
+        allow_duplicates=True
+    )
+    legend = (
+        "Brackets hold 95% jackknife intervals over a row's groups, or over its items if it has "
+        "under two groups."
+    )
     return Section(f"By {column}", [Tabular(table), legend])
 
 
@@ -141,8 +190,9 @@ def sweep_section(differences: dict[tuple[str, str], dict[str, Scores]]) -> Sect
     table = pd.DataFrame(rows)
     table = table.drop(columns="trait") if table.trait.nunique() == 1 else table
     legend = (
-        "Paired differences between runs that score the same items against the same answers, with 95% jackknife "
-        "intervals over groups. They are not corrected for the number of comparisons."
+        "Paired differences between runs that score the same items against the same answers, with "
+        "95% jackknife intervals over groups. They are not corrected for the number of "
+        "comparisons."
     )
     return Section("Differences", [Tabular(table), legend])
 
@@ -151,16 +201,21 @@ def model_section(description: str, leaderboard: pd.DataFrame | None) -> Section
     if leaderboard is None:
         return Section("Model", [description])
     how = (
-        "Kernel ridge regression screens the features by its R² in an inner cross-validation. Models on the finalists, "
-        "if there are several, are ranked by the log likelihood per rating. Each outer fold made this choice afresh, "
-        "so the result does not depend on this table."
+        "Kernel ridge regression screens the features by its R² in an inner cross-validation. "
+        "Models on the finalists, if there are several, are ranked by the log likelihood per "
+        "rating. Each outer fold made this choice afresh, so the result does not depend on this "
+        "table."
     )
-    table = leaderboard.dropna(axis=1, how="all").rename(columns=METRIC_NAMES | {"screen_r2": "screen R²"})
+    table = leaderboard.dropna(axis=1, how="all").rename(
+        columns=METRIC_NAMES | {"screen_r2": "screen R²"}
+    )
     return Section("Model", [description, Tabular(table), how])
 
 
 def consensus_section(scores: Scores) -> Section:
-    table = pd.DataFrame([{METRIC_NAMES[metric]: format_score(score) for metric, score in scores.items()}])
+    table = pd.DataFrame(
+        [{METRIC_NAMES[metric]: format_score(score) for metric, score in scores.items()}]
+    )
     legend = "The consensus of ratings and features, against gold. Anchors are left out."
     return Section("Consensus", [legend, Tabular(table)])
 
@@ -179,10 +234,15 @@ def _leading_metric(scores: Scores) -> str:
     return next(metric for metric in ("correlation", "rmse", "accuracy") if metric in scores)
 
 
-def _metric_rows(columns: dict[str, Scores], heading: str, signed: Collection[str] = ()) -> pd.DataFrame:
+def _metric_rows(
+    columns: dict[str, Scores], heading: str, signed: Collection[str] = ()
+) -> pd.DataFrame:
     metrics = list(next(iter(columns.values())))
     cells = {
-        title: [format_score(found[metric], signed=title in signed) if metric in found else "" for metric in metrics]
+        title: [
+            format_score(found[metric], signed=title in signed) if metric in found else ""
+            for metric in metrics
+        ]
         for title, found in columns.items()
     }
     return pd.DataFrame({heading: [METRIC_NAMES[metric] for metric in metrics]} | cells)
@@ -194,9 +254,17 @@ def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
     axes.plot(expected[::step], truth[::step], ".", alpha=0.35, markersize=6, markeredgewidth=0)
     axes.axline((truth.mean(), truth.mean()), slope=1, color="grey", linewidth=0.8)
     bins = np.array_split(np.argsort(expected), np.clip(len(truth) // MIN_PER_BIN, 1, MAX_BINS))
-    axes.plot([expected[rows].mean() for rows in bins], [truth[rows].mean() for rows in bins], "o-", markersize=4)
+    axes.plot(
+        [expected[rows].mean() for rows in bins],
+        [truth[rows].mean() for rows in bins],
+        "o-",
+        markersize=4,
+    )
     axes.set(xlabel="expected", ylabel="reference")
-    return Picture(figure, "Each dot is an item. The line joins their means, and follows the diagonal if calibrated.")
+    return Picture(
+        figure,
+        "Each dot is an item. The line joins their means, and follows the diagonal if calibrated.",
+    )
 
 
 def _calibration(table: pd.DataFrame) -> Picture:
@@ -204,12 +272,19 @@ def _calibration(table: pd.DataFrame) -> Picture:
     axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
     joined = table[table["items"] >= MIN_JOINED]
     axes.plot(joined.confidence, joined.accuracy, linewidth=1)
-    axes.scatter(table.confidence, table.accuracy, s=6 + 250 * table["items"] / table["items"].sum())
+    axes.scatter(
+        table.confidence, table.accuracy, s=6 + 250 * table["items"] / table["items"].sum()
+    )
     axes.set(xlabel="confidence", ylabel="share correct")
-    return Picture(figure, "Calibration. Below the diagonal, the model is too sure. Larger dots hold more items.")
+    return Picture(
+        figure,
+        "Calibration. Below the diagonal, the model is too sure. Larger dots hold more items.",
+    )
 
 
-def _roc(truth: np.ndarray, credit: np.ndarray, probabilities: np.ndarray, classes: pd.Index) -> Picture:
+def _roc(
+    truth: np.ndarray, credit: np.ndarray, probabilities: np.ndarray, classes: pd.Index
+) -> Picture:
     figure, axes = new_figure(*PLOT_SIZE)
     axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
     drawn = [own for own in np.unique(truth) if (truth != own).any()]

@@ -1,4 +1,6 @@
-"""The rate, band, frames and spans at which `search` and `discover` hear the sounds that are sought."""
+"""The rate, band, frames and spans at which `search` and `discover` hear the sounds that are
+sought.
+"""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +29,10 @@ MEL_CORNER = 700  # Hz
 
 
 def box_of(recordings: Recordings) -> Band | None:
-    """The band that holds all the clips' frequency boxes. None if one has no box, or if they leave nothing out."""
+    """The band that holds all the clips' frequency boxes.
+
+    None if one has no box, or if they leave nothing out.
+    """
     if any(clip.low is None and clip.high is None for clip, _ in recordings):
         return None
     top = max(info.rate for _, info in recordings) / 2
@@ -35,18 +40,22 @@ def box_of(recordings: Recordings) -> Band | None:
     high = min(max(clip.high or top for clip, _ in recordings), top)
     if 0 < top <= low:
         raise InputError(
-            f"The frequency box of {listing(clip.item for clip, _ in recordings)} starts at {low:g} Hz, "
-            f"but the audio ends at {top:g} Hz. Correct the box."
+            f"The frequency box of {listing(clip.item for clip, _ in recordings)} starts at "
+            f"{low:g} Hz, but the audio ends at {top:g} Hz. Correct the box."
         )
     return (low, high) if top and (low > 0 or high < top) else None
 
 
 def share_bands(boxes: dict[str, Band | None]) -> list[list[str]]:
-    """The queries in groups that one analysis suits, since each analysis costs a pass over the corpus."""
+    """The queries in groups that one analysis suits, since each analysis costs a pass over the
+    corpus.
+    """
     groups: list[dict[str, Band]] = []
     boxed = {query: box for query, box in boxes.items() if box}
     for query, box in sorted(boxed.items(), key=lambda pair: pair[1]):
-        if (group := next((group for group in groups if _alike([*group.values(), box])), None)) is None:
+        if (
+            group := next((group for group in groups if _alike([*group.values(), box])), None)
+        ) is None:
             groups.append({query: box})
         else:
             group[query] = box
@@ -62,10 +71,14 @@ def with_boxes(spans: pd.DataFrame, boxes: Sequence[Band | None]) -> pd.DataFram
     return spans.join(pd.DataFrame(limits, spans.index, ["low_hz", "high_hz"]))
 
 
-def choose_band(options: FrameOptions, box: Band | None, parts: Sequence[Recordings]) -> FrameOptions:
-    """`options` with the band of `box`, or else a rate that holds the energy of each of the `parts`.
+def choose_band(
+    options: FrameOptions, box: Band | None, parts: Sequence[Recordings]
+) -> FrameOptions:
+    """`options` with the band of `box`, or else a rate that holds the energy of each of the
+    `parts`.
 
-    What the user has set stays. `resolve_settings` fills in the rest, but would judge all the parts as one.
+    What the user has set stays. `resolve_settings` fills in the rest, but would judge all the parts
+    as one.
     """
     if options.band is not None:
         return options
@@ -73,8 +86,9 @@ def choose_band(options: FrameOptions, box: Band | None, parts: Sequence[Recordi
     if options.encoder is not None:
         if sum(box) / 2 > SPEECH_RATE / 2 if box else any(map(_above_speech, parts)):
             raise InputError(
-                f"The sounds lie mostly above the {SPEECH_RATE // 2} Hz that a speech encoder hears. "
-                f"Drop --encoder, or pass --band [0,{SPEECH_RATE // 2}] to use only what lies below."
+                f"The sounds lie mostly above the {SPEECH_RATE // 2} Hz that a speech encoder "
+                f"hears. Drop --encoder, or pass --band [0,{SPEECH_RATE // 2}] to use only what "
+                "lies below."
             )
         return options
     if box:
@@ -85,8 +99,13 @@ def choose_band(options: FrameOptions, box: Band | None, parts: Sequence[Recordi
     return options
 
 
-def choose_frames(options: FrameOptions, seconds: float, infos: Sequence[AudioInfo]) -> FrameOptions:
-    """`options` with MFCC frames that resolve both a call of `seconds` and the band. What the user has set stays."""
+def choose_frames(
+    options: FrameOptions, seconds: float, infos: Sequence[AudioInfo]
+) -> FrameOptions:
+    """`options` with MFCC frames that resolve both a call of `seconds` and the band.
+
+    What the user has set stays.
+    """
     if options.encoder is not None:
         return options
     least_rate = max(SPEECH_RATE, 2 * options.band[1] if options.band else 0)
@@ -101,8 +120,8 @@ def choose_frames(options: FrameOptions, seconds: float, infos: Sequence[AudioIn
         frame = max(frame, MIN_SAMPLES / rate, MIN_FREQUENCIES / width)
         if options.band and MIN_FREQUENCIES / width > max(seconds, SPEECH_FRAME):
             raise InputError(
-                f"The band of {low:g}-{high:g} Hz is too narrow to resolve in sounds of {seconds:.2g} s. "
-                "Give frequencies in Hz, not kHz, or widen the box or --band."
+                f"The band of {low:g}-{high:g} Hz is too narrow to resolve in sounds of "
+                f"{seconds:.2g} s. Give frequencies in Hz, not kHz, or widen the box or --band."
             )
         if frame != SPEECH_FRAME:
             options = replace(options, frame=frame, hop=frame * SPEECH_HOP / SPEECH_FRAME)
@@ -115,7 +134,9 @@ def choose_frames(options: FrameOptions, seconds: float, infos: Sequence[AudioIn
     return replace(options, mel_bands=bands, mfcc_count=min(usual.mfcc_count, bands // 2))
 
 
-def sound_of_files(clips: Sequence[Clip], infos: Sequence[AudioInfo], settings: FrameOptions) -> list[Clip]:
+def sound_of_files(
+    clips: Sequence[Clip], infos: Sequence[AudioInfo], settings: FrameOptions
+) -> list[Clip]:
     """Short whole files, each narrowed to what sounds in the settings' band."""
     seconds = sum(info.seconds for info in infos) / len(infos)
     plain = choose_frames(FrameOptions(rate=settings.rate, band=settings.band), seconds, infos)
@@ -124,10 +145,13 @@ def sound_of_files(clips: Sequence[Clip], infos: Sequence[AudioInfo], settings: 
     trimmed = []
     for clip, spectrum in zip(clips, log_mel_spectra(clips, plain), strict=True):
         first, end = sound_extent(spectrum)
-        # The sound begins in the last hop of the first frame that hears it, and ends in the first hop of the last.
+        # The sound begins in the last hop of the first frame that hears it, and ends in the first
+        # hop of the last.
         start = first * framing.hop + framing.size - framing.hop if first else 0
         stop = max(end * framing.hop, start + framing.size)
-        trimmed.append(replace(clip, start=start / rate, end=stop / rate if end < len(spectrum) else None))
+        trimmed.append(
+            replace(clip, start=start / rate, end=stop / rate if end < len(spectrum) else None)
+        )
     return trimmed
 
 
@@ -143,8 +167,15 @@ def _audible_part(box: Band, rate: int | None, recordings: Recordings) -> Band:
     if top >= (low + high) / 2:
         return low, min(high, top)
     lacking = [clip.item for clip, info in recordings if info.rate < low + high]
-    cause = f"the rate of {listing(lacking)} is too low. Leave them out" if lacking else "--rate is too low. Drop it"
-    raise InputError(f"Most of the frequency box of {low:g}-{high:g} Hz cannot be heard: {cause}, or name a --band.")
+    cause = (
+        f"the rate of {listing(lacking)} is too low. Leave them out"
+        if lacking
+        else "--rate is too low. Drop it"
+    )
+    raise InputError(
+        f"Most of the frequency box of {low:g}-{high:g} Hz cannot be heard: {cause}, or name a "
+        "--band."
+    )
 
 
 def _above_speech(recordings: Recordings) -> bool:

@@ -1,4 +1,6 @@
-"""The inputs of `search` and `discover`: clips of audio or of ready-made frames, checked and then read."""
+"""The inputs of `search` and `discover`: clips of audio or of ready-made frames, checked and then
+read.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -19,7 +21,12 @@ from torchcrowd.errors import InputError
 from torchcrowd.features.frames import FramePieces, frames_of_files
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.sets import frame_analysis
-from torchcrowd.features.settings import describe_settings, encoder_advice, narrowing_notes, resolve_settings
+from torchcrowd.features.settings import (
+    describe_settings,
+    encoder_advice,
+    narrowing_notes,
+    resolve_settings,
+)
 from torchcrowd.options import subset
 from torchcrowd.retrieval.bands import Band, Recordings, choose_band, choose_frames
 from torchcrowd.runs.context import Context
@@ -46,20 +53,29 @@ class Corpus:
 
     @property
     def speakers(self) -> pd.Series | None:
-        """By item: the `group` column, or else one whose name says that it holds speakers or animals."""
+        """By item: the `group` column, or else one whose name says that it holds speakers or
+        animals.
+        """
         columns = {names.name_key(column): column for column in self.table}
-        return next((self.table[columns[key]] for key in (*names.GROUP, *names.SPEAKER) if key in columns), None)
+        return next(
+            (self.table[columns[key]] for key in (*names.GROUP, *names.SPEAKER) if key in columns),
+            None,
+        )
 
     def keep(self, positions: np.ndarray) -> "Corpus":
         return Corpus(
-            [self.clips[k] for k in positions], [self.infos[k] for k in positions], self.table.iloc[positions]
+            [self.clips[k] for k in positions],
+            [self.infos[k] for k in positions],
+            self.table.iloc[positions],
         )
 
     def describe(self) -> str:
         return f"{len(self.clips):,} recordings, {self.seconds / 60:,.1f} minutes in all."
 
     def spans(self, positions: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> pd.DataFrame:
-        """Stretches of these clips, as item, path, start, end, channel and the file's length in seconds."""
+        """Stretches of these clips, as item, path, start, end, channel and the file's length in
+        seconds.
+        """
         files = {
             "item": self.table.index,
             "path": [str(clip.path) for clip in self.clips],
@@ -75,10 +91,14 @@ class Corpus:
         return self.spans(*(found[name + suffix].to_numpy() for name in ("item", "start", "end")))
 
     def as_manifest(self, spans: pd.DataFrame) -> pd.DataFrame:
-        """Labelled spans as a manifest of their own: new ids, and the groups of the clips that they lie in."""
+        """Labelled spans as a manifest of their own: new ids, and the groups of the clips that they
+        lie in.
+        """
         number = spans.groupby("label", sort=False).cumcount() + 1
         manifest = (
-            spans[["item", "path", "start", "end", "label"]].join(channel_column(spans)).join(spans.filter(BOX_COLUMNS))
+            spans[["item", "path", "start", "end", "label"]]
+            .join(channel_column(spans))
+            .join(spans.filter(BOX_COLUMNS))
         )
         manifest["recording"] = spans["item"]
         manifest["item"] = spans.label.astype(str) + "#" + number.astype(str)
@@ -88,15 +108,21 @@ class Corpus:
 
 
 class FrameSource:
-    """Checks clips, and gives their tracks. Frames are all computed from audio, or all read as they were saved."""
+    """Checks clips, and gives their tracks.
+
+    Frames are all computed from audio, or all read as they were saved.
+    """
 
     def __init__(self, config: CorpusOptions, context: Context, first: Clip) -> None:
         self.config, self.context = config, context
         self.ready_made = first.path.is_file() and is_frame_file(first.path)
         self.settings = subset(config, FrameOptions)
         self.steps = steps = subset(config, PreprocessOptions)
-        if self.ready_made or config.posteriorgram:  # These are compared as they are, unless a flag asks for more.
-            self.steps = replace(steps, normalise=bool(steps.normalise), merge_frames=bool(steps.merge_frames))
+        # These are compared as they are, unless a flag asks for more.
+        if self.ready_made or config.posteriorgram:
+            self.steps = replace(
+                steps, normalise=bool(steps.normalise), merge_frames=bool(steps.merge_frames)
+            )
         self.per_second = config.frame_rate or 0.0
         self.width = 0
         self._stored: dict[Path, np.ndarray] = {}
@@ -119,15 +145,22 @@ class FrameSource:
         return True
 
     def choose_band(self, box: Band | None, *corpora: Corpus) -> None:
-        """Start an analysis that hears the frequency box, or else wherever these clips have their energy."""
+        """Start an analysis that hears the frequency box, or else wherever these clips have their
+        energy.
+        """
         if not self.ready_made:
             parts = [corpus.recordings for corpus in corpora]
             self.settings = choose_band(subset(self.config, FrameOptions), box, parts)
 
     def settle(self, seconds: float, *corpora: Corpus) -> None:
-        """Complete the analysis, for sounds of `seconds`. After this, `per_second` and `width` are known."""
+        """Complete the analysis, for sounds of `seconds`.
+
+        After this, `per_second` and `width` are known.
+        """
         if self.ready_made:
-            self.context.say(f"Ready-made frames of {self.width} values, {self.per_second:g} a second.")
+            self.context.say(
+                f"Ready-made frames of {self.width} values, {self.per_second:g} a second."
+            )
             return
         clips = [clip for corpus in corpora for clip in corpus.clips]
         infos = [info for corpus in corpora for info in corpus.infos]
@@ -136,13 +169,21 @@ class FrameSource:
         for note in narrowing_notes(asked, self.settings, clips, infos):
             self.context.warn(note)
         analysis = frame_analysis(self.settings, shared=True)
-        self.per_second, self.width = analysis.per_second, len(analysis.names) - analysis.first_value
+        self.per_second, self.width = (
+            analysis.per_second,
+            len(analysis.names) - analysis.first_value,
+        )
         self.context.say(describe_settings(self.settings))
         if self.settings.frame and not self.config.frame:
-            self.context.say(f"Frames last {1000 * self.settings.frame:.3g} ms, to suit the sounds' length and band.")
+            self.context.say(
+                f"Frames last {1000 * self.settings.frame:.3g} ms, to suit the sounds' length and "
+                "band."
+            )
 
     def advise(self, gain: str, corpus: Corpus) -> None:
-        """Say what an encoder would `gain`, if the settled analysis is that of speech and uses none."""
+        """Say what an encoder would `gain`, if the settled analysis is that of speech and uses
+        none.
+        """
         if not self.ready_made and self.settings.frame is None:
             for note in encoder_advice(gain, self.settings, corpus.clips, corpus.infos):
                 self.context.say(note)
@@ -151,17 +192,23 @@ class FrameSource:
         centred = self.steps.normalises or self.steps.projects
         if chosen == "log_dot" and centred:
             raise InputError(
-                "--distance log_dot compares probabilities. Use it with --posteriorgram or ready-made frames, "
-                "and without --normalise or --project."
+                "--distance log_dot compares probabilities. Use it with --posteriorgram or "
+                "ready-made frames, and without --normalise or --project."
             )
         return chosen or ("log_dot" if self.config.posteriorgram and not centred else None)
 
     def tracks(
-        self, corpus: Sequence[Clip], queries: Sequence[Clip], word_seconds: float, alone: Collection[Clip] = ()
+        self,
+        corpus: Sequence[Clip],
+        queries: Sequence[Clip],
+        word_seconds: float,
+        alone: Collection[Clip] = (),
     ) -> list[Track]:
-        """A track for each clip and then each query, cut from that of its whole file. No queries means discovery.
+        """A track for each clip and then each query, cut from that of its whole file. No queries
+        means discovery.
 
-        The queries in `alone` are analysed without the rest of their files, unless the corpus has those.
+        The queries in `alone` are analysed without the rest of their files, unless the corpus has
+        those.
         """
         sources = [whole_file(clip) for clip in corpus]
         searched = set(sources)
@@ -192,7 +239,8 @@ class FrameSource:
         ]
 
     def read(self, files: Sequence[Clip], searched: int) -> tuple[list[Any], list[Any] | None]:
-        """Each file's frames [frames, dims], which the caller may overwrite, and their log energies if known.
+        """Each file's frames [frames, dims], which the caller may overwrite, and their log energies
+        if known.
 
         The first `searched` files are the corpus, and the rest hold queries.
         """
@@ -204,18 +252,31 @@ class FrameSource:
         if self.steps.whitens(self.width):
             return self._read_narrowed(files, searched)
         computed = frames_of_files(
-            files, self.settings, device=context.device, executor=context.executor, progress=context.progress
+            files,
+            self.settings,
+            device=context.device,
+            executor=context.executor,
+            progress=context.progress,
         )
         return [frames.values for frames in computed], [frames.log_energy for frames in computed]
 
     def _read_narrowed(self, files: Sequence[Clip], searched: int) -> tuple[list[Any], list[Any]]:
-        """Frames on the corpus's principal axes. At an encoder's own width, ten hours of them would fill 11 GB."""
+        """Frames on the corpus's principal axes.
+
+        At an encoder's own width, ten hours of them would fill 11 GB.
+        """
         context = self.context
         pieces = FramePieces(
-            files, self.settings, device=context.device, executor=context.executor, progress=context.progress
+            files,
+            self.settings,
+            device=context.device,
+            executor=context.executor,
+            progress=context.progress,
         )
         seconds = sum(probe(file.path).seconds for file in files[:searched])
-        corpus = ((piece.values, piece.log_energy) for k in range(searched) for piece in pieces.of(k))
+        corpus = (
+            (piece.values, piece.log_energy) for k in range(searched) for piece in pieces.of(k)
+        )
         axes = learn_axes(corpus, seconds, self.per_second, self.steps)
         frames, log_energy = [], []
         for k in range(len(files)):
@@ -236,28 +297,37 @@ class FrameSource:
             changed = [f.name for f in fields(FrameOptions) if getattr(config, f.name) != f.default]
             if changed:
                 raise InputError(
-                    f"--{changed[0]} applies to audio, but --audio holds ready-made frames. Drop the flag."
+                    f"--{changed[0]} applies to audio, but --audio holds ready-made frames. Drop "
+                    "the flag."
                 )
         elif config.frame_rate is not None or config.energy_column is not None:
-            raise InputError("--frame_rate and --energy_column describe ready-made frames. For audio, use --hop.")
+            raise InputError(
+                "--frame_rate and --energy_column describe ready-made frames. For audio, use --hop."
+            )
 
     def _probe(self, path: Path) -> AudioInfo:
         if path.is_file() and is_frame_file(path):
-            raise InputError(f"{path}: ready-made frames cannot be compared with audio. Use one kind throughout.")
+            raise InputError(
+                f"{path}: ready-made frames cannot be compared with audio. Use one kind throughout."
+            )
         return probe(path)
 
     def _inspect(self, path: Path) -> AudioInfo:
         if path.is_file() and not is_frame_file(path):
-            raise InputError(f"{path}: audio cannot be compared with ready-made frames. Use one kind throughout.")
+            raise InputError(
+                f"{path}: audio cannot be compared with ready-made frames. Use one kind throughout."
+            )
         stored = read_frames(path)
         rate, width = self.config.frame_rate or stored.rate, stored.values.shape[1]
         if rate is None:
-            raise InputError(f"{path}: the file does not say how many frames make a second. Pass --frame_rate.")
+            raise InputError(
+                f"{path}: the file does not say how many frames make a second. Pass --frame_rate."
+            )
         self.per_second, self.width = self.per_second or rate, self.width or width
         if (rate, width) != (self.per_second, self.width):
             raise InputError(
-                f"{path}: frames of {width} values, {rate:g} a second, where the first file has {self.width}, "
-                f"{self.per_second:g} a second. Make them all in the same way."
+                f"{path}: frames of {width} values, {rate:g} a second, where the first file has "
+                f"{self.width}, {self.per_second:g} a second. Make them all in the same way."
             )
         if not 0 <= (self.config.energy_column or 0) < width:
             raise InputError(f"{path}: --energy_column must be from 0 to {width - 1}.")
@@ -276,5 +346,10 @@ def as_places(spans: pd.DataFrame) -> pd.DataFrame:
 
 
 def whole_file(clip: Clip) -> Clip:
-    """The channel of the file that a clip lies in. Its frames are computed once, however many clips it holds."""
-    return replace(clip, item="", path=clip.path.resolve(), start=None, end=None, low=None, high=None)
+    """The channel of the file that a clip lies in.
+
+    Its frames are computed once, however many clips it holds.
+    """
+    return replace(
+        clip, item="", path=clip.path.resolve(), start=None, end=None, low=None, high=None
+    )

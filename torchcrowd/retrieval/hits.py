@@ -27,9 +27,10 @@ def within_limits(hits: pd.DataFrame, limits: pd.Series) -> pd.DataFrame:
 class Seeker:
     """Searches one corpus for one set of examples, as often as needed.
 
-    `examples` are spans with a `query`, and `verdicts` are places with a `label`. Both have a `track`, which is None
-    for a verdict whose recording is gone. A query that has verdicts learns from them. Its examples and confirmed hits
-    are then `known`, and take no room from the hits that are new.
+    `examples` are spans with a `query`, and `verdicts` are places with a `label`. Both have a
+    `track`, which is None for a verdict whose recording is gone. A query that has verdicts learns
+    from them. Its examples and confirmed hits are then `known`, and take no room from the hits that
+    are new.
     """
 
     def __init__(
@@ -43,7 +44,9 @@ class Seeker:
     ) -> None:
         self.corpus, self.tracks, self.context = corpus, tracks, context
         own = as_places(examples).assign(label=examples["query"], verdict="")
-        self.verdicts = verdicts[~is_among(verdicts, own, ["label"])].reset_index(drop=True).assign(cost=np.nan)
+        self.verdicts = (
+            verdicts[~is_among(verdicts, own, ["label"])].reset_index(drop=True).assign(cost=np.nan)
+        )
         self.queries, self.labels = list(examples.track), examples["query"]
         own = own[own.label.isin(self.verdicts.label)].assign(cost=0.0)
 
@@ -61,36 +64,65 @@ class Seeker:
             for row, track in zip(rows, taught.queries, strict=True):
                 self.queries[row] = track
         self.taught = self.labels.isin(heard.label)
-        self.settled = pd.concat([own, self.verdicts[self.verdicts.verdict != UNSURE]], ignore_index=True)
+        self.settled = pd.concat(
+            [own, self.verdicts[self.verdicts.verdict != UNSURE]], ignore_index=True
+        )
         # By query: its median cost, and the cost that would score 0.
         self.scales = pd.DataFrame(columns=["chance", "zero"], dtype=float)
 
     def find(
-        self, settings: SearchOptions, groups: list[str] | None = None, only: list[str] | None = None
+        self,
+        settings: SearchOptions,
+        groups: list[str] | None = None,
+        only: list[str] | None = None,
     ) -> pd.DataFrame:
         """New hits: spans with `query`, `cost`, `score`, `chance` and `verdict`.
 
-        With `only`, just those queries are sought, and are scored on the scales that an earlier call found.
+        With `only`, just those queries are sought, and are scored on the scales that an earlier
+        call found.
         """
-        settings = settings.with_top_k(int(self.labels.value_counts().max()), grouped=groups is not None)
+        settings = settings.with_top_k(
+            int(self.labels.value_counts().max()), grouped=groups is not None
+        )
         sought = self.labels.isin(self.labels if only is None else only)
-        judged = pd.concat([self.settled.label, self.verdicts.label[self.verdicts.verdict == UNSURE]])
+        judged = pd.concat(
+            [self.settled.label, self.verdicts.label[self.verdicts.verdict == UNSURE]]
+        )
         spare = HITS_IN_A_PLACE * int(judged.value_counts().max()) if len(judged) else 0
         deeper = replace(settings, top_k=settings.top_k and settings.top_k + spare)
         # Verdicts are a better guide than the best hits taken on trust.
-        passes = [(sought & ~self.taught, deeper), (sought & self.taught, replace(deeper, feedback=0))]
-        found = [self._scan(rows, each, groups, score=only is None) for rows, each in passes if rows.any()]
+        passes = [
+            (sought & ~self.taught, deeper),
+            (sought & self.taught, replace(deeper, feedback=0)),
+        ]
+        found = [
+            self._scan(rows, each, groups, score=only is None)
+            for rows, each in passes
+            if rows.any()
+        ]
         ranked = pd.concat(found, ignore_index=True)
         if only is None:
-            scales = ranked.assign(zero=ranked.cost + ranked.score * ranked.chance).groupby("query").first()
+            scales = (
+                ranked.assign(zero=ranked.cost + ranked.score * ranked.chance)
+                .groupby("query")
+                .first()
+            )
             self.scales = scales[["chance", "zero"]].combine_first(self.scales)
 
-        hits = self.corpus.locate(ranked).join(ranked[["query", "cost"]]).assign(label=ranked["query"], verdict="")
+        hits = (
+            self.corpus.locate(ranked)
+            .join(ranked[["query", "cost"]])
+            .assign(label=ranked["query"], verdict="")
+        )
         if spare:
             places = as_places(hits)
             hits.loc[is_among(places, self.verdicts, ["label"]), "verdict"] = UNSURE
             hits = hits[~is_among(places, self.settled, ["label"])]
-            within = [hits["query"]] if groups is None else [hits["query"], ranked["item"].map(pd.Series(groups))]
+            within = (
+                [hits["query"]]
+                if groups is None
+                else [hits["query"], ranked["item"].map(pd.Series(groups))]
+            )
             new = (hits.verdict == "").groupby(within).cumsum()
             hits = hits[new <= (settings.top_k or np.inf)]
         return self._scored(hits)
@@ -105,20 +137,34 @@ class Seeker:
 
     def known(self) -> pd.DataFrame:
         """The examples and confirmed hits that lie in the corpus, as `find` gives hits."""
-        right = self.settled[self.settled.verdict != NO].sort_values("cost", kind="stable", ignore_index=True)
-        pairs = same_places(right, places_of(self.corpus.clips)).drop_duplicates("first").sort_values("first")
+        right = self.settled[self.settled.verdict != NO].sort_values(
+            "cost", kind="stable", ignore_index=True
+        )
+        pairs = (
+            same_places(right, places_of(self.corpus.clips))
+            .drop_duplicates("first")
+            .sort_values("first")
+        )
         right = right.iloc[pairs["first"]].reset_index(drop=True)
         starts, ends = right.start.fillna(0).to_numpy(), right.end.fillna(np.inf).to_numpy()
         spans = self.corpus.spans(pairs.second.to_numpy(), starts, ends)
-        return self._scored(spans.join(right[["label", "cost", "verdict"]]).assign(query=right.label))
+        return self._scored(
+            spans.join(right[["label", "cost", "verdict"]]).assign(query=right.label)
+        )
 
     def cost_limits(self, precision: float) -> pd.Series:
-        """By query, the cost up to which a new hit is right with this chance; 0 if the verdicts vouch for none."""
+        """By query, the cost up to which a new hit is right with this chance; 0 if the verdicts
+        vouch for none.
+        """
         judged = self._scored(self.verdicts.assign(query=self.verdicts.label))
-        least = least_scores(judged.assign(right=judged.verdict == YES), self.scales.index, precision)
+        least = least_scores(
+            judged.assign(right=judged.verdict == YES), self.scales.index, precision
+        )
         return (self.scales.zero - least * self.scales.chance).clip(lower=0)
 
-    def _scan(self, rows: pd.Series, settings: SearchOptions, groups: list[str] | None, *, score: bool) -> pd.DataFrame:
+    def _scan(
+        self, rows: pd.Series, settings: SearchOptions, groups: list[str] | None, *, score: bool
+    ) -> pd.DataFrame:
         return search(
             [self.queries[k] for k in np.flatnonzero(rows)],
             self.tracks,
@@ -133,4 +179,6 @@ class Seeker:
 
     def _scored(self, hits: pd.DataFrame) -> pd.DataFrame:
         chance, zero = self.scales.reindex(hits["query"])[["chance", "zero"]].to_numpy().T
-        return hits.assign(cost=hits.cost.round(6), score=((zero - hits.cost) / chance).round(2), chance=chance)
+        return hits.assign(
+            cost=hits.cost.round(6), score=((zero - hits.cost) / chance).round(2), chance=chance
+        )

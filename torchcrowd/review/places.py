@@ -1,7 +1,8 @@
 """What a listener said about places in recordings, in the form that one run hands to the next.
 
-A table of places has a row per stretch of a file: `path`, `start`, `end`, `channel` (from 1, NA for the mix), `low_hz`
-and `high_hz`. Ids change from run to run, and places do not, so verdicts and names are tied to places.
+A table of places has a row per stretch of a file: `path`, `start`, `end`, `channel` (from 1, NA for
+the mix), `low_hz` and `high_hz`. Ids change from run to run, and places do not, so verdicts and
+names are tied to places.
 """
 
 from collections.abc import Iterable, Sequence
@@ -36,7 +37,9 @@ def as_list(paths: Path | list[Path] | None) -> list[Path]:
 
 
 def read_places(table: Table) -> pd.DataFrame:
-    """A manifest's rows, which may repeat an id, as places with `label`, `cluster` and `verdict` ('' if absent)."""
+    """A manifest's rows, which may repeat an id, as places with `label`, `cluster` and `verdict`
+    ('' if absent).
+    """
     kept = [position for position, column in enumerate(table.columns) if column != "item"]
     numbers = pa.array(map(str, range(len(table))), pa.string())
     numbered = replace(table, cells=table.cells.select(kept).append_column("item", numbers))
@@ -51,8 +54,8 @@ def read_places(table: Table) -> pd.DataFrame:
     verdicts = places.verdict.str.lower().map(SPELLINGS)
     if len(unclear := np.flatnonzero(verdicts.isna())):
         raise InputError(
-            f"{table.place(unclear[0], columns['verdict'])}: {places.verdict[unclear[0]]!r} is not a verdict. "
-            "Write yes or no, or leave it blank."
+            f"{table.place(unclear[0], columns['verdict'])}: {places.verdict[unclear[0]]!r} is "
+            "not a verdict. Write yes or no, or leave it blank."
         )
     return places.assign(verdict=verdicts)
 
@@ -80,7 +83,9 @@ def write_places(places: pd.DataFrame, path: Path) -> None:
 
 
 def places_of(clips: Sequence[Clip]) -> pd.DataFrame:
-    rows = [(str(clip.path), clip.start, clip.end, clip.channel, clip.low, clip.high) for clip in clips]
+    rows = [
+        (str(clip.path), clip.start, clip.end, clip.channel, clip.low, clip.high) for clip in clips
+    ]
     types = dict.fromkeys(PLACE_COLUMNS, "float64") | {"path": "str", "channel": "Int64"}
     places = pd.DataFrame(rows, columns=PLACE_COLUMNS).astype(types)
     return places.assign(channel=places.channel + 1)
@@ -100,9 +105,11 @@ def follow_moves(places: pd.DataFrame, clips: Sequence[Clip]) -> pd.DataFrame:
 
 
 def same_places(first: pd.DataFrame, second: pd.DataFrame, on: Sequence[str] = ()) -> pd.DataFrame:
-    """The pairs of rows, by position, that share half of the shorter span and agree `on` these columns.
+    """The pairs of rows, by position, that share half of the shorter span and agree `on` these
+    columns.
 
-    Returns `first`, `second` and `share`, which is that of the longer span; the best pairs come first.
+    Returns `first`, `second` and `share`, which is that of the longer span; the best pairs come
+    first.
     """
     left, right = _comparable(first, on), _comparable(second, on)
     rows_of_key = right.groupby(["path", *on]).indices
@@ -110,16 +117,24 @@ def same_places(first: pd.DataFrame, second: pd.DataFrame, on: Sequence[str] = (
     pairs = []
     for key, rows in left.groupby(["path", *on]).indices.items():
         others = rows_of_key.get(key, np.zeros(0, int))
-        for row, (start, end, channel) in zip(rows, left[["start", "end", "channel"]].to_numpy()[rows], strict=True):
+        for row, (start, end, channel) in zip(
+            rows, left[["start", "end", "channel"]].to_numpy()[rows], strict=True
+        ):
             near = others[(starts[others] < end) & (start < ends[others])]
             for other in near:
                 shared = min(end, ends[other]) - max(start, starts[other])
                 shorter, longer = sorted([end - start, ends[other] - starts[other]])
                 # With no channel named, all are heard.
-                if shared >= shorter / 2 and (channel == channels[other] or 0 in (channel, channels[other])):
+                if shared >= shorter / 2 and (
+                    channel == channels[other] or 0 in (channel, channels[other])
+                ):
                     pairs.append((row, other, shared / longer))
-    table = pd.DataFrame(pairs, columns=["first", "second", "share"]).astype({"first": int, "second": int})
-    return table.sort_values(["share", "first", "second"], ascending=[False, True, True], ignore_index=True)
+    table = pd.DataFrame(pairs, columns=["first", "second", "share"]).astype(
+        {"first": int, "second": int}
+    )
+    return table.sort_values(
+        ["share", "first", "second"], ascending=[False, True, True], ignore_index=True
+    )
 
 
 def is_among(places: pd.DataFrame, others: pd.DataFrame, on: Sequence[str] = ()) -> np.ndarray:
@@ -131,4 +146,6 @@ def _comparable(places: pd.DataFrame, on: Sequence[str]) -> pd.DataFrame:
     real_paths = {path: str(Path(path).resolve()) for path in places.path.unique()}
     whole_file = {"start": 0.0, "end": np.finfo(float).max, "channel": 0.0}
     spans = places.reindex(columns=list(whole_file)).astype(float).fillna(whole_file)
-    return spans.assign(path=places.path.map(real_paths), **{column: places[column] for column in on})
+    return spans.assign(
+        path=places.path.map(real_paths), **{column: places[column] for column in on}
+    )

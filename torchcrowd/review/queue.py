@@ -21,9 +21,11 @@ UNRATED, DOUBT, SHARED, RETEST, OWN = "unrated", "doubt", "shared", "retest", "o
 
 @dataclass(frozen=True)
 class Queue:
-    """`table` has the columns `item`, `reason`, `ratings` and `priority`: the best item first, and any retests last.
+    """`table` has the columns `item`, `reason`, `ratings` and `priority`: the best item first, and
+    any retests last.
 
-    `clips` are in its order, or None for a study without recordings. `traits` holds all the ratings so far.
+    `clips` are in its order, or None for a study without recordings. `traits` holds all the ratings
+    so far.
     """
 
     table: pd.DataFrame
@@ -44,11 +46,13 @@ def next_items(
     device: str = "auto",
     say: Say = lambda _: None,
 ) -> Queue:
-    """The `count` items where this rater's answer is worth most, after a `train` or `aggregate` run.
+    """The `count` items where this rater's answer is worth most, after a `train` or `aggregate`
+    run.
 
-    `annotator` may be new, or None for anyone new. Of the items, `retests` are drawn from those that they have rated,
-    and a fifth of the rest have other raters. `panel` names all who rate in this round, so that they get different
-    items. `audio` replaces the run's recordings, and the ids in `exclude` are never offered.
+    `annotator` may be new, or None for anyone new. Of the items, `retests` are drawn from those
+    that they have rated, and a fifth of the rest have other raters. `panel` names all who rate in
+    this round, so that they get different items. `audio` replaces the run's recordings, and the ids
+    in `exclude` are never offered.
     """
     check_range("count", count, 1)
     check_range("retests", retests, 0, count)
@@ -57,23 +61,38 @@ def next_items(
         audio = AudioOptions(audio=None if audio is None else Path(audio))
     study = read_study(Path(run), audio, device, say)
     traits = {trait: doubt.ratings for trait, doubt in study.doubts.items()}
-    playable = np.ones(len(study.items), dtype=bool) if study.clips is None else study.items.isin(list(study.clips))
+    playable = (
+        np.ones(len(study.items), dtype=bool)
+        if study.clips is None
+        else study.items.isin(list(study.clips))
+    )
 
-    # Each rater's command works out the queues of the colleagues before them, so that no file need be shared.
+    # Each rater's command works out the queues of the colleagues before them, so that no file need
+    # be shared.
     asked = np.zeros(len(study.items))
     for name in names[: names.index(_spelt(annotator))]:
         colleague = _Rater.of(study, name)
         rows, _ = next_round(
-            colleague.priority, playable & ~colleague.heard, colleague.links, asked, count - retests, seed
+            colleague.priority,
+            playable & ~colleague.heard,
+            colleague.links,
+            asked,
+            count - retests,
+            seed,
         )
         asked[rows] += 1
 
     rater = _Rater.of(study, _spelt(annotator))
     if annotator is not None and not rater.heard.any():
         known = next(iter(traits.values()))
-        say(f"{annotator} is a new rater" + ("." if known.anonymous else f", beside {listing(known.annotators)}."))
+        say(
+            f"{annotator} is a new rater"
+            + ("." if known.anonymous else f", beside {listing(known.annotators)}.")
+        )
     playable = playable & ~study.items.isin(list(exclude))
-    repeats = np.random.default_rng(seed).permutation(np.flatnonzero(playable & rater.heard))[:retests]
+    repeats = np.random.default_rng(seed).permutation(np.flatnonzero(playable & rater.heard))[
+        :retests
+    ]
     if len(repeats) < retests:
         say(f"There are only {len(repeats):,} rated items to retest, not {retests:,}.")
     fresh, only_links = next_round(
@@ -81,7 +100,10 @@ def next_items(
     )
     rows = np.r_[fresh, repeats]
     if not len(rows):
-        raise InputError(f"{annotator or 'A new rater'} has no item left to rate. Add recordings, or pass --retests.")
+        raise InputError(
+            f"{annotator or 'A new rater'} has no item left to rate. Add recordings, or pass "
+            "--retests."
+        )
     if len(rows) < count:
         say(f"Only {len(rows):,} items are left for this rater, not {count:,}.")
 
@@ -95,7 +117,11 @@ def next_items(
             "priority": rater.priority[rows],
         }
     )
-    return Queue(table, None if study.clips is None else [study.clips[item] for item in table["item"]], traits)
+    return Queue(
+        table,
+        None if study.clips is None else [study.clips[item] for item in table["item"]],
+        traits,
+    )
 
 
 def first_items(
@@ -106,20 +132,26 @@ def first_items(
     panel: Sequence[str] | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """A rater's `count` items in a new study, with the `reason`: a fifth are `shared` by all, and the rest `own`.
+    """A rater's `count` items in a new study, with the `reason`: a fifth are `shared` by all, and
+    the rest `own`.
 
-    The raters named in `panel` cover as many items as they can. Without it, their own items overlap by chance.
+    The raters named in `panel` cover as many items as they can. Without it, their own items overlap
+    by chance.
     """
     check_range("count", count, 1)
     names = _ordered_panel(panel, annotator)
     ids = pd.Index(items).unique().sort_values()
     rows, shared = first_round(len(ids), _spelt(annotator), count, names if panel else [], seed)
-    return pd.DataFrame({"item": ids[rows], "reason": np.where(np.arange(len(rows)) < shared, SHARED, OWN)})
+    return pd.DataFrame(
+        {"item": ids[rows], "reason": np.where(np.arange(len(rows)) < shared, SHARED, OWN)}
+    )
 
 
 @dataclass(frozen=True)
 class _Rater:
-    """All are [items]: the priority, as a mean over the traits; what they have rated; and what would link them."""
+    """All are [items]: the priority, as a mean over the traits; what they have rated; and what
+    would link them.
+    """
 
     priority: np.ndarray
     heard: np.ndarray
@@ -131,7 +163,9 @@ class _Rater:
         for doubt in study.doubts.values():
             ratings = doubt.ratings
             ids = ratings.annotators.astype("str")
-            is_own = ids.str.casefold() == name.casefold() if study.options.ignore_case else ids == name
+            is_own = (
+                ids.str.casefold() == name.casefold() if study.options.ignore_case else ids == name
+            )
             is_own = is_own & (not ratings.anonymous)
             priorities.append(doubt.priority(int(is_own.argmax()) if is_own.any() else None))
             heard.append(rated_by(ratings, is_own))
@@ -145,8 +179,14 @@ def _spelt(name: str | None) -> str:
 
 
 def _ordered_panel(panel: Sequence[str] | None, annotator: str | None) -> list[str]:
-    """Sorted, so that every rater's command finds the same order. Without a panel, the rater alone."""
+    """Sorted, so that every rater's command finds the same order.
+
+    Without a panel, the rater alone.
+    """
     names = sorted(set(map(_spelt, panel))) if panel else [_spelt(annotator)]
     if _spelt(annotator) not in names:
-        raise InputError(f"--annotator must be one of the --panel ({listing(names)}). Correct it, or add the name.")
+        raise InputError(
+            f"--annotator must be one of the --panel ({listing(names)}). Correct it, or add the "
+            "name."
+        )
     return names

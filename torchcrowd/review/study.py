@@ -1,4 +1,6 @@
-"""A finished `train` or `aggregate` run, read back: its items, rated or not, and the doubt about each."""
+"""A finished `train` or `aggregate` run, read back: its items, rated or not, and the doubt about
+each.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,14 +26,17 @@ from torchcrowd.raters.priority import Doubt
 from torchcrowd.runs.config import build_config, read_request
 
 Say = Callable[[str], None]
-# By trait: the `p_`, `expected` and `sd` columns of a table of predictions, with a row for each recording.
+# By trait: the `p_`, `expected` and `sd` columns of a table of predictions, with a row for each
+# recording.
 Beliefs = dict[str, pd.DataFrame]
 
 
 @dataclass(frozen=True)
 class Study:
-    """Each trait's doubt covers all `items`, the rated ones first. `clips` has those with a recording, by item, and
-    is None for a study without recordings. `options` are the run's.
+    """Each trait's doubt covers all `items`, the rated ones first.
+
+    `clips` has those with a recording, by item, and is None for a study without recordings.
+    `options` are the run's.
     """
 
     items: pd.Index
@@ -41,9 +46,14 @@ class Study:
 
 
 def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
-    """The ratings are read again from the run's inputs. What is set in `audio` replaces the run's flags."""
+    """The ratings are read again from the run's inputs.
+
+    What is set in `audio` replaces the run's flags.
+    """
     if not (run / "config.yaml").is_file() or not (run / "consensus.csv").is_file():
-        raise InputError(f"{run} holds no consensus. Give the --out folder of one `train` or `aggregate` run.")
+        raise InputError(
+            f"{run} holds no consensus. Give the --out folder of one `train` or `aggregate` run."
+        )
     request = read_request(run / "config.yaml")
     config = build_config(request.command, request.flags)
     options = subset(config, DatasetOptions)
@@ -67,7 +77,11 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
     for trait, ratings in traits.items():
         ratings = ratings.reindex(items)
         anchors = getattr(config, "anchors", None)
-        answers = None if anchors is None else read_answers(anchors, traits[trait], trait, options).numpy()
+        answers = (
+            None
+            if anchors is None
+            else read_answers(anchors, traits[trait], trait, options).numpy()
+        )
         answers = None if answers is None else np.r_[answers, np.full(len(unrated), np.nan)]
         new = forecasts.get(trait)
         belief = _filled(_prediction([consensus[trait], new], ratings), ratings)
@@ -83,14 +97,23 @@ def _read_beliefs(path: Path) -> Beliefs:
 
 
 def _split_traits(frame: pd.DataFrame) -> Beliefs:
-    numbers = frame.set_index("item").filter(regex="^(p_|expected$|sd$)").apply(pd.to_numeric, errors="coerce")
+    numbers = (
+        frame.set_index("item")
+        .filter(regex="^(p_|expected$|sd$)")
+        .apply(pd.to_numeric, errors="coerce")
+    )
     traits = frame["trait"].to_numpy() if "trait" in frame else np.full(len(frame), ONLY_TRAIT)
-    return {trait: numbers[traits == trait].dropna(axis=1, how="all") for trait in pd.unique(traits)}
+    return {
+        trait: numbers[traits == trait].dropna(axis=1, how="all") for trait in pd.unique(traits)
+    }
 
 
 def _by_recording(beliefs: Beliefs) -> Beliefs:
     """Ratings are given to whole recordings, so the clips that were cut from one are averaged."""
-    return {trait: frame.groupby(recordings_of(frame.index), sort=False).mean() for trait, frame in beliefs.items()}
+    return {
+        trait: frame.groupby(recordings_of(frame.index), sort=False).mean()
+        for trait, frame in beliefs.items()
+    }
 
 
 def _classes_of(frame: pd.DataFrame) -> list[str]:
@@ -112,15 +135,21 @@ def _read_ratings(run: Path, options: DatasetOptions, consensus: Beliefs) -> dic
         options = replace(options, classes=_classes_of(frames[0]))
     try:
         if options.labels is None:
-            traits = load_dataset(replace(options, clip_seconds=None, group="none"), labelled=True).traits
+            traits = load_dataset(
+                replace(options, clip_seconds=None, group="none"), labelled=True
+            ).traits
         else:
             traits = read_labels(options.labels, options).traits
     except InputError as error:
-        raise InputError(f"The ratings of {run} cannot be read again. Restore them, or rerun it.\n{error}") from error
+        raise InputError(
+            f"The ratings of {run} cannot be read again. Restore them, or rerun it.\n{error}"
+        ) from error
     for trait, ratings in traits.items():
         classes = [] if ratings.classes is None else ratings.classes.astype("str")
         if trait not in consensus or not set(classes) <= set(_classes_of(consensus[trait])):
-            raise InputError(f"The ratings of {run} have gained a class or a trait since it was made. Rerun it.")
+            raise InputError(
+                f"The ratings of {run} have gained a class or a trait since it was made. Rerun it."
+            )
     return traits
 
 
@@ -138,8 +167,13 @@ def _find_clips(rated: pd.Index, options: DatasetOptions, say: Say) -> dict[str,
     items = _under_rated_ids(manifest.items, rated, options)
     if len(absent := rated.difference(items, sort=False)):
         hint = near_matches(absent, items.difference(rated, sort=False), options)
-        say(f"{len(absent):,} of {len(rated):,} rated items are not in {options.audio} ({listing(absent, 5)}).{hint}")
-    return {item: replace(clip, item=item) for item, clip in zip(items, manifest.clips, strict=True)}
+        say(
+            f"{len(absent):,} of {len(rated):,} rated items are not in {options.audio} "
+            f"({listing(absent, 5)}).{hint}"
+        )
+    return {
+        item: replace(clip, item=item) for item, clip in zip(items, manifest.clips, strict=True)
+    }
 
 
 def _forecast_unrated(
@@ -149,7 +183,8 @@ def _forecast_unrated(
 
     Without recordings, the unrated items are those of the feature table.
     """
-    from torchcrowd.grading.grader import load  # an aggregate run has no use for the models' imports
+    # An aggregate run has no use for the models' imports.
+    from torchcrowd.grading.grader import load
 
     grader = load(run, device)
     extraction = grader.extraction
@@ -171,12 +206,18 @@ def _forecast_unrated(
     table["item"] = _under_rated_ids(pd.Index(ids), rated, options)[position]
     table = table[~table["item"].isin(rated)]
     familiar = _split_traits(table[table["unfamiliar"] == ""])
-    forecasts = {trait: frame.groupby(level=0, sort=False).mean() for trait, frame in familiar.items()}
+    forecasts = {
+        trait: frame.groupby(level=0, sort=False).mean() for trait, frame in familiar.items()
+    }
     graded = pd.Index(table["item"].unique(), dtype="str")
-    if options.audio is not None and extraction.given:  # a recording that the table lacks can still be heard
+    # A recording that the table lacks can still be heard.
+    if options.audio is not None and extraction.given:
         return forecasts, unrated
     if len(unusable := unrated.difference(graded, sort=False)):
-        say(f"{len(unusable):,} unreadable, silent or too short recordings are left out ({listing(unusable, 5)}).")
+        say(
+            f"{len(unusable):,} unreadable, silent or too short recordings are left out "
+            f"({listing(unusable, 5)})."
+        )
     return forecasts, graded
 
 
@@ -184,11 +225,19 @@ def _prediction(frames: list[pd.DataFrame | None], ratings: Ratings) -> Predicti
     """For the items of `ratings`, from the first frame that has each. NaN where none does."""
     found = [frame for frame in frames if frame is not None]
     table = pd.concat(found) if found else pd.DataFrame()
-    columns = ["expected", "sd"] if ratings.classes is None else [f"p_{name}" for name in ratings.classes]
-    values = table[~table.index.duplicated()].reindex(ratings.items, columns=columns).to_numpy(np.float64)
+    columns = (
+        ["expected", "sd"] if ratings.classes is None else [f"p_{name}" for name in ratings.classes]
+    )
+    values = (
+        table[~table.index.duplicated()]
+        .reindex(ratings.items, columns=columns)
+        .to_numpy(np.float64)
+    )
     if ratings.classes is None:
         return Prediction(expected=values[:, 0], sd=values[:, 1])
-    return Prediction.of_classes(values / values.sum(1, keepdims=True), ratings.classes, ratings.scale)
+    return Prediction.of_classes(
+        values / values.sum(1, keepdims=True), ratings.classes, ratings.scale
+    )
 
 
 def _filled(belief: Prediction, ratings: Ratings) -> Prediction:
@@ -199,4 +248,6 @@ def _filled(belief: Prediction, ratings: Ratings) -> Prediction:
         return Prediction.of_classes(probabilities, ratings.classes, ratings.scale)
     assert belief.expected is not None and belief.sd is not None
     expected = np.nan_to_num(belief.expected, nan=np.nanmean(belief.expected))
-    return Prediction(expected=expected, sd=np.nan_to_num(belief.sd, nan=np.nanstd(belief.expected)))
+    return Prediction(
+        expected=expected, sd=np.nan_to_num(belief.sd, nan=np.nanstd(belief.expected))
+    )

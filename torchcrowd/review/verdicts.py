@@ -1,7 +1,8 @@
-"""What `search` remembers: the original examples, and every verdict on a hit, over any number of rounds.
+"""What `search` remembers: the original examples, and every verdict on a hit, over any number of
+rounds.
 
-A run keeps what it was given in examples.csv and verdicts.csv. New verdicts are written in its hits.csv or review.csv,
-or come in a table of their own.
+A run keeps what it was given in examples.csv and verdicts.csv. New verdicts are written in its
+hits.csv or review.csv, or come in a table of their own.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,9 +49,14 @@ VERDICT_COLUMNS = [*PLACE_COLUMNS, "label", "verdict"]
 
 @dataclass(frozen=True)
 class Memory:
-    """Tables of places. An example's query is its `label`, or else its `item`; a verdict's is its `label`."""
+    """Tables of places.
 
-    examples: pd.DataFrame = field(default_factory=lambda: no_places().assign(item="")[EXAMPLE_COLUMNS])
+    An example's query is its `label`, or else its `item`; a verdict's is its `label`.
+    """
+
+    examples: pd.DataFrame = field(
+        default_factory=lambda: no_places().assign(item="")[EXAMPLE_COLUMNS]
+    )
     verdicts: pd.DataFrame = field(default_factory=lambda: no_places()[VERDICT_COLUMNS])
     notes: tuple[str, ...] = ()
 
@@ -59,12 +65,19 @@ class Memory:
         return self.examples.label.where(self.examples.label != "", self.examples["item"])
 
     def then(self, later: "Memory") -> "Memory":
-        """With the `later` one's examples and verdicts too. Where both have judged a place, the later is right."""
+        """With the `later` one's examples and verdicts too.
+
+        Where both have judged a place, the later is right.
+        """
         examples = pd.concat([self.examples, later.examples], ignore_index=True)
         real_paths = [str(Path(path).resolve()) for path in examples.path]
         keys = examples[PLACE_COLUMNS].assign(path=real_paths, query=Memory(examples).queries)
         verdicts = pd.concat([self.verdicts, later.verdicts], ignore_index=True)
-        return Memory(examples[~keys.duplicated()].reset_index(drop=True), _latest(verdicts), self.notes + later.notes)
+        return Memory(
+            examples[~keys.duplicated()].reset_index(drop=True),
+            _latest(verdicts),
+            self.notes + later.notes,
+        )
 
     def write(self, folder: Path) -> None:
         write_places(self.examples, folder / EXAMPLES)
@@ -86,21 +99,25 @@ def recall(config: SearchConfig, corpus: Sequence[Clip], say: Callable[[str], No
     memory = memory.then(Memory(firsts.assign(item=firsts.label + "#1")[EXAMPLE_COLUMNS]))
     if memory.examples.empty:
         raise InputError(
-            "--queries: no row is confirmed, and there is no example. Write yes in the verdict column of the hits "
-            "that are right, or list the run that found them too, as in --queries '[runs/hits,verdicts.csv]'."
+            "--queries: no row is confirmed, and there is no example. Write yes in the verdict "
+            "column of the hits that are right, or list the run that found them too, as in "
+            "--queries '[runs/hits,verdicts.csv]'."
         )
     if len(orphans):
         say(
-            f"{orphans.label.nunique():,} queries have verdicts but no example, so only those with a confirmed hit are "
-            "sought. To keep the examples, list the run that found the hits in --queries too."
+            f"{orphans.label.nunique():,} queries have verdicts but no example, so only those "
+            "with a confirmed hit are sought. To keep the examples, list the run that found the "
+            "hits in --queries too."
         )
     return memory
 
 
 def hits_to_judge(run: Path) -> pd.DataFrame:
-    """A finished search's hits that have no verdict: every query's best, then every query's second, and so on.
+    """A finished search's hits that have no verdict: every query's best, then every query's second,
+    and so on.
 
-    Returns their places, `label` (the query), `clip`, and `example`: a clip of the query, or None if it is lost.
+    Returns their places, `label` (the query), `clip`, and `example`: a clip of the query, or None
+    if it is lost.
     """
     table, memory = own_table(run / "review.csv"), read_run(run)
     hits = no_places() if table is None else read_places(table)
@@ -111,20 +128,31 @@ def hits_to_judge(run: Path) -> pd.DataFrame:
     order = np.argsort(rank.to_numpy(), kind="stable")
     hits, items = hits.iloc[order], (hits.label + "#" + (rank + 1).astype(str)).iloc[order]
     example_of: dict[str, Clip] = {}
-    for query, clip in zip(memory.queries, clips_of(memory.examples, memory.examples["item"]), strict=True):
+    for query, clip in zip(
+        memory.queries, clips_of(memory.examples, memory.examples["item"]), strict=True
+    ):
         example_of.setdefault(query, clip)
     examples = [example_of.get(query) for query in hits.label]
-    return hits[[*PLACE_COLUMNS, "label"]].assign(clip=clips_of(hits, items), example=examples).reset_index(drop=True)
+    return (
+        hits[[*PLACE_COLUMNS, "label"]]
+        .assign(clip=clips_of(hits, items), example=examples)
+        .reset_index(drop=True)
+    )
 
 
 def read_run(run: Path) -> Memory:
     """What a search was given, and the verdicts that have been written in its tables since."""
     given = _given_to(run)
     tables = [own_table(run / name) for name in ("hits.csv", "review.csv")]
-    written = [read_places(table) for table in tables if table is not None and table.find(["verdict"])]
+    written = [
+        read_places(table) for table in tables if table is not None and table.find(["verdict"])
+    ]
     verdicts = pd.concat([given.verdicts, own_places(run / VERDICTS), *written], ignore_index=True)
     # A confirmed hit stands in all three tables, and may have been rejected in just one.
-    return Memory(given.examples, _latest(verdicts.sort_values("verdict", key=lambda v: v == NO, kind="stable")))
+    return Memory(
+        given.examples,
+        _latest(verdicts.sort_values("verdict", key=lambda v: v == NO, kind="stable")),
+    )
 
 
 def _given_to(run: Path) -> Memory:
@@ -151,7 +179,9 @@ def _read_queries(config: SearchConfig) -> Memory:
             runs.add(run.resolve())
         if table is None and not is_search:
             memory = memory.then(_read_examples(path, options))
-        elif table is not None and not (is_search and path.name in ("hits.csv", "review.csv", VERDICTS)):
+        elif table is not None and not (
+            is_search and path.name in ("hits.csv", "review.csv", VERDICTS)
+        ):
             memory = memory.then(Memory(verdicts=_read_verdicts(table)))
     return memory
 
@@ -170,7 +200,10 @@ def _read_verdicts(table: Table) -> pd.DataFrame:
     if (column := table.find_item_column()) is not None:
         verdicts["label"] = verdicts.label.where(verdicts.label != "", table.text(column))
     if len(nameless := np.flatnonzero((verdicts.label == "") & (verdicts.verdict != ""))):
-        raise InputError(f"{table.place(nameless[0])}: the verdict names no query. Give it in a column called label.")
+        raise InputError(
+            f"{table.place(nameless[0])}: the verdict names no query. Give it in a column called "
+            "label."
+        )
     return verdicts[VERDICT_COLUMNS]
 
 
@@ -182,7 +215,10 @@ def _read_examples(path: Path, options: AudioOptions) -> Memory:
 
 
 def _continued(replaced: Path, memory: Memory) -> Memory:
-    """The part of a replaced run that `memory` goes on with. A query's name alone may now stand for another sound."""
+    """The part of a replaced run that `memory` goes on with.
+
+    A query's name alone may now stand for another sound.
+    """
     earlier = read_run(replaced)
     if memory.examples.empty:
         return earlier
@@ -192,8 +228,12 @@ def _continued(replaced: Path, memory: Memory) -> Memory:
 
 
 def _latest(verdicts: pd.DataFrame) -> pd.DataFrame:
-    """One verdict for each place of each query: the last, though "cannot tell" gives way to any other."""
+    """One verdict for each place of each query: the last, though "cannot tell" gives way to any
+    other.
+    """
     given = verdicts.loc[verdicts.verdict != "", VERDICT_COLUMNS]
-    given = given.sort_values("verdict", key=lambda verdict: verdict != UNSURE, kind="stable", ignore_index=True)
+    given = given.sort_values(
+        "verdict", key=lambda verdict: verdict != UNSURE, kind="stable", ignore_index=True
+    )
     pairs = same_places(given, given, ["label"])
     return given.drop(index=pairs["first"][pairs["first"] < pairs.second]).reset_index(drop=True)

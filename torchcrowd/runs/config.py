@@ -26,7 +26,10 @@ PLACEMENT = ("out", "overwrite")
 
 @dataclass(frozen=True)
 class Request:
-    """A command and its flags, not yet checked. `sweep` maps a name to its choices, each a dict of flags."""
+    """A command and its flags, not yet checked.
+
+    `sweep` maps a name to its choices, each a dict of flags.
+    """
 
     command: str
     flags: dict[str, Any]
@@ -35,7 +38,10 @@ class Request:
     def overridden(self, flags: dict[str, Any]) -> "Request":
         """A flag given on the command line also wins over a sweep of that flag."""
         sweep = {
-            name: [{key: value for key, value in choice.items() if key not in flags} for choice in choices]
+            name: [
+                {key: value for key, value in choice.items() if key not in flags}
+                for choice in choices
+            ]
             for name, choices in self.sweep.items()
             if name not in flags
         }
@@ -44,8 +50,14 @@ class Request:
     def combinations(self) -> list[dict[str, Any]]:
         """The swept flags of each run."""
         if (count := prod(map(len, self.sweep.values()))) > MAX_SWEEP_RUNS:
-            raise InputError(f"The sweep has {count:,} runs, and the limit is {MAX_SWEEP_RUNS:,}. List fewer values.")
-        return [{k: v for choice in choices for k, v in choice.items()} for choices in product(*self.sweep.values())]
+            raise InputError(
+                f"The sweep has {count:,} runs, and the limit is {MAX_SWEEP_RUNS:,}. List fewer "
+                "values."
+            )
+        return [
+            {k: v for choice in choices for k, v in choice.items()}
+            for choices in product(*self.sweep.values())
+        ]
 
     def configs(self) -> list[RunOptions]:
         """One for each run."""
@@ -60,27 +72,40 @@ def read_request(path: Path) -> Request:
     sweep = {} if isinstance(sweep, _Null) else sweep
     if not isinstance(command, str) or command not in COMMANDS:
         found = "it is missing" if not command else f"it is {str(command)[:100]!r}"
-        raise InputError(f"{path}: the key `job` must name a command ({listing(COMMANDS, 20)}), and {found}.")
-    if not isinstance(sweep, dict) or not all(isinstance(choices, list) and choices for choices in sweep.values()):
-        raise InputError(f"{path}: `sweep` must map each flag to a list of values, as in `model: [gp, softmax]`.")
+        raise InputError(
+            f"{path}: the key `job` must name a command ({listing(COMMANDS, 20)}), and {found}."
+        )
+    if not isinstance(sweep, dict) or not all(
+        isinstance(choices, list) and choices for choices in sweep.values()
+    ):
+        raise InputError(
+            f"{path}: `sweep` must map each flag to a list of values, as in `model: [gp, softmax]`."
+        )
     hints = get_type_hints(config_class(command))
 
     def checked(flags: dict[str, Any]) -> dict[str, Any]:
         check_names(command, flags, f"{path}: ")
-        return {name: _beside(path.absolute().parent, name, value, hints[name]) for name, value in flags.items()}
+        return {
+            name: _beside(path.absolute().parent, name, value, hints[name])
+            for name, value in flags.items()
+        }
 
     def flags_of(name: str, choice: Any) -> dict[str, Any]:
-        is_bundle = isinstance(choice, dict) and name not in hints  # several flags that vary together
+        # Several flags that vary together.
+        is_bundle = isinstance(choice, dict) and name not in hints
         return checked(choice if is_bundle else {name: choice})
 
-    swept = {name: [flags_of(name, choice) for choice in choices] for name, choices in sweep.items()}
+    swept = {
+        name: [flags_of(name, choice) for choice in choices] for name, choices in sweep.items()
+    }
     return Request(command, checked(values), swept)
 
 
 def config_class(command: str) -> type[RunOptions]:
     if command not in COMMANDS:
         raise InputError(
-            f"There is no command {command}.{_suggestion(command, COMMANDS)} Choose from {listing(COMMANDS, 20)}."
+            f"There is no command {command}.{_suggestion(command, COMMANDS)} Choose from "
+            f"{listing(COMMANDS, 20)}."
         )
     return COMMANDS[command].config
 
@@ -98,7 +123,8 @@ def check_names(command: str, names: Iterable[str], place: str = "") -> None:
     for name in names:
         if name not in known:
             raise InputError(
-                f"{place}{command} has no flag {name}.{_suggestion(name, known)} See `torchcrowd {command} --help all`."
+                f"{place}{command} has no flag {name}.{_suggestion(name, known)} See `torchcrowd "
+                f"{command} --help all`."
             )
 
 
@@ -126,7 +152,10 @@ def refuse_unused_flags(request: Request) -> None:
     """In a sweep, it is enough that one run uses a flag."""
     configs = request.configs()
     if configs[0].cluster and request.command in ("aggregate", "evolve") and not request.sweep:
-        raise InputError(f"--cluster would go unused: one {request.command} is a single task. Drop it, or run a sweep.")
+        raise InputError(
+            f"--cluster would go unused: one {request.command} is a single task. Drop it, or run "
+            "a sweep."
+        )
     runs = [(config, changed_flags(config)) for config in configs]
     for rule in RULES:
         if request.command not in rule.commands.split():
@@ -134,12 +163,18 @@ def refuse_unused_flags(request: Request) -> None:
         for flag in rule.flags.split():
             given = [config for config, changed in runs if flag in changed]
             if given and not any(map(rule.when, given)):
-                raise InputError(f"--{flag} would go unused: it needs {rule.needs}. Add that, or drop the flag.")
+                raise InputError(
+                    f"--{flag} would go unused: it needs {rule.needs}. Add that, or drop the flag."
+                )
 
 
 def settings_of(config: RunOptions) -> dict[str, Any]:
     """Every flag as a JSON value, except where the run goes."""
-    return {name: value for name, value in _plain_values(asdict(config)).items() if name not in PLACEMENT}
+    return {
+        name: value
+        for name, value in _plain_values(asdict(config)).items()
+        if name not in PLACEMENT
+    }
 
 
 def config_text(request: Request) -> str:
@@ -165,10 +200,14 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     try:
         text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not Unicode text (byte {error.start}). Save it as UTF-8.") from error
+        raise InputError(
+            f"{path} is not Unicode text (byte {error.start}). Save it as UTF-8."
+        ) from error
     values = _parse_yaml(text, path)
     if not isinstance(values, dict):
-        raise InputError(f"{path} must hold `key: value` lines, starting with one such as `job: train`.")
+        raise InputError(
+            f"{path} must hold `key: value` lines, starting with one such as `job: train`."
+        )
     return values
 
 
@@ -191,7 +230,8 @@ def _suggestion(word: object, known: Iterable[str]) -> str:
 
 
 def _convert(name: str, value: Any, hint: Any) -> Any:
-    from pydantic import ConfigDict, TypeAdapter, ValidationError  # slow to import, and `--help` does not need it
+    # Slow to import, and `--help` does not need it.
+    from pydantic import ConfigDict, TypeAdapter, ValidationError
 
     adapter = TypeAdapter(hint, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
     for reading in _readings(name, value, hint):
@@ -246,8 +286,8 @@ def _parse_yaml(text: str, source: object) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(
-            f"{source}{line}: not valid YAML ({error.problem}). Indent with spaces; put Windows paths, and values "
-            "with punctuation, in single quotes."
+            f"{source}{line}: not valid YAML ({error.problem}). Indent with spaces; put Windows "
+            "paths, and values with punctuation, in single quotes."
         ) from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(
@@ -263,7 +303,9 @@ def _check_size(text: str, source: object) -> None:
     for event in yaml.parse(text, _TextLoader):
         if isinstance(event, yaml.AliasEvent):
             if any(anchor == event.anchor for anchor, _ in opened):
-                raise InputError(f"{source}: the alias *{event.anchor} is inside itself. Remove it.")
+                raise InputError(
+                    f"{source}: the alias *{event.anchor} is inside itself. Remove it."
+                )
             total += sizes.get(event.anchor, 1)
         elif isinstance(event, yaml.ScalarEvent):
             total += 1
@@ -275,8 +317,8 @@ def _check_size(text: str, source: object) -> None:
             sizes[anchor] = total - before
         if len(opened) > MAX_DEPTH or total > MAX_VALUES:
             raise InputError(
-                f"{source} is past the limits of {MAX_DEPTH} levels of nesting and {MAX_VALUES:,} values, "
-                "aliases expanded. Simplify it."
+                f"{source} is past the limits of {MAX_DEPTH} levels of nesting and {MAX_VALUES:,} "
+                "values, aliases expanded. Simplify it."
             )
 
 
@@ -287,6 +329,8 @@ def _check_keys(node: yaml.Node | None, source: object) -> None:
     seen = set()
     for key, value in node.value:
         if str(key.value) in seen:
-            raise InputError(f"{source}, line {key.start_mark.line + 1}: {key.value} is set twice. Keep one.")
+            raise InputError(
+                f"{source}, line {key.start_mark.line + 1}: {key.value} is set twice. Keep one."
+            )
         seen.add(str(key.value))
         _check_keys(value, source)

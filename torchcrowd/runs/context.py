@@ -17,9 +17,12 @@ from torchcrowd.report.page import Section
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """`folder` takes the outputs and starts empty. `scratch` takes checkpoints: it survives an interruption, is offered
-    again only to the same config and inputs, and is deleted at the end. What is passed to `say` (what was inferred)
-    and `warn` is printed and listed in the report. `device` may be `auto`, which each stage resolves by its own size.
+    """`folder` takes the outputs and starts empty.
+
+    `scratch` takes checkpoints: it survives an interruption, is offered again only to the same
+    config and inputs, and is deleted at the end. What is passed to `say` (what was inferred) and
+    `warn` is printed and listed in the report. `device` may be `auto`, which each stage resolves by
+    its own size.
     """
 
     folder: Path
@@ -33,8 +36,8 @@ class Context:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """`metrics` becomes metrics.json (NumPy values and NaN are fine); `sections` the report; `summary` is printed.
-    `headline` holds the few figures by which a sweep compares its runs.
+    """`metrics` becomes metrics.json (NumPy values and NaN are fine); `sections` the report;
+    `summary` is printed. `headline` holds the few figures by which a sweep compares its runs.
     """
 
     title: str
@@ -58,14 +61,20 @@ class TraitResults:
 def write_traits(results: dict[str, TraitResults], title: str, folder: Path) -> Outcome:
     """Write each table with its traits stacked, and join the rest under the traits' names."""
     for name in dict.fromkeys(name for found in results.values() for name in found.tables):
-        frames = {trait: found.tables[name] for trait, found in results.items() if name in found.tables}
+        frames = {
+            trait: found.tables[name] for trait, found in results.items() if name in found.tables
+        }
         write_table(stack_traits(frames), folder / name)
     sections = []
     headline: dict[str, Any] = {}
     for trait, found in results.items():
-        sections += [replace(section, title=of_trait(trait, section.title)) for section in found.sections]
+        sections += [
+            replace(section, title=of_trait(trait, section.title)) for section in found.sections
+        ]
         headline |= {of_trait(trait, name): value for name, value in found.headline.items()}
-    summaries = {trait: found.summary for trait, found in results.items() if found.summary is not None}
+    summaries = {
+        trait: found.summary for trait, found in results.items() if found.summary is not None
+    }
     metrics = {trait: found.metrics for trait, found in results.items()}
     return Outcome(
         title=title,

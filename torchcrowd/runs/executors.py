@@ -34,7 +34,9 @@ def open_executor(device: str, cluster: str | None) -> Iterator[Executor | None]
         with _dask_executor(cluster) as executor:
             yield executor
     elif device == ALL_GPUS and torch.cuda.device_count() > 1:
-        with worker_per_device([f"cuda:{index}" for index in range(torch.cuda.device_count())]) as executor:
+        with worker_per_device(
+            [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        ) as executor:
             yield executor
     else:
         yield None
@@ -50,7 +52,9 @@ def worker_per_device(devices: list[str]) -> ProcessPoolExecutor:
 
 
 class _Workers(ProcessPoolExecutor):
-    """Tasks and results travel as plain pickles. torch would use /dev/shm, which Docker keeps small."""
+    """Tasks and results travel as plain pickles. torch would use /dev/shm, which Docker keeps
+    small.
+    """
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
         sent = super().submit(_run_pickled, pickle.dumps(partial(function, *arguments, **keywords)))
@@ -84,22 +88,30 @@ def _dask_executor(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ImportError as error:
-        raise InputError('--cluster needs Dask. In the checkout, run: pip install ".[cluster]"') from error
+        raise InputError(
+            '--cluster needs Dask. In the checkout, run: pip install ".[cluster]"'
+        ) from error
     try:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise InputError(f"--cluster {address}: no Dask scheduler answers there. Check the address.") from error
+        raise InputError(
+            f"--cluster {address}: no Dask scheduler answers there. Check the address."
+        ) from error
     # The client closes first, which releases the threads that still wait for it.
     with _DaskExecutor(client) as executor, client:
         yield executor
 
 
 class _DaskExecutor(ThreadPoolExecutor):
-    """Dask's own executor waits for ever if a task that is rerun, after its worker died, then fails."""
+    """Dask's own executor waits for ever if a task that is rerun, after its worker died, then
+    fails.
+    """
 
     def __init__(self, client: Any) -> None:
         super().__init__(TASKS_IN_FLIGHT)
         self.client = client
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
-        return super().submit(self.client.submit(within_memory, function, *arguments, pure=False, **keywords).result)
+        return super().submit(
+            self.client.submit(within_memory, function, *arguments, pure=False, **keywords).result
+        )

@@ -44,7 +44,9 @@ def command_of(folder: Path) -> str | None:
 
 
 def is_continued(path: Path, command: str, config: object) -> bool:
-    """Whether an input is the run in --out, or a table in it, whose verdicts or names the new run takes over."""
+    """Whether an input is the run in --out, or a table in it, whose verdicts or names the new run
+    takes over.
+    """
     given = getattr(config, "queries", None) or getattr(config, "names", None) or []
     if path not in (given if isinstance(given, list) else [given]):
         return False
@@ -55,9 +57,17 @@ def is_continued(path: Path, command: str, config: object) -> bool:
 
 @contextmanager
 def writing_run(
-    out: Path, key: str, *, overwrite: bool, inputs: Iterable[Path] = (), warn: Callable[[str], None] = warnings.warn
+    out: Path,
+    key: str,
+    *,
+    overwrite: bool,
+    inputs: Iterable[Path] = (),
+    warn: Callable[[str], None] = warnings.warn,
 ) -> Iterator[Workspace]:
-    """Work in `<out>.partial`; on success its output becomes `out`. Checkpoints under `key` outlive a failure."""
+    """Work in `<out>.partial`; on success its output becomes `out`.
+
+    Checkpoints under `key` outlive a failure.
+    """
     out = out.resolve()
     partial = out.parent / f"{out.name}.partial"
     _check_inputs_survive(out, inputs)
@@ -95,31 +105,47 @@ def _check_destination(out: Path, overwrite: bool) -> None:
     if not out.exists() or (out.is_dir() and not any(out.iterdir()) and out != Path.cwd()):
         return
     if not is_run(out):
-        raise InputError(f"{out} exists and is not a torchcrowd run, so it is never replaced. Choose another --out.")
+        raise InputError(
+            f"{out} exists and is not a torchcrowd run, so it is never replaced. Choose another "
+            "--out."
+        )
     if not overwrite:
-        raise InputError(f"{out} already holds a run. Choose another --out, or pass --overwrite true to replace it.")
+        raise InputError(
+            f"{out} already holds a run. Choose another --out, or pass --overwrite true to "
+            "replace it."
+        )
 
 
 def _check_inputs_survive(out: Path, inputs: Iterable[Path]) -> None:
     for path in inputs:
         if path.resolve().is_relative_to(out):
-            raise InputError(f"The input {path} is inside --out, which the run would replace. Choose another --out.")
+            raise InputError(
+                f"The input {path} is inside --out, which the run would replace. Choose another "
+                "--out."
+            )
 
 
 @contextmanager
 def _claimed(partial: Path) -> Iterator[BaseFileLock]:
     is_ours = (partial / LOCK).exists() or (partial / HELD).exists()
     if partial.exists() and not is_ours and (not partial.is_dir() or any(partial.iterdir())):
-        raise InputError(f"{partial} is in the way and was not made by torchcrowd. Move it, or choose another --out.")
+        raise InputError(
+            f"{partial} is in the way and was not made by torchcrowd. Move it, or choose another "
+            "--out."
+        )
     try:
         partial.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot create {partial} ({error.strerror}). Choose another --out.") from error
+        raise InputError(
+            f"Cannot create {partial} ({error.strerror}). Choose another --out."
+        ) from error
     (partial / LOCK).touch()
     try:
         held = FileLock(partial / HELD).acquire(timeout=0)
     except Timeout:
-        raise InputError(f"Another run is writing to {partial}. Wait for it, or choose another --out.") from None
+        raise InputError(
+            f"Another run is writing to {partial}. Wait for it, or choose another --out."
+        ) from None
     with held as lock:
         yield lock
 
@@ -138,14 +164,20 @@ def _discard(partial: Path, lock: BaseFileLock) -> None:
 
 def _files(folder: Path) -> list[str]:
     return sorted(
-        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()
+        path.relative_to(folder).as_posix()
+        for path in folder.rglob("*")
+        if path.is_symlink() or not path.is_dir()
     )
 
 
 def _seal(output: Path) -> None:
-    """Flush to disk before the rename, so that a power cut cannot leave a whole-looking run of empty files."""
+    """Flush to disk before the rename, so that a power cut cannot leave a whole-looking run of
+    empty files.
+    """
     digests = {name: _digest(output / name) for name in _files(output)}
-    (output / RECEIPT).write_text(json.dumps({"format": FORMAT_VERSION, "files": digests}), encoding="utf-8")
+    (output / RECEIPT).write_text(
+        json.dumps({"format": FORMAT_VERSION, "files": digests}), encoding="utf-8"
+    )
     for name in _files(output):
         with (output / name).open("r+b") as file:
             os.fsync(file.fileno())
@@ -157,21 +189,39 @@ def _digest(path: Path) -> str:
 
 
 def _carry_over_users_files(old: Path, new: Path) -> dict[str, str]:
-    """Copy what the user added or edited. Returns the new names of the files that had to make way."""
+    """Copy what the user added or edited.
+
+    Returns the new names of the files that had to make way.
+    """
     written = json.loads((old / RECEIPT).read_bytes())["files"] if is_run(old) else {}
     if isinstance(written, list):
         written = {
-            name: _digest(old / name) for name in written if name.endswith(NEVER_EDITED) and (old / name).is_file()
+            name: _digest(old / name)
+            for name in written
+            if name.endswith(NEVER_EDITED) and (old / name).is_file()
         }
     files = [name for name in _files(old) if name != RECEIPT]
-    users = [name for name in files if not ((old / name).is_file() and written.get(name) == _digest(old / name))]
-    if VERDICTS in files and VERDICTS not in users and not _lines(old / VERDICTS) <= _lines(new / VERDICTS):
+    users = [
+        name
+        for name in files
+        if not ((old / name).is_file() and written.get(name) == _digest(old / name))
+    ]
+    if (
+        VERDICTS in files
+        and VERDICTS not in users
+        and not _lines(old / VERDICTS) <= _lines(new / VERDICTS)
+    ):
         users.append(VERDICTS)
     taken = {*_files(new), *users}
     renamed = {}
     for name in users:
-        if (new / name).exists() or name == VERDICTS:  # under its own name, it would pass for the new run's
-            if (new / name).is_file() and (old / name).is_file() and _digest(new / name) == _digest(old / name):
+        # Under its own name, it would pass for the new run's.
+        if (new / name).exists() or name == VERDICTS:
+            if (
+                (new / name).is_file()
+                and (old / name).is_file()
+                and _digest(new / name) == _digest(old / name)
+            ):
                 continue
             renamed[name] = next(other for other in _earlier_names(name) if other not in taken)
         target = new / renamed.get(name, name)
@@ -185,6 +235,11 @@ def _lines(path: Path) -> set[bytes]:
 
 
 def _earlier_names(name: str) -> Iterator[str]:
-    """review.earlier.csv, review.earlier2.csv and so on: the suffix stays, so that the same program opens it."""
+    """review.earlier.csv, review.earlier2.csv and so on: the suffix stays, so that the same program
+    opens it.
+    """
     path = PurePosixPath(name)
-    return (str(path.with_stem(f"{path.stem}.earlier{number if number > 1 else ''}")) for number in count(1))
+    return (
+        str(path.with_stem(f"{path.stem}.earlier{number if number > 1 else ''}"))
+        for number in count(1)
+    )

@@ -1,4 +1,6 @@
-"""Starting any command or config, and a config's `sweep:`: one run per combination of values, and a table of them."""
+"""Starting any command or config, and a config's `sweep:`: one run per combination of values, and a
+table of them.
+"""
 
 import json
 import re
@@ -24,8 +26,13 @@ MAX_NAME_LENGTH = 60
 
 
 def run(job: str | Path, /, **flags: Any) -> Path:
-    """Run a command, given by name, or a config file, as the command line would. Returns the run folder."""
-    request = Request(str(job), flags) if job in COMMANDS else read_request(Path(job)).overridden(flags)
+    """Run a command, given by name, or a config file, as the command line would.
+
+    Returns the run folder.
+    """
+    request = (
+        Request(str(job), flags) if job in COMMANDS else read_request(Path(job)).overridden(flags)
+    )
     return launch(request, Listener()).folder
 
 
@@ -38,7 +45,8 @@ def _run_sweep(request: Request, listener: Listener) -> Finished:
     configs = request.configs()
     inputs = [path for config in configs for path in input_paths(config)]
     keys = [run_key(request.command, config) for config in configs]
-    # Each run has its own key, so the finished ones are kept even when the sweep's lists are edited.
+    # Each run has its own key, so the finished ones are kept even when the sweep's lists are
+    # edited.
     return execute(partial(_sweep, request, keys), request, "sweep", inputs, listener)
 
 
@@ -53,7 +61,10 @@ def _sweep(request: Request, keys: list[str], config: RunOptions, context: Conte
             flags = request.flags | swept | placement | {"out": context.scratch / key}
             waiting[key] = (Request(request.command, flags), swept)
     skipped = len(set(keys)) - len(waiting)
-    context.say(f"A sweep of {len(keys)} runs" + (f"; {skipped} finished earlier and are skipped." if skipped else "."))
+    context.say(
+        f"A sweep of {len(keys)} runs"
+        + (f"; {skipped} finished earlier and are skipped." if skipped else ".")
+    )
     context.progress("Sweep", 0, len(waiting))
     for done, _ in enumerate(map_tasks(_run_one, waiting.values(), context.executor), 1):
         context.progress("Sweep", done, len(waiting))
@@ -65,13 +76,21 @@ def _sweep(request: Request, keys: list[str], config: RunOptions, context: Conte
         metrics = json.loads((context.folder / name / "metrics.json").read_bytes())
         for warning in metrics["warnings"]:
             context.warn(warning)
-        rows.append({"run": name} | {flag: _shown(value) for flag, value in swept.items()} | metrics["headline"])
+        rows.append(
+            {"run": name}
+            | {flag: _shown(value) for flag, value in swept.items()}
+            | metrics["headline"]
+        )
     comparison = pd.DataFrame(rows)
     write_table(comparison, context.folder / "comparison.csv")
-    caution = "The best of many runs scores a little better than it will on new data. Each run has its own report."
+    caution = (
+        "The best of many runs scores a little better than it will on new data. Each run has its "
+        "own report."
+    )
     sections = [Section("Comparison", [Tabular(comparison), caution])]
     if request.command in ("train", "predict"):
-        from torchcrowd.commands.scores import compare_runs  # no other command has a use for its imports
+        # No other command has a use for its imports.
+        from torchcrowd.commands.scores import compare_runs
 
         sections += compare_runs(list(comparison.run), context)
     return Outcome(

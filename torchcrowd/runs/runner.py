@@ -31,7 +31,8 @@ from torchcrowd.runs.schema import COMMANDS, RunOptions
 
 Job = Callable[[Any, Context], Outcome]
 
-# These change where and how fast a run goes, not what it finds, so changing them keeps its checkpoints.
+# These change where and how fast a run goes, not what it finds, so changing them keeps its
+# checkpoints.
 INCIDENTAL = ("device", "cluster", "report_audio")
 EXCERPTS, FIGURES = "excerpts", "figures"
 
@@ -55,11 +56,15 @@ def run_job(request: Request, listener: Listener) -> Finished:
     """Run one command."""
     config = build_config(request.command, request.flags)
     job = import_module(f"torchcrowd.{COMMANDS[request.command].module}").run
-    inputs = [path for path in input_paths(config) if not is_continued(path, request.command, config)]
+    inputs = [
+        path for path in input_paths(config) if not is_continued(path, request.command, config)
+    ]
     return execute(job, request, run_key(request.command, config), inputs, listener)
 
 
-def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: Listener) -> Finished:
+def execute(
+    job: Job, request: Request, key: str, inputs: list[Path], listener: Listener
+) -> Finished:
     """Give a job its context, and add the files that every run folder holds."""
     config = build_config(request.command, request.flags)
     out = config.out or Path("runs", request.command).absolute()
@@ -67,14 +72,18 @@ def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: 
     notes: list[str] = []
     cautions: list[str] = []
     with (
-        writing_run(out, key, overwrite=config.overwrite, inputs=inputs, warn=listener.warn) as workspace,
+        writing_run(
+            out, key, overwrite=config.overwrite, inputs=inputs, warn=listener.warn
+        ) as workspace,
         open_executor(config.device, config.cluster) as executor,
     ):
         if name := getattr(config, "encoder", None):
             from torchcrowd.features.hub import pinned_name
 
             # The saved config must find the same weights when `auto` or the Hub has moved on.
-            request = replace(request, flags=request.flags | {"encoder": pinned_name(name, listener.progress)})
+            request = replace(
+                request, flags=request.flags | {"encoder": pinned_name(name, listener.progress)}
+            )
             config = build_config(request.command, request.flags)
         context = Context(
             folder=workspace.output,
@@ -85,9 +94,17 @@ def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: 
             say=_once(listener.say, notes),
             warn=_once(listener.warn, cautions),
         )
-        outcome, used = _run_on_device(partial(job, replace(config, out=out)), context, config.device)
-        metrics = outcome.metrics | {"headline": outcome.headline, "device": used, "notes": notes, "warnings": cautions}
-        methods = [] if request.sweep else describe_run(request.command, config, metrics)  # a sweep's runs have theirs
+        outcome, used = _run_on_device(
+            partial(job, replace(config, out=out)), context, config.device
+        )
+        metrics = outcome.metrics | {
+            "headline": outcome.headline,
+            "device": used,
+            "notes": notes,
+            "warnings": cautions,
+        }
+        # A sweep's runs have theirs.
+        methods = [] if request.sweep else describe_run(request.command, config, metrics)
         files = {
             "config.yaml": config_text(request),
             "metrics.json": json.dumps(_json_values(metrics), indent=2, ensure_ascii=False),
@@ -96,7 +113,9 @@ def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: 
                 [*outcome.sections, Section("Methods", methods)] if methods else outcome.sections,
                 notes=notes,
                 warnings=cautions,
-                audio=workspace.output / EXCERPTS if config.report_audio is None else config.report_audio,
+                audio=workspace.output / EXCERPTS
+                if config.report_audio is None
+                else config.report_audio,
                 figures=workspace.output / FIGURES,
             ),
         }
@@ -109,7 +128,9 @@ def execute(job: Job, request: Request, key: str, inputs: list[Path], listener: 
 
 def run_key(command: str, config: RunOptions) -> str:
     """Equal for two runs only if the one may resume the other."""
-    settings = {name: value for name, value in settings_of(config).items() if name not in INCIDENTAL}
+    settings = {
+        name: value for name, value in settings_of(config).items() if name not in INCIDENTAL
+    }
     identity = [__version__, command, settings, _input_stamps(config)]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
@@ -132,11 +153,14 @@ def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
     return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
 
 
-def _run_on_device(job: Callable[[Context], Outcome], context: Context, flag: str) -> tuple[Outcome, str]:
+def _run_on_device(
+    job: Callable[[Context], Outcome], context: Context, flag: str
+) -> tuple[Outcome, str]:
     """The job's outcome, and the device that it used. `flag` is `--device` as the user gave it."""
 
     def attempt(context: Context) -> Outcome:
-        shutil.rmtree(context.folder)  # a repeat keeps its checkpoints, but not its half-written results
+        # A repeat keeps its checkpoints, but not its half-written results.
+        shutil.rmtree(context.folder)
         context.folder.mkdir()
         return job(context)
 
@@ -148,16 +172,22 @@ def _run_on_device(job: Callable[[Context], Outcome], context: Context, flag: st
         except torch.OutOfMemoryError as error:
             if flag != "auto":
                 raise InputError(
-                    f"--device {flag} ran out of memory, even with small batches. Close what else uses the GPU, or "
-                    "pass --device cpu. The command resumes from its last checkpoint."
+                    f"--device {flag} ran out of memory, even with small batches. Close what else "
+                    "uses the GPU, or pass --device cpu. The command resumes from its last "
+                    "checkpoint."
                 ) from error
         if outcome is None:
-            context.warn("The GPU ran out of memory, even with small batches, so the CPU does the work.")
+            context.warn(
+                "The GPU ran out of memory, even with small batches, so the CPU does the work."
+            )
             flag = "cpu"
             outcome = attempt(replace(context, device="cpu"))
     used = _device_used(flag, context, touched_gpu=gpu_allocations() > before)
     idle_gpu = (flag, used) == ("auto", "cpu") and torch.cuda.device_count()
-    context.say(f"Device: {used}." + (" The GPU would not have been faster, or could not be used." if idle_gpu else ""))
+    context.say(
+        f"Device: {used}."
+        + (" The GPU would not have been faster, or could not be used." if idle_gpu else "")
+    )
     return outcome, used
 
 

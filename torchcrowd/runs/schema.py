@@ -17,7 +17,9 @@ from torchcrowd.features.options import FeatureOptions, FrameOptions, ScaleOptio
 from torchcrowd.grading.options import ModelOptions
 from torchcrowd.options import Options, option
 
-Model = Literal["auto", "majority", "one_coin", "dawid_skene", "shrunk", "glad", "mace", "ordinal", "gaussian"]
+Model = Literal[
+    "auto", "majority", "one_coin", "dawid_skene", "shrunk", "glad", "mace", "ordinal", "gaussian"
+]
 MAX_SEED = 2**32 - 1
 BY_HELP = "Also score each value of this column, such as site or sex, into by_<column>.csv."
 
@@ -25,63 +27,104 @@ BY_HELP = "Also score each value of this column, such as site or sex, into by_<c
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Options):
     out: Path | None = option(None, "The run folder to write. Default: runs/<command>.")
-    overwrite: bool = option(False, "Replace an earlier run in --out, once the new one is complete.")
+    overwrite: bool = option(
+        False, "Replace an earlier run in --out, once the new one is complete."
+    )
     seed: int = option(0, "Seeds every random choice.", within=(0, MAX_SEED))
     device: str = option(
-        "auto", "cpu, cuda, cuda:N, cuda:all (a worker per GPU), or auto: a GPU for the stages that it speeds up."
+        "auto",
+        "cpu, cuda, cuda:N, cuda:all (a worker per GPU), or auto: a GPU for the stages that it "
+        "speeds up.",
     )
-    cluster: str | None = option(None, "The address of a running Dask scheduler, whose workers share the work.")
+    cluster: str | None = option(
+        None, "The address of a running Dask scheduler, whose workers share the work."
+    )
     report_audio: bool | None = option(
         None,
-        "true embeds recordings in report.html; false shows no sound or spectrogram. Default: played from excerpts/.",
+        "true embeds recordings in report.html; false shows no sound or spectrogram. Default: "
+        "played from excerpts/.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class AggregateConfig(RunOptions, LabelOptions):
-    model: Model = option("auto", "The rater model. auto is shrunk, ordinal or gaussian, by the scale.")
+    model: Model = option(
+        "auto", "The rater model. auto is shrunk, ordinal or gaussian, by the scale."
+    )
     gold: Path | None = option(None, "Known answers (`item,label`) that only score the consensus.")
     anchors: Path | None = option(
         None, "Known answers (`item,label`) that stay fixed, steer the fit and screen raters."
     )
-    by: str | None = option(None, "Compare the values of this column, such as system, with intervals and contrasts.")
-    group: str | None = option(
-        None, "What pairs the items of --by, such as the patient: a column, `folder`, a pattern in the id, or `none`."
+    by: str | None = option(
+        None, "Compare the values of this column, such as system, with intervals and contrasts."
     )
-    fitted: Path | None = option(None, "An earlier aggregate run, whose raters judge these ratings without refitting.")
-    calibrate: bool = option(True, "Lower the confidence for few ratings, and for raters who err together.")
+    group: str | None = option(
+        None,
+        "What pairs the items of --by, such as the patient: a column, `folder`, a pattern in the "
+        "id, or `none`.",
+    )
+    fitted: Path | None = option(
+        None, "An earlier aggregate run, whose raters judge these ratings without refitting."
+    )
+    calibrate: bool = option(
+        True, "Lower the confidence for few ratings, and for raters who err together."
+    )
     max_iter: int = option(100, "The most rounds of EM.")
-    tol: float = option(1e-5, "EM stops when the beliefs move by less than this in a round; 0 runs every round.")
-    higher_is_better: bool = option(False, "High grades are praise, not severity: swaps `harsh` and `lenient`.")
+    tol: float = option(
+        1e-5, "EM stops when the beliefs move by less than this in a round; 0 runs every round."
+    )
+    higher_is_better: bool = option(
+        False, "High grades are praise, not severity: swaps `harsh` and `lenient`."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class FeaturesConfig(RunOptions, FeatureOptions, AudioOptions):
-    formulas: Path | None = option(None, "A formulas.json from `evolve`. Without --sets, they are the only columns.")
+    formulas: Path | None = option(
+        None, "A formulas.json from `evolve`. Without --sets, they are the only columns."
+    )
     features: Path | None = option(None, "A table of further features to join on `item`.")
-    missing: list[str] | str | None = option(None, "Markers of a missing value in --features; [] if there is none.")
-    skip_missing: bool = option(False, "Leave out recordings that --features lacks instead of stopping.")
-    clip_seconds: float | None = option(None, "Cut each recording into clips of this length, listed in clips.csv.")
+    missing: list[str] | str | None = option(
+        None, "Markers of a missing value in --features; [] if there is none."
+    )
+    skip_missing: bool = option(
+        False, "Leave out recordings that --features lacks instead of stopping."
+    )
+    clip_seconds: float | None = option(
+        None, "Cut each recording into clips of this length, listed in clips.csv."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(DatasetOptions, FeatureOptions, ModelOptions, RunOptions):
     folds: int | str = option(
-        5, "Folds of the held-out score: a number, a column of your own, loo to leave one group out, or 0 for no score."
+        5,
+        "Folds of the held-out score: a number, a column of your own, loo to leave one group out, "
+        "or 0 for no score.",
     )
     by: str | None = option(None, BY_HELP)
     gold: Path | None = option(None, "Known answers (`item,label`) that only score the model.")
-    anchors: Path | None = option(None, "Known answers (`item,label`) that stay fixed and steer the fit.")
-    formulas: Path | None = option(None, "A formulas.json from `evolve`. Without --sets, they are the only features.")
-    normalise_groups: bool = option(False, "Z-score features within each group. New groups then need several clips.")
-    higher_is_better: bool = option(False, "High grades are praise, not severity: swaps `harsh` and `lenient`.")
+    anchors: Path | None = option(
+        None, "Known answers (`item,label`) that stay fixed and steer the fit."
+    )
+    formulas: Path | None = option(
+        None, "A formulas.json from `evolve`. Without --sets, they are the only features."
+    )
+    normalise_groups: bool = option(
+        False, "Z-score features within each group. New groups then need several clips."
+    )
+    higher_is_better: bool = option(
+        False, "High grades are praise, not severity: swaps `harsh` and `lenient`."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class EventOptions(ExportOptions, RunOptions):
     """What becomes of the sounds found in whole recordings."""
 
-    gold: Path | None = option(None, "A manifest or annotation files, used only to score the sounds by event F.")
+    gold: Path | None = option(
+        None, "A manifest or annotation files, used only to score the sounds by event F."
+    )
     background: list[str] | None = option(
         None, "Classes that --gold does not score. Default: `noise`, `background` and the like."
     )
@@ -90,7 +133,9 @@ class EventOptions(ExportOptions, RunOptions):
 @dataclass(frozen=True, kw_only=True)
 class NameOptions(ExportOptions, RunOptions):
     names: Path | list[Path] | None = option(
-        None, "An earlier run, and any files that `listen` saved for it. Its ids, names and strays carry over."
+        None,
+        "An earlier run, and any files that `listen` saved for it. Its ids, names and strays "
+        "carry over.",
     )
 
 
@@ -101,42 +146,67 @@ class SegmentConfig(NameOptions, EventOptions, SegmentOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
-    run: Path | None = option(None, "The folder of a `train` run. It may also come first, without the flag.")
+    run: Path | None = option(
+        None, "The folder of a `train` run. It may also come first, without the flag."
+    )
     features: Path | None = option(None, "Table of features, for a model that was trained on one.")
     gold: Path | None = option(
-        None, "Known answers (`item,label`) that score the predictions. With --detect, a manifest or annotation files."
+        None,
+        "Known answers (`item,label`) that score the predictions. With --detect, a manifest or "
+        "annotation files.",
     )
     by: str | None = option(None, BY_HELP)
-    group: str | None = option(None, "The groups, as for `train`: for the scores, or for normalising within them.")
-    skip_missing: bool = option(False, "Leave out items that lack a recording or features instead of stopping.")
-    clip_seconds: float | None = option(None, "Cut each recording into clips of this length. Default: as in training.")
-    detect: bool = option(False, "Find the sounds in whole recordings and grade each, into events.csv.")
-    reject: bool = option(True, "Move the sounds that are unlike every class from events.csv to rejected.csv.")
+    group: str | None = option(
+        None, "The groups, as for `train`: for the scores, or for normalising within them."
+    )
+    skip_missing: bool = option(
+        False, "Leave out items that lack a recording or features instead of stopping."
+    )
+    clip_seconds: float | None = option(
+        None, "Cut each recording into clips of this length. Default: as in training."
+    )
+    detect: bool = option(
+        False, "Find the sounds in whole recordings and grade each, into events.csv."
+    )
+    reject: bool = option(
+        True, "Move the sounds that are unlike every class from events.csv to rejected.csv."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusOptions(PreprocessOptions, FrameOptions, ExportOptions, RunOptions):
     """Posteriorgrams and ready-made frames are compared as they are, unless a flag asks for more."""
 
-    frame_rate: float | None = option(None, "Frames a second in ready-made frames. HTK files give their own.")
-    energy_column: int | None = option(None, "Column of ready-made frames, from 0, whose log energy shows the pauses.")
+    frame_rate: float | None = option(
+        None, "Frames a second in ready-made frames. HTK files give their own."
+    )
+    energy_column: int | None = option(
+        None, "Column of ready-made frames, from 0, whose log energy shows the pauses."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchConfig(CorpusOptions, EventOptions, SearchOptions):
     queries: Path | list[Path] | None = option(
         None,
-        "Spoken examples, in any form that --audio takes; a shared label pools them. Or a list, which may hold earlier "
-        "runs and tables of verdicts.",
+        "Spoken examples, in any form that --audio takes; a shared label pools them. Or a list, "
+        "which may hold earlier runs and tables of verdicts.",
     )
     precision: float | None = option(
         None,
-        "Keep the confirmed hits, and as many others as the verdicts show to be right at this rate. 1 keeps no others.",
+        "Keep the confirmed hits, and as many others as the verdicts show to be right at this "
+        "rate. 1 keeps no others.",
         within=(0.01, 1),
     )
-    query_tier: str | None = option(None, "Tier of a Praat or ELAN file that holds the queries. Default: --tier.")
-    per: str | None = option(None, "Keep the best hits for each `speaker`, `recording`, or value of a manifest column.")
-    words: Path | None = option(None, "Word alignments, used only to score the hits by mean average precision.")
+    query_tier: str | None = option(
+        None, "Tier of a Praat or ELAN file that holds the queries. Default: --tier."
+    )
+    per: str | None = option(
+        None, "Keep the best hits for each `speaker`, `recording`, or value of a manifest column."
+    )
+    words: Path | None = option(
+        None, "Word alignments, used only to score the hits by mean average precision."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,30 +218,56 @@ class DiscoverConfig(CorpusOptions, NameOptions, DiscoveryOptions):
 @dataclass(frozen=True, kw_only=True)
 class EvolveConfig(RunOptions, FormulaSearchOptions, LabelOptions, AudioOptions):
     group: str | None = option(None, DatasetOptions.__dataclass_fields__["group"].metadata["help"])
-    ignore_columns: list[str] | None = option(None, "Columns that are no group or split, such as [split].")
-    skip_missing: bool = option(False, "Leave out labelled calls that have no recording instead of stopping.")
-    rate: int | None = option(None, "Sample rate of the formulas, in Hz. Default: the recordings' lowest.")
+    ignore_columns: list[str] | None = option(
+        None, "Columns that are no group or split, such as [split]."
+    )
+    skip_missing: bool = option(
+        False, "Leave out labelled calls that have no recording instead of stopping."
+    )
+    rate: int | None = option(
+        None, "Sample rate of the formulas, in Hz. Default: the recordings' lowest."
+    )
     holdout: float = option(
-        0.25, "About this share of the calls, in whole groups, is kept for scoring; 0 for none.", within=(0, 0.5)
+        0.25,
+        "About this share of the calls, in whole groups, is kept for scoring; 0 for none.",
+        within=(0, 0.5),
     )
     train_share: float = option(
-        0.1, "Share of the held-out calls on which each scoring tree is trained.", within=(0.001, 0.7)
+        0.1,
+        "Share of the held-out calls on which each scoring tree is trained.",
+        within=(0.001, 0.7),
     )
-    repeats: int = option(50, "Scoring trees, each on a new draw of the held-out calls.", within=(1, 1000))
+    repeats: int = option(
+        50, "Scoring trees, each on a new draw of the held-out calls.", within=(1, 1000)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ListenConfig(RunOptions, AudioOptions):
     run: Path | None = option(
-        None, "A run of train, aggregate, search, discover or segment. It may also come first, without the flag."
+        None,
+        "A run of train, aggregate, search, discover or segment. It may also come first, without "
+        "the flag.",
     )
-    annotator: str | None = option(None, "Who will listen, as the ratings name them. Default: the page asks.")
+    annotator: str | None = option(
+        None, "Who will listen, as the ratings name them. Default: the page asks."
+    )
     count: int = option(50, "The most items, hits or clusters on the page.", within=(1, 10_000))
-    panel: list[str] = option([], "Everyone who rates in this round. Their pages then share only a few items.")
-    retests: int = option(0, "How many of the items are ones that this rater has rated.", within=(0, 10_000))
-    classes: list[str] | None = option(None, "The answers to choose from, in order. Default: those of the run.")
-    range: tuple[float, float] | None = option(None, "A slider's ends, such as [0,100]. Default: those of the run.")
-    traits: list[str] | None = option(None, "What a new study rates, if several things, such as [G,R,B].")
+    panel: list[str] = option(
+        [], "Everyone who rates in this round. Their pages then share only a few items."
+    )
+    retests: int = option(
+        0, "How many of the items are ones that this rater has rated.", within=(0, 10_000)
+    )
+    classes: list[str] | None = option(
+        None, "The answers to choose from, in order. Default: those of the run."
+    )
+    range: tuple[float, float] | None = option(
+        None, "A slider's ends, such as [0,100]. Default: those of the run."
+    )
+    traits: list[str] | None = option(
+        None, "What a new study rates, if several things, such as [G,R,B]."
+    )
     instructions: str | None = option(None, "Text to show above every item.")
 
     def __post_init__(self) -> None:
@@ -181,8 +277,12 @@ class ListenConfig(RunOptions, AudioOptions):
         if self.range and self.range[0] >= self.range[1]:
             raise InputError(f"--range is {list(self.range)}. Give the lower end first.")
         for flag, names, least in (("classes", self.classes, 2), ("traits", self.traits, 1)):
-            if names is not None and len({name.strip() for name in names} - {""}) < max(len(names), least):
-                raise InputError(f"--{flag} is {names}. Give at least {least}, none blank and none twice.")
+            if names is not None and len({name.strip() for name in names} - {""}) < max(
+                len(names), least
+            ):
+                raise InputError(
+                    f"--{flag} is {names}. Give at least {least}, none blank and none twice."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,61 +294,88 @@ class DemoConfig(RunOptions):
 class IrisConfig(RunOptions):
     accuracies: list[list[float | Literal["muddled"]]] = option(
         [[0.8, 0.6, 0.4], [0.9, 0.8, "muddled"], [0.6, 0.4, "muddled"]],
-        "EM experiments, each a list of its raters' accuracies. A muddled rater is a little worse than chance.",
+        "EM experiments, each a list of its raters' accuracies. A muddled rater is a little worse "
+        "than chance.",
     )
     variances: list[list[float]] = option(
-        [[0.1, 0.2, 0.5], [0.9, 1.1, 6.5], [0.8, 6.2, 6.5]], "GP experiments, each a list of its raters' variances."
+        [[0.1, 0.2, 0.5], [0.9, 1.1, 6.5], [0.8, 6.2, 6.5]],
+        "GP experiments, each a list of its raters' variances.",
     )
     repeats: int = option(10, "How often each experiment's raters are simulated afresh.")
     folds: int | Literal["loo"] = option(10, "Folds of the held-out score, or loo.")
-    thesis_models: bool = option(False, "Use the thesis's plain models instead of torchcrowd's defaults.")
+    thesis_models: bool = option(
+        False, "Use the thesis's plain models instead of torchcrowd's defaults."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         panels = self.accuracies + self.variances
         if self.repeats < 1 or not panels or not all(panels):
             raise InputError(
-                "There is nothing to run. Pass --repeats from 1, and raters in --accuracies or --variances."
+                "There is nothing to run. Pass --repeats from 1, and raters in --accuracies or "
+                "--variances."
             )
         if any(variance <= 0 for raters in self.variances for variance in raters):
             raise InputError(f"--variances is {self.variances}. Give variances above 0.")
-        if any(rater != "muddled" and not 0 <= rater <= 1 for raters in self.accuracies for rater in raters):
-            raise InputError(f"--accuracies is {self.accuracies}. Give chances from 0 to 1, or muddled.")
+        if any(
+            rater != "muddled" and not 0 <= rater <= 1
+            for raters in self.accuracies
+            for rater in raters
+        ):
+            raise InputError(
+                f"--accuracies is {self.accuracies}. Give chances from 0 to 1, or muddled."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class EmotionTablesConfig(DatasetOptions, FeatureOptions, GeneticOptions, RunOptions):
     folds: int = option(5, "Outer folds. Every search runs inside each.")
-    selectors: list[Optimizer] = option(["coevolution", "spea"], "Genetic algorithms that select features.")
+    selectors: list[Optimizer] = option(
+        ["coevolution", "spea"], "Genetic algorithms that select features."
+    )
     optimizers: list[Optimizer] = option(
-        ["coevolution", "spea", "nsga2", "vega", "selfcomoga"], "Genetic algorithms that search networks."
+        ["coevolution", "spea", "nsga2", "vega", "selfcomoga"],
+        "Genetic algorithms that search networks.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class LearningCurveConfig(DatasetOptions, FeatureOptions, RunOptions):
     sizes: list[int] = option([10, 20, 30, 50, 70], "Training items per class.")
-    repeats: int = option(10, "Random splits, each of which tests on about a quarter of the groups.")
+    repeats: int = option(
+        10, "Random splits, each of which tests on about a quarter of the groups."
+    )
     kernels: list[Literal["linear", "polynomial", "rbf"]] = option(
-        ["linear", "polynomial", "rbf"], "Kernels of KLR and the SVM: x·x', (x·x' + 1)² and a Gaussian."
+        ["linear", "polynomial", "rbf"],
+        "Kernels of KLR and the SVM: x·x', (x·x' + 1)² and a Gaussian.",
     )
     sigma: float = option(2.0, "The rbf kernel's width, on features scaled from 0 to 1.")
-    penalty: list[float] | None = option(None, "Penalty of the logistic models, or a list. Default: chosen per fit.")
+    penalty: list[float] | None = option(
+        None, "Penalty of the logistic models, or a list. Default: chosen per fit."
+    )
     svm_costs: list[float] = option([0.01, 1.0, 100.0], "The SVM's C, or a list to choose from.")
-    multiclass: Literal["multinomial", "pairwise"] = option("multinomial", "How KLR treats more than two classes.")
+    multiclass: Literal["multinomial", "pairwise"] = option(
+        "multinomial", "How KLR treats more than two classes."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for flag in ("sizes", "repeats", "sigma", "svm_costs", "penalty"):
             value = getattr(self, flag)
-            if value is not None and not min(value if isinstance(value, list) else [value], default=0) > 0:
+            if (
+                value is not None
+                and not min(value if isinstance(value, list) else [value], default=0) > 0
+            ):
                 raise InputError(f"--{flag} is {value}. Give values above 0.")
         if not self.kernels:
             raise InputError("--kernels is empty. Name linear, polynomial or rbf.")
 
 
 class Command(NamedTuple):
-    """`module` has its `run(config, context)`. `everyday` has the flags that a plain `--help` shows, by heading."""
+    """`module` has its `run(config, context)`.
+
+    `everyday` has the flags that a plain `--help` shows, by heading.
+    """
 
     summary: str
     config: type[RunOptions]
@@ -262,19 +389,30 @@ COMMANDS = {
         "Find a consensus and audit the raters, from a ratings sheet alone.",
         AggregateConfig,
         "commands.aggregate",
-        {"Input": "labels layout scale classes traits missing", "Model": "model anchors", "Scoring": "gold by"},
+        {
+            "Input": "labels layout scale classes traits missing",
+            "Model": "model anchors",
+            "Scoring": "gold by",
+        },
     ),
     "segment": Command(
         "Find the sounds in whole recordings, and group them into a repertoire.",
         SegmentConfig,
         "commands.segment",
-        {"Input": "audio names skip_bad", "Sounds": "time_scale band clusters", "Results": "gold export"},
+        {
+            "Input": "audio names skip_bad",
+            "Sounds": "time_scale band clusters",
+            "Results": "gold export",
+        },
     ),
     "features": Command(
         "Measure recordings, into a table.",
         FeaturesConfig,
         "commands.features",
-        {"Input": "audio tier clip_seconds skip_bad", "Features": "sets encoder layer formulas rate"},
+        {
+            "Input": "audio tier clip_seconds skip_bad",
+            "Features": "sets encoder layer formulas rate",
+        },
     ),
     "train": Command(
         "Learn to grade recordings from labels or disagreeing raters, and score the result.",
@@ -310,7 +448,11 @@ COMMANDS = {
         "Find the words that recur in untranscribed audio.",
         DiscoverConfig,
         "commands.discover",
-        {"Input": "audio names tier", "Search": "encoder band min_seconds max_seconds", "Results": "phones export"},
+        {
+            "Input": "audio names tier",
+            "Search": "encoder band min_seconds max_seconds",
+            "Results": "phones export",
+        },
     ),
     "listen": Command(
         "Make a page on which to rate recordings, judge hits or name clusters.",
@@ -326,10 +468,17 @@ COMMANDS = {
         "Evolve readable acoustic formulas that separate call types.",
         EvolveConfig,
         "commands.evolve",
-        {"Input": "audio labels group", "Search": "count generations time_budget", "Scoring": "holdout"},
+        {
+            "Input": "audio labels group",
+            "Search": "count generations time_budget",
+            "Scoring": "holdout",
+        },
     ),
     "demo": Command(
-        "Train on generated voices and simulated raters.", DemoConfig, "commands.demo", {"Study": "voices seed"}
+        "Train on generated voices and simulated raters.",
+        DemoConfig,
+        "commands.demo",
+        {"Study": "voices seed"},
     ),
     "iris": Command(
         "Repeat the voice thesis's experiments with simulated raters on Iris.",
@@ -341,7 +490,10 @@ COMMANDS = {
         "Compare feature selections, genetic algorithms and fusion rules on each feature set.",
         EmotionTablesConfig,
         "papers.emotion",
-        {"Input": "audio labels group sets", "Experiments": "selectors optimizers generations folds"},
+        {
+            "Input": "audio labels group sets",
+            "Experiments": "selectors optimizers generations folds",
+        },
     ),
     "learning_curve": Command(
         "Compare kernel logistic regression with its rivals as the training set grows.",
@@ -353,7 +505,9 @@ COMMANDS = {
 
 
 class Rule(NamedTuple):
-    """In these `commands`, the `flags` are used only `when` the config passes; `needs` says so in words."""
+    """In these `commands`, the `flags` are used only `when` the config passes; `needs` says so in
+    words.
+    """
 
     commands: str
     flags: str
@@ -380,18 +534,55 @@ MEASURING = "features train emotion_tables learning_curve"
 # A flag that would do nothing beside the others is refused. One at its default counts as not given.
 RULES = [
     Rule(MEASURING, "pitch_range", "the voice set", _measures("voice")),
-    Rule(MEASURING, "recover_faces", "the lbp, lbp_top or qlzm set", _measures("lbp", "lbp_top", "qlzm")),
+    Rule(
+        MEASURING,
+        "recover_faces",
+        "the lbp, lbp_top or qlzm set",
+        _measures("lbp", "lbp_top", "qlzm"),
+    ),
     Rule(MEASURING, "mfcc_count", "the mfcc set", _measures("mfcc")),
     Rule(MEASURING, "mel_bands", "the mfcc or emobase set", _measures("mfcc", "emobase")),
     Rule(MEASURING, "pooling", "the mfcc or encoder set", _measures("mfcc", "encoder")),
-    Rule(MEASURING, "frame", "the mfcc, subband or emobase set", _measures("mfcc", "subband", "emobase")),
-    Rule(MEASURING, "hop band", "a set other than encoder", _measures("mfcc", "subband", "emobase", "voice")),
-    Rule("search discover", "frame hop mfcc_count mel_bands", "MFCCs, not --encoder", lambda c: c.encoder is None),
-    Rule("search discover", "normalise_seconds whiten", "--normalise true", lambda c: c.normalise is not False),
-    Rule("search", "per", "--top_k beside --threshold", lambda c: c.threshold is None or c.top_k is not None),
+    Rule(
+        MEASURING,
+        "frame",
+        "the mfcc, subband or emobase set",
+        _measures("mfcc", "subband", "emobase"),
+    ),
+    Rule(
+        MEASURING,
+        "hop band",
+        "a set other than encoder",
+        _measures("mfcc", "subband", "emobase", "voice"),
+    ),
+    Rule(
+        "search discover",
+        "frame hop mfcc_count mel_bands",
+        "MFCCs, not --encoder",
+        lambda c: c.encoder is None,
+    ),
+    Rule(
+        "search discover",
+        "normalise_seconds whiten",
+        "--normalise true",
+        lambda c: c.normalise is not False,
+    ),
+    Rule(
+        "search",
+        "per",
+        "--top_k beside --threshold",
+        lambda c: c.threshold is None or c.top_k is not None,
+    ),
     Rule("features", "skip_missing", "--features", lambda c: c.features is not None),
-    Rule("predict", "skip_missing", "--features or --labels", lambda c: bool(c.features or c.labels)),
-    Rule("predict", "by merge traits trait_column", "--labels or --gold", lambda c: bool(c.labels or c.gold)),
+    Rule(
+        "predict", "skip_missing", "--features or --labels", lambda c: bool(c.features or c.labels)
+    ),
+    Rule(
+        "predict",
+        "by merge traits trait_column",
+        "--labels or --gold",
+        lambda c: bool(c.labels or c.gold),
+    ),
     Rule(
         "predict",
         "layout scale classes ticks items annotator_column raters sheet columns",
@@ -401,10 +592,15 @@ RULES = [
     Rule("aggregate", "group", "--by", lambda c: c.by is not None),
     Rule("train", "by", "--folds other than 0", lambda c: c.folds != 0),
     Rule(
-        "train predict", "tier media rename skip_bad min_samples clip_seconds", "--audio", lambda c: c.audio is not None
+        "train predict",
+        "tier media rename skip_bad min_samples clip_seconds",
+        "--audio",
+        lambda c: c.audio is not None,
     ),
     Rule("segment predict search", "background", "--gold", lambda c: bool(c.gold)),
-    Rule("predict", "time_scale reject export add_to background", "--detect true", lambda c: c.detect),
+    Rule(
+        "predict", "time_scale reject export add_to background", "--detect true", lambda c: c.detect
+    ),
     Rule("predict", "clip_seconds features labels by", "--detect false", lambda c: not c.detect),
     Rule("train", "pca_variance", "--select pca", lambda c: c.select == "pca"),
     Rule("train", "seeding tie_margin", "--select genetic", lambda c: c.select == "genetic"),
@@ -420,7 +616,12 @@ RULES = [
         "--select genetic or --model ensemble",
         lambda c: c.evolves,
     ),
-    Rule("train", "archive_size", "--optimizer spea, selfcomoga or coevolution", lambda c: c.optimizer in WITH_ARCHIVE),
+    Rule(
+        "train",
+        "archive_size",
+        "--optimizer spea, selfcomoga or coevolution",
+        lambda c: c.optimizer in WITH_ARCHIVE,
+    ),
     Rule(
         "train",
         "adaptation_interval island_penalty island_floor",
@@ -428,11 +629,25 @@ RULES = [
         lambda c: c.optimizer in ISLANDS,
     ),
     Rule("train", "multitask", "--model gp or auto", lambda c: c.model in ("auto", "gp")),
-    Rule("train aggregate", "higher_is_better", "an ordered --scale", lambda c: c.scale != "nominal"),
-    Rule("aggregate", "max_iter tol calibrate", "a --model that is fitted", lambda c: c.model != "majority"),
-    Rule("aggregate", "calibrate", "a --model of classes", lambda c: c.model != "gaussian" and c.scale != "continuous"),
+    Rule(
+        "train aggregate", "higher_is_better", "an ordered --scale", lambda c: c.scale != "nominal"
+    ),
+    Rule(
+        "aggregate",
+        "max_iter tol calibrate",
+        "a --model that is fitted",
+        lambda c: c.model != "majority",
+    ),
+    Rule(
+        "aggregate",
+        "calibrate",
+        "a --model of classes",
+        lambda c: c.model != "gaussian" and c.scale != "continuous",
+    ),
     Rule("evolve", "train_share repeats", "a --holdout above 0", lambda c: c.holdout > 0),
     Rule("listen", "tier media rename", "--audio", lambda c: c.audio is not None),
     Rule("listen", "traits", "a new study, with no run", lambda c: c.run is None),
-    Rule("listen", "retests", "a run and an --annotator", lambda c: None not in (c.run, c.annotator)),
+    Rule(
+        "listen", "retests", "a run and an --annotator", lambda c: None not in (c.run, c.annotator)
+    ),
 ]

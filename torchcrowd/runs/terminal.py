@@ -7,7 +7,15 @@ from datetime import timedelta
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TaskID, TextColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    Task,
+    TaskID,
+    TextColumn,
+)
 from rich.table import Table
 from rich.text import Text
 
@@ -18,7 +26,10 @@ MAX_SUMMARY_ROWS = 25
 
 
 class TimeLeft(ProgressColumn):
-    """From the stage's mean pace. Rich's own column needs two steps within 30 s, so it stays blank on slow work."""
+    """From the stage's mean pace.
+
+    Rich's own column needs two steps within 30 s, so it stays blank on slow work.
+    """
 
     def render(self, task: Task) -> Text:
         elapsed = task.elapsed or 0.0
@@ -31,12 +42,23 @@ class TimeLeft(ProgressColumn):
 
 @contextmanager
 def terminal_listener() -> Iterator[Listener]:
-    """Notes go to standard output; warnings, and progress bars if it is a terminal, to standard error."""
+    """Notes go to standard output; warnings, and progress bars if it is a terminal, to standard
+    error.
+    """
     errors = _console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeLeft()
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeLeft(),
+    )
     stages: dict[str, TaskID] = {}
     with Progress(
-        *columns, console=errors, transient=True, disable=not errors.is_terminal, redirect_stdout=sys.stdout.isatty()
+        *columns,
+        console=errors,
+        transient=True,
+        disable=not errors.is_terminal,
+        redirect_stdout=sys.stdout.isatty(),
     ) as bars:
 
         def progress(stage: str, done: int, total: int) -> None:
@@ -45,7 +67,9 @@ def terminal_listener() -> Iterator[Listener]:
             elif not done:  # the stage begins again
                 bars.reset(stages[stage])
             elapsed = bars.tasks[stages[stage]].elapsed or 0.0
-            bars.update(stages[stage], completed=done, total=total, visible=done < total, reached_at=elapsed)
+            bars.update(
+                stages[stage], completed=done, total=total, visible=done < total, reached_at=elapsed
+            )
 
         yield Listener(
             say=lambda text: print(text, flush=True),

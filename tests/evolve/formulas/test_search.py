@@ -24,18 +24,24 @@ def scikit_scores(features, labels, fitness):
     scores = []
     for seed, (train, test) in enumerate(zip(fitness.train, fitness.test, strict=True)):
         test = test[test >= 0]
-        tree = DecisionTreeClassifier(criterion="entropy", random_state=seed).fit(features.T[train], labels[train])
+        tree = DecisionTreeClassifier(criterion="entropy", random_state=seed).fit(
+            features.T[train], labels[train]
+        )
         scores.append(f1_score(labels[test], tree.predict(features.T[test]), average="macro"))
     return np.array(scores)
 
 
 def test_the_small_trees_are_scikit_learns():
     rng, labels = np.random.default_rng(0), np.arange(300) % 5
-    features = (rng.normal(size=(3, 300)) + rng.normal(size=(3, 5))[:, labels] * 2).astype(np.float32)
+    features = (rng.normal(size=(3, 300)) + rng.normal(size=(3, 5))[:, labels] * 2).astype(
+        np.float32
+    )
     features[1] = features[1].round()
     fitness = TreeFitness(labels, None, 30, rng)
     for row in (0, 1):
-        ours = tree_scores(features[:0], features[[row]], labels, fitness.train, fitness.test, fitness.ties)[0]
+        ours = tree_scores(
+            features[:0], features[[row]], labels, fitness.train, fitness.test, fitness.ties
+        )[0]
         np.testing.assert_allclose(ours, scikit_scores(features[[row]], labels, fitness))
     # With several features, each library settles equally good cuts at random.
     together = scikit_scores(features, labels, fitness).mean()
@@ -55,13 +61,22 @@ def test_a_feature_that_only_knows_the_group_is_unfit():
 
 def test_selection_prefers_what_adds_to_what_is_strong_alone():
     rng, labels = np.random.default_rng(0), np.arange(240) % 6
-    strong, twin, other = (code + rng.normal(0, 0.1, 240) for code in (labels // 2, labels // 2, labels % 2))
-    values, fitness = np.array([rng.normal(size=240), strong, twin, other]), TreeFitness(labels, None, 30, rng)
+    strong, twin, other = (
+        code + rng.normal(0, 0.1, 240) for code in (labels // 2, labels // 2, labels % 2)
+    )
+    values, fitness = (
+        np.array([rng.normal(size=240), strong, twin, other]),
+        TreeFitness(labels, None, 30, rng),
+    )
     pool = Pool([X] * 4, values, fitness(values))
     assert pool.alone[3] < pool.alone[1:3].min()
-    first, second = ForwardSelection(pool, fitness, fitness, lambda formula, values: True).extend([], 2)
+    first, second = ForwardSelection(pool, fitness, fitness, lambda formula, values: True).extend(
+        [], 2
+    )
     assert first in (1, 2) and second == 3
-    picky = ForwardSelection(pool, fitness, fitness, lambda formula, values: not np.array_equal(values, other))
+    picky = ForwardSelection(
+        pool, fitness, fitness, lambda formula, values: not np.array_equal(values, other)
+    )
     assert sorted(picky.extend([], 4)) == [0, 1, 2]
 
 
@@ -78,7 +93,10 @@ def test_a_silent_and_a_three_sample_clip_for_200_generations(make_calls, monkey
     waveforms, labels = make_calls(3, seconds=0.006)
     signals = [torch.zeros(100), torch.tensor([0.1, -0.2, 0.1]), *map(torch.tensor, waveforms[2:])]
     options = FormulaSearchOptions(count=4, rounds=1, generations=200, population=5)
-    search, held = FormulaSearch(signals, 16000, np.unique(labels, return_inverse=True)[1], None, options, 0), {}
+    search, held = (
+        FormulaSearch(signals, 16000, np.unique(labels, return_inverse=True)[1], None, options, 0),
+        {},
+    )
 
     def progress(stage, done, total):
         assert search.evaluator.cached_bytes <= 2**20
@@ -94,10 +112,21 @@ def test_rounding_error_is_not_a_feature(make_calls):
     waveforms, labels = make_calls(10)
     codes = np.unique(labels, return_inverse=True)[1]
     search = FormulaSearch(
-        list(map(torch.tensor, waveforms)), 16000, codes, None, FormulaSearchOptions(robust=False), 0
+        list(map(torch.tensor, waveforms)),
+        16000,
+        codes,
+        None,
+        FormulaSearchOptions(robust=False),
+        0,
     )
-    formulas = list(map(parse, ["Db(Sum(VMeanNormalization(x)))", "Max(Normalize(Abs(x)))", "Db(Rms(x))"]))
-    assert list(map(search.is_sound, formulas, search.evaluator(formulas).numpy())) == [False, False, True]
+    formulas = list(
+        map(parse, ["Db(Sum(VMeanNormalization(x)))", "Max(Normalize(Abs(x)))", "Db(Rms(x))"])
+    )
+    assert list(map(search.is_sound, formulas, search.evaluator(formulas).numpy())) == [
+        False,
+        False,
+        True,
+    ]
 
 
 def test_classes_that_differ_only_by_rounding_error_look_alike():
@@ -111,13 +140,17 @@ def test_later_places_go_to_useful_formulas_and_not_to_harmless_noise():
     rng, labels = np.random.default_rng(0), np.arange(240) % 4
     useful = [rng.permutation(4)[labels] + rng.normal(0, 0.3, 240) for _ in range(12)]
     values, fitness = np.r_[useful, rng.normal(size=(30, 240))], TreeFitness(labels, None, 30, rng)
-    selector = ForwardSelection(Pool([X] * 42, values, fitness(values)), fitness, fitness, lambda formula, values: True)
+    selector = ForwardSelection(
+        Pool([X] * 42, values, fitness(values)), fitness, fitness, lambda formula, values: True
+    )
     assert sorted(selector.companions([0], 3)) == list(range(12))
 
 
 def test_the_transformer_learns_in_a_pipeline(make_calls, device):
     waveforms, labels = make_calls(20)
-    model = make_pipeline(FormulaEvolver(**SMALL, device=device), DecisionTreeClassifier(random_state=0))
+    model = make_pipeline(
+        FormulaEvolver(**SMALL, device=device), DecisionTreeClassifier(random_state=0)
+    )
     assert cross_val_score(model, waveforms, labels, cv=2, error_score="raise").mean() > 0.9
 
 
@@ -125,7 +158,9 @@ def test_a_seed_fixes_the_result_and_an_interrupted_search_resumes_to_it(make_ca
     (waveforms, labels), steps = make_calls(8), []
     copies = [waveform.copy() for waveform in waveforms]
     whole = FormulaEvolver(**SMALL).fit(waveforms, labels)
-    assert clone(whole).set_params(random_state=1).fit(waveforms, labels).formulas_ != whole.formulas_
+    assert (
+        clone(whole).set_params(random_state=1).fit(waveforms, labels).formulas_ != whole.formulas_
+    )
 
     def interrupt(stage, done, total):
         if done == 5:
@@ -135,14 +170,25 @@ def test_a_seed_fixes_the_result_and_an_interrupted_search_resumes_to_it(make_ca
     with pytest.raises(KeyboardInterrupt):
         evolver.fit(waveforms, labels, progress=interrupt)
     evolver.fit(waveforms, labels, progress=lambda stage, done, total: steps.append(done))
-    assert steps[0] == 4 and evolver.formulas_ == whole.formulas_ and evolver.scores_.equals(whole.scores_)
-    assert list(whole.get_feature_names_out()) == ["formula.1", "formula.2", "formula.3"] and not whole.cut_short_
+    assert (
+        steps[0] == 4
+        and evolver.formulas_ == whole.formulas_
+        and evolver.scores_.equals(whole.scores_)
+    )
+    assert (
+        list(whole.get_feature_names_out()) == ["formula.1", "formula.2", "formula.3"]
+        and not whole.cut_short_
+    )
     assert all(map(np.array_equal, waveforms, copies))
 
 
 def test_a_spent_time_budget_still_gives_formulas(make_calls):
     evolver = FormulaEvolver(**SMALL | {"generations": 1000, "time_budget": 0}).fit(*make_calls(8))
-    assert evolver.cut_short_ == "time_budget" and evolver.evaluations_ <= 24 and len(evolver.formulas_) == 3
+    assert (
+        evolver.cut_short_ == "time_budget"
+        and evolver.evaluations_ <= 24
+        and len(evolver.formulas_) == 3
+    )
 
 
 def test_the_default_budget_is_of_work_so_a_slow_machine_finds_the_same(make_calls, monkeypatch):

@@ -12,7 +12,9 @@ from torchcrowd.features.formulas.language import OPERATORS, Formula, analyse, c
 
 
 def new_breeder(rate=16000, samples=600, seed=0, max_size=10):
-    return Breeder(Generator(CallScale(rate, samples, (rate / 8,)), np.random.default_rng(seed)), max_size, 60)
+    return Breeder(
+        Generator(CallScale(rate, samples, (rate / 8,)), np.random.default_rng(seed)), max_size, 60
+    )
 
 
 def lineage(breeder, count):
@@ -27,12 +29,18 @@ def noise(*lengths):
     return [np.random.default_rng(length).normal(0.02, 0.1, length) for length in lengths]
 
 
-@pytest.mark.parametrize(("rate", "samples"), [(16000, 600), (384000, 1152), (44100, 44100), (1000, 3)])
+@pytest.mark.parametrize(
+    ("rate", "samples"), [(16000, 600), (384000, 1152), (44100, 44100), (1000, 3)]
+)
 def test_every_bred_formula_type_checks_parses_back_and_gives_one_value_per_clip(rate, samples):
     formulas = lineage(new_breeder(rate, samples, seed=rate), 80)
     for formula in formulas:
         check(formula, rate)
-        assert parse(formula.text) == formula and formula.size <= 10 and analyse(formula, rate, samples).cost <= 60
+        assert (
+            parse(formula.text) == formula
+            and formula.size <= 10
+            and analyse(formula, rate, samples).cost <= 60
+        )
     signals = [torch.tensor(samples) for samples in noise(1, 3, 700, 1000)]
     assert Evaluator(signals, rate)(formulas).shape == (240, 4)
 
@@ -42,16 +50,24 @@ def test_bred_formulas_agree_batched_alone_and_in_numpy():
     tensors = list(map(torch.tensor, signals))
     batched = Evaluator(tensors, 16000)(formulas).numpy()
     alone = np.hstack([Evaluator([tensor], 16000)(formulas) for tensor in tensors])
-    # A few measure only rounding error, such as the sign of a centred signal's sum. The search discards those.
+    # A few measure only rounding error, such as the sign of a centred signal's sum. The search
+    # discards those.
     for other in (alone, evaluate_by_clip(formulas, signals, 16000)):
         assert np.isclose(batched, other, rtol=1e-6, atol=1e-9, equal_nan=True).all(1).mean() > 0.95
 
 
 def test_the_search_can_reach_every_operator():
     assert all(
-        operators_in(word) for pattern in PATTERNS for word in pattern.replace("?", "").replace("|", " ").split()
+        operators_in(word)
+        for pattern in PATTERNS
+        for word in pattern.replace("?", "").replace("|", " ").split()
     )
-    used = {node.operator.name for formula in lineage(new_breeder(), 600) for node in formula.walk() if node.operator}
+    used = {
+        node.operator.name
+        for formula in lineage(new_breeder(), 600)
+        for node in formula.walk()
+        if node.operator
+    }
     assert used == set(OPERATORS)
 
 
@@ -60,10 +76,20 @@ def test_tuning_changes_one_constant_and_crossover_takes_from_both_parents():
     for _ in range(20):
         pairs = list(zip(mother.walk(), breeder.tune(mother).walk(), strict=True))
         assert all(old.operator is new.operator for old, new in pairs)
-        assert sum(a != b for old, new in pairs for a, b in zip(old.constants, new.constants, strict=True)) <= 1
+        assert (
+            sum(
+                a != b
+                for old, new in pairs
+                for a, b in zip(old.constants, new.constants, strict=True)
+            )
+            <= 1
+        )
     assert len({breeder.tune(mother) for _ in range(20)}) > 5
     children = {breeder.exchange(mother, parse("Max(Fft(Hann(x)))")).text for _ in range(40)}
-    assert {"Centroid(Fft(Hann(x)))", "Centroid(Band(Spectrum(Hann(x), 0.004), 1000, 4000))"} <= children
+    assert {
+        "Centroid(Fft(Hann(x)))",
+        "Centroid(Band(Spectrum(Hann(x), 0.004), 1000, 4000))",
+    } <= children
 
 
 @pytest.mark.parametrize(
@@ -84,7 +110,12 @@ def test_simplification(long, short):
 def test_no_rewriting_rule_changes_a_value():
     generator, signals = new_breeder().generator, list(map(torch.tensor, noise(600, 700)))
     inners = [*rules.IGNORED_BY, *rules.NEVER_NEGATIVE, "Transpose", "Inverse", "Hann", "Envelope"]
-    pairs = [(OPERATORS[inner], outer) for inner in sorted(inners) for outer in OPERATORS.values() if outer.arity == 1]
+    pairs = [
+        (OPERATORS[inner], outer)
+        for inner in sorted(inners)
+        for outer in OPERATORS.values()
+        if outer.arity == 1
+    ]
     changed = []
     for base in map(parse, ["Split(x, 0.004)", "Db(Spectrogram(x, 0.004))"]):
         for inner, outer in pairs:
@@ -102,7 +133,12 @@ def test_no_rewriting_rule_changes_a_value():
 def test_rule_tables_name_real_operators():
     tables = [rules.NEVER_NEGATIVE, rules.KEEPS_SIGN, *rules.IGNORED_BY.values()]
     assert set().union(
-        *tables, units.POSITIONS, units.FIXED_UNITS, units.KEEPS_OFFSET, units.REWEIGHTS, units.MEASURES
+        *tables,
+        units.POSITIONS,
+        units.FIXED_UNITS,
+        units.KEEPS_OFFSET,
+        units.REWEIGHTS,
+        units.MEASURES,
     ) <= set(OPERATORS)
 
 
@@ -110,7 +146,11 @@ def test_unlike_units_are_never_added():
     assert units.unit_of(parse("Slope(Centroid(Spectrogram(x, 0.01)))"), 16000) == "Hz/s"
     assert units.adds_like_to_like(parse("Subtraction(SpectralCentroid(x), MaxPos(Fft(x)))"), 16000)
     breeder, length, peak = new_breeder(), parse("Length(x)"), parse("MaxPos(Fft(x))")
-    joined = {child.operator.name for _ in range(200) if len((child := breeder.cross(length, peak)).inputs) == 2}
+    joined = {
+        child.operator.name
+        for _ in range(200)
+        if len((child := breeder.cross(length, peak)).inputs) == 2
+    }
     assert joined == {"Multiplication", "Division"}
 
 

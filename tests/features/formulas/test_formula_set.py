@@ -33,7 +33,9 @@ def test_the_papers_five_formulas_run():
     signals = [samples + rng.normal(0, 0.01, len(samples)) for samples in signals]
     values = paper.apply(list(map(torch.tensor, signals)))
     assert values.shape == (3, 5) and np.isfinite(values).all()
-    np.testing.assert_allclose(values.T, evaluate_by_clip(paper.formulas, signals, paper.rate), rtol=1e-6)
+    np.testing.assert_allclose(
+        values.T, evaluate_by_clip(paper.formulas, signals, paper.rate), rtol=1e-6
+    )
 
 
 def test_a_file_of_format_1_still_gives_its_values(tmp_path):
@@ -41,16 +43,23 @@ def test_a_file_of_format_1_still_gives_its_values(tmp_path):
     formulas = FormulaSet.read(HERE / "formulas_v1.json")
     expected = json.loads((HERE / "formulas_v1_values.json").read_text())
     time = np.arange(2500) / formulas.rate
-    chirp = 0.3 * np.sin(2 * np.pi * (2000 + 9000 * time) * time) ** 3 + 0.02 * np.sin(1e7 * time**2)
+    chirp = 0.3 * np.sin(2 * np.pi * (2000 + 9000 * time) * time) ** 3 + 0.02 * np.sin(
+        1e7 * time**2
+    )
     clip = recording(tmp_path / "chirp.wav", chirp, formulas.rate)
     np.testing.assert_allclose(formulas.evaluate([clip]).to_numpy()[0], expected, rtol=1e-6)
     assert formulas.evolved_on([clip]).all()
 
 
 def test_a_set_survives_its_file_and_keeps_the_order_of_clips_and_formulas(tmp_path):
-    first, second = recording(tmp_path / "a.wav", tones(1000)), recording(tmp_path / "b.wav", tones(3000))
+    first, second = (
+        recording(tmp_path / "a.wav", tones(1000)),
+        recording(tmp_path / "b.wav", tones(3000)),
+    )
     clips = [replace(first, item="z", end=0.1), second, replace(first, item="y", start=0.15)]
-    formulas = replace(FormulaSet.parse(["MaxPos(Fft(x))", "Length(x)"], RATE), provenance=Provenance.of(clips))
+    formulas = replace(
+        FormulaSet.parse(["MaxPos(Fft(x))", "Length(x)"], RATE), provenance=Provenance.of(clips)
+    )
     formulas.write(tmp_path / "formulas.json")
     assert FormulaSet.read(tmp_path) == formulas == FormulaSet.from_dict(formulas.to_dict())
     table = formulas.evaluate(clips)
@@ -60,7 +69,9 @@ def test_a_set_survives_its_file_and_keeps_the_order_of_clips_and_formulas(tmp_p
 
 def test_blocks_of_clips_give_the_same_table(tmp_path, monkeypatch):
     source = recording(tmp_path / "a.wav", np.random.default_rng(0).normal(0, 0.1, RATE))
-    clips = [replace(source, item=str(k), start=k / 20, end=k / 20 + 0.01 * (9 - k)) for k in range(9)]
+    clips = [
+        replace(source, item=str(k), start=k / 20, end=k / 20 + 0.01 * (9 - k)) for k in range(9)
+    ]
     formulas = FormulaSet.parse(["Std(Centroid(Spectrogram(x, 0.002)))"], RATE)
     whole = formulas.evaluate(clips)
     monkeypatch.setattr("torchcrowd.devices.CPU_BUDGET", 400_000)
@@ -75,14 +86,22 @@ def test_undefined_values_are_nan(tmp_path):
 
 def test_other_rates_are_resampled_and_a_lower_one_is_warned_of(tmp_path):
     formulas, warnings = FormulaSet.parse(["Max(Length(SplitOverlap(x, 1600, 0)))"], RATE), []
-    clips = [recording(tmp_path / f"at{rate}.wav", tones(1000, rate=rate), rate) for rate in (96000, 8000)]
+    clips = [
+        recording(tmp_path / f"at{rate}.wav", tones(1000, rate=rate), rate)
+        for rate in (96000, 8000)
+    ]
     np.testing.assert_allclose(formulas.evaluate(clips, warn=warnings.append), 0.05)
     assert len(warnings) == 1 and "at8000.wav" in warnings[0] and "at96000" not in warnings[0]
 
 
 @pytest.mark.parametrize(
     ("low", "high", "kept"),
-    [(2000, 6000, [4000]), (0, 2000, [500]), (2000, 16000, [4000, 9000]), (None, 99000, [500, 4000, 9000])],
+    [
+        (2000, 6000, [4000]),
+        (0, 2000, [500]),
+        (2000, 16000, [4000, 9000]),
+        (None, 99000, [500, 4000, 9000]),
+    ],
 )
 def test_a_frequency_box_keeps_only_what_is_inside(tmp_path, low, high, kept):
     formulas = FormulaSet.parse(["Rms(x)", "Centroid(Square(Fft(x)))"], RATE)
@@ -99,20 +118,34 @@ def test_a_box_above_the_formulas_band_is_refused(tmp_path):
 
 def test_searched_clips_are_known_by_content_not_by_name(tmp_path):
     rng = np.random.default_rng(0)
-    song, other = (recording(tmp_path / f"{name}.wav", rng.normal(0, 0.05, RATE)) for name in ("song", "other"))
+    song, other = (
+        recording(tmp_path / f"{name}.wav", rng.normal(0, 0.05, RATE)) for name in ("song", "other")
+    )
     call = replace(song, item="call", start=0.1, end=0.2)
-    formulas = replace(FormulaSet.parse(["Rms(x)"], RATE), provenance=Provenance.of([call], ["bird1"]))
+    formulas = replace(
+        FormulaSet.parse(["Rms(x)"], RATE), provenance=Provenance.of([call], ["bird1"])
+    )
     exported = recording(tmp_path / "exported.wav", read_audio(call))
     edited = recording(tmp_path / "edited.wav", np.r_[np.zeros(RATE), read_audio(song)])
     moved = Path(shutil.move(song.path, tmp_path / "moved.wav"))
     impostor = replace(call, path=Path(shutil.copy(other.path, song.path)))
     later = Clip("later", moved, 0.5, 0.6)
 
-    assert list(formulas.evolved_on([Clip("new id", moved, 0.1, 0.2), later, exported, impostor])) == [1, 1, 1, 0]
-    assert formulas.evolved_on([replace(edited, start=1.1, end=1.2), replace(edited, start=1.5)]).all()
+    assert list(
+        formulas.evolved_on([Clip("new id", moved, 0.1, 0.2), later, exported, impostor])
+    ) == [1, 1, 1, 0]
+    assert formulas.evolved_on(
+        [replace(edited, start=1.1, end=1.2), replace(edited, start=1.5)]
+    ).all()
     assert list(formulas.evolved_on([other, edited], ["bird1", "bird2"])) == [1, 0]
-    assert list(formulas.evolved_on([later, other, edited], ["renamed", "renamed", "bird2"])) == [1, 1, 0]
-    assert formulas.evolved_on([other, replace(other, start=0.5), edited], ["bird1", "bird2", "bird2"]).all()
+    assert list(formulas.evolved_on([later, other, edited], ["renamed", "renamed", "bird2"])) == [
+        1,
+        1,
+        0,
+    ]
+    assert formulas.evolved_on(
+        [other, replace(other, start=0.5), edited], ["bird1", "bird2", "bird2"]
+    ).all()
     assert not FormulaSet.parse(["Rms(x)"], RATE).evolved_on([later]).any()
     assert "bird1" not in json.dumps(formulas.to_dict())
 
@@ -127,10 +160,19 @@ def test_searched_clips_are_known_by_content_not_by_name(tmp_path):
         (b'{"version": 1, "formulas": ["Rms(x)"]}', "rate: Field required"),
         (b'{"version": 1, "rate": 0, "formulas": ["Rms(x)"]}', "rate: "),
         (b'{"version": 1, "rate": 8000, "formulas": []}', "formulas: "),
-        (b'{"version": 1, "rate": 8000, "formulas": ["Rms(x)"], "evolved_on": {"clips": 3}}', "evolved_on.clips"),
+        (
+            b'{"version": 1, "rate": 8000, "formulas": ["Rms(x)"], "evolved_on": {"clips": 3}}',
+            "evolved_on.clips",
+        ),
         (b'{"version": 2, "rate": 8000, "programs": []}', "later torchcrowd"),
-        (b'{"version": 1, "rate": 8000, "formulas": ["Rms(x)", "Fft(x)"]}', r"formula 2, 'Fft\(x\)'.*reducer"),
-        (json.dumps({"version": 1, "rate": 8000, "formulas": ["Rms(x)"] * 1001}).encode(), "at most 1000"),
+        (
+            b'{"version": 1, "rate": 8000, "formulas": ["Rms(x)", "Fft(x)"]}',
+            r"formula 2, 'Fft\(x\)'.*reducer",
+        ),
+        (
+            json.dumps({"version": 1, "rate": 8000, "formulas": ["Rms(x)"] * 1001}).encode(),
+            "at most 1000",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -142,8 +184,14 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
 
 def test_python_in_a_formula_file_is_not_run(tmp_path):
     marker = tmp_path / "ran"
-    for text in (f"open({str(marker)!r}, 'w')", f"Rms(x) or open({str(marker)!r}, 'w')", "Rms(x.__class__)"):
-        (tmp_path / "formulas.json").write_text(json.dumps({"version": 1, "rate": 8000, "formulas": [text]}))
+    for text in (
+        f"open({str(marker)!r}, 'w')",
+        f"Rms(x) or open({str(marker)!r}, 'w')",
+        "Rms(x.__class__)",
+    ):
+        (tmp_path / "formulas.json").write_text(
+            json.dumps({"version": 1, "rate": 8000, "formulas": [text]})
+        )
         with pytest.raises(InputError, match="formula 1"):
             FormulaSet.read(tmp_path)
     assert not marker.exists()

@@ -9,7 +9,13 @@ from torchcrowd.features.formulas.language import OPERATORS, analyse, parse
 from torchcrowd.features.formulas.series import FormulaError, Series
 
 RATE = 16000
-CONSTANTS = {"Hz": (700, 3100), "seconds": (0.0025,), "fraction": (0.3, 0.7), "count": (5,), "number": (1.5,)}
+CONSTANTS = {
+    "Hz": (700, 3100),
+    "seconds": (0.0025,),
+    "fraction": (0.3, 0.7),
+    "count": (5,),
+    "number": (1.5,),
+}
 # Ragged and fixed last axes of every kind, with the ragged axis in each place.
 INPUTS = [
     "x",
@@ -27,7 +33,10 @@ def noise(*lengths, seed=0):
 
 
 def applications(operator):
-    values = [CONSTANTS[one.unit][k % len(CONSTANTS[one.unit])] for k, one in enumerate(operator.constants)]
+    values = [
+        CONSTANTS[one.unit][k % len(CONSTANTS[one.unit])]
+        for k, one in enumerate(operator.constants)
+    ]
     for inner in INPUTS:
         arguments = [inner, *[f"Tanh(Abs({inner}))"] * (operator.arity - 1), *map(str, values)]
         formula = parse(f"{operator.name}({', '.join(arguments)})")
@@ -41,7 +50,9 @@ def applications(operator):
 def batched(formula, batch):
     if formula.operator is None:
         return batch
-    return formula.operator(*(batched(child, batch) for child in formula.inputs), *formula.constants)
+    return formula.operator(
+        *(batched(child, batch) for child in formula.inputs), *formula.constants
+    )
 
 
 def number(text, samples, rate=RATE):
@@ -54,7 +65,9 @@ def test_there_are_at_least_fifty_operators():
 
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("lengths", [(512, 257, 300, 431), (3, 4)])
-def test_every_value_of_a_ragged_batch_matches_numpy_on_the_clip_alone(name, lengths, device, meta_default):
+def test_every_value_of_a_ragged_batch_matches_numpy_on_the_clip_alone(
+    name, lengths, device, meta_default
+):
     signals, formulas = noise(*lengths), list(applications(OPERATORS[name]))
     tensors = [torch.tensor(samples, device=device) for samples in signals]
     assert formulas
@@ -64,10 +77,18 @@ def test_every_value_of_a_ragged_batch_matches_numpy_on_the_clip_alone(name, len
         for row, samples in enumerate(signals):
             with np.errstate(all="ignore"):
                 expected = value_of(formula, samples, RATE).data
-            sizes = [int(result.extent.lengths[row]) if axis.ragged else axis.size for axis in result.shape]
+            sizes = [
+                int(result.extent.lengths[row]) if axis.ragged else axis.size
+                for axis in result.shape
+            ]
             actual = result.values[row][tuple(map(slice, sizes))].cpu().numpy()
-            np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-9, strict=True, err_msg=formula.text)
-        assert all(np.array_equal(tensor.cpu(), samples) for tensor, samples in zip(tensors, signals, strict=True))
+            np.testing.assert_allclose(
+                actual, expected, rtol=1e-6, atol=1e-9, strict=True, err_msg=formula.text
+            )
+        assert all(
+            np.array_equal(tensor.cpu(), samples)
+            for tensor, samples in zip(tensors, signals, strict=True)
+        )
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -97,7 +118,10 @@ def test_operators_leave_their_cached_inputs_unchanged(name):
             "Nth(Spectrum(x, 0.004), 5)",
             lambda x: (
                 np.hanning(64).sum()
-                * np.sqrt(signal.welch(x, window=np.hanning(64), detrend=False, scaling="spectrum")[1][5] / 2)
+                * np.sqrt(
+                    signal.welch(x, window=np.hanning(64), detrend=False, scaling="spectrum")[1][5]
+                    / 2
+                )
             ),
         ),
     ],
@@ -107,7 +131,9 @@ def test_statistics_match_scipys_own(text, reference):
     assert number(text, samples) == pytest.approx(reference(samples), rel=1e-9)
 
 
-@pytest.mark.parametrize(("rate", "seconds", "hertz"), [(16000, 0.5, 220), (48000, 0.5, 220), (384000, 0.003, 45000)])
+@pytest.mark.parametrize(
+    ("rate", "seconds", "hertz"), [(16000, 0.5, 220), (48000, 0.5, 220), (384000, 0.003, 45000)]
+)
 def test_frequencies_are_in_hertz_and_times_in_seconds_at_any_rate(rate, seconds, hertz):
     tone = np.sin(2 * np.pi * hertz * np.arange(round(rate * seconds)) / rate)
     limits = f"{hertz / 2}, {hertz * 2}"
@@ -121,17 +147,26 @@ def test_frequencies_are_in_hertz_and_times_in_seconds_at_any_rate(rate, seconds
 
 def test_the_cache_stays_within_its_bytes_and_changes_no_value():
     signals = noise(*range(200, 1400, 100))
-    formulas = [parse(f"Centroid(Db(MelBands(Spectrum(x, 0.004), {bands})))") for bands in range(2, 40)]
+    formulas = [
+        parse(f"Centroid(Db(MelBands(Spectrum(x, 0.004), {bands})))") for bands in range(2, 40)
+    ]
     tensors = list(map(torch.tensor, signals))
     small = Evaluator(tensors, RATE, cache_bytes=50_000)
-    for evaluator in (small, small, Evaluator(tensors, RATE, cache_bytes=0), Evaluator(tensors, RATE)):
+    for evaluator in (
+        small,
+        small,
+        Evaluator(tensors, RATE, cache_bytes=0),
+        Evaluator(tensors, RATE),
+    ):
         np.testing.assert_allclose(evaluator(formulas), evaluate_by_clip(formulas, signals, RATE))
     assert 0 < small.cached_bytes <= 50_000
 
 
 def test_a_shared_subexpression_is_computed_once(monkeypatch):
     transforms, rfft = [], torch.fft.rfft
-    monkeypatch.setattr(torch.fft, "rfft", lambda *arguments: transforms.append(1) or rfft(*arguments))
+    monkeypatch.setattr(
+        torch.fft, "rfft", lambda *arguments: transforms.append(1) or rfft(*arguments)
+    )
     evaluator = Evaluator(list(map(torch.tensor, noise(300, 400))), RATE)
     evaluator([parse("Centroid(Fft(x))"), parse("Max(Db(Fft(x)))")])
     evaluator([parse("Entropy(Fft(x))")])
@@ -140,7 +175,10 @@ def test_a_shared_subexpression_is_computed_once(monkeypatch):
 
 def test_a_small_memory_budget_changes_no_value(monkeypatch, meta_default):
     monkeypatch.setattr("torchcrowd.devices.CPU_BUDGET", 300_000)
-    signals, formulas = noise(*range(300, 1000, 50)), [parse("Max(Rms(FilterBank(x, 8)))"), parse("Rms(x)")]
+    signals, formulas = (
+        noise(*range(300, 1000, 50)),
+        [parse("Max(Rms(FilterBank(x, 8)))"), parse("Rms(x)")],
+    )
     tensors = list(map(torch.tensor, signals))
     with meta_default:
         values = Evaluator(tensors, RATE)(formulas)

@@ -25,7 +25,11 @@ def trees(draw, depth=4):
     if not depth or not draw(st.integers(0, 5)):
         return X
     operator = draw(st.sampled_from(list(OPERATORS.values())))
-    return Formula(operator, tuple(draw(trees(depth - 1)) for _ in range(operator.arity)), draw(constants(operator)))
+    return Formula(
+        operator,
+        tuple(draw(trees(depth - 1)) for _ in range(operator.arity)),
+        draw(constants(operator)),
+    )
 
 
 def structure(formula):
@@ -41,7 +45,12 @@ def test_printing_then_parsing_gives_the_same_tree(formula):
 
 
 @settings(max_examples=200)
-@given(trees(), st.integers(0, 80), st.integers(0, 5), st.text("x(),._-e019 Mean٣\0", max_size=4) | st.text(max_size=4))
+@given(
+    trees(),
+    st.integers(0, 80),
+    st.integers(0, 5),
+    st.text("x(),._-e019 Mean٣\0", max_size=4) | st.text(max_size=4),
+)
 def test_damaged_text_is_a_formula_or_an_input_error(formula, place, removed, added):
     try:
         damaged = parse(formula.text[:place] + added + formula.text[place + removed :])
@@ -52,8 +61,14 @@ def test_damaged_text_is_a_formula_or_an_input_error(formula, place, removed, ad
 
 
 def test_the_papers_spelling_is_read():
-    assert parse("Zcr(Skewness(SplitOverlap(x_32.0_0.5)))").text == "Zcr(Skewness(SplitOverlap(x, 32, 0.5)))"
-    assert parse("Variance(PitchPraat(Abs(Bartlett(x))))").text == "Variance(PitchPraat(Abs(Bartlett(x)), 75, 600))"
+    assert (
+        parse("Zcr(Skewness(SplitOverlap(x_32.0_0.5)))").text
+        == "Zcr(Skewness(SplitOverlap(x, 32, 0.5)))"
+    )
+    assert (
+        parse("Variance(PitchPraat(Abs(Bartlett(x))))").text
+        == "Variance(PitchPraat(Abs(Bartlett(x)), 75, 600))"
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,7 +92,10 @@ def test_the_papers_spelling_is_read():
         ("Mean(Mean(Split(x, 100)))", "frames of 1600000 points"),
         ("Mean(Autocorrelation(x, 3000))", "lags; the limit"),
         ("Mean(FilterBank(FilterBank(FilterBank(x, 2), 2), 2))", "4 axes"),
-        ("Mean(Mean(Median(FilterBank(FilterBank(x, 64), 64))))", "operations per sample; the limit"),
+        (
+            "Mean(Mean(Median(FilterBank(FilterBank(x, 64), 64))))",
+            "operations per sample; the limit",
+        ),
         ("Abs(" * MAX_DEPTH + "Mean(x)" + ")" * MAX_DEPTH, "deep"),
         ("Abs(" * 10**6, "characters, and the limit"),
     ],
@@ -101,6 +119,8 @@ def test_the_manual_lists_every_operator_with_its_constants():
     first_cells = " ".join(re.findall(r"^\| ([^|]*)", manual, re.MULTILINE))
     listed = dict(re.findall(r"`(\w+)\((.*?)\)`", first_cells))
     assert listed == {
-        name: ", ".join(["v" if operator.arity == 1 else "a, b", *(one.name for one in operator.constants)])
+        name: ", ".join(
+            ["v" if operator.arity == 1 else "a, b", *(one.name for one in operator.constants)]
+        )
         for name, operator in OPERATORS.items()
     }

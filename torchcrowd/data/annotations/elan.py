@@ -22,12 +22,20 @@ from torchcrowd.data.paths import AUDIO_SUFFIXES, VIDEO_SUFFIXES, compose, local
 from torchcrowd.errors import InputError, listing
 
 _ORDER = ("HEADER", "TIME_ORDER", "TIER", "LINGUISTIC_TYPE", "LOCALE", "LANGUAGE", "CONSTRAINT")
-_SPAN_TYPE, _DETAIL_TYPE, _ONE_TO_ONE = "torchcrowd span", "torchcrowd detail", "Symbolic_Association"
+_SPAN_TYPE, _DETAIL_TYPE, _ONE_TO_ONE = (
+    "torchcrowd span",
+    "torchcrowd detail",
+    "Symbolic_Association",
+)
 # ELAN compares these as text, so what the system calls a type, such as audio/wav, will not do.
 _MEDIA_TYPES = {".wav": "audio/x-wav"} | dict.fromkeys(VIDEO_SUFFIXES, "video/*")
 # What our tiers refer to: each element's tag, the attribute that names it, and its attributes.
 _DECLARATIONS = (
-    ("LINGUISTIC_TYPE", "LINGUISTIC_TYPE_ID", {"LINGUISTIC_TYPE_ID": _SPAN_TYPE, "TIME_ALIGNABLE": "true"}),
+    (
+        "LINGUISTIC_TYPE",
+        "LINGUISTIC_TYPE_ID",
+        {"LINGUISTIC_TYPE_ID": _SPAN_TYPE, "TIME_ALIGNABLE": "true"},
+    ),
     (
         "LINGUISTIC_TYPE",
         "LINGUISTIC_TYPE_ID",
@@ -44,7 +52,8 @@ _DECLARATIONS = (
 def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotation:
     """The annotations of one tier. Those of a dependent tier take their times from their parents.
 
-    Without `linked`, only the times matter, so recordings that start together need not be told apart.
+    Without `linked`, only the times matter, so recordings that start together need not be told
+    apart.
     """
     with _refusing_damage(path):
         document = _parse(path)
@@ -63,7 +72,10 @@ def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotatio
     spans = []
     for name in chosen:
         for entry in tiers[name].iterfind("ANNOTATION/*"):
-            start, end = ((time + links.get(recording, 0)) / 1000 for time in times[entry.attrib["ANNOTATION_ID"]])
+            start, end = (
+                (time + links.get(recording, 0)) / 1000
+                for time in times[entry.attrib["ANNOTATION_ID"]]
+            )
             label = entry.findtext("ANNOTATION_VALUE", "").strip()
             spans.append(Span(start, end, label, recording, marks.tier_channel(name)))
     guess = marks.tier_choices(chosen)[0] if chosen and options.tier is None else None
@@ -88,7 +100,9 @@ def write(export: Export) -> list[Path]:
         blank = Eaf(author="torchcrowd")
         blank.remove_tier("default")
         kind = _MEDIA_TYPES.get(export.recording.suffix.lower(), "audio/*")
-        blank.add_linked_file(unquote(export.recording.as_uri()), _relative_link(export.recording, export.home), kind)
+        blank.add_linked_file(
+            unquote(export.recording.as_uri()), _relative_link(export.recording, export.home), kind
+        )
         blank.to_file(str(export.path))
         document = _parse(export.path)
     origin = export.base.origin if export.base else 0.0
@@ -104,8 +118,14 @@ def write(export: Export) -> list[Path]:
 
 
 def _add_tiers(document: Element, spans: list[Span]) -> None:
-    """`spans` are in milliseconds. Scores and frequencies go in dependent tiers, so they follow a moved boundary."""
-    annotation_ids, slot_ids = _new_ids(document, "ANNOTATION_ID", "a"), _new_ids(document, "TIME_SLOT_ID", "ts")
+    """`spans` are in milliseconds.
+
+    Scores and frequencies go in dependent tiers, so they follow a moved boundary.
+    """
+    annotation_ids, slot_ids = (
+        _new_ids(document, "ANNOTATION_ID", "a"),
+        _new_ids(document, "TIME_SLOT_ID", "ts"),
+    )
     (order,) = document.iterfind("TIME_ORDER")
     taken = [tier.attrib["TIER_ID"] for tier in document.iter("TIER")]
     for name, members in marks.spread_over_tiers(spans, taken).items():
@@ -115,9 +135,18 @@ def _add_tiers(document: Element, spans: list[Span]) -> None:
             first, last = next(slot_ids), next(slot_ids)
             SubElement(order, "TIME_SLOT", TIME_SLOT_ID=first, TIME_VALUE=str(span.start))
             SubElement(order, "TIME_SLOT", TIME_SLOT_ID=last, TIME_VALUE=str(span.end))
-            _annotate(tier, "ALIGNABLE", span.label, ANNOTATION_ID=key, TIME_SLOT_REF1=first, TIME_SLOT_REF2=last)
+            _annotate(
+                tier,
+                "ALIGNABLE",
+                span.label,
+                ANNOTATION_ID=key,
+                TIME_SLOT_REF1=first,
+                TIME_SLOT_REF2=last,
+            )
         for heading, texts in marks.detail_tiers(name, members).items():
-            tier = _insert(document, "TIER", TIER_ID=heading, LINGUISTIC_TYPE_REF=_DETAIL_TYPE, PARENT_REF=name)
+            tier = _insert(
+                document, "TIER", TIER_ID=heading, LINGUISTIC_TYPE_REF=_DETAIL_TYPE, PARENT_REF=name
+            )
             for key, text in zip(keys, texts, strict=True):
                 _annotate(tier, "REF", text, ANNOTATION_ID=next(annotation_ids), ANNOTATION_REF=key)
     for tag, key, attributes in _DECLARATIONS:
@@ -137,7 +166,9 @@ def _insert(document: Element, tag: str, **attributes: str) -> Element:
     """A new part of the document, after those that the schema puts before it."""
     earlier = _ORDER[: _ORDER.index(tag) + 1]
     element = Element(tag, attributes)
-    document.insert(max(place for place, part in enumerate(document, 1) if part.tag in earlier), element)
+    document.insert(
+        max(place for place, part in enumerate(document, 1) if part.tag in earlier), element
+    )
     return element
 
 
@@ -179,7 +210,9 @@ def _refusing_damage(path: Path) -> Iterator[None]:
 
 
 def _links(document: Element) -> dict[tuple[str, ...], float]:
-    return {_link_names(link): float(link.get("TIME_ORIGIN") or 0) for link in _sound_links(document)}
+    return {
+        _link_names(link): float(link.get("TIME_ORIGIN") or 0) for link in _sound_links(document)
+    }
 
 
 def _sound_links(document: Element) -> list[Element]:
@@ -188,7 +221,8 @@ def _sound_links(document: Element) -> list[Element]:
     sounds = [
         link
         for link in links
-        if "audio" in link.get("MIME_TYPE", "") or _link_names(link)[0].lower().endswith(AUDIO_SUFFIXES)
+        if "audio" in link.get("MIME_TYPE", "")
+        or _link_names(link)[0].lower().endswith(AUDIO_SUFFIXES)
     ]
     return sounds or links
 
@@ -209,8 +243,8 @@ def _choose_link(path: Path, links: list[tuple[str, ...]], wanted: str | None) -
                 return matches[0]
     choices = listing(f"{number}: {_file_name(link)}" for number, link in enumerate(links, 1))
     raise InputError(
-        f"{path}: several recordings are linked ({choices}). "
-        "Choose the tier's own with --media, by its number or a part of its name that the others lack."
+        f"{path}: several recordings are linked ({choices}). Choose the tier's own with --media, "
+        "by its number or a part of its name that the others lack."
     )
 
 
@@ -235,21 +269,32 @@ def _local_names(url: str) -> list[str]:
     return [name, unquote(name)]
 
 
-def _annotation_times(document: Element, tiers: dict[str, Element]) -> dict[str, tuple[float, float]]:
+def _annotation_times(
+    document: Element, tiers: dict[str, Element]
+) -> dict[str, tuple[float, float]]:
     """Milliseconds, by annotation id. The schema wants whole numbers, but scripts write 50.0."""
-    slots = {slot.attrib["TIME_SLOT_ID"]: float(slot.get("TIME_VALUE") or "nan") for slot in document.iter("TIME_SLOT")}
+    slots = {
+        slot.attrib["TIME_SLOT_ID"]: float(slot.get("TIME_VALUE") or "nan")
+        for slot in document.iter("TIME_SLOT")
+    }
     times: dict[str, tuple[float, float]] = {}
     for tier in sorted(tiers.values(), key=lambda tier: _tier_depth(tiers, tier)):
         aligned = {
-            entry.attrib["ANNOTATION_ID"]: (entry.attrib["TIME_SLOT_REF1"], entry.attrib["TIME_SLOT_REF2"])
+            entry.attrib["ANNOTATION_ID"]: (
+                entry.attrib["TIME_SLOT_REF1"],
+                entry.attrib["TIME_SLOT_REF2"],
+            )
             for entry in tier.iter("ALIGNABLE_ANNOTATION")
         }
         _interpolate_slots(slots, dict(aligned.values()))
         times |= {key: (slots[first], slots[last]) for key, (first, last) in aligned.items()}
-        # A symbolic subdivision has no times of its own: ELAN shows equal parts, each linked to the one before.
+        # A symbolic subdivision has no times of its own: ELAN shows equal parts, each linked to the
+        # one before.
         children: dict[str, dict[str | None, str]] = defaultdict(dict)
         for entry in tier.iter("REF_ANNOTATION"):
-            children[entry.attrib["ANNOTATION_REF"]][entry.get("PREVIOUS_ANNOTATION")] = entry.attrib["ANNOTATION_ID"]
+            children[entry.attrib["ANNOTATION_REF"]][entry.get("PREVIOUS_ANNOTATION")] = (
+                entry.attrib["ANNOTATION_ID"]
+            )
         for parent, after in children.items():
             edges = np.linspace(*times[parent], len(after) + 1).tolist()
             key = None
@@ -267,9 +312,16 @@ def _tier_depth(tiers: dict[str, Element], tier: Element) -> int:
 
 
 def _interpolate_slots(slots: dict[str, float], following: dict[str, str]) -> None:
-    """Boundaries inside a time subdivision may have no time. Space them evenly between those that have one."""
+    """Boundaries inside a time subdivision may have no time.
+
+    Space them evenly between those that have one.
+    """
     for first in [slot for slot in following if not np.isnan(slots[slot])]:
         chain = [first, following[first]]
         while np.isnan(slots[chain[-1]]) and len(chain) <= len(following):
             chain.append(following[chain[-1]])
-        slots.update(zip(chain, np.linspace(slots[first], slots[chain[-1]], len(chain)).tolist(), strict=True))
+        slots.update(
+            zip(
+                chain, np.linspace(slots[first], slots[chain[-1]], len(chain)).tolist(), strict=True
+            )
+        )

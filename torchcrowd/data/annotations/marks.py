@@ -12,17 +12,25 @@ from torchcrowd.errors import InputError, listing
 
 TIER = "torchcrowd"
 NO_CALL = "nocall"  # BirdNET's species for a recording in which it found nothing
-_OUR_TIER = re.compile(rf"(?P<family>{TIER}(?: [0-9]+)?)(?: channel (?P<channel>[1-9][0-9]*))?(?: \([0-9]+\))?")
+_OUR_TIER = re.compile(
+    rf"(?P<family>{TIER}(?: [0-9]+)?)(?: channel (?P<channel>[1-9][0-9]*))?(?: \([0-9]+\))?"
+)
 _DETAIL_TIER = re.compile(rf"{_OUR_TIER.pattern} (?:score|Hz)")
 
 
 class UnusableError(InputError):
-    """A fault of one annotation file, which --skip_bad may pass over. A choice that is still open is not one."""
+    """A fault of one annotation file, which --skip_bad may pass over.
+
+    A choice that is still open is not one.
+    """
 
 
 @dataclass(frozen=True)
 class Span:
-    """Seconds in a recording. `recording` lists the paths that the file gives for it, best first, if it gives any."""
+    """Seconds in a recording.
+
+    `recording` lists the paths that the file gives for it, best first, if it gives any.
+    """
 
     start: float
     end: float
@@ -39,10 +47,12 @@ class Span:
 
 @dataclass(frozen=True)
 class Annotation:
-    """One file's spans. `flag` picks among the `offered` tiers or columns; `guess` is the one taken without it.
+    """One file's spans. `flag` picks among the `offered` tiers or columns; `guess` is the one taken
+    without it.
 
-    `domain` is the time that the file says it covers. With `in_samples`, the spans' times count samples.
-    `checked` has the paths of recordings that the file names without marking a span in them.
+    `domain` is the time that the file says it covers. With `in_samples`, the spans' times count
+    samples. `checked` has the paths of recordings that the file names without marking a span in
+    them.
     """
 
     spans: list[Span]
@@ -72,7 +82,10 @@ class Export:
 
 @dataclass(frozen=True)
 class OwnFile:
-    """A user's TextGrid or ELAN file. `origin` is its time, in seconds, at the recording's first sample."""
+    """A user's TextGrid or ELAN file.
+
+    `origin` is its time, in seconds, at the recording's first sample.
+    """
 
     path: Path
     recording: Path
@@ -90,12 +103,17 @@ def choose_tiers(path: Path, tiers: Collection[str], wanted: str | None) -> list
     choices = tier_choices(tiers)
     if wanted is None:
         if len(choices) > 1:
-            raise InputError(f"{path}: there are several tiers ({listing(choices)}). Choose one with --tier.")
+            raise InputError(
+                f"{path}: there are several tiers ({listing(choices)}). Choose one with --tier."
+            )
         return list(tiers)
-    alike = [name for name in choices if name_key(name) in (name_key(wanted), name_key(f"{wanted}s"))]
+    alike = [
+        name for name in choices if name_key(name) in (name_key(wanted), name_key(f"{wanted}s"))
+    ]
     if wanted not in choices and len(alike) != 1:
         raise UnusableError(
-            f"{path}: no tier of intervals is called {wanted}. Its tiers are {listing(choices) or 'none'}; see --tier."
+            f"{path}: no tier of intervals is called {wanted}. Its tiers are "
+            f"{listing(choices) or 'none'}; see --tier."
         )
     return [tier for tier in tiers if _family(tier) == (wanted if wanted in choices else alike[0])]
 
@@ -120,9 +138,11 @@ def by_channel(spans: Sequence[Span]) -> dict[int | None, list[Span]]:
 
 
 def spread_over_tiers(spans: Sequence[Span], taken: Collection[str] = ()) -> dict[str, list[Span]]:
-    """A tier for each channel. One cannot hold overlapping intervals, so they go to `torchcrowd (2)` and so on.
+    """A tier for each channel. One cannot hold overlapping intervals, so they go to
+    `torchcrowd (2)` and so on.
 
-    If the `taken` names hold an earlier export, which the user may have corrected, this one is `torchcrowd 2`.
+    If the `taken` names hold an earlier export, which the user may have corrected, this one is
+    `torchcrowd 2`.
     """
     families = chain([TIER], (f"{TIER} {number}" for number in count(2)))
     family = next(name for name in families if not any(_family(tier) == name for tier in taken))
@@ -135,15 +155,24 @@ def spread_over_tiers(spans: Sequence[Span], taken: Collection[str] = ()) -> dic
             else:
                 free.append(span)
         name = family if channel is None else f"{family} channel {channel + 1}"
-        named |= {name if number == 1 else f"{name} ({number})": tier for number, tier in enumerate(tiers, 1)}
+        named |= {
+            name if number == 1 else f"{name} ({number})": tier
+            for number, tier in enumerate(tiers, 1)
+        }
     return named
 
 
 def detail_tiers(name: str, spans: Sequence[Span]) -> dict[str, list[str]]:
-    """A text for each span, in the tiers that go with the tier `name`: an interval has no place for numbers."""
+    """A text for each span, in the tiers that go with the tier `name`: an interval has no place for
+    numbers.
+    """
     scores = ["" if span.score is None else f"{span.score:.3g}" for span in spans]
     bands = ["" if span.high is None else f"{span.low or 0:.0f}-{span.high:.0f}" for span in spans]
-    return {f"{name} {detail}": texts for detail, texts in (("score", scores), ("Hz", bands)) if any(texts)}
+    return {
+        f"{name} {detail}": texts
+        for detail, texts in (("score", scores), ("Hz", bands))
+        if any(texts)
+    }
 
 
 def is_detail(tier: str) -> bool:

@@ -1,4 +1,6 @@
-"""Pairing the user's own TextGrid and ELAN files with their recordings, so that an export can be added to copies."""
+"""Pairing the user's own TextGrid and ELAN files with their recordings, so that an export can be
+added to copies.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
@@ -16,14 +18,21 @@ from torchcrowd.errors import InputError, listing
 OWN_FORMATS = {".textgrid": "textgrid", ".eaf": "elan"}
 
 
-def find_own_files(source: Path, recordings: Iterable[Path], options: AudioOptions) -> tuple[list[OwnFile], list[Path]]:
-    """The files of `source` (a file, a folder or a wildcard) that annotate one of `recordings`, and the others."""
+def find_own_files(
+    source: Path, recordings: Iterable[Path], options: AudioOptions
+) -> tuple[list[OwnFile], list[Path]]:
+    """The files of `source` (a file, a folder or a wildcard) that annotate one of `recordings`, and
+    the others.
+    """
     if source.is_dir():
         files = paths.visible_files(source)
     else:
         files = [source] if source.exists() else paths.expand_wildcard(source)[0]
     if not (files := paths.with_suffixes(files, tuple(OWN_FORMATS))):
-        raise InputError(f"--add_to {source}: there is no TextGrid or ELAN file. For other formats, use --export.")
+        raise InputError(
+            f"--add_to {source}: there is no TextGrid or ELAN file. For other formats, use "
+            "--export."
+        )
     known = Recordings(recordings)
     paired: dict[tuple[Path, str], OwnFile] = {}
     strays = []
@@ -33,10 +42,14 @@ def find_own_files(source: Path, recordings: Iterable[Path], options: AudioOptio
         if (own := pair(path, known, options)) is None:
             strays.append(path)
         elif (rival := paired.setdefault((own.recording, suffix), own)) is not own:
-            raise InputError(f"--add_to: {rival.path} and {path} both annotate {own.recording}. Pass only one of them.")
+            raise InputError(
+                f"--add_to: {rival.path} and {path} both annotate {own.recording}. Pass only one "
+                "of them."
+            )
     if not paired:
         raise InputError(
-            f"--add_to: no recording of --audio belongs to {listing(strays)}. Name each file after its recording."
+            f"--add_to: no recording of --audio belongs to {listing(strays)}. Name each file "
+            "after its recording."
         )
     return list(paired.values()), strays
 

@@ -1,7 +1,7 @@
 """Praat's TextGrid, in its long, short and chronological text forms.
 
-Praat reads them all as one stream of numbers and quoted texts: other words, and the rest of a line after `!`, are
-comments. So do we.
+Praat reads them all as one stream of numbers and quoted texts: other words, and the rest of a line
+after `!`, are comments. So do we.
 """
 
 import re
@@ -16,7 +16,9 @@ from torchcrowd.data.annotations.marks import Annotation, Export, Span, Unusable
 from torchcrowd.data.formats.files import read_bytes, read_text
 from torchcrowd.data.options import AudioOptions
 
-_TOKEN = re.compile(r'"(?P<text>(?:[^"]+|"")*+)"|!.*|(?P<number>[-+]?\.?[0-9][^\s"!]*)|\[[^\]\n"]*\]|[^\s="\[]+')
+_TOKEN = re.compile(
+    r'"(?P<text>(?:[^"]+|"")*+)"|!.*|(?P<number>[-+]?\.?[0-9][^\s"!]*)|\[[^\]\n"]*\]|[^\s="\[]+'
+)
 _CHRONOLOGICAL = "Praat chronological TextGrid text file"
 _TIMES = {"IntervalTier": 2, "TextTier": 1}  # in each entry
 _DECIMALS = 6
@@ -63,7 +65,9 @@ class _Stream:
 
     def entry(self, tier: _Tier) -> None:
         times = [self.number() for _ in range(_TIMES[tier.kind])]
-        tier.spans.append(Span(times[0], times[-1], self.text(), channel=marks.tier_channel(tier.name)))
+        tier.spans.append(
+            Span(times[0], times[-1], self.text(), channel=marks.tier_channel(tier.name))
+        )
 
 
 def read(path: Path, options: AudioOptions) -> Annotation:
@@ -73,10 +77,15 @@ def read(path: Path, options: AudioOptions) -> Annotation:
     intervals = [tier for tier in tiers if tier.kind == "IntervalTier"] or tiers
     chosen = marks.choose_tiers(path, [tier.name for tier in intervals], options.tier)
     spans = [
-        replace(span, label=span.label.strip()) for tier in intervals if tier.name in chosen for span in tier.spans
+        replace(span, label=span.label.strip())
+        for tier in intervals
+        if tier.name in chosen
+        for span in tier.spans
     ]
     labelled = sorted(span for span in spans if span.label or span.start == span.end)
-    return Annotation(labelled, marks.tier_note(chosen, [tier.name for tier in tiers]), domain=domain)
+    return Annotation(
+        labelled, marks.tier_note(chosen, [tier.name for tier in tiers]), domain=domain
+    )
 
 
 def read_domain(path: Path, options: AudioOptions) -> tuple[float, float]:
@@ -92,14 +101,27 @@ def write(export: Export) -> list[Path]:
     origin = export.base.origin if export.base else 0.0
     spans = []
     for span in export.spans:
-        start, end = (min(max(round(time + origin, _DECIMALS), first), last) for time in (span.start, span.end))
+        start, end = (
+            min(max(round(time + origin, _DECIMALS), first), last)
+            for time in (span.start, span.end)
+        )
         if start < end:
             spans.append(replace(span, start=start, end=end))
     for name, members in marks.spread_over_tiers(spans, [tier.name for tier in tiers]).items():
-        for heading, texts in {name: [span.label for span in members], **marks.detail_tiers(name, members)}.items():
+        for heading, texts in {
+            name: [span.label for span in members],
+            **marks.detail_tiers(name, members),
+        }.items():
             marked = [replace(span, label=text) for span, text in zip(members, texts, strict=True)]
-            tiers.append(_Tier("IntervalTier", heading, (first, last), _with_blanks(marked, first, last)))
-    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', "", *_fields(0, xmin=first, xmax=last)]
+            tiers.append(
+                _Tier("IntervalTier", heading, (first, last), _with_blanks(marked, first, last))
+            )
+    lines = [
+        'File type = "ooTextFile"',
+        'Object class = "TextGrid"',
+        "",
+        *_fields(0, xmin=first, xmax=last),
+    ]
     lines += ["tiers? <exists> ", f"size = {len(tiers)} ", "item []: "]
     for number, tier in enumerate(tiers, 1):
         lines += [f"    item [{number}]:", *_tier_lines(tier)]
@@ -109,13 +131,17 @@ def write(export: Export) -> list[Path]:
 
 def _with_blanks(spans: list[Span], first: float, last: float) -> list[Span]:
     """An interval tier has no gaps."""
-    gaps = zip([first, *(span.end for span in spans)], [*(span.start for span in spans), last], strict=True)
+    gaps = zip(
+        [first, *(span.end for span in spans)], [*(span.start for span in spans), last], strict=True
+    )
     return sorted([*spans, *(Span(start, end, "") for start, end in gaps if start < end)])
 
 
 def _tier_lines(tier: _Tier) -> list[str]:
     entries = "intervals" if tier.kind == "IntervalTier" else "points"
-    lines = _fields(2, **{"class": tier.kind}, name=tier.name, xmin=tier.domain[0], xmax=tier.domain[1])
+    lines = _fields(
+        2, **{"class": tier.kind}, name=tier.name, xmin=tier.domain[0], xmax=tier.domain[1]
+    )
     lines.append(f"        {entries}: size = {len(tier.spans)} ")
     for number, span in enumerate(tier.spans, 1):
         lines.append(f"        {entries} [{number}]:")
@@ -139,12 +165,16 @@ def _written(value: str | float) -> str:
 
 def _load(path: Path, encoding: str) -> tuple[tuple[float, float], list[_Tier]]:
     if read_bytes(path, 12) == b"ooBinaryFile":
-        raise UnusableError(f"{path}: binary TextGrids are not read. Open it in Praat and save it as a text file.")
+        raise UnusableError(
+            f"{path}: binary TextGrids are not read. Open it in Praat and save it as a text file."
+        )
     text = read_text(path, encoding)
     try:
         return _parse(_Stream(re.sub(r"\r\n?", "\n", text)))
     except (ValueError, ZeroDivisionError) as error:
-        raise UnusableError(f"{path}: not a complete TextGrid: {error}. Restore the file.") from error
+        raise UnusableError(
+            f"{path}: not a complete TextGrid: {error}. Restore the file."
+        ) from error
 
 
 def _parse(stream: _Stream) -> tuple[tuple[float, float], list[_Tier]]:
@@ -165,7 +195,8 @@ def _parse(stream: _Stream) -> tuple[tuple[float, float], list[_Tier]]:
         tiers.append(tier := stream.tier())
         size = stream.number()
         try:
-            while stream.at_number():  # Scripts miscount, so the size only serves to tell a file that was cut.
+            # Scripts miscount, so the size only serves to tell a file that was cut.
+            while stream.at_number():
                 stream.entry(tier)
         except ValueError:
             if stream.values:

@@ -24,7 +24,8 @@ _LOW, _HIGH = "Low Freq (Hz)", "High Freq (Hz)"
 _FILES = ("Begin Path", "Begin File")
 _READ = ("Selection", "View", "Channel", BEGIN, END, OFFSET, _LOW, _HIGH, *_FILES)
 _LABELS = ("Annotation", "label", "Common Name")
-# Raven's measurements end in a unit. The others are of the file and the clock, relative, or a detector's score.
+# Raven's measurements end in a unit. The others are of the file and the clock, relative, or a
+# detector's score.
 _MEASUREMENT = re.compile(
     r".*\((s|ms|k?hz|hz/ms|db.*|u|bits|frames|samples|%|.*pa.?)\)"
     r"|(begin|end)(path|file|date|clocktime|datetime|hour)|.*rel(ative)?|pfcnuminfpts|score|confidence|occupancy"
@@ -44,21 +45,30 @@ def read(path: Path, options: AudioOptions) -> Annotation:
     headings = [spelling.get(_key(column), column) for column in table.columns]
     table = _one_row_per_selection(replace(table, cells=table.cells.rename_columns(headings)))
     columns = (BEGIN, END, OFFSET, _LOW, _HIGH, "Channel")
-    begin, end, offset, low, high, channel = (table.numbers_or_nan(table.find([name])) for name in columns)
+    begin, end, offset, low, high, channel = (
+        table.numbers_or_nan(table.find([name])) for name in columns
+    )
     if len(untimed := np.flatnonzero(np.isnan(begin + end) | (channel < 1))):
-        raise UnusableError(f"{table.place(untimed[0])}: give {BEGIN}, {END}, and a Channel of 1 or more.")
+        raise UnusableError(
+            f"{table.place(untimed[0])}: give {BEGIN}, {END}, and a Channel of 1 or more."
+        )
     if not table.text(BEGIN).str.contains(".", regex=False).any():
         refuse_thousands(table, {_LOW, _HIGH} & set(headings))
     if len(inverted := np.flatnonzero((high > 0) & (high < low))):
-        raise UnusableError(f"{table.place(inverted[0])}: {_HIGH} is below {_LOW}. Correct it, or see --decimal.")
+        raise UnusableError(
+            f"{table.place(inverted[0])}: {_HIGH} is below {_LOW}. Correct it, or see --decimal."
+        )
     files = [table.text(column).tolist() for name in _FILES if (column := table.find([name]))]
-    recordings = [tuple(name for name in row if name) for row in zip(*files, strict=True)] or [()] * len(table)
+    recordings = [tuple(name for name in row if name) for row in zip(*files, strict=True)] or [
+        ()
+    ] * len(table)
     unplaced = len(set(recordings)) > 1 and np.isnan(offset).any()
     unnamed = not files and (np.abs(begin - offset) > 0.01).any()
     if unplaced or unnamed:
         lacking = OFFSET if unplaced else _FILES[0]
         raise UnusableError(
-            f"{path}: times run on through several files. Add Raven's measurement {lacking} and save again."
+            f"{path}: times run on through several files. Add Raven's measurement {lacking} and "
+            "save again."
         )
     start = np.where(np.isnan(offset), begin, offset)
     read_columns = {table.find([name]) for name in _READ}
@@ -80,7 +90,11 @@ def read(path: Path, options: AudioOptions) -> Annotation:
         for row, text in enumerate(table.text(label) if label else [""] * len(table))
         if not no_call[row]
     ]
-    note = f"Labels come from the column {label}." if label else "No column holds labels; see --label_column."
+    note = (
+        f"Labels come from the column {label}."
+        if label
+        else "No column holds labels; see --label_column."
+    )
     if unused := [column for column in others if column != label]:
         note += f" Unused columns: {listing(unused, 30)}."
     guess = None if options.label_column else label
@@ -88,7 +102,10 @@ def read(path: Path, options: AudioOptions) -> Annotation:
 
 
 def write(export: Export) -> list[Path]:
-    """A span without a frequency box covers the recording's whole band. Ready-made frames have none."""
+    """A span without a frequency box covers the recording's whole band.
+
+    Ready-made frames have none.
+    """
     recording = export.recording
     top = 0 if is_frame_file(recording) else probe(recording).rate / 2
     scored = any(span.score is not None for span in export.spans)
@@ -98,8 +115,12 @@ def write(export: Export) -> list[Path]:
         start, end = f"{span.start:.6f}", f"{span.end:.6f}"
         box = [(span.channel or 0) + 1, start, end, span.low or 0, span.high or top]
         score = ["" if span.score is None else f"{span.score:.6g}"] if scored else []
-        rows.append([number, "Spectrogram 1", *box, recording, recording.name, start, *score, span.label])
-    export.path.write_text("".join("\t".join(map(_cell, row)) + "\n" for row in rows), "utf-8", newline="")
+        rows.append(
+            [number, "Spectrogram 1", *box, recording, recording.name, start, *score, span.label]
+        )
+    export.path.write_text(
+        "".join("\t".join(map(_cell, row)) + "\n" for row in rows), "utf-8", newline=""
+    )
     return [export.path]
 
 
@@ -121,7 +142,11 @@ def _one_row_per_selection(table: Table) -> Table:
     """Raven repeats a selection for each open view; the spectrogram's row has the frequencies."""
     if (view := table.find(["View"])) is None or table.find(["Selection"]) is None:
         return table
-    same = [column for name in ("Selection", "Channel", BEGIN, *_FILES) if (column := table.find([name]))]
+    same = [
+        column
+        for name in ("Selection", "Channel", BEGIN, *_FILES)
+        if (column := table.find([name]))
+    ]
     rows = pd.DataFrame({column: table.text(column) for column in same})
     spectrogram = table.text(view).str.lower().str.startswith("spectrogram").to_numpy()
     preferred = rows.iloc[np.argsort(~spectrogram, kind="stable")]
@@ -142,8 +167,12 @@ def _label_column(table: Table, offered: list[str], options: AudioOptions) -> st
     if options.label_column is not None:
         return table.require(options.label_column, "--label_column")
     filled = [column for column in offered if (table.text(column) != "").any()]
-    if usual := table.find(_LABELS, besides=[column for column in table.columns if column not in filled]):
+    if usual := table.find(
+        _LABELS, besides=[column for column in table.columns if column not in filled]
+    ):
         return usual
     if len(filled) > 1:
-        raise InputError(f"{table}: any of {listing(filled)} could hold the labels. Choose with --label_column.")
+        raise InputError(
+            f"{table}: any of {listing(filled)} could hold the labels. Choose with --label_column."
+        )
     return filled[0] if filled else None

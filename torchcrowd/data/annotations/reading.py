@@ -1,4 +1,6 @@
-"""Time spans from annotation files and tables: as clips, and as the alignments that score search and discovery."""
+"""Time spans from annotation files and tables: as clips, and as the alignments that score search
+and discovery.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -25,7 +27,8 @@ from torchcrowd.errors import InputError, listing
 Reader = Callable[[Path, AudioOptions], Annotation]
 
 TIMIT_RATE = 16_000
-# A grid may miss its recording's length by so many seconds, or by such a share: codecs pad, and films outlast sound.
+# A grid may miss its recording's length by so many seconds, or by such a share: codecs pad, and
+# films outlast sound.
 GRID_TOLERANCE, GRID_SHARE = 0.1, 0.01
 
 _HEAD_BYTES = 1 << 14
@@ -49,8 +52,11 @@ def find_reader(path: Path, options: AudioOptions) -> Reader | None:
         return raven.read
     if not audacity.LABEL_LINE.fullmatch(first):
         return None
-    # Labels that are numbers look like frames of three values, unless their recording lies beside them.
-    only_numbers = is_frame_file(path) and not any(re.search(r"[\\f-mo-z]", line, re.IGNORECASE) for line in others)
+    # Labels that are numbers look like frames of three values, unless their recording lies beside
+    # them.
+    only_numbers = is_frame_file(path) and not any(
+        re.search(r"[\\f-mo-z]", line, re.IGNORECASE) for line in others
+    )
     return audacity.read if not only_numbers or find_recording(path, (), options) else None
 
 
@@ -83,12 +89,21 @@ def read_annotations(
             continue
         annotations[path] = annotation
         notes += annotation.notes
-        found += [(path, max(written, key=len), place) for written, place in recordings.items() if written]
+        found += [
+            (path, max(written, key=len), place) for written, place in recordings.items() if written
+        ]
         regions = [span for span in spans if span.start != span.end]
         if points := len(spans) - len(regions):
             notes.append(f"{path}: {points:,} points have no length, so give no clip.")
         for number, span in enumerate(regions, 1):
-            where = (recordings[span.recording], span.start, span.end, span.channel, span.low, span.high)
+            where = (
+                recordings[span.recording],
+                span.start,
+                span.end,
+                span.channel,
+                span.low,
+                span.high,
+            )
             marked.append((Clip(f"{stem}#{number}", *where), span.label))
         unmarked = dict.fromkeys(w for w in annotation.checked or [()] if w not in recordings)
         for number, written in enumerate(unmarked, len(regions) + 1):
@@ -116,13 +131,17 @@ def brief(notes: list[str]) -> list[str]:
 
 
 def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOptions) -> pd.DataFrame:
-    """The columns item, start, end and label, for those of `items` that are aligned, under those ids.
+    """The columns item, start, end and label, for those of `items` that are aligned, under those
+    ids.
 
-    `unit` is "word" or "phone": the column of a table, or the tier (also in the plural) of TextGrid or ELAN files.
+    `unit` is "word" or "phone": the column of a table, or the tier (also in the plural) of TextGrid
+    or ELAN files.
     """
     if path.is_dir():
         files = paths.visible_files(path)
-        files = paths.with_suffixes(files, tuple(_BY_SUFFIX)) or paths.with_suffixes(files, (_TIMIT_SUFFIXES[unit],))
+        files = paths.with_suffixes(files, tuple(_BY_SUFFIX)) or paths.with_suffixes(
+            files, (_TIMIT_SUFFIXES[unit],)
+        )
         rows = _aligned_tiers(files, path, unit, options)
     elif not path.exists():
         rows = _aligned_tiers(*paths.expand_wildcard(path), unit, options)
@@ -139,7 +158,9 @@ def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOption
 
 
 def _first_lines(path: Path) -> list[str]:
-    """The ASCII characters of a few lines that are not blank: enough to tell a format, whatever the encoding."""
+    """The ASCII characters of a few lines that are not blank: enough to tell a format, whatever the
+    encoding.
+    """
     head = read_bytes(path, _HEAD_BYTES).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf")
     lines = head.lstrip().splitlines()[:20]
     return [line.strip().decode("ascii", "replace") for line in lines if line.strip()]
@@ -157,17 +178,23 @@ def _read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotati
     return elan.read(path, options, linked=linked) if reader is elan.read else reader(path, options)
 
 
-def _recordings(path: Path, annotation: Annotation, options: AudioOptions) -> dict[tuple[str, ...], Path]:
+def _recordings(
+    path: Path, annotation: Annotation, options: AudioOptions
+) -> dict[tuple[str, ...], Path]:
     recordings = {}
     for written in dict.fromkeys(span.recording for span in annotation.spans):
         if (found := find_recording(path, written, options)) is None:
             place = expected_place(path, written)
-            raise UnusableError(f"{path}: its recording was not found. Put it in the same folder, as {place}.")
+            raise UnusableError(
+                f"{path}: its recording was not found. Put it in the same folder, as {place}."
+            )
         recordings[written] = found.absolute()
     return recordings
 
 
-def _in_recording(path: Path, annotation: Annotation, recording: Path | None, notes: list[str]) -> list[Span]:
+def _in_recording(
+    path: Path, annotation: Annotation, recording: Path | None, notes: list[str]
+) -> list[Span]:
     """The spans in seconds from the recording's beginning."""
     info = None
     if recording and (annotation.domain or annotation.in_samples):
@@ -177,27 +204,43 @@ def _in_recording(path: Path, annotation: Annotation, recording: Path | None, no
     if annotation.in_samples:
         rate = info.rate if info else TIMIT_RATE
         spans = [replace(span, start=span.start / rate, end=span.end / rate) for span in spans]
-    elif info and annotation.domain and (origin := grid_origin(path, annotation.domain, info, notes)):
-        spans = [replace(span, start=round(span.start - origin, 9), end=round(span.end - origin, 9)) for span in spans]
+    elif (
+        info and annotation.domain and (origin := grid_origin(path, annotation.domain, info, notes))
+    ):
+        spans = [
+            replace(span, start=round(span.start - origin, 9), end=round(span.end - origin, 9))
+            for span in spans
+        ]
     if wrong := [span for span in spans if not 0 <= span.start <= span.end]:
         span = wrong[0]
-        raise UnusableError(f"{path}: the span '{span.label}' runs from {span.start:g} to {span.end:g} s. Correct it.")
+        raise UnusableError(
+            f"{path}: the span '{span.label}' runs from {span.start:g} to {span.end:g} s. Correct "
+            "it."
+        )
     return spans
 
 
-def grid_origin(path: Path, domain: tuple[float, float], info: AudioInfo, notes: list[str]) -> float:
-    """The grid's time at the first sample. Praat's "Extract part" keeps the old times, which a WAV file cannot."""
+def grid_origin(
+    path: Path, domain: tuple[float, float], info: AudioInfo, notes: list[str]
+) -> float:
+    """The grid's time at the first sample.
+
+    Praat's "Extract part" keeps the old times, which a WAV file cannot.
+    """
     first, last = domain
     tolerance = max(GRID_TOLERANCE, GRID_SHARE * info.seconds)
     misfit_kept, misfit_shifted = abs(last - info.seconds), abs(last - first - info.seconds)
-    sizes = f"{path}: the grid runs from {first:g} to {last:g} s, and its recording lasts {info.seconds:g} s"
+    sizes = (
+        f"{path}: the grid runs from {first:g} to {last:g} s, and its recording lasts "
+        f"{info.seconds:g} s"
+    )
     if misfit_shifted < min(misfit_kept, GRID_TOLERANCE):
         notes.append(f"{sizes}, so times are counted from {first:g} s.")
         return first
     if first < -tolerance or last > info.seconds + tolerance:
         raise UnusableError(
-            f"{sizes}, so its times are not this recording's. Put the recording that it was made for beside it, or "
-            "cut the grid to the same part with Praat's Extract part."
+            f"{sizes}, so its times are not this recording's. Put the recording that it was made "
+            "for beside it, or cut the grid to the same part with Praat's Extract part."
         )
     if misfit_kept > tolerance:
         notes.append(f"{sizes}. Its times are taken as the recording's.")
@@ -206,16 +249,22 @@ def grid_origin(path: Path, domain: tuple[float, float], info: AudioInfo, notes:
 
 def _refuse_mixed_guesses(annotations: dict[Path, Annotation]) -> None:
     """Where the calls are left blank, the only filled tier or column is something else."""
-    guesses = {found.guess: path for path, found in annotations.items() if found.guess and found.spans}
+    guesses = {
+        found.guess: path for path, found in annotations.items() if found.guess and found.spans
+    }
     for path, found in annotations.items():
-        if found.guess and (rivals := [name for name in found.offered if name in guesses and name != found.guess]):
+        if found.guess and (
+            rivals := [name for name in found.offered if name in guesses and name != found.guess]
+        ):
             raise InputError(
                 f"{path} has its labels in {found.guess}, but {guesses[rivals[0]]} in {rivals[0]}. "
                 f"Choose one with {found.flag}."
             )
 
 
-def _aligned_tiers(files: list[Path], folder: Path, unit: str, options: AudioOptions) -> pd.DataFrame:
+def _aligned_tiers(
+    files: list[Path], folder: Path, unit: str, options: AudioOptions
+) -> pd.DataFrame:
     rows = []
     for file in files:
         annotation = _read(file, replace(options, tier=unit, label_column=None), linked=False)
@@ -231,8 +280,14 @@ def _open_alignments(path: Path, options: AudioOptions) -> Table:
     """ZeroSpeech's .wrd and .phn files have our four columns between spaces, and no header."""
     if path.suffix.lower() not in _TIMIT_SUFFIXES.values():
         return open_table(path, options)
-    lines = [line.split(maxsplit=3) for line in read_text(path, options.encoding).splitlines() if line.strip()]
-    return Table.from_frame(pd.DataFrame([[*line, "", "", ""][:4] for line in lines], columns=_COLUMNS), path, options)
+    lines = [
+        line.split(maxsplit=3)
+        for line in read_text(path, options.encoding).splitlines()
+        if line.strip()
+    ]
+    return Table.from_frame(
+        pd.DataFrame([[*line, "", "", ""][:4] for line in lines], columns=_COLUMNS), path, options
+    )
 
 
 def _aligned_rows(table: Table, unit: str) -> pd.DataFrame:
@@ -240,8 +295,13 @@ def _aligned_rows(table: Table, unit: str) -> pd.DataFrame:
         table = table.keep((table.text(label) != "").to_numpy())
     if label is None or not (times := read_times(table)).roles:
         refuse_headerless(table)
-        raise InputError(f"{table}: it needs the columns item, start, end and {unit}, not {listing(table.columns)}.")
+        raise InputError(
+            f"{table}: it needs the columns item, start, end and {unit}, not "
+            f"{listing(table.columns)}."
+        )
     if len(untimed := np.flatnonzero(np.isnan(times.ends))):
-        raise InputError(f"{table.place(untimed[0])}: the {unit} has no end. Give its times, or delete the row.")
+        raise InputError(
+            f"{table.place(untimed[0])}: the {unit} has no end. Give its times, or delete the row."
+        )
     cells = (table.filled(table.item_column()), times.starts, times.ends, table.text(label))
     return pd.DataFrame(dict(zip(_COLUMNS, cells, strict=True)))

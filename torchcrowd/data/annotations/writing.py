@@ -31,12 +31,14 @@ def write_annotations(
     home: Path | None = None,
     add_to: Sequence[OwnFile] = (),
 ) -> list[Path]:
-    """Write `folder/<format>/<recording>.torchcrowd.<suffix>`, and `folder/zerospeech.txt`; return the files.
+    """Write `folder/<format>/<recording>.torchcrowd.<suffix>`, and `folder/zerospeech.txt`; return
+    the files.
 
-    `spans` has the columns path, item, start, end (seconds in the file) and label. It may have `seconds` (the file's
-    length), `channel` (from 0), `confidence` or `score`, and a frequency box as `low_hz` and `high_hz`.
-    Files are named after recordings, never after ids. If `folder` is yet to be moved, links are made from `home`.
-    The export of a recording that has a file in `add_to` (see `find_own_files`) is a copy of that, with new tiers.
+    `spans` has the columns path, item, start, end (seconds in the file) and label. It may have
+    `seconds` (the file's length), `channel` (from 0), `confidence` or `score`, and a frequency box
+    as `low_hz` and `high_hz`. Files are named after recordings, never after ids. If `folder` is yet
+    to be moved, links are made from `home`. The export of a recording that has a file in `add_to`
+    (see `find_own_files`) is a copy of that, with new tiers.
     """
     spans = spans.assign(label=spans.label.astype(str).str.replace(r"[\x00-\x1f]", " ", regex=True))
     written = []
@@ -49,9 +51,16 @@ def write_annotations(
     score_column = "confidence" if "confidence" in spans else "score"
     for row in spans.itertuples():
         recording = Path(os.path.abspath(row.path))  # noqa: PTH100 (removes `..` but keeps a link's own name)
-        channel, *numbers = (_optional(row, name) for name in ("channel", "low_hz", "high_hz", score_column))
+        channel, *numbers = (
+            _optional(row, name) for name in ("channel", "low_hz", "high_hz", score_column)
+        )
         span = Span(
-            float(row.start), float(row.end), row.label, (), None if channel is None else int(channel), *numbers
+            float(row.start),
+            float(row.end),
+            row.label,
+            (),
+            None if channel is None else int(channel),
+            *numbers,
         )
         by_recording.setdefault(recording, []).append(span)
         lengths[recording] = getattr(row, "seconds", 0.0)
@@ -63,11 +72,16 @@ def write_annotations(
         for name, base in {**wanted, **bases[recording.resolve()]}.items():
             write, suffix = _WRITERS[name]
             path = folder / name / f"{stem}.{TIER}{suffix}"
-            if base and path.name.casefold() == base.path.name.casefold():  # theirs began as an export
+            # Theirs began as an export.
+            if base and path.name.casefold() == base.path.name.casefold():
                 path = path.with_suffix(f".2{suffix}")
             path.parent.mkdir(parents=True, exist_ok=True)
             opened_in = ((home or folder) / path.relative_to(folder)).parent.resolve()
-            written += write(Export(by_recording[recording], recording, lengths[recording], path, opened_in, base))
+            written += write(
+                Export(
+                    by_recording[recording], recording, lengths[recording], path, opened_in, base
+                )
+            )
     return written
 
 
@@ -90,13 +104,19 @@ def _stems(recordings: list[Path]) -> dict[Path, str]:
 
 def _below_common_folder(paths: Sequence[PurePath]) -> list[PurePath]:
     """Files on several Windows drives have no common folder, so each drive becomes one."""
-    rooted = [PurePosixPath("/", re.sub(r"\W+", "_", path.drive).strip("_"), *path.parts[1:]) for path in paths]
+    rooted = [
+        PurePosixPath("/", re.sub(r"\W+", "_", path.drive).strip("_"), *path.parts[1:])
+        for path in paths
+    ]
     common = posixpath.commonpath([path.parent for path in rooted])
     return [path.relative_to(common) for path in rooted]
 
 
 def _write_classes(spans: pd.DataFrame, path: Path) -> None:
-    """The ZeroSpeech class file: a numbered class per label, then its members. Its fields cannot hold spaces."""
+    """The ZeroSpeech class file: a numbered class per label, then its members.
+
+    Its fields cannot hold spaces.
+    """
     with path.open("w", encoding="utf-8") as file:
         for number, (_, members) in enumerate(spans.groupby("label", sort=False)):
             file.write(f"Class {number}\n")

@@ -29,7 +29,10 @@ _DELIMITERS = "\t;,|"
 _SAMPLE_CHARACTERS = 1 << 22
 _BLOCK_BYTES = 1 << 24
 _CUT_SHORT = "the file ends in the middle of this row. Restore or complete it."
-_UNCLOSED = "a double quote is opened and never closed. Close or remove it, or restore the file if it was cut short."
+_UNCLOSED = (
+    "a double quote is opened and never closed. Close or remove it, or restore the file if it was "
+    "cut short."
+)
 
 
 def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | None) -> Table:
@@ -45,7 +48,9 @@ def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | No
         header = header[: reach(header)]
     body = [row for row in sample[skipped:] if reach(row)]
     # With commas, one cell too many may be a decimal comma instead.
-    has_row_names = delimiter != "," or (quotes_row_names and len({row[0] for row in body}) == len(body))
+    has_row_names = delimiter != "," or (
+        quotes_row_names and len({row[0] for row in body}) == len(body)
+    )
     if has_row_names and body and all(reach(row) == len(header) + 1 for row in body):
         header = ["", *header]  # R's write.table gives row names no heading at all.
     ends_in_newline = text.endswith(("\n", "\r"))
@@ -96,14 +101,24 @@ def build_table(
     rows: np.ndarray,
     options: TableOptions,
 ) -> Table:
-    """Name the columns. Drop empty unnamed columns, empty rows, and repeats of the header from joined files."""
-    headings = clean(pa.array([*header, *[""] * (len(columns) - len(header))], pa.string())).to_pylist()
+    """Name the columns.
+
+    Drop empty unnamed columns, empty rows, and repeats of the header from joined files.
+    """
+    headings = clean(
+        pa.array([*header, *[""] * (len(columns) - len(header))], pa.string())
+    ).to_pylist()
     named = [
         (heading, cells)
         for heading, cells in zip(headings, columns, strict=False)
         if heading or pc.any(pc.not_equal(clean(cells), "")).as_py()
     ]
-    table = Table(path, pa.table([cells for _, cells in named], [heading for heading, _ in named]), rows, options)
+    table = Table(
+        path,
+        pa.table([cells for _, cells in named], [heading for heading, _ in named]),
+        rows,
+        options,
+    )
     if not named:
         return table
     keep = np.ones(len(rows), bool)
@@ -114,7 +129,9 @@ def build_table(
         positions = np.flatnonzero(pc.equal(first, unwanted[0]))
         for expected, cells in zip(unwanted[1:], table.cells.columns[1:], strict=True):
             if len(positions):
-                positions = positions[np.asarray(pc.equal(clean(cells.take(positions)), expected), bool)]
+                positions = positions[
+                    np.asarray(pc.equal(clean(cells.take(positions)), expected), bool)
+                ]
         keep[positions] = False
     return _without_single_quotes(table.keep(keep))
 
@@ -141,11 +158,15 @@ def _names_ids(row: Row, options: TableOptions) -> bool:
 
 
 def _sample(path: Path, text: str, options: TableOptions) -> tuple[str, list[list[str]]]:
-    """The delimiter that reveals a column of ids, or else splits the rows most evenly; and the first rows."""
+    """The delimiter that reveals a column of ids, or else splits the rows most evenly; and the
+    first rows.
+    """
 
     def merit(rows: list[list[str]]) -> tuple[bool, int, int]:
         split = [row for row in rows if len(row) > 1]
-        width, count = max(Counter(map(len, split)).items(), key=lambda pair: pair[::-1], default=(1, 0))
+        width, count = max(
+            Counter(map(len, split)).items(), key=lambda pair: pair[::-1], default=(1, 0)
+        )
         return any(_names_ids(row, options) for row in split[:10]), count, width
 
     samples = {}
@@ -170,10 +191,17 @@ def _first_rows(text: str, delimiter: str) -> list[list[str]]:
     return list(islice(_rows(text, delimiter), SAMPLE_ROWS))
 
 
-def _is_spaced(text: str, sample: list[list[str]], header: Row | None, options: TableOptions) -> bool:
-    """R's write.table and Kaldi part cells by spaces. `sample` is the best that the other separators made of it."""
+def _is_spaced(
+    text: str, sample: list[list[str]], header: Row | None, options: TableOptions
+) -> bool:
+    """R's write.table and Kaldi part cells by spaces.
+
+    `sample` is the best that the other separators made of it.
+    """
     filled = [row for row in sample if reach(row)]
-    if len(filled[0]) > 1 or (len(filled) > 1 and len(filled[1]) > 1 and not text.lstrip().startswith('"')):
+    if len(filled[0]) > 1 or (
+        len(filled) > 1 and len(filled[1]) > 1 and not text.lstrip().startswith('"')
+    ):
         return False
     try:
         first, *body = [row for row in _first_rows(text, " ") if reach(row)] or [[]]

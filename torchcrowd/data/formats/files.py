@@ -60,7 +60,10 @@ def read_bytes(path: Path, size: int = -1) -> bytes:
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise _unreadable(path, error) from error
     if is_compressed and len(content) > MAX_UNPACKED_BYTES:
-        raise InputError(f"{path}: it unpacks to over {MAX_UNPACKED_BYTES:,} bytes, which is the limit. Unpack it.")
+        raise InputError(
+            f"{path}: it unpacks to over {MAX_UNPACKED_BYTES:,} bytes, which is the limit. Unpack "
+            "it."
+        )
     return content
 
 
@@ -71,7 +74,9 @@ def read_text(path: Path, encoding: str) -> str:
     try:
         text: str = webencodings.decode(content, encoding, errors="strict")[0]
     except LookupError as error:
-        raise InputError(f"--encoding {encoding} is not a known encoding. Try utf-8 or windows-1252.") from error
+        raise InputError(
+            f"--encoding {encoding} is not a known encoding. Try utf-8 or windows-1252."
+        ) from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(
@@ -87,7 +92,9 @@ def read_text(path: Path, encoding: str) -> str:
 
 
 def first_line(path: Path) -> str:
-    """The ASCII characters of the first line that is not blank: enough to tell a format, whatever the encoding."""
+    """The ASCII characters of the first line that is not blank: enough to tell a format, whatever
+    the encoding.
+    """
     head = read_bytes(path, 1 << 16).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf").lstrip()
     return b"".join(head.splitlines()[:1]).decode("ascii", "replace")
 
@@ -112,7 +119,10 @@ def _open(path: Path) -> IO[bytes]:
             files = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
             members = [name for name in files if not any(map(is_litter, PurePosixPath(name).parts))]
             if len(members) != 1:
-                raise InputError(f"{path}: the archive holds {len(members)} files ({listing(members)}). Unpack it.")
+                raise InputError(
+                    f"{path}: the archive holds {len(members)} files ({listing(members)}). Unpack "
+                    "it."
+                )
             return archive.open(members[0])
     except (OSError, RuntimeError, zipfile.BadZipFile) as error:
         raise _unreadable(path, error) from error
@@ -121,4 +131,6 @@ def _open(path: Path) -> IO[bytes]:
 def _unreadable(path: Path, error: Exception) -> InputError:
     if isinstance(error, OSError) and error.strerror:
         return InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.")
-    return InputError(f"{path}: cannot be unpacked ({error}). Copy it again, or correct its suffix.")
+    return InputError(
+        f"{path}: cannot be unpacked ({error}). Copy it again, or correct its suffix."
+    )

@@ -1,6 +1,8 @@
-"""Label Studio's exports as a plain table: a row per annotation or, where spans are marked, per span.
+"""Label Studio's exports as a plain table: a row per annotation or, where spans are marked, per
+span.
 
-Its CSV and JSON-MIN exports hold JSON in their cells. Its full JSON is first brought to that same form.
+Its CSV and JSON-MIN exports hold JSON in their cells. Its full JSON is first brought to that same
+form.
 """
 
 import json
@@ -24,7 +26,8 @@ _SPAN_KEYS = ["start", "end", "channel"]
 
 def are_tasks(records: list[dict[str, Any]]) -> bool:
     return bool(records) and all(
-        isinstance(task.get("data"), dict) and isinstance(task.get("annotations"), list) for task in records
+        isinstance(task.get("data"), dict) and isinstance(task.get("annotations"), list)
+        for task in records
     )
 
 
@@ -33,11 +36,17 @@ def is_export(headings: Sequence[str]) -> bool:
 
 
 def annotation_records(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A record per annotation that was submitted. A model's predictions and drafts are nobody's ratings."""
+    """A record per annotation that was submitted.
+
+    A model's predictions and drafts are nobody's ratings.
+    """
     records = []
     for number, task in enumerate(tasks, 1):
         # A label that was imported with the task is not the annotator's.
-        data = {f"data.{key}" if names.name_key(key) in names.ANSWER else key: v for key, v in task["data"].items()}
+        data = {
+            f"data.{key}" if names.name_key(key) in names.ANSWER else key: v
+            for key, v in task["data"].items()
+        }
         for annotation in _objects(task["annotations"]):
             if annotation.get("was_cancelled"):
                 continue
@@ -47,13 +56,20 @@ def annotation_records(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
             for result in _objects(annotation.get("result")):
                 if "from_name" in result:
                     answers.setdefault(str(result["from_name"]), []).append(result.get("value"))
-            ids = {"id": task.get("id", str(number)), "annotator": author, "annotation_id": annotation.get("id")}
+            ids = {
+                "id": task.get("id", str(number)),
+                "annotator": author,
+                "annotation_id": annotation.get("id"),
+            }
             records.append(data | ids | answers)
     return records
 
 
 def unpacked(table: Table) -> Table:
-    """With plain answers in its cells, and `item` and `path` from the recording. Any other table is left as it is."""
+    """With plain answers in its cells, and `item` and `path` from the recording.
+
+    Any other table is left as it is.
+    """
     if not is_export(table.columns) or len(set(table.columns)) < len(table.columns):
         return table
     packed = [column for column in table.columns if _holds_json(table.cells[column])]
@@ -62,7 +78,9 @@ def unpacked(table: Table) -> Table:
     frame = pd.DataFrame({column: table.text(column) for column in table.columns})
     spans: dict[tuple[Any, ...], dict[str, str]] = {}
     for column in packed:
-        frame[column] = [_unpack(cell, row, column, spans) for row, cell in enumerate(frame[column])]
+        frame[column] = [
+            _unpack(cell, row, column, spans) for row, cell in enumerate(frame[column])
+        ]
     notes = []
     media = next((column for column in frame if _names_recordings(frame[column])), None)
     if spans:
@@ -81,7 +99,11 @@ def _holds_json(cells: Column) -> bool:
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
-    return [entry for entry in (value if isinstance(value, list) else [value]) if isinstance(entry, dict)]
+    return [
+        entry
+        for entry in (value if isinstance(value, list) else [value])
+        if isinstance(entry, dict)
+    ]
 
 
 def _unpack(cell: str, row: int, column: str, spans: dict[tuple[Any, ...], dict[str, str]]) -> str:
@@ -108,10 +130,14 @@ def _spell(answer: Any) -> str:
     """A taxonomy's answer is a list of paths through it."""
     if not isinstance(answer, list):
         return "" if answer is None else str(answer)
-    return ";".join("/".join(map(str, entry)) if isinstance(entry, list) else str(entry) for entry in answer)
+    return ";".join(
+        "/".join(map(str, entry)) if isinstance(entry, list) else str(entry) for entry in answer
+    )
 
 
-def _span_rows(frame: pd.DataFrame, spans: dict[tuple[Any, ...], dict[str, str]], chosen: str | None) -> pd.DataFrame:
+def _span_rows(
+    frame: pd.DataFrame, spans: dict[tuple[Any, ...], dict[str, str]], chosen: str | None
+) -> pd.DataFrame:
     """Indexed by the annotation's row. A sole question about spans is their `label`.
 
     An annotation that marks nothing gets a row of blanks: its recording was checked.
@@ -146,8 +172,13 @@ def _recording_name(address: str) -> str:
     return path if path == address and is_local(path) else PurePosixPath(path).name
 
 
-def _with_recordings(frame: pd.DataFrame, media: str, table: Table, *, numbered: bool) -> pd.DataFrame:
-    """`path` takes the place of the column `media`. Spans are `name#1`, `name#2`; equal ones are one item."""
+def _with_recordings(
+    frame: pd.DataFrame, media: str, table: Table, *, numbered: bool
+) -> pd.DataFrame:
+    """`path` takes the place of the column `media`.
+
+    Spans are `name#1`, `name#2`; equal ones are one item.
+    """
     addresses = frame[media].unique()
     recordings = pd.Series(map(_recording_name, addresses), addresses)
     # Two recordings of one name must not become one item.
@@ -157,7 +188,9 @@ def _with_recordings(frame: pd.DataFrame, media: str, table: Table, *, numbered:
     if numbered:
         places = frame.filter(regex="^(start|end|channel.*)$").assign(item=item)
         span = places.groupby(list(places), sort=False).ngroup()
-        item = item + "#" + span.groupby(item.to_numpy()).rank(method="dense").astype(int).astype(str)
+        item = (
+            item + "#" + span.groupby(item.to_numpy()).rank(method="dense").astype(int).astype(str)
+        )
     elif (own := table.find(["item"])) is not None:
         item = frame[own]
     return frame.assign(item=item, path=frame[media]).drop(columns=list({media} - {"item", "path"}))

@@ -36,7 +36,9 @@ def read_records(path: Path, options: TableOptions) -> Table:
         frame = pd.DataFrame([_flattened(record) for record in records], dtype=object).fillna("")
         columns = [pa.chunked_array([cells.tolist()], pa.string()) for _, cells in frame.items()]
     except (RecursionError, UnicodeEncodeError) as error:
-        raise InputError(f"{path}: the JSON is nested too deeply, or is not Unicode. Export it as CSV.") from error
+        raise InputError(
+            f"{path}: the JSON is nested too deeply, or is not Unicode. Export it as CSV."
+        ) from error
     return build_table(path, list(frame.columns), columns, np.arange(1, len(frame) + 1), options)
 
 
@@ -54,7 +56,8 @@ def _parse(path: Path, text: str) -> list[Any]:
             document, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
             raise InputError(
-                f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Export it again, or correct its suffix."
+                f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Export it again, or "
+                "correct its suffix."
             ) from error
         documents.append(document)
 
@@ -66,7 +69,9 @@ def _records(document: Any, path: Path, options: TableOptions) -> list[dict[str,
     if document == [] or _are_records(document):
         return list(document)
     if not isinstance(document, dict) or not document:
-        raise InputError(f'{path}: the JSON is not a table. Give records, as in [{{"item": "a", "label": "x"}}].')
+        raise InputError(
+            f'{path}: the JSON is not a table. Give records, as in [{{"item": "a", "label": "x"}}].'
+        )
     values = list(document.values())
     has_headings = _names_columns(document, options)
     nested = sum(map(_are_records, values))
@@ -76,14 +81,17 @@ def _records(document: Any, path: Path, options: TableOptions) -> list[dict[str,
         if nested == 1:
             return list(next(filter(_are_records, values)))
         if {"columns", "data"} <= set(document):
-            frame = pd.DataFrame(document["data"], document.get("index"), document["columns"], dtype=object)
+            frame = pd.DataFrame(
+                document["data"], document.get("index"), document["columns"], dtype=object
+            )
             frame = frame.reset_index(names="")
         elif all(isinstance(value, dict) for value in values):
             is_named = has_headings or _names_columns(values[0], options)
             if not is_named and getattr(options, "layout", None) == "auto":
                 raise InputError(
-                    f"{path}: the outer keys, such as {next(iter(document))}, may be items or raters. "
-                    "Pass --layout wide or counts if they are items, or --layout by_rater if they are raters."
+                    f"{path}: the outer keys, such as {next(iter(document))}, may be items or "
+                    "raters. Pass --layout wide or counts if they are items, or --layout by_rater "
+                    "if they are raters."
                 )
             orient = "columns" if has_headings else "index"
             frame = pd.DataFrame.from_dict(document, orient, dtype=object).reset_index(names="")
@@ -96,7 +104,9 @@ def _records(document: Any, path: Path, options: TableOptions) -> list[dict[str,
     except InputError:
         raise
     except (TypeError, ValueError) as error:
-        raise InputError(f"{path}: the JSON is not a table ({error}). Give a list of records.") from error
+        raise InputError(
+            f"{path}: the JSON is not a table ({error}). Give a list of records."
+        ) from error
     return list(frame.where(frame.notna(), None).rename(columns=str).to_dict("records"))
 
 
@@ -120,12 +130,19 @@ def _beaqle_ratings(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _are_records(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(entry, dict) for entry in value)
+    return (
+        isinstance(value, list) and bool(value) and all(isinstance(entry, dict) for entry in value)
+    )
 
 
 def _with_inner_records(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Where one key holds a list of records, such as an item's ratings, a row for each of those."""
-    nested = {key for record in records for key, value in record.items() if type(value) is list and _are_records(value)}
+    nested = {
+        key
+        for record in records
+        for key, value in record.items()
+        if type(value) is list and _are_records(value)
+    }
     if len(nested) != 1:
         return records
     key = nested.pop()
@@ -133,7 +150,13 @@ def _with_inner_records(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for record in records:
         outer = {name: value for name, value in record.items() if name != key}
         for inner in record[key] if _are_records(record.get(key)) else [{}]:
-            rows.append(outer | {f"{key}.{name}" if name in outer else name: value for name, value in inner.items()})
+            rows.append(
+                outer
+                | {
+                    f"{key}.{name}" if name in outer else name: value
+                    for name, value in inner.items()
+                }
+            )
     return rows
 
 

@@ -14,8 +14,11 @@ from torchcrowd.data.paths import RECORDING_SUFFIXES
 from torchcrowd.data.sheets import structure
 from torchcrowd.errors import InputError, listing
 
-_RECORDING = re.compile(rf"[^\s\[\]()\"]+(?:{'|'.join(map(re.escape, RECORDING_SUFFIXES))})(?![a-z0-9])", re.IGNORECASE)
-_GRID = re.compile(r"(?P<trait>.*?)\s*\[(?P<item>.+)\]", re.DOTALL)  # a question, then one of its rows
+_RECORDING = re.compile(
+    rf"[^\s\[\]()\"]+(?:{'|'.join(map(re.escape, RECORDING_SUFFIXES))})(?![a-z0-9])", re.IGNORECASE
+)
+# A question, then one of its rows.
+_GRID = re.compile(r"(?P<trait>.*?)\s*\[(?P<item>.+)\]", re.DOTALL)
 _CHECKBOX = re.compile(r"(?P<item>.+?)___(?P<trait>.+)")
 # A REDCap form's status, and Qualtrics' own fields, display orders and timers.
 _TOOLS_OWN = re.compile(
@@ -92,13 +95,17 @@ def as_long_table(table: Table, options: LabelOptions) -> Table:
     rater = _rater_column(table, options)
     columns = _item_columns(table, rater, options)
     if misnamed := [name for name in options.raters or [] if name in columns]:
-        raise InputError(f"{table}: each row is a rater, and {listing(misnamed, 3)} are items. Drop --raters.")
+        raise InputError(
+            f"{table}: each row is a rater, and {listing(misnamed, 3)} are items. Drop --raters."
+        )
     for column in {table.columns[0], rater or table.columns[0]} - set(columns):
         table.refuse_summary_row(column)
     headings = _split_headings(table, columns, options)
     traits = list(dict.fromkeys(trait for _, trait in headings.values()))
     for trait in traits if options.items is None else []:
-        _refuse_other_questions(table, [column for column in headings if headings[column][1] == trait], options)
+        _refuse_other_questions(
+            table, [column for column in headings if headings[column][1] == trait], options
+        )
 
     table = _without_unopened_forms(table, headings)
     raters = np.array([f"{table.path.stem} row {row}" for row in table.rows], object)
@@ -139,7 +146,17 @@ def _without_unopened_forms(table: Table, headings: dict[str, tuple[str, str]]) 
 def _rater_column(table: Table, options: LabelOptions) -> str | None:
     if options.annotator_column is not None:
         return table.require(options.annotator_column, "--annotator_column")
-    found = table.find([*names.ANNOTATOR, *names.RESPONDENT, *names.PARTICIPANT, "email", "emailaddress", "name", "id"])
+    found = table.find(
+        [
+            *names.ANNOTATOR,
+            *names.RESPONDENT,
+            *names.PARTICIPANT,
+            "email",
+            "emailaddress",
+            "name",
+            "id",
+        ]
+    )
     return table.columns[0] if found is None and names.is_index(table.columns[0]) else found
 
 
@@ -150,10 +167,18 @@ def _item_columns(table: Table, rater: str | None, options: LabelOptions) -> lis
         return [column for column in table.choose(options.items, "--items") if column in columns]
     if has_item_headings(table):
         return [column for column in columns if _RECORDING.search(column)]
-    about_rater = {*names.SITTING, *names.RESPONDENT, *names.PARTICIPANT, *names.PERSONAL, *names.BOOKKEEPING}
+    about_rater = {
+        *names.SITTING,
+        *names.RESPONDENT,
+        *names.PARTICIPANT,
+        *names.PERSONAL,
+        *names.BOOKKEEPING,
+    }
     found = names.without(columns, about_rater)
     if not found:
-        raise InputError(f"{table}: no column holds ratings. Choose --items from: {listing(table.columns, 30)}.")
+        raise InputError(
+            f"{table}: no column holds ratings. Choose --items from: {listing(table.columns, 30)}."
+        )
     # A listener may be asked to rate such a word.
     for column in names.among(columns, [*names.REMARKS, "start", "end"]):
         own = set(table.text(column)) - {""}
@@ -165,7 +190,9 @@ def _item_columns(table: Table, rater: str | None, options: LabelOptions) -> lis
     return found
 
 
-def _split_headings(table: Table, columns: list[str], options: LabelOptions) -> dict[str, tuple[str, str]]:
+def _split_headings(
+    table: Table, columns: list[str], options: LabelOptions
+) -> dict[str, tuple[str, str]]:
     """The item and the trait of each column."""
     for form in (_GRID, _CHECKBOX):
         found = {column: match for column in columns if (match := form.fullmatch(column))}
@@ -185,12 +212,16 @@ def _split_headings(table: Table, columns: list[str], options: LabelOptions) -> 
         parts = {column: _around_recording(column) for column in columns}
         items = {item for item, _ in parts.values()}
         # With one question for each recording, its wording or number names no trait.
-        return parts if len(items) < len(parts) else {column: (item, "") for column, (item, _) in parts.items()}
+        return (
+            parts
+            if len(items) < len(parts)
+            else {column: (item, "") for column, (item, _) in parts.items()}
+        )
     if options.items is None and (traits := structure.repeated_traits(columns)):
         raise InputError(
-            f"{table}: the headings {listing(columns, 4)} seem to cross items with traits. Name the traits, "
-            f"perhaps --traits {as_list(traits)}, or list the columns in --items "
-            "if each is an item; * stands for any text."
+            f"{table}: the headings {listing(columns, 4)} seem to cross items with traits. Name "
+            f"the traits, perhaps --traits {as_list(traits)}, or list the columns in --items if "
+            "each is an item; * stands for any text."
         )
     return {column: (column, "") for column in columns}
 
@@ -206,7 +237,7 @@ def _refuse_other_questions(table: Table, columns: list[str], options: LabelOpti
         return
     if odd := structure.ColumnSample.of(table, columns, options).odd_columns():
         raise InputError(
-            f"{table}: going by their values, these are not rated like the other items: {listing(odd)}. "
-            f"Pass {options.also_ignoring(odd)} if they are no items, "
-            'or choose the columns with --items, as in --items "Q*".'
+            f"{table}: going by their values, these are not rated like the other items: "
+            f"{listing(odd)}. Pass {options.also_ignoring(odd)} if they are no items, or choose "
+            'the columns with --items, as in --items "Q*".'
         )

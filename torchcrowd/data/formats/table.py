@@ -34,7 +34,8 @@ _BLANKS = pa.array(["", *NOT_A_NUMBER])
 
 @dataclass(frozen=True)
 class Table:
-    """`rows` holds each row's number in its file, as a spreadsheet shows it. An unnamed column is called ''.
+    """`rows` holds each row's number in its file, as a spreadsheet shows it. An unnamed column is
+    called ''.
 
     `notes` say how it was read. If it was reshaped, `headings` are the file's own.
     """
@@ -50,7 +51,12 @@ class Table:
     @classmethod
     def from_frame(cls, frame: pd.DataFrame, path: Path, options: TableOptions) -> "Table":
         """For rows that another kind of file gave."""
-        return cls(path, pa.Table.from_pandas(frame, preserve_index=False), np.arange(1, len(frame) + 1), options)
+        return cls(
+            path,
+            pa.Table.from_pandas(frame, preserve_index=False),
+            np.arange(1, len(frame) + 1),
+            options,
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -63,10 +69,16 @@ class Table:
         return list(self.cells.column_names)
 
     def place(self, position: int, column: str | None = None) -> str:
-        return f"{self}, row {self.rows[position]}" + (f", column {column}" if column and not self.headings else "")
+        return f"{self}, row {self.rows[position]}" + (
+            f", column {column}" if column and not self.headings else ""
+        )
 
     def keep(self, mask: np.ndarray) -> "Table":
-        return self if mask.all() else replace(self, cells=self.cells.filter(pa.array(mask)), rows=self.rows[mask])
+        return (
+            self
+            if mask.all()
+            else replace(self, cells=self.cells.filter(pa.array(mask)), rows=self.rows[mask])
+        )
 
     def with_text(self, column: str, cells: pd.Series | np.ndarray | Column) -> "Table":
         position, text = self.columns.index(column), pa.array(cells, pa.string())
@@ -80,8 +92,13 @@ class Table:
         used = {column for columns in roles.values() for column in columns}
         used |= {self.find([part]) or part for part in self.options.item_columns}
         unused = [column or "the unnamed one" for column in self.columns if column not in used]
-        named = {role: [column or "the first column" for column in columns] for role, columns in roles.items()}
-        given = "; ".join(f"{role}: {listing(columns)}" for role, columns in named.items() if columns)
+        named = {
+            role: [column or "the first column" for column in columns]
+            for role, columns in roles.items()
+        }
+        given = "; ".join(
+            f"{role}: {listing(columns)}" for role, columns in named.items() if columns
+        )
         return f"{self}: {form} ({given})." + (
             f" Other columns, not used for this: {listing(unused, 40)}." * bool(unused)
         )
@@ -100,15 +117,23 @@ class Table:
 
     def require(self, name: str, flag: str) -> str:
         if (column := self.find([name])) is None:
-            raise InputError(f"{self}: no column is called {name}. Choose {flag} from: {listing(self.columns)}.")
+            raise InputError(
+                f"{self}: no column is called {name}. Choose {flag} from: {listing(self.columns)}."
+            )
         return column
 
     def choose(self, patterns: Sequence[str], flag: str) -> list[str]:
         """The columns that a flag names, in the table's order. In a name, * stands for any text."""
         chosen = set()
         for pattern in map(str, patterns):
-            form = re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern))), re.IGNORECASE | re.DOTALL)
-            matches = [column for column in self.columns if form.fullmatch(column)] if "*" in pattern else []
+            form = re.compile(
+                ".*".join(map(re.escape, re.split(r"\*+", pattern))), re.IGNORECASE | re.DOTALL
+            )
+            matches = (
+                [column for column in self.columns if form.fullmatch(column)]
+                if "*" in pattern
+                else []
+            )
             chosen.update(matches or [self.require(pattern, flag)])
         return [column for column in self.columns if column in chosen]
 
@@ -134,10 +159,11 @@ class Table:
     def item_column(self) -> str:
         if (column := self.find_item_column()) is None:
             raise InputError(
-                f"{self}: no column is called {self.options.item_heading or 'item'}; the header reads "
-                f"{listing(self.columns)}. Name the column of ids with --item_column, or pass --layout by_rater if "
-                "each row is a rater. If that row is data, add a header row or, for ratings, pass one like "
-                '--columns "[item,annotator,label]". Pairwise preferences are not read.'
+                f"{self}: no column is called {self.options.item_heading or 'item'}; the header "
+                f"reads {listing(self.columns)}. Name the column of ids with --item_column, or "
+                "pass --layout by_rater if each row is a rater. If that row is data, add a header "
+                'row or, for ratings, pass one like --columns "[item,annotator,label]". Pairwise '
+                "preferences are not read."
             )
         return column
 
@@ -150,14 +176,18 @@ class Table:
         last = ids.iloc[-1]
         if last.casefold().rstrip(":") in _SUMMARIES and (ids == last).sum() == 1:
             raise InputError(
-                f"{self.place(-1)}: '{last}' looks like a summary. Delete it or, if it is an item, move it up."
+                f"{self.place(-1)}: '{last}' looks like a summary. Delete it or, if it is an "
+                "item, move it up."
             )
 
     def data_columns(self, besides: Collection[str]) -> list[str]:
         """The columns other than `besides` and a leading index. Each must have a name."""
         columns = self.columns[1:] if names.is_index(self.columns[0]) else self.columns
         if "" in columns:
-            raise InputError(f"{self}: the column after {columns[columns.index('') - 1]} has no heading. Name it.")
+            raise InputError(
+                f"{self}: the column after {columns[columns.index('') - 1]} has no heading. Name "
+                "it."
+            )
         return [column for column in columns if column not in besides]
 
     def text(self, column: str) -> pd.Series:
@@ -165,7 +195,9 @@ class Table:
         try:
             return pd.Series(pd.array(clean(self._raw(column)), dtype="str"), name=column)
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
-            raise InputError(f"{self}: column {column} holds neither text nor numbers. Remove it.") from error
+            raise InputError(
+                f"{self}: column {column} holds neither text nor numbers. Remove it."
+            ) from error
 
     def frame(self, columns: Sequence[str]) -> pd.DataFrame:
         return pd.DataFrame({column: self.text(column) for column in columns})
@@ -178,13 +210,19 @@ class Table:
 
     def refuse_blanks(self, column: str, positions: np.ndarray) -> None:
         if len(positions):
-            raise InputError(f"{self.place(positions[0], column)}: the cell is blank. Fill it in, or delete the row.")
+            raise InputError(
+                f"{self.place(positions[0], column)}: the cell is blank. Fill it in, or delete "
+                "the row."
+            )
 
     def unique_ids(self, column: str, remedy: str = "Keep one row for each.") -> pd.Index:
         ids = pd.Index(self.filled(column), name="item")
         if not ids.is_unique:
             repeats = np.flatnonzero(ids.duplicated())
-            raise InputError(f"{self.place(repeats[0])}: duplicate items ({listing(ids[repeats].unique())}). {remedy}")
+            raise InputError(
+                f"{self.place(repeats[0])}: duplicate items ({listing(ids[repeats].unique())}). "
+                f"{remedy}"
+            )
         return ids
 
     def blanked(self, words: Sequence[str]) -> "Table":
@@ -197,7 +235,9 @@ class Table:
         return replace(self, cells=pa.table(cells, self.columns))
 
     def numbers(self, columns: Sequence[str]) -> np.ndarray:
-        """[rows, columns] float64; NaN for a blank or NA. Anything else that is not a finite number is refused."""
+        """[rows, columns] float64; NaN for a blank or NA. Anything else that is not a finite number
+        is refused.
+        """
         values = np.empty((len(self), len(columns)), order="F")
         for position, column in enumerate(columns):
             if (plain := self._plain_numbers(column)) is None:
@@ -235,11 +275,14 @@ class Table:
     def _local_numbers(self, columns: Sequence[str]) -> np.ndarray:
         cells = pd.concat([self.text(column) for column in columns], ignore_index=True)
         values = parse_numbers(cells, self.options.decimal, self)
-        if len(typos := np.flatnonzero(np.isnan(values) & ~cells.isin(["", *NOT_A_NUMBER]).to_numpy())):
+        if len(
+            typos := np.flatnonzero(np.isnan(values) & ~cells.isin(["", *NOT_A_NUMBER]).to_numpy())
+        ):
             column, position = divmod(int(typos[0]), len(self))
             raise InputError(
-                f"{self.place(position, columns[column])}: '{cells.iloc[typos[0]]}' is not a finite number. "
-                "Correct it, leave the cell blank, or remove the column (in training, with --ignore_columns)."
+                f"{self.place(position, columns[column])}: '{cells.iloc[typos[0]]}' is not a "
+                "finite number. Correct it, leave the cell blank, or remove the column (in "
+                "training, with --ignore_columns)."
             )
         return values.reshape(len(columns), len(self)).T
 
@@ -257,7 +300,8 @@ def clean(cells: Column) -> Column:
 
 
 def escape(cells: Column) -> Column:
-    """Put an apostrophe before text that a spreadsheet would run as a formula, or that looks escaped already.
+    """Put an apostrophe before text that a spreadsheet would run as a formula, or that looks
+    escaped already.
 
     Numbers and a lone sign are left alone. `clean` takes the apostrophe off again.
     """
@@ -265,11 +309,16 @@ def escape(cells: Column) -> Column:
     if not pc.any(risky).as_py():
         return cells
     harmless = pc.match_substring_regex(cells, f"^(?:{_NUMBER}|[+-])$")
-    return pc.if_else(pc.and_not(risky, harmless), pc.replace_substring_regex(cells, r"(?s)^(.*)$", r"'\1"), cells)
+    return pc.if_else(
+        pc.and_not(risky, harmless), pc.replace_substring_regex(cells, r"(?s)^(.*)$", r"'\1"), cells
+    )
 
 
 def parse_numbers(cells: pd.Series, decimal: str, source: object) -> np.ndarray:
-    """float64 values of text cells, NaN where a cell is not a finite number. `decimal` settles unclear cells."""
+    """float64 values of text cells, NaN where a cell is not a finite number.
+
+    `decimal` settles unclear cells.
+    """
     cells = cells.astype("str").str.replace("\N{MINUS SIGN}", "-")
     point = _parse(cells, "point")
     has_comma = cells.str.contains(",", regex=False).to_numpy(bool)
@@ -279,7 +328,8 @@ def parse_numbers(cells: pd.Series, decimal: str, source: object) -> np.ndarray:
     needs_point = np.isnan(comma) & ~np.isnan(point)
     needs_comma = np.isnan(point) & ~np.isnan(comma)
     unclear = np.abs(point - comma) > 0
-    # Cells such as 0,5 show what the comma in 1,234 means; nothing shows what the point in 1.234 beside them means.
+    # Cells such as 0,5 show what the comma in 1,234 means; nothing shows what the point in 1.234
+    # beside them means.
     if needs_comma.any() and not needs_point.any() and has_comma[unclear].all():
         decimal = "comma"
     elif needs_point.any() and not has_comma.any():
@@ -306,4 +356,6 @@ def _parse(cells: pd.Series, decimal: str) -> np.ndarray:
 def _unescape(cells: Column) -> Column:
     if not pc.any(pc.starts_with(cells, "'")).as_py():
         return cells
-    return pc.if_else(pc.match_substring_regex(cells, r"^'+\s*[=+\-@]"), pc.utf8_slice_codeunits(cells, 1), cells)
+    return pc.if_else(
+        pc.match_substring_regex(cells, r"^'+\s*[=+\-@]"), pc.utf8_slice_codeunits(cells, 1), cells
+    )

@@ -1,4 +1,6 @@
-"""Ratings as Python holds them (DataFrames, arrays, tensors, lists), and their ids and labels as integer codes."""
+"""Ratings as Python holds them (DataFrames, arrays, tensors, lists), and their ids and labels as
+integer codes.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -24,16 +26,27 @@ class UnclearScaleError(InputError):
 
 
 def as_frame(y: Any) -> pd.DataFrame:
-    """A long frame has a `label` column. A wide one has a column per rater, and its ids in the index."""
+    """A long frame has a `label` column.
+
+    A wide one has a column per rater, and its ids in the index.
+    """
     y = y.detach().cpu().numpy() if isinstance(y, Tensor) else y
-    if isinstance(y, pd.Series | pd.DataFrame) and y.index.nlevels > 1 and _column(y.index.names, names.ANNOTATOR):
+    if (
+        isinstance(y, pd.Series | pd.DataFrame)
+        and y.index.nlevels > 1
+        and _column(y.index.names, names.ANNOTATOR)
+    ):
         y = y.rename("label").reset_index() if isinstance(y, pd.Series) else y.reset_index()
     if isinstance(y, pd.DataFrame):
         return _long_or_wide(y)
     if issparse(y):
-        raise InputError("y is sparse, so a 0 could be a label or no rating. Give a long DataFrame instead.")
+        raise InputError(
+            "y is sparse, so a 0 could be a label or no rating. Give a long DataFrame instead."
+        )
     if y is None:
-        raise InputError(f"This estimator requires y to be passed, but the target y is None. Give {FORMS}.")
+        raise InputError(
+            f"This estimator requires y to be passed, but the target y is None. Give {FORMS}."
+        )
     if isinstance(y, Mapping):
         y = pd.Series(y).rename_axis("item")
     if isinstance(y, pd.Series | pd.Categorical):
@@ -43,8 +56,12 @@ def as_frame(y: Any) -> pd.DataFrame:
         values = np.asarray(y, dtype=object if isinstance(y, Sequence) else None)
     except ValueError as error:
         raise InputError(f"y must be {FORMS} ({error}).") from error
-    if values.ndim not in (1, 2) or (values.dtype == object and any(map(pd.api.types.is_list_like, values.flat[:1]))):
-        raise InputError(f"y must be {FORMS}. In an array, give every item a cell per rater, NaN if not rated.")
+    if values.ndim not in (1, 2) or (
+        values.dtype == object and any(map(pd.api.types.is_list_like, values.flat[:1]))
+    ):
+        raise InputError(
+            f"y must be {FORMS}. In an array, give every item a cell per rater, NaN if not rated."
+        )
     return pd.DataFrame(values).infer_objects()
 
 
@@ -56,15 +73,21 @@ def number_ids(ids: pd.Series) -> tuple[np.ndarray, pd.Index]:
     """Each id's position among the distinct ones, which are sorted if they are numbers."""
     codes, distinct = _factorize(ids, sort=pd.api.types.is_numeric_dtype(ids))
     if (codes < 0).any():
-        raise InputError(f"The {ids.name} is missing in rows {listing(ids.index[codes < 0])}. Fill or drop them.")
-    return codes, pd.Index(np.asarray(distinct)) if isinstance(distinct, pd.CategoricalIndex) else distinct
+        raise InputError(
+            f"The {ids.name} is missing in rows {listing(ids.index[codes < 0])}. Fill or drop them."
+        )
+    return codes, pd.Index(np.asarray(distinct)) if isinstance(
+        distinct, pd.CategoricalIndex
+    ) else distinct
 
 
 def number_labels(labels: pd.Series) -> tuple[np.ndarray, pd.Index]:
     """Each label's position among the distinct ones; -1 for None, NaN or a blank."""
     codes, distinct = _factorize(labels, sort=False)
     observed = pd.Index(distinct.tolist())
-    blank = np.array([isinstance(label, str) and not label.strip() for label in observed], dtype=bool)
+    blank = np.array(
+        [isinstance(label, str) and not label.strip() for label in observed], dtype=bool
+    )
     if not blank.any():
         return codes, observed
     renumbered = np.append(np.where(blank, -1, np.cumsum(~blank) - 1), -1)
@@ -82,12 +105,15 @@ def infer_scale(labels: pd.Index, codes: np.ndarray) -> Scale:
     if fractional[codes].mean() > 0.5:
         return "continuous"
     raise UnclearScaleError(
-        f"The labels are {len(labels)} different numbers ({listing(labels, 5)}), which could be classes or "
-        "measurements. Say which with --scale nominal, ordinal or continuous (scale= in Python)."
+        f"The labels are {len(labels)} different numbers ({listing(labels, 5)}), which could be "
+        "classes or measurements. Say which with --scale nominal, ordinal or continuous (scale= "
+        "in Python)."
     )
 
 
-def code_labels(observed: pd.Index, scale: Scale, declared: Sequence[Any] | None) -> tuple[pd.Index | None, np.ndarray]:
+def code_labels(
+    observed: pd.Index, scale: Scale, declared: Sequence[Any] | None
+) -> tuple[pd.Index | None, np.ndarray]:
     """The classes, and the `value` of each distinct label."""
     if scale == "continuous":
         return None, _finite_numbers(observed)
@@ -102,7 +128,9 @@ def class_order(classes: Any) -> np.ndarray:
 
 
 def as_numbers(labels: pd.Index) -> np.ndarray:
-    return pd.to_numeric(pd.Series(labels, dtype=object), errors="coerce").to_numpy(np.float64, copy=True)
+    return pd.to_numeric(pd.Series(labels, dtype=object), errors="coerce").to_numpy(
+        np.float64, copy=True
+    )
 
 
 def _long_or_wide(frame: pd.DataFrame) -> pd.DataFrame:
@@ -114,12 +142,14 @@ def _long_or_wide(frame: pd.DataFrame) -> pd.DataFrame:
     ids = frame.index if item is None else pd.Index(frame[item])
     one_each = annotator is None and "count" not in frame and (item is None or ids.is_unique)
     others = set(frame.columns) - {item, label, "count"}
-    # Without a column of raters, any other column could be that one under another name, or be a rater itself.
+    # Without a column of raters, any other column could be that one under another name, or be a
+    # rater itself.
     unclear = annotator is None and others and not (one_each and label == "label")
     if label is None or unclear or (not one_each and item is None and ids.name is None):
         raise InputError(
-            f"The columns {listing(frame.columns)} are unclear. For a row per rating, name them item, annotator and "
-            f"label. For a column per rater, call none of them {label or annotator}."
+            f"The columns {listing(frame.columns)} are unclear. For a row per rating, name them "
+            "item, annotator and label. For a column per rater, call none of them "
+            f"{label or annotator}."
         )
     if one_each:
         return frame[label].set_axis(ids).to_frame(0)
@@ -158,36 +188,46 @@ def _checked_wide(frame: pd.DataFrame) -> pd.DataFrame:
 def _finite_numbers(labels: pd.Index) -> np.ndarray:
     numbers = as_numbers(labels)
     if not np.isfinite(numbers).all():
-        raise InputError(f"A continuous scale needs numbers, not {listing(labels[~np.isfinite(numbers)])}.")
+        raise InputError(
+            f"A continuous scale needs numbers, not {listing(labels[~np.isfinite(numbers)])}."
+        )
     return numbers
 
 
 def _factorize(values: pd.Series, *, sort: bool) -> tuple[np.ndarray, pd.Index]:
-    """`pd.factorize`, but small whole numbers are counted, which is five times faster than hashing them."""
+    """`pd.factorize`, but small whole numbers are counted, which is five times faster than hashing
+    them.
+    """
     if values.dtype != np.int64 or not 0 <= values.min() <= values.max() <= len(values):
         return pd.factorize(values, sort=sort)
     present = np.bincount(values) > 0
-    return (present.cumsum(dtype=np.int32) - 1)[values.to_numpy()], pd.Index(np.flatnonzero(present))
+    return (present.cumsum(dtype=np.int32) - 1)[values.to_numpy()], pd.Index(
+        np.flatnonzero(present)
+    )
 
 
 def _class_names(observed: pd.Index, scale: Scale, declared: Sequence[Any] | None) -> pd.Index:
     if len(observed) > MAX_CLASSES:
         raise InputError(
-            f"There are {len(observed):,} different labels, and the limit is {MAX_CLASSES:,} classes. "
-            "Check the label column, or pass --scale continuous."
+            f"There are {len(observed):,} different labels, and the limit is {MAX_CLASSES:,} "
+            "classes. Check the label column, or pass --scale continuous."
         )
     if declared is not None:
         classes = pd.Index(list(declared))
         if classes.has_duplicates:
             raise InputError(f"--classes names {listing(classes[classes.duplicated()])} twice.")
         if len(unknown := observed[classes.get_indexer(observed) < 0]):
-            raise InputError(f"The labels {listing(unknown)} are not among --classes ({listing(classes)}). Add them.")
+            raise InputError(
+                f"The labels {listing(unknown)} are not among --classes ({listing(classes)}). Add "
+                "them."
+            )
         return classes
     numbers = as_numbers(observed)
     if not np.isnan(numbers).any():
         return observed[np.argsort(numbers, kind="stable")]
     if scale == "ordinal":
         raise InputError(
-            f"The order of the grades {listing(observed)} is unknown. List them from low to high in --classes."
+            f"The order of the grades {listing(observed)} is unknown. List them from low to high "
+            "in --classes."
         )
     return observed[np.argsort(observed.astype(str))]

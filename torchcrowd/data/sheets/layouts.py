@@ -40,7 +40,8 @@ _REPEATED_ROWS = (
 
 @dataclass(frozen=True)
 class RatingColumn:
-    """A column of labels, or of vote counts for the class that heads it. With no rater it is anonymous.
+    """A column of labels, or of vote counts for the class that heads it. With no rater it is
+    anonymous.
 
     Where a `trait_column` names the traits, `rows` is the mask of this one's.
     """
@@ -59,7 +60,9 @@ class RatingColumn:
         return self.layout == "counts"
 
 
-def find_rating_columns(tables: list[Table], source: Path, options: LabelOptions) -> list[RatingColumn]:
+def find_rating_columns(
+    tables: list[Table], source: Path, options: LabelOptions
+) -> list[RatingColumn]:
     """Every column of ratings. Among several plain tables, each is one rater's."""
     chosen = None if options.raters is None else {compose(str(rater)) for rater in options.raters}
     several = len(tables) > 1
@@ -71,9 +74,9 @@ def find_rating_columns(tables: list[Table], source: Path, options: LabelOptions
     layouts = list(dict.fromkeys(rated.layout for rated in columns))
     if len(layouts) > 1 or (several and layouts == ["wide"] and options.layout == "auto"):
         raise InputError(
-            f"{source}: {listing(sorted(offered))} are not one rater's labels each. "
-            "Choose with --sheet or --raters, name the labels with --label_column or --traits, "
-            "pass --layout wide to pool sheets that have a column per rater, or list the files in --labels."
+            f"{source}: {listing(sorted(offered))} are not one rater's labels each. Choose with "
+            "--sheet or --raters, name the labels with --label_column or --traits, pass --layout "
+            "wide to pool sheets that have a column per rater, or list the files in --labels."
         )
     if layouts == ["plain"] and several:
         if chosen is None and (unlikely := _unlikely_raters(sorted(offered))):
@@ -81,7 +84,10 @@ def find_rating_columns(tables: list[Table], source: Path, options: LabelOptions
                 f"{source}: going by their names, these are not raters: {listing(unlikely)}. "
                 "List the raters in --raters, or move the others away."
             )
-        return [replace(rated, rater=_table_rater(rated.table, source), layout="table per rater") for rated in columns]
+        return [
+            replace(rated, rater=_table_rater(rated.table, source), layout="table per rater")
+            for rated in columns
+        ]
     return columns
 
 
@@ -95,7 +101,9 @@ def describe_columns(columns: list[RatingColumn]) -> list[str]:
         "item": [table.item_column()],
         "rater": [first.rater_column] if first.rater_column else [],
         "trait": [first.trait_column] if first.trait_column else [],
-        {"wide": "raters", "counts": "classes"}.get(first.layout, "label"): list({r.column: r for r in columns}),
+        {"wide": "raters", "counts": "classes"}.get(first.layout, "label"): list(
+            {r.column: r for r in columns}
+        ),
     }
     return [*table.notes, table.describe_roles(f"ratings in the {first.layout} layout", roles)]
 
@@ -105,7 +113,9 @@ def choose_raters(source: object, raters: Collection[str], options: LabelOptions
     chosen = [compose(str(rater)) for rater in options.raters or []]
     if unknown := [rater for rater in chosen if rater not in raters]:
         known = listing(dict.fromkeys(raters))
-        raise InputError(f"{source}: no rater is called {listing(unknown)}. Choose --raters from: {known}.")
+        raise InputError(
+            f"{source}: no rater is called {listing(unknown)}. Choose --raters from: {known}."
+        )
     return chosen
 
 
@@ -122,14 +132,21 @@ def _table_rater(table: Table, source: Path) -> str:
 
 def _is_by_rater(table: Table, options: LabelOptions) -> bool:
     if options.items is not None and options.layout not in ("auto", "by_rater"):
-        raise InputError(f"--items belongs to --layout by_rater, not to --layout {options.layout}. Drop one.")
+        raise InputError(
+            f"--items belongs to --layout by_rater, not to --layout {options.layout}. Drop one."
+        )
     if options.layout == "by_rater" or options.items is not None:
         if options.label_column or options.trait_column:
             raise InputError(
-                "Where a row is a rater, --items chooses the columns. Drop --label_column and --trait_column."
+                "Where a row is a rater, --items chooses the columns. Drop --label_column and "
+                "--trait_column."
             )
         return True
-    return options.layout == "auto" and options.label_column is None and surveys.has_item_headings(table)
+    return (
+        options.layout == "auto"
+        and options.label_column is None
+        and surveys.has_item_headings(table)
+    )
 
 
 def _columns_of_table(table: Table, options: LabelOptions, several: bool) -> list[RatingColumn]:
@@ -189,19 +206,28 @@ def _columns_in_layout(
 ) -> list[RatingColumn]:
     """`others` are the columns that may hold ratings."""
     if options.layout == "counts":
-        return [RatingColumn(table, column, layout="counts") for column in _count_columns(table, options, others)]
+        return [
+            RatingColumn(table, column, layout="counts")
+            for column in _count_columns(table, options, others)
+        ]
     # Who spoke, or what was said, is the label only if nothing else can be.
     others = names.without(others, [*names.SPEAKER, "sentence"]) or others
     labels = {} if options.layout == "wide" else _label_columns(table, options, others)
     if labels:
         _refuse_doubtful_ids(table, [column for column in others if column not in labels.values()])
         layout = "long" if rater_column or options.layout == "long" else "plain"
-        return [RatingColumn(table, labels[trait], trait, None, rater_column, layout) for trait in labels]
-    row_per_rater = rater_column is None or (table.text(rater_column).is_unique and not table.find(["annotation_id"]))
+        return [
+            RatingColumn(table, labels[trait], trait, None, rater_column, layout)
+            for trait in labels
+        ]
+    row_per_rater = rater_column is None or (
+        table.text(rater_column).is_unique and not table.find(["annotation_id"])
+    )
     if options.layout == "auto" and others and row_per_rater and surveys.looks_like_survey(table):
         raise InputError(
-            f"{table}: each row may be a rater or an item. Pass --layout by_rater if {listing(others, 3)} are items, "
-            "or --layout wide if they are raters; or name the labels with --label_column or --traits."
+            f"{table}: each row may be a rater or an item. Pass --layout by_rater if "
+            f"{listing(others, 3)} are items, or --layout wide if they are raters; or name the "
+            "labels with --label_column or --traits."
         )
     if rater_column or options.layout in ("long", "plain") or not _named(table, others):
         raise InputError(
@@ -212,7 +238,9 @@ def _columns_in_layout(
 
 
 def _trait_column(table: Table, options: LabelOptions, others: list[str]) -> str | None:
-    """A usual name counts only if an item has several of its values; otherwise it describes the item."""
+    """A usual name counts only if an item has several of its values; otherwise it describes the
+    item.
+    """
     if options.trait_column is not None:
         return table.require(options.trait_column, "--trait_column")
     column = table.find(names.TRAIT, [options.label_column, *(options.traits or [])])
@@ -221,14 +249,19 @@ def _trait_column(table: Table, options: LabelOptions, others: list[str]) -> str
     return column if (table.text(column).groupby(table.ids).nunique() > 1).any() else None
 
 
-def _by_trait(columns: list[RatingColumn], trait_column: str | None, options: LabelOptions) -> list[RatingColumn]:
+def _by_trait(
+    columns: list[RatingColumn], trait_column: str | None, options: LabelOptions
+) -> list[RatingColumn]:
     if trait_column is None:
         return columns
     table = columns[0].table
     cells = table.text(trait_column) if options.traits else table.filled(trait_column)
     traits = cells.unique().tolist()
     if unknown := [trait for trait in options.traits or [] if trait not in traits]:
-        raise InputError(f"{table}: no trait is called {listing(unknown)}. Choose --traits from: {listing(traits)}.")
+        raise InputError(
+            f"{table}: no trait is called {listing(unknown)}. Choose --traits from: "
+            f"{listing(traits)}."
+        )
     if len(options.traits or traits) > MAX_TRAITS:
         raise InputError(
             f"{table}: {trait_column} names {len(traits):,} traits, and the limit is {MAX_TRAITS}. "
@@ -245,7 +278,10 @@ def _by_trait(columns: list[RatingColumn], trait_column: str | None, options: La
 def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> list[str]:
     """Those that --classes names, whatever they are called; or else all, but for a total."""
     if options.traits:
-        raise InputError(f"{table}: a table of vote counts holds one trait. Drop --traits, or see --trait_column.")
+        raise InputError(
+            f"{table}: a table of vote counts holds one trait. Drop --traits, or see "
+            "--trait_column."
+        )
     item = table.item_column()
     is_doubtful = options.item_column is None and item not in (table.columns[0], "item")
     if is_doubtful and table.ids.str.isdigit().all():
@@ -258,15 +294,21 @@ def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> li
         wanted = keys_of([*options.classes, *merged])
         headings = dict(zip(keys_of(table.columns), table.columns, strict=True))
         chosen = [column for key, column in headings.items() if key in wanted and column != item]
-        absent = [name for name, key in zip(options.classes, wanted, strict=False) if key not in headings]
+        absent = [
+            name for name, key in zip(options.classes, wanted, strict=False) if key not in headings
+        ]
         absent = [name for name in absent if name not in (options.merge or {})]
         if not chosen or (absent and names.without(whole, [*chosen, *names.TOTAL])):
             raise InputError(
-                f"{table}: no column is called {listing(absent)}. Choose --classes from: {listing(table.columns, 30)}."
+                f"{table}: no column is called {listing(absent)}. Choose --classes from: "
+                f"{listing(table.columns, 30)}."
             )
         return chosen
     if not whole:
-        raise InputError(f"{table}: no column holds vote counts. Check --layout, or name the columns with --classes.")
+        raise InputError(
+            f"{table}: no column holds vote counts. Check --layout, or name the columns with "
+            "--classes."
+        )
     sums = structure.ColumnSample.of(table, whole, options).summary_columns(means=False)
     totals = names.among(whole, names.TOTAL)
     numeric = list(compress(others, np.isfinite(sample.values).any(1)))
@@ -285,7 +327,9 @@ def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> li
 def _rater_column(table: Table, options: LabelOptions, item: str) -> str | None:
     if options.annotator_column is not None:
         if options.layout not in ("auto", "long"):
-            raise InputError(f"--annotator_column belongs to the long layout, not to --layout {options.layout}.")
+            raise InputError(
+                f"--annotator_column belongs to the long layout, not to --layout {options.layout}."
+            )
         return table.require(options.annotator_column, "--annotator_column")
     return table.find(names.ANNOTATOR, [item]) if options.layout in ("auto", "long") else None
 
@@ -299,12 +343,19 @@ def _label_columns(table: Table, options: LabelOptions, others: list[str]) -> di
     if options.label_column is not None:
         return {ONLY_TRAIT: table.require(options.label_column, "--label_column")}
     candidates = [column for column in others if not names.is_index(column)]
-    if table.find(["annotation_id"]):  # an annotation tool's export, which also holds the task's own fields
+    # An annotation tool's export, which also holds the task's own fields.
+    if table.find(["annotation_id"]):
         candidates = names.without(candidates, ["id", "agreement", *names.PATH])
     usual = names.among(candidates, names.ANSWER)
     if (column := table.find(["label"])) is None and len(usual) > 1:
-        raise InputError(f"{table}: any of {listing(usual)} could hold the labels. Choose with --label_column.")
-    if column is None and len(usual) == 1 and (len(candidates) == 1 or names.name_key(usual[0]) in names.LABEL):
+        raise InputError(
+            f"{table}: any of {listing(usual)} could hold the labels. Choose with --label_column."
+        )
+    if (
+        column is None
+        and len(usual) == 1
+        and (len(candidates) == 1 or names.name_key(usual[0]) in names.LABEL)
+    ):
         column = usual[0]
     if column is None and len(candidates) == 1:
         column = candidates[0]
@@ -322,8 +373,8 @@ def _refuse_doubtful_ids(table: Table, unused: list[str]) -> None:
         rivals = names.among(rivals, names.CLEAR_ITEM)
     if rivals:
         raise InputError(
-            f"{table}: the items could be named by {item or 'the unnamed first column'} or by {listing(rivals)}. "
-            "Choose with --item_column."
+            f"{table}: the items could be named by {item or 'the unnamed first column'} or by "
+            f"{listing(rivals)}. Choose with --item_column."
         )
 
 
@@ -346,7 +397,9 @@ def _wide_columns(table: Table, options: LabelOptions, columns: list[str]) -> li
     if unlikely := [rated.column for rated in found if _unlikely_raters([rated.rater or ""])]:
         raise _not_raters(table, unlikely, "names", options)
     for trait in options.traits or [ONLY_TRAIT]:
-        _refuse_lookalikes(table, [rated.column for rated in found if rated.trait == trait], options)
+        _refuse_lookalikes(
+            table, [rated.column for rated in found if rated.trait == trait], options
+        )
     return found
 
 
@@ -374,13 +427,14 @@ def _refuse_lookalikes(table: Table, columns: list[str], options: LabelOptions) 
     if options.layout == "auto" and not options.traits:
         if sample.looks_like_counts():
             raise InputError(
-                f"{table}: the columns {listing(columns)} may be classes with vote counts, or raters who disagree. "
-                "Pass --layout counts or --layout wide."
+                f"{table}: the columns {listing(columns)} may be classes with vote counts, or "
+                "raters who disagree. Pass --layout counts or --layout wide."
             )
         if traits := structure.repeated_traits(columns):
             raise InputError(
-                f"{table}: the headings {listing(columns, 4)} seem to cross raters with traits. Name the traits, "
-                f"perhaps --traits {as_list(traits)}, or pass --layout wide if each is a rater."
+                f"{table}: the headings {listing(columns, 4)} seem to cross raters with traits. "
+                f"Name the traits, perhaps --traits {as_list(traits)}, or pass --layout wide if "
+                "each is a rater."
             )
     if odd := sample.odd_columns():
         raise _not_raters(table, odd, "values", options)

@@ -38,7 +38,9 @@ MAX_VOTES = 10**9
 
 @dataclass(frozen=True)
 class TraitResponses:
-    """[ratings] each. `item` and `annotator` are positions; `count` is None unless the table holds vote counts."""
+    """[ratings] each. `item` and `annotator` are positions; `count` is None unless the table holds
+    vote counts.
+    """
 
     item: np.ndarray
     annotator: np.ndarray | None
@@ -108,14 +110,18 @@ def refuse_unknown_columns(tables: list[Table], options: LabelOptions) -> None:
 
 
 def responses_in(columns: list[RatingColumn], source: object, options: LabelOptions) -> Responses:
-    """Items keep the order in which the tables first list them; those that nobody rated are left out."""
+    """Items keep the order in which the tables first list them; those that nobody rated are left
+    out.
+    """
     tables = tables_of(columns)
     notes = _describe_tables(columns)
     is_mushra = names.among([rated.column for rated in columns], [names.MUSHRA_SCORE])
     if is_mushra and not (options.scale or options.classes or options.merge):
         options = replace(options, scale="continuous")
     named = [rated for rated in columns if rated.rater or rated.rater_column]
-    only_pages_name = 0 < len(named) < len(columns) and all(answers.is_saved(rated) for rated in named)
+    only_pages_name = 0 < len(named) < len(columns) and all(
+        answers.is_saved(rated) for rated in named
+    )
     if only_pages_name or (named and any(rated.counts for rated in columns)):
         notes.append("Vote counts name no raters, so all the ratings are pooled as votes.")
         columns = [replace(rated, rater=None, rater_column=None) for rated in columns]
@@ -128,18 +134,27 @@ def responses_in(columns: list[RatingColumn], source: object, options: LabelOpti
         pairs = zip(columns, rater_codes, strict=True)
         parts = [_read_cells(rated, raters) for rated, raters in pairs if rated.trait == trait]
         item = np.concatenate([_items_of(part, item_codes, blank) for part in parts])
-        annotator = None if annotators is None else np.concatenate([part.raters[part.rows] for part in parts])
-        if trait in traits and answers.is_saved(parts[0].rated):  # a page asks about each ticked tag on its own
+        annotator = (
+            None
+            if annotators is None
+            else np.concatenate([part.raters[part.rows] for part in parts])
+        )
+        # A page asks about each ticked tag on its own.
+        if trait in traits and answers.is_saved(parts[0].rated):
             yes_or_no = replace(options, ticks=False, classes=ticks.CLASSES, merge=None)
             more = _trait_responses(parts, item, annotator, source, yes_or_no, notes)
             traits[trait] = traits[trait].followed_by(more[trait])
         else:
             traits |= _trait_responses(parts, item, annotator, source, options, notes)
     if len(traits) > 1 and not options.traits:  # such as a checkbox that nobody ticked
-        constant = [trait for trait, responses in traits.items() if len(responses.labels.unique()) < 2]
+        constant = [
+            trait for trait, responses in traits.items() if len(responses.labels.unique()) < 2
+        ]
         if 0 < len(constant) < len(traits):
             notes.append(f"Left out, since every answer is the same: {listing(constant)}.")
-            traits = {trait: responses for trait, responses in traits.items() if trait not in constant}
+            traits = {
+                trait: responses for trait, responses in traits.items() if trait not in constant
+            }
     for responses in traits.values():
         is_rated[responses.item] = True
     renumbered = np.cumsum(is_rated, dtype=np.int32) - 1
@@ -147,7 +162,9 @@ def responses_in(columns: list[RatingColumn], source: object, options: LabelOpti
         responses.item[:] = renumbered[responses.item]
 
     if len(unrated := items[~is_rated & ~blank]):
-        notes.append(f"{len(unrated):,} items have no rating and are left out ({listing(unrated, 5)}).")
+        notes.append(
+            f"{len(unrated):,} items have no rating and are left out ({listing(unrated, 5)})."
+        )
     items = items[is_rated].rename("item")
     return Responses(source, columns, items, annotators, traits, notes, options.scale)
 
@@ -164,7 +181,9 @@ def _rating_tables(path: Path, options: LabelOptions) -> list[Table]:
     files = [file for file in visible_files(path) if file not in saved]
     files = with_suffixes(files, (*TABLE_SUFFIXES, *UNREAD_TABLE_SUFFIXES))
     if not files and not saved:
-        raise InputError(f"{path}: the folder holds no table. Name a file, or a folder with one table per rater.")
+        raise InputError(
+            f"{path}: the folder holds no table. Name a file, or a folder with one table per rater."
+        )
     by_rater = {file: rater_of_file(file, path) for file in files}
     if options.raters and set(options.raters) <= set(by_rater.values()):
         files = [file for file in files if by_rater[file] in options.raters]
@@ -199,8 +218,8 @@ def _refuse_unrelated_counts(columns: list[RatingColumn]) -> None:
     for table, own in zip(tables, classes, strict=True):
         if own.isdisjoint(classes[0]):
             raise InputError(
-                f"{table}: as vote counts, it shares no class with {tables[0]}. Give the classes the same headings "
-                "or, if its columns are raters, save it with a row per rating."
+                f"{table}: as vote counts, it shares no class with {tables[0]}. Give the classes "
+                "the same headings or, if its columns are raters, save it with a row per rating."
             )
 
 
@@ -211,7 +230,9 @@ def _describe_tables(columns: list[RatingColumn]) -> list[str]:
         by_table.setdefault(id(rated.table), []).append(rated)
     alike: dict[tuple[str, ...], list[list[RatingColumn]]] = {}
     for own in by_table.values():
-        alike.setdefault((own[0].layout, *own[0].table.columns, *own[0].table.headings), []).append(own)
+        alike.setdefault((own[0].layout, *own[0].table.columns, *own[0].table.headings), []).append(
+            own
+        )
     notes = []
     for first, *others in alike.values():
         notes += describe_columns(first)
@@ -232,14 +253,20 @@ def _trait_responses(
     trait = parts[0].rated.trait
     codes, spellings = pd.factorize(pd.concat([part.spelling for part in parts], ignore_index=True))
     if not len(codes):
-        raise InputError(f"{source}: every cell of {listing(part.rated.column for part in parts)} is blank.")
+        raise InputError(
+            f"{source}: every cell of {listing(part.rated.column for part in parts)} is blank."
+        )
     count = None
     if any(part.count is not None for part in parts):
-        count = np.concatenate([np.ones(len(part.rows)) if part.count is None else part.count for part in parts])
+        count = np.concatenate(
+            [np.ones(len(part.rows)) if part.count is None else part.count for part in parts]
+        )
 
     def locate(spelling: str) -> str:
         part = next(part for part in parts if (part.spelling == spelling).any())
-        return part.rated.table.place(part.rows[np.argmax(part.spelling == spelling)], part.rated.column)
+        return part.rated.table.place(
+            part.rows[np.argmax(part.spelling == spelling)], part.rated.column
+        )
 
     if not options.ticks or count is not None:
         if options.ticks is None and count is None:
@@ -247,7 +274,9 @@ def _trait_responses(
         labels, classes = _labels(codes, spellings, source, options, locate)
         observed = labels.codes >= 0
         item = item[observed]
-        annotator, count = (None if values is None else values[observed] for values in (annotator, count))
+        annotator, count = (
+            None if values is None else values[observed] for values in (annotator, count)
+        )
         if options.ticks is None and annotator is not None and options.scale in (None, "nominal"):
             ticks.refuse_row_per_tick(item, annotator, codes[observed], spellings, source)
         return {trait: TraitResponses(item, annotator, labels[observed], count, classes)}
@@ -258,11 +287,16 @@ def _trait_responses(
     ticked = ticks.tag_table(spellings, options, source).iloc[codes[answered]]
     names_raters = annotator is not None or parts[0].rated.layout == "plain"
     if names_raters and ticks.find_separator(spellings) is None:  # a row per tick
-        ticked = ticked.groupby([item, np.zeros_like(item) if annotator is None else annotator]).any()
+        ticked = ticked.groupby(
+            [item, np.zeros_like(item) if annotator is None else annotator]
+        ).any()
         item = ticked.index.get_level_values(0).to_numpy()
         annotator = None if annotator is None else ticked.index.get_level_values(1).to_numpy()
     if not (ticked.nunique() > 1).any():
-        raise InputError(f"{source}: every answer ticks the same tags. Check --label_column, --classes and --ticks.")
+        raise InputError(
+            f"{source}: every answer ticks the same tags. Check --label_column, --classes and "
+            "--ticks."
+        )
     notes.append(f"Each tag is a yes/no trait: {listing(ticked)}.")
     return {
         f"{trait} {tag}" if trait != ONLY_TRAIT or tag == ONLY_TRAIT else tag: TraitResponses(
@@ -276,7 +310,9 @@ def _trait_responses(
     }
 
 
-def _number_items(tables: list[Table], options: LabelOptions) -> tuple[dict[int, np.ndarray], pd.Index]:
+def _number_items(
+    tables: list[Table], options: LabelOptions
+) -> tuple[dict[int, np.ndarray], pd.Index]:
     """Each table's rows as positions among the items. One rater's `a.wav` is another's `a`."""
     numbered = {}
     items = pd.Index([], dtype="str")
@@ -297,7 +333,9 @@ def _number_raters(
     named = [rated.rater is not None or rated.rater_column is not None for rated in columns]
     if not all(named):
         if options.raters is not None or any(named):
-            raise InputError(f"{source}: some ratings name no rater. Drop --raters, or see --annotator_column.")
+            raise InputError(
+                f"{source}: some ratings name no rater. Drop --raters, or see --annotator_column."
+            )
         return None, [np.broadcast_to(np.int32(0), len(rated.table)) for rated in columns]
     cells = [_raters_of(rated) for rated in columns]
     codes, raters = pd.factorize(pd.concat(cells, ignore_index=True))
@@ -315,8 +353,13 @@ def _number_raters(
     if options.raters is not None:
         kept &= raters.isin(choose_raters(source, raters, options))
     renumbered = np.where(kept, np.cumsum(kept) - 1, -1).astype(np.int32)[first]
-    by_column = np.split(renumbered[codes], np.cumsum([len(column) for column in cells[:-1]], dtype=int))
-    by_row = [np.broadcast_to(part, len(rated.table)) for part, rated in zip(by_column, columns, strict=True)]
+    by_column = np.split(
+        renumbered[codes], np.cumsum([len(column) for column in cells[:-1]], dtype=int)
+    )
+    by_row = [
+        np.broadcast_to(part, len(rated.table))
+        for part, rated in zip(by_column, columns, strict=True)
+    ]
     return raters[kept], by_row
 
 
@@ -325,7 +368,9 @@ def _raters_of(rated: RatingColumn) -> pd.Series:
         return pd.Series([rated.rater], dtype="str")
     raters = rated.table.text(rated.rater_column)
     if (blank := raters == "").any():
-        rated.table.refuse_blanks(rated.rater_column, np.flatnonzero(blank & (rated.table.text(rated.column) != "")))
+        rated.table.refuse_blanks(
+            rated.rater_column, np.flatnonzero(blank & (rated.table.text(rated.column) != ""))
+        )
     return raters
 
 
@@ -335,7 +380,12 @@ def _read_cells(rated: RatingColumn, raters: np.ndarray) -> _Cells:
         cells = table.text(rated.column)
         filled = (cells != "").to_numpy() & (raters >= 0)
         filled = filled if rated.rows is None else filled & rated.rows
-        return _Cells(rated, raters, np.flatnonzero(filled).astype(np.int32), cells if filled.all() else cells[filled])
+        return _Cells(
+            rated,
+            raters,
+            np.flatnonzero(filled).astype(np.int32),
+            cells if filled.all() else cells[filled],
+        )
     choice = "If this column is no class, list those that are in --classes."
     try:
         count = np.nan_to_num(table.numbers([rated.column])[:, 0])
@@ -348,7 +398,9 @@ def _read_cells(rated: RatingColumn, raters: np.ndarray) -> _Cells:
         )
     count = count if rated.rows is None else count * rated.rows
     rows = np.flatnonzero(count)
-    return _Cells(rated, raters, rows, pd.Series(rated.column, range(len(rows)), dtype="str"), count[rows])
+    return _Cells(
+        rated, raters, rows, pd.Series(rated.column, range(len(rows)), dtype="str"), count[rows]
+    )
 
 
 def _items_of(part: _Cells, codes: dict[int, np.ndarray], blank: np.ndarray) -> np.ndarray:
@@ -385,5 +437,8 @@ def _sheets(path: Path, options: LabelOptions) -> list[Table]:
         return sheets_with_items(tables)
     if not (chosen := [table for table in tables if table.sheet == options.sheet]):
         sheets = listing(table.sheet for table in tables if table.sheet) or "none"
-        raise InputError(f"{path}: no sheet called {options.sheet} holds data. Correct --sheet (sheets: {sheets}).")
+        raise InputError(
+            f"{path}: no sheet called {options.sheet} holds data. Correct --sheet (sheets: "
+            f"{sheets})."
+        )
     return chosen

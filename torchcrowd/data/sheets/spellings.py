@@ -1,4 +1,6 @@
-"""What a typed cell means: a number, a spelling of a class, or missing, perhaps by a code such as 999."""
+"""What a typed cell means: a number, a spelling of a class, or missing, perhaps by a code such as
+999.
+"""
 
 import json
 import shlex
@@ -29,7 +31,9 @@ Locate = Callable[[str], str]  # gives the place of a spelling's first use
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """`labels` has one entry per spelling, missing (NaN or None) for "not rated". `classes` is their order, if set."""
+    """`labels` has one entry per spelling, missing (NaN or None) for "not rated". `classes` is
+    their order, if set.
+    """
 
     labels: pd.Series
     classes: list[Key] | None
@@ -42,10 +46,14 @@ def read_vocabulary(
     missing, numbers = missing_and_numbers(spellings, options, source)
     words = np.isnan(numbers) & ~missing
     if options.scale == "continuous" and (options.classes or options.merge):
-        raise InputError("A continuous scale has no classes. Drop --classes and --merge, or change --scale.")
+        raise InputError(
+            "A continuous scale has no classes. Drop --classes and --merge, or change --scale."
+        )
     named = options.classes is not None or options.merge is not None
     mostly_numbers = uses[words].sum() < uses[~missing & ~words].sum()
-    needs_numbers = options.scale == "continuous" or (mostly_numbers and not named and options.scale != "nominal")
+    needs_numbers = options.scale == "continuous" or (
+        mostly_numbers and not named and options.scale != "nominal"
+    )
     markers = missing_markers(options, spellings)
     if words.any() and needs_numbers:
         word = spellings[words][0]
@@ -66,26 +74,35 @@ def read_vocabulary(
     if not (named or words.any() or padded_codes):
         return Vocabulary(pd.Series(numbers), None)
     keys = merged_keys(spellings, numbers, options)
-    present = {key: spelling for key, spelling, absent in zip(keys, spellings, missing, strict=True) if not absent}
+    present = {
+        key: spelling
+        for key, spelling, absent in zip(keys, spellings, missing, strict=True)
+        if not absent
+    }
     classes = _class_order(numbers, list(present), options)
     if classes is None or options.classes is None:
         _refuse_twins(present, options, locate)
     elif unknown := [key for key in present if key not in classes]:
         raise InputError(
             f"{locate(present[unknown[0]])}: '{present[unknown[0]]}' is not among --classes "
-            f"({listing(map(_spell, classes))}). Correct it, add it there, or name it in --missing or --merge."
+            f"({listing(map(_spell, classes))}). Correct it, add it there, or name it in "
+            "--missing or --merge."
         )
     names = _names(classes or list(present), spellings[padded], numbers[padded])
     labels = [None if absent else names[key] for key, absent in zip(keys, missing, strict=True)]
     return Vocabulary(pd.Series(labels, dtype=object), classes and [names[key] for key in classes])
 
 
-def missing_and_numbers(spellings: pd.Index, options: LabelOptions, source: object) -> tuple[np.ndarray, np.ndarray]:
+def missing_and_numbers(
+    spellings: pd.Index, options: LabelOptions, source: object
+) -> tuple[np.ndarray, np.ndarray]:
     """Which spellings mean "not rated", and the value of each that is a number."""
     numbers = parse_numbers(pd.Series(spellings), options.decimal, source)
     missing = marks_missing(spellings, numbers, options)
     # Among words NA may be a label; among numbers it is R's blank.
-    blank = spellings.isin(NOT_A_NUMBER) & ~spellings.isin([str(label) for label in options.classes or []])
+    blank = spellings.isin(NOT_A_NUMBER) & ~spellings.isin(
+        [str(label) for label in options.classes or []]
+    )
     is_number = ~np.isnan(numbers) & ~missing
     if is_number.any() and ((is_number | missing | blank).all() or options.scale == "continuous"):
         missing = missing | blank
@@ -95,11 +112,16 @@ def missing_and_numbers(spellings: pd.Index, options: LabelOptions, source: obje
 def marks_missing(spellings: pd.Index, numbers: np.ndarray, options: LabelOptions) -> np.ndarray:
     markers = keys_of(missing_markers(options, spellings))
     by_value = np.isin(numbers, [marker for marker in markers if isinstance(marker, float)])
-    return by_value | spellings.isin(["", *(marker for marker in markers if isinstance(marker, str))])
+    return by_value | spellings.isin(
+        ["", *(marker for marker in markers if isinstance(marker, str))]
+    )
 
 
 def missing_markers(options: LabelOptions, spellings: Collection[str] = ()) -> list[str]:
-    """What --missing names. `9,99` is two markers, unless it is one of the `spellings` in the file."""
+    """What --missing names.
+
+    `9,99` is two markers, unless it is one of the `spellings` in the file.
+    """
     if options.missing is None:
         return []
     if isinstance(options.missing, list | tuple):
@@ -161,14 +183,18 @@ def codes_in_feature(column: np.ndarray, named: Collection[float]) -> list[float
     return sorted({*codes, *apart, *distinct[marked]})
 
 
-def refuse_codes(codes: list[float], locate: Callable[[float], str], named: Collection[object]) -> None:
-    """`locate` gives the place of a code's first use; `named` are the markers that --missing has already."""
+def refuse_codes(
+    codes: list[float], locate: Callable[[float], str], named: Collection[object]
+) -> None:
+    """`locate` gives the place of a code's first use; `named` are the markers that --missing has
+    already.
+    """
     if codes:
         spelt = [f"{code:.12g}" for code in codes]
         raise InputError(
-            f"{locate(codes[0])}: {spelt[0]} does not fit the other values, and looks like a code for "
-            f"`missing`. If it is, pass --missing {as_list([*named, *spelt])}; "
-            'if every value is real, pass --missing "[]".'
+            f"{locate(codes[0])}: {spelt[0]} does not fit the other values, and looks like a code "
+            f"for `missing`. If it is, pass --missing {as_list([*named, *spelt])}; if every value "
+            'is real, pass --missing "[]".'
         )
 
 
@@ -194,7 +220,10 @@ def refuse_missing_words(words: pd.Index, options: LabelOptions, locate: Locate)
 
 
 def _keys(texts: Sequence[str] | pd.Index, numbers: np.ndarray) -> list[Key]:
-    return [text if np.isnan(number) else number for text, number in zip(texts, numbers.tolist(), strict=True)]
+    return [
+        text if np.isnan(number) else number
+        for text, number in zip(texts, numbers.tolist(), strict=True)
+    ]
 
 
 def _renames(options: LabelOptions) -> dict[Key, Key]:
@@ -202,13 +231,20 @@ def _renames(options: LabelOptions) -> dict[Key, Key]:
     for new, replaced in (options.merge or {}).items():
         for old in keys_of(replaced):
             if old in renames:
-                raise InputError(f"--merge puts the label {_spell(old)} in two classes. Keep it in one.")
+                raise InputError(
+                    f"--merge puts the label {_spell(old)} in two classes. Keep it in one."
+                )
             renames[old] = keys_of([new])[0]
     return renames
 
 
-def _class_order(numbers: np.ndarray, present: list[Key], options: LabelOptions) -> list[Key] | None:
-    """--classes may list the labels before or after merging. Without it, --merge's order or the numbers' holds."""
+def _class_order(
+    numbers: np.ndarray, present: list[Key], options: LabelOptions
+) -> list[Key] | None:
+    """--classes may list the labels before or after merging.
+
+    Without it, --merge's order or the numbers' holds.
+    """
     renames = _renames(options)
     if options.classes is not None:
         declared = keys_of(options.classes)
@@ -234,9 +270,9 @@ def _refuse_twins(present: dict[Key, str], options: LabelOptions, locate: Locate
             merge = dict(options.merge or {})
             merge[twin] = [*merge.get(twin, []), word]
             raise InputError(
-                f"{locate(present[word])}: '{word}' differs from '{twin}' only in case or typing. Join them with "
-                f"--merge {shlex.quote(json.dumps(merge, ensure_ascii=False))}, "
-                "or keep both by listing every class in --classes."
+                f"{locate(present[word])}: '{word}' differs from '{twin}' only in case or typing. "
+                f"Join them with --merge {shlex.quote(json.dumps(merge, ensure_ascii=False))}, or "
+                "keep both by listing every class in --classes."
             )
 
 

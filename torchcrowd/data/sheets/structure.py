@@ -21,7 +21,10 @@ _ROW_KINDS = {"trialtype": "timeelapsed", "zonetype": "eventindex", "responsetyp
 
 @dataclass(frozen=True)
 class ColumnSample:
-    """The first rows of some columns. The arrays are [columns, rows]; `values` is NaN where there is no number."""
+    """The first rows of some columns.
+
+    The arrays are [columns, rows]; `values` is NaN where there is no number.
+    """
 
     columns: list[str]
     codes: np.ndarray
@@ -31,7 +34,9 @@ class ColumnSample:
     @classmethod
     def of(cls, table: Table, columns: list[str], options: LabelOptions) -> "ColumnSample":
         sample = table.head(_SAMPLE_ROWS)
-        codes, spellings = pd.factorize(pd.concat([sample.text(column) for column in columns], ignore_index=True))
+        codes, spellings = pd.factorize(
+            pd.concat([sample.text(column) for column in columns], ignore_index=True)
+        )
         numbers = parse_numbers(pd.Series(spellings), options.decimal, table)
         absent = spellings.isin(NOT_A_NUMBER) | marks_missing(spellings, numbers, options)
         codes = codes.reshape(len(columns), -1)
@@ -83,7 +88,9 @@ class ColumnSample:
 def trait_headings(table: Table, columns: list[str], trait: str) -> dict[str, str]:
     """The headings such as `Anna G`, `G_rater1` or `G1`, and what each has beside the trait."""
     name = re.escape(trait)
-    forms = re.compile(f"{name}{_SEPARATORS}+(.+)|(.+?){_SEPARATORS}+{name}|{name}([0-9]+)", re.IGNORECASE)
+    forms = re.compile(
+        f"{name}{_SEPARATORS}+(.+)|(.+?){_SEPARATORS}+{name}|{name}([0-9]+)", re.IGNORECASE
+    )
     matches = [match for column in columns if (match := forms.fullmatch(column))]
     if not matches:
         raise InputError(

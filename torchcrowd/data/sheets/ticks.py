@@ -68,23 +68,30 @@ def refuse_row_per_tick(
     repeats = rows.duplicated(["item", "annotator"]).sum()
     if repeats >= _MIN_REPEATS and not rows.duplicated().any():
         raise InputError(
-            f"{source}: raters answer an item again {repeats} times, and never alike. Pass --ticks true if each row "
-            "is one of several ticks, or --ticks false if they are retests."
+            f"{source}: raters answer an item again {repeats} times, and never alike. Pass "
+            "--ticks true if each row is one of several ticks, or --ticks false if they are "
+            "retests."
         )
 
 
 def tag_table(answers: pd.Index, options: LabelOptions, source: object) -> pd.DataFrame:
-    """[answers, tags]: whether each answer ticks each tag. --merge joins tags, and --classes chooses among them."""
+    """[answers, tags]: whether each answer ticks each tag. --merge joins tags, and --classes
+    chooses among them.
+    """
     renames = {str(old): new for new, olds in (options.merge or {}).items() for old in olds}
     missing = missing_markers(options, answers)
     separator = find_separator(answers[~answers.isin(missing)])
-    ticked = [{renames.get(tag, tag) for tag in split(answer, separator) if tag not in missing} for answer in answers]
+    ticked = [
+        {renames.get(tag, tag) for tag in split(answer, separator) if tag not in missing}
+        for answer in answers
+    ]
     tags = sorted(set().union(*ticked))
     if options.classes and list(options.classes) != CLASSES:
         tags = [str(tag) for tag in options.classes]
     if len(tags) > MAX_TAGS:
         raise InputError(
-            f"{source}: the answers tick {len(tags):,} different tags, and the limit is {MAX_TAGS}. "
-            "Choose some with --classes, or pass --ticks false if each answer is one class."
+            f"{source}: the answers tick {len(tags):,} different tags, and the limit is "
+            f"{MAX_TAGS}. Choose some with --classes, or pass --ticks false if each answer is one "
+            "class."
         )
     return pd.DataFrame([[tag in own for tag in tags] for own in ticked], columns=tags, dtype=bool)

@@ -1,1 +1,3 @@
-"""The DTW recurrence: defined in `reference`, accelerated in `cpu` and `cuda`, chosen by device in `dispatch`."""
+"""The DTW recurrence: defined in `reference`, accelerated in `cpu` and `cuda`, chosen by device in
+`dispatch`.
+"""

@@ -1,4 +1,6 @@
-"""The recurrence in numba, on as many threads as torch is allowed: a cache-sized product, then one SIMD loop a row."""
+"""The recurrence in numba, on as many threads as torch is allowed: a cache-sized product, then one
+SIMD loop a row.
+"""
 
 import math
 
@@ -20,9 +22,14 @@ MARGIN = 2
 
 
 def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
-    """See `reference.end_costs`. Each thread takes a stretch of columns, and warms up on those just before it."""
+    """See `reference.end_costs`.
+
+    Each thread takes a stretch of columns, and warms up on those just before it.
+    """
     counts, right = lengths.numpy(), columns.contiguous().numpy()
-    query, depths = np.divmod(np.flatnonzero(np.arange(queries.shape[1]) < counts[:, None]), queries.shape[1])
+    query, depths = np.divmod(
+        np.flatnonzero(np.arange(queries.shape[1]) < counts[:, None]), queries.shape[1]
+    )
     rows, owners = queries.numpy()[query, depths], np.where(depths == counts[query] - 1, query, -1)
     costs = columns.new_empty(len(queries), len(columns))
     reach = rules.reach(queries.shape[1])
@@ -36,19 +43,28 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
 
 
 def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
-    """The best path in each box of the distance matrix between left factors `rows` and right factors `columns`.
+    """The best path in each box of the distance matrix between left factors `rows` and right
+    factors `columns`.
 
-    `boxes` is [boxes, 4]: first row, end row, first column, end column. Returns costs [boxes] and paths
-    [boxes, cells, 2], which list (row, column) from the last cell back to the first and are padded with -1.
+    `boxes` is [boxes, 4]: first row, end row, first column, end column. Returns costs [boxes] and
+    paths [boxes, cells, 2], which list (row, column) from the last cell back to the first and are
+    padded with -1.
     """
     left, right, corners = (tensor.contiguous().numpy() for tensor in (rows, columns, boxes))
     heights, widths = corners[:, 1] - corners[:, 0], corners[:, 3] - corners[:, 2]
     costs = np.empty(len(boxes), left.dtype)
     paths = np.full((len(boxes), rules.longest_path(heights.max(), widths.max()), 2), -1, np.int32)
-    settings = (rules.link, rules.classic, (rules.free_start, rules.free_end, rules.any_row), float(rules.reward))
+    settings = (
+        rules.link,
+        rules.classic,
+        (rules.free_start, rules.free_end, rules.any_row),
+        float(rules.reward),
+    )
 
     def fill(start: int, stop: int) -> None:
-        fill_paths(left, right, corners[start:stop], costs[start:stop], paths[start:stop], *settings)
+        fill_paths(
+            left, right, corners[start:stop], costs[start:stop], paths[start:stop], *settings
+        )
 
     # A cell of the tables costs about as much as 100 multiplications.
     share_out(fill, len(boxes), int(heights @ widths) * (left.shape[1] + 100))
@@ -67,11 +83,12 @@ def sweep(
     link: int,
     classic: bool,
 ) -> None:
-    """Fill `costs[:, start:stop]`, warming up from column `first`, where `span` is (first, start, stop).
+    """Fill `costs[:, start:stop]`, warming up from column `first`, where `span` is (first, start,
+    stop).
 
-    `rows` holds the queries end to end, and `depths` each row's place in its query. `owners` names the query on its
-    last row, and is -1 elsewhere. Distances exist for one `tile` of (rows, columns) at a time, and only two
-    columns of D a row are carried from one tile to the next.
+    `rows` holds the queries end to end, and `depths` each row's place in its query. `owners` names
+    the query on its last row, and is -1 elsewhere. Distances exist for one `tile` of (rows,
+    columns) at a time, and only two columns of D a row are carried from one tile to the next.
     """
     first, start, stop = span
     height, width = tile
@@ -79,9 +96,12 @@ def sweep(
     strips = _aligned(width * dims, rows).reshape(width // lanes, dims, lanes)
     products = _aligned(height * width, rows)
     carry = np.full((len(rows), MARGIN), WALL, rows.dtype)
-    # Lines 0 and 1 take turns as this row and the one above; line 2 is the wall above a query's first row.
+    # Lines 0 and 1 take turns as this row and the one above; line 2 is the wall above a query's
+    # first row.
     # Each line's first cell, which follows its margin, starts a cache line.
-    totals = _aligned(4 * (width + lanes), rows)[lanes - MARGIN :][: 3 * (width + lanes)].reshape(3, -1)
+    totals = _aligned(4 * (width + lanes), rows)[lanes - MARGIN :][: 3 * (width + lanes)].reshape(
+        3, -1
+    )
     moves = _aligned(3 * width, rows).reshape(3, -1)
     totals[:], moves[:] = WALL, WALL
     for left in range(first, stop, width):
@@ -94,7 +114,17 @@ def sweep(
             multiply(rows[part], strips[:count], distances)
             _link(distances.reshape(-1), link)
             wanted = (left, max(start - left, 0), right - left)
-            _sweep_tile(distances, depths[part], owners[part], carry[part], totals, moves, costs, wanted, classic)
+            _sweep_tile(
+                distances,
+                depths[part],
+                owners[part],
+                carry[part],
+                totals,
+                moves,
+                costs,
+                wanted,
+                classic,
+            )
 
 
 @kernel
@@ -109,7 +139,10 @@ def fill_paths(
     freedom: tuple[bool, bool, bool],
     reward: float,
 ) -> None:
-    """Fill `costs` and `paths` as `cpu.trace` describes. `freedom` is (free_start, free_end, any_row)."""
+    """Fill `costs` and `paths` as `cpu.trace` describes.
+
+    `freedom` is (free_start, free_end, any_row).
+    """
     lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
     room = widest = 0
     for box in boxes:
@@ -145,22 +178,34 @@ def _link(products: np.ndarray, link: int) -> None:
     zero, smallest = products.dtype.type(0), products.dtype.type(SMALLEST_DOT)
     if link == EUCLIDEAN:
         for k in range(len(products)):
-            products[k] = products[k] if products[k] > UNREACHABLE else math.sqrt(max(products[k], zero))
+            products[k] = (
+                products[k] if products[k] > UNREACHABLE else math.sqrt(max(products[k], zero))
+            )
     elif link == LOG_DOT:
         for k in range(len(products)):
-            products[k] = products[k] if products[k] > UNREACHABLE else -math.log(max(products[k], smallest))
+            products[k] = (
+                products[k] if products[k] > UNREACHABLE else -math.log(max(products[k], smallest))
+            )
 
 
 @inlined
 def _advance(
-    distances: np.ndarray, totals: np.ndarray, moves: np.ndarray, above: int, here: int, entry: float, classic: bool
+    distances: np.ndarray,
+    totals: np.ndarray,
+    moves: np.ndarray,
+    above: int,
+    here: int,
+    entry: float,
+    classic: bool,
 ) -> None:
     """Compute line `here` of both tables from line `above`."""
     before, total = totals[above], totals[here]
     if classic:
         left = total[1]
         for j in range(len(distances)):
-            left = min(distances[j] + min(before[j + 1], before[j + MARGIN], entry), distances[j] + left)
+            left = min(
+                distances[j] + min(before[j + 1], before[j + MARGIN], entry), distances[j] + left
+            )
             total[j + MARGIN] = left
     else:
         stay, moved = moves[above], moves[here]
@@ -189,9 +234,15 @@ def _sweep_tile(
         totals[here, 0], totals[here, 1] = carry[i, 0], carry[i, 1]
         above, entry = (1 - here, wall) if depths[i] else (2, zero)
         _advance(distances[i], totals, moves, above, here, entry, classic)
-        carry[i, 0], carry[i, 1] = totals[here, distances.shape[1]], totals[here, distances.shape[1] + 1]
+        carry[i, 0], carry[i, 1] = (
+            totals[here, distances.shape[1]],
+            totals[here, distances.shape[1] + 1],
+        )
         if owners[i] >= 0:
-            source, target = totals[here, MARGIN + start : MARGIN + stop], costs[owners[i], left + start :]
+            source, target = (
+                totals[here, MARGIN + start : MARGIN + stop],
+                costs[owners[i], left + start :],
+            )
             for j in range(len(source)):
                 target[j] = source[j]
 
@@ -219,7 +270,15 @@ def _fill_tables(
             for j in range(len(line)):
                 line[j] -= reward
         totals[i + 1, 0], totals[i + 1, 1] = wall, wall
-        _advance(line, totals, moves, i, i + 1, zero if any_row or (free_start and i == 0) else wall, classic)
+        _advance(
+            line,
+            totals,
+            moves,
+            i,
+            i + 1,
+            zero if any_row or (free_start and i == 0) else wall,
+            classic,
+        )
     totals[0, 1] = wall
 
 

@@ -1,10 +1,12 @@
 """The recurrence in Triton.
 
-A tile is one row of several queries, by some columns. Each lane of it holds `PHASES` neighbouring columns, so most of
-a cell's predecessors are in its own registers, and only the last two columns of a lane pass to the next.
+A tile is one row of several queries, by some columns. Each lane of it holds `PHASES` neighbouring
+columns, so most of a cell's predecessors are in its own registers, and only the last two columns of
+a lane pass to the next.
 
-For many queries of narrow frames, the tile's columns stay in shared memory and tensor cores make its distances, which
-never leave the registers. Otherwise a tile is one query's, and reads the products that cuBLAS made for it.
+For many queries of narrow frames, the tile's columns stay in shared memory and tensor cores make
+its distances, which never leave the registers. Otherwise a tile is one query's, and reads the
+products that cuBLAS made for it.
 """
 
 # Triton takes no annotations, and its tuples grow.
@@ -31,7 +33,8 @@ class Tile(NamedTuple):
     warps: int
 
 
-# By the widest frames that each takes. Its columns fill at most 72 kB, which fits any shared memory since Ampere.
+# By the widest frames that each takes. Its columns fill at most 72 kB, which fits any shared memory
+# since Ampere.
 FUSED_TILES = {64: Tile(16, 32, 8, 4), 144: Tile(16, 32, 4, 4)}
 SINGLE_TILE = Tile(1, 32, 4, 1)
 SHALLOWEST = 16  # the fewest values that tensor cores multiply
@@ -52,7 +55,8 @@ HALF = tl.constexpr(tl.float32 if triton.knobs.runtime.interpret else tl.bfloat1
 def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
     """See `reference.end_costs`; float32 only."""
     count, rows, width = queries.shape
-    # Queries are padded at the top, so that all end in the last row. Those of like length share a tile.
+    # Queries are padded at the top, so that all end in the last row. Those of like length share a
+    # tile.
     firsts, order = (rows - lengths).sort()
     row = torch.arange(rows, device=queries.device) - firsts[:, None]
     queries = queries[order[:, None], row.clamp_min(0)] * (row >= 0)[:, :, None]
@@ -75,7 +79,17 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
         part = slice(start - context, start + span)
         for batch in batch_slices(count, 4 * rows * span, columns.device):
             products = queries[batch] @ columns[part].T
-            _launch(products, None, firsts[batch], order[batch], costs[:, part], rows, context, rules, SINGLE_TILE)
+            _launch(
+                products,
+                None,
+                firsts[batch],
+                order[batch],
+                costs[:, part],
+                rows,
+                context,
+                rules,
+                SINGLE_TILE,
+            )
             del products  # before the next are made
     return costs
 
@@ -91,7 +105,10 @@ def _launch(
     rules: Rules,
     tile: Tile,
 ) -> None:
-    """Fill `costs[order, context:]`. Each program takes a tile's queries along one stretch of the columns."""
+    """Fill `costs[order, context:]`.
+
+    Each program takes a tile's queries along one stretch of the columns.
+    """
     length, step, reach = costs.shape[1], tile.lanes * tile.phases, rules.reach(rows)
     groups = triton.cdiv(len(order), tile.queries)
     wanted = max((length - context) * groups * tile.warps // WARPS, 2 * reach)
@@ -113,11 +130,21 @@ def constants(width: int, rules: Rules, tile: Tile) -> dict[str, int]:
     """The arguments that `sweep` is compiled for. `width` is 0 if it is given products."""
     depth, rest = _depths(width)
     shape = {"QUERIES": tile.queries, "LANES": tile.lanes, "PHASES": tile.phases}
-    return {"WIDTH": width, "DEPTH": depth, "REST": rest, "LINK": rules.link, "CLASSIC": rules.classic, **shape}
+    return {
+        "WIDTH": width,
+        "DEPTH": depth,
+        "REST": rest,
+        "LINK": rules.link,
+        "CLASSIC": rules.classic,
+        **shape,
+    }
 
 
 def _depths(width: int) -> tuple[int, int]:
-    """Two powers of two that hold a frame, since Triton knows no other sizes. The second may be 0."""
+    """Two powers of two that hold a frame, since Triton knows no other sizes.
+
+    The second may be 0.
+    """
     whole = max(triton.next_power_of_2(width), SHALLOWEST)
     rest = max(triton.next_power_of_2(width - whole // 2), SHALLOWEST)
     return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
@@ -125,7 +152,9 @@ def _depths(width: int) -> tuple[int, int]:
 
 @triton.jit
 def _column_halves(frames, inside, WIDTH: tl.constexpr, FIRST: tl.constexpr, DEPTH: tl.constexpr):
-    """Values `FIRST:FIRST + DEPTH` of frames, each as two bfloat16 whose sum keeps 16 bits and all of the range."""
+    """Values `FIRST:FIRST + DEPTH` of frames, each as two bfloat16 whose sum keeps 16 bits and all
+    of the range.
+    """
     value = FIRST + tl.arange(0, DEPTH)[:, None]
     values = tl.load(frames + value, inside & (value < WIDTH), other=0.0)
     high = values.to(HALF)
@@ -152,7 +181,9 @@ def _distances(products, padding, LINK: tl.constexpr):
     if LINK == EUCLIDEAN:
         products = tl.where(products > UNREACHABLE, products, tl.sqrt(tl.maximum(products, 0.0)))
     elif LINK == LOG_DOT:
-        products = tl.where(products > UNREACHABLE, products, -tl.log(tl.maximum(products, SMALLEST_DOT)))
+        products = tl.where(
+            products > UNREACHABLE, products, -tl.log(tl.maximum(products, SMALLEST_DOT))
+        )
         products = tl.where(padding, 0.0, products)
     return products
 
@@ -178,20 +209,26 @@ def _slope_row(distance, total, moved, two_back, one_back, PHASES: tl.constexpr)
 
 @triton.jit
 def _continue_run(run, total, next_run, next_total):
-    """Join two stretches of a row, each given as the sum of its distances and the best cost of ending it."""
+    """Join two stretches of a row, each given as the sum of its distances and the best cost of
+    ending it.
+    """
     return run + next_run, tl.minimum(total + next_run, next_total)
 
 
 @triton.jit
 def _classic_row(distance, total, one_back, carried, lane, PHASES: tl.constexpr):
-    """D by phase. Each lane first ignores the runs along the row that come from before it; a scan then finds those."""
+    """D by phase. Each lane first ignores the runs along the row that come from before it; a scan
+    then finds those.
+    """
     runs, inside = (distance[0],), (distance[0] + tl.minimum(one_back, total[0]),)
     for phase in tl.static_range(1, PHASES):
         entered = tl.minimum(tl.minimum(total[phase - 1], total[phase]), inside[phase - 1])
         runs += (runs[phase - 1] + distance[phase],)
         inside += (distance[phase] + entered,)
     run, last = runs[PHASES - 1], inside[PHASES - 1]
-    _, last = tl.associative_scan((run, tl.where(lane == 0, tl.minimum(last, carried + run), last)), 1, _continue_run)
+    _, last = tl.associative_scan(
+        (run, tl.where(lane == 0, tl.minimum(last, carried + run), last)), 1, _continue_run
+    )
     incoming, totals = _from_lane_before(last, carried, lane), ()
     for phase in tl.static_range(PHASES):
         totals += (tl.minimum(inside[phase], incoming + runs[phase]),)
@@ -222,10 +259,11 @@ def sweep(
     LANES: tl.constexpr,
     PHASES: tl.constexpr,
 ):
-    """Tiles run left to right. The last two columns of each row of D wait in `carry`, whose halves take turns.
+    """Tiles run left to right. The last two columns of each row of D wait in `carry`, whose halves
+    take turns.
 
-    `queries` is [queries, rows, high and low halves]; without a `WIDTH` it holds the products [queries, rows, length].
-    `pitch` is the stride of the costs' rows.
+    `queries` is [queries, rows, high and low halves]; without a `WIDTH` it holds the products
+    [queries, rows, length]. `pitch` is the stride of the costs' rows.
     """
     member, lane = tl.arange(0, QUERIES)[:, None], tl.arange(0, LANES)[None, :]
     query = tl.program_id(0).to(tl.int64) * QUERIES + member
@@ -233,7 +271,9 @@ def sweep(
     first = tl.load(firsts + query, present, other=rows).to(tl.int32)
     results = costs + tl.load(order + query, present, other=0) * pitch
     line, half = 2 * QUERIES, (rows + 1) * 2 * QUERIES
-    carry += (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * 2 * half + member
+    carry += (
+        tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    ) * 2 * half + member
     start = context + tl.program_id(1) * stretch
     stop = tl.minimum(start + stretch, length)
 
@@ -248,7 +288,9 @@ def sweep(
                 frames = columns + (column + phase).to(tl.int64) * WIDTH
                 across += (_column_halves(frames, column + phase < stop, WIDTH, 0, DEPTH),)
                 if REST:
-                    across_rest += (_column_halves(frames, column + phase < stop, WIDTH, DEPTH, REST),)
+                    across_rest += (
+                        _column_halves(frames, column + phase < stop, WIDTH, DEPTH, REST),
+                    )
         moved = total
 
         for row in range(tl.min(first), rows):
@@ -260,7 +302,9 @@ def sweep(
             distance = ()
             for phase in tl.static_range(PHASES):
                 if WIDTH:
-                    products = _add_products(tl.zeros((QUERIES, LANES), tl.float32), down, across[phase])
+                    products = _add_products(
+                        tl.zeros((QUERIES, LANES), tl.float32), down, across[phase]
+                    )
                     if REST:
                         products = _add_products(products, down_rest, across_rest[phase])
                 else:
@@ -269,11 +313,17 @@ def sweep(
                 distance += (_distances(products, row < first, LINK),)
 
             above, here = read + row * line, write + (row + 1) * line + 0 * lane
-            one_back = _from_lane_before(total[PHASES - 1], tl.load(above + QUERIES, row > first, other=0.0), lane)
+            one_back = _from_lane_before(
+                total[PHASES - 1], tl.load(above + QUERIES, row > first, other=0.0), lane
+            )
             if CLASSIC:
-                total = _classic_row(distance, total, one_back, tl.load(above + line + QUERIES), lane, PHASES)
+                total = _classic_row(
+                    distance, total, one_back, tl.load(above + line + QUERIES), lane, PHASES
+                )
             else:
-                two_back = _from_lane_before(total[PHASES - 2], tl.load(above, row > first, other=0.0), lane)
+                two_back = _from_lane_before(
+                    total[PHASES - 2], tl.load(above, row > first, other=0.0), lane
+                )
                 total, moved = _slope_row(distance, total, moved, two_back, one_back, PHASES)
                 tl.store(here, total[PHASES - 2], lane == LANES - 1)
             tl.store(here + QUERIES, total[PHASES - 1], lane == LANES - 1)

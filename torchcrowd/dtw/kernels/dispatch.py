@@ -26,7 +26,10 @@ def sweep_seconds(cells: float, width: int) -> float:
 
 
 def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
-    """See `reference.end_costs`. A kernel may miss classic paths that span more than `rules.reach` columns."""
+    """See `reference.end_costs`.
+
+    A kernel may miss classic paths that span more than `rules.reach` columns.
+    """
     if columns.is_cpu:
         from torchcrowd.dtw.kernels import cpu
 
@@ -40,22 +43,32 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
 
 @cache
 def has_triton(device: torch.device) -> bool:
-    """One trial launch. Triton is absent on Windows, and needs a C compiler and a card that it knows."""
+    """One trial launch.
+
+    Triton is absent on Windows, and needs a C compiler and a card that it knows.
+    """
     frames = torch.ones(1, 1, 2, device=device)
     try:
         from torchcrowd.dtw.kernels import cuda
 
-        cuda.end_costs(frames, frames.new_ones(1, dtype=torch.int64), frames[0], Rules("cosine", "slope"))
+        cuda.end_costs(
+            frames, frames.new_ones(1, dtype=torch.int64), frames[0], Rules("cosine", "slope")
+        )
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # the compiler's failures have no common class
-        message = f"Triton cannot run ({first_line(error)}), so frames are compared by slower GPU operations."
+        message = (
+            f"Triton cannot run ({first_line(error)}), so frames are compared by slower GPU "
+            "operations."
+        )
         warnings.warn(message, DeviceWarning, stacklevel=2)
         return False
     return True
 
 
-def trace(rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules) -> Iterator[tuple[Tensor, Tensor]]:
+def trace(
+    rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules
+) -> Iterator[tuple[Tensor, Tensor]]:
     """See `cpu.trace`. Yields the costs and paths of one batch of boxes after another, on the CPU.
 
     Walking a path back is serial, and would take a GPU several launches a cell.
@@ -65,12 +78,20 @@ def trace(rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules) -> Ite
     if not len(boxes):
         return
     height, width = int((boxes[:, 1] - boxes[:, 0]).max()), int((boxes[:, 3] - boxes[:, 2]).max())
-    rows, columns, corners = rows.cpu(), columns.cpu(), torch.as_tensor(boxes, dtype=torch.int64, device=CPU)
-    for batch in batch_slices(len(boxes), rules.longest_path(height, width) * BYTES_PER_PATH_CELL, CPU):
+    rows, columns, corners = (
+        rows.cpu(),
+        columns.cpu(),
+        torch.as_tensor(boxes, dtype=torch.int64, device=CPU),
+    )
+    for batch in batch_slices(
+        len(boxes), rules.longest_path(height, width) * BYTES_PER_PATH_CELL, CPU
+    ):
         yield cpu.trace(rows, columns, corners[batch], rules)
 
 
-def trace_boxes(rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules) -> tuple[np.ndarray, np.ndarray]:
+def trace_boxes(
+    rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules
+) -> tuple[np.ndarray, np.ndarray]:
     """The box [boxes, 4] around each best path, and the path's mean distance per cell."""
     found, means = [np.zeros((0, 4), np.int64)], [np.zeros(0, np.float32)]
     for costs, paths in trace(rows, columns, boxes, rules):

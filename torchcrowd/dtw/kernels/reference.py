@@ -1,4 +1,5 @@
-"""The recurrence in torch operations, for any device. The accelerated kernels are tested against it.
+"""The recurrence in torch operations, for any device. The accelerated kernels are tested against
+it.
 
 With d the frame distances and D the cost of the best path ending in a cell:
 
@@ -6,8 +7,8 @@ With d the frame distances and D the cost of the best path ending in a cell:
     slope-limited  M[i,j] = d[i,j] + min(D[i-1,j-1], D[i-1,j-2])
                    D[i,j] = min(M[i,j], d[i,j] + M[i-1,j])
 
-Slope-limited steps are Itakura's: each row is visited once, and the column moves on by 1 or 2, or stays, but not
-twice running. Where a path may start, its `entry` cost of 0 joins the first minimum.
+Slope-limited steps are Itakura's: each row is visited once, and the column moves on by 1 or 2, or
+stays, but not twice running. Where a path may start, its `entry` cost of 0 joins the first minimum.
 """
 
 from dataclasses import dataclass
@@ -25,10 +26,12 @@ COSINE, EUCLIDEAN, LOG_DOT = range(3)
 
 @dataclass(frozen=True)
 class Rules:
-    """By default a path runs from corner to corner. `end_costs` reads only the distance and the steps.
+    """By default a path runs from corner to corner. `end_costs` reads only the distance and the
+    steps.
 
-    `free_start` and `free_end` let it begin and end in any column, and `any_row` in any row too. `reward` is taken
-    off every distance, so that with all three the cheapest path is the best local alignment.
+    `free_start` and `free_end` let it begin and end in any column, and `any_row` in any row too.
+    `reward` is taken off every distance, so that with all three the cheapest path is the best local
+    alignment.
     """
 
     distance: Distance
@@ -48,20 +51,26 @@ class Rules:
         return get_args(Distance).index(self.distance)
 
     def reach(self, rows: int) -> int:
-        """How many columns a match of `rows` frames may span. Classic steps set no limit, so this one is ours."""
+        """How many columns a match of `rows` frames may span.
+
+        Classic steps set no limit, so this one is ours.
+        """
         return rows * (4 if self.classic else 2)
 
     def longest_path(self, rows: int, columns: int) -> int:
         return rows + columns - 1 if self.classic else rows
 
 
-def advance(distances: Tensor, total: Tensor, moved: Tensor, entry: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
+def advance(
+    distances: Tensor, total: Tensor, moved: Tensor, entry: Tensor, rules: Rules
+) -> tuple[Tensor, Tensor]:
     """One row of the recurrence: D and M [..., columns] from those of the row above."""
     diagonal = torch.minimum(_shift(total, 1), entry)
     if not rules.classic:
         arrived = distances + torch.minimum(diagonal, _shift(total, 2))
         return torch.minimum(arrived, distances + moved), arrived
-    # Runs along the row are found by doubling. A cumulative sum would be shorter, but loses precision on long rows.
+    # Runs along the row are found by doubling. A cumulative sum would be shorter, but loses
+    # precision on long rows.
     total, run, length = distances + torch.minimum(diagonal, total), distances, 1
     while length < total.shape[-1]:
         total = torch.minimum(total, _shift(total, length) + run)
@@ -72,12 +81,15 @@ def advance(distances: Tensor, total: Tensor, moved: Tensor, entry: Tensor, rule
 def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -> Tensor:
     """Cost [queries, columns] of the best path that crosses a whole query and ends in each column.
 
-    `queries` are padded left factors [queries, rows, width]; `columns` are right factors [columns, width].
+    `queries` are padded left factors [queries, rows, width]; `columns` are right factors
+    [columns, width].
     """
     costs = total = moved = columns.new_full((len(queries), len(columns)), WALL)
     for row in range(queries.shape[1]):
         distances = link(queries[:, row] @ columns.T, rules.distance)
-        total, moved = advance(distances, total, moved, columns.new_full((), WALL if row else 0.0), rules)
+        total, moved = advance(
+            distances, total, moved, columns.new_full((), WALL if row else 0.0), rules
+        )
         costs = torch.where((lengths == row + 1)[:, None], total, costs)
     return costs
 

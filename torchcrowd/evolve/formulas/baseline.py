@@ -19,9 +19,14 @@ FRAMES_PER_CALL, SHORTEST_FRAME, LONGEST_FRAME_SECONDS = 16, 128, 0.02
 
 
 def mfcc_statistics(signals: Sequence[Tensor], rate: int) -> np.ndarray:
-    """[calls, 20]: mean and SD of the log energy and of 9 MFCCs, on frames that are sized to the calls."""
+    """[calls, 20]: mean and SD of the log energy and of 9 MFCCs, on frames that are sized to the
+    calls.
+    """
     typical = median_low(map(len, signals))
-    frame = max(SHORTEST_FRAME, power_of_two(min(typical // FRAMES_PER_CALL, round(LONGEST_FRAME_SECONDS * rate))))
+    frame = max(
+        SHORTEST_FRAME,
+        power_of_two(min(typical // FRAMES_PER_CALL, round(LONGEST_FRAME_SECONDS * rate))),
+    )
     settings = FeatureOptions(
         rate=rate,
         band=(_lowest_resolved(rate, frame), rate / 2),
@@ -38,7 +43,9 @@ def mfcc_statistics(signals: Sequence[Tensor], rate: int) -> np.ndarray:
 
 
 def _lowest_resolved(rate: int, frame: int) -> float:
-    """Where the mel bands must start for the first and narrowest of them to hold a bin of so short a frame."""
+    """Where the mel bands must start for the first and narrowest of them to hold a bin of so short
+    a frame.
+    """
 
     def first_width(low: float) -> float:
         return (700 + low) * (((700 + rate / 2) / (700 + low)) ** (2 / (MEL_BANDS + 1)) - 1)

@@ -14,7 +14,9 @@ COPIED_SHARE, MIN_COPIES = 1 / 3, 10  # of each class
 
 
 def rows_to_copy(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A share of each class, since every copy costs the search as much as a call; all of a small class."""
+    """A share of each class, since every copy costs the search as much as a call; all of a small
+    class.
+    """
     counts = np.maximum(np.rint(COPIED_SHARE * np.bincount(labels)).astype(int), MIN_COPIES)
     return first_of_each_class(labels, rng.permutation(len(labels)), counts)
 

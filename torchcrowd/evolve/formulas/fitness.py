@@ -9,22 +9,25 @@ from scipy.stats import rankdata
 from torchcrowd.evaluation.tree_protocol import TRAIN_SHARE, first_of_each_class, training_counts
 from torchcrowd.parallel import share_out
 
-SMALLEST_GAP = 1e-7  # scikit-learn treats closer values as equal, so a feature must not depend on finer ones
+# scikit-learn treats closer values as equal, so a feature must not depend on finer ones.
+SMALLEST_GAP = 1e-7
 LEAF = -1
 WORK_PER_CALL = 1000  # growing a tree on a call costs about as much as this many multiplications
 MIN_TRAINING_CALLS = 5  # of each class
 MAX_TRAINING_CALLS = 20
 TIE_BREAK = 1e-7
 LEVELS = 2_000  # that the trees can tell apart within a formula's range
-TIE_DRAWS = 1021  # a prime, so that the nodes and features that cycle through them do not fall into step
+# A prime, so that the nodes and features that cycle through them do not fall into step.
+TIE_DRAWS = 1021
 
 
 class TreeFitness:
-    """Macro-F of small entropy trees, each trained on a few calls per class and tested on calls of other groups.
+    """Macro-F of small entropy trees, each trained on a few calls per class and tested on calls of
+    other groups.
 
-    `labels` is [calls] of class positions. The `splits` draws are fixed, so all formulas meet the same ones.
-    Values may go on past the calls, with a degraded copy of each of the `copied` rows. A copy never trains a tree,
-    and is tested whenever its call is.
+    `labels` is [calls] of class positions. The `splits` draws are fixed, so all formulas meet the
+    same ones. Values may go on past the calls, with a degraded copy of each of the `copied` rows. A
+    copy never trains a tree, and is tested whenever its call is.
     """
 
     def __init__(
@@ -35,58 +38,82 @@ class TreeFitness:
         rng: np.random.Generator,
         copied: ndarray | None = None,
     ) -> None:
-        sources = np.arange(len(labels)) if copied is None else np.r_[np.arange(len(labels)), copied]
+        sources = (
+            np.arange(len(labels)) if copied is None else np.r_[np.arange(len(labels)), copied]
+        )
         self.labels = labels[sources].astype(np.int64)
         units = np.arange(len(labels)) if groups is None else pd.factorize(groups)[0]
-        counts = training_counts(labels, TRAIN_SHARE, MIN_TRAINING_CALLS).clip(max=MAX_TRAINING_CALLS)
+        counts = training_counts(labels, TRAIN_SHARE, MIN_TRAINING_CALLS).clip(
+            max=MAX_TRAINING_CALLS
+        )
         self.train = np.empty((splits, counts.sum()), dtype=np.int64)
         self.test = np.full((splits, len(sources)), -1)
         for train, test in zip(self.train, self.test, strict=True):
             is_tested = rng.permutation(units.max() + 1)[units] % 2 == 0
             # A class that lies wholly in tested groups lends some of its calls to training.
-            train[:] = first_of_each_class(labels, np.lexsort((rng.random(len(labels)), is_tested)), counts)
+            train[:] = first_of_each_class(
+                labels, np.lexsort((rng.random(len(labels)), is_tested)), counts
+            )
             is_tested[train] = False
             tested = np.flatnonzero(is_tested[sources])
             test[: len(tested)] = tested
         self.ties = rng.random((splits, TIE_DRAWS)) * TIE_BREAK
 
     def __call__(self, candidates: ndarray, chosen: ndarray | None = None) -> ndarray:
-        """[candidates], from values [candidates, calls] and [chosen, calls]; -inf where a value is not finite."""
+        """[candidates], from values [candidates, calls] and [chosen, calls]; -inf where a value is
+        not finite.
+        """
         chosen = candidates[:0] if chosen is None else chosen
         finite = np.isfinite(candidates).all(1)
         fitness = np.full(len(candidates), -np.inf)
-        chosen, candidates = (np.ascontiguousarray(values, np.float32) for values in (chosen, candidates[finite]))
-        fitness[finite] = tree_scores(chosen, candidates, self.labels, self.train, self.test, self.ties).mean(1)
+        chosen, candidates = (
+            np.ascontiguousarray(values, np.float32) for values in (chosen, candidates[finite])
+        )
+        fitness[finite] = tree_scores(
+            chosen, candidates, self.labels, self.train, self.test, self.ties
+        ).mean(1)
         return fitness
 
 
 def coarsened(values: ndarray) -> ndarray:
-    """[formulas, calls], rounded so that a tree cannot tell classes apart by the rounding error in equal values."""
+    """[formulas, calls], rounded so that a tree cannot tell classes apart by the rounding error in
+    equal values.
+    """
     with np.errstate(all="ignore"):
         step = np.ptp(np.quantile(values, [0.02, 0.98], axis=1, keepdims=True), axis=0) / LEVELS
         return np.where(step > 0, np.rint(values / step) * step, values).astype(values.dtype)
 
 
 def rank_similarity(values: ndarray) -> ndarray:
-    """[formulas, formulas]: the size of Spearman's correlation; 0 for a row that is constant or has NaN."""
+    """[formulas, formulas]: the size of Spearman's correlation; 0 for a row that is constant or has
+    NaN.
+    """
     ranks = np.nan_to_num(rankdata(values, axis=1) - (values.shape[1] + 1) / 2)
     directions = ranks / np.linalg.norm(ranks, axis=1, keepdims=True).clip(min=1e-12)
     return np.abs(directions @ directions.T)
 
 
 def tree_scores(
-    chosen: ndarray, candidates: ndarray, labels: ndarray, train: ndarray, test: ndarray, ties: ndarray
+    chosen: ndarray,
+    candidates: ndarray,
+    labels: ndarray,
+    train: ndarray,
+    test: ndarray,
+    ties: ndarray,
 ) -> ndarray:
-    """[candidates, splits]: test macro-F of a full tree on the `chosen` features plus each candidate.
+    """[candidates, splits]: test macro-F of a full tree on the `chosen` features plus each
+    candidate.
 
-    Features are [features, calls]. `train` and `test` are [splits, rows], with `test` padded by -1. `ties` is
-    [splits, any]: tiny random numbers that decide between equally good cuts.
+    Features are [features, calls]. `train` and `test` are [splits, rows], with `test` padded by -1.
+    `ties` is [splits, any]: tiny random numbers that decide between equally good cuts.
     """
     scores = np.empty((len(candidates), len(train)))
 
     def fill(start: int, stop: int) -> None:
         for split in range(start, stop):
-            scores[:, split] = _split_scores(chosen, candidates, labels, train[split], test[split], ties[split])
+            scores[:, split] = _split_scores(
+                chosen, candidates, labels, train[split], test[split], ties[split]
+            )
 
     share_out(fill, len(train), len(candidates) * train.size * WORK_PER_CALL)
     return scores
@@ -94,7 +121,12 @@ def tree_scores(
 
 @njit(cache=True, nogil=True)
 def _split_scores(
-    chosen: ndarray, candidates: ndarray, labels: ndarray, train: ndarray, test: ndarray, ties: ndarray
+    chosen: ndarray,
+    candidates: ndarray,
+    labels: ndarray,
+    train: ndarray,
+    test: ndarray,
+    ties: ndarray,
 ) -> ndarray:
     features, rows = len(chosen) + 1, len(train)
     values = np.empty((features, len(labels)))
@@ -128,9 +160,15 @@ def _load(feature: ndarray, train: ndarray, values: ndarray, by_value: ndarray) 
 
 @njit(cache=True)
 def _grow(
-    values: ndarray, by_value: ndarray, labels: ndarray, classes: int, n_log_n: ndarray, ties: ndarray
+    values: ndarray,
+    by_value: ndarray,
+    labels: ndarray,
+    classes: int,
+    n_log_n: ndarray,
+    ties: ndarray,
 ) -> tuple[ndarray, ndarray]:
-    """Each node's (feature, left child) or (LEAF, class), and its threshold. The right child follows the left.
+    """Each node's (feature, left child) or (LEAF, class), and its threshold. The right child
+    follows the left.
 
     A node owns the columns `spans[node]` of `by_value`, which stay sorted as they are divided.
     """
@@ -153,7 +191,9 @@ def _grow(
             for place in range(first + 1, stop):
                 label = labels[by_value[feature, place - 1]]
                 moved, waiting = left[label], counts[label] - left[label]
-                entropy += n_log_n[moved] - n_log_n[moved + 1] + n_log_n[waiting] - n_log_n[waiting - 1]
+                entropy += (
+                    n_log_n[moved] - n_log_n[moved + 1] + n_log_n[waiting] - n_log_n[waiting - 1]
+                )
                 left[label] += 1
                 cost = entropy + n_log_n[place - first] + n_log_n[stop - place]
                 if cost < least - 1e-11:
@@ -173,8 +213,13 @@ def _grow(
 
 
 @njit(cache=True)
-def _divide(by_value: ndarray, first: int, stop: int, values: ndarray, threshold: float, spare: ndarray) -> None:
-    """Move the rows that go left to the front of the span, keeping their order. Branch-free, for speed."""
+def _divide(
+    by_value: ndarray, first: int, stop: int, values: ndarray, threshold: float, spare: ndarray
+) -> None:
+    """Move the rows that go left to the front of the span, keeping their order.
+
+    Branch-free, for speed.
+    """
     for feature in range(len(by_value)):
         kept, moved = first, 0
         for place in range(first, stop):
@@ -188,7 +233,12 @@ def _divide(by_value: ndarray, first: int, stop: int, values: ndarray, threshold
 
 @njit(cache=True)
 def _macro_f(
-    values: ndarray, labels: ndarray, classes: int, test: ndarray, nodes: ndarray, thresholds: ndarray
+    values: ndarray,
+    labels: ndarray,
+    classes: int,
+    test: ndarray,
+    nodes: ndarray,
+    thresholds: ndarray,
 ) -> float:
     right, true, predicted = np.zeros(classes), np.zeros(classes), np.zeros(classes)
     for row in test:

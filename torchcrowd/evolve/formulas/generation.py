@@ -7,7 +7,13 @@ from typing import TypeVar
 import numpy as np
 
 from torchcrowd.features.formulas.language import OPERATORS, Formula, X, analyse, parse
-from torchcrowd.features.formulas.series import Constant, FormulaError, Operator, Shape, power_of_two
+from torchcrowd.features.formulas.series import (
+    Constant,
+    FormulaError,
+    Operator,
+    Shape,
+    power_of_two,
+)
 
 Choice = TypeVar("Choice")
 
@@ -15,7 +21,8 @@ ATTEMPTS = 8
 OPTIONAL_PROBABILITY = 0.35
 SHORTEST_FRAME = 32  # samples
 
-# A pattern lists steps from `x` outwards. A step names operators or families, joined by `|`; `?` makes it optional.
+# A pattern lists steps from `x` outwards. A step names operators or families, joined by `|`; `?`
+# makes it optional.
 _CALL, _LEVEL, _SHAPE = "Part|Head|Tail?", "Db|Sqrt|Square?", "crop? curve|window? pointwise?"
 _TREND = "Part? Slope|Cosine|Mean|Std"
 PATTERNS = (
@@ -38,7 +45,8 @@ PATTERNS = (
     f"pointwise? FilterBank|MelFilterBank reducer {_SHAPE} reducer",
 )
 
-# What a bioacoustician would measure first. An evolved formula gives way to one of these that does about as well.
+# What a bioacoustician would measure first. An evolved formula gives way to one of these that does
+# about as well.
 PLAIN = (
     "Length(x)",
     "Centroid(Square(x))",
@@ -47,7 +55,10 @@ PLAIN = (
     "Bandwidth(Spectrum(x, {frame}))",
     "Entropy(Spectrum(x, {frame}))",
     "Flatness(Spectrum(x, {frame}))",
-    *(f"Rolloff(Square(Spectrum(x, {{frame}})), {share})" for share in (0.05, 0.25, 0.5, 0.75, 0.95)),
+    *(
+        f"Rolloff(Square(Spectrum(x, {{frame}})), {share})"
+        for share in (0.05, 0.25, 0.5, 0.75, 0.95)
+    ),
     *(
         f"{summary}({contour}(Spectrogram(x, {{frame}})))"
         for contour in ("MaxPos", "Centroid", "Entropy")
@@ -59,7 +70,9 @@ FRAMES_PER_CALL, LONGEST_FRAME = 16, 1024  # of the plain formulas; in samples
 
 @dataclass(frozen=True)
 class CallScale:
-    """The calls' rate, their median length in samples, and frequencies (Hz) at which they have energy."""
+    """The calls' rate, their median length in samples, and frequencies (Hz) at which they have
+    energy.
+    """
 
     rate: int
     samples: int
@@ -92,14 +105,20 @@ class Generator:
     def finish(self, formula: Formula) -> Formula:
         """Reduce whatever axes are left."""
         while shape := self.shape(formula):
-            formula = self.follow(formula, f"{'Transpose? ' * (len(shape) > 1)}crop|curve|pointwise? reducer")
+            formula = self.follow(
+                formula, f"{'Transpose? ' * (len(shape) > 1)}crop|curve|pointwise? reducer"
+            )
         return formula
 
     def wrap(self, formula: Formula, operators: Sequence[Operator]) -> Formula:
         """One of the operators applied to the formula; the formula itself if none fits."""
         shape = self.shape(formula)
         unary = [operator for operator in operators if operator.arity == 1]
-        fitting = [operator for operator in unary if not operator.on or (shape and shape[-1].kind in operator.on)]
+        fitting = [
+            operator
+            for operator in unary
+            if not operator.on or (shape and shape[-1].kind in operator.on)
+        ]
         for _ in range(ATTEMPTS if fitting else 0):
             operator = self.pick(fitting)
             wrapped = Formula(operator, (formula,), self.constants(operator, shape))
@@ -130,7 +149,9 @@ class Generator:
         return rounded(top * 2 ** -self.rng.uniform(0, 6))
 
     def _duration(self, shape: Shape) -> float:
-        """A power of two of the axis's points, up to half of it, since those make the fastest frames."""
+        """A power of two of the axis's points, up to half of it, since those make the fastest
+        frames.
+        """
         axis = shape[-1]
         most = min(max(axis.size // 4, 2), 2**13)
         least = min(SHORTEST_FRAME, power_of_two(most // 8))
@@ -139,13 +160,17 @@ class Generator:
 
 
 def rounded(value: float) -> float:
-    """Two significant digits: easy to read, and formulas that agree on a constant share its cached result."""
+    """Two significant digits: easy to read, and formulas that agree on a constant share its cached
+    result.
+    """
     return float(f"{value:.2g}")
 
 
 def operators_in(step: str) -> list[Operator]:
     wanted = step.split("|")
-    return [member for member in OPERATORS.values() if member.name in wanted or member.family in wanted]
+    return [
+        member for member in OPERATORS.values() if member.name in wanted or member.family in wanted
+    ]
 
 
 def exact_duration(points: int, step: float) -> float:

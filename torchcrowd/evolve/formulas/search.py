@@ -1,4 +1,6 @@
-"""The search: rounds of genetic programming, each looking for what the best few formulas so far lack."""
+"""The search: rounds of genetic programming, each looking for what the best few formulas so far
+lack.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +30,13 @@ from torchcrowd.parallel import Progress, no_progress
 EVOLVING = "Evolving formulas"
 TEAM = FEATURE_COUNTS[0]  # the first formulas are tuned as a set, since a reader may use no others
 EVOLUTION_SPLITS, QUICK_SPLITS, THOROUGH_SPLITS = 48, 24, 192
-ALONE_WEIGHT = 0.1  # once the tree is nearly right, a useless formula would otherwise outbreed a promising one
+# Once the tree is nearly right, a useless formula would otherwise outbreed a promising one.
+ALONE_WEIGHT = 0.1
 WINNERS_EACH_ROUND, MAX_WINNERS, RESERVE_SIZE = 32, 320, 1500
 MIN_ROUNDS = 6  # a tight budget drops the others, rather than leave every round too short to evolve
 TREE_COST = 4_000  # operations per call that judging a formula is worth
-ROBUST_PARSIMONY = 5  # times the usual size penalty: pruning cannot undo operators that have evolved to need each other
+# Times the usual size penalty: pruning cannot undo operators that have evolved to need each other.
+ROBUST_PARSIMONY = 5
 DISTANT_GAIN = 0.01  # at which a robust formula must still give the same values
 EVOLVING_SHARE = 0.9  # of the time budget; the rest is for the final selection
 
@@ -51,9 +55,9 @@ class SearchResult:
 class FormulaSearch:
     """`signals` are 1-D float32 tensors on one device; `labels` is [calls] of class positions.
 
-    Between rounds it keeps the `team`, the `winners` of the rounds, and a `reserve` of formulas that are fit alone and
-    unlike each other. The places after the team's are filled from the last two. A robust search adds degraded copies
-    of the `copied` calls to `signals`.
+    Between rounds it keeps the `team`, the `winners` of the rounds, and a `reserve` of formulas
+    that are fit alone and unlike each other. The places after the team's are filled from the last
+    two. A robust search adds degraded copies of the `copied` calls to `signals`.
     """
 
     def __init__(
@@ -79,16 +83,27 @@ class FormulaSearch:
         self.evaluator = Evaluator(signals, rate)
         self.team = self.winners = self.reserve = Pool.empty(len(signals))
         gain = DISTANT_GAIN if options.robust else 1.0
-        self._precise = Evaluator([gain * signal.double() for signal in signals], rate, cache_bytes=0)
+        self._precise = Evaluator(
+            [gain * signal.double() for signal in signals], rate, cache_bytes=0
+        )
         self._verdicts: dict[Formula, bool] = {}
         self.rounds_done = self.evaluated = 0
         self.work = self.seconds = 0.0
         self.cut_short: str | None = None
 
     def run(self, checkpoint: Path | None = None, progress: Progress = no_progress) -> SearchResult:
-        """Every round is saved to `checkpoint`, and an interrupted search resumes there with the same result."""
+        """Every round is saved to `checkpoint`, and an interrupted search resumes there with the
+        same result.
+        """
         groups = None if self.groups is None else list(self.groups)
-        identity = asdict(self.options), self.seed, self.scale.rate, self.labels.tolist(), groups, *self.signals
+        identity = (
+            asdict(self.options),
+            self.seed,
+            self.scale.rate,
+            self.labels.tolist(),
+            groups,
+            *self.signals,
+        )
         saved = Checkpoint(checkpoint, *identity)
         self._restore(saved.load())
         self._started = time.monotonic() - self.seconds
@@ -104,7 +119,9 @@ class FormulaSearch:
 
     def measure(self, formulas: list[Formula], fitness: TreeFitness) -> Pool:
         values = coarsened(self.evaluator(formulas).cpu().numpy())
-        costs = sum(analyse(formula, self.scale.rate, self.scale.samples).cost for formula in formulas)
+        costs = sum(
+            analyse(formula, self.scale.rate, self.scale.samples).cost for formula in formulas
+        )
         self.evaluated += len(formulas)
         self.work += (costs * sum(map(len, self.signals)) + TREE_COST * values.size) / 1e9
         return Pool(formulas, values, fitness(values))
@@ -136,7 +153,9 @@ class FormulaSearch:
         self.team = self.winners[selector.improve(chosen)]
 
     def _evolve(self, chosen: np.ndarray, rng: np.random.Generator, progress: Progress) -> Pool:
-        """The last generation, fittest first, of formulas that add to the `chosen` values, [formulas, calls]."""
+        """The last generation, fittest first, of formulas that add to the `chosen` values,
+        [formulas, calls].
+        """
         options = self.options
         fitness = self._fitness(EVOLUTION_SPLITS, rng)
         breeder = self._breeder(rng)
@@ -146,15 +165,20 @@ class FormulaSearch:
         for generation in range(options.generations):
             if generation and self._is_past(budget_share):
                 break
-            children = self.measure(breeder.offspring(population.formulas, options.population), fitness)
+            children = self.measure(
+                breeder.offspring(population.formulas, options.population), fitness
+            )
             self.reserve += children.usable()
             if len(self.reserve) > 2 * RESERVE_SIZE:
                 self.reserve = self.reserve.fittest(RESERVE_SIZE)
-            if generation == options.generations * 2 // 3:  # any earlier, old winners would crowd out new ideas
+            # Any earlier, old winners would crowd out new ideas.
+            if generation == options.generations * 2 // 3:
                 children += self.winners
             together = fitness(children.values, chosen) if len(chosen) else children.alone
             population += children
-            merits = np.r_[merits, together + ALONE_WEIGHT * children.alone - parsimony * children.penalty]
+            merits = np.r_[
+                merits, together + ALONE_WEIGHT * children.alone - parsimony * children.penalty
+            ]
             rows = population.survivors(merits, options.population)
             population, merits = population[rows], merits[rows]
             done = self.rounds_done * options.generations + generation + 1
@@ -169,22 +193,37 @@ class FormulaSearch:
         team = selector.extend(self._team_rows(pool), min(TEAM, count))
         chosen = selector.extend([], len(team), among=team)
         if not chosen:
-            raise InputError("No formula has a finite value that varies over the calls. Check for silent recordings.")
+            raise InputError(
+                "No formula has a finite value that varies over the calls. Check for silent "
+                "recordings."
+            )
         companions = selector.companions(chosen, count)
         for wanted in range(len(chosen) + 1, count + 1):
             chosen = selector.extend(chosen, wanted, among=companions)
             progress("Choosing formulas", wanted, count)
-        found = self._pruned(pool[chosen], selector, self._breeder(rng)) if self.options.robust else pool[chosen]
+        found = (
+            self._pruned(pool[chosen], selector, self._breeder(rng))
+            if self.options.robust
+            else pool[chosen]
+        )
         values, fitness = found.values, selector.thorough
-        together = np.concatenate([fitness(values[[row]], values[:row]) for row in range(len(found))])
+        together = np.concatenate(
+            [fitness(values[[row]], values[:row]) for row in range(len(found))]
+        )
         return SearchResult(found.formulas, fitness(values), together, evaluated, self.cut_short)
 
     def _pruned(self, chosen: Pool, selector: ForwardSelection, breeder: Breeder) -> Pool:
-        """Each formula without the operators that earn nothing, or else a plain one that does about as well."""
-        plain = self.measure(list(filter(breeder.allows, plain_formulas(self.scale))), selector.quick)
+        """Each formula without the operators that earn nothing, or else a plain one that does about
+        as well.
+        """
+        plain = self.measure(
+            list(filter(breeder.allows, plain_formulas(self.scale))), selector.quick
+        )
         for place in range(len(chosen)):
             while True:
-                rivals = plain + self.measure(breeder.prunings(chosen.formulas[place]), selector.quick)
+                rivals = plain + self.measure(
+                    breeder.prunings(chosen.formulas[place]), selector.quick
+                )
                 if (shorter := selector.stand_in(chosen, place, TEAM, rivals.usable())) is None:
                     break
                 chosen = chosen[range(place)] + shorter + chosen[range(place + 1, len(chosen))]
@@ -192,7 +231,12 @@ class FormulaSearch:
 
     def _breeder(self, rng: np.random.Generator) -> Breeder:
         options = self.options
-        return Breeder(Generator(self.scale, rng), options.max_operators, options.max_cost, robust=options.robust)
+        return Breeder(
+            Generator(self.scale, rng),
+            options.max_operators,
+            options.max_cost,
+            robust=options.robust,
+        )
 
     def _fitness(self, splits: int, rng: np.random.Generator) -> TreeFitness:
         return TreeFitness(self.labels, self.groups, splits, rng, self.copied)
@@ -210,23 +254,33 @@ class FormulaSearch:
             self.cut_short = self.cut_short or "work_budget"
             return True
         seconds = self.options.time_budget
-        if seconds is not None and time.monotonic() - self._started >= share * EVOLVING_SHARE * seconds:
+        if (
+            seconds is not None
+            and time.monotonic() - self._started >= share * EVOLVING_SHARE * seconds
+        ):
             self.cut_short = "time_budget"
             return True
         return False
 
     def _state(self) -> dict:
         pools = [pool.export_state() for pool in (self.team, self.winners, self.reserve)]
-        return {"pools": pools, "counters": [self.rounds_done, self.evaluated, self.work, self.seconds, self.cut_short]}
+        return {
+            "pools": pools,
+            "counters": [self.rounds_done, self.evaluated, self.work, self.seconds, self.cut_short],
+        }
 
     def _restore(self, state: dict | None) -> None:
         if state is not None:
             self.team, self.winners, self.reserve = map(Pool.from_state, state["pools"])
-            self.rounds_done, self.evaluated, self.work, self.seconds, self.cut_short = state["counters"]
+            self.rounds_done, self.evaluated, self.work, self.seconds, self.cut_short = state[
+                "counters"
+            ]
 
 
 def call_scale(evaluator: Evaluator, samples: int) -> CallScale:
     shares = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98)
     rolloffs = evaluator([parse(f"Rolloff(Fft(x), {share})") for share in shares]).cpu()
     frequencies = rolloffs.nanquantile(torch.tensor([0.1, 0.5, 0.9]), dim=1).flatten().tolist()
-    return CallScale(evaluator.rate, samples, tuple(frequency for frequency in frequencies if frequency > 0))
+    return CallScale(
+        evaluator.rate, samples, tuple(frequency for frequency in frequencies if frequency > 0)
+    )

@@ -1,4 +1,6 @@
-"""Choosing among formulas whose values are known: survivors, forward selection, and plainer stand-ins."""
+"""Choosing among formulas whose values are known: survivors, forward selection, and plainer
+stand-ins.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +20,8 @@ SHORTLIST = 24
 COMPANIONS_PER_PLACE = 16
 MIN_LEAD = 0.3  # a companion's lead over guessing, as a share of the best formula's
 
-# The macro-F that a shorter formula may lose, beside the team and alone, and still count as equally fit.
+# The macro-F that a shorter formula may lose, beside the team and alone, and still count as equally
+# fit.
 NEAR_TOGETHER, NEAR_ALONE = 0.005, 0.02
 
 
@@ -50,7 +53,11 @@ class Pool:
         return Pool([self.formulas[row] for row in rows], self.values[rows], self.alone[rows])
 
     def __add__(self, other: Pool) -> Pool:
-        return Pool(self.formulas + other.formulas, np.r_[self.values, other.values], np.r_[self.alone, other.alone])
+        return Pool(
+            self.formulas + other.formulas,
+            np.r_[self.values, other.values],
+            np.r_[self.alone, other.alone],
+        )
 
     @property
     def penalty(self) -> np.ndarray:
@@ -59,14 +66,18 @@ class Pool:
     def usable(self) -> Pool:
         """Each formula once, and only those that are finite on every call and not the same on all."""
         is_usable = np.isfinite(self.alone) & (self.values != self.values[:, :1]).any(1)
-        return self[{self.formulas[row]: row for row in np.flatnonzero(is_usable).tolist()}.values()]
+        return self[
+            {self.formulas[row]: row for row in np.flatnonzero(is_usable).tolist()}.values()
+        ]
 
     def fittest(self, count: int) -> Pool:
         """The `count` that are best alone, no two of them alike."""
         return self[self.survivors(self.alone - self.penalty, count)]
 
     def survivors(self, merits: np.ndarray, count: int) -> list[int]:
-        """The rows of the `count` best, best first, skipping any that ranks the calls much like a better one."""
+        """The rows of the `count` best, best first, skipping any that ranks the calls much like a
+        better one.
+        """
         is_similar = rank_similarity(self.values) > SAME_NICHE
         is_covered = np.zeros(len(self), dtype=bool)
         kept: list[int] = []
@@ -78,13 +89,19 @@ class Pool:
 
 
 class ForwardSelection:
-    """Forward selection, by rows of `pool`. A quick fitness makes a shortlist, which a thorough one then ranks.
+    """Forward selection, by rows of `pool`. A quick fitness makes a shortlist, which a thorough one
+    then ranks.
 
-    `is_sound(formula, values)` may be slow: it is asked only about a formula that is about to be chosen.
+    `is_sound(formula, values)` may be slow: it is asked only about a formula that is about to be
+    chosen.
     """
 
     def __init__(
-        self, pool: Pool, quick: TreeFitness, thorough: TreeFitness, is_sound: Callable[[Formula, np.ndarray], bool]
+        self,
+        pool: Pool,
+        quick: TreeFitness,
+        thorough: TreeFitness,
+        is_sound: Callable[[Formula, np.ndarray], bool],
     ) -> None:
         self.pool = pool
         self.quick = quick
@@ -100,9 +117,11 @@ class ForwardSelection:
         return chosen
 
     def companions(self, team: list[int], places: int) -> list[int]:
-        """The rows that may fill the places after `team`: useful alone, and of those the best beside it.
+        """The rows that may fill the places after `team`: useful alone, and of those the best
+        beside it.
 
-        Without the first condition the winners would be noise, which a tree never uses and so cannot be misled by.
+        Without the first condition the winners would be noise, which a tree never uses and so
+        cannot be misled by.
         """
         alone = self.pool.alone
         chance = 1 / (self.quick.labels.max() + 1)
@@ -116,19 +135,32 @@ class ForwardSelection:
         for _ in range(len(chosen)):
             holder, *others = chosen
             rivals = [holder, *self._shortlist(others, None)]
-            chosen = [*others, next(row for row in self._ranked(rivals, others, self.thorough) if self._sound(row))]
+            chosen = [
+                *others,
+                next(
+                    row for row in self._ranked(rivals, others, self.thorough) if self._sound(row)
+                ),
+            ]
         return chosen
 
     def stand_in(self, chosen: Pool, place: int, team: int, rivals: Pool) -> Pool | None:
-        """The best of the shorter `rivals` that is about as fit as `chosen[place]`, alone and beside the first `team`.
+        """The best of the shorter `rivals` that is about as fit as `chosen[place]`, alone and
+        beside the first `team`.
 
-        It may not be a near copy of another chosen formula, unless the holder of the place is one too.
+        It may not be a near copy of another chosen formula, unless the holder of the place is one
+        too.
         """
         holder, others = chosen[[place]], [row for row in range(len(chosen)) if row != place]
         size, taken = holder.formulas[0].size, set(chosen.formulas)
-        shorter = [row for row, rival in enumerate(rivals.formulas) if rival.size < size and rival not in taken]
+        shorter = [
+            row
+            for row, rival in enumerate(rivals.formulas)
+            if rival.size < size and rival not in taken
+        ]
         field = holder + rivals[shorter]  # the holder stays in row 0
-        similarity = rank_similarity(np.r_[field.values, chosen.values[others]])[: len(field), len(field) :]
+        similarity = rank_similarity(np.r_[field.values, chosen.values[others]])[
+            : len(field), len(field) :
+        ]
         is_copy = similarity.max(1, initial=0) > REDUNDANT
         field = field[np.flatnonzero(~is_copy | is_copy[0])]
         alone = self.thorough(field.values)
@@ -153,9 +185,13 @@ class ForwardSelection:
 
     def _shortlist(self, chosen: list[int], among: list[int] | None) -> list[int]:
         """Near copies of chosen formulas come in only when nothing else is left."""
-        rows = np.setdiff1d(np.arange(len(self.pool)) if among is None else np.array(among, dtype=int), chosen)
+        rows = np.setdiff1d(
+            np.arange(len(self.pool)) if among is None else np.array(among, dtype=int), chosen
+        )
         novel = rows[~self.is_redundant[chosen][:, rows].any(0)]
-        return self._ranked((novel if len(novel) else rows).astype(int).tolist(), chosen, self.quick)[:SHORTLIST]
+        return self._ranked(
+            (novel if len(novel) else rows).astype(int).tolist(), chosen, self.quick
+        )[:SHORTLIST]
 
     def _ranked(self, rows: list[int], chosen: list[int], fitness: TreeFitness) -> list[int]:
         candidates = self.pool[rows]

@@ -34,15 +34,16 @@ MIN_GPU_SAMPLES = 2**21
 class FormulaEvolver(TransformerMixin, BaseEstimator):
     """Evolves `count` formulas that separate the classes, and turns calls into their values.
 
-    `X` lists the calls: paths, `Clip`s, or mono waveforms of any lengths. Waveforms need their `rate`; recordings are
-    resampled to it, and it defaults to their lowest. `y` takes any form that `Ratings.coerce` does; ids
-    that name the recordings are joined to them. The other parameters are described in `FormulaSearchOptions`. With a
-    `checkpoint` file, an interrupted `fit` goes on from its last round.
+    `X` lists the calls: paths, `Clip`s, or mono waveforms of any lengths. Waveforms need their
+    `rate`; recordings are resampled to it, and it defaults to their lowest. `y` takes any form that
+    `Ratings.coerce` does; ids that name the recordings are joined to them. The other parameters are
+    described in `FormulaSearchOptions`. With a `checkpoint` file, an interrupted `fit` goes on from
+    its last round.
 
-    After `fit`: `formulas_` is the `FormulaSet`. `scores_` has a row per formula, with its `unit`, its `meaning` in
-    words, and its fitness `alone` and `together` with those before it; the search maximised these, so they are
-    optimistic. `evaluations_` counts the formulas tried, and `cut_short_` names the budget that shortened the search,
-    or is None.
+    After `fit`: `formulas_` is the `FormulaSet`. `scores_` has a row per formula, with its `unit`,
+    its `meaning` in words, and its fitness `alone` and `together` with those before it; the search
+    maximised these, so they are optimistic. `evaluations_` counts the formulas tried, and
+    `cut_short_` names the budget that shortened the search, or is None.
     """
 
     def __init__(
@@ -88,7 +89,11 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         rate = self._rate(clips)
         rng = np.random.default_rng(self.random_state)
         rows = _searched_rows(labels, options.calls_per_class, rng)
-        signals = call_list([clips[row] for row in rows], rate) if clips else [waveforms[row] for row in rows]
+        signals = (
+            call_list([clips[row] for row in rows], rate)
+            if clips
+            else [waveforms[row] for row in rows]
+        )
         device = resolve_device(self.device, _search_seconds(sum(map(len, signals)), options))
         search = FormulaSearch(
             [signal.to(device, torch.float32) for signal in signals],
@@ -102,9 +107,13 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         seen = Provenance.of(clips, groups) if clips else Provenance.of_waveforms(waveforms, groups)
         self.formulas_ = FormulaSet(tuple(found.formulas), rate, seen)
         units = [unit_of(formula, rate) for formula in found.formulas]
-        self.scores_ = pd.DataFrame({"name": self.formulas_.names, "formula": self.formulas_.texts, "unit": units})
+        self.scores_ = pd.DataFrame(
+            {"name": self.formulas_.names, "formula": self.formulas_.texts, "unit": units}
+        )
         meanings = [in_words(formula, rate) for formula in found.formulas]
-        self.scores_ = self.scores_.assign(meaning=meanings, alone=found.alone, together=found.together)
+        self.scores_ = self.scores_.assign(
+            meaning=meanings, alone=found.alone, together=found.together
+        )
         self.evaluations_ = found.evaluated
         self.cut_short_ = found.cut_short
         return self
@@ -117,7 +126,9 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
             return self.formulas_.evaluate(clips, device=self.device).to_numpy()
         return self.formulas_.apply(waveforms, device=self.device)
 
-    def fit_transform(self, X: Any, y: Any = None, groups: Any = None, **parameters: Any) -> np.ndarray:
+    def fit_transform(
+        self, X: Any, y: Any = None, groups: Any = None, **parameters: Any
+    ) -> np.ndarray:
         return self.fit(X, y, groups, **parameters).transform(X)
 
     def get_feature_names_out(self, input_features: None = None) -> np.ndarray:
@@ -137,32 +148,48 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
     def _rate(self, clips: list[Clip]) -> int:
         if self.rate is None and not clips:
             raise InputError("Waveforms need their sample rate. Pass rate= to FormulaEvolver.")
-        rate = min(probe(path).rate for path in {clip.path for clip in clips}) if self.rate is None else self.rate
+        rate = (
+            min(probe(path).rate for path in {clip.path for clip in clips})
+            if self.rate is None
+            else self.rate
+        )
         if not 100 <= rate <= MAX_RATE:
-            raise InputError(f"--rate {rate} is out of range. Pass a rate in Hz from 100 to {MAX_RATE:,}.")
+            raise InputError(
+                f"--rate {rate} is out of range. Pass a rate in Hz from 100 to {MAX_RATE:,}."
+            )
         return int(rate)
 
 
 def call_types(ratings: Ratings) -> np.ndarray:
     """[items]: the raters' consensus as a class position; -1 for an item that nobody rated."""
     if ratings.classes is None:
-        raise InputError("Formulas are evolved to separate classes, but the labels are continuous. Set --scale.")
+        raise InputError(
+            "Formulas are evolved to separate classes, but the labels are continuous. Set --scale."
+        )
     probabilities = fit_consensus(ratings, calibrate=False)[1].probabilities
     assert probabilities is not None
     return np.where(ratings.totals().cpu().numpy() > 0, probabilities.argmax(1), -1)
 
 
 def _search_seconds(samples: int, options: FormulaSearchOptions) -> float:
-    """The time of one CPU core that a GPU would save: none on few samples, where it only launches kernels."""
+    """The time of one CPU core that a GPU would save: none on few samples, where it only launches
+    kernels.
+    """
     formulas = options.rounds * options.generations * options.population
     operations = min(formulas * samples * options.max_cost / 2, 1e9 * options.work_budget)
     return operations / OPERATIONS_PER_SECOND if samples >= MIN_GPU_SAMPLES else 0.0
 
 
-def _searched_rows(labels: np.ndarray, calls_per_class: int, rng: np.random.Generator) -> np.ndarray:
-    members = [rng.permutation(np.flatnonzero(labels == label)) for label in range(labels.max() + 1)]
+def _searched_rows(
+    labels: np.ndarray, calls_per_class: int, rng: np.random.Generator
+) -> np.ndarray:
+    members = [
+        rng.permutation(np.flatnonzero(labels == label)) for label in range(labels.max() + 1)
+    ]
     if sum(len(rows) >= 2 for rows in members) < 2:
-        raise InputError("The search needs two classes with at least two calls each. Label more calls.")
+        raise InputError(
+            "The search needs two classes with at least two calls each. Label more calls."
+        )
     return np.sort(np.concatenate([rows[:calls_per_class] for rows in members]))
 
 
@@ -173,9 +200,17 @@ def _split_input(X: Any) -> tuple[list[Clip], list[Tensor]]:
     if not calls or any(are_files) != all(are_files):
         raise InputError("X must be a list of calls: either paths and Clips, or waveforms.")
     if all(are_files):
-        return [call if isinstance(call, Clip) else Clip(str(call), Path(call)) for call in calls], []
-    waveforms = [call.detach() if isinstance(call, Tensor) else torch.tensor(np.array(call)) for call in calls]
+        return [
+            call if isinstance(call, Clip) else Clip(str(call), Path(call)) for call in calls
+        ], []
+    waveforms = [
+        call.detach() if isinstance(call, Tensor) else torch.tensor(np.array(call))
+        for call in calls
+    ]
     are_usable = [wave.ndim == 1 and len(wave) and wave.isfinite().all() for wave in waveforms]
     if bad := [row for row, is_usable in enumerate(are_usable) if not is_usable]:
-        raise InputError(f"The waveforms in rows {listing(bad)} of X are empty, not mono or not finite. Correct them.")
+        raise InputError(
+            f"The waveforms in rows {listing(bad)} of X are empty, not mono or not finite. "
+            "Correct them."
+        )
     return [], waveforms

@@ -19,15 +19,18 @@ def _family(*families: str) -> frozenset[str]:
 
 
 IGNORES_SCALE = names(
-    "Normalize Standardize Crest Skewness Kurtosis Flatness Entropy MaxPos MinPos Centroid Bandwidth Rolloff "
-    "AttackTime Zcr BandShare Autocorrelation Pitch PitchPraat Harmonicity SpectralCentroid SpectralSpread "
-    "SpectralSkewness SpectralKurtosis SpectralFlatness SpectralRolloff"
+    "Normalize Standardize Crest Skewness Kurtosis Flatness Entropy MaxPos MinPos Centroid "
+    "Bandwidth Rolloff AttackTime Zcr BandShare Autocorrelation Pitch PitchPraat Harmonicity "
+    "SpectralCentroid SpectralSpread SpectralSkewness SpectralKurtosis SpectralFlatness "
+    "SpectralRolloff"
 )
 IGNORES_OFFSET = names(
-    "VMeanNormalization Standardize Differentiation Range Variance Std Skewness Kurtosis Iqr Slope MaxPos MinPos "
-    "Autocorrelation Pitch Harmonicity"
+    "VMeanNormalization Standardize Differentiation Range Variance Std Skewness Kurtosis Iqr "
+    "Slope MaxPos MinPos Autocorrelation Pitch Harmonicity"
 )
-KEEPS_OFFSET = names("Mean Median Percentile Min Max Nth Smooth Part Head Tail Band Transpose MelBands LinearBands")
+KEEPS_OFFSET = names(
+    "Mean Median Percentile Min Max Nth Smooth Part Head Tail Band Transpose MelBands LinearBands"
+)
 EXPONENTS = {"Sqrt": 0.5, "Square": 2.0, "Variance": 2.0, "Inverse": -1.0}
 LOGARITHMS = {"Log10": 1.0, "Db": 20.0}
 LIMITERS = names("Arcsin Tanh")
@@ -35,21 +38,32 @@ LIMITERS = names("Arcsin Tanh")
 AXIS_UNITS = {"time": "s", "lag": "s", "frequency": "Hz", "band": "band"}
 POSITIONS = names("Length MaxPos MinPos Centroid Bandwidth Rolloff AttackTime")
 FIXED_UNITS = {
-    **dict.fromkeys(["SpectralCentroid", "SpectralSpread", "SpectralRolloff", "Pitch", "PitchPraat"], "Hz"),
+    **dict.fromkeys(
+        ["SpectralCentroid", "SpectralSpread", "SpectralRolloff", "Pitch", "PitchPraat"], "Hz"
+    ),
     **dict.fromkeys(["Db", "BandShare", "Mfcc"], "dB"),
     "Entropy": "nats",
     "Log10": "decades",
 }
-# On a measurement, such as a contour in Hz, these give a value that is no longer in the measurement's unit.
-REWEIGHTS = _family("window", "filter") | LIMITERS | names("Integration Sum Norm Fft Spectrum Spectrogram")
-# These take their input as weights. A contour's are all about equal, so they would measure its length.
+# On a measurement, such as a contour in Hz, these give a value that is no longer in the
+# measurement's unit.
+REWEIGHTS = (
+    _family("window", "filter") | LIMITERS | names("Integration Sum Norm Fft Spectrum Spectrogram")
+)
+# These take their input as weights. A contour's are all about equal, so they would measure its
+# length.
 NEEDS_WEIGHTS = names("Centroid Bandwidth Rolloff Entropy")
 GROWS_WITH_LENGTH = names("Sum Norm Entropy")
-MEASURES = (IGNORES_SCALE | {*LOGARITHMS, "Length", "Mfcc", "Correlation"}) - names("Normalize Autocorrelation")
+MEASURES = (IGNORES_SCALE | {*LOGARITHMS, "Length", "Mfcc", "Correlation"}) - names(
+    "Normalize Autocorrelation"
+)
 
 
 class Level(NamedTuple):
-    """A gain g turns a value v into `g**power * v + offset * log10(g)`. At most one of the two is not 0."""
+    """A gain g turns a value v into `g**power * v + offset * log10(g)`.
+
+    At most one of the two is not 0.
+    """
 
     power: float = 0.0
     offset: float = 0.0
@@ -60,7 +74,9 @@ TANGLED = Level(math.nan, math.nan)  # it depends on level in some other way
 
 
 def ignores_level(formula: Formula) -> bool:
-    """Whether the value is the same at any gain, but for the floor of a logarithm and axes of very few points."""
+    """Whether the value is the same at any gain, but for the floor of a logarithm and axes of very
+    few points.
+    """
     return _level(formula) == UNMOVED
 
 
@@ -87,7 +103,11 @@ def _step_keeps_units(node: Formula, rate: int) -> bool:
         return not any(axis.ragged for axis in analyse(inner, rate).shape[-1:])
     if name in ("Multiplication", "Division"):
         first, second = (_unit(child, rate) for child in node.inputs)
-        return first == second or {symbol for symbol, _ in first | second} <= {"amplitude", "Hz", "s"}
+        return first == second or {symbol for symbol, _ in first | second} <= {
+            "amplitude",
+            "Hz",
+            "s",
+        }
     return True
 
 
@@ -130,8 +150,14 @@ def _level_of_pair(name: str, first: Level, second: Level) -> Level:
         return UNMOVED
     sign = -1 if name in ("Subtraction", "Division") else 1
     if name in ("Addition", "Subtraction"):
-        return Level(first.power, first.offset + sign * second.offset) if first.power == second.power else TANGLED
-    return TANGLED if first.offset or second.offset else Level(power=first.power + sign * second.power)
+        return (
+            Level(first.power, first.offset + sign * second.offset)
+            if first.power == second.power
+            else TANGLED
+        )
+    return (
+        TANGLED if first.offset or second.offset else Level(power=first.power + sign * second.power)
+    )
 
 
 @lru_cache(maxsize=2**12)
@@ -144,7 +170,11 @@ def _unit(formula: Formula, rate: int) -> Unit:
     unit = _unit(inner, rate)
     if name in POSITIONS or name in ("Slope", "Zcr"):
         axis = _symbol(AXIS_UNITS[analyse(inner, rate).shape[-1].kind])
-        return axis if name in POSITIONS else _product(unit if name == "Slope" else frozenset(), axis, -1)
+        return (
+            axis
+            if name in POSITIONS
+            else _product(unit if name == "Slope" else frozenset(), axis, -1)
+        )
     if name in IGNORES_SCALE or name == "Correlation":
         return frozenset()
     if name in ("Multiplication", "Division"):

@@ -1,4 +1,7 @@
-"""Mutation and crossover. Each proposal is simplified and type-checked, and drawn again if it fails."""
+"""Mutation and crossover.
+
+Each proposal is simplified and type-checked, and drawn again if it fails.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -26,16 +29,18 @@ Place = tuple[int, ...]
 
 # What `simplify` knows about the operators.
 NEVER_NEGATIVE = names(
-    "Abs Rectify Sqrt Square Power Fft Spectrum Spectrogram Envelope Norm Rms Range Crest Variance Std Iqr Flatness "
-    "Entropy Length MaxPos MinPos Centroid Bandwidth Rolloff AttackTime Zcr Pitch PitchPraat Harmonicity "
-    "SpectralCentroid SpectralSpread SpectralKurtosis SpectralFlatness SpectralRolloff"
+    "Abs Rectify Sqrt Square Power Fft Spectrum Spectrogram Envelope Norm Rms Range Crest "
+    "Variance Std Iqr Flatness Entropy Length MaxPos MinPos Centroid Bandwidth Rolloff AttackTime "
+    "Zcr Pitch PitchPraat Harmonicity SpectralCentroid SpectralSpread SpectralKurtosis "
+    "SpectralFlatness SpectralRolloff"
 )
 KEEPS_SIGN = names(
-    "Arcsin Tanh Normalize Integration Smooth Part Head Tail Band Split SplitOverlap Transpose MelBands LinearBands "
-    "Sum Mean Min Max Median Percentile Nth"
+    "Arcsin Tanh Normalize Integration Smooth Part Head Tail Band Split SplitOverlap Transpose "
+    "MelBands LinearBands Sum Mean Min Max Median Percentile Nth"
 )
 IGNORES_SIGN = names(
-    "Abs Sqrt Square Power Log10 Db Norm Rms Crest Flatness Entropy Centroid Bandwidth Rolloff AttackTime BandShare"
+    "Abs Sqrt Square Power Log10 Db Norm Rms Crest Flatness Entropy Centroid Bandwidth Rolloff "
+    "AttackTime BandShare"
 )
 IGNORED_BY = {
     "Abs": IGNORES_SIGN,
@@ -58,7 +63,9 @@ class Breeder:
     If `robust`, they also ignore level and keep their units true.
     """
 
-    def __init__(self, generator: Generator, max_size: int, max_cost: float, *, robust: bool = False) -> None:
+    def __init__(
+        self, generator: Generator, max_size: int, max_cost: float, *, robust: bool = False
+    ) -> None:
         self.robust = robust
         self.generator = generator
         self.max_size = max_size
@@ -66,7 +73,9 @@ class Breeder:
         self.rng, self.pick = generator.rng, generator.pick
 
     def offspring(self, parents: list[Formula], count: int) -> list[Formula]:
-        """Up to `count` new formulas, from `parents` (fittest first) or, without any, from patterns."""
+        """Up to `count` new formulas, from `parents` (fittest first) or, without any, from
+        patterns.
+        """
 
         def parent() -> Formula:
             return parents[int(self.rng.integers(len(parents), size=TOURNAMENT).min())]
@@ -75,10 +84,18 @@ class Breeder:
             draw = self.rng.random()
             if not parents or draw < NEWCOMER_PROBABILITY:
                 return self.new()
-            return self.cross(parent(), parent()) if draw > 1 - CROSSOVER_PROBABILITY else self.mutate(parent())
+            return (
+                self.cross(parent(), parent())
+                if draw > 1 - CROSSOVER_PROBABILITY
+                else self.mutate(parent())
+            )
 
         known = set(parents)
-        return [formula for formula in dict.fromkeys(child() for _ in range(count)) if formula not in known]
+        return [
+            formula
+            for formula in dict.fromkeys(child() for _ in range(count))
+            if formula not in known
+        ]
 
     def new(self) -> Formula:
         return self._first_valid(self.generator.formula) or self.generator.wrap(
@@ -87,7 +104,15 @@ class Breeder:
 
     def mutate(self, parent: Formula) -> Formula:
         """A formula that differs from `parent` in one step; `parent` if none was found."""
-        moves = [self.tune, self.tune, self.tune, self.substitute, self.substitute, self.insert, self.insert]
+        moves = [
+            self.tune,
+            self.tune,
+            self.tune,
+            self.substitute,
+            self.substitute,
+            self.insert,
+            self.insert,
+        ]
         moves += [self.delete, self.regrow, self.regrow, self.contrast]
         return self._first_valid(lambda: self.pick(moves)(parent), parent) or parent
 
@@ -97,7 +122,11 @@ class Breeder:
 
     def prunings(self, formula: Formula) -> list[Formula]:
         """Every allowed formula that is this one less an operator, or less one side of a pair."""
-        shorter = [_grafted(formula, place, child) for place, node in _places(formula) for child in node.inputs]
+        shorter = [
+            _grafted(formula, place, child)
+            for place, node in _places(formula)
+            for child in node.inputs
+        ]
         return [pruned for pruned in dict.fromkeys(map(simplify, shorter)) if self.allows(pruned)]
 
     def allows(self, formula: Formula) -> bool:
@@ -123,7 +152,9 @@ class Breeder:
         constants = list(node.constants)
         position = int(self.rng.integers(len(constants)))
         shape = self.generator.shape(node.inputs[0])
-        constants[position] = self._nudged(constants[position], node.operator.constants[position], shape)
+        constants[position] = self._nudged(
+            constants[position], node.operator.constants[position], shape
+        )
         return _grafted(parent, place, replace(node, constants=tuple(constants)))
 
     def substitute(self, parent: Formula) -> Formula:
@@ -165,7 +196,11 @@ class Breeder:
         """Join a part of each, of equal type, by arithmetic or correlation."""
         place, node = self.pick(list(_places(mother)))
         shape = self.generator.shape(node)
-        matching = [branch for branch in father.walk() if branch != node and self.generator.shape(branch) == shape]
+        matching = [
+            branch
+            for branch in father.walk()
+            if branch != node and self.generator.shape(branch) == shape
+        ]
         if not matching:
             return mother
         pair = Formula(self.pick(operators_in("pair")), (node, self.pick(matching)))
@@ -217,14 +252,21 @@ def simplify(formula: Formula) -> Formula:
         return inner.inputs[0]
     if merged := MERGED.get((outer_name, inner_name)):
         return simplify(Formula(OPERATORS[merged], inner.inputs))
-    ignores_values = outer_name == "Length" and inner.operator.family in ("pointwise", "curve", "window", "filter")
+    ignores_values = outer_name == "Length" and inner.operator.family in (
+        "pointwise",
+        "curve",
+        "window",
+        "filter",
+    )
     if ignores_values or outer_name in IGNORED_BY.get(inner_name, ()):
         return simplify(replace(formula, inputs=inner.inputs))
     return formula
 
 
 def _never_negative(formula: Formula) -> bool:
-    return formula.name in NEVER_NEGATIVE or (formula.name in KEEPS_SIGN and _never_negative(formula.inputs[0]))
+    return formula.name in NEVER_NEGATIVE or (
+        formula.name in KEEPS_SIGN and _never_negative(formula.inputs[0])
+    )
 
 
 def _places(formula: Formula, place: Place = ()) -> Iterator[tuple[Place, Formula]]:

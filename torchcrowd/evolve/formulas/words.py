@@ -3,7 +3,8 @@
 from torchcrowd.features.formulas.language import Formula, analyse
 from torchcrowd.features.formulas.series import Constant
 
-# What `{along}`, `{position}` and `{point}` stand for, by the kind of axis that the operator acts on.
+# What `{along}`, `{position}` and `{point}` stand for, by the kind of axis that the operator acts
+# on.
 AXIS_WORDS = {
     "time": {"along": "over time", "position": "time", "point": "time step"},
     "frequency": {"along": "across frequency", "position": "frequency", "point": "frequency bin"},
@@ -34,7 +35,9 @@ PHRASES = {
     "Integration": "the running sum {along} of {v}",
     "Differentiation": "the change from one {point} to the next of {v}",
     "Smooth": "the moving average {along} of {v}",
-    **dict.fromkeys(["Hann", "Hamming", "Blackman", "Bartlett"], "a copy, faded at both ends {along}, of {v}"),
+    **dict.fromkeys(
+        ["Hann", "Hamming", "Blackman", "Bartlett"], "a copy, faded at both ends {along}, of {v}"
+    ),
     "Part": "the stretch from {begin} to {end} {along} of {v}",
     "Head": "the first {duration} of {v}",
     "Tail": "the last {duration} of {v}",

@@ -1,4 +1,6 @@
-"""Operators that keep the last axis a curve: scaling, windows, crops, cutting into frames, and zero-delay filters."""
+"""Operators that keep the last axis a curve: scaling, windows, crops, cutting into frames, and
+zero-delay filters.
+"""
 
 import math
 
@@ -161,7 +163,9 @@ def tail(v: Series, duration: float) -> Tensor | tuple[Tensor, Extent]:
 
 
 def _band_bounds(axis: Axis, low: float, high: float) -> tuple[int, int]:
-    first, last = (min(max(round((edge - axis.start) / axis.step), 0), axis.size - 1) for edge in (low, high))
+    first, last = (
+        min(max(round((edge - axis.start) / axis.step), 0), axis.size - 1) for edge in (low, high)
+    )
     return first, last + 1
 
 
@@ -185,7 +189,9 @@ def framed_shape(shape: Shape, size: int, overlap: float) -> Shape:
         raise FormulaError(f"would make frames of {size} points; they must have 2 to {MAX_FRAME}")
     axis, hop = shape[-1], _hop(size, overlap)
     frame_count = max(axis.size - size, 0) // hop + 1
-    frames = axis._replace(size=frame_count, step=axis.step * hop, origin=axis.then("frames", size, hop))
+    frames = axis._replace(
+        size=frame_count, step=axis.step * hop, origin=axis.then("frames", size, hop)
+    )
     return (*shape[:-1], frames, Axis("time", size, axis.step))
 
 
@@ -198,7 +204,10 @@ def framed_shape(shape: Shape, size: int, overlap: float) -> Shape:
     rule=framed_shape,
 )
 def split_overlap(v: Series, size: int, overlap: float) -> Tensor | tuple[Tensor, Extent]:
-    """Whole frames of `size` points; a shorter axis gives one frame, padded with zeros. Adds an axis."""
+    """Whole frames of `size` points; a shorter axis gives one frame, padded with zeros.
+
+    Adds an axis.
+    """
     hop, values = _hop(size, overlap), v.filled()
     if v.width < size:
         values = torch.nn.functional.pad(values, (0, size - v.width))
@@ -254,9 +263,13 @@ def _band_passed(v: Series, edges: list[float]) -> Tensor:
     reach = min(radius, v.width - 1)  # taps further out never meet the signal
     offset = torch.arange(-reach, reach + 1, device=v.values.device, dtype=torch.float64)
     twice = 2 * torch.tensor(cycles, device=offset.device, dtype=offset.dtype)[:, None]
-    kernels = (twice * torch.sinc(twice * offset)).diff(dim=0) * (0.54 + 0.46 * torch.cos(math.pi * offset / radius))
+    kernels = (twice * torch.sinc(twice * offset)).diff(dim=0) * (
+        0.54 + 0.46 * torch.cos(math.pi * offset / radius)
+    )
     size = fast_size(v.width + reach)
-    spectrum = torch.fft.rfft(v.filled(), size)[..., None, :] * torch.fft.rfft(kernels.to(v.values.dtype), size)
+    spectrum = torch.fft.rfft(v.filled(), size)[..., None, :] * torch.fft.rfft(
+        kernels.to(v.values.dtype), size
+    )
     return torch.fft.irfft(spectrum, size)[..., reach : reach + v.width]
 
 
@@ -264,7 +277,10 @@ def below_nyquist(shape: Shape, *edges: float) -> Shape:
     if len(edges) == 2:
         require_ordered(*edges)
     if edges[-1] >= (nyquist := 0.5 / shape[-1].step):
-        raise FormulaError(f"needs frequencies below half the rate of its input ({nyquist:g} Hz), not {edges[-1]:g}")
+        raise FormulaError(
+            f"needs frequencies below half the rate of its input ({nyquist:g} Hz), not "
+            f"{edges[-1]:g}"
+        )
     return shape
 
 
@@ -280,7 +296,9 @@ def high_pass(v: Series, cutoff: float) -> Tensor:
     return v.values - low_pass(v, cutoff).values
 
 
-@operator("BpFilter", "filter", hertz("low"), hertz("high"), on=TIME, rule=below_nyquist, cost=FILTER_COST)
+@operator(
+    "BpFilter", "filter", hertz("low"), hertz("high"), on=TIME, rule=below_nyquist, cost=FILTER_COST
+)
 def band_pass(v: Series, low: float, high: float) -> Tensor:
     """Keep what lies between `low` and `high`."""
     return _band_passed(v, [low, high])[..., 0, :]
@@ -307,7 +325,8 @@ def envelope(v: Series) -> Tensor:
     """Magnitude of the analytic signal, at the size that `Fft` uses."""
     size, signal = power_of_two(v.axis.size), v.filled()
     spectrum = torch.fft.rfft(signal, size) * -1j
-    # The first and last bins are now imaginary. A CPU's inverse ignores that, but cuFFT's does not at some sizes.
+    # The first and last bins are now imaginary. A CPU's inverse ignores that, but cuFFT's does not
+    # at some sizes.
     spectrum[..., :: max(size // 2, 1)] = 0
     quadrature = torch.fft.irfft(spectrum, size)[..., : v.width]
     return signal.square().addcmul_(quadrature, quadrature).sqrt_()

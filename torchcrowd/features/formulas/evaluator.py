@@ -24,12 +24,15 @@ class Evaluator:
     `signals` are 1-D tensors of one rate, dtype and device, each with at least one sample.
     """
 
-    def __init__(self, signals: Sequence[Tensor], rate: int, *, cache_bytes: int | None = None) -> None:
+    def __init__(
+        self, signals: Sequence[Tensor], rate: int, *, cache_bytes: int | None = None
+    ) -> None:
         self.rate, self.count = rate, len(signals)
         self.device, self.dtype = signals[0].device, signals[0].dtype
         cache_bytes = memory_budget(self.device) if cache_bytes is None else cache_bytes
         by_length = sorted(range(len(signals)), key=lambda row: len(signals[row]))
-        # Batches change the rounding, which steers a search, so they must not follow the free memory.
+        # Batches change the rounding, which steers a search, so they must not follow the free
+        # memory.
         most_samples = fixed_budget(self.device) // (TEMPORARIES * self.dtype.itemsize)
         if self.device.type == "cpu":
             most_samples = min(most_samples, CPU_BATCH_SAMPLES)
@@ -54,7 +57,8 @@ class Evaluator:
         budget = fixed_budget(self.device)
         with torch.inference_mode():
             columns = [
-                torch.stack([batch.evaluate(formula, budget) for formula in formulas]) for batch in self._batches
+                torch.stack([batch.evaluate(formula, budget) for formula in formulas])
+                for batch in self._batches
             ]
         return torch.cat(columns, 1)[:, self._restore]
 
@@ -70,15 +74,21 @@ class _Batch:
         self.cache: OrderedDict[Formula, Series] = OrderedDict()
 
     def evaluate(self, formula: Formula, budget: int) -> Tensor:
-        """[clips]. A formula with large intermediate values runs on half of the clips at a time, and so on."""
+        """[clips]. A formula with large intermediate values runs on half of the clips at a time,
+        and so on.
+        """
         capacity, values = self.signal.axis.size, self.signal.values
         peak = analyse(formula, self.rate, capacity).peak * capacity
         if peak > MAX_VALUES_PER_CLIP:
             raise InputError(
-                f"A clip of {self.lengths[-1] / self.rate:.0f} s is too long for {formula}, which would hold "
-                f"{peak:,.0f} values (the limit is {MAX_VALUES_PER_CLIP:,}). Give the calls' spans in a manifest."
+                f"A clip of {self.lengths[-1] / self.rate:.0f} s is too long for {formula}, which "
+                f"would hold {peak:,.0f} values (the limit is {MAX_VALUES_PER_CLIP:,}). Give the "
+                "calls' spans in a manifest."
             )
-        if len(values) == 1 or len(values) * peak * values.element_size() * TEMPORARIES / 2 <= budget:
+        if (
+            len(values) == 1
+            or len(values) * peak * values.element_size() * TEMPORARIES / 2 <= budget
+        ):
             return self._series(formula).values
         signals = [row[:length] for row, length in zip(values, self.lengths, strict=True)]
         halves = signals[: len(signals) // 2], signals[len(signals) // 2 :]

@@ -34,7 +34,9 @@ MAX_FILE_BYTES = 2**25
 
 @dataclass(frozen=True)
 class Provenance:
-    """Digests of the searched clips' samples, of the files that they came from, and of their groups' names."""
+    """Digests of the searched clips' samples, of the files that they came from, and of their
+    groups' names.
+    """
 
     clips: tuple[str, ...] = ()
     recordings: tuple[str, ...] = ()
@@ -42,7 +44,11 @@ class Provenance:
 
     @classmethod
     def of(cls, clips: Sequence[Clip], groups: Any = None) -> "Provenance":
-        return cls(_unique(_clip_digests(clips)), _unique(_recording_digests(clips)), _unique(_group_digests(groups)))
+        return cls(
+            _unique(_clip_digests(clips)),
+            _unique(_recording_digests(clips)),
+            _unique(_group_digests(groups)),
+        )
 
     @classmethod
     def of_waveforms(cls, waveforms: Sequence[Tensor], groups: Any = None) -> "Provenance":
@@ -50,8 +56,8 @@ class Provenance:
         return cls(_unique(digests), (), _unique(_group_digests(groups)))
 
     def covers(self, clips: Sequence[Clip], groups: Any = None) -> np.ndarray:
-        """[clips] bool: the same samples, file content or group name as a searched clip, or a link to a clip that has
-        by a chain of shared files and groups.
+        """[clips] bool: the same samples, file content or group name as a searched clip, or a link
+        to a clip that has by a chain of shared files and groups.
         """
         if not self.clips:
             return np.zeros(len(clips), dtype=bool)
@@ -66,7 +72,10 @@ class Provenance:
 
 @dataclass(frozen=True)
 class FormulaSet:
-    """Formulas, best first. Recordings of another rate are resampled to `rate`, so a formula keeps its meaning."""
+    """Formulas, best first.
+
+    Recordings of another rate are resampled to `rate`, so a formula keeps its meaning.
+    """
 
     formulas: tuple[Formula, ...]
     rate: int
@@ -82,13 +91,20 @@ class FormulaSet:
         """From a formulas.json, or the run folder that holds one."""
         path = Path(path, "formulas.json") if Path(path).is_dir() else Path(path)
         if not path.is_file():
-            raise InputError(f"{path}: no such file. Give the formulas.json that `torchcrowd evolve` wrote.")
+            raise InputError(
+                f"{path}: no such file. Give the formulas.json that `torchcrowd evolve` wrote."
+            )
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path}: a formula file may have {MAX_FILE_BYTES // 2**20} MB. Is it the right file?")
+            raise InputError(
+                f"{path}: a formula file may have {MAX_FILE_BYTES // 2**20} MB. Is it the right "
+                "file?"
+            )
         try:
             content = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}: not JSON ({error}). Correct it, or evolve the formulas again.") from error
+            raise InputError(
+                f"{path}: not JSON ({error}). Correct it, or evolve the formulas again."
+            ) from error
         return cls.from_dict(content, source=str(path))
 
     @classmethod
@@ -96,11 +112,16 @@ class FormulaSet:
         """The inverse of `to_dict`. Everything is checked; messages start with `source`."""
         version = content.get("version") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
-            raise InputError(f"{source}: format {version} is from a later torchcrowd. Upgrade to read it.")
+            raise InputError(
+                f"{source}: format {version} is from a later torchcrowd. Upgrade to read it."
+            )
         try:
             valid = _Content.model_validate(content)
         except ValidationError as error:
-            faults = [f"{'.'.join(map(str, fault['loc'])) or 'file'}: {fault['msg']}" for fault in error.errors()]
+            faults = [
+                f"{'.'.join(map(str, fault['loc'])) or 'file'}: {fault['msg']}"
+                for fault in error.errors()
+            ]
             raise InputError(
                 f"{source}: not a formula file ({listing(faults, 3)}). "
                 'It should be like {"version": 1, "rate": 44100, "formulas": ["Rms(x)"]}.'
@@ -116,7 +137,12 @@ class FormulaSet:
 
     def to_dict(self) -> dict[str, Any]:
         seen = {kind: list(digests) for kind, digests in asdict(self.provenance).items()}
-        return {"version": FORMAT_VERSION, "rate": self.rate, "formulas": self.texts, "evolved_on": seen}
+        return {
+            "version": FORMAT_VERSION,
+            "rate": self.rate,
+            "formulas": self.texts,
+            "evolved_on": seen,
+        }
 
     def write(self, path: str | Path) -> None:
         write_atomically(Path(path), (json.dumps(self.to_dict(), indent=2) + "\n").encode())
@@ -141,27 +167,50 @@ class FormulaSet:
         progress: Progress = no_progress,
         warn: Callable[[str], None] = warnings.warn,
     ) -> pd.DataFrame:
-        """A row per clip, indexed by item, and a column per formula; NaN where a value is undefined."""
-        if slower := [path.name for path in sorted({clip.path for clip in clips}) if probe(path).rate < self.rate]:
+        """A row per clip, indexed by item, and a column per formula; NaN where a value is
+        undefined.
+        """
+        if slower := [
+            path.name
+            for path in sorted({clip.path for clip in clips})
+            if probe(path).rate < self.rate
+        ]:
             warn(
-                f"The formulas were made for {self.rate} Hz, but {len(slower)} recordings have a lower rate "
-                f"({listing(slower, 3)}). They lack high frequencies that the formulas may rely on."
+                f"The formulas were made for {self.rate} Hz, but {len(slower)} recordings have a "
+                f"lower rate ({listing(slower, 3)}). They lack high frequencies that the formulas "
+                "may rely on."
             )
-        values = self._values(_read_calls(clips, self.rate), len(clips), resolve_device(device), progress)
-        return pd.DataFrame(values, index=pd.Index([clip.item for clip in clips], name="item"), columns=self.names)
+        values = self._values(
+            _read_calls(clips, self.rate), len(clips), resolve_device(device), progress
+        )
+        return pd.DataFrame(
+            values, index=pd.Index([clip.item for clip in clips], name="item"), columns=self.names
+        )
 
     def apply(self, waveforms: Sequence[Tensor], *, device: Device = "auto") -> np.ndarray:
         """As `evaluate`, for 1-D tensors at `rate`: [waveforms, formulas]."""
-        return self._values(enumerate(waveforms), len(waveforms), resolve_device(device), no_progress)
+        return self._values(
+            enumerate(waveforms), len(waveforms), resolve_device(device), no_progress
+        )
 
     def evolved_on(self, clips: Sequence[Clip], groups: Any = None) -> np.ndarray:
-        """[clips] bool: which clips, or their recordings or groups, the search saw. Ids and paths play no part."""
+        """[clips] bool: which clips, or their recordings or groups, the search saw.
+
+        Ids and paths play no part.
+        """
         return self.provenance.covers(clips, groups)
 
     def _values(
-        self, calls: Iterable[tuple[int, Tensor]], count: int, device: torch.device, progress: Progress
+        self,
+        calls: Iterable[tuple[int, Tensor]],
+        count: int,
+        device: torch.device,
+        progress: Progress,
     ) -> np.ndarray:
-        """A block of calls at a time. In float64, so that no value depends on how the calls were batched."""
+        """A block of calls at a time.
+
+        In float64, so that no value depends on how the calls were batched.
+        """
         values = np.empty((count, len(self)))
         block_samples = memory_budget(device) // (TEMPORARIES * 8)
         block: dict[int, Tensor] = {}
@@ -170,7 +219,9 @@ class FormulaSet:
             block[position] = signal.to(device, torch.float64)
             samples += len(signal)
             if samples >= block_samples or done == count:
-                values[list(block)] = Evaluator(list(block.values()), self.rate)(self.formulas).T.cpu().numpy()
+                values[list(block)] = (
+                    Evaluator(list(block.values()), self.rate)(self.formulas).T.cpu().numpy()
+                )
                 block, samples = {}, 0
                 progress("Evaluating formulas", done, count)
         return np.where(np.abs(values) <= np.finfo(np.float32).max, values, np.nan)
@@ -188,7 +239,9 @@ def _read_calls(clips: Sequence[Clip], rate: int) -> Iterator[tuple[int, Tensor]
     for position, samples in read_clips(clips, rate):
         clip = clips[position]
         if not len(samples):
-            raise InputError(f"{clip.path}: the span of {clip.item} holds no samples. Correct its start and end.")
+            raise InputError(
+                f"{clip.path}: the span of {clip.item} holds no samples. Correct its start and end."
+            )
         yield position, _inside_box(torch.from_numpy(samples), clip, rate)
 
 
@@ -202,8 +255,9 @@ def _inside_box(samples: Tensor, clip: Clip, rate: int) -> Tensor:
     low, high = clip.low or 0.0, min(clip.high or rate, rate / 2)
     if low >= high:
         raise InputError(
-            f"{clip.path}: the box of {clip.item} starts at {low:g} Hz, which is not below {high:g} Hz, its top at a "
-            f"rate of {rate} Hz. Correct the selection, or evolve formulas at a higher --rate."
+            f"{clip.path}: the box of {clip.item} starts at {low:g} Hz, which is not below "
+            f"{high:g} Hz, its top at a rate of {rate} Hz. Correct the selection, or evolve "
+            "formulas at a higher --rate."
         )
     if not low and high == rate / 2:
         return samples

@@ -9,7 +9,14 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from torchcrowd.features.formulas import curves, pointwise, spectra, statistics
-from torchcrowd.features.formulas.series import Constant, FormulaError, Operator, Shape, describe, signal_shape
+from torchcrowd.features.formulas.series import (
+    Constant,
+    FormulaError,
+    Operator,
+    Shape,
+    describe,
+    signal_shape,
+)
 
 # A seeded search draws from these in this order.
 OPERATORS: dict[str, Operator] = {
@@ -21,7 +28,8 @@ OPERATORS: dict[str, Operator] = {
 
 MAX_DEPTH = 32
 MAX_OPERATORS = 128
-MAX_COST = 20_000  # pointwise operations per sample; the dearest of the paper's formulas takes about 200
+# Pointwise operations per sample; the dearest of the paper's formulas takes about 200.
+MAX_COST = 20_000
 REFERENCE_SAMPLES = 2**16
 MAX_CHARACTERS = 4_000
 
@@ -33,7 +41,10 @@ _SEPARATOR = re.compile(r"\s*([,_])")  # EDS prints underscores between argument
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """An operator applied to formulas and constants; with no operator, the waveform `x`. Equal if printed alike."""
+    """An operator applied to formulas and constants; with no operator, the waveform `x`.
+
+    Equal if printed alike.
+    """
 
     operator: Operator | None = None
     inputs: tuple["Formula", ...] = ()
@@ -86,7 +97,9 @@ X = Formula()
 
 
 class Profile(NamedTuple):
-    """A formula's type; its work and its largest intermediate value, both in values per sample of the clip."""
+    """A formula's type; its work and its largest intermediate value, both in values per sample of
+    the clip.
+    """
 
     shape: Shape
     cost: float
@@ -95,7 +108,10 @@ class Profile(NamedTuple):
 
 @lru_cache(maxsize=2**12)
 def analyse(formula: Formula, rate: int, samples: int = REFERENCE_SAMPLES) -> Profile:
-    """Type-check a formula for clips of this rate. Whether it is well typed does not depend on `samples`."""
+    """Type-check a formula for clips of this rate.
+
+    Whether it is well typed does not depend on `samples`.
+    """
     signal = signal_shape(samples, rate)
     if formula.operator is None:
         return Profile(signal, 0, 1)
@@ -109,13 +125,18 @@ def analyse(formula: Formula, rate: int, samples: int = REFERENCE_SAMPLES) -> Pr
 def check(formula: Formula, rate: int) -> None:
     """Raise `FormulaError` unless the formula gives one number per clip, within the limits."""
     if formula.depth > MAX_DEPTH or formula.size > MAX_OPERATORS:
-        raise FormulaError(f"it may nest {MAX_DEPTH} deep and have {MAX_OPERATORS} operators. Simplify it")
+        raise FormulaError(
+            f"it may nest {MAX_DEPTH} deep and have {MAX_OPERATORS} operators. Simplify it"
+        )
     shape, cost, _ = analyse(formula, rate)
     if shape:
-        raise FormulaError(f"it gives {describe(shape)}, not one number. Wrap it in a reducer, such as Mean")
+        raise FormulaError(
+            f"it gives {describe(shape)}, not one number. Wrap it in a reducer, such as Mean"
+        )
     if cost > MAX_COST:
         raise FormulaError(
-            f"it costs {cost:,.0f} operations per sample; the limit is {MAX_COST:,}. Use fewer bands or frames"
+            f"it costs {cost:,.0f} operations per sample; the limit is {MAX_COST:,}. Use fewer "
+            "bands or frames"
         )
 
 
@@ -124,9 +145,14 @@ def _values(shape: Shape) -> int:
 
 
 def parse(text: str) -> Formula:
-    """The formula that `text` spells. This checks names, arguments and depth; `check` checks types."""
+    """The formula that `text` spells.
+
+    This checks names, arguments and depth; `check` checks types.
+    """
     if len(text) > MAX_CHARACTERS:
-        raise FormulaError(f"it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Simplify it")
+        raise FormulaError(
+            f"it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Simplify it"
+        )
     reader = _Reader(text)
     formula = reader.formula(depth=0)
     reader.expect(_END, "the end")
@@ -145,8 +171,14 @@ class _Reader:
 
     def expect(self, pattern: re.Pattern[str], wanted: str) -> str:
         if (token := self.accept(pattern)) is None:
-            found = repr(self.text[self.position : self.position + 12]) if self.text[self.position :] else "the end"
-            raise FormulaError(f"expected {wanted} at character {self.position + 1}, but found {found}")
+            found = (
+                repr(self.text[self.position : self.position + 12])
+                if self.text[self.position :]
+                else "the end"
+            )
+            raise FormulaError(
+                f"expected {wanted} at character {self.position + 1}, but found {found}"
+            )
         return token
 
     def formula(self, depth: int) -> Formula:
@@ -154,7 +186,9 @@ class _Reader:
         if name == "x":
             return X
         if depth >= MAX_DEPTH:
-            raise FormulaError(f"it nests more than {MAX_DEPTH} operators deep, which is the limit. Simplify it")
+            raise FormulaError(
+                f"it nests more than {MAX_DEPTH} operators deep, which is the limit. Simplify it"
+            )
         operator = _operator(name)
         self.expect(_OPEN, f"( after {name}")
         inputs = [self.formula(depth + 1)]
@@ -173,7 +207,9 @@ class _Reader:
         value = float(self.expect(_NUMBER, f"a number for {role}"))
         whole = constant.unit == "count"
         if not constant.low <= value <= constant.high or (whole and not value.is_integer()):
-            wanted = f"{'a whole number ' if whole else ''}from {constant.low:g} to {constant.high:g}"
+            wanted = (
+                f"{'a whole number ' if whole else ''}from {constant.low:g} to {constant.high:g}"
+            )
             raise FormulaError(f"{role} must be {wanted}, not {value:g}")
         return int(value) if whole else value
 
@@ -181,5 +217,7 @@ class _Reader:
 def _operator(name: str) -> Operator:
     if name not in OPERATORS:
         similar = difflib.get_close_matches(name[:1].upper() + name[1:], OPERATORS, n=1)
-        raise FormulaError(f"{name} is not an operator" + (f"; did you mean {similar[0]}" if similar else ""))
+        raise FormulaError(
+            f"{name} is not an operator" + (f"; did you mean {similar[0]}" if similar else "")
+        )
     return OPERATORS[name]

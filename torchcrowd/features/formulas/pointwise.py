@@ -32,7 +32,13 @@ def square(v: Series) -> Tensor:
     return v.values.square()
 
 
-@operator("Power", "pointwise", Constant("exponent", "number", -8, 8, (0.1, 0.25, 0.75, 1.5, 3, 4)), on=(), cost=4)
+@operator(
+    "Power",
+    "pointwise",
+    Constant("exponent", "number", -8, 8, (0.1, 0.25, 0.75, 1.5, 3, 4)),
+    on=(),
+    cost=4,
+)
 def power(v: Series, exponent: float) -> Tensor:
     """The magnitude to a power."""
     return v.values.abs().pow_(exponent)

@@ -1,4 +1,6 @@
-"""The types of the formula language, the batches of values that carry them, and how an operator is declared."""
+"""The types of the formula language, the batches of values that carry them, and how an operator is
+declared.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +17,18 @@ Kind = Literal["time", "frequency", "lag", "band"]
 
 MAX_AXES = 3
 
-Family = Literal["pointwise", "pair", "curve", "window", "crop", "filter", "frames", "spectrum", "bands", "reducer"]
+Family = Literal[
+    "pointwise",
+    "pair",
+    "curve",
+    "window",
+    "crop",
+    "filter",
+    "frames",
+    "spectrum",
+    "bands",
+    "reducer",
+]
 Unit = Literal["Hz", "seconds", "fraction", "count", "number"]
 
 ANY_AXIS: tuple[Kind, ...] = ("time", "frequency", "lag", "band")
@@ -30,9 +43,10 @@ class FormulaError(InputError):
 class Axis(NamedTuple):
     """One axis of a value. Point `i` lies at `start + i * step`: seconds, Hz or a band number.
 
-    A ragged axis has a different length in each clip. Its `size` is then an upper bound that depends only on the clip's
-    own length, so that transform sizes, and with them the results, do not depend on the rest of the batch.
-    An axis whose size follows from the clip's lists in `origin` how, so that equal axes are equally long in every clip.
+    A ragged axis has a different length in each clip. Its `size` is then an upper bound that
+    depends only on the clip's own length, so that transform sizes, and with them the results, do
+    not depend on the rest of the batch. An axis whose size follows from the clip's lists in
+    `origin` how, so that equal axes are equally long in every clip.
     """
 
     kind: Kind
@@ -69,7 +83,11 @@ class Extent:
     @cached_property
     def real_bits(self) -> Tensor:
         """[clips, width]: every bit set within a clip, none past its end."""
-        return (torch.arange(self.width, device=self.lengths.device) < self.lengths[:, None]).int().neg_()
+        return (
+            (torch.arange(self.width, device=self.lengths.device) < self.lengths[:, None])
+            .int()
+            .neg_()
+        )
 
 
 @dataclass(frozen=True)
@@ -98,8 +116,14 @@ class Series:
 
     @property
     def count(self) -> Tensor:
-        """Real points along the last axis, shaped [clips or 1, 1, ..., 1] to broadcast against the values."""
-        counts = self.extent.lengths if self.axis.ragged else self.extent.lengths.new_full((1,), self.width)
+        """Real points along the last axis, shaped [clips or 1, 1, ..., 1] to broadcast against the
+        values.
+        """
+        counts = (
+            self.extent.lengths
+            if self.axis.ragged
+            else self.extent.lengths.new_full((1,), self.width)
+        )
         return counts.view(-1, *[1] * len(self.shape))
 
     @property
@@ -117,9 +141,12 @@ class Series:
         """The values, with `fill` past each clip's end on the last axis."""
         if not self.axis.ragged:
             return self.values
-        # Masking the bits clears NaN too, as multiplying would not, and is seven times as fast as torch.where on a CPU.
+        # Masking the bits clears NaN too, as multiplying would not, and is seven times as fast as
+        # torch.where on a CPU.
         whole = torch.int32 if self.values.dtype == torch.float32 else torch.int64
-        real = self.extent.real_bits.view(len(self.values), *[1] * (len(self.shape) - 1), self.width)
+        real = self.extent.real_bits.view(
+            len(self.values), *[1] * (len(self.shape) - 1), self.width
+        )
         bits = self.values.view(whole) & real
         if fill:
             bits |= self.values.new_full((1,), fill).view(whole) & ~real
@@ -146,7 +173,10 @@ Rule = Callable[..., Shape]
 
 
 class Constant(NamedTuple):
-    """A tunable argument, legal from `low` to `high`. A search draws from `usual`, or else from the calls' scale."""
+    """A tunable argument, legal from `low` to `high`.
+
+    A search draws from `usual`, or else from the calls' scale.
+    """
 
     name: str
     unit: Unit
@@ -186,10 +216,11 @@ def points_in(duration: float, axis: Axis) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """`function(*series, *constants)` gives the values, and a new extent if clip lengths change; `rule` their type.
+    """`function(*series, *constants)` gives the values, and a new extent if clip lengths change;
+    `rule` their type.
 
-    `on` lists the kinds of last axis that it accepts; empty means any value, even a single number. `cost` is its work
-    per value, where a pointwise operator has 1.
+    `on` lists the kinds of last axis that it accepts; empty means any value, even a single number.
+    `cost` is its work per value, where a pointwise operator has 1.
     """
 
     name: str
@@ -206,13 +237,17 @@ class Operator:
         if any(other != shape for other in shapes[1:]):
             raise FormulaError(f"{self.name} needs two values with the same axes and lengths")
         if self.on and not (shape and shape[-1].kind in self.on):
-            raise FormulaError(f"{self.name} acts on a {' or '.join(self.on)} axis, but is given {describe(shape)}")
+            raise FormulaError(
+                f"{self.name} acts on a {' or '.join(self.on)} axis, but is given {describe(shape)}"
+            )
         try:
             result = self.rule(shape, *constants)
         except FormulaError as error:
             raise FormulaError(f"{self.name} {error}") from None
         if len(result) > MAX_AXES:
-            raise FormulaError(f"{self.name} would give {len(result)} axes; the limit is {MAX_AXES}")
+            raise FormulaError(
+                f"{self.name} would give {len(result)} axes; the limit is {MAX_AXES}"
+            )
         return result
 
     def __call__(self, *arguments: Any) -> Series:

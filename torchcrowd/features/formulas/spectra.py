@@ -45,14 +45,18 @@ _BANDS = count("bands", 2, 128, (4, 6, 8, 12, 16, 24, 32))
 
 PERIODS_PER_FRAME = 3
 WEAKEST_PEAK = 0.05  # lower peaks are noise or rounding error, not a period
-NEARLY_HIGHEST = 0.9  # a multiple of the period may fall nearer a sample, and so peak a little higher
+# A multiple of the period may fall nearer a sample, and so peak a little higher.
+NEARLY_HIGHEST = 0.9
 
 _PITCH_RANGE = (hertz("low", default=75), hertz("high", default=600))  # Praat's defaults
 
 
 def _spectrum_shape(shape: Shape) -> Shape:
     axis, size = shape[-1], power_of_two(shape[-1].size)
-    return (*shape[:-1], Axis("frequency", size // 2 + 1, 1 / (size * axis.step), origin=axis.then("fft")))
+    return (
+        *shape[:-1],
+        Axis("frequency", size // 2 + 1, 1 / (size * axis.step), origin=axis.then("fft")),
+    )
 
 
 @operator("Fft", "spectrum", on=TIME, rule=_spectrum_shape, cost=FFT_COST)
@@ -65,7 +69,9 @@ def _spectrogram_shape(shape: Shape, duration: float) -> Shape:
     return _spectrum_shape(framed_shape(shape, points_in(duration, shape[-1]), 0.5))
 
 
-@operator("Spectrogram", "spectrum", seconds("frame"), on=TIME, rule=_spectrogram_shape, cost=2 * FFT_COST)
+@operator(
+    "Spectrogram", "spectrum", seconds("frame"), on=TIME, rule=_spectrogram_shape, cost=2 * FFT_COST
+)
 def spectrogram(v: Series, duration: float) -> tuple[Tensor, Extent]:
     """`Fft` of half-overlapping Hann frames: time x frequency."""
     return with_extent(fft(hann(split_overlap(v, points_in(duration, v.axis), 0.5))))
@@ -75,11 +81,17 @@ def _welch_shape(shape: Shape, duration: float) -> Shape:
     return (*shape[:-1], _spectrogram_shape(shape, duration)[-1])
 
 
-@operator("Spectrum", "spectrum", seconds("frame"), on=TIME, rule=_welch_shape, cost=2 * FFT_COST + 2)
+@operator(
+    "Spectrum", "spectrum", seconds("frame"), on=TIME, rule=_welch_shape, cost=2 * FFT_COST + 2
+)
 def average_spectrum(v: Series, duration: float) -> Tensor:
     """Root mean square of `Spectrogram` over time (Welch's method): a smooth spectrum."""
     frames = spectrogram(v, duration)
-    by_bin = Series(frames.values.transpose(-1, -2), (*frames.shape[:-2], frames.axis, frames.shape[-2]), frames.extent)
+    by_bin = Series(
+        frames.values.transpose(-1, -2),
+        (*frames.shape[:-2], frames.axis, frames.shape[-2]),
+        frames.extent,
+    )
     return (by_bin.like(by_bin.values.square()).average()[..., 0]).sqrt_()
 
 
@@ -88,7 +100,10 @@ def _banded_shape(shape: Shape, bands: int) -> Shape:
 
 
 def _pool(v: Series, edges: list[float]) -> Tensor:
-    """Weighted mean under triangles with these corners (Hz). Each side is at least a bin wide, so none is empty."""
+    """Weighted mean under triangles with these corners (Hz).
+
+    Each side is at least a bin wide, so none is empty.
+    """
     corners = v.values.new_tensor(edges)
     centre = corners[1:-1].clamp(min=v.axis.start)
     sides = corners.diff().clamp(min=v.axis.step)
@@ -114,7 +129,14 @@ def linear_bands(v: Series, bands: int) -> Tensor:
     return _pool(v, [v.axis.start + span * step / (bands + 1) for step in range(bands + 2)])
 
 
-@operator("Mfcc", "bands", count("terms", 2, MFCC_BANDS, (4, 8, 13)), on=FREQUENCY, rule=_banded_shape, cost=3)
+@operator(
+    "Mfcc",
+    "bands",
+    count("terms", 2, MFCC_BANDS, (4, 8, 13)),
+    on=FREQUENCY,
+    rule=_banded_shape,
+    cost=3,
+)
 def mfcc(v: Series, terms: int) -> Tensor:
     """The first terms of the orthonormal DCT-II of `Db(MelBands(v, 26))`."""
     levels = decibels(mel_bands(v, MFCC_BANDS))
@@ -127,7 +149,9 @@ def _share_shape(shape: Shape, low: float, high: float) -> Shape:
     return shape[:-1]
 
 
-@operator("BandShare", "reducer", hertz("low"), hertz("high"), on=FREQUENCY, rule=_share_shape, cost=2)
+@operator(
+    "BandShare", "reducer", hertz("low"), hertz("high"), on=FREQUENCY, rule=_share_shape, cost=2
+)
 def band_share(v: Series, low: float, high: float) -> Tensor:
     """The part of the spectrum's energy that lies in `Band(v, low, high)`, in dB."""
     inside = statistics.norm(band(v, low, high))
@@ -197,7 +221,9 @@ def autocorrelation(v: Series, longest: float) -> Tensor:
 
 
 def _best_period(v: Series, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """Frequency and height of the autocorrelation peak that is taken for the period; both 0 where there is none."""
+    """Frequency and height of the autocorrelation peak that is taken for the period; both 0 where
+    there is none.
+    """
     shortest = points_in(1 / high, v.axis)
     longest = max(shortest, min(points_in(1 / low, v.axis), v.width))
     curve = _correlate(v, longest + 2)[..., shortest - 1 :]
@@ -206,7 +232,8 @@ def _best_period(v: Series, low: float, high: float) -> tuple[Tensor, Tensor]:
     heights = torch.where(is_peak, middle, 0)
     index = first_greatest(heights >= NEARLY_HIGHEST * heights.amax(-1, keepdim=True))[..., None]
     left, height, right = (side.gather(-1, index) for side in (before, heights, after))
-    lag = shortest + index + (left - right) / (2 * (left - 2 * height + right))  # vertex of the parabola
+    # Vertex of the parabola.
+    lag = shortest + index + (left - right) / (2 * (left - 2 * height + right))
     return torch.where(height > 0, 1 / (lag * v.axis.step), 0)[..., 0], height[..., 0]
 
 
@@ -218,7 +245,9 @@ def _period_shape(shape: Shape, low: float, high: float) -> Shape:
 
 @operator("Pitch", "reducer", *_PITCH_RANGE, on=TIME, rule=_period_shape, cost=16)
 def pitch(v: Series, low: float, high: float) -> Tensor:
-    """Frequency of the first autocorrelation peak in the range that reaches 90% of the highest; 0 if there is none."""
+    """Frequency of the first autocorrelation peak in the range that reaches 90% of the highest; 0
+    if there is none.
+    """
     return _best_period(v, low, high)[0]
 
 

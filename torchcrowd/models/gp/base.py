@@ -1,4 +1,6 @@
-"""What the GP estimators for one trait and for several have in common: everything but their signatures."""
+"""What the GP estimators for one trait and for several have in common: everything but their
+signatures.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,11 +36,15 @@ from torchcrowd.options import check_range
 from torchcrowd.raters.effects import sum_by_item
 from torchcrowd.raters.gaussian import Normal, Pooled, mass_between
 
-KERNEL_SAMPLE = 8  # points whose kernel matrix is stored, to recognise a kernel that was given as an instance
+# Points whose kernel matrix is stored, to recognise a kernel that was given as an instance.
+KERNEL_SAMPLE = 8
 
 
 class GaussianEstimator(FeatureEstimator):
-    """The private methods take and return lists, with an entry per trait. `CrowdGP` describes the parameters."""
+    """The private methods take and return lists, with an entry per trait.
+
+    `CrowdGP` describes the parameters.
+    """
 
     _mostly_float64 = True
 
@@ -72,7 +78,9 @@ class GaussianEstimator(FeatureEstimator):
         self.random_state = random_state
 
     @torch.no_grad()
-    def _fit_traits(self, X: Any, ys: Sequence[Any], groups: Any, anchors: Sequence[Any]) -> list[Prediction]:
+    def _fit_traits(
+        self, X: Any, ys: Sequence[Any], groups: Any, anchors: Sequence[Any]
+    ) -> list[Prediction]:
         """Returns the consensus."""
         x = self._learn_features(X)
         traits = [self._read(X, y, x.device) for y in ys]
@@ -82,10 +90,15 @@ class GaussianEstimator(FeatureEstimator):
         observed = _observations(traits, anchors)
 
         covariates = 1 + x.shape[1] if self.input_noise else 0
-        self.likelihood_ = RaterLikelihood.for_ratings(observed, bias=self.bias, covariates=covariates)
+        self.likelihood_ = RaterLikelihood.for_ratings(
+            observed, bias=self.bias, covariates=covariates
+        )
         exact_labels = [raters.fixed for raters in self.likelihood_.raters]
         if self.input_noise and all(exact_labels):
-            raise InputError("input_noise models raters, but these are plain labels. Drop it, or give the ratings.")
+            raise InputError(
+                "input_noise models raters, but these are plain labels. Drop it, or give the "
+                "ratings."
+            )
         # Exact labels leave only the residual to take up the noise.
         self.prior_ = self._new_prior(len(traits), residual=self.residual or any(exact_labels))
         inducing = self._choose_points(observed)
@@ -107,12 +120,16 @@ class GaussianEstimator(FeatureEstimator):
         is_graded = any(ratings.class_count > 1 for ratings in traits)
         self._cut_points = self._learn_cut_points(x, observed, pooled) if is_graded else {}
         self._cuts = [
-            self._cut_points[column].of_crowd(ratings.levels) if column in self._cut_points else x.new_zeros(0)
+            self._cut_points[column].of_crowd(ratings.levels)
+            if column in self._cut_points
+            else x.new_zeros(0)
             for column, ratings in enumerate(traits)
         ]
         if self.class_weight == "balanced":
             for column, forecast in enumerate(self._describe(self.predictor_.predict(x))):
-                self._targets[column] = self._targets[column].balance(np.asarray(forecast.probabilities))
+                self._targets[column] = self._targets[column].balance(
+                    np.asarray(forecast.probabilities)
+                )
 
         truth = self.predictor_.consensus(x, pooled)
         # A lone rater is fitted as exact only because their noise cannot be told from the residual.
@@ -132,7 +149,9 @@ class GaussianEstimator(FeatureEstimator):
         return self._forecasts(x, self.predictor_.predict(x), traits)
 
     @torch.no_grad()
-    def _hold_out_traits(self, X: Any, ys: Sequence[Any], fold: Any, anchors: Sequence[Any]) -> list[Prediction]:
+    def _hold_out_traits(
+        self, X: Any, ys: Sequence[Any], fold: Any, anchors: Sequence[Any]
+    ) -> list[Prediction]:
         check_is_fitted(self, "belief_")
         x = self._known_features(X)
         traits = [self._read(X, y, x.device) for y in ys]
@@ -175,18 +194,25 @@ class GaussianEstimator(FeatureEstimator):
         self._cuts = [cuts.to(self.device_) for cuts in state["cuts"]]
         if not self._load_prior(state["prior"], state.get("kernel_sample")):
             raise InputError(
-                f"This state was fitted with another kernel. Give {type(self).__name__} the kernel and ard of that fit."
+                f"This state was fitted with another kernel. Give {type(self).__name__} the "
+                "kernel and ard of that fit."
             )
 
     def _load_prior(self, values: dict[str, Tensor], kernel_sample: Tensor | None) -> bool:
-        """Whether the `values` are of this kernel. A state holds no code, so it cannot bring its own."""
+        """Whether the `values` are of this kernel.
+
+        A state holds no code, so it cannot bring its own.
+        """
         if kernel_sample is not None:
-            check_kernel(self.prior_.kernel, self.predictor_.points)  # some kernels make their buffers on first use
+            # Some kernels make their buffers on first use.
+            check_kernel(self.prior_.kernel, self.predictor_.points)
         try:
             self.prior_.load_state_dict(values)
         except RuntimeError:
             return False
-        return kernel_sample is None or torch.allclose(self._kernel_sample(), kernel_sample.to(self.device_))
+        return kernel_sample is None or torch.allclose(
+            self._kernel_sample(), kernel_sample.to(self.device_)
+        )
 
     @torch.no_grad()
     def _kernel_sample(self) -> Tensor:
@@ -213,17 +239,22 @@ class GaussianEstimator(FeatureEstimator):
             return ratings
         if ratings.class_count > 2 and pd.to_numeric(ratings.classes, errors="coerce").isna().any():
             raise InputError(
-                f"The GP needs numbers or ordered grades, not the classes {listing(np.asarray(ratings.classes))}. "
-                "Pass --scale ordinal with --classes from low to high, or choose --model softmax or klr."
+                "The GP needs numbers or ordered grades, not the classes "
+                f"{listing(np.asarray(ratings.classes))}. Pass --scale ordinal with --classes "
+                "from low to high, or choose --model softmax or klr."
             )
         return replace(ratings, scale="ordinal")
 
     def _new_prior(self, traits: int, residual: bool) -> PriorGP:
         ard_num_dims = self.n_features_in_ if self.ard else None
-        return PriorGP(self.kernel, traits=traits, ard_num_dims=ard_num_dims, residual=residual).to(self.device_)
+        return PriorGP(self.kernel, traits=traits, ard_num_dims=ard_num_dims, residual=residual).to(
+            self.device_
+        )
 
     def _pool(self, x: Tensor, observed: Observations) -> Pooled:
-        return self.likelihood_.pool(observed, None if self._noise_inputs is None else self._noise_inputs.covariates(x))
+        return self.likelihood_.pool(
+            observed, None if self._noise_inputs is None else self._noise_inputs.covariates(x)
+        )
 
     def _choose_points(self, observed: Observations) -> Tensor:
         """The positions of all rated items, or of as many random ones as `max_points` allows."""
@@ -236,29 +267,42 @@ class GaussianEstimator(FeatureEstimator):
         self.notes_: list[str] = []
         if len(rated) > most:
             self.notes_.append(
-                f"The GP is exact up to {most:,} rated items, and there are {len(rated):,}. It uses "
-                f"{most:,} random items as inducing points for all the ratings."
+                f"The GP is exact up to {most:,} rated items, and there are {len(rated):,}. It "
+                f"uses {most:,} random items as inducing points for all the ratings."
             )
         return self._at_most(rated, most)
 
     def _at_most(self, positions: Tensor, most: int) -> Tensor:
         if len(positions) <= most:
             return positions
-        chosen = np.random.default_rng(self.random_state).choice(len(positions), most, replace=False)
+        chosen = np.random.default_rng(self.random_state).choice(
+            len(positions), most, replace=False
+        )
         return positions[positions.new_tensor(np.sort(chosen))]
 
-    def _learn_cut_points(self, x: Tensor, observed: Observations, pooled: Pooled) -> dict[int, CutPoints]:
+    def _learn_cut_points(
+        self, x: Tensor, observed: Observations, pooled: Pooled
+    ) -> dict[int, CutPoints]:
         """For the traits that are graded, by position, from each item's leave-one-out forecast."""
-        graded = {column: ratings for column, ratings in enumerate(observed.ratings) if ratings.class_count > 1}
+        graded = {
+            column: ratings
+            for column, ratings in enumerate(observed.ratings)
+            if ratings.class_count > 1
+        }
         beliefs = self._by_column(x, self.predictor_.held_out(x, pooled))
         return {
-            column: CutPoints(ratings).fit(ratings, self.likelihood_.raters[column].forecast(ratings, *beliefs[column]))
+            column: CutPoints(ratings).fit(
+                ratings, self.likelihood_.raters[column].forecast(ratings, *beliefs[column])
+            )
             for column, ratings in graded.items()
         }
 
     def _by_column(self, x: Tensor, truth: Normal) -> list[tuple[Normal, Tensor | None]]:
         """Each trait's belief, and the covariates of its raters' noise."""
-        beliefs = [Normal(mean, variance) for mean, variance in zip(truth.mean.T, truth.variance.T, strict=True)]
+        beliefs = [
+            Normal(mean, variance)
+            for mean, variance in zip(truth.mean.T, truth.variance.T, strict=True)
+        ]
         if self._noise_inputs is None:
             return [(belief, None) for belief in beliefs]
         return list(zip(beliefs, self._noise_inputs.covariates(x, truth.mean), strict=True))
@@ -266,20 +310,32 @@ class GaussianEstimator(FeatureEstimator):
     def _forecasts(
         self, x: Tensor, truth: Normal, traits: Sequence[Ratings] | None, fold: Tensor | None = None
     ) -> list[Prediction]:
-        forecasts = [target.weigh(each) for target, each in zip(self._targets, self._describe(truth), strict=True)]
+        forecasts = [
+            target.weigh(each)
+            for target, each in zip(self._targets, self._describe(truth), strict=True)
+        ]
         if traits is None:
             return forecasts
         self._require_raters()
-        for column, (ratings, belief) in enumerate(zip(traits, self._by_column(x, truth), strict=True)):
+        for column, (ratings, belief) in enumerate(
+            zip(traits, self._by_column(x, truth), strict=True)
+        ):
             self._targets[column].check(ratings, len(x), self._annotators[column])
             scores = self._score(column, ratings.to(x.device), *belief, fold)
             forecasts[column] = replace(forecasts[column], log_likelihood=scores.cpu().numpy())
         return forecasts
 
     def _score(
-        self, column: int, ratings: Ratings, belief: Normal, covariates: Tensor | None, fold: Tensor | None
+        self,
+        column: int,
+        ratings: Ratings,
+        belief: Normal,
+        covariates: Tensor | None,
+        fold: Tensor | None,
     ) -> Tensor:
-        """[items]: the summed log density of one trait's ratings; for grades, their log probability."""
+        """[items]: the summed log density of one trait's ratings; for grades, their log
+        probability.
+        """
         raters = self.likelihood_.raters[column]
         if column not in self._cut_points:
             return raters.log_likelihood(ratings, belief, covariates)
@@ -290,7 +346,9 @@ class GaussianEstimator(FeatureEstimator):
 
     def _describe(self, truth: Normal) -> list[Prediction]:
         predictions = []
-        for target, cuts, mean, variance in zip(self._targets, self._cuts, truth.mean.T, truth.variance.T, strict=True):
+        for target, cuts, mean, variance in zip(
+            self._targets, self._cuts, truth.mean.T, truth.variance.T, strict=True
+        ):
             probabilities = None
             if target.classes is not None:
                 levels = mean.new_tensor(class_levels(target.classes))

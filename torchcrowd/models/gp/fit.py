@@ -1,4 +1,7 @@
-"""Fitting a `PriorGP` and a `RaterLikelihood` by L-BFGS on the evidence. Tensors are [items, traits]."""
+"""Fitting a `PriorGP` and a `RaterLikelihood` by L-BFGS on the evidence.
+
+Tensors are [items, traits].
+"""
 
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -42,7 +45,8 @@ Steps = dict[Tensor, Tensor | float]
 class NoiseInputs:
     """What a rater's noise may depend on: how severe the item looks to the model, and each feature.
 
-    `centre` and `scale` are [features]. `severity` holds the training items' leave-one-out forecasts.
+    `centre` and `scale` are [features]. `severity` holds the training items' leave-one-out
+    forecasts.
     """
 
     centre: Tensor
@@ -50,7 +54,10 @@ class NoiseInputs:
     severity: Tensor
 
     def covariates(self, x: Tensor, forecast: Tensor | None = None) -> list[Tensor]:
-        """For each trait, [items, 1 + features]. Severity weighs as much as all the features together."""
+        """For each trait, [items, 1 + features].
+
+        Severity weighs as much as all the features together.
+        """
         forecast = self.severity if forecast is None else forecast
         severity = (forecast - self.severity.mean(0)) / _spread(self.severity)
         features = (x - self.centre) / (self.scale * x.shape[1] ** 0.5)
@@ -72,9 +79,9 @@ def fit_gp(
 ) -> tuple[PosteriorGP, NoiseInputs | None]:
     """Fit `prior` and `likelihood` in place, and condition on all the ratings.
 
-    The evidence is maximised on the items at the positions `searched`, by default all those `inducing`. If those leave
-    a rater little known, or noise depends on the input, the raters are then refitted to all ratings, given each
-    item's leave-one-out forecast. `groups` is [items].
+    The evidence is maximised on the items at the positions `searched`, by default all those
+    `inducing`. If those leave a rater little known, or noise depends on the input, the raters are
+    then refitted to all ratings, given each item's leave-one-out forecast. `groups` is [items].
     """
     searched = inducing if searched is None else searched
     points, sample = x[inducing], observed[searched]
@@ -109,21 +116,29 @@ def fit_gp(
         forecast = posterior.held_out(x, pooled)
         for trait, found in panels.items():
             own = Pooled(*(field[:, trait] for field in pooled))
-            _restore_case_mix(likelihood.raters[trait], own, found, linked_biases[trait], forecast.mean[:, trait])
+            _restore_case_mix(
+                likelihood.raters[trait], own, found, linked_biases[trait], forecast.mean[:, trait]
+            )
         posterior, pooled = learn(fixed_biases=panels)
 
     exact = pooled.precision.any(1).sum() == len(searched)
     well_known = all(
-        raters.counts(ratings).min() >= AMPLE_RATINGS for raters, ratings, _ in likelihood.by_trait(sample)
+        raters.counts(ratings).min() >= AMPLE_RATINGS
+        for raters, ratings, _ in likelihood.by_trait(sample)
     )
-    if all(raters.fixed for raters in likelihood.raters) or ((exact or well_known) and not input_noise):
+    if all(raters.fixed for raters in likelihood.raters) or (
+        (exact or well_known) and not input_noise
+    ):
         return posterior, None
 
     forecast = posterior.held_out(x, pooled)
     inputs = NoiseInputs(x.mean(0), _spread(x), forecast.mean) if input_noise else None
     covariates = None if inputs is None else inputs.covariates(x)
     maximise(
-        lambda: likelihood.pool(observed, covariates).log_evidence(forecast).sum() + likelihood.log_prior(),
+        lambda: (
+            likelihood.pool(observed, covariates).log_evidence(forecast).sum()
+            + likelihood.log_prior()
+        ),
         _rater_steps(likelihood, observed, fixed_biases=panels),
         max_iter,
     )
@@ -131,18 +146,25 @@ def fit_gp(
 
 
 def maximise(
-    objective: Callable[[], Tensor], steps: Steps, max_iter: int, tolerance: float = GRADIENT_TOLERANCE
+    objective: Callable[[], Tensor],
+    steps: Steps,
+    max_iter: int,
+    tolerance: float = GRADIENT_TOLERANCE,
 ) -> None:
-    """Move parameters, in place, to the maximum of a log density. `steps` maps each to its rough standard error.
+    """Move parameters, in place, to the maximum of a log density. `steps` maps each to its rough
+    standard error.
 
-    In those units a rater of five ratings and one of five thousand converge together. SciPy's L-BFGS stands in for
-    torch.optim's, whose first use takes longer, importing the compiler, than a small fit does.
+    In those units a rater of five ratings and one of five thousand converge together. SciPy's
+    L-BFGS stands in for torch.optim's, whose first use takes longer, importing the compiler, than a
+    small fit does.
     """
     parameters = [parameter for parameter in steps if parameter.requires_grad and parameter.numel()]
     if not parameters or not max_iter:
         return
     start = parameters_to_vector(parameters).detach()
-    step = parameters_to_vector(torch.ones_like(parameter) * steps[parameter] for parameter in parameters).detach()
+    step = parameters_to_vector(
+        torch.ones_like(parameter) * steps[parameter] for parameter in parameters
+    ).detach()
     first: list[float] = []
 
     def move_to(position: np.ndarray) -> None:
@@ -162,14 +184,18 @@ def maximise(
 
     options = {"maxiter": max_iter, "gtol": tolerance, "ftol": GAIN_TOLERANCE, "maxcor": 30}
     with _one_blas_thread():
-        move_to(minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options).x)
+        move_to(
+            minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options).x
+        )
 
 
 @contextmanager
 def _one_blas_thread() -> Iterator[None]:
-    """Between L-BFGS's tiny products SciPy's idle threads spin on torch's cores, so a fit takes four times as long.
+    """Between L-BFGS's tiny products SciPy's idle threads spin on torch's cores, so a fit takes
+    four times as long.
 
-    The limit holds for the whole process, so of fits that run side by side the first sets it and the last lifts it.
+    The limit holds for the whole process, so of fits that run side by side the first sets it and
+    the last lifts it.
     """
     with _LIMITS_LOCK:
         _limits.append(_limits[0] if _limits else _scipy_blas().limit(limits=1))
@@ -188,20 +214,29 @@ def _scipy_blas() -> ThreadpoolController:
 
 
 def _group_folds(groups: np.ndarray | None, inducing: Tensor) -> list[Tensor]:
-    """Positions among the `inducing` items, with no group in two folds. Too few or too small groups give no folds."""
+    """Positions among the `inducing` items, with no group in two folds.
+
+    Too few or too small groups give no folds.
+    """
     if groups is None:
         return []
     codes, names = pd.factorize(groups[inducing.cpu().numpy()], use_na_sentinel=False)
     if not GROUP_FOLDS <= len(names) <= len(codes) / 2:
         return []
-    return [inducing.new_tensor(np.flatnonzero(codes % GROUP_FOLDS == fold)) for fold in range(GROUP_FOLDS)]
+    return [
+        inducing.new_tensor(np.flatnonzero(codes % GROUP_FOLDS == fold))
+        for fold in range(GROUP_FOLDS)
+    ]
 
 
-def _fit_across_groups(prior: PriorGP, similarity: Tensor, pooled: Pooled, folds: list[Tensor]) -> None:
+def _fit_across_groups(
+    prior: PriorGP, similarity: Tensor, pooled: Pooled, folds: list[Tensor]
+) -> None:
     """Size the signal and the residual so that groups are best forecast from other groups.
 
-    The evidence also rewards forecasting a clip from others by its speaker, which says nothing of a new speaker.
-    The forecasts depend only on the ratio of signal to noise, so that is searched; their errors then size both.
+    The evidence also rewards forecasting a clip from others by its speaker, which says nothing of a
+    new speaker. The forecasts depend only on the ratio of signal to noise, so that is searched;
+    their errors then size both.
     """
     assert prior.residual is not None
     rated = _well_rated(pooled)
@@ -219,17 +254,23 @@ def _fit_across_groups(prior: PriorGP, similarity: Tensor, pooled: Pooled, folds
         inflations[log_factor] = inflation = inflation.clamp_min(MIN_RESIDUAL)
         return float(variance[rated].log().sum() + count.double() @ inflation.log())
 
-    best = minimize_scalar(loss, bounds=SIGNAL_SHIFTS, method="bounded", options={"xatol": SHIFT_TOLERANCE}).x
+    best = minimize_scalar(
+        loss, bounds=SIGNAL_SHIFTS, method="bounded", options={"xatol": SHIFT_TOLERANCE}
+    ).x
     prior.signal.log_scale.copy_(start + best + inflations[best].log() / 2)
     noise = inflations[best] * (prior.residual().diagonal() + rater_noise)
     prior.residual.resize((noise - rater_noise).maximum(MIN_RESIDUAL * noise))
 
 
-def _restore_case_mix(raters: GaussianRaters, pooled: Pooled, panels: Panels, linked: Tensor, forecast: Tensor) -> None:
-    """Move each panel's mean bias back toward that of the `linked` biases [annotators], which shared items give.
+def _restore_case_mix(
+    raters: GaussianRaters, pooled: Pooled, panels: Panels, linked: Tensor, forecast: Tensor
+) -> None:
+    """Move each panel's mean bias back toward that of the `linked` biases [annotators], which
+    shared items give.
 
-    The evidence blames the raters for all that the features miss of a panel's mean. It may as well be the cases,
-    which can differ between panels as much as between items. The `forecast` [items] shows how much features miss.
+    The evidence blames the raters for all that the features miss of a panel's mean. It may as well
+    be the cases, which can differ between panels as much as between items. The `forecast` [items]
+    shows how much features miss.
     """
     rated = _well_rated(pooled)
     missed = (pooled.mean - forecast)[rated].square().mean()
@@ -255,7 +296,9 @@ def _prior_steps(prior: PriorGP, items: int) -> Steps:
     return steps
 
 
-def _rater_steps(likelihood: RaterLikelihood, observed: Observations, fixed_biases: Collection[int]) -> Steps:
+def _rater_steps(
+    likelihood: RaterLikelihood, observed: Observations, fixed_biases: Collection[int]
+) -> Steps:
     """The standard errors that the raters' parameters would have if the truth were known.
 
     The traits at the positions `fixed_biases` keep their biases.

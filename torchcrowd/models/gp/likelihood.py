@@ -21,7 +21,9 @@ START_TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class Observations:
-    """By trait: the ratings, with retests discounted, and anchors [items], which hold known truths and else NaN."""
+    """By trait: the ratings, with retests discounted, and anchors [items], which hold known truths
+    and else NaN.
+    """
 
     ratings: Sequence[Ratings]
     anchors: Sequence[Tensor | None]
@@ -32,7 +34,10 @@ class Observations:
             return observed
         traits = [observed] if isinstance(observed, Ratings) else list(observed)
         if not all(isinstance(ratings, Ratings) for ratings in traits):
-            raise InputError("The likelihood takes Ratings, or a list with one for each trait. See Ratings.coerce.")
+            raise InputError(
+                "The likelihood takes Ratings, or a list with one for each trait. See "
+                "Ratings.coerce."
+            )
         return cls([discount_retests(ratings) for ratings in traits], [None] * len(traits))
 
     def __getitem__(self, rows: Tensor) -> "Observations":
@@ -46,8 +51,8 @@ Observed = Ratings | Sequence[Ratings] | Observations
 class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
     """The ratings given the truth, with a `GaussianRaters` for each trait.
 
-    `likelihood(truth, ratings)` is the distribution of the ratings' `numbers`, trait after trait. That takes a row
-    per rating; `pool` says the same of the truth in a row per item.
+    `likelihood(truth, ratings)` is the distribution of the ratings' `numbers`, trait after trait.
+    That takes a row per rating; `pool` says the same of the truth in a row per item.
     """
 
     def __init__(self, raters: Iterable[GaussianRaters]) -> None:
@@ -57,10 +62,16 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
     @classmethod
     def for_ratings(cls, observed: Observed, *, bias: bool = True, covariates: int = 0) -> Self:
         traits = Observations.of(observed).ratings
-        return cls(GaussianRaters.for_predictor(ratings, bias=bias, covariates=covariates) for ratings in traits)
+        return cls(
+            GaussianRaters.for_predictor(ratings, bias=bias, covariates=covariates)
+            for ratings in traits
+        )
 
     def estimate(self, observed: Observed) -> Normal:
-        """Fit the slopes and start the rest, from the ratings alone. Returns that consensus, [items, traits]."""
+        """Fit the slopes and start the rest, from the ratings alone.
+
+        Returns that consensus, [items, traits].
+        """
         consensus = [
             estimate_raters(raters, ratings, anchors, max_iter=START_ROUNDS, tol=START_TOLERANCE)
             for raters, ratings, anchors in self.by_trait(observed)
@@ -83,7 +94,9 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
         return list(zip(self.raters, observed.ratings, observed.anchors, strict=True))
 
     def forward(self, truth: Tensor, observed: Observed) -> torch.distributions.Normal:
-        """[..., ratings], given a `truth` of [..., items], or for several traits of [..., items, traits]."""
+        """[..., ratings], given a `truth` of [..., items], or for several traits of
+        [..., items, traits].
+        """
         cell, slope, intercept, noise = self._by_rating(observed)
         cells = truth.flatten(-2) if len(self.raters) > 1 else truth
         return torch.distributions.Normal(intercept + slope * cells[..., cell], noise.sqrt())
@@ -93,7 +106,9 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
         covariance = slope.outer(slope) * truth.covariance_matrix[cell][:, cell] + noise.diag()
         return MultivariateNormal(intercept + slope * truth.loc[cell], covariance)
 
-    def expected_log_prob(self, numbers: Tensor, truth: MultivariateNormal, observed: Observed) -> Tensor:
+    def expected_log_prob(
+        self, numbers: Tensor, truth: MultivariateNormal, observed: Observed
+    ) -> Tensor:
         """[ratings], for GPyTorch's variational objectives."""
         cell, slope, intercept, noise = self._by_rating(observed)
         error = numbers - intercept - slope * truth.loc[cell]
@@ -101,7 +116,9 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
         return -(squared_error / noise + (2 * math.pi * noise).log()) / 2
 
     def _by_rating(self, observed: Observed) -> list[Tensor]:
-        """Each rating's position in the flattened [items, traits], slope, intercept and noise variance."""
+        """Each rating's position in the flattened [items, traits], slope, intercept and noise
+        variance.
+        """
         traits = []
         for trait, (raters, ratings, _) in enumerate(self.by_trait(observed)):
             cell = ratings.item * len(self.raters) + trait
@@ -111,10 +128,11 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
 
 
 class CrowdMarginalLogLikelihood(gpytorch.mlls.MarginalLogLikelihood):
-    """What `CrowdGP` maximises: the log evidence of all the ratings, plus the log priors of model and raters.
+    """What `CrowdGP` maximises: the log evidence of all the ratings, plus the log priors of model
+    and raters.
 
-    Call it as `mll(model(x), ratings)`. Like GPyTorch's own it is divided by items x traits. Unlike it, it takes a row
-    per item, and stays exact above 800 rows.
+    Call it as `mll(model(x), ratings)`. Like GPyTorch's own it is divided by items x traits. Unlike
+    it, it takes a row per item, and stays exact above 800 rows.
     """
 
     def forward(self, truth: MultivariateNormal, observed: Observed) -> Tensor:
@@ -122,7 +140,9 @@ class CrowdMarginalLogLikelihood(gpytorch.mlls.MarginalLogLikelihood):
         reading = self.model.observe(pooled)
         covariance = truth.lazy_covariance_matrix.add_diagonal(reading.variance.flatten())
         with gpytorch.settings.fast_computations(False, False, False):
-            density = MultivariateNormal(truth.loc, covariance).log_prob((reading.mean + self.model.mean).flatten())
+            density = MultivariateNormal(truth.loc, covariance).log_prob(
+                (reading.mean + self.model.mean).flatten()
+            )
         evidence = density + pooled.log_scatter(reading.variance).sum()
         return (evidence + self.model.log_prior() + self.likelihood.log_prior()) / len(truth.loc)
 

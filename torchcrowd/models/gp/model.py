@@ -25,18 +25,25 @@ from torchcrowd.models.predictors import squared_distances
 from torchcrowd.raters.gaussian import Normal, Pooled
 
 JITTER = 1e-9
-UNRATED_PRECISION = 1e-10  # relative to the truths'; it stands in for 0, so that all items have one shape
+# Relative to the truths'; it stands in for 0, so that all items have one shape.
+UNRATED_PRECISION = 1e-10
 
 
 class PriorGP(gpytorch.models.GP):
-    """Cov(truth of item i, trait s; item j, trait t) = k(x_i, x_j) signal[s, t] + [i = j] residual[s, t].
+    """Cov(truth of item i, trait s; item j, trait t) = k(x_i, x_j) signal[s, t] + [i = j]
+    residual[s, t].
 
-    `kernel` is `rbf`, `matern`, or a GPyTorch kernel, which is copied. `ard_num_dims` gives a named kernel that many
-    length scales. It is in float64. Call `start_from` before training it.
+    `kernel` is `rbf`, `matern`, or a GPyTorch kernel, which is copied. `ard_num_dims` gives a named
+    kernel that many length scales. It is in float64. Call `start_from` before training it.
     """
 
     def __init__(
-        self, kernel: str | Kernel = "rbf", *, traits: int = 1, ard_num_dims: int | None = None, residual: bool = True
+        self,
+        kernel: str | Kernel = "rbf",
+        *,
+        traits: int = 1,
+        ard_num_dims: int | None = None,
+        residual: bool = True,
     ) -> None:
         super().__init__()
         self.kernel = new_kernel(kernel, ard_num_dims)
@@ -45,7 +52,8 @@ class PriorGP(gpytorch.models.GP):
         self.residual = TraitCovariance(traits) if residual else None
         self.register_buffer("unit", torch.ones(traits))
         self.register_buffer("typical_length", torch.ones(()))
-        # A given kernel is divided by its mean k(x, x) at the start, so that the signal's start and prior suit it too.
+        # A given kernel is divided by its mean k(x, x) at the start, so that the signal's start and
+        # prior suit it too.
         self.register_buffer("kernel_unit", None if isinstance(kernel, str) else torch.ones(()))
         self.double()
 
@@ -58,7 +66,9 @@ class PriorGP(gpytorch.models.GP):
     def start_from(self, x: Tensor, consensus: Normal) -> Self:
         """Take the scales of `x` [items, features] and of a first consensus [items, traits]."""
         self.mean.copy_(consensus.mean.mean(0))
-        covariance = torch.atleast_2d(consensus.mean.T.cov(correction=0)) + consensus.variance.mean(0).diag()
+        covariance = (
+            torch.atleast_2d(consensus.mean.T.cov(correction=0)) + consensus.variance.mean(0).diag()
+        )
         self.unit.copy_(covariance.diagonal().sqrt())
         covariance = 0.95 * covariance + 0.05 * covariance.diagonal().diag()
         self.signal.assign(covariance)
@@ -77,7 +87,9 @@ class PriorGP(gpytorch.models.GP):
 
     @property
     def isotropic(self) -> bool:
-        """Whether the kernel is a named one with one length scale, and so depends on distances alone."""
+        """Whether the kernel is a named one with one length scale, and so depends on distances
+        alone.
+        """
         return self.kernel_unit is None and self.kernel.ard_num_dims is None
 
     def similarity(self, left: Tensor, right: Tensor) -> Tensor:
@@ -111,14 +123,17 @@ class PriorGP(gpytorch.models.GP):
         return Normal(reading, 1 / pooled.precision.maximum(UNRATED_PRECISION / self.unit**2))
 
     def log_evidence(self, similarity: Tensor, pooled: Pooled) -> Tensor:
-        """The log density of all the ratings that were pooled, exactly, at the cost of one row per item and trait."""
+        """The log density of all the ratings that were pooled, exactly, at the cost of one row per
+        item and trait.
+        """
         reading = self.observe(pooled)
         blocks = self.unexplained() + reading.variance.diag_embed()
         density = _LogDensity.apply(reading.mean, similarity, self.signal(), blocks)
         return density + pooled.log_scatter(reading.variance).sum()
 
     def held_out_errors(self, similarity: Tensor, pooled: Pooled, folds: list[Tensor]) -> Normal:
-        """[items, traits]: each pooled rating's error, and its expected variance, given the items outside its fold.
+        """[items, traits]: each pooled rating's error, and its expected variance, given the items
+        outside its fold.
 
         `folds` has each fold's positions.
         """
@@ -126,17 +141,26 @@ class PriorGP(gpytorch.models.GP):
         blocks = self.unexplained() + reading.variance.diag_embed()
         covariance = _kronecker_plus_blocks(similarity, self.signal(), blocks)
         cells = torch.arange(len(covariance), device=covariance.device).view_as(reading.mean)
-        found = held_out_errors(covariance, reading.mean.reshape(-1, 1), (cells[rows].flatten() for rows in folds))
+        found = held_out_errors(
+            covariance, reading.mean.reshape(-1, 1), (cells[rows].flatten() for rows in folds)
+        )
         return Normal(*(part.view_as(reading.mean) for part in found))
 
     def log_prior(self) -> Tensor:
-        """Weak priors, which stop the length scale and the signal from growing together without end."""
+        """Weak priors, which stop the length scale and the signal from growing together without
+        end.
+        """
         log_sizes = (self.signal().diagonal() / self.unit**2).log() / 2
-        return kernel_log_prior(self.kernel, self.typical_length) - (log_sizes / LOG_SCALE_SD).square().sum() / 2
+        return (
+            kernel_log_prior(self.kernel, self.typical_length)
+            - (log_sizes / LOG_SCALE_SD).square().sum() / 2
+        )
 
 
 class TraitCovariance(nn.Module):
-    """A traits x traits covariance, stored as log scales and a unit triangle, so that it is free of units."""
+    """A traits x traits covariance, stored as log scales and a unit triangle, so that it is free of
+    units.
+    """
 
     def __init__(self, traits: int) -> None:
         super().__init__()
@@ -166,7 +190,11 @@ class TraitCovariance(nn.Module):
 def joint_normal(mean: Tensor, covariance: Tensor) -> MultivariateNormal:
     """Over a `mean` of [items, traits]. One trait gives a plain distribution over [items]."""
     lazy = to_linear_operator(covariance)  # a tensor would be factorised at once
-    return MultivariateNormal(mean[:, 0], lazy) if mean.shape[1] == 1 else MultitaskMultivariateNormal(mean, lazy)
+    return (
+        MultivariateNormal(mean[:, 0], lazy)
+        if mean.shape[1] == 1
+        else MultitaskMultivariateNormal(mean, lazy)
+    )
 
 
 def _kronecker_plus_blocks(similarity: Tensor, signal: Tensor, blocks: Tensor) -> Tensor:
@@ -177,19 +205,24 @@ def _kronecker_plus_blocks(similarity: Tensor, signal: Tensor, blocks: Tensor) -
 
 
 class _LogDensity(torch.autograd.Function):
-    """log N(reading | 0, similarity ⊗ signal + blocks on the diagonal), for a reading of [items, traits].
+    """log N(reading | 0, similarity ⊗ signal + blocks on the diagonal), for a reading of
+    [items, traits].
 
-    Its gradient takes one inverse. GPyTorch's `log_prob`, which `CrowdMarginalLogLikelihood` uses, differentiates the
-    Cholesky factor: at 1,000 items that takes 3.1 times as long.
+    Its gradient takes one inverse. GPyTorch's `log_prob`, which `CrowdMarginalLogLikelihood` uses,
+    differentiates the Cholesky factor: at 1,000 items that takes 3.1 times as long.
     """
 
     @staticmethod
-    def forward(context: Any, reading: Tensor, similarity: Tensor, signal: Tensor, blocks: Tensor) -> Tensor:
+    def forward(
+        context: Any, reading: Tensor, similarity: Tensor, signal: Tensor, blocks: Tensor
+    ) -> Tensor:
         root, failure = torch.linalg.cholesky_ex(_kronecker_plus_blocks(similarity, signal, blocks))
         whitened = torch.linalg.solve_triangular(root, reading.reshape(-1, 1), upper=False)
         context.save_for_backward(root, whitened, similarity, signal)
         quadratic = whitened.square().sum()
-        density = -(quadratic + reading.numel() * math.log(2 * math.pi)) / 2 - root.diagonal().log().sum()
+        density = (
+            -(quadratic + reading.numel() * math.log(2 * math.pi)) / 2 - root.diagonal().log().sum()
+        )
         return density.where(failure == 0, math.nan)
 
     @staticmethod

@@ -1,8 +1,9 @@
-"""The GP after the ratings: forecasts for new items, the consensus, and held-out forecasts without refitting.
+"""The GP after the ratings: forecasts for new items, the consensus, and held-out forecasts without
+refitting.
 
-f(x) is linear in weights with a standard normal prior, [points x traits] of them. The variance that the inducing points
-cannot carry joins each item's residual, as in FITC (Snelson and Ghahramani 2006). If every rated item is a point, this
-is the exact posterior.
+f(x) is linear in weights with a standard normal prior, [points x traits] of them. The variance that
+the inducing points cannot carry joins each item's residual, as in FITC (Snelson and Ghahramani
+2006). If every rated item is a point, this is the exact posterior.
 """
 
 from typing import Self
@@ -21,10 +22,11 @@ from torchcrowd.raters.gaussian import Normal, Pooled
 
 
 class PosteriorGP(gpytorch.models.GP):
-    """`prior`, through the inducing `points` [points, features], once `condition` has shown it the ratings.
+    """`prior`, through the inducing `points` [points, features], once `condition` has shown it the
+    ratings.
 
-    The weights have mean `weights` [points, traits], and `root` is the Cholesky factor of their precision. Pooled
-    ratings and `Normal` results are [items, traits].
+    The weights have mean `weights` [points, traits], and `root` is the Cholesky factor of their
+    precision. Pooled ratings and `Normal` results are [items, traits].
     """
 
     weights: Tensor
@@ -43,9 +45,13 @@ class PosteriorGP(gpytorch.models.GP):
         self.register_buffer("_cached_coordinates", None, persistent=False)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
-        """The joint belief about the truths of new items `x` [items, features], in the ratings' units."""
+        """The joint belief about the truths of new items `x` [items, features], in the ratings'
+        units.
+        """
         if x.ndim != 2 or x.shape[1] != self.points.shape[1]:
-            raise InputError(f"x has shape {tuple(x.shape)}. Give items x {self.points.shape[1]} features.")
+            raise InputError(
+                f"x has shape {tuple(x.shape)}. Give items x {self.points.shape[1]} features."
+            )
         x = x.to(self.points)
         coordinates = self._coordinates(x)
         mean, factor = self._latent(coordinates)
@@ -57,8 +63,11 @@ class PosteriorGP(gpytorch.models.GP):
         """[items, traits]: the mean of `forward`, without the cost of its covariance."""
         on_points = torch.linalg.solve_triangular(self._kernel_root().mT, self.weights, upper=True)
         x = x.to(self.points)
-        if self.prior.isotropic:  # GPyTorch centres the points on `x`, which doubles the work of a gradient
-            similarity = kernel_of_distances(self.prior.kernel, squared_distances(x, self.points).clamp_min(1e-30))
+        # GPyTorch centres the points on `x`, which doubles the work of a gradient.
+        if self.prior.isotropic:
+            similarity = kernel_of_distances(
+                self.prior.kernel, squared_distances(x, self.points).clamp_min(1e-30)
+            )
         else:
             similarity = self.prior.similarity(x, self.points)
         return self.prior.mean + similarity @ (on_points @ self.prior.signal.root().mT)
@@ -83,13 +92,17 @@ class PosteriorGP(gpytorch.models.GP):
         return self
 
     def moved_to(self, points: Tensor) -> Self:
-        """The same posterior in other coordinates, in which its `points` are as similar to each other as before."""
+        """The same posterior in other coordinates, in which its `points` are as similar to each
+        other as before.
+        """
         moved = type(self)(self.prior, points)
         moved.weights, moved.root = self.weights, self.root
         return moved
 
     def predict(self, x: Tensor) -> Normal:
-        """The means and variances of `forward`, in memory that does not grow with the number of items."""
+        """The means and variances of `forward`, in memory that does not grow with the number of
+        items.
+        """
         truth = self._blank(x)
         for rows in self._batches(len(x)):
             mean, factor, left_out = self._marginals(x[rows])
@@ -98,7 +111,9 @@ class PosteriorGP(gpytorch.models.GP):
         return truth
 
     def consensus(self, x: Tensor, pooled: Pooled) -> Normal:
-        """The truth of the items that were conditioned on: their own ratings also speak of their residuals."""
+        """The truth of the items that were conditioned on: their own ratings also speak of their
+        residuals.
+        """
         reading = self.prior.observe(pooled)
         truth = self._blank(x)
         for rows in self._batches(len(x)):
@@ -111,10 +126,11 @@ class PosteriorGP(gpytorch.models.GP):
         return truth
 
     def held_out(self, x: Tensor, pooled: Pooled, fold: Tensor | None = None) -> Normal:
-        """The truth of the items that were conditioned on, as if without the ratings of their `fold` [items].
+        """The truth of the items that were conditioned on, as if without the ratings of their
+        `fold` [items].
 
-        By default each item is its own fold. At 1,000 items, refitting an `ExactGP` for each fold takes 6 times as
-        long for ten folds, and 700 times for leave-one-out.
+        By default each item is its own fold. At 1,000 items, refitting an `ExactGP` for each fold
+        takes 6 times as long for ten folds, and 700 times for leave-one-out.
         """
         fold = torch.arange(len(x), device=x.device) if fold is None else fold
         reading = self.prior.observe(pooled)
@@ -132,12 +148,19 @@ class PosteriorGP(gpytorch.models.GP):
         return truth
 
     def _without(self, x: Tensor, reading: Normal) -> Normal:
-        """Take each fold's own readings back out of the posterior. All shapes start [folds, items]."""
-        mean, factor, left_out = (part.unflatten(0, x.shape[:2]) for part in self._marginals(x.flatten(0, 1)))
+        """Take each fold's own readings back out of the posterior.
+
+        All shapes start [folds, items].
+        """
+        mean, factor, left_out = (
+            part.unflatten(0, x.shape[:2]) for part in self._marginals(x.flatten(0, 1))
+        )
         if mean[0].numel() < len(self.root):  # a small fold touches few directions of the weights
             triangle = torch.linalg.qr(factor.flatten(1, 2).mT, mode="r").R
             factor = triangle.mT.unflatten(1, mean.shape[1:])
-        whitening = torch.linalg.inv(torch.linalg.cholesky(left_out + reading.variance.diag_embed()))
+        whitening = torch.linalg.inv(
+            torch.linalg.cholesky(left_out + reading.variance.diag_embed())
+        )
         design = (whitening @ factor).flatten(1, 2)
         error = _times(whitening, reading.mean - mean).flatten(1)
         root = torch.linalg.cholesky(x.new_ones(factor.shape[-1]).diag() - design.mT @ design)
@@ -153,7 +176,9 @@ class PosteriorGP(gpytorch.models.GP):
     def _latent(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         """f(x)'s mean [items, traits], and a factor [items, traits, weights] of its covariance."""
         signal_root = self.prior.signal.root()
-        design = (coordinates[:, None, :, None] * signal_root[:, None, :]).reshape(-1, len(self.root))
+        design = (coordinates[:, None, :, None] * signal_root[:, None, :]).reshape(
+            -1, len(self.root)
+        )
         factor = _divide(design, self.root).unflatten(0, (len(coordinates), -1))
         return coordinates @ self.weights @ signal_root.mT, factor
 
@@ -168,20 +193,31 @@ class PosteriorGP(gpytorch.models.GP):
         return coordinates
 
     def _left_out(self, x: Tensor, coordinates: Tensor) -> Tensor:
-        """[items, traits, traits]: the covariance of the part of the truth that the weights do not carry."""
+        """[items, traits, traits]: the covariance of the part of the truth that the weights do not
+        carry.
+        """
         gap = (self.prior.self_similarity(x) - coordinates.square().sum(1)).clamp_min(0)
         return self.prior.unexplained() + gap[:, None, None] * self.prior.signal()
 
     def _kernel_root(self) -> Tensor:
-        """The Cholesky factor of the points' kernel matrix. It is kept only while no gradient can change the kernel."""
-        learning = torch.is_grad_enabled() and any(value.requires_grad for value in self.prior.kernel.parameters())
+        """The Cholesky factor of the points' kernel matrix.
+
+        It is kept only while no gradient can change the kernel.
+        """
+        learning = torch.is_grad_enabled() and any(
+            value.requires_grad for value in self.prior.kernel.parameters()
+        )
         if self._cached_kernel_root is not None and not learning:
             return self._cached_kernel_root
         similarity = self.prior.similarity(self.points, self.points)
         jitter = JITTER * similarity.diagonal().mean()
-        root, failure = torch.linalg.cholesky_ex(similarity.diagonal_scatter(similarity.diagonal() + jitter))
+        root, failure = torch.linalg.cholesky_ex(
+            similarity.diagonal_scatter(similarity.diagonal() + jitter)
+        )
         if failure:
-            raise InputError("The kernel is not positive definite on these features. Choose another.")
+            raise InputError(
+                "The kernel is not positive definite on these features. Choose another."
+            )
         self._cached_kernel_root = None if learning else root
         return root
 

@@ -1,4 +1,6 @@
-"""EM for a softmax predictor times a rater model (Raykar et al. 2010), for a batch of widths, folds and penalties."""
+"""EM for a softmax predictor times a rater model (Raykar et al. 2010), for a batch of widths, folds
+and penalties.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -14,15 +16,21 @@ from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.panels import PRIOR_ITEMS, Panels, unlike_panels
 
 ADAPTING_ROUNDS = 10
-INNER_PER_ROUND = 6  # the next E-step moves the target anyway, so a more exact Newton step would be wasted
+# The next E-step moves the target anyway, so a more exact Newton step would be wasted.
+INNER_PER_ROUND = 6
 RULED_OUT = -1e4  # the log probability of a class that an anchor excludes
-UNSEEN_ITEMS = 0.1  # what a class counts for in a fold that lacks it, so that it is unlikely and not impossible
-NEWTON_TOLERANCE = 1e-2  # as a share of EM's: Newton's last steps are cheap, so on its own it goes further
+# What a class counts for in a fold that lacks it, so that it is unlikely and not impossible.
+UNSEEN_ITEMS = 0.1
+# As a share of EM's: Newton's last steps are cheap, so on its own it goes further.
+NEWTON_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True, kw_only=True)
 class SoftmaxProblem:
-    """What is learnt, and how. `anchors` is [items]: a class position, or NaN. `raters` names the rater model."""
+    """What is learnt, and how.
+
+    `anchors` is [items]: a class position, or NaN. `raters` names the rater model.
+    """
 
     ratings: Ratings
     anchors: Tensor | None
@@ -46,16 +54,21 @@ class SoftmaxProblem:
     def first_consensus(self) -> Tensor:
         """[items, classes]: the vote shares, or the anchor."""
         shares = vote_shares(self.ratings)
-        return shares if self.anchors is None else shares.where(self.anchors.isnan()[:, None], self.allowed())
+        return (
+            shares
+            if self.anchors is None
+            else shares.where(self.anchors.isnan()[:, None], self.allowed())
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Solution:
     """The leading axis is widths x fits, flattened.
 
-    `weights` is [fits, outputs, rank], an output being a class or a pair. `log_probs` (from the features alone) and
-    `consensus` are [fits, items, classes]. `sizes` [fits, classes] sums the consensus over the training items.
-    `objective` is [rounds, fits]: EM's penalised log-likelihood, from the round in which the raters' prior is final.
+    `weights` is [fits, outputs, rank], an output being a class or a pair. `log_probs` (from the
+    features alone) and `consensus` are [fits, items, classes]. `sizes` [fits, classes] sums the
+    consensus over the training items. `objective` is [rounds, fits]: EM's penalised log-likelihood,
+    from the round in which the raters' prior is final.
     """
 
     weights: Tensor
@@ -69,7 +82,9 @@ class Solution:
 
 @torch.no_grad()
 def solve(problem: SoftmaxProblem, design: Tensor, penalty: Tensor, training: Tensor) -> Solution:
-    """`design` is [widths, items, rank] and `penalty` [widths, fits]; the mask `training` is [fits, items]."""
+    """`design` is [widths, items, rank] and `penalty` [widths, fits]; the mask `training` is
+    [fits, items].
+    """
     problem = replace(problem, ratings=discount_retests(problem.ratings))
     with design.device:
         raters = make_raters(problem.raters, problem.ratings, penalty.numel())
@@ -106,23 +121,31 @@ def solve(problem: SoftmaxProblem, design: Tensor, penalty: Tensor, training: Te
 
 
 def rating_log_likelihood(raters: RaterModel, ratings: Ratings, log_probs: Tensor) -> Tensor:
-    """[fits, items]: the summed log probability of the ratings, each taken alone, under [fits, items, classes]."""
+    """[fits, items]: the summed log probability of the ratings, each taken alone, under
+    [fits, items, classes].
+    """
     if raters.fixed:
         single = log_probs[:, ratings.item, ratings.value]
     else:
         likelihood = raters.rating_terms(ratings.annotator, ratings.value)
         single = (likelihood + log_probs[:, ratings.item]).logsumexp(-1)
-    if ratings.anonymous:  # otherwise a count is a retest's worth as evidence, which is no matter for a score
+    # Otherwise a count is a retest's worth as evidence, which is no matter for a score.
+    if ratings.anonymous:
         single = single * ratings.count
     return single.new_zeros(log_probs.shape[:2]).index_add_(1, ratings.item, single)
 
 
 def _run_em(
-    problem: SoftmaxProblem, batch: SoftmaxBatch, raters: RaterModel, consensus: Tensor, weight: Tensor
+    problem: SoftmaxProblem,
+    batch: SoftmaxBatch,
+    raters: RaterModel,
+    consensus: Tensor,
+    weight: Tensor,
 ) -> tuple[Tensor, Tensor, int]:
     """Each round takes one Newton step and one M-step of the raters. Neither lowers the objective.
 
-    Where panels see different cases, the E-step's prior is tilted to each panel's mix. That step has no such guarantee.
+    Where panels see different cases, the E-step's prior is tilted to each panel's mix. That step
+    has no such guarantee.
     """
     panels = unlike_panels(problem.ratings)
     case_mix = None if panels is None else _CaseMix(panels, weight)
@@ -146,14 +169,21 @@ def _run_em(
 
 
 class _CaseMix:
-    """What the features leave unexplained of each panel's mix of classes, lest its raters be blamed for it."""
+    """What the features leave unexplained of each panel's mix of classes, lest its raters be blamed
+    for it.
+    """
 
     def __init__(self, panels: Panels, weight: Tensor) -> None:
         self.panels, self.weight = panels, weight
-        self.log_ratio = panels.ratings.count.new_zeros(len(weight), panels.count, panels.ratings.class_count)
+        self.log_ratio = panels.ratings.count.new_zeros(
+            len(weight), panels.count, panels.ratings.class_count
+        )
 
     def tilt(self, log_probs: Tensor, counts: Tensor) -> Tensor:
-        """One step of iterative scaling, toward the panels' totals of `counts`. All are [fits, items, classes]."""
+        """One step of iterative scaling, toward the panels' totals of `counts`.
+
+        All are [fits, items, classes].
+        """
         pseudo = PRIOR_ITEMS / log_probs.shape[2]
         found = self.panels.case_totals(counts) + pseudo
         forecast = self.panels.case_totals(self._tilted(log_probs).exp() * self.weight)
@@ -167,7 +197,9 @@ class _CaseMix:
 def _solve_pairs(
     problem: SoftmaxProblem, design: Tensor, penalty: Tensor, target: Tensor
 ) -> tuple[Tensor, Tensor, int]:
-    """A binary fit per pair of classes, on their shares of the consensus: weights and logits, [fits, pairs, ...]."""
+    """A binary fit per pair of classes, on their shares of the consensus: weights and logits,
+    [fits, pairs, ...].
+    """
     pairs = class_pairs(target.shape[2], target.device)
     batch = SoftmaxBatch(design, penalty.repeat_interleave(len(pairs), 1), 2)
     steps = _solve_exactly(problem, batch, target[:, :, pairs].flatten(1, 2))

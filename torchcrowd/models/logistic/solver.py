@@ -1,4 +1,6 @@
-"""Ridge softmax regression for a batch of fits: Newton's method, and the basis in which it is cheap."""
+"""Ridge softmax regression for a batch of fits: Newton's method, and the basis in which it is
+cheap.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -18,13 +20,16 @@ MIN_PROBABILITY = 1e-15  # smaller ones would turn into denormal numbers, which 
 
 
 class SoftmaxBatch:
-    """Minimises `-(target * log softmax(weights · design)).sum() + penalty / 2 |weights|²` for each width and fit.
+    """Minimises `-(target * log softmax(weights · design)).sum() + penalty / 2 |weights|²` for each
+    width and fit.
 
-    `design` is [widths, items, rank], a constant 1 (the intercept) and then roughly orthogonal columns. `penalty` is
-    [widths, fits]. A `target` is [widths or 1, fits, classes, items]: class shares times the item's weight in the fit.
-    `weights` is [widths, fits, classes, rank], and `logits` [widths, fits, classes, items].
+    `design` is [widths, items, rank], a constant 1 (the intercept) and then roughly orthogonal
+    columns. `penalty` is [widths, fits]. A `target` is [widths or 1, fits, classes, items]: class
+    shares times the item's weight in the fit. `weights` is [widths, fits, classes, rank], and
+    `logits` [widths, fits, classes, items].
 
-    Two classes are penalised as one weight vector, their difference, as in binary logistic regression.
+    Two classes are penalised as one weight vector, their difference, as in binary logistic
+    regression.
     """
 
     def __init__(self, design: Tensor, penalty: Tensor, classes: int) -> None:
@@ -42,7 +47,10 @@ class SoftmaxBatch:
         return _dot(self.ridge * self.weights, self.weights)[..., 0, 0] / 2
 
     def solve(self, target: Tensor, *, tol: float, max_iter: int) -> int:
-        """Step until no fit can gain `tol` of its loss; returns the steps taken. Finished fits leave the batch."""
+        """Step until no fit can gain `tol` of its loss; returns the steps taken.
+
+        Finished fits leave the batch.
+        """
         fits = torch.arange(target.shape[1], device=target.device)
         for done in range(1, max_iter + 1):
             fits = fits[self.step(target[:, fits], fits, tol=tol).any(0)]
@@ -50,7 +58,14 @@ class SoftmaxBatch:
                 return done
         return max_iter
 
-    def step(self, target: Tensor, fits: Tensor | slice = slice(None), *, tol: float, inner: int = MAX_INNER) -> Tensor:
+    def step(
+        self,
+        target: Tensor,
+        fits: Tensor | slice = slice(None),
+        *,
+        tol: float,
+        inner: int = MAX_INNER,
+    ) -> Tensor:
         """One Newton step of at most `inner` iterations, halved until the loss falls.
 
         Returns [widths, fits]: whether it promised to gain more than `tol` of the loss.
@@ -63,8 +78,11 @@ class SoftmaxBatch:
         descent = _multiply(target - expected, self.design) - ridge * weights
         # Below this gain, rounding decides whether the loss falls.
         least = loss * max(tol, 10 * torch.finfo(loss.dtype).eps)
-        # The direction need only be rough, and takes most of the time. The gradient decides where the steps end.
-        rough = (part.float() for part in (descent, probabilities, expected, ridge, least * FORCING**2))
+        # The direction need only be rough, and takes most of the time. The gradient decides where
+        # the steps end.
+        rough = (
+            part.float() for part in (descent, probabilities, expected, ridge, least * FORCING**2)
+        )
         with rough_products(weights.device):
             move = self._newton_direction(*rough, inner=inner).to(weights.dtype)
         shift = _multiply(move, self.design.mT)
@@ -74,7 +92,9 @@ class SoftmaxBatch:
         for _ in range(MAX_HALVINGS):
             trial = weights.addcmul(size, move)
             trial_logits = logits.addcmul(size, shift)
-            fell = _dot(ridge * trial, trial) / 2 - _dot(target, trial_logits.log_softmax(2)) <= loss
+            fell = (
+                _dot(ridge * trial, trial) / 2 - _dot(target, trial_logits.log_softmax(2)) <= loss
+            )
             halve = ~fell & (size * gain > least)
             if not halve.any():
                 break
@@ -84,15 +104,25 @@ class SoftmaxBatch:
         return (fell & (gain > least))[..., 0, 0]
 
     def _newton_direction(
-        self, descent: Tensor, probabilities: Tensor, expected: Tensor, ridge: Tensor, negligible: Tensor, *, inner: int
+        self,
+        descent: Tensor,
+        probabilities: Tensor,
+        expected: Tensor,
+        ridge: Tensor,
+        negligible: Tensor,
+        *,
+        inner: int,
     ) -> Tensor:
         """The move of the weights, by conjugate gradients in float32.
 
-        The preconditioner is the Hessian that there would be if all items had their class's mean curvature. It is
-        diagonal in this basis, so that an iteration costs two matrix products for the whole batch.
+        The preconditioner is the Hessian that there would be if all items had their class's mean
+        curvature. It is diagonal in this basis, so that an iteration costs two matrix products for
+        the whole batch.
         """
         classes = probabilities.shape[2]
-        curvature = (expected * (1 - probabilities)).mean(3, keepdim=True) * (classes / (classes - 1))
+        curvature = (expected * (1 - probabilities)).mean(3, keepdim=True) * (
+            classes / (classes - 1)
+        )
         inverse = (curvature * self.spectrum).add_(ridge).reciprocal_()
         share = inverse / inverse.sum(2, keepdim=True)
 
@@ -110,7 +140,8 @@ class SoftmaxBatch:
         for _ in range(inner):
             shift = _multiply(direction, self.rough_design.mT)
             shift.sub_((probabilities * shift).sum(2, keepdim=True)).mul_(expected)
-            product = _multiply(shift, self.rough_design).addcmul_(ridge, direction)  # the Hessian times the direction
+            # The Hessian times the direction.
+            product = _multiply(shift, self.rough_design).addcmul_(ridge, direction)
             bend = _dot(direction, product)
             going &= bend > 0
             length = (error / bend).where(going, 0.0)
@@ -126,10 +157,12 @@ class SoftmaxBatch:
 
 @dataclass(frozen=True)
 class Basis:
-    """The map from features to a design, for each kernel width: a constant 1, then principal components.
+    """The map from features to a design, for each kernel width: a constant 1, then principal
+    components.
 
-    It is affine in the `kernel`'s values, or without one in the features. `axes` is [widths, terms, rank] and `offset`
-    [widths, 1, rank]. A ridge on the design's weights equals one on the predictor's `squared_norm`.
+    It is affine in the `kernel`'s values, or without one in the features. `axes` is
+    [widths, terms, rank] and `offset` [widths, 1, rank]. A ridge on the design's weights equals one
+    on the predictor's `squared_norm`.
     """
 
     kernel: Kernel | None
@@ -174,14 +207,19 @@ class Basis:
         return design
 
     def predictor(self, weights: Tensor, class_sizes: Tensor | None) -> LinearSoftmax:
-        """The first width's module for the solver's `weights` [outputs, rank]. `class_sizes` makes it pairwise."""
+        """The first width's module for the solver's `weights` [outputs, rank].
+
+        `class_sizes` makes it pairwise.
+        """
         slope = self.axes[0] @ weights.T
         intercept = weights @ self.offset[0, 0]
         if (kernel := self.kernel) is None:
             module = LinearSoftmax(*slope.shape)
         else:
             gamma = float(kernel.gamma[0])
-            module = KernelSoftmax(kernel.centres, len(weights), kernel.name, gamma=gamma, degree=kernel.degree)
+            module = KernelSoftmax(
+                kernel.centres, len(weights), kernel.name, gamma=gamma, degree=kernel.degree
+            )
         return module.set_weights(slope, intercept, class_sizes)
 
     @classmethod

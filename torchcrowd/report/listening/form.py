@@ -17,7 +17,8 @@ Row = dict[str, str]
 
 @dataclass(frozen=True)
 class Question:
-    """A `choice` has a button for each of its `options`, which are (key, answer); a `list` has too many for that.
+    """A `choice` has a button for each of its `options`, which are (key, answer); a `list` has too
+    many for that.
 
     A `slider` has `limits`: its lowest value, its highest and its step.
     """
@@ -31,7 +32,10 @@ class Question:
 
 @dataclass(frozen=True)
 class Card:
-    """One screen. Answers complete its `rows`, which begin with one for each sound. `about` stays off the page."""
+    """One screen. Answers complete its `rows`, which begin with one for each sound.
+
+    `about` stays off the page.
+    """
 
     sounds: Sequence[Excerpt]
     rows: Sequence[Row]
@@ -89,7 +93,9 @@ def slider(text: str, trait: str, low: float, high: float) -> Question:
 
 
 def _keys(classes: Sequence[str]) -> list[str]:
-    """Classes are numbered in order, unless some are numbers or letters: the key 3 must not answer anything but 3."""
+    """Classes are numbered in order, unless some are numbers or letters: the key 3 must not answer
+    anything but 3.
+    """
     names = [name.lower() for name in classes]
     if sorted(names) == ["no", "yes"]:
         return [name[0] for name in names]

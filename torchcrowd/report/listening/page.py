@@ -17,7 +17,9 @@ SCRIPTS = ("answers.js", "player.js", "questions.js", "cards.js", "main.js")
 
 
 def render_form(form: Form, sounds: Mapping[Excerpt, Sound], origin: str) -> str:
-    """A browser files answers under the page's id, so that differs if anything does, `origin` included."""
+    """A browser files answers under the page's id, so that differs if anything does, `origin`
+    included.
+    """
     data = _form_data(form, {excerpt: number for number, excerpt in enumerate(sounds)})
     held = list(sounds.values())
     digest = hashlib.sha256(json.dumps([origin, data]).encode())

@@ -9,7 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from torchcrowd.data.audio import HIGHEST_AUDIBLE_RATE, PLAYBACK_RATE, Clip, encode_mp3, probe, seek_audio
+from torchcrowd.data.audio import (
+    HIGHEST_AUDIBLE_RATE,
+    PLAYBACK_RATE,
+    Clip,
+    encode_mp3,
+    probe,
+    seek_audio,
+)
 from torchcrowd.errors import InputError
 from torchcrowd.report.spectrogram import Drawing, Mark, draw_samples
 
@@ -18,14 +25,18 @@ LONGEST_MARGIN = 1.0  # seconds
 JPEG_QUALITY = 50
 PITCH_BANDS = 256
 
-# Sounds above SHRILL Hz are slowed down to COMFORTABLE. Brief ones are slowed up to BRIEF seconds, but not to a rumble.
+# Sounds above SHRILL Hz are slowed down to COMFORTABLE. Brief ones are slowed up to BRIEF seconds,
+# but not to a rumble.
 SHRILL, COMFORTABLE, RUMBLE = 10_000, 6_000, 500
 BRIEF, MAX_SLOWED_FOR_BREVITY = 0.15, 4
 MAX_SLOWED = 32
 
 
 class Excerpt(NamedTuple):
-    """A clip to be heard. Its `margin` on each side is a multiple of its length; `width` is its picture's."""
+    """A clip to be heard.
+
+    Its `margin` on each side is a multiple of its length; `width` is its picture's.
+    """
 
     clip: Clip
     margin: float = 0.0
@@ -34,7 +45,10 @@ class Excerpt(NamedTuple):
 
 @dataclass(frozen=True)
 class Sound:
-    """`span` is the clip within the `seconds` that are held. The MP3 is `stretch` times longer, to hold ultrasound."""
+    """`span` is the clip within the `seconds` that are held.
+
+    The MP3 is `stretch` times longer, to hold ultrasound.
+    """
 
     mp3: bytes
     jpeg: bytes
@@ -53,11 +67,14 @@ def prepare_sound(excerpt: Excerpt) -> Sound:
     if length * info.rate > MAX_SAMPLES:
         raise InputError(
             f"{clip.path}: {length:,.0f} s is too long for one item; the limit at this rate is "
-            f"{MAX_SAMPLES / info.rate:,.0f} s. `features --clip_seconds` lists shorter clips in clips.csv."
+            f"{MAX_SAMPLES / info.rate:,.0f} s. `features --clip_seconds` lists shorter clips in "
+            "clips.csv."
         )
     margin = min(excerpt.margin * length, LONGEST_MARGIN)
     first = max(start - margin, 0.0)
-    samples = np.nan_to_num(seek_audio(replace(clip, start=first, end=start + length + margin), info.rate))
+    samples = np.nan_to_num(
+        seek_audio(replace(clip, start=first, end=start + length + margin), info.rate)
+    )
     seconds = len(samples) / info.rate
     span = (start - first, min(start - first + length, seconds))
     within = samples[round(span[0] * info.rate) : round(span[1] * info.rate)]
@@ -66,26 +83,37 @@ def prepare_sound(excerpt: Excerpt) -> Sound:
 
     pitch = _pitch(within, info.rate, clip)
     stretch = _power_of_two(info.rate / PLAYBACK_RATE) if pitch > SHRILL else 1
-    drawing = draw_samples(samples, info.rate, 0.0, [Mark(*span, "", clip.low, clip.high)], excerpt.width)
+    drawing = draw_samples(
+        samples, info.rate, 0.0, [Mark(*span, "", clip.low, clip.high)], excerpt.width
+    )
     picture = io.BytesIO()
-    Image.fromarray(drawing.shades).save(picture, "JPEG", quality=JPEG_QUALITY)  # a fifth the size of a PNG
+    # A fifth the size of a PNG.
+    Image.fromarray(drawing.shades).save(picture, "JPEG", quality=JPEG_QUALITY)
     mp3 = encode_mp3(samples, round(info.rate / stretch))
     return Sound(mp3, picture.getvalue(), drawing, seconds, span, stretch, pitch)
 
 
 def slowdowns(sounds: Sequence[Sound]) -> list[int]:
-    """How many times slower to play each. They share a speed, to be compared, unless one would then be inaudible."""
+    """How many times slower to play each.
+
+    They share a speed, to be compared, unless one would then be inaudible.
+    """
     pitch = float(np.median([sound.pitch for sound in sounds]))
     seconds = float(np.median([sound.span[1] - sound.span[0] for sound in sounds]))
     shared = min(_power_of_two(BRIEF / seconds), MAX_SLOWED_FOR_BREVITY)
     while shared > 1 and pitch / shared < RUMBLE:
         shared //= 2
     shared = max(shared, _slowdown_to_hear(pitch))
-    return [shared if sound.pitch / shared <= SHRILL else _slowdown_to_hear(sound.pitch) for sound in sounds]
+    return [
+        shared if sound.pitch / shared <= SHRILL else _slowdown_to_hear(sound.pitch)
+        for sound in sounds
+    ]
 
 
 def _pitch(samples: np.ndarray, rate: int, clip: Clip) -> float:
-    """The middle of the clip's box, or else the frequency with most power per octave, which a rumble does not set."""
+    """The middle of the clip's box, or else the frequency with most power per octave, which a
+    rumble does not set.
+    """
     if clip.high:
         return ((clip.low or 0.0) + clip.high) / 2
     size = 2 * PITCH_BANDS
