@@ -1,0 +1,33 @@
+"""Relevance judgements are tied to spans of files, since ids change from one run to the next."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.data.spans import overlaps
+
+YES, NO, UNSURE = "yes", "no", "?"
+
+
+def file_overlaps(
+    first: pd.DataFrame, second: pd.DataFrame, on: Sequence[str] = ()
+) -> pd.DataFrame:
+    """`overlaps` within a channel of a file, however its path is spelt."""
+    real = {path: Path(path).resolve() for path in {*first.path, *second.path}}
+    first, second = (spans.assign(path=spans.path.map(real)) for spans in (first, second))
+    return overlaps(first, second, ["path", "channel", *on])
+
+
+def same_spans(first: pd.DataFrame, second: pd.DataFrame, on: Sequence[str] = ()) -> pd.DataFrame:
+    """The `file_overlaps` that share half of the shorter span, by falling `share` of the longer."""
+    pairs = file_overlaps(first, second, on)
+    pairs["share"] = pairs.shared / pairs.longer
+    same = pairs.loc[pairs.shared >= pairs.shorter / 2, ["first", "second", "share"]]
+    return same.sort_values("share", ascending=False, kind="stable", ignore_index=True)
+
+
+def is_among(spans: pd.DataFrame, others: pd.DataFrame, on: Sequence[str] = ()) -> np.ndarray:
+    """Which spans are one of the others, perhaps slightly shifted."""
+    return np.isin(np.arange(len(spans)), same_spans(spans, others, on)["first"])
