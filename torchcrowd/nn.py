@@ -11,11 +11,9 @@ from torchcrowd.models.gp.model import PriorGP
 from torchcrowd.models.gp.posterior import PosteriorGP
 from torchcrowd.models.predictors import KernelSoftmax, LinearSoftmax
 from torchcrowd.raters.base import RaterModel
-from torchcrowd.raters.choose import ExactLabels
-from torchcrowd.raters.competence import Glad, Mace, OneCoin
-from torchcrowd.raters.confusion import PlainConfusion, ShrunkConfusion
+from torchcrowd.raters.categorical import ExactLabels, Glad, Mace, OneCoin
+from torchcrowd.raters.confusion import OrdinalRaters, PlainConfusion, ShrunkConfusion
 from torchcrowd.raters.gaussian import GaussianRaters
-from torchcrowd.raters.ordinal import OrdinalRaters
 
 __all__ = [
     "CrowdLoss",

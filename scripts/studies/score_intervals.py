@@ -14,7 +14,7 @@ from scipy.special import ndtr
 
 from torchcrowd.commands.scores import Trial
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.evaluation import ceiling
+from torchcrowd.evaluation import metrics
 from torchcrowd.evaluation.prediction import Prediction
 
 CUTS = np.array([-0.8, 0.0, 0.8])
@@ -66,7 +66,7 @@ def simulate(rng, groups, size):
 
 def intervals(trial):
     model = trial.jackknife()
-    rater, in_its_place = ceiling.beside_one_rater(
+    rater, in_its_place = metrics.beside_one_rater(
         trial.prediction, trial.ratings, groups=trial.groups
     )
     found = {
@@ -84,7 +84,7 @@ def intervals(trial):
 if __name__ == "__main__":
     repeats = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
     rng = np.random.default_rng(0)
-    ceiling.MAX_RATINGS = 10**6  # the truth takes no sample
+    metrics.MAX_RATINGS = 10**6  # the truth takes no sample
     coverage = {}
     for groups, size in DESIGNS:
         truth = intervals(simulate(rng, 100_000 // size, size))

@@ -5,9 +5,9 @@ from scipy import stats
 from studies.score_intervals import intervals, simulate
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.evaluation.ceiling import beside_one_rater
 from torchcrowd.evaluation.metrics import (
     Reference,
+    beside_one_rater,
     format_score,
     jackknife_prediction,
     score_prediction,

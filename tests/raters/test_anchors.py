@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from torchcrowd import Ratings
-from torchcrowd.raters.screening import screen_raters
+from torchcrowd.raters.audit import screen_raters
 
 KNOWN = {"reference": 100, "mid": 50, "low": 15}
 

@@ -11,7 +11,7 @@ import torch
 
 from torchcrowd import InputError, Ratings, simulate_ratings
 from torchcrowd.raters.base import tally, vote_shares
-from torchcrowd.raters.choose import RATER_MODELS, build_raters, default_name, make_raters
+from torchcrowd.raters.categorical import RATER_MODELS, build_raters, default_name, make_raters
 
 LEARNT = [name for name, model in RATER_MODELS.items() if not model.fixed]
 

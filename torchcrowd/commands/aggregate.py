@@ -35,7 +35,7 @@ from torchcrowd.models.consensus import (
     fit_consensus,
     resolve_model,
 )
-from torchcrowd.raters.screening import describe_screening
+from torchcrowd.raters.audit import describe_screening
 from torchcrowd.raters.systems import compare_systems
 from torchcrowd.report.page import Section, Tabular
 from torchcrowd.report.raters import LEADING_SCORES, gold_section, rater_sections, summary_table

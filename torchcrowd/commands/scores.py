@@ -16,9 +16,13 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.data.tables import write_table
-from torchcrowd.evaluation.ceiling import beside_one_rater
-from torchcrowd.evaluation.intervals import Jackknife, Scores
-from torchcrowd.evaluation.metrics import Reference, jackknife_prediction
+from torchcrowd.evaluation.metrics import (
+    Jackknife,
+    Reference,
+    Scores,
+    beside_one_rater,
+    jackknife_prediction,
+)
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.grading.baselines import CONSTANT, CONTROL, METADATA
 from torchcrowd.grading.traits import stack_traits

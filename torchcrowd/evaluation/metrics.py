@@ -4,21 +4,160 @@ Every metric takes item weights of shape [samples, items], so that all of the ja
 are scored at once.
 """
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
+from scipy.special import stdtrit
 
 from torchcrowd.data.ratings import Ratings, class_levels
-from torchcrowd.evaluation.intervals import Jackknife, Metric, Score, Scores
 from torchcrowd.evaluation.prediction import Prediction, median_grade, median_grades
+from torchcrowd.raters.dependence import find_retests
+
+MAX_BLOCKS, MIN_BLOCKS = 500, 100
+CELLS_IN_ALL = 2_000_000  # blocks x rows x classes, which bounds the time
+CELLS_AT_ONCE = 2_000_000  # blocks x rows, which bounds the memory
+MIN_ITEMS = 5
+ROUNDING = 1e-12
+SIDES = np.array([-1, 1])
+
+SHARES = ("accuracy", "macro_f", "auc")
+RANGES = dict.fromkeys(SHARES, (0.0, 1.0)) | {
+    "correlation": (-1.0, 1.0),
+    "weighted_kappa": (-1.0, 1.0),
+    "rmse": (0.0, math.inf),
+    "log_likelihood": (-math.inf, math.inf),  # a density may pass 1
+}
+
+Metric = Callable[[np.ndarray], np.ndarray]  # from weights [samples, rows] to scores [samples]
+Score = dict[str, float]  # `value`, `low` and `high`
+Scores = dict[str, Score]
+
+
+@dataclass(frozen=True)
+class Jackknife:
+    """By metric, [1 + blocks]: the score of all the `items`, then its value without each block of
+    groups.
+
+    `balanced_items` is the effective sample size of a mean over classes, which a rare class lowers.
+    `ranges` holds each metric's lowest and highest possible value on this scale.
+    """
+
+    samples: dict[str, np.ndarray]
+    items: int
+    balanced_items: float = math.nan
+    ranges: dict[str, tuple] = field(default_factory=RANGES.copy)
+
+    @classmethod
+    def of(
+        cls,
+        metrics: dict[str, Metric],
+        group: np.ndarray,
+        weight: np.ndarray,
+        *,
+        classes: int = 1,
+        seed: int = 0,
+    ) -> "Jackknife":
+        """`group` numbers each row's group from 0. Very many groups are dealt at random into fewer
+        blocks.
+        """
+        groups = group.max() + 1
+        blocks = min(
+            groups, int(np.clip(CELLS_IN_ALL // (len(group) * classes), MIN_BLOCKS, MAX_BLOCKS))
+        )
+        block = (np.random.default_rng(seed).permutation(groups) % blocks)[group]
+        left_out = np.arange(-1, blocks)
+        step = max(1, CELLS_AT_ONCE // len(group))
+        batches: dict[str, list[np.ndarray]] = {name: [] for name in metrics}
+        with np.errstate(divide="ignore", invalid="ignore"):
+            for start in range(0, len(left_out), step):
+                weights = (block != left_out[start : start + step, None]) * weight
+                for name, metric in metrics.items():
+                    batches[name].append(metric(weights))
+        return cls(
+            {name: np.concatenate(found) for name, found in batches.items()},
+            math.ceil(weight.sum()),
+        )
+
+    def without(self, *metrics: str) -> "Jackknife":
+        kept = {name: found for name, found in self.samples.items() if name not in metrics}
+        return replace(self, samples=kept)
+
+    def scores(self) -> Scores:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return {key: _score(own[0], self._interval(key)) for key, own in self.samples.items()}
+
+    def minus(self, other: "Jackknife") -> Scores:
+        """Paired differences from another prediction of the same items, on the metrics that both
+        have.
+        """
+        differences = {}
+        for name, own in self.samples.items():
+            if name not in other.samples:
+                continue
+            widest = np.ptp(self.ranges[name])
+            size = np.abs(own).max() if math.isinf(widest) else widest
+            with np.errstate(invalid="ignore"):
+                gaps = own - other.samples[name]
+                margin = _margin(gaps, size) if self.items >= MIN_ITEMS else math.nan
+            differences[name] = _score(gaps[0], (gaps[0] + SIDES * margin).clip(-widest, widest))
+        return differences
+
+    def _interval(self, metric: str) -> np.ndarray:
+        samples = self.samples[metric]
+        lowest, highest = self.ranges[metric]
+        if metric in SHARES and np.ptp(samples[1:]) <= ROUNDING:  # such as a perfect score
+            trials = self.items if metric == "accuracy" else self.balanced_items
+            return _wilson(samples[0], _quantile(samples) ** 2 / trials, 1)
+        if metric not in SHARES and self.items < MIN_ITEMS:
+            return np.full(2, np.nan)
+        if metric == "rmse":
+            return np.sqrt(_bounded(samples**2, math.inf)).clip(max=highest)
+        if math.isinf(highest):
+            return samples[0] + SIDES * _margin(samples, np.abs(samples).max())
+        return highest - _bounded(highest - samples, highest - lowest)[::-1]
+
+
+def _score(value: float, interval: np.ndarray) -> Score:
+    low, high = interval
+    return {
+        "value": float(value),
+        "low": float(np.minimum(low, value)),
+        "high": float(np.maximum(high, value)),
+    }
+
+
+def _quantile(samples: np.ndarray) -> float:
+    return stdtrit(len(samples) - 2, 0.975)
+
+
+def _margin(samples: np.ndarray, size: float) -> float:
+    """Student's half-width. NaN if the samples differ only as numbers of this `size` round."""
+    if np.ptp(samples[1:]) <= ROUNDING * size:
+        return math.nan
+    return _quantile(samples) * np.sqrt((len(samples) - 2) * samples[1:].var())
+
+
+def _bounded(samples: np.ndarray, limit: float) -> np.ndarray:
+    """Wilson's interval with the jackknife's variance, for a score from 0 to `limit`."""
+    value = samples[0]
+    margin = _margin(samples, value if math.isinf(limit) else limit)
+    return _wilson(value, margin**2 / (value * (1 - value / limit)), limit)
+
+
+def _wilson(value: float, pull: float, limit: float) -> np.ndarray:
+    """The two roots of (x - value)² = pull x (1 - x / limit). `limit` may be infinite."""
+    half_width = np.sqrt(pull * value * (1 - value / limit) + pull**2 / 4)
+    return ((value + pull / 2 + SIDES * half_width) / (1 + pull / limit)).clip(0, limit)
+
 
 CONFIDENCE_BINS = 10
 MIN_PROBABILITY = 1e-12
 MAX_DIGITS = 9
-ROUNDING = 1e-12  # a variance this small beside the mean square is that of a constant
 
 
 @dataclass(frozen=True)
@@ -300,3 +439,72 @@ def _class_totals(weights: np.ndarray, labels: np.ndarray, classes: int) -> np.n
     """[samples, classes]: the summed weights of each class."""
     rows = len(labels)
     return weights @ csr_array((np.ones(rows), labels, np.arange(rows + 1)), (rows, classes))
+
+
+MAX_RATINGS = 20_000  # a random sample of this many stands for more
+MAX_CELLS = 2_000_000  # ratings x classes
+
+
+def beside_one_rater(
+    prediction: Prediction,
+    ratings: Ratings,
+    gold: Reference | None = None,
+    groups: np.ndarray | None = None,
+    median: bool = True,
+) -> tuple[Jackknife, Jackknife] | None:
+    """The scores of single ratings, and of the model in their place; None if no rating can be
+    scored.
+
+    Each rating is scored against `gold`, or else against the other raters of its item: a rater's
+    own retests would flatter them. Every item weighs the same, however many ratings it has.
+    """
+    item, count = ratings.item.numpy(), ratings.count.numpy()
+    totals = ratings.totals().numpy()
+    origin = find_retests(ratings).origin
+    # One vote of a count is one rater's.
+    own_count = np.minimum(count, 1) if ratings.anonymous else count
+    others = totals[item] - np.bincount(origin, own_count)[origin]
+    rows = np.flatnonzero(others >= 1 if gold is None else gold.known[item])
+    # A lone column of labels may be a consensus, not a rater.
+    if len(rows) < 2 or (ratings.anonymous and totals.max() <= 1):
+        return None
+    most = min(MAX_RATINGS, MAX_CELLS // max(ratings.class_count, 1))
+    rows = np.sort(np.random.default_rng(0).permutation(rows)[:most])
+    reference = (
+        _other_raters(ratings, origin, own_count, rows) if gold is None else gold[item[rows]]
+    )
+
+    single = Prediction(
+        expected=None if ratings.scale == "nominal" else ratings.numbers.numpy()[rows]
+    )
+    if ratings.classes is not None:
+        answers = ratings.value.numpy()[rows, None] == np.arange(ratings.class_count)
+        single = Prediction(probabilities=answers.astype(float), expected=single.expected)
+    units = item[rows] if groups is None or len(set(groups[item[rows]])) < 2 else groups[item[rows]]
+    weight = count[rows] / totals[item[rows]]
+    rater, model = (
+        jackknife_prediction(
+            answer, reference, groups=units, weight=weight, median=median, auc=False
+        )
+        for answer in (single, prediction[item[rows]])
+    )
+    return rater, model
+
+
+def _other_raters(
+    ratings: Ratings, origin: np.ndarray, own_count: np.ndarray, rows: np.ndarray
+) -> Reference:
+    """For each of the ratings in `rows`, the plain vote and mean of its item without that rater."""
+    item = ratings.item.numpy()[rows]
+    votes = mean = None
+    if ratings.classes is not None:
+        own_votes = csr_array(
+            (own_count, (origin, ratings.value.numpy())), (len(origin), ratings.class_count)
+        )
+        votes = ratings.votes().numpy()[item] - own_votes[origin[rows]].toarray()
+    if ratings.scale != "nominal":
+        totals = ratings.totals().numpy()[item]
+        own_sum = np.bincount(origin, own_count * ratings.numbers.numpy())[origin[rows]]
+        own_total = np.bincount(origin, own_count)[origin[rows]]
+        mean = (ratings.mean().numpy()[item] * totals - own_sum) / (totals - own_total)
+    return Reference.of_votes("the other raters", votes, mean, ratings.classes)

@@ -27,6 +27,7 @@ from torchcrowd.raters.audit import (
     LENIENT,
     Audit,
     audit_raters,
+    steering_anchors,
     with_screening,
 )
 from torchcrowd.raters.base import (
@@ -39,12 +40,18 @@ from torchcrowd.raters.base import (
     tally,
     vote_shares,
 )
-from torchcrowd.raters.choose import RATER_MODELS, build_raters, default_name
-from torchcrowd.raters.competence import Glad, OneCoin
-from torchcrowd.raters.confusion import MIN_COUNT, MatrixRaters, PlainConfusion, ShrunkConfusion
+from torchcrowd.raters.categorical import RATER_MODELS, Glad, OneCoin, build_raters, default_name
+from torchcrowd.raters.confusion import (
+    MIN_COUNT,
+    MatrixRaters,
+    OrdinalRaters,
+    PlainConfusion,
+    ShrunkConfusion,
+)
 from torchcrowd.raters.dependence import (
     design_effect,
     discount_retests,
+    find_lone_items,
     harmful_correlation,
     residual_correlation,
     retest_correlation,
@@ -59,10 +66,7 @@ from torchcrowd.raters.gaussian import (
     rating_spread,
     variance_within_items,
 )
-from torchcrowd.raters.lone import find_lone_items
-from torchcrowd.raters.ordinal import OrdinalRaters
 from torchcrowd.raters.panels import PRIOR_ITEMS, Panels, unlike_panels
-from torchcrowd.raters.screening import steering_anchors
 
 STAGE = "Finding the consensus"
 # The prior is learnt in the first rounds only. After them EM climbs one fixed objective, and so

@@ -11,7 +11,7 @@ from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.errors import InputError
 from torchcrowd.models.consensus import GAUSSIAN, Fitting, LatentClass, resolve_model
 from torchcrowd.raters.base import RaterModel, normalise
-from torchcrowd.raters.choose import make_raters
+from torchcrowd.raters.categorical import make_raters
 from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, rating_spread
 

@@ -112,7 +112,7 @@ class DawidSkene(BaseEstimator):
         return probabilities[:, class_order(self.declared_classes_)]
 
     def audit(self, *, higher_is_better: bool = False) -> Audit:
-        """Verdicts on the fitted raters, their agreement, and the items most worth another rating."""
+        """Verdicts on the raters, their agreement, and the items most worth another rating."""
         check_is_fitted(self)
         return self.model_.audit(
             self.ratings_,

@@ -21,7 +21,7 @@ from torchcrowd.models.logistic.em import rating_log_likelihood
 from torchcrowd.raters.base import RaterModel, finite_log
 
 Refit = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""From the features, the rows to train on, their consensus and the held-out mask, to the held-out probabilities."""
+"""From features, training rows, their consensus and the held-out mask, to its probabilities."""
 
 
 @dataclass(frozen=True)
@@ -203,5 +203,5 @@ class TwoStageClassifier(CrowdClassifier):
 
 
 def as_error(scores: np.ndarray) -> np.ndarray:
-    """Rounded, so that float32 noise cannot make a larger candidate of equal accuracy look better."""
+    """Rounded, so that float32 noise cannot favour a larger candidate of equal accuracy."""
     return (1 - scores).round(5)

@@ -33,8 +33,8 @@ TABLES = {
 }
 
 Result = dict[str, Any]
-"""One method on one fold: its `table` and `method`, held-out `probabilities`, the `size` (features or networks) that
-it kept, and the `inner` accuracy that its search maximised."""
+"""One method on one fold: its `table` and `method`, held-out `probabilities`, the `size` (features
+or networks) that it kept, and the `inner` accuracy that its search maximised."""
 
 
 def run(config: EmotionTablesConfig, context: Context) -> Outcome:

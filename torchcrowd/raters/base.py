@@ -207,7 +207,7 @@ def multiply(matrix: Tensor, values: Tensor) -> Tensor:
 
 
 def confusion_counts(ratings: Ratings, posterior: Tensor) -> Tensor:
-    """Expected counts [fits, annotators, truth, observed] under `posterior` [fits, items, classes]."""
+    """Expected counts [fits, annotators, truth, observed] under a [fits, items, classes]."""
     counts = multiply(tally(ratings).transposed, posterior)
     return counts.unflatten(1, (len(ratings.annotators), ratings.class_count)).mT.contiguous()
 

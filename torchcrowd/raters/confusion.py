@@ -1,10 +1,13 @@
-"""Raters described by a confusion matrix each (Dawid and Skene), plain or shrunk toward the crowd."""
+"""Raters with a confusion matrix each: plain (Dawid and Skene), shrunk, or of ordered grades."""
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import logsigmoid, pad
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.base import (
@@ -13,9 +16,11 @@ from torchcrowd.raters.base import (
     RaterModel,
     confusion_counts,
     filled,
+    finite_log,
     multiply,
     tally,
 )
+from torchcrowd.raters.panels import Panels, unlike_panels
 
 # In the crowd's pattern a rater counts for at most this many ratings a class, so that no prolific
 # one dictates it.
@@ -156,3 +161,191 @@ def _scaled_crowd_pattern(counts: Tensor, totals: Tensor) -> Tensor:
     expected = (totals * crowd_error).sum((2, 3), keepdim=True)
     scale = torch.minimum((made + 1) / (expected + 1), MAX_ERROR / crowd_error)
     return scale * mistakes + (1 - scale * crowd_error) * right
+
+
+DAMPING = 1e-9
+STEP_SIZES = (1.0, 0.4, 0.1, 0.01)
+START_SLOPE, MIN_SLOPE, MAX_SLOPE = 3.0, 0.5, 8.0
+START_LAPSE, LAPSE_STRENGTH = 0.1, 4.0
+# A rater with this many ratings has half the full weight in the crowd's slope.
+HALF_WEIGHT = 10.0
+
+
+class OrdinalRaters(MatrixRaters):
+    """A cumulative logit per rater, who now and then lapses and answers from habit, whatever the
+    truth.
+
+    The thresholds are stored as the first and the logs of the gaps, so any gradient step keeps them
+    in order. The prior is `pseudo_counts` [fits, annotators, truth, observed] of attentive answers,
+    and `usual_lapse` [fits, 1, 1, 1].
+    """
+
+    name = "ordinal"
+    pseudo_counts: Tensor
+    usual_lapse: Tensor
+
+    def __init__(self, annotators: int, classes: int, fits: int = 1) -> None:
+        super().__init__(annotators, classes, fits)
+        self.first = nn.Parameter(filled(START_SLOPE / 2, fits, annotators, 1))
+        self.log_gaps = nn.Parameter(filled(math.log(START_SLOPE), fits, annotators, classes - 2))
+        self.slope = nn.Parameter(filled(START_SLOPE, fits, annotators, 1))
+        self.lapse_logit = nn.Parameter(filled(START_LAPSE, fits, annotators, 1, 1).logit())
+        self.habits = nn.Parameter(filled(0.0, fits, annotators, 1, classes))
+        self.register_buffer(
+            "pseudo_counts", PRIOR_STRENGTH * _log_grade_probs(self._point().detach()).exp()
+        )
+        self.register_buffer("usual_lapse", filled(START_LAPSE, fits, 1, 1, 1))
+
+    @property
+    def cut_points(self) -> Tensor:
+        """[fits, annotators, classes - 1], in ranks: a rater without bias cuts at 0.5, 1.5 and so
+        on.
+        """
+        return self._point()[..., :-1] / self.slope
+
+    @property
+    def noise(self) -> Tensor:
+        """[fits, annotators]: the standard deviation of the perceived grade, in ranks."""
+        return math.pi / math.sqrt(3) / self.slope[..., 0].abs()
+
+    def log_confusion(self) -> Tensor:
+        return torch.logaddexp(*self._attentive_and_lapsed())
+
+    @torch.no_grad()
+    def update(self, ratings: Ratings, posterior: Tensor, adapt: bool = False) -> None:
+        counts = confusion_counts(ratings, posterior)
+        attentive, lapsed = self._attentive_and_lapsed()
+        lapses = counts * (lapsed - attentive).sigmoid()
+        graded = counts - lapses
+        if adapt:
+            self._adapt(graded, lapses, unlike_panels(ratings))
+        missed, heeded = (part.sum((2, 3), keepdim=True) for part in (lapses, graded))
+        usual = LAPSE_STRENGTH * self.usual_lapse
+        self.lapse_logit.copy_(((missed + usual) / (heeded + LAPSE_STRENGTH - usual)).log())
+        self.habits.copy_((lapses.sum(2, keepdim=True) + 1).log())
+
+        point = self._point()
+        graded = graded + self.pseudo_counts
+        step = _newton_step(point, graded)
+        point = best_step(lambda trial: (graded * _log_grade_probs(trial)).sum((2, 3)), point, step)
+        self.first.copy_(point[..., :1])
+        self.log_gaps.copy_(point[..., :-1].diff().log())
+        self.slope.copy_(point[..., -1:])
+
+    def log_prior(self) -> Tensor:
+        lapse = self.usual_lapse * logsigmoid(self.lapse_logit) + (
+            1 - self.usual_lapse
+        ) * logsigmoid(-self.lapse_logit)
+        parts = (
+            self.pseudo_counts * _log_grade_probs(self._point()),
+            LAPSE_STRENGTH * lapse,
+            self.habits.log_softmax(3),
+        )
+        return torch.stack([part.sum((1, 2, 3)) for part in parts]).sum(0)
+
+    def _adapt(self, graded: Tensor, lapses: Tensor, panels: Panels | None) -> None:
+        """Shrink raters toward the crowd's noise, and keep the crowd's cut points between the
+        grades.
+
+        The likelihood barely changes when all cut points slide together, and the hidden classes
+        then stop meaning the grades they are named after. So each rater also gets as many imaginary
+        answers as real ones, given by their own model less the crowd's slide: that resists the
+        slide, and nothing else. Each of several `panels` can slide on its own, and is held where
+        the items that they share put it.
+        """
+        point = self._point()
+        answers = graded.sum((2, 3))[..., None]
+        unbiased = torch.arange(self.classes, dtype=point.dtype, device=point.device) + 0.5
+        unbiased[-1] = 1.0
+
+        trust = answers / (answers + HALF_WEIGHT)
+        slope = ((trust * self.slope).sum(1, keepdim=True) + START_SLOPE / 10) / (
+            trust.sum(1, keepdim=True) + 1 / 10
+        )
+        crowd = _log_grade_probs(slope.clamp(MIN_SLOPE, MAX_SLOPE) * unbiased).exp()
+
+        weight = answers * self.slope.clamp(0, MAX_SLOPE)
+        departure = point - self.slope * unbiased
+        total = partial(torch.sum, dim=1, keepdim=True) if panels is None else panels.total
+        if panels is not None:
+            departure[..., :-1] += self.slope * panels.offsets[:, None]
+        slide = total(weight * departure) / total(weight * self.slope).clamp_min(1e-9)
+        centred = point - self.slope * slide
+        centred[..., :-1] = centred[..., :-1].cummax(-1).values
+        self.pseudo_counts = (
+            PRIOR_STRENGTH * crowd + graded.sum(3, keepdim=True) * _log_grade_probs(centred).exp()
+        )
+
+        missed, heeded = (part.sum((1, 2, 3), keepdim=True) for part in (lapses, graded))
+        self.usual_lapse = (missed + 1) / (missed + heeded + 1 / START_LAPSE)
+
+    def _point(self) -> Tensor:
+        thresholds = torch.cat([self.first, self.log_gaps.exp()], -1).cumsum(-1)
+        return torch.cat([thresholds, self.slope], -1)
+
+    def _attentive_and_lapsed(self) -> tuple[Tensor, Tensor]:
+        attentive = logsigmoid(-self.lapse_logit) + _log_grade_probs(self._point())
+        return attentive, logsigmoid(self.lapse_logit) + self.habits.log_softmax(3)
+
+
+def cumulative_logit(lower: Tensor, upper: Tensor, location: Tensor) -> Tensor:
+    """The log probability that `location` plus standard logistic noise falls between two
+    thresholds.
+
+    The three broadcast. The lowest grade's `lower` is -inf, and the highest's `upper` is inf.
+    """
+    # sigmoid(u) - sigmoid(l) = sigmoid(u) sigmoid(-l) (1 - exp(l - u)), which does not cancel in
+    # the tails.
+    # One log of the product takes half the time of two logsigmoids, and is as exact down to e^-700.
+    tails = (upper - location).sigmoid() * (location - lower).sigmoid()
+    return finite_log(tails) + torch.log(-torch.expm1(lower - upper))
+
+
+def best_step(objective: Callable[[Tensor], Tensor], point: Tensor, step: Tensor) -> Tensor:
+    """The best of `point` [..., parameters] and a few points along `step`, by `objective` [...].
+
+    Trying them all needs no synchronisation, unlike halving. A trial that scores NaN is never
+    taken.
+    """
+    best, top = point, objective(point)
+    for size in STEP_SIZES:
+        trial = point + size * step
+        score = objective(trial)
+        better = score > top
+        best, top = torch.where(better[..., None], trial, best), torch.where(better, score, top)
+    return best
+
+
+def _log_grade_probs(point: Tensor) -> Tensor:
+    """[..., truth, observed]."""
+    thresholds = point[..., None, :-1]
+    lower = pad(thresholds, (1, 0), value=-math.inf)
+    upper = pad(thresholds, (0, 1), value=math.inf)
+    return cumulative_logit(lower, upper, point[..., None, -1:] * _ranks(point))
+
+
+def _newton_step(point: Tensor, counts: Tensor) -> Tensor:
+    """[..., classes]: toward the maximum of `(counts * _log_grade_probs(point)).sum()`."""
+    ranks = _ranks(point)
+    at_most = (point[..., None, :-1] - point[..., None, -1:] * ranks).sigmoid()
+    beside = counts[..., :-1] + counts[..., 1:]
+    pull = counts[..., :-1] - beside * at_most
+    curve = beside * at_most * (1 - at_most)
+
+    odds = 1 / torch.expm1(point[..., :-1].diff())
+    gap_pull = counts[..., 1:-1].sum(-2) * odds
+    gap_curve = gap_pull * (1 + odds)
+
+    threshold_gradient = pull.sum(-2) + pad(gap_pull, (1, 0)) - pad(gap_pull, (0, 1))
+    gradient = torch.cat([threshold_gradient, -(ranks * pull).sum((-2, -1))[..., None]], -1)
+
+    threshold_curve = curve.sum(-2) + pad(gap_curve, (1, 0)) + pad(gap_curve, (0, 1))
+    diagonal = torch.cat([threshold_curve, (ranks**2 * curve).sum((-2, -1))[..., None]], -1)
+    upper = torch.diag_embed(pad(-gap_curve, (0, 1)), 1)
+    upper[..., :-1, -1] = -(ranks * curve).sum(-2)
+    hessian = torch.diag_embed(diagonal + DAMPING) + upper + upper.mT
+    return torch.linalg.solve_ex(hessian, gradient[..., None]).result[..., 0]
+
+
+def _ranks(point: Tensor) -> Tensor:
+    return torch.arange(point.shape[-1], dtype=point.dtype, device=point.device)[:, None]

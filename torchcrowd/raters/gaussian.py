@@ -12,8 +12,14 @@ from torch import Tensor, nn
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.dependence import find_retests, has_retests
-from torchcrowd.raters.effects import item_share, rater_effects, sum_by_item, sum_by_rater
-from torchcrowd.raters.spreads import Spreads, narrow_and_alone
+from torchcrowd.raters.effects import (
+    Spreads,
+    item_share,
+    narrow_and_alone,
+    rater_effects,
+    sum_by_item,
+    sum_by_rater,
+)
 
 # Each rater's variance is shrunk as if by this many ratings at the crowd's variance.
 PRIOR_RATINGS = 4.0

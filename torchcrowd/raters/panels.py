@@ -82,7 +82,7 @@ class Panels:
         return sums.index_add_(1, self.of_rater, values)[:, self.of_rater]
 
     def case_totals(self, beliefs: Tensor) -> Tensor:
-        """From [fits, items, classes] to [fits, panels, classes]: the sum over each panel's items."""
+        """From [fits, items, classes] to [fits, panels, classes]: each panel's sum."""
         return multiply(self._membership[1], beliefs)
 
     def for_items(self, values: Tensor) -> Tensor:

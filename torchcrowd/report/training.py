@@ -9,8 +9,7 @@ import pandas as pd
 from sklearn.metrics import auc, confusion_matrix, roc_curve
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.evaluation.intervals import Scores
-from torchcrowd.evaluation.metrics import Reference, format_score, reliability_table
+from torchcrowd.evaluation.metrics import Reference, Scores, format_score, reliability_table
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.grading.baselines import CONSTANT, CONTROL, METADATA, control_is_ridge
 from torchcrowd.grading.validation import MAX_REFITTED_FOLDS, MODEL

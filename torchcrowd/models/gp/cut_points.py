@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.models.gp.fit import Steps, maximise
+from torchcrowd.raters.confusion import cumulative_logit
 from torchcrowd.raters.gaussian import Normal, midpoints
-from torchcrowd.raters.ordinal import cumulative_logit
 
 LOGISTIC_SD = math.pi / math.sqrt(3)
 CROWD_SD, RATER_SD = 1.0, 0.25  # of the priors on the departures

@@ -11,7 +11,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.models.logistic.solver import SoftmaxBatch
 from torchcrowd.models.predictors import class_pairs, couple
 from torchcrowd.raters.base import RaterModel, vote_shares
-from torchcrowd.raters.choose import make_raters
+from torchcrowd.raters.categorical import make_raters
 from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.panels import PRIOR_ITEMS, Panels, unlike_panels
 

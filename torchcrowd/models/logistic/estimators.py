@@ -33,7 +33,7 @@ from torchcrowd.models.logistic.search import as_cv_results, cross_validate, hol
 from torchcrowd.models.logistic.solver import Basis
 from torchcrowd.models.predictors import Kernel, KernelSoftmax, LinearSoftmax, squared_distances
 from torchcrowd.options import check_choice, check_range
-from torchcrowd.raters.choose import RATER_MODELS, ExactLabels, default_name
+from torchcrowd.raters.categorical import RATER_MODELS, ExactLabels, default_name
 
 Grid = float | Sequence[float] | None
 

@@ -16,7 +16,7 @@ from torchcrowd.devices import batch_slices
 from torchcrowd.evaluation.folds import assign_folds, group_count
 from torchcrowd.models.logistic.em import SoftmaxProblem, rating_log_likelihood, solve
 from torchcrowd.models.logistic.solver import Basis
-from torchcrowd.raters.choose import RATER_MODELS
+from torchcrowd.raters.categorical import RATER_MODELS
 from torchcrowd.raters.confusion import MatrixRaters
 
 # The default penalties are those at which the logits' prior variance is GRID_RATIO to the power of
