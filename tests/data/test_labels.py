@@ -3,8 +3,7 @@ import pandas as pd
 import pytest
 
 from torchcrowd.data.options import LabelOptions
-from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.sheets.coding import MAX_CLASSES
+from torchcrowd.data.ratings import MAX_CLASSES, Ratings
 from torchcrowd.data.sheets.labels import read_answers, read_labels
 from torchcrowd.errors import InputError
 

@@ -13,7 +13,7 @@ from browser import CHROMIUM, open_browser
 
 import torchcrowd
 from torchcrowd.data.audio import write_wav
-from torchcrowd.data.formats.table import escape
+from torchcrowd.data.cells import escape
 from torchcrowd.data.tables import read_table, write_table
 
 pytestmark = pytest.mark.skipif(

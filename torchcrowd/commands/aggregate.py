@@ -15,7 +15,7 @@ from torchcrowd.data.pairing import find_pairing, find_systems
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.labels import Labels, read_answers, read_labels
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.data.sheets.responses import tables_of
+from torchcrowd.data.sheets.long_table import tables_of
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing

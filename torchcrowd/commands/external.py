@@ -10,12 +10,12 @@ import pandas as pd
 from torchcrowd.commands.scores import Scoring, Trial
 from torchcrowd.data.copies import fingerprints
 from torchcrowd.data.dataset import Dataset, ignoring, load_dataset
+from torchcrowd.data.ids import match_ids
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.data.paths import match_ids
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.sheets import ticks
 from torchcrowd.data.sheets.labels import Labels, read_answers, read_labels
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn
+from torchcrowd.data.sheets.spellings import TAG_CLASSES
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.grading.baselines import CONSTANT, constant_prediction
@@ -194,9 +194,7 @@ def _labels_on_scale(
         try:
             found[trait] = read_labels(path, own, keep_columns=True)
         except InputError as error:
-            remedy = (
-                "--ticks true" if named and classes == ticks.CLASSES else "--merge or --missing"
-            )
+            remedy = "--ticks true" if named and classes == TAG_CLASSES else "--merge or --missing"
             hint = (
                 "\n"
                 f"The model's classes are {listing(classes or [])}, and none can be added. Repeat "

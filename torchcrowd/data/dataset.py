@@ -9,14 +9,15 @@ import pandas as pd
 
 from torchcrowd.data import names
 from torchcrowd.data.audio import AudioInfo, Clip
+from torchcrowd.data.cells import Table
 from torchcrowd.data.feature_table import (
     feature_columns,
     read_features,
     refuse_leaks,
     table_of_frame,
 )
-from torchcrowd.data.formats.table import Table
 from torchcrowd.data.groups import Source, find_groups, find_parts, may_name_speakers, refuse_splits
+from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.manifest import (
     Manifest,
     find_silent,
@@ -25,11 +26,10 @@ from torchcrowd.data.manifest import (
     usable_clips,
 )
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.data.paths import match_ids, near_matches
 from torchcrowd.data.ratings import Ratings, refuse_one_class
 from torchcrowd.data.sheets.labels import Labels, labels_from_table, read_labels
 from torchcrowd.data.sheets.layouts import RatingColumn
-from torchcrowd.data.sheets.responses import refuse_unknown_columns, tables_of
+from torchcrowd.data.sheets.long_table import refuse_unknown_columns, tables_of
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
 

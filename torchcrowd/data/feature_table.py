@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data import names
-from torchcrowd.data.formats.table import Table
+from torchcrowd.data.cells import Table
 from torchcrowd.data.groups import may_name_speakers
 from torchcrowd.data.options import DatasetOptions, LabelOptions, TableOptions
 from torchcrowd.data.ratings import Ratings

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchcrowd.data.formats.files import first_line, read_bytes, read_text
-from torchcrowd.data.paths import FRAME_SUFFIXES, HTK_SUFFIXES
+from torchcrowd.data.paths import FRAME_SUFFIXES, HTK_SUFFIXES, first_line, read_bytes, read_text
 from torchcrowd.errors import InputError
 
 _HTK_HEADER = struct.Struct(">iihH")

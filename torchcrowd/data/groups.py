@@ -10,8 +10,8 @@ import pandas as pd
 
 from torchcrowd.data import names
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.formats.table import Table
-from torchcrowd.data.paths import compile_pattern, matched_part
+from torchcrowd.data.cells import Table
+from torchcrowd.data.ids import compile_pattern, matched_part
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 

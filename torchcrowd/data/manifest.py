@@ -16,8 +16,8 @@ from torchcrowd.data import names, paths
 from torchcrowd.data.annotations.reading import brief, find_reader, is_blank, read_annotations
 from torchcrowd.data.audio import Clip, read_clips, stream_audio
 from torchcrowd.data.cache import FeatureCache
+from torchcrowd.data.cells import NOT_A_NUMBER, Table
 from torchcrowd.data.containers import AudioInfo, NoSoundtrackError, audio_stream, open_media, probe
-from torchcrowd.data.formats.table import NOT_A_NUMBER, Table
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.manifest_table import (
     annotator_column,

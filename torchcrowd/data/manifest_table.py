@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from torchcrowd.data import names, paths
 from torchcrowd.data.annotations.marks import NO_CALL
 from torchcrowd.data.audio import Clip, probe
-from torchcrowd.data.formats.files import read_text
-from torchcrowd.data.formats.table import NOT_A_NUMBER, Table
+from torchcrowd.data.cells import NOT_A_NUMBER, Table
 from torchcrowd.data.locating import find_recording, is_foreign, refuse_shared, served_names
 from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.paths import read_text
 from torchcrowd.data.span_columns import (
     names_times,
     read_boxes,

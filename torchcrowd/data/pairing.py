@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from torchcrowd.data import names
-from torchcrowd.data.formats.table import Table
+from torchcrowd.data.cells import Table
 from torchcrowd.data.groups import Source, find_parts, may_name_speakers, nests, usual_groups
 from torchcrowd.data.options import TableOptions
 from torchcrowd.errors import InputError, listing

@@ -1,18 +1,19 @@
-"""Files and ids: telling recordings from the other files in a folder, naming them, and matching
-their ids.
-"""
+"""Files on disk: which ones a folder holds, and their bytes or text, unpacked if need be."""
 
-import difflib
+import bz2
 import glob
+import gzip
+import lzma
 import os
 import re
 import unicodedata
-from pathlib import Path
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
-import numpy as np
-import pandas as pd
+import webencodings
 
-from torchcrowd.data.options import TableOptions
 from torchcrowd.errors import InputError, listing
 
 AUDIO_SUFFIXES = (
@@ -64,9 +65,6 @@ RECORDING_SUFFIXES = (*AUDIO_SUFFIXES, *VIDEO_SUFFIXES)
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".pgm", ".ppm")
 HTK_SUFFIXES = (".htk", ".mfc", ".mfcc", ".plp", ".fea")
 FRAME_SUFFIXES = (".npy", *HTK_SUFFIXES, ".txt")
-
-_SUFFIX = "(?i)(?:" + "|".join(map(re.escape, (*RECORDING_SUFFIXES, *FRAME_SUFFIXES))) + ")$"
-_MAX_COMPARED = 20_000
 
 
 def is_litter(name: str) -> bool:
@@ -129,7 +127,7 @@ def is_local(written: str) -> bool:
 
 
 def local_path(folder: Path, written: str) -> Path:
-    """A path as a table or annotation spells it, with either separator and in either Unicode form."""
+    """A path as another file spells it, with either separator and in either Unicode form."""
     path = folder / written.replace("\\", "/")
     has_one_form = written.isascii() and " " not in written
     if has_one_form or os.path.exists(path):  # noqa: PTH110 (unlike Path.exists, it never raises)
@@ -145,121 +143,124 @@ def local_path(folder: Path, written: str) -> Path:
     return found
 
 
-def compile_pattern(pattern: str, flag: str, *, ignore_case: bool = False) -> re.Pattern[str]:
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
+MAX_UNPACKED_BYTES = 2**30
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_AS_CSV = "Export the table as CSV."
+# What each is called, its suffixes, how it begins, and the remedy.
+_UNREAD = [
+    ("an SPSS file", ".sav .zsav .por", (b"$FL2", b"$FL3"), _AS_CSV),
+    ("a Stata file", ".dta", (b"<stata_dta>",), _AS_CSV),
+    ("a SAS file", ".sas7bdat .xpt", (), _AS_CSV),
+    ("an R data file", ".rds .rda .rdata", (), "Save the table with write.csv."),
+    ("a MATLAB file", ".mat", (b"MATLAB 5", b"MATLAB 7"), "Save the table with writetable."),
+    ("an HDF5 file", ".h5 .hdf5", (b"\x89HDF",), _AS_CSV),
+    ("an Arrow file", ".feather .arrow", (b"ARROW1\0",), "Save the table as Parquet or CSV."),
+    ("a NumPy file", ".npz", (b"\x93NUMPY",), _AS_CSV),
+    ("a pickle", ".pkl .pickle", (), _AS_CSV),
+    ("a database", ".sqlite .db .mdb .accdb", (b"SQLite format 3",), _AS_CSV),
+    ("a Weka file", ".arff", (), _AS_CSV),
+    ("a Numbers document", ".numbers", (), _AS_CSV),
+    ("a document", ".pdf .doc .docx .odt .rtf .html .htm", (b"%PDF-",), _AS_CSV),
+    ("XML", ".xml", (), _AS_CSV),
+    ("an archive", ".7z .rar .zst .tar .tgz", (), "Unpack it."),
+    ("a binary Praat file", "", (b"ooBinaryFile",), "In Praat, choose Save as text file."),
+]
+# In a folder these may be a rater's. Documents are more likely instructions.
+UNREAD_TABLE_SUFFIXES = tuple(
+    suffix for name, suffixes, *_ in _UNREAD if name != "a document" for suffix in suffixes.split()
+)
+
+
+def plain_suffix(path: Path) -> str:
+    """In lower case, and for a compressed file that of its content."""
+    if path.suffix.lower() == ".zip":
+        with _open(path) as member:
+            return PurePosixPath(member.name).suffix.lower()
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
+
+
+def read_bytes(path: Path, size: int = -1) -> bytes:
+    """The first `size` bytes of a file, or all of them."""
+    is_compressed = path.suffix.lower() in COMPRESSED_SUFFIXES
     try:
-        return re.compile(pattern, re.IGNORECASE if ignore_case else 0)
-    except re.error as error:
-        raise InputError(f"{flag} {pattern} is not a valid regular expression: {error}.") from error
+        with _open(path) as file:
+            content = file.read(MAX_UNPACKED_BYTES + 1 if is_compressed and size < 0 else size)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise _unreadable(path, error) from error
+    if is_compressed and len(content) > MAX_UNPACKED_BYTES:
+        raise InputError(
+            f"{path}: it unpacks to over {MAX_UNPACKED_BYTES:,} bytes, which is the limit. Unpack "
+            "it."
+        )
+    return content
 
 
-def matched_part(pattern: re.Pattern[str], text: str) -> str | None:
-    """The pattern's first named group, or else its first group, or else its whole match."""
-    match = pattern.search(text)
-    group = min(pattern.groupindex.values(), default=min(1, pattern.groups))
-    return match.group(group) if match else None
+def read_text(path: Path, encoding: str) -> str:
+    """A byte-order mark decides the encoding; `encoding` applies to files without one."""
+    content = read_bytes(path)
+    refuse_unread_format(path, content[:16])
+    try:
+        text: str = webencodings.decode(content, encoding, errors="strict")[0]
+    except LookupError as error:
+        raise InputError(
+            f"--encoding {encoding} is not a known encoding. Try utf-8 or windows-1252."
+        ) from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line}: this is not {error.encoding} text. "
+            "Save it as UTF-8, or name its encoding, as in --encoding windows-1252."
+        ) from error
+    if "\0" in text:
+        raise InputError(
+            f"{path}: this is binary data, or UTF-16 without a byte-order mark. "
+            "Check the file's suffix, or pass --encoding utf-16le."
+        )
+    return text
 
 
-def match_ids(
-    wanted: pd.Index, offered: pd.Index, options: TableOptions, source: object
-) -> np.ndarray:
-    """Each wanted id's position in `offered` (the unique ids of `source`), or -1. A match is one to
-    one.
+def first_line(path: Path) -> str:
+    """The ASCII characters of the first line that is not blank: enough to tell a format, whatever
+    the encoding.
     """
-    wanted, offered = wanted.astype("str"), offered.astype("str")
-    loose = options.id_pattern is not None or options.ignore_case
-    positions = np.full(len(wanted), -1) if loose else offered.get_indexer(wanted)
-    if (positions >= 0).all():
-        return positions
-    open_rows = np.flatnonzero(positions < 0)
-    wanted_keys = _id_keys(wanted[open_rows], options)
-    offered_keys = _id_keys(offered, options)
-    candidates = np.flatnonzero(offered_keys.isin(wanted_keys))
-    _refuse_collisions(offered[candidates], offered_keys[candidates], source)
-    positions[open_rows] = np.append(candidates, -1)[
-        offered_keys[candidates].get_indexer(wanted_keys)
-    ]
-    _refuse_collisions(wanted[positions >= 0], offered[positions[positions >= 0]], source)
-    return positions
+    head = read_bytes(path, 1 << 16).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf").lstrip()
+    return b"".join(head.splitlines()[:1]).decode("ascii", "replace")
 
 
-def find_ids(wanted: pd.Index, offered: pd.Index) -> np.ndarray:
-    """Each wanted id's position in `offered`, or -1, for ids of any type. They are compared as
-    text.
-
-    What is left is compared without a media suffix and, against numbers, by value: pandas reads 007
-    as 7.
-    """
-    if offered.has_duplicates:
-        repeated = listing(offered[offered.duplicated()].unique())
-        raise InputError(
-            f"The ids {repeated} are repeated, so they cannot be looked up. Give each item once."
-        )
-    positions = offered.get_indexer(wanted)
-    open_rows = np.flatnonzero(positions < 0)
-    if not len(open_rows) or wanted.nlevels > 1 or offered.nlevels > 1:
-        return positions
-    unused = np.setdiff1d(np.arange(len(offered)), positions)
-    by_value = any(pd.Index(ids.tolist()).inferred_type != "string" for ids in (wanted, offered))
-    wanted_keys, keys = (_loose_keys(ids, by_value) for ids in (wanted[open_rows], offered[unused]))
-    sought = keys.isin(wanted_keys)
-    unused, keys = unused[sought], keys[sought]
-    if keys.has_duplicates:
-        alike = listing(offered[unused[keys.duplicated(keep=False)]])
-        raise InputError(
-            f"The ids {alike} cannot be told apart. Spell them in full, as text, on both sides."
-        )
-    positions[open_rows] = np.append(unused, -1)[keys.get_indexer(wanted_keys)]
-    return positions
+def refuse_unread_format(path: Path, head: bytes, suffix: str | None = None) -> None:
+    """By the file's first bytes and, where it should be a table, by its `suffix`."""
+    for name, suffixes, beginnings, remedy in _UNREAD:
+        if head.startswith(beginnings) or suffix in suffixes.split():
+            raise InputError(f"{path}: this is {name}, which torchcrowd does not read. {remedy}")
+    if head.startswith(b"\x1f\x8b"):
+        raise InputError(f"{path}: this file is compressed with gzip. Add .gz to its name.")
 
 
-def refuse_no_overlap(positions: np.ndarray, rated: pd.Index, asked: pd.Index, remedy: str) -> None:
-    """`positions` is what `find_ids` gave for the two."""
-    if len(positions) and (positions < 0).all():
-        raise InputError(
-            f"None of the ids {listing(asked, 3)} is among the rated items ({listing(rated, 3)}). "
-            f"{remedy}"
-        )
+def _open(path: Path) -> IO[bytes]:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file. Check the path.")
+    if path.suffix.lower() != ".zip":
+        file: IO[bytes] = _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+        return file
+    try:
+        with zipfile.ZipFile(path) as archive:  # an open member outlives its archive
+            files = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
+            members = [name for name in files if not any(map(is_litter, PurePosixPath(name).parts))]
+            if len(members) != 1:
+                raise InputError(
+                    f"{path}: the archive holds {len(members)} files ({listing(members)}). Unpack "
+                    "it."
+                )
+            return archive.open(members[0])
+    except (OSError, RuntimeError, zipfile.BadZipFile) as error:
+        raise _unreadable(path, error) from error
 
 
-def near_matches(missing: pd.Index, unused: pd.Index, options: TableOptions) -> str:
-    """A sentence, led by a space, on unused ids that resemble missing ones."""
-    missing, unused = missing[:_MAX_COMPARED], unused[:_MAX_COMPARED]
-    folded = {str(name).casefold(): name for name in unused}
-    pairs = []
-    for name in map(str, missing[:3]):
-        containing = [key for key in folded if name.casefold() in key]
-        if close := sorted(containing, key=len) or difflib.get_close_matches(
-            name.casefold(), folded, 1, 0.8
-        ):
-            pairs.append(f"{name} ~ {folded[close[0]]}")
-    if not pairs:
-        return ""
-    remedy = "--ignore_case true or an --id_pattern such as '^[A-Za-z]+[0-9]+' can join them"
-    return f" Near matches: {', '.join(pairs)}. If those are the same items, {remedy}."
-
-
-def _id_keys(ids: pd.Index, options: TableOptions) -> pd.Index:
-    """What is compared: the id without a media suffix, then through --id_pattern and --ignore_case."""
-    keys = ids.astype("str").str.replace("\\", "/").str.replace(_SUFFIX, "", regex=True)
-    if options.id_pattern is not None:
-        pattern = compile_pattern(
-            options.id_pattern, "--id_pattern", ignore_case=options.ignore_case
-        )
-        keys = pd.Index([matched_part(pattern, key) or key for key in keys], dtype="str")
-    return keys.str.casefold() if options.ignore_case else keys
-
-
-def _loose_keys(ids: pd.Index, by_value: bool) -> pd.Index:
-    keys = _id_keys(pd.Index(map(str, ids), dtype="str"), TableOptions())
-    if not by_value:
-        return keys
-    return keys.str.replace(r"^0*(\d+)(?:\.0*|(\.\d*[1-9])0*)?$", r"\1\2", regex=True)
-
-
-def _refuse_collisions(ids: pd.Index, keys: pd.Index, source: object) -> None:
-    if keys.has_duplicates:
-        key = keys[keys.duplicated()][0]
-        raise InputError(
-            f"{source}: the ids {listing(ids[keys == key])} all match {key}. "
-            "Rename them, or change --id_pattern or --ignore_case so that they stay apart."
-        )
+def _unreadable(path: Path, error: Exception) -> InputError:
+    if isinstance(error, OSError) and error.strerror:
+        return InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.")
+    return InputError(
+        f"{path}: cannot be unpacked ({error}). Copy it again, or correct its suffix."
+    )

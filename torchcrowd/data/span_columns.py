@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchcrowd.data.formats.table import Table
+from torchcrowd.data.cells import Table
 from torchcrowd.data.paths import RECORDING_SUFFIXES
 from torchcrowd.errors import InputError, listing
 

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.dataset import Dataset
+from torchcrowd.data.ids import match_ids
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.data.paths import match_ids
 from torchcrowd.data.tables import open_table, write_table
 
 if TYPE_CHECKING:

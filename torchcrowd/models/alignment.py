@@ -15,9 +15,8 @@ import pandas as pd
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.paths import find_ids, refuse_no_overlap
-from torchcrowd.data.ratings import Ratings, Scale
-from torchcrowd.data.sheets.coding import as_frame, may_be_row_numbers
+from torchcrowd.data.ids import find_ids, refuse_no_overlap
+from torchcrowd.data.ratings import Ratings, Scale, as_frame, may_be_row_numbers
 from torchcrowd.errors import InputError, listing
 
 

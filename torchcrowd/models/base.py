@@ -12,9 +12,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from torchcrowd.data.paths import find_ids
-from torchcrowd.data.ratings import Ratings, Scale
-from torchcrowd.data.sheets.coding import class_order
+from torchcrowd.data.ids import find_ids
+from torchcrowd.data.ratings import Ratings, Scale, class_order
 from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction

@@ -10,9 +10,8 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from torchcrowd.data.paths import find_ids
-from torchcrowd.data.ratings import Ratings, Scale
-from torchcrowd.data.sheets.coding import class_order
+from torchcrowd.data.ids import find_ids
+from torchcrowd.data.ratings import Ratings, Scale, class_order
 from torchcrowd.devices import Device
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import Prediction

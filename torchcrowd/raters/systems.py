@@ -11,8 +11,8 @@ from scipy import sparse
 from scipy.sparse.linalg import cg
 from scipy.special import stdtr, stdtrit
 
+from torchcrowd.data.ids import find_ids
 from torchcrowd.data.pairing import pairing_in
-from torchcrowd.data.paths import find_ids
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.errors import InputError, listing
 from torchcrowd.raters.dependence import find_retests

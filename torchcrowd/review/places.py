@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.formats.table import Table
+from torchcrowd.data.cells import Table
 from torchcrowd.data.locating import Recordings
 from torchcrowd.data.manifest_table import label_column, table_clips
 from torchcrowd.data.options import AudioOptions

@@ -12,9 +12,9 @@ import pandas as pd
 from torchcrowd.commands.doubt import doubt_about, recordings_of
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.dataset import load_dataset
+from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions, DatasetOptions, Scale, TableOptions
-from torchcrowd.data.paths import match_ids, near_matches
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.labels import read_answers, read_labels
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT

@@ -14,7 +14,7 @@ import pandas as pd
 
 from torchcrowd.data.annotations.reading import find_reader
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.formats.table import Table
+from torchcrowd.data.cells import Table
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions

@@ -14,8 +14,8 @@ from torchcrowd.data.annotations.marks import (
     UnusableError,
     by_channel,
 )
-from torchcrowd.data.formats.files import read_text
 from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.paths import read_text
 
 _NUMBER = r" *(-?[0-9]+(?:[.,][0-9]*)?(?:[eE][-+]?[0-9]+)?) *"
 # BirdNET puts its confidence after the species. Four numbers are a frame, not a label.

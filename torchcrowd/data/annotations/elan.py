@@ -16,9 +16,8 @@ from pympi.Elan import Eaf
 
 from torchcrowd.data.annotations import marks
 from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError
-from torchcrowd.data.formats.files import read_bytes
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.paths import AUDIO_SUFFIXES, VIDEO_SUFFIXES, compose, local_path
+from torchcrowd.data.paths import AUDIO_SUFFIXES, VIDEO_SUFFIXES, compose, local_path, read_bytes
 from torchcrowd.errors import InputError, listing
 
 _ORDER = ("HEADER", "TIME_ORDER", "TIER", "LINGUISTIC_TYPE", "LOCALE", "LANGUAGE", "CONSTRAINT")

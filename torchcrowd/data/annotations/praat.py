@@ -13,8 +13,8 @@ import numpy as np
 
 from torchcrowd.data.annotations import marks
 from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError
-from torchcrowd.data.formats.files import read_bytes, read_text
 from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.paths import read_bytes, read_text
 
 _TOKEN = re.compile(
     r'"(?P<text>(?:[^"]+|"")*+)"|!.*|(?P<number>[-+]?\.?[0-9][^\s"!]*)|\[[^\]\n"]*\]|[^\s="\[]+'

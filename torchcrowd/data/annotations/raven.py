@@ -12,7 +12,7 @@ import pyarrow as pa
 from torchcrowd.data import names
 from torchcrowd.data.annotations.marks import NO_CALL, Annotation, Export, Span, UnusableError
 from torchcrowd.data.audio import probe
-from torchcrowd.data.formats.table import Table, escape
+from torchcrowd.data.cells import Table, escape
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.span_columns import refuse_thousands

@@ -15,11 +15,12 @@ from torchcrowd.data import paths
 from torchcrowd.data.annotations import audacity, elan, praat, raven
 from torchcrowd.data.annotations.marks import Annotation, Span, UnusableError
 from torchcrowd.data.audio import AudioInfo, Clip, probe
-from torchcrowd.data.formats.files import plain_suffix, read_bytes, read_text
-from torchcrowd.data.formats.table import Table
+from torchcrowd.data.cells import Table
 from torchcrowd.data.frames import is_frame_file
+from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.locating import expected_place, find_recording, refuse_shared
 from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.paths import plain_suffix, read_bytes, read_text
 from torchcrowd.data.span_columns import names_times, read_times, refuse_headerless
 from torchcrowd.data.tables import WORKBOOK_SUFFIXES, open_table
 from torchcrowd.errors import InputError, listing
@@ -150,9 +151,9 @@ def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOption
     else:
         rows = _aligned_rows(_open_alignments(path, options), unit)
     codes, ids = pd.factorize(rows["item"])
-    positions = paths.match_ids(ids, items, options, path)[codes]
+    positions = match_ids(ids, items, options, path)[codes]
     if not (positions >= 0).any():
-        hint = paths.near_matches(ids, items, options)
+        hint = near_matches(ids, items, options)
         raise InputError(f"{path}: no {unit} belongs to a recording. Check the ids.{hint}")
     return rows[positions >= 0].assign(item=items[positions[positions >= 0]]).reset_index(drop=True)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data import names
-from torchcrowd.data.formats.table import Table
+from torchcrowd.data.cells import Table
 from torchcrowd.data.options import LabelOptions
 from torchcrowd.data.paths import compose, visible_files, with_suffixes
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn

@@ -13,21 +13,22 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data import names
-from torchcrowd.data.formats.table import Table
+from torchcrowd.data.cells import Table
+from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.options import DatasetOptions, LabelOptions
-from torchcrowd.data.paths import match_ids, near_matches
 from torchcrowd.data.ratings import Ratings, ratings_by_trait
-from torchcrowd.data.sheets import ticks
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn, find_rating_columns
-from torchcrowd.data.sheets.responses import Responses, read_responses, responses_in
+from torchcrowd.data.sheets.long_table import Responses, read_responses, responses_in
 from torchcrowd.data.sheets.spellings import (
     RATING_CODES,
+    TAG_CLASSES,
     keys_of,
     likely_codes,
     merged_keys,
     missing_and_numbers,
     missing_markers,
     refuse_codes,
+    tag_table,
 )
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
@@ -165,9 +166,7 @@ def _answer_column(
         table = table.keep((table.text(traits) == trait).to_numpy())
     usual = [trait]
     is_tag = (
-        ratings.classes is not None
-        and list(ratings.classes) == ticks.CLASSES
-        and trait != ONLY_TRAIT
+        ratings.classes is not None and list(ratings.classes) == TAG_CLASSES and trait != ONLY_TRAIT
     )
     is_tag = is_tag and traits is None and not options.traits and table.find([trait]) is None
     if traits is not None or is_tag or trait == ONLY_TRAIT or len(options.traits or []) == 1:
@@ -191,15 +190,15 @@ def _answer_column(
 def _tag_answers(table: Table, column: str, tag: str, options: LabelOptions) -> Table:
     """With yes or no in place of each list of tags."""
     codes, answers = pd.factorize(table.text(column))
-    if answers.isin(["", *ticks.CLASSES]).all():
+    if answers.isin(["", *TAG_CLASSES]).all():
         raise InputError(
             f"{table}: no column is called {tag}. Give each trait a column of its own."
         )
     options = replace(options, classes=[tag])
-    ticked = ticks.tag_table(answers, options, table)[tag]
+    ticked = tag_table(answers, options, table)[tag]
     spelt = np.where(
         answers.isin(["", *missing_markers(options)]),
         "",
-        np.take(ticks.CLASSES, ticked.astype(int)),
+        np.take(TAG_CLASSES, ticked.astype(int)),
     )
     return table.with_text(column, spelt[codes])

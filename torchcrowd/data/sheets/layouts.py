@@ -9,12 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from torchcrowd.data import names
-from torchcrowd.data.formats import surveys
-from torchcrowd.data.formats.files import COMPRESSED_SUFFIXES
-from torchcrowd.data.formats.table import Table
+from torchcrowd.data.cells import Table
 from torchcrowd.data.options import LabelOptions, as_list
-from torchcrowd.data.paths import compose, item_of
-from torchcrowd.data.sheets import structure
+from torchcrowd.data.paths import COMPRESSED_SUFFIXES, compose, item_of
+from torchcrowd.data.sheets import structure, wide
 from torchcrowd.data.sheets.spellings import keys_of, missing_markers
 from torchcrowd.errors import InputError, listing
 
@@ -143,16 +141,14 @@ def _is_by_rater(table: Table, options: LabelOptions) -> bool:
             )
         return True
     return (
-        options.layout == "auto"
-        and options.label_column is None
-        and surveys.has_item_headings(table)
+        options.layout == "auto" and options.label_column is None and wide.has_item_headings(table)
     )
 
 
 def _columns_of_table(table: Table, options: LabelOptions, several: bool) -> list[RatingColumn]:
     """`several` says whether other tables are read with it, as one for each rater."""
     if _is_by_rater(table, options):
-        table = surveys.as_long_table(table, options)
+        table = wide.as_long_table(table, options)
         rated = RatingColumn(table, "label", rater_column="annotator", layout="by_rater")
         return _by_trait([rated], table.find(["trait"]), options)
     item = table.item_column()
@@ -223,7 +219,7 @@ def _columns_in_layout(
     row_per_rater = rater_column is None or (
         table.text(rater_column).is_unique and not table.find(["annotation_id"])
     )
-    if options.layout == "auto" and others and row_per_rater and surveys.looks_like_survey(table):
+    if options.layout == "auto" and others and row_per_rater and wide.looks_like_survey(table):
         raise InputError(
             f"{table}: each row may be a rater or an item. Pass --layout by_rater if "
             f"{listing(others, 3)} are items, or --layout wide if they are raters; or name the "

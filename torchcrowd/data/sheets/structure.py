@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data import names
-from torchcrowd.data.formats.table import NOT_A_NUMBER, Table, parse_numbers
+from torchcrowd.data.cells import NOT_A_NUMBER, Table, parse_numbers
 from torchcrowd.data.options import LabelOptions, as_list
 from torchcrowd.data.sheets.spellings import marks_missing, missing_and_numbers
 from torchcrowd.errors import InputError, listing

@@ -10,8 +10,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from torchcrowd.data.ratings import Ratings
-from torchcrowd.data.sheets.coding import may_be_row_numbers
+from torchcrowd.data.ratings import Ratings, may_be_row_numbers
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.models.alignment import align_ratings, per_item

@@ -15,8 +15,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from torchcrowd.data.ratings import Ratings, Scale
-from torchcrowd.data.sheets.coding import class_order
+from torchcrowd.data.ratings import Ratings, Scale, class_order
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import Prediction

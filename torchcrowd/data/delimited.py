@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from torchcrowd.data import names
-from torchcrowd.data.formats.files import read_text
-from torchcrowd.data.formats.table import Column, Table, clean
+from torchcrowd.data.cells import Column, Table, clean
 from torchcrowd.data.options import TableOptions
+from torchcrowd.data.paths import read_text
 from torchcrowd.errors import InputError
 
 SAMPLE_ROWS = 100

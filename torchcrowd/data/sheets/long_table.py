@@ -1,4 +1,4 @@
-"""Reading tables of ratings, in any layout, as one row per rating with numbered items and raters."""
+"""Tables of ratings, in any layout, as one row per rating with numbered items and raters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data import names
-from torchcrowd.data.formats import surveys
-from torchcrowd.data.formats.files import UNREAD_TABLE_SUFFIXES
-from torchcrowd.data.formats.table import Table
+from torchcrowd.data.cells import Table
+from torchcrowd.data.ids import match_ids
 from torchcrowd.data.options import DatasetOptions, LabelOptions, Scale
-from torchcrowd.data.paths import match_ids, visible_files, with_suffixes
-from torchcrowd.data.sheets import answers, ticks
+from torchcrowd.data.paths import UNREAD_TABLE_SUFFIXES, visible_files, with_suffixes
+from torchcrowd.data.sheets import answers, wide
 from torchcrowd.data.sheets.layouts import (
     ONLY_TRAIT,
     RatingColumn,
@@ -23,12 +22,17 @@ from torchcrowd.data.sheets.layouts import (
     rater_of_file,
 )
 from torchcrowd.data.sheets.spellings import (
+    TAG_CLASSES,
     Key,
     Locate,
+    find_separator,
     missing_markers,
     plain_spelling,
     read_vocabulary,
+    refuse_lists,
     refuse_missing_words,
+    refuse_row_per_tick,
+    tag_table,
 )
 from torchcrowd.data.tables import TABLE_SUFFIXES, read_sheets, sheets_with_items
 from torchcrowd.errors import InputError, listing
@@ -84,7 +88,7 @@ class _Cells:
 
 
 def read_responses(labels: str | Path | Sequence[str | Path], options: LabelOptions) -> Responses:
-    """From a file, a folder with a table per rater, or several of either, each in its own layout."""
+    """A file, a folder with a table per rater, or several of either, each in its own layout."""
     paths = [Path(labels)] if isinstance(labels, str | Path) else list(map(Path, labels))
     if not paths or len({path.resolve() for path in paths}) < len(paths):
         raise InputError("--labels names no file, or one file twice. Name each once.")
@@ -141,7 +145,7 @@ def responses_in(columns: list[RatingColumn], source: object, options: LabelOpti
         )
         # A page asks about each ticked tag on its own.
         if trait in traits and answers.is_saved(parts[0].rated):
-            yes_or_no = replace(options, ticks=False, classes=ticks.CLASSES, merge=None)
+            yes_or_no = replace(options, ticks=False, classes=TAG_CLASSES, merge=None)
             more = _trait_responses(parts, item, annotator, source, yes_or_no, notes)
             traits[trait] = traits[trait].followed_by(more[trait])
         else:
@@ -270,7 +274,7 @@ def _trait_responses(
 
     if not options.ticks or count is not None:
         if options.ticks is None and count is None:
-            ticks.refuse_lists(spellings, options, locate)
+            refuse_lists(spellings, options, locate)
         labels, classes = _labels(codes, spellings, source, options, locate)
         observed = labels.codes >= 0
         item = item[observed]
@@ -278,15 +282,15 @@ def _trait_responses(
             None if values is None else values[observed] for values in (annotator, count)
         )
         if options.ticks is None and annotator is not None and options.scale in (None, "nominal"):
-            ticks.refuse_row_per_tick(item, annotator, codes[observed], spellings, source)
+            refuse_row_per_tick(item, annotator, codes[observed], spellings, source)
         return {trait: TraitResponses(item, annotator, labels[observed], count, classes)}
 
     refuse_missing_words(spellings, options, locate)
     answered = ~spellings.isin(missing_markers(options, spellings))[codes]
     item, annotator = item[answered], None if annotator is None else annotator[answered]
-    ticked = ticks.tag_table(spellings, options, source).iloc[codes[answered]]
+    ticked = tag_table(spellings, options, source).iloc[codes[answered]]
     names_raters = annotator is not None or parts[0].rated.layout == "plain"
-    if names_raters and ticks.find_separator(spellings) is None:  # a row per tick
+    if names_raters and find_separator(spellings) is None:  # a row per tick
         ticked = ticked.groupby(
             [item, np.zeros_like(item) if annotator is None else annotator]
         ).any()
@@ -302,9 +306,9 @@ def _trait_responses(
         f"{trait} {tag}" if trait != ONLY_TRAIT or tag == ONLY_TRAIT else tag: TraitResponses(
             item.copy(),
             annotator,
-            pd.Categorical.from_codes(ticked[tag].astype(int), ticks.CLASSES),
+            pd.Categorical.from_codes(ticked[tag].astype(int), TAG_CLASSES),
             None,
-            [*ticks.CLASSES],
+            [*TAG_CLASSES],
         )
         for tag in ticked
     }
@@ -329,7 +333,7 @@ def _number_items(
 def _number_raters(
     columns: list[RatingColumn], source: object, options: LabelOptions
 ) -> tuple[pd.Index | None, list[np.ndarray]]:
-    """The raters, and for each column the rater of each row: -1 for one whom --raters leaves out."""
+    """The raters, and for each column the rater of each row: -1 for whom --raters leaves out."""
     named = [rated.rater is not None or rated.rater_column is not None for rated in columns]
     if not all(named):
         if options.raters is not None or any(named):
@@ -432,7 +436,7 @@ def _labels(
 
 def _sheets(path: Path, options: LabelOptions) -> list[Table]:
     tables = read_sheets(path, options, options.columns)
-    tables = [surveys.without_void_rows(table, options) for table in tables]
+    tables = [wide.without_void_rows(table, options) for table in tables]
     if options.sheet is None:
         return sheets_with_items(tables)
     if not (chosen := [table for table in tables if table.sheet == options.sheet]):

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from torchcrowd.data import names
-from torchcrowd.data.formats.table import Table, clean
+from torchcrowd.data.cells import Table, clean
 from torchcrowd.data.options import LabelOptions, as_list
 from torchcrowd.data.paths import RECORDING_SUFFIXES
 from torchcrowd.data.sheets import structure

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchcrowd.data import names
-from torchcrowd.data.formats.table import Column, Table
+from torchcrowd.data.cells import Column, Table
 from torchcrowd.data.locating import UPLOAD, served_path
 from torchcrowd.data.paths import RECORDING_SUFFIXES, is_local
 

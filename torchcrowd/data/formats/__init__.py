@@ -1,1 +1,0 @@
-"""Files of any format as a table of text."""
