@@ -15,8 +15,8 @@ import torch
 from benchmarks.harness import Measurement, data_set
 from torchcrowd import CrowdSoftmax, Ratings
 from torchcrowd.evaluation.folds import assign_folds
-from torchcrowd.grading.preprocess import Scaler
 from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
+from torchcrowd.models.preprocess import Scaler
 from torchcrowd.raters.priority import MORE_RATINGS, Doubt, measure_doubt
 
 SEEDS, SEEDS_OF_LARGE_SETS, LARGE = 8, 3, 2000

@@ -12,7 +12,7 @@ from benchmarks.harness import data_set
 from sklearn.model_selection import KFold
 
 import torchcrowd
-from torchcrowd.grading.preprocess import Scaler
+from torchcrowd.models.preprocess import Scaler
 
 TRAITS = list("GRBAS")
 REPEATS = 2

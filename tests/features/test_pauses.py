@@ -16,7 +16,7 @@ from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
 from torchcrowd.features.pauses import find_stretches
 from torchcrowd.features.sets import feature_set
 from torchcrowd.grading.extraction import Extraction
-from torchcrowd.grading.grader import Familiarity
+from torchcrowd.models.ood import TrainingRange
 
 RATE = 16000
 SETTINGS = FeatureOptions(rate=RATE, sets=["mfcc"])
@@ -146,7 +146,9 @@ def test_a_lost_band_is_unfamiliar_and_padding_is_not(speech_like, saved_clip):
     table = measuring.measure(dataset, device="cpu")
     seconds, levels = measuring.extent(dataset, device="cpu")
     old = ~table.index.isin(new)
-    reasons = Familiarity.fit(table[old], seconds[old], levels[old]).reasons(table, seconds, levels)
+    reasons = TrainingRange.fit(table[old], seconds[old], levels[old]).reasons(
+        table, seconds, levels
+    )
     marks = dict(zip(table.index, reasons, strict=True))
     assert table.shape[1] == 78 and not any(reasons[old])
     assert (

@@ -11,7 +11,7 @@ from torchcrowd.features.settings import encoder_advice
 from torchcrowd.grading.auto import Learner
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.grading.options import ModelOptions
-from torchcrowd.grading.preprocess import Examples
+from torchcrowd.models.preprocess import Examples
 
 
 @pytest.mark.parametrize(("telling", "expected"), [(0, "0 to 2"), (3, "2 to 4"), (6, "4 to 6")])

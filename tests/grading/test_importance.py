@@ -13,7 +13,7 @@ from torchcrowd.grading.attribution import Response, find_drivers
 from torchcrowd.grading.auto import Learner
 from torchcrowd.grading.measures import Measures
 from torchcrowd.grading.options import ModelOptions
-from torchcrowd.grading.preprocess import Examples
+from torchcrowd.models.preprocess import Examples
 
 TRAIT = "y"
 

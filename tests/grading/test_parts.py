@@ -9,8 +9,8 @@ from sklearn.preprocessing import StandardScaler
 
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.grading.blend import blend, stacking_weights
-from torchcrowd.grading.grader import Familiarity
-from torchcrowd.grading.preprocess import (
+from torchcrowd.models.ood import TrainingRange
+from torchcrowd.models.preprocess import (
     Scaler,
     normal_scores,
     principal_axes,
@@ -74,7 +74,7 @@ def test_new_items_from_the_training_population_are_familiar_and_shifted_ones_ar
 ):
     rng = np.random.default_rng(0)
     old, new = (pd.DataFrame(rng.normal(size=(count, features))) for count in (items, 500))
-    familiarity = Familiarity.fit(old, None)
+    familiarity = TrainingRange.fit(old, None)
     assert (familiarity.reasons(new, None) != "").mean() < 0.02
     assert (familiarity.reasons(new + 3, None) == "features").mean() > 0.8
 

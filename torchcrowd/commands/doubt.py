@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.evaluation.prediction import Prediction, of_trait
 from torchcrowd.raters.priority import IN_DOUBT, Doubt, measure_doubt
 from torchcrowd.report.page import Section
-from torchcrowd.runs.context import Context, TraitResults, of_trait
+from torchcrowd.runs.context import Context, TraitResults
 
 
 def doubt_about(

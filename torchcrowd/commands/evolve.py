@@ -32,7 +32,7 @@ from torchcrowd.grading.auto import Learner
 from torchcrowd.grading.extraction import plan_features
 from torchcrowd.grading.leakage import write_record
 from torchcrowd.grading.options import ModelOptions
-from torchcrowd.grading.preprocess import Examples
+from torchcrowd.models.preprocess import Examples
 from torchcrowd.options import subset
 from torchcrowd.report.formulas import (
     DEFAULT_TRAIN,

@@ -8,8 +8,8 @@ from torchcrowd.grading.blend import Blend
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.grading.importance import effect_curves, join_folds
 from torchcrowd.grading.measures import Measures
-from torchcrowd.grading.preprocess import PART, Examples
 from torchcrowd.grading.validation import HeldOut, fold_rows
+from torchcrowd.models.preprocess import PART, Examples
 from torchcrowd.report.importance import WITHOUT_FOLDS, importance_section
 from torchcrowd.runs.context import Outcome, TraitResults
 

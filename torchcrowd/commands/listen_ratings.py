@@ -21,7 +21,7 @@ from torchcrowd.data.sheets import answers
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.grading.traits import stack_traits
+from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.report.listening.form import NEXT_RUN, SAVED, Card, Form, Question, choice, slider
 from torchcrowd.report.listening.sounds import Excerpt

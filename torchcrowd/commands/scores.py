@@ -23,13 +23,12 @@ from torchcrowd.evaluation.metrics import (
     beside_one_rater,
     jackknife_prediction,
 )
-from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.evaluation.prediction import Prediction, of_trait, stack_traits
 from torchcrowd.grading.baselines import CONSTANT, CONTROL, METADATA
-from torchcrowd.grading.traits import stack_traits
 from torchcrowd.grading.validation import MODEL
 from torchcrowd.report import training as pages
 from torchcrowd.report.page import Section
-from torchcrowd.runs.context import Context, TraitResults, of_trait
+from torchcrowd.runs.context import Context, TraitResults
 
 JACKKNIFE = "jackknife.safetensors"  # what a sweep needs to pair its runs
 DIFFERENCES = "differences.csv"

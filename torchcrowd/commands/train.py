@@ -28,18 +28,17 @@ from torchcrowd.data.sheets.labels import read_answers
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import NEVER_HELD_OUT, assign_folds, group_count, own_folds
 from torchcrowd.evaluation.metrics import Reference, score_prediction
-from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.evaluation.prediction import Prediction, of_trait
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.grading.auto import Learner, refuse_unsuitable
 from torchcrowd.grading.baselines import baseline_predictions
 from torchcrowd.grading.blend import Blend, Predictions
 from torchcrowd.grading.extraction import Extraction, plan_features
-from torchcrowd.grading.grader import Familiarity, Grader
+from torchcrowd.grading.grader import Grader
 from torchcrowd.grading.importance import find_measures
 from torchcrowd.grading.leakage import no_score_warning, searched_items
 from torchcrowd.grading.measures import Measures
 from torchcrowd.grading.options import ModelOptions
-from torchcrowd.grading.preprocess import Examples, normalise_groups
 from torchcrowd.grading.trained_on import TrainedOn
 from torchcrowd.grading.validation import (
     HeldOut,
@@ -50,13 +49,15 @@ from torchcrowd.grading.validation import (
 )
 from torchcrowd.models.base import anchor_tensor
 from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
+from torchcrowd.models.ood import TrainingRange
+from torchcrowd.models.preprocess import Examples, normalise_groups
 from torchcrowd.options import subset
 from torchcrowd.parallel import once
 from torchcrowd.raters.audit import Audit, audit_raters
 from torchcrowd.raters.dependence import find_retests
 from torchcrowd.report import training as pages
 from torchcrowd.report.raters import rater_sections
-from torchcrowd.runs.context import Context, Outcome, TraitResults, of_trait, write_traits
+from torchcrowd.runs.context import Context, Outcome, TraitResults, write_traits
 from torchcrowd.runs.schema import TrainConfig
 
 MIN_OWN_FOLDS_TO_TUNE_ON = 4  # so that three are left inside each
@@ -287,7 +288,7 @@ def _save(
 ) -> None:
     traits = dataset.traits.items()
     seconds, levels = extraction.extent(dataset, device=context.device)
-    familiarity = Familiarity.fit(examples.table[blend.columns], seconds, levels)
+    familiarity = TrainingRange.fit(examples.table[blend.columns], seconds, levels)
     extraction = extraction.only(blend.columns)
     detector = None
     if extraction.hears_only_sound and seconds is not None and (seconds > 0).any():

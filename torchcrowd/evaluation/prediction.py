@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.ratings import Scale, class_levels
+from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 
 TIED = 1e-9
 
@@ -115,3 +116,21 @@ def median_grade(weights: np.ndarray) -> np.ndarray:
     mean = weights @ ranks / weights.sum(1).clip(TIED)
     distance = np.abs(ranks - mean[:, None]) + TIED * np.abs(ranks - ranks.mean())
     return np.where(median_grades(weights), distance, np.inf).argmin(1)
+
+
+def stack_traits(frames: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    """One table of all the traits, with `trait` after the columns that say whose row it is."""
+    if list(frames) == [ONLY_TRAIT]:
+        return frames[ONLY_TRAIT]
+    # As objects, one trait's whole-number grades do not turn into floats beside another's numbers.
+    parts = [
+        frame.astype({"label": object}) if "label" in frame else frame for frame in frames.values()
+    ]
+    stacked = pd.concat(parts, ignore_index=True)
+    position = 2 if {"ratings", "importance"} & set(stacked.columns[:2]) else 1
+    stacked.insert(position, "trait", np.repeat(list(frames), list(map(len, parts))))
+    return stacked
+
+
+def of_trait(trait: str, text: str) -> str:
+    return text if trait == ONLY_TRAIT else f"{trait}: {text}"

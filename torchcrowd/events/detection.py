@@ -15,11 +15,11 @@ import pandas as pd
 
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.errors import InputError
+from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.events.detector import DURATION_MARGIN, Cutting
 from torchcrowd.events.segments import sound_clips
 from torchcrowd.features.options import ScaleOptions
 from torchcrowd.features.settings import bandwidth_warnings
-from torchcrowd.grading.traits import stack_traits
 from torchcrowd.parallel import Progress, no_progress
 
 if TYPE_CHECKING:

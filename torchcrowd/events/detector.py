@@ -20,7 +20,7 @@ from torchcrowd.events.segmenter import SHORTEST_SOUND, Band, Sounds, find_sound
 from torchcrowd.events.segments import audible_clips, scan, sound_table
 from torchcrowd.grading.blend import Blend
 from torchcrowd.grading.extraction import Extraction
-from torchcrowd.grading.preprocess import Scaler
+from torchcrowd.models.ood import ClassRegions
 from torchcrowd.parallel import Progress
 
 USUAL = 0.99
@@ -29,13 +29,6 @@ LONGEST_STEADY = 30.0  # seconds; a longer recording without a sound that stands
 # Learning where annotators put the edges.
 COMPARED_RECORDINGS, COMPARED_SPANS, COMPARED_SECONDS = 20, 100, 60.0
 MIN_MATCHES = 5
-# Class regions.
-FOLDS = 5
-POOLED_SHARE, PRIOR_ITEMS = 0.3, 5  # how far a class's spread leans on that of all classes
-MIN_VARIANCE = 0.3  # or a feature that a few examples happen to share would decide alone
-REGION_MARGIN = 1.15
-# These tell how far away a sound is, or how long it goes on, not what it is.
-INCIDENTAL = r"mfcc\.energy_mean|emobase\.(?:intensity|loudness)|timing\."
 
 
 @dataclass(frozen=True)
@@ -122,57 +115,9 @@ class Cutting:
 
 
 @dataclass(frozen=True)
-class Regions:
-    """Where each class's examples lie: `centres` and `spreads` are [classes, columns], in z-scores.
-
-    A sound is in a class's region if its RMS distance from the centre, in spreads, is under
-    `limits` [classes].
-    """
-
-    columns: list[str]
-    scaler: Scaler
-    centres: np.ndarray
-    spreads: np.ndarray
-    limits: np.ndarray
-
-    @classmethod
-    def fit(cls, table: pd.DataFrame, labels: np.ndarray) -> Self:
-        """The limits come from examples held out in turn, since an example pulls its own class
-        toward it.
-        """
-        columns = list(table.columns[~table.columns.str.match(INCIDENTAL)]) or list(table.columns)
-        values = table[columns].to_numpy(np.float64)
-        scaler = Scaler.fit(values)
-        z = scaler.transform(values, limit=np.inf)
-        kinds, labels = np.unique(labels, return_inverse=True)
-        fold = np.argsort(np.argsort(labels, kind="stable")) % FOLDS
-        own = np.zeros(len(z))
-        for held in (fold == k for k in range(FOLDS)):
-            centres, spreads = _moments(z[~held], labels[~held], len(kinds))
-            own[held] = _distance(z[held], centres[labels[held]], spreads[labels[held]])
-        sizes = np.bincount(labels)
-        if (paired := sizes[labels] > 1).any():  # a class's only example had no centre to be near
-            own[~paired] = np.median(own[paired])
-        medians = pd.Series(own).groupby(labels).median().to_numpy()
-        usual = ((sizes * medians + PRIOR_ITEMS * np.median(own)) / (sizes + PRIOR_ITEMS)).clip(
-            1e-6
-        )
-        limits = usual * np.quantile(own / usual[labels], USUAL) * REGION_MARGIN
-        return cls(columns, scaler, *_moments(z, labels, len(kinds)), limits)
-
-    def outside(self, table: pd.DataFrame) -> np.ndarray:
-        """[items]: whether each lies in no class's region."""
-        z = self.scaler.transform(table[self.columns].to_numpy(np.float64), limit=np.inf)
-        regions = zip(self.centres, self.spreads, self.limits, strict=True)
-        return np.all(
-            [_distance(z, centre, spread) > limit for centre, spread, limit in regions], axis=0
-        )
-
-
-@dataclass(frozen=True)
 class Detector:
     cutting: Cutting
-    regions: Regions
+    regions: ClassRegions
 
     @classmethod
     def fit(
@@ -191,7 +136,9 @@ class Detector:
         # What grades a vowel need not tell it from speech, so the regions also use the MFCCs where
         # there are any.
         general = table.columns.str.startswith("mfcc.") & (extraction.settings is not None)
-        regions = Regions.fit(table.loc[:, general | table.columns.isin(blend.columns)], labels)
+        regions = ClassRegions.fit(
+            table.loc[:, general | table.columns.isin(blend.columns)], labels
+        )
 
         clips = dataset.clips or []
         drawn = extraction.clip_seconds is None and all(clip.end is not None for clip in clips)
@@ -212,19 +159,4 @@ class Detector:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        regions = state["regions"] | {"scaler": Scaler(**state["regions"]["scaler"])}
-        return cls(Cutting(**state["cutting"]), Regions(**regions))
-
-
-def _moments(z: np.ndarray, labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    membership = np.eye(count)[labels].T
-    sizes = membership.sum(1, keepdims=True)
-    centres = membership @ z / sizes.clip(1)
-    squares = membership @ (z - centres[labels]) ** 2
-    pooled = squares.sum(0) / max(len(z), 1) + MIN_VARIANCE
-    share = np.maximum(POOLED_SHARE, PRIOR_ITEMS / (sizes + PRIOR_ITEMS))
-    return centres, np.sqrt((1 - share) * squares / sizes.clip(1) + share * pooled)
-
-
-def _distance(z: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    return np.sqrt((((z - centre) / spread) ** 2).mean(1))
+        return cls(Cutting(**state["cutting"]), ClassRegions.from_state(state["regions"]))

@@ -11,12 +11,12 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.in_memory import audio_on_disk, clip_places
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.errors import InputError, listing
 from torchcrowd.events.repertoire import cluster_sounds, describe_sounds
 from torchcrowd.events.segmenter import Band, Sounds, choose_time_scale, find_sounds
 from torchcrowd.features.options import SegmentOptions
-from torchcrowd.grading.in_memory import audio_on_disk, clip_places
 from torchcrowd.parallel import Progress, map_tasks, no_progress
 
 MANIFEST_COLUMNS = ["item", "path", "start", "end", "label", "group", "channel"]

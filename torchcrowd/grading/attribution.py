@@ -15,7 +15,7 @@ from torch import Tensor
 from torchcrowd.data.ratings import class_levels
 from torchcrowd.grading.blend import MULTITASK, Blend, Member, Predictions
 from torchcrowd.grading.measures import Measures
-from torchcrowd.grading.preprocess import Inputs
+from torchcrowd.models.preprocess import Inputs
 
 ROWS = 1024  # that the model is given at once
 DRIVERS = 3

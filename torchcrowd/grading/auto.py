@@ -16,8 +16,8 @@ from torchcrowd.evaluation.folds import assign_folds, group_count, leaves_enough
 from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.grading.blend import MULTITASK, Blend, Member, stack_members
 from torchcrowd.grading.options import GP_SEARCH_POINTS, ModelOptions
-from torchcrowd.grading.preprocess import Combination, Examples, Inputs, principal_axes
 from torchcrowd.grading.screening import Choice, Screen
+from torchcrowd.models.preprocess import Combination, Examples, Inputs, principal_axes
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.parallel import Progress, counter, no_progress
 

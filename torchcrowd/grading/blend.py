@@ -12,8 +12,8 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.grading.preprocess import PART, Combination, Examples, Inputs, feature_name
 from torchcrowd.grading.screening import is_clear_gain
+from torchcrowd.models.preprocess import PART, Combination, Examples, Inputs, feature_name
 from torchcrowd.parallel import Progress, counter
 
 Predictions = dict[str, Prediction]  # by trait

@@ -21,7 +21,7 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.options import AUDIO_SETS, EXTENT, TIMING, FeatureOptions
 from torchcrowd.grading.options import ModelOptions
-from torchcrowd.grading.preprocess import PART, Combination, normalise_groups
+from torchcrowd.models.preprocess import PART, Combination, normalise_groups
 from torchcrowd.parallel import Progress, no_progress
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -22,29 +22,24 @@ from torch import Tensor, nn
 
 from torchcrowd import __version__
 from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.in_memory import audio_on_disk, clip_places, feature_frame
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Scale, class_levels
 from torchcrowd.data.storage import check_tensors, digest_of, join_tensors, split_tensors
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
+from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.grading.attribution import Response, find_drivers
 from torchcrowd.grading.auto import estimator_class
 from torchcrowd.grading.blend import Blend
 from torchcrowd.grading.extraction import Extraction
-from torchcrowd.grading.in_memory import audio_on_disk, clip_places, feature_frame
 from torchcrowd.grading.measures import Measures
-from torchcrowd.grading.preprocess import Scaler, as_float64
-from torchcrowd.grading.traits import stack_traits
+from torchcrowd.models.ood import TrainingRange
+from torchcrowd.models.preprocess import as_float64
 from torchcrowd.parallel import Progress, no_progress
 
 if TYPE_CHECKING:
     from torchcrowd.events.detector import Detector
-
-USUAL = (0.01, 0.99)  # quantiles, so that one odd training item does not make everything familiar
-DURATION_MARGIN = 1.5
-DISTANCE_MARGIN = 1.25
-GAPS_MARGIN = 0.25
-BAND_MARGIN = 8.0  # dB
 
 FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
@@ -61,7 +56,7 @@ class Grader(nn.Module):
         self,
         blend: Blend,
         extraction: Extraction,
-        familiarity: Familiarity,
+        familiarity: TrainingRange,
         classes: dict[str, list[Any] | None],
         scales: dict[str, Scale],
         device: str,
@@ -212,7 +207,7 @@ class Grader(nn.Module):
             "scales": self.scales,
             "median": self.median,
             "measuring": self.extraction.export_state(),
-            "familiarity": self.familiarity.export_state(),
+            "familiarity": asdict(self.familiarity),
             "blend": self.blend.export_state(),
             "measures": self.measures.leaders,
             "detector": self.detector and asdict(self.detector),
@@ -242,83 +237,6 @@ class Grader(nn.Module):
                 yield self.read(replace(options, features=Path(features)))
             else:
                 yield self.read(options, feature_frame(features, self.extraction.given, options))
-
-
-@dataclass(frozen=True)
-class Familiarity:
-    """The out-of-distribution check: limits on an item's duration, on its features' RMS z-score,
-    and on the share of them that is missing.
-
-    `least_treble` has, for each band, the least level in dB that it or a higher band reaches,
-    against the loudest.
-    """
-
-    columns: list[str]
-    scaler: Scaler
-    max_distance: float
-    max_gaps: float
-    seconds: list[float] | None
-    least_treble: list[float] | None = None
-
-    @classmethod
-    def fit(
-        cls, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None
-    ) -> Self:
-        """`seconds` and `levels` are those of `Extraction.extent`."""
-        values = table.to_numpy(np.float64)
-        scaler = Scaler.fit(values)
-        count = len(values)
-        # A training item pulls the mean and SD toward itself; these are the z-scores it would get
-        # if left out.
-        own = scaler.transform(values, limit=np.inf)
-        left_out = own * np.sqrt(count / (count - 1 - own**2).clip(1))
-        durations = least_treble = None
-        if seconds is not None and np.isfinite(seconds).any():  # a video without sound has NaN
-            durations = (
-                np.nanquantile(seconds, USUAL) * [1 / DURATION_MARGIN, DURATION_MARGIN]
-            ).tolist()
-        if levels is not None and np.isfinite(levels).any():
-            least_treble = (
-                np.nanquantile(_treble(levels), USUAL[0], axis=0) - BAND_MARGIN
-            ).tolist()
-        return cls(
-            columns=list(table.columns),
-            scaler=scaler,
-            max_distance=float(
-                np.quantile(_root_mean_square(left_out), USUAL[1]) * DISTANCE_MARGIN
-            ),
-            max_gaps=float(np.quantile(np.isnan(values).mean(1), USUAL[1]) + GAPS_MARGIN),
-            seconds=durations,
-            least_treble=least_treble,
-        )
-
-    def reasons(
-        self, table: pd.DataFrame, seconds: np.ndarray | None, levels: np.ndarray | None = None
-    ) -> np.ndarray:
-        """[items]: those of `band`, `duration` and `features` that apply, or blank for a familiar
-        item.
-        """
-        values = table[self.columns].to_numpy(np.float64)
-        odd_features = (
-            _root_mean_square(self.scaler.transform(values, limit=np.inf)) > self.max_distance
-        )
-        odd_features |= np.isnan(values).mean(1) > self.max_gaps
-        odd_duration = np.zeros(len(values), dtype=bool)
-        if seconds is not None and self.seconds is not None:
-            odd_duration = (seconds < self.seconds[0]) | (seconds > self.seconds[1])
-        odd_band = np.zeros(len(values), dtype=bool)
-        if levels is not None and self.least_treble is not None:
-            odd_band |= (_treble(levels) < self.least_treble).any(1)
-        names = np.array(["band", "duration", "features"])
-        oddities = np.column_stack([odd_band, odd_duration, odd_features])
-        return np.array([" and ".join(names[odd]) for odd in oddities])
-
-    def export_state(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return replace(cls(**state), scaler=Scaler(**state["scaler"]))
 
 
 def load(path: str | Path, device: Device = "auto") -> Grader:
@@ -351,7 +269,7 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
         return Grader(
             blend=Blend.from_state(state["blend"], estimator_class, chosen),
             extraction=Extraction.from_state(state["measuring"]),
-            familiarity=Familiarity.from_state(state["familiarity"]),
+            familiarity=TrainingRange.from_state(state["familiarity"]),
             classes=state["classes"],
             scales=state["scales"],
             device=chosen,
@@ -380,13 +298,3 @@ def with_places(predictions: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
     if all(clip.start is None and clip.end is None for clip in dataset.clips or []):
         return predictions
     return predictions.join(clip_places(dataset.clips or []).set_axis(dataset.items), on="item")
-
-
-def _treble(levels: np.ndarray) -> np.ndarray:
-    """[items, bands]: the highest level from each band upwards, against the item's highest."""
-    upwards = np.maximum.accumulate(levels[:, ::-1], axis=1)[:, ::-1]
-    return upwards - upwards[:, :1]
-
-
-def _root_mean_square(z: np.ndarray) -> np.ndarray:
-    return np.sqrt((z**2).mean(1))

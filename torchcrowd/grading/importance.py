@@ -26,7 +26,7 @@ from torchcrowd.grading.attribution import (
 )
 from torchcrowd.grading.blend import Blend, Predictions
 from torchcrowd.grading.measures import EMBEDDING, Measures
-from torchcrowd.grading.preprocess import Examples
+from torchcrowd.models.preprocess import Examples
 
 MAX_MEASURES = 20  # that one fold permutes: those that move its predictions most
 MAX_ITEMS = 2000  # over all the folds

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.features.options import VISUAL_SETS
-from torchcrowd.grading.preprocess import Scaler
+from torchcrowd.models.preprocess import Scaler
 
 # An encoder's layer or a face's histogram, whose columns mean nothing one by one.
 EMBEDDING = re.compile(rf"encoder\.layer\d+(?=\.)|(encoder|{'|'.join(VISUAL_SETS)})(?=\.)")

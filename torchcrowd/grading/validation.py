@@ -23,7 +23,7 @@ from torchcrowd.grading.auto import Learner
 from torchcrowd.grading.blend import Blend, Predictions
 from torchcrowd.grading.importance import Explained, explain_fold
 from torchcrowd.grading.measures import Measures
-from torchcrowd.grading.preprocess import Examples
+from torchcrowd.models.preprocess import Examples
 from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
 
 MAX_REFITTED_FOLDS = 30  # leave-one-out with more folds reuses the hyperparameters

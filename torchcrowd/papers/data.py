@@ -15,7 +15,7 @@ from torchcrowd.features.options import FeatureOptions
 from torchcrowd.grading.extraction import plan_features
 from torchcrowd.grading.leakage import REMEDY, searched_items
 from torchcrowd.grading.options import ModelOptions
-from torchcrowd.grading.preprocess import Examples
+from torchcrowd.models.preprocess import Examples
 from torchcrowd.parallel import map_tasks
 from torchcrowd.runs.context import Context
 

@@ -17,8 +17,8 @@ from torchcrowd.evolve.ensemble import ParetoEnsemble
 from torchcrowd.evolve.options import EvolutionOptions, Fusion, GeneticOptions, Optimizer
 from torchcrowd.evolve.selector import PCA_VARIANCE, GeneticSelector
 from torchcrowd.features.options import FeatureOptions
-from torchcrowd.grading.preprocess import Examples, Inputs, principal_axes
 from torchcrowd.models.logistic.estimators import CrowdSoftmax
+from torchcrowd.models.preprocess import Examples, Inputs, principal_axes
 from torchcrowd.options import subset
 from torchcrowd.papers.data import load_classes, measure_examples, run_all
 from torchcrowd.report.page import Section, Tabular

@@ -183,8 +183,8 @@ def _train(config: TrainConfig, metrics: Metrics) -> Sentences:
 def _screening(choices: set[str]) -> Sentences:
     """`choices` are named as in the leaderboard."""
     # Imported here, since other commands have no use for the models.
-    from torchcrowd.grading.preprocess import RANKS
     from torchcrowd.grading.screening import MAX_ITEMS
+    from torchcrowd.models.preprocess import RANKS
 
     forms = ", as z-scores or as the normal scores of their ranks," * any(
         choice.startswith(RANKS) for choice in choices

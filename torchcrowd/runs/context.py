@@ -10,7 +10,7 @@ import pandas as pd
 
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.tables import write_table
-from torchcrowd.grading.traits import stack_traits
+from torchcrowd.evaluation.prediction import of_trait, stack_traits
 from torchcrowd.parallel import Progress
 from torchcrowd.report.page import Section
 
@@ -83,7 +83,3 @@ def write_traits(results: dict[str, TraitResults], title: str, folder: Path) -> 
         summary=stack_traits(summaries) if summaries else None,
         headline=headline,
     )
-
-
-def of_trait(trait: str, text: str) -> str:
-    return text if trait == ONLY_TRAIT else f"{trait}: {text}"

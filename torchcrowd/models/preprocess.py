@@ -84,7 +84,8 @@ class Scaler:
     scale: np.ndarray
 
     @classmethod
-    def fit(cls, values: np.ndarray) -> Self:
+    def fit(cls, table: np.ndarray | pd.DataFrame) -> Self:
+        values = np.asarray(table, np.float64)
         ordered = np.sort(values.T)  # several times faster than `np.median`; NaN goes last
         median = (ordered[:, (len(values) - 1) // 2] + ordered[:, len(values) // 2]) / 2
         gaps = np.isnan(ordered[:, -1])  # skipping NaN is slow, so it is done only where needed
@@ -99,7 +100,7 @@ class Scaler:
         filled = torch.where(x.isfinite(), x, x.new_tensor(self.median))
         return (filled - x.new_tensor(self.mean)) / x.new_tensor(self.scale)
 
-    def transform(self, values: np.ndarray, limit: float = MAX_Z) -> np.ndarray:
+    def transform(self, values: np.ndarray | pd.DataFrame, limit: float = MAX_Z) -> np.ndarray:
         return self.z_scores(as_float64(values)).clamp(-limit, limit).numpy()
 
 
@@ -119,7 +120,7 @@ class Inputs:
     def fit(cls, examples: Examples, sets: Combination) -> Self:
         columns = [column for name in sets for column in examples.sets[name]]
         balance = set_balance([name for name in sets for _ in examples.sets[name]])
-        return cls(columns, Scaler.fit(examples.table[columns].to_numpy(np.float64)), balance)
+        return cls(columns, Scaler.fit(examples.table[columns]), balance)
 
     def __call__(self, table: pd.DataFrame) -> np.ndarray:
         return self.transform(as_float64(table[self.columns])).numpy()
@@ -133,7 +134,7 @@ class Inputs:
         return x if self.axes is None else x @ x.new_tensor(self.axes)
 
     def ranked(self, table: pd.DataFrame) -> Self:
-        scaled = self.scaler.transform(table[self.columns].to_numpy(np.float64))
+        scaled = self.scaler.transform(table[self.columns])
         return replace(self, knots=rank_knots(scaled))
 
     def keep(self, mask: np.ndarray) -> Self:
