@@ -34,7 +34,7 @@ from torchcrowd.grading.auto import Learner, refuse_unsuitable
 from torchcrowd.grading.baselines import baseline_predictions
 from torchcrowd.grading.blend import Blend, Predictions
 from torchcrowd.grading.extraction import Extraction, plan_features
-from torchcrowd.grading.grader import Grader
+from torchcrowd.grading.grader import Detector, Grader
 from torchcrowd.grading.importance import find_measures
 from torchcrowd.grading.leakage import no_score_warning, searched_items
 from torchcrowd.grading.measures import Measures
@@ -292,9 +292,6 @@ def _save(
     extraction = extraction.only(blend.columns)
     detector = None
     if extraction.hears_only_sound and seconds is not None and (seconds > 0).any():
-        # A model of a table has no use for the segmenter's imports.
-        from torchcrowd.events.detector import Detector
-
         detector = Detector.fit(blend, extraction, examples.table, dataset, seconds)
     Grader(
         blend=blend,

@@ -56,6 +56,7 @@ class Dataset:
     notes: list[str]
     parts: dict[str, np.ndarray] = field(default_factory=dict)
     from_clusters: bool = False
+    rated: dict[str, Ratings] = field(default_factory=dict)
 
 
 def load_dataset(
@@ -138,6 +139,7 @@ def load_dataset(
 
     from_clusters = any(map(_names_clusters, rated))
     dataset = Dataset(items, traits, clips, infos, features, groups, notes, values, from_clusters)
+    dataset = replace(dataset, rated=labels.traits if labels else {})
     if options.clip_seconds is not None:
         dataset = _cut(dataset, options.clip_seconds, options)
         origin = "recordings" if groups is None else origin
@@ -346,6 +348,7 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
         dataset.notes,
         {flag: values[rows] for flag, values in dataset.parts.items()},
         dataset.from_clusters,
+        dataset.rated,
     )
 
 

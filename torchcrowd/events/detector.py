@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -18,9 +18,6 @@ from torchcrowd.errors import InputError
 from torchcrowd.events.scoring import match_events
 from torchcrowd.events.segmenter import SHORTEST_SOUND, Band, Sounds, find_sounds, typical_duration
 from torchcrowd.events.segments import audible_clips, scan, sound_table
-from torchcrowd.grading.blend import Blend
-from torchcrowd.grading.extraction import Extraction
-from torchcrowd.models.ood import ClassRegions
 from torchcrowd.parallel import Progress
 
 USUAL = 0.99
@@ -112,51 +109,3 @@ class Cutting:
             if len(beyond) >= MIN_MATCHES
             else [0.0, 0.0]
         )
-
-
-@dataclass(frozen=True)
-class Detector:
-    cutting: Cutting
-    regions: ClassRegions
-
-    @classmethod
-    def fit(
-        cls,
-        blend: Blend,
-        extraction: Extraction,
-        table: pd.DataFrame,
-        dataset: Dataset,
-        seconds: np.ndarray,
-    ) -> Self:
-        """`table` holds all that was measured in training, and `extraction` what the `blend` needs
-        of it.
-        """
-        belief = next(iter(blend.belief().values()))
-        labels = np.zeros(len(table)) if belief.probabilities is None else belief.labels()
-        # What grades a vowel need not tell it from speech, so the regions also use the MFCCs where
-        # there are any.
-        general = table.columns.str.startswith("mfcc.") & (extraction.settings is not None)
-        regions = ClassRegions.fit(
-            table.loc[:, general | table.columns.isin(blend.columns)], labels
-        )
-
-        clips = dataset.clips or []
-        drawn = extraction.clip_seconds is None and all(clip.end is not None for clip in clips)
-        of_calls = drawn and belief.expected is None
-        return cls(
-            Cutting.fit(seconds, clips if drawn else [], extraction.band, of_calls=of_calls),
-            regions,
-        )
-
-    def widened(self, extraction: Extraction) -> Extraction:
-        """With the MFCCs, if only the regions need them."""
-        needed = any(column.startswith("mfcc.") for column in self.regions.columns)
-        if extraction.settings is None or "mfcc" in extraction.sets or not needed:
-            return extraction
-        return replace(
-            extraction, settings=replace(extraction.settings, sets=[*extraction.sets, "mfcc"])
-        )
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(Cutting(**state["cutting"]), ClassRegions.from_state(state["regions"]))

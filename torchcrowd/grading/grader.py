@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -34,12 +34,12 @@ from torchcrowd.grading.auto import estimator_class
 from torchcrowd.grading.blend import Blend
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.grading.measures import Measures
-from torchcrowd.models.ood import TrainingRange
+from torchcrowd.models.ood import ClassRegions, TrainingRange
 from torchcrowd.models.preprocess import as_float64
 from torchcrowd.parallel import Progress, no_progress
 
 if TYPE_CHECKING:
-    from torchcrowd.events.detector import Detector
+    from torchcrowd.events.detector import Cutting
 
 FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
@@ -239,6 +239,54 @@ class Grader(nn.Module):
                 yield self.read(options, feature_frame(features, self.extraction.given, options))
 
 
+@dataclass(frozen=True)
+class Detector:
+    """How to cut sounds like the examples out of whole recordings, and which of them to reject."""
+
+    cutting: Cutting
+    regions: ClassRegions
+
+    @classmethod
+    def fit(
+        cls,
+        blend: Blend,
+        extraction: Extraction,
+        table: pd.DataFrame,
+        dataset: Dataset,
+        seconds: np.ndarray,
+    ) -> Self:
+        """`table` has all the training features, and `extraction` those that `blend` reads."""
+        from torchcrowd.events.detector import Cutting  # numba and torchaudio: 0.5 s
+
+        belief = next(iter(blend.belief().values()))
+        labels = np.zeros(len(table)) if belief.probabilities is None else belief.labels()
+        # What grades a vowel need not tell it from speech, so the regions also use any MFCCs.
+        is_mfcc = table.columns.str.startswith("mfcc.") & (extraction.settings is not None)
+        regions = ClassRegions.fit(
+            table.loc[:, is_mfcc | table.columns.isin(blend.columns)], labels
+        )
+
+        clips = dataset.clips or []
+        are_marks = extraction.clip_seconds is None and all(clip.end is not None for clip in clips)
+        of_calls = are_marks and belief.expected is None
+        marks = clips if are_marks else []
+        return cls(Cutting.fit(seconds, marks, extraction.band, of_calls=of_calls), regions)
+
+    def widened(self, extraction: Extraction) -> Extraction:
+        """With the MFCCs, if only the regions need them."""
+        needed = any(column.startswith("mfcc.") for column in self.regions.columns)
+        if extraction.settings is None or "mfcc" in extraction.sets or not needed:
+            return extraction
+        settings = replace(extraction.settings, sets=[*extraction.sets, "mfcc"])
+        return replace(extraction, settings=settings)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        from torchcrowd.events.detector import Cutting  # numba and torchaudio: 0.5 s
+
+        return cls(Cutting(**state["cutting"]), ClassRegions.from_state(state["regions"]))
+
+
 def load(path: str | Path, device: Device = "auto") -> Grader:
     """Open the model of a `train` run, from the run folder or its `model/`.
 
@@ -263,8 +311,6 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
         state = join_tensors(description, tensors)
         detector = None
         if state.get("detector"):
-            from torchcrowd.events.detector import Detector
-
             detector = Detector.from_state(state["detector"])
         return Grader(
             blend=Blend.from_state(state["blend"], estimator_class, chosen),
