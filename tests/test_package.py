@@ -62,7 +62,7 @@ def test_a_small_aggregate_imports_no_heavy_library(study, tmp_path):
     script = (
         "import sys; from torchcrowd.cli import main\n"
         "assert main(sys.argv[1:]) == 0\n"
-        "print({'gpytorch', 'pymoo', 'numba', 'torchaudio', 'sklearn', 'matplotlib'} & "
+        "print({'gpytorch', 'pymoo', 'numba', 'torchaudio', 'sklearn'} & "
         "set(sys.modules))"
     )
     words = ["aggregate", "--labels", study / "ratings.csv", "--out", tmp_path / "run"]

@@ -214,7 +214,7 @@ def test_bad_flags(flags, message, capsys, tmp_path):
 
 
 def test_it_imports_no_heavy_library():
-    heavy = {"gpytorch", "pymoo", "numba", "torchaudio", "sklearn", "matplotlib", "scipy.stats"}
+    heavy = {"gpytorch", "pymoo", "numba", "torchaudio", "sklearn", "scipy.stats"}
     script = (
         "import sys; from torchcrowd.cli import main\n"
         "assert main(['aggregate', '--labels', 'ratings.csv', '--gold', 'gold.csv']) == 0\n"

@@ -7,16 +7,8 @@ import pandas as pd
 import pytest
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.report.page import (
-    Card,
-    Heatmap,
-    Picture,
-    Section,
-    Shading,
-    literal,
-    new_figure,
-    render_page,
-)
+from torchcrowd.report.figures import Picture, interval_figure, literal, new_figure
+from torchcrowd.report.page import Card, Heatmap, Section, Shading, render_page
 from torchcrowd.report.spectrogram import Mark, Spectrogram
 
 LABELS = ["嘶哑", "بحّة", "कर्कश", "<b>&amp;", "$x$ or $y$", "../up"]
@@ -67,8 +59,24 @@ def test_titles_give_distinct_files_inside_the_folder(tmp_path):
     assert all("a\ufffd" in texts(file) for file in files)
 
 
+def test_an_interval_chart_puts_each_row_at_its_estimate():
+    table = pd.DataFrame({"bias": [0.0, 2, 1], "flagged": [False, True, False]})
+    table = table.assign(bias_low=table.bias - [0.5, 0.5, 99], bias_high=table.bias + 0.5)
+    (axes,) = interval_figure(table, pd.Series(["ann", "$b$", "c" * 99]), ["bias"]).axes
+    dots, lines = axes.collections
+    assert dots.get_offsets().tolist() == [[0, 0], [2, 1], [1, 2]]
+    assert [segment[:, 0].tolist() for segment in lines.get_segments()] == [
+        [-0.5, 0.5],
+        [1.5, 2.5],
+        [-2, 1.5],
+    ]
+    assert [red > blue for red, _, blue, _ in dots.get_facecolors()] == table.flagged.tolist()
+    ann, maths, long = (label.get_text() for label in axes.get_yticklabels())
+    assert (ann, maths, len(long)) == ("ann", r"\$b\$", 32)
+
+
 def test_a_plot_is_the_same_each_time():
-    assert roc(["a"]).drawing() == roc(["a"]).drawing()
+    assert roc(["a"]).svg() == roc(["a"]).svg()
 
 
 def test_without_audio_no_spectrogram_is_saved(study, tmp_path):

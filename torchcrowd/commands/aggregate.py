@@ -38,8 +38,15 @@ from torchcrowd.models.consensus import (
 from torchcrowd.raters.audit import describe_screening
 from torchcrowd.raters.systems import compare_systems
 from torchcrowd.report.page import Section, Tabular
-from torchcrowd.report.raters import LEADING_SCORES, gold_section, rater_sections, summary_table
-from torchcrowd.report.systems import describe_comparison, describe_pairing, systems_section
+from torchcrowd.report.raters import (
+    LEADING_SCORES,
+    describe_comparison,
+    describe_pairing,
+    gold_section,
+    rater_sections,
+    summary_table,
+    systems_section,
+)
 from torchcrowd.runs.context import Context, Outcome, TraitResults, write_traits
 from torchcrowd.runs.schema import AggregateConfig
 

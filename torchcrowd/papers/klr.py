@@ -21,7 +21,8 @@ from torchcrowd.models.logistic.estimators import CrowdSoftmax, KernelLogistic
 from torchcrowd.models.logistic.search import inner_folds
 from torchcrowd.options import subset
 from torchcrowd.papers.data import load_classes, measure_examples, run_all
-from torchcrowd.report.page import Picture, Section, Tabular, new_figure
+from torchcrowd.report.figures import Picture, new_figure
+from torchcrowd.report.page import Section, Tabular
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.schema import LearningCurveConfig
 

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.errors import listing
-from torchcrowd.report.page import Block, Picture, Section, Tabular, new_figure
+from torchcrowd.report.figures import Picture, new_figure
+from torchcrowd.report.page import Block, Section, Tabular
 
 if TYPE_CHECKING:
     from torchcrowd.evolve.ensemble import ParetoEnsemble

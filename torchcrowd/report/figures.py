@@ -1,4 +1,4 @@
-"""Figures as SVG files.
+"""Charts, which matplotlib draws, and their SVG files.
 
 Their text stays text, so the viewer shapes it, in any script that it has a font for.
 """
@@ -11,14 +11,21 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+BLUE, RED = "#2f6fb0", "#c0392b"
+MAX_ROWS, MAX_NAMED_ROWS, MAX_LETTERS = 2000, 40, 32
+MIN_JOINED = 5  # the share correct of fewer items is mostly noise
 NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-LONGEST_PART = 48  # bytes of a file's name, for each of its section, card and subject
+MAX_NAME_PART = 48  # bytes of a file's name, for each of its section, card and subject
 # A fixed salt and no date make a run's files the same each time.
 SVG_SETTINGS: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -27,28 +34,93 @@ SVG_SETTINGS: dict[Any, Any] = {
 }
 
 
-def plot_svg(figure: Figure) -> str:
-    import matplotlib
-    from matplotlib.backends.backend_svg import FigureCanvasSVG
+@dataclass(frozen=True)
+class Picture:
+    """A chart from `new_figure`. Its file is called `name`, or else after its axes."""
 
-    text = io.StringIO()
-    with matplotlib.rc_context(SVG_SETTINGS), warnings.catch_warnings():
-        # matplotlib's font only measures the text.
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        # `savefig` would draw it twice.
-        FigureCanvasSVG(figure).print_svg(text, metadata={"Date": None})
-    return text.getvalue()
+    figure: Figure
+    caption: str = ""
+    name: str = ""
+
+    def subject(self) -> str:
+        axes = self.figure.axes[0]
+        labels = filter(None, [axes.get_ylabel(), axes.get_xlabel()])
+        return self.name or " by ".join(labels) or "plot"
+
+    def svg(self) -> str:
+        import matplotlib  # as in `new_figure`
+        from matplotlib.backends.backend_svg import FigureCanvasSVG
+
+        text = io.StringIO()
+        with matplotlib.rc_context(SVG_SETTINGS), warnings.catch_warnings():
+            # matplotlib's font only measures the text.
+            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
+            # `savefig` would draw it twice.
+            FigureCanvasSVG(self.figure).print_svg(text, metadata={"Date": None})
+        return text.getvalue()
 
 
-def axis_names(figure: Figure) -> str:
-    """What a plot shows, as in `accuracy by features`."""
-    labels = [
-        label
-        for panel in figure.axes[:1]
-        for label in (panel.get_ylabel(), panel.get_xlabel())
-        if label
-    ]
-    return " by ".join(labels) or "plot"
+def new_figure(
+    width: float = 4.6,
+    height: float = 3.6,
+    *,
+    rows: int = 1,
+    columns: int = 1,
+    sharey: bool = False,
+) -> tuple[Figure, Any]:
+    """A figure of this size in inches, and its axes: one, or an array of them."""
+    from matplotlib.figure import Figure  # 0.3 s, which `features` and `listen` are spared
+
+    figure = Figure(figsize=(width, height), layout="tight")
+    axes = figure.subplots(rows, columns, sharey=sharey)
+    for panel in figure.axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.tick_params(labelsize=8)
+    return figure, axes
+
+
+def literal(text: object) -> str:
+    """A user's text, made safe: matplotlib reads `$...$` as maths and hides a leading `_`."""
+    escaped = str(text).replace("$", r"\$")
+    return f" {escaped}" if escaped.startswith("_") else escaped
+
+
+def interval_figure(table: pd.DataFrame, names: pd.Series, columns: list[str]) -> Figure:
+    """A panel for each of `columns`, which `table` has beside their `_low` and `_high`.
+
+    Rows are red where `table` has a true `flagged`. Of many rows, evenly spaced ones are named.
+    """
+    shown = table.assign(name=names).iloc[:: len(table) // MAX_ROWS + 1]
+    rows = np.arange(len(shown))
+    step = len(shown) // MAX_NAMED_ROWS + 1
+    flagged = shown.get("flagged", [False])
+    colours = [RED if flag else BLUE for flag in flagged]
+    size = 1.5 + 3 * len(columns), 0.9 + 0.2 * len(rows[::step])
+    figure, _ = new_figure(*size, columns=len(columns), sharey=True)
+    for axes, column in zip(figure.axes, columns, strict=True):
+        low, high = shown[f"{column}_low"], shown[f"{column}_high"]
+        axes.scatter(shown[column], rows, s=20 / step, color=colours)
+        # A few wide intervals must not squeeze the rest.
+        reach = 2 * (high - low).median()
+        limits = shown[column].min() - reach, shown[column].max() + reach
+        axes.hlines(rows, low.clip(*limits), high.clip(*limits), colours, linewidth=1.5 / step**0.5)
+        axes.set(xlabel=column, ylim=(len(rows) - 0.5, -0.5))
+    labels = [literal(_shortened(str(name))) for name in shown["name"][::step]]
+    figure.axes[0].set_yticks(rows[::step], labels)
+    return figure
+
+
+def calibration_picture(reliability: pd.DataFrame, name: str = "") -> Picture:
+    """Accuracy against confidence, from `reliability_table`."""
+    figure, axes = new_figure(3.5, 3.2)
+    axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
+    items = reliability["items"]
+    joined = reliability[items >= MIN_JOINED]
+    axes.plot(joined.confidence, joined.accuracy, linewidth=1)
+    axes.scatter(reliability.confidence, reliability.accuracy, s=6 + 250 * items / items.sum())
+    axes.set(xlabel="confidence", ylabel="share correct")
+    caption = "Calibration. Below the diagonal, the model is too sure. Larger dots hold more items."
+    return Picture(figure, caption, name)
 
 
 def text_width(text: object) -> float:
@@ -58,9 +130,7 @@ def text_width(text: object) -> float:
 
 
 class FigureFiles:
-    """Saves each figure in `folder`, if there is one, under a name that says where it is in the
-    report.
-    """
+    """Saves each figure in `folder`, if there is one, named after its place in the report."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
@@ -69,7 +139,8 @@ class FigureFiles:
     def save(self, svg: str, titles: Sequence[object]) -> bytes:
         content = NOT_IN_XML.sub("\ufffd", svg).encode()
         if self.folder is not None:
-            name = "-".join(dict.fromkeys(filter(None, map(_slug, titles)))) or "figure"
+            parts = dict.fromkeys(map(_slug, titles))
+            name = "-".join(filter(None, parts)) or "figure"
             self.uses[name] += 1
             number = f".{self.uses[name]}" if self.uses[name] > 1 else ""
             self.folder.mkdir(exist_ok=True)
@@ -77,10 +148,14 @@ class FigureFiles:
         return content
 
 
+def _shortened(text: str) -> str:
+    half = MAX_LETTERS // 2
+    return text if len(text) <= MAX_LETTERS else f"{text[:half]}…{text[1 - half :]}"
+
+
 def _slug(title: object) -> str:
     """Only letters, their marks and digits are kept, so a user's label cannot steer a path."""
     letters = unicodedata.normalize("NFKC", str(title).casefold())
-    words = "".join(
-        letter if unicodedata.category(letter)[0] in "LMN" else " " for letter in letters
-    ).split()
-    return "-".join(words).encode()[:LONGEST_PART].decode(errors="ignore").rstrip("-")
+    kept = [letter if unicodedata.category(letter)[0] in "LMN" else " " for letter in letters]
+    slug = "-".join("".join(kept).split())
+    return slug.encode()[:MAX_NAME_PART].decode(errors="ignore").rstrip("-")

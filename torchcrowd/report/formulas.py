@@ -7,17 +7,8 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip, probe
 from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, ReadableTree, TreeScores
-from torchcrowd.report.page import (
-    Block,
-    Card,
-    Heatmap,
-    Picture,
-    Preformatted,
-    Section,
-    Tabular,
-    literal,
-    new_figure,
-)
+from torchcrowd.report.figures import Picture, literal, new_figure
+from torchcrowd.report.page import Block, Card, Heatmap, Preformatted, Section, Tabular
 from torchcrowd.report.spans import close_ups
 
 MAX_PLOTTED_CLASSES = 40

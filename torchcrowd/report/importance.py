@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.grading.importance import Explanation
-from torchcrowd.report.page import Block, Picture, Section, literal, new_figure
+from torchcrowd.report.figures import Picture, literal, new_figure
+from torchcrowd.report.page import Block, Section
 
 TITLE = "Why this grade"
 MAX_BARS = 12

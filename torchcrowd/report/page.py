@@ -6,7 +6,7 @@ import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -14,11 +14,8 @@ import pandas as pd
 
 from torchcrowd.data.audio import Clip, encode_excerpt
 from torchcrowd.errors import InputError
-from torchcrowd.report.figures import FigureFiles, axis_names, plot_svg, text_width
+from torchcrowd.report.figures import FigureFiles, Picture, text_width
 from torchcrowd.report.spectrogram import Spectrogram, draw, grey_png
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MAX_AUDIO_BYTES = 8 * 2**20
 MAX_TABLE_ROWS = 200
@@ -34,7 +31,7 @@ class Tabular:
 
 @dataclass(frozen=True)
 class Heatmap:
-    """A small matrix, such as a confusion matrix, as a shaded table: it needs no plotting library."""
+    """A small matrix, such as a confusion matrix, as a shaded table."""
 
     frame: pd.DataFrame
     rows: str
@@ -42,37 +39,8 @@ class Heatmap:
 
 
 @dataclass(frozen=True)
-class Picture:
-    """A `matplotlib.figure.Figure`; `new_figure` makes one in the page's style.
-
-    `name` is a word or two for its file, which is otherwise called after its axes.
-    """
-
-    figure: Figure
-    caption: str = ""
-    name: str = ""
-
-    def drawing(self) -> Drawing:
-        return Drawing(plot_svg(self.figure), self.name or axis_names(self.figure), self.caption)
-
-
-@dataclass(frozen=True)
-class Drawing:
-    """A whole SVG document, with its size and its text escaped.
-
-    `name` is a word or two for its file.
-    """
-
-    svg: str
-    name: str
-    caption: str = ""
-
-
-@dataclass(frozen=True)
 class Shading:
-    """A large matrix as a square image, from black at 0 to white at 1, with its first row at the
-    bottom.
-    """
+    """A large matrix as a square image: black is 0, white is 1, and the first row is lowest."""
 
     values: np.ndarray
     caption: str
@@ -100,9 +68,7 @@ class Card:
     alert: bool = False
 
 
-Block = (
-    str | Tabular | Heatmap | Picture | Drawing | Shading | Preformatted | Card | Clip | Spectrogram
-)
+Block = str | Tabular | Heatmap | Picture | Shading | Preformatted | Card | Clip | Spectrogram
 
 
 @dataclass(frozen=True)
@@ -122,10 +88,9 @@ def render_page(
     audio: bool | Path = False,
     figures: Path | None = None,
 ) -> str:
-    """`audio` is whether to embed the clips, or a folder beside the page to write them to and play
-    them from.
+    """The page holds its figures, and the folder `figures` gets each as an SVG file too.
 
-    The page holds its figures, and the folder `figures` gets each as an SVG file too.
+    `audio` is whether to embed the clips, or a folder beside the page to play them from.
     """
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("torchcrowd.report", "."),
@@ -153,47 +118,13 @@ def render_page(
 
 def format_cell(value: Any) -> str:
     """A value as tables show it, on the page and in the terminal."""
-    if (
-        value is None
-        or value is pd.NA
-        or (isinstance(value, float | np.floating) and np.isnan(value))
-    ):
+    if pd.isna(value) is True:
         return ""
-    if isinstance(value, float | np.floating):
-        number = float(value)
-        return (
-            f"{number:.0f}"
-            if number.is_integer() or abs(number) >= 1000
-            else f"{number:#.3g}".rstrip(".")
-        )
-    return str(value)
-
-
-def new_figure(
-    width: float = 4.6,
-    height: float = 3.6,
-    *,
-    rows: int = 1,
-    columns: int = 1,
-    sharey: bool = False,
-) -> tuple[Figure, Any]:
-    """A figure of this size in inches, and its axes: one, or an array of them."""
-    from matplotlib.figure import Figure  # slow to import, and most of `aggregate` draws nothing
-
-    figure = Figure(figsize=(width, height), layout="tight")
-    axes = figure.subplots(rows, columns, sharey=sharey)
-    for panel in figure.axes:
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.tick_params(labelsize=8)
-    return figure, axes
-
-
-def literal(text: object) -> str:
-    """A user's id or label, made safe for a plot: matplotlib reads `$...$` as maths and hides a
-    leading `_`.
-    """
-    escaped = str(text).replace("$", r"\$")
-    return f" {escaped}" if escaped.startswith("_") else escaped
+    if not isinstance(value, float | np.floating):
+        return str(value)
+    if value.is_integer() or abs(float(value)) >= 1000:
+        return f"{value:.0f}"
+    return f"{value:#.3g}".rstrip(".")
 
 
 def _data_uri(media_type: str, content: bytes) -> str:

@@ -1,27 +1,26 @@
-"""The audit as report sections: agreement, a card per rater, the items to review, and scores
-against gold.
-"""
+"""Report sections on ratings: the audit, scores against gold, and a listening test's systems."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import listing
 from torchcrowd.evaluation.metrics import format_score
 from torchcrowd.raters.audit import Audit
-from torchcrowd.report.charts import calibration_chart, interval_chart
-from torchcrowd.report.page import Block, Card, Drawing, Heatmap, Section, Tabular, format_cell
+from torchcrowd.raters.systems import Comparison
+from torchcrowd.report.figures import Picture, calibration_picture, interval_figure
+from torchcrowd.report.page import Block, Card, Heatmap, Section, Tabular, format_cell
 
 MAX_CARDS = 24
 MAX_HEATMAP_CLASSES = 12
 MAX_REVIEWED = 12
 MAX_ANSWERS_SHOWN = 8
 MAX_NAMED = 3
+MAX_CONTRASTS = 30
 
 AGREEMENT_NAMES = {
     "krippendorff_alpha": "Krippendorff's alpha",
@@ -35,7 +34,8 @@ AGREEMENT_NAMES = {
     "retest_alpha": "Intra-rater alpha: each rater with their own retests",
 }
 WITH_INTERVALS = ("accuracy", "sensitivity", "specificity", "noise", "bias", "slope")
-LEADING_SCORES = ("accuracy", "rmse")
+# Each with the plain rule that it is set against.
+LEADING_SCORES = {"accuracy": "vote", "rmse": "mean"}
 
 
 def rater_sections(
@@ -53,155 +53,178 @@ def rater_sections(
 
 def summary_table(metrics: dict[str, dict[str, Any]]) -> pd.DataFrame:
     """A column for each entry of `metrics`, which holds one trait's."""
-    columns = {name: _summary(found) for name, found in metrics.items()}
+    columns = {name: _summary(trait) for name, trait in metrics.items()}
     return pd.DataFrame(columns).rename_axis("result").reset_index()
 
 
 def gold_section(gold: dict[str, Any], reliability: pd.DataFrame | None) -> Section:
     rows = [
-        {
-            "metric": name,
-            "consensus": format_score(score),
-            "plain vote or mean": format_score(gold["plain"][name]),
-        }
+        (name, format_score(score), format_score(gold["plain"][name]))
         for name, score in gold["scores"].items()
     ]
     blocks: list[Block] = [
         f"{gold['items']:,} items have gold, which the fit never saw. The intervals are 95%.",
-        Tabular(pd.DataFrame(rows)),
+        Tabular(pd.DataFrame(rows, columns=["metric", "consensus", "plain vote or mean"])),
     ]
     if reliability is not None:
-        error, loss = format_cell(gold["calibration_error"]), format_cell(gold["log_loss"])
-        legend = (
-            f"Confidence should equal accuracy. The mean gap is {error}; the log loss is {loss}."
-        )
         blocks += [
-            legend,
-            Drawing(calibration_chart(reliability), "calibration", "Larger dots hold more items."),
+            "Confidence should equal accuracy. The mean gap is "
+            f"{format_cell(gold['calibration_error'])}; the log loss is "
+            f"{format_cell(gold['log_loss'])}.",
+            calibration_picture(reliability, "calibration"),
             Tabular(reliability),
         ]
     return Section("Against gold", blocks)
 
 
+def describe_pairing(comparison: Comparison) -> str:
+    column, group = comparison.means.columns[0], comparison.group
+    if group is None:
+        return "No items are paired: each is taken to be unrelated to the others."
+    if not comparison.paired:
+        return (
+            f"The items are grouped by {group}, and not paired: each group has a single {column}."
+        )
+    return (
+        f"The items are paired by {group}: {comparison.paired:,} groups have more than one "
+        f"{column}."
+    )
+
+
+def describe_comparison(comparison: Comparison) -> str:
+    """As a paper would."""
+    estimates = "means" if "mean" in comparison.means else "shares"
+    samples = " and ".join(f"{count:,} {name}" for name, count in comparison.samples.items())
+    return (
+        f"{describe_pairing(comparison)} The {estimates} by {comparison.means.columns[0]} come "
+        f"from a linear mixed model with random intercepts for the {samples}. Their 95% intervals "
+        "are cluster-robust over those, with Satterthwaite's degrees of freedom. The p-values of "
+        "the pairwise differences are adjusted by Holm's method."
+    )
+
+
+def systems_section(comparison: Comparison, method: str) -> Section:
+    means, contrasts = comparison.means, comparison.contrasts
+    keys = [means.columns[0], *means.filter(["class"])]
+    estimate = "mean" if "mean" in means else "share"
+    names = means[keys].astype(str).agg(": ".join, axis=1)
+    chart = interval_figure(means.filter(like=estimate), names, [estimate])
+    picture = Picture(chart, "With 95% intervals.", f"{estimate}s")
+    blocks: list[Block] = [method, picture, Tabular(means)]
+    if len(contrasts):
+        legend = (
+            f"{(contrasts['p_holm'] < 0.05).sum():,} of {len(contrasts):,} differences have "
+            "p_holm under 0.05. Each interval is for one pair."
+        )
+        if len(contrasts) > MAX_CONTRASTS:
+            contrasts = contrasts.drop_duplicates(keys)
+            legend += " Here each is set against the next; the file of contrasts has all pairs."
+        p_values = contrasts[["p", "p_holm"]].map(lambda p: "<0.001" if p < 0.001 else p)
+        blocks += [legend, Tabular(contrasts.assign(**p_values))]
+    return Section(f"By {keys[0]}", blocks)
+
+
 def _agreement_section(audit: Audit) -> Section:
     rows = [
-        {
-            "statistic": AGREEMENT_NAMES[name],
-            "value (95% interval)": found.get("reason") or format_score(found),
-        }
-        for name, found in audit.agreement.items()
+        (AGREEMENT_NAMES[name], statistic.get("reason") or format_score(statistic))
+        for name, statistic in audit.agreement.items()
     ]
+    table = pd.DataFrame(rows, columns=["statistic", "value (95% interval)"])
     legend = "1 is perfect agreement and 0 is chance. Between raters, retests are left out."
-    return Section("Agreement", [legend, Tabular(pd.DataFrame(rows))])
+    return Section("Agreement", [legend, Tabular(table)])
 
 
 def _raters_section(audit: Audit, ratings: Ratings) -> Section:
-    table = audit.annotators
-    verdicts = ", ".join(
-        f"{count:,} {verdict}" for verdict, count in table["verdict"].value_counts().items()
-    )
+    table = audit.annotators.assign(flagged=audit.annotators["verdict"].isin(audit.alerts))
+    counts = table["verdict"].value_counts()
+    verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
     blocks: list[Block] = [
-        f"Verdicts: {verdicts}. Raters are measured against the consensus, with 95% intervals."
+        f"Verdicts: {verdicts}. Raters are measured against the consensus, with 95% intervals.",
+        *audit.notes,
     ]
-    blocks += audit.notes
     if ratings.scale != "nominal":
         blocks.append(
             "Bias is a rater's offset from the average rater on the same items. Slope is how far "
             "their answers move when the consensus moves by 1, and noise is their SD about that "
             "line."
         )
-    if ratings.class_count == 2:
-        blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")  # type: ignore[index]
-    blocks += _all_raters(audit)
+    if ratings.classes is not None and ratings.class_count == 2:
+        blocks.append(f"Sensitivity is the accuracy on the class {ratings.classes[1]}.")
+    blocks += _all_raters(table)
     if len(table) > MAX_CARDS:
-        flagged = table["verdict"].isin(audit.alerts)
-        others = table[~flagged]
-        alerts = table[flagged].nlargest(max(MAX_CARDS // 2, MAX_CARDS - len(others)), "ratings")
-        table = pd.concat([alerts, others.nlargest(MAX_CARDS - len(alerts), "ratings")])
+        flagged, others = table[table.flagged], table[~table.flagged]
+        flagged = flagged.nlargest(max(MAX_CARDS // 2, MAX_CARDS - len(others)), "ratings")
+        table = pd.concat([flagged, others.nlargest(MAX_CARDS - len(flagged), "ratings")])
         blocks.append(
             "The busiest of the flagged raters, then of the others. annotators.csv lists them all."
         )
-    cards = [
-        _card(rater, _confusion(audit, row, ratings), audit.alerts)
-        for row, rater in table.iterrows()
-    ]
-    return Section("Raters", [*blocks, *cards])
+    blocks += [_card(rater, _confusion(audit, row, ratings)) for row, rater in table.iterrows()]
+    return Section("Raters", blocks)
 
 
-def _all_raters(audit: Audit) -> list[Block]:
-    table = audit.annotators
-    if "noise" in table:
-        panels, table = ["noise", "bias"], table.sort_values("noise", ascending=False)
-    elif "accuracy" in table:
-        panels, table = ["accuracy"], table.sort_values("accuracy")
-    else:
+def _all_raters(table: pd.DataFrame) -> list[Block]:
+    columns = ["noise", "bias"] if "noise" in table else ["accuracy"]
+    if columns[0] not in table:
         return []
-    chart = interval_chart(
-        table, table["annotator"].tolist(), panels, table["verdict"].isin(audit.alerts).tolist()
-    )
-    caption = f"All {len(table):,} raters, the worst in {panels[0]} first. The flagged are red."
+    table = table.sort_values(columns[0], ascending="noise" not in table)
+    chart = interval_figure(table, table["annotator"], columns)
+    caption = f"All {len(table):,} raters, the worst in {columns[0]} first. The flagged are red."
     # The sentence below the plot also starts the cards on a new row.
-    return [Drawing(chart, "all raters", caption), "Each card is a rater."]
+    return [Picture(chart, caption, "all raters"), "Each card is a rater."]
 
 
-def _card(rater: pd.Series, confusion: list[Block], alerts: tuple[str, ...]) -> Card:
-    lines = [f"{rater['ratings']:,} ratings" + (f"; {rater['detail']}" if rater["detail"] else "")]
+def _card(rater: pd.Series, confusion: list[Block]) -> Card:
+    detail = f"; {rater['detail']}" if rater["detail"] else ""
+    lines = [f"{rater['ratings']:,} ratings{detail}"]
     for name in WITH_INTERVALS:
         if pd.notna(rater.get(f"{name}_low")):
-            value, low, high = _numbers(*(rater[name + suffix] for suffix in ("", "_low", "_high")))
+            value, low, high = _numbers(*rater[[name, f"{name}_low", f"{name}_high"]])
             lines.append(f"{name.capitalize()} {value} ({low} to {high})")
     if rater.get("retests"):
-        found = {name: rater.get(f"retest_{name.lower()}") for name in ("alpha", "agreement", "SD")}
-        parts = [f"{name} {_numbers(value)[0]}" for name, value in found.items() if pd.notna(value)]
+        parts = [
+            f"{name} {_numbers(value)[0]}"
+            for name in ("alpha", "agreement", "SD")
+            if pd.notna(value := rater.get(f"retest_{name.lower()}"))
+        ]
         lines.append(f"{rater['retests']:,} retests: {', '.join(parts)}")
-    return Card(
-        str(rater["annotator"]), [*lines, *confusion], rater["verdict"], rater["verdict"] in alerts
-    )
+    return Card(str(rater["annotator"]), [*lines, *confusion], rater["verdict"], rater["flagged"])
 
 
 def _numbers(*values: float) -> list[str]:
     """All to the same decimal place, which gives the largest two or three digits."""
     largest = max(map(abs, values))
-    digits = int(np.floor(np.log10(largest))) if 0 < largest < np.inf else 0
-    return [f"{value:z.{max(0, (1 if digits < 0 else 2) - digits)}f}" for value in values]
+    magnitude = int(np.floor(np.log10(largest))) if 0 < largest < np.inf else 0
+    decimals = 1 - magnitude if magnitude < 0 else max(2 - magnitude, 0)
+    return [f"{value:z.{decimals}f}" for value in values]
 
 
 def _confusion(audit: Audit, row: int, ratings: Ratings) -> list[Block]:
-    if (
-        audit.counts is None
-        or ratings.class_count > MAX_HEATMAP_CLASSES
-        or not audit.counts[row].any()
-    ):
+    if audit.counts is None or ratings.class_count > MAX_HEATMAP_CLASSES:
         return []
-    return [
-        Heatmap(
-            pd.DataFrame(audit.counts[row], ratings.classes, ratings.classes), "consensus", "said"
-        )
-    ]
+    counts = pd.DataFrame(audit.counts[row], ratings.classes, ratings.classes)
+    return [Heatmap(counts, "consensus", "said")] if audit.counts[row].any() else []
 
 
 def _review_section(audit: Audit, ratings: Ratings, clips: Mapping[Any, Clip] | None) -> Section:
     table = audit.review.head(MAX_REVIEWED).drop(columns=["priority", "disagreement", "doubt"])
-    shown = ratings.to("cpu")
-    rows = ratings.items.get_indexer(table["item"])
-    given = shown.where(torch.isin(shown.item, torch.tensor(rows))).to_frame()
+    given = ratings[ratings.items.get_indexer(table["item"])].to_frame()
     answers = {
-        item: _answers(part, ratings.classes is None)
-        for item, part in given.groupby("item", sort=False)
+        item: _answers(part, commonest_first=ratings.classes is not None)
+        for item, part in given.groupby("item")
     }
-    table = table.assign(answers=[answers.get(item, "") for item in table["item"]])
+    table["answers"] = [answers.get(item, "") for item in table["item"]]
     if clips is not None:
         table["listen"] = [clips.get(item) for item in table["item"]]
     legend = "Another rating would help these most. review.csv ranks them all."
     return Section("Most disputed items", [legend, Tabular(table)])
 
 
-def _answers(given: pd.DataFrame, numbers: bool) -> str:
-    counts = given["count"] if "count" in given else pd.Series(1, given.index)
-    totals = counts.groupby(given["label"]).sum()
-    totals = totals if numbers else totals.sort_values(ascending=False, kind="stable")
+def _answers(given: pd.DataFrame, *, commonest_first: bool) -> str:
+    totals = given.assign(count=given.get("count", 1)).groupby("label")["count"].sum()
+    if commonest_first:
+        totals = totals.sort_values(ascending=False, kind="stable")
     parts = [
-        format_cell(label) + (f" (×{total:g})" if total != 1 else "")
+        format_cell(label) if total == 1 else f"{format_cell(label)} (×{total:g})"
         for label, total in totals.items()
     ]
     return listing(parts, MAX_ANSWERS_SHOWN)
@@ -209,7 +232,6 @@ def _answers(given: pd.DataFrame, numbers: bool) -> str:
 
 def _summary(metrics: dict[str, Any]) -> dict[str, str]:
     alpha = metrics["agreement"]["krippendorff_alpha"]
-    gold = metrics.get("gold", {"scores": {}})
     rows = {
         "model": metrics["model"],
         "Krippendorff's alpha": "undefined" if "reason" in alpha else format_score(alpha),
@@ -218,10 +240,9 @@ def _summary(metrics: dict[str, Any]) -> dict[str, str]:
         flagged = [f"{rater} ({verdict})" for rater, verdict in metrics["flagged"].items()]
         names = f": {listing(flagged, MAX_NAMED)}" if flagged else ""
         rows["raters flagged"] = f"{len(flagged):,} of {metrics['raters']:,}{names}"
-    for name in LEADING_SCORES:
+    gold = metrics.get("gold", {"scores": {}})
+    for name, rule in LEADING_SCORES.items():
         if name in gold["scores"]:
             rows[f"{name} on gold"] = format_score(gold["scores"][name])
-            rows[f"{name} of the plain {'vote' if name == 'accuracy' else 'mean'}"] = format_score(
-                gold["plain"][name]
-            )
+            rows[f"{name} of the plain {rule}"] = format_score(gold["plain"][name])
     return rows

@@ -13,16 +13,8 @@ from torchcrowd.evaluation.metrics import Reference, Scores, format_score, relia
 from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.grading.baselines import CONSTANT, CONTROL, METADATA, control_is_ridge
 from torchcrowd.grading.validation import MAX_REFITTED_FOLDS, MODEL
-from torchcrowd.report.page import (
-    Block,
-    Card,
-    Heatmap,
-    Picture,
-    Section,
-    Tabular,
-    literal,
-    new_figure,
-)
+from torchcrowd.report.figures import Picture, calibration_picture, literal, new_figure
+from torchcrowd.report.page import Block, Card, Heatmap, Section, Tabular
 
 METRIC_NAMES = {
     "accuracy": "accuracy",
@@ -36,7 +28,6 @@ METRIC_NAMES = {
 MAX_PLOTTED_CLASSES = 20
 MAX_POINTS = 5000
 MAX_BINS, MIN_PER_BIN = 10, 15
-MIN_JOINED = 5  # the share correct of fewer items is mostly noise
 PLOT_SIZE = (3.5, 3.2)
 
 
@@ -120,7 +111,9 @@ def result_section(
         item, truth, credit = reference.answers()
         probabilities = held.probabilities[known][item]
         predicted = held.labels(median)[known][item]
-        blocks.append(_calibration(reliability_table(probabilities, truth, predicted, credit)))
+        blocks.append(
+            calibration_picture(reliability_table(probabilities, truth, predicted, credit))
+        )
         if ratings.class_count <= MAX_PLOTTED_CLASSES:
             counts = confusion_matrix(
                 truth, predicted, labels=range(ratings.class_count), sample_weight=credit
@@ -263,21 +256,6 @@ def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
     return Picture(
         figure,
         "Each dot is an item. The line joins their means, and follows the diagonal if calibrated.",
-    )
-
-
-def _calibration(table: pd.DataFrame) -> Picture:
-    figure, axes = new_figure(*PLOT_SIZE)
-    axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
-    joined = table[table["items"] >= MIN_JOINED]
-    axes.plot(joined.confidence, joined.accuracy, linewidth=1)
-    axes.scatter(
-        table.confidence, table.accuracy, s=6 + 250 * table["items"] / table["items"].sum()
-    )
-    axes.set(xlabel="confidence", ylabel="share correct")
-    return Picture(
-        figure,
-        "Calibration. Below the diagonal, the model is too sure. Larger dots hold more items.",
     )
 
 

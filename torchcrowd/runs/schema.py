@@ -528,6 +528,10 @@ def _measures(*sets: str) -> Callable[[Any], bool]:
     return measures
 
 
+def _of_models(flags: str, *models: str) -> Rule:
+    return Rule("train", flags, f"--model {' or '.join(models)}", lambda c: c.model in models)
+
+
 ISLANDS = {"selfcomoga", "coevolution"}
 WITH_ARCHIVE = {"spea", *ISLANDS}
 MEASURING = "features train emotion_tables learning_curve"
@@ -604,12 +608,8 @@ RULES = [
     Rule("predict", "clip_seconds features labels by", "--detect false", lambda c: not c.detect),
     Rule("train", "pca_variance", "--select pca", lambda c: c.select == "pca"),
     Rule("train", "seeding tie_margin", "--select genetic", lambda c: c.select == "genetic"),
-    Rule(
-        "train",
-        "max_neurons max_iterations max_inputs weight_decays fusion network_space max_networks",
-        "--model ensemble",
-        lambda c: c.model == "ensemble",
-    ),
+    _of_models("max_neurons max_iterations max_inputs weight_decays", "ensemble"),
+    _of_models("fusion network_space max_networks", "ensemble"),
     Rule(
         "train",
         "optimizer population generations crossover mutation search_folds",
@@ -628,7 +628,13 @@ RULES = [
         "--optimizer selfcomoga or coevolution",
         lambda c: c.optimizer in ISLANDS,
     ),
-    Rule("train", "multitask", "--model gp or auto", lambda c: c.model in ("auto", "gp")),
+    Rule("train", "max_features", "--select genetic or pca", lambda c: c.select is not None),
+    _of_models("penalty", "softmax", "majority", "klr"),
+    _of_models("rater_model", "softmax", "klr"),
+    _of_models("gamma multiclass", "klr"),
+    _of_models("kernel", "klr", "gp"),
+    _of_models("ard bias residual input_noise search_points", "gp"),
+    _of_models("multitask", "gp", "auto"),
     Rule(
         "train aggregate", "higher_is_better", "an ordered --scale", lambda c: c.scale != "nominal"
     ),
