@@ -10,7 +10,7 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.grading.blend import blend_or_best
 from torchcrowd.grading.screening import Screen, is_clear_gain
-from torchcrowd.models.held_out import held_out_errors
+from torchcrowd.models.predictors import held_out_errors
 from torchcrowd.models.preprocess import Examples
 
 

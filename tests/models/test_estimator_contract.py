@@ -121,8 +121,11 @@ import dataclasses, pathlib, sys, torchcrowd
 from torchcrowd.data.storage import load_bundle, save_bundle
 path = pathlib.Path(sys.argv[1])
 saved = load_bundle(path)
-models = [getattr(torchcrowd, name)(**params).load_state(state) for name, params, state in saved["models"]]
-save_bundle([[model.classes_, dataclasses.asdict(model.forecast(saved["x"]))] for model in models], path)
+results = []
+for name, params, state in saved["models"]:
+    model = getattr(torchcrowd, name)(**params).load_state(state)
+    results.append([model.classes_, dataclasses.asdict(model.forecast(saved["x"]))])
+save_bundle(results, path)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "bundle"], check=True)
     for model, (classes, forecast) in zip(models, load_bundle(tmp_path / "bundle"), strict=True):
@@ -157,9 +160,9 @@ def test_it_cross_validates_in_a_pipeline(fitted, y):
 
 def test_ratings_survive_the_default_splitter_and_cross_validated_probabilities(fitted):
     pipeline = make_pipeline(StandardScaler(), clone(fitted))
-    chances = cross_val_predict(pipeline, X, RATINGS, cv=2, method="predict_proba")
+    probabilities = cross_val_predict(pipeline, X, RATINGS, cv=2, method="predict_proba")
     np.testing.assert_allclose(
-        chances[45:], pipeline.fit(X[:45], RATINGS[:45]).predict_proba(X[45:])
+        probabilities[45:], pipeline.fit(X[:45], RATINGS[:45]).predict_proba(X[45:])
     )
 
 
@@ -177,8 +180,8 @@ def test_a_class_that_training_lacks_keeps_its_column(fitted):
     model = (
         clone(fitted).set_params(class_weight="balanced").fit(X, RATINGS.where(RATINGS.value < 2))
     )
-    chances = model.predict_proba(NEW_X)
-    assert chances.shape == (60, 3) and (chances[NEW_TRUTH < 2].argmax(1) < 2).all()
+    probabilities = model.predict_proba(NEW_X)
+    assert probabilities.shape == (60, 3) and (probabilities[NEW_TRUTH < 2].argmax(1) < 2).all()
 
 
 def test_an_empty_rater_column_and_a_rater_who_always_says_0_do_no_harm(fitted):

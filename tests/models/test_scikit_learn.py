@@ -52,7 +52,7 @@ class ColumnsAsRaters(DawidSkene):
 
 
 class RowsAsCalls(FormulaEvolver):
-    """The checks' rows are too short to be sounds, so each becomes a chord with those amplitudes."""
+    """The checks' rows are too short to be sounds, so each gives the amplitudes of a chord."""
 
     def fit(self, X, y, groups=None):
         return super().fit(self.chords(X), y)

@@ -47,8 +47,8 @@ from torchcrowd.grading.validation import (
     may_reuse_fit,
     reuse_fit,
 )
-from torchcrowd.models.base import anchor_tensor
 from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
+from torchcrowd.models.inputs import anchor_tensor
 from torchcrowd.models.ood import TrainingRange
 from torchcrowd.models.preprocess import Examples, normalise_groups
 from torchcrowd.options import subset

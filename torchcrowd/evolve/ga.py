@@ -47,11 +47,11 @@ OPERATORS = (
 )
 
 Objective = Callable[[np.ndarray], np.ndarray]
-"""From genomes [candidates, bits], finite costs [candidates, 2] of like scale: the error, then the size."""
+"""From genomes [candidates, bits], finite costs [candidates, 2] of like scale: error, then size."""
 Draw = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
 """From costs [candidates] and a count, the positions of that many parents."""
 Contest = Callable[[Sequence[Sequence[np.ndarray]]], list[tuple[float, ...]]]
-"""From each island's objectives in each generation of an interval, oldest first: a score per island, higher better."""
+"""From the islands' objectives in each generation, oldest first, their scores; higher wins."""
 
 
 class EvolvedEstimator(BaseEstimator):
@@ -315,7 +315,7 @@ class ElitistGA(GeneticAlgorithm):
 
 
 def held_the_best(record: Sequence[Sequence[np.ndarray]]) -> list[tuple[float, ...]]:
-    """Co-evolution: holding the best candidate k of T generations ago is worth (T - k) / (k + 1)."""
+    """Co-evolution: holding the best candidate k of T generations ago scores (T - k) / (k + 1)."""
     best = np.array([[island.min() for island in generation] for generation in reversed(record)])
     age = np.arange(len(record))
     scores = (len(record) - age) / (age + 1) @ (best == best.min(1, keepdims=True))

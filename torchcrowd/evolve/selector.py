@@ -19,8 +19,8 @@ from torchcrowd.data.storage import Checkpoint
 from torchcrowd.devices import batch_slices, resolve_device
 from torchcrowd.evolve.ga import EvolvedEstimator, History, run_search
 from torchcrowd.evolve.options import EvolutionOptions, Optimizer, Seeding
-from torchcrowd.models.alignment import align_ratings
-from torchcrowd.models.base import check_width, feature_tensor
+from torchcrowd.models.base import check_width
+from torchcrowd.models.inputs import align_ratings, feature_tensor
 from torchcrowd.models.lda import Discriminant
 from torchcrowd.models.two_stage import Split, Truth, as_error
 from torchcrowd.parallel import Progress, no_progress
@@ -257,7 +257,7 @@ def _screen_features(x: Tensor, targets: Tensor, most: int) -> Tensor:
 
 
 def _rank_features(model: Discriminant) -> np.ndarray:
-    """[features], best first, by recursive elimination: refit, drop the smallest weights, repeat."""
+    """[features], best first, by recursive elimination of the smallest weights."""
     order = torch.arange(model.features, device=model.cross.device)
     size = model.features
     while size > 1:
@@ -268,7 +268,7 @@ def _rank_features(model: Discriminant) -> np.ndarray:
 
 
 def _ranked_masks(rankings: Sequence[np.ndarray], population: int, cap: int) -> np.ndarray:
-    """[population, features]: the best features of each ranking in turn, from 1 to `cap` of them."""
+    """[population, features]: the top 1 to `cap` features of each ranking in turn."""
     # Denser where one feature more matters more.
     sizes = np.linspace(1, np.sqrt(cap), population) ** 2
     places = [ranking.argsort() for ranking in rankings]

@@ -20,9 +20,9 @@ from torchcrowd.grading.blend import Predictions
 from torchcrowd.grading.extraction import clip_seconds
 from torchcrowd.grading.screening import MAX_ITEMS
 from torchcrowd.grading.validation import MAX_REFITTED_FOLDS, NEVER_HELD_OUT, fold_rows
-from torchcrowd.models.held_out import held_out_errors
 from torchcrowd.models.logistic.estimators import MajorityLogistic
 from torchcrowd.models.logistic.search import inner_folds
+from torchcrowd.models.predictors import held_out_errors
 from torchcrowd.models.preprocess import Combination, Examples, Inputs
 from torchcrowd.parallel import Progress, counter, no_progress
 from torchcrowd.raters.gaussian import Normal, grade_probabilities

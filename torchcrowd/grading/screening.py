@@ -12,8 +12,7 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.features.options import TIMING
-from torchcrowd.models.held_out import held_out_errors
-from torchcrowd.models.predictors import squared_distances
+from torchcrowd.models.predictors import held_out_errors, squared_distances
 from torchcrowd.models.preprocess import Combination, Examples, Inputs, feature_name
 from torchcrowd.parallel import Progress, counter, no_progress
 

@@ -7,7 +7,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
-from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
@@ -17,7 +16,7 @@ from torchcrowd.data.ratings import Ratings, Scale, class_order
 from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.alignment import align_ratings, anchor_codes, per_item
+from torchcrowd.models.inputs import align_ratings, feature_tensor, per_item
 from torchcrowd.models.predictors import LinearSoftmax
 
 ClassWeight = str | dict[Any, float] | None
@@ -73,7 +72,7 @@ class Target:
         return predictor
 
     def check(self, ratings: Ratings, items: int, annotators: pd.Index) -> None:
-        """Refuse to score ratings whose codes mean something else than the training ratings' did."""
+        """Refuse to score ratings that are coded otherwise than the training ratings."""
         same_classes = (
             ratings.classes is None
             if self.classes is None
@@ -197,7 +196,7 @@ class CrowdEstimator(FeatureEstimator, ABC):
         """`groups` never straddle an inner split.
 
         `anchors` is {item: known answer}, or [items]: known class positions or values, else NaN.
-        `models.alignment` says how these and `y` are paired with the rows of `X`.
+        `models.inputs` says how these and `y` are paired with the rows of `X`.
         """
 
     @abstractmethod
@@ -309,36 +308,6 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
         return self
 
 
-def feature_tensor(X: Any) -> Tensor:
-    """[items, features] in float64, from an array, tensor or DataFrame, whose `item` column is an
-    id and no feature.
-    """
-    if isinstance(X, pd.DataFrame):
-        X = X.drop(columns="item", errors="ignore")
-    if issparse(X):
-        raise InputError("X is sparse, which the models do not take. Pass X.toarray().")
-    try:
-        values = X.detach() if isinstance(X, Tensor) else np.asarray(X)
-        if values.is_complex() if isinstance(values, Tensor) else np.iscomplexobj(values):
-            raise ValueError("Complex data not supported")
-        x = (
-            values
-            if isinstance(values, Tensor)
-            else torch.tensor(np.ascontiguousarray(values, dtype=np.float64))
-        )
-    except (TypeError, ValueError) as error:
-        raise InputError(f"X must hold only numbers ({error}).") from error
-    if x.ndim != 2 or not x.numel():
-        raise InputError(
-            f"X must be items x features, not of shape {tuple(x.shape)}. Reshape your data."
-        )
-    if not x.isfinite().all():
-        raise InputError(
-            "X has NaN or infinite values. Impute them first, for instance in a Pipeline."
-        )
-    return x.double()
-
-
 def check_width(x: Tensor, fitted: Any) -> None:
     if x.shape[-1] != fitted.n_features_in_:
         name = type(fitted).__name__
@@ -346,44 +315,6 @@ def check_width(x: Tensor, fitted: Any) -> None:
             f"X has {x.shape[-1]} features, but {name} is expecting {fitted.n_features_in_} "
             "features as input."
         )
-
-
-def anchor_tensor(anchors: Any, ratings: Ratings) -> Tensor | None:
-    """[items] float64 on the ratings' device, or None if no answer is known."""
-    if anchors is None:
-        return None
-    known = anchor_codes(anchors, ratings)
-    if known.shape != (len(ratings),):
-        raise InputError(
-            f"anchors has shape {known.shape}. Give {{item: answer}}, "
-            f"or one entry for each of the {len(ratings)} items."
-        )
-    given = known[~np.isnan(known)]
-    valid = (
-        np.isfinite(given)
-        if ratings.classes is None
-        else np.isin(given, np.arange(ratings.class_count))
-    )
-    if not valid.all():
-        raise InputError(
-            f"The anchors {listing(given[~valid])} are not class positions or values. Use NaN for "
-            "unknown."
-        )
-    return torch.from_numpy(known).to(ratings.device) if len(given) else None
-
-
-def fold_tensor(fold: Any, ratings: Ratings) -> Tensor:
-    """[items]: the folds, numbered from 0 without gaps."""
-    names, numbers = np.unique(per_item("folds", fold, ratings), return_inverse=True)
-    if numbers.shape != (len(ratings),) or len(names) < 2:
-        raise InputError(
-            f"fold must put each of the {len(ratings)} items in one of at least two folds."
-        )
-    return torch.from_numpy(numbers).to(ratings.device)
-
-
-def group_array(groups: Any, ratings: Ratings) -> np.ndarray | None:
-    return None if groups is None else per_item("groups", groups, ratings)
 
 
 def _column_names(X: Any) -> list[str]:

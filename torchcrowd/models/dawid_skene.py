@@ -15,8 +15,8 @@ from torchcrowd.data.ratings import Ratings, Scale, class_order
 from torchcrowd.devices import Device
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.alignment import answer_codes
 from torchcrowd.models.consensus import consensus_device, fit_consensus
+from torchcrowd.models.inputs import answer_codes
 from torchcrowd.raters.audit import Audit
 
 

@@ -9,12 +9,13 @@ from torch.nn.functional import pad
 
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import ClassWeight, Target, fold_tensor
+from torchcrowd.models.base import ClassWeight, Target
+from torchcrowd.models.inputs import fold_tensor
 from torchcrowd.models.logistic.em import UNSEEN_ITEMS
 from torchcrowd.models.logistic.search import inner_folds
 from torchcrowd.models.predictors import LinearSoftmax
-from torchcrowd.models.span import Span
 from torchcrowd.models.two_stage import TwoStageClassifier
+from torchcrowd.pca import RowSpace
 
 # The ridge grows with features per item, as the noise in a covariance does.
 MIN_RIDGE, RIDGE_PER_RATIO = 0.02, 0.6
@@ -55,7 +56,7 @@ class CrowdDiscriminant(TwoStageClassifier):
             inner_folds(rated, self.cv, truth.rated_groups(groups), self.random_state), rated
         )
         rated_x = x[truth.rated]
-        span = Span.of(rated_x)
+        span = RowSpace.of(rated_x)
         self.sharpness_ = _best_inverse_temperature(span.coordinates, targets, fold, x.shape[1])
         slope, intercept = self._tempered(span.coordinates, targets)
         full_slope = span.on_features(slope)
@@ -70,7 +71,7 @@ class CrowdDiscriminant(TwoStageClassifier):
         return self._forecast_of(X, _probabilities(self.predictor_, x), ratings)
 
     def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
-        coordinates = Span.of(self._known_features(X)).coordinates
+        coordinates = RowSpace.of(self._known_features(X)).coordinates
 
         def refit(_: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:
             slope, intercept = self._tempered(coordinates[rows], targets.double())

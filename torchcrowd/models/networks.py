@@ -1,4 +1,4 @@
-"""One-hidden-layer sigmoid networks of different sizes and training settings, trained side by side."""
+"""One-hidden-layer sigmoid networks of different sizes and settings, trained side by side."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

@@ -1,5 +1,6 @@
-"""The linear and the kernel softmax as torch modules: from features to the logits of the classes."""
+"""Linear and kernel predictors: the softmax modules, and the algebra that kernel models share."""
 
+from collections.abc import Iterable
 from typing import Self
 
 import torch
@@ -129,6 +130,27 @@ def squared_distances(x: Tensor, centres: Tensor) -> Tensor:
     x, centres = x - centres[0], centres - centres[0]
     squared_norms = x.square().sum(1, keepdim=True) + centres.square().sum(1)
     return torch.addmm(squared_norms, x, centres.T, alpha=-2).clamp_min_(0)
+
+
+def held_out_errors(
+    covariance: Tensor, target: Tensor, folds: Iterable[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Cross-validate a Gaussian process, or kernel ridge regression, without refitting it.
+
+    Returns the errors [items, outputs] in forecasting `target` from the other folds, and their
+    expected variances [items]. `covariance` [items, items] includes the noise, or ridge. `folds`
+    has each fold's positions. One inverse serves them all (Rasmussen and Williams 2006, 5.4.2).
+    """
+    precision = torch.linalg.cholesky(covariance).cholesky_inverse()
+    weights = precision @ target
+    errors = torch.empty_like(target)
+    variances = target.new_empty(len(target))
+    for held in folds:
+        block = precision.mT.index_select(0, held).index_select(1, held)
+        held_covariance = torch.linalg.cholesky(block).cholesky_inverse()
+        errors[held] = held_covariance @ weights[held]
+        variances[held] = held_covariance.diagonal()
+    return errors, variances
 
 
 def class_pairs(classes: int, device: torch.device) -> Tensor:

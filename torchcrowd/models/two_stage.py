@@ -15,8 +15,9 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.folds import assign_folds, group_count
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import CrowdClassifier, Target, anchor_tensor, fold_tensor, group_array
+from torchcrowd.models.base import CrowdClassifier, Target
 from torchcrowd.models.consensus import LatentClass, fit_consensus
+from torchcrowd.models.inputs import anchor_tensor, fold_tensor, group_array
 from torchcrowd.models.logistic.em import rating_log_likelihood
 from torchcrowd.raters.base import RaterModel, finite_log
 

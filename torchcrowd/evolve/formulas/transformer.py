@@ -20,9 +20,8 @@ from torchcrowd.evolve.formulas.search import FormulaSearch
 from torchcrowd.evolve.formulas.units import unit_of
 from torchcrowd.evolve.formulas.words import in_words
 from torchcrowd.features.formulas.formula_set import MAX_RATE, FormulaSet, Provenance, call_list
-from torchcrowd.models.alignment import align_ratings
-from torchcrowd.models.base import group_array
 from torchcrowd.models.consensus import fit_consensus
+from torchcrowd.models.inputs import align_ratings, group_array
 from torchcrowd.options import subset
 from torchcrowd.parallel import Progress, no_progress
 

@@ -16,23 +16,16 @@ from torch import Tensor
 from torchcrowd.data.ratings import Ratings, Scale, class_levels
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import (
-    ClassWeight,
-    FeatureEstimator,
-    Target,
-    align_ratings,
-    anchor_tensor,
-    fold_tensor,
-    group_array,
-)
+from torchcrowd.models.base import ClassWeight, FeatureEstimator, Target
 from torchcrowd.models.gp.cut_points import CutPoints, held_out_grades
 from torchcrowd.models.gp.fit import fit_gp
 from torchcrowd.models.gp.kernels import check_kernel
 from torchcrowd.models.gp.likelihood import Observations, RaterLikelihood
 from torchcrowd.models.gp.model import PriorGP
 from torchcrowd.models.gp.posterior import PosteriorGP
-from torchcrowd.models.span import Span
+from torchcrowd.models.inputs import align_ratings, anchor_tensor, fold_tensor, group_array
 from torchcrowd.options import check_range
+from torchcrowd.pca import RowSpace
 from torchcrowd.raters.effects import sum_by_item
 from torchcrowd.raters.gaussian import Normal, Pooled, mass_between
 
@@ -165,7 +158,7 @@ class GaussianEstimator(FeatureEstimator):
 
     def _narrowed(self, x: Tensor) -> Tensor:
         """Coordinates in the items' span, if only their distances count."""
-        return Span.of(x).coordinates if self.prior_.isotropic and not self.input_noise else x
+        return RowSpace.of(x).coordinates if self.prior_.isotropic and not self.input_noise else x
 
     def _core_seconds(self, items: int, features: int) -> float:
         points = min(items, self.max_points)

@@ -13,9 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 from torchcrowd.data.ratings import Ratings, may_be_row_numbers
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.alignment import align_ratings, per_item
 from torchcrowd.models.base import CrowdEstimator
 from torchcrowd.models.gp.base import GaussianEstimator
+from torchcrowd.models.inputs import align_ratings, per_item
 
 Value = TypeVar("Value")
 

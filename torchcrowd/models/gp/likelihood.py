@@ -1,4 +1,4 @@
-"""The raters as a GPyTorch likelihood, and the marginal likelihood that trains it with a `PriorGP`."""
+"""The raters as a GPyTorch likelihood, and the marginal likelihood that trains them."""
 
 import math
 from collections.abc import Iterable, Sequence

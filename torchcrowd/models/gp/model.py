@@ -1,4 +1,4 @@
-"""The GP prior over the truths of one or more traits, and the evidence of pooled ratings under it."""
+"""The GP prior over the truths of one or more traits: its kernel, and the evidence under it."""
 
 import math
 from collections.abc import Callable
@@ -20,8 +20,7 @@ from torchcrowd.models.gp.kernels import (
     new_kernel,
     start_length_scales,
 )
-from torchcrowd.models.held_out import held_out_errors
-from torchcrowd.models.predictors import squared_distances
+from torchcrowd.models.predictors import held_out_errors, squared_distances
 from torchcrowd.raters.gaussian import Normal, Pooled
 
 JITTER = 1e-9
@@ -109,7 +108,7 @@ class PriorGP(gpytorch.models.GP):
         return 1.0 if self.kernel_unit is None else self.kernel(x, diag=True) / self.kernel_unit
 
     def unexplained(self) -> Tensor:
-        """[traits, traits]: the covariance of the part of the truth that features cannot predict."""
+        """[traits, traits]: the covariance of the truth that the features cannot predict."""
         jitter = JITTER * self.signal()
         return jitter if self.residual is None else jitter + self.residual()
 

@@ -19,14 +19,8 @@ from torchcrowd.data.ratings import Ratings, Scale, class_order
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import (
-    ClassWeight,
-    CrowdClassifier,
-    Target,
-    anchor_tensor,
-    fold_tensor,
-    group_array,
-)
+from torchcrowd.models.base import ClassWeight, CrowdClassifier, Target
+from torchcrowd.models.inputs import anchor_tensor, fold_tensor, group_array
 from torchcrowd.models.logistic.em import SoftmaxProblem, rating_log_likelihood, solve
 from torchcrowd.models.logistic.search import as_cv_results, cross_validate, hold_out, inner_folds
 from torchcrowd.models.logistic.solver import Basis

@@ -177,7 +177,7 @@ class Basis:
 
     @classmethod
     def of_kernel(cls, kernel: Kernel) -> Self:
-        """Exact if the centres include the training items, and otherwise Nyström's approximation."""
+        """Exact if the centres include the training items, and otherwise as in Nyström."""
         gram = kernel(kernel.centres)
         mean = gram.mean(1, keepdim=True)
         gram -= mean

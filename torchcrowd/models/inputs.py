@@ -1,4 +1,4 @@
-"""Pairing the rows of `X` with ratings, groups, folds and anchors.
+"""Reading an estimator's inputs: `X`, and the ratings, groups, folds and anchors of its rows.
 
 Where both sides name ids they are joined by id, and otherwise by position. Ids are an `item`
 column, a dict's keys, the names of recordings, or any index but an unnamed one of whole numbers.
@@ -12,12 +12,43 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from scipy.sparse import issparse
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.ids import find_ids, refuse_no_overlap
 from torchcrowd.data.ratings import Ratings, Scale, as_frame, may_be_row_numbers
 from torchcrowd.errors import InputError, listing
+
+
+def feature_tensor(X: Any) -> Tensor:
+    """[items, features] in float64, from an array, a tensor or a DataFrame."""
+    if issparse(X):
+        raise InputError("X is sparse, which the models do not take. Pass X.toarray().")
+    try:
+        if not isinstance(X, Tensor):
+            values = np.asarray(without_ids(X))
+            dtype = complex if np.iscomplexobj(values) else float
+            X = torch.tensor(np.ascontiguousarray(values, dtype))
+        if X.is_complex():
+            raise ValueError("Complex data not supported")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"X must hold only numbers ({error}).") from error
+    if X.ndim != 2 or not X.numel():
+        raise InputError(
+            f"X must be items x features, not of shape {tuple(X.shape)}. Reshape your data."
+        )
+    if not X.isfinite().all():
+        raise InputError(
+            "X has NaN or infinite values. Impute them first, for instance in a Pipeline."
+        )
+    return X.detach().double()
+
+
+def without_ids(X: Any) -> Any:
+    """A DataFrame's `item` column holds ids, and is no feature."""
+    return X.drop(columns="item", errors="ignore") if isinstance(X, pd.DataFrame) else X
 
 
 def align_ratings(X: Any, y: Any, scale: Scale | None, *, as_classes: bool = False) -> Ratings:
@@ -31,11 +62,7 @@ def align_ratings(X: Any, y: Any, scale: Scale | None, *, as_classes: bool = Fal
         return ratings
     if ids is not None and _joined_by_id(ratings.items, ids):
         return _by_id(ratings, ids)
-    rows = (
-        len(X)
-        if isinstance(X, Sequence)
-        else (X if hasattr(X, "shape") else np.asarray(X)).shape[0]
-    )
+    rows = len(X) if isinstance(X, Sequence) else shape_of(X)[0]
     is_long = isinstance(y, pd.Series | pd.DataFrame) and "label" in as_frame(y)
     # Nobody chose the order of these items. Only the ids 0, 1, 2 and so on settle it.
     if (is_long or isinstance(y, Mapping)) and not ratings.items.equals(pd.RangeIndex(rows)):
@@ -50,12 +77,17 @@ def align_ratings(X: Any, y: Any, scale: Scale | None, *, as_classes: bool = Fal
     return ratings
 
 
+def shape_of(table: Any) -> tuple[int, ...]:
+    return table.shape if hasattr(table, "shape") else np.asarray(table).shape
+
+
 def per_item(name: str, values: Any, ratings: Ratings) -> np.ndarray:
-    """[items]: groups or folds.
+    """[items]: groups, folds or weights.
 
     A dict, or a Series with ids, is looked up, and may list other items too.
     """
-    if (keyed := _keyed(values, ratings)) is not None:
+    keyed = _keyed(values, ratings)
+    if keyed is not None:
         rows = find_ids(ratings.items, keyed.index)
         if (rows < 0).any():
             raise InputError(
@@ -63,7 +95,7 @@ def per_item(name: str, values: Any, ratings: Ratings) -> np.ndarray:
                 "an array."
             )
         return keyed.to_numpy()[rows]
-    values = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    values = np.asarray(_on_cpu(values))
     if values.shape[:1] != (len(ratings),):
         raise InputError(
             f"There are {values.size} {name} for {len(ratings)} items. Give one per item."
@@ -71,32 +103,74 @@ def per_item(name: str, values: Any, ratings: Ratings) -> np.ndarray:
     return values
 
 
-def anchor_codes(anchors: Any, ratings: Ratings) -> np.ndarray:
-    """[items]: class positions or values, NaN where unknown. A dict or Series holds labels."""
-    if (keyed := _keyed(anchors, ratings)) is not None:
-        return answer_codes(keyed, ratings)
-    if isinstance(anchors, pd.Series):
-        return _coded(anchors, ratings)
-    try:
-        return np.array(anchors.cpu() if isinstance(anchors, Tensor) else anchors, dtype=np.float64)
-    except (TypeError, ValueError) as error:
+def group_array(groups: Any, ratings: Ratings) -> np.ndarray | None:
+    return None if groups is None else per_item("groups", groups, ratings)
+
+
+def fold_tensor(fold: Any, ratings: Ratings) -> Tensor:
+    """[items]: the folds, numbered from 0 without gaps."""
+    names, numbers = np.unique(per_item("folds", fold, ratings), return_inverse=True)
+    if numbers.ndim != 1 or len(names) < 2:
         raise InputError(
-            "An array of anchors holds class positions or values. Give labels as {item: label}."
-        ) from error
+            f"fold must put each of the {len(ratings)} items in one of at least two folds."
+        )
+    return torch.from_numpy(numbers).to(ratings.device)
+
+
+def anchor_tensor(anchors: Any, ratings: Ratings) -> Tensor | None:
+    """[items]: class positions or values, NaN where unknown; None if no answer is known.
+
+    A dict or a Series holds labels, and an array holds the positions or values themselves.
+    """
+    if anchors is None:
+        return None
+    keyed = _keyed(anchors, ratings)
+    if keyed is not None:
+        codes = answer_codes(keyed, ratings)
+    elif isinstance(anchors, pd.Series):
+        codes = _coded(anchors, ratings)
+    else:
+        try:
+            codes = np.array(_on_cpu(anchors), dtype=float)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                "An array of anchors holds class positions or values. Give labels as {item: label}."
+            ) from error
+    if codes.shape != (len(ratings),):
+        raise InputError(
+            f"anchors has shape {codes.shape}. Give {{item: answer}}, "
+            f"or one entry for each of the {len(ratings)} items."
+        )
+    known = codes[~np.isnan(codes)]
+    if ratings.classes is None:
+        is_valid = np.isfinite(known)
+    else:
+        is_valid = np.isin(known, range(ratings.class_count))
+    if not is_valid.all():
+        raise InputError(
+            f"The anchors {listing(known[~is_valid])} are not class positions or values. Use NaN "
+            "for unknown."
+        )
+    return torch.tensor(codes, device=ratings.device) if len(known) else None
 
 
 def answer_codes(answers: Mapping | pd.Series, ratings: Ratings) -> np.ndarray:
     """[items]: each known answer as the ratings code it, else NaN."""
     known = pd.Series(answers).dropna()
     rows = find_ids(known.index, ratings.items)
-    if len(strays := known.index[(rows < 0) | pd.Index(rows).duplicated()]):
+    unmatched = known.index[(rows < 0) | pd.Index(rows).duplicated()]
+    if len(unmatched):
         raise InputError(
-            f"The anchors {listing(strays)} are repeated or name no rated item. Correct or drop "
+            f"The anchors {listing(unmatched)} are repeated or name no rated item. Correct or drop "
             "them."
         )
     codes = np.full(len(ratings), np.nan)
     codes[rows] = _coded(known, ratings)
     return codes
+
+
+def _on_cpu(values: Any) -> Any:
+    return values.cpu() if isinstance(values, Tensor) else values
 
 
 def _is_default_index(ids: pd.Index) -> bool:
@@ -109,7 +183,8 @@ def _coded(answers: pd.Series, ratings: Ratings) -> np.ndarray:
     else:
         positions = find_ids(pd.Index(answers.tolist()), ratings.classes)
         values = np.where(positions < 0, np.nan, positions)
-    if len(unknown := answers[answers.notna().to_numpy() & ~np.isfinite(values)].unique()):
+    unknown = answers[answers.notna().to_numpy() & ~np.isfinite(values)].unique()
+    if len(unknown):
         raise InputError(
             f"The anchors' answers {listing(unknown)} are not on the ratings' scale. Correct them."
         )
@@ -122,8 +197,8 @@ def _row_ids(X: Any) -> pd.Index | None:
     if isinstance(X, pd.Series) and not may_be_row_numbers(X.index):
         return X.index
     is_list = isinstance(X, list | tuple | pd.Series)
-    if is_list and all(isinstance(call, Clip | str | PathLike) for call in X):
-        names = pd.Index([call.item if isinstance(call, Clip) else Path(call).name for call in X])
+    if is_list and all(isinstance(row, Clip | str | PathLike) for row in X):
+        names = pd.Index([row.item if isinstance(row, Clip) else Path(row).name for row in X])
         if names.is_unique:
             return names
     return None
@@ -135,8 +210,8 @@ def _joined_by_id(one: pd.Index, other: pd.Index) -> bool:
         return True
     if _is_default_index(one) or (may_be_row_numbers(one) and _is_default_index(other)):
         return False
-    places = find_ids(one, other.unique())
-    if (places >= 0).all() and (places != np.arange(len(one))).any():
+    rows = find_ids(one, other.unique())
+    if (rows >= 0).all() and (rows != np.arange(len(one))).any():
         raise InputError(
             f"Two indexes hold the same numbers in different orders ({listing(one, 3)}; "
             f"{listing(other, 3)}). To join by id, name both with rename_axis('item'). "
@@ -158,7 +233,9 @@ def _by_id(ratings: Ratings, ids: pd.Index) -> Ratings:
     rows = find_ids(ratings.items, ids.unique())
     remedy = "Put the ids in X's index or `item` column. To pair by position, pass y as an array."
     refuse_no_overlap(rows, ratings.items, ids, remedy)
-    if len(absent := ratings.items[(rows < 0) & (ratings.totals() > 0).cpu().numpy()]):
+    is_rated = ratings.totals().cpu().numpy() > 0
+    absent = ratings.items[(rows < 0) & is_rated]
+    if len(absent):
         raise InputError(
             f"{len(absent)} rated items have no row in X ({listing(absent)}). Put the ids in X's "
             "index or its `item` column. To drop those items, and before any cross-validation, "

@@ -29,7 +29,7 @@ from torchcrowd import (
     Ratings,
     simulate_ratings,
 )
-from torchcrowd.models.alignment import align_ratings, per_item
+from torchcrowd.models.inputs import align_ratings, per_item
 
 RNG = np.random.default_rng(0)
 IDS = pd.Index(RNG.permutation(40) + 1, name="item")
