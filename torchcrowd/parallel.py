@@ -1,4 +1,4 @@
-"""Running work in parallel: tasks on an executor, threads that keep every core busy, and progress."""
+"""Work in parallel: tasks on an executor, threads that keep every core busy, and progress."""
 
 import threading
 from collections import deque

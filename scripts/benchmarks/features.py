@@ -121,7 +121,7 @@ def mfcc(device):
 
 
 def mfcc_from_files(device):
-    """With decoding, hashing and filling an empty cache on our side, and `librosa.load` on theirs."""
+    """We decode, hash and fill an empty cache; they call `librosa.load`."""
     import librosa
 
     def extract(clips, folder):

@@ -3,6 +3,7 @@ scikit-learn's trees.
 """
 
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -61,9 +62,8 @@ def evaluation(name, signals, rate, device):
     for label, formulas, found, seconds in zip(
         ("first", "next"), generations, values, np.median(ours, 0), strict=True
     ):
-        theirs, expected = timed(
-            lambda: evaluate_by_clip(formulas, signals, rate), repeats=1, warm=False
-        )  # noqa: B023
+        by_clip = partial(evaluate_by_clip, formulas, signals, rate)
+        theirs, expected = timed(by_clip, repeats=1, warm=False)
         # In float32, a few random formulas are mostly rounding error.
         assert np.isclose(found, expected, rtol=1e-2, atol=1e-6, equal_nan=True).mean() > 0.9
         measurements.append(

@@ -144,7 +144,7 @@ def report(name, films):
 
 def main(folder):
     films = [list(stream_pictures(Clip(path.stem, path))) for path in sorted(folder.glob("*.mp4"))]
-    print("With no face found: the first search alone -> with --recover_faces")
+    print("With no face found: the first search alone -> with recovery")
     for name, (changes, quality) in ALTERATIONS.items():
         report(name, [alter(film, changes, quality) for film in films])
     for scene in [*SCENES.split(), "cat"]:

@@ -10,7 +10,7 @@ from torchcrowd import InputError
 from torchcrowd.cli import main
 from torchcrowd.features import engine
 from torchcrowd.features.frames import frame_features
-from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions
+from torchcrowd.features.options import FeatureOptions, StoredSettings
 from torchcrowd.features.sets import feature_set, frame_analysis
 
 transformers = pytest.importorskip("transformers")
@@ -228,7 +228,8 @@ def test_a_padded_whisper_gives_only_the_frames_of_the_clip(tmp_path, speech_lik
     ).eval()
     extractor = transformers.WhisperFeatureExtractor()
     model.save_pretrained(tmp_path), extractor.save_pretrained(tmp_path)
-    (frames,) = frame_analysis(settings(tmp_path, layer=1, pad_whisper=True))([speech_like()])
+    stored = StoredSettings(rate=16000, encoder=str(tmp_path), layer=1, pad_whisper=True)
+    (frames,) = frame_analysis(stored)([speech_like()])
     with torch.no_grad():
         heard = extractor(
             speech_like().numpy(), sampling_rate=16000, return_tensors="pt"
@@ -237,15 +238,13 @@ def test_a_padded_whisper_gives_only_the_frames_of_the_clip(tmp_path, speech_lik
     np.testing.assert_allclose(frames[:, 1:], states[:50], atol=1e-4)
 
     wave = torch.cat([speech_like(0.5), torch.zeros(4000)]).requires_grad_()
-    frame_analysis(settings(tmp_path, layer=1, pad_whisper=True))([wave])[0][
-        :, 1:
-    ].square().sum().backward()
+    frame_analysis(stored)([wave])[0][:, 1:].square().sum().backward()
     assert wave.grad.isfinite().all() and wave.grad.any()
 
 
-def test_the_default_model_finds_a_sound_again(speech_like):
+def test_wav2vec2_finds_a_sound_again(speech_like):
     try:
-        analysis = frame_analysis(settings(DEFAULT_ENCODER))
+        analysis = frame_analysis(settings("facebook/wav2vec2-base-960h"))
     except InputError as error:
         pytest.skip(f"the model could not be downloaded: {error}")
     hiss = 0.1 * torch.randn(8000, generator=torch.Generator().manual_seed(0))

@@ -54,6 +54,13 @@ def test_auto_is_the_recommended_model_even_beside_a_folder_of_that_name(
     assert hub.pinned_name("auto") == RECOMMENDED_ENCODER
 
 
+def test_the_encoder_set_alone_means_auto(downloaded, saved_clip, speech_like):
+    downloaded(RECOMMENDED_ENCODER)
+    clip = saved_clip("a", speech_like())
+    settings = resolve_settings(FeatureOptions(sets=["encoder"]), [clip], [probe(clip.path)])
+    assert settings.encoder == RECOMMENDED_ENCODER
+
+
 def test_offline_the_message_says_how_to_supply_a_folder(downloaded):
     with pytest.raises(
         InputError, match=r"(?s)hf download openai/whisper-base --revision e379.*--encoder FOLDER"

@@ -211,6 +211,5 @@ def test_a_model_saved_without_recovery_stays_so_and_shares_no_cached_values(tmp
     recovered = extract_features(clips, FeatureOptions(sets=["lbp"]))
     assert extract_features(clips, stored).equals(extract_features(only_upright, stored))
     assert not extract_features(clips, stored).equals(recovered)
-    assert extract_features(clips, FeatureOptions(sets=["lbp"], recover_faces=False)).equals(
-        extract_features(clips, stored)
-    )
+    state = Extraction(FeatureOptions(sets=["lbp"]), None, []).export_state()
+    assert extract_features(clips, Extraction.from_state(state).settings).equals(recovered)

@@ -16,7 +16,7 @@ from torchcrowd.features.extract import extract_features
 from torchcrowd.features.frames import FramePieces, frames_of_files
 from torchcrowd.features.options import FeatureOptions, FrameOptions
 from torchcrowd.features.sets import feature_set, frame_analysis
-from torchcrowd.features.settings import resolve_settings
+from torchcrowd.features.settings import analysis_of, resolve_settings
 from torchcrowd.grading.extraction import Extraction
 
 transformers = pytest.importorskip("transformers")
@@ -155,6 +155,18 @@ def test_resolved_settings_spell_out_the_layers(whisper, saved_clip, speech_like
             resolve_settings(options(encoder=whisper[0]), [clip], [probe(clip.path)]).layer
             == layers
         )
+
+
+def test_the_record_of_an_analysis_says_what_became_of_pauses(whisper):
+    analysis = analysis_of(FeatureOptions(rate=16000, sets=["encoder"], encoder=whisper[0]))
+    assert analysis == {
+        "rate": 16000,
+        "band": [0, 8000],
+        "encoder": whisper[0],
+        "pauses": "trimmed",
+    }
+    assert analysis_of(FeatureOptions(rate=16000, sets=["mfcc"]))["pauses"] == "dropped"
+    assert analysis_of(FrameOptions(rate=16000))["pauses"] == "kept"
 
 
 @pytest.mark.parametrize("writable", [True, False])

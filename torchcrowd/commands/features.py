@@ -11,7 +11,12 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.extract import assemble_features
 from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
-from torchcrowd.features.settings import describe_settings, narrowing_notes, resolve_settings
+from torchcrowd.features.settings import (
+    analysis_of,
+    describe_settings,
+    narrowing_notes,
+    resolve_settings,
+)
 from torchcrowd.grading.leakage import write_record
 from torchcrowd.options import subset
 from torchcrowd.report.page import Section, Tabular
@@ -118,10 +123,17 @@ def _outcome(table: pd.DataFrame, settings: FeatureOptions, incomplete: list[Sec
     ranges = (
         pd.DataFrame(columns).reset_index(names="feature").groupby(pd.Series(origin), sort=False)
     )
-    counts = {"items": len(table), "features": table.shape[1], "missing_values": int(missing.sum())}
+    counts: dict = {
+        "items": len(table),
+        "features": table.shape[1],
+        "missing_values": int(missing.sum()),
+    }
+    metrics = counts | {"settings": asdict(settings)}
+    if set(settings.sets or []) & set(AUDIO_SETS):
+        metrics["analysis"] = analysis_of(settings)
     return Outcome(
         title=f"Features of {len(table):,} clips",
-        metrics=counts | {"settings": asdict(settings)},
+        metrics=metrics,
         sections=[
             Section("Sets", [Tabular(by_set)]),
             *incomplete,

@@ -145,7 +145,7 @@ def training_counts(labels: np.ndarray, share: float, least: int = 1) -> np.ndar
 
 
 def first_of_each_class(labels: np.ndarray, order: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The rows of the first `counts[c]` calls of each class c, when the calls are taken in `order`."""
+    """The rows of the first `counts[c]` calls of each class c, with the calls taken in `order`."""
     return np.concatenate(
         [order[labels[order] == label][:count] for label, count in enumerate(counts)]
     )

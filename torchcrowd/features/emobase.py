@@ -69,7 +69,7 @@ REFERENCE_INTENSITY = 1e-6
 
 
 class Emobase(FeatureSet):
-    """Columns are `<contour>_<functional>`, then `<contour>_de_<functional>`, in openSMILE's order."""
+    """Columns are `<contour>_<functional>`, then `<contour>_de_<functional>`, as in openSMILE."""
 
     sample_seconds = 6e-8
     weights: Tensor

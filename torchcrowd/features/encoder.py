@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from torchcrowd.features.frontend import (
     analysis_rate,
     resample,
 )
-from torchcrowd.features.options import DEFAULT_ENCODER, FeatureOptions, FrameOptions
+from torchcrowd.features.hub import pinned_name
+from torchcrowd.features.options import FeatureOptions, FrameOptions
 from torchcrowd.features.pretrained import is_whisper, load_encoder, model_depth
 from torchcrowd.features.ragged import Ragged, moments
 from torchcrowd.features.sets import FeatureSet, FrameAnalysis, map_threads, pooled, pooled_names
@@ -69,7 +70,7 @@ class EncoderFrames(FrameAnalysis):
 
     def __init__(self, settings: FrameOptions, *, pooled: bool = False) -> None:
         super().__init__()
-        name = settings.encoder or DEFAULT_ENCODER
+        name = settings.encoder or "auto"
         layers = chosen_layers(settings, pooled=pooled)
         self.encoder = load_encoder(name, layers, settings.pad_whisper)
         self.rate = analysis_rate(settings)
@@ -275,12 +276,19 @@ def _log_energy(waves: list[Tensor], counts: list[int], hop: int) -> Tensor:
     return (power * hop).clamp_min(POWER_FLOOR).log()
 
 
+def pin_encoder(settings: FrameOptions, *, pooled: bool) -> dict[str, Any]:
+    """The `encoder` with its revision, and the `layer` that `settings` stand for."""
+    layers = list(chosen_layers(settings, pooled=pooled))
+    layer = layers[0] if len(layers) == 1 else layers
+    return {"encoder": pinned_name(str(settings.encoder)), "layer": layer if layers else None}
+
+
 def chosen_layers(settings: FrameOptions, *, pooled: bool) -> tuple[int, ...]:
     """The layers named, or the defaults for a clip's `pooled` statistics or for frames.
 
     A posteriorgram has none.
     """
-    name = settings.encoder or DEFAULT_ENCODER
+    name = settings.encoder or "auto"
     if settings.posteriorgram:
         if settings.layer is not None:
             raise InputError(

@@ -11,7 +11,6 @@ AUDIO_SETS = ("mfcc", "voice", "subband", "emobase", TIMING, "encoder")
 VISUAL_SETS = ("lbp", "lbp_top", "qlzm")
 EXTENT = "extent"  # measured like a set, for `unfamiliar`; it is no model's feature
 SAMPLES_PER_LONGEST_PERIOD = 16  # the fewest that the pitch floor's period may have
-DEFAULT_ENCODER = "facebook/wav2vec2-base-960h"
 # What `auto` stands for.
 RECOMMENDED_ENCODER = "openai/whisper-base@e37978b90ca9030d5170a5c07aadb050351a65bb"
 LOWEST_RATE, HIGHEST_RATE = 100, 2_000_000
@@ -57,12 +56,10 @@ class FrameOptions(Options):
         "The encoder's layer, or a list of them; 0 is its input. Default: chosen for the model "
         "and the command.",
     )
-    pad_whisper: bool = option(
-        False, "Pad what a Whisper encoder hears to 30 s, as in its training. Much slower."
-    )
     posteriorgram: bool = option(
         False, "Use a CTC encoder's output probabilities instead of a layer."
     )
+    pad_whisper = False  # not a flag: see `StoredSettings`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +78,20 @@ class FeatureOptions(FrameOptions):
     keep_pauses: bool = option(
         False, "Measure pauses and the quiet around a sound too, as when rating fluency."
     )
-    recover_faces: bool = option(
-        True, "Search harder in frames where no face is found, and carry its box to them."
-    )
+    recover_faces = True  # not a flag: see `StoredSettings`
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredSettings(FeatureOptions):
+    """The settings in a model's file. The defaults are 0.1.0's, whose files lack these keys.
+
+    `pad_whisper` pads what Whisper hears to 30 s. `recover_faces` searches harder in frames that
+    seem to have no face.
+    """
+
+    keep_pauses: bool = True
+    pad_whisper: bool = True
+    recover_faces: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -256,7 +256,7 @@ def find_pulses(
 
 @numba.njit(cache=True, nogil=True)
 def _stretch_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: int) -> np.ndarray:
-    """Pulse times in one voiced stretch, walking both ways from the highest sample near its middle."""
+    """Pulse times in one voiced run, walking both ways from the highest sample near its middle."""
     middle = centre + (len(periods) - 1) * hop / 2
     half = periods[len(periods) // 2] / 2
     low, high = max(int(middle - half), 0), min(int(middle + half) + 2, len(wave))
@@ -283,7 +283,7 @@ def _stretch_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: i
 
 @numba.njit(cache=True, nogil=True)
 def _best_step(wave: np.ndarray, sample: int, period: float, direction: int) -> tuple[float, float]:
-    """How far away the cycle around `sample` best repeats, and how well; (period, -1) if nowhere."""
+    """How far away the cycle at `sample` best repeats, and how well; (period, -1) if nowhere."""
     half = round(period / 2)
     nearest = int(SHORTEST_STEP * period)
     furthest = math.ceil(LONGEST_STEP * period)

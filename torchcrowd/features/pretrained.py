@@ -286,7 +286,7 @@ def _config(name: str) -> Any:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Hide the progress bar and the list of unused weights that transformers prints on every load."""
+    """Hide the progress bar and the list of unused weights that transformers prints."""
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
     had_bars = logging.is_progress_bar_enabled()

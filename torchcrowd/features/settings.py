@@ -1,21 +1,18 @@
 """Filling in the analysis settings from the recordings, and refusing those that cannot work."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from torchcrowd.data.audio import AudioInfo, Clip, read_clips
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.frontend import analysis_band, analysis_rate
+from torchcrowd.features.frontend import analysis_band
 from torchcrowd.features.options import (
     AUDIO_SETS,
-    DEFAULT_ENCODER,
     HIGHEST_RATE,
     SAMPLES_PER_LONGEST_PERIOD,
     VISUAL_SETS,
@@ -26,68 +23,75 @@ from torchcrowd.features.ragged import power_of_two
 from torchcrowd.features.sets import feature_set, frame_analysis
 
 Settings = TypeVar("Settings", bound=FrameOptions)
+Infos = Sequence[AudioInfo | None]
 
 SPEECH_RATE, SUBBAND_RATE = 16000, 22050
 MAX_FRAME_SAMPLES = 2**16
-# A resampler's filter dulls the top of the band, which would tell resampled recordings from the
-# others.
-UNDULLED_SHARE = 0.9
+# A resampler's filter dulls the top of the band, which would tell resampled recordings apart.
+PASSBAND_SHARE = 0.9
 # Where the energy lies is judged from the openings of a few clips.
 SAMPLED_CLIPS, SAMPLED_SECONDS = 8, 10.0
 RUMBLE_HERTZ = 20
 TELEPHONE_BAND, SHORTEST_WORD = (300, 3400), 0.25  # what speech needs, in Hz and in seconds
+PAUSE_WORDS = {
+    "kept": "",
+    "dropped": ", pauses left out",
+    "trimmed": ", pauses left out (Whisper hears those within a clip)",
+}
 
 
-def resolve_settings(
-    options: Settings, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]
-) -> Settings:
-    """`options` with the rate, band, encoder and layers filled in, and checked before any long
-    work.
+def resolve_settings(options: Settings, clips: Sequence[Clip], infos: Infos) -> Settings:
+    """`options` with the rate, band, encoder and layers filled in, and checked.
 
     `infos` go with `clips`; None, or a rate of 0, is a clip without sound. A frame or hop of None
-    stays: it means each set's own.
+    stays, and means each set's default.
     """
-    sets = _checked_sets(options) if isinstance(options, FeatureOptions) else []
-    heard = _with_sound(clips, infos)
-    rates = {info.rate for _, info in heard}
-    settings = _at_rate(options, options.rate or _default_rate(options, sets, rates), sets, rates)
-    listens = not isinstance(options, FeatureOptions) or set(sets) & set(AUDIO_SETS)
-    if listens and options.band is None:
-        rate = _rate_for_energy(
-            settings, heard, may_raise=options.rate is None and settings.encoder is None
-        )
-        settings = _at_rate(options, rate, sets, rates)
+    rates = _rates(clips, infos)
+    if not isinstance(options, FeatureOptions):
+        options = _with_encoder(_with_band(options, rates, listens=True), pooled=False)
+        frame_analysis(options, shared=True)  # building an analysis checks what remains
+        return options
 
-    if settings.encoder is not None:
-        settings = _with_pinned_encoder(settings)
-
-    # Building the analyses checks what remains.
-    if isinstance(settings, FeatureOptions):
-        for name in sets:
-            if name in AUDIO_SETS:
-                feature_set(name, settings, shared=True)
-    else:
-        frame_analysis(settings, shared=True)
+    audio_sets = [name for name in _checked_sets(options) if name in AUDIO_SETS]
+    if "encoder" in audio_sets:
+        options = replace(options, encoder=options.encoder or "auto")
+    settings: Any = _with_encoder(_with_band(options, rates, listens=bool(audio_sets)), pooled=True)
+    for name in audio_sets:
+        feature_set(name, settings, shared=True)
     return settings
 
 
-def narrowing_notes(
-    options: FrameOptions,
-    settings: FrameOptions,
-    clips: Sequence[Clip],
-    infos: Sequence[AudioInfo | None],
-) -> list[str]:
-    """Names the recordings whose low rate narrowed everyone's band, when `options` were resolved to
-    `settings`.
+def analysis_of(settings: FrameOptions) -> dict[str, Any]:
+    """What a run records of resolved settings.
+
+    Pauses are `kept`, `dropped`, or `trimmed`: dropped, but Whisper hears those within a clip.
     """
-    rates = {clip.path: info.rate for clip, info in _with_sound(clips, infos)}
-    sets = list(options.sets or []) if isinstance(options, FeatureOptions) else []
-    wanted = options.rate or _default_rate(
-        options, sets, {max(rates.values(), default=SPEECH_RATE)}
-    )
-    wanted = min(wanted, max(rates.values(), default=0))
+    pauses = "kept"
+    if isinstance(settings, FeatureOptions) and not settings.keep_pauses:
+        pauses = "dropped"
+        if "encoder" in (settings.sets or []):
+            encoder = feature_set("encoder", settings, shared=True)
+            pauses = "trimmed" if encoder.keep_inner_pauses else pauses
+    band = list(analysis_band(settings))
+    return {"rate": settings.rate, "band": band, "encoder": settings.encoder, "pauses": pauses}
+
+
+def describe_settings(settings: FrameOptions) -> str:
+    """What was inferred, as a sentence for the user."""
+    low, high = analysis_band(settings)
+    encoder = f", encoder {settings.encoder}" if settings.encoder else ""
+    pauses = PAUSE_WORDS[analysis_of(settings)["pauses"]]
+    return f"Analysis rate {settings.rate} Hz, band {low:g}-{high:g} Hz{encoder}{pauses}."
+
+
+def narrowing_notes(
+    options: FrameOptions, settings: FrameOptions, clips: Sequence[Clip], infos: Infos
+) -> list[str]:
+    """Name the recordings whose low rate narrowed the band, as `options` became `settings`."""
+    rates = {clip.path: rate for clip, rate in _rates(clips, infos).items()}
+    wanted = min(options.rate or _usual_rate(options), max(rates.values(), default=0))
     slow = sorted((path for path in rates if rates[path] < wanted), key=rates.__getitem__)
-    if options.band is not None or not slow:
+    if options.band or not slow:
         return []
     return [
         f"{len(slow):,} of {len(rates):,} recordings have rates down to {rates[slow[0]]} Hz "
@@ -96,128 +100,101 @@ def narrowing_notes(
     ]
 
 
-def bandwidth_warnings(
-    settings: FrameOptions, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]
-) -> list[str]:
+def bandwidth_warnings(settings: FrameOptions, clips: Sequence[Clip], infos: Infos) -> list[str]:
     """What to tell someone who applies a model with these settings to new recordings."""
     high = analysis_band(settings)[1]
-    heard = _with_sound(clips, infos)
+    rates = _rates(clips, infos)
     warnings = []
-    if narrow := [(clip, info) for clip, info in heard if info.rate / 2 < high]:
-        lowest = min(info.rate for _, info in narrow)
+    if narrow := [clip.item for clip, rate in rates.items() if rate / 2 < high]:
+        lowest = min(rates.values())
         warnings.append(
             f"The model relies on a band up to {high:g} Hz, but {len(narrow)} recordings lack "
-            f"some of it, with rates down to {lowest} Hz "
-            f"({listing(clip.item for clip, _ in narrow)}). Their predictions are unreliable: "
-            f"train again with --rate {lowest}."
+            f"some of it, with rates down to {lowest} Hz ({listing(narrow)}). Their predictions "
+            f"are unreliable: train again with --rate {lowest}."
         )
-    if found := _mostly_above(high, heard):
-        warnings.append(f"{found[0]} The model does not hear it.")
+    if unheard := _energy_above(high, rates):
+        warnings.append(f"{unheard[0]} The model does not hear it.")
     return warnings
 
 
-def describe_settings(settings: FrameOptions) -> str:
-    """What was inferred, as a sentence for the user."""
-    low, high = analysis_band(settings)
-    encoder = f", encoder {settings.encoder}" if settings.encoder else ""
-    pauses = ""
-    if isinstance(settings, FeatureOptions) and not settings.keep_pauses:
-        pauses = ", pauses left out" + (
-            " (Whisper hears those within a clip)" if _hears_pauses(settings) else ""
-        )
-    return f"Analysis rate {settings.rate} Hz, band {low:g}-{high:g} Hz{encoder}{pauses}."
-
-
 def encoder_advice(
-    gain: str, settings: FrameOptions, clips: Sequence[Clip], infos: Sequence[AudioInfo | None]
+    gain: str, settings: FrameOptions, clips: Sequence[Clip], infos: Infos
 ) -> list[str]:
-    """A sentence on what an encoder would `gain`, if none is used and the recordings may be speech."""
+    """A sentence on what an encoder would `gain`, if none is used and the sound may be speech."""
     low, high = analysis_band(settings)
     holds_speech = low <= TELEPHONE_BAND[0] and TELEPHONE_BAND[1] <= high <= SUBBAND_RATE / 2
-    seconds = [clip.seconds(info) for clip, info in _with_sound(clips, infos)]
-    if (
-        settings.encoder is not None
-        or not holds_speech
-        or not seconds
-        or np.median(seconds) < SHORTEST_WORD
-    ):
+    seconds = [
+        clip.seconds(info) for clip, info in zip(clips, infos, strict=True) if info and info.rate
+    ]
+    if settings.encoder or not holds_speech or not seconds or np.median(seconds) < SHORTEST_WORD:
         return []
     return [f"For speech, --encoder auto {gain}. It downloads 290 MB once."]
 
 
-def _hears_pauses(settings: FeatureOptions) -> bool:
-    return (
-        "encoder" in (settings.sets or [])
-        and feature_set("encoder", settings, shared=True).keep_inner_pauses
-    )
-
-
-def _with_sound(
-    clips: Sequence[Clip], infos: Sequence[AudioInfo | None]
-) -> list[tuple[Clip, AudioInfo]]:
-    return [
-        (clip, info)
-        for clip, info in zip(clips, infos, strict=True)
-        if info is not None and info.rate
-    ]
-
-
-def _default_rate(options: FrameOptions, sets: list[str], rates: set[int]) -> int:
-    """The usual rate, or what the band and the pitch range need; never above the recordings'
-    lowest.
-    """
-    needed = 2 * options.band[1] if options.band else 0.0
-    if isinstance(options, FeatureOptions) and "voice" in sets:
-        floor, ceiling = options.pitch_range
-        needed = max(needed, SAMPLES_PER_LONGEST_PERIOD * floor, 4 * ceiling)
-    rate = SUBBAND_RATE if "subband" in sets else SPEECH_RATE
-    if rate < needed <= HIGHEST_RATE:
-        rate = 1000 * math.ceil(needed / UNDULLED_SHARE / 1000)
-    return min([rate, *rates])
-
-
-def _at_rate(options: Settings, rate: int, sets: list[str], rates: set[int]) -> Settings:
-    if max(options.frame or 0, options.hop or 0) * rate > MAX_FRAME_SAMPLES:
-        raise InputError(
-            f"--frame and --hop are in seconds; at {rate} Hz the most is "
-            f"{MAX_FRAME_SAMPLES / rate:.3g}."
-        )
-    return replace(
-        options, rate=rate, band=_band(options, rate, rates), encoder=_encoder(options, sets)
-    )
+def _rates(clips: Sequence[Clip], infos: Infos) -> dict[Clip, int]:
+    """Of the clips that have sound."""
+    return {clip: info.rate for clip, info in zip(clips, infos, strict=True) if info and info.rate}
 
 
 def _checked_sets(options: FeatureOptions) -> list[str]:
-    sets, known = list(options.sets or []), AUDIO_SETS + VISUAL_SETS
+    sets = options.sets or []
+    known = AUDIO_SETS + VISUAL_SETS
     if unknown := [name for name in sets if name not in known]:
         raise InputError(
             f"--sets: there is no set called {listing(unknown)}. Choose from {listing(known)}."
         )
     if len(set(sets)) < len(sets):
         raise InputError(f"--sets names a set twice ({listing(sets)}). Name each once.")
-    if options.encoder is not None and sets and "encoder" not in sets:
-        raise InputError(
-            f"--encoder would go unused: pass --sets '[{','.join([*sets, 'encoder'])}]'."
-        )
+    if options.encoder and sets and "encoder" not in sets:
+        raise InputError(f"--encoder would go unused: pass --sets '[{','.join(sets)},encoder]'.")
     return sets
+
+
+def _usual_rate(options: FrameOptions) -> int:
+    """That of speech, unless the sets, the band or the pitch range need more."""
+    rate = SPEECH_RATE
+    needed = 2 * options.band[1] if options.band else 0.0
+    if isinstance(options, FeatureOptions) and options.sets:
+        if "subband" in options.sets:
+            rate = SUBBAND_RATE
+        if "voice" in options.sets:
+            floor, ceiling = options.pitch_range
+            needed = max(needed, SAMPLES_PER_LONGEST_PERIOD * floor, 4 * ceiling)
+    if rate < needed <= HIGHEST_RATE:
+        return 1000 * math.ceil(needed / PASSBAND_SHARE / 1000)
+    return rate
+
+
+def _with_band(options: Settings, rates: dict[Clip, int], *, listens: bool) -> Settings:
+    """With a rate and a band. If the analysis `listens`, the band must hold most of the energy."""
+    distinct = set(rates.values())
+    rate = options.rate or min([_usual_rate(options), *distinct])
+    band = _band(options, rate, distinct)
+    if listens and not options.band and (unheard := _energy_above(band[1], rates)):
+        rate = _raised_rate(options, *unheard, rates)
+        band = _band(options, rate, distinct)
+    if max(options.frame or 0, options.hop or 0) * rate > MAX_FRAME_SAMPLES:
+        raise InputError(
+            f"--frame and --hop are in seconds; at {rate} Hz the most is "
+            f"{MAX_FRAME_SAMPLES / rate:.3g}."
+        )
+    return replace(options, rate=rate, band=band)
 
 
 def _band(options: FrameOptions, rate: int, rates: set[int]) -> tuple[float, float]:
     """Mixed rates get the band that all of them have."""
-    shared = min([rate, *rates]) / 2
+    lowest = min(rates, default=math.inf)
+    shared = min(rate, lowest) / 2
     if options.band is None:
-        return 0.0, shared * UNDULLED_SHARE if len(rates) > 1 and min(rates) <= rate else shared
+        is_mixed = len(rates) > 1 and lowest <= rate
+        return 0.0, shared * PASSBAND_SHARE if is_mixed else shared
     low, high = map(float, options.band)
     if not 0 <= low < high:
         raise InputError(
             f"--band [{low:g},{high:g}] must be [low,high] in Hz, with 0 <= low < high."
         )
     if high > shared:
-        remedy = (
-            f"pass --rate {math.ceil(2 * high)}"
-            if high <= min(rates, default=math.inf) / 2
-            else "lower it"
-        )
+        remedy = f"pass --rate {math.ceil(2 * high)}" if high <= lowest / 2 else "lower it"
         raise InputError(
             f"--band reaches {high:g} Hz, but audio at {2 * shared:g} Hz ends at {shared:g} Hz: "
             f"{remedy}."
@@ -225,79 +202,53 @@ def _band(options: FrameOptions, rate: int, rates: set[int]) -> tuple[float, flo
     return low, high
 
 
-def _encoder(options: FrameOptions, sets: list[str]) -> str | None:
-    encoder = options.encoder or (DEFAULT_ENCODER if "encoder" in sets else None)
-    if encoder is None and (
-        options.layer is not None or options.posteriorgram or options.pad_whisper
-    ):
-        raise InputError(
-            "--layer, --posteriorgram and --pad_whisper need an encoder: name one with --encoder."
-        )
-    return encoder
+def _with_encoder(settings: Settings, *, pooled: bool) -> Settings:
+    """With the encoder's revision and layers spelt out, so that a saved model keeps them."""
+    if settings.encoder is None:
+        if settings.layer is not None or settings.posteriorgram:
+            raise InputError(
+                "--layer and --posteriorgram need an encoder: name one with --encoder."
+            )
+        return settings
+    from torchcrowd.features.encoder import pin_encoder  # needs the `encoder` extra
+
+    return replace(settings, **pin_encoder(settings, pooled=pooled))
 
 
-def _with_pinned_encoder(settings: Settings) -> Settings:
-    """The encoder's revision and layers spelt out, so that a saved model or config keeps them."""
-    from torchcrowd.features.encoder import chosen_layers
-    from torchcrowd.features.hub import pinned_name
-    from torchcrowd.features.pretrained import is_whisper
+def _raised_rate(options: FrameOptions, problem: str, needed: int, rates: dict[Clip, int]) -> int:
+    """The recordings' lowest rate, for sounds above the usual band, such as bat calls.
 
-    settings = replace(settings, encoder=pinned_name(str(settings.encoder)))
-    if settings.pad_whisper and not is_whisper(str(settings.encoder)):
-        raise InputError(
-            f"--pad_whisper would go unused: {settings.encoder} is no Whisper model. Drop the flag."
-        )
-    layers = list(chosen_layers(settings, pooled=isinstance(settings, FeatureOptions)))
-    return replace(settings, layer=layers[0] if len(layers) == 1 else layers or None)
-
-
-def _rate_for_energy(
-    settings: FrameOptions, recordings: Sequence[tuple[Clip, AudioInfo]], *, may_raise: bool
-) -> int:
-    """The settings' rate, or the recordings' own if most of their energy lies above the band, as in
-    bat calls.
-
-    Stops if the rate must stay, or if some recordings are too slow for that energy.
+    Stops if the rate must stay, or if some recordings are too slow for those sounds.
     """
-    found = _mostly_above(analysis_band(settings)[1], recordings)
-    if found is None:
-        return analysis_rate(settings)
-    problem, rate = found
-    lowest = min(info.rate for _, info in recordings)
-    if may_raise and not _mostly_above(lowest / 2, recordings):
-        return lowest
-    if settings.encoder is not None:
+    if options.encoder:
         raise InputError(
             f"{problem} A speech encoder cannot hear it. Drop the encoder, or name the --band to "
             "go on."
         )
-    remedy = "Analyse the recordings of lower rates apart, and pass" if lowest < rate else "Pass"
+    lowest = min(rates.values())
+    if options.rate is None and not _energy_above(lowest / 2, rates):
+        return lowest
+    remedy = "Analyse the recordings of lower rates apart, and pass" if lowest < needed else "Pass"
     raise InputError(
-        f"{problem} {remedy} --rate {rate} to hear it, or name the --band to use only that."
+        f"{problem} {remedy} --rate {needed} to hear it, or name the --band to use only that."
     )
 
 
-def _mostly_above(
-    high: float, recordings: Sequence[tuple[Clip, AudioInfo]]
-) -> tuple[str, int] | None:
-    """A description and the rate of recordings whose energy is mostly above `high`, judged from a
-    few of each rate.
-    """
-    by_rate = defaultdict(list)
-    for clip, info in recordings:
-        if info.rate / 2 > high:
-            by_rate[info.rate].append(clip)
-    for rate, clips in sorted(by_rate.items(), reverse=True):
-        sample = [_opening(clip) for clip in clips[:: -(-len(clips) // SAMPLED_CLIPS)]]
-        shares = _shares_above(sample, rate, high)
-        known = {path: share for path, share in shares.items() if np.isfinite(share)}
-        if known and (mean := np.mean(list(known.values()))) > 0.5:
-            where = f"{max(known, key=known.__getitem__)}: in the recordings at {rate} Hz"
-            return (
-                f"{where}, {mean:.0%} of the energy lies above the analysis band, which ends at "
-                f"{high:g} Hz.",
-                rate,
+def _energy_above(high: float, rates: dict[Clip, int]) -> tuple[str, int] | None:
+    """A description and the rate of the recordings whose energy is mostly above `high`, if any."""
+    for rate in sorted(set(rates.values()), reverse=True):
+        if rate / 2 <= high:
+            break
+        clips = [clip for clip in rates if rates[clip] == rate]
+        sample = clips[:: math.ceil(len(clips) / SAMPLED_CLIPS)]
+        shares = _shares_above(high, list(map(_opening, sample)), rate)
+        audible = {clip.path: share for clip, share in shares.items() if np.isfinite(share)}
+        if audible and (mean := np.mean(list(audible.values()))) > 0.5:
+            problem = (
+                f"{max(audible, key=audible.__getitem__)}: in the recordings at {rate} Hz, "
+                f"{mean:.0%} of the energy lies above the analysis band, which ends at {high:g} Hz."
             )
+            return problem, rate
     return None
 
 
@@ -305,22 +256,17 @@ def _opening(clip: Clip) -> Clip:
     return replace(clip, end=min((clip.start or 0.0) + SAMPLED_SECONDS, clip.end or np.inf))
 
 
-def _shares_above(clips: list[Clip], rate: int, high: float) -> dict[Path, float]:
-    """By file. They are cached, so that a run whose features are all cached decodes nothing."""
+def _shares_above(high: float, clips: list[Clip], rate: int) -> dict[Clip, float]:
+    """Of each clip's energy; NaN for silence. They are cached, so that a rerun decodes nothing."""
     cache, key = FeatureCache(), ("share above", rate, high)
-    shares = {clip: found[0] for clip in clips if (found := cache.read(clip, key)) is not None}
+    shares = {clip: cached[0] for clip in clips if (cached := cache.read(clip, key)) is not None}
     missing = [clip for clip in clips if clip not in shares]
     for position, samples in read_clips(missing, rate):
-        share = np.array([_share_above(samples, rate, high)], np.float32)
-        cache.write(missing[position], key, share)
-        shares[missing[position]] = share[0]
-    return {clip.path: float(shares[clip]) for clip in clips}
-
-
-def _share_above(samples: np.ndarray, rate: int, high: float) -> float:
-    """NaN for silence."""
-    size = power_of_two(len(samples))
-    hertz = np.fft.rfftfreq(size, 1 / rate)
-    power = np.abs(np.fft.rfft(samples - samples.sum() / max(len(samples), 1), size)) ** 2
-    total = power[hertz > RUMBLE_HERTZ].sum()
-    return float(power[hertz > high].sum() / total) if total else np.nan
+        size = power_of_two(len(samples))
+        hertz = np.fft.rfftfreq(size, 1 / rate)
+        power = np.abs(np.fft.rfft(samples - samples.sum() / max(len(samples), 1), size)) ** 2
+        total = power[hertz > RUMBLE_HERTZ].sum()
+        share = power[hertz > high].sum() / total if total else np.nan
+        cache.write(missing[position], key, np.array([share]))
+        shares[missing[position]] = share
+    return shares

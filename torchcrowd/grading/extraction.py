@@ -19,9 +19,10 @@ from pydantic import TypeAdapter
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.errors import InputError, listing
-from torchcrowd.features.options import AUDIO_SETS, EXTENT, TIMING, FeatureOptions
+from torchcrowd.features.options import AUDIO_SETS, EXTENT, TIMING, FeatureOptions, StoredSettings
 from torchcrowd.grading.options import ModelOptions
 from torchcrowd.models.preprocess import PART, Combination, normalise_groups
+from torchcrowd.options import subset
 from torchcrowd.parallel import Progress, no_progress
 
 if TYPE_CHECKING:
@@ -198,7 +199,7 @@ class Extraction:
     def export_state(self) -> dict[str, Any]:
         stored = {name: value for name, value in vars(self).items() if name != "remarks"}
         return stored | {
-            "settings": self.settings and asdict(self.settings),
+            "settings": self.settings and asdict(subset(self.settings, StoredSettings)),
             "formulas": self.formulas.to_dict() if self.formulas else None,
         }
 
@@ -206,13 +207,7 @@ class Extraction:
     def from_state(cls, state: dict[str, Any]) -> Self:
         settings = formulas = None
         if state["settings"] is not None:
-            as_first_released = {
-                "keep_pauses": True,
-                "pad_whisper": True,
-                "recover_faces": False,
-            }  # it had no such keys
-            stored = as_first_released | state["settings"]
-            settings = TypeAdapter(FeatureOptions).validate_python(stored)
+            settings = TypeAdapter(StoredSettings).validate_python(state["settings"])
         if state["formulas"] is not None:
             from torchcrowd.features.formulas.formula_set import FormulaSet
 

@@ -128,7 +128,7 @@ def formula_section(
     *,
     are_held_out: bool,
 ) -> Section:
-    """`formulas` is `FormulaEvolver.scores_`; `values` and `labels` are those of the calls to plot."""
+    """`formulas` is `FormulaEvolver.scores_`; `values` and `labels` are of the calls to plot."""
     method = (
         "Fitness is a small tree's macro-F on the searched calls, with the formula alone and "
         "together with those above it. The search maximised it, so it is optimistic. The plots "

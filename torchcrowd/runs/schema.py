@@ -538,12 +538,6 @@ MEASURING = "features train emotion_tables learning_curve"
 # A flag that would do nothing beside the others is refused. One at its default counts as not given.
 RULES = [
     Rule(MEASURING, "pitch_range", "the voice set", _measures("voice")),
-    Rule(
-        MEASURING,
-        "recover_faces",
-        "the lbp, lbp_top or qlzm set",
-        _measures("lbp", "lbp_top", "qlzm"),
-    ),
     Rule(MEASURING, "mfcc_count", "the mfcc set", _measures("mfcc")),
     Rule(MEASURING, "mel_bands", "the mfcc or emobase set", _measures("mfcc", "emobase")),
     Rule(MEASURING, "pooling", "the mfcc or encoder set", _measures("mfcc", "encoder")),

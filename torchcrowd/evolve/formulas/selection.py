@@ -64,7 +64,7 @@ class Pool:
         return SIZE_PENALTY * np.array([formula.size for formula in self.formulas])
 
     def usable(self) -> Pool:
-        """Each formula once, and only those that are finite on every call and not the same on all."""
+        """Each formula once, if it is finite on every call and is not constant."""
         is_usable = np.isfinite(self.alone) & (self.values != self.values[:, :1]).any(1)
         return self[
             {self.formulas[row]: row for row in np.flatnonzero(is_usable).tolist()}.values()

@@ -91,7 +91,7 @@ def adds_like_to_like(formula: Formula, rate: int) -> bool:
 
 
 def keeps_units(formula: Formula, rate: int) -> bool:
-    """Whether every step gives a quantity that a reader can name, and none a duration in disguise."""
+    """Whether every step gives a quantity that has a name, and none a duration in disguise."""
     return all(_step_keeps_units(node, rate) for node in formula.walk() if node.inputs)
 
 
