@@ -279,7 +279,7 @@ def _end_of_last_page(file: BinaryIO, size: int) -> int:
 
 
 def _mp3_size(file: BinaryIO, head: bytes) -> int:
-    """Only an MP3 with a Xing or Info frame states its size, and tags may have been removed since."""
+    """Only a Xing or Info frame states an MP3's size, and tags may have been removed since."""
     tag = (
         10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1]))
         if head.startswith(b"ID3")

@@ -18,7 +18,7 @@ _HTK_TICKS_PER_SECOND = 1e7
 
 @dataclass(frozen=True)
 class StoredFrames:
-    """`values` is [frames, dims] float32. `rate` is frames per second, which only HTK files record."""
+    """`values` is [frames, dims] float32. Only HTK files have a `rate`, in frames per second."""
 
     values: np.ndarray
     rate: float | None = None

@@ -154,7 +154,7 @@ def read_channels(table: Table) -> tuple[list[int | None], dict[str, str]]:
 
 
 def read_boxes(table: Table) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
-    """The lowest and highest frequency of each row in Hz, NaN for no limit; and the columns' roles."""
+    """Each row's lowest and highest frequency in Hz, NaN for no limit; and the columns' roles."""
     columns = [table.find(_LOW_NAMES), table.find(_HIGH_NAMES)]
     roles = {column: role for column, role in zip(columns, BOX_COLUMNS, strict=True) if column}
     refuse_thousands(table, roles, digits=2)  # Raven writes 250.125 Hz

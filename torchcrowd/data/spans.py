@@ -74,6 +74,16 @@ def overlaps(
     return pairs.sort_values(["first", "second"], ignore_index=True)
 
 
+def latest(spans: pd.DataFrame, on: Sequence[str], half_of: str = "shorter") -> pd.DataFrame:
+    """The rows that no later row replaces, under their index, which must be unique.
+
+    It does if they agree `on` these columns, and share half of the `shorter` or the `longer` span.
+    """
+    pairs = overlaps(spans, spans, on)
+    is_replaced = (pairs["first"] < pairs.second) & (pairs.shared >= pairs[half_of] / 2)
+    return spans.drop(index=spans.index[pairs["first"][is_replaced]])
+
+
 def _bounds(spans: pd.DataFrame, group: np.ndarray) -> np.ndarray:
     """[2, spans]: starts and ends as `group + time * 1j`, which sort by group and then by time."""
     times = spans[["start", "end"]].astype(float).fillna({"start": 0, "end": np.finfo(float).max})

@@ -37,7 +37,7 @@ def video_seconds(path: Path) -> float:
 
 
 def stream_pictures(clip: Clip) -> Iterator[np.ndarray]:
-    """The clip's frames, upright, each [height, width] uint8. A file without pictures gives none."""
+    """The clip's frames, upright, each [height, width] uint8. A file of sound gives none."""
     start = clip.start or 0.0
     end = np.inf if clip.end is None else clip.end
     if clip.path.is_dir():

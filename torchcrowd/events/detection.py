@@ -32,7 +32,7 @@ TRAILING = ["event", "path", "channel", "low_hz", "high_hz"]
 
 @dataclass(frozen=True)
 class Detections:
-    """Each is a `sound_table` with the columns of predictions.csv, and a row per sound and trait."""
+    """Each is a `sound_table` with the columns of predictions.csv, by sound and trait."""
 
     found: pd.DataFrame
     rejected: pd.DataFrame

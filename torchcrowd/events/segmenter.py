@@ -327,7 +327,7 @@ def _spectra(amplitudes: np.ndarray, spans: np.ndarray) -> np.ndarray:
 
 
 def _boxes(spectra: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """[sounds, 2]: the first band, and the end, of those near the strongest and clear of the noise."""
+    """[sounds, 2]: the range of bands that are near the strongest and clear of the noise."""
     loudest = spectra.max(1)
     # noise's mean amplitude is some three times its low quantile.
     excess = _decibels(loudest - 6 * noise)

@@ -159,7 +159,7 @@ def _sounding_rows(decibels: np.ndarray) -> int:
 
 
 def _shades(decibels: np.ndarray) -> np.ndarray:
-    """Bytes, with the highest frequency first: the background is white and the loudest sound black."""
+    """Bytes, highest frequency first. The background is white, and the loudest sound black."""
     if len(decibels) > 2 * ROWS:
         decibels = np.maximum.reduceat(decibels, np.arange(ROWS) * len(decibels) // ROWS)
     loudest = decibels.max()

@@ -82,7 +82,7 @@ def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotatio
 
 
 def read_links(path: Path) -> dict[tuple[str, ...], float]:
-    """Each linked recording's names, and the millisecond of it at which the document's times begin."""
+    """Each linked recording's names, and its millisecond at the document's time 0."""
     with _refusing_damage(path):
         document = _parse(path)
         if document.find("TIME_ORDER") is None or document.find("HEADER") is None:
