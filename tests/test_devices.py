@@ -19,7 +19,7 @@ from torchcrowd.devices import CPU, memory_budget, resolve_device
 from torchcrowd.dtw import scan as blocks
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.errors import DeviceWarning
-from torchcrowd.features.formulas.evaluator import Evaluator
+from torchcrowd.features.formulas.formula_set import Evaluator
 from torchcrowd.features.frontend import matching_install
 from torchcrowd.grading.blend import Blend
 from torchcrowd.parallel import side_by_side

@@ -109,11 +109,14 @@ def side_by_side(
         yield from map(work, chain(first, items))
         return
     device = own_device(device)
+    infers, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
     def work_in_thread(item: Item) -> Result:
         with (
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
             budget_divided(count),
+            torch.inference_mode(infers),
+            torch.set_grad_enabled(has_grad),
         ):
             return work(item)
 

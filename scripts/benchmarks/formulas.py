@@ -13,13 +13,11 @@ from sklearn.metrics import f1_score
 from sklearn.tree import DecisionTreeClassifier
 
 from benchmarks.harness import Measurement, timed
+from torchcrowd.evolve.formulas.breeding import Breeder, Generator
 from torchcrowd.evolve.formulas.fitness import TreeFitness
-from torchcrowd.evolve.formulas.generation import Generator
-from torchcrowd.evolve.formulas.options import FormulaSearchOptions
 from torchcrowd.evolve.formulas.search import call_scale
-from torchcrowd.evolve.formulas.variation import Breeder
-from torchcrowd.features.formulas.evaluator import Evaluator
-from torchcrowd.features.formulas.formula_set import FormulaSet
+from torchcrowd.evolve.options import FormulaSearchOptions
+from torchcrowd.features.formulas.formula_set import Evaluator, FormulaSet
 
 DEFAULTS = FormulaSearchOptions()
 EVERY_OPERATOR = Path(__file__).resolve().parents[2] / "tests/features/formulas/formulas_v1.json"

@@ -14,8 +14,7 @@ from benchmarks.harness import data_set
 
 import torchcrowd
 from torchcrowd.data.audio import Clip
-from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, tree_protocol
-from torchcrowd.evolve.formulas.baseline import mfcc_statistics
+from torchcrowd.evolve.formulas.protocol import FEATURE_COUNTS, mfcc_statistics, tree_protocol
 from torchcrowd.features.formulas.formula_set import FormulaSet, call_list
 
 

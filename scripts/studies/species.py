@@ -19,8 +19,7 @@ from sklearn.model_selection import StratifiedKFold
 import torchcrowd
 from torchcrowd import FormulaEvolver
 from torchcrowd.data.audio import Clip
-from torchcrowd.evaluation.tree_protocol import readable_tree
-from torchcrowd.evolve.formulas.baseline import mfcc_statistics
+from torchcrowd.evolve.formulas.protocol import mfcc_statistics, readable_tree
 from torchcrowd.features.formulas.formula_set import call_list
 
 FOLDS, ROUNDS = 3, 4

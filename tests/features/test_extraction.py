@@ -17,12 +17,13 @@ from torchcrowd import parallel as threads
 from torchcrowd.cli import main
 from torchcrowd.data.audio import Clip, read_audio
 from torchcrowd.features import engine
+from torchcrowd.features.analysis import Analysis
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.formulas.formula_set import FormulaSet
 from torchcrowd.features.frames import frame_features, frames_of_files
 from torchcrowd.features.frontend import Framing
 from torchcrowd.features.options import FeatureOptions, FrameOptions
-from torchcrowd.features.sets import Analysis, feature_set
+from torchcrowd.features.sets import feature_set
 
 SETTINGS = FeatureOptions(rate=16000, sets=["subband", "mfcc"])
 CPU = torch.device("cpu")
@@ -70,7 +71,7 @@ def test_batches_and_pieces_on_several_threads_give_the_same_table(
     clips, batch, piece, monkeypatch
 ):
     wanted, cores = from_memory(clips), torch.get_num_threads()
-    monkeypatch.setattr("torchcrowd.features.sets.Analysis.most_samples", batch)
+    monkeypatch.setattr("torchcrowd.features.analysis.Analysis.most_samples", batch)
     monkeypatch.setattr(Analysis, "piece_samples", piece)
     torch.set_num_threads(3)
     try:

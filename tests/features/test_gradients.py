@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from torchcrowd import InputError
-from torchcrowd.features import sets
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.ragged import Ragged
 from torchcrowd.features.sets import feature_set, frame_analysis
+from torchcrowd.parallel import side_by_side
 
 
 @pytest.fixture(params=["mfcc", "subband", "encoder", "mfcc frames", "encoder frames"])
@@ -27,7 +27,7 @@ def encoder_settings(small_encoder):
 @pytest.fixture
 def two_threads(monkeypatch):
     """With a batch for each clip."""
-    monkeypatch.setattr(sets, "batch_samples", lambda device, most: 1)
+    monkeypatch.setattr("torchcrowd.features.analysis.batch_samples", lambda device, most: 1)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
@@ -154,5 +154,5 @@ def test_training_an_encoder_changes_no_other(
 def test_threads_follow_no_grad(two_threads):
     with torch.no_grad():
         assert not any(
-            sets.map_threads(lambda _: torch.is_grad_enabled(), range(4), torch.device("cpu"))
+            side_by_side(lambda _: torch.is_grad_enabled(), range(4), torch.device("cpu"))
         )

@@ -14,7 +14,7 @@ from torchcrowd.features.options import RECOMMENDED_ENCODER, FeatureOptions
 from torchcrowd.features.settings import resolve_settings
 
 constants = pytest.importorskip("huggingface_hub.constants")
-hub = pytest.importorskip("torchcrowd.features.hub")
+pretrained = pytest.importorskip("torchcrowd.features.pretrained")
 OLD, NEW = "a" * 40, "b" * 40
 
 
@@ -41,8 +41,11 @@ def test_saved_settings_keep_their_weights_when_the_model_moves_on(
         FeatureOptions(sets=["encoder"], encoder="lab/model"), [clip], [probe(clip.path)]
     )
     second = downloaded(f"lab/model@{NEW}")
-    assert (hub.model_folder(settings.encoder), hub.model_folder("lab/model")) == (first, second)
-    assert hub.pinned_name("lab/model@main") == f"lab/model@{NEW}"
+    assert (pretrained.model_folder(settings.encoder), pretrained.model_folder("lab/model")) == (
+        first,
+        second,
+    )
+    assert pretrained.pinned_name("lab/model@main") == f"lab/model@{NEW}"
 
 
 def test_auto_is_the_recommended_model_even_beside_a_folder_of_that_name(
@@ -51,7 +54,7 @@ def test_auto_is_the_recommended_model_even_beside_a_folder_of_that_name(
     downloaded(RECOMMENDED_ENCODER)
     (tmp_path / "auto").mkdir()
     monkeypatch.chdir(tmp_path)
-    assert hub.pinned_name("auto") == RECOMMENDED_ENCODER
+    assert pretrained.pinned_name("auto") == RECOMMENDED_ENCODER
 
 
 def test_the_encoder_set_alone_means_auto(downloaded, saved_clip, speech_like):
@@ -65,7 +68,7 @@ def test_offline_the_message_says_how_to_supply_a_folder(downloaded):
     with pytest.raises(
         InputError, match=r"(?s)hf download openai/whisper-base --revision e379.*--encoder FOLDER"
     ):
-        hub.pinned_name("auto")
+        pretrained.pinned_name("auto")
 
 
 def test_the_advised_conversion_works(small_encoder, tmp_path, monkeypatch):
@@ -77,7 +80,7 @@ def test_the_advised_conversion_works(small_encoder, tmp_path, monkeypatch):
     torch.save(weights, path.with_name("pytorch_model.bin"))
     path.unlink()
     with pytest.raises(InputError, match="pass --encoder converted") as refusal:
-        hub.weight_files(small_encoder)
+        pretrained.weight_files(small_encoder)
     monkeypatch.chdir(tmp_path)
     exec(
         "\n".join(
@@ -85,12 +88,12 @@ def test_the_advised_conversion_works(small_encoder, tmp_path, monkeypatch):
         ),
         {},
     )
-    torch.testing.assert_close(load_file(*hub.weight_files("converted")), weights)
+    torch.testing.assert_close(load_file(*pretrained.weight_files("converted")), weights)
 
 
 def test_a_download_reports_its_megabytes():
     heard = []
-    bar = hub._reporting_to(lambda *report: heard.append(report), "lab/model")(
+    bar = pretrained._reporting_to(lambda *report: heard.append(report), "lab/model")(
         total=5e6, unit="B", mininterval=0
     )
     bar.update(2e6)

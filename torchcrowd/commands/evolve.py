@@ -16,16 +16,16 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import assign_folds
-from torchcrowd.evaluation.tree_protocol import (
+from torchcrowd.evolve.formulas.protocol import (
     FEATURE_COUNTS,
     TreeScores,
+    mfcc_statistics,
     one_tree,
     readable_tree,
     tree_protocol,
 )
-from torchcrowd.evolve.formulas.baseline import mfcc_statistics
-from torchcrowd.evolve.formulas.options import FormulaSearchOptions
 from torchcrowd.evolve.formulas.transformer import FormulaEvolver, call_types
+from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.formula_set import call_list
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.grading.auto import Learner

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcrowd.features.analysis import FeatureSet
 from torchcrowd.features.frontend import (
     Framing,
     FrontEnd,
@@ -19,7 +20,6 @@ from torchcrowd.features.frontend import (
 )
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.ragged import Ragged, ascending, power_of_two
-from torchcrowd.features.sets import FeatureSet
 from torchcrowd.features.spectral import cosine_basis
 
 ORDER = 8  # of the linear predictor

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from torchcrowd.devices import batch_slices, memory_budget
 from torchcrowd.errors import InputError
+from torchcrowd.features.analysis import FeatureSet, FrameAnalysis, pooled, pooled_names
 from torchcrowd.features.frontend import (
     POWER_FLOOR,
     PRE_EMPHASIS,
@@ -19,11 +20,10 @@ from torchcrowd.features.frontend import (
     analysis_rate,
     resample,
 )
-from torchcrowd.features.hub import pinned_name
 from torchcrowd.features.options import FeatureOptions, FrameOptions
-from torchcrowd.features.pretrained import is_whisper, load_encoder, model_depth
+from torchcrowd.features.pretrained import is_whisper, load_encoder, model_depth, pinned_name
 from torchcrowd.features.ragged import Ragged, moments
-from torchcrowd.features.sets import FeatureSet, FrameAnalysis, map_threads, pooled, pooled_names
+from torchcrowd.parallel import side_by_side
 
 # Default layers, as shares of the model's depth: voice quality is clearest early, and phones near
 # the middle.
@@ -124,7 +124,7 @@ class EncoderFrames(FrameAnalysis):
 
         device = waves[0].device
         batches = list(self._batches(list(self._windows(waves, counts)), device))
-        return map_threads(run, batches, device) if device.type == "cpu" else map(run, batches)
+        return side_by_side(run, batches, device) if device.type == "cpu" else map(run, batches)
 
     def summarise(self, rows: Ragged) -> list[Tensor]:
         return rows.split()

@@ -13,9 +13,9 @@ from torchcrowd.data.audio import Clip, probe, read_clips, stream_clip
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.devices import Device, own_device, resolve_device
 from torchcrowd.errors import InputError
+from torchcrowd.features.analysis import Analysis, front_of_stretches, to_host
 from torchcrowd.features.frontend import MIN_BATCH_SAMPLES, batch_samples, batches
 from torchcrowd.features.ragged import Ragged
-from torchcrowd.features.sets import Analysis, front_of_stretches, to_host
 from torchcrowd.parallel import Progress, map_tasks, read_ahead, side_by_side, thread_count
 
 Result = tuple[int, list[np.ndarray]]

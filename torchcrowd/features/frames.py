@@ -13,11 +13,12 @@ from torch import Tensor
 from torchcrowd.data.audio import Clip, probe, read_clips
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.devices import Device
+from torchcrowd.features.analysis import FrameAnalysis
 from torchcrowd.features.engine import analyse_clips, analyse_each
 from torchcrowd.features.frontend import FrontEnd, LogMel, analysis_rate
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.ragged import Ragged
-from torchcrowd.features.sets import FrameAnalysis, frame_analysis
+from torchcrowd.features.sets import frame_analysis
 from torchcrowd.parallel import Progress, no_progress
 
 # Of full scale: that of ordinary recorded speech, and what is taken for digital silence.

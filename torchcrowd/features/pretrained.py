@@ -4,17 +4,19 @@ Given a folder, transformers lets its config choose a pickled weights file or ke
 So the weights are read here, as safetensors, and the config is passed on without such choices.
 """
 
+import io
 import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -22,21 +24,20 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.data.cache import file_digest
 from torchcrowd.devices import float32_precision
-from torchcrowd.errors import InputError, listing
-from torchcrowd.features.hub import (
-    NOT_INSTALLED,
-    SETTINGS_FILES,
-    files_in,
-    loading,
-    model_folder,
-    weight_files,
-)
+from torchcrowd.errors import InputError, first_line, listing
+from torchcrowd.features.options import RECOMMENDED_ENCODER
 from torchcrowd.features.whisper import padded_log_mel, whisper_states
+from torchcrowd.parallel import Progress
 
 try:
+    import huggingface_hub
     import transformers
+    from huggingface_hub.errors import LocalEntryNotFoundError
+    from huggingface_hub.utils import tqdm
 except ImportError as error:
-    raise InputError(NOT_INSTALLED) from error
+    raise InputError(
+        'An encoder needs transformers. In the checkout, run: pip install ".[encoder]"'
+    ) from error
 
 CHOICES_OF_CODE = ("implementation", "quantization", "transformers_weights", "auto_map")
 
@@ -46,6 +47,9 @@ WAVEFORM, WHISPER = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
 MASKED_MODELS = ("wav2vec2", "hubert", "wavlm")
 
 _passed_states = ContextVar[list[Tensor]]("passed_states")  # of the forward pass on this thread
+
+SETTINGS_FILES = ["config.json", "*processor_config.json"]
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 
 
 class SpeechEncoder(nn.Module):
@@ -341,3 +345,107 @@ def _standardised(values: Tensor, within: Tensor | None, eps: float) -> Tensor:
     weights = (within / within.sum(-1, keepdim=True)).to(values.dtype)
     centred = values - (values * weights).sum(-1, keepdim=True)
     return centred * ((centred.square() * weights).sum(-1, keepdim=True) + eps).rsqrt()
+
+
+def pinned_name(name: str, progress: Progress | None = None) -> str:
+    """What finds the same weights later and from anywhere: a folder's whole path, or name@commit.
+
+    A first download reports to `progress`, or else shows the Hub's own bars.
+    """
+    if _is_folder(name):
+        return str(Path(name).resolve())
+    return f"{_repository_and_revision(name)[0]}@{model_folder(name, progress).name}"
+
+
+def model_folder(name: str, progress: Progress | None = None) -> Path:
+    """A downloaded model is not updated, since graders trained on it rely on its weights."""
+    if _is_folder(name):
+        return Path(name)
+    repository, revision = _repository_and_revision(name)
+    patterns = SETTINGS_FILES + WEIGHT_FILES
+    fetch = partial(
+        huggingface_hub.snapshot_download, repository, revision=revision, allow_patterns=patterns
+    )
+    with loading(name):
+        with suppress(FileNotFoundError):
+            folder = Path(str(fetch(local_files_only=True)))
+            if len(files_in(folder, SETTINGS_FILES)) > 1 and files_in(folder, WEIGHT_FILES):
+                return folder
+        try:
+            return Path(str(fetch(tqdm_class=progress and _reporting_to(progress, repository))))
+        except LocalEntryNotFoundError as error:
+            version = f" --revision {revision}" if revision else ""
+            raise InputError(
+                f"--encoder {name} has not been downloaded, and Hugging Face does not give it now "
+                f"({first_line(error)})\n"
+                f"On a machine that is online, run: hf download {repository}{version} --include "
+                "'*.json' --include '*.safetensors' --local-dir FOLDER\n"
+                "Copy the folder here, and pass --encoder FOLDER. For a model that is already "
+                "trained, drop --local-dir and copy the Hub's cache to "
+                f"{huggingface_hub.constants.HF_HUB_CACHE}."
+            ) from error
+
+
+def weight_files(name: str) -> list[Path]:
+    if paths := files_in(model_folder(name), WEIGHT_FILES):
+        return paths
+    repository, revision = (name, None) if _is_folder(name) else _repository_and_revision(name)
+    source = repr(Path(repository).as_posix()) + (f", revision={revision!r}" if revision else "")
+    raise InputError(
+        f"--encoder {name} has no model.safetensors, and other weight files are not read, since "
+        "they can run code. If you trust the checkpoint, convert it in Python, and then pass "
+        "--encoder converted:\n"
+        "    from transformers import AutoFeatureExtractor, AutoModel\n"
+        f"    AutoModel.from_pretrained({source}).save_pretrained('converted')\n"
+        f"    AutoFeatureExtractor.from_pretrained({source}).save_pretrained('converted')\n"
+        "For --posteriorgram, use AutoModelForCTC in place of AutoModel."
+    )
+
+
+def files_in(folder: Path, patterns: list[str]) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Turn the libraries' failures into one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
+        raise InputError(
+            f"--encoder {name} cannot be loaded: {first_line(error)}\n"
+            "Give a folder or a Hugging Face name of a speech model with safetensors weights and "
+            "no code of its own."
+        ) from error
+
+
+def _is_folder(name: str) -> bool:
+    return name != "auto" and Path(name).is_dir()
+
+
+def _repository_and_revision(name: str) -> tuple[str, str | None]:
+    repository, _, revision = (RECOMMENDED_ENCODER if name == "auto" else name).partition("@")
+    return repository, revision or None
+
+
+def _reporting_to(progress: Progress, repository: str) -> Any:
+    """A class of bars that draws nothing. The Hub keeps several at once, so the furthest counts."""
+    furthest = 0
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords | {"file": io.StringIO(), "disable": False})
+
+        def display(self, *_: Any, **__: Any) -> None:
+            nonlocal furthest
+            if self.unit == "B" and self.total:
+                furthest = max(furthest, self.n)
+                progress(
+                    f"Downloading megabytes of {repository}",
+                    int(furthest // 1e6),
+                    int(self.total // 1e6),
+                )
+
+    return Bar

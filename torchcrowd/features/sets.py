@@ -1,247 +1,40 @@
-"""The analyses of audio: making one by name, and what every one provides.
+"""Making an analysis of audio by its name."""
 
-A set's module is imported only when it is used, since some need numba or transformers.
-"""
-
-import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
-from typing import TypeVar
+from pkgutil import resolve_name
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-
-from torchcrowd.errors import InputError
-from torchcrowd.features.frontend import (
-    Framing,
-    FrontEnd,
-    analysis_band,
-    analysis_rate,
-    batch_samples,
-    batches,
-)
-from torchcrowd.features.options import AUDIO_SETS, EXTENT, TIMING, FeatureOptions, FrameOptions
-from torchcrowd.features.ragged import Ragged
+from torchcrowd.features.analysis import FeatureSet, FrameAnalysis
+from torchcrowd.features.options import AUDIO_SETS, EXTENT, FeatureOptions, FrameOptions
 from torchcrowd.options import check_choice
-from torchcrowd.parallel import side_by_side
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+# Each is imported on first use: voice and emobase load numba (0.2 s), and the encoder an extra.
+CLASSES = {
+    "mfcc": "torchcrowd.features.spectral:Mfcc",
+    "subband": "torchcrowd.features.spectral:Subband",
+    "timing": "torchcrowd.features.spectral:Timing",
+    "extent": "torchcrowd.features.spectral:DurationAndBands",
+    "voice": "torchcrowd.features.voice:Voice",
+    "emobase": "torchcrowd.features.emobase:Emobase",
+    "encoder": "torchcrowd.features.encoder:PooledEncoder",
+    "mfcc frames": "torchcrowd.features.spectral:MfccFrames",
+    "encoder frames": "torchcrowd.features.encoder:EncoderFrames",
+}
 
 
-def feature_set(name: str, settings: FeatureOptions, *, shared: bool = False) -> "FeatureSet":
+def feature_set(name: str, settings: FeatureOptions, *, shared: bool = False) -> FeatureSet:
     """The audio set of that name, on the CPU. `settings` must have a rate.
 
-    An encoder's weights are frozen, and the caller's own to train. With `shared` they are not
-    copied, and so must not be changed.
+    An encoder's weights are frozen, and the caller's to train. With `shared` they are not copied,
+    and so must not be changed.
     """
-    if name == "voice":
-        from torchcrowd.features.voice import Voice
-
-        return Voice(settings)
-    if name == "emobase":
-        from torchcrowd.features.emobase import Emobase
-
-        return Emobase(settings)
-    if name == TIMING:
-        from torchcrowd.features.timing import Timing
-
-        return Timing(settings)
-    if name == "encoder":
-        from torchcrowd.features.encoder import PooledEncoder
-
-        return PooledEncoder(settings) if shared else deepcopy(PooledEncoder(settings)).cpu()
-    from torchcrowd.features.spectral import DurationAndBands, Mfcc, Subband
-
-    if name == EXTENT:
-        return DurationAndBands(settings)
-    check_choice("The audio set", name, AUDIO_SETS)
-    return Mfcc(settings) if name == "mfcc" else Subband(settings)
+    if name != EXTENT:
+        check_choice("The audio set", name, AUDIO_SETS)
+    analysis = resolve_name(CLASSES[name])(settings)
+    return analysis if shared else deepcopy(analysis).cpu()
 
 
-def frame_analysis(settings: FrameOptions, *, shared: bool = False) -> "FrameAnalysis":
+def frame_analysis(settings: FrameOptions, *, shared: bool = False) -> FrameAnalysis:
     """The encoder's frames if one is named, else MFCC frames. `shared` is as in `feature_set`."""
-    if settings.encoder is not None:
-        from torchcrowd.features.encoder import EncoderFrames
-
-        return EncoderFrames(settings) if shared else deepcopy(EncoderFrames(settings)).cpu()
-    from torchcrowd.features.spectral import MfccFrames
-
-    return MfccFrames(settings)
-
-
-class Analysis(nn.Module):
-    """Waveforms to one tensor each, in two steps, so that a long recording can be measured piece by
-    piece.
-
-    `framing` says where it may be cut; `reach` is the most samples gathered for one frame; `key`
-    holds every setting that the result depends on; `names` are the result's columns.
-    `sample_seconds` is about the time of one CPU core that a GPU would save on each sample. A
-    `differentiable` one passes gradients to the waveform.
-    """
-
-    framing: Framing
-    reach: int
-    key: tuple
-    names: list[str]
-    piece_samples = 2**20
-    # In a batch on a GPU: more would leave too few batches to share the host's part among cores.
-    most_samples = 2**22
-    sample_seconds = 1e-8  # for a plain spectrum, decoding takes most of the time on any device
-    keep_pauses = True
-    keep_inner_pauses = False  # if so, only the quiet before and after the sound is left out
-    differentiable = False
-    half_precision = False  # of the result, and so of its entry in the cache
-
-    def forward(self, waves: Sequence[Tensor]) -> Sequence[Tensor] | Tensor:
-        """The results for mono clips of any lengths at the analysis rate: [clips, names] for a
-        feature set.
-        """
-        if (
-            not self.differentiable
-            and torch.is_grad_enabled()
-            and any(wave.requires_grad for wave in waves)
-        ):
-            raise InputError(
-                f"The {self.key[0]} set cannot pass gradients to a waveform. "
-                "Detach the waveforms, or use mfcc, subband or encoder."
-            )
-        device = waves[0].device
-        grouped = batches(
-            enumerate(waves), self.piece()[1], batch_samples(device, self.most_samples)
-        )
-        found: dict[int, Tensor] = {}
-        for batch in map_threads(self._analyse_batch, grouped, device):
-            found |= batch
-        results = [found[position] for position in range(len(waves))]
-        return results if isinstance(self, FrameAnalysis) else torch.stack(results)
-
-    def _analyse_batch(self, batch: dict[int, Tensor]) -> dict[int, Tensor]:
-        waves = list(batch.values())
-        if self.keep_pauses:
-            spans = [self.stretches([]) for _ in waves]
-        else:
-            spans = [self.stretches([samples]) for samples in to_host(waves)]
-        if len(waves[0]) > self.piece()[1]:
-            return dict.fromkeys(batch, self.analyse_in_pieces(waves[0], spans[0]))
-        results = self.analyse(front_of_stretches(waves, spans, self.reach))
-        return dict(zip(batch, results, strict=True))
-
-    def stretches(self, blocks: Iterable[np.ndarray]) -> list[list[int]]:
-        """[first sample, end] of the parts of a clip that are measured, each apart.
-
-        The clip comes in blocks.
-        """
-        return [[0, sys.maxsize]]
-
-    def measure(self, front: FrontEnd) -> Ragged:
-        """Rows for each wave, usually one per frame. Those of consecutive pieces may be joined."""
-        raise NotImplementedError
-
-    def summarise(self, rows: Ragged) -> Sequence[Tensor] | Tensor:
-        """Each clip's result from all its rows: [names] for a feature set, [frames, names] for
-        frames.
-        """
-        raise NotImplementedError
-
-    def piece(self) -> tuple[int, int]:
-        """The step and length of overlapping pieces of a long clip whose frames, in turn, are
-        exactly the clip's.
-        """
-        size, hop = self.framing.size, self.framing.hop
-        step = max(self.piece_samples // hop, 1) * hop
-        return step, step + max(size - hop, 0)
-
-    def measure_pieces(self, pieces: list[tuple[int, Tensor]]) -> tuple[list[int], Ragged]:
-        """Some of one clip's pieces, each with the number of its stretch, to those numbers and the
-        pieces' rows.
-        """
-        numbers, waves = zip(*pieces, strict=True)
-        return list(numbers), self.measure(FrontEnd(waves, self.reach, [len(waves)]))
-
-    def summarise_pieces(self, measured: Iterable[tuple[list[int], Ragged]]) -> Tensor:
-        parts, counts = [], Counter[int]()
-        for numbers, rows in measured:
-            parts.append(rows.values)
-            for number, count in zip(numbers, rows.counts, strict=True):
-                counts[number] += count
-        return self.summarise(Ragged(torch.cat(parts), [counts.total()], list(counts.values())))[0]
-
-    def analyse(self, front: FrontEnd) -> Sequence[Tensor] | Tensor:
-        return self.summarise(front.by_clip(self.measure(front)))
-
-    def analyse_in_pieces(self, wave: Tensor, spans: list[list[int]]) -> Tensor:
-        """The result for the stretches of one long clip."""
-        step, length = self.piece()
-        pieces = [
-            (number, stretch[at : at + length])
-            for number, stretch in enumerate(wave[first:end] for first, end in spans)
-            for at in range(0, max(len(stretch) - self.framing.size, 0) + 1, step)
-        ]
-        grouped = batches(enumerate(piece for _, piece in pieces), length, step)
-        groups = ([pieces[position] for position in group] for group in grouped)
-        return self.summarise_pieces(map_threads(self.measure_pieces, groups, wave.device))
-
-
-class FeatureSet(Analysis):
-    """One whose result is a vector for each clip.
-
-    Pauses are left out, unless the settings keep them.
-    """
-
-    def __init__(self, settings: FeatureOptions) -> None:
-        super().__init__()
-        self.rate = analysis_rate(settings)
-        self.band = analysis_band(settings)
-        self.keep_pauses = settings.keep_pauses
-
-    def stretches(self, blocks: Iterable[np.ndarray]) -> list[list[int]]:
-        if self.keep_pauses:
-            return super().stretches(blocks)
-        from torchcrowd.features.pauses import find_stretches  # it loads numba
-
-        spans = find_stretches(blocks, self.rate, self.band)
-        return [[spans[0][0], spans[-1][1]]] if self.keep_inner_pauses else spans
-
-
-class FrameAnalysis(Analysis):
-    """One whose result is frames: column 0 is the log energy, and the features begin at column
-    `first_value`.
-    """
-
-    per_second: float
-    first_value: int
-
-
-def map_threads(
-    work: Callable[[Item], Result], items: Iterable[Item], device: torch.device
-) -> Iterator[Result]:
-    """`side_by_side` under the caller's `no_grad`, which a new thread would not inherit."""
-    return side_by_side(torch.set_grad_enabled(torch.is_grad_enabled())(work), items, device)
-
-
-def front_of_stretches(
-    waves: Sequence[Tensor], spans: Sequence[list[list[int]]], reach: int
-) -> FrontEnd:
-    """`spans` has each wave's stretches."""
-    stretches = [
-        wave[first:end] for wave, own in zip(waves, spans, strict=True) for first, end in own
-    ]
-    return FrontEnd(stretches, reach, [len(own) for own in spans])
-
-
-def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    if not tensors[0].is_cpu:  # one copy, and one wait for it
-        tensors = torch.cat(list(tensors)).cpu().split([len(tensor) for tensor in tensors])
-    return [tensor.detach().numpy() for tensor in tensors]
-
-
-def pooled_names(names: Sequence[str], pooling: str) -> list[str]:
-    return [f"{name}_{statistic}" for statistic in pooling.split("_") for name in names]
-
-
-def pooled(mean: Tensor, sd: Tensor, pooling: str) -> Tensor:
-    """The columns that `pooled_names` names: [clips, names]."""
-    return mean if pooling == "mean" else torch.cat([mean, sd], dim=1)
+    name = "mfcc frames" if settings.encoder is None else "encoder frames"
+    analysis = resolve_name(CLASSES[name])(settings)
+    return analysis if shared else deepcopy(analysis).cpu()

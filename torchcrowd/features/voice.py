@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcrowd.errors import InputError
+from torchcrowd.features.analysis import FeatureSet
 from torchcrowd.features.frontend import (
     Framing,
     FrontEnd,
@@ -33,7 +34,6 @@ from torchcrowd.features.periodicity import (
     relative_level,
 )
 from torchcrowd.features.ragged import Ragged
-from torchcrowd.features.sets import FeatureSet
 
 SPECTRAL = ("cpps", "tilt", "h1_h2", "low_share", "alpha_ratio", "high_ratio")
 CONTOURS = ("f0", "semitones", "voiced_share", "level", "hnr", *SPECTRAL)

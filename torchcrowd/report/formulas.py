@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip, probe
-from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS, ReadableTree, TreeScores
+from torchcrowd.evolve.formulas.protocol import FEATURE_COUNTS, ReadableTree, TreeScores
 from torchcrowd.report.figures import Picture, literal, new_figure
 from torchcrowd.report.page import Block, Card, Heatmap, Preformatted, Section, Tabular
 from torchcrowd.report.spans import close_ups

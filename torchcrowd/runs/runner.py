@@ -78,7 +78,7 @@ def execute(
         open_executor(config.device, config.cluster) as executor,
     ):
         if name := getattr(config, "encoder", None):
-            from torchcrowd.features.hub import pinned_name
+            from torchcrowd.features.pretrained import pinned_name
 
             # The saved config must find the same weights when `auto` or the Hub has moved on.
             request = replace(

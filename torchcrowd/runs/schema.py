@@ -11,8 +11,7 @@ from typing import Any, Literal, NamedTuple
 from torchcrowd.data.options import AudioOptions, DatasetOptions, ExportOptions, LabelOptions
 from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions, SearchOptions
 from torchcrowd.errors import InputError
-from torchcrowd.evolve.formulas.options import FormulaSearchOptions
-from torchcrowd.evolve.options import GeneticOptions, Optimizer
+from torchcrowd.evolve.options import FormulaSearchOptions, GeneticOptions, Optimizer
 from torchcrowd.features.options import FeatureOptions, FrameOptions, ScaleOptions, SegmentOptions
 from torchcrowd.grading.options import ModelOptions
 from torchcrowd.options import Options, option

@@ -4,14 +4,17 @@ import torch
 from oracles.formulas import evaluate_by_clip
 
 from torchcrowd import FormulaEvolver
-from torchcrowd.evolve.formulas.degradation import degraded
-from torchcrowd.evolve.formulas.fitness import TreeFitness
-from torchcrowd.evolve.formulas.generation import CallScale, Generator, plain_formulas
-from torchcrowd.evolve.formulas.options import FormulaSearchOptions
+from torchcrowd.evolve.formulas.breeding import Breeder, CallScale, Generator, plain_formulas
+from torchcrowd.evolve.formulas.fitness import TreeFitness, degraded
+from torchcrowd.evolve.formulas.meaning import (
+    PHRASES,
+    ignores_level,
+    in_words,
+    keeps_units,
+    unit_of,
+)
 from torchcrowd.evolve.formulas.search import FormulaSearch
-from torchcrowd.evolve.formulas.units import ignores_level, keeps_units, unit_of
-from torchcrowd.evolve.formulas.variation import Breeder
-from torchcrowd.evolve.formulas.words import PHRASES, in_words
+from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.language import OPERATORS, parse
 
 SCALE = CallScale(16000, 600, (2000,))

@@ -12,9 +12,9 @@ from sklearn.tree import DecisionTreeClassifier
 
 from torchcrowd import FormulaEvolver, InputError
 from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened, tree_scores
-from torchcrowd.evolve.formulas.options import FormulaSearchOptions
 from torchcrowd.evolve.formulas.search import FormulaSearch
 from torchcrowd.evolve.formulas.selection import ForwardSelection, Pool
+from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.language import X, parse
 
 SMALL = {"count": 3, "rate": 16000, "rounds": 2, "generations": 3, "population": 24}

@@ -3,11 +3,17 @@ import pytest
 import torch
 from oracles.formulas import evaluate_by_clip
 
-from torchcrowd.evolve.formulas import units
-from torchcrowd.evolve.formulas import variation as rules
-from torchcrowd.evolve.formulas.generation import PATTERNS, CallScale, Generator, operators_in
-from torchcrowd.evolve.formulas.variation import Breeder, simplify
-from torchcrowd.features.formulas.evaluator import Evaluator
+from torchcrowd.evolve.formulas import breeding as rules
+from torchcrowd.evolve.formulas import meaning
+from torchcrowd.evolve.formulas.breeding import (
+    PATTERNS,
+    Breeder,
+    CallScale,
+    Generator,
+    operators_in,
+    simplify,
+)
+from torchcrowd.features.formulas.formula_set import Evaluator
 from torchcrowd.features.formulas.language import OPERATORS, Formula, analyse, check, parse
 
 
@@ -134,17 +140,19 @@ def test_rule_tables_name_real_operators():
     tables = [rules.NEVER_NEGATIVE, rules.KEEPS_SIGN, *rules.IGNORED_BY.values()]
     assert set().union(
         *tables,
-        units.POSITIONS,
-        units.FIXED_UNITS,
-        units.KEEPS_OFFSET,
-        units.REWEIGHTS,
-        units.MEASURES,
+        meaning.POSITIONS,
+        meaning.FIXED_UNITS,
+        meaning.KEEPS_OFFSET,
+        meaning.REWEIGHTS,
+        meaning.MEASURES,
     ) <= set(OPERATORS)
 
 
 def test_unlike_units_are_never_added():
-    assert units.unit_of(parse("Slope(Centroid(Spectrogram(x, 0.01)))"), 16000) == "Hz/s"
-    assert units.adds_like_to_like(parse("Subtraction(SpectralCentroid(x), MaxPos(Fft(x)))"), 16000)
+    assert meaning.unit_of(parse("Slope(Centroid(Spectrogram(x, 0.01)))"), 16000) == "Hz/s"
+    assert meaning.adds_like_to_like(
+        parse("Subtraction(SpectralCentroid(x), MaxPos(Fft(x)))"), 16000
+    )
     breeder, length, peak = new_breeder(), parse("Length(x)"), parse("MaxPos(Fft(x))")
     joined = {
         child.operator.name

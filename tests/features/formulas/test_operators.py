@@ -4,7 +4,7 @@ import torch
 from oracles.formulas import evaluate_by_clip, value_of
 from scipy import fft, signal, stats
 
-from torchcrowd.features.formulas.evaluator import Evaluator
+from torchcrowd.features.formulas.formula_set import Evaluator
 from torchcrowd.features.formulas.language import OPERATORS, analyse, parse
 from torchcrowd.features.formulas.series import FormulaError, Series
 

@@ -1,12 +1,16 @@
-"""Scoring formulas by the tree that is built on them, alone or beside those already chosen."""
+"""Scoring formulas by small trees, which are tested on the calls and on degraded copies of them."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+import torch
 from numba import njit
 from numpy import ndarray
 from scipy.stats import rankdata
+from torch import Tensor
 
-from torchcrowd.evaluation.tree_protocol import TRAIN_SHARE, first_of_each_class, training_counts
+from torchcrowd.evolve.formulas.protocol import TRAIN_SHARE, first_of_each_class, training_counts
 from torchcrowd.parallel import share_out
 
 # scikit-learn treats closer values as equal, so a feature must not depend on finer ones.
@@ -19,6 +23,10 @@ TIE_BREAK = 1e-7
 LEVELS = 2_000  # that the trees can tell apart within a formula's range
 # A prime, so that the nodes and features that cycle through them do not fall into step.
 TIE_DRAWS = 1021
+
+SNR_DB = (20, 30)
+LARGEST_SHIFT = 0.1  # of the call's length, at each end
+COPIED_SHARE, MIN_COPIES = 1 / 3, 10  # of each class
 
 
 class TreeFitness:
@@ -257,3 +265,24 @@ def _macro_f(
             total += 2 * right[label] / (true[label] + predicted[label])
             present += 1
     return total / max(present, 1)
+
+
+def rows_to_copy(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A share of each class, since every copy costs the search as much as a call; all of a small
+    class.
+    """
+    counts = np.maximum(np.rint(COPIED_SHARE * np.bincount(labels)).astype(int), MIN_COPIES)
+    return first_of_each_class(labels, rng.permutation(len(labels)), counts)
+
+
+def degraded(signals: Sequence[Tensor], rng: np.random.Generator) -> list[Tensor]:
+    """Each call with its two ends moved in or out, under white noise."""
+    copies = []
+    for signal in signals:
+        samples = signal.cpu().numpy()
+        margin = int(LARGEST_SHIFT * len(samples))
+        start, stop = rng.integers(2 * margin + 1, size=2) + np.array([0, len(samples)])
+        shifted = np.pad(samples, margin)[start:stop]
+        noise_rms = samples.std() * 10 ** (-rng.uniform(*SNR_DB) / 20)
+        copies.append(torch.from_numpy(shifted + rng.normal(0, noise_rms, len(shifted))).to(signal))
+    return copies

@@ -16,14 +16,12 @@ from torch import Tensor
 
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.errors import InputError
-from torchcrowd.evaluation.tree_protocol import FEATURE_COUNTS
-from torchcrowd.evolve.formulas.degradation import degraded, rows_to_copy
-from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened
-from torchcrowd.evolve.formulas.generation import CallScale, Generator, plain_formulas
-from torchcrowd.evolve.formulas.options import FormulaSearchOptions
+from torchcrowd.evolve.formulas.breeding import Breeder, CallScale, Generator, plain_formulas
+from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened, degraded, rows_to_copy
+from torchcrowd.evolve.formulas.protocol import FEATURE_COUNTS
 from torchcrowd.evolve.formulas.selection import ForwardSelection, Pool
-from torchcrowd.evolve.formulas.variation import Breeder
-from torchcrowd.features.formulas.evaluator import Evaluator
+from torchcrowd.evolve.options import FormulaSearchOptions
+from torchcrowd.features.formulas.formula_set import Evaluator
 from torchcrowd.features.formulas.language import Formula, analyse, parse
 from torchcrowd.parallel import Progress, no_progress
 

@@ -15,10 +15,9 @@ from torchcrowd.data.audio import Clip, probe
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evolve.formulas.options import FormulaSearchOptions
+from torchcrowd.evolve.formulas.meaning import in_words, unit_of
 from torchcrowd.evolve.formulas.search import FormulaSearch
-from torchcrowd.evolve.formulas.units import unit_of
-from torchcrowd.evolve.formulas.words import in_words
+from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.formula_set import MAX_RATE, FormulaSet, Provenance, call_list
 from torchcrowd.models.consensus import fit_consensus
 from torchcrowd.models.inputs import align_ratings, group_array

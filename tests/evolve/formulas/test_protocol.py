@@ -5,7 +5,7 @@ from sklearn.datasets import load_wine
 from sklearn.model_selection import StratifiedShuffleSplit, cross_val_score
 from sklearn.tree import DecisionTreeClassifier
 
-from torchcrowd.evaluation.tree_protocol import TreeScores, readable_tree, tree_protocol
+from torchcrowd.evolve.formulas.protocol import TreeScores, readable_tree, tree_protocol
 
 # As the parrot paper prints it: rows are predicted, columns are the expert's.
 PAPER = [

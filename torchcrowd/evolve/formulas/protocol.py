@@ -1,17 +1,32 @@
-"""The parrot paper's protocol: a decision tree that is trained on a tenth of the calls and tested
-on the rest.
+"""Scoring formulas on held-out calls, by decision trees and against MFCCs.
+
+The parrot paper's protocol trains each tree on a tenth of the calls, and tests it on the rest.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
+from statistics import median_low
 from typing import Self
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.tree import DecisionTreeClassifier
+from torch import Tensor
+
+from torchcrowd.devices import CPU, batch_slices
+from torchcrowd.features.formulas.series import power_of_two
+from torchcrowd.features.frontend import WORK_BYTES_PER_SAMPLE
+from torchcrowd.features.options import FeatureOptions
+from torchcrowd.features.spectral import Mfcc
 
 TRAIN_SHARE = 0.1
 REPEATS = 50
 FEATURE_COUNTS = (4, 5, 10, 20)
+
+CEPSTRAL_TERMS, MEL_BANDS = 9, 26
+FRAMES_PER_CALL, SHORTEST_FRAME, LONGEST_FRAME_SECONDS = 16, 128, 0.02
 
 
 @dataclass(frozen=True)
@@ -153,3 +168,38 @@ def first_of_each_class(labels: np.ndarray, order: np.ndarray, counts: np.ndarra
 
 def _new_tree(seed: int, max_leaves: int | None = None) -> DecisionTreeClassifier:
     return DecisionTreeClassifier(criterion="entropy", max_leaf_nodes=max_leaves, random_state=seed)
+
+
+def mfcc_statistics(signals: Sequence[Tensor], rate: int) -> np.ndarray:
+    """[calls, 20]: mean and SD of the log energy and of 9 MFCCs, on frames that are sized to the
+    calls.
+    """
+    typical = median_low(map(len, signals))
+    frame = max(
+        SHORTEST_FRAME,
+        power_of_two(min(typical // FRAMES_PER_CALL, round(LONGEST_FRAME_SECONDS * rate))),
+    )
+    settings = FeatureOptions(
+        rate=rate,
+        band=(_lowest_resolved(rate, frame), rate / 2),
+        frame=frame / rate,
+        hop=frame / rate / 4,
+        mfcc_count=CEPSTRAL_TERMS,
+        mel_bands=MEL_BANDS,
+        keep_pauses=True,  # as the formulas do
+    )
+    analysis = Mfcc(settings)
+    batches = batch_slices(len(signals), max(map(len, signals)) * WORK_BYTES_PER_SAMPLE, CPU)
+    values = torch.cat([analysis(signals[rows]) for rows in batches])
+    return values[:, [not name.startswith(("d_", "dd_")) for name in analysis.names]].numpy()
+
+
+def _lowest_resolved(rate: int, frame: int) -> float:
+    """Where the mel bands must start for the first and narrowest of them to hold a bin of so short
+    a frame.
+    """
+
+    def first_width(low: float) -> float:
+        return (700 + low) * (((700 + rate / 2) / (700 + low)) ** (2 / (MEL_BANDS + 1)) - 1)
+
+    return next(low for low in count(0.0, rate / frame) if first_width(low) > rate / frame)
