@@ -15,7 +15,7 @@ from scipy.stats import spearmanr
 
 from benchmarks.harness import Measurement, timed
 from torchcrowd.data.audio import Clip, write_wav
-from torchcrowd.data.containers import read_header
+from torchcrowd.data.media import read_header
 from torchcrowd.data.voices import RATE, synthesise_vowel
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import RECOMMENDED_ENCODER, FeatureOptions

@@ -15,7 +15,7 @@ from PIL import Image
 from skimage import data
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.video import stream_pictures
+from torchcrowd.data.media import stream_pictures
 from torchcrowd.features.faces import crop_faces
 
 WIDTH, HEIGHT = 640, 360

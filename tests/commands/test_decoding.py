@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 from torchcrowd.data import audio
+from torchcrowd.data.manifest import read_manifest
+from torchcrowd.data.options import AudioOptions
 
 RATE = 16000
 
@@ -41,8 +43,9 @@ def manifest(tmp_path, monkeypatch):
     return tmp_path / "calls.csv"
 
 
-def test_evolve_decodes_each_file_once(command, manifest, decodes):
-    command("evolve", audio=manifest, count=2, rounds=1, generations=1, population=12, repeats=2)
+def test_the_spans_of_a_file_are_decoded_together(manifest, decodes):
+    clips = read_manifest(manifest, AudioOptions()).clips
+    assert len(dict(audio.read_clips(clips[::-1]))) == 32
     assert list(decodes.values()) == [1] * 4
 
 
@@ -57,16 +60,3 @@ def test_cached_segments_are_not_decoded_until_their_file_changes(command, manif
     for _ in range(2):
         assert "it is silent" in command("features", audio=manifest, sets="mfcc", refused=True)
     assert decodes == {"0.wav": 1}
-
-
-def test_kept_clips_are_bounded_and_cannot_be_spoilt_by_a_reader(manifest, decodes):
-    first, second = (
-        audio.Clip("", manifest.with_name(name), 0.5, 1.0) for name in ("0.wav", "1.wav")
-    )
-    with audio.keeping_clips(most_bytes=3 * RATE):
-        wanted = audio.read_audio(first).copy()
-        audio.read_audio(first).fill(0)
-        np.testing.assert_array_equal(audio.read_audio(first), wanted)
-        assert len(audio.read_audio(second)) == len(audio.read_audio(second))
-    audio.read_audio(first)
-    assert decodes == {"0.wav": 2, "1.wav": 2}

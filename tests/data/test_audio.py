@@ -9,7 +9,8 @@ import pytest
 import soundfile
 
 from torchcrowd import InputError
-from torchcrowd.data.audio import Clip, encode_excerpt, probe, read_audio, read_clips, seek_audio
+from torchcrowd.data.audio import Clip, probe, read_audio, read_clips, seek_audio
+from torchcrowd.report.excerpts import encode_excerpt
 
 NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, (600_000, 2)).astype("f4")
 

@@ -9,9 +9,9 @@ from skimage.feature import local_binary_pattern
 import torchcrowd
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.dataset import load_dataset
+from torchcrowd.data.media import stream_pictures
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import read_table
-from torchcrowd.data.video import stream_pictures
 from torchcrowd.errors import InputError
 from torchcrowd.features import visual
 from torchcrowd.features.extract import extract_features

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from torchcrowd.data.audio import Clip
+from torchcrowd.report.excerpts import Spectrogram
 from torchcrowd.report.figures import Picture, interval_figure, literal, new_figure
 from torchcrowd.report.page import Card, Heatmap, Section, Shading, render_page
-from torchcrowd.report.spectrogram import Mark, Spectrogram
 
 LABELS = ["嘶哑", "بحّة", "कर्कश", "<b>&amp;", "$x$ or $y$", "../up"]
 
@@ -29,7 +29,7 @@ def texts(path):
 
 @pytest.mark.filterwarnings("error")
 def test_each_kind_of_figure_is_a_file_whose_labels_are_text(study, tmp_path):
-    marks = [Mark(0.05 * k, 0.05 * k + 0.04, label) for k, label in enumerate(LABELS)]
+    marks = {Clip(label, study, 0.05 * k, 0.05 * k + 0.04): 0 for k, label in enumerate(LABELS)}
     blocks = [
         roc(LABELS),
         Card(
@@ -81,6 +81,8 @@ def test_a_plot_is_the_same_each_time():
 
 def test_without_audio_no_spectrogram_is_saved(study, tmp_path):
     render_page(
-        "", [Section("", [Spectrogram(Clip("a", study / "audio/voice000.wav"))])], figures=tmp_path
+        "",
+        [Section("", [Spectrogram(Clip("a", study / "audio/voice000.wav"), {})])],
+        figures=tmp_path,
     )
     assert not list(tmp_path.iterdir())

@@ -6,9 +6,9 @@ import pytest
 from matplotlib.image import imread
 
 from torchcrowd.data.audio import Clip, write_wav
+from torchcrowd.report.excerpts import Spectrogram, draw
 from torchcrowd.report.page import render_page
 from torchcrowd.report.spans import close_ups, event_section
-from torchcrowd.report.spectrogram import Mark, Spectrogram, draw
 
 
 def tone_file(path, rate, hertz, start, seconds):
@@ -26,7 +26,8 @@ def test_a_tone_is_dark_inside_its_box_and_at_its_frequency(rate, hertz, seconds
     clip = Clip(
         "a", tone_file(tmp_path / "a.wav", rate, hertz, start, seconds), 1, start + 2 * seconds
     )
-    drawn = draw(Spectrogram(clip, [Mark(start, start + seconds, "x", 0.5 * hertz, 1.5 * hertz)]))
+    mark = Clip("x", clip.path, start, start + seconds, low=0.5 * hertz, high=1.5 * hertz)
+    drawn = draw(Spectrogram(clip, {mark: 0}))
     darkness = imread(io.BytesIO(drawn.png))[::-1] < 0.1
     rows, columns = (
         100 * (places + 0.5) / size

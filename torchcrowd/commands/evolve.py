@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.audio import Clip, keeping_clips
+from torchcrowd.data.audio import Clip
 from torchcrowd.data.copies import fingerprints, groups_with_copies, same_sounds
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
@@ -50,7 +50,6 @@ from torchcrowd.runs.schema import EvolveConfig
 FEW_TRAINING_CALLS = 3  # of each type
 
 
-@keeping_clips()  # the checks, the search, the scores and the baselines all read the same calls
 def run(config: EvolveConfig, context: Context) -> Outcome:
     dataset = _read_calls(config, context)
     clips = dataset.clips or []

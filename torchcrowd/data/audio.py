@@ -1,14 +1,10 @@
-"""Decoding recordings to mono float32 samples, a block at a time; and encoding samples, as WAV or
-for a page.
-"""
+"""Decoding recordings to mono float32 samples, a block at a time."""
 
 import gc
-import io
 import wave
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -17,92 +13,29 @@ import av.filter
 import numpy as np
 from av.filter.context import FilterContext
 
-from torchcrowd.data import containers
-from torchcrowd.data.containers import (
-    AudioInfo,
-    Soundtrack,
-    audio_stream,
-    find_soundtrack,
-    open_media,
-    probe,
-)
+from torchcrowd.data import media
+from torchcrowd.data.media import AudioInfo as AudioInfo
+from torchcrowd.data.media import Clip, Soundtrack, find_soundtrack, probe
 from torchcrowd.errors import InputError
 
 BLOCK_SAMPLES = 2**18
-KEPT_BYTES = 2**28
+SEEK_BLOCK_SAMPLES = 32_000
+NO_SAMPLES = np.zeros(0, np.float32)
 # FFmpeg's default filter is a quarter as long and dulls the top of the band, so features would tell
 # a file's rate.
 RESAMPLER_TAPS = 128
 EXACT_LENGTH_FORMATS = ("aiff", "flac", "ogg", "wv", "tta", "ape", "nistsphere")
-# seconds; a lossy file's stated length includes its codec's delay and padding.
-LENGTH_TOLERANCE = 0.1
+LENGTH_TOLERANCE = 0.1  # seconds; a lossy file's stated length includes its codec's padding
 # A broadcast's clock starts anew where two recordings were joined. A jump back, or of over so many
 # seconds, is a join.
 JOINED_FORMATS = ("mpeg", "mpegts")
-LONGEST_GAP = 10
+MAX_GAP = 10
 # A correlation between channels at which mixing would lose three quarters of their power.
 OPPOSED = -0.5
-POLARITY_PLACES = 8
+POLARITY_PROBES = 8
 POLARITY_SAMPLES = 2**16
 POLARITY_STRIDE = 7
-
-# Excerpts for listening.
-EXCERPT_SECONDS = 10.0
-PLAYBACK_RATE = 32_000
-HIGHEST_AUDIBLE_RATE = 96_000
-TIME_EXPANSION = 10
 PREROLL_SECONDS = 0.2  # lossy codecs need some frames to settle after a seek
-
-
-@dataclass(frozen=True)
-class Clip:
-    """A recording or a span of one, in seconds.
-
-    `channel` counts from 0 (None mixes all); `low` and `high` are Hz.
-    """
-
-    item: str
-    path: Path
-    start: float | None = None
-    end: float | None = None
-    channel: int | None = None
-    low: float | None = None
-    high: float | None = None
-
-    def seconds(self, info: AudioInfo) -> float:
-        return (info.seconds if self.end is None else self.end) - (self.start or 0.0)
-
-
-class _KeptSpans:
-    """Decoded spans by (path, channel, rate, first sample, end), for as long as there is `room`, in
-    bytes.
-    """
-
-    def __init__(self) -> None:
-        self.samples: dict[tuple, np.ndarray] = {}
-        self.room = 0
-
-    def offer(self, key: tuple, samples: np.ndarray) -> None:
-        if self.room and samples.nbytes <= self.room:
-            self.room -= samples.nbytes
-            self.samples[key] = samples.copy()
-
-
-_kept = _KeptSpans()
-
-
-@contextmanager
-def keeping_clips(most_bytes: int = KEPT_BYTES) -> Iterator[None]:
-    """Meanwhile `read_clips` decodes a clip once for each rate, on any thread.
-
-    The files must not change.
-    """
-    _kept.room = most_bytes
-    try:
-        yield
-    finally:
-        _kept.room = 0
-        _kept.samples.clear()
 
 
 def read_audio(clip: Clip, rate: int | None = None) -> np.ndarray:
@@ -111,27 +44,18 @@ def read_audio(clip: Clip, rate: int | None = None) -> np.ndarray:
 
 
 def read_clips(clips: Sequence[Clip], rate: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
-    """(position in `clips`, samples), file by file. A file is decoded once, and only open spans
-    stay in memory.
+    """(position in `clips`, samples), file by file.
 
-    Without `rate`, each clip comes at its file's own rate. A span is cut short where its file ends.
+    A file is decoded once, and only open spans stay in memory. Without `rate`, each clip comes at
+    its file's own rate. A span is cut short where its file ends.
     """
-    by_source: dict[tuple[Path, int | None], list[int]] = defaultdict(list)
+    by_source = defaultdict(list)
     for position, clip in enumerate(clips):
         by_source[clip.path, clip.channel].append(position)
     for (path, channel), positions in by_source.items():
         file_rate = rate or probe(path).rate
-        spans = {position: _sample_span(clips[position], file_rate) for position in positions}
-        keys = {position: (path, channel, file_rate, *span) for position, span in spans.items()}
-        in_order = sorted((*span, position) for position, span in spans.items())
-        if all(key in _kept.samples for key in keys.values()):
-            yield from (
-                (position, _kept.samples[keys[position]].copy()) for *_, position in in_order
-            )
-            continue
-        for position, samples in _cut_spans(stream_audio(path, file_rate, channel), in_order):
-            _kept.offer(keys[position], samples)
-            yield position, samples
+        spans = [(*_sample_span(clips[position], file_rate), position) for position in positions]
+        yield from _cut_spans(stream_audio(path, file_rate, channel), spans)
 
 
 def stream_clip(clip: Clip, rate: int) -> Iterator[np.ndarray]:
@@ -162,6 +86,30 @@ def stream_audio(
     _check_complete(path, count / rate)
 
 
+def seek_audio(clip: Clip, rate: int) -> np.ndarray:
+    """A short clip's samples.
+
+    Seeks, so it is quick in a long file but exact only to the container's time stamps.
+    """
+    start = clip.start or 0.0
+    end = probe(clip.path).seconds if clip.end is None else clip.end
+    seek = max(start - PREROLL_SECONDS, 0.0)
+    times, blocks = [], [NO_SAMPLES]
+    try:
+        for time, block in _timed_blocks(clip.path, rate, clip.channel, seek, SEEK_BLOCK_SAMPLES):
+            times.append(time)
+            blocks.append(block)
+            if time + len(block) / rate >= end:
+                break
+    except InputError:
+        # FFmpeg cannot seek near the end of some undamaged FLAC files. Real damage is met again.
+        return read_audio(clip, rate)
+    first = times[0] if times else 0.0
+    return _within(
+        np.concatenate(blocks), round((start - first) * rate), round((end - first) * rate)
+    )
+
+
 def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
     """Write mono samples in [-1, 1] as 16-bit PCM."""
     with wave.open(str(path), "wb") as file:
@@ -171,40 +119,10 @@ def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
         file.writeframes(np.round(np.clip(samples, -1, 1) * 32767).astype("<i2").tobytes())
 
 
-def encode_excerpt(clip: Clip) -> bytes:
-    """The clip's first seconds as MP3, at full volume.
-
-    Ultrasonic recordings are slowed ten times, to be heard.
-    """
-    return encode_mp3(_read_excerpt(clip), PLAYBACK_RATE)
-
-
-def encode_mp3(samples: np.ndarray, rate: int) -> bytes:
-    """Samples that are to be played at `rate`, at full volume.
-
-    The encoder resamples them to `PLAYBACK_RATE`.
-    """
-    samples = samples * (0.9 / max(float(np.abs(samples).max(initial=0.0)), 1e-6))
-    encoded = io.BytesIO()
-    with av.open(encoded, "w", format="mp3") as container:
-        stream = container.add_stream(
-            "mp3", rate=PLAYBACK_RATE, layout="mono", options={"compression_level": "9"}
-        )
-        assert isinstance(stream, av.AudioStream)
-        stream.codec_context.bit_rate = 64_000
-        frame = av.AudioFrame.from_ndarray(
-            np.append(samples, np.float32(0))[None], format="fltp", layout="mono"
-        )
-        frame.sample_rate = rate
-        container.mux([*stream.encode(frame), *stream.encode(None)])
-    return encoded.getvalue()
-
-
 def _timed_blocks(
     path: Path, rate: int, channel: int | None, seek: float = 0.0, size: int = BLOCK_SAMPLES
 ) -> Iterator[tuple[float, np.ndarray]]:
-    """(seconds from the file's beginning, `size` mono samples), from a little before `seek`
-    seconds.
+    """(seconds into the file, `size` mono samples), from a little before `seek` seconds.
 
     FFmpeg's own source filter decodes, mixes and resamples a whole block without the GIL, so
     threads work side by side.
@@ -213,16 +131,15 @@ def _timed_blocks(
     channels = track.info.channels
     if channel is not None and channel >= channels:
         raise InputError(f"{path}: there is no channel {channel + 1}; it has {channels}.")
-    with containers.refusing_damage(path), _filter_graph() as graph, suppress(EOFError):
+    with media.refusing_damage(path), _filter_graph() as graph, suppress(EOFError):
         mixing = []
         if channels > 1:
-            mean = (
-                _mixture(path, containers.file_version(path)) if channel is None else f"c{channel}"
-            )
+            mean = _mixture(path, media.file_version(path)) if channel is None else f"c{channel}"
             mixing = [graph.add("aformat", sample_fmts="fltp"), graph.add("pan", f"mono|c0<{mean}")]
         # The resampler gives nothing at all for a file shorter than its filter.
         taps = np.clip(int(track.info.seconds * min(rate, track.info.rate) / 2), 1, RESAMPLER_TAPS)
-        resampling = f"{rate}:out_sample_fmt=flt:filter_size={taps}:cutoff=1{_timing(track, seek)}"
+        resampling = f"{rate}:out_sample_fmt=flt:filter_size={taps}:cutoff=1"
+        resampling += _gap_filling(track, seek)
         source, sink = _source(graph, path, seek), graph.add("abuffersink")
         graph.link_nodes(source, *mixing, graph.add("aresample", resampling), sink).configure()
         graph.set_audio_frame_size(size)
@@ -232,11 +149,10 @@ def _timed_blocks(
 
 @contextmanager
 def _filter_graph() -> Iterator[av.filter.Graph]:
-    """PyAV's graph has no `close`, and it and its filters hold each other, so its file stays open
-    until a collection.
+    """A filter graph that lets go of its file.
 
-    Over 600 files, up to 83 descriptors were open with PyAV 18 and 221 with 19 (macOS allows 256);
-    with this, 6.
+    PyAV's graph has no `close`, and it and its filters hold each other until a collection. Over 600
+    files, up to 221 descriptors were open (macOS allows 256); with this, 6.
     """
     graph = av.filter.Graph()
     graph.threads = 1
@@ -250,30 +166,27 @@ def _filter_graph() -> Iterator[av.filter.Graph]:
 
 def _source(graph: av.filter.Graph, path: Path, seek: float) -> FilterContext:
     track = find_soundtrack(path)
+    options = [f"{name}={value}" for name, value in media.open_options(path).items()]
     return graph.add(
         "amovie",
         filename=f"file:{path.absolute()}",
         format_name=track.format,  # it opens the file anew: keep it to the allowed format
-        format_opts=":".join(
-            f"{name}={value}" for name, value in containers.open_options(path).items()
-        ),
+        format_opts=":".join(options),
         stream_index=str(track.index),
         seek_point=str(seek),
-        discontinuity=str(LONGEST_GAP if track.format in JOINED_FORMATS else 0),
+        discontinuity=str(MAX_GAP if track.format in JOINED_FORMATS else 0),
         dec_threads="1",
     )
 
 
-def _timing(track: Soundtrack, seek: float) -> str:
+def _gap_filling(track: Soundtrack, seek: float) -> str:
     """The resampler's options that put silence where a soundtrack has not begun, or has a gap."""
-    if track.format not in containers.TIMED_FORMATS:
+    if track.format not in media.TIMED_FORMATS:
         return ""
-    filling = f":async=1:min_hard_comp={containers.STAMP_TOLERANCE}"
-    return (
-        f"{filling}:first_pts={round(track.origin * track.decoded_rate)}"
-        if seek < track.delay
-        else filling
-    )
+    options = f":async=1:min_hard_comp={media.STAMP_TOLERANCE}"
+    if seek < track.delay:
+        options += f":first_pts={round(track.origin * track.decoded_rate)}"
+    return options
 
 
 @lru_cache(maxsize=2**17)
@@ -283,14 +196,12 @@ def _mixture(path: Path, version: tuple[int, ...]) -> str:
     Those in opposite phase would cancel, so are subtracted.
     """
     info = find_soundtrack(path).info
-    wanted = POLARITY_PLACES * POLARITY_SAMPLES
+    wanted = POLARITY_PROBES * POLARITY_SAMPLES
     if info.seconds * info.rate <= wanted:
         products = _channel_products(path, 0.0, wanted)
     else:
-        places = np.arange(POLARITY_PLACES) * info.seconds / POLARITY_PLACES
-        products = np.sum(
-            [_channel_products(path, seek, POLARITY_SAMPLES) for seek in places], axis=0
-        )
+        seeks = np.arange(POLARITY_PROBES) * info.seconds / POLARITY_PROBES
+        products = np.sum([_channel_products(path, seek, POLARITY_SAMPLES) for seek in seeks], 0)
     power = products.diagonal()
     loudest = power.argmax()
     opposed = products[loudest] < OPPOSED * np.sqrt(power[loudest] * power)
@@ -299,9 +210,7 @@ def _mixture(path: Path, version: tuple[int, ...]) -> str:
 
 
 def _channel_products(path: Path, seek: float, samples: int) -> np.ndarray:
-    """[channels, channels]: sums of products over a thinned run of about so many samples, from
-    `seek` seconds.
-    """
+    """[channels, channels]: sums of products over about so many samples from `seek` seconds."""
     channels = find_soundtrack(path).info.channels
     products = np.zeros((channels, channels))
     # The reading proper reports any damage, and NaN.
@@ -318,15 +227,13 @@ def _channel_products(path: Path, seek: float, samples: int) -> np.ndarray:
 
 
 def _check_complete(path: Path, decoded: float) -> None:
-    """The source filter takes a read error for the end of the file, and FFmpeg skips damaged FLAC
-    and Ogg data.
-    """
+    """FFmpeg takes a read error for the end of the file, and skips damaged FLAC and Ogg data."""
     track = find_soundtrack(path)
     if decoded >= track.stated - LENGTH_TOLERANCE:
         return
-    with open_media(path) as container:
+    with media.open_media(path) as container:
         # Meets the read error, if there was one.
-        deque(container.demux(audio_stream(container, path)), maxlen=0)
+        deque(container.demux(media.audio_stream(container, path)), maxlen=0)
     if track.format in EXACT_LENGTH_FORMATS and track.stated < np.inf:
         raise InputError(
             f"{path}: damaged; only {decoded:.2f} s of {track.stated:.2f} s can be read. Copy or "
@@ -346,8 +253,8 @@ def _sample_span(clip: Clip, rate: int) -> tuple[int, float]:
 def _cut_spans(
     blocks: Iterator[np.ndarray], spans: list[tuple[int, float, int]]
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Cut (first sample, end, key) spans, sorted by their start, out of a stream of blocks."""
-    waiting = spans[::-1]
+    """Cut (first sample, end, key) spans out of a stream of blocks."""
+    waiting = sorted(spans, reverse=True)
     open_spans: dict[tuple[int, float, int], list[np.ndarray]] = {}
     offset = 0
     for block in blocks:
@@ -362,41 +269,4 @@ def _cut_spans(
             return
         offset += len(block)
     for span in [*open_spans, *waiting]:
-        yield span[2], np.concatenate([np.zeros(0, np.float32), *open_spans.get(span, [])])
-
-
-def _read_excerpt(clip: Clip) -> np.ndarray:
-    start = clip.start or 0.0
-    with open_media(clip.path) as container:
-        stream = audio_stream(container, clip.path)
-        rate = PLAYBACK_RATE * (
-            TIME_EXPANSION if stream.codec_context.rate > HIGHEST_AUDIBLE_RATE else 1
-        )
-        end = min(
-            np.inf if clip.end is None else clip.end, start + EXCERPT_SECONDS * PLAYBACK_RATE / rate
-        )
-    return seek_audio(replace(clip, end=end), rate)
-
-
-def seek_audio(clip: Clip, rate: int) -> np.ndarray:
-    """A short clip's samples.
-
-    Seeks, so it is quick in a long file but exact only to the container's time stamps.
-    """
-    start, end = clip.start or 0.0, probe(clip.path).seconds if clip.end is None else clip.end
-    seek = max(start - PREROLL_SECONDS, 0.0)
-    times, blocks = [], []
-    try:
-        for time, block in _timed_blocks(clip.path, rate, clip.channel, seek, PLAYBACK_RATE):
-            times.append(time)
-            blocks.append(block)
-            if times[-1] + len(block) / rate >= end:
-                break
-    except InputError:
-        if not seek:
-            raise
-        # FFmpeg cannot seek near the end of some undamaged FLAC files.
-        return read_audio(clip, rate)
-    first = times[0] if times else 0.0
-    samples = np.concatenate([np.zeros(0, np.float32), *blocks])
-    return samples[max(0, round((start - first) * rate)) : max(0, round((end - first) * rate))]
+        yield span[2], np.concatenate([NO_SAMPLES, *open_spans.get(span, [])])

@@ -14,7 +14,7 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.video import frame_files
+from torchcrowd.data.media import frame_files
 from torchcrowd.errors import InputError
 
 REVISION = 4  # raise it whenever a change to decoding or to a feature changes any value

@@ -17,7 +17,6 @@ from torchcrowd.data.annotations.reading import brief, find_reader, is_blank, re
 from torchcrowd.data.audio import Clip, read_clips, stream_audio
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.cells import NOT_A_NUMBER, Table
-from torchcrowd.data.containers import AudioInfo, NoSoundtrackError, audio_stream, open_media, probe
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.manifest_table import (
     annotator_column,
@@ -25,10 +24,18 @@ from torchcrowd.data.manifest_table import (
     read_kaldi_list,
     table_clips,
 )
+from torchcrowd.data.media import (
+    AudioInfo,
+    NoSoundtrackError,
+    audio_stream,
+    is_video,
+    open_media,
+    probe,
+    video_seconds,
+)
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.span_columns import BOX_COLUMNS as BOX_COLUMNS
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table
-from torchcrowd.data.video import is_video, video_seconds
 from torchcrowd.errors import InputError, listing
 
 # Of full scale: under one step of 24-bit audio, and above what lossy codecs make of zeros.

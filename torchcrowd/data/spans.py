@@ -7,6 +7,7 @@ Other columns, such as `label`, go along. Only users' files count channels from 
 """
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -32,7 +33,8 @@ def span_table(clips: Iterable[Clip]) -> pd.DataFrame:
 def span_clips(spans: pd.DataFrame) -> list[Clip]:
     values = spans.reindex(columns=SPAN_COLUMNS).astype({"channel": "Int64"}).astype(object)
     rows = values.where(values.notna(), None).itertuples(index=False)
-    return [Clip(item, Path(path), *rest) for item, path, *rest in rows]
+    as_path = cache(Path)  # a file's clips share one, which parses and hashes it once
+    return [Clip(item, as_path(path), *rest) for item, path, *rest in rows]
 
 
 def as_manifest(spans: pd.DataFrame) -> pd.DataFrame:

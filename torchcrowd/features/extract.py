@@ -14,7 +14,7 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.manifest import probe_audio_or_video
-from torchcrowd.data.video import is_video
+from torchcrowd.data.media import is_video
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.engine import analyse_clips

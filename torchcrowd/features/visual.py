@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.video import stream_pictures
+from torchcrowd.data.media import stream_pictures
 from torchcrowd.features.faces import SIDE, FaceRun, crop_faces
 
 BINS = 59

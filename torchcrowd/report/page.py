@@ -12,10 +12,10 @@ import jinja2
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.audio import Clip, encode_excerpt
+from torchcrowd.data.audio import Clip
 from torchcrowd.errors import InputError
+from torchcrowd.report.excerpts import Spectrogram, draw, encode_excerpt, grey_png
 from torchcrowd.report.figures import FigureFiles, Picture, text_width
-from torchcrowd.report.spectrogram import Spectrogram, draw, grey_png
 
 MAX_AUDIO_BYTES = 8 * 2**20
 MAX_TABLE_ROWS = 200

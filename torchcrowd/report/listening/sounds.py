@@ -9,16 +9,15 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from torchcrowd.data.audio import (
+from torchcrowd.data.audio import Clip, probe, seek_audio
+from torchcrowd.errors import InputError
+from torchcrowd.report.excerpts import (
     HIGHEST_AUDIBLE_RATE,
     PLAYBACK_RATE,
-    Clip,
+    DrawnSpectrogram,
+    draw_samples,
     encode_mp3,
-    probe,
-    seek_audio,
 )
-from torchcrowd.errors import InputError
-from torchcrowd.report.spectrogram import Drawing, Mark, draw_samples
 
 MAX_SAMPLES = 600 * 48_000  # a browser holds a sound decoded, and a phone has little memory
 LONGEST_MARGIN = 1.0  # seconds
@@ -52,7 +51,7 @@ class Sound:
 
     mp3: bytes
     jpeg: bytes
-    drawing: Drawing
+    drawing: DrawnSpectrogram
     seconds: float
     span: tuple[float, float]
     stretch: int
@@ -83,9 +82,8 @@ def prepare_sound(excerpt: Excerpt) -> Sound:
 
     pitch = _pitch(within, info.rate, clip)
     stretch = _power_of_two(info.rate / PLAYBACK_RATE) if pitch > SHRILL else 1
-    drawing = draw_samples(
-        samples, info.rate, 0.0, [Mark(*span, "", clip.low, clip.high)], excerpt.width
-    )
+    mark = replace(clip, item="", start=span[0], end=span[1])
+    drawing = draw_samples(samples, info.rate, 0.0, {mark: 0}, excerpt.width)
     picture = io.BytesIO()
     # A fifth the size of a PNG.
     Image.fromarray(drawing.shades).save(picture, "JPEG", quality=JPEG_QUALITY)

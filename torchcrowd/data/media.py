@@ -1,4 +1,4 @@
-"""Opening media files and reading their headers, including the signs that a file was cut short.
+"""Opening recordings: their headers, the signs that a file was cut short, and a video's pictures.
 
 FFmpeg reads most containers without complaint when they are cut, though their own structure shows
 the loss.
@@ -16,26 +16,28 @@ import av
 import numpy as np
 from av.audio.stream import AudioStream
 from av.container import InputContainer
+from PIL import Image, ImageOps
 
+from torchcrowd.data import paths
 from torchcrowd.errors import InputError
 
 # Playlist formats are left out: they would make FFmpeg open other files.
 _CONTAINERS = (
-    "wav,w64,aiff,flac,ogg,mp3,mov,matroska,avi,caf,au,nsp,nistsphere,wv,ape,tta,aac,ac3,amr,asf,mpeg,mpegts,flv,"
-    "ircam,voc,mxf,dv"
+    "wav,w64,aiff,flac,ogg,mp3,mov,matroska,avi,caf,au,nsp,nistsphere,wv,ape,tta,aac,ac3,amr,asf,"
+    "mpeg,mpegts,flv,ircam,voc,mxf,dv"
 )
 # Left to itself, FFmpeg searches a 16-bit WAV for hidden DTS, which makes opening it ten times
 # slower.
 _OPEN_OPTIONS = {"protocol_whitelist": "file", "max_probe_packets": "1"}
 # Recorders write tags in any code page. PyAV 19 always bears them; 18, the last for Python 3.11,
 # must be told to.
-_LENIENT_TAGS: dict[str, Any] = (
-    {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
-)
+_LENIENT: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
 _MAX_CHANNELS = 64  # FFmpeg's limit for mixing
 # In these, sound may start late or have gaps. In the others, a jump in the time stamps is damage.
 TIMED_FORMATS = ("mov", "matroska", "avi", "asf", "flv", "mxf", "mpeg", "mpegts")
 STAMP_TOLERANCE = 0.03  # seconds; containers round their stamps
+# A folder does not record its rate; this one turns a manifest's spans into frames.
+FOLDER_FRAME_RATE = 25.0
 
 _STATED_LENGTH_FORMATS = ("aiff", "au", "flac", "mov", "wv")
 _SIZE_FIELDS: list[tuple[bytes, Literal["little", "big"]]] = [
@@ -43,13 +45,13 @@ _SIZE_FIELDS: list[tuple[bytes, Literal["little", "big"]]] = [
     (rb"(?:RF64.{4}|riff).{12}(.{8})", "little"),  # RF64 and Wave64
     (rb"\x1aE\xdf\xa3.*\x18S\x80g\x01(.{7})", "big"),  # Matroska and WebM
 ]
-_LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
+_MAX_OGG_PAGE = 27 + 255 + 255 * 255
 _OGG_PAGE = b"OggS\0"
 # Programs that stream cannot go back to write the size, and put at least this.
 _UNKNOWN_SIZE = 0x7F00_0000
 _TAIL_SECONDS = 10
 _MIN_LOST_BYTES = 256
-_LONGEST_PLAIN_HEADER = 128
+_MAX_PLAIN_HEADER = 128
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,25 @@ class AudioInfo:
     rate: int
     channels: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A recording or a span of one, in seconds.
+
+    `channel` counts from 0 (None mixes all); `low` and `high` are Hz.
+    """
+
+    item: str
+    path: Path
+    start: float | None = None
+    end: float | None = None
+    channel: int | None = None
+    low: float | None = None
+    high: float | None = None
+
+    def seconds(self, info: AudioInfo) -> float:
+        return (info.seconds if self.end is None else self.end) - (self.start or 0.0)
 
 
 @dataclass(frozen=True)
@@ -93,25 +114,19 @@ def open_media(path: Path) -> Iterator[InputContainer]:
 
     FFmpeg's failures, while decoding too, become `InputError`.
     """
-    if not path.is_file():
-        raise InputError(f"{path}: no such file.")
+    limits = open_options(path) | {"format_whitelist": _CONTAINERS}
     if not path.stat().st_size:
         raise InputError(f"{path}: the file is empty.")
-    limits = open_options(path) | {"format_whitelist": _CONTAINERS}
-    with (
-        refusing_damage(path),
-        av.open(
-            f"file:{path.absolute()}", "r", container_options=limits, **_LENIENT_TAGS
-        ) as container,
-    ):
-        yield container
+    url = f"file:{path.absolute()}"
+    with refusing_damage(path), av.open(url, "r", container_options=limits, **_LENIENT) as opened:
+        yield opened
 
 
 def open_options(path: Path) -> dict[str, str]:
     """What FFmpeg is told about a file."""
-    return _OPEN_OPTIONS | (
-        {"ignore_length": "1"} if _has_stale_size(path, file_version(path)) else {}
-    )
+    if _has_stale_size(path, file_version(path)):
+        return _OPEN_OPTIONS | {"ignore_length": "1"}
+    return _OPEN_OPTIONS
 
 
 def audio_stream(container: InputContainer, path: Path) -> AudioStream:
@@ -124,9 +139,7 @@ def audio_stream(container: InputContainer, path: Path) -> AudioStream:
 
 
 def find_soundtrack(path: Path) -> Soundtrack:
-    """Opening a short file costs as much as decoding it, so its header is remembered until the file
-    changes.
-    """
+    """Opening a short file costs as much as decoding it, so its header is remembered."""
     return read_header(path, file_version(path))
 
 
@@ -135,15 +148,12 @@ def read_header(path: Path, version: tuple[int, ...]) -> Soundtrack:
     """`version` only tells the remembered headers of one path apart."""
     with open_media(path) as container:
         stream = audio_stream(container, path)
-        if (channels := stream.codec_context.layout.nb_channels) > _MAX_CHANNELS:
+        channels = stream.codec_context.layout.nb_channels
+        if channels > _MAX_CHANNELS:
             raise InputError(
                 f"{path}: it has over {_MAX_CHANNELS} channels. Export those that you need."
             )
-        stated = (
-            float(stream.duration * stream.time_base)
-            if stream.duration and stream.time_base
-            else None
-        )
+        stated = _seconds(stream.duration, stream)
         if _has_stale_size(path, version):
             stated = _decoded_seconds(container, stream)
         if _lacks_bytes(path) or _packets_end_early(container, stream):
@@ -152,7 +162,7 @@ def read_header(path: Path, version: tuple[int, ...]) -> Soundtrack:
             )
         kind = container.format.name.split(",")[0]
         origin = (container.start_time or 0) / av.time_base
-        delay = float((stream.start_time or 0) * (stream.time_base or 0)) - origin
+        delay = _seconds(stream.start_time, stream) - origin
         if kind not in TIMED_FORMATS or delay < STAMP_TOLERANCE:
             origin, delay = origin + delay, 0.0
         stated = stated and stated + delay
@@ -180,17 +190,91 @@ def refusing_damage(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _length(container: InputContainer, stream: AudioStream, stated: float | None) -> float:
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in paths.VIDEO_SUFFIXES or path.is_dir()
+
+
+def video_seconds(path: Path) -> float:
+    """The length of a video, having checked that it has pictures."""
+    if path.is_dir():
+        return len(frame_files(path)) / FOLDER_FRAME_RATE
+    with open_media(path) as container:
+        stream = _video_stream(container)
+        if stream is None:
+            raise InputError(f"{path}: the file has neither sound nor pictures.")
+        if container.duration:
+            return container.duration / av.time_base
+        frames = sum(packet.size > 0 for packet in container.demux(stream))
+        return frames / float(stream.guessed_rate or FOLDER_FRAME_RATE)
+
+
+def stream_pictures(clip: Clip) -> Iterator[np.ndarray]:
+    """The clip's frames, upright, each [height, width] uint8. A file of sound gives none."""
+    start = clip.start or 0.0
+    end = np.inf if clip.end is None else clip.end
+    if clip.path.is_dir():
+        for number, file in enumerate(frame_files(clip.path)):
+            if start <= number / FOLDER_FRAME_RATE < end:
+                yield _read_image(file)
+        return
+    with open_media(clip.path) as container:
+        stream = _video_stream(container)
+        if stream is None:
+            return
+        origin = (container.start_time or 0) / av.time_base
+        if start:
+            container.seek(int((origin + start) * av.time_base))
+        for frame in container.decode(stream):
+            time = (frame.time or 0.0) - origin + 1e-6
+            if time >= end:
+                return
+            if time >= start or not start:
+                # Phones store portrait video on its side, with a note to turn it.
+                yield np.rot90(frame.to_ndarray(format="gray"), round(frame.rotation / 90))
+
+
+def frame_files(folder: Path) -> list[Path]:
+    """In natural order, so that frame 10 follows frame 9."""
+    files = [file for file in folder.iterdir() if not paths.is_litter(file.name)]
+    images = paths.with_suffixes(files, paths.IMAGE_SUFFIXES)
+    if not images:
+        raise InputError(
+            f"{folder}: a folder given as one clip must hold video frames "
+            f"({', '.join(paths.IMAGE_SUFFIXES)})."
+        )
+    return sorted(images, key=lambda file: re.sub("[0-9]+", lambda n: n[0].zfill(20), file.name))
+
+
+def _video_stream(container: InputContainer) -> av.VideoStream | None:
+    for stream in container.streams.video:
+        if not stream.disposition & av.stream.Disposition.attached_pic:  # an album cover
+            return stream
+    return None
+
+
+def _read_image(path: Path) -> np.ndarray:
+    try:
+        with Image.open(path, formats=["PNG", "JPEG", "BMP", "TIFF", "PPM"]) as image:
+            if image.mode.startswith("I;16"):  # Pillow would clip these at 255.
+                return (np.asarray(image) >> 8).astype(np.uint8)
+            return np.asarray(ImageOps.exif_transpose(image).convert("L"))
+    except (OSError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"{path}: not a readable picture ({error}). Replace or remove it."
+        ) from error
+
+
+def _seconds(ticks: int | None, stream: AudioStream) -> float:
+    return float((ticks or 0) * (stream.time_base or 0))
+
+
+def _length(container: InputContainer, stream: AudioStream, stated: float) -> float:
     # Raw AAC, and MP3 without an encoder's header, state no length: FFmpeg guesses it from the
     # first frames' bit rate.
     if container.format.name == "aac" or (container.format.name == "mp3" and not stream.start_time):
-        return float(
-            sum(packet.duration or 0 for packet in container.demux(stream))
-            * (stream.time_base or 0)
-        )
-    if seconds := stated or (container.duration or 0) / av.time_base:
-        return seconds
-    return _decoded_seconds(container, stream)  # It was written as a stream.
+        return _seconds(sum(packet.duration or 0 for packet in container.demux(stream)), stream)
+    # What was written as a stream states none either.
+    return stated or (container.duration or 0) / av.time_base or _decoded_seconds(container, stream)
 
 
 def _decoded_seconds(container: InputContainer, stream: AudioStream) -> float:
@@ -198,9 +282,7 @@ def _decoded_seconds(container: InputContainer, stream: AudioStream) -> float:
 
 
 def _recorded_rate(stream: AudioStream) -> int:
-    """Opus always decodes to 48 kHz, but its header keeps the rate that was recorded (RFC 7845,
-    section 5.1).
-    """
+    """Opus always decodes to 48 kHz, but its header keeps the recorded rate (RFC 7845, 5.1)."""
     header = stream.codec_context.extradata or b""
     decoded = stream.codec_context.rate
     recorded = int.from_bytes(header[12:16], "little") if header.startswith(b"OpusHead") else 0
@@ -231,7 +313,7 @@ def _lacks_bytes(path: Path) -> bool:
     for pattern, order in _SIZE_FIELDS:
         if field := re.match(pattern, head, re.DOTALL):
             # Some writers count the header as data, or once too often.
-            return size + _LONGEST_PLAIN_HEADER < int.from_bytes(field[1], order) < _UNKNOWN_SIZE
+            return size + _MAX_PLAIN_HEADER < int.from_bytes(field[1], order) < _UNKNOWN_SIZE
     return False
 
 
@@ -248,9 +330,7 @@ def _wav_data(file: BinaryIO) -> tuple[int, int]:
 
 @lru_cache(maxsize=2**17)
 def _has_stale_size(path: Path, version: tuple[int, ...]) -> bool:
-    """A recorder that stops between updates of a WAV header leaves samples past the declared end,
-    where tags go.
-    """
+    """A recorder that stops between updates of a WAV header leaves samples past its end."""
     with path.open("rb") as file:
         if file.read(4) != b"RIFF":
             return False
@@ -259,18 +339,15 @@ def _has_stale_size(path: Path, version: tuple[int, ...]) -> bool:
         if not start or beyond < _MIN_LOST_BYTES:
             return False
         file.seek(start + length)
-        # padding, or space that was set aside and never used.
+        # Zeros are padding, or space that was set aside and never used.
         tail = file.read(1 << 16).lstrip(b"\0")
     is_chunk = re.match(rb"[\w ]{4}", tail) and int.from_bytes(tail[4:8], "little") <= beyond
-    return (
-        bool(tail)
-        and not is_chunk
-        and not tail.startswith((b"ID3", b"TAG", b"APETAGEX", b"LIST", b"<"))
-    )
+    is_tag = tail.startswith((b"ID3", b"TAG", b"APETAGEX", b"LIST", b"<"))
+    return bool(tail) and not is_chunk and not is_tag
 
 
 def _end_of_last_page(file: BinaryIO, size: int) -> int:
-    start = file.seek(max(0, size - _LONGEST_OGG_PAGE))
+    start = file.seek(max(0, size - _MAX_OGG_PAGE))
     tail = file.read()
     if (page := tail.rfind(_OGG_PAGE)) < 0:
         return 0
@@ -280,11 +357,9 @@ def _end_of_last_page(file: BinaryIO, size: int) -> int:
 
 def _mp3_size(file: BinaryIO, head: bytes) -> int:
     """Only a Xing or Info frame states an MP3's size, and tags may have been removed since."""
-    tag = (
-        10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1]))
-        if head.startswith(b"ID3")
-        else 0
-    )
+    tag = 0
+    if head.startswith(b"ID3"):
+        tag = 10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1]))
     file.seek(tag)
     # The flags end in two set bits when a frame count and then a byte count follow.
     match = re.search(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", file.read(64), re.DOTALL)

@@ -1,0 +1,212 @@
+"""A stretch of a recording as a page holds it: an MP3, and a spectrogram with labelled spans.
+
+Only the spectrogram's shading is an image: the page draws spans, labels and axes.
+"""
+
+import io
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import av
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
+
+from torchcrowd.data.audio import Clip, probe, seek_audio
+from torchcrowd.errors import InputError
+
+MAX_PLAYED_SECONDS, MAX_DRAWN_SECONDS = 10.0, 60.0
+PLAYBACK_RATE = 32_000
+HIGHEST_AUDIBLE_RATE = 96_000
+TIME_EXPANSION = 10
+
+ROWS, MIN_WIDTH, GREYS = 128, 240, 32
+MIN_RANGE_DB, MAX_RANGE_DB = 25.0, 60.0
+FRAMES_PER_CALL, MAX_FRAME_SECONDS, MIN_SAMPLES = 8, 0.02, 64
+ROOM_ABOVE_BOX = 1.15
+# Without a box, the picture holds every frequency that comes this near to the loudest.
+SOUNDING_DB = 40.0
+GOLDEN_ANGLE = 137.5  # between successive hues, so that any number of labels stay apart
+
+
+class Spectrogram(NamedTuple):
+    """A block of a report, which shows at most a minute of `clip`, `width` pixels wide.
+
+    `marks` are the spans to outline, each with the number of its colour. Their `item` is the label.
+    """
+
+    clip: Clip
+    marks: Mapping[Clip, int]
+    caption: str = ""
+    width: int = 1080
+
+
+class Outline(NamedTuple):
+    """A mark's box, in per cent of the picture."""
+
+    left: float
+    width: float
+    bottom: float
+    height: float
+    label: str
+    hue: int
+
+
+class DrawnSpectrogram(NamedTuple):
+    """Each axis has its ticks as (per cent, text). `top` is the highest frequency, in Hz."""
+
+    width: int
+    shades: np.ndarray
+    boxes: list[Outline]
+    times: list[tuple[float, str]]
+    frequencies: list[tuple[float, str]]
+    top: float
+
+    @property
+    def png(self) -> bytes:
+        return grey_png(self.shades)
+
+
+def encode_excerpt(clip: Clip) -> bytes:
+    """The clip's first seconds as MP3. Ultrasonic recordings are slowed down, to be heard."""
+    slowdown = TIME_EXPANSION if probe(clip.path).rate > HIGHEST_AUDIBLE_RATE else 1
+    end = min(clip.end or np.inf, (clip.start or 0.0) + MAX_PLAYED_SECONDS / slowdown)
+    samples = seek_audio(replace(clip, end=end), PLAYBACK_RATE * slowdown)
+    return encode_mp3(samples, PLAYBACK_RATE)
+
+
+def encode_mp3(samples: np.ndarray, rate: int) -> bytes:
+    """Samples that are to be played at `rate`, at full volume.
+
+    The encoder resamples them to `PLAYBACK_RATE`.
+    """
+    gain = 0.9 / float(np.abs(samples).max(initial=1e-6))
+    padded = np.pad(samples * gain, (0, 1))  # a frame cannot be empty
+    frame = av.AudioFrame.from_ndarray(padded[None], format="fltp", layout="mono")
+    frame.sample_rate = rate
+    encoded = io.BytesIO()
+    with av.open(encoded, "w", format="mp3") as container:
+        stream = container.add_stream(
+            "mp3", rate=PLAYBACK_RATE, layout="mono", options={"compression_level": "9"}
+        )
+        assert isinstance(stream, av.AudioStream)
+        stream.bit_rate = 64_000
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return encoded.getvalue()
+
+
+def grey_png(shades: np.ndarray) -> bytes:
+    encoded = io.BytesIO()
+    Image.fromarray(shades).save(encoded, "PNG", compress_level=1)
+    return encoded.getvalue()
+
+
+def draw(picture: Spectrogram) -> DrawnSpectrogram | None:
+    """None if there is no sound to draw, as with ready-made frames."""
+    clip = picture.clip
+    start = clip.start or 0.0
+    try:
+        info = probe(clip.path)
+        end = min(clip.end or info.seconds, start + MAX_DRAWN_SECONDS)
+        samples = seek_audio(replace(clip, end=end), info.rate)
+    except InputError:
+        return None
+    if not len(samples):
+        return None
+    # A recording that ends early gives a narrower picture.
+    filled = len(samples) / info.rate / (end - start)
+    width = min(max(round(picture.width * filled), MIN_WIDTH), picture.width)
+    return draw_samples(samples, info.rate, start, picture.marks, width)
+
+
+def draw_samples(
+    samples: np.ndarray, rate: int, start: float, marks: Mapping[Clip, int], width: int
+) -> DrawnSpectrogram:
+    """`start` is the time of the first sample, on the marks' clock."""
+    seconds = len(samples) / rate
+    times = {mark: (mark.start or 0.0, mark.end or 0.0) for mark in marks}
+    shown = [
+        mark for mark, (first, last) in times.items() if first < start + seconds and last > start
+    ]
+    call = float(np.median([np.ptp(times[mark]) for mark in shown] or seconds))
+    highest_box = max((mark.high or 0.0 for mark in shown), default=0.0)
+    frame = min(call / FRAMES_PER_CALL, MAX_FRAME_SECONDS)
+    if highest_box:  # a rumble needs long frames, whatever the rate
+        frame = max(frame, min(MIN_SAMPLES / highest_box, call) / 2)
+    decibels = _decibels(samples, max(round(frame * rate), MIN_SAMPLES), width)
+    row_hertz = rate / 2 / len(decibels)
+    rows = math.ceil(ROOM_ABOVE_BOX * highest_box / row_hertz) or _sounding_rows(decibels)
+    decibels = decibels[:rows]
+    top = len(decibels) * row_hertz
+
+    boxes = []
+    for mark in shown:
+        left, right = (_per_cent(time - start, seconds) for time in times[mark])
+        bottom, upper = _per_cent(mark.low or 0.0, top), _per_cent(mark.high or top, top)
+        hue = round(210 + GOLDEN_ANGLE * marks[mark]) % 360
+        boxes.append(
+            Outline(left, round(right - left, 2), bottom, round(upper - bottom, 2), mark.item, hue)
+        )
+    ticks = _ticks(start, start + seconds, width // 90)
+    unit, name = (1000, "kHz") if top > 2000 else (1, "Hz")
+    return DrawnSpectrogram(
+        width,
+        _shades(decibels),
+        boxes,
+        [(_per_cent(time - start, seconds), f"{time:.10g} s") for time in ticks],
+        [(_per_cent(hertz, top), f"{hertz / unit:g} {name}") for hertz in _ticks(0.0, top, 5)],
+        top,
+    )
+
+
+def _decibels(samples: np.ndarray, size: int, width: int) -> np.ndarray:
+    """[frequencies, columns].
+
+    Frames overlap and a column keeps its loudest, so no click falls between two pixels.
+    """
+    per_column = math.ceil(2 * len(samples) / size / width)
+    count = width * per_column
+    centres = (np.arange(count) + 0.5) * len(samples) / count
+    # Zeros would draw a click.
+    padded = np.pad(np.nan_to_num(samples - samples.mean()), (size // 2, size), "reflect")
+    frames = sliding_window_view(padded, size)[centres.astype(int)]
+    frames *= np.hanning(size).astype(np.float32)
+    points = max(2 ** math.ceil(math.log2(size)), 2 * ROWS)
+    magnitudes = np.abs(np.fft.rfft(frames, points)[:, :-1])
+    return 20 * np.log10(magnitudes.reshape(width, per_column, -1).max(1).T + 1e-12)
+
+
+def _sounding_rows(decibels: np.ndarray) -> int:
+    """Empty octaves at the top are cut whole, so that pictures of like sounds share an axis."""
+    peaks = decibels.max(1)
+    highest = int(np.flatnonzero(peaks >= peaks.max() - SOUNDING_DB)[-1])
+    return max(1 << highest.bit_length(), len(peaks) // 8)
+
+
+def _shades(decibels: np.ndarray) -> np.ndarray:
+    """Bytes, highest frequency first. The background is white, and the loudest sound black."""
+    if len(decibels) > 2 * ROWS:
+        decibels = np.maximum.reduceat(decibels, np.arange(ROWS) * len(decibels) // ROWS)
+    loudest = decibels.max()
+    depth = np.clip(loudest - np.median(decibels), MIN_RANGE_DB, MAX_RANGE_DB)
+    lightness = np.clip((loudest - decibels[::-1]) / depth, 0, 1)
+    if not np.ptp(decibels):  # silence
+        lightness.fill(1)
+    return (np.round(lightness * (GREYS - 1)) * 255 / (GREYS - 1)).astype(np.uint8)
+
+
+def _ticks(first: float, last: float, most: int) -> list[float]:
+    """Round values, 1, 2 or 5 times a power of ten apart.
+
+    matplotlib would find them too, but takes longer to import than a report's pictures to draw.
+    """
+    least = (last - first) / max(most, 3)
+    power = 10 ** math.floor(math.log10(least))
+    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
+    return [number * step for number in range(math.ceil(first / step), math.floor(last / step) + 1)]
+
+
+def _per_cent(part: float, whole: float) -> float:
+    return round(min(max(100 * float(part) / whole, 0.0), 100.0), 2)
