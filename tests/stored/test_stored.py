@@ -118,3 +118,30 @@ def test_a_model_that_cannot_be_read_is_refused(tmp_path, name, old, new, cause)
     (model / name).write_bytes((model / name).read_bytes().replace(old, new))
     with pytest.raises(torchcrowd.InputError, match=cause):
         torchcrowd.load(model)
+
+
+def test_a_config_that_restored_old_results_reruns_with_a_warning(study, tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(
+        f"job: features\naudio: {study / 'audio/voice000.wav'}\nsets: [mfcc]\nout: run\n"
+        "pad_whisper: true\nrecover_faces: true\n"
+    )
+    with pytest.warns(UserWarning) as warned:
+        run = torchcrowd.run(config)
+    assert [str(warning.message).split()[0] for warning in warned] == ["pad_whisper"]
+    assert read_request(run / "config.yaml").warnings == []
+
+
+@pytest.mark.parametrize(
+    ("lines", "encoders"),
+    [
+        ("sets: [encoder]", ["facebook/wav2vec2-base-960h"]),
+        ("sweep: {sets: [[mfcc], [encoder]]}", [None, "facebook/wav2vec2-base-960h"]),
+        ("format: 3\nsweep: {sets: [[mfcc], [encoder]]}", [None, None]),
+    ],
+)
+def test_a_saved_config_keeps_the_encoder_that_was_the_default(lines, encoders, tmp_path):
+    (tmp_path / "config.yaml").write_text(f"job: features\nencoder: null\n{lines}")
+    assert [
+        config.encoder for config in read_request(tmp_path / "config.yaml").configs()
+    ] == encoders

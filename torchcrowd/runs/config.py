@@ -2,10 +2,12 @@
 
 import difflib
 import json
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import reduce
 from itertools import product
 from math import prod
+from operator import or_
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
@@ -22,42 +24,43 @@ MAX_VALUES = 100_000  # counted with aliases expanded
 MAX_SWEEP_RUNS = 10_000
 KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 PLACEMENT = ("out", "overwrite")
+FORMAT = 3
+# Flags of format 2, with the values at which they did nothing.
+RETIRED_FLAGS = {"pad_whisper": "false", "recover_faces": "true", "whiten": "true"}
+FORMER_ENCODER = "facebook/wav2vec2-base-960h"
+
+Flags = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Request:
     """A command and its flags, not yet checked.
 
-    `sweep` maps a name to its choices, each a dict of flags.
+    `sweep` maps a name to its choices, each a dict of flags. `warnings` are about its config file.
     """
 
     command: str
-    flags: dict[str, Any]
-    sweep: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    flags: Flags
+    sweep: dict[str, list[Flags]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
-    def overridden(self, flags: dict[str, Any]) -> "Request":
+    def overridden(self, flags: Flags) -> "Request":
         """A flag given on the command line also wins over a sweep of that flag."""
         sweep = {
-            name: [
-                {key: value for key, value in choice.items() if key not in flags}
-                for choice in choices
-            ]
-            for name, choices in self.sweep.items()
-            if name not in flags
+            name: [_without(choice, flags) for choice in choices]
+            for name, choices in _without(self.sweep, flags).items()
         }
         return replace(self, flags=self.flags | flags, sweep=sweep)
 
-    def combinations(self) -> list[dict[str, Any]]:
+    def combinations(self) -> list[Flags]:
         """The swept flags of each run."""
-        if (count := prod(map(len, self.sweep.values()))) > MAX_SWEEP_RUNS:
+        count = prod(map(len, self.sweep.values()))
+        if count > MAX_SWEEP_RUNS:
             raise InputError(
                 f"The sweep has {count:,} runs, and the limit is {MAX_SWEEP_RUNS:,}. List fewer "
                 "values."
             )
-        return [
-            {k: v for choice in choices for k, v in choice.items()}
-            for choices in product(*self.sweep.values())
-        ]
+        return [reduce(or_, choices, {}) for choices in product(*self.sweep.values())]
 
     def configs(self) -> list[RunOptions]:
         """One for each run."""
@@ -69,36 +72,42 @@ def read_request(path: Path) -> Request:
     values = _read_mapping(path)
     command = values.pop("job", None)
     sweep = values.pop("sweep", {})
+    version = values.pop("format", None)
     sweep = {} if isinstance(sweep, _Null) else sweep
     if not isinstance(command, str) or command not in COMMANDS:
-        found = "it is missing" if not command else f"it is {str(command)[:100]!r}"
+        given = repr(str(command)[:100]) if command else "missing"
         raise InputError(
-            f"{path}: the key `job` must name a command ({listing(COMMANDS, 20)}), and {found}."
+            f"{path}: the key `job` must name a command ({listing(COMMANDS, 20)}), and it is "
+            f"{given}."
         )
-    if not isinstance(sweep, dict) or not all(
-        isinstance(choices, list) and choices for choices in sweep.values()
-    ):
+    if not isinstance(sweep, dict) or not all(isinstance(c, list) and c for c in sweep.values()):
         raise InputError(
             f"{path}: `sweep` must map each flag to a list of values, as in `model: [gp, softmax]`."
         )
+    if version not in (None, str(FORMAT)):
+        raise InputError(f"{path} has the format {version}, not {FORMAT}. Upgrade torchcrowd.")
     hints = get_type_hints(config_class(command))
+    warnings = []
+    # Before format 3, a saved config left the default encoder unnamed.
+    is_unnamed = isinstance(values.get("encoder"), _Null) and "encoder" not in sweep
+    means_former = version is None and is_unnamed
 
-    def checked(flags: dict[str, Any]) -> dict[str, Any]:
+    def checked(flags: Flags) -> Flags:
+        warnings.extend(_retired(flags))
+        flags = _without(flags, RETIRED_FLAGS)
         check_names(command, flags, f"{path}: ")
-        return {
-            name: _beside(path.absolute().parent, name, value, hints[name])
-            for name, value in flags.items()
-        }
+        folder = path.absolute().parent
+        flags = {name: _beside(folder, name, value, hints[name]) for name, value in flags.items()}
+        if means_former and "encoder" in (flags.get("sets") or []):
+            flags["encoder"] = flags.get("encoder") or FORMER_ENCODER
+        return flags
 
-    def flags_of(name: str, choice: Any) -> dict[str, Any]:
-        # Several flags that vary together.
-        is_bundle = isinstance(choice, dict) and name not in hints
-        return checked(choice if is_bundle else {name: choice})
+    def swept(name: str, choice: Any) -> Flags:
+        varies_several = isinstance(choice, dict) and name not in hints
+        return checked(choice if varies_several else {name: choice})
 
-    swept = {
-        name: [flags_of(name, choice) for choice in choices] for name, choices in sweep.items()
-    }
-    return Request(command, checked(values), swept)
+    sweep = {name: [swept(name, choice) for choice in choices] for name, choices in sweep.items()}
+    return Request(command, checked(values), sweep, warnings)
 
 
 def config_class(command: str) -> type[RunOptions]:
@@ -141,8 +150,9 @@ def describe_type(hint: Any) -> str:
     if origin is Literal:
         return "|".join(map(str, parts))
     if origin in (list, tuple):
-        shown = ["..." if part is Ellipsis else describe_type(part) for part in parts]
-        return f"[{','.join(shown + ['...'] * (origin is list))}]"
+        parts = (*parts, ...) if origin is list else parts
+        shown = ["..." if part is ... else describe_type(part) for part in parts]
+        return f"[{','.join(shown)}]"
     if origin is dict:
         return f"{{{describe_type(parts[0])}:{describe_type(parts[1])},...}}"
     return {bool: "true|false", int: "INTEGER", float: "NUMBER", Path: "PATH"}.get(kinds[0], "TEXT")
@@ -170,22 +180,31 @@ def refuse_unused_flags(request: Request) -> None:
 
 def settings_of(config: RunOptions) -> dict[str, Any]:
     """Every flag as a JSON value, except where the run goes."""
-    return {
-        name: value
-        for name, value in _plain_values(asdict(config)).items()
-        if name not in PLACEMENT
-    }
+    return _without(_plain_values(asdict(config)), PLACEMENT)
 
 
 def config_text(request: Request) -> str:
     """The YAML that reruns a request: every default spelt out, and every path absolute."""
-    values = {"job": request.command} | settings_of(build_config(request.command, request.flags))
+    config = build_config(request.command, request.flags)
+    values = {"job": request.command, "format": FORMAT} | settings_of(config)
     if request.sweep:
         values["sweep"] = {
             name: [choice.get(name, choice) for choice in choices]
             for name, choices in _plain_values(request.sweep).items()
         }
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _without(flags: Flags, names: Container[str]) -> Flags:
+    return {name: value for name, value in flags.items() if name not in names}
+
+
+def _retired(flags: Flags) -> list[str]:
+    return [
+        f"{name} is no longer a flag, so the results may differ from those that this config gave."
+        for name, harmless in RETIRED_FLAGS.items()
+        if str(flags.get(name, harmless)).lower() not in (harmless, "null")
+    ]
 
 
 def _plain_values(tree: Any) -> Any:
@@ -230,8 +249,7 @@ def _suggestion(word: object, known: Iterable[str]) -> str:
 
 
 def _convert(name: str, value: Any, hint: Any) -> Any:
-    # Slow to import, and `--help` does not need it.
-    from pydantic import ConfigDict, TypeAdapter, ValidationError
+    from pydantic import ConfigDict, TypeAdapter, ValidationError  # 0.1 s; `--help` needs none
 
     adapter = TypeAdapter(hint, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
     for reading in _readings(name, value, hint):
@@ -296,7 +314,7 @@ def _parse_yaml(text: str, source: object) -> Any:
 
 
 def _check_size(text: str, source: object) -> None:
-    """Walk the parser's events, which builds nothing, and count what the document would expand to."""
+    """Count what the document would expand to, from the parser's events, which build nothing."""
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
     total = 0

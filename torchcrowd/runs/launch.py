@@ -38,6 +38,8 @@ def run(job: str | Path, /, **flags: Any) -> Path:
 
 def launch(request: Request, listener: Listener) -> Finished:
     refuse_unused_flags(request)
+    for warning in request.warnings:
+        listener.warn(warning)
     return (_run_sweep if request.sweep else run_job)(request, listener)
 
 

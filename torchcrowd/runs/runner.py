@@ -20,6 +20,7 @@ from torchcrowd import __version__
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.devices import gpu_allocations, within_memory
 from torchcrowd.errors import DeviceWarning, InputError
+from torchcrowd.features.options import FrameOptions
 from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.report.methods import describe_run
 from torchcrowd.report.page import Section, render_page
@@ -77,7 +78,7 @@ def execute(
         ) as workspace,
         open_executor(config.device, config.cluster) as executor,
     ):
-        if name := getattr(config, "encoder", None):
+        if name := _encoder_of(config, request):
             from torchcrowd.features.pretrained import pinned_name
 
             # The saved config must find the same weights when `auto` or the Hub has moved on.
@@ -126,6 +127,13 @@ def execute(
     return Finished(out, outcome)
 
 
+def _encoder_of(config: RunOptions, request: Request) -> str | None:
+    if not isinstance(config, FrameOptions):
+        return None
+    by_default = not request.sweep and "encoder" in (getattr(config, "sets", None) or [])
+    return config.encoder or ("auto" if by_default else None)
+
+
 def run_key(command: str, config: RunOptions) -> str:
     """Equal for two runs only if the one may resume the other."""
     settings = {
@@ -142,7 +150,7 @@ def input_paths(config: RunOptions) -> list[Path]:
 
 
 def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
-    """The path, size and modification time of every input file, a manifest's recordings included."""
+    """The path, size and time of every input file, a manifest's recordings included."""
     files, audio = set(input_paths(config)), getattr(config, "audio", None)
     files |= {inner for path in files - {audio} if path.is_dir() for inner in path.rglob("*")}
     if audio is not None and isinstance(config, AudioOptions):

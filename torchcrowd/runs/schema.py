@@ -174,7 +174,7 @@ class PredictConfig(EventOptions, ScaleOptions, LabelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusOptions(PreprocessOptions, FrameOptions, ExportOptions, RunOptions):
-    """Posteriorgrams and ready-made frames are compared as they are, unless a flag asks for more."""
+    """Posteriorgrams and ready-made frames are compared as they are, unless a flag says more."""
 
     frame_rate: float | None = option(
         None, "Frames a second in ready-made frames. HTK files give their own."
