@@ -102,7 +102,9 @@ def test_train_and_predict(same_on_both, study, tmp_path, flags):
     # Two traits that mirror each other exactly would leave a flat optimum, in which rounding
     # decides where a fit ends.
     again = (3 - ratings.label).where(ratings.index % 3 > 0, ratings.label.to_numpy()[::-1])
-    ratings.assign(again=again).to_csv(tmp_path / "ratings.csv", index=False)
+    if "traits" in flags:
+        ratings = ratings.assign(again=again)
+    ratings.to_csv(tmp_path / "ratings.csv", index=False)
     gold = pd.read_csv(study / "gold.csv")
     gold.assign(again=3 - gold.label)[:3].to_csv(tmp_path / "anchors.csv", index=False)
     inputs = {

@@ -38,7 +38,7 @@ def originals(folder, sounds):
     for number, samples in enumerate(sounds):
         soundfile.write(folder / f"a{number:03}.wav", samples, RATE, "FLOAT")
     dataset = load_dataset(DatasetOptions(audio=folder), labelled=False)
-    return same_sounds(fingerprints(dataset)).tolist()
+    return same_sounds(fingerprints(dataset), dataset).tolist()
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,13 @@ def test_different_sounds_stay_apart(tmp_path):
     assert originals(tmp_path, sounds) == list(range(len(sounds)))
 
 
+def test_trills_with_like_spectra_stay_apart(tmp_path):
+    rng, time = np.random.default_rng(0), np.linspace(0, 1, 8000)
+    pitches = rng.uniform(200, 400, (60, 1)) * (1 + 0.16 * np.sin(30 * time))
+    trills = 0.5 * np.sin(2 * np.pi * pitches.cumsum(1) / RATE) + rng.normal(0, 0.02, (60, 8000))
+    assert originals(tmp_path, trills) == list(range(60))
+
+
 def test_a_lossless_copy_is_found_however_brief_or_far_down_the_list(tmp_path):
     sounds = list(np.random.default_rng(1).normal(0, 0.1, (560, 128)))
     assert originals(tmp_path, [*sounds, sounds[3], sounds[555]]) == [*range(560), 3, 555]
@@ -80,8 +87,9 @@ def test_silences_are_no_copies(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.r_[vowel(0), np.zeros(RATE)], RATE)
     dataset = load_dataset(DatasetOptions(audio=tmp_path), labelled=False)
     silences = [replace(dataset.clips[0], start=start, end=start + 0.3) for start in (1, 1.3)]
-    sounds = fingerprints(replace(dataset, clips=silences, infos=dataset.infos * 2))
-    assert same_sounds(sounds).tolist() == [0, 1]
+    dataset = replace(dataset, clips=silences, infos=dataset.infos * 2)
+    sounds = fingerprints(dataset)
+    assert same_sounds(sounds, dataset).tolist() == [0, 1]
 
 
 def test_copied_rows_are_found_through_rounding_and_gaps():

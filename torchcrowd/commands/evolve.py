@@ -56,7 +56,7 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
     (ratings,) = dataset.traits.values()
     labels, classes = call_types(ratings), ratings.classes
     assert classes is not None
-    first_copy = same_sounds(fingerprints(dataset))
+    first_copy = same_sounds(fingerprints(dataset), dataset)
     fold_groups = groups_with_copies(dataset, [first_copy], context.say)
     held_out = _hold_out(ratings, labels, fold_groups, first_copy, config)
     context.say(

@@ -190,7 +190,7 @@ def _examples_and_folds(
     # Versions of a recording may be what is rated, with a fold for each codec or system.
     keeps_versions_apart = "folds" in dataset.parts and config.group == "none"
     if dataset.clips is not None and not keeps_versions_apart:
-        copies.append(same_sounds(sounds))
+        copies.append(same_sounds(sounds, dataset))
     groups = groups_with_copies(dataset, copies, context.say)
     if "folds" in dataset.parts:
         _refuse_split_copies(dataset, copies, config)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.fft import rfft
+from scipy.fft import irfft, next_fast_len, rfft
 from scipy.ndimage import uniform_filter1d
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from torchcrowd.data.audio import Clip, read_clips
+from torchcrowd.data.audio import Clip, read_audio, read_clips
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.devices import CPU
 from torchcrowd.errors import listing
@@ -32,6 +32,8 @@ SLOPE_RATE = 8000
 CYCLES = (10, 20, 50, 100, 250, 400)
 MIN_LIKENESS = (0.99999, 0.87, 0.8, 0.62, 0.6, 0.55)
 MIN_LOUD_LIKENESS = 0.5
+PHASE_EXPONENT = 0.15
+MIN_COHERENCE = 0.45  # lossy copies were seen above 0.55, and like trills below 0.3
 BLOCK_ROWS = 512
 TOLERANCE = 1e-3  # of a feature's interquartile range; batches and file formats round differently
 GAP = 1e6  # in those ranges, far from any value
@@ -50,19 +52,13 @@ class Fingerprints(NamedTuple):
 
 def fingerprints(dataset: Dataset) -> Fingerprints:
     """All zero for silence, and for a video without a soundtrack."""
-    clips, infos = dataset.clips or [], dataset.infos or []
+    clips, infos = _beginnings(dataset), dataset.infos or []
     spectra = np.zeros((len(clips), len(FREQUENCIES)), np.float16)
     cycles = np.zeros(len(clips))
 
-    def beginning(row: int) -> Clip:
-        clip = clips[row]
-        if clip.seconds(infos[row]) <= MAX_SECONDS:
-            return clip
-        return replace(clip, end=(clip.start or 0) + MAX_SECONDS)
-
     def fill(rows: np.ndarray) -> None:
         if rate := infos[rows[0]].rate:
-            for position, samples in read_clips(list(map(beginning, rows))):
+            for position, samples in read_clips([clips[row] for row in rows]):
                 spectra[rows[position]], cycles[rows[position]] = _fingerprint(samples, rate)
 
     paths = pd.Series([str(clip.path) for clip in clips])
@@ -89,8 +85,18 @@ def alike_sounds(one: Fingerprints, other: Fingerprints) -> np.ndarray:
     return np.concatenate(pairs)
 
 
-def same_sounds(sounds: Fingerprints) -> np.ndarray:
-    return _first_linked(len(sounds.cycles), alike_sounds(sounds, sounds))
+def same_sounds(sounds: Fingerprints, dataset: Dataset) -> np.ndarray:
+    """Two trills can have like spectra by chance, so the waveforms must confirm each pair."""
+    clips, infos = _beginnings(dataset), dataset.infos or []
+    first = np.arange(len(clips))
+    for one, other in alike_sounds(sounds, sounds):
+        if one >= other or first[one] == first[other]:
+            continue
+        rate = min(infos[one].rate, infos[other].rate)
+        if _coherence(read_audio(clips[one], rate), read_audio(clips[other], rate)) > MIN_COHERENCE:
+            earlier, later = sorted(first[[one, other]])
+            first[first == later] = earlier
+    return first
 
 
 def same_rows(features: pd.DataFrame) -> np.ndarray:
@@ -132,6 +138,24 @@ def groups_with_copies(
         f"Copies are held out together, which makes {len(set(joined)):,} groups."
     )
     return joined
+
+
+def _beginnings(dataset: Dataset) -> list[Clip]:
+    clips = list(dataset.clips or [])
+    for row, info in enumerate(dataset.infos or []):
+        if clips[row].seconds(info) > MAX_SECONDS:
+            clips[row] = replace(clips[row], end=(clips[row].start or 0) + MAX_SECONDS)
+    return clips
+
+
+def _coherence(one: np.ndarray, other: np.ndarray) -> float:
+    """How well the phases agree at the best delay, from 0 to 1. Loud bands count a little more."""
+    size = next_fast_len(len(one) + len(other))
+    cross = rfft(one, size) * rfft(other, size).conj()
+    weights = np.abs(cross) ** PHASE_EXPONENT
+    # A copy's delay may be a fraction of a sample.
+    correlation = irfft(weights * np.exp(1j * np.angle(cross)), 4 * size)
+    return float(np.abs(correlation).max() * 2 * size / weights.sum())
 
 
 def _fingerprint(samples: np.ndarray, rate: int) -> tuple[np.ndarray, float]:

@@ -39,7 +39,7 @@ def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
             f"{options.features}: its formulas were evolved on {searched.sum():,} of these items, "
             f"which would flatter every score. Leave those out. {REMEDY}"
         )
-    copies = [] if dataset.clips is None else [same_sounds(fingerprints(dataset))]
+    copies = [] if dataset.clips is None else [same_sounds(fingerprints(dataset), dataset)]
     if dataset.features is not None:
         copies.append(same_rows(dataset.features))
     return replace(
