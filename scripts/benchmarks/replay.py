@@ -17,7 +17,7 @@ from torchcrowd import CrowdSoftmax, Ratings
 from torchcrowd.evaluation.folds import assign_folds
 from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
 from torchcrowd.models.preprocess import Scaler
-from torchcrowd.raters.priority import MORE_RATINGS, Doubt, measure_doubt
+from torchcrowd.raters.priority import MORE_RATINGS, LabelPosterior, label_posterior
 
 SEEDS, SEEDS_OF_LARGE_SETS, LARGE = 8, 3, 2000
 VOTES = dict.fromkeys(("bird", "rte", "dog", "web", "product", "cf"), "nominal") | {
@@ -75,7 +75,7 @@ class Replay:
         self.available = np.bincount(self.item)
 
     def reveal(self, counts: np.ndarray | int) -> "Replay":
-        """Fit to this many ratings of each item, as `aggregate` does, or `train --model softmax`."""
+        """Fit to this many ratings of each item, like `aggregate` or `train --model softmax`."""
         self.counts = np.minimum(counts, self.available)
         self.seen = self.crowd.ratings.where(torch.from_numpy(self.turn <= self.counts[self.item]))
         if self.crowd.features is None:
@@ -88,9 +88,9 @@ class Replay:
             self.belief = consensus_with_forecast(self.seen, forecast.probabilities)
         return self
 
-    def doubt(self) -> Doubt:
+    def posterior(self) -> LabelPosterior:
         belief = self.belief
-        return measure_doubt(
+        return label_posterior(
             self.seen, probabilities=belief.probabilities, expected=belief.expected, sd=belief.sd
         )
 
@@ -128,7 +128,7 @@ def ratings_needed(crowd: Crowd, seeds: int, rival: Crowd | None = None) -> list
     curve = [(len(available), np.mean([replay.error() for replay in replays]))]
     while curve[-1][1] > least and curve[-1][0] < available.sum():
         for replay in replays:
-            replay.ask(replay.doubt().priority(), round(ROUND * len(available)))
+            replay.ask(replay.posterior().value_of_information(), round(ROUND * len(available)))
         curve.append((replays[0].counts.sum(), np.mean([replay.error() for replay in replays])))
 
     found = []
@@ -161,9 +161,9 @@ def check_outlook(crowd: Crowd, seeds: int, start: int) -> list[Measurement]:
     rows = []
     for seed in range(seeds):
         replay = Replay(crowd, seed).reveal(start)
-        doubt, before = replay.doubt(), replay.error()
-        outlook = doubt.outlook(seed=seed)
-        replay.ask(doubt.priority(), MORE_RATINGS)
+        posterior, before = replay.posterior(), replay.error()
+        outlook = posterior.expected_gain(seed=seed)
+        replay.ask(posterior.value_of_information(), MORE_RATINGS)
         measure, unit, scale = (
             ("wrong", "labels", len(crowd.gold)) if "wrong" in outlook else ("rmse", "RMSE", 1)
         )

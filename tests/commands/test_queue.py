@@ -1,13 +1,18 @@
 import json
+import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+import yaml
 
 import torchcrowd
-from torchcrowd import InputError, next_items, simulate_ratings
+from torchcrowd import InputError, Ratings, next_items, simulate_ratings
+from torchcrowd.cli import main
+from torchcrowd.review.study import STUDY_FILE
 
 STORED = Path(__file__).parents[1] / "stored" / "v1"
 TRUTH = np.arange(120) % 3
@@ -150,9 +155,92 @@ def test_a_run_of_format_1_gives_a_queue():
     )
 
 
-def test_changed_or_missing_inputs_are_named(command, sheet, tmp_path):
+def as_of_release_2(run, **flags):
+    """Without the stored ratings, and with these flags in its config."""
+    (run / STUDY_FILE).unlink()
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    (run / "config.yaml").write_text(yaml.safe_dump(config | flags))
+    return run
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("item,annotator,label\n007,1,b\n7,01,a\n=é,1,a\n7,01,b\n", {"classes": ["b", "c", "a"]}),
+        ("item,annotator,label\nb,x,3\na,x,1\na,y,2\n", {"scale": "ordinal"}),
+        ("item,annotator,label\nb,x,0.1\na,x,1e-12\na,y,3\n", {"scale": "continuous"}),
+        ("item,annotator,label\nb,x,-3\na,x,300\na,y,4\n", {"scale": "continuous"}),
+        ("item,y,x\na,70000,0\nb,256,1\n", {"layout": "counts"}),
+    ],
+)
+def test_a_run_keeps_its_ratings_exactly(tmp_path, text, flags):
+    labels = tmp_path / "r.csv"
+    labels.write_text(text, "utf-8")
+    given = Ratings.read(labels, **flags)
+    run = torchcrowd.run("aggregate", labels=labels, out=tmp_path / "run", **flags)
+    labels.unlink()
+    kept = next_items(run, None, 1).traits["label"]
+    for name, value in vars(given).items():
+        if isinstance(value, pd.Index):
+            pd.testing.assert_index_equal(getattr(kept, name), value, check_names=False)
+        elif isinstance(value, torch.Tensor):
+            torch.testing.assert_close(getattr(kept, name), value, rtol=0, atol=0)
+        elif not name.startswith("_"):
+            assert getattr(kept, name) == value
+
+
+def test_the_queue_outlasts_its_ratings_and_anchors(command, sheet, tmp_path):
     labels = save(sheet, tmp_path / "r.csv")
-    run = command("aggregate", labels=labels)
+    anchors = save(sheet[["item", "label"]].drop_duplicates("item")[:60], tmp_path / "a.csv")
+    run = command("aggregate", labels=labels, anchors=anchors)
+    before = next_items(run, "a", 30).table
+    save(sheet.assign(annotator="a", label=7), labels)
+    anchors.unlink()
+    pd.testing.assert_frame_equal(next_items(run, "a", 30).table, before)
+
+
+def test_recordings_are_found_without_the_manifest_that_held_the_labels(command, study, tmp_path):
+    voices = pd.read_csv(study / "gold.csv").head(22).assign(label=["x", "y"] * 10 + [""] * 2)
+    voices["path"] = f"{study}/audio/" + voices["item"] + ".wav"
+    manifest = save(voices, tmp_path / "clips.csv")
+    run = command("train", audio=manifest, sets="mfcc", model="lda", folds=0)
+    manifest.unlink()
+    queue = next_items(run, "new", 30)
+    assert sorted(str(clip.path) for clip in queue.clips) == sorted(voices.path)
+    with pytest.raises(InputError, match=r"other\.csv"):
+        next_items(run, "new", 30, audio=tmp_path / "other.csv")
+
+
+def test_an_item_that_training_left_out_is_still_rated(command, sheet, tmp_path):
+    items = sheet.item.unique()
+    features = save(pd.DataFrame({"item": items, "x": np.sin(range(120))})[5:], tmp_path / "x.csv")
+    labels = save(sheet, tmp_path / "r.csv")
+    flags = {"model": "lda", "folds": 0, "skip_missing": "true"}
+    run = command("train", labels=labels, features=features, **flags)
+    assert list(next_items(run, None, 1).traits["label"].items) == list(items)
+
+
+@pytest.mark.parametrize("flags", [{}, {"model": "gaussian"}, {"model": "ordinal"}])
+def test_an_older_run_gives_the_same_queue_from_its_inputs(command, sheet, tmp_path, flags):
+    anchors = save(sheet[["item", "label"]].drop_duplicates("item")[:60], tmp_path / "a.csv")
+    run = command("aggregate", labels=save(sheet, tmp_path / "r.csv"), anchors=anchors, **flags)
+    before = next_items(run, "a", 30).table
+    pd.testing.assert_frame_equal(next_items(as_of_release_2(run), "a", 30).table, before)
+
+
+def test_an_older_run_whose_sheet_now_needs_a_flag_names_the_way_on(command, sheet, tmp_path):
+    tags = sheet.assign(label=np.take(["angry", "sad", "angry;sad"], sheet.label))
+    run = command("aggregate", labels=save(tags, tmp_path / "r.csv"), ticks="true")
+    with pytest.raises(InputError, match="--ticks true") as refusal:
+        next_items(as_of_release_2(run, ticks=None), "new", 5)
+    words = shlex.split(str(refusal.value).rpartition(": torchcrowd ")[2])
+    assert main([*words[:-1], str(tmp_path / "again"), "--ticks", "true"]) == 0
+    assert list(next_items(tmp_path / "again", "new", 5).traits) == ["angry", "sad"]
+
+
+def test_changed_or_missing_inputs_of_an_older_run_are_named(command, sheet, tmp_path):
+    labels = save(sheet, tmp_path / "r.csv")
+    run = as_of_release_2(command("aggregate", labels=labels))
     best = next_items(run, "e", 1).table.item[0]
     later = pd.DataFrame({"item": [best, "late"], "annotator": "e", "label": 0})
     save(pd.concat([sheet, later]), labels)

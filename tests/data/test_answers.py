@@ -114,7 +114,7 @@ def test_a_page_saved_twice_counts_once_and_another_page_is_a_retest(tmp_path):
         ("d", "ann", "y"),
     ]
     assert read(tmp_path)["label"] == expected
-    assert (undecided([tmp_path], "ann"), undecided([tmp_path], "ben")) == ({"b"}, set())
+    assert undecided(LabelOptions(labels=tmp_path)) == [("b", "ann")]
 
 
 def test_nothing_but_cannot_tell_is_refused(tmp_path):

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -8,16 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchcrowd import Ratings, first_items, simulate_ratings
-from torchcrowd.commands.doubt import doubt_about
 from torchcrowd.models.consensus import fit_consensus
-from torchcrowd.raters.assignment import linking_items, next_round
-from torchcrowd.raters.priority import measure_doubt
+from torchcrowd.raters.priority import label_posterior
+from torchcrowd.review.queue import linking_items, next_round
 
 TRUTH = np.random.default_rng(0).integers(3, size=400)
 
 
-def doubt_of(ratings, **extras):
-    return doubt_about(ratings, fit_consensus(ratings)[1], **extras)
+def posterior_of(ratings, model="auto", anchors=None):
+    fitted, belief = fit_consensus(ratings, model)
+    return replace(fitted.audit(ratings, belief).posterior, anchors=anchors)
 
 
 def crowd(per_item, truth=TRUTH):
@@ -25,16 +26,16 @@ def crowd(per_item, truth=TRUTH):
 
 
 def test_priority_is_the_expected_fall_in_the_brier_score():
-    doubt = doubt_of(crowd(2))
-    confusion = doubt._confusion(3)
+    posterior = posterior_of(crowd(2))
+    confusion = posterior._confusion(3)
     falls = np.zeros(20)
     for item, truth, answer in product(range(20), range(3), range(3)):
-        before = doubt.belief[item]
+        before = posterior.belief[item]
         after = before * confusion[:, answer] / (before @ confusion[:, answer])
         losses = [np.sum((belief - np.eye(3)[truth]) ** 2) for belief in (before, after)]
         falls[item] += before[truth] * confusion[truth, answer] * (losses[0] - losses[1])
     third_rating = 3 / 1.2 - 2 / 1.1
-    assert doubt.priority(3)[:20] == pytest.approx(third_rating * falls)
+    assert posterior.value_of_information(3)[:20] == pytest.approx(third_rating * falls)
 
 
 def test_a_rater_gets_the_classes_that_they_can_tell_apart():
@@ -47,23 +48,31 @@ def test_a_rater_gets_the_classes_that_they_can_tell_apart():
         pd.DataFrame({"item": range(400), "annotator": name, "label": said})
         for name, said in answers.items()
     ]
-    doubt = doubt_of(Ratings.from_frame(pd.concat([frame, *experts])))
+    posterior = posterior_of(Ratings.from_frame(pd.concat([frame, *experts])))
     torn = frame.groupby("item").label.agg(set)[400:]
     low, high = (torn.index[torn == pair] for pair in ({0, 1}, {2, 3}))
-    assert doubt.priority(2)[low].mean() > 2 * doubt.priority(2)[high].mean()
-    assert doubt.priority(3)[high].mean() > 2 * doubt.priority(3)[low].mean()
+    assert (
+        posterior.value_of_information(2)[low].mean()
+        > 2 * posterior.value_of_information(2)[high].mean()
+    )
+    assert (
+        posterior.value_of_information(3)[high].mean()
+        > 2 * posterior.value_of_information(3)[low].mean()
+    )
 
 
 @pytest.mark.parametrize("per_item", [2, 4])
 def test_the_number_of_wrong_labels_is_roughly_right(per_item):
-    doubt = doubt_of(crowd(per_item))
-    assert doubt.outlook()["wrong"] == pytest.approx((doubt.labels != TRUTH).sum(), rel=0.5)
+    posterior = posterior_of(crowd(per_item))
+    assert posterior.expected_gain()["wrong"] == pytest.approx(
+        (posterior.labels != TRUTH).sum(), rel=0.5
+    )
 
 
 @pytest.mark.parametrize("scale", ["nominal", "ordinal"])
 def test_doubt_is_one_less_the_confidence(scale):
     ratings = crowd(3).with_scale(scale)
-    review = doubt_of(ratings).review().set_index("item")
+    review = posterior_of(ratings).review().set_index("item")
     consensus = fit_consensus(ratings)[1].to_frame(ratings.items, ratings.classes).set_index("item")
     np.testing.assert_allclose(review.doubt[consensus.index], 1 - consensus.confidence)
 
@@ -71,28 +80,34 @@ def test_doubt_is_one_less_the_confidence(scale):
 @pytest.mark.parametrize("per_item", [2, 3, 6])
 def test_plain_votes_are_doubted_as_far_as_they_are_wrong(per_item):
     ratings = crowd(per_item)
-    doubt = doubt_about(ratings, fit_consensus(ratings, "majority")[1])
-    assert doubt.review().doubt.mean() == pytest.approx((doubt.labels != TRUTH).mean(), abs=0.06)
+    posterior = posterior_of(ratings, "majority")
+    assert posterior.review().doubt.mean() == pytest.approx(
+        (posterior.labels != TRUTH).mean(), abs=0.06
+    )
 
 
 def test_a_forecast_does_not_tell_how_often_a_lone_rater_errs():
     labels = Ratings.from_frame(
         pd.DataFrame({"item": range(400), "annotator": "ann", "label": TRUTH}), scale="continuous"
     )
-    doubt = measure_doubt(labels, expected=TRUTH * 1.0, sd=np.full(400, 0.01), forecast=TRUTH + 0.1)
-    assert doubt.outlook() is None
+    posterior = label_posterior(
+        labels, expected=TRUTH * 1.0, sd=np.full(400, 0.01), forecast=TRUTH + 0.1
+    )
+    assert posterior.expected_gain() is None
 
 
 def test_one_rating_an_item_is_not_trusted_and_gives_no_outlook():
-    doubt = doubt_of(crowd(1))
-    assert doubt.review().doubt.mean() == pytest.approx((doubt.labels != TRUTH).mean(), abs=0.1)
-    assert doubt.outlook() is None
+    posterior = posterior_of(crowd(1))
+    assert posterior.review().doubt.mean() == pytest.approx(
+        (posterior.labels != TRUTH).mean(), abs=0.1
+    )
+    assert posterior.expected_gain() is None
 
 
 def test_a_held_out_forecast_finds_wrong_plain_labels():
     labels = np.where(np.arange(400) < 20, (TRUTH + 1) % 3, TRUTH)
     forecast = 0.85 * np.eye(3)[TRUTH] + 0.05
-    review = measure_doubt(
+    review = label_posterior(
         Ratings.coerce(labels), probabilities=np.eye(3)[labels], forecast=forecast
     ).review()
     assert set(review.item[:20]) == set(range(20))
@@ -102,24 +117,26 @@ def test_a_held_out_forecast_finds_wrong_plain_labels():
 def test_unrated_items_come_first_and_anchors_last(scale):
     ratings = crowd(3).with_scale(scale).reindex(range(403))
     anchors = np.where(np.arange(403) < 50, np.resize(TRUTH, 403), np.nan)
-    doubt = doubt_of(ratings, anchors=anchors)
-    review = doubt.review()
+    posterior = posterior_of(ratings, anchors=anchors)
+    review = posterior.review()
     assert set(review.item[:3]) == {400, 401, 402}
     assert set(review.item[-50:]) == set(range(50))
-    assert np.isfinite(list(doubt.outlook().values())).all()
+    assert np.isfinite(list(posterior.expected_gain().values())).all()
 
 
 def test_many_classes_need_no_matrix():
     truth = np.arange(600) % 150
-    doubt = doubt_of(simulate_ratings(truth, accuracy=[0.8] * 3))
-    wrong = (doubt.labels != truth)[doubt.review().item]
+    posterior = posterior_of(simulate_ratings(truth, accuracy=[0.8] * 3))
+    wrong = (posterior.labels != truth)[posterior.review().item]
     assert wrong[:100].mean() > 5 * wrong[100:].mean()
-    assert 0 < doubt.outlook()["wrong_after"] < doubt.outlook()["wrong"]
+    assert 0 < posterior.expected_gain()["wrong_after"] < posterior.expected_gain()["wrong"]
 
 
 def test_few_items_share_the_hundred_ratings():
     ratings = simulate_ratings(np.arange(10.0), noise=[1.0] * 4)
-    outlook = measure_doubt(ratings, expected=ratings.mean().numpy(), sd=np.full(10, 0.5)).outlook()
+    outlook = label_posterior(
+        ratings, expected=ratings.mean().numpy(), sd=np.full(10, 0.5)
+    ).expected_gain()
     assert outlook["rmse_after"] == pytest.approx(14**-0.5, rel=0.15)
 
 
@@ -173,5 +190,6 @@ def test_a_new_study_covers_the_items_and_shares_a_fifth():
         and pd.concat(alone).item.nunique() > 30
     )
     assert first_items(items[::-1], "cy", 20).equals(alone[0])
-    assert not first_items(items, "cy", 20, seed=1).equals(alone[0])
+    shared = [set(first_items(items, "cy", 20, seed=seed).item[:4]) for seed in range(200)]
+    assert set.union(*shared) == set(items)
     assert sorted(first_items(["b", "a"], None, 20).item) == ["a", "b"]

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from torchcrowd.commands.doubt import add_outlook, doubt_about
 from torchcrowd.data.groups import Source, by_file_name
 from torchcrowd.data.names import name_key
 from torchcrowd.data.pairing import find_pairing, find_systems
@@ -47,6 +46,7 @@ from torchcrowd.report.raters import (
     summary_table,
     systems_section,
 )
+from torchcrowd.review.study import add_expected_gain, save_study
 from torchcrowd.runs.context import Context, Outcome, TraitResults, write_traits
 from torchcrowd.runs.schema import AggregateConfig
 
@@ -73,7 +73,9 @@ class _TraitInputs:
 def run(config: AggregateConfig, context: Context) -> Outcome:
     results = {}
     states = {}
-    for name, trait in _read_traits(config, context).items():
+    traits = _read_traits(config, context)
+    save_study({name: trait.ratings for name, trait in traits.items()}, config, context.folder)
+    for name, trait in traits.items():
         model, belief = _find_consensus(trait, config, context)
         results[name] = _results(name, trait, model, belief, config, context)
         states[name] = model.export_state()
@@ -223,7 +225,7 @@ def _results(
     audit = model.audit(
         ratings, belief, anchors=anchors, seed=config.seed, higher_is_better=config.higher_is_better
     )
-    audit = replace(audit, doubt=doubt_about(ratings, belief, anchors=anchors, median=model.median))
+    audit = replace(audit, posterior=replace(audit.posterior, anchors=anchors))
     for note in audit.notes:
         context.say(note)
     flagged = audit.annotators[audit.annotators["verdict"].isin(audit.alerts)].sort_values(
@@ -257,7 +259,7 @@ def _results(
         if key in figures
     }
     results = TraitResults(tables, metrics, sections, headline=headline)
-    add_outlook(results, name, audit.doubt, config.seed, context)
+    add_expected_gain(results, name, audit.posterior, config.seed, context)
     if trait.systems is not None:
         _add_comparison(results, ratings, trait, audit.screened_out, config, context)
     return results

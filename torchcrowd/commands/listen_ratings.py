@@ -75,7 +75,6 @@ def after_run(config: ListenConfig, context: Context) -> Form:
         audio=subset(config, AudioOptions),
         retests=config.retests,
         panel=config.panel,
-        exclude=answers.undecided(as_list(earlier.labels), config.annotator or ""),
         seed=config.seed,
         device=context.device,
         say=context.say,

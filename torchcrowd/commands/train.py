@@ -11,7 +11,6 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from torchcrowd.commands.doubt import add_outlook, doubt_about, on_all_items, one_clip_each
 from torchcrowd.commands.explain import add_explanation, with_features
 from torchcrowd.commands.scores import Scoring, Trial
 from torchcrowd.data.copies import (
@@ -55,8 +54,10 @@ from torchcrowd.options import subset
 from torchcrowd.parallel import once
 from torchcrowd.raters.audit import Audit, audit_raters
 from torchcrowd.raters.dependence import find_retests
+from torchcrowd.raters.priority import label_posterior
 from torchcrowd.report import training as pages
 from torchcrowd.report.raters import rater_sections
+from torchcrowd.review.study import add_expected_gain, recordings_of, save_study
 from torchcrowd.runs.context import Context, Outcome, TraitResults, write_traits
 from torchcrowd.runs.schema import TrainConfig
 
@@ -79,6 +80,7 @@ def run(config: TrainConfig, context: Context) -> Outcome:
         context.say(note)
     gold = _answers(config.gold, dataset, config, context)
     _refuse_copied_answers(dataset, gold, config)
+    save_study(dataset.rated, config, context.folder)
     sounds = fingerprints(dataset)
     examples, fold = _examples_and_folds(dataset, extraction, sounds, config, context)
     groups = examples.groups
@@ -421,12 +423,23 @@ class _Report:
         anchors = self.examples.anchors.get(trait)
         forecast = None
         if held_out is not None:
-            forecast = on_all_items(held_out.predictions[trait], held_out.fold != NEVER_HELD_OUT)
+            scored = held_out.predictions[trait]
+            values: Any = scored.expected if ratings.classes is None else scored.probabilities
+            forecast = np.full((len(ratings), *values.shape[1:]), np.nan)
+            forecast[held_out.fold != NEVER_HELD_OUT] = values
         audit = _audit(ratings, belief, anchors, self.config)
         if ratings.classes is not None and len(ratings.annotators) > 1:
             belief = self._calibrated_consensus(trait, forecast)
-        doubt = doubt_about(ratings, belief, forecast=forecast, anchors=anchors)
-        audit = replace(audit, doubt=doubt)
+        posterior = label_posterior(
+            ratings,
+            probabilities=belief.probabilities,
+            expected=belief.expected,
+            sd=belief.sd,
+            labels=None if ratings.classes is None else belief.labels(),
+            forecast=forecast,
+            anchors=anchors,
+        )
+        audit = replace(audit, posterior=posterior)
         for note in audit.notes:
             self.context.say(of_trait(trait, note))
         found.tables["consensus.csv"] = belief.to_frame(ratings.items, ratings.classes)
@@ -450,15 +463,16 @@ class _Report:
             None if self.dataset.clips is None else {clip.item: clip for clip in self.dataset.clips}
         )
         found.sections += rater_sections(audit, ratings, clips)
-        by_recording = doubt if self.config.clip_seconds is None else one_clip_each(doubt)
-        add_outlook(found, trait, by_recording, self.config.seed, self.context)
+        if self.config.clip_seconds:  # a recording's clips share its ratings, so one counts
+            posterior = posterior[~recordings_of(ratings.items).duplicated()]
+        add_expected_gain(found, trait, posterior, self.config.seed, self.context)
 
-    def _calibrated_consensus(self, trait: str, held_out: Prediction | None) -> Prediction:
+    def _calibrated_consensus(self, trait: str, held_out: np.ndarray | None) -> Prediction:
         """The final model's forecast stands in for the items that were never held out."""
         ratings = self.examples.traits[trait]
         forecast = np.full((len(ratings), ratings.class_count), np.nan)
         if held_out is not None:
-            forecast[:] = held_out.probabilities
+            forecast[:] = held_out
         if (unscored := np.isnan(forecast[:, 0])).any():
             fitted = self.blend.forecast(self.examples.table[unscored])
             forecast[unscored] = fitted[trait].probabilities

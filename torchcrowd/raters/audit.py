@@ -20,7 +20,7 @@ from torchcrowd.raters.base import confusion_counts, true_class_totals
 from torchcrowd.raters.categorical import MAX_MATRIX_CELLS
 from torchcrowd.raters.dependence import Retests, find_retests, retest_table
 from torchcrowd.raters.panels import find_panels, link_strength
-from torchcrowd.raters.priority import Doubt, measure_doubt
+from torchcrowd.raters.priority import LabelPosterior, label_posterior
 from torchcrowd.raters.skill import Skill, Z, class_skill, number_skill
 
 INFORMATIVE = "informative"
@@ -64,7 +64,7 @@ class Audit:
     """
 
     annotators: pd.DataFrame
-    doubt: Doubt
+    posterior: LabelPosterior
     agreement: dict[str, dict[str, Any]]
     counts: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
@@ -78,7 +78,7 @@ class Audit:
 
     @cached_property
     def review(self) -> pd.DataFrame:
-        return self.doubt.review()
+        return self.posterior.review()
 
 
 def audit_raters(
@@ -104,14 +104,14 @@ def audit_raters(
     probabilities, expected, sd = _checked_consensus(ratings, probabilities, expected, sd)
     retests = find_retests(ratings)
     agreement = measure_agreement(ratings, seed=seed, retests=retests)
-    doubt = measure_doubt(
+    posterior = label_posterior(
         ratings, probabilities=probabilities, expected=expected, sd=sd, labels=labels
     )
     # A rater or an item without ratings gets NaN.
     with np.errstate(divide="ignore", invalid="ignore"):
         if ratings.anonymous:
             return Audit(
-                pd.DataFrame(columns=["annotator", "ratings", "verdict"]), doubt, agreement
+                pd.DataFrame(columns=["annotator", "ratings", "verdict"]), posterior, agreement
             )
         # A rater is tested once by each item, however often they rate it.
         ratings = replace(ratings, count=torch.from_numpy(1 / retests.times))
@@ -125,7 +125,7 @@ def audit_raters(
             )
     return Audit(
         annotators,
-        doubt,
+        posterior,
         agreement,
         counts,
         _retest_notes(ratings, retests) + _panel_notes(ratings, panel),

@@ -1,8 +1,8 @@
-"""What a consensus leaves in doubt, and what another rating of each item is worth.
+"""The posterior error of each label, and the value of information of one more rating.
 
-A rating is worth the fall in squared error that it is expected to bring: in the Brier score for
-classes, and as a share of the variance between items for numbers. The constants were chosen on
-public sets (scripts/benchmarks/replay.py).
+That value is the expected fall in squared error: in the Brier score for classes, and as a share of
+the variance between items for numbers. The constants were chosen on public sets
+(scripts/benchmarks/replay.py).
 """
 
 from abc import ABC, abstractmethod
@@ -19,77 +19,77 @@ from torchcrowd.raters.base import PRIOR_ACCURACY, vote_shares
 from torchcrowd.raters.dependence import design_effect, discount_retests, first_ratings
 
 MORE_RATINGS = 100
-# A label is in doubt above this chance of being wrong; a number, above this share of the variance
-# between items.
-IN_DOUBT = 0.1
-
-USUAL_SHARED_ERROR = 0.1  # the correlation between two raters' errors on one item
-MIN_CHANCE = 1e-6
+IN_DOUBT = 0.1  # the posterior error above which a label is in doubt
+ERROR_CORRELATION = 0.1  # what is usual between two raters of one item
+MIN_PROBABILITY = 1e-6
 # A rater's record is averaged with this many ratings of the crowd's (for classes, of each class).
 CROWD_WEIGHT = 5.0
-# An item's own spread is averaged with this many ratings' worth of the usual spread.
+# An item's spread is averaged with this many ratings of the usual spread.
 USUAL_SPREAD_WEIGHT = 3
-# With more classes, only each item's likeliest are weighed, so that no classes x classes matrix is
-# needed.
+# With more classes only each item's likeliest are weighed, which avoids a classes x classes matrix.
 MAX_CLASSES, LIKELIEST = 100, 10
 DRAWS = 400
 
 
 @dataclass(frozen=True, kw_only=True)
-class Doubt(ABC):
-    """Made by `measure_doubt`. Nothing is computed until it is asked for."""
+class LabelPosterior(ABC):
+    """Made by `label_posterior`. Nothing is computed until it is asked for.
+
+    `forecast` comes from the features, by a model that did not see that item's ratings: it is
+    [items, classes] probabilities or [items] numbers. It and `anchors` [items] are NaN where an
+    item has none.
+    """
 
     ratings: Ratings
     forecast: np.ndarray | None = None
-    known: np.ndarray | None = None
+    anchors: np.ndarray | None = None
 
     def __getitem__(self, rows: np.ndarray) -> Self:
-        """The doubt about some items, judged by their ratings alone."""
+        """The posterior of some items, judged by their ratings alone."""
         parts = {entry.name: getattr(self, entry.name) for entry in fields(self)}
         return type(self)(**{name: part[rows] for name, part in parts.items() if part is not None})
 
-    def priority(self, annotator: int | None = None) -> np.ndarray:
-        """[items]: the worth, from 0 to 1, of a rating by the rater at this position, or else by a
-        typical one.
+    def value_of_information(self, annotator: int | None = None) -> np.ndarray:
+        """[items], from 0 to 1: of a rating by the rater at this position, or by a typical one.
 
         It is 1 for an item that has neither a rating nor a forecast, and so no label.
         """
-        is_unlabelled = (self._totals == 0) & ~self._has_forecast
-        return self._open * np.where(is_unlabelled, 1.0, self._worth(annotator).clip(0, 1))
+        is_unlabelled = (self._totals == 0) & ~self._is_given(self.forecast)
+        return self._is_open * np.where(is_unlabelled, 1, self._fall_in_error(annotator).clip(0, 1))
 
     def review(self) -> pd.DataFrame:
-        """The table of review.csv: all items, by falling `priority`."""
-        given = self.ratings.totals().numpy()
-        counts = given.astype(np.int64) if (given == given.round()).all() else given
+        """The table of review.csv.
+
+        `doubt` is the posterior error, and `priority` the value of information, which sorts it.
+        """
+        totals = self.ratings.totals().numpy()
         with np.errstate(divide="ignore", invalid="ignore"):  # an item without ratings gets NaN
-            label, measures = self._columns()
-        priority = self.priority()
-        table = pd.DataFrame(
-            {
-                "item": self.ratings.items,
-                **label,
-                "ratings": counts,
-                **measures,
-                "priority": priority,
-            }
+            disagreement = self._disagreement()
+        table = pd.DataFrame({"item": self.ratings.items, **self._label_columns()}).assign(
+            ratings=totals if (totals % 1).any() else totals.astype(np.int64),
+            disagreement=disagreement,
+            doubt=self.error,
+            priority=self.value_of_information(),
         )
-        return table.iloc[np.lexsort((given, -priority))].reset_index(drop=True)
+        return table.iloc[np.lexsort((totals, -table.priority))].reset_index(drop=True)
 
-    def outlook(self, more: int = MORE_RATINGS, seed: int = 0) -> dict[str, Any] | None:
-        """How many of the `labels` are `in_doubt`, and the expected error, before and after `more`
-        ratings.
+    def expected_gain(self, seed: int = 0) -> dict[str, Any] | None:
+        """How many `labels` are `in_doubt`, and their expected error now and after `more_ratings`.
 
-        They go to the items of the highest priority, one each. If there are fewer items, each gets
-        several. It is None where nothing shows how often raters err: if no item has a second rater.
+        Those are dealt out to the items where they have most value. The result is None if no item
+        has a second rater, since nothing then shows how often raters err.
         """
         if first_ratings(self.ratings).totals().max() <= 1:
             return None
-        best = np.argsort(-self.priority(), kind="stable")[:more]
-        best = best[self._open[best]]
-        extra = np.bincount(np.arange(more) % len(best)) if len(best) else best
-        return {"labels": len(self.ratings), "more_ratings": more} | self._outlook(
-            best, extra, seed
-        )
+        best = np.argsort(-self.value_of_information(), kind="stable")[:MORE_RATINGS]
+        best = best[self._is_open[best]]
+        extra = np.bincount(np.arange(MORE_RATINGS) % len(best)) if len(best) else best
+        return {
+            "labels": len(self.ratings),
+            "more_ratings": MORE_RATINGS,
+            "in_doubt": int((self.error > IN_DOUBT).sum()),
+            **self._errors_after(best, extra, seed),
+        }
 
     @cached_property
     def _evidence(self) -> Ratings:
@@ -99,30 +99,41 @@ class Doubt(ABC):
     def _totals(self) -> np.ndarray:
         return self._evidence.totals().numpy()
 
-    @cached_property
-    def _open(self) -> np.ndarray:
-        return np.ones(len(self.ratings), dtype=bool) if self.known is None else ~self.known
+    @property
+    def _is_open(self) -> np.ndarray:
+        return ~self._is_given(self.anchors)
 
-    @cached_property
-    def _has_forecast(self) -> np.ndarray:
-        if self.forecast is None:
-            return np.zeros(len(self.ratings), dtype=bool)
-        return np.isfinite(self.forecast.reshape(len(self.ratings), -1)[:, 0])
+    def _is_given(self, values: np.ndarray | None) -> np.ndarray:
+        if values is None:
+            return np.zeros(len(self.ratings), bool)
+        return np.isfinite(values.reshape(len(values), -1)[:, 0])
+
+    def _item_sums(self, values: np.ndarray) -> np.ndarray:
+        """From [ratings] to [items], with each rating's weight."""
+        ratings = self._evidence
+        return np.bincount(ratings.item.numpy(), ratings.count.numpy() * values, len(ratings))
+
+    @property
+    @abstractmethod
+    def error(self) -> np.ndarray:
+        """[items]: the posterior error."""
 
     @abstractmethod
-    def _worth(self, annotator: int | None) -> np.ndarray: ...
+    def _fall_in_error(self, annotator: int | None) -> np.ndarray: ...
 
     @abstractmethod
-    def _columns(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Those that describe the label, and then `disagreement` and `doubt`."""
+    def _label_columns(self) -> dict: ...
 
     @abstractmethod
-    def _outlook(self, rows: np.ndarray, extra: np.ndarray, seed: int) -> dict[str, Any]:
-        """If the items at `rows` get `extra` ratings."""
+    def _disagreement(self) -> np.ndarray: ...
+
+    @abstractmethod
+    def _errors_after(self, rows: np.ndarray, extra: np.ndarray, seed: int) -> dict:
+        """The expected error now, and if the items at `rows` get `extra` ratings."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassDoubt(Doubt):
+class ClassPosterior(LabelPosterior):
     """`probabilities` [items, classes] and `labels` [items] are the consensus."""
 
     probabilities: np.ndarray
@@ -130,224 +141,166 @@ class ClassDoubt(Doubt):
 
     @cached_property
     def belief(self) -> np.ndarray:
-        """[items, classes]: the consensus, unless it is the plain share of votes, which is no
-        probability.
+        """[items, classes]: the consensus, unless that is the share of votes, and no probability.
 
         Then the raters are taken to be alike, and as often right as their agreement shows.
         """
         ratings = self._evidence
-        is_voted = self._open & (self._totals > 0)
+        is_voted = self._is_open & (self._totals > 0)
         shares = vote_shares(ratings).numpy()
         if not np.allclose(self.probabilities[is_voted], shares[is_voted], atol=1e-4):
             return self.probabilities
         votes = ratings.votes().numpy()
-        answers = votes.sum(0) + 1
-        prior = np.tile(answers / answers.sum(), (len(ratings), 1))
+        class_counts = votes.sum(0) + 1
+        prior = class_counts / class_counts.sum()
         if self.forecast is not None:
-            prior[self._has_forecast] = self.forecast[self._has_forecast].clip(MIN_CHANCE)
-        independent = votes / design_effect(ratings, USUAL_SHARED_ERROR).numpy()[:, None]
+            prior = np.where(np.isnan(self.forecast), prior, self.forecast.clip(MIN_PROBABILITY))
+        independent = votes / design_effect(ratings, ERROR_CORRELATION).numpy()[:, None]
         belief = softmax(np.log(prior) + _vote_weight(votes) * independent, axis=1)
         return np.where(is_voted[:, None], belief, self.probabilities)
 
-    @cached_property
-    def _chance_wrong(self) -> np.ndarray:
+    @property
+    def error(self) -> np.ndarray:
+        """The probability that the label is wrong."""
         return 1 - self.belief[np.arange(len(self.labels)), self.labels]
 
-    def _worth(self, annotator: int | None) -> np.ndarray:
+    def _fall_in_error(self, annotator: int | None) -> np.ndarray:
         belief = self._narrowed(self.belief)
         confusion = self._confusion(annotator)
         # Over the answers y, the sum of P(y) |P(truth | y)|², less |P(truth)|².
         after = (belief**2 @ confusion**2) / (belief @ confusion)
-        return (after.sum(1) - (belief**2).sum(1)) * _added_share(self._totals)
+        independent_part = _effective_count(self._totals + 1) - _effective_count(self._totals)
+        return (after.sum(1) - (belief**2).sum(1)) * independent_part
 
-    def _columns(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        ratings, labels = self._evidence, self.labels
-        assert ratings.classes is not None
-        item = ratings.item.numpy()
-        against = np.bincount(
-            item, ratings.count.numpy() * (ratings.value.numpy() != labels[item]), len(ratings)
-        )
-        confidence = self.probabilities[np.arange(len(labels)), labels]
-        measures = {"disagreement": against / self._totals, "doubt": self._chance_wrong}
-        return {"label": ratings.classes[labels], "confidence": confidence}, measures
+    def _label_columns(self) -> dict:
+        assert self.ratings.classes is not None
+        confidence = self.probabilities[np.arange(len(self.labels)), self.labels]
+        return {"label": self.ratings.classes[self.labels], "confidence": confidence}
 
-    def _outlook(self, rows: np.ndarray, extra: np.ndarray, seed: int) -> dict[str, Any]:
-        """Draws truths from the belief and answers from the crowd, and counts the labels that these
-        would put right.
-        """
+    def _disagreement(self) -> np.ndarray:
+        dissents = self._evidence.value.numpy() != self.labels[self._evidence.item.numpy()]
+        return self._item_sums(dissents) / self._totals
+
+    def _errors_after(self, rows: np.ndarray, extra: np.ndarray, seed: int) -> dict:
+        """Draws truths from the belief and answers from the crowd, and counts labels put right."""
         rng = np.random.default_rng(seed)
         confusion = self._confusion(None)
         gain = 0.0
         for belief, count in zip(self._narrowed(self.belief[rows]), extra, strict=True):
             truth = rng.choice(len(belief), DRAWS, p=belief)
             votes = rng.multinomial(count, confusion[truth])
-            posterior = softmax(
-                np.log(belief.clip(MIN_CHANCE)) + votes @ np.log(confusion).T, axis=1
-            )
+            log_joint = np.log(belief.clip(MIN_PROBABILITY)) + votes @ np.log(confusion).T
+            posterior = softmax(log_joint, axis=1)
             gain += np.mean(posterior.max(1) - posterior[:, belief.argmax()])
-        wrong = float(self._chance_wrong.sum())
-        in_doubt = int((self._chance_wrong > IN_DOUBT).sum())
-        return {"in_doubt": in_doubt, "wrong": wrong, "wrong_after": max(wrong - float(gain), 0.0)}
+        wrong = self.error.sum()
+        return {"wrong": wrong, "wrong_after": max(wrong - gain, 0.0)}
 
     def _narrowed(self, belief: np.ndarray) -> np.ndarray:
         if self.ratings.class_count <= MAX_CLASSES:
             return belief
-        likeliest = np.partition(belief, -LIKELIEST)[:, -LIKELIEST:]
-        return likeliest / likeliest.sum(1, keepdims=True)
+        return _row_shares(np.partition(belief, -LIKELIEST)[:, -LIKELIEST:])
 
     def _confusion(self, annotator: int | None) -> np.ndarray:
-        """[truth, observed]: how a rater, or else the crowd, answers.
-
-        It suits the columns of a `_narrowed` belief.
-        """
-        ratings, belief = self._evidence, self.belief
-        is_narrowed = ratings.class_count > MAX_CLASSES
-
-        def shrunk(given: Ratings, prior: np.ndarray) -> np.ndarray:
-            if is_narrowed:
-                hits = given.count.numpy() @ belief[given.item.numpy(), given.value.numpy()]
-                total = float(given.count.sum())
-                counts = total * _one_coin(hits / max(total, 1), LIKELIEST)
-            else:
-                counts = belief.T @ given.votes().numpy()
-            counts += CROWD_WEIGHT * prior
-            return counts / counts.sum(1, keepdims=True)
-
-        crowd = shrunk(
-            ratings, _one_coin(PRIOR_ACCURACY, LIKELIEST if is_narrowed else ratings.class_count)
-        )
-        return (
-            crowd
-            if annotator is None
-            else shrunk(ratings.where(ratings.annotator == annotator), crowd)
-        )
+        """[truth, observed]: how a rater, or the crowd, answers. It suits a `_narrowed` belief."""
+        ratings, classes = self._evidence, self.ratings.class_count
+        if annotator is None:
+            prior = _one_coin(PRIOR_ACCURACY, classes if classes <= MAX_CLASSES else LIKELIEST)
+        else:
+            prior = self._confusion(None)
+            ratings = ratings.where(ratings.annotator == annotator)
+        if classes <= MAX_CLASSES:
+            counts = self.belief.T @ ratings.votes().numpy()
+        else:
+            right = ratings.count.numpy() @ self.belief[ratings.item.numpy(), ratings.value.numpy()]
+            total = float(ratings.count.sum())
+            counts = total * _one_coin(right / max(total, 1), LIKELIEST)
+        return _row_shares(counts + CROWD_WEIGHT * prior)
 
 
 @dataclass(frozen=True, kw_only=True)
-class NumberDoubt(Doubt):
-    """`expected` and `sd` [items] are the consensus.
-
-    `sd` is NaN where nothing shows how raters err.
-    """
+class NumberPosterior(LabelPosterior):
+    """`expected` and `sd` [items] are the consensus. `sd` is NaN if nothing shows raters' noise."""
 
     expected: np.ndarray
     sd: np.ndarray
 
+    @property
+    def error(self) -> np.ndarray:
+        """The posterior variance, as a share of that between items."""
+        return self._is_open * self.sd**2 / self._between
+
     @cached_property
-    def _assumed_sd(self) -> np.ndarray:
-        """For ranking alone, an unknown error is taken to be half the spread of the items."""
-        return np.nan_to_num(self.sd, nan=self.expected.std() / 2)
+    def _assumed_variance(self) -> np.ndarray:
+        """For ranking alone, an unknown `sd` is taken to be half the spread of the items."""
+        return np.nan_to_num(self.sd, nan=self.expected.std() / 2) ** 2
 
     @cached_property
     def _residuals(self) -> np.ndarray:
         return self._evidence.value.numpy() - self.expected[self._evidence.item.numpy()]
 
-    @cached_property
-    def _squares(self) -> np.ndarray:
-        ratings = self._evidence
-        return np.bincount(
-            ratings.item.numpy(), ratings.count.numpy() * self._residuals**2, len(ratings)
-        )
-
-    @cached_property
-    def _scatter(self) -> np.ndarray:
-        """[items]: the variance of an item's ratings over the usual one.
-
-        Some items are hard for every rater.
-        """
-        usual = self._squares.sum() / self._totals.sum() or 1.0
-        return (self._squares / usual + USUAL_SPREAD_WEIGHT) / (self._totals + USUAL_SPREAD_WEIGHT)
-
-    @cached_property
-    def _variance(self) -> np.ndarray:
-        return self._open * self.sd**2
-
-    @cached_property
+    @property
     def _between(self) -> float:
         """The variance of the truth between items."""
-        return float(self.expected.var() + np.mean(self._assumed_sd**2)) or 1.0
+        return self.expected.var() + self._assumed_variance.mean() or 1.0
 
     def _noise(self, annotator: int | None) -> float:
         """The variance of a rating about the truth, once the rater's bias is taken out."""
         ratings = self._evidence
         rater, count = ratings.annotator.numpy(), ratings.count.numpy()
-        bias = np.bincount(rater, count * self._residuals) / (
-            np.bincount(rater, count) + CROWD_WEIGHT
-        )
-        uncertainty = self._assumed_sd[ratings.item.numpy()] ** 2
+        weights = np.bincount(rater, count) + CROWD_WEIGHT
+        bias = np.bincount(rater, count * self._residuals) / weights
+        uncertainty = self._assumed_variance[ratings.item.numpy()]
         squares = count * ((self._residuals - bias[rater]) ** 2 + uncertainty)
         crowd = squares.sum() / count.sum() or self._between
-        own = rater == annotator
-        return (squares[own].sum() + CROWD_WEIGHT * crowd) / (count[own].sum() + CROWD_WEIGHT)
+        theirs = rater == annotator
+        return (squares[theirs].sum() + CROWD_WEIGHT * crowd) / (count[theirs].sum() + CROWD_WEIGHT)
 
-    def _worth(self, annotator: int | None) -> np.ndarray:
-        variance = self._assumed_sd**2
+    def _fall_in_error(self, annotator: int | None) -> np.ndarray:
+        # Some items are hard for every rater: their ratings vary more than is usual.
+        squares = self._item_sums(self._residuals**2)
+        usual = squares.sum() / self._totals.sum() or 1.0
+        difficulty = (squares / usual + USUAL_SPREAD_WEIGHT) / (self._totals + USUAL_SPREAD_WEIGHT)
+        variance = self._assumed_variance
         share_removed = variance / (variance + self._noise(annotator))
-        return self._scatter * variance * share_removed / self._between
+        return difficulty * variance * share_removed / self._between
 
-    def _columns(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        measures = {
-            "disagreement": np.sqrt(self._squares / self._totals),
-            "doubt": self._variance / self._between,
-        }
-        return {"label": self.expected, "sd": self.sd}, measures
+    def _label_columns(self) -> dict:
+        return {"label": self.expected, "sd": self.sd}
 
-    def _outlook(self, rows: np.ndarray, extra: np.ndarray, seed: int) -> dict[str, Any]:
-        after = self._variance.copy()
-        after[rows] /= 1 + extra * self.sd[rows] ** 2 / self._noise(None)
-        in_doubt = int((self._variance > IN_DOUBT * self._between).sum())
-        return {
-            "in_doubt": in_doubt,
-            "rmse": self._variance.mean() ** 0.5,
-            "rmse_after": after.mean() ** 0.5,
-        }
+    def _disagreement(self) -> np.ndarray:
+        return np.sqrt(self._item_sums(self._residuals**2) / self._totals)
+
+    def _errors_after(self, rows: np.ndarray, extra: np.ndarray, seed: int) -> dict:
+        variance = self._is_open * self.sd**2
+        rmse = variance.mean() ** 0.5
+        variance[rows] /= 1 + extra * variance[rows] / self._noise(None)
+        return {"rmse": rmse, "rmse_after": variance.mean() ** 0.5}
 
 
-def measure_doubt(
+def label_posterior(
     ratings: Ratings,
     *,
-    probabilities: np.ndarray | None = None,
-    expected: np.ndarray | None = None,
-    sd: np.ndarray | None = None,
-    labels: np.ndarray | None = None,
-    forecast: np.ndarray | None = None,
-    known: np.ndarray | None = None,
-) -> Doubt:
-    """The consensus is as in `audit_raters`. `known` [items] marks the anchors.
-
-    `forecast` comes from the features, by a model that did not see that item's ratings:
-    [items, classes] probabilities, or [items] numbers on a continuous scale. It is NaN where there
-    is none.
-    """
+    probabilities: Any = None,
+    expected: Any = None,
+    sd: Any = None,
+    labels: Any = None,
+    **known: Any,
+) -> LabelPosterior:
+    """From a consensus, as in `audit_raters`. `known` may hold a `forecast` and `anchors`."""
     ratings = ratings.to("cpu")
     if ratings.classes is None:
-        assert expected is not None and sd is not None
-        return NumberDoubt(
-            ratings=ratings, known=known, expected=expected, sd=sd, forecast=forecast
-        )
-    assert probabilities is not None
+        return NumberPosterior(ratings=ratings, expected=expected, sd=sd, **known)
     labels = probabilities.argmax(1) if labels is None else labels
-    return ClassDoubt(
-        ratings=ratings, known=known, probabilities=probabilities, labels=labels, forecast=forecast
-    )
+    return ClassPosterior(ratings=ratings, probabilities=probabilities, labels=labels, **known)
 
 
-def _added_share(totals: np.ndarray) -> np.ndarray:
-    """The part of an independent rating that one more adds to `totals` ratings whose errors are
-    correlated (Kish).
-    """
-
-    def effective(count: np.ndarray) -> np.ndarray:
-        return count / (1 + np.maximum(count - 1, 0) * USUAL_SHARED_ERROR)
-
-    return effective(totals + 1) - effective(totals)
+def _effective_count(count: np.ndarray) -> np.ndarray:
+    """As how many independent ratings these count, given that their errors correlate (Kish)."""
+    return count / (1 + (count - 1).clip(0) * ERROR_CORRELATION)
 
 
 def _vote_weight(votes: np.ndarray) -> float:
-    """The log odds that a vote adds to its class, if errors fall evenly.
-
-    `votes` is [items, classes].
-    """
+    """The log odds that one of the `votes` [items, classes] adds, if errors fall evenly."""
     wrong_classes = max(votes.shape[1] - 1, 1)
     chance = 1 / (wrong_classes + 1)
     totals = votes.sum(1)
@@ -357,8 +310,12 @@ def _vote_weight(votes: np.ndarray) -> float:
     agreement = (agreeing + CROWD_WEIGHT * usual) / (pairs + CROWD_WEIGHT)
     # Two raters agree if both are right, or if both make the same mistake.
     accuracy = chance + np.sqrt(max(agreement - chance, 0) * (1 - chance))
-    return float(np.log(wrong_classes * accuracy / max(1 - accuracy, MIN_CHANCE)))
+    return np.log(wrong_classes * accuracy / max(1 - accuracy, MIN_PROBABILITY))
 
 
 def _one_coin(accuracy: float, classes: int) -> np.ndarray:
-    return np.where(np.eye(classes, dtype=bool), accuracy, (1 - accuracy) / max(classes - 1, 1))
+    return np.where(np.eye(classes), accuracy, (1 - accuracy) / max(classes - 1, 1))
+
+
+def _row_shares(counts: np.ndarray) -> np.ndarray:
+    return counts / counts.sum(1, keepdims=True)

@@ -1,5 +1,11 @@
-"""What a rater should hear next: after a run, or at the start of a study."""
+"""What a rater should hear next: after a run, or at the start of a study.
 
+Items are shared out so that the raters stay linked. Each rater's command works out the queues of
+the others, so that no file need be shared.
+"""
+
+import math
+import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +18,18 @@ from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.paths import compose
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
-from torchcrowd.options import check_range
-from torchcrowd.raters.assignment import first_round, linking_items, next_round, rated_by
+from torchcrowd.options import check_range, subset
+from torchcrowd.raters.panels import find_panels
 from torchcrowd.review.study import Say, Study, read_study
 
-UNRATED, DOUBT, SHARED, RETEST, OWN = "unrated", "doubt", "shared", "retest", "own"
+LINKING_SHARE = 0.2
+# What is left of an item's value for each colleague who is also asked about it.
+LEFT_AFTER_ASKING = 0.25
 
 
 @dataclass(frozen=True)
 class Queue:
-    """`table` has the columns `item`, `reason`, `ratings` and `priority`: the best item first, and
-    any retests last.
+    """`table` has `item`, `reason`, `ratings` and `priority`: the best item first, retests last.
 
     `clips` are in its order, or None for a study without recordings. `traits` holds all the ratings
     so far.
@@ -46,59 +53,40 @@ def next_items(
     device: str = "auto",
     say: Say = lambda _: None,
 ) -> Queue:
-    """The `count` items where this rater's answer is worth most, after a `train` or `aggregate`
-    run.
+    """The `count` items where this rater's answer has most value, after `train` or `aggregate`.
 
     `annotator` may be new, or None for anyone new. Of the items, `retests` are drawn from those
     that they have rated, and a fifth of the rest have other raters. `panel` names all who rate in
-    this round, so that they get different items. `audio` replaces the run's recordings, and the ids
-    in `exclude` are never offered.
+    this round, so that they get different items. `audio` replaces the run's recordings. The ids in
+    `exclude` are never offered, nor those to which this rater answered "cannot tell".
     """
     check_range("count", count, 1)
     check_range("retests", retests, 0, count)
-    names = _ordered_panel(panel, annotator)
+    name, colleagues = _place_in_panel(annotator, panel)
     if not isinstance(audio, AudioOptions):
-        audio = AudioOptions(audio=None if audio is None else Path(audio))
-    study = read_study(Path(run), audio, device, say)
-    traits = {trait: doubt.ratings for trait, doubt in study.doubts.items()}
-    playable = (
-        np.ones(len(study.items), dtype=bool)
-        if study.clips is None
-        else study.items.isin(list(study.clips))
-    )
+        audio = AudioOptions(audio=Path(audio) if audio else None)
+    study = read_study(Path(run), subset(audio, AudioOptions), device, say)
+    traits = {trait: posterior.ratings for trait, posterior in study.posteriors.items()}
+    playable = study.items.isin(study.clips or study.items)
 
-    # Each rater's command works out the queues of the colleagues before them, so that no file need
-    # be shared.
     asked = np.zeros(len(study.items))
-    for name in names[: names.index(_spelt(annotator))]:
-        colleague = _Rater.of(study, name)
-        rows, _ = next_round(
-            colleague.priority,
-            playable & ~colleague.heard,
-            colleague.links,
-            asked,
-            count - retests,
-            seed,
-        )
+    for colleague in colleagues:
+        value, heard, links = _prospects(study, colleague)
+        rows, _ = next_round(value, playable & ~heard, links, asked, count - retests, seed)
         asked[rows] += 1
 
-    rater = _Rater.of(study, _spelt(annotator))
-    if annotator is not None and not rater.heard.any():
-        known = next(iter(traits.values()))
-        say(
-            f"{annotator} is a new rater"
-            + ("." if known.anonymous else f", beside {listing(known.annotators)}.")
-        )
-    playable = playable & ~study.items.isin(list(exclude))
-    repeats = np.random.default_rng(seed).permutation(np.flatnonzero(playable & rater.heard))[
-        :retests
-    ]
+    value, heard, links = _prospects(study, name)
+    if name and not heard.any():
+        ratings = next(iter(traits.values()))
+        beside = "" if ratings.anonymous else f", beside {listing(ratings.annotators)}"
+        say(f"{annotator} is a new rater{beside}.")
+    undecided = [item for item, rater in study.undecided if rater == name]
+    offered = playable & ~study.items.isin([*exclude, *undecided])
+    repeats = np.random.default_rng(seed).permutation(np.flatnonzero(offered & heard))[:retests]
     if len(repeats) < retests:
         say(f"There are only {len(repeats):,} rated items to retest, not {retests:,}.")
-    fresh, only_links = next_round(
-        rater.priority, playable & ~rater.heard, rater.links, asked, count - len(repeats), seed
-    )
-    rows = np.r_[fresh, repeats]
+    new, only_links = next_round(value, offered & ~heard, links, asked, count - len(repeats), seed)
+    rows = np.r_[new, repeats]
     if not len(rows):
         raise InputError(
             f"{annotator or 'A new rater'} has no item left to rate. Add recordings, or pass "
@@ -108,20 +96,14 @@ def next_items(
         say(f"Only {len(rows):,} items are left for this rater, not {count:,}.")
 
     totals = np.max([ratings.totals().numpy() for ratings in traits.values()], axis=0)
-    reasons = np.select([only_links, totals[fresh] == 0], [SHARED, UNRATED], DOUBT)
-    table = pd.DataFrame(
-        {
-            "item": study.items[rows],
-            "reason": [*reasons, *[RETEST] * len(repeats)],
-            "ratings": totals[rows].round().astype(np.int64),
-            "priority": rater.priority[rows],
-        }
+    reasons = np.select([only_links, totals[new] == 0], ["shared", "unrated"], "doubt")
+    table = pd.DataFrame({"item": study.items[rows]}).assign(
+        reason=reasons.tolist() + ["retest"] * len(repeats),
+        ratings=totals[rows].round().astype(np.int64),
+        priority=value[rows],
     )
-    return Queue(
-        table,
-        None if study.clips is None else [study.clips[item] for item in table["item"]],
-        traits,
-    )
+    clips = [study.clips[item] for item in table["item"]] if study.clips else None
+    return Queue(table, clips, traits)
 
 
 def first_items(
@@ -132,61 +114,83 @@ def first_items(
     panel: Sequence[str] | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """A rater's `count` items in a new study, with the `reason`: a fifth are `shared` by all, and
-    the rest `own`.
+    """A rater's `count` items in a new study, with the `reason`: `shared` by all, or their `own`.
 
-    The raters named in `panel` cover as many items as they can. Without it, their own items overlap
-    by chance.
+    A fifth are shared, and the others lie on a ring. The raters of a `panel` take consecutive arcs,
+    so they cover as many items as they can. Without it, the name chooses where the arc begins.
     """
     check_range("count", count, 1)
-    names = _ordered_panel(panel, annotator)
+    name, colleagues = _place_in_panel(annotator, panel)
     ids = pd.Index(items).unique().sort_values()
-    rows, shared = first_round(len(ids), _spelt(annotator), count, names if panel else [], seed)
-    return pd.DataFrame(
-        {"item": ids[rows], "reason": np.where(np.arange(len(rows)) < shared, SHARED, OWN)}
-    )
+    count = min(count, len(ids))
+    order = np.random.default_rng(seed).permutation(len(ids))
+    shared, ring = np.split(order, [math.ceil(LINKING_SHARE * count)])
+    length = count - len(shared)
+    start = len(colleagues) * length if panel else zlib.crc32(name.encode())
+    arc = np.roll(ring, -start)[:length]
+    reasons = ["shared"] * len(shared) + ["own"] * length
+    return pd.DataFrame({"item": ids[np.r_[shared, arc]], "reason": reasons})
 
 
-@dataclass(frozen=True)
-class _Rater:
-    """All are [items]: the priority, as a mean over the traits; what they have rated; and what
-    would link them.
+def next_round(
+    value: np.ndarray,
+    offered: np.ndarray,
+    links: np.ndarray,
+    asked: np.ndarray,
+    count: int,
+    seed: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the best `count` items on offer, and which are there only to link the rater.
+
+    All arrays are [items]. A share of the choice comes from `links`. `asked` counts the colleagues
+    who get each item.
     """
-
-    priority: np.ndarray
-    heard: np.ndarray
-    links: np.ndarray
-
-    @classmethod
-    def of(cls, study: Study, name: str) -> "_Rater":
-        priorities, heard, links = [], [], []
-        for doubt in study.doubts.values():
-            ratings = doubt.ratings
-            ids = ratings.annotators.astype("str")
-            is_own = (
-                ids.str.casefold() == name.casefold() if study.options.ignore_case else ids == name
-            )
-            is_own = is_own & (not ratings.anonymous)
-            priorities.append(doubt.priority(int(is_own.argmax()) if is_own.any() else None))
-            heard.append(rated_by(ratings, is_own))
-            links.append(linking_items(ratings, is_own))
-        return cls(np.mean(priorities, axis=0), np.any(heard, axis=0), np.any(links, axis=0))
+    lots = np.random.default_rng(seed).random(len(value))
+    order = np.lexsort((lots, asked, -value * LEFT_AFTER_ASKING**asked))
+    order = order[offered[order]]
+    linking = np.flatnonzero(links[order])[: round(LINKING_SHARE * count)]
+    others = np.delete(np.arange(len(order)), linking)[: count - len(linking)]
+    ranks = np.union1d(linking, others)
+    return order[ranks], ranks >= count
 
 
-def _spelt(name: str | None) -> str:
-    """As a table's cell would be read."""
-    return "" if name is None else compose(str(name)).strip()
+def linking_items(ratings: Ratings, is_rater: np.ndarray) -> np.ndarray:
+    """[items]: those rated in other panels than this rater's; with one panel, by anybody else."""
+    panel = find_panels(ratings)
+    elsewhere = _rated_by(ratings, ~np.isin(panel, panel[is_rater]))
+    return elsewhere if elsewhere.any() else _rated_by(ratings, ~is_rater)
 
 
-def _ordered_panel(panel: Sequence[str] | None, annotator: str | None) -> list[str]:
-    """Sorted, so that every rater's command finds the same order.
+def _rated_by(ratings: Ratings, raters: np.ndarray) -> np.ndarray:
+    """[items]: whether any of the `raters`, a mask [annotators], has rated it."""
+    return ratings.where(raters[ratings.annotator.numpy()]).totals().numpy() > 0
 
-    Without a panel, the rater alone.
+
+def _prospects(study: Study, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """[items] each: the value of a rater's answer, what they have heard, and what would link them.
+
+    The value is the mean over the traits.
     """
-    names = sorted(set(map(_spelt, panel))) if panel else [_spelt(annotator)]
-    if _spelt(annotator) not in names:
+    values, heard, links = [], [], []
+    for posterior in study.posteriors.values():
+        ratings = posterior.ratings
+        is_rater = ratings.annotators == name
+        if study.options.ignore_case:
+            is_rater = ratings.annotators.str.casefold() == name.casefold()
+        is_rater &= not ratings.anonymous
+        values.append(posterior.value_of_information(is_rater.argmax() if is_rater.any() else None))
+        heard.append(_rated_by(ratings, is_rater))
+        links.append(linking_items(ratings, is_rater))
+    return np.mean(values, axis=0), np.any(heard, axis=0), np.any(links, axis=0)
+
+
+def _place_in_panel(annotator: str | None, panel: Sequence[str] | None) -> tuple[str, list[str]]:
+    """The rater's name as a table's cell would be read, and the colleagues who sort before it."""
+    name = "" if annotator is None else compose(str(annotator)).strip()
+    names = sorted({compose(str(member)).strip() for member in panel or [name]})
+    if name not in names:
         raise InputError(
             f"--annotator must be one of the --panel ({listing(names)}). Correct it, or add the "
             "name."
         )
-    return names
+    return name, names[: names.index(name)]

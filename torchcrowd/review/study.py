@@ -1,156 +1,268 @@
-"""A finished `train` or `aggregate` run, read back: its items, rated or not, and the doubt about
-each.
-"""
+"""A rating study: what `train` and `aggregate` store of it, and its state when it is read back."""
 
+import json
+import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
-from torchcrowd.commands.doubt import doubt_about, recordings_of
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.manifest import read_manifest
-from torchcrowd.data.options import AudioOptions, DatasetOptions, Scale, TableOptions
+from torchcrowd.data.options import AudioOptions, DatasetOptions, TableOptions
 from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.sheets.answers import undecided
 from torchcrowd.data.sheets.labels import read_answers, read_labels
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
+from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.options import changed_flags, subset
-from torchcrowd.raters.priority import Doubt
+from torchcrowd.raters.priority import IN_DOUBT, LabelPosterior, label_posterior
+from torchcrowd.report.page import Section
 from torchcrowd.runs.config import build_config, read_request
+from torchcrowd.runs.context import Context, TraitResults
+from torchcrowd.runs.schema import AggregateConfig, TrainConfig
+
+STUDY_FILE = "study.safetensors"
+FORMAT = 1
 
 Say = Callable[[str], None]
-# By trait: the `p_`, `expected` and `sd` columns of a table of predictions, with a row for each
-# recording.
-Beliefs = dict[str, pd.DataFrame]
 
 
 @dataclass(frozen=True)
 class Study:
-    """Each trait's doubt covers all `items`, the rated ones first.
+    """Each trait's posterior covers all `items`, the rated ones first.
 
-    `clips` has those with a recording, by item, and is None for a study without recordings.
-    `options` are the run's.
+    `clips` has those with a recording, and is None for a study without recordings. `undecided`
+    lists each item and rater whose answer was "cannot tell". `options` are the run's.
     """
 
     items: pd.Index
-    doubts: dict[str, Doubt]
+    posteriors: dict[str, LabelPosterior]
     clips: dict[str, Clip] | None
+    undecided: list[list[str]]
     options: DatasetOptions
 
 
-def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
-    """The ratings are read again from the run's inputs.
+def save_study(
+    traits: dict[str, Ratings], config: TrainConfig | AggregateConfig, folder: Path
+) -> None:
+    """Store the clean ratings, the anchors and where the audio is, for `read_study`.
 
-    What is set in `audio` replaces the run's flags.
+    `traits` are of whole recordings, before any is cut or left out.
     """
-    if not (run / "config.yaml").is_file() or not (run / "consensus.csv").is_file():
+    options = subset(config, DatasetOptions)
+    rated = next(iter(traits.values())).items
+    clips = _find_clips(rated, options) if options.audio else []
+    save_bundle(_pack(traits, config, clips), folder / STUDY_FILE)
+
+
+def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
+    """What is set in `audio` replaces the run's flags."""
+    if not (run / "consensus.csv").is_file():
         raise InputError(
             f"{run} holds no consensus. Give the --out folder of one `train` or `aggregate` run."
         )
-    request = read_request(run / "config.yaml")
-    config = build_config(request.command, request.flags)
-    options = subset(config, DatasetOptions)
-    consensus = _read_beliefs(run / "consensus.csv")
-    traits = _read_ratings(run, options, consensus)
-    rated = next(iter(traits.values())).items
+    config = read_config(run)
+    stored = load_bundle(run / STUDY_FILE) if (run / STUDY_FILE).exists() else _migrate(run, config)
+    if stored["format"] != FORMAT:
+        raise InputError(f"{run} was written by a later release. Upgrade torchcrowd.")
+    lists = json.loads(stored["lists"].tobytes())
+    rated = pd.Index(lists["items"], name="item")
 
-    changes = {flag: getattr(audio, flag) for flag in changed_flags(subset(audio, AudioOptions))}
-    hearing = replace(options, **changes)
-    clips = None if hearing.audio is None else _find_clips(rated, hearing, say)
+    run_options = subset(config, DatasetOptions)
+    changes = {flag: getattr(audio, flag) for flag in changed_flags(audio)}
+    options = replace(run_options, **changes)
+    clips = None
+    if options.audio:
+        fallback = [] if changes else lists["clips"]
+        clips = _clips_to_offer(rated, options, fallback, say)
     unrated = pd.Index(list(clips or []), dtype="str").difference(rated, sort=False)
-    forecasts: Beliefs = {}
+    forecasts = pd.DataFrame()
     if (run / "model").is_dir() and (len(unrated) or clips is None):
-        forecasts, unrated = _forecast_unrated(run, rated, unrated, hearing, device, say)
+        forecasts, unrated = _forecast_unrated(run, rated, unrated, options, device, say)
     items = rated.append(unrated)
 
-    held_out = _read_beliefs(run / "held_out.csv") if (run / "held_out.csv").is_file() else {}
-    if options.clip_seconds is not None:
-        consensus, held_out = _by_recording(consensus), _by_recording(held_out)
-    doubts = {}
-    for trait, ratings in traits.items():
-        ratings = ratings.reindex(items)
-        anchors = getattr(config, "anchors", None)
-        answers = (
-            None
-            if anchors is None
-            else read_answers(anchors, traits[trait], trait, options).numpy()
-        )
-        answers = None if answers is None else np.r_[answers, np.full(len(unrated), np.nan)]
-        new = forecasts.get(trait)
-        belief = _filled(_prediction([consensus[trait], new], ratings), ratings)
-        forecast = _prediction([held_out.get(trait), new], ratings)
-        doubts[trait] = doubt_about(ratings, belief, forecast=forecast, anchors=answers)
-    return Study(items, doubts, clips, options)
-
-
-def _read_beliefs(path: Path) -> Beliefs:
-    table = open_table(path, TableOptions(item_column="item", decimal="point"))
-    frame = pd.DataFrame({name: table.text(name) for name in table.columns})
-    return _split_traits(frame)
-
-
-def _split_traits(frame: pd.DataFrame) -> Beliefs:
-    numbers = (
-        frame.set_index("item")
-        .filter(regex="^(p_|expected$|sd$)")
-        .apply(pd.to_numeric, errors="coerce")
+    consensus, held_out = (
+        pd.concat([_read_predictions(run / name, options), forecasts])
+        for name in ("consensus.csv", "held_out.csv")
     )
-    traits = frame["trait"].to_numpy() if "trait" in frame else np.full(len(frame), ONLY_TRAIT)
-    return {
-        trait: numbers[traits == trait].dropna(axis=1, how="all") for trait in pd.unique(traits)
+    posteriors = {}
+    for trait, packed in stored["traits"].items():
+        classes = packed["classes"] and pd.Index(packed["classes"])
+        ratings = Ratings(
+            item=packed["item"].long(),
+            annotator=packed["annotator"].long(),
+            value=packed["value"].double() if classes is None else packed["value"].long(),
+            count=packed["count"].double(),
+            items=items,
+            annotators=pd.Index(lists["annotators"]),
+            classes=classes,
+            scale=packed["scale"],
+            anonymous=packed["anonymous"],
+        )
+        posteriors[trait] = _posterior(
+            ratings,
+            belief=_predictions_for(ratings, trait, consensus),
+            forecast=_predictions_for(ratings, trait, held_out),
+            anchors=pd.Series(packed["anchors"], dtype=float).reindex(range(len(items))).to_numpy(),
+        )
+    return Study(items, posteriors, clips, lists["undecided"], run_options)
+
+
+def read_config(run: Path) -> Any:
+    request = read_request(run / "config.yaml")
+    return build_config(request.command, request.flags)
+
+
+def recordings_of(clips: Any) -> Any:
+    """The ids of the recordings that --clip_seconds cut these clips from."""
+    return clips.str.replace("@[0-9]+$", "", regex=True)
+
+
+def add_expected_gain(
+    results: TraitResults, trait: str, posterior: LabelPosterior, seed: int, context: Context
+) -> None:
+    """Say what more ratings would gain, in the terminal, the report and metrics.json."""
+    gain = posterior.expected_gain(seed)
+    if gain is not None:
+        paragraphs = [
+            _describe_gain(**gain),
+            "These estimates come from how the raters disagree. An error that they all share does "
+            "not show.",
+        ]
+    elif posterior.ratings.anonymous:  # plain labels are taken as they are
+        return
+    else:
+        paragraphs = [
+            "No item has two raters, so it is unknown how many labels are wrong. Have some items "
+            "rated by two."
+        ]
+    context.say(of_trait(trait, paragraphs[0]))
+    results.metrics["doubt"] = gain
+    results.sections.append(Section("Labels in doubt", [*paragraphs]))
+
+
+def _describe_gain(labels: int, more_ratings: int, in_doubt: int, **errors: float) -> str:
+    count = f"{in_doubt:,} of {labels:,} labels are in doubt"
+    more = f"Another {more_ratings:,} ratings, from the top of review.csv,"
+    if "rmse" in errors:
+        return (
+            f"{count} (reliability under {1 - IN_DOUBT:g}). {more} should take their RMS error "
+            f"from roughly {errors['rmse']:.3g} to {errors['rmse_after']:.3g}."
+        )
+    corrected = errors["wrong"] - errors["wrong_after"]
+    return (
+        f"{count} (under {1 - IN_DOUBT:.0%} sure); expect {_roughly(errors['wrong'])} to be wrong. "
+        f"{more} should put {_roughly(corrected)} right."
+    )
+
+
+def _roughly(count: float) -> str:
+    """To two digits."""
+    return "hardly any" if count < 1 else f"roughly {float(f'{count:.2g}'):,.0f}"
+
+
+def _pack(traits: dict[str, Ratings], config: Any, clips: list[Clip]) -> dict[str, Any]:
+    """A study's file. Its long lists are bytes, since the size of its header is limited."""
+    packed = {}
+    for trait, ratings in traits.items():
+        packed[trait] = {
+            name: _narrowest(getattr(ratings, name))
+            for name in ("item", "annotator", "value", "count")
+        } | {
+            "classes": None if ratings.classes is None else ratings.classes.tolist(),
+            "scale": ratings.scale,
+            "anonymous": ratings.anonymous,
+            "anchors": config.anchors and read_answers(config.anchors, ratings, trait, config),
+        }
+    # All traits have the same items and raters.
+    lists = {
+        "items": ratings.items.tolist(),
+        "annotators": ratings.annotators.tolist(),
+        "undecided": undecided(config),
+        "clips": [astuple(clip) for clip in clips],
     }
+    text = json.dumps(lists, default=str).encode()
+    return {"format": FORMAT, "lists": np.frombuffer(text, np.uint8), "traits": packed}
 
 
-def _by_recording(beliefs: Beliefs) -> Beliefs:
-    """Ratings are given to whole recordings, so the clips that were cut from one are averaged."""
-    return {
-        trait: frame.groupby(recordings_of(frame.index), sort=False).mean()
-        for trait, frame in beliefs.items()
-    }
+def _narrowest(values: torch.Tensor) -> torch.Tensor:
+    """In the smallest type that holds them exactly."""
+    for dtype in torch.uint8, torch.int16, torch.int32:
+        narrow = values.to(dtype)
+        if (narrow == values).all():
+            return narrow
+    return values
 
 
-def _classes_of(frame: pd.DataFrame) -> list[str]:
-    return [column.removeprefix("p_") for column in frame if column.startswith("p_")]
+def _migrate(run: Path, config: Any) -> dict[str, Any]:
+    """Releases 0.1.0 and 0.2.0 stored no ratings, so they are read from the run's inputs.
 
-
-def _scale_of(frame: pd.DataFrame) -> Scale:
-    if not _classes_of(frame):
-        return "continuous"
-    return "ordinal" if "expected" in frame else "nominal"
-
-
-def _read_ratings(run: Path, options: DatasetOptions, consensus: Beliefs) -> dict[str, Ratings]:
-    """On the scale that the run settled on, which its flags may leave open."""
-    frames = list(consensus.values())
-    if len({_scale_of(frame) for frame in frames}) == 1:
-        options = replace(options, scale=_scale_of(frames[0]))
-    if len(frames) == 1 and options.scale == "ordinal" and not (options.classes or options.merge):
-        options = replace(options, classes=_classes_of(frames[0]))
+    The flags may leave open the scale and the order of grades that the run settled on.
+    """
+    metrics = json.loads((run / "metrics.json").read_bytes())
+    scales = [trait["scale"] for trait in metrics.get("traits", {ONLY_TRAIT: metrics}).values()]
+    options = subset(config, DatasetOptions)
+    consensus = _read_predictions(run / "consensus.csv", options)
+    classes = consensus.filter(regex="^p_").columns.str.removeprefix("p_")
+    if len(set(scales)) == 1:
+        options = replace(options, scale=scales[0])
+    if scales == ["ordinal"] and not options.merge:
+        options = replace(options, classes=list(classes))
     try:
-        if options.labels is None:
-            traits = load_dataset(
-                replace(options, clip_seconds=None, group="none"), labelled=True
-            ).traits
-        else:
+        if options.labels:
             traits = read_labels(options.labels, options).traits
+        else:
+            traits = load_dataset(replace(options, group="none"), labelled=True).rated
+        for trait, ratings in traits.items():
+            known = ratings.classes is None or ratings.classes.astype("str").isin(classes).all()
+            if not known or trait not in consensus.trait.array:
+                raise InputError("They have gained a class or a trait since.")
+        return _pack(traits, config, [])
     except InputError as error:
         raise InputError(
-            f"The ratings of {run} cannot be read again. Restore them, or rerun it.\n{error}"
+            f"{run} holds no copy of its ratings, and they cannot be read again. {error}\n"
+            "Restore them; or run it again, with any flag named above, and listen to the new run: "
+            f"torchcrowd run {shlex.quote(str(run / 'config.yaml'))} --out NEW_FOLDER"
         ) from error
-    for trait, ratings in traits.items():
-        classes = [] if ratings.classes is None else ratings.classes.astype("str")
-        if trait not in consensus or not set(classes) <= set(_classes_of(consensus[trait])):
-            raise InputError(
-                f"The ratings of {run} have gained a class or a trait since it was made. Rerun it."
-            )
-    return traits
+
+
+def _find_clips(rated: pd.Index, options: Any) -> list[Clip]:
+    manifest = read_manifest(options.audio, options)
+    items = _under_rated_ids(manifest.items, rated, options)
+    return [replace(clip, item=item) for item, clip in zip(items, manifest.clips, strict=True)]
+
+
+def _clips_to_offer(
+    rated: pd.Index, options: DatasetOptions, fallback: list[list], say: Say
+) -> dict[str, Clip]:
+    """Those that --audio lists now, since it may have grown; or else the stored `fallback`."""
+    try:
+        listed = _find_clips(rated, options)
+    except InputError as error:
+        if not fallback:
+            raise
+        say(f"The recordings are sought where the run found them. {error}")
+        listed = [Clip(item, Path(path), *span) for item, path, *span in fallback]
+    clips = {clip.item: clip for clip in listed}
+    items = pd.Index(list(clips))
+    absent = rated.difference(items, sort=False)
+    if len(absent):
+        hint = near_matches(absent, items.difference(rated, sort=False), options)
+        say(
+            f"{len(absent):,} of {len(rated):,} rated items are not in {options.audio} "
+            f"({listing(absent, 5)}).{hint}"
+        )
+    return clips
 
 
 def _under_rated_ids(ids: pd.Index, rated: pd.Index, options: DatasetOptions) -> pd.Index:
@@ -158,32 +270,17 @@ def _under_rated_ids(ids: pd.Index, rated: pd.Index, options: DatasetOptions) ->
     rows = match_ids(rated, ids, options, options.audio or options.features)
     names = ids.to_numpy(object, copy=True)
     names[rows[rows >= 0]] = rated[rows >= 0]
-    return pd.Index(names, dtype="str", name="item")
-
-
-def _find_clips(rated: pd.Index, options: DatasetOptions, say: Say) -> dict[str, Clip]:
-    assert options.audio is not None
-    manifest = read_manifest(options.audio, options)
-    items = _under_rated_ids(manifest.items, rated, options)
-    if len(absent := rated.difference(items, sort=False)):
-        hint = near_matches(absent, items.difference(rated, sort=False), options)
-        say(
-            f"{len(absent):,} of {len(rated):,} rated items are not in {options.audio} "
-            f"({listing(absent, 5)}).{hint}"
-        )
-    return {
-        item: replace(clip, item=item) for item, clip in zip(items, manifest.clips, strict=True)
-    }
+    return pd.Index(names, dtype="str")
 
 
 def _forecast_unrated(
     run: Path, rated: pd.Index, unrated: pd.Index, options: DatasetOptions, device: str, say: Say
-) -> tuple[Beliefs, pd.Index]:
+) -> tuple[pd.DataFrame, pd.Index]:
     """The forecasts that can be trusted, and the `unrated` recordings less the unusable ones.
 
     Without recordings, the unrated items are those of the feature table.
     """
-    # An aggregate run has no use for the models' imports.
+    # It takes 2 s to import, and `aggregate` has no use for it.
     from torchcrowd.grading.grader import load
 
     grader = load(run, device)
@@ -196,58 +293,62 @@ def _forecast_unrated(
         skip_missing=True,
     )
     try:
-        table = grader.grade(grader.read(reading), warn=lambda _: None)
+        table = _by_recording(grader.grade(grader.read(reading), warn=lambda _: None), options)
     except InputError as error:
         say(f"The model cannot grade the unrated items, so they come first, in no order. {error}")
-        return {}, unrated
-    if options.clip_seconds is not None:
-        table["item"] = recordings_of(pd.Index(table["item"]))
-    position, ids = pd.factorize(table["item"])
-    table["item"] = _under_rated_ids(pd.Index(ids), rated, options)[position]
+        return pd.DataFrame(), unrated
+    position, ids = table["item"].factorize()
+    table["item"] = _under_rated_ids(ids, rated, options)[position]
     table = table[~table["item"].isin(rated)]
-    familiar = _split_traits(table[table["unfamiliar"] == ""])
-    forecasts = {
-        trait: frame.groupby(level=0, sort=False).mean() for trait, frame in familiar.items()
-    }
-    graded = pd.Index(table["item"].unique(), dtype="str")
-    # A recording that the table lacks can still be heard.
-    if options.audio is not None and extraction.given:
-        return forecasts, unrated
-    if len(unusable := unrated.difference(graded, sort=False)):
+    trusted = table[table.unfamiliar == ""]
+    # A recording that the feature table lacks can still be heard.
+    if options.audio and extraction.given:
+        return trusted, unrated
+    graded = pd.Index(table["item"].unique())
+    unusable = unrated.difference(graded, sort=False)
+    if len(unusable):
         say(
             f"{len(unusable):,} unreadable, silent or too short recordings are left out "
             f"({listing(unusable, 5)})."
         )
-    return forecasts, graded
+    return trusted, graded
 
 
-def _prediction(frames: list[pd.DataFrame | None], ratings: Ratings) -> Prediction:
-    """For the items of `ratings`, from the first frame that has each. NaN where none does."""
-    found = [frame for frame in frames if frame is not None]
-    table = pd.concat(found) if found else pd.DataFrame()
-    columns = (
-        ["expected", "sd"] if ratings.classes is None else [f"p_{name}" for name in ratings.classes]
-    )
-    values = (
-        table[~table.index.duplicated()]
-        .reindex(ratings.items, columns=columns)
-        .to_numpy(np.float64)
-    )
-    if ratings.classes is None:
-        return Prediction(expected=values[:, 0], sd=values[:, 1])
-    return Prediction.of_classes(
-        values / values.sum(1, keepdims=True), ratings.classes, ratings.scale
-    )
+def _read_predictions(path: Path, options: DatasetOptions) -> pd.DataFrame:
+    if not path.exists():
+        return pd.DataFrame(columns=["item", "trait"])
+    table = open_table(path, TableOptions(item_column="item", decimal="point"))
+    return _by_recording(table.frame(table.columns), options)
 
 
-def _filled(belief: Prediction, ratings: Ratings) -> Prediction:
-    """An item that the run knows nothing of is taken to be like any other."""
-    if ratings.classes is not None and belief.probabilities is not None:
-        shares = np.nanmean(belief.probabilities, axis=0)
-        probabilities = np.where(np.isnan(belief.probabilities), shares, belief.probabilities)
-        return Prediction.of_classes(probabilities, ratings.classes, ratings.scale)
-    assert belief.expected is not None and belief.sd is not None
-    expected = np.nan_to_num(belief.expected, nan=np.nanmean(belief.expected))
-    return Prediction(
-        expected=expected, sd=np.nan_to_num(belief.sd, nan=np.nanstd(belief.expected))
+def _by_recording(predictions: pd.DataFrame, options: DatasetOptions) -> pd.DataFrame:
+    """With a `trait` in every row, and a cut clip under the id of its recording."""
+    if options.clip_seconds:
+        predictions["item"] = recordings_of(predictions["item"])
+    return predictions.assign(trait=predictions.get("trait", ONLY_TRAIT))
+
+
+def _predictions_for(ratings: Ratings, trait: str, predictions: pd.DataFrame) -> np.ndarray:
+    """[items, classes] probabilities, or [items, 2] means and SDs. NaN for an item without a row.
+
+    The clips of a recording are averaged.
+    """
+    rows = predictions[predictions.trait == trait].set_index("item")
+    columns = ["expected", "sd"] if ratings.classes is None else "p_" + ratings.classes.astype(str)
+    numbers = rows.reindex(columns=columns).replace("", np.nan).astype(float)
+    values = numbers.groupby("item").mean().reindex(ratings.items).to_numpy()
+    return values if ratings.classes is None else values / values.sum(1, keepdims=True)
+
+
+def _posterior(ratings: Ratings, belief: Any, **known: np.ndarray) -> LabelPosterior:
+    """An item of which the run has no `belief` is taken to be like any other."""
+    if ratings.classes is not None:
+        belief = np.where(np.isnan(belief), np.nanmean(belief, axis=0), belief)
+        return label_posterior(ratings, probabilities=belief, **known)
+    expected, sd = belief.T
+    return label_posterior(
+        ratings,
+        expected=np.nan_to_num(expected, nan=np.nanmean(expected)),
+        sd=np.nan_to_num(sd, nan=np.nanstd(expected)),
+        **known,
     )

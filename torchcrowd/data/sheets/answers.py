@@ -13,8 +13,9 @@ import pandas as pd
 from torchcrowd.data import names
 from torchcrowd.data.cells import Table
 from torchcrowd.data.options import LabelOptions
-from torchcrowd.data.paths import compose, visible_files, with_suffixes
+from torchcrowd.data.paths import visible_files, with_suffixes
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn
+from torchcrowd.data.spans import latest
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
 
@@ -37,9 +38,14 @@ def answer_columns(
     files: Sequence[Path], options: LabelOptions, beside: Sequence[RatingColumn]
 ) -> list[RatingColumn]:
     """A column for each file and trait. `beside` are the other ratings."""
+    if not files:
+        return []
+    pages = [_open_page(file, options) for file in files]
     columns = []
-    for table in _latest_answers(files, options):
-        traits, trait_column = _traits_of(table), table.find(["trait"])
+    for number, answers in _latest_answers(pages).groupby(level=0):
+        table = pages[number].keep(np.isin(range(len(pages[number])), answers.droplevel(0).index))
+        trait_column = table.find(["trait"])
+        traits = table.filled("trait") if trait_column else pd.Series([ONLY_TRAIT] * len(table))
         # The tags that are ticked for a trait are called `trait tag`.
         tag_prefixes = tuple(f"{trait} " for trait in options.traits or [] if beside)
         wanted = traits.isin(options.traits or traits) | traits.str.startswith(tag_prefixes)
@@ -57,16 +63,18 @@ def answer_columns(
     return columns
 
 
-def undecided(labels: Sequence[Path], annotator: str) -> set[str]:
-    """The items of which this rater said "cannot tell", to every question."""
-    items: set[str] = set()
-    for table in _latest_answers(
-        [file for path in labels for file in answer_files(path)], LabelOptions()
-    ):
-        own = table.text("annotator") == compose(annotator).strip()
-        blank = (table.text("label") == "")[own].groupby(table.ids[own]).all()
-        items.update(blank.index[blank])
-    return items
+def undecided(options: LabelOptions) -> list[tuple[str, str]]:
+    """Each item and rater whose answer, to every question, is "cannot tell"."""
+    files = [file for path in as_paths(options.labels) for file in answer_files(path)]
+    if not files:
+        return []
+    answers = _latest_answers([_open_page(file, options) for file in files])
+    is_blank = (answers.label == "").groupby([answers["item"], answers.annotator]).all()
+    return is_blank.index[is_blank].tolist()
+
+
+def as_paths(paths: Path | list[Path] | None) -> list[Path]:
+    return [paths] if isinstance(paths, Path) else paths or []
 
 
 def _is_saved_page(file: Path) -> bool:
@@ -90,33 +98,12 @@ def _open_page(file: Path, options: LabelOptions) -> Table:
     return table.with_text("label", labels)
 
 
-def _latest_answers(files: Sequence[Path], options: LabelOptions) -> list[Table]:
-    """A rater may save a page half-way and again at the end.
-
-    Each answer then counts once, as it was last given.
-    """
-    tables = [_open_page(file, options) for file in files]
-    if not tables:
-        return []
-    keys = ["item", "annotator", PAGE_COLUMN]
-    frames = [table.frame([*keys, "timestamp"]) for table in tables]
-    rows = pd.concat(frames, ignore_index=True).assign(
-        trait=np.concatenate([_traits_of(table) for table in tables])
-    )
-    is_latest = (
-        ~rows.sort_values("timestamp", kind="stable")
-        .duplicated([*keys, "trait"], keep="last")
-        .sort_index()
-    )
-    by_table = np.split(
-        is_latest.to_numpy(), np.cumsum([len(table) for table in tables[:-1]], dtype=int)
-    )
-    return [table.keep(kept) for table, kept in zip(tables, by_table, strict=True) if kept.any()]
-
-
-def _traits_of(table: Table) -> pd.Series:
-    return (
-        table.filled("trait")
-        if "trait" in table.columns
-        else pd.Series(ONLY_TRAIT, range(len(table)), dtype="str")
-    )
+def _latest_answers(pages: list[Table]) -> pd.DataFrame:
+    """By file and row. A page that is saved half-way and again at the end counts once."""
+    frames = {
+        number: page.frame([column for column in COLUMNS if column in page.columns])
+        for number, page in enumerate(pages)
+    }
+    answers = pd.concat(frames).reindex(columns=[*COLUMNS, "start", "end"])
+    in_order = answers.sort_values("timestamp", kind="stable")
+    return latest(in_order, ["item", "annotator", "trait", PAGE_COLUMN])
