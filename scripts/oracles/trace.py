@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.dtw.kernels.reference import Rules, advance
-from torchcrowd.dtw.packed import WALL, link
+from torchcrowd.dtw.packed import INFINITE, link
 
 
 def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
@@ -15,12 +15,14 @@ def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[T
     left = rows[(boxes[:, :1] + down).clamp_max(len(rows) - 1)]
     right = columns[(boxes[:, 2:3] + across).clamp_max(len(columns) - 1)]
     outside = (down >= heights[:, None])[:, :, None] | (across >= widths[:, None])[:, None]
-    distances = (link(left @ right.mT, rules.distance) - rules.reward).masked_fill(outside, WALL)
+    distances = (link(left @ right.mT, rules.distance) - rules.reward).masked_fill(
+        outside, INFINITE
+    )
 
-    entries = rows.new_full((len(down), len(across)), WALL)
+    entries = rows.new_full((len(down), len(across)), INFINITE)
     entries[: None if rules.any_row else 1, : None if rules.free_start else 1] = 0
     totals, moves = torch.empty_like(distances), torch.empty_like(distances)
-    total = moved = torch.full_like(distances[:, 0], WALL)
+    total = moved = torch.full_like(distances[:, 0], INFINITE)
     for row in range(len(down)):
         total, moved = advance(distances[:, row], total, moved, entries[row], rules)
         totals[:, row], moves[:, row] = total, moved

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from torchcrowd import InputError, discover, run
-from torchcrowd.dtw.packed import Tape, as_sequences
-from torchcrowd.dtw.speakers import number_groups, speakers_on_tape
+from torchcrowd.dtw.discovery import frame_speakers, number_groups
+from torchcrowd.dtw.packed import PackedFrames, as_sequences
 from torchcrowd.evaluation.purity import phone_purity, purity_figures, word_purity
 
 LIMITS = {"seed_threshold": 0.3, "extend_threshold": 0.45}
@@ -74,11 +74,11 @@ def test_voices_are_guessed_from_frames_that_have_no_mean(recordings):
         sounds[speaker, rng.integers(30, size=100)] + 0.2 * rng.normal(size=(100, 20))
         for speaker in truth
     ]
-    tape = Tape.join(as_sequences([turn - turn.mean(0) for turn in turns], "turn"))
-    guessed = speakers_on_tape(
-        tape, np.arange(64) % recordings, np.full(recordings, -1), 25, seed=0
+    packed = PackedFrames.join(as_sequences([turn - turn.mean(0) for turn in turns], "turn"))
+    guessed = frame_speakers(
+        packed, np.arange(64) % recordings, np.full(recordings, -1), 25, seed=0
     )
-    assert len(set(zip(truth, guessed[tape.starts], strict=True))) == len(set(guessed)) == 4
+    assert len(set(zip(truth, guessed[packed.starts], strict=True))) == len(set(guessed)) == 4
 
 
 def test_silence_has_one_voice():

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torchcrowd.dtw import frame_distances
 from torchcrowd.dtw.kernels import cpu, reference
 from torchcrowd.dtw.kernels.reference import Rules
-from torchcrowd.dtw.packed import UNREACHABLE, Tape, left_factors
+from torchcrowd.dtw.packed import UNREACHABLE, PackedFrames, left_factors
 
 DISTANCES, STEPS = ["cosine", "euclidean", "log_dot"], ["slope", "classic"]
 KERNELS = [("torch", "cpu"), ("torch", "gpu"), ("numba", "cpu"), ("triton", "cpu")]
@@ -52,7 +52,7 @@ def interpreted(cuda):
 
 @pytest.fixture
 def end_costs(request, kernel, monkeypatch, device):
-    """On the CPU, with tiles and shares so small that a short tape crosses many."""
+    """On the CPU, with tiles and shares so small that a short packed crosses many."""
     if kernel == "torch":
         return reference.end_costs
     if kernel == "triton" and device.type == "cpu":
@@ -75,13 +75,13 @@ def test_every_kernel_gives_the_loops_costs(end_costs, distance, steps, sizes, d
         [frames(rng, n, 39) for n in sizes],
         [frames(rng, n, 39) for n in (50, 1, 0, 3, 30)],
     )
-    tape, lengths = Tape.join(pieces), torch.tensor([len(query) for query in queries])
+    packed, lengths = PackedFrames.join(pieces), torch.tensor([len(query) for query in queries])
     rows = left_factors(pad_sequence(queries, batch_first=True), distance)
-    inputs = (tensor.to(device) for tensor in (rows, lengths, tape.columns(distance)))
+    inputs = (tensor.to(device) for tensor in (rows, lengths, packed.columns(distance)))
     found = end_costs(*inputs, Rules(distance, steps)).cpu().numpy()
     for query, costs in zip(queries, found, strict=True):
-        expected = np.full(len(tape), np.inf)
-        for piece, start, end in zip(pieces, tape.starts, tape.ends, strict=True):
+        expected = np.full(len(packed), np.inf)
+        for piece, start, end in zip(pieces, packed.starts, packed.ends, strict=True):
             if len(piece):
                 expected[start:end] = oracle.end_costs(
                     oracle.distances(query, piece, distance), steps, True
@@ -97,7 +97,7 @@ def test_triton_keeps_the_order_of_more_queries_than_a_group(interpreted):
         left_factors(frames(rng, 60).view(20, 3, 5), "cosine"),
         torch.tensor(rng.integers(1, 4, 20)),
     )
-    columns = Tape.join([frames(rng, 140)]).columns("cosine")
+    columns = PackedFrames.join([frames(rng, 140)]).columns("cosine")
     found = interpreted(rows, lengths, columns, rules)
     torch.testing.assert_close(
         found.clamp_max(9), reference.end_costs(rows, lengths, columns, rules).clamp_max(9)
@@ -118,7 +118,11 @@ def test_triton_equals_numba_over_many_tiles(cuda, steps, count, dims, monkeypat
     pieces = [
         torch.tensor(rng.standard_normal((n, dims), np.float32)) for n in rng.integers(1, 4000, 30)
     ]
-    inputs = rows, torch.tensor(rng.integers(30, 71, count)), Tape.join(pieces).columns("cosine")
+    inputs = (
+        rows,
+        torch.tensor(rng.integers(30, 71, count)),
+        PackedFrames.join(pieces).columns("cosine"),
+    )
     found = cuda.end_costs(*(tensor.cuda() for tensor in inputs), rules).cpu()
     torch.testing.assert_close(
         found.clamp_max(1e9), cpu.end_costs(*inputs, rules).clamp_max(1e9), atol=2e-4, rtol=0
@@ -169,8 +173,8 @@ def test_the_triton_kernel_compiles(
 )
 def test_numba_traces_the_references_paths(seed, steps, distance, freedom):
     rng = np.random.default_rng(seed)
-    x, tape = frames(rng, 30).double(), Tape.join([frames(rng, 90).double()])
-    rows, columns = left_factors(x, distance), tape.columns(distance)
+    x, packed = frames(rng, 30).double(), PackedFrames.join([frames(rng, 90).double()])
+    rows, columns = left_factors(x, distance), packed.columns(distance)
     corners = np.stack([rng.integers(0, 15, 4), rng.integers(2, 15, 4)], 1).repeat(2, 1)
     boxes = torch.tensor(
         corners + np.stack([[0] * 4, rng.integers(1, 15, 4), [0] * 4, rng.integers(1, 75, 4)], 1)
@@ -187,13 +191,13 @@ def test_numba_traces_the_references_paths(seed, steps, distance, freedom):
 def test_local_alignment_finds_the_best_of_all_sub_boxes():
     rng = np.random.default_rng(2)
     x, y = frames(rng, 6).double(), frames(rng, 8).double()
-    table, tape = oracle.distances(x, y, "cosine") - 0.45, Tape.join([y])
+    table, packed = oracle.distances(x, y, "cosine") - 0.45, PackedFrames.join([y])
     spans = itertools.combinations(range(7), 2)
     expected = min(
         oracle.end_costs(table[top:bottom], "slope", True).min() for top, bottom in spans
     )
     rules, box = Rules("cosine", "slope", True, True, True, 0.45), torch.tensor([[0, 6, 2, 10]])
-    assert cpu.trace(left_factors(x, "cosine"), tape.columns("cosine"), box, rules)[
+    assert cpu.trace(left_factors(x, "cosine"), packed.columns("cosine"), box, rules)[
         0
     ] == pytest.approx(expected)
 
@@ -202,13 +206,13 @@ def test_local_alignment_finds_the_best_of_all_sub_boxes():
 def test_classic_steps_stay_precise_on_long_rows(module):
     rng, rules = np.random.default_rng(3), Rules("cosine", "classic")
     query, recording = frames(rng, 4), frames(rng, 100_000)
-    tape = Tape.join([recording])
+    packed = PackedFrames.join([recording])
     found = module.end_costs(
-        left_factors(query, "cosine")[None], torch.tensor([4]), tape.columns("cosine"), rules
+        left_factors(query, "cosine")[None], torch.tensor([4]), packed.columns("cosine"), rules
     )
     expected = oracle.end_costs(oracle.distances(query, recording[-80:], "cosine"), "classic", True)
     np.testing.assert_allclose(
-        found[0, tape.ends[0] - 40 : tape.ends[0]], expected[-40:], atol=1e-5
+        found[0, packed.ends[0] - 40 : packed.ends[0]], expected[-40:], atol=1e-5
     )
 
 
@@ -222,7 +226,7 @@ def test_the_torch_recurrence_makes_its_tensors_on_the_inputs_device(steps, meta
         torch.tensor([[0, 5, 2, 22]]),
     )
     with meta_default:
-        rows, columns = left_factors(x, "euclidean"), Tape.join([y]).columns("euclidean")
+        rows, columns = left_factors(x, "euclidean"), PackedFrames.join([y]).columns("euclidean")
         ends = reference.end_costs(rows[None], lengths, columns, rules)
         costs, _ = torch_tracer.trace(rows, columns, boxes, rules)
     assert float(costs[0]) == pytest.approx(float(ends[0, 21]))

@@ -3,8 +3,7 @@ import pytest
 import torch
 
 from torchcrowd import InputError, discover, dtw, search
-from torchcrowd.dtw.speech import runs_of
-from torchcrowd.dtw.tracks import activity, activity_edges, merge_frames
+from torchcrowd.dtw.tracks import activity, activity_edges, merge_frames, runs_of
 
 
 def test_a_sliding_mean_follows_a_change_of_speaker_and_ignores_pauses(meta_default):

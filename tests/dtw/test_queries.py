@@ -9,7 +9,7 @@ from torchcrowd.data.audio import AudioInfo, Clip
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.voices import RATE, synthesise_vowel
-from torchcrowd.dtw.speech import sound_extent
+from torchcrowd.dtw.tracks import sound_extent
 from torchcrowd.errors import InputError
 from torchcrowd.features.frames import frames_of_files, log_mel_spectra
 from torchcrowd.features.options import FrameOptions

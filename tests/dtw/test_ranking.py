@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from torchcrowd import dtw, search
-from torchcrowd.dtw import preprocess, whitening
+from torchcrowd.dtw import preprocess, projection
 from torchcrowd.errors import InputError
 
 
 def planted(seed, noise=0.8, recordings=12, width=16):
-    """A noisy token of one word at frames 100 to 120 of every recording, and one more as the query."""
+    """A noisy token of a word at frames 100 to 120 of each recording, and one as the query."""
     rng = np.random.default_rng(seed)
     word = rng.normal(size=(20, width))
     corpus = rng.normal(size=(recordings, 300, width))
@@ -50,9 +50,9 @@ def test_a_tiny_corpus_is_not_whitened_into_noise(frames):
 def test_the_sample_spans_a_long_recording_and_is_bounded():
     clock = torch.arange(36_000.0)[:, None]
     sample = torch.cat(
-        [part for part, _ in whitening.sample_stretches([(clock, clock[:, 0])], 36_000, 1)]
+        [part for part, _ in projection.sample_stretches([(clock, clock[:, 0])], 36_000, 1)]
     )
-    assert len(sample) == pytest.approx(whitening.SAMPLE_SECONDS, abs=20)
+    assert len(sample) == pytest.approx(projection.SAMPLE_SECONDS, abs=20)
     assert np.diff(np.r_[0, sample[:, 0], 36_000]).max() < 700
 
 

@@ -85,7 +85,8 @@ def test_tiles_shards_batches_and_an_executor_change_nothing(options, monkeypatc
         recordings[0][start : start + 9] = queries[0] + 0.3 * noise(start, 9)[0]
     expected = search(queries, recordings, **options)
     monkeypatch.setattr(cpu, "TILE", (5, 64))
-    monkeypatch.setattr(searching, "SHARD_VALUES", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(searching, "CPU_SHARD_VALUES", 1)
+    monkeypatch.setattr(searching, "GPU_SHARD_VALUES", 1)
     monkeypatch.setattr(devices, "CPU_BUDGET", 1)
     with ThreadPoolExecutor(2) as executor:
         pd.testing.assert_frame_equal(

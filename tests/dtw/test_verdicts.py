@@ -13,7 +13,7 @@ import yaml
 from sklearn.linear_model import LogisticRegression
 
 from torchcrowd import dtw, search
-from torchcrowd.dtw import verdicts
+from torchcrowd.dtw import feedback
 from torchcrowd.review.places import is_among
 from torchcrowd.review.verdicts import hits_to_judge
 
@@ -40,9 +40,9 @@ def planted(seed=0, count=10):
 def test_either_kind_of_verdict_alone_puts_the_word_before_its_decoy(at, right, distance, device):
     example, recordings = planted()
     judged, others = [frames[at : at + LENGTH] for frames in recordings[:4]], recordings[4:]
-    taught = dtw.learn_verdicts([example], judged, [right] * 4, distance=distance)
+    updated = dtw.learn_verdicts([example], judged, [right] * 4, distance=distance)
     before, after = (
-        search(q, others, 6, distance=distance, device=device) for q in ([example], taught.queries)
+        search(q, others, 6, distance=distance, device=device) for q in ([example], updated.queries)
     )
     assert (abs(before.start - DECOY_AT) < 5).mean() > 0.5
     assert (abs(after.start - WORD_AT) < 5).all()
@@ -59,11 +59,11 @@ def test_a_judged_hit_does_not_vouch_for_itself():
 
 def test_a_hit_that_no_path_reaches_teaches_nothing():
     example, recordings = planted()
-    taught = dtw.learn_verdicts(
+    updated = dtw.learn_verdicts(
         [example], [recordings[0], recordings[0][:0]], [True, False], distance="euclidean"
     )
-    np.testing.assert_allclose(taught.queries[0], example)
-    assert np.isnan(taught.held_out).all()
+    np.testing.assert_allclose(updated.queries[0], example)
+    assert np.isnan(updated.held_out).all()
 
 
 def test_probabilities_stay_probabilities():
@@ -77,21 +77,21 @@ def test_least_scores_are_those_of_a_penalised_logistic_regression():
     query, score = rng.integers(2, size=300), rng.uniform(0.2, 0.8, 300)
     right = rng.logistic(size=300) < 15 * (score - 0.5) + query
     judged = pd.DataFrame({"query": np.array(["a", "b"])[query], "score": score, "right": right})
-    least = verdicts.least_scores(judged, ["a", "b"], 0.8)
+    least = feedback.least_scores(judged, ["a", "b"], 0.8)
 
     def design(score, query):
         slope, intercept = (
-            verdicts.SLOPE_SD * (score - judged.score.mean()),
-            np.full(len(score), verdicts.INTERCEPT_SD),
+            feedback.SLOPE_SD * (score - judged.score.mean()),
+            np.full(len(score), feedback.INTERCEPT_SD),
         )
-        return np.column_stack([slope, intercept, verdicts.OFFSET_SD * np.eye(2)[query]])
+        return np.column_stack([slope, intercept, feedback.OFFSET_SD * np.eye(2)[query]])
 
     oracle = LogisticRegression(fit_intercept=False, tol=1e-8).fit(design(score, query), right)
     np.testing.assert_allclose(
         oracle.predict_proba(design(least.to_numpy(), [0, 1]))[:, 1], 0.8, atol=1e-3
     )
-    assert (verdicts.least_scores(judged[right], ["a"], 0.5) == score[right].min()).all()
-    assert np.isinf(verdicts.least_scores(judged[~right], ["a"], 0.5)).all()
+    assert (feedback.least_scores(judged[right], ["a"], 0.5) == score[right].min()).all()
+    assert np.isinf(feedback.least_scores(judged[~right], ["a"], 0.5)).all()
 
 
 def test_places_are_the_same_if_they_share_half_of_the_shorter_and_a_channel():

@@ -15,7 +15,6 @@ from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, read_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.events import MIN_CONFIDENCE, best_labels, confidence
 from torchcrowd.dtw.options import ENCODER_FEEDBACK, SearchOptions
-from torchcrowd.dtw.scores import LIKELY_SCORE
 from torchcrowd.dtw.searching import MAX_QUERY_FRAMES
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.terms import average_precisions, words_of_queries
@@ -46,6 +45,7 @@ EVENT_COLUMNS = ["item", "start", "end", "label", "confidence", "path", *BOX_COL
 ENCODER_GAIN = "finds half as many words again, and up to three times as many from other speakers"
 # Mean average precision is taken over this many hits of each query, however many are listed.
 SCORED_HITS = 1000
+LIKELY_SCORE = 0.5
 
 
 class _Found(NamedTuple):

@@ -2,12 +2,12 @@ from .alignment import align as align
 from .alignment import align_batch as align_batch
 from .alignment import cost_matrix as cost_matrix
 from .discovery import discover as discover
+from .feedback import learn_verdicts as learn_verdicts
 from .packed import frame_distances as frame_distances
 from .preprocess import normalise as normalise
 from .preprocess import prepare as prepare
 from .projection import learn_projection as learn_projection
 from .searching import search as search
-from .speech import sound_extent as sound_extent
-from .speech import speech_mask as speech_mask
 from .tracks import Track as Track
-from .verdicts import learn_verdicts as learn_verdicts
+from .tracks import sound_extent as sound_extent
+from .tracks import speech_mask as speech_mask

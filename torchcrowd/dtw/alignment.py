@@ -1,6 +1,4 @@
-"""Plain dynamic time warping of pairs of sequences, in float64 on the CPU. Results go to the
-inputs' device.
-"""
+"""Plain dynamic time warping, in float64 on the CPU. Results go to the inputs' device."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +14,7 @@ from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import Distance, Steps, WarpOptions
 from torchcrowd.dtw.packed import (
     UNREACHABLE,
-    Tape,
+    PackedFrames,
     as_frames,
     check_finite,
     choose_distance,
@@ -34,8 +32,7 @@ PAIRS_PER_TASK = 64
 
 
 class Alignment(NamedTuple):
-    """`cost` is the sum of the frame distances along `path`, which lists (frame of x, frame of y)
-    in order.
+    """`cost` sums the frame distances along `path`, which lists (frame of x, frame of y) in order.
 
     For a batch they are [pairs] and [pairs, cells, 2], padded with -1. Where slope-limited steps
     allow no path, the cost is infinite and the path empty.
@@ -53,9 +50,7 @@ def align(
     steps: Steps = "classic",
     subsequence: bool = False,
 ) -> Alignment:
-    """Align x [n, dims] with y [m, dims], or with the stretch of y that suits it best if
-    `subsequence`.
-    """
+    """Align x [n, dims] with y [m, dims], or with the best part of y if `subsequence`."""
     costs, paths = align_batch([x], [y], distance=distance, steps=steps, subsequence=subsequence)
     return Alignment(costs[0], paths[0][paths[0, :, 0] >= 0])
 
@@ -83,58 +78,51 @@ def align_batch(
     rules = Rules(distance, steps, free_start=subsequence, free_end=subsequence)
     common_width([*first, *second])
 
-    def trace_some(start: int) -> list[tuple[Tensor, Tensor]]:
+    def trace_some(start: int) -> tuple[Tensor, Tensor]:
         xs, x_of = np.unique(down[start : start + PAIRS_PER_TASK], return_inverse=True)
         ys, y_of = np.unique(across[start : start + PAIRS_PER_TASK], return_inverse=True)
         rows, columns, boxes = _lay_out(
             [first[k] for k in xs], [second[k] for k in ys], x_of, y_of, rules
         )
-        traced = list(dispatch.trace(rows, columns, boxes, rules))
-        corners = torch.as_tensor(boxes[:, None, ::2], device=CPU).split(
-            [len(costs) for costs, _ in traced]
-        )
-        return [
-            (costs, (paths - at).clamp_min_(-1))
-            for (costs, paths), at in zip(traced, corners, strict=True)
-        ]
+        costs, paths = _join(dispatch.trace(rows, columns, boxes, rules))
+        corners = torch.from_numpy(boxes[:, None, ::2])
+        return costs, (paths - corners).clamp_min_(-1)
 
-    tasks = range(0, len(down), PAIRS_PER_TASK)
-    batches = [batch for traced in side_by_side(trace_some, tasks, CPU) for batch in traced]
-    longest = max(paths.shape[1] for _, paths in batches)
-    backwards = torch.cat(
-        [pad(paths, (0, 0, 0, longest - paths.shape[1]), value=-1) for _, paths in batches]
-    )
-    costs = torch.cat([costs for costs, _ in batches])
-    costs.masked_fill_(costs > UNREACHABLE, torch.inf)
+    costs, backwards = _join(side_by_side(trace_some, range(0, len(down), PAIRS_PER_TASK), CPU))
+    costs[costs > UNREACHABLE] = torch.inf
 
-    order = (backwards[:, :, 0] >= 0).sum(1, keepdim=True) - torch.arange(
-        1, longest + 1, device=CPU
-    )
-    paths = backwards.gather(1, order.clamp_min(0)[:, :, None].expand(-1, -1, 2))
-    paths.masked_fill_(((order < 0) | costs.isinf()[:, None])[:, :, None], -1)
+    cells = (backwards[:, :, :1] >= 0).sum(1, keepdim=True)
+    order = cells - 1 - torch.arange(backwards.shape[1], device=CPU)[:, None]
+    paths = backwards.take_along_dim(order.clamp_min(0), 1)
+    paths.masked_fill_((order < 0) | costs.isinf()[:, None, None], -1)
     return Alignment(costs.to(device), paths.to(device))
 
 
 def cost_matrix(sequences: Iterable[Any], *, distance: Distance = "euclidean") -> Tensor:
     """The cost [sequences, sequences] of aligning every pair in full, with classic steps."""
     frames, which, device = _distinct(sequences, None, "sequence")
+    common_width(frames)
     rules = Rules(distance, "classic")
     first, second = np.triu_indices(len(which), 0 if distance == "log_dot" else 1)
     rows, columns, boxes = _lay_out(frames, frames, which[first], which[second], rules)
-    costs = torch.cat(
-        [rows.new_zeros(0), *(costs for costs, _ in dispatch.trace(rows, columns, boxes, rules))]
-    )
-    matrix = rows.new_zeros(len(which), len(which))
-    above, below = torch.as_tensor(np.stack([first, second]), device=rows.device)
-    matrix[above, below] = matrix[below, above] = costs
-    return matrix.to(device)
+    costs = dispatch.trace_costs(rows, columns, boxes, rules).numpy()
+    matrix = np.zeros((len(which), len(which)))
+    matrix[first, second] = matrix[second, first] = costs
+    return torch.as_tensor(matrix, device=device)
+
+
+def _join(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The batches' costs, and their paths padded to one length."""
+    costs, paths = zip(*batches, strict=True)
+    longest = max(part.shape[1] for part in paths)
+    padded = [pad(part, (0, 0, 0, longest - part.shape[1]), value=-1) for part in paths]
+    return torch.cat(costs), torch.cat(padded)
 
 
 def _distinct(
     batch: Iterable[Any], lengths: Iterable[int] | None, role: str
 ) -> tuple[list[Tensor], np.ndarray, torch.device]:
-    """The sequences on the CPU without their padding, which is at each position, and the device
-    that they came from.
+    """The unpadded sequences on the CPU, which is at each position, and their former device.
 
     Pairs often share a sequence, which is kept once.
     """
@@ -169,15 +157,13 @@ def _lay_out(
 ) -> tuple[Tensor, Tensor, np.ndarray]:
     """Factors of both lists, and the boxes in which `first[down[k]]` meets `second[across[k]]`."""
     WarpOptions(distance=rules.distance, steps=rules.steps)  # refuses an unknown choice
-    common_width([*first, *second])
-    origin = origin_for(
-        first[down[0] if len(down) else 0], choose_distance(rules.distance, [*first, *second])
-    )
-    left, right = Tape.join(first, origin), Tape.join(second, origin)
+    choose_distance(rules.distance, [*first, *second])  # refuses log_dot of negative values
+    origin = origin_for(first[down[0] if len(down) else 0], rules.distance)
+    left, right = PackedFrames.join(first, origin), PackedFrames.join(second, origin)
     boxes = np.stack(
         [left.starts[down], left.ends[down], right.starts[across], right.ends[across]], 1
     )
-    if ((boxes[:, 1] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 2]) > MAX_CELLS).any():
+    if ((boxes[:, 1::2] - boxes[:, ::2]).prod(1) > MAX_CELLS).any():
         raise InputError(
             f"An alignment may have {MAX_CELLS:,} frame pairs. Cut the sequences, or use `search`."
         )

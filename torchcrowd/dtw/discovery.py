@@ -1,34 +1,65 @@
-"""Term discovery: the stretches that recur in a set of recordings, as pairs and as terms."""
+"""Term discovery: the spans that recur in a set of recordings, as pairs and as terms.
+
+The occurrences that pairs join are clustered by average linkage, and the terms are then sought. A
+term's template is the mean of its occurrences' factors, warped onto one of them. Distances are
+products of factors, so one alignment of two templates gives the mean distance between all the
+occurrences of the two terms.
+"""
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
 
 from torchcrowd.devices import Device
 from torchcrowd.dtw.kernels import dispatch
-from torchcrowd.dtw.matches import Matches
 from torchcrowd.dtw.options import DiscoveryOptions
-from torchcrowd.dtw.packed import Tape, choose_distance, common_width, link, origin_for
+from torchcrowd.dtw.overlaps import keep_disjoint, merge_similar, rank_in_group
+from torchcrowd.dtw.packed import (
+    BLOCK,
+    PackedFrames,
+    choose_distance,
+    common_width,
+    link,
+    origin_for,
+    ranges,
+)
 from torchcrowd.dtw.scan import Repeats, check_frame_pairs, find_repeats, frame_limits
-from torchcrowd.dtw.speakers import number_groups, speakers_on_tape
-from torchcrowd.dtw.speech import speech_segments
-from torchcrowd.dtw.terms import find_terms
-from torchcrowd.dtw.tracks import Track, frames_and_tracks, in_seconds, speech_once
+from torchcrowd.dtw.tracers import cheapest_blocks, cheapest_ends
+from torchcrowd.dtw.tracks import Track, frames_and_tracks, in_seconds, speech_once, speech_segments
 from torchcrowd.errors import InputError
-from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.parallel import Progress, no_progress, side_by_side
+from torchcrowd.pca import principal_axes
 
-PAIR_COLUMNS = ["item_a", "start_a", "end_a", "item_b", "start_b", "end_b"]
+# A passage is about this much of one recording's speech, and is taken to have one speaker.
+PASSAGE_SECONDS = 4.0
+PROBE_FRAMES, MIN_PASSAGES = 512, 40
+# The count need not be right: the room is kept for passages that sound unlike one another.
+VOICES = 4
+CLUSTERING_ROUNDS = 20
+
+
+# Mean distances, as shares of T2, under which two terms merge, and a hit joins a term.
+MERGE_SHARE, JOIN_SHARE = 0.78, 0.67
+# Those shares are for the shortest match, and rise with this power of its length.
+LENGTH_POWER = 0.15
+MIN_LENGTH_SHARE = 0.6
+MAX_ROUNDS = 50
+# The frames of the templates that are sought: a share of the corpus's, so that this costs less than
+# the scan.
+SOUGHT_SHARE, SOUGHT_FRAMES = 1 / 4, (2**12, 2**15)
+HITS_PER_TERM, HITS_PER_BLOCK = 256, 8
 
 
 class PairView(NamedTuple):
-    """The frame distances around a pair, its path [cells, 2] through them, and the frames that row
-    and column 0 are.
-    """
+    """The distances around a pair, its path [cells, 2], and the frames of row and column 0."""
 
     distances: np.ndarray
     path: np.ndarray
@@ -40,41 +71,39 @@ class PairView(NamedTuple):
 class Discovery:
     """Items are list positions, and times are seconds for tracks, or else half-open frame ranges.
 
-    `pairs` has `item_a, start_a, end_a, item_b, start_b, end_b,
-    cost`, best first. `terms` has `item, start, end, label`: terms are numbered from the most
-    frequent, and each begins with its most typical occurrence.
+    `pairs` has `item_a, start_a, end_a, item_b, start_b, end_b, cost`, best first. `terms` has
+    `item, start, end, label`: terms are numbered from the most frequent, and each begins with its
+    most typical occurrence.
     """
 
     pairs: pd.DataFrame
     terms: pd.DataFrame
     _repeats: Repeats | None = field(default=None, repr=False)
-    # From the tape to its recording, for each segment.
+    # For each segment, from its packed position to that in its recording.
     _shifts: np.ndarray | None = field(default=None, repr=False)
 
     @property
     def thresholds(self) -> tuple[float, float] | None:
-        """T1 and T2 as distances; None if no stretch was long enough to compare."""
-        return (
-            None
-            if self._repeats is None
-            else (self._repeats.criteria.seed, self._repeats.criteria.extend)
-        )
+        """T1 and T2 as distances; None if no sound was long enough to compare."""
+        if self._repeats is None:
+            return None
+        return self._repeats.criteria.seed, self._repeats.criteria.extend
 
     def view(self, pair: int, margin: int) -> PairView:
         """What discovery saw within `margin` frames of a row of `pairs`."""
         assert self._repeats is not None and self._shifts is not None
-        tape, rules = self._repeats.tape, self._repeats.criteria.rules
+        packed, rules = self._repeats.packed, self._repeats.criteria.rules
         box = self._repeats.matches.boxes[pair]
-        segment = tape.segment_at(box[::2])
-        starts = np.maximum(box[::2] - margin, tape.starts[segment])
-        ends = np.minimum(box[1::2] + margin, tape.ends[segment])
-        rows = tape.section(starts[0], ends[0]).rows(rules.distance)
-        columns = tape.section(starts[1], ends[1]).columns(rules.distance)
-        _, paths = next(dispatch.trace(rows, columns, (box - starts.repeat(2))[None], rules))
-        backwards = paths[0].numpy()
+        segment = packed.segment_at(box[::2])
+        starts = np.maximum(box[::2] - margin, packed.starts[segment])
+        ends = np.minimum(box[1::2] + margin, packed.ends[segment])
+        rows = packed.section(starts[0], ends[0]).rows(rules.distance)
+        columns = packed.section(starts[1], ends[1]).columns(rules.distance)
+        cells = dispatch.path_cells(
+            dispatch.trace(rows, columns, box[None] - starts.repeat(2), rules)
+        )
         distances = link(rows @ columns.T, rules.distance).numpy()
-        first_a, first_b = (starts + self._shifts[segment]).tolist()
-        return PairView(distances, backwards[backwards[:, 0] >= 0][::-1], first_a, first_b)
+        return PairView(distances, cells.T.numpy()[::-1], *starts + self._shifts[segment])
 
 
 def discover(
@@ -90,8 +119,7 @@ def discover(
     checkpoint: Path | str | None = None,
     **options: Any,
 ) -> Discovery:
-    """Find what recurs within and across `recordings`: [frames, dims] arrays, or tracks from
-    `dtw.prepare`.
+    """Find what recurs within and across `recordings`: [frames, dims] arrays, or tracks.
 
     `options` are `DiscoveryOptions`. `speech` has a boolean mask for each recording: other frames
     are left out. Tracks bring their own masks and frame rate. Given a `checkpoint` folder, an
@@ -111,38 +139,33 @@ def discover(
     segments = speech_segments([len(frames) for frames in corpus], speech, shortest)
     items, starts, ends = segments.T
     check_frame_pairs(int((ends - starts).sum()))
+
+    def locate(recording: np.ndarray, spans: np.ndarray) -> pd.DataFrame:
+        table = pd.DataFrame({"item": recording, "start": spans[:, 0], "end": spans[:, 1]})
+        return in_seconds(table, tracks)
+
     if not len(segments):
-        none = np.zeros((0, 3), np.int64)
-        return Discovery(
-            _pair_table(none, Matches.join([]), tracks), _term_table(none, items, tracks)
-        )
+        empty = locate(items, segments)
+        return Discovery(_pair_table(empty, empty, items), empty.assign(label=items))
 
     parts = [corpus[item][start:end] for item, start, end in segments.tolist()]
-    tape = Tape.join(parts, origin_for(parts[0], choose_distance(settings.distance, parts)))
+    packed = PackedFrames.join(
+        parts, origin_for(parts[0], choose_distance(settings.distance, parts))
+    )
+    speakers = frame_speakers(packed, items, numbers, frames_per_second, seed)
     repeats = find_repeats(
-        tape,
-        settings,
-        frames_per_second,
-        seed=seed,
-        device=device,
-        speakers=speakers_on_tape(tape, items, numbers, frames_per_second, seed),
-        executor=executor,
-        progress=progress,
-        checkpoint=None if checkpoint is None else Path(checkpoint),
+        packed, speakers, settings, frames_per_second, seed, device, executor, progress, checkpoint
     )
-    occurrences, labels = find_terms(repeats)
-    shifts = starts - tape.starts
+    occurrences, labels = _find_terms(repeats)
+    shifts = starts - packed.starts
 
-    def in_recordings(spans: np.ndarray) -> np.ndarray:
-        segment = tape.segment_at(spans[:, 0])
-        return np.column_stack([items[segment], spans + shifts[segment, None]])
+    def unpack(spans: np.ndarray) -> pd.DataFrame:
+        segment = packed.segment_at(spans[:, 0])
+        return locate(items[segment], spans + shifts[segment, None])
 
-    pairs = _pair_table(
-        in_recordings(repeats.matches.boxes.reshape(-1, 2)), repeats.matches, tracks
-    )
-    return Discovery(
-        pairs, _term_table(in_recordings(occurrences), labels, tracks), repeats, shifts
-    )
+    boxes = repeats.matches.boxes
+    pairs = _pair_table(unpack(boxes[:, :2]), unpack(boxes[:, 2:]), repeats.matches.costs)
+    return Discovery(pairs, unpack(occurrences).assign(label=labels), repeats, shifts)
 
 
 def _common_rate(tracks: Sequence[Track]) -> float:
@@ -155,14 +178,258 @@ def _common_rate(tracks: Sequence[Track]) -> float:
     return rate
 
 
-def _pair_table(sides: np.ndarray, matches: Matches, tracks: Sequence[Track]) -> pd.DataFrame:
-    pairs = pd.DataFrame(sides.reshape(-1, 6), columns=PAIR_COLUMNS).assign(
-        cost=matches.costs.astype(float)
-    )
-    return in_seconds(pairs, tracks, ("_a", "_b"))
+def _pair_table(first: pd.DataFrame, second: pd.DataFrame, costs: np.ndarray) -> pd.DataFrame:
+    return first.add_suffix("_a").join(second.add_suffix("_b")).assign(cost=costs.astype(float))
 
 
-def _term_table(places: np.ndarray, labels: np.ndarray, tracks: Sequence[Track]) -> pd.DataFrame:
-    return in_seconds(
-        pd.DataFrame(places, columns=["item", "start", "end"]).assign(label=labels), tracks
-    )
+def number_groups(groups: Sequence[Any] | None, recordings: int) -> np.ndarray:
+    """A number from 0 for each recording's group, and -1 where it is blank or not given."""
+    if groups is None:
+        return np.full(recordings, -1)
+    if isinstance(groups, str) or len(groups) != recordings:
+        raise InputError(f"groups must name the speaker of each of the {recordings:,} recordings.")
+    named = pd.Series(list(groups), dtype=object)
+    return pd.factorize(named.mask(named == ""))[0]
+
+
+def frame_speakers(
+    packed: PackedFrames, items: np.ndarray, groups: np.ndarray, rate: float, seed: int
+) -> np.ndarray:
+    """A speaker's number for each frame; a separator has that of the frame before it.
+
+    `items` is each segment's recording, and `groups` each recording's number, or -1. The voices of
+    those without one are guessed, and count as further speakers.
+    """
+    spoken = packed.positions()
+    recording = items[packed.segment_at(spoken)]
+    speakers = groups[recording]
+    unknown = speakers < 0
+    if unknown.any():
+        passages = _passages(recording[unknown], PASSAGE_SECONDS * rate)
+        voices = _guess_voices(packed.frames.cpu(), spoken[unknown], passages, seed)
+        speakers[unknown] = groups.max() + 1 + voices[passages]
+    return speakers[(spoken.searchsorted(np.arange(len(packed)), "right") - 1).clip(0)]
+
+
+def _passages(recording: np.ndarray, size: float) -> np.ndarray:
+    """Each frame's passage. A recording is cut into equal parts of about `size` frames."""
+    lengths = np.bincount(recording)[recording]
+    part = rank_in_group(recording) * np.maximum(lengths // size, 1) // lengths
+    return np.cumsum((np.diff(recording, prepend=-1) != 0) | (np.diff(part, prepend=0) != 0)) - 1
+
+
+def _guess_voices(
+    frames: Tensor, positions: np.ndarray, passages: np.ndarray, seed: int
+) -> np.ndarray:
+    """A voice for each passage, by spectral clustering.
+
+    A passage is described by how near it comes to each of some random frames. Whatever the words,
+    it comes nearest to its own speaker's, even after its mean has been removed.
+    """
+    count = passages[-1] + 1
+    if count < MIN_PASSAGES:
+        return np.zeros(count, np.int64)
+    probes = normalize(frames[np.random.default_rng(seed).choice(positions, PROBE_FRAMES)])
+    parts = np.split(positions, np.flatnonzero(np.diff(passages)) + 1)
+    nearness = np.stack([(normalize(frames[part]) @ probes.T).amax(0).numpy() for part in parts])
+    table = torch.from_numpy(nearness - nearness.mean(0))
+    table -= table.mean(1, keepdim=True)
+    _, axes = principal_axes(table)
+    return _k_means(table @ axes[:, : VOICES - 1])
+
+
+def _k_means(points: Tensor) -> np.ndarray:
+    """By direction, from the points farthest apart. Importing scikit-learn's would take 0.8 s."""
+    chosen = [int(points.norm(dim=1).argmax())]
+    points = normalize(points)
+    while len(chosen) < VOICES:
+        chosen.append(int((points @ points[chosen].T).amax(1).argmin()))
+    centres = points[chosen]
+    for _ in range(CLUSTERING_ROUNDS):
+        nearest = (points @ centres.T).argmax(1)
+        centres = normalize(torch.zeros_like(centres).index_add_(0, nearest, points))
+    return nearest.numpy()
+
+
+def _find_terms(repeats: Repeats) -> tuple[np.ndarray, np.ndarray]:
+    """Occurrences [occurrences, 2] in the packed frames, and their terms.
+
+    Terms are numbered by falling size. Each has at least two occurrences, the most typical first.
+    """
+    sides = repeats.matches.boxes.reshape(-1, 2)
+    if not len(sides):
+        return sides, np.zeros(0, np.int64)
+    firsts, occurrences = np.unique(merge_similar(sides, repeats.criteria.cap), return_inverse=True)
+    links = occurrences.reshape(-1, 2)
+    clusters = _Clusters(repeats, sides[firsts])
+    clusters.merge(links)
+    clusters.merge(np.concatenate([links, clusters.seek()]))
+
+    spans, terms = clusters.spans, clusters.terms
+    order = np.lexsort((clusters.distances(), terms))
+    order = order[keep_disjoint(terms[order], spans[order, 0], spans[order, 1])]
+    sizes = np.bincount(terms[order])[terms[order]]
+    order = order[np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 1)]]
+    order = order[~_repeats_another(spans[order], _numbered(terms[order]), len(repeats.packed))]
+    return spans[order], _numbered(terms[order])
+
+
+class _Clusters:
+    """Occurrence k is `spans[k]`, and belongs to `terms[k]`. At first, each is a term of its own.
+
+    Term k's template is `templates[k]` of `rows` and of `columns`, and the mean of `weights[k]`
+    occurrences.
+    """
+
+    def __init__(self, repeats: Repeats, spans: np.ndarray) -> None:
+        self.repeats, self.spans = repeats, spans
+        self.terms, self.weights = np.arange(len(spans)), np.ones(len(spans))
+        # Slope-limited steps pair each frame of a template with exactly one other.
+        self.rules = replace(repeats.criteria.rules, steps="slope")
+        self.lengths = spans[:, 1] - spans[:, 0]
+        self.templates = np.cumsum(self.lengths)[:, None] + self.lengths[:, None] * [-1, 0]
+        frames = ranges(*spans.T)
+        self.corpus_columns = repeats.packed.columns(self.rules.distance)
+        self.rows = repeats.packed.rows(self.rules.distance)[frames]
+        self.columns = self.corpus_columns[frames]
+
+    def merge(self, links: np.ndarray) -> None:
+        """Merge the terms of linked occurrences [links, 2], nearest first, while they match."""
+        unsettled = np.ones(len(self.weights), bool)
+        for _ in range(MAX_ROUNDS):
+            pairs = np.unique(np.sort(self.terms[links], 1), axis=0)
+            lengths = self.lengths[pairs]
+            alike = lengths.min(1) >= MIN_LENGTH_SHARE * lengths.max(1)
+            pairs = pairs[alike & (pairs[:, 0] != pairs[:, 1]) & unsettled[pairs].any(1)]
+            heavier_second = self.weights[pairs[:, 1]] > self.weights[pairs[:, 0]]
+            pairs[heavier_second] = pairs[heavier_second, ::-1]
+            boxes = self.templates[pairs].reshape(-1, 4)
+            _, means = dispatch.trace_boxes(self.rows, self.columns, boxes, self.rules)
+            limits = self._limit(MERGE_SHARE, self.lengths[pairs].min(1))
+            close = np.flatnonzero(means <= limits)
+            if not len(close):
+                return
+            self._absorb(_one_each(pairs[close[np.argsort(means[close], kind="stable")]]))
+            unsettled[:] = False
+            unsettled[pairs[close]] = True
+
+    def seek(self) -> np.ndarray:
+        """Search the corpus for the most frequent terms. Close hits become occurrences.
+
+        Returns links [links, 2] from a term to the occurrences of other terms that it hit: the same
+        word, perhaps, by another speaker.
+        """
+        terms, spans, means = self._hits()
+        known = len(self.spans)
+        every = np.concatenate([self.spans, spans])
+        edges = np.bincount(every.ravel(), np.tile([1, -1], len(every)))
+        occurrences = merge_similar(every, int(edges.cumsum().max()))[known:]
+        close = means <= self._limit(JOIN_SHARE, self.lengths[terms])
+        new = close & (occurrences == known + np.arange(len(occurrences)))
+        # A span goes to the term that it matches best, and not to those that it half matches.
+        new[new] = keep_disjoint(np.zeros(new.sum(), np.int64), *_cores(spans[new]).T)
+        self.spans = np.r_[self.spans, spans[new]]
+        self.terms = np.r_[self.terms, terms[new]]
+        return np.column_stack([terms, occurrences])[occurrences < known]
+
+    def distances(self) -> np.ndarray:
+        """From each occurrence to its term's template."""
+        boxes = np.column_stack([self.templates[self.terms], self.spans])
+        return dispatch.trace_boxes(self.rows, self.corpus_columns, boxes, self.rules)[1]
+
+    def _limit(self, share: float, lengths: np.ndarray) -> np.ndarray:
+        """The largest mean distance over so many frames.
+
+        Short spans are often close by chance.
+        """
+        criteria = self.repeats.criteria
+        shares = share * (lengths / criteria.shortest) ** LENGTH_POWER
+        return criteria.extend * shares.clip(max=1)
+
+    def _absorb(self, pairs: np.ndarray) -> None:
+        """The first term of each pair takes in the second, and their templates are averaged."""
+        hosts, guests = pairs.T
+        boxes = self.templates[pairs].reshape(-1, 4)
+        into, taken = dispatch.path_cells(
+            dispatch.trace(self.rows, self.columns, boxes, self.rules)
+        )
+        self.weights[hosts] += self.weights[guests]
+        shares = np.repeat(self.weights[guests] / self.weights[hosts], self.lengths[hosts])
+        guest_weights = torch.from_numpy(shares).float()[:, None]
+        for factors in (self.rows, self.columns):
+            factors[into] = factors[into].lerp(factors[taken], guest_weights)
+        renamed = np.arange(len(self.weights))
+        renamed[guests], self.weights[guests] = hosts, 0
+        self.terms = renamed[self.terms]
+
+    def _hits(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The term, span and mean distance of each hit that is near enough to merge, best first."""
+        packed, device = self.repeats.packed, self.repeats.device
+        # Of two terms that are equally frequent so far, the shorter is likelier to recur.
+        sought = np.lexsort((self.lengths, -self.weights))[: np.count_nonzero(self.weights > 1)]
+        max_frames = np.clip(SOUGHT_SHARE * len(packed), *SOUGHT_FRAMES)
+        sought = sought[self.lengths[sought].cumsum() <= max_frames]
+        if not len(sought):
+            return sought, self.spans[:0], np.zeros(0)
+        padded = self.templates[sought, :1] + np.arange(self.lengths[sought].max())
+        queries = self.rows[padded.clip(max=len(self.rows) - 1)].to(device)
+        lengths = torch.as_tensor(self.lengths[sought], device=device)
+        columns = self.corpus_columns.to(device)
+
+        def best_ends(batch: slice) -> tuple[Tensor, Tensor]:
+            costs = dispatch.end_costs(queries[batch], lengths[batch], columns, self.rules)
+            return cheapest_ends(
+                costs, cheapest_blocks(dispatch.block_minima(costs), HITS_PER_TERM)
+            )
+
+        batches = dispatch.query_batches(len(sought), columns)
+        ends, costs = dispatch.join_batches(side_by_side(best_ends, batches, device))
+        means = costs / self.lengths[sought, None]
+        close = means <= self._limit(MERGE_SHARE, self.lengths[sought, None])
+        terms, ends, means = sought[np.nonzero(close)[0]], ends[close], means[close]
+        order = np.lexsort((means, ends // BLOCK))
+        order = order[rank_in_group(ends[order] // BLOCK) < HITS_PER_BLOCK]
+        order = order[np.argsort(means[order], kind="stable")]
+        terms, ends, means = terms[order], ends[order], means[order]
+
+        earliest = np.maximum(
+            ends - 2 * self.lengths[terms], packed.starts[packed.segment_at(ends - 1)]
+        )
+        boxes = np.column_stack([self.templates[terms], earliest, ends])
+        traced, _ = dispatch.trace_boxes(
+            self.rows, self.corpus_columns, boxes, replace(self.rules, free_start=True)
+        )
+        spans = traced[:, 2:]
+        whole = spans[:, 1] - spans[:, 0] >= MIN_LENGTH_SHARE * self.lengths[terms]
+        return terms[whole], spans[whole], means[whole]
+
+
+def _one_each(pairs: np.ndarray) -> np.ndarray:
+    """The pairs, offered best first, that share no term with one that was taken before."""
+    taken: set[int] = set()
+    kept = []
+    for pair in pairs.tolist():
+        if taken.isdisjoint(pair):
+            taken.update(pair)
+            kept.append(pair)
+    return np.array(kept)
+
+
+def _cores(spans: np.ndarray) -> np.ndarray:
+    """The spans less their edges, which are uncertain."""
+    return spans + np.diff(spans) // 6 * [1, -1]
+
+
+def _numbered(runs: np.ndarray) -> np.ndarray:
+    return np.cumsum(np.diff(runs, prepend=-1) != 0) - 1
+
+
+def _repeats_another(spans: np.ndarray, terms: np.ndarray, length: int) -> np.ndarray:
+    """Which occurrences are of a term that lies wholly within one more frequent term."""
+    owner = np.empty(length, np.int64)
+    for (start, end), term in zip(spans[::-1].tolist(), terms[::-1].tolist(), strict=True):
+        owner[start:end] = term
+    hosts = owner[_cores(spans) - [0, 1]]
+    first_host = hosts[np.searchsorted(terms, terms), :1]
+    exceptions = (hosts != first_host).any(1) | (hosts[:, 0] == terms)
+    return np.bincount(terms, exceptions)[terms] == 0

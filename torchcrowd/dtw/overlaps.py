@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchcrowd.dtw.kernels.jit import kernel
+from torchcrowd.dtw.kernels import kernel
 
 
 def keep_disjoint(groups: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -12,9 +12,8 @@ def keep_disjoint(groups: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> n
     """
     # Only the order of the edges matters, and there are far fewer of them than frames.
     edges, ranks = np.unique(np.r_[starts, ends], return_inverse=True)
-    return _keep_disjoint(
-        np.ascontiguousarray(groups), ranks[: len(starts)], ranks[len(starts) :], len(edges)
-    )
+    starts, ends = ranks.reshape(2, -1)
+    return _keep_disjoint(np.ascontiguousarray(groups), starts, ends, len(edges))
 
 
 @kernel
@@ -42,7 +41,7 @@ def keep_capped(boxes: np.ndarray, cap: int) -> np.ndarray:
     length = boxes.max() if len(boxes) else 0
     load, members = np.zeros(length, np.int32), np.empty((length, cap), np.int32)
     for k in range(len(boxes)):
-        top, bottom, left, right = boxes[k, 0], boxes[k, 1], boxes[k, 2], boxes[k, 3]
+        top, bottom, left, right = boxes[k]
         fits = max(load[top:bottom].max(), load[left:right].max()) < cap
         for position in range(top, bottom if fits else top):
             for slot in range(load[position]):
@@ -60,8 +59,7 @@ def keep_capped(boxes: np.ndarray, cap: int) -> np.ndarray:
 
 @kernel
 def merge_similar(spans: np.ndarray, cap: int) -> np.ndarray:
-    """For each span [spans, 2], the first that is much the same place: itself, or one sharing 2/3
-    of their union.
+    """For each span [spans, 2], the first that shares 2/3 of their union, or else itself.
 
     Only such first spans are joined, so they cannot chain. No frame may be in more than `cap`
     spans.
@@ -70,11 +68,12 @@ def merge_similar(spans: np.ndarray, cap: int) -> np.ndarray:
     load, members = np.zeros(length, np.int32), np.empty((length, cap), np.int32)
     first = np.arange(len(spans))
     for k in range(len(spans)):
-        start, end = spans[k, 0], spans[k, 1]
+        start, end = spans[k]
         middle = (start + end) // 2
         for other in members[middle, : load[middle]]:
-            shared = min(end, spans[other, 1]) - max(start, spans[other, 0])
-            if 3 * shared >= 2 * (max(end, spans[other, 1]) - min(start, spans[other, 0])):
+            other_start, other_end = spans[other]
+            shared = min(end, other_end) - max(start, other_start)
+            if 3 * shared >= 2 * (max(end, other_end) - min(start, other_start)):
                 first[k] = other
                 break
         else:

@@ -1,6 +1,4 @@
-"""Frame sequences as the kernels take them: checked, laid end to end, and factored for their
-distances.
-"""
+"""Frames as the kernels take them: checked, concatenated, and factored for their distances."""
 
 from __future__ import annotations
 
@@ -18,16 +16,16 @@ from torchcrowd.dtw.options import Distance
 from torchcrowd.errors import InputError
 from torchcrowd.parallel import side_by_side
 
-# The distance to a wall between recordings. Finite, so that kernels never meet inf - inf.
-WALL = 1e30
-# Any cost above this has crossed a wall or has no path.
+# The distance to a separator between recordings. Not truly infinite, to avoid inf - inf.
+INFINITE = 1e30
+# Any cost above this has crossed a separator or has no path.
 UNREACHABLE = 1e29
 SMALLEST_DOT = 1e-10
-SMALLEST_NORM = 1e-12
+MIN_NORM = 1e-12
 
 # A slope-limited step can skip one frame, but not two.
-WALL_FRAMES = 2
-# A tape's length is a multiple of this, so that its costs can be viewed as whole blocks.
+SEPARATOR_FRAMES = 2
+# Packed frames are padded to a multiple of this, so that costs can be viewed as whole blocks.
 BLOCK = 32
 UPLOAD_VALUES = 2**22
 
@@ -42,24 +40,20 @@ def as_sequences(arrays: Iterable[Any], role: str, *, check: bool = True) -> lis
             f"Expected a list with one [frames, dims] array per {role}. Put a single array in a "
             "list."
         )
-    sequences = [
-        torch.from_numpy(array) if _is_ready(array) else as_frames(array, f"{role} {position}")
-        for position, array in enumerate(arrays)
-    ]
-    if check:
-        for position, frames in enumerate(sequences):
-            check_finite(frames, f"{role} {position}")
+    sequences = []
+    for position, array in enumerate(arrays):
+        name = f"{role} {position}"
+        sequences.append(torch.from_numpy(array) if _is_ready(array) else as_frames(array, name))
+        if check:
+            check_finite(sequences[-1], name)
     return sequences
 
 
-def as_frames(array: Any, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+def as_frames(frames: Any, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
     """One sequence. A flat one is read as frames of one value."""
     try:
-        frames = (
-            array
-            if isinstance(array, Tensor)
-            else torch.from_numpy(np.require(array, requirements=["C", "W"]))
-        )
+        if not isinstance(frames, Tensor):
+            frames = torch.from_numpy(np.require(frames, requirements=["C", "W"]))
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{name} is not an array of numbers. Pass [frames, dims] values."
@@ -73,9 +67,9 @@ def as_frames(array: Any, name: str, dtype: torch.dtype = torch.float32) -> Tens
 
 def check_finite(frames: Tensor, name: str) -> None:
     if not is_finite(frames):
-        place = int(frames.abs().amax(1).nan_to_num(torch.inf).argmax())
+        worst = int(frames.abs().amax(1).nan_to_num(torch.inf).argmax())
         raise InputError(
-            f"{name}: frame {place} is NaN, infinite or too large to square. Remove or fill it."
+            f"{name}: frame {worst} is NaN, infinite or too large to square. Remove or fill it."
         )
 
 
@@ -104,7 +98,7 @@ def choose_distance(distance: Distance | None, sequences: Sequence[Tensor]) -> D
 
     The default is cosine, unless frames have one value.
     """
-    if distance == "log_dot" and any(bool(frames.min() < 0) for frames in sequences if len(frames)):
+    if distance == "log_dot" and any((frames < 0).any() for frames in sequences):
         raise InputError(
             "log_dot compares probabilities, but some frames hold negative values. Use cosine."
         )
@@ -112,8 +106,7 @@ def choose_distance(distance: Distance | None, sequences: Sequence[Tensor]) -> D
 
 
 def origin_for(frames: Tensor, distance: Distance) -> Tensor | None:
-    """A point to take from all frames: far from zero, Euclidean distances lose precision in a
-    matrix product.
+    """A point to take from all frames: far from zero, Euclidean products lose precision.
 
     It is rounded, so that whole numbers stay exact.
     """
@@ -134,7 +127,7 @@ def is_finite(frames: Tensor) -> bool:
 def left_factors(frames: Tensor, distance: Distance) -> Tensor:
     """Turn [..., dims] frames into the rows of the product.
 
-    The last column is 1, which picks up walls.
+    The last column is 1, which picks up separators.
     """
     ones = frames.new_ones(*frames.shape[:-1], 1)
     if distance == "cosine":
@@ -160,15 +153,14 @@ def right_factors(frames: Tensor, distance: Distance) -> Tensor:
 
 
 def link(products: Tensor, distance: Distance) -> Tensor:
-    """Distances from products of left and right factors. Walls stay walls."""
+    """Distances from products of left and right factors. Separators stay separators."""
     if distance == "cosine":
         return products
-    finished = (
-        products.clamp_min(0).sqrt()
-        if distance == "euclidean"
-        else -products.clamp_min(SMALLEST_DOT).log()
-    )
-    return torch.where(products > UNREACHABLE, products, finished)
+    if distance == "euclidean":
+        distances = products.clamp_min(0).sqrt()
+    else:
+        distances = -products.clamp_min(SMALLEST_DOT).log()
+    return torch.where(products > UNREACHABLE, products, distances)
 
 
 def frame_distances(x: Tensor, y: Tensor, distance: Distance = "cosine") -> Tensor:
@@ -181,8 +173,8 @@ def frame_distances(x: Tensor, y: Tensor, distance: Distance = "cosine") -> Tens
 
 
 @dataclass(frozen=True)
-class Tape:
-    """`frames` is [length, dims]. Segment k fills `starts[k]:ends[k]`, and the rest is wall.
+class PackedFrames:
+    """Concatenated `frames` [length, dims]. Segment k is `starts[k]:ends[k]`; the rest separates.
 
     With cosine distances, each frame may carry a `penalty` [length] that multiplies all of its
     distances.
@@ -199,17 +191,17 @@ class Tape:
         segments: Sequence[Tensor],
         origin: Tensor | None = None,
         device: torch.device | None = None,
-    ) -> Tape:
+    ) -> PackedFrames:
         """Lay out one or more segments, less `origin`, on `device` or else their own.
 
-        Each has a wall on both sides.
+        Each has a separator on both sides.
         """
         lengths = np.array([segment.shape[0] for segment in segments], np.int64)
-        ends = np.cumsum(lengths + WALL_FRAMES)
+        ends = np.cumsum(lengths + SEPARATOR_FRAMES)
         starts = ends - lengths
-        length = math.ceil((int(ends[-1]) + WALL_FRAMES) / BLOCK) * BLOCK
+        length = math.ceil((int(ends[-1]) + SEPARATOR_FRAMES) / BLOCK) * BLOCK
         padding = segments[0].new_zeros(length - int(ends[-1]), segments[0].shape[1])
-        parts = [padding[:WALL_FRAMES]] * (2 * len(segments)) + [padding]
+        parts = [padding[:SEPARATOR_FRAMES]] * (2 * len(segments)) + [padding]
         parts[1::2] = segments
         device = device or padding.device
         if padding.is_cpu and device.type == "cuda":
@@ -217,91 +209,85 @@ class Tape:
             frames = _upload(parts, np.diff(edges), device)
         else:
             frames = torch.cat(parts).to(device)
-        return cls(
-            frames if origin is None else frames.sub_(origin.to(frames.device)), starts, ends
-        )
+        if origin is not None:
+            frames -= origin.to(device)
+        return cls(frames, starts, ends)
 
     def __len__(self) -> int:
         return len(self.frames)
 
-    def to(self, device: torch.device) -> Tape:
+    def to(self, device: torch.device) -> PackedFrames:
         penalty = None if self.penalty is None else self.penalty.to(device)
         return replace(self, frames=self.frames.to(device), penalty=penalty)
 
-    def section(self, start: int, stop: int) -> Tape:
+    def section(self, start: int, stop: int) -> PackedFrames:
         """A copy of `start:stop`, in which positions count from `start`."""
         frames = self.frames[start:stop].clone()
         inside = (self.ends > start) & (self.starts < stop)
         starts = (self.starts[inside] - start).clip(0)
         ends = (self.ends[inside] - start).clip(max=len(frames))
-        return Tape(
-            frames, starts, ends, None if self.penalty is None else self.penalty[start:stop].clone()
-        )
+        penalty = None if self.penalty is None else self.penalty[start:stop].clone()
+        return PackedFrames(frames, starts, ends, penalty)
 
     def segment_at(self, positions: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.starts, positions, side="right") - 1
+        return self.starts.searchsorted(positions, "right") - 1
 
-    def is_wall(self) -> np.ndarray:
-        edges = np.zeros(len(self) + 1, np.int8)
-        edges[self.starts] += 1
-        edges[self.ends] -= 1
-        return edges.cumsum()[:-1] == 0
+    def positions(self) -> np.ndarray:
+        """Those of the segments' frames."""
+        return ranges(self.starts, self.ends)
 
     def rows(self, distance: Distance) -> Tensor:
-        """Left factors. They hold no walls: rows are always taken from inside one segment."""
+        """Left factors. They hold no separators: rows are always taken from inside one segment."""
         factors = left_factors(self.frames, distance)
         return factors if self.penalty is None else factors.mul_(self.penalty[:, None])
 
     def columns(self, distance: Distance) -> Tensor:
-        """Right factors, in which a wall is at distance `WALL` from every row."""
+        """Right factors, in which a separator is at distance `INFINITE` from every row."""
         factors = right_factors(self.frames, distance)
         if self.penalty is not None:
             factors *= self.penalty[:, None]
-        firsts = np.r_[0, self.ends]
-        counts = np.r_[self.starts, len(self)] - firsts
-        places = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
-        walls = torch.as_tensor(places, device=factors.device)
-        factors[walls, -1] = WALL
+        separators = ranges(np.r_[0, self.ends], np.r_[self.starts, len(self)])
+        factors[torch.as_tensor(separators, device=factors.device), -1] = INFINITE
         return factors
 
 
+def ranges(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Every `arange(start, end)`, concatenated."""
+    counts = ends - starts
+    return np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)
+
+
 def _is_ready(array: Any) -> bool:
-    """The usual case, which skips the checks of `as_frames`: over thousands of recordings they
-    outlast a GPU's scan.
-    """
-    if type(array) is not np.ndarray:
-        return False
-    return (
-        array.dtype == np.float32 and array.ndim == 2 and array.shape[1] > 0 and array.flags.carray
-    )
+    """The usual case skips `as_frames`, whose checks of many recordings outlast a GPU's scan."""
+    is_table = type(array) is np.ndarray and array.ndim == 2 and array.size > 0
+    return is_table and array.dtype == np.float32 and array.flags.carray
 
 
 def _norms(frames: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(frames, dim=-1, keepdim=True).clamp_min(SMALLEST_NORM)
+    return torch.linalg.vector_norm(frames, dim=-1, keepdim=True).clamp_min(MIN_NORM)
 
 
 def _upload(parts: list[Tensor], sizes: np.ndarray, device: torch.device) -> Tensor:
-    """`torch.cat(parts).to(device)`, several times as fast: threads fill pinned buffers while the
-    card reads others.
+    """`torch.cat(parts).to(device)`, several times as fast. `sizes` are the parts' lengths.
 
-    `sizes` are the parts' lengths.
+    Threads fill pinned buffers while the card reads others.
     """
     width = parts[0].shape[1]
     rows = max(UPLOAD_VALUES // width, 1)
     if sizes.max() > rows:
         parts = [
-            cut for part in parts for cut in (part.split(rows) if part.shape[0] > rows else (part,))
+            cut for part in parts for cut in (part.split(rows) if len(part) > rows else [part])
         ]
         sizes = np.array([part.shape[0] for part in parts])
     tops = np.r_[0, sizes.cumsum()]
     frames = torch.empty(tops[-1], width, dtype=parts[0].dtype, device=device)
 
     def send(group: tuple[int, int]) -> None:
-        target = frames[tops[group[0]] : tops[group[1]]]
+        first, end = group
+        target = frames[tops[first] : tops[end]]
         pinned = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=True)
-        target.copy_(torch.cat(parts[group[0] : group[1]], out=pinned), non_blocking=True)
+        target.copy_(torch.cat(parts[first:end], out=pinned), non_blocking=True)
 
     firsts = np.flatnonzero(np.diff(tops[:-1] // rows, prepend=-1)).tolist()
-    for _ in side_by_side(send, pairwise([*firsts, len(parts)]), device):
-        pass
+    list(side_by_side(send, pairwise([*firsts, len(parts)]), device))
     return frames

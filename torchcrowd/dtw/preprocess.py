@@ -1,11 +1,6 @@
-"""From raw frames to the tracks that search and discovery compare: whitened, normalised, projected
-and merged.
-"""
-
-from __future__ import annotations
+"""From raw frames to tracks: whitened, normalised, projected and merged."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -15,10 +10,16 @@ from torch import Tensor
 from torchcrowd.devices import Device
 from torchcrowd.dtw.options import PreprocessOptions
 from torchcrowd.dtw.packed import as_sequences, common_width
-from torchcrowd.dtw.projection import learn_projection
-from torchcrowd.dtw.speech import loudness, speech_level, speech_mask
-from torchcrowd.dtw.tracks import Track, activity, activity_edges, even_edges, merge_frames
-from torchcrowd.dtw.whitening import leading_axes, sample_stretches
+from torchcrowd.dtw.projection import leading_axes, learn_projection, sample_stretches
+from torchcrowd.dtw.tracks import (
+    Track,
+    activity,
+    activity_edges,
+    even_edges,
+    loudness,
+    merge_frames,
+    speech_mask,
+)
 from torchcrowd.errors import InputError
 from torchcrowd.options import POSITIVE, check_choice, check_range
 from torchcrowd.parallel import Progress, no_progress
@@ -34,7 +35,7 @@ CHUNK_FRAMES = STEP * 2**12
 # The corpus's mean counts as this much speech, so that a clip of one word does not lose the word
 # with its own mean.
 PRIOR_SECONDS = 1.0
-SMALLEST_SD = 1e-6
+MIN_SD = 1e-6
 
 
 def prepare(
@@ -53,12 +54,11 @@ def prepare(
     say: Callable[[str], None] = lambda message: None,
     **options: Any,
 ) -> list[Track]:
-    """A track for each recording and then each query, from [frames, dims] arrays. `options` are
-    `PreprocessOptions`.
+    """A track for each recording and then each query, from [frames, dims] arrays.
 
-    Everything is learnt from the recordings alone. A query that lies in one of them is cut from its
-    track instead. `word_seconds` is the length of what is sought: the median query's, or
-    discovery's `min_seconds`.
+    `options` are `PreprocessOptions`. Everything is learnt from the recordings alone. A query that
+    lies in one of them is cut from its track instead. `word_seconds` is the length of what is
+    sought: the median query's, or discovery's `min_seconds`.
 
     Pauses are found by `log_energy`, an array [frames] for each track. With `mfcc`, it is each
     frame's first value, which is then freed of its recording's volume. `overwrite` reuses the
@@ -79,7 +79,9 @@ def prepare(
         raise InputError(
             "There are no recordings to prepare. Pass a list of [frames, dims] arrays."
         )
-    frames = [(x if overwrite else x.clone()) if len(x) else x.new_zeros(0, width) for x in frames]
+    frames = [x if len(x) else x.new_zeros(0, width) for x in frames]
+    if not overwrite:
+        frames = [x.clone() for x in frames]
 
     energies = _take_energies(frames, rate, log_energy, mfcc)
     if settings.whitens(width) and any(map(len, frames[corpus])):
@@ -93,11 +95,7 @@ def prepare(
     speech = [speech_mask(energy, rate) for energy in energies]
 
     if settings.normalises:
-        normaliser = _Normaliser.fit_in_place(
-            frames[corpus], speech[corpus], rate, settings.normalise_seconds
-        )
-        for k in range(corpus.stop, len(frames)):
-            normaliser.apply_in_place(frames[k], speech[k])
+        _normalise_in_place(frames, speech, rate, settings.normalise_seconds, corpus)
 
     if settings.projects:
         progress("Learning a projection", 0, 1)
@@ -115,18 +113,20 @@ def prepare(
         if projection is None:
             say("The corpus has too few repeats to learn a projection from, so none is used.")
         else:
-            say(
-                f"Frames are projected to {projection.matrix.shape[1]} values, learnt from the "
-                "corpus's own repeats."
-            )
-            frames = [_overwrite(x, projection(x)) for x in frames]
+            width = projection.matrix.shape[1]
+            say(f"Frames are projected to {width} values, learnt from the corpus's own repeats.")
+            # In place, since the allocator would not reuse what many small files free.
+            frames = [x[:, :width].copy_(projection(x)) for x in frames]
 
     # Discovery measures time by counting frames, so it needs them evenly spaced.
     evenly = task == "discover" or not settings.merges
     if evenly:
         edges = [even_edges(len(x), stride) for x in frames]
     else:
-        edges = _edges_by_activity(frames, energies, speech[corpus], rate, stride)
+        activities = [activity(x, loudness(energies[k], rate)) for k, x in enumerate(frames)]
+        spoken = np.concatenate([activities[k][mask] for k, mask in enumerate(speech[corpus])])
+        typical = float(spoken.sum()) / max(len(spoken), 1)
+        edges = [activity_edges(each, typical, stride) for each in activities]
     return [
         Track(_merge_in_place(x, at), at / rate, mask[at[:-1]], rate / stride if evenly else None)
         for x, at, mask in zip(frames, edges, speech, strict=True)
@@ -147,15 +147,9 @@ def learn_axes(
     copies, speech = [], []
     for frames, energy in sample_stretches(pieces, seconds, frames_per_second):
         copies.append(frames)
-        speech.append(
-            speech_mask(energy, frames_per_second)
-            if options.skip_pauses
-            else np.ones(len(energy), bool)
-        )
-    normaliser = _Normaliser.fit_in_place(
-        copies, speech, frames_per_second, options.normalise_seconds
-    )
-    return leading_axes(copies, speech) / normaliser.sd[:, None]
+        speech.append(speech_mask(energy, frames_per_second) | (not options.skip_pauses))
+    sd = _normalise_in_place(copies, speech, frames_per_second, options.normalise_seconds)
+    return leading_axes(copies, speech) / sd[:, None]
 
 
 def merge_stride(options: PreprocessOptions, frames_per_second: float, word_seconds: float) -> int:
@@ -172,95 +166,67 @@ def normalise(
     frames_per_second: float = 100.0,
     seconds: float = 6.0,
 ) -> list[Tensor]:
-    """Copies of the [frames, dims] recordings, less the mean of the nearest `seconds` of speech, at
-    unit variance.
-    """
+    """Copies of the recordings, less the mean of the nearest `seconds` of speech, at variance 1."""
     copies = [frames.clone() for frames in as_sequences(recordings, "recording")]
     masks = [np.ones(len(frames), bool) for frames in copies] if speech is None else speech
-    _Normaliser.fit_in_place(copies, masks, frames_per_second, seconds)
+    _normalise_in_place(copies, masks, frames_per_second, seconds)
     return copies
 
 
-@dataclass(frozen=True)
-class _Normaliser:
-    """The corpus's `mean` and its `sd` about the sliding means, each [dims]; `window` and `prior`
-    count frames.
+def _normalise_in_place(
+    sequences: Sequence[Tensor],
+    speech: Sequence[np.ndarray],
+    frames_per_second: float,
+    seconds: float,
+    corpus: slice = slice(None),
+) -> Tensor:
+    """Subtract sliding means, and divide by the SD [dims] of those in `corpus`, which is returned.
+
+    The sequences are overwritten, since a copy of ten hours would not fit the memory limit.
     """
+    masked = list(zip(sequences, speech, strict=True))
+    count = max(sum(int(mask.sum()) for mask in speech[corpus]), 1)
 
-    mean: Tensor
-    sd: Tensor
-    window: float
-    prior: float
+    def moment(power: int) -> Tensor:
+        # A generator, since a list of the chunks' sums would pin the memory that the chunks free.
+        parts = (part for pair in masked[corpus] for part in _masked_chunks(*pair))
+        total: Any = sum(part.pow_(power).sum(0).double() for part in parts)
+        return (total / count).float()
 
-    @classmethod
-    def fit_in_place(
-        cls,
-        recordings: Sequence[Tensor],
-        speech: Sequence[np.ndarray],
-        frames_per_second: float,
-        seconds: float,
-    ) -> _Normaliser:
-        """Normalise the recordings, overwriting them, since a copy of ten hours would not fit the
-        memory limit.
-        """
-        count = max(sum(int(mask.sum()) for mask in speech), 1)
+    mean = moment(1)
+    window, prior = seconds * frames_per_second, PRIOR_SECONDS * frames_per_second
+    for frames, mask in masked:
+        if len(frames):
+            _subtract_sliding_mean(frames, mask, window, mean, prior)
+    variance = moment(2)
+    sd = torch.where(variance > MIN_SD**2, variance.sqrt(), 1)
+    for frames in sequences:
+        frames /= sd
+    return sd
 
-        def moment(power: int) -> Tensor:
-            # A list of the chunks' sums would pin the memory that the chunks free.
-            total = recordings[0].new_zeros(recordings[0].shape[1], dtype=torch.float64)
-            for frames, mask in zip(recordings, speech, strict=True):
-                for part in _masked_chunks(frames, mask):
-                    total += part.pow_(power).sum(0)
-            return (total / count).float()
 
-        mean = moment(1)
-        fitted = cls(
-            mean,
-            torch.ones_like(mean),
-            seconds * frames_per_second,
-            PRIOR_SECONDS * frames_per_second,
-        )
-        for frames, mask in zip(recordings, speech, strict=True):
-            fitted.apply_in_place(frames, mask)
-        variance = moment(2)
-        fitted.sd.copy_(torch.where(variance > SMALLEST_SD**2, variance.sqrt(), 1))
-        for frames in recordings:
-            frames /= fitted.sd
-        return fitted
+def _subtract_sliding_mean(
+    frames: Tensor, speech: np.ndarray, window: float, corpus_mean: Tensor, prior: float
+) -> None:
+    """That of the nearest `window` frames of speech, and `prior` frames of the corpus's mean."""
+    spoken = np.r_[0, speech.cumsum()][even_edges(len(speech), STEP)]
+    lowest = ((spoken[:-1] + spoken[1:] - window) / 2).clip(0, max(spoken[-1] - window, 0))
+    first = spoken.searchsorted(lowest, "right") - 1
+    last = spoken.searchsorted(lowest + window).clip(max=len(spoken) - 1)
+    windows = np.column_stack([first, last, spoken[last] - spoken[first]])
 
-    def apply_in_place(self, frames: Tensor, speech: np.ndarray) -> None:
-        """Subtract the mean of the nearest `window` frames of speech, however long the pauses
-        between them; scale.
-        """
-        if not len(frames):
-            return
-        spoken = np.r_[
-            0, np.add.reduceat(speech, np.arange(0, len(speech), STEP), dtype=np.int64).cumsum()
-        ]
-        lowest = ((spoken[:-1] + spoken[1:] - self.window) / 2).clip(
-            0, max(spoken[-1] - self.window, 0)
-        )
-        first = np.searchsorted(spoken, lowest, side="right") - 1
-        last = np.searchsorted(spoken, lowest + self.window).clip(max=len(spoken) - 1)
-        sums = frames.new_zeros(len(spoken), frames.shape[1], dtype=torch.float64)
-        for number, part in enumerate(_masked_chunks(frames, speech)):
-            steps = (
-                torch.arange(len(part), device=part.device) // STEP
-                + number * (CHUNK_FRAMES // STEP)
-                + 1
-            )
-            sums.index_add_(0, steps, part.double())
-        sums.cumsum_(0)
-        ranges = torch.as_tensor(
-            np.stack([first, last, spoken[last] - spoken[first]], 1), device=frames.device
-        )
-        for part, limits in zip(
-            frames.split(CHUNK_FRAMES), ranges.split(CHUNK_FRAMES // STEP), strict=True
-        ):
-            means = (sums[limits[:, 1]] - sums[limits[:, 0]] + self.prior * self.mean) / (
-                limits[:, 2:] + self.prior
-            )
-            part.sub_(means.to(part.dtype).repeat_interleave(STEP, 0)[: len(part)]).div_(self.sd)
+    sums = frames.new_zeros(len(spoken), frames.shape[1], dtype=torch.float64)
+    steps_per_chunk = CHUNK_FRAMES // STEP
+    for number, part in enumerate(_masked_chunks(frames, speech)):
+        steps = torch.arange(len(part), device=part.device) // STEP
+        sums.index_add_(0, number * steps_per_chunk + steps + 1, part.double())
+    sums.cumsum_(0)
+
+    chunks = torch.as_tensor(windows, device=frames.device).split(steps_per_chunk)
+    for part, chunk in zip(frames.split(CHUNK_FRAMES), chunks, strict=True):
+        starts, ends, counts = chunk.T
+        means = (sums[ends] - sums[starts] + prior * corpus_mean) / (counts[:, None] + prior)
+        part -= means.float().repeat_interleave(STEP, 0)[: len(part)]
 
 
 def _masked_chunks(frames: Tensor, speech: np.ndarray) -> Iterator[Tensor]:
@@ -274,7 +240,7 @@ def _masked_chunks(frames: Tensor, speech: np.ndarray) -> Iterator[Tensor]:
 def _take_energies(
     frames: list[Tensor], rate: float, given: Sequence[Any] | None, mfcc: bool
 ) -> list[np.ndarray]:
-    """Each sequence's log energies; level ones, which make every frame speech, if none are known."""
+    """Each sequence's log energies. If none are known they are level, so every frame is speech."""
     if given is None:
         given = [x[:, 0] if mfcc and len(x) else np.zeros(len(x)) for x in frames]
     energies = [
@@ -289,43 +255,18 @@ def _take_energies(
         )
     for x, energy in zip(frames, energies, strict=True):
         if mfcc and len(x):  # Of the MFCC values, only the first varies with a recording's volume.
-            x[:, 0] -= speech_level(energy, rate)
+            mask = speech_mask(energy, rate)
+            x[:, 0] -= float(energy[mask].mean() if mask.any() else energy.max())
     return energies
-
-
-def _edges_by_activity(
-    frames: list[Tensor],
-    energies: list[np.ndarray],
-    speech: list[np.ndarray],
-    rate: float,
-    stride: int,
-) -> list[np.ndarray]:
-    """Where to merge each sequence.
-
-    The typical activity is that of the first few, which `speech` covers.
-    """
-    activities = [
-        activity(x, loudness(energy, rate)) for x, energy in zip(frames, energies, strict=True)
-    ]
-    spoken = np.concatenate([activities[k][mask] for k, mask in enumerate(speech)])
-    typical = float(spoken.sum()) / max(len(spoken), 1)
-    return [activity_edges(each, typical, stride) for each in activities]
 
 
 def _merge_in_place(frames: Tensor, edges: np.ndarray) -> Tensor:
     """A chunk at a time, since one recording may be the whole corpus."""
     count = len(edges) - 1
-    for first in range(0, count if count < len(frames) else 0, CHUNK_FRAMES):
+    if count == len(frames):
+        return frames
+    for first in range(0, count, CHUNK_FRAMES):
         part = edges[first : first + CHUNK_FRAMES + 1]
-        frames[first : first + len(part) - 1] = merge_frames(
-            frames[part[0] : part[-1]], part - part[0]
-        ).clone()
+        merged = merge_frames(frames[part[0] : part[-1]], part - part[0])
+        frames[first : first + len(merged)] = merged
     return frames[:count]
-
-
-def _overwrite(old: Tensor, new: Tensor) -> Tensor:
-    """`new` in the memory of `old`, which is no smaller.
-
-    The allocator would not reuse what many small files free.
-    """
-    return old[: len(new), : new.shape[1]].copy_(new)

@@ -1,9 +1,12 @@
-"""A linear projection, learnt without labels, that keeps what two tokens of a word have in common."""
+"""Linear maps of frames that are learnt from the corpus, without labels.
 
-from __future__ import annotations
+A discriminant projection keeps what two tokens of a word have in common. Whitening keeps the few
+directions in which an encoder's wide frames vary within an utterance.
+"""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,17 +15,16 @@ from torch import Tensor
 
 from torchcrowd.devices import CPU, Device
 from torchcrowd.dtw.kernels import dispatch
-from torchcrowd.dtw.options import DiscoveryOptions
-from torchcrowd.dtw.packed import Tape, as_sequences
+from torchcrowd.dtw.options import WHITENED_DIMS, DiscoveryOptions
+from torchcrowd.dtw.packed import PackedFrames, as_sequences
 from torchcrowd.dtw.scan import find_repeats, frame_limits
-from torchcrowd.dtw.speech import speech_segments
-from torchcrowd.dtw.tracks import even_edges, merge_frames
+from torchcrowd.dtw.tracks import even_edges, merge_frames, speech_segments
 from torchcrowd.pca import principal_axes
 
-SAMPLE_FRAMES, LONGEST_SEGMENT = 30_000, 3000
+SAMPLE_FRAMES, MAX_SEGMENT = 30_000, 3000
 # Frames up to this wide are taken with their neighbours. Wider ones, an encoder's, already hold
 # their context.
-WIDEST_WITH_CONTEXT, CONTEXT_FRAMES = 64, 2
+MAX_NARROW_WIDTH, CONTEXT_FRAMES = 64, 2
 NARROW_DIMS, WIDE_DIMS = 24, 94
 # Looser thresholds than discovery's own: the harder pairs are the ones to learn from.
 SEED_QUANTILE, EXTEND_QUANTILE = 0.005, 0.01
@@ -31,11 +33,15 @@ RIDGE = 0.05
 CHUNK_FRAMES = 2**15
 
 
+# With about as many axes as frames, whitening would make every frame equally unlike every other.
+FRAMES_PER_DIM, MIN_DIMS = 10, 16
+# The axes are learnt from up to this much of the corpus, in stretches of up to this length.
+SAMPLE_SECONDS, STRETCH_SECONDS = 900, 16
+
+
 @dataclass(frozen=True)
 class FrameProjection:
-    """Maps frames [frames, dims], each joined with its neighbours at `offsets`, to
-    [frames, fewer dims].
-    """
+    """Maps frames [frames, dims], each joined with its neighbours at `offsets`, to fewer dims."""
 
     offsets: tuple[int, ...]
     mean: Tensor
@@ -46,9 +52,8 @@ class FrameProjection:
         projected = frames.new_empty(len(frames), matrix.shape[1])
         for start in range(0, len(frames), CHUNK_FRAMES):
             stop = min(start + CHUNK_FRAMES, len(frames))
-            projected[start:stop] = (
-                _with_context(frames, start, stop, self.offsets) - mean
-            ) @ matrix
+            stacked = _with_context(frames, start, stop, self.offsets)
+            projected[start:stop] = (stacked - mean) @ matrix
         return projected
 
 
@@ -62,8 +67,7 @@ def learn_projection(
     seed: int = 0,
     device: Device = "auto",
 ) -> FrameProjection | None:
-    """Discover repeats in a sample of the normalised recordings, then fit a discriminant analysis
-    to their frames.
+    """Discover repeats in a sample of the normalised recordings, and fit discriminants to them.
 
     Discovery sees the mean of every `stride` frames. Returns None if there are too few repeats to
     learn from.
@@ -81,13 +85,13 @@ def learn_projection(
     if not len(segments):
         return None
     width = corpus[segments[0, 0]].shape[1]
-    narrow = width <= WIDEST_WITH_CONTEXT
+    narrow = width <= MAX_NARROW_WIDTH
     offsets = (-CONTEXT_FRAMES * stride, 0, CONTEXT_FRAMES * stride) if narrow else (0,)
     parts = [
         _with_context(corpus[item], start, end, offsets)
         for item, start, end in _sample(segments, stride, seed)
     ]
-    stacked = Tape.join(
+    stacked = PackedFrames.join(
         [merge_frames(part, even_edges(len(part), stride)) for part in parts], device=CPU
     )
 
@@ -96,28 +100,26 @@ def learn_projection(
     else:
         _, axes = principal_axes(stacked.frames)
         compared = stacked.frames @ axes[:, :WIDE_DIMS]
+    one_speaker = np.zeros(len(stacked), np.int64)
     repeats = find_repeats(
-        Tape(compared, stacked.starts, stacked.ends), options, rate, seed=seed, device=device
+        replace(stacked, frames=compared), one_speaker, options, rate, seed, device
     )
-    rules = repeats.criteria.rules
-    factors = repeats.tape.rows(rules.distance), repeats.tape.columns(rules.distance)
-    cells = [
-        paths[paths[:, :, 0] >= 0]
-        for _, paths in dispatch.trace(*factors, repeats.matches.boxes, rules)
-    ]
-    if sum(map(len, cells)) < MIN_PAIRS_PER_DIM * stacked.frames.shape[1]:
+    rules, boxes = repeats.criteria.rules, repeats.matches.boxes
+    # A slope-limited path has one cell in each of its rows.
+    if (boxes[:, 1] - boxes[:, 0]).sum() < MIN_PAIRS_PER_DIM * stacked.frames.shape[1]:
         return None
-    mean, directions = _discriminants(*stacked.frames[torch.cat(cells).T])
+    factors = repeats.packed.rows(rules.distance), repeats.packed.columns(rules.distance)
+    cells = dispatch.path_cells(dispatch.trace(*factors, boxes, rules))
+    mean, directions = _discriminants(*stacked.frames[cells])
     return FrameProjection(offsets, mean, directions[:, : projected_width(width)].contiguous())
 
 
 def projected_width(width: int) -> int:
-    return min(NARROW_DIMS if width <= WIDEST_WITH_CONTEXT else WIDE_DIMS, width)
+    return min(NARROW_DIMS if width <= MAX_NARROW_WIDTH else WIDE_DIMS, width)
 
 
 def _discriminants(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean of paired frames [pairs, dims], and directions [dims, dims] by falling ratio of
-    shared variance.
+    """The mean of paired frames [pairs, dims], and directions by falling share of common variance.
 
     Along them, the differences within pairs are uncorrelated and equally large.
     """
@@ -134,7 +136,7 @@ def _discriminants(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 def _sample(segments: np.ndarray, stride: int, seed: int) -> list[list[int]]:
     """Random segments, cut to a moderate length, up to `SAMPLE_FRAMES` merged frames in all."""
-    size = LONGEST_SEGMENT * stride
+    size = MAX_SEGMENT * stride
     cut = np.array(
         [
             (item, k, min(k + size, end))
@@ -148,5 +150,41 @@ def _sample(segments: np.ndarray, stride: int, seed: int) -> list[list[int]]:
 
 
 def _with_context(frames: Tensor, start: int, stop: int, offsets: tuple[int, ...]) -> Tensor:
-    places = np.arange(start, stop)[:, None] + offsets
-    return frames[torch.as_tensor(places.clip(0, len(frames) - 1), device=frames.device)].flatten(1)
+    positions = np.arange(start, stop)[:, None] + offsets
+    return frames[
+        torch.as_tensor(positions.clip(0, len(frames) - 1), device=frames.device)
+    ].flatten(1)
+
+
+def sample_stretches(
+    pieces: Iterable[tuple[Tensor, Any]], seconds: float, frames_per_second: float
+) -> Iterator[tuple[Tensor, Any]]:
+    """Copies of even samples of `pieces`, which are frames and log energies lasting `seconds`."""
+    size = math.ceil(STRETCH_SECONDS * frames_per_second)
+    share = SAMPLE_SECONDS / max(seconds, SAMPLE_SECONDS)
+    seen = taken = 0
+    # The copies share one block, which is handed back whole. The allocator would keep many small
+    # ones.
+    room, block = math.ceil(SAMPLE_SECONDS * frames_per_second) + size, None
+    for frames, log_energy in pieces:
+        if block is None:
+            block = frames.new_empty(room, frames.shape[1])
+        for start in range(0, len(frames), size):
+            stretch = frames[start : start + size]
+            if taken <= min(share * seen, room - len(stretch)):
+                copy = block[taken : taken + len(stretch)].copy_(stretch)
+                yield copy, log_energy[start : start + size]
+                taken += len(stretch)
+            seen += len(stretch)
+
+
+def leading_axes(normalised: Sequence[Tensor], speech: Sequence[np.ndarray]) -> Tensor:
+    """[dims, fewer dims]: the principal axes of the speech among these centred frames."""
+    # Neighbouring frames are much alike, so half of them will do.
+    spoken = torch.cat(
+        [frames[np.flatnonzero(mask)[::2]] for frames, mask in zip(normalised, speech, strict=True)]
+    )
+    if len(spoken) <= MIN_DIMS:
+        return torch.eye(spoken.shape[1], WHITENED_DIMS, device=spoken.device)
+    _, axes = principal_axes(spoken)
+    return axes[:, : np.clip(len(spoken) // FRAMES_PER_DIM, MIN_DIMS, WHITENED_DIMS)].contiguous()

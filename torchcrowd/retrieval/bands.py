@@ -9,7 +9,7 @@ from dataclasses import replace
 import pandas as pd
 
 from torchcrowd.data.audio import AudioInfo, Clip
-from torchcrowd.dtw.speech import sound_extent
+from torchcrowd.dtw.tracks import sound_extent
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.frames import log_mel_spectra
 from torchcrowd.features.frontend import Framing, analysis_rate
@@ -179,7 +179,7 @@ def _audible_part(box: Band, rate: int | None, recordings: Recordings) -> Band:
 
 
 def _above_speech(recordings: Recordings) -> bool:
-    """Whether the recordings have so much energy above the band of speech that its rate is refused."""
+    """Whether most of the energy lies above the band of speech."""
     try:
         resolve_settings(FrameOptions(rate=SPEECH_RATE), *zip(*recordings, strict=True))
     except InputError:

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.dtw.events import like_limits
+from torchcrowd.dtw.feedback import learn_verdicts, least_scores
 from torchcrowd.dtw.options import SearchOptions
 from torchcrowd.dtw.searching import search
 from torchcrowd.dtw.tracks import Track
-from torchcrowd.dtw.verdicts import learn_verdicts, least_scores
 from torchcrowd.retrieval.corpus import Corpus, as_places
 from torchcrowd.review.places import NO, UNSURE, YES, is_among, places_of, same_places
 from torchcrowd.runs.context import Context
@@ -128,7 +128,7 @@ class Seeker:
         return self._scored(hits)
 
     def find_within(self, settings: SearchOptions, limits: pd.Series) -> pd.DataFrame:
-        """All new hits that cost at most their query's limit, of which there must be one above 0."""
+        """All new hits that cost at most their query's limit."""
         parts = [
             self.find(replace(settings, top_k=None, threshold=limit), only=group)
             for group, limit in like_limits(limits[limits > 0])

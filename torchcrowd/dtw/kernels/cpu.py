@@ -1,5 +1,6 @@
-"""The recurrence in numba, on as many threads as torch is allowed: a cache-sized product, then one
-SIMD loop a row.
+"""The recurrence in numba: a cache-sized product, then one SIMD loop a row.
+
+It runs on as many threads as torch is allowed.
 """
 
 import math
@@ -8,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.dtw.kernels.jit import inlined, inner, kernel
+from torchcrowd.dtw.kernels import inlined, inner, kernel
 from torchcrowd.dtw.kernels.product import STRIP_BYTES, VECTOR_BYTES, multiply, pack
 from torchcrowd.dtw.kernels.reference import EUCLIDEAN, LOG_DOT, Rules
-from torchcrowd.dtw.packed import SMALLEST_DOT, UNREACHABLE, WALL
+from torchcrowd.dtw.packed import INFINITE, SMALLEST_DOT, UNREACHABLE
 from torchcrowd.parallel import share_out
 
 # Rows and columns of distances that stay in cache. The columns must be whole strips of the product.
@@ -43,8 +44,7 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
 
 
 def trace(rows: Tensor, columns: Tensor, boxes: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
-    """The best path in each box of the distance matrix between left factors `rows` and right
-    factors `columns`.
+    """The best path in each box of the distances between the factors `rows` and `columns`.
 
     `boxes` is [boxes, 4]: first row, end row, first column, end column. Returns costs [boxes] and
     paths [boxes, cells, 2], which list (row, column) from the last cell back to the first and are
@@ -83,11 +83,10 @@ def sweep(
     link: int,
     classic: bool,
 ) -> None:
-    """Fill `costs[:, start:stop]`, warming up from column `first`, where `span` is (first, start,
-    stop).
+    """Fill `costs[:, start:stop]`, warming up from column `first`. `span` is (first, start, stop).
 
-    `rows` holds the queries end to end, and `depths` each row's place in its query. `owners` names
-    the query on its last row, and is -1 elsewhere. Distances exist for one `tile` of (rows,
+    `rows` holds the queries end to end, and `depths` each row's position in its query. `owners`
+    names the query on its last row, and is -1 elsewhere. Distances exist for one `tile` of (rows,
     columns) at a time, and only two columns of D a row are carried from one tile to the next.
     """
     first, start, stop = span
@@ -95,15 +94,14 @@ def sweep(
     lanes, dims = STRIP_BYTES // rows.itemsize, rows.shape[1]
     strips = _aligned(width * dims, rows).reshape(width // lanes, dims, lanes)
     products = _aligned(height * width, rows)
-    carry = np.full((len(rows), MARGIN), WALL, rows.dtype)
-    # Lines 0 and 1 take turns as this row and the one above; line 2 is the wall above a query's
-    # first row.
-    # Each line's first cell, which follows its margin, starts a cache line.
+    carry = np.full((len(rows), MARGIN), INFINITE, rows.dtype)
+    # Lines 0 and 1 take turns as this row and the one above; line 2 lies above a query's first
+    # row, and is infinite. Each line's first cell, which follows its margin, starts a cache line.
     totals = _aligned(4 * (width + lanes), rows)[lanes - MARGIN :][: 3 * (width + lanes)].reshape(
         3, -1
     )
     moves = _aligned(3 * width, rows).reshape(3, -1)
-    totals[:], moves[:] = WALL, WALL
+    totals[:], moves[:] = INFINITE, INFINITE
     for left in range(first, stop, width):
         right = min(left + width, stop)
         count = -(-(right - left) // lanes)
@@ -228,11 +226,11 @@ def _sweep_tile(
     classic: bool,
 ) -> None:
     left, start, stop = wanted
-    wall, zero = totals.dtype.type(WALL), totals.dtype.type(0)
+    infinite, zero = totals.dtype.type(INFINITE), totals.dtype.type(0)
     for i in range(len(distances)):
         here = depths[i] & 1
         totals[here, 0], totals[here, 1] = carry[i, 0], carry[i, 1]
-        above, entry = (1 - here, wall) if depths[i] else (2, zero)
+        above, entry = (1 - here, infinite) if depths[i] else (2, zero)
         _advance(distances[i], totals, moves, above, here, entry, classic)
         carry[i, 0], carry[i, 1] = (
             totals[here, distances.shape[1]],
@@ -256,30 +254,30 @@ def _fill_tables(
     freedom: tuple[bool, bool, bool],
     reward: float,
 ) -> None:
-    """Line 0 of both tables is the wall above the box."""
+    """Line 0 of both tables lies above the box, and is infinite."""
     free_start, _, any_row = freedom
-    wall, zero = totals.dtype.type(WALL), totals.dtype.type(0)
-    totals[0], moves[0] = wall, wall
+    infinite, zero = totals.dtype.type(INFINITE), totals.dtype.type(0)
+    totals[0], moves[0] = infinite, infinite
     # A fixed start is entered through the corner, and slope-limited steps must not skip it.
     totals[0, 1] = zero
     if not (free_start or classic):
-        distances[0, 1:] = wall
+        distances[0, 1:] = infinite
     for i in range(len(distances)):
         line = distances[i, : moves.shape[1]]
         if reward:
             for j in range(len(line)):
                 line[j] -= reward
-        totals[i + 1, 0], totals[i + 1, 1] = wall, wall
+        totals[i + 1, 0], totals[i + 1, 1] = infinite, infinite
         _advance(
             line,
             totals,
             moves,
             i,
             i + 1,
-            zero if any_row or (free_start and i == 0) else wall,
+            zero if any_row or (free_start and i == 0) else infinite,
             classic,
         )
-    totals[0, 1] = wall
+    totals[0, 1] = infinite
 
 
 @inner
@@ -287,7 +285,7 @@ def _cheapest_end(totals: np.ndarray, freedom: tuple[bool, bool, bool]) -> tuple
     _, free_end, any_row = freedom
     row, column = totals.shape[0] - 2, totals.shape[1] - MARGIN - 1
     if any_row:
-        best = totals.dtype.type(WALL)
+        best = totals.dtype.type(INFINITE)
         for i in range(totals.shape[0] - 1):
             line, cheaper = totals[i + 1], False
             for j in range(len(line)):
@@ -320,7 +318,7 @@ def _walk_back(
     for cell in range(len(path)):
         path[cell, 0], path[cell, 1] = corner[0] + row, corner[1] + column
         may_start = (any_row or row == 0) and (free_start or column == 0)
-        best, up, back = totals.dtype.type(0 if may_start else WALL), 0, 0
+        best, up, back = totals.dtype.type(0 if may_start else INFINITE), 0, 0
         if totals[row, column + 1] < best:
             best, up, back = totals[row, column + 1], 1, 1
         if classic:

@@ -43,7 +43,7 @@ MIN_FUSED = 5
 # Enough warps to fill the largest GPU several times over.
 WARPS = 8192
 
-WALL = tl.constexpr(packed.WALL)
+INFINITE = tl.constexpr(packed.INFINITE)
 UNREACHABLE = tl.constexpr(packed.UNREACHABLE)
 SMALLEST_DOT = tl.constexpr(packed.SMALLEST_DOT)
 EUCLIDEAN, LOG_DOT = tl.constexpr(reference.EUCLIDEAN), tl.constexpr(reference.LOG_DOT)
@@ -114,7 +114,7 @@ def _launch(
     wanted = max((length - context) * groups * tile.warps // WARPS, 2 * reach)
     stretch = triton.cdiv(wanted + reach, step) * step - reach
     grid = (groups, triton.cdiv(length - context, stretch))
-    carry = costs.new_full((*grid, 2, rows + 1, 2, tile.queries), packed.WALL)
+    carry = costs.new_full((*grid, 2, rows + 1, 2, tile.queries), packed.INFINITE)
     sizes = (len(order), rows, length, costs.stride(0), context, stretch, reach)
     # Triton launches on the current GPU, which may not be the one that holds the tensors.
     with torch.cuda.device_of(costs):
@@ -152,9 +152,7 @@ def _depths(width: int) -> tuple[int, int]:
 
 @triton.jit
 def _column_halves(frames, inside, WIDTH: tl.constexpr, FIRST: tl.constexpr, DEPTH: tl.constexpr):
-    """Values `FIRST:FIRST + DEPTH` of frames, each as two bfloat16 whose sum keeps 16 bits and all
-    of the range.
-    """
+    """Values `FIRST:FIRST + DEPTH` of frames, each as two bfloat16 whose sum keeps 16 bits."""
     value = FIRST + tl.arange(0, DEPTH)[:, None]
     values = tl.load(frames + value, inside & (value < WIDTH), other=0.0)
     high = values.to(HALF)
@@ -177,7 +175,7 @@ def _add_products(products, down, across):
 
 @triton.jit
 def _distances(products, padding, LINK: tl.constexpr):
-    """The rows above a query's first cost nothing, which is what lets a path start in any column."""
+    """The rows above a query's first cost nothing, which lets a path start in any column."""
     if LINK == EUCLIDEAN:
         products = tl.where(products > UNREACHABLE, products, tl.sqrt(tl.maximum(products, 0.0)))
     elif LINK == LOG_DOT:
@@ -209,17 +207,13 @@ def _slope_row(distance, total, moved, two_back, one_back, PHASES: tl.constexpr)
 
 @triton.jit
 def _continue_run(run, total, next_run, next_total):
-    """Join two stretches of a row, each given as the sum of its distances and the best cost of
-    ending it.
-    """
+    """Join two parts of a row, each given as its total distance and the best cost of ending it."""
     return run + next_run, tl.minimum(total + next_run, next_total)
 
 
 @triton.jit
 def _classic_row(distance, total, one_back, carried, lane, PHASES: tl.constexpr):
-    """D by phase. Each lane first ignores the runs along the row that come from before it; a scan
-    then finds those.
-    """
+    """D by phase. Each lane first ignores the runs that come from before it; a scan adds those."""
     runs, inside = (distance[0],), (distance[0] + tl.minimum(one_back, total[0]),)
     for phase in tl.static_range(1, PHASES):
         entered = tl.minimum(tl.minimum(total[phase - 1], total[phase]), inside[phase - 1])
@@ -259,11 +253,10 @@ def sweep(
     LANES: tl.constexpr,
     PHASES: tl.constexpr,
 ):
-    """Tiles run left to right. The last two columns of each row of D wait in `carry`, whose halves
-    take turns.
+    """Tiles run left to right, and the last two columns of each row of D wait in `carry`.
 
-    `queries` is [queries, rows, high and low halves]; without a `WIDTH` it holds the products
-    [queries, rows, length]. `pitch` is the stride of the costs' rows.
+    The halves of `carry` take turns. `queries` is [queries, rows, high and low halves]; without a
+    `WIDTH` it holds the products [queries, rows, length]. `pitch` is the stride of the costs' rows.
     """
     member, lane = tl.arange(0, QUERIES)[:, None], tl.arange(0, LANES)[None, :]
     query = tl.program_id(0).to(tl.int64) * QUERIES + member

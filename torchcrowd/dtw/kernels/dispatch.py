@@ -1,7 +1,7 @@
-"""Choose the kernel for a tensor's device. numba and Triton are imported only when they are used."""
+"""The kernel for a tensor's device, and the usual ways to read its results."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 import numpy as np
@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from torchcrowd.devices import CPU, batch_slices
-from torchcrowd.dtw.kernels import reference
+from torchcrowd.dtw.kernels import cpu, reference
 from torchcrowd.dtw.kernels.reference import Rules
-from torchcrowd.dtw.packed import UNREACHABLE
+from torchcrowd.dtw.packed import BLOCK, UNREACHABLE
 from torchcrowd.errors import DeviceWarning, first_line
 
 # A path's cells, and the copies that callers make of them, in bytes.
 BYTES_PER_PATH_CELL = 64
+# Counting each cost this many times keeps a batch small enough for the allocator to reuse it.
+COST_COPIES = {"cpu": 20, "cuda": 2}
 # On one core a cell takes as long as this many multiplications, beyond those of its distance.
 CELL_OVERHEAD, MULTIPLICATIONS_PER_SECOND = 12, 4e10
 
@@ -31,11 +33,9 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
     A kernel may miss classic paths that span more than `rules.reach` columns.
     """
     if columns.is_cpu:
-        from torchcrowd.dtw.kernels import cpu
-
         return cpu.end_costs(queries, lengths, columns, rules)
     if has_triton(columns.device):
-        from torchcrowd.dtw.kernels import cuda
+        from torchcrowd.dtw.kernels import cuda  # Triton is optional
 
         return cuda.end_costs(queries, lengths, columns, rules)
     return reference.end_costs(queries, lengths, columns, rules)
@@ -49,7 +49,7 @@ def has_triton(device: torch.device) -> bool:
     """
     frames = torch.ones(1, 1, 2, device=device)
     try:
-        from torchcrowd.dtw.kernels import cuda
+        from torchcrowd.dtw.kernels import cuda  # Triton is optional
 
         cuda.end_costs(
             frames, frames.new_ones(1, dtype=torch.int64), frames[0], Rules("cosine", "slope")
@@ -73,30 +73,49 @@ def trace(
 
     Walking a path back is serial, and would take a GPU several launches a cell.
     """
-    from torchcrowd.dtw.kernels import cpu
-
-    if not len(boxes):
-        return
-    height, width = int((boxes[:, 1] - boxes[:, 0]).max()), int((boxes[:, 3] - boxes[:, 2]).max())
-    rows, columns, corners = (
-        rows.cpu(),
-        columns.cpu(),
-        torch.as_tensor(boxes, dtype=torch.int64, device=CPU),
-    )
-    for batch in batch_slices(
-        len(boxes), rules.longest_path(height, width) * BYTES_PER_PATH_CELL, CPU
-    ):
+    height, width = (boxes[:, 1::2] - boxes[:, ::2]).max(0, initial=1).tolist()
+    path_bytes = rules.longest_path(height, width) * BYTES_PER_PATH_CELL
+    rows, columns = rows.cpu(), columns.cpu()
+    corners = torch.as_tensor(boxes, dtype=torch.int64, device=CPU)
+    for batch in batch_slices(len(boxes), path_bytes, CPU):
         yield cpu.trace(rows, columns, corners[batch], rules)
+
+
+def trace_costs(rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules) -> Tensor:
+    """The cost [boxes] of each best path, between factors on the CPU."""
+    return torch.cat(
+        [rows.new_zeros(0), *(costs for costs, _ in trace(rows, columns, boxes, rules))]
+    )
+
+
+def path_cells(traced: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+    """[2, cells]: the rows and the columns of all the paths that `trace` gave."""
+    return torch.cat([paths[paths[:, :, 0] >= 0] for _, paths in traced]).long().T
 
 
 def trace_boxes(
     rows: Tensor, columns: Tensor, boxes: np.ndarray, rules: Rules
 ) -> tuple[np.ndarray, np.ndarray]:
     """The box [boxes, 4] around each best path, and the path's mean distance per cell."""
-    found, means = [np.zeros((0, 4), np.int64)], [np.zeros(0, np.float32)]
+    traced, means = [np.zeros((0, 4), np.int64)], [np.zeros(0, np.float32)]
     for costs, paths in trace(rows, columns, boxes, rules):
         cells = (paths[:, :, 0] >= 0).sum(1)
         first, last = paths[torch.arange(len(paths), device=CPU), cells - 1], paths[:, 0] + 1
-        found.append(torch.stack([first, last], 2).flatten(1).numpy())
+        traced.append(torch.stack([first, last], 2).flatten(1).numpy())
         means.append(torch.where(costs > UNREACHABLE, costs, costs / cells + rules.reward).numpy())
-    return np.concatenate(found), np.concatenate(means)
+    return np.concatenate(traced), np.concatenate(means)
+
+
+def query_batches(count: int, columns: Tensor) -> list[slice]:
+    """Batches of queries whose end costs fit the device's memory."""
+    row_bytes = columns[:, 0].nbytes * COST_COPIES[columns.device.type]
+    return batch_slices(count, row_bytes, columns.device)
+
+
+def join_batches(results: Iterable[tuple[Tensor, ...]]) -> list[np.ndarray]:
+    return [torch.cat(parts).cpu().numpy() for parts in zip(*results, strict=True)]
+
+
+def block_minima(costs: Tensor) -> Tensor:
+    """[queries, blocks]: the one pass over all costs. Later steps read only the cheapest blocks."""
+    return costs.unflatten(1, (-1, BLOCK)).amin(2)

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
-from torchcrowd.dtw.kernels.jit import inner
+from torchcrowd.dtw.kernels import inner
 
 # A panel of sums is PANEL_ROWS rows by one strip of columns, and fills three quarters of the
 # registers.
@@ -42,9 +42,7 @@ def pack(frames: np.ndarray, strips: np.ndarray) -> None:
 
 @inner
 def multiply(rows: np.ndarray, strips: np.ndarray, products: np.ndarray) -> None:
-    """Fill `products` [rows, strips x lanes] with the dot products of `rows` [rows, dims] and the
-    packed frames.
-    """
+    """Fill `products` [rows, strips x lanes] with `rows` [rows, dims] times the packed frames."""
     for number in range(len(strips)):
         for top in range(0, len(rows), PANEL_ROWS):
             _panel(rows[top:], strips[number], products[top:], number * strips.shape[2])

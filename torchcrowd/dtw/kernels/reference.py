@@ -1,5 +1,4 @@
-"""The recurrence in torch operations, for any device. The accelerated kernels are tested against
-it.
+"""The recurrence in torch operations, for any device. The faster kernels are tested against it.
 
 With d the frame distances and D the cost of the best path ending in a cell:
 
@@ -19,15 +18,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchcrowd.dtw.options import Distance, Steps
-from torchcrowd.dtw.packed import WALL, link
+from torchcrowd.dtw.packed import INFINITE, link
 
 COSINE, EUCLIDEAN, LOG_DOT = range(3)
 
 
 @dataclass(frozen=True)
 class Rules:
-    """By default a path runs from corner to corner. `end_costs` reads only the distance and the
-    steps.
+    """By default a path runs from corner to corner. `end_costs` reads only `distance` and `steps`.
 
     `free_start` and `free_end` let it begin and end in any column, and `any_row` in any row too.
     `reward` is taken off every distance, so that with all three the cheapest path is the best local
@@ -84,15 +82,15 @@ def end_costs(queries: Tensor, lengths: Tensor, columns: Tensor, rules: Rules) -
     `queries` are padded left factors [queries, rows, width]; `columns` are right factors
     [columns, width].
     """
-    costs = total = moved = columns.new_full((len(queries), len(columns)), WALL)
+    costs = total = moved = columns.new_full((len(queries), len(columns)), INFINITE)
     for row in range(queries.shape[1]):
         distances = link(queries[:, row] @ columns.T, rules.distance)
         total, moved = advance(
-            distances, total, moved, columns.new_full((), WALL if row else 0.0), rules
+            distances, total, moved, columns.new_full((), INFINITE if row else 0.0), rules
         )
         costs = torch.where((lengths == row + 1)[:, None], total, costs)
     return costs
 
 
 def _shift(values: Tensor, by: int) -> Tensor:
-    return pad(values, (by, 0), value=WALL)[..., : values.shape[-1]]
+    return pad(values, (by, 0), value=INFINITE)[..., : values.shape[-1]]
