@@ -33,7 +33,7 @@ CYCLES = (10, 20, 50, 100, 250, 400)
 MIN_LIKENESS = (0.99999, 0.87, 0.8, 0.62, 0.6, 0.55)
 MIN_LOUD_LIKENESS = 0.5
 PHASE_EXPONENT = 0.15
-MIN_COHERENCE = 0.45  # lossy copies were seen above 0.55, and like trills below 0.3
+MIN_COHERENCE = 0.45  # lossy copies were seen from 0.55 up, and like trills up to 0.31
 BLOCK_ROWS = 512
 TOLERANCE = 1e-3  # of a feature's interquartile range; batches and file formats round differently
 GAP = 1e6  # in those ranges, far from any value
@@ -93,7 +93,8 @@ def same_sounds(sounds: Fingerprints, dataset: Dataset) -> np.ndarray:
         if one >= other or first[one] == first[other]:
             continue
         rate = min(infos[one].rate, infos[other].rate)
-        if _coherence(read_audio(clips[one], rate), read_audio(clips[other], rate)) > MIN_COHERENCE:
+        waveforms = [_faded(read_audio(clips[row], rate), rate)[0] for row in (one, other)]
+        if _coherence(*waveforms) > MIN_COHERENCE:
             earlier, later = sorted(first[[one, other]])
             first[first == later] = earlier
     return first
@@ -158,22 +159,29 @@ def _coherence(one: np.ndarray, other: np.ndarray) -> float:
     return float(np.abs(correlation).max() * 2 * size / weights.sum())
 
 
-def _fingerprint(samples: np.ndarray, rate: int) -> tuple[np.ndarray, float]:
+def _faded(samples: np.ndarray, rate: int) -> tuple[np.ndarray, float]:
+    """The samples with soft edges, and how many seconds of sound they hold.
+
+    Hard edges would ripple the spectra of all clips of one length alike. The fade advances with the
+    sound, not with time, so that padding does not move it.
+    """
     lag = max(1, round(rate / SLOPE_RATE))
     slopes = np.abs(samples[lag:] - samples[:-lag])
     if not slopes.any():
-        return np.zeros(len(FREQUENCIES)), 0.0
-    # Hard edges would ripple the spectra of all clips of one length alike. The fade advances with
-    # the sound, not with time, so that padding does not move it.
+        return np.zeros(1), 0.0
     elapsed = slopes.cumsum(dtype=float) / slopes.sum(dtype=float)
     from_edge = np.minimum(elapsed, 1 - elapsed).astype(np.float32)
     window = np.sin(np.pi / 2 * (from_edge / FADE).clip(1e-6, 1)) ** 2
     faded = window * (samples[lag:] - np.average(samples[lag:], weights=window))
+    return faded, np.count_nonzero(slopes > slopes.max() / 100) / rate
+
+
+def _fingerprint(samples: np.ndarray, rate: int) -> tuple[np.ndarray, float]:
+    faded, seconds = _faded(samples, rate)
     # The transform of the sum of a clip's seconds is the clip's own, at whole numbers of Hz.
     folded = np.pad(faded, (0, -len(faded) % rate)).reshape(-1, rate).sum(0)
     magnitudes = np.append(np.abs(rfft(folded)), 0).take(FREQUENCIES, mode="clip")
     magnitudes *= 1e4 / max(magnitudes.max(), 1e-30)  # the best use of float16's range
-    seconds = np.count_nonzero(slopes > slopes.max() / 100) / rate
     return magnitudes, seconds * np.average(FREQUENCIES, weights=magnitudes + 1e-9)
 
 

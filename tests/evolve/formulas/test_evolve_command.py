@@ -268,8 +268,8 @@ def test_the_runs_own_table_trains_a_model_that_is_scored_on_the_held_out_calls(
 def test_a_raven_table_of_one_recording_under_a_louder_singer(make_calls, tmp_path):
     (waveforms, labels), rate = make_calls(24), 16000
     drowned = [
-        call / 5 + 0.7 * np.sin(2 * np.pi * 7500 / rate * np.arange(len(call)))
-        for call in waveforms
+        call / 5 + 0.7 * np.sin(2 * np.pi * pitch / rate * np.arange(len(call)))
+        for call, pitch in zip(waveforms, np.linspace(7000, 7800, len(waveforms)), strict=True)
     ]
     spans = write_recordings(tmp_path, drowned, labels, rate, each=72)
     table = {"Selection": range(1, 73), "Begin Time (s)": spans.start, "End Time (s)": spans.end}
