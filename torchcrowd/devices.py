@@ -19,15 +19,12 @@ Result = TypeVar("Result")
 
 CPU = torch.device("cpu")
 MAX_THREADS = 8  # more would only queue for the GIL
-# Fewer seconds of the CPU than these do not repay starting a GPU, or launching kernels on a started
-# one.
+# Fewer seconds of the CPU do not repay starting a GPU, or launching kernels on a started one.
 GPU_START_SECONDS, GPU_LAUNCH_SECONDS = 4.0, 0.3
-# The P100, V100, A100, H100 and B200. Other cards do float64 at 1/32 or 1/64 of their rate, like a
-# CPU.
+# The P100, V100, A100, H100 and B200. Other cards do float64 no faster than a CPU.
 FAST_FLOAT64 = ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
 
-# Larger batches only fall out of a CPU's cache, and the commands' memory limits rest on this
-# figure.
+# Larger batches only fall out of a CPU's cache. The commands' memory limits rest on this figure.
 CPU_BUDGET = 512 * 2**20
 SMALL_GPU_BUDGET = 2**30
 SHARE_OF_FREE_MEMORY = 0.25
@@ -54,9 +51,9 @@ def resolve_device(
         raise InputError(f"--device {name} {reason}. Use auto, cpu, cuda, cuda:N or cuda:all.")
     device = torch.device(str(name))
     if device.type == "cuda":
-        if (device.index or 0) >= (found := torch.cuda.device_count()):
+        if (device.index or 0) >= (count := torch.cuda.device_count()):
             raise InputError(
-                f"--device {name}: PyTorch sees {found} CUDA devices. Check the driver, or pass "
+                f"--device {name}: PyTorch sees {count} CUDA devices. Check the driver, or pass "
                 "--device cpu."
             )
         if fault := gpu_fault(device):
@@ -67,21 +64,15 @@ def resolve_device(
 
 
 def own_device(device: torch.device) -> torch.device:
-    """A bare `cuda` as this worker's own GPU. Call it before starting threads, to which a bare
-    `cuda` is GPU 0.
-    """
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if device == torch.device("cuda")
-        else device
-    )
+    """A bare `cuda` as this worker's GPU. To a new thread, a bare `cuda` would be GPU 0."""
+    if device == torch.device("cuda"):
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 @cache
 def gpu_fault(device: torch.device) -> str | None:
-    """Why a kernel cannot run there, if it cannot: a card may be too old or too new for this
-    PyTorch, or taken.
-    """
+    """Why a kernel cannot run there, if so: a card may not suit this PyTorch, or be taken."""
     try:
         torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
@@ -91,11 +82,9 @@ def gpu_fault(device: torch.device) -> str | None:
 
 def gpu_allocations() -> int:
     """How many tensors this process has made on its current GPU."""
-    return (
-        torch.cuda.memory_stats().get("allocation.all.allocated", 0)
-        if torch.cuda.is_initialized()
-        else 0
-    )
+    if not torch.cuda.is_initialized():
+        return 0
+    return torch.cuda.memory_stats().get("allocation.all.allocated", 0)
 
 
 def _faster_device(core_seconds: float, float64: bool) -> torch.device:
@@ -119,19 +108,15 @@ def memory_budget(device: torch.device) -> int:
     if device.type != "cuda":
         return min(CPU_BUDGET, int(psutil.virtual_memory().available * SHARE_OF_FREE_MEMORY))
     unused = torch.cuda.mem_get_info(device)[0]
-    # `memory_reserved` flattens it, which is slow.
+    # `memory_reserved` flattens these, which is slow.
     statistics = torch.cuda.memory_stats_as_nested_dict(device)
-    cached = (
-        statistics["reserved_bytes"]["all"]["current"]
-        - statistics["allocated_bytes"]["all"]["current"]
-    )
-    return int((unused + cached) * SHARE_OF_FREE_MEMORY) // _budget_parts.get()
+    reserved = statistics["reserved_bytes"]["all"]["current"]
+    allocated = statistics["allocated_bytes"]["all"]["current"]
+    return int((unused + reserved - allocated) * SHARE_OF_FREE_MEMORY) // _budget_parts.get()
 
 
 def fixed_budget(device: torch.device) -> int:
-    """A budget that ignores what else is in memory, for work in which a batch's size changes the
-    rounding.
-    """
+    """A budget that ignores free memory, for work in which a batch's size changes the rounding."""
     return SMALL_GPU_BUDGET // _budget_parts.get() if device.type == "cuda" else CPU_BUDGET
 
 
@@ -146,9 +131,7 @@ def budget_divided(parts: int) -> Iterator[None]:
 
 
 def within_memory(work: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
-    """Call `work`, and again with batches of half the size for as long as the GPU runs out of
-    memory.
-    """
+    """Call `work`, and again with batches of half the size while the GPU runs out of memory."""
     for halvings in range(MAX_HALVINGS):
         try:
             with budget_divided(2**halvings):
@@ -175,14 +158,10 @@ def float32_precision(backend: Any, precision: str) -> Iterator[None]:
 
 
 def rough_products(device: torch.device) -> AbstractContextManager:
-    """Within it a GPU multiplies float32 matrices on its tensor cores: several times as fast, to
-    three digits.
-    """
-    return (
-        float32_precision(torch.backends.cuda.matmul, "tf32")
-        if device.type == "cuda"
-        else nullcontext()
-    )
+    """Within it a GPU multiplies float32 matrices several times as fast, to three digits."""
+    if device.type == "cuda":
+        return float32_precision(torch.backends.cuda.matmul, "tf32")
+    return nullcontext()
 
 
 def batch_slices(count: int, bytes_each: int, device: torch.device) -> list[slice]:
@@ -192,9 +171,8 @@ def batch_slices(count: int, bytes_each: int, device: torch.device) -> list[slic
 
 
 def keep_freed_memory() -> None:
-    """glibc keeps free memory up to twice the largest block it has freed, if under 32 MiB; see
-    mallopt(3).
+    """Let batches reuse memory, without which MFCCs of files take 1.3 times the CPU time.
 
-    Otherwise every batch would get its memory anew from the system, which doubles the time.
+    glibc keeps free memory up to twice the largest block that it has freed, if under 32 MiB.
     """
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")

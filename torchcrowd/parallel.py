@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from contextvars import copy_context
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice, pairwise
 from typing import TypeVar
 
@@ -15,7 +15,6 @@ import torch
 from torchcrowd.devices import MAX_THREADS, budget_divided, keep_freed_memory, own_device
 
 Task = TypeVar("Task")
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 Progress = Callable[[str, int, int], None]
@@ -49,14 +48,15 @@ def once(work: Callable[[], Result]) -> Callable[[], Result]:
 
 
 def map_tasks(
-    function: Callable[[Task], Result], tasks: Iterable[Task], executor: Executor | None = None
+    function: Callable[[Task], Result],
+    tasks: Iterable[Task],
+    executor: Executor | None = None,
+    in_flight: int = TASKS_IN_FLIGHT,
 ) -> Iterator[Result]:
-    """Results in the tasks' order, computed as they are asked for; in this process if there is no
-    executor.
+    """Results in the tasks' order, as they are asked for; in this process without an executor.
 
-    Unlike `Executor.map`, this submits a bounded number of tasks ahead, so memory does not grow
-    with their count. A task must be safe to run twice, since a cluster repeats those of a worker
-    that dies.
+    Unlike `Executor.map`, this submits only `in_flight` tasks ahead, so memory does not grow with
+    their count. A task must be safe to run twice, since a cluster repeats a dead worker's.
     """
     if executor is None:
         yield from map(function, tasks)
@@ -65,7 +65,7 @@ def map_tasks(
     try:
         for task in tasks:
             pending.append(executor.submit(function, task))
-            if len(pending) >= TASKS_IN_FLIGHT:
+            if len(pending) >= in_flight:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -78,7 +78,7 @@ def thread_count() -> int:
     return min(torch.get_num_threads(), MAX_THREADS)
 
 
-def read_ahead(sources: Sequence[Iterator[Item]]) -> Iterator[Item]:
+def read_ahead(sources: Sequence[Iterator[Result]]) -> Iterator[Result]:
     """The sources' items in turn.
 
     Each source has a thread that makes its next item while the last is in use.
@@ -93,49 +93,45 @@ def read_ahead(sources: Sequence[Iterator[Item]]) -> Iterator[Item]:
 
 
 def side_by_side(
-    work: Callable[[Item], Result], items: Iterable[Item], device: torch.device
+    work: Callable[[Task], Result], tasks: Iterable[Task], device: torch.device
 ) -> Iterator[Result]:
-    """`map(work, items)`, with an item for each of a CPU's cores at a time.
+    """`map(work, tasks)`, with a task for each of a CPU's cores at a time.
 
-    The operations on a block of frames are too brief to share among cores: that is slower than
-    using one. With a GPU, one thread's work on the host overlaps another's on the card, and each
-    has a share of the card's memory.
+    The operations on a block of frames are too brief to share among cores. With a GPU, one thread's
+    work on the host overlaps another's on the card, and each has a share of the card's memory.
     """
     keep_freed_memory()
-    items = iter(items)
+    tasks = iter(tasks)
+    first = list(islice(tasks, 2))
+    tasks = chain(first, tasks)
     cores, count = torch.get_num_threads(), thread_count()
-    first = list(islice(items, 2))
     if count == 1 or len(first) < 2:
-        yield from map(work, chain(first, items))
+        yield from map(work, tasks)
         return
+
+    # A new thread inherits none of these from its caller.
     device = own_device(device)
+    context = copy_context()
     infers, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
-    def work_in_thread(item: Item) -> Result:
+    def work_in_thread(task: Task) -> Result:
         with (
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
-            budget_divided(count),
             torch.inference_mode(infers),
             torch.set_grad_enabled(has_grad),
+            budget_divided(count),
         ):
-            return work(item)
+            return work(task)
 
-    # Each thread would otherwise start torch's full team of its own. On two busy cores, MFCCs then
-    # take 1.9 times as long, and 1.5 times the CPU time. torch has no scoped form of this setting,
-    # so it is put back afterwards.
-    pending: deque[Future[Result]] = deque()
+    # With all of torch's threads each, MFCCs on two busy cores take 1.1 to 1.9 times as long.
+    threads = ThreadPoolExecutor(count, initializer=partial(torch.set_num_threads, cores // count))
     try:
-        with ThreadPoolExecutor(
-            count, initializer=torch.set_num_threads, initargs=(cores // count,)
-        ) as threads:
-            for item in chain(first, items):
-                pending.append(threads.submit(copy_context().run, work_in_thread, item))
-                if len(pending) > count:
-                    yield pending.popleft().result()
-            yield from (future.result() for future in pending)
+        with threads:
+            yield from map_tasks(
+                lambda task: context.copy().run(work_in_thread, task), tasks, threads, count + 1
+            )
     finally:
-        # The setting is each thread's own, but the last one made is every new thread's.
-        torch.set_num_threads(cores)
+        torch.set_num_threads(cores)  # the last setting is every new thread's default
 
 
 def share_out(fill: Callable[[int, int], None], count: int, work: int) -> None:
@@ -144,9 +140,9 @@ def share_out(fill: Callable[[int, int], None], count: int, work: int) -> None:
     `work` counts multiplications.
     """
     parts = max(min(torch.get_num_threads(), int(work / WORK_PER_THREAD), count), 1)
-    own, *others = pairwise(count * k // parts for k in range(parts + 1))
+    first, *others = pairwise(count * k // parts for k in range(parts + 1))
     with ThreadPoolExecutor(parts) as pool:
         futures = [pool.submit(fill, *part) for part in others]
-        fill(*own)
+        fill(*first)
         for future in futures:
             future.result()

@@ -112,7 +112,7 @@ def test_windows_and_pieces_of_a_long_file_keep_time(tiny, saved_clip, speech_li
     analysis = frame_analysis(settings(tiny[0], layer=0, rate=rate))
     analysis.piece_samples = 20 * rate
     (frames,) = engine.analyse_long(
-        saved_clip("long", wave), [analysis], rate, torch.device("cpu"), lambda _: None
+        saved_clip("long", wave), [analysis], torch.device("cpu"), lambda _: None
     )
     assert len(frames) == 2000
     for second in (5, 17, 33):

@@ -17,7 +17,7 @@ from torchcrowd import parallel as threads
 from torchcrowd.cli import main
 from torchcrowd.data.audio import Clip, read_audio
 from torchcrowd.features import engine
-from torchcrowd.features.analysis import Analysis
+from torchcrowd.features.analysis import Analysis, Cutter
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.formulas.formula_set import FormulaSet
 from torchcrowd.features.frames import frame_features, frames_of_files
@@ -71,7 +71,7 @@ def test_batches_and_pieces_on_several_threads_give_the_same_table(
     clips, batch, piece, monkeypatch
 ):
     wanted, cores = from_memory(clips), torch.get_num_threads()
-    monkeypatch.setattr("torchcrowd.features.analysis.Analysis.most_samples", batch)
+    monkeypatch.setattr("torchcrowd.features.analysis.Analysis.max_samples", batch)
     monkeypatch.setattr(Analysis, "piece_samples", piece)
     torch.set_num_threads(3)
     try:
@@ -190,15 +190,13 @@ def test_pieces_hold_each_frame_once(size, hop, blocks):
     def frames(samples):
         return [tuple(samples[k : k + size]) for k in range(0, len(samples) - size + 1, hop)]
 
-    samples = np.arange(sum(blocks), dtype=np.float32)
-    analysis = Analysis()
+    samples = torch.arange(sum(blocks))
+    analysis = Analysis(SETTINGS)
     analysis.framing, analysis.piece_samples = Framing(size, hop), 40
-    cutter = engine.Cutter(size, *analysis.piece())
-    groups = [
-        group for block in np.split(samples, np.cumsum(blocks)) for group in cutter.push(0, block)
-    ]
-    pieces = [piece for group in [*groups, *cutter.finish()] for _, piece in group]
-    assert [frame for piece in pieces for frame in frames(piece)] == frames(samples)
+    cutter = Cutter(analysis)
+    groups = [group for block in samples.split([*blocks, 0]) for group in cutter.push(0, block)]
+    pieces = [piece.tolist() for group in [*groups, *cutter.finish()] for piece in group.waves]
+    assert [frame for piece in pieces for frame in frames(piece)] == frames(samples.tolist())
 
 
 def test_frames_place_a_sound_in_time(saved_clip, speech_like, clips):

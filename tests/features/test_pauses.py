@@ -106,10 +106,8 @@ def test_a_streamed_clip_leaves_out_pauses_longer_than_a_piece(analysis, speech_
     wave = torch.from_numpy(read_audio(clip))
     whole = analysis([wave])
     analysis.piece_samples = RATE
-    (streamed,) = engine.analyse_long(
-        clip, [analysis], RATE, torch.device("cpu"), lambda seconds: None
-    )
-    for found in (streamed, analysis([wave])):
+    (streamed,) = engine.analyse_long(clip, [analysis], torch.device("cpu"), lambda seconds: None)
+    for found in (streamed[None], analysis([wave])):
         np.testing.assert_allclose(found, whole, rtol=2e-3, atol=2e-4)
 
 

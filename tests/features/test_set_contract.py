@@ -74,14 +74,10 @@ def test_other_rates_give_the_same_columns(name, rate, speech_like):
 
 def test_a_streamed_clip_equals_the_whole(name, analysis, speech_like, saved_clip):
     clip = saved_clip("long", speech_like(3.017))
-    ((_, (whole,)),) = engine.analyse_short([clip], [analysis], 16000, torch.device("cpu"))
+    ((_, (whole,)),) = engine.analyse_short([clip], [analysis], torch.device("cpu"))
     analysis.piece_samples = 16000
-    (pieces,) = engine.analyse_long(
-        clip, [analysis], 16000, torch.device("cpu"), lambda seconds: None
-    )
-    assert_same(
-        analysis([torch.from_numpy(read_audio(clip)), torch.zeros(1)])[:1], pieces, analysis
-    )
+    (pieces,) = engine.analyse_long(clip, [analysis], torch.device("cpu"), lambda seconds: None)
+    assert_same(analysis([torch.from_numpy(read_audio(clip)), torch.zeros(1)])[0], pieces, analysis)
     if name == "voice":  # the cycles and long windows that span a cut are lost
         np.testing.assert_allclose(pieces, whole, rtol=0.1, atol=0.05)
     else:

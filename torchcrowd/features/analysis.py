@@ -1,8 +1,9 @@
-"""What every analysis of audio provides."""
+"""What every analysis of audio provides, and running several on a batch or a stream of samples."""
 
 import sys
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,19 +18,21 @@ from torchcrowd.features.frontend import (
     batch_samples,
     batches,
 )
-from torchcrowd.features.options import FeatureOptions
+from torchcrowd.features.options import FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged
 from torchcrowd.parallel import side_by_side
 
+Results = Sequence[Tensor] | Tensor
+"""For each clip, [names] from a feature set, or else [frames, names]."""
+Segments = list[list[int]]
+"""The [first sample, end] of each part of a clip that is measured on its own."""
+
 
 class Analysis(nn.Module):
-    """Waveforms to one tensor each, in two steps, so that a long recording can be measured piece by
-    piece.
+    """Waveforms to one tensor each, in two steps, so that a long one can be measured in pieces.
 
-    `framing` says where it may be cut; `reach` is the most samples gathered for one frame; `key`
-    holds every setting that the result depends on; `names` are the result's columns.
-    `sample_seconds` is about the time of one CPU core that a GPU would save on each sample. A
-    `differentiable` one passes gradients to the waveform.
+    `framing` says where it may be cut, and `reach` is the most samples gathered for one frame.
+    `key` holds every setting that the result depends on, and `names` are the result's columns.
     """
 
     framing: Framing
@@ -38,144 +41,202 @@ class Analysis(nn.Module):
     names: list[str]
     piece_samples = 2**20
     # In a batch on a GPU: more would leave too few batches to share the host's part among cores.
-    most_samples = 2**22
-    sample_seconds = 1e-8  # for a plain spectrum, decoding takes most of the time on any device
+    max_samples = 2**22
+    sample_seconds = 1e-8  # about the time of one CPU core that a GPU saves on each sample
     keep_pauses = True
     keep_inner_pauses = False  # if so, only the quiet before and after the sound is left out
-    differentiable = False
+    differentiable = False  # with respect to the waveform
     half_precision = False  # of the result, and so of its entry in the cache
 
-    def forward(self, waves: Sequence[Tensor]) -> Sequence[Tensor] | Tensor:
-        """The results for mono clips of any lengths at the analysis rate: [clips, names] for a
-        feature set.
-        """
-        if (
-            not self.differentiable
-            and torch.is_grad_enabled()
-            and any(wave.requires_grad for wave in waves)
-        ):
+    def __init__(self, settings: FrameOptions) -> None:
+        super().__init__()
+        self.rate = analysis_rate(settings)
+        self.band = analysis_band(settings)
+
+    def forward(self, waves: Sequence[Tensor]) -> Results:
+        """The results for mono clips of any lengths, at the analysis rate."""
+        needs_gradient = torch.is_grad_enabled() and any(wave.requires_grad for wave in waves)
+        if needs_gradient and not self.differentiable:
             raise InputError(
                 f"The {self.key[0]} set cannot pass gradients to a waveform. "
                 "Detach the waveforms, or use mfcc, subband or encoder."
             )
+
+        def analyse(batch: dict[int, Tensor]) -> Iterable[tuple[int, Tensor]]:
+            clips = list(batch.values())
+            (results,) = analyse_batch([self], clips, [] if self.keep_pauses else to_host(clips))
+            return zip(batch, results, strict=True)
+
         device = waves[0].device
-        grouped = batches(
-            enumerate(waves), self.piece()[1], batch_samples(device, self.most_samples)
-        )
-        found: dict[int, Tensor] = {}
-        for batch in side_by_side(self._analyse_batch, grouped, device):
-            found |= batch
-        results = [found[position] for position in range(len(waves))]
-        return results if isinstance(self, FrameAnalysis) else torch.stack(results)
-
-    def _analyse_batch(self, batch: dict[int, Tensor]) -> dict[int, Tensor]:
-        waves = list(batch.values())
-        if self.keep_pauses:
-            spans = [self.stretches([]) for _ in waves]
-        else:
-            spans = [self.stretches([samples]) for samples in to_host(waves)]
-        if len(waves[0]) > self.piece()[1]:
-            return dict.fromkeys(batch, self.analyse_in_pieces(waves[0], spans[0]))
-        results = self.analyse(front_of_stretches(waves, spans, self.reach))
-        return dict(zip(batch, results, strict=True))
-
-    def stretches(self, blocks: Iterable[np.ndarray]) -> list[list[int]]:
-        """[first sample, end] of the parts of a clip that are measured, each apart.
-
-        The clip comes in blocks.
-        """
-        return [[0, sys.maxsize]]
+        full = batch_samples(device, self.max_samples)
+        grouped = batches(enumerate(waves), self.piece_length, full)
+        by_position: dict[int, Tensor] = {}
+        for results in side_by_side(analyse, grouped, device):
+            by_position.update(results)
+        return [by_position[position] for position in range(len(waves))]
 
     def measure(self, front: FrontEnd) -> Ragged:
         """Rows for each wave, usually one per frame. Those of consecutive pieces may be joined."""
         raise NotImplementedError
 
-    def summarise(self, rows: Ragged) -> Sequence[Tensor] | Tensor:
-        """Each clip's result from all its rows: [names] for a feature set, [frames, names] for
-        frames.
-        """
-        raise NotImplementedError
+    def summarise(self, rows: Ragged) -> Results:
+        """Each clip's result from all its rows."""
+        return rows.split()
 
-    def piece(self) -> tuple[int, int]:
-        """The step and length of overlapping pieces of a long clip whose frames, in turn, are
-        exactly the clip's.
-        """
-        size, hop = self.framing.size, self.framing.hop
-        step = max(self.piece_samples // hop, 1) * hop
-        return step, step + max(size - hop, 0)
+    def segments(self, blocks: Iterable[np.ndarray]) -> Segments:
+        """Of the clip that comes in these consecutive blocks."""
+        if self.keep_pauses:
+            return [[0, sys.maxsize]]
+        from torchcrowd.features.pauses import find_stretches  # loads numba: 0.2 s
 
-    def measure_pieces(self, pieces: list[tuple[int, Tensor]]) -> tuple[list[int], Ragged]:
-        """Some of one clip's pieces, each with the number of its stretch, to those numbers and the
-        pieces' rows.
-        """
-        numbers, waves = zip(*pieces, strict=True)
-        return list(numbers), self.measure(FrontEnd(waves, self.reach, [len(waves)]))
+        segments = find_stretches(blocks, self.rate, self.band)
+        return [[segments[0][0], segments[-1][1]]] if self.keep_inner_pauses else segments
 
-    def summarise_pieces(self, measured: Iterable[tuple[list[int], Ragged]]) -> Tensor:
-        parts, counts = [], Counter[int]()
-        for numbers, rows in measured:
-            parts.append(rows.values)
-            for number, count in zip(numbers, rows.counts, strict=True):
-                counts[number] += count
-        return self.summarise(Ragged(torch.cat(parts), [counts.total()], list(counts.values())))[0]
+    @property
+    def piece_step(self) -> int:
+        """The samples from one piece of a long clip to the next: a whole number of hops."""
+        return max(self.piece_samples // self.framing.hop, 1) * self.framing.hop
 
-    def analyse(self, front: FrontEnd) -> Sequence[Tensor] | Tensor:
-        return self.summarise(front.by_clip(self.measure(front)))
-
-    def analyse_in_pieces(self, wave: Tensor, spans: list[list[int]]) -> Tensor:
-        """The result for the stretches of one long clip."""
-        step, length = self.piece()
-        pieces = [
-            (number, stretch[at : at + length])
-            for number, stretch in enumerate(wave[first:end] for first, end in spans)
-            for at in range(0, max(len(stretch) - self.framing.size, 0) + 1, step)
-        ]
-        grouped = batches(enumerate(piece for _, piece in pieces), length, step)
-        groups = ([pieces[position] for position in group] for group in grouped)
-        return self.summarise_pieces(side_by_side(self.measure_pieces, groups, wave.device))
+    @property
+    def piece_length(self) -> int:
+        """Pieces overlap, so that their frames, in turn, are exactly the clip's."""
+        return self.piece_step + max(self.framing.size - self.framing.hop, 0)
 
 
 class FeatureSet(Analysis):
-    """One whose result is a vector for each clip.
-
-    Pauses are left out, unless the settings keep them.
-    """
+    """An analysis that gives a vector for each clip, without its pauses unless they are kept."""
 
     def __init__(self, settings: FeatureOptions) -> None:
-        super().__init__()
-        self.rate = analysis_rate(settings)
-        self.band = analysis_band(settings)
+        super().__init__(settings)
         self.keep_pauses = settings.keep_pauses
 
-    def stretches(self, blocks: Iterable[np.ndarray]) -> list[list[int]]:
-        if self.keep_pauses:
-            return super().stretches(blocks)
-        from torchcrowd.features.pauses import find_stretches  # it loads numba
-
-        spans = find_stretches(blocks, self.rate, self.band)
-        return [[spans[0][0], spans[-1][1]]] if self.keep_inner_pauses else spans
+    def forward(self, waves: Sequence[Tensor]) -> Tensor:
+        """[clips, names]."""
+        return torch.stack(list(super().forward(waves)))
 
 
 class FrameAnalysis(Analysis):
-    """One whose result is frames: column 0 is the log energy, and the features begin at column
-    `first_value`.
-    """
+    """An analysis that gives frames. Column 0 is the log energy; values begin at `first_value`."""
 
     per_second: float
     first_value: int
 
 
-def front_of_stretches(
-    waves: Sequence[Tensor], spans: Sequence[list[list[int]]], reach: int
-) -> FrontEnd:
-    """`spans` has each wave's stretches."""
-    stretches = [
-        wave[first:end] for wave, own in zip(waves, spans, strict=True) for first, end in own
+class Pieces(NamedTuple):
+    """Parts of one clip that are measured together, each with the number of its segment."""
+
+    analysis: Analysis
+    segments: list[int]
+    waves: list[Tensor]
+
+
+class Cutter:
+    """Cuts a stream of segments into an analysis's pieces, and gathers short pieces into groups."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis = analysis
+        self.segment = 0
+        self.has_cut = False
+        self.blocks: list[Tensor] = []
+        self.group = Pieces(analysis, [], [])
+
+    def push(self, segment: int, block: Tensor) -> Iterator[Pieces]:
+        """The groups that this block, of the segment of that number, completes."""
+        if segment != self.segment:
+            yield from self._end_segment()
+            self.segment, self.has_cut, self.blocks = segment, False, []
+        self.blocks.append(block)
+        length = self.analysis.piece_length
+        if sum(map(len, self.blocks)) >= length:
+            samples = torch.cat(self.blocks)
+            while len(samples) >= length:
+                yield from self._add(samples[:length])
+                samples = samples[self.analysis.piece_step :]
+            self.blocks, self.has_cut = [samples], True
+
+    def finish(self) -> Iterator[Pieces]:
+        yield from self._end_segment()
+        if self.group.waves:
+            yield self.group
+
+    def _end_segment(self) -> Iterator[Pieces]:
+        rest = torch.cat(self.blocks or [torch.zeros(0)])
+        if len(rest) >= self.analysis.framing.size or not self.has_cut:
+            yield from self._add(rest)
+
+    def _add(self, piece: Tensor) -> Iterator[Pieces]:
+        self.group.segments.append(self.segment)
+        self.group.waves.append(piece)
+        if sum(map(len, self.group.waves)) >= self.analysis.piece_step:
+            yield self.group
+            self.group = Pieces(self.analysis, [], [])
+
+
+def analyse_batch(
+    analyses: Sequence[Analysis], waves: Sequence[Tensor], on_host: Iterable[np.ndarray]
+) -> Sequence[Results]:
+    """Each analysis's results. A wave that is longer than a piece must come alone.
+
+    The analyses must agree on whether they keep pauses. If they do not keep them, they find them in
+    `on_host`, which has the same waves.
+    """
+    segments = [analyses[0].segments([samples]) for samples in on_host]
+    segments = segments or [analyses[0].segments([])] * len(waves)
+    if any(len(waves[0]) > analysis.piece_length for analysis in analyses):
+        return analyse_stream(analyses, waves, segments[0], waves[0].device)
+    parts = [
+        wave[first:end] for wave, spans in zip(waves, segments, strict=True) for first, end in spans
     ]
-    return FrontEnd(stretches, reach, [len(own) for own in spans])
+    reach = max(analysis.reach for analysis in analyses)
+    front = FrontEnd(parts, reach, list(map(len, segments)))
+    return [analysis.summarise(front.by_clip(analysis.measure(front))) for analysis in analyses]
 
 
-def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+def analyse_stream(
+    analyses: Sequence[Analysis], blocks: Iterable[Tensor], segments: Segments, device: torch.device
+) -> list[Results]:
+    """As `analyse_batch`, for one clip in consecutive blocks. Its samples are never all held."""
+
+    def groups() -> Iterator[Pieces]:
+        cutters = [Cutter(analysis) for analysis in analyses]
+        for segment, samples in _within_segments(blocks, segments):
+            for cutter in cutters:
+                yield from cutter.push(segment, samples)
+        for cutter in cutters:
+            yield from cutter.finish()
+
+    def measure(group: Pieces) -> tuple[Pieces, Ragged]:
+        waves = [wave.to(device) for wave in group.waves]
+        return group, group.analysis.measure(FrontEnd(waves, group.analysis.reach, [len(waves)]))
+
+    values = defaultdict(list)
+    segment_counts = {analysis: Counter[int]() for analysis in analyses}
+    for group, rows in side_by_side(measure, groups(), device):
+        values[group.analysis].append(rows.values)
+        for segment, count in zip(group.segments, rows.counts, strict=True):
+            segment_counts[group.analysis][segment] += count
+
+    results = []
+    for analysis, counts in segment_counts.items():
+        rows = Ragged(torch.cat(values.pop(analysis)), [counts.total()], list(counts.values()))
+        results.append(analysis.summarise(rows))
+    return results
+
+
+def _within_segments(blocks: Iterable[Tensor], segments: Segments) -> Iterator[tuple[int, Tensor]]:
+    """The parts of consecutive blocks that lie in the segments, each with its segment's number."""
+    number = offset = 0
+    for block in blocks:
+        while number < len(segments) and segments[number][0] < offset + len(block):
+            first, end = segments[number]
+            yield number, block[max(first - offset, 0) : end - offset]
+            if end > offset + len(block):
+                break
+            number += 1
+        offset += len(block)
+
+
+def to_host(tensors: Results) -> list[np.ndarray]:
     if not tensors[0].is_cpu:  # one copy, and one wait for it
         tensors = torch.cat(list(tensors)).cpu().split([len(tensor) for tensor in tensors])
     return [tensor.detach().numpy() for tensor in tensors]

@@ -17,7 +17,6 @@ from torchcrowd.features.frontend import (
     PRE_EMPHASIS,
     Framing,
     FrontEnd,
-    analysis_rate,
     resample,
 )
 from torchcrowd.features.options import FeatureOptions, FrameOptions
@@ -30,8 +29,8 @@ from torchcrowd.parallel import side_by_side
 POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2
 # Unpadded, the frames of Whisper's lower layers mostly tell their position.
 WHISPER_FRAME_LAYERS = 3
-WHISPER_LEVEL = 0.05  # RMS: -26 dB, the usual level of speech
-SILENT_POWER = 1e-16
+SPEECH_RMS = 0.05  # -26 dB, the usual level of speech
+SILENT_RMS, SILENT_POWER = 1e-9, 1e-16
 WINDOW_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 16, 1, 0.1
 BYTES_PER_SAMPLE = 4096
 # Unpadded, a frame takes these bytes for each value that it gives, and works in the room of a few
@@ -66,14 +65,13 @@ class EncoderFrames(FrameAnalysis):
     first_value = 1
     differentiable = True
     piece_samples = 2**22  # a window at a cut lacks its context
-    most_samples = 2**25  # clips of like length must be many, to fill a GPU
+    max_samples = 2**25  # clips of like length must be many, to fill a GPU
 
     def __init__(self, settings: FrameOptions, *, pooled: bool = False) -> None:
-        super().__init__()
+        super().__init__(settings)
         name = settings.encoder or "auto"
         layers = chosen_layers(settings, pooled=pooled)
         self.encoder = load_encoder(name, layers, settings.pad_whisper)
-        self.rate = analysis_rate(settings)
         self.per_second = float(self.encoder.per_second)
         self.hop = round(self.encoder.rate / self.per_second)
         self.framing = Framing(self.rate // 50, self.rate)  # cut at whole seconds
@@ -125,9 +123,6 @@ class EncoderFrames(FrameAnalysis):
         device = waves[0].device
         batches = list(self._batches(list(self._windows(waves, counts)), device))
         return side_by_side(run, batches, device) if device.type == "cpu" else map(run, batches)
-
-    def summarise(self, rows: Ragged) -> list[Tensor]:
-        return rows.split()
 
     def _windows(self, waves: list[Tensor], counts: list[int]) -> Iterator[Window]:
         hop = self.encoder.rate / self.per_second
@@ -205,12 +200,35 @@ class EncoderFrames(FrameAnalysis):
         return Ragged(values, [window.rows for window in windows])
 
 
+class LevelledFrames(EncoderFrames):
+    """The frames of each clip at one volume, since most encoders' states vary with it.
+
+    The log energy stays the recording's, so that the pieces of a long one join without a step.
+    """
+
+    def __init__(self, settings: FrameOptions) -> None:
+        super().__init__(settings)
+        self.key += (SPEECH_RMS,)
+        self.half_precision = not settings.posteriorgram  # whose smallest probabilities matter
+
+    def measure(self, front: FrontEnd) -> Ragged:
+        samples = Ragged(front.signal[: sum(front.spans), None], front.spans)
+        gains = SPEECH_RMS / samples.mean_and_sd()[1].float().clamp_min(SILENT_RMS)
+        waves = (samples.values * samples.spread(gains))[:, 0].split(front.spans)
+        rows = super().measure(FrontEnd(waves, self.reach))
+        rows.values[:, :1] -= rows.spread(2 * gains.log())
+        return rows
+
+    def summarise(self, rows: Ragged) -> list[Tensor]:
+        return rows.like(rows.values.half() if self.half_precision else rows.values).split()
+
+
 class PooledEncoder(FeatureSet):
     """The `encoder` set: the frames' means, then their SDs."""
 
     differentiable = True
     piece_samples = EncoderFrames.piece_samples
-    most_samples = EncoderFrames.most_samples
+    max_samples = EncoderFrames.max_samples
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
@@ -222,7 +240,7 @@ class PooledEncoder(FeatureSet):
         self.keep_inner_pauses = self.frames.encoder.own_length
         # Its states also follow the recording's gain, which says more of the microphone than of the
         # speaker.
-        self.level = WHISPER_LEVEL if self.frames.encoder.own_length else None
+        self.level = SPEECH_RMS if self.frames.encoder.own_length else None
         self.key = (*self.frames.key, self.pooling, self.band, self.keep_inner_pauses, self.level)
         self.sample_seconds = self.frames.sample_seconds
         self.names = pooled_names(self.frames.names[1:], self.pooling)

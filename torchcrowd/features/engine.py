@@ -1,9 +1,10 @@
 """Running analyses over many clips: what the cache lacks is computed, here or on an executor."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -13,314 +14,165 @@ from torchcrowd.data.audio import Clip, probe, read_clips, stream_clip
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.devices import Device, own_device, resolve_device
 from torchcrowd.errors import InputError
-from torchcrowd.features.analysis import Analysis, front_of_stretches, to_host
+from torchcrowd.features.analysis import Analysis, analyse_batch, analyse_stream, to_host
 from torchcrowd.features.frontend import MIN_BATCH_SAMPLES, batch_samples, batches
-from torchcrowd.features.ragged import Ragged
 from torchcrowd.parallel import Progress, map_tasks, read_ahead, side_by_side, thread_count
 
-Result = tuple[int, list[np.ndarray]]
-Pieces = list[tuple[int, np.ndarray]]  # each with the number of its stretch
+Builder = Callable[[], Analysis]
+"""Workers build their own analyses, so that no model is sent to them."""
+Result = tuple[Clip, Sequence[np.ndarray]]  # with each analysis's values
+Advance = Callable[[float], None]
+"""Is told the seconds of audio as they are done."""
 
 LONG_SAMPLES = 2**24  # a longer clip is streamed
 SHARD_SAMPLES = 2**22
-STAGE = "Measuring seconds of audio"
 
 
 def analyse_clips(
-    clips: Sequence[Clip],
-    builders: Sequence[Callable[[], Analysis]],
-    rate: int,
-    *,
+    clips: Iterable[Clip],
+    builders: Mapping[str, Builder],
     device: Device,
     executor: Executor | None,
     progress: Progress,
-) -> list[list[np.ndarray]]:
-    """`[analysis][clip]` gives [rows, names]."""
-    found = dict(
-        analyse_each(clips, builders, rate, device=device, executor=executor, progress=progress)
-    )
-    return [[found[k, position] for position in range(len(clips))] for k in range(len(builders))]
+    cache: FeatureCache,
+) -> Iterator[tuple[tuple[str, Clip], np.ndarray]]:
+    """((a builder's name, clip), flat values), in no fixed order. The analyses share one rate.
 
-
-def analyse_each(
-    clips: Sequence[Clip],
-    builders: Sequence[Callable[[], Analysis]],
-    rate: int,
-    *,
-    device: Device,
-    executor: Executor | None,
-    progress: Progress,
-    cache: FeatureCache | None = None,
-) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
-    """((analysis, clip), [rows, names]) in no fixed order, each cached at once, so a stopped run
-    loses little.
+    Each is cached at once, so a stopped run loses little.
     """
-    analyses, cache = [build() for build in builders], cache or FeatureCache()
-    keys = [(*analysis.key, analysis.keep_pauses) for analysis in analyses]
-    wanted: dict[tuple[int, ...], dict[int, Clip]] = defaultdict(dict)
-    for position, clip in enumerate(clips):
-        lacking = defaultdict(list)  # analyses share a pass if they hear the same stretches
-        for k, analysis in enumerate(analyses):
-            if (values := cache.read(clip, keys[k], half=analysis.half_precision)) is None:
-                lacking[analysis.keep_pauses, analysis.keep_inner_pauses].append(k)
+    analyses = {name: build() for name, build in builders.items()}
+    keys = {name: (*analysis.key, analysis.keep_pauses) for name, analysis in analyses.items()}
+    passes = defaultdict(list)  # the clips that lack these analyses, which hear the same segments
+    for clip in dict.fromkeys(clips):
+        lacking = defaultdict(list)
+        for name, analysis in analyses.items():
+            values = cache.read(clip, keys[name], half=analysis.half_precision)
+            if values is None:
+                lacking[analysis.keep_pauses, analysis.keep_inner_pauses].append(name)
             else:
-                yield (k, position), values.reshape(-1, len(analysis.names))
+                yield (name, clip), values
         for together in lacking.values():
-            wanted[tuple(together)][position] = clip
+            passes[tuple(together)].append(clip)
 
-    to_do = {position: clip for group in wanted.values() for position, clip in group.items()}
-    infos = {path: probe(path) for path in dict.fromkeys(clip.path for clip in to_do.values())}
-    seconds = {position: clip.seconds(infos[clip.path]) for position, clip in to_do.items()}
-    done, total = (
-        0.0,
-        max(round(sum(seconds[position] for group in wanted.values() for position in group)), 1),
-    )
+    to_do = list(chain(*passes.values()))
+    infos = {path: probe(path) for path in _by_file(to_do)}
+    seconds = {clip: clip.seconds(infos[clip.path]) for clip in to_do}
+    total = max(round(sum(seconds[clip] for clip in to_do)), 1)
+    done = 0.0
 
     def advance(step: float) -> None:
         nonlocal done
         done += step
-        progress(STAGE, min(int(done), total), total)
+        progress("Measuring seconds of audio", min(int(done), total), total)
 
-    for missing, group in wanted.items():
+    for names, group in passes.items():
         advance(0)
-        samples = rate * sum(seconds[position] for position in group)
-        chosen = resolve_device(device, samples * sum(analyses[k].sample_seconds for k in missing))
-        workload = _Workload([builders[k] for k in missing], rate, chosen, group, seconds)
+        work = {clip: seconds[clip] for clip in group}
+        rate = analyses[names[0]].rate
+        sample_seconds = sum(analyses[name].sample_seconds for name in names)
+        chosen = resolve_device(device, rate * sum(work.values()) * sample_seconds)
+        analyse = partial(_analyse, [builders[name] for name in names], chosen)
+        if executor is None:
+            results = analyse(work, advance)
+        else:
+            shards = map_tasks(partial(_run_shard, analyse), _shards(work, rate), executor)
+            results = _reported(chain.from_iterable(shards), work, advance)
         try:
-            for position, computed in workload.results(advance, executor):
-                for k, values in zip(missing, computed, strict=True):
-                    cache.write(clips[position], keys[k], values, half=analyses[k].half_precision)
-                    yield (k, position), values.reshape(-1, len(analyses[k].names))
+            for clip, computed in results:
+                for name, values in zip(names, computed, strict=True):
+                    cache.write(clip, keys[name], values, half=analyses[name].half_precision)
+                    yield (name, clip), values.ravel()
         except InputError as error:  # damage inside a file shows only now
             raise InputError(
                 f"{error}\nTo find all such files and leave them out, pass --skip_bad true."
             ) from error
-    if wanted:
+    if passes:
         advance(total)
 
 
-@dataclass(frozen=True)
-class _Workload:
-    """Clips and their seconds, by position.
-
-    Workers build the analyses, so no model is sent to them.
-    """
-
-    builders: list[Callable[[], Analysis]]
-    rate: int
-    device: torch.device
-    clips: dict[int, Clip]
-    seconds: dict[int, float]
-
-    def results(
-        self, advance: Callable[[float], None], executor: Executor | None = None
-    ) -> Iterator[Result]:
-        """Each clip's, in no fixed order.
-
-        `advance` is told of the seconds of audio as they are done.
-        """
-        if executor is not None:
-            for results in map_tasks(_run_shard, self._shards(), executor):
-                advance(sum(self.seconds[position] for position, _ in results))
-                yield from results
-            return
-        device = own_device(self.device)
-        analyses = [build().to(device) for build in self.builders]
-        short = [
-            position
-            for position in self.clips
-            if self.seconds[position] * self.rate <= LONG_SAMPLES
-        ]
-        for k, result in analyse_short(
-            [self.clips[position] for position in short], analyses, self.rate, device
-        ):
-            advance(self.seconds[short[k]])
-            yield short[k], result
-        for position in sorted(self.clips.keys() - short):
-            yield position, analyse_long(self.clips[position], analyses, self.rate, device, advance)
-
-    def _shards(self) -> Iterator["_Workload"]:
-        """A file's clips stay together, so that it is decoded once."""
-        by_file = defaultdict(list)
-        for position, clip in self.clips.items():
-            by_file[clip.path].append(position)
-        seconds: dict[int, float] = {}
-        for number, positions in enumerate(by_file.values(), 1):
-            seconds |= {position: self.seconds[position] for position in positions}
-            if sum(seconds.values()) * self.rate >= SHARD_SAMPLES or number == len(by_file):
-                yield replace(
-                    self,
-                    clips={position: self.clips[position] for position in seconds},
-                    seconds=seconds,
-                )
-                seconds = {}
+def _analyse(
+    builders: list[Builder], device: torch.device, seconds: dict[Clip, float], advance: Advance
+) -> Iterator[Result]:
+    device = own_device(device)
+    analyses = [build().to(device) for build in builders]
+    longest = LONG_SAMPLES / analyses[0].rate
+    short = [clip for clip in seconds if seconds[clip] <= longest]
+    yield from _reported(analyse_short(short, analyses, device), seconds, advance)
+    for clip in seconds:
+        if seconds[clip] > longest:
+            yield clip, analyse_long(clip, analyses, device, advance)
 
 
-def _run_shard(workload: _Workload) -> list[Result]:
-    return list(workload.results(lambda seconds: None))
+def _reported(
+    results: Iterable[Result], seconds: dict[Clip, float], advance: Advance
+) -> Iterator[Result]:
+    for clip, values in results:
+        advance(seconds[clip])
+        yield clip, values
+
+
+def _run_shard(analyse: Callable, seconds: dict[Clip, float]) -> list[Result]:
+    return list(analyse(seconds, lambda step: None))
+
+
+def _shards(seconds: dict[Clip, float], rate: int) -> Iterator[dict[Clip, float]]:
+    """A file's clips stay together, so that it is decoded once."""
+    shard: dict[Clip, float] = {}
+    for clips in _by_file(seconds).values():
+        if sum(shard.values()) * rate >= SHARD_SAMPLES:
+            yield shard
+            shard = {}
+        shard |= {clip: seconds[clip] for clip in clips}
+    yield shard
 
 
 def analyse_short(
-    clips: Sequence[Clip], analyses: Sequence[Analysis], rate: int, device: torch.device
+    clips: list[Clip], analyses: list[Analysis], device: torch.device
 ) -> Iterator[Result]:
-    """(position in `clips`, each analysis's result), in no fixed order, for clips that fit in
-    memory.
+    """In no fixed order, for clips that fit in memory. Threads decode while others measure."""
+    uncut = min(analysis.piece_length for analysis in analyses)
+    full = batch_samples(device, max(analysis.max_samples for analysis in analyses))
 
-    Here and in `analyse_long`, the analyses must agree on whether they keep pauses.
-    """
-    uncut = min(analysis.piece()[1] for analysis in analyses)
-    full = batch_samples(device, max(analysis.most_samples for analysis in analyses))
-    reach = max(analysis.reach for analysis in analyses)
-
-    def decode(share: list[int]) -> Iterator[dict[int, np.ndarray]]:
-        waves = read_clips([clips[position] for position in share], rate)
-        return batches(((share[k], wave) for k, wave in waves), uncut, MIN_BATCH_SAMPLES)
+    def decode(files: list[list[Clip]]) -> Iterator[dict[Clip, np.ndarray]]:
+        share = list(chain(*files))
+        waves = ((share[k], wave) for k, wave in read_clips(share, analyses[0].rate))
+        return batches(waves, uncut, MIN_BATCH_SAMPLES)
 
     @torch.inference_mode()
-    def analyse(batch: dict[int, np.ndarray]) -> list[Result]:
-        waves = _to_device(list(batch.values()), device)
-        spans = [analyses[0].stretches([wave]) for wave in batch.values()]
-        if len(waves[0]) > uncut:
-            results: list[Sequence[Tensor] | Tensor] = [
-                [torch.atleast_2d(analysis.analyse_in_pieces(waves[0], spans[0]))]
-                for analysis in analyses
-            ]
-        else:
-            front = front_of_stretches(waves, spans, reach)
-            results = [analysis.analyse(front) for analysis in analyses]
-        by_analysis = [_result_rows(result) for result in results]
-        return [(position, [rows[k] for rows in by_analysis]) for k, position in enumerate(batch)]
+    def analyse(batch: dict[Clip, np.ndarray]) -> Iterable[Result]:
+        on_host = list(batch.values())
+        joined = torch.from_numpy(np.concatenate(on_host)).to(device)  # in one copy
+        results = analyse_batch(analyses, joined.split(list(map(len, on_host))), on_host)
+        by_clip = zip(*map(to_host, results), strict=True)
+        return zip(batch, by_clip, strict=True)
 
-    decoded = read_ahead([decode(share) for share in _shares_by_file(clips, thread_count())])
-    gathered = batches((clip for batch in decoded for clip in batch.items()), uncut, full)
-    for results in side_by_side(analyse, gathered, device):
-        yield from results
+    files = list(_by_file(clips).values())
+    threads = thread_count()
+    decoded = read_ahead([decode(files[k::threads]) for k in range(threads)])
+    gathered = batches(chain.from_iterable(map(dict.items, decoded)), uncut, full)
+    return chain.from_iterable(side_by_side(analyse, gathered, device))
 
 
 @torch.inference_mode()
 def analyse_long(
-    clip: Clip,
-    analyses: Sequence[Analysis],
-    rate: int,
-    device: torch.device,
-    advance: Callable[[float], None],
+    clip: Clip, analyses: list[Analysis], device: torch.device, advance: Advance
 ) -> list[np.ndarray]:
-    """Each analysis's result for one clip. Only its frames' measurements are kept, never all its
-    samples.
+    """Each analysis's values for one clip, which is streamed."""
+    rate = analyses[0].rate
+    # What is a pause depends on the whole clip's level, so finding pauses takes a pass of its own.
+    segments = analyses[0].segments(stream_clip(clip, rate))
 
-    `advance` is told the seconds of each block that has been read.
-    """
-    # What is a pause depends on the whole clip's level, so leaving them out takes a pass of its
-    # own.
-    spans = analyses[0].stretches(stream_clip(clip, rate))
-    cutters = {analysis: Cutter(analysis.framing.size, *analysis.piece()) for analysis in analyses}
-
-    def blocks() -> Iterator[np.ndarray]:
+    def blocks() -> Iterator[Tensor]:
         for block in read_ahead([stream_clip(clip, rate)]):
-            yield block
+            yield torch.from_numpy(block)
             advance(len(block) / rate)
 
-    def groups() -> Iterator[tuple[Analysis, Pieces]]:
-        for number, samples in _within_spans(blocks(), spans):
-            for analysis, cutter in cutters.items():
-                yield from ((analysis, group) for group in cutter.push(number, samples))
-        yield from (
-            (analysis, group) for analysis, cutter in cutters.items() for group in cutter.finish()
-        )
-
-    @torch.inference_mode()
-    def measure(task: tuple[Analysis, Pieces]) -> tuple[Analysis, tuple[list[int], Ragged]]:
-        analysis, group = task
-        numbers, pieces = zip(*group, strict=True)
-        waves = _to_device(pieces, device)
-        return analysis, analysis.measure_pieces(list(zip(numbers, waves, strict=True)))
-
-    measured: dict[Analysis, list[tuple[list[int], Ragged]]] = {
-        analysis: [] for analysis in analyses
-    }
-    for analysis, rows in side_by_side(measure, groups(), device):
-        measured[analysis].append(rows)
-    return [
-        np.atleast_2d(analysis.summarise_pieces(measured.pop(analysis)).cpu().numpy())
-        for analysis in analyses
-    ]
+    results = analyse_stream(analyses, blocks(), segments, device)
+    return [values.cpu().numpy() for (values,) in results]
 
 
-class Cutter:
-    """Cuts a stream of stretches into the pieces of `Analysis.piece`, and gathers short pieces into
-    groups.
-    """
-
-    def __init__(self, frame_size: int, step: int, length: int) -> None:
-        self.frame_size = frame_size
-        self.step = step
-        self.length = length
-        self.number, self.has_cut = 0, False
-        self.blocks = [np.zeros(0, np.float32)]
-        self.group: Pieces = []
-
-    def push(self, number: int, block: np.ndarray) -> Iterator[Pieces]:
-        """The groups that this block, of the stretch of that number, completes."""
-        if number != self.number:
-            yield from self._end_stretch()
-            self.number, self.has_cut, self.blocks = number, False, []
-        self.blocks.append(block)
-        while sum(map(len, self.blocks)) >= self.length:
-            samples = np.concatenate(self.blocks)
-            self.blocks, self.has_cut = [samples[self.step :]], True
-            yield from self._add(samples[: self.length])
-
-    def finish(self) -> Iterator[Pieces]:
-        yield from self._end_stretch()
-        if self.group:
-            yield self.group
-
-    def _end_stretch(self) -> Iterator[Pieces]:
-        rest = np.concatenate(self.blocks)
-        if len(rest) >= self.frame_size or not self.has_cut:
-            yield from self._add(rest)
-
-    def _add(self, piece: np.ndarray) -> Iterator[Pieces]:
-        self.group.append((self.number, piece))
-        if sum(len(held) for _, held in self.group) >= self.step:
-            yield self.group
-            self.group = []
-
-
-def _within_spans(
-    blocks: Iterable[np.ndarray], spans: list[list[int]]
-) -> Iterator[tuple[int, np.ndarray]]:
-    """(the span's number, samples) for the parts of consecutive blocks that lie in the spans, which
-    are in order.
-    """
-    number = offset = 0
-    for block in blocks:
-        while number < len(spans) and spans[number][0] < offset + len(block):
-            first, end = spans[number]
-            yield number, block[max(first - offset, 0) : end - offset]
-            if end > offset + len(block):
-                break
-            number += 1
-        offset += len(block)
-
-
-def _shares_by_file(clips: Sequence[Clip], count: int) -> list[list[int]]:
-    """Deal the clips' positions out so that no file is decoded twice."""
-    share_of = {
-        path: k % count for k, path in enumerate(dict.fromkeys(clip.path for clip in clips))
-    }
-    return [
-        [k for k, clip in enumerate(clips) if share_of[clip.path] == share]
-        for share in range(count)
-    ]
-
-
-def _to_device(waves: Sequence[np.ndarray], device: torch.device) -> Sequence[Tensor]:
-    """In one copy."""
-    joined = waves[0] if len(waves) == 1 else np.concatenate(waves)
-    return torch.from_numpy(joined).to(device).split([len(wave) for wave in waves])
-
-
-def _result_rows(results: Sequence[Tensor] | Tensor) -> list[np.ndarray]:
-    """Each clip's result as [rows, names]; a feature set's has one row."""
-    return list(results.cpu().numpy()[:, None]) if isinstance(results, Tensor) else to_host(results)
+def _by_file(clips: Iterable[Clip]) -> dict:
+    by_path = defaultdict(list)
+    for clip in clips:
+        by_path[clip.path].append(clip)
+    return by_path

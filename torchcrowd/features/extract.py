@@ -4,27 +4,23 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-import torch
 
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.dataset import Dataset
 from torchcrowd.data.manifest import probe_audio_or_video
 from torchcrowd.data.media import is_video
-from torchcrowd.devices import Device, resolve_device
+from torchcrowd.devices import Device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.engine import analyse_clips
-from torchcrowd.features.frontend import analysis_rate
-from torchcrowd.features.options import AUDIO_SETS, EXTENT, VISUAL_SETS, FeatureOptions
+from torchcrowd.features.formulas.formula_set import FormulaSet
+from torchcrowd.features.options import VISUAL_SETS, FeatureOptions
 from torchcrowd.features.sets import feature_set
-from torchcrowd.parallel import Progress, map_tasks, no_progress
-
-if TYPE_CHECKING:
-    from torchcrowd.features.formulas.formula_set import FormulaSet
+from torchcrowd.features.visual import NAMES, measure_faces
+from torchcrowd.parallel import Progress, no_progress
 
 
 def extract_features(
@@ -41,61 +37,62 @@ def extract_features(
     """
     if not settings.sets:
         raise InputError("No feature set is named. Give sets, such as [mfcc,voice].")
-    audio_sets = [name for name in settings.sets if name in (*AUDIO_SETS, EXTENT)]
+    builders = {
+        name: partial(feature_set, name, settings, shared=True)
+        for name in settings.sets
+        if name not in VISUAL_SETS
+    }
     visual_sets = [name for name in settings.sets if name in VISUAL_SETS]
-    tables = []
-    if audio_sets:
-        heard = [k for k, clip in enumerate(clips) if _has_soundtrack(clip)]
-        table = _audio_table(
-            [clips[k] for k in heard], audio_sets, settings, device, executor, progress
-        )
-        tables.append(table.set_axis(heard).reindex(range(len(clips))))
+    values: dict[tuple[str, Clip], np.ndarray] = {}
+    if builders:
+        heard = filter(_has_soundtrack, clips)
+        values.update(analyse_clips(heard, builders, device, executor, progress, FeatureCache()))
     if visual_sets:
         recover = settings.recover_faces
-        tables.append(
-            _visual_table(clips, visual_sets, recover, resolve_device(device), executor, progress)
-        )
-    table = pd.concat(tables, axis=1)
-    columns = [
-        column for name in settings.sets for column in table if str(column).startswith(f"{name}.")
-    ]
-    return table[columns].set_axis(pd.Index([clip.item for clip in clips], name="item"))
+        values |= measure_faces(clips, visual_sets, recover, device, executor, progress)
+
+    items = pd.Index([clip.item for clip in clips], name="item")
+    tables = []
+    for name in settings.sets:
+        columns = builders[name]().names if name in builders else NAMES[name]
+        blank = np.full(len(columns), np.nan)
+        rows = np.array([values.get((name, clip), blank) for clip in clips], np.float32)
+        table = pd.DataFrame(rows.reshape(-1, len(columns)), items, columns)
+        tables.append(table.add_prefix(f"{name}."))
+    return pd.concat(tables, axis=1)
 
 
 def assemble_features(
     dataset: Dataset,
     settings: FeatureOptions | None,
-    formulas: "FormulaSet | None",
+    formulas: FormulaSet | None,
     *,
     device: Device = "auto",
     executor: Executor | None = None,
     progress: Progress = no_progress,
     warn: Callable[[str], None] = warnings.warn,
 ) -> pd.DataFrame:
-    """A row per item: the columns of `settings.sets`, then the formulas, then the data set's own
-    table.
-    """
-    if dataset.clips is None and (formulas is not None or (settings and settings.sets)):
+    """A row per item: the columns of `settings.sets`, the formulas, then the data set's table."""
+    if dataset.clips is None and (formulas or (settings and settings.sets)):
         raise InputError("Feature sets and formulas are measured on recordings. Pass --audio.")
-    clips, tables = dataset.clips or [], []
+    clips = dataset.clips or []
+    tables = []
     if settings and settings.sets:
-        tables.append(
-            extract_features(clips, settings, device=device, executor=executor, progress=progress)
+        sets = extract_features(
+            clips, settings, device=device, executor=executor, progress=progress
         )
-        visual = tables[0].filter(regex=rf"^({'|'.join(VISUAL_SETS)})\.")
+        tables.append(sets)
+        visual = sets.filter(regex=rf"^({'|'.join(VISUAL_SETS)})\.")
         faceless = visual.index[visual.isna().all(axis=1)]
         if not visual.empty and len(faceless):
             warn(
                 f"{len(faceless):,} clips show no face, so have no visual features "
                 f"({listing(faceless, 5)})."
             )
-    if formulas is not None:
-        heard = [clip for clip, info in zip(clips, dataset.infos or [], strict=True) if info.rate]
-        tables.append(
-            formulas.evaluate(heard, device=device, progress=progress, warn=warn).reindex(
-                dataset.items
-            )
-        )
+    if formulas:
+        heard = list(filter(_has_soundtrack, clips))
+        values = formulas.evaluate(heard, device=device, progress=progress, warn=warn)
+        tables.append(values.reindex(dataset.items))
     if dataset.features is not None:
         tables.append(dataset.features)
     if not tables:
@@ -107,65 +104,6 @@ def assemble_features(
             f"({listing(twice, 3)}). Leave their set out of --sets, or rename them."
         )
     return table
-
-
-def _audio_table(
-    clips: Sequence[Clip],
-    sets: list[str],
-    settings: FeatureOptions,
-    device: Device,
-    executor: Executor | None,
-    progress: Progress,
-) -> pd.DataFrame:
-    builders = [partial(feature_set, name, settings, shared=True) for name in sets]
-    results = analyse_clips(
-        clips,
-        builders,
-        analysis_rate(settings),
-        device=device,
-        executor=executor,
-        progress=progress,
-    )
-    columns = [
-        f"{name}.{column}"
-        for name, build in zip(sets, builders, strict=True)
-        for column in build().names
-    ]
-    values = (
-        np.hstack([np.vstack(rows) for rows in results])
-        if clips
-        else np.empty((0, len(columns)), np.float32)
-    )
-    return pd.DataFrame(values, columns=columns)
-
-
-def _visual_table(
-    clips: Sequence[Clip],
-    sets: list[str],
-    recover: bool,
-    device: torch.device,
-    executor: Executor | None,
-    progress: Progress,
-) -> pd.DataFrame:
-    from torchcrowd.features.visual import NAMES, visual_vectors
-
-    cache = FeatureCache()
-    rows = [
-        {name: found for name in sets if (found := cache.read(clip, (name, recover))) is not None}
-        for clip in clips
-    ]
-    to_do = [k for k, row in enumerate(rows) if len(row) < len(sets)]
-    measure = partial(visual_vectors, sets=sets, device=device, recover=recover)
-    measured = map_tasks(measure, [clips[k] for k in to_do], executor)
-    for done, (k, row) in enumerate(zip(to_do, measured, strict=True), 1):
-        rows[k] = row
-        for name, values in row.items():
-            cache.write(clips[k], (name, recover), values)
-        progress("Measuring faces", done, len(to_do))
-    columns = [f"{name}.{column}" for name in sets for column in NAMES[name]]
-    return pd.DataFrame(
-        [np.hstack(list(row.values())) for row in rows], columns=columns, dtype=np.float32
-    )
 
 
 def _has_soundtrack(clip: Clip) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +15,12 @@ from torchcrowd.data.audio import Clip, probe, read_clips
 from torchcrowd.data.cache import FeatureCache
 from torchcrowd.devices import Device
 from torchcrowd.features.analysis import FrameAnalysis
-from torchcrowd.features.engine import analyse_clips, analyse_each
+from torchcrowd.features.engine import analyse_clips
 from torchcrowd.features.frontend import FrontEnd, LogMel, analysis_rate
 from torchcrowd.features.options import FrameOptions
-from torchcrowd.features.ragged import Ragged
-from torchcrowd.features.sets import frame_analysis
+from torchcrowd.features.spectral import MfccFrames
 from torchcrowd.parallel import Progress, no_progress
 
-# Of full scale: that of ordinary recorded speech, and what is taken for digital silence.
-ENCODER_RMS, MIN_RMS = 0.05, 1e-9
 # A long recording is read in pieces of so many seconds. The last takes in a remainder that is too
 # short to stand alone.
 PIECE_SECONDS, MIN_REMAINDER = 256, 6
@@ -30,8 +28,9 @@ PIECE_SECONDS, MIN_REMAINDER = 256, 6
 
 @dataclass(frozen=True)
 class Frames:
-    """`values` is [frames, dims] and `log_energy` [frames], on the CPU. Frame k starts at k /
-    `per_second` seconds.
+    """`values` is [frames, dims] and `log_energy` [frames], on the CPU.
+
+    Frame k starts at k / `per_second` seconds.
     """
 
     values: Tensor
@@ -47,18 +46,15 @@ def frames_of_files(
     executor: Executor | None = None,
     progress: Progress = no_progress,
 ) -> list[Frames]:
-    """MFCC frames, or the encoder's if `settings` name one, computed on `device` and cached.
-    Nothing is normalised.
+    """MFCC frames, or the encoder's if `settings` name one. They are cached, and not normalised.
 
     A `Clip` in place of a path selects a channel or a span.
     """
-    clips, analysis = _as_clips(paths), _analysis(settings)
-    builders = [partial(_analysis, settings)]
-    rate = analysis_rate(settings)
-    (arrays,) = analyse_clips(
-        clips, builders, rate, device=device, executor=executor, progress=progress
-    )
-    return [_as_frames(rows, analysis) for rows in arrays]
+    clips = _as_clips(paths)
+    builders = {"frames": partial(_analysis, settings)}
+    values = dict(analyse_clips(clips, builders, device, executor, progress, FeatureCache()))
+    analysis = _analysis(settings)
+    return [_as_frames(values["frames", clip], analysis) for clip in clips]
 
 
 class FramePieces:
@@ -78,13 +74,11 @@ class FramePieces:
     ) -> None:
         self._analysis = _analysis(settings)
         self._pieces = [_pieces(clip) for clip in _as_clips(paths)]
-        self._analyse = partial(
-            analyse_each, rate=analysis_rate(settings), device=device, cache=FeatureCache()
-        )
-        every = [piece for pieces in self._pieces for piece in pieces]
-        for _ in self._analyse(
-            every, [partial(_analysis, settings)], executor=executor, progress=progress
-        ):
+        self._device = device
+        self._cache = FeatureCache()
+        builders = {"frames": partial(_analysis, settings)}
+        pieces = chain(*self._pieces)
+        for _ in analyse_clips(pieces, builders, device, executor, progress, self._cache):
             pass
 
     def __len__(self) -> int:
@@ -95,11 +89,10 @@ class FramePieces:
 
         What the cache could not keep is computed again.
         """
+        builders = {"frames": lambda: self._analysis}
         for piece in self._pieces[position]:
-            ((_, rows),) = self._analyse(
-                [piece], [lambda: self._analysis], executor=None, progress=no_progress
-            )
-            yield _as_frames(rows, self._analysis)
+            results = analyse_clips([piece], builders, self._device, None, no_progress, self._cache)
+            yield from [_as_frames(values, self._analysis) for _, values in results]
 
 
 def frame_features(path: Path, settings: FrameOptions, device: Device) -> Frames:
@@ -111,63 +104,32 @@ def log_mel_spectra(clips: Sequence[Clip], settings: FrameOptions) -> list[np.nd
     """Each short clip's [frames, mel bands], computed on the CPU."""
     log_mel = LogMel(settings)
     waves = dict(read_clips(clips, analysis_rate(settings)))
-    front = FrontEnd(
-        [torch.from_numpy(waves[k]) for k in range(len(clips))], log_mel.framing.fft_size
-    )
-    return [frames[:, :-1].numpy() for frames in log_mel(front).split()]
+    in_order = [torch.from_numpy(waves[k]) for k in range(len(clips))]
+    spectra = log_mel(FrontEnd(in_order, log_mel.framing.fft_size))
+    return [frames[:, :-1].numpy() for frames in spectra.split()]
 
 
 def _as_clips(paths: Sequence[Path | Clip]) -> list[Clip]:
     return [path if isinstance(path, Clip) else Clip(str(path), path) for path in paths]
 
 
-def _as_frames(rows: np.ndarray, analysis: FrameAnalysis) -> Frames:
-    frames = torch.from_numpy(rows).float()
+def _as_frames(values: np.ndarray, analysis: FrameAnalysis) -> Frames:
+    frames = torch.from_numpy(values).view(-1, len(analysis.names)).float()
     # A view of the energy would keep all the values alive.
     return Frames(frames[:, analysis.first_value :], frames[:, 0].clone(), analysis.per_second)
 
 
 def _pieces(clip: Clip) -> list[Clip]:
     seconds = clip.seconds(probe(clip.path))
-    cuts = [
-        (clip.start or 0.0) + cut
-        for cut in range(PIECE_SECONDS, int(seconds) - MIN_REMAINDER + 1, PIECE_SECONDS)
-    ]
+    offsets = range(PIECE_SECONDS, int(seconds) - MIN_REMAINDER + 1, PIECE_SECONDS)
+    cuts = [(clip.start or 0.0) + offset for offset in offsets]
     spans = zip([clip.start, *cuts], [*cuts, clip.end], strict=True)
     return [replace(clip, start=start, end=end) for start, end in spans]
 
 
 def _analysis(settings: FrameOptions) -> FrameAnalysis:
-    analysis = frame_analysis(settings, shared=True)
-    return analysis if settings.encoder is None else _AtOneLevel(analysis, settings.posteriorgram)
+    if settings.encoder is None:
+        return MfccFrames(settings)
+    from torchcrowd.features.encoder import LevelledFrames  # needs the `encoder` extra
 
-
-class _AtOneLevel(FrameAnalysis):
-    """An encoder's frames of each clip at one volume, since most encoders' states vary with it.
-
-    The log energy stays the recording's own, so that the pieces of a long one join without a step.
-    """
-
-    def __init__(self, frames: FrameAnalysis, posteriorgram: bool) -> None:
-        super().__init__()
-        self.frames = frames
-        self.key = (*frames.key, ENCODER_RMS)
-        self.half_precision = not posteriorgram  # whose smallest probabilities matter
-        self.names = frames.names
-        self.framing, self.reach = frames.framing, frames.reach
-        self.per_second = frames.per_second
-        self.first_value = frames.first_value
-        self.piece_samples = frames.piece_samples
-        self.most_samples = frames.most_samples
-        self.sample_seconds = frames.sample_seconds
-
-    def measure(self, front: FrontEnd) -> Ragged:
-        samples = Ragged(front.signal[: sum(front.spans), None], front.spans)
-        gains = ENCODER_RMS / samples.mean_and_sd()[1].float().clamp_min(MIN_RMS)
-        waves = (samples.values * samples.spread(gains))[:, 0].split(front.spans)
-        rows = self.frames.measure(FrontEnd(waves, self.reach))
-        rows.values[:, :1] -= rows.spread(2 * gains.log())
-        return rows
-
-    def summarise(self, rows: Ragged) -> Sequence[Tensor] | Tensor:
-        return (rows.like(rows.values.half()) if self.half_precision else rows).split()
+    return LevelledFrames(settings)

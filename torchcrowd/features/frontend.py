@@ -19,6 +19,7 @@ from torchcrowd.errors import InputError, first_line
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.ragged import Ragged, power_of_two
 
+Key = TypeVar("Key")
 Wave = TypeVar("Wave", bound=Sized)
 
 PRE_EMPHASIS = 0.97
@@ -231,18 +232,15 @@ def batch_samples(device: torch.device, most: int) -> int:
 
 
 def batches(
-    waves: Iterable[tuple[int, Wave]], longest: int, full: int
-) -> Iterator[dict[int, Wave]]:
-    """Group (position, samples) into about `full` samples at a time.
-
-    A clip of over `longest` comes alone.
-    """
+    waves: Iterable[tuple[Key, Wave]], longest: int, full: int
+) -> Iterator[dict[Key, Wave]]:
+    """Group waves into about `full` samples at a time. One of over `longest` comes alone."""
     batch, held = {}, 0
-    for position, wave in waves:
+    for key, wave in waves:
         if len(wave) > longest:
-            yield {position: wave}
+            yield {key: wave}
             continue
-        batch[position] = wave
+        batch[key] = wave
         held += len(wave)
         if held >= full:
             yield batch

@@ -1,6 +1,4 @@
-"""Rows of many clips in one tensor, without padding, and the small tensor functions that the
-features share.
-"""
+"""Rows of many clips in one tensor, without padding, and small functions on tensors."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +11,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Ragged:
-    """`values` is [rows, dims]: the first `counts[0]` rows are the first clip's, and so on. No clip
-    is empty.
+    """`values` is [rows, dims]: the first `counts[0]` rows are the first clip's, and so on.
 
-    Where pauses were cut out, `stretch_counts` has the rows of each unbroken stretch of each clip,
-    in turn.
+    No clip is empty. Where pauses were cut out, `stretch_counts` has the rows of each unbroken
+    stretch of each clip, in turn.
     """
 
     values: Tensor
@@ -43,9 +40,8 @@ class Ragged:
     def places(self) -> Tensor:
         """[rows]: how many rows of its stretch come before each."""
         stretches = self.by_stretch()
-        return torch.arange(len(self.values), device=self.values.device) - stretches.spread(
-            stretches.firsts
-        )
+        rows = torch.arange(len(self.values), device=self.values.device)
+        return rows - stretches.spread(stretches.firsts)
 
     def split(self) -> list[Tensor]:
         return list(self.values.split(self.counts))
@@ -62,64 +58,40 @@ class Ragged:
 
     def mean_and_sd(self) -> tuple[Tensor, Tensor]:
         """Each [clips, dims], float64."""
+        return moments(self.lengths[:, None], *self.sums_and_squares())
+
+    def sums_and_squares(self) -> tuple[Tensor, Tensor]:
+        """The sums of the values and of their squares: each [clips, dims], float64."""
         values = self.values.double()
-        return moments(
-            self.lengths[:, None], self.like(values).sum(), self.like(values.square()).sum()
-        )
+        return self.like(values).sum(), self.like(values.square()).sum()
 
     def finite_mean_and_sd(self) -> tuple[Tensor, Tensor]:
         """As `mean_and_sd`, over the finite values; NaN where a clip has none."""
         count = self.like(self.values.isfinite()).sum()
-        values = self.values.double().nan_to_num(0, 0, 0)
-        return moments(count, self.like(values).sum(), self.like(values.square()).sum())
+        return moments(count, *self.like(self.values.nan_to_num(0, 0, 0)).sums_and_squares())
 
     def head(self, counts: list[int]) -> "Ragged":
         """The first rows of each clip."""
         kept = Ragged(torch.arange(sum(counts), device=self.values.device), counts)
-        return kept.like(
-            self.values.index_select(0, kept.values + kept.spread(self.firsts - kept.firsts))
-        )
+        rows = kept.values + kept.spread(self.firsts - kept.firsts)
+        return kept.like(self.values.index_select(0, rows))
 
-    def filtered(self, taps: tuple[float, ...], out: Tensor | None = None) -> "Ragged":
-        """Each row becomes the sum of its neighbours times `taps`; a stretch's end rows repeat
-        beyond it.
-        """
-        reach = len(taps) // 2
+    def filtered(self, taps: tuple[float, ...]) -> "Ragged":
+        """Each row becomes the sum of its neighbours times `taps`. A stretch's end rows repeat."""
         stretches = self.by_stretch()
-        first = stretches.firsts[:, None]
-        last = first + stretches.lengths[:, None] - 1
-        result = torch.zeros_like(self.values) if out is None else out.zero_()
-        # below, a short stretch's rows are written twice, which would count twice.
-        if self.values.requires_grad:
-            rows = torch.arange(len(self.values), device=self.values.device)[:, None]
-            gathered = self._filtered_at(
-                rows, stretches.spread(first), stretches.spread(last), taps
-            )
-            return self.like(result.add_(gathered[:, 0]))
-
-        # Shifting the whole tensor is fast, and wrong only near the stretches' ends, which are done
-        # apart.
-        inner = max(len(self.values) - len(taps) + 1, 0)
-        for shift, tap in enumerate(taps):
-            if tap:
-                result[reach : reach + inner].add_(self.values[shift : shift + inner], alpha=tap)
-        steps = torch.arange(reach, device=self.values.device)
-        near_ends = torch.cat([first + steps, last - steps], dim=1).clamp(first, last)
-        result[near_ends] = self._filtered_at(near_ends, first, last, taps)
-        return self.like(result)
-
-    def _filtered_at(
-        self, rows: Tensor, first: Tensor, last: Tensor, taps: tuple[float, ...]
-    ) -> Tensor:
-        result = self.values.new_zeros(*rows.shape, self.values.shape[1])
+        rows = torch.arange(len(self.values), device=self.values.device)
+        first = stretches.spread(stretches.firsts)
+        last = first + stretches.spread(stretches.lengths - 1)
+        result = torch.zeros_like(self.values)
         for shift, tap in enumerate(taps, -(len(taps) // 2)):
             if tap:
-                result.add_(self.values[(rows + shift).clamp(first, last)], alpha=tap)
-        return result
+                neighbours = self.values.index_select(0, (rows + shift).clamp(first, last))
+                result.add_(neighbours, alpha=tap)
+        return self.like(result)
 
-    def deltas(self, out: Tensor | None = None) -> "Ragged":
+    def deltas(self) -> "Ragged":
         """The regression slope over two rows either side."""
-        return self.filtered((-0.2, -0.1, 0.0, 0.1, 0.2), out)
+        return self.filtered((-0.2, -0.1, 0.0, 0.1, 0.2))
 
     def buckets(self, rows: int) -> Iterator[tuple[list[int], Tensor, Tensor]]:
         """Clips of similar length, about `rows` rows at a time, for work that needs a rectangle.
@@ -130,11 +102,8 @@ class Ragged:
         order = sorted(range(len(self.counts)), key=self.counts.__getitem__)
         while order:
             longest = self.counts[order[-1]]
-            clips = [
-                clip
-                for clip in order[-max(1, rows // longest) :]
-                if 4 * self.counts[clip] >= 3 * longest
-            ]
+            candidates = order[-max(1, rows // longest) :]
+            clips = [clip for clip in candidates if 4 * self.counts[clip] >= 3 * longest]
             del order[-len(clips) :]
             lengths = self.lengths[clips]
             time = torch.arange(longest, device=self.values.device)

@@ -12,7 +12,6 @@ from torchcrowd.features.frontend import (
     FrontEnd,
     LogMel,
     SpectralSums,
-    analysis_rate,
     by_blocks,
     create_dct,
     frequencies,
@@ -65,11 +64,11 @@ class MfccFrames(FrameAnalysis):
     differentiable = True
 
     def __init__(self, settings: FrameOptions) -> None:
-        super().__init__()
+        super().__init__(settings)
         self.log_mel = LogMel(settings)
         self.framing = self.log_mel.framing
         self.reach = self.framing.fft_size
-        self.per_second = analysis_rate(settings) / self.framing.hop
+        self.per_second = self.rate / self.framing.hop
         self.key = ("mfcc", settings.rate, self.log_mel.key, settings.mfcc_count)
         static = ["energy", *(f"c{k + 1}" for k in range(settings.mfcc_count))]
         self.names = [prefix + name for prefix in ("", "d_", "dd_") for name in static]
@@ -82,11 +81,8 @@ class MfccFrames(FrameAnalysis):
         )
 
     def summarise(self, rows: Ragged) -> list[Tensor]:
-        frames = rows.values.repeat(1, 3)
-        width = rows.values.shape[1]
-        deltas = rows.deltas(out=frames[:, width : 2 * width])
-        deltas.deltas(out=frames[:, 2 * width :])
-        return rows.like(frames).split()
+        deltas = rows.deltas()
+        return rows.like(torch.hstack([rows.values, deltas.values, deltas.deltas().values])).split()
 
 
 class Mfcc(FeatureSet):

@@ -4,6 +4,8 @@ The crops of `faces.py` are described by local binary patterns and quantised loc
 """
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,8 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchcrowd.data.audio import Clip
+from torchcrowd.data.cache import FeatureCache
 from torchcrowd.data.media import stream_pictures
+from torchcrowd.devices import Device, resolve_device
 from torchcrowd.features.faces import SIDE, FaceRun, crop_faces
+from torchcrowd.parallel import Progress, map_tasks
 
 BINS = 59
 DIAGONAL = 0.70711  # scikit-image rounds cos 45° to this
@@ -31,13 +36,33 @@ NAMES = {
 }
 
 
-def visual_vectors(
-    clip: Clip, sets: Sequence[str], device: torch.device, recover: bool
+def measure_faces(
+    clips: Sequence[Clip],
+    sets: list[str],
+    recover: bool,
+    device: Device,
+    executor: Executor | None,
+    progress: Progress,
+) -> dict[tuple[str, Clip], np.ndarray]:
+    """The values of each set and clip, in the order of NAMES; NaN for a clip that shows no face."""
+    cache = FeatureCache()
+    values: dict = {
+        (name, clip): cache.read(clip, (name, recover)) for name in sets for clip in clips
+    }
+    to_do = [clip for clip in clips if any(values[name, clip] is None for name in sets)]
+    measure = partial(_describe_clip, sets, recover, resolve_device(device))
+    for done, vectors in enumerate(map_tasks(measure, to_do, executor)):
+        for name, vector in vectors.items():
+            values[name, to_do[done]] = vector
+            cache.write(to_do[done], (name, recover), vector)
+        progress("Measuring faces", done + 1, len(to_do))
+    return values
+
+
+def _describe_clip(
+    sets: list[str], recover: bool, device: torch.device, clip: Clip
 ) -> dict[str, np.ndarray]:
-    """Each set's values, in the order of its NAMES. All are NaN for a clip that shows no face, or
-    has no pictures.
-    """
-    vectors = describe_faces(crop_faces(lambda: stream_pictures(clip), recover), sets, device)
+    vectors = describe_faces(crop_faces(partial(stream_pictures, clip), recover), sets, device)
     return {name: values.float().cpu().numpy() for name, values in vectors.items()}
 
 
@@ -72,9 +97,7 @@ def describe_faces(
 
 
 def _uniform_bins() -> list[int]:
-    """Each 8-bit code's bin: no bit set, then runs of 1 to 7 set bits in each rotation, all set,
-    and the rest.
-    """
+    """Each 8-bit code's bin: no bit set, runs of 1 to 7 in each rotation, all set, the rest."""
     bins = [BINS - 1] * 256
     bins[0], bins[255] = 0, BINS - 2
     for length in range(1, 8):
@@ -88,34 +111,30 @@ _BIN_OF_CODE = _uniform_bins()
 
 
 def lbp_codes(images: Tensor, first_row: int = 0) -> Tensor:
-    """[..., height, width] grey levels to [..., height - 2, width - 2] uint8 codes; bit 0 is east,
-    bit 2 north.
+    """[..., height, width] grey levels to [..., height - 2, width - 2] uint8 codes.
 
-    A diagonal neighbour often ties with the centre, and rounding then decides its bit.
-    Interpolating in float64 at absolute coordinates, columns first, decides it as scikit-image
-    does. So a slice gives its `first_row`.
+    Bit 0 is east, and bit 2 north. A diagonal neighbour often ties with the centre, and rounding
+    then decides its bit. Interpolating in float64 at absolute coordinates, columns first, decides
+    it as scikit-image does. So a slice gives its `first_row`.
     """
-    grey = images.to(torch.float64)
-    east, west = (_shifted(grey, -1, step, 0) for step in (DIAGONAL, -DIAGONAL))
-    north_east, north_west, south_west, south_east = (
-        _shifted(side, -2, step, first_row) >= grey[..., 1:-1, 1:-1]
-        for side, step in ((east, -DIAGONAL), (west, -DIAGONAL), (west, DIAGONAL), (east, DIAGONAL))
-    )
+    grey = images.double()
+    east = _shifted(grey, -1, DIAGONAL, 0)
+    west = _shifted(grey, -1, -DIAGONAL, 0)
     centre = images[..., 1:-1, 1:-1]
-    bits = (
-        *(
-            images[..., 1:-1, 2:] >= centre,
-            north_east,
-            images[..., :-2, 1:-1] >= centre,
-            north_west,
-        ),
-        *(
-            images[..., 1:-1, :-2] >= centre,
-            south_west,
-            images[..., 2:, 1:-1] >= centre,
-            south_east,
-        ),
-    )
+
+    def diagonal(side: Tensor, step: float) -> Tensor:
+        return _shifted(side, -2, step, first_row) >= grey[..., 1:-1, 1:-1]
+
+    bits = [
+        images[..., 1:-1, 2:] >= centre,
+        diagonal(east, -DIAGONAL),
+        images[..., :-2, 1:-1] >= centre,
+        diagonal(west, -DIAGONAL),
+        images[..., 1:-1, :-2] >= centre,
+        diagonal(west, DIAGONAL),
+        images[..., 2:, 1:-1] >= centre,
+        diagonal(east, DIAGONAL),
+    ]
     codes = torch.zeros_like(centre, dtype=torch.uint8)
     for position, bit in enumerate(bits):
         codes.add_(bit.view(torch.uint8), alpha=1 << position)
@@ -123,18 +142,13 @@ def lbp_codes(images: Tensor, first_row: int = 0) -> Tensor:
 
 
 def _shifted(grey: Tensor, axis: int, step: float, first: int) -> Tensor:
-    """The values `step` (under one pixel) away along `axis`, which is -1 or -2 and loses both of
-    its ends.
-    """
+    """The values `step` (under a pixel) away along `axis`, -1 or -2, which loses its ends."""
     inner = grey.shape[axis] - 2
-    place = (
-        torch.arange(first + 1, first + 1 + inner, dtype=torch.float64, device=grey.device) + step
-    )
-    share = (place - place.floor()).view(-1, *[1] * (-axis - 1))
+    position = torch.arange(inner, dtype=grey.dtype, device=grey.device) + (first + 1) + step
+    share = (position % 1).view(-1, *[1] * (-axis - 1))
     lower = int(step > 0)
-    return (grey.narrow(axis, lower, inner) * (1 - share)).add_(
-        grey.narrow(axis, lower + 1, inner) * share
-    )
+    below = grey.narrow(axis, lower, inner) * (1 - share)
+    return below.add_(grey.narrow(axis, lower + 1, inner) * share)
 
 
 def _lbp_counts(images: Tensor, first_row: int = 0) -> Tensor:
@@ -147,16 +161,13 @@ def _lbp_counts(images: Tensor, first_row: int = 0) -> Tensor:
 
 
 def _temporal_counts(frames: Tensor, first_frame: int = 0) -> Tensor:
-    """[2, 59]: the counts in the XT and YT planes of `frames` ([time, height, width]); time runs
-    down each plane.
-    """
+    """[2, 59]: the counts in the XT and YT planes of [time, height, width]; time runs down."""
     planes = (frames.permute(1, 0, 2), frames.permute(2, 0, 1).contiguous())
     return torch.stack([_lbp_counts(plane, first_frame) for plane in planes])
 
 
 def _qlzm_codes(faces: Tensor) -> Tensor:
-    """[frames, 140, 140] grey levels to [frames, 20, 20] codes: the signs of two complex moments of
-    each patch.
+    """[frames, 140, 140] to [frames, 20, 20] codes: the signs of two complex moments of a patch.
 
     The conjugate bases are x - iy and (x - iy)². Their scale cannot change a sign, and with whole
     coordinates the sums are exact, so a flat patch has the code 0 on any device.
@@ -169,22 +180,19 @@ def _qlzm_codes(faces: Tensor) -> Tensor:
 
 
 def qlzm_histograms(faces: Tensor) -> Tensor:
-    """[frames, 140, 140] to [frames, 41, 16]: a unit-length histogram for each cell of a 5x5 and a
-    shifted 4x4 grid.
+    """[frames, 140, 140] to [frames, 41, 16]: a unit-length histogram for each cell.
+
+    The cells are those of a 5x5 grid, and of a shifted 4x4 one.
     """
     codes = _qlzm_codes(faces)
-    bell = torch.exp(
-        -((torch.arange(CELL, device=faces.device) - (CELL - 1) / 2) ** 2) / (2 * SIGMA**2)
-    )
-    grids = (codes, codes[:, CELL // 2 : -CELL // 2, CELL // 2 : -CELL // 2])
-    cells = torch.cat(
-        [
-            grid.unfold(1, CELL, CELL).unfold(2, CELL, CELL).flatten(3).flatten(1, 2)
-            for grid in grids
-        ],
-        1,
-    )
+    offsets = torch.arange(CELL, device=faces.device) - (CELL - 1) / 2
+    bell = torch.exp(-(offsets**2) / (2 * SIGMA**2))
+    margin = CELL // 2
+    by_grid = [
+        grid.unfold(1, CELL, CELL).unfold(2, CELL, CELL).flatten(3).flatten(1, 2)
+        for grid in (codes, codes[:, margin:-margin, margin:-margin])
+    ]
+    cells = torch.cat(by_grid, 1)
     weights = torch.outer(bell, bell).flatten().expand(cells.shape)
-    return functional.normalize(
-        weights.new_zeros(len(faces), CELLS, CODES).scatter_add_(2, cells, weights), dim=2
-    )
+    histograms = weights.new_zeros(len(faces), CELLS, CODES).scatter_add_(2, cells, weights)
+    return functional.normalize(histograms, dim=2)
