@@ -5,11 +5,18 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import signal
+from scipy.io import wavfile
 
 import torchcrowd
+from torchcrowd.data.annotations.writing import write_annotations
 from torchcrowd.data.audio import Clip, write_wav
+from torchcrowd.data.dataset import load_dataset
+from torchcrowd.data.options import DatasetOptions
 from torchcrowd.events import segmenter
-from torchcrowd.events.scoring import score_events
+from torchcrowd.events.detector import Segmentation, detect, event_table
+from torchcrowd.events.repertoire import find_segments
+from torchcrowd.events.scoring import Gold, score_events
+from torchcrowd.features.options import SegmentOptions
 
 RATE = 16_000
 SWEEPS = {"rise": (1000, 2500), "fall": (5000, 3000), "flat": (3500, 3550)}
@@ -157,6 +164,55 @@ def test_detection_labels_calls_as_they_were_drawn_and_rejects_a_stranger(tmp_pa
     assert len(torchcrowd.load(model).detect([samples], rate=RATE, reject=False)) == 31
 
 
+def test_python_gives_all_that_the_commands_give(tmp_path, model):
+    samples, calls = song(3)
+    buzz = 0.2 * signal.square(np.arange(1600) * 2 * np.pi * 200 / RATE)
+    audio, marks = tmp_path / "new.wav", tmp_path / "marks.csv"
+    saved(audio, np.r_[samples, buzz, samples[:1000]], calls)[2:].to_csv(marks, index=False)
+    flags = {"audio": audio, "gold": marks, "export": ["textgrid"]}
+    segmented = torchcrowd.run("segment", out=tmp_path / "a", **flags)
+    detected = torchcrowd.run("predict", run=model, detect=True, out=tmp_path / "b", **flags)
+
+    dataset = load_dataset(DatasetOptions(audio=audio), labelled=False)
+    gold = Gold(marks, dataset.clips, dataset.infos)
+    segments, _ = find_segments(dataset, SegmentOptions())
+    detections = torchcrowd.load(model).scan(dataset)
+    for run, sounds, right in (
+        (segmented, segments, 28 / 31),
+        (detected, detections.sounds, 28 / 30),
+    ):
+        scores = gold.score(sounds, labelled=run == detected)
+        assert scores["precision"] == right
+        assert scores.items() <= json.loads((run / "metrics.json").read_text()).items()
+        (grid,) = write_annotations(sounds, tmp_path / "python", ["textgrid"])
+        assert grid.read_text() == (run / "annotations/textgrid" / grid.name).read_text()
+    for name, table in {
+        "events": event_table(detections.events),
+        "rejected": event_table(detections.rejected),
+        "recordings": detections.recordings,
+    }.items():
+        written = pd.read_csv(detected / f"{name}.csv", keep_default_na=False)
+        pd.testing.assert_frame_equal(table, written, check_dtype=False)
+
+
+def test_any_classifier_can_label_the_sounds_of_one_channel(tmp_path):
+    samples, calls = song(0, count=6)
+    wavfile.write(tmp_path / "a.wav", RATE, np.c_[song(1, count=6, noise=0.2)[0], samples])
+    (tmp_path / "m.csv").write_text("item,path,channel\na,a.wav,2\n")
+    dataset = load_dataset(DatasetOptions(audio=tmp_path / "m.csv"), labelled=False)
+
+    def classify(sounds):
+        assert {clip.channel for clip in sounds.clips} == {1}
+        return pd.DataFrame({"item": sounds.items, "label": calls.label}), np.arange(6) == 4
+
+    events, rejected = detect(dataset, Segmentation(0.1, 0.03), classify)
+    assert score_events(events, calls.assign(item="a"), labelled=True)["recall"] == 5 / 6
+    assert rejected.event.tolist() == ["a_0005"]
+    assert set(events.channel) == {1}
+    assert set(event_table(events).channel) == {2}
+    assert set(torchcrowd.segment(tmp_path / "m.csv").channel) == {2}
+
+
 def test_a_stored_grader_gives_a_row_per_vowel_and_a_summary(tmp_path):
     stored = Path(__file__).parents[1] / "stored" / "v1"
     rate = 16_000
@@ -212,9 +268,11 @@ def marks(tmp_path):
     """Of the 6 calls in a.wav. There are 3 more in b.wav, and 9 in c.wav."""
     (tmp_path / "audio").mkdir()
     counts = {"a": 6, "b": 3, "c": 9}
-    return [
-        saved(tmp_path / f"audio/{name}.wav", *song(count, count)) for name, count in counts.items()
-    ][0]  # noqa: RUF015
+    tables = {
+        name: saved(tmp_path / f"audio/{name}.wav", *song(count, count))
+        for name, count in counts.items()
+    }
+    return tables["a"]
 
 
 def test_a_recording_that_was_found_empty_counts_and_one_that_was_not_checked_does_not(

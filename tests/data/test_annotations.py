@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import parselmouth
@@ -481,7 +482,7 @@ def test_a_file_of_points_or_of_joined_tables_is_not_an_empty_recording(save, re
     save(f"{RAVEN}\n1\tS\t1\t0.1\t0.2\t1\t2\n{RAVEN}\n", "c.txt"), save("", "d.txt")
     marks, notes = read_marks(tmp_path / "*.[tT]*", AudioOptions())
     assert [
-        (path.stem, start > 0) for path, start in zip(marks.path, marks.start, strict=True)
+        (Path(path).stem, start > 0) for path, start in zip(marks.path, marks.start, strict=True)
     ] == [
         ("c", True),
         ("d", False),

@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 import numpy as np
 import pandas as pd
 
-from torchcrowd.commands.exports import Exporter
 from torchcrowd.data.annotations.reading import read_alignments
+from torchcrowd.data.annotations.writing import Exporter
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.discovery import Discovery, discover
@@ -36,7 +36,7 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     manifest = read_manifest(config.audio, config)
     source = FrameSource(config, context, manifest.clips[0])
     corpus = source.check(manifest)
-    exporter = Exporter(config, context, corpus.clips)
+    exporter = Exporter(config, corpus.clips, context.warn)
     names = Names("discover", config, context, corpus.clips)
     box = box_of(corpus.recordings)
     source.choose_band(box, corpus)
@@ -81,7 +81,7 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     write_table(
         corpus.as_manifest(terms).assign(cluster=terms.cluster), context.folder / "terms.csv"
     )
-    exporter.write(terms)
+    exporter.write(terms, context.folder, config.out)
 
     speech_seconds = sum(int(mask.sum()) for mask in speech_once(tracks)) / rate
     figures: dict[str, float] = {"pairs": len(pairs), "terms": terms.label.nunique()}

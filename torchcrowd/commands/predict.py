@@ -21,7 +21,7 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         raise InputError("Name the trained run: torchcrowd predict RUN --audio FOLDER.")
     grader = load(config.run, context.device)
     if config.detect:
-        from torchcrowd.commands.detect import run_detection
+        from torchcrowd.commands.segment import run_detection
 
         return run_detection(grader, config, context)
     dataset = grader.read(subset(config, DatasetOptions))

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from torchcrowd.commands.exports import Exporter
-from torchcrowd.commands.gold import Gold
 from torchcrowd.data.annotations.reading import read_alignments
+from torchcrowd.data.annotations.writing import Exporter
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, read_manifest
 from torchcrowd.data.tables import write_table
@@ -18,6 +17,7 @@ from torchcrowd.dtw.options import ENCODER_FEEDBACK, SearchOptions
 from torchcrowd.dtw.searching import MAX_QUERY_FRAMES
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.terms import average_precisions, words_of_queries
+from torchcrowd.events.scoring import Gold
 from torchcrowd.options import subset
 from torchcrowd.report.terms import hit_sections, labelled_section
 from torchcrowd.retrieval.bands import box_of, share_bands, sound_of_files, with_boxes
@@ -80,7 +80,7 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     queries, corpus = _check_examples(memory, source), source.check(manifest)
     verdicts = _check_verdicts(memory, source, corpus, config.precision)
     memory.write(context.folder)
-    exporter = Exporter(config, context, corpus.clips)
+    exporter = Exporter(config, corpus.clips, context.warn)
     options = replace(options, distance=source.distance(options.distance))
     words = (
         None
@@ -94,7 +94,15 @@ def run(config: SearchConfig, context: Context) -> Outcome:
         raise InputError(
             "--gold scores events, which need labelled examples. Give each of --queries a label."
         )
-    gold = config.gold and Gold(config, corpus.clips, corpus.infos, context)
+    gold = config.gold and Gold(
+        config.gold,
+        corpus.clips,
+        corpus.infos,
+        config,
+        background=config.background,
+        say=context.say,
+        warn=context.warn,
+    )
     by_label = bool(gold and gold.seek(names))
     context.say(f"{len(names):,} examples of {names.nunique():,} queries; {corpus.describe()}")
 
@@ -148,14 +156,14 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     }
     outcome = replace(outcome, metrics=outcome.metrics | learnt_from)
     if not labelled:
-        exporter.write(hits)
+        exporter.write(hits, context.folder, config.out)
         return outcome
     events = best_labels(candidates, "relative_cost")
     events = events.assign(confidence=confidence(events).round(3).mask(events.verdict == YES, 1.0))
     write_table(
         events.filter(EVENT_COLUMNS).join(channel_column(events)), context.folder / "events.csv"
     )
-    exporter.write(events)
+    exporter.write(events, context.folder, config.out)
     context.say(f"events.csv has {len(events):,} sounds, each under the label that fits it best.")
     scores = gold.score(events, labelled=by_label, examples=own_places) if gold else {}
     return _with_events(outcome, events, scores)

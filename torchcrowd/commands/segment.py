@@ -1,61 +1,119 @@
-"""`segment`: find the sounds in whole recordings, and group them into a repertoire."""
+"""`segment` and `predict --detect`: the sounds in whole recordings."""
 
-from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from torchcrowd.commands.exports import Exporter
-from torchcrowd.commands.gold import Gold
-from torchcrowd.data.dataset import load_dataset
+from torchcrowd.data.annotations.writing import Exporter
+from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.events.segments import as_spans, find_segments
+from torchcrowd.events.detector import event_table
+from torchcrowd.events.repertoire import find_segments, segment_manifest
+from torchcrowd.events.scoring import Gold
 from torchcrowd.features.options import SegmentOptions
 from torchcrowd.options import subset
-from torchcrowd.report import sounds as pages
+from torchcrowd.report import spans as pages
 from torchcrowd.review.clusters import Names
 from torchcrowd.runs.context import Context, Outcome
-from torchcrowd.runs.schema import SegmentConfig
+from torchcrowd.runs.schema import EventOptions, PredictConfig, SegmentConfig
+
+if TYPE_CHECKING:
+    from torchcrowd.grading.grader import Grader
 
 
 def run(config: SegmentConfig, context: Context) -> Outcome:
+    dataset, gold, exporter = _read(config, context)
+    names = Names("segment", config, context, dataset.clips or [])
+
+    sounds, time_scale = find_segments(
+        dataset, subset(config, SegmentOptions), config.seed, context.executor, context.progress
+    )
+    if config.time_scale is None and len(sounds):
+        context.say(
+            f"A typical sound lasts {time_scale:.3g} s. For longer or shorter units, "
+            "pass --time_scale."
+        )
+    if len(empty := dataset.items.difference(sounds["item"])):
+        tell = context.say if len(sounds) else context.warn
+        tell(
+            f"Nothing stands out from the noise in {len(empty):,} recordings "
+            f"({listing(empty, 5)}). For faint sounds, pass their --band."
+        )
+    sounds = names.carry_over(sounds.assign(channel=sounds.channel + 1))
+    sounds = sounds.assign(channel=sounds.channel - 1)
+
+    write_table(segment_manifest(sounds), context.folder / "segments.csv")
+    exporter.write(sounds, context.folder, config.out)
+    scores = gold.score(sounds) if gold else {}
+    headline = {"sounds": len(sounds), "clusters": sounds.label.nunique()} | scores
+    return Outcome(
+        title=f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
+        metrics=headline | {"recordings": len(dataset.items), "time_scale": time_scale},
+        sections=pages.repertoire_sections(sounds) if len(sounds) else [],
+        summary=pages.label_table(sounds) if len(sounds) else None,
+        headline=headline,
+    )
+
+
+def run_detection(grader: "Grader", config: PredictConfig, context: Context) -> Outcome:
+    from torchcrowd.features.settings import analysis_of  # 0.5 s that `segment` can do without
+
+    dataset, gold, exporter = _read(config, context)
+    for note in grader.extraction.notes():
+        context.say(note)
+
+    detections = grader.scan(
+        dataset,
+        time_scale=config.time_scale,
+        reject=config.reject,
+        executor=context.executor,
+        progress=context.progress,
+        warn=context.warn,
+    )
+    sounds, recordings = detections.sounds, detections.recordings
+    rejected = detections.rejected.drop_duplicates("event")
+
+    write_table(event_table(detections.events), context.folder / "events.csv")
+    write_table(event_table(detections.rejected), context.folder / "rejected.csv")
+    write_table(recordings, context.folder / "recordings.csv")
+    exporter.write(sounds, context.folder, config.out)
+    scales = list(grader.scales.values())
+    scores = gold.score(sounds, labelled=scales in (["nominal"], ["ordinal"])) if gold else {}
+    if len(rejected):
+        context.say(f"{len(rejected):,} sounds are unlike every class; they are in rejected.csv.")
+    headline = {"sounds": len(sounds), "rejected": len(rejected)} | scores
+    metrics: dict[str, Any] = headline | {"recordings": len(dataset.items)}
+    if settings := grader.extraction.settings:
+        metrics["analysis"] = analysis_of(settings)
+    summary = (
+        pages.label_table(detections.events) if set(scales) == {"nominal"} else recordings[:20]
+    )
+    return Outcome(
+        title=f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
+        metrics=metrics,
+        sections=pages.detection_sections(sounds, rejected, recordings),
+        summary=summary if len(sounds) else None,
+        headline=headline,
+    )
+
+
+def _read(config: EventOptions, context: Context) -> tuple[Dataset, Gold | None, Exporter]:
+    """Every input is checked before the work starts."""
     if config.audio is None:
         raise InputError("There are no recordings. Pass --audio: a file, a folder or a manifest.")
     dataset = load_dataset(subset(config, DatasetOptions), labelled=False)
     for note in dataset.notes:
         context.say(note)
-    gold = config.gold and Gold(config, dataset.clips or [], dataset.infos or [], context)
-    exporter = Exporter(config, context, dataset.clips or [])
-    names = Names("segment", config, context, dataset.clips or [])
-
-    segments = find_segments(
-        dataset, subset(config, SegmentOptions), config.seed, context.executor, context.progress
-    )
-    table = segments.table
-    if config.time_scale is None and len(table):
-        context.say(
-            f"A typical sound lasts {segments.time_scale:.3g} s. For longer or shorter units, "
-            "pass --time_scale."
+    clips, infos = dataset.clips or [], dataset.infos or []
+    gold = None
+    if config.gold:
+        gold = Gold(
+            config.gold,
+            clips,
+            infos,
+            config,
+            background=config.background,
+            say=context.say,
+            warn=context.warn,
         )
-    if len(empty := dataset.items.difference(table["item"])):
-        tell = context.say if len(table) else context.warn
-        tell(
-            f"Nothing stands out from the noise in {len(empty):,} recordings "
-            f"({listing(empty, 5)}). For faint sounds, pass their --band."
-        )
-    table = names.carry_over(table).reset_index(drop=True)
-    write_table(
-        replace(segments, table=table).manifest.assign(cluster=table.cluster),
-        context.folder / "segments.csv",
-    )
-    exporter.write(as_spans(table, dataset))
-
-    scores = gold.score(table, labelled=False) if gold else {}
-    headline = {"sounds": len(table), "clusters": table.label.nunique()} | scores
-    repertoire = pages.label_table(table)
-    return Outcome(
-        title=f"{len(table):,} sounds in {len(dataset.items):,} recordings",
-        metrics=headline | {"recordings": len(dataset.items), "time_scale": segments.time_scale},
-        sections=pages.repertoire_sections(table, repertoire, dataset),
-        summary=repertoire if len(table) else None,
-        headline=headline,
-    )
+    return dataset, gold, Exporter(config, clips, context.warn)

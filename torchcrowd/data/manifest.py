@@ -35,6 +35,7 @@ from torchcrowd.data.media import (
 )
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.span_columns import BOX_COLUMNS as BOX_COLUMNS
+from torchcrowd.data.spans import span_table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table
 from torchcrowd.errors import InputError, listing
 
@@ -116,9 +117,8 @@ def read_marks(path: Path, options: AudioOptions) -> tuple[pd.DataFrame, list[st
     manifest = _read(path, options)
     rater = annotator_column(manifest.source) if manifest.source else None
     rows = manifest.rows.reindex(columns=["item", "label", rater], fill_value="")
-    places = pd.DataFrame(map(vars, manifest.clips), columns=list(Clip.__annotations__))
-    places = places.astype({"item": str, "start": float, "end": float, "channel": float})
-    marks = rows.set_axis(["item", "label", "annotator"], axis=1).merge(places, on="item")
+    marks = rows.set_axis(["item", "label", "annotator"], axis=1)
+    marks = marks.merge(span_table(manifest.clips), on="item")
     # A table of times alone has no label to leave blank.
     has_times = any(manifest.blank) or marks.start.notna().any()
     blank = has_times & marks.start.isna() & marks.label.isin(["", *NOT_A_NUMBER])

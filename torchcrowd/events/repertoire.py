@@ -1,14 +1,26 @@
-"""Grouping sounds into a repertoire: Ward's clustering of their cepstra and durations."""
+"""`segment`: the sounds of whole recordings, in Ward's clusters of their cepstra and durations."""
 
 from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.fft
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.cluster.vq import vq
 from scipy.spatial.distance import pdist, squareform
 
-from torchcrowd.events.segmenter import Sounds
+from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.in_memory import audio_on_disk
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.spans import as_manifest
+from torchcrowd.events import segmenter
+from torchcrowd.features.options import SegmentOptions
+from torchcrowd.parallel import Progress, no_progress
+
+MANIFEST_COLUMNS = ["item", "path", "start", "end", "label", "group", "channel", "cluster"]
+LONE_GROUP_PARTS = 5  # as many as `train` has folds
 
 GRID_POINTS = 20
 CEPSTRA = 10
@@ -18,11 +30,66 @@ MAX_LINKED = 1500  # other sounds join the nearest cluster
 MIN_CLUSTERS, MAX_CLUSTERS = 8, 24
 # Silhouettes. The first split, of loud from soft or long from short, scores well without being a
 # repertoire.
-CLEAR = 0.7  # at which fewer clusters will do
-NEARLY = 0.9  # of the best
+CLEAR_SILHOUETTE = 0.7  # at which fewer clusters will do
+SILHOUETTE_SLACK = 0.1  # as a share of the best
 
 
-def describe_sounds(recordings: Sequence[Sounds]) -> np.ndarray:
+def segment(
+    audio: Any,
+    *,
+    rate: int | None = None,
+    time_scale: float | None = None,
+    band: segmenter.Band | None = None,
+    clusters: int | None = None,
+    seed: int = 0,
+    **flags: Any,
+) -> pd.DataFrame:
+    """The table of segments.csv. `flags` say how to read `audio`, as `skip_bad` does.
+
+    `audio` is what `--audio` takes, a list of paths or `Clip`s, or waveforms sampled at `rate`,
+    which have no `path`.
+    """
+    options = SegmentOptions(time_scale=time_scale, band=band, clusters=clusters)
+    with audio_on_disk(audio, rate) as path:
+        dataset = load_dataset(DatasetOptions(audio=path, **flags), labelled=False)
+        sounds, _ = find_segments(dataset, options, seed)
+    manifest = segment_manifest(sounds)
+    return manifest if rate is None else manifest.drop(columns="path")
+
+
+def find_segments(
+    dataset: Dataset,
+    options: SegmentOptions,
+    seed: int = 0,
+    executor: Executor | None = None,
+    progress: Progress = no_progress,
+) -> tuple[pd.DataFrame, float]:
+    """The sounds' span table, and the time scale at which they were found.
+
+    `label` is a sound's cluster, `distance` that from its centre, and `group` what `train` should
+    hold out together.
+    """
+    clips = segmenter.audible_clips(dataset)
+    time_scale = options.time_scale or segmenter.choose_time_scale(clips, options.band)
+    recordings = segmenter.scan(clips, time_scale, options.band, None, executor, progress)
+    sounds = segmenter.as_span_table(recordings, dataset)
+    clusters = distances = np.zeros(0)
+    if len(sounds):
+        clusters, distances = cluster_sounds(describe_sounds(recordings), options.clusters, seed)
+    labels = pd.array([f"type{number + 1:02d}" for number in clusters], "str")
+    groups = segmenter.sound_groups(sounds, dataset)
+    if len(set(groups)) == 1:  # it could not be held out, so it is cut into stretches of time
+        parts = np.arange(len(groups)) * LONE_GROUP_PARTS // len(groups)
+        groups = np.array([f"{groups[0]} part {part + 1}" for part in parts])
+    return sounds.assign(label=labels, group=groups, distance=distances), time_scale
+
+
+def segment_manifest(sounds: pd.DataFrame) -> pd.DataFrame:
+    """With each sound as an item."""
+    return as_manifest(sounds.assign(item=sounds.event)).filter(MANIFEST_COLUMNS)
+
+
+def describe_sounds(recordings: Sequence[segmenter.Sounds]) -> np.ndarray:
     """[sounds, values], whatever a sound's gain.
 
     Recordings of several rates are compared on the band they share.
@@ -32,10 +99,8 @@ def describe_sounds(recordings: Sequence[Sounds]) -> np.ndarray:
     grid = np.geomspace(low, high, GRID_POINTS)
     shapes = []
     for sounds in recordings:
-        onto_grid = np.array(
-            [np.interp(grid, sounds.hertz, band) for band in np.eye(len(sounds.hertz))], np.float32
-        )
-        shapes.append(sounds.spectra @ onto_grid)
+        onto_grid = [np.interp(grid, sounds.hertz, band) for band in np.eye(len(sounds.hertz))]
+        shapes.append(sounds.spectra @ np.array(onto_grid, np.float32))
     spectra = np.concatenate(shapes)
     spectra = (spectra - spectra.max((1, 2), keepdims=True)).clip(-RANGE)
     spectra -= spectra.mean((1, 2), keepdims=True)
@@ -49,27 +114,28 @@ def describe_sounds(recordings: Sequence[Sounds]) -> np.ndarray:
 
 
 def cluster_sounds(
-    values: np.ndarray, count: int | None = None, seed: int = 0
+    values: np.ndarray, count: int | None, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """[sounds] twice: the cluster, with 0 the largest, and the distance from its centre.
 
     Without `count`, take the most clusters whose silhouette is nearly the best: naming two clusters
     alike is easy, and splitting one by hand is not.
     """
-    sample = values[np.sort(np.random.default_rng(seed).permutation(len(values))[:MAX_LINKED])]
+    linked = np.random.default_rng(seed).permutation(len(values))[:MAX_LINKED]
+    sample = values[np.sort(linked)]
     members = np.zeros(len(sample), int)
     if len(sample) > 1:
         distances = pdist(sample)
         tree = linkage(distances, "ward")
-        counts = [count] if count else range(2, min(MAX_CLUSTERS, len(sample) // 2) + 1) or [1]
+        most = min(MAX_CLUSTERS, len(sample) // 2)
+        counts = np.array([count] if count else range(min(2, most), most + 1))
         cuts = [fcluster(tree, k, "maxclust") - 1 for k in counts]
         square = squareform(distances)
         scores = np.array([_silhouette(square, cut) for cut in cuts])
         if counts[-1] >= MIN_CLUSTERS:
-            scores[(np.array(counts) < MIN_CLUSTERS) & (scores < CLEAR)] = -np.inf
-        members = cuts[
-            np.flatnonzero(scores >= scores.max() - (1 - NEARLY) * abs(scores.max()))[-1]
-        ]
+            scores[(counts < MIN_CLUSTERS) & (scores < CLEAR_SILHOUETTE)] = -np.inf
+        good_enough = scores >= scores.max() - SILHOUETTE_SLACK * abs(scores.max())
+        members = cuts[np.flatnonzero(good_enough)[-1]]
     centres = np.array([sample[members == k].mean(0) for k in np.unique(members)])
     nearest, distance = vq(values, centres)
     by_size = np.argsort(-np.bincount(nearest), kind="stable")
@@ -77,14 +143,16 @@ def cluster_sounds(
 
 
 def _silhouette(distances: np.ndarray, clusters: np.ndarray) -> float:
-    """The mean of Rousseeuw's measure; a sound alone in its cluster scores 0."""
+    """The mean of Rousseeuw's measure; a sound alone in its cluster scores 0.
+
+    scikit-learn has it too, but takes longer to import than a short `segment` takes to run.
+    """
     membership = np.eye(clusters.max() + 1)[clusters]
     sizes = membership.sum(0)
     if len(sizes) < 2:
         return 0.0
     totals = distances @ membership
-    own = (totals * membership).sum(1) / (sizes[clusters] - 1).clip(1)
-    other = np.where(membership > 0, np.inf, totals / sizes).min(1)
-    return float(
-        np.where(sizes[clusters] > 1, (other - own) / np.maximum(own, other).clip(1e-12), 0).mean()
-    )
+    within = (totals * membership).sum(1) / (sizes[clusters] - 1).clip(1)
+    between = np.where(membership, np.inf, totals / sizes).min(1)
+    widths = (between - within) / np.maximum(within, between).clip(1e-12)
+    return float(np.where(sizes[clusters] > 1, widths, 0).mean())

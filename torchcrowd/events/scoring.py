@@ -1,78 +1,191 @@
-"""Scoring found events against annotated ones. Both are tables with the columns item, start and
-end.
+"""Scoring found events against annotated marks. Both are span tables.
 
-`item` is the recording. A found event is right if it shares half of their union with an annotated
-one, claimed once.
+An event is right if its intersection over union with a mark is a half or more. Each mark makes only
+one event right.
 """
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-MIN_OVERLAP = 0.5
+from torchcrowd.data.audio import AudioInfo, Clip
+from torchcrowd.data.locating import Recordings
+from torchcrowd.data.manifest import read_marks
+from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.spans import overlaps, span_table
+from torchcrowd.errors import InputError, listing
+from torchcrowd.options import subset
+
+MIN_IOU = 0.5
+# BirdNET's classes that are no event, and the names that Praat and aligners give to pauses.
+BACKGROUND = ("background", "noise", "other", "silence", "nocall", "silent", "sil")
+MAX_REPEATED = 0.05  # of the marks; in field recordings of birds, 2 of 5,480 do
+INSTANT = 1e-9  # seconds
+
+
+class Gold:
+    """The marks that a manifest or annotation files put in `clips`.
+
+    Each annotator is scored against on the clips that they checked. `marks` is a span table with
+    `annotator` and `label`, and `checked` has `item` and `annotator`.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        clips: Sequence[Clip],
+        infos: Sequence[AudioInfo],
+        options: AudioOptions | None = None,
+        *,
+        background: Sequence[str] | None = None,
+        say: Callable[[str], None] = lambda _: None,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> None:
+        self.say, self.warn = say, warn
+        names = BACKGROUND if background is None else background
+        self.background = [name.casefold() for name in names]
+        options = subset(options, AudioOptions)
+        # An annotation file's recording is also sought in the folder of the clips.
+        if not (options.audio and options.audio.is_dir()):
+            options = replace(options, audio=clips[0].path.parent)
+        marks, notes = read_marks(Path(path), options)
+        for note in notes:
+            say(note)
+        files = Recordings(clip.path for clip in clips).match(map(Path, marks.path.unique()))
+        marks["path"] = marks.path.map({str(listed): str(file) for listed, file in files.items()})
+        scanned = span_table(replace(clip, path=clip.path.resolve()) for clip in clips)
+        scanned["seconds"] = [info.seconds for info in infos]
+
+        # Any row of a recording, inside a clip or not, shows that its annotator checked the clip.
+        rows = _in_clips(marks, marks.assign(start=0, end=np.nan), scanned)
+        if rows.empty:
+            raise InputError(f"{path}: no span lies in a recording of --audio. Check the paths.")
+        late = rows["item"][rows.start > rows.seconds]
+        if len(late):
+            raise InputError(
+                f"{path}: {len(late):,} marks start after their recording's end "
+                f"({listing(late.unique(), 5)}). To name their unit, see --rename."
+            )
+        self.checked = rows[["item", "annotator"]].drop_duplicates()
+
+        marks = marks.dropna(subset="start")
+        marks = self._without_background(_in_clips(marks, _middles(marks), scanned), "marks")
+        pairs = _matching(marks, marks, ["item", "annotator", "label", "channel"])
+        repeated = marks["item"].iloc[pairs["first"][pairs["first"] < pairs.second].unique()]
+        if len(repeated) > MAX_REPEATED * len(marks):
+            raise InputError(
+                f"{path}: {len(repeated):,} sounds are marked twice, as by two annotators "
+                f"({listing(repeated.unique(), 5)}). Give one annotator's files, or a manifest "
+                "that names them: see --rename '{its_name: annotator}'."
+            )
+        # Raven lists a selection once for each channel.
+        self.marks = marks.drop_duplicates(["item", "annotator", "start", "end", "label"])
+        if len(annotators := rows.annotator.unique()) > 1:
+            say(f"Scores pool the counts against each annotator ({listing(annotators)}).")
+        if unchecked := sorted(set(scanned["item"]) - set(rows["item"])):
+            say(
+                f"{len(unchecked):,} recordings are not in --gold, and are not scored "
+                f"({listing(unchecked, 5)}). If they hold no sound, give each a row of blank times."
+            )
+
+    def seek(self, labels: pd.Series) -> bool:
+        """Keep only the marks that have these labels, if any has."""
+        sought = self.marks.label.isin(labels)
+        if sought.any():
+            self.marks = self.marks[sought]
+        elif self.marks.label.any():
+            others = listing(self.marks.label.unique())
+            self.warn(f"No label of --gold ({others}) is a query's: only times are scored.")
+        return bool(sought.any())
+
+    def score(
+        self, events: pd.DataFrame, *, labelled: bool = False, examples: pd.DataFrame | None = None
+    ) -> dict[str, float]:
+        """The scores of `score_events`, and with `labelled` also `labelled_event_f`.
+
+        A search's `examples` find themselves, so what lies in them is left out on both sides.
+        """
+        events = self._without_background(events, "found sounds").merge(self.checked, on="item")
+        marks = self.marks
+        if examples is not None:
+            events, marks = (
+                spans.drop(spans.index[overlaps(_middles(spans), examples)["first"]])
+                for spans in (events, marks)
+            )
+        scores = score_events(events, marks)
+        summary = "event F is {event_f:.3f} (precision {precision:.3f}, recall {recall:.3f})"
+        if labelled and marks.label.any():
+            scores["labelled_event_f"] = score_events(events, marks, labelled=True)["event_f"]
+            summary += ", and {labelled_event_f:.3f} with the labels"
+            if unmarked := sorted(set(events.label) - set(self.marks.label)):
+                self.warn(
+                    f"--gold marks no {listing(unmarked)}, so sounds of these classes count as "
+                    "errors. If a class is background, name it with --background."
+                )
+        summary = summary.format(**scores).replace("nan", "undefined")
+        self.say(f"Against the annotations, {summary}.")
+        return scores
+
+    def _without_background(self, spans: pd.DataFrame, noun: str) -> pd.DataFrame:
+        background = spans.label.astype(str).str.casefold().isin(self.background)
+        if background.any():
+            self.say(
+                f"{background.sum():,} {noun} are background "
+                f"({listing(spans.label[background].unique())}), and are not scored."
+            )
+        return spans[~background]
 
 
 def score_events(
-    found: pd.DataFrame, truth: pd.DataFrame, *, labelled: bool = False
+    events: pd.DataFrame, marks: pd.DataFrame, *, labelled: bool = False
 ) -> dict[str, float]:
     """`precision`, `recall` and `event_f`; NaN where there is nothing to count.
 
     If both tables have the column `annotator`, it must agree; with `labelled`, so must `label`.
     """
-    keys = ["item", "annotator"] if "annotator" in found and "annotator" in truth else ["item"]
-    right = int((match_events(found, truth, [*keys, "label"] if labelled else keys) >= 0).sum())
-    return {
-        "precision": right / len(found) if len(found) else np.nan,
-        "recall": right / len(truth) if len(truth) else np.nan,
-        "event_f": 2 * right / (len(found) + len(truth)) if len(found) + len(truth) else np.nan,
+    keys = ["item", "label"] if labelled else ["item"]
+    if "annotator" in events and "annotator" in marks:
+        keys.append("annotator")
+    right = int((match_events(events, marks, keys) >= 0).sum())
+    totals = {
+        "precision": len(events),
+        "recall": len(marks),
+        "event_f": (len(events) + len(marks)) / 2,
     }
+    return {name: right / total if total else np.nan for name, total in totals.items()}
 
 
 def match_events(
-    found: pd.DataFrame, truth: pd.DataFrame, keys: Sequence[str] = ("item",)
+    events: pd.DataFrame, marks: pd.DataFrame, keys: Sequence[str] = ("item",)
 ) -> np.ndarray:
-    """[found]: the position in `truth` of each event's match, or -1. `keys` must agree as text;
-    best overlaps first.
-    """
-    found_spans, true_spans = (
-        table[["start", "end"]].to_numpy(np.float64) for table in (found, truth)
-    )
-    found_rows, true_rows = (
-        table[list(keys)].astype(str).groupby(list(keys)).indices for table in (found, truth)
-    )
-    match = np.full(len(found), -1)
-    claimed = np.zeros(len(truth), bool)
-    for key in found_rows.keys() & true_rows.keys():
-        ours, theirs = np.asarray(found_rows[key]), np.asarray(true_rows[key])
-        first, second = _overlapping(found_spans[ours], true_spans[theirs])
-        for event, annotation in zip(ours[first], theirs[second], strict=True):
-            if match[event] < 0 and not claimed[annotation]:
-                match[event], claimed[annotation] = annotation, True
+    """[events]: the position of each one's mark, or -1. The best overlaps are matched first."""
+    pairs = _matching(events, marks, keys).sort_values("iou", ascending=False, kind="stable")
+    match = np.full(len(events), -1)
+    claimed = set()
+    for event, mark in zip(pairs["first"], pairs.second, strict=True):
+        if match[event] < 0 and mark not in claimed:
+            match[event] = mark
+            claimed.add(mark)
     return match
 
 
-def repeated_marks(marks: pd.DataFrame, keys: list[str]) -> pd.Series:
-    """Which marks would be a match for the next one that has their `keys`."""
-    following = marks.sort_values("start").groupby(keys, dropna=False)[["start", "end"]].shift(-1)
-    following = following.reindex(marks.index)
-    shared = np.minimum(marks.end, following.end) - following.start
-    return shared >= MIN_OVERLAP * (np.maximum(marks.end, following.end) - marks.start)
+def _matching(first: pd.DataFrame, second: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
+    pairs = overlaps(first, second, keys)
+    pairs["iou"] = pairs.shared / pairs.union
+    return pairs[pairs.iou >= MIN_IOU]
 
 
-def _overlapping(found: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of each pair that overlaps enough, best first.
+def _middles(spans: pd.DataFrame) -> pd.DataFrame:
+    middle = (spans.start + spans.end) / 2
+    return spans.assign(start=middle, end=middle + INSTANT)
 
-    Such an annotation holds the event's middle.
-    """
-    order = np.argsort(found.mean(1), kind="stable")
-    middles = found.mean(1)[order]
-    firsts = np.searchsorted(middles, truth[:, 0] - 1e-9)
-    counts = (np.searchsorted(middles, truth[:, 1] + 1e-9) - firsts).clip(0)
-    annotation = np.repeat(np.arange(len(truth)), counts)
-    event = order[np.arange(counts.sum()) + np.repeat(firsts - (counts.cumsum() - counts), counts)]
-    starts, ends = np.stack([found[event], truth[annotation]]).transpose(2, 0, 1)
-    overlap = (ends.min(0) - starts.max(0)) / (ends.max(0) - starts.min(0)).clip(1e-12)
-    best_first = np.argsort(-overlap, kind="stable")
-    enough = best_first[overlap[best_first] >= MIN_OVERLAP]
-    return event[enough], annotation[enough]
+
+def _in_clips(marks: pd.DataFrame, reach: pd.DataFrame, clips: pd.DataFrame) -> pd.DataFrame:
+    """A row for each mark and each clip that its `reach` overlaps, under the clip's `item`."""
+    pairs = overlaps(reach, clips, ["path", "channel"])
+    items = clips[["item", "seconds"]].iloc[pairs.second].reset_index(drop=True)
+    return marks.iloc[pairs["first"]].reset_index(drop=True).join(items)

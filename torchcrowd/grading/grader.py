@@ -39,7 +39,7 @@ from torchcrowd.models.preprocess import as_float64
 from torchcrowd.parallel import Progress, no_progress
 
 if TYPE_CHECKING:
-    from torchcrowd.events.detector import Cutting
+    from torchcrowd.events.detector import Detections, Segmentation
 
 FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
@@ -128,12 +128,66 @@ class Grader(nn.Module):
         **flags: Any,
     ) -> pd.DataFrame:
         """The table of events.csv, from whole recordings in any form that `predict` takes."""
-        from torchcrowd.events.detection import detect, event_table
+        from torchcrowd.events.detector import event_table  # scipy.ndimage: 0.1 s
 
         with audio_on_disk(audio, rate) as path:
             dataset = load_dataset(DatasetOptions(audio=path, **flags), labelled=False)
-            events = event_table(detect(self, dataset, time_scale=time_scale, reject=reject).found)
+            events = event_table(self.scan(dataset, time_scale=time_scale, reject=reject).events)
         return events if rate is None else events.drop(columns="path")
+
+    def scan(
+        self,
+        dataset: Dataset,
+        *,
+        time_scale: float | None = None,
+        reject: bool = True,
+        executor: Executor | None = None,
+        progress: Progress = no_progress,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> Detections:
+        """All that `predict --detect` finds in whole recordings."""
+        from torchcrowd.events.detector import Detections, Segmentation, detect  # as in `detect`
+        from torchcrowd.features.settings import bandwidth_warnings  # torchaudio and numba: 0.5 s
+
+        extraction, detector, durations = self.extraction, self.detector, self.familiarity.seconds
+        if not extraction.hears_only_sound or durations is None:
+            raise InputError(
+                "--detect needs a model of sound alone: a table has no rows for the sounds that it "
+                "finds. Train on --audio without --features."
+            )
+        if extraction.settings and extraction.has_audio_sets:
+            clips, infos = dataset.clips or [], dataset.infos or []
+            for warning in bandwidth_warnings(extraction.settings, clips, infos):
+                warn(warning)
+        segmentation = detector.cutting if detector else Segmentation.from_limits(*durations)
+        widened = detector.widened(extraction) if detector else extraction
+
+        def classify(sounds: Dataset) -> tuple[pd.DataFrame, np.ndarray]:
+            # Warnings about a file would be repeated for each of its sounds.
+            table = widened.measure(
+                sounds,
+                device=self.device,
+                executor=executor,
+                progress=progress,
+                warn=lambda _: None,
+            )
+            predictions = self.grade_table(table, sounds, lambda _: None, explain=False)
+            if detector:
+                return predictions, detector.regions.outside(table)
+            return predictions, self.familiarity.reasons(table, None) != ""
+
+        events, rejected = detect(
+            dataset,
+            segmentation.rescaled(time_scale),
+            classify,
+            band=extraction.band,
+            batched=not extraction.normalise_groups,
+            reject=reject,
+            executor=executor,
+            progress=progress,
+            warn=warn,
+        )
+        return Detections(events, rejected, dataset.items, self.classes, self.scales)
 
     def measure(
         self, audio: Any = None, features: Any = None, *, rate: int | None = None, **flags: Any
@@ -243,7 +297,7 @@ class Grader(nn.Module):
 class Detector:
     """How to cut sounds like the examples out of whole recordings, and which of them to reject."""
 
-    cutting: Cutting
+    cutting: Segmentation
     regions: ClassRegions
 
     @classmethod
@@ -256,7 +310,7 @@ class Detector:
         seconds: np.ndarray,
     ) -> Self:
         """`table` has all the training features, and `extraction` those that `blend` reads."""
-        from torchcrowd.events.detector import Cutting  # numba and torchaudio: 0.5 s
+        from torchcrowd.events.detector import Segmentation  # as in `Grader.detect`
 
         belief = next(iter(blend.belief().values()))
         labels = np.zeros(len(table)) if belief.probabilities is None else belief.labels()
@@ -270,7 +324,7 @@ class Detector:
         are_marks = extraction.clip_seconds is None and all(clip.end is not None for clip in clips)
         of_calls = are_marks and belief.expected is None
         marks = clips if are_marks else []
-        return cls(Cutting.fit(seconds, marks, extraction.band, of_calls=of_calls), regions)
+        return cls(Segmentation.fit(seconds, marks, extraction.band, of_calls=of_calls), regions)
 
     def widened(self, extraction: Extraction) -> Extraction:
         """With the MFCCs, if only the regions need them."""
@@ -282,9 +336,9 @@ class Detector:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        from torchcrowd.events.detector import Cutting  # numba and torchaudio: 0.5 s
+        from torchcrowd.events.detector import Segmentation  # as in `Grader.detect`
 
-        return cls(Cutting(**state["cutting"]), ClassRegions.from_state(state["regions"]))
+        return cls(Segmentation(**state["cutting"]), ClassRegions.from_state(state["regions"]))
 
 
 def load(path: str | Path, device: Device = "auto") -> Grader:

@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
@@ -12,8 +12,10 @@ import pandas as pd
 
 from torchcrowd.data.annotations import audacity, elan, praat, raven
 from torchcrowd.data.annotations.marks import TIER, Export, OwnFile, Span
-from torchcrowd.data.annotations.own_files import OWN_FORMATS
-from torchcrowd.data.options import AnnotationFormat
+from torchcrowd.data.annotations.own_files import OWN_FORMATS, find_own_files
+from torchcrowd.data.audio import Clip
+from torchcrowd.data.options import AnnotationFormat, ExportOptions
+from torchcrowd.errors import listing
 
 _WRITERS = {
     "textgrid": (praat.write, ".TextGrid"),
@@ -21,6 +23,31 @@ _WRITERS = {
     "audacity": (audacity.write, ".txt"),
     "raven": (raven.write, ".selections.txt"),
 }
+
+
+class Exporter:
+    """`--export` and `--add_to`. Make it before the work, to refuse a wrong file at once."""
+
+    def __init__(
+        self, options: ExportOptions, clips: Sequence[Clip], warn: Callable[[str], None]
+    ) -> None:
+        self.formats = options.export
+        self.add_to: list[OwnFile] = []
+        if options.add_to:
+            recordings = [clip.path for clip in clips]
+            self.add_to, others = find_own_files(options.add_to, recordings, options)
+            if others:
+                warn(
+                    f"{len(others):,} files of --add_to belong to no recording ({listing(others)})."
+                )
+
+    def write(self, spans: pd.DataFrame, folder: Path, out: Path | None) -> None:
+        """The run's `folder` will be renamed to `out`, where ELAN's relative links must work."""
+        if self.formats or self.add_to:
+            home = out and out / "annotations"
+            write_annotations(
+                spans, folder / "annotations", self.formats, home=home, add_to=self.add_to
+            )
 
 
 def write_annotations(
