@@ -36,37 +36,30 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[object] | None = None) -> int:
     """Run one command, and return the exit status: 0, or 2 for bad input."""
+    words = sys.argv[1:] if arguments is None else list(map(str, arguments))
     try:
-        request = parse_request(
-            [str(word) for word in (sys.argv[1:] if arguments is None else arguments)]
-        )
-        # A mistyped flag should not wait for torch to load.
+        request = parse_request(words)
+        # Neither `--help` nor a mistyped flag should wait the second that torch takes to load.
         build_config(request.command, request.flags)
-        _run(request)
+        from torchcrowd.runs.terminal import run_in_terminal
+
+        run_in_terminal(request)
+        return 0
     except SystemExit as stop:  # after --help
         return int(stop.code or 0)
     except InputError as error:
-        print(f"torchcrowd: {error}", file=sys.stderr)
-        return 2
+        status, message = 2, str(error)
     except OSError as error:
-        print(
-            f"torchcrowd: {error}. Earlier runs are intact; mend this and repeat the command.",
-            file=sys.stderr,
-        )
-        return 1
+        status, message = 1, f"{error}. Earlier runs are intact; mend this and repeat the command."
     except KeyboardInterrupt:
-        print(
-            "torchcrowd: interrupted. The same command resumes from its last checkpoint.",
-            file=sys.stderr,
-        )
-        return 130
-    return 0
+        status, message = 130, "interrupted. The same command resumes from its last checkpoint."
+    print(f"torchcrowd: {message}", file=sys.stderr)
+    return status
 
 
 def program() -> NoReturn:
     """The `torchcrowd` executable."""
-    # Importing torch makes a million lasting objects; scanning them again and again is a fifth of a
-    # short run.
+    # Importing torch makes a million lasting objects. Rescanning them is a fifth of a short run.
     gc.set_threshold(200_000, 20, 100)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A log file's code page may lack the users' letters.
@@ -97,19 +90,15 @@ def flag_help(entry: Field) -> str:
     default = default_of(entry)
     if default in (None, [], {}, ()):
         return entry.metadata["help"]
-    shown = (
-        f"[{','.join(map(str, default))}]" if isinstance(default, list | tuple) else str(default)
-    )
-    return (
-        f"{entry.metadata['help']} Default: "
-        f"{shown.lower() if isinstance(default, bool) else shown}."
-    )
+    if isinstance(default, list | tuple):
+        default = f"[{','.join(map(str, default))}]"
+    elif isinstance(default, bool):
+        default = str(default).lower()
+    return f"{entry.metadata['help']} Default: {default}."
 
 
 def flag_groups(schema: type) -> dict[str, list[Field]]:
-    """A command's own flags, under the heading `Flags`; then each option group's, under a heading
-    from its name.
-    """
+    """A command's own flags, under the heading `Flags`, and then those of each option group."""
     unplaced = {entry.name: entry for entry in fields(schema)}
     groups = {}
     for group in filter(is_dataclass, schema.__mro__):
@@ -123,8 +112,9 @@ def flag_groups(schema: type) -> dict[str, list[Field]]:
 
 def _command_help(command: str, *, everyday: bool) -> str:
     schema = config_class(command)
+    folder = "RUN " if hasattr(schema, POSITIONAL) else ""
     page = argparse.ArgumentParser(
-        usage=f"torchcrowd {command} {'RUN ' * hasattr(schema, POSITIONAL)}[--flag value ...]",
+        usage=f"torchcrowd {command} {folder}[--flag value ...]",
         description=COMMANDS[command].summary,
         add_help=False,
     )
@@ -202,22 +192,23 @@ def _parse_flags(command: str, words: list[str]) -> dict[str, Any]:
     if unknown:
         parser.error(f"{unknown[0]} belongs to no flag")
     given = [word.partition("=")[0] for word in words if word.startswith("--")]
-    given += [f"--{POSITIONAL}"] * ("folder" in parsed)
-    if twice := next((flag for flag in given if given.count(flag) > 1), None):
-        parser.error(
-            f"{twice} is given twice. Give it once; a flag that takes several values takes them "
-            "as [a,b]"
-        )
-    flags = {
-        POSITIONAL if name == "folder" else name: value for name, value in vars(parsed).items()
-    }
-    flags = {
-        name: value[0] if isinstance(value, list) and len(value) == 1 else value
-        for name, value in flags.items()
-    }
-    # `null` unsets a flag, but it is also what jsPsych writes for a missing answer.
-    unset = [name for name, value in flags.items() if value == "null" and name != "missing"]
-    return flags | dict.fromkeys(unset)
+    flags = vars(parsed)
+    if "folder" in flags:
+        given.append(f"--{POSITIONAL}")
+        flags[POSITIONAL] = flags.pop("folder")
+    for flag in given:
+        if given.count(flag) > 1:
+            parser.error(
+                f"{flag} is given twice. Give it once; a flag that takes several values takes them "
+                "as [a,b]"
+            )
+    for name, value in flags.items():
+        if isinstance(value, list) and len(value) == 1:
+            flags[name] = value[0]
+        # `null` unsets a flag, but it is also what jsPsych writes for a missing answer.
+        if flags[name] == "null" and name != "missing":
+            flags[name] = None
+    return flags
 
 
 def _normalised(word: str) -> str:
@@ -226,12 +217,3 @@ def _normalised(word: str) -> str:
     if re.match(r"-\.?\d.*,", word):  # argparse would take `-9,-99` for a flag
         return f"[{word}]"
     return f"--{name[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
-
-
-def _run(request: Request) -> None:
-    from torchcrowd.runs.launch import launch
-    from torchcrowd.runs.terminal import print_result, terminal_listener
-
-    with terminal_listener() as listener:
-        finished = launch(request, listener)
-    print_result(finished)

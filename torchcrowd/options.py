@@ -1,6 +1,4 @@
-"""Declaring a setting once, as a flag, a config key and a dataclass field, and checking it alike
-for all three.
-"""
+"""Declaring and checking a setting once, for the flag, the config key and the Python field."""
 
 import math
 from collections.abc import Iterable
@@ -93,11 +91,11 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
 @cache
 def _constraints(group: type) -> list[tuple[str, tuple[Any, ...], Limits | None]]:
     hints = get_type_hints(group)
-    found = [
+    constraints = [
         (entry.name, _choices(hints[entry.name]), entry.metadata.get("within"))
         for entry in fields(group)
     ]
-    return [(name, choices, within) for name, choices, within in found if choices or within]
+    return [(name, choices, within) for name, choices, within in constraints if choices or within]
 
 
 def _choices(hint: Any) -> tuple[Any, ...]:

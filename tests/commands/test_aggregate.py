@@ -204,7 +204,7 @@ def test_the_saved_config_reruns_it(aggregate):
         ),
         ("--labels ratings.csv --max_iter 0", "max_iter"),
         ("--labels ratings.csv --fitted elsewhere", "holds no raters.safetensors"),
-        ("--labels ratings.csv --fitted elsewhere --model mace", "Drop --model"),
+        ("--labels ratings.csv --fitted elsewhere --model mace", "--model would go unused"),
     ],
 )
 def test_bad_flags(flags, message, capsys, tmp_path):

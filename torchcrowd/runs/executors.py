@@ -34,9 +34,8 @@ def open_executor(device: str, cluster: str | None) -> Iterator[Executor | None]
         with _dask_executor(cluster) as executor:
             yield executor
     elif device == ALL_GPUS and torch.cuda.device_count() > 1:
-        with worker_per_device(
-            [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        ) as executor:
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        with worker_per_device(gpus) as executor:
             yield executor
     else:
         yield None
@@ -52,9 +51,7 @@ def worker_per_device(devices: list[str]) -> ProcessPoolExecutor:
 
 
 class _Workers(ProcessPoolExecutor):
-    """Tasks and results travel as plain pickles. torch would use /dev/shm, which Docker keeps
-    small.
-    """
+    """Tasks and results travel as pickles. torch would use /dev/shm, which Docker keeps small."""
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
         sent = super().submit(_run_pickled, pickle.dumps(partial(function, *arguments, **keywords)))
@@ -103,15 +100,12 @@ def _dask_executor(address: str) -> Iterator[Executor]:
 
 
 class _DaskExecutor(ThreadPoolExecutor):
-    """Dask's own executor waits for ever if a task that is rerun, after its worker died, then
-    fails.
-    """
+    """Dask's own executor waits for ever if a task fails when rerun after its worker died."""
 
     def __init__(self, client: Any) -> None:
         super().__init__(TASKS_IN_FLIGHT)
         self.client = client
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
-        return super().submit(
-            self.client.submit(within_memory, function, *arguments, pure=False, **keywords).result
-        )
+        task = self.client.submit(within_memory, function, *arguments, pure=False, **keywords)
+        return super().submit(task.result)

@@ -8,19 +8,20 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path, PurePosixPath
 
 import yaml
 from filelock import BaseFileLock, FileLock, Timeout
 
 from torchcrowd.errors import InputError
+from torchcrowd.runs.schema import RunOptions
 
 RECEIPT = ".torchcrowd.json"  # marks a finished run, and lists what torchcrowd wrote in it
 LOCK = ".torchcrowd.lock"  # marks work in progress
 HELD = "held.lock"  # is open, and locked, while a run works
 VERDICTS = "verdicts.csv"  # torchcrowd writes it, but it is the user's work
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Format 1 lists its files without their digests, so any may have been edited, except these kinds.
 NEVER_EDITED = (".safetensors", ".html", ".json")
 
@@ -43,15 +44,13 @@ def command_of(folder: Path) -> str | None:
     return None if "sweep" in config else config["job"]
 
 
-def is_continued(path: Path, command: str, config: object) -> bool:
-    """Whether an input is the run in --out, or a table in it, whose verdicts or names the new run
-    takes over.
-    """
-    given = getattr(config, "queries", None) or getattr(config, "names", None) or []
+def is_continued(path: Path, command: str, config: RunOptions) -> bool:
+    """Whether an input is the run in --out, or a table in it, whose answers carry over."""
+    given = vars(config).get("queries") or vars(config).get("names")
     if path not in (given if isinstance(given, list) else [given]):
         return False
     run = path.parent if path.suffix.lower() in (".csv", ".xlsx") else path
-    out = getattr(config, "out", None) or Path("runs", command)
+    out = config.out or Path("runs", command)
     return run.resolve() == out.resolve() and command_of(run) == command
 
 
@@ -171,75 +170,57 @@ def _files(folder: Path) -> list[str]:
 
 
 def _seal(output: Path) -> None:
-    """Flush to disk before the rename, so that a power cut cannot leave a whole-looking run of
-    empty files.
-    """
+    """Flushed before the rename, so that a power cut cannot leave a run of empty files."""
     digests = {name: _digest(output / name) for name in _files(output)}
-    (output / RECEIPT).write_text(
-        json.dumps({"format": FORMAT_VERSION, "files": digests}), encoding="utf-8"
-    )
+    receipt = json.dumps({"format": FORMAT_VERSION, "files": digests})
+    (output / RECEIPT).write_text(receipt, encoding="utf-8")
     for name in _files(output):
         with (output / name).open("r+b") as file:
             os.fsync(file.fileno())
 
 
 def _digest(path: Path) -> str:
+    """Empty for what is no file."""
+    if not path.is_file():
+        return ""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _carry_over_users_files(old: Path, new: Path) -> dict[str, str]:
-    """Copy what the user added or edited.
-
-    Returns the new names of the files that had to make way.
-    """
-    written = json.loads((old / RECEIPT).read_bytes())["files"] if is_run(old) else {}
-    if isinstance(written, list):
-        written = {
-            name: _digest(old / name)
-            for name in written
-            if name.endswith(NEVER_EDITED) and (old / name).is_file()
-        }
-    files = [name for name in _files(old) if name != RECEIPT]
-    users = [
-        name
-        for name in files
-        if not ((old / name).is_file() and written.get(name) == _digest(old / name))
-    ]
-    if (
-        VERDICTS in files
-        and VERDICTS not in users
-        and not _lines(old / VERDICTS) <= _lines(new / VERDICTS)
-    ):
-        users.append(VERDICTS)
+    """Copy what the user added or edited. Returns the new names of the files that made way."""
+    users = _users_files(old, new)
     taken = {*_files(new), *users}
     renamed = {}
     for name in users:
-        # Under its own name, it would pass for the new run's.
+        if _digest(new / name) == _digest(old / name) != "":
+            continue
+        # Under their own name, old verdicts would pass for the new run's.
         if (new / name).exists() or name == VERDICTS:
-            if (
-                (new / name).is_file()
-                and (old / name).is_file()
-                and _digest(new / name) == _digest(old / name)
-            ):
-                continue
-            renamed[name] = next(other for other in _earlier_names(name) if other not in taken)
+            renamed[name] = _earlier_name(name, taken)
         target = new / renamed.get(name, name)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(old / name, target, follow_symlinks=False)
     return renamed
 
 
+def _users_files(old: Path, new: Path) -> list[str]:
+    written = json.loads((old / RECEIPT).read_bytes())["files"] if is_run(old) else {}
+    if isinstance(written, list):
+        written = {name: _digest(old / name) for name in written if name.endswith(NEVER_EDITED)}
+    if not _lines(old / VERDICTS) <= _lines(new / VERDICTS):
+        written.pop(VERDICTS, None)
+    names = [name for name in _files(old) if name != RECEIPT]
+    return [name for name in names if written.get(name) != _digest(old / name)]
+
+
 def _lines(path: Path) -> set[bytes]:
     return set(path.read_bytes().splitlines()) if path.is_file() else set()
 
 
-def _earlier_names(name: str) -> Iterator[str]:
-    """review.earlier.csv, review.earlier2.csv and so on: the suffix stays, so that the same program
-    opens it.
-    """
+def _earlier_name(name: str, taken: set[str]) -> str:
+    """review.earlier.csv, then review.earlier2.csv. The suffix stays, for the same program."""
     path = PurePosixPath(name)
-    return (
-        str(path.with_stem(f"{path.stem}.earlier{number if number > 1 else ''}"))
-        for number in count(1)
-    )
+    numbers = chain([""], count(2))
+    names = (str(path.with_stem(f"{path.stem}.earlier{number}")) for number in numbers)
+    return next(other for other in names if other not in taken)

@@ -1,6 +1,4 @@
-"""Starting any command or config, and a config's `sweep:`: one run per combination of values, and a
-table of them.
-"""
+"""Starting a command or a config. A `sweep:` is a run for each combination, and their table."""
 
 import json
 import re
@@ -19,7 +17,7 @@ from torchcrowd.runs.config import Request, read_request, refuse_unused_flags
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.executors import ALL_GPUS
 from torchcrowd.runs.folder import is_run
-from torchcrowd.runs.runner import Finished, Listener, execute, input_paths, run_job, run_key
+from torchcrowd.runs.runner import Finished, Observer, execute, input_paths, run_job, run_key
 from torchcrowd.runs.schema import COMMANDS, RunOptions
 
 MAX_NAME_LENGTH = 60
@@ -30,26 +28,23 @@ def run(job: str | Path, /, **flags: Any) -> Path:
 
     Returns the run folder.
     """
-    request = (
-        Request(str(job), flags) if job in COMMANDS else read_request(Path(job)).overridden(flags)
-    )
-    return launch(request, Listener()).folder
+    request = Request(str(job), {}) if job in COMMANDS else read_request(Path(job))
+    return launch(request.overridden(flags), Observer()).folder
 
 
-def launch(request: Request, listener: Listener) -> Finished:
+def launch(request: Request, observer: Observer) -> Finished:
     refuse_unused_flags(request)
     for warning in request.warnings:
-        listener.warn(warning)
-    return (_run_sweep if request.sweep else run_job)(request, listener)
+        observer.warn(warning)
+    return (_run_sweep if request.sweep else run_job)(request, observer)
 
 
-def _run_sweep(request: Request, listener: Listener) -> Finished:
+def _run_sweep(request: Request, observer: Observer) -> Finished:
     configs = request.configs()
     inputs = [path for config in configs for path in input_paths(config)]
     keys = [run_key(request.command, config) for config in configs]
-    # Each run has its own key, so the finished ones are kept even when the sweep's lists are
-    # edited.
-    return execute(partial(_sweep, request, keys), request, "sweep", inputs, listener)
+    # Each run has its own key, so finished runs are kept when the sweep's lists are edited.
+    return execute(partial(_sweep, request, keys), request, "sweep", inputs, observer)
 
 
 def _sweep(request: Request, keys: list[str], config: RunOptions, context: Context) -> Outcome:
@@ -63,10 +58,8 @@ def _sweep(request: Request, keys: list[str], config: RunOptions, context: Conte
             flags = request.flags | swept | placement | {"out": context.scratch / key}
             waiting[key] = (Request(request.command, flags), swept)
     skipped = len(set(keys)) - len(waiting)
-    context.say(
-        f"A sweep of {len(keys)} runs"
-        + (f"; {skipped} finished earlier and are skipped." if skipped else ".")
-    )
+    resumed = f"; {skipped} finished earlier and are skipped" if skipped else ""
+    context.say(f"A sweep of {len(keys)} runs{resumed}.")
     context.progress("Sweep", 0, len(waiting))
     for done, _ in enumerate(map_tasks(_run_one, waiting.values(), context.executor), 1):
         context.progress("Sweep", done, len(waiting))
@@ -78,11 +71,8 @@ def _sweep(request: Request, keys: list[str], config: RunOptions, context: Conte
         metrics = json.loads((context.folder / name / "metrics.json").read_bytes())
         for warning in metrics["warnings"]:
             context.warn(warning)
-        rows.append(
-            {"run": name}
-            | {flag: _shown(value) for flag, value in swept.items()}
-            | metrics["headline"]
-        )
+        settings = {flag: _shown(value) for flag, value in swept.items()}
+        rows.append({"run": name} | settings | metrics["headline"])
     comparison = pd.DataFrame(rows)
     write_table(comparison, context.folder / "comparison.csv")
     caution = (
@@ -108,7 +98,7 @@ def _run_one(task: tuple[Request, dict[str, Any]]) -> None:
     if is_run(request.flags["out"]):  # a cluster repeats the finished tasks of a worker that dies
         return
     try:
-        run_job(request, Listener(warn=lambda text: None))
+        run_job(request, Observer(warn=lambda text: None))
     except InputError as error:
         flags = ", ".join(f"{flag} {_shown(value)}" for flag, value in swept.items())
         raise InputError(f"In the sweep's run with {flags}: {error}") from error
@@ -121,7 +111,8 @@ def _shown(value: Any) -> str:
         return " ".join(f"{name}={_shown(part)}" for name, part in value.items())
     if isinstance(value, list):
         return "+".join(map(_shown, value))
-    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else str(value)
+    path = Path(str(value))
+    return path.name if path.is_absolute() else str(value)
 
 
 def _folder_name(number: int, swept: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -20,7 +20,7 @@ from torchcrowd import __version__
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.devices import gpu_allocations, within_memory
 from torchcrowd.errors import DeviceWarning, InputError
-from torchcrowd.features.options import FrameOptions
+from torchcrowd.options import subset
 from torchcrowd.parallel import Progress, no_progress
 from torchcrowd.report.methods import describe_run
 from torchcrowd.report.page import Section, render_page
@@ -39,8 +39,8 @@ EXCERPTS, FIGURES = "excerpts", "figures"
 
 
 @dataclass(frozen=True)
-class Listener:
-    """Who hears about a run as it goes. By default, only warnings are heard."""
+class Observer:
+    """Who is told about a run as it goes. By default, only warnings are shown."""
 
     say: Callable[[str], None] = lambda text: None
     warn: Callable[[str], None] = warnings.warn
@@ -53,18 +53,18 @@ class Finished:
     outcome: Outcome
 
 
-def run_job(request: Request, listener: Listener) -> Finished:
+def run_job(request: Request, observer: Observer) -> Finished:
     """Run one command."""
     config = build_config(request.command, request.flags)
     job = import_module(f"torchcrowd.{COMMANDS[request.command].module}").run
     inputs = [
         path for path in input_paths(config) if not is_continued(path, request.command, config)
     ]
-    return execute(job, request, run_key(request.command, config), inputs, listener)
+    return execute(job, request, run_key(request.command, config), inputs, observer)
 
 
 def execute(
-    job: Job, request: Request, key: str, inputs: list[Path], listener: Listener
+    job: Job, request: Request, key: str, inputs: list[Path], observer: Observer
 ) -> Finished:
     """Give a job its context, and add the files that every run folder holds."""
     config = build_config(request.command, request.flags)
@@ -72,66 +72,59 @@ def execute(
     device = task_device(config.device)
     notes: list[str] = []
     cautions: list[str] = []
-    with (
-        writing_run(
-            out, key, overwrite=config.overwrite, inputs=inputs, warn=listener.warn
-        ) as workspace,
-        open_executor(config.device, config.cluster) as executor,
-    ):
-        if name := _encoder_of(config, request):
-            from torchcrowd.features.pretrained import pinned_name
-
-            # The saved config must find the same weights when `auto` or the Hub has moved on.
-            request = replace(
-                request, flags=request.flags | {"encoder": pinned_name(name, listener.progress)}
-            )
-            config = build_config(request.command, request.flags)
+    writing = writing_run(out, key, overwrite=config.overwrite, inputs=inputs, warn=observer.warn)
+    with writing as workspace, open_executor(config.device, config.cluster) as executor:
+        request = _with_pinned_encoder(request, config, observer.progress)
+        config = build_config(request.command, request.flags | {"out": out})
         context = Context(
             folder=workspace.output,
             scratch=workspace.scratch,
             device=device,
             executor=executor,
-            progress=listener.progress,
-            say=_once(listener.say, notes),
-            warn=_once(listener.warn, cautions),
+            progress=observer.progress,
+            say=_once(observer.say, notes),
+            warn=_once(observer.warn, cautions),
         )
-        outcome, used = _run_on_device(
-            partial(job, replace(config, out=out)), context, config.device
-        )
-        metrics = outcome.metrics | {
-            "headline": outcome.headline,
-            "device": used,
-            "notes": notes,
-            "warnings": cautions,
-        }
-        # A sweep's runs have theirs.
-        methods = [] if request.sweep else describe_run(request.command, config, metrics)
-        files = {
-            "config.yaml": config_text(request),
-            "metrics.json": json.dumps(_json_values(metrics), indent=2, ensure_ascii=False),
-            "report.html": render_page(
-                outcome.title,
-                [*outcome.sections, Section("Methods", methods)] if methods else outcome.sections,
-                notes=notes,
-                warnings=cautions,
-                audio=workspace.output / EXCERPTS
-                if config.report_audio is None
-                else config.report_audio,
-                figures=workspace.output / FIGURES,
-            ),
-        }
-        if methods:
-            files["methods.txt"] = "\n\n".join(methods) + "\n"
-        for name, text in files.items():
-            (workspace.output / name).write_text(text, encoding="utf-8")
+        outcome, device = _run_on_device(partial(job, config), context, config.device)
+        metrics = outcome.metrics | {"headline": outcome.headline, "device": device}
+        metrics.update(notes=notes, warnings=cautions)
+        _write_record(request, config, replace(outcome, metrics=metrics), workspace.output)
     return Finished(out, outcome)
 
 
-def _encoder_of(config: RunOptions, request: Request) -> str | None:
-    if not isinstance(config, FrameOptions):
-        return None
-    by_default = not request.sweep and "encoder" in (getattr(config, "sets", None) or [])
-    return config.encoder or ("auto" if by_default else None)
+def _with_pinned_encoder(request: Request, config: RunOptions, progress: Progress) -> Request:
+    """The saved config must find the same weights when `auto` or the Hub has moved on."""
+    flags = vars(config)
+    by_default = "encoder" in (flags.get("sets") or []) and not request.sweep
+    if not flags.get("encoder") and not by_default:
+        return request
+    from torchcrowd.features.pretrained import pinned_name  # needs the extra `encoder`
+
+    name = pinned_name(flags["encoder"] or "auto", progress)
+    return replace(request, flags=request.flags | {"encoder": name})
+
+
+def _write_record(request: Request, config: RunOptions, outcome: Outcome, folder: Path) -> None:
+    metrics, sections = outcome.metrics, outcome.sections
+    files = {
+        "config.yaml": config_text(request),
+        "metrics.json": json.dumps(_json_values(metrics), indent=2, ensure_ascii=False),
+    }
+    # A sweep's runs each have their own methods.
+    methods = [] if request.sweep else describe_run(request.command, config, metrics)
+    if methods:
+        files["methods.txt"] = "\n\n".join(methods) + "\n"
+        sections = [*sections, Section("Methods", methods)]
+    files["report.html"] = render_page(
+        outcome.title,
+        sections,
+        notes=metrics["notes"],
+        warnings=metrics["warnings"],
+        audio=folder / EXCERPTS if config.report_audio is None else config.report_audio,
+        figures=folder / FIGURES,
+    )
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
 
 
 def run_key(command: str, config: RunOptions) -> str:
@@ -144,21 +137,25 @@ def run_key(command: str, config: RunOptions) -> str:
 
 
 def input_paths(config: RunOptions) -> list[Path]:
-    values = [getattr(config, entry.name) for entry in fields(config) if entry.name != "out"]
-    flat = [part for value in values for part in (value if isinstance(value, list) else [value])]
-    return [part for part in flat if isinstance(part, Path)]
+    paths = []
+    for value in vars(replace(config, out=None)).values():
+        paths += value if isinstance(value, list) else [value]
+    return [path for path in paths if isinstance(path, Path)]
 
 
 def _input_stamps(config: RunOptions) -> list[tuple[str, int, int]]:
     """The path, size and time of every input file, a manifest's recordings included."""
-    files, audio = set(input_paths(config)), getattr(config, "audio", None)
-    files |= {inner for path in files - {audio} if path.is_dir() for inner in path.rglob("*")}
-    if audio is not None and isinstance(config, AudioOptions):
+    audio = vars(config).get("audio")
+    files = set(input_paths(config))
+    for path in files - {audio}:
+        files.update(path.rglob("*"))
+    if audio:
+        # 0.05 s of imports, which `aggregate` is spared.
         from torchcrowd.data.manifest import read_manifest
 
-        files |= {clip.path for clip in read_manifest(audio, config).clips}
-    stats = ((path, path.stat()) for path in sorted(files) if path.is_file())
-    return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
+        files.update(clip.path for clip in read_manifest(audio, subset(config, AudioOptions)).clips)
+    stats = {path: path.stat() for path in sorted(files) if path.is_file()}
+    return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()]
 
 
 def _run_on_device(
@@ -190,22 +187,18 @@ def _run_on_device(
             )
             flag = "cpu"
             outcome = attempt(replace(context, device="cpu"))
-    used = _device_used(flag, context, touched_gpu=gpu_allocations() > before)
-    idle_gpu = (flag, used) == ("auto", "cpu") and torch.cuda.device_count()
-    context.say(
-        f"Device: {used}."
-        + (" The GPU would not have been faster, or could not be used." if idle_gpu else "")
-    )
-    return outcome, used
-
-
-def _device_used(flag: str, context: Context, *, touched_gpu: bool) -> str:
     if context.executor is not None:
-        return f"{flag}, on each worker"
-    if flag == "cpu" or (flag == "auto" and not touched_gpu):
-        return "cpu"
-    gpu = torch.device("cuda" if flag == "auto" else context.device)
-    return f"{gpu} ({torch.cuda.get_device_name(gpu)})"
+        used = f"{flag}, on each worker"
+    elif flag == "cpu" or (flag == "auto" and gpu_allocations() == before):
+        used = "cpu"
+    else:
+        gpu = torch.device("cuda" if flag == "auto" else context.device)
+        used = f"{gpu} ({torch.cuda.get_device_name(gpu)})"
+    note = f"Device: {used}."
+    if (flag, used) == ("auto", "cpu") and torch.cuda.device_count():
+        note += " The GPU would not have been faster, or could not be used."
+    context.say(note)
+    return outcome, used
 
 
 @contextmanager

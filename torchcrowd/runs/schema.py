@@ -459,7 +459,7 @@ COMMANDS = {
         "commands.listen",
         {
             "Input": "run audio",
-            "Listener": "annotator count panel retests",
+            "Observer": "annotator count panel retests",
             "Page": "classes range traits instructions",
         },
     ),
@@ -585,6 +585,12 @@ RULES = [
         "layout scale classes ticks items annotator_column raters sheet columns",
         "--labels",
         lambda c: bool(c.labels),
+    ),
+    Rule(
+        "aggregate",
+        "model calibrate max_iter tol",
+        "a new fit, not --fitted",
+        lambda c: not c.fitted,
     ),
     Rule("aggregate", "group", "--by", lambda c: c.by is not None),
     Rule("train", "by", "--folds other than 0", lambda c: c.folds != 0),

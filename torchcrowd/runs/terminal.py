@@ -20,7 +20,9 @@ from rich.table import Table
 from rich.text import Text
 
 from torchcrowd.report.page import format_cell
-from torchcrowd.runs.runner import Finished, Listener
+from torchcrowd.runs.config import Request
+from torchcrowd.runs.launch import launch
+from torchcrowd.runs.runner import Finished, Observer
 
 MAX_SUMMARY_ROWS = 25
 
@@ -40,11 +42,15 @@ class TimeLeft(ProgressColumn):
         return Text(f"about {timedelta(seconds=round(left))} left")
 
 
+def run_in_terminal(request: Request) -> None:
+    with terminal_observer() as observer:
+        finished = launch(request, observer)
+    print_result(finished)
+
+
 @contextmanager
-def terminal_listener() -> Iterator[Listener]:
-    """Notes go to standard output; warnings, and progress bars if it is a terminal, to standard
-    error.
-    """
+def terminal_observer() -> Iterator[Observer]:
+    """Notes go to standard output. Warnings and progress bars go to standard error."""
     errors = _console(stderr=True)
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -71,7 +77,7 @@ def terminal_listener() -> Iterator[Listener]:
                 stages[stage], completed=done, total=total, visible=done < total, reached_at=elapsed
             )
 
-        yield Listener(
+        yield Observer(
             say=lambda text: print(text, flush=True),
             warn=lambda text: errors.print(f"Warning: {text}", style="yellow", soft_wrap=True),
             progress=progress,
