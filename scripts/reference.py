@@ -11,9 +11,10 @@ from torchcrowd.runs.schema import COMMANDS
 PAGE = Path(__file__).parents[1] / "docs/commands.md"
 OPENING = """# Commands and flags
 
-Each flag is also a [config key](runs.md#configs) and a keyword of `torchcrowd.run`. A list is written `[a,b]`, `a,b` or
-`a b`; a true/false flag alone means true; `null` unsets a flag. `torchcrowd COMMAND --help` shows the everyday
-flags, and `--help all` every one. `scripts/reference.py` generates this page.
+Each flag is also a [config key](runs.md#configs) and a keyword of `torchcrowd.run`. A list is
+written `[a,b]`, `a,b` or `a b`; a true/false flag alone means true; `null` unsets a flag.
+`torchcrowd COMMAND --help` shows the everyday flags, and `--help all` every one.
+`scripts/reference.py` generates this page.
 """
 
 

@@ -105,7 +105,7 @@ def large_corpus(device):
 
 
 def default_grader(device):
-    """The default `train`, which also scores its baselines, audits the raters and writes a report."""
+    """The default `train`, which also scores baselines, audits the raters and writes a report."""
     source = data_set("speechocean")
     manifest, ratings = source / "manifest.csv", source / "ratings.csv"
     with tempfile.TemporaryDirectory() as scratch:

@@ -199,7 +199,7 @@ def time_networks(
 
 
 def small_selection(device: torch.device) -> list[Measurement]:
-    """One third of this table is too few items to compare errors on, so each is set aside in turn."""
+    """A third of this table is too few items to compare errors on, so each is held out in turn."""
     return time_selection([ravdess("face", third) for third in range(3)], 30, 50, device)
 
 

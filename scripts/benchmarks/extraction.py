@@ -23,7 +23,8 @@ def read(path):
     wave, rate = soundfile.read(path, dtype="float32", always_2d=True)
     return soxr.resample(wave @ np.full(wave.shape[1], 1 / wave.shape[1], "f4"), rate, RATE)
 {{setup}}
-np.savetxt(sys.argv[2], [np.ravel(measure(read(path))) for path in sorted(pathlib.Path(sys.argv[1]).iterdir())])
+paths = sorted(pathlib.Path(sys.argv[1]).iterdir())
+np.savetxt(sys.argv[2], [np.ravel(measure(read(path))) for path in paths])
 """
 PEERS = {
     "mfcc": ("librosa", inspect.getsource(librosa_mfcc) + "measure = librosa_mfcc"),
@@ -38,7 +39,8 @@ PEERS = {
 LAUNCHER = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, capture_output=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6))
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(peak / (1e9 if sys.platform == "darwin" else 1e6))
 """
 
 

@@ -1,4 +1,4 @@
-"""The estimators that learn from features, beside scikit-activeml, scikit-learn and plain GPyTorch."""
+"""The estimators on features, beside scikit-activeml, scikit-learn and plain GPyTorch."""
 
 from functools import partial
 

@@ -124,8 +124,8 @@ def full_alignments(device):
         tensors = [torch.tensor(frames, device=device) for frames in series]
         ours, found = timed(lambda: dtw.cost_matrix(tensors))  # noqa: B023
         theirs, expected = timed(
-            lambda: peer.distance_matrix_fast(theirs_in, inner_dist="euclidean")
-        )  # noqa: B023
+            lambda: peer.distance_matrix_fast(theirs_in, inner_dist="euclidean")  # noqa: B023
+        )
         np.testing.assert_allclose(found.cpu(), expected, rtol=1e-6)
         name = f"costs of all pairs of {count} sequences, {length} x {dims}"
         measurements.append(Measurement(name, ours, theirs, "dtaidistance"))

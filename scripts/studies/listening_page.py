@@ -19,7 +19,8 @@ STOPWATCH = """
 addEventListener("DOMContentLoaded", () => (window.whole = performance.now()));
 requestAnimationFrame(function look() {
   if (document.querySelector(".plot img")) return (window.first = performance.now());
-  if (document.getElementById("welcome")?.hidden === false) document.getElementById("start").click();
+  if (document.getElementById("welcome")?.hidden === false)
+    document.getElementById("start").click();
   requestAnimationFrame(look);
 });
 """

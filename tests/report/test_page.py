@@ -24,8 +24,10 @@ INSPECTOR = """<script>addEventListener("load", async () => {
     title: document.title,
     scripts: document.scripts.length,
     pictures: [...document.images].map(image => image.naturalWidth),
-    cards: [...document.querySelectorAll(".card h3")].map(heading => heading.firstChild.textContent.trim()),
-    playable: players[0].canPlayType(players[0].src.slice(5).split(";")[0]) !== "" && bytes.length > 1000,
+    cards: [...document.querySelectorAll(".card h3")]
+      .map(heading => heading.firstChild.textContent.trim()),
+    playable: players[0].canPlayType(players[0].src.slice(5).split(";")[0]) !== ""
+      && bytes.length > 1000,
     requests: performance.getEntriesByType("resource").length,
     overflows: document.documentElement.scrollWidth > innerWidth,
   };
@@ -112,7 +114,8 @@ def test_by_default_the_page_carries_no_recording_and_plays_from_a_folder(flags,
     )
     if BROWSER:
         listen = """<script>const player = document.querySelector("audio");
-        player.onloadedmetadata = () => document.body.textContent = player.duration; player.preload = "auto"</script>"""
+        player.onloadedmetadata = () => document.body.textContent = player.duration;
+        player.preload = "auto"</script>"""
         assert seen_in_browser(text, listen, run, "--virtual-time-budget=5000") > 0.3
 
 
