@@ -15,7 +15,8 @@ import torchcrowd
 from torchcrowd.cli import main
 from torchcrowd.commands import listen
 from torchcrowd.data.audio import Clip, write_wav
-from torchcrowd.report.listening.form import choice
+from torchcrowd.report.listening import sounds
+from torchcrowd.report.listening.page import choice
 from torchcrowd.report.listening.sounds import Excerpt, prepare_sound, slowdowns
 
 
@@ -163,12 +164,12 @@ def test_a_broken_recording_stops_the_page_unless_it_is_skipped(
     (audio / "broken.wav").write_bytes(b"RIFF")
     flags = {"audio": audio, "classes": "[a,b]"}
     assert "broken.wav" in command("listen", **flags, refused=True)
-    monkeypatch.setattr(listen, "MAILED_BYTES", 1000)
+    monkeypatch.setattr(listen, "MAX_MAILED_BYTES", 1000)
     run = command("listen", **flags, skip_bad="true")
     assert items_of(run) == ["voice000"] and re.search(
         "broken.wav.*e-mail", said(run, "warnings"), re.S
     )
-    monkeypatch.setattr(listen, "MAX_BYTES", 1000)
+    monkeypatch.setattr(sounds, "MAX_BYTES", 1000)
     assert "Lower --count" in command("listen", **flags, skip_bad="true", refused=True)
 
 
@@ -211,7 +212,7 @@ def test_a_sound_is_held_whole_and_slowed_if_brief_or_high(
     ],
 )
 def test_a_key_never_answers_another_class_than_the_one_it_spells(classes, keys):
-    assert "".join(key for key, _ in choice("", "", classes.split()).options) == keys
+    assert "".join(key for key, _ in choice("", classes.split()).options) == keys
 
 
 def test_newly_rated_items_without_a_speaker_are_named_with_remedies_that_work(

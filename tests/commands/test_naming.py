@@ -1,4 +1,4 @@
-"""Ids, names and strays outlast a new run of `segment` or `discover`."""
+"""Ids, names and outliers outlast a new run of `segment` or `discover`."""
 
 import json
 
@@ -8,7 +8,7 @@ import pytest
 from scipy.signal import chirp
 
 from torchcrowd.data.audio import write_wav
-from torchcrowd.review.clusters import members_to_name
+from torchcrowd.review.forms import members_to_name
 
 RATE, SLOT = 16_000, 0.6
 SWEEPS = {"a": (1000, 2000), "b": (5000, 3000), "c": (6500, 7000)}
@@ -105,7 +105,7 @@ def test_a_saved_page_names_the_members_that_it_did_not_show(study, tmp_path):
         and (members.label == "").all()
     )
     shown = (
-        members.drop(columns="clip")
+        members[["path", "start", "end", "cluster"]]
         .tail(3)
         .assign(label=["bee", "bee", ""], verdict=["", "", "no"])
     )

@@ -14,8 +14,8 @@ from sklearn.linear_model import LogisticRegression
 
 from torchcrowd import dtw, search
 from torchcrowd.dtw import feedback
-from torchcrowd.review.places import is_among
-from torchcrowd.review.verdicts import hits_to_judge
+from torchcrowd.retrieval.spans import is_among
+from torchcrowd.review.forms import hits_to_judge
 
 LENGTH, WIDTH, RATE = 20, 12, 100
 WORD_AT, DECOY_AT = 30, 90

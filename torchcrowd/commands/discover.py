@@ -21,8 +21,8 @@ from torchcrowd.evaluation.terms import score_pairs
 from torchcrowd.options import subset
 from torchcrowd.report.terms import PAIRS_DRAWN, PairPicture, pair_section, term_sections
 from torchcrowd.retrieval.bands import box_of, with_boxes
-from torchcrowd.retrieval.corpus import Corpus, FrameSource, as_places
-from torchcrowd.review.clusters import KINDS, Names
+from torchcrowd.retrieval.corpus import Corpus, FrameSource
+from torchcrowd.review.clusters import carry_over, recall_clusters
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.schema import DiscoverConfig
 
@@ -37,7 +37,7 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     source = FrameSource(config, context, manifest.clips[0])
     corpus = source.check(manifest)
     exporter = Exporter(config, corpus.clips, context.warn)
-    names = Names("discover", config, context, corpus.clips)
+    known = recall_clusters("discover", config, corpus.clips)
     box = box_of(corpus.recordings)
     source.choose_band(box, corpus)
     source.settle(options.min_seconds, corpus)
@@ -72,11 +72,10 @@ def run(config: DiscoverConfig, context: Context) -> Outcome:
     pairs = (
         first.add_suffix("_a").join(second.add_suffix("_b")).assign(cost=found.pairs.cost.round(6))
     )
-    ids = [KINDS["discover"].id(label + 1) for label in found.terms.label]
+    ids = [f"term{label + 1:04d}" for label in found.terms.label]
     terms = corpus.locate(found.terms).assign(label=pd.Series(ids, dtype=str))
     terms = with_boxes(terms, [box] * len(terms))
-    named = names.carry_over(as_places(terms))
-    terms = named.assign(channel=terms.channel[named.index]).reset_index(drop=True)
+    terms = carry_over(terms, known, "discover", context).reset_index(drop=True)
     write_table(pairs, context.folder / "pairs.csv")
     write_table(
         corpus.as_manifest(terms).assign(cluster=terms.cluster), context.folder / "terms.csv"

@@ -11,6 +11,7 @@ from torchcrowd.data.annotations.reading import read_alignments
 from torchcrowd.data.annotations.writing import Exporter
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, read_manifest
+from torchcrowd.data.spans import span_clips
 from torchcrowd.data.tables import write_table
 from torchcrowd.dtw.events import MIN_CONFIDENCE, best_labels, confidence
 from torchcrowd.dtw.options import ENCODER_FEEDBACK, SearchOptions
@@ -23,8 +24,8 @@ from torchcrowd.report.terms import hit_sections, labelled_section
 from torchcrowd.retrieval.bands import box_of, share_bands, sound_of_files, with_boxes
 from torchcrowd.retrieval.corpus import Corpus, FrameSource, channel_column, whole_file
 from torchcrowd.retrieval.hits import Seeker, within_limits
-from torchcrowd.review.places import NO, YES, clips_of
-from torchcrowd.review.verdicts import Memory, recall
+from torchcrowd.retrieval.spans import NO, YES
+from torchcrowd.review.answers import recall_search
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.schema import SearchConfig
 
@@ -76,10 +77,10 @@ def run(config: SearchConfig, context: Context) -> Outcome:
     options = subset(config, SearchOptions)
     manifest = read_manifest(config.audio, config)
     source = FrameSource(config, context, manifest.clips[0])
-    memory = recall(config, manifest.clips, context.say)
-    queries, corpus = _check_examples(memory, source), source.check(manifest)
-    verdicts = _check_verdicts(memory, source, corpus, config.precision)
-    memory.write(context.folder)
+    examples, verdicts = recall_search(config, manifest.clips, context)
+    queries, corpus = _check_examples(examples, source), source.check(manifest)
+    verdicts = verdicts[verdicts.label.isin(examples["query"])]
+    verdicts = _check_verdicts(verdicts, source, corpus, config.precision)
     exporter = Exporter(config, corpus.clips, context.warn)
     options = replace(options, distance=source.distance(options.distance))
     words = (
@@ -285,10 +286,9 @@ def _trim_queries(source: FrameSource, queries: Corpus) -> Corpus:
     return replace(queries, clips=[trimmed.get(k, clip) for k, clip in enumerate(queries.clips)])
 
 
-def _check_examples(memory: Memory, source: FrameSource) -> Corpus:
-    examples = memory.examples
-    clips = clips_of(examples, examples["item"])
-    usable = source.check(Manifest(clips, notes=list(memory.notes)))
+def _check_examples(examples: pd.DataFrame, source: FrameSource) -> Corpus:
+    clips = span_clips(examples)
+    usable = source.check(Manifest(clips))
     kept = set(map(id, usable.clips))
     return replace(
         usable, table=examples[[id(clip) in kept for clip in clips]].set_index("item")[["label"]]
@@ -296,18 +296,18 @@ def _check_examples(memory: Memory, source: FrameSource) -> Corpus:
 
 
 def _check_verdicts(
-    memory: Memory, source: FrameSource, corpus: Corpus, precision: float | None
+    verdicts: pd.DataFrame, source: FrameSource, corpus: Corpus, precision: float | None
 ) -> pd.DataFrame:
     """The verdicts on the queries' hits, each with its `clip`, or None if its recording can no
     longer be heard.
     """
-    verdicts, context = memory.verdicts[memory.verdicts.label.isin(memory.queries)], source.context
+    context = source.context
     if precision is not None and not (verdicts.verdict == YES).any():
         raise InputError(
             "--precision needs verdicts, and no hit is confirmed. Search without it, judge the "
             "hits with `listen` or in hits.csv, and pass that run as --queries."
         )
-    clips = clips_of(verdicts, verdicts.label)
+    clips = span_clips(verdicts)
     elsewhere = {whole_file(clip) for clip in clips} - {whole_file(clip) for clip in corpus.clips}
     gone = {file.path for file in elsewhere if not source.can_read(file.path)}
     if gone:

@@ -13,7 +13,7 @@ from torchcrowd.events.scoring import Gold
 from torchcrowd.features.options import SegmentOptions
 from torchcrowd.options import subset
 from torchcrowd.report import spans as pages
-from torchcrowd.review.clusters import Names
+from torchcrowd.review.clusters import carry_over, recall_clusters
 from torchcrowd.runs.context import Context, Outcome
 from torchcrowd.runs.schema import EventOptions, PredictConfig, SegmentConfig
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def run(config: SegmentConfig, context: Context) -> Outcome:
     dataset, gold, exporter = _read(config, context)
-    names = Names("segment", config, context, dataset.clips or [])
+    known = recall_clusters("segment", config, dataset.clips or [])
 
     sounds, time_scale = find_segments(
         dataset, subset(config, SegmentOptions), config.seed, context.executor, context.progress
@@ -39,8 +39,7 @@ def run(config: SegmentConfig, context: Context) -> Outcome:
             f"Nothing stands out from the noise in {len(empty):,} recordings "
             f"({listing(empty, 5)}). For faint sounds, pass their --band."
         )
-    sounds = names.carry_over(sounds.assign(channel=sounds.channel + 1))
-    sounds = sounds.assign(channel=sounds.channel - 1)
+    sounds = carry_over(sounds, known, "segment", context)
 
     write_table(segment_manifest(sounds), context.folder / "segments.csv")
     exporter.write(sounds, context.folder, config.out)

@@ -340,11 +340,6 @@ def channel_column(spans: pd.DataFrame) -> pd.DataFrame:
     return (spans[["channel"]].astype("Int64") + 1).dropna(axis=1, how="all")
 
 
-def as_places(spans: pd.DataFrame) -> pd.DataFrame:
-    """With channels from 1, as verdicts and names have them."""
-    return spans.assign(channel=spans.channel.astype("Int64") + 1)
-
-
 def whole_file(clip: Clip) -> Clip:
     """The channel of the file that a clip lies in.
 

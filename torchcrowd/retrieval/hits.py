@@ -6,13 +6,14 @@ from dataclasses import asdict, replace
 import numpy as np
 import pandas as pd
 
+from torchcrowd.data.spans import span_table
 from torchcrowd.dtw.events import like_limits
 from torchcrowd.dtw.feedback import learn_verdicts, least_scores
 from torchcrowd.dtw.options import SearchOptions
 from torchcrowd.dtw.searching import search
 from torchcrowd.dtw.tracks import Track
-from torchcrowd.retrieval.corpus import Corpus, as_places
-from torchcrowd.review.places import NO, UNSURE, YES, is_among, places_of, same_places
+from torchcrowd.retrieval.corpus import Corpus
+from torchcrowd.retrieval.spans import NO, UNSURE, YES, is_among, same_spans
 from torchcrowd.runs.context import Context
 
 # A judged place may hold several hits, each of which must be made up for.
@@ -43,7 +44,7 @@ class Seeker:
         context: Context,
     ) -> None:
         self.corpus, self.tracks, self.context = corpus, tracks, context
-        own = as_places(examples).assign(label=examples["query"], verdict="")
+        own = examples.assign(label=examples["query"], verdict="")
         self.verdicts = (
             verdicts[~is_among(verdicts, own, ["label"])].reset_index(drop=True).assign(cost=np.nan)
         )
@@ -115,7 +116,7 @@ class Seeker:
             .assign(label=ranked["query"], verdict="")
         )
         if spare:
-            places = as_places(hits)
+            places = hits
             hits.loc[is_among(places, self.verdicts, ["label"]), "verdict"] = UNSURE
             hits = hits[~is_among(places, self.settled, ["label"])]
             within = (
@@ -141,7 +142,7 @@ class Seeker:
             "cost", kind="stable", ignore_index=True
         )
         pairs = (
-            same_places(right, places_of(self.corpus.clips))
+            same_spans(right, span_table(self.corpus.clips))
             .drop_duplicates("first")
             .sort_values("first")
         )

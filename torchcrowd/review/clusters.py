@@ -1,297 +1,225 @@
-"""What `discover` and `segment` remember: each cluster's id and name, and the strays that were
-struck out.
+"""What `discover` and `segment` keep from run to run: each cluster's id, name and outliers.
 
-A new cluster is known by the places that it shares with an earlier one. A run keeps its places in
-members.csv, so that the rows that were renamed in its manifest, or deleted from it, can be told.
+A listener is asked two questions about a member: its name, and whether it belongs. A new cluster is
+known by the spans that it shares with an earlier one. A run lists its members in members.csv, so
+that the rows that were renamed in its manifest, or deleted from it, can be told.
 """
 
-import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from statistics import mode
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.sheets.answers import as_paths
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.review.places import (
-    NO,
-    PLACE_COLUMNS,
-    UNSURE,
-    as_list,
-    clips_of,
-    command_of,
+from torchcrowd.retrieval.spans import NO, UNSURE, same_spans
+from torchcrowd.review.answers import (
+    FILE_SPAN,
+    answer_table,
     follow_moves,
-    no_places,
-    own_places,
-    own_table,
-    read_places,
-    same_places,
-    write_places,
+    merge_answers,
+    read_rows,
+    read_run_table,
+    write_rows,
 )
 from torchcrowd.runs.context import Context
+from torchcrowd.runs.folder import command_of
 from torchcrowd.runs.schema import NameOptions
 
 MEMBERS = "members.csv"
-COLUMNS = [*PLACE_COLUMNS, "cluster", "label", "verdict"]
-# A member's verdict: it is in the run's manifest; it was struck out; or an earlier run found it,
-# and this one did not.
-LISTED, STRAY, NOT_FOUND = "", NO, UNSURE
-SAME_MEMBER = 0.5  # of the longer span: a phrase is not the word that it holds
-# A term that shares just one place with a named one is another word a third of the time.
-CLEAR_MAJORITY, MIN_WITNESSES = 2 / 3, 2
+# By command: its manifest, and how it spells a cluster's id.
+MANIFESTS: dict = {"discover": "terms.csv", "segment": "segments.csv"}
+ID_FORMATS = {"discover": "term{:04d}", "segment": "type{:02d}"}
+# A member is in the run's manifest; or was struck out; or was found only by an earlier run.
+LISTED, OUTLIER, NOT_FOUND = "", NO, UNSURE
+MIN_SHARE = 0.5  # of the longer span: a phrase is not the word that it holds
+# A term that shares just one span with a named one is another word a third of the time.
+MIN_MAJORITY, MIN_MATCHED = 2 / 3, 2
 
 
-class Kind(NamedTuple):
-    manifest: str
-    prefix: str
-    digits: int
+def recall_clusters(command: str, config: NameOptions, clips: Sequence[Clip]) -> pd.DataFrame:
+    """The members that --names and the replaced run know, each with its latest name as `label`.
 
-    def id(self, number: int) -> str:
-        return f"{self.prefix}{number:0{self.digits}d}"
-
-
-KINDS = {"discover": Kind("terms.csv", "term", 4), "segment": Kind("segments.csv", "type", 2)}
-
-
-class Names:
-    """What --names and the run that is being replaced know.
-
-    Make it before the work, so that faults show at once.
+    The ids are those of the last run. Call it before the work, so that faults show at once.
     """
+    runs, pages = _sources(as_paths(config.names))
+    # Ids alone are not worth keeping from a run that was only a try at the flags.
+    is_replacing = config.out and command_of(config.out) == command
+    if config.out and is_replacing and _is_answered(read_members(config.out)).any():
+        runs.insert(0, config.out)
+    sources = [read_members(run) for run in runs] + [_read_page(page, config) for page in pages]
+    if not sources:
+        return answer_table()
+    sources = [follow_moves(rows, clips) for rows in sources]
 
-    def __init__(
-        self, command: str, config: NameOptions, context: Context, clips: list[Clip]
-    ) -> None:
-        self.kind, self.context = KINDS[command], context
-        runs, files = _sources(as_list(config.names))
-        if config.out is not None and command_of(config.out) == command:
-            # Ids alone are not worth keeping from a run that was only a try at the flags.
-            replaced = read_run(config.out)
-            if (replaced.label != "").any() or (replaced.verdict == STRAY).any():
-                runs.insert(0, config.out)
-        known = no_places()
-        for run in runs:
-            known = _filled_in(follow_moves(read_run(run), clips), known)
-        for path in files:
-            known = _answered(known, follow_moves(_read_answers(path, config), clips))
-        self.known = known
+    known = sources[max(len(runs) - 1, 0)]
+    answers = answer_table()
+    for number, rows in enumerate(sources):
+        member = _best_matches(rows, known, one_each=True)
+        is_new = (member < 0) & _is_answered(rows)
+        member[is_new] = len(known) + np.arange(is_new.sum())
+        known = pd.concat([known, rows[is_new].assign(cluster="")], ignore_index=True)
+        heard = rows.set_axis(member)[member >= 0][["label", "answer"]]
+        if number >= len(runs):
+            heard = pd.concat([_unheard(heard, known), heard])
 
-    def carry_over(self, found: pd.DataFrame) -> pd.DataFrame:
-        """`found` without its strays, with a lasting id as `cluster`, and the name or else that id
-        as `label`.
-
-        `found` has the columns of places and a `label` for each cluster. This writes members.csv.
-        """
-        known = self.known
-        places = (
-            found.reindex(columns=PLACE_COLUMNS).astype({"channel": "Int64"}).reset_index(drop=True)
-        )
-        earlier = _best_matches(places, known)
-        before = known[["cluster", "label", "verdict"]].reindex(earlier).reset_index(drop=True)
-        kept = (before.verdict != STRAY).to_numpy()
-        places, before = places[kept], before[kept].assign(new=found.label.to_numpy()[kept])
-
-        ids = before.new.map(_lasting_ids(before, known, self.kind)) if len(known) else before.new
-        shared_names = before.new.map(_agreed_names(before)).astype("str").fillna("")
-        names = before.label.where(before.label.fillna("") != "", shared_names)
-        members = places.assign(cluster=ids, label=names, verdict=LISTED)
-
-        # What was said of the places that are absent now must be there when they come back.
-        absent = known.drop(index=earlier[kept & (earlier >= 0)])
-        absent = absent[
-            (absent.label != "") | (absent.verdict == STRAY) | ~absent.cluster.isin(ids)
-        ]
-        absent = absent.assign(verdict=absent.verdict.replace(LISTED, NOT_FOUND))
-        write_places(pd.concat([members, absent])[COLUMNS], self.context.folder / MEMBERS)
-        if len(known):
-            self._describe(members, strays=int((~kept).sum()))
-        labels = names.where(names != "", ids)
-        return found[kept].assign(cluster=pd.array(ids, "str"), label=pd.array(labels, "str"))
-
-    def _describe(self, members: pd.DataFrame, strays: int) -> None:
-        known = self.known[self.known.verdict != STRAY]
-        clusters, names = (
-            members.cluster.drop_duplicates(),
-            known.label[known.label != ""].drop_duplicates(),
-        )
-        lost = names[~names.isin(members.label)]
-        self.context.say(
-            f"{clusters.isin(known.cluster).sum():,} of the {len(clusters):,} clusters keep their "
-            f"ids, {len(names) - len(lost):,} of {len(names):,} names carry over, and {strays:,} "
-            "strays stay out."
-        )
-        if len(lost):
-            self.context.warn(
-                f"Nothing was found again of {listing(lost)}. {MEMBERS} keeps the names for later "
-                "runs."
-            )
+        spans = known.loc[heard.index].assign(member=heard.index)
+        names = spans.assign(question="name", answer=heard.label)[heard.label != ""]
+        outliers = spans.assign(question="belongs", answer=NO)[heard.answer == OUTLIER]
+        answers = merge_answers(pd.concat([answers, names, outliers]), on=["member"])
+        by_member = answers.set_index("member")
+        known["label"] = by_member.answer[by_member.question == "name"]
+        known["label"] = known.label.fillna("")
+    known.loc[by_member.index[by_member.question == "belongs"], "answer"] = OUTLIER
+    return known
 
 
-def members_to_name(run: Path) -> pd.DataFrame:
-    """A finished run's members without its strays: the largest cluster first, each led by its most
-    typical member.
+def carry_over(
+    spans: pd.DataFrame, known: pd.DataFrame, command: str, context: Context
+) -> pd.DataFrame:
+    """`spans` less the outliers, with a lasting id as `cluster` and the name or that id as `label`.
 
-    Returns their places, `cluster`, `label` (the name, or ''), `clip`, and the manifest's `item`
-    and any `group`.
+    They come with a `label` for each cluster. This writes members.csv.
     """
-    members = read_run(run).query("verdict == @LISTED and cluster != ''")
-    sizes = members.cluster.map(members.cluster.value_counts())
-    members = members.iloc[np.lexsort((pd.factorize(members.cluster)[0], -sizes.to_numpy()))]
-    clips = clips_of(members, members.get("item", members.cluster))
-    return members.drop(columns="verdict").assign(clip=clips).reset_index(drop=True)
+    earlier = _best_matches(spans, known)
+    before = known.reindex(earlier).set_axis(spans.index).assign(new=spans.label)
+    is_kept = before.answer != OUTLIER
+    before = before[is_kept]
+    ids = before.new
+    if len(known):
+        ids = ids.map(_lasting_ids(before, known, ID_FORMATS[command])).astype("str")
+    agreed = before.new.map(_agreed_names(before)).astype("str").fillna("")
+    names = before.label.mask(before.label == "").fillna(agreed)
+    members = spans[is_kept].assign(cluster=ids, label=names, answer=LISTED)
+
+    # The answers about spans that are absent now must be there when those come back.
+    absent = known.drop(earlier[is_kept], errors="ignore")
+    absent = absent[_is_answered(absent) | ~absent.cluster.isin(ids)]
+    rows = pd.concat([members, absent.replace({"answer": {LISTED: NOT_FOUND}})])
+    write_rows(rows, [*FILE_SPAN, "cluster", "label", "answer"], context.folder / MEMBERS)
+    if len(known):
+        _describe(members, known[known.answer != OUTLIER], (~is_kept).sum(), context)
+    return spans[is_kept].assign(cluster=ids, label=names.mask(names == "", ids))
 
 
-def read_run(run: Path) -> pd.DataFrame:
-    """A run's members, with the names that its manifest has now.
-
-    A row that was deleted from that is a stray.
-    """
-    members, kind = own_places(run / MEMBERS), KINDS[str(command_of(run))]
-    if not (run / kind.manifest).is_file():
-        return members[COLUMNS]
-    table = own_table(run / kind.manifest)
-    listed = no_places() if table is None else read_places(table)
-    if table is not None:
-        listed = listed.assign(
-            **{name: table.text(name) for name in ("item", "group") if name in table.columns}
-        )
-    # Release 0.1.0 has a term's id only in those of its rows.
-    if members.empty and "item" in listed:
-        listed["cluster"] = (
-            listed["item"].str.extract(rf"^({kind.prefix}\d+)#")[0].fillna(listed.label)
-        )
-
-    written = members[members.verdict == LISTED]
+def read_members(run: Path) -> pd.DataFrame:
+    """A run's members, under the names in its manifest. A row deleted from that is an outlier."""
+    members, manifest = read_run_table(run / MEMBERS), run / MANIFESTS[command_of(run)]
+    if not manifest.is_file():
+        return members
+    listed = read_run_table(manifest)
+    written = members[members.answer == LISTED].reset_index(drop=True)
     source = _best_matches(listed, written, one_each=True)
-    if not members.empty:
-        listed["cluster"] = (
-            written.cluster.reset_index(drop=True).reindex(source, fill_value="").to_numpy()
-        )
-    listed["label"] = listed.label.mask(listed.label == listed.cluster, "")
-    listed["verdict"] = listed.verdict.where(listed.verdict == STRAY, LISTED)
-    deleted = written.drop(index=written.index[source[source >= 0]]).assign(verdict=STRAY)
-    in_order = listed.iloc[np.argsort(source, kind="stable")]
-    return pd.concat([in_order, deleted, members[members.verdict != LISTED]], ignore_index=True)
+    listed["cluster"] = written.cluster.reindex(source, fill_value="").array
+    if members.empty:  # release 0.1.0 has a term's id only in those of its rows
+        ids = listed["item"].str.extract(r"^(term\d+)#", expand=False)
+        listed["cluster"] = ids.fillna(listed.label)
+    deleted = written.drop(source, errors="ignore").assign(answer=OUTLIER)
+    in_order = _as_members(listed).iloc[np.argsort(source, kind="stable")]
+    return pd.concat([in_order, deleted, members[members.answer != LISTED]], ignore_index=True)
 
 
 def _sources(paths: list[Path]) -> tuple[list[Path], list[Path]]:
-    """The runs and the tables of answers among --names.
-
-    A table that lies in a run brings that run with it.
-    """
-    runs, files = [], []
+    """The runs and the saved pages. A table that lies in a run brings that run with it."""
+    runs, pages = [], []
     for path in paths:
-        run = path if path.is_dir() else path.parent
-        kind = KINDS.get(command_of(run) or "")
-        if kind is not None:
+        run = path.parent if path.is_file() else path
+        manifest = MANIFESTS.get(command_of(run))
+        if manifest:
             runs.append(run)
-        if not path.is_file() and (kind is None or run != path):
+        elif run == path:
             raise InputError(
                 f"--names: {path} is neither a run of discover or segment nor a file. Give the "
                 "earlier run's folder."
             )
-        if path.is_file() and (kind is None or path.name not in (kind.manifest, MEMBERS)):
-            files.append(path)
-    return runs, files
+        if not manifest or path not in (run, run / manifest, run / MEMBERS):
+            pages.append(path)
+    return runs, pages
 
 
-def _read_answers(path: Path, options: AudioOptions) -> pd.DataFrame:
-    answers = read_places(open_table(path, options))
-    if not (answers.label != "").any() and not (answers.verdict != "").any():
+def _read_page(path: Path, options: NameOptions) -> pd.DataFrame:
+    rows = read_rows(open_table(path, options))
+    if (rows.label + rows.answer == "").all():
         raise InputError(
             f"{path}: it has no name or verdict. Give names in the column label, and no under "
             "verdict."
         )
-    names = answers.label.mask(answers.label == answers.cluster, "")
-    return answers.assign(
-        label=names, verdict=answers.verdict.where(answers.verdict == STRAY, LISTED)
+    return _as_members(rows)
+
+
+def _as_members(rows: pd.DataFrame) -> pd.DataFrame:
+    """A cluster's id is no name, and the only verdict that counts is no."""
+    return rows.assign(
+        label=rows.label.mask(rows.label == rows.cluster, ""),
+        answer=rows.answer.where(rows.answer == OUTLIER, LISTED),
     )
 
 
-def _filled_in(members: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
-    """`members`, with the names and strays of an `earlier` run where they have none.
-
-    Its ids mean nothing here.
-    """
-    said = earlier[(earlier.label != "") | (earlier.verdict == STRAY)].reset_index(drop=True)
-    match = _best_matches(members, said)
-    before = said.reindex(match).reset_index(drop=True)
-    members = members.assign(
-        label=members.label.where(members.label != "", before.label.fillna("")),
-        verdict=members.verdict.mask(before.verdict == STRAY, STRAY),
-    )
-    return pd.concat(
-        [members, said.drop(index=match[match >= 0]).assign(cluster="")], ignore_index=True
-    )
+def _is_answered(rows: pd.DataFrame) -> pd.Series:
+    return (rows.label != "") | (rows.answer == OUTLIER)
 
 
-def _answered(members: pd.DataFrame, answers: pd.DataFrame) -> pd.DataFrame:
-    """`members` with the `answers` on some of them.
-
-    The name of a cluster reaches its members that were not heard.
-    """
-    match = _best_matches(answers, members, one_each=True)
-    heard = answers[match >= 0].set_axis(match[match >= 0])
-    labels, verdicts = members.label.copy(), members.verdict.copy()
-    for cluster, given in heard.label[heard.verdict != STRAY].groupby(members.cluster):
-        names = members.label[members.cluster == cluster]
-        if cluster and (name := given.value_counts().idxmax()):
-            unheard = names.drop(index=heard.index, errors="ignore")
-            labels[unheard.index[unheard.isin(["", names.value_counts().idxmax()])]] = name
-    labels.update(heard.label[heard.label != ""])
-    verdicts.update(heard.verdict[heard.verdict == STRAY])
-    others = answers[match < 0] if members.empty else answers[match < 0].assign(cluster="")
-    return pd.concat([members.assign(label=labels, verdict=verdicts), others], ignore_index=True)
+def _unheard(heard: pd.DataFrame, known: pd.DataFrame) -> pd.DataFrame:
+    """A cluster's name reaches its other members, unless they have a name of their own."""
+    known = known[known.cluster != ""]
+    names = heard.label[heard.answer != OUTLIER].groupby(known.cluster).agg(mode)
+    usual = known.label.groupby(known.cluster).transform(mode)
+    others = known[(known.label == "") | (known.label == usual)].drop(heard.index, errors="ignore")
+    return others.cluster.map(names).dropna().to_frame("label")
 
 
 def _best_matches(
-    places: pd.DataFrame, members: pd.DataFrame, *, one_each: bool = False
+    spans: pd.DataFrame, members: pd.DataFrame, *, one_each: bool = False
 ) -> np.ndarray:
-    """For each place, the position of the member that it is most nearly, or -1. With `one_each`,
-    none serves twice.
-    """
-    pairs = same_places(places, members)
-    matches, taken = np.full(len(places), -1), set()
-    for place, member, _ in pairs[pairs.share >= SAME_MEMBER].itertuples(index=False):
-        if matches[place] < 0 and not (one_each and member in taken):
-            matches[place] = member
+    """Each span's position in `members`, or -1. With `one_each`, no member serves twice."""
+    pairs = same_spans(spans, members)
+    matches, taken = np.full(len(spans), -1), set()
+    for span, member, _ in pairs[pairs.share >= MIN_SHARE].itertuples(index=False):
+        if matches[span] < 0 and not (one_each and member in taken):
+            matches[span] = member
             taken.add(member)
     return matches
 
 
-def _lasting_ids(before: pd.DataFrame, known: pd.DataFrame, kind: Kind) -> dict[str, str]:
-    """An id for each `new` cluster: that of an earlier one if they share half of the smaller, or an
-    unused one.
-    """
-    old_sizes, new_sizes = (
-        known.cluster[known.verdict != STRAY].value_counts(),
-        before.new.value_counts(),
-    )
-    shared = before[before.cluster.fillna("") != ""].groupby(["new", "cluster"]).size()
+def _lasting_ids(before: pd.DataFrame, known: pd.DataFrame, id_format: str) -> dict[str, str]:
+    """For each `new` cluster: the id of one that shares half of the smaller, or an unused id."""
+    old_sizes = known.cluster[known.answer != OUTLIER].value_counts()
+    new_sizes = before.new.value_counts()
+    shared = before[before.cluster != ""].groupby(["new", "cluster"]).size()
     ids: dict[str, str] = {}
-    taken = set()
     for (new, old), count in shared.sort_values(ascending=False, kind="stable").items():
-        if new not in ids and old not in taken and 2 * count >= min(old_sizes[old], new_sizes[new]):
+        is_free = new not in ids and old not in ids.values()
+        if is_free and 2 * count >= min(old_sizes[old], new_sizes[new]):
             ids[new] = old
-            taken.add(old)
-    numbers = [
-        int(match[1])
-        for old in known.cluster.unique()
-        if (match := re.fullmatch(rf"{kind.prefix}(\d+)", old))
-    ]
+    prefix = id_format.partition("{")[0]
+    numbers = known.cluster.str.extract(rf"^{prefix}(\d+)$", expand=False).dropna().astype(int)
     fresh = sorted(set(before.new) - set(ids), key=lambda new: (len(new), new))
-    return ids | {
-        new: kind.id(number) for number, new in enumerate(fresh, max(numbers, default=0) + 1)
-    }
+    for number, new in enumerate(fresh, max(numbers, default=0) + 1):
+        ids[new] = id_format.format(number)
+    return ids
 
 
 def _agreed_names(before: pd.DataFrame) -> dict[str, str]:
-    """The name of each `new` cluster in which a clear majority of the members that were known
-    before had one name.
-    """
-    counts = before.dropna(subset="label").groupby(["new", "label"]).size()
+    """The name of each `new` cluster in which a clear majority of the matched members had one."""
+    counts = before.groupby(["new", "label"]).size()
     shares = counts / counts.groupby("new").transform("sum")
-    return dict(counts.index[(shares >= CLEAR_MAJORITY) & (counts >= MIN_WITNESSES)])
+    return dict(counts.index[(shares >= MIN_MAJORITY) & (counts >= MIN_MATCHED)].tolist())
+
+
+def _describe(members: pd.DataFrame, known: pd.DataFrame, outliers: int, context: Context) -> None:
+    clusters = members.cluster.drop_duplicates()
+    names = known.label[known.label != ""].drop_duplicates()
+    lost = names[~names.isin(members.label)]
+    context.say(
+        f"{clusters.isin(known.cluster).sum():,} of the {len(clusters):,} clusters keep their ids, "
+        f"{len(names) - len(lost):,} of {len(names):,} names carry over, and {outliers:,} outliers "
+        "stay out."
+    )
+    if len(lost):
+        context.warn(
+            f"Nothing was found again of {listing(lost)}. {MEMBERS} keeps the names for later runs."
+        )

@@ -1,3 +1,1 @@
-"""The page on which people listen and answer: its sounds, its questions, and the template, style
-and scripts.
-"""
+"""The page on which people listen and answer, with its template, style and scripts."""

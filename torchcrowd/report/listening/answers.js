@@ -142,14 +142,14 @@ const ROWS = {
 
   verdicts: (card, { values }) => (values[0] === undefined ? [] : [{ ...card.rows[0], verdict: values[0] ?? "?" }]),
 
-  // A stray has no label, so that `train` leaves it out.
+  // An outlier has no label, so that `train` leaves it out.
   names: (card, { values, struck }) =>
     card.rows.map((row, sound) =>
       struck.includes(sound) ? { ...row, label: "", verdict: "no" } : { ...row, label: values[0] ?? row.label },
     ),
 };
 
-// As `data.table.escape`: text that a spreadsheet would run as a formula goes behind an apostrophe.
+// As `data.cells.escape`: text that a spreadsheet would run as a formula goes behind an apostrophe.
 function csvCell(text) {
   const isFormula = /^'*\s*[=+\-@]/.test(text) && !/^([+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-])$/i.test(text);
   const safe = isFormula ? `'${text}` : text;

@@ -2,25 +2,27 @@
 
 import io
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 
 from torchcrowd.data.audio import Clip, probe, seek_audio
 from torchcrowd.errors import InputError
+from torchcrowd.parallel import Progress, side_by_side
 from torchcrowd.report.excerpts import (
     HIGHEST_AUDIBLE_RATE,
     PLAYBACK_RATE,
-    DrawnSpectrogram,
     draw_samples,
     encode_mp3,
 )
 
+MAX_BYTES = 300e6
 MAX_SAMPLES = 600 * 48_000  # a browser holds a sound decoded, and a phone has little memory
-LONGEST_MARGIN = 1.0  # seconds
+MAX_MARGIN = 1.0  # seconds
 JPEG_QUALITY = 50
 PITCH_BANDS = 256
 
@@ -42,20 +44,49 @@ class Excerpt(NamedTuple):
     width: int = 640
 
 
-@dataclass(frozen=True)
-class Sound:
+class Sound(NamedTuple):
     """`span` is the clip within the `seconds` that are held.
 
-    The MP3 is `stretch` times longer, to hold ultrasound.
+    The MP3 is `stretch` times longer, to hold ultrasound. The last four fields mark the picture.
     """
 
     mp3: bytes
     jpeg: bytes
-    drawing: DrawnSpectrogram
     seconds: float
     span: tuple[float, float]
     stretch: int
     pitch: float
+    box: dict
+    top: float
+    times: Any
+    frequencies: Any
+
+
+def prepare_sounds(
+    excerpts: list[Excerpt], progress: Progress
+) -> tuple[dict[Excerpt, Sound], list[str]]:
+    """Those that can be played, and what is wrong with each of the others."""
+
+    def attempt(excerpt: Excerpt) -> Sound | str:
+        try:
+            return prepare_sound(excerpt)
+        except InputError as error:
+            return str(error)
+
+    sounds, faults, size = {}, [], 0
+    for done, sound in enumerate(side_by_side(attempt, excerpts, torch.device("cpu"))):
+        if isinstance(sound, str):
+            faults.append(sound)
+        else:
+            sounds[excerpts[done]] = sound
+            size += len(sound.mp3 + sound.jpeg) * 4 // 3
+        if size > MAX_BYTES:
+            raise InputError(
+                f"The first {len(sounds):,} sounds pass a page's limit of {MAX_BYTES / 1e6:.0f} "
+                "MB. Lower --count."
+            )
+        progress("Preparing sounds", done + 1, len(excerpts))
+    return sounds, faults
 
 
 def prepare_sound(excerpt: Excerpt) -> Sound:
@@ -69,7 +100,7 @@ def prepare_sound(excerpt: Excerpt) -> Sound:
             f"{MAX_SAMPLES / info.rate:,.0f} s. `features --clip_seconds` lists shorter clips in "
             "clips.csv."
         )
-    margin = min(excerpt.margin * length, LONGEST_MARGIN)
+    margin = min(excerpt.margin * length, MAX_MARGIN)
     first = max(start - margin, 0.0)
     samples = np.nan_to_num(
         seek_audio(replace(clip, start=first, end=start + length + margin), info.rate)
@@ -88,10 +119,11 @@ def prepare_sound(excerpt: Excerpt) -> Sound:
     # A fifth the size of a PNG.
     Image.fromarray(drawing.shades).save(picture, "JPEG", quality=JPEG_QUALITY)
     mp3 = encode_mp3(samples, round(info.rate / stretch))
-    return Sound(mp3, picture.getvalue(), drawing, seconds, span, stretch, pitch)
+    marks = drawing.boxes[0]._asdict(), drawing.top, drawing.times, drawing.frequencies
+    return Sound(mp3, picture.getvalue(), seconds, span, stretch, pitch, *marks)
 
 
-def slowdowns(sounds: Sequence[Sound]) -> list[int]:
+def slowdowns(sounds: Collection[Sound]) -> list[int]:
     """How many times slower to play each.
 
     They share a speed, to be compared, unless one would then be inaudible.
@@ -109,9 +141,7 @@ def slowdowns(sounds: Sequence[Sound]) -> list[int]:
 
 
 def _pitch(samples: np.ndarray, rate: int, clip: Clip) -> float:
-    """The middle of the clip's box, or else the frequency with most power per octave, which a
-    rumble does not set.
-    """
+    """The middle of the clip's box, or else the peak of power per octave, which ignores rumble."""
     if clip.high:
         return ((clip.low or 0.0) + clip.high) / 2
     size = 2 * PITCH_BANDS
@@ -127,5 +157,5 @@ def _slowdown_to_hear(pitch: float) -> int:
     return min(_power_of_two(pitch / COMFORTABLE), MAX_SLOWED) if pitch > SHRILL else 1
 
 
-def _power_of_two(least: float) -> int:
-    return 2 ** math.ceil(math.log2(max(least, 1)))
+def _power_of_two(minimum: float) -> int:
+    return 2 ** math.ceil(math.log2(max(minimum, 1)))

@@ -1,0 +1,268 @@
+"""What `listen` asks: ratings of items, verdicts on hits, or names for clusters."""
+
+import json
+import math
+import shutil
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.data.audio import Clip
+from torchcrowd.data.manifest import read_manifest
+from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.sheets.answers import COLUMNS, as_paths
+from torchcrowd.data.sheets.layouts import ONLY_TRAIT
+from torchcrowd.data.spans import as_manifest, span_clips
+from torchcrowd.data.tables import write_table
+from torchcrowd.errors import InputError, listing
+from torchcrowd.evaluation.prediction import stack_traits
+from torchcrowd.options import changed_flags, subset
+from torchcrowd.report.listening.page import Card, Form, Question, choice, slider
+from torchcrowd.report.listening.sounds import Excerpt
+from torchcrowd.retrieval.spans import NO, YES, is_among
+from torchcrowd.review.answers import (
+    FILE_SPAN,
+    examples_in,
+    read_run_table,
+    read_search,
+    verdicts_in,
+)
+from torchcrowd.review.clusters import LISTED, read_members
+from torchcrowd.review.queue import first_items, next_items
+from torchcrowd.review.study import read_config
+from torchcrowd.runs.context import Context
+from torchcrowd.runs.folder import command_of
+from torchcrowd.runs.schema import ListenConfig
+
+COMMANDS = "train", "aggregate", "search", "discover", "segment"
+RATING_FLAGS = "audio", "classes", "range", "traits", "panel", "retests"
+SAVED = "SAVED.csv"  # stands for the file that the page saves
+EARLIER = "earlier.csv"
+# An excerpt's margin, and the width of its picture.
+HIT_VIEW, MEMBER_VIEW = (3.0, 480), (0.25, 200)
+# A cluster's most typical members show what it is, and its least typical are the likely outliers.
+TYPICAL, UNTYPICAL = 4, 8
+
+
+def make_form(config: ListenConfig, context: Context) -> Form:
+    if config.run is None:
+        return _new_study(config, context)
+    command = command_of(config.run)
+    if command not in COMMANDS:
+        raise InputError(
+            f"{config.run} is not a finished run of {listing(COMMANDS)}. Name one or, to start a "
+            "study, pass --audio."
+        )
+    if command in ("train", "aggregate"):
+        return _next_ratings(config.run, config, context)
+    for flag in changed_flags(config):
+        if flag in RATING_FLAGS:
+            raise InputError(
+                f"--{flag} would go unused: it is for ratings, not for a run of {command}. Drop it."
+            )
+    return (_verdicts if command == "search" else _names)(config.run, config, context)
+
+
+def _rerun(run: Path, *flags: object) -> list:
+    return ["run", run / "config.yaml", *flags, SAVED, "--out", "NEW_FOLDER"]
+
+
+def _new_study(config: ListenConfig, context: Context) -> Form:
+    if config.audio is None or (config.classes is None) == (config.range is None):
+        raise InputError(
+            "Name a finished run: torchcrowd listen RUN. Or start a study with --audio, and either "
+            '--classes "[calm,angry]" or --range "[0,100]".'
+        )
+    manifest = read_manifest(config.audio, config)
+    for note in manifest.notes:
+        context.say(note)
+    queue = first_items(
+        manifest.items, config.annotator, config.count, panel=config.panel, seed=config.seed
+    )
+    clips = [manifest.clips[row] for row in manifest.items.get_indexer(queue["item"])]
+    questions = [
+        choice(trait, config.classes) if config.classes else slider(trait, config.range)
+        for trait in config.traits or [ONLY_TRAIT]
+    ]
+
+    flags = {flag: getattr(config, flag) for flag in changed_flags(subset(config, AudioOptions))}
+    flags |= {"classes": config.classes} if config.classes else {"scale": "continuous"}
+    next_step: list = ["train", "--labels", SAVED]
+    for flag, value in flags.items():
+        is_text = isinstance(value, str | Path)
+        next_step += f"--{flag}", value if is_text else json.dumps(value, ensure_ascii=False)
+    return _ratings(queue, clips, questions, next_step, config)
+
+
+def _next_ratings(run: Path, config: ListenConfig, context: Context) -> Form:
+    earlier = read_config(run)
+    queue = next_items(
+        run,
+        config.annotator,
+        config.count,
+        audio=config,
+        retests=config.retests,
+        panel=config.panel,
+        seed=config.seed,
+        device=context.device,
+        say=context.say,
+    )
+    if queue.clips is None:
+        raise InputError(f"{run} was run without recordings. Pass them with --audio.")
+    questions = _questions_like(queue.traits, config)
+
+    assert config.out
+    labels, copy = as_paths(earlier.labels), config.out / EARLIER
+    if not labels:  # They were in the manifest or the features, which --labels would set aside.
+        table = stack_traits({trait: ratings.to_frame() for trait, ratings in queue.traits.items()})
+        write_table(table.drop(columns="count", errors="ignore"), context.folder / EARLIER)
+    elif copy in labels:  # It must outlive the run that this one replaces.
+        shutil.copy(copy, context.folder)
+    next_step = _rerun(run, "--labels", *labels or [copy])
+    if earlier.raters and config.annotator not in earlier.raters:
+        next_step += "--raters", *earlier.raters, config.annotator or "NAME"
+    return _ratings(queue.table, queue.clips, questions, next_step, config)
+
+
+def _questions_like(traits: dict[str, Ratings], config: ListenConfig) -> list[Question]:
+    """For each trait, the run's classes, or a slider between round numbers around its ratings."""
+    questions, offered = [], set()
+    for trait, ratings in traits.items():
+        if ratings.classes is None:
+            questions.append(slider(trait, config.range or _round_limits(ratings.value.numpy())))
+        else:
+            classes = ratings.classes.astype(str).tolist()
+            offered.update(classes)
+            questions.append(choice(trait, config.classes or classes))
+    if config.range and not any(question.limits for question in questions):
+        raise InputError(
+            f"--range would go unused: the ratings of {config.run} are classes. Drop it."
+        )
+    if config.classes and not offered:
+        raise InputError(
+            f"--classes would go unused: the ratings of {config.run} are continuous. Drop it."
+        )
+    if absent := offered.difference(config.classes or offered):
+        raise InputError(
+            f"--classes lacks {listing(sorted(absent))}, which earlier raters could choose. List "
+            "every class."
+        )
+    return questions
+
+
+def _round_limits(values: np.ndarray) -> tuple[float, float]:
+    digits = -math.floor(math.log10(np.ptp(values) or 1))
+    unit = 10.0**-digits
+    steps = (values / unit).round(9)
+    low, high = math.floor(steps.min()), math.ceil(steps.max())
+    return round(low * unit, digits), round(high * unit, digits)
+
+
+def _ratings(
+    queue: pd.DataFrame,
+    clips: Sequence[Clip],
+    questions: list[Question],
+    next_step: list,
+    config: ListenConfig,
+) -> Form:
+    """A blind page. Each rater has their own order, so fatigue and contrast fall on other items."""
+    rng = np.random.default_rng([config.seed, zlib.crc32((config.annotator or "").encode())])
+    cards = [
+        Card([Excerpt(clip)], [{"item": row["item"]}], row)
+        for clip, row in zip(clips, queue.to_dict("records"), strict=True)
+    ]
+    rng.shuffle(cards)
+    has_traits = [question.trait for question in questions] != [ONLY_TRAIT]
+    columns = [column for column in COLUMNS if has_traits or column != "trait"]
+    return Form("ratings", questions, cards, columns, next_step)
+
+
+def hits_to_judge(run: Path) -> pd.DataFrame:
+    """A search's hits that have no verdict: every query's best, then its second, and so on.
+
+    `example` is a clip of the query, or None if that is lost.
+    """
+    answers, hits = read_search(run), read_run_table(run / "review.csv")
+    if "own" in hits:
+        hits = hits[hits.own.str.lower() != "true"]
+    hits = hits[~is_among(hits, verdicts_in(answers), ["question"])]
+    examples = examples_in(answers).drop_duplicates("question")
+    example_of = dict(zip(examples.question, span_clips(examples), strict=True))
+    rank = hits.groupby("question").cumcount() + 1
+    hits = hits.assign(
+        item=hits.label + "#" + rank.astype(str), example=list(map(example_of.get, hits.question))
+    )
+    return hits.iloc[np.argsort(rank, kind="stable")].reset_index(drop=True)
+
+
+def _verdicts(run: Path, config: ListenConfig, context: Context) -> Form:
+    """A query's hits come together, for the ear's sake, but not by rank, which would sway it."""
+    unjudged = hits_to_judge(run)
+    if unjudged.empty:
+        raise InputError(
+            f"{run} has no hit without a verdict. Search again, perhaps with a higher --top_k."
+        )
+    hits = unjudged.head(config.count).sample(frac=1, random_state=config.seed)
+    hits = hits.iloc[np.argsort(hits.label.factorize()[0], kind="stable")]
+    context.say(
+        f"The page asks about {len(hits):,} of the {len(unjudged):,} hits that have no verdict."
+    )
+    table = _saved_columns(hits)
+    cards = []
+    for row, clip, example in zip(
+        table.to_dict("records"), span_clips(hits), hits.example, strict=True
+    ):
+        beside = example and Excerpt(example, *HIT_VIEW)
+        about = {"item": clip.item} | row
+        cards.append(Card([Excerpt(clip, *HIT_VIEW)], [row], about, row["label"], beside))
+    question = choice("", [YES, NO], "Is the boxed sound what was sought?")
+    return Form("verdicts", [question], cards, [*table, "verdict"], _rerun(run, "--queries", run))
+
+
+def members_to_name(run: Path) -> pd.DataFrame:
+    """A run's members, less its outliers: the largest cluster first, its most typical first."""
+    members = read_members(run)
+    members = members[(members.answer == LISTED) & (members.cluster != "")]
+    cluster, _ = members.cluster.factorize()
+    order = np.lexsort((cluster, -np.bincount(cluster)[cluster]))
+    return members.iloc[order].reset_index(drop=True)
+
+
+def _names(run: Path, config: ListenConfig, context: Context) -> Form:
+    """Clusters without a name come first. The page saves every member, so `train` can read it."""
+    members = members_to_name(run)
+    if members.empty:
+        raise InputError(f"{run} found nothing, so there is nothing to name.")
+    table = _saved_columns(members, "cluster", "item", "group")
+    clusters = [rows for _, rows in table.groupby(["cluster", "label"], sort=False)]
+    clusters.sort(key=lambda rows: rows.label.iloc[0] != "")
+    cards: list[Card] = []
+    other_rows: list[dict] = []
+    for cluster in clusters:
+        rows = cluster.to_dict("records")
+        title, name = rows[0]["cluster"], rows[0]["label"]
+        if len(cards) == config.count:
+            other_rows += rows if name else []
+            continue
+        shown = cluster.drop(cluster.index[TYPICAL:-UNTYPICAL])
+        sounds = [Excerpt(clip, *MEMBER_VIEW) for clip in span_clips(members.loc[shown.index])]
+        about = {"item": title, "label": name, "members": len(rows), "shown": len(shown)}
+        title += f", {len(rows):,} sounds"
+        if len(shown) < len(rows):
+            title += f", of which {len(shown)} are shown"
+        shown_first = shown.to_dict("records") + rows[TYPICAL:-UNTYPICAL]
+        cards.append(Card(sounds, shown_first, about, title))
+    context.say(f"The page asks about {len(cards):,} of the {len(clusters):,} clusters.")
+    next_step = _rerun(run, "--names", run)
+    question = Question("name", "Its name")
+    return Form("names", [question], cards, [*table, "verdict"], next_step, other_rows)
+
+
+def _saved_columns(spans: pd.DataFrame, *others: str) -> pd.DataFrame:
+    """As text, without the columns that no row has."""
+    table = as_manifest(spans.filter([*FILE_SPAN, "label", *others]))
+    return table.dropna(axis=1, how="all").astype("str").fillna("")
