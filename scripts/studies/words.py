@@ -54,7 +54,7 @@ def join_recordings(folder: Path, joined: Path) -> Path:
 
 
 def search_precision(folder: Path, out: Path, **flags) -> float:
-    """Mean average precision of 100 hits for one example, of median length, of every long and
+    """Mean average precision for one example, of median length, of every long and
     frequent word.
     """
     words, paths = read(folder / "words.csv"), read(folder / "manifest.csv").set_index("item").path
@@ -74,8 +74,8 @@ def search_precision(folder: Path, out: Path, **flags) -> float:
         "audio": folder / "manifest.csv",
         "words": folder / "words.csv",
     }
-    torchcrowd.run("search", **inputs, top_k=100, out=out, report_audio=False, **flags)
-    return json.loads((out / "metrics.json").read_text())["listed_mean_average_precision"]
+    torchcrowd.run("search", **inputs, out=out, report_audio=False, **flags)
+    return json.loads((out / "metrics.json").read_text())["mean_average_precision"]
 
 
 def discovery_scores(folder: Path, out: Path, **flags) -> dict[str, float]:

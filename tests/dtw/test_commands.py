@@ -18,7 +18,7 @@ from torchcrowd.data.voices import RATE, synthesise_vowel
 from torchcrowd.dtw import scan
 from torchcrowd.features.frames import frames_of_files
 from torchcrowd.features.options import FrameOptions
-from torchcrowd.retrieval.corpus import FrameSource
+from torchcrowd.retrieval.corpus import Corpus
 
 WORDS = ["=1+1", "<script>alert(1)</script>", "ŋá"]
 ITEMS = ["007", "NA", "=cmd", "u 3", "u4", "u5"]
@@ -172,9 +172,7 @@ def test_precision_does_not_depend_on_how_many_hits_are_listed(corpus, command):
         "words": corpus / "words.csv",
     }
     figures = metrics(command("search", top_k=2, report_audio=False, **flags))
-    assert figures["mean_average_precision"] == 1 and figures[
-        "listed_mean_average_precision"
-    ] == pytest.approx(0.2)
+    assert figures["mean_average_precision"] == 1 and figures["hits"] == 6
     assert sum("--encoder auto" in note for note in figures["notes"]) == 1
 
 
@@ -349,7 +347,7 @@ def test_an_encoders_frames_find_the_querys_own_place(
 
 
 def test_too_large_a_discovery_is_refused_before_decoding(corpus, command, monkeypatch, tmp_path):
-    monkeypatch.setattr(FrameSource, "read", None)
+    monkeypatch.setattr(Corpus, "tracks", None)
     write_wav(tmp_path / "long.wav", np.random.default_rng(0).normal(0, 0.1, 8000 * 600), 8000)
     rows = pd.DataFrame({"item": range(500), "path": "long.wav"})
     rows.to_csv(tmp_path / "days.csv", index=False)

@@ -35,9 +35,7 @@ def test_wide_frames_become_white_whatever_each_recordings_offset(device):
     flags = {"frames_per_second": 50, "project": False, "merge_frames": False}
     frames = np.concatenate([track.frames.cpu() for track in dtw.prepare(tensors, **flags)])
     assert np.abs(np.cov(frames.T) - np.eye(128)).max() < 0.15
-    assert dtw.prepare(tensors, whiten=False, **flags)[0].frames.shape == (300, 160)
-    with pytest.raises(InputError, match="--normalise true"):
-        dtw.prepare(tensors, whiten=True, normalise=False)
+    assert dtw.prepare(tensors, normalise=False, **flags)[0].frames.shape == (300, 160)
 
 
 @pytest.mark.parametrize("frames", [5, 150])

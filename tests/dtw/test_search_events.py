@@ -8,7 +8,7 @@ from parselmouth.praat import call
 from torchcrowd.data.audio import write_wav
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.dtw.events import best_labels
+from torchcrowd.retrieval.search import best_labels
 
 RATE = 32_000
 SWEEPS = {"up": (2000, 5000), "down": (5000, 2000), "high": (6000, 7500)}

@@ -2,12 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from torchcrowd.evaluation.terms import (
-    average_precisions,
-    edit_distance,
-    score_pairs,
-    words_of_queries,
-)
+from torchcrowd.evaluation.purity import score_pairs
+from torchcrowd.retrieval.search import average_precisions, words_of_queries
 
 
 def table(columns, *rows):
@@ -51,11 +47,3 @@ def test_ned_and_coverage_by_hand():
         {"ned": 2 / 3, "coverage": 8 / 9, "good_coverage": 6 / 9}
     )
     assert np.isnan(score_pairs(pairs[:0], phones)["ned"])
-
-
-def test_edit_distance():
-    assert [edit_distance(*pair) for pair in [("kitten", "sitting"), ("", "ab"), ("ab", "ab")]] == [
-        3,
-        2,
-        0,
-    ]

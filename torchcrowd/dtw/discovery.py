@@ -146,7 +146,7 @@ def discover(
 
     if not len(segments):
         empty = locate(items, segments)
-        return Discovery(_pair_table(empty, empty, items), empty.assign(label=items))
+        return Discovery(pair_table(empty, empty, items), empty.assign(label=items))
 
     parts = [corpus[item][start:end] for item, start, end in segments.tolist()]
     packed = PackedFrames.join(
@@ -164,7 +164,7 @@ def discover(
         return locate(items[segment], spans + shifts[segment, None])
 
     boxes = repeats.matches.boxes
-    pairs = _pair_table(unpack(boxes[:, :2]), unpack(boxes[:, 2:]), repeats.matches.costs)
+    pairs = pair_table(unpack(boxes[:, :2]), unpack(boxes[:, 2:]), repeats.matches.costs)
     return Discovery(pairs, unpack(occurrences).assign(label=labels), repeats, shifts)
 
 
@@ -178,7 +178,7 @@ def _common_rate(tracks: Sequence[Track]) -> float:
     return rate
 
 
-def _pair_table(first: pd.DataFrame, second: pd.DataFrame, costs: np.ndarray) -> pd.DataFrame:
+def pair_table(first: pd.DataFrame, second: pd.DataFrame, costs: np.ndarray) -> pd.DataFrame:
     return first.add_suffix("_a").join(second.add_suffix("_b")).assign(cost=costs.astype(float))
 
 

@@ -4,8 +4,8 @@ Free of torch, so that the command line can list them at once.
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import dataclass
+from typing import Literal
 
 from torchcrowd.errors import InputError
 from torchcrowd.options import POSITIVE, Options, option
@@ -44,11 +44,6 @@ class PreprocessOptions(Options):
     normalise_seconds: float = option(
         6.0, "How much speech that sliding mean covers.", within=POSITIVE
     )
-    whiten: bool | None = option(
-        None,
-        "Keep 128 principal components of wider frames, such as an encoder's. Default: as "
-        "--normalise.",
-    )
     project: bool | None = option(
         None,
         "Learn a projection from the corpus's own repeats. Default: as --normalise, but not to "
@@ -58,19 +53,12 @@ class PreprocessOptions(Options):
         None, "Average neighbouring frames, to about 50 a second. Default: for audio."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.whiten and not self.normalises:
-            raise InputError(
-                "Whitening is of normalised frames. Pass --normalise true with --whiten true."
-            )
-
     @property
     def normalises(self) -> bool:
-        return self.normalise is None or self.normalise
+        return self.normalise is not False
 
     def whitens(self, width: int) -> bool:
-        return width > WHITENED_DIMS and (self.normalises if self.whiten is None else self.whiten)
+        return width > WHITENED_DIMS and self.normalises
 
     @property
     def projects(self) -> bool:
@@ -78,7 +66,7 @@ class PreprocessOptions(Options):
 
     @property
     def merges(self) -> bool:
-        return self.merge_frames is None or self.merge_frames
+        return self.merge_frames is not False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,13 +106,6 @@ class SearchOptions(WarpOptions):
         "instead.",
         within=(0, 100),
     )
-
-    def with_top_k(self, examples: int, *, grouped: bool) -> Self:
-        """With the default filled in, for words that have up to this many examples."""
-        if self.top_k is not None or self.threshold is not None:
-            return self
-        # Examples taken from the recordings find themselves, and would otherwise fill the list.
-        return replace(self, top_k=DEFAULT_PER_GROUP if grouped else DEFAULT_TOP_K + examples - 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,51 +1,46 @@
-"""Scoring discovered terms against alignments.
+"""Scoring discovered terms and pairs against alignments.
 
-Both tables have the columns item, start, end and label.
+Terms and alignments have the columns item, start, end and label.
 """
 
 from collections import Counter
 
 import numpy as np
 import pandas as pd
+from torchaudio.functional import edit_distance
 
-from torchcrowd.evaluation.terms import GOOD_DISTANCE, PAUSES, PHONE_SECONDS, edit_distance
+from torchcrowd.data.spans import overlaps
 
-# A pair is half pure by definition, so terms of at least this many occurrences are also scored
-# apart.
+PAUSES = ("sil", "sp", "spn", "pau", "h#", "<sil>")
+# A phone is in a span that holds this much or half of it.
+PHONE_SECONDS = 0.03
+GOOD_DISTANCE = 0.5
+# A pair is half pure by definition, so terms of this many occurrences are also scored apart.
 LARGE_TERM = 5
 # A term's phones are the best of this many of its commonest transcriptions.
 TRANSCRIPTIONS_TRIED = 10
 
 
 def word_purity(terms: pd.DataFrame, words: pd.DataFrame) -> pd.DataFrame:
-    """By term: its commonest `word`, how many occurrences are `scored`, and how many of them are
-    that word (`pure`).
+    """By term: its commonest `word`, and how many occurrences are `scored` and are it (`pure`).
 
     An occurrence is the word that overlaps it most. Those in a recording with no alignment are not
     scored.
     """
-    scored, overlaps = _overlaps(terms, words)
-    said = overlaps.sort_values("overlap", ascending=False, kind="stable").drop_duplicates(
-        "occurrence"
-    )
-    counts = said.groupby(["term", "label"]).size().sort_values(ascending=False, kind="stable")
-    commonest = counts.reset_index(name="pure").drop_duplicates("term").set_index("term")
-    table = scored.to_frame().join(commonest.rename(columns={"label": "word"}))
-    return table.fillna({"word": "", "pure": 0})
+    pairs = _units_in(terms, words).sort_values("shared", ascending=False, kind="stable")
+    best = pairs.drop_duplicates("first")
+    by_word = best.groupby([terms.label.to_numpy()[best["first"]], "label"])
+    counts = by_word.size().sort_values(ascending=False, kind="stable")
+    commonest = counts.groupby(level=0).head(1).reset_index(level=1)
+    return _by_term(terms, words, commonest.set_axis(["word", "pure"], axis=1))
 
 
 def phone_purity(terms: pd.DataFrame, phones: pd.DataFrame) -> pd.DataFrame:
-    """By term: its `phones`, how many occurrences are `scored`, and how many are within distance
-    0.5 (`pure`).
-    """
-    scored, overlaps = _overlaps(terms, phones)
-    inside = overlaps[
-        overlaps.overlap >= np.minimum(PHONE_SECONDS, (overlaps.end - overlaps.start) / 2)
-    ]
-    transcriptions = inside.sort_values("start").groupby(["term", "occurrence"]).label.agg(tuple)
-    best = {term: _central(Counter(said)) for term, said in transcriptions.groupby("term")}
-    table = scored.to_frame().join(pd.DataFrame(best.values(), list(best), ["phones", "pure"]))
-    return table.fillna({"phones": "", "pure": 0})
+    """By term: its `phones`, and how many occurrences are `scored` and are within 0.5 (`pure`)."""
+    transcriptions = _phones_in(terms, phones).groupby("first").label.agg(tuple)
+    by_term = transcriptions.groupby(terms.label.to_numpy()[transcriptions.index])
+    best = {term: _central(Counter(occurrences)) for term, occurrences in by_term}
+    return _by_term(terms, phones, pd.DataFrame(best.values(), list(best), ["phones", "pure"]))
 
 
 def purity_figures(by_term: pd.DataFrame, name: str) -> dict[str, float]:
@@ -57,38 +52,62 @@ def purity_figures(by_term: pd.DataFrame, name: str) -> dict[str, float]:
     }
 
 
-def _overlaps(terms: pd.DataFrame, units: pd.DataFrame) -> tuple[pd.Series, pd.DataFrame]:
-    """Each term's number of aligned occurrences; and the units, pauses aside, beside each
-    occurrence they overlap.
+def score_pairs(pairs: pd.DataFrame, phones: pd.DataFrame) -> dict[str, float]:
+    """`ned` is the mean normalised edit distance between the phones of a pair's sides.
+
+    Two pauses are at distance 1. `coverage` is the share of phones in any pair, and `good_coverage`
+    in a pair at distance 0.5 or less. Pairs with a side in a recording that has no alignment are
+    left out.
     """
-    terms = terms[terms["item"].isin(units["item"])]
-    units = units[~units.label.astype(str).str.lower().isin(PAUSES)].reset_index(drop=True)
-    by_item = units.groupby("item").indices
-    starts, ends = units.start.to_numpy(), units.end.to_numpy()
-    found = []
-    for occurrence, (item, start, end) in enumerate(
-        terms[["item", "start", "end"]].itertuples(index=False)
-    ):
-        rows = np.asarray(by_item.get(item, []), int)
-        shared = np.minimum(ends[rows], end) - np.maximum(starts[rows], start)
-        found += [(occurrence, rows[k], shared[k]) for k in np.flatnonzero(shared > 0)]
-    table = pd.DataFrame(found, columns=["occurrence", "unit", "overlap"]).astype(
-        {"occurrence": int, "unit": int}
-    )
-    table["term"] = terms.label.to_numpy()[table.occurrence]
-    return terms.groupby("label", sort=False).size().rename("scored"), table.join(units, on="unit")
+    pairs = pairs[pairs.item_a.isin(phones["item"]) & pairs.item_b.isin(phones["item"])]
+    sides = [
+        _phones_in(pairs.filter(like=suffix).set_axis(["item", "start", "end"], axis=1), phones)
+        for suffix in ("_a", "_b")
+    ]
+    first, second = (side.groupby("first").label.agg(tuple).to_dict() for side in sides)
+    distances = pd.Series([_ned(first.get(k, ()), second.get(k, ())) for k in range(len(pairs))])
+    covered = pd.concat(sides)
+    well_covered = covered[covered["first"].map(distances) <= GOOD_DISTANCE]
+    count = max(len(_without_pauses(phones)), 1)
+    return {
+        "ned": distances.mean(),
+        "coverage": covered.second.nunique() / count,
+        "good_coverage": well_covered.second.nunique() / count,
+    }
+
+
+def _without_pauses(units: pd.DataFrame) -> pd.DataFrame:
+    return units[~units.label.astype(str).str.lower().isin(PAUSES)].reset_index(drop=True)
+
+
+def _units_in(spans: pd.DataFrame, units: pd.DataFrame) -> pd.DataFrame:
+    """The `overlaps` of spans with words or phones, and those units' columns."""
+    units = _without_pauses(units)
+    return overlaps(spans, units).join(units, on="second")
+
+
+def _phones_in(spans: pd.DataFrame, phones: pd.DataFrame) -> pd.DataFrame:
+    pairs = _units_in(spans, phones).sort_values("start")
+    return pairs[pairs.shared >= np.minimum(PHONE_SECONDS, (pairs.end - pairs.start) / 2)]
+
+
+def _by_term(terms: pd.DataFrame, units: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:
+    scored = terms.label[terms["item"].isin(units["item"])].value_counts(sort=False)
+    return scored.to_frame("scored").join(best).fillna({best.columns[0]: "", "pure": 0})
+
+
+def _ned(first: tuple, second: tuple) -> float:
+    longer = max(len(first), len(second))
+    return edit_distance(first, second) / longer if longer else 1.0
 
 
 def _central(counts: Counter[tuple]) -> tuple[str, int]:
     """The transcription that the most occurrences are near, and their number."""
-
-    def near(phones: tuple) -> int:
-        return sum(
-            count
-            for other, count in counts.items()
-            if edit_distance(phones, other) <= GOOD_DISTANCE * max(len(phones), len(other))
+    support = {
+        phones: sum(
+            count for other, count in counts.items() if _ned(phones, other) <= GOOD_DISTANCE
         )
-
-    support = {phones: near(phones) for phones, _ in counts.most_common(TRANSCRIPTIONS_TRIED)}
+        for phones, _ in counts.most_common(TRANSCRIPTIONS_TRIED)
+    }
     best = max(support, key=support.__getitem__)
     return " ".join(map(str, best)), support[best]

@@ -1,54 +1,34 @@
-"""Report sections of search and discovery.
-
-Spans are tables with item, path, start, end and channel.
-"""
+"""Report sections of search and discovery."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.audio import Clip
+from torchcrowd.data.spans import span_clips
 from torchcrowd.report.page import Block, Card, Section, Shading, Tabular
 from torchcrowd.report.spans import close_ups, event_section
+from torchcrowd.retrieval.discovery import DiscoveryResults, PairPicture
 
 QUERIES_PLAYED, EXAMPLES_PLAYED, HITS_PLAYED = 20, 2, 5
 TERMS_PLAYED, OCCURRENCES_PLAYED = 12, 4
-PAIRS_DRAWN = 3
 # Each picture is decoded on its own, so only the first cards have them.
 CARDS_DRAWN, SPANS_DRAWN = 6, 4
-
-
-class PairPicture(NamedTuple):
-    """Frame distances around a pair, its path [cells, 2], each axis's first and last second, and
-    its two spans.
-    """
-
-    distances: np.ndarray
-    path: np.ndarray
-    seconds: Sequence[np.ndarray]
-    spans: pd.DataFrame
 
 
 def hit_sections(
     summary: pd.DataFrame, examples: pd.DataFrame, hits: pd.DataFrame
 ) -> list[Section]:
     cards = []
-    for number, (query, count) in enumerate(
-        summary[["query", "hits"]].head(QUERIES_PLAYED).itertuples(index=False)
-    ):
+    for number, query in enumerate(summary["query"][:QUERIES_PLAYED]):
         best = hits[(hits["query"] == query) & ~hits.own & (hits.verdict == "")].head(HITS_PLAYED)
         given = examples[examples["query"] == query].head(EXAMPLES_PLAYED)
         drawn = pd.concat([given.head(1).assign(label="example"), best.assign(label="hit")])
-        heard: list[Block] = [*_pictures(drawn, number), *_clips(given)]
-        heard.append(
-            Tabular(_playable(best).assign(cost=best.cost)) if len(best) else "No new hit."
-        )
-        cards.append(Card(str(query), heard, badge=f"{count:,} hits"))
+        listed = Tabular(_playable(best).assign(cost=best.cost)) if len(best) else "No new hit."
+        blocks = [*_pictures(drawn, number), *span_clips(given), listed]
+        cards.append(Card(str(query), blocks, badge=f"{summary.hits[number]:,} hits"))
     advice = (
-        "Each query is followed by its best hits, leaving out its own place and those that you "
+        "Each query is followed by its best hits, leaving out its own span and those that you "
         "have judged. A lower cost is a better match. To improve the search, write yes or no in "
         "the verdict column of hits.csv, or judge the hits with `listen`, and pass this run as "
         "--queries."
@@ -63,42 +43,30 @@ def labelled_section(events: pd.DataFrame, figures: Mapping[str, float]) -> Sect
     )
 
 
-def term_sections(
-    terms: pd.DataFrame,
-    listed: pd.DataFrame,
-    figures: Mapping[str, float],
-    best_pairs: Sequence[Section],
-) -> list[Section]:
-    """`listed` has a row for each term, with its number of occurrences."""
-    by_term = terms.groupby("label", sort=False)
+def term_sections(results: DiscoveryResults) -> list[Section]:
+    pairs, terms, summary = results.pictures, results.terms, results.summary
     cards = []
-    for number, (term, count) in enumerate(listed.occurrences.head(TERMS_PLAYED).items()):
-        typical = by_term.get_group(term).head(OCCURRENCES_PLAYED)
-        cards.append(
-            Card(
-                str(term),
-                [*_pictures(typical, number), Tabular(_playable(typical))],
-                badge=f"{count} times",
-            )
-        )
+    for number, (term, count) in enumerate(summary.occurrences.head(TERMS_PLAYED).items()):
+        typical = terms[terms.label == term].head(OCCURRENCES_PLAYED)
+        blocks = [*_pictures(typical, number), Tabular(_playable(typical))]
+        cards.append(Card(term, blocks, badge=f"{count} times"))
     advice = (
         "The most frequent terms, each from its most typical occurrence. terms.csv lists them "
         "all, as a manifest."
     )
-    return [
-        Section("Terms", [Tabular(pd.DataFrame([figures])), advice, *cards]),
-        *best_pairs,
-        Section("Terms by frequency", [Tabular(listed.reset_index(names="term"))]),
-    ]
+    sections = [Section("Terms", [Tabular(pd.DataFrame([results.figures])), advice, *cards])]
+    if pairs:
+        sections.append(_pair_section(pairs, results.details["thresholds"]))
+    return [*sections, Section("Terms by frequency", [Tabular(summary.reset_index(names="term"))])]
 
 
-def pair_section(pairs: Sequence[PairPicture], thresholds: tuple[float, float] | None) -> Section:
+def _pair_section(pairs: Sequence[PairPicture], thresholds: tuple[float, float]) -> Section:
     """Three pictures for each pair: distances, thresholded distances and the path."""
     cards = []
     for number, pair in enumerate(pairs, 1):
-        levels = np.digitize(pair.distances, thresholds or (), right=True)
+        levels = np.digitize(pair.distances, thresholds, right=True)
         path = np.ones(levels.shape)
-        path[pair.path[:, 0], pair.path[:, 1]] = 0
+        path[*pair.path.T] = 0
         spread = pair.distances - pair.distances.min()
         pictures = [
             Shading(spread / (spread.max() or 1), "Distances"),
@@ -118,19 +86,10 @@ def _pictures(spans: pd.DataFrame, card: int) -> Sequence[Block]:
     return close_ups(spans.head(SPANS_DRAWN), colour=card) if card < CARDS_DRAWN else []
 
 
-def _clips(spans: pd.DataFrame) -> list[Clip]:
-    columns = spans[["item", "path", "start", "end", "channel"]].itertuples(index=False)
-    return [
-        Clip(item, Path(path), start, end, channel) for item, path, start, end, channel in columns
-    ]
-
-
 def _playable(spans: pd.DataFrame) -> pd.DataFrame:
     decimals = 3 if (spans.end - spans.start).min() < 0.1 else 2
     times = [
         f"{start:.{decimals}f}–{end:.{decimals}f}"
         for start, end in zip(spans.start, spans.end, strict=True)
     ]
-    return spans[["item"]].assign(
-        seconds=times, listen=pd.Series(_clips(spans), spans.index, object)
-    )
+    return spans[["item"]].assign(seconds=times, listen=span_clips(spans))

@@ -1,350 +1,420 @@
-"""The inputs of `search` and `discover`: clips of audio or of ready-made frames, checked and then
-read.
-"""
+"""The recordings that are searched: checked, heard in a band that suits the sounds, and read."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+import math
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data import names
+from torchcrowd.data.annotations.reading import read_alignments
 from torchcrowd.data.audio import AudioInfo, Clip, probe
 from torchcrowd.data.frames import is_frame_file, read_frames
-from torchcrowd.data.manifest import BOX_COLUMNS, Manifest, usable_clips
+from torchcrowd.data.manifest import read_manifest, usable_clips
+from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.spans import span_table
+from torchcrowd.devices import Device
 from torchcrowd.dtw.options import Distance, PreprocessOptions
 from torchcrowd.dtw.preprocess import learn_axes, prepare
 from torchcrowd.dtw.tracks import Track
-from torchcrowd.errors import InputError
+from torchcrowd.errors import InputError, listing
 from torchcrowd.features.frames import FramePieces, frames_of_files
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.sets import frame_analysis
 from torchcrowd.features.settings import (
+    SPEECH_RATE,
+    _energy_above,
     describe_settings,
     encoder_advice,
     narrowing_notes,
     resolve_settings,
 )
-from torchcrowd.options import subset
-from torchcrowd.retrieval.bands import Band, Recordings, choose_band, choose_frames
-from torchcrowd.runs.context import Context
-from torchcrowd.runs.schema import CorpusOptions
+from torchcrowd.options import Options, changed_flags, subset
+from torchcrowd.parallel import Progress, no_progress
+
+Band = tuple[float, float]
 
 TIME_DECIMALS = 4
+SPEECH_FRAME, SPEECH_HOP = 0.025, 0.01
+# A call is given this many hops, unless the frames would have fewer samples than this.
+HOPS_PER_CALL, MIN_SAMPLES = 20, 64
+MIN_FREQUENCIES = 6  # that a frame resolves within the band
+MEL_CORNER = 700  # Hz
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusSettings(PreprocessOptions, FrameOptions, AudioOptions):
+    """The flags that `search` and `discover` share."""
+
+    frame_rate: float | None = None
+    energy_column: int | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime(Options):
+    """Where the work runs, and who is told of its progress, its choices and its doubts."""
+
+    device: Device = "auto"
+    executor: Executor | None = None
+    progress: Progress = no_progress
+    say: Callable[[str], None] = lambda message: None
+    warn: Callable[[str], None] = warnings.warn
+
+    @property
+    def for_tasks(self) -> dict[str, Any]:
+        """The keywords of a function that shares out its work."""
+        return {"device": self.device, "executor": self.executor, "progress": self.progress}
+
+
+class FrameFormat(NamedTuple):
+    """`analysis` is None for ready-made frames."""
+
+    analysis: FrameOptions | None
+    per_second: float
+    width: int
+
+
+class FrameFiles:
+    """Reads ready-made frames, which must all have the format of the first."""
+
+    def __init__(self, settings: CorpusSettings) -> None:
+        self.settings = settings
+        self.format: Any = None
+        # What was read to be checked is not read again to be used.
+        self._unused: dict[Path, np.ndarray] = {}
+
+    def inspect(self, path: Path) -> AudioInfo:
+        stored = read_frames(path)
+        length, width = stored.values.shape
+        rate = self.settings.frame_rate or stored.rate
+        if rate is None:
+            raise InputError(
+                f"{path}: the file does not say how many frames make a second. Pass --frame_rate."
+            )
+        first = self.format = self.format or FrameFormat(None, rate, width)
+        if first != (None, rate, width):
+            raise InputError(
+                f"{path}: frames of {width} values, {rate:g} a second, where the first file has "
+                f"{first.width}, {first.per_second:g} a second. Make them all in the same way."
+            )
+        if not 0 <= (self.settings.energy_column or 0) < width:
+            raise InputError(f"{path}: --energy_column must be from 0 to {width - 1}.")
+        self._unused[path.resolve()] = stored.values
+        return AudioInfo(0, 0, length / rate)
+
+    def take(self, path: Path) -> np.ndarray:
+        """Frames that the caller may overwrite."""
+        return self._unused.pop(path) if path in self._unused else read_frames(path).values
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Usable clips, their files' headers, and the manifest's other columns."""
+    """Usable clips, their files' headers, and the manifest's other columns by item."""
 
-    clips: list[Clip]
-    infos: list[AudioInfo]
+    settings: CorpusSettings
+    runtime: Runtime
+    ready_made: FrameFiles | None
     table: pd.DataFrame
+    clips: list[Clip]
+    infos: Sequence[AudioInfo] = ()
+
+    def __str__(self) -> str:
+        return f"{len(self.clips):,} recordings, {self.seconds / 60:,.1f} minutes in all."
 
     @property
     def seconds(self) -> float:
-        return sum(clip.seconds(info) for clip, info in zip(self.clips, self.infos, strict=True))
+        return sum(map(Clip.seconds, self.clips, self.infos))
 
-    @property
-    def recordings(self) -> Recordings:
-        return list(zip(self.clips, self.infos, strict=True))
-
-    @property
-    def speakers(self) -> pd.Series | None:
-        """By item: the `group` column, or else one whose name says that it holds speakers or
-        animals.
-        """
+    @cached_property
+    def spans(self) -> pd.DataFrame:
+        """The clips, with their file's `seconds`, any `label`, and any speaker as `group`."""
+        spans = span_table(self.clips).assign(seconds=[info.seconds for info in self.infos])
         columns = {names.name_key(column): column for column in self.table}
-        return next(
-            (self.table[columns[key]] for key in (*names.GROUP, *names.SPEAKER) if key in columns),
-            None,
-        )
+        speakers = [columns[key] for key in (*names.GROUP, *names.SPEAKER) if key in columns]
+        if speakers:
+            spans["group"] = self.table[speakers[0]].array
+        return spans.join(self.table.filter(["label"]).reset_index(drop=True))
 
-    def keep(self, positions: np.ndarray) -> "Corpus":
-        return Corpus(
-            [self.clips[k] for k in positions],
-            [self.infos[k] for k in positions],
-            self.table.iloc[positions],
-        )
-
-    def describe(self) -> str:
-        return f"{len(self.clips):,} recordings, {self.seconds / 60:,.1f} minutes in all."
-
-    def spans(self, positions: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> pd.DataFrame:
-        """Stretches of these clips, as item, path, start, end, channel and the file's length in
-        seconds.
-        """
-        files = {
-            "item": self.table.index,
-            "path": [str(clip.path) for clip in self.clips],
-            "channel": np.array([clip.channel for clip in self.clips], object),
-            "seconds": [info.seconds for info in self.infos],
-        }
-        spans = pd.DataFrame(files).iloc[positions].reset_index(drop=True)
-        ends = np.minimum(ends, spans.seconds.to_numpy())
-        return spans.assign(start=starts.round(TIME_DECIMALS), end=ends.round(TIME_DECIMALS))
-
-    def locate(self, found: pd.DataFrame, suffix: str = "") -> pd.DataFrame:
-        """The columns item, start and end of a result of `dtw`, as `spans`."""
-        return self.spans(*(found[name + suffix].to_numpy() for name in ("item", "start", "end")))
-
-    def as_manifest(self, spans: pd.DataFrame) -> pd.DataFrame:
-        """Labelled spans as a manifest of their own: new ids, and the groups of the clips that they
-        lie in.
-        """
-        number = spans.groupby("label", sort=False).cumcount() + 1
-        manifest = (
-            spans[["item", "path", "start", "end", "label"]]
-            .join(channel_column(spans))
-            .join(spans.filter(BOX_COLUMNS))
-        )
-        manifest["recording"] = spans["item"]
-        manifest["item"] = spans.label.astype(str) + "#" + number.astype(str)
-        if (speakers := self.speakers) is not None:
-            manifest["group"] = speakers.loc[spans["item"]].to_numpy()
-        return manifest
-
-
-class FrameSource:
-    """Checks clips, and gives their tracks.
-
-    Frames are all computed from audio, or all read as they were saved.
-    """
-
-    def __init__(self, config: CorpusOptions, context: Context, first: Clip) -> None:
-        self.config, self.context = config, context
-        self.ready_made = first.path.is_file() and is_frame_file(first.path)
-        self.settings = subset(config, FrameOptions)
-        self.steps = steps = subset(config, PreprocessOptions)
-        # These are compared as they are, unless a flag asks for more.
-        if self.ready_made or config.posteriorgram:
-            self.steps = replace(
-                steps, normalise=bool(steps.normalise), merge_frames=bool(steps.merge_frames)
+    @property
+    def box(self) -> Band | None:
+        """The band that holds the clips' frequency boxes; None if one has none, or it is all."""
+        if any(clip.low is None and clip.high is None for clip in self.clips):
+            return None
+        top = max(info.rate for info in self.infos) / 2
+        low = min(clip.low or 0.0 for clip in self.clips)
+        high = min(max(clip.high or top for clip in self.clips), top)
+        if 0 < top <= low:
+            raise InputError(
+                f"The frequency box of {listing(self.table.index)} starts at {low:g} Hz, but the "
+                f"audio ends at {top:g} Hz. Correct the box."
             )
-        self.per_second = config.frame_rate or 0.0
-        self.width = 0
-        self._stored: dict[Path, np.ndarray] = {}
-        self._check_flags()
+        return (low, high) if top and (low > 0 or high < top) else None
 
-    def check(self, manifest: Manifest) -> Corpus:
-        for note in manifest.notes:
-            self.context.say(note)
-        inspect = self._inspect if self.ready_made else self._probe
-        infos = usable_clips(manifest.clips, self.config, self.context.warn, inspect)
-        clips = [manifest.clips[position] for position in infos]
-        return Corpus(clips, list(infos.values()), manifest.table.iloc[list(infos)])
-
-    def can_read(self, path: Path) -> bool:
-        """For a file that the run can do without."""
-        try:
-            (self._inspect if self.ready_made else self._probe)(path)
-        except (InputError, OSError):
-            return False
-        return True
-
-    def choose_band(self, box: Band | None, *corpora: Corpus) -> None:
-        """Start an analysis that hears the frequency box, or else wherever these clips have their
-        energy.
-        """
-        if not self.ready_made:
-            parts = [corpus.recordings for corpus in corpora]
-            self.settings = choose_band(subset(self.config, FrameOptions), box, parts)
-
-    def settle(self, seconds: float, *corpora: Corpus) -> None:
-        """Complete the analysis, for sounds of `seconds`.
-
-        After this, `per_second` and `width` are known.
-        """
-        if self.ready_made:
-            self.context.say(
-                f"Ready-made frames of {self.width} values, {self.per_second:g} a second."
+    def inspect(self, path: Path) -> AudioInfo:
+        if path.is_file() and is_frame_file(path) != bool(self.ready_made):
+            raise InputError(
+                f"{path}: audio cannot be compared with ready-made frames. Use one kind throughout."
             )
-            return
-        clips = [clip for corpus in corpora for clip in corpus.clips]
-        infos = [info for corpus in corpora for info in corpus.infos]
-        asked = choose_frames(self.settings, seconds, infos)
-        self.settings = resolve_settings(asked, clips, infos)
-        for note in narrowing_notes(asked, self.settings, clips, infos):
-            self.context.warn(note)
-        analysis = frame_analysis(self.settings, shared=True)
-        self.per_second, self.width = (
-            analysis.per_second,
-            len(analysis.names) - analysis.first_value,
-        )
-        self.context.say(describe_settings(self.settings))
-        if self.settings.frame and not self.config.frame:
-            self.context.say(
-                f"Frames last {1000 * self.settings.frame:.3g} ms, to suit the sounds' length and "
-                "band."
-            )
+        return self.ready_made.inspect(path) if self.ready_made else probe(path)
 
-    def advise(self, gain: str, corpus: Corpus) -> None:
-        """Say what an encoder would `gain`, if the settled analysis is that of speech and uses
-        none.
-        """
-        if not self.ready_made and self.settings.frame is None:
-            for note in encoder_advice(gain, self.settings, corpus.clips, corpus.infos):
-                self.context.say(note)
+    def checked(self) -> Self:
+        """With the headers. Bad clips are refused, or left out if the settings allow it."""
+        infos = usable_clips(self.clips, self.settings, self.runtime.warn, self.inspect)
+        clips = [self.clips[k] for k in infos]
+        return replace(self, table=self.table.iloc[[*infos]], clips=clips, infos=[*infos.values()])
+
+    def keep(self, mask: Any) -> Self:
+        clips, infos = list(compress(self.clips, mask)), list(compress(self.infos, mask))
+        return replace(self, table=self.table[mask], clips=clips, infos=infos)
+
+    def locate(self, results: pd.DataFrame) -> pd.DataFrame:
+        """As a span table. The results' `item` is a position among the clips."""
+        spans = self.spans.iloc[results["item"]].set_axis(results.index)
+        spans = spans.assign(**results.drop(columns="item"))
+        spans["start"] = spans.start.fillna(0).round(TIME_DECIMALS)
+        spans["end"] = np.fmin(spans.end, spans.seconds).round(TIME_DECIMALS)
+        return spans.reset_index(drop=True)
+
+    def alignments(self, path: Path | str | None, unit: str) -> pd.DataFrame | None:
+        if path is None:
+            return None
+        return read_alignments(Path(path), unit, self.table.index, self.settings)
 
     def distance(self, chosen: Distance | None) -> Distance | None:
-        centred = self.steps.normalises or self.steps.projects
+        centred = self.settings.normalises or self.settings.projects
         if chosen == "log_dot" and centred:
             raise InputError(
                 "--distance log_dot compares probabilities. Use it with --posteriorgram or "
                 "ready-made frames, and without --normalise or --project."
             )
-        return chosen or ("log_dot" if self.config.posteriorgram and not centred else None)
+        return chosen or ("log_dot" if self.settings.posteriorgram and not centred else None)
+
+    def frame_format(self, band: FrameOptions, seconds: float, *queries: Self) -> FrameFormat:
+        """Complete the analysis that `choose_band` began, for sounds of `seconds`."""
+        say = self.runtime.say
+        if self.ready_made:
+            _, per_second, width = self.ready_made.format
+            say(f"Ready-made frames of {width} values, {per_second:g} a second.")
+            return self.ready_made.format
+        clips, infos = _joined(self, *queries)
+        asked = choose_frames(band, seconds, infos)
+        settings = resolve_settings(asked, clips, infos)
+        for note in narrowing_notes(asked, settings, clips, infos):
+            self.runtime.warn(note)
+        say(describe_settings(settings))
+        if settings.frame and not band.frame:
+            say(f"Frames last {1000 * settings.frame:.3g} ms, to suit the sounds' length and band.")
+        analysis = frame_analysis(settings, shared=True)
+        return FrameFormat(
+            settings, analysis.per_second, len(analysis.names) - analysis.first_value
+        )
+
+    def advise(self, gain: str, analysis: FrameOptions | None) -> None:
+        """Say what an encoder would `gain`, if the analysis is that of speech and uses none."""
+        if analysis and analysis.frame is None:
+            for note in encoder_advice(gain, analysis, self.clips, self.infos):
+                self.runtime.say(note)
 
     def tracks(
         self,
-        corpus: Sequence[Clip],
-        queries: Sequence[Clip],
+        form: FrameFormat,
         word_seconds: float,
+        queries: Sequence[Clip] = (),
         alone: Collection[Clip] = (),
     ) -> list[Track]:
-        """A track for each clip and then each query, cut from that of its whole file. No queries
-        means discovery.
+        """A track for each clip and then each query, cut from that of its whole file.
 
-        The queries in `alone` are analysed without the rest of their files, unless the corpus has
-        those.
+        No queries means discovery. Those in `alone` are analysed without the rest of their files,
+        unless the corpus has those.
         """
-        sources = [whole_file(clip) for clip in corpus]
+        sources = list(map(_whole_file, self.clips))
         searched = set(sources)
         for clip in queries:
-            file = whole_file(clip)
+            file = _whole_file(clip)
             sources.append(clip if clip in alone and file not in searched else file)
         files = list(dict.fromkeys(sources))
-        frames, log_energy = self.read(files, len(searched))
+        frames, log_energy = zip(*self._read(files, len(searched), form), strict=True)
         prepared = prepare(
             frames[: len(searched)],
             frames[len(searched) :],
             task="search" if queries else "discover",
-            frames_per_second=self.per_second,
+            frames_per_second=form.per_second,
             word_seconds=word_seconds,
-            mfcc=not self.ready_made and self.settings.encoder is None,
+            mfcc=not (self.ready_made or self.settings.encoder),
             log_energy=log_energy,
             overwrite=True,
-            seed=self.config.seed,
-            device=self.context.device,
-            progress=self.context.progress,
-            say=self.context.say,
-            **asdict(self.steps),
+            seed=self.settings.seed,
+            device=self.runtime.device,
+            progress=self.runtime.progress,
+            say=self.runtime.say,
+            **vars(subset(self.settings, PreprocessOptions)),
         )
         track_of = dict(zip(files, prepared, strict=True))
         return [
             track_of[source] if source is clip else track_of[source].cut(clip.start, clip.end)
-            for source, clip in zip(sources, (*corpus, *queries), strict=True)
+            for source, clip in zip(sources, (*self.clips, *queries), strict=True)
         ]
 
-    def read(self, files: Sequence[Clip], searched: int) -> tuple[list[Any], list[Any] | None]:
-        """Each file's frames [frames, dims], which the caller may overwrite, and their log energies
-        if known.
-
-        The first `searched` files are the corpus, and the rest hold queries.
-        """
+    def _read(
+        self, files: list[Clip], searched: int, form: FrameFormat
+    ) -> Iterator[tuple[Any, Any]]:
+        """Each file's frames and log energies. The first `searched` files are the corpus."""
         if self.ready_made:
-            stored = [self._stored.pop(file.path) for file in files]
-            column = self.config.energy_column
-            return stored, None if column is None else [frames[:, column] for frames in stored]
-        context = self.context
-        if self.steps.whitens(self.width):
-            return self._read_narrowed(files, searched)
-        computed = frames_of_files(
-            files,
-            self.settings,
-            device=context.device,
-            executor=context.executor,
-            progress=context.progress,
-        )
-        return [frames.values for frames in computed], [frames.log_energy for frames in computed]
+            column = self.settings.energy_column
+            for file in files:
+                values = self.ready_made.take(file.path)
+                yield values, np.zeros(len(values)) if column is None else values[:, column]
+            return
+        assert form.analysis
+        where = self.runtime.for_tasks
+        if not self.settings.whitens(form.width):
+            for frames in frames_of_files(files, form.analysis, **where):
+                yield frames.values, frames.log_energy
+            return
 
-    def _read_narrowed(self, files: Sequence[Clip], searched: int) -> tuple[list[Any], list[Any]]:
-        """Frames on the corpus's principal axes.
-
-        At an encoder's own width, ten hours of them would fill 11 GB.
-        """
-        context = self.context
-        pieces = FramePieces(
-            files,
-            self.settings,
-            device=context.device,
-            executor=context.executor,
-            progress=context.progress,
-        )
+        # Ten hours of an encoder's frames would fill 11 GB, so they are narrowed piece by piece.
+        pieces = FramePieces(files, form.analysis, **where)
         seconds = sum(probe(file.path).seconds for file in files[:searched])
         corpus = (
             (piece.values, piece.log_energy) for k in range(searched) for piece in pieces.of(k)
         )
-        axes = learn_axes(corpus, seconds, self.per_second, self.steps)
-        frames, log_energy = [], []
+        axes = learn_axes(corpus, seconds, form.per_second, self.settings)
         for k in range(len(files)):
             # These grow in place, where joining a long file's pieces would copy it.
-            values, energies = bytearray(), bytearray()
+            narrowed, energies = bytearray(), bytearray()
             for piece in pieces.of(k):
-                values += (piece.values @ axes).numpy().tobytes()
+                narrowed += (piece.values @ axes).numpy().tobytes()
                 energies += piece.log_energy.numpy().tobytes()
-            frames.append(np.frombuffer(values, np.float32).reshape(-1, axes.shape[1]))
-            log_energy.append(np.frombuffer(energies, np.float32))
-        return frames, log_energy
-
-    def _check_flags(self) -> None:
-        config = self.config
-        if config.frame_rate is not None and not 0 < config.frame_rate < np.inf:
-            raise InputError("--frame_rate must be above 0.")
-        if self.ready_made:
-            changed = [f.name for f in fields(FrameOptions) if getattr(config, f.name) != f.default]
-            if changed:
-                raise InputError(
-                    f"--{changed[0]} applies to audio, but --audio holds ready-made frames. Drop "
-                    "the flag."
-                )
-        elif config.frame_rate is not None or config.energy_column is not None:
-            raise InputError(
-                "--frame_rate and --energy_column describe ready-made frames. For audio, use --hop."
+            yield (
+                np.frombuffer(narrowed, "f4").reshape(-1, axes.shape[1]),
+                np.frombuffer(energies, "f4"),
             )
 
-    def _probe(self, path: Path) -> AudioInfo:
-        if path.is_file() and is_frame_file(path):
-            raise InputError(
-                f"{path}: ready-made frames cannot be compared with audio. Use one kind throughout."
-            )
-        return probe(path)
 
-    def _inspect(self, path: Path) -> AudioInfo:
-        if path.is_file() and not is_frame_file(path):
-            raise InputError(
-                f"{path}: audio cannot be compared with ready-made frames. Use one kind throughout."
-            )
-        stored = read_frames(path)
-        rate, width = self.config.frame_rate or stored.rate, stored.values.shape[1]
-        if rate is None:
-            raise InputError(
-                f"{path}: the file does not say how many frames make a second. Pass --frame_rate."
-            )
-        self.per_second, self.width = self.per_second or rate, self.width or width
-        if (rate, width) != (self.per_second, self.width):
-            raise InputError(
-                f"{path}: frames of {width} values, {rate:g} a second, where the first file has "
-                f"{self.width}, {self.per_second:g} a second. Make them all in the same way."
-            )
-        if not 0 <= (self.config.energy_column or 0) < width:
-            raise InputError(f"{path}: --energy_column must be from 0 to {width - 1}.")
-        self._stored[path.resolve()] = stored.values
-        return AudioInfo(0, 0, len(stored.values) / rate)
+def read_corpus(audio: Path | str, runtime: Runtime | None = None, **options: Any) -> Corpus:
+    """List and check the recordings, or ready-made frames, in anything that --audio takes.
 
-
-def channel_column(spans: pd.DataFrame) -> pd.DataFrame:
-    """The channels as tables count them, from 1; no column if every span is of the mix."""
-    return (spans[["channel"]].astype("Int64") + 1).dropna(axis=1, how="all")
-
-
-def whole_file(clip: Clip) -> Clip:
-    """The channel of the file that a clip lies in.
-
-    Its frames are computed once, however many clips it holds.
+    `options` are `CorpusSettings`. Nothing is decoded until the corpus is searched.
     """
-    return replace(
-        clip, item="", path=clip.path.resolve(), start=None, end=None, low=None, high=None
-    )
+    settings, runtime = CorpusSettings(audio=Path(audio), **options), runtime or Runtime()
+    manifest = read_manifest(Path(audio), settings)
+    for note in manifest.notes:
+        runtime.say(note)
+    first = manifest.clips[0].path
+    ready_made = first.is_file() and is_frame_file(first)
+
+    if settings.frame_rate is not None and not 0 < settings.frame_rate < math.inf:
+        raise InputError("--frame_rate must be above 0.")
+    audio_flags = changed_flags(subset(settings, FrameOptions))
+    if ready_made and audio_flags:
+        raise InputError(
+            f"--{audio_flags[0]} applies to audio, but --audio holds ready-made frames. Drop the "
+            "flag."
+        )
+    if not ready_made and (settings.frame_rate or settings.energy_column is not None):
+        raise InputError(
+            "--frame_rate and --energy_column describe ready-made frames. For audio, use --hop."
+        )
+    if ready_made or settings.posteriorgram:
+        # These are compared as they are, unless a flag asks for more.
+        settings = replace(
+            settings, normalise=bool(settings.normalise), merge_frames=bool(settings.merge_frames)
+        )
+    files = FrameFiles(settings) if ready_made else None
+    return Corpus(settings, runtime, files, manifest.table, manifest.clips).checked()
+
+
+def choose_band(box: Band | None, *corpora: Corpus) -> FrameOptions:
+    """The band of `box`, or else a rate that holds the energy of each corpus.
+
+    What the user has set stays. `resolve_settings` fills in the rest, but would judge all the
+    corpora as one.
+    """
+    options = subset(corpora[0].settings, FrameOptions)
+    if options.band:
+        return options
+    clips, infos = _joined(*corpora)
+    lowest = min(info.rate for info in infos)
+    if options.encoder:
+        if sum(box) > SPEECH_RATE if box else any(map(_above_speech, corpora)):
+            raise InputError(
+                f"The sounds lie mostly above the {SPEECH_RATE // 2} Hz that a speech encoder "
+                f"hears. Drop --encoder, or pass --band [0,{SPEECH_RATE // 2}] to use only what "
+                "lies below."
+            )
+    elif box:
+        low, high = box
+        top = min(options.rate or lowest, lowest) / 2
+        if top >= (low + high) / 2:
+            return replace(options, band=(low, min(high, top)))
+        cause = "--rate is too low. Drop it"
+        if lowest < low + high:
+            slow = [
+                clip.item for clip, info in zip(clips, infos, strict=True) if info.rate < low + high
+            ]
+            cause = f"the rate of {listing(slow)} is too low. Leave them out"
+        raise InputError(
+            f"Most of the frequency box of {low:g}-{high:g} Hz cannot be heard: {cause}, or name a "
+            "--band."
+        )
+    elif options.rate is None and lowest > SPEECH_RATE and any(map(_above_speech, corpora)):
+        return replace(options, rate=lowest)
+    return options
+
+
+def choose_frames(
+    options: FrameOptions, seconds: float, infos: Sequence[AudioInfo]
+) -> FrameOptions:
+    """`options` with MFCC frames that resolve both a call of `seconds` and the band.
+
+    What the user has set stays.
+    """
+    if options.encoder is not None:
+        return options
+    min_rate = max(SPEECH_RATE, 2 * options.band[1] if options.band else 0)
+    rate = options.rate or min(min_rate, *(info.rate for info in infos))
+    low, high = options.band or (0.0, rate / 2)
+    if not 0 <= low < high:  # resolve_settings will say why
+        return options
+    # The band's width in mels, as Hz at its low end, where the filters are narrowest.
+    width = (MEL_CORNER + low) * math.log((MEL_CORNER + high) / (MEL_CORNER + low))
+    if options.frame is None and options.hop is None:
+        frame = min(seconds / HOPS_PER_CALL * SPEECH_FRAME / SPEECH_HOP, SPEECH_FRAME)
+        frame = max(frame, MIN_SAMPLES / rate, MIN_FREQUENCIES / width)
+        if options.band and MIN_FREQUENCIES / width > max(seconds, SPEECH_FRAME):
+            raise InputError(
+                f"The band of {low:g}-{high:g} Hz is too narrow to resolve in sounds of "
+                f"{seconds:.2g} s. Give frequencies in Hz, not kHz, or widen the box or --band."
+            )
+        if frame != SPEECH_FRAME:
+            options = replace(options, frame=frame, hop=frame * SPEECH_HOP / SPEECH_FRAME)
+    usual = FrameOptions()
+    if (options.mel_bands, options.mfcc_count) != (usual.mel_bands, usual.mfcc_count):
+        return options
+    # Each filter must span one of a frame's frequencies, which lie 1 / frame apart.
+    resolved = 2 * (options.frame or SPEECH_FRAME) * width - 2
+    bands = max(int(min(resolved, usual.mel_bands)), 2)
+    return replace(options, mel_bands=bands, mfcc_count=min(usual.mfcc_count, bands // 2))
+
+
+def _joined(*corpora: Corpus) -> tuple[list[Clip], list[AudioInfo]]:
+    clips = [clip for corpus in corpora for clip in corpus.clips]
+    return clips, [info for corpus in corpora for info in corpus.infos]
+
+
+def _above_speech(corpus: Corpus) -> bool:
+    rates = {clip: info.rate for clip, info in zip(corpus.clips, corpus.infos, strict=True)}
+    return _energy_above(SPEECH_RATE / 2, rates) is not None
+
+
+def _whole_file(clip: Clip) -> Clip:
+    """The channel of the file that a clip lies in, whose frames serve all of its clips."""
+    return Clip("", clip.path.resolve(), channel=clip.channel)

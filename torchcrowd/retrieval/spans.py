@@ -1,4 +1,4 @@
-"""Relevance judgements are tied to spans of files, since ids change from one run to the next."""
+"""Hits and relevance judgements as spans of files, since ids change from one run to the next."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.spans import overlaps
+from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, overlaps
 
 YES, NO, UNSURE = "yes", "no", "?"
 
@@ -31,3 +31,11 @@ def same_spans(first: pd.DataFrame, second: pd.DataFrame, on: Sequence[str] = ()
 def is_among(spans: pd.DataFrame, others: pd.DataFrame, on: Sequence[str] = ()) -> np.ndarray:
     """Which spans are one of the others, perhaps slightly shifted."""
     return np.isin(np.arange(len(spans)), same_spans(spans, others, on)["first"])
+
+
+def labelled_manifest(spans: pd.DataFrame, columns: Sequence[str]) -> pd.DataFrame:
+    """Hits or terms as a manifest with these further columns: each span has an id of its own."""
+    number = spans.groupby("label").cumcount() + 1
+    spans = spans.assign(recording=spans["item"], item=spans.label + "#" + number.astype(str))
+    usual = ["item", "path", "start", "end", "label", "channel", *BOX_COLUMNS, "recording", "group"]
+    return as_manifest(spans.filter([*usual, *columns]))

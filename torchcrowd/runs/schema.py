@@ -560,7 +560,7 @@ RULES = [
     ),
     Rule(
         "search discover",
-        "normalise_seconds whiten",
+        "normalise_seconds",
         "--normalise true",
         lambda c: c.normalise is not False,
     ),

@@ -1,0 +1,162 @@
+"""Term discovery in recordings, scored against any alignments."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.dtw.discovery import discover, pair_table
+from torchcrowd.dtw.options import DiscoveryOptions
+from torchcrowd.dtw.preprocess import merge_stride
+from torchcrowd.dtw.projection import projected_width
+from torchcrowd.dtw.scan import check_frame_pairs, scan_seconds
+from torchcrowd.dtw.tracks import speech_once
+from torchcrowd.evaluation.purity import (
+    LARGE_TERM,
+    phone_purity,
+    purity_figures,
+    score_pairs,
+    word_purity,
+)
+from torchcrowd.features.settings import analysis_of
+from torchcrowd.retrieval.corpus import Corpus, choose_band
+
+ENCODER_GAIN = "finds half as much again, and the same word in different speakers"
+PAIRS_DRAWN, PICTURE_MARGIN_SECONDS = 3, 1.0
+
+
+class PairPicture(NamedTuple):
+    """The distances around a pair, its path [cells, 2], its two spans, and their axes' seconds."""
+
+    distances: np.ndarray
+    path: np.ndarray
+    spans: pd.DataFrame
+    seconds: list[np.ndarray]
+
+
+class DiscoveryResults(NamedTuple):
+    """`terms` is a span table, `summary` has a row for each term, and `pictures` the best pairs.
+
+    `figures` and `details` make up metrics.json.
+    """
+
+    pairs: pd.DataFrame
+    terms: pd.DataFrame
+    summary: pd.DataFrame
+    figures: dict[str, float]
+    details: dict[str, Any]
+    pictures: list[PairPicture]
+
+
+def discover_corpus(
+    corpus: Corpus,
+    *,
+    phones: Path | str | None = None,
+    words: Path | str | None = None,
+    relabel: Callable[[pd.DataFrame], pd.DataFrame] = lambda terms: terms,
+    checkpoint: Path | str | None = None,
+    **options: Any,
+) -> DiscoveryResults:
+    """Find what recurs in a corpus from `read_corpus`. `options` are `DiscoveryOptions`.
+
+    `relabel` may name the terms and drop occurrences, before they are counted and scored. Given a
+    `checkpoint` folder, an interrupted call resumes where it stopped.
+    """
+    runtime = corpus.runtime
+    settings = DiscoveryOptions(**options)
+    settings = replace(settings, distance=corpus.distance(settings.distance))
+    form = corpus.frame_format(choose_band(corpus.box, corpus), settings.min_seconds)
+    phone_table, word_table = corpus.alignments(phones, "phone"), corpus.alignments(words, "word")
+    corpus.advise(ENCODER_GAIN, form.analysis)
+
+    # What is too large is refused, and the rest timed, before any recording is decoded.
+    rate = form.per_second / merge_stride(corpus.settings, form.per_second, settings.min_seconds)
+    frames = corpus.seconds * rate
+    check_frame_pairs(frames)
+    width = projected_width(form.width) if corpus.settings.projects else form.width
+    minutes = scan_seconds(frames, width, settings, rate, runtime.device) / 60
+    wait = "under a minute" if minutes < 1 else f"about {minutes:,.0f} min"
+    runtime.say(f"{corpus} Comparing them should take {wait} on one machine; pauses shorten that.")
+
+    tracks = corpus.tracks(form, settings.min_seconds)
+    discovery = discover(
+        tracks,
+        groups=corpus.spans.get("group"),
+        seed=corpus.settings.seed,
+        checkpoint=checkpoint,
+        **runtime.for_tasks,
+        **vars(settings),
+    )
+    # Each pair's two sides, one after the other.
+    sides = discovery.pairs.drop(columns="cost").to_numpy(float).reshape(-1, 3)
+    items = sides[:, 0].astype(int)
+    spans = corpus.locate(pd.DataFrame({"item": items, "start": sides[:, 1], "end": sides[:, 2]}))
+    first, second = (
+        spans[side::2][["item", "start", "end"]].reset_index(drop=True) for side in (0, 1)
+    )
+    pairs = pair_table(first, second, discovery.pairs.cost.round(6))
+
+    low, high = corpus.box or (np.nan, np.nan)
+    ids = pd.array([f"term{label + 1:04d}" for label in discovery.terms.label], "str")
+    terms = relabel(corpus.locate(discovery.terms.assign(label=ids, low_hz=low, high_hz=high)))
+    terms = terms.reset_index(drop=True)
+
+    speech_seconds = sum(map(np.sum, speech_once(tracks))) / rate
+    if discovery.thresholds is None:
+        runtime.warn(
+            "No stretch of sound lasts --min_seconds. Lower it, or pass --skip_pauses false."
+        )
+    else:
+        seed, extend = discovery.thresholds
+        runtime.say(
+            f"{speech_seconds / 60:,.1f} minutes were compared. A match starts at a frame distance "
+            f"under {seed:.3g}, and goes on under {extend:.3g}."
+        )
+        if pairs.empty:
+            runtime.warn("Nothing recurs. Raise --seed_quantile, or lower --min_seconds.")
+
+    summary, figures = _score(pairs, terms, phone_table, word_table)
+    details: dict[str, Any] = {"thresholds": discovery.thresholds, "speech_seconds": speech_seconds}
+    if form.analysis:
+        details["analysis"] = analysis_of(form.analysis)
+
+    pictures = []
+    for pair in range(min(PAIRS_DRAWN, len(pairs))):
+        distances, path, *firsts = discovery.view(pair, round(PICTURE_MARGIN_SECONDS * rate))
+        both = slice(2 * pair, 2 * pair + 2)
+        axes = zip(items[both], firsts, distances.shape, strict=True)
+        seconds = [tracks[item].times[[start, start + count]] for item, start, count in axes]
+        pictures.append(PairPicture(distances, path, spans[both], seconds))
+    return DiscoveryResults(pairs, terms, summary, figures, details, pictures)
+
+
+def _score(
+    pairs: pd.DataFrame,
+    terms: pd.DataFrame,
+    phones: pd.DataFrame | None,
+    words: pd.DataFrame | None,
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """How often, how widely, for how long and how purely each term is said; and the totals."""
+    by_term = terms.assign(seconds=terms.end - terms.start).groupby("label", sort=False)
+    summary = by_term.agg(
+        occurrences=("item", "size"), recordings=("item", "nunique"), seconds=("seconds", "median")
+    )
+    figures: dict[str, Any] = {"pairs": len(pairs), "terms": len(summary)}
+    figures["large_terms"] = sum(summary.occurrences >= LARGE_TERM)
+    if "group" in terms:
+        summary["groups"] = terms.group.mask(terms.group == "").groupby(terms.label).nunique()
+        figures["terms_across_groups"] = sum(summary.groups > 1)
+    purities = {}
+    if phones is not None:
+        figures |= score_pairs(pairs, phones)
+        purities["phone_purity"] = phone_purity(terms, phones)
+    if words is not None:
+        purities["purity"] = word_purity(terms, words)
+    for name, table in purities.items():
+        figures |= purity_figures(table, name)
+        table[name] = table.pop("pure") / table.pop("scored")
+        summary = summary.join(table)
+    return summary, figures
