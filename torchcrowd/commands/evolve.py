@@ -1,30 +1,27 @@
-"""`torchcrowd evolve`: labelled calls to readable formulas, scored on calls that the search never
-saw.
-"""
+"""`torchcrowd evolve`: labelled calls to readable formulas, scored on held-out calls."""
 
 from dataclasses import asdict, replace
-from functools import partial
+from itertools import compress
 
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.audio import Clip
 from torchcrowd.data.copies import fingerprints, groups_with_copies, same_sounds
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evaluation.folds import assign_folds
+from torchcrowd.evolve.formulas.fitness import TEAM
 from torchcrowd.evolve.formulas.protocol import (
-    FEATURE_COUNTS,
+    CallSplit,
+    ProtocolScores,
     TreeScores,
     mfcc_statistics,
-    one_tree,
     readable_tree,
-    tree_protocol,
+    score_formulas,
+    split_calls,
 )
-from torchcrowd.evolve.formulas.transformer import FormulaEvolver, call_types
+from torchcrowd.evolve.formulas.transformer import FormulaEvolver
 from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.formula_set import call_list
 from torchcrowd.features.options import FeatureOptions
@@ -35,8 +32,7 @@ from torchcrowd.grading.options import ModelOptions
 from torchcrowd.models.preprocess import Examples
 from torchcrowd.options import subset
 from torchcrowd.report.formulas import (
-    DEFAULT_TRAIN,
-    TREE,
+    MODELS,
     comparison_table,
     example_section,
     formula_section,
@@ -53,102 +49,56 @@ FEW_TRAINING_CALLS = 3  # of each type
 def run(config: EvolveConfig, context: Context) -> Outcome:
     dataset = _read_calls(config, context)
     clips = dataset.clips or []
-    (ratings,) = dataset.traits.values()
-    labels, classes = call_types(ratings), ratings.classes
-    assert classes is not None
     first_copy = same_sounds(fingerprints(dataset), dataset)
     fold_groups = groups_with_copies(dataset, [first_copy], context.say)
-    held_out = _hold_out(ratings, labels, fold_groups, first_copy, config)
-    context.say(
-        f"The search gets {(~held_out).sum():,} calls; {held_out.sum():,} are kept out to score "
-        "its formulas."
-    )
+    regrouped = replace(dataset, groups=fold_groups)
+    source = config.labels_name if config.labels else config.audio
+    split = split_calls(regrouped, first_copy, config.holdout, config.seed, source)
+    labels, classes, held_out, _ = split
 
-    evolver = FormulaEvolver(
-        **asdict(subset(config, FormulaSearchOptions)),
-        rate=config.rate,
-        checkpoint=context.scratch / "search.safetensors",
-        device=context.device,
-        random_state=config.seed,
-    )
-    searched = np.flatnonzero(~held_out)
-    searched_groups = None if dataset.groups is None else dataset.groups[searched]
-    evolver.fit(
-        [clips[row] for row in searched],
-        ratings[searched],
-        searched_groups,
-        progress=context.progress,
-    )
-    formulas = evolver.formulas_
-    _tell_of_search(evolver, config, context)
+    evolver = _search(dataset, held_out, config, context)
+    formulas, described = evolver.formulas_, evolver.scores_
     formulas.write(context.folder / "formulas.json")
-
     values = formulas.evaluate(
         clips, device=context.device, progress=context.progress, warn=context.warn
     )
-    calls = pd.DataFrame({"label": classes[labels], "held_out": held_out}, index=values.index)
+    calls = pd.DataFrame({"label": classes[labels], "held_out": held_out}, values.index)
     write_table(calls.join(values), context.folder / "calls.csv")
     write_record(formulas, dataset, context.folder)
-    tree = readable_tree(
-        values.iloc[:, : FEATURE_COUNTS[0]], labels, classes, held_out, config.seed
-    )
-    (context.folder / "tree.txt").write_text(tree_text(tree, evolver.scores_), encoding="utf-8")
-    models = {}
-    if tree.scores is not None:
-        models[TREE] = tree.scores
+    tree = readable_tree(values.iloc[:, :TEAM], labels, classes, held_out, config.seed)
+    (context.folder / "tree.txt").write_text(tree_text(tree, described), encoding="utf-8")
+
+    models, scores = {}, {}
+    if tree.scores:
+        models["tree"] = tree.scores
         try:
-            said = _default_train(
-                replace(dataset, groups=fold_groups), held_out, config.seed, context
-            )
-            models[DEFAULT_TRAIN] = TreeScores.of(labels[held_out], said, len(classes))
-        # Formulas work on calls that the standard features cannot measure.
-        except InputError as error:
+            predicted = _default_train(regrouped, held_out, config.seed, context)
+            models["default_train"] = TreeScores.of(labels[held_out], predicted, len(classes))
+        except InputError as error:  # formulas work on calls that the standard features cannot
             context.say(
                 "The default `train` is left out of the report, since it refuses these calls: "
                 f"{error}"
             )
-
-    sets = _feature_sets(values.to_numpy(), clips, formulas.rate) if held_out.any() else {}
-    protocol = partial(
-        tree_protocol, train_share=config.train_share, repeats=config.repeats, seed=config.seed
-    )
-    scored = _once(held_out, first_copy)
-    scores = {
-        name: protocol(columns[scored], labels[scored], len(classes))
-        for name, columns in sets.items()
-    }
-    fuller = {
-        name: one_tree(columns, labels, len(classes), held_out, config.seed)
-        for name, columns in sets.items()
-    }
-    if (
-        sets
-        and (each := config.train_share * scored.sum() / len(set(labels[held_out])))
-        < FEW_TRAINING_CALLS
-    ):
-        context.say(
-            f"The paper's trees get only about {max(1, round(each))} of each call type, so they "
-            "score low."
+        baseline = mfcc_statistics(call_list(clips, formulas.rate), formulas.rate)
+        scores = score_formulas(
+            values.to_numpy(), baseline, split, config.train_share, config.repeats, config.seed
         )
-    shown = held_out if held_out.any() else ~held_out
+        per_class = config.train_share * split.distinct.sum() / len(set(labels[held_out]))
+        if per_class < FEW_TRAINING_CALLS:
+            context.say(
+                f"The paper's trees get only about {max(1, round(per_class))} of each call type, "
+                "so they score low."
+            )
     return Outcome(
         title=f"{len(formulas)} formulas for {len(classes)} call types",
-        metrics=_metrics(evolver, scores, fuller, classes, held_out) | _model_metrics(models),
+        metrics=_metrics(evolver, split, scores, models),
         sections=[
-            tree_section(tree, models, evolver.scores_, classes),
-            example_section(clips, values, labels, classes),
-            formula_section(
-                evolver.scores_,
-                values[shown],
-                labels[shown],
-                classes,
-                are_held_out=bool(held_out.any()),
-            ),
-            *score_sections(scores, fuller, classes, config.train_share),
+            tree_section(tree, models, described, classes),
+            example_section(clips, values, split),
+            formula_section(described, values, split),
+            *score_sections(scores, classes, config.train_share),
         ],
-        summary=comparison_table(models)
-        if models
-        else evolver.scores_[["name", "formula", "meaning"]],
+        summary=comparison_table(models) if models else described[["name", "formula", "meaning"]],
         headline={f"macro-F, {name}": score.macro_f.mean() for name, score in scores.items()},
     )
 
@@ -177,40 +127,26 @@ def _read_calls(config: EvolveConfig, context: Context) -> Dataset:
     return dataset
 
 
-def _once(calls: np.ndarray, first_copy: np.ndarray) -> np.ndarray:
-    """The mask `calls` without copies: the paper's trees split calls at random, and would be tested
-    on their own.
-    """
-    return calls & (first_copy == np.arange(len(calls)))
-
-
-def _hold_out(
-    ratings: Ratings,
-    labels: np.ndarray,
-    groups: np.ndarray | None,
-    first_copy: np.ndarray,
-    config: EvolveConfig,
-) -> np.ndarray:
-    """[calls] bool: the first fold that leaves the search every class, and has two to train and
-    test a tree on.
-    """
-    if not config.holdout:
-        return np.zeros(len(labels), dtype=bool)
-    folds = assign_folds(ratings, round(1 / config.holdout), groups, config.seed, at_most=True)
-    for fold in np.unique(folds):
-        held_out = folds == fold
-        sizes = np.bincount(labels[_once(held_out, first_copy)])
-        if np.isin(labels, labels[~held_out]).all() and (sizes >= 2).sum() >= 2:
-            return held_out
-    source = config.labels_name if config.labels else config.audio
-    raise InputError(
-        f"{source}: no groups can be kept out that hold two calls of two types, and leave the "
-        "search every type. Label more calls, choose another --group (or none), or pass --holdout "
-        "0 for no score."
+def _search(
+    dataset: Dataset, held_out: np.ndarray, config: EvolveConfig, context: Context
+) -> FormulaEvolver:
+    searched = np.flatnonzero(~held_out)
+    context.say(
+        f"The search gets {len(searched):,} calls; {held_out.sum():,} are kept out to score its "
+        "formulas."
     )
+    evolver = FormulaEvolver(
+        **asdict(subset(config, FormulaSearchOptions)),
+        rate=config.rate,
+        checkpoint=context.scratch / "search.safetensors",
+        device=context.device,
+        random_state=config.seed,
+    )
+    (ratings,) = dataset.traits.values()
+    clips = list(compress(dataset.clips or [], ~held_out))
+    groups = None if dataset.groups is None else dataset.groups[searched]
+    evolver.fit(clips, ratings[searched], groups, progress=context.progress)
 
-
-def _tell_of_search(evolver: FormulaEvolver, config: EvolveConfig, context: Context) -> None:
     context.say(f"{evolver.evaluations_:,} formulas were tried, at {evolver.formulas_.rate} Hz.")
     if evolver.cut_short_ == "work_budget":
         context.say(
@@ -227,14 +163,13 @@ def _tell_of_search(evolver: FormulaEvolver, config: EvolveConfig, context: Cont
             f"Only {len(evolver.formulas_)} usable formulas were found. Raise --rounds or "
             "--population."
         )
+    return evolver
 
 
 def _default_train(
     dataset: Dataset, held_out: np.ndarray, seed: int, context: Context
 ) -> np.ndarray:
-    """[held-out calls]: the class positions that `train` gives with no flags, when it learns from
-    the other calls.
-    """
+    """[held-out calls]: the class positions from `train` with no flags, fitted to the others."""
     options = ModelOptions()
     extraction, combinations = plan_features(dataset, FeatureOptions(), None, options)
     table = extraction.measure(
@@ -248,50 +183,23 @@ def _default_train(
     return prediction.labels()
 
 
-def _model_metrics(models: dict[str, TreeScores]) -> dict[str, float]:
-    metrics = {}
-    for key, name in [("tree", TREE), ("default_train", DEFAULT_TRAIN)]:
-        metrics[f"{key}_accuracy"] = models[name].accuracy if name in models else np.nan
-        metrics[f"{key}_macro_f"] = models[name].macro_f[0] if name in models else np.nan
-    return metrics
-
-
-def _feature_sets(values: np.ndarray, clips: list[Clip], rate: int) -> dict[str, np.ndarray]:
-    """The first 4, 5, 10 and 20 formulas, all of them, and then the baseline."""
-    counts = [*(count for count in FEATURE_COUNTS if count < values.shape[1]), values.shape[1]]
-    sets = {f"{count} formula{'s' * (count > 1)}": values[:, :count] for count in counts}
-    return sets | {"20 MFCC statistics": mfcc_statistics(call_list(clips, rate), rate)}
-
-
 def _metrics(
     evolver: FormulaEvolver,
-    scores: dict[str, TreeScores],
-    fuller: dict[str, TreeScores],
-    classes: pd.Index,
-    held_out: np.ndarray,
+    split: CallSplit,
+    scores: dict[str, ProtocolScores],
+    models: dict[str, TreeScores],
 ) -> dict:
-    protocol = {
-        name: {
-            "macro_f": score.macro_f.mean(),
-            "macro_f_sd": score.macro_f.std(),
-            "accuracy": score.accuracy,
-            "macro_f_trained_on_searched": fuller[name].macro_f[0],
-            "by_class": score.by_class(classes).to_dict("records"),
-            "confusion": {
-                "rows": "labelled",
-                "columns": "predicted",
-                "mean_calls": score.confusion,
-            },
-        }
-        for name, score in scores.items()
-    }
-    return {
+    metrics = {
         "rate": evolver.formulas_.rate,
-        "classes": classes.tolist(),
-        "search_calls": (~held_out).sum(),
-        "held_out_calls": held_out.sum(),
+        "classes": split.classes.tolist(),
+        "search_calls": (~split.held_out).sum(),
+        "held_out_calls": split.held_out.sum(),
         "evaluations": evolver.evaluations_,
         "cut_short": evolver.cut_short_,
         "formulas": evolver.scores_.to_dict("records"),
-        "held_out": protocol,
+        "held_out": {name: score.metrics(split.classes) for name, score in scores.items()},
     }
+    for key in MODELS:
+        metrics[f"{key}_accuracy"] = models[key].accuracy if key in models else np.nan
+        metrics[f"{key}_macro_f"] = models[key].macro_f[0] if key in models else np.nan
+    return metrics

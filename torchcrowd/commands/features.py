@@ -5,11 +5,13 @@ from dataclasses import asdict, replace
 import pandas as pd
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, span_table
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.extract import assemble_features
+from torchcrowd.features.formulas.formula_set import FormulaSet
 from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
 from torchcrowd.features.settings import (
     analysis_of,
@@ -30,20 +32,20 @@ CLIPS_TO_HEAR = 10
 def run(config: FeaturesConfig, context: Context) -> Outcome:
     if config.audio is None:
         raise InputError("There are no recordings. Pass --audio: a file, a folder or a manifest.")
-    formulas = None
-    if config.formulas is not None:
-        from torchcrowd.features.formulas.formula_set import FormulaSet
-
-        formulas = FormulaSet.read(config.formulas)
+    formulas = FormulaSet.read(config.formulas) if config.formulas else None
     dataset = load_dataset(subset(config, DatasetOptions), labelled=False)
     for note in dataset.notes:
         context.say(note)
 
-    options = replace(subset(config, FeatureOptions), sets=_sets(config))
-    settings = resolve_settings(options, dataset.clips or [], dataset.infos or [])
-    if set(settings.sets or []) & set(AUDIO_SETS):
+    clips, infos = dataset.clips or [], dataset.infos or []
+    sets = _sets(config)
+    options = replace(subset(config, FeatureOptions), sets=sets)
+    settings = resolve_settings(options, clips, infos)
+    recorded = {"settings": asdict(settings)}
+    if set(sets) & set(AUDIO_SETS):
+        recorded["analysis"] = analysis_of(settings)
         context.say(describe_settings(settings))
-        for note in narrowing_notes(options, settings, dataset.clips or [], dataset.infos or []):
+        for note in narrowing_notes(options, settings, clips, infos):
             context.warn(note)
     table = assemble_features(
         dataset,
@@ -54,11 +56,14 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
         progress=context.progress,
         warn=context.warn,
     )
+
     write_table(table, context.folder / "features.csv")
-    if formulas is not None:
+    if formulas:
         write_record(formulas, dataset, context.folder)
     if config.clip_seconds is not None:
-        write_table(_manifest(dataset), context.folder / "clips.csv")
+        manifest = as_manifest(span_table(clips).drop(columns=BOX_COLUMNS))
+        write_table(manifest.assign(group=dataset.groups), context.folder / "clips.csv")
+
     always_blank = table.columns[table.isna().all() & (len(table) > 1)]
     if len(always_blank):
         context.say(
@@ -70,7 +75,24 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
             f"{len(incomplete):,} clips have undefined values, left blank "
             f"({listing(incomplete, 5)})."
         )
-    return _outcome(table, settings, _incomplete_clips(gaps, dataset.clips or []))
+
+    statistics = _statistics(table, sets)
+    by_set = statistics.missing.groupby("set", sort=False).agg(features="size", missing="sum")
+    summary = by_set.reset_index()
+    sections = [Section("Sets", [Tabular(summary)])]
+    if len(incomplete):
+        sections.append(Section("Most undefined values", [_incomplete_clips(gaps, clips)]))
+    for name in by_set.index:
+        sections.append(Section(name, [Tabular(statistics.loc[name].reset_index())]))
+    missing = int(summary.missing.sum())
+    counts = {"items": len(table), "features": table.shape[1], "missing_values": missing}
+    return Outcome(
+        title=f"Features of {len(table):,} clips",
+        metrics={**counts, **recorded},
+        sections=sections,
+        summary=summary,
+        headline=counts,
+    )
 
 
 def _sets(config: FeaturesConfig) -> list[str]:
@@ -81,16 +103,7 @@ def _sets(config: FeaturesConfig) -> list[str]:
     return [] if config.formulas else DEFAULT_SETS
 
 
-def _manifest(dataset: Dataset) -> pd.DataFrame:
-    spans = [(clip.item, str(clip.path), clip.start, clip.end) for clip in dataset.clips or []]
-    manifest = pd.DataFrame(spans, columns=["item", "path", "start", "end"])
-    channels = pd.array([clip.channel for clip in dataset.clips or []], "Int64")
-    if not channels.isna().all():
-        manifest["channel"] = channels + 1
-    return manifest.assign(group=dataset.groups)
-
-
-def _incomplete_clips(gaps: pd.DataFrame, clips: list[Clip]) -> list[Section]:
+def _incomplete_clips(gaps: pd.DataFrame, clips: list[Clip]) -> Tabular:
     """The clips with the most undefined values, to listen to."""
     counts = gaps.sum(axis=1).reset_index(drop=True).nlargest(CLIPS_TO_HEAR)
     rows = [
@@ -98,47 +111,13 @@ def _incomplete_clips(gaps: pd.DataFrame, clips: list[Clip]) -> list[Section]:
         for k, count in zip(counts.index, counts, strict=True)
         if count
     ]
-    table = Tabular(pd.DataFrame(rows, columns=["item", "undefined", "features", "listen"]))
-    return [Section("Most undefined values", [table])] if rows else []
+    return Tabular(pd.DataFrame(rows, columns=["item", "undefined", "features", "listen"]))
 
 
-def _outcome(table: pd.DataFrame, settings: FeatureOptions, incomplete: list[Section]) -> Outcome:
-    missing = table.isna().sum()
-    measured = [*(settings.sets or []), "formula"]
-    origin = [
-        name if (name := str(column).split(".")[0]) in measured else "table" for column in table
-    ]
-    by_set = (
-        missing.groupby(origin, sort=False)
-        .agg(features="size", missing="sum")
-        .reset_index(names="set")
-    )
-    columns = {
-        "mean": table.mean(),
-        "SD": table.std(),
-        "min": table.min(),
-        "max": table.max(),
-        "missing": missing,
-    }
-    ranges = (
-        pd.DataFrame(columns).reset_index(names="feature").groupby(pd.Series(origin), sort=False)
-    )
-    counts: dict = {
-        "items": len(table),
-        "features": table.shape[1],
-        "missing_values": int(missing.sum()),
-    }
-    metrics = counts | {"settings": asdict(settings)}
-    if set(settings.sets or []) & set(AUDIO_SETS):
-        metrics["analysis"] = analysis_of(settings)
-    return Outcome(
-        title=f"Features of {len(table):,} clips",
-        metrics=metrics,
-        sections=[
-            Section("Sets", [Tabular(by_set)]),
-            *incomplete,
-            *(Section(str(name), [Tabular(features)]) for name, features in ranges),
-        ],
-        summary=by_set,
-        headline=counts,
-    )
+def _statistics(table: pd.DataFrame, sets: list[str]) -> pd.DataFrame:
+    """A row for each feature, indexed by its set and its name."""
+    prefixes = table.columns.astype(str).str.split(".").str[0]
+    origins = prefixes.where(prefixes.isin([*sets, "formula"]), "table")
+    columns = {"mean": table.mean(), "SD": table.std(), "min": table.min(), "max": table.max()}
+    statistics = pd.DataFrame(columns).assign(missing=table.isna().sum())
+    return statistics.set_index([origins, table.columns]).rename_axis(["set", "feature"])

@@ -16,10 +16,9 @@ from torchcrowd.features.frontend import (
     analysis_band,
     analysis_rate,
     batch_samples,
-    batches,
 )
 from torchcrowd.features.options import FeatureOptions, FrameOptions
-from torchcrowd.features.ragged import Ragged
+from torchcrowd.features.ragged import Ragged, batches
 from torchcrowd.parallel import side_by_side
 
 Results = Sequence[Tensor] | Tensor

@@ -15,7 +15,8 @@ from torchcrowd.data.cache import FeatureCache
 from torchcrowd.devices import Device, own_device, resolve_device
 from torchcrowd.errors import InputError
 from torchcrowd.features.analysis import Analysis, analyse_batch, analyse_stream, to_host
-from torchcrowd.features.frontend import MIN_BATCH_SAMPLES, batch_samples, batches
+from torchcrowd.features.frontend import MIN_BATCH_SAMPLES, batch_samples
+from torchcrowd.features.ragged import batches
 from torchcrowd.parallel import Progress, map_tasks, read_ahead, side_by_side, thread_count
 
 Builder = Callable[[], Analysis]

@@ -5,11 +5,10 @@ longest clip and no frame depends on its neighbours in the batch.
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +17,6 @@ from torchcrowd.devices import MAX_THREADS, memory_budget
 from torchcrowd.errors import InputError, first_line
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.ragged import Ragged, power_of_two
-
-Key = TypeVar("Key")
-Wave = TypeVar("Wave", bound=Sized)
 
 PRE_EMPHASIS = 0.97
 # Below the quantisation noise of 24-bit audio, so only digital silence meets it.
@@ -229,24 +225,6 @@ def block_samples(device: torch.device) -> int:
 def batch_samples(device: torch.device, most: int) -> int:
     """A front end's worth. Several are measured side by side."""
     return min(max(block_samples(device) // MAX_THREADS, MIN_BATCH_SAMPLES), most)
-
-
-def batches(
-    waves: Iterable[tuple[Key, Wave]], longest: int, full: int
-) -> Iterator[dict[Key, Wave]]:
-    """Group waves into about `full` samples at a time. One of over `longest` comes alone."""
-    batch, held = {}, 0
-    for key, wave in waves:
-        if len(wave) > longest:
-            yield {key: wave}
-            continue
-        batch[key] = wave
-        held += len(wave)
-        if held >= full:
-            yield batch
-            batch, held = {}, 0
-    if batch:
-        yield batch
 
 
 def by_blocks(measure: Callable[[Tensor], Tensor], starts: Ragged, width: int) -> Ragged:

@@ -1,12 +1,16 @@
 """Rows of many clips in one tensor, without padding, and small functions on tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Key = TypeVar("Key")
+Wave = TypeVar("Wave", bound=Sized)
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,24 @@ class Ragged:
             index = self.firsts[clips][:, None] + torch.minimum(time, lengths[:, None] - 1)
             block = self.values.index_select(0, index.flatten()).view(len(clips), longest, -1)
             yield clips, block.transpose(1, 2), lengths
+
+
+def batches(
+    waves: Iterable[tuple[Key, Wave]], longest: int, full: int
+) -> Iterator[dict[Key, Wave]]:
+    """Group waves into about `full` samples at a time. One of over `longest` comes alone."""
+    batch, held = {}, 0
+    for key, wave in waves:
+        if len(wave) > longest:
+            yield {key: wave}
+            continue
+        batch[key] = wave
+        held += len(wave)
+        if held >= full:
+            yield batch
+            batch, held = {}, 0
+    if batch:
+        yield batch
 
 
 def moments(count: Tensor, total: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,45 +1,43 @@
-"""The report of `evolve`: the tree beside a baseline, the paper's scores, and each formula's
-distribution.
-"""
+"""The report of `evolve`: the tree beside a baseline, the paper's scores, and each formula."""
 
 import numpy as np
 import pandas as pd
 
 from torchcrowd.data.audio import Clip, probe
-from torchcrowd.evolve.formulas.protocol import FEATURE_COUNTS, ReadableTree, TreeScores
+from torchcrowd.data.spans import span_table
+from torchcrowd.evolve.formulas.fitness import TEAM
+from torchcrowd.evolve.formulas.protocol import CallSplit, ProtocolScores, ReadableTree, TreeScores
 from torchcrowd.report.figures import Picture, literal, new_figure
 from torchcrowd.report.page import Block, Card, Heatmap, Preformatted, Section, Tabular
 from torchcrowd.report.spans import close_ups
 
 MAX_PLOTTED_CLASSES = 40
 INK = "#2f6fb0"
-TREE, DEFAULT_TRAIN = "the tree in tree.txt", "the default `train`"
+MODELS = {"tree": "the tree in tree.txt", "default_train": "the default `train`"}
 
 
 def comparison_table(models: dict[str, TreeScores]) -> pd.DataFrame:
-    rows = [(name, score.accuracy, score.macro_f[0]) for name, score in models.items()]
+    rows = [(MODELS[key], score.accuracy, score.macro_f[0]) for key, score in models.items()]
     return pd.DataFrame(rows, columns=["model", "held-out accuracy", "macro-F"])
 
 
 def tree_text(tree: ReadableTree, formulas: pd.DataFrame) -> str:
     """The rules, then what each formula in them means."""
-    legend = [
-        f"{row.name} = {row.formula}\n    {row.meaning}" + (f" In {row.unit}." if row.unit else "")
-        for row in formulas.head(FEATURE_COUNTS[0]).itertuples()
-    ]
-    return "\n".join([tree.text, "", *legend, ""])
+    lines = [tree.text, ""]
+    for row in formulas.head(TEAM).itertuples():
+        unit = f" In {row.unit}." if row.unit else ""
+        lines.append(f"{row.name} = {row.formula}\n    {row.meaning}{unit}")
+    return "\n".join(lines) + "\n"
 
 
 def tree_section(
     tree: ReadableTree, models: dict[str, TreeScores], formulas: pd.DataFrame, classes: pd.Index
 ) -> Section:
-    """`models` has the held-out scores of the `TREE` and of the `DEFAULT_TRAIN`, as far as there
-    are any.
-    """
+    """`models` has the held-out scores of those MODELS that have any."""
     blocks: list[Block] = [
         "The tree is grown on the calls that the search had. None were kept out to score it."
     ]
-    if tree.scores is not None:
+    if tree.scores:
         method = (
             "Each model learns from the searched calls, and names "
             f"{tree.scores.confusion.sum():,.0f} others. `train` uses many standard measurements, "
@@ -47,33 +45,15 @@ def tree_section(
         )
         blocks = [method, Tabular(comparison_table(models))]
     blocks += [
-        Tabular(formulas.head(FEATURE_COUNTS[0])[["name", "meaning", "unit", "formula"]]),
+        Tabular(formulas.head(TEAM)[["name", "meaning", "unit", "formula"]]),
         Preformatted(tree.text),
     ]
-    return Section(
-        "Tree", [*blocks, *(_score_card(name, score, classes) for name, score in models.items())]
-    )
-
-
-def score_table(scores: dict[str, TreeScores], fuller: dict[str, TreeScores]) -> pd.DataFrame:
-    """`scores` are the paper's protocol; `fuller` are of one tree that is trained on all the
-    searched calls.
-    """
-    rows = [
-        (name, score.macro_f.mean(), score.macro_f.std(), score.accuracy)
-        for name, score in scores.items()
-    ]
-    table = pd.DataFrame(rows, columns=["features", "macro-F", "SD over trees", "accuracy"])
-    return table.assign(
-        **{"macro-F, trained on searched calls": [fuller[name].macro_f[0] for name in scores]}
-    )
+    blocks += [_score_card(MODELS[key], score, classes) for key, score in models.items()]
+    return Section("Tree", blocks)
 
 
 def score_sections(
-    scores: dict[str, TreeScores],
-    fuller: dict[str, TreeScores],
-    classes: pd.Index,
-    train_share: float,
+    scores: dict[str, ProtocolScores], classes: pd.Index, train_share: float
 ) -> list[Section]:
     """`scores` ends with the largest set of formulas, then the baseline."""
     if not scores:
@@ -85,68 +65,52 @@ def score_sections(
         f"other {first.confusion.sum():.0f}. The last column is for one tree that is trained on "
         "the searched calls and tested on all of these."
     )
+    rows = [
+        (name, s.macro_f.mean(), s.macro_f.std(), s.accuracy, s.macro_f_trained_on_searched)
+        for name, s in scores.items()
+    ]
+    columns = ["features", "macro-F", "SD over trees", "accuracy"]
+    table = pd.DataFrame(rows, columns=[*columns, "macro-F, trained on searched calls"])
     names = list(scores)
-    cards = [
-        _score_card(name, scores[name], classes)
-        for name in names
-        if name in (names[0], *names[-2:])
-    ]
-    return [
-        Section("The parrot paper's test", [method, Tabular(score_table(scores, fuller)), *cards])
-    ]
+    shown = dict.fromkeys([names[0], *names[-2:]])
+    cards = [_score_card(name, scores[name], classes) for name in shown]
+    return [Section("The parrot paper's test", [method, Tabular(table), *cards])]
 
 
-def example_section(
-    clips: list[Clip], values: pd.DataFrame, labels: np.ndarray, classes: pd.Index
-) -> Section:
-    """A spectrogram of each type's most typical call: the one nearest its median ranks on the
-    tree's formulas.
-    """
-    ranks = values.iloc[:, : FEATURE_COUNTS[0]].reset_index(drop=True).rank(na_option="bottom")
+def example_section(clips: list[Clip], values: pd.DataFrame, split: CallSplit) -> Section:
+    """Each type's most typical call: the one nearest its median ranks on the tree's formulas."""
+    labels = split.labels
+    ranks = values.iloc[:, :TEAM].reset_index(drop=True).rank(na_option="bottom")
     distances = (ranks - ranks.groupby(labels).transform("median")).abs().sum(axis=1)
     blocks: list[Block] = ["The call of each type that is most typical by the tree's formulas."]
     for colour, row in enumerate(distances.groupby(labels).idxmin().head(MAX_PLOTTED_CLASSES)):
-        clip = clips[row]
-        span = {
-            "item": clip.item,
-            "path": clip.path,
-            "channel": clip.channel,
-            "label": classes[labels[row]],
-        }
-        span |= {"start": clip.start or 0.0, "end": clip.end or probe(clip.path).seconds}
-        blocks += close_ups(
-            pd.DataFrame([span | {"low_hz": clip.low, "high_hz": clip.high}]), colour
-        )
+        span = span_table([clips[row]]).fillna({"start": 0, "end": probe(clips[row].path).seconds})
+        blocks += close_ups(span.assign(label=split.classes[labels[row]]), colour)
     return Section("Calls", blocks)
 
 
-def formula_section(
-    formulas: pd.DataFrame,
-    values: pd.DataFrame,
-    labels: np.ndarray,
-    classes: pd.Index,
-    *,
-    are_held_out: bool,
-) -> Section:
-    """`formulas` is `FormulaEvolver.scores_`; `values` and `labels` are of the calls to plot."""
+def formula_section(formulas: pd.DataFrame, values: pd.DataFrame, split: CallSplit) -> Section:
+    """`formulas` is `FormulaEvolver.scores_`, and `values` has a row for each call."""
+    kind, shown = "held-out", split.held_out
+    if not shown.any():
+        kind, shown = "searched", ~shown
     method = (
         "Fitness is a small tree's macro-F on the searched calls, with the formula alone and "
         "together with those above it. The search maximised it, so it is optimistic. The plots "
-        f"show the {'held-out' if are_held_out else 'searched'} calls, with each type's quartiles "
+        f"show the {kind} calls, with each type's quartiles "
         "and median."
     )
     blocks: list[Block] = [method, Tabular(formulas)]
-    for name, meaning, unit in formulas[["name", "meaning", "unit"]].itertuples(index=False):
-        blocks.append(
-            _distribution(values[name].to_numpy(), labels, classes, f"{name}: {meaning}", unit)
-        )
+    for row in formulas.itertuples():
+        column = values[row.name].to_numpy()[shown]
+        caption = f"{row.name}: {row.meaning}"
+        blocks.append(_distribution(column, split.labels[shown], split.classes, caption, row.unit))
     return Section("Formulas", blocks)
 
 
 def _score_card(name: str, score: TreeScores, classes: pd.Index) -> Card:
-    blocks: list[Block] = [
-        Tabular(score.by_class(classes).rename(columns={"test_calls": "test calls", "f": "F"}))
-    ]
+    table = score.by_class(classes).rename(columns={"test_calls": "test calls", "f": "F"})
+    blocks: list[Block] = [Tabular(table)]
     if len(classes) <= MAX_PLOTTED_CLASSES:
         confusion = pd.DataFrame(score.confusion, index=classes, columns=classes)
         caption = (
@@ -165,10 +129,15 @@ def _distribution(
     shown = np.sort(largest[sizes[largest] > 0])
     figure, axes = new_figure(4.2, 0.9 + 0.2 * len(shown))
     for row, label in enumerate(shown):
-        own = values[defined & (labels == label)]
-        low, middle, high = np.percentile(own, [25, 50, 75])
+        calls = values[defined & (labels == label)]
+        low, middle, high = np.percentile(calls, [25, 50, 75])
         axes.plot(
-            own, row + np.linspace(-0.25, 0.25, len(own)), ".", color=INK, alpha=0.35, markersize=4
+            calls,
+            row + np.linspace(-0.25, 0.25, len(calls)),
+            ".",
+            color=INK,
+            alpha=0.35,
+            markersize=4,
         )
         axes.plot([low, middle, high], [row] * 3, "-|", color="black", linewidth=1)
     axes.set_yticks(range(len(shown)), [literal(classes[label]) for label in shown])

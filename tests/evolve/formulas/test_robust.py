@@ -4,7 +4,7 @@ import torch
 from oracles.formulas import evaluate_by_clip
 
 from torchcrowd import FormulaEvolver
-from torchcrowd.evolve.formulas.breeding import Breeder, CallScale, Generator, plain_formulas
+from torchcrowd.evolve.formulas.breeding import Breeder, CallScale, plain_formulas
 from torchcrowd.evolve.formulas.fitness import TreeFitness, degraded
 from torchcrowd.evolve.formulas.meaning import (
     PHRASES,
@@ -22,7 +22,7 @@ CONTOUR = "Centroid(Spectrogram(x, 0.004))"
 
 
 def bred(count, robust):
-    breeder = Breeder(Generator(SCALE, np.random.default_rng(0)), 10, 60, robust=robust)
+    breeder = Breeder(SCALE, np.random.default_rng(0), FormulaSearchOptions(robust=robust))
     formulas = [breeder.new() for _ in range(count)]
     return (
         formulas
@@ -77,7 +77,7 @@ def test_durations_in_disguise_are_not_allowed_and_plain_formulas_are():
     assert not any(keeps_units(parse(text), 16000) for text in disguises)
     assert all(
         map(
-            Breeder(Generator(SCALE, np.random.default_rng(0)), 10, 60, robust=True).allows,
+            Breeder(SCALE, np.random.default_rng(0), FormulaSearchOptions()).allows,
             plain_formulas(SCALE),
         )
     )
@@ -131,7 +131,7 @@ def test_pruning_keeps_only_the_operators_that_earn_something(make_calls):
         "Slope(Smooth(Centroid(Blackman(Square(Band(Spectrogram(Hann(x), 0.004), 100, 7900)))), 1))"
     )
     chosen = search.measure([bloated], search._fitness(24, rng))
-    pruned = search._pruned(chosen, search._selector(chosen, rng), search._breeder(rng))
+    pruned = search._pruned(chosen, search._selector(chosen, rng), rng)
     assert (
         pruned.formulas[0].size == 3
         and pruned.formulas[0].name == "Slope"

@@ -1,5 +1,7 @@
 import gc
 import itertools
+import pickle
+from statistics import median_low
 
 import numpy as np
 import pytest
@@ -11,11 +13,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier
 
 from torchcrowd import FormulaEvolver, InputError
-from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened, tree_scores
+from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened
 from torchcrowd.evolve.formulas.search import FormulaSearch
 from torchcrowd.evolve.formulas.selection import ForwardSelection, Pool
 from torchcrowd.evolve.options import FormulaSearchOptions
-from torchcrowd.features.formulas.language import X, parse
+from torchcrowd.features.formulas.language import X, analyse, parse
 
 SMALL = {"count": 3, "rate": 16000, "rounds": 2, "generations": 3, "population": 24}
 
@@ -39,9 +41,7 @@ def test_the_small_trees_are_scikit_learns():
     features[1] = features[1].round()
     fitness = TreeFitness(labels, None, 30, rng)
     for row in (0, 1):
-        ours = tree_scores(
-            features[:0], features[[row]], labels, fitness.train, fitness.test, fitness.ties
-        )[0]
+        ours = fitness.by_split(features[[row]], features[:0])[0]
         np.testing.assert_allclose(ours, scikit_scores(features[[row]], labels, fitness))
     # With several features, each library settles equally good cuts at random.
     together = scikit_scores(features, labels, fitness).mean()
@@ -99,7 +99,7 @@ def test_a_silent_and_a_three_sample_clip_for_200_generations(make_calls, monkey
     )
 
     def progress(stage, done, total):
-        assert search.evaluator.cached_bytes <= 2**20
+        assert sum(batch.used for batch in search.evaluator._batches) <= 2**20
         if done in (100, 200):
             held[done] = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
 
@@ -180,6 +180,37 @@ def test_a_seed_fixes_the_result_and_an_interrupted_search_resumes_to_it(make_ca
         and not whole.cut_short_
     )
     assert all(map(np.array_equal, waveforms, copies))
+
+
+def test_a_fitted_transformer_can_be_pickled(make_calls):
+    waveforms, labels = make_calls(8)
+    evolver = FormulaEvolver(**SMALL).fit(waveforms, labels)
+    copy = pickle.loads(pickle.dumps(evolver))
+    assert copy.formulas_ == evolver.formulas_
+    np.testing.assert_array_equal(copy.transform(waveforms), evolver.transform(waveforms))
+
+
+def test_no_formula_costs_more_than_max_cost(make_calls):
+    waveforms, labels = make_calls(8)
+    samples = median_low(map(len, waveforms))
+
+    def dearest(**limit):
+        evolver = FormulaEvolver(**SMALL | {"count": 8}, **limit).fit(waveforms, labels)
+        return max(analyse(formula, 16000, samples).cost for formula in evolver.formulas_.formulas)
+
+    assert dearest(max_cost=10) <= 10 < dearest()
+
+
+def test_the_search_gets_at_most_calls_per_class(make_calls, monkeypatch):
+    searches, run = [], FormulaSearch.run
+    monkeypatch.setattr(
+        FormulaSearch, "run", lambda search, *rest: searches.append(search) or run(search, *rest)
+    )
+    waveforms, labels = make_calls(8)
+    FormulaEvolver(**SMALL, calls_per_class=5, robust=False).fit(waveforms, labels)
+    (search,) = searches
+    assert np.bincount(search.labels).tolist() == [5] * len(set(labels))
+    assert search.evaluator.count == len(search.labels)
 
 
 def test_a_spent_time_budget_still_gives_formulas(make_calls):

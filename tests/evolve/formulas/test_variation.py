@@ -9,18 +9,17 @@ from torchcrowd.evolve.formulas.breeding import (
     PATTERNS,
     Breeder,
     CallScale,
-    Generator,
     operators_in,
     simplify,
 )
+from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.formula_set import Evaluator
 from torchcrowd.features.formulas.language import OPERATORS, Formula, analyse, check, parse
 
 
 def new_breeder(rate=16000, samples=600, seed=0, max_size=10):
-    return Breeder(
-        Generator(CallScale(rate, samples, (rate / 8,)), np.random.default_rng(seed)), max_size, 60
-    )
+    options = FormulaSearchOptions(max_operators=max_size, robust=False)
+    return Breeder(CallScale(rate, samples, (rate / 8,)), np.random.default_rng(seed), options)
 
 
 def lineage(breeder, count):
@@ -114,7 +113,7 @@ def test_simplification(long, short):
 
 
 def test_no_rewriting_rule_changes_a_value():
-    generator, signals = new_breeder().generator, list(map(torch.tensor, noise(600, 700)))
+    generator, signals = new_breeder(), list(map(torch.tensor, noise(600, 700)))
     inners = [*rules.IGNORED_BY, *rules.NEVER_NEGATIVE, "Transpose", "Inverse", "Hann", "Envelope"]
     pairs = [
         (OPERATORS[inner], outer)

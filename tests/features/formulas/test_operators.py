@@ -159,7 +159,7 @@ def test_the_cache_stays_within_its_bytes_and_changes_no_value():
         Evaluator(tensors, RATE),
     ):
         np.testing.assert_allclose(evaluator(formulas), evaluate_by_clip(formulas, signals, RATE))
-    assert 0 < small.cached_bytes <= 50_000
+    assert 0 < sum(batch.used for batch in small._batches) <= 50_000
 
 
 def test_a_shared_subexpression_is_computed_once(monkeypatch):

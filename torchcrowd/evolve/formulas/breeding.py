@@ -3,9 +3,10 @@
 Each proposal is simplified and type-checked, and drawn again if it fails.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from torchcrowd.evolve.formulas.meaning import (
     keeps_units,
     names,
 )
+from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.language import OPERATORS, Formula, X, analyse, check, parse
 from torchcrowd.features.formulas.series import (
     Constant,
@@ -29,7 +31,7 @@ from torchcrowd.features.formulas.series import (
 
 Choice = TypeVar("Choice")
 
-ATTEMPTS = 8
+WRAP_ATTEMPTS = 8
 OPTIONAL_PROBABILITY = 0.35
 SHORTEST_FRAME = 32  # samples
 
@@ -57,8 +59,7 @@ PATTERNS = (
     f"pointwise? FilterBank|MelFilterBank reducer {_SHAPE} reducer",
 )
 
-# What a bioacoustician would measure first. An evolved formula gives way to one of these that does
-# about as well.
+# What a bioacoustician would measure first. An evolved formula gives way to one that does as well.
 PLAIN = (
     "Length(x)",
     "Centroid(Square(x))",
@@ -67,10 +68,11 @@ PLAIN = (
     "Bandwidth(Spectrum(x, {frame}))",
     "Entropy(Spectrum(x, {frame}))",
     "Flatness(Spectrum(x, {frame}))",
-    *(
-        f"Rolloff(Square(Spectrum(x, {{frame}})), {share})"
-        for share in (0.05, 0.25, 0.5, 0.75, 0.95)
-    ),
+    "Rolloff(Square(Spectrum(x, {frame})), 0.05)",
+    "Rolloff(Square(Spectrum(x, {frame})), 0.25)",
+    "Rolloff(Square(Spectrum(x, {frame})), 0.5)",
+    "Rolloff(Square(Spectrum(x, {frame})), 0.75)",
+    "Rolloff(Square(Spectrum(x, {frame})), 0.95)",
     *(
         f"{summary}({contour}(Spectrogram(x, {{frame}})))"
         for contour in ("MaxPos", "Centroid", "Entropy")
@@ -103,6 +105,7 @@ IGNORES_SIGN = names(
     "Abs Sqrt Square Power Log10 Db Norm Rms Crest Flatness Entropy Centroid Bandwidth Rolloff "
     "AttackTime BandShare"
 )
+KEEPS_LENGTH = names("pointwise curve window filter")  # families
 IGNORED_BY = {
     "Abs": IGNORES_SIGN,
     "Normalize": IGNORES_SCALE,
@@ -118,11 +121,8 @@ MERGED = {
 }
 
 
-@dataclass(frozen=True)
-class CallScale:
-    """The calls' rate, their median length in samples, and frequencies (Hz) at which they have
-    energy.
-    """
+class CallScale(NamedTuple):
+    """The calls' rate, their median length in samples, and where they have energy, in Hz."""
 
     rate: int
     samples: int
@@ -130,7 +130,7 @@ class CallScale:
 
 
 class Generator:
-    """Every random choice comes from `rng`."""
+    """Grows formulas from patterns, with constants that suit the calls."""
 
     def __init__(self, scale: CallScale, rng: np.random.Generator) -> None:
         self.scale = scale
@@ -155,21 +155,16 @@ class Generator:
     def finish(self, formula: Formula) -> Formula:
         """Reduce whatever axes are left."""
         while shape := self.shape(formula):
-            formula = self.follow(
-                formula, f"{'Transpose? ' * (len(shape) > 1)}crop|curve|pointwise? reducer"
-            )
+            if len(shape) > 1:
+                formula = self.follow(formula, "Transpose?")
+            formula = self.follow(formula, "crop|curve|pointwise? reducer")
         return formula
 
     def wrap(self, formula: Formula, operators: Sequence[Operator]) -> Formula:
         """One of the operators applied to the formula; the formula itself if none fits."""
         shape = self.shape(formula)
-        unary = [operator for operator in operators if operator.arity == 1]
-        fitting = [
-            operator
-            for operator in unary
-            if not operator.on or (shape and shape[-1].kind in operator.on)
-        ]
-        for _ in range(ATTEMPTS if fitting else 0):
+        fitting = [each for each in operators if each.arity == 1 and each.accepts(shape)]
+        for _ in range(WRAP_ATTEMPTS if fitting else 0):
             operator = self.pick(fitting)
             wrapped = Formula(operator, (formula,), self.constants(operator, shape))
             try:
@@ -199,9 +194,7 @@ class Generator:
         return rounded(top * 2 ** -self.rng.uniform(0, 6))
 
     def _duration(self, shape: Shape) -> float:
-        """A power of two of the axis's points, up to half of it, since those make the fastest
-        frames.
-        """
+        """A power of two of the axis's points, up to half of it: those make the fastest frames."""
         axis = shape[-1]
         most = min(max(axis.size // 4, 2), 2**13)
         least = min(SHORTEST_FRAME, power_of_two(most // 8))
@@ -218,9 +211,7 @@ def rounded(value: float) -> float:
 
 def operators_in(step: str) -> list[Operator]:
     wanted = step.split("|")
-    return [
-        member for member in OPERATORS.values() if member.name in wanted or member.family in wanted
-    ]
+    return [each for each in OPERATORS.values() if each.name in wanted or each.family in wanted]
 
 
 def exact_duration(points: int, step: float) -> float:
@@ -234,63 +225,51 @@ def plain_formulas(scale: CallScale) -> list[Formula]:
     return [parse(text.format(frame=exact_duration(points, 1 / scale.rate))) for text in PLAIN]
 
 
-class Breeder:
-    """Makes formulas of at most `max_size` operators and `max_cost` operations per sample.
+class Breeder(Generator):
+    """Makes formulas within the `options`' limits of size and cost.
 
-    If `robust`, they also ignore level and keep their units true.
+    In a robust search, they also ignore level and keep their units true.
     """
 
     def __init__(
-        self, generator: Generator, max_size: int, max_cost: float, *, robust: bool = False
+        self, scale: CallScale, rng: np.random.Generator, options: FormulaSearchOptions
     ) -> None:
-        self.robust = robust
-        self.generator = generator
-        self.max_size = max_size
-        self.max_cost = max_cost
-        self.rng, self.pick = generator.rng, generator.pick
+        super().__init__(scale, rng)
+        self.options = options
 
     def offspring(self, parents: list[Formula], count: int) -> list[Formula]:
-        """Up to `count` new formulas, from `parents` (fittest first) or, without any, from
-        patterns.
-        """
+        """Up to `count` new formulas, from `parents` (fittest first), or else from patterns."""
 
         def parent() -> Formula:
-            return parents[int(self.rng.integers(len(parents), size=TOURNAMENT).min())]
+            return parents[self.rng.integers(len(parents), size=TOURNAMENT).min()]
 
         def child() -> Formula:
             draw = self.rng.random()
             if not parents or draw < NEWCOMER_PROBABILITY:
                 return self.new()
-            return (
-                self.cross(parent(), parent())
-                if draw > 1 - CROSSOVER_PROBABILITY
-                else self.mutate(parent())
-            )
+            if draw > 1 - CROSSOVER_PROBABILITY:
+                return self.cross(parent(), parent())
+            return self.mutate(parent())
 
+        children = dict.fromkeys(child() for _ in range(count))
         known = set(parents)
-        return [
-            formula
-            for formula in dict.fromkeys(child() for _ in range(count))
-            if formula not in known
-        ]
+        return [formula for formula in children if formula not in known]
 
     def new(self) -> Formula:
-        return self._first_valid(self.generator.formula) or self.generator.wrap(
-            X, operators_in("Length|Zcr" if self.robust else "Rms|Zcr")
-        )
+        fallbacks = operators_in("Length|Zcr" if self.options.robust else "Rms|Zcr")
+        return self._first_valid(self.formula) or self.wrap(X, fallbacks)
 
     def mutate(self, parent: Formula) -> Formula:
         """A formula that differs from `parent` in one step; `parent` if none was found."""
-        moves = [
-            self.tune,
-            self.tune,
-            self.tune,
-            self.substitute,
-            self.substitute,
-            self.insert,
-            self.insert,
-        ]
-        moves += [self.delete, self.regrow, self.regrow, self.contrast]
+        weights = {
+            self.tune: 3,
+            self.substitute: 2,
+            self.insert: 2,
+            self.delete: 1,
+            self.regrow: 2,
+            self.contrast: 1,
+        }
+        moves = list(Counter(weights).elements())
         return self._first_valid(lambda: self.pick(moves)(parent), parent) or parent
 
     def cross(self, mother: Formula, father: Formula) -> Formula:
@@ -307,17 +286,17 @@ class Breeder:
         return [pruned for pruned in dict.fromkeys(map(simplify, shorter)) if self.allows(pruned)]
 
     def allows(self, formula: Formula) -> bool:
-        scale = self.generator.scale
-        if formula.size > self.max_size or (self.robust and not ignores_level(formula)):
+        options, rate = self.options, self.scale.rate
+        if formula.size > options.max_operators or (options.robust and not ignores_level(formula)):
             return False
         try:
-            check(formula, scale.rate)
+            check(formula, rate)
         except FormulaError:
             return False
-        if self.robust and not keeps_units(formula, scale.rate):
+        if options.robust and not keeps_units(formula, rate):
             return False
-        cost = analyse(formula, scale.rate, scale.samples).cost
-        return cost <= self.max_cost and adds_like_to_like(formula, scale.rate)
+        cost = analyse(formula, rate, self.scale.samples).cost
+        return cost <= options.max_cost and adds_like_to_like(formula, rate)
 
     def tune(self, parent: Formula) -> Formula:
         """Nudge one constant."""
@@ -327,8 +306,8 @@ class Breeder:
         place, node = self.pick(tunable)
         assert node.operator is not None
         constants = list(node.constants)
-        position = int(self.rng.integers(len(constants)))
-        shape = self.generator.shape(node.inputs[0])
+        position = self.rng.integers(len(constants))
+        shape = self.shape(node.inputs[0])
         constants[position] = self._nudged(
             constants[position], node.operator.constants[position], shape
         )
@@ -341,12 +320,12 @@ class Breeder:
         family = operators_in(node.operator.family)
         if node.operator.arity == 2:
             return _grafted(parent, place, replace(node, operator=self.pick(family)))
-        return _grafted(parent, place, self.generator.wrap(node.inputs[0], family))
+        return _grafted(parent, place, self.wrap(node.inputs[0], family))
 
     def insert(self, parent: Formula) -> Formula:
         place, node = self.pick(list(_places(parent))[1:])
         step = self.pick(INSERTED.split("|"))
-        return _grafted(parent, place, self.generator.wrap(node, operators_in(step)))
+        return _grafted(parent, place, self.wrap(node, operators_in(step)))
 
     def delete(self, parent: Formula) -> Formula:
         place, node = self._operator_in(parent)
@@ -354,7 +333,7 @@ class Breeder:
 
     def regrow(self, parent: Formula) -> Formula:
         """Keep an inner part, whose values are probably cached, and reduce it anew."""
-        return self.generator.finish(self._operator_in(parent)[1].inputs[0])
+        return self.finish(self._operator_in(parent)[1].inputs[0])
 
     def contrast(self, parent: Formula) -> Formula:
         """Set a part against a variant of itself, such as one band against another."""
@@ -372,24 +351,22 @@ class Breeder:
     def combine(self, mother: Formula, father: Formula) -> Formula:
         """Join a part of each, of equal type, by arithmetic or correlation."""
         place, node = self.pick(list(_places(mother)))
-        shape = self.generator.shape(node)
+        shape = self.shape(node)
         matching = [
-            branch
-            for branch in father.walk()
-            if branch != node and self.generator.shape(branch) == shape
+            branch for branch in father.walk() if branch != node and self.shape(branch) == shape
         ]
         if not matching:
             return mother
         pair = Formula(self.pick(operators_in("pair")), (node, self.pick(matching)))
         if pair.operator is OPERATORS["Correlation"]:
-            return self.generator.finish(pair)
+            return self.finish(pair)
         return _grafted(mother, place, pair)
 
     def _operator_in(self, formula: Formula) -> tuple[Place, Formula]:
         return self.pick([(place, node) for place, node in _places(formula) if node.operator])
 
     def _kinds(self, formula: Formula) -> list[str]:
-        return [axis.kind for axis in self.generator.shape(formula)]
+        return [axis.kind for axis in self.shape(formula)]
 
     def _nudged(self, value: float, constant: Constant, shape: Shape) -> float:
         if constant.unit == "fraction":
@@ -429,21 +406,16 @@ def simplify(formula: Formula) -> Formula:
         return inner.inputs[0]
     if merged := MERGED.get((outer_name, inner_name)):
         return simplify(Formula(OPERATORS[merged], inner.inputs))
-    ignores_values = outer_name == "Length" and inner.operator.family in (
-        "pointwise",
-        "curve",
-        "window",
-        "filter",
-    )
+    ignores_values = outer_name == "Length" and inner.operator.family in KEEPS_LENGTH
     if ignores_values or outer_name in IGNORED_BY.get(inner_name, ()):
         return simplify(replace(formula, inputs=inner.inputs))
     return formula
 
 
 def _never_negative(formula: Formula) -> bool:
-    return formula.name in NEVER_NEGATIVE or (
-        formula.name in KEEPS_SIGN and _never_negative(formula.inputs[0])
-    )
+    if formula.name in KEEPS_SIGN:
+        return _never_negative(formula.inputs[0])
+    return formula.name in NEVER_NEGATIVE
 
 
 def _places(formula: Formula, place: Place = ()) -> Iterator[tuple[Place, Formula]]:

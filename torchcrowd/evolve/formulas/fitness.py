@@ -10,9 +10,10 @@ from numpy import ndarray
 from scipy.stats import rankdata
 from torch import Tensor
 
-from torchcrowd.evolve.formulas.protocol import TRAIN_SHARE, first_of_each_class, training_counts
 from torchcrowd.parallel import share_out
 
+TEAM = 4  # the first formulas are tuned as a set, since a reader may use no others
+TRAIN_SHARE = 0.1
 # scikit-learn treats closer values as equal, so a feature must not depend on finer ones.
 SMALLEST_GAP = 1e-7
 LEAF = -1
@@ -30,8 +31,7 @@ COPIED_SHARE, MIN_COPIES = 1 / 3, 10  # of each class
 
 
 class TreeFitness:
-    """Macro-F of small entropy trees, each trained on a few calls per class and tested on calls of
-    other groups.
+    """Macro-F of entropy trees, trained on a few calls per class and tested on other groups.
 
     `labels` is [calls] of class positions. The `splits` draws are fixed, so all formulas meet the
     same ones. Values may go on past the calls, with a degraded copy of each of the `copied` rows. A
@@ -46,85 +46,74 @@ class TreeFitness:
         rng: np.random.Generator,
         copied: ndarray | None = None,
     ) -> None:
-        sources = (
-            np.arange(len(labels)) if copied is None else np.r_[np.arange(len(labels)), copied]
-        )
+        calls = np.arange(len(labels))
+        sources = calls if copied is None else np.r_[calls, copied]
         self.labels = labels[sources].astype(np.int64)
-        units = np.arange(len(labels)) if groups is None else pd.factorize(groups)[0]
-        counts = training_counts(labels, TRAIN_SHARE, MIN_TRAINING_CALLS).clip(
-            max=MAX_TRAINING_CALLS
-        )
+        units = calls if groups is None else pd.factorize(groups)[0]
+        counts = training_counts(labels, TRAIN_SHARE, MIN_TRAINING_CALLS)
+        counts = counts.clip(max=MAX_TRAINING_CALLS)
         self.train = np.empty((splits, counts.sum()), dtype=np.int64)
-        self.test = np.full((splits, len(sources)), -1)
+        self.test = np.full((splits, len(sources)), -1)  # each split's rows, then padding
         for train, test in zip(self.train, self.test, strict=True):
             is_tested = rng.permutation(units.max() + 1)[units] % 2 == 0
             # A class that lies wholly in tested groups lends some of its calls to training.
-            train[:] = first_of_each_class(
-                labels, np.lexsort((rng.random(len(labels)), is_tested)), counts
-            )
+            order = np.lexsort((rng.random(len(labels)), is_tested))
+            train[:] = first_of_each_class(labels, order, counts)
             is_tested[train] = False
             tested = np.flatnonzero(is_tested[sources])
             test[: len(tested)] = tested
+        # Tiny random numbers decide between equally good cuts.
         self.ties = rng.random((splits, TIE_DRAWS)) * TIE_BREAK
 
     def __call__(self, candidates: ndarray, chosen: ndarray | None = None) -> ndarray:
-        """[candidates], from values [candidates, calls] and [chosen, calls]; -inf where a value is
-        not finite.
-        """
-        chosen = candidates[:0] if chosen is None else chosen
+        """[candidates], from values [candidates, calls] and [chosen, calls]; -inf if not finite."""
         finite = np.isfinite(candidates).all(1)
         fitness = np.full(len(candidates), -np.inf)
-        chosen, candidates = (
-            np.ascontiguousarray(values, np.float32) for values in (chosen, candidates[finite])
-        )
-        fitness[finite] = tree_scores(
-            chosen, candidates, self.labels, self.train, self.test, self.ties
-        ).mean(1)
+        chosen = candidates[:0] if chosen is None else chosen
+        fitness[finite] = self.by_split(candidates[finite], chosen).mean(1)
         return fitness
+
+    def by_split(self, candidates: ndarray, chosen: ndarray) -> ndarray:
+        """[candidates, splits]: the macro-F of a full tree on the `chosen` plus each candidate."""
+        chosen = np.ascontiguousarray(chosen, np.float32)
+        candidates = np.ascontiguousarray(candidates, np.float32)
+        scores = np.empty((len(candidates), len(self.train)))
+
+        def fill(start: int, stop: int) -> None:
+            for k in range(start, stop):
+                scores[:, k] = _split_scores(
+                    chosen, candidates, self.labels, self.train[k], self.test[k], self.ties[k]
+                )
+
+        share_out(fill, len(self.train), len(candidates) * self.train.size * WORK_PER_CALL)
+        return scores
+
+
+def training_counts(labels: np.ndarray, share: float, least: int = 1) -> np.ndarray:
+    """[classes]: `share` of each class, but `least` calls if that leaves as many to test on."""
+    sizes = np.bincount(labels)
+    return np.maximum(np.rint(share * sizes).astype(int), np.minimum(least, (sizes + 1) // 2))
+
+
+def first_of_each_class(labels: np.ndarray, order: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The rows of the first `counts[c]` calls of each class c, with the calls taken in `order`."""
+    return np.concatenate(
+        [order[labels[order] == label][:count] for label, count in enumerate(counts)]
+    )
 
 
 def coarsened(values: ndarray) -> ndarray:
-    """[formulas, calls], rounded so that a tree cannot tell classes apart by the rounding error in
-    equal values.
-    """
+    """[formulas, calls], rounded so that a tree cannot tell classes apart by rounding error."""
     with np.errstate(all="ignore"):
         step = np.ptp(np.quantile(values, [0.02, 0.98], axis=1, keepdims=True), axis=0) / LEVELS
         return np.where(step > 0, np.rint(values / step) * step, values).astype(values.dtype)
 
 
 def rank_similarity(values: ndarray) -> ndarray:
-    """[formulas, formulas]: the size of Spearman's correlation; 0 for a row that is constant or has
-    NaN.
-    """
+    """[formulas, formulas]: the size of Spearman's correlation; 0 for a constant or NaN row."""
     ranks = np.nan_to_num(rankdata(values, axis=1) - (values.shape[1] + 1) / 2)
     directions = ranks / np.linalg.norm(ranks, axis=1, keepdims=True).clip(min=1e-12)
     return np.abs(directions @ directions.T)
-
-
-def tree_scores(
-    chosen: ndarray,
-    candidates: ndarray,
-    labels: ndarray,
-    train: ndarray,
-    test: ndarray,
-    ties: ndarray,
-) -> ndarray:
-    """[candidates, splits]: test macro-F of a full tree on the `chosen` features plus each
-    candidate.
-
-    Features are [features, calls]. `train` and `test` are [splits, rows], with `test` padded by -1.
-    `ties` is [splits, any]: tiny random numbers that decide between equally good cuts.
-    """
-    scores = np.empty((len(candidates), len(train)))
-
-    def fill(start: int, stop: int) -> None:
-        for split in range(start, stop):
-            scores[:, split] = _split_scores(
-                chosen, candidates, labels, train[split], test[split], ties[split]
-            )
-
-    share_out(fill, len(train), len(candidates) * train.size * WORK_PER_CALL)
-    return scores
 
 
 @njit(cache=True, nogil=True)
@@ -175,10 +164,10 @@ def _grow(
     n_log_n: ndarray,
     ties: ndarray,
 ) -> tuple[ndarray, ndarray]:
-    """Each node's (feature, left child) or (LEAF, class), and its threshold. The right child
-    follows the left.
+    """Each node's (feature, left child) or (LEAF, class), and its threshold.
 
-    A node owns the columns `spans[node]` of `by_value`, which stay sorted as they are divided.
+    The right child follows the left. A node owns the columns `spans[node]` of `by_value`, which
+    stay sorted as they are divided.
     """
     features, rows = by_value.shape
     nodes, spans = np.empty((2 * rows, 2), np.int64), np.empty((2 * rows, 2), np.int64)
@@ -193,7 +182,8 @@ def _grow(
             counts[labels[by_value[0, place]]] += 1
         nodes[node, 0], nodes[node, 1] = LEAF, counts.argmax()
         least, middle = np.inf, first
-        for feature in range(features if counts[nodes[node, 1]] < stop - first else 0):
+        is_pure = counts[nodes[node, 1]] == stop - first
+        for feature in range(0 if is_pure else features):
             left.fill(0)
             entropy = ties[(node * features + feature) % len(ties)]  # less a constant of the node
             for place in range(first + 1, stop):
@@ -268,9 +258,7 @@ def _macro_f(
 
 
 def rows_to_copy(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A share of each class, since every copy costs the search as much as a call; all of a small
-    class.
-    """
+    """A share of each class, since a copy costs as much as a call; all of a small class."""
     counts = np.maximum(np.rint(COPIED_SHARE * np.bincount(labels)).astype(int), MIN_COPIES)
     return first_of_each_class(labels, rng.permutation(len(labels)), counts)
 

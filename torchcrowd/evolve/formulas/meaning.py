@@ -172,9 +172,7 @@ TANGLED = Level(math.nan, math.nan)  # it depends on level in some other way
 
 
 def ignores_level(formula: Formula) -> bool:
-    """Whether the value is the same at any gain, but for the floor of a logarithm and axes of very
-    few points.
-    """
+    """Whether the value is the same at any gain, but for a logarithm's floor and tiny axes."""
     return _level(formula) == UNMOVED
 
 
@@ -201,11 +199,8 @@ def _step_keeps_units(node: Formula, rate: int) -> bool:
         return not any(axis.ragged for axis in analyse(inner, rate).shape[-1:])
     if name in ("Multiplication", "Division"):
         first, second = (_unit(child, rate) for child in node.inputs)
-        return first == second or {symbol for symbol, _ in first | second} <= {
-            "amplitude",
-            "Hz",
-            "s",
-        }
+        symbols = {symbol for symbol, _ in first | second}
+        return first == second or symbols <= {"amplitude", "Hz", "s"}
     return True
 
 
@@ -248,14 +243,11 @@ def _level_of_pair(name: str, first: Level, second: Level) -> Level:
         return UNMOVED
     sign = -1 if name in ("Subtraction", "Division") else 1
     if name in ("Addition", "Subtraction"):
-        return (
-            Level(first.power, first.offset + sign * second.offset)
-            if first.power == second.power
-            else TANGLED
-        )
-    return (
-        TANGLED if first.offset or second.offset else Level(power=first.power + sign * second.power)
-    )
+        if first.power == second.power:
+            return Level(first.power, first.offset + sign * second.offset)
+    elif not first.offset and not second.offset:
+        return Level(power=first.power + sign * second.power)
+    return TANGLED
 
 
 @lru_cache(maxsize=2**12)
@@ -268,11 +260,9 @@ def _unit(formula: Formula, rate: int) -> Unit:
     unit = _unit(inner, rate)
     if name in POSITIONS or name in ("Slope", "Zcr"):
         axis = _symbol(AXIS_UNITS[analyse(inner, rate).shape[-1].kind])
-        return (
-            axis
-            if name in POSITIONS
-            else _product(unit if name == "Slope" else frozenset(), axis, -1)
-        )
+        if name in POSITIONS:
+            return axis
+        return _product(unit if name == "Slope" else frozenset(), axis, -1)
     if name in IGNORES_SCALE or name == "Correlation":
         return frozenset()
     if name in ("Multiplication", "Division"):

@@ -7,26 +7,45 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from statistics import median_low
-from typing import Self
+from textwrap import indent
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor
 
-from torchcrowd.devices import CPU, batch_slices
+from torchcrowd.data.dataset import Dataset
+from torchcrowd.errors import InputError
+from torchcrowd.evaluation.folds import assign_folds
+from torchcrowd.evolve.formulas.fitness import (
+    TEAM,
+    TRAIN_SHARE,
+    first_of_each_class,
+    training_counts,
+)
+from torchcrowd.evolve.formulas.transformer import call_types
 from torchcrowd.features.formulas.series import power_of_two
-from torchcrowd.features.frontend import WORK_BYTES_PER_SAMPLE
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.features.spectral import Mfcc
 
-TRAIN_SHARE = 0.1
 REPEATS = 50
-FEATURE_COUNTS = (4, 5, 10, 20)
+FEATURE_COUNTS = (TEAM, 5, 10, 20)
 
 CEPSTRAL_TERMS, MEL_BANDS = 9, 26
 FRAMES_PER_CALL, SHORTEST_FRAME, LONGEST_FRAME_SECONDS = 16, 128, 0.02
+
+
+class CallSplit(NamedTuple):
+    """Each call's position in `classes`, and two masks of the calls that the search does not get.
+
+    `distinct` is `held_out` without copies, which a random split would put on both of its sides.
+    """
+
+    labels: np.ndarray
+    classes: pd.Index
+    held_out: np.ndarray
+    distinct: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -59,33 +78,96 @@ class TreeScores:
 
     def by_class(self, classes: pd.Index) -> pd.DataFrame:
         """Precision, recall and F of the mean confusion matrix; NaN where undefined."""
-        right, true, predicted = (
-            self.confusion.diagonal(),
-            self.confusion.sum(1),
-            self.confusion.sum(0),
-        )
+        right = self.confusion.diagonal()
+        true, predicted = self.confusion.sum(1), self.confusion.sum(0)
+        table = pd.DataFrame({"class": classes, "test_calls": true.round(6)})
         with np.errstate(invalid="ignore"):
-            scores = {
-                "precision": right / predicted,
-                "recall": right / true,
-                "f": 2 * right / (true + predicted),
-            }
-        return pd.DataFrame({"class": classes, "test_calls": true.round(6), **scores})
+            return table.assign(
+                precision=right / predicted, recall=right / true, f=2 * right / (true + predicted)
+            )
 
 
 @dataclass(frozen=True)
-class ReadableTree:
+class ProtocolScores(TreeScores):
+    """Beside the protocol's trees, the macro-F of one that is trained on all searched calls."""
+
+    macro_f_trained_on_searched: float
+
+    def metrics(self, classes: pd.Index) -> dict:
+        return {
+            "macro_f": self.macro_f.mean(),
+            "macro_f_sd": self.macro_f.std(),
+            "accuracy": self.accuracy,
+            "macro_f_trained_on_searched": self.macro_f_trained_on_searched,
+            "by_class": self.by_class(classes).to_dict("records"),
+            "confusion": {"rows": "labelled", "columns": "predicted", "mean_calls": self.confusion},
+        }
+
+
+class ReadableTree(NamedTuple):
     """Rules as indented text, and their scores on the held-out calls (None if there are none)."""
 
     text: str
     scores: TreeScores | None
 
 
+def split_calls(
+    dataset: Dataset, first_copy: np.ndarray, share: float, seed: int, source: object
+) -> CallSplit:
+    """Hold out the first fold that leaves the search every class, and has two calls of two classes.
+
+    `first_copy` is each call's first row with the same sound, and `source` names the labels.
+    """
+    (ratings,) = dataset.traits.values()
+    labels, classes = call_types(ratings), pd.Index(ratings.classes)
+    if not share:
+        none = np.zeros(len(labels), dtype=bool)
+        return CallSplit(labels, classes, none, none)
+    folds = assign_folds(ratings, round(1 / share), dataset.groups, seed, at_most=True)
+    for fold in np.unique(folds):
+        held_out = folds == fold
+        distinct = held_out & (first_copy == np.arange(len(labels)))
+        testable = np.bincount(labels[distinct]) >= 2
+        if np.isin(labels, labels[~held_out]).all() and testable.sum() >= 2:
+            return CallSplit(labels, classes, held_out, distinct)
+    raise InputError(
+        f"{source}: no groups can be kept out that hold two calls of two types, and leave the "
+        "search every type. Label more calls, choose another --group (or none), or pass --holdout "
+        "0 for no score."
+    )
+
+
+def score_formulas(
+    values: np.ndarray,
+    baseline: np.ndarray,
+    split: CallSplit,
+    train_share: float,
+    repeats: int,
+    seed: int,
+) -> dict[str, ProtocolScores]:
+    """Of the first 4, 5, 10 and 20 formulas' `values`, of all, and then of `mfcc_statistics`."""
+    sets = {}
+    for most in (*FEATURE_COUNTS, None):
+        columns = values[:, :most]
+        count = columns.shape[1]
+        sets["1 formula" if count == 1 else f"{count} formulas"] = columns
+    sets["20 MFCC statistics"] = baseline
+
+    labels, classes, held_out, distinct = split
+    scores = {}
+    for name, columns in sets.items():
+        trees = tree_protocol(
+            columns[distinct], labels[distinct], len(classes), train_share, repeats, seed
+        )
+        full_tree = _full_tree(columns, labels, len(classes), held_out, seed)
+        scores[name] = ProtocolScores(trees.confusions, full_tree.macro_f[0])
+    return scores
+
+
 def tree_protocol(
     features: np.ndarray,
     labels: np.ndarray,
     classes: int,
-    *,
     train_share: float = TRAIN_SHARE,
     repeats: int = REPEATS,
     seed: int = 0,
@@ -100,16 +182,15 @@ def tree_protocol(
     for _ in range(repeats):
         is_tested = np.ones(len(labels), dtype=bool)
         is_tested[first_of_each_class(labels, rng.permutation(len(labels)), counts)] = False
-        confusions.append(
-            one_tree(features, labels, classes, is_tested, int(rng.integers(2**31))).confusion
-        )
+        scores = _full_tree(features, labels, classes, is_tested, int(rng.integers(2**31)))
+        confusions.append(scores.confusion)
     return TreeScores(np.array(confusions))
 
 
-def one_tree(
+def _full_tree(
     features: np.ndarray, labels: np.ndarray, classes: int, is_tested: np.ndarray, seed: int
 ) -> TreeScores:
-    """A full tree, trained on every call that is not tested."""
+    """Of a tree that is trained on every call that is not tested."""
     tree = _new_tree(seed).fit(features[~is_tested], labels[~is_tested])
     return TreeScores.of(labels[is_tested], tree.predict(features[is_tested]), classes)
 
@@ -122,48 +203,26 @@ def readable_tree(
     max_leaves = len(np.unique(labels[~held_out])) * 4 // 3
     model = _new_tree(seed, max_leaves).fit(values[~held_out], labels[~held_out])
     tree = model.tree_
-    sides = tree.children_left, tree.children_right
 
-    def verdicts(node: int) -> set[int]:
-        left, right = (side[node] for side in sides)
-        return {tree.value[node, 0].argmax()} if left < 0 else verdicts(left) | verdicts(right)
+    def answers(node: int) -> set[int]:
+        if tree.children_left[node] < 0:
+            return {tree.value[node, 0].argmax()}
+        return answers(tree.children_left[node]) | answers(tree.children_right[node])
 
-    def rules(node: int) -> list[str]:
-        if len(verdicts(node)) == 1:  # a question that cannot change the answer is left out
+    def rules(node: int) -> str:
+        if len(answers(node)) == 1:  # a question that cannot change the answer is left out
             shares, calls = tree.value[node, 0], tree.n_node_samples[node]
-            return [
-                f"{classes[model.classes_[shares.argmax()]]}  ({round(shares.max() * calls)} of "
-                f"{calls} calls)"
-            ]
-        below, above = ([f"    {line}" for line in rules(side[node])] for side in sides)
-        return [
-            f"if {features.columns[tree.feature[node]]} <= {tree.threshold[node]:.5g}:",
-            *below,
-            "else:",
-            *above,
-        ]
+            answer = classes[model.classes_[shares.argmax()]]
+            return f"{answer}  ({round(shares.max() * calls)} of {calls} calls)"
+        below = indent(rules(tree.children_left[node]), "    ")
+        above = indent(rules(tree.children_right[node]), "    ")
+        question = f"{features.columns[tree.feature[node]]} <= {tree.threshold[node]:.5g}"
+        return f"if {question}:\n{below}\nelse:\n{above}"
 
-    scores = (
-        TreeScores.of(labels[held_out], model.predict(values[held_out]), len(classes))
-        if held_out.any()
-        else None
-    )
-    return ReadableTree("\n".join(rules(0)), scores)
-
-
-def training_counts(labels: np.ndarray, share: float, least: int = 1) -> np.ndarray:
-    """[classes]: `share` of each class, but at least `least` calls as long as that leaves as many
-    to test on.
-    """
-    sizes = np.bincount(labels)
-    return np.maximum(np.rint(share * sizes).astype(int), np.minimum(least, (sizes + 1) // 2))
-
-
-def first_of_each_class(labels: np.ndarray, order: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The rows of the first `counts[c]` calls of each class c, with the calls taken in `order`."""
-    return np.concatenate(
-        [order[labels[order] == label][:count] for label, count in enumerate(counts)]
-    )
+    scores = None
+    if held_out.any():
+        scores = TreeScores.of(labels[held_out], model.predict(values[held_out]), len(classes))
+    return ReadableTree(rules(0), scores)
 
 
 def _new_tree(seed: int, max_leaves: int | None = None) -> DecisionTreeClassifier:
@@ -171,14 +230,10 @@ def _new_tree(seed: int, max_leaves: int | None = None) -> DecisionTreeClassifie
 
 
 def mfcc_statistics(signals: Sequence[Tensor], rate: int) -> np.ndarray:
-    """[calls, 20]: mean and SD of the log energy and of 9 MFCCs, on frames that are sized to the
-    calls.
-    """
+    """[calls, 20]: mean and SD of the log energy and 9 MFCCs, on frames sized to the calls."""
     typical = median_low(map(len, signals))
-    frame = max(
-        SHORTEST_FRAME,
-        power_of_two(min(typical // FRAMES_PER_CALL, round(LONGEST_FRAME_SECONDS * rate))),
-    )
+    wanted = min(typical // FRAMES_PER_CALL, round(LONGEST_FRAME_SECONDS * rate))
+    frame = max(SHORTEST_FRAME, power_of_two(wanted))
     settings = FeatureOptions(
         rate=rate,
         band=(_lowest_resolved(rate, frame), rate / 2),
@@ -189,15 +244,12 @@ def mfcc_statistics(signals: Sequence[Tensor], rate: int) -> np.ndarray:
         keep_pauses=True,  # as the formulas do
     )
     analysis = Mfcc(settings)
-    batches = batch_slices(len(signals), max(map(len, signals)) * WORK_BYTES_PER_SAMPLE, CPU)
-    values = torch.cat([analysis(signals[rows]) for rows in batches])
+    values = analysis(signals)
     return values[:, [not name.startswith(("d_", "dd_")) for name in analysis.names]].numpy()
 
 
 def _lowest_resolved(rate: int, frame: int) -> float:
-    """Where the mel bands must start for the first and narrowest of them to hold a bin of so short
-    a frame.
-    """
+    """Where the mel bands must start for the narrowest to hold a bin of so short a frame."""
 
     def first_width(low: float) -> float:
         return (700 + low) * (((700 + rate / 2) / (700 + low)) ** (2 / (MEL_BANDS + 1)) - 1)

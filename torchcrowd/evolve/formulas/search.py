@@ -1,14 +1,11 @@
-"""The search: rounds of genetic programming, each looking for what the best few formulas so far
-lack.
-"""
-
-from __future__ import annotations
+"""The search: rounds of genetic programming, each looking for what the best formulas lack."""
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +13,8 @@ from torch import Tensor
 
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.errors import InputError
-from torchcrowd.evolve.formulas.breeding import Breeder, CallScale, Generator, plain_formulas
-from torchcrowd.evolve.formulas.fitness import TreeFitness, coarsened, degraded, rows_to_copy
-from torchcrowd.evolve.formulas.protocol import FEATURE_COUNTS
+from torchcrowd.evolve.formulas.breeding import Breeder, CallScale, plain_formulas
+from torchcrowd.evolve.formulas.fitness import TEAM, TreeFitness, coarsened, degraded, rows_to_copy
 from torchcrowd.evolve.formulas.selection import ForwardSelection, Pool
 from torchcrowd.evolve.options import FormulaSearchOptions
 from torchcrowd.features.formulas.formula_set import Evaluator
@@ -26,7 +22,6 @@ from torchcrowd.features.formulas.language import Formula, analyse, parse
 from torchcrowd.parallel import Progress, no_progress
 
 EVOLVING = "Evolving formulas"
-TEAM = FEATURE_COUNTS[0]  # the first formulas are tuned as a set, since a reader may use no others
 EVOLUTION_SPLITS, QUICK_SPLITS, THOROUGH_SPLITS = 48, 24, 192
 # Once the tree is nearly right, a useless formula would otherwise outbreed a promising one.
 ALONE_WEIGHT = 0.1
@@ -39,15 +34,12 @@ DISTANT_GAIN = 0.01  # at which a robust formula must still give the same values
 EVOLVING_SHARE = 0.9  # of the time budget; the rest is for the final selection
 
 
-@dataclass(frozen=True)
-class SearchResult:
+class SearchResult(NamedTuple):
     """`alone` and `together` are [formulas]: the fitness of each, and of it with all before it."""
 
     formulas: list[Formula]
     alone: np.ndarray
     together: np.ndarray
-    evaluated: int
-    cut_short: str | None
 
 
 class FormulaSearch:
@@ -81,47 +73,38 @@ class FormulaSearch:
         self.evaluator = Evaluator(signals, rate)
         self.team = self.winners = self.reserve = Pool.empty(len(signals))
         gain = DISTANT_GAIN if options.robust else 1.0
-        self._precise = Evaluator(
-            [gain * signal.double() for signal in signals], rate, cache_bytes=0
-        )
-        self._verdicts: dict[Formula, bool] = {}
+        in_float64 = [gain * signal.double() for signal in signals]
+        self._precise = Evaluator(in_float64, rate, cache_bytes=0)
+        self._soundness: dict[Formula, bool] = {}
         self.rounds_done = self.evaluated = 0
-        self.work = self.seconds = 0.0
+        self.work = 0.0
         self.cut_short: str | None = None
 
     def run(self, checkpoint: Path | None = None, progress: Progress = no_progress) -> SearchResult:
-        """Every round is saved to `checkpoint`, and an interrupted search resumes there with the
-        same result.
-        """
+        """Each round is saved to `checkpoint`, from which a search resumes to the same result."""
+        options = self.options
         groups = None if self.groups is None else list(self.groups)
-        identity = (
-            asdict(self.options),
-            self.seed,
-            self.scale.rate,
-            self.labels.tolist(),
-            groups,
-            *self.signals,
-        )
-        saved = Checkpoint(checkpoint, *identity)
-        self._restore(saved.load())
-        self._started = time.monotonic() - self.seconds
-        while self.rounds_done < self.options.rounds:
-            if not (len(self.winners) >= self.options.count and self._is_past(1)):
+        problem = (self.scale.rate, self.labels.tolist(), groups, *self.signals)
+        saved = Checkpoint(checkpoint, asdict(options), self.seed, *problem)
+        seconds = 0.0
+        if state := saved.load():
+            self.team, self.winners, self.reserve = map(Pool.from_state, state["pools"])
+            self.rounds_done, self.evaluated, self.work, seconds, self.cut_short = state["counters"]
+        self._started = time.monotonic() - seconds
+        while self.rounds_done < options.rounds:
+            if len(self.winners) < options.count or not self._is_past(1):
                 self._round(progress)
             self.rounds_done += 1
-            self.seconds = time.monotonic() - self._started
-            saved.save(self._state())
-        total = self.options.rounds * self.options.generations
+            seconds = time.monotonic() - self._started
+            pools = [pool.export_state() for pool in (self.team, self.winners, self.reserve)]
+            counters = [self.rounds_done, self.evaluated, self.work, seconds, self.cut_short]
+            saved.save({"pools": pools, "counters": counters})
+        total = options.rounds * options.generations
         progress(EVOLVING, total, total)
         return self._result(progress)
 
     def measure(self, formulas: list[Formula], fitness: TreeFitness) -> Pool:
         values = coarsened(self.evaluator(formulas).cpu().numpy())
-        costs = sum(
-            analyse(formula, self.scale.rate, self.scale.samples).cost for formula in formulas
-        )
-        self.evaluated += len(formulas)
-        self.work += (costs * sum(map(len, self.signals)) + TREE_COST * values.size) / 1e9
         return Pool(formulas, values, fitness(values))
 
     def is_sound(self, formula: Formula, values: np.ndarray) -> bool:
@@ -129,12 +112,12 @@ class FormulaSearch:
 
         A robust search also lowers the level, which catches the floor of a logarithm.
         """
-        if formula not in self._verdicts:
+        if formula not in self._soundness:
             precise = self._precise([formula])[0].cpu().numpy()
             low, high = np.quantile(values, [0.02, 0.98])
             agreeing = np.abs(precise - values) < 0.005 * (high - low)
-            self._verdicts[formula] = bool(agreeing.mean() >= 0.98 and np.isfinite(precise).all())
-        return self._verdicts[formula]
+            self._soundness[formula] = bool(agreeing.mean() >= 0.98 and np.isfinite(precise).all())
+        return self._soundness[formula]
 
     def _round(self, progress: Progress) -> None:
         """Evolve a formula to join the team; once that is full, to replace each member in turn."""
@@ -143,29 +126,26 @@ class FormulaSearch:
         members = range(len(self.team))
         staying = [row for row in members if len(members) < size or row != self.rounds_done % size]
         population = self._evolve(self.team.values[staying], rng, progress)
-        winners = self.winners + population[range(min(len(population), WINNERS_EACH_ROUND))]
-        latest = winners[range(len(winners))[-MAX_WINNERS:]]
-        self.winners = (latest + self.team).usable()
+        winners = self.winners + population[:WINNERS_EACH_ROUND]
+        self.winners = (winners[-MAX_WINNERS:] + self.team).usable()
         selector = self._selector(self.winners, rng)
         chosen = selector.extend(self._team_rows(self.winners), min(len(self.team) + 1, size))
         self.team = self.winners[selector.improve(chosen)]
 
     def _evolve(self, chosen: np.ndarray, rng: np.random.Generator, progress: Progress) -> Pool:
-        """The last generation, fittest first, of formulas that add to the `chosen` values,
-        [formulas, calls].
-        """
+        """The last generation, fittest first, of formulas that add to the `chosen` values."""
         options = self.options
         fitness = self._fitness(EVOLUTION_SPLITS, rng)
-        breeder = self._breeder(rng)
+        breeder = Breeder(self.scale, rng, options)
         population, merits = Pool.empty(len(self.signals)), np.zeros(0)
         parsimony = ROBUST_PARSIMONY if options.robust else 1
         budget_share = min(1, (self.rounds_done + 1) / min(options.rounds, MIN_ROUNDS))
         for generation in range(options.generations):
             if generation and self._is_past(budget_share):
                 break
-            children = self.measure(
-                breeder.offspring(population.formulas, options.population), fitness
-            )
+            offspring = breeder.offspring(population.formulas, options.population)
+            children = self.measure(offspring, fitness)
+            self._charge(children)
             self.reserve += children.usable()
             if len(self.reserve) > 2 * RESERVE_SIZE:
                 self.reserve = self.reserve.fittest(RESERVE_SIZE)
@@ -174,9 +154,8 @@ class FormulaSearch:
                 children += self.winners
             together = fitness(children.values, chosen) if len(chosen) else children.alone
             population += children
-            merits = np.r_[
-                merits, together + ALONE_WEIGHT * children.alone - parsimony * children.penalty
-            ]
+            merit = together + ALONE_WEIGHT * children.alone - parsimony * children.penalty
+            merits = np.r_[merits, merit]
             rows = population.survivors(merits, options.population)
             population, merits = population[rows], merits[rows]
             done = self.rounds_done * options.generations + generation + 1
@@ -184,7 +163,7 @@ class FormulaSearch:
         return population
 
     def _result(self, progress: Progress) -> SearchResult:
-        count, evaluated = self.options.count, self.evaluated
+        count = self.options.count
         rng = np.random.default_rng([self.seed, self.options.rounds])
         pool = (self.winners + self.reserve.fittest(RESERVE_SIZE)).usable()
         selector = self._selector(pool, rng)
@@ -199,52 +178,41 @@ class FormulaSearch:
         for wanted in range(len(chosen) + 1, count + 1):
             chosen = selector.extend(chosen, wanted, among=companions)
             progress("Choosing formulas", wanted, count)
-        found = (
-            self._pruned(pool[chosen], selector, self._breeder(rng))
-            if self.options.robust
-            else pool[chosen]
-        )
-        values, fitness = found.values, selector.thorough
-        together = np.concatenate(
-            [fitness(values[[row]], values[:row]) for row in range(len(found))]
-        )
-        return SearchResult(found.formulas, fitness(values), together, evaluated, self.cut_short)
+        best = self._pruned(pool[chosen], selector, rng) if self.options.robust else pool[chosen]
+        values, fitness = best.values, selector.thorough
+        together = [fitness(values[[row]], values[:row])[0] for row in range(len(best))]
+        return SearchResult(best.formulas, fitness(values), np.array(together))
 
-    def _pruned(self, chosen: Pool, selector: ForwardSelection, breeder: Breeder) -> Pool:
-        """Each formula without the operators that earn nothing, or else a plain one that does about
-        as well.
-        """
-        plain = self.measure(
-            list(filter(breeder.allows, plain_formulas(self.scale))), selector.quick
-        )
-        for place in range(len(chosen)):
+    def _pruned(self, chosen: Pool, selector: ForwardSelection, rng: np.random.Generator) -> Pool:
+        """Each formula without the operators that earn nothing, or a plain one that is as fit."""
+        breeder = Breeder(self.scale, rng, self.options)
+        allowed = list(filter(breeder.allows, plain_formulas(self.scale)))
+        plain = self.measure(allowed, selector.quick)
+        for position in range(len(chosen)):
             while True:
-                rivals = plain + self.measure(
-                    breeder.prunings(chosen.formulas[place]), selector.quick
-                )
-                if (shorter := selector.stand_in(chosen, place, TEAM, rivals.usable())) is None:
+                prunings = self.measure(breeder.prunings(chosen.formulas[position]), selector.quick)
+                shorter = selector.stand_in(chosen, position, (plain + prunings).usable())
+                if shorter is None:
                     break
-                chosen = chosen[range(place)] + shorter + chosen[range(place + 1, len(chosen))]
+                chosen = chosen[:position] + shorter + chosen[position + 1 :]
         return chosen
-
-    def _breeder(self, rng: np.random.Generator) -> Breeder:
-        options = self.options
-        return Breeder(
-            Generator(self.scale, rng),
-            options.max_operators,
-            options.max_cost,
-            robust=options.robust,
-        )
 
     def _fitness(self, splits: int, rng: np.random.Generator) -> TreeFitness:
         return TreeFitness(self.labels, self.groups, splits, rng, self.copied)
 
     def _selector(self, pool: Pool, rng: np.random.Generator) -> ForwardSelection:
-        quick, thorough = (self._fitness(splits, rng) for splits in (QUICK_SPLITS, THOROUGH_SPLITS))
+        quick = self._fitness(QUICK_SPLITS, rng)
+        thorough = self._fitness(THOROUGH_SPLITS, rng)
         return ForwardSelection(pool, quick, thorough, self.is_sound)
 
     def _team_rows(self, pool: Pool) -> list[int]:
         return [pool.formulas.index(formula) for formula in self.team.formulas]
+
+    def _charge(self, tried: Pool) -> None:
+        rate, samples, _ = self.scale
+        cost = sum(analyse(formula, rate, samples).cost for formula in tried.formulas)
+        self.work += (cost * sum(map(len, self.signals)) + TREE_COST * tried.values.size) / 1e9
+        self.evaluated += len(tried)
 
     def _is_past(self, share: float) -> bool:
         """Whether this share of either budget is spent; the caller then leaves work undone."""
@@ -252,33 +220,15 @@ class FormulaSearch:
             self.cut_short = self.cut_short or "work_budget"
             return True
         seconds = self.options.time_budget
-        if (
-            seconds is not None
-            and time.monotonic() - self._started >= share * EVOLVING_SHARE * seconds
-        ):
+        elapsed = time.monotonic() - self._started
+        if seconds is not None and elapsed >= share * EVOLVING_SHARE * seconds:
             self.cut_short = "time_budget"
             return True
         return False
-
-    def _state(self) -> dict:
-        pools = [pool.export_state() for pool in (self.team, self.winners, self.reserve)]
-        return {
-            "pools": pools,
-            "counters": [self.rounds_done, self.evaluated, self.work, self.seconds, self.cut_short],
-        }
-
-    def _restore(self, state: dict | None) -> None:
-        if state is not None:
-            self.team, self.winners, self.reserve = map(Pool.from_state, state["pools"])
-            self.rounds_done, self.evaluated, self.work, self.seconds, self.cut_short = state[
-                "counters"
-            ]
 
 
 def call_scale(evaluator: Evaluator, samples: int) -> CallScale:
     shares = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98)
     rolloffs = evaluator([parse(f"Rolloff(Fft(x), {share})") for share in shares]).cpu()
-    frequencies = rolloffs.nanquantile(torch.tensor([0.1, 0.5, 0.9]), dim=1).flatten().tolist()
-    return CallScale(
-        evaluator.rate, samples, tuple(frequency for frequency in frequencies if frequency > 0)
-    )
+    frequencies = rolloffs.nanquantile(torch.tensor([0.1, 0.5, 0.9]), dim=1)
+    return CallScale(evaluator.rate, samples, tuple(frequencies[frequencies > 0].tolist()))

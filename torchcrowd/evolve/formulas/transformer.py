@@ -1,5 +1,6 @@
 """The formula search as a scikit-learn transformer."""
 
+from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -29,6 +30,7 @@ OPERATIONS_PER_SECOND = 2.5e9  # of one core
 MIN_GPU_SAMPLES = 2**21
 
 
+@dataclass(repr=False, eq=False)
 class FormulaEvolver(TransformerMixin, BaseEstimator):
     """Evolves `count` formulas that separate the classes, and turns calls into their values.
 
@@ -44,38 +46,21 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
     `cut_short_` names the budget that shortened the search, or is None.
     """
 
-    def __init__(
-        self,
-        count: int = _DEFAULTS.count,
-        *,
-        rate: int | None = None,
-        rounds: int = _DEFAULTS.rounds,
-        generations: int = _DEFAULTS.generations,
-        population: int = _DEFAULTS.population,
-        max_operators: int = _DEFAULTS.max_operators,
-        max_cost: float = _DEFAULTS.max_cost,
-        robust: bool = _DEFAULTS.robust,
-        calls_per_class: int = _DEFAULTS.calls_per_class,
-        work_budget: float = _DEFAULTS.work_budget,
-        time_budget: float | None = _DEFAULTS.time_budget,
-        checkpoint: str | Path | None = None,
-        device: Device = "auto",
-        random_state: int | None = 0,
-    ) -> None:
-        self.count = count
-        self.rate = rate
-        self.rounds = rounds
-        self.generations = generations
-        self.population = population
-        self.max_operators = max_operators
-        self.max_cost = max_cost
-        self.robust = robust
-        self.calls_per_class = calls_per_class
-        self.work_budget = work_budget
-        self.time_budget = time_budget
-        self.checkpoint = checkpoint
-        self.device = device
-        self.random_state = random_state
+    count: int = _DEFAULTS.count
+    _: KW_ONLY
+    rate: int | None = None
+    rounds: int = _DEFAULTS.rounds
+    generations: int = _DEFAULTS.generations
+    population: int = _DEFAULTS.population
+    max_operators: int = _DEFAULTS.max_operators
+    max_cost: float = _DEFAULTS.max_cost
+    robust: bool = _DEFAULTS.robust
+    calls_per_class: int = _DEFAULTS.calls_per_class
+    work_budget: float = _DEFAULTS.work_budget
+    time_budget: float | None = _DEFAULTS.time_budget
+    checkpoint: str | Path | None = None
+    device: Device = "auto"
+    random_state: int | None = 0
 
     def fit(self, X: Any, y: Any, groups: Any = None, *, progress: Progress = no_progress) -> Self:
         """Fitness is tested on calls of other `groups` than those trained on."""
@@ -87,11 +72,10 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         rate = self._rate(clips)
         rng = np.random.default_rng(self.random_state)
         rows = _searched_rows(labels, options.calls_per_class, rng)
-        signals = (
-            call_list([clips[row] for row in rows], rate)
-            if clips
-            else [waveforms[row] for row in rows]
-        )
+        if clips:
+            signals = call_list([clips[row] for row in rows], rate)
+        else:
+            signals = [waveforms[row] for row in rows]
         device = resolve_device(self.device, _search_seconds(sum(map(len, signals)), options))
         search = FormulaSearch(
             [signal.to(device, torch.float32) for signal in signals],
@@ -101,19 +85,22 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
             options,
             seed=int(rng.integers(2**31)),
         )
-        found = search.run(None if self.checkpoint is None else Path(self.checkpoint), progress)
-        seen = Provenance.of(clips, groups) if clips else Provenance.of_waveforms(waveforms, groups)
-        self.formulas_ = FormulaSet(tuple(found.formulas), rate, seen)
-        units = [unit_of(formula, rate) for formula in found.formulas]
+        checkpoint = None if self.checkpoint is None else Path(self.checkpoint)
+        formulas, alone, together = search.run(checkpoint, progress)
+
+        self.formulas_ = FormulaSet(tuple(formulas), rate, Provenance.of(clips, groups, waveforms))
         self.scores_ = pd.DataFrame(
-            {"name": self.formulas_.names, "formula": self.formulas_.texts, "unit": units}
+            {
+                "name": self.formulas_.names,
+                "formula": self.formulas_.texts,
+                "unit": [unit_of(formula, rate) for formula in formulas],
+                "meaning": [in_words(formula, rate) for formula in formulas],
+                "alone": alone,
+                "together": together,
+            }
         )
-        meanings = [in_words(formula, rate) for formula in found.formulas]
-        self.scores_ = self.scores_.assign(
-            meaning=meanings, alone=found.alone, together=found.together
-        )
-        self.evaluations_ = found.evaluated
-        self.cut_short_ = found.cut_short
+        self.evaluations_ = search.evaluated
+        self.cut_short_ = search.cut_short
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -133,24 +120,12 @@ class FormulaEvolver(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         return np.array(self.formulas_.names, dtype=object)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Operators cannot be pickled, so the formulas travel as text."""
-        state = super().__getstate__()
-        return state | {"formulas_": self.formulas_.to_dict()} if "formulas_" in state else state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "formulas_" in state:
-            self.formulas_ = FormulaSet.from_dict(state["formulas_"])
-
     def _rate(self, clips: list[Clip]) -> int:
-        if self.rate is None and not clips:
-            raise InputError("Waveforms need their sample rate. Pass rate= to FormulaEvolver.")
-        rate = (
-            min(probe(path).rate for path in {clip.path for clip in clips})
-            if self.rate is None
-            else self.rate
-        )
+        rate = self.rate
+        if rate is None:
+            if not clips:
+                raise InputError("Waveforms need their sample rate. Pass rate= to FormulaEvolver.")
+            rate = min(probe(path).rate for path in {clip.path for clip in clips})
         if not 100 <= rate <= MAX_RATE:
             raise InputError(
                 f"--rate {rate} is out of range. Pass a rate in Hz from 100 to {MAX_RATE:,}."
@@ -170,9 +145,7 @@ def call_types(ratings: Ratings) -> np.ndarray:
 
 
 def _search_seconds(samples: int, options: FormulaSearchOptions) -> float:
-    """The time of one CPU core that a GPU would save: none on few samples, where it only launches
-    kernels.
-    """
+    """The time of one CPU core that a GPU would save: none on few samples."""
     formulas = options.rounds * options.generations * options.population
     operations = min(formulas * samples * options.max_cost / 2, 1e9 * options.work_budget)
     return operations / OPERATIONS_PER_SECOND if samples >= MIN_GPU_SAMPLES else 0.0
@@ -198,15 +171,17 @@ def _split_input(X: Any) -> tuple[list[Clip], list[Tensor]]:
     if not calls or any(are_files) != all(are_files):
         raise InputError("X must be a list of calls: either paths and Clips, or waveforms.")
     if all(are_files):
-        return [
-            call if isinstance(call, Clip) else Clip(str(call), Path(call)) for call in calls
-        ], []
+        clips = [call if isinstance(call, Clip) else Clip(str(call), Path(call)) for call in calls]
+        return clips, []
     waveforms = [
         call.detach() if isinstance(call, Tensor) else torch.tensor(np.array(call))
         for call in calls
     ]
-    are_usable = [wave.ndim == 1 and len(wave) and wave.isfinite().all() for wave in waveforms]
-    if bad := [row for row, is_usable in enumerate(are_usable) if not is_usable]:
+    if bad := [
+        row
+        for row, wave in enumerate(waveforms)
+        if wave.ndim != 1 or not len(wave) or not wave.isfinite().all()
+    ]:
         raise InputError(
             f"The waveforms in rows {listing(bad)} of X are empty, not mono or not finite. "
             "Correct them."

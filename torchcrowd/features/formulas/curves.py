@@ -1,6 +1,4 @@
-"""Operators that keep the last axis a curve: scaling, windows, crops, cutting into frames, and
-zero-delay filters.
-"""
+"""Operators that keep the last axis a curve: scaling, windows, crops, frames and filters."""
 
 import math
 
@@ -12,7 +10,6 @@ from torchcrowd.features.formulas.series import (
     TIME,
     Axis,
     Constant,
-    Extent,
     FormulaError,
     Series,
     Shape,
@@ -125,13 +122,13 @@ def _part_shape(shape: Shape, begin: float, end: float) -> Shape:
     return _narrowed(shape, *_part_bounds(shape[-1].size, begin, end), "part", begin, end)
 
 
-def _ragged_crop(v: Series, first: Tensor, stop: Tensor, width: int) -> tuple[Tensor, Extent]:
+def _ragged_crop(v: Series, first: Tensor, stop: Tensor, width: int) -> Series:
     index = first + torch.arange(width, device=first.device)
-    return v.take(index.clamp_(max=v.width - 1)), Extent((stop - first).flatten(), width)
+    return v.with_lengths(v.take(index.clamp_(max=v.width - 1)), (stop - first).flatten(), width)
 
 
 @operator("Part", "crop", fraction("begin"), fraction("end"), rule=_part_shape, cost=2)
-def part(v: Series, begin: float, end: float) -> Tensor | tuple[Tensor, Extent]:
+def part(v: Series, begin: float, end: float) -> Tensor | Series:
     """The stretch between two fractions of the axis; at least one point."""
     if not v.axis.ragged:
         return v.values[..., slice(*_part_bounds(v.width, begin, end))]
@@ -146,15 +143,17 @@ def _end_shape(shape: Shape, duration: float) -> Shape:
 
 
 @operator("Head", "crop", seconds("duration"), on=TIME, rule=_end_shape)
-def head(v: Series, duration: float) -> Tensor | tuple[Tensor, Extent]:
+def head(v: Series, duration: float) -> Tensor | Series:
     """The first seconds."""
     width = min(v.width, points_in(duration, v.axis))
     values = v.values[..., :width]
-    return (values, Extent(v.extent.lengths.clamp(max=width), width)) if v.axis.ragged else values
+    if not v.axis.ragged:
+        return values
+    return v.with_lengths(values, v.extent.lengths.clamp(max=width), width)
 
 
 @operator("Tail", "crop", seconds("duration"), on=TIME, rule=_end_shape, cost=2)
-def tail(v: Series, duration: float) -> Tensor | tuple[Tensor, Extent]:
+def tail(v: Series, duration: float) -> Tensor | Series:
     """The last seconds."""
     width = min(v.width, points_in(duration, v.axis))
     if not v.axis.ragged:
@@ -203,7 +202,7 @@ def framed_shape(shape: Shape, size: int, overlap: float) -> Shape:
     on=TIME,
     rule=framed_shape,
 )
-def split_overlap(v: Series, size: int, overlap: float) -> Tensor | tuple[Tensor, Extent]:
+def split_overlap(v: Series, size: int, overlap: float) -> Tensor | Series:
     """Whole frames of `size` points; a shorter axis gives one frame, padded with zeros.
 
     Adds an axis.
@@ -214,12 +213,8 @@ def split_overlap(v: Series, size: int, overlap: float) -> Tensor | tuple[Tensor
     frames = values.unfold(-1, size, hop)
     if not v.axis.ragged:
         return frames
-    return frames, Extent((v.extent.lengths - size).clamp(min=0) // hop + 1, frames.shape[-2])
-
-
-def with_extent(series: Series) -> tuple[Tensor, Extent]:
-    """The result of an operator that is written in terms of others which change clip lengths."""
-    return series.values, series.extent
+    counts = (v.extent.lengths - size).clamp(min=0) // hop + 1
+    return v.with_lengths(frames, counts, frames.shape[-2])
 
 
 def _split_shape(shape: Shape, duration: float) -> Shape:
@@ -227,9 +222,9 @@ def _split_shape(shape: Shape, duration: float) -> Shape:
 
 
 @operator("Split", "frames", seconds("frame"), on=TIME, rule=_split_shape)
-def split(v: Series, duration: float) -> tuple[Tensor, Extent]:
+def split(v: Series, duration: float) -> Series:
     """Frames of so many seconds, end to end. Adds an axis."""
-    return with_extent(split_overlap(v, points_in(duration, v.axis), 0))
+    return split_overlap(v, points_in(duration, v.axis), 0)
 
 
 def _swapped(shape: Shape) -> Shape:
@@ -263,13 +258,11 @@ def _band_passed(v: Series, edges: list[float]) -> Tensor:
     reach = min(radius, v.width - 1)  # taps further out never meet the signal
     offset = torch.arange(-reach, reach + 1, device=v.values.device, dtype=torch.float64)
     twice = 2 * torch.tensor(cycles, device=offset.device, dtype=offset.dtype)[:, None]
-    kernels = (twice * torch.sinc(twice * offset)).diff(dim=0) * (
-        0.54 + 0.46 * torch.cos(math.pi * offset / radius)
-    )
+    hamming = 0.54 + 0.46 * torch.cos(math.pi * offset / radius)
+    kernels = (twice * torch.sinc(twice * offset)).diff(dim=0) * hamming
     size = fast_size(v.width + reach)
-    spectrum = torch.fft.rfft(v.filled(), size)[..., None, :] * torch.fft.rfft(
-        kernels.to(v.values.dtype), size
-    )
+    responses = torch.fft.rfft(kernels.to(v.values.dtype), size)
+    spectrum = torch.fft.rfft(v.filled(), size)[..., None, :] * responses
     return torch.fft.irfft(spectrum, size)[..., reach : reach + v.width]
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +25,7 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.features.formulas.curves import band_pass, high_pass, low_pass
 from torchcrowd.features.formulas.language import Formula, analyse, check, parse
 from torchcrowd.features.formulas.series import FormulaError, Series, power_of_two
+from torchcrowd.features.ragged import batches
 from torchcrowd.parallel import Progress, no_progress
 
 DIGEST_CHARACTERS = 16
@@ -40,40 +42,20 @@ ENTRY_BYTES = 2**11  # a cache entry's Python objects, so that a flood of tiny v
 
 @dataclass(frozen=True)
 class Provenance:
-    """Digests of the searched clips' samples, of the files that they came from, and of their
-    groups' names.
-    """
+    """Digests of the searched clips' samples, of their files, and of their groups' names."""
 
     clips: tuple[str, ...] = ()
     recordings: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, clips: Sequence[Clip], groups: Any = None) -> "Provenance":
-        return cls(
-            _unique(_clip_digests(clips)),
-            _unique(_recording_digests(clips)),
-            _unique(_group_digests(groups)),
-        )
-
-    @classmethod
-    def of_waveforms(cls, waveforms: Sequence[Tensor], groups: Any = None) -> "Provenance":
-        digests = [_samples_digest(waveform.cpu().numpy()) for waveform in waveforms]
-        return cls(_unique(digests), (), _unique(_group_digests(groups)))
-
-    def covers(self, clips: Sequence[Clip], groups: Any = None) -> np.ndarray:
-        """[clips] bool: the same samples, file content or group name as a searched clip, or a link
-        to a clip that has by a chain of shared files and groups.
-        """
-        if not self.clips:
-            return np.zeros(len(clips), dtype=bool)
-        recordings = _recording_digests(clips)
-        names = recordings if groups is None else _group_digests(groups)
-        seen = np.isin(recordings, self.recordings) | np.isin(_clip_digests(clips), self.clips)
-        seen |= np.isin(names, self.groups)
-        while (linked := _sharing(recordings, seen) | _sharing(names, seen)).sum() > seen.sum():
-            seen = linked
-        return seen
+    def of(
+        cls, clips: Sequence[Clip], groups: Any = None, waveforms: Sequence[Tensor] = ()
+    ) -> "Provenance":
+        """Of `clips`, or else of `waveforms`, which have no files."""
+        samples, files, names = _digests(clips, groups)
+        samples += [_samples_digest(waveform.cpu().numpy()) for waveform in waveforms]
+        return cls(*(tuple(sorted(set(digests))) for digests in (samples, files, names)))
 
 
 @dataclass(frozen=True)
@@ -173,63 +155,50 @@ class FormulaSet:
         progress: Progress = no_progress,
         warn: Callable[[str], None] = warnings.warn,
     ) -> pd.DataFrame:
-        """A row per clip, indexed by item, and a column per formula; NaN where a value is
-        undefined.
-        """
-        if slower := [
-            path.name
-            for path in sorted({clip.path for clip in clips})
-            if probe(path).rate < self.rate
-        ]:
+        """A row per clip, indexed by item, and a column per formula; NaN is undefined."""
+        paths = sorted({clip.path for clip in clips})
+        if slower := [path.name for path in paths if probe(path).rate < self.rate]:
             warn(
                 f"The formulas were made for {self.rate} Hz, but {len(slower)} recordings have a "
                 f"lower rate ({listing(slower, 3)}). They lack high frequencies that the formulas "
                 "may rely on."
             )
-        values = self._values(
-            _read_calls(clips, self.rate), len(clips), resolve_device(device), progress
-        )
-        return pd.DataFrame(
-            values, index=pd.Index([clip.item for clip in clips], name="item"), columns=self.names
-        )
+        values = self._values(_read_calls(clips, self.rate), len(clips), device, progress)
+        items = pd.Index([clip.item for clip in clips], name="item")
+        return pd.DataFrame(values, items, self.names)
 
     def apply(self, waveforms: Sequence[Tensor], *, device: Device = "auto") -> np.ndarray:
         """As `evaluate`, for 1-D tensors at `rate`: [waveforms, formulas]."""
-        return self._values(
-            enumerate(waveforms), len(waveforms), resolve_device(device), no_progress
-        )
+        return self._values(enumerate(waveforms), len(waveforms), device, no_progress)
 
     def evolved_on(self, clips: Sequence[Clip], groups: Any = None) -> np.ndarray:
         """[clips] bool: which clips, or their recordings or groups, the search saw.
 
-        Ids and paths play no part.
+        A chain of shared files and groups counts as well. Ids and paths play no part.
         """
-        return self.provenance.covers(clips, groups)
+        searched = self.provenance
+        if not searched.clips:
+            return np.zeros(len(clips), dtype=bool)
+        samples, files, names = _digests(clips, groups)
+        names = names or files
+        seen = np.isin(samples, searched.clips) | np.isin(files, searched.recordings)
+        seen |= np.isin(names, searched.groups)
+        while (linked := _sharing(files, seen) | _sharing(names, seen)).sum() > seen.sum():
+            seen = linked
+        return seen
 
     def _values(
-        self,
-        calls: Iterable[tuple[int, Tensor]],
-        count: int,
-        device: torch.device,
-        progress: Progress,
+        self, calls: Iterable[tuple[int, Tensor]], count: int, device: Device, progress: Progress
     ) -> np.ndarray:
-        """A block of calls at a time.
-
-        In float64, so that no value depends on how the calls were batched.
-        """
+        """In float64, so that no value depends on how the calls were batched."""
+        device = resolve_device(device)
         values = np.empty((count, len(self)))
-        block_samples = memory_budget(device) // (TEMPORARIES * 8)
-        block: dict[int, Tensor] = {}
-        samples = 0
-        for done, (position, signal) in enumerate(calls, 1):
-            block[position] = signal.to(device, torch.float64)
-            samples += len(signal)
-            if samples >= block_samples or done == count:
-                values[list(block)] = (
-                    Evaluator(list(block.values()), self.rate)(self.formulas).T.cpu().numpy()
-                )
-                block, samples = {}, 0
-                progress("Evaluating formulas", done, count)
+        done = 0
+        for block in batches(calls, sys.maxsize, memory_budget(device) // (TEMPORARIES * 8)):
+            signals = [signal.to(device, torch.float64) for signal in block.values()]
+            values[list(block)] = Evaluator(signals, self.rate)(self.formulas).T.cpu().numpy()
+            done += len(block)
+            progress("Evaluating formulas", done, count)
         return np.where(np.abs(values) <= np.finfo(np.float32).max, values, np.nan)
 
 
@@ -277,10 +246,6 @@ def _sharing(keys: list[str], marked: np.ndarray) -> np.ndarray:
     return np.isin(keys, np.array(keys)[marked])
 
 
-def _unique(digests: list[str]) -> tuple[str, ...]:
-    return tuple(sorted(set(digests)))
-
-
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:DIGEST_CHARACTERS]
 
@@ -290,18 +255,15 @@ def _samples_digest(samples: np.ndarray) -> str:
     return _digest(np.rint(samples * 2**15).astype("<i8").tobytes())
 
 
-def _clip_digests(clips: Sequence[Clip]) -> list[str]:
-    found = {position: _samples_digest(samples) for position, samples in read_clips(clips)}
-    return [found[position] for position in range(len(clips))]
-
-
-def _recording_digests(clips: Sequence[Clip]) -> list[str]:
-    found = {path: file_digest(path)[:DIGEST_CHARACTERS] for path in {clip.path for clip in clips}}
-    return [found[clip.path] for clip in clips]
-
-
-def _group_digests(groups: Any) -> list[str]:
-    return [] if groups is None else [_digest(str(name).encode()) for name in groups]
+def _digests(clips: Sequence[Clip], groups: Any) -> tuple[list[str], ...]:
+    """Of each clip's samples, of its file, and of its group's name if there are groups."""
+    samples = {position: _samples_digest(wave) for position, wave in read_clips(clips)}
+    files = {path: file_digest(path)[:DIGEST_CHARACTERS] for path in {clip.path for clip in clips}}
+    return (
+        [samples[position] for position in range(len(clips))],
+        [files[clip.path] for clip in clips],
+        [] if groups is None else [_digest(str(name).encode()) for name in groups],
+    )
 
 
 class Evaluator:
@@ -317,8 +279,7 @@ class Evaluator:
         self.device, self.dtype = signals[0].device, signals[0].dtype
         cache_bytes = memory_budget(self.device) if cache_bytes is None else cache_bytes
         by_length = sorted(range(len(signals)), key=lambda row: len(signals[row]))
-        # Batches change the rounding, which steers a search, so they must not follow the free
-        # memory.
+        # Batches change the rounding, which steers a search, so they ignore the free memory.
         most_samples = fixed_budget(self.device) // (TEMPORARIES * self.dtype.itemsize)
         if self.device.type == "cpu":
             most_samples = min(most_samples, CPU_BATCH_SAMPLES)
@@ -327,23 +288,18 @@ class Evaluator:
         for capacity, alike in groupby(by_length, key=lambda row: power_of_two(len(signals[row]))):
             rows, step = list(alike), max(1, most_samples // capacity)
             for first in range(0, len(rows), step):
-                members = [signals[row] for row in rows[first : first + step]]
-                share = cache_bytes * sum(map(len, members)) // samples
-                self._batches.append(_Batch(members, rate, share))
+                batch = [signals[row] for row in rows[first : first + step]]
+                share = cache_bytes * sum(map(len, batch)) // samples
+                self._batches.append(_Batch(batch, rate, share))
         self._restore = torch.tensor(by_length, device=self.device).argsort()
-
-    @property
-    def cached_bytes(self) -> int:
-        return sum(batch.used for batch in self._batches)
 
     def __call__(self, formulas: Sequence[Formula]) -> Tensor:
         """[formulas, clips], for formulas that pass `language.check`."""
         if not formulas:
             return torch.empty(0, self.count, device=self.device, dtype=self.dtype)
-        budget = fixed_budget(self.device)
         with torch.inference_mode():
             columns = [
-                torch.stack([batch.evaluate(formula, budget) for formula in formulas])
+                torch.stack([batch.evaluate(formula) for formula in formulas])
                 for batch in self._batches
             ]
         return torch.cat(columns, 1)[:, self._restore]
@@ -359,10 +315,8 @@ class _Batch:
         self.allowance, self.used = allowance, 0
         self.cache: OrderedDict[Formula, Series] = OrderedDict()
 
-    def evaluate(self, formula: Formula, budget: int) -> Tensor:
-        """[clips]. A formula with large intermediate values runs on half of the clips at a time,
-        and so on.
-        """
+    def evaluate(self, formula: Formula) -> Tensor:
+        """[clips]. If intermediate values are large, the clips are halved until they fit."""
         capacity, values = self.signal.axis.size, self.signal.values
         peak = analyse(formula, self.rate, capacity).peak * capacity
         if peak > MAX_VALUES_PER_CLIP:
@@ -371,14 +325,12 @@ class _Batch:
                 f"would hold {peak:,.0f} values (the limit is {MAX_VALUES_PER_CLIP:,}). Give the "
                 "calls' spans in a manifest."
             )
-        if (
-            len(values) == 1
-            or len(values) * peak * values.element_size() * TEMPORARIES / 2 <= budget
-        ):
+        needed = len(values) * peak * values.element_size() * TEMPORARIES / 2
+        if len(values) == 1 or needed <= fixed_budget(values.device):
             return self._series(formula).values
         signals = [row[:length] for row, length in zip(values, self.lengths, strict=True)]
         halves = signals[: len(signals) // 2], signals[len(signals) // 2 :]
-        return torch.cat([_Batch(half, self.rate, 0).evaluate(formula, budget) for half in halves])
+        return torch.cat([_Batch(half, self.rate, 0).evaluate(formula) for half in halves])
 
     def _series(self, formula: Formula) -> Series:
         if formula.operator is None:

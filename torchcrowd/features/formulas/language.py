@@ -20,10 +20,10 @@ from torchcrowd.features.formulas.series import (
 
 # A seeded search draws from these in this order.
 OPERATORS: dict[str, Operator] = {
-    member.name: member
+    value.name: value
     for module in (pointwise, statistics, curves, spectra)
-    for member in vars(module).values()
-    if isinstance(member, Operator)
+    for value in vars(module).values()
+    if isinstance(value, Operator)
 }
 
 MAX_DEPTH = 32
@@ -78,10 +78,8 @@ class Formula:
         for child in self.inputs:
             yield from child.walk()
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.text
-
-    __repr__ = __str__
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Formula) and self.text == other.text
@@ -89,17 +87,16 @@ class Formula:
     def __hash__(self) -> int:
         return hash(self.text)
 
-    def __deepcopy__(self, memo: dict) -> "Formula":
-        return self  # immutable, and operators are compared by identity
+    def __reduce__(self) -> tuple:
+        """Operators cannot be pickled, and are compared by identity, so a copy is parsed anew."""
+        return parse, (self.text,)
 
 
 X = Formula()
 
 
 class Profile(NamedTuple):
-    """A formula's type; its work and its largest intermediate value, both in values per sample of
-    the clip.
-    """
+    """A formula's type, its work and its largest intermediate value; both in values per sample."""
 
     shape: Shape
     cost: float
@@ -171,13 +168,10 @@ class _Reader:
 
     def expect(self, pattern: re.Pattern[str], wanted: str) -> str:
         if (token := self.accept(pattern)) is None:
-            found = (
-                repr(self.text[self.position : self.position + 12])
-                if self.text[self.position :]
-                else "the end"
-            )
+            rest = self.text[self.position : self.position + 12]
+            seen = repr(rest) if rest else "the end"
             raise FormulaError(
-                f"expected {wanted} at character {self.position + 1}, but found {found}"
+                f"expected {wanted} at character {self.position + 1}, but found {seen}"
             )
         return token
 
@@ -207,17 +201,16 @@ class _Reader:
         value = float(self.expect(_NUMBER, f"a number for {role}"))
         whole = constant.unit == "count"
         if not constant.low <= value <= constant.high or (whole and not value.is_integer()):
-            wanted = (
-                f"{'a whole number ' if whole else ''}from {constant.low:g} to {constant.high:g}"
+            kind = "a whole number " if whole else ""
+            raise FormulaError(
+                f"{role} must be {kind}from {constant.low:g} to {constant.high:g}, not {value:g}"
             )
-            raise FormulaError(f"{role} must be {wanted}, not {value:g}")
         return int(value) if whole else value
 
 
 def _operator(name: str) -> Operator:
     if name not in OPERATORS:
         similar = difflib.get_close_matches(name[:1].upper() + name[1:], OPERATORS, n=1)
-        raise FormulaError(
-            f"{name} is not an operator" + (f"; did you mean {similar[0]}" if similar else "")
-        )
+        hint = f"; did you mean {similar[0]}" if similar else ""
+        raise FormulaError(f"{name} is not an operator{hint}")
     return OPERATORS[name]

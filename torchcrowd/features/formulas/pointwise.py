@@ -1,5 +1,7 @@
 """Operators on single values, and on pairs of equal type."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,26 +9,30 @@ from torchcrowd.features.formulas.series import Constant, Series, operator, redu
 
 FLOOR = 1e-10  # keeps the logarithm of digital silence finite
 
+# These take any value, even a single number.
+_pointwise = partial(operator, family="pointwise", on=())
+_arithmetic = partial(operator, family="pair", on=(), arity=2)
 
-@operator("Abs", "pointwise", on=())
+
+@_pointwise("Abs")
 def absolute(v: Series) -> Tensor:
     """Magnitude."""
     return v.values.abs()
 
 
-@operator("Rectify", "pointwise", on=())
+@_pointwise("Rectify")
 def rectify(v: Series) -> Tensor:
     """Negative values become 0."""
     return v.values.clamp(min=0)
 
 
-@operator("Sqrt", "pointwise", on=())
+@_pointwise("Sqrt")
 def square_root(v: Series) -> Tensor:
     """Square root of the magnitude."""
     return v.values.abs().sqrt_()
 
 
-@operator("Square", "pointwise", on=())
+@_pointwise("Square")
 def square(v: Series) -> Tensor:
     """Square."""
     return v.values.square()
@@ -44,55 +50,55 @@ def power(v: Series, exponent: float) -> Tensor:
     return v.values.abs().pow_(exponent)
 
 
-@operator("Log10", "pointwise", on=(), cost=2)
+@_pointwise("Log10", cost=2)
 def log10(v: Series) -> Tensor:
     """Logarithm of the magnitude, floored at -10."""
     return v.values.abs().clamp_(min=FLOOR).log10_()
 
 
-@operator("Db", "pointwise", on=(), cost=2)
+@_pointwise("Db", cost=2)
 def decibels(v: Series) -> Tensor:
     """Twenty times `Log10`."""
     return log10(v).values.mul_(20)
 
 
-@operator("Inverse", "pointwise", on=())
+@_pointwise("Inverse")
 def inverse(v: Series) -> Tensor:
     """Reciprocal."""
     return v.values.reciprocal()
 
 
-@operator("Arcsin", "pointwise", on=(), cost=2)
+@_pointwise("Arcsin", cost=2)
 def arcsin(v: Series) -> Tensor:
     """Inverse sine, after clamping to [-1, 1]."""
     return v.values.clamp(-1, 1).asin_()
 
 
-@operator("Tanh", "pointwise", on=(), cost=2)
+@_pointwise("Tanh", cost=2)
 def tanh(v: Series) -> Tensor:
     """Hyperbolic tangent: a soft limiter."""
     return v.values.tanh()
 
 
-@operator("Addition", "pair", on=(), arity=2)
+@_arithmetic("Addition")
 def addition(a: Series, b: Series) -> Tensor:
     """Sum of the two."""
     return a.values + b.values
 
 
-@operator("Subtraction", "pair", on=(), arity=2)
+@_arithmetic("Subtraction")
 def subtraction(a: Series, b: Series) -> Tensor:
     """The first less the second."""
     return a.values - b.values
 
 
-@operator("Multiplication", "pair", on=(), arity=2)
+@_arithmetic("Multiplication")
 def multiplication(a: Series, b: Series) -> Tensor:
     """Product of the two."""
     return a.values * b.values
 
 
-@operator("Division", "pair", on=(), arity=2)
+@_arithmetic("Division")
 def division(a: Series, b: Series) -> Tensor:
     """The first over the second."""
     return a.values / b.values

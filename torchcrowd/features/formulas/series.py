@@ -1,6 +1,4 @@
-"""The types of the formula language, the batches of values that carry them, and how an operator is
-declared.
-"""
+"""The formula language's types, the batches of values that carry them, and its operators' form."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -83,11 +81,8 @@ class Extent:
     @cached_property
     def real_bits(self) -> Tensor:
         """[clips, width]: every bit set within a clip, none past its end."""
-        return (
-            (torch.arange(self.width, device=self.lengths.device) < self.lengths[:, None])
-            .int()
-            .neg_()
-        )
+        is_real = torch.arange(self.width, device=self.lengths.device) < self.lengths[:, None]
+        return -is_real.int()
 
 
 @dataclass(frozen=True)
@@ -116,14 +111,9 @@ class Series:
 
     @property
     def count(self) -> Tensor:
-        """Real points along the last axis, shaped [clips or 1, 1, ..., 1] to broadcast against the
-        values.
-        """
-        counts = (
-            self.extent.lengths
-            if self.axis.ragged
-            else self.extent.lengths.new_full((1,), self.width)
-        )
+        """Real points along the last axis, as [clips or 1, 1, ..., 1] to broadcast."""
+        lengths = self.extent.lengths
+        counts = lengths if self.axis.ragged else lengths.new_full((1,), self.width)
         return counts.view(-1, *[1] * len(self.shape))
 
     @property
@@ -144,9 +134,7 @@ class Series:
         # Masking the bits clears NaN too, as multiplying would not, and is seven times as fast as
         # torch.where on a CPU.
         whole = torch.int32 if self.values.dtype == torch.float32 else torch.int64
-        real = self.extent.real_bits.view(
-            len(self.values), *[1] * (len(self.shape) - 1), self.width
-        )
+        real = self.extent.real_bits.view(-1, *[1] * (len(self.shape) - 1), self.width)
         bits = self.values.view(whole) & real
         if fill:
             bits |= self.values.new_full((1,), fill).view(whole) & ~real
@@ -154,6 +142,10 @@ class Series:
 
     def like(self, values: Tensor) -> "Series":
         return Series(values, self.shape, self.extent)
+
+    def with_lengths(self, values: Tensor, lengths: Tensor, width: int) -> "Series":
+        """An operator's result, whose ragged axis has new `lengths`."""
+        return Series(values, self.shape, Extent(lengths, width))
 
     def average(self) -> Tensor:
         """The mean along the last axis, kept as an axis of size 1."""
@@ -168,7 +160,7 @@ class Series:
         return self.values.gather(-1, index.expand(*self.values.shape[:-1], -1))
 
 
-Function = Callable[..., Tensor | tuple[Tensor, Extent]]
+Function = Callable[..., Tensor | Series]
 Rule = Callable[..., Shape]
 
 
@@ -216,9 +208,9 @@ def points_in(duration: float, axis: Axis) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """`function(*series, *constants)` gives the values, and a new extent if clip lengths change;
-    `rule` their type.
+    """`function(*series, *constants)` gives the values, and `rule` their type.
 
+    The function must give a `Series` if clips' lengths change.
     `on` lists the kinds of last axis that it accepts; empty means any value, even a single number.
     `cost` is its work per value, where a pointwise operator has 1.
     """
@@ -226,17 +218,20 @@ class Operator:
     name: str
     family: Family
     function: Function
-    rule: Rule
-    on: tuple[Kind, ...]
     constants: tuple[Constant, ...]
-    cost: float
-    arity: int
+    on: tuple[Kind, ...] = ANY_AXIS
+    rule: Rule = same
+    cost: float = 1
+    arity: int = 1
+
+    def accepts(self, shape: Shape) -> bool:
+        return not self.on or (bool(shape) and shape[-1].kind in self.on)
 
     def result_shape(self, shapes: list[Shape], constants: tuple[float, ...]) -> Shape:
         shape = shapes[0]
         if any(other != shape for other in shapes[1:]):
             raise FormulaError(f"{self.name} needs two values with the same axes and lengths")
-        if self.on and not (shape and shape[-1].kind in self.on):
+        if not self.accepts(shape):
             raise FormulaError(
                 f"{self.name} acts on a {' or '.join(self.on)} axis, but is given {describe(shape)}"
             )
@@ -255,27 +250,21 @@ class Operator:
         inputs, constants = arguments[: self.arity], arguments[self.arity :]
         shape = self.result_shape([series.shape for series in inputs], constants)
         result = self.function(*arguments)
-        values, extent = result if isinstance(result, tuple) else (result, inputs[0].extent)
-        return Series(values, shape, extent)
+        if isinstance(result, Series):
+            return Series(result.values, shape, result.extent)
+        return Series(result, shape, inputs[0].extent)
 
 
 def operator(
-    name: str,
-    family: Family,
-    *constants: Constant,
-    on: tuple[Kind, ...] = ANY_AXIS,
-    rule: Rule = same,
-    cost: float = 1,
-    arity: int = 1,
+    name: str, family: Family, *constants: Constant, **fields: Any
 ) -> Callable[[Function], Operator]:
-    return lambda function: Operator(name, family, function, rule, on, constants, cost, arity)
+    """Declare an `Operator` with these other `fields`."""
+    return lambda function: Operator(name, family, function, constants, **fields)
 
 
-def reducer(
-    name: str, *constants: Constant, on: tuple[Kind, ...] = ANY_AXIS, cost: float = 1
-) -> Callable[[Function], Operator]:
+def reducer(name: str, *constants: Constant, **fields: Any) -> Callable[[Function], Operator]:
     """An operator that removes the last axis."""
-    return operator(name, "reducer", *constants, on=on, rule=reduced, cost=cost)
+    return operator(name, "reducer", *constants, rule=reduced, **fields)
 
 
 def require_ordered(low: float, high: float) -> None:

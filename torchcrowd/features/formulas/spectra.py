@@ -15,14 +15,12 @@ from torchcrowd.features.formulas.curves import (
     hann,
     mel_edges,
     split_overlap,
-    with_extent,
 )
 from torchcrowd.features.formulas.pointwise import decibels
 from torchcrowd.features.formulas.series import (
     FREQUENCY,
     TIME,
     Axis,
-    Extent,
     FormulaError,
     Series,
     Shape,
@@ -53,10 +51,8 @@ _PITCH_RANGE = (hertz("low", default=75), hertz("high", default=600))  # Praat's
 
 def _spectrum_shape(shape: Shape) -> Shape:
     axis, size = shape[-1], power_of_two(shape[-1].size)
-    return (
-        *shape[:-1],
-        Axis("frequency", size // 2 + 1, 1 / (size * axis.step), origin=axis.then("fft")),
-    )
+    bins = Axis("frequency", size // 2 + 1, 1 / (size * axis.step), origin=axis.then("fft"))
+    return (*shape[:-1], bins)
 
 
 @operator("Fft", "spectrum", on=TIME, rule=_spectrum_shape, cost=FFT_COST)
@@ -72,9 +68,9 @@ def _spectrogram_shape(shape: Shape, duration: float) -> Shape:
 @operator(
     "Spectrogram", "spectrum", seconds("frame"), on=TIME, rule=_spectrogram_shape, cost=2 * FFT_COST
 )
-def spectrogram(v: Series, duration: float) -> tuple[Tensor, Extent]:
+def spectrogram(v: Series, duration: float) -> Series:
     """`Fft` of half-overlapping Hann frames: time x frequency."""
-    return with_extent(fft(hann(split_overlap(v, points_in(duration, v.axis), 0.5))))
+    return fft(hann(split_overlap(v, points_in(duration, v.axis), 0.5)))
 
 
 def _welch_shape(shape: Shape, duration: float) -> Shape:
@@ -87,12 +83,9 @@ def _welch_shape(shape: Shape, duration: float) -> Shape:
 def average_spectrum(v: Series, duration: float) -> Tensor:
     """Root mean square of `Spectrogram` over time (Welch's method): a smooth spectrum."""
     frames = spectrogram(v, duration)
-    by_bin = Series(
-        frames.values.transpose(-1, -2),
-        (*frames.shape[:-2], frames.axis, frames.shape[-2]),
-        frames.extent,
-    )
-    return (by_bin.like(by_bin.values.square()).average()[..., 0]).sqrt_()
+    shape = (*frames.shape[:-2], frames.axis, frames.shape[-2])
+    powers = Series(frames.values.transpose(-1, -2).square(), shape, frames.extent)
+    return powers.average()[..., 0].sqrt_()
 
 
 def _banded_shape(shape: Shape, bands: int) -> Shape:
@@ -152,22 +145,22 @@ def _share_shape(shape: Shape, low: float, high: float) -> Shape:
 @operator(
     "BandShare", "reducer", hertz("low"), hertz("high"), on=FREQUENCY, rule=_share_shape, cost=2
 )
-def band_share(v: Series, low: float, high: float) -> Tensor:
+def band_share(v: Series, low: float, high: float) -> Series:
     """The part of the spectrum's energy that lies in `Band(v, low, high)`, in dB."""
     inside = statistics.norm(band(v, low, high))
-    return decibels(inside.like(inside.values / statistics.norm(v).values)).values
+    return decibels(inside.like(inside.values / statistics.norm(v).values))
 
 
 @reducer("SpectralCentroid", on=TIME, cost=FFT_COST + 1)
-def spectral_centroid(v: Series) -> Tensor:
+def spectral_centroid(v: Series) -> Series:
     """`Centroid(Fft(v))`."""
-    return statistics.centroid(fft(v)).values
+    return statistics.centroid(fft(v))
 
 
 @reducer("SpectralSpread", on=TIME, cost=FFT_COST + 3)
-def spectral_spread(v: Series) -> Tensor:
+def spectral_spread(v: Series) -> Series:
     """`Bandwidth(Fft(v))`."""
-    return statistics.bandwidth(fft(v)).values
+    return statistics.bandwidth(fft(v))
 
 
 @reducer("SpectralSkewness", on=TIME, cost=FFT_COST + 4)
@@ -185,15 +178,15 @@ def spectral_kurtosis(v: Series) -> Tensor:
 
 
 @reducer("SpectralFlatness", on=TIME, cost=FFT_COST + 2)
-def spectral_flatness(v: Series) -> Tensor:
+def spectral_flatness(v: Series) -> Series:
     """`Flatness(Fft(v))`."""
-    return statistics.flatness(fft(v)).values
+    return statistics.flatness(fft(v))
 
 
 @reducer("SpectralRolloff", fraction("share"), on=TIME, cost=FFT_COST + 3)
-def spectral_rolloff(v: Series, share: float) -> Tensor:
+def spectral_rolloff(v: Series, share: float) -> Series:
     """`Rolloff(Fft(v), share)`."""
-    return statistics.rolloff(fft(v), share).values
+    return statistics.rolloff(fft(v), share)
 
 
 def _lags(longest: float, axis: Axis) -> int:
@@ -221,9 +214,7 @@ def autocorrelation(v: Series, longest: float) -> Tensor:
 
 
 def _best_period(v: Series, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """Frequency and height of the autocorrelation peak that is taken for the period; both 0 where
-    there is none.
-    """
+    """Frequency and height of the autocorrelation peak that gives the period; 0 if none does."""
     shortest = points_in(1 / high, v.axis)
     longest = max(shortest, min(points_in(1 / low, v.axis), v.width))
     curve = _correlate(v, longest + 2)[..., shortest - 1 :]
@@ -245,9 +236,7 @@ def _period_shape(shape: Shape, low: float, high: float) -> Shape:
 
 @operator("Pitch", "reducer", *_PITCH_RANGE, on=TIME, rule=_period_shape, cost=16)
 def pitch(v: Series, low: float, high: float) -> Tensor:
-    """Frequency of the first autocorrelation peak in the range that reaches 90% of the highest; 0
-    if there is none.
-    """
+    """Frequency of the first autocorrelation peak in range with 90% of the top height, or 0."""
     return _best_period(v, low, high)[0]
 
 
@@ -266,6 +255,6 @@ def _contour_shape(shape: Shape, low: float, high: float) -> Shape:
 
 
 @operator("PitchPraat", "spectrum", *_PITCH_RANGE, on=TIME, rule=_contour_shape, cost=32)
-def pitch_contour(v: Series, low: float, high: float) -> tuple[Tensor, Extent]:
+def pitch_contour(v: Series, low: float, high: float) -> Series:
     """`Pitch` of half-overlapping frames, each three periods of `low` long: a contour in time."""
-    return with_extent(pitch(split_overlap(v, _pitch_frame(low, v.axis), 0.5), low, high))
+    return pitch(split_overlap(v, _pitch_frame(low, v.axis), 0.5), low, high)

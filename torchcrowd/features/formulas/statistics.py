@@ -94,9 +94,8 @@ def _quantiles(v: Series, *shares: float) -> Tensor:
     rank = torch.cat([last.double() * share for share in shares], -1)
     below = rank.long()
     lower, upper = ordered.take(below), ordered.take(torch.minimum(below + 1, last))
-    return torch.where(
-        ordered.take(last).isnan(), math.nan, lower.lerp(upper, (rank - below).to(lower.dtype))
-    )
+    quantiles = lower.lerp(upper, (rank - below).to(lower.dtype))
+    return quantiles.masked_fill(ordered.take(last).isnan(), math.nan)
 
 
 @reducer("Median", cost=SORT_COST)
@@ -150,12 +149,10 @@ def weighted_moments(v: Series, *orders: int) -> list[Tensor]:
 
 
 def _reaching(v: Series, level: Tensor, threshold: Tensor) -> Tensor:
-    """The first position at which `level` is above 0 and at least `threshold`; NaN if there is
-    none.
-    """
-    found = level >= threshold.clamp(min=torch.finfo(level.dtype).tiny)
-    index = first_greatest(found)
-    return torch.where(found.gather(-1, index[..., None])[..., 0], v.position_of(index), math.nan)
+    """The first position at which `level` is above 0 and at least `threshold`, or NaN."""
+    reached = level >= threshold.clamp(min=torch.finfo(level.dtype).tiny)
+    index = first_greatest(reached)
+    return torch.where(reached.gather(-1, index[..., None])[..., 0], v.position_of(index), math.nan)
 
 
 @reducer("Length")
@@ -172,9 +169,9 @@ def peak_position(v: Series) -> Tensor:
 
 
 @reducer("MinPos", cost=4)
-def trough_position(v: Series) -> Tensor:
+def trough_position(v: Series) -> Series:
     """Position of the least value."""
-    return peak_position(v.like(-v.values)).values
+    return peak_position(v.like(-v.values))
 
 
 @reducer("Centroid", cost=2)
@@ -221,8 +218,6 @@ def zero_crossing_rate(v: Series) -> Tensor:
 
 @reducer("Cosine", count("order", 1, 256, tuple(range(1, 13))), cost=3)
 def cosine(v: Series, order: int) -> Tensor:
-    """Mean product with `order` half-periods of a cosine (a DCT-II term): 1 is tilt, 2 is arch,
-    more is ripple.
-    """
+    """Mean product with `order` half-periods of a cosine (DCT-II): 1 is tilt, 2 is arch."""
     wave = torch.cos((v.index + 0.5) * (math.pi * order) / v.count)
     return v.like(v.values * wave).average()[..., 0]
