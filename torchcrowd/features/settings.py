@@ -112,7 +112,7 @@ def bandwidth_warnings(settings: FrameOptions, clips: Sequence[Clip], infos: Inf
             f"some of it, with rates down to {lowest} Hz ({listing(narrow)}). Their predictions "
             f"are unreliable: train again with --rate {lowest}."
         )
-    if unheard := _energy_above(high, rates):
+    if unheard := energy_above(high, rates):
         warnings.append(f"{unheard[0]} The model does not hear it.")
     return warnings
 
@@ -170,7 +170,7 @@ def _with_band(options: Settings, rates: dict[Clip, int], *, listens: bool) -> S
     distinct = set(rates.values())
     rate = options.rate or min([_usual_rate(options), *distinct])
     band = _band(options, rate, distinct)
-    if listens and not options.band and (unheard := _energy_above(band[1], rates)):
+    if listens and not options.band and (unheard := energy_above(band[1], rates)):
         rate = _raised_rate(options, *unheard, rates)
         band = _band(options, rate, distinct)
     if max(options.frame or 0, options.hop or 0) * rate > MAX_FRAME_SAMPLES:
@@ -226,7 +226,7 @@ def _raised_rate(options: FrameOptions, problem: str, needed: int, rates: dict[C
             "go on."
         )
     lowest = min(rates.values())
-    if options.rate is None and not _energy_above(lowest / 2, rates):
+    if options.rate is None and not energy_above(lowest / 2, rates):
         return lowest
     remedy = "Analyse the recordings of lower rates apart, and pass" if lowest < needed else "Pass"
     raise InputError(
@@ -234,7 +234,7 @@ def _raised_rate(options: FrameOptions, problem: str, needed: int, rates: dict[C
     )
 
 
-def _energy_above(high: float, rates: dict[Clip, int]) -> tuple[str, int] | None:
+def energy_above(high: float, rates: dict[Clip, int]) -> tuple[str, int] | None:
     """A description and the rate of the recordings whose energy is mostly above `high`, if any."""
     for rate in sorted(set(rates.values()), reverse=True):
         if rate / 2 <= high:
