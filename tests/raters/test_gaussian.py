@@ -79,7 +79,7 @@ def test_the_bias_step_lands_where_the_gradient_is_zero(anchored):
     anchors = torch.tensor(np.where(np.arange(40) < anchored, truth, np.nan))
     raters = sloped_raters(ratings)
     spread = raters.bias_variance.clone()
-    raters.update_biases(ratings, raters.comparisons(ratings, 1, anchors), anchors, 1e-12)
+    raters.update_biases(ratings, anchors, 1e-12)
     raters.bias_variance.copy_(spread)
     objective = raters(ratings, anchors).log_fit.sum() + raters.log_prior()
     assert torch.autograd.grad(objective, raters.bias)[0].abs().max() < 1e-7
@@ -91,8 +91,7 @@ def test_slope_steps_end_where_the_gradient_is_zero():
     raters.slope_variance.fill_(1e12)
     with torch.no_grad():
         for _ in range(200):
-            compared = raters.comparisons(ratings, 1, None)
-            raters.update_biases(ratings, compared, None, 1e-12)
+            compared = raters.update_biases(ratings, None, 1e-12)
             raters.update_slopes(ratings, compared, None, flat)
             raters.bias_variance.fill_(1e12)
     raters.slope.requires_grad_()

@@ -146,13 +146,13 @@ def test_the_default_follows_the_ratings():
 
 def test_a_tally_belongs_to_one_set_of_ratings_and_goes_with_it(ratings):
     ratings = replace(ratings)
-    counts = tally(ratings).matrix.to_dense()
-    assert tally(ratings) is tally(ratings)
-    torch.testing.assert_close(
-        tally(replace(ratings, count=2 * ratings.count)).matrix.to_dense(), 2 * counts
-    )
+    axes = "item", "rater x class"
+    counts = tally(ratings, *axes).to_dense()
+    assert tally(ratings, *axes) is tally(ratings, *axes)
+    doubled = replace(ratings, count=2 * ratings.count)
+    torch.testing.assert_close(tally(doubled, *axes).to_dense(), 2 * counts)
     for copied in (copy.deepcopy(ratings), pickle.loads(pickle.dumps(ratings))):
-        torch.testing.assert_close(tally(copied).matrix.to_dense(), counts)
-    kept = weakref.ref(tally(ratings))
+        torch.testing.assert_close(tally(copied, *axes).to_dense(), counts)
+    kept = weakref.ref(tally(ratings, *axes))
     del ratings
     assert kept() is None

@@ -1,10 +1,7 @@
-"""The consensus of ratings without features: choosing a model, fitting it, and applying it to other
-ratings.
-"""
+"""The consensus of ratings without features: choosing a model, fitting it, and applying it."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,32 +29,29 @@ from torchcrowd.raters.audit import (
 )
 from torchcrowd.raters.base import (
     RaterModel,
-    add_to_rows_,
+    anchor_numbers,
     filled,
-    mean_over_raters,
-    multiply,
+    pin_anchors_,
     softmax_,
-    tally,
+    sparse_sum,
+    to_shares_,
     vote_shares,
 )
-from torchcrowd.raters.categorical import RATER_MODELS, Glad, OneCoin, build_raters, default_name
-from torchcrowd.raters.confusion import (
-    MIN_COUNT,
-    MatrixRaters,
-    OrdinalRaters,
-    PlainConfusion,
-    ShrunkConfusion,
-)
+from torchcrowd.raters.categorical import RATER_MODELS, build_raters, default_name
+from torchcrowd.raters.confusion import MIN_COUNT, OrdinalRaters
 from torchcrowd.raters.dependence import (
+    TWO_RATERS,
+    SinglyRated,
     design_effect,
     discount_retests,
-    find_lone_items,
+    find_singly_rated,
     harmful_correlation,
     residual_correlation,
     retest_correlation,
     sample_items,
     shared_error,
 )
+from torchcrowd.raters.effects import of_rater
 from torchcrowd.raters.gaussian import (
     GaussianRaters,
     Normal,
@@ -79,6 +73,11 @@ MAX_LEAD_LOST = 0.9  # of the likeliest class's lead over any other
 MIN_FORECAST = 1e-6  # so that features alone never rule out a class
 
 GAUSSIAN, MAJORITY, ORDINAL = "gaussian", "majority", "ordinal"
+PLAIN = "dawid_skene"  # which stays as it was published
+# Their belief is mixed with the first round's. Ordinal raters have too few parameters to need it.
+OVERFITTING = ("shrunk", "one_coin", "mace")
+# These cannot lean toward a class, so learnt shares would take the crowd's lean for the truth.
+EVEN_SHARES = ("one_coin", "glad")
 MODELS = ("auto", *RATER_MODELS, GAUSSIAN)
 # Items x classes. EM holds about five arrays of this size.
 MAX_POSTERIOR_CELLS = 100_000_000
@@ -108,7 +107,7 @@ class Consensus:
     """
 
     model: str
-    latent: Latent
+    latent: LatentClass | LatentNumber | PlainMean
     annotators: pd.Index
     classes: pd.Index | None
     scale: Scale
@@ -133,18 +132,15 @@ class Consensus:
         seed: int = 0,
         higher_is_better: bool = False,
     ) -> Audit:
-        """`audit_raters` against this model's `belief`. Ordinal raters also show where they cut
-        between grades.
+        """`audit_raters` against this model's `belief`, with ordinal raters' cut points.
 
         `anchors` [items], in the fitted coding, screen the raters.
         """
         known = None
         # A rater model is certain only of its anchors.
         if belief.expected is not None and self.model != MAJORITY:
-            certain = torch.tensor(
-                np.where(belief.sd == 0, belief.expected, np.nan), device=ratings.device
-            )
-            known = steering_anchors(ratings, certain).cpu().numpy()
+            certain = torch.tensor(np.where(belief.sd == 0, belief.expected, np.nan))
+            known = steering_anchors(ratings.to("cpu"), certain).numpy()
         audit = audit_raters(
             ratings,
             probabilities=belief.probabilities,
@@ -169,19 +165,13 @@ class Consensus:
         return replace(audit, annotators=audit.annotators.join(table))
 
     def recode(self, ratings: Ratings) -> Ratings:
-        """The same ratings with this model's classes, scale and worth of retests, and `latent`'s
-        rater numbers.
-        """
-        known = self.annotators.get_indexer(ratings.annotators)
-        ratings = discount_retests(ratings, self.retest_correlation[known])
-        ratings = self.with_classes(ratings)
-        stranger = len(self.annotators)
-        if not ratings.annotators.equals(self.annotators):
-            positions = torch.tensor(known, device=ratings.device)
-            ratings = replace(
-                ratings, annotator=positions.where(positions >= 0, stranger)[ratings.annotator]
-            )
-        return replace(ratings, annotators=pd.RangeIndex(stranger + 1))
+        """The same ratings with this model's classes, scale, retest counts and rater numbers."""
+        position = self.annotators.get_indexer(ratings.annotators)
+        ratings = self.with_classes(discount_retests(ratings, self.retest_correlation[position]))
+        raters = pd.RangeIndex(len(self.annotators) + 1)
+        # A stranger's -1 becomes the last rater.
+        number = torch.tensor(position % len(raters), device=ratings.device)
+        return replace(ratings, annotator=of_rater(ratings, number), annotators=raters)
 
     def with_classes(self, ratings: Ratings) -> Ratings:
         """The same ratings with this model's classes and scale."""
@@ -190,21 +180,17 @@ class Consensus:
                 f"The model was fitted on a {self.scale} scale, not a {ratings.scale} one. Set "
                 "the scale."
             )
-        if (
-            self.classes is not None
-            and ratings.classes is not None
-            and not ratings.classes.equals(self.classes)
-        ):
-            value = torch.tensor(self.classes.get_indexer(ratings.classes), device=ratings.device)[
-                ratings.value
-            ]
-            if len(unknown := ratings.classes[ratings.value[value < 0].unique().cpu().numpy()]):
-                raise InputError(
-                    f"The labels {listing(unknown)} are not among the fitted classes "
-                    f"({listing(self.classes)}). Correct them, or fit again."
-                )
-            ratings = replace(ratings, value=value)
-        return replace(ratings, classes=self.classes, scale=self.scale)
+        if self.classes is None or ratings.classes is None:
+            return ratings
+        position = torch.tensor(self.classes.get_indexer(ratings.classes), device=ratings.device)
+        value = position.index_select(0, ratings.value)
+        if (value < 0).any():
+            unknown = ratings.classes[ratings.value[value < 0].unique().tolist()]
+            raise InputError(
+                f"The labels {listing(unknown)} are not among the fitted classes "
+                f"({listing(self.classes)}). Correct them, or fit again."
+            )
+        return replace(ratings, value=value, classes=self.classes, scale=self.scale)
 
     def export_state(self) -> dict[str, Any]:
         """A tree for `data.storage`."""
@@ -231,36 +217,23 @@ class Consensus:
         # Format 1 took retests as independent, and the likeliest grade as the label.
         correlation = np.array(state.get("retest_correlation", [0.0] * (len(annotators) + 1)))
         median = state.get("median", False)
-        return cls(
-            state["model"],
-            latent.to(device),
-            annotators,
-            classes,
-            state["scale"],
-            correlation,
-            median,
-        )
+        latent.to(device)
+        return cls(state["model"], latent, annotators, classes, state["scale"], correlation, median)
 
 
 @torch.no_grad()
 def fit_consensus(
-    ratings: Ratings,
-    model: str = "auto",
-    *,
-    anchors: Tensor | None = None,
-    max_iter: int = 100,
-    tol: float = 1e-5,
-    calibrate: bool = True,
-    progress: Progress = no_progress,
+    ratings: Ratings, model: str = "auto", *, anchors: Tensor | None = None, **options: Any
 ) -> tuple[Consensus, Prediction]:
     """The fitted model, and its belief about these items.
 
-    `anchors` is [items]: class positions or values, else NaN.
+    `anchors` is [items]: class positions or values, else NaN. The `options` are `Fitting`'s.
     """
-    check_range("max_iter", max_iter, 1)
-    check_range("tol", tol, 0)
+    fitting = Fitting(**options)
+    check_range("max_iter", fitting.max_iter, 1)
+    check_range("tol", fitting.tol, 0)
     plain_numbers = model == "auto" and ratings.classes is None and anchors is None
-    if plain_numbers and discount_retests(ratings).totals().max() < 1.5:
+    if plain_numbers and discount_retests(ratings).totals().max() < TWO_RATERS:
         model = MAJORITY  # nothing tells a rater's noise from the spread of their items
     model, scale = resolve_model(model, ratings)
     if len(ratings) * ratings.class_count > MAX_POSTERIOR_CELLS:
@@ -271,28 +244,26 @@ def fit_consensus(
     keep_freed_memory()
     latent = _new_latent(model, ratings.annotators, ratings.classes).to(ratings.device)
     correlation = np.append(retest_correlation(ratings), 1.0)
-    if model == PlainConfusion.name:  # Dawid and Skene take repeats as independent
+    if model == PLAIN:  # Dawid and Skene take repeats as independent
         correlation[:] = 0
     consensus = Consensus(model, latent, ratings.annotators, ratings.classes, scale, correlation)
     ratings = consensus.recode(ratings)
-    latent.fit(ratings, anchors, Fitting(max_iter, tol, calibrate, progress))
+    latent.fit(ratings, anchors, fitting)
     return consensus, latent.predict(ratings, anchors)
 
 
 def consensus_with_forecast(
     ratings: Ratings, forecast: np.ndarray, model: str = "auto", anchors: Tensor | None = None
 ) -> Prediction:
-    """The ratings' consensus, updated by Bayes' rule with a `forecast` [items, classes] from
-    features.
+    """The consensus, updated by Bayes' rule with a `forecast` [items, classes] from features.
 
     A classifier's own consensus is too sure, since it has learnt the very labels that it confirms.
     """
     _, belief = fit_consensus(ratings, model, anchors=anchors)
     forecast = forecast.clip(MIN_FORECAST)
     joint = belief.probabilities * forecast / forecast.mean(0)
-    return Prediction.of_classes(
-        joint / joint.sum(1, keepdims=True), ratings.classes, ratings.scale
-    )
+    joint /= joint.sum(1, keepdims=True)
+    return Prediction.of_classes(joint, ratings.classes, ratings.scale)
 
 
 def consensus_device(device: Device, ratings: Ratings) -> torch.device:
@@ -301,8 +272,9 @@ def consensus_device(device: Device, ratings: Ratings) -> torch.device:
 
 
 def resolve_model(model: str, ratings: Ratings) -> tuple[str, Scale]:
-    """The model that `auto` stands for, and its scale: asking for an ordered model puts numeric
-    classes in order.
+    """The model that `auto` stands for, and its scale.
+
+    Asking for an ordered model puts numeric classes in order.
     """
     check_choice("model", model, MODELS)
     scale = ratings.scale
@@ -313,7 +285,9 @@ def resolve_model(model: str, ratings: Ratings) -> tuple[str, Scale]:
                 f"--model {model} needs classes, but the scale is continuous. Use gaussian or "
                 "majority."
             )
-        return (GAUSSIAN if raters > 1 else MAJORITY) if model == "auto" else model, scale
+        if model == "auto":
+            model = GAUSSIAN if raters > 1 else MAJORITY
+        return model, scale
     if model == "auto" or ratings.class_count == 1:
         return default_name(raters, ratings.class_count, scale), scale
     if ratings.anonymous and model != MAJORITY:
@@ -322,10 +296,8 @@ def resolve_model(model: str, ratings: Ratings) -> tuple[str, Scale]:
             "majority."
         )
     if model in (ORDINAL, GAUSSIAN) and scale == "nominal":
-        if not (
-            pd.api.types.is_numeric_dtype(ratings.classes)
-            and ratings.classes.is_monotonic_increasing
-        ):
+        is_numeric = pd.api.types.is_numeric_dtype(ratings.classes)
+        if not (is_numeric and ratings.classes.is_monotonic_increasing):
             raise InputError(
                 f"--model {model} needs ordered grades. Pass --scale ordinal, and the order in "
                 "--classes."
@@ -334,19 +306,10 @@ def resolve_model(model: str, ratings: Ratings) -> tuple[str, Scale]:
     return model, scale
 
 
-class Latent(nn.Module, ABC):
-    """Throughout, `anchors` is [items]: the class position or value where it is known, else NaN."""
+class LatentClass(nn.Module):
+    """Truths are classes, whose prior is `log_shares` [classes].
 
-    @abstractmethod
-    def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None: ...
-
-    @abstractmethod
-    def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction: ...
-
-
-class LatentClass(Latent):
-    """`log_shares` [classes] is the prior; `shared_error` is the correlation by which confidence is
-    tempered.
+    `shared_error` is the correlation by which confidence is tempered.
 
     Where panels see different cases, `case_mix` [annotators, classes] holds the shares in each
     rater's panel, and an item's prior is the mean over its raters.
@@ -370,102 +333,93 @@ class LatentClass(Latent):
 
     @torch.no_grad()
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
-        known = _KnownClasses(anchors, ratings.class_count)
-        sample, rows = sample_items(ratings)
-        known_in_sample = _KnownClasses(
-            None if anchors is None else anchors[rows], ratings.class_count
-        )
-        posterior = known.fix(self._vote_shares(ratings))
-        worth = None
-        dependent = self.raters.name == ShrunkConfusion.name  # until the ratings show otherwise
-        panels = None if self.raters.fixed else unlike_panels(ratings, sample)
-        without_prior = self.raters.fixed or isinstance(self.raters, PlainConfusion)
-        lone = None if without_prior else find_lone_items(ratings, posterior, anchors)
-        # GLAD's ease already makes the raters of an item err together.
-        calibrate = fitting.calibrate and not isinstance(self.raters, Glad)
-        # Ordinal raters have few parameters, and plain Dawid-Skene stays as it was published.
-        overfits = not (without_prior or isinstance(self.raters, OrdinalRaters))
+        """EM, from the plain vote. A sample of the items measures convergence and shared error."""
+        name = self.raters.name
+        posterior = pin_anchors_(vote_shares(ratings), anchors)
+        if self.raters.fixed:
+            self._update_shares(posterior, None)
+            return
+        panels = None if name == PLAIN else unlike_panels(ratings)
+        singly_rated = None if name == PLAIN else find_singly_rated(ratings, posterior, anchors)
+        sample, stride = sample_items(ratings)
+        sample_anchors = None if anchors is None else anchors[::stride]
+        dependent = name == "shrunk"  # until the ratings show otherwise
+        inflation = None
+
         for done in range(1, fitting.max_iter + 1):
-            previous = posterior[rows].clone()
-            if lone is not None:
-                lone.hold_(posterior)
-            self._update_shares(posterior, panels)
-            if self.raters.fixed:
-                return
-            if lone is not None:
-                lone.weigh_anchors_(posterior)
-            self.raters.update(ratings, posterior[None], adapt=done <= ADAPTING_ROUNDS)
-            if done == 1 and calibrate and overfits:
+            previous = posterior[::stride].clone()
+            self._maximise(ratings, posterior, panels, singly_rated, adapt=done <= ADAPTING_ROUNDS)
+            if done == 1 and fitting.calibrate and name in OVERFITTING:
                 self.first_round = deepcopy(self)
-            if done in CORRELATION_ROUNDS and dependent:
-                correlation = harmful_correlation(self._correlation(sample, known_in_sample))
+            if dependent and done in CORRELATION_ROUNDS:
+                correlation = harmful_correlation(self._correlation(sample, sample_anchors))
                 dependent = bool(correlation)
-                worth = 1 / design_effect(ratings, correlation)[:, None] if dependent else None
-            del posterior  # so that the next one takes its memory, which is still in the cache
-            posterior = known.fix(softmax_(self._log_joint(ratings, worth)))
+                inflation = design_effect(ratings, correlation)[:, None] if dependent else None
+            posterior = pin_anchors_(softmax_(self._log_joint(ratings, inflation)), anchors)
             fitting.progress(STAGE, done, fitting.max_iter)
             # The likelihood would be a poor guide: it is flat while EM leaves a tie between two
             # camps of raters.
-            if fitting.tol and previous.sub_(posterior[rows]).abs_().sum() < fitting.tol * len(
-                sample
-            ):
+            if fitting.tol and previous.dist(posterior[::stride], 1) < fitting.tol * len(sample):
                 fitting.progress(STAGE, done, done)
                 break
-        if calibrate:
-            self.shared_error = shared_error(sample, self._correlation(sample, known_in_sample))
+
+        # GLAD's ease already makes the raters of an item err together.
+        if fitting.calibrate and name != "glad":
+            self.shared_error = shared_error(sample, self._correlation(sample, sample_anchors))
 
     def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:
         if self.raters.fixed:
             posterior = self.raters.infer(ratings, self.log_shares)[0]
         else:
-            dependence = design_effect(ratings, self.shared_error)[:, None]
-            posterior = softmax_(self._log_joint(ratings).div_(dependence))
+            inflation = design_effect(ratings, self.shared_error)[:, None]
+            posterior = softmax_(self._log_joint(ratings).div_(inflation))
             if self.first_round is not None:
-                first = softmax_(self.first_round._log_joint(ratings).div_(dependence))
+                first = softmax_(self.first_round._log_joint(ratings).div_(inflation))
                 weight = FIRST_ROUND_WEIGHT / (FIRST_ROUND_WEIGHT + ratings.totals())
                 posterior = _mix_keeping_label(posterior, first, weight)
-        posterior = _KnownClasses(anchors, ratings.class_count).fix(posterior)
-        return Prediction.of_classes(posterior.cpu().numpy(), ratings.classes, ratings.scale)
+        probabilities = pin_anchors_(posterior, anchors).cpu().numpy()
+        return Prediction.of_classes(probabilities, ratings.classes, ratings.scale)
 
-    def _vote_shares(self, ratings: Ratings) -> Tensor:
-        if not isinstance(self.raters, MatrixRaters):
-            return vote_shares(ratings)
-        # These raters need the tally anyway, and it counts votes in a third of the time.
-        identity = (
-            self.log_shares.new_ones(ratings.class_count).diag().repeat(len(ratings.annotators), 1)
-        )
-        votes = multiply(tally(ratings).matrix, identity[None])[0]
-        return votes.div_(votes.sum(-1, keepdim=True).clamp_min(torch.finfo(votes.dtype).tiny))
+    def _maximise(
+        self,
+        ratings: Ratings,
+        posterior: Tensor,
+        panels: Panels | None,
+        singly_rated: SinglyRated | None,
+        adapt: bool,
+    ) -> None:
+        """The M-step, which spoils `posterior`."""
+        if singly_rated:
+            posterior.index_copy_(0, singly_rated.rows, singly_rated.belief)
+        if self.raters.name not in EVEN_SHARES:
+            self._update_shares(posterior, panels)
+        if singly_rated:
+            posterior[singly_rated.anchored] *= singly_rated.anchor_weight
+        self.raters.update(ratings, posterior[None], adapt)
 
     def _update_shares(self, posterior: Tensor, panels: Panels | None) -> None:
-        # These raters cannot lean toward a class, so learnt shares would take the crowd's lean for
-        # the truth.
-        if isinstance(self.raters, OneCoin | Glad):
-            return
-        plain = isinstance(self.raters, PlainConfusion)
-        self.log_shares = (posterior.sum(0) + (MIN_COUNT if plain else 1.0)).log().log_softmax(0)
-        if panels is not None and not plain:
+        pseudo_count = MIN_COUNT if self.raters.name == PLAIN else 1.0
+        self.log_shares = (posterior.sum(0) + pseudo_count).log().log_softmax(0)
+        if panels is not None:
             cases = panels.case_totals(posterior[None])[0] + PRIOR_ITEMS * self.log_shares.exp()
-            self.case_mix = (cases / cases.sum(1, keepdim=True))[panels.of_rater]
+            self.case_mix = to_shares_(cases)[panels.of_rater]
 
-    def _log_joint(self, ratings: Ratings, worth: Tensor | None = None) -> Tensor:
-        """`worth` [items, 1] is the share of an independent rating that each of an item's ratings
-        counts for.
-        """
+    def _log_joint(self, ratings: Ratings, inflation: Tensor | None = None) -> Tensor:
+        """[items, classes]. `inflation` [items, 1] is the `design_effect` of an item's ratings."""
         likelihood = self.raters(ratings)[0]
-        likelihood = likelihood if worth is None else likelihood.mul_(worth)
+        if inflation is not None:
+            likelihood.div_(inflation)
         if self.case_mix is None:
-            return add_to_rows_(likelihood, self.log_shares)
-        shares = mean_over_raters(ratings, self.case_mix)
+            return likelihood.add_(self.log_shares)
+        shares = to_shares_(sparse_sum(ratings, "item", "rater", self.case_mix[None])[0])
         return likelihood.add_(shares.log().where(shares > 0, self.log_shares))
 
-    def _correlation(self, ratings: Ratings, known: _KnownClasses) -> Tensor:
-        return residual_correlation(
-            ratings, known.fix(softmax_(self._log_joint(ratings))), self.raters.recall()[0]
-        )
+    def _correlation(self, ratings: Ratings, anchors: Tensor | None) -> Tensor:
+        posterior = pin_anchors_(softmax_(self._log_joint(ratings)), anchors)
+        return residual_correlation(ratings, posterior, self.raters.recall()[0])
 
 
-class LatentNumber(Latent):
+class LatentNumber(nn.Module):
     """Truths are drawn from one Gaussian, whose mean and variance are `moments`."""
 
     moments: Tensor
@@ -477,23 +431,21 @@ class LatentNumber(Latent):
 
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
         self.raters = GaussianRaters.for_ratings(ratings)
-        values = _anchor_values(anchors, ratings)
-        values = None if values is None else steering_anchors(ratings, values)
-        truth = estimate_raters(
-            self.raters, ratings, values, max_iter=fitting.max_iter, tol=fitting.tol
+        if anchors is not None:
+            anchors = steering_anchors(ratings, anchor_numbers(ratings, anchors))
+        mean, variance = estimate_raters(
+            self.raters, ratings, anchors, max_iter=fitting.max_iter, tol=fitting.tol
         )
-        self.moments = torch.stack(
-            [truth.mean.mean(), truth.mean.var(correction=0) + truth.variance.mean()]
-        )
+        self.moments = torch.stack([mean.mean(), mean.var(correction=0) + variance.mean()])
 
     def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:
         return _of_normal(self.raters(ratings).posterior(Normal(*self.moments)), ratings, anchors)
 
 
-class PlainMean(Latent):
+class PlainMean(nn.Module):
     """Each item's mean rating, and its standard error.
 
-    `moments`: overall mean and variance, variance within items.
+    `moments` holds the overall mean and variance, and the variance within items.
     """
 
     moments: Tensor
@@ -504,34 +456,17 @@ class PlainMean(Latent):
 
     def fit(self, ratings: Ratings, anchors: Tensor | None, fitting: Fitting) -> None:
         within = variance_within_items(ratings)
-        if ratings.totals().max() < 1.5:  # with no second opinion, the error of a rating is unknown
-            within = within.new_tensor(torch.nan)
-        self.moments = torch.stack(
-            [ratings.value.mean(), within.new_tensor(rating_spread(ratings)), within]
-        )
+        if ratings.totals().max() < TWO_RATERS:  # then the error of a rating is unknown
+            within.fill_(torch.nan)
+        spread = within.new_tensor(rating_spread(ratings))
+        self.moments = torch.stack([ratings.value.mean(), spread, within])
 
     def predict(self, ratings: Ratings, anchors: Tensor | None) -> Prediction:
         centre, spread, within = self.moments
         totals = ratings.totals()
-        truth = Normal(
-            ratings.mean().where(totals > 0, centre), (within / totals).where(totals > 0, spread)
-        )
-        return _of_normal(truth, ratings, anchors)
-
-
-class _KnownClasses:
-    def __init__(self, anchors: Tensor | None, classes: int) -> None:
-        self.known: tuple[Tensor, Tensor] | None = None
-        if anchors is not None:
-            rows = anchors.isfinite().nonzero()[:, 0]
-            self.known = (
-                rows,
-                (anchors[rows, None] == torch.arange(classes, device=anchors.device)).double(),
-            )
-
-    def fix(self, posterior: Tensor) -> Tensor:
-        """Overwrites the anchored rows of `posterior` [items, classes]."""
-        return posterior if self.known is None else posterior.index_copy_(0, *self.known)
+        mean = ratings.mean().where(totals > 0, centre)
+        variance = (within / totals).where(totals > 0, spread)
+        return _of_normal(Normal(mean, variance), ratings, anchors)
 
 
 def _mix_keeping_label(belief: Tensor, other: Tensor, weight: Tensor) -> Tensor:
@@ -546,30 +481,23 @@ def _mix_keeping_label(belief: Tensor, other: Tensor, weight: Tensor) -> Tensor:
     return belief.lerp_(other, weight.minimum(MAX_LEAD_LOST * tipping_weight)[:, None])
 
 
-def _anchor_values(anchors: Tensor | None, ratings: Ratings) -> Tensor | None:
-    if anchors is None or ratings.classes is None:
-        return anchors
-    return ratings.levels[anchors.nan_to_num().long()].where(anchors.isfinite(), anchors)
-
-
 def _of_normal(truth: Normal, ratings: Ratings, anchors: Tensor | None) -> Prediction:
     probabilities = None
     if ratings.classes is not None:
-        known = _KnownClasses(anchors, ratings.class_count)
-        probabilities = known.fix(grade_probabilities(truth, ratings.levels)).cpu().numpy()
-    if (values := _anchor_values(anchors, ratings)) is not None:
-        truth = Normal(
-            truth.mean.where(values.isnan(), values), truth.variance.where(values.isnan(), 0.0)
-        )
-    sd = truth.variance.sqrt().cpu().numpy()
-    return Prediction(probabilities=probabilities, expected=truth.mean.cpu().numpy(), sd=sd)
+        grades = grade_probabilities(truth, ratings.levels)
+        probabilities = pin_anchors_(grades, anchors).cpu().numpy()
+    mean, sd = truth.mean, truth.variance.sqrt()
+    if anchors is not None:
+        mean = mean.where(anchors.isnan(), anchor_numbers(ratings, anchors))
+        sd = sd.where(anchors.isnan(), 0.0)
+    return Prediction(probabilities=probabilities, expected=mean.cpu().numpy(), sd=sd.cpu().numpy())
 
 
-def _new_latent(model: str, annotators: pd.Index, classes: pd.Index | None) -> Latent:
+def _new_latent(
+    model: str, annotators: pd.Index, classes: pd.Index | None
+) -> LatentClass | LatentNumber | PlainMean:
     if model == GAUSSIAN:
         return LatentNumber(len(annotators) + 1)
-    return (
-        PlainMean()
-        if classes is None
-        else LatentClass(build_raters(model, len(annotators) + 1, len(classes)))
-    )
+    if classes is None:
+        return PlainMean()
+    return LatentClass(build_raters(model, len(annotators) + 1, len(classes)))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.errors import InputError
 from torchcrowd.models.consensus import GAUSSIAN, Fitting, LatentClass, resolve_model
-from torchcrowd.raters.base import RaterModel, normalise
+from torchcrowd.raters.base import RaterModel
 from torchcrowd.raters.categorical import make_raters
 from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, estimate_raters, rating_spread
@@ -20,8 +21,7 @@ COLUMNS = ("annotator", "value", "count")
 
 
 class CrowdLoss(nn.Module):
-    """Minus the log probability of a batch's ratings, the truth being summed out; averaged over the
-    batch's items.
+    """Minus the mean log probability of an item's ratings, the truth being summed out.
 
     `ratings` are the training ratings, in any form that `y` takes; `model` (but for `glad`) and
     `scale` are as in `DawidSkene`.
@@ -52,9 +52,8 @@ class CrowdLoss(nn.Module):
         if model == GAUSSIAN or ratings.classes is None:
             self.raters = GaussianRaters.for_predictor(ratings)
             # What the network's input cannot explain; without it the raters would take the blame.
-            self.log_residual = nn.Parameter(
-                ratings.count.new_tensor(rating_spread(ratings) / 2).log()
-            )
+            residual = ratings.count.new_tensor(rating_spread(ratings) / 2)
+            self.log_residual = nn.Parameter(residual.log())
             if len(shared.item):
                 estimate_raters(self.raters, shared, max_iter=WARM_START.max_iter)
         else:
@@ -70,18 +69,17 @@ class CrowdLoss(nn.Module):
         self.register_buffer("starts", nn.functional.pad(sizes.cumsum(0), (1, 0)), persistent=False)
 
     def forward(self, output: Tensor, batch: Tensor | Ratings) -> Tensor:
-        """`batch` is the items' positions in the training ratings, [batch]; or `Ratings` with the
-        same raters and classes, such as a slice of them or a validation set. The raters' prior is
-        added only in training mode.
+        """`batch` is the items' positions in the training ratings, [batch].
+
+        It may also be `Ratings` with the same raters and classes, such as a slice of them or a
+        validation set. The raters' prior is added only in training mode.
         """
         evidence = self._infer(output, batch)[1]
         prior = self.raters.log_prior().sum() / len(self._coding) if self.training else 0.0
         return -(evidence.mean() + prior).to(output.dtype)
 
     def posterior(self, output: Tensor, batch: Tensor | Ratings) -> Tensor:
-        """The truth given both the output and the ratings: probabilities [batch, classes], or its
-        mean [batch].
-        """
+        """The truth given the output and the ratings: [batch, classes], or its mean [batch]."""
         return self._infer(output, batch)[0].to(output.dtype)
 
     def _infer(self, output: Tensor, batch: Tensor | Ratings) -> tuple[Tensor, Tensor]:
@@ -98,10 +96,10 @@ class CrowdLoss(nn.Module):
         _check_shape(output, (size, ratings.class_count))
         if self.raters.fixed:
             return self.raters.infer(ratings, output.log_softmax(-1))
-        terms = (
-            self.raters.rating_terms(ratings.annotator, ratings.value)[0] * ratings.count[:, None]
-        )
-        return normalise(output.log_softmax(-1).index_add(0, ratings.item, terms.to(output.dtype)))
+        terms = self.raters.rating_terms(ratings.annotator, ratings.value)[0]
+        terms = (terms * ratings.count[:, None]).to(output)
+        log_joint = output.log_softmax(-1).index_add(0, ratings.item, terms)
+        return log_joint.softmax(-1), log_joint.logsumexp(-1)
 
     def _gather(self, positions: Tensor) -> Ratings:
         positions = torch.as_tensor(positions, device=self.starts.device)
@@ -117,11 +115,8 @@ class CrowdLoss(nn.Module):
         return replace(self._coding, item=item, items=pd.RangeIndex(len(positions)), **columns)
 
     def _checked(self, ratings: Ratings) -> Ratings:
-        own = self._coding
-        same_classes = (
-            ratings.classes is None if own.classes is None else own.classes.equals(ratings.classes)
-        )
-        if not (same_classes and own.annotators.equals(ratings.annotators)):
+        same_classes = np.array_equal(self.classes, ratings.classes)  # type: ignore[arg-type]
+        if not (same_classes and self._coding.annotators.equals(ratings.annotators)):
             raise InputError(
                 "The batch has other raters or classes than the training ratings. Slice both from "
                 "one set."

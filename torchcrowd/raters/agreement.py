@@ -1,5 +1,4 @@
-"""How well the raters agree with each other: Krippendorff's alpha, Fleiss' kappa and intraclass
-correlations.
+"""How well raters agree, with each other and with themselves.
 
 Each statistic is a function of a few sums over items, so its bootstrap is one matrix product.
 """
@@ -7,10 +6,11 @@ Each statistic is a function of a few sums over items, so its bootstrap is one m
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.dependence import Retests, find_retests, same_class_totals
+from torchcrowd.raters.dependence import differences, find_retests, first_ratings
 
 DRAWS = 1000
 # Past this many items, random blocks of them are resampled instead: the same interval, at a fixed
@@ -21,11 +21,10 @@ MIN_ITEMS = 10  # with five, a 95% bootstrap interval of alpha holds the truth i
 Statistics = dict[str, np.ndarray]
 
 
-def measure_agreement(
-    ratings: Ratings, *, seed: int = 0, retests: Retests | None = None
-) -> dict[str, dict[str, Any]]:
-    """By name, each statistic's `value` and 95% interval (`low`, `high`); all None, with a
-    `reason`, if undefined.
+def measure_agreement(ratings: Ratings, *, seed: int = 0) -> dict[str, dict[str, Any]]:
+    """Krippendorff's alpha, Fleiss' kappa and the intraclass correlations, by name.
+
+    Each has a `value` and a 95% interval (`low`, `high`): all None, with a `reason`, if undefined.
 
     They use the items with two raters or more, and each rater's first rating of an item. Fleiss'
     kappa needs classes and the ICCs an order. `icc1` and `icc1k` are one-way, for one rater and for
@@ -34,61 +33,69 @@ def measure_agreement(
     item.
     """
     ratings = ratings.to("cpu")
-    sample = _Bootstrap(ratings, retests or find_retests(ratings), np.random.default_rng(seed))
-    names = ["krippendorff_alpha"] + ["fleiss_kappa"] * (ratings.classes is not None)
-    names += ["icc1", "icc1k"] * (ratings.scale != "nominal")
-    if not len(sample.value):
-        return {name: _undefined("no item has two raters") for name in names}
-    if (sample.value == sample.value[0]).all():
-        return {
-            name: _undefined("all ratings of the items with two raters are the same")
-            for name in names
+    sample = _Bootstrap(ratings, np.random.default_rng(seed))
+    has_classes, is_ordered = ratings.classes is not None, ratings.scale != "nominal"
+    if (sample.value == sample.value[:1]).all():
+        reason = "no item has two raters"
+        if len(sample.value):
+            reason = "all ratings of the items with two raters are the same"
+        suits = {
+            "krippendorff_alpha": True,
+            "fleiss_kappa": has_classes,
+            "icc1": is_ordered,
+            "icc1k": is_ordered,
         }
+        return {name: _undefined(reason) for name in suits if suits[name]}
 
     statistics: Statistics = {}
     with np.errstate(divide="ignore", invalid="ignore"):
-        if ratings.classes is not None:
-            statistics |= _of_classes(sample, ratings.class_count)
-        if ratings.scale != "nominal":
-            numbers = (
-                sample.value if ratings.classes is None else ratings.levels.numpy()[sample.value]
-            )
-            distances = _mid_ranks(sample) if ratings.scale == "ordinal" else numbers
-            statistics |= {"krippendorff_alpha": _interval_alpha(sample, distances)} | _intraclass(
-                sample, numbers
-            )
+        if has_classes:
+            statistics |= _of_classes(sample)
+        if is_ordered:
+            numbers = ratings.levels.numpy()[sample.value] if has_classes else sample.value
+            positions = _mid_ranks(sample) if has_classes else numbers
+            statistics["krippendorff_alpha"] = _interval_alpha(sample, positions)
+            statistics |= _intraclass(sample, numbers)
     return {name: _with_interval(values, len(sample.sizes)) for name, values in statistics.items()}
 
 
-def retest_reliability(
-    ratings: Ratings, retests: Retests, seed: int = 0
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """Intra-rater reliability, by rater and pooled: Krippendorff's alpha between a rater's repeats
-    of an item.
+def retest_table(ratings: Ratings) -> pd.DataFrame:
+    """By rater: the number of retests, the share that gave the same class, and a retest's SD."""
+    earlier, later, *_ = find_retests(ratings)
+    annotator = ratings.annotator.numpy()[later]
+    retests = np.bincount(annotator, minlength=len(ratings.annotators))
+    numbers = ratings.numbers.numpy()
+    change = numbers[later] - numbers[earlier]
+    table = pd.DataFrame({"retests": retests})
+    if ratings.classes is not None:
+        table["retest_agreement"] = np.bincount(annotator, change == 0, len(table)) / retests
+    if ratings.scale != "nominal":
+        table["retest_sd"] = np.sqrt(np.bincount(annotator, change**2 / 2, len(table)) / retests)
+    return table
+
+
+def retest_reliability(ratings: Ratings, seed: int) -> tuple[np.ndarray, dict[str, Any]]:
+    """Krippendorff's alpha between a rater's repeats of an item: by rater, and pooled.
 
     Chance is the disagreement among that rater's own answers, so an offset or a habit earns
     nothing. Ordered scales use the squared distance, as an ICC does. The pooled interval resamples
     the items.
     """
-    annotator = ratings.annotator.numpy()
-    given = np.bincount(annotator)[annotator]
-    if ratings.scale == "nominal":
-        value = ratings.value.numpy()
-        observed = (value[retests.earlier] != value[retests.later]).astype(float)
-        unlike = given - same_class_totals(ratings, annotator, np.ones(len(value)))
-    else:
-        value = ratings.numbers.numpy()
-        observed = (value[retests.earlier] - value[retests.later]) ** 2
-        squares = (value - np.bincount(annotator, value)[annotator] / given) ** 2
-        unlike = given * squares + np.bincount(annotator, squares)[annotator]
-    by_chance = np.bincount(annotator, unlike)[annotator] / (given * (given - 1))
-    pairs = np.stack([observed, by_chance[retests.later]])
+    earlier, later, *_ = find_retests(ratings)
+    annotator, numbers = ratings.annotator.numpy(), ratings.numbers.numpy()
+    change = numbers[later] - numbers[earlier]
+    observed = change != 0 if ratings.scale == "nominal" else change**2
+    given = np.bincount(annotator)
+    unlike = np.bincount(annotator, differences(ratings, annotator, np.ones(len(annotator))))
+    by_chance = (unlike / (given * (given - 1)))[annotator[later]]
 
-    own = [np.bincount(annotator[retests.later], part, len(ratings.annotators)) for part in pairs]
-    block = np.unique(ratings.item.numpy()[retests.later], return_inverse=True)[1] % MAX_BLOCKS
-    weights = _draws(block.max() + 1, np.random.default_rng(seed))
-    pooled = [weights @ np.bincount(block, part) for part in pairs]
-    return 1 - own[0] / own[1], _with_interval(1 - pooled[0] / pooled[1], block.max() + 1)
+    parts = observed, by_chance
+    by_rater = [np.bincount(annotator[later], part, len(ratings.annotators)) for part in parts]
+    block = np.unique(ratings.item.numpy()[later], return_inverse=True)[1] % MAX_BLOCKS
+    blocks = block.max() + 1
+    weights = _draws(blocks, np.random.default_rng(seed))
+    pooled = [weights @ np.bincount(block, part) for part in parts]
+    return 1 - np.divide(*by_rater), _with_interval(1 - np.divide(*pooled), blocks)
 
 
 def _draws(blocks: int, rng: np.random.Generator) -> np.ndarray:
@@ -99,27 +106,27 @@ def _draws(blocks: int, rng: np.random.Generator) -> np.ndarray:
 class _Bootstrap:
     """The ratings that can be paired, and the bootstrap's weights on their items.
 
-    Draw 0 is the sample itself.
+    Draw 0 is the sample itself. `sizes` [items] counts the ratings; `ratings` and `items` [draws]
+    are the totals.
     """
 
-    def __init__(self, ratings: Ratings, retests: Retests, rng: np.random.Generator) -> None:
-        item, count = ratings.item.numpy(), ratings.count.numpy() * retests.first
-        sizes = np.bincount(item, count, len(ratings))
+    def __init__(self, ratings: Ratings, rng: np.random.Generator) -> None:
+        ratings = first_ratings(ratings)
+        item, sizes = ratings.item.numpy(), ratings.totals().numpy()
         paired = sizes >= 2
-        kept = paired[item] & retests.first
+        kept = paired[item]
         self.item = (np.cumsum(paired) - 1)[item[kept]]
         self.annotator, self.value = ratings.annotator.numpy()[kept], ratings.value.numpy()[kept]
-        self.count, self.sizes, self.anonymous = count[kept], sizes[paired], ratings.anonymous
+        self.count, self.sizes = ratings.count.numpy()[kept], sizes[paired]
+        self.anonymous = ratings.anonymous
         blocks = max(1, min(len(self.sizes), MAX_BLOCKS))
         self.block = rng.permutation(len(self.sizes)) % blocks
         self.weights, self.rng = _draws(blocks, rng), rng
+        self.ratings, self.items = self.total(self.sizes), self.total(None)
 
-    def per_item(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self.item, self.count * values)
-
-    def total(self, per_item: np.ndarray) -> np.ndarray:
-        """[draws]: the sum over the items of each draw."""
-        return self.weights @ np.bincount(self.block, per_item)
+    def total(self, per_item: np.ndarray | None) -> np.ndarray:
+        """[draws]: the sum over the items of each draw; with None, their number."""
+        return self.weights @ np.bincount(self.block, per_item, self.weights.shape[1])
 
     def totals_by(self, column: np.ndarray, values: np.ndarray) -> np.ndarray:
         """[draws, columns]: the sums of the ratings' `values`, split by `column`."""
@@ -130,25 +137,20 @@ class _Bootstrap:
     def squares(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Sums of squares: about each item's mean [items], and about the grand mean [draws]."""
         centred = numbers - numbers.mean()
-        sums, squares = self.per_item(centred), self.per_item(centred**2)
-        return squares - sums**2 / self.sizes, self.total(squares) - self.total(
-            sums
-        ) ** 2 / self.total(self.sizes)
+        sums = np.bincount(self.item, self.count * centred)
+        squares = np.bincount(self.item, self.count * centred**2)
+        overall = self.total(squares) - self.total(sums) ** 2 / self.ratings
+        return squares - sums**2 / self.sizes, overall
 
 
-def _of_classes(sample: _Bootstrap, classes: int) -> Statistics:
-    votes = sparse.csr_array(
-        (sample.count, (sample.item, sample.value)), (len(sample.sizes), classes)
-    )
-    sizes, ratings = sample.sizes, sample.total(sample.sizes)
-    unlike_pairs = sizes**2 - votes.power(2).sum(1)
+def _of_classes(sample: _Bootstrap) -> Statistics:
+    votes = sparse.csr_array((sample.count, (sample.item, sample.value)))
+    sizes, ratings = sample.sizes, sample.ratings
     unlike_by_chance = ratings**2 - (sample.totals_by(sample.value, sample.count) ** 2).sum(1)
-    disagreement = sample.total(unlike_pairs / (sizes * (sizes - 1))) / sample.total(
-        np.ones_like(sizes)
-    )
+    unlike = (sizes**2 - votes.power(2).sum(1)) / (sizes - 1)
+    disagreement = sample.total(unlike / sizes) / sample.items
     return {
-        "krippendorff_alpha": 1
-        - (ratings - 1) * sample.total(unlike_pairs / (sizes - 1)) / unlike_by_chance,
+        "krippendorff_alpha": 1 - (ratings - 1) * sample.total(unlike) / unlike_by_chance,
         "fleiss_kappa": 1 - disagreement * ratings**2 / unlike_by_chance,
     }
 
@@ -161,24 +163,14 @@ def _mid_ranks(sample: _Bootstrap) -> np.ndarray:
 
 def _interval_alpha(sample: _Bootstrap, numbers: np.ndarray) -> np.ndarray:
     within, overall = sample.squares(numbers)
-    ratings = sample.total(sample.sizes)
-    return (
-        1
-        - sample.total(within * sample.sizes / (sample.sizes - 1))
-        / overall
-        * (ratings - 1)
-        / ratings
-    )
+    observed = sample.total(within * sample.sizes / (sample.sizes - 1))
+    return 1 - observed / overall * (sample.ratings - 1) / sample.ratings
 
 
 def _intraclass(sample: _Bootstrap, numbers: np.ndarray) -> Statistics:
-    """Shrout and Fleiss' coefficients from mean squares; the one-way pair allows items unequal
-    numbers of raters.
-    """
+    """Shrout and Fleiss' coefficients. The one-way pair allows unequal numbers of raters."""
     within_items, overall = sample.squares(numbers)
-    within, ratings, items = (
-        sample.total(part) for part in (within_items, sample.sizes, np.ones_like(sample.sizes))
-    )
+    within, ratings, items = sample.total(within_items), sample.ratings, sample.items
     between, noise = (overall - within) / (items - 1), within / (ratings - items)
     size = (ratings - sample.total(sample.sizes**2) / ratings) / (items - 1)
     statistics = {

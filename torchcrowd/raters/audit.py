@@ -1,24 +1,23 @@
-"""The audit of a set of ratings, given any model's consensus: a verdict on each rater, and the
-items to review.
-"""
+"""The audit of ratings, given any consensus: a verdict on each rater, and the items to review."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import bdtrc
+from scipy.special import bdtrc, chdtrc, ndtri
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
-from torchcrowd.raters.agreement import measure_agreement, retest_reliability
-from torchcrowd.raters.base import confusion_counts, true_class_totals
+from torchcrowd.raters.agreement import measure_agreement, retest_reliability, retest_table
+from torchcrowd.raters.base import anchor_numbers, confusion_counts
 from torchcrowd.raters.categorical import MAX_MATRIX_CELLS
-from torchcrowd.raters.dependence import Retests, find_retests, retest_table
+from torchcrowd.raters.dependence import discount_retests, find_retests, has_retests
+from torchcrowd.raters.effects import rater_totals
+from torchcrowd.raters.gaussian import Normal
 from torchcrowd.raters.panels import find_panels, link_strength
 from torchcrowd.raters.priority import LabelPosterior, label_posterior
 from torchcrowd.raters.skill import Skill, Z, class_skill, number_skill
@@ -51,16 +50,27 @@ MIN_OTHER_TRUTHS = 4
 MIN_LINK = 15
 MAX_NAMED = 3
 
+# Screening by anchors.
+MAX_MISSED = 0.15
+TOLERANCE = 0.1  # of the scale
+ANCHOR_FALSE_ALARMS = 0.01
+# MUSHRA's post-screening (ITU-R BS.1534-3), on its scale of 0 to 100.
+REFERENCE, NEAR_REFERENCE = 100, 90
+MAX_LOW_ANCHOR = 20  # the top of the scale's lowest fifth, "bad"
+MAX_FOOLED = 0.25  # if more listeners take a mid anchor for the reference, it tests nobody
+
 # Who the verdict fits [annotators], the verdict, and its explanation: one for all, or one each.
-Finding = tuple[np.ndarray, str, str | np.ndarray]
+Finding = tuple[np.ndarray, str, str | list[str]]
 
 
 @dataclass(frozen=True)
 class Audit:
-    """`annotators` and `review` are the files of those names; `agreement` is from
-    `measure_agreement`. `counts` [annotators, truth, observed] holds expected counts, or None
-    without classes or raters, or past the size limit. `notes` says what a user should know of the
-    design: retests, and panels that are not linked. `alerts` are the verdicts that flag a rater.
+    """`annotators` and `review` are the files of those names.
+
+    `agreement` is from `measure_agreement`. `counts` [annotators, truth, observed] holds expected
+    counts, or None without classes or raters, or past the size limit. `notes` says what a user
+    should know of the design: retests, and panels that are not linked. `alerts` are the verdicts
+    that flag a rater.
     """
 
     annotators: pd.DataFrame
@@ -101,35 +111,47 @@ def audit_raters(
     [items] holds the consensus' class positions, by default the likeliest.
     """
     ratings = ratings.to("cpu")
-    probabilities, expected, sd = _checked_consensus(ratings, probabilities, expected, sd)
-    retests = find_retests(ratings)
-    agreement = measure_agreement(ratings, seed=seed, retests=retests)
+    items, classes = len(ratings), ratings.class_count
+    if ratings.classes is None:
+        probabilities = None
+    else:
+        rule = f"probabilities must be {items} items x {classes} classes."
+        probabilities = _checked(probabilities, (items, classes), rule)
+    if ratings.scale == "nominal":
+        expected = sd = None
+    else:
+        rule = f"expected and sd must each hold a number for all {items} items."
+        expected, sd = (_checked(values, (items,), rule) for values in (expected, sd))
+    agreement = measure_agreement(ratings, seed=seed)
     posterior = label_posterior(
         ratings, probabilities=probabilities, expected=expected, sd=sd, labels=labels
     )
-    # A rater or an item without ratings gets NaN.
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if ratings.anonymous:
-            return Audit(
-                pd.DataFrame(columns=["annotator", "ratings", "verdict"]), posterior, agreement
-            )
-        # A rater is tested once by each item, however often they rate it.
-        ratings = replace(ratings, count=torch.from_numpy(1 / retests.times))
-        panel = find_panels(ratings)
-        annotators, counts = _judge_raters(
-            ratings, retests, panel, probabilities, expected, sd, anchors, higher_is_better
-        )
-        if len(retests.later):
-            annotators["retest_alpha"], agreement["retest_alpha"] = retest_reliability(
-                ratings, retests, seed
-            )
-    return Audit(
-        annotators,
-        posterior,
-        agreement,
-        counts,
-        _retest_notes(ratings, retests) + _panel_notes(ratings, panel),
-    )
+    if ratings.anonymous:
+        nobody = pd.DataFrame(columns=["annotator", "ratings", "verdict"])
+        return Audit(nobody, posterior, agreement)
+
+    # A rater is tested once by each item, however often they rate it.
+    ratings = discount_retests(ratings, np.ones(len(ratings.annotators)))
+    panel = find_panels(ratings)
+    skills, counts = [], None
+    biases: list[Finding] = []
+    with np.errstate(divide="ignore", invalid="ignore"):  # a rater without ratings gets NaN
+        if probabilities is not None:
+            skills.append(class_skill(ratings, probabilities))
+            if len(ratings.annotators) * classes**2 <= MAX_MATRIX_CELLS:
+                counts = confusion_counts(ratings, torch.tensor(probabilities)[None])[0].numpy()
+        if expected is not None:
+            consensus = Normal(torch.tensor(expected), torch.tensor(sd) ** 2)
+            known = None if anchors is None else torch.tensor(anchors)
+            skills.append(number_skill(ratings, consensus, panel, known))
+            biases = _find_biases(skills[-1], np.nanstd(expected), higher_is_better)
+        table = _judge_raters(ratings, skills, counts, biases)
+        if has_retests(ratings):
+            table["retest_alpha"], agreement["retest_alpha"] = retest_reliability(ratings, seed)
+    if np.count_nonzero(table["ratings"]) < 2:
+        counts = None
+    notes = _retest_notes(ratings) + _panel_notes(ratings, panel)
+    return Audit(table, posterior, agreement, counts, notes)
 
 
 def with_screening(audit: Audit, ratings: Ratings, anchors: np.ndarray) -> Audit:
@@ -137,26 +159,30 @@ def with_screening(audit: Audit, ratings: Ratings, anchors: np.ndarray) -> Audit
     table = audit.annotators.join(screen_raters(ratings.to("cpu"), anchors))
     fails = table["screened_out"] & ~table["verdict"].isin(FAULTS)
     record = "misses " + table["anchors_missed"].astype(str) + " of " + table["anchors"].astype(str)
-    table = table.assign(
-        verdict=table["verdict"].mask(fails, FAILS_ANCHORS),
-        detail=table["detail"].mask(fails, record),
-    )
+    table.loc[fails, "verdict"] = FAILS_ANCHORS
+    table.loc[fails, "detail"] = record
     return replace(audit, annotators=table)
 
 
-def _retest_notes(ratings: Ratings, retests: Retests) -> list[str]:
-    if not len(retests.later):
+def _checked(values: Any, shape: tuple[int, ...], rule: str) -> np.ndarray:
+    if np.shape(values) != shape:
+        raise InputError(rule)
+    return np.asarray(values, dtype=np.float64)
+
+
+def _retest_notes(ratings: Ratings) -> list[str]:
+    if not has_retests(ratings):
         return []
-    found = (
-        f"{len(retests.later):,} of {len(ratings.item):,} ratings are taken as retests (same "
-        "rater, same item)"
-    )
-    if (ratings.value[retests.earlier] == ratings.value[retests.later]).all():
-        return [
-            f"{found}. Each equals the rating before, as if rows were pasted twice, so they add "
-            "no evidence."
-        ]
-    return [f"{found}. The more a rater repeats their own errors, the less these count."]
+    earlier, later, *_ = find_retests(ratings)
+    effect = "The more a rater repeats their own errors, the less these count."
+    if ratings.value[earlier].equal(ratings.value[later]):
+        effect = (
+            "Each equals the rating before, as if rows were pasted twice, so they add no evidence."
+        )
+    return [
+        f"{len(later):,} of {len(ratings.item):,} ratings are taken as retests (same rater, same "
+        f"item). {effect}"
+    ]
 
 
 def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
@@ -167,8 +193,9 @@ def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
         return []
     busiest = apart[np.argsort(-sizes[apart], kind="stable")[:MAX_NAMED]]
     names = "; ".join(listing(ratings.annotators[panel == number], MAX_NAMED) for number in busiest)
+    if len(apart) > MAX_NAMED:
+        names += "; ..."
     how = "barely linked: they share few" if links[apart].any() else "not linked: they share no"
-    names += "; ..." * (len(apart) > MAX_NAMED)
     return [
         f"{len(apart):,} panels of raters ({names}) are {how} items with the rest. Ratings alone "
         "cannot tell a panel's bias from a difference in its cases, so they correct little or "
@@ -178,105 +205,70 @@ def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
 
 
 def _judge_raters(
-    ratings: Ratings,
-    retests: Retests,
-    panel: np.ndarray,
-    probabilities: np.ndarray | None,
-    expected: np.ndarray | None,
-    sd: np.ndarray | None,
-    anchors: np.ndarray | None,
-    higher_is_better: bool,
-) -> tuple[pd.DataFrame, np.ndarray | None]:
-    observed = (
-        pd.Series(ratings.value.numpy())
-        .groupby(ratings.annotator.numpy())
-        .agg(["size", "min", "max"])
-    )
-    observed = observed.reindex(range(len(ratings.annotators)))
-    given = observed["size"].fillna(0).to_numpy(np.int64)
-    items = np.bincount(ratings.annotator.numpy()[retests.first], minlength=len(given))
-    constant = (observed["min"] == observed["max"]).to_numpy() & (items >= MIN_CONSTANT_RUN)
-
-    skills, counts = [], None
-    biases: list[Finding] = []
-    if probabilities is not None:
-        posterior = torch.tensor(probabilities)[None]
-        true_totals = true_class_totals(ratings, posterior)[0].numpy()
-        skills.append(class_skill(ratings, retests, probabilities, true_totals))
-        lowest = observed["min"].fillna(0).astype(int)
-        constant &= items - true_totals[np.arange(len(given)), lowest] >= MIN_OTHER_TRUTHS
-        if true_totals.size * ratings.class_count <= MAX_MATRIX_CELLS:
-            counts = confusion_counts(ratings, posterior)[0].numpy()
-    if expected is not None and sd is not None:
-        skills.append(number_skill(ratings, retests, expected, sd, panel, anchors))
-        biases = _find_biases(skills[-1].table, float(np.nanstd(expected)), higher_is_better)
-
-    table = pd.DataFrame({"annotator": ratings.annotators, "ratings": given})
-    if (given > 0).sum() < 2:
-        return table.assign(verdict=TOO_FEW, detail="there is no other rater to compare with"), None
-    verdicts = _verdicts(
-        skills[-1],
-        constant,
-        counts if ratings.scale == "nominal" else None,
-        ratings.classes,
-        biases,
-    )
-    parts = [table, verdicts, *(skill.table for skill in skills)]
-    if len(retests.later):
-        parts.append(retest_table(ratings, retests))
-    return pd.concat(parts, axis=1), counts
-
-
-def _verdicts(
-    skill: Skill,
-    constant: np.ndarray,
-    counts: np.ndarray | None,
-    classes: pd.Index | None,
-    biases: list[Finding],
+    ratings: Ratings, skills: list[Skill], counts: np.ndarray | None, biases: list[Finding]
 ) -> pd.DataFrame:
-    """`verdict` and `detail` by rater, from the first finding that fits. `constant` marks
-    one-answer raters.
+    """The table of raters. A verdict comes from the first finding that fits."""
+    given = np.bincount(ratings.annotator.numpy(), minlength=len(ratings.annotators))
+    table = pd.DataFrame({"annotator": ratings.annotators, "ratings": given})
+    if np.count_nonzero(given) < 2:
+        return table.assign(verdict=TOO_FEW, detail="there is no other rater to compare with")
+    findings = [
+        (_is_constant(ratings, skills[0]), UNINFORMATIVE, "always gives the same answer"),
+        *_find_faults(ratings, skills[-1], counts, biases),
+    ]
+    fits, verdicts, details = zip(*findings, strict=True)
+    table["verdict"] = np.select(fits, verdicts, INFORMATIVE)
+    table["detail"] = np.select(fits, details, "")
+    for skill in skills:
+        table = table.assign(**skill.columns)
+    return table.join(retest_table(ratings)) if has_retests(ratings) else table
 
-    `counts` [annotators, truth, observed] is given where classes may have been swapped.
-    """
+
+def _is_constant(ratings: Ratings, skill: Skill) -> np.ndarray:
+    """[annotators]: who gives one answer to many items, some of which clearly differ."""
+    annotator, value = ratings.annotator.numpy(), ratings.value.numpy()
+    last_answer = np.zeros(len(ratings.annotators))
+    last_answer[annotator] = value
+    changes = np.bincount(annotator, value != last_answer[annotator], len(last_answer))
+    items = rater_totals(ratings).round().numpy()
+    misses = (items * (1 - skill.columns.get("accuracy", 0))).round(9)
+    return (changes == 0) & (items >= MIN_CONSTANT_RUN) & (misses >= MIN_OTHER_TRUTHS)
+
+
+def _find_faults(
+    ratings: Ratings, skill: Skill, counts: np.ndarray | None, biases: list[Finding]
+) -> list[Finding]:
+    """In order of precedence. `counts` is [annotators, truth, observed]."""
     signal = np.nan_to_num(skill.signal)
     error = np.nan_to_num(skill.error, nan=np.inf, posinf=np.inf)
     judged = skill.evidence >= MIN_EVIDENCE
     typical = max(np.median(signal[judged]) if judged.any() else 0, MIN_TYPICAL_SIGNAL)
     best_case = signal + Z * error
     weak = signal < WEAK_SHARE * typical
-    like_chance = (weak & (signal < CLEAR * error) & (best_case < typical)) | (
-        best_case < NEGLIGIBLE_SIGNAL
-    )
-    swaps: list[Finding] = []
-    if counts is not None and classes is not None:
+    like_chance = weak & (signal < CLEAR * error) & (best_case < typical)
+    like_chance |= best_case < NEGLIGIBLE_SIGNAL
+    findings: list[Finding] = [(~judged, TOO_FEW, "")]
+    if counts is not None and ratings.scale == "nominal":
+        swap_scores = _swap_scores(counts)
+        swaps = swap_scores.max((1, 2)) > -ndtri(SWAP_FALSE_ALARMS / ratings.class_count**2)
         misnames = weak & _sorts_but_misnames(counts, skill.evidence)
-        swaps = [_find_swaps(counts, classes), (misnames, SWAPPED, _worst_mistake(counts, classes))]
-    findings: list[Finding] = [
-        (constant, UNINFORMATIVE, "always gives the same answer"),
-        (~judged, TOO_FEW, ""),
-        *swaps,
+        findings.append((swaps, SWAPPED, _worst_mistake(swap_scores, ratings.classes)))
+        findings.append((misnames, SWAPPED, _worst_mistake(counts, ratings.classes)))
+    flat = like_chance & skill.barely_moves
+    return [
+        *findings,
         (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
-        (
-            like_chance & skill.barely_moves,
-            UNINFORMATIVE,
-            "answers barely change from item to item",
-        ),
+        (flat, UNINFORMATIVE, "answers barely change from item to item"),
         (like_chance, UNINFORMATIVE, "answers are about as good as chance"),
         *biases,
         (signal < Z * error, TOO_FEW, ""),
     ]
-    fits, verdicts, details = zip(*findings, strict=True)
-    return pd.DataFrame(
-        {"verdict": np.select(fits, verdicts, INFORMATIVE), "detail": np.select(fits, details, "")}
-    )
 
 
-def _find_swaps(counts: np.ndarray, classes: pd.Index) -> Finding:
-    """Raters who mostly give one class the name of another, and clearly more often than they give
-    it to its owner.
+def _swap_scores(counts: np.ndarray) -> np.ndarray:
+    """Where a class mostly gets another's name, z for getting it more often than its owner does.
 
-    The second test clears a rater who merely says one class too often. `counts` is
+    That test clears a rater who merely says one class too often. `counts` and the result are
     [annotators, truth, observed].
     """
     totals = counts.sum(-1, keepdims=True)
@@ -284,84 +276,43 @@ def _find_swaps(counts: np.ndarray, classes: pd.Index) -> Finding:
     owner_totals = totals.transpose(0, 2, 1)
     pooled = (counts + owner_hits + 0.5) / (totals + owner_totals + 1)
     error = np.sqrt(pooled * (1 - pooled) * (1 / totals + 1 / owner_totals))
-    score = np.nan_to_num((counts / totals - owner_hits / owner_totals) / error) * (
-        counts > totals / 2
-    )
-    clear = score.max((1, 2)) > -NormalDist().inv_cdf(SWAP_FALSE_ALARMS / len(classes) ** 2)
-    return clear, SWAPPED, _worst_mistake(score, classes)
+    z = np.nan_to_num((counts / totals - owner_hits / owner_totals) / error)
+    return np.where(counts > totals / 2, z, 0)
 
 
 def _sorts_but_misnames(counts: np.ndarray, evidence: np.ndarray) -> np.ndarray:
-    """[annotators]: who tells groups of classes apart, by Pearson's test, but mostly gives some
-    class a wrong name.
+    """[annotators]: who tells classes apart, by Pearson's test, but mostly misnames some class.
 
     Such a rater may be right hardly more often than by chance, and is still far from uninformative.
     """
+    classes = counts.shape[1]
     mostly = counts > counts.sum(2, keepdims=True) / 2
-    misnames = (mostly & ~np.eye(counts.shape[1], dtype=bool)).any((1, 2)) & (
-        mostly.any(1).sum(1) > 1
-    )
+    misnames = (mostly & ~np.eye(classes, dtype=bool)).any((1, 2))
+    misnames &= mostly.any(1).sum(1) > 1
     shares = counts / counts.sum((1, 2), keepdims=True)
     by_chance = shares.sum(2, keepdims=True) * shares.sum(1, keepdims=True)
     statistic = evidence * np.nansum((shares - by_chance) ** 2 / by_chance, (1, 2))
-    freedom = np.full_like(statistic, (counts.shape[1] - 1) ** 2)
-    # chi-squared's.
-    tail = torch.special.gammaincc(torch.from_numpy(freedom / 2), torch.from_numpy(statistic / 2))
-    return misnames & (tail.numpy() < DEPENDENCE_FALSE_ALARMS)
+    return misnames & (chdtrc((classes - 1) ** 2, statistic) < DEPENDENCE_FALSE_ALARMS)
 
 
-def _worst_mistake(score: np.ndarray, classes: pd.Index) -> np.ndarray:
+def _worst_mistake(score: np.ndarray, classes: pd.Index) -> list[str]:
     """[annotators]: in words, the mistake of highest `score` [annotators, truth, observed]."""
     mistakes = np.where(np.eye(len(classes), dtype=bool), -np.inf, score)
     truth, observed = np.divmod(mistakes.reshape(len(score), -1).argmax(1), len(classes))
-    return np.array(
-        [f"says {b} for {a}" for a, b in zip(classes[truth], classes[observed], strict=True)]
-    )
+    pairs = zip(classes[observed], classes[truth], strict=True)
+    return [f"says {answer} for {meant}" for answer, meant in pairs]
 
 
-def _find_biases(table: pd.DataFrame, spread: float, higher_is_better: bool) -> list[Finding]:
+def _find_biases(skill: Skill, spread: float, higher_is_better: bool) -> list[Finding]:
     """Raters whose bias is both clear and a notable part of the consensus' `spread`."""
-    bias = table["bias"].to_numpy()
-    error = (table["bias_high"].to_numpy() - bias) / Z
+    bias = skill.columns["bias"]
+    error = (skill.columns["bias_high"] - bias) / Z
     notable = np.abs(bias) > np.maximum(NOTABLE_BIAS * spread, CLEAR * error)
-    details = np.array(
-        [f"rates {abs(size):.2g} {'above' if size > 0 else 'below'} the consensus" for size in bias]
-    )
+    details = [
+        f"rates {abs(size):.2g} {'above' if size > 0 else 'below'} the consensus" for size in bias
+    ]
     harsh = (bias > 0) != higher_is_better
     return [(notable & harsh, HARSH, details), (notable & ~harsh, LENIENT, details)]
-
-
-def _checked_consensus(
-    ratings: Ratings,
-    probabilities: np.ndarray | None,
-    expected: np.ndarray | None,
-    sd: np.ndarray | None,
-) -> tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]:
-    """Probabilities only for classes, and moments only for ordered scales."""
-    if ratings.classes is None:
-        probabilities = None
-    elif probabilities is None or np.shape(probabilities) != (len(ratings), ratings.class_count):
-        raise InputError(
-            f"probabilities must be {len(ratings)} items x {ratings.class_count} classes."
-        )
-    else:
-        probabilities = np.asarray(probabilities, dtype=np.float64)
-    if ratings.scale == "nominal":
-        return probabilities, None, None
-    if expected is None or sd is None or not np.shape(expected) == np.shape(sd) == (len(ratings),):
-        raise InputError(f"expected and sd must each hold a number for all {len(ratings)} items.")
-    return probabilities, np.asarray(expected, dtype=np.float64), np.asarray(sd, dtype=np.float64)
-
-
-MAX_MISSED = 0.15
-# MUSHRA's post-screening (ITU-R BS.1534-3), on its scale of 0 to 100.
-REFERENCE, NEAR_REFERENCE = 100, 90
-MAX_LOW_ANCHOR = 20  # the top of the scale's lowest fifth, "bad"
-# Of the listeners; if more mistake a mid anchor for the reference, it tests nobody.
-MAX_FOOLED = 0.25
-# Any other test.
-TOLERANCE = 0.1  # of the scale
-FALSE_ALARMS = 0.01
 
 
 def steering_anchors(ratings: Ratings, anchors: Tensor) -> Tensor:
@@ -372,9 +323,8 @@ def steering_anchors(ratings: Ratings, anchors: Tensor) -> Tensor:
     """
     if ratings.classes is not None:
         return anchors
-    return anchors.where(
-        (anchors > ratings.value.min()) & (anchors < ratings.value.max()), torch.nan
-    )
+    inside = (anchors > ratings.value.min()) & (anchors < ratings.value.max())
+    return anchors.where(inside, torch.nan)
 
 
 def screen_raters(ratings: Ratings, anchors: np.ndarray) -> pd.DataFrame:
@@ -382,9 +332,26 @@ def screen_raters(ratings: Ratings, anchors: np.ndarray) -> pd.DataFrame:
 
     `anchors` is [items], coded as the ratings.
     """
-    screen = _screen_mushra if _is_mushra(ratings, anchors) else _screen_outliers
-    tests, misses, fails = screen(ratings, anchors)
-    return pd.DataFrame({"anchors": tests, "anchors_missed": misses, "screened_out": fails})
+    item = ratings.item.numpy()
+    is_mushra = _is_mushra(ratings, anchors)
+    if is_mushra:
+        rules = _mushra_rules(ratings, anchor_numbers(ratings, torch.tensor(anchors)).numpy()[item])
+    else:
+        rules = [(np.isfinite(anchors[item]), _missed(ratings, anchors[item]))]
+
+    def by_rater(chosen: np.ndarray) -> np.ndarray:
+        return np.bincount(ratings.annotator.numpy()[chosen], minlength=len(ratings.annotators))
+
+    tests = np.array([by_rater(tested) for tested, _ in rules])
+    misses = np.array([by_rater(tested & missed) for tested, missed in rules])
+    fails = misses > MAX_MISSED * tests
+    if not is_mushra:
+        # Anchors may be hard, so a rater must also miss clearly more than the others do.
+        rate_of_others = (misses.sum() - misses + 0.5) / (tests.sum() - tests + 1)
+        fails &= bdtrc(misses - 1, tests, rate_of_others) < ANCHOR_FALSE_ALARMS
+    return pd.DataFrame(
+        {"anchors": tests.sum(0), "anchors_missed": misses.sum(0), "screened_out": fails.any(0)}
+    )
 
 
 def describe_screening(ratings: Ratings, anchors: np.ndarray) -> str:
@@ -403,38 +370,22 @@ def _is_mushra(ratings: Ratings, anchors: np.ndarray) -> bool:
     """Whether the scale is 0 to 100, with a hidden reference among the anchors."""
     if ratings.scale == "nominal" or ratings.numbers.min() < 0 or ratings.numbers.max() > REFERENCE:
         return False
-    return bool((_as_numbers(ratings, anchors) == REFERENCE).any())
+    return REFERENCE in anchor_numbers(ratings, torch.tensor(anchors))
 
 
-def _screen_mushra(
-    ratings: Ratings, anchors: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The reference and the mid anchor each have a rule of their own. The low anchor has none."""
-    item, rating = ratings.item.numpy(), ratings.numbers.numpy()
-    known = _as_numbers(ratings, anchors)[item]
+def _mushra_rules(ratings: Ratings, known: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For the reference and the mid anchor: which ratings test it, and which would miss it.
+
+    `known` is [ratings]. The low anchor has no rule.
+    """
+    rating = ratings.numbers.numpy()
     fooled = rating > NEAR_REFERENCE
-    share_fooled = pd.Series(fooled).groupby(item).transform("mean").to_numpy()
-    reference = known == REFERENCE
+    share_fooled = pd.Series(fooled).groupby(ratings.item.numpy()).transform("mean").to_numpy()
     mid = (known > MAX_LOW_ANCHOR) & (known < NEAR_REFERENCE)
-    tests = _by_rater(ratings, reference), _by_rater(ratings, mid)
-    misses = (
-        _by_rater(ratings, reference & (rating < NEAR_REFERENCE)),
-        _by_rater(ratings, mid & fooled & (share_fooled <= MAX_FOOLED)),
-    )
-    fails = (np.array(misses) > MAX_MISSED * np.array(tests)).any(0)
-    return np.sum(tests, 0), np.sum(misses, 0), fails
-
-
-def _screen_outliers(
-    ratings: Ratings, anchors: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Anchors may be hard, so a rater must also miss clearly more than the others do."""
-    known = anchors[ratings.item.numpy()]
-    tests = _by_rater(ratings, np.isfinite(known))
-    misses = _by_rater(ratings, _missed(ratings, known))
-    rate_of_others = (misses.sum() - misses + 0.5) / (tests.sum() - tests + 1)
-    stands_out = bdtrc(misses - 1, tests, rate_of_others) < FALSE_ALARMS
-    return tests, misses, stands_out & (misses > MAX_MISSED * tests)
+    return [
+        (known == REFERENCE, rating < NEAR_REFERENCE),
+        (mid, fooled & (share_fooled <= MAX_FOOLED)),
+    ]
 
 
 def _missed(ratings: Ratings, known: np.ndarray) -> np.ndarray:
@@ -451,13 +402,3 @@ def _missed(ratings: Ratings, known: np.ndarray) -> np.ndarray:
     error -= np.where(at_end, 0, inside.transform("median"))
     span = np.ptp(np.r_[0, value, known[np.isfinite(known)]])
     return np.abs(error) > TOLERANCE * span
-
-
-def _as_numbers(ratings: Ratings, anchors: np.ndarray) -> np.ndarray:
-    if ratings.classes is None:
-        return anchors
-    return pd.Series(ratings.levels.numpy()).reindex(anchors).to_numpy()
-
-
-def _by_rater(ratings: Ratings, chosen: np.ndarray) -> np.ndarray:
-    return np.bincount(ratings.annotator.numpy()[chosen], minlength=len(ratings.annotators))

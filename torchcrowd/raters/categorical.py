@@ -1,6 +1,7 @@
-"""Raters whose wrong answers say nothing about the truth: one-coin, MACE and GLAD.
+"""The rater models for classes by name, and those that need no confusion matrix.
 
-None of them holds a classes x classes matrix, so they also serve thousands of classes.
+In one-coin, MACE and GLAD a wrong answer says nothing about the truth, so they also serve thousands
+of classes.
 """
 
 import math
@@ -9,7 +10,7 @@ from abc import abstractmethod
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, one_hot
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError
@@ -20,9 +21,8 @@ from torchcrowd.raters.base import (
     RaterModel,
     filled,
     finite_log,
-    multiply,
     softmax_,
-    tally,
+    sparse_sum,
     vote_shares,
 )
 from torchcrowd.raters.confusion import (
@@ -36,6 +36,8 @@ from torchcrowd.raters.confusion import (
 PRIOR_HITS, PRIOR_MISSES = PRIOR_STRENGTH * PRIOR_ACCURACY, PRIOR_STRENGTH * (1 - PRIOR_ACCURACY)
 PRIOR_LOGIT = math.log(PRIOR_HITS / PRIOR_MISSES)
 EASE_LEVELS = 5
+# Annotators x classes x classes. EM holds about ten arrays of this size.
+MAX_MATRIX_CELLS = 20_000_000
 
 
 class HitOrMiss(RaterModel):
@@ -57,8 +59,9 @@ class HitOrMiss(RaterModel):
 
     @abstractmethod
     def maximise(self, hits: Tensor, answers: Tensor) -> None:
-        """The M-step from the expected numbers of right and of all answers,
-        [fits, annotators, observed, levels].
+        """The M-step, from the expected numbers of right answers and of all answers.
+
+        Both are [fits, annotators, observed, levels].
         """
 
     def forward(self, ratings: Ratings) -> Tensor:
@@ -68,9 +71,7 @@ class HitOrMiss(RaterModel):
         cell = annotator * self.classes + observed
         weights = self.log_level_weights[:, None]
         hit, miss = ((table + weights).logsumexp(-1)[:, cell, None] for table in self._tables())
-        return torch.where(
-            observed[:, None] == torch.arange(self.classes, device=observed.device), hit, miss
-        )
+        return torch.where(one_hot(observed, self.classes).bool(), hit, miss)
 
     def recall(self) -> Tensor:
         hit = self._tables()[0] + self.log_level_weights[:, None]
@@ -82,22 +83,20 @@ class HitOrMiss(RaterModel):
         joint = posterior[..., None]
         if self.log_level_weights.shape[1] > 1:
             joint = softmax_(self._by_level(ratings)).mul_(joint)
-        hits = multiply(tally(ratings, by_class=True).transposed, joint.flatten(1, 2))
-        answers = multiply(tally(ratings).transposed, joint.sum(2))
-        self.maximise(
-            *(counts.unflatten(1, (self.annotators, self.classes)) for counts in (hits, answers))
-        )
+        hits = sparse_sum(ratings, "rater x class", "item x class", joint.flatten(1, 2))
+        answers = sparse_sum(ratings, "rater x class", "item", joint.sum(2))
+        shape = self.annotators, self.classes
+        self.maximise(hits.unflatten(1, shape), answers.unflatten(1, shape))
 
     def _tables(self) -> list[Tensor]:
         return [table.expand(-1, -1, self.classes, -1).flatten(1, 2) for table in self.log_probs()]
 
     def _by_level(self, ratings: Ratings) -> Tensor:
-        """[fits, items, classes, levels]: the joint log probability of an item's ratings and its
-        level.
-        """
+        """[fits, items, classes, levels]: log P(an item's ratings and its level | the truth)."""
         hit, miss = self._tables()
-        all_missed = multiply(tally(ratings).matrix, miss) + self.log_level_weights[:, None]
-        gains = multiply(tally(ratings, by_class=True).matrix, hit - miss)
+        all_missed = sparse_sum(ratings, "item", "rater x class", miss)
+        all_missed = all_missed + self.log_level_weights[:, None]
+        gains = sparse_sum(ratings, "item x class", "rater x class", hit - miss)
         return gains.unflatten(1, (len(ratings), self.classes)) + all_missed[:, :, None]
 
 
@@ -144,9 +143,10 @@ class Mace(HitOrMiss):
 
 
 class Glad(HitOrMiss):
-    """The log odds of the truth against any one wrong class are the rater's ability times the
-    item's ease (Whitehill et al.). Ease is log-normal and integrated out by quadrature, so that new
-    items need no fitting.
+    """Raters of some ability, on items of some ease (Whitehill et al.).
+
+    Their product is the log odds of the truth against any one wrong class. Ease is log-normal and
+    integrated out by quadrature, so that new items need no fitting.
     """
 
     name = "glad"
@@ -168,14 +168,12 @@ class Glad(HitOrMiss):
 
         def objective(ability: Tensor) -> Tensor:
             logit = self._logit(ability)
-            return (hits * logit + answers * logsigmoid(-logit)).sum((2, 3)) + self._ability_prior(
-                ability
-            )
+            likelihood = (hits * logit + answers * logsigmoid(-logit)).sum((2, 3))
+            return likelihood + self._ability_prior(ability)
 
         accuracy = self._logit(self.ability).sigmoid()
-        gradient = (self.ease * (hits - answers * accuracy)).sum(-1) - (
-            self.ability - self.usual_ability
-        )
+        excess = self.ability - self.usual_ability
+        gradient = (self.ease * (hits - answers * accuracy)).sum(-1) - excess
         curvature = (self.ease**2 * answers * accuracy * (1 - accuracy)).sum(-1) + 1
         self.ability.copy_(best_step(objective, self.ability, gradient / curvature))
 
@@ -202,10 +200,6 @@ def _logit_prior(logit: Tensor) -> Tensor:
     return (PRIOR_HITS * logsigmoid(logit) + PRIOR_MISSES * logsigmoid(-logit)).sum((1, 2, 3))
 
 
-# Annotators x classes x classes. EM holds about ten arrays of this size.
-MAX_MATRIX_CELLS = 20_000_000
-
-
 class ExactLabels(RaterModel):
     """The posterior is the share of votes; the evidence is minus the cross-entropy against it."""
 
@@ -219,13 +213,11 @@ class ExactLabels(RaterModel):
 
     def forward(self, ratings: Ratings) -> Tensor:
         shares = vote_shares(ratings)
-        return torch.where(shares.any(-1, keepdim=True), finite_log(shares), 0.0).expand(
-            self.fits, -1, -1
-        )
+        likelihood = finite_log(shares).where(shares.any(-1, keepdim=True), 0.0)
+        return likelihood.expand(self.fits, -1, -1)
 
     def rating_terms(self, annotator: Tensor, observed: Tensor) -> Tensor:
-        same = observed[:, None] == torch.arange(self.classes, device=observed.device)
-        return finite_log(same.double()).expand(self.fits, -1, -1)
+        return finite_log(one_hot(observed, self.classes).double()).expand(self.fits, -1, -1)
 
     def infer(self, ratings: Ratings, log_prob: Tensor) -> tuple[Tensor, Tensor]:
         shares = vote_shares(ratings)
@@ -246,11 +238,8 @@ RATER_MODELS: dict[str, type[RaterModel]] = {
 
 
 def default_name(annotators: int, classes: int, scale: str) -> str:
-    """Exact labels where there are no raters to tell apart; else ordinal raters or shrunk confusion
-    matrices, by the scale; else, where the matrices would not fit in memory, one accuracy per
-    rater.
-    """
-    if annotators == 1 or classes == 1:
+    """The model that suits ratings of this size and scale."""
+    if annotators == 1 or classes == 1:  # there are no raters to tell apart
         return ExactLabels.name
     # A consensus adds one rater, to stand in for new ones.
     if (annotators + 1) * classes**2 > MAX_MATRIX_CELLS:

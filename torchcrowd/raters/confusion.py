@@ -17,8 +17,7 @@ from torchcrowd.raters.base import (
     confusion_counts,
     filled,
     finite_log,
-    multiply,
-    tally,
+    sparse_sum,
 )
 from torchcrowd.raters.panels import Panels, unlike_panels
 
@@ -35,6 +34,14 @@ STRENGTH_SHAPE, STRENGTH_RATE = 2.0, 0.5
 STRENGTH_RATERS = 500  # of a larger crowd, evenly spaced raters suffice to learn that one number
 MIN_COUNT = 1e-10
 
+# Ordinal raters.
+DAMPING = 1e-9
+STEP_SIZES = (1.0, 0.4, 0.1, 0.01)
+START_SLOPE, MIN_SLOPE, MAX_SLOPE = 3.0, 0.5, 8.0
+START_LAPSE, LAPSE_STRENGTH = 0.1, 4.0
+# A rater with this many ratings has half the full weight in the crowd's slope.
+HALF_WEIGHT = 10.0
+
 
 class MatrixRaters(RaterModel):
     """A model whose raters each have a full matrix of answer probabilities."""
@@ -44,20 +51,18 @@ class MatrixRaters(RaterModel):
         """[fits, annotators, truth, observed]."""
 
     def forward(self, ratings: Ratings) -> Tensor:
-        return multiply(tally(ratings).matrix, self.log_confusion().mT.flatten(1, 2))
+        return sparse_sum(ratings, "item", "rater x class", self._by_answer())
 
     def rating_terms(self, annotator: Tensor, observed: Tensor) -> Tensor:
-        return (
-            self.log_confusion()
-            .mT.flatten(1, 2)
-            .index_select(1, annotator * self.classes + observed)
-        )
+        return self._by_answer().index_select(1, annotator * self.classes + observed)
+
+    def _by_answer(self) -> Tensor:
+        """[fits, annotators x observed, truth]."""
+        return self.log_confusion().mT.flatten(1, 2)
 
 
 class ShrunkConfusion(MatrixRaters):
-    """A free matrix per rater, under a `CrowdPrior`: one who rated little is taken to err as the
-    crowd does.
-    """
+    """A free matrix per rater. One who rated little is taken to err as the crowd does."""
 
     name = "shrunk"
 
@@ -75,7 +80,8 @@ class ShrunkConfusion(MatrixRaters):
         self.logits.copy_((counts / counts.sum(-1, keepdim=True)).log())
 
     def log_prior(self) -> Tensor:
-        return self.prior.log_density(self.log_confusion())
+        """A Dirichlet whose mode is the prior's pattern."""
+        return (self.prior.pseudo_counts() * self.log_confusion()).sum((1, 2, 3))
 
     def _smooth(self, counts: Tensor, adapt: bool) -> Tensor:
         if adapt:
@@ -106,29 +112,24 @@ class PlainConfusion(ShrunkConfusion):
 
 
 class CrowdPrior(nn.Module):
-    """`strength` [fits, 1, 1, 1] imaginary ratings of each true class, spread as `pattern`
-    [fits, annotators, truth, observed]. Once adapted, a rater's pattern is the crowd's, with its
-    errors scaled by that rater's error rate.
+    """`strength` [fits, 1, 1, 1] imaginary ratings of each true class, spread as `pattern`.
+
+    `pattern` is [fits, annotators, truth, observed]. Once adapted, a rater's is the crowd's, with
+    its errors scaled by that rater's error rate.
     """
 
     pattern: Tensor
     strength: Tensor
 
-    def __init__(
-        self, annotators: int, classes: int, fits: int, strength: float = PRIOR_STRENGTH
-    ) -> None:
+    def __init__(self, annotators: int, classes: int, fits: int) -> None:
         super().__init__()
         pattern = filled((1 - PRIOR_ACCURACY) / max(classes - 1, 1), classes, classes)
         pattern.fill_diagonal_(PRIOR_ACCURACY if classes > 1 else 1.0)
         self.register_buffer("pattern", pattern.repeat(fits, annotators, 1, 1))
-        self.register_buffer("strength", filled(strength, fits, 1, 1, 1))
+        self.register_buffer("strength", filled(PRIOR_STRENGTH, fits, 1, 1, 1))
 
     def pseudo_counts(self) -> Tensor:
         return self.strength * self.pattern
-
-    def log_density(self, log_confusion: Tensor) -> Tensor:
-        """[fits]: a Dirichlet whose mode is `pattern`, up to a constant."""
-        return (self.pseudo_counts() * log_confusion).sum((1, 2, 3))
 
     def adapt(self, counts: Tensor) -> None:
         """One step of empirical Bayes on expected `counts` [fits, annotators, truth, observed]."""
@@ -139,19 +140,16 @@ class CrowdPrior(nn.Module):
         counts, totals = counts[:, some], totals[:, some]
         strength = self.strength
         pseudo = strength * self.pattern[:, some]
-        gain = (pseudo * ((counts + pseudo).digamma() - pseudo.digamma())).sum(
-            (1, 2, 3), keepdim=True
-        )
-        cost = ((totals + strength).digamma() - strength.digamma()).sum((1, 2, 3), keepdim=True)
-        self.strength = (gain + STRENGTH_SHAPE) / (cost + STRENGTH_RATE)
+        gain = (pseudo * ((counts + pseudo).digamma() - pseudo.digamma())).sum((1, 2, 3))
+        cost = ((totals + strength).digamma() - strength.digamma()).sum((1, 2, 3))
+        self.strength = ((gain + STRENGTH_SHAPE) / (cost + STRENGTH_RATE)).view_as(strength)
 
 
 def _scaled_crowd_pattern(counts: Tensor, totals: Tensor) -> Tensor:
     classes = counts.shape[-1]
     right = torch.eye(classes, dtype=counts.dtype, device=counts.device)
-    crowd = (
-        (counts * (MAX_WEIGHT / (totals + MAX_WEIGHT))).sum(1, keepdim=True) + right + 1 / classes
-    )
+    capped = counts * (MAX_WEIGHT / (totals + MAX_WEIGHT))
+    crowd = capped.sum(1, keepdim=True) + right + 1 / classes
     wrong = (crowd * (1 - right)).sum(-1, keepdim=True)
     answers = crowd.sum(-1, keepdim=True)
     overall = wrong.sum(2, keepdim=True) / answers.sum(2, keepdim=True)
@@ -163,17 +161,11 @@ def _scaled_crowd_pattern(counts: Tensor, totals: Tensor) -> Tensor:
     return scale * mistakes + (1 - scale * crowd_error) * right
 
 
-DAMPING = 1e-9
-STEP_SIZES = (1.0, 0.4, 0.1, 0.01)
-START_SLOPE, MIN_SLOPE, MAX_SLOPE = 3.0, 0.5, 8.0
-START_LAPSE, LAPSE_STRENGTH = 0.1, 4.0
-# A rater with this many ratings has half the full weight in the crowd's slope.
-HALF_WEIGHT = 10.0
-
-
 class OrdinalRaters(MatrixRaters):
-    """A cumulative logit per rater, who now and then lapses and answers from habit, whatever the
-    truth.
+    """Each rater perceives the true grade with logistic noise, and cuts it at their own points.
+
+    Now and then a rater lapses, and answers from habit whatever the truth. A `point` is
+    [..., classes]: the rising thresholds, then the slope. The log-likelihood is concave in it.
 
     The thresholds are stored as the first and the logs of the gaps, so any gradient step keeps them
     in order. The prior is `pseudo_counts` [fits, annotators, truth, observed] of attentive answers,
@@ -191,16 +183,13 @@ class OrdinalRaters(MatrixRaters):
         self.slope = nn.Parameter(filled(START_SLOPE, fits, annotators, 1))
         self.lapse_logit = nn.Parameter(filled(START_LAPSE, fits, annotators, 1, 1).logit())
         self.habits = nn.Parameter(filled(0.0, fits, annotators, 1, classes))
-        self.register_buffer(
-            "pseudo_counts", PRIOR_STRENGTH * _log_grade_probs(self._point().detach()).exp()
-        )
+        start = _log_grade_probs(self._point().detach()).exp()
+        self.register_buffer("pseudo_counts", PRIOR_STRENGTH * start)
         self.register_buffer("usual_lapse", filled(START_LAPSE, fits, 1, 1, 1))
 
     @property
     def cut_points(self) -> Tensor:
-        """[fits, annotators, classes - 1], in ranks: a rater without bias cuts at 0.5, 1.5 and so
-        on.
-        """
+        """[fits, annotators, classes - 1], in ranks: without bias, at 0.5, 1.5 and so on."""
         return self._point()[..., :-1] / self.slope
 
     @property
@@ -233,19 +222,13 @@ class OrdinalRaters(MatrixRaters):
         self.slope.copy_(point[..., -1:])
 
     def log_prior(self) -> Tensor:
-        lapse = self.usual_lapse * logsigmoid(self.lapse_logit) + (
-            1 - self.usual_lapse
-        ) * logsigmoid(-self.lapse_logit)
-        parts = (
-            self.pseudo_counts * _log_grade_probs(self._point()),
-            LAPSE_STRENGTH * lapse,
-            self.habits.log_softmax(3),
-        )
+        lapse = logsigmoid(-self.lapse_logit) + self.usual_lapse * self.lapse_logit
+        grades = self.pseudo_counts * _log_grade_probs(self._point())
+        parts = grades, LAPSE_STRENGTH * lapse, self.habits.log_softmax(3)
         return torch.stack([part.sum((1, 2, 3)) for part in parts]).sum(0)
 
     def _adapt(self, graded: Tensor, lapses: Tensor, panels: Panels | None) -> None:
-        """Shrink raters toward the crowd's noise, and keep the crowd's cut points between the
-        grades.
+        """Shrink raters toward the crowd's noise, and hold its cut points between the grades.
 
         The likelihood barely changes when all cut points slide together, and the hidden classes
         then stop meaning the grades they are named after. So each rater also gets as many imaginary
@@ -259,9 +242,8 @@ class OrdinalRaters(MatrixRaters):
         unbiased[-1] = 1.0
 
         trust = answers / (answers + HALF_WEIGHT)
-        slope = ((trust * self.slope).sum(1, keepdim=True) + START_SLOPE / 10) / (
-            trust.sum(1, keepdim=True) + 1 / 10
-        )
+        summed_slopes = (trust * self.slope).sum(1, keepdim=True) + START_SLOPE / 10
+        slope = summed_slopes / (trust.sum(1, keepdim=True) + 1 / 10)
         crowd = _log_grade_probs(slope.clamp(MIN_SLOPE, MAX_SLOPE) * unbiased).exp()
 
         weight = answers * self.slope.clamp(0, MAX_SLOPE)
@@ -272,9 +254,8 @@ class OrdinalRaters(MatrixRaters):
         slide = total(weight * departure) / total(weight * self.slope).clamp_min(1e-9)
         centred = point - self.slope * slide
         centred[..., :-1] = centred[..., :-1].cummax(-1).values
-        self.pseudo_counts = (
-            PRIOR_STRENGTH * crowd + graded.sum(3, keepdim=True) * _log_grade_probs(centred).exp()
-        )
+        without_slide = graded.sum(3, keepdim=True) * _log_grade_probs(centred).exp()
+        self.pseudo_counts = PRIOR_STRENGTH * crowd + without_slide
 
         missed, heeded = (part.sum((1, 2, 3), keepdim=True) for part in (lapses, graded))
         self.usual_lapse = (missed + 1) / (missed + heeded + 1 / START_LAPSE)
@@ -289,14 +270,12 @@ class OrdinalRaters(MatrixRaters):
 
 
 def cumulative_logit(lower: Tensor, upper: Tensor, location: Tensor) -> Tensor:
-    """The log probability that `location` plus standard logistic noise falls between two
-    thresholds.
+    """The log probability that `location` plus logistic noise falls between two thresholds.
 
     The three broadcast. The lowest grade's `lower` is -inf, and the highest's `upper` is inf.
     """
     # sigmoid(u) - sigmoid(l) = sigmoid(u) sigmoid(-l) (1 - exp(l - u)), which does not cancel in
-    # the tails.
-    # One log of the product takes half the time of two logsigmoids, and is as exact down to e^-700.
+    # the tails. One log takes half the time of two logsigmoids, and is as exact down to e^-700.
     tails = (upper - location).sigmoid() * (location - lower).sigmoid()
     return finite_log(tails) + torch.log(-torch.expm1(lower - upper))
 

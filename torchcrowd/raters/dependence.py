@@ -1,19 +1,19 @@
-"""Ratings that are not independent: a rater's retests, and errors that raters share.
+"""Ratings that are not independent evidence: retests, shared errors and singly rated items.
 
 A rater's errors on one item have a correlation r, so m repeats count as m / (1 + (m - 1) r)
 ratings. A copy has r = 1.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.base import cached
+from torchcrowd.raters.base import cached, to_shares_
 
 # Until retests show otherwise a rater is taken to repeat themselves, as if seen to on this many
 # items.
@@ -28,11 +28,15 @@ MAX_CORRELATION = 0.35
 UNSEEN_CORRELATION = 0.4  # divided by the ratings an item
 SAMPLE_CELLS = 250_000
 
+TWO_RATERS = 1.5  # an item's total count is below this if it has one rater, however often they rate
+MIN_SINGLY_RATED = 0.1  # as a share of the rated items; fewer cannot steer EM
+TRUST = 0.55  # the chance that a rating is more than a guess; over half, so that it stays the label
+GUESS_REACH = 2.0  # grades, over which a guess becomes e times less likely
+ITEMS_PER_CLASS = 30  # the most that singly rated items count for beside anchors
 
-@dataclass(frozen=True)
-class Retests:
-    """`later` [retests] holds the positions of the retests, and `earlier` those of the ratings that
-    they repeat.
+
+class Retests(NamedTuple):
+    """`later` [retests] holds their positions, and `earlier` those of the ratings they repeat.
 
     The rest is [ratings]: `first` marks the others, `times` is how often that rater rated that
     item, and `origin` is the position of their first rating of it.
@@ -49,6 +53,7 @@ class Retests:
         return np.bincount(self.origin, values)[self.origin] / self.times
 
 
+@cached
 def find_retests(ratings: Ratings) -> Retests:
     """Anonymous ratings have none."""
     count = len(ratings.item)
@@ -70,76 +75,69 @@ def has_retests(ratings: Ratings) -> bool:
 
 def first_ratings(ratings: Ratings) -> Ratings:
     """Without the retests."""
-    if (found := _retested(ratings)) is None:
+    if (retested := _retested(ratings)) is None:
         return ratings
+    rows, subset = retested
     first = torch.ones_like(ratings.item, dtype=torch.bool)
-    first[found.rows] = torch.from_numpy(found.retests.first).to(ratings.device)
+    first[rows] = torch.from_numpy(find_retests(subset).first).to(ratings.device)
     return ratings.where(first.nonzero()[:, 0])
 
 
 def discount_retests(ratings: Ratings, correlation: np.ndarray | None = None) -> Ratings:
-    """The same ratings, each with its worth as its `count`.
+    """The same ratings, each counting for its share of an independent one.
 
     `correlation` is [annotators], and by default measured.
     """
-    if (found := _retested(ratings)) is None:
+    if (retested := _retested(ratings)) is None:
         return ratings
+    rows, subset = retested
     correlation = retest_correlation(ratings) if correlation is None else correlation
-    worth = 1 / (1 + (found.retests.times - 1) * correlation[found.ratings.annotator.numpy()])
-    count = ratings.count.index_copy(0, found.rows, torch.from_numpy(worth).to(ratings.device))
-    return replace(ratings, count=count)
+    repeats = find_retests(subset).times - 1
+    share = torch.from_numpy(1 / (1 + repeats * correlation[subset.annotator.numpy()]))
+    return replace(ratings, count=ratings.count.index_copy(0, rows, share.to(ratings.device)))
 
 
 def retest_correlation(ratings: Ratings) -> np.ndarray:
-    """[annotators]: 0 for one who differs from themselves as much as from another rater, and 1 for
-    one who never does.
+    """[annotators]: 1 if a rater's retests never differ; 0 if as much as another rater's rating.
 
-    A difference is 0 or 1 between classes, and the squared distance on an ordered scale. Both are
-    measured on the items that have a retest.
+    Both kinds of `differences` are measured on the items that have a retest.
     """
     raters = len(ratings.annotators)
-    if (found := _retested(ratings)) is None:
+    if (retested := _retested(ratings)) is None:
         return np.ones(raters)
-    ratings, retests = found.ratings, found.retests
-    item, annotator = ratings.item.numpy(), ratings.annotator.numpy()
-    weight = 1 / retests.times
-    panel = np.bincount(item, weight)[item].round()
-    from_self = _differences(ratings, retests.origin, weight)
-    from_others = (_differences(ratings, item, weight) - from_self) / (panel - 1).clip(1)
-    from_self *= retests.times / (retests.times - 1).clip(1)
+    ratings = retested[1]
+    *_, times, origin = find_retests(ratings)
+    item, weight = ratings.item.numpy(), 1 / times
 
-    repeated, shared = weight * (retests.times > 1), weight * (panel > 1)
-    within = np.bincount(annotator, repeated * from_self, raters)
-    between = np.bincount(annotator, shared * from_others, raters) / np.bincount(
-        annotator, shared, raters
-    ).clip(1)
+    def by_rater(values: np.ndarray) -> np.ndarray:
+        return np.bincount(ratings.annotator.numpy(), values, raters)
+
+    co_raters = np.bincount(item, weight)[item].round() - 1
+    from_self = differences(ratings, origin, weight)
+    from_others = (differences(ratings, item, weight) - from_self) / co_raters.clip(1)
+    from_self *= times / (times - 1).clip(1)
+
+    repeated, shared = weight * (times > 1), weight * (co_raters > 0)
+    within = by_rater(repeated * from_self)
+    between = by_rater(shared * from_others) / by_rater(shared).clip(1)
     # Half of the usual difference is the other rater's doing, so a noisy rater would differ more
     # from their own like.
     usual = shared @ from_others / max(shared.sum(), 1)
-    expected = np.maximum(between, 2 * between - usual) * (
-        np.bincount(annotator, repeated, raters) + PRIOR_COPIES
-    )
+    expected = np.maximum(between, 2 * between - usual) * (by_rater(repeated) + PRIOR_COPIES)
     return 1 - np.divide(within, expected, out=np.zeros(raters), where=expected > 0).clip(0, 1)
 
 
-def retest_table(ratings: Ratings, retests: Retests) -> pd.DataFrame:
-    """By rater: the number of retests, the share that gave the same class, and the SD of a repeated
-    rating.
+def differences(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """[ratings]: the weighted sum of each rating's differences from those of its `group`.
+
+    A difference is 0 or 1 between classes, and the squared distance on an ordered scale.
     """
-    annotator = ratings.annotator.numpy()[retests.later]
-    pairs = pd.DataFrame(index=annotator)
-    if ratings.classes is not None:
-        pairs["retest_agreement"] = (
-            ratings.value[retests.earlier] == ratings.value[retests.later]
-        ).numpy()
-    if ratings.scale != "nominal":
-        numbers = ratings.numbers.numpy()
-        pairs["retest_sd"] = (numbers[retests.earlier] - numbers[retests.later]) ** 2 / 2
-    table = pairs.groupby(level=0).mean().reindex(range(len(ratings.annotators)))
-    if "retest_sd" in table:
-        table["retest_sd"] **= 0.5
-    table.insert(0, "retests", np.bincount(annotator, minlength=len(table)))
-    return table
+    size = np.bincount(group, weight)[group]
+    if ratings.scale == "nominal":
+        return size - same_class_totals(ratings, group, weight)
+    numbers = ratings.numbers.numpy()
+    squares = (numbers - np.bincount(group, weight * numbers)[group] / size) ** 2
+    return size * squares + np.bincount(group, weight * squares)[group]
 
 
 def same_class_totals(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -148,40 +146,58 @@ def same_class_totals(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -
     return np.bincount(cell, weight)[cell]
 
 
-def sample_items(ratings: Ratings) -> tuple[Ratings, slice]:
-    """The ratings of evenly spaced items, enough to stand for a large set, and those items'
-    positions.
+@cached
+def _retested(ratings: Ratings) -> tuple[Tensor, Ratings] | None:
+    """The ratings of the items that have a retest: their positions, and a copy on the CPU.
+
+    It takes one fast sort, so that a few retests in a large sheet cost little.
     """
+    if ratings.anonymous:
+        return None
+    pair = np.sort(_pairs(ratings))
+    repeated = pair[1:][pair[1:] == pair[:-1]]
+    if not len(repeated):
+        return None
+    is_retested = np.isin(ratings.item.cpu().numpy(), repeated // len(ratings.annotators))
+    rows = torch.from_numpy(np.flatnonzero(is_retested)).to(ratings.device)
+    return rows, ratings.where(rows).to("cpu")
+
+
+def _pairs(ratings: Ratings) -> np.ndarray:
+    """[ratings]: a number for each (item, annotator), in the type that sorts fastest."""
+    raters = len(ratings.annotators)
+    kind = torch.int32 if len(ratings) * raters < 2**31 else torch.int64
+    return ratings.annotator.add(ratings.item, alpha=raters).to(kind).cpu().numpy()
+
+
+def sample_items(ratings: Ratings) -> tuple[Ratings, int]:
+    """The ratings of evenly spaced items, enough to stand for a large set, and their stride."""
     stride = math.ceil(len(ratings.item) * ratings.class_count / SAMPLE_CELLS)
     if stride <= 1:
-        return ratings, slice(None)
+        return ratings, 1
     chosen = torch.arange(len(ratings), device=ratings.device) % stride == 0
     sample = ratings.where(chosen.index_select(0, ratings.item).nonzero()[:, 0])
-    return replace(sample, item=sample.item // stride, items=ratings.items[::stride]), slice(
-        None, None, stride
-    )
+    return replace(sample, item=sample.item // stride, items=ratings.items[::stride]), stride
 
 
 def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) -> Tensor:
-    """The correlation, given the truth, between two raters of an item being right; near 0 if they
-    are independent.
+    """The correlation, given the truth, between two raters of an item being right.
 
     `posterior` is [items, classes] and `recall` [annotators, classes].
     """
     ratings = first_ratings(ratings)
-    item = ratings.item
     expected = recall.index_select(0, ratings.annotator)
     spread = (recall * (1 - recall)).clamp_min(0).sqrt().index_select(0, ratings.annotator)
-    right = ratings.value[:, None] == torch.arange(ratings.class_count, device=ratings.device)
-    belief = posterior.index_select(0, item)
+    right = torch.nn.functional.one_hot(ratings.value, ratings.class_count)
+    belief = posterior.index_select(0, ratings.item)
 
     def over_pairs(values: Tensor) -> Tensor:
         """The expected sum of products over the pairs of ratings of one item."""
-        sums = torch.zeros_like(posterior).index_add_(0, item, values)
+        sums = torch.zeros_like(posterior).index_add_(0, ratings.item, values)
         return (posterior * sums**2).sum() - (belief * values**2).sum()
 
     # The added 1 is four pairs of uncorrelated coin tosses: it keeps tiny or unanimous sets near 0.
-    return over_pairs(right.double() - expected) / (over_pairs(spread) + 1)
+    return over_pairs(right - expected) / (over_pairs(spread) + 1)
 
 
 def shared_error(ratings: Ratings, correlation: Tensor, factor: float = HIDDEN_FACTOR) -> Tensor:
@@ -205,70 +221,15 @@ def design_effect(ratings: Ratings, correlation: Tensor | float) -> Tensor:
     return 1 + (ratings.totals() - 1).clamp_min(0) * correlation
 
 
-@dataclass(frozen=True)
-class _Retested:
-    """The `ratings` of the items that have a retest, on the CPU, and their `rows` among all the
-    ratings.
-    """
+class SinglyRated(NamedTuple):
+    """Items with one rater and no anchor, which cannot show how often that rater is right.
 
-    rows: Tensor
-    ratings: Ratings
-    retests: Retests
+    Left to EM, such a rating confirms the label that it alone gave: raters drift to being certain,
+    or one class swallows the others. So EM learns from a fixed `belief` [rows, classes] about the
+    items at `rows`, which then acts as a prior. They keep their full weight: the items that were
+    rated again are often chosen by their first answer, so they are no fair sample.
 
-
-def _retested(ratings: Ratings) -> _Retested | None:
-    return (
-        None if ratings.anonymous else cached(ratings, "retested", lambda: _find_retested(ratings))
-    )
-
-
-def _find_retested(ratings: Ratings) -> _Retested | None:
-    """By one fast sort, so that a few retests in a large sheet cost little."""
-    pair = _pairs(ratings)
-    pair.sort()
-    items = np.unique(pair[1:][pair[1:] == pair[:-1]] // len(ratings.annotators))
-    if not len(items):
-        return None
-    item = ratings.item.cpu().numpy()
-    marked = np.zeros(len(ratings), dtype=bool)
-    marked[items] = True
-    found = np.flatnonzero(marked.take(item))
-    rows = torch.from_numpy(found).to(ratings.device)
-    renumbered = torch.from_numpy(items.searchsorted(item[found]))
-    some = replace(ratings.where(rows).to("cpu"), item=renumbered, items=pd.RangeIndex(len(items)))
-    return _Retested(rows, some, find_retests(some))
-
-
-def _differences(ratings: Ratings, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """[ratings]: the weighted sum of each rating's differences from those of its `group`."""
-    size = np.bincount(group, weight)[group]
-    if ratings.scale == "nominal":
-        return size - same_class_totals(ratings, group, weight)
-    numbers = ratings.numbers.numpy()
-    squares = (numbers - np.bincount(group, weight * numbers)[group] / size) ** 2
-    return size * squares + np.bincount(group, weight * squares)[group]
-
-
-def _pairs(ratings: Ratings) -> np.ndarray:
-    """[ratings]: a number for each (item, annotator), in the type that sorts fastest."""
-    raters = len(ratings.annotators)
-    kind = torch.int32 if len(ratings) * raters < 2**31 else torch.int64
-    return (
-        ratings.item.to(kind, copy=True).mul_(raters).add_(ratings.annotator.to(kind)).cpu().numpy()
-    )
-
-
-MIN_SHARE = 0.1  # of the rated items; fewer cannot steer EM
-TRUST = 0.55  # the chance that a rating is more than a guess; over half, so that it stays the label
-GUESS_REACH = 2.0  # grades, over which a guess becomes e times less likely
-ITEMS_PER_CLASS = 30  # the most that they count for beside anchors, which do show skill
-
-
-@dataclass(frozen=True)
-class LoneItems:
-    """`belief` [lone items, classes] belongs to the items at `rows`.
-
-    In judging raters, each of the `anchored` items counts for `anchor_weight`.
+    Anchors do show skill, so in judging raters each `anchored` item counts for `anchor_weight`.
     """
 
     rows: Tensor
@@ -276,39 +237,23 @@ class LoneItems:
     anchored: Tensor
     anchor_weight: float
 
-    def hold_(self, posterior: Tensor) -> None:
-        """Overwrites these items' rows of `posterior` [items, classes]."""
-        posterior.index_copy_(0, self.rows, self.belief)
 
-    def weigh_anchors_(self, posterior: Tensor) -> None:
-        posterior[self.anchored] *= self.anchor_weight
-
-
-def find_lone_items(ratings: Ratings, votes: Tensor, anchors: Tensor | None) -> LoneItems | None:
-    """None if they are too few to matter.
-
-    `votes` [items, classes] holds each item's shares of the votes.
-    """
+def find_singly_rated(
+    ratings: Ratings, votes: Tensor, anchors: Tensor | None
+) -> SinglyRated | None:
+    """None if they are too few to matter. `votes` [items, classes] holds the vote shares."""
     totals = ratings.totals()
     rated = totals > 0
-    lone = rated & (totals < 1.5)  # one rater's retests add up to about 1
-    anchored = torch.zeros_like(lone) if anchors is None else anchors.isfinite()
-    lone &= ~anchored
-    if lone.sum() <= MIN_SHARE * rated.sum():
+    anchored = torch.zeros_like(rated) if anchors is None else anchors.isfinite()
+    rows = (rated & (totals < TWO_RATERS) & ~anchored).nonzero()[:, 0]
+    if len(rows) <= MIN_SINGLY_RATED * rated.sum():
         return None
-    rows = lone.nonzero()[:, 0]
+    # Behind a guess, a class is as likely as it is common, and a near grade likelier than a far.
+    guesses = (votes.sum(0) + 1).repeat(ratings.class_count, 1)
+    if ratings.scale == "ordinal":
+        ranks = torch.arange(ratings.class_count, dtype=votes.dtype, device=votes.device)
+        guesses *= (-(ranks[:, None] - ranks).abs() / GUESS_REACH).exp()
     answers = votes[rows]
-    guesses = answers @ _guesses(votes.sum(0) + 1, ordered=ratings.scale == "ordinal")
-    belief = TRUST * answers + (1 - TRUST) * guesses
+    belief = TRUST * answers + (1 - TRUST) * (answers @ to_shares_(guesses))
     anchor_weight = max(1.0, len(rows) / (ITEMS_PER_CLASS * ratings.class_count))
-    return LoneItems(rows, belief, anchored.nonzero()[:, 0], anchor_weight)
-
-
-def _guesses(class_totals: Tensor, *, ordered: bool) -> Tensor:
-    """[answer, truth]: behind a guess, a class is as likely as it is common, and a near grade
-    likelier than a far.
-    """
-    ranks = torch.arange(len(class_totals), dtype=class_totals.dtype, device=class_totals.device)
-    distance = (ranks[:, None] - ranks).abs() * ordered
-    chances = class_totals * (-distance / GUESS_REACH).exp()
-    return chances / chances.sum(1, keepdim=True)
+    return SinglyRated(rows, belief, anchored.nonzero()[:, 0], anchor_weight)

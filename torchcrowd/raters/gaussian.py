@@ -5,18 +5,21 @@ near 0 marks a rater whose answers ignore the item, however little they scatter.
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import Buffer
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.dependence import find_retests, has_retests
 from torchcrowd.raters.effects import (
     Spreads,
-    item_share,
     narrow_and_alone,
+    of_item,
+    of_rater,
     rater_effects,
+    rater_totals,
     sum_by_item,
     sum_by_rater,
 )
@@ -45,10 +48,10 @@ class Normal(NamedTuple):
 
 
 class Pooled(NamedTuple):
-    """All that an item's ratings say of its truth t: their log density is
-    `log_fit - precision (t - mean)² / 2`.
+    """All that an item's ratings say of its truth t.
 
-    Each field is [items]. An unrated item has zeros throughout.
+    Their log density is `log_fit - precision (t - mean)² / 2`. Each field is [items]. An unrated
+    item has zeros throughout.
     """
 
     mean: Tensor
@@ -60,20 +63,17 @@ class Pooled(NamedTuple):
         return Normal(prior.mean + variance * self.precision * (self.mean - prior.mean), variance)
 
     def log_scatter(self, variance: Tensor) -> Tensor:
-        """[items]: the ratings' log density, less that of one reading at `mean` whose `variance` is
-        1 / precision.
+        """[items]: the ratings' log density, less that of one reading at `mean`.
+
+        That reading's `variance` is 1 / precision.
         """
         return self.log_fit + (2 * math.pi * variance).log() / 2
 
     def log_evidence(self, prior: Normal) -> Tensor:
-        """[items]: the joint log density of each item's ratings, its truth being drawn from
-        `prior`.
-        """
+        """[items]: the joint log density of an item's ratings, if its truth is from `prior`."""
         odds = prior.variance * self.precision
-        return (
-            self.log_fit
-            - (odds.log1p() + self.precision * (self.mean - prior.mean) ** 2 / (1 + odds)) / 2
-        )
+        surprise = self.precision * (self.mean - prior.mean) ** 2 / (1 + odds)
+        return self.log_fit - (odds.log1p() + surprise) / 2
 
 
 class GaussianRaters(nn.Module):
@@ -87,18 +87,6 @@ class GaussianRaters(nn.Module):
     [items, covariates].
     """
 
-    floor: Tensor
-    bias_variance: Tensor
-    slope: Tensor
-    centre: Tensor
-    expected_slope: Tensor
-    slope_error: Tensor
-    slope_variance: Tensor
-    usual_variance: Tensor
-    added_floor: Tensor
-    bias_freedom: Tensor
-    slope_freedom: Tensor
-
     def __init__(
         self, annotators: int, *, spread: float = 1.0, bias: bool = True, covariates: int = 0
     ) -> None:
@@ -107,38 +95,31 @@ class GaussianRaters(nn.Module):
         self.log_excess = nn.Parameter(zeros + math.log(spread / 2))
         self.bias = nn.Parameter(zeros.clone(), requires_grad=bias)
         self.noise_slope = nn.Parameter(zeros.new_zeros(annotators, covariates))
-        self.register_buffer("floor", zeros.new_tensor(RELATIVE_FLOOR * spread))
-        self.register_buffer("bias_variance", zeros.new_tensor(spread / 4))
-        self.register_buffer("slope", zeros + 1)
-        self.register_buffer("centre", zeros.new_zeros(()))
-        for_fitting = {
-            "expected_slope": zeros + 1,
-            "slope_error": zeros + FIRST_SLOPE_SD,
-            "slope_variance": zeros.new_tensor(FIRST_SLOPE_SD**2),
-            "usual_variance": zeros.new_tensor(spread / 2),
-            "added_floor": zeros.clone(),
-            "bias_freedom": zeros.clone(),  # the degrees of freedom that the fit took
-            "slope_freedom": zeros.clone(),
-        }
-        for name, start in for_fitting.items():
-            self.register_buffer(name, start, persistent=False)
+        self.floor = Buffer(zeros.new_tensor(RELATIVE_FLOOR * spread))
+        self.bias_variance = Buffer(zeros.new_tensor(spread / 4))
+        self.slope = Buffer(zeros + 1)
+        self.centre = Buffer(zeros.new_zeros(()))
+        # The rest serves only the fit, and is not stored.
+        working = partial(Buffer, persistent=False)
+        self.expected_slope = working(zeros + 1)
+        self.slope_error = working(zeros + FIRST_SLOPE_SD)
+        self.slope_variance = working(zeros.new_tensor(FIRST_SLOPE_SD**2))
+        self.usual_variance = working(zeros.new_tensor(spread / 2))
+        self.added_floor = working(zeros.clone())
+        self.bias_freedom = working(zeros.clone())  # the degrees of freedom that the fit took
+        self.slope_freedom = working(zeros.clone())
 
     @classmethod
     def for_ratings(cls, ratings: Ratings, *, bias: bool = True, covariates: int = 0) -> Self:
-        """Starting values on the ratings' scale and device. Plain labels get a fixed rater who is
-        exact.
+        """Starting values on the ratings' scale and device.
 
-        Without `bias`, the slopes too stay as they start.
+        Plain labels get a fixed rater who is exact. Without `bias`, the slopes too stay at 1.
         """
         spread = rating_spread(ratings)
-        alone = len(ratings.annotator.unique()) == 1
+        alone = bool(ratings.annotator.min() == ratings.annotator.max())
+        bias = bias and not alone
         with ratings.device:
-            raters = cls(
-                len(ratings.annotators),
-                spread=spread,
-                bias=bias and not alone,
-                covariates=covariates,
-            )
+            raters = cls(len(ratings.annotators), spread=spread, bias=bias, covariates=covariates)
         raters.centre.copy_(ratings.numbers.mean())
         if alone and ratings.totals().max() <= 1:
             raters.requires_grad_(False).log_excess.fill_(math.log(RELATIVE_FLOOR**2 * spread))
@@ -180,11 +161,17 @@ class GaussianRaters(nn.Module):
         return self.slope_freedom > NEGLIGIBLE
 
     def forward(
-        self, ratings: Ratings, anchors: Tensor | None = None, covariates: Tensor | None = None
+        self,
+        ratings: Ratings,
+        anchors: Tensor | None = None,
+        covariates: Tensor | None = None,
+        *,
+        with_fit: bool = True,
     ) -> Pooled:
         """Pool each item's ratings by their precision.
 
-        `anchors` is [items]: the truth where known, else NaN.
+        `anchors` is [items]: the truth where known, else NaN. EM does not need `log_fit`, and saves
+        half the time by leaving it at 0.
         """
         variance = self._rating_variance(ratings, covariates)
         slope, intercept = self.line(ratings)
@@ -195,23 +182,21 @@ class GaussianRaters(nn.Module):
         if anchors is not None:
             mean = mean.where(anchors.isnan(), anchors)
             precision = precision.where(anchors.isnan(), ANCHOR_CERTAINTY / self.floor)
-        error = unbiased - slope * mean.index_select(0, ratings.item)
-        log_fit = ratings.count * _log_density(error, variance)
-        return Pooled(mean, precision, sum_by_item(ratings, log_fit))
+        if not with_fit:
+            return Pooled(mean, precision, torch.zeros_like(mean))
+        log_fit = _log_density(unbiased - slope * of_item(ratings, mean), variance)
+        return Pooled(mean, precision, sum_by_item(ratings, ratings.count * log_fit))
 
     def log_prior(self) -> Tensor:
-        """Up to a constant: variances are scaled inverse chi-squared about the crowd's; the rest is
-        Gaussian.
-        """
+        """Up to a constant. Variances are scaled inverse chi-squared, and the rest Gaussian."""
         # Raters who do not follow the truth are drawn to the crowd's noise, but must not move it.
         if_following = (self.variance / self._crowd_variance()).log()
         if_not = self.variance.log() + self.usual_variance / self.variance
         variances = -PRIOR_RATINGS / 2 * if_not.lerp(if_following, self.following).sum()
         biases = -(self.bias.square() * self.bias_precision()).sum() / 2
         crowd_slope = self.noise_slope.mean(0)
-        slopes = (
-            (self.noise_slope - crowd_slope) / SLOPE_SPREAD
-        ).square().sum() + crowd_slope.square().sum()
+        departures = (self.noise_slope - crowd_slope) / SLOPE_SPREAD
+        slopes = departures.square().sum() + crowd_slope.square().sum()
         return variances + biases - slopes / 2
 
     def bias_precision(self) -> Tensor:
@@ -227,39 +212,37 @@ class GaussianRaters(nn.Module):
     @torch.no_grad()
     def update_noise(self, ratings: Ratings, truth: Normal) -> None:
         """The M-step for noise that has no covariates."""
-        slope, intercept = self.line(ratings)
-        error = ratings.numbers - intercept - slope * truth.mean.index_select(0, ratings.item)
-        uncertainty = slope**2 * truth.variance.index_select(0, ratings.item)
-        squares = sum_by_rater(ratings, error**2 + uncertainty)
+        errors = sum_by_rater(ratings, self._residuals(ratings, truth.mean) ** 2)
+        squares = errors + self.slope**2 * sum_by_rater(ratings, of_item(ratings, truth.variance))
         # Fitting the line shrank the residuals, and the line's own error adds as much again.
         squares += 2 * (self.bias_freedom + self.slope_freedom) * self.variance
         self.usual_variance.copy_(self._crowd_variance())
         squares += PRIOR_RATINGS * self.usual_variance
-        variance = squares / (self.counts(ratings) + PRIOR_RATINGS)
+        variance = squares / (rater_totals(ratings) + PRIOR_RATINGS)
         excess = variance - self.floor - self.added_floor
         self.log_excess.copy_(excess.maximum(self.floor / 100).log())
 
     @torch.no_grad()
-    def update_biases(
-        self, ratings: Ratings, compared: Tensor, anchors: Tensor | None, tol: float
-    ) -> None:
+    def update_biases(self, ratings: Ratings, anchors: Tensor | None, tol: float) -> Tensor:
         """Fit the biases to shared items and anchors alone, then how far they spread.
 
         How a rater's items differ from all items may be their mix of cases, so it is not used.
-        `compared` is from `comparisons`.
+        Returns the share of each rating that was compared, [ratings].
         """
-        slope, weight = self._slope_and_weight(ratings)
         known = None if anchors is None else anchors - self.centre
         numbers = ratings.numbers - self.centre
-        ridge = self.bias_precision()
-        bias = rater_effects(ratings, numbers, slope, weight, ridge, known, self.bias, tol)
+        precision, ridge = 1 / self.variance, self.bias_precision()
+        bias, compared = rater_effects(
+            ratings, numbers, self.slope, precision, ridge, known, self.bias, tol
+        )
         self.bias.copy_(bias)
-        information = sum_by_rater(ratings, compared) / self.variance
+        information = precision * sum_by_rater(ratings, compared)
         uncertainty = 1 / (information + 1 / self.bias_variance)
         self.bias_freedom.copy_(information * uncertainty)
         # One imaginary rater, biased by half the crowd's noise, keeps the spread above 0.
         squares = (self.bias.square() + uncertainty).sum() + self._crowd_variance() / 4
         self.bias_variance.copy_(squares / (len(uncertainty) + 1))
+        return compared
 
     @torch.no_grad()
     def update_slopes(
@@ -268,21 +251,20 @@ class GaussianRaters(nn.Module):
         """A damped Newton step on the slopes, whose prior is Student's t about `expected_slope`.
 
         Ratings are set only against the item's other ratings, or its anchor: a rater whose cases
-        are all alike is no lazier for it. `compared` is from `comparisons`.
+        are all alike is no lazier for it. `compared` is from `update_biases`.
         """
-        pooled = self(ratings, anchors)
-        slope, intercept = self.line(ratings)
-        residual = ratings.numbers - intercept - slope * pooled.mean.index_select(0, ratings.item)
-        truth = pooled.posterior(prior).mean.index_select(0, ratings.item)
+        pooled = self(ratings, anchors, with_fit=False)
+        truth = of_item(ratings, pooled.posterior(prior).mean)
         # A line that turns about the mean of its rater's cases leaves their offset as it is.
         pivot = sum_by_rater(ratings, compared * truth) / sum_by_rater(ratings, compared)
         pivot = pivot.where(pivot.isfinite(), self.centre)
-        lever = truth - pivot.index_select(0, ratings.annotator)
-        score = sum_by_rater(ratings, lever * residual) / self.variance
+        lever = truth - of_rater(ratings, pivot)
+        moments = lever * self._residuals(ratings, pooled.mean)
+        score = sum_by_rater(ratings, moments) / self.variance
         information = sum_by_rater(ratings, compared * lever**2) / self.variance
 
         # Where errors grow at the scale's ends, the score varies more than its information says.
-        score_variance = sum_by_rater(ratings, (lever * residual) ** 2) / self.variance**2
+        score_variance = sum_by_rater(ratings, moments**2) / self.variance**2
         trust = (information / score_variance).nan_to_num(1.0).clamp_max(1)
         ridge = self._student_weight() / self.slope_variance
         gradient = trust * score - ridge * (self.slope - self.expected_slope)
@@ -297,7 +279,7 @@ class GaussianRaters(nn.Module):
     def rescale(self, ratings: Ratings, truth: Normal) -> Normal:
         """Make the typical slope 1, and learn the slopes' spread. Returns `truth` on that scale."""
         say = self.expected_slope * self.following
-        vote = self.slope_is_measured * say * self._student_weight() * self.counts(ratings)
+        vote = self.slope_is_measured * say * self._student_weight() * rater_totals(ratings)
         typical = (vote @ self.slope + NEGLIGIBLE) / (vote.sum() + NEGLIGIBLE)
         self.slope.copy_((self.slope / typical).where(self.slope_is_measured, self.expected_slope))
         # Two imaginary raters, whose slopes are a little off, keep the spread above 0.
@@ -306,23 +288,10 @@ class GaussianRaters(nn.Module):
         mean = self.centre + typical * (truth.mean - self.centre)
         return Normal(mean, typical**2 * truth.variance)
 
-    def comparisons(self, ratings: Ratings, times: Tensor | int, anchors: Tensor | None) -> Tensor:
-        """[ratings]: the share of each that is set against other raters or an anchor.
-
-        `times` [ratings] is how often that rater rated that item.
-        """
-        slope, weight = self._slope_and_weight(ratings)
-        return (1 - times * slope * item_share(ratings, slope, weight, anchors)).clamp_min(0)
-
     def line(self, ratings: Ratings) -> tuple[Tensor, Tensor]:
         """[ratings]: the slope and the intercept with which each one's rater answers."""
         intercept = self.bias + (1 - self.slope) * self.centre
-        rater = ratings.annotator
-        return self.slope.index_select(0, rater), intercept.index_select(0, rater)
-
-    def counts(self, ratings: Ratings) -> Tensor:
-        """[annotators]: how many ratings each gave."""
-        return sum_by_rater(ratings, torch.ones_like(ratings.count))
+        return of_rater(ratings, self.slope), of_rater(ratings, intercept)
 
     def forecast(self, ratings: Ratings, truth: Normal, covariates: Tensor | None = None) -> Normal:
         """[ratings]: what each rater is expected to say, given a belief about the items."""
@@ -334,34 +303,34 @@ class GaussianRaters(nn.Module):
     def log_likelihood(
         self, ratings: Ratings, truth: Normal, covariates: Tensor | None = None
     ) -> Tensor:
-        """[items]: the summed log density of the ratings, each taken alone; for grades, their log
-        probability.
+        """[items]: the summed log density of the ratings, each taken alone.
+
+        For grades it is their log probability.
         """
         mean, variance = self.forecast(ratings, truth, covariates)
         if ratings.classes is None:
-            return sum_by_item(
-                ratings, ratings.count * _log_density(ratings.value - mean, variance)
-            )
-        edges = _edges(midpoints(ratings.levels))
-        before_rounding = Normal(mean, variance - self.floor)
-        log_mass = _log_mass(before_rounding, edges[ratings.value], edges[ratings.value + 1])
-        return sum_by_item(ratings, ratings.count * log_mass)
+            terms = _log_density(ratings.value - mean, variance)
+        else:
+            edges = _edges(midpoints(ratings.levels))
+            before_rounding = Normal(mean, variance - self.floor)
+            terms = _log_mass(before_rounding, edges[ratings.value], edges[ratings.value + 1])
+        return sum_by_item(ratings, ratings.count * terms)
+
+    def _residuals(self, ratings: Ratings, truth: Tensor) -> Tensor:
+        slope, intercept = self.line(ratings)
+        return ratings.numbers - intercept - slope * of_item(ratings, truth)
 
     def _rating_variance(self, ratings: Ratings, covariates: Tensor | None) -> Tensor:
         if covariates is None:
-            return self.variance.index_select(0, ratings.annotator)
-        shift = (self.noise_slope[ratings.annotator] * covariates[ratings.item]).sum(1)
-        floor = self.floor + self.added_floor[ratings.annotator]
-        return floor + (self.log_excess[ratings.annotator] + shift).exp()
+            return of_rater(ratings, self.variance)
+        shift = (of_rater(ratings, self.noise_slope) * of_item(ratings, covariates)).sum(1)
+        excess = (of_rater(ratings, self.log_excess) + shift).exp()
+        return of_rater(ratings, self.floor + self.added_floor) + excess
 
     def _crowd_variance(self) -> Tensor:
         """The harmonic mean: the prior's centre that best explains the raters' variances."""
         weight = self.following + NEGLIGIBLE
         return weight.sum() / (weight / self.variance).sum()
-
-    def _slope_and_weight(self, ratings: Ratings) -> tuple[Tensor, Tensor]:
-        weight = ratings.count / self.variance.index_select(0, ratings.annotator)
-        return self.slope.index_select(0, ratings.annotator), weight
 
     def _slope_squares(self) -> Tensor:
         return (self.slope - self.expected_slope) ** 2 + self.slope_error**2
@@ -399,17 +368,10 @@ def estimate_raters(
         rated &= anchors.isnan()
     share = rated.double() / rated.sum()
     prior = start = Normal(ratings.numbers.mean(), ratings.count.new_tensor(spread))
-    times = (
-        torch.from_numpy(find_retests(ratings).times).to(ratings.device)
-        if has_retests(ratings)
-        else 1
-    )
-    if not raters.fixed and (within := variance_within_items(ratings)):
-        # Items of one rating say nothing of noise, and where they abound EM hardly leaves its
-        # start.
-        raters.log_excess.copy_(
-            (within - raters.floor).maximum(raters.floor).log().expand_as(raters.log_excess)
-        )
+    within = variance_within_items(ratings)
+    if within and not raters.fixed:
+        # Singly rated items say nothing of noise, and where they abound EM hardly leaves its start.
+        raters.log_excess.copy_((within - raters.floor).maximum(raters.floor).log())
     slope_rounds = 0
     if raters.bias.requires_grad:
         spreads = Spreads.of(ratings)
@@ -418,13 +380,12 @@ def estimate_raters(
         raters.slope.copy_(raters.expected_slope)
         if spreads.show_slopes():
             slope_rounds = SLOPE_ROUNDS
-    truth = raters(ratings, anchors).posterior(prior)
+    truth = raters(ratings, anchors, with_fit=False).posterior(prior)
     for done in range(max_iter):
         if not raters.fixed:
             raters.update_noise(ratings, truth)
         if raters.bias.requires_grad:
-            compared = raters.comparisons(ratings, times, anchors)
-            raters.update_biases(ratings, compared, anchors, tol)
+            compared = raters.update_biases(ratings, anchors, tol)
             if done < slope_rounds:
                 raters.update_slopes(ratings, compared, anchors, prior)
                 truth = raters.rescale(ratings, truth)
@@ -432,7 +393,7 @@ def estimate_raters(
         variance = share @ ((truth.mean - centre) ** 2 + truth.variance)
         # One imaginary item stops a small study from concluding that its items are all alike.
         prior = Normal(centre, variance.lerp(start.variance, 1 / (rated.sum().item() + 1)))
-        previous, truth = truth, raters(ratings, anchors).posterior(prior)
+        previous, truth = truth, raters(ratings, anchors, with_fit=False).posterior(prior)
         if (truth.mean - previous.mean).abs().max() < tol * math.sqrt(spread):
             break
     return truth
@@ -440,7 +401,7 @@ def estimate_raters(
 
 def variance_within_items(ratings: Ratings) -> Tensor:
     """The pooled variance of ratings about their item's mean; 0 if no item has two."""
-    squares = ratings.count @ (ratings.numbers - ratings.mean()[ratings.item]) ** 2
+    squares = ratings.count @ (ratings.numbers - of_item(ratings, ratings.mean())) ** 2
     return squares / (ratings.totals() - 1).clamp_min(0).sum().clamp_min(1)
 
 
@@ -457,13 +418,10 @@ def grade_probabilities(truth: Normal, levels: Tensor) -> Tensor:
 
 
 def mass_between(truth: Normal, cuts: Tensor) -> Tensor:
-    """[items, cuts + 1]: the mass in each of the ranges into which the rising `cuts` part the
-    scale.
-    """
+    """[items, cuts + 1]: the mass in each of the ranges that the rising `cuts` mark off."""
     edges = _edges(cuts)
-    return _log_mass(
-        Normal(truth.mean[:, None], truth.variance[:, None]), edges[:-1], edges[1:]
-    ).exp()
+    belief = Normal(truth.mean[:, None], truth.variance[:, None])
+    return _log_mass(belief, edges[:-1], edges[1:]).exp()
 
 
 def midpoints(levels: Tensor) -> Tensor:

@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.base import cached, multiply, sparse_matrix
+from torchcrowd.raters.base import cached, sparse_sum
 from torchcrowd.raters.dependence import sample_items
 from torchcrowd.raters.gaussian import GaussianRaters, estimate_raters
 
@@ -41,29 +42,25 @@ def find_panels(ratings: Ratings) -> np.ndarray:
     size = rated.sum(0)
     while True:
         apart = links.row != links.col
-        own, other, weight = links.row[apart], links.col[apart], links.data[apart]
-        is_open = np.bincount(own, weight, len(size)) > MAX_OUTSIDE * size
+        one, other, weight = links.row[apart], links.col[apart], links.data[apart]
+        is_open = np.bincount(one, weight, len(size)) > MAX_OUTSIDE * size
         if not is_open.any():
             return panel
-        closeness = sparse.csr_array((weight / size[other], (own, other)), links.shape)
+        closeness = sparse.csr_array((weight / size[other], (one, other)), links.shape)
         joining = np.flatnonzero(is_open)
-        joins = sparse.csr_array(
-            (np.ones(len(joining)), (joining, closeness.argmax(1)[joining])), links.shape
-        )
+        closest = closeness.argmax(1)[joining]
+        joins = sparse.csr_array((np.ones(len(joining)), (joining, closest)), links.shape)
         sets, merged = connected_components(joins, directed=False)
-        links = sparse.csr_array((weight, (merged[own], merged[other])), (sets, sets)).tocoo()
+        links = sparse.csr_array((weight, (merged[one], merged[other])), (sets, sets)).tocoo()
         panel = merged[panel]
         size = np.bincount(merged, size)
 
 
 def link_strength(ratings: Ratings, panel: np.ndarray) -> np.ndarray:
-    """[panels]: how many ratings' worth of evidence compares each panel with the others; 0 if no
-    item is shared.
-    """
+    """[panels]: how many ratings' worth of evidence compares each panel with the others."""
     cells = ratings.item.numpy(), panel[ratings.annotator.numpy()]
-    inside = sparse.csr_array(
-        (ratings.count.numpy(), cells), (len(ratings), panel.max() + 1)
-    ).tocoo()
+    shape = len(ratings), panel.max() + 1
+    inside = sparse.csr_array((ratings.count.numpy(), cells), shape).tocoo()
     outside = 1 - inside.data / np.bincount(inside.row, inside.data)[inside.row]
     return np.bincount(inside.col, inside.data * outside, inside.shape[1])
 
@@ -83,48 +80,38 @@ class Panels:
 
     def case_totals(self, beliefs: Tensor) -> Tensor:
         """From [fits, items, classes] to [fits, panels, classes]: each panel's sum."""
-        return multiply(self._membership[1], beliefs)
+        return sparse_sum(self._as_raters, "rater", "item", beliefs)
 
     def for_items(self, values: Tensor) -> Tensor:
-        """From [fits, panels, classes] to [fits, items, classes]: the mean over each item's panels;
-        0 if unrated.
-        """
-        return multiply(self._membership[0], values)
+        """From [fits, panels, classes] to [fits, items, classes]: the mean of an item's panels."""
+        return sparse_sum(self._as_raters, "item", "rater", values)
 
     @cached_property
     def offsets(self) -> Tensor:
-        """[annotators]: how many grades above the others each one's panel rates, as far as shared
-        items show.
-        """
-        ranks = replace(
-            self.ratings, value=self.ratings.value.double(), classes=None, scale="continuous"
-        )
+        """[annotators]: how many grades above the others their panel rates the items it shares."""
+        positions = self.ratings.value.double()
+        ranks = replace(self.ratings, value=positions, classes=None, scale="continuous")
         raters = GaussianRaters.for_ratings(ranks)
         estimate_raters(raters, ranks, tol=1e-3)
         bias = raters.bias.detach()[None, :, None]
         return (self.total(bias) / self.total(torch.ones_like(bias)))[0, :, 0]
 
     @cached_property
-    def _membership(self) -> tuple[Tensor, Tensor]:
-        """Each panel's share of each item's ratings, [items, panels], and its transpose."""
-        item, panel = self.ratings.item, self.of_rater[self.ratings.annotator]
-        share = self.ratings.count / self.ratings.totals()[item]
-        shape = (len(self.ratings), self.count)
-        return sparse_matrix(share, item, panel, shape), sparse_matrix(
-            share, panel, item, shape[::-1]
+    def _as_raters(self) -> Ratings:
+        """The ratings with each panel as one rater, and with counts that sum to 1 for an item."""
+        ratings = self.ratings
+        return replace(
+            ratings,
+            annotator=self.of_rater[ratings.annotator],
+            annotators=pd.RangeIndex(self.count),
+            count=ratings.count / ratings.totals()[ratings.item],
         )
 
 
-def unlike_panels(ratings: Ratings, sample: Ratings | None = None) -> Panels | None:
-    """The panels, if there are several and their answers differ.
-
-    `sample` is `sample_items`', if that is at hand.
-    """
-    return cached(ratings, "panels", lambda: _unlike_panels(ratings, sample))
-
-
-def _unlike_panels(ratings: Ratings, sample: Ratings | None) -> Panels | None:
-    sample = (sample_items(ratings)[0] if sample is None else sample).to("cpu")
+@cached
+def unlike_panels(ratings: Ratings) -> Panels | None:
+    """The panels, if there are several and their answers differ."""
+    sample = sample_items(ratings)[0].to("cpu")
     # Where all raters answer alike there is nothing to take for a bias, and a sample shows that at
     # little cost.
     if not _answers_differ(sample, np.arange(len(ratings.annotators))):
@@ -132,47 +119,42 @@ def _unlike_panels(ratings: Ratings, sample: Ratings | None) -> Panels | None:
     panel = find_panels(ratings)
     if not _answers_differ(sample, panel):
         return None
-    # A copy of the ratings, or they would hold a reference to themselves and be freed late.
-    return Panels(
-        replace(ratings), torch.from_numpy(panel).long().to(ratings.device), int(panel.max()) + 1
-    )
+    of_rater = torch.from_numpy(panel).long().to(ratings.device)
+    # A copy of the ratings, or the cache would keep them alive.
+    return Panels(replace(ratings), of_rater, int(panel.max()) + 1)
 
 
 def _answers_differ(ratings: Ratings, group: np.ndarray) -> bool:
-    """Whether the `group`s [annotators] differ in their answers: by Pearson's test, or by an F test
-    of numbers.
-    """
-    member, count, value = (
-        group[ratings.annotator.numpy()],
-        ratings.count.numpy(),
-        ratings.value.numpy(),
-    )
-    sizes = np.bincount(member, count)
+    """Whether the `group`s [annotators] answer differently: Pearson's test, or an F test."""
+    group = group[ratings.annotator.numpy()]
+    count, value = ratings.count.numpy(), ratings.value.numpy()
+    sizes = np.bincount(group, count)
     freedom = int(np.count_nonzero(sizes)) - 1
     if freedom < 1:
         return False
     if ratings.classes is None:
         centred = value - np.average(value, weights=count)
-        between = (np.bincount(member, count * centred) ** 2 / sizes.clip(1e-9)).sum()
+        between = (np.bincount(group, count * centred) ** 2 / sizes.clip(1e-9)).sum()
         statistic = between / (np.average(centred**2, weights=count) or 1.0)
     else:
-        totals = np.bincount(value, count)
-        cells = np.bincount(member * len(totals) + value, count, len(sizes) * len(totals)).reshape(
-            -1, len(totals)
-        )
+        cells = sparse.coo_array((count, (group, value))).toarray()
+        totals = cells.sum(0)
         statistic = count.sum() * ((cells**2 / np.outer(sizes, totals).clip(1e-9)).sum() - 1)
         freedom *= max(int(np.count_nonzero(totals)) - 1, 1)
-    return bool(statistic > freedom + CLEAR * np.sqrt(2 * freedom))
+    return statistic > freedom + CLEAR * np.sqrt(2 * freedom)
 
 
 def _who_rated(ratings: Ratings) -> sparse.csr_array:
-    """[items, annotators], 0 or 1. An item that a whole crowd rated is dealt into parts, or its
-    pairs would not fit.
+    """[items, annotators], true or false.
+
+    An item that a whole crowd rated is dealt into parts, or its pairs would not fit in memory.
     """
-    cells = ratings.item.cpu().numpy(), ratings.annotator.cpu().numpy()
-    rated = sparse.csr_array(
-        (np.ones(len(cells[0])), cells), (len(ratings), len(ratings.annotators))
-    ).tocoo()
-    parts = -(-np.bincount(rated.row) // MAX_CO_RATERS)
-    part = (parts.cumsum() - parts)[rated.row] + np.random.default_rng(0).integers(parts[rated.row])
-    return sparse.csr_array((np.ones(len(part)), (part, rated.col)), (parts.sum(), rated.shape[1]))
+    item, annotator = ratings.item.cpu().numpy(), ratings.annotator.cpu().numpy()
+    shape = len(ratings), len(ratings.annotators)
+    rated = sparse.csr_array((np.ones(len(item), bool), (item, annotator)), shape)
+    parts = -(-np.diff(rated.indptr) // MAX_CO_RATERS)
+    if parts.max() <= 1:
+        return rated
+    item, annotator = rated.nonzero()
+    part = (parts.cumsum() - parts)[item] + np.random.default_rng(0).integers(parts[item])
+    return sparse.csr_array((rated.data, (part, annotator)), (parts.sum(), shape[1]))

@@ -1,5 +1,4 @@
-"""Each rater's accuracy, slope, bias and noise, with intervals that allow for the consensus'
-uncertainty.
+"""Each rater's accuracy, slope, bias and noise, with intervals.
 
 A rating helped to make the consensus that judges it, so it is worth less than one test against a
 known answer. The intervals use that smaller, effective number of ratings: the observed information
@@ -11,11 +10,28 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.raters.dependence import Retests, same_class_totals
-from torchcrowd.raters.effects import rater_effects
-from torchcrowd.raters.gaussian import FLAT_SLOPE, SLOPE_ROUNDS, GaussianRaters, estimate_raters
+from torchcrowd.raters.base import sparse_sum
+from torchcrowd.raters.dependence import find_retests, has_retests, same_class_totals
+from torchcrowd.raters.effects import (
+    ROUNDING,
+    centre_by_rater,
+    item_total,
+    of_item,
+    of_rater,
+    rater_effects,
+    rater_totals,
+    sum_by_rater,
+)
+from torchcrowd.raters.gaussian import (
+    FLAT_SLOPE,
+    SLOPE_ROUNDS,
+    GaussianRaters,
+    Normal,
+    estimate_raters,
+)
 from torchcrowd.raters.panels import link_strength
 
 Z = 1.959964
@@ -23,61 +39,53 @@ MAX_SELF_WEIGHT = 0.98
 SLOPE_TOLERANCE = 0.02  # of the ratings' SD; slopes are shown to two digits
 MIN_RIDGE = 1e-4  # only centres the effects of raters whom no item links
 
+Columns = dict[str, np.ndarray]
+
 
 @dataclass(frozen=True)
 class Skill:
-    """`table` has a row per rater.
+    """`columns` are for annotators.csv.
 
     The rest is [annotators]: `evidence`, the effective number of ratings; `signal`, how closely the
     answers follow the truth (0 by chance, 1 at best); its standard `error`; and whose numbers vary
     far less than others', in `barely_moves`.
     """
 
-    table: pd.DataFrame
+    columns: Columns
     evidence: np.ndarray
     signal: np.ndarray
     error: np.ndarray
     barely_moves: np.ndarray | bool = False
 
 
-def class_skill(
-    ratings: Ratings, retests: Retests, probabilities: np.ndarray, true_totals: np.ndarray
-) -> Skill:
-    """Accuracy, and for two classes sensitivity and specificity; the signal is Cohen's kappa
-    against the truth.
-
-    `true_totals` [annotators, classes] is the expected number of a rater's ratings whose truth is
-    each class.
-    """
-    item, annotator, observed = (
-        ratings.item.numpy(),
-        ratings.annotator.numpy(),
-        ratings.value.numpy(),
-    )
-    raters, classes = true_totals.shape
-    weight = ratings.count.numpy()
-    right = probabilities[item, observed]
-    doubt = right * (1 - right)
-    if len(retests.later):
-        # Repeats share one hidden truth: equal answers are right together, and different ones never
-        # both.
-        doubt = right * (same_class_totals(ratings, retests.origin, weight) - retests.mean(right))
-    cell = annotator * classes + observed
-    answers, hits, doubts = (
-        np.bincount(cell, weight * values, raters * classes).reshape(raters, classes)
-        for values in (1, right, doubt)
+def class_skill(ratings: Ratings, probabilities: np.ndarray) -> Skill:
+    """Accuracy, and for two classes sensitivity and specificity. The signal is Cohen's kappa."""
+    true_totals = sparse_sum(ratings, "rater", "item", torch.tensor(probabilities)[None])[0].numpy()
+    observed, weight = ratings.value.numpy(), ratings.count.numpy()
+    right = probabilities[ratings.item.numpy(), observed]
+    variance = right * (1 - right)
+    if has_retests(ratings):
+        # Repeats share one hidden truth: equal answers are right together, and others never both.
+        retests = find_retests(ratings)
+        alike = same_class_totals(ratings, retests.origin, weight)
+        variance = right * (alike - retests.mean(right))
+    cell = ratings.annotator.numpy() * ratings.class_count + observed
+    answers, hits, variances = (
+        np.bincount(cell, weight * values, true_totals.size).reshape(true_totals.shape)
+        for values in (1, right, variance)
     )
     total = answers.sum(1)
 
     accuracy = hits.sum(1) / total
-    evidence = _effective_trials(total, hits.sum(1), doubts.sum(1))
+    evidence = _effective_trials(total, hits.sum(1), variances.sum(1))
     columns = proportion("accuracy", accuracy, evidence)
-    if classes == 2:
+    if ratings.class_count == 2:
         for name, truth in ("sensitivity", 1), ("specificity", 0):
-            trials, share = true_totals[:, truth], hits[:, truth] / true_totals[:, truth]
-            # An item of doubtful class moves the numerator and the denominator together.
-            hidden = doubts[:, truth] * (1 - share) ** 2 + doubts[:, 1 - truth] * share**2
-            columns |= proportion(name, share, _effective_trials(trials, hits[:, truth], hidden))
+            trials, right = true_totals[:, truth], hits[:, truth]
+            share = right / trials
+            # An item of uncertain class moves the numerator and the denominator together.
+            hidden = variances[:, truth] * (1 - share) ** 2 + variances[:, 1 - truth] * share**2
+            columns |= proportion(name, share, _effective_trials(trials, right, hidden))
     if ratings.scale == "nominal":
         excess = (answers - true_totals) / total[:, None]
         favoured = pd.Series(ratings.classes, dtype=object).iloc[excess.argmax(1)]
@@ -85,130 +93,105 @@ def class_skill(
 
     chance = (answers * true_totals).sum(1) / total**2
     kappa = (accuracy - chance) / (1 - chance)
-    return Skill(pd.DataFrame(columns), evidence, kappa, np.sqrt(chance / (1 - chance) / evidence))
+    return Skill(columns, evidence, kappa, np.sqrt(chance / (1 - chance) / evidence))
 
 
 def number_skill(
-    ratings: Ratings,
-    retests: Retests,
-    expected: np.ndarray,
-    sd: np.ndarray,
-    panel: np.ndarray,
-    anchors: np.ndarray | None,
+    ratings: Ratings, consensus: Normal, panel: np.ndarray, anchors: Tensor | None
 ) -> Skill:
-    """Slope, bias and noise; the signal is the correlation with what the other raters make of an
-    item.
-    """
-    item, annotator, observed = (
-        ratings.item.numpy(),
-        ratings.annotator.numpy(),
-        ratings.numbers.numpy(),
-    )
-    weight = ratings.count.numpy()
-
-    def total(values: np.ndarray | float) -> np.ndarray:
-        return np.bincount(annotator, weight * values, len(ratings.annotators))
-
-    def about_line(slope: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
-        """The residuals [ratings], and their variance [annotators] if the truth were known."""
-        residual = observed - slope * expected[item]
-        residual -= (total(residual) / total(1))[annotator]
-        return residual, total(residual**2 + (slope * sd[item]) ** 2) / total(1)
-
-    known = None if anchors is None else torch.tensor(anchors)
+    """Slope, bias and noise. The signal is the correlation with the other raters' consensus."""
     raters = GaussianRaters.for_ratings(ratings)
-    estimate_raters(raters, ratings, known, max_iter=SLOPE_ROUNDS, tol=SLOPE_TOLERANCE)
-    slope = raters.slope.numpy()[annotator]
+    estimate_raters(raters, ratings, anchors, max_iter=SLOPE_ROUNDS, tol=SLOPE_TOLERANCE)
+    slope = of_rater(ratings, raters.slope)
+    truth, uncertainty = of_item(ratings, consensus.mean), of_item(ratings, consensus.variance)
+
+    def about_line(slope: Tensor | float) -> tuple[Tensor, Tensor]:
+        """The residuals [ratings], and their variance [annotators] if the truth were known."""
+        residual = centre_by_rater(ratings, ratings.numbers - slope * truth)
+        squares = sum_by_rater(ratings, residual**2 + slope**2 * uncertainty)
+        return residual, squares / rater_totals(ratings)
+
     residual, variance = about_line(slope)
     # A rater's weight in the consensus cannot pass their share of its ratings' precision, however
-    # wide `sd` is made.
-    precision = 1 / variance[annotator].clip(np.finfo(np.float32).tiny)
-    pooled_precision = np.bincount(item, weight * precision * slope**2)[item]
-    own = precision * slope**2 * np.minimum(sd[item] ** 2, 1 / pooled_precision)
-    free = 1 - np.where(slope == 0, 0, own).clip(max=MAX_SELF_WEIGHT)
-    freedom = total(free**2)
+    # wide the consensus is made.
+    precision = slope**2 / of_rater(ratings, variance.clamp_min(torch.finfo(torch.float32).tiny))
+    self_weight = precision * uncertainty.minimum(1 / item_total(ratings, precision))
+    free = 1 - self_weight.clamp_max(MAX_SELF_WEIGHT)
+    freedom = sum_by_rater(ratings, free**2)
 
-    # The bias took one degree of freedom.
-    noise = np.sqrt(variance * (1 + 1 / freedom))
-    factor = np.exp(Z / np.sqrt(2 * freedom))
-    bias_noise = about_line(1.0)[1] * (1 + 1 / freedom)
-    columns = _interval("bias", *_bias(ratings, bias_noise, raters.following, panel, known))
+    inflation = 1 + 1 / freedom  # the bias took one degree of freedom
+    bias_noise = about_line(1.0)[1] * inflation
+    columns = _bias(ratings, bias_noise, raters.following, panel, anchors)
+    noise = (variance * inflation).sqrt().numpy()
+    factor = np.exp(Z / np.sqrt(2 * freedom.numpy()))
     columns |= {"noise": noise, "noise_low": noise / factor, "noise_high": noise * factor}
-
     measured_slope = raters.slope.where(raters.slope_is_measured, torch.nan)
-    columns |= _interval("slope", measured_slope.numpy(), raters.slope_error.numpy())
+    columns |= interval("slope", measured_slope.numpy(), Z * raters.slope_error.numpy())
 
-    own_pull = retests.mean(residual) * (1 / free - 1) / np.where(slope == 0, 1, slope)
-    others = expected[item] - own_pull
+    if has_retests(ratings):
+        residual = torch.from_numpy(find_retests(ratings).mean(residual.numpy()))
+    others = truth - residual * (1 / free - 1) / slope.where(slope != 0, 1)
     # With no anchor and no other rater who tells items apart, `others` is only an echo of the
     # rating, and often runs against it.
-    tells_apart = (np.abs(slope) > FLAT_SLOPE).astype(float)
-    is_tested = np.bincount(item, weight * tells_apart)[item].round() > tells_apart
+    tells_apart = slope.abs() > FLAT_SLOPE
+    is_tested = item_total(ratings, tells_apart).round() > tells_apart
     if anchors is not None:
-        is_tested |= ~np.isnan(anchors[item])
-    worth = free * is_tested
-    evidence = total(worth)
-    x, y = (values - (total(worth * values) / evidence)[annotator] for values in (observed, others))
-    correlation = total(worth * x * y) / np.sqrt(total(worth * x**2) * total(worth * y**2))
+        is_tested |= of_item(ratings, anchors.isfinite())
+    weight = free * is_tested
+    evidence = sum_by_rater(ratings, weight).numpy()
+    x, y = (centre_by_rater(ratings, values, weight) for values in (ratings.numbers, others))
+    xy, xx, yy = (sum_by_rater(ratings, weight * term).numpy() for term in (x * y, x**2, y**2))
     barely_moves = raters.expected_slope.numpy() == 0
-    return Skill(pd.DataFrame(columns), evidence, correlation, 1 / np.sqrt(evidence), barely_moves)
+    return Skill(columns, evidence, xy / np.sqrt(xx * yy), 1 / np.sqrt(evidence), barely_moves)
 
 
 def _bias(
-    ratings: Ratings,
-    variance: np.ndarray,
-    following: torch.Tensor,
-    panel: np.ndarray,
-    anchors: torch.Tensor | None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Least-squares effects, and their standard errors given the raters' `variance`.
+    ratings: Ratings, variance: Tensor, following: Tensor, panel: np.ndarray, anchors: Tensor | None
+) -> Columns:
+    """Least-squares effects, with intervals given the raters' `variance` [annotators].
 
-    They are measured from the raters who are `following` the truth. All are [annotators]. A rater
-    who meets no other rater and no anchor gets NaN.
+    They are measured from the raters who are `following` the truth. A rater who meets no other
+    rater and no anchor gets NaN.
     """
-    item, annotator, weight = ratings.item.numpy(), ratings.annotator.numpy(), ratings.count.numpy()
-    anchored = (
-        np.zeros(len(item), dtype=bool) if anchors is None else ~anchors.isnan().numpy()[item]
-    )
     ridge = MIN_RIDGE * following.clamp_min(MIN_RIDGE)
-    bias = rater_effects(ratings, ratings.numbers, 1.0, ratings.count, ridge, anchors)
+    ones = torch.ones_like(ridge)
+    bias, compared = rater_effects(ratings, ratings.numbers, ones, ones, ridge, anchors, 0 * ones)
+    compared = compared.where(compared > ROUNDING, 0.0)
 
-    share = np.where(anchored, 0, 1 / np.bincount(item, weight)[item].round())
-    own = variance[annotator]
-    of_others = np.bincount(item, weight * own)[item] - own
-    compared = np.bincount(annotator, weight * (1 - share), len(variance))
-    scatter = np.bincount(
-        annotator, weight * ((1 - share) ** 2 * own + share**2 * of_others), len(variance)
-    )
-    squared_error = scatter / compared**2
-    if not anchored.any():
+    noise = of_rater(ratings, variance)
+    others_noise = item_total(ratings, noise) - noise
+    scatter = sum_by_rater(ratings, compared**2 * noise + (1 - compared) ** 2 * others_noise)
+    comparisons = sum_by_rater(ratings, compared).numpy()
+    squared_error = scatter.numpy() / comparisons**2
+    if anchors is None or of_item(ratings, anchors).isnan().all():
         # A bias is measured from the raters' average, of which it and its panel are a part.
-        links, sizes = link_strength(ratings, panel), np.bincount(panel, compared > 0)
+        links, sizes = link_strength(ratings, panel), np.bincount(panel, comparisons > 0)
         peers = np.where(links > 0, sizes.sum(), sizes)
-        usual = pd.Series(variance).mean()  # skips NaN, and is silent if there is nothing else
+        usual = variance.nanmean().item()
         of_panel = np.where((links > 0) & (sizes > 1), usual / links * (1 - sizes / peers) ** 2, 0)
         squared_error = squared_error * (1 - 1 / peers[panel]) ** 2 + of_panel[panel]
-    return np.where(compared > 0, bias.numpy(), np.nan), np.sqrt(squared_error)
-
-
-def _interval(name: str, value: np.ndarray, error: np.ndarray) -> dict[str, np.ndarray]:
-    return {name: value, f"{name}_low": value - Z * error, f"{name}_high": value + Z * error}
+    measured = np.where(comparisons > 0, bias.numpy(), np.nan)
+    return interval("bias", measured, Z * np.sqrt(squared_error))
 
 
 def _effective_trials(trials: np.ndarray, hits: np.ndarray, hidden: np.ndarray) -> np.ndarray:
-    """`trials`, less the information lost because the successes, of summed variance `hidden`, are
-    only inferred.
-    """
+    """`trials`, less what is lost since the hits, of summed variance `hidden`, are inferred."""
     share = (hits + 0.5) / (trials + 1)
     return (trials - hidden / (share * (1 - share))).clip(0, trials)
 
 
-def proportion(name: str, share: np.ndarray, trials: np.ndarray) -> dict[str, np.ndarray]:
+def interval(name: str, value: np.ndarray, margin: np.ndarray) -> Columns:
+    return {name: value, f"{name}_low": value - margin, f"{name}_high": value + margin}
+
+
+def proportion(name: str, share: np.ndarray, trials: np.ndarray) -> Columns:
     """A share with Wilson's interval."""
-    centre = (trials * share + Z**2 / 2) / (trials + Z**2)
-    margin = Z * np.sqrt(trials * (share * (1 - share)).clip(0) + Z**2 / 4) / (trials + Z**2)
-    return {
-        name: share,
-        f"{name}_low": (centre - margin).clip(0),
-        f"{name}_high": (centre + margin).clip(max=1),
-    }
+    low, high = wilson(share, trials / Z**2)
+    return {name: share, f"{name}_low": low, f"{name}_high": high}
+
+
+def wilson(value: np.ndarray, weight: np.ndarray, limit: float = 1) -> np.ndarray:
+    """[2, ...]: the roots of weight (x - value)² = x (1 - x / limit). `limit` may be infinite."""
+    centre = weight * value + 1 / 2
+    margin = np.sqrt(weight * (value * (1 - value / limit)).clip(0) + 1 / 4)
+    return (np.stack([centre - margin, centre + margin]) / (weight + 1 / limit)).clip(0, limit)

@@ -1,8 +1,15 @@
-"""A listening test's results: each system's mean rating, and the differences between systems."""
+"""A listening test's results: each system's mean rating, and the differences between systems.
+
+Both the listeners and the sentences are samples. The means are those of the mixed model
+`rating ~ 0 + system + (1 | listener) + (1 | sentence)`, so a system is no worse for having drawn
+strict listeners or hard sentences. That model only sets the weights. The covariance is the two-way
+cluster-robust one, V(listeners) + V(sentences) - V(their cells), which also counts a listener's
+taste for a system, a system's luck with a sentence, and the smaller spread at a scale's ends.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,13 +17,20 @@ import torch
 from scipy import sparse
 from scipy.sparse.linalg import cg
 from scipy.special import stdtr, stdtrit
+from torch.nn.functional import one_hot
 
 from torchcrowd.data.ids import find_ids
 from torchcrowd.data.pairing import pairing_in
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.errors import InputError, listing
-from torchcrowd.raters.dependence import find_retests
-from torchcrowd.raters.skill import Z, proportion
+from torchcrowd.raters.dependence import discount_retests
+from torchcrowd.raters.skill import Z, interval, proportion
+
+MAX_SYSTEMS = 300
+# Ratings x (systems + classes). The fit holds about three arrays of this size.
+MAX_CELLS = 100_000_000
+OTHER_COLUMNS = ("trait", "class", "other", "ratings", "items", "raters", "p", "p_holm")
+ESTIMATES = ("mean", "share", "difference")
 
 VARIANCE_ROUNDS = 15
 # Bounds on noise variance / a factor's variance. They keep the equations well conditioned.
@@ -24,183 +38,19 @@ MIN_RIDGE, MAX_RIDGE = 1e-2, 1e6
 TOLERANCE = 1e-7
 
 
-@dataclass(frozen=True)
-class Estimates:
+class Estimates(NamedTuple):
     """Each is [estimates, outcomes].
 
-    `freedom` is Student's t's; it and `error` are NaN without a sample.
+    `freedom` is Student's t's. `error` is NaN without a sample.
     """
 
     value: np.ndarray
     error: np.ndarray
     freedom: np.ndarray
 
-
-@dataclass(frozen=True)
-class CrossedFit:
-    """`means` is [systems, outcomes], and `freedom` [factors, systems].
-
-    `by_factor` [factors, outcomes, systems, systems] holds the means' covariance with each factor's
-    levels as the clusters, and `by_cell` [outcomes, systems, systems] the part that both of those
-    count.
-    """
-
-    means: np.ndarray
-    by_factor: np.ndarray
-    by_cell: np.ndarray
-    freedom: np.ndarray
-
-    def each(self) -> Estimates:
-        own = np.arange(len(self.means))
-        return _combine(
-            self.means, self.by_factor[..., own, own], self.by_cell[..., own, own], self.freedom
-        )
-
-    def differences(self, first: np.ndarray, second: np.ndarray) -> Estimates:
-        def variance(covariance: np.ndarray) -> np.ndarray:
-            apart = covariance[..., first, first] + covariance[..., second, second]
-            return (apart - 2 * covariance[..., first, second]).clip(0)
-
-        freedom = np.minimum(self.freedom[:, first], self.freedom[:, second])
-        difference = self.means[first] - self.means[second]
-        return _combine(difference, variance(self.by_factor), variance(self.by_cell), freedom)
-
-
-def fit_crossed(
-    outcomes: np.ndarray, weight: np.ndarray, system: np.ndarray, factors: list[np.ndarray]
-) -> CrossedFit:
-    """`outcomes` is [ratings, outcomes], and the rest [ratings]. `factors` holds one or two vectors
-    of levels.
-
-    Systems and levels count from 0 without gaps. The outcomes share their weights, so shares of
-    classes sum to 1.
-    """
-    ridges, effects = _random_effects(outcomes, weight, system, factors)
-    influence = _influence(weight, system, factors, ridges)
-    means = influence.T @ outcomes
-    residuals = outcomes - means[system] - sum(effects)
-
-    by_factor, freedom = [], []
-    for level, effect in zip(factors, effects, strict=True):
-        by_factor.append(_cluster_covariance(influence, residuals + effect, weight, system, level))
-        freedom.append(_effective_clusters(weight, system, level) - 1)
-    by_cell = np.zeros_like(by_factor[0])
-    if len(factors) == 2:
-        by_cell = _cluster_covariance(influence, residuals, weight, system, _cells(*factors))
-    return CrossedFit(means, np.stack(by_factor), by_cell, np.stack(freedom))
-
-
-def _combine(
-    value: np.ndarray, by_factor: np.ndarray, by_cell: np.ndarray, freedom: np.ndarray
-) -> Estimates:
-    """Satterthwaite's approximation.
-
-    The variances end in [outcomes, estimates]; `freedom` is [factors, estimates].
-    """
-    # A factor's own share of the variance cannot be negative.
-    variance = np.maximum(by_factor.sum(0) - by_cell, by_factor.max(0))
-    sampled = freedom.min(0) > 1e-9
-    freedom = freedom.clip(1)[:, None]
-    # A factor that adds nothing to the noise costs no freedom. With Satterthwaite's plain squares,
-    # such tests of a few listeners cover 99%.
-    own = (by_factor - by_cell).clip(0)
-    doubt = (by_factor * own / freedom).sum(0) + by_cell**2 / freedom.prod(0)
-    pooled = np.divide(variance**2, doubt, out=np.ones_like(doubt), where=doubt > 0)
-    pooled = np.maximum(pooled, freedom.min(0))
-    return Estimates(
-        value, np.where(sampled, np.sqrt(variance), np.nan).T, np.where(sampled, pooled, np.nan).T
-    )
-
-
-def _random_effects(
-    outcomes: np.ndarray, weight: np.ndarray, system: np.ndarray, factors: list[np.ndarray]
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Each factor's ridge (the noise's variance over its own), and its shrunk effects as
-    [ratings, outcomes].
-
-    This is backfitting with Schall's updates of the variances, which approach REML's.
-    """
-    levels = [system, *factors]
-    totals = [_summing(level, weight) for level in levels]
-    sizes = [np.bincount(level, weight) for level in levels]
-    effects = [np.zeros((len(size), outcomes.shape[1])) for size in sizes]
-    ridges = np.array([0.0] + [1.0] * len(factors))
-    residuals = outcomes.copy()
-    for _ in range(VARIANCE_ROUNDS):
-        for k, level in enumerate(levels):
-            step = (totals[k] @ residuals - ridges[k] * effects[k]) / (sizes[k] + ridges[k])[
-                :, None
-            ]
-            effects[k] += step
-            residuals -= step[level]
-        spent = np.array(
-            [(size / (size + ridge)).sum() for size, ridge in zip(sizes, ridges, strict=True)]
-        )
-        spent[1:] *= [1 - 1 / len(size) for size in sizes[1:]]  # the systems hold the overall mean
-        noise = (weight @ residuals**2).sum() / max(weight.sum() - spent.sum(), 1)
-        spread = np.array([np.square(effect).sum() for effect in effects]) / spent
-        ridges[1:] = (noise / spread[1:].clip(1e-100)).clip(MIN_RIDGE, MAX_RIDGE)
-    return ridges[1:], [effect[level] for effect, level in zip(effects[1:], factors, strict=True)]
-
-
-def _influence(
-    weight: np.ndarray, system: np.ndarray, factors: list[np.ndarray], ridges: np.ndarray
-) -> np.ndarray:
-    """[ratings, systems]: each rating's weight in each mean, by generalised least squares."""
-    ones = np.ones_like(weight)
-    fixed = _summing(system, ones)
-    random = sparse.vstack([_summing(level, ones) for level in factors], "csr")
-    weighted = sparse.vstack([_summing(level, weight) for level in factors], "csr")
-    ridge = np.repeat(ridges, [level.max() + 1 for level in factors])
-    normal = weighted @ random.T + sparse.diags_array(ridge)
-    jacobi = sparse.diags_array(1 / normal.diagonal())
-    targets = (fixed @ weighted.T).toarray()
-    absorbed = np.column_stack(
-        [cg(normal, target, rtol=TOLERANCE, M=jacobi)[0] for target in targets]
-    )
-    whitened = weighted.T @ -absorbed
-    whitened[np.arange(len(system)), system] += weight
-    return whitened @ np.linalg.inv(fixed @ whitened)
-
-
-def _cluster_covariance(
-    influence: np.ndarray,
-    residuals: np.ndarray,
-    weight: np.ndarray,
-    system: np.ndarray,
-    cluster: np.ndarray,
-) -> np.ndarray:
-    """[outcomes, systems, systems].
-
-    A cluster pulls its system's mean toward itself, so its residuals are scaled up.
-    """
-    cell = _cells(cluster, system)
-    leverage = np.bincount(cell, weight)[cell] / np.bincount(system, weight)[system]
-    scaled = residuals / np.sqrt((1 - leverage).clip(1e-9))[:, None]
-    scores = (_summing(cluster, column) @ influence for column in scaled.T)
-    return np.stack([score.T @ score for score in scores])
-
-
-def _effective_clusters(weight: np.ndarray, system: np.ndarray, cluster: np.ndarray) -> np.ndarray:
-    """[systems]: Kish's count, lower where a few clusters hold most of a system's ratings."""
-    sizes = sparse.csr_array((weight, (system, cluster)))
-    return sizes.sum(1) ** 2 / sizes.power(2).sum(1)
-
-
-def _cells(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return pd.factorize(first * (second.max() + 1) + second)[0]
-
-
-def _summing(level: np.ndarray, weight: np.ndarray) -> sparse.csc_array:
-    """[levels, ratings]: the matrix that gives weighted sums by level."""
-    return sparse.csc_array((weight, level, np.arange(len(level) + 1)))
-
-
-MAX_SYSTEMS = 300
-# Ratings x (systems + classes). The fit holds about three arrays of this size.
-MAX_CELLS = 100_000_000
-OWN_COLUMNS = ("trait", "class", "other", "ratings", "items", "raters", "p", "p_holm")
-ESTIMATES = ("mean", "share", "difference")
+    @property
+    def margin(self) -> np.ndarray:
+        return stdtrit(self.freedom, 0.975) * self.error
 
 
 @dataclass(frozen=True)
@@ -227,8 +77,9 @@ def compare_systems(
     without: Collection[Any] = (),
     scale: Scale | None = None,
 ) -> Comparison:
-    """Each system's mean, best first, and every pair's difference, with 95% intervals over raters
-    and items.
+    """Each system's mean, best first, and every pair's difference.
+
+    The 95% intervals are over raters and items.
 
     `systems` and `groups` go by item id. Items of one group, such as a patient or a sentence, are
     paired. `groups` is `aggregate`'s --group: by default a DataFrame's column with a usual name,
@@ -254,40 +105,33 @@ def compare_systems(
     _check_size(ratings, names)
 
     group = item if grouping is None else pd.factorize(grouping)[0][item]
-    factors = {
-        "raters": ratings.annotator.numpy(),
-        "items" if grouping is None else "groups": group,
-    }
+    unit = "items" if grouping is None else "groups"
+    factors = {"raters": ratings.annotator.numpy(), unit: group}
     factors = {name: pd.factorize(level)[0] for name, level in factors.items() if np.ptp(level)}
     if not factors:
         raise InputError(
             "One rater and one item or group give no interval. Add the ratings of more."
         )
-    nominal = ratings.scale == "nominal"
-    outcomes = (
-        np.eye(ratings.class_count)[ratings.value.numpy()]
-        if nominal
-        else ratings.numbers.numpy()[:, None]
-    )
-    weight = ratings.count.numpy() / find_retests(ratings).times  # a rater counts once for an item
-    fit = fit_crossed(outcomes, weight, system, list(factors.values()))
-
-    order = np.arange(len(names)) if nominal else np.argsort(-fit.means[:, 0], kind="stable")
+    # A rater counts once for an item.
+    weight = discount_retests(ratings, np.ones(len(ratings.annotators))).count.numpy()
     counts = _counts(ratings, system).set_axis(names)
-    means = (
-        _shares(fit.each(), counts, ratings)
-        if nominal
-        else _means(fit.each(), counts, ratings).iloc[order]
-    )
-    first, second = (order[side] for side in np.triu_indices(len(names), 1))
+    classes = ratings.classes if ratings.scale == "nominal" else None
+    answers = ratings.numbers[:, None] if classes is None else one_hot(ratings.value, len(classes))
+    fit = CrossedFit(answers.double().numpy(), weight, system, list(factors.values()))
+
+    if classes is None:
+        order = np.argsort(-fit.means[:, 0], kind="stable")
+        means = _means(fit.each(), names, ratings).iloc[order]
+    else:
+        order = np.arange(len(names))
+        means = _shares(fit.each(), counts, classes)
+    first, second = order[np.array(np.triu_indices(len(names), 1))]
     pairs = pd.DataFrame({names.name: names[first], "other": names[second]})
-    contrasts = _contrasts(
-        fit.differences(first, second), pairs, ratings.classes if nominal else None
-    )
+    contrasts = _contrasts(fit.differences(first, second), pairs, classes)
     samples = {name: int(level.max()) + 1 for name, level in factors.items()}
     group_name = None if grouping is None else str(grouping.name or "group")
     paired = int((pd.Series(system).groupby(group).nunique() > 1).sum())
-    return Comparison(means.reset_index(drop=True), contrasts, samples, group_name, paired)
+    return Comparison(means.join(counts).reset_index(), contrasts, samples, group_name, paired)
 
 
 def holm(p: np.ndarray) -> np.ndarray:
@@ -305,10 +149,9 @@ def holm(p: np.ndarray) -> np.ndarray:
 def _of_items(what: str, values: Mapping | pd.Series, items: pd.Index) -> pd.Series:
     """A column of a table of ratings repeats each item, which is fine while its values agree."""
     given = pd.Series(values).dropna()
-    given = given[
-        ~pd.DataFrame({"item": given.index, "value": given.to_numpy()}).duplicated().to_numpy()
-    ]
-    if len(mixed := given.index[given.index.duplicated()].unique()):
+    given = given[~pd.MultiIndex.from_arrays([given.index, given]).duplicated()]
+    mixed = given.index[given.index.duplicated()].unique()
+    if len(mixed):
         raise InputError(
             f"The items {listing(mixed)} have several {what}. Make the system a part of the "
             "item's id."
@@ -324,10 +167,8 @@ def _of_items(what: str, values: Mapping | pd.Series, items: pd.Index) -> pd.Ser
 def _heading(name: object) -> str:
     """The user's name for the systems, unless the tables have a column of that name."""
     heading = "system" if name is None else str(name)
-    taken = (
-        heading in OWN_COLUMNS or heading.removesuffix("_low").removesuffix("_high") in ESTIMATES
-    )
-    return f"by_{heading}" if taken else heading
+    stem = heading.removesuffix("_low").removesuffix("_high")
+    return f"by_{heading}" if heading in OTHER_COLUMNS or stem in ESTIMATES else heading
 
 
 def _without(ratings: Ratings, raters: Collection[Any]) -> Ratings:
@@ -356,70 +197,168 @@ def _check_size(ratings: Ratings, names: pd.Index) -> None:
 
 
 def _counts(ratings: Ratings, system: np.ndarray) -> pd.DataFrame:
-    columns = {"ratings": ratings.count, "items": ratings.item, "raters": ratings.annotator}
-    by_system = pd.DataFrame({name: values.numpy() for name, values in columns.items()}).groupby(
-        system
+    counts = pd.DataFrame(
+        {"ratings": np.bincount(system, ratings.count.numpy()).round().astype(int)}
     )
-    counts = (
-        by_system.agg({"ratings": "sum", "items": "nunique", "raters": "nunique"})
-        .round()
-        .astype(int)
-    )
-    return counts.drop(columns="raters") if ratings.anonymous else counts
+    counts["items"] = pd.Series(ratings.item.numpy()).groupby(system).nunique()
+    if not ratings.anonymous:
+        counts["raters"] = pd.Series(ratings.annotator.numpy()).groupby(system).nunique()
+    return counts
 
 
-def _margin(found: Estimates) -> np.ndarray:
-    return stdtrit(found.freedom, 0.975) * found.error
-
-
-def _means(found: Estimates, counts: pd.DataFrame, ratings: Ratings) -> pd.DataFrame:
-    mean, margin = found.value[:, 0], _margin(found)[:, 0]
-    table = pd.DataFrame(
-        {"mean": mean, "mean_low": mean - margin, "mean_high": mean + margin}, counts.index
-    )
+def _means(means: Estimates, systems: pd.Index, ratings: Ratings) -> pd.DataFrame:
+    table = pd.DataFrame(interval("mean", means.value[:, 0], means.margin[:, 0]), systems)
     # A continuous scale's ends are not stated, so the lowest and highest ratings stand for them.
     scale = ratings.value if ratings.classes is None else ratings.levels
-    table = table.clip(float(scale.min()), float(scale.max()))
-    return table.join(counts).reset_index()
+    return table.clip(float(scale.min()), float(scale.max()))
 
 
-def _shares(found: Estimates, counts: pd.DataFrame, ratings: Ratings) -> pd.DataFrame:
-    """Wilson's interval, for as many independent answers as would give this margin, and no more
-    than there are.
-    """
-    share = found.value.clip(0, 1)
-    margin = _margin(found)
-    answers = counts["ratings"].to_numpy()[:, None]
+def _shares(shares: Estimates, counts: pd.DataFrame, classes: pd.Index) -> pd.DataFrame:
+    """Wilson's interval, for as many independent answers as would give this margin, at most all."""
+    share, margin = shares.value.clip(0, 1), shares.margin
+    answers = counts[["ratings"]].to_numpy()
     spread = share * (1 - share)
-    trials = np.where(spread > 1e-9, spread * (Z / margin.clip(1e-12)) ** 2, answers).clip(
-        max=answers
-    )
-    trials[np.isnan(margin)] = np.nan
-    rows = pd.MultiIndex.from_product([counts.index, pd.Index(ratings.classes, name="class")])
-    return (
-        pd.DataFrame(proportion("share", share.ravel(), trials.ravel()), rows)
-        .join(counts)
-        .reset_index()
-    )
+    trials = np.where(spread > 1e-9, spread * (Z / margin.clip(1e-12)) ** 2, answers)
+    trials = np.where(np.isnan(margin), np.nan, trials.clip(max=answers))
+    rows = pd.MultiIndex.from_product([counts.index, classes.rename("class")])
+    return pd.DataFrame(proportion("share", share.ravel(), trials.ravel()), rows)
 
 
-def _contrasts(found: Estimates, pairs: pd.DataFrame, classes: pd.Index | None) -> pd.DataFrame:
-    tested = slice(None)
+def _contrasts(contrasts: Estimates, pairs: pd.DataFrame, classes: pd.Index | None) -> pd.DataFrame:
+    first_tested = 0
     if classes is not None:
-        tested = slice(int(len(classes) == 2), None)  # of two classes, one says it all
-        pairs = pairs.merge(pd.DataFrame({"class": classes[tested]}), how="cross")
-    difference, error, freedom, margin = (
-        values[:, tested].ravel()
-        for values in (found.value, found.error, found.freedom, _margin(found))
-    )
+        first_tested = int(len(classes) == 2)  # of two classes, one says it all
+        pairs = pairs.merge(pd.DataFrame({"class": classes[first_tested:]}), how="cross")
+    tested = Estimates(*(values[:, first_tested:].ravel() for values in contrasts))
+    size = np.abs(tested.value)
     # Systems that were always rated alike differ by rounding error alone.
-    p = 2 * stdtr(
-        freedom, -np.abs(difference) / error.clip(1e-6 * np.abs(difference).max(initial=1))
-    )
-    return pairs.assign(
-        difference=difference,
-        difference_low=difference - margin,
-        difference_high=difference + margin,
-        p=p,
-        p_holm=holm(p),
-    )
+    p = 2 * stdtr(tested.freedom, -size / tested.error.clip(1e-6 * size.max(initial=1)))
+    return pairs.assign(**interval("difference", tested.value, tested.margin), p=p, p_holm=holm(p))
+
+
+class CrossedFit:
+    """The systems' `means` [systems, outcomes], and their covariance.
+
+    `outcomes` is [ratings, outcomes], and the rest [ratings]. `factors` holds one or two vectors of
+    levels. Systems and levels count from 0 without gaps. The outcomes share their weights, so
+    shares of classes sum to 1.
+
+    `by_factor` [factors, outcomes, systems, systems] is the covariance with each factor's levels as
+    the clusters, and `by_cell` [outcomes, systems, systems] the part that both of those count.
+    """
+
+    def __init__(
+        self,
+        outcomes: np.ndarray,
+        weight: np.ndarray,
+        system: np.ndarray,
+        factors: list[np.ndarray],
+    ) -> None:
+        self.weight, self.system, self.factors = weight, system, factors
+        ridges, effects = self._random_effects(outcomes)
+        self.influence = self._influence(ridges)
+        self.means = self.influence.T @ outcomes
+        residuals = outcomes - self.means[system] - sum(effects)
+
+        clusters = zip(effects, factors, strict=True)
+        self.by_factor = np.stack(
+            [self._covariance(residuals + effect, level) for effect, level in clusters]
+        )
+        self.by_cell = np.zeros_like(self.by_factor[0])
+        if len(factors) == 2:
+            self.by_cell = self._covariance(residuals, _cells(*factors))
+        self.freedom = np.stack([self._effective_clusters(level) - 1 for level in factors])
+
+    def each(self) -> Estimates:
+        by_factor, by_cell = (part.diagonal(0, -2, -1) for part in (self.by_factor, self.by_cell))
+        return _satterthwaite(self.means, by_factor, by_cell, self.freedom)
+
+    def differences(self, first: np.ndarray, second: np.ndarray) -> Estimates:
+        def variance(covariance: np.ndarray) -> np.ndarray:
+            apart = covariance[..., first, first] + covariance[..., second, second]
+            return (apart - 2 * covariance[..., first, second]).clip(0)
+
+        freedom = np.minimum(self.freedom[:, first], self.freedom[:, second])
+        difference = self.means[first] - self.means[second]
+        return _satterthwaite(difference, variance(self.by_factor), variance(self.by_cell), freedom)
+
+    def _random_effects(self, outcomes: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Each factor's ridge (noise variance / its own), and its effects as [ratings, outcomes].
+
+        This is backfitting with Schall's updates of the variances, which approach REML's.
+        """
+        levels = [self.system, *self.factors]
+        totals = [_summing(level, self.weight) for level in levels]
+        sizes = [total.sum(1)[:, None] for total in totals]
+        effects = [np.zeros((len(size), outcomes.shape[1])) for size in sizes]
+        ridges, spent = np.ones((2, len(levels)))
+        ridges[0] = 0  # the systems' effects are fixed
+        residuals = outcomes.copy()
+        for _ in range(VARIANCE_ROUNDS):
+            for k, level in enumerate(levels):
+                precision = sizes[k] + ridges[k]
+                step = (totals[k] @ residuals - ridges[k] * effects[k]) / precision
+                effects[k] += step
+                residuals -= step[level]
+                spent[k] = (sizes[k] / precision).sum()
+            spent[1:] *= [1 - 1 / len(size) for size in sizes[1:]]  # the systems hold the mean
+            noise = (self.weight @ residuals**2).sum() / max(self.weight.sum() - spent.sum(), 1)
+            spread = [np.square(effect).sum() for effect in effects] / spent
+            ridges[1:] = (noise / spread[1:].clip(1e-100)).clip(MIN_RIDGE, MAX_RIDGE)
+        return ridges[1:], [effects[k][levels[k]] for k in range(1, len(levels))]
+
+    def _influence(self, ridges: np.ndarray) -> np.ndarray:
+        """[ratings, systems]: each rating's weight in each mean, by generalised least squares."""
+        ones = np.ones_like(self.weight)
+        fixed = _summing(self.system, ones)
+        random = sparse.vstack([_summing(level, ones) for level in self.factors], "csr")
+        weighted = random @ sparse.diags_array(self.weight)
+        ridge = np.repeat(ridges, [level.max() + 1 for level in self.factors])
+        normal = weighted @ random.T + sparse.diags_array(ridge)
+        jacobi = sparse.diags_array(1 / normal.diagonal())
+        targets = (fixed @ weighted.T).toarray()
+        absorbed = [cg(normal, target, rtol=TOLERANCE, M=jacobi)[0] for target in targets]
+        whitened = weighted.T @ -np.column_stack(absorbed)
+        whitened[np.arange(len(ones)), self.system] += self.weight
+        return whitened @ np.linalg.inv(fixed @ whitened)
+
+    def _covariance(self, residuals: np.ndarray, cluster: np.ndarray) -> np.ndarray:
+        """[outcomes, systems, systems].
+
+        A cluster pulls its system's mean toward itself, so its residuals are scaled up.
+        """
+        system, cell = self.system, _cells(cluster, self.system)
+        leverage = np.bincount(cell, self.weight)[cell] / np.bincount(system, self.weight)[system]
+        scaled = residuals.T / np.sqrt((1 - leverage).clip(1e-9))
+        scores = (_summing(cluster, outcome) @ self.influence for outcome in scaled)
+        return np.stack([score.T @ score for score in scores])
+
+    def _effective_clusters(self, cluster: np.ndarray) -> np.ndarray:
+        """[systems]: Kish's count, lower where a few clusters hold most of a system's ratings."""
+        sizes = sparse.csr_array((self.weight, (self.system, cluster)))
+        return sizes.sum(1) ** 2 / sizes.power(2).sum(1)
+
+
+def _satterthwaite(
+    value: np.ndarray, by_factor: np.ndarray, by_cell: np.ndarray, freedom: np.ndarray
+) -> Estimates:
+    """The variances end in [outcomes, estimates]; `freedom` is [factors, estimates]."""
+    # A factor's share of the variance cannot be negative.
+    variance = np.maximum(by_factor.sum(0) - by_cell, by_factor.max(0))
+    variance[:, freedom.min(0) < 1e-9] = np.nan
+    freedom = freedom.clip(1)[:, None]
+    # A factor that adds nothing to the noise costs no freedom. With Satterthwaite's plain squares,
+    # such tests of a few listeners cover 99%.
+    added = (by_factor - by_cell).clip(0)
+    squares = (by_factor * added / freedom).sum(0) + by_cell**2 / freedom.prod(0)
+    pooled = np.divide(variance**2, squares, out=np.ones_like(squares), where=squares > 0)
+    return Estimates(value, np.sqrt(variance).T, np.maximum(pooled, freedom.min(0)).T)
+
+
+def _cells(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return pd.factorize(first * (second.max() + 1) + second)[0]
+
+
+def _summing(level: np.ndarray, weight: np.ndarray) -> sparse.csc_array:
+    """[levels, ratings]: the matrix that gives weighted sums by level."""
+    return sparse.csc_array((weight, level, np.arange(len(level) + 1)))

@@ -22,6 +22,7 @@ from torchcrowd.models.gp.kernels import LOG_SCALE_STEP, kernel_steps
 from torchcrowd.models.gp.likelihood import Observations, RaterLikelihood
 from torchcrowd.models.gp.model import PriorGP
 from torchcrowd.models.gp.posterior import PosteriorGP
+from torchcrowd.raters.effects import rater_totals
 from torchcrowd.raters.gaussian import PRIOR_RATINGS, SLOPE_SPREAD, GaussianRaters, Normal, Pooled
 from torchcrowd.raters.panels import Panels, unlike_panels
 
@@ -122,10 +123,7 @@ def fit_gp(
         posterior, pooled = learn(fixed_biases=panels)
 
     exact = pooled.precision.any(1).sum() == len(searched)
-    well_known = all(
-        raters.counts(ratings).min() >= AMPLE_RATINGS
-        for raters, ratings, _ in likelihood.by_trait(sample)
-    )
+    well_known = all(rater_totals(ratings).min() >= AMPLE_RATINGS for ratings in sample.ratings)
     if all(raters.fixed for raters in likelihood.raters) or (
         (exact or well_known) and not input_noise
     ):
@@ -305,7 +303,7 @@ def _rater_steps(
     """
     steps: Steps = {}
     for trait, (raters, ratings, _) in enumerate(likelihood.by_trait(observed)):
-        counts = raters.counts(ratings)
+        counts = rater_totals(ratings)
         variance = raters.variance.maximum(raters.variance.median())
         steps[raters.log_excess] = (2 / (counts + PRIOR_RATINGS)).sqrt()
         if trait not in fixed_biases:
