@@ -30,9 +30,9 @@ from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.sets import frame_analysis
 from torchcrowd.features.settings import (
     SPEECH_RATE,
-    _energy_above,
     describe_settings,
     encoder_advice,
+    energy_above,
     narrowing_notes,
     resolve_settings,
 )
@@ -412,7 +412,7 @@ def _joined(*corpora: Corpus) -> tuple[list[Clip], list[AudioInfo]]:
 
 def _above_speech(corpus: Corpus) -> bool:
     rates = {clip: info.rate for clip, info in zip(corpus.clips, corpus.infos, strict=True)}
-    return _energy_above(SPEECH_RATE / 2, rates) is not None
+    return energy_above(SPEECH_RATE / 2, rates) is not None
 
 
 def _whole_file(clip: Clip) -> Clip:
