@@ -9,6 +9,8 @@ from .evolve.ensemble import ParetoEnsemble as ParetoEnsemble
 from .evolve.formulas.transformer import FormulaEvolver as FormulaEvolver
 from .evolve.selector import GeneticSelector as GeneticSelector
 from .grading.grader import load as load
+from .grading.options import TrainOptions as TrainOptions
+from .grading.training import train as train
 from .models.crowd_loss import CrowdLoss as CrowdLoss
 from .models.dawid_skene import DawidSkene as DawidSkene
 from .models.gp.estimators import CrowdGP as CrowdGP

@@ -1,12 +1,11 @@
 """Work in parallel: tasks on an executor, threads that keep every core busy, and progress."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from contextvars import copy_context
-from functools import cache, partial
+from functools import partial
 from itertools import chain, islice, pairwise
 from typing import TypeVar
 
@@ -34,17 +33,6 @@ def counter(progress: Progress, stage: str, total: int) -> Callable[[], None]:
     done = iter(range(1, total + 1))
     progress(stage, 0, total)
     return lambda: progress(stage, next(done), total)
-
-
-def once(work: Callable[[], Result]) -> Callable[[], Result]:
-    """`work`, which keeps its result. A thread that asks while another is at it waits."""
-    lock, kept = threading.Lock(), cache(work)
-
-    def result() -> Result:
-        with lock:
-            return kept()
-
-    return result
 
 
 def map_tasks(

@@ -12,10 +12,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr
 
-from torchcrowd.commands.scores import Trial
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation import metrics
+from torchcrowd.evaluation.metrics import Reference
 from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.grading.scores import Evaluation
 
 CUTS = np.array([-0.8, 0.0, 0.8])
 GRADES = pd.RangeIndex(4)
@@ -54,13 +55,13 @@ def simulate(rng, groups, size):
         + rng.normal(0, 0.5, count) * rng.lognormal(0, 0.2, groups)[group]
     )
     worse = heard + rng.normal(0, 0.2, groups)[group] + rng.normal(0, 0.4, count)
-    return Trial(
+    return Evaluation(
         prediction=forecast(heard),
         baselines={"control": forecast(worse)},
         ratings=ratings,
-        gold=None,
+        reference=Reference.of_raters(ratings),
         groups=group,
-        subsets=rng.random(count) < 1 / 3,
+        parts={"by": rng.random(count) < 1 / 3},
     )
 
 
@@ -72,7 +73,7 @@ def intervals(trial):
     found = {
         "score": model.scores(),
         "difference": model.minus(trial.jackknife("control")),
-        "--by row (a third)": trial.jackknife(rows=trial.subsets).scores(),
+        "--by row (a third)": trial.jackknife(rows=trial.parts["by"]).scores(),
         "one rater": rater.scores(),
         "model minus rater": in_its_place.minus(rater),
     }

@@ -165,7 +165,7 @@ def test_a_folds_own_items_do_not_touch_its_model(tmp_path, command, flags, monk
     must not move.
     """
     monkeypatch.setattr(
-        "torchcrowd.commands.train.assign_folds", lambda *given, at_most: np.arange(90) // 45
+        "torchcrowd.grading.training.assign_folds", lambda *given, at_most: np.arange(90) // 45
     )
     inputs = blobs(tmp_path)
     before = pd.read_csv(command("train", **inputs, **flags) / "held_out.csv")
@@ -303,7 +303,7 @@ def test_normalising_by_group_removes_each_speakers_offset(tmp_path, command):
         ({"folds": 1}, "--folds"),
         ({"seed": -1}, "--seed"),
         ({"model": "gp"}, "ordered grades"),
-        ({"ard": True}, "flag of --model gp"),
+        ({"ard": True}, "needs --model gp"),
         ({"sets": "[mfcc]"}, "Pass --audio"),
         ({"max_features": 3}, "--select"),
         ({"optimizer": "vega"}, "unused"),

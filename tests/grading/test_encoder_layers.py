@@ -27,7 +27,7 @@ def test_the_layers_that_tell_lead_the_blend(telling, expected):
         {"label": Ratings.coerce(truth, scale="continuous")},
     )
     blend = Learner(ModelOptions(), [("encoder",)], "cpu").fit(examples)
-    assert blend.members_of("label")[0][0].sets == (f"encoder layers {expected}",)
+    assert blend.components_of("label")[0][0].sets == (f"encoder layers {expected}",)
     assert blend.sets == ("encoder",)
 
 

@@ -1,4 +1,5 @@
 import re
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -8,10 +9,8 @@ from sklearn.inspection import permutation_importance
 
 import torchcrowd
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.grading import importance
-from torchcrowd.grading.attribution import Response, find_drivers
 from torchcrowd.grading.auto import Learner
-from torchcrowd.grading.measures import Measures
+from torchcrowd.grading.explain import Explainer, find_clusters
 from torchcrowd.grading.options import ModelOptions
 from torchcrowd.models.preprocess import Examples
 
@@ -32,14 +31,15 @@ def fitted(table, y, scale, model, device="cpu", **flags):
     return examples, learner.fit(examples[np.arange(len(table) // 2)])
 
 
-def explained(examples, blend, measures):
+def explained(examples, blend, clusters):
     held = np.arange(len(examples) // 2, len(examples))
-    fold = importance.explain_fold(
-        blend, examples, held, blend.forecast(examples.table.iloc[held]), measures, 0
-    )
-    return importance.join_folds([fold], [held], examples, TRAIT, measures).table.set_index(
-        "feature"
-    )
+    explainer = Explainer(blend, clusters)
+    fold = explainer.explain_fold(examples, held, blend.forecast(examples.table.iloc[held]), 0)
+    return explainer.join_folds([fold], [held], examples, TRAIT, 0).table.set_index("feature")
+
+
+def singly(table):
+    return {column: column for column in table}
 
 
 def parse(drivers):
@@ -62,28 +62,26 @@ def test_importance_is_scikit_learns(scale, model, flags):
         outputs = forecast.probabilities if scale == "nominal" else forecast.expected[:, None]
         return -((outputs - wanted) ** 2).sum(1).mean() / target.var(0).sum()
 
-    estimator = blend.members[0].estimator
+    estimator = blend.components[0].estimator
     peer = permutation_importance(
         estimator, table[200:], target[200:], scoring=score, n_repeats=15, random_state=0
     )
-    found = explained(examples, blend, Measures()).importance[table.columns]
-    np.testing.assert_allclose(found, peer.importances_mean, rtol=0.15, atol=0.015)
+    importance = explained(examples, blend, singly(table)).importance[table.columns]
+    np.testing.assert_allclose(importance, peer.importances_mean, rtol=0.15, atol=0.015)
 
 
-def test_copies_count_as_one_measure_and_a_cause_is_found_among_hundreds(device):
+def test_copies_count_as_one_cluster_and_a_cause_is_found_among_hundreds(device):
     table = noise(200, 300)
     copies = table.f7.to_numpy()[:, None] * [1, -1, 1] + 0.3 * table[["f1", "f2", "f3"]].to_numpy()
     y = (table.f7 + table.f200 > 0).to_numpy()
     table[["f1", "f2", "f3"]] = copies
     table = table.assign(constant=1.0, f9=table.f9.where(table.f9 > 0))
     examples, blend = fitted(table, y, "nominal", "lda", device)
-    first, second = (
-        explained(examples, blend, importance.find_measures(blend, table, 0)).head(2).itertuples()
-    )
+    first, second = explained(examples, blend, find_clusters(blend, table, 0)).head(2).itertuples()
     assert {first.Index, *first[-1].split()} == {"f1", "f2", "f3", "f7"} and second.Index == "f200"
 
 
-def test_layers_and_contours_are_measures_and_chance_joins_nothing():
+def test_layers_and_contours_are_clusters_and_chance_joins_nothing():
     names = [
         "encoder.layer1.h0_mean",
         "encoder.layer1.h1_sd",
@@ -92,10 +90,8 @@ def test_layers_and_contours_are_measures_and_chance_joins_nothing():
     ]
     names += ["emobase.F0_de_min", "emobase.F0env_max", "lbp_top.3", "encoder.h3_mean"]
     table = noise(12, 48).set_axis([*names, *(f"x{k}" for k in range(40))], axis=1)
-    sizes = {
-        name: len(own)
-        for name, own in Measures.fit(table, pd.Series(), 0).columns_of(table).items()
-    }
+    _, blend = fitted(table, np.arange(12) % 2, "nominal", "lda")
+    sizes = Counter(find_clusters(blend, table, 0).values())
     expected = {
         "encoder.layer1": 2,
         "encoder.layer12": 1,
@@ -108,38 +104,28 @@ def test_layers_and_contours_are_measures_and_chance_joins_nothing():
 
 def test_drivers_and_curves_recover_a_planted_function(device):
     table = noise(240, 4)
-    examples, blend = fitted(table, 2 * table.f0 - table.f1, "continuous", "gp", device)
+    _, blend = fitted(table, 2 * table.f0 - table.f1, "continuous", "gp", device)
     new = pd.DataFrame([[1.0, 1.5, 0.5, -1.0]], columns=table.columns)
-    response = Response(blend)
-    (text,) = find_drivers(response, response.batches(new), blend.forecast(new), Measures()).texts[
-        TRAIT
-    ]
+    explainer = Explainer(blend, singly(table))
+    (text,) = explainer.drivers(explainer.attributions(new, blend.forecast(new))[TRAIT])
     distance = new.iloc[0] - table[:120].mean()
     assert list(parse(text).values()) == pytest.approx([2 * distance.f0, -distance.f1, 0], abs=0.1)
-    rising, falling = importance.effect_curves(
-        blend, examples.table, TRAIT, ["f0", "unread", "f1"], Measures(), 0
-    )
+    rising, falling = explainer.effect_curves(table, TRAIT, pd.Index(["f0", "unread", "f1"]), 0)
     slopes = [np.polyfit(curve.index, curve[0], 1)[0] for curve in (rising, falling)]
     assert slopes == pytest.approx([2, -1], abs=0.15)
     assert all(
         parameter.requires_grad
-        for parameter in blend.members[0].estimator.prior_.kernel.parameters()
+        for parameter in blend.components[0].estimator.prior_.kernel.parameters()
     )
 
 
 def test_the_drivers_of_two_classes_add_up_to_the_log_odds():
     table = noise(100, 3)
     _, blend = fitted(table, table.f0 - table.f1 > 0, "nominal", "lda")
-    response, forecast = Response(blend), blend.forecast(table)
-    moves = (
-        response.contributions(
-            response.prepare(table), {TRAIT: torch.from_numpy(forecast[TRAIT].labels())}
-        )[TRAIT]
-        .sum(1)
-        .numpy()
-    )
+    explainer, forecast = Explainer(blend), blend.forecast(table)
+    moves = explainer.attributions(table, forecast)[TRAIT].sum(1).numpy()
     logits = np.log(forecast[TRAIT].probabilities)
-    typical = response(torch.zeros(1, 3, dtype=torch.float64))[TRAIT].log().detach().numpy()
+    typical = explainer(torch.zeros(1, 3, dtype=torch.float64))[TRAIT].log().detach().numpy()
     toward_second = (logits - typical) @ [-1, 1]
     np.testing.assert_allclose(
         moves, np.where(forecast[TRAIT].labels(), toward_second, -toward_second), atol=1e-6

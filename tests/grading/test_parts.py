@@ -8,7 +8,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.grading.blend import blend, stacking_weights
+from torchcrowd.grading.blend import mix_predictions, stacking_weights
 from torchcrowd.models.ood import TrainingRange
 from torchcrowd.models.preprocess import (
     Scaler,
@@ -61,7 +61,7 @@ def test_a_blend_has_the_mixtures_moments_and_never_overstates_its_likelihood():
         Prediction(expected=np.full(40, mean), sd=np.ones(40), log_likelihood=np.log(each).sum(1))
         for mean, each in zip((0.0, 4.0), probabilities, strict=True)
     ]
-    mixed = blend(parts, [0.75, 0.25], np.full(40, 3.0))
+    mixed = mix_predictions(parts, [0.75, 0.25], np.full(40, 3.0))
     assert (mixed.expected[0], mixed.sd[0]) == pytest.approx((1, 2))
     assert (
         mixed.log_likelihood <= np.log(0.75 * probabilities[0] + 0.25 * probabilities[1]).sum(1)

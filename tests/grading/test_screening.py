@@ -8,8 +8,8 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from torchcrowd.data.ratings import Ratings
-from torchcrowd.grading.blend import blend_or_best
-from torchcrowd.grading.screening import Screen, is_clear_gain
+from torchcrowd.grading.auto import Screen
+from torchcrowd.grading.blend import blend_or_best, is_clear_gain
 from torchcrowd.models.predictors import held_out_errors
 from torchcrowd.models.preprocess import Examples
 
@@ -35,7 +35,7 @@ def test_the_telling_part_comes_first_though_some_items_are_unrated(scale):
         "encoder high": names[10:20],
     }
     examples = Examples(table, sets, {"label": Ratings.coerce(labels, scale=scale)})
-    best, *_ = Screen(examples, np.arange(90) % 5, 0).finalists([("voice",), ("encoder",)], 3)
+    best, *_ = Screen(examples, np.arange(90) % 5, 0).finalists([("voice",), ("encoder",)])
     assert best.sets == ("encoder low",)
 
 
@@ -48,7 +48,7 @@ def test_timing_joins_only_where_clips_have_pauses_and_it_tells(tells, pauses, j
     )
     truth = Ratings.coerce(voice + tells * seconds + rng.normal(0, 0.3, 100), scale="continuous")
     examples = Examples(table, {"voice": ["f"], "timing": list(table)[1:]}, {"label": truth})
-    finalists = Screen(examples, np.arange(100) % 5, 0).finalists([("voice",), ("timing",)], 3)
+    finalists = Screen(examples, np.arange(100) % 5, 0).finalists([("voice",), ("timing",)])
     assert [choice.sets for choice in finalists] == [("voice", "timing") if joins else ("voice",)]
 
 

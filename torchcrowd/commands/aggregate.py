@@ -34,7 +34,7 @@ from torchcrowd.models.consensus import (
 )
 from torchcrowd.raters.audit import describe_screening
 from torchcrowd.raters.systems import compare_systems
-from torchcrowd.report.page import Section, Tabular
+from torchcrowd.report.page import Section, Tabular, TraitResults
 from torchcrowd.report.raters import (
     LEADING_SCORES,
     describe_comparison,
@@ -45,7 +45,7 @@ from torchcrowd.report.raters import (
     systems_section,
 )
 from torchcrowd.review.study import add_expected_gain, save_study
-from torchcrowd.runs.context import Context, Outcome, TraitResults, write_traits
+from torchcrowd.runs.context import Context, Outcome, write_traits
 from torchcrowd.runs.schema import AggregateConfig
 
 MODEL_FILE = "raters.safetensors"

@@ -27,7 +27,7 @@ from torchcrowd.features.formulas.formula_set import call_list
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.grading.auto import Learner
 from torchcrowd.grading.extraction import plan_features
-from torchcrowd.grading.leakage import write_record
+from torchcrowd.grading.leakage import write_evolved_on
 from torchcrowd.grading.options import ModelOptions
 from torchcrowd.models.preprocess import Examples
 from torchcrowd.options import subset
@@ -64,7 +64,7 @@ def run(config: EvolveConfig, context: Context) -> Outcome:
     )
     calls = pd.DataFrame({"label": classes[labels], "held_out": held_out}, values.index)
     write_table(calls.join(values), context.folder / "calls.csv")
-    write_record(formulas, dataset, context.folder)
+    write_evolved_on(formulas, dataset, context.folder)
     tree = readable_tree(values.iloc[:, :TEAM], labels, classes, held_out, config.seed)
     (context.folder / "tree.txt").write_text(tree_text(tree, described), encoding="utf-8")
 

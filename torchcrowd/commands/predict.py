@@ -1,16 +1,15 @@
 """`predict`: grade new recordings with a trained run, and score the grades if there are labels."""
 
-from dataclasses import replace
-
+import numpy as np
 import pandas as pd
 
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError
-from torchcrowd.grading.grader import load, with_places
+from torchcrowd.grading.grader import load, with_spans
 from torchcrowd.options import subset
 from torchcrowd.report.page import Section, Tabular
-from torchcrowd.runs.context import Context, Outcome
+from torchcrowd.runs.context import Context, Outcome, write_traits
 from torchcrowd.runs.schema import PredictConfig
 
 MAX_PLAYED = 30
@@ -24,15 +23,17 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         from torchcrowd.commands.segment import run_detection
 
         return run_detection(grader, config, context)
-    dataset = grader.read(subset(config, DatasetOptions))
+    options = subset(config, DatasetOptions)
+    dataset = grader.read(options)
     for note in [*dataset.notes, *grader.extraction.notes()]:
         context.say(note)
     test_set = None
     if config.labels is not None or config.gold is not None:
-        # The baselines and plots are slow to import.
-        from torchcrowd.commands.external import ExternalTest
+        from torchcrowd.grading.external import ExternalTest  # with the baselines, 0.2 s
 
-        test_set = ExternalTest.read(grader, dataset, config, context)
+        test_set = ExternalTest.read(
+            grader, config.run, options, config.gold, config.by, context.say
+        )
     table = grader.extraction.measure(
         dataset,
         device=grader.device,
@@ -40,62 +41,57 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         progress=context.progress,
         warn=context.warn,
     )
-    predictions = with_places(grader.grade_table(table, dataset, context.warn), dataset)
+    predictions = with_spans(grader.grade_table(table, dataset, context.warn), dataset)
     write_table(predictions, context.folder / "predictions.csv")
 
-    doubtful = _most_doubtful(predictions)
+    outcome = Outcome(title="", metrics={}, sections=[])
+    if test_set is not None:
+        from torchcrowd.report.scores import save_jackknives, score_results  # as above
+
+        design = "They are an external test set"
+        design += ", and none was trained on." if test_set.trained_on else "."
+        evaluations = test_set.evaluate(dataset, table, context.warn)
+        save_jackknives(evaluations, context.folder)
+        results = {
+            trait: score_results(
+                scored, trait, "test set", design, config.by, context.say, context.warn
+            )
+            for trait, scored in evaluations.items()
+        }
+        outcome = write_traits(results, "", context.folder)
+
+    is_unfamiliar = predictions.unfamiliar != ""
+    counts = {"items": len(table), "unfamiliar": predictions["item"][is_unfamiliar].nunique()}
+    summary = _summary(predictions.assign(unfamiliar=is_unfamiliar))
+    to_check = _least_certain(predictions, is_unfamiliar)
     if dataset.clips is not None:
-        doubtful = doubtful.assign(
-            listen=doubtful["item"].map({clip.item: clip for clip in dataset.clips})
-        )
-    summary = _summary(predictions)
-    counts = {
-        "items": len(dataset.items),
-        "unfamiliar": predictions.loc[predictions.unfamiliar != "", "item"].nunique(),
-    }
-    outcome = Outcome(
-        title=f"Predictions for {len(dataset.items):,} items",
-        metrics=counts,
+        to_check["listen"] = to_check["item"].map({clip.item: clip for clip in dataset.clips})
+    legend = "Unfamiliar items first, then the least certain."
+    return Outcome(
+        title=f"Predictions for {len(table):,} items",
+        metrics=counts | outcome.metrics | grader.extraction.analysis(),
         sections=[
+            *outcome.sections,
             Section("Summary", [Tabular(summary)]),
-            Section(
-                "Worth checking",
-                ["Unfamiliar items first, then the least certain.", Tabular(doubtful)],
-            ),
+            Section("Worth checking", [legend, Tabular(to_check)]),
         ],
-        summary=summary,
-        headline=counts,
-    )
-    if test_set is None:
-        return outcome
-    scored = test_set.score(table)
-    return replace(
-        outcome,
-        metrics=outcome.metrics | scored.metrics,
-        sections=scored.sections + outcome.sections,
-        summary=scored.summary,
-        headline=outcome.headline | scored.headline,
+        summary=outcome.summary if test_set else summary,
+        headline=counts | outcome.headline,
     )
 
 
-def _most_doubtful(predictions: pd.DataFrame) -> pd.DataFrame:
-    doubt = -predictions["confidence"] if "confidence" in predictions else predictions["sd"]
-    keys = pd.DataFrame({"unfamiliar": predictions.unfamiliar != "", "doubt": doubt})
-    order = keys.sort_values(["unfamiliar", "doubt"], ascending=False, kind="stable").index
-    return predictions.loc[order[:MAX_PLAYED], ~predictions.columns.str.match("p_|path$")]
+def _least_certain(predictions: pd.DataFrame, is_unfamiliar: pd.Series) -> pd.DataFrame:
+    certainty = predictions.confidence if "confidence" in predictions else -predictions.sd
+    order = np.lexsort((certainty, ~is_unfamiliar))
+    return predictions.iloc[order[:MAX_PLAYED], ~predictions.columns.str.match("p_|path$")]
 
 
 def _summary(predictions: pd.DataFrame) -> pd.DataFrame:
     """Items per class; a continuous trait has one row."""
-    classified = predictions["confidence"].notna() if "confidence" in predictions else False
-    marked = predictions.assign(unfamiliar=predictions.unfamiliar != "")
-    marked["label"] = marked.label.astype(str).where(pd.Series(classified, marked.index), "any")
+    has_class = predictions.reindex(columns=["confidence"]).confidence.notna()
+    named = predictions.assign(label=predictions.label.astype(str).where(has_class, "any"))
     means = {
-        f"mean {name}": (name, "mean")
-        for name in ("confidence", "expected", "sd")
-        if name in marked
+        f"mean {name}": (name, "mean") for name in named.filter(["confidence", "expected", "sd"])
     }
-    by_class = marked.groupby([name for name in ("trait", "label") if name in marked])
-    return by_class.agg(
-        items=("item", "size"), unfamiliar=("unfamiliar", "sum"), **means
-    ).reset_index()
+    by_class = named.groupby(list(named.filter(["trait", "label"])), as_index=False)
+    return by_class.agg(items=("item", "size"), unfamiliar=("unfamiliar", "sum"), **means)

@@ -1,8 +1,9 @@
 """Labels, recordings and features, joined by id and checked."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import compress, groupby
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,7 @@ from torchcrowd.data.manifest import (
 )
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings, refuse_one_class
-from torchcrowd.data.sheets.labels import Labels, labels_from_table, read_labels
+from torchcrowd.data.sheets.labels import Labels, labels_from_table, read_answers, read_labels
 from torchcrowd.data.sheets.layouts import RatingColumn
 from torchcrowd.data.sheets.long_table import refuse_unknown_columns, tables_of
 from torchcrowd.data.tables import open_table
@@ -57,6 +58,23 @@ class Dataset:
     parts: dict[str, np.ndarray] = field(default_factory=dict)
     from_clusters: bool = False
     rated: dict[str, Ratings] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> np.ndarray | None:
+        """[items]: each clip's duration."""
+        if self.clips is None:
+            return None
+        return np.array(list(map(Clip.seconds, self.clips, self.infos or [])))
+
+    def read_answers(
+        self, path: Path | None, options: DatasetOptions, say: Callable[[str], None]
+    ) -> dict[str, np.ndarray]:
+        """By trait, the known answers in a file, if one is given."""
+        return {
+            trait: read_answers(path, ratings, trait, options, say).numpy()
+            for trait, ratings in self.traits.items()
+            if path is not None
+        }
 
 
 def load_dataset(
@@ -198,7 +216,7 @@ def _feature_columns(
     options: DatasetOptions,
     notes: list[str],
 ) -> list[str]:
-    """The folds are never a feature. --by only sorts the scores, so a column of numbers stays one."""
+    """The folds are never a feature. --by only sorts the scores, so its numbers stay one."""
     named = {
         flag: column
         for flag, choice in parts.items()
@@ -290,7 +308,7 @@ def _join(
 def _with_usable_clips(
     rows: pd.DataFrame, manifest: Manifest, options: DatasetOptions, notes: list[str]
 ) -> tuple[pd.DataFrame, list[Clip], list[AudioInfo]]:
-    """The rows whose clips can be read, those clips under the items' ids, and their files' headers."""
+    """The rows whose clips can be read, those clips under the items' ids, and their headers."""
     clips = [replace(manifest.clips[row], item=item) for item, row in rows.recording.items()]
     infos = usable_clips(clips, options, notes.append, probe_audio_or_video)
     if mute := [clips[position].item for position, info in infos.items() if not info.rate]:

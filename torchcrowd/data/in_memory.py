@@ -4,7 +4,7 @@ They go through the readers of files, so they are checked, resampled and measure
 are.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -21,6 +21,7 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.paths import item_of
+from torchcrowd.data.spans import as_manifest, span_table
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.options import check_range
@@ -50,28 +51,14 @@ def audio_on_disk(audio: Any, rate: int | None) -> Iterator[Path | None]:
                 Clip(str(k), _write(wave, rate, folder / f"{k}.wav"))
                 for k, wave in enumerate(recordings)
             ]
-        write_table(
-            clip_places(clips).assign(item=[clip.item for clip in clips]), folder / "recordings.csv"
-        )
+        write_table(as_manifest(span_table(clips)), folder / "recordings.csv")
         yield folder / "recordings.csv"
-
-
-def clip_places(clips: Sequence[Clip]) -> pd.DataFrame:
-    """The columns of a manifest that say where each clip is."""
-    rows = [(str(clip.path.absolute()), clip.start, clip.end) for clip in clips]
-    places = pd.DataFrame(rows, columns=["path", "start", "end"]).astype(
-        {"start": float, "end": float}
-    )
-    channels = pd.array([clip.channel for clip in clips], "Int64")
-    return places if channels.isna().all() else places.assign(channel=channels + 1)
 
 
 def feature_frame(
     features: Any, columns: list[str], options: DatasetOptions
 ) -> pd.DataFrame | None:
-    """An array's columns are taken to be `columns`, and its rows the recordings of `options.audio`,
-    if any.
-    """
+    """An array's columns are `columns`, and its rows any recordings of `options.audio`."""
     if features is None or isinstance(features, pd.DataFrame):
         return features
     values = np.atleast_2d(_as_array(features))
@@ -99,9 +86,7 @@ def _refuse_rate(rate: int | None) -> None:
 
 
 def _recordings(audio: Any) -> list[Any]:
-    """An array is one waveform [samples], or a batch [items, samples] or
-    [items, channels, samples].
-    """
+    """An array is [samples], or a batch: [items, samples] or [items, channels, samples]."""
     is_numeric = isinstance(audio, Tensor) or (
         isinstance(audio, np.ndarray) and audio.dtype.kind in "fiu"
     )
@@ -133,12 +118,12 @@ def _as_clips(recordings: list[Any]) -> list[Clip]:
             f"Several recordings are called {listing(items[items.duplicated()])}. List each item "
             "once."
         )
-    return [replace(clip, path=Path(clip.path)) for clip in clips]
+    return [replace(clip, path=Path(clip.path).absolute()) for clip in clips]
 
 
 def _write(waveform: Any, rate: int, path: Path) -> Path:
     """As a WAV file that loses nothing: floats stay floats, and integers are PCM."""
-    from scipy.io import wavfile
+    from scipy.io import wavfile  # 0.1 s, which files need not wait for
 
     samples = _as_array(waveform)
     is_waveform = samples.ndim == 1 or (samples.ndim == 2 and len(samples) <= MAX_CHANNELS)
@@ -148,9 +133,9 @@ def _write(waveform: Any, rate: int, path: Path) -> Path:
             "floats or 16-bit integers, as [samples] or [channels, samples], and no paths in the "
             "same list."
         )
-    wavfile.write(
-        path, int(rate), (samples.astype(np.float32) if samples.dtype.kind == "f" else samples).T
-    )
+    if samples.dtype.kind == "f":
+        samples = samples.astype(np.float32)
+    wavfile.write(path, int(rate), samples.T)
     return path
 
 

@@ -1,51 +1,72 @@
-"""Learning a model from examples: the estimators by name, fitting one, and the choice among them
-that `auto` makes.
+"""Learning a blend from examples: fitting a named model, or the choice that `auto` makes.
+
+`auto` screens the ways to prepare the features by kernel ridge regression, fits models on the
+finalists, and stacks them.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
-from torchcrowd.data.ratings import Ratings, Scale
-from torchcrowd.errors import InputError, listing
+import torchcrowd
+from torchcrowd.data.ratings import Ratings
 from torchcrowd.evaluation.folds import assign_folds, group_count, leaves_enough
-from torchcrowd.evolve.options import EvolutionOptions
-from torchcrowd.grading.blend import MULTITASK, Blend, Member, stack_members
+from torchcrowd.features.options import TIMING
+from torchcrowd.grading.blend import (
+    MULTITASK,
+    Blend,
+    Component,
+    blend_or_best,
+    estimator_class,
+    is_clear_gain,
+)
 from torchcrowd.grading.options import GP_SEARCH_POINTS, ModelOptions
-from torchcrowd.grading.screening import Choice, Screen
-from torchcrowd.models.preprocess import Combination, Examples, Inputs, principal_axes
-from torchcrowd.options import changed_flags, subset
+from torchcrowd.models.predictors import held_out_errors, squared_distances
+from torchcrowd.models.preprocess import (
+    Combination,
+    Examples,
+    Inputs,
+    feature_name,
+    plain_target,
+    principal_axes,
+)
 from torchcrowd.parallel import Progress, counter, no_progress
 
 Candidate = tuple[str, tuple[str, ...]]  # a model and its traits
 
 INNER_FOLDS = 5
-# What `auto` compares. The first of each is the first-pass model, which tries every finalist of the
-# screen.
-CONTENDERS: dict[Scale, tuple[str, ...]] = {
-    "nominal": ("lda", "softmax", "klr"),
-    "ordinal": ("gp", "softmax"),
-    "continuous": ("gp",),
+# What `auto` compares. The first of each tries every finalist of the screen.
+CONTENDERS = {
+    "nominal": ["lda", "softmax", "klr"],
+    "ordinal": ["gp", "softmax"],
+    "continuous": ["gp"],
 }
-# With more classes, tuning a softmax takes from minutes to hours. With more grades it adds nothing
-# to the GP.
+# With more classes, tuning a softmax takes minutes or hours. With more grades the GP is as good.
 MAX_TUNED_CLASSES = {"nominal": 50, "ordinal": 5}
-# Over more columns than this, and than half the items, a tuned softmax is slow.
-MANY_COLUMNS = 300
-# With few items, fits are cheap and the screen is unsure.
-FEW_ITEMS, FINALISTS_OF_FEW_ITEMS = 500, 3
-OWN_FLAGS = {
-    "softmax": ("penalty", "rater_model"),
-    "majority": ("penalty",),
-    "lda": (),
-    "klr": ("penalty", "rater_model", "kernel", "gamma", "multiclass"),
-    "gp": ("kernel", "ard", "bias", "residual", "input_noise", "search_points"),
-}
-PARAMETER_NAMES = {"rater_model": "raters"}  # as a flag, --raters picks columns of the sheet
+MANY_COLUMNS = 300  # over more than this, and than half the items, a tuned softmax is slow
+FEW_ITEMS, FINALISTS_OF_FEW_ITEMS = 500, 3  # fits are then cheap, and the screen is unsure
+# The flags that are parameters of the same name, for each estimator that has one.
+MODEL_FLAGS = ("class_weight", "penalty", "kernel", "gamma", "multiclass")
+GP_FLAGS = ("ard", "bias", "residual", "input_noise", "search_points")
+
+MAX_SCREENED_ITEMS = 600
+GAMMA = 0.25  # the kernel is exp(-GAMMA x the mean squared difference of two items' z-scores)
+PENALTIES = (0.1, 1.0)
+MAX_RANKED_CELLS = 3_000_000  # items x columns; beyond, ranks cost more than the fit
+# With fewer clips that pause, they are held sounds or calls, whose length the recordist chose.
+MIN_PAUSING_SHARE = 0.25
+
+
+class Choice(NamedTuple):
+    """Feature sets, as z-scores or `ranked`."""
+
+    sets: Combination
+    ranked: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,49 +81,44 @@ class Learner:
     def fit(
         self, examples: Examples, checkpoints: Path | None = None, progress: Progress = no_progress
     ) -> Blend:
-        """Everything is learnt from `examples` alone.
-
-        Evolutionary searches resume from the folder `checkpoints`.
-        """
+        """Learn from `examples` alone. Evolution resumes from the folder `checkpoints`."""
         fitting = _Fitting(self, examples, checkpoints, progress)
-        fold = self._inner_folds(examples) if self.options.model == "auto" else None
+        fold = self._inner_folds(examples)
         blend = fitting.single_model() if fold is None else fitting.best_blend(fold)
         return replace(blend, selectors=fitting.selectors, limits=examples.limits)
 
     def make_estimator(self, model: str) -> Any:
-        """An unfitted estimator, with the flags as its parameters."""
+        """An unfitted estimator, with the flags that were given as its parameters."""
+        common = {"device": self.device, "random_state": self.seed}
         if model == "ensemble":
-            ensemble = estimator_class(model).from_options(
-                self.options, device=self.device, random_state=self.seed
-            )
-            return ensemble.set_params(class_weight=self.options.class_weight)
-        parameters = {}
-        for flag in ("class_weight", *OWN_FLAGS["gp" if model == MULTITASK else model]):
-            value = getattr(self.options, flag)
+            estimator = estimator_class(model).from_options(self.options, **common)
+        else:
+            estimator = estimator_class(model)(**common)
+        flags = {flag: getattr(self.options, flag) for flag in MODEL_FLAGS + GP_FLAGS}
+        flags["raters"] = self.options.rater_model  # as a flag, --raters picks columns of the sheet
+        if self.options.model == "auto":
+            flags["search_points"] = GP_SEARCH_POINTS
+        for name in estimator.get_params(deep=False):
+            value = flags.get(name)
             if isinstance(value, list) and len(value) == 1:
                 value = value[0]
             if value is not None:
-                parameters[PARAMETER_NAMES.get(flag, flag)] = value
-        if self.options.model == "auto" and model in ("gp", MULTITASK):
-            parameters["search_points"] = GP_SEARCH_POINTS
-        return estimator_class(model)(**parameters, device=self.device, random_state=self.seed)
+                setattr(estimator, name, value)
+        return estimator
 
-    def models(self, ratings: Ratings) -> tuple[str, ...]:
+    def models(self, ratings: Ratings) -> list[str]:
         if self.options.model != "auto":
-            return (self.options.model,)
+            return [self.options.model]
         contenders = CONTENDERS[ratings.scale]
         return contenders if is_worth_tuning(ratings) else contenders[:1]
 
     def _inner_folds(self, examples: Examples) -> np.ndarray | None:
-        """None if there are too few groups or ratings to compare models on."""
-        if group_count(examples.leading, examples.groups) < 2:
+        """None for a named model, or if there are too few groups or ratings to compare models."""
+        if self.options.model != "auto" or group_count(examples.leading, examples.groups) < 2:
             return None
         fold = assign_folds(examples.leading, INNER_FOLDS, examples.groups, self.seed, at_most=True)
-        return (
-            fold
-            if all(leaves_enough(ratings, fold) for ratings in examples.traits.values())
-            else None
-        )
+        is_usable = all(leaves_enough(ratings, fold) for ratings in examples.traits.values())
+        return fold if is_usable else None
 
 
 def is_worth_tuning(ratings: Ratings) -> bool:
@@ -110,213 +126,247 @@ def is_worth_tuning(ratings: Ratings) -> bool:
     return ratings.classes is not None and ratings.class_count <= MAX_TUNED_CLASSES[ratings.scale]
 
 
-def estimator_class(model: str) -> Any:
-    """Imports only the family that is asked for.
-
-    A saved model gives one of these names, so can import nothing else.
-    """
-    if model in ("softmax", "klr", "majority"):
-        from torchcrowd.models.logistic.estimators import (
-            CrowdSoftmax,
-            KernelLogistic,
-            MajorityLogistic,
-        )
-
-        return {"softmax": CrowdSoftmax, "klr": KernelLogistic, "majority": MajorityLogistic}[model]
-    if model in ("gp", MULTITASK):
-        from torchcrowd.models.gp.estimators import CrowdGP, MultiTaskGP
-
-        return CrowdGP if model == "gp" else MultiTaskGP
-    if model == "lda":
-        from torchcrowd.models.lda import CrowdDiscriminant
-
-        return CrowdDiscriminant
-    if model == "ensemble":
-        from torchcrowd.evolve.ensemble import ParetoEnsemble
-
-        return ParetoEnsemble
-    raise KeyError(model)
-
-
-def refuse_unsuitable(options: ModelOptions, scales: Iterable[Scale]) -> None:
-    """Refuse a model that does not suit the scale, and flags that it would ignore."""
-    scales = set(scales)
-    if options.model == "gp" and "nominal" in scales:
-        raise InputError(
-            "--model gp needs numbers or ordered grades. Pass --scale ordinal or continuous."
-        )
-    if options.model not in ("auto", "gp") and "continuous" in scales:
-        raise InputError(
-            f"--model {options.model} needs classes. Pass --model gp, or --scale ordinal or "
-            "nominal."
-        )
-    for flag in changed_flags(options):
-        takers = [model for model, own in OWN_FLAGS.items() if flag in own]
-        if takers and options.model not in takers:
-            raise InputError(
-                f"--{flag} is a flag of --model {' or '.join(takers)}. Name that model, or drop "
-                "the flag."
-            )
-    if options.max_features is not None and options.select is None:
-        raise InputError(
-            "--max_features caps a selection. Pass --select genetic or --select pca too."
-        )
-    search_flags = [f"--{flag}" for flag in changed_flags(subset(options, EvolutionOptions))]
-    if search_flags and options.select is None and options.model != "ensemble":
-        raise InputError(
-            f"{listing(search_flags)} would go unused. Pass --select genetic or --model ensemble "
-            "too."
-        )
-
-
 @dataclass
 class _Fitting:
-    """One call of `Learner.fit`, whose candidates share their prepared inputs."""
+    """One call of `Learner.fit`, whose candidates share their inputs and genetic selections."""
 
     learner: Learner
     examples: Examples
     checkpoints: Path | None
     progress: Progress
     selectors: dict[str, Any] = field(default_factory=dict)
-    prepared: dict[tuple[Combination, str | None, bool], Inputs] = field(default_factory=dict)
+    prepared: dict[Any, Inputs] = field(default_factory=dict)
 
     def single_model(self) -> Blend:
-        """The named model, or else the first-pass one, for each trait."""
+        """The named model, or else the first contender, for each trait."""
         candidates = self._first_pass()
         if joint := self._multitask():
             candidates = joint + [(model, traits) for model, traits in candidates if model != "gp"]
-        members = self._fit_all(
-            [(candidate, Choice(self.learner.combinations[0])) for candidate in candidates]
-        )
+        choice = Choice(self.learner.combinations[0])
+        components = self._fit_all([(candidate, choice) for candidate in candidates])
         weights = {
-            trait: [float(trait in member.traits) for member in members]
+            trait: [float(trait in part.traits) for part in components]
             for trait in self.examples.traits
         }
-        return Blend(members, weights)
+        return Blend(components, weights)
 
     def best_blend(self, fold: np.ndarray) -> Blend:
-        """Screen the features, fit the models on the finalists, and stack them."""
         learner, examples = self.learner, self.examples
         screen = Screen(examples, fold, learner.seed)
         finalists = [Choice(learner.combinations[0])]
         if learner.options.select is None:
-            most = FINALISTS_OF_FEW_ITEMS if len(examples) <= FEW_ITEMS else 1
-            finalists = screen.finalists(learner.combinations, most, self.progress)
+            count = FINALISTS_OF_FEW_ITEMS if len(examples) <= FEW_ITEMS else 1
+            finalists = screen.finalists(learner.combinations, self.progress)[:count]
 
+        best = finalists[0]
         plan = [(candidate, choice) for choice in finalists for candidate in self._first_pass()]
-        plan += [
-            (candidate, finalists[0])
-            for candidate in self._multitask() + self._second_pass(finalists[0])
-        ]
-        blend = stack_members(self._fit_all(plan), examples, fold, self.progress)
-        return replace(blend, leaderboard=_with_screen_scores(blend.leaderboard, screen))
+        plan += [(candidate, best) for candidate in self._multitask() + self._second_pass(best)]
+        components = self._fit_all(plan)
+        weights, leaderboard = self._stack(components, fold)
+        kept = np.flatnonzero(weights.any(axis=1))
+        kept_weights = weights.iloc[kept].to_dict("list")
+        return Blend([components[k] for k in kept], kept_weights, screen.annotate(leaderboard))
 
-    def _fit_all(self, plan: list[tuple[Candidate, Choice]]) -> list[Member]:
-        advance = counter(self.progress, "Fitting models", len(plan))
-        members = []
-        for candidate, choice in plan:
-            members.append(self._fit(*candidate, *choice))
-            advance()
-        return members
-
-    def _fit(self, model: str, traits: tuple[str, ...], sets: Combination, ranked: bool) -> Member:
+    def _stack(
+        self, components: list[Component], fold: np.ndarray
+    ) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The weights (components x traits) and the leaderboard. Only rivals are scored."""
         examples = self.examples
-        estimator = self.learner.make_estimator(model)
-        member = Member(model, sets, traits, self._inputs(sets, traits[0], ranked), estimator)
-        extras = {}
-        if model == "ensemble":
-            estimator.set_params(checkpoint=self._checkpoint("ensemble", traits[0]))
-            extras["progress"] = self.progress
-        x = member.inputs(examples.table)
-        y = member.own(examples.traits)
-        estimator.fit(x, y, groups=examples.groups, anchors=member.own(examples.anchors), **extras)
-        return member
+        rivals_of = {
+            trait: [k for k, part in enumerate(components) if trait in part.traits]
+            for trait in examples.traits
+        }
+        advance = counter(self.progress, "Comparing models", len(components))
+        held_out: dict[int, Any] = {}
+        for k, part in enumerate(components):
+            if any(len(rivals_of[trait]) > 1 for trait in part.traits):
+                held_out[k] = part.out_of_fold(examples, fold)
+            advance()
+
+        weights = pd.DataFrame(0.0, range(len(components)), list(rivals_of))
+        rows = []
+        for trait, rivals in rivals_of.items():
+            scores, shares = np.full(1, np.nan), np.ones(1)
+            if len(rivals) > 1:
+                log_likelihoods = np.stack([held_out[k][trait].log_likelihood for k in rivals])
+                counts = examples.traits[trait].totals().numpy()
+                scores = log_likelihoods.sum(1) / counts.sum()
+                shares = blend_or_best(log_likelihoods, counts, examples.groups)
+            weights.loc[rivals, trait] = shares
+            for k in np.argsort(-scores):
+                part = components[rivals[k]]
+                rows.append((trait, part.model, part.features, scores[k], shares[k]))
+        columns = ["trait", "model", "features", "log_likelihood", "weight"]
+        return weights, pd.DataFrame(rows, columns=columns)
+
+    def _fit_all(self, plan: list[tuple[Candidate, Choice]]) -> list[Component]:
+        advance = counter(self.progress, "Fitting models", len(plan))
+        components = []
+        for (model, traits), choice in plan:
+            estimator = self.learner.make_estimator(model)
+            options = {}
+            if model == "ensemble":
+                estimator.checkpoint = self._checkpoint("ensemble", traits[0])
+                options["progress"] = self.progress
+            part = Component(model, choice.sets, traits, self._inputs(choice, traits[0]), estimator)
+            components.append(part.fit(self.examples, **options))
+            advance()
+        return components
 
     def _first_pass(self) -> list[Candidate]:
-        return [
-            (self.learner.models(ratings)[0], (trait,))
-            for trait, ratings in self.examples.traits.items()
-        ]
+        traits = self.examples.traits.items()
+        return [(self.learner.models(ratings)[0], (trait,)) for trait, ratings in traits]
 
     def _second_pass(self, choice: Choice) -> list[Candidate]:
-        traits = self.examples.traits
-        columns = sum(len(self.examples.sets[name]) for name in choice.sets)
-        is_narrow = columns <= max(MANY_COLUMNS, len(self.examples) / 2)
-        savings = [is_narrow or self.learner.options.select, len(self.examples) <= FEW_ITEMS]
+        """The other contenders, where they are quick enough."""
+        items, columns = len(self.examples), len(self.examples.columns_of(choice.sets))
+        is_narrow = self.learner.options.select or columns <= max(MANY_COLUMNS, items / 2)
+        is_short = items <= FEW_ITEMS
         # The GP makes good use of the grades' order, so is rivalled only where that is quickest.
-        is_rivalled = {"nominal": any(savings), "ordinal": all(savings), "continuous": False}
-        rivalled = [trait for trait, ratings in traits.items() if is_rivalled[ratings.scale]]
+        is_rivalled = {"nominal": is_narrow or is_short, "ordinal": is_narrow and is_short}
         return [
             (model, (trait,))
-            for trait in rivalled
-            for model in self.learner.models(traits[trait])[1:]
+            for trait, ratings in self.examples.traits.items()
+            for model in self.learner.models(ratings)[1:]
+            if is_rivalled[ratings.scale]
         ]
 
     def _multitask(self) -> list[Candidate]:
-        """One GP for all the traits that have one, if there are several and they share their
-        features.
-        """
+        """One GP for all the traits that have one, if they are several and share their features."""
         options = self.learner.options
         traits = tuple(trait for model, (trait,) in self._first_pass() if model == "gp")
-        return (
-            [(MULTITASK, traits)]
-            if len(traits) > 1 and options.multitask and options.select != "genetic"
-            else []
-        )
+        is_possible = len(traits) > 1 and options.multitask and options.select != "genetic"
+        return [(MULTITASK, traits)] if is_possible else []
 
-    def _inputs(self, sets: Combination, trait: str, ranked: bool) -> Inputs:
-        options = self.learner.options
-        key = (sets, trait if options.select == "genetic" else None, ranked)
+    def _inputs(self, choice: Choice, trait: str) -> Inputs:
+        options, table = self.learner.options, self.examples.table
+        key = (choice, trait if options.select == "genetic" else None)
         if key not in self.prepared:
-            table = self.examples.table
-            inputs = Inputs.fit(self.examples, sets)
+            inputs = Inputs.fit(self.examples, *choice)
             if options.select == "pca":
-                inputs = replace(
-                    inputs,
-                    axes=principal_axes(inputs(table), options.pca_variance, options.max_features),
-                )
+                axes = principal_axes(inputs(table), options.pca_variance, options.max_features)
+                inputs = replace(inputs, axes=axes)
             elif options.select == "genetic":
                 self.selectors[trait] = self._select(inputs(table), trait)
                 inputs = inputs.keep(self.selectors[trait].get_support())
-            self.prepared[key] = inputs.ranked(table) if ranked else inputs
+            self.prepared[key] = inputs
         return self.prepared[key]
 
     def _select(self, x: np.ndarray, trait: str) -> Any:
-        from torchcrowd.evolve.selector import GeneticSelector  # pymoo is slow to import
-
         learner, examples = self.learner, self.examples
-        selector = GeneticSelector.from_options(
+        selector = torchcrowd.GeneticSelector.from_options(
             learner.options, device=learner.device, random_state=learner.seed
         )
-        selector.set_params(checkpoint=self._checkpoint("selection", trait))
-        anchors = examples.anchors.get(trait)
-        return selector.fit(
-            x,
-            examples.traits[trait],
-            groups=examples.groups,
-            anchors=anchors,
-            progress=self.progress,
-        )
+        selector.checkpoint = self._checkpoint("selection", trait)
+        y, anchors = examples.traits[trait], examples.anchors.get(trait)
+        return selector.fit(x, y, groups=examples.groups, anchors=anchors, progress=self.progress)
 
     def _checkpoint(self, search: str, trait: str) -> Path | None:
         number = list(self.examples.traits).index(trait)  # a trait's name must not steer a path
-        return (
-            None
-            if self.checkpoints is None
-            else self.checkpoints / f"{search}-{number}.safetensors"
+        return self.checkpoints and self.checkpoints / f"{search}-{number}.safetensors"
+
+
+class Screen:
+    """Scores choices of features by kernel ridge regression, on the inner folds `fold` [items]."""
+
+    def __init__(self, examples: Examples, fold: np.ndarray, seed: int) -> None:
+        self.items = len(examples)
+        if self.items > MAX_SCREENED_ITEMS:
+            rows = np.random.default_rng(seed).permutation(self.items)[:MAX_SCREENED_ITEMS]
+            examples, fold = examples[rows], fold[rows]
+        self.examples = examples
+        self.fold = torch.from_numpy(fold)
+        self._errors: dict[Choice, np.ndarray] = {}
+        self._distances: dict[tuple[str, bool], Tensor] = {}
+
+    def finalists(
+        self, combinations: list[Combination], progress: Progress = no_progress
+    ) -> list[Choice]:
+        """The best choice, then those that are not clearly worse.
+
+        The scores are noisy, so the best of many would mostly be the luckiest. A challenger must
+        therefore gain clearly on a favourite, which is an encoder with all its layers if possible.
+        """
+        plain = [Choice(sets) for sets in combinations if sets != (TIMING,)] or [Choice((TIMING,))]
+        advance = counter(progress, "Screening features", len(plain) + 1)
+        for choice in plain:
+            self.errors(choice)
+            advance()
+        layered = [choice for choice in plain if self.examples.narrowed(choice.sets)]
+        best = self._challenged(layered[0], layered) if layered else max(plain, key=self.r_squared)
+        rivals = [*(layered or plain), *map(Choice, self.examples.narrowed(best.sets))]
+        best = self._challenged(best, rivals + plain)
+        if (TIMING,) in combinations[1:]:
+            has_pauses = self.examples.table[f"{TIMING}.log_stretches"] > 0
+            if has_pauses.mean() >= MIN_PAUSING_SHARE:
+                best = self._challenged(best, [Choice((*best.sets, TIMING))])
+        if len(self.examples.columns_of(best.sets)) * self.items <= MAX_RANKED_CELLS:
+            best = max(best, Choice(best.sets, ranked=True), key=self.r_squared)
+        advance()
+
+        runners_up = [
+            Choice(rival.sets, best.ranked)
+            for rival in sorted(rivals, key=self.r_squared, reverse=True)
+            if rival.sets != best.sets and not self._beats(best, rival)
+        ]
+        return [best, *runners_up]
+
+    def errors(self, choice: Choice) -> np.ndarray:
+        """[items]: held-out squared errors of the plain vote or mean, as shares of its variance."""
+        if choice not in self._errors:
+            # Sets weigh alike, as they do in a model's inputs.
+            distances = [self._distances_of(name, choice.ranked) for name in choice.sets]
+            kernel = torch.stack(distances).mean(0).mul_(-GAMMA).exp_()
+            errors = [self._ridge(kernel, ratings) for ratings in self.examples.traits.values()]
+            self._errors[choice] = torch.stack(errors).mean(0).numpy()
+        return self._errors[choice]
+
+    def r_squared(self, choice: Choice) -> float:
+        return 1 - float(self.errors(choice).sum())
+
+    def annotate(self, leaderboard: pd.DataFrame) -> pd.DataFrame:
+        """Add `screen_r2`, and a row without a model for each choice that went no further."""
+        if not self._errors:
+            return leaderboard
+        scores = pd.Series({feature_name(*tried): self.r_squared(tried) for tried in self._errors})
+        dropped = scores.drop(leaderboard.features, errors="ignore").sort_values(ascending=False)
+        rows = [
+            {"trait": trait, "model": "", "features": name, "weight": 0.0}
+            for trait in self.examples.traits
+            for name in dropped.index
+        ]
+        table = pd.DataFrame(leaderboard.to_dict("records") + rows)
+        return table.assign(screen_r2=table.features.map(scores))
+
+    def _challenged(self, favourite: Choice, challengers: list[Choice]) -> Choice:
+        best = max(favourite, *challengers, key=self.r_squared)
+        return best if self._beats(best, favourite) else favourite
+
+    def _beats(self, choice: Choice, other: Choice) -> bool:
+        return is_clear_gain(self.errors(other) - self.errors(choice), self.examples.groups)
+
+    def _distances_of(self, name: str, ranked: bool) -> Tensor:
+        if (name, ranked) not in self._distances:
+            inputs = Inputs.fit(self.examples, (name,), ranked)
+            x = torch.from_numpy(inputs(self.examples.table)).float()
+            self._distances[name, ranked] = squared_distances(x, x) / x.shape[1]
+        return self._distances[name, ranked]
+
+    def _ridge(self, kernel: Tensor, ratings: Ratings) -> Tensor:
+        """`errors` of one trait, at its better penalty. An unrated item has none."""
+        errors = kernel.new_zeros(len(kernel))
+        rated = ratings.totals() > 0
+        kernel, fold, target = (
+            kernel[rated][:, rated],
+            self.fold[rated],
+            plain_target(ratings)[rated],
         )
-
-
-def _with_screen_scores(leaderboard: pd.DataFrame | None, screen: Screen) -> pd.DataFrame | None:
-    """With the column `screen_r2`, and a row without a model for the features that went no further."""
-    if leaderboard is None or not screen.tried:
-        return leaderboard
-    scores = pd.Series({choice.name: found.r_squared for choice, found in screen.tried.items()})
-    dropped = (
-        scores.drop(leaderboard["features"], errors="ignore").sort_values(ascending=False).index
-    )
-    rows = [(trait, "", name, np.nan, 0.0) for trait in screen.examples.traits for name in dropped]
-    table = pd.DataFrame(
-        [*leaderboard.itertuples(index=False, name=None), *rows], columns=leaderboard.columns
-    )
-    return table.assign(screen_r2=table["features"].map(scores))
+        centred = target - target.mean(0)
+        scaled = (centred / (centred.norm() or 1)).float()
+        folds = [(fold == number).nonzero()[:, 0] for number in fold.unique()]
+        by_penalty = []
+        for penalty in PENALTIES:
+            covariance = kernel.diagonal_scatter(kernel.diagonal() + penalty)
+            by_penalty.append(held_out_errors(covariance, scaled, folds)[0].square().sum(1))
+        errors[rated] = min(by_penalty, key=torch.sum)
+        return errors

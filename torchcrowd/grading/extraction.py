@@ -1,5 +1,6 @@
-"""How a data set becomes a feature table, fixed at training so that new recordings are measured the
-same way.
+"""How a data set becomes a feature table: planned at training, and repeated for new items.
+
+The extractors are imported where they are used, which saves a model of a table 0.5 s.
 """
 
 from __future__ import annotations
@@ -45,11 +46,9 @@ DEFAULT_COMBINATIONS: list[Combination] = [
 
 @dataclass(frozen=True)
 class Extraction:
-    """`settings` is None if no feature set is measured. `given` names the columns taken from the
-    user's table.
+    """The feature sets (`settings`, or None), the `formulas`, and the columns `given` in a table.
 
-    `remarks` tell which training recordings narrowed the band, and what an encoder would gain; they
-    are not stored.
+    `remarks` tell what narrowed the band and what an encoder would gain. They are not stored.
     """
 
     settings: FeatureOptions | None
@@ -68,8 +67,9 @@ class Extraction:
         return bool(self.sets or self.formulas)
 
     @property
-    def has_audio_sets(self) -> bool:
-        return bool(set(self.sets) & set(AUDIO_SETS))
+    def audio_settings(self) -> FeatureOptions | None:
+        """`settings`, unless the sets are all of faces."""
+        return self.settings if set(self.sets) & set(AUDIO_SETS) else None
 
     @property
     def band(self) -> tuple[float, float] | None:
@@ -81,14 +81,22 @@ class Extraction:
 
     @property
     def hears_only_sound(self) -> bool:
-        return not self.given and bool(self.has_audio_sets or self.formulas)
+        return not self.given and bool(self.audio_settings or self.formulas)
+
+    def analysis(self) -> dict[str, Any]:
+        """What metrics.json records of how recordings are analysed, if they are."""
+        if not self.audio_settings:
+            return {}
+        from torchcrowd.features.settings import analysis_of
+
+        return {"analysis": analysis_of(self.audio_settings)}
 
     def notes(self) -> list[str]:
         notes = []
-        if self.settings and self.has_audio_sets:
+        if self.audio_settings:
             from torchcrowd.features.settings import describe_settings
 
-            notes += [describe_settings(self.settings), *self.remarks]
+            notes += [describe_settings(self.audio_settings), *self.remarks]
         if self.normalise_groups:
             notes.append(
                 "Features are normalised within each group, so each new speaker needs several "
@@ -117,7 +125,7 @@ class Extraction:
             self, settings=settings, given=[column for column in self.given if column in used]
         )
 
-    def reading(self, options: DatasetOptions, has_frame: bool) -> DatasetOptions:
+    def reading(self, options: DatasetOptions, has_frame: bool = False) -> DatasetOptions:
         """`options` for new items, checked against what the model needs."""
         if options.audio is None and self.needs_audio:
             raise InputError(
@@ -141,27 +149,18 @@ class Extraction:
         warn: Callable[[str], None] = warnings.warn,
     ) -> pd.DataFrame:
         """Items x features, with NaN for undefined values."""
-        table = (
-            pd.DataFrame(index=dataset.items)
-            if dataset.features is None
-            else dataset.features[self.given]
-        )
+        table: Any = None if dataset.features is None else dataset.features[self.given]
         if self.needs_audio:
-            # Imported here, since a model on a table alone has no use for torchaudio and numba.
             from torchcrowd.features.extract import assemble_features
-            from torchcrowd.features.settings import bandwidth_warnings
 
             settings = self.settings
-            if settings and self.has_audio_sets:
-                for warning in bandwidth_warnings(
-                    settings, dataset.clips or [], dataset.infos or []
-                ):
+            if self.audio_settings:
+                for warning in self.band_warnings(dataset):
                     warn(warning)
                 # While the audio is decoded anyway; `extent` then finds it in the cache.
-                settings = replace(settings, sets=[*self.sets, EXTENT])
-            chosen = replace(dataset, features=table if self.given else None)
+                settings = replace(self.audio_settings, sets=[*self.sets, EXTENT])
             table = assemble_features(
-                chosen,
+                replace(dataset, features=table if self.given else None),
                 settings,
                 self.formulas,
                 device=device,
@@ -169,31 +168,36 @@ class Extraction:
                 progress=progress,
                 warn=warn,
             )
-            table = table.drop(
-                columns=table.filter(regex=rf"^{EXTENT}\.").columns.difference(self.given)
-            )
+            table = table.loc[
+                :, ~table.columns.str.startswith(f"{EXTENT}.") | table.columns.isin(self.given)
+            ]
         table = table.astype(np.float64).replace([np.inf, -np.inf], np.nan)
         return normalise_groups(table, dataset.groups) if self.normalise_groups else table
+
+    def band_warnings(self, dataset: Dataset) -> list[str]:
+        if not self.audio_settings:
+            return []
+        from torchcrowd.features.settings import bandwidth_warnings
+
+        return bandwidth_warnings(self.audio_settings, dataset.clips or [], dataset.infos or [])
 
     def extent(
         self, dataset: Dataset, *, device: str
     ) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """[items] seconds and [items, bands] levels in dB of what the model hears; None where it
-        hears no such thing.
+        """[items] seconds and [items, bands] levels in dB of what the model hears, or None.
 
         If pauses are left out, a clip is as long as its longest stretch of sound.
         """
-        if self.settings and self.has_audio_sets:
-            settings = replace(self.settings, sets=[EXTENT])
+        if self.audio_settings:
+            settings = replace(self.audio_settings, sets=[EXTENT])
         elif self.formulas:
             settings = FeatureOptions(rate=self.formulas.rate, sets=[EXTENT], keep_pauses=True)
         else:
-            return clip_seconds(dataset), None
+            return dataset.seconds, None
         from torchcrowd.features.extract import extract_features
 
         values = extract_features(dataset.clips or [], settings, device=device).to_numpy()
-        whole_clip = settings.keep_pauses or bool(self.formulas)
-        seconds = clip_seconds(dataset) if whole_clip else values[:, 0]
+        seconds = dataset.seconds if settings.keep_pauses or self.formulas else values[:, 0]
         return seconds, values[:, 1:]
 
     def export_state(self) -> dict[str, Any]:
@@ -215,32 +219,20 @@ class Extraction:
         return replace(cls(**state), settings=settings, formulas=formulas)
 
 
-def clip_seconds(dataset: Dataset) -> np.ndarray | None:
-    """[items]: each clip's duration."""
-    if dataset.clips is None or dataset.infos is None:
-        return None
-    return np.array(
-        [clip.seconds(info) for clip, info in zip(dataset.clips, dataset.infos, strict=True)]
-    )
-
-
 def plan_features(
     dataset: Dataset, features: FeatureOptions, formula_file: Path | None, model: ModelOptions
 ) -> tuple[Extraction, list[Combination]]:
     """The formulas and the user's own table are part of every combination."""
     given = [] if dataset.features is None else list(dataset.features.columns)
-    if dataset.clips is None or dataset.infos is None:
-        if (
-            formula_file is not None
-            or replace(features, sets=features.sets or None) != FeatureOptions()
-        ):
+    clips, infos = dataset.clips, dataset.infos
+    if clips is None or infos is None:
+        if formula_file or replace(features, sets=features.sets or None) != FeatureOptions():
             raise InputError(
                 "Feature sets, their settings and formulas apply to recordings. Pass --audio, or "
                 "drop them."
             )
         return Extraction(None, None, given), [(TABLE,)]
 
-    # Imported here, since a model on a table alone has no use for torchaudio and numba.
     from torchcrowd.features.formulas.formula_set import FormulaSet
     from torchcrowd.features.settings import encoder_advice, narrowing_notes, resolve_settings
 
@@ -252,15 +244,23 @@ def plan_features(
             "--sets is empty, so there are no features. Name a set, or pass --formulas or "
             "--features."
         )
-    options = replace(features, sets=sets)
-    settings = resolve_settings(options, dataset.clips, dataset.infos) if sets else None
-    remarks = narrowing_notes(options, settings, dataset.clips, dataset.infos) if settings else []
-    if settings and features.sets is None:
-        remarks += encoder_advice(ENCODER_GAIN, settings, dataset.clips, dataset.infos)
-    always = (FORMULAS,) * (formulas is not None) + (TABLE,) * bool(given)
-    extraction = Extraction(settings, formulas, given, remarks=tuple(remarks))
-    joins_another = (TIMING,) if len(combinations) > 1 else None
-    return extraction, [sets if sets == joins_another else sets + always for sets in combinations]
+    settings, remarks = None, []
+    if sets:
+        options = replace(features, sets=sets)
+        settings = resolve_settings(options, clips, infos)
+        remarks = narrowing_notes(options, settings, clips, infos)
+        if features.sets is None:
+            remarks += encoder_advice(ENCODER_GAIN, settings, clips, infos)
+
+    required = []
+    if formulas is not None:
+        required.append(FORMULAS)
+    if given:
+        required.append(TABLE)
+    candidates = [(*combination, *required) for combination in combinations]
+    if len(combinations) > 1 and (TIMING,) in combinations:  # it joins one that has the required
+        candidates[combinations.index((TIMING,))] = (TIMING,)
+    return Extraction(settings, formulas, given, remarks=tuple(remarks)), candidates
 
 
 def _layer_ranges(columns: list[str], layers: list[int]) -> dict[str, list[str]]:

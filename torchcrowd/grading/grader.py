@@ -22,18 +22,17 @@ from torch import Tensor, nn
 
 from torchcrowd import __version__
 from torchcrowd.data.dataset import Dataset, load_dataset
-from torchcrowd.data.in_memory import audio_on_disk, clip_places, feature_frame
+from torchcrowd.data.in_memory import audio_on_disk, feature_frame
 from torchcrowd.data.options import DatasetOptions
-from torchcrowd.data.ratings import Scale, class_levels
+from torchcrowd.data.ratings import Scale
+from torchcrowd.data.spans import BOX_COLUMNS, as_manifest, span_table
 from torchcrowd.data.storage import check_tensors, digest_of, join_tensors, split_tensors
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import stack_traits
-from torchcrowd.grading.attribution import Response, find_drivers
-from torchcrowd.grading.auto import estimator_class
 from torchcrowd.grading.blend import Blend
+from torchcrowd.grading.explain import Clusters, Explainer, clusters_to_store
 from torchcrowd.grading.extraction import Extraction
-from torchcrowd.grading.measures import Measures
 from torchcrowd.models.ood import ClassRegions, TrainingRange
 from torchcrowd.models.preprocess import as_float64
 from torchcrowd.parallel import Progress, no_progress
@@ -60,9 +59,9 @@ class Grader(nn.Module):
         classes: dict[str, list[Any] | None],
         scales: dict[str, Scale],
         device: str,
+        detector: Detector | None,
+        clusters: Clusters,
         median: bool = True,
-        detector: Detector | None = None,
-        measures: Measures | None = None,
     ) -> None:
         super().__init__()
         self.blend = blend
@@ -73,20 +72,43 @@ class Grader(nn.Module):
         self.device = device
         self.median = median
         self.detector = detector
-        self.measures = measures or Measures()
-        self.predictors = nn.ModuleList(member.estimator.predictor_ for member in blend.members)
+        self.clusters = clusters
+        self.predictors = nn.ModuleList(part.estimator.predictor_ for part in blend.components)
+
+    @classmethod
+    def of(
+        cls,
+        blend: Blend,
+        clusters: Clusters,
+        extraction: Extraction,
+        table: pd.DataFrame,
+        dataset: Dataset,
+        device: str,
+    ) -> Self:
+        """From a `blend` that was fitted on `table`, which `extraction` made of `dataset`."""
+        seconds, levels = extraction.extent(dataset, device=device)
+        familiarity = TrainingRange.fit(table[blend.columns], seconds, levels)
+        extraction = extraction.only(blend.columns)
+        detector = None
+        if extraction.hears_only_sound and seconds is not None and (seconds > 0).any():
+            detector = Detector.fit(blend, extraction, table, dataset, seconds)
+        classes, scales = {}, {}
+        for trait, ratings in dataset.traits.items():
+            classes[trait] = None if ratings.classes is None else ratings.classes.tolist()
+            scales[trait] = ratings.scale
+        clusters = clusters_to_store(clusters, blend.columns)
+        return cls(blend, extraction, familiarity, classes, scales, device, detector, clusters)
 
     @property
     def columns(self) -> list[str]:
-        """The features that the model reads: those that it measures, then those of the user's
-        table.
-        """
+        """The features that the model reads: those that it measures, then the user's own."""
         given = self.extraction.given
         return [*pd.Index(self.blend.columns).difference(given, sort=False), *given]
 
     def forward(self, x: Tensor) -> Tensor | dict[str, Tensor]:
-        """From `x` [items, columns], NaN where undefined: logits [items, classes] on a nominal
-        scale, and otherwise the expected value [items]. Several traits give a dict by trait.
+        """Logits [items, classes] on a nominal scale, and otherwise the expected value [items].
+
+        `x` is [items, columns], and NaN where undefined. Several traits give a dict by trait.
         """
         columns = pd.Index(self.columns)
         if x.ndim != 2 or x.shape[1] != len(columns):
@@ -95,20 +117,19 @@ class Grader(nn.Module):
                 f"`columns` ({listing(columns, 5)})."
             )
         x = x.to(next(chain(self.parameters(), self.buffers())).device, torch.float64)
-        levels = {
-            trait: x.new_tensor(class_levels(pd.Index(classes)))
-            if self.scales[trait] == "ordinal"
-            else None
-            for trait, classes in self.classes.items()
-        }
-        outputs = self.blend.differentiable(x, columns, levels)
+        inputs = [
+            part.inputs.transform(x[:, columns.get_indexer(part.inputs.columns)])
+            for part in self.blend.components
+        ]
+        outputs = self.blend.differentiable(inputs)
+        for trait, limits in self.blend.limits.items():
+            outputs[trait] = outputs[trait].clamp(*limits)
         return outputs if len(outputs) > 1 else next(iter(outputs.values()))
 
     def predict(
         self, audio: Any = None, features: Any = None, *, rate: int | None = None, **flags: Any
     ) -> pd.DataFrame:
-        """The table of predictions.csv. `flags` are those of the `predict` command, such as
-        `skip_bad`.
+        """The table of predictions.csv. `flags` are those of the command, such as `skip_bad`.
 
         `audio` is what `--audio` takes, a list of paths or `Clip`s, or waveforms sampled at `rate`.
         `features` is a file, a DataFrame, or an array [items, features]; for a model of a table
@@ -147,7 +168,6 @@ class Grader(nn.Module):
     ) -> Detections:
         """All that `predict --detect` finds in whole recordings."""
         from torchcrowd.events.detector import Detections, Segmentation, detect  # as in `detect`
-        from torchcrowd.features.settings import bandwidth_warnings  # torchaudio and numba: 0.5 s
 
         extraction, detector, durations = self.extraction, self.detector, self.familiarity.seconds
         if not extraction.hears_only_sound or durations is None:
@@ -155,10 +175,8 @@ class Grader(nn.Module):
                 "--detect needs a model of sound alone: a table has no rows for the sounds that it "
                 "finds. Train on --audio without --features."
             )
-        if extraction.settings and extraction.has_audio_sets:
-            clips, infos = dataset.clips or [], dataset.infos or []
-            for warning in bandwidth_warnings(extraction.settings, clips, infos):
-                warn(warning)
+        for warning in extraction.band_warnings(dataset):
+            warn(warning)
         segmentation = detector.cutting if detector else Segmentation.from_limits(*durations)
         widened = detector.widened(extraction) if detector else extraction
 
@@ -198,25 +216,13 @@ class Grader(nn.Module):
         return as_float64(table[self.columns])
 
     def read(self, options: DatasetOptions, frame: pd.DataFrame | None = None) -> Dataset:
-        """The items to grade, cut as the training recordings were.
-
-        `frame` stands in for a feature file.
-        """
+        """The items to grade, cut as in training. `frame` stands in for a feature file."""
         options = self.extraction.reading(options, frame is not None)
         return load_dataset(options, labelled=False, frame=frame, columns=self.extraction.given)
 
-    def grade(
-        self,
-        dataset: Dataset,
-        *,
-        executor: Executor | None = None,
-        progress: Progress = no_progress,
-        warn: Callable[[str], None] = warnings.warn,
-    ) -> pd.DataFrame:
-        table = self.extraction.measure(
-            dataset, device=self.device, executor=executor, progress=progress, warn=warn
-        )
-        return with_places(self.grade_table(table, dataset, warn), dataset)
+    def grade(self, dataset: Dataset, warn: Callable[[str], None] = warnings.warn) -> pd.DataFrame:
+        table = self.extraction.measure(dataset, device=self.device, warn=warn)
+        return with_spans(self.grade_table(table, dataset, warn), dataset)
 
     def grade_table(
         self,
@@ -227,9 +233,8 @@ class Grader(nn.Module):
         explain: bool = True,
     ) -> pd.DataFrame:
         """`table` holds the features of `dataset`. `explain` adds the column `drivers`."""
-        reasons = self.familiarity.reasons(
-            table, *self.extraction.extent(dataset, device=self.device)
-        )
+        seconds, levels = self.extraction.extent(dataset, device=self.device)
+        reasons = self.familiarity.reasons(table, seconds, levels)
         if len(odd := dataset.items[reasons != ""]):
             warn(
                 f"{len(odd):,} of {len(reasons):,} items are unlike the training data "
@@ -240,20 +245,16 @@ class Grader(nn.Module):
         predictions = self.blend.forecast(table)
         for trait, prediction in predictions.items():
             classes = None if self.classes[trait] is None else pd.Index(self.classes[trait])
-            frames[trait] = prediction.to_frame(dataset.items, classes, self.median).assign(
-                unfamiliar=reasons
-            )
+            frames[trait] = prediction.to_frame(dataset.items, classes, self.median)
+            frames[trait]["unfamiliar"] = reasons
         if explain:
-            response = Response(self.blend)
-            drivers = find_drivers(
-                response, response.batches(table), predictions, self.measures
-            ).texts
-            frames = {
-                trait: frame.assign(drivers=drivers[trait]) for trait, frame in frames.items()
-            }
+            explainer = Explainer(self.blend, self.clusters)
+            for trait, attributions in explainer.attributions(table, predictions).items():
+                frames[trait]["drivers"] = explainer.drivers(attributions)
         return stack_traits(frames)
 
     def save(self, folder: Path) -> None:
+        """Into a new folder, which `load` opens."""
         state = {
             "format": FORMAT_VERSION,
             "torchcrowd": __version__,
@@ -263,14 +264,13 @@ class Grader(nn.Module):
             "measuring": self.extraction.export_state(),
             "familiarity": asdict(self.familiarity),
             "blend": self.blend.export_state(),
-            "measures": self.measures.leaders,
+            "measures": self.clusters,
             "detector": self.detector and asdict(self.detector),
         }
-        tensors: dict[str, torch.Tensor] = {}
+        tensors: dict[str, Tensor] = {}
         tree = split_tensors(state, tensors)
-        description = json.dumps(
-            tree | {"digest": digest_of(tensors)}, indent=1, ensure_ascii=False
-        )
+        tree["digest"] = digest_of(tensors)
+        description = json.dumps(tree, indent=1, ensure_ascii=False)
         folder.mkdir()
         (folder / DESCRIPTION).write_text(description, encoding="utf-8")
         (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors))
@@ -279,11 +279,8 @@ class Grader(nn.Module):
     def _reading(
         self, audio: Any, features: Any, rate: int | None, flags: dict[str, Any]
     ) -> Iterator[Dataset]:
-        is_table = (
-            isinstance(audio, pd.DataFrame | np.ndarray | Tensor)
-            and not self.extraction.needs_audio
-        )
-        if is_table and features is None and rate is None:
+        is_array = isinstance(audio, pd.DataFrame | np.ndarray | Tensor)
+        if is_array and not self.extraction.needs_audio and features is None and rate is None:
             audio, features = None, audio
         with audio_on_disk(audio, rate) as path:
             options = DatasetOptions(audio=path, **flags)
@@ -363,19 +360,17 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
         tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
         check_tensors(tensors, description["digest"] if description["format"] > 1 else None)
         state = join_tensors(description, tensors)
-        detector = None
-        if state.get("detector"):
-            detector = Detector.from_state(state["detector"])
+        detector = state.get("detector")
         return Grader(
-            blend=Blend.from_state(state["blend"], estimator_class, chosen),
+            blend=Blend.from_state(state["blend"], chosen),
             extraction=Extraction.from_state(state["measuring"]),
             familiarity=TrainingRange.from_state(state["familiarity"]),
             classes=state["classes"],
             scales=state["scales"],
             device=chosen,
             median=state.get("median", False),  # format 1 labelled grades by the likeliest
-            detector=detector,
-            measures=Measures(state.get("measures", {})),  # format 1 kept no correlations
+            detector=detector and Detector.from_state(detector),
+            clusters=state.get("measures", {}),  # format 1 kept no correlations
         )
     except (InputError, torch.OutOfMemoryError):
         raise
@@ -393,8 +388,10 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
         ) from error
 
 
-def with_places(predictions: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
-    """Where the items are parts of recordings, with their files and times."""
-    if all(clip.start is None and clip.end is None for clip in dataset.clips or []):
+def with_spans(predictions: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
+    """Where the items are parts of recordings, add their files and times."""
+    clips = dataset.clips or []
+    if all(clip.start is None and clip.end is None for clip in clips):
         return predictions
-    return predictions.join(clip_places(dataset.clips or []).set_axis(dataset.items), on="item")
+    spans = span_table(replace(clip, path=clip.path.absolute()) for clip in clips)
+    return predictions.merge(as_manifest(spans.drop(columns=BOX_COLUMNS)), on="item")

@@ -1,13 +1,17 @@
-"""The flags that choose and shape the model."""
+"""The flags of `train`: those that choose and shape the model, and those that score it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+from torchcrowd.data.options import DatasetOptions, Scale
 from torchcrowd.errors import InputError
 from torchcrowd.evolve.options import EvolutionOptions
+from torchcrowd.features.options import FeatureOptions
 from torchcrowd.options import option
 
 GP_SEARCH_POINTS = 400  # these settle a length scale; the rest would only make each step slower
+BY_HELP = "Also score each value of this column, such as site or sex, into by_<column>.csv."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,3 +71,45 @@ class ModelOptions(EvolutionOptions):
     @property
     def evolves(self) -> bool:
         return self.select == "genetic" or self.model == "ensemble"
+
+    def check_scale(self, scale: Scale) -> None:
+        if self.model == "gp" and scale == "nominal":
+            raise InputError(
+                "--model gp needs numbers or ordered grades. Pass --scale ordinal or continuous."
+            )
+        if self.model not in ("auto", "gp") and scale == "continuous":
+            raise InputError(
+                f"--model {self.model} needs classes. Pass --model gp, or --scale ordinal or "
+                "nominal."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(DatasetOptions, FeatureOptions, ModelOptions):
+    folds: int | str = option(
+        5,
+        "Folds of the held-out score: a number, a column of your own, loo to leave one group out, "
+        "or 0 for no score.",
+    )
+    by: str | None = option(None, BY_HELP)
+    gold: Path | None = option(None, "Known answers (`item,label`) that only score the model.")
+    anchors: Path | None = option(
+        None, "Known answers (`item,label`) that stay fixed and steer the fit."
+    )
+    formulas: Path | None = option(
+        None, "A formulas.json from `evolve`. Without --sets, they are the only features."
+    )
+    normalise_groups: bool = option(
+        False, "Z-score features within each group. New groups then need several clips."
+    )
+    higher_is_better: bool = option(
+        False, "High grades are praise, not severity: swaps `harsh` and `lenient`."
+    )
+
+    @property
+    def parts(self) -> dict[str, str]:
+        """The columns or patterns that --folds and --by name."""
+        parts = {} if self.by is None else {"by": self.by}
+        if isinstance(self.folds, str) and self.folds != "loo":
+            parts["folds"] = self.folds
+        return parts

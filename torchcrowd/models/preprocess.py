@@ -1,8 +1,7 @@
-"""Training examples, and how their features become a model's inputs: imputing, scaling, ranks and
-PCA.
-"""
+"""Training examples, and how features become inputs: imputing, scaling, ranks and PCA."""
 
 from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -19,17 +18,16 @@ Combination = tuple[str, ...]  # the names of some feature sets
 PART = " "  # "encoder layers 0 to 2" names a part of the set "encoder"
 RANKS = "ranks of "
 
-# Acoustic measures have long tails; unchecked, one wild value would dominate every distance to its
-# item.
-MAX_Z = 4.0
+MAX_Z = 4.0  # or one wild value of a long-tailed feature would dominate every distance to its item
 MIN_GROUP_SIZE = 3
 NORMAL_SCORES = np.linspace(-2.5, 2.5, 21)
 
 
 @dataclass(frozen=True)
 class Examples:
-    """`table` is items x features, with NaN for gaps; `sets` names its columns by feature set, and
-    by part of a set. `traits` and `anchors` have a row per item, in the same order.
+    """`table` is items x features, with NaN for gaps. `traits` and `anchors` have the same rows.
+
+    `sets` names the columns by feature set, and by part of a set.
     """
 
     table: pd.DataFrame
@@ -49,6 +47,9 @@ class Examples:
             groups=None if self.groups is None else self.groups[rows],
             anchors={trait: answers[rows] for trait, answers in self.anchors.items()},
         )
+
+    def columns_of(self, sets: Combination) -> list[str]:
+        return [column for name in sets for column in self.sets[name]]
 
     def narrowed(self, sets: Combination) -> list[Combination]:
         """`sets` with each part of one of them in that set's place."""
@@ -106,8 +107,9 @@ class Scaler:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The chosen columns, filled and scaled; ranked among `knots` [knots, columns], if any;
-    weighted by `balance` [columns]; and projected on `axes` [columns, components], if any.
+    """The chosen columns, filled and scaled, and weighted by `balance` [columns].
+
+    They may be ranked among `knots` [knots, columns], and projected on `axes` [columns, axes].
     """
 
     columns: list[str]
@@ -117,10 +119,12 @@ class Inputs:
     axes: np.ndarray | None = None
 
     @classmethod
-    def fit(cls, examples: Examples, sets: Combination) -> Self:
-        columns = [column for name in sets for column in examples.sets[name]]
+    def fit(cls, examples: Examples, sets: Combination, ranked: bool = False) -> Self:
+        table = examples.table[examples.columns_of(sets)]
+        scaler = Scaler.fit(table)
         balance = set_balance([name for name in sets for _ in examples.sets[name]])
-        return cls(columns, Scaler.fit(examples.table[columns]), balance)
+        knots = rank_knots(scaler.transform(table)) if ranked else None
+        return cls(list(table), scaler, balance, knots)
 
     def __call__(self, table: pd.DataFrame) -> np.ndarray:
         return self.transform(as_float64(table[self.columns])).numpy()
@@ -130,16 +134,14 @@ class Inputs:
         x = self.scaler.z_scores(x).clamp(-MAX_Z, MAX_Z)
         if self.knots is not None:
             x = normal_scores(x, x.new_tensor(self.knots))
-        x = x * x.new_tensor(self.balance)
-        return x if self.axes is None else x @ x.new_tensor(self.axes)
+        return self.project(x * x.new_tensor(self.balance))
 
-    def ranked(self, table: pd.DataFrame) -> Self:
-        scaled = self.scaler.transform(table[self.columns])
-        return replace(self, knots=rank_knots(scaled))
+    def project(self, x: Tensor) -> Tensor:
+        return x if self.axes is None else x @ x.new_tensor(self.axes)
 
     def keep(self, mask: np.ndarray) -> Self:
         scaler = Scaler(**{name: values[mask] for name, values in asdict(self.scaler).items()})
-        columns = [column for column, kept in zip(self.columns, mask, strict=True) if kept]
+        columns = list(compress(self.columns, mask))
         return replace(self, columns=columns, scaler=scaler, balance=self.balance[mask])
 
     @classmethod
@@ -150,6 +152,13 @@ class Inputs:
 def as_float64(values: np.ndarray | pd.DataFrame) -> Tensor:
     """NumPy makes the copy, since torch refuses the view that pandas gives of reversed columns."""
     return torch.from_numpy(np.array(values, np.float64))
+
+
+def plain_target(ratings: Ratings) -> Tensor:
+    """[items, outputs]: the vote shares on a nominal scale, and else the mean. NaN if unrated."""
+    if ratings.scale == "nominal":
+        return ratings.votes() / ratings.totals()[:, None]
+    return ratings.mean()[:, None]
 
 
 def feature_name(sets: Combination, ranked: bool) -> str:
@@ -177,19 +186,17 @@ def normalise_groups(table: pd.DataFrame, groups: np.ndarray | None) -> pd.DataF
 
 
 def set_balance(sets: list[str]) -> np.ndarray:
-    """[features]: factors that give each feature set the same total variance, so that a wide one
-    drowns no other.
-    """
-    _, member, sizes = np.unique(sets, return_inverse=True, return_counts=True)
-    return np.sqrt(len(sets) / (len(sizes) * sizes[member]))
+    """[features]: factors that give each set the same total variance, so a wide one drowns none."""
+    _, position, sizes = np.unique(sets, return_inverse=True, return_counts=True)
+    return np.sqrt(len(sets) / (len(sizes) * sizes[position]))
 
 
-def principal_axes(x: np.ndarray, variance: float, most: int | None) -> np.ndarray:
+def principal_axes(x: np.ndarray, variance: float, limit: int | None) -> np.ndarray:
     """[features, components]: the fewest axes that hold this share of the variance."""
     squares, axes = pca.principal_axes(torch.tensor(x - x.mean(0)))
     if not len(squares):  # every item is the same
         return np.eye(x.shape[1], 1)
-    return axes[:, : pca.axes_explaining(squares, variance)][:, :most].numpy()
+    return axes[:, : pca.axes_explaining(squares, variance)][:, :limit].numpy()
 
 
 def rank_knots(x: np.ndarray) -> np.ndarray:
@@ -207,8 +214,8 @@ def normal_scores(x: Tensor, knots: Tensor) -> Tensor:
     below = (passed - 1).clamp_min(0)
     low = knots.gather(1, below)
     width = knots.gather(1, passed.clamp_max(knots.shape[1] - 1)) - low
-    place = below + (values - low) / width.where(width > 0, torch.inf)
+    rank = below + (values - low) / width.where(width > 0, torch.inf)
     # `below` is the last of any knots that tie with the value.
     tied_before = torch.arange(knots.shape[1], device=x.device) - torch.searchsorted(knots, knots)
-    place = place - tied_before.gather(1, below) * (values == low).logical_and(passed > 0) / 2
-    return (NORMAL_SCORES[0] + place * (NORMAL_SCORES[1] - NORMAL_SCORES[0])).T
+    rank = rank - tied_before.gather(1, below) * (values == low).logical_and(passed > 0) / 2
+    return (NORMAL_SCORES[0] + rank * (NORMAL_SCORES[1] - NORMAL_SCORES[0])).T

@@ -13,7 +13,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.grading.extraction import plan_features
-from torchcrowd.grading.leakage import REMEDY, searched_items
+from torchcrowd.grading.leakage import REMEDY, evolved_on
 from torchcrowd.grading.options import ModelOptions
 from torchcrowd.models.preprocess import Examples
 from torchcrowd.parallel import map_tasks
@@ -34,7 +34,7 @@ def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
             "Classifiers are compared, and the scale is continuous. Pass --scale nominal or "
             "ordinal."
         )
-    if (searched := searched_items(dataset, options)).any():
+    if (searched := evolved_on(dataset, options)).any():
         raise InputError(
             f"{options.features}: its formulas were evolved on {searched.sum():,} of these items, "
             f"which would flatter every score. Leave those out. {REMEDY}"

@@ -183,7 +183,7 @@ def _train(config: TrainConfig, metrics: Metrics) -> Sentences:
 def _screening(choices: set[str]) -> Sentences:
     """`choices` are named as in the leaderboard."""
     # Imported here, since other commands have no use for the models.
-    from torchcrowd.grading.screening import MAX_ITEMS
+    from torchcrowd.grading.auto import MAX_SCREENED_ITEMS
     from torchcrowd.models.preprocess import RANKS
 
     forms = ", as z-scores or as the normal scores of their ranks," * any(
@@ -191,7 +191,7 @@ def _screening(choices: set[str]) -> Sentences:
     )
     yield (
         f"Within each training set, the features{forms} are screened by the R² of kernel ridge "
-        f"regression in an inner cross-validation, on at most {MAX_ITEMS} items."
+        f"regression in an inner cross-validation, on at most {MAX_SCREENED_ITEMS} items."
     )
     if any(choice.endswith(f" + {TIMING}") for choice in choices):
         yield "Timing is added to the best only if it gains more than one standard error."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,17 @@ class Section:
 
     title: str
     blocks: Sequence[Block] = ()
+
+
+@dataclass
+class TraitResults:
+    """One trait's part of a run's outcome, and its `tables` by file name."""
+
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    sections: list[Section] = field(default_factory=list)
+    summary: pd.DataFrame | None = None
+    headline: dict[str, Any] = field(default_factory=dict)
 
 
 def render_page(

@@ -26,9 +26,9 @@ from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.options import changed_flags, subset
 from torchcrowd.raters.priority import IN_DOUBT, LabelPosterior, label_posterior
-from torchcrowd.report.page import Section
+from torchcrowd.report.page import Section, TraitResults
 from torchcrowd.runs.config import build_config, read_request
-from torchcrowd.runs.context import Context, TraitResults
+from torchcrowd.runs.context import Context
 from torchcrowd.runs.schema import AggregateConfig, TrainConfig
 
 STUDY_FILE = "study.safetensors"

@@ -12,7 +12,7 @@ from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.prediction import of_trait, stack_traits
 from torchcrowd.parallel import Progress
-from torchcrowd.report.page import Section
+from torchcrowd.report.page import Section, TraitResults
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,17 +43,6 @@ class Outcome:
     title: str
     metrics: dict[str, Any]
     sections: list[Section]
-    summary: pd.DataFrame | None = None
-    headline: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass
-class TraitResults:
-    """One trait's part of an `Outcome`, and its `tables` by file name."""
-
-    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
-    metrics: dict[str, Any] = field(default_factory=dict)
-    sections: list[Section] = field(default_factory=list)
     summary: pd.DataFrame | None = None
     headline: dict[str, Any] = field(default_factory=dict)
 

@@ -81,10 +81,10 @@ def _sweep(request: Request, keys: list[str], config: RunOptions, context: Conte
     )
     sections = [Section("Comparison", [Tabular(comparison), caution])]
     if request.command in ("train", "predict"):
-        # No other command has a use for its imports.
-        from torchcrowd.commands.scores import compare_runs
+        # scikit-learn and the baselines would cost other commands 0.5 s.
+        from torchcrowd.report.scores import compare_runs
 
-        sections += compare_runs(list(comparison.run), context)
+        sections += compare_runs(list(comparison.run), context.folder, context.say)
     return Outcome(
         title=f"A sweep of {request.command}",
         metrics={"runs": rows},

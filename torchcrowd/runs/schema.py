@@ -13,14 +13,13 @@ from torchcrowd.dtw.options import DiscoveryOptions, PreprocessOptions, SearchOp
 from torchcrowd.errors import InputError
 from torchcrowd.evolve.options import FormulaSearchOptions, GeneticOptions, Optimizer
 from torchcrowd.features.options import FeatureOptions, FrameOptions, ScaleOptions, SegmentOptions
-from torchcrowd.grading.options import ModelOptions
+from torchcrowd.grading.options import BY_HELP, TrainOptions
 from torchcrowd.options import Options, option
 
 Model = Literal[
     "auto", "majority", "one_coin", "dawid_skene", "shrunk", "glad", "mace", "ordinal", "gaussian"
 ]
 MAX_SEED = 2**32 - 1
-BY_HELP = "Also score each value of this column, such as site or sex, into by_<column>.csv."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,26 +94,8 @@ class FeaturesConfig(RunOptions, FeatureOptions, AudioOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(DatasetOptions, FeatureOptions, ModelOptions, RunOptions):
-    folds: int | str = option(
-        5,
-        "Folds of the held-out score: a number, a column of your own, loo to leave one group out, "
-        "or 0 for no score.",
-    )
-    by: str | None = option(None, BY_HELP)
-    gold: Path | None = option(None, "Known answers (`item,label`) that only score the model.")
-    anchors: Path | None = option(
-        None, "Known answers (`item,label`) that stay fixed and steer the fit."
-    )
-    formulas: Path | None = option(
-        None, "A formulas.json from `evolve`. Without --sets, they are the only features."
-    )
-    normalise_groups: bool = option(
-        False, "Z-score features within each group. New groups then need several clips."
-    )
-    higher_is_better: bool = option(
-        False, "High grades are praise, not severity: swaps `harsh` and `lenient`."
-    )
+class TrainConfig(TrainOptions, RunOptions):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,319 @@
+"""What a model relies on: attributions, permutation importance and effect curves.
+
+All three are of feature clusters, since columns that can stand in for one another hide each other's
+importance. A cluster is named after its layer or contour, or else after its representative, which
+is its most influential column.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchcrowd.features.options import VISUAL_SETS
+from torchcrowd.grading.blend import Blend, Predictions
+from torchcrowd.models.preprocess import Examples, Scaler, plain_target
+
+Clusters = dict[str, str]  # the name of each column's cluster
+
+# An encoder's layer or a face's histogram, whose columns mean nothing one by one.
+EMBEDDING = re.compile(rf"encoder\.layer\d+(?=\.)|(encoder|{'|'.join(VISUAL_SETS)})(?=\.)")
+CONTOUR = re.compile(r"emobase\.[^_]+(?=_)")  # with its 38 statistics
+MIN_CORRELATION = 0.7
+BEYOND_CHANCE = 4.5  # standard errors of Fisher's z; among few items, any columns correlate
+MAX_REPRESENTATIVES = 200  # the less influential columns of a wider table stay single
+CORRELATED_ITEMS = 500
+
+BATCH = 1024  # rows that the model is given at once
+SAMPLE = 100  # items that rank the columns or lend their values; twice as many trace a curve
+DRIVERS = 3
+MAX_PERMUTED = 20  # the clusters that move a fold's predictions most
+MAX_ITEMS = 2000  # over all the folds
+# Exchanges of each cluster, over all the folds. A kernel model's time for one grows with its items
+# and its columns, and an entry of the kernel costs as much as 100 more columns.
+MIN_TRIALS, MAX_TRIALS = 180, 1800
+WORK, COLUMNS_PER_KERNEL = 7e7, 100
+CURVES, CURVE_POINTS = 3, 7
+CURVE_ITEMS = 24  # over which each point is averaged
+TINY = 1e-300
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Of one trait: the `table` of importance.csv, and its values `by_fold` (clusters x folds).
+
+    `drivers` is [held-out items], and `curves` are those of `Explainer.effect_curves`.
+    """
+
+    table: pd.DataFrame
+    by_fold: pd.DataFrame
+    drivers: np.ndarray
+    curves: list[pd.DataFrame]
+
+
+class Explainer:
+    """A blend as a function of `x` [items, `columns`]: its components' scaled inputs, side by side.
+
+    There a typical value is 0, and an item is scaled only once, however often its values are
+    exchanged. Without `clusters`, each column stands alone.
+    """
+
+    def __init__(self, blend: Blend, clusters: Clusters | None = None) -> None:
+        self.blend = blend
+        self.clusters = clusters or {}
+        self.columns = [column for part in blend.components for column in part.inputs.columns]
+        names = self.columns
+        if clusters is not None:
+            names = [_family(column) or clusters.get(column, column) for column in self.columns]
+        position, self.names = pd.Index(names).factorize()
+        self.position = torch.from_numpy(position)  # [columns], among the `names`
+
+    def prepare(self, table: pd.DataFrame) -> Tensor:
+        parts = [replace(part.inputs, axes=None)(table) for part in self.blend.components]
+        return torch.from_numpy(np.hstack(parts))
+
+    def __call__(self, x: Tensor) -> dict[str, Tensor]:
+        """By trait, [items, outputs]: a nominal scale's probabilities, or the expected value."""
+        components = self.blend.components
+        blocks = x.split([len(part.inputs.columns) for part in components], dim=1)
+        inputs = [
+            part.inputs.project(block).to(part.estimator.device_)
+            for part, block in zip(components, blocks, strict=True)
+        ]
+        # A GP whose kernel takes no gradient need not factorise it again.
+        predictors = torch.nn.ModuleList(part.estimator.predictor_ for part in components)
+        learning = torch.nn.ParameterList(p for p in predictors.parameters() if p.requires_grad)
+        learning.requires_grad_(False)
+        outputs = self.blend.differentiable(inputs)
+        learning.requires_grad_(True)
+        return {
+            trait: (output.exp() if output.ndim == 2 else output[:, None]).cpu()
+            for trait, output in outputs.items()
+        }
+
+    @torch.enable_grad()
+    def attributions(self, table: pd.DataFrame, predictions: Predictions) -> dict[str, Tensor]:
+        """By trait, [items, clusters]: how far each moves a prediction from a typical item's.
+
+        That is the gradient half-way there times the distance, which is exact up to a quadratic.
+        It is of the expected value, or of the log odds of the predicted class.
+        """
+        batches: dict[str, list[Tensor]] = {trait: [] for trait in predictions}
+        for start in range(0, len(table), BATCH):
+            rows = slice(start, start + BATCH)
+            x = self.prepare(table.iloc[rows])
+            halfway = (x / 2).requires_grad_()
+            for trait, output in self(halfway).items():
+                if predictions[trait].expected is None:
+                    output = _log_odds(output, predictions[trait][rows].labels())
+                batches[trait].append(self._by_cluster(_gradient(output, halfway) * x))
+        return {trait: torch.cat(parts) for trait, parts in batches.items()}
+
+    def drivers(self, attributions: Tensor) -> list[str]:
+        """Each item's largest attributions, as in `voice.cpps (+0.42) voice.hnr (-0.13)`."""
+        largest = attributions.abs().topk(min(DRIVERS, len(self.names))).indices
+        names = self.names.to_numpy()[largest.numpy()].tolist()
+        sizes = attributions.gather(1, largest).tolist()
+        return [
+            " ".join(f"{name} ({float(f'{size:.2g}'):+g})" for name, size in item if size)
+            for item in map(zip, names, sizes)
+        ]
+
+    def influence(self, attributions: dict[str, Tensor]) -> pd.Series:
+        """Each cluster's share of all the attributions, summed over the traits."""
+        totals = [values.abs().sum(0).numpy() for values in attributions.values()]
+        return pd.Series(sum(total / (total.sum() or 1) for total in totals), self.names)
+
+    @torch.enable_grad()
+    def explain_fold(
+        self, examples: Examples, held: np.ndarray, predictions: Predictions, seed: int
+    ) -> dict[str, tuple[pd.Series, list[str]]]:
+        """By trait: each cluster's rise in the loss when permuted, and each item's drivers.
+
+        The blend has not seen the items at the positions `held`, and made these `predictions`.
+        Any item may lend its values: within one speaker or site they would vary too little.
+        """
+        attributions = self.attributions(examples.table.iloc[held], predictions)
+        permuted = self.influence(attributions).nlargest(MAX_PERMUTED).index
+        chosen = torch.from_numpy(self.names.get_indexer(permuted))
+
+        rng = np.random.default_rng([seed, held[0]])
+        share = len(held) / len(examples)
+        scored = examples[rng.permutation(held)[: min(int(share * MAX_ITEMS) + 1, BATCH)]]
+        x, donors = self.prepare(scored.table), self.prepare(_sample(examples.table, rng))
+        cost = len(examples) * (len(self.columns) + COLUMNS_PER_KERNEL * len(self.blend.components))
+        trials = int(share * np.clip(WORK / cost, MIN_TRIALS, MAX_TRIALS)) + 1
+        items = _evenly(len(x), trials, rng)
+        kept, lent = x[items], donors[_evenly(len(donors), trials, rng)]
+        exchanged = [
+            self(torch.where(self.position == batch[:, None, None], lent, kept).flatten(0, 1))
+            for batch in chosen.split(max(BATCH // trials, 1))
+        ]
+
+        results = {}
+        for trait, output in self(x.requires_grad_()).items():
+            target = plain_target(scored.traits[trait])
+            loss = _loss(output, target)
+            outputs = torch.cat([batch[trait] for batch in exchanged]).unflatten(0, (-1, trials))
+            rises = _loss(outputs, target[items]) - loss[items]
+            # Most of the trials' scatter is in the rise's first-order term, whose mean over all
+            # pairs takes just one gradient. As a control variate it about halves the noise.
+            slope = _gradient(loss, x)
+            linear = self._by_cluster(slope[items] * (lent - kept)).T[chosen]
+            linear_mean = self._by_cluster(slope * (donors.mean(0) - x)).mean(0)[chosen]
+            centred = linear - linear.mean(1, keepdim=True)
+            coefficient = ((rises * centred).sum() / centred.square().sum()).nan_to_num(0)
+            rise = rises.mean(1) - coefficient.clamp(0, 1) * (linear.mean(1) - linear_mean)
+            rated_share = target[:, 0].isfinite().double().mean() or 1
+            by_cluster = pd.Series((rise / rated_share).detach().numpy(), permuted)
+            results[trait] = by_cluster, self.drivers(attributions[trait])
+        return results
+
+    def join_folds(
+        self, folds: list[Any], rows: list[np.ndarray], examples: Examples, trait: str, seed: int
+    ) -> Explanation:
+        """From `explain_fold` on each of the `rows`. The curves are of this explainer's blend.
+
+        Importance is the rise in the loss as a share of the target's variance: the R² that is lost.
+        A cluster counts as 0 in a fold that did not permute it.
+        """
+        rises, drivers = zip(*(fold[trait] for fold in folds), strict=True)
+        target = plain_target(examples.traits[trait]).numpy()
+        rated = np.isfinite(target[:, 0])
+        sizes = np.array([rated[held].sum() for held in rows])
+        by_fold = pd.concat(rises, axis=1).loc[:, sizes > 0] / (target[rated].var(0).sum() or 1)
+        permuted_in = by_fold.count(axis=1)
+        by_fold = by_fold.fillna(0.0)
+        columns = [self._columns_of(name, examples.table) for name in by_fold.index]
+        table = pd.DataFrame(
+            {
+                "importance": by_fold @ sizes[sizes > 0] / max(sizes.sum(), 1),
+                "sd": by_fold.std(axis=1),
+                "folds": permuted_in,
+                "columns": list(map(len, columns)),
+                "with": list(map(_companions, by_fold.index, columns)),
+            }
+        ).sort_values("importance", ascending=False, kind="stable")
+        helpful = table.index[table.importance > 0]
+        return Explanation(
+            table.reset_index(names="feature"),
+            by_fold.loc[table.index],
+            np.concatenate(drivers)[np.concatenate(rows).argsort()],
+            self.effect_curves(examples.table, trait, helpful, seed),
+        )
+
+    def effect_curves(
+        self, table: pd.DataFrame, trait: str, ranked: pd.Index, seed: int
+    ) -> list[pd.DataFrame]:
+        """For the first `ranked` clusters that are read and have a scale: values x outputs.
+
+        This is partial dependence, but a cluster's columns move together as they do in `table`.
+        """
+        read = {
+            column for part, _ in self.blend.components_of(trait) for column in part.inputs.columns
+        }
+        scaled = {self.clusters[column] for column in read if not EMBEDDING.match(column)}
+        sample = _sample(table, seed, 2 * SAMPLE).reset_index(drop=True)
+        x = self.prepare(sample)
+        curves = []
+        for name in ranked[ranked.isin(scaled)][:CURVES]:
+            representative = self._columns_of(name, self.clusters)[0]
+            values = sample[representative].dropna()
+            bins = values
+            if values.nunique() > CURVE_POINTS:
+                bins = (values.rank(method="min") - 1) * CURVE_POINTS // len(values)
+            if bins.nunique() < 2:
+                continue
+            moved = self.position == self.names.get_loc(name)
+            variants = []
+            for rows in values.groupby(bins).groups.values():
+                median = x[rows.tolist()][:, moved].quantile(0.5, dim=0)
+                variants.append(x[:CURVE_ITEMS].masked_scatter(moved, median.repeat(CURVE_ITEMS)))
+            outputs = self(torch.cat(variants))[trait].unflatten(0, (len(variants), -1))
+            curves.append(pd.DataFrame(outputs.mean(1).numpy(), values.groupby(bins).median()))
+        return curves
+
+    def _columns_of(self, name: str, columns: Any) -> list[str]:
+        return [column for column in columns if self.clusters[column] == name]
+
+    def _by_cluster(self, values: Tensor) -> Tensor:
+        """[items, clusters]: the sums of `values` [items, columns]."""
+        return values.new_zeros(len(values), len(self.names)).index_add_(1, self.position, values)
+
+
+def find_clusters(blend: Blend, table: pd.DataFrame, seed: int) -> Clusters:
+    """Of every column, the most influential first. Each gathers the free ones like it."""
+    explainer, sample = Explainer(blend), _sample(table, seed)
+    influence = explainer.influence(explainer.attributions(sample, blend.forecast(sample)))
+    ranked = influence.reindex(table.columns, fill_value=0).sort_values(
+        ascending=False, kind="stable"
+    )
+    clusters = {column: _family(column) or column for column in ranked.index}
+
+    loose = [column for column in clusters if not _family(column)]
+    sample = _sample(table, seed, CORRELATED_ITEMS)[loose]
+    if len(sample) <= 3:
+        return clusters
+    z = Scaler.fit(sample).transform(sample).T.astype(np.float32)
+    z -= z.mean(1, keepdims=True)
+    z /= np.linalg.norm(z, axis=1, keepdims=True).clip(1e-12)
+    threshold = max(MIN_CORRELATION, np.tanh(BEYOND_CHANCE / np.sqrt(len(sample) - 3)))
+    is_free = np.ones(len(z), dtype=bool)
+    for _ in range(MAX_REPRESENTATIVES):
+        if not is_free.any():
+            break
+        first = is_free.argmax()
+        gathered = is_free & (np.abs(z @ z[first]) >= threshold)
+        gathered[first] = True  # even if it is constant
+        clusters |= dict.fromkeys(sample.columns[gathered], loose[first])
+        is_free &= ~gathered
+    return clusters
+
+
+def clusters_to_store(clusters: Clusters, columns: list[str]) -> Clusters:
+    """Just enough for an `Explainer` to name the drivers among these columns."""
+    return {name: clusters[name] for name in columns if clusters[name] != (_family(name) or name)}
+
+
+@cache
+def _family(column: str) -> str | None:
+    match = EMBEDDING.match(column) or CONTOUR.match(column)
+    return match[0] if match else None
+
+
+def _companions(name: str, columns: list[str]) -> str:
+    """The columns beside the representative. A layer's or a contour's need no listing."""
+    return " ".join(column for column in columns if column != name) if name in columns else ""
+
+
+def _gradient(values: Tensor, x: Tensor) -> Tensor:
+    """[items, columns], of each item's value. Unlike `grad_outputs`, a sum imports no SymPy."""
+    (gradient,) = torch.autograd.grad(values.sum(), x, retain_graph=True)
+    return gradient.nan_to_num(0, 0, 0)
+
+
+def _log_odds(probabilities: Tensor, labels: np.ndarray) -> Tensor:
+    """[items]. The other classes are summed, since 1 - p has no digits left for a sure answer."""
+    index = torch.from_numpy(labels)[:, None]
+    predicted = probabilities.gather(1, index)[:, 0]
+    others = probabilities.scatter(1, index, 0).sum(1)
+    return predicted.clamp_min(TINY).log() - others.clamp_min(TINY).log()
+
+
+def _loss(outputs: Tensor, target: Tensor) -> Tensor:
+    """[..., items]: the squared error of `outputs` [..., items, outputs]; 0 if unrated."""
+    return (outputs - target).where(target.isfinite(), 0).square().sum(-1)
+
+
+def _evenly(count: int, draws: int, rng: np.random.Generator) -> np.ndarray:
+    """Positions below `count` in random order, each as often as any other."""
+    return np.concatenate([rng.permutation(count) for _ in range(draws // count + 1)])[:draws]
+
+
+def _sample(table: pd.DataFrame, seed: Any, size: int = SAMPLE) -> pd.DataFrame:
+    return table.iloc[np.random.default_rng(seed).permutation(len(table))[:size]]

@@ -1,0 +1,188 @@
+"""Scoring a trained model on an external test set, as `predict --labels` or `--gold` does."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from torchcrowd.data.dataset import Dataset, ignoring, load_dataset
+from torchcrowd.data.ids import match_ids
+from torchcrowd.data.options import DatasetOptions
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.sheets.labels import Labels, read_answers, read_labels
+from torchcrowd.data.sheets.layouts import ONLY_TRAIT, RatingColumn
+from torchcrowd.data.sheets.spellings import TAG_CLASSES
+from torchcrowd.data.tables import open_table
+from torchcrowd.errors import InputError, listing
+from torchcrowd.grading.grader import Grader
+from torchcrowd.grading.leakage import TRAINED_ON, TrainedOn
+from torchcrowd.grading.scores import CONSTANT, Evaluation, constant_prediction
+
+
+@dataclass(frozen=True)
+class ExternalTest:
+    """The `rated` items, their `gold` by trait, and the `options` that they were read with."""
+
+    grader: Grader
+    rated: Dataset
+    gold: dict[str, np.ndarray]
+    trained_on: TrainedOn | None
+    options: DatasetOptions
+
+    @classmethod
+    def read(
+        cls,
+        grader: Grader,
+        run: Path,
+        options: DatasetOptions,
+        gold: Path | None,
+        by: str | None,
+        say: Callable[[str], None],
+    ) -> Self:
+        """`run` is the folder that `grader` was loaded from."""
+        options = grader.extraction.reading(options)
+        parts = {"by": by} if by else {}
+        traits = _scored_traits(grader, options)
+        if gold and not options.labels:
+            labels = _gold_as_labels(gold, grader, traits, options)
+            options = replace(options, skip_missing=True)  # as in `train`, gold may answer others
+        else:
+            labels = _labels_on_scale(grader, traits, ignoring(options, parts.values()))
+
+        def join(group: str | None) -> Dataset:
+            grouped, columns = replace(options, group=group), grader.extraction.given
+            return load_dataset(
+                grouped, labelled=False, columns=columns, labels=labels, parts=parts
+            )
+
+        trained_on = TrainedOn.read(run)
+        rated = None
+        if trained_on and trained_on.group_flag != "none":
+            with suppress(InputError):  # the training's column or pattern need not fit these items
+                rated = join(options.group or trained_on.group_flag)
+        rated = rated or join(options.group)
+        for note in rated.notes:
+            say(note)
+        return cls(grader, rated, rated.read_answers(gold, options, say), trained_on, options)
+
+    def evaluate(
+        self, predicted: Dataset, table: pd.DataFrame, warn: Callable[[str], None]
+    ) -> dict[str, Evaluation]:
+        """By trait, on the items not trained on. `table` has the features of the `predicted`."""
+        rated, options = self.rated, self.options
+        # The two may spell their ids differently.
+        if options.clip_seconds is None:
+            rows = match_ids(
+                rated.items, predicted.items, options, options.audio or options.features
+            )
+        else:
+            row_of = {replace(clip, item=""): row for row, clip in enumerate(predicted.clips or [])}
+            rows = np.array([row_of[replace(clip, item="")] for clip in rated.clips or []])
+        table = table.iloc[rows].set_axis(rated.items)
+
+        if self.trained_on:
+            is_new = self.trained_on.unseen(table, rated, options.group != "none", warn)
+        else:
+            is_new = np.ones(len(table), bool)
+            warn(
+                f"The model has no {TRAINED_ON} beside it, so check yourself that no test item "
+                "trained it."
+            )
+        forecasts = self.grader.blend.forecast(table[is_new])
+        evaluations = {}
+        for trait in rated.traits:
+            ratings = rated.traits[trait][is_new]
+            if not len(ratings.value):
+                raise InputError(
+                    f"No test item has a label for {trait}. Choose the others with --traits."
+                )
+            baselines = {
+                CONSTANT: replace(constant_prediction(ratings, ratings), log_likelihood=None)
+            }
+            evaluations[trait] = Evaluation.of(
+                forecasts[trait], baselines, rated, trait, self.gold, is_new, self.grader.median
+            )
+        return evaluations
+
+
+def _scored_traits(grader: Grader, options: DatasetOptions) -> list[str]:
+    traits = options.traits or list(grader.scales)
+    if unknown := [trait for trait in traits if trait not in grader.scales]:
+        raise InputError(
+            f"The model has no trait {listing(unknown)}, only {listing(grader.scales)}. Correct "
+            "--traits; --label_column names the column of a single trait."
+        )
+    if options.label_column and len(traits) > 1:
+        raise InputError(
+            f"--label_column holds one trait. Say which of {listing(traits)} with --traits."
+        )
+    for trait in traits:
+        classes = list(map(str, grader.classes[trait] or []))
+        same_scale = options.scale in (None, grader.scales[trait])
+        if not same_scale or options.classes not in (None, classes):
+            raise InputError(
+                "The scale and classes are those of the model. Drop --scale and --classes."
+            )
+    return traits
+
+
+def _labels_on_scale(grader: Grader, traits: list[str], options: DatasetOptions) -> Labels:
+    """Coded as the model's classes are, although a test set may lack some of them."""
+    by_trait, notes, columns = {}, [], []
+    for trait in traits:
+        classes = grader.classes[trait]
+        named = None if trait == ONLY_TRAIT or options.label_column else [trait]
+        names = classes and list(map(str, classes))
+        reading = replace(options, traits=named, scale=grader.scales[trait], classes=names)
+        if options.ticks and named:
+            reading = replace(reading, traits=None, classes=named)
+        try:
+            labels = read_labels(options.labels or [], reading, keep_columns=True)
+        except InputError as error:
+            if not classes:
+                raise
+            remedy = "--ticks true" if named and classes == TAG_CLASSES else "--merge or --missing"
+            raise InputError(
+                f"{error}\nThe model's classes are {listing(classes)}, and none can be added. "
+                f"Repeat any {remedy} that it was trained with; --merge can count another label as "
+                "one of them."
+            ) from error
+        if len(labels.traits) > 1:
+            raise InputError(
+                f"{options.labels_name} rates several traits, and the model has one. Keep only "
+                "its rows."
+            )
+        (by_trait[trait],) = labels.traits.values()
+        notes += labels.notes
+        columns += labels.columns
+    ids = np.concatenate([ratings.items for ratings in by_trait.values()])
+    items = pd.Index(ids, dtype="str", name="item").unique()
+    return Labels({trait: by_trait[trait].reindex(items) for trait in traits}, notes, columns)
+
+
+def _gold_as_labels(
+    path: Path, grader: Grader, traits: list[str], options: DatasetOptions
+) -> Labels:
+    """One rating an item, so that gold is joined, grouped and given a baseline as labels are."""
+    table = open_table(path, options)
+    items = pd.Index(table.ids[table.ids != ""].unique(), name="item")
+    rows = np.arange(len(items))
+    by_trait = {}
+    for trait in traits:
+        classes, scale = grader.classes[trait], grader.scales[trait]
+        stand_in = [classes[0] if classes else 0.0]
+        coded = Ratings.from_codes(
+            rows[:1], None, stand_in, items, None, scale=scale, classes=classes
+        )
+        blank = coded.where(coded.item < 0)  # the model's scale, with no rating
+        labels = read_answers(path, blank, trait, options).numpy()
+        if classes:
+            labels = pd.Series(classes, dtype=object).reindex(labels).to_numpy()
+        by_trait[trait] = Ratings.from_codes(
+            rows, None, labels, items, None, scale=scale, classes=classes
+        )
+    return Labels(by_trait, [], [RatingColumn(table, ONLY_TRAIT)])

@@ -1,0 +1,388 @@
+"""Training a grader, and scoring it on items that nothing in its fit has seen."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import chain
+from operator import call
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from torchcrowd.data.copies import fingerprints
+from torchcrowd.data.dataset import Dataset, load_dataset
+from torchcrowd.data.sheets.layouts import ONLY_TRAIT
+from torchcrowd.data.storage import Checkpoint, join_tensors, split_tensors
+from torchcrowd.devices import CPU
+from torchcrowd.errors import InputError, listing
+from torchcrowd.evaluation.folds import (
+    NEVER_HELD_OUT,
+    assign_folds,
+    group_count,
+    leaves_enough,
+    own_folds,
+)
+from torchcrowd.evaluation.metrics import Reference, Scores, score_prediction
+from torchcrowd.evaluation.prediction import Prediction
+from torchcrowd.features.options import FeatureOptions
+from torchcrowd.grading.auto import Learner
+from torchcrowd.grading.blend import Blend, Predictions
+from torchcrowd.grading.explain import Explainer, Explanation, find_clusters
+from torchcrowd.grading.extraction import Extraction, plan_features
+from torchcrowd.grading.grader import Grader
+from torchcrowd.grading.leakage import (
+    TrainedOn,
+    evolved_on,
+    group_copies,
+    no_score_warning,
+    refuse_copied_gold,
+)
+from torchcrowd.grading.options import ModelOptions, TrainOptions
+from torchcrowd.grading.scores import MAX_REFITTED_FOLDS, Evaluation, fit_baselines, fold_rows
+from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
+from torchcrowd.models.inputs import anchor_tensor
+from torchcrowd.models.preprocess import Examples, normalise_groups
+from torchcrowd.options import subset
+from torchcrowd.parallel import Progress, counter, map_tasks, no_progress, side_by_side
+from torchcrowd.raters.audit import Audit, audit_raters
+from torchcrowd.raters.dependence import find_retests
+from torchcrowd.raters.priority import label_posterior
+
+MIN_FOLDS_TO_TUNE_ON = 4  # of the user's own, so that three are left inside each
+
+
+@dataclass(frozen=True)
+class Consensus:
+    """One trait's `belief` given its ratings and features, and the `audit` of its raters."""
+
+    belief: Prediction
+    audit: Audit
+    against_gold: Scores | None
+
+
+@dataclass(frozen=True)
+class Training:
+    """What `train` gives. The dicts are by trait.
+
+    Without folds there are no `evaluations`. `explanations` and each fold's genetic `selections`
+    need a model for each fold, which a leave-one-out with `reused_fit` does not have.
+    """
+
+    grader: Grader
+    evaluations: dict[str, Evaluation]
+    explanations: dict[str, Explanation]
+    consensus: dict[str, Consensus]
+    selections: list[dict[str, np.ndarray]]
+    reused_fit: bool
+    dataset: Dataset
+    extraction: Extraction
+    examples: Examples
+    trained_on: TrainedOn
+
+
+def _quiet(note: str) -> None:
+    pass
+
+
+def train(
+    options: TrainOptions,
+    *,
+    device: str = "auto",
+    seed: int = 0,
+    executor: Executor | None = None,
+    checkpoints: Path | None = None,
+    progress: Progress = no_progress,
+    say: Callable[[str], None] = _quiet,
+    warn: Callable[[str], None] = warnings.warn,
+) -> Training:
+    """Do the work of the `train` command, and write nothing but `checkpoints`, if given."""
+    dataset = load_dataset(options, labelled=True, parts=options.parts)
+    for ratings in dataset.traits.values():
+        options.check_scale(ratings.scale)
+    features = subset(options, FeatureOptions)
+    extraction, combinations = plan_features(dataset, features, options.formulas, options)
+    extraction = replace(
+        extraction, clip_seconds=options.clip_seconds, normalise_groups=options.normalise_groups
+    )
+    for note in [*dataset.notes, *extraction.notes()]:
+        say(note)
+    gold = dataset.read_answers(options.gold, options, say)
+    refuse_copied_gold(dataset, gold, options)
+    anchors = dataset.read_answers(options.anchors, options, say)
+    split = partial(_split, dataset, extraction, options, seed)
+    split(dataset.groups, _quiet, _quiet)  # folds that cannot work need not wait for the features
+
+    # Copies in two groups are alike only until each group is normalised.
+    sounds = fingerprints(dataset)
+    table = replace(extraction, normalise_groups=False).measure(
+        dataset, device=device, executor=executor, progress=progress, warn=warn
+    )
+    groups = group_copies(dataset, table, sounds, options, say)
+    fold = split(groups, say, warn)
+    if options.normalise_groups:
+        table = normalise_groups(table, dataset.groups)
+    if gaps := table.isna().any(axis=1).sum():
+        say(
+            f"{gaps:,} items have undefined features, which take the median of each fold's "
+            "training items."
+        )
+    examples = Examples(table, extraction.columns_by_set(table), dataset.traits, groups, anchors)
+    rows = fold_rows(fold)
+    is_scored = fold != NEVER_HELD_OUT
+    if "folds" in dataset.parts and is_scored.all() and len(rows) >= MIN_FOLDS_TO_TUNE_ON:
+        # A model that is scored on a new site should be chosen for new sites.
+        say("Models and hyperparameters are also chosen by holding out whole folds of yours.")
+        examples = replace(examples, groups=dataset.parts["folds"])
+
+    # A genetic search makes too many choices to be reused without flattering the score.
+    reuses_fit = options.folds == "loo" and len(rows) > MAX_REFITTED_FOLDS and not options.evolves
+    learner = Learner(subset(options, ModelOptions), combinations, device, seed)
+    refitted = [] if reuses_fit else rows
+    fits = _fit_all(learner, examples, refitted, checkpoints, executor, progress)
+    blend = next(fits)
+    for fitted in [*blend.selectors.values(), *(part.estimator for part in blend.components)]:
+        for note in fitted.notes_:
+            say(note)
+    clusters = find_clusters(blend, table, seed)
+    grader = Grader.of(blend, clusters, extraction, table, dataset, device)
+
+    held_out: Predictions = {}
+    explanations: dict[str, Explanation] = {}
+    selections: list[dict[str, np.ndarray]] = []
+    if reuses_fit:
+        refits = blend.out_of_fold(examples, fold)
+        held_out = {trait: prediction[is_scored] for trait, prediction in refits.items()}
+    elif rows:
+        explainer = Explainer(blend, clusters)
+        held_out, explanations, selections = _join_folds(
+            fits, rows, learner, examples, explainer, progress
+        )
+
+    evaluations = {}
+    if held_out:
+        baselines = fit_baselines(
+            learner, examples, dataset, blend.sets, fold, options.folds == "loo", progress
+        )
+        grouped = replace(dataset, groups=groups, parts={"folds": fold} | dataset.parts)
+        for trait, prediction in held_out.items():
+            evaluations[trait] = Evaluation.of(
+                prediction, baselines[trait], grouped, trait, gold, is_scored
+            )
+
+    examples = replace(examples, groups=groups)
+    consensus = {
+        trait: _consensus(blend, examples, trait, held_out, is_scored, gold, options, seed)
+        for trait in dataset.traits
+    }
+    trained_on = TrainedOn.of(table[blend.columns], sounds, dataset.groups, options.group)
+    return Training(
+        grader,
+        evaluations,
+        explanations,
+        consensus,
+        selections,
+        reuses_fit,
+        dataset,
+        extraction,
+        examples,
+        trained_on,
+    )
+
+
+def _split(
+    dataset: Dataset,
+    extraction: Extraction,
+    options: TrainOptions,
+    seed: int,
+    groups: np.ndarray | None,
+    say: Callable[[str], None],
+    warn: Callable[[str], None],
+) -> np.ndarray:
+    """[items]: each one's fold. Those that the formulas have learnt from are never held out."""
+    fold = np.full(len(dataset.items), NEVER_HELD_OUT)
+    if options.folds == 0:
+        return fold
+    seen = evolved_on(replace(dataset, groups=groups), options, extraction.formulas)
+    unseen = ~seen
+    ratings = next(iter(dataset.traits.values()))[unseen]
+    groups = None if groups is None else groups[unseen]
+    can_split = group_count(ratings, groups) >= 2
+    if seen.any():
+        if not can_split:
+            warn(no_score_warning(unseen))
+            return fold
+        say(
+            f"The formulas were evolved on {seen.sum():,} of these items; only the other "
+            f"{unseen.sum():,} are scored."
+        )
+    folds: Any = options.folds
+    if "folds" in dataset.parts:
+        fold = own_folds(dataset.parts["folds"], dataset.groups, unseen, folds)
+        if only_train := (fold[unseen] == NEVER_HELD_OUT).sum():
+            say(
+                f"The {only_train:,} items marked train are not scored. The saved model learns "
+                "from all items."
+            )
+    else:
+        # Three speakers make three folds, unless another number was asked for.
+        may_lower = seen.any() or (groups is not None and folds == TrainOptions.folds)
+        fold[unseen] = assign_folds(ratings, folds, groups, seed, at_most=may_lower and can_split)
+    _check_folds(dataset, fold, warn)
+    return fold
+
+
+def _check_folds(dataset: Dataset, fold: np.ndarray, warn: Callable[[str], None]) -> None:
+    """Refuse folds that leave nothing to train on, and name the classes that lie in one fold."""
+    for trait, ratings in dataset.traits.items():
+        of_trait = "" if trait == ONLY_TRAIT else f" of {trait}"
+        if not leaves_enough(ratings, fold):
+            raise InputError(
+                f"Holding out one of the folds leaves fewer than 2 items with a rating{of_trait} "
+                "to train on. Rate items of more groups, pass more --folds, or pass --folds 0 to "
+                "train without a score."
+            )
+        if ratings.classes is None:
+            continue
+        folds_by_class = pd.Series(fold[ratings.item.numpy()]).groupby(ratings.value.numpy())
+        in_one_fold = (folds_by_class.nunique() == 1) & (folds_by_class.min() != NEVER_HELD_OUT)
+        if in_one_fold.any():
+            classes = ratings.classes[in_one_fold.index[in_one_fold]]
+            warn(
+                f"The classes {listing(classes)}{of_trait} each occur in only one fold, so they "
+                "are unknown to the model that is scored on them. Add examples from other groups, "
+                "or check --group."
+            )
+
+
+def _fit_all(
+    learner: Learner,
+    examples: Examples,
+    rows: list[np.ndarray],
+    checkpoints: Path | None,
+    executor: Executor | None,
+    progress: Progress,
+) -> Iterator[Any]:
+    """The blend of all the items, and then `_fit_fold` for each of the `rows`."""
+    # An evolutionary search is long, shows its own progress, and keeps every core busy by itself.
+    in_turn = executor is None and learner.options.evolves
+    fit_final: Any = partial(learner.fit, examples, checkpoints, progress)
+    fit_fold = partial(
+        _fit_fold, learner, examples, checkpoints, progress if in_turn else no_progress
+    )
+    fit_folds = [partial(fit_fold, held) for held in rows]
+    has_gpu = learner.device != "cpu" and torch.cuda.device_count()
+    if executor or in_turn or has_gpu:
+        return chain([fit_final()], map_tasks(call, fit_folds, executor))
+    return side_by_side(call, [fit_final, *fit_folds], CPU)
+
+
+def _fit_fold(
+    learner: Learner,
+    examples: Examples,
+    checkpoints: Path | None,
+    progress: Progress,
+    held: np.ndarray,
+) -> dict[str, Any]:
+    """Learn without the items at `held`, and predict them. The result is plain data."""
+    folder = checkpoints and checkpoints / f"fold-{held[0]}"
+    checkpoint = Checkpoint(folder and folder / "fit.safetensors", held.tolist())
+    if finished := checkpoint.load():
+        return finished
+    blend = learner.fit(examples[np.delete(range(len(examples)), held)], folder, progress)
+    test = examples[held]
+    predictions = blend.forecast(test.table, test.traits)
+    result = {
+        "blend": blend.export_state(),
+        "predictions": {trait: asdict(prediction) for trait, prediction in predictions.items()},
+        "selections": {trait: search.get_support() for trait, search in blend.selectors.items()},
+    }
+    checkpoint.save(result)
+    # On the CPU, and to the last bit as a resumed run would read it.
+    tensors: dict[str, torch.Tensor] = {}
+    return join_tensors(split_tensors(result, tensors), tensors)
+
+
+def _join_folds(
+    fits: Iterator[Any],
+    rows: list[np.ndarray],
+    learner: Learner,
+    examples: Examples,
+    final: Explainer,
+    progress: Progress,
+) -> tuple[Predictions, dict[str, Explanation], list[dict[str, np.ndarray]]]:
+    """Explain each fold's model as it arrives, in the `final` one's clusters, and pool them."""
+    advance = counter(progress, "Cross-validating", len(rows))
+    parts, explained, selections = [], [], []
+    for held, fit in zip(rows, fits, strict=True):
+        predictions = {trait: Prediction(**arrays) for trait, arrays in fit["predictions"].items()}
+        explainer = Explainer(Blend.from_state(fit["blend"], learner.device), final.clusters)
+        explained.append(explainer.explain_fold(examples, held, predictions, learner.seed))
+        parts.append(predictions)
+        selections.append(fit["selections"])
+        advance()
+    held_out, explanations = {}, {}
+    for trait in examples.traits:
+        held_out[trait] = Prediction.merge([part[trait] for part in parts], rows)
+        explanations[trait] = final.join_folds(explained, rows, examples, trait, learner.seed)
+    return held_out, explanations, selections
+
+
+def _consensus(
+    blend: Blend,
+    examples: Examples,
+    trait: str,
+    held_out: Predictions,
+    is_scored: np.ndarray,
+    gold: dict[str, np.ndarray],
+    options: TrainOptions,
+    seed: int,
+) -> Consensus:
+    ratings, anchors = examples.traits[trait], examples.anchors.get(trait)
+    known = anchor_tensor(anchors, ratings)
+    belief = blend.belief()[trait]
+    has_classes = ratings.classes is not None
+    values = "probabilities" if has_classes else "expected"
+    forecast = np.full_like(getattr(belief, values), np.nan)
+    if held_out:
+        forecast[is_scored] = getattr(held_out[trait], values)
+
+    # The audit is that of `aggregate`, unless only the features can judge the raters.
+    flags: dict[str, Any] = {"seed": seed, "higher_is_better": options.higher_is_better}
+    raters = np.bincount(ratings.item.numpy()[find_retests(ratings).first])
+    if ratings.anonymous or (raters == 1).sum() > (raters > 1).sum():
+        audit = audit_raters(ratings, anchors=belief.expected, **_as_keywords(belief), **flags)
+    else:
+        model, of_ratings = fit_consensus(ratings, anchors=known)
+        audit = model.audit(ratings, of_ratings, anchors=anchors, **flags)
+
+    if has_classes and len(ratings.annotators) > 1:
+        prior = forecast.copy()
+        if not is_scored.all():  # the final model stands in where none was held out
+            prior[~is_scored] = blend.forecast(examples.table[~is_scored])[trait].probabilities
+        belief = consensus_with_forecast(ratings, prior, options.rater_model or "auto", known)
+    posterior = label_posterior(
+        ratings, **_as_keywords(belief), forecast=forecast if held_out else None, anchors=anchors
+    )
+
+    against_gold = None
+    if trait in gold:
+        reference = Reference.of_gold(gold[trait], ratings)
+        if anchors is not None:
+            reference = reference.only(np.isnan(anchors))
+        against_gold = score_prediction(belief, reference, groups=examples.groups, seed=seed)
+    return Consensus(belief, replace(audit, posterior=posterior), against_gold)
+
+
+def _as_keywords(belief: Prediction) -> dict[str, Any]:
+    """A consensus as the rater audit takes it."""
+    return {
+        "probabilities": belief.probabilities,
+        "expected": belief.expected,
+        "sd": belief.sd,
+        "labels": None if belief.probabilities is None else belief.labels(),
+    }

@@ -1,0 +1,306 @@
+"""The scores of `train` and `predict`, in tables, words and plots, and between a sweep's runs."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.metrics import auc, confusion_matrix, roc_curve
+
+from torchcrowd.data.groups import by_file_name
+from torchcrowd.data.ratings import Ratings
+from torchcrowd.data.sheets.layouts import ONLY_TRAIT
+from torchcrowd.data.storage import load_bundle, save_bundle
+from torchcrowd.data.tables import write_table
+from torchcrowd.evaluation.metrics import Jackknife, Scores, format_score, reliability_table
+from torchcrowd.evaluation.prediction import of_trait, stack_traits
+from torchcrowd.grading.scores import (
+    CLUSTERS,
+    CONSTANT,
+    CONTROL,
+    METADATA,
+    MODEL,
+    Evaluation,
+    control_is_ridge,
+)
+from torchcrowd.report.figures import Picture, calibration_picture, literal, new_figure
+from torchcrowd.report.page import Block, Card, Heatmap, Section, Tabular, TraitResults
+
+JACKKNIFE = "jackknife.safetensors"  # what a sweep needs to pair its runs
+DIFFERENCES = "differences.csv"
+METRIC_NAMES = {
+    "accuracy": "accuracy",
+    "macro_f": "macro-F",
+    "auc": "AUC",
+    "weighted_kappa": "weighted kappa",
+    "rmse": "RMSE",
+    "correlation": "correlation",
+    "log_likelihood": "log likelihood per rating",
+}
+CLUSTER_CAVEAT = (
+    "The labels were given to clusters of similar sounds, not to each sound. So the scores show "
+    "how well the model reproduces the clustering; its agreement with an expert may be far lower."
+)
+MAX_RUNS_PAIRED = 20  # with more, each is compared with the first only
+MAX_PLOTTED_CLASSES = 20
+MAX_POINTS = 5000
+MAX_BINS, MIN_PER_BIN = 10, 15
+PLOT_SIZE = (3.5, 3.2)
+
+
+def score_results(
+    evaluation: Evaluation,
+    trait: str,
+    heading: str,
+    design: str,
+    by: str | None,
+    say: Callable[[str], None],
+    warn: Callable[[str], None],
+) -> TraitResults:
+    """`heading` says what the items are, and `design` how they were kept from the model."""
+    reference, scores = evaluation.reference, evaluation.scores
+    method = _describe_method(evaluation, design)
+    say(of_trait(trait, method))
+    if reference.name == CLUSTERS:
+        warn(
+            f"{CLUSTER_CAVEAT} To measure that, label a random sample one by one, and pass it as "
+            "--gold."
+        )
+        method += f" {CLUSTER_CAVEAT}"
+        heading = "agreement with clusters"
+    if evaluation.metadata_predicts():
+        target = "the label" if trait == ONLY_TRAIT else trait
+        warn(
+            f"Duration, sample rate and folder alone predict much of {target}. Unless they are "
+            "meant to, the model may have learnt how or where the classes were recorded."
+        )
+    titles = _titles(evaluation.ratings)
+    summary = _metric_rows(heading, {titles[name]: formatted(scores[name]) for name in scores})
+    result: list[Block] = [Tabular(summary), method]
+    results = TraitResults(
+        tables={"held_out.csv": evaluation.to_frame()},
+        metrics={"scored_against": reference.name, "method": method, "scores": scores},
+        sections=[Section("Result", result)],
+        summary=summary,
+        headline={metric: score["value"] for metric, score in scores[MODEL].items()},
+    )
+    if reference.known.any():
+        result += _plots(evaluation)
+        for sentence in _add_comparisons(results, evaluation):
+            say(of_trait(trait, sentence))
+        if by is not None:
+            _add_subsets(results, evaluation, by)
+    return results
+
+
+def save_jackknives(evaluations: dict[str, Evaluation], folder: Path) -> None:
+    """For `compare_runs`."""
+    stored = {
+        trait: {"digest": evaluation.digest(), "jackknife": asdict(evaluation.jackknives[MODEL])}
+        for trait, evaluation in evaluations.items()
+        if evaluation.reference.known.any()
+    }
+    if stored:
+        save_bundle(stored, folder / JACKKNIFE)
+
+
+def compare_runs(runs: list[str], folder: Path, say: Callable[[str], None]) -> list[Section]:
+    """Write the paired differences between the `runs` in `folder` that score the same thing."""
+    comparable: dict[tuple[str, str], dict[str, Jackknife]] = {}
+    for run in runs:
+        if (path := folder / run / JACKKNIFE).is_file():
+            for trait, stored in load_bundle(path).items():
+                jackknives = comparable.setdefault((trait, stored["digest"]), {})
+                jackknives[run] = Jackknife(**stored["jackknife"])
+    if len(comparable) > len({trait for trait, _ in comparable}):
+        say(
+            "Some runs differ in their items, groups or answers. Only those that share all three "
+            "are paired."
+        )
+    rows: dict[str, list[dict[str, Any]]] = {}
+    shown = []
+    for (trait, _), jackknives in comparable.items():
+        pairs = list(combinations(jackknives, 2))
+        if len(jackknives) > MAX_RUNS_PAIRED:
+            pairs = pairs[: len(jackknives) - 1]
+        for earlier, later in pairs:
+            gaps = jackknives[later].minus(jackknives[earlier])
+            rows.setdefault(trait, []).extend(_difference_rows(gaps, run=later, against=earlier))
+            shown.append(
+                {"run": later, "minus": earlier, "trait": trait} | formatted(gaps, signed=True)
+            )
+    if not shown:
+        return []
+    write_table(
+        stack_traits({trait: pd.DataFrame(rows[trait]) for trait in rows}), folder / DIFFERENCES
+    )
+    table = pd.DataFrame(shown).drop(columns="trait" if len(rows) == 1 else [])
+    legend = (
+        "Paired differences between runs that score the same items against the same answers, with "
+        "95% jackknife intervals over groups. They are not corrected for the number of comparisons."
+    )
+    return [Section("Differences", [Tabular(table), legend])]
+
+
+def formatted(scores: Scores, signed: bool = False) -> dict[str, str]:
+    """By the metric's name in words."""
+    return {METRIC_NAMES[name]: format_score(scores[name], signed=signed) for name in scores}
+
+
+def _describe_method(evaluation: Evaluation, design: str) -> str:
+    reference, known = evaluation.reference, evaluation.reference.known
+    text = f"{known.sum():,} items are scored against {reference.name}. {design}"
+    if reference.tied is not None and (ties := (reference.tied[known].sum(1) > 1).sum()):
+        text += f" On {ties:,} items the raters tie, and the tied answers share the credit."
+    count = 0 if evaluation.groups is None else len(set(evaluation.groups[known]))
+    units = f"the {count:,} groups" if count > 1 else "the items, assuming independent items"
+    return f"{text} Brackets hold 95% jackknife intervals over {units}."
+
+
+def _add_comparisons(results: TraitResults, evaluation: Evaluation) -> list[str]:
+    """Add the model minus each baseline, and beside one rater. Gives a sentence on each."""
+    titles = _titles(evaluation.ratings)
+    results.metrics["differences"] = differences = evaluation.differences()
+    columns = {titles[name]: formatted(gaps, signed=True) for name, gaps in differences.items()}
+    legend = (
+        "Differences on the same items. Where an interval spans 0, these data do not tell the two "
+        "apart."
+    )
+    if evaluation.ratings.scale != "nominal":
+        legend += " For RMSE, lower is better."
+    blocks: list[Block] = [Tabular(_metric_rows("model minus", columns)), legend]
+    strongest, gaps = next(iter(columns.items()))
+    metric = _leading_metric(gaps)
+    sentences = [f"The model's {metric} minus that of '{strongest}' is {gaps[metric]}."]
+
+    if ceiling := evaluation.ceiling():
+        results.metrics["ceiling"] = ceiling
+        differences = differences | {"rater": ceiling["difference"]}
+        against = "gold" if evaluation.reference.name == "gold" else "the other raters"
+        model, rater = formatted(ceiling[MODEL]), formatted(ceiling["rater"])
+        gaps = formatted(ceiling["difference"], signed=True)
+        columns = {"model": model, "one rater": rater, "model minus rater": gaps}
+        blocks += [
+            Tabular(_metric_rows(f"against {against}", columns)),
+            f"The human ceiling: each rating is scored against {against}, and so is the model in "
+            "its place.",
+        ]
+        metric = _leading_metric(model)
+        sentences.append(
+            f"Against {against}, one rater's {metric} is {rater[metric] or 'undefined'}, and the "
+            f"model's {model[metric] or 'undefined'}."
+        )
+    rows = [
+        row for name in differences for row in _difference_rows(differences[name], against=name)
+    ]
+    results.tables[DIFFERENCES] = pd.DataFrame(rows)
+    results.sections.append(Section("Is the model better?", blocks))
+    return sentences
+
+
+def _add_subsets(results: TraitResults, evaluation: Evaluation, column: str) -> None:
+    subsets = evaluation.subsets()
+    rows, shown = [], []
+    for items in subsets.values():
+        scores = evaluation.jackknife(rows=items).scores()
+        row: dict[str, float] = {"items": len(items)}
+        shown.append(row | formatted(scores))
+        if evaluation.groups is not None:
+            row["groups"] = len(set(evaluation.groups[items]))
+        for metric, score in scores.items():
+            row[metric] = score["value"]
+            row[f"{metric}_low"], row[f"{metric}_high"] = score["low"], score["high"]
+        rows.append(row)
+    table, words = pd.DataFrame(rows), pd.DataFrame(shown)
+    table.insert(0, f"by_{column}" if column in (*table, "trait") else column, list(subsets))
+    words.insert(0, column, list(subsets), allow_duplicates=True)
+    legend = (
+        "Brackets hold 95% jackknife intervals over a row's groups, or over its items if it has "
+        "under two groups."
+    )
+    results.tables[by_file_name(column)] = table
+    results.sections.append(Section(f"By {column}", [Tabular(words), legend]))
+
+
+def _difference_rows(gaps: Scores, **names: str) -> list[dict[str, Any]]:
+    return [
+        dict(names, metric=metric, difference=gap["value"], low=gap["low"], high=gap["high"])
+        for metric, gap in gaps.items()
+    ]
+
+
+def _titles(ratings: Ratings) -> dict[str, str]:
+    return {
+        MODEL: "model",
+        CONTROL: "mean + ridge" if control_is_ridge(ratings) else "vote + logistic",
+        METADATA: "duration, rate, folder",
+        CONSTANT: "overall mean" if ratings.classes is None else "commonest class",
+    }
+
+
+def _leading_metric(scores: dict[str, str]) -> str:
+    return next(metric for metric in ("correlation", "RMSE", "accuracy") if metric in scores)
+
+
+def _metric_rows(heading: str, columns: dict[str, dict[str, str]]) -> pd.DataFrame:
+    """A row for each metric of the first column."""
+    metrics = list(next(iter(columns.values())))
+    return pd.DataFrame(columns, metrics).fillna("").reset_index(names=heading)
+
+
+def _plots(evaluation: Evaluation) -> list[Block]:
+    reference = evaluation.reference
+    prediction = evaluation.prediction[reference.known]
+    blocks: list[Block] = []
+    if reference.numbers is not None and prediction.expected is not None:
+        blocks.append(_scatter(reference.numbers[reference.known], prediction.expected))
+    if prediction.probabilities is not None:
+        classes = pd.Index(evaluation.ratings.classes)
+        item, truth, credit = reference.answers()
+        probabilities = prediction.probabilities[item]
+        predicted = prediction.labels(evaluation.median)[item]
+        blocks.append(
+            calibration_picture(reliability_table(probabilities, truth, predicted, credit))
+        )
+        if len(classes) <= MAX_PLOTTED_CLASSES:
+            counts = confusion_matrix(
+                truth, predicted, labels=range(len(classes)), sample_weight=credit
+            )
+            confusion = Heatmap(pd.DataFrame(counts, classes, classes), "reference", "predicted")
+            blocks += [_roc(truth, credit, probabilities, classes), Card("Confusion", [confusion])]
+    return blocks
+
+
+def _scatter(truth: np.ndarray, expected: np.ndarray) -> Picture:
+    figure, axes = new_figure(*PLOT_SIZE)
+    step = -(-len(truth) // MAX_POINTS)
+    axes.plot(expected[::step], truth[::step], ".", alpha=0.35, markersize=6, markeredgewidth=0)
+    axes.axline((truth.mean(), truth.mean()), slope=1, color="grey", linewidth=0.8)
+    bins = np.array_split(np.argsort(expected), np.clip(len(truth) // MIN_PER_BIN, 1, MAX_BINS))
+    means = [(expected[rows].mean(), truth[rows].mean()) for rows in bins]
+    axes.plot(*np.transpose(means), "o-", markersize=4)
+    axes.set(xlabel="expected", ylabel="reference")
+    return Picture(
+        figure,
+        "Each dot is an item. The line joins their means, and follows the diagonal if calibrated.",
+    )
+
+
+def _roc(
+    truth: np.ndarray, credit: np.ndarray, probabilities: np.ndarray, classes: pd.Index
+) -> Picture:
+    figure, axes = new_figure(*PLOT_SIZE)
+    axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
+    present = np.unique(truth)
+    if len(present) > 1:
+        for k in present[1:] if len(classes) == 2 else present:
+            false_alarms, hits, _ = roc_curve(truth == k, probabilities[:, k], sample_weight=credit)
+            label = f"{literal(classes[k])} (AUC {auc(false_alarms, hits):.2f})"
+            axes.plot(false_alarms, hits, label=label, linewidth=1.3)
+        columns = 2 if len(present) > 10 else 1
+        axes.legend(fontsize=7, edgecolor="none", loc="lower right", ncols=columns)
+    axes.set(xlabel="false positive rate", ylabel="true positive rate")
+    return Picture(figure, "ROC of each class against the rest.")
