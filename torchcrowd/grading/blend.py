@@ -196,8 +196,8 @@ class Blend:
         for trait in self.weights:
             counts = traits[trait].totals().numpy() if trait in traits else None
             mixed[trait] = mix_predictions(*self._used(results, trait), counts)
-        for trait, limits in self.limits.items():
-            expected = np.asarray(mixed[trait].expected).clip(*limits)
+        for trait, (low, high) in self.limits.items():
+            expected = np.asarray(mixed[trait].expected).clip(low, high)
             mixed[trait] = replace(mixed[trait], expected=expected)
         return mixed
 
