@@ -1,5 +1,4 @@
-"""Score search and discovery on Mboshi: the defaults, the other methods, and the corpus joined into
-one file.
+"""Score search and discovery on Mboshi: the defaults, other methods, and one joined file.
 
 Usage: scripts/study words [search] [discover] [--encoder NAME]
 """
@@ -16,6 +15,7 @@ from benchmarks.harness import data_set
 
 import torchcrowd
 from torchcrowd.data.audio import Clip, read_audio, write_wav
+from torchcrowd.retrieval.search import average_precisions
 
 RATE = 16_000
 SHORTEST_WORD, MIN_TOKENS = 0.3, 5
@@ -54,9 +54,7 @@ def join_recordings(folder: Path, joined: Path) -> Path:
 
 
 def search_precision(folder: Path, out: Path, **flags) -> float:
-    """Mean average precision for one example, of median length, of every long and
-    frequent word.
-    """
+    """Mean average precision of 100 hits, for a median example of each long and frequent word."""
     words, paths = read(folder / "words.csv"), read(folder / "manifest.csv").set_index("item").path
     words["length"] = (words.end - words.start).round(6)
     by_word = (
@@ -72,10 +70,11 @@ def search_precision(folder: Path, out: Path, **flags) -> float:
     inputs = {
         "queries": out.with_suffix(".csv"),
         "audio": folder / "manifest.csv",
-        "words": folder / "words.csv",
     }
-    torchcrowd.run("search", **inputs, out=out, report_audio=False, **flags)
-    return json.loads((out / "metrics.json").read_text())["mean_average_precision"]
+    torchcrowd.run("search", **inputs, top_k=100, out=out, report_audio=False, **flags)
+    hits, sought = read(out / "hits.csv"), {word: word for word in queries.word}
+    given, tokens = queries.assign(query=queries.word), words.assign(label=words.word)
+    return average_precisions(hits[~hits.own], sought, given, tokens).mean()
 
 
 def discovery_scores(folder: Path, out: Path, **flags) -> dict[str, float]:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from torchcrowd import discover, dtw, search
+from torchcrowd import InputError, discover, dtw, search
 from torchcrowd.cli import main
 from torchcrowd.data.audio import Clip, read_audio, write_wav
 from torchcrowd.data.manifest import read_manifest
@@ -18,6 +18,7 @@ from torchcrowd.data.voices import RATE, synthesise_vowel
 from torchcrowd.dtw import scan
 from torchcrowd.features.frames import frames_of_files
 from torchcrowd.features.options import FrameOptions
+from torchcrowd.retrieval import discover_corpus, read_corpus, search_corpus
 from torchcrowd.retrieval.corpus import Corpus
 
 WORDS = ["=1+1", "<script>alert(1)</script>", "ŋá"]
@@ -387,3 +388,53 @@ def test_search_starts_without_the_libraries_of_other_commands():
     assert not {"gpytorch", "pymoo", "sklearn", "matplotlib", "transformers", "scipy.linalg"} & set(
         loaded
     )
+
+
+def assert_written(table, path, columns):
+    written = read(path)
+    assert len(written)
+    pd.testing.assert_frame_equal(table[columns], written[columns], check_dtype=False)
+
+
+def test_python_searches_in_rounds_as_the_command_does(corpus, command, tmp_path):
+    flags = {"words": corpus / "words.csv", "top_k": 3}
+    inputs = {"audio": corpus / "audio", "report_audio": False}
+    recordings, examples = read_corpus(corpus / "audio"), read_corpus(corpus / "queries.csv").spans
+    columns = ["query", "item", "start", "end", "cost", "verdict"]
+
+    first = search_corpus(recordings, examples, **flags)
+    run = command("search", queries=corpus / "queries.csv", **inputs, **flags)
+    assert_written(first.hits, run / "hits.csv", columns)
+
+    answers = ["", "yes", "no"] * 3
+    pd.read_csv(run / "review.csv", dtype=str, keep_default_na=False).assign(
+        verdict=answers
+    ).to_csv(run / "review.csv", index=False)
+    verdicts = first.hits.assign(verdict=answers)
+    second = search_corpus(recordings, examples, verdicts, precision=0.3, **flags)
+    run = command("search", queries=run, precision=0.3, **inputs, **flags)
+    assert_written(second.hits, run / "hits.csv", columns)
+    assert_written(second.events, run / "events.csv", ["item", "start", "end", "label"])
+    assert second.figures == pytest.approx(metrics(run)["headline"])
+    assert second.details["verdicts"] == {"yes": 3, "no": 3}
+    with pytest.raises(InputError, match="A verdict must be"):
+        search_corpus(recordings, examples, verdicts.assign(verdict="maybe"))
+
+
+def test_python_discovers_as_the_command_does(corpus, command):
+    flags = {"words": corpus / "words.csv", "phones": corpus / "phones.csv"}
+    results = discover_corpus(read_corpus(corpus / "audio"), **flags)
+    run = command("discover", audio=corpus / "audio", report_audio=False, **flags)
+    assert_written(results.pairs, run / "pairs.csv", list(results.pairs))
+    terms = results.terms.rename(columns={"item": "recording"})
+    assert_written(terms, run / "terms.csv", ["recording", "start", "end", "label"])
+    assert results.figures == pytest.approx(metrics(run)["headline"])
+
+
+def test_ready_made_frames_can_be_searched_again_with_the_same_result(tmp_path):
+    np.save(tmp_path / "u.npy", np.random.default_rng(0).normal(3, 2, (300, 8)).astype("f4"))
+    recordings = read_corpus(tmp_path / "u.npy", frame_rate=100, normalise=True)
+    examples = pd.DataFrame({"item": ["q"], "path": tmp_path / "u.npy", "start": 1, "end": 1.3})
+    first, second = (search_corpus(recordings, examples).hits for _ in range(2))
+    assert first.own[0]
+    pd.testing.assert_frame_equal(first, second)

@@ -9,6 +9,7 @@ occurrences of the two terms.
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,8 +33,8 @@ from torchcrowd.dtw.packed import (
     ranges,
 )
 from torchcrowd.dtw.scan import Repeats, check_frame_pairs, find_repeats, frame_limits
-from torchcrowd.dtw.tracers import cheapest_blocks, cheapest_ends
-from torchcrowd.dtw.tracks import Track, frames_and_tracks, in_seconds, speech_once, speech_segments
+from torchcrowd.dtw.tracers import cheapest_ends
+from torchcrowd.dtw.tracks import frames_and_tracks, in_seconds, speech_once, speech_segments
 from torchcrowd.errors import InputError
 from torchcrowd.parallel import Progress, no_progress, side_by_side
 from torchcrowd.pca import principal_axes
@@ -44,7 +45,6 @@ PROBE_FRAMES, MIN_PASSAGES = 512, 40
 # The count need not be right: the room is kept for passages that sound unlike one another.
 VOICES = 4
 CLUSTERING_ROUNDS = 20
-
 
 # Mean distances, as shares of T2, under which two terms merge, and a hit joins a term.
 MERGE_SHARE, JOIN_SHARE = 0.78, 0.67
@@ -73,37 +73,14 @@ class Discovery:
 
     `pairs` has `item_a, start_a, end_a, item_b, start_b, end_b, cost`, best first. `terms` has
     `item, start, end, label`: terms are numbered from the most frequent, and each begins with its
-    most typical occurrence.
+    most typical occurrence. `thresholds` are T1 and T2 as distances, and `view(pair, margin)` gives
+    the `PairView` within `margin` frames of a pair. Both are None if no sound was long enough.
     """
 
     pairs: pd.DataFrame
     terms: pd.DataFrame
-    _repeats: Repeats | None = field(default=None, repr=False)
-    # For each segment, from its packed position to that in its recording.
-    _shifts: np.ndarray | None = field(default=None, repr=False)
-
-    @property
-    def thresholds(self) -> tuple[float, float] | None:
-        """T1 and T2 as distances; None if no sound was long enough to compare."""
-        if self._repeats is None:
-            return None
-        return self._repeats.criteria.seed, self._repeats.criteria.extend
-
-    def view(self, pair: int, margin: int) -> PairView:
-        """What discovery saw within `margin` frames of a row of `pairs`."""
-        assert self._repeats is not None and self._shifts is not None
-        packed, rules = self._repeats.packed, self._repeats.criteria.rules
-        box = self._repeats.matches.boxes[pair]
-        segment = packed.segment_at(box[::2])
-        starts = np.maximum(box[::2] - margin, packed.starts[segment])
-        ends = np.minimum(box[1::2] + margin, packed.ends[segment])
-        rows = packed.section(starts[0], ends[0]).rows(rules.distance)
-        columns = packed.section(starts[1], ends[1]).columns(rules.distance)
-        cells = dispatch.path_cells(
-            dispatch.trace(rows, columns, box[None] - starts.repeat(2), rules)
-        )
-        distances = link(rows @ columns.T, rules.distance).numpy()
-        return PairView(distances, cells.T.numpy()[::-1], *starts + self._shifts[segment])
+    thresholds: tuple[float, float] | None = None
+    view: Any = field(default=None, repr=False)
 
 
 def discover(
@@ -133,10 +110,16 @@ def discover(
     common_width(corpus)
     numbers = number_groups(groups, len(corpus))
     if tracks:
-        frames_per_second = _common_rate(tracks)
+        rate, *other_rates = {track.per_second for track in tracks}
+        if rate is None or other_rates:
+            raise InputError(
+                "Discovery needs frames at one even rate. Prepare the tracks together, with "
+                'task="discover".'
+            )
+        frames_per_second = rate
         speech = speech_once(tracks) if speech is None else speech
     shortest, _ = frame_limits(settings, frames_per_second)
-    segments = speech_segments([len(frames) for frames in corpus], speech, shortest)
+    segments = speech_segments(corpus, speech, shortest)
     items, starts, ends = segments.T
     check_frame_pairs(int((ends - starts).sum()))
 
@@ -149,9 +132,8 @@ def discover(
         return Discovery(pair_table(empty, empty, items), empty.assign(label=items))
 
     parts = [corpus[item][start:end] for item, start, end in segments.tolist()]
-    packed = PackedFrames.join(
-        parts, origin_for(parts[0], choose_distance(settings.distance, parts))
-    )
+    origin = origin_for(parts[0], choose_distance(settings.distance, parts))
+    packed = PackedFrames.join(parts, origin)
     speakers = frame_speakers(packed, items, numbers, frames_per_second, seed)
     repeats = find_repeats(
         packed, speakers, settings, frames_per_second, seed, device, executor, progress, checkpoint
@@ -165,17 +147,22 @@ def discover(
 
     boxes = repeats.matches.boxes
     pairs = pair_table(unpack(boxes[:, :2]), unpack(boxes[:, 2:]), repeats.matches.costs)
-    return Discovery(pairs, unpack(occurrences).assign(label=labels), repeats, shifts)
+    terms = unpack(occurrences).assign(label=labels)
+    thresholds = repeats.criteria.seed, repeats.criteria.extend
+    return Discovery(pairs, terms, thresholds, partial(_view, repeats, shifts))
 
 
-def _common_rate(tracks: Sequence[Track]) -> float:
-    rate = tracks[0].per_second
-    if rate is None or any(track.per_second != rate for track in tracks):
-        raise InputError(
-            "Discovery needs frames at one even rate. Prepare the tracks together, with "
-            'task="discover".'
-        )
-    return rate
+def _view(repeats: Repeats, shifts: np.ndarray, pair: int, margin: int) -> PairView:
+    """`shifts` lead from each segment's packed position to that in its recording."""
+    packed, rules = repeats.packed, repeats.criteria.rules
+    box = repeats.matches.boxes[pair]
+    segment = packed.segment_at(box[::2])
+    starts = np.maximum(box[::2] - margin, packed.starts[segment])
+    down, across = map(packed.section, starts, np.minimum(box[1::2] + margin, packed.ends[segment]))
+    rows, columns = down.rows(rules.distance), across.columns(rules.distance)
+    cells = dispatch.path_cells(dispatch.trace(rows, columns, box[None] - starts.repeat(2), rules))
+    distances = link(rows @ columns.T, rules.distance).numpy()
+    return PairView(distances, cells.T.numpy()[::-1], *starts + shifts[segment])
 
 
 def pair_table(first: pd.DataFrame, second: pd.DataFrame, costs: np.ndarray) -> pd.DataFrame:
@@ -215,7 +202,7 @@ def _passages(recording: np.ndarray, size: float) -> np.ndarray:
     """Each frame's passage. A recording is cut into equal parts of about `size` frames."""
     lengths = np.bincount(recording)[recording]
     part = rank_in_group(recording) * np.maximum(lengths // size, 1) // lengths
-    return np.cumsum((np.diff(recording, prepend=-1) != 0) | (np.diff(part, prepend=0) != 0)) - 1
+    return pd.factorize(recording * len(recording) + part)[0]
 
 
 def _guess_voices(
@@ -263,15 +250,16 @@ def _find_terms(repeats: Repeats) -> tuple[np.ndarray, np.ndarray]:
     links = occurrences.reshape(-1, 2)
     clusters = _Clusters(repeats, sides[firsts])
     clusters.merge(links)
-    clusters.merge(np.concatenate([links, clusters.seek()]))
+    clusters.merge(np.r_[links, clusters.seek()])
 
     spans, terms = clusters.spans, clusters.terms
     order = np.lexsort((clusters.distances(), terms))
     order = order[keep_disjoint(terms[order], spans[order, 0], spans[order, 1])]
     sizes = np.bincount(terms[order])[terms[order]]
     order = order[np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 1)]]
-    order = order[~_repeats_another(spans[order], _numbered(terms[order]), len(repeats.packed))]
-    return spans[order], _numbered(terms[order])
+    spans, terms = spans[order], pd.factorize(terms[order])[0]
+    distinct = ~_repeats_another(spans, terms, len(repeats.packed))
+    return spans[distinct], pd.factorize(terms[distinct])[0]
 
 
 class _Clusters:
@@ -321,7 +309,7 @@ class _Clusters:
         """
         terms, spans, means = self._hits()
         known = len(self.spans)
-        every = np.concatenate([self.spans, spans])
+        every = np.r_[self.spans, spans]
         edges = np.bincount(every.ravel(), np.tile([1, -1], len(every)))
         occurrences = merge_similar(every, int(edges.cumsum().max()))[known:]
         close = means <= self._limit(JOIN_SHARE, self.lengths[terms])
@@ -350,9 +338,8 @@ class _Clusters:
         """The first term of each pair takes in the second, and their templates are averaged."""
         hosts, guests = pairs.T
         boxes = self.templates[pairs].reshape(-1, 4)
-        into, taken = dispatch.path_cells(
-            dispatch.trace(self.rows, self.columns, boxes, self.rules)
-        )
+        traced = dispatch.trace(self.rows, self.columns, boxes, self.rules)
+        into, taken = dispatch.path_cells(traced)
         self.weights[hosts] += self.weights[guests]
         shares = np.repeat(self.weights[guests] / self.weights[hosts], self.lengths[hosts])
         guest_weights = torch.from_numpy(shares).float()[:, None]
@@ -378,9 +365,7 @@ class _Clusters:
 
         def best_ends(batch: slice) -> tuple[Tensor, Tensor]:
             costs = dispatch.end_costs(queries[batch], lengths[batch], columns, self.rules)
-            return cheapest_ends(
-                costs, cheapest_blocks(dispatch.block_minima(costs), HITS_PER_TERM)
-            )
+            return cheapest_ends(costs, dispatch.block_minima(costs), HITS_PER_TERM)
 
         batches = dispatch.query_batches(len(sought), columns)
         ends, costs = dispatch.join_batches(side_by_side(best_ends, batches, device))
@@ -392,14 +377,10 @@ class _Clusters:
         order = order[np.argsort(means[order], kind="stable")]
         terms, ends, means = terms[order], ends[order], means[order]
 
-        earliest = np.maximum(
-            ends - 2 * self.lengths[terms], packed.starts[packed.segment_at(ends - 1)]
-        )
+        earliest = (ends - 2 * self.lengths[terms]).clip(packed.starts[packed.segment_at(ends - 1)])
         boxes = np.column_stack([self.templates[terms], earliest, ends])
-        traced, _ = dispatch.trace_boxes(
-            self.rows, self.corpus_columns, boxes, replace(self.rules, free_start=True)
-        )
-        spans = traced[:, 2:]
+        rules = replace(self.rules, free_start=True)
+        spans = dispatch.trace_boxes(self.rows, self.corpus_columns, boxes, rules)[0][:, 2:]
         whole = spans[:, 1] - spans[:, 0] >= MIN_LENGTH_SHARE * self.lengths[terms]
         return terms[whole], spans[whole], means[whole]
 
@@ -418,10 +399,6 @@ def _one_each(pairs: np.ndarray) -> np.ndarray:
 def _cores(spans: np.ndarray) -> np.ndarray:
     """The spans less their edges, which are uncertain."""
     return spans + np.diff(spans) // 6 * [1, -1]
-
-
-def _numbered(runs: np.ndarray) -> np.ndarray:
-    return np.cumsum(np.diff(runs, prepend=-1) != 0) - 1
 
 
 def _repeats_another(spans: np.ndarray, terms: np.ndarray, length: int) -> np.ndarray:

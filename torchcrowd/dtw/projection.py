@@ -81,7 +81,7 @@ def learn_projection(
         extend_quantile=EXTEND_QUANTILE,
     )
     shortest, _ = frame_limits(options, rate)
-    segments = speech_segments([len(frames) for frames in corpus], speech, shortest * stride)
+    segments = speech_segments(corpus, speech, shortest * stride)
     if not len(segments):
         return None
     width = corpus[segments[0, 0]].shape[1]

@@ -197,11 +197,10 @@ def find_seeds(
         near.masked_fill_(torch.arange(near.shape[1], device=device) < too_early, INFINITE)
 
         lowest = dispatch.block_minima(costs)
-        blocks = cheapest_blocks(lowest, criteria.candidates)
         if several:
-            lowest.masked_fill_(of_window[batch, None] == of_block[skipped // BLOCK :], INFINITE)
-            blocks = torch.cat([blocks, cheapest_blocks(lowest, criteria.candidates)], 1)
-        ends, best = cheapest_ends(costs, blocks)
+            same_speaker = of_window[batch, None] == of_block[skipped // BLOCK :]
+            lowest = torch.stack([lowest, lowest.masked_fill(same_speaker, INFINITE)], 1)
+        ends, best = cheapest_ends(costs, lowest, criteria.candidates)
         return ends + skipped, best / size
 
     batches = dispatch.query_batches(len(tops), columns)
@@ -212,14 +211,13 @@ def find_seeds(
     return Matches(np.column_stack([top, top + size, end - size, end]), means[close])[once]
 
 
-def cheapest_blocks(lowest: Tensor, count: int) -> Tensor:
-    return lowest.topk(min(count, lowest.shape[1]), largest=False).indices
+def cheapest_ends(costs: Tensor, lowest: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The end and the cost of the best match in each of a query's `count` cheapest blocks.
 
-
-def cheapest_ends(costs: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """The end and the cost of the best match in each of `blocks` [queries, blocks]."""
-    inside = costs.unflatten(1, (-1, BLOCK)).gather(1, blocks[:, :, None].expand(-1, -1, BLOCK))
-    best, offset = inside.min(2)
+    `lowest` is [queries, blocks], or [queries, rankings, blocks] to take `count` by each ranking.
+    """
+    blocks = lowest.topk(min(count, lowest.shape[-1]), largest=False).indices.flatten(1)
+    best, offset = costs.unflatten(1, (-1, BLOCK)).take_along_dim(blocks[:, :, None], 1).min(2)
     return blocks * BLOCK + offset + 1, best
 
 

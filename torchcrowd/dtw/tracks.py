@@ -165,20 +165,23 @@ def speech_mask(log_energy: Any, frames_per_second: float = 100.0) -> np.ndarray
 
 
 def speech_segments(
-    lengths: Sequence[int], speech: Sequence[Any] | None, shortest: int
+    corpus: list[Tensor], speech: Sequence[Any] | None, shortest: int
 ) -> np.ndarray:
     """[segments, 3]: the recording, start and end of each run of speech that could hold a match."""
-    masks = [
-        np.asarray(mask, bool) for mask in (map(np.ones, lengths) if speech is None else speech)
-    ]
-    if [mask.shape for mask in masks] != [(length,) for length in lengths]:
+    if speech is None:
+        speech = [np.ones(len(frames)) for frames in corpus]
+    if list(map(np.shape, speech)) != [frames.shape[:1] for frames in corpus]:
         raise InputError(
             "speech must hold one mask for each recording, with one true or false value for each "
             "frame."
         )
-    runs = [(item, *run) for item, mask in enumerate(masks) for run in runs_of(mask).tolist()]
-    segments = np.array(runs, np.int64).reshape(-1, 3)
-    return segments[segments[:, 2] - segments[:, 1] >= shortest]
+    segments = [
+        (item, start, end)
+        for item, mask in enumerate(speech)
+        for start, end in runs_of(np.asarray(mask, bool)).tolist()
+        if end - start >= shortest
+    ]
+    return np.array(segments, np.int64).reshape(-1, 3)
 
 
 def sound_extent(log_spectrum: np.ndarray) -> tuple[int, int]:

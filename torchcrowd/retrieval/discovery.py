@@ -26,6 +26,7 @@ from torchcrowd.retrieval.corpus import Corpus, choose_band
 
 ENCODER_GAIN = "finds half as much again, and the same word in different speakers"
 PAIRS_DRAWN, PICTURE_MARGIN_SECONDS = 3, 1.0
+SIDE = ["item", "start", "end"]
 
 
 class PairPicture(NamedTuple):
@@ -90,14 +91,9 @@ def discover_corpus(
         **runtime.for_tasks,
         **vars(settings),
     )
-    # Each pair's two sides, one after the other.
-    sides = discovery.pairs.drop(columns="cost").to_numpy(float).reshape(-1, 3)
-    items = sides[:, 0].astype(int)
-    spans = corpus.locate(pd.DataFrame({"item": items, "start": sides[:, 1], "end": sides[:, 2]}))
-    first, second = (
-        spans[side::2][["item", "start", "end"]].reset_index(drop=True) for side in (0, 1)
-    )
-    pairs = pair_table(first, second, discovery.pairs.cost.round(6))
+    sides = [discovery.pairs.filter(like=suffix).set_axis(SIDE, axis=1) for suffix in ("_a", "_b")]
+    first, second = map(corpus.locate, sides)
+    pairs = pair_table(first[SIDE], second[SIDE], discovery.pairs.cost.round(6))
 
     low, high = corpus.box or (np.nan, np.nan)
     ids = pd.array([f"term{label + 1:04d}" for label in discovery.terms.label], "str")
@@ -126,10 +122,12 @@ def discover_corpus(
     pictures = []
     for pair in range(min(PAIRS_DRAWN, len(pairs))):
         distances, path, *firsts = discovery.view(pair, round(PICTURE_MARGIN_SECONDS * rate))
-        both = slice(2 * pair, 2 * pair + 2)
-        axes = zip(items[both], firsts, distances.shape, strict=True)
-        seconds = [tracks[item].times[[start, start + count]] for item, start, count in axes]
-        pictures.append(PairPicture(distances, path, spans[both], seconds))
+        seconds = [
+            tracks[side["item"][pair]].times[[start, start + count]]
+            for side, start, count in zip(sides, firsts, distances.shape, strict=True)
+        ]
+        spans = pd.concat([first.loc[[pair]], second.loc[[pair]]])
+        pictures.append(PairPicture(distances, path, spans, seconds))
     return DiscoveryResults(pairs, terms, summary, figures, details, pictures)
 
 

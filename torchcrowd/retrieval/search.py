@@ -80,7 +80,7 @@ def search_corpus(
             settings = replace(settings, feedback=ENCODER_FEEDBACK)
     settings = replace(settings, distance=corpus.distance(settings.distance))
 
-    labels = examples.reindex(columns=["label"]).label.fillna("")
+    labels = examples.reindex(columns=["label"], fill_value="").label.fillna("")
     table = examples.assign(label=labels.where(labels != "", examples["item"])).set_index("item")
     queries = replace(corpus, table=table, clips=span_clips(examples)).checked()
     names = queries.table.label
@@ -92,12 +92,13 @@ def search_corpus(
 
     boxes = {name: queries.keep(names == name).box for name in names.unique()}
     one_band = corpus.settings.band or corpus.settings.encoder
-    parts, analyses = [], []
+    parts, rankings, analyses = [], [], []
     for sharing in [list(boxes)] if one_band else share_bands(boxes):
         band = _BandSearch(corpus, queries.keep(names.isin(sharing)), verdicts, settings)
-        ranking = band.new_hits(SCORED_HITS) if words else band.examples
+        if words:
+            rankings.append(band.new_hits(SCORED_HITS))
         hits, candidates = band.hits_and_candidates(groups, precision, labelled)
-        parts.append((band.examples, hits, candidates, ranking))
+        parts.append((band.examples, hits, candidates))
         analyses.append(band.analysis)
         del band  # Its frames may fill the memory.
     corpus.advise(ENCODER_GAIN, analyses[-1])
@@ -105,7 +106,7 @@ def search_corpus(
     # Joining the boxes also puts the queries back in order.
     rows = [(name, *(box or (np.nan, np.nan))) for name, box in boxes.items()]
     box_table = pd.DataFrame(rows, columns=["query", *BOX_COLUMNS])
-    examples, hits, candidates, ranking = (
+    examples, hits, candidates = (
         box_table.merge(pd.concat(tables).drop(columns=BOX_COLUMNS))
         for tables in zip(*parts, strict=True)
     )
@@ -118,7 +119,7 @@ def search_corpus(
         sought = words_of_queries(summary.index, own_spans, tokens)
         # A confirmed hit is no more a find than an example is.
         given = pd.concat([own_spans, hits[hits.verdict == YES]])
-        precisions = average_precisions(ranking[~ranking.own], sought, given, tokens)
+        precisions = average_precisions(pd.concat(rankings).query("~own"), sought, given, tokens)
         summary["average_precision"] = precisions
         figures["mean_average_precision"] = precisions.mean()
         corpus.runtime.say(
@@ -252,9 +253,10 @@ class _BandSearch:
 
         max_judged = HITS_PER_SPAN * self.judged.label.value_counts().to_numpy().max(initial=0)
         hits = locate(self.searcher.rank(top_k, threshold, groups, is_judged, max_judged))
-        hits["verdict"] = np.where(is_among(hits, self.judged, ["label"]), UNSURE, "")
-        settled = self.judged[self.judged.verdict != UNSURE]
-        return self._scored(hits[~is_among(hits, settled, ["label"])])
+        pairs = same_spans(hits, self.judged, ["label"])
+        hits["verdict"] = np.where(hits.index.isin(pairs["first"]), UNSURE, "")
+        settled = pairs["first"][self.judged.verdict.array[pairs.second] != UNSURE]
+        return self._scored(hits.drop(index=settled))
 
     def _scored(self, hits: pd.DataFrame) -> pd.DataFrame:
         """With `query`, `score`, `chance` and `own`: whether it overlaps one of its examples."""

@@ -1,7 +1,7 @@
 """Hits and relevance judgements as spans of files, since ids change from one run to the next."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from os.path import realpath
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ def file_overlaps(
     first: pd.DataFrame, second: pd.DataFrame, on: Sequence[str] = ()
 ) -> pd.DataFrame:
     """`overlaps` within a channel of a file, however its path is spelt."""
-    real = {path: Path(path).resolve() for path in {*first.path, *second.path}}
+    real = {path: realpath(path) for path in {*first.path, *second.path}}
     first, second = (spans.assign(path=spans.path.map(real)) for spans in (first, second))
     return overlaps(first, second, ["path", "channel", *on])
 
