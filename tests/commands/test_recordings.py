@@ -17,7 +17,7 @@ def notes(run):
 
 @pytest.fixture
 def stereo(tmp_path):
-    """Noise on both channels, and a sweep on the second from 0.3 to 0.6 s and again a second later."""
+    """Noise on both channels, and a sweep on the second at 0.3-0.6 s and at 1.3-1.6 s."""
     samples = np.random.default_rng(0).normal(0, 0.01, (16_000, 2))
     time = np.arange(2400) / 8000
     for first in (2400, 10_400):

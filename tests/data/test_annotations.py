@@ -91,13 +91,15 @@ def elan_document():
 <ANNOTATION_DOCUMENT VERSION="3.0" xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"
  xsi:noNamespaceSchemaLocation="">
 <HEADER><MEDIA_DESCRIPTOR MEDIA_URL="file:///C:/field/film.mp4" MIME_TYPE="video/mp4"/>
-<MEDIA_DESCRIPTOR MEDIA_URL="file:///C:/field/day%20one.wav" MIME_TYPE="audio/x-wav" TIME_ORIGIN="1000"/></HEADER>
+<MEDIA_DESCRIPTOR MEDIA_URL="file:///C:/field/day%20one.wav" MIME_TYPE="audio/x-wav"
+ TIME_ORIGIN="1000"/></HEADER>
 <TIME_ORDER><TIME_SLOT TIME_SLOT_ID="ts1" TIME_VALUE="200"/><TIME_SLOT TIME_SLOT_ID="ts2"/>
 <TIME_SLOT TIME_SLOT_ID="ts3" TIME_VALUE="1000"/></TIME_ORDER>
 <TIER TIER_ID="gloss" PARENT_REF="morph">{referring(6, 5, "PL")}</TIER>
 <TIER TIER_ID="phrase">{aligned(1, 1, 3, LABEL)}</TIER>
 <TIER TIER_ID="word" PARENT_REF="phrase">{aligned(2, 1, 2, "the")}{aligned(3, 2, 3, "winds")}</TIER>
-<TIER TIER_ID="morph" PARENT_REF="word">{referring(5, 3, "s", previous=4)}{referring(4, 3, "wind")}</TIER>
+<TIER TIER_ID="morph" PARENT_REF="word">
+{referring(5, 3, "s", previous=4)}{referring(4, 3, "wind")}</TIER>
 </ANNOTATION_DOCUMENT>"""
 
 

@@ -6,7 +6,7 @@ from pathlib import PureWindowsPath
 from pympi.Elan import Eaf
 
 from torchcrowd.data.annotations import elan
-from torchcrowd.data.annotations.marks import Export, Span
+from torchcrowd.data.annotations.marks import Export
 from torchcrowd.data.annotations.writing import _stems
 
 
@@ -30,7 +30,8 @@ def test_elan_links_a_recording_on_another_drive_by_its_full_path(tmp_path, monk
             return "file:///D:/a.wav"
 
     monkeypatch.setattr(elan.os.path, "relpath", lambda *_: ntpath.relpath(r"D:\a.wav", "C:\\"))
-    elan.write(Export([Span(0.0, 1.0, "a")], OnDriveD("a.wav"), 1.0, tmp_path / "a.eaf", tmp_path))
+    span = {"start": 0.0, "end": 1.0, "label": "a", "channel": 0, "score": 1.0, "high_hz": 0}
+    elan.write(Export([span], OnDriveD("a.wav"), tmp_path / "a.eaf", tmp_path))
     monkeypatch.undo()
     (link,) = Eaf(tmp_path / "a.eaf").media_descriptors
     assert link["MEDIA_URL"] == "file:///D:/a.wav" and not link.get("RELATIVE_MEDIA_URL")

@@ -5,19 +5,18 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, product, starmap
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
 from torchcrowd.data import paths
-from torchcrowd.data.options import AudioOptions
 from torchcrowd.errors import InputError
 
 _SUFFIXES = [suffix for lower in paths.RECORDING_SUFFIXES for suffix in (lower, lower.upper())]
 _HOMES = ("users", "home")
 # Label Studio keeps an upload as `upload/<project>/<random code>-<name>`.
 UPLOAD = re.compile(r"(?<![^/])(upload/(?:[0-9]+/|(?=[0-9a-f]{8}-)))(?:[0-9a-f]{8}-)?([^/]+)$")
-_MARKS_ENDING = re.compile(r"[_ -](annotations?|annot|labels?|marks|selections)$", re.IGNORECASE)
+_MARKS_ENDING = re.compile(r"(?i)[_ -](annotations?|annot|labels?|marks|selections)$")
 
 
 class Recordings:
@@ -42,58 +41,44 @@ class Recordings:
         for path in listed:
             namesakes = self.by_name[paths.compose(path.stem)]
             if path.resolve() in self.files:
-                found = [path.resolve()]
+                candidates = [path.resolve()]
             elif path.is_file():
-                found = [file for file in namesakes if filecmp.cmp(path, file, shallow=False)]
+                candidates = [file for file in namesakes if filecmp.cmp(path, file, shallow=False)]
             else:
-                found = [file for file in namesakes if file.parent.name == path.parent.name]
-                if not found and names[path.stem] == 1:
-                    found = [file for file in namesakes if file.parent.name not in folders]
-            if len(found) == 1:
-                matches[path] = found[0]
+                candidates = [file for file in namesakes if file.parent.name == path.parent.name]
+                if not candidates and names[path.stem] == 1:
+                    candidates = [file for file in namesakes if file.parent.name not in folders]
+            if len(candidates) == 1:
+                matches[path] = candidates[0]
         return matches
 
 
-def find_recording(path: Path, written: Sequence[str], options: AudioOptions) -> Path | None:
-    """The recording of an annotation file: where it says, or moved, or else under the file's own
-    name.
+def find_recording(path: Path, written: Sequence[str], audio: Path | None) -> Path | None:
+    """The recording of an annotation file: where it is `written`, or moved, or else of its name.
 
-    It is sought around the file, and then in the folder of --audio. A named recording may have
-    changed its format, but is never swapped for another.
+    It is sought around the file, and then in the folder `audio`. A named recording may have changed
+    its format, but is never swapped for another.
     """
-    folders = [
-        path.absolute().parent,
-        *([options.audio] if options.audio and options.audio.is_dir() else []),
-    ]
-
-    def candidates() -> Iterator[Path]:
-        yield from (paths.local_path(path.parent, name) for name in written if paths.is_local(name))
-        places = list(_places(written, folders))
-        yield from places
-        if written:
-            yield from (place.with_suffix(suffix) for place in places for suffix in _SUFFIXES)
-            return
-        for folder in folders:  # `song.Table.1.selections.txt` describes `song.wav`.
-            for stem in _shortened(path.stem):
-                endings = ["", *_SUFFIXES] if Path(stem).suffix in _SUFFIXES else _SUFFIXES
-                yield from (paths.local_path(folder, stem + ending) for ending in endings)
-
-    return _first_file(candidates())
+    folders = [path.absolute().parent]
+    if audio and audio.is_dir():
+        folders.append(audio)
+    candidates = _as_written(path, written, folders) if written else _namesakes(path, folders)
+    return next(filter(os.path.isfile, candidates), None)
 
 
-def is_foreign(written: str, folder: Path) -> bool:
-    """A URL, an upload or another computer's path. Any other file that is not there is missing."""
-    if not paths.is_local(written):
-        return True
-    here = paths.local_path(folder, written)
-    rooted = PureWindowsPath(written).root or UPLOAD.search(served_path(written))
-    return bool(rooted) and not os.path.isdir(here.parent)  # noqa: PTH112 (never raises)
+def find_moved(manifest: Path, written: str, audio: Path | None) -> Path | None:
+    """The local file for a URL, an upload or another computer's path.
 
-
-def served_names(address: str) -> list[str]:
-    """What a served file may be called here: also without the code before an upload's name."""
-    name = served_path(address)
-    return [address.partition("?")[0], name, UPLOAD.sub(r"\1\2", name)]
+    Any other file that is not where the manifest says is simply missing.
+    """
+    name = served_path(written)
+    if paths.is_local(written):
+        rooted = PureWindowsPath(written).root or UPLOAD.search(name)
+        # Unlike Path.is_dir, this never raises.
+        if not rooted or os.path.isdir(paths.local_path(manifest.parent, written).parent):  # noqa: PTH112
+            return None
+    without_code = UPLOAD.sub(r"\1\2", name)
+    return find_recording(manifest, [written.partition("?")[0], name, without_code], audio)
 
 
 def served_path(address: str) -> str:
@@ -106,39 +91,31 @@ def served_path(address: str) -> str:
     return upload[0] if (upload := UPLOAD.search(name)) else name
 
 
-def refuse_shared(found: Iterable[tuple[Path, str, Path]]) -> None:
-    """Recorders name files by the time, so sites share names. `found` has (listing file, written
-    path, recording).
+def refuse_shared(claims: Iterable[tuple[Path, str, Path]]) -> None:
+    """`claims` are (listing file, written path, recording). Two sites must not share a recording.
 
-    Between files, a recording's path may differ with the computer; it may not differ in just one
-    folder's name.
+    Recorders name files by the time, so sites share names. Between files, a recording's path may
+    differ with the computer; it may not differ in just one folder's name.
     """
-    claims: dict[str, dict[tuple[str, ...], tuple[Path, str]]] = {}
-    for source, written, recording in found:
-        name = paths.compose(served_path(written)).casefold()
-        parts = PureWindowsPath(name).with_suffix("").parts
-        claims.setdefault(os.path.normpath(recording), {}).setdefault(parts, (source, written))
-    for place, named in claims.items():
+    by_recording: dict[str, dict] = defaultdict(dict)
+    for source, written, recording in claims:
+        name = PureWindowsPath(paths.compose(served_path(written)).casefold())
+        upwards = name.with_suffix("").parts[::-1]
+        by_recording[os.path.normpath(recording)].setdefault(upwards, (source, written))
+    for place, named in by_recording.items():
         for one, other in combinations(named, 2):
             (source, first), (other_source, second) = named[one], named[other]
-            differing = [
-                k for k, (a, b) in enumerate(zip(one[::-1], other[::-1], strict=False)) if a != b
-            ]
-            if not differing:
+            levels = [k for k in range(min(len(one), len(other))) if one[k] != other[k]]
+            if not levels:
                 continue
-            depth = differing[0] + 1
-            sites = (
-                len(one) == len(other) > depth
-                and len(differing) == 1
-                and one[-depth - 1] not in _HOMES
-            )
-            if sites or source == other_source:
-                wanted = " and ".join(
-                    "/".join(PureWindowsPath(name).parts[-depth:]) for name in (first, second)
-                )
+            depth = levels[0] + 1
+            is_one_folder = len(levels) == 1 and len(one) == len(other) > depth
+            if source == other_source or (is_one_folder and one[depth] not in _HOMES):
+                ends = ["/".join(PureWindowsPath(name).parts[-depth:]) for name in (first, second)]
                 raise InputError(
                     f"{source}: {first} and {second} would both be read from {place}. Keep each "
-                    f"recording in its own folder, as {wanted}, under {source.absolute().parent}."
+                    f"recording in its own folder, as {ends[0]} and {ends[1]}, under "
+                    f"{source.absolute().parent}."
                 )
 
 
@@ -149,32 +126,33 @@ def expected_place(path: Path, written: Sequence[str]) -> str:
     return "/".join(_below_root(max(written, key=len))[-2:])
 
 
-def _places(written: Sequence[str], folders: Sequence[Path]) -> Iterator[Path]:
-    """The ends of the paths, longest first, below each folder; and beside it, if they keep a
-    folder's name.
+def _as_written(path: Path, written: Sequence[str], folders: list[Path]) -> Iterator[Path]:
+    """The paths; then their ends, longest first; then those in other formats.
+
+    An end is sought below each folder, and beside it if it keeps a folder's name.
     """
+    yield from (paths.local_path(path.parent, name) for name in written if paths.is_local(name))
     split = [_below_root(name) for name in dict.fromkeys(written)]
-    for length in range(max(map(len, split), default=0), 0, -1):
-        for parts in split:
-            if len(parts) >= length:
-                for folder in folders:
-                    for base in (folder, *folder.parents)[:length]:
-                        yield paths.local_path(base, "/".join(parts[-length:]))
+    places = [
+        paths.local_path(base, "/".join(parts[-length:]))
+        for length in range(max(map(len, split)), 0, -1)
+        for parts, folder in product(split, folders)
+        if len(parts) >= length
+        for base in (folder, *folder.parents)[:length]
+    ]
+    yield from places
+    yield from starmap(Path.with_suffix, product(places, _SUFFIXES))
+
+
+def _namesakes(path: Path, folders: list[Path]) -> Iterator[Path]:
+    """`song.Table.1.selections.txt` and `song_labels.txt` describe `song.wav`."""
+    for folder, dropped in product(folders, range(path.stem.count(".") + 1)):
+        stem = path.stem.rsplit(".", dropped)[0]
+        for name in stem, _MARKS_ENDING.sub("", stem):
+            endings = ["", *_SUFFIXES] if Path(name).suffix in _SUFFIXES else _SUFFIXES
+            yield from (paths.local_path(folder, name + ending) for ending in endings)
 
 
 def _below_root(name: str) -> list[str]:
-    return [
-        part
-        for part in re.split(r"[\\/]", name)
-        if part not in ("", ".", "..") and not part.endswith(":")
-    ]
-
-
-def _first_file(candidates: Iterable[Path]) -> Path | None:
-    return next((candidate for candidate in candidates if os.path.isfile(candidate)), None)  # noqa: PTH113 (never raises)
-
-
-def _shortened(stem: str) -> list[str]:
-    parts = stem.split(".")
-    stems = [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
-    return [name for stem in stems for name in (stem, _MARKS_ENDING.sub("", stem))]
+    parts = re.split(r"[\\/]", name)
+    return [part for part in parts if part not in ("", ".", "..") and not part.endswith(":")]

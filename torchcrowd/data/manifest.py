@@ -1,10 +1,9 @@
-"""Which recordings to use: folders, manifests and annotation files as clips, and checking that they
-can be read.
-"""
+"""Which recordings to use: folders, manifests and annotation files as clips, and their checks."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -12,30 +11,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data import names, paths
-from torchcrowd.data.annotations.reading import brief, find_reader, is_blank, read_annotations
-from torchcrowd.data.audio import Clip, read_clips, stream_audio
+from torchcrowd.data import media, names, paths
+from torchcrowd.data.annotations import reading
+from torchcrowd.data.audio import AudioInfo, Clip, read_clips, stream_audio
 from torchcrowd.data.cache import FeatureCache
-from torchcrowd.data.cells import NOT_A_NUMBER, Table
+from torchcrowd.data.cells import Table
 from torchcrowd.data.frames import is_frame_file
-from torchcrowd.data.manifest_table import (
-    annotator_column,
-    label_column,
-    read_kaldi_list,
-    table_clips,
-)
-from torchcrowd.data.media import (
-    AudioInfo,
-    NoSoundtrackError,
-    audio_stream,
-    is_video,
-    open_media,
-    probe,
-    video_seconds,
-)
+from torchcrowd.data.manifest_table import NO_LABEL, label_column, read_kaldi_list, table_clips
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.span_columns import BOX_COLUMNS as BOX_COLUMNS
-from torchcrowd.data.spans import span_table
+from torchcrowd.data.spans import span_clips, span_table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table
 from torchcrowd.errors import InputError, listing
 
@@ -48,11 +32,10 @@ _MAX_LISTED = 1000
 
 @dataclass(frozen=True)
 class Manifest:
-    """`source` is the table or annotations that listed the clips, with an `item` column; None for
-    plain files.
+    """Clips, with the table or annotations that listed them, if any, as `source`.
 
-    It has a row per clip, or per clip and rater. `notes` say how it was read.
-    `blank` marks the rows that only say that a recording was checked and found empty.
+    That has the column `item`, and a row per clip, or per clip and rater. `notes` say how it was
+    read. `blank` marks the rows that only say that a recording was checked and found empty.
     """
 
     clips: list[Clip]
@@ -70,13 +53,10 @@ class Manifest:
         if self.source is None:
             return self.items.to_frame(index=False)
         renamed = {label_column(self.source): "label", self.source.find(names.GROUP): "group"}
-        columns = [
-            column for column in self.source.columns if self.source.columns.count(column) == 1
-        ]
-        # A chosen label column wins over one called label.
-        columns.sort(key=lambda column: column in renamed)
-        cells = {renamed.get(column, column): self.source.text(column) for column in columns}
-        return pd.DataFrame(cells)
+        unique = pd.Index(self.source.columns).drop_duplicates(keep=False)
+        # A chosen label column comes last, and so wins over one called label.
+        columns = sorted(unique, key=lambda column: column in renamed)
+        return pd.DataFrame({renamed.get(name, name): self.source.text(name) for name in columns})
 
     @property
     def table(self) -> pd.DataFrame:
@@ -110,18 +90,18 @@ def read_manifest(path: Path, options: AudioOptions) -> Manifest:
 
 
 def read_marks(path: Path, options: AudioOptions) -> tuple[pd.DataFrame, list[str]]:
-    """A row per mark, with its clip's fields, `label` and `annotator`; and notes.
+    """A span table with `label` and `annotator` but no `item`; and notes.
 
     A recording that was checked and found empty has a row without times.
     """
     manifest = _read(path, options)
-    rater = annotator_column(manifest.source) if manifest.source else None
+    rater = manifest.source.find(names.ANNOTATOR) if manifest.source else None
     rows = manifest.rows.reindex(columns=["item", "label", rater], fill_value="")
     marks = rows.set_axis(["item", "label", "annotator"], axis=1)
     marks = marks.merge(span_table(manifest.clips), on="item")
     # A table of times alone has no label to leave blank.
     has_times = any(manifest.blank) or marks.start.notna().any()
-    blank = has_times & marks.start.isna() & marks.label.isin(["", *NOT_A_NUMBER])
+    blank = has_times & marks.start.isna() & marks.label.isin(NO_LABEL)
     if len(untimed := marks["item"][marks.end.isna() & ~blank]):
         raise InputError(
             f"{path}: {len(untimed):,} items have no start or end ({listing(untimed, 5)}). Give "
@@ -136,64 +116,62 @@ def usable_clips(
     warn: Callable[[str], None],
     inspect: Callable[[Path], AudioInfo],
 ) -> dict[int, AudioInfo]:
-    """Each usable clip's header, by position and in order. One `InputError` lists the rest, unless
-    --skip_bad.
+    """Each usable clip's header, by position and in order.
 
-    `inspect` reads a file's header or raises `InputError`. If it gives a rate of 0, only spans are
-    checked.
+    One `InputError` lists the other clips, unless --skip_bad. `inspect` reads a file's header or
+    raises `InputError`. If it gives a rate of 0, only spans are checked.
     """
-    by_file = defaultdict(list)
+    by_file: dict[Path, dict[int, Clip]] = defaultdict(dict)
     for position, clip in enumerate(clips):
-        by_file[clip.path].append(position)
+        by_file[clip.path][position] = clip
+    usable: dict[int, AudioInfo] = {}
 
-    def check(path: Path) -> tuple[list[str], dict[int, AudioInfo]]:
-        """One file's faults, and its usable clips."""
-        positions = by_file[path]
+    def check(path: Path) -> list[str]:
+        """One file's faults. Its other clips join `usable`."""
         try:
             info = inspect(path)
             if info.rate and options.skip_bad:  # damage inside a file shows only on decoding
                 deque(stream_audio(path), maxlen=0)
-            found = _clip_faults([clips[position] for position in positions], info, options)
+            faults = {
+                k: _span_fault(clip, info, options.min_samples) for k, clip in by_file[path].items()
+            }
+            in_range = [k for k, fault in faults.items() if not fault]
+            for k in compress(in_range, find_silent([clips[k] for k in in_range], info)):
+                faults[k] = "it is silent."
         except InputError as error:
-            return [str(error)], {}
+            return [str(error)]
         except OSError as error:
-            return [f"{path}: cannot be read ({error.strerror})."], {}
-        sound = [position for position, fault in zip(positions, found, strict=True) if not fault]
-        return [fault for fault in found if fault], dict.fromkeys(sound, info)
+            return [f"{path}: cannot be read ({error.strerror})."]
+        usable.update({k: info for k, fault in faults.items() if not fault})
+        return [f"{_name(clips[k])}: {fault}" for k, fault in faults.items() if fault]
 
     with ThreadPoolExecutor(CHECKING_THREADS) as threads:
-        checked = list(threads.map(check, by_file))
-    faults = [fault for of_file, _ in checked for fault in of_file]
-    usable = {position: info for _, of_file in checked for position, info in of_file.items()}
-    bad = len(clips) - len(usable)
-    listed = "".join(f"\n  {fault}" for fault in faults[:_MAX_LISTED])
-    listed += f"\n  and {len(faults) - _MAX_LISTED:,} more" if len(faults) > _MAX_LISTED else ""
-    if bad and not (options.skip_bad and usable):
-        remedy = (
-            f", or pass --skip_bad true to go on with the other {len(usable):,}" if usable else ""
-        )
-        raise InputError(
-            f"{bad:,} of {len(clips):,} clips cannot be used:{listed}\nMend or remove them{remedy}."
-        )
-    if bad:
+        faults = [fault for of_file in threads.map(check, by_file) for fault in of_file]
+    if len(faults) > _MAX_LISTED:
+        faults[_MAX_LISTED:] = [f"and {len(faults) - _MAX_LISTED:,} more"]
+    listed = "".join(f"\n  {fault}" for fault in faults)
+    if bad := len(clips) - len(usable):
+        if not (options.skip_bad and usable):
+            remedy = "Mend or remove them"
+            if usable:
+                remedy += f", or pass --skip_bad true to go on with the other {len(usable):,}"
+            raise InputError(f"{bad:,} of {len(clips):,} clips cannot be used:{listed}\n{remedy}.")
         warn(f"{bad:,} bad clips are left out:{listed}")
     return dict(sorted(usable.items()))
 
 
 def probe_audio_or_video(path: Path) -> AudioInfo:
     """As `probe`, but a video without a soundtrack, or a folder of its frames, has a rate of 0."""
-    if path.is_dir():
-        return AudioInfo(0, 0, video_seconds(path))
     if path.is_file() and is_frame_file(path):
         raise InputError(
             f"{path}: it holds only numbers. If they are labels, their recording was not found: "
             "put it in the same folder, under the same name. If they are ready-made frames, only "
             "search and discover take those."
         )
-    try:
-        return probe(path)
-    except NoSoundtrackError:
-        return AudioInfo(0, 0, video_seconds(path))
+    if not path.is_dir():
+        with suppress(media.NoSoundtrackError):
+            return media.probe(path)
+    return AudioInfo(0, 0, media.video_seconds(path))
 
 
 def find_silent(clips: Sequence[Clip], info: AudioInfo) -> list[bool]:
@@ -201,27 +179,29 @@ def find_silent(clips: Sequence[Clip], info: AudioInfo) -> list[bool]:
 
     A video is never silent: its pictures may be what is wanted.
     """
-    if not clips or not info.rate or is_video(clips[0].path):
+    if not clips or not info.rate or media.is_video(clips[0].path):
         return [False] * len(clips)
-    if all(clip.start is None and clip.end is None and clip.channel is None for clip in clips):
-        return [_file_is_silent(clips[0].path)] * len(clips)
+    path = clips[0].path
+    spans = [(clip.start, clip.end, clip.channel) for clip in clips]
+    if set(spans) == {(None, None, None)}:
+        return [_file_is_silent(path)] * len(clips)
     # Spans are settled only by decoding the file, which cached features would otherwise spare.
-    cache, file = FeatureCache(), Clip("", clips[0].path)
-    key = ("silent", SILENCE, [(clip.start, clip.end, clip.channel) for clip in clips])
-    if (known := cache.read(file, key)) is not None:
-        return known.astype(bool).tolist()
-    found = {position: not _varies(samples) for position, samples in read_clips(clips)}
-    silent = [found[position] for position in range(len(clips))]
-    cache.write(file, key, np.array(silent))
-    return silent
+    cache, file, key = FeatureCache(), Clip("", path), ("silent", SILENCE, spans)
+    silent = cache.read(file, key)
+    if silent is None:
+        silent = np.zeros(len(clips))
+        for position, samples in read_clips(clips):
+            silent[position] = not _varies(samples)
+        cache.write(file, key, silent)
+    return silent.astype(bool).tolist()
 
 
 def _read(path: Path, options: AudioOptions) -> Manifest:
+    files, folder = reading.list_files(path)
     if path.is_dir():
-        return _from_files(_folder_contents(path), path)
-    files, folder = ([path], path.parent) if path.exists() else paths.expand_wildcard(path)
-    first = next((file for file in files if not is_blank(file)), None)
-    if first is None or find_reader(first, options):
+        return _from_files(_recordings_among(files, folder), folder)
+    first = next((file for file in files if not reading.is_blank(file)), None)
+    if first is None or reading.find_reader(first, options):
         return _from_annotations(files, folder, path, options)
     if first.suffix.lower() in (".scp", *TABLE_SUFFIXES) and not is_frame_file(first):
         if path.exists():
@@ -245,25 +225,24 @@ def _refuse_unread(path: Path) -> None:
         ) from error
 
 
-def _folder_contents(folder: Path) -> list[Path]:
+def _recordings_among(files: list[Path], folder: Path) -> list[Path]:
     """Recordings; failing those, files of frames; failing those, folders of video frames."""
-    files = paths.visible_files(folder)
     images = paths.with_suffixes(files, paths.IMAGE_SUFFIXES)
-    found = (
+    recordings = (
         paths.with_suffixes(files, paths.RECORDING_SUFFIXES)
         or [file for file in files if is_frame_file(file)]
         or list(dict.fromkeys(image.parent for image in images))
     )
-    if not found:
+    if not recordings:
         raise InputError(
             f"{folder}: the folder holds no recording ({listing(paths.AUDIO_SUFFIXES, 4)}). "
             "Check the path, or list files with other suffixes in a manifest."
         )
-    return found
+    return recordings
 
 
 def _from_table(path: Path, options: AudioOptions) -> Manifest:
-    if is_blank(path):
+    if reading.is_blank(path):
         return _from_annotations([path], path.parent, path, options)
     read = read_kaldi_list if path.suffix.lower() == ".scp" else open_table
     return Manifest(*table_clips(read(path, options), options))
@@ -278,8 +257,9 @@ def _from_tables(files: list[Path], folder: Path, source: Path, options: AudioOp
         frames.append(part.rows.assign(item=prefix + part.rows["item"]))
         notes += part.notes
         blank += part.blank
-    frame = pd.concat(frames).rename(columns={"label": options.label_column or "label"})
-    return Manifest(clips, Table.from_frame(frame, source, options), brief(notes), blank)
+    return Manifest(
+        clips, _as_table(pd.concat(frames), source, options), reading.brief(notes), blank
+    )
 
 
 def _from_files(files: list[Path], folder: Path) -> Manifest:
@@ -297,33 +277,24 @@ def _from_annotations(
     files: list[Path], folder: Path, source: Path, options: AudioOptions
 ) -> Manifest:
     stems = _from_files(files, folder).items
-    marked, notes = read_annotations(files, list(stems), options)
-    clips = [clip for clip, _ in marked]
-    rows = [(clip.item, label) for clip, label in marked]
-    frame = pd.DataFrame(rows, columns=["item", options.label_column or "label"], dtype="str")
-    blank = [clip.start is None for clip in clips]
-    return Manifest(clips, Table.from_frame(frame, source, options), notes, blank)
+    spans, notes = reading.read_annotations(files, list(stems), options)
+    table = _as_table(spans[["item", "label"]].astype("str"), source, options)
+    return Manifest(span_clips(spans), table, notes, spans.start.isna().tolist())
 
 
-def _clip_faults(clips: list[Clip], info: AudioInfo, options: AudioOptions) -> list[str | None]:
-    """What is wrong with each clip of one file."""
-    faults = [_span_fault(clip, info, options) for clip in clips]
-    in_range = [position for position, fault in enumerate(faults) if fault is None]
-    silent = find_silent([clips[position] for position in in_range], info)
-    for position in compress(in_range, silent):
-        faults[position] = "it is silent."
-    return [fault and f"{_name(clip)}: {fault}" for clip, fault in zip(clips, faults, strict=True)]
+def _as_table(rows: pd.DataFrame, source: Path, options: AudioOptions) -> Table:
+    """With the labels under the heading that --label_column will look for."""
+    rows = rows.rename(columns={"label": options.label_column or "label"})
+    return Table.from_frame(rows, source, options)
 
 
 def _name(clip: Clip) -> str:
-    return (
-        str(clip.path)
-        if clip.start is None
-        else f"{clip.path}, item {clip.item} at {clip.start:g} s"
-    )
+    if clip.start is None:
+        return str(clip.path)
+    return f"{clip.path}, item {clip.item} at {clip.start:g} s"
 
 
-def _span_fault(clip: Clip, info: AudioInfo, options: AudioOptions) -> str | None:
+def _span_fault(clip: Clip, info: AudioInfo, min_samples: int) -> str | None:
     start = clip.start or 0.0
     end = info.seconds if clip.end is None else clip.end
     if max(start, end) > info.seconds + SPAN_TOLERANCE:
@@ -331,11 +302,12 @@ def _span_fault(clip: Clip, info: AudioInfo, options: AudioOptions) -> str | Non
             f"the span reaches {max(start, end):g} s, outside the file's {info.seconds:g} s. If a "
             "manifest's times are not seconds in this file, see --rename."
         )
-    seconds = max(min(end, info.seconds) - start, 0)
+    seconds = min(end, info.seconds) - start
     if seconds <= 0:
         return "it has no length."
-    if info.rate and (samples := round(seconds * info.rate)) < options.min_samples:
-        return f"it is too short: {samples} samples, against --min_samples {options.min_samples}."
+    samples = round(seconds * info.rate)
+    if info.rate and samples < min_samples:
+        return f"it is too short: {samples} samples, against --min_samples {min_samples}."
     if info.rate and clip.channel is not None and clip.channel >= info.channels:
         return (
             f"there is no channel {clip.channel + 1}; the file has {info.channels}. Correct it, "
@@ -349,8 +321,8 @@ def _file_is_silent(path: Path) -> bool:
 
     Floating-point ones are read through, for NaN.
     """
-    with open_media(path) as container:
-        stream = audio_stream(container, path)
+    with media.open_media(path) as container:
+        stream = media.audio_stream(container, path)
         if not stream.codec_context.name.startswith("pcm_f"):
             return not any(_varies(frame.to_ndarray()) for frame in container.decode(stream))
     return not sum(map(_varies, stream_audio(path)))

@@ -1,9 +1,7 @@
 """A table as a list of clips: the role of each of its columns, and each row's id."""
 
-import math
 from contextlib import suppress
-from dataclasses import replace
-from itertools import compress
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -11,22 +9,16 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchcrowd.data import names, paths
+from torchcrowd.data import names, paths, spans
 from torchcrowd.data.annotations.marks import NO_CALL
 from torchcrowd.data.audio import Clip, probe
 from torchcrowd.data.cells import NOT_A_NUMBER, Table
-from torchcrowd.data.locating import find_recording, is_foreign, refuse_shared, served_names
+from torchcrowd.data.locating import find_moved, find_recording, refuse_shared
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.paths import read_text
-from torchcrowd.data.span_columns import (
-    names_times,
-    read_boxes,
-    read_channels,
-    read_times,
-    refuse_headerless,
-)
 from torchcrowd.errors import InputError, listing
+from torchcrowd.options import subset
 
+NO_LABEL = ["", *NOT_A_NUMBER]
 _PATH_NAMES = (
     *names.PATH,
     "audiofilepath",
@@ -38,118 +30,104 @@ _PATH_NAMES = (
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class ManifestOptions(AudioOptions):
+    """With the two flags of ratings that also apply to a manifest, where a command has them."""
+
+    annotator_column: str | None = None
+    ignore_columns: list[str] | None = None
+
+
 def table_clips(
-    table: Table,
-    options: AudioOptions,
+    table: Table, options: AudioOptions
 ) -> tuple[list[Clip], Table, list[str], list[bool]]:
     """The clips; the table, with their ids in a column `item`; notes; and which rows are blank.
 
     Several raters' rows may share a clip. A row without times and label is blank: it says that its
     recording was checked and found empty.
     """
-    table = _renamed(table, options.rename or {})
+    flags = subset(options, ManifestOptions)
+    table = _renamed(table, flags.rename or {})
     if table.find(_PATH_NAMES) is None:
-        table = _with_own_recording(table, options)
+        table = _with_own_recording(table, flags.audio)
     table = _labelled_by(table, ["event_label"])
     notes = list(table.notes)
     path_column = table.find(_PATH_NAMES) or "path"
-    written = table.filled(path_column).tolist()
-    local = _locate(table, written, path_column, options, notes)
-    files = [local[name] for name in written]
-    places, part_roles = _places(table, files)
+    written = table.filled(path_column)
+    files = written.map(_locate(table, written, flags.audio, notes))
+    ignored = [table.find([name]) for name in flags.ignore_columns or []]
+    rows, span_roles = spans.read_spans(_without(table, ignored), lambda: _rates(files))
+    rows["path"] = files
+    span_numbers = rows.groupby(list(rows), sort=False, dropna=False).ngroup()
 
     label = label_column(table)
-    untimed = np.array([start is None for _, start, *_ in places], bool)
     blank = np.zeros(len(table), bool)
-    if label and any(role.startswith("start") for role in part_roles.values()):
-        blank = untimed & table.text(label).isin(["", *NOT_A_NUMBER]).to_numpy()
+    if label and any(role.startswith("start") for role in span_roles):
+        blank = (rows.start.isna() & table.text(label).isin(NO_LABEL)).to_numpy()
 
     id_column = _id_column(table, [path_column, label])
-    rater = annotator_column(table)
-    given = table.text(id_column) if id_column is not None else pd.Series([""] * len(table))
+    rater = table.find([flags.annotator_column or "annotator", *names.ANNOTATOR])
+    ids = table.text(id_column) if id_column is not None else pd.Series("", rows.index)
     if id_column is not None:
-        table.refuse_blanks(id_column, np.flatnonzero((given == "") & ~blank))
-    if (given == "").any():
-        from_paths = _ids_from_paths(written, places, rated=rater is not None)
-        given = given.mask(given == "", pd.Series(from_paths))
-    ids = given.tolist()
-    named = {"item": id_column, "path": path_column} | {
-        role: column for column, role in part_roles.items()
-    }
-    named |= {"label": label, "annotator": rater, "group": table.find(names.GROUP)}
-    notes.insert(
-        0,
-        table.describe_roles(
-            "a manifest", {role: [column] for role, column in named.items() if column}
-        ),
-    )
-    others = [column for column in table.columns if column and column not in named.values()]
-    if untimed.all():
-        _check_shared_files(
-            table,
-            ids if id_column or rater else list(range(len(ids))),
-            places,
-            others,
-            options,
-            notes,
-        )
+        table.refuse_blanks(id_column, np.flatnonzero((ids == "") & ~blank))
+    # With raters, rows of the very same span are one item.
+    row_numbers = rows.index.to_series()
+    if not ids.all():
+        stems = written.map({name: _without_suffix(name) for name in written.unique()})
+        if rows.start.notna().any() or rows.channel.notna().any():
+            stems = spans.numbered_ids(stems, span_numbers if rater else row_numbers)
+        ids = ids.mask(ids == "", stems)
+    rows["item"] = ids
 
-    kept = [
-        position
-        for position, column in enumerate(table.columns)
-        if column not in (id_column, "item")
-    ]
-    table = replace(
-        table, cells=table.cells.select(kept).append_column("item", pa.array(ids, pa.string()))
-    )
-    rows = list(zip(ids, places, strict=True))
-    distinct = ~pd.Series(rows).duplicated().to_numpy() if rater else np.ones(len(rows), bool)
+    roles = {"item": id_column, "path": path_column, **span_roles}
+    roles.update(label=label, annotator=rater, group=table.find(names.GROUP))
+    described = {role: [column] for role, column in roles.items() if column}
+    notes.insert(0, table.describe_roles("a manifest", described))
+    if rows.start.isna().all():
+        items = pd.DataFrame(
+            {"id": ids if id_column or rater else row_numbers, "span": span_numbers}
+        )
+        others = _without(table, ["", *roles.values()])
+        notes += _shared_files(others, items.drop_duplicates().span, asked=flags.rename is not None)
+
+    cells = _without(table, [id_column, "item"]).cells
+    table = replace(table, cells=cells.append_column("item", pa.array(ids, pa.string())))
+    distinct = ~rows.duplicated().to_numpy() if rater else np.ones(len(rows), bool)
     remedy = (
         "Give each row its own id, or name several columns with --item_column. "
         "If these are labels, name their column with --label_column."
     )
     table.keep(distinct).unique_ids("item", remedy)
-    clips = [Clip(item, *place) for item, place in compress(rows, distinct)]
-    return clips, table, notes, blank.tolist()
+    return spans.span_clips(rows[distinct]), table, notes, blank.tolist()
 
 
 def label_column(table: Table) -> str | None:
-    return table.find(
-        [getattr(table.options, "label_column", None) or "label", *names.MANIFEST_LABEL]
-    )
-
-
-def annotator_column(table: Table) -> str | None:
-    chosen = getattr(table.options, "annotator_column", None)
-    return table.find([chosen or "annotator", *names.ANNOTATOR])
+    return table.find([table.options.label_column or "label", *names.MANIFEST_LABEL])
 
 
 def read_kaldi_list(path: Path, options: AudioOptions) -> Table:
     """A wav.scp: an id and a path to a line."""
-    lines = [
-        line.strip().split(maxsplit=1)
-        for line in read_text(path, options.encoding).splitlines()
-        if line.strip()
-    ]
-    if not lines or any(len(line) < 2 or line[1].endswith("|") for line in lines):
+    lines = paths.read_text(path, options.encoding).splitlines()
+    rows = [line.strip().split(maxsplit=1) for line in lines if line.strip()]
+    if not rows or any(len(row) < 2 or row[1].endswith("|") for row in rows):
         raise InputError(
             f"{path}: a Kaldi list needs an id and a file on each line; its commands are never "
             "run. Write a manifest with the columns item and path."
         )
-    return Table.from_frame(pd.DataFrame(lines, columns=["item", "path"]), path, options)
+    return Table.from_frame(pd.DataFrame(rows, columns=["item", "path"]), path, options)
+
+
+def _without(table: Table, columns: list[str | None]) -> Table:
+    kept = [position for position, name in enumerate(table.columns) if name not in columns]
+    return replace(table, cells=table.cells.select(kept))
 
 
 def _renamed(table: Table, renaming: dict[str, str]) -> Table:
-    """One flag serves --audio and --queries, so a name that this table lacks is no fault; the
-    printed roles show it.
-    """
-    found = {column: new for old, new in renaming.items() if (column := table.find([old]))}
-    taken = {names.name_key(new) for new in found.values()}
-    headings = [
-        found.get(column) or (f"old {column}" if names.name_key(column) in taken else column)
-        for column in table.columns
-    ]
-    return replace(table, cells=table.cells.rename_columns(headings)) if found else table
+    """One flag serves --audio and --queries, so a name that this table lacks is no fault."""
+    renamed = {column: new for old, new in renaming.items() if (column := table.find([old]))}
+    displaced = {column: f"old {column}" for column in names.among(table.columns, renamed.values())}
+    headings = [(displaced | renamed).get(column, column) for column in table.columns]
+    return replace(table, cells=table.cells.rename_columns(headings))
 
 
 def _labelled_by(table: Table, headings: list[str]) -> Table:
@@ -161,25 +139,23 @@ def _labelled_by(table: Table, headings: list[str]) -> Table:
     return replace(_renamed(table, {column: "label"}), notes=notes)
 
 
-def _with_own_recording(table: Table, options: AudioOptions) -> Table:
-    """A table of spans without paths describes the recording that it is named after, as annotation
-    files do.
-    """
-    recording = find_recording(table.path, (), options)
-    if recording is None or not names_times(table.columns):
-        refuse_headerless(table)
+def _with_own_recording(table: Table, audio: Path | None) -> Table:
+    """A table of spans without paths describes the recording that it is named after."""
+    recording = find_recording(table.path, (), audio)
+    if recording is None or not spans.names_times(table.columns):
+        spans.refuse_headerless(table)
         raise InputError(
             f"{table}: a manifest needs a column called path; the header reads "
             f"{listing(table.columns)}. Name it with --rename '{{its_name: path}}', or give the "
             "folder of recordings instead. If it lists the spans of one recording, put that "
             "beside it, under the same name."
         )
-    times = read_times(table, lambda: _rates([recording]), points=True)
+    starts, ends, _ = spans.read_times(table, lambda: _rates(pd.Series([recording])), points=True)
     # DAS lists each `name` that was not heard, without times, and BirdNET's species may be nocall.
-    unheard = ~(times.ends > 0) & ~(times.starts > 0) & bool(table.find(["name"]))
+    unheard = ~(ends > 0) & ~(starts > 0) & bool(table.find(["name"]))
     if species := table.find(["Common name"]):
         unheard |= (table.text(species) == NO_CALL).to_numpy()
-    points = (times.starts == times.ends) & ~unheard
+    points = (starts == ends) & ~unheard
     cells = [pc.if_else(unheard, None, column) for column in table.cells.columns]
     beside = recording.parent == table.path.absolute().parent
     written = pa.repeat(recording.name if beside else str(recording.absolute()), len(table))
@@ -191,71 +167,40 @@ def _with_own_recording(table: Table, options: AudioOptions) -> Table:
 
 
 def _locate(
-    table: Table,
-    written: list[str],
-    column: str,
-    options: AudioOptions,
-    notes: list[str],
-) -> dict[str, Path]:
+    table: Table, written: pd.Series, audio: Path | None, notes: list[str]
+) -> dict[str, str]:
+    """The local file for each path of a column."""
     folder = table.path.absolute().parent
     local, moved = {}, {}
-    for name in dict.fromkeys(written):
-        here = paths.local_path(folder, name) if paths.is_local(name) else None
-        found = is_foreign(name, folder) and find_recording(table.path, served_names(name), options)
-        if found:
-            here = moved[name] = found.absolute()
-        if here is None:
+    for position, name in written.drop_duplicates().items():
+        if file := find_moved(table.path, name, audio):
+            local[name] = moved[name] = str(file.absolute())
+        elif paths.is_local(name):
+            local[name] = str(paths.local_path(folder, name))
+        else:
             raise InputError(
-                f"{table.place(written.index(name), column)}: {name} is not a local file. "
+                f"{table.place(position, written.name)}: {name} is not a local file. "
                 "Download it, and give its path relative to the manifest."
             )
-        local[name] = here
     if moved:
-        places = set(moved.values())
-        refuse_shared((table.path, name, place) for name, place in local.items() if place in places)
-        name, place = next(iter(moved.items()))
+        files = set(moved.values())
+        refuse_shared(
+            (table.path, name, Path(file)) for name, file in local.items() if file in files
+        )
+        example = next(iter(moved))
         notes.append(
-            f"{len(moved):,} recordings are not where {table.path.name} says, but near it: {name} "
-            f"is {place}."
+            f"{len(moved):,} recordings are not where {table.path.name} says, but near it: "
+            f"{example} is {moved[example]}."
         )
     return local
 
 
-def _places(table: Table, files: list[Path]) -> tuple[list[tuple], dict[str, str]]:
-    """Each row's file, start, end, channel, low and high, as a `Clip` has them; and the columns'
-    roles.
-    """
-    ignored = {table.find([name]) for name in getattr(table.options, "ignore_columns", None) or []}
-    table = replace(
-        table,
-        cells=table.cells.select(
-            [k for k, name in enumerate(table.columns) if name not in ignored]
-        ),
-    )
-    times = read_times(table, lambda: _rates(files))
-    channels, channel_role = read_channels(table)
-    lows, highs, box_roles = read_boxes(table)
-    columns = (
-        files,
-        _optional(times.starts),
-        _optional(times.ends),
-        channels,
-        _optional(lows),
-        _optional(highs),
-    )
-    return list(zip(*columns, strict=True)), times.roles | channel_role | box_roles
-
-
-def _rates(files: list[Path]) -> np.ndarray:
+def _rates(files: pd.Series) -> np.ndarray:
     rates = dict.fromkeys(files, 1)
     for file in rates:
         with suppress(InputError):  # the check of the clips names a bad recording
-            rates[file] = probe(file).rate
-    return np.array([rates[file] for file in files])
-
-
-def _optional(numbers: np.ndarray) -> list[float | None]:
-    return [None if math.isnan(number) else number for number in numbers.tolist()]
+            rates[file] = probe(Path(file)).rate
+    return files.map(rates).to_numpy()
 
 
 def _id_column(table: Table, taken: list[str | None]) -> str | None:
@@ -266,47 +211,32 @@ def _id_column(table: Table, taken: list[str | None]) -> str | None:
     return None if names.is_index(item) and table.text(item).str.isdigit().all() else item
 
 
-def _ids_from_paths(written: list[str], places: list[tuple], *, rated: bool) -> list[str]:
-    """The parts of a file are `path#1`, `path#2` and so on.
+def _without_suffix(written: str) -> str:
+    path = PurePosixPath(written.replace("\\", "/"))
+    return str(path).removesuffix(path.suffix)
 
-    With raters, rows of the very same part are one item.
+
+def _shared_files(table: Table, files: pd.Series, *, asked: bool) -> list[str]:
+    """A note on items that are one whole file. `files` numbers each item's, under its row.
+
+    Most likely their spans stand in the columns of `table`, which were not read. If those could
+    hold times, this stops, unless the user `asked` for such a reading with --rename.
     """
-    files = [PurePosixPath(path.replace("\\", "/")) for path in written]
-    ids = pd.Series([str(path).removesuffix(path.suffix) for path in files])
-    if any(start is not None or channel is not None for _, start, _, channel, *_ in places):
-        parts = pd.Series(pd.factorize(pd.Series(places))[0] if rated else range(len(ids)))
-        ids += "#" + parts.groupby(ids).rank(method="dense").astype(int).astype(str)
-    return ids.tolist()
-
-
-def _check_shared_files(
-    table: Table,
-    ids: list,
-    places: list[tuple],
-    others: list[str],
-    options: AudioOptions,
-    notes: list[str],
-) -> None:
-    """Several items that are one whole file: most likely their spans stand in columns that were not
-    read.
-    """
-    rows = pd.DataFrame({"id": ids, "place": pd.factorize(pd.Series(places))[0]}).drop_duplicates()
-    if (shared := rows.place[rows.place.duplicated(keep=False)]).empty:
-        return
+    shared = files[files.duplicated(keep=False)]
+    if shared.empty:
+        return []
     fact = f"{table}: {len(shared):,} items share a file with another, and have no span"
     suspects = []
-    for column in (column for column in others if table.columns.count(column) == 1):
+    for column in pd.Index(table.columns).drop_duplicates(keep=False):
         cells = table.text(column)[shared.index]
-        if (
-            cells.str.fullmatch(r"[-0-9.,:eE ]*").all()
-            and cells.groupby(shared).nunique().max() > 1
-        ):
+        is_numeric = cells.str.fullmatch(r"[-0-9.,:eE ]*").all()
+        if is_numeric and cells.groupby(shared).nunique().max() > 1:
             suspects.append(column)
-    if suspects and options.rename is None:
+    if suspects and not asked:
         first, second = [*suspects, "another"][:2]
         raise InputError(
             f"{fact}, though they differ in {listing(suspects)}. Say which columns place them, as "
             f"in --rename '{{{first}: start_s, {second}: end_s}}' (or duration_s, or channel; _ms "
             "or _samples for other units). If each item is the whole file, pass --rename '{}'."
         )
-    notes.append(f"{fact}, so they are the same sound.")
+    return [f"{fact}, so they are the same sound."]

@@ -41,6 +41,9 @@ class TableOptions(Options):
         None, "Regular expression; ids are matched on its first group or whole match."
     )
     ignore_case: bool = option(False, "Match the ids of items and of raters whatever their case.")
+    label_column: str | None = option(
+        None, "Column of labels, where it is not `label` or another usual name."
+    )
 
     @property
     def item_columns(self) -> list[str]:
@@ -57,16 +60,7 @@ class TableOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelColumnOptions(TableOptions):
-    """Shared by ratings and manifests, since either may hold the labels."""
-
-    label_column: str | None = option(
-        None, "Column of labels, where it is not `label` or another usual name."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class LabelOptions(LabelColumnOptions):
+class LabelOptions(TableOptions):
     """How ratings are laid out and coded."""
 
     labels: Path | list[Path] | None = option(
@@ -119,7 +113,7 @@ class LabelOptions(LabelColumnOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AudioOptions(LabelColumnOptions):
+class AudioOptions(TableOptions):
     """Which recordings to use, and what to do about bad ones."""
 
     audio: Path | None = option(

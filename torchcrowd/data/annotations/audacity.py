@@ -1,20 +1,11 @@
-"""Files of a span to a line: Audacity's labels, which BirdNET writes too, and TIMIT's phones and
-words.
-"""
+"""Files of a span to a line: Audacity's labels, which BirdNET writes too, and TIMIT's words."""
 
 import re
-from dataclasses import replace
+from collections import defaultdict
+from math import isnan
 from pathlib import Path
 
-from torchcrowd.data.annotations.marks import (
-    NO_CALL,
-    Annotation,
-    Export,
-    Span,
-    UnusableError,
-    by_channel,
-)
-from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.annotations.marks import NO_CALL, Annotation, Export, Row, UnusableError
 from torchcrowd.data.paths import read_text
 
 _NUMBER = r" *(-?[0-9]+(?:[.,][0-9]*)?(?:[eE][-+]?[0-9]+)?) *"
@@ -28,65 +19,63 @@ _OUR_SCORE = re.compile(r" ?\(score -?[0-9][-+.e0-9]*\)$")
 _CHANNEL = re.compile(r".+\.channel([1-9][0-9]*)")
 
 
-def read(path: Path, options: AudioOptions) -> Annotation:
-    channel = int(named[1]) - 1 if (named := _CHANNEL.fullmatch(path.stem)) else None
-    spans: list[Span] = []
-    scored = False
-    for number, line in _lines(path, options):
+def read(path: Path, encoding: str) -> Annotation:
+    named = _CHANNEL.fullmatch(path.stem)
+    channel = int(named[1]) - 1 if named else None
+    spans: list[Row] = []
+    notes = []
+    for number, line in _lines(path, encoding):
         if match := LABEL_LINE.fullmatch(line):
-            label = _OUR_SCORE.sub("", (match[3] or match[5] or "").strip())
-            if match[5] != NO_CALL:
-                spans.append(Span(_number(match[1]), _number(match[2]), label, channel=channel))
-            scored |= match[6] is not None
+            start, end, text, _, species, confidence = match.groups()
+            label = _OUR_SCORE.sub("", (text or species or "").strip())
+            if species != NO_CALL:
+                spans.append(
+                    {
+                        "start": _number(start),
+                        "end": _number(end),
+                        "label": label,
+                        "channel": channel,
+                    }
+                )
+            if confidence:
+                notes = ["The number after each label, BirdNET's confidence, is unused."]
         elif spans and (match := FREQUENCY_LINE.fullmatch(line)):
-            low, high = _number(match[1]), _number(match[2])  # -1 is Audacity's "no limit"
-            spans[-1] = replace(
-                spans[-1], low=low if low > 0 else None, high=high if high > 0 else None
-            )
+            spans[-1].update(low_hz=_number(match[1]), high_hz=_number(match[2]))
         else:
             raise UnusableError(
                 f"{path}, line {number}: expected start, end and label between tabs. Correct the "
                 "line."
             )
-    notes = ["The number after each label, BirdNET's confidence, is unused."] if scored else []
     return Annotation(spans, notes)
 
 
-def read_timit(path: Path, options: AudioOptions) -> Annotation:
+def read_timit(path: Path, encoding: str) -> Annotation:
     spans = []
-    for number, line in _lines(path, options):
+    for number, line in _lines(path, encoding):
         if not (match := TIMIT_LINE.fullmatch(line)):
             raise UnusableError(
                 f"{path}, line {number}: expected first sample, last sample and label. Correct it."
             )
-        spans.append(Span(int(match[1]), int(match[2]), match[3]))
+        spans.append({"start": int(match[1]), "end": int(match[2]), "label": match[3]})
     return Annotation(spans, in_samples=True)
 
 
 def write(export: Export) -> list[Path]:
-    """Labels have no channel, so each channel gets a label track: `name.channel2.txt`.
-
-    A score follows its label.
-    """
-    written = []
-    for channel, spans in by_channel(export.spans).items():
-        lines = []
-        for span in spans:
-            score = "" if span.score is None else f" (score {span.score:.3g})"
-            lines.append(f"{span.start:.6f}\t{span.end:.6f}\t{span.label}{score}\n")
-            if span.high is not None:
-                lines.append(f"\\\t{span.low or 0:.6f}\t{span.high:.6f}\n")
-        written.append(
-            export.path
-            if channel is None
-            else export.path.with_suffix(f".channel{channel + 1}.txt")
-        )
-        written[-1].write_text("".join(lines), "utf-8")
-    return written
+    """Labels have no channel, so each channel gets a label track: `name.channel2.txt`."""
+    tracks: dict[str, list[str]] = defaultdict(list)
+    for span in export.spans:
+        lines = tracks[f".channel{span['channel']}.txt" if span["channel"] else ".txt"]
+        score = "" if isnan(span["score"]) else f" (score {span['score']:.3g})"
+        lines.append(f"{span['start']:.6f}\t{span['end']:.6f}\t{span['label']}{score}\n")
+        if span["high_hz"]:
+            lines.append(f"\\\t{span['low_hz']:.6f}\t{span['high_hz']:.6f}\n")
+    for suffix, lines in tracks.items():
+        export.path.with_suffix(suffix).write_text("".join(lines), "utf-8")
+    return list(map(export.path.with_suffix, tracks))
 
 
-def _lines(path: Path, options: AudioOptions) -> list[tuple[int, str]]:
-    lines = re.split(r"\r\n?|\n", read_text(path, options.encoding))
+def _lines(path: Path, encoding: str) -> list[tuple[int, str]]:
+    lines = re.split(r"\r\n?|\n", read_text(path, encoding))
     return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
 
 

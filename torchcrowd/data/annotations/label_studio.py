@@ -1,5 +1,4 @@
-"""Label Studio's exports as a plain table: a row per annotation or, where spans are marked, per
-span.
+"""Label Studio's exports as a plain table, with a row per annotation or per marked span.
 
 Its CSV and JSON-MIN exports hold JSON in their cells. Its full JSON is first brought to that same
 form.
@@ -8,6 +7,7 @@ form.
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -19,9 +19,11 @@ from torchcrowd.data import names
 from torchcrowd.data.cells import Column, Table
 from torchcrowd.data.locating import UPLOAD, served_path
 from torchcrowd.data.paths import RECORDING_SUFFIXES, is_local
+from torchcrowd.data.spans import numbered_ids
 
 _ANSWER_KEYS = ("labels", "choices", "rating", "number", "taxonomy", "text")
 _SPAN_KEYS = ["start", "end", "channel"]
+_SpanAnswers = dict[tuple, dict[str, str]]  # by (row, start, end, channel), then by question
 
 
 def are_tasks(records: list[dict[str, Any]]) -> bool:
@@ -75,8 +77,8 @@ def unpacked(table: Table) -> Table:
     packed = [column for column in table.columns if _holds_json(table.cells[column])]
     if not packed and table.find(["annotation_id"]) is None:
         return table
-    frame = pd.DataFrame({column: table.text(column) for column in table.columns})
-    spans: dict[tuple[Any, ...], dict[str, str]] = {}
+    frame = table.frame(table.columns)
+    spans: _SpanAnswers = {}
     for column in packed:
         frame[column] = [
             _unpack(cell, row, column, spans) for row, cell in enumerate(frame[column])
@@ -85,7 +87,7 @@ def unpacked(table: Table) -> Table:
     media = next((column for column in frame if _names_recordings(frame[column])), None)
     if spans:
         notes.append(f"{table}: a row per marked span.")
-        frame = _span_rows(frame, spans, getattr(table.options, "label_column", None))
+        frame = _span_rows(frame, spans, table.options.label_column)
     if media is not None:
         frame = _with_recordings(frame, media, table, numbered=bool(spans))
         notes.append(f"{table}: the recordings, and so the items, are named by the column {media}.")
@@ -99,14 +101,11 @@ def _holds_json(cells: Column) -> bool:
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
-    return [
-        entry
-        for entry in (value if isinstance(value, list) else [value])
-        if isinstance(entry, dict)
-    ]
+    entries = value if isinstance(value, list) else [value]
+    return [entry for entry in entries if isinstance(entry, dict)]
 
 
-def _unpack(cell: str, row: int, column: str, spans: dict[tuple[Any, ...], dict[str, str]]) -> str:
+def _unpack(cell: str, row: int, column: str, spans: _SpanAnswers) -> str:
     """The cell's answer about the whole recording. Its answers about spans are added to `spans`."""
     try:
         values = _objects(json.loads(cell, parse_float=str, parse_int=str))
@@ -135,20 +134,17 @@ def _spell(answer: Any) -> str:
     )
 
 
-def _span_rows(
-    frame: pd.DataFrame, spans: dict[tuple[Any, ...], dict[str, str]], chosen: str | None
-) -> pd.DataFrame:
+def _span_rows(frame: pd.DataFrame, spans: _SpanAnswers, chosen: str | None) -> pd.DataFrame:
     """Indexed by the annotation's row. A sole question about spans is their `label`.
 
     An annotation that marks nothing gets a row of blanks: its recording was checked.
     """
     marked = {key[0] for key in spans}
     spans = spans | {(row, "", "", "0"): {} for row in range(len(frame)) if row not in marked}
-    keys = sorted(spans, key=lambda key: key[0])
-    rows = [key[0] for key in keys]
-    times = pd.DataFrame([key[1:] for key in keys], rows, _SPAN_KEYS)
-    answers = pd.DataFrame([spans[key] for key in keys], rows).fillna("")
-    others = frame.drop(columns=[*answers, *_SPAN_KEYS], errors="ignore").iloc[rows]
+    keys = sorted(spans, key=itemgetter(0))
+    times = pd.DataFrame(keys, columns=["row", *_SPAN_KEYS]).set_index("row")
+    answers = pd.DataFrame(map(spans.get, keys), times.index).fillna("")
+    others = frame.drop(columns=[*answers, *_SPAN_KEYS], errors="ignore").iloc[times.index]
     if answers.shape[1] == 1 and chosen not in answers:
         others = others.rename(columns={"label": "recording_label"})
         answers.columns = ["label"]
@@ -186,11 +182,8 @@ def _with_recordings(
     recordings = recordings.mask(written.groupby(recordings).transform("nunique") > 1, written)
     item = frame[media].map(recordings).str.replace(r"\.\w+$", "", regex=True)
     if numbered:
-        places = frame.filter(regex="^(start|end|channel.*)$").assign(item=item)
-        span = places.groupby(list(places), sort=False).ngroup()
-        item = (
-            item + "#" + span.groupby(item.to_numpy()).rank(method="dense").astype(int).astype(str)
-        )
-    elif (own := table.find(["item"])) is not None:
-        item = frame[own]
+        spans = frame.filter(regex="^(start|end|channel.*)$").assign(item=item)
+        item = numbered_ids(item, spans.groupby(list(spans), sort=False).ngroup())
+    elif column := table.find(["item"]):
+        item = frame[column]
     return frame.assign(item=item, path=frame[media]).drop(columns=list({media} - {"item", "path"}))

@@ -1,21 +1,31 @@
-"""What every kind of annotation file holds: labelled spans, often in tiers."""
+"""What every kind of annotation file holds: labelled spans, often in tiers.
+
+Readers and writers pass spans as the rows of a span table, each a dict. A corpus has thousands of
+small files, and a DataFrame for each would cost more than parsing it.
+"""
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, count
+from collections.abc import Collection, Iterable, Sequence
+from itertools import count
+from math import isnan
+from operator import itemgetter
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from torchcrowd.data.names import name_key
 from torchcrowd.errors import InputError, listing
+
+Row = dict[str, Any]
+Link = tuple[str, ...]
+"""The paths that a file gives for a recording, best first; none if it is named after it."""
 
 TIER = "torchcrowd"
 NO_CALL = "nocall"  # BirdNET's species for a recording in which it found nothing
 _OUR_TIER = re.compile(
     rf"(?P<family>{TIER}(?: [0-9]+)?)(?: channel (?P<channel>[1-9][0-9]*))?(?: \([0-9]+\))?"
 )
-_DETAIL_TIER = re.compile(rf"{_OUR_TIER.pattern} (?:score|Hz)")
+DETAIL_TIER = re.compile(rf"{_OUR_TIER.pattern} (?:score|Hz)")
+time_order = itemgetter("start", "end", "label")
 
 
 class UnusableError(InputError):
@@ -25,75 +35,48 @@ class UnusableError(InputError):
     """
 
 
-@dataclass(frozen=True)
-class Span:
-    """Seconds in a recording.
+class Annotation(NamedTuple):
+    """One file's spans, with `start`, `end`, `label`, and any of `link`, `channel` and the box.
 
-    `recording` lists the paths that the file gives for it, best first, if it gives any.
+    `checked` are the recordings that the file describes, even if it marks nothing in them.
+    `flag` picks among the `offered` tiers or columns, and `guess` is the one taken without it.
+    `domain` is the time that the file says it covers. With `in_samples`, times count samples.
     """
 
-    start: float
-    end: float
-    label: str
-    recording: tuple[str, ...] = ()
-    channel: int | None = None
-    low: float | None = None
-    high: float | None = None
-    score: float | None = None
-
-    def __lt__(self, other: "Span") -> bool:
-        return (self.start, self.end, self.label) < (other.start, other.end, other.label)
-
-
-@dataclass(frozen=True)
-class Annotation:
-    """One file's spans. `flag` picks among the `offered` tiers or columns; `guess` is the one taken
-    without it.
-
-    `domain` is the time that the file says it covers. With `in_samples`, the spans' times count
-    samples. `checked` has the paths of recordings that the file names without marking a span in
-    them.
-    """
-
-    spans: list[Span]
-    notes: list[str] = field(default_factory=list)
+    spans: list[Row]
+    notes: Sequence[str] = ()
+    checked: Sequence[Link] = ()
     offered: Sequence[str] = ()
     guess: str | None = None
     flag: str = "--tier"
     domain: tuple[float, float] | None = None
     in_samples: bool = False
-    checked: Sequence[tuple[str, ...]] = ()
 
 
-@dataclass(frozen=True)
-class Export:
-    """One recording's spans. They are written to `path`, and opened from the folder `home`.
+class OwnFile(NamedTuple):
+    """A user's TextGrid or ELAN file. `origin` is its time in seconds as the recording begins."""
 
-    `base` is the user's own file, whose tiers are copied before ours.
+    path: Path
+    recording: Path
+    origin: float
+    encoding: str
+
+
+class Export(NamedTuple):
+    """One recording's spans, to be written to `path` and opened from the folder `home`.
+
+    They are in time order, and as files have them: `channel` counts from 1, and 0 stands for the
+    mix or for no frequency limit. `base` is the user's file, whose tiers are copied before ours.
     """
 
-    spans: list[Span]
+    spans: list[Row]
     recording: Path
-    seconds: float
     path: Path
     home: Path
-    base: "OwnFile | None" = None
+    base: OwnFile | None = None
 
 
-@dataclass(frozen=True)
-class OwnFile:
-    """A user's TextGrid or ELAN file.
-
-    `origin` is its time, in seconds, at the recording's first sample.
-    """
-
-    path: Path
-    recording: Path
-    origin: float = 0.0
-    encoding: str = "utf-8"
-
-
-def tier_choices(tiers: Collection[str]) -> list[str]:
+def tier_choices(tiers: Iterable[str]) -> list[str]:
     """The tiers of our own exports count as one."""
     return list(dict.fromkeys(map(_family, tiers)))
 
@@ -107,19 +90,18 @@ def choose_tiers(path: Path, tiers: Collection[str], wanted: str | None) -> list
                 f"{path}: there are several tiers ({listing(choices)}). Choose one with --tier."
             )
         return list(tiers)
-    alike = [
-        name for name in choices if name_key(name) in (name_key(wanted), name_key(f"{wanted}s"))
-    ]
-    if wanted not in choices and len(alike) != 1:
+    keys = name_key(wanted), name_key(f"{wanted}s")
+    alike = [wanted] if wanted in choices else [name for name in choices if name_key(name) in keys]
+    if len(alike) != 1:
         raise UnusableError(
             f"{path}: no tier of intervals is called {wanted}. Its tiers are "
             f"{listing(choices) or 'none'}; see --tier."
         )
-    return [tier for tier in tiers if _family(tier) == (wanted if wanted in choices else alike[0])]
+    return [tier for tier in tiers if _family(tier) in alike]
 
 
-def tier_note(chosen: Collection[str], tiers: Collection[str]) -> list[str]:
-    unused = tier_choices([tier for tier in tiers if tier not in chosen])
+def tier_note(chosen: Collection[str], tiers: Iterable[str]) -> list[str]:
+    unused = tier_choices(tier for tier in tiers if tier not in chosen)
     rest = f" Unused tiers: {listing(unused)}." if unused else ""
     return [f"Spans come from the tier {listing(tier_choices(chosen))}.{rest}"] if chosen else []
 
@@ -129,56 +111,36 @@ def tier_channel(tier: str) -> int | None:
     return int(match["channel"]) - 1 if match and match["channel"] else None
 
 
-def by_channel(spans: Sequence[Span]) -> dict[int | None, list[Span]]:
-    """Sorted spans, for formats that have no place for a channel."""
-    channels = defaultdict(list)
-    for span in sorted(spans):
-        channels[span.channel].append(span)
-    return dict(sorted(channels.items(), key=lambda pair: -1 if pair[0] is None else pair[0]))
-
-
-def spread_over_tiers(spans: Sequence[Span], taken: Collection[str] = ()) -> dict[str, list[Span]]:
-    """A tier for each channel. One cannot hold overlapping intervals, so they go to
-    `torchcrowd (2)` and so on.
+def spread_over_tiers(spans: Iterable[Row], taken: Iterable[str]) -> dict[str, list[Row]]:
+    """A tier for each channel. Intervals that overlap in it go to `torchcrowd (2)` and so on.
 
     If the `taken` names hold an earlier export, which the user may have corrected, this one is
     `torchcrowd 2`.
     """
-    families = chain([TIER], (f"{TIER} {number}" for number in count(2)))
-    family = next(name for name in families if not any(_family(tier) == name for tier in taken))
-    named: dict[str, list[Span]] = {}
-    for channel, members in by_channel(spans).items():
-        tiers: list[list[Span]] = []
-        for span in members:
-            if (free := next((tier for tier in tiers if tier[-1].end <= span.start), None)) is None:
-                tiers.append([span])
-            else:
-                free.append(span)
-        name = family if channel is None else f"{family} channel {channel + 1}"
-        named |= {
-            name if number == 1 else f"{name} ({number})": tier
-            for number, tier in enumerate(tiers, 1)
-        }
-    return named
+    families = tier_choices(taken)
+    family, number = TIER, 1
+    while family in families:
+        number += 1
+        family = f"{TIER} {number}"
+    tiers: dict[str, list[Row]] = {}
+    for span in sorted(spans, key=itemgetter("channel", "start", "end", "label")):
+        name = f"{family} channel {span['channel']}" if span["channel"] else family
+        for number in count(1):
+            tier = tiers.setdefault(name if number == 1 else f"{name} ({number})", [])
+            if not tier or tier[-1]["end"] <= span["start"]:
+                tier.append(span)
+                break
+    return tiers
 
 
-def detail_tiers(name: str, spans: Sequence[Span]) -> dict[str, list[str]]:
-    """A text for each span, in the tiers that go with the tier `name`: an interval has no place for
-    numbers.
-    """
-    scores = ["" if span.score is None else f"{span.score:.3g}" for span in spans]
-    bands = ["" if span.high is None else f"{span.low or 0:.0f}-{span.high:.0f}" for span in spans]
-    return {
-        f"{name} {detail}": texts
-        for detail, texts in (("score", scores), ("Hz", bands))
-        if any(texts)
-    }
-
-
-def is_detail(tier: str) -> bool:
-    return bool(_DETAIL_TIER.fullmatch(tier))
+def detail_tiers(name: str, spans: Sequence[Row]) -> dict[str, list[str]]:
+    """A text for each span in the tiers that go with `name`: an interval holds no numbers."""
+    scores = ["" if isnan(span["score"]) else f"{span['score']:.3g}" for span in spans]
+    bands = [f"{s['low_hz']:.0f}-{s['high_hz']:.0f}" if s["high_hz"] else "" for s in spans]
+    tiers = {f"{name} score": scores, f"{name} Hz": bands}
+    return {heading: texts for heading, texts in tiers.items() if any(texts)}
 
 
 def _family(tier: str) -> str:
-    match = _OUR_TIER.fullmatch(tier) or _DETAIL_TIER.fullmatch(tier)
+    match = _OUR_TIER.fullmatch(tier) or DETAIL_TIER.fullmatch(tier)
     return match["family"] if match else tier

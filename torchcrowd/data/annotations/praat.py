@@ -6,30 +6,29 @@ after `!`, are comments. So do we.
 
 import re
 from collections import deque
-from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from torchcrowd.data.annotations import marks
-from torchcrowd.data.annotations.marks import Annotation, Export, Span, UnusableError
-from torchcrowd.data.options import AudioOptions
+from torchcrowd.data.annotations.marks import Annotation, Export, Row, UnusableError
 from torchcrowd.data.paths import read_bytes, read_text
 
 _TOKEN = re.compile(
     r'"(?P<text>(?:[^"]+|"")*+)"|!.*|(?P<number>[-+]?\.?[0-9][^\s"!]*)|\[[^\]\n"]*\]|[^\s="\[]+'
 )
 _CHRONOLOGICAL = "Praat chronological TextGrid text file"
-_TIMES = {"IntervalTier": 2, "TextTier": 1}  # in each entry
+_INTERVALS, _POINTS = "IntervalTier", "TextTier"
 _DECIMALS = 6
 
 
-@dataclass
-class _Tier:
+class _Tier(NamedTuple):
     kind: str
     name: str
-    domain: tuple[float, float]
-    spans: list[Span] = field(default_factory=list)
+    first: float
+    last: float
+    spans: list[Row]
 
 
 class _Stream:
@@ -58,123 +57,116 @@ class _Stream:
         return str(self.values.popleft())
 
     def tier(self) -> _Tier:
-        tier = _Tier(self.text(), self.text(), (self.number(), self.number()))
-        if tier.kind not in _TIMES:
+        tier = _Tier(self.text(), self.text(), self.number(), self.number(), [])
+        if tier.kind not in (_INTERVALS, _POINTS):
             raise ValueError(f"{tier.kind} is no kind of tier")
         return tier
 
     def entry(self, tier: _Tier) -> None:
-        times = [self.number() for _ in range(_TIMES[tier.kind])]
-        tier.spans.append(
-            Span(times[0], times[-1], self.text(), channel=marks.tier_channel(tier.name))
-        )
+        start = self.number()
+        end = self.number() if tier.kind == _INTERVALS else start
+        tier.spans.append({"start": start, "end": end, "label": self.text()})
 
 
-def read(path: Path, options: AudioOptions) -> Annotation:
-    """The labelled intervals of one tier."""
-    domain, tiers = _load(path, options.encoding)
-    tiers = [tier for tier in tiers if not marks.is_detail(tier.name)]
-    intervals = [tier for tier in tiers if tier.kind == "IntervalTier"] or tiers
-    chosen = marks.choose_tiers(path, [tier.name for tier in intervals], options.tier)
+def read(path: Path, wanted: str | None, encoding: str) -> Annotation:
+    """The labelled intervals of one tier, and any points."""
+    domain, tiers = load(path, encoding)
+    tiers = [tier for tier in tiers if not marks.DETAIL_TIER.fullmatch(tier.name)]
+    intervals = [tier for tier in tiers if tier.kind == _INTERVALS] or tiers
+    chosen = marks.choose_tiers(path, [tier.name for tier in intervals], wanted)
     spans = [
-        replace(span, label=span.label.strip())
+        span | {"label": span["label"].strip(), "channel": marks.tier_channel(tier.name)}
         for tier in intervals
         if tier.name in chosen
         for span in tier.spans
+        if span["label"].strip() or span["start"] == span["end"]
     ]
-    labelled = sorted(span for span in spans if span.label or span.start == span.end)
-    return Annotation(
-        labelled, marks.tier_note(chosen, [tier.name for tier in tiers]), domain=domain
-    )
-
-
-def read_domain(path: Path, options: AudioOptions) -> tuple[float, float]:
-    return _load(path, options.encoding)[0]
+    notes = marks.tier_note(chosen, [tier.name for tier in tiers])
+    return Annotation(sorted(spans, key=marks.time_order), notes, domain=domain)
 
 
 def write(export: Export) -> list[Path]:
     """The long text form. A grid of the user's keeps its domain, so spans are cut at its ends."""
     if export.base:
-        (first, last), tiers = _load(export.base.path, export.base.encoding)
+        (first, last), tiers = load(export.base.path, export.base.encoding)
     else:
-        first, last, tiers = 0.0, max(export.seconds, *(span.end for span in export.spans)), []
-    origin = export.base.origin if export.base else 0.0
+        first, last = 0.0, max(max(span["seconds"], span["end"]) for span in export.spans)
+        tiers = []
     spans = []
     for span in export.spans:
-        start, end = (
-            min(max(round(time + origin, _DECIMALS), first), last)
-            for time in (span.start, span.end)
-        )
+        start = max(round(span["start"], _DECIMALS), first)
+        end = min(round(span["end"], _DECIMALS), last)
         if start < end:
-            spans.append(replace(span, start=start, end=end))
+            spans.append(span | {"start": start, "end": end})
     for name, members in marks.spread_over_tiers(spans, [tier.name for tier in tiers]).items():
-        for heading, texts in {
-            name: [span.label for span in members],
-            **marks.detail_tiers(name, members),
-        }.items():
-            marked = [replace(span, label=text) for span, text in zip(members, texts, strict=True)]
-            tiers.append(
-                _Tier("IntervalTier", heading, (first, last), _with_blanks(marked, first, last))
-            )
-    lines = [
-        'File type = "ooTextFile"',
-        'Object class = "TextGrid"',
-        "",
-        *_fields(0, xmin=first, xmax=last),
-    ]
-    lines += ["tiers? <exists> ", f"size = {len(tiers)} ", "item []: "]
-    for number, tier in enumerate(tiers, 1):
-        lines += [f"    item [{number}]:", *_tier_lines(tier)]
-    export.path.write_text("\n".join(lines) + "\n", "utf-8")
+        tiers.append(_gapless_tier(name, first, last, members))
+        for heading, texts in marks.detail_tiers(name, members).items():
+            details = [span | {"label": text} for span, text in zip(members, texts, strict=True)]
+            tiers.append(_gapless_tier(heading, first, last, details))
+    header = (
+        'File type = "ooTextFile"\nObject class = "TextGrid"\n\n'
+        f"xmin = {_time(first)} \nxmax = {_time(last)} \n"
+        f"tiers? <exists> \nsize = {len(tiers)} \nitem []: \n"
+    )
+    items = [_tier_text(number, tier) for number, tier in enumerate(tiers, 1)]
+    export.path.write_text(header + "".join(items), "utf-8")
     return [export.path]
 
 
-def _with_blanks(spans: list[Span], first: float, last: float) -> list[Span]:
-    """An interval tier has no gaps."""
-    gaps = zip(
-        [first, *(span.end for span in spans)], [*(span.start for span in spans), last], strict=True
-    )
-    return sorted([*spans, *(Span(start, end, "") for start, end in gaps if start < end)])
-
-
-def _tier_lines(tier: _Tier) -> list[str]:
-    entries = "intervals" if tier.kind == "IntervalTier" else "points"
-    lines = _fields(
-        2, **{"class": tier.kind}, name=tier.name, xmin=tier.domain[0], xmax=tier.domain[1]
-    )
-    lines.append(f"        {entries}: size = {len(tier.spans)} ")
-    for number, span in enumerate(tier.spans, 1):
-        lines.append(f"        {entries} [{number}]:")
-        if entries == "intervals":
-            lines += _fields(3, xmin=span.start, xmax=span.end, text=span.label)
-        else:
-            lines += _fields(3, number=span.start, mark=span.label)
-    return lines
-
-
-def _fields(depth: int, **values: str | float) -> list[str]:
-    return [f"{'    ' * depth}{name} = {_written(value)} " for name, value in values.items()]
-
-
-def _written(value: str | float) -> str:
-    """Times have no exponent, which praatio's users could not read."""
-    if isinstance(value, str):
-        return '"' + value.replace('"', '""') + '"'
-    return np.format_float_positional(value, trim="-")
-
-
-def _load(path: Path, encoding: str) -> tuple[tuple[float, float], list[_Tier]]:
+def load(path: Path, encoding: str) -> tuple[tuple[float, float], list[_Tier]]:
+    """The grid's time domain, and its tiers."""
     if read_bytes(path, 12) == b"ooBinaryFile":
         raise UnusableError(
             f"{path}: binary TextGrids are not read. Open it in Praat and save it as a text file."
         )
-    text = read_text(path, encoding)
+    text = re.sub(r"\r\n?", "\n", read_text(path, encoding))
     try:
-        return _parse(_Stream(re.sub(r"\r\n?", "\n", text)))
+        return _parse(_Stream(text))
     except (ValueError, ZeroDivisionError) as error:
         raise UnusableError(
             f"{path}: not a complete TextGrid: {error}. Restore the file."
         ) from error
+
+
+def _gapless_tier(name: str, first: float, last: float, spans: list[Row]) -> _Tier:
+    """Blank intervals fill the time between the spans."""
+    intervals = []
+    reached = first
+    for span in spans:
+        intervals += [{"start": reached, "end": span["start"], "label": ""}, span]
+        reached = span["end"]
+    intervals.append({"start": reached, "end": last, "label": ""})
+    return _Tier(_INTERVALS, name, first, last, [i for i in intervals if i["start"] < i["end"]])
+
+
+def _tier_text(number: int, tier: _Tier) -> str:
+    entries = "intervals" if tier.kind == _INTERVALS else "points"
+    text = (
+        f"    item [{number}]:\n"
+        f"        class = {_quoted(tier.kind)} \n"
+        f"        name = {_quoted(tier.name)} \n"
+        f"        xmin = {_time(tier.first)} \n"
+        f"        xmax = {_time(tier.last)} \n"
+        f"        {entries}: size = {len(tier.spans)} \n"
+    )
+    for position, span in enumerate(tier.spans, 1):
+        start, end, label = _time(span["start"]), _time(span["end"]), _quoted(span["label"])
+        text += f"        {entries} [{position}]:\n"
+        if tier.kind == _INTERVALS:
+            text += f"            xmin = {start} \n            xmax = {end} \n"
+            text += f"            text = {label} \n"
+        else:
+            text += f"            number = {start} \n            mark = {label} \n"
+    return text
+
+
+def _time(seconds: float) -> str:
+    """Without an exponent, which praatio's users could not read."""
+    return np.format_float_positional(seconds, trim="-")
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"'
 
 
 def _parse(stream: _Stream) -> tuple[tuple[float, float], list[_Tier]]:
@@ -186,13 +178,15 @@ def _parse(stream: _Stream) -> tuple[tuple[float, float], list[_Tier]]:
     if chronological:
         tiers = [stream.tier() for _ in range(count)]
         while stream.values:
-            if not 1 <= (number := int(stream.number())) <= count:
+            number = int(stream.number())
+            if not 1 <= number <= count:
                 raise ValueError(f"there is no tier {number}")
             stream.entry(tiers[number - 1])
         return domain, tiers
     tiers = []
     while stream.values or len(tiers) < count:
-        tiers.append(tier := stream.tier())
+        tier = stream.tier()
+        tiers.append(tier)
         size = stream.number()
         try:
             # Scripts miscount, so the size only serves to tell a file that was cut.
@@ -201,7 +195,7 @@ def _parse(stream: _Stream) -> tuple[tuple[float, float], list[_Tier]]:
         except ValueError:
             if stream.values:
                 raise
-        reached = tier.spans[-1].end if tier.spans else domain[0]
+        reached = tier.spans[-1]["end"] if tier.spans else domain[0]
         if len(tier.spans) < size and not stream.values and reached < domain[1]:
             raise ValueError(f"the tier {tier.name} breaks off at {reached:g} s")
     return domain, tiers

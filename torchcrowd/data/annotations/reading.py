@@ -1,11 +1,10 @@
-"""Time spans from annotation files and tables: as clips, and as the alignments that score search
-and discovery.
-"""
+"""Spans from annotation files, and the alignments that score search and discovery."""
 
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +12,22 @@ import pandas as pd
 
 from torchcrowd.data import paths
 from torchcrowd.data.annotations import audacity, elan, praat, raven
-from torchcrowd.data.annotations.marks import Annotation, Span, UnusableError
-from torchcrowd.data.audio import AudioInfo, Clip, probe
+from torchcrowd.data.annotations.marks import Annotation, Link, Row, UnusableError
+from torchcrowd.data.audio import probe
 from torchcrowd.data.cells import Table
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.ids import match_ids, near_matches
 from torchcrowd.data.locating import expected_place, find_recording, refuse_shared
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.paths import plain_suffix, read_bytes, read_text
-from torchcrowd.data.span_columns import names_times, read_times, refuse_headerless
+from torchcrowd.data.spans import (
+    BOX_COLUMNS,
+    SPAN_COLUMNS,
+    names_times,
+    read_times,
+    refuse_headerless,
+)
 from torchcrowd.data.tables import WORKBOOK_SUFFIXES, open_table
 from torchcrowd.errors import InputError, listing
-
-Reader = Callable[[Path, AudioOptions], Annotation]
 
 TIMIT_RATE = 16_000
 # A grid may miss its recording's length by so many seconds, or by such a share: codecs pad, and
@@ -34,36 +36,51 @@ GRID_TOLERANCE, GRID_SHARE = 0.1, 0.01
 
 _HEAD_BYTES = 1 << 14
 _COLUMNS = ["item", "start", "end", "label"]
-_BY_SUFFIX: dict[str, Reader] = {".textgrid": praat.read, ".eaf": elan.read}
 _TEXT_SUFFIXES = (".txt", ".tsv", ".csv")
 _TIMIT_SUFFIXES = {"word": ".wrd", "phone": ".phn"}
 
 
-def find_reader(path: Path, options: AudioOptions) -> Reader | None:
-    """Raven and Audacity share .txt with tables and frames, so their first lines tell."""
-    suffix = plain_suffix(path)
-    if suffix in WORKBOOK_SUFFIXES:
-        return raven.read if raven.is_header(open_table(path, options).columns) else None
+def list_files(source: Path) -> tuple[list[Path], Path]:
+    """The files of a folder, a file or a wildcard, and the folder below which they are named."""
+    if source.is_dir():
+        return paths.visible_files(source), source
+    return ([source], source.parent) if source.exists() else paths.expand_wildcard(source)
+
+
+def find_reader(
+    path: Path, options: AudioOptions, *, linked: bool = True
+) -> Callable[[], Annotation] | None:
+    """What reads the file, if it is an annotation file. `linked` is as in `elan.read`.
+
+    Raven and Audacity share .txt with tables and frames, so their first lines tell.
+    """
+    suffix = paths.plain_suffix(path)
+    if suffix == ".textgrid":
+        return partial(praat.read, path, options.tier, options.encoding)
+    if suffix == ".eaf":
+        return partial(elan.read, path, options.tier, options.media, linked=linked)
+    if suffix in WORKBOOK_SUFFIXES and raven.is_header(open_table(path, options).columns):
+        return partial(raven.read, path, options)
     if suffix not in (*_TEXT_SUFFIXES, *_TIMIT_SUFFIXES.values()):
-        return _BY_SUFFIX.get(suffix)
-    first, *others = _first_lines(path) or [""]
-    if suffix not in _TEXT_SUFFIXES:
-        return audacity.read_timit if audacity.TIMIT_LINE.fullmatch(first) else None
-    if any(raven.is_header(_cells(line)) for line in (first, *others)):
-        return raven.read
-    if not audacity.LABEL_LINE.fullmatch(first):
         return None
-    # Labels that are numbers look like frames of three values, unless their recording lies beside
-    # them.
-    only_numbers = is_frame_file(path) and not any(
-        re.search(r"[\\f-mo-z]", line, re.IGNORECASE) for line in others
-    )
-    return audacity.read if not only_numbers or find_recording(path, (), options) else None
+    lines = _first_lines(path) or [""]
+    if suffix not in _TEXT_SUFFIXES:
+        is_timit = audacity.TIMIT_LINE.fullmatch(lines[0])
+        return partial(audacity.read_timit, path, options.encoding) if is_timit else None
+    if any(raven.is_header(_cells(line)) for line in lines):
+        return partial(raven.read, path, options)
+    if not audacity.LABEL_LINE.fullmatch(lines[0]):
+        return None
+    # Labels that are numbers look like frames of three values, unless their recording is near.
+    has_words = re.search(r"[\\f-mo-z]", "".join(lines[1:]), re.IGNORECASE)
+    if has_words or not is_frame_file(path) or find_recording(path, (), options.audio):
+        return partial(audacity.read, path, options.encoding)
+    return None
 
 
 def is_blank(path: Path) -> bool:
     """For a recording without marks, Audacity exports an empty file, and others only a header."""
-    if plain_suffix(path) not in _TEXT_SUFFIXES:
+    if paths.plain_suffix(path) not in _TEXT_SUFFIXES:
         return False
     headers = [names_times(_cells(line)) for line in _first_lines(path) if any(_cells(line))]
     only_header = sum(headers) == 1 and headers[-1] and path.stat().st_size < _HEAD_BYTES
@@ -72,55 +89,53 @@ def is_blank(path: Path) -> bool:
 
 def read_annotations(
     files: Sequence[Path], stems: Sequence[str], options: AudioOptions
-) -> tuple[list[tuple[Clip, str]], list[str]]:
-    """The marked spans as the clips `stem#1`, `stem#2`, ..., with their labels; and notes.
+) -> tuple[pd.DataFrame, list[str]]:
+    """A span table with `label`, whose items are `stem#1`, `stem#2` and so on; and notes.
 
-    A recording that was checked and found empty is a clip without times, and its label is blank.
+    A recording that was checked and found empty has a row without times or label.
     """
     notes: list[str] = []
-    marked, faults, found = [], [], []
+    rows, faults, claims = [], [], []
     annotations = {}
     for path, stem in zip(files, stems, strict=True):
         try:
             annotation = _read(path, options)
-            recordings = _recordings(path, annotation, options)
-            spans = _in_recording(path, annotation, next(iter(recordings.values()), None), notes)
+            links = dict.fromkeys(span.get("link", ()) for span in annotation.spans)
+            recordings = {link: _recording(path, link, options.audio) for link in links}
+            spans = _in_seconds(path, annotation, recordings.get(()), notes)
         except UnusableError as error:
             faults.append(str(error))
             continue
         annotations[path] = annotation
         notes += annotation.notes
-        found += [
-            (path, max(written, key=len), place) for written, place in recordings.items() if written
+        claims += [(path, max(link, key=len), file) for link, file in recordings.items() if link]
+        marks = [
+            span | {"path": recordings[span.get("link", ())]}
+            for span in spans
+            if span["start"] != span["end"]
         ]
-        regions = [span for span in spans if span.start != span.end]
-        if points := len(spans) - len(regions):
+        if points := len(spans) - len(marks):
             notes.append(f"{path}: {points:,} points have no length, so give no clip.")
-        for number, span in enumerate(regions, 1):
-            where = (
-                recordings[span.recording],
-                span.start,
-                span.end,
-                span.channel,
-                span.low,
-                span.high,
-            )
-            marked.append((Clip(f"{stem}#{number}", *where), span.label))
-        unmarked = dict.fromkeys(w for w in annotation.checked or [()] if w not in recordings)
-        for number, written in enumerate(unmarked, len(regions) + 1):
-            if recording := find_recording(path, written, options):
-                marked.append((Clip(f"{stem}#{number}", recording.absolute()), ""))
+        for link in dict.fromkeys(annotation.checked or [()]):
+            if link in links:
+                continue
+            if recording := find_recording(path, link, options.audio):
+                marks.append({"path": recording.absolute(), "label": ""})
             else:
                 notes.append(f"{path} marks nothing in a recording that was not found.")
-    if faults and not (options.skip_bad and marked):
-        skip = "\nOr pass --skip_bad true to go on with the other files." if marked else ""
+        rows += [mark | {"item": f"{stem}#{number}"} for number, mark in enumerate(marks, 1)]
+    if faults and not (options.skip_bad and rows):
+        skip = "\nOr pass --skip_bad true to go on with the other files." if rows else ""
         raise InputError("\n".join(faults[:100]) + skip)
-    refuse_shared(found)
+    refuse_shared(claims)
     _refuse_mixed_guesses(annotations)
     notes = brief(notes)
     if faults:
         notes.append("\n  ".join([f"{len(faults):,} annotation files are left out:", *faults]))
-    return marked, notes
+    table = pd.DataFrame(rows, columns=[*SPAN_COLUMNS, "label"])
+    # Raven writes 0 for no limit, and Audacity -1.
+    table[BOX_COLUMNS] = table[BOX_COLUMNS].where(table[BOX_COLUMNS] > 0)
+    return table, notes
 
 
 def brief(notes: list[str]) -> list[str]:
@@ -132,37 +147,31 @@ def brief(notes: list[str]) -> list[str]:
 
 
 def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOptions) -> pd.DataFrame:
-    """The columns item, start, end and label, for those of `items` that are aligned, under those
-    ids.
+    """A span table with `label`, for those of `items` that are aligned.
 
     `unit` is "word" or "phone": the column of a table, or the tier (also in the plural) of TextGrid
     or ELAN files.
     """
+    files, folder = list_files(path)
     if path.is_dir():
-        files = paths.visible_files(path)
-        files = paths.with_suffixes(files, tuple(_BY_SUFFIX)) or paths.with_suffixes(
-            files, (_TIMIT_SUFFIXES[unit],)
-        )
-        rows = _aligned_tiers(files, path, unit, options)
-    elif not path.exists():
-        rows = _aligned_tiers(*paths.expand_wildcard(path), unit, options)
-    elif find_reader(path, options):
-        rows = _aligned_tiers([path], path.parent, unit, options)
-    else:
+        tiered = paths.with_suffixes(files, (".textgrid", ".eaf"))
+        files = tiered or paths.with_suffixes(files, (_TIMIT_SUFFIXES[unit],))
+    if path.is_file() and not find_reader(path, options):
         rows = _aligned_rows(_open_alignments(path, options), unit)
+    else:
+        rows = _aligned_tiers(files, folder, replace(options, tier=unit, label_column=None))
     codes, ids = pd.factorize(rows["item"])
     positions = match_ids(ids, items, options, path)[codes]
-    if not (positions >= 0).any():
+    matched = positions >= 0
+    if not matched.any():
         hint = near_matches(ids, items, options)
         raise InputError(f"{path}: no {unit} belongs to a recording. Check the ids.{hint}")
-    return rows[positions >= 0].assign(item=items[positions[positions >= 0]]).reset_index(drop=True)
+    return rows[matched].assign(item=items[positions[matched]]).reset_index(drop=True)
 
 
 def _first_lines(path: Path) -> list[str]:
-    """The ASCII characters of a few lines that are not blank: enough to tell a format, whatever the
-    encoding.
-    """
-    head = read_bytes(path, _HEAD_BYTES).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf")
+    """The ASCII of a few lines that are not blank: enough to tell a format in any encoding."""
+    head = paths.read_bytes(path, _HEAD_BYTES).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf")
     lines = head.lstrip().splitlines()[:20]
     return [line.strip().decode("ascii", "replace") for line in lines if line.strip()]
 
@@ -174,71 +183,60 @@ def _cells(line: str) -> list[str]:
 def _read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotation:
     if is_blank(path):
         return Annotation([])
-    if (reader := find_reader(path, options)) is None:
-        raise InputError(f"{path}: not a Praat, ELAN, Audacity or Raven file. Narrow the wildcard.")
-    return elan.read(path, options, linked=linked) if reader is elan.read else reader(path, options)
+    if read := find_reader(path, options, linked=linked):
+        return read()
+    raise InputError(f"{path}: not a Praat, ELAN, Audacity or Raven file. Narrow the wildcard.")
 
 
-def _recordings(
-    path: Path, annotation: Annotation, options: AudioOptions
-) -> dict[tuple[str, ...], Path]:
-    recordings = {}
-    for written in dict.fromkeys(span.recording for span in annotation.spans):
-        if (found := find_recording(path, written, options)) is None:
-            place = expected_place(path, written)
-            raise UnusableError(
-                f"{path}: its recording was not found. Put it in the same folder, as {place}."
-            )
-        recordings[written] = found.absolute()
-    return recordings
+def _recording(path: Path, link: Link, audio: Path | None) -> Path:
+    if recording := find_recording(path, link, audio):
+        return recording.absolute()
+    raise UnusableError(
+        f"{path}: its recording was not found. Put it in the same folder, as "
+        f"{expected_place(path, link)}."
+    )
 
 
-def _in_recording(
+def _in_seconds(
     path: Path, annotation: Annotation, recording: Path | None, notes: list[str]
-) -> list[Span]:
-    """The spans in seconds from the recording's beginning."""
+) -> list[Row]:
+    """The spans in seconds from the recording's beginning. They are changed in place."""
     info = None
     if recording and (annotation.domain or annotation.in_samples):
         with suppress(InputError):  # the check of the clips names a bad recording
             info = probe(recording)
-    spans = annotation.spans
-    if annotation.in_samples:
-        rate = info.rate if info else TIMIT_RATE
-        spans = [replace(span, start=span.start / rate, end=span.end / rate) for span in spans]
-    elif (
-        info and annotation.domain and (origin := grid_origin(path, annotation.domain, info, notes))
-    ):
-        spans = [
-            replace(span, start=round(span.start - origin, 9), end=round(span.end - origin, 9))
-            for span in spans
-        ]
-    if wrong := [span for span in spans if not 0 <= span.start <= span.end]:
-        span = wrong[0]
-        raise UnusableError(
-            f"{path}: the span '{span.label}' runs from {span.start:g} to {span.end:g} s. Correct "
-            "it."
-        )
-    return spans
+    origin = (
+        info and annotation.domain and grid_origin(path, annotation.domain, info.seconds, notes)
+    )
+    for span in annotation.spans:
+        for edge in "start", "end":
+            if annotation.in_samples:
+                span[edge] /= info.rate if info else TIMIT_RATE
+            elif origin:
+                span[edge] = round(span[edge] - origin, 9)
+        if not 0 <= span["start"] <= span["end"]:
+            raise UnusableError(
+                f"{path}: the span '{span['label']}' runs from {span['start']:g} to "
+                f"{span['end']:g} s. Correct it."
+            )
+    return annotation.spans
 
 
-def grid_origin(
-    path: Path, domain: tuple[float, float], info: AudioInfo, notes: list[str]
-) -> float:
-    """The grid's time at the first sample.
+def grid_origin(path: Path, domain: tuple[float, float], seconds: float, notes: list[str]) -> float:
+    """The grid's time at the first sample of a recording of so many `seconds`.
 
     Praat's "Extract part" keeps the old times, which a WAV file cannot.
     """
     first, last = domain
-    tolerance = max(GRID_TOLERANCE, GRID_SHARE * info.seconds)
-    misfit_kept, misfit_shifted = abs(last - info.seconds), abs(last - first - info.seconds)
+    tolerance = max(GRID_TOLERANCE, GRID_SHARE * seconds)
+    misfit_kept, misfit_shifted = abs(last - seconds), abs(last - first - seconds)
     sizes = (
-        f"{path}: the grid runs from {first:g} to {last:g} s, and its recording lasts "
-        f"{info.seconds:g} s"
+        f"{path}: the grid runs from {first:g} to {last:g} s, and its recording lasts {seconds:g} s"
     )
     if misfit_shifted < min(misfit_kept, GRID_TOLERANCE):
         notes.append(f"{sizes}, so times are counted from {first:g} s.")
         return first
-    if first < -tolerance or last > info.seconds + tolerance:
+    if first < -tolerance or last > seconds + tolerance:
         raise UnusableError(
             f"{sizes}, so its times are not this recording's. Put the recording that it was made "
             "for beside it, or cut the grid to the same part with Praat's Extract part."
@@ -250,30 +248,26 @@ def grid_origin(
 
 def _refuse_mixed_guesses(annotations: dict[Path, Annotation]) -> None:
     """Where the calls are left blank, the only filled tier or column is something else."""
-    guesses = {
-        found.guess: path for path, found in annotations.items() if found.guess and found.spans
-    }
-    for path, found in annotations.items():
-        if found.guess and (
-            rivals := [name for name in found.offered if name in guesses and name != found.guess]
-        ):
-            raise InputError(
-                f"{path} has its labels in {found.guess}, but {guesses[rivals[0]]} in {rivals[0]}. "
-                f"Choose one with {found.flag}."
-            )
+    guessed = {path: file for path, file in annotations.items() if file.guess}
+    guesses = {file.guess: path for path, file in guessed.items() if file.spans}
+    for path, file in guessed.items():
+        for rival in file.offered:
+            if rival in guesses and rival != file.guess:
+                raise InputError(
+                    f"{path} has its labels in {file.guess}, but {guesses[rival]} in {rival}. "
+                    f"Choose one with {file.flag}."
+                )
 
 
-def _aligned_tiers(
-    files: list[Path], folder: Path, unit: str, options: AudioOptions
-) -> pd.DataFrame:
+def _aligned_tiers(files: list[Path], folder: Path, options: AudioOptions) -> pd.DataFrame:
     rows = []
     for file in files:
-        annotation = _read(file, replace(options, tier=unit, label_column=None), linked=False)
-        own_clock = annotation.in_samples or (annotation.domain and annotation.domain[0])
-        recording = find_recording(file, (), options) if own_clock else None
+        annotation = _read(file, options, linked=False)
+        has_own_clock = annotation.in_samples or (annotation.domain and annotation.domain[0])
+        recording = find_recording(file, (), options.audio) if has_own_clock else None
         item = paths.item_of(file, folder)
-        spans = _in_recording(file, annotation, recording, [])
-        rows += [(item, span.start, span.end, paths.compose(span.label)) for span in spans]
+        for span in _in_seconds(file, annotation, recording, []):
+            rows.append(span | {"item": item, "label": paths.compose(span["label"])})
     return pd.DataFrame(rows, columns=_COLUMNS).query("start < end")
 
 
@@ -281,28 +275,24 @@ def _open_alignments(path: Path, options: AudioOptions) -> Table:
     """ZeroSpeech's .wrd and .phn files have our four columns between spaces, and no header."""
     if path.suffix.lower() not in _TIMIT_SUFFIXES.values():
         return open_table(path, options)
-    lines = [
-        line.split(maxsplit=3)
-        for line in read_text(path, options.encoding).splitlines()
-        if line.strip()
-    ]
-    return Table.from_frame(
-        pd.DataFrame([[*line, "", "", ""][:4] for line in lines], columns=_COLUMNS), path, options
-    )
+    lines = paths.read_text(path, options.encoding).splitlines()
+    rows = [[*line.split(maxsplit=3), "", "", ""][:4] for line in lines if line.strip()]
+    return Table.from_frame(pd.DataFrame(rows, columns=_COLUMNS), path, options)
 
 
 def _aligned_rows(table: Table, unit: str) -> pd.DataFrame:
     if label := table.find([unit, f"{unit}s", "label", "text"]):
         table = table.keep((table.text(label) != "").to_numpy())
-    if label is None or not (times := read_times(table)).roles:
+        starts, ends, roles = read_times(table)
+    if not (label and roles):
         refuse_headerless(table)
         raise InputError(
             f"{table}: it needs the columns item, start, end and {unit}, not "
             f"{listing(table.columns)}."
         )
-    if len(untimed := np.flatnonzero(np.isnan(times.ends))):
+    if len(untimed := np.flatnonzero(np.isnan(ends))):
         raise InputError(
             f"{table.place(untimed[0])}: the {unit} has no end. Give its times, or delete the row."
         )
-    cells = (table.filled(table.item_column()), times.starts, times.ends, table.text(label))
-    return pd.DataFrame(dict(zip(_COLUMNS, cells, strict=True)))
+    items = table.filled(table.item_column())
+    return pd.DataFrame({"item": items, "start": starts, "end": ends, "label": table.text(label)})

@@ -3,19 +3,20 @@
 import os
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path, PurePath, PurePosixPath
-from typing import Any
+from pathlib import Path, PurePosixPath
 
+import numpy as np
 import pandas as pd
 
 from torchcrowd.data.annotations import audacity, elan, praat, raven
-from torchcrowd.data.annotations.marks import TIER, Export, OwnFile, Span
+from torchcrowd.data.annotations.marks import TIER, Export, OwnFile, time_order
 from torchcrowd.data.annotations.own_files import OWN_FORMATS, find_own_files
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.options import AnnotationFormat, ExportOptions
-from torchcrowd.errors import listing
+from torchcrowd.data.spans import SPAN_COLUMNS
+from torchcrowd.errors import InputError, listing
 
 _WRITERS = {
     "textgrid": (praat.write, ".TextGrid"),
@@ -58,88 +59,71 @@ def write_annotations(
     home: Path | None = None,
     add_to: Sequence[OwnFile] = (),
 ) -> list[Path]:
-    """Write `folder/<format>/<recording>.torchcrowd.<suffix>`, and `folder/zerospeech.txt`; return
-    the files.
+    """Write `folder/<format>/<recording>.torchcrowd.<suffix>` and `folder/zerospeech.txt`.
 
-    `spans` has the columns path, item, start, end (seconds in the file) and label. It may have
-    `seconds` (the file's length), `channel` (from 0), `confidence` or `score`, and a frequency box
-    as `low_hz` and `high_hz`. Files are named after recordings, never after ids. If `folder` is yet
-    to be moved, links are made from `home`. The export of a recording that has a file in `add_to`
-    (see `find_own_files`) is a copy of that, with new tiers.
+    `spans` is a span table with a `label`, which may lack the channel and the box. It may have
+    `seconds` (the file's length), and `confidence` or `score`. Files are named after recordings,
+    never after ids. If `folder` is yet to be moved, links are made from `home`. The export of a
+    recording that has a file in `add_to` (see `find_own_files`) is a copy of that, with new tiers.
+    Returns the files.
     """
-    spans = spans.assign(label=spans.label.astype(str).str.replace(r"[\x00-\x1f]", " ", regex=True))
+    rows = spans.reindex(columns=[*SPAN_COLUMNS, "seconds"])
+    rows["label"] = spans.label.astype(str).str.replace(r"[\x00-\x1f]", " ", regex=True)
+    rows["score"] = spans.get("confidence", spans.get("score", np.nan))
+    rows["channel"] = rows.channel.astype("Int64") + 1
+    rows = rows.astype({"start": float, "end": float, "score": float})
+    rows = rows.fillna({"channel": 0, "low_hz": 0, "high_hz": 0, "seconds": 0})
+    if unknown := set(formats) - {*_WRITERS, "zerospeech"}:
+        raise InputError(f"{listing(unknown)}: no such format. Choose from {listing(_WRITERS)}.")
     written = []
     if "zerospeech" in formats:
         folder.mkdir(parents=True, exist_ok=True)
-        written.append(folder / "zerospeech.txt")
-        _write_classes(spans, written[-1])
-    by_recording: dict[Path, list[Span]] = {}
-    lengths = {}
-    score_column = "confidence" if "confidence" in spans else "score"
-    for row in spans.itertuples():
-        recording = Path(os.path.abspath(row.path))  # noqa: PTH100 (removes `..` but keeps a link's own name)
-        channel, *numbers = (
-            _optional(row, name) for name in ("channel", "low_hz", "high_hz", score_column)
-        )
-        span = Span(
-            float(row.start),
-            float(row.end),
-            row.label,
-            (),
-            None if channel is None else int(channel),
-            *numbers,
-        )
-        by_recording.setdefault(recording, []).append(span)
-        lengths[recording] = getattr(row, "seconds", 0.0)
-    bases: dict[Path, dict[str, OwnFile]] = defaultdict(dict)
-    for own in add_to:
-        bases[own.recording.resolve()][OWN_FORMATS[own.path.suffix.lower()]] = own
+        written.append(_write_classes(rows, folder / "zerospeech.txt"))
+
+    by_recording = defaultdict(list)
+    for row in rows.to_dict("records"):
+        # This removes `..`, but keeps a link's own name.
+        by_recording[Path(os.path.abspath(row["path"]))].append(row)  # noqa: PTH100
+    bases = {
+        (file.recording.resolve(), OWN_FORMATS[file.path.suffix.lower()]): file for file in add_to
+    }
     for recording, stem in _stems(list(by_recording)).items():
-        wanted: dict[str, OwnFile | None] = {name: None for name in formats if name != "zerospeech"}
-        for name, base in {**wanted, **bases[recording.resolve()]}.items():
-            write, suffix = _WRITERS[name]
-            path = folder / name / f"{stem}.{TIER}{suffix}"
+        marks = sorted(by_recording[recording], key=time_order)
+        for name, (write, suffix) in _WRITERS.items():
+            base = bases.get((recording.resolve(), name))
+            if not base and name not in formats:
+                continue
+            path = Path(name, f"{stem}.{TIER}{suffix}")
             # Theirs began as an export.
             if base and path.name.casefold() == base.path.name.casefold():
                 path = path.with_suffix(f".2{suffix}")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            opened_in = ((home or folder) / path.relative_to(folder)).parent.resolve()
-            written += write(
-                Export(
-                    by_recording[recording], recording, lengths[recording], path, opened_in, base
-                )
-            )
+            origin = base.origin if base else 0.0
+            shifted = [
+                row | {"start": row["start"] + origin, "end": row["end"] + origin} for row in marks
+            ]
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            opened_in = ((home or folder) / path).parent.resolve()
+            written += write(Export(shifted, recording, folder / path, opened_in, base))
     return written
-
-
-def _optional(row: tuple, name: str) -> Any:
-    value = getattr(row, name, None)
-    return None if pd.isna(value) else value
 
 
 def _stems(recordings: list[Path]) -> dict[Path, str]:
     """Paths below the recordings' common folder. `a.wav` beside `a.flac` keep their suffixes."""
-    if not recordings:
-        return {}
-    names = _below_common_folder(recordings)
-    shared = pd.Index([name.with_suffix("") for name in names]).duplicated(keep=False)
-    return {
-        recording: (name if twin else name.with_suffix("")).as_posix()
-        for recording, name, twin in zip(recordings, names, shared, strict=True)
-    }
-
-
-def _below_common_folder(paths: Sequence[PurePath]) -> list[PurePath]:
-    """Files on several Windows drives have no common folder, so each drive becomes one."""
+    # Files on several Windows drives have no common folder, so each drive becomes one.
     rooted = [
         PurePosixPath("/", re.sub(r"\W+", "_", path.drive).strip("_"), *path.parts[1:])
-        for path in paths
+        for path in recordings
     ]
-    common = posixpath.commonpath([path.parent for path in rooted])
-    return [path.relative_to(common) for path in rooted]
+    common = posixpath.commonpath([str(path.parent) for path in rooted] or ["/"])
+    counts = Counter(path.with_suffix("") for path in rooted)
+    stems = {}
+    for recording, path in zip(recordings, rooted, strict=True):
+        stem = path.with_suffix("")
+        stems[recording] = str((stem if counts[stem] == 1 else path).relative_to(common))
+    return stems
 
 
-def _write_classes(spans: pd.DataFrame, path: Path) -> None:
+def _write_classes(spans: pd.DataFrame, path: Path) -> Path:
     """The ZeroSpeech class file: a numbered class per label, then its members.
 
     Its fields cannot hold spaces.
@@ -151,3 +135,4 @@ def _write_classes(spans: pd.DataFrame, path: Path) -> None:
                 name = re.sub(r"\s", "_", str(item))
                 file.write(f"{name} {start:.4f} {end:.4f}\n")
             file.write("\n")
+    return path
