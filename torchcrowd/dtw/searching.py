@@ -171,14 +171,15 @@ class Searcher:
             hits = self._candidates(depth, np.inf if threshold is None else threshold, groups)
 
         item = self._recording(hits)
-        table = pd.DataFrame({"query": self.labels[hits["word"]], "item": item})
-        for edge in ("start", "end"):
-            table[edge] = hits[edge] - self.offsets[item]
-        table = in_seconds(table.assign(cost=hits["cost"].clip(0)), self.tracks)
+        edges = {edge: hits[edge] - self.offsets[item] for edge in ("start", "end")}
+        columns = {"query": self.labels[hits["word"]], "item": item, **edges}
+        table = in_seconds(pd.DataFrame(columns | {"cost": hits["cost"].clip(0)}), self.tracks)
+        if top_k is None or len(hits) <= top_k:
+            return table
         is_new = pd.Series(True if is_judged is None else ~is_judged(table), table.index)
         lists = [hits["word"]] if groups is None else [hits["word"], np.array(groups, object)[item]]
         ranks = is_new.groupby(lists, dropna=False).cumsum()
-        return table[ranks <= (top_k or np.inf)].reset_index(drop=True)
+        return table[ranks <= top_k].reset_index(drop=True)
 
     @cached_property
     def scales(self) -> pd.DataFrame:
