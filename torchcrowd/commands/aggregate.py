@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from torchcrowd.data.groups import Source, by_file_name
+from torchcrowd.data.groups import Source, by_file_name, find_pairing, find_systems
 from torchcrowd.data.names import name_key
-from torchcrowd.data.pairing import find_pairing, find_systems
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.labels import Labels, read_answers, read_labels
 from torchcrowd.data.sheets.long_table import tables_of

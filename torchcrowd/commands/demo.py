@@ -44,9 +44,8 @@ def run(config: DemoConfig, context: Context) -> Outcome:
 def write_study(folder: Path, voices: int, seed: int) -> None:
     """`audio/`, `ratings.csv`, and the true grades in `gold.csv`."""
     rng = np.random.default_rng(seed)
-    severity = pd.Series(
-        rng.uniform(-0.4, 3.4, voices), [f"voice{number:03d}" for number in range(voices)]
-    )
+    items = pd.Index([f"voice{number:03d}" for number in range(voices)], name="item")
+    severity = pd.Series(rng.uniform(-0.4, 3.4, voices), items)
     (folder / "audio").mkdir(parents=True)
     for item, level in severity.items():
         write_wav(folder / "audio" / f"{item}.wav", graded_vowel(rng, level), RATE)
@@ -60,7 +59,4 @@ def write_study(folder: Path, voices: int, seed: int) -> None:
         seed=seed,
     )
     write_table(replace(ratings, annotators=RATERS.index).to_frame(), folder / "ratings.csv")
-    write_table(
-        severity.round().astype(int).rename_axis("item").reset_index(name="label"),
-        folder / "gold.csv",
-    )
+    write_table(severity.round().astype(int).reset_index(name="label"), folder / "gold.csv")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import compress, groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -40,12 +41,11 @@ MIN_NAMED_BY_CLUSTER = 0.9  # of the rows; a listener corrects some
 
 @dataclass(frozen=True)
 class Dataset:
-    """Every field but `notes` has a row per item, in the order of `items`. `traits` is empty
-    without labels.
+    """The inputs, with a row for each of the `items`. `traits` is empty without labels.
 
     `parts` has each item's value for the flags `folds` and `by`, where they name a column.
-    `from_clusters` says that the labels are the names of clusters that `segment` or `discover`
-    made.
+    `from_clusters` says that the labels name the clusters of `segment` or `discover`. `rated` has
+    the traits as they were read, before any item was cut or left out.
     """
 
     items: pd.Index
@@ -86,8 +86,7 @@ def load_dataset(
     labels: Labels | None = None,
     parts: dict[str, str] | None = None,
 ) -> Dataset:
-    """The items are the rated ones, under the labels' ids; without labels, the recordings or else
-    the feature rows.
+    """The rated items under the labels' ids, or else the recordings, or else the feature rows.
 
     `frame` stands in for the feature file. If `columns` is given, only those features are read, and
     all must exist. `labelled` reads the labels and checks them for training; `labels` that only
@@ -110,59 +109,54 @@ def load_dataset(
     manifest = None if options.audio is None else read_manifest(options.audio, options)
     if labelled:
         labels = _read_labels(manifest, sheet, ignoring(options, parts.values()))
-    rated = labels.columns if labels else []
-    notes = list(labels.notes) if labels else []
-    notes += manifest.notes if manifest else []
-    offered = {} if manifest is None else {"recording": manifest.items}
-    features = None
+    rated, notes, traits = [], [], {}
+    if labels is not None:
+        rated, notes, traits = labels.columns, list(labels.notes), labels.traits
+    offered = {}
+    if manifest is not None:
+        notes += manifest.notes
+        offered["recording"] = manifest.items
+    features = clips = infos = None
     if sheet is not None:
-        wanted = (
-            _feature_columns(sheet, rated, parts, options, notes) if columns is None else columns
-        )
-        features = read_features(sheet, wanted, options, notes)
+        if columns is None:
+            columns = _feature_columns(sheet, rated, parts, options, notes)
+        features = read_features(sheet, columns, options, notes)
         offered["features"] = features.index
     rows = _join(labels, offered, options, notes)
-    clips, infos = None, None
+
+    sources = []  # any input may have a column of groups
     if manifest is not None:
         rows, clips, infos = _with_usable_clips(rows, manifest, options, notes)
+        if manifest.source is not None:
+            ids = manifest.items[rows.recording]
+            sources.append(_source([manifest.source], ids, rated, options))
     items = rows.index
-    traits = (
-        {trait: ratings.reindex(items) for trait, ratings in labels.traits.items()}
-        if labels
-        else {}
-    )
-
-    # Any input may have a column of groups.
-    sources = []
-    if manifest is not None and manifest.source is not None:
-        sources.append(_source([manifest.source], manifest.items[rows.recording], rated, options))
+    joined = {trait: ratings.reindex(items) for trait, ratings in traits.items()}
     if labels is not None:
         sources.append(_source(tables_of(rated), items, rated, options))
     if sheet is not None and features is not None:
-        sources.append(
-            _source([sheet], features.index[rows.features], rated, options, features.columns)
-        )
+        sources.append(_source([sheet], features.index[rows.features], rated, options, features))
         if labelled:
-            refuse_leaks(features, rows.features.to_numpy(), traits, options)
+            refuse_leaks(features, rows.features.to_numpy(), joined, options)
         features = features.iloc[rows.features].set_axis(items)
+    to_score = None
     if labelled:
         refuse_unknown_columns([table for source in sources for table in source.tables], options)
         refuse_splits(sources, [options.group, parts.get("folds")])
-    groups, origin = find_groups(
-        options.group, items, sources, clips, next(iter(traits.values())) if labelled else None
-    )
-    values = {
-        flag: find_parts(choice, flag, items, sources, clips)[0] for flag, choice in parts.items()
-    }
+        to_score = next(iter(joined.values()))
+    groups, origin = find_groups(options.group, items, sources, clips, to_score)
+    values = {flag: find_parts(parts[flag], flag, items, sources, clips)[0] for flag in parts}
 
     from_clusters = any(map(_names_clusters, rated))
-    dataset = Dataset(items, traits, clips, infos, features, groups, notes, values, from_clusters)
-    dataset = replace(dataset, rated=labels.traits if labels else {})
+    dataset = Dataset(
+        items, joined, clips, infos, features, groups, notes, values, from_clusters, traits
+    )
     if options.clip_seconds is not None:
         dataset = _cut(dataset, options.clip_seconds, options)
         origin = "recordings" if groups is None else origin
-    for ratings in dataset.traits.values() if labelled else []:
-        refuse_one_class(ratings, options.labels_name or options.audio or options.features)
+    if labelled:
+        for ratings in dataset.traits.values():
+            refuse_one_class(ratings, options.labels_name or options.audio or options.features)
     if dataset.groups is not None:
         notes.append(
             f"{len(dataset.items):,} items in {len(set(dataset.groups)):,} groups, from {origin}."
@@ -184,9 +178,8 @@ def _read_labels(manifest: Manifest | None, sheet: Table | None, options: Datase
     """From --labels, or else from the label column of the manifest or the feature table."""
     if options.labels is not None:
         return read_labels(options.labels, options, keep_columns=True)
-    wanted = options.traits or (
-        [options.label_column] if options.label_column else names.MANIFEST_LABEL
-    )
+    wanted = [options.label_column] if options.label_column else names.MANIFEST_LABEL
+    wanted = options.traits or wanted
     for table in (manifest.source if manifest else None, sheet):
         if table is not None and (column := table.find(wanted)) is not None:
             named = options if options.traits else replace(options, label_column=column)
@@ -217,33 +210,22 @@ def _feature_columns(
     notes: list[str],
 ) -> list[str]:
     """The folds are never a feature. --by only sorts the scores, so its numbers stay one."""
-    named = {
-        flag: column
-        for flag, choice in parts.items()
-        if (column := sheet.find([choice])) is not None
-    }
-    by = named.get("by")
-    if by is not None and _holds_numbers(sheet, by):
-        del named["by"]
-    features = feature_columns(sheet, rated, ignoring(options, named.values()), notes)
-    if named.get("folds") in features:
+    folds, by = (sheet.find([parts[flag]]) if flag in parts else None for flag in ("folds", "by"))
+    ignored = [folds]
+    try:
+        sheet.numbers([by] if by else [])
+    except InputError:
+        ignored.append(by)
+    features = feature_columns(sheet, rated, ignoring(options, filter(None, ignored)), notes)
+    if folds in features:
         raise InputError(
-            f"{named['folds']} holds the folds, so it cannot be a feature. Drop it from "
-            "--keep_features."
+            f"{folds} holds the folds, so it cannot be a feature. Drop it from --keep_features."
         )
     if by in features:
         notes.append(
             f"{by} is a feature as well as --by. If it should not be, pass --ignore_columns {by}."
         )
     return features
-
-
-def _holds_numbers(sheet: Table, column: str) -> bool:
-    try:
-        sheet.numbers([column])
-    except InputError:
-        return False
-    return True
 
 
 def _source(
@@ -254,15 +236,12 @@ def _source(
     features: Iterable[str] = (),
 ) -> Source:
     paths = {table.path for table in tables}
-    ratings = [
-        name
-        for r in rated
-        if r.table.path in paths
-        for name in (r.column, r.rater_column, r.trait_column)
-    ]
-    measured = filter(may_name_speakers, options.keep_features or [])
-    taken = (*ratings, *features, *measured, *(options.ignore_columns or []))
-    return Source(tables, ids, {names.name_key(name) for name in taken if name})
+    taken = [*features, *(options.ignore_columns or [])]
+    taken += filter(may_name_speakers, options.keep_features or [])
+    for rating in rated:
+        if rating.table.path in paths:
+            taken += filter(None, [rating.column, rating.rater_column, rating.trait_column])
+    return Source(tables, ids, set(map(names.name_key, taken)))
 
 
 def _join(
@@ -286,12 +265,10 @@ def _join(
             hint = near_matches(missing, unused, options)
             others = len(items) - len(missing)
             if not (options.skip_missing and others):
-                skip = (
-                    f", or pass --skip_missing true to go on with the other {others:,}"
-                    if others
-                    else ""
+                skip = f", or pass --skip_missing true to go on with the other {others:,}"
+                raise InputError(
+                    f"{fact}.{hint}\nAdd them, correct the ids{skip if others else ''}."
                 )
-                raise InputError(f"{fact}.{hint}\nAdd them, correct the ids{skip}.")
             notes.append(f"{fact}, and are left out.{hint}")
         if len(unused):
             reason = "are not rated" if labels else "have no recording"
@@ -319,19 +296,12 @@ def _with_usable_clips(
 
 
 def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
-    """Each cut clip inherits its recording's ratings, features and group, or has the recording as
-    its group.
-    """
+    """Each clip inherits its recording's ratings, features and group, or has it as its group."""
     if dataset.clips is None or dataset.infos is None:
         raise InputError("--clip_seconds cuts recordings. Pass --audio too, or drop it.")
-    sources = list(zip(dataset.clips, dataset.infos, strict=True))
-    total = sum(clip.seconds(info) for clip, info in sources)
-    shortest = max(
-        [
-            total / MAX_CUT_CLIPS,
-            *(options.min_samples / info.rate for info in dataset.infos if info.rate),
-        ]
-    )
+    lengths: Any = dataset.seconds
+    briefest = [options.min_samples / info.rate for info in dataset.infos if info.rate]
+    shortest = max([lengths.sum() / MAX_CUT_CLIPS, *briefest])
     if not shortest <= seconds < np.inf:
         raise InputError(
             f"--clip_seconds {seconds:g} is out of range: the limits are --min_samples and "
@@ -339,20 +309,21 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
         )
     cuts = [
         (row, cut)
-        for row, (clip, info) in enumerate(sources)
-        for cut in _consecutive_clips(clip, info, seconds)
+        for row, clip in enumerate(dataset.clips)
+        for cut in _consecutive_clips(clip, float(lengths[row]), seconds)
     ]
-    rows, clips = [], []
-    for _, run in groupby(cuts, lambda pair: pair[1].path):
-        file_rows, file_clips = zip(*run, strict=True)
+    rows: list[int] = []
+    clips: list[Clip] = []
+    for _, of_file in groupby(cuts, lambda pair: pair[1].path):
+        file_rows, file_clips = zip(*of_file, strict=True)
         audible = np.logical_not(find_silent(file_clips, dataset.infos[file_rows[0]]))
-        rows += list(compress(file_rows, audible))
-        clips += list(compress(file_clips, audible))
+        rows += compress(file_rows, audible)
+        clips += compress(file_clips, audible)
     if not clips:
         raise InputError(f"Every clip of {seconds:g} s is silent. Pass a longer --clip_seconds.")
     items = pd.Index([clip.item for clip in clips], dtype="str", name="item")
     dataset.notes.append(
-        f"{len(sources):,} recordings were cut into {len(clips):,} clips of {seconds:g} s, "
+        f"{len(lengths):,} recordings were cut into {len(clips):,} clips of {seconds:g} s, "
         f"leaving out {len(cuts) - len(clips):,} silent ones."
     )
     groups = dataset.items.to_numpy(object) if dataset.groups is None else dataset.groups
@@ -370,9 +341,8 @@ def _cut(dataset: Dataset, seconds: float, options: DatasetOptions) -> Dataset:
     )
 
 
-def _consecutive_clips(clip: Clip, info: AudioInfo, seconds: float) -> list[Clip]:
+def _consecutive_clips(clip: Clip, length: float, seconds: float) -> list[Clip]:
     """`item@1`, `item@2`, ... The remainder is dropped, unless it is all there is."""
-    length = clip.seconds(info)
     count = max(1, int(length / seconds + 1e-9))
     starts = [(clip.start or 0.0) + number * seconds for number in range(count)]
     return [

@@ -8,7 +8,7 @@ import pandas as pd
 
 from torchcrowd.data import names
 from torchcrowd.data.cells import Table
-from torchcrowd.data.groups import may_name_speakers
+from torchcrowd.data.groups import GROUPING, may_name_speakers
 from torchcrowd.data.options import DatasetOptions, LabelOptions, TableOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.layouts import RatingColumn
@@ -23,19 +23,9 @@ from torchcrowd.errors import InputError, listing
 
 # The answer must never pass for a feature, even when it is a number.
 _NOT_FEATURES = (
-    *(
-        "label",
-        "class",
-        "gold",
-        "truth",
-        "truelabel",
-        "groundtruth",
-        "target",
-        "consensus",
-        "annotator",
-    ),
-    *(*names.GROUP, *names.SPEAKER, *names.SPLIT, *names.FOLD, *names.REMARKS),
-    *("held_out", "start", "end", "starttime", "endtime", "frametime", "frameindex"),
+    *("label", "class", "gold", "truth", "truelabel", "groundtruth", "target", "consensus"),
+    *(*GROUPING, *names.SPLIT, *names.FOLD, *names.REMARKS),
+    *("annotator", "held_out", "start", "end", "starttime", "endtime", "frametime", "frameindex"),
     *("row", "rowid", "rownumber", "index", "idx", "id", "unnamed:01"),
 )
 
@@ -54,44 +44,36 @@ def table_of_frame(frame: pd.DataFrame, options: TableOptions) -> Table:
     if not {"item", *options.item_columns} & set(frame.columns):
         frame = frame.assign(item=frame.index.to_flat_index())
     text = frame.select_dtypes(exclude=["number", "bool"]).columns
-    return Table.from_frame(
-        frame.astype(dict.fromkeys(text, "str")), Path("the DataFrame"), options
-    ).with_joined_ids()
+    frame = frame.astype(dict.fromkeys(text, "str"))
+    return Table.from_frame(frame, Path("the DataFrame"), options).with_joined_ids()
 
 
 def feature_columns(
     table: Table, rated: list[RatingColumn], options: DatasetOptions, notes: list[str]
 ) -> list[str]:
-    """All, or --feature_columns; but not ids, labels, groups and remarks, unless --keep_features
-    names them.
-    """
-    flagged = [
-        options.group,
-        options.label_column,
-        *(options.traits or []),
-        *(options.ignore_columns or []),
-    ]
-    flagged += options.item_columns
-    # A rater's or a class's name may be a feature's by chance; the label column's is not.
-    own_path = table.path.resolve()
-    ratings = [
-        r.column for r in rated if r.table.path.resolve() == own_path or not (r.rater or r.counts)
-    ]
-    excluded = {names.name_key(name) for name in (*_NOT_FEATURES, *filter(None, flagged), *ratings)}
+    """All, or --feature_columns; less ids, labels, groups and remarks, unless they are kept."""
+    flagged = [options.group, options.label_column, *options.item_columns]
+    flagged += [*(options.traits or []), *(options.ignore_columns or [])]
+    for rating in rated:
+        # A rater's or a class's name may be a feature's by chance; the label column's is not.
+        if rating.table.path.resolve() == table.path.resolve() or not (
+            rating.rater or rating.counts
+        ):
+            flagged.append(rating.column)
+    excluded = {names.name_key(name) for name in (*_NOT_FEATURES, *flagged) if name}
     kept = [table.require(name, "--keep_features") for name in options.keep_features or []]
     item = table.item_column()
     columns = table.data_columns([item])
-    left_out = [
-        column for column in columns if names.name_key(column) in excluded and column not in kept
-    ]
+    wanted = columns
     if options.feature_columns is not None:
-        chosen = {*table.choose(options.feature_columns, "--feature_columns"), *kept}
-        left_out = [column for column in columns if column in left_out or column not in chosen]
-    if len(left_out) == len(columns):
+        wanted = table.choose(options.feature_columns, "--feature_columns")
+    chosen = {*kept, *(column for column in wanted if names.name_key(column) not in excluded)}
+    features = [column for column in columns if column in chosen]
+    left_out = [column for column in columns if column not in chosen]
+    if not features:
         raise InputError(
             f"{table}: there is no feature column beside {item}. Check the file and its separator."
         )
-    features = [column for column in columns if column not in left_out]
     for column in filter(may_name_speakers, features):
         if options.group is None and column not in kept and not table.text(column).is_unique:
             raise InputError(
@@ -113,17 +95,17 @@ def read_features(
 ) -> pd.DataFrame:
     """float64 features indexed by item, NaN where blank or marked as missing."""
     present = set(table.columns)
-    found = [
+    matches = [
         column if column in present else table.find([column], besides=columns) for column in columns
     ]
-    if absent := [column for column, match in zip(columns, found, strict=True) if match is None]:
+    if absent := [column for column, match in zip(columns, matches, strict=True) if match is None]:
         raise InputError(
             f"{table}: it lacks {len(absent):,} columns that the model was trained on "
             f"({listing(absent)}). Add them, in any order."
         )
     ids = table.unique_ids(table.item_column())
     table.refuse_summary_row()
-    headings = [column for column in found if column]
+    headings = list(filter(None, matches))
     words = [marker for marker in keys_of(missing_markers(options)) if isinstance(marker, str)]
     values = (table.blanked(words) if words else table).numbers(headings)
     if options.missing != [] and (coded := _blank_codes(values, table, headings, options)):
@@ -198,16 +180,17 @@ def _blank_codes(
                 column[column == code] = np.nan
                 coded.append(headings[position])
             else:
-                unnamed.setdefault(
-                    code, table.place(int(np.argmax(column == code)), headings[position])
-                )
+                row = int(np.argmax(column == code))
+                unnamed.setdefault(code, table.place(row, headings[position]))
     refuse_codes(list(unnamed), unnamed.__getitem__, markers)
     return list(dict.fromkeys(coded))
 
 
 def _row_numbers(features: pd.DataFrame) -> Iterator[str]:
-    """Columns of distinct whole numbers that are named as counters, rise down the table, are mostly
-    evenly spaced, or end the ids. Files are often sorted by class, so row numbers predict it.
+    """Columns that may count the rows, which predict the class in a file that is sorted by it.
+
+    They hold distinct whole numbers, and are named as counters, rise down the table, are mostly
+    evenly spaced, or end the ids.
     """
     if len(features) < MIN_ROWS:
         return

@@ -1,9 +1,13 @@
-"""Which items belong together, and so never straddle a split; and the user's own folds and subsets."""
+"""Which items belong together: groups, the user's own folds and subsets, and a test's pairing.
+
+A group never straddles a split. In a listening test, it pairs an item with those of other systems.
+"""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import PurePosixPath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pandas as pd
@@ -12,9 +16,13 @@ from torchcrowd.data import names
 from torchcrowd.data.audio import Clip
 from torchcrowd.data.cells import Table
 from torchcrowd.data.ids import compile_pattern, matched_part
+from torchcrowd.data.names import name_key
+from torchcrowd.data.options import TableOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 
+GROUPING = (*names.GROUP, *names.SPEAKER)
+PAIRING = (*GROUPING, "sentence", "sentenceid")
 MAX_NAME_LENGTH = 60
 MAX_PARTS = 100  # of a split; a column with more values is a measurement
 _PART = re.compile(
@@ -46,7 +54,7 @@ class Source:
             column
             for table in self.tables
             for column in table.columns
-            if names.name_key(column) not in self.taken and table.columns.count(column) == 1
+            if name_key(column) not in self.taken and table.columns.count(column) == 1
         ]
         return [column for column in dict.fromkeys(spare) if column != self.tables[0].item_column()]
 
@@ -67,17 +75,46 @@ class Source:
         return items.is_unique and len(items) == len(self.ids)
 
     def shared_values(self, column: str) -> np.ndarray | None:
-        """Each item's value, if the column could be a grouping: it has several values, and fewer
-        than items.
-        """
+        """Each item's value, if the column has several values, and fewer than there are items."""
         if not self.describes_items(column):
             return None
-        values = _from_column(self, column)
+        values, _ = self.parts(column)
         return values if 1 < len(set(values)) < len(values) else None
 
-    def origin(self, column: str) -> str:
-        holder = self.holders(column)[0]
-        return f"the column {holder.find([column])} of {holder}"
+    def parts(self, column: str, flag: str = "group") -> Groups:
+        """Only --by takes blanks, which make a subset of their own."""
+        pairs = self.values(column)
+        table = self.holders(column)[0]
+        kind = {"group": "group", "folds": "fold", "by": "value"}[flag]
+        torn = pairs["item"][pairs["item"].duplicated()]
+        if len(torn):
+            values = pairs.value[pairs["item"] == torn.iloc[0]]
+            id_columns = ",".join([*(table.options.item_columns or [table.item_column()]), column])
+            raise InputError(
+                f"{table}: the item {torn.iloc[0]} is in several {kind}s ({listing(values)}) of "
+                f"the column {column}. If those are different recordings, pass --item_column "
+                f'"[{id_columns}]". If not, give each item one {kind}, or choose another --{flag}.'
+            )
+        parts = pairs.set_index("item").value.reindex(self.ids)
+        blank = self.ids[parts.isna()]
+        if flag == "by" or blank.empty:
+            return parts.fillna("").to_numpy(
+                object
+            ), f"the column {table.find([column])} of {table}"
+        remedy = "write train for the items that only train"
+        if flag == "group":
+            remedy = "pass --group none"
+        for other in self.tables:  # such as the answers that a listening page saved
+            added = blank[blank.isin(other.ids)]
+            if len(added) and other.find([column]) is None:
+                raise InputError(
+                    f"{other} has no column {column}, and {len(added):,} of its items have no "
+                    f"{kind} in {table} ({listing(added)}). Add that column to it, or list every "
+                    f"item's {column} in a manifest for --audio, or {remedy}."
+                )
+        raise InputError(
+            f"{table}: the column {column} is blank for {listing(blank)}. Fill it in, or {remedy}."
+        )
 
 
 def find_groups(
@@ -92,39 +129,44 @@ def find_groups(
         return None, "--group none"
     if choice is not None:
         return find_parts(choice, "group", items, sources, clips)
-    found = _groups_to_show(sources) if ratings is None else _groups_to_score_by(sources, ratings)
-    if found is not None:
-        return found
-    if clips and (
-        any(clip.start is not None for clip in clips)
-        or len({clip.path for clip in clips}) < len(clips)
-    ):
-        return np.array([clip.path.as_posix() for clip in clips], object), "source files"
+    if ratings is None:  # nothing is scored, so a column of speakers with gaps is no reason to stop
+        for key, source, column in _columns_called(GROUPING, sources):
+            if key in names.GROUP or source.describes_items(column):
+                return source.parts(column)
+    elif groups := _groups_to_score_by(sources, ratings):
+        return groups
+    paths = [clip.path.as_posix() for clip in clips or []]
+    if len(set(paths)) < len(paths) or any(clip.start is not None for clip in clips or []):
+        return np.array(paths, object), "source files"
     return None, "no group column"
 
 
 def find_parts(
-    choice: str, flag: str, items: pd.Index, sources: list[Source], clips: list[Clip] | None
+    choice: str, flag: str, items: pd.Index, sources: list[Source], clips: list[Clip] | None = None
 ) -> Groups:
-    """Each item's value for --group, --folds or --by: from a column, its folder, or a pattern in
-    its id. And which.
-    """
+    """For --group, --folds or --by: from a column, each item's folder, or a pattern in its id."""
     for source in sources:
         if source.holders(choice):
-            return _from_column(source, choice, flag), source.origin(choice)
+            return source.parts(choice, flag)
     if choice == "folder":
-        folders = (
-            [clip.path.parent for clip in clips]
-            if clips
-            else [PurePosixPath(item).parent for item in items]
+        paths = [clip.path for clip in clips] if clips else map(PurePosixPath, items)
+        return np.array([path.parent.as_posix() for path in paths], object), "folders"
+    pattern = compile_pattern(choice, f"--{flag}")
+    parts = np.array([matched_part(pattern, item) for item in items], object)
+    unmatched = items[~parts.astype(bool)]
+    if len(unmatched):
+        columns = [name for source in sources for table in source.tables for name in table.columns]
+        other = {"group": ", or none", "folds": ", a number, or loo", "by": ""}[flag]
+        raise InputError(
+            f"--{flag} {choice} is not a column ({listing(dict.fromkeys(columns)) or 'none'}), and "
+            f"as a regular expression it does not match the ids {listing(unmatched)}. Name a "
+            f"column, folder, a pattern that fits every id{other}."
         )
-        return np.array([folder.as_posix() for folder in folders], object), "folders"
-    tables = [table for source in sources for table in source.tables]
-    return _from_pattern(choice, flag, items, tables), f"the pattern {choice}"
+    return parts, f"the pattern {choice}"
 
 
 def may_name_speakers(column: str) -> bool:
-    return bool(_MAYBE_SPEAKER.fullmatch(names.name_key(column)))
+    return bool(_MAYBE_SPEAKER.fullmatch(name_key(column)))
 
 
 def by_file_name(column: str) -> str:
@@ -138,25 +180,19 @@ def refuse_splits(sources: list[Source], held_whole: list[str | None]) -> None:
 
     `held_whole` names the columns of groups and folds.
     """
+    expected = [name_key(name) for name in held_whole if name]
     for source in sources:
         for column in source.spare_columns():
-            key = names.name_key(column)
-            if key in [names.name_key(name or "") for name in held_whole]:
-                continue
+            key = name_key(column)
             pairs = source.values(column)
             parts = pairs.value.unique()
-            # What varies within an item, such as a listening test's training phase, does not split
-            # the items.
-            if not 1 < len(parts) <= MAX_PARTS or (
-                key not in names.SPLIT and not pairs["item"].is_unique
-            ):
+            if key in expected or not 1 < len(parts) <= MAX_PARTS:
                 continue
-            # Not vocal ones.
-            numbered_folds = key in names.FOLD and all(
-                re.search("[0-9]|^.$", part) for part in parts
-            )
-            named_parts = sum(bool(_PART.fullmatch(part)) for part in parts) > 1
-            if key in names.SPLIT or numbered_folds or named_parts:
+            # Folds have numbers or letters, unlike vocal folds.
+            are_folds = key in names.FOLD and all(re.search("[0-9]|^.$", part) for part in parts)
+            are_named = len(list(filter(_PART.fullmatch, parts))) > 1
+            # What varies within an item, such as a listening test's training phase, splits nothing.
+            if key in names.SPLIT or (pairs["item"].is_unique and (are_folds or are_named)):
                 raise InputError(
                     f"{source.holders(column)[0]}: the column {column} splits the items "
                     f"({listing(parts, 5)}), and all of them would be learnt from. Keep only the "
@@ -165,39 +201,37 @@ def refuse_splits(sources: list[Source], held_whole: list[str | None]) -> None:
                 )
 
 
-def nests(inner: np.ndarray, outer: np.ndarray) -> bool:
+def _nests(inner: np.ndarray, outer: np.ndarray) -> bool:
     """Whether each of the `inner` groups lies whole in one of the `outer`."""
     return len(set(zip(inner, outer, strict=True))) == len(set(inner))
 
 
-def usual_groups(sources: list[Source], usual: Sequence[str]) -> dict[str, Groups]:
-    """By column, in the order of the `usual` names.
+def _columns_called(
+    keys: Sequence[str], sources: list[Source]
+) -> Iterator[tuple[str, Source, str]]:
+    for key, source in product(keys, sources):
+        for column in source.spare_columns():
+            if name_key(column) == key:
+                yield key, source, column
 
-    One value divides nothing, unless it is called `group`.
-    """
-    found: dict[str, Groups] = {}
-    named = [
-        (source, column)
-        for key in usual
-        for source in sources
-        for column in source.spare_columns()
-        if names.name_key(column) == key
-    ]
-    for source, column in named:
-        key = names.name_key(column)
+
+def _usual_groups(sources: list[Source], keys: Sequence[str]) -> dict[str, Groups]:
+    """By column, in the order of `keys`. One value divides nothing, unless it is called `group`."""
+    groupings: dict[str, Groups] = {}
+    for key, source, column in _columns_called(keys, sources):
         pairs = source.values(column)
         # A participant who changes within an item is a listener.
         listeners = key in names.PARTICIPANT and not pairs["item"].is_unique
         divides = key in names.GROUP or pairs.value.nunique() > 1
-        if divides and not listeners and key not in map(names.name_key, found):
-            found[column] = _from_column(source, column), source.origin(column)
-    return found
+        if divides and not listeners and key not in map(name_key, groupings):
+            groupings[column] = source.parts(column)
+    return groupings
 
 
 def _groups_to_score_by(sources: list[Source], ratings: Ratings) -> Groups | None:
     """The `group` column, or else the speakers. It must hold any other such column whole."""
-    found = usual_groups(sources, (*names.GROUP, *names.SPEAKER))
-    for column, (groups, origin) in list(found.items()):
+    groupings = _usual_groups(sources, GROUPING)
+    for column, (groups, origin) in list(groupings.items()):
         if not _same_as_classes(groups, ratings):
             continue
         if not set(groups) <= set(map(str, pd.Index(ratings.classes))):
@@ -206,13 +240,13 @@ def _groups_to_score_by(sources: list[Source], ratings: Ratings) -> Groups | Non
                 f"class from the {column}. Add others, or pass --ignore_columns {column} if that "
                 "column only repeats the labels."
             )
-        del found[column]  # a copy of the labels
-    if not found:
+        del groupings[column]  # a copy of the labels
+    if not groupings:
         _refuse_possible_speakers(sources, ratings)
         return None
-    chosen, (groups, origin) = next(iter(found.items()))
-    for column, (others, other_origin) in found.items():
-        if not nests(others, groups):
+    chosen, (groups, origin) = next(iter(groupings.items()))
+    for column, (others, other_origin) in groupings.items():
+        if not _nests(others, groups):
             raise InputError(
                 f"The items could be grouped by {origin} or by {other_origin}, and one {column} "
                 "spans several of the first. Choose what the model must work for when it is new: "
@@ -221,27 +255,15 @@ def _groups_to_score_by(sources: list[Source], ratings: Ratings) -> Groups | Non
     return groups, origin
 
 
-def _groups_to_show(sources: list[Source]) -> Groups | None:
-    """Nothing is scored, so a column of speakers with gaps is no reason to stop."""
-    for key in (*names.GROUP, *names.SPEAKER):
-        for source in sources:
-            for column in source.spare_columns():
-                if names.name_key(column) == key and (
-                    key in names.GROUP or source.describes_items(column)
-                ):
-                    return _from_column(source, column), source.origin(column)
-    return None
-
-
 def _refuse_possible_speakers(sources: list[Source], ratings: Ratings) -> None:
     for source in sources:
         for column in filter(may_name_speakers, source.spare_columns()):
             groups = source.shared_values(column)
             if groups is not None and not _same_as_classes(groups, ratings):
                 raise InputError(
-                    f"Several items share each value of {source.origin(column)}. If it says whose "
-                    f"recording each is, pass --group {column}, so that the score is for new "
-                    f"ones. If not, pass --ignore_columns {column}."
+                    f"Several items share each value of {source.parts(column)[1]}. If it says "
+                    f"whose recording each is, pass --group {column}, so that the score is for "
+                    f"new ones. If not, pass --ignore_columns {column}."
                 )
 
 
@@ -249,52 +271,110 @@ def _same_as_classes(groups: np.ndarray, ratings: Ratings) -> bool:
     if ratings.classes is None:
         return False
     vote = ratings.votes().argmax(1).numpy()
-    return len(set(vote)) > 1 and nests(groups, vote) and nests(vote, groups)
+    return len(set(vote)) > 1 and _same_groups(groups, vote)
 
 
-def _from_column(source: Source, name: str, flag: str = "group") -> np.ndarray:
-    """Only --by takes blanks, which make a subset of their own."""
-    pairs = source.values(name)
-    table = source.holders(name)[0]
-    kind = {"group": "group", "folds": "fold", "by": "value"}[flag]
-    if len(torn := pairs["item"][pairs["item"].duplicated()]):
-        values = pairs.value[pairs["item"] == torn.iloc[0]]
-        id_columns = ",".join([*(table.options.item_columns or [table.item_column()]), name])
+def _same_groups(one: np.ndarray, other: np.ndarray) -> bool:
+    return _nests(one, other) and _nests(other, one)
+
+
+def find_systems(by: str, source: Source) -> pd.Series:
+    """By item, and named after the column or the pattern's group."""
+    values, _ = find_parts(by, "by", source.ids, [source])
+    if len(blank := source.ids[values == ""]):
         raise InputError(
-            f"{table}: the item {torn.iloc[0]} is in several {kind}s ({listing(values)}) of the "
-            f"column {name}. If those are different recordings, pass --item_column "
-            f'"[{id_columns}]". If not, give each item one {kind}, or choose another --{flag}.'
+            f"{source.tables[0]}: {by} is blank for the items {listing(blank)}. Fill it in."
         )
-    parts = pairs.set_index("item").value.reindex(source.ids)
-    if flag != "by" and parts.isna().any():
-        remedy = (
-            "pass --group none" if flag == "group" else "write train for the items that only train"
-        )
-        blank = source.ids[parts.isna()]
-        for other in source.tables:  # such as the answers that a listening page saved
-            if other.find([name]) is None and len(added := blank[blank.isin(other.ids)]):
-                raise InputError(
-                    f"{other} has no column {name}, and {len(added):,} of its items have no "
-                    f"{kind} in {table} ({listing(added)}). Add that column to it, or list every "
-                    f"item's {name} in a manifest for --audio, or {remedy}."
-                )
-        raise InputError(
-            f"{table}: the column {name} is blank for {listing(blank)}. Fill it in, or {remedy}."
-        )
-    return parts.fillna("").to_numpy(object)
+    return pd.Series(values, source.ids, name=_name_of(by, source))
 
 
-def _from_pattern(choice: str, flag: str, items: pd.Index, tables: list[Table]) -> np.ndarray:
-    pattern = compile_pattern(choice, f"--{flag}")
-    parts = [matched_part(pattern, item) for item in items]
-    if unmatched := [item for item, part in zip(items, parts, strict=True) if not part]:
-        columns = (
-            listing(dict.fromkeys(column for table in tables for column in table.columns)) or "none"
-        )
-        other = {"group": ", or none", "folds": ", a number, or loo", "by": ""}[flag]
-        raise InputError(
-            f"--{flag} {choice} is not a column ({columns}), and as a regular expression it does "
-            f"not match the ids {listing(unmatched)}. Name a column, folder, a pattern that fits "
-            f"every id{other}."
-        )
-    return np.array(parts, object)
+def find_pairing(choice: str | None, systems: pd.Series, source: Source) -> pd.Series | None:
+    """Each item's group, as --group or the columns' names say. None if nothing pairs them."""
+    if choice == "none":
+        return None
+    choice = choice or _pairing_column(systems, source)
+    if choice is None:
+        _refuse_related_ids(systems)
+        return None
+    groups, _ = find_parts(choice, "group", source.ids, [source])
+    return pd.Series(groups, source.ids, name=_name_of(choice, source))
+
+
+def pairing_in(ratings: object, systems: pd.Series) -> pd.Series | None:
+    """`find_pairing` for ratings in memory, of which only a DataFrame has columns to go by."""
+    frame = ratings if isinstance(ratings, pd.DataFrame) else pd.DataFrame()
+    named = [column for column in frame if name_key(str(column)) in (*names.ITEM, *PAIRING)]
+    table = Table.from_frame(frame[named].astype("str"), Path("the ratings"), TableOptions())
+    if not named or table.find(names.ITEM) is None:
+        _refuse_related_ids(systems)
+        return None
+    source = Source([table], systems.index.astype("str"), set(names.ITEM))
+    return find_pairing(None, systems, source)
+
+
+def _name_of(choice: str, source: Source) -> str:
+    if holders := source.holders(choice):
+        return holders[0].require(choice, "--by")
+    if choice == "folder":
+        return choice
+    return next(iter(re.compile(choice).groupindex), "pattern")
+
+
+def _pairing_column(systems: pd.Series, source: Source) -> str | None:
+    """The column with a usual name, or the one that makes up the ids together with the system."""
+    source = replace(source, taken={*source.taken, name_key(str(systems.name))})
+    named = list(_usual_groups([source], PAIRING))
+    id_columns = set(map(name_key, source.tables[0].options.item_columns))
+    in_id = [column for column in source.spare_columns() if name_key(column) in id_columns]
+    if len(in_id) == 1:
+        named += in_id
+
+    groupings = {}
+    for column in source.spare_columns():
+        groups = source.shared_values(column)
+        # What never changes within a system, such as its one voice, pairs nothing.
+        if groups is not None and not _nests(systems.to_numpy(), groups):
+            groupings[column] = groups
+    chosen = next((column for column in named if column in groupings), None)
+    if chosen is None:
+        if groupings:
+            raise _unclear(systems, f"Several items share a value of {listing(groupings)}.")
+        return None
+
+    # Sentences do not settle a study of people, since any other column may name those.
+    settles = _are_systems(systems) or name_key(chosen) in names.SPEAKER
+    for column, others in groupings.items():
+        is_rival = column in named or may_name_speakers(column) or not settles
+        if is_rival and not _same_groups(groupings[chosen], others):
+            raise _unclear(systems, f"The columns {chosen} and {column} group them differently.")
+    return chosen
+
+
+def _are_systems(systems: pd.Series) -> bool:
+    return name_key(str(systems.name)) == "system"
+
+
+def _refuse_related_ids(systems: pd.Series) -> None:
+    """Ids such as P1_before and P1_after show that something pairs the items, but not what.
+
+    Systems may go unpaired, which only widens their intervals, since each says a sentence once. A
+    visit's recordings vary together, so taking them as independent finds effects that are not
+    there.
+    """
+    if _are_systems(systems):
+        return
+    words = systems.index.astype("str").str.findall(r"[^\W_]+")
+    uses = pd.DataFrame({"word": words, "item": range(len(systems)), "system": systems.to_numpy()})
+    counts = uses.explode("word").groupby("word").nunique()
+    shared = counts.index[(counts["system"] > 1) & (counts["item"] < len(systems))]
+    if len(shared):
+        raise _unclear(systems, f"Their ids have parts in common ({listing(shared, 3)}).")
+
+
+def _unclear(systems: pd.Series, evidence: str) -> InputError:
+    return InputError(
+        f"It is unclear what pairs the items of each {systems.name or 'system'}. {evidence} Name "
+        "what was sampled, such as the patient or the sentence, in --group: a column, or a part "
+        "of the id, as in --group '^([^_]+)_'. Pass --group none only if every item is unrelated "
+        "to the others."
+    )

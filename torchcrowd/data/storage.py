@@ -1,11 +1,10 @@
-"""Trees of JSON values and tensors in safetensors files, which run no code when read; and
-checkpoints.
-"""
+"""Checkpoints, and trees of values and tensors in safetensors files, which run no code."""
 
 import hashlib
 import json
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +26,12 @@ class Checkpoint:
     No path, no checkpoint.
     """
 
-    def __init__(self, path: str | Path | None, *inputs: object) -> None:
+    def __init__(self, path: str | Path | None, *inputs: Any) -> None:
         self.path = None if path is None else Path(path)
         digest = hashlib.sha256()
         for part in inputs if self.path else ():
-            digest.update(
-                part.cpu().numpy().tobytes() if isinstance(part, Tensor) else repr(part).encode()
-            )
+            is_tensor = isinstance(part, Tensor)
+            digest.update(part.cpu().numpy().tobytes() if is_tensor else repr(part).encode())
         self.key = digest.hexdigest()
 
     def load(self) -> Any:
@@ -43,13 +41,11 @@ class Checkpoint:
         """
         if self.path is None or not self.path.exists():
             return None
-        try:
+        with suppress(InputError):
             bundle = load_bundle(self.path)
-        except InputError:
-            return None
-        return (
-            bundle["state"] if isinstance(bundle, dict) and bundle.get("key") == self.key else None
-        )
+            if isinstance(bundle, dict) and bundle.get("key") == self.key:
+                return bundle["state"]
+        return None
 
     def save(self, state: Any) -> None:
         if self.path is not None:
@@ -57,7 +53,7 @@ class Checkpoint:
 
 
 def save_bundle(tree: Any, path: Path) -> None:
-    """Write a tree of dicts (with text keys), lists, JSON values, tensors and arrays, atomically."""
+    """Write a tree of dicts with text keys, lists, JSON values, tensors and arrays, atomically."""
     tensors: dict[str, Tensor] = {}
     text = json.dumps(split_tensors(tree, tensors))
     # As a second key of the metadata, whose order is random, the digest would make equal bundles
@@ -86,11 +82,11 @@ def split_tensors(tree: Any, tensors: dict[str, Tensor]) -> Any:
 
     Tuples become lists.
     """
-    if isinstance(tree, Tensor) or (isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf"):
-        name = str(len(tensors))
-        if isinstance(tree, Tensor):
-            tensors[name] = tree.detach().cpu().clone(memory_format=torch.contiguous_format)
-            return {TENSOR: name}
+    name = str(len(tensors))
+    if isinstance(tree, Tensor):
+        tensors[name] = tree.detach().cpu().clone(memory_format=torch.contiguous_format)
+        return {TENSOR: name}
+    if isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf":
         tensors[name] = torch.from_numpy(tree.copy(order="C"))
         return {ARRAY: name}
     if isinstance(tree, dict):
@@ -122,7 +118,7 @@ def check_tensors(tensors: dict[str, Tensor], digest: str | None) -> None:
     Release 0.1.0 stored no digest, so there only impossible values show it.
     """
     if digest is None:
-        sound = all(not values.isnan().any() and _plausible(values) for values in tensors.values())
+        sound = all(map(_is_plausible, tensors.values()))
     else:
         sound = digest_of(tensors) == digest
     if not sound:
@@ -143,5 +139,5 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _plausible(values: Tensor) -> bool:
-    return not (values.isfinite() & (values.double().abs() > LARGEST_STORED)).any()
+def _is_plausible(values: Tensor) -> bool:
+    return bool((values.isinf() | (values.double().abs() <= LARGEST_STORED)).all())

@@ -19,8 +19,8 @@ from scipy.sparse.linalg import cg
 from scipy.special import stdtr, stdtrit
 from torch.nn.functional import one_hot
 
+from torchcrowd.data.groups import pairing_in
 from torchcrowd.data.ids import find_ids
-from torchcrowd.data.pairing import pairing_in
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.errors import InputError, listing
 from torchcrowd.raters.dependence import discount_retests
