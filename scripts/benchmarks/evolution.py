@@ -31,8 +31,7 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.evolve.committee import Committee, Fuser, NetworkInputs
-from torchcrowd.evolve.ensemble import ParetoEnsemble
-from torchcrowd.evolve.network_search import NetworkScorer, NetworkSpace
+from torchcrowd.evolve.ensemble import NetworkScorer, NetworkSpace, ParetoEnsemble
 from torchcrowd.evolve.selector import GeneticSelector, SubsetScorer
 from torchcrowd.features.extract import assemble_features
 from torchcrowd.features.options import FeatureOptions

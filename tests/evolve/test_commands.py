@@ -7,7 +7,7 @@ import pytest
 
 import torchcrowd
 from torchcrowd.cli import main
-from torchcrowd.evolve.network_search import NetworkScorer
+from torchcrowd.evolve.ensemble import NetworkScorer
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 QUICK = ["--population", "12", "--generations", "3", "--folds", "2"]

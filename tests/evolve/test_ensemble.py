@@ -14,8 +14,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.storage import Checkpoint, load_bundle, save_bundle
 from torchcrowd.errors import InputError
 from torchcrowd.evolve.committee import Committee, Fuser, NetworkInputs
-from torchcrowd.evolve.ensemble import ParetoEnsemble
-from torchcrowd.evolve.network_search import NetworkScorer, NetworkSpace, search_networks
+from torchcrowd.evolve.ensemble import NetworkScorer, NetworkSpace, ParetoEnsemble, search_networks
 from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.models.networks import Architecture
 from torchcrowd.models.two_stage import Truth

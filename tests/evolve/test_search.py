@@ -9,6 +9,7 @@ from pymoo.indicators.hv import HV
 from pymoo.problems import get_problem
 
 from torchcrowd.data.storage import Checkpoint
+from torchcrowd.evolve.ensemble import decode_genes, gene_bits
 from torchcrowd.evolve.ga import (
     cluster_medoids,
     draw_by_rank,
@@ -21,7 +22,6 @@ from torchcrowd.evolve.ga import (
     share_of_front,
     strength_fitness,
 )
-from torchcrowd.evolve.network_search import decode_genes, gene_bits
 from torchcrowd.evolve.options import EvolutionOptions
 from torchcrowd.evolve.selector import CountRepair
 

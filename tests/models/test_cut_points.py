@@ -4,7 +4,7 @@ import torch
 from scipy.special import expit
 
 from torchcrowd import CrowdGP, Ratings
-from torchcrowd.models.gp.cut_points import LOGISTIC_SD, CutPoints, held_out_grades
+from torchcrowd.models.gp.fit import LOGISTIC_SD, CutPoints, held_out_grades
 from torchcrowd.raters.gaussian import Normal
 
 CUTS = np.array([[0.2, 1.6, 2.0], [0.9, 1.3, 2.9]])

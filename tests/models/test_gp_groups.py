@@ -13,9 +13,8 @@ from torchcrowd.models.gp.model import PriorGP
 def test_the_kernel_from_distances_is_gpytorchs(kernel):
     x, prior = torch.tensor(np.random.default_rng(0).normal(size=(9, 3))), PriorGP(kernel)
     prior.kernel.lengthscale = 1.7
-    torch.testing.assert_close(
-        prior.similarity_among(x)(), prior.similarity(x, x), atol=1e-6, rtol=0
-    )
+    for ours in (prior.similarity_among(x)(), prior.similarity(x, x)):
+        torch.testing.assert_close(ours, prior.kernel(x).to_dense(), atol=1e-6, rtol=0)
 
 
 @torch.no_grad()
@@ -27,14 +26,14 @@ def test_held_out_density_equals_a_refit_for_each_fold():
     similarity = prior.similarity(x, x)
     covariance = similarity.numpy() + np.diag(1 + 1 / pooled.precision[:, 0].numpy())
     folds = [torch.tensor(np.flatnonzero(fold == number)) for number in range(3)]
-    found = prior.held_out_errors(similarity, pooled, folds)
+    errors = prior.held_out_errors(similarity, pooled, folds)
     for held in (fold == number for number in range(3)):
         gain = covariance[held][:, ~held] @ np.linalg.inv(covariance[~held][:, ~held])
         variance = np.diag(covariance[held][:, held] - gain @ covariance[~held][:, held])
         np.testing.assert_allclose(
-            found.mean[held, 0].detach(), y[held] - gain @ y[~held], atol=1e-6
+            errors.mean[held, 0].detach(), y[held] - gain @ y[~held], atol=1e-6
         )
-        np.testing.assert_allclose(found.variance[held, 0].detach(), variance, rtol=1e-6)
+        np.testing.assert_allclose(errors.variance[held, 0].detach(), variance, rtol=1e-6)
 
 
 def test_groups_stop_it_from_trusting_what_only_recognises_a_speaker():

@@ -304,7 +304,7 @@ def test_tensors_follow_the_input_device(pairwise, meta_default):
     )
     with meta_default:
         design = Basis.of_kernel(Kernel("rbf", x, x.new_tensor([0.1, 0.2]))).design(x)
-        assert climb_penalties(problem, design, fold, range(2)).by_fold.isfinite().all()
+        assert climb_penalties(problem, design, fold, range(2))[1].isfinite().all()
         assert (
             hold_out(problem, Basis.of_features(x).design(x), 1.0, fold, ratings)[1]
             .isfinite()

@@ -1,6 +1,4 @@
-"""The chosen networks as one predictor: the projection that feeds them, and the rule that fuses
-their outputs.
-"""
+"""The chosen networks as one predictor: their inputs, and the rule that fuses their outputs."""
 
 import copy
 import math
@@ -39,11 +37,10 @@ class NetworkInputs(nn.Module):
 
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor, inputs: int) -> Self:
-        """The classes - 1 linear discriminants, then principal components. Axes that the data lack
-        are zero.
+        """The classes - 1 linear discriminants, then principal components.
 
-        The discriminants hold what is spread thinly over many features: on speech emotion they are
-        worth two points.
+        Axes that the data lack are zero. The discriminants hold what is spread thinly over many
+        features: on speech emotion they are worth two points.
         """
         mean = x.mean(0)
         spread = float((x - mean).square().mean().sqrt())
@@ -105,35 +102,34 @@ class Committee(nn.Module):
         }
 
     @classmethod
-    def load(cls, state: dict[str, Any], device: torch.device) -> Self:
+    def load(cls, state: dict[str, Any]) -> Self:
         members = [Architecture(*member) for member in state["members"]]
         weights = state["weights"]
         networks = PackedNetworks(members, weights["hidden"].shape[2], weights["output"].shape[1])
         networks.load_state_dict(weights, assign=True)  # in their stored precision
-        return cls(NetworkInputs(state["mean"], state["axes"]), networks, state["seed"]).to(device)
+        return cls(NetworkInputs(state["mean"], state["axes"]), networks, state["seed"])
 
 
 @dataclass(frozen=True)
 class Fuser:
-    """A rule that scores each class; the logits are the scores times `sharpness`, an inverse
-    temperature.
+    """A rule that scores each class; the logits are the scores times `sharpness`.
 
-    Throughout, `outputs` is [members, classes, items] probabilities. Only `svm` has the other
-    fields: one RBF machine per class, against the rest, with `support`
-    [vectors, members x classes], `dual` [vectors, classes] and `intercept` [classes].
+    That is an inverse temperature. Throughout, `outputs` is [members, classes, items]
+    probabilities. Only `svm` has the other fields: one RBF machine per class,
+    against the rest, with `support` [vectors, members x classes], `dual` [vectors, classes] and
+    `intercept` [classes].
     """
 
     rule: Fusion
     sharpness: float = 1.0
-    gamma: float | None = None
-    support: Tensor | None = None
-    dual: Tensor | None = None
-    intercept: Tensor | None = None
+    gamma: Any = None
+    support: Any = None
+    dual: Any = None
+    intercept: Any = None
 
     @classmethod
     def fit(cls, rule: Fusion, outputs: Tensor, targets: Tensor) -> Self:
-        """From outputs for items that the members were not trained on, and their `targets`
-        [items, classes].
+        """From the members' held-out outputs, and those items' `targets` [items, classes].
 
         The temperature changes no label. It is there because narrow members blur the mean, and
         votes and margins are not probabilities.
@@ -145,11 +141,10 @@ class Fuser:
         smoothed = (items * targets.double().cpu() + 1) / (items + classes)
 
         def loss(log_factor: float) -> float:
-            return -float((smoothed * (math.exp(log_factor) * scores).log_softmax(1)).sum())
+            log_probs = (math.exp(log_factor) * scores).log_softmax(1)
+            return -float((smoothed * log_probs).sum())
 
-        best = minimize_scalar(
-            loss, bounds=[math.log(bound) for bound in INVERSE_TEMPERATURES], method="bounded"
-        )
+        best = minimize_scalar(loss, bounds=np.log(INVERSE_TEMPERATURES), method="bounded")
         return replace(fuser, sharpness=math.exp(best.x))
 
     def __call__(self, outputs: Tensor) -> Tensor:
@@ -162,40 +157,31 @@ class Fuser:
         if self.rule == "mean":
             return mean.clamp_min(MIN_PROBABILITY).log()
         if self.rule == "vote":
-            votes = (
-                torch.zeros_like(outputs).scatter_(1, outputs.argmax(1, keepdim=True), 1).sum(0).T
-            )
+            choices = outputs.argmax(1, keepdim=True)
+            votes = torch.zeros_like(outputs).scatter_(1, choices, 1).sum(0).T
             # The mean is under one vote, so it only breaks ties.
             return (votes + mean) / (len(outputs) + 1)
-        assert (
-            self.gamma
-            and self.support is not None
-            and self.dual is not None
-            and self.intercept is not None
-        )
-        support, dual, intercept = (
-            part.to(mean.device) for part in (self.support, self.dual, self.intercept)
-        )
         inputs = _svm_inputs(outputs)
-        batches = batch_slices(len(inputs), 24 * len(support), inputs.device)
-        kernels = (
-            (-self.gamma * torch.cdist(inputs[rows], support).square()).exp() for rows in batches
-        )
-        return torch.cat([kernel @ dual for kernel in kernels]) + intercept
+        support = self.support.to(inputs)
+        margins = []
+        for rows in batch_slices(len(inputs), 24 * len(support), inputs.device):
+            kernel = (-self.gamma * torch.cdist(inputs[rows], support).square()).exp()
+            margins.append(kernel @ self.dual.to(inputs))
+        return torch.cat(margins) + self.intercept.to(inputs)
 
     @classmethod
     def _fit_svm(cls, outputs: Tensor, labels: Tensor) -> Self:
-        inputs, labels = _svm_inputs(outputs).cpu(), labels.cpu()
+        inputs = _svm_inputs(outputs).cpu()
         classes = outputs.shape[1]
         gamma = 1 / (inputs.shape[1] * float(inputs.var(correction=0)) or 1.0)
         dual = inputs.new_zeros(len(inputs), classes)
         intercept = inputs.new_zeros(classes)
         for label in range(classes):
-            members = labels == label
-            if members.all() or not members.any():
-                intercept[label] = 2 if members.all() else -2  # beyond the margin
+            in_class = labels.cpu() == label
+            if in_class.all() or not in_class.any():
+                intercept[label] = 2 if in_class.all() else -2  # beyond the margin
                 continue
-            machine = SVC(gamma=gamma).fit(inputs.numpy(), members.numpy())
+            machine = SVC(gamma=gamma).fit(inputs.numpy(), in_class.numpy())
             dual[machine.support_.tolist(), label] = inputs.new_tensor(machine.dual_coef_[0])
             intercept[label] = machine.intercept_[0]
         used = dual.any(1)
@@ -208,18 +194,11 @@ class FusedCommittee(nn.Module):
     Of a vote, only the tie-break has a gradient.
     """
 
-    log_class_weights: Tensor
-
-    def __init__(
-        self, committee: Committee, fuser: Fuser, class_weights: np.ndarray | None
-    ) -> None:
+    def __init__(self, committee: Committee, fuser: Fuser) -> None:
         super().__init__()
         self.committee = committee
         self.fuser = fuser
-        weights = 1.0 if class_weights is None else class_weights
-        self.register_buffer(
-            "log_class_weights", committee.networks.hidden.new_tensor(np.log(weights))
-        )
+        self.log_class_weights = nn.Buffer(committee.projection.mean.new_zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.unweighted(x) + self.log_class_weights
@@ -242,23 +221,22 @@ def start_training(
     See `train_networks`.
     """
     with torch.device("cpu"):  # the same first weights on every device
-        networks = PackedNetworks([*members] * len(x), x.shape[2], targets.shape[2], seed).to(
-            x.device
-        )
+        networks = PackedNetworks([*members] * len(x), x.shape[2], targets.shape[2], seed)
+    networks.to(x.device)
     return networks, train_networks(networks, x, targets, noise)
 
 
 def _discriminant_axes(x: Tensor, targets: Tensor, features: int) -> Tensor:
-    """[columns, classes - 1], along which the shrunk within-class variance is 1. `x` is a rotation
-    of `features`.
+    """[columns, classes - 1], along which the shrunk within-class variance is 1.
+
+    `x` [items, columns] is a rotation of `features`.
     """
     model = Discriminant(x, targets)
-    weights = model.weights(torch.arange(model.features, device=x.device)[None], features)[0]
+    weights = model.all_weights(features)
     squares, rotation = principal_axes(model.cross[:-1].T @ weights)
     separation = squares.sqrt()
-    scale = torch.where(
-        separation > NEGLIGIBLE_SEPARATION * separation[0].clamp_min(1), separation.rsqrt(), 0
-    )
+    separates = separation > NEGLIGIBLE_SEPARATION * separation[0].clamp_min(1)
+    scale = separation.rsqrt().where(separates, 0)
     return (weights @ rotation * scale)[:, :-1]
 
 

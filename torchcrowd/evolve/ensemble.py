@@ -1,9 +1,12 @@
-"""An ensemble of the networks that best trade accuracy against width."""
+"""An ensemble of the networks that best trade accuracy against width, and the search for them.
+
+Each generation's new networks are trained together, on all inner folds at once.
+"""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import compress
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,30 +14,48 @@ import pandas as pd
 import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.data.storage import Checkpoint
-from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.evolve.committee import Committee, FusedCommittee, Fuser, NetworkInputs
-from torchcrowd.evolve.ga import EvolvedEstimator
-from torchcrowd.evolve.network_search import (
-    NEURON_WORK,
-    NetworkScorer,
-    NetworkSpace,
-    search_networks,
+from torchcrowd.devices import memory_budget
+from torchcrowd.evolve.committee import (
+    Committee,
+    FusedCommittee,
+    Fuser,
+    NetworkInputs,
+    start_training,
+    training_noise,
 )
-from torchcrowd.evolve.options import Fusion, Optimizer, SpaceName
-from torchcrowd.models.base import ClassWeight, Target
-from torchcrowd.models.two_stage import TwoStageClassifier
+from torchcrowd.evolve.ga import EvolvedEstimator, run_search
+from torchcrowd.evolve.options import EvolutionOptions, Fusion, SpaceName
+from torchcrowd.models.base import estimator
+from torchcrowd.models.networks import Architecture, PackedNetworks
+from torchcrowd.models.two_stage import Split, Truth, TwoStageClassifier, as_error
 from torchcrowd.parallel import Progress, no_progress
 
+MIN_NEURONS = MIN_ITERATIONS = 2
+# The wide space. Its widths and training lengths grow by ratios, since one neuron or step more is
+# lost in the noise.
+WIDTH_COUNT, LENGTH_COUNT = 12, 4
+DECAY_SHARES = (1 / 4, 1)  # of each of --weight_decays
+LEARNING_RATES = (0.5, 1.0, 2.0)
+INPUT_NOISES = (0.0, 0.25, 0.5, 1.0)
+COMPONENT_SHARES = (0, 1 / 8, 1 / 4, 1 / 2, 1)  # of --max_inputs
+
+# Work is counted in weights times items. A neuron's sigmoid and outputs cost as much as this many
+# more weights.
+NEURON_WORK = 40
+# The work that takes as long as launching a step's operations, so the padding that is worth it to
+# save a pack.
+CPU_LAUNCH_WORK, GPU_LAUNCH_WORK = 4e6, 1e10
 WORK_PER_SECOND = 7e9  # of one core, in weights times items times steps
+
 STANDARD_ERRORS = 2  # that a member's accuracy may be below the best
 
 
+@estimator
 class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
-    """Searches one-hidden-layer networks by inner cross-validation, and fuses those on the Pareto
-    front.
+    """Searches one-hidden-layer networks by inner cross-validation, and fuses the Pareto front.
 
     The search's parameters are described in `EvolutionOptions`, and `class_weight` and `scale` in
     `CrowdSoftmax`. With a `checkpoint` file, an interrupted `fit` goes on from its last generation,
@@ -46,44 +67,13 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
     candidates that it met. `predictor_` is the fused networks as a module that gives logits.
     """
 
-    def __init__(
-        self,
-        *,
-        optimizer: Optimizer = "nsga2",
-        fusion: Fusion = "mean",
-        population: int = 50,
-        generations: int = 50,
-        search_folds: int = 3,
-        max_neurons: int = 50,
-        max_iterations: int = 200,
-        max_inputs: int = 128,
-        weight_decays: Sequence[float] = (1.0, 16.0),
-        network_space: SpaceName = "wide",
-        max_networks: int = 150,
-        operators: dict[str, float] | None = None,
-        class_weight: ClassWeight = None,
-        scale: Scale | None = None,
-        checkpoint: str | Path | None = None,
-        device: str = "auto",
-        random_state: int | None = 0,
-    ) -> None:
-        self.optimizer = optimizer
-        self.fusion = fusion
-        self.population = population
-        self.generations = generations
-        self.search_folds = search_folds
-        self.max_neurons = max_neurons
-        self.max_iterations = max_iterations
-        self.max_inputs = max_inputs
-        self.weight_decays = weight_decays
-        self.network_space = network_space
-        self.max_networks = max_networks
-        self.operators = operators
-        self.class_weight = class_weight
-        self.scale = scale
-        self.checkpoint = checkpoint
-        self.device = device
-        self.random_state = random_state
+    fusion: Fusion = EvolutionOptions.fusion
+    max_neurons: int = EvolutionOptions.max_neurons
+    max_iterations: int = EvolutionOptions.max_iterations
+    max_inputs: int = EvolutionOptions.max_inputs
+    weight_decays: Sequence[float] = tuple(EvolutionOptions().weight_decays)
+    network_space: SpaceName = EvolutionOptions.network_space
+    max_networks: int = EvolutionOptions.max_networks
 
     def fit(
         self,
@@ -96,21 +86,20 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
     ) -> Self:
         options = self._checked_options()
         seed = self._seed()
-        x = self._learn_features(X).float()
-        truth = self._learn_truth(X, y, anchors, x.device)
+        x, ratings = self._start_fit(X, y)
+        x = x.float()
+        self._truth = truth = Truth(ratings, anchors)
         splits = truth.inner_splits(options.search_folds, groups, seed)
 
         space = NetworkSpace.of(options, min(x.shape), truth.targets.shape[1])
-        contents = (part for split in splits for part in split.contents)
-        scorer = NetworkScorer(
-            x, splits, space, seed, Checkpoint(self.checkpoint, x, space, seed, *contents)
-        )
+        scorer = NetworkScorer(x, splits, space, seed, self._checkpoint(splits, x, space, seed))
         members, accuracy, self.evaluations_ = search_networks(
             space, scorer, options, seed, progress
         )
         if options.network_space == "wide":
             is_kept = _near_the_best(accuracy, len(truth.rated))
-            members, accuracy = list(compress(members, is_kept)), accuracy[is_kept]
+            members = list(compress(members, is_kept))
+            accuracy = accuracy[is_kept]
         self.front_ = pd.DataFrame(members).assign(accuracy=accuracy)
 
         projection = NetworkInputs.fit(x[truth.rated], truth.targets, space.inputs[-1])
@@ -129,65 +118,270 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         check_is_fitted(self, "belief_")
         return copy.copy(self).set_params(fusion=fusion)._fuse(self.predictor_.committee)
 
-    @torch.no_grad()
-    def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
-        x = self._known_features(X)
-        return self._forecast_of(X, self.predictor_.unweighted(x).softmax(1), ratings)
+    def _refit(self, x: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:
+        fitted = self.predictor_.committee
+        training = x[rows].float()
+        projection = NetworkInputs.fit(training, targets, fitted.projection.axes.shape[1])
+        committee = Committee.fit(
+            fitted.networks.members, projection, training, targets, fitted.seed
+        )
+        fuser = Fuser.fit(self.fusion, self._held_outputs[..., rows], targets)
+        return fuser(committee(x[held])).softmax(1)
 
-    def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
-        @torch.no_grad()
-        def refit(x: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:
-            fitted = self.predictor_.committee
-            seen = x[rows].float()
-            projection = NetworkInputs.fit(seen, targets, fitted.projection.axes.shape[1])
-            committee = Committee.fit(
-                fitted.networks.members, projection, seen, targets, fitted.seed
-            )
-            fuser = Fuser.fit(self.fusion, self._held_outputs[..., rows], targets)
-            return fuser(committee(x[held])).softmax(1)
-
-        return self._hold_out(refit, X, y, fold, anchors)
-
-    def export_state(self) -> dict[str, Any]:
+    def _export_predictor(self) -> dict[str, Any]:
         return {
-            "features": self._export_features(),
-            "target": self._target.export(),
             "committee": self.predictor_.committee.export(),
             "fuser": vars(self.predictor_.fuser).copy(),
         }
 
-    def load_state(self, state: dict[str, Any]) -> Self:
-        self._load_features(state["features"])
-        self._target = Target.load(state["target"])
-        self.predictor_ = FusedCommittee(
-            Committee.load(state["committee"], self.device_),
-            Fuser(**state["fuser"]),
-            self._target.weights,
-        )
-        return self._name_classes()
+    def _load_predictor(self, state: dict[str, Any]) -> FusedCommittee:
+        return FusedCommittee(Committee.load(state["committee"]), Fuser(**state["fuser"]))
 
     def _core_seconds(self, items: int, features: int) -> float:
-        """The typical candidate has a third of the most neurons, and half of the most inputs and
-        iterations.
-        """
+        """A typical candidate has a third of the most neurons, and half the inputs and steps."""
         steps = min(self.population * self.generations, self.max_networks) * self.max_iterations / 2
         work = self.max_neurons / 3 * (min(features, self.max_inputs) / 2 + NEURON_WORK)
         return steps * work * (self.search_folds - 1) * items / WORK_PER_SECOND
 
     def _fuse(self, committee: Committee) -> Self:
-        truth = self._truth
-        fuser = Fuser.fit(
-            self._checked_options().fusion, self._held_outputs[..., truth.rated], truth.targets
+        rule = self._checked_options().fusion
+        fuser = Fuser.fit(rule, self._held_outputs[..., self._truth.rated], self._truth.targets)
+        return self._finish(FusedCommittee(committee, fuser), fuser(self._held_outputs))
+
+
+@dataclass(frozen=True)
+class NetworkSpace:
+    """The values that each field of an `Architecture` may take, in order.
+
+    A genome has a gene for each field.
+    """
+
+    neurons: Sequence[int]
+    weight_decay: Sequence[float]
+    iterations: Sequence[int]
+    learning_rate: Sequence[float]
+    input_noise: Sequence[float]
+    inputs: Sequence[int]
+
+    @classmethod
+    def of(cls, options: EvolutionOptions, rank: int, classes: int) -> Self:
+        """`rank` is the most principal components that the data have."""
+        components = {min(round(share * options.max_inputs), rank) for share in COMPONENT_SHARES}
+        inputs = [classes - 1 + count for count in sorted(components)]
+        decays = set(map(float, options.weight_decays))
+        if options.network_space == "paper":
+            return cls(
+                neurons=range(MIN_NEURONS, options.max_neurons + 1),
+                weight_decay=sorted(decays),
+                iterations=range(MIN_ITERATIONS, options.max_iterations + 1),
+                learning_rate=[1.0],
+                input_noise=[0.0],
+                inputs=inputs[-1:],
+            )
+        widths = np.geomspace(MIN_NEURONS, options.max_neurons, WIDTH_COUNT)
+        return cls(
+            neurons=sorted(set(map(round, widths))),
+            weight_decay=sorted({share * decay for decay in decays for share in DECAY_SHARES}),
+            iterations=_run_lengths(options.max_iterations),
+            learning_rate=LEARNING_RATES,
+            input_noise=INPUT_NOISES,
+            inputs=inputs,
         )
-        self._finish(fuser(self._held_outputs).softmax(1))
-        self.predictor_ = FusedCommittee(committee, fuser, self._target.weights)
-        return self
+
+    @property
+    def shape(self) -> list[int]:
+        return [len(values) for values in vars(self).values()]
+
+    def decode(self, genomes: np.ndarray) -> list[Architecture]:
+        positions = decode_genes(genomes, self.shape).T
+        columns = [
+            [values[position] for position in gene]
+            for values, gene in zip(vars(self).values(), positions, strict=True)
+        ]
+        return list(map(Architecture, *columns))
+
+
+class NetworkScorer:
+    """Cross-validated accuracy of networks on `x` [items, features].
+
+    A network's training is rounded up to the next of a few run lengths, and its learning curve
+    scores every shorter training too. The scores are kept, in the `checkpoint` as well, so no
+    network that was scored is trained again.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        splits: Sequence[Split],
+        space: NetworkSpace,
+        seed: int,
+        checkpoint: Checkpoint,
+    ) -> None:
+        self.splits = splits
+        self.iterations = space.iterations
+        self.seed = seed
+        self.checkpoint = checkpoint
+        training, held = [], []
+        for split in splits:
+            inputs = NetworkInputs.fit(x[split.train], split.targets, space.inputs[-1])(x)
+            training.append(inputs[split.train])
+            held.append(inputs[split.held])
+        # Shorter folds are padded with items whose targets are zero.
+        self.x = _stack(training)
+        self.held_x = _stack(held)
+        self.targets = _stack([split.targets for split in splits])
+        self.held_targets = _stack([split.held_targets for split in splits])
+        self.noise = training_noise(self.x, space.iterations[-1], seed)
+        saved = checkpoint.load() or {"networks": [], "accuracy": []}
+        self.accuracy = dict(zip(map(tuple, saved["networks"]), saved["accuracy"], strict=True))
+
+    def __call__(self, members: Sequence[Architecture]) -> np.ndarray:
+        """[members]"""
+        runs = self._runs(set(members) - self.accuracy.keys())
+        for pack in self._packs(runs):
+            self.accuracy = self.learning_curves(pack) | self.accuracy
+        if runs:
+            networks = np.array(list(self.accuracy))
+            accuracy = np.array(list(self.accuracy.values()))
+            self.checkpoint.save({"networks": networks, "accuracy": accuracy})
+        return np.array([self.accuracy[member] for member in members])
+
+    @torch.no_grad()
+    def learning_curves(self, runs: Sequence[Architecture]) -> dict[Architecture, float]:
+        """Train the `runs` as one pack, and score them at each iteration that the space has."""
+        networks, steps, held_x = self._start(runs)
+        right = []
+        for step in steps:
+            if step in self.iterations:
+                predicted = networks(held_x).max(1).indices.view(len(held_x), len(runs), -1)
+                right.append(self.held_targets.mT.gather(1, predicted).sum((0, 2)))
+        curves = (torch.stack(right, 1) / self.splits[0].total).tolist()
+        return {
+            run._replace(iterations=step): accuracy
+            for run, curve in zip(runs, curves, strict=True)
+            for step, accuracy in zip(self.iterations, curve, strict=False)
+            if step <= run.iterations
+        }
+
+    @torch.no_grad()
+    def held_outputs(self, members: Sequence[Architecture]) -> list[Tensor]:
+        """For each fold, probabilities [members, classes, held items]."""
+        networks, steps, held_x = self._start(members)
+        for _ in steps:
+            pass
+        by_fold = networks(held_x).softmax(1).split(len(members))
+        return [
+            outputs[..., : len(split.held)]
+            for outputs, split in zip(by_fold, self.splits, strict=True)
+        ]
+
+    def _start(
+        self, members: Sequence[Architecture]
+    ) -> tuple[PackedNetworks, Iterator[int], Tensor]:
+        """The networks, their training steps, and the held inputs that some member reads."""
+        _, inputs = self._padded_size(members)
+        x, held_x, noise = (
+            part[..., :inputs].contiguous() for part in (self.x, self.held_x, self.noise)
+        )
+        return *start_training(members, x, self.targets, noise, self.seed), held_x
+
+    def _runs(self, members: set[Architecture]) -> list[Architecture]:
+        """One run for all the members that differ only in their iterations."""
+        lengths = _run_lengths(self.iterations[-1])
+        runs = {}
+        for member in sorted(members):  # the longest comes last, and stays
+            length = next(length for length in lengths if length >= member.iterations)
+            runs[member._replace(iterations=0)] = member._replace(iterations=length)
+        return list(runs.values())
+
+    def _packs(self, runs: list[Architecture]) -> list[list[Architecture]]:
+        """Group networks of like size, while padding costs less than a pack and memory lasts."""
+        folds, items, classes = self.targets.shape
+        launch = CPU_LAUNCH_WORK if self.x.device.type == "cpu" else GPU_LAUNCH_WORK
+        budget = memory_budget(self.x.device)
+
+        def work(pack: list[Architecture]) -> float:
+            neurons, inputs = self._padded_size(pack)
+            step = launch + len(pack) * neurons * (inputs + NEURON_WORK) * folds * items
+            return step * pack[0].iterations  # the longest comes first
+
+        def memory(pack: list[Architecture]) -> int:
+            neurons, inputs = self._padded_size(pack)
+            return 4 * len(pack) * folds * (neurons + classes) * (3 * items + 9 * inputs)
+
+        packs: list[list[Architecture]] = []
+        for member in sorted(runs, key=lambda run: (run.iterations, run), reverse=True):
+            roomy = [pack for pack in packs if memory([*pack, member]) <= budget]
+            added_work = [work([*pack, member]) - work(pack) for pack in roomy]
+            if roomy and min(added_work) <= work([member]):
+                roomy[np.argmin(added_work)].append(member)
+            else:
+                packs.append([member])
+        return packs
+
+    def _padded_size(self, pack: Sequence[Architecture]) -> tuple[int, int]:
+        """The neurons and the inputs."""
+        neurons = max(member.neurons for member in pack)
+        inputs = max(member.inputs or self.x.shape[2] for member in pack)
+        return neurons, inputs
+
+
+def search_networks(
+    space: NetworkSpace,
+    scorer: NetworkScorer,
+    options: EvolutionOptions,
+    seed: int,
+    progress: Progress,
+) -> tuple[list[Architecture], np.ndarray, int]:
+    """The Pareto front, narrowest first; its accuracy; and the number of networks met."""
+
+    def objective(genomes: np.ndarray) -> np.ndarray:
+        members = space.decode(genomes)
+        widths = np.array([member.neurons - MIN_NEURONS for member in members])
+        return np.column_stack([as_error(scorer(members)), widths / len(space.neurons)])
+
+    bits = sum(gene_bits(space.shape))
+    first = np.random.default_rng(seed).random((options.population, bits)) < 0.5
+    history = run_search(
+        objective, first, options, seed=seed, budget=options.max_networks, progress=progress
+    )
+    met = space.decode(history.genomes)
+    # On easy data many networks tie, and a barely trained one owes its place to luck: take the
+    # longest trained.
+    ties = (history.costs == history.costs[history.front[::-1], None]).all(-1)
+    front = np.where(ties, [member.iterations for member in met], -1).argmax(1)
+    return [met[row] for row in front], 1 - history.costs[front, 0], len(set(met))
+
+
+def gene_bits(sizes: Sequence[int]) -> list[int]:
+    """The bits of each gene, for genes with this many values."""
+    return [(size - 1).bit_length() for size in sizes]
+
+
+def decode_genes(genomes: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
+    """[candidates, genes], from [candidates, bits].
+
+    Each gene's Gray codes are spread evenly over range(its size).
+    """
+    codes = np.split(genomes, np.cumsum(gene_bits(sizes))[:-1], axis=1)
+    values = []
+    for code, size in zip(codes, sizes, strict=True):
+        bits = code.shape[1]
+        number = np.logical_xor.accumulate(code, axis=1) @ 2 ** np.arange(bits)[::-1]
+        values.append(number * size // 2**bits)
+    return np.stack(values, axis=1)
+
+
+def _run_lengths(longest: int) -> list[int]:
+    return sorted({max(MIN_ITERATIONS, longest // 2**halvings) for halvings in range(LENGTH_COUNT)})
+
+
+def _stack(parts: list[Tensor]) -> Tensor:
+    return pad_sequence(parts, batch_first=True)
 
 
 def _near_the_best(accuracy: np.ndarray, items: int) -> np.ndarray:
-    """A mask. The front starts with networks too narrow to tell the classes apart, which only blur
-    the others.
-    """
+    """A mask that drops networks too narrow to tell the classes apart, which blur the others."""
     best = accuracy.max()
     standard_error = np.sqrt(max(best * (1 - best), 0) / items)
     return accuracy >= best - STANDARD_ERRORS * standard_error

@@ -1,11 +1,10 @@
-"""Genetic search on bit strings: the loop that runs it, then the algorithms that pymoo lacks, then
-the islands.
-"""
+"""Genetic search on bit strings: its loop, the algorithms that pymoo lacks, and the islands."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from pymoo.algorithms.base.genetic import GeneticAlgorithm
@@ -25,11 +24,12 @@ from pymoo.operators.survival.rank_and_crowding import RankAndCrowding
 from pymoo.util.nds.non_dominated_sorting import NonDominatedSorting
 from scipy.cluster.hierarchy import cut_tree, linkage
 from scipy.spatial.distance import cdist
-from sklearn.base import BaseEstimator
 
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.errors import InputError, listing
-from torchcrowd.evolve.options import EvolutionOptions
+from torchcrowd.evolve.options import EvolutionOptions, Optimizer
+from torchcrowd.models.base import FeatureEstimator, estimator
+from torchcrowd.models.two_stage import Split
 from torchcrowd.options import subset
 from torchcrowd.parallel import Progress, no_progress
 
@@ -54,28 +54,25 @@ Contest = Callable[[Sequence[Sequence[np.ndarray]]], list[tuple[float, ...]]]
 """From the islands' objectives in each generation, oldest first, their scores; higher wins."""
 
 
-class EvolvedEstimator(BaseEstimator):
-    """An estimator whose parameters are named after `EvolutionOptions`, but for those in
-    `operators`.
-    """
+@estimator
+class EvolvedEstimator(FeatureEstimator):
+    """Its parameters are described in `EvolutionOptions`; `operators` holds the rare ones."""
 
-    operators: dict[str, float] | None
-    random_state: int | None
+    optimizer: Optimizer = EvolutionOptions.optimizer
+    population: int = EvolutionOptions.population
+    generations: int = EvolutionOptions.generations
+    search_folds: int = EvolutionOptions.search_folds
+    operators: dict[str, float] | None = None
+    checkpoint: str | Path | None = None
 
     @classmethod
     def from_options(
         cls, options: EvolutionOptions, *, device: str = "auto", random_state: int | None = 0
     ) -> Self:
-        estimator = cls()
-        own = {
-            name: value
-            for name, value in vars(subset(options, EvolutionOptions)).items()
-            if name in vars(estimator)
-        }
-        operators = {name: getattr(options, name) for name in OPERATORS}
-        return estimator.set_params(
-            **own, operators=operators, device=str(device), random_state=random_state
-        )
+        settings = vars(subset(options, EvolutionOptions))
+        parameters = {name: settings[name] for name in settings.keys() & cls().get_params()}
+        operators = {name: settings[name] for name in OPERATORS}
+        return cls(**parameters, operators=operators, device=str(device), random_state=random_state)
 
     def _checked_options(self) -> EvolutionOptions:
         operators: dict[str, Any] = self.operators or {}
@@ -88,14 +85,18 @@ class EvolvedEstimator(BaseEstimator):
     def _seed(self) -> int:
         return int(np.random.default_rng(self.random_state).integers(2**31))
 
+    def _checkpoint(self, splits: Sequence[Split], *inputs: object) -> Checkpoint:
+        """The file of scores, which holds only for these folds and other `inputs`."""
+        contents = (part for split in splits for part in split.contents)
+        return Checkpoint(self.checkpoint, *inputs, *contents)
 
-@dataclass(frozen=True)
-class History:
-    """Every distinct candidate of a search, in the order met: `genomes` [candidates, bits], `costs`
-    [candidates, 2].
 
-    `front` holds the positions of the answer, lowest error first: the Pareto front of all
-    candidates, or the one best candidate of a single-objective search.
+class History(NamedTuple):
+    """Every distinct candidate of a search, in the order met.
+
+    `genomes` is [candidates, bits] and `costs` [candidates, 2]. `front` holds the positions of the
+    answer, lowest error first: the Pareto front of all candidates, or the one best candidate of a
+    single-objective search.
     """
 
     genomes: np.ndarray
@@ -124,10 +125,10 @@ def run_search(
     """
     criteria = 1 if options.optimizer == "coevolution" else 2
     algorithm = _make_algorithm(first, options, repair or NoRepair())
-    algorithm.setup(
-        Problem(first.shape[1], criteria, vtype=bool), termination=NoTermination(), seed=seed
-    )
-    for island in algorithm.islands if isinstance(algorithm, IslandModel) else [algorithm]:
+    problem = Problem(first.shape[1], criteria, vtype=bool)
+    algorithm.setup(problem, termination=NoTermination(), seed=seed)
+    islands = algorithm.islands if isinstance(algorithm, IslandModel) else [algorithm]
+    for island in islands:
         island.mating.n_max_iterations = MATING_ROUNDS
     scores = _Scores(objective, checkpoint or Checkpoint(None))
     met: dict[bytes, np.ndarray] = {}
@@ -141,11 +142,8 @@ def run_search(
         met |= {_key(genome): genome for genome in genomes}
         if len(met) >= budget:
             break
-        progress(
-            "Evolving",
-            max(generation + 1, int(options.generations * len(met) / budget)),
-            options.generations,
-        )
+        budget_used = int(options.generations * len(met) / budget)
+        progress("Evolving", max(generation + 1, budget_used), options.generations)
     progress("Evolving", options.generations, options.generations)
     genomes = np.array(list(met.values()))
     costs = scores(genomes)
@@ -177,16 +175,13 @@ def _make_algorithm(first: np.ndarray, options: EvolutionOptions, repair: Repair
     shares = [operators(first[island::ISLANDS]) for island in range(ISLANDS)]
     if options.optimizer == "selfcomoga":
         islands = [SPEA(options.archive_size, **shares[0]), NSGA2(**shares[1]), VEGA(**shares[2])]
-    else:
-        draws = (draw_by_tournament, draw_by_rank, draw_in_proportion)
-        islands = [ElitistGA(draw, **share) for draw, share in zip(draws, shares, strict=True)]
-    return IslandModel(
-        islands,
-        share_of_front if options.optimizer == "selfcomoga" else held_the_best,
-        interval=options.adaptation_interval,
-        penalty=options.island_penalty,
-        floor=options.island_floor,
-    )
+        return IslandModel(islands, share_of_front, options)
+    draws = draw_by_tournament, draw_by_rank, draw_in_proportion
+    islands = [
+        ElitistGA(selection=CostSelection(draw), **share)
+        for draw, share in zip(draws, shares, strict=True)
+    ]
+    return IslandModel(islands, held_the_best, options)
 
 
 def non_dominated(objectives: np.ndarray) -> np.ndarray:
@@ -195,9 +190,7 @@ def non_dominated(objectives: np.ndarray) -> np.ndarray:
 
 
 def pareto_front(objectives: np.ndarray) -> np.ndarray:
-    """Positions of one candidate (the earliest) per non-dominated point, best first objective
-    first.
-    """
+    """Positions of the earliest candidate at each non-dominated point, by the first objective."""
     front = non_dominated(objectives)
     return front[np.unique(objectives[front], axis=0, return_index=True)[1]]
 
@@ -230,11 +223,9 @@ def draw_in_proportion(cost: np.ndarray, count: int, rng: np.random.Generator) -
 
 
 class CostSelection(Selection):
-    """Draws an equal share of the parents on each column of the individuals' `key`, then shuffles
-    them.
-    """
+    """Draws an equal share of the parents on each column of the individuals' `key`."""
 
-    def __init__(self, draw: Draw, key: str) -> None:
+    def __init__(self, draw: Draw, key: str = "F") -> None:
         super().__init__()
         self.draw = draw
         self.key = key
@@ -264,8 +255,9 @@ def strength_fitness(archive: np.ndarray, population: np.ndarray) -> np.ndarray:
 
 
 class SPEA(GeneticAlgorithm):
-    """Zitzler and Thiele's Strength Pareto algorithm of 1999. `pop` is the archive, then the
-    current generation.
+    """Zitzler and Thiele's Strength Pareto algorithm of 1999.
+
+    `pop` is the archive, then the current generation.
     """
 
     pop: Population
@@ -287,14 +279,15 @@ class SPEA(GeneticAlgorithm):
 
 
 class VEGA(GeneticAlgorithm):
-    """Schaffer's vector-evaluated algorithm: each objective picks its share of parents, and
-    children replace them.
+    """Schaffer's vector-evaluated algorithm.
+
+    Each objective picks its share of the parents, and the children replace them.
     """
 
     pop: Population
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(selection=CostSelection(draw_in_proportion, "F"), **settings)
+        super().__init__(selection=CostSelection(draw_in_proportion), **settings)
 
     def _advance(self, infills: Population, **_: Any) -> None:
         # In a nearly exhausted space there are too few new children to fill a generation.
@@ -306,12 +299,10 @@ class ElitistGA(GeneticAlgorithm):
 
     pop: Population
 
-    def __init__(self, draw: Draw, **settings: Any) -> None:
-        super().__init__(selection=CostSelection(draw, "F"), **settings)
-
     def _advance(self, infills: Population, **_: Any) -> None:
         everyone = Population.merge(self.pop, infills)
-        self.pop = everyone[everyone.get("F")[:, 0].argsort(kind="stable")[: self.pop_size]]
+        order = everyone.get("F")[:, 0].argsort(kind="stable")
+        self.pop = everyone[order[: self.pop_size]]
 
 
 def held_the_best(record: Sequence[Sequence[np.ndarray]]) -> list[tuple[float, ...]]:
@@ -353,21 +344,15 @@ class IslandModel(Algorithm):
     """The islands' children form one generation, so they are scored in one batch."""
 
     def __init__(
-        self,
-        islands: list[GeneticAlgorithm],
-        contest: Contest,
-        *,
-        interval: int,
-        penalty: float,
-        floor: float,
+        self, islands: list[GeneticAlgorithm], contest: Contest, options: EvolutionOptions
     ) -> None:
         super().__init__()
         self.islands = islands
         self.contest = contest
-        self.interval = interval
-        self.penalty = penalty
-        self.floors = [max(MIN_ISLAND, math.ceil(floor * island.pop_size)) for island in islands]
-        self.broods: list[Population | None] = []
+        self.options = options
+        self.floors = [
+            max(MIN_ISLAND, math.ceil(options.island_floor * island.pop_size)) for island in islands
+        ]
         self.record: list[list[np.ndarray]] = []
 
     def _setup(self, problem: Problem, **_: Any) -> None:
@@ -387,9 +372,10 @@ class IslandModel(Algorithm):
                 island.tell(infills=brood)
         self.pop = Population([member for island in self.islands for member in island.pop])
         self.record.append([island.pop.get("F") for island in self.islands])
-        if len(self.record) == self.interval:
+        if len(self.record) == self.options.adaptation_interval:
             sizes = [island.pop_size for island in self.islands]
-            self._migrate(resize(sizes, self.floors, self.contest(self.record), self.penalty))
+            scores = self.contest(self.record)
+            self._migrate(resize(sizes, self.floors, scores, self.options.island_penalty))
             self.record = []
 
     _initialize_infill = _infill
@@ -418,14 +404,12 @@ class _Scores:
         self.objective = objective
         self.checkpoint = checkpoint
         saved = checkpoint.load() or {"genomes": [], "costs": []}
-        self.known = {
-            bits.tobytes(): cost
-            for bits, cost in zip(saved["genomes"], saved["costs"], strict=True)
-        }
+        self.known = dict(zip(map(bytes, saved["genomes"]), saved["costs"], strict=True))
 
     def __call__(self, genomes: np.ndarray) -> np.ndarray:
         keys = [_key(genome) for genome in genomes]
-        if new := {key: row for row, key in enumerate(keys) if key not in self.known}:
+        new = {key: row for row, key in enumerate(keys) if key not in self.known}
+        if new:
             costs = self.objective(genomes[list(new.values())])
             self.known.update(zip(new, costs, strict=True))
             packed = np.frombuffer(b"".join(self.known), np.uint8).reshape(len(self.known), -1)
@@ -434,9 +418,7 @@ class _Scores:
 
 
 class _SameBits(DuplicateElimination):
-    """pymoo's default measures the distance between every two genomes; a set of them is much
-    faster.
-    """
+    """pymoo's default measures the distance between every two genomes; a set is far faster."""
 
     def _do(
         self, pop: Population, other: Population | None, is_duplicate: np.ndarray

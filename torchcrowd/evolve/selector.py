@@ -1,7 +1,8 @@
 """Feature selection as a search for the best trade between accuracy and feature count."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import field
+from itertools import cycle
 from typing import Any, Self
 
 import numpy as np
@@ -11,16 +12,14 @@ from pymoo.core.problem import Problem
 from pymoo.core.repair import Repair
 from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from torchcrowd.data.ratings import Scale
-from torchcrowd.data.storage import Checkpoint
-from torchcrowd.devices import batch_slices, resolve_device
+from torchcrowd.devices import batch_slices
 from torchcrowd.evolve.ga import EvolvedEstimator, History, run_search
-from torchcrowd.evolve.options import EvolutionOptions, Optimizer, Seeding
-from torchcrowd.models.base import check_width
-from torchcrowd.models.inputs import align_ratings, feature_tensor
+from torchcrowd.evolve.options import EvolutionOptions, Seeding
+from torchcrowd.models.base import estimator
+from torchcrowd.models.inputs import align_ratings, without_ids
 from torchcrowd.models.lda import Discriminant
 from torchcrowd.models.two_stage import Split, Truth, as_error
 from torchcrowd.parallel import Progress, no_progress
@@ -33,9 +32,9 @@ KEPT_PER_ROUND = 0.8  # of recursive elimination
 PCA_VARIANCE = 0.95
 
 
+@estimator
 class GeneticSelector(SelectorMixin, EvolvedEstimator):
-    """Keeps the subset with the best inner cross-validated accuracy, and the smallest of those that
-    tie.
+    """Keeps the subset with the best inner cross-validated accuracy; of a tie, the smallest.
 
     The parameters are described in `EvolutionOptions`. With a `checkpoint` file, an interrupted
     `fit` goes on from its last generation. `scale` overrides that of `y`.
@@ -47,34 +46,9 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
     scored.
     """
 
-    def __init__(
-        self,
-        max_features: int | None = None,
-        *,
-        optimizer: Optimizer = "nsga2",
-        population: int = 50,
-        generations: int = 50,
-        search_folds: int = 3,
-        seeding: Seeding = "weights",
-        tie_margin: float = 1.0,
-        operators: dict[str, float] | None = None,
-        scale: Scale | None = None,
-        checkpoint: str | Path | None = None,
-        device: str = "auto",
-        random_state: int | None = 0,
-    ) -> None:
-        self.max_features = max_features
-        self.optimizer = optimizer
-        self.population = population
-        self.generations = generations
-        self.search_folds = search_folds
-        self.seeding = seeding
-        self.tie_margin = tie_margin
-        self.scale = scale
-        self.operators = operators
-        self.checkpoint = checkpoint
-        self.device = device
-        self.random_state = random_state
+    max_features: int | None = field(default=None, kw_only=False)
+    seeding: Seeding = EvolutionOptions.seeding
+    tie_margin: float = EvolutionOptions.tie_margin
 
     def fit(
         self,
@@ -85,17 +59,19 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         *,
         progress: Progress = no_progress,
     ) -> Self:
-        """`groups` and `anchors` are as in `CrowdEstimator.fit`."""
+        """`groups` and `anchors` are as in `CrowdEstimator`."""
         options = self._checked_options()
         seed = self._seed()
-        x = feature_tensor(X)
-        device = resolve_device(self.device, _core_seconds(len(x), x.shape[1], options))
+        x = self._learn_features(X)
         ratings = align_ratings(X, y, self.scale).with_scale(self.scale)
-        x = x.to(device)
-        truth = Truth(ratings.to(device), anchors)
-        validate_data(self, _without_ids(X), skip_check_array=True)
-        splits = truth.inner_splits(options.search_folds, groups, seed)
-        searched = _screen_features(x[truth.rated], truth.targets, MAX_SEARCHED)
+        truth = Truth(ratings.to(x.device), anchors)
+        splits = truth.inner_splits(self.search_folds, groups, seed)
+        searched = _screen_features(x[truth.rated], truth.targets)
+        if len(searched) < x.shape[1]:
+            self.notes_.append(
+                f"Selection searched the {len(searched):,} of {x.shape[1]:,} features that tell "
+                "most alone."
+            )
         history = self._search(x[:, searched], truth, splits, options, seed, progress)
 
         front = history.front[::-1]
@@ -104,28 +80,20 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         self.support_ = self.masks_[-1]
         self.evaluations_ = len(history.genomes)
         rows = [("genetic", history.genomes[row].sum(), 1 - history.costs[row, 0]) for row in front]
-        rows += [
-            (name, *result)
-            for name, result in score_baselines(x, splits, options.tie_margin).items()
-        ]
-        score = "r2" if truth.ratings.classes is None else "accuracy"
+        baselines = score_baselines(x, splits, self.tie_margin)
+        rows += [(name, *result) for name, result in baselines.items()]
+        score = "r2" if ratings.classes is None else "accuracy"
         self.front_ = pd.DataFrame(rows, columns=["method", "features", score])
         self.front_["chosen"] = self.front_.index == len(front) - 1
-        self.notes_ = []
-        if len(searched) < x.shape[1]:
-            self.notes_.append(
-                f"Selection searched the {len(searched):,} of {x.shape[1]:,} features that tell "
-                "most alone."
-            )
         return self
 
     def transform(self, X: Any) -> Any:
         """The chosen columns of `X`. A tensor stays a tensor."""
         if isinstance(X, Tensor):
             support = self.get_support()
-            check_width(X, self)
+            self._check_width(X)
             return X[:, torch.from_numpy(support)]
-        return super().transform(_without_ids(X))
+        return super().transform(without_ids(X))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -136,6 +104,15 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         check_is_fitted(self, "support_")
         return self.support_
 
+    def _cap(self, features: int) -> int:
+        return min(self.max_features or DEFAULT_CAP, features)
+
+    def _core_seconds(self, items: int, features: int) -> float:
+        """Each subset costs a factorisation in each fold, and a product with the items."""
+        size = self._cap(features) / 2
+        work = size * (self.search_folds * size**2 + 100 * items)
+        return self.population * self.generations * work / 1.5e10
+
     def _search(
         self,
         x: Tensor,
@@ -145,12 +122,12 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
         seed: int,
         progress: Progress,
     ) -> History:
-        cap = min(options.max_features or DEFAULT_CAP, x.shape[1])
+        cap = self._cap(x.shape[1])
         scorer = SubsetScorer(x, splits, self.tie_margin)
 
         def objective(masks: np.ndarray) -> np.ndarray:
-            error = as_error(scorer(torch.from_numpy(masks)).double().cpu().numpy())
-            return np.column_stack([error, masks.sum(1) / cap])
+            scores = scorer(torch.from_numpy(masks)).double().cpu().numpy()
+            return np.column_stack([as_error(scores), masks.sum(1) / cap])
 
         if options.seeding == "random":
             first = np.random.default_rng(seed).random((options.population, x.shape[1])) < 0.5
@@ -158,8 +135,7 @@ class GeneticSelector(SelectorMixin, EvolvedEstimator):
             overall = Discriminant(_z_scores(x[truth.rated]), truth.targets)
             rankings = [_rank_features(model) for model in (overall, *scorer.models)]
             first = _ranked_masks(rankings, options.population, cap)
-        contents = (part for split in splits for part in split.contents)
-        checkpoint = Checkpoint(self.checkpoint, x, cap, self.tie_margin, *contents)
+        checkpoint = self._checkpoint(splits, x, cap, self.tie_margin)
         return run_search(
             objective,
             first,
@@ -190,17 +166,14 @@ class SubsetScorer:
         """[subsets] from `masks` [subsets, features] on the CPU, where the batches are planned."""
         device = self.held[0].device
         counts = masks.sum(1)
-        columns = (
-            torch.where(masks, torch.arange(masks.shape[1], device="cpu"), masks.shape[1])
-            .sort(1)
-            .values
-        )
-        outputs = (
-            max(split.held_targets.numel() for split in self.splits) + self.models[0].cross.numel()
-        )
+        padding = masks.shape[1]
+        columns = torch.arange(padding, device="cpu").where(masks, padding).sort(1).values
+        held_outputs = max(split.held_targets.numel() for split in self.splits)
+        outputs = held_outputs + self.models[0].cross.numel()
         scores = self.held[0].new_empty(len(masks))
-        for bucket in (counts // SIZE_BUCKET).unique():
-            rows = (counts // SIZE_BUCKET == bucket).nonzero()[:, 0]
+        buckets = counts // SIZE_BUCKET
+        for bucket in buckets.unique():
+            rows = (buckets == bucket).nonzero()[:, 0]
             size = int(counts[rows].max())
             for batch in batch_slices(len(rows), 12 * size**2 + 12 * outputs, device):
                 chosen = columns[rows[batch], :size].to(device)
@@ -226,8 +199,7 @@ def _standardise(train: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
 def score_baselines(
     x: Tensor, splits: Sequence[Split], tie_margin: float = 0.0
 ) -> dict[str, tuple[float, float]]:
-    """The feature count and score of PCA and of all features, with the model that scores the
-    subsets.
+    """The feature count and score of PCA and of all features, by the subsets' model.
 
     The model ignores rotations, so all features are scored as all principal components: at most one
     per item.
@@ -248,12 +220,11 @@ def score_baselines(
     }
 
 
-def _screen_features(x: Tensor, targets: Tensor, most: int) -> Tensor:
-    """The columns, in order, of the `most` features that each alone go most closely with `targets`
-    [items, outputs].
-    """
+def _screen_features(x: Tensor, targets: Tensor) -> Tensor:
+    """The columns, in order, that each alone correlate most with `targets` [items, outputs]."""
     correlations = _z_scores(x).T @ _z_scores(targets.double())
-    return correlations.square().sum(1).argsort(descending=True, stable=True)[:most].sort().values
+    best_first = correlations.square().sum(1).argsort(descending=True, stable=True)
+    return best_first[:MAX_SEARCHED].sort().values
 
 
 def _rank_features(model: Discriminant) -> np.ndarray:
@@ -262,7 +233,8 @@ def _rank_features(model: Discriminant) -> np.ndarray:
     size = model.features
     while size > 1:
         weights = model.weights(order[None, :size])[0]
-        order[:size] = order[:size][weights.square().sum(1).argsort(descending=True, stable=True)]
+        largest_first = weights.square().sum(1).argsort(descending=True, stable=True)
+        order[:size] = order[largest_first]
         size = int(size * KEPT_PER_ROUND)
     return order.cpu().numpy()
 
@@ -271,10 +243,8 @@ def _ranked_masks(rankings: Sequence[np.ndarray], population: int, cap: int) -> 
     """[population, features]: the top 1 to `cap` features of each ranking in turn."""
     # Denser where one feature more matters more.
     sizes = np.linspace(1, np.sqrt(cap), population) ** 2
-    places = [ranking.argsort() for ranking in rankings]
-    return np.array(
-        [places[member % len(places)] < round(size) for member, size in enumerate(sizes)]
-    )
+    ranks = cycle(ranking.argsort() for ranking in rankings)
+    return np.array([next(ranks) < round(size) for size in sizes])
 
 
 class CountRepair(Repair):
@@ -286,11 +256,10 @@ class CountRepair(Repair):
 
     def _do(self, problem: Problem, X: np.ndarray, *, random_state: Any, **_: Any) -> np.ndarray:
         counts = X.sum(1)
-        for member in np.flatnonzero(counts > self.cap):
-            surplus = random_state.choice(
-                np.flatnonzero(X[member]), counts[member] - self.cap, replace=False
-            )
-            X[member, surplus] = False
+        for row in np.flatnonzero(counts > self.cap):
+            surplus = counts[row] - self.cap
+            dropped = random_state.choice(np.flatnonzero(X[row]), surplus, replace=False)
+            X[row, dropped] = False
         empty = np.flatnonzero(counts == 0)
         X[empty, random_state.integers(X.shape[1], size=len(empty))] = True
         return X
@@ -298,19 +267,3 @@ class CountRepair(Repair):
 
 def _z_scores(x: Tensor) -> Tensor:
     return _standardise(x, x[:0])[0]
-
-
-def _core_seconds(items: int, features: int, options: EvolutionOptions) -> float:
-    """Each subset costs a factorisation in each fold, and a product with the items."""
-    size = min(options.max_features or DEFAULT_CAP, features) / 2
-    return (
-        options.population
-        * options.generations
-        * size
-        * (options.search_folds * size**2 + 100 * items)
-        / 1.5e10
-    )
-
-
-def _without_ids(X: Any) -> Any:
-    return X.drop(columns="item", errors="ignore") if isinstance(X, pd.DataFrame) else X

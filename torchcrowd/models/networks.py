@@ -48,11 +48,11 @@ class PackedNetworks(nn.Module):
         hidden = torch.zeros(len(members), widest, inputs)
         output = torch.zeros(len(members), classes, widest)
         for network, member in enumerate(members):
-            width, read = member.neurons, member.inputs or inputs
+            width = member.neurons
+            fan_in = member.inputs or inputs
             rng = torch.Generator().manual_seed(seed + width)
-            hidden[network, :width, :read] = (
-                torch.randn(width, read, generator=rng) * FIRST_WEIGHT_NORM / read**0.5
-            )
+            draws = torch.randn(width, fan_in, generator=rng)
+            hidden[network, :width, :fan_in] = draws * FIRST_WEIGHT_NORM / fan_in**0.5
             output[network, :, :width] = torch.randn(classes, width, generator=rng) / width**0.5
         self.hidden = nn.Parameter(hidden)
         self.hidden_bias = nn.Parameter(torch.zeros(len(members), widest, 1))
@@ -68,9 +68,9 @@ class PackedNetworks(nn.Module):
         adds at its own SD.
         """
         x = x.reshape(-1, *x.shape[-2:])
-        hidden = (
-            self.hidden if noise_sd is None else torch.cat([self.hidden, noise_sd * self.hidden], 2)
-        )
+        hidden: Tensor = self.hidden
+        if noise_sd is not None:
+            hidden = torch.cat([hidden, noise_sd * hidden], 2)
         hidden_bias = self.hidden_bias.view(len(x), -1, 1)
         activity = torch.baddbmm(hidden_bias, hidden.view(len(x), -1, x.shape[2]), x.mT).sigmoid_()
         output = self.output * self.present
@@ -83,8 +83,7 @@ class PackedNetworks(nn.Module):
 def train_networks(
     networks: PackedNetworks, x: Tensor, targets: Tensor, noise: Tensor
 ) -> Iterator[int]:
-    """Full-batch Adam on the summed cross-entropy + decay / 2 |W|², yielding the steps taken after
-    each one.
+    """Full-batch Adam on the summed cross-entropy + decay / 2 |W|². Yields the steps so far.
 
     `x` is [folds, items, inputs] and `targets` [folds, items, classes] probabilities, zero for an
     item that only pads its fold. `noise` is [items + steps, inputs] of unit variance; each step
@@ -92,14 +91,14 @@ def train_networks(
     each other, and each stops after its own iterations.
     """
     folds, items, inputs = x.shape
-    settings = x.new_tensor(
-        [member._replace(inputs=member.inputs or inputs) for member in networks.members]
-    )
-    _, decay, iterations, rate, noise_sd, read = settings.T[..., None, None]
-    is_read = torch.arange(inputs, device=x.device) < read
-    steps = max(member.iterations for member in networks.members)
-    rates = rate * (torch.arange(steps, device=x.device)[:, None, None, None] < iterations)
-    is_noisy = any(member.input_noise for member in networks.members)
+    members = [member._replace(inputs=member.inputs or inputs) for member in networks.members]
+    # Each is [networks, 1, 1].
+    _, decay, iterations, rate, noise_sd, fan_in = x.new_tensor(members).T[..., None, None]
+    is_read = torch.arange(inputs, device=x.device) < fan_in
+    steps = max(member.iterations for member in members)
+    is_training = torch.arange(steps, device=x.device)[:, None, None, None] < iterations
+    rates = rate * is_training
+    is_noisy = any(member.input_noise for member in members)
     wanted = targets.mT[:, None].contiguous()
     is_item = wanted.sum(2, keepdim=True)
 
@@ -111,14 +110,13 @@ def train_networks(
         optimizer.zero_grad()
         with torch.enable_grad(), rough_products(x.device):
             if is_noisy:
-                logits = networks(
-                    torch.cat([x, noise[step : step + items].expand_as(x)], 2), noise_sd
-                )
+                step_noise = noise[step : step + items].expand_as(x)
+                logits = networks(torch.cat([x, step_noise], 2), noise_sd)
             else:
                 logits = networks(x)
             probabilities = logits.detach().softmax(1).unflatten(0, (folds, -1))
-            # The cross-entropy's gradient.
-            logits.backward(probabilities.sub_(wanted).mul_(is_item).flatten(0, 1))
+            loss_gradient = probabilities.sub_(wanted).mul_(is_item)
+            logits.backward(loss_gradient.flatten(0, 1))
         with torch.no_grad():
             assert hidden.grad is not None and networks.output.grad is not None
             hidden.grad.mul_(is_read).addcmul_(hidden, decay)

@@ -1,7 +1,6 @@
 """Linear and kernel predictors: the softmax modules, and the algebra that kernel models share."""
 
 from collections.abc import Iterable
-from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +12,11 @@ COUPLING_ROUNDS = 100
 
 
 class LinearSoftmax(nn.Module):
-    """logits = x `slope` + `intercept`, from [items, features] to [items, classes]. It starts at
-    zero, in float64.
+    """logits = x `slope` + `intercept`, from [items, features] to [items, classes].
 
-    With `pairwise`, each column of `slope` decides one pair of classes, and `couple` joins the
-    pairs, weighing them by `class_sizes` [classes]. `log_class_weights` [classes] is added last; an
-    estimator's `class_weight` sets it.
+    It starts at zero, in float64. With `pairwise`, each column of `slope` decides one pair of
+    classes, and `couple` joins the pairs, weighing them by `class_sizes` [classes].
+    `log_class_weights` [classes] is added last; an estimator's `class_weight` sets it.
     """
 
     class_sizes: Tensor | None
@@ -43,24 +41,12 @@ class LinearSoftmax(nn.Module):
         return couple(logits.mT, self.class_sizes).mT.log()
 
     def squared_norm(self) -> Tensor:
-        """What the estimators multiply by `penalty` / 2. Two classes have one weight vector, their
-        difference.
+        """What the estimators multiply by `penalty` / 2.
+
+        Two classes have one weight vector, their difference.
         """
         weights = self.slope.diff() if self.slope.shape[1] == 2 else self.slope
         return (weights * self._times_gram(weights)).sum()
-
-    def set_weights(
-        self, slope: Tensor, intercept: Tensor, class_sizes: Tensor | None = None
-    ) -> Self:
-        """Copy a solver's result, on its device.
-
-        With `class_sizes`, the columns of `slope` are pairs of classes.
-        """
-        self.slope = nn.Parameter(slope.clone())
-        self.intercept = nn.Parameter(intercept.clone())
-        self.class_sizes = class_sizes
-        self.log_class_weights = torch.zeros_like(intercept if class_sizes is None else class_sizes)
-        return self
 
     def _expand(self, x: Tensor) -> Tensor:
         return x
@@ -70,10 +56,10 @@ class LinearSoftmax(nn.Module):
 
 
 class KernelSoftmax(LinearSoftmax):
-    """A `LinearSoftmax` of the kernel between x and `centres` [centres, features], so `slope` has a
-    row per centre.
+    """A `LinearSoftmax` of the kernel between x and `centres` [centres, features].
 
-    `kernel` is `rbf`, exp(-gamma |x - c|²), or `polynomial`, (gamma x·c + 1)^degree.
+    `slope` has a row per centre. `kernel` is `rbf`, exp(-gamma |x - c|²), or `polynomial`,
+    (gamma x·c + 1)^degree.
     """
 
     def __init__(
@@ -100,9 +86,7 @@ class KernelSoftmax(LinearSoftmax):
 
 
 class Kernel(nn.Module):
-    """From [items, features] to [..., items, centres], where `gamma` [...] is one width or a batch
-    of them.
-    """
+    """From [items, features] to [..., items, centres], for a batch of widths `gamma` [...]."""
 
     centres: Tensor
     gamma: Tensor
@@ -120,6 +104,33 @@ class Kernel(nn.Module):
         if self.name == "polynomial":
             return (gamma * (x @ self.centres.T)).add_(1).pow_(self.degree)
         return (-gamma * squared_distances(x, self.centres)).exp_()
+
+
+def fitted_softmax(
+    slope: Tensor,
+    intercept: Tensor,
+    class_sizes: Tensor | None = None,
+    kernel: Kernel | None = None,
+) -> LinearSoftmax:
+    """A module with a copy of these weights, on their device.
+
+    With `class_sizes`, the columns of `slope` are pairs of classes. `kernel` has one width.
+    """
+    if kernel is None:
+        module = LinearSoftmax(*slope.shape)
+    else:
+        module = KernelSoftmax(
+            kernel.centres,
+            len(intercept),
+            kernel.name,
+            gamma=float(kernel.gamma),
+            degree=kernel.degree,
+        )
+    module.slope = nn.Parameter(slope.clone())
+    module.intercept = nn.Parameter(intercept.clone())
+    module.class_sizes = class_sizes
+    module.log_class_weights = torch.zeros_like(intercept if class_sizes is None else class_sizes)
+    return module
 
 
 def squared_distances(x: Tensor, centres: Tensor) -> Tensor:
@@ -159,11 +170,10 @@ def class_pairs(classes: int, device: torch.device) -> Tensor:
 
 
 def couple(logits: Tensor, sizes: Tensor) -> Tensor:
-    """The probabilities [..., classes, items] whose ratios agree best with the pairs' (Hastie and
-    Tibshirani).
+    """The probabilities [..., classes, items] whose ratios agree best with the pairs'.
 
-    `logits` [..., pairs, items] favour each pair's first class. `sizes` [..., classes] counts the
-    training items of each class, by which the pairs are weighted.
+    This is Hastie and Tibshirani's coupling. `logits` [..., pairs, items] favour each pair's first
+    class. `sizes` [..., classes] counts the training items of each class, which weigh the pairs.
     """
     classes = sizes.shape[-1]
     one_hot = torch.eye(classes, dtype=logits.dtype, device=logits.device)

@@ -2,27 +2,22 @@
 that use them.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError
 from torchcrowd.evaluation.folds import assign_folds, group_count
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import CrowdClassifier, Target
+from torchcrowd.models.base import CrowdClassifier
 from torchcrowd.models.consensus import LatentClass, fit_consensus
-from torchcrowd.models.inputs import anchor_tensor, fold_tensor, group_array
+from torchcrowd.models.inputs import anchor_tensor, group_array
 from torchcrowd.models.logistic.em import rating_log_likelihood
 from torchcrowd.raters.base import RaterModel, finite_log
-
-Refit = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""From features, training rows, their consensus and the held-out mask, to its probabilities."""
 
 
 @dataclass(frozen=True)
@@ -161,46 +156,36 @@ class Truth:
 
 
 class TwoStageClassifier(CrowdClassifier):
-    """A subclass's `fit` starts with `_learn_truth` and ends with `_finish`."""
+    """A classifier that learns from `_truth`, the consensus of the ratings alone.
 
-    def _learn_truth(self, X: Any, y: Any, anchors: Any, device: torch.device) -> Truth:
-        self._truth = Truth(self._read(X, y, device), anchors)
-        return self._truth
+    A subclass's `fit` sets `_truth` and ends with `_finish`. Its `_refit(x, rows, targets, held)`
+    trains on `rows` and gives the probabilities of the items in the mask `held`.
+    """
 
-    def _finish(self, probabilities: Tensor) -> Self:
-        """`probabilities` [items, classes] is the forecast for the training items."""
-        ratings = self._truth.ratings
-        self._target = Target.of(ratings, self.class_weight)
-        if self.class_weight == "balanced":
-            self._target = self._target.balance(probabilities.cpu().numpy())
-        self.belief_ = self._describe(self._truth.posterior(probabilities))
-        self._annotators = ratings.annotators
-        self.items_ = ratings.items
-        self.notes_ = []
-        return self._name_classes()
+    _truth: Truth
 
-    def _forecast_of(self, X: Any, probabilities: Tensor, ratings: Ratings | None) -> Prediction:
-        scores = None
-        if ratings is not None:
-            scores = self._truth.log_likelihood(
-                self._ratings_to_score(X, ratings, probabilities), probabilities
-            )
-        return self._target.weigh(self._describe(probabilities, scores))
+    def _finish(self, predictor: Any, logits: Tensor) -> Self:
+        """`logits` [items, classes] is the forecast for the training items."""
+        forecast = logits.detach().softmax(1)
+        return self._finish_fit(predictor, forecast, self._truth.posterior(forecast))
 
-    def _hold_out(self, refit: Refit, X: Any, y: Any, fold: np.ndarray, anchors: Any) -> Prediction:
+    def _log_likelihood(self, ratings: Ratings, log_probs: Tensor) -> Tensor:
+        return self._truth.log_likelihood(ratings, log_probs.exp())
+
+    def _hold_out(
+        self, x: Tensor, ratings: Ratings, fold: Tensor, anchors: Any
+    ) -> tuple[Tensor, Tensor]:
         """Each fold finds its own consensus."""
-        check_is_fitted(self, "belief_")
-        x = self._known_features(X)
-        truth = Truth(self._read(X, y, x.device), anchors)
-        number = fold_tensor(fold, truth.ratings)
+        truth = Truth(ratings, anchors)
         probabilities = x.new_empty(len(x), len(self.classes_))
         scores = x.new_empty(len(x))
-        for left_out in number.unique():
-            held = number == left_out
-            inside = truth.of_rows(~held)
-            probabilities[held] = refit(x, (~held).nonzero()[inside.rated, 0], inside.targets, held)
-            scores[held] = inside.log_likelihood(truth.ratings[held], probabilities[held])
-        return self._target.weigh(self._describe(probabilities, scores))
+        for left_out in fold.unique():
+            held = fold == left_out
+            training = truth.of_rows(~held)
+            rows = (~held).nonzero()[training.rated, 0]
+            probabilities[held] = self._refit(x, rows, training.targets, held)
+            scores[held] = training.log_likelihood(ratings[held], probabilities[held])
+        return probabilities, scores
 
 
 def as_error(scores: np.ndarray) -> np.ndarray:

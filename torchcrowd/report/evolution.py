@@ -32,9 +32,7 @@ OPTIMISM = (
 def selection_sections(
     selector: GeneticSelector, fold_supports: Sequence[np.ndarray], feature_names: Sequence[str]
 ) -> list[Section]:
-    """The front of the selector fitted on all items, and how many of the outer folds' masks keep
-    each feature.
-    """
+    """The front of the selector fitted on all items, and what the outer folds' searches kept."""
     front = selector.front_
     score = next(name for name in SCORE_NAMES if name in front)
     rule = (
@@ -42,11 +40,7 @@ def selection_sections(
         f"{selector.support_.sum():,} of {len(feature_names):,} features: the subset with the "
         f"best inner cross-validated {SCORE_NAMES[score]}, and the smallest of those that tie."
     )
-    sections = [
-        Section(
-            "Feature selection", [rule, OPTIMISM, _selection_picture(front, score), Tabular(front)]
-        )
-    ]
+    selection: list[Block] = [rule, OPTIMISM, _selection_picture(front, score), Tabular(front)]
     kept = feature_frequency(selector, fold_supports, feature_names)
     blocks: list[Block] = []
     if fold_supports:
@@ -57,22 +51,22 @@ def selection_sections(
             f"features), and {steady} features were kept by all. One that few folds keep is "
             "either noise or has a close substitute."
         )
-    return [*sections, Section("Features kept", [*blocks, Tabular(kept)])]
+    return [
+        Section("Feature selection", selection),
+        Section("Features kept", [*blocks, Tabular(kept)]),
+    ]
 
 
 def feature_frequency(
     selector: GeneticSelector, fold_supports: Sequence[np.ndarray], feature_names: Sequence[str]
 ) -> pd.DataFrame:
-    """Every feature that any search kept: `feature`, whether it is `selected` in the end, and in
-    how many `folds`.
-    """
+    """Each `feature` that a search kept: whether it is `selected`, and in how many `folds`."""
     folds = sum(fold_supports, np.zeros(len(feature_names), dtype=int))
     table = pd.DataFrame(
         {"feature": list(feature_names), "selected": selector.support_, "folds": folds}
     )
-    table = table[table["selected"] | (table["folds"] > 0)].sort_values(
-        ["folds", "selected"], ascending=False
-    )
+    table = table[selector.support_ | (folds > 0)]
+    table = table.sort_values(["folds", "selected"], ascending=False)
     return table if fold_supports else table[["feature"]]
 
 
@@ -88,19 +82,16 @@ def ensemble_sections(ensemble: ParetoEnsemble) -> list[Section]:
             f"{FUSIONS[ensemble.fusion]}"
         )
     summary = f"{ensemble.optimizer} compared {ensemble.evaluations_:,} networks and {outcome}."
-    return [
-        Section(
-            "Network ensemble",
-            [summary, OPTIMISM, Picture(figure, "The Pareto front"), Tabular(front)],
-        )
-    ]
+    picture = Picture(figure, "The Pareto front")
+    return [Section("Network ensemble", [summary, OPTIMISM, picture, Tabular(front)])]
 
 
 def _selection_picture(front: pd.DataFrame, score: str) -> Picture:
     figure, axes = new_figure(5.4)
-    found, chosen = front[front["method"] == "genetic"], front[front["chosen"]]
+    genetic = front[front["method"] == "genetic"]
+    chosen = front[front["chosen"]]
     axes.step(
-        found["features"], found[score], "o-", where="post", markersize=3, label="Pareto front"
+        genetic["features"], genetic[score], "o-", where="post", markersize=3, label="Pareto front"
     )
     axes.plot(chosen["features"], chosen[score], "*", markersize=13, label="chosen")
     for method, (label, marker) in BASELINES.items():

@@ -1,23 +1,321 @@
 """Gaussian processes that learn from raters: for one trait, and for several."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeVar
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
+from gpytorch.kernels import Kernel
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
-from torchcrowd.data.ratings import Ratings, may_be_row_numbers
+from torchcrowd.data.ratings import Ratings, Scale, class_levels, may_be_row_numbers
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import Prediction
-from torchcrowd.models.base import CrowdEstimator
-from torchcrowd.models.gp.base import GaussianEstimator
-from torchcrowd.models.inputs import align_ratings, per_item
+from torchcrowd.models.base import CrowdEstimator, Target, estimator
+from torchcrowd.models.gp.fit import CutPoints, fit_gp, held_out_grades
+from torchcrowd.models.gp.likelihood import Observations, RaterLikelihood
+from torchcrowd.models.gp.model import PriorGP, check_kernel
+from torchcrowd.models.gp.posterior import PosteriorGP
+from torchcrowd.models.inputs import (
+    align_ratings,
+    fold_tensor,
+    group_array,
+    per_item,
+)
+from torchcrowd.options import check_range
+from torchcrowd.pca import RowSpace
+from torchcrowd.raters.effects import sum_by_item
+from torchcrowd.raters.gaussian import Normal, Pooled, mass_between
 
-Value = TypeVar("Value")
+# Points whose kernel matrix is stored, to recognise a kernel that was given as an instance.
+KERNEL_SAMPLE = 8
+
+
+@estimator
+class GaussianEstimator(CrowdEstimator):
+    """A GP over a list of traits. `CrowdGP` describes the parameters.
+
+    A subclass says how its user gives and gets what belongs to one trait. `_traits(X, y)` and
+    `_anchors(anchors)` list the arguments by trait, and `_shaped(values)` packs a list of results.
+    """
+
+    kernel: str | Kernel = "rbf"
+    ard: bool = False
+    bias: bool = True
+    residual: bool = True
+    input_noise: bool = False
+    scale: Scale = "continuous"
+    max_points: int = 1500
+    search_points: int | None = None
+    max_iter: int = 100
+
+    _mostly_float64 = True
+
+    @torch.no_grad()
+    def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
+        """With `groups`, the signal and the residual are sized to forecast held-out groups."""
+        x = self._learn_features(X)
+        traits = [self._read(X, trait) for trait in self._traits(X, y)]
+        observed = Observations.of(traits, self._anchors(anchors))
+        self._targets = [Target.of(ratings, self.class_weight) for ratings in traits]
+        self.items_ = traits[0].items
+
+        covariates = 1 + x.shape[1] if self.input_noise else 0
+        self.likelihood_ = RaterLikelihood.for_ratings(
+            observed, bias=self.bias, covariates=covariates
+        )
+        exact_labels = [raters.fixed for raters in self.likelihood_.raters]
+        if self.input_noise and all(exact_labels):
+            raise InputError(
+                "input_noise models raters, but these are plain labels. Drop it, or give the "
+                "ratings."
+            )
+        # Exact labels leave only the residual to take up the noise.
+        self.prior_ = self._new_prior(residual=self.residual or any(exact_labels))
+        inducing = self._choose_points(observed)
+        points = x[inducing]
+        x = self._narrowed(x)
+        self.predictor_, self._noise_inputs = fit_gp(
+            self.prior_,
+            self.likelihood_,
+            x,
+            observed,
+            inducing,
+            searched=self._at_most(inducing, self.search_points or len(inducing)),
+            groups=group_array(groups, traits[0]),
+            input_noise=self.input_noise,
+            max_iter=self.max_iter,
+        )
+
+        pooled = self._pool(x, observed)
+        self._learn_cut_points(x, observed, pooled)
+        if self.class_weight == "balanced":
+            for trait, forecast in enumerate(self._describe(self.predictor_.predict(x))):
+                self._targets[trait] = self._targets[trait].balance(forecast.probabilities)
+        self.belief_ = self._shaped(self._consensus(x, observed, pooled, exact_labels))
+        self.raters_ = self._shaped(self.likelihood_.raters)
+        self.predictor_.move_to(points)
+        return self._name_classes()
+
+    @torch.no_grad()
+    def forecast(self, X: Any, ratings: Any = None) -> Any:
+        x = self._known_features(X)
+        traits = None
+        if ratings is not None:
+            self._require_raters()
+            traits = [align_ratings(X, y, self.scale) for y in self._traits(X, ratings)]
+        return self._forecasts(x, self.predictor_.predict(x), traits)
+
+    @torch.no_grad()
+    def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Any:
+        """A held-out item loses the ratings of all its traits."""
+        check_is_fitted(self, "belief_")
+        x = self._known_features(X)
+        traits = [self._read(X, trait) for trait in self._traits(X, y)]
+        observed = Observations.of(traits, self._anchors(anchors))
+        pooled = self._pool(x, observed)
+        numbers = fold_tensor(fold, traits[0])
+        points = self.predictor_.points
+        if torch.equal(x, points):
+            x = points = self._narrowed(x)
+        posterior = PosteriorGP(self.prior_, points).condition(x, pooled)
+        return self._forecasts(x, posterior.held_out(x, pooled, numbers), traits, numbers)
+
+    @property
+    def annotators_(self) -> Any:
+        check_is_fitted(self, "belief_")
+        tables = []
+        for raters, target in zip(self.likelihood_.raters, self._targets, strict=True):
+            columns = {"bias": raters.bias, "noise": raters.variance.sqrt(), "slope": raters.slope}
+            if self.input_noise:
+                columns["noise_growth"] = (raters.noise_slope[:, 0] / 2).exp()
+            table = pd.DataFrame({"annotator": target.annotators})
+            for name, column in columns.items():
+                table[name] = np.nan if raters.fixed else column.detach().cpu().numpy()
+            tables.append(table)
+        return self._shaped(tables)
+
+    def _read(self, X: Any, y: Any) -> Ratings:
+        ratings = self._align(X, y)
+        if ratings.scale != "nominal":
+            return ratings
+        if ratings.class_count > 2 and pd.to_numeric(ratings.classes, errors="coerce").isna().any():
+            raise InputError(
+                "The GP needs numbers or ordered grades, not the classes "
+                f"{listing(np.asarray(ratings.classes))}. Pass --scale ordinal with --classes "
+                "from low to high, or choose --model softmax or klr."
+            )
+        return replace(ratings, scale="ordinal")
+
+    def _new_prior(self, residual: bool) -> PriorGP:
+        ard_num_dims = self.n_features_in_ if self.ard else None
+        prior = PriorGP(
+            self.kernel, traits=len(self._targets), ard_num_dims=ard_num_dims, residual=residual
+        )
+        return prior.to(self.device_)
+
+    def _choose_points(self, observed: Observations) -> Tensor:
+        """The positions of all rated items, or of as many random ones as `max_points` allows."""
+        rated = self.likelihood_.pool(observed).precision.any(1).nonzero()[:, 0]
+        limit = self.max_points // len(self._targets)
+        if limit < 2:
+            raise InputError(f"max_points is {self.max_points}. Give at least two for each trait.")
+        if self.search_points is not None:
+            check_range("search_points", self.search_points, 2)
+        if len(rated) > limit:
+            self.notes_.append(
+                f"The GP is exact up to {limit:,} rated items, and there are {len(rated):,}. It "
+                f"uses {limit:,} random items as inducing points for all the ratings."
+            )
+        return self._at_most(rated, limit)
+
+    def _at_most(self, positions: Tensor, limit: int) -> Tensor:
+        if len(positions) <= limit:
+            return positions
+        rng = np.random.default_rng(self.random_state)
+        return positions[np.sort(rng.choice(len(positions), limit, replace=False))]
+
+    def _narrowed(self, x: Tensor) -> Tensor:
+        """Coordinates in the items' row space, if only their distances count."""
+        return RowSpace.of(x).coordinates if self.prior_.isotropic and not self.input_noise else x
+
+    def _pool(self, x: Tensor, observed: Observations) -> Pooled:
+        covariates = None if self._noise_inputs is None else self._noise_inputs.covariates(x)
+        return self.likelihood_.pool(observed, covariates)
+
+    def _learn_cut_points(self, x: Tensor, observed: Observations, pooled: Pooled) -> None:
+        """For the traits that are graded, from each item's leave-one-out forecast."""
+        self._cut_points = {}
+        self._cuts = [x.new_zeros(0) for _ in self._targets]
+        beliefs = None
+        for trait, (raters, ratings, _) in enumerate(self.likelihood_.by_trait(observed)):
+            if ratings.class_count > 1:
+                beliefs = beliefs or self._by_trait(x, self.predictor_.held_out(x, pooled))
+                expected = raters.forecast(ratings, *beliefs[trait])
+                self._cut_points[trait] = CutPoints(ratings).fit(ratings, expected)
+                self._cuts[trait] = self._cut_points[trait].of_crowd(ratings.levels)
+
+    def _consensus(
+        self, x: Tensor, observed: Observations, pooled: Pooled, exact_labels: list[bool]
+    ) -> list[Prediction]:
+        mean, variance = self.predictor_.consensus(x, pooled)
+        # A single rater is fitted as exact only since their noise cannot be told from the residual.
+        is_label = (pooled.precision > 0) & torch.tensor(exact_labels, device=x.device)
+        mean = pooled.mean.where(is_label, mean)
+        for trait, anchors in enumerate(observed.anchors):
+            if anchors is not None:
+                mean[:, trait] = anchors.where(~anchors.isnan(), mean[:, trait])
+        sd = variance.sqrt().masked_fill(is_label, torch.nan).cpu().numpy()
+        beliefs = self._describe(Normal(mean, variance))
+        return [replace(belief, sd=sd[:, trait]) for trait, belief in enumerate(beliefs)]
+
+    def _by_trait(self, x: Tensor, truth: Normal) -> list[tuple[Normal, Tensor | None]]:
+        """Each trait's belief, and the covariates of its raters' noise."""
+        beliefs = map(Normal, truth.mean.T, truth.variance.T)
+        if self._noise_inputs is None:
+            return [(belief, None) for belief in beliefs]
+        return list(zip(beliefs, self._noise_inputs.covariates(x, truth.mean), strict=True))
+
+    def _forecasts(
+        self, x: Tensor, truth: Normal, traits: list[Ratings] | None, fold: Tensor | None = None
+    ) -> Any:
+        """The belief `truth` as predictions, which score the ratings in `traits`, if given."""
+        forecasts = list(map(Target.weigh, self._targets, self._describe(truth)))
+        if traits is None:
+            return self._shaped(forecasts)
+        for trait, (belief, covariates) in enumerate(self._by_trait(x, truth)):
+            ratings = traits[trait].to(x.device)
+            self._targets[trait].check(ratings, len(x))
+            raters = self.likelihood_.raters[trait]
+            if trait in self._cut_points:
+                expected = raters.forecast(ratings, belief, covariates)
+                if fold is None:
+                    by_rating = self._cut_points[trait](ratings, expected)[0]
+                else:
+                    by_rating = held_out_grades(ratings, expected, fold)
+                scores = sum_by_item(ratings, by_rating)
+            else:
+                scores = raters.log_likelihood(ratings, belief, covariates)
+            forecasts[trait] = replace(forecasts[trait], log_likelihood=scores.cpu().numpy())
+        return self._shaped(forecasts)
+
+    def _describe(self, truth: Normal) -> list[Any]:
+        predictions = []
+        for target, cuts, mean, variance in zip(
+            self._targets, self._cuts, truth.mean.T, truth.variance.T, strict=True
+        ):
+            expected = mean.cpu().numpy()
+            probabilities = None
+            if target.classes is not None:
+                levels = class_levels(target.classes)
+                expected = expected.clip(levels[0], levels[-1])
+                probabilities = mass_between(Normal(mean, variance), cuts).cpu().numpy()
+            sd = variance.sqrt().cpu().numpy()
+            predictions.append(Prediction(probabilities=probabilities, expected=expected, sd=sd))
+        return predictions
+
+    def _name_classes(self) -> Self:
+        self.classes_ = self._shaped([target.sorted_classes for target in self._targets])
+        self.declared_classes_ = self._shaped([target.classes for target in self._targets])
+        self.scale_ = self._shaped([target.scale for target in self._targets])
+        return self
+
+    def _core_seconds(self, items: int, features: int) -> float:
+        points = min(items, self.max_points)
+        return points**2 * (20 * points + items) / 1e10
+
+    def _export_model(self) -> dict[str, Any]:
+        return {
+            "targets": [target.export() for target in self._targets],
+            "residual": self.prior_.residual is not None,
+            "prior": dict(self.prior_.state_dict()),
+            "points": self.predictor_.points,
+            "weights": self.predictor_.weights,
+            "root": self.predictor_.root,
+            "cuts": self._cuts,
+            "kernel_sample": None if isinstance(self.kernel, str) else self._kernel_sample(),
+        }
+
+    def _load_model(self, state: dict[str, Any]) -> Self:
+        self._targets = [Target.load(target) for target in state["targets"]]
+        self.prior_ = self._new_prior(state["residual"])
+        self.predictor_ = PosteriorGP(self.prior_, state["points"])
+        self.predictor_.weights = state["weights"].to(self.device_)
+        self.predictor_.root = state["root"].to(self.device_)
+        self._cuts = [cuts.to(self.device_) for cuts in state["cuts"]]
+        if not self._load_prior(state["prior"], state.get("kernel_sample")):
+            raise InputError(
+                f"This state was fitted with another kernel. Give {type(self).__name__} the "
+                "kernel and ard of that fit."
+            )
+        return self._name_classes()
+
+    def _load_prior(self, values: dict[str, Tensor], kernel_sample: Tensor | None) -> bool:
+        """Whether the `values` are of this kernel.
+
+        A state holds no code, so it cannot bring its own.
+        """
+        if kernel_sample is not None:
+            # Some kernels make their buffers on first use.
+            check_kernel(self.prior_.kernel, self.predictor_.points)
+        try:
+            self.prior_.load_state_dict(values)
+        except RuntimeError:
+            return False
+        return kernel_sample is None or torch.allclose(
+            self._kernel_sample(), kernel_sample.to(self.device_)
+        )
+
+    @torch.no_grad()
+    def _kernel_sample(self) -> Tensor:
+        points = self.predictor_.points[:KERNEL_SAMPLE]
+        return self.prior_.similarity(points, points)
 
 
 def _has_grades(model: "CrowdGP") -> bool:
@@ -29,9 +327,8 @@ def _has_grades(model: "CrowdGP") -> bool:
     return True
 
 
-class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
-    """The truth is f(x) + the item's residual. Each rater sees it with their own slope, bias and
-    noise.
+class CrowdGP(RegressorMixin, GaussianEstimator):
+    """The truth is f(x) + a residual. Each rater sees it with their own slope, bias and noise.
 
     `kernel` is `rbf`, `matern` (5/2) or any GPyTorch kernel, of which a copy is fitted. `ard` gives
     a named kernel a length scale per feature. `bias` switches the biases and slopes, and `residual`
@@ -46,22 +343,6 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
     consensus' `sd`.
     """
 
-    def fit(self, X: Any, y: Any, groups: Any = None, anchors: Any = None) -> Self:
-        """With `groups`, the sizes of signal and residual are those that best forecast held-out
-        groups.
-        """
-        (self.belief_,) = self._fit_traits(X, [y], groups, [anchors])
-        (self.raters_,) = self.likelihood_.raters
-        return self._name_classes()
-
-    def forecast(self, X: Any, ratings: Ratings | None = None) -> Prediction:
-        return self._forecast_traits(
-            X, None if ratings is None else [align_ratings(X, ratings, self.scale)]
-        )[0]
-
-    def out_of_fold(self, X: Any, y: Any, fold: np.ndarray, anchors: Any = None) -> Prediction:
-        return self._hold_out_traits(X, [y], fold, [anchors])[0]
-
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """[items]: the expected truth and, on request, its standard deviation."""
         forecast = self.forecast(X)
@@ -69,41 +350,29 @@ class CrowdGP(RegressorMixin, GaussianEstimator, CrowdEstimator):
 
     @available_if(_has_grades)
     def predict_proba(self, X: Any) -> np.ndarray:
-        """[items, classes]: the truth's probability of lying between the crowd's cut points for
-        each grade.
-        """
+        """[items, classes]: the probability that the truth is within each grade's cut points."""
         return self._sorted_probabilities(X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² against the labels, or against the raters' plain mean."""
         ratings = align_ratings(X, y, self.scale)
         mean = ratings.mean().cpu().numpy()
-        weights = ~np.isnan(mean) * (
-            1.0 if sample_weight is None else per_item("weights", sample_weight, ratings)
-        )
-        return float(r2_score(np.nan_to_num(mean), self.predict(X), sample_weight=weights))
+        is_rated = ~np.isnan(mean)
+        weights = 1.0 if sample_weight is None else per_item("weights", sample_weight, ratings)
+        return r2_score(np.nan_to_num(mean), self.predict(X), sample_weight=is_rated * weights)
 
-    @property
-    def annotators_(self) -> pd.DataFrame:
-        return self._rater_tables()[0]
+    def _traits(self, X: Any, y: Any) -> list[Any]:
+        return [y]
 
-    def export_state(self) -> dict[str, Any]:
-        return self._export_traits()
+    def _anchors(self, anchors: Any) -> list[Any]:
+        return [anchors]
 
-    def load_state(self, state: dict[str, Any]) -> Self:
-        self._load_traits(state)
-        return self._name_classes()
-
-    def _name_classes(self) -> Self:
-        (target,) = self._targets
-        self.classes_ = target.sorted_classes
-        self.declared_classes_, self.scale_ = target.classes, target.scale
-        return self
+    def _shaped(self, values: Sequence[Any]) -> Any:
+        return values[0]
 
 
 class MultiTaskGP(GaussianEstimator):
-    """`CrowdGP` for traits that share a kernel, and whose functions and residuals have learnt
-    correlations.
+    """`CrowdGP` for traits that share a kernel, and whose signals and residuals are correlated.
 
     It has `CrowdGP`'s parameters, methods and attributes, but whatever belongs to one trait (`y`,
     `anchors`, ratings, predictions, `belief_`, `classes_` and so on) is a dict by trait. Each trait
@@ -111,92 +380,44 @@ class MultiTaskGP(GaussianEstimator):
     traits.
     """
 
-    def fit(
-        self,
-        X: Any,
-        y: Mapping[str, Any],
-        groups: Any = None,
-        anchors: Mapping[str, Any] | None = None,
-    ) -> Self:
-        """With `groups`, the sizes of signal and residual are those that best forecast held-out
-        groups.
-        """
+    def fit(self, X: Any, y: Mapping[str, Any], groups: Any = None, anchors: Any = None) -> Self:
         if not isinstance(y, Mapping) or not y:
             raise InputError(
                 "y must map each trait's name to its labels or ratings. For one trait, use CrowdGP."
             )
         self.traits_ = list(y)
-        self.belief_ = self._by_trait(
-            self._fit_traits(X, self._aligned(X, y), groups, self._in_order(anchors))
-        )
-        self.raters_ = self._by_trait(self.likelihood_.raters)
-        return self._name_classes()
-
-    def forecast(
-        self, X: Any, ratings: Mapping[str, Ratings] | None = None
-    ) -> dict[str, Prediction]:
-        check_is_fitted(self, "traits_")
-        return self._by_trait(
-            self._forecast_traits(X, None if ratings is None else self._aligned(X, ratings))
-        )
-
-    def out_of_fold(
-        self,
-        X: Any,
-        y: Mapping[str, Any],
-        fold: np.ndarray,
-        anchors: Mapping[str, Any] | None = None,
-    ) -> dict[str, Prediction]:
-        """A held-out item loses the ratings of all its traits."""
-        check_is_fitted(self, "traits_")
-        return self._by_trait(
-            self._hold_out_traits(X, self._aligned(X, y), fold, self._in_order(anchors))
-        )
+        return super().fit(X, y, groups, anchors)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        forecasts = self.forecast(X)
-        expected = {name: forecast.expected for name, forecast in forecasts.items()}
-        return (
-            (expected, {name: forecast.sd for name, forecast in forecasts.items()})
-            if return_std
-            else expected
-        )
+        forecasts = self.forecast(X).items()
+        expected = {name: forecast.expected for name, forecast in forecasts}
+        sd = {name: forecast.sd for name, forecast in forecasts}
+        return (expected, sd) if return_std else expected
 
     @property
     def consensus_(self) -> dict[str, pd.DataFrame]:
         check_is_fitted(self, "belief_")
-        beliefs = zip(self.belief_.values(), self._targets, strict=True)
-        return self._by_trait(
-            [belief.to_frame(self.items_, target.classes) for belief, target in beliefs]
-        )
-
-    @property
-    def annotators_(self) -> dict[str, pd.DataFrame]:
-        return self._by_trait(self._rater_tables())
+        return {
+            name: belief.to_frame(self.items_, self.declared_classes_[name])
+            for name, belief in self.belief_.items()
+        }
 
     @property
     def correlation_(self) -> pd.DataFrame:
         """Traits x traits: the correlation of the parts of the truths that the features explain."""
         check_is_fitted(self, "prior_")
         covariance = self.prior_.signal().detach().cpu().numpy()
-        scale = np.sqrt(covariance.diagonal())
-        return pd.DataFrame(covariance / np.outer(scale, scale), self.traits_, self.traits_)
+        sd = np.sqrt(covariance.diagonal())
+        return pd.DataFrame(covariance / np.outer(sd, sd), self.traits_, self.traits_)
 
     def export_state(self) -> dict[str, Any]:
-        return self._export_traits() | {"traits": self.traits_}
+        return super().export_state() | {"traits": self.traits_}
 
     def load_state(self, state: dict[str, Any]) -> Self:
-        self._load_traits(state)
         self.traits_ = state["traits"]
-        return self._name_classes()
+        return super().load_state(state)
 
-    def _name_classes(self) -> Self:
-        self.classes_ = self._by_trait([target.sorted_classes for target in self._targets])
-        self.declared_classes_ = self._by_trait([target.classes for target in self._targets])
-        self.scale_ = self._by_trait([target.scale for target in self._targets])
-        return self
-
-    def _aligned(self, X: Any, y: Mapping[str, Any]) -> list[Ratings]:
+    def _traits(self, X: Any, y: Mapping[str, Any]) -> list[Ratings]:
         """Each trait's ratings, on the same items in the same order."""
         if set(y) != set(self.traits_):
             raise InputError(
@@ -204,21 +425,24 @@ class MultiTaskGP(GaussianEstimator):
                 "those."
             )
         traits = [align_ratings(X, y[name], self.scale) for name in self.traits_]
-        with_ids = [each.items for each in traits if not may_be_row_numbers(each.items)]
-        if not all(items.astype(str).equals(with_ids[0].astype(str)) for items in with_ids):
+        ids = [
+            ratings.items.astype(str) for ratings in traits if not may_be_row_numbers(ratings.items)
+        ]
+        if not all(items.equals(ids[0]) for items in ids):
             raise InputError(
                 "The traits list different items. Align them with Ratings.reindex, or give X with "
                 "ids."
             )
         return traits
 
-    def _in_order(self, anchors: Mapping[str, Any] | None) -> list[Any]:
-        if unknown := set(anchors or {}) - set(self.traits_):
+    def _anchors(self, anchors: Mapping[str, Any] | None) -> list[Any]:
+        anchors = anchors or {}
+        if unknown := set(anchors) - set(self.traits_):
             raise InputError(
                 f"There are anchors for {listing(unknown)}, but the traits are "
                 f"{listing(self.traits_)}."
             )
-        return [(anchors or {}).get(name) for name in self.traits_]
+        return [anchors.get(name) for name in self.traits_]
 
-    def _by_trait(self, values: Sequence[Value]) -> dict[str, Value]:
+    def _shaped(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.traits_, values, strict=True))

@@ -1,33 +1,42 @@
-"""Fitting a `PriorGP` and a `RaterLikelihood` by L-BFGS on the evidence.
+"""Fitting by L-BFGS: the prior and the raters to the evidence, then the cut points of grades.
 
-Tensors are [items, traits].
+Tensors are [items, traits] unless they say otherwise.
 """
 
+import math
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy.optimize import minimize, minimize_scalar
 from threadpoolctl import ThreadpoolController
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from torchcrowd.models.gp.kernels import LOG_SCALE_STEP, kernel_steps
+from torchcrowd.data.ratings import Ratings
 from torchcrowd.models.gp.likelihood import Observations, RaterLikelihood
-from torchcrowd.models.gp.model import PriorGP
+from torchcrowd.models.gp.model import LOG_SCALE_STEP, PriorGP, kernel_steps, log_normal
 from torchcrowd.models.gp.posterior import PosteriorGP
+from torchcrowd.raters.confusion import cumulative_logit
 from torchcrowd.raters.effects import rater_totals
-from torchcrowd.raters.gaussian import PRIOR_RATINGS, SLOPE_SPREAD, GaussianRaters, Normal, Pooled
+from torchcrowd.raters.gaussian import (
+    PRIOR_RATINGS,
+    SLOPE_SPREAD,
+    GaussianRaters,
+    Normal,
+    Pooled,
+    midpoints,
+)
 from torchcrowd.raters.panels import Panels, unlike_panels
 
 GRADIENT_TOLERANCE = 0.01  # nats per standard error
-ROUGH_GRADIENT = 0.2
+SAMPLE_TOLERANCE = 0.2  # the same, where the evidence is that of a sample
 GROUP_FOLDS = 8
 AMPLE_RATINGS = 300  # they give a rater's noise SD to 4%
 SIGNAL_SHIFTS, SHIFT_TOLERANCE = (-3.0, 2.0), 0.45  # in the log of the signal's SD
@@ -36,14 +45,18 @@ MIN_PRECISION = 0.1  # of the median item's
 GAIN_TOLERANCE = 1e-5  # of the whole gain so far
 REJECTED = 1e6  # the loss of a step at which the objective is undefined
 
+LOGISTIC_SD = math.pi / math.sqrt(3)
+CROWD_SD, RATER_SD = 1.0, 0.25  # of the priors on the cut points' departures from rounding
+CUT_MARGIN = 0.2  # of the gap between two grades
+MAX_CUT_FITS, MAX_CUT_ITER = 5, 30
+
 _LIMITS_LOCK = threading.Lock()
 _limits: list[Any] = []
 
 Steps = dict[Tensor, Tensor | float]
 
 
-@dataclass(frozen=True)
-class NoiseInputs:
+class NoiseInputs(NamedTuple):
     """What a rater's noise may depend on: how severe the item looks to the model, and each feature.
 
     `centre` and `scale` are [features]. `severity` holds the training items' leave-one-out
@@ -85,14 +98,14 @@ def fit_gp(
     then refitted to all ratings, given each item's leave-one-out forecast. `groups` is [items].
     """
     searched = inducing if searched is None else searched
-    points, sample = x[inducing], observed[searched]
+    points = x[inducing]
+    sample = observed[searched]
     consensus = likelihood.estimate(observed)
     prior.start_from(points, Normal(consensus.mean[inducing], consensus.variance[inducing]))
     linked_biases = [raters.bias.clone() for raters in likelihood.raters]
     similarity = prior.similarity_among(x[searched])
     folds = [] if prior.residual is None else _group_folds(groups, inducing)
-
-    tolerance = ROUGH_GRADIENT if len(searched) < len(inducing) else GRADIENT_TOLERANCE
+    tolerance = SAMPLE_TOLERANCE if len(searched) < len(inducing) else GRADIENT_TOLERANCE
 
     def learn(fixed_biases: Collection[int] = ()) -> tuple[PosteriorGP, Pooled]:
         def objective() -> Tensor:
@@ -111,36 +124,109 @@ def fit_gp(
 
     panels = {}
     for trait, (raters, ratings, _) in enumerate(likelihood.by_trait(observed)):
-        if raters.bias.requires_grad and (found := unlike_panels(ratings)):
-            panels[trait] = found
+        if raters.bias.requires_grad and (unlike := unlike_panels(ratings)):
+            panels[trait] = unlike
     if panels:
         forecast = posterior.held_out(x, pooled)
-        for trait, found in panels.items():
-            own = Pooled(*(field[:, trait] for field in pooled))
+        for trait, unlike in panels.items():
+            of_trait = Pooled(*(field[:, trait] for field in pooled))
+            raters = likelihood.raters[trait]
             _restore_case_mix(
-                likelihood.raters[trait], own, found, linked_biases[trait], forecast.mean[:, trait]
+                raters, of_trait, unlike, linked_biases[trait], forecast.mean[:, trait]
             )
         posterior, pooled = learn(fixed_biases=panels)
 
-    exact = pooled.precision.any(1).sum() == len(searched)
+    searched_all = pooled.precision.any(1).sum() == len(searched)
     well_known = all(rater_totals(ratings).min() >= AMPLE_RATINGS for ratings in sample.ratings)
-    if all(raters.fixed for raters in likelihood.raters) or (
-        (exact or well_known) and not input_noise
-    ):
+    exact_labels = all(raters.fixed for raters in likelihood.raters)
+    if exact_labels or ((searched_all or well_known) and not input_noise):
         return posterior, None
 
     forecast = posterior.held_out(x, pooled)
     inputs = NoiseInputs(x.mean(0), _spread(x), forecast.mean) if input_noise else None
     covariates = None if inputs is None else inputs.covariates(x)
-    maximise(
-        lambda: (
-            likelihood.pool(observed, covariates).log_evidence(forecast).sum()
-            + likelihood.log_prior()
-        ),
-        _rater_steps(likelihood, observed, fixed_biases=panels),
-        max_iter,
-    )
+
+    def raters_objective() -> Tensor:
+        evidence = likelihood.pool(observed, covariates).log_evidence(forecast)
+        return evidence.sum() + likelihood.log_prior()
+
+    maximise(raters_objective, _rater_steps(likelihood, observed, panels), max_iter)
     return posterior.condition(x, likelihood.pool(observed, covariates)), inputs
+
+
+class CutPoints(nn.Module):
+    """How each rater turns the forecast of a rating into a grade: a cumulative logit.
+
+    Raters seldom cut the scale halfway between the grades. For a batch of fits, `crowd`
+    [fits, 1, classes] and `rater` [fits, annotators, classes] add up to a rater's departures from
+    that: a shift in grades, the logs of the inner grades' widths, and the log of the inverse
+    temperature.
+    """
+
+    def __init__(self, ratings: Ratings, fits: int = 1) -> None:
+        super().__init__()
+        zeros = ratings.count.new_zeros
+        self.crowd = nn.Parameter(zeros(fits, 1, ratings.class_count))
+        self.rater = nn.Parameter(zeros(fits, len(ratings.annotators), ratings.class_count))
+
+    def forward(self, ratings: Ratings, forecast: Normal) -> Tensor:
+        """[fits, ratings]: each rating's log probability, times its count.
+
+        `forecast` is [ratings].
+        """
+        departure = self.crowd + self.rater
+        edges = pad(_cuts(departure, ratings.levels), (1, 1)).flatten(1)
+        inverse_temperature = departure[..., -1].exp().index_select(1, ratings.annotator)
+        slope = inverse_temperature * (LOGISTIC_SD * forecast.variance.rsqrt())
+        cell = ratings.annotator * (ratings.class_count + 1) + ratings.value
+        lower = edges.index_select(1, cell) * slope
+        upper = edges.index_select(1, cell + 1) * slope
+        # The open ends go in after the product, whose gradient would be NaN at infinity.
+        lower = lower.where(ratings.value > 0, -math.inf)
+        upper = upper.where(ratings.value < ratings.class_count - 1, math.inf)
+        return ratings.count * cumulative_logit(lower, upper, forecast.mean * slope)
+
+    def of_crowd(self, levels: Tensor) -> Tensor:
+        """[classes - 1]: the first fit's typical cut points, each between its two grades."""
+        cuts = _cuts(self.crowd.detach()[0, 0], levels)
+        margin = CUT_MARGIN * levels.diff()
+        return cuts.clamp(levels[:-1] + margin, levels[1:] - margin)
+
+    def fit(self, ratings: Ratings, forecast: Normal, training: Tensor | bool = True) -> Self:
+        """`forecast` must not have seen these ratings.
+
+        `training` [fits, ratings] masks each fit's ratings.
+        """
+
+        def objective() -> Tensor:
+            log_prior = log_normal(self.crowd, CROWD_SD) + log_normal(self.rater, RATER_SD)
+            return (self(ratings, forecast) * training).sum() + log_prior
+
+        counts = rater_totals(ratings)
+        per_grade = counts[:, None] / ratings.class_count
+        steps: Steps = {
+            self.crowd: (per_grade.sum() + CROWD_SD**-2).rsqrt(),
+            self.rater: (per_grade + RATER_SD**-2).rsqrt(),
+        }
+        maximise(objective, steps, MAX_CUT_ITER)
+        return self
+
+
+def held_out_grades(ratings: Ratings, forecast: Normal, fold: Tensor) -> Tensor:
+    """[ratings]: log probabilities under cut points learnt without the item's `fold` [items]."""
+    left_out = (fold % MAX_CUT_FITS)[ratings.item]
+    fits = torch.arange(int(left_out.max()) + 1, device=fold.device)[:, None]
+    cut_points = CutPoints(ratings, len(fits)).fit(ratings, forecast, left_out != fits)
+    return cut_points(ratings, forecast).gather(0, left_out[None])[0]
+
+
+def _cuts(departure: Tensor, levels: Tensor) -> Tensor:
+    """[..., classes - 1], from departures [..., classes] as in `CutPoints`."""
+    halfway = midpoints(levels)
+    widths = halfway.diff() * departure[..., 1:-1].exp()
+    cuts = pad(widths, (1, 0)).cumsum(-1)
+    centre = halfway.mean() + departure[..., :1] * levels.diff().mean()
+    return cuts - cuts.mean(-1, keepdim=True) + centre
 
 
 def maximise(
@@ -149,48 +235,48 @@ def maximise(
     max_iter: int,
     tolerance: float = GRADIENT_TOLERANCE,
 ) -> None:
-    """Move parameters, in place, to the maximum of a log density. `steps` maps each to its rough
-    standard error.
+    """Move parameters, in place, to the maximum of a log density.
 
-    In those units a rater of five ratings and one of five thousand converge together. SciPy's
-    L-BFGS stands in for torch.optim's, whose first use takes longer, importing the compiler, than a
-    small fit does.
+    `steps` maps each to its rough standard error. In those units a rater of five ratings and one
+    of five thousand converge together. SciPy's L-BFGS stands in for torch.optim's, whose first use
+    takes longer, importing the compiler, than a small fit does.
     """
     parameters = [parameter for parameter in steps if parameter.requires_grad and parameter.numel()]
     if not parameters or not max_iter:
         return
+    errors = [torch.ones_like(parameter) * steps[parameter] for parameter in parameters]
+    step = parameters_to_vector(errors).detach()
     start = parameters_to_vector(parameters).detach()
-    step = parameters_to_vector(
-        torch.ones_like(parameter) * steps[parameter] for parameter in parameters
-    ).detach()
-    first: list[float] = []
+    # The parameters become views of one vector, so that one operation moves them all.
+    current = start.clone()
+    vector_to_parameters(current, parameters)
+    first_value = None
 
     def move_to(position: np.ndarray) -> None:
-        vector_to_parameters(start + step * start.new_tensor(position), parameters)
+        torch.add(start, step * start.new_tensor(position), out=current)
 
     @torch.enable_grad()
     def loss(position: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal first_value
         move_to(position)
         value = objective()
         if not value.isfinite():
             return REJECTED, np.zeros_like(position)
-        if not first:
-            first.append(value.item())
+        if first_value is None:
+            first_value = value.item()
         gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
         gradient = torch.cat([part.flatten() for part in gradients])
-        return first[0] - value.item(), (-step * gradient).cpu().numpy()
+        return first_value - value.item(), (-step * gradient).cpu().numpy()
 
     options = {"maxiter": max_iter, "gtol": tolerance, "ftol": GAIN_TOLERANCE, "maxcor": 30}
     with _one_blas_thread():
-        move_to(
-            minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options).x
-        )
+        result = minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options)
+    move_to(result.x)
 
 
 @contextmanager
 def _one_blas_thread() -> Iterator[None]:
-    """Between L-BFGS's tiny products SciPy's idle threads spin on torch's cores, so a fit takes
-    four times as long.
+    """Keep SciPy's idle threads from spinning on torch's cores, which slows a fit fourfold.
 
     The limit holds for the whole process, so of fits that run side by side the first sets it and
     the last lifts it.
@@ -221,10 +307,8 @@ def _group_folds(groups: np.ndarray | None, inducing: Tensor) -> list[Tensor]:
     codes, names = pd.factorize(groups[inducing.cpu().numpy()], use_na_sentinel=False)
     if not GROUP_FOLDS <= len(names) <= len(codes) / 2:
         return []
-    return [
-        inducing.new_tensor(np.flatnonzero(codes % GROUP_FOLDS == fold))
-        for fold in range(GROUP_FOLDS)
-    ]
+    fold = inducing.new_tensor(codes % GROUP_FOLDS)
+    return [(fold == number).nonzero()[:, 0] for number in range(GROUP_FOLDS)]
 
 
 def _fit_across_groups(
@@ -263,12 +347,11 @@ def _fit_across_groups(
 def _restore_case_mix(
     raters: GaussianRaters, pooled: Pooled, panels: Panels, linked: Tensor, forecast: Tensor
 ) -> None:
-    """Move each panel's mean bias back toward that of the `linked` biases [annotators], which
-    shared items give.
+    """Move each panel's mean bias back toward that of `linked` [annotators].
 
-    The evidence blames the raters for all that the features miss of a panel's mean. It may as well
-    be the cases, which can differ between panels as much as between items. The `forecast` [items]
-    shows how much features miss.
+    Those are the biases that shared items give. The evidence blames the raters for all that the
+    features miss of a panel's mean. It may as well be the cases, which can differ between panels as
+    much as between items. The `forecast` [items] shows how much features miss.
     """
     rated = _well_rated(pooled)
     missed = (pooled.mean - forecast)[rated].square().mean()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, Self
 
 import gpytorch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError
+from torchcrowd.models.inputs import anchor_tensor
 from torchcrowd.raters.dependence import discount_retests
 from torchcrowd.raters.gaussian import GaussianRaters, Normal, Pooled, estimate_raters
 
@@ -21,15 +23,17 @@ START_TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class Observations:
-    """By trait: the ratings, with retests discounted, and anchors [items], which hold known truths
-    and else NaN.
+    """By trait: the ratings, with retests discounted, and the anchors.
+
+    Anchors are [items]: the truth as a number on the ratings' scale where known, else NaN.
     """
 
     ratings: Sequence[Ratings]
     anchors: Sequence[Tensor | None]
 
     @classmethod
-    def of(cls, observed: "Observed") -> "Observations":
+    def of(cls, observed: "Observed", answers: Sequence[Any] = ()) -> "Observations":
+        """`answers` has each trait's anchors, in a form that `anchor_tensor` reads."""
         if isinstance(observed, Observations):
             return observed
         traits = [observed] if isinstance(observed, Ratings) else list(observed)
@@ -38,7 +42,13 @@ class Observations:
                 "The likelihood takes Ratings, or a list with one for each trait. See "
                 "Ratings.coerce."
             )
-        return cls([discount_retests(ratings) for ratings in traits], [None] * len(traits))
+        anchors = []
+        for ratings, answer in zip_longest(traits, answers):
+            known = anchor_tensor(answer, ratings)
+            if known is not None and ratings.classes is not None:
+                known = known.where(known.isnan(), ratings.levels[known.nan_to_num().long()])
+            anchors.append(known)
+        return cls([discount_retests(ratings) for ratings in traits], anchors)
 
     def __getitem__(self, rows: Tensor) -> "Observations":
         anchors = [None if known is None else known[rows] for known in self.anchors]
@@ -94,9 +104,7 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
         return list(zip(self.raters, observed.ratings, observed.anchors, strict=True))
 
     def forward(self, truth: Tensor, observed: Observed) -> torch.distributions.Normal:
-        """[..., ratings], given a `truth` of [..., items], or for several traits of
-        [..., items, traits].
-        """
+        """[..., ratings], from a `truth` of [..., items], or of [..., items, traits]."""
         cell, slope, intercept, noise = self._by_rating(observed)
         cells = truth.flatten(-2) if len(self.raters) > 1 else truth
         return torch.distributions.Normal(intercept + slope * cells[..., cell], noise.sqrt())
@@ -116,9 +124,7 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
         return -(squared_error / noise + (2 * math.pi * noise).log()) / 2
 
     def _by_rating(self, observed: Observed) -> list[Tensor]:
-        """Each rating's position in the flattened [items, traits], slope, intercept and noise
-        variance.
-        """
+        """Each rating's cell in the flattened [items, traits], slope, intercept and variance."""
         traits = []
         for trait, (raters, ratings, _) in enumerate(self.by_trait(observed)):
             cell = ratings.item * len(self.raters) + trait
@@ -128,8 +134,7 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
 
 
 class CrowdMarginalLogLikelihood(gpytorch.mlls.MarginalLogLikelihood):
-    """What `CrowdGP` maximises: the log evidence of all the ratings, plus the log priors of model
-    and raters.
+    """What `CrowdGP` maximises: the log evidence of all the ratings, plus the log priors.
 
     Call it as `mll(model(x), ratings)`. Like GPyTorch's own it is divided by items x traits. Unlike
     it, it takes a row per item, and stays exact above 800 rows.
@@ -139,10 +144,9 @@ class CrowdMarginalLogLikelihood(gpytorch.mlls.MarginalLogLikelihood):
         pooled = self.likelihood.pool(observed)
         reading = self.model.observe(pooled)
         covariance = truth.lazy_covariance_matrix.add_diagonal(reading.variance.flatten())
+        pooled_mean = (reading.mean + self.model.mean).flatten()
         with gpytorch.settings.fast_computations(False, False, False):
-            density = MultivariateNormal(truth.loc, covariance).log_prob(
-                (reading.mean + self.model.mean).flatten()
-            )
+            density = MultivariateNormal(truth.loc, covariance).log_prob(pooled_mean)
         evidence = density + pooled.log_scatter(reading.variance).sum()
         return (evidence + self.model.log_prior() + self.likelihood.log_prior()) / len(truth.loc)
 

@@ -2,38 +2,37 @@
 
 import math
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, Self
 
 import gpytorch
 import torch
+from gpytorch.constraints import Positive
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, MaternKernel, PeriodicKernel, RBFKernel
 from linear_operator import to_linear_operator
 from torch import Tensor, nn
 
-from torchcrowd.models.gp.kernels import (
-    LOG_SCALE_SD,
-    check_kernel,
-    kernel_log_prior,
-    kernel_matrix,
-    kernel_of_distances,
-    new_kernel,
-    start_length_scales,
-)
+from torchcrowd.errors import InputError, listing
 from torchcrowd.models.predictors import held_out_errors, squared_distances
 from torchcrowd.raters.gaussian import Normal, Pooled
 
+KERNELS = {"rbf": RBFKernel, "matern": MaternKernel}
+LOG_SCALE_SD = 2.0  # of the weak log-normal priors on the length scale and the signal's size
+RELEVANCE_SD = 0.7  # of the log length scales of single features about their mean
+LOG_SCALE_STEP = 0.2  # the rough standard error of a log scale
 JITTER = 1e-9
 # Relative to the truths'; it stands in for 0, so that all items have one shape.
 UNRATED_PRECISION = 1e-10
 
 
 class PriorGP(gpytorch.models.GP):
-    """Cov(truth of item i, trait s; item j, trait t) = k(x_i, x_j) signal[s, t] + [i = j]
-    residual[s, t].
+    """A Gaussian process over the truths of items and traits, in float64.
+
+    Cov(item i, trait s; item j, trait t) = k(x_i, x_j) signal[s, t] + [i = j] residual[s, t].
 
     `kernel` is `rbf`, `matern`, or a GPyTorch kernel, which is copied. `ard_num_dims` gives a named
-    kernel that many length scales. It is in float64. Call `start_from` before training it.
+    kernel that many length scales. Call `start_from` before training it.
     """
 
     def __init__(
@@ -45,7 +44,7 @@ class PriorGP(gpytorch.models.GP):
         residual: bool = True,
     ) -> None:
         super().__init__()
-        self.kernel = new_kernel(kernel, ard_num_dims)
+        self.kernel = _new_kernel(kernel, ard_num_dims)
         self.mean = nn.Parameter(torch.zeros(traits))
         self.signal = TraitCovariance(traits)
         self.residual = TraitCovariance(traits) if residual else None
@@ -65,9 +64,8 @@ class PriorGP(gpytorch.models.GP):
     def start_from(self, x: Tensor, consensus: Normal) -> Self:
         """Take the scales of `x` [items, features] and of a first consensus [items, traits]."""
         self.mean.copy_(consensus.mean.mean(0))
-        covariance = (
-            torch.atleast_2d(consensus.mean.T.cov(correction=0)) + consensus.variance.mean(0).diag()
-        )
+        covariance = torch.atleast_2d(consensus.mean.T.cov(correction=0))
+        covariance += consensus.variance.mean(0).diag()
         self.unit.copy_(covariance.diagonal().sqrt())
         covariance = 0.95 * covariance + 0.05 * covariance.diagonal().diag()
         self.signal.assign(covariance)
@@ -77,7 +75,12 @@ class PriorGP(gpytorch.models.GP):
         x = x.to(self.mean)
         spread = (x - x[0]).var(0, correction=0).sum().sqrt()
         self.typical_length.copy_(spread.where(spread > 0, 1.0))
-        start_length_scales(self.kernel, self.typical_length)
+        # At GPyTorch's default length of 0.69, items with many features are all unrelated.
+        for part in _with_length_scales(self.kernel):
+            raw = part.raw_lengthscale
+            start = part.raw_lengthscale_constraint.inverse_transform(self.typical_length)
+            if raw.requires_grad and not raw.any() and start.isfinite():
+                raw.fill_(start)
         if self.kernel_unit is not None:
             check_kernel(self.kernel, x)
             size = self.kernel(x, diag=True).mean()
@@ -86,14 +89,18 @@ class PriorGP(gpytorch.models.GP):
 
     @property
     def isotropic(self) -> bool:
-        """Whether the kernel is a named one with one length scale, and so depends on distances
-        alone.
-        """
+        """Whether the kernel is a named one with one length scale, so needs only distances."""
         return self.kernel_unit is None and self.kernel.ard_num_dims is None
 
     def similarity(self, left: Tensor, right: Tensor) -> Tensor:
         """[left, right]: the kernel."""
-        matrix = kernel_matrix(self.kernel, left, right)
+        if self.isotropic:  # GPyTorch's own distances double the work of a gradient
+            return self._of_distances(squared_distances(left, right))
+        columns = self.kernel.active_dims
+        if columns is not None:
+            left, right = left[:, columns], right[:, columns]
+        # Calling the kernel would give a lazy operator, whose first use imports torch's compiler.
+        matrix = self.kernel.forward(left, right).to_dense()
         return matrix if self.kernel_unit is None else matrix / self.kernel_unit
 
     def similarity_among(self, x: Tensor) -> Callable[[], Tensor]:
@@ -101,7 +108,7 @@ class PriorGP(gpytorch.models.GP):
         if not self.isotropic:
             return lambda: self.similarity(x, x)
         squared = squared_distances(x, x).fill_diagonal_(0)
-        return lambda: kernel_of_distances(self.kernel, squared)
+        return lambda: self._of_distances(squared)
 
     def self_similarity(self, x: Tensor) -> Tensor | float:
         """[items]: the diagonal of `similarity(x, x)`, which is 1 for the named kernels."""
@@ -122,44 +129,54 @@ class PriorGP(gpytorch.models.GP):
         return Normal(reading, 1 / pooled.precision.maximum(UNRATED_PRECISION / self.unit**2))
 
     def log_evidence(self, similarity: Tensor, pooled: Pooled) -> Tensor:
-        """The log density of all the ratings that were pooled, exactly, at the cost of one row per
-        item and trait.
-        """
+        """The exact log density of all the pooled ratings, from one row per item and trait."""
         reading = self.observe(pooled)
         blocks = self.unexplained() + reading.variance.diag_embed()
         density = _LogDensity.apply(reading.mean, similarity, self.signal(), blocks)
         return density + pooled.log_scatter(reading.variance).sum()
 
     def held_out_errors(self, similarity: Tensor, pooled: Pooled, folds: list[Tensor]) -> Normal:
-        """[items, traits]: each pooled rating's error, and its expected variance, given the items
-        outside its fold.
+        """[items, traits]: each pooled rating's error and its variance, given the other folds.
 
         `folds` has each fold's positions.
         """
         reading = self.observe(pooled)
-        blocks = self.unexplained() + reading.variance.diag_embed()
-        covariance = _kronecker_plus_blocks(similarity, self.signal(), blocks)
+        covariance = self.covariance(similarity)
+        covariance.diagonal().add_(reading.variance.flatten())
         cells = torch.arange(len(covariance), device=covariance.device).view_as(reading.mean)
-        found = held_out_errors(
-            covariance, reading.mean.reshape(-1, 1), (cells[rows].flatten() for rows in folds)
-        )
-        return Normal(*(part.view_as(reading.mean) for part in found))
+        held_cells = (cells[rows].flatten() for rows in folds)
+        errors, variances = held_out_errors(covariance, reading.mean.reshape(-1, 1), held_cells)
+        return Normal(errors.view_as(cells), variances.view_as(cells))
 
     def log_prior(self) -> Tensor:
-        """Weak priors, which stop the length scale and the signal from growing together without
-        end.
+        """The kernel's own priors, and weak log-normal ones on the signal and other length scales.
+
+        These stop the length scale and the signal from growing together without end.
         """
         log_sizes = (self.signal().diagonal() / self.unit**2).log() / 2
-        return (
-            kernel_log_prior(self.kernel, self.typical_length)
-            - (log_sizes / LOG_SCALE_SD).square().sum() / 2
-        )
+        total = log_normal(log_sizes, LOG_SCALE_SD)
+        for _, owner, prior, value_of, _ in self.kernel.named_priors():
+            total += prior.log_prob(value_of(owner)).sum()
+        for part in _with_length_scales(self.kernel):
+            if not hasattr(part, "lengthscale_prior"):
+                log_lengths = (part.lengthscale / self.typical_length).log()
+                common = log_lengths.mean()
+                total += log_normal(common, LOG_SCALE_SD)
+                if part.ard_num_dims:
+                    total += log_normal(log_lengths - common, RELEVANCE_SD)
+        return total
+
+    def _of_distances(self, squared: Tensor) -> Tensor:
+        """An isotropic kernel, from `squared` distances."""
+        length = self.kernel.lengthscale[0, 0]
+        if isinstance(self.kernel, RBFKernel):
+            return (squared * (-0.5 / length**2)).exp()
+        scaled = squared.clamp_min(1e-30).sqrt() * (5**0.5 / length)  # no root has a slope at 0
+        return (1 + scaled + scaled.square() / 3) * (-scaled).exp()
 
 
 class TraitCovariance(nn.Module):
-    """A traits x traits covariance, stored as log scales and a unit triangle, so that it is free of
-    units.
-    """
+    """A traits x traits covariance, stored free of units as log scales and a unit triangle."""
 
     def __init__(self, traits: int) -> None:
         super().__init__()
@@ -189,11 +206,69 @@ class TraitCovariance(nn.Module):
 def joint_normal(mean: Tensor, covariance: Tensor) -> MultivariateNormal:
     """Over a `mean` of [items, traits]. One trait gives a plain distribution over [items]."""
     lazy = to_linear_operator(covariance)  # a tensor would be factorised at once
-    return (
-        MultivariateNormal(mean[:, 0], lazy)
-        if mean.shape[1] == 1
-        else MultitaskMultivariateNormal(mean, lazy)
-    )
+    if mean.shape[1] == 1:
+        return MultivariateNormal(mean[:, 0], lazy)
+    return MultitaskMultivariateNormal(mean, lazy)
+
+
+def _new_kernel(kernel: str | Kernel, ard_num_dims: int | None) -> Kernel:
+    """The kernel of that name, or a copy of the one given."""
+    if isinstance(kernel, Kernel):
+        if ard_num_dims is not None:
+            raise InputError(
+                "ard applies to kernels given by name. Drop it, and give the kernel ard_num_dims."
+            )
+        return deepcopy(kernel)
+    if not isinstance(kernel, str) or kernel not in KERNELS:
+        raise InputError(
+            f"The GP has no kernel {kernel!r}. Choose from {listing(KERNELS)}, or give a GPyTorch "
+            "kernel instance."
+        )
+    logarithmic = Positive(transform=torch.exp, inv_transform=torch.log)
+    return KERNELS[kernel](ard_num_dims=ard_num_dims, lengthscale_constraint=logarithmic)
+
+
+def check_kernel(kernel: Kernel, x: Tensor) -> None:
+    """Refuse a kernel that does not give one number for each pair of rows of `x`."""
+    sample = x[:3]
+    try:
+        shape = kernel(sample).to_dense().shape
+    except (RuntimeError, IndexError) as error:
+        raise InputError(
+            f"The kernel fails on {x.shape[1]} features: {error} Check its ard_num_dims and "
+            "active_dims."
+        ) from error
+    if shape != (len(sample), len(sample)):
+        raise InputError(
+            "The kernel has a batch shape or several outputs. Give a plain one; MultiTaskGP adds "
+            "traits."
+        )
+
+
+@torch.enable_grad()
+def kernel_steps(kernel: Kernel) -> dict[Tensor, Tensor | float]:
+    """Each raw parameter's rough standard error.
+
+    A length scale's is a share of its size, whatever its constraint.
+    """
+    steps: dict[Tensor, Tensor | float] = dict.fromkeys(kernel.parameters(), LOG_SCALE_STEP)
+    for part in _with_length_scales(kernel):
+        raw = part.raw_lengthscale
+        if raw.requires_grad:
+            (slope,) = torch.autograd.grad(part.lengthscale.log().sum(), raw)
+            steps[raw] = (LOG_SCALE_STEP if raw.numel() == 1 else RELEVANCE_SD / 2) / slope
+    return steps
+
+
+def _with_length_scales(kernel: Kernel) -> list[Kernel]:
+    """The parts whose length scale is in the features' units, which a periodic kernel's is not."""
+    parts = [part for part in kernel.modules() if isinstance(part, Kernel) and part.has_lengthscale]
+    return [part for part in parts if not isinstance(part, PeriodicKernel)]
+
+
+def log_normal(values: Tensor, sd: float) -> Tensor:
+    """The summed log density of a normal about 0, up to a constant."""
+    return values.square().sum() * (-0.5 / sd**2)
 
 
 def _kronecker_plus_blocks(similarity: Tensor, signal: Tensor, blocks: Tensor) -> Tensor:
@@ -204,8 +279,7 @@ def _kronecker_plus_blocks(similarity: Tensor, signal: Tensor, blocks: Tensor) -
 
 
 class _LogDensity(torch.autograd.Function):
-    """log N(reading | 0, similarity ⊗ signal + blocks on the diagonal), for a reading of
-    [items, traits].
+    """log N(reading [items, traits] | 0, similarity ⊗ signal + blocks on the diagonal).
 
     Its gradient takes one inverse. GPyTorch's `log_prob`, which `CrowdMarginalLogLikelihood` uses,
     differentiates the Cholesky factor: at 1,000 items that takes 3.1 times as long.
@@ -218,10 +292,9 @@ class _LogDensity(torch.autograd.Function):
         root, failure = torch.linalg.cholesky_ex(_kronecker_plus_blocks(similarity, signal, blocks))
         whitened = torch.linalg.solve_triangular(root, reading.reshape(-1, 1), upper=False)
         context.save_for_backward(root, whitened, similarity, signal)
-        quadratic = whitened.square().sum()
-        density = (
-            -(quadratic + reading.numel() * math.log(2 * math.pi)) / 2 - root.diagonal().log().sum()
-        )
+        log_determinant = 2 * root.diagonal().log().sum()
+        constant = reading.numel() * math.log(2 * math.pi)
+        density = -(whitened.square().sum() + log_determinant + constant) / 2
         return density.where(failure == 0, math.nan)
 
     @staticmethod
@@ -229,12 +302,15 @@ class _LogDensity(torch.autograd.Function):
         root, whitened, similarity, signal = context.saved_tensors
         items, traits = len(similarity), len(signal)
         weights = torch.linalg.solve_triangular(root.mT, whitened, upper=True)[:, 0]
-        slope = torch.cholesky_inverse(root).mT.addr_(weights, weights, alpha=-1).mul_(-outer / 2)
-        slope = slope.reshape(items, traits, items, traits).permute(1, 3, 0, 2)
-        by_traits = slope.reshape(traits * traits, items * items)
+        # With respect to the covariance: (weights weightsᵀ - inverse) / 2.
+        gradient = root.cholesky_inverse().mT.addr_(
+            weights, weights, beta=-outer / 2, alpha=outer / 2
+        )
+        gradient = gradient.reshape(items, traits, items, traits).permute(1, 3, 0, 2)
+        by_traits = gradient.reshape(traits * traits, items * items)
         return (
             -outer * weights.view(items, traits),
             (signal.flatten() @ by_traits).view(items, items),
             (by_traits @ similarity.flatten()).view(traits, traits),
-            slope.diagonal(dim1=2, dim2=3).permute(2, 0, 1),
+            gradient.diagonal(dim1=2, dim2=3).permute(2, 0, 1),
         )

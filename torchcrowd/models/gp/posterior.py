@@ -1,5 +1,4 @@
-"""The GP after the ratings: forecasts for new items, the consensus, and held-out forecasts without
-refitting.
+"""The GP after the ratings: forecasts, the consensus, and held-out forecasts without refitting.
 
 f(x) is linear in weights with a standard normal prior, [points x traits] of them. The variance that
 the inducing points cannot carry joins each item's residual, as in FITC (Snelson and Ghahramani
@@ -15,15 +14,12 @@ from torch import Tensor
 
 from torchcrowd.devices import batch_slices
 from torchcrowd.errors import InputError
-from torchcrowd.models.gp.kernels import kernel_of_distances
 from torchcrowd.models.gp.model import JITTER, PriorGP, joint_normal
-from torchcrowd.models.predictors import squared_distances
 from torchcrowd.raters.gaussian import Normal, Pooled
 
 
 class PosteriorGP(gpytorch.models.GP):
-    """`prior`, through the inducing `points` [points, features], once `condition` has shown it the
-    ratings.
+    """`prior`, through the inducing `points` [points, features], once `condition` has run.
 
     The weights have mean `weights` [points, traits], and `root` is the Cholesky factor of their
     precision. Pooled ratings and `Normal` results are [items, traits].
@@ -45,9 +41,7 @@ class PosteriorGP(gpytorch.models.GP):
         self.register_buffer("_cached_coordinates", None, persistent=False)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
-        """The joint belief about the truths of new items `x` [items, features], in the ratings'
-        units.
-        """
+        """The joint belief about the truths of new items `x` [items, features]."""
         if x.ndim != 2 or x.shape[1] != self.points.shape[1]:
             raise InputError(
                 f"x has shape {tuple(x.shape)}. Give items x {self.points.shape[1]} features."
@@ -62,14 +56,7 @@ class PosteriorGP(gpytorch.models.GP):
     def expected(self, x: Tensor) -> Tensor:
         """[items, traits]: the mean of `forward`, without the cost of its covariance."""
         on_points = torch.linalg.solve_triangular(self._kernel_root().mT, self.weights, upper=True)
-        x = x.to(self.points)
-        # GPyTorch centres the points on `x`, which doubles the work of a gradient.
-        if self.prior.isotropic:
-            similarity = kernel_of_distances(
-                self.prior.kernel, squared_distances(x, self.points).clamp_min(1e-30)
-            )
-        else:
-            similarity = self.prior.similarity(x, self.points)
+        similarity = self.prior.similarity(x.to(self.points), self.points)
         return self.prior.mean + similarity @ (on_points @ self.prior.signal.root().mT)
 
     @torch.no_grad()
@@ -83,7 +70,7 @@ class PosteriorGP(gpytorch.models.GP):
         for rows in self._batches(len(x)):
             coordinates = self._coordinates(x[rows])
             noise = self._left_out(x[rows], coordinates) + reading.variance[rows].diag_embed()
-            gain = signal_root.mT @ torch.linalg.inv(noise)
+            gain = signal_root.mT @ noise.inverse()
             weighted = coordinates[:, None, :, None] * (gain @ signal_root)[:, :, None, :]
             precision += (coordinates.mT @ weighted.flatten(1)).view_as(precision)
             information += coordinates.mT @ _times(gain, reading.mean[rows])
@@ -91,18 +78,13 @@ class PosteriorGP(gpytorch.models.GP):
         self.weights = torch.cholesky_solve(information.view(-1, 1), self.root).view_as(information)
         return self
 
-    def moved_to(self, points: Tensor) -> Self:
-        """The same posterior in other coordinates, in which its `points` are as similar to each
-        other as before.
-        """
-        moved = type(self)(self.prior, points)
-        moved.weights, moved.root = self.weights, self.root
-        return moved
+    def move_to(self, points: Tensor) -> None:
+        """Change to other coordinates, in which the `points` are as similar as before."""
+        self.points = points
+        self._clear_cache()
 
     def predict(self, x: Tensor) -> Normal:
-        """The means and variances of `forward`, in memory that does not grow with the number of
-        items.
-        """
+        """The means and variances of `forward`, in memory that does not grow with the items."""
         truth = self._blank(x)
         for rows in self._batches(len(x)):
             mean, factor, left_out = self._marginals(x[rows])
@@ -111,23 +93,23 @@ class PosteriorGP(gpytorch.models.GP):
         return truth
 
     def consensus(self, x: Tensor, pooled: Pooled) -> Normal:
-        """The truth of the items that were conditioned on: their own ratings also speak of their
-        residuals.
+        """The truth of the items that were conditioned on.
+
+        Unlike a forecast, it has what their own ratings say of their residuals.
         """
         reading = self.prior.observe(pooled)
         truth = self._blank(x)
         for rows in self._batches(len(x)):
             mean, factor, left_out = self._marginals(x[rows])
             noise = reading.variance[rows].diag_embed()
-            inverse = torch.linalg.inv(left_out + noise)
+            inverse = (left_out + noise).inverse()
             kept = noise @ inverse
             truth.mean[rows] += mean + _times(left_out @ inverse, reading.mean[rows] - mean)
             truth.variance[rows] = (kept @ factor).square().sum(-1) + _diagonal(kept @ left_out)
         return truth
 
     def held_out(self, x: Tensor, pooled: Pooled, fold: Tensor | None = None) -> Normal:
-        """The truth of the items that were conditioned on, as if without the ratings of their
-        `fold` [items].
+        """The truth of the conditioning items, as if without the ratings of their `fold` [items].
 
         By default each item is its own fold. At 1,000 items, refitting an `ExactGP` for each fold
         takes 6 times as long for ten folds, and 700 times for leave-one-out.
@@ -137,9 +119,9 @@ class PosteriorGP(gpytorch.models.GP):
         truth = self._blank(x)
         order = fold.argsort(stable=True)
         sizes = fold.unique(return_counts=True)[1]
-        size_of_own_fold = sizes.repeat_interleave(sizes)
+        fold_size = sizes.repeat_interleave(sizes)
         for size in sizes.unique().tolist():
-            folds = order[size_of_own_fold == size].view(-1, size)
+            folds = order[fold_size == size].view(-1, size)
             for batch in self._batches(len(folds), size):
                 rows = folds[batch]
                 belief = self._without(x[rows], Normal(reading.mean[rows], reading.variance[rows]))
@@ -152,22 +134,20 @@ class PosteriorGP(gpytorch.models.GP):
 
         All shapes start [folds, items].
         """
-        mean, factor, left_out = (
-            part.unflatten(0, x.shape[:2]) for part in self._marginals(x.flatten(0, 1))
-        )
-        if mean[0].numel() < len(self.root):  # a small fold touches few directions of the weights
-            triangle = torch.linalg.qr(factor.flatten(1, 2).mT, mode="r").R
-            factor = triangle.mT.unflatten(1, mean.shape[1:])
-        whitening = torch.linalg.inv(
-            torch.linalg.cholesky(left_out + reading.variance.diag_embed())
-        )
-        design = (whitening @ factor).flatten(1, 2)
+        marginals = self._marginals(x.flatten(0, 1))
+        mean, factor, left_out = (part.unflatten(0, x.shape[:2]) for part in marginals)
+        factor = factor.flatten(1, 2)
+        if factor.shape[1] < len(self.root):  # a small fold touches few directions of the weights
+            factor = torch.linalg.qr(factor.mT, mode="r").R.mT
+        noise = left_out + reading.variance.diag_embed()
+        whitening = torch.linalg.cholesky(noise).inverse()
+        design = (whitening @ factor.unflatten(1, mean.shape[1:])).flatten(1, 2)
         error = _times(whitening, reading.mean - mean).flatten(1)
-        root = torch.linalg.cholesky(x.new_ones(factor.shape[-1]).diag() - design.mT @ design)
+        identity = x.new_ones(factor.shape[-1]).diag()
+        root = torch.linalg.cholesky(identity - design.mT @ design)
         shift = torch.cholesky_solve(design.mT @ error[..., None], root)
-        widened = _divide(factor.flatten(1, 2), root)
-        variance = widened.square().sum(-1).view_as(mean) + _diagonal(left_out)
-        return Normal(mean - (factor.flatten(1, 2) @ shift).view_as(mean), variance)
+        variance = _divide(factor, root).square().sum(-1).view_as(mean) + _diagonal(left_out)
+        return Normal(mean - (factor @ shift).view_as(mean), variance)
 
     def _marginals(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         coordinates = self._coordinates(x)
@@ -176,10 +156,9 @@ class PosteriorGP(gpytorch.models.GP):
     def _latent(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         """f(x)'s mean [items, traits], and a factor [items, traits, weights] of its covariance."""
         signal_root = self.prior.signal.root()
-        design = (coordinates[:, None, :, None] * signal_root[:, None, :]).reshape(
-            -1, len(self.root)
-        )
-        factor = _divide(design, self.root).unflatten(0, (len(coordinates), -1))
+        design = coordinates[:, None, :, None] * signal_root[:, None, :]
+        factor = _divide(design.reshape(-1, len(self.root)), self.root)
+        factor = factor.unflatten(0, design.shape[:2])
         return coordinates @ self.weights @ signal_root.mT, factor
 
     def _coordinates(self, x: Tensor) -> Tensor:
@@ -193,9 +172,7 @@ class PosteriorGP(gpytorch.models.GP):
         return coordinates
 
     def _left_out(self, x: Tensor, coordinates: Tensor) -> Tensor:
-        """[items, traits, traits]: the covariance of the part of the truth that the weights do not
-        carry.
-        """
+        """[items, traits, traits]: the covariance of the truth that the weights do not carry."""
         gap = (self.prior.self_similarity(x) - coordinates.square().sum(1)).clamp_min(0)
         return self.prior.unexplained() + gap[:, None, None] * self.prior.signal()
 
@@ -204,16 +181,14 @@ class PosteriorGP(gpytorch.models.GP):
 
         It is kept only while no gradient can change the kernel.
         """
-        learning = torch.is_grad_enabled() and any(
-            value.requires_grad for value in self.prior.kernel.parameters()
-        )
+        parameters = self.prior.kernel.parameters()
+        learning = torch.is_grad_enabled() and any(value.requires_grad for value in parameters)
         if self._cached_kernel_root is not None and not learning:
             return self._cached_kernel_root
         similarity = self.prior.similarity(self.points, self.points)
-        jitter = JITTER * similarity.diagonal().mean()
-        root, failure = torch.linalg.cholesky_ex(
-            similarity.diagonal_scatter(similarity.diagonal() + jitter)
-        )
+        diagonal = similarity.diagonal()
+        jittered = similarity.diagonal_scatter(diagonal + JITTER * diagonal.mean())
+        root, failure = torch.linalg.cholesky_ex(jittered)
         if failure:
             raise InputError(
                 "The kernel is not positive definite on these features. Choose another."

@@ -1,8 +1,10 @@
-"""EM for a softmax predictor times a rater model (Raykar et al. 2010), for a batch of widths, folds
-and penalties.
+"""EM for a softmax predictor times a rater model (Raykar et al. 2010).
+
+It fits a batch of widths, folds and penalties at once.
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,25 +46,16 @@ class SoftmaxProblem:
         rated = self.ratings.totals() > 0
         return rated if self.anchors is None else rated | ~self.anchors.isnan()
 
-    def allowed(self) -> Tensor:
-        """[items, classes]: whether the anchors leave a class possible."""
-        classes = torch.arange(self.ratings.class_count, device=self.ratings.device)
+    def or_anchors(self, probabilities: Tensor) -> Tensor:
+        """`probabilities` [items, classes], but for the anchored items, whose class is certain."""
         if self.anchors is None:
-            return (classes >= 0).expand(len(self.ratings), -1)
-        return self.anchors.isnan()[:, None] | (self.anchors[:, None] == classes)
-
-    def first_consensus(self) -> Tensor:
-        """[items, classes]: the vote shares, or the anchor."""
-        shares = vote_shares(self.ratings)
-        return (
-            shares
-            if self.anchors is None
-            else shares.where(self.anchors.isnan()[:, None], self.allowed())
-        )
+            return probabilities
+        anchors = self.anchors[:, None]
+        classes = torch.arange(probabilities.shape[1], device=anchors.device)
+        return probabilities.where(anchors.isnan(), anchors == classes)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Solution:
+class Solution(NamedTuple):
     """The leading axis is widths x fits, flattened.
 
     `weights` is [fits, outputs, rank], an output being a class or a pair. `log_probs` (from the
@@ -82,19 +75,19 @@ class Solution:
 
 @torch.no_grad()
 def solve(problem: SoftmaxProblem, design: Tensor, penalty: Tensor, training: Tensor) -> Solution:
-    """`design` is [widths, items, rank] and `penalty` [widths, fits]; the mask `training` is
-    [fits, items].
+    """Fit each width with each penalty, on the items that `training` marks.
+
+    `design` is [widths, items, rank], `penalty` [widths, fits] and `training` [fits, items].
     """
     problem = replace(problem, ratings=discount_retests(problem.ratings))
     with design.device:
         raters = make_raters(problem.raters, problem.ratings, penalty.numel())
     weight = (training & problem.labelled()).repeat(len(design), 1)[..., None]
     batch = SoftmaxBatch(design, penalty, problem.ratings.class_count)
-    consensus = problem.first_consensus().expand(penalty.numel(), -1, -1)
-    if raters.fixed:
-        objective = penalty.new_zeros(0, penalty.numel())
-        rounds = 0
-    else:
+    consensus = problem.or_anchors(vote_shares(problem.ratings)).expand(penalty.numel(), -1, -1)
+    objective = penalty.new_zeros(0, penalty.numel())
+    rounds = 0
+    if not raters.fixed:
         consensus, objective, rounds = _run_em(problem, batch, raters, consensus, weight)
 
     counts = consensus * weight
@@ -121,8 +114,9 @@ def solve(problem: SoftmaxProblem, design: Tensor, penalty: Tensor, training: Te
 
 
 def rating_log_likelihood(raters: RaterModel, ratings: Ratings, log_probs: Tensor) -> Tensor:
-    """[fits, items]: the summed log probability of the ratings, each taken alone, under
-    [fits, items, classes].
+    """[fits, items]: the summed log probability of the ratings, each taken alone.
+
+    `log_probs` is [fits, items, classes].
     """
     if raters.fixed:
         single = log_probs[:, ratings.item, ratings.value]
@@ -149,14 +143,17 @@ def _run_em(
     """
     panels = unlike_panels(problem.ratings)
     case_mix = None if panels is None else _CaseMix(panels, weight)
-    anchored = (~problem.allowed()).double() * RULED_OUT
+    is_allowed = problem.or_anchors(torch.ones_like(consensus[0]))
+    anchored = (1 - is_allowed) * RULED_OUT
     adapting = min(ADAPTING_ROUNDS, problem.max_iter)
     objective = []
     for done in range(1, problem.max_iter + 1):
         counts = consensus * weight
         batch.step(_as_target(counts, batch), tol=problem.tol, inner=INNER_PER_ROUND)
         raters.update(problem.ratings, counts, adapt=done <= adapting)
-        prior = _log_probs(batch) if case_mix is None else case_mix.tilt(_log_probs(batch), counts)
+        prior = _log_probs(batch)
+        if case_mix is not None:
+            prior = case_mix.tilt(prior, counts)
         consensus, evidence = raters.infer(problem.ratings, prior + anchored)
         likelihood = (evidence * weight[..., 0]).sum(1)
         if done >= adapting:
@@ -169,12 +166,14 @@ def _run_em(
 
 
 class _CaseMix:
-    """What the features leave unexplained of each panel's mix of classes, lest its raters be blamed
-    for it.
+    """What the features leave unexplained of each panel's mix of classes.
+
+    Otherwise its raters would be blamed for it.
     """
 
     def __init__(self, panels: Panels, weight: Tensor) -> None:
-        self.panels, self.weight = panels, weight
+        self.panels = panels
+        self.weight = weight
         self.log_ratio = panels.ratings.count.new_zeros(
             len(weight), panels.count, panels.ratings.class_count
         )
@@ -185,9 +184,9 @@ class _CaseMix:
         All are [fits, items, classes].
         """
         pseudo = PRIOR_ITEMS / log_probs.shape[2]
-        found = self.panels.case_totals(counts) + pseudo
+        observed = self.panels.case_totals(counts) + pseudo
         forecast = self.panels.case_totals(self._tilted(log_probs).exp() * self.weight)
-        self.log_ratio += (found / (forecast + pseudo * self.log_ratio.exp())).log()
+        self.log_ratio += (observed / (forecast + pseudo * self.log_ratio.exp())).log()
         return self._tilted(log_probs)
 
     def _tilted(self, log_probs: Tensor) -> Tensor:
@@ -197,8 +196,9 @@ class _CaseMix:
 def _solve_pairs(
     problem: SoftmaxProblem, design: Tensor, penalty: Tensor, target: Tensor
 ) -> tuple[Tensor, Tensor, int]:
-    """A binary fit per pair of classes, on their shares of the consensus: weights and logits,
-    [fits, pairs, ...].
+    """A binary fit per pair of classes, on their shares of the consensus.
+
+    Returns the weights [fits, pairs, rank], the logits [fits, pairs, items] and the steps taken.
     """
     pairs = class_pairs(target.shape[2], target.device)
     batch = SoftmaxBatch(design, penalty.repeat_interleave(len(pairs), 1), 2)

@@ -1,6 +1,4 @@
-"""Ridge softmax regression for a batch of fits: Newton's method, and the basis in which it is
-cheap.
-"""
+"""Ridge softmax regression for a batch of fits: Newton's method, and a basis that suits it."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchcrowd.devices import batch_slices, rough_products
-from torchcrowd.models.predictors import Kernel, KernelSoftmax, LinearSoftmax
-from torchcrowd.pca import NEGLIGIBLE, principal_axes
+from torchcrowd.models.predictors import Kernel, LinearSoftmax, fitted_softmax
+from torchcrowd.pca import above_rounding, principal_axes
 
 INTERCEPT_RIDGE = 1e-8  # keeps the problem strictly convex when EM empties a class
 FORCING = 0.1  # conjugate gradients stop once they have cut the squared residual to this share
@@ -20,8 +18,7 @@ MIN_PROBABILITY = 1e-15  # smaller ones would turn into denormal numbers, which 
 
 
 class SoftmaxBatch:
-    """Minimises `-(target * log softmax(weights · design)).sum() + penalty / 2 |weights|²` for each
-    width and fit.
+    """Minimises the cross-entropy + `penalty` / 2 |weights|², for each width and fit.
 
     `design` is [widths, items, rank], a constant 1 (the intercept) and then roughly orthogonal
     columns. `penalty` is [widths, fits]. A `target` is [widths or 1, fits, classes, items]: class
@@ -34,11 +31,12 @@ class SoftmaxBatch:
 
     def __init__(self, design: Tensor, penalty: Tensor, classes: int) -> None:
         self.design = design
-        self.rough_design = design.float()
-        self.spectrum = torch.linalg.vector_norm(self.rough_design, dim=1).square()[:, None, None]
+        self.design32 = design.float()
+        self.spectrum = torch.linalg.vector_norm(self.design32, dim=1).square()[:, None, None]
         self.ridge = penalty.to(design.dtype)[..., None, None].repeat(1, 1, 1, design.shape[2])
         self.ridge[..., 0] = INTERCEPT_RIDGE
-        self.ridge *= 2 if classes == 2 else 1
+        if classes == 2:
+            self.ridge *= 2
         self.weights = design.new_zeros(*penalty.shape, classes, design.shape[2])
         self.logits = design.new_zeros(*penalty.shape, classes, design.shape[1])
 
@@ -77,31 +75,28 @@ class SoftmaxBatch:
         expected = probabilities * target.sum(2, keepdim=True)
         descent = _multiply(target - expected, self.design) - ridge * weights
         # Below this gain, rounding decides whether the loss falls.
-        least = loss * max(tol, 10 * torch.finfo(loss.dtype).eps)
-        # The direction need only be rough, and takes most of the time. The gradient decides where
-        # the steps end.
-        rough = (
-            part.float() for part in (descent, probabilities, expected, ridge, least * FORCING**2)
-        )
+        min_gain = loss * max(tol, 10 * torch.finfo(loss.dtype).eps)
+        # The direction takes most of the time, and float32 is enough for it: the gradient decides
+        # where the steps end.
+        terms = descent, probabilities, expected, ridge, min_gain * FORCING**2
         with rough_products(weights.device):
-            move = self._newton_direction(*rough, inner=inner).to(weights.dtype)
-        shift = _multiply(move, self.design.mT)
+            move = self._newton_direction(*map(Tensor.float, terms), inner=inner).to(weights)
+        logit_move = _multiply(move, self.design.mT)
 
         gain = _dot(descent, move) / 2
         size = torch.ones_like(loss)
         for _ in range(MAX_HALVINGS):
             trial = weights.addcmul(size, move)
-            trial_logits = logits.addcmul(size, shift)
-            fell = (
-                _dot(ridge * trial, trial) / 2 - _dot(target, trial_logits.log_softmax(2)) <= loss
-            )
-            halve = ~fell & (size * gain > least)
+            trial_logits = logits.addcmul(size, logit_move)
+            trial_loss = _dot(ridge * trial, trial) / 2 - _dot(target, trial_logits.log_softmax(2))
+            fell = trial_loss <= loss
+            halve = ~fell & (size * gain > min_gain)
             if not halve.any():
                 break
             size = size.where(~halve, size / 2)
         self.weights[:, fits] = trial.where(fell, weights)
         self.logits[:, fits] = trial_logits.where(fell, logits)
-        return (fell & (gain > least))[..., 0, 0]
+        return (fell & (gain > min_gain))[..., 0, 0]
 
     def _newton_direction(
         self,
@@ -120,9 +115,8 @@ class SoftmaxBatch:
         the whole batch.
         """
         classes = probabilities.shape[2]
-        curvature = (expected * (1 - probabilities)).mean(3, keepdim=True) * (
-            classes / (classes - 1)
-        )
+        variance = (expected * (1 - probabilities)).mean(3, keepdim=True)
+        curvature = variance * (classes / (classes - 1))
         inverse = (curvature * self.spectrum).add_(ridge).reciprocal_()
         share = inverse / inverse.sum(2, keepdim=True)
 
@@ -136,33 +130,31 @@ class SoftmaxBatch:
         direction = precondition(residual)
         error = _dot(residual, direction)
         goal = torch.maximum(FORCING * error, negligible)
-        going = error > 0
+        active = error > 0
         for _ in range(inner):
-            shift = _multiply(direction, self.rough_design.mT)
+            shift = _multiply(direction, self.design32.mT)
             shift.sub_((probabilities * shift).sum(2, keepdim=True)).mul_(expected)
-            # The Hessian times the direction.
-            product = _multiply(shift, self.rough_design).addcmul_(ridge, direction)
-            bend = _dot(direction, product)
-            going &= bend > 0
-            length = (error / bend).where(going, 0.0)
+            hessian_product = _multiply(shift, self.design32).addcmul_(ridge, direction)
+            step_curvature = _dot(direction, hessian_product)
+            active &= step_curvature > 0
+            length = (error / step_curvature).where(active, 0.0)
             move.addcmul_(length, direction)
-            scaled = precondition(residual.addcmul_(length, product, value=-1))
+            scaled = precondition(residual.addcmul_(length, hessian_product, value=-1))
             previous, error = error, _dot(residual, scaled)
-            going &= error > goal
-            if not going.any():
+            active &= error > goal
+            if not active.any():
                 break
-            direction = scaled.addcmul_((error / previous).where(going, 0.0), direction)
+            direction = scaled.addcmul_((error / previous).where(active, 0.0), direction)
         return move
 
 
 @dataclass(frozen=True)
 class Basis:
-    """The map from features to a design, for each kernel width: a constant 1, then principal
-    components.
+    """The map from features to a design, for each kernel width.
 
-    It is affine in the `kernel`'s values, or without one in the features. `axes` is
-    [widths, terms, rank] and `offset` [widths, 1, rank]. A ridge on the design's weights equals one
-    on the predictor's `squared_norm`.
+    A design is a constant 1, then principal components. It is affine in the `kernel`'s values, or
+    without one in the features. `axes` is [widths, terms, rank] and `offset` [widths, 1, rank]. A
+    ridge on the design's weights equals one on the predictor's `squared_norm`.
     """
 
     kernel: Kernel | None
@@ -183,7 +175,7 @@ class Basis:
         gram -= mean
         gram -= gram.mean(2, keepdim=True)
         values, vectors = torch.linalg.eigh(gram)
-        kept = values > (NEGLIGIBLE * values[:, -1:]).clamp_min(NEGLIGIBLE**2)
+        kept = above_rounding(values)
         whitening = values.rsqrt().where(kept, 0.0)  # a width of lower rank gets columns of zeros
         axes = (vectors * whitening[:, None])[..., kept.any(0)]
         return cls._with_constant(kernel, mean, axes - axes.mean(1, keepdim=True))
@@ -213,14 +205,7 @@ class Basis:
         """
         slope = self.axes[0] @ weights.T
         intercept = weights @ self.offset[0, 0]
-        if (kernel := self.kernel) is None:
-            module = LinearSoftmax(*slope.shape)
-        else:
-            gamma = float(kernel.gamma[0])
-            module = KernelSoftmax(
-                kernel.centres, len(weights), kernel.name, gamma=gamma, degree=kernel.degree
-            )
-        return module.set_weights(slope, intercept, class_sizes)
+        return fitted_softmax(slope, intercept, class_sizes, self.kernel)
 
     @classmethod
     def _with_constant(cls, kernel: Kernel | None, mean: Tensor, axes: Tensor) -> Self:
