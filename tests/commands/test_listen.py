@@ -212,7 +212,7 @@ def test_a_sound_is_held_whole_and_slowed_if_brief_or_high(
     ],
 )
 def test_a_key_never_answers_another_class_than_the_one_it_spells(classes, keys):
-    assert "".join(key for key, _ in choice("", classes.split()).options) == keys
+    assert "".join(key for key, _ in choice("", classes.split())["options"]) == keys
 
 
 def test_newly_rated_items_without_a_speaker_are_named_with_remedies_that_work(

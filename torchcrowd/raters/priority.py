@@ -31,30 +31,37 @@ MAX_CLASSES, LIKELIEST = 100, 10
 DRAWS = 400
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LabelPosterior(ABC):
     """Made by `label_posterior`. Nothing is computed until it is asked for.
 
+    The consensus is `probabilities` [items, classes] and `labels` [items] for classes, and
+    `expected` and `sd` [items] for numbers; `sd` is NaN if nothing shows how raters err.
     `forecast` comes from the features, by a model that did not see that item's ratings: it is
-    [items, classes] probabilities or [items] numbers. It and `anchors` [items] are NaN where an
-    item has none.
+    probabilities or numbers too. It and `anchors` [items] are NaN where an item has none.
     """
 
     ratings: Ratings
-    forecast: np.ndarray | None = None
-    anchors: np.ndarray | None = None
+    probabilities: Any = None
+    labels: Any = None
+    expected: Any = None
+    sd: Any = None
+    forecast: Any = None
+    anchors: Any = None
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         """The posterior of some items, judged by their ratings alone."""
-        parts = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        return type(self)(**{name: part[rows] for name, part in parts.items() if part is not None})
+        parts: Any = (getattr(self, entry.name) for entry in fields(self))
+        return type(self)(*(part if part is None else part[rows] for part in parts))
 
     def value_of_information(self, annotator: int | None = None) -> np.ndarray:
         """[items], from 0 to 1: of a rating by the rater at this position, or by a typical one.
 
         It is 1 for an item that has neither a rating nor a forecast, and so no label.
         """
-        is_unlabelled = (self._totals == 0) & ~self._is_given(self.forecast)
+        is_unlabelled = self._totals == 0
+        if self.forecast is not None:
+            is_unlabelled &= np.isnan(self.forecast.reshape(len(self.ratings), -1)[:, 0])
         return self._is_open * np.where(is_unlabelled, 1, self._fall_in_error(annotator).clip(0, 1))
 
     def review(self) -> pd.DataFrame:
@@ -64,8 +71,8 @@ class LabelPosterior(ABC):
         """
         totals = self.ratings.totals().numpy()
         with np.errstate(divide="ignore", invalid="ignore"):  # an item without ratings gets NaN
-            disagreement = self._disagreement()
-        table = pd.DataFrame({"item": self.ratings.items, **self._label_columns()}).assign(
+            label, disagreement = self._summary()
+        table = pd.DataFrame({"item": self.ratings.items, **label}).assign(
             ratings=totals if (totals % 1).any() else totals.astype(np.int64),
             disagreement=disagreement,
             doubt=self.error,
@@ -101,12 +108,7 @@ class LabelPosterior(ABC):
 
     @property
     def _is_open(self) -> np.ndarray:
-        return ~self._is_given(self.anchors)
-
-    def _is_given(self, values: np.ndarray | None) -> np.ndarray:
-        if values is None:
-            return np.zeros(len(self.ratings), bool)
-        return np.isfinite(values.reshape(len(values), -1)[:, 0])
+        return np.ones(len(self.ratings), bool) if self.anchors is None else np.isnan(self.anchors)
 
     def _item_sums(self, values: np.ndarray) -> np.ndarray:
         """From [ratings] to [items], with each rating's weight."""
@@ -122,23 +124,15 @@ class LabelPosterior(ABC):
     def _fall_in_error(self, annotator: int | None) -> np.ndarray: ...
 
     @abstractmethod
-    def _label_columns(self) -> dict: ...
-
-    @abstractmethod
-    def _disagreement(self) -> np.ndarray: ...
+    def _summary(self) -> tuple[dict, np.ndarray]:
+        """The columns that describe the label, and the raters' disagreement with it."""
 
     @abstractmethod
     def _errors_after(self, rows: np.ndarray, extra: np.ndarray, seed: int) -> dict:
         """The expected error now, and if the items at `rows` get `extra` ratings."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class ClassPosterior(LabelPosterior):
-    """`probabilities` [items, classes] and `labels` [items] are the consensus."""
-
-    probabilities: np.ndarray
-    labels: np.ndarray
-
     @cached_property
     def belief(self) -> np.ndarray:
         """[items, classes]: the consensus, unless that is the share of votes, and no probability.
@@ -172,14 +166,12 @@ class ClassPosterior(LabelPosterior):
         independent_part = _effective_count(self._totals + 1) - _effective_count(self._totals)
         return (after.sum(1) - (belief**2).sum(1)) * independent_part
 
-    def _label_columns(self) -> dict:
-        assert self.ratings.classes is not None
-        confidence = self.probabilities[np.arange(len(self.labels)), self.labels]
-        return {"label": self.ratings.classes[self.labels], "confidence": confidence}
-
-    def _disagreement(self) -> np.ndarray:
-        dissents = self._evidence.value.numpy() != self.labels[self._evidence.item.numpy()]
-        return self._item_sums(dissents) / self._totals
+    def _summary(self) -> tuple[dict, np.ndarray]:
+        ratings, labels = self._evidence, self.labels
+        assert ratings.classes is not None
+        confidence = self.probabilities[np.arange(len(labels)), labels]
+        dissents = self._item_sums(ratings.value.numpy() != labels[ratings.item.numpy()])
+        return {"label": ratings.classes[labels], "confidence": confidence}, dissents / self._totals
 
     def _errors_after(self, rows: np.ndarray, extra: np.ndarray, seed: int) -> dict:
         """Draws truths from the belief and answers from the crowd, and counts labels put right."""
@@ -217,13 +209,7 @@ class ClassPosterior(LabelPosterior):
         return _row_shares(counts + CROWD_WEIGHT * prior)
 
 
-@dataclass(frozen=True, kw_only=True)
 class NumberPosterior(LabelPosterior):
-    """`expected` and `sd` [items] are the consensus. `sd` is NaN if nothing shows raters' noise."""
-
-    expected: np.ndarray
-    sd: np.ndarray
-
     @property
     def error(self) -> np.ndarray:
         """The posterior variance, as a share of that between items."""
@@ -241,7 +227,7 @@ class NumberPosterior(LabelPosterior):
     @property
     def _between(self) -> float:
         """The variance of the truth between items."""
-        return self.expected.var() + self._assumed_variance.mean() or 1.0
+        return (self.expected.var() + self._assumed_variance.mean()) or 1.0
 
     def _noise(self, annotator: int | None) -> float:
         """The variance of a rating about the truth, once the rater's bias is taken out."""
@@ -264,11 +250,9 @@ class NumberPosterior(LabelPosterior):
         share_removed = variance / (variance + self._noise(annotator))
         return difficulty * variance * share_removed / self._between
 
-    def _label_columns(self) -> dict:
-        return {"label": self.expected, "sd": self.sd}
-
-    def _disagreement(self) -> np.ndarray:
-        return np.sqrt(self._item_sums(self._residuals**2) / self._totals)
+    def _summary(self) -> tuple[dict, np.ndarray]:
+        mean_square = self._item_sums(self._residuals**2) / self._totals
+        return {"label": self.expected, "sd": self.sd}, mean_square**0.5
 
     def _errors_after(self, rows: np.ndarray, extra: np.ndarray, seed: int) -> dict:
         variance = self._is_open * self.sd**2
@@ -277,21 +261,14 @@ class NumberPosterior(LabelPosterior):
         return {"rmse": rmse, "rmse_after": variance.mean() ** 0.5}
 
 
-def label_posterior(
-    ratings: Ratings,
-    *,
-    probabilities: Any = None,
-    expected: Any = None,
-    sd: Any = None,
-    labels: Any = None,
-    **known: Any,
-) -> LabelPosterior:
-    """From a consensus, as in `audit_raters`. `known` may hold a `forecast` and `anchors`."""
+def label_posterior(ratings: Ratings, **parts: Any) -> LabelPosterior:
+    """`parts` are the fields of `LabelPosterior`. The default `labels` are the likeliest."""
     ratings = ratings.to("cpu")
     if ratings.classes is None:
-        return NumberPosterior(ratings=ratings, expected=expected, sd=sd, **known)
-    labels = probabilities.argmax(1) if labels is None else labels
-    return ClassPosterior(ratings=ratings, probabilities=probabilities, labels=labels, **known)
+        return NumberPosterior(ratings, **parts)
+    if parts.get("labels") is None:
+        parts["labels"] = parts["probabilities"].argmax(1)
+    return ClassPosterior(ratings, **parts)
 
 
 def _effective_count(count: np.ndarray) -> np.ndarray:

@@ -13,6 +13,8 @@ table of their own. review/clusters.py has the questions about clusters.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
+from os.path import realpath
 from pathlib import Path
 
 import numpy as np
@@ -48,8 +50,8 @@ SPELLINGS = (
 
 
 def answer_table(clips: Sequence[Clip] = (), **columns: object) -> pd.DataFrame:
-    """With `label` and `cluster` too. The question is the label, or else the id."""
-    blanks = dict.fromkeys(("listener", "answer", "label", "cluster"), "")
+    """Columns that are not given are blank. The question is the `label`, or else the `item`."""
+    blanks = dict.fromkeys(("listener", "answer", "label", "cluster", "own"), "")
     rows = span_table(clips).assign(**blanks | columns)
     return rows.assign(question=rows.label.mask(rows.label == "", rows["item"]))
 
@@ -57,7 +59,7 @@ def answer_table(clips: Sequence[Clip] = (), **columns: object) -> pd.DataFrame:
 def read_rows(table: Table) -> pd.DataFrame:
     """A manifest, which may repeat an id, with each row's verdict as its answer.
 
-    Any `group` and `own` go along.
+    Its `label`, `cluster`, `own` and any `group` go along.
     """
     numbered = table.cells.drop_columns({"item"} & set(table.columns))
     numbered = numbered.append_column("item", [np.arange(len(table)).astype(str)])
@@ -97,8 +99,8 @@ def merge_answers(answers: pd.DataFrame, on: Sequence[str] = ()) -> pd.DataFrame
 
     Two spans are the same if they share half of the shorter, and agree `on` any further columns.
     """
-    keys = ["recording", "channel", "listener", "question", *on]
-    current = latest(_with_recordings(answers.reset_index(drop=True)), keys)
+    answers = _with_recordings(answers.reset_index(drop=True))
+    current = latest(answers, ["recording", "channel", "listener", "question", *on])
     return current[current.answer != ""].reset_index(drop=True)
 
 
@@ -111,8 +113,7 @@ def follow_moves(rows: pd.DataFrame, clips: Sequence[Clip]) -> pd.DataFrame:
 
 def _with_recordings(rows: pd.DataFrame) -> pd.DataFrame:
     """A `recording` is known by its real path."""
-    real_paths = {path: Path(path).resolve() for path in rows.path.unique()}
-    return rows.assign(recording=rows.path.map(real_paths))
+    return rows.assign(recording=rows.path.map(cache(realpath)))
 
 
 def recall_search(
@@ -130,7 +131,7 @@ def recall_search(
     verdicts = follow_moves(verdicts_in(rows), clips)
     # "Cannot tell" gives way to any other verdict.
     verdicts = merge_answers(verdicts.iloc[np.argsort(verdicts.answer != UNSURE, kind="stable")])
-    verdicts["label"] = verdicts.question
+    verdicts["item"] = verdicts["label"] = verdicts.question
 
     # A query that comes without its examples starts from its first confirmed hit.
     orphans = verdicts[~verdicts.question.isin(examples.question)]
@@ -151,13 +152,13 @@ def recall_search(
             "with a confirmed hit are sought. To keep the examples, list the run that found the "
             "hits in --queries too."
         )
-    write_rows(examples, [*SPAN_COLUMNS, "label"], context.folder / EXAMPLES)
+    columns = [*SPAN_COLUMNS, "label"]
+    write_rows(examples, columns, context.folder / EXAMPLES)
     if len(verdicts):
         write_rows(verdicts, [*FILE_SPAN, "label", "answer"], context.folder / VERDICTS)
-    columns = [*SPAN_COLUMNS, "label"]
     return (
         examples[columns].assign(query=examples.question),
-        verdicts[columns].assign(item=verdicts.label, verdict=verdicts.answer),
+        verdicts[columns].assign(verdict=verdicts.answer),
     )
 
 

@@ -5,7 +5,7 @@ known by the spans that it shares with an earlier one. A run lists its members i
 that the rows that were renamed in its manifest, or deleted from it, can be told.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import mode
 
@@ -31,9 +31,9 @@ from torchcrowd.runs.folder import command_of
 from torchcrowd.runs.schema import NameOptions
 
 MEMBERS = "members.csv"
-# By command: its manifest, and how it spells a cluster's id.
+# By command: its manifest, and the prefix and digits of a cluster's id.
 MANIFESTS: dict = {"discover": "terms.csv", "segment": "segments.csv"}
-ID_FORMATS = {"discover": "term{:04d}", "segment": "type{:02d}"}
+ID_FORMATS = {"discover": ("term", 4), "segment": ("type", 2)}
 # A member is in the run's manifest; or was struck out; or was found only by an earlier run.
 LISTED, OUTLIER, NOT_FOUND = "", NO, UNSURE
 MIN_SHARE = 0.5  # of the longer span: a phrase is not the word that it holds
@@ -48,9 +48,9 @@ def recall_clusters(command: str, config: NameOptions, clips: Sequence[Clip]) ->
     """
     runs, pages = _sources(as_paths(config.names))
     # Ids alone are not worth keeping from a run that was only a try at the flags.
-    is_replacing = config.out and command_of(config.out) == command
-    if config.out and is_replacing and _is_answered(read_members(config.out)).any():
-        runs.insert(0, config.out)
+    replaced = config.out
+    if replaced and command_of(replaced) == command and _is_answered(read_members(replaced)).any():
+        runs.insert(0, replaced)
     sources = [read_members(run) for run in runs] + [_read_page(page, config) for page in pages]
     if not sources:
         return answer_table()
@@ -59,11 +59,11 @@ def recall_clusters(command: str, config: NameOptions, clips: Sequence[Clip]) ->
     known = sources[max(len(runs) - 1, 0)]
     answers = answer_table()
     for number, rows in enumerate(sources):
-        member = _best_matches(rows, known, one_each=True)
+        member = _best_matches(rows, known)
         is_new = (member < 0) & _is_answered(rows)
         member[is_new] = len(known) + np.arange(is_new.sum())
         known = pd.concat([known, rows[is_new].assign(cluster="")], ignore_index=True)
-        heard = rows.set_axis(member)[member >= 0][["label", "answer"]]
+        heard = rows.set_axis(member)[member >= 0]
         if number >= len(runs):
             heard = pd.concat([_unheard(heard, known), heard])
 
@@ -71,10 +71,9 @@ def recall_clusters(command: str, config: NameOptions, clips: Sequence[Clip]) ->
         names = spans.assign(question="name", answer=heard.label)[heard.label != ""]
         outliers = spans.assign(question="belongs", answer=NO)[heard.answer == OUTLIER]
         answers = merge_answers(pd.concat([answers, names, outliers]), on=["member"])
-        by_member = answers.set_index("member")
-        known["label"] = by_member.answer[by_member.question == "name"]
-        known["label"] = known.label.fillna("")
-    known.loc[by_member.index[by_member.question == "belongs"], "answer"] = OUTLIER
+        names = answers[answers.question == "name"].set_index("member").answer
+        known["label"] = names.reindex(known.index, fill_value="")
+    known.loc[answers.member[answers.question == "belongs"], "answer"] = OUTLIER
     return known
 
 
@@ -85,13 +84,13 @@ def carry_over(
 
     They come with a `label` for each cluster. This writes members.csv.
     """
-    earlier = _best_matches(spans, known)
+    earlier = _best_matches(spans, known, one_each=False)
     before = known.reindex(earlier).set_axis(spans.index).assign(new=spans.label)
     is_kept = before.answer != OUTLIER
     before = before[is_kept]
     ids = before.new
     if len(known):
-        ids = ids.map(_lasting_ids(before, known, ID_FORMATS[command])).astype("str")
+        ids = ids.map(_lasting_ids(before, known, *ID_FORMATS[command])).astype("str")
     agreed = before.new.map(_agreed_names(before)).astype("str").fillna("")
     names = before.label.mask(before.label == "").fillna(agreed)
     members = spans[is_kept].assign(cluster=ids, label=names, answer=LISTED)
@@ -113,7 +112,7 @@ def read_members(run: Path) -> pd.DataFrame:
         return members
     listed = read_run_table(manifest)
     written = members[members.answer == LISTED].reset_index(drop=True)
-    source = _best_matches(listed, written, one_each=True)
+    source = _best_matches(listed, written)
     listed["cluster"] = written.cluster.reindex(source, fill_value="").array
     if members.empty:  # release 0.1.0 has a term's id only in those of its rows
         ids = listed["item"].str.extract(r"^(term\d+)#", expand=False)
@@ -172,34 +171,37 @@ def _unheard(heard: pd.DataFrame, known: pd.DataFrame) -> pd.DataFrame:
     return others.cluster.map(names).dropna().to_frame("label")
 
 
-def _best_matches(
-    spans: pd.DataFrame, members: pd.DataFrame, *, one_each: bool = False
-) -> np.ndarray:
+def _best_matches(spans: pd.DataFrame, members: pd.DataFrame, one_each: bool = True) -> np.ndarray:
     """Each span's position in `members`, or -1. With `one_each`, no member serves twice."""
-    pairs = same_spans(spans, members)
-    matches, taken = np.full(len(spans), -1), set()
-    for span, member, _ in pairs[pairs.share >= MIN_SHARE].itertuples(index=False):
-        if matches[span] < 0 and not (one_each and member in taken):
-            matches[span] = member
-            taken.add(member)
+    pairs = same_spans(spans, members).query("share >= @MIN_SHARE")[["first", "second"]].to_numpy()
+    matches = _one_to_one(pairs) if one_each else dict(pairs[::-1])
+    return np.array([matches.get(span, -1) for span in range(len(spans))], int)
+
+
+def _one_to_one(pairs: Iterable) -> dict:
+    """Greedily, from pairs that come best first."""
+    matches, taken = {}, set()
+    for first, second in pairs:
+        if first not in matches and second not in taken:
+            matches[first] = second
+            taken.add(second)
     return matches
 
 
-def _lasting_ids(before: pd.DataFrame, known: pd.DataFrame, id_format: str) -> dict[str, str]:
+def _lasting_ids(before: pd.DataFrame, known: pd.DataFrame, prefix: str, digits: int) -> dict:
     """For each `new` cluster: the id of one that shares half of the smaller, or an unused id."""
     old_sizes = known.cluster[known.answer != OUTLIER].value_counts()
     new_sizes = before.new.value_counts()
     shared = before[before.cluster != ""].groupby(["new", "cluster"]).size()
-    ids: dict[str, str] = {}
-    for (new, old), count in shared.sort_values(ascending=False, kind="stable").items():
-        is_free = new not in ids and old not in ids.values()
-        if is_free and 2 * count >= min(old_sizes[old], new_sizes[new]):
-            ids[new] = old
-    prefix = id_format.partition("{")[0]
+    ids = _one_to_one(
+        (new, old)
+        for (new, old), count in shared.sort_values(ascending=False, kind="stable").items()
+        if 2 * count >= min(old_sizes[old], new_sizes[new])
+    )
     numbers = known.cluster.str.extract(rf"^{prefix}(\d+)$", expand=False).dropna().astype(int)
     fresh = sorted(set(before.new) - set(ids), key=lambda new: (len(new), new))
     for number, new in enumerate(fresh, max(numbers, default=0) + 1):
-        ids[new] = id_format.format(number)
+        ids[new] = f"{prefix}{number:0{digits}}"
     return ids
 
 

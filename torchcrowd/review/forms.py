@@ -4,7 +4,6 @@ import json
 import math
 import shutil
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,7 @@ from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import stack_traits
 from torchcrowd.options import changed_flags, subset
-from torchcrowd.report.listening.page import Card, Form, Question, choice, slider
+from torchcrowd.report.listening.page import Card, Form, choice, slider
 from torchcrowd.report.listening.sounds import Excerpt
 from torchcrowd.retrieval.spans import NO, YES, is_among
 from torchcrowd.review.answers import (
@@ -31,7 +30,7 @@ from torchcrowd.review.answers import (
     read_search,
     verdicts_in,
 )
-from torchcrowd.review.clusters import LISTED, read_members
+from torchcrowd.review.clusters import read_members
 from torchcrowd.review.queue import first_items, next_items
 from torchcrowd.review.study import read_config
 from torchcrowd.runs.context import Context
@@ -104,7 +103,7 @@ def _next_ratings(run: Path, config: ListenConfig, context: Context) -> Form:
         run,
         config.annotator,
         config.count,
-        audio=config,
+        audio=subset(config, AudioOptions),
         retests=config.retests,
         panel=config.panel,
         seed=config.seed,
@@ -128,7 +127,7 @@ def _next_ratings(run: Path, config: ListenConfig, context: Context) -> Form:
     return _ratings(queue.table, queue.clips, questions, next_step, config)
 
 
-def _questions_like(traits: dict[str, Ratings], config: ListenConfig) -> list[Question]:
+def _questions_like(traits: dict[str, Ratings], config: ListenConfig) -> list[dict]:
     """For each trait, the run's classes, or a slider between round numbers around its ratings."""
     questions, offered = [], set()
     for trait, ratings in traits.items():
@@ -138,7 +137,7 @@ def _questions_like(traits: dict[str, Ratings], config: ListenConfig) -> list[Qu
             classes = ratings.classes.astype(str).tolist()
             offered.update(classes)
             questions.append(choice(trait, config.classes or classes))
-    if config.range and not any(question.limits for question in questions):
+    if config.range and not any("limits" in question for question in questions):
         raise InputError(
             f"--range would go unused: the ratings of {config.run} are classes. Drop it."
         )
@@ -164,8 +163,8 @@ def _round_limits(values: np.ndarray) -> tuple[float, float]:
 
 def _ratings(
     queue: pd.DataFrame,
-    clips: Sequence[Clip],
-    questions: list[Question],
+    clips: list[Clip],
+    questions: list[dict],
     next_step: list,
     config: ListenConfig,
 ) -> Form:
@@ -176,7 +175,7 @@ def _ratings(
         for clip, row in zip(clips, queue.to_dict("records"), strict=True)
     ]
     rng.shuffle(cards)
-    has_traits = [question.trait for question in questions] != [ONLY_TRAIT]
+    has_traits = [question["trait"] for question in questions] != [ONLY_TRAIT]
     columns = [column for column in COLUMNS if has_traits or column != "trait"]
     return Form("ratings", questions, cards, columns, next_step)
 
@@ -187,8 +186,7 @@ def hits_to_judge(run: Path) -> pd.DataFrame:
     `example` is a clip of the query, or None if that is lost.
     """
     answers, hits = read_search(run), read_run_table(run / "review.csv")
-    if "own" in hits:
-        hits = hits[hits.own.str.lower() != "true"]
+    hits = hits[hits.own.str.lower() != "true"]
     hits = hits[~is_among(hits, verdicts_in(answers), ["question"])]
     examples = examples_in(answers).drop_duplicates("question")
     example_of = dict(zip(examples.question, span_clips(examples), strict=True))
@@ -211,22 +209,19 @@ def _verdicts(run: Path, config: ListenConfig, context: Context) -> Form:
     context.say(
         f"The page asks about {len(hits):,} of the {len(unjudged):,} hits that have no verdict."
     )
-    table = _saved_columns(hits)
+    rows = _saved_rows(hits)
     cards = []
-    for row, clip, example in zip(
-        table.to_dict("records"), span_clips(hits), hits.example, strict=True
-    ):
+    for row, clip, example in zip(rows, span_clips(hits), hits.example, strict=True):
         beside = example and Excerpt(example, *HIT_VIEW)
         about = {"item": clip.item} | row
         cards.append(Card([Excerpt(clip, *HIT_VIEW)], [row], about, row["label"], beside))
-    question = choice("", [YES, NO], "Is the boxed sound what was sought?")
-    return Form("verdicts", [question], cards, [*table, "verdict"], _rerun(run, "--queries", run))
+    question = choice("", [YES, NO]) | {"text": "Is the boxed sound what was sought?"}
+    return Form("verdicts", [question], cards, [*rows[0], "verdict"], _rerun(run, "--queries", run))
 
 
 def members_to_name(run: Path) -> pd.DataFrame:
     """A run's members, less its outliers: the largest cluster first, its most typical first."""
-    members = read_members(run)
-    members = members[(members.answer == LISTED) & (members.cluster != "")]
+    members = read_members(run).query("answer == '' and cluster != ''")
     cluster, _ = members.cluster.factorize()
     order = np.lexsort((cluster, -np.bincount(cluster)[cluster]))
     return members.iloc[order].reset_index(drop=True)
@@ -237,32 +232,28 @@ def _names(run: Path, config: ListenConfig, context: Context) -> Form:
     members = members_to_name(run)
     if members.empty:
         raise InputError(f"{run} found nothing, so there is nothing to name.")
-    table = _saved_columns(members, "cluster", "item", "group")
-    clusters = [rows for _, rows in table.groupby(["cluster", "label"], sort=False)]
-    clusters.sort(key=lambda rows: rows.label.iloc[0] != "")
-    cards: list[Card] = []
-    other_rows: list[dict] = []
-    for cluster in clusters:
-        rows = cluster.to_dict("records")
-        title, name = rows[0]["cluster"], rows[0]["label"]
-        if len(cards) == config.count:
-            other_rows += rows if name else []
-            continue
-        shown = cluster.drop(cluster.index[TYPICAL:-UNTYPICAL])
-        sounds = [Excerpt(clip, *MEMBER_VIEW) for clip in span_clips(members.loc[shown.index])]
-        about = {"item": title, "label": name, "members": len(rows), "shown": len(shown)}
-        title += f", {len(rows):,} sounds"
-        if len(shown) < len(rows):
-            title += f", of which {len(shown)} are shown"
-        shown_first = shown.to_dict("records") + rows[TYPICAL:-UNTYPICAL]
-        cards.append(Card(sounds, shown_first, about, title))
-    context.say(f"The page asks about {len(cards):,} of the {len(clusters):,} clusters.")
+    rows, clips = _saved_rows(members, "cluster", "item", "group"), span_clips(members)
+    unnamed_first = members.sort_values("label", key=lambda names: names != "", kind="stable")
+    clusters = unnamed_first.groupby(["cluster", "label"], sort=False).label
+    cards, other_rows = [], []
+    for number, ((cluster, name), labels) in enumerate(clusters):
+        if number < config.count:
+            hidden = labels.index[TYPICAL:-UNTYPICAL]
+            shown = labels.index.drop(hidden)
+            sounds = [Excerpt(clips[k], *MEMBER_VIEW) for k in shown]
+            about = {"item": cluster, "label": name, "members": len(labels), "shown": len(shown)}
+            part = f", of which {len(shown)} are shown" if len(hidden) else ""
+            title = f"{cluster}, {len(labels):,} sounds{part}"
+            cards.append(Card(sounds, [rows[k] for k in (*shown, *hidden)], about, title))
+        elif name:
+            other_rows += [rows[k] for k in labels.index]
+    context.say(f"The page asks about {len(cards):,} of the {clusters.ngroups:,} clusters.")
+    question = {"kind": "name", "text": "Its name"}
     next_step = _rerun(run, "--names", run)
-    question = Question("name", "Its name")
-    return Form("names", [question], cards, [*table, "verdict"], next_step, other_rows)
+    return Form("names", [question], cards, [*rows[0], "verdict"], next_step, other_rows)
 
 
-def _saved_columns(spans: pd.DataFrame, *others: str) -> pd.DataFrame:
+def _saved_rows(spans: pd.DataFrame, *others: str) -> list[dict]:
     """As text, without the columns that no row has."""
     table = as_manifest(spans.filter([*FILE_SPAN, "label", *others]))
-    return table.dropna(axis=1, how="all").astype("str").fillna("")
+    return table.dropna(axis=1, how="all").astype("str").fillna("").to_dict("records")

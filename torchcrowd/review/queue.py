@@ -18,7 +18,7 @@ from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.paths import compose
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
-from torchcrowd.options import check_range, subset
+from torchcrowd.options import check_range
 from torchcrowd.raters.panels import find_panels
 from torchcrowd.review.study import Say, Study, read_study
 
@@ -65,7 +65,7 @@ def next_items(
     name, colleagues = _place_in_panel(annotator, panel)
     if not isinstance(audio, AudioOptions):
         audio = AudioOptions(audio=Path(audio) if audio else None)
-    study = read_study(Path(run), subset(audio, AudioOptions), device, say)
+    study = read_study(Path(run), audio, device, say)
     traits = {trait: posterior.ratings for trait, posterior in study.posteriors.items()}
     playable = study.items.isin(study.clips or study.items)
 
@@ -171,12 +171,11 @@ def _prospects(study: Study, name: str) -> tuple[np.ndarray, np.ndarray, np.ndar
 
     The value is the mean over the traits.
     """
+    spelling = str.casefold if study.ignore_case else str
     values, heard, links = [], [], []
     for posterior in study.posteriors.values():
         ratings = posterior.ratings
-        is_rater = ratings.annotators == name
-        if study.options.ignore_case:
-            is_rater = ratings.annotators.str.casefold() == name.casefold()
+        is_rater = ratings.annotators.map(spelling) == spelling(name)
         is_rater &= not ratings.anonymous
         values.append(posterior.value_of_information(is_rater.argmax() if is_rater.any() else None))
         heard.append(_rated_by(ratings, is_rater))

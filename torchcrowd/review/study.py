@@ -33,6 +33,7 @@ from torchcrowd.runs.schema import AggregateConfig, TrainConfig
 
 STUDY_FILE = "study.safetensors"
 FORMAT = 1
+NO_FORECASTS = pd.DataFrame(columns=["item", "trait"], dtype="str")
 
 Say = Callable[[str], None]
 
@@ -41,15 +42,15 @@ Say = Callable[[str], None]
 class Study:
     """Each trait's posterior covers all `items`, the rated ones first.
 
-    `clips` has those with a recording, and is None for a study without recordings. `undecided`
-    lists each item and rater whose answer was "cannot tell". `options` are the run's.
+    `clips` has those with a recording, and is empty for a study without any. `undecided`
+    lists each item and rater whose answer was "cannot tell".
     """
 
     items: pd.Index
     posteriors: dict[str, LabelPosterior]
-    clips: dict[str, Clip] | None
+    clips: dict[str, Clip]
     undecided: list[list[str]]
-    options: DatasetOptions
+    ignore_case: bool
 
 
 def save_study(
@@ -59,9 +60,8 @@ def save_study(
 
     `traits` are of whole recordings, before any is cut or left out.
     """
-    options = subset(config, DatasetOptions)
     rated = next(iter(traits.values())).items
-    clips = _find_clips(rated, options) if options.audio else []
+    clips = _find_clips(rated, subset(config, DatasetOptions))
     save_bundle(_pack(traits, config, clips), folder / STUDY_FILE)
 
 
@@ -78,44 +78,50 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
     lists = json.loads(stored["lists"].tobytes())
     rated = pd.Index(lists["items"], name="item")
 
-    run_options = subset(config, DatasetOptions)
     changes = {flag: getattr(audio, flag) for flag in changed_flags(audio)}
-    options = replace(run_options, **changes)
-    clips = None
-    if options.audio:
-        fallback = [] if changes else lists["clips"]
-        clips = _clips_to_offer(rated, options, fallback, say)
-    unrated = pd.Index(list(clips or []), dtype="str").difference(rated, sort=False)
-    forecasts = pd.DataFrame()
-    if (run / "model").is_dir() and (len(unrated) or clips is None):
+    options = replace(subset(config, DatasetOptions), **changes)
+    try:
+        clips = _find_clips(rated, options)  # anew, since --audio may have grown
+    except InputError as error:
+        if changes or not lists["clips"]:
+            raise
+        say(f"The recordings are sought where the run found them. {error}")
+        clips = {item: Clip(item, Path(path), *span) for item, path, *span in lists["clips"]}
+    unrated = pd.Index(list(clips), dtype="str").difference(rated, sort=False)
+    if clips and len(absent := rated[~rated.isin(clips)]):
+        say(
+            f"{len(absent):,} of {len(rated):,} rated items are not in {options.audio} "
+            f"({listing(absent, 5)}).{near_matches(absent, unrated, options)}"
+        )
+    forecasts = NO_FORECASTS
+    if (run / "model").is_dir() and (len(unrated) or not clips):
         forecasts, unrated = _forecast_unrated(run, rated, unrated, options, device, say)
     items = rated.append(unrated)
 
-    consensus, held_out = (
-        pd.concat([_read_predictions(run / name, options), forecasts])
-        for name in ("consensus.csv", "held_out.csv")
-    )
+    consensus = pd.concat([_read_predictions(run / "consensus.csv", options), forecasts])
+    if (run / "held_out.csv").exists():
+        forecasts = pd.concat([_read_predictions(run / "held_out.csv", options), forecasts])
     posteriors = {}
     for trait, packed in stored["traits"].items():
-        classes = packed["classes"] and pd.Index(packed["classes"])
+        classes = packed["classes"]
         ratings = Ratings(
-            item=packed["item"].long(),
-            annotator=packed["annotator"].long(),
-            value=packed["value"].double() if classes is None else packed["value"].long(),
-            count=packed["count"].double(),
-            items=items,
-            annotators=pd.Index(lists["annotators"]),
-            classes=classes,
-            scale=packed["scale"],
-            anonymous=packed["anonymous"],
+            packed["item"].long(),
+            packed["annotator"].long(),
+            packed["value"].long() if classes else packed["value"].double(),
+            packed["count"].double(),
+            items,
+            pd.Index(lists["annotators"]),
+            classes and pd.Index(classes),
+            packed["scale"],
+            packed["anonymous"],
         )
-        posteriors[trait] = _posterior(
+        posteriors[trait] = label_posterior(
             ratings,
-            belief=_predictions_for(ratings, trait, consensus),
-            forecast=_predictions_for(ratings, trait, held_out),
+            **_belief(ratings, trait, consensus),
+            forecast=_predictions_for(ratings, trait, forecasts).to_numpy(),
             anchors=pd.Series(packed["anchors"], dtype=float).reindex(range(len(items))).to_numpy(),
         )
-    return Study(items, posteriors, clips, lists["undecided"], run_options)
+    return Study(items, posteriors, clips, lists["undecided"], config.ignore_case)
 
 
 def read_config(run: Path) -> Any:
@@ -171,7 +177,7 @@ def _roughly(count: float) -> str:
     return "hardly any" if count < 1 else f"roughly {float(f'{count:.2g}'):,.0f}"
 
 
-def _pack(traits: dict[str, Ratings], config: Any, clips: list[Clip]) -> dict[str, Any]:
+def _pack(traits: dict[str, Ratings], config: Any, clips: dict[str, Clip]) -> dict:
     """A study's file. Its long lists are bytes, since the size of its header is limited."""
     packed = {}
     for trait, ratings in traits.items():
@@ -189,7 +195,7 @@ def _pack(traits: dict[str, Ratings], config: Any, clips: list[Clip]) -> dict[st
         "items": ratings.items.tolist(),
         "annotators": ratings.annotators.tolist(),
         "undecided": undecided(config),
-        "clips": [astuple(clip) for clip in clips],
+        "clips": [astuple(clip) for clip in clips.values()],
     }
     text = json.dumps(lists, default=str).encode()
     return {"format": FORMAT, "lists": np.frombuffer(text, np.uint8), "traits": packed}
@@ -204,7 +210,7 @@ def _narrowest(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def _migrate(run: Path, config: Any) -> dict[str, Any]:
+def _migrate(run: Path, config: Any) -> dict:
     """Releases 0.1.0 and 0.2.0 stored no ratings, so they are read from the run's inputs.
 
     The flags may leave open the scale and the order of grades that the run settled on.
@@ -227,7 +233,7 @@ def _migrate(run: Path, config: Any) -> dict[str, Any]:
             known = ratings.classes is None or ratings.classes.astype("str").isin(classes).all()
             if not known or trait not in consensus.trait.array:
                 raise InputError("They have gained a class or a trait since.")
-        return _pack(traits, config, [])
+        return _pack(traits, config, {})
     except InputError as error:
         raise InputError(
             f"{run} holds no copy of its ratings, and they cannot be read again. {error}\n"
@@ -236,41 +242,20 @@ def _migrate(run: Path, config: Any) -> dict[str, Any]:
         ) from error
 
 
-def _find_clips(rated: pd.Index, options: Any) -> list[Clip]:
+def _find_clips(rated: pd.Index, options: DatasetOptions) -> dict[str, Clip]:
+    if options.audio is None:
+        return {}
     manifest = read_manifest(options.audio, options)
     items = _under_rated_ids(manifest.items, rated, options)
-    return [replace(clip, item=item) for item, clip in zip(items, manifest.clips, strict=True)]
-
-
-def _clips_to_offer(
-    rated: pd.Index, options: DatasetOptions, fallback: list[list], say: Say
-) -> dict[str, Clip]:
-    """Those that --audio lists now, since it may have grown; or else the stored `fallback`."""
-    try:
-        listed = _find_clips(rated, options)
-    except InputError as error:
-        if not fallback:
-            raise
-        say(f"The recordings are sought where the run found them. {error}")
-        listed = [Clip(item, Path(path), *span) for item, path, *span in fallback]
-    clips = {clip.item: clip for clip in listed}
-    items = pd.Index(list(clips))
-    absent = rated.difference(items, sort=False)
-    if len(absent):
-        hint = near_matches(absent, items.difference(rated, sort=False), options)
-        say(
-            f"{len(absent):,} of {len(rated):,} rated items are not in {options.audio} "
-            f"({listing(absent, 5)}).{hint}"
-        )
-    return clips
+    return {
+        item: replace(clip, item=item) for item, clip in zip(items, manifest.clips, strict=True)
+    }
 
 
 def _under_rated_ids(ids: pd.Index, rated: pd.Index, options: DatasetOptions) -> pd.Index:
     """The same items, called what the ratings call them."""
-    rows = match_ids(rated, ids, options, options.audio or options.features)
-    names = ids.to_numpy(object, copy=True)
-    names[rows[rows >= 0]] = rated[rows >= 0]
-    return pd.Index(names, dtype="str")
+    rows = match_ids(ids, rated, options, options.audio or options.features)
+    return ids.where(rows < 0, rated[rows])
 
 
 def _forecast_unrated(
@@ -296,7 +281,7 @@ def _forecast_unrated(
         table = _by_recording(grader.grade(grader.read(reading), warn=lambda _: None), options)
     except InputError as error:
         say(f"The model cannot grade the unrated items, so they come first, in no order. {error}")
-        return pd.DataFrame(), unrated
+        return NO_FORECASTS, unrated
     position, ids = table["item"].factorize()
     table["item"] = _under_rated_ids(ids, rated, options)[position]
     table = table[~table["item"].isin(rated)]
@@ -315,8 +300,6 @@ def _forecast_unrated(
 
 
 def _read_predictions(path: Path, options: DatasetOptions) -> pd.DataFrame:
-    if not path.exists():
-        return pd.DataFrame(columns=["item", "trait"])
     table = open_table(path, TableOptions(item_column="item", decimal="point"))
     return _by_recording(table.frame(table.columns), options)
 
@@ -328,27 +311,19 @@ def _by_recording(predictions: pd.DataFrame, options: DatasetOptions) -> pd.Data
     return predictions.assign(trait=predictions.get("trait", ONLY_TRAIT))
 
 
-def _predictions_for(ratings: Ratings, trait: str, predictions: pd.DataFrame) -> np.ndarray:
-    """[items, classes] probabilities, or [items, 2] means and SDs. NaN for an item without a row.
-
-    The clips of a recording are averaged.
-    """
+def _predictions_for(ratings: Ratings, trait: str, predictions: pd.DataFrame) -> pd.DataFrame:
+    """Each item's probabilities, or `expected` and `sd`: the mean over its clips, or NaN."""
     rows = predictions[predictions.trait == trait].set_index("item")
     columns = ["expected", "sd"] if ratings.classes is None else "p_" + ratings.classes.astype(str)
     numbers = rows.reindex(columns=columns).replace("", np.nan).astype(float)
-    values = numbers.groupby("item").mean().reindex(ratings.items).to_numpy()
-    return values if ratings.classes is None else values / values.sum(1, keepdims=True)
+    values = numbers.groupby("item").mean().reindex(ratings.items)
+    return values if ratings.classes is None else values.div(values.sum(axis=1), axis=0)
 
 
-def _posterior(ratings: Ratings, belief: Any, **known: np.ndarray) -> LabelPosterior:
-    """An item of which the run has no `belief` is taken to be like any other."""
+def _belief(ratings: Ratings, trait: str, consensus: pd.DataFrame) -> dict:
+    """The consensus, in which an item that the run knows nothing of is like any other."""
+    belief = _predictions_for(ratings, trait, consensus)
     if ratings.classes is not None:
-        belief = np.where(np.isnan(belief), np.nanmean(belief, axis=0), belief)
-        return label_posterior(ratings, probabilities=belief, **known)
-    expected, sd = belief.T
-    return label_posterior(
-        ratings,
-        expected=np.nan_to_num(expected, nan=np.nanmean(expected)),
-        sd=np.nan_to_num(sd, nan=np.nanstd(expected)),
-        **known,
-    )
+        return {"probabilities": belief.fillna(belief.mean()).to_numpy()}
+    belief = belief.fillna({"expected": belief.expected.mean(), "sd": belief.expected.std(ddof=0)})
+    return {name: column.to_numpy() for name, column in belief.items()}

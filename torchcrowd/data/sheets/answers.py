@@ -21,7 +21,7 @@ from torchcrowd.errors import InputError, listing
 
 PAGE_COLUMN = "listen_page"
 COLUMNS = ("item", "annotator", "trait", "label", PAGE_COLUMN, "timestamp")
-HEADER_BYTES = 1000
+MAX_HEADER_BYTES = 1000
 
 
 def answer_files(path: Path) -> list[Path]:
@@ -69,8 +69,8 @@ def undecided(options: LabelOptions) -> list[tuple[str, str]]:
     if not files:
         return []
     answers = _latest_answers([_open_page(file, options) for file in files])
-    is_blank = (answers.label == "").groupby([answers["item"], answers.annotator]).all()
-    return is_blank.index[is_blank].tolist()
+    labels = answers.groupby(["item", "annotator"]).label.max()
+    return list(labels.index[labels == ""])
 
 
 def as_paths(paths: Path | list[Path] | None) -> list[Path]:
@@ -79,7 +79,7 @@ def as_paths(paths: Path | list[Path] | None) -> list[Path]:
 
 def _is_saved_page(file: Path) -> bool:
     with file.open("rb") as content:
-        beginning = names.name_key(content.read(HEADER_BYTES).decode("ascii", "ignore"))
+        beginning = names.name_key(content.read(MAX_HEADER_BYTES).decode("ascii", "ignore"))
     return names.name_key(PAGE_COLUMN) in beginning and "timestamp" in beginning
 
 
@@ -100,10 +100,7 @@ def _open_page(file: Path, options: LabelOptions) -> Table:
 
 def _latest_answers(pages: list[Table]) -> pd.DataFrame:
     """By file and row. A page that is saved half-way and again at the end counts once."""
-    frames = {
-        number: page.frame([column for column in COLUMNS if column in page.columns])
-        for number, page in enumerate(pages)
-    }
-    answers = pd.concat(frames).reindex(columns=[*COLUMNS, "start", "end"])
+    frames = [page.frame([name for name in COLUMNS if name in page.columns]) for page in pages]
+    answers = pd.concat(frames, keys=range(len(pages))).reindex(columns=[*COLUMNS, "start", "end"])
     in_order = answers.sort_values("timestamp", kind="stable")
     return latest(in_order, ["item", "annotator", "trait", PAGE_COLUMN])

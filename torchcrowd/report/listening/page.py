@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import math
-import string
 from collections.abc import Collection, Sequence
 from importlib.resources import files
 from typing import Any, Literal, NamedTuple
@@ -15,21 +14,9 @@ from torchcrowd.data.sheets.layouts import ONLY_TRAIT
 from torchcrowd.report.listening.sounds import Excerpt, Sound, slowdowns
 
 SCRIPTS = "answers.js", "player.js", "questions.js", "cards.js", "main.js"
-KEYS = "1234567890" + string.ascii_lowercase
+LETTERS = "abcdefghijklmnopqrstuvwxyz"
+KEYS = "1234567890" + LETTERS
 MIN_SLIDER_STEPS = 40
-
-
-class Question(NamedTuple):
-    """A `choice` has a button for each of its `options`, (key, answer); a `list` has too many.
-
-    A `slider` has `limits`: its lowest value, its highest and its step.
-    """
-
-    kind: Literal["choice", "list", "slider", "name"]
-    text: str
-    trait: str = ""
-    options: Sequence = ()
-    limits: tuple | None = None
 
 
 class Card(NamedTuple):
@@ -48,11 +35,12 @@ class Card(NamedTuple):
 class Form(NamedTuple):
     """`mode` says how answers become rows (see answers.js); `other_rows` are saved as they are.
 
+    A question has a `kind` (see questions.js), a `text` and perhaps a `trait`.
     `next_step` is the command that reads the saved table, and stays off the page.
     """
 
     mode: Literal["ratings", "verdicts", "names"]
-    questions: list[Question]
+    questions: list[dict]
     cards: list[Card]
     columns: list[str]
     next_step: list
@@ -75,29 +63,31 @@ class Form(NamedTuple):
         return self._replace(cards=cards)
 
 
-def choice(trait: str, classes: Sequence[str], text: str = "") -> Question:
-    """Classes are numbered in order, unless some are numbers or letters: 3 must answer only 3."""
-    text = text or _heading(trait)
-    if len(classes) > len(KEYS):
-        return Question("list", text, trait, [("", name) for name in classes])
+def choice(trait: str, classes: Sequence[str]) -> dict:
+    """A button with a key for each class, or a list if there are too many.
+
+    Classes are numbered in order, unless some are numbers or letters: 3 must answer only 3.
+    """
     names = [name.lower() for name in classes]
     if sorted(names) == ["no", "yes"]:
         names = [name[0] for name in names]
-    spelt = {name for name in names if names.count(name) == 1} & set(KEYS)
+    spelt = {key for key in KEYS if names.count(key) == 1}
     has_numbers = any(name.lstrip("+-").replace(".", "").isdigit() for name in names)
-    spare = (key for key in (string.ascii_lowercase if has_numbers else KEYS) if key not in spelt)
+    spare = (key for key in (LETTERS if has_numbers else KEYS) if key not in spelt)
     keys = [name if name in spelt else next(spare, "") for name in names]
-    return Question("choice", text, trait, list(zip(keys, classes, strict=True)))
+    kind = "choice" if len(classes) <= len(KEYS) else "list"
+    return _question(kind, trait, options=list(zip(keys, classes, strict=True)))
 
 
-def slider(trait: str, ends: Any) -> Question:
+def slider(trait: str, ends: Any) -> dict:
     low, high = ends
     step = 10.0 ** math.floor(math.log10((high - low) / MIN_SLIDER_STEPS))
-    return Question("slider", _heading(trait), trait, limits=(low, high, step))
+    return _question("slider", trait, limits=(low, high, step))
 
 
-def _heading(trait: str) -> str:
-    return "Your answer" if trait == ONLY_TRAIT else trait
+def _question(kind: str, trait: str, **details: object) -> dict:
+    text = "Your answer" if trait == ONLY_TRAIT else trait
+    return {"kind": kind, "text": text, "trait": trait} | details
 
 
 def render_form(
@@ -121,7 +111,7 @@ def render_form(
     data = {
         "mode": form.mode,
         "annotator": annotator,
-        "questions": [question._asdict() for question in form.questions],
+        "questions": form.questions,
         "cards": cards,
         "columns": form.columns,
         "other_rows": form.other_rows,
