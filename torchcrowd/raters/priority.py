@@ -51,8 +51,8 @@ class LabelPosterior(ABC):
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         """The posterior of some items, judged by their ratings alone."""
-        parts: Any = (getattr(self, entry.name) for entry in fields(self))
-        return type(self)(*(part if part is None else part[rows] for part in parts))
+        parts = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        return type(self)(**{name: part[rows] for name, part in parts.items() if part is not None})
 
     def value_of_information(self, annotator: int | None = None) -> np.ndarray:
         """[items], from 0 to 1: of a rating by the rater at this position, or by a typical one.

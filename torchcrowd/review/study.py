@@ -88,7 +88,8 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
         say(f"The recordings are sought where the run found them. {error}")
         clips = {item: Clip(item, Path(path), *span) for item, path, *span in lists["clips"]}
     unrated = pd.Index(list(clips), dtype="str").difference(rated, sort=False)
-    if clips and len(absent := rated[~rated.isin(clips)]):
+    absent = rated[~rated.isin(clips)]
+    if clips and len(absent):
         say(
             f"{len(absent):,} of {len(rated):,} rated items are not in {options.audio} "
             f"({listing(absent, 5)}).{near_matches(absent, unrated, options)}"
@@ -103,18 +104,7 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
         forecasts = pd.concat([_read_predictions(run / "held_out.csv", options), forecasts])
     posteriors = {}
     for trait, packed in stored["traits"].items():
-        classes = packed["classes"]
-        ratings = Ratings(
-            packed["item"].long(),
-            packed["annotator"].long(),
-            packed["value"].long() if classes else packed["value"].double(),
-            packed["count"].double(),
-            items,
-            pd.Index(lists["annotators"]),
-            classes and pd.Index(classes),
-            packed["scale"],
-            packed["anonymous"],
-        )
+        ratings = _unpack(packed, items, lists["annotators"])
         posteriors[trait] = label_posterior(
             ratings,
             **_belief(ratings, trait, consensus),
@@ -182,9 +172,10 @@ def _pack(traits: dict[str, Ratings], config: Any, clips: dict[str, Clip]) -> di
     packed = {}
     for trait, ratings in traits.items():
         packed[trait] = {
-            name: _narrowest(getattr(ratings, name))
-            for name in ("item", "annotator", "value", "count")
-        } | {
+            "item": _narrowest(ratings.item),
+            "annotator": _narrowest(ratings.annotator),
+            "value": _narrowest(ratings.value),
+            "count": _narrowest(ratings.count),
             "classes": None if ratings.classes is None else ratings.classes.tolist(),
             "scale": ratings.scale,
             "anonymous": ratings.anonymous,
@@ -201,9 +192,25 @@ def _pack(traits: dict[str, Ratings], config: Any, clips: dict[str, Clip]) -> di
     return {"format": FORMAT, "lists": np.frombuffer(text, np.uint8), "traits": packed}
 
 
+def _unpack(packed: dict, items: pd.Index, annotators: list[str]) -> Ratings:
+    """`items` begin with the rated ones."""
+    classes = packed["classes"]
+    return Ratings(
+        packed["item"].long(),
+        packed["annotator"].long(),
+        packed["value"].long() if classes else packed["value"].double(),
+        packed["count"].double(),
+        items,
+        pd.Index(annotators),
+        classes and pd.Index(classes),
+        packed["scale"],
+        packed["anonymous"],
+    )
+
+
 def _narrowest(values: torch.Tensor) -> torch.Tensor:
-    """In the smallest type that holds them exactly."""
-    for dtype in torch.uint8, torch.int16, torch.int32:
+    """In one byte or four, if that holds them exactly."""
+    for dtype in torch.uint8, torch.int32:
         narrow = values.to(dtype)
         if (narrow == values).all():
             return narrow
@@ -254,8 +261,10 @@ def _find_clips(rated: pd.Index, options: DatasetOptions) -> dict[str, Clip]:
 
 def _under_rated_ids(ids: pd.Index, rated: pd.Index, options: DatasetOptions) -> pd.Index:
     """The same items, called what the ratings call them."""
-    rows = match_ids(ids, rated, options, options.audio or options.features)
-    return ids.where(rows < 0, rated[rows])
+    rows = match_ids(rated, ids, options, options.audio or options.features)
+    names = ids.array.copy()
+    names[rows[rows >= 0]] = rated[rows >= 0]
+    return pd.Index(names)
 
 
 def _forecast_unrated(
@@ -265,7 +274,7 @@ def _forecast_unrated(
 
     Without recordings, the unrated items are those of the feature table.
     """
-    # It takes 2 s to import, and `aggregate` has no use for it.
+    # It takes 1 s to import, and `aggregate` has no use for it.
     from torchcrowd.grading.grader import load
 
     grader = load(run, device)
@@ -315,7 +324,7 @@ def _predictions_for(ratings: Ratings, trait: str, predictions: pd.DataFrame) ->
     """Each item's probabilities, or `expected` and `sd`: the mean over its clips, or NaN."""
     rows = predictions[predictions.trait == trait].set_index("item")
     columns = ["expected", "sd"] if ratings.classes is None else "p_" + ratings.classes.astype(str)
-    numbers = rows.reindex(columns=columns).replace("", np.nan).astype(float)
+    numbers = rows.reindex(columns=columns).apply(pd.to_numeric, errors="coerce").astype(float)
     values = numbers.groupby("item").mean().reindex(ratings.items)
     return values if ratings.classes is None else values.div(values.sum(axis=1), axis=0)
 
