@@ -55,40 +55,47 @@ def learn_verdicts(
         )
     common_width(queries + judged)
     rules = Rules(choose_distance(distance, queries + judged), steps)
-    if rules.distance == "cosine":  # Long vectors must not outweigh the others.
-        queries, judged = list(map(normalize, queries)), list(map(normalize, judged))
-    learnt, costs = zip(
-        *(_rocchio(query, judged, is_right, rules) for query in queries), strict=True
-    )
+    count = len(queries)
+    owners = np.arange(count).repeat(len(judged))
+    learnt, costs = rocchio(queries, judged * count, owners, np.tile(is_right, count), rules)
     new_tracks = [
         replace(track, frames=frames) for track, frames in zip(tracks, learnt, strict=False)
     ]
-    return UpdatedQueries(new_tracks or list(learnt), np.fmin.reduce(costs))
+    return UpdatedQueries(new_tracks or learnt, np.fmin.reduce(costs.reshape(count, -1)))
 
 
-def _rocchio(
-    query: Tensor, hits: list[Tensor], right: np.ndarray, rules: Rules
-) -> tuple[Tensor, np.ndarray]:
-    """The updated query, and each hit's held-out cost."""
+def rocchio(
+    queries: list[Tensor], hits: list[Tensor], owners: np.ndarray, right: np.ndarray, rules: Rules
+) -> tuple[list[Tensor], np.ndarray]:
+    """The updated queries, and each hit's held-out cost. Hit k is one of query `owners[k]`."""
+    if rules.distance == "cosine":  # Long vectors must not outweigh the others.
+        queries, hits = list(map(normalize, queries)), list(map(normalize, hits))
+    held_out = np.full(len(hits), np.nan)
 
-    def aligned(frames: Tensor, chosen: np.ndarray) -> dict[Any, Tensor]:
-        """By number, the chosen hits that a path joins to the frames, warped onto them."""
+    def aligned(targets: list[Tensor], chosen: np.ndarray) -> list[dict[Any, Tensor]]:
+        """For each target, by number, its chosen hits that a path joins to it, warped onto it."""
+        by_owner: list[dict] = [{} for _ in targets]
         numbers = [k for k in np.flatnonzero(chosen) if len(hits[k])]
-        if not numbers:
-            return {}
-        costs, warped = _warp([frames] * len(numbers), [hits[k] for k in numbers], rules)
-        return {numbers[k]: warped[k] for k in np.flatnonzero(costs < NO_PATH)}
+        if numbers:
+            firsts = [targets[owner] for owner in owners[numbers]]
+            costs, warped = _warp(firsts, [hits[k] for k in numbers], rules)
+            for k, cost, frames in zip(numbers, costs, warped, strict=True):
+                if cost < NO_PATH:
+                    by_owner[owners[k]][k] = frames
+        return by_owner
 
-    positives = aligned(query, right)
-    positive_sum = sum(positives.values(), query)
-    negatives = aligned(positive_sum / (1 + len(positives)), ~right)
-    negative_sum = sum(negatives.values())
+    positives = aligned(queries, right)
+    sums = [sum(positives[k].values(), query) for k, query in enumerate(queries)]
+    negatives = aligned([total / (1 + len(positives[k])) for k, total in enumerate(sums)], ~right)
+    negative_sums = [sum(warped.values()) for warped in negatives]
 
-    def updated(left_out: int | None) -> Tensor:
-        right_count = 1 + len(positives) - (left_out in positives)
-        wrong_count = len(negatives) - (left_out in negatives)
-        mean = (positive_sum - positives.get(left_out, 0)) / right_count
-        wrong_mean = (negative_sum - negatives.get(left_out, 0)) / max(wrong_count, 1)
+    def updated(query: int, left_out: int | None = None) -> Tensor:
+        liked, disliked = positives[query], negatives[query]
+        mean = (sums[query] - liked.get(left_out, 0)) / (1 + len(liked) - (left_out in liked))
+        wrong_count = len(disliked) - (left_out in disliked)
+        if not wrong_count:
+            return mean
+        wrong_mean = (negative_sums[query] - disliked.get(left_out, 0)) / wrong_count
         weight = REPULSION * wrong_count / (wrong_count + HALF_TRUSTED)
         # Only a cosine ignores length, so its query can move further without leaving all frames.
         if rules.distance == "cosine":
@@ -96,11 +103,11 @@ def _rocchio(
         moved = mean + weight * (mean - wrong_mean)
         return normalize(moved.clamp_min(0), p=1) if rules.distance == "log_dot" else moved
 
-    held_out = np.full(len(hits), np.nan)
-    used = [*positives, *negatives]
+    used = [k for warped in positives + negatives for k in warped]
     if used:
-        held_out[used], _ = _warp(list(map(updated, used)), [hits[k] for k in used], rules)
-    return updated(None), held_out
+        others = list(map(updated, owners[used], used))
+        held_out[used], _ = _warp(others, [hits[k] for k in used], rules)
+    return list(map(updated, range(len(queries)))), held_out
 
 
 def _warp(

@@ -201,7 +201,8 @@ class PackedFrames:
         starts = ends - lengths
         length = math.ceil((int(ends[-1]) + SEPARATOR_FRAMES) / BLOCK) * BLOCK
         padding = segments[0].new_zeros(length - int(ends[-1]), segments[0].shape[1])
-        parts = [padding[:SEPARATOR_FRAMES]] * (2 * len(segments)) + [padding]
+        separator = padding[:SEPARATOR_FRAMES]
+        parts = [separator] * (2 * len(segments)) + [padding]
         parts[1::2] = segments
         device = device or padding.device
         if padding.is_cpu and device.type == "cuda":

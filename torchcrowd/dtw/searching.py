@@ -26,7 +26,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torchcrowd.data.spans import overlaps
 from torchcrowd.devices import CPU, Device, batch_slices, memory_budget, resolve_device
-from torchcrowd.dtw.feedback import learn_verdicts
+from torchcrowd.dtw.feedback import rocchio
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import DEFAULT_PER_GROUP, DEFAULT_TOP_K, SearchOptions
@@ -204,21 +204,16 @@ class Searcher:
         """
         each_alone = np.arange(len(chosen))
         hits = self._best(each_alone, count + 1, np.where(chosen, np.inf, -np.inf))
-        averaged = [self.averaged]
-        for k in np.unique(hits["example"]):
-            best = hits[hits["example"] == k]
-            best = best[best["cost"] > COPY_SHARE * best["cost"].max()][:count]
-            recording = self._recording(best)
-            starts, ends = (best[edge] - self.offsets[recording] for edge in ("start", "end"))
-            (self.examples[k],), best["cost"] = learn_verdicts(
-                [self.examples[k]],
-                self._frames(recording, starts, ends),
-                [True] * len(best),
-                distance=self.rules.distance,
-                steps=self.rules.steps,
-            )
-            averaged.append(best)
-        self.averaged = np.concatenate(averaged)
+        dearest = np.zeros(len(chosen))
+        np.maximum.at(dearest, hits["word"], hits["cost"])
+        hits = _by_word_and_cost(hits[hits["cost"] > COPY_SHARE * dearest[hits["word"]]])
+        self.averaged = hits = hits[rank_in_group(hits["word"]) < count]
+        recording = self._recording(hits)
+        starts, ends = (hits[edge] - self.offsets[recording] for edge in ("start", "end"))
+        frames = on_host(self._frames(recording, starts, ends))
+        self.examples, hits["cost"] = rocchio(
+            self.examples, frames, hits["example"], np.ones(len(hits), bool), self.rules
+        )
 
     def _leading(self, depth: int) -> np.ndarray:
         if depth > self._depth:

@@ -161,8 +161,8 @@ def _column_halves(frames, inside, WIDTH: tl.constexpr, FIRST: tl.constexpr, DEP
 
 @triton.jit
 def _row_halves(frames, apart, DEPTH: tl.constexpr):
-    places = frames + tl.arange(0, DEPTH)[None, :]
-    return tl.load(places), tl.load(places + apart)
+    pointers = frames + tl.arange(0, DEPTH)[None, :]
+    return tl.load(pointers), tl.load(pointers + apart)
 
 
 @triton.jit

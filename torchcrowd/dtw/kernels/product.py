@@ -67,9 +67,9 @@ def _panel(_: Any, rows: Any, strip: Any, products: Any, column: Any) -> tuple[A
             builder.module, fused, f"llvm.fmuladd.v{lanes}f{8 * size}"
         )
 
-        def address(array: Any, row: ir.Value, place: ir.Value) -> ir.Value:
+        def address(array: Any, row: ir.Value, column: ir.Value) -> ir.Value:
             width = builder.extract_value(array.shape, 1)
-            return builder.gep(array.data, [builder.add(builder.mul(row, width), place)])
+            return builder.gep(array.data, [builder.add(builder.mul(row, width), column)])
 
         def vectors(first: ir.Value) -> list[ir.Value]:
             steps = range(0, STRIP_BYTES // size, lanes)
@@ -97,8 +97,8 @@ def _panel(_: Any, rows: Any, strip: Any, products: Any, column: Any) -> tuple[A
         ]
         with cgutils.for_range(builder, dims) as loop:
             across = [
-                builder.load(place, align=size)
-                for place in vectors(address(right, loop.index, index(0)))
+                builder.load(pointer, align=size)
+                for pointer in vectors(address(right, loop.index, index(0)))
             ]
             for line, slots in zip(lines, sums, strict=True):
                 down = broadcast(builder.load(address(left, line, loop.index)))
@@ -107,7 +107,7 @@ def _panel(_: Any, rows: Any, strip: Any, products: Any, column: Any) -> tuple[A
                         builder.call(multiply_add, [down, values, builder.load(slot)]), slot
                     )
         for line, slots in zip(lines, sums, strict=True):
-            for place, slot in zip(vectors(address(out, line, arguments[3])), slots, strict=True):
-                builder.store(builder.load(slot), place, align=size)
+            for pointer, slot in zip(vectors(address(out, line, arguments[3])), slots, strict=True):
+                builder.store(builder.load(slot), pointer, align=size)
 
     return types.void(rows, strip, products, types.intp), generate
