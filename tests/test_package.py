@@ -2,8 +2,10 @@ import os
 import shutil
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
+import grimp
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -67,3 +69,10 @@ def test_a_small_aggregate_imports_no_heavy_library(study, tmp_path):
     )
     words = ["aggregate", "--labels", study / "ratings.csv", "--out", tmp_path / "run"]
     assert python("-c", script, *words).splitlines()[-1] == "set()"
+
+
+def test_no_module_imports_itself_through_others():
+    graph = grimp.build_graph("torchcrowd", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    order = list(TopologicalSorter(imports).static_order())  # raises CycleError, which names one
+    assert order.index("torchcrowd.errors") < order.index("torchcrowd.cli")

@@ -1,17 +1,14 @@
 """A run's methods paragraph, from its config and from what it recorded in metrics.json."""
 
 import platform
-import re
 from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from typing import Any
 
 from torchcrowd import __version__
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.features.options import TIMING
-from torchcrowd.grading.options import GP_SEARCH_POINTS
+from torchcrowd.grading.options import TrainOptions
 from torchcrowd.report.references import references_of
-from torchcrowd.runs.schema import TrainConfig
 
 Metrics = dict[str, Any]
 Sentences = Iterator[str]
@@ -101,15 +98,18 @@ DISCOVERY = {
     "segmental": "segmental dynamic time warping (Park and Glass, 2005)",
     "locally_normalised": "locally normalised dynamic time warping (Muscariello et al., 2009)",
 }
-# A library is named if the paragraph has these words: its name, its distribution, and any citation.
-LIBRARIES = {
-    "Gaussian process": ("GPyTorch", "gpytorch", " (Gardner et al., 2018)"),
-    "genetic search": ("pymoo", "pymoo", " (Blank and Deb, 2020)"),
-    "encoder ": ("Transformers", "transformers", ""),
+PAUSES = {
+    "kept": "",
+    "dropped": ", pauses left out",
+    "trimmed": ", pauses left out (Whisper hears those within a clip)",
 }
-ANALYSIS = "Analysis rate"  # how `features.settings.describe_settings` begins
+WARPING = {
+    "subsequence": "subsequence dynamic time warping (Müller, 2007)",
+    "window": "dynamic time warping against every window of the query's length",
+}
+STEPS = {"slope": "at half to twice its speed", "classic": "with steps (1,0), (0,1) and (1,1)"}
 IMPORTANCE = (
-    "A measure's importance is the R² lost on held-out items, against the {target} of each item's "
+    "A feature cluster's importance is the R² lost on held-out items, against the {target} of each item's "
     "labels, when its values are taken from other items (after Breiman, 2001); correlated or "
     "related columns are exchanged together."
 )
@@ -119,22 +119,19 @@ def describe_run(command: str, config: Any, metrics: Metrics) -> list[str]:
     """The paragraph and then its references; nothing for a command that analyses nothing."""
     if command not in DESCRIBERS:
         return []
-    sentences = [
-        *DESCRIBERS[command](config, metrics),
-        *_own_words(metrics),
-        *_by_trait(metrics, _comparisons),
-    ]
-    if command != "aggregate" and (by := getattr(config, "by", None)):
-        sentences.append(f"Results are also given for each {by}.")
-    text = " ".join(sentences)
-    if re.search(r"encoder \S*whisper", text, re.IGNORECASE):
-        text += " Whisper is described by Radford et al., 2023."
-    paragraph = f"{text} {_software(text, config.seed)}"
+    sentences = list(DESCRIBERS[command](config, metrics))
+    if "traits" in metrics and "method" in metrics:
+        sentences.append(metrics["method"])
+    sentences += _by_trait(metrics, _scores)
+    sentences += _by_trait(metrics, _comparisons)
+    if command in ("train", "predict") and config.by:
+        sentences.append(f"Results are also given for each {config.by}.")
+    sentences += _software(command, config, metrics)
+    paragraph = " ".join(sentences)
     return [paragraph, *references_of(paragraph)]
 
 
-def _train(config: TrainConfig, metrics: Metrics) -> Sentences:
-    traits = _traits(metrics)
+def _train(config: TrainOptions, metrics: Metrics) -> Sentences:
     yield from _by_trait(metrics, _data)
     yield from _by_trait(metrics, _agreement)
     if config.anchors is not None:
@@ -142,9 +139,7 @@ def _train(config: TrainConfig, metrics: Metrics) -> Sentences:
     yield from _analysis(metrics)
     if config.clip_seconds:
         yield f"Recordings are cut into clips of {config.clip_seconds:g} s."
-    tried = [row for found in traits.values() for row in found.get("leaderboard", [])]
-    is_screened = any("screen_r2" in row for row in tried)
-    yield _features(metrics["columns"], metrics["settings"], "candidate " * is_screened)
+    yield _features(metrics)
     if config.normalise_groups:
         yield "Features are first z-scored within each group."
     yield (
@@ -158,86 +153,68 @@ def _train(config: TrainConfig, metrics: Metrics) -> Sentences:
             f"kept{most}."
         )
     if config.evolves:
-        sought = _and(
-            ["features"] * (config.select == "genetic")
-            + ["networks"] * (config.model == "ensemble")
-        )
+        sought = _present(features=config.select == "genetic", networks=config.model == "ensemble")
         yield (
-            f"The {sought} are chosen on the training items by a genetic search with "
+            f"The {_and(sought)} are chosen on the training items by a genetic search with "
             f"{OPTIMIZERS[config.optimizer]}, of up to {config.generations:,} generations of "
             f"{config.population:,}."
         )
-    if is_screened:
-        yield from _screening({row["features"] for row in tried})
-    yield from _models(traits.values())
-    if config.search_points or any(row["model"] in ("gp", "multitask gp") for row in tried):
-        points = config.search_points or GP_SEARCH_POINTS
+    if metrics["screening"]:
+        yield from _screening(**metrics["screening"])
+    yield _models(metrics)
+    if points := metrics["search_points"]:
         yield f"A Gaussian process learns its kernel on at most {points:,} random training items."
     if config.class_weight:
         yield "Predicted probabilities are reweighted to balance the classes."
     yield from _by_trait(metrics, _final_model)
-    if not any("scores" in found for found in traits.values()):
+    if not any("scores" in trait for trait in _traits(metrics).values()):
         yield "The model is not scored on held-out items."
 
 
-def _screening(choices: set[str]) -> Sentences:
-    """`choices` are named as in the leaderboard."""
-    # Imported here, since other commands have no use for the models.
-    from torchcrowd.grading.auto import MAX_SCREENED_ITEMS
-    from torchcrowd.models.preprocess import RANKS
-
-    forms = ", as z-scores or as the normal scores of their ranks," * any(
-        choice.startswith(RANKS) for choice in choices
-    )
+def _screening(items: int, ranks: bool, timing: bool) -> Sentences:
+    forms = ", as z-scores or as the normal scores of their ranks," if ranks else ""
     yield (
         f"Within each training set, the features{forms} are screened by the R² of kernel ridge "
-        f"regression in an inner cross-validation, on at most {MAX_SCREENED_ITEMS} items."
+        f"regression in an inner cross-validation, on at most {items} items."
     )
-    if any(choice.endswith(f" + {TIMING}") for choice in choices):
+    if timing:
         yield "Timing is added to the best only if it gains more than one standard error."
 
 
-def _models(traits: Iterable[Metrics]) -> Sentences:
-    candidates = 0
-    models: dict[str, None] = {}
-    for found in traits:
-        tried = [row["model"] for row in found.get("leaderboard", []) if row["model"]]
-        candidates = max(candidates, len(tried))
-        for model in tried or [name.partition(" on ")[0] for name in found["model"]]:
-            words = MODELS.get(model, (model, model))[_has_raters(found)]
-            models[f"{words} [{model}]"] = None
-    if candidates > 1:
-        yield (
-            f"Fits of {_and(models)} are compared by their likelihood in an inner "
-            "cross-validation, and blended only if that gains more than one standard error over "
-            "the best."
-        )
-    else:
-        yield f"The model is {_and(models)}."
+def _models(metrics: Metrics) -> str:
+    models, compared = [], False
+    for trait in _traits(metrics).values():
+        models += [f"{MODELS[name][_has_raters(trait)]} [{name}]" for name in trait["estimators"]]
+        compared |= sum(bool(row["model"]) for row in trait.get("leaderboard", [])) > 1
+    listed = _and(dict.fromkeys(models))
+    if not compared:
+        return f"The model is {listed}."
+    return (
+        f"Fits of {listed} are compared by their likelihood in an inner cross-validation, and "
+        "blended only if that gains more than one standard error over the best."
+    )
 
 
-def _final_model(found: Metrics) -> Sentences:
-    if len(found["model"]) > 1:
-        members = _and(f"{name} (weight {weight:.2f})" for name, weight in found["model"].items())
+def _final_model(trait: Metrics) -> Sentences:
+    if len(trait["model"]) > 1:
+        members = _and(f"{name} (weight {weight:.2f})" for name, weight in trait["model"].items())
         yield (
             f"On all items this gives {members}, stacked by their held-out likelihood (after Yao "
             "et al., 2018)."
         )
-    elif "leaderboard" in found:
-        yield f"On all items this gives {_and(found['model'])}."
+    elif "leaderboard" in trait:
+        yield f"On all items this gives {_and(trait['model'])}."
 
 
 def _demo(config: Any, metrics: Metrics) -> Sentences:
     yield "The voices are synthetic and the raters simulated."
-    yield from _train(TrainConfig(), metrics)
+    yield from _train(TrainOptions(), metrics)
 
 
 def _aggregate(config: Any, metrics: Metrics) -> Sentences:
     yield from _by_trait(metrics, _data)
-    yield from _by_trait(
-        metrics, lambda found: [f"The consensus is found by {RATER_MODELS[found['model']]}."]
-    )
-    models = {found["model"] for found in _traits(metrics).values()}
+    yield from _by_trait(metrics, _rater_model)
+    models = {trait["model"] for trait in _traits(metrics).values()}
     if config.fitted is not None:
         yield "The raters' parameters are those of an earlier fit, and are not refitted."
     elif config.calibrate and models - {"majority", "glad", "gaussian"}:
@@ -251,8 +228,12 @@ def _aggregate(config: Any, metrics: Metrics) -> Sentences:
     yield from _by_trait(metrics, _gold)
 
 
-def _gold(found: Metrics) -> Sentences:
-    if items := found.get("gold", {}).get("items"):
+def _rater_model(trait: Metrics) -> Sentences:
+    yield f"The consensus is found by {RATER_MODELS[trait['model']]}."
+
+
+def _gold(trait: Metrics) -> Sentences:
+    if items := trait.get("gold", {}).get("items"):
         yield (
             f"The consensus is scored against the known answers of {items:,} items, which take no "
             "part in the fit."
@@ -276,11 +257,7 @@ def _predict(config: Any, metrics: Metrics) -> Sentences:
 
 def _measure(config: Any, metrics: Metrics) -> Sentences:
     settings = metrics["settings"]
-    sets = [
-        *(settings["sets"] or []),
-        *["formulas"] * bool(config.formulas),
-        *["table"] * bool(config.features),
-    ]
+    sets = (settings["sets"] or []) + _present(formulas=config.formulas, table=config.features)
     described = _and(_feature_set(name, settings) for name in sets)
     yield (
         f"Each of {metrics['items']:,} clips is described by {metrics['features']:,} features: "
@@ -306,13 +283,9 @@ def _segment(config: Any, metrics: Metrics) -> Sentences:
 
 
 def _search(config: Any, metrics: Metrics) -> Sentences:
-    warping = {
-        "subsequence": "subsequence dynamic time warping (Müller, 2007)",
-        "window": "dynamic time warping against every window of the query's length",
-    }
     yield (
-        f"Each query (n = {metrics['queries']:,}) is sought by {warping[config.method]}, "
-        f"{_steps(config)}."
+        f"Each query (n = {metrics['queries']:,}) is sought by {WARPING[config.method]}, "
+        f"{STEPS[config.steps]}."
     )
     yield from _frames(config, metrics)
     confirmed, rejected = (metrics["verdicts"].get(verdict, 0) for verdict in ("yes", "no"))
@@ -328,11 +301,9 @@ def _search(config: Any, metrics: Metrics) -> Sentences:
             "Hits are kept as far as a listener's verdicts show a precision of "
             f"{config.precision:g}."
         )
-    limit = (
-        ""
-        if config.threshold is None
-        else f", at a mean frame distance of at most {config.threshold:g}"
-    )
+    limit = ""
+    if config.threshold is not None:
+        limit = f", at a mean frame distance of at most {config.threshold:g}"
     yield f"{metrics['hits']:,} hits are kept{limit}."
 
 
@@ -342,11 +313,10 @@ def _discover(config: Any, metrics: Metrics) -> Sentences:
         f"{metrics['speech_seconds'] / 60:,.1f} minutes of sound, by {DISCOVERY[config.method]}."
     )
     yield from _frames(config, metrics)
-    yield "The thresholds on the frame distance are {:.3g} and {:.3g}.".format(
-        *metrics["thresholds"]
-    )
+    seed, extend = metrics["thresholds"]
+    yield f"The thresholds on the frame distance are {seed:.3g} and {extend:.3g}."
     yield (
-        f"The places of {metrics['pairs']:,} pairs are clustered by average linkage into "
+        f"The spans of {metrics['pairs']:,} pairs are clustered by average linkage into "
         f"{metrics['terms']:,} terms."
     )
     yield from _carried_names(config)
@@ -380,7 +350,7 @@ def _iris(config: Any, metrics: Metrics) -> Sentences:
         f"{config.repeats:,} times with simulated raters on the Iris data, and scored by "
         "cross-validation."
     )
-    kinds = ["softmax"] * bool(config.accuracies) + ["gp"] * bool(config.variances)
+    kinds = _present(softmax=config.accuracies, gp=config.variances)
     yield f"They fit {_and(MODELS[kind][True] for kind in kinds)}."
 
 
@@ -404,74 +374,70 @@ def _learning_curve(config: Any, metrics: Metrics) -> Sentences:
     yield from _analysis(metrics)
 
 
-def _data(found: Metrics) -> Sentences:
-    scale = f"on {'an' if found['scale'] == 'ordinal' else 'a'} {found['scale']} scale"
-    if not _has_raters(found):
-        yield f"The data are {found['items']:,} items with labels {scale}."
+def _data(trait: Metrics) -> Sentences:
+    scale = f"on {'an' if trait['scale'] == 'ordinal' else 'a'} {trait['scale']} scale"
+    if not _has_raters(trait):
+        yield f"The data are {trait['items']:,} items with labels {scale}."
     else:
-        raters = f" by {_raters(found):,} raters" if _raters(found) > 1 else ""
+        raters = f" by {_raters(trait):,} raters" if _raters(trait) > 1 else ""
         yield (
-            f"The data are {found['ratings']:,} ratings of {found['items']:,} items{raters}, "
+            f"The data are {trait['ratings']:,} ratings of {trait['items']:,} items{raters}, "
             f"{scale}."
         )
 
 
-def _raters(found: Metrics) -> int:
-    return found["annotators"] if "annotators" in found else found["raters"]
+def _raters(trait: Metrics) -> int:
+    return trait["annotators"] if "annotators" in trait else trait["raters"]
 
 
-def _has_raters(found: Metrics) -> bool:
-    return found["ratings"] > found["items"] or _raters(found) > 1
+def _has_raters(trait: Metrics) -> bool:
+    return trait["ratings"] > trait["items"] or _raters(trait) > 1
 
 
-def _agreement(found: Metrics) -> Sentences:
-    values = {name: statistic["value"] for name, statistic in found.get("agreement", {}).items()}
+def _agreement(trait: Metrics) -> Sentences:
+    values = {name: statistic["value"] for name, statistic in trait.get("agreement", {}).items()}
     if used := [words for name, words in AGREEMENT.items() if values.get(name) is not None]:
         yield f"Agreement is measured by {_and(used)}, with 95% bootstrap intervals over items."
 
 
-def _features(columns: dict[str, int], settings: Metrics | None, kind: str) -> str:
+def _features(metrics: Metrics) -> str:
+    columns = metrics["columns"]
     if list(columns) == ["table"]:
         return f"The features are {columns['table']:,} {FEATURE_SETS['table']}."
     sets = [
-        f"{name} ({count:,} columns), {_feature_set(name, settings or {})}"
+        f"{name} ({count:,} columns), {_feature_set(name, metrics['settings'])}"
         for name, count in columns.items()
     ]
-    return (
-        f"The {kind}feature sets are {_and(sets, '; ')}."
-        if len(sets) > 1
-        else f"The feature set is {sets[0]}."
-    )
+    if len(sets) == 1:
+        return f"The feature set is {sets[0]}."
+    kind = "candidate " if metrics["screening"] else ""
+    return f"The {kind}feature sets are {'; '.join(sets[:-1])}; and {sets[-1]}."
 
 
 def _feature_set(name: str, settings: Metrics) -> str:
     if name != "encoder":
-        return FEATURE_SETS.get(name, name)
+        return FEATURE_SETS[name]
     layers = settings["layer"]
     states = "hidden states"
     if settings["posteriorgram"]:
         states = "output probabilities"
+    elif isinstance(layers, list):
+        states += f" of layers {_and(map(str, layers))}"
     elif layers is not None:
-        states += (
-            f" of layers {_and(map(str, layers))}"
-            if isinstance(layers, list)
-            else f" of layer {layers}"
-        )
+        states += f" of layer {layers}"
     pooled = "mean and SD" if settings["pooling"] == "mean_sd" else "mean"
     return f"the {pooled} over time of the pretrained encoder's {states}"
 
 
 def _frames(config: Any, metrics: Metrics) -> Sentences:
-    if not (analysis := list(_analysis(metrics))):
+    if "analysis" not in metrics:
         yield "The frames are supplied ready-made."
     elif config.encoder is None:
         yield f"The frames are {FEATURE_SETS['mfcc']}."
     else:
-        yield (
-            "The frames are the pretrained encoder's "
-            f"{'output probabilities' if config.posteriorgram else 'states'}."
-        )
-    yield from analysis
+        states = "output probabilities" if config.posteriorgram else "states"
+        yield f"The frames are the pretrained encoder's {states}."
+    yield from _analysis(metrics)
 
 
 def _carried_names(config: Any) -> Sentences:
@@ -479,47 +445,54 @@ def _carried_names(config: Any) -> Sentences:
         yield "Names and corrections are carried over from an earlier run."
 
 
-def _steps(config: Any) -> str:
-    return (
-        "at half to twice its speed"
-        if config.steps == "slope"
-        else "with steps (1,0), (0,1) and (1,1)"
+def _analysis(metrics: Metrics) -> Sentences:
+    if "analysis" not in metrics:
+        return
+    for analysis in metrics["analysis"], *metrics.get("other_analyses", []):
+        low, high = analysis["band"]
+        encoder = f", encoder {analysis['encoder']}" if analysis["encoder"] else ""
+        yield (
+            f"Recordings are analysed at {analysis['rate']} Hz, band {low:g}-{high:g} Hz{encoder}"
+            f"{PAUSES[analysis['pauses']]}."
+        )
+
+
+def _scores(trait: Metrics) -> Sentences:
+    """What the command itself recorded of its scores and intervals."""
+    if trait.get("method"):
+        yield trait["method"]
+
+
+def _comparisons(trait: Metrics) -> Sentences:
+    if baselines := [BASELINES.get(name, name) for name in trait.get("differences", {})]:
+        yield f"Paired differences on the same items compare the model with {_and(baselines)}."
+    if "ceiling" in trait:
+        against = "the known answers" if trait["scored_against"] == "gold" else "the other raters"
+        yield f"For a human reference, each rater and the model are scored against {against}."
+    if "importance" in trait:
+        yield IMPORTANCE.format(target="class shares" if trait["scale"] == "nominal" else "mean")
+
+
+def _software(command: str, config: Any, metrics: Metrics) -> Sentences:
+    tried = {name for trait in _traits(metrics).values() for name in trait.get("estimators", [])}
+    encoder = metrics.get("analysis", {}).get("encoder")
+    libraries = [f"Python {platform.python_version()}", f"PyTorch {version('torch')}"]
+    if tried & {"gp", "multitask gp"} or (command == "iris" and config.variances):
+        libraries.append(f"GPyTorch {version('gpytorch')} (Gardner et al., 2018)")
+    if command == "emotion_tables" or (command == "train" and config.evolves):
+        libraries.append(f"pymoo {version('pymoo')} (Blank and Deb, 2020)")
+    if encoder:
+        libraries.append(f"Transformers {version('transformers')}")
+        if "whisper" in encoder.lower():
+            yield "Whisper is described by Radford et al., 2023."
+    yield (
+        f"The analysis uses torchcrowd {__version__} with {_and(libraries)}, and random seed "
+        f"{config.seed}."
     )
 
 
-def _analysis(metrics: Metrics) -> Sentences:
-    for note in metrics["notes"]:
-        if note.startswith(ANALYSIS):
-            yield f"Recordings are analysed at{note.removeprefix(ANALYSIS)}"
-
-
-def _own_words(metrics: Metrics) -> Sentences:
-    """What the job itself says of its scores and intervals."""
-    if "traits" in metrics and "method" in metrics:
-        yield metrics["method"]
-    yield from _by_trait(metrics, lambda found: [found["method"]] if found.get("method") else [])
-
-
-def _comparisons(found: Metrics) -> Sentences:
-    if baselines := [BASELINES.get(name, name) for name in found.get("differences", {})]:
-        yield f"Paired differences on the same items compare the model with {_and(baselines)}."
-    if "ceiling" in found:
-        against = "the known answers" if found["scored_against"] == "gold" else "the other raters"
-        yield f"For a human reference, each rater and the model are scored against {against}."
-    if "importance" in found:
-        yield IMPORTANCE.format(target="class shares" if found["scale"] == "nominal" else "mean")
-
-
-def _software(text: str, seed: int) -> str:
-    libraries = [
-        ("PyTorch", "torch", ""),
-        *(library for words, library in LIBRARIES.items() if words in text),
-    ]
-    versions = [
-        f"{name} {version(distribution)}{citation}" for name, distribution, citation in libraries
-    ]
-    software = _and([f"Python {platform.python_version()}", *versions])
-    return f"The analysis uses torchcrowd {__version__} with {software}, and random seed {seed}."
+def _present(**parts: object) -> list[str]:
+    return [name for name, part in parts.items() if part]
 
 
 def _traits(metrics: Metrics) -> dict[str, Metrics]:
@@ -527,22 +500,19 @@ def _traits(metrics: Metrics) -> dict[str, Metrics]:
 
 
 def _by_trait(metrics: Metrics, describe: Callable[[Metrics], Iterable[str]]) -> Sentences:
-    """What holds for every trait is said once, and anything else after the traits that it holds
-    for.
-    """
+    """What holds for every trait is said once, and anything else after its traits' names."""
     traits = _traits(metrics)
     holds_for: dict[str, list[str]] = {}
-    for trait, found in traits.items():
-        for sentence in describe(found):
-            holds_for.setdefault(sentence, []).append(trait)
+    for name, trait in traits.items():
+        for sentence in describe(trait):
+            holds_for.setdefault(sentence, []).append(name)
     for sentence, names in holds_for.items():
         yield sentence if len(names) == len(traits) else f"For {_and(names)}: {sentence}"
 
 
-def _and(parts: Iterable[str], separator: str = ", ") -> str:
-    *first, last = list(parts) or [""]
-    joint = " and " if separator == ", " else f"{separator}and "
-    return separator.join(first) + joint + last if first else last
+def _and(parts: Iterable[str]) -> str:
+    *first, last = parts
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 DESCRIBERS: dict[str, Callable[[Any, Metrics], Sentences]] = {

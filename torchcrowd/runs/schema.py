@@ -114,7 +114,7 @@ class EventOptions(ExportOptions, RunOptions):
 class NameOptions(ExportOptions, RunOptions):
     names: Path | list[Path] | None = option(
         None,
-        "An earlier run, and any files that `listen` saved for it. Its ids, names and strays "
+        "An earlier run, and any files that `listen` saved for it. Its ids, names and outliers "
         "carry over.",
     )
 
