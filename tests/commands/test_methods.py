@@ -1,3 +1,4 @@
+import ast
 import html
 import inspect
 import re
@@ -101,7 +102,7 @@ def test_traits_share_the_sentences_that_hold_for_all():
 
 
 def test_every_citation_has_a_reference_and_every_reference_is_cited():
-    source = inspect.getsource(methods)
+    source = ast.unparse(ast.parse(inspect.getsource(methods)))  # joins wrapped strings
     assert all(citation in source for citation in REFERENCES)
     for citation in REFERENCES:
         source = source.replace(citation, "")
