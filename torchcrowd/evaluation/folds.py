@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import coo_array
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
@@ -23,17 +24,14 @@ def assign_folds(
     *,
     at_most: bool = False,
 ) -> np.ndarray:
-    """[items]: each item's fold, from 0. `loo` leaves out one group, or one item if there are no
-    groups.
+    """[items]: each item's fold, from 0. `loo` leaves out one group, or without groups one item.
 
     Folds are stratified by the raters' plain vote, or by quantiles of their mean. No fold is empty.
     With `at_most`, there are fewer folds if there are fewer groups.
     """
-    units = (
-        np.arange(len(ratings))
-        if groups is None
-        else pd.factorize(np.asarray(groups), use_na_sentinel=False)[0]
-    )
+    units = np.arange(len(ratings))
+    if groups is not None:
+        units = pd.factorize(np.asarray(groups), use_na_sentinel=False)[0]
     if len(units) != len(ratings):
         raise InputError(
             f"There are {len(units)} groups for {len(ratings)} items. Give one per item."
@@ -52,8 +50,10 @@ def assign_folds(
         return units
     strata = _strata(ratings)
     rng = np.random.default_rng(seed)
+    # scikit-learn's stratified splitters refuse classes rarer than the fold count, and can leave a
+    # grouped fold empty.
     if count == len(ratings):
-        return _deal_items(strata, folds, rng)
+        return np.lexsort((rng.random(count), strata)).argsort() % folds
     return _deal_groups(units, strata, folds, rng)[units]
 
 
@@ -62,7 +62,8 @@ def own_folds(
 ) -> np.ndarray:
     """[items]: the user's folds, numbered from 0. A part called `train` only trains."""
     folds_per_group = pd.Series(names).groupby(names if groups is None else groups).nunique()
-    if len(torn := folds_per_group.index[folds_per_group > 1]):
+    torn = folds_per_group.index[folds_per_group > 1]
+    if len(torn):
         raise InputError(
             f"--folds {column} splits {len(torn):,} groups ({listing(torn, 5)}), so the model "
             "would be scored on groups that it has learnt from. Put each group in one fold, or "
@@ -125,14 +126,6 @@ def _strata(ratings: Ratings) -> np.ndarray:
     return ranks * CONTINUOUS_STRATA // len(ranks)
 
 
-# scikit-learn's stratified splitters refuse classes rarer than the fold count, and can leave a
-# grouped fold empty.
-def _deal_items(strata: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
-    fold = np.empty(len(strata), dtype=np.int64)
-    fold[np.lexsort((rng.random(len(strata)), strata))] = np.arange(len(strata)) % folds
-    return fold
-
-
 def _deal_groups(
     units: np.ndarray, strata: np.ndarray, folds: int, rng: np.random.Generator
 ) -> np.ndarray:
@@ -148,6 +141,4 @@ def _deal_groups(
 
 
 def _crosstab(units: np.ndarray, strata: np.ndarray) -> np.ndarray:
-    counts = np.zeros((units.max() + 1, strata.max() + 1))
-    np.add.at(counts, (units, strata), 1)
-    return counts
+    return coo_array((np.ones(len(units)), (units, strata))).toarray()

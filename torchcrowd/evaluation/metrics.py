@@ -1,7 +1,13 @@
-"""Scores of a prediction against known answers, with intervals, and its calibration.
+"""Scores of a prediction against known answers, with 95% intervals, and the human ceiling.
 
-Every metric takes item weights of shape [samples, items], so that all of the jackknife's samples
-are scored at once.
+Every metric takes item weights of shape [samples, items], so that all the samples of the
+delete-a-group jackknife are scored at once. With G groups, the variance is (G - 1) / G times the
+summed squared deviations of the scores that leave one group out, and the quantile is Student's with
+G - 1 degrees of freedom. Unlike bootstrap percentiles, this holds its level with a handful of
+groups, and with groups of unequal size.
+
+Wilson's form keeps an interval within its metric's range. It is NaN if the score hangs on one
+group. Except for shares, it is also NaN if the items are few or no group changes the score.
 """
 
 import math
@@ -17,6 +23,7 @@ from scipy.special import stdtrit
 from torchcrowd.data.ratings import Ratings, class_levels
 from torchcrowd.evaluation.prediction import Prediction, median_grade, median_grades
 from torchcrowd.raters.dependence import find_retests
+from torchcrowd.raters.skill import wilson
 
 MAX_BLOCKS, MIN_BLOCKS = 500, 100
 CELLS_IN_ALL = 2_000_000  # blocks x rows x classes, which bounds the time
@@ -24,7 +31,14 @@ CELLS_AT_ONCE = 2_000_000  # blocks x rows, which bounds the memory
 MIN_ITEMS = 5
 ROUNDING = 1e-12
 SIDES = np.array([-1, 1])
+CONFIDENCE_BINS = 10
+MIN_PROBABILITY = 1e-12
+MAX_DIGITS = 9
+# For the human ceiling.
+MAX_RATINGS = 20_000  # a random sample of this many stands for more
+MAX_CELLS = 2_000_000  # ratings x classes
 
+PLAIN_ANSWERS = {"nominal": "vote", "ordinal": "median and mean", "continuous": "mean"}
 SHARES = ("accuracy", "macro_f", "auc")
 RANGES = dict.fromkeys(SHARES, (0.0, 1.0)) | {
     "correlation": (-1.0, 1.0),
@@ -40,8 +54,7 @@ Scores = dict[str, Score]
 
 @dataclass(frozen=True)
 class Jackknife:
-    """By metric, [1 + blocks]: the score of all the `items`, then its value without each block of
-    groups.
+    """`samples` holds, by metric, the score of all the `items`, then without each block of groups.
 
     `balanced_items` is the effective sample size of a mean over classes, which a rare class lowers.
     `ranges` holds each metric's lowest and highest possible value on this scale.
@@ -52,58 +65,25 @@ class Jackknife:
     balanced_items: float = math.nan
     ranges: dict[str, tuple] = field(default_factory=RANGES.copy)
 
-    @classmethod
-    def of(
-        cls,
-        metrics: dict[str, Metric],
-        group: np.ndarray,
-        weight: np.ndarray,
-        *,
-        classes: int = 1,
-        seed: int = 0,
-    ) -> "Jackknife":
-        """`group` numbers each row's group from 0. Very many groups are dealt at random into fewer
-        blocks.
-        """
-        groups = group.max() + 1
-        blocks = min(
-            groups, int(np.clip(CELLS_IN_ALL // (len(group) * classes), MIN_BLOCKS, MAX_BLOCKS))
-        )
-        block = (np.random.default_rng(seed).permutation(groups) % blocks)[group]
-        left_out = np.arange(-1, blocks)
-        step = max(1, CELLS_AT_ONCE // len(group))
-        batches: dict[str, list[np.ndarray]] = {name: [] for name in metrics}
-        with np.errstate(divide="ignore", invalid="ignore"):
-            for start in range(0, len(left_out), step):
-                weights = (block != left_out[start : start + step, None]) * weight
-                for name, metric in metrics.items():
-                    batches[name].append(metric(weights))
-        return cls(
-            {name: np.concatenate(found) for name, found in batches.items()},
-            math.ceil(weight.sum()),
-        )
-
-    def without(self, *metrics: str) -> "Jackknife":
-        kept = {name: found for name, found in self.samples.items() if name not in metrics}
+    def without(self, *metrics: str) -> Self:
+        kept = {name: values for name, values in self.samples.items() if name not in metrics}
         return replace(self, samples=kept)
 
+    @np.errstate(divide="ignore", invalid="ignore")
     def scores(self) -> Scores:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return {key: _score(own[0], self._interval(key)) for key, own in self.samples.items()}
+        return {name: _score(self.samples[name][0], self._interval(name)) for name in self.samples}
 
-    def minus(self, other: "Jackknife") -> Scores:
-        """Paired differences from another prediction of the same items, on the metrics that both
-        have.
-        """
+    @np.errstate(invalid="ignore")
+    def minus(self, other: Self) -> Scores:
+        """Paired differences from another prediction of the same items, on the metrics of both."""
         differences = {}
-        for name, own in self.samples.items():
+        for name, samples in self.samples.items():
             if name not in other.samples:
                 continue
             widest = np.ptp(self.ranges[name])
-            size = np.abs(own).max() if math.isinf(widest) else widest
-            with np.errstate(invalid="ignore"):
-                gaps = own - other.samples[name]
-                margin = _margin(gaps, size) if self.items >= MIN_ITEMS else math.nan
+            size = np.abs(samples).max() if math.isinf(widest) else widest
+            gaps = samples - other.samples[name]
+            margin = _margin(gaps, size) if self.items >= MIN_ITEMS else math.nan
             differences[name] = _score(gaps[0], (gaps[0] + SIDES * margin).clip(-widest, widest))
         return differences
 
@@ -112,7 +92,7 @@ class Jackknife:
         lowest, highest = self.ranges[metric]
         if metric in SHARES and np.ptp(samples[1:]) <= ROUNDING:  # such as a perfect score
             trials = self.items if metric == "accuracy" else self.balanced_items
-            return _wilson(samples[0], _quantile(samples) ** 2 / trials, 1)
+            return wilson(samples[0], trials / _quantile(samples) ** 2)
         if metric not in SHARES and self.items < MIN_ITEMS:
             return np.full(2, np.nan)
         if metric == "rmse":
@@ -124,11 +104,7 @@ class Jackknife:
 
 def _score(value: float, interval: np.ndarray) -> Score:
     low, high = interval
-    return {
-        "value": float(value),
-        "low": float(np.minimum(low, value)),
-        "high": float(np.maximum(high, value)),
-    }
+    return {"value": float(value), "low": float(min(low, value)), "high": float(max(high, value))}
 
 
 def _quantile(samples: np.ndarray) -> float:
@@ -146,24 +122,13 @@ def _bounded(samples: np.ndarray, limit: float) -> np.ndarray:
     """Wilson's interval with the jackknife's variance, for a score from 0 to `limit`."""
     value = samples[0]
     margin = _margin(samples, value if math.isinf(limit) else limit)
-    return _wilson(value, margin**2 / (value * (1 - value / limit)), limit)
-
-
-def _wilson(value: float, pull: float, limit: float) -> np.ndarray:
-    """The two roots of (x - value)² = pull x (1 - x / limit). `limit` may be infinite."""
-    half_width = np.sqrt(pull * value * (1 - value / limit) + pull**2 / 4)
-    return ((value + pull / 2 + SIDES * half_width) / (1 + pull / limit)).clip(0, limit)
-
-
-CONFIDENCE_BINS = 10
-MIN_PROBABILITY = 1e-12
-MAX_DIGITS = 9
+    spread = value * (1 - value / limit) or np.nan
+    return wilson(value, spread / margin**2, limit)
 
 
 @dataclass(frozen=True)
 class Reference:
-    """What predictions are scored against: a class position and a number per item, NaN where
-    unknown.
+    """What predictions are scored against: a class position and a number per item, or NaN.
 
     A nominal scale has no `numbers`, and a continuous one no `labels`. Where raters tie, `tied`
     [items, classes] marks the answers that share an item's credit, of which `labels` holds one.
@@ -182,25 +147,20 @@ class Reference:
         answers = np.asarray(answers, dtype=np.float64)
         if ratings.classes is None:
             return cls("gold", None, answers)
-        levels = np.append(class_levels(ratings.classes), np.nan)
-        numbers = (
-            levels[np.nan_to_num(answers, nan=-1).astype(int)]
-            if ratings.scale == "ordinal"
-            else None
-        )
-        return cls("gold", answers, numbers, span=np.ptp(levels[:-1]))
+        levels = class_levels(ratings.classes)
+        numbers = None
+        if ratings.scale == "ordinal":
+            numbers = pd.Series(levels).reindex(answers).to_numpy()
+        return cls("gold", answers, numbers, span=np.ptp(levels))
 
     @classmethod
     def of_raters(cls, ratings: Ratings) -> Self:
-        """The plain vote of classes or median of grades, and the plain mean, which owe nothing to
-        any model.
-        """
+        """The plain vote of classes or median of grades, and the plain mean: no model's work."""
         votes = None if ratings.classes is None else ratings.votes().cpu().numpy()
         mean = None if ratings.scale == "nominal" else ratings.mean().cpu().numpy()
-        plain = {"nominal": "vote", "ordinal": "median and mean", "continuous": "mean"}[
-            ratings.scale
-        ]
-        name = "the labels" if ratings.totals().max() <= 1 else f"the raters' plain {plain}"
+        name = "the labels"
+        if ratings.totals().max() > 1:
+            name = f"the raters' plain {PLAIN_ANSWERS[ratings.scale]}"
         return cls.of_votes(name, votes, mean, ratings.classes)
 
     @classmethod
@@ -210,9 +170,11 @@ class Reference:
         """`votes` is [items, classes] and `mean` [items]. Grades have both."""
         if votes is None:
             return cls(name, None, mean)
-        ordered = mean is not None
-        tied = median_grades(votes) if ordered else votes == votes.max(1, keepdims=True)
-        labels = np.where(votes.any(1), median_grade(votes) if ordered else votes.argmax(1), np.nan)
+        if mean is None:
+            tied, best = votes == votes.max(1, keepdims=True), votes.argmax(1)
+        else:
+            tied, best = median_grades(votes), median_grade(votes)
+        labels = np.where(votes.any(1), best, np.nan)
         return cls(name, labels, mean, tied, np.ptp(class_levels(classes)))
 
     def __getitem__(self, rows: np.ndarray) -> Self:
@@ -222,9 +184,7 @@ class Reference:
         return replace(self, labels=labels, numbers=numbers, tied=tied)
 
     def answers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each right answer: its item's position among the `known`, its class, and its share of
-        the credit.
-        """
+        """For each right answer: its item's place among the `known`, its class, and its credit."""
         if self.tied is None:
             truth = np.asarray(self.labels)[self.known].astype(int)
             return np.arange(len(truth)), truth, np.ones(len(truth))
@@ -262,8 +222,7 @@ def jackknife_prediction(
     median: bool = True,
     auc: bool = True,
 ) -> Jackknife:
-    """Each metric that suits the scale, without each group in turn; within a single group, without
-    each item.
+    """Each metric that suits the scale, without each group in turn; or, of one group, each item.
 
     Items without an answer are left out. With `rating_counts`, the prediction's log likelihood per
     rating is scored too. `rating_counts`, `groups` and `weight` are [items]. `median` is as in
@@ -272,7 +231,8 @@ def jackknife_prediction(
     known = reference.known
     if not known.any():
         return Jackknife({}, 0)
-    metrics = _metrics(prediction, reference, known, rating_counts, median)
+    counts = None if rating_counts is None else rating_counts[known]
+    metrics = _metrics(prediction[known], reference[known], counts, median)
     if not auc:
         metrics.pop("auc", None)
     group = np.zeros(known.sum(), int) if groups is None else pd.factorize(groups[known])[0]
@@ -280,18 +240,37 @@ def jackknife_prediction(
         group = np.arange(len(group))
     weight = np.ones(len(group)) if weight is None else weight[known]
     classes = 1 if prediction.probabilities is None else prediction.probabilities.shape[1]
-    jackknife = Jackknife.of(metrics, group, weight, classes=classes, seed=seed)
+    samples = _leave_out_blocks(metrics, group, weight, classes, seed)
+    items = math.ceil(weight.sum())
     if reference.labels is None:
-        return jackknife
+        return Jackknife(samples, items)
     sizes = np.bincount(pd.factorize(reference.labels[known])[0], weight)
-    balanced_items = len(sizes) ** 2 / (1 / sizes).sum()
-    ranges = jackknife.ranges | {"log_likelihood": (-np.inf, 0.0), "rmse": (0.0, reference.span)}
-    return replace(jackknife, balanced_items=balanced_items, ranges=ranges)
+    ranges = RANGES | {"log_likelihood": (-np.inf, 0.0), "rmse": (0.0, reference.span)}
+    return Jackknife(samples, items, len(sizes) ** 2 / (1 / sizes).sum(), ranges)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _leave_out_blocks(
+    metrics: dict[str, Metric], group: np.ndarray, weight: np.ndarray, classes: int, seed: int
+) -> dict[str, np.ndarray]:
+    """`group` numbers each row's group from 0. Very many are dealt at random into fewer blocks."""
+    groups = group.max() + 1
+    affordable = CELLS_IN_ALL // (len(group) * classes)
+    blocks = min(groups, MAX_BLOCKS, max(affordable, MIN_BLOCKS))
+    block = (np.random.default_rng(seed).permutation(groups) % blocks)[group]
+    left_out = np.arange(-1, blocks)
+    step = max(1, CELLS_AT_ONCE // len(group))
+    samples = {name: np.empty(len(left_out)) for name in metrics}
+    for start in range(0, len(left_out), step):
+        batch = slice(start, start + step)
+        weights = (block != left_out[batch, None]) * weight
+        for name, metric in metrics.items():
+            samples[name][batch] = metric(weights)
+    return samples
 
 
 def format_score(score: Score, *, signed: bool = False) -> str:
-    """Such as `0.712 (0.65 to 0.77)`, or `+0.021 (-0.002 to +0.044)`. What is undefined is left
-    out.
+    """Such as `0.712 (0.65 to 0.77)`, or `+0.021 (-0.002 to +0.044)`, less what is undefined.
 
     A narrow interval gets as many decimals as tell its ends apart.
     """
@@ -319,19 +298,15 @@ def reliability_table(
     predicted = probabilities.argmax(1) if predicted is None else predicted
     confidence = probabilities[np.arange(len(predicted)), predicted]
     tenth = np.minimum(confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
-    rows = pd.DataFrame(
-        {"items": 1.0, "confidence": confidence, "accuracy": (predicted == truth).astype(float)}
-    )
-    sums = rows.mul(1 if credit is None else credit, axis=0).groupby(tenth).sum()
+    rows = pd.DataFrame({"items": 1.0, "confidence": confidence, "accuracy": predicted == truth})
+    sums = rows.mul(1.0 if credit is None else credit, axis=0).groupby(tenth).sum()
     return sums.div(sums["items"], axis=0).assign(items=sums["items"].round().astype(int))
 
 
 def calibration_scores(
     probabilities: np.ndarray, truth: np.ndarray, predicted: np.ndarray | None = None
 ) -> dict[str, float]:
-    """Log loss and expected calibration error of `probabilities` [items, classes], given class
-    positions [items].
-    """
+    """Log loss and expected calibration error, given the true class positions [items]."""
     table = reliability_table(probabilities, truth, predicted)
     of_truth = probabilities[np.arange(len(truth)), truth]
     log_loss = -np.log(of_truth.clip(MIN_PROBABILITY)).mean()
@@ -362,16 +337,16 @@ def hand_till_auc(weights: np.ndarray, truth: np.ndarray, probabilities: np.ndar
     classes = probabilities.shape[1]
     totals = _class_totals(weights, truth, classes)
     summed = np.zeros(len(weights))
-    for own in np.unique(truth):
-        members = np.flatnonzero(truth == own)
-        members = members[np.argsort(probabilities[members, own])]
-        below = np.pad(weights[:, members].cumsum(1), ((0, 0), (1, 0))) / totals[:, [own]]
-        scores = probabilities[:, own]
+    for label in np.unique(truth):
+        members = np.flatnonzero(truth == label)
+        members = members[np.argsort(probabilities[members, label])]
+        below = np.pad(weights[:, members].cumsum(1), ((0, 0), (1, 0))) / totals[:, [label]]
+        scores = probabilities[:, label]
         left = scores[members].searchsorted(scores, "left")
         right = scores[members].searchsorted(scores, "right")
         outranked = 1 - (below[:, left] + below[:, right]) / 2
         by_class = _class_totals(weights * outranked, truth, classes) / totals
-        summed += np.nansum(np.delete(by_class, own, axis=1), axis=1)
+        summed += np.nansum(np.delete(by_class, label, axis=1), axis=1)
     present = (totals > 0).sum(1)
     return summed / (present * (present - 1))
 
@@ -388,45 +363,39 @@ def rmse(weights: np.ndarray, truth: np.ndarray, expected: np.ndarray) -> np.nda
 
 def correlation(weights: np.ndarray, truth: np.ndarray, expected: np.ndarray) -> np.ndarray:
     a, b = truth - truth.mean(), expected - expected.mean()
-    mean_a, mean_b, square_a, square_b, product = weights.dot(
-        np.c_[a, b, a * a, b * b, a * b]
-    ).T / weights.sum(1)
+    means = weights @ np.c_[a, b, a * a, b * b, a * b] / weights.sum(1)[:, None]
+    mean_a, mean_b, square_a, square_b, product = means.T
     variance_a, variance_b = square_a - mean_a**2, square_b - mean_b**2
     varies = (variance_a > ROUNDING * square_a) & (variance_b > ROUNDING * square_b)
-    return np.where(
-        varies, (product - mean_a * mean_b) / np.sqrt(variance_a * variance_b), np.nan
-    ).clip(-1, 1)
+    pearson = (product - mean_a * mean_b) / np.sqrt(variance_a * variance_b)
+    return np.where(varies, pearson.clip(-1, 1), np.nan)
 
 
 def _metrics(
-    prediction: Prediction,
-    reference: Reference,
-    known: np.ndarray,
-    rating_counts: np.ndarray | None,
-    median: bool,
+    prediction: Prediction, reference: Reference, counts: np.ndarray | None, median: bool
 ) -> dict[str, Metric]:
+    """For items that all have an answer. `counts` [items] is the number of their ratings."""
     metrics: dict[str, Metric] = {}
+    numbers, expected = reference.numbers, prediction.expected
     if reference.labels is not None and prediction.probabilities is not None:
         item, truth, credit = reference.answers()
-        probabilities = prediction.probabilities[known][item]
-        predicted = prediction.labels(median)[known][item]
+        predicted = prediction.labels(median)[item]
 
-        def shared(weights: np.ndarray) -> np.ndarray:
-            return weights if len(item) == weights.shape[1] else weights[:, item] * credit
+        def of_answers(metric: Callable, forecast: np.ndarray) -> Metric:
+            if len(item) == len(reference.known):
+                return lambda weights: metric(weights, truth, forecast)
+            return lambda weights: metric(weights[:, item] * credit, truth, forecast)
 
-        metrics["accuracy"] = lambda weights: accuracy(shared(weights), truth, predicted)
-        metrics["macro_f"] = lambda weights: macro_f(shared(weights), truth, predicted)
-        metrics["auc"] = lambda weights: hand_till_auc(shared(weights), truth, probabilities)
-        if reference.numbers is not None:
-            metrics["weighted_kappa"] = lambda weights: quadratic_kappa(
-                shared(weights), truth, predicted
-            )
-    if reference.numbers is not None and prediction.expected is not None:
-        numbers, expected = reference.numbers[known], prediction.expected[known]
+        metrics["accuracy"] = of_answers(accuracy, predicted)
+        metrics["macro_f"] = of_answers(macro_f, predicted)
+        metrics["auc"] = of_answers(hand_till_auc, prediction.probabilities[item])
+        if numbers is not None:
+            metrics["weighted_kappa"] = of_answers(quadratic_kappa, predicted)
+    if numbers is not None and expected is not None:
         metrics["rmse"] = lambda weights: rmse(weights, numbers, expected)
         metrics["correlation"] = lambda weights: correlation(weights, numbers, expected)
-    if rating_counts is not None and prediction.log_likelihood is not None:
-        summed, counts = prediction.log_likelihood[known], rating_counts[known]
+    summed = prediction.log_likelihood
+    if counts is not None and summed is not None:
         metrics["log_likelihood"] = lambda weights: (weights @ summed) / (weights @ counts)
     return metrics
 
@@ -441,10 +410,6 @@ def _class_totals(weights: np.ndarray, labels: np.ndarray, classes: int) -> np.n
     return weights @ csr_array((np.ones(rows), labels, np.arange(rows + 1)), (rows, classes))
 
 
-MAX_RATINGS = 20_000  # a random sample of this many stands for more
-MAX_CELLS = 2_000_000  # ratings x classes
-
-
 def beside_one_rater(
     prediction: Prediction,
     ratings: Ratings,
@@ -452,8 +417,7 @@ def beside_one_rater(
     groups: np.ndarray | None = None,
     median: bool = True,
 ) -> tuple[Jackknife, Jackknife] | None:
-    """The scores of single ratings, and of the model in their place; None if no rating can be
-    scored.
+    """The human ceiling: the scores of single ratings, and of the model in their place, or None.
 
     Each rating is scored against `gold`, or else against the other raters of its item: a rater's
     own retests would flatter them. Every item weighs the same, however many ratings it has.
@@ -462,49 +426,39 @@ def beside_one_rater(
     totals = ratings.totals().numpy()
     origin = find_retests(ratings).origin
     # One vote of a count is one rater's.
-    own_count = np.minimum(count, 1) if ratings.anonymous else count
-    others = totals[item] - np.bincount(origin, own_count)[origin]
+    given = np.minimum(count, 1)
+    others = totals[item] - np.bincount(origin, given)[origin]
     rows = np.flatnonzero(others >= 1 if gold is None else gold.known[item])
-    # A lone column of labels may be a consensus, not a rater.
+    # A single column of labels may be a consensus, not a rater.
     if len(rows) < 2 or (ratings.anonymous and totals.max() <= 1):
         return None
     most = min(MAX_RATINGS, MAX_CELLS // max(ratings.class_count, 1))
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:most])
-    reference = (
-        _other_raters(ratings, origin, own_count, rows) if gold is None else gold[item[rows]]
-    )
+    scored = item[rows]
 
-    single = Prediction(
-        expected=None if ratings.scale == "nominal" else ratings.numbers.numpy()[rows]
-    )
+    # Each rating as a prediction, and the plain vote and mean of its item without that rater.
+    certain = votes = number = mean = None
     if ratings.classes is not None:
-        answers = ratings.value.numpy()[rows, None] == np.arange(ratings.class_count)
-        single = Prediction(probabilities=answers.astype(float), expected=single.expected)
-    units = item[rows] if groups is None or len(set(groups[item[rows]])) < 2 else groups[item[rows]]
-    weight = count[rows] / totals[item[rows]]
+        value, classes = ratings.value.numpy(), ratings.class_count
+        certain = (value[rows, None] == np.arange(classes)).astype(float)
+        by_rater = csr_array((given, (origin, value)), (len(origin), classes))
+        votes = ratings.votes().numpy()[scored] - by_rater[origin[rows]].toarray()
+    if ratings.scale != "nominal":
+        numbers = ratings.numbers.numpy()
+        number = numbers[rows]
+        sums = np.bincount(item, count * numbers)[scored]
+        mean = (sums - np.bincount(origin, given * numbers)[origin[rows]]) / others[rows].clip(1)
+    if gold is None:
+        reference = Reference.of_votes("the other raters", votes, mean, ratings.classes)
+    else:
+        reference = gold[scored]
+
+    units = scored if groups is None or len(set(groups[scored])) < 2 else groups[scored]
+    weight = count[rows] / totals[scored]
     rater, model = (
         jackknife_prediction(
-            answer, reference, groups=units, weight=weight, median=median, auc=False
+            forecast, reference, groups=units, weight=weight, median=median, auc=False
         )
-        for answer in (single, prediction[item[rows]])
+        for forecast in (Prediction(probabilities=certain, expected=number), prediction[scored])
     )
     return rater, model
-
-
-def _other_raters(
-    ratings: Ratings, origin: np.ndarray, own_count: np.ndarray, rows: np.ndarray
-) -> Reference:
-    """For each of the ratings in `rows`, the plain vote and mean of its item without that rater."""
-    item = ratings.item.numpy()[rows]
-    votes = mean = None
-    if ratings.classes is not None:
-        own_votes = csr_array(
-            (own_count, (origin, ratings.value.numpy())), (len(origin), ratings.class_count)
-        )
-        votes = ratings.votes().numpy()[item] - own_votes[origin[rows]].toarray()
-    if ratings.scale != "nominal":
-        totals = ratings.totals().numpy()[item]
-        own_sum = np.bincount(origin, own_count * ratings.numbers.numpy())[origin[rows]]
-        own_total = np.bincount(origin, own_count)[origin[rows]]
-        mean = (ratings.mean().numpy()[item] * totals - own_sum) / (totals - own_total)
-    return Reference.of_votes("the other raters", votes, mean, ratings.classes)

@@ -47,9 +47,7 @@ class Prediction:
 
     @classmethod
     def merge(cls, parts: Sequence[Prediction], rows: Sequence[np.ndarray]) -> Prediction:
-        """Put together predictions for disjoint sets of rows, given as positions, in the order of
-        the positions.
-        """
+        """Join predictions for disjoint `rows`, given as positions, in the order of those."""
         order = np.argsort(np.concatenate(rows))
         arrays = [part._arrays() for part in parts]
         return cls(
@@ -65,11 +63,9 @@ class Prediction:
         The likeliest class; on an ordinal scale, with `median`, the median grade.
         """
         probabilities = np.asarray(self.probabilities)
-        return (
-            median_grade(probabilities)
-            if median and self.expected is not None
-            else probabilities.argmax(1)
-        )
+        if median and self.expected is not None:
+            return median_grade(probabilities)
+        return probabilities.argmax(1)
 
     def to_frame(
         self, items: pd.Index, classes: pd.Index | None, median: bool = True
@@ -84,11 +80,8 @@ class Prediction:
             best = self.labels(median)
             columns["label"] = classes[best]
             columns["confidence"] = self.probabilities[np.arange(len(best)), best]
-            parts.append(
-                pd.DataFrame(
-                    self.probabilities.copy(), columns=[f"p_{name}" for name in classes], copy=False
-                )
-            )
+            names = [f"p_{name}" for name in classes]
+            parts.append(pd.DataFrame(self.probabilities.copy(), columns=names, copy=False))
         if self.expected is not None:
             parts.append(pd.DataFrame({"expected": self.expected, "sd": self.sd}))
         return pd.concat([pd.DataFrame(columns), *parts], axis=1)

@@ -129,12 +129,11 @@ class Consensus:
         belief: Prediction,
         *,
         anchors: np.ndarray | None = None,
-        seed: int = 0,
-        higher_is_better: bool = False,
+        **options: Any,
     ) -> Audit:
         """`audit_raters` against this model's `belief`, with ordinal raters' cut points.
 
-        `anchors` [items], in the fitted coding, screen the raters.
+        `anchors` [items], in the fitted coding, screen the raters. The `options` are passed on.
         """
         known = None
         # A rater model is certain only of its anchors.
@@ -148,8 +147,7 @@ class Consensus:
             sd=belief.sd,
             anchors=known,
             labels=None if belief.probabilities is None else belief.labels(self.median),
-            seed=seed,
-            higher_is_better=higher_is_better,
+            **options,
         )
         if anchors is not None and not ratings.anonymous:
             audit = with_screening(audit, ratings, anchors)

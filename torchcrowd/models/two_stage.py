@@ -1,6 +1,4 @@
-"""Learning from the raters' consensus: the consensus as a target, inner folds, and the classifiers
-that use them.
-"""
+"""Learning from the raters' consensus: as a target, in inner folds, and in classifiers."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,7 +15,7 @@ from torchcrowd.models.base import CrowdClassifier
 from torchcrowd.models.consensus import LatentClass, fit_consensus
 from torchcrowd.models.inputs import anchor_tensor, group_array
 from torchcrowd.models.logistic.em import rating_log_likelihood
-from torchcrowd.raters.base import RaterModel, finite_log
+from torchcrowd.raters.base import RaterModel, finite_log, pin_anchors_
 
 
 @dataclass(frozen=True)
@@ -40,11 +38,10 @@ class Split:
         return self.held, self.targets, self.held_targets
 
     def credit(self, outputs: Tensor, tie_margin: float = 0.0) -> Tensor:
-        """[candidates]: this fold's part of the expected accuracy, or of R², from
-        [candidates, outputs, held].
+        """[candidates]: this fold's part of the expected accuracy, or of R².
 
-        A class that leads by less than `tie_margin` shares the answer with the runner-up, equally
-        if they tie.
+        `outputs` is [candidates, outputs, held]. A class that leads by less than `tie_margin`
+        shares the answer with the runner-up, equally if they tie.
         """
         if outputs.shape[1] == 1:
             return (1 - (outputs[:, 0] - self.held_targets[:, 0]).square()).sum(1) / self.total
@@ -58,10 +55,10 @@ class Split:
 
 
 class Truth:
-    """The raters' consensus as a training target: `targets` [rated items, outputs] belongs to the
-    rows `rated`.
+    """The raters' consensus as a training target.
 
-    `anchors` is [items]: known class positions or values, else NaN.
+    `targets` [rated items, outputs] belongs to the rows `rated`. `anchors` is [items]: known class
+    positions or values, else NaN.
     """
 
     def __init__(self, ratings: Ratings, anchors: Any = None) -> None:
@@ -77,9 +74,7 @@ class Truth:
 
     def of_rows(self, rows: Tensor) -> "Truth":
         """What these items alone say of the raters and of themselves."""
-        return Truth(
-            self.ratings[rows], None if self.anchors is None else self.anchors[rows].cpu().numpy()
-        )
+        return Truth(*self._labels(rows))
 
     def rated_groups(self, groups: Any) -> np.ndarray | None:
         groups = group_array(groups, self.ratings)
@@ -98,54 +93,36 @@ class Truth:
                 "The search scores candidates on groups that they were not trained on, and there "
                 "is only one. Add groups, or pass another --group."
             )
-        fold = torch.as_tensor(
-            assign_folds(ratings, folds, groups, seed, at_most=True), device=self.rated.device
-        )
-        return [
-            self._split(self.rated[fold != number], self.rated[fold == number])
-            for number in fold.unique()
-        ]
+        fold = assign_folds(ratings, folds, groups, seed, at_most=True)
+        held_out = (fold == number for number in np.unique(fold))
+        return [self._split(self.rated[~held], self.rated[held]) for held in held_out]
 
     @torch.no_grad()
     def posterior(self, probabilities: Tensor) -> Tensor:
-        """[items, classes]: the belief given the ratings, the anchors, and `probabilities` from the
-        features.
-        """
-        posterior = self._raters.infer(
-            self.consensus.recode(self.ratings), finite_log(probabilities)[None]
-        )[0][0]
-        if self.anchors is None:
-            return posterior
-        known = self.anchors[:, None] == torch.arange(
-            probabilities.shape[1], device=probabilities.device
-        )
-        return posterior.where(self.anchors.isnan()[:, None], known)
+        """[items, classes], given the ratings, the anchors, and `probabilities` from features."""
+        ratings = self.consensus.recode(self.ratings)
+        posterior, _ = self._raters.infer(ratings, finite_log(probabilities)[None])
+        return pin_anchors_(posterior[0], self.anchors)
 
     @torch.no_grad()
     def log_likelihood(self, ratings: Ratings, probabilities: Tensor) -> Tensor:
-        """[items]: the log probability of other ratings by the same raters, under `probabilities`
-        [items, classes].
-        """
-        return rating_log_likelihood(
-            self._raters, self.consensus.recode(ratings), finite_log(probabilities)[None]
-        )[0]
+        """[items]: of other ratings by the same raters, under `probabilities` [items, classes]."""
+        ratings = self.consensus.recode(ratings)
+        return rating_log_likelihood(self._raters, ratings, finite_log(probabilities)[None])[0]
 
     @property
     def _raters(self) -> RaterModel:
         assert isinstance(self.consensus.latent, LatentClass)
         return self.consensus.latent.raters
 
+    def _labels(self, rows: Tensor) -> tuple[Ratings, Tensor | None]:
+        return self.ratings[rows], None if self.anchors is None else self.anchors[rows]
+
     def _split(self, train: Tensor, held: Tensor) -> Split:
-        """The raters are judged on the `train` rows alone; that verdict then weighs their ratings
-        of `held`.
-        """
+        """The raters are fitted on the `train` rows alone, and then weigh their `held` ratings."""
         inside = self.of_rows(train)
-        belief = inside.consensus.predict(
-            self.ratings[held], None if self.anchors is None else self.anchors[held]
-        )
-        return Split(
-            train, held, self._as_targets(inside.belief), self._as_targets(belief), len(self.rated)
-        )
+        held_targets = self._as_targets(inside.consensus.predict(*self._labels(held)))
+        return Split(train, held, self._as_targets(inside.belief), held_targets, len(self.rated))
 
     def _as_targets(self, belief: Prediction) -> Tensor:
         values = belief.probabilities

@@ -1,10 +1,10 @@
-"""What the experiments share: reading one trait's classes, extracting features, and running the
-trials.
-"""
+"""What the experiments share: reading one trait's classes, measuring features, running trials."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+
+import pandas as pd
 
 from torchcrowd.data.copies import fingerprints, groups_with_copies, same_rows, same_sounds
 from torchcrowd.data.dataset import Dataset, load_dataset
@@ -12,11 +12,13 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
 from torchcrowd.features.options import FeatureOptions
+from torchcrowd.features.settings import analysis_of
 from torchcrowd.grading.extraction import plan_features
 from torchcrowd.grading.leakage import REMEDY, evolved_on
 from torchcrowd.grading.options import ModelOptions
 from torchcrowd.models.preprocess import Examples
-from torchcrowd.parallel import map_tasks
+from torchcrowd.options import subset
+from torchcrowd.parallel import counter, map_tasks
 from torchcrowd.runs.context import Context
 
 
@@ -34,7 +36,8 @@ def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
             "Classifiers are compared, and the scale is continuous. Pass --scale nominal or "
             "ordinal."
         )
-    if (searched := evolved_on(dataset, options)).any():
+    searched = evolved_on(dataset, options)
+    if searched.any():
         raise InputError(
             f"{options.features}: its formulas were evolved on {searched.sum():,} of these items, "
             f"which would flatter every score. Leave those out. {REMEDY}"
@@ -42,35 +45,37 @@ def load_classes(options: DatasetOptions) -> tuple[Dataset, Ratings]:
     copies = [] if dataset.clips is None else [same_sounds(fingerprints(dataset), dataset)]
     if dataset.features is not None:
         copies.append(same_rows(dataset.features))
-    return replace(
-        dataset, groups=groups_with_copies(dataset, copies, dataset.notes.append)
-    ), ratings
+    groups = groups_with_copies(dataset, copies, dataset.notes.append)
+    return replace(dataset, groups=groups), ratings
 
 
 def measure_examples(
-    dataset: Dataset, features: FeatureOptions, default_set: str, context: Context
-) -> Examples:
+    dataset: Dataset, config: FeatureOptions, default_set: str, context: Context
+) -> tuple[Examples, dict[str, Any]]:
+    """The examples, and what metrics.json records of the analysis."""
+    features = subset(config, FeatureOptions)
     if features.sets is None and dataset.clips is not None:
         features = replace(features, sets=[default_set])
-    measuring, _ = plan_features(dataset, features, None, ModelOptions())
-    for note in [*dataset.notes, *measuring.notes()]:
+    extraction, _ = plan_features(dataset, features, None, ModelOptions())
+    for note in [*dataset.notes, *extraction.notes()]:
         context.say(note)
-    table = measuring.measure(
+    table = extraction.measure(
         dataset,
         device=context.device,
         executor=context.executor,
         progress=context.progress,
         warn=context.warn,
     )
-    return Examples(table, measuring.columns_by_set(table), dataset.traits, dataset.groups)
+    examples = Examples(table, extraction.columns_by_set(table), dataset.traits, dataset.groups)
+    settings = extraction.settings
+    return examples, {"analysis": analysis_of(settings)} if settings else {}
 
 
-def run_all(
-    function: Callable[[Any], Any], tasks: Sequence[Any], stage: str, context: Context
-) -> list[Any]:
-    results = []
-    context.progress(stage, 0, len(tasks))
+def run_all(function: Callable, tasks: Sequence, stage: str, context: Context) -> pd.DataFrame:
+    """One table of the rows that `function` gives for each task."""
+    rows = []
+    advance = counter(context.progress, stage, len(tasks))
     for result in map_tasks(function, tasks, context.executor):
-        results.append(result)
-        context.progress(stage, len(results), len(tasks))
-    return results
+        rows += result
+        advance()
+    return pd.DataFrame(rows)

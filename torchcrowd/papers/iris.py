@@ -1,19 +1,16 @@
 """`iris`: the voice thesis's experiments, in which simulated raters label Fisher's irises."""
 
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from sklearn.datasets import load_iris
+from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import scale
 
-from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
 from torchcrowd.evaluation.folds import assign_folds
-from torchcrowd.evaluation.metrics import hand_till_auc
 from torchcrowd.models.gp.estimators import CrowdGP
 from torchcrowd.models.logistic.estimators import CrowdSoftmax
 from torchcrowd.papers.data import run_all
@@ -45,27 +42,34 @@ CAPTION = (
 
 
 def run(config: IrisConfig, context: Context) -> Outcome:
-    experiments = [("em", raters) for raters in config.accuracies] + [
-        ("gp", raters) for raters in config.variances
-    ]
-    runs = product(experiments, range(config.seed, config.seed + config.repeats))
+    panels: dict[str, list] = {"em": config.accuracies, "gp": config.variances}
     simulations = [
-        Simulation(model, panel, seed, config, context.device) for (model, panel), seed in runs
+        Simulation(model, raters, config.seed + repeat, config, context.device)
+        for model in panels
+        for raters in panels[model]
+        for repeat in range(config.repeats)
     ]
-    scores = pd.DataFrame(run_all(Simulation.score, simulations, "Simulating raters", context))
-    summary = _summarise(scores)
+    scores = run_all(Simulation.score, simulations, "Simulating raters", context)
+    summary = scores.groupby(["model", "raters"], sort=False).agg(
+        accuracy=("accuracy", "mean"),
+        lowest=("accuracy", "min"),
+        highest=("accuracy", "max"),
+        auc=("auc", "mean"),
+    )
+    published = [PUBLISHED.get(key, (np.nan, np.nan)) for key in summary.index]
+    summary[["published_accuracy", "published_auc"]] = published
+    summary = summary.reset_index()
+    caption = CAPTION.format(repeats=config.repeats)
     write_table(scores, context.folder / "trials.csv")
     write_table(summary, context.folder / "experiments.csv")
     return Outcome(
         title="Simulated raters on Iris",
         metrics={"experiments": summary.to_dict("records")},
-        sections=[
-            Section("Experiments", [Tabular(summary, CAPTION.format(repeats=config.repeats))])
-        ],
+        sections=[Section("Experiments", [Tabular(summary, caption)])],
         summary=summary[
             ["model", "raters", "accuracy", "published_accuracy", "auc", "published_auc"]
         ],
-        headline={"accuracy": summary["accuracy"].mean(), "auc": summary["auc"].mean()},
+        headline=summary[["accuracy", "auc"]].mean().to_dict(),
     )
 
 
@@ -82,49 +86,34 @@ class Simulation:
     config: IrisConfig
     device: str
 
-    def score(self) -> dict[str, Any]:
+    def score(self) -> list[dict[str, Any]]:
         measurements, species = load_iris(return_X_y=True)
         x = scale(measurements)
-        ratings = self._ratings(species)
+        if self.model == "em":
+            confusion = [_confusion(accuracy) for accuracy in self.raters]
+            ratings = simulate_ratings(species, confusion=confusion, seed=self.seed)
+        else:
+            ratings = simulate_ratings(species, noise=np.sqrt(self.raters), seed=self.seed)
         estimator = CrowdSoftmax if self.model == "em" else CrowdGP
         settings = THESIS_MODELS[self.model] if self.config.thesis_models else {}
         fitted = estimator(**settings, device=self.device, random_state=self.seed).fit(x, ratings)
-        held_out = fitted.out_of_fold(
-            x, ratings, assign_folds(ratings, self.config.folds, seed=self.seed)
-        )
+        fold = assign_folds(ratings, self.config.folds, seed=self.seed)
+        held_out = fitted.out_of_fold(x, ratings, fold)
         probabilities = held_out.probabilities
         if probabilities is None:  # the GP treats the species as numbers
             belief = Normal(torch.tensor(held_out.expected), torch.tensor(held_out.sd) ** 2)
-            probabilities = grade_probabilities(
-                belief, belief.mean.new_tensor(np.unique(species))
-            ).numpy()
-        return {
+            probabilities = grade_probabilities(belief, torch.arange(3.0)).numpy()
+        row = {
             "model": self.model,
             "raters": ", ".join(map(str, self.raters)),
             "seed": self.seed,
             "accuracy": (probabilities.argmax(1) == species).mean(),
-            "auc": hand_till_auc(np.ones((1, len(x))), species, probabilities)[0],
+            "auc": roc_auc_score(species, probabilities, multi_class="ovo"),
         }
-
-    def _ratings(self, species: np.ndarray) -> Ratings:
-        if self.model == "gp":
-            return simulate_ratings(species, noise=np.sqrt(self.raters), seed=self.seed)
-        right = np.eye(3, dtype=bool)
-        confusion = [
-            MUDDLED if each == "muddled" else np.where(right, each, (1 - each) / 2)
-            for each in self.raters
-        ]
-        return simulate_ratings(species, confusion=np.array(confusion), seed=self.seed)
+        return [row]
 
 
-def _summarise(trials: pd.DataFrame) -> pd.DataFrame:
-    summary = trials.groupby(["model", "raters"], sort=False).agg(
-        accuracy=("accuracy", "mean"),
-        lowest=("accuracy", "min"),
-        highest=("accuracy", "max"),
-        auc=("auc", "mean"),
-    )
-    summary[["published_accuracy", "published_auc"]] = [
-        PUBLISHED.get(key, (np.nan, np.nan)) for key in summary.index
-    ]
-    return summary.reset_index()
+def _confusion(accuracy: Any) -> Any:
+    if accuracy == "muddled":
+        return MUDDLED
+    return np.where(np.eye(3), accuracy, (1 - accuracy) / 2)

@@ -1,7 +1,6 @@
-"""`learning_curve`: KLR, logistic regression and an SVM under three kernels, as the training set
-grows.
-"""
+"""`learning_curve`: KLR, logistic regression and an SVM, as the training set grows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +15,9 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.tables import write_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import assign_folds
-from torchcrowd.features.options import FeatureOptions
 from torchcrowd.models.logistic.estimators import CrowdSoftmax, KernelLogistic
 from torchcrowd.models.logistic.search import inner_folds
-from torchcrowd.options import subset
+from torchcrowd.models.preprocess import Examples
 from torchcrowd.papers.data import load_classes, measure_examples, run_all
 from torchcrowd.report.figures import Picture, new_figure
 from torchcrowd.report.page import Section, Tabular
@@ -36,31 +34,34 @@ NAMES = {"klr": "KLR", "svm": "SVM", "logistic": "logistic regression"}
 def run(config: LearningCurveConfig, context: Context) -> Outcome:
     dataset, ratings = load_classes(config)
     labels = ratings.votes().argmax(1).numpy()
-    splits = [
-        NestedSplit.draw(labels, dataset.groups, config.seed + repeat)
-        for repeat in range(config.repeats)
-    ]
+    seeds = range(config.seed, config.seed + config.repeats)
+    splits = [NestedSplit.draw(labels, dataset.groups, seed) for seed in seeds]
     sizes = _possible_sizes(config.sizes, splits, np.asarray(ratings.classes)[labels], context)
-    examples = measure_examples(dataset, subset(config, FeatureOptions), "subband", context)
+    examples, recorded = measure_examples(dataset, config, "subband", context)
+    classifiers = Classifiers(examples, labels, sizes, config, context.device)
+    scores = run_all(classifiers.score, splits, "Comparing classifiers", context)
 
-    widths = {"linear": None, "polynomial": 1.0, "rbf": 1 / (2 * config.sigma**2)}
-    comparison = Comparison(
-        x=examples.table.to_numpy(),
-        labels=labels,
-        groups=dataset.groups,
-        sizes=sizes,
-        gammas={kernel: widths[kernel] for kernel in config.kernels},
-        penalty=config.penalty[0]
-        if config.penalty and len(config.penalty) == 1
-        else config.penalty,
-        svm_costs=config.svm_costs,
-        multiclass=config.multiclass,
-        device=context.device,
-        seed=config.seed,
+    by_point = scores.groupby(["model", "kernel", "size"])["accuracy"]
+    curve = pd.DataFrame({"accuracy": by_point.mean(), "sd": by_point.std(ddof=0)}).reset_index()
+    grid = by_point.mean().unstack().rename(columns=str).reset_index()
+    picture = _plot(curve)
+    write_table(curve, context.folder / "curve.csv")
+    picture.figure.savefig(context.folder / "curve.png", dpi=150)
+    caption = (
+        "Mean test accuracy against the labels, or the raters' plain vote, by items per class. "
     )
-    by_split = run_all(comparison.score, splits, "Comparing classifiers", context)
-    scores = pd.DataFrame([row for rows in by_split for row in rows])
-    return _write(scores, dataset.groups is not None, context)
+    if dataset.groups is None:
+        caption += "The splits assume independent items."
+    else:
+        caption += "No group is on both sides of a split."
+    best = grid.groupby("model")[str(sizes[-1])].max()
+    return Outcome(
+        title="Learning curves",
+        metrics={"curve": curve.to_dict("records")} | recorded,
+        sections=[Section("Accuracy by training size", [picture, Tabular(grid, caption)])],
+        summary=grid,
+        headline=best.add_suffix("_accuracy").to_dict(),
+    )
 
 
 @dataclass(frozen=True)
@@ -85,75 +86,67 @@ class NestedSplit:
         return cls(test, rank)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Comparison:
-    """`x` [items, features] may have gaps. `gammas` maps each kernel to its width, or to None."""
+@dataclass(frozen=True)
+class Classifiers:
+    """Those to compare, at each of the `sizes`. `labels` [items] holds the raters' plain vote."""
 
-    x: np.ndarray
+    examples: Examples
     labels: np.ndarray
-    groups: np.ndarray | None
     sizes: list[int]
-    gammas: dict[str, float | None]
-    penalty: float | list[float] | None
-    svm_costs: list[float]
-    multiclass: str
+    config: LearningCurveConfig
     device: str
-    seed: int
 
     def score(self, split: NestedSplit) -> list[dict[str, Any]]:
         """A row per size, model and kernel, with the accuracy on the split's test items."""
+        features, groups = self.examples.table.to_numpy(), self.examples.groups
+        # The paper's width suits features from 0 to 1: between 48 z-scores, its kernel is about 0.
+        imputer = SimpleImputer(strategy="median", keep_empty_features=True)
+        scaler = make_pipeline(imputer, MinMaxScaler())
         rows = []
         for size in self.sizes:
             training = split.rank < size
-            # The paper's width suits features from 0 to 1: between 48 z-scores, its kernel would be
-            # all but 0.
-            scaler = make_pipeline(
-                SimpleImputer(strategy="median", keep_empty_features=True), MinMaxScaler()
-            )
-            x = scaler.fit_transform(self.x[training])
-            test_x = scaler.transform(self.x[split.test])
-            groups = None if self.groups is None else self.groups[training]
-            for (model, kernel), fitted in self._fit_all(x, self.labels[training], groups).items():
+            x = scaler.fit_transform(features[training])
+            test_x = scaler.transform(features[split.test])
+            training_groups = None if groups is None else groups[training]
+            for model, kernel, fitted in self._fit_all(x, self.labels[training], training_groups):
                 accuracy = (fitted.predict(test_x) == self.labels[split.test]).mean()
                 rows.append({"model": model, "kernel": kernel, "size": size, "accuracy": accuracy})
         return rows
 
-    def _fit_all(
-        self, x: np.ndarray, y: np.ndarray, groups: np.ndarray | None
-    ) -> dict[tuple[str, str], Any]:
-        shared: dict[str, Any] = {
-            "penalty": self.penalty,
-            "device": self.device,
-            "random_state": self.seed,
-        }
-        fitted = {("logistic", "linear"): CrowdSoftmax(**shared).fit(x, y, groups)}
-        for kernel, gamma in self.gammas.items():
-            klr = KernelLogistic(kernel, gamma=gamma, multiclass=self.multiclass, **shared)
-            svm = SVC(
-                kernel=SVM_KERNELS[kernel],
-                gamma=gamma or 1,
-                degree=2,
-                coef0=1,
-                max_iter=SVM_ITERATIONS,
-            )
-            fitted["klr", kernel] = klr.fit(x, y, groups)
-            fitted["svm", kernel] = self._tune(svm, x, y, groups)
-        return fitted
+    def _fit_all(self, x: np.ndarray, y: np.ndarray, groups: Any) -> Iterator[tuple[str, str, Any]]:
+        config = self.config
+        penalty: Any = config.penalty
+        if penalty and len(penalty) == 1:
+            penalty = penalty[0]
+        shared = {"penalty": penalty, "device": self.device, "random_state": config.seed}
+        yield "logistic", "linear", CrowdSoftmax(**shared).fit(x, y, groups)
 
-    def _tune(self, svm: SVC, x: np.ndarray, y: np.ndarray, groups: np.ndarray | None) -> SVC:
-        """The cost with the best inner accuracy, on the folds that the logistic models use."""
-        fold = inner_folds(Ratings.coerce(y, scale="nominal"), INNER_FOLDS, groups, self.seed)
-        splits = [
-            fold != number for number in np.unique(fold) if len(np.unique(y[fold != number])) > 1
-        ]
+        # The SVM's cost is tuned on the folds that the logistic models use.
+        fold = inner_folds(Ratings.coerce(y, scale="nominal"), INNER_FOLDS, groups, config.seed)
+        splits = [fold != number for number in set(fold) if len(set(y[fold != number])) > 1]
 
-        def right(cost: float) -> int:
-            svm.set_params(C=cost)
+        def inner_hits(svm: SVC) -> int:
             return sum(
                 (svm.fit(x[kept], y[kept]).predict(x[~kept]) == y[~kept]).sum() for kept in splits
             )
 
-        return svm.set_params(C=max(self.svm_costs, key=right)).fit(x, y)
+        gammas = {"linear": None, "polynomial": 1.0, "rbf": 1 / (2 * config.sigma**2)}
+        for kernel in dict.fromkeys(config.kernels):
+            gamma = gammas[kernel]
+            klr = KernelLogistic(kernel, gamma=gamma, multiclass=config.multiclass, **shared)
+            yield "klr", kernel, klr.fit(x, y, groups)
+            svms = [
+                SVC(
+                    C=cost,
+                    kernel=SVM_KERNELS[kernel],
+                    gamma=gamma or 1,
+                    degree=2,
+                    coef0=1,
+                    max_iter=SVM_ITERATIONS,
+                )
+                for cost in config.svm_costs
+            ]
+            yield "svm", kernel, max(svms, key=inner_hits).fit(x, y)
 
 
 def _possible_sizes(
@@ -173,34 +166,6 @@ def _possible_sizes(
     return possible
 
 
-def _write(scores: pd.DataFrame, grouped: bool, context: Context) -> Outcome:
-    by_point = scores.groupby(["model", "kernel", "size"])["accuracy"]
-    curve = pd.DataFrame({"accuracy": by_point.mean(), "sd": by_point.std(ddof=0)}).reset_index()
-    grid = (
-        curve.pivot_table("accuracy", ["model", "kernel"], "size").rename(columns=str).reset_index()
-    )
-    picture = _plot(curve)
-    write_table(curve, context.folder / "curve.csv")
-    picture.figure.savefig(context.folder / "curve.png", dpi=150)
-    split = (
-        "No group is on both sides of a split."
-        if grouped
-        else "The splits assume independent items."
-    )
-    caption = (
-        "Mean test accuracy against the labels, or the raters' plain vote, by items per class. "
-        f"{split}"
-    )
-    largest = curve[curve["size"] == curve["size"].max()]
-    return Outcome(
-        title="Learning curves",
-        metrics={"curve": curve.to_dict("records")},
-        sections=[Section("Accuracy by training size", [picture, Tabular(grid, caption)])],
-        summary=grid,
-        headline=largest.groupby("model")["accuracy"].max().add_suffix("_accuracy").to_dict(),
-    )
-
-
 def _plot(curve: pd.DataFrame) -> Picture:
     """A panel per kernel, with logistic regression in each.
 
@@ -209,17 +174,12 @@ def _plot(curve: pd.DataFrame) -> Picture:
     kernels = curve.loc[curve["model"] == "klr", "kernel"].unique()
     figure, _ = new_figure(3.2 * len(kernels), 3.2, columns=len(kernels))
     for panel, kernel in zip(figure.axes, kernels, strict=True):
+        shown = curve[(curve["kernel"] == kernel) | (curve["model"] == "logistic")]
         for model, name in NAMES.items():
-            line = curve[
-                (curve["model"] == model) & ((curve["kernel"] == kernel) | (model == "logistic"))
-            ]
-            panel.plot(line["size"], line["accuracy"], ".-", label=name, linewidth=1.3)
-            panel.fill_between(
-                line["size"],
-                line["accuracy"] - line["sd"],
-                line["accuracy"] + line["sd"],
-                alpha=0.12,
-            )
+            line = shown[shown["model"] == model]
+            size, accuracy, sd = line[["size", "accuracy", "sd"]].to_numpy().T
+            panel.plot(size, accuracy, ".-", label=name, linewidth=1.3)
+            panel.fill_between(size, accuracy - sd, accuracy + sd, alpha=0.12)
         panel.set(title=kernel, xlabel="training items per class")
         if panel is not figure.axes[0]:
             panel.sharey(figure.axes[0])

@@ -59,23 +59,11 @@ def measure_agreement(ratings: Ratings, *, seed: int = 0) -> dict[str, dict[str,
     return {name: _with_interval(values, len(sample.sizes)) for name, values in statistics.items()}
 
 
-def retest_table(ratings: Ratings) -> pd.DataFrame:
-    """By rater: the number of retests, the share that gave the same class, and a retest's SD."""
-    earlier, later, *_ = find_retests(ratings)
-    annotator = ratings.annotator.numpy()[later]
-    retests = np.bincount(annotator, minlength=len(ratings.annotators))
-    numbers = ratings.numbers.numpy()
-    change = numbers[later] - numbers[earlier]
-    table = pd.DataFrame({"retests": retests})
-    if ratings.classes is not None:
-        table["retest_agreement"] = np.bincount(annotator, change == 0, len(table)) / retests
-    if ratings.scale != "nominal":
-        table["retest_sd"] = np.sqrt(np.bincount(annotator, change**2 / 2, len(table)) / retests)
-    return table
+def measure_retests(ratings: Ratings, seed: int) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The raters' agreement with themselves: a row for each, and the pooled alpha.
 
-
-def retest_reliability(ratings: Ratings, seed: int) -> tuple[np.ndarray, dict[str, Any]]:
-    """Krippendorff's alpha between a rater's repeats of an item: by rater, and pooled.
+    The columns are the number of retests, the share that gave the same class, a retest's SD, and
+    Krippendorff's alpha between a rater's repeats of an item.
 
     Chance is the disagreement among that rater's own answers, so an offset or a habit earns
     nothing. Ordered scales use the squared distance, as an ICC does. The pooled interval resamples
@@ -89,13 +77,22 @@ def retest_reliability(ratings: Ratings, seed: int) -> tuple[np.ndarray, dict[st
     unlike = np.bincount(annotator, differences(ratings, annotator, np.ones(len(annotator))))
     by_chance = (unlike / (given * (given - 1)))[annotator[later]]
 
-    parts = observed, by_chance
-    by_rater = [np.bincount(annotator[later], part, len(ratings.annotators)) for part in parts]
+    def by_rater(values: np.ndarray | None) -> np.ndarray:
+        return np.bincount(annotator[later], values, len(ratings.annotators))
+
+    retests = by_rater(None)
+    table = pd.DataFrame({"retests": retests})
+    if ratings.classes is not None:
+        table["retest_agreement"] = by_rater(change == 0) / retests
+    if ratings.scale != "nominal":
+        table["retest_sd"] = np.sqrt(by_rater(observed) / retests / 2)
+    table["retest_alpha"] = 1 - by_rater(observed) / by_rater(by_chance)
+
     block = np.unique(ratings.item.numpy()[later], return_inverse=True)[1] % MAX_BLOCKS
     blocks = block.max() + 1
     weights = _draws(blocks, np.random.default_rng(seed))
-    pooled = [weights @ np.bincount(block, part) for part in parts]
-    return 1 - np.divide(*by_rater), _with_interval(1 - np.divide(*pooled), blocks)
+    ratio = (weights @ np.bincount(block, observed)) / (weights @ np.bincount(block, by_chance))
+    return table, _with_interval(1 - ratio, blocks)
 
 
 def _draws(blocks: int, rng: np.random.Generator) -> np.ndarray:
@@ -130,9 +127,7 @@ class _Bootstrap:
 
     def totals_by(self, column: np.ndarray, values: np.ndarray) -> np.ndarray:
         """[draws, columns]: the sums of the ratings' `values`, split by `column`."""
-        blocks, width = self.weights.shape[1], column.max() + 1
-        sums = np.bincount(self.block[self.item] * width + column, values, blocks * width)
-        return self.weights @ sums.reshape(blocks, width)
+        return self.weights @ sparse.coo_array((values, (self.block[self.item], column))).toarray()
 
     def squares(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Sums of squares: about each item's mean [items], and about the grand mean [draws]."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.errors import InputError, listing
-from torchcrowd.raters.agreement import measure_agreement, retest_reliability, retest_table
+from torchcrowd.raters.agreement import measure_agreement, measure_retests
 from torchcrowd.raters.base import anchor_numbers, confusion_counts
 from torchcrowd.raters.categorical import MAX_MATRIX_CELLS
 from torchcrowd.raters.dependence import discount_retests, find_retests, has_retests
@@ -114,14 +114,16 @@ def audit_raters(
     items, classes = len(ratings), ratings.class_count
     if ratings.classes is None:
         probabilities = None
-    else:
-        rule = f"probabilities must be {items} items x {classes} classes."
-        probabilities = _checked(probabilities, (items, classes), rule)
+    elif np.shape(probabilities) != (items, classes):  # type: ignore[arg-type]
+        raise InputError(f"probabilities must be {items} items x {classes} classes.")
     if ratings.scale == "nominal":
         expected = sd = None
-    else:
-        rule = f"expected and sd must each hold a number for all {items} items."
-        expected, sd = (_checked(values, (items,), rule) for values in (expected, sd))
+    elif not np.shape(expected) == np.shape(sd) == (items,):  # type: ignore[arg-type]
+        raise InputError(f"expected and sd must each hold a number for all {items} items.")
+    probabilities, expected, sd = (
+        None if values is None else np.asarray(values, float)
+        for values in (probabilities, expected, sd)
+    )
     agreement = measure_agreement(ratings, seed=seed)
     posterior = label_posterior(
         ratings, probabilities=probabilities, expected=expected, sd=sd, labels=labels
@@ -146,12 +148,12 @@ def audit_raters(
             skills.append(number_skill(ratings, consensus, panel, known))
             biases = _find_biases(skills[-1], np.nanstd(expected), higher_is_better)
         table = _judge_raters(ratings, skills, counts, biases)
+        are_several = np.count_nonzero(table["ratings"]) > 1
         if has_retests(ratings):
-            table["retest_alpha"], agreement["retest_alpha"] = retest_reliability(ratings, seed)
-    if np.count_nonzero(table["ratings"]) < 2:
-        counts = None
+            retests, agreement["retest_alpha"] = measure_retests(ratings, seed)
+            table = table.join(retests if are_several else retests["retest_alpha"])
     notes = _retest_notes(ratings) + _panel_notes(ratings, panel)
-    return Audit(table, posterior, agreement, counts, notes)
+    return Audit(table, posterior, agreement, counts if are_several else None, notes)
 
 
 def with_screening(audit: Audit, ratings: Ratings, anchors: np.ndarray) -> Audit:
@@ -162,12 +164,6 @@ def with_screening(audit: Audit, ratings: Ratings, anchors: np.ndarray) -> Audit
     table.loc[fails, "verdict"] = FAILS_ANCHORS
     table.loc[fails, "detail"] = record
     return replace(audit, annotators=table)
-
-
-def _checked(values: Any, shape: tuple[int, ...], rule: str) -> np.ndarray:
-    if np.shape(values) != shape:
-        raise InputError(rule)
-    return np.asarray(values, dtype=np.float64)
 
 
 def _retest_notes(ratings: Ratings) -> list[str]:
@@ -207,21 +203,48 @@ def _panel_notes(ratings: Ratings, panel: np.ndarray) -> list[str]:
 def _judge_raters(
     ratings: Ratings, skills: list[Skill], counts: np.ndarray | None, biases: list[Finding]
 ) -> pd.DataFrame:
-    """The table of raters. A verdict comes from the first finding that fits."""
+    """The table of raters. A verdict comes from the first finding that fits.
+
+    `counts` is [annotators, truth, observed].
+    """
     given = np.bincount(ratings.annotator.numpy(), minlength=len(ratings.annotators))
     table = pd.DataFrame({"annotator": ratings.annotators, "ratings": given})
     if np.count_nonzero(given) < 2:
         return table.assign(verdict=TOO_FEW, detail="there is no other rater to compare with")
-    findings = [
+
+    skill = skills[-1]  # grades are judged as numbers
+    signal = np.nan_to_num(skill.signal)
+    error = np.nan_to_num(skill.error, nan=np.inf, posinf=np.inf)
+    judged = skill.evidence >= MIN_EVIDENCE
+    typical = max(np.median(signal[judged]) if judged.any() else 0, MIN_TYPICAL_SIGNAL)
+    best_case = signal + Z * error
+    weak = signal < WEAK_SHARE * typical
+    like_chance = weak & (signal < CLEAR * error) & (best_case < typical)
+    like_chance |= best_case < NEGLIGIBLE_SIGNAL
+    findings: list[Finding] = [
         (_is_constant(ratings, skills[0]), UNINFORMATIVE, "always gives the same answer"),
-        *_find_faults(ratings, skills[-1], counts, biases),
+        (~judged, TOO_FEW, ""),
+    ]
+    if counts is not None and ratings.scale == "nominal":
+        swap_scores = _swap_scores(counts)
+        swaps = swap_scores.max((1, 2)) > -ndtri(SWAP_FALSE_ALARMS / ratings.class_count**2)
+        misnames = weak & _sorts_but_misnames(counts, skill.evidence)
+        findings.append((swaps, SWAPPED, _worst_mistake(swap_scores, ratings.classes)))
+        findings.append((misnames, SWAPPED, _worst_mistake(counts, ratings.classes)))
+    flat = like_chance & skill.barely_moves
+    findings += [
+        (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
+        (flat, UNINFORMATIVE, "answers barely change from item to item"),
+        (like_chance, UNINFORMATIVE, "answers are about as good as chance"),
+        *biases,
+        (signal < Z * error, TOO_FEW, ""),
     ]
     fits, verdicts, details = zip(*findings, strict=True)
     table["verdict"] = np.select(fits, verdicts, INFORMATIVE)
     table["detail"] = np.select(fits, details, "")
     for skill in skills:
         table = table.assign(**skill.columns)
-    return table.join(retest_table(ratings)) if has_retests(ratings) else table
+    return table
 
 
 def _is_constant(ratings: Ratings, skill: Skill) -> np.ndarray:
@@ -233,36 +256,6 @@ def _is_constant(ratings: Ratings, skill: Skill) -> np.ndarray:
     items = rater_totals(ratings).round().numpy()
     misses = (items * (1 - skill.columns.get("accuracy", 0))).round(9)
     return (changes == 0) & (items >= MIN_CONSTANT_RUN) & (misses >= MIN_OTHER_TRUTHS)
-
-
-def _find_faults(
-    ratings: Ratings, skill: Skill, counts: np.ndarray | None, biases: list[Finding]
-) -> list[Finding]:
-    """In order of precedence. `counts` is [annotators, truth, observed]."""
-    signal = np.nan_to_num(skill.signal)
-    error = np.nan_to_num(skill.error, nan=np.inf, posinf=np.inf)
-    judged = skill.evidence >= MIN_EVIDENCE
-    typical = max(np.median(signal[judged]) if judged.any() else 0, MIN_TYPICAL_SIGNAL)
-    best_case = signal + Z * error
-    weak = signal < WEAK_SHARE * typical
-    like_chance = weak & (signal < CLEAR * error) & (best_case < typical)
-    like_chance |= best_case < NEGLIGIBLE_SIGNAL
-    findings: list[Finding] = [(~judged, TOO_FEW, "")]
-    if counts is not None and ratings.scale == "nominal":
-        swap_scores = _swap_scores(counts)
-        swaps = swap_scores.max((1, 2)) > -ndtri(SWAP_FALSE_ALARMS / ratings.class_count**2)
-        misnames = weak & _sorts_but_misnames(counts, skill.evidence)
-        findings.append((swaps, SWAPPED, _worst_mistake(swap_scores, ratings.classes)))
-        findings.append((misnames, SWAPPED, _worst_mistake(counts, ratings.classes)))
-    flat = like_chance & skill.barely_moves
-    return [
-        *findings,
-        (signal < -CLEAR * error, SWAPPED, "answers run against the consensus"),
-        (flat, UNINFORMATIVE, "answers barely change from item to item"),
-        (like_chance, UNINFORMATIVE, "answers are about as good as chance"),
-        *biases,
-        (signal < Z * error, TOO_FEW, ""),
-    ]
 
 
 def _swap_scores(counts: np.ndarray) -> np.ndarray:

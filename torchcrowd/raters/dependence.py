@@ -75,12 +75,9 @@ def has_retests(ratings: Ratings) -> bool:
 
 def first_ratings(ratings: Ratings) -> Ratings:
     """Without the retests."""
-    if (retested := _retested(ratings)) is None:
+    if not has_retests(ratings):
         return ratings
-    rows, subset = retested
-    first = torch.ones_like(ratings.item, dtype=torch.bool)
-    first[rows] = torch.from_numpy(find_retests(subset).first).to(ratings.device)
-    return ratings.where(first.nonzero()[:, 0])
+    return ratings.where(torch.from_numpy(np.flatnonzero(find_retests(ratings).first)))
 
 
 def discount_retests(ratings: Ratings, correlation: np.ndarray | None = None) -> Ratings:

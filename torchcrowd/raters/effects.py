@@ -4,8 +4,6 @@ Raters are compared only on those items, so whoever rates the more severe cases 
 it.
 """
 
-from typing import NamedTuple, Self
-
 from torch import Tensor
 
 from torchcrowd.data.ratings import Ratings
@@ -111,51 +109,32 @@ def rater_effects(
     return effects, (1 - leverage).clamp_min(0)
 
 
-class Spreads(NamedTuple):
-    """Sums over the `shared` items, which a rater has in common with others. All are [annotators].
+def compare_spreads(ratings: Ratings) -> tuple[Tensor, bool]:
+    """Who varies far less than their co-raters, [annotators]; and whether slopes can be measured.
 
-    `squares` holds those of the rater's ratings about their mean, `their_squares` those of the mean
-    co-rater's, and `products` the products of the two.
+    Of just two raters, the one who varies more may be the steeper or the noisier. It is taken for
+    noise, unless the other barely moves, or varies clearly less than the two covary.
     """
+    others = (item_total(ratings, 1) - 1).round()
+    is_shared = (others > 0).double()
+    shared = sum_by_rater(ratings, is_shared)
+    change = is_shared * centre_by_rater(ratings, ratings.numbers, is_shared)
+    change = change.where(change.abs() > ROUNDING * ratings.numbers.abs(), 0.0)
 
-    shared: Tensor
-    squares: Tensor
-    their_squares: Tensor
-    products: Tensor
+    def of_others(values: Tensor) -> Tensor:
+        return is_shared * (item_total(ratings, values) - values) / others.clamp_min(1)
 
-    @classmethod
-    def of(cls, ratings: Ratings) -> Self:
-        others = (item_total(ratings, 1) - 1).round()
-        is_shared = (others > 0).double()
-        shared = sum_by_rater(ratings, is_shared)
-        change = is_shared * centre_by_rater(ratings, ratings.numbers, is_shared)
-        change = change.where(change.abs() > ROUNDING * ratings.numbers.abs(), 0.0)
+    squares = sum_by_rater(ratings, change**2)
+    their_change = of_others(change)
+    offset = sum_by_rater(ratings, their_change) ** 2 / shared.clamp_min(1)
+    their_squares = sum_by_rater(ratings, of_others(change**2)) - offset
+    barely_moves = _far_less(squares, their_squares, shared)
+    if shared.count_nonzero() > 2 or barely_moves.any():
+        return barely_moves, True
 
-        def of_others(values: Tensor) -> Tensor:
-            return is_shared * (item_total(ratings, values) - values) / others.clamp_min(1)
-
-        their_change = of_others(change)
-        offset = sum_by_rater(ratings, their_change) ** 2 / shared.clamp_min(1)
-        their_squares = sum_by_rater(ratings, of_others(change**2)) - offset
-        products = sum_by_rater(ratings, change * their_change)
-        return cls(shared, sum_by_rater(ratings, change**2), their_squares, products)
-
-    def barely_moving(self) -> Tensor:
-        """[annotators]: whose ratings vary far less than the others' do."""
-        return _far_less(self.squares, self.their_squares, self.shared)
-
-    def show_slopes(self) -> bool:
-        """Whether slopes can be told from noise.
-
-        Of just two raters, the one who varies more may be the steeper or the noisier. It is taken
-        for noise, unless the other barely moves, or varies clearly less than the two covary.
-        """
-        shared, squares, their_squares, products = self
-        if shared.count_nonzero() > 2 or self.barely_moving().any():
-            return True
-        squared_differences = squares + their_squares - 2 * products
-        error = (squares * squared_differences / shared).sqrt()
-        return bool((products - squares > CLEAR * error).any())
+    products = sum_by_rater(ratings, change * their_change)
+    error = (squares * (squares + their_squares - 2 * products) / shared).sqrt()
+    return barely_moves, bool((products - squares > CLEAR * error).any())
 
 
 def narrow_and_alone(ratings: Ratings) -> Tensor:

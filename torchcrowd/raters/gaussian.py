@@ -14,7 +14,7 @@ from torch.nn import Buffer
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.raters.effects import (
-    Spreads,
+    compare_spreads,
     narrow_and_alone,
     of_item,
     of_rater,
@@ -129,13 +129,13 @@ class GaussianRaters(nn.Module):
         return raters
 
     @classmethod
-    def for_predictor(cls, ratings: Ratings, *, bias: bool = True, covariates: int = 0) -> Self:
+    def for_predictor(cls, ratings: Ratings, **options: Any) -> Self:
         """`for_ratings`, where the raters will be trained with a predictor.
 
         A flat predictor fits a lazy rater exactly, and without shared items no slope shows the
         fault. So such a rater's noise variance is kept above the variance of all ratings.
         """
-        raters = cls.for_ratings(ratings, bias=bias, covariates=covariates)
+        raters = cls.for_ratings(ratings, **options)
         if raters.bias.requires_grad:
             raters.added_floor.masked_fill_(narrow_and_alone(ratings), rating_spread(ratings))
         return raters
@@ -372,21 +372,19 @@ def estimate_raters(
     if within and not raters.fixed:
         # Singly rated items say nothing of noise, and where they abound EM hardly leaves its start.
         raters.log_excess.copy_((within - raters.floor).maximum(raters.floor).log())
-    slope_rounds = 0
+    shows_slopes = False
     if raters.bias.requires_grad:
-        spreads = Spreads.of(ratings)
+        barely_moves, shows_slopes = compare_spreads(ratings)
         # From 1, one who barely moves could pass for an exact rater of items that are all alike.
-        raters.expected_slope.copy_(~spreads.barely_moving())
-        raters.slope.copy_(raters.expected_slope)
-        if spreads.show_slopes():
-            slope_rounds = SLOPE_ROUNDS
+        raters.expected_slope.copy_(~barely_moves)
+        raters.slope.copy_(~barely_moves)
     truth = raters(ratings, anchors, with_fit=False).posterior(prior)
     for done in range(max_iter):
         if not raters.fixed:
             raters.update_noise(ratings, truth)
         if raters.bias.requires_grad:
             compared = raters.update_biases(ratings, anchors, tol)
-            if done < slope_rounds:
+            if shows_slopes and done < SLOPE_ROUNDS:
                 raters.update_slopes(ratings, compared, anchors, prior)
                 truth = raters.rescale(ratings, truth)
         centre = share @ truth.mean

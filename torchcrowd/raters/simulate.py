@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from torchcrowd.data.ratings import Ratings, class_levels
+from torchcrowd.data.ratings import Ratings, Scale, class_levels
 from torchcrowd.errors import InputError, listing
 
 
@@ -24,10 +24,10 @@ def simulate_ratings(
     retest: float = 0.0,
     seed: int = 0,
 ) -> Ratings:
-    """Ratings of items whose `truth` [items] is known. A Series' index gives the item ids; raters
-    are numbered from 0.
+    """Ratings of items whose `truth` [items] is known.
 
-    Give exactly one of these, with an entry per rater:
+    A Series' index gives the item ids; raters are numbered from 0. Give exactly one of these, with
+    an entry per rater:
 
     - `accuracy`: the probability of the true class, errors falling evenly on the others. The scale
       is nominal.
@@ -51,44 +51,36 @@ def simulate_ratings(
         )
     if not (0 <= missing < 1 and 0 <= retest <= 1):
         raise InputError(
-            "missing and retest are chances: give 0 <= missing < 1 and 0 <= retest <= 1."
+            "missing and retest are probabilities: give 0 <= missing < 1 and 0 <= retest <= 1."
         )
     known = pd.Series(truth)
     raters = described[0]
     rng = np.random.default_rng(seed)
     item, annotator = _assign(len(known), len(raters), per_item, missing, retest, rng)
-    ids = (known.index, pd.RangeIndex(len(raters)))
 
+    scale: Scale
     if noise is None:
-        names = pd.Index(np.unique(known) if classes is None else classes)
+        scale, names = "nominal", pd.Index(np.unique(known) if classes is None else classes)
         true = _positions(known, names)[item]
         answer = _hit_or_miss if confusion is None else _confuse
-        observed = answer(raters, annotator, true, len(names), rng)
-        return Ratings.from_codes(
-            item, annotator, names[observed], *ids, scale="nominal", classes=list(names)
-        )
-
-    offset = np.zeros_like(raters) if bias is None else np.asarray(bias, float)
-    if raters.ndim != 1 or (raters < 0).any() or offset.shape != raters.shape:
-        raise InputError(
-            "noise must be a standard deviation for each rater, and bias a number for each."
-        )
-    error = rng.normal(offset[annotator], raters[annotator])
-    if classes is None:
-        return Ratings.from_codes(
-            item, annotator, known.to_numpy(float)[item] + error, *ids, scale="continuous"
-        )
-    names = pd.Index(classes)
-    levels = class_levels(names)
-    position = (
-        known.to_numpy(float)
-        if pd.api.types.is_numeric_dtype(known)
-        else levels[_positions(known, names)]
-    )
-    observed = np.searchsorted((levels[:-1] + levels[1:]) / 2, position[item] + error)
-    return Ratings.from_codes(
-        item, annotator, names[observed], *ids, scale="ordinal", classes=classes
-    )
+        labels, classes = names[answer(raters, annotator, true, len(names), rng)], list(names)
+    else:
+        offset = np.zeros_like(raters) if bias is None else np.asarray(bias, float)
+        if raters.ndim != 1 or (raters < 0).any() or offset.shape != raters.shape:
+            raise InputError(
+                "noise must be a standard deviation for each rater, and bias a number for each."
+            )
+        error = rng.normal(offset[annotator], raters[annotator])
+        if classes is None:
+            scale, labels = "continuous", known.to_numpy(float)[item] + error
+        else:
+            scale, names = "ordinal", pd.Index(classes)
+            levels = class_levels(names)
+            is_numeric = pd.api.types.is_numeric_dtype(known)
+            position = known.to_numpy(float) if is_numeric else levels[_positions(known, names)]
+            labels = names[np.searchsorted((levels[:-1] + levels[1:]) / 2, position[item] + error)]
+    ids = known.index, pd.RangeIndex(len(raters))
+    return Ratings.from_codes(item, annotator, labels, *ids, scale=scale, classes=classes)
 
 
 def _assign(
@@ -132,7 +124,7 @@ def _hit_or_miss(
 ) -> np.ndarray:
     if accuracy.ndim != 1 or not ((accuracy >= 0) & (accuracy <= 1)).all() or classes < 2:
         raise InputError(
-            "accuracy must be a chance from 0 to 1 for each rater, and needs at least two classes."
+            "accuracy must be a probability for each rater, and needs at least two classes."
         )
     wrong = (true + rng.integers(1, classes, size=len(true))) % classes
     return np.where(rng.random(len(true)) < accuracy[annotator], true, wrong)
@@ -145,12 +137,9 @@ def _confuse(
     classes: int,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    if (
-        confusion.shape[1:] != (classes, classes)
-        or (confusion < 0).any()
-        or not np.allclose(confusion.sum(-1), 1)
-    ):
+    are_probabilities = (confusion >= 0).all() and np.allclose(confusion.sum(-1), 1)
+    if confusion.shape[1:] != (classes, classes) or not are_probabilities:
         raise InputError(
-            f"confusion must be raters x {classes} x {classes}, with rows of chances that sum to 1."
+            f"confusion must be raters x {classes} x {classes}, with rows that sum to 1."
         )
     return (rng.random(len(true))[:, None] > confusion.cumsum(-1)[annotator, true, :-1]).sum(1)

@@ -190,7 +190,7 @@ def proportion(name: str, share: np.ndarray, trials: np.ndarray) -> Columns:
     return {name: share, f"{name}_low": low, f"{name}_high": high}
 
 
-def wilson(value: np.ndarray, weight: np.ndarray, limit: float = 1) -> np.ndarray:
+def wilson(value: np.ndarray, weight: np.ndarray | float, limit: float = 1) -> np.ndarray:
     """[2, ...]: the roots of weight (x - value)² = x (1 - x / limit). `limit` may be infinite."""
     centre = weight * value + 1 / 2
     margin = np.sqrt(weight * (value * (1 - value / limit)).clip(0) + 1 / 4)
