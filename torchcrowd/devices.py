@@ -82,8 +82,6 @@ def gpu_fault(device: torch.device) -> str | None:
 
 def gpu_allocations() -> int:
     """How many tensors this process has made on its current GPU."""
-    if not torch.cuda.is_initialized():
-        return 0
     return torch.cuda.memory_stats().get("allocation.all.allocated", 0)
 
 
@@ -157,7 +155,7 @@ def float32_precision(backend: Any, precision: str) -> Iterator[None]:
             backend.fp32_precision = before
 
 
-def rough_products(device: torch.device) -> AbstractContextManager:
+def reduced_precision(device: torch.device) -> AbstractContextManager:
     """Within it a GPU multiplies float32 matrices several times as fast, to three digits."""
     if device.type == "cuda":
         return float32_precision(torch.backends.cuda.matmul, "tf32")

@@ -98,7 +98,7 @@ def test_silence_gives_finite_gradients_and_the_same_values(
     assert waves[0].grad.any() and all(wave.grad.isfinite().all() for wave in waves[:3])
 
 
-def test_deltas_of_short_stretches_pass_gradcheck():
+def test_deltas_of_short_segments_pass_gradcheck():
     values = torch.randn(16, 2, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(
         lambda rows: Ragged(rows, [6, 10], [1, 2, 3, 4, 6]).deltas().values, values

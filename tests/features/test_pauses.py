@@ -13,7 +13,7 @@ from torchcrowd.data.options import DatasetOptions
 from torchcrowd.features import engine
 from torchcrowd.features.extract import extract_features
 from torchcrowd.features.options import AUDIO_SETS, FeatureOptions
-from torchcrowd.features.pauses import find_stretches
+from torchcrowd.features.pauses import find_segments
 from torchcrowd.features.sets import feature_set
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.models.ood import TrainingRange
@@ -34,8 +34,8 @@ def joined(*parts):
     return np.concatenate(parts).astype("f4")
 
 
-def seconds_of_stretches(wave, band=(0, RATE / 2)):
-    return np.array(find_stretches([wave], RATE, band)) / RATE
+def seconds_of_segments(wave, band=(0, RATE / 2)):
+    return np.array(find_segments([wave], RATE, band)) / RATE
 
 
 @pytest.fixture(params=[name for name in AUDIO_SETS if name != "timing"])
@@ -46,11 +46,11 @@ def analysis(request):
 
 @pytest.mark.parametrize("decibels", [-np.inf, -70, -55, -42])
 @pytest.mark.parametrize(("gain", "offset"), [(1, 0), (1e-3, 0), (1, 0.05)])
-def test_stretches_are_found_at_any_gain_in_any_quiet_room(decibels, gain, offset):
+def test_segments_are_found_at_any_gain_in_any_quiet_room(decibels, gain, offset):
     wave = joined(np.zeros(3333), note(0.5), np.zeros(RATE // 5), note(0.3), np.zeros(RATE))
     wave = joined(gain * (wave + room(len(wave) / RATE, decibels)) + offset)
     np.testing.assert_allclose(
-        seconds_of_stretches(wave) - 3333 / RATE, [[0, 0.5], [0.7, 1]], atol=0.005
+        seconds_of_segments(wave) - 3333 / RATE, [[0, 0.5], [0.7, 1]], atol=0.005
     )
 
 
@@ -67,18 +67,18 @@ def test_stretches_are_found_at_any_gain_in_any_quiet_room(decibels, gain, offse
     ids=["a stop's closure", "a soft note", "a sibilant", "noise alone", "silence", "a brief call"],
 )
 def test_what_is_no_pause_stays(wave):
-    np.testing.assert_allclose(seconds_of_stretches(wave), [[0, len(wave) / RATE]], atol=0.005)
+    np.testing.assert_allclose(seconds_of_segments(wave), [[0, len(wave) / RATE]], atol=0.005)
 
 
 def test_a_click_neither_counts_nor_hides_a_quiet_sound():
     wave = joined(room(0.2, -90), note(0.002, 0.9, 2000), room(0.298, -90), note(0.5, 0.01))
-    np.testing.assert_allclose(seconds_of_stretches(wave), [[0.5, 1]], atol=0.005)
+    np.testing.assert_allclose(seconds_of_segments(wave), [[0.5, 1]], atol=0.005)
 
 
 def test_only_the_band_decides_what_is_a_pause():
     gust = note(0.5, 0.9, 200) * np.hanning(RATE // 2)
     wave = joined(gust, room(0.5, -90), note(0.5, 0.005, 5000))
-    np.testing.assert_allclose(seconds_of_stretches(wave, (4000, 6000)), [[1, 1.5]], atol=0.005)
+    np.testing.assert_allclose(seconds_of_segments(wave, (4000, 6000)), [[1, 1.5]], atol=0.005)
 
 
 @pytest.mark.parametrize("decibels", [-np.inf, -70])
@@ -157,7 +157,7 @@ def test_a_lost_band_is_unfamiliar_and_padding_is_not(speech_like, saved_clip):
 
 
 @pytest.mark.parametrize("gain", [1, 0.01])
-def test_timing_counts_the_sound_and_its_stretches(gain):
+def test_timing_counts_the_sound_and_its_segments(gain):
     broken = joined(room(0.4), note(0.5), room(0.3), note(0.2), room(0.6), note(0.3), room(1))
     waves = [torch.from_numpy(gain * wave) for wave in (broken, joined(note(0.7)))]
     np.testing.assert_allclose(

@@ -129,8 +129,8 @@ def test_the_commands_shorter_products_stay_close(tmp_path, speech_like):
     analysis = frame_analysis(FrameOptions(rate=16000, encoder=save_whisper(tmp_path, 256)[0]))
     (exact,) = analysis([speech_like()])
     with torch.inference_mode():
-        (rough,) = analysis([speech_like()])
-    assert (rough - exact).norm() < 0.01 * exact.norm()
+        (reduced,) = analysis([speech_like()])
+    assert (reduced - exact).norm() < 0.01 * exact.norm()
 
 
 def test_a_model_of_the_first_release_still_hears_30_seconds(whisper, speech_like):

@@ -86,9 +86,9 @@ class Analysis(nn.Module):
         """Of the clip that comes in these consecutive blocks."""
         if self.keep_pauses:
             return [[0, sys.maxsize]]
-        from torchcrowd.features.pauses import find_stretches  # loads numba: 0.2 s
+        from torchcrowd.features.pauses import find_segments  # loads numba: 0.2 s
 
-        segments = find_stretches(blocks, self.rate, self.band)
+        segments = find_segments(blocks, self.rate, self.band)
         return [[segments[0][0], segments[-1][1]]] if self.keep_inner_pauses else segments
 
     @property
@@ -119,6 +119,25 @@ class FrameAnalysis(Analysis):
 
     per_second: float
     first_value: int
+
+
+class PooledFrames(FeatureSet):
+    """The means of some frames' values, and then their SDs if the settings ask for them."""
+
+    differentiable = True
+
+    def __init__(self, settings: FeatureOptions, frames: FrameAnalysis) -> None:
+        super().__init__(settings)
+        self.frames = frames
+        self.framing, self.reach = frames.framing, frames.reach
+        self.piece_samples, self.max_samples = frames.piece_samples, frames.max_samples
+        self.sample_seconds = frames.sample_seconds
+        self.pooling = settings.pooling
+        self.key = (*frames.key, self.pooling)
+        self.names = pooled_names(frames.names[frames.first_value :], self.pooling)
+
+    def pooled(self, mean: Tensor, sd: Tensor) -> Tensor:
+        return mean if self.pooling == "mean" else torch.hstack([mean, sd])
 
 
 class Pieces(NamedTuple):
@@ -243,8 +262,3 @@ def to_host(tensors: Results) -> list[np.ndarray]:
 
 def pooled_names(names: Sequence[str], pooling: str) -> list[str]:
     return [f"{name}_{statistic}" for statistic in pooling.split("_") for name in names]
-
-
-def pooled(mean: Tensor, sd: Tensor, pooling: str) -> Tensor:
-    """The columns that `pooled_names` names: [clips, names]."""
-    return mean if pooling == "mean" else torch.cat([mean, sd], dim=1)

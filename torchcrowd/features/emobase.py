@@ -24,39 +24,21 @@ from torchcrowd.features.spectral import cosine_basis
 
 ORDER = 8  # of the linear predictor
 CONTOURS = (
-    *(
-        "intensity",
-        "loudness",
-        *(f"mfcc{k}" for k in range(1, 13)),
-        *(f"lsp{k}" for k in range(ORDER)),
-    ),
-    *("zcr", "voiceProb", "F0", "F0env"),
+    "intensity",
+    "loudness",
+    *(f"mfcc{k}" for k in range(1, 13)),
+    *(f"lsp{k}" for k in range(ORDER)),
+    "zcr",
+    "voiceProb",
+    "F0",
+    "F0env",
 )
 FUNCTIONALS = (
-    *(
-        "max",
-        "min",
-        "range",
-        "maxPos",
-        "minPos",
-        "amean",
-        "linregc1",
-        "linregc2",
-        "linregerrA",
-        "linregerrQ",
-    ),
-    *(
-        "stddev",
-        "skewness",
-        "kurtosis",
-        "quartile1",
-        "quartile2",
-        "quartile3",
-        "iqr1-2",
-        "iqr2-3",
-        "iqr1-3",
-    ),
-)
+    "max", "min", "range", "maxPos", "minPos", "amean",
+    "linregc1", "linregc2", "linregerrA", "linregerrQ",
+    "stddev", "skewness", "kurtosis",
+    "quartile1", "quartile2", "quartile3", "iqr1-2", "iqr2-3", "iqr1-3",
+)  # fmt: skip
 
 MAX_PITCH = 500.0
 VOICING_CUTOFF = 0.55
@@ -73,7 +55,6 @@ class Emobase(FeatureSet):
 
     sample_seconds = 6e-8
     weights: Tensor
-    box: Tensor
     liftered_basis: Tensor
     pitch_window: Tensor
 
@@ -94,41 +75,40 @@ class Emobase(FeatureSet):
         window = torch.hamming_window(size, periodic=False)
         width = power_of_two(size + ORDER)
         # The first lags of the autocorrelation are cosine sums over the power spectrum.
-        cosines = torch.cos(
-            2 * math.pi * torch.fft.rfftfreq(width)[:, None] * torch.arange(ORDER + 1)
-        )
+        angles = 2 * math.pi * torch.fft.rfftfreq(width)
+        cosines = angles.outer(torch.arange(ORDER + 1.0)).cos()
         cosines[1:-1] *= 2
         lifter = 1 + LIFTER / 2 * torch.sin(math.pi * torch.arange(1, 13) / LIFTER)
         pitch_window = torch.hamming_window(self.framing.size, periodic=False)
         self.register_buffer("weights", window / window.sum())
-        self.register_buffer("box", padded(torch.ones(size), width))
-        self.lags = SpectralSums(cosines)
+        self.lags = SpectralSums(torch.ones(size), cosines)
         self.register_buffer("liftered_basis", cosine_basis(12, settings.mel_bands) * lifter)
         self.register_buffer("pitch_window", padded(pitch_window, self.reach))
 
     def measure(self, front: FrontEnd) -> Ragged:
         """The contours before smoothing, with the raw pitch last and no envelope: [frames, 25]."""
 
+        width = len(self.lags.window)
+
         def short_frames(starts: Tensor) -> Tensor:
             frames = front.frames(starts, len(self.weights))
             crossings = _zero_crossing_rate(frames)
-            lags = self.lags(front.emphasised_frames(starts, len(self.box)).mul_(self.box))
+            lags = self.lags(front.emphasised_frames(starts, width))
             return torch.column_stack([frames.square_() @ self.weights, crossings, lags])
 
         def pitch_frames(starts: Tensor) -> Tensor:
-            return _voicing_and_pitch(
-                front.frames(starts, self.reach).mul_(self.pitch_window), self.rate
-            )
+            frames = front.frames(starts, self.reach).mul_(self.pitch_window)
+            return _voicing_and_pitch(frames, self.rate)
 
         starts = front.starts(self.framing)
-        intensity, crossings, lags = by_blocks(short_frames, starts, len(self.box)).values.split(
-            [1, 1, ORDER + 1], 1
-        )
-        log_mel = self.log_mel(front).head(starts.counts).values[:, :-1]
+        short = by_blocks(short_frames, starts, width).values
+        intensity, crossings, lags = short.split([1, 1, ORDER + 1], 1)
+        spectra = self.log_mel(front)  # its frames are shorter, so it may have more
+        log_mel = spectra.values.index_select(0, starts.spread(spectra.firsts) + starts.positions())
         contours = [
             intensity,
             (intensity / REFERENCE_INTENSITY) ** 0.3,
-            log_mel.clamp_min(LOG_MEL_FLOOR) @ self.liftered_basis,
+            log_mel[:, :-1].clamp_min(LOG_MEL_FLOOR) @ self.liftered_basis,
             line_spectral_frequencies(lags),
             crossings,
             by_blocks(pitch_frames, starts, 2 * self.reach).values,
@@ -137,10 +117,10 @@ class Emobase(FeatureSet):
 
     def contours(self, rows: Ragged) -> Ragged:
         """The 26 smoothed contours, from what `measure` gave."""
-        pitch = _pitch_and_envelope(rows.like(rows.values[:, -1]).by_stretch())
-        return rows.like(torch.cat([rows.values[:, :-1], pitch], dim=1)).filtered(
-            (1 / 3, 1 / 3, 1 / 3)
-        )
+        raw_pitch = rows.values[:, -1].contiguous().cpu().numpy()
+        pitch = _pitch_and_envelope(raw_pitch, np.array(rows.by_segment().counts))
+        contours = torch.hstack([rows.values[:, :-1], rows.values.new_tensor(pitch)])
+        return rows.like(contours).filtered((1 / 3, 1 / 3, 1 / 3))
 
     def summarise(self, rows: Ragged) -> Tensor:
         contours = self.contours(rows)
@@ -148,9 +128,7 @@ class Emobase(FeatureSet):
 
 
 def _voicing_and_pitch(frames: Tensor, rate: int) -> Tensor:
-    """Windowed, zero-padded [frames, samples] to [frames, 2]: voicing probability, and raw pitch or
-    0.
-    """
+    """Windowed, padded [frames, samples] to [frames, 2]: voicing probability, and pitch or 0."""
     lags = frames.shape[1] // 2
     shortest = min(max(int(rate / MAX_PITCH), 1), lags - 4)
     power = power_spectrum(frames)
@@ -162,12 +140,10 @@ def _voicing_and_pitch(frames: Tensor, rate: int) -> Tensor:
 
     power[:, 1:-1].clamp_min_(1e-30).log_()  # openSMILE leaves the two outer bins linear
     cepstrum = torch.fft.irfft(power)[:, :lags].abs()
-    height = PEAK_HEIGHT * (
-        cepstrum[:, shortest + 1 :].amax(1, keepdim=True) + cepstrum.mean(1, keepdim=True)
-    )
-    to_beat = torch.maximum(cepstrum[:, shortest + 1 : -2], cepstrum[:, shortest + 3 :]).clamp_min_(
-        height
-    )
+    highest = cepstrum[:, shortest + 1 :].amax(1, keepdim=True)
+    height = PEAK_HEIGHT * (highest + cepstrum.mean(1, keepdim=True))
+    neighbours = torch.maximum(cepstrum[:, shortest + 1 : -2], cepstrum[:, shortest + 3 :])
+    to_beat = neighbours.clamp_min_(height)
     is_peak = (cepstrum[:, shortest + 2 : -1] - to_beat).sign_()
     # The first high peak has the highest pitch. Signs and maxima are several times faster than
     # masks and argmax.
@@ -176,20 +152,12 @@ def _voicing_and_pitch(frames: Tensor, rate: int) -> Tensor:
     return torch.stack([voicing, pitch * (voicing >= VOICING_CUTOFF)], dim=1)
 
 
-def _pitch_and_envelope(raw_pitch: Ragged) -> Tensor:
-    """Raw pitch [frames] to [frames, 2]: the smoothed pitch, and a slow average that holds through
-    pauses.
-    """
-    smoothed = _smooth(
-        np.ascontiguousarray(raw_pitch.values.cpu().numpy()), np.array(raw_pitch.counts)
-    )
-    return torch.from_numpy(smoothed).to(raw_pitch.values.device)
-
-
 @numba.njit(cache=True, nogil=True)
-def _smooth(raw: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Drop lone voiced frames, replace jumps by the running mean, and average the two frames before
-    each.
+def _pitch_and_envelope(raw: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """[frames, 2]: the smoothed pitch, and a slow average of it that holds through pauses.
+
+    Smoothing drops isolated voiced frames, replaces jumps by the running mean, and averages the two
+    frames before each.
     """
     result = np.zeros((len(raw), 2), np.float32)
     first = 0
@@ -215,32 +183,28 @@ def _smooth(raw: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def functionals(contours: Ragged) -> Tensor:
-    """[clips, contours, 19]. Positions and slopes are in frames; a constant has skewness and
-    kurtosis 0.
+    """[clips, contours, 19]. A constant has skewness and kurtosis 0.
 
-    Time is counted from the start of each stretch, so a sound repeated after a pause keeps its
-    slope and positions.
+    Time is counted in frames from the start of each segment, so a sound repeated after a pause
+    keeps its slope and positions.
     """
     values = contours.values
-    timed = contours.like(torch.column_stack([values, contours.places().to(values.dtype)]))
+    timed = contours.like(torch.column_stack([values, contours.positions().to(values.dtype)]))
     budget = block_samples(values.device)
     result = values.new_empty(len(contours.counts), values.shape[1], len(FUNCTIONALS))
-    for clips, block, lengths in timed.buckets(budget // values.shape[1]):
+    for clips, block, inside in timed.buckets(budget // values.shape[1]):
         time = block[:, -1:].contiguous()
         # A long clip goes a few contours at a time.
         parts = block[:, :-1].split(max(1, budget // (len(clips) * block.shape[2])), dim=1)
-        result[clips] = torch.cat(
-            [_describe(part.contiguous(), time, lengths) for part in parts], dim=1
-        )
+        described = [_describe(part.contiguous(), time, inside) for part in parts]
+        result[clips] = torch.hstack(described)
     return result
 
 
-def _describe(values: Tensor, time: Tensor, lengths: Tensor) -> Tensor:
-    """`values` is [clips, contours, frames] and `time` [clips, 1, frames]; the last frame repeats
-    beyond a length.
-    """
-    inside = (torch.arange(values.shape[2], device=values.device) < lengths[:, None, None]).float()
-    count = lengths[:, None].float()
+def _describe(values: Tensor, time: Tensor, is_inside: Tensor) -> Tensor:
+    """`values` is [clips, contours, frames], and the others are [clips, 1, frames]."""
+    inside = is_inside.float()
+    count = is_inside.sum(2)
     highest, highest_at = values.max(2)
     lowest, lowest_at = values.min(2)
 
@@ -262,18 +226,17 @@ def _describe(values: Tensor, time: Tensor, lengths: Tensor) -> Tensor:
     fit = [slope * span, mean - slope * span * middle, errors.sum(2) / count * span]
     fit.append(errors.square_().sum(2) / count * span.square())
 
-    q1, q2, q3 = _quartiles(values.masked_fill(inside == 0, torch.inf), lengths)
+    q1, q2, q3 = _quartiles(values, is_inside)
     shape = [variance.sqrt() * span, skewness, kurtosis, q1, q2, q3, q2 - q1, q3 - q2, q3 - q1]
     positions = [time[:, 0].gather(1, frame) for frame in (highest_at, lowest_at)]
     return torch.stack([highest, lowest, span, *positions, mean, *fit, *shape], dim=2)
 
 
-def _quartiles(values: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-    ordered = ascending(values)
-    quarters = (lengths[:, None, None] - 1) * torch.arange(1, 4, device=values.device)
-    below, above = (
-        ordered.take_along_dim(index, dim=2) for index in (quarters // 4, (quarters + 3) // 4)
-    )
+def _quartiles(values: Tensor, inside: Tensor) -> tuple[Tensor, ...]:
+    ordered = ascending(values.where(inside, torch.inf))
+    quarters = (inside.sum(2, keepdim=True) - 1) * torch.arange(1, 4, device=values.device)
+    below = ordered.take_along_dim(quarters // 4, dim=2)
+    above = ordered.take_along_dim((quarters + 3) // 4, dim=2)
     return torch.lerp(below, above, quarters % 4 / 4).unbind(2)
 
 
@@ -291,12 +254,8 @@ def line_spectral_frequencies(autocorrelation: Tensor) -> Tensor:
         for k in range(1, 5):
             half.append(predictor[k] + sign * (predictor[ORDER + 1 - k] - half[-1]))
         # On the unit circle it is this quartic in x = 2 cos(angle).
-        cosines.append(
-            _real_quartic_roots(
-                half[1], half[2] - 4, half[3] - 3 * half[1], half[4] - 2 * half[2] + 2
-            )
-            / 2
-        )
+        quartic = half[1], half[2] - 4, half[3] - 3 * half[1], half[4] - 2 * half[2] + 2
+        cosines.append(_real_quartic_roots(*quartic) / 2)
     # The two polynomials' roots alternate.
     return torch.stack(cosines, dim=1).flatten(0, 1).clamp(-1, 1).acos().T.float()
 
@@ -342,9 +301,7 @@ def _real_quartic_roots(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
 
 
 def _zero_crossing_rate(frames: Tensor) -> Tensor:
-    """A sample of exactly zero counts as a crossing unless its neighbours are on one side, as in
-    openSMILE.
-    """
+    """As in openSMILE, a sample of 0 is a crossing unless its neighbours are on one side."""
     signs = frames.sign()
     before, here, after = signs[:, :-2], signs[:, 1:-1], signs[:, 2:]
     strict = -(before * here).clamp_max_(0).sum(1)

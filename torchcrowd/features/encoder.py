@@ -11,21 +11,14 @@ from torch.nn.functional import pad
 
 from torchcrowd.devices import batch_slices, memory_budget
 from torchcrowd.errors import InputError
-from torchcrowd.features.analysis import FeatureSet, FrameAnalysis, pooled, pooled_names
-from torchcrowd.features.frontend import (
-    POWER_FLOOR,
-    PRE_EMPHASIS,
-    Framing,
-    FrontEnd,
-    resample,
-)
+from torchcrowd.features.analysis import FrameAnalysis, PooledFrames
+from torchcrowd.features.frontend import POWER_FLOOR, PRE_EMPHASIS, Framing, FrontEnd, resample
 from torchcrowd.features.options import FeatureOptions, FrameOptions
-from torchcrowd.features.pretrained import is_whisper, load_encoder, model_depth, pinned_name
+from torchcrowd.features.pretrained import load_encoder, pinned_name, read_config
 from torchcrowd.features.ragged import Ragged, moments
 from torchcrowd.parallel import side_by_side
 
-# Default layers, as shares of the model's depth: voice quality is clearest early, and phones near
-# the middle.
+# Default layers, as shares of the depth: voice quality is clearest early, and phones mid-way.
 POOLED_DEPTH, FRAME_DEPTH = 1 / 6, 1 / 2
 # Unpadded, the frames of Whisper's lower layers mostly tell their position.
 WHISPER_FRAME_LAYERS = 3
@@ -33,8 +26,7 @@ SPEECH_RMS = 0.05  # -26 dB, the usual level of speech
 SILENT_RMS, SILENT_POWER = 1e-9, 1e-16
 WINDOW_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 16, 1, 0.1
 BYTES_PER_SAMPLE = 4096
-# Unpadded, a frame takes these bytes for each value that it gives, and works in the room of a few
-# layers more.
+# Unpadded, a frame takes these bytes for each value that it gives, and for a few layers more.
 BYTES_PER_STATE, WORKING_LAYERS = 32, 3
 CPU_BATCH_SAMPLES = 2**19  # larger batches fall out of the cache
 # On a GPU, windows are padded to one of this many lengths an octave. cuDNN plans anew for each
@@ -45,15 +37,17 @@ MULTIPLICATIONS_PER_SECOND = 3e10
 
 
 class Window(NamedTuple):
-    """The states of `samples`, after `lead` frames of context, fill `rows` rows from row `top`,
-    which are `wave`'s.
-    """
+    """Part of `wave`. After `lead` frames of context, its states fill `rows` rows from `top`."""
 
     wave: int
     samples: Tensor
     lead: int
     top: int
     rows: int
+
+
+Batch = tuple[list[Window], int]
+"""Windows, and the samples to which they are padded."""
 
 
 class EncoderFrames(FrameAnalysis):
@@ -72,11 +66,11 @@ class EncoderFrames(FrameAnalysis):
         name = settings.encoder or "auto"
         layers = chosen_layers(settings, pooled=pooled)
         self.encoder = load_encoder(name, layers, settings.pad_whisper)
-        self.per_second = float(self.encoder.per_second)
+        self.per_second = self.encoder.per_second
         self.hop = round(self.encoder.rate / self.per_second)
         self.framing = Framing(self.rate // 50, self.rate)  # cut at whole seconds
         self.reach = 1
-        self.key = ("encoder", self.rate, self.encoder.identity, layers, self.encoder.own_length)
+        self.key = ("encoder", self.rate, self.encoder.identity, layers, self.encoder.unpadded)
         self.names = ["energy", *_state_names(layers, self.encoder.dims)]
         # A frame meets each weight about once, and those of the convolutions several times.
         weights = sum(part.numel() for part in self.encoder.parameters())
@@ -95,10 +89,8 @@ class EncoderFrames(FrameAnalysis):
         rows = Ragged(front.signal.new_empty(sum(counts), len(self.names)), counts)
         rows.values[:, 0] = _log_energy(waves, counts, self.hop)
         for windows, states in self.encode(waves, counts, lambda states: states.values):
-            places = np.concatenate(
-                [np.arange(window.top, window.top + window.rows) for window in windows]
-            )
-            rows.values[torch.as_tensor(places, device=states.device), 1:] = states
+            filled = np.concatenate([window.top + np.arange(window.rows) for window in windows])
+            rows.values[torch.as_tensor(filled, device=states.device), 1:] = states
         return rows
 
     def waves_and_counts(self, front: FrontEnd) -> tuple[list[Tensor], list[int]]:
@@ -113,16 +105,16 @@ class EncoderFrames(FrameAnalysis):
         self, waves: list[Tensor], counts: list[int], reduce: Callable[[Ragged], Tensor]
     ) -> Iterator[tuple[list[Window], Tensor]]:
         """Each batch's windows, with what `reduce` makes of their states."""
-        # Only the commands run in inference mode. A caller's own passes, with gradients or not, all
-        # keep float32.
-        rough = torch.is_inference_mode_enabled()
-
-        def run(batch: tuple[list[Window], int]) -> tuple[list[Window], Tensor]:
-            return batch[0], reduce(self._states(*batch, rough=rough))
-
         device = waves[0].device
-        batches = list(self._batches(list(self._windows(waves, counts)), device))
-        return side_by_side(run, batches, device) if device.type == "cpu" else map(run, batches)
+        windows = list(self._windows(waves, counts))
+        batches = self._unpadded_batches if self.encoder.unpadded else self._padded_batches
+
+        def run(batch: Batch) -> tuple[list[Window], Tensor]:
+            return batch[0], reduce(self._states(*batch))
+
+        if device.type == "cpu":
+            return side_by_side(run, batches(windows, device), device)
+        return map(run, batches(windows, device))
 
     def _windows(self, waves: list[Tensor], counts: list[int]) -> Iterator[Window]:
         hop = self.encoder.rate / self.per_second
@@ -139,16 +131,8 @@ class EncoderFrames(FrameAnalysis):
                 yield Window(number, samples, lead, top + first, min(size, count - first))
             top += count
 
-    def _batches(
-        self, windows: list[Window], device: torch.device
-    ) -> Iterator[tuple[list[Window], int]]:
-        """Windows that share a batch, and its length in samples.
-
-        A CPU would pay for padding, so it gets none.
-        """
-        if self.encoder.own_length:
-            yield from self._unpadded_batches(windows, device)
-            return
+    def _padded_batches(self, windows: list[Window], device: torch.device) -> Iterator[Batch]:
+        """Windows of like length. A CPU would pay for padding, so it gets none."""
         fixed = getattr(self.encoder.extractor, "n_samples", 0)
 
         def padded_length(window: Window) -> int:
@@ -161,22 +145,13 @@ class EncoderFrames(FrameAnalysis):
         for length, group in groupby(sorted(windows, key=padded_length), padded_length):
             alike = list(group)
             bytes_each = (fixed // 8 or length) * BYTES_PER_SAMPLE
-            yield from (
-                (alike[batch], length) for batch in batch_slices(len(alike), bytes_each, device)
-            )
+            for batch in batch_slices(len(alike), bytes_each, device):
+                yield alike[batch], length
 
-    def _unpadded_batches(
-        self, windows: list[Window], device: torch.device
-    ) -> Iterator[tuple[list[Window], int]]:
-        """The longest first.
-
-        A GPU's attention pads a batch to its first window, so there each counts as that long.
-        """
-        bytes_each = (
-            BYTES_PER_STATE
-            * (self.encoder.dims + WORKING_LAYERS * self.encoder.model.config.d_model)
-            / self.hop
-        )
+    def _unpadded_batches(self, windows: list[Window], device: torch.device) -> Iterator[Batch]:
+        """The longest first. A GPU's attention pads to the first, so there each counts as that."""
+        values = self.encoder.dims + WORKING_LAYERS * self.encoder.model.config.d_model
+        bytes_each = BYTES_PER_STATE * values / self.hop
         room = CPU_BATCH_SAMPLES if device.type == "cpu" else memory_budget(device) / bytes_each
         batch: list[Window] = []
         taken = 0
@@ -188,15 +163,15 @@ class EncoderFrames(FrameAnalysis):
             taken += len((window if device.type == "cpu" else batch[0]).samples)
         yield batch, 0
 
-    def _states(self, windows: list[Window], length: int, *, rough: bool) -> Ragged:
+    def _states(self, windows: list[Window], length: int) -> Ragged:
         """The rows that each window fills. A window's last frame covers any shortfall."""
-        states = self.encoder([window.samples for window in windows], length, rough=rough)
+        states = self.encoder([window.samples for window in windows], length)
         sizes = np.array([len(frames) for frames in states])
-        places = [
-            first + np.arange(window.lead, window.lead + window.rows).clip(max=size - 1)
+        rows = [
+            first + (window.lead + np.arange(window.rows)).clip(max=size - 1)
             for window, first, size in zip(windows, sizes.cumsum() - sizes, sizes, strict=True)
         ]
-        values = torch.cat(states)[torch.as_tensor(np.concatenate(places), device=states[0].device)]
+        values = torch.cat(states)[torch.as_tensor(np.concatenate(rows), device=states[0].device)]
         return Ragged(values, [window.rows for window in windows])
 
 
@@ -223,27 +198,19 @@ class LevelledFrames(EncoderFrames):
         return rows.like(rows.values.half() if self.half_precision else rows.values).split()
 
 
-class PooledEncoder(FeatureSet):
-    """The `encoder` set: the frames' means, then their SDs."""
+class PooledEncoder(PooledFrames):
+    """The `encoder` set."""
 
-    differentiable = True
-    piece_samples = EncoderFrames.piece_samples
-    max_samples = EncoderFrames.max_samples
+    frames: EncoderFrames
 
     def __init__(self, settings: FeatureOptions) -> None:
-        super().__init__(settings)
-        self.frames = EncoderFrames(settings, pooled=True)
-        self.pooling = settings.pooling
-        self.framing = self.frames.framing
-        self.reach = self.frames.reach
+        super().__init__(settings, EncoderFrames(settings, pooled=True))
+        is_whisper = self.frames.encoder.unpadded
         # Whisper learnt from whole utterances, and its upper layers tell fluency by their pauses.
-        self.keep_inner_pauses = self.frames.encoder.own_length
-        # Its states also follow the recording's gain, which says more of the microphone than of the
-        # speaker.
-        self.level = SPEECH_RMS if self.frames.encoder.own_length else None
-        self.key = (*self.frames.key, self.pooling, self.band, self.keep_inner_pauses, self.level)
-        self.sample_seconds = self.frames.sample_seconds
-        self.names = pooled_names(self.frames.names[1:], self.pooling)
+        self.keep_inner_pauses = is_whisper
+        # Its states follow the gain, which says more of the microphone than of the speaker.
+        self.level = SPEECH_RMS if is_whisper else None
+        self.key += (self.band, is_whisper, self.level)
 
     @property
     def layers(self) -> nn.ModuleList:
@@ -254,20 +221,17 @@ class PooledEncoder(FeatureSet):
         waves, counts = self.frames.waves_and_counts(front)
         if self.level is not None:
             waves = [_at_level(wave, self.level) for wave in waves]
-        sums = front.signal.new_zeros(
-            len(waves), 1 + 2 * self.frames.encoder.dims, dtype=torch.float64
-        )
+        width = 1 + 2 * self.frames.encoder.dims
+        sums = front.signal.new_zeros(len(waves), width, dtype=torch.float64)
         for windows, by_window in self.frames.encode(waves, counts, _count_and_sums):
-            sums.index_add_(
-                0, torch.tensor([window.wave for window in windows], device=sums.device), by_window
-            )
+            owners = torch.tensor([window.wave for window in windows], device=sums.device)
+            sums.index_add_(0, owners, by_window)
         return Ragged(sums, [1] * len(waves))
 
     def summarise(self, rows: Ragged) -> Tensor:
         dims = self.frames.encoder.dims
-        count, total, squares = rows.sum().split([1, dims, dims], dim=1)
-        mean, sd = moments(count, total, squares)
-        return pooled(mean, sd, self.pooling).to(self.frames.encoder.model.dtype)
+        mean, sd = moments(*rows.sum().split([1, dims, dims], dim=1))
+        return self.pooled(mean, sd).to(self.frames.encoder.model.dtype)
 
 
 def _at_level(wave: Tensor, level: float) -> Tensor:
@@ -277,11 +241,7 @@ def _at_level(wave: Tensor, level: float) -> Tensor:
 
 
 def _count_and_sums(states: Ragged) -> Tensor:
-    values = states.values.double()
-    return torch.cat(
-        [states.lengths[:, None], states.like(values).sum(), states.like(values.square()).sum()],
-        dim=1,
-    )
+    return torch.column_stack([states.lengths, *states.sums_and_squares()])
 
 
 def _log_energy(waves: list[Tensor], counts: list[int], hop: int) -> Tensor:
@@ -314,15 +274,14 @@ def chosen_layers(settings: FrameOptions, *, pooled: bool) -> tuple[int, ...]:
                 "them."
             )
         return ()
-    depth = model_depth(name)
+    config = read_config(name)
+    depth = config.num_hidden_layers
     if settings.layer is not None:
-        layers = sorted(
-            {settings.layer} if isinstance(settings.layer, int) else set(settings.layer)
-        )
+        layers = np.unique(settings.layer).tolist()
         if not layers or layers[0] < 0 or layers[-1] > depth:
             raise InputError(f"--layer {settings.layer}: the layers of {name} are 0 to {depth}.")
         return tuple(layers)
-    if is_whisper(name) and not settings.pad_whisper:
+    if config.model_type == "whisper" and not settings.pad_whisper:
         every = tuple(range(depth + 1))
         return every if pooled else every[-WHISPER_FRAME_LAYERS:]
     return (round((POOLED_DEPTH if pooled else FRAME_DEPTH) * depth),)

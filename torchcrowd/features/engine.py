@@ -22,8 +22,8 @@ from torchcrowd.parallel import Progress, map_tasks, read_ahead, side_by_side, t
 Builder = Callable[[], Analysis]
 """Workers build their own analyses, so that no model is sent to them."""
 Result = tuple[Clip, Sequence[np.ndarray]]  # with each analysis's values
-Advance = Callable[[float], None]
-"""Is told the seconds of audio as they are done."""
+Report = Callable[[float], None]
+"""Is told how many seconds of a long clip have been read."""
 
 LONG_SAMPLES = 2**24  # a longer clip is streamed
 SHARD_SAMPLES = 2**22
@@ -61,59 +61,51 @@ def analyse_clips(
     total = max(round(sum(seconds[clip] for clip in to_do)), 1)
     done = 0.0
 
-    def advance(step: float) -> None:
-        nonlocal done
-        done += step
-        progress("Measuring seconds of audio", min(int(done), total), total)
+    def report(unfinished: float = 0.0) -> None:
+        progress("Measuring seconds of audio", min(int(done + unfinished), total), total)
 
     for names, group in passes.items():
-        advance(0)
+        report()
         work = {clip: seconds[clip] for clip in group}
         rate = analyses[names[0]].rate
         sample_seconds = sum(analyses[name].sample_seconds for name in names)
         chosen = resolve_device(device, rate * sum(work.values()) * sample_seconds)
         analyse = partial(_analyse, [builders[name] for name in names], chosen)
         if executor is None:
-            results = analyse(work, advance)
+            results = analyse(work, report)
         else:
             shards = map_tasks(partial(_run_shard, analyse), _shards(work, rate), executor)
-            results = _reported(chain.from_iterable(shards), work, advance)
+            results = chain.from_iterable(shards)
         try:
             for clip, computed in results:
                 for name, values in zip(names, computed, strict=True):
                     cache.write(clip, keys[name], values, half=analyses[name].half_precision)
                     yield (name, clip), values.ravel()
+                done += seconds[clip]
+                report()
         except InputError as error:  # damage inside a file shows only now
             raise InputError(
                 f"{error}\nTo find all such files and leave them out, pass --skip_bad true."
             ) from error
     if passes:
-        advance(total)
+        report(total)
 
 
 def _analyse(
-    builders: list[Builder], device: torch.device, seconds: dict[Clip, float], advance: Advance
+    builders: list[Builder], device: torch.device, seconds: dict[Clip, float], report: Report
 ) -> Iterator[Result]:
     device = own_device(device)
     analyses = [build().to(device) for build in builders]
     longest = LONG_SAMPLES / analyses[0].rate
     short = [clip for clip in seconds if seconds[clip] <= longest]
-    yield from _reported(analyse_short(short, analyses, device), seconds, advance)
+    yield from analyse_short(short, analyses, device)
     for clip in seconds:
         if seconds[clip] > longest:
-            yield clip, analyse_long(clip, analyses, device, advance)
-
-
-def _reported(
-    results: Iterable[Result], seconds: dict[Clip, float], advance: Advance
-) -> Iterator[Result]:
-    for clip, values in results:
-        advance(seconds[clip])
-        yield clip, values
+            yield clip, analyse_long(clip, analyses, device, report)
 
 
 def _run_shard(analyse: Callable, seconds: dict[Clip, float]) -> list[Result]:
-    return list(analyse(seconds, lambda step: None))
+    return list(analyse(seconds, lambda read: None))
 
 
 def _shards(seconds: dict[Clip, float], rate: int) -> Iterator[dict[Clip, float]]:
@@ -156,7 +148,7 @@ def analyse_short(
 
 @torch.inference_mode()
 def analyse_long(
-    clip: Clip, analyses: list[Analysis], device: torch.device, advance: Advance
+    clip: Clip, analyses: list[Analysis], device: torch.device, report: Report
 ) -> list[np.ndarray]:
     """Each analysis's values for one clip, which is streamed."""
     rate = analyses[0].rate
@@ -164,9 +156,11 @@ def analyse_long(
     segments = analyses[0].segments(stream_clip(clip, rate))
 
     def blocks() -> Iterator[Tensor]:
+        read = 0
         for block in read_ahead([stream_clip(clip, rate)]):
             yield torch.from_numpy(block)
-            advance(len(block) / rate)
+            read += len(block)
+            report(read / rate)
 
     results = analyse_stream(analyses, blocks(), segments, device)
     return [values.cpu().numpy() for (values,) in results]

@@ -6,10 +6,9 @@ head or with little contrast.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cache
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -39,30 +38,32 @@ THUMBNAIL = 16
 ALIKE = 0.7  # the correlation between thumbnails at which a box still holds its face
 
 
-@dataclass(frozen=True)
-class Box:
+class FaceBox(NamedTuple):
     left: float
     top: float
     side: float
 
-    def is_near(self, other: "Box") -> bool:
+    def unzoomed(self, zoom: float, margin: int) -> "FaceBox":
+        """Where it lay before `_zoom_and_pad`."""
+        return FaceBox((self.left - margin) / zoom, (self.top - margin) / zoom, self.side / zoom)
+
+    def is_near(self, other: "FaceBox") -> bool:
         growth = other.side - self.side
         shifts = (other.left - self.left + growth / 2, other.top - self.top + growth / 2)
         return max(map(abs, (growth, *shifts))) < STILL * self.side
 
 
-@dataclass(frozen=True)
-class Sighting:
+class Sighting(NamedTuple):
     """A detected face, and how its box looked then."""
 
-    box: Box
+    box: FaceBox
     thumbnail: np.ndarray
 
 
-@dataclass(frozen=True)
-class FaceRun:
-    """Consecutive crops, [frames, 140, 140] uint8. It `continues` the run before if no frame or box
-    changed between.
+class FaceRun(NamedTuple):
+    """Consecutive crops, [frames, 140, 140] uint8.
+
+    It `continues` the run before if no frame was skipped between them, and the box stayed.
     """
 
     faces: np.ndarray
@@ -70,28 +71,27 @@ class FaceRun:
 
 
 def crop_faces(read: Callable[[], Iterator[np.ndarray]], recover: bool) -> Iterator[FaceRun]:
-    """Search once per block of frames, and skip a block with no face. `read` gives the grey
-    pictures from the start.
+    """Search once per block of frames, and skip a block with no face.
 
-    Blocks that are recovered from a later sighting come last, from a second reading, so that none
-    waits in memory.
+    `read` gives the grey pictures from the start. Blocks that are recovered from a later sighting
+    come last, from a second reading, so that none waits in memory.
     """
     box, last, misses = None, None, 0
     next_sightings: dict[int, Sighting] = {}
     for number, block in enumerate(_blocks(read())):
         middle = block[len(block) // 2]
-        found = (box and _follow_face(middle, box)) or _find_face(middle)
+        face = (box and _follow_face(middle, box)) or _find_face(middle)
         carried = None
-        if recover and not found:
+        if recover and not face:
             if last is not None:
-                found, carried = _follow_faint_face(middle, last.box), _carry_box(middle, last)
-            if not (found or carried) and (misses < PATIENCE or misses % PATIENCE == 0):
-                found = _find_faint_face(middle)
-        box, continues = _steady(box, found or carried)
+                face, carried = _follow_faint_face(middle, last.box), _carry_box(middle, last)
+            if not (face or carried) and (misses < PATIENCE or misses % PATIENCE == 0):
+                face = _find_faint_face(middle)
+        box, continues = _steady(box, face or carried)
         if box is None:
             misses += 1
             continue
-        if found:
+        if face:
             last = Sighting(box, _thumbnail(middle, box))
         if recover and last:
             next_sightings.update(dict.fromkeys(range(number - misses, number), last))
@@ -108,12 +108,10 @@ def _crop_missed_blocks(
     box = None
     for number, block in enumerate(islice(_blocks(pictures), max(sightings) + 1)):
         middle, sighting = block[len(block) // 2], sightings.get(number)
-        found = (
-            (_follow_faint_face(middle, sighting.box) or _carry_box(middle, sighting))
-            if sighting
-            else None
-        )
-        box, continues = _steady(box, found)
+        face = None
+        if sighting:
+            face = _follow_faint_face(middle, sighting.box) or _carry_box(middle, sighting)
+        box, continues = _steady(box, face)
         if box is not None:
             yield _crop_block(block, box, continues)
 
@@ -123,12 +121,10 @@ def _blocks(pictures: Iterator[np.ndarray]) -> Iterator[list[np.ndarray]]:
         yield block
 
 
-def _steady(box: Box | None, found: Box | None) -> tuple[Box | None, bool]:
-    """The box to use, and whether it is the old one: a box that trembles would read as motion in
-    LBP-TOP.
-    """
-    stays = bool(box and found and box.is_near(found))
-    return (box if stays else found), stays
+def _steady(box: FaceBox | None, face: FaceBox | None) -> tuple[FaceBox | None, bool]:
+    """The box to use, and whether it is the old one: LBP-TOP would read a tremble as motion."""
+    stays = bool(box and face and box.is_near(face))
+    return (box if stays else face), stays
 
 
 @cache
@@ -142,20 +138,20 @@ def _cascade() -> Any:
     return feature.Cascade(data.lbp_frontal_face_cascade_filename())
 
 
-def _find_face(picture: np.ndarray) -> Box | None:
+def _find_face(picture: np.ndarray) -> FaceBox | None:
     """The largest frontal face in a grey picture."""
     return _search(picture, SEARCH_SIDE / min(picture.shape), WINDOW, 2 * SEARCH_SIDE)
 
 
-def _follow_face(picture: np.ndarray, last: Box) -> Box | None:
+def _follow_face(picture: np.ndarray, last: FaceBox) -> FaceBox | None:
     """A face of about the same size near `last`: far less work than a full search."""
     left, top = (max(0, round(at - last.side / 3)) for at in (last.left, last.top))
     side = round(last.side * 5 / 3)
-    found = _search(picture[top : top + side, left : left + side], 2 * WINDOW / last.side, 34, 68)
-    return found and Box(left + found.left, top + found.top, found.side)
+    face = _search(picture[top : top + side, left : left + side], 2 * WINDOW / last.side, 34, 68)
+    return face and FaceBox(left + face.left, top + face.top, face.side)
 
 
-def _search(picture: np.ndarray, zoom: float, smallest: int, largest: int) -> Box | None:
+def _search(picture: np.ndarray, zoom: float, smallest: int, largest: int) -> FaceBox | None:
     """Faces are sought at `smallest` to `largest` pixels in the zoomed picture."""
     if not picture.size:
         return None
@@ -163,21 +159,19 @@ def _search(picture: np.ndarray, zoom: float, smallest: int, largest: int) -> Bo
     faces = _detect(small, smallest, largest, AGREEING_WINDOWS)
     if not faces:
         return None
-    face = max(faces, key=lambda face: face.side)
-    return Box((face.left - margin) / zoom, (face.top - margin) / zoom, face.side / zoom)
+    return max(faces, key=lambda face: face.side).unzoomed(zoom, margin)
 
 
 def _zoom_and_pad(picture: np.ndarray, zoom: float) -> tuple[np.ndarray, int]:
     height, width = (max(WINDOW, round(zoom * length)) for length in picture.shape)
     margin = round(MARGIN * min(height, width))
-    return np.pad(
-        np.asarray(Image.fromarray(picture).resize((width, height), SMOOTH)), margin, "edge"
-    ), margin
+    zoomed = Image.fromarray(picture).resize((width, height), SMOOTH)
+    return np.pad(np.asarray(zoomed), margin, "edge"), margin
 
 
 def _detect(
     picture: np.ndarray, smallest: int, largest: int, windows: int, overlap: float = 0.5
-) -> list[Box]:
+) -> list[FaceBox]:
     """The mean of each group of at least `windows` windows.
 
     An `overlap` of 1 leaves every window on its own.
@@ -185,26 +179,21 @@ def _detect(
     largest = min(largest, *picture.shape)
     sizes = (min(smallest, largest),) * 2, (largest, largest)
     faces = _cascade().detect_multi_scale(picture, 1.1, 1, *sizes, windows, overlap)
-    return [Box(face["c"], face["r"], face["width"]) for face in faces]
+    return [FaceBox(face["c"], face["r"], face["width"]) for face in faces]
 
 
-def _find_faint_face(picture: np.ndarray) -> Box | None:
+def _find_faint_face(picture: np.ndarray) -> FaceBox | None:
     """The best of a lax search's candidates, if a close look bears it out."""
     zoom = SEARCH_SIDE / min(picture.shape)
     small, margin = _zoom_and_pad(picture, zoom)
-    # Equalising by the counts' square roots stops a plain background from taking most of the grey
-    # levels.
+    # The counts' square roots stop a plain background from taking most of the grey levels.
     levels = np.sqrt(np.bincount(small.ravel())).cumsum()
     equalised = Image.fromarray((255 * levels / levels[-1]).astype(np.uint8)[small])
     best, best_ratio = None, 1.0
     for tilt in CANDIDATE_TILTS:
-        for face in _detect(
-            np.asarray(equalised.rotate(tilt, SMOOTH)), WINDOW, 2 * SEARCH_SIDE, CANDIDATE_WINDOWS
-        ):
-            face = _untilt(face, tilt, *equalised.size)
-            candidate = Box(
-                (face.left - margin) / zoom, (face.top - margin) / zoom, face.side / zoom
-            )
+        tilted = np.asarray(equalised.rotate(tilt, SMOOTH))
+        for face in _detect(tilted, WINDOW, 2 * SEARCH_SIDE, CANDIDATE_WINDOWS):
+            candidate = _untilt(face, tilt, *equalised.size).unzoomed(zoom, margin)
             # A small face could be in more places, so chance gives its best imitation more votes.
             needed = VOTES_TO_FIND * max(1, min(picture.shape) / 2 / candidate.side) ** 0.5
             votes, box = _vote(picture, candidate)
@@ -213,12 +202,12 @@ def _find_faint_face(picture: np.ndarray) -> Box | None:
     return best
 
 
-def _follow_faint_face(picture: np.ndarray, last: Box) -> Box | None:
+def _follow_faint_face(picture: np.ndarray, last: FaceBox) -> FaceBox | None:
     votes, box = _vote(picture, last)
     return box if votes >= VOTES_TO_FOLLOW else None
 
 
-def _vote(picture: np.ndarray, box: Box) -> tuple[int, Box]:
+def _vote(picture: np.ndarray, box: FaceBox) -> tuple[int, FaceBox]:
     """How many windows near `box` see a face at the best three adjacent tilts, and their mean.
 
     The patch is resized to the window: the cascade rounds its features to whole pixels, which
@@ -235,20 +224,20 @@ def _vote(picture: np.ndarray, box: Box) -> tuple[int, Box]:
             pixels = np.asarray(tilted.resize((side, side), SMOOTH, inner))
             faces = _detect(pixels, WINDOW, WINDOW + 1, 1, overlap=1)
             mirrored = _detect(pixels[:, ::-1], WINDOW, WINDOW + 1, 1, overlap=1)
-            faces += [Box(side - face.left - face.side, face.top, face.side) for face in mirrored]
-            upright = (_untilt(face, tilt, side, side) for face in faces)
-            windows += [(face.left / side, face.top / side, face.side / side) for face in upright]
+            faces += [
+                FaceBox(side - face.left - face.side, face.top, face.side) for face in mirrored
+            ]
+            windows += [np.divide(_untilt(face, tilt, side, side), side) for face in faces]
         by_tilt.append(windows)
-    votes = max(
-        (by_tilt[k - 1] + by_tilt[k] + by_tilt[k + 1] for k in range(1, len(by_tilt) - 1)), key=len
-    )
+    triples = [by_tilt[k - 1] + by_tilt[k] + by_tilt[k + 1] for k in range(1, len(by_tilt) - 1)]
+    votes = max(triples, key=len)
     if not votes:
         return 0, box
     left, top, size = (width * np.mean(votes, axis=0)).tolist()
-    return len(votes), Box(box.left - box.side / 3 + left, box.top - box.side / 3 + top, size)
+    return len(votes), FaceBox(box.left - box.side / 3 + left, box.top - box.side / 3 + top, size)
 
 
-def _equalised_patch(picture: np.ndarray, box: Box) -> Image.Image:
+def _equalised_patch(picture: np.ndarray, box: FaceBox) -> Image.Image:
     """Twice the box's width around it.
 
     Only the face sets the contrast, so a bright wall cannot flatten dark skin.
@@ -263,38 +252,34 @@ def _equalised_patch(picture: np.ndarray, box: Box) -> Image.Image:
     return Image.fromarray(ranks.astype(np.uint8)[patch])
 
 
-def _untilt(box: Box, degrees: float, width: int, height: int) -> Box:
+def _untilt(box: FaceBox, degrees: float, width: int, height: int) -> FaceBox:
     """Where a box lay before its picture was rotated anticlockwise."""
     middle = complex(width - box.side, height - box.side) / 2
     corner = middle + (complex(box.left, box.top) - middle) * 1j ** (degrees / 90)
-    return Box(corner.real, corner.imag, box.side)
+    return FaceBox(corner.real, corner.imag, box.side)
 
 
-def _carry_box(picture: np.ndarray, sighting: Sighting) -> Box | None:
-    """The same box while it looks much the same, as in a blink or a slight turn, and unlike a cut
-    or an empty chair.
-    """
+def _carry_box(picture: np.ndarray, sighting: Sighting) -> FaceBox | None:
+    """The same box while it looks much the same: through a blink, but not a cut."""
     return sighting.box if _thumbnail(picture, sighting.box) @ sighting.thumbnail >= ALIKE else None
 
 
-def _thumbnail(picture: np.ndarray, box: Box) -> np.ndarray:
+def _thumbnail(picture: np.ndarray, box: FaceBox) -> np.ndarray:
     """Centred and of unit length, so that the product of two is their correlation."""
     pixels = _crop(picture, box, THUMBNAIL).ravel()
     centred = pixels - pixels.mean()
     return centred / (np.linalg.norm(centred) or 1)
 
 
-def _crop_block(block: list[np.ndarray], box: Box, continues: bool) -> FaceRun:
+def _crop_block(block: list[np.ndarray], box: FaceBox, continues: bool) -> FaceRun:
     return FaceRun(np.stack([_crop(picture, box, SIDE) for picture in block]), continues)
 
 
-def _crop(picture: np.ndarray, box: Box, pixels: int) -> np.ndarray:
+def _crop(picture: np.ndarray, box: FaceBox, pixels: int) -> np.ndarray:
     """A box that overhangs the picture is moved inside it."""
     height, width = picture.shape
     side = max(1, min(round(box.side), height, width))
-    left, top = (
-        int(np.clip(round(at), 0, limit - side))
-        for at, limit in ((box.left, width), (box.top, height))
-    )
+    left = np.clip(round(box.left), 0, width - side)
+    top = np.clip(round(box.top), 0, height - side)
     face = Image.fromarray(picture[top : top + side, left : left + side])
     return np.asarray(face.resize((pixels, pixels), SMOOTH))

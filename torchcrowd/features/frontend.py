@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,8 +38,7 @@ def matching_install(version: str) -> str:
     return f"{command} --index-url INDEX, with the index that PyTorch's {build} build came from"
 
 
-# torchaudio's library loads only beside a PyTorch of the same build, so the features take it from
-# here.
+# torchaudio loads only beside a PyTorch of the same build, so the features all take it from here.
 try:
     from torchaudio.functional import create_dct, melscale_fbanks, resample  # noqa: F401
 except (ImportError, OSError, RuntimeError) as error:
@@ -89,8 +89,7 @@ def analysis_rate(settings: FrameOptions) -> int:
 
 
 def analysis_band(settings: FrameOptions) -> tuple[float, float]:
-    low, high = settings.band or (0.0, analysis_rate(settings) / 2)
-    return low, high
+    return settings.band or (0.0, analysis_rate(settings) / 2)
 
 
 def frequencies(fft_size: int, rate: int) -> Tensor:
@@ -98,9 +97,7 @@ def frequencies(fft_size: int, rate: int) -> Tensor:
 
 
 def padded(window: Tensor, width: int) -> Tensor:
-    """`window` followed by zeros: multiplying `width` gathered samples by it both tapers and
-    zero-pads them.
-    """
+    """`window`, then zeros: multiplying `width` samples by it both tapers and pads them."""
     return nn.functional.pad(window, (0, width - len(window)))
 
 
@@ -111,15 +108,17 @@ def power_spectrum(frames: Tensor) -> Tensor:
 
 
 class SpectralSums(nn.Module):
-    """`power_spectrum(frames) @ weights`, for `weights` of [bins, sums], without forming the power
-    spectrum.
+    """`power_spectrum(frames * window) @ weights`, for `weights` of [bins, sums].
 
-    Each quarter of the bins meets only the sums that use it, which for a filter bank is a third of
-    the work.
+    The frames have the FFT's size, and are overwritten. Each quarter of the bins meets only the
+    sums that use it, which for a filter bank is a third of the work.
     """
 
-    def __init__(self, weights: Tensor) -> None:
+    window: Tensor
+
+    def __init__(self, window: Tensor, weights: Tensor) -> None:
         super().__init__()
+        self.register_buffer("window", padded(window, 2 * len(weights) - 2))
         self.sums, self.widths = weights.shape[1], []
         # Each row twice: once for a bin's real part and once for its imaginary part.
         for k, part in enumerate(weights.repeat_interleave(2, dim=0).chunk(4)):
@@ -129,7 +128,8 @@ class SpectralSums(nn.Module):
             self.widths.append(len(part))
 
     def forward(self, frames: Tensor) -> Tensor:
-        squares = torch.view_as_real(torch.fft.rfft(frames)).square_().flatten(1)
+        spectra = torch.fft.rfft(frames.mul_(self.window))
+        squares = torch.view_as_real(spectra).square_().flatten(1)
         sums = frames.new_zeros(self.sums, len(frames))
         for k, part in enumerate(squares.split(self.widths, dim=1)):
             sums.index_add_(0, getattr(self, f"used{k}"), getattr(self, f"weights{k}") @ part.T)
@@ -139,19 +139,20 @@ class SpectralSums(nn.Module):
 class FrontEnd:
     """A batch of mono clips at one rate.
 
-    What one feature set computes through `shared`, the next gets free.
+    The `log_mels` that one feature set computes, the next gets free.
     """
 
     def __init__(
-        self, waves: Sequence[Tensor], reach: int, stretches: list[int] | None = None
+        self, waves: Sequence[Tensor], reach: int, segments: list[int] | None = None
     ) -> None:
         """`reach` is the most samples that will be gathered from one position.
 
-        If clips were cut at their pauses, `stretches` says how many of the `waves` each became.
+        If clips were cut at their pauses, `segments` says how many of the `waves` each became.
         """
-        self.stretches = stretches
+        self.segments = segments
         self.sizes = [len(wave) for wave in waves]
         self.spans = [max(size, reach) for size in self.sizes]
+        self.origins = np.cumsum([0, *self.spans[:-1]])  # where each wave begins in `signal`
         silence = waves[0].new_zeros(reach)
         parts = []
         for wave in waves:
@@ -159,7 +160,7 @@ class FrontEnd:
         joined = torch.cat([silence[:1], *parts, silence])
         self.signal = joined[1:]
         self._delayed = joined[:-1]
-        self._shared: dict[object, Ragged] = {}
+        self.log_mels: dict[tuple, Ragged] = {}
 
     def waves(self) -> list[Tensor]:
         spans = self.signal[: sum(self.spans)].split(self.spans)
@@ -167,31 +168,26 @@ class FrontEnd:
 
     def by_clip(self, rows: Ragged) -> Ragged:
         """Rows for each wave, as rows for each clip."""
-        if self.stretches is None or len(self.stretches) == len(rows.counts):
+        if self.segments is None or len(self.segments) == len(rows.counts):
             return rows
         counts = iter(rows.counts)
-        return Ragged(
-            rows.values,
-            [sum(islice(counts, stretches)) for stretches in self.stretches],
-            rows.counts,
-        )
-
-    def shared(self, key: object, compute: Callable[[], Ragged]) -> Ragged:
-        if key not in self._shared:
-            self._shared[key] = compute()
-        return self._shared[key]
+        by_clip = [sum(islice(counts, segments)) for segments in self.segments]
+        return Ragged(rows.values, by_clip, rows.counts)
 
     def starts(self, framing: Framing) -> Ragged:
         """Where each frame begins in `signal`: [frames]."""
         counts = [framing.count(size) for size in self.sizes]
         frames = Ragged(torch.arange(sum(counts), device=self.signal.device), counts)
-        spans = torch.tensor(self.spans, device=self.signal.device)
-        origins = spans.cumsum(0) - spans - frames.firsts * framing.hop
+        origins = frames.values.new_tensor(self.origins) - frames.firsts * framing.hop
         return frames.like(frames.values * framing.hop + frames.spread(origins))
 
     def frames(self, starts: Tensor, width: int) -> Tensor:
         """A copy of `width` samples from each start: [frames, width]."""
         return _gather_frames(self.signal, starts, width)
+
+    def map_frames(self, measure: Callable, starts: Ragged, width: int) -> Ragged:
+        """`measure` of the frames that begin at `starts`, a block at a time."""
+        return by_blocks(lambda block: measure(self.frames(block, width)), starts, width)
 
     def emphasised_frames(self, starts: Tensor, width: int) -> Tensor:
         """As `frames`, pre-emphasised.
@@ -215,11 +211,9 @@ def _gather_frames(signal: Tensor, starts: Tensor, width: int) -> Tensor:
 
 def block_samples(device: torch.device) -> int:
     """How many values to work on at once."""
-    return (
-        CPU_BLOCK_SAMPLES
-        if device.type == "cpu"
-        else memory_budget(device) // WORK_BYTES_PER_SAMPLE
-    )
+    if device.type == "cpu":
+        return CPU_BLOCK_SAMPLES
+    return memory_budget(device) // WORK_BYTES_PER_SAMPLE
 
 
 def batch_samples(device: torch.device, most: int) -> int:
@@ -228,49 +222,46 @@ def batch_samples(device: torch.device, most: int) -> int:
 
 
 def by_blocks(measure: Callable[[Tensor], Tensor], starts: Ragged, width: int) -> Ragged:
-    """`measure(starts)`, a block of frames at a time, so that the frames of `width` samples never
-    all exist.
-    """
+    """`measure(starts)`, a block at a time, so that frames of `width` samples never all exist."""
     blocks = starts.values.split(max(1, block_samples(starts.values.device) // width))
     return starts.like(torch.cat([measure(block) for block in blocks]))
 
 
 class LogMel(nn.Module):
-    """Log energies of the mel bands, then of the whole band, of pre-emphasised Hamming frames:
-    [frames, bands + 1].
-    """
+    """[frames, bands + 1]: log energies of the mel bands, then of the whole band.
 
-    window: Tensor
+    The frames are pre-emphasised, under a Hamming window.
+    """
 
     def __init__(self, settings: FrameOptions) -> None:
         super().__init__()
         self.framing = Framing.of(settings)
-        self.bands = settings.mel_bands
+        bands = settings.mel_bands
         rate = analysis_rate(settings)
         low, high = analysis_band(settings)
         fft_size = self.framing.fft_size
-        self.key = ("log_mel", self.framing, self.bands, low, high)
+        self.key = ("log_mel", self.framing, bands, low, high)
         # Its warning of empty bands is an error here.
         with warnings.catch_warnings(action="ignore"):
-            filters = melscale_fbanks(fft_size // 2 + 1, low, high, self.bands, rate)
+            filters = melscale_fbanks(fft_size // 2 + 1, low, high, bands, rate)
         if empty := int((filters.amax(0) == 0).sum()):
             raise InputError(
-                f"{empty} of the {self.bands} mel bands are empty: frames of {self.framing.size} "
+                f"{empty} of the {bands} mel bands are empty: frames of {self.framing.size} "
                 f"samples at {rate} Hz cannot resolve so many between {low:g} and {high:g} Hz. "
                 "Lower --mel_bands, or raise --frame."
             )
         hertz = frequencies(fft_size, rate)
         in_band = (hertz >= low) & (hertz <= high)
-        self.register_buffer(
-            "window", padded(torch.hamming_window(self.framing.size, periodic=False), fft_size)
-        )
-        self.filters = SpectralSums(torch.column_stack([filters, in_band]))
+        window = torch.hamming_window(self.framing.size, periodic=False)
+        self.filters = SpectralSums(window, torch.column_stack([filters, in_band]))
 
     def forward(self, front: FrontEnd) -> Ragged:
         width = self.framing.fft_size
 
         def measure(starts: Tensor) -> Tensor:
-            frames = front.emphasised_frames(starts, width).mul_(self.window)
-            return self.filters(frames).clamp_min_(POWER_FLOOR).log_()
+            energies = self.filters(front.emphasised_frames(starts, width))
+            return energies.clamp_min_(POWER_FLOOR).log_()
 
-        return front.shared(self.key, lambda: by_blocks(measure, front.starts(self.framing), width))
+        if self.key not in front.log_mels:
+            front.log_mels[self.key] = by_blocks(measure, front.starts(self.framing), width)
+        return front.log_mels[self.key]

@@ -1,4 +1,4 @@
-"""Finding the stretches of sound between a clip's pauses, from its level alone.
+"""Finding the segments of sound between a clip's pauses, from its level alone.
 
 Every threshold is relative to the clip, so its gain changes nothing. The level is taken every
 millisecond, so quiet around a sound does not move the sound's frames.
@@ -30,46 +30,46 @@ LONGEST_PERIOD, PERIODIC = 14, 0.5  # steps; correlation
 FILTER_ORDER, WHOLE_BAND = 8, 0.85
 
 
-def find_stretches(
+def find_segments(
     blocks: Iterable[np.ndarray], rate: int, band: tuple[float, float]
 ) -> list[list[int]]:
-    """[first sample, end] of each stretch, from a clip's consecutive blocks.
+    """[first sample, end] of each segment, from a clip's consecutive blocks.
 
-    A silent clip is one stretch.
+    A silent clip is one segment.
     """
     step = max(round(STEP_SECONDS * rate), 1)
     sums, rest, samples = [], np.zeros(0, np.float32), 0
     for block in _within_band(blocks, rate, *band):
         samples += len(block)
-        joined = (
-            np.concatenate([rest, block]) if len(rest) else np.ascontiguousarray(block, np.float32)
-        )
+        joined = np.concatenate([rest, block], dtype=np.float32)
         whole = len(joined) - len(joined) % step
         sums.append(_step_sums(joined[:whole].reshape(-1, step)))
         rest = joined[whole:]
     if samples < WINDOW * step:
         return [[0, samples]]
-    return _stretches(sums[0] if len(sums) == 1 else np.concatenate(sums), step, samples).tolist()
+    return _segments(np.concatenate(sums), step, samples).tolist()
 
 
 def _within_band(
     blocks: Iterable[np.ndarray], rate: int, low: float, high: float
 ) -> Iterator[np.ndarray]:
     """Otherwise a gust of wind below the band would make a pause of a bird's song within it."""
-    cuts_low, cuts_high = low > 0, high < WHOLE_BAND * rate / 2
-    if not (cuts_low or cuts_high):
+    edges = {}
+    if low > 0:
+        edges["highpass"] = low
+    if high < WHOLE_BAND * rate / 2:
+        edges["lowpass"] = high
+    if not edges:
         yield from blocks
         return
-    from scipy.signal import butter, sosfilt  # slow to import
+    from scipy.signal import butter, sosfilt  # takes 0.9 s
 
-    edges = [(low, "highpass")] * cuts_low + [(high, "lowpass")] * cuts_high
-    sections = np.vstack(
-        [butter(FILTER_ORDER, hertz, kind, fs=rate, output="sos") for hertz, kind in edges]
-    )
+    filters = [butter(FILTER_ORDER, edges[kind], kind, fs=rate, output="sos") for kind in edges]
+    sections = np.vstack(filters)
     state = np.zeros((len(sections), 2))
     for block in filter(len, blocks):
         filtered, state = sosfilt(sections, block, zi=state)
-        yield filtered.astype(np.float32)
+        yield filtered
 
 
 @numba.njit(cache=True, nogil=True, fastmath=True)
@@ -89,7 +89,7 @@ def _step_sums(steps: np.ndarray) -> np.ndarray:
 
 
 @numba.njit(cache=True, nogil=True)
-def _stretches(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
+def _segments(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     power = _window_power(sums)
     loudest = _loudest(power)
     spans = _spans_above(power, QUIET * loudest)
@@ -97,23 +97,16 @@ def _stretches(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
         # The room is also looked for between the sound's ends, where padding that is quieter still
         # cannot hide it.
         room = _room_power(power, sums[:, 0], step, 0, len(sums), loudest)
-        if spans[-1, 1] - spans[0, 0] < len(sums):
-            room = max(
-                room, _room_power(power, sums[:, 0], step, spans[0, 0], spans[-1, 1], loudest)
-            )
+        first, end = spans[0, 0], spans[-1, 1]
+        if end - first < len(sums):
+            room = max(room, _room_power(power, sums[:, 0], step, first, end, loudest))
         if STEADY * room > QUIET * loudest:
             spans = _spans_above(power, ABOVE_ROOM * room)
     if not len(spans):
         return np.array([[0, samples]])
     lengths = spans[:, 1] - spans[:, 0]
-    longest, kept = lengths.max(), 0
-    for k in range(len(spans)):
-        if lengths[k] >= min(CLICK, longest / 4):
-            first, end = spans[k, 0], spans[k, 1]
-            spans[kept, 0] = first * step
-            spans[kept, 1] = end * step if end < len(sums) else samples
-            kept += 1
-    return spans[:kept]
+    kept = spans[lengths >= min(CLICK, lengths.max() / 4)]
+    return np.where(kept < len(sums), kept * step, samples)
 
 
 @numba.njit(cache=True, nogil=True)
@@ -127,13 +120,13 @@ def _window_power(sums: np.ndarray) -> np.ndarray:
     held = 0
     for k in range(len(power)):
         if k < len(sums):
-            total = total + sums[k, 0]
-            squares = squares + sums[k, 1]
-            held = held + 1
+            total += sums[k, 0]
+            squares += sums[k, 1]
+            held += 1
         if k >= WINDOW:
-            total = total - sums[k - WINDOW, 0]
-            squares = squares - sums[k - WINDOW, 1]
-            held = held - 1
+            total -= sums[k - WINDOW, 0]
+            squares -= sums[k - WINDOW, 1]
+            held -= 1
         power[k] = (squares - total * total / held) / WINDOW
     return power
 
@@ -151,9 +144,7 @@ def _loudest(power: np.ndarray) -> float:
 def _room_power(
     power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, loudest: float
 ) -> float:
-    """The power of the room tone in steps `first` to `end`: at both ends, or in their quietest
-    part; else 0.
-    """
+    """The room tone's power in steps `first` to `end`: at both ends, or where quietest; or 0."""
     head = _quietest_noise(power, means, step, first, min(first + EDGE + WINDOW, end), EDGE)
     tail = _quietest_noise(power, means, step, max(end - EDGE - WINDOW, first), end, EDGE)
     if max(head, tail) < min(STEADY * min(head, tail), LOUDEST_AT_ENDS * loudest):
@@ -166,26 +157,18 @@ def _room_power(
 def _quietest_noise(
     power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, length: int
 ) -> float:
-    """The power of the quietest `length` steps from `first` to `end`; 0 unless they are steady
-    noise.
-    """
+    """The power of the quietest `length` steps from `first` to `end`, if steady noise; or 0."""
     levels = power[first + WINDOW - 1 : end : WINDOW]
     width = length // WINDOW
-    peak, mean, quietest = np.inf, 0.0, 0
+    peak, quietest = np.inf, 0
     for start in range(len(levels) - width + 1):
-        highest = total = 0.0
-        for k in range(start, start + width):
-            highest = max(highest, levels[k])
-            if highest >= peak:
-                break
-            total += levels[k]
-        if highest < peak:
-            peak = highest
-            mean = total / width
-            quietest = first + start * WINDOW
+        run = levels[start : start + width]
+        if run[-1] < peak and run.max() < peak:  # the first test spares most of the second
+            peak, quietest = run.max(), start
+    mean = levels[quietest : quietest + width].sum() / width
     if peak >= STEADY * mean:
         return 0.0
-    low = means[quietest : quietest + length]  # averaging over a step leaves the low frequencies
+    low = means[first + quietest * WINDOW :][:length]  # a step's mean has the low frequencies
     return mean if low.var() * step > LOW_SHARE * mean and not _repeats(low) else 0.0
 
 
@@ -193,23 +176,16 @@ def _quietest_noise(
 def _repeats(means: np.ndarray) -> bool:
     """Differences are compared, since a rumble resembles itself at any short lag."""
     changes = means[1:] - means[:-1]
-    at_zero = best = 0.0
-    for lag in range(LONGEST_PERIOD + 1):
-        total = 0.0
-        for k in range(lag, len(changes)):
-            total += changes[k] * changes[k - lag]
-        if lag == 0:
-            at_zero = total
-        elif lag > 1:
-            best = max(best, total)
-    return best > PERIODIC * at_zero
+    threshold = PERIODIC * (changes * changes).sum()
+    for lag in range(2, LONGEST_PERIOD + 1):
+        if (changes[lag:] * changes[:-lag]).sum() > threshold:
+            return True
+    return False
 
 
 @numba.njit(cache=True, nogil=True)
 def _spans_above(power: np.ndarray, threshold: float) -> np.ndarray:
-    """[spans, 2] in steps: from the step that lifts a window above the threshold to the last that
-    keeps one there.
-    """
+    """[spans, 2]: from the step that lifts a window above `threshold` to the last to keep it."""
     spans = np.empty((len(power) // SHORTEST_PAUSE + 1, 2), np.int64)
     count, last, steps = 0, 0, len(power) - WINDOW + 1
     for k in range(len(power)):

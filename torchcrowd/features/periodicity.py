@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from torchcrowd.features.frontend import Framing, FrontEnd, by_blocks, padded, power_spectrum
+from torchcrowd.features.frontend import Framing, FrontEnd, padded, power_spectrum
 from torchcrowd.features.ragged import Ragged, power_of_two
 
 PERIODS_PER_FRAME = 3
@@ -55,23 +55,19 @@ class PitchTracker(nn.Module):
 
     def forward(self, front: FrontEnd, starts: Ragged) -> tuple[Tensor, Tensor]:
         """Two [frames]: the period in samples, NaN if unvoiced, and the peak amplitude."""
-        rows = by_blocks(
-            lambda block: self._measure(front.frames(block, self.width)), starts, self.width
-        ).values
+        rows = front.map_frames(self._measure, starts, self.width).values
         peaks = rows[:, 0].contiguous()
         level = relative_level(front.by_clip(starts.like(peaks)))
         inputs = rows.cpu().numpy(), level.cpu().numpy(), np.array(starts.counts)
-        return torch.from_numpy(_track(*inputs, self.shortest, self.costs_scale)).to(
-            rows.device
-        ), peaks
+        periods = _track(*inputs, self.shortest, self.costs_scale)
+        return rows.new_tensor(periods), peaks
 
     def _measure(self, frames: Tensor) -> Tensor:
         """The peak of each frame's middle period, then its correlations from lag 0."""
         frames -= frames[:, : self.size].mean(1, keepdim=True)
         peak = frames[:, self.size // 3 : 2 * self.size // 3].abs().amax(1)
-        return torch.column_stack(
-            [peak, self._correlation(frames.mul_(self.window)) / self.window_correlation]
-        )
+        correlation = self._correlation(frames.mul_(self.window))
+        return torch.column_stack([peak, correlation / self.window_correlation])
 
     def _correlation(self, frames: Tensor) -> Tensor:
         lags = torch.fft.irfft(power_spectrum(frames))[:, : self.longest + 2]
@@ -80,15 +76,12 @@ class PitchTracker(nn.Module):
 
 def relative_level(peaks: Ragged) -> Tensor:
     """Each frame's peak as a share of its clip's."""
-    loudest = torch.segment_reduce(peaks.values, "max", lengths=peaks.lengths, unsafe=True)
-    return peaks.values / peaks.spread(loudest).clamp_min(1e-30)
+    return peaks.values / peaks.spread(peaks.max()).clamp_min(1e-30)
 
 
 @numba.njit(cache=True, nogil=True)
 def _parabola_peak(before: float, middle: float, after: float) -> tuple[float, float]:
-    """The offset from the middle point, and the height, of the top of a parabola through three
-    points.
-    """
+    """The top of the parabola through three points: its offset from the middle, and its height."""
     curvature = 2 * middle - before - after
     offset = (after - before) / (2 * curvature) if curvature > 0 else 0.0
     return offset, middle + (after - before) * offset / 4
@@ -119,7 +112,7 @@ def _track(
 def _find_candidates(
     r: np.ndarray, shortest: float, scores: np.ndarray, octaves: np.ndarray
 ) -> None:
-    """Fill places 1 onwards with the best peaks of the correlation `r`."""
+    """Fill positions 1 onwards with the best peaks of the correlation `r`."""
     for lag in range(max(int(shortest), 2), len(r) - 1):
         if r[lag] > VOICING_THRESHOLD / 2 and r[lag] > r[lag - 1] and r[lag] >= r[lag + 1]:
             offset, strength = _parabola_peak(r[lag - 1], r[lag], r[lag + 1])
@@ -156,9 +149,7 @@ def _best_path(scores: np.ndarray, octaves: np.ndarray, scale: float) -> np.ndar
 
 
 class Harmonicity(nn.Module):
-    """[frames, width] samples to [frames]: the highest normalised cross-correlation at a lag in the
-    pitch range.
-    """
+    """[frames, width] to [frames]: the highest normalised cross-correlation in the pitch range."""
 
     interpolator: Tensor
 
@@ -170,24 +161,19 @@ class Harmonicity(nn.Module):
         self.span = self.size + self.lags - 1
         self.width = power_of_two(self.span)
         # A parabola through whole lags is too coarse for a clean voice, whose correlation is 0.999.
-        distance = torch.arange(-SINC_REACH, SINC_REACH + 1)[:, None] - torch.linspace(
-            -1, 1, 2 * SUBSTEPS + 1
-        )
+        offsets = torch.linspace(-1, 1, 2 * SUBSTEPS + 1)
+        distance = torch.arange(-SINC_REACH, SINC_REACH + 1)[:, None] - offsets
         kernel = distance.sinc() * torch.cos(math.pi / 2 * distance / (SINC_REACH + 1)) ** 4
         self.register_buffer("interpolator", kernel / kernel.sum(0))
 
     def forward(self, frames: Tensor) -> Tensor:
         frames -= frames[:, : self.span].mean(1, keepdim=True)
         frames[:, self.span :] = 0
-        spectra = torch.fft.rfft(frames).mul_(
-            torch.fft.rfft(frames[:, : self.size], self.width).conj_physical_()
-        )
+        opening = torch.fft.rfft(frames[:, : self.size], self.width)
+        spectra = torch.fft.rfft(frames).mul_(opening.conj_physical_())
         running = pad(frames[:, : self.span].square(), (1, 0)).cumsum_(1)
-        norms = (
-            (running[:, self.size :] - running[:, : self.lags])
-            .clamp_min_(1e-6 * running[:, -1:] + 1e-30)
-            .sqrt_()
-        )
+        energies = running[:, self.size :] - running[:, : self.lags]
+        norms = energies.clamp_min_(1e-6 * running[:, -1:] + 1e-30).sqrt_()
         correlation = torch.fft.irfft(spectra)[:, : self.lags].div_(norms).div_(norms[:, :1])
 
         near = correlation[:, self.shortest - 1 : self.size + 2]
@@ -197,9 +183,7 @@ class Harmonicity(nn.Module):
 
 
 def _peak_heights(values: Tensor) -> Tensor:
-    """For each inner column, the top of the parabola through it and its neighbours if it is a peak,
-    else 0.
-    """
+    """For each inner column, the top of the parabola through its neighbours; 0 if no peak."""
     before, middle, after = values[:, :-2], values[:, 1:-1], values[:, 2:]
     rise, fall = middle - before, middle - after
     heights = (rise - fall).square_().div_((rise + fall).clamp_min_(1e-12).mul_(8)).add_(middle)
@@ -211,9 +195,8 @@ def hnr_decibels(correlation: Tensor) -> Tensor:
 
     A correlation over 1 is reflected below it.
     """
-    share = torch.minimum(correlation, 1 / correlation).clamp(
-        1 - HIGHEST_CORRELATION, HIGHEST_CORRELATION
-    )
+    reflected = torch.minimum(correlation, 1 / correlation)
+    share = reflected.clamp(1 - HIGHEST_CORRELATION, HIGHEST_CORRELATION)
     return 10 * (share / (1 - share)).log10()
 
 
@@ -227,12 +210,11 @@ def find_pulses(
     counts: np.ndarray,
     hop: int,
 ) -> np.ndarray:
-    """[pulses, 3]: the frame that holds the pulse, the samples since the pulse before, and the
-    pulse's amplitude.
+    """[pulses, 3]: each pulse's frame, the samples since the one before, and its amplitude.
 
     Clip k is `signal[ends[k, 0] : ends[k, 1]] - bias[k]` and has `counts[k]` frames. A frame has
     its centre in its own clip and its period (NaN if unvoiced). Periods and amplitudes are NaN
-    where a voiced stretch begins or ends.
+    where a voiced run begins or ends.
     """
     rows = []
     first = 0
@@ -244,7 +226,7 @@ def find_pulses(
             while stop < end and not math.isnan(periods[stop]):
                 stop += 1
             if stop > first:
-                times = _stretch_pulses(wave, centres[first], periods[first:stop], hop)
+                times = _run_pulses(wave, centres[first], periods[first:stop], hop)
                 for k, time in enumerate(times):
                     frame = min(max(first + round((time - centres[first]) / hop), first), stop - 1)
                     before = time - times[k - 1] if k else np.nan
@@ -255,7 +237,7 @@ def find_pulses(
 
 
 @numba.njit(cache=True, nogil=True)
-def _stretch_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: int) -> np.ndarray:
+def _run_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: int) -> np.ndarray:
     """Pulse times in one voiced run, walking both ways from the highest sample near its middle."""
     middle = centre + (len(periods) - 1) * hop / 2
     half = periods[len(periods) // 2] / 2
@@ -267,11 +249,10 @@ def _stretch_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: i
     for direction in (-1, 1):
         time = anchor
         while True:
-            place = min(max((time - centre) / hop, 0.0), len(periods) - 1.0)
-            below = int(place)
-            period = periods[below] + (place - below) * (
-                periods[min(below + 1, len(periods) - 1)] - periods[below]
-            )
+            frame = min(max((time - centre) / hop, 0.0), len(periods) - 1.0)
+            below = int(frame)
+            above = min(below + 1, len(periods) - 1)
+            period = periods[below] + (frame - below) * (periods[above] - periods[below])
             step, correlation = _best_step(wave, round(time), period, direction)
             time += direction * step
             if not -0.5 <= (time - centre) / hop <= len(periods) - 0.5:
@@ -322,9 +303,8 @@ def _amplitude(wave: np.ndarray, time: float, before: float, after: float) -> fl
     left, right = AMPLITUDE_REACH * before, AMPLITUDE_REACH * after
     energy = weight = 0.0
     for sample in range(max(math.ceil(time - left), 0), min(int(time + right) + 1, len(wave))):
-        window = 0.5 + 0.5 * math.cos(
-            math.pi * (sample - time) / (left if sample < time else right)
-        )
+        reach = left if sample < time else right
+        window = 0.5 + 0.5 * math.cos(math.pi * (sample - time) / reach)
         energy += (window * wave[sample]) ** 2
         weight += window**2
     return math.sqrt(energy / weight) if energy > 0 else np.nan
@@ -333,18 +313,15 @@ def _amplitude(wave: np.ndarray, time: float, before: float, after: float) -> fl
 def perturbation_sums(periods: Tensor, amplitudes: Tensor) -> Tensor:
     """[pulses, 12]: each pulse's share of the sums that `perturbations` takes.
 
-    `periods[k]` ends at pulse k, and is NaN at the first pulse of a stretch.
+    `periods[k]` ends at pulse k, and is NaN at the first pulse of a voiced run.
     """
-    before, after = (
-        pad(periods, (1, 0), value=torch.nan)[:-1],
-        pad(periods, (0, 1), value=torch.nan)[1:],
-    )
+    extended = pad(periods, (1, 1), value=torch.nan)
+    before, after = extended[:-2], extended[2:]
     is_regular = _within(periods, after, PERIOD_FACTOR)
     periods = periods.where(is_regular | _within(periods, before, PERIOD_FACTOR), torch.nan)
     amplitudes = amplitudes.where(is_regular, torch.nan)
-    terms = torch.stack(
-        _terms(periods, PERIOD_FACTOR) + _terms(amplitudes, AMPLITUDE_FACTOR), dim=1
-    )
+    columns = _terms(periods, PERIOD_FACTOR) + _terms(amplitudes, AMPLITUDE_FACTOR)
+    terms = torch.stack(columns, dim=1)
     return torch.cat([terms.nan_to_num(0), terms.isfinite()], dim=1)
 
 
@@ -356,17 +333,13 @@ def perturbations(sums: Tensor) -> Tensor:
 
 
 def _terms(values: Tensor, factor: float) -> list[Tensor]:
-    """The values, the differences between neighbours, and each one's difference from the mean of
-    five.
-    """
+    """The values, the differences between neighbours, and those from the mean of five."""
     pairs, fives = _runs(values, 2, factor), _runs(values, 5, factor)
     return [values, (pairs[:, 1] - pairs[:, 0]).abs(), (fives[:, 2] - fives.mean(1)).abs()]
 
 
 def _runs(values: Tensor, length: int, factor: float) -> Tensor:
-    """[pulses, length]: the values that end at each pulse, or NaN if two neighbours among them
-    differ too much.
-    """
+    """[pulses, length]: the values that end at each pulse; NaN if neighbours differ too much."""
     runs = pad(values, (length, 0), value=torch.nan).unfold(0, length, 1)[1:]
     return runs.where(_within(runs[:, 1:], runs[:, :-1], factor).all(1, keepdim=True), torch.nan)
 

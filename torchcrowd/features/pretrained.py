@@ -7,6 +7,7 @@ So the weights are read here, as safetensors, and the config is passed on withou
 import io
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -39,12 +40,14 @@ except ImportError as error:
         'An encoder needs transformers. In the checkout, run: pip install ".[encoder]"'
     ) from error
 
-CHOICES_OF_CODE = ("implementation", "quantization", "transformers_weights", "auto_map")
+CHOICES_OF_CODE = re.compile("implementation|quantization|transformers_weights|auto_map")
 
 WAVEFORM, WHISPER = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
 # A mask hides padding from every layer of these but their first norm. Others mix it in by pooling
 # or convolutions.
 MASKED_MODELS = ("wav2vec2", "hubert", "wavlm")
+WAVEFORM_EPS = 1e-7  # as in its feature extractor
+UNMASKED_PARTS = ("add_adapter", "conv_pos_batch_norm")
 
 _passed_states = ContextVar[list[Tensor]]("passed_states")  # of the forward pass on this thread
 
@@ -53,48 +56,49 @@ WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 
 
 class SpeechEncoder(nn.Module):
-    """A model's `outputs` layers side by side, in rising order, or a CTC model's probabilities if
-    there are none.
+    """A model's `outputs` layers side by side, or a CTC model's probabilities if there are none.
 
     `rate` is the sample rate that it hears; it gives `per_second` frames of `dims` values. If it
     `takes_padding`, the clips of a batch may differ in length, and each gets the states that it
     would get alone.
     """
 
-    def __init__(self, name: str, outputs: tuple[int, ...], pad_whisper: bool = False) -> None:
+    def __init__(self, name: str, outputs: tuple[int, ...], pad_whisper: bool) -> None:
         super().__init__()
-        _limit_convolution_plans()
-        self.extractor = _load_extractor(name)
-        model = _load_model(name, with_ctc_head=not outputs).requires_grad_(False)
-        self.model = (model.get_encoder() if model.config.is_encoder_decoder else model).eval()
+        # On a CPU, PyTorch keeps a plan for each length that a convolution meets. Over 100 clips of
+        # wav2vec 2.0 base, memory grew by 880 MB with the default 1,024 plans, and by 110 MB with
+        # 16. Only the environment sets the limit, before the process's first convolution.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
+
+        config = read_config(name)
+        self.extractor = transformers.AutoFeatureExtractor.from_pretrained(
+            model_folder(name), config=config, trust_remote_code=False
+        )
+        self.model = _load_model(name, config, with_ctc_head=not outputs)
         self.outputs = outputs
-        self.layer = max(outputs, default=None)
-        self.depth = model_depth(name)
-        self.own_length = is_whisper(name) and not pad_whisper
+        self.depth = config.num_hidden_layers
+        self.top = max(outputs, default=self.depth)
+        self.unpadded = config.model_type == "whisper" and not pad_whisper
         if inner := [layer for layer in outputs if layer < self.depth]:
             stack = self._stack(self.depth)
             for layer in inner:
-                stack[layer].register_forward_pre_hook(
-                    _stop if layer == self.layer else _keep, with_kwargs=True
-                )
-            del stack[max(outputs) + 1 :]
+                hook = partial(_keep_input, is_last=layer == self.top)
+                stack[layer].register_forward_pre_hook(hook, with_kwargs=True)
+            del stack[self.top + 1 :]
         self.identity = tuple(map(file_digest, _model_files(name)))
         self.rate: int = self.extractor.sampling_rate
         self.kind = type(self.extractor).__name__
-        config = model.config
-        unmasked_parts = getattr(config, "add_adapter", False) or getattr(
-            config, "conv_pos_batch_norm", False
-        )
+        has_unmasked_part = any(getattr(config, part, False) for part in UNMASKED_PARTS)
         self.masks = (
-            self.kind == WAVEFORM and config.model_type in MASKED_MODELS and not unmasked_parts
+            self.kind == WAVEFORM and config.model_type in MASKED_MODELS and not has_unmasked_part
         )
         self.takes_padding = self.masks or self.kind == WHISPER
 
         one, two = (self([torch.zeros(seconds * self.rate, device="cpu")])[0] for seconds in (1, 2))
         # A padded Whisper always hears `chunk_length` seconds.
-        self.per_second: float = len(two) - len(one) or len(one) / getattr(
-            self.extractor, "chunk_length", np.inf
-        )
+        fixed_seconds = getattr(self.extractor, "chunk_length", np.inf)
+        self.per_second = float(len(two) - len(one) or len(one) / fixed_seconds)
         self.dims: int = one.shape[-1]
         if not self.per_second:
             raise InputError(
@@ -105,42 +109,35 @@ class SpeechEncoder(nn.Module):
     @property
     def layers(self) -> nn.ModuleList:
         """The transformer layers that are run."""
-        kept = self.depth if self.layer is None else min(self.layer + 1, self.depth)
-        return self._stack(kept)[: self.layer]
+        return self._stack(min(self.top + 1, self.depth))[: self.top]
 
     def train(self, mode: bool = True) -> Self:
-        """The model stays in evaluation mode, or it would skip layers at random, even the one that
-        ends the pass.
-        """
+        """The model stays in evaluation mode, or it could skip the layer that ends the pass."""
         self.training = mode
         return self
 
-    def forward(
-        self, waves: Sequence[Tensor], width: int = 0, *, rough: bool = False
-    ) -> list[Tensor]:
-        """Each waveform's states [frames, dims]. A model that masks pads them all to at least
-        `width` samples.
-
-        `rough` lets an unpadded Whisper trade digits for speed.
-        """
-        if self.own_length:
-            return whisper_states(
-                self.model, self.extractor, waves, self.outputs, rough=rough
-            ).split()
+    def forward(self, waves: Sequence[Tensor], width: int = 0) -> list[Tensor]:
+        """Each wave's states [frames, dims]. A model that masks pads them to `width` samples."""
+        if self.unpadded:
+            return whisper_states(self.model, self.extractor, waves, self.outputs).split()
         lengths = [len(wave) for wave in waves]
+        width = max(width, *lengths)
         batch = pad_sequence(list(waves), batch_first=True)
         # cuDNN's default, TF32, would move the states by 1e-3, in a cache that the CPU shares. The
         # setting's lock also keeps other threads from meeting the hook of `_masked_states`.
         convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
         with float32_precision(convolutions, "ieee") if batch.is_cuda else nullcontext():
-            if self.masks and min(lengths) < (width := max(width, *lengths)):
+            if self.masks and min(lengths) < width:
                 return self._masked_states(pad(batch, (0, width - batch.shape[1])), lengths)
             return list(self._states(self._inputs(batch)))
 
     def _inputs(self, batch: Tensor) -> Tensor:
         """What the model's feature extractor gives, made on the device for the two common kinds."""
         if self.kind == WAVEFORM:
-            return _standardised(batch, None, 1e-7) if self.extractor.do_normalize else batch
+            if not self.extractor.do_normalize:
+                return batch
+            variance, mean = torch.var_mean(batch, -1, correction=0, keepdim=True)
+            return (batch - mean) * (variance + WAVEFORM_EPS).rsqrt()
         if self.kind == WHISPER:
             return padded_log_mel(batch, self.extractor)
         if batch.requires_grad:
@@ -157,11 +154,10 @@ class SpeechEncoder(nn.Module):
         states: list[Tensor] = []
         before = _passed_states.set(states)
         try:
-            with suppress(_LayerReachedError):
-                output = self.model(inputs, **mask)
-                states.append(
-                    output.last_hidden_state if self.outputs else output.logits.softmax(-1)
-                )
+            output = self.model(inputs, **mask)
+            states.append(output.last_hidden_state if self.outputs else output.logits.softmax(-1))
+        except _LayerReachedError:
+            pass
         finally:
             _passed_states.reset(before)
         return torch.cat(states, dim=-1)
@@ -172,11 +168,10 @@ class SpeechEncoder(nn.Module):
             counts.append((counts[-1] - kernel) // stride + 1)
         heard = _within(counts[0], batch)
         if self.extractor.do_normalize:
-            batch = _standardised(batch, heard, 1e-7) * heard
+            batch = _standardised(batch, heard, WAVEFORM_EPS) * heard
 
-        def norm_without_padding(norm: nn.Module, given: tuple[Tensor], _: Tensor) -> Tensor:
+        def norm_without_padding(norm: Any, given: tuple[Tensor], _: Tensor) -> Tensor:
             """It has a group for each channel, and so standardises each over time."""
-            assert isinstance(norm, nn.GroupNorm)
             scaled = _standardised(given[0], _within(counts[1], given[0])[:, None], norm.eps)
             return torch.addcmul(norm.bias[:, None], scaled, norm.weight[:, None])
 
@@ -187,11 +182,8 @@ class SpeechEncoder(nn.Module):
 
     def _stack(self, length: int) -> nn.ModuleList:
         for name, part in self.model.named_modules():
-            if (
-                name.split(".")[-1] in ("layers", "layer")
-                and isinstance(part, nn.ModuleList)
-                and len(part) == length
-            ):
+            is_named = name.split(".")[-1] in ("layers", "layer")
+            if is_named and isinstance(part, nn.ModuleList) and len(part) == length:
                 return part
         raise InputError(
             f"This encoder's layers cannot be told apart. Pass --layer {self.depth} to use its "
@@ -199,93 +191,67 @@ class SpeechEncoder(nn.Module):
         )
 
 
-def load_encoder(name: str, outputs: tuple[int, ...], pad_whisper: bool = False) -> SpeechEncoder:
+def load_encoder(name: str, outputs: tuple[int, ...], pad_whisper: bool) -> SpeechEncoder:
     """The last one loaded is kept and shared, until its files are saved again."""
     paths = _model_files(name)
-    with loading(name):
+    with _loading(name), _quietly():
         stamps = tuple((path.resolve(), path.stat().st_mtime_ns) for path in paths)
-    return _kept_encoder(name, outputs, pad_whisper, stamps)
-
-
-def model_depth(name: str) -> int:
-    config = _config(name)
-    with loading(name):
-        return config.num_hidden_layers
-
-
-def is_whisper(name: str) -> bool:
-    return _config(name).model_type == "whisper"
+        return _kept_encoder(stamps, name, outputs, pad_whisper)
 
 
 @lru_cache(maxsize=1)
-def _kept_encoder(
-    name: str, outputs: tuple[int, ...], pad_whisper: bool, stamps: tuple
-) -> SpeechEncoder:
-    return SpeechEncoder(name, outputs, pad_whisper)
+def _kept_encoder(stamps: tuple, *arguments: Any) -> SpeechEncoder:
+    return SpeechEncoder(*arguments)
 
 
-def _load_model(name: str, *, with_ctc_head: bool) -> Any:
-    config, paths = _config(name), weight_files(name)
-    kinds = transformers.MODEL_FOR_CTC_MAPPING if with_ctc_head else transformers.MODEL_MAPPING
-    remedy = (
-        "--posteriorgram needs a model trained with CTC"
-        if with_ctc_head
-        else "Use a complete speech model"
+def _load_model(name: str, config: Any, *, with_ctc_head: bool) -> Any:
+    """Frozen, and without a decoder."""
+    kinds, remedy = transformers.MODEL_MAPPING, "Use a complete speech model"
+    if with_ctc_head:
+        kinds = transformers.MODEL_FOR_CTC_MAPPING
+        remedy = "--posteriorgram needs a model trained with CTC"
+    kind = kinds.get(type(config), None)
+    if getattr(kind, "main_input_name", None) not in ("input_values", "input_features"):
+        raise ValueError(f"it is a {config.model_type} model. {remedy}.")
+    weights = {key: value for path in weight_files(name) for key, value in load_file(path).items()}
+    if config.model_type == "whisper":  # the decoder is never run, and a classifier has none
+        kind = transformers.models.whisper.modeling_whisper.WhisperEncoder
+        weights = _under("encoder.", _under("model.", weights))
+    model, report = kind.from_pretrained(
+        None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
     )
-    with loading(name), _quietly():
-        kind = kinds.get(type(config), None)
-        if getattr(kind, "main_input_name", None) not in ("input_values", "input_features"):
-            raise ValueError(f"it is a {config.model_type} model. {remedy}.")
-        weights = {key: tensor for path in paths for key, tensor in load_file(path).items()}
-        if config.model_type == "whisper":
-            kind, weights = _whisper_encoder(weights)
-        model, report = kind.from_pretrained(
-            None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
-        )
     if absent := sorted(key for key in report["missing_keys"] if "masked_spec_embed" not in key):
         raise InputError(f"--encoder {name} has no weights for {listing(absent, 3)}. {remedy}.")
-    return model
+    if model.config.is_encoder_decoder:
+        model = model.get_encoder()
+    return model.requires_grad_(False).eval()
 
 
-def _whisper_encoder(weights: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
-    """The encoder's class and weights. The decoder is never run, and a classifier has none."""
-    from transformers.models.whisper.modeling_whisper import WhisperEncoder
-
-    for prefix in ("model.", "encoder."):
-        part = {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
-        weights = part or weights
-    return WhisperEncoder, weights
-
-
-def _load_extractor(name: str) -> Any:
-    """What scales a waveform for the model, or makes its spectrogram."""
-    folder = model_folder(name)
-    with loading(name), _quietly():
-        return transformers.AutoFeatureExtractor.from_pretrained(
-            folder, config=_config(name), trust_remote_code=False
-        )
+def _under(prefix: str, weights: dict) -> dict:
+    """The weights of the part that has this prefix; all of them if there is no such part."""
+    part = {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
+    return part or weights
 
 
 def _model_files(name: str) -> list[Path]:
-    return files_in(model_folder(name), SETTINGS_FILES) + weight_files(name)
+    return _files_in(model_folder(name), SETTINGS_FILES) + weight_files(name)
 
 
-def _config(name: str) -> Any:
-    def architecture(fields: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: value
-            for key, value in fields.items()
-            if not any(word in key for word in CHOICES_OF_CODE)
-        }
+def read_config(name: str) -> Any:
+    """The architecture, which has `num_hidden_layers`, without any field that chooses code."""
+
+    def without_code(fields: dict) -> dict:
+        return {key: value for key, value in fields.items() if not CHOICES_OF_CODE.search(key)}
 
     path = model_folder(name) / "config.json"
-    with loading(name), _quietly():
-        fields = json.loads(path.read_bytes(), object_hook=architecture)
-        if fields.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise ValueError(
-                f"transformers does not know the model type {fields.get('model_type')}."
-            )
-        return transformers.AutoConfig.for_model(**fields)
+    with _loading(name), _quietly():
+        fields = json.loads(path.read_bytes(), object_hook=without_code)
+        if (kind := fields.get("model_type")) not in transformers.CONFIG_MAPPING:
+            raise ValueError(f"transformers does not know the model type {kind}.")
+        config = transformers.AutoConfig.for_model(**fields)
+        if not hasattr(config, "num_hidden_layers"):
+            raise ValueError(f"a {kind} model has no stack of layers.")
+        return config
 
 
 @contextmanager
@@ -308,40 +274,20 @@ class _LayerReachedError(Exception):
     """Ends the forward pass early, whatever the architecture."""
 
 
-def _keep(_: nn.Module, positional: tuple, named: dict[str, Any]) -> None:
+def _keep_input(layer: nn.Module, positional: tuple, named: dict, *, is_last: bool) -> None:
     _passed_states.get().append(positional[0] if positional else named["hidden_states"])
-
-
-def _stop(layer: nn.Module, positional: tuple, named: dict[str, Any]) -> None:
-    _keep(layer, positional, named)
-    raise _LayerReachedError
-
-
-def _limit_convolution_plans() -> None:
-    """On a CPU, PyTorch keeps a plan for each length of input that a convolution meets, and clips
-    all differ in length.
-
-    Over 100 clips of wav2vec 2.0 base, memory grew by 880 MB with the default 1,024 plans and by
-    110 MB with 16. Only the environment sets the limit, and it is read at the process's first
-    convolution.
-    """
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
+    if is_last:
+        raise _LayerReachedError
 
 
 def _within(lengths: np.ndarray, values: Tensor) -> Tensor:
-    """[clips, time]: which places on the last axis of `values` are no padding."""
-    return (
-        torch.arange(values.shape[-1], device=values.device)
-        < torch.tensor(lengths, device=values.device)[:, None]
-    )
+    """[clips, time]: which positions on the last axis of `values` are not padding."""
+    time = torch.arange(values.shape[-1], device=values.device)
+    return time < time.new_tensor(lengths)[:, None]
 
 
-def _standardised(values: Tensor, within: Tensor | None, eps: float) -> Tensor:
+def _standardised(values: Tensor, within: Tensor, eps: float) -> Tensor:
     """To zero mean and unit variance along the last axis, by the values `within` the clip."""
-    if within is None:
-        variance, mean = torch.var_mean(values, -1, correction=0, keepdim=True)
-        return (values - mean) * (variance + eps).rsqrt()
     weights = (within / within.sum(-1, keepdim=True)).to(values.dtype)
     centred = values - (values * weights).sum(-1, keepdim=True)
     return centred * ((centred.square() * weights).sum(-1, keepdim=True) + eps).rsqrt()
@@ -366,10 +312,10 @@ def model_folder(name: str, progress: Progress | None = None) -> Path:
     fetch = partial(
         huggingface_hub.snapshot_download, repository, revision=revision, allow_patterns=patterns
     )
-    with loading(name):
+    with _loading(name):
         with suppress(FileNotFoundError):
             folder = Path(str(fetch(local_files_only=True)))
-            if len(files_in(folder, SETTINGS_FILES)) > 1 and files_in(folder, WEIGHT_FILES):
+            if len(_files_in(folder, SETTINGS_FILES)) > 1 and _files_in(folder, WEIGHT_FILES):
                 return folder
         try:
             return Path(str(fetch(tqdm_class=progress and _reporting_to(progress, repository))))
@@ -387,10 +333,12 @@ def model_folder(name: str, progress: Progress | None = None) -> Path:
 
 
 def weight_files(name: str) -> list[Path]:
-    if paths := files_in(model_folder(name), WEIGHT_FILES):
+    if paths := _files_in(model_folder(name), WEIGHT_FILES):
         return paths
     repository, revision = (name, None) if _is_folder(name) else _repository_and_revision(name)
-    source = repr(Path(repository).as_posix()) + (f", revision={revision!r}" if revision else "")
+    source = repr(Path(repository).as_posix())
+    if revision:
+        source += f", revision={revision!r}"
     raise InputError(
         f"--encoder {name} has no model.safetensors, and other weight files are not read, since "
         "they can run code. If you trust the checkpoint, convert it in Python, and then pass "
@@ -402,12 +350,12 @@ def weight_files(name: str) -> list[Path]:
     )
 
 
-def files_in(folder: Path, patterns: list[str]) -> list[Path]:
+def _files_in(folder: Path, patterns: list[str]) -> list[Path]:
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
 @contextmanager
-def loading(name: str) -> Iterator[None]:
+def _loading(name: str) -> Iterator[None]:
     """Turn the libraries' failures into one message."""
     try:
         yield
@@ -442,10 +390,7 @@ def _reporting_to(progress: Progress, repository: str) -> Any:
             nonlocal furthest
             if self.unit == "B" and self.total:
                 furthest = max(furthest, self.n)
-                progress(
-                    f"Downloading megabytes of {repository}",
-                    int(furthest // 1e6),
-                    int(self.total // 1e6),
-                )
+                stage = f"Downloading megabytes of {repository}"
+                progress(stage, int(furthest // 1e6), int(self.total // 1e6))
 
     return Bar

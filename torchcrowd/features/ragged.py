@@ -17,13 +17,13 @@ Wave = TypeVar("Wave", bound=Sized)
 class Ragged:
     """`values` is [rows, dims]: the first `counts[0]` rows are the first clip's, and so on.
 
-    No clip is empty. Where pauses were cut out, `stretch_counts` has the rows of each unbroken
-    stretch of each clip, in turn.
+    No clip is empty. Where pauses were cut out, `segment_counts` has the rows of each unbroken
+    segment of each clip, in turn.
     """
 
     values: Tensor
     counts: list[int]
-    stretch_counts: list[int] | None = None
+    segment_counts: list[int] | None = None
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -35,17 +35,17 @@ class Ragged:
 
     def like(self, values: Tensor) -> "Ragged":
         """Other rows for the same clips."""
-        return Ragged(values, self.counts, self.stretch_counts)
+        return Ragged(values, self.counts, self.segment_counts)
 
-    def by_stretch(self) -> "Ragged":
-        """The same rows, with each stretch as a clip of its own."""
-        return self if self.stretch_counts is None else Ragged(self.values, self.stretch_counts)
+    def by_segment(self) -> "Ragged":
+        """The same rows, with each segment as a clip of its own."""
+        return self if self.segment_counts is None else Ragged(self.values, self.segment_counts)
 
-    def places(self) -> Tensor:
-        """[rows]: how many rows of its stretch come before each."""
-        stretches = self.by_stretch()
+    def positions(self) -> Tensor:
+        """[rows]: how many rows of its segment come before each."""
+        segments = self.by_segment()
         rows = torch.arange(len(self.values), device=self.values.device)
-        return rows - stretches.spread(stretches.firsts)
+        return rows - segments.spread(segments.firsts)
 
     def split(self) -> list[Tensor]:
         return list(self.values.split(self.counts))
@@ -59,6 +59,10 @@ class Ragged:
         if len(self.counts) == 1:  # several times faster
             return self.values.sum(0, keepdim=True, dtype=torch.float64)
         return torch.segment_reduce(self.values.double(), "sum", lengths=self.lengths, unsafe=True)
+
+    def max(self) -> Tensor:
+        """[clips, ...]."""
+        return torch.segment_reduce(self.values, "max", lengths=self.lengths, unsafe=True)
 
     def mean_and_sd(self) -> tuple[Tensor, Tensor]:
         """Each [clips, dims], float64."""
@@ -74,18 +78,12 @@ class Ragged:
         count = self.like(self.values.isfinite()).sum()
         return moments(count, *self.like(self.values.nan_to_num(0, 0, 0)).sums_and_squares())
 
-    def head(self, counts: list[int]) -> "Ragged":
-        """The first rows of each clip."""
-        kept = Ragged(torch.arange(sum(counts), device=self.values.device), counts)
-        rows = kept.values + kept.spread(self.firsts - kept.firsts)
-        return kept.like(self.values.index_select(0, rows))
-
     def filtered(self, taps: tuple[float, ...]) -> "Ragged":
-        """Each row becomes the sum of its neighbours times `taps`. A stretch's end rows repeat."""
-        stretches = self.by_stretch()
+        """Each row becomes the sum of its neighbours times `taps`. A segment's end rows repeat."""
+        segments = self.by_segment()
         rows = torch.arange(len(self.values), device=self.values.device)
-        first = stretches.spread(stretches.firsts)
-        last = first + stretches.spread(stretches.lengths - 1)
+        first = segments.spread(segments.firsts)
+        last = first + segments.spread(segments.lengths - 1)
         result = torch.zeros_like(self.values)
         for shift, tap in enumerate(taps, -(len(taps) // 2)):
             if tap:
@@ -100,8 +98,8 @@ class Ragged:
     def buckets(self, rows: int) -> Iterator[tuple[list[int], Tensor, Tensor]]:
         """Clips of similar length, about `rows` rows at a time, for work that needs a rectangle.
 
-        Yields the clips' positions, their values [clips, dims, time], and their lengths. A shorter
-        clip's last row repeats to fill its bucket.
+        Yields the clips' positions, their values [clips, dims, time], and [clips, 1, time]: whether
+        each is inside its clip. A shorter clip's last row repeats to fill its bucket.
         """
         order = sorted(range(len(self.counts)), key=self.counts.__getitem__)
         while order:
@@ -109,11 +107,11 @@ class Ragged:
             candidates = order[-max(1, rows // longest) :]
             clips = [clip for clip in candidates if 4 * self.counts[clip] >= 3 * longest]
             del order[-len(clips) :]
-            lengths = self.lengths[clips]
+            lengths = self.lengths[clips][:, None]
             time = torch.arange(longest, device=self.values.device)
-            index = self.firsts[clips][:, None] + torch.minimum(time, lengths[:, None] - 1)
+            index = self.firsts[clips][:, None] + torch.minimum(time, lengths - 1)
             block = self.values.index_select(0, index.flatten()).view(len(clips), longest, -1)
-            yield clips, block.transpose(1, 2), lengths
+            yield clips, block.mT, (time < lengths)[:, None]
 
 
 def batches(
@@ -145,8 +143,6 @@ def sd_of(variance: Tensor) -> Tensor:
 
     At 0 its gradient is 0, not infinite.
     """
-    if not variance.requires_grad:
-        return variance.clamp_min(0).sqrt()
     constant = variance <= 0
     return variance.masked_fill(constant, 1).sqrt().masked_fill(constant, 0)
 

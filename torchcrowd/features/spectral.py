@@ -3,45 +3,30 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchcrowd.errors import InputError
-from torchcrowd.features.analysis import FeatureSet, FrameAnalysis, pooled, pooled_names
+from torchcrowd.features.analysis import (
+    FeatureSet,
+    FrameAnalysis,
+    PooledFrames,
+    pooled_names,
+    to_host,
+)
 from torchcrowd.features.frontend import (
     POWER_FLOOR,
     Framing,
     FrontEnd,
     LogMel,
     SpectralSums,
-    by_blocks,
     create_dct,
     frequencies,
-    padded,
 )
 from torchcrowd.features.options import TIMING, FeatureOptions, FrameOptions
 from torchcrowd.features.ragged import Ragged, sd_of
 
-BARK_EDGES = [
-    0,
-    100,
-    200,
-    300,
-    400,
-    510,
-    630,
-    770,
-    920,
-    1080,
-    1270,
-    1480,
-    1720,
-    2000,
-    2320,
-    2700,
-    3150,
-    3700,
-    4400,
-]
-BARK_EDGES += [5300, 6400, 7700, 9500]
+BARK_EDGES = [0, 100, 200, 300, 400, 510, 630, 770, 920, 1080, 1270, 1480, 1720, 2000, 2320, 2700,
+              3150, 3700, 4400, 5300, 6400, 7700, 9500]  # fmt: skip
 SUBBAND_FRAME, SUBBAND_HOP = 512 / 22050, 384 / 22050  # seconds
 SHARE_FLOOR = 1e-12
 
@@ -49,10 +34,10 @@ LEVEL_FRAME, LEVEL_BANDS = 256, 32
 KAISER_BETA = 12.0  # so that a strong band leaks nothing into an empty one
 
 STEPS_PER_SECOND = 100
-# Lengths in steps.
+# The timing set's lengths, in steps.
 WINDOW, LOUDEST_WINDOW, SHORTEST_PAUSE, CLICK = 2, 20, 15, 7
 # Of the loudest power. Room tone can flicker about the lower threshold of `pauses`, and so pass for
-# many stretches.
+# many segments.
 FAINT = 10 ** (-18 / 10)
 
 
@@ -76,40 +61,28 @@ class MfccFrames(FrameAnalysis):
 
     def measure(self, front: FrontEnd) -> Ragged:
         log_mel = self.log_mel(front)
-        return log_mel.like(
-            torch.cat([log_mel.values[:, -1:], log_mel.values[:, :-1] @ self.basis], dim=1)
-        )
+        bands, energy = log_mel.values[:, :-1], log_mel.values[:, -1:]
+        return log_mel.like(torch.hstack([energy, bands @ self.basis]))
 
     def summarise(self, rows: Ragged) -> list[Tensor]:
         deltas = rows.deltas()
         return rows.like(torch.hstack([rows.values, deltas.values, deltas.deltas().values])).split()
 
 
-class Mfcc(FeatureSet):
-    """The `mfcc` set: the frames' means, then their SDs."""
-
-    differentiable = True
+class Mfcc(PooledFrames):
+    """The `mfcc` set."""
 
     def __init__(self, settings: FeatureOptions) -> None:
-        super().__init__(settings)
-        self.frames = MfccFrames(settings)
-        self.pooling = settings.pooling
-        self.framing = self.frames.framing
-        self.reach = self.frames.reach
-        self.key = (*self.frames.key, self.pooling)
-        self.names = pooled_names(self.frames.names, self.pooling)
+        super().__init__(settings, MfccFrames(settings))
 
     def measure(self, front: FrontEnd) -> Ragged:
         return self.frames.measure(front)
 
     def summarise(self, rows: Ragged) -> Tensor:
         deltas = rows.deltas()
-        means, sds = zip(
-            *(part.mean_and_sd() for part in (rows, deltas, deltas.deltas())), strict=True
-        )
-        return pooled(torch.cat(means, dim=1), torch.cat(sds, dim=1), self.pooling).to(
-            rows.values.dtype
-        )
+        moments = [part.mean_and_sd() for part in (rows, deltas, deltas.deltas())]
+        mean, sd = map(torch.hstack, zip(*moments, strict=True))
+        return self.pooled(mean, sd).to(rows.values.dtype)
 
 
 class Subband(FeatureSet):
@@ -119,7 +92,6 @@ class Subband(FeatureSet):
     leaves empty is NaN.
     """
 
-    window: Tensor
     empty: Tensor
     differentiable = True
 
@@ -129,47 +101,36 @@ class Subband(FeatureSet):
         self.reach = self.framing.fft_size
         low, high = self.band
         self.key = ("subband", self.rate, self.framing, low, high)
-        self.names = pooled_names(
-            ["centroid", "bandwidth", *(f"band{k + 1}" for k in range(22))], "mean_sd"
-        )
+        bands = [f"band{k}" for k in range(1, len(BARK_EDGES))]
+        self.names = pooled_names(["centroid", "bandwidth", *bands], "mean_sd")
 
         hertz = frequencies(self.reach, self.rate)[:, None]
         edges = torch.tensor(BARK_EDGES)
         in_band = (hertz >= low) & (hertz <= high)
         critical = (hertz >= edges[:-1]) & (hertz < edges[1:]) & in_band
         moments = hertz ** torch.arange(3) * in_band
-        self.register_buffer("window", padded(torch.hann_window(self.framing.size), self.reach))
-        self.sums = SpectralSums(torch.cat([moments, critical], dim=1))
-        self.register_buffer("empty", torch.cat([torch.tensor([False, False]), ~critical.any(0)]))
+        window = torch.hann_window(self.framing.size)
+        self.sums = SpectralSums(window, torch.hstack([moments, critical]))
+        self.register_buffer("empty", pad(~critical.any(0), (2, 0)))
 
     def measure(self, front: FrontEnd) -> Ragged:
-        def sums(starts: Tensor) -> Tensor:
-            return self.sums(front.frames(starts, self.reach).mul_(self.window))
-
-        rows = by_blocks(sums, front.starts(self.framing), self.reach)
+        rows = front.map_frames(self.sums, front.starts(self.framing), self.reach)
         energy = rows.values[:, :1]
         silent = energy <= POWER_FLOOR
         shares = rows.values[:, 1:] / energy.masked_fill(silent, 1)
         centroid = shares[:, 0]
         bandwidth = sd_of(shares[:, 1] - centroid.square())
         bands = shares[:, 2:].clamp_min(SHARE_FLOOR).log()
+        contours = torch.column_stack([centroid, bandwidth, bands])
         # NaN comes in last, where it cannot reach the gradient.
-        return rows.like(
-            torch.column_stack([centroid, bandwidth, bands]).masked_fill(
-                silent | self.empty, torch.nan
-            )
-        )
+        return rows.like(contours.masked_fill(silent | self.empty, torch.nan))
 
     def summarise(self, rows: Ragged) -> Tensor:
-        return pooled(*rows.finite_mean_and_sd(), "mean_sd").to(rows.values.dtype)
+        return torch.hstack(rows.finite_mean_and_sd()).to(rows.values.dtype)
 
 
 class DurationAndBands(FeatureSet):
-    """The seconds of the longest stretch, then the level in dB of equal bands up to the top of the
-    analysis band.
-    """
-
-    window: Tensor
+    """The seconds of the longest segment, then the dB of equal bands up to the band's top."""
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
@@ -181,17 +142,14 @@ class DurationAndBands(FeatureSet):
         centres = (torch.arange(LEVEL_BANDS) + 0.5) * high / LEVEL_BANDS
         reach = max(high / LEVEL_BANDS, self.rate / LEVEL_FRAME) / 2
         in_band = (frequencies(LEVEL_FRAME, self.rate)[:, None] - centres).abs() <= reach
-        self.register_buffer("window", torch.kaiser_window(LEVEL_FRAME, True, KAISER_BETA))
-        self.bands = SpectralSums(in_band / in_band.sum(0).clamp_min(1))
+        window = torch.kaiser_window(LEVEL_FRAME, True, KAISER_BETA)
+        self.bands = SpectralSums(window, in_band / in_band.sum(0).clamp_min(1))
 
     def measure(self, front: FrontEnd) -> Ragged:
-        def power(starts: Tensor) -> Tensor:
-            return self.bands(front.frames(starts, self.reach).mul_(self.window))
-
-        return by_blocks(power, front.starts(self.framing), self.reach)
+        return front.map_frames(self.bands, front.starts(self.framing), self.reach)
 
     def summarise(self, rows: Ragged) -> Tensor:
-        frames = torch.segment_reduce(rows.places() + 1.0, "max", lengths=rows.lengths, unsafe=True)
+        frames = rows.like(rows.positions() + 1.0).max()
         levels = 10 * (rows.sum() / rows.lengths[:, None]).clamp_min(POWER_FLOOR).log10()
         return torch.column_stack([frames * LEVEL_FRAME / self.rate, levels.float()])
 
@@ -206,8 +164,9 @@ def cosine_basis(count: int, bands: int) -> Tensor:
 
 
 class Timing(FeatureSet):
-    """log10 of a clip's seconds of loud sound, and of the number of stretches that its pauses break
-    them into.
+    """The `timing` set: log10 of a clip's seconds of loud sound, and of its count of segments.
+
+    The other sets lose these by leaving pauses out, though hesitant speech is long and broken.
     """
 
     def __init__(self, settings: FeatureOptions) -> None:
@@ -224,26 +183,20 @@ class Timing(FeatureSet):
         window = torch.hann_window(self.reach, device=front.signal.device)
         low, high = (round(hertz * self.reach / self.rate) for hertz in self.band)
 
-        def power(starts: Tensor) -> Tensor:
-            frames = front.frames(starts, self.reach)
+        def power(frames: Tensor) -> Tensor:
             spectrum = torch.fft.rfft((frames - frames.mean(1, keepdim=True)) * window)
-            return torch.view_as_real(spectrum[:, low : high + 1]).square().sum((1, 2))[:, None]
+            return torch.view_as_real(spectrum[:, low : high + 1]).square().sum((1, 2))
 
-        return by_blocks(power, front.starts(self.framing), self.reach)
+        return front.map_frames(power, front.starts(self.framing), self.reach)
 
     def summarise(self, rows: Ragged) -> Tensor:
-        ends = np.cumsum(rows.counts)[:-1]
-        powers = np.split(rows.values[:, 0].nan_to_num().cpu().numpy(), ends)
-        beginnings = np.split((rows.places() == 0).cpu().numpy(), ends)
-        counts = [
-            self._seconds_and_stretches(*clip) for clip in zip(powers, beginnings, strict=True)
-        ]
+        powers = to_host(rows.like(rows.values.nan_to_num()).split())
+        beginnings = to_host(rows.like(rows.positions() == 0).split())
+        counts = list(map(self._seconds_and_segments, powers, beginnings))
         return rows.values.new_tensor(counts).log10().float()
 
-    def _seconds_and_stretches(self, power: np.ndarray, begins: np.ndarray) -> tuple[float, int]:
-        """Of one clip. Both are [steps]; a pause was cut out before each step that `begins` a
-        stretch.
-        """
+    def _seconds_and_segments(self, power: np.ndarray, begins: np.ndarray) -> tuple[float, int]:
+        """Of one clip. Both are [steps]; a pause was cut out before each step that `begins`."""
         width = min(LOUDEST_WINDOW, len(power))
         loudest = np.convolve(power, np.full(width, 1 / width), "valid").max()
         loud = np.flatnonzero(power >= self.faint * loudest)

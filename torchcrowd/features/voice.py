@@ -12,15 +12,7 @@ from torch import Tensor, nn
 
 from torchcrowd.errors import InputError
 from torchcrowd.features.analysis import FeatureSet
-from torchcrowd.features.frontend import (
-    Framing,
-    FrontEnd,
-    analysis_band,
-    analysis_rate,
-    block_samples,
-    by_blocks,
-    power_spectrum,
-)
+from torchcrowd.features.frontend import Framing, FrontEnd, block_samples, by_blocks, power_spectrum
 from torchcrowd.features.options import SAMPLES_PER_LONGEST_PERIOD, FeatureOptions
 from torchcrowd.features.periodicity import (
     PERIODS_PER_FRAME,
@@ -66,10 +58,17 @@ class Voice(FeatureSet):
 
     def __init__(self, settings: FeatureOptions) -> None:
         super().__init__(settings)
-        floor, ceiling = _pitch_range(settings)
-        self.framing = Framing(
-            round(PERIODS_PER_FRAME * self.rate / floor), Framing.of(settings).hop
-        )
+        floor, ceiling = map(float, settings.pitch_range)
+        least, most = self.rate / 10_000, self.rate / SAMPLES_PER_LONGEST_PERIOD
+        top = self.band[1] / 2
+        if not (least <= floor <= most and 1.6 * floor <= ceiling <= top):
+            raise InputError(
+                f"--pitch_range [{floor:g},{ceiling:g}] cannot be tracked at {self.rate} Hz. The "
+                f"floor must be from {least:g} to {most:g} Hz, and the ceiling from 1.6 times the "
+                f"floor to {top:g} Hz (half the --band)."
+            )
+        size = round(PERIODS_PER_FRAME * self.rate / floor)
+        self.framing = Framing(size, Framing.of(settings).hop)
         self.pitch = PitchTracker(self.rate, floor, ceiling, self.framing)
         self.harmonicity = Harmonicity(self.rate, floor, ceiling)
         self.spectrum = _SpectralMeasures(self.rate, floor, ceiling, self.band)
@@ -81,9 +80,7 @@ class Voice(FeatureSet):
         """For each frame: CONTOURS, then the perturbation sums of the cycles in it."""
         starts = front.starts(self.framing)
         periods, peaks = self.pitch(front, starts)
-        centres = (
-            starts.values - starts.spread(starts.values[starts.firsts]) + self.framing.size // 2
-        )
+        centres = starts.positions() * self.framing.hop + self.framing.size // 2
         f0 = self.rate / periods
         contours = [
             f0,
@@ -92,7 +89,8 @@ class Voice(FeatureSet):
             20 * peaks.log10(),
             self._hnr(front, starts, peaks),
         ]
-        signal, ends = front.signal.cpu(), _clip_ends(front)
+        signal = front.signal.cpu()
+        ends = np.column_stack([front.origins, front.origins + front.sizes])
         bias = torch.stack([_bias(signal[first:end]) for first, end in ends.tolist()])
         frame_bias = starts.spread(bias.to(peaks.device)) * (peaks > 0)
         spectral = self._spectral(front, starts, centres, periods, frame_bias)
@@ -101,52 +99,41 @@ class Voice(FeatureSet):
 
     def summarise(self, rows: Ragged) -> Tensor:
         contours = rows.like(rows.values[:, : len(CONTOURS)])
-        mean, sd = (
-            dict(zip(CONTOURS, part.unbind(1), strict=True))
-            for part in contours.finite_mean_and_sd()
-        )
+        means, sds = contours.finite_mean_and_sd()
+        mean = dict(zip(CONTOURS, means.T, strict=True))
+        sd = dict(zip(CONTOURS, sds.T, strict=True))
         sums = rows.like(rows.values[:, len(CONTOURS) :]).sum()
-        iqr, step = _robust_spread(rows.like(rows.values[:, CONTOURS.index("semitones"), None]))
-        found = mean | dict(zip(PERTURBATIONS, perturbations(sums).unbind(1), strict=True))
-        found |= {"f0_mean": mean["f0"], "f0_sd": sd["f0"], "level_sd": sd["level"]}
-        found |= {"semitone_sd": sd["semitones"], "semitone_iqr": iqr, "semitone_step": step}
-        columns = [found[name] for name in PLAIN] + [
-            found[name].clamp_min(LOG_FLOOR).log10() for name in LOGGED
-        ]
-        return torch.stack(columns, dim=1).float()
+        iqr, step = _robust_spread(rows.like(rows.values[:, CONTOURS.index("semitones")]))
+        values = mean | dict(zip(PERTURBATIONS, perturbations(sums).T, strict=True))
+        values.update(f0_mean=mean["f0"], f0_sd=sd["f0"], level_sd=sd["level"])
+        values.update(semitone_sd=sd["semitones"], semitone_iqr=iqr, semitone_step=step)
+        plain = [values[name] for name in PLAIN]
+        logged = [values[name].clamp_min(LOG_FLOOR).log10() for name in LOGGED]
+        return torch.column_stack(plain + logged).float()
 
     def _hnr(self, front: FrontEnd, starts: Ragged, peaks: Tensor) -> Tensor:
         """A frame counts if its correlation outweighs its quietness, voiced or not."""
-        offset = (self.framing.size - self.harmonicity.span) // 2
-        width = self.harmonicity.width
-        found = by_blocks(
-            lambda block: self.harmonicity(front.frames(block + offset, width)), starts, width
-        ).values
-        quietness = (2 - relative_level(front.by_clip(starts.like(peaks))) / HNR_SILENCE).clamp_min(
-            0
-        )
-        return hnr_decibels(found).where(found > quietness, torch.nan)
+        centred = starts.like(starts.values + (self.framing.size - self.harmonicity.span) // 2)
+        correlation = front.map_frames(self.harmonicity, centred, self.harmonicity.width).values
+        level = relative_level(front.by_clip(starts.like(peaks)))
+        quietness = (2 - level / HNR_SILENCE).clamp_min(0)
+        return hnr_decibels(correlation).where(correlation > quietness, torch.nan)
 
     def _spectral(
         self, front: FrontEnd, starts: Ragged, centres: Tensor, periods: Tensor, bias: Tensor
     ) -> Tensor:
         """NaN for the frames that are skipped, and where the window does not fit in the clip."""
         width, shift = self.spectrum.width, self.spectrum.width // 40
-        sizes = starts.spread(torch.tensor(front.sizes, device=centres.device))
+        sizes = starts.spread(centres.new_tensor(front.sizes))
         room_before = centres - width // 2 - shift
         fits = (room_before >= 0) & (centres + width // 2 + shift <= sizes)
         chosen = (fits & (room_before // self.framing.hop % SPECTRAL_STRIDE == 0)).nonzero()[:, 0]
-        offsets = (
-            torch.tensor([-shift, shift], device=centres.device)
-            + self.framing.size // 2
-            - width // 2
-        )
+        offsets = centres.new_tensor([-shift, shift]) + self.framing.size // 2 - width // 2
 
         def measure(frames: Tensor) -> Tensor:
-            pairs = front.frames((starts.values[frames, None] + offsets).flatten(), width)
-            return self.spectrum(
-                pairs.view(-1, 2, width).sub_(bias[frames, None, None]), periods[frames]
-            )
+            windows = front.frames((starts.values[frames, None] + offsets).flatten(), width)
+            pairs = windows.view(-1, 2, width).sub_(bias[frames, None, None])
+            return self.spectrum(pairs, periods[frames])
 
         result = periods.new_full((len(periods), len(SPECTRAL)), torch.nan)
         if len(chosen):
@@ -164,20 +151,12 @@ class Voice(FeatureSet):
     ) -> Tensor:
         """Walking from cycle to cycle is sequential, so it runs on the CPU."""
         contours = (values.cpu().numpy() for values in (bias, centres, periods))
-        pulses = find_pulses(
-            signal.numpy(), ends, *contours, np.array(starts.counts), self.framing.hop
-        )
-        frame, lengths, amplitudes = torch.from_numpy(pulses).to(periods.device).unbind(1)
-        sums = perturbation_sums(
-            lengths.where(lengths <= LONGEST_CYCLE * self.pitch.longest, torch.nan), amplitudes
-        )
+        counts = np.array(starts.counts)
+        pulses = find_pulses(signal.numpy(), ends, *contours, counts, self.framing.hop)
+        frame, lengths, amplitudes = torch.from_numpy(pulses).to(periods.device).T
+        is_cycle = lengths <= LONGEST_CYCLE * self.pitch.longest
+        sums = perturbation_sums(lengths.where(is_cycle, torch.nan), amplitudes)
         return sums.new_zeros(len(periods), sums.shape[1]).index_add_(0, frame.long(), sums).float()
-
-
-def _clip_ends(front: FrontEnd) -> np.ndarray:
-    """[clips, 2]: where each starts and ends in the signal."""
-    origins = np.cumsum([0, *front.spans[:-1]])
-    return np.column_stack([origins, origins + front.sizes])
 
 
 def _bias(wave: Tensor) -> Tensor:
@@ -187,44 +166,22 @@ def _bias(wave: Tensor) -> Tensor:
     them to zero.
     """
     zero = wave.new_zeros(())
-    return (
-        torch.stack([zero, wave.mean(), wave[::BIAS_STRIDE].median()]).median()
-        if len(wave)
-        else zero
-    )
+    if not len(wave):
+        return zero
+    return torch.stack([zero, wave.mean(), wave[::BIAS_STRIDE].median()]).median()
 
 
 def _robust_spread(contour: Ragged) -> tuple[Tensor, Tensor]:
-    """Each clip's interquartile range, and its median change between frames; an octave error moves
-    neither.
-    """
-    device = contour.values.device
+    """Each clip's interquartile range and median step, which an octave error does not move."""
     spread = contour.values.new_empty(2, len(contour.counts))
-    semitones = contour.values[:, 0]
-    changes = (semitones - semitones.roll(1)).abs().where(contour.places() > 0, torch.nan)
-    for clips, block, lengths in contour.like(torch.column_stack([semitones, changes])).buckets(
-        block_samples(device)
-    ):
-        inside = torch.arange(block.shape[2], device=device) < lengths[:, None, None]
+    semitones = contour.values
+    changes = (semitones - semitones.roll(1)).abs().where(contour.positions() > 0, torch.nan)
+    both = contour.like(torch.column_stack([semitones, changes]))
+    for clips, block, inside in both.buckets(block_samples(changes.device)):
         values, steps = block.where(inside, torch.nan).unbind(1)
         quartiles = values.nanquantile(values.new_tensor([0.25, 0.75]), dim=1)
         spread[:, clips] = torch.stack([quartiles[1] - quartiles[0], steps.nanmedian(1).values])
     return spread[0], spread[1]
-
-
-def _pitch_range(settings: FeatureOptions) -> tuple[float, float]:
-    floor, ceiling = map(float, settings.pitch_range)
-    rate = analysis_rate(settings)
-    least = rate / 10_000
-    most = rate / SAMPLES_PER_LONGEST_PERIOD
-    top = analysis_band(settings)[1] / 2
-    if not (least <= floor <= most and 1.6 * floor <= ceiling <= top):
-        raise InputError(
-            f"--pitch_range [{floor:g},{ceiling:g}] cannot be tracked at {rate} Hz. The floor "
-            f"must be from {least:g} to {most:g} Hz, and the ceiling from 1.6 times the floor to "
-            f"{top:g} Hz (half the --band)."
-        )
-    return floor, ceiling
 
 
 class _SpectralMeasures(nn.Module):
@@ -243,10 +200,9 @@ class _SpectralMeasures(nn.Module):
         self.bins = int(min(high, max(CEPSTRUM_HERTZ, 8 * ceiling)) * self.width / rate) + 1
         step = self.width / rate / (2 * (self.bins - 1))  # seconds of quefrency
         self.smoothing = max(round(SMOOTHING_PERIODS / ceiling / step), 1)
-        places = torch.arange(
-            self.bins - 1 - SMOOTHING_PASSES * (self.smoothing - 1), dtype=torch.float32
-        )
-        quefrency = (places + 1 + SMOOTHING_PASSES * (self.smoothing - 1) / 2) * step
+        lost = SMOOTHING_PASSES * (self.smoothing - 1)  # bins, to smoothing
+        positions = torch.arange(self.bins - 1 - lost, dtype=torch.float32)
+        quefrency = (positions + 1 + lost / 2) * step
         too_high, not_too_low = quefrency < 1 / (CEILING_SHARE * ceiling), quefrency <= 1 / lowest
         self.searched = slice(int(too_high.sum()), int(not_too_low.sum()))
 
@@ -261,12 +217,10 @@ class _SpectralMeasures(nn.Module):
         self.register_buffer("window", torch.exp(-48 * position.square()) - math.exp(-12))
         self.register_buffer("bands", torch.column_stack(bands).float())
         self.register_buffer("tilt", _line_fit(hertz / 1000, in_band)[:, 1])
-        self.register_buffer("trend", _line_fit(places, quefrency >= self.smoothing * step))
+        self.register_buffer("trend", _line_fit(positions, quefrency >= self.smoothing * step))
 
     def forward(self, pairs: Tensor, periods: Tensor) -> Tensor:
-        """Windows a little before and after each frame, [frames, 2, width], and its period, to
-        [frames, SPECTRAL].
-        """
+        """[frames, SPECTRAL], from windows just before and after each: [frames, 2, width]."""
         power = power_spectrum(pairs.mul_(self.window))
         energies = power[:, 0] @ self.bands
         levels = power.clamp_min_(1e-30).log_()
@@ -277,9 +231,8 @@ class _SpectralMeasures(nn.Module):
             self._h1_h2(levels[:, 0], periods),
             (energies[:, ::2] / energies[:, 1::2]).log(),
         ]
-        return DECIBELS * torch.column_stack(measures).where(
-            energies.sum(1, keepdim=True) > 0, torch.nan
-        )
+        has_energy = energies.sum(1, keepdim=True) > 0
+        return DECIBELS * torch.column_stack(measures).where(has_energy, torch.nan)
 
     def _prominence(self, cepstrum: Tensor) -> Tensor:
         """The smoothed power cepstrum's peak above its least-squares line."""
@@ -287,28 +240,22 @@ class _SpectralMeasures(nn.Module):
             running = nn.functional.pad(cepstrum, (1, 0)).cumsum(1, dtype=torch.float64)
             cepstrum = running[:, self.smoothing :] - running[:, : -self.smoothing]
         levels = cepstrum.float().clamp_min_(1e-30).log_()
-        peak, place = levels[:, self.searched].max(1)
+        peak, position = levels[:, self.searched].max(1)
         intercept, slope = (levels @ self.trend).unbind(1)
-        return peak - intercept - slope * (place + self.searched.start)
+        return peak - intercept - slope * (position + self.searched.start)
 
     def _h1_h2(self, levels: Tensor, periods: Tensor) -> Tensor:
-        """The first harmonic's level over the second's: the highest bins within a tenth of the
-        pitch of each.
-        """
+        """The first harmonic's level over the second's, each the top bin within a tenth of F0."""
         first = (self.width / periods).nan_to_num(0)[:, None, None]
-        near = (
-            torch.linspace(-0.1, 0.1, 9, device=levels.device)
-            + torch.arange(1, 3, device=levels.device)[:, None]
-        )
+        multiples = torch.arange(1, 3, device=levels.device)[:, None]
+        near = multiples + torch.linspace(-0.1, 0.1, 9, device=levels.device)
         bins = (first * near).round().long().clamp_max(levels.shape[1] - 1)
         harmonics = levels.gather(1, bins.flatten(1)).view_as(bins).amax(2)
         return (harmonics[:, 0] - harmonics[:, 1]).where(periods.isfinite(), torch.nan)
 
 
 def _line_fit(x: Tensor, used: Tensor) -> Tensor:
-    """[points, 2]: multiplying values by it gives the intercept and slope of the line through the
-    `used` ones.
-    """
+    """[points, 2]: values times this are the intercept and slope of the `used` ones' line."""
     weights = used / used.sum()
     mean = x @ weights
     slope = weights * (x - mean) / ((x - mean).square() @ weights)

@@ -6,7 +6,6 @@ know where a clip ends.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -19,24 +18,24 @@ NARROWEST_FOR_BFLOAT16 = 256  # smaller products gain nothing by it
 
 
 def whisper_states(
-    model: Any, extractor: Any, waves: Sequence[Tensor], layers: Sequence[int], *, rough: bool
+    model: Any, extractor: Any, waves: Sequence[Tensor], layers: Sequence[int]
 ) -> Ragged:
-    """Each wave's [frames, layers x dims]. Layer 0 is the transformer's input, and the last one is
-    normalised.
+    """Each wave's [frames, layers x dims]. Layer 0 is the input, and the last one is normalised.
 
-    If `rough`, a CPU that has bfloat16 multiplies in it, three times as fast; the sums between
-    layers stay float32.
+    In inference mode, as in the commands, a CPU with bfloat16 instructions multiplies in that type,
+    three times as fast. The sums between layers stay float32.
     """
     mel = _log_mel(waves, extractor, model.conv2.stride[0])
-    rough = (
-        rough
+    in_bfloat16 = (
+        torch.is_inference_mode_enabled()
         and mel.values.is_cpu
         and model.config.d_model >= NARROWEST_FOR_BFLOAT16
-        and _has_bfloat16()
+        and torch.backends.mkldnn.is_available()
+        and torch.cpu._is_avx512_bf16_supported()
     )
-    with torch.autocast("cpu", torch.bfloat16, enabled=rough):
+    with torch.autocast("cpu", torch.bfloat16, enabled=in_bfloat16):
         frames = _convolve(model.conv2, _convolve(model.conv1, mel))
-        states = [frames.values + model.embed_positions.weight[frames.places()]]
+        states = [frames.values + model.embed_positions.weight[frames.positions()]]
         attend = _attention(frames)
         for layer in model.layers[: max(layers)]:
             states.append(_transform(layer, states[-1], attend))
@@ -52,10 +51,10 @@ def padded_log_mel(batch: Tensor, extractor: Any) -> Tensor:
 
 
 def _log_mel(waves: Sequence[Tensor], extractor: Any, multiple: int) -> Ragged:
-    """log10 powers, floored 80 dB below each clip's peak and scaled to about ±1, in a `multiple` of
-    frames.
+    """log10 powers, floored 80 dB below each clip's peak and scaled to about ±1.
 
-    As in Whisper, a clip is mirrored before its start and silent after its end.
+    A clip gets a `multiple` of frames. As in Whisper, it is mirrored before its start, and silent
+    after its end.
     """
     size, hop = extractor.n_fft, extractor.hop_length
     counts = [multiple * -(-len(wave) // (multiple * hop)) for wave in waves]
@@ -64,25 +63,20 @@ def _log_mel(waves: Sequence[Tensor], extractor: Any, multiple: int) -> Ragged:
     signal = Ragged(torch.cat(parts), [len(wave) + len(silence) for wave in waves])
     frames = Ragged(silence.new_empty(sum(counts), 0), counts)
     offsets = torch.arange(size, device=silence.device) - size // 2
-    samples = signal.values[
-        frames.spread(signal.firsts)[:, None] + (frames.places()[:, None] * hop + offsets).abs()
-    ]
+    in_clip = (frames.positions()[:, None] * hop + offsets).abs()
+    samples = signal.values[frames.spread(signal.firsts)[:, None] + in_clip]
 
     spectra = torch.fft.rfft(samples * torch.hann_window(size, device=silence.device))
     filters = torch.as_tensor(extractor.mel_filters, dtype=silence.dtype, device=silence.device)
     log_mel = ((spectra.real.square() + spectra.imag.square()) @ filters).clamp_min(1e-10).log10()
-    peaks = torch.segment_reduce(
-        log_mel.amax(1, keepdim=True), "max", lengths=frames.lengths, unsafe=True
-    )
+    peaks = frames.like(log_mel.amax(1, keepdim=True)).max()
     return frames.like((log_mel.maximum(frames.spread(peaks) - 8) + 4) / 4)
 
 
 def _convolve(convolution: nn.Conv1d, frames: Ragged) -> Ragged:
-    """A convolution of three taps within each clip, then GELU. As a product, it needs no plan for
-    each new length.
-    """
+    """Three taps within each clip, then GELU. As a product, it needs no plan for each length."""
     stride = convolution.stride[0]
-    places = frames.places()[:, None]
+    places = frames.positions()[:, None]
     before = frames.values.roll(1, 0) * (places > 0)
     after = frames.values.roll(-1, 0) * (places < frames.spread(frames.lengths)[:, None] - 1)
     taps = torch.cat([before[::stride], frames.values[::stride], after[::stride]], dim=1)
@@ -100,36 +94,28 @@ def _transform(layer: Any, states: Tensor, attend: Callable[..., Tensor]) -> Ten
 
 
 def _attention(frames: Ragged) -> Callable[..., Tensor]:
-    """Attention within each clip, from queries, keys and values [frames, heads, dims] to the same
-    shape.
+    """Attention within each clip, on queries, keys and values of [frames, heads, dims].
 
     A CPU takes a clip at a time, since it would pay for padding. A GPU takes them all at once,
     under a mask.
     """
 
     def in_turn(*heads: Tensor) -> Tensor:
-        clips = zip(
-            *(part.transpose(0, 1)[None].split(frames.counts, dim=2) for part in heads), strict=True
-        )
-        return torch.cat([scaled_dot_product_attention(*clip)[0].transpose(0, 1) for clip in clips])
+        by_clip = [part.transpose(0, 1)[None].split(frames.counts, dim=2) for part in heads]
+        attended = map(scaled_dot_product_attention, *by_clip)
+        return torch.cat([clip[0].transpose(0, 1) for clip in attended])
 
     if frames.values.is_cpu:
         return in_turn
     time = torch.arange(max(frames.counts), device=frames.values.device)
     rows = frames.firsts[:, None] + torch.minimum(time, frames.lengths[:, None] - 1)
     heard = (time < frames.lengths[:, None])[:, None, None]
-    clip, place = frames.spread(torch.arange(len(rows), device=time.device)), frames.places()
+    clip = frames.spread(torch.arange(len(rows), device=time.device))
+    position = frames.positions()
 
     def at_once(*heads: Tensor) -> Tensor:
         query, key, value = (part[rows].transpose(1, 2) for part in heads)
-        return scaled_dot_product_attention(query, key, value, attn_mask=heard).transpose(1, 2)[
-            clip, place
-        ]
+        attended = scaled_dot_product_attention(query, key, value, attn_mask=heard)
+        return attended[clip, :, position]
 
     return at_once
-
-
-@cache
-def _has_bfloat16() -> bool:
-    """Whether the CPU has instructions for it. Others emulate it, more slowly than float32."""
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchcrowd.devices import rough_products
+from torchcrowd.devices import reduced_precision
 
 # The first layer has many inputs, so its steps must be the smaller ones.
 HIDDEN_RATE, OUTPUT_RATE = 0.02, 0.1
@@ -108,7 +108,7 @@ def train_networks(
     previous = [weight.detach().clone() for weight in weights]
     for step in range(steps):
         optimizer.zero_grad()
-        with torch.enable_grad(), rough_products(x.device):
+        with torch.enable_grad(), reduced_precision(x.device):
             if is_noisy:
                 step_noise = noise[step : step + items].expand_as(x)
                 logits = networks(torch.cat([x, step_noise], 2), noise_sd)

@@ -5,7 +5,7 @@ Each proposal is simplified and type-checked, and drawn again if it fails.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -129,12 +129,12 @@ class CallScale(NamedTuple):
     frequencies: tuple[float, ...]
 
 
+@dataclass
 class Generator:
     """Grows formulas from patterns, with constants that suit the calls."""
 
-    def __init__(self, scale: CallScale, rng: np.random.Generator) -> None:
-        self.scale = scale
-        self.rng = rng
+    scale: CallScale
+    rng: np.random.Generator
 
     def pick(self, choices: Sequence[Choice]) -> Choice:
         return choices[int(self.rng.integers(len(choices)))]
@@ -225,17 +225,14 @@ def plain_formulas(scale: CallScale) -> list[Formula]:
     return [parse(text.format(frame=exact_duration(points, 1 / scale.rate))) for text in PLAIN]
 
 
+@dataclass
 class Breeder(Generator):
     """Makes formulas within the `options`' limits of size and cost.
 
     In a robust search, they also ignore level and keep their units true.
     """
 
-    def __init__(
-        self, scale: CallScale, rng: np.random.Generator, options: FormulaSearchOptions
-    ) -> None:
-        super().__init__(scale, rng)
-        self.options = options
+    options: FormulaSearchOptions
 
     def offspring(self, parents: list[Formula], count: int) -> list[Formula]:
         """Up to `count` new formulas, from `parents` (fittest first), or else from patterns."""

@@ -82,6 +82,7 @@ class Pool:
         return kept
 
 
+@dataclass
 class ForwardSelection:
     """Forward selection of rows of `pool`: a quick fitness shortlists, and a thorough one ranks.
 
@@ -89,18 +90,13 @@ class ForwardSelection:
     chosen.
     """
 
-    def __init__(
-        self,
-        pool: Pool,
-        quick: TreeFitness,
-        thorough: TreeFitness,
-        is_sound: Callable[[Formula, np.ndarray], bool],
-    ) -> None:
-        self.pool = pool
-        self.quick = quick
-        self.thorough = thorough
-        self.is_sound = is_sound
-        self.is_redundant = rank_similarity(pool.values) > REDUNDANT
+    pool: Pool
+    quick: TreeFitness
+    thorough: TreeFitness
+    is_sound: Callable[[Formula, np.ndarray], bool]
+
+    def __post_init__(self) -> None:
+        self.is_redundant = rank_similarity(self.pool.values) > REDUNDANT
 
     def extend(self, chosen: list[int], count: int, among: list[int] | None = None) -> list[int]:
         """`chosen`, followed by the best additions up to `count`, or until there are none."""

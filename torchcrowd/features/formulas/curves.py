@@ -10,6 +10,7 @@ from torchcrowd.features.formulas.series import (
     TIME,
     Axis,
     Constant,
+    Extent,
     FormulaError,
     Series,
     Shape,
@@ -124,7 +125,8 @@ def _part_shape(shape: Shape, begin: float, end: float) -> Shape:
 
 def _ragged_crop(v: Series, first: Tensor, stop: Tensor, width: int) -> Series:
     index = first + torch.arange(width, device=first.device)
-    return v.with_lengths(v.take(index.clamp_(max=v.width - 1)), (stop - first).flatten(), width)
+    values = v.take(index.clamp_(max=v.width - 1))
+    return Series(values, v.shape, Extent((stop - first).flatten(), width))
 
 
 @operator("Part", "crop", fraction("begin"), fraction("end"), rule=_part_shape, cost=2)
@@ -149,7 +151,7 @@ def head(v: Series, duration: float) -> Tensor | Series:
     values = v.values[..., :width]
     if not v.axis.ragged:
         return values
-    return v.with_lengths(values, v.extent.lengths.clamp(max=width), width)
+    return Series(values, v.shape, Extent(v.extent.lengths.clamp(max=width), width))
 
 
 @operator("Tail", "crop", seconds("duration"), on=TIME, rule=_end_shape, cost=2)
@@ -214,7 +216,7 @@ def split_overlap(v: Series, size: int, overlap: float) -> Tensor | Series:
     if not v.axis.ragged:
         return frames
     counts = (v.extent.lengths - size).clamp(min=0) // hop + 1
-    return v.with_lengths(frames, counts, frames.shape[-2])
+    return Series(frames, v.shape, Extent(counts, frames.shape[-2]))
 
 
 def _split_shape(shape: Shape, duration: float) -> Shape:

@@ -63,11 +63,6 @@ class Formula:
         return f"{self.operator.name}({', '.join([*map(str, self.inputs), *numbers])})"
 
     @cached_property
-    def depth(self) -> int:
-        """Operators on the longest path from `x`."""
-        return max((child.depth + 1 for child in self.inputs), default=0)
-
-    @cached_property
     def size(self) -> int:
         """Operators in all."""
         return 0 if self.operator is None else 1 + sum(child.size for child in self.inputs)
@@ -121,7 +116,7 @@ def analyse(formula: Formula, rate: int, samples: int = REFERENCE_SAMPLES) -> Pr
 
 def check(formula: Formula, rate: int) -> None:
     """Raise `FormulaError` unless the formula gives one number per clip, within the limits."""
-    if formula.depth > MAX_DEPTH or formula.size > MAX_OPERATORS:
+    if formula.size > MAX_OPERATORS:
         raise FormulaError(
             f"it may nest {MAX_DEPTH} deep and have {MAX_OPERATORS} operators. Simplify it"
         )
@@ -160,20 +155,16 @@ class _Reader:
     def __init__(self, text: str) -> None:
         self.text, self.position = text, 0
 
-    def accept(self, pattern: re.Pattern[str]) -> str | None:
-        if (match := pattern.match(self.text, self.position)) is None:
-            return None
-        self.position = match.end()
-        return match[1]
-
     def expect(self, pattern: re.Pattern[str], wanted: str) -> str:
-        if (token := self.accept(pattern)) is None:
+        match = pattern.match(self.text, self.position)
+        if match is None:
             rest = self.text[self.position : self.position + 12]
             seen = repr(rest) if rest else "the end"
             raise FormulaError(
                 f"expected {wanted} at character {self.position + 1}, but found {seen}"
             )
-        return token
+        self.position = match.end()
+        return match[1]
 
     def formula(self, depth: int) -> Formula:
         name = self.expect(_NAME, "x or an operator")

@@ -143,10 +143,6 @@ class Series:
     def like(self, values: Tensor) -> "Series":
         return Series(values, self.shape, self.extent)
 
-    def with_lengths(self, values: Tensor, lengths: Tensor, width: int) -> "Series":
-        """An operator's result, whose ragged axis has new `lengths`."""
-        return Series(values, self.shape, Extent(lengths, width))
-
     def average(self) -> Tensor:
         """The mean along the last axis, kept as an axis of size 1."""
         return self.filled().sum(-1, keepdim=True) / self.count

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchcrowd.devices import batch_slices, rough_products
+from torchcrowd.devices import batch_slices, reduced_precision
 from torchcrowd.models.predictors import Kernel, LinearSoftmax, fitted_softmax
 from torchcrowd.pca import above_rounding, principal_axes
 
@@ -79,7 +79,7 @@ class SoftmaxBatch:
         # The direction takes most of the time, and float32 is enough for it: the gradient decides
         # where the steps end.
         terms = descent, probabilities, expected, ridge, min_gain * FORCING**2
-        with rough_products(weights.device):
+        with reduced_precision(weights.device):
             move = self._newton_direction(*map(Tensor.float, terms), inner=inner).to(weights)
         logit_move = _multiply(move, self.design.mT)
 
