@@ -33,16 +33,7 @@ def simulate(rng, groups, size):
     count = len(group)
     truth = rng.normal(0, 0.5, groups)[group] + rng.normal(0, 0.87, count)
     grades = np.searchsorted(CUTS, truth[:, None] + RATER_BIAS + rng.normal(0, 0.5, (count, 3)))
-    item, rater = np.divmod(np.arange(3 * count), 3)
-    ratings = Ratings.from_codes(
-        item,
-        rater,
-        grades.ravel(),
-        pd.RangeIndex(count),
-        pd.RangeIndex(3),
-        scale="ordinal",
-        classes=list(GRADES),
-    )
+    ratings = Ratings.coerce(grades, scale="ordinal", classes=list(GRADES))
 
     def forecast(mean):
         chances = np.diff(ndtr((CUTS - 0.7 * mean[:, None]) / 0.7), prepend=0, append=1).clip(1e-9)

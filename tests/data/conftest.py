@@ -33,13 +33,13 @@ def record(tmp_path):
 
 
 @pytest.fixture
-def said():
+def rows_in():
     """The sorted rows of a file of ratings: (item, annotator, label), or (item, label, count) if
     anonymous.
     """
 
-    def said(path, trait="label", **options):
+    def rows_in(path, trait="label", **options):
         ratings = read_labels(path, LabelOptions(**options)).traits[trait]
         return sorted(ratings.to_frame().itertuples(index=False, name=None))
 
-    return said
+    return rows_in

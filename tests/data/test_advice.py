@@ -1,4 +1,4 @@
-"""A doubtful table stops the run, and the flags that the message gives lead to the right ratings."""
+"""A doubtful table stops the run, and the message's flags lead to the right ratings."""
 
 import json
 import re
@@ -139,11 +139,11 @@ def test_brackets_and_commas_may_be_part_of_a_class(save):
     assert len(read(path)) == 6
 
 
-def test_numbered_ticks_do_not_pass_for_decimals(save, said):
+def test_numbered_ticks_do_not_pass_for_decimals(save, rows_in):
     path = save('item,label\na,1\nb,"1,3"\nc,3\nd,2\n')
     with pytest.raises(InputError, match="'1,3' seems to hold a list"):
         read(path)
-    assert [label for _, label, _ in said(path, "3", ticks=True)] == ["no", "yes", "yes", "no"]
+    assert [label for _, label, _ in rows_in(path, "3", ticks=True)] == ["no", "yes", "yes", "no"]
     assert ("b", 1.5, 1) in read(save('item,label\na,1\nb,"1,5"\nc,5\n'), "--scale continuous")
 
 
@@ -166,9 +166,9 @@ def test_a_typo_does_not_turn_counts_into_remarks(save):
         read(save("item,note,trill\na,9x,1\nb,2,8\n"), "--layout counts")
 
 
-def test_a_printed_list_can_be_ticks(save, said):
+def test_a_printed_list_can_be_ticks(save, rows_in):
     path = save("item,label\na,\"['u', 'v']\"\nb,['v']\nc,[]\n")
-    assert said(path, "u", ticks=True) == [("a", "yes", 1), ("b", "no", 1), ("c", "no", 1)]
+    assert rows_in(path, "u", ticks=True) == [("a", "yes", 1), ("b", "no", 1), ("c", "no", 1)]
 
 
 def test_votes_do_not_lose_their_raters_unasked(save):
@@ -190,8 +190,8 @@ def test_the_columns_of_a_long_table_are_not_raters(save):
 def test_trials_do_not_pass_for_retests_in_a_table_per_rater(save, tmp_path):
     for rater in ("Ann", "Ben"):
         save("song,stimulus,rating\nx,A,1\nx,B,2\ny,A,3\ny,B,4\n", f"data/{rater}.csv")
-    found = read(tmp_path / "data", advice("--item_column", tmp_path / "data"))
-    assert found[::2] == [
+    rows = read(tmp_path / "data", advice("--item_column", tmp_path / "data"))
+    assert rows[::2] == [
         ("x/A", "Ann", 1),
         ("x/B", "Ann", 2),
         ("y/A", "Ann", 3),
@@ -216,8 +216,8 @@ def test_a_sheets_sentence_and_speaker_are_not_raters(save):
     ],
 )
 def test_no_rater_in_a_folder_is_passed_over(name, content, save, tmp_path):
-    for rater, own in FRAME.groupby("annotator"):
-        save(own[["item", "label"]].to_json(orient="records"), f"raters/{rater}.json")
+    for rater, rows in FRAME.groupby("annotator"):
+        save(rows[["item", "label"]].to_json(orient="records"), f"raters/{rater}.json")
     save("Listen twice.", "raters/instructions.pdf")
     assert read(tmp_path / "raters") == MOODS
     save(content, f"raters/{name}")

@@ -7,7 +7,6 @@ import scipy.io.wavfile
 from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.manifest import read_manifest
 from torchcrowd.data.options import AudioOptions, DatasetOptions
-from torchcrowd.data.sheets.labels import read_answers
 from torchcrowd.errors import InputError
 
 
@@ -295,9 +294,7 @@ def test_clips_of_one_recording_share_its_ratings_group_and_answer(save, record,
         [(0, 0.3), (0.3, 0.6), (0, 0.1), (0.3, 0.6)],
     )
     assert list(dataset.groups) == ["a", "a", "b", "c"]
-    answers = read_answers(
-        save("item,label\na,y\n", "gold.csv"), dataset.traits["label"], "label", options
-    )
+    answers = dataset.read_answers(save("item,label\na,y\n", "gold.csv"), options, print)["label"]
     np.testing.assert_array_equal(answers, [1, 1, np.nan, np.nan])
 
 

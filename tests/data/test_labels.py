@@ -47,13 +47,13 @@ def plain(*labels):
         ),
     ],
 )
-def test_layouts_give_the_same_ratings(content, options, save, said):
-    assert said(save(content), **options) == RATED
+def test_layouts_give_the_same_ratings(content, options, save, rows_in):
+    assert rows_in(save(content), **options) == RATED
 
 
-def test_a_retest_counts_and_other_columns_are_ignored(save, said):
+def test_a_retest_counts_and_other_columns_are_ignored(save, rows_in):
     path = save("item,annotator,label,session,room\na,Ann,1,1,x\na,Ann,2,2,y\n")
-    assert said(path) == [("a", "Ann", 1), ("a", "Ann", 2)]
+    assert rows_in(path) == [("a", "Ann", 1), ("a", "Ann", 2)]
 
 
 def test_an_empty_rater_column_is_a_rater_and_an_unrated_item_is_counted(save):
@@ -77,20 +77,20 @@ def test_vote_counts(save):
     ]
 
 
-def test_one_sheet_or_file_per_rater(tmp_path, save, said):
+def test_one_sheet_or_file_per_rater(tmp_path, save, rows_in):
     wide = pd.read_csv(save(WIDE), index_col="item")
     with pd.ExcelWriter(book := tmp_path / "book.xlsx") as writer:
         for rater in wide:
             wide[rater].rename("Grade").to_excel(writer, sheet_name=rater)
         wide.max(axis=1).rename("Grade").to_excel(writer, sheet_name="Consensus")
     with pytest.raises(InputError, match=r"Consensus.*--raters"):
-        said(book)
-    assert said(book, raters=["Ann", "Ben"]) == RATED
-    assert said(book, sheet="Ben") == [("a", 1, 1), ("c", 0, 1), ("d", 2, 1)]
+        rows_in(book)
+    assert rows_in(book, raters=["Ann", "Ben"]) == RATED
+    assert rows_in(book, sheet="Ben") == [("a", 1, 1), ("c", 0, 1), ("d", 2, 1)]
     save("item,label\na,1\nb,2\nc,0\nd,3\n", "panel/Ann.csv")
     save("File;Rating\nd.wav;2\nc.wav;0\na.wav;1\n", "panel/Ben.csv")
     save(b"\0", "panel/._Ben.csv")
-    assert said(tmp_path / "panel") == RATED
+    assert rows_in(tmp_path / "panel") == RATED
 
 
 @pytest.mark.parametrize("options", [{}, {"traits": ["G", "R"]}, {"layout": "wide"}])
@@ -98,23 +98,23 @@ def test_one_sheet_or_file_per_rater(tmp_path, save, said):
     "header",
     [",r1,,r2,\nitem,G,R,G,R", "item,r1,,r2,\n,G,R,G,R", ",r1,r1,r2,r2\n,G,R,G,R\nitem,,,,"],
 )
-def test_a_header_of_two_rows_is_refused(header, options, save, said):
+def test_a_header_of_two_rows_is_refused(header, options, save, rows_in):
     with pytest.raises(InputError, match="heading"):
-        said(save(f"{header}\na,0,1,0,2\nb,3,2,2,\n"), **options)
+        rows_in(save(f"{header}\na,0,1,0,2\nb,3,2,2,\n"), **options)
 
 
 @pytest.mark.parametrize("header", ["item,r1_G,r1_R,r2_G,r2_R", "item,G r1,R r1,G r2,R r2"])
-def test_rater_by_trait_headers(header, save, said):
+def test_rater_by_trait_headers(header, save, rows_in):
     path = save(f"{header}\na,0,1,0,2\nb,3,2,2,\n")
-    assert said(path, "G", traits=["G", "R"]) == [
+    assert rows_in(path, "G", traits=["G", "R"]) == [
         ("a", "r1", 0),
         ("a", "r2", 0),
         ("b", "r1", 3),
         ("b", "r2", 2),
     ]
-    assert said(path, "R", traits=["G", "R"]) == [("a", "r1", 1), ("a", "r2", 2), ("b", "r1", 2)]
+    assert rows_in(path, "R", traits=["G", "R"]) == [("a", "r1", 1), ("a", "r2", 2), ("b", "r1", 2)]
     with pytest.raises(InputError, match=r'--traits "\[G,R\]"'):
-        said(path)
+        rows_in(path)
 
 
 def test_traits_share_their_items_and_raters(save):
@@ -253,10 +253,10 @@ def test_the_notes_say_what_was_inferred(save):
     ids=lambda value: value[:40] if isinstance(value, str) else "",
 )
 def test_an_ambiguous_or_bad_table_names_the_cause_and_the_flag(
-    content, options, message, save, said
+    content, options, message, save, rows_in
 ):
     with pytest.raises(InputError, match=f"ratings.csv.*{message}"):
-        said(save(content), **options)
+        rows_in(save(content), **options)
 
 
 def test_answers_are_joined_by_id_and_coded_as_the_ratings_are(save):

@@ -74,19 +74,19 @@ FORMATS = {
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_format_gives_the_same_ratings(name, save, said):
-    assert said(save(FORMATS[name], name)) == RATED
+def test_every_format_gives_the_same_ratings(name, save, rows_in):
+    assert rows_in(save(FORMATS[name], name)) == RATED
 
 
-def test_a_zip_must_hold_one_table(tmp_path, said):
+def test_a_zip_must_hold_one_table(tmp_path, rows_in):
     with zipfile.ZipFile(path := tmp_path / "export.zip", "w") as archive:
         archive.writestr("survey/ratings.csv", LONG)
         archive.writestr("__MACOSX/._ratings.csv", "x")
-    assert said(path) == RATED
+    assert rows_in(path) == RATED
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("more.csv", LONG)
     with pytest.raises(InputError, match="holds 2 files"):
-        said(path)
+        rows_in(path)
 
 
 def test_a_first_row_of_zeros_is_data(tmp_path):
@@ -100,11 +100,11 @@ def test_a_single_json_line_is_a_record(save):
     ]
 
 
-def test_json_keyed_twice_needs_a_layout(save, said):
+def test_json_keyed_twice_needs_a_layout(save, rows_in):
     by_rater = FRAME.pivot(index="item", columns="annotator", values="label").to_json()
     with pytest.raises(InputError, match="--layout by_rater if they are raters"):
-        said(save(by_rater, "a.json"))
-    assert said(save(by_rater, "a.json"), layout="by_rater") == RATED
+        rows_in(save(by_rater, "a.json"))
+    assert rows_in(save(by_rater, "a.json"), layout="by_rater") == RATED
 
 
 @pytest.mark.parametrize(
@@ -142,9 +142,9 @@ def test_json_keyed_twice_needs_a_layout(save, said):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_refusal_names_the_cause(content, name, message, save, said):
+def test_a_refusal_names_the_cause(content, name, message, save, rows_in):
     with pytest.raises(InputError, match=message):
-        said(save(content, name))
+        rows_in(save(content, name))
 
 
 QUALTRICS = (
@@ -167,26 +167,26 @@ SURVEYS = {
 
 @pytest.mark.parametrize("content", SURVEYS.values(), ids=SURVEYS)
 @pytest.mark.parametrize("separator", ",;\t")
-def test_a_row_per_rater(content, separator, save, said):
+def test_a_row_per_rater(content, separator, save, rows_in):
     path = save(content.replace(",", separator).replace("\n", "\r\n\r\n"))
-    assert said(path, layout="by_rater") == RATED
+    assert rows_in(path, layout="by_rater") == RATED
 
 
-def test_headings_that_name_recordings_are_items_and_other_columns_are_listed(save, said):
+def test_headings_that_name_recordings_are_items_and_other_columns_are_listed(save, rows_in):
     path = save(
         "Name,1. Rate a.wav,2. Rate b.wav,3. Rate c.wav,Headphones\nAnn,1,4,3,yes\nBen,2,4,2,no\n"
     )
-    assert said(path) == [(f"{item}.wav", rater, label) for item, rater, label in RATED]
+    assert rows_in(path) == [(f"{item}.wav", rater, label) for item, rater, label in RATED]
     assert "rater: Name" in notes(path)
     assert "not used for this: Headphones" in notes(path)
 
 
-def test_another_question_in_a_survey_is_refused_and_the_advice_is_right(save, said):
+def test_another_question_in_a_survey_is_refused_and_the_advice_is_right(save, rows_in):
     path = save("rater,Q1,Q2,Q3,years\nx,1,4,3,31\ny,2,4,2,45\nz,1,3,3,62\n")
     with pytest.raises(InputError, match=r'--ignore_columns "\[years\]"'):
-        said(path, layout="by_rater")
-    assert said(path, layout="by_rater", ignore_columns=["years"]) == said(path, items=["Q*"])
-    assert len(said(path, items=["Q*"])) == 9
+        rows_in(path, layout="by_rater")
+    assert rows_in(path, layout="by_rater", ignore_columns=["years"]) == rows_in(path, items=["Q*"])
+    assert len(rows_in(path, items=["Q*"])) == 9
 
 
 @pytest.mark.parametrize(
@@ -197,10 +197,10 @@ def test_another_question_in_a_survey_is_refused_and_the_advice_is_right(save, s
         ("a_G,b_G,a_R,b_R", {"traits": ["G", "R"]}),
     ],
 )
-def test_survey_headings_may_cross_items_with_traits(header, options, save, said):
+def test_survey_headings_may_cross_items_with_traits(header, options, save, rows_in):
     path = save(f"rater,{header}\nx,0,1,1,0\n")
-    assert said(path, "G", layout="by_rater", **options) == [("a", "x", 0), ("b", "x", 1)]
-    assert said(path, "R", layout="by_rater", **options) == [("a", "x", 1), ("b", "x", 0)]
+    assert rows_in(path, "G", layout="by_rater", **options) == [("a", "x", 0), ("b", "x", 1)]
+    assert rows_in(path, "R", layout="by_rater", **options) == [("a", "x", 1), ("b", "x", 0)]
 
 
 def listening_test():
@@ -212,39 +212,39 @@ def listening_test():
     return pd.DataFrame(rows, columns=["rater", "trial", "stimulus", "score"])
 
 
-def test_trials_do_not_pass_for_retests(save, said):
+def test_trials_do_not_pass_for_retests(save, rows_in):
     frame = listening_test()
     path = save(frame.to_csv(index=False))
     with pytest.raises(InputError, match=r'--item_column "\[trial,stimulus\]".*--trait_column'):
-        said(path)
-    assert said(path, item_column=["trial", "stimulus"]) == sorted(
+        rows_in(path)
+    assert rows_in(path, item_column=["trial", "stimulus"]) == sorted(
         (f"{trial}/{stimulus}", rater, score)
         for rater, trial, stimulus, score in frame.itertuples(index=False)
     )
-    assert [len(said(path, trait, trait_column="trial")) for trait in "012"] == [12, 12, 12]
-    assert len(said(path, ignore_columns=["trial"])) == 36
+    assert [len(rows_in(path, trait, trait_column="trial")) for trait in "012"] == [12, 12, 12]
+    assert len(rows_in(path, ignore_columns=["trial"])) == 36
 
 
-def test_sessions_and_other_answers_are_no_part_of_the_item(save, said):
+def test_sessions_and_other_answers_are_no_part_of_the_item(save, rows_in):
     twice = pd.concat([listening_test().assign(session=session) for session in (1, 2)])
     with pytest.raises(InputError, match=r'--item_column "\[trial,stimulus\]"'):
-        said(save(twice.to_csv(index=False)))
+        rows_in(save(twice.to_csv(index=False)))
     retests = pd.concat([FRAME.assign(session=k, rt=k, sure=k) for k in (1, 2)])
-    assert said(save(retests.to_csv(index=False))) == sorted(RATED * 2)
-    assert said(save(retests.drop(columns=["session", "sure"]).to_csv(index=False))) == sorted(
+    assert rows_in(save(retests.to_csv(index=False))) == sorted(RATED * 2)
+    assert rows_in(save(retests.drop(columns=["session", "sure"]).to_csv(index=False))) == sorted(
         RATED * 2
     )
 
 
-def test_traits_in_a_column_of_their_own(save, said):
+def test_traits_in_a_column_of_their_own(save, rows_in):
     frame = pd.concat([FRAME.assign(trait="G"), FRAME.assign(trait="R", label=5 - FRAME.label)])
     wide = frame.pivot(index=["item", "trait"], columns="annotator", values="label")
     for path, layout in (
         (save(frame.to_csv(index=False)), "auto"),
         (save(wide.to_csv(), "wide.csv"), "wide"),
     ):
-        assert said(path, "G", layout=layout) == RATED
-        assert said(path, "R", layout=layout, traits=["R"]) == [
+        assert rows_in(path, "G", layout=layout) == RATED
+        assert rows_in(path, "R", layout=layout, traits=["R"]) == [
             (item, rater, 5 - v) for item, rater, v in RATED
         ]
     ratings = Ratings.read(path, layout="wide", traits=["R"])
@@ -252,19 +252,19 @@ def test_traits_in_a_column_of_their_own(save, said):
         read_answers(save("item,label\na,1\n", "gold.csv"), ratings, "R", LabelOptions())
 
 
-def test_a_class_may_be_called_anything_and_a_total_is_none(save, said):
+def test_a_class_may_be_called_anything_and_a_total_is_none(save, rows_in):
     path = save("item,start,total,share\na,3,1,0.75\nb,0,4,1\n")
     expected = [("a", "start", 3), ("a", "total", 1), ("b", "total", 4)]
-    assert said(path, layout="counts", classes=["start", "total"]) == expected
+    assert rows_in(path, layout="counts", classes=["start", "total"]) == expected
     votes = "item,u,v,{}\na,3,1,4\nb,2,4,6\n"
-    assert {row[1] for row in said(save(votes.format("Total")), layout="counts")} == {"u", "v"}
+    assert {row[1] for row in rows_in(save(votes.format("Total")), layout="counts")} == {"u", "v"}
     with pytest.raises(InputError, match=r'--classes "\[u,v\]"'):
-        said(save(votes.format("Summe")), layout="counts")
+        rows_in(save(votes.format("Summe")), layout="counts")
     with pytest.raises(InputError, match="no column is called w"):
-        said(save(votes.format("Summe")), layout="counts", classes=["u", "w"])
+        rows_in(save(votes.format("Summe")), layout="counts", classes=["u", "w"])
 
 
-def test_files_of_different_layouts_are_merged(save, said):
+def test_files_of_different_layouts_are_merged(save, rows_in):
     long = save("item,rater,grade\na,Ann,1\nb,Ann,4\n", "long.csv")
     survey = save("listener,a,b\nBen,2,4\n", "survey.csv")
     plain = save("item,label\nc,3\n", "Ann.csv")
@@ -289,7 +289,7 @@ TICKED = {
 
 
 @pytest.mark.parametrize("separator", [";", ", ", "|", None])
-def test_each_tag_is_a_trait(separator, save, said):
+def test_each_tag_is_a_trait(separator, save, rows_in):
     frame = pd.DataFrame([(*key, tags) for key, tags in TICKED.items()], columns=FRAME.columns)
     frame = (
         frame.explode("label")
@@ -298,13 +298,13 @@ def test_each_tag_is_a_trait(separator, save, said):
     )
     path = save(frame.to_csv(index=False) + "9,0,sad\n")
     with pytest.raises(InputError, match="--ticks true"):
-        said(path)
+        rows_in(path)
     for tag in ("angry", "sad", "calm"):
         expected = [
             (str(item), str(rater), "yes" if tag in tags else "no")
             for (item, rater), tags in TICKED.items()
         ]
-        assert said(path, tag, ticks=True)[:-1] == expected
+        assert rows_in(path, tag, ticks=True)[:-1] == expected
     assert list(read_labels(path, LabelOptions(ticks=False)).traits) == ["label"]
     sad = Ratings.read(path, classes=["sad"], ticks=True)
     gold = read_answers(
@@ -344,13 +344,13 @@ def studio_exports(save, answer_of, flat):
     )
 
 
-def test_label_studio_choices_and_ratings(save, said):
+def test_label_studio_choices_and_ratings(save, rows_in):
     for path in studio_exports(save, lambda v: {"choices": [str(v)]}, str):
-        assert said(path) == RATED
+        assert rows_in(path) == RATED
     for path in studio_exports(
         save, lambda v: {"rating": v}, lambda v: json.dumps([{"rating": v}])
     ):
-        assert said(path) == RATED
+        assert rows_in(path) == RATED
 
 
 def test_label_studio_spans_are_a_manifest_with_ratings(save, record):
@@ -370,8 +370,8 @@ def test_label_studio_spans_are_a_manifest_with_ratings(save, record):
         assert table.annotator.tolist() == FRAME.annotator.tolist()
         dataset = load_dataset(DatasetOptions(audio=path), labelled=True)
         assert [(clip.path.stem, clip.start) for clip in dataset.clips] == list(
-            zip("aabcc", [0.1, 0.2, 0.4, 0.3, 0.2])
-        )  # noqa: B905
+            zip("aabcc", [0.1, 0.2, 0.4, 0.3, 0.2], strict=True)
+        )
         assert dataset.traits["label"].votes().tolist() == [[0, 1], [1, 0], [2, 0], [0, 1], [1, 0]]
 
 

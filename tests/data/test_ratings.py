@@ -75,3 +75,48 @@ def test_whole_number_ids_and_labels_come_back_as_given(shift):
     assert list(ratings.items) == sorted(set(frame["item"])) and list(ratings.classes) == sorted(
         set(frame.label)
     )
+
+
+LABELS = [[0, 1, 2, 5], [-1.5, 0.25, 3.75, 40.5], ["calm", "tense", "é, or so"]]
+WRITERS = {
+    "csv": lambda frame, path: frame.to_csv(path, index=False),
+    "parquet": lambda frame, path: frame.to_parquet(path, index=False),
+    "jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
+}
+
+
+def random_table(rng, layout):
+    """With gaps and, in the long layout, retests. Every item has a rating."""
+    labels = LABELS[rng.integers(len(LABELS))]
+    items = [f"clip{number}" for number in rng.permutation(rng.integers(12, 30))]
+    raters = {name: rng.choice(labels, len(items)).tolist() for name in ("di", "bo", "cy")}
+    for name in "bo", "cy":
+        for row in rng.choice(len(items), 3):
+            raters[name][row] = None
+    wide = pd.DataFrame({"item": items, **raters})
+    if layout == "wide":
+        return wide
+    if layout == "plain":
+        return wide[["item", "di"]].rename(columns={"di": "label"})
+    long = wide.melt("item", var_name="annotator", value_name="label")
+    long = pd.concat([long, long.head(4)]).sample(frac=1, random_state=rng)
+    headings = [["item", "annotator", "label"], ["Task ID", "worker", "Rating"]][rng.integers(2)]
+    return long.set_axis(headings, axis=1)
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+@pytest.mark.parametrize("layout", ["long", "wide", "plain"])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_frame_and_the_same_table_in_a_file_give_the_same_ratings(seed, layout, suffix, tmp_path):
+    frame = random_table(np.random.default_rng(seed), layout)
+    path = tmp_path / f"ratings.{suffix}"
+    WRITERS[suffix](frame, path)
+    # With the layout named, no guess about the values can stop the reader.
+    from_file = Ratings.read(path, layout=layout, ticks=False)
+    from_frame = Ratings.coerce(frame)
+    assert from_file.scale == from_frame.scale
+    for name in "items", "annotators", "classes":
+        np.testing.assert_array_equal(getattr(from_file, name), getattr(from_frame, name))
+    assert sorted(from_file.to_frame().to_numpy().tolist()) == sorted(
+        from_frame.to_frame().to_numpy().tolist()
+    )

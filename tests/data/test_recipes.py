@@ -1,4 +1,4 @@
-"""Each recipe in docs/files.md runs, as it is written there, on the columns that its tool writes."""
+"""Each recipe in docs/files.md runs, as written, on the columns that its tool writes."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from torchcrowd.runs.config import build_config
 PAGE = (Path(__file__).parents[2] / "docs/files.md").read_text(encoding="utf-8")
 ANSWERS = {"p1": {"a.wav": "calm", "b.wav": "tense"}, "p2": {"a.wav": "calm", "b.wav": "calm"}}
 EXPECTED = sorted(
-    (item, rater, label) for rater, own in ANSWERS.items() for item, label in own.items()
+    (item, rater, label) for rater, answers in ANSWERS.items() for item, label in answers.items()
 )
 
 
@@ -34,7 +34,8 @@ def read(path, flags):
 
 
 def test_webmushra(save, tmp_path):
-    text = "session_test_id,name,age,session_uuid,trial_id,rating_stimulus,rating_score,rating_time,rating_comment\n"
+    text = "session_test_id,name,age,session_uuid,trial_id,rating_stimulus,"
+    text += "rating_score,rating_time,rating_comment\n"
     for listener in range(3):
         for trial in range(2):
             for system, score in (("reference", 100), ("C1", 40 + 10 * listener + 4 * trial)):
@@ -79,9 +80,9 @@ def test_gorilla(save):
         "Event Index,Participant Public ID,Participant Private ID,Trial Number,Zone "
         "Type,Response,sound\n"
     )
-    for rater, own in ANSWERS.items():
+    for rater, answers in ANSWERS.items():
         text += f"1,BLIND,{rater},BEGIN TASK,,,\n2,BLIND,{rater},1,continue_button,Next,\n"
-        for item, label in own.items():
+        for item, label in answers.items():
             text += f"3,BLIND,{rater},1,content_web_audio,AUDIO PLAY REQUESTED,{item}\n"
             text += f"4,BLIND,{rater},1,response_button_text,{label},{item}\n"
     path = save(text + "END OF FILE")
@@ -91,14 +92,14 @@ def test_gorilla(save):
 
 
 def test_jspsych(save, tmp_path):
-    for rater, own in ANSWERS.items():
+    for rater, answers in ANSWERS.items():
         text = "rt,stimulus,response,trial_type,trial_index,time_elapsed\n,,,preload,0,9\n"
         text += (
             "512,<p>Welcome</p>,enter,html-keyboard-response,1,530\n"
             "null,c.wav,null,audio-keyboard-response,2,700\n"
         )
         text += "".join(
-            f"800,{item},{label},audio-keyboard-response,3,900\n" for item, label in own.items()
+            f"800,{item},{label},audio-keyboard-response,3,900\n" for item, label in answers.items()
         )
         save(text, f"data/{rater}.csv")
     assert read(tmp_path / "data", recipe("jsPsych")) == EXPECTED
@@ -107,10 +108,10 @@ def test_jspsych(save, tmp_path):
 
 
 def test_psychopy(save, tmp_path):
-    for rater, own in ANSWERS.items():
+    for rater, answers in ANSWERS.items():
         text = "sound,trials.thisN,intro.keys,key_resp.keys,key_resp.rt,participant,\n"
         text += f",,space,,,{rater},\nc.wav,0,,None,,{rater},\n"
-        text += "".join(f"{item},1,,{label},0.8,{rater},\n" for item, label in own.items())
+        text += "".join(f"{item},1,,{label},0.8,{rater},\n" for item, label in answers.items())
         save(text, f"data/{rater}.csv", "utf-8-sig")
         save("0.1 EXP Created window", f"data/{rater}.log")
     assert read(tmp_path / "data", recipe("PsychoPy")) == EXPECTED
@@ -152,7 +153,9 @@ def test_qualtrics(real, void, suffix, tmp_path):
     if suffix == ".csv":
         rows.append(['{"ImportId":"x"}'] * 5)
     rows += [["2031-01-02", status, f"R_v{k}", "odd", "odd"] for k, status in enumerate(void)]
-    rows += [["2031-01-03", real, f"R_{rater}", *own.values()] for rater, own in ANSWERS.items()]
+    rows += [
+        ["2031-01-03", real, f"R_{rater}", *answers.values()] for rater, answers in ANSWERS.items()
+    ]
     frame = pd.DataFrame(rows, columns=["StartDate", "Status", "ResponseId", "Q1", "Q2"])
     frame = frame.assign(Q_RecaptchaScore=0.9, **{"Q3_Page Submit": 7.5})
     path = tmp_path / f"survey{suffix}"
@@ -164,14 +167,15 @@ def test_qualtrics(real, void, suffix, tmp_path):
     assert read(path, recipe("Qualtrics")) == expected
 
 
-def test_another_tables_status_drops_nothing(save, said):
-    assert len(said(save("item,label,Status\na,u,1\nb,v,2\nc,v,spam\n"))) == 3
+def test_another_tables_status_drops_nothing(save, rows_in):
+    assert len(rows_in(save("item,label,Status\na,u,1\nb,v,2\nc,v,spam\n"))) == 3
 
 
 def test_google_forms(save):
     text = "Timestamp,Email Address,How does a.wav sound?,How does b.wav sound?,Any comments?\n"
     text += "".join(
-        f"1/2/2031 10:00:00,{rater},{','.join(own.values())},\n" for rater, own in ANSWERS.items()
+        f"1/2/2031 10:00:00,{rater},{','.join(answers.values())},\n"
+        for rater, answers in ANSWERS.items()
     )
     assert read(save(text), recipe("Google Forms")) == EXPECTED
 

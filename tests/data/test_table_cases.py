@@ -79,9 +79,11 @@ def test_the_consensus(line, expected, aggregate, tmp_path):
 )
 def test_the_agreement(line, statistic, expected, aggregate, tmp_path):
     assert aggregate(line) == 0
-    found = json.loads((tmp_path / "run/metrics.json").read_text())["agreement"][statistic]
+    agreement = json.loads((tmp_path / "run/metrics.json").read_text())["agreement"][statistic]
     for key, value in expected.items():
-        assert found[key] == pytest.approx(value, abs=0.005 if key == "value" else 0.06), found
+        assert agreement[key] == pytest.approx(value, abs=0.005 if key == "value" else 0.06), (
+            agreement
+        )
 
 
 @pytest.mark.parametrize(

@@ -54,21 +54,21 @@ ORDINARY = {
 
 
 @pytest.mark.parametrize("content", ORDINARY.values(), ids=ORDINARY)
-def test_ordinary_text_files_read_as_the_clean_one(content, save, said):
-    assert said(save(content)) == EXPECTED
+def test_ordinary_text_files_read_as_the_clean_one(content, save, rows_in):
+    assert rows_in(save(content)) == EXPECTED
 
 
 @pytest.mark.parametrize("suffix", [".xlsx", ".ods", ".parquet"])
-def test_workbooks_and_parquet_read_as_the_clean_file(suffix, tmp_path, said):
+def test_workbooks_and_parquet_read_as_the_clean_file(suffix, tmp_path, rows_in):
     frame, path = pd.DataFrame(EXPECTED, columns=HEADER.split(",")), tmp_path / f"ratings{suffix}"
     if suffix == ".parquet":
         frame.astype({"annotator": "category"}).set_index("item").to_parquet(path)
     else:
         frame.to_excel(path, index=False, startrow=2, startcol=1)
-    assert said(path) == EXPECTED
+    assert rows_in(path) == EXPECTED
 
 
-def test_a_workbook_keeps_whole_numbers_as_ids_and_refuses_error_cells(tmp_path, said):
+def test_a_workbook_keeps_whole_numbers_as_ids_and_refuses_error_cells(tmp_path, rows_in):
     book = openpyxl.Workbook()
     book.active.append(["Read me first"])
     book.active.append(["Rated in spring"])
@@ -76,11 +76,11 @@ def test_a_workbook_keeps_whole_numbers_as_ids_and_refuses_error_cells(tmp_path,
     for row in (["item", "label"], [7, 1], [8.0, 2], [9, 1]):
         sheet.append(row)
     book.save(path := tmp_path / "ratings.xlsx")
-    assert said(path) == [("7", 1, 1), ("8", 2, 1), ("9", 1, 1)]
+    assert rows_in(path) == [("7", 1, 1), ("8", 2, 1), ("9", 1, 1)]
     sheet["B4"] = "#DIV/0!"
     book.save(path)
     with pytest.raises(InputError, match="sheet data, row 4, column label: '#DIV/0!'"):
-        said(path)
+        rows_in(path)
 
 
 CAPPED_READ = """
@@ -127,20 +127,20 @@ def test_a_stray_cell_is_refused_under_a_memory_and_time_cap(tmp_path):
         ("item,label,label\na,1,2\nb,2,1\n", "a.csv", "2 columns are called label"),
     ],
 )
-def test_a_bad_file_is_refused_with_its_place(content, name, message, save, said):
+def test_a_bad_file_is_refused_with_its_place(content, name, message, save, rows_in):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
-        said(save(content, name))
+        rows_in(save(content, name))
 
 
-def test_a_missing_file_and_an_unknown_encoding_are_refused(save, tmp_path, said):
+def test_a_missing_file_and_an_unknown_encoding_are_refused(save, tmp_path, rows_in):
     with pytest.raises(InputError, match="no such file"):
-        said(tmp_path / "absent.csv")
+        rows_in(tmp_path / "absent.csv")
     with pytest.raises(InputError, match="--encoding klingon"):
-        said(save(CLEAN), encoding="klingon")
+        rows_in(save(CLEAN), encoding="klingon")
 
 
-def test_a_named_encoding_is_used(save, said):
-    assert said(save(CLEAN, encoding="windows-1252"), encoding="windows-1252") == EXPECTED
+def test_a_named_encoding_is_used(save, rows_in):
+    assert rows_in(save(CLEAN, encoding="windows-1252"), encoding="windows-1252") == EXPECTED
 
 
 @pytest.mark.parametrize(

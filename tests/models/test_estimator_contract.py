@@ -192,9 +192,8 @@ def test_an_empty_rater_column_and_a_rater_who_always_says_0_do_no_harm(fitted):
 def test_vote_counts_are_learnt_from(fitted):
     item, grade = np.indices((90, 3)).reshape(2, -1)
     counts = RATINGS.votes().flatten().numpy()
-    votes = Ratings.from_codes(
-        item, None, grade, RATINGS.items, None, count=counts, scale="ordinal"
-    )
+    frame = pd.DataFrame({"item": item, "label": grade, "count": counts})
+    votes = Ratings.from_frame(frame, scale="ordinal", items=RATINGS.items)
     assert (clone(fitted).fit(X, votes).predict_proba(NEW_X).argmax(1) == NEW_TRUTH).mean() > 0.7
 
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.base import clone
@@ -55,7 +56,8 @@ def test_vote_counts_are_soft_labels_and_the_control_takes_the_vote():
     x, y = blobs()
     ratings = simulate_ratings(y, accuracy=[0.7] * 4)
     votes, (item, label) = ratings.votes().numpy(), np.indices((90, 3)).reshape(2, -1)
-    counts = Ratings.from_codes(item, None, label, ratings.items, None, count=votes.ravel())
+    frame = pd.DataFrame({"item": item, "label": label, "count": votes.ravel()})
+    counts = Ratings.from_frame(frame, items=ratings.items)
     soft = reference(1.0).fit(x[item], label, sample_weight=votes.ravel() / 4)
     np.testing.assert_allclose(CrowdSoftmax(1.0).fit(x, counts).coef_, soft.coef_, atol=1e-4)
     leaders = votes == votes.max(1, keepdims=True)

@@ -33,7 +33,9 @@ def test_alpha_matches_the_krippendorff_package(seed, scale, level):
 def test_fleiss_kappa_matches_statsmodels_also_on_vote_counts():
     counts = aggregate_raters(sheet(0))[0]
     item, label = np.indices(counts.shape).reshape(2, -1)
-    tallied = Ratings.from_codes(item, None, label, pd.RangeIndex(40), None, count=counts.ravel())
+    tallied = Ratings.from_frame(
+        pd.DataFrame({"item": item, "label": label, "count": counts.ravel()})
+    )
     assert values(tallied) == pytest.approx(values(Ratings.coerce(sheet(0))))
     assert values(tallied)["fleiss_kappa"] == pytest.approx(fleiss_kappa(counts))
 

@@ -1,6 +1,7 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -120,16 +121,9 @@ def test_anchors_reveal_a_bias_that_the_whole_crowd_shares():
 
 
 def test_a_count_is_that_many_ratings():
-    ids = (
-        np.array([0, 0, 1]),
-        None,
-        np.array([1.0, 2.5, 0.5]),
-        *(Ratings.coerce([0.5, 1.5]).items, None),
-    )
-    counted = Ratings.from_codes(*ids, count=np.array([2.0, 1.0, 3.0]), scale="continuous")
-    repeated = Ratings.from_codes(
-        ids[0].repeat([2, 1, 3]), None, ids[2].repeat([2, 1, 3]), *ids[3:], scale="continuous"
-    )
+    frame = pd.DataFrame({"item": [0, 0, 1], "label": [1.0, 2.5, 0.5]})
+    counted = Ratings.from_frame(frame.assign(count=[2, 1, 3]), scale="continuous")
+    repeated = Ratings.from_frame(frame.loc[frame.index.repeat([2, 1, 3])], scale="continuous")
     torch.testing.assert_close(
         *(GaussianRaters.for_ratings(each)(each) for each in (counted, repeated))
     )

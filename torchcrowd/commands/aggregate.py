@@ -69,7 +69,8 @@ def run(config: AggregateConfig, context: Context) -> Outcome:
         raise InputError("aggregate needs --labels, a table of ratings.")
     fitted = _load_fitted(config, context)
     options = _with_implied_scale(config, list(fitted.values()))
-    labels = read_labels(config.labels, options, keep_columns=config.by is not None)
+    reserved = [config.group, config.by]
+    labels = read_labels(config.labels, options, reserved, keep_columns=config.by is not None)
     for note in labels.notes:
         context.say(note)
     traits = [_read_trait(name, labels, fitted, options, context) for name in labels.traits]

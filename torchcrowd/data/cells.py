@@ -1,7 +1,7 @@
-"""A table as text, with its numbers and the place of each cell in its file."""
+"""A table's cells as text or numbers, and the place of each in its file."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,21 +23,17 @@ Column: TypeAlias = pa.Array | pa.ChunkedArray
 NOT_A_NUMBER = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>", "null", "NULL", "undefined")
 
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
-_GROUPED = r"[+-]?[1-9][0-9]{{0,2}}(?:{separator}[0-9]{{3}})+(?:{mark}[0-9]*)?"
-_THOUSANDS = {"point": ",", "comma": "."}
-_MARK = {"point": ".", "comma": ","}
-
+_FORMULA = r"'*\s*[=+\-@]"
 _INVISIBLE = "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
 _SUMMARIES = ("total", "totals", "sum", "mean", "average")
-_BLANKS = pa.array(["", *NOT_A_NUMBER])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table:
-    """`rows` holds each row's number in its file, as a spreadsheet shows it. An unnamed column is
-    called ''.
+    """The cells of one file or sheet. An unnamed column is called ''.
 
-    `notes` say how it was read. If it was reshaped, `headings` are the file's own.
+    `rows` holds each row's number in the file, as a spreadsheet shows it. `notes` say how it was
+    read. If it was reshaped, `headings` are the file's own.
     """
 
     path: Path
@@ -51,12 +47,8 @@ class Table:
     @classmethod
     def from_frame(cls, frame: pd.DataFrame, path: Path, options: TableOptions) -> "Table":
         """For rows that another kind of file gave."""
-        return cls(
-            path,
-            pa.Table.from_pandas(frame, preserve_index=False),
-            np.arange(1, len(frame) + 1),
-            options,
-        )
+        cells = pa.Table.from_pandas(frame, preserve_index=False)
+        return cls(path, cells, np.arange(len(frame)) + 1, options)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -66,57 +58,44 @@ class Table:
 
     @property
     def columns(self) -> list[str]:
-        return list(self.cells.column_names)
+        return self.cells.column_names
 
     def place(self, position: int, column: str | None = None) -> str:
-        return f"{self}, row {self.rows[position]}" + (
-            f", column {column}" if column and not self.headings else ""
-        )
+        row = f"{self}, row {self.rows[position]}"
+        return f"{row}, column {column}" if column and not self.headings else row
 
     def keep(self, mask: np.ndarray) -> "Table":
-        return (
-            self
-            if mask.all()
-            else replace(self, cells=self.cells.filter(pa.array(mask)), rows=self.rows[mask])
-        )
+        if mask.all():
+            return self
+        return replace(self, cells=self.cells.filter(mask), rows=self.rows[mask])
 
     def with_text(self, column: str, cells: pd.Series | np.ndarray | Column) -> "Table":
-        position, text = self.columns.index(column), pa.array(cells, pa.string())
+        position = self.columns.index(column)
+        text = pa.array(cells, pa.string())
         return replace(self, cells=self.cells.set_column(position, column, text))
 
-    def head(self, count: int) -> "Table":
-        return replace(self, cells=self.cells[:count], rows=self.rows[:count])
+    def with_note(self, note: str) -> "Table":
+        return replace(self, notes=(*self.notes, note))
 
     def describe_roles(self, form: str, roles: dict[str, list[str]]) -> str:
         """The columns of each role, and those that have none."""
-        used = {column for columns in roles.values() for column in columns}
-        used |= {self.find([part]) or part for part in self.options.item_columns}
+        used = {self.find([part]) for part in self.options.item_columns}.union(*roles.values())
         unused = [column or "the unnamed one" for column in self.columns if column not in used]
-        named = {
-            role: [column or "the first column" for column in columns]
-            for role, columns in roles.items()
-        }
         given = "; ".join(
-            f"{role}: {listing(columns)}" for role, columns in named.items() if columns
+            f"{role}: {listing(column or 'the first column' for column in columns)}"
+            for role, columns in roles.items()
+            if columns
         )
-        return f"{self}: {form} ({given})." + (
-            f" Other columns, not used for this: {listing(unused, 40)}." * bool(unused)
-        )
+        others = f" Other columns, not used for this: {listing(unused, 40)}." if unused else ""
+        return f"{self}: {form} ({given}).{others}"
 
-    def find(self, usual: Sequence[str], besides: Sequence[str | None] = ()) -> str | None:
+    def find(self, usual: Iterable[str], besides: Collection[str | None] = ()) -> str | None:
         """The column that has the earliest of the `usual` names, in any case."""
-        passed_over = set(besides)
-        columns = [column for column in self.columns if column not in passed_over]
-        keys = [names.name_key(column) for column in columns]
-        for name in usual:
-            if name in columns:
-                return name
-            if names.name_key(name) in keys:
-                return columns[keys.index(names.name_key(name))]
-        return None
+        return names.find([column for column in self.columns if column not in besides], usual)
 
     def require(self, name: str, flag: str) -> str:
-        if (column := self.find([name])) is None:
+        column = self.find([name])
+        if column is None:
             raise InputError(
                 f"{self}: no column is called {name}. Choose {flag} from: {listing(self.columns)}."
             )
@@ -126,38 +105,32 @@ class Table:
         """The columns that a flag names, in the table's order. In a name, * stands for any text."""
         chosen = set()
         for pattern in map(str, patterns):
-            form = re.compile(
-                ".*".join(map(re.escape, re.split(r"\*+", pattern))), re.IGNORECASE | re.DOTALL
-            )
-            matches = (
-                [column for column in self.columns if form.fullmatch(column)]
-                if "*" in pattern
-                else []
-            )
+            form = re.compile("(?is)" + re.sub(r"(\\\*)+", ".*", re.escape(pattern)))
+            matches = list(filter(form.fullmatch, self.columns)) if "*" in pattern else []
             chosen.update(matches or [self.require(pattern, flag)])
         return [column for column in self.columns if column in chosen]
 
     def with_joined_ids(self) -> "Table":
         """With a column for an id of several, as `song1/A`, if the table has them all."""
-        parts = [self.find([name]) for name in self.options.item_columns]
-        if len(parts) < 2 or None in parts:
+        columns = [self.find([name]) for name in self.options.item_columns]
+        if len(columns) < 2 or None in columns:
             return self
-        cells = [clean(self._raw(part)) for part in parts if part is not None]
-        joined = pc.binary_join_element_wise(*cells, "/")
-        for part in cells:
+        parts = [clean(self._raw(str(column))) for column in columns]
+        joined = pc.binary_join_element_wise(*parts, "/")
+        for part in parts:
             joined = pc.if_else(pc.equal(part, ""), "", joined)
         return replace(self, cells=self.cells.append_column(self.options.item_heading, joined))
 
     def find_item_column(self) -> str | None:
         if self.options.item_heading is not None:
             return self.find([self.options.item_heading, "item"])
-        if (column := self.find(names.ITEM)) is not None:
-            return column
+        column = self.find(names.ITEM)
         # R and pandas write row names under an empty heading.
-        return self.columns[0] if names.is_index(self.columns[0]) else None
+        return self.columns[0] if not column and names.is_index(self.columns[0]) else column
 
     def item_column(self) -> str:
-        if (column := self.find_item_column()) is None:
+        column = self.find_item_column()
+        if column is None:
             raise InputError(
                 f"{self}: no column is called {self.options.item_heading or 'item'}; the header "
                 f"reads {listing(self.columns)}. Name the column of ids with --item_column, or "
@@ -180,13 +153,13 @@ class Table:
                 "item, move it up."
             )
 
-    def data_columns(self, besides: Collection[str]) -> list[str]:
+    def data_columns(self, besides: Collection[str | None]) -> list[str]:
         """The columns other than `besides` and a leading index. Each must have a name."""
         columns = self.columns[1:] if names.is_index(self.columns[0]) else self.columns
         if "" in columns:
             raise InputError(
-                f"{self}: the column after {columns[columns.index('') - 1]} has no heading. Name "
-                "it."
+                f"{self}: the column after {columns[columns.index('') - 1]} has no heading. "
+                "Name it."
             )
         return [column for column in columns if column not in besides]
 
@@ -194,10 +167,14 @@ class Table:
         """The cleaned cells, indexed by position."""
         try:
             return pd.Series(pd.array(clean(self._raw(column)), dtype="str"), name=column)
-        except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+        except pa.ArrowException as error:
             raise InputError(
                 f"{self}: column {column} holds neither text nor numbers. Remove it."
             ) from error
+
+    def stacked(self, columns: Iterable[str]) -> pd.Series:
+        """The cleaned cells of one column after those of another."""
+        return pd.concat(map(self.text, columns), ignore_index=True)
 
     def frame(self, columns: Sequence[str]) -> pd.DataFrame:
         return pd.DataFrame({column: self.text(column) for column in columns})
@@ -217,34 +194,34 @@ class Table:
 
     def unique_ids(self, column: str, remedy: str = "Keep one row for each.") -> pd.Index:
         ids = pd.Index(self.filled(column), name="item")
-        if not ids.is_unique:
-            repeats = np.flatnonzero(ids.duplicated())
-            raise InputError(
-                f"{self.place(repeats[0])}: duplicate items ({listing(ids[repeats].unique())}). "
-                f"{remedy}"
-            )
+        self.refuse_repeats(ids, ids.duplicated(), remedy)
         return ids
 
-    def blanked(self, words: Sequence[str]) -> "Table":
-        """With a blank in place of each of these words."""
-        cells = self.cells.columns
-        markers = pa.array(words, pa.string())
-        for position, column in enumerate(cells):
-            if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-                cells[position] = pc.if_else(pc.is_in(clean(column), markers), None, column)
-        return replace(self, cells=pa.table(cells, self.columns))
+    def refuse_repeats(self, ids: pd.Index | pd.Series, repeats: np.ndarray, remedy: str) -> None:
+        if repeats.any():
+            raise InputError(
+                f"{self.place(int(repeats.argmax()))}: duplicate items "
+                f"({listing(ids[repeats].unique())}). {remedy}"
+            )
 
-    def numbers(self, columns: Sequence[str]) -> np.ndarray:
-        """[rows, columns] float64; NaN for a blank or NA. Anything else that is not a finite number
-        is refused.
+    def numbers(self, columns: Sequence[str], missing: Iterable[str] = ()) -> np.ndarray:
+        """[rows, columns] float64: NaN for a blank, NA or a `missing` word.
+
+        Any other cell must be a finite number.
         """
+        blanks = pa.array(["", *NOT_A_NUMBER, *missing])
         values = np.empty((len(self), len(columns)), order="F")
-        for position, column in enumerate(columns):
-            if (plain := self._plain_numbers(column)) is None:
-                # One odd cell can change what 1.234 means in every column.
-                return self._local_numbers(columns)
-            values[:, position] = plain
-        return values
+        # One cast reads a plain column, but one odd cell can change what 1.234 means in them all.
+        for position, cells in enumerate(map(self._raw, columns)):
+            if cells.type in (pa.string(), pa.large_string()):
+                if self.options.decimal == "comma":
+                    return self._parsed(columns, blanks)
+                cells = pc.if_else(pc.is_in(cells, blanks), None, cells)
+            try:
+                values[:, position] = cells.cast(pa.float64(), safe=False).to_numpy()
+            except pa.ArrowException:
+                return self._parsed(columns, blanks)
+        return self._parsed(columns, blanks) if np.isinf(values).any() else values
 
     def numbers_or_nan(self, column: str | None) -> np.ndarray:
         """[rows] float64, for a column that `find` may not have found."""
@@ -257,32 +234,18 @@ class Table:
                 f"{self}: {len(positions)} columns are called {column}. Give each its own heading, "
                 "such as Ann_G, in a single header row."
             )
-        return self.cells.column(positions[0])
+        return self.cells[positions[0]]
 
-    def _plain_numbers(self, column: str) -> np.ndarray | None:
-        """One cast reads the usual column."""
-        cells = self._raw(column)
-        if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
-            if self.options.decimal == "comma":
-                return None
-            cells = pc.if_else(pc.is_in(cells, _BLANKS), None, cells)
-        try:
-            values: np.ndarray = cells.cast(pa.float64(), safe=False).to_numpy()
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            return None
-        return None if np.isinf(values).any() else values
-
-    def _local_numbers(self, columns: Sequence[str]) -> np.ndarray:
-        cells = pd.concat([self.text(column) for column in columns], ignore_index=True)
+    def _parsed(self, columns: Sequence[str], blanks: pa.Array) -> np.ndarray:
+        cells = self.stacked(columns)
         values = parse_numbers(cells, self.options.decimal, self)
-        if len(
-            typos := np.flatnonzero(np.isnan(values) & ~cells.isin(["", *NOT_A_NUMBER]).to_numpy())
-        ):
-            column, position = divmod(int(typos[0]), len(self))
+        typos = cells[np.isnan(values) & ~cells.isin(blanks.to_pylist())]
+        if len(typos):
+            column, position = divmod(typos.index[0], len(self))
             raise InputError(
-                f"{self.place(position, columns[column])}: '{cells.iloc[typos[0]]}' is not a "
-                "finite number. Correct it, leave the cell blank, or remove the column (in "
-                "training, with --ignore_columns)."
+                f"{self.place(position, columns[column])}: '{typos.iloc[0]}' is not a finite "
+                "number. Correct it, leave the cell blank, or remove the column (in training, "
+                "with --ignore_columns)."
             )
         return values.reshape(len(columns), len(self)).T
 
@@ -291,44 +254,46 @@ def clean(cells: Column) -> Column:
     """Cells as trimmed, NFC-composed, unescaped text; an empty cell is ''."""
     if pa.types.is_floating(cells.type):
         cells = pc.if_else(pc.is_nan(cells), None, cells)
-    cells = _unescape(pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null("")))
+    cells = pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null(""))
+    if pc.any(pc.starts_with(cells, "'")).as_py():
+        cells = pc.replace_substring_regex(cells, f"^'({_FORMULA})", r"\1", max_replacements=1)
     if pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
         return cells
     distinct = pc.unique(cells)
     composed = [compose(cell).strip(_INVISIBLE) for cell in distinct.to_pylist()]
-    return pa.array(composed, pa.string()).take(pc.index_in(cells, distinct))
+    return pa.array(composed).take(pc.index_in(cells, distinct))
 
 
 def escape(cells: Column) -> Column:
-    """Put an apostrophe before text that a spreadsheet would run as a formula, or that looks
-    escaped already.
+    """Put an apostrophe before text that a spreadsheet would run as a formula.
 
-    Numbers and a lone sign are left alone. `clean` takes the apostrophe off again.
+    Text that looks escaped already gets one too, since `clean` takes one off again. Numbers and a
+    lone sign are left alone.
     """
-    risky = pc.match_substring_regex(cells, r"^'*\s*[=+\-@]")
+    risky = pc.match_substring_regex(cells, f"^{_FORMULA}")
     if not pc.any(risky).as_py():
         return cells
     harmless = pc.match_substring_regex(cells, f"^(?:{_NUMBER}|[+-])$")
-    return pc.if_else(
-        pc.and_not(risky, harmless), pc.replace_substring_regex(cells, r"(?s)^(.*)$", r"'\1"), cells
-    )
+    return pc.if_else(pc.and_not(risky, harmless), pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
 
 
-def parse_numbers(cells: pd.Series, decimal: str, source: object) -> np.ndarray:
+def parse_numbers(
+    cells: Collection[str], decimal: str = "point", source: object = None
+) -> np.ndarray:
     """float64 values of text cells, NaN where a cell is not a finite number.
 
-    `decimal` settles unclear cells.
+    `decimal` settles unclear cells. With `auto` they are refused, in the name of `source`.
     """
-    cells = cells.astype("str").str.replace("\N{MINUS SIGN}", "-")
-    point = _parse(cells, "point")
-    has_comma = cells.str.contains(",", regex=False).to_numpy(bool)
+    text = pd.Series(cells, dtype="str").str.replace("\N{MINUS SIGN}", "-")
+    point = _parse(text, mark=".", thousands=",")
+    has_comma = text.str.contains(",", regex=False).to_numpy()
     if decimal != "comma" and not has_comma.any():
         return point
-    comma = _parse(cells, "comma")
+    comma = _parse(text, mark=",", thousands=".")
     needs_point = np.isnan(comma) & ~np.isnan(point)
     needs_comma = np.isnan(point) & ~np.isnan(comma)
     unclear = np.abs(point - comma) > 0
-    # Cells such as 0,5 show what the comma in 1,234 means; nothing shows what the point in 1.234
+    # Cells such as 0,5 show what the comma in 1,234 means. Nothing shows what the point in 1.234
     # beside them means.
     if needs_comma.any() and not needs_point.any() and has_comma[unclear].all():
         decimal = "comma"
@@ -336,26 +301,19 @@ def parse_numbers(cells: pd.Series, decimal: str, source: object) -> np.ndarray:
         decimal = "point"
     if decimal == "auto" and unclear.any():
         raise InputError(
-            f"{source}: the mark in {cells[unclear].iloc[0]} may separate decimals or thousands. "
+            f"{source}: the mark in {text[unclear].iloc[0]} may separate decimals or thousands. "
             "Pass --decimal comma or --decimal point."
         )
     return np.where(needs_comma | (unclear & (decimal == "comma")), comma, point)
 
 
-def _parse(cells: pd.Series, decimal: str) -> np.ndarray:
-    separator = f"[{_THOUSANDS[decimal]}' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
-    grouped = cells.str.fullmatch(_GROUPED.format(separator=separator, mark=f"[{_MARK[decimal]}]"))
-    if grouped.any():
-        cells = cells.mask(grouped, cells.str.replace(separator, "", regex=True))
-    valid = cells.str.fullmatch(_NUMBER.replace(r"\.", f"[{_MARK[decimal]}]")).to_numpy(bool)
-    values = np.full(len(cells), np.nan)
-    values[valid] = cells[valid].str.replace(",", ".").astype("float64[pyarrow]").to_numpy(float)
-    return np.where(np.isfinite(values), values, np.nan)
-
-
-def _unescape(cells: Column) -> Column:
-    if not pc.any(pc.starts_with(cells, "'")).as_py():
-        return cells
-    return pc.if_else(
-        pc.match_substring_regex(cells, r"^'+\s*[=+\-@]"), pc.utf8_slice_codeunits(cells, 1), cells
+def _parse(text: pd.Series, mark: str, thousands: str) -> np.ndarray:
+    separator = f"[{thousands}' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
+    grouped = text.str.fullmatch(
+        f"[+-]?[1-9][0-9]{{0,2}}(?:{separator}[0-9]{{3}})+(?:[{mark}][0-9]*)?"
     )
+    if grouped.any():
+        text = text.mask(grouped, text.str.replace(separator, "", regex=True))
+    valid = text.where(text.str.fullmatch(_NUMBER.replace(r"\.", f"[{mark}]")))
+    values = valid.str.replace(",", ".").astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+    return np.where(np.isfinite(values), values, np.nan)

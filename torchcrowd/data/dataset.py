@@ -30,7 +30,7 @@ from torchcrowd.data.manifest import (
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings, refuse_one_class
 from torchcrowd.data.sheets.labels import Labels, labels_from_table, read_answers, read_labels
-from torchcrowd.data.sheets.layouts import RatingColumn
+from torchcrowd.data.sheets.layouts import RatingColumn, Reserved
 from torchcrowd.data.sheets.long_table import refuse_unknown_columns, tables_of
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
@@ -70,8 +70,11 @@ class Dataset:
         self, path: Path | None, options: DatasetOptions, say: Callable[[str], None]
     ) -> dict[str, np.ndarray]:
         """By trait, the known answers in a file, if one is given."""
+        items = self.items
+        if options.clip_seconds is not None:  # a cut clip has its recording's answer
+            items = items.str.replace("@[0-9]+$", "", regex=True)
         return {
-            trait: read_answers(path, ratings, trait, options, say).numpy()
+            trait: read_answers(path, replace(ratings, items=items), trait, options, say).numpy()
             for trait, ratings in self.traits.items()
             if path is not None
         }
@@ -108,7 +111,7 @@ def load_dataset(
             )
     manifest = None if options.audio is None else read_manifest(options.audio, options)
     if labelled:
-        labels = _read_labels(manifest, sheet, ignoring(options, parts.values()))
+        labels = _read_labels(manifest, sheet, options, [options.group, *parts.values()])
     rated, notes, traits = [], [], {}
     if labels is not None:
         rated, notes, traits = labels.columns, list(labels.notes), labels.traits
@@ -169,21 +172,18 @@ def load_dataset(
     return dataset
 
 
-def ignoring(options: DatasetOptions, columns: Iterable[str]) -> DatasetOptions:
-    """Options under which these columns pass for neither a rater nor a feature."""
-    return replace(options, ignore_columns=[*(options.ignore_columns or []), *columns] or None)
-
-
-def _read_labels(manifest: Manifest | None, sheet: Table | None, options: DatasetOptions) -> Labels:
+def _read_labels(
+    manifest: Manifest | None, sheet: Table | None, options: DatasetOptions, reserved: Reserved
+) -> Labels:
     """From --labels, or else from the label column of the manifest or the feature table."""
     if options.labels is not None:
-        return read_labels(options.labels, options, keep_columns=True)
+        return read_labels(options.labels, options, reserved, keep_columns=True, other_inputs=True)
     wanted = [options.label_column] if options.label_column else names.MANIFEST_LABEL
     wanted = options.traits or wanted
     for table in (manifest.source if manifest else None, sheet):
         if table is not None and (column := table.find(wanted)) is not None:
             named = options if options.traits else replace(options, label_column=column)
-            return labels_from_table(table, named)
+            return labels_from_table(table, named, reserved)
     raise InputError(
         f"{options.audio or options.features}: no column is called {wanted[0]}, so there are no "
         "labels. Pass --labels, or name a column of the manifest with --label_column."
@@ -216,7 +216,8 @@ def _feature_columns(
         sheet.numbers([by] if by else [])
     except InputError:
         ignored.append(by)
-    features = feature_columns(sheet, rated, ignoring(options, filter(None, ignored)), notes)
+    no_features = [*(options.ignore_columns or []), *filter(None, ignored)]
+    features = feature_columns(sheet, rated, replace(options, ignore_columns=no_features), notes)
     if folds in features:
         raise InputError(
             f"{folds} holds the folds, so it cannot be a feature. Drop it from --keep_features."
@@ -262,7 +263,7 @@ def _join(
                 f"{owner}: {len(missing):,} {rated}items have no {kind} in {source} "
                 f"({listing(missing)})"
             )
-            hint = near_matches(missing, unused, options)
+            hint = near_matches(missing, unused)
             others = len(items) - len(missing)
             if not (options.skip_missing and others):
                 skip = f", or pass --skip_missing true to go on with the other {others:,}"

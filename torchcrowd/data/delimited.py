@@ -1,4 +1,4 @@
-"""Reading delimited text: its encoding, its separator and its header row."""
+"""Rows of text as a table: finding the separator, the header and the rows that hold no data."""
 
 import csv
 import io
@@ -6,13 +6,14 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, zip_longest
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from torchcrowd.data import names
 from torchcrowd.data.cells import Column, Table, clean
@@ -20,41 +21,34 @@ from torchcrowd.data.options import TableOptions
 from torchcrowd.data.paths import read_text
 from torchcrowd.errors import InputError
 
-SAMPLE_ROWS = 100
-END_MARKS = ("```", "END OF FILE")  # after a table pasted from Markdown, or exported by Gorilla
+Row = list[str]
 
-Row = Sequence[str]
-
-_DELIMITERS = "\t;,|"
-_SAMPLE_CHARACTERS = 1 << 22
-_BLOCK_BYTES = 1 << 24
-_CUT_SHORT = "the file ends in the middle of this row. Restore or complete it."
+_SAMPLE_ROWS = 100
+_SAMPLE_CHARACTERS = 2**22
+_BLOCK_BYTES = 2**24
+_END_MARKS = ("```", "END OF FILE")  # after a table pasted from Markdown, or exported by Gorilla
 _UNCLOSED = (
     "a double quote is opened and never closed. Close or remove it, or restore the file if it was "
     "cut short."
 )
 
 
-def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | None) -> Table:
+def read_delimited(path: Path, options: TableOptions, header: Row | None) -> Table:
     """`header` names the columns of a file that has no header row."""
     text = read_text(path, options.encoding)
-    delimiter, sample = _sample(path, text[:_SAMPLE_CHARACTERS], options)
-    quotes_row_names = re.match(r'"[^\n]*\n"[^"]*",', text) is not None
-    if _is_spaced(text[:_SAMPLE_CHARACTERS], sample, header, options):
-        delimiter = " "
-        sample = _first_rows(text[:_SAMPLE_CHARACTERS], delimiter)
-    header, skipped = find_header(sample, options) if header is None else (list(header), 0)
+    delimiter, sample = _find_delimiter(path, text[:_SAMPLE_CHARACTERS], header, options)
+    header, skipped = find_header(sample, options, header)
     if delimiter == " ":
         header = header[: reach(header)]
-    body = [row for row in sample[skipped:] if reach(row)]
-    # With commas, one cell too many may be a decimal comma instead.
-    has_row_names = delimiter != "," or (
-        quotes_row_names and len({row[0] for row in body}) == len(body)
-    )
-    if has_row_names and body and all(reach(row) == len(header) + 1 for row in body):
-        header = ["", *header]  # R's write.table gives row names no heading at all.
-    ends_in_newline = text.endswith(("\n", "\r"))
+    body = list(filter(reach, sample[skipped:]))
+    # R's write.table gives row names no heading. With commas, one cell too many may be a decimal
+    # comma instead, so the names must be quoted and distinct.
+    is_named = re.match(r'"[^\n]*\n"[^"]*",', text) and len({row[0] for row in body}) == len(body)
+    if (delimiter != "," or is_named) and set(map(reach, body)) == {len(header) + 1}:
+        header = ["", *header]
+
     # The added blank row comes back as one unless an open quote swallows it.
+    is_unfinished = not text.endswith(("\n", "\r"))
     text += "\n" if text.endswith("\n") else "\n\n"
     columns = _even_columns(text, delimiter, skipped, max(map(len, [header, *body])))
     if columns is None:
@@ -62,12 +56,15 @@ def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | No
         last = lines[-1]
         # Some writers leave the same last cells off every row.
         whole = min(reach(header), max(map(len, body[:-1] or [header])))
-        if not ends_in_newline and reach(last) and len(last) < whole and last[0] not in END_MARKS:
-            raise InputError(f"{path}, row {len(lines)}: {_CUT_SHORT}")
+        if is_unfinished and reach(last) and len(last) < whole and last[0] not in _END_MARKS:
+            raise InputError(
+                f"{path}, row {len(lines)}: the file ends in the middle of this row. Restore or "
+                "complete it."
+            )
         columns = as_columns([*lines[skipped:], [""] * len(header)])
     rows = np.arange(len(columns[0]), dtype=np.int32) + skipped + 1
     for column in columns[len(header) :]:
-        if len(filled := np.flatnonzero(pc.not_equal(clean(column), ""))):
+        if len(filled := _filled_rows(column)):
             raise InputError(
                 f"{path}, row {rows[filled[0]]}: there are more cells than the header has. "
                 "Put double quotes around any value that contains the separator, "
@@ -76,64 +73,63 @@ def read_delimited(path: Path, options: TableOptions, header: Sequence[str] | No
     return build_table(path, header, columns, rows, options)
 
 
-def find_header(rows: Sequence[Row], options: TableOptions) -> tuple[list[str], int]:
+def find_header(rows: list[Row], options: TableOptions, given: Row | None) -> tuple[Row, int]:
     """The column names, and how many rows precede the data. At least one of `rows` is not blank."""
-    rows = [[cell.strip() for cell in row] for row in rows]
+    if given is not None:
+        return list(given), 0
+    rows = [[cell.strip() for cell in row] for row in rows[:_SAMPLE_ROWS]]
     filled = [sum(map(bool, row)) for row in rows]
+    usual = [len(usual_headings(row, options)) for row in rows]
     # A title has one cell, or stops short of the table's usual right edge.
-    candidates = [number for number, count in enumerate(filled) if count >= min(2, max(filled))]
-    edge = statistics.median_high(reach(rows[number]) for number in candidates)
-    full = next(number for number in candidates if reach(rows[number]) >= edge)
-    usual = [len(names.among(row, (*names.HEADINGS, *options.item_columns))) for row in rows]
+    candidates = [n for n, count in enumerate(filled) if count >= min(2, max(filled))]
+    edge = statistics.median_high(reach(rows[n]) for n in candidates)
+    full = next(n for n in candidates if reach(rows[n]) >= edge)
     # The header stops short too, if it leaves row names or the last columns without a heading.
-    above = [n for n in candidates if n < full and usual[n] > usual[full]]
-    above = [n for n in above if _names_ids(rows[n], options)]
+    above = [
+        n for n in candidates if n < full and usual[n] > usual[full] and _has_ids(rows[n], options)
+    ]
     # Over a narrow table, a title such as `Date, 3 May` is a full row.
     below = [n for n in candidates if not usual[full] and usual[n] == filled[n] > 1]
     top = [*above[-1:], *below, full][0]
-    return list(rows[top]), top + 1
+    return rows[top], top + 1
+
+
+def usual_headings(row: Row, options: TableOptions) -> Row:
+    return names.among(row, [*names.HEADINGS, *options.item_columns])
 
 
 def build_table(
-    path: Path,
-    header: Row,
-    columns: Sequence[Column],
-    rows: np.ndarray,
-    options: TableOptions,
+    path: Path, header: Row, columns: list[Column], rows: np.ndarray, options: TableOptions
 ) -> Table:
-    """Name the columns.
-
-    Drop empty unnamed columns, empty rows, and repeats of the header from joined files.
-    """
-    headings = clean(
-        pa.array([*header, *[""] * (len(columns) - len(header))], pa.string())
-    ).to_pylist()
-    named = [
-        (heading, cells)
-        for heading, cells in zip(headings, columns, strict=False)
-        if heading or pc.any(pc.not_equal(clean(cells), "")).as_py()
-    ]
-    table = Table(
-        path,
-        pa.table([cells for _, cells in named], [heading for heading, _ in named]),
-        rows,
-        options,
-    )
-    if not named:
+    """Drop empty unnamed columns, empty rows, and repeats of the header from joined files."""
+    padded = [*header, *[""] * len(columns)]
+    headings, kept = [], []
+    for heading, cells in zip(clean(pa.array(padded)).to_pylist(), columns, strict=False):
+        if heading or len(_filled_rows(cells)):
+            headings.append(heading)
+            kept.append(cells)
+    table = Table(path, pa.table(kept, headings), rows, options)
+    if not kept:
         return table
-    keep = np.ones(len(rows), bool)
-    first = clean(table.cells.column(0))
-    blanks = [""] * (len(named) - 1)
-    empty_rows = [[mark, *blanks] for mark in ("", *END_MARKS)]
-    for unwanted in [*empty_rows, table.columns] if blanks else empty_rows:
-        positions = np.flatnonzero(pc.equal(first, unwanted[0]))
-        for expected, cells in zip(unwanted[1:], table.cells.columns[1:], strict=True):
+
+    blanks = [""] * (len(kept) - 1)
+    unwanted = [[mark, *blanks] for mark in ("", *_END_MARKS)]
+    if blanks:
+        unwanted.append(headings)
+    first = clean(kept[0])
+    is_data = np.ones(len(rows), bool)
+    for row in unwanted:
+        positions = np.flatnonzero(pc.equal(first, row[0]))
+        for expected, cells in zip(row[1:], kept[1:], strict=True):
             if len(positions):
-                positions = positions[
-                    np.asarray(pc.equal(clean(cells.take(positions)), expected), bool)
-                ]
-        keep[positions] = False
-    return _without_single_quotes(table.keep(keep))
+                positions = positions[pc.equal(clean(cells.take(positions)), expected)]
+        is_data[positions] = False
+    table = table.keep(is_data)
+
+    ids = first.filter(is_data)
+    if pc.all(pc.match_substring_regex(ids, "^'.+'$")).as_py():  # as openSMILE and Weka write them
+        return table.with_text(headings[0], pc.utf8_slice_codeunits(ids, 1, -1))
+    return table
 
 
 def as_columns(rows: Sequence[Row]) -> list[Column]:
@@ -142,74 +138,53 @@ def as_columns(rows: Sequence[Row]) -> list[Column]:
 
 def reach(row: Row) -> int:
     """The number of cells up to the last that is filled."""
-    return max((position + 1 for position, cell in enumerate(row) if cell.strip()), default=0)
+    return max((number for number, cell in enumerate(row, 1) if cell.strip()), default=0)
 
 
-def _without_single_quotes(table: Table) -> Table:
-    """openSMILE and Weka put them around the ids."""
-    ids = clean(table.cells.column(0))
-    if not pc.all(pc.match_substring_regex(ids, "^'.+'$")).as_py():
-        return table
-    return table.with_text(table.columns[0], pc.utf8_slice_codeunits(ids, 1, -1))
+def _filled_rows(cells: Column) -> np.ndarray:
+    return np.flatnonzero(pc.not_equal(clean(cells), ""))
 
 
-def _names_ids(row: Row, options: TableOptions) -> bool:
-    return bool(names.among(row, (*names.ITEM, *names.PATH, *options.item_columns)))
+def _has_ids(row: Row, options: TableOptions) -> bool:
+    return bool(names.among(row, [*names.ITEM, *names.PATH, *options.item_columns]))
 
 
-def _sample(path: Path, text: str, options: TableOptions) -> tuple[str, list[list[str]]]:
-    """The delimiter that reveals a column of ids, or else splits the rows most evenly; and the
-    first rows.
-    """
-
-    def merit(rows: list[list[str]]) -> tuple[bool, int, int]:
-        split = [row for row in rows if len(row) > 1]
-        width, count = max(
-            Counter(map(len, split)).items(), key=lambda pair: pair[::-1], default=(1, 0)
-        )
-        return any(_names_ids(row, options) for row in split[:10]), count, width
-
+def _find_delimiter(
+    path: Path, text: str, header: Row | None, options: TableOptions
+) -> tuple[str, list[Row]]:
+    """The one that reveals a column of ids, or else splits most evenly; and the first rows."""
     samples = {}
-    for delimiter in _DELIMITERS:
-        try:
-            samples[delimiter] = _first_rows(text, delimiter)
-        except csv.Error:  # A field beyond csv's size limit: the wrong delimiter, or an open quote.
-            continue
+    for delimiter in "\t;,| ":
+        with suppress(csv.Error):  # a cell beyond csv's limit: the wrong delimiter or an open quote
+            samples[delimiter] = list(islice(_rows(text, delimiter), _SAMPLE_ROWS))
+    spaced = samples.pop(" ", [])
     if not samples:
         raise InputError(f"{path}: this is not a table, or {_UNCLOSED}")
-    delimiter = max(samples, key=lambda candidate: merit(samples[candidate]))
-    if not any(map(reach, samples[delimiter])):
+
+    def merit(delimiter: str) -> tuple[bool, tuple[int, int]]:
+        split = [row for row in samples[delimiter] if len(row) > 1]
+        widths = Counter(map(len, split))
+        commonest = max(((count, width) for width, count in widths.items()), default=(0, 1))
+        return any(_has_ids(row, options) for row in split[:10]), commonest
+
+    delimiter = max(samples, key=merit)
+    filled = list(filter(reach, samples[delimiter]))
+    if not filled:
         raise InputError(f"{path}: the file is empty. It needs a header row and data.")
+
+    # R's write.table and Kaldi part cells by spaces.
+    is_quoted = text.lstrip().startswith('"')
+    is_split = any(len(row) > 1 for row in filled[: 1 if is_quoted else 2])
+    first, *body = list(filter(reach, spaced)) or [[]]
+    is_even = set(map(reach, body)) in ({reach(first)}, {reach(first) + 1})
+    has_header = is_quoted or _has_ids(first, options) or len(header or []) > 1
+    if not is_split and is_even and reach(body[0]) > 1 and has_header:
+        return " ", spaced
     return delimiter, samples[delimiter]
 
 
-def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
     return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-
-
-def _first_rows(text: str, delimiter: str) -> list[list[str]]:
-    return list(islice(_rows(text, delimiter), SAMPLE_ROWS))
-
-
-def _is_spaced(
-    text: str, sample: list[list[str]], header: Row | None, options: TableOptions
-) -> bool:
-    """R's write.table and Kaldi part cells by spaces.
-
-    `sample` is the best that the other separators made of it.
-    """
-    filled = [row for row in sample if reach(row)]
-    if len(filled[0]) > 1 or (
-        len(filled) > 1 and len(filled[1]) > 1 and not text.lstrip().startswith('"')
-    ):
-        return False
-    try:
-        first, *body = [row for row in _first_rows(text, " ") if reach(row)] or [[]]
-    except csv.Error:
-        return False
-    is_header = text.lstrip().startswith('"') or _names_ids(first, options)
-    is_even = {reach(row) for row in body} in ({reach(first)}, {reach(first) + 1})
-    return is_even and reach(body[0]) > 1 and (is_header or len(header or []) > 1)
 
 
 def _even_columns(text: str, delimiter: str, skipped: int, width: int) -> list[Column] | None:
@@ -218,30 +193,26 @@ def _even_columns(text: str, delimiter: str, skipped: int, width: int) -> list[C
         return None
     headings = list(map(str, range(width)))
     try:
-        cells = pyarrow.csv.read_csv(
+        cells = read_csv(
             pa.BufferReader(text.encode()),
-            pyarrow.csv.ReadOptions(
+            ReadOptions(
                 column_names=headings,
                 skip_rows_after_names=skipped,
                 block_size=_BLOCK_BYTES,
                 use_threads=False,
             ),
-            pyarrow.csv.ParseOptions(
-                delimiter=delimiter,
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(headings, pa.string())),
+            ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False),
+            ConvertOptions(column_types=dict.fromkeys(headings, pa.string())),
         )
     except pa.ArrowInvalid:
         return None
-    ends_blank = len(cells) and not cells.columns[-1][-1].as_py()
+    ends_blank = len(cells) and not cells[-1][-1].as_py()
     return cells.columns if ends_blank else None
 
 
-def _all_rows(path: Path, text: str, delimiter: str) -> list[list[str]]:
+def _all_rows(path: Path, text: str, delimiter: str) -> list[Row]:
     """But for the blank one at the end."""
-    rows: list[list[str]] = []
+    rows: list[Row] = []
     try:
         rows.extend(_rows(text, delimiter))
     except csv.Error as error:  # a cell beyond csv's limit of size

@@ -107,7 +107,7 @@ def read_features(
     table.refuse_summary_row()
     headings = list(filter(None, matches))
     words = [marker for marker in keys_of(missing_markers(options)) if isinstance(marker, str)]
-    values = (table.blanked(words) if words else table).numbers(headings)
+    values = table.numbers(headings, words)
     if options.missing != [] and (coded := _blank_codes(values, table, headings, options)):
         notes.append(f"{table}: --missing marks values of {listing(coded)} as missing.")
     return pd.DataFrame(values, ids, columns, copy=False)

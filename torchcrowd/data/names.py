@@ -5,142 +5,69 @@ import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 
+# fmt: off
 CLEAR_ITEM = (
-    *(
-        "item",
-        "itemid",
-        "task",
-        "taskid",
-        "stimulus",
-        "clip",
-        "clipid",
-        "utterance",
-        "utteranceid",
-        "recording",
-    ),
-    *("recordingid", "sample", "sampleid", "question", "questionid", "file", "filename", "fileid"),
-    *("ratingstimulus", "stimuli"),
+    "item", "itemid", "task", "taskid", "stimulus", "clip", "clipid", "utterance", "utteranceid",
+    "recording", "recordingid", "sample", "sampleid", "question", "questionid", "file", "filename",
+    "fileid", "ratingstimulus", "stimuli",
 )
-# Names that row numbers go by as often as ids do.
 VAGUE_ITEM = ("id", "name")
-ITEM = (*CLEAR_ITEM, *VAGUE_ITEM)
+ITEM = CLEAR_ITEM + VAGUE_ITEM
 ANNOTATOR = (
-    *(
-        "annotator",
-        "annotatorid",
-        "rater",
-        "raterid",
-        "worker",
-        "workerid",
-        "judge",
-        "judgeid",
-        "listener",
-    ),
-    *("listenerid", "coder", "labeler", "labeller", "observer", "performer"),
-    *("sessionuuid", "participantprivateid", "assignment:workerid"),  # webMUSHRA, Gorilla, Toloka
+    "annotator", "annotatorid", "rater", "raterid", "worker", "workerid", "judge", "judgeid",
+    "listener", "listenerid", "coder", "labeler", "labeller", "observer", "performer",
+    "sessionuuid", "participantprivateid", "assignment:workerid",  # webMUSHRA, Gorilla, Toloka
 )
 MUSHRA_SCORE = "ratingscore"  # webMUSHRA's slider, from 0 to 100
 LABEL = (
-    *("label", "rating", "answer", "response", "annotation", "class", "category", "grade", "score"),
-    *("vote", "value", MUSHRA_SCORE, "stimulirating"),
+    "label", "rating", "answer", "response", "annotation", "class", "category", "grade", "score",
+    "vote", "value", MUSHRA_SCORE, "stimulirating",
 )
 GOLD = ("gold", "truth", "truelabel")
-ANSWER = (*GOLD, *LABEL)
+ANSWER = GOLD + LABEL
 PATH = ("path", "filepath", "audiopath", "audio", "wav", "file", "filename")
-HEADINGS = frozenset((*ITEM, *ANNOTATOR, *ANSWER, *PATH))
+HEADINGS = ITEM + ANNOTATOR + ANSWER + PATH
 GROUP = ("group",)
-# Whose recording it is. In a table of ratings, the second kind may be the listeners instead.
+# Whose recording it is. In a table of ratings, the participants may be the listeners instead.
 _SOURCES = ("speaker", "spk", "talker", "patient", "individual", "actor", "singer")
-_PEOPLE = ("subject", "participant")
 _ENDINGS = ("", "id", "name", "code", "no", "number")
-PARTICIPANT = tuple(name + end for name in _PEOPLE for end in _ENDINGS)
+PARTICIPANT = tuple(name + end for name in ("subject", "participant") for end in _ENDINGS)
 SPEAKER = (*(name + end for name in _SOURCES for end in _ENDINGS), "groupid", *PARTICIPANT)
 SPLIT = ("split", "datasplit", "partition", "traintest", "istest", "istrain")
 FOLD = ("fold", "foldid", "cvfold", "kfold")
 ROW_NUMBER = (
-    "row",
-    "rowid",
-    "rownumber",
-    "index",
-    "idx",
-    "id",
-    "no",
-    "nr",
-    "serial",
-    "order",
-    "unnamed:01",
+    "row", "rowid", "rownumber", "index", "idx", "id", "no", "nr", "serial", "order", "unnamed:01",
 )
 
 TRAIT = ("trait", "dimension", "attribute", "aspect", "criterion")
 TOTAL = (
-    "total",
-    "totals",
-    "sum",
-    "n",
-    "count",
-    "votes",
-    "totalvotes",
-    "nvotes",
-    "numvotes",
-    "nraters",
+    "total", "totals", "sum", "n", "count", "votes", "totalvotes", "nvotes", "numvotes", "nraters",
     "numraters",
 )
 # What tells a rater's retests apart.
 OCCASION = (
-    "session",
-    "sessionid",
-    "repeat",
-    "repetition",
-    "rep",
-    "retest",
-    "round",
-    "pass",
-    "occasion",
+    "session", "sessionid", "repeat", "repetition", "rep", "retest", "round", "pass", "occasion",
     "attempt",
 )
 
 # What survey and annotation tools record beside the answers.
 RESPONDENT = ("responseid", "respondent", "respondentid", "recordid", "prolificpid", "username")
 TIMING = (
-    *("timestamp", "startdate", "enddate", "recordeddate", "completiontime", "lastmodifiedtime"),
-    *("createdat", "updatedat", "leadtime", "annotationid", "duration(inseconds)", "rt"),
-    *("reactiontime", "responsetime", "ratingtime", "timeelapsed", "trialindex", "eventindex"),
+    "timestamp", "startdate", "enddate", "recordeddate", "completiontime", "lastmodifiedtime",
+    "createdat", "updatedat", "leadtime", "annotationid", "duration(inseconds)", "rt",
+    "reactiontime", "responsetime", "ratingtime", "timeelapsed", "trialindex", "eventindex",
 )
 SITTING = (
-    *(*TIMING, "progress", "finished", "ipaddress", "email"),
-    *(
-        "emailaddress",
-        "recipientemail",
-        "recipientfirstname",
-        "recipientlastname",
-        "externalreference",
-    ),
-    *(
-        "locationlatitude",
-        "locationlongitude",
-        "distributionchannel",
-        "userlanguage",
-        "redcapeventname",
-    ),
-    *(
-        "redcaprepeatinstrument",
-        "redcaprepeatinstance",
-        "redcapsurveyidentifier",
-        "redcapdataaccessgroup",
-    ),
+    *TIMING, "progress", "finished", "ipaddress", "email", "emailaddress", "recipientemail",
+    "recipientfirstname", "recipientlastname", "externalreference", "locationlatitude",
+    "locationlongitude", "distributionchannel", "userlanguage", "redcapeventname",
+    "redcaprepeatinstrument", "redcaprepeatinstance", "redcapsurveyidentifier",
+    "redcapdataaccessgroup",
 )
 PERSONAL = (
-    "id",
-    "name",
-    "age",
-    "sex",
-    "gender",
-    "consent",
-    "status",
-    "duration",
-    "score",
-    "totalscore",
+    "id", "name", "age", "sex", "gender", "consent", "status", "duration", "score", "totalscore",
 )
+# fmt: on
 
 # In a manifest, `score` or `value` is more likely a measurement.
 MANIFEST_LABEL = ("label", "class", "category", "annotation", "commonname")
@@ -156,17 +83,31 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_.\-]+|\(s\)$", "", unicodedata.normalize("NFC", name)).casefold()
 
 
+def find(columns: list[str], usual: Iterable[str]) -> str | None:
+    """The column that has the earliest of the `usual` names. An exact spelling comes first."""
+    by_key = {name_key(column): column for column in reversed(columns)}
+    for name in usual:
+        if name_key(name) in by_key:
+            return name if name in columns else by_key[name_key(name)]
+    return None
+
+
 def among(columns: Iterable[str], usual: Iterable[str]) -> list[str]:
     """The columns that have one of the `usual` names."""
     keys = set(map(name_key, usual))
     return [column for column in columns if name_key(column) in keys]
 
 
-def without(columns: Iterable[str], usual: Iterable[str]) -> list[str]:
-    keys = set(map(name_key, usual))
+def without(columns: Iterable[str], usual: Iterable[str | None]) -> list[str]:
+    keys = {name_key(name) for name in usual if name is not None}
     return [column for column in columns if name_key(column) not in keys]
 
 
 def is_index(name: str) -> bool:
     """Whether a first column's heading is what R or pandas writes above row names."""
     return name in ("", "Unnamed: 0", "...1")
+
+
+def is_vague(name: str) -> bool:
+    """Whether a column of this name holds row numbers as often as ids."""
+    return is_index(name) or name_key(name) in VAGUE_ITEM

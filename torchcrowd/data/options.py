@@ -47,11 +47,9 @@ class TableOptions(Options):
 
     @property
     def item_columns(self) -> list[str]:
-        return (
-            [self.item_column]
-            if isinstance(self.item_column, str)
-            else list(self.item_column or [])
-        )
+        if isinstance(self.item_column, str):
+            return [self.item_column]
+        return list(self.item_column or [])
 
     @property
     def item_heading(self) -> str | None:
@@ -105,11 +103,9 @@ class LabelOptions(TableOptions):
     @property
     def labels_name(self) -> str:
         """For messages; empty without --labels."""
-        return (
-            ", ".join(map(str, self.labels))
-            if isinstance(self.labels, list)
-            else str(self.labels or "")
-        )
+        if isinstance(self.labels, list):
+            return ", ".join(map(str, self.labels))
+        return str(self.labels or "")
 
 
 @dataclass(frozen=True, kw_only=True)

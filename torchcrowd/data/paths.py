@@ -9,62 +9,58 @@ import re
 import unicodedata
 import zipfile
 import zlib
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Any
 
 import webencodings
 
 from torchcrowd.errors import InputError, listing
 
+# fmt: off
 AUDIO_SUFFIXES = (
-    *(
-        ".wav",
-        ".wave",
-        ".flac",
-        ".aif",
-        ".aiff",
-        ".aifc",
-        ".w64",
-        ".rf64",
-        ".bwf",
-        ".caf",
-        ".au",
-        ".nsp",
-        ".sph",
-    ),
-    *(
-        ".wv",
-        ".ape",
-        ".ogg",
-        ".oga",
-        ".opus",
-        ".mp3",
-        ".m4a",
-        ".aac",
-        ".wma",
-        ".amr",
-        ".mka",
-        ".ac3",
-    ),
+    ".wav", ".wave", ".flac", ".aif", ".aiff", ".aifc", ".w64", ".rf64", ".bwf", ".caf", ".au",
+    ".nsp", ".sph", ".wv", ".ape", ".ogg", ".oga", ".opus", ".mp3", ".m4a", ".aac", ".wma", ".amr",
+    ".mka", ".ac3",
 )
 VIDEO_SUFFIXES = (
-    ".mp4",
-    ".m4v",
-    ".mov",
-    ".mkv",
-    ".webm",
-    ".avi",
-    ".mpg",
-    ".mpeg",
-    ".wmv",
-    ".flv",
-    ".3gp",
+    ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".3gp",
     ".mts",
 )
-RECORDING_SUFFIXES = (*AUDIO_SUFFIXES, *VIDEO_SUFFIXES)
+# fmt: on
+RECORDING_SUFFIXES = AUDIO_SUFFIXES + VIDEO_SUFFIXES
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".pgm", ".ppm")
 HTK_SUFFIXES = (".htk", ".mfc", ".mfcc", ".plp", ".fea")
 FRAME_SUFFIXES = (".npy", *HTK_SUFFIXES, ".txt")
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
+MAX_UNPACKED_BYTES = 2**30
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_AS_CSV = "Export the table as CSV."
+# Formats that are not read: what each is called, its suffixes, how it begins, and the remedy.
+_UNREAD = [
+    ("an SPSS file", ".sav .zsav .por", (b"$FL2", b"$FL3"), _AS_CSV),
+    ("a Stata file", ".dta", b"<stata_dta>", _AS_CSV),
+    ("a SAS file", ".sas7bdat .xpt", (), _AS_CSV),
+    ("an R data file", ".rds .rda .rdata", (), "Save the table with write.csv."),
+    ("a MATLAB file", ".mat", (b"MATLAB 5", b"MATLAB 7"), "Save the table with writetable."),
+    ("an HDF5 file", ".h5 .hdf5", b"\x89HDF", _AS_CSV),
+    ("an Arrow file", ".feather .arrow", b"ARROW1\0", "Save the table as Parquet or CSV."),
+    ("a NumPy file", ".npz", b"\x93NUMPY", _AS_CSV),
+    ("a pickle", ".pkl .pickle", (), _AS_CSV),
+    ("a database", ".sqlite .db .mdb .accdb", b"SQLite format 3", _AS_CSV),
+    ("a Weka file", ".arff", (), _AS_CSV),
+    ("a Numbers document", ".numbers", (), _AS_CSV),
+    ("a document", ".pdf .doc .docx .odt .rtf .html .htm", b"%PDF-", _AS_CSV),
+    ("XML", ".xml", (), _AS_CSV),
+    ("an archive", ".7z .rar .zst .tar .tgz", (), "Unpack it."),
+    ("a binary Praat file", "", b"ooBinaryFile", "In Praat, choose Save as text file."),
+]
+# In a folder these may be a rater's. Documents are more likely instructions.
+UNREAD_TABLE_SUFFIXES = tuple(
+    suffix for name, suffixes, *_ in _UNREAD if name != "a document" for suffix in suffixes.split()
+)
 
 
 def is_litter(name: str) -> bool:
@@ -79,7 +75,9 @@ def visible_files(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         entered.add(Path(parent).resolve())
         folders[:] = sorted(
-            n for n in folders if not is_litter(n) and Path(parent, n).resolve() not in entered
+            name
+            for name in folders
+            if not is_litter(name) and Path(parent, name).resolve() not in entered
         )
         files += [Path(parent, name) for name in names if not is_litter(name)]
     return sorted(files)
@@ -89,12 +87,15 @@ def expand_wildcard(pattern: Path) -> tuple[list[Path], Path]:
     """The files that match, and the folder where the wildcard begins."""
     folder = next(parent for parent in pattern.parents if not re.search(r"[*?]", str(parent)))
     matches = glob.glob(str(pattern.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
-    files = sorted(
-        folder / match for match in matches if not any(map(is_litter, Path(match).parts))
-    )
-    if not (files := [file for file in files if file.is_file()]):
+    files = [folder / match for match in matches if _is_visible(match)]
+    files = sorted(filter(Path.is_file, files))
+    if not files:
         raise InputError(f"{pattern}: no such file or folder. Check the path.")
     return files, folder
+
+
+def with_suffixes(files: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
+    return [file for file in files if file.suffix.lower() in suffixes]
 
 
 def item_of(path: Path, folder: Path) -> str:
@@ -104,10 +105,6 @@ def item_of(path: Path, folder: Path) -> str:
     if re.search("[\ud800-\udfff]", name):
         raise InputError(f"{folder}: the file name {name!a} is not valid Unicode. Rename the file.")
     return compose(name).strip()
-
-
-def with_suffixes(files: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
-    return [file for file in files if file.suffix.lower() in suffixes]
 
 
 def compose(name: str) -> str:
@@ -132,67 +129,36 @@ def local_path(folder: Path, written: str) -> Path:
     has_one_form = written.isascii() and " " not in written
     if has_one_form or os.path.exists(path):  # noqa: PTH110 (unlike Path.exists, it never raises)
         return path
-    found = Path()
+    on_disk = Path()
     for part in path.parts:
-        names = os.listdir(found) if os.path.isdir(found) else []  # noqa: PTH112, PTH208
-        found /= (
-            part
-            if part in names
-            else next((name for name in names if compose(name) == compose(part)), part)
-        )
-    return found
+        names = os.listdir(on_disk) if os.path.isdir(on_disk) else []  # noqa: PTH112, PTH208
+        alike = (name for name in names if compose(name) == compose(part))
+        on_disk /= part if part in names else next(alike, part)
+    return on_disk
 
 
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
-MAX_UNPACKED_BYTES = 2**30
-
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_AS_CSV = "Export the table as CSV."
-# What each is called, its suffixes, how it begins, and the remedy.
-_UNREAD = [
-    ("an SPSS file", ".sav .zsav .por", (b"$FL2", b"$FL3"), _AS_CSV),
-    ("a Stata file", ".dta", (b"<stata_dta>",), _AS_CSV),
-    ("a SAS file", ".sas7bdat .xpt", (), _AS_CSV),
-    ("an R data file", ".rds .rda .rdata", (), "Save the table with write.csv."),
-    ("a MATLAB file", ".mat", (b"MATLAB 5", b"MATLAB 7"), "Save the table with writetable."),
-    ("an HDF5 file", ".h5 .hdf5", (b"\x89HDF",), _AS_CSV),
-    ("an Arrow file", ".feather .arrow", (b"ARROW1\0",), "Save the table as Parquet or CSV."),
-    ("a NumPy file", ".npz", (b"\x93NUMPY",), _AS_CSV),
-    ("a pickle", ".pkl .pickle", (), _AS_CSV),
-    ("a database", ".sqlite .db .mdb .accdb", (b"SQLite format 3",), _AS_CSV),
-    ("a Weka file", ".arff", (), _AS_CSV),
-    ("a Numbers document", ".numbers", (), _AS_CSV),
-    ("a document", ".pdf .doc .docx .odt .rtf .html .htm", (b"%PDF-",), _AS_CSV),
-    ("XML", ".xml", (), _AS_CSV),
-    ("an archive", ".7z .rar .zst .tar .tgz", (), "Unpack it."),
-    ("a binary Praat file", "", (b"ooBinaryFile",), "In Praat, choose Save as text file."),
-]
-# In a folder these may be a rater's. Documents are more likely instructions.
-UNREAD_TABLE_SUFFIXES = tuple(
-    suffix for name, suffixes, *_ in _UNREAD if name != "a document" for suffix in suffixes.split()
-)
+def unpacked_name(path: Path) -> Path:
+    """The path without a suffix of compression."""
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
 
 
 def plain_suffix(path: Path) -> str:
     """In lower case, and for a compressed file that of its content."""
     if path.suffix.lower() == ".zip":
-        with _open(path) as member:
-            return PurePosixPath(member.name).suffix.lower()
-    return (Path(path.stem) if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
+        with _opened(path) as member:
+            return Path(member.name).suffix.lower()
+    return unpacked_name(path).suffix.lower()
 
 
 def read_bytes(path: Path, size: int = -1) -> bytes:
     """The first `size` bytes of a file, or all of them."""
-    is_compressed = path.suffix.lower() in COMPRESSED_SUFFIXES
-    try:
-        with _open(path) as file:
-            content = file.read(MAX_UNPACKED_BYTES + 1 if is_compressed and size < 0 else size)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        raise _unreadable(path, error) from error
-    if is_compressed and len(content) > MAX_UNPACKED_BYTES:
+    is_limited = size < 0 and path.suffix.lower() in COMPRESSED_SUFFIXES
+    with _opened(path) as file:
+        content = file.read(MAX_UNPACKED_BYTES + 1 if is_limited else size)
+    if is_limited and len(content) > MAX_UNPACKED_BYTES:
         raise InputError(
-            f"{path}: it unpacks to over {MAX_UNPACKED_BYTES:,} bytes, which is the limit. Unpack "
-            "it."
+            f"{path}: it unpacks to over {MAX_UNPACKED_BYTES:,} bytes, which is the limit. "
+            "Unpack it."
         )
     return content
 
@@ -200,9 +166,9 @@ def read_bytes(path: Path, size: int = -1) -> bytes:
 def read_text(path: Path, encoding: str) -> str:
     """A byte-order mark decides the encoding; `encoding` applies to files without one."""
     content = read_bytes(path)
-    refuse_unread_format(path, content[:16])
+    refuse_unread_format(path, content)
     try:
-        text: str = webencodings.decode(content, encoding, errors="strict")[0]
+        text, _ = webencodings.decode(content, encoding, errors="strict")
     except LookupError as error:
         raise InputError(
             f"--encoding {encoding} is not a known encoding. Try utf-8 or windows-1252."
@@ -222,45 +188,55 @@ def read_text(path: Path, encoding: str) -> str:
 
 
 def first_line(path: Path) -> str:
-    """The ASCII characters of the first line that is not blank: enough to tell a format, whatever
-    the encoding.
-    """
-    head = read_bytes(path, 1 << 16).replace(b"\0", b"").lstrip(b"\xff\xfe\xef\xbb\xbf").lstrip()
-    return b"".join(head.splitlines()[:1]).decode("ascii", "replace")
+    """The first line that is not blank, as ASCII: enough to tell a format in any encoding."""
+    head = read_bytes(path, 1 << 16).replace(b"\0", b"")
+    lines = head.lstrip(b"\xff\xfe\xef\xbb\xbf").lstrip().splitlines()
+    return lines[0].decode("ascii", "replace") if lines else ""
 
 
 def refuse_unread_format(path: Path, head: bytes, suffix: str | None = None) -> None:
     """By the file's first bytes and, where it should be a table, by its `suffix`."""
     for name, suffixes, beginnings, remedy in _UNREAD:
-        if head.startswith(beginnings) or suffix in suffixes.split():
+        if head.startswith(beginnings) or suffix in suffixes.split():  # type: ignore[arg-type]
             raise InputError(f"{path}: this is {name}, which torchcrowd does not read. {remedy}")
     if head.startswith(b"\x1f\x8b"):
         raise InputError(f"{path}: this file is compressed with gzip. Add .gz to its name.")
 
 
-def _open(path: Path) -> IO[bytes]:
+def _is_visible(relative_path: str) -> bool:
+    return not any(map(is_litter, Path(relative_path).parts))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    """The unpacked content. A failure to open or read it is the user's to mend."""
     if not path.is_file():
         raise InputError(f"{path}: no such file. Check the path.")
-    if path.suffix.lower() != ".zip":
-        file: IO[bytes] = _OPENERS.get(path.suffix.lower(), open)(path, "rb")
-        return file
+    suffix = path.suffix.lower()
+    opener = _only_member if suffix == ".zip" else _OPENERS.get(suffix, open)
     try:
-        with zipfile.ZipFile(path) as archive:  # an open member outlives its archive
-            files = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
-            members = [name for name in files if not any(map(is_litter, PurePosixPath(name).parts))]
-            if len(members) != 1:
-                raise InputError(
-                    f"{path}: the archive holds {len(members)} files ({listing(members)}). Unpack "
-                    "it."
-                )
-            return archive.open(members[0])
-    except (OSError, RuntimeError, zipfile.BadZipFile) as error:
-        raise _unreadable(path, error) from error
+        with opener(path, "rb") as file:
+            yield file
+    except (
+        OSError,
+        EOFError,
+        RuntimeError,
+        zlib.error,
+        lzma.LZMAError,
+        zipfile.BadZipFile,
+    ) as error:
+        if isinstance(error, OSError) and error.strerror:
+            fault = f"cannot be read ({error.strerror}). Check its permissions."
+        else:
+            fault = f"cannot be unpacked ({error}). Copy it again, or correct its suffix."
+        raise InputError(f"{path}: {fault}") from error
 
 
-def _unreadable(path: Path, error: Exception) -> InputError:
-    if isinstance(error, OSError) and error.strerror:
-        return InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.")
-    return InputError(
-        f"{path}: cannot be unpacked ({error}). Copy it again, or correct its suffix."
-    )
+def _only_member(path: Path, _mode: str) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:  # an open member outlives its archive
+        members = [name for name in archive.namelist() if _is_visible(name) and name[-1:] != "/"]
+        if len(members) != 1:
+            raise InputError(
+                f"{path}: the archive holds {len(members)} files ({listing(members)}). Unpack it."
+            )
+        return archive.open(members[0])

@@ -1,28 +1,39 @@
-"""Sparse ratings: the item, the annotator and the label of each, as three vectors."""
+"""Sparse ratings: the item, the annotator and the label of each, as three vectors.
+
+Files, DataFrames and arrays all become a long table, which `Ratings.from_frame` codes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import cached_property
+from itertools import compress
 from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from scipy.sparse import issparse
+from scipy import sparse
 from torch import Tensor
 
 from torchcrowd.data import names
-from torchcrowd.data.ids import find_ids, refuse_no_overlap
+from torchcrowd.data.ids import match_ids, refuse_no_overlap
 from torchcrowd.data.options import LabelOptions, Scale
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.data.sheets.long_table import Responses, read_responses
+from torchcrowd.data.sheets.long_table import LongTable, Paths, read_long_table
 from torchcrowd.errors import InputError, listing
 from torchcrowd.options import check_choice
 
 ANONYMOUS = "label"
+MAX_CLASSES = 10_000
+MAX_INFERRED_CLASSES = 20
+
+_VECTORS = ("item", "annotator", "value", "count")
+_FORMS = "one label per item, an items x raters array, a long or wide DataFrame, or Ratings"
+# With fewer rows, a real rater may well share no label with the others.
+_MIN_TELLING_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,14 +58,9 @@ class Ratings:
     anonymous: bool = False
 
     @classmethod
-    def read(cls, path: str | Path | Sequence[str | Path], **options: Any) -> Ratings:
-        """Read a table in any layout, or merge several.
-
-        The options are the command line's label flags.
-        """
-        responses = read_responses(path, LabelOptions(**options))
-        traits = ratings_by_trait(responses, responses.scale)
-        del responses
+    def read(cls, path: Paths, **options: Any) -> Ratings:
+        """Read a table in any layout, or merge several. The options are the label flags."""
+        traits = ratings_by_trait(read_long_table(path, LabelOptions(**options)))
         # Arrow would keep the table's memory, which a large fit needs.
         pa.default_memory_pool().release_unused()
         if len(traits) > 1:
@@ -62,7 +68,7 @@ class Ratings:
                 f"{path}: Ratings holds one trait, not {listing(traits)}. Choose with traits=, or "
                 "a tag with classes=."
             )
-        return next(iter(traits.values()))
+        return traits.popitem()[1]
 
     @classmethod
     def from_frame(
@@ -71,72 +77,48 @@ class Ratings:
         *,
         scale: Scale | None = None,
         classes: Sequence[Any] | None = None,
+        items: pd.Index | None = None,
+        annotators: pd.Index | None = None,
     ) -> Ratings:
-        """From the columns `item`, `label` and, optionally, `annotator`. Ids and labels keep their
-        types.
+        """From the columns `item`, `label` and, optionally, `annotator`, which keep their types.
 
-        A missing or blank label is no rating. Numeric ids are sorted; others keep their order of
-        appearance. Without annotators, a `count` column holds vote counts.
+        A missing or blank label is no rating. Without annotators, a `count` column holds vote
+        counts. Numeric ids are sorted, and others keep their order of appearance. If `items` or
+        `annotators` are given, that column holds positions in them instead of ids.
         """
         if absent := [name for name in ("item", "label") if name not in frame]:
             raise InputError(
                 f"The frame has no column {listing(absent)}. Name its columns item, annotator and "
                 f"label (they are {listing(frame.columns)})."
             )
-        item, items = number_ids(frame["item"])
-        if pd.api.types.is_numeric_dtype(items):
-            items = items.rename("item")  # or they could pass for row numbers
-        if "annotator" not in frame:
-            count = frame["count"].to_numpy(np.float64) if "count" in frame else None
-            return cls.from_codes(
-                item, None, frame["label"], items, None, count=count, scale=scale, classes=classes
-            )
-        annotator, annotators = number_ids(frame["annotator"])
-        return cls.from_codes(
-            item, annotator, frame["label"], items, annotators, scale=scale, classes=classes
-        )
-
-    @classmethod
-    def from_codes(
-        cls,
-        item: np.ndarray,
-        annotator: np.ndarray | None,
-        labels: Any,
-        items: pd.Index,
-        annotators: pd.Index | None,
-        *,
-        count: np.ndarray | None = None,
-        scale: Scale | None = None,
-        classes: Sequence[Any] | None = None,
-    ) -> Ratings:
-        """From positions in `items` and `annotators` (None for anonymous ratings), with one label
-        each.
-        """
         _check_scale(scale)
-        labels = pd.Series(labels)
-        if scale == "ordinal" and classes is None and getattr(labels.dtype, "ordered", False):
-            classes = labels.dtype.categories.tolist()
-        code, observed = number_labels(labels)
-        rated = code >= 0 if count is None else (code >= 0) & (count > 0)
-        rows = slice(None) if rated.all() else rated
-        code = code[rows]
+        item, items = _number_ids(frame["item"], items)
+        annotator = np.zeros_like(item)
+        count = np.ones(len(frame))
+        if "annotator" in frame:
+            annotator, annotators = _number_ids(frame.annotator, annotators)
+        elif "count" in frame:
+            count = frame["count"].to_numpy(float, copy=True)
+        code, observed = _number_labels(frame.label)
+        is_rated = (code >= 0) & (count > 0)
+        rated = slice(None) if is_rated.all() else is_rated
+        code = code[rated]
         if not len(code):
             raise InputError("There are no ratings: every label is missing.")
-        scale = scale or ("nominal" if classes is not None else infer_scale(observed, code))
-        names, value = code_labels(observed, scale, classes)
-        raters = (
-            np.zeros(len(code), np.int64) if annotator is None else annotator[rows].astype(np.int64)
-        )
-        counts = np.ones(len(code)) if count is None else count[rows].astype(np.float64)
+
+        if scale == "ordinal" and classes is None and getattr(frame.label.dtype, "ordered", False):
+            classes = frame.label.cat.categories
+        scale = scale or (_infer_scale(observed, code) if classes is None else "nominal")
+        class_names, values = _code_labels(observed, scale, classes)
         return cls(
-            item=torch.tensor(item[rows], dtype=torch.int64),
-            annotator=torch.from_numpy(raters),
-            value=torch.from_numpy(value[code]),
-            count=torch.from_numpy(counts),
-            items=items,
-            annotators=pd.Index([ANONYMOUS]) if annotators is None else annotators,
-            classes=names,
-            scale=scale,
+            torch.tensor(item[rated], dtype=torch.int64),
+            torch.tensor(annotator[rated], dtype=torch.int64),
+            torch.from_numpy(values[code]),
+            torch.from_numpy(count[rated]),
+            items,
+            pd.Index([ANONYMOUS]) if annotators is None else annotators,
+            class_names,
+            scale,
             anonymous=annotators is None,
         )
 
@@ -149,10 +131,10 @@ class Ratings:
         classes: Sequence[Any] | None = None,
         as_classes: bool = False,
     ) -> Ratings:
-        """From plain labels, an items x raters array with NaN for "not rated", or a long or wide
-        DataFrame.
+        """From plain labels, an items x raters array, or a long or wide DataFrame.
 
-        `Ratings` pass through as they are. With `as_classes`, whole numbers are always classes.
+        NaN is "not rated". `Ratings` pass through as they are. With `as_classes`, whole numbers are
+        always classes.
         """
         _check_scale(scale)
         if isinstance(y, Ratings):
@@ -160,34 +142,11 @@ class Ratings:
         if isinstance(y, np.ndarray) and y.size and isinstance(y.flat[0], _Row):
             return y.flat[0].ratings[[row.position for row in y[:, 0, 0]]]
         frame = as_frame(y)
-        build = cls.from_frame if "label" in frame else cls._from_wide
-        try:
-            return build(frame, scale=scale, classes=classes)
-        except UnclearScaleError:
-            nominal = build(frame, scale="nominal")
-            if as_classes and (as_numbers(nominal.classes) % 1 == 0).all():
-                return nominal
-            raise
-
-    @classmethod
-    def _from_wide(
-        cls,
-        table: pd.DataFrame,
-        *,
-        scale: Scale | None = None,
-        classes: Sequence[Any] | None = None,
-    ) -> Ratings:
-        rows, columns = table.shape
-        item = np.repeat(np.arange(rows), columns)
-        annotator = np.tile(np.arange(columns), rows)
-        if columns == 1:
-            return cls.from_codes(
-                item, None, table.iloc[:, 0], table.index, None, scale=scale, classes=classes
-            )
-        labels = table.to_numpy().ravel()
-        return cls.from_codes(
-            item, annotator, labels, table.index, table.columns, scale=scale, classes=classes
-        )
+        frame, ids = (frame, {}) if "label" in frame else _melt(frame)
+        if as_classes and not scale:
+            _, observed = _number_labels(frame.label)
+            scale = "nominal" if (_as_numbers(observed) % 1 == 0).all() else None
+        return cls.from_frame(frame, scale=scale, classes=classes, **ids)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -197,10 +156,7 @@ class Ratings:
         return (len(self),)
 
     def __getitem__(self, rows: Any) -> Ratings:
-        """The ratings of some items, by position, slice or mask.
-
-        All annotators and classes stay.
-        """
+        """The ratings of some items, by position, slice or mask. Annotators and classes stay."""
         rows = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
         chosen = np.atleast_1d(np.arange(len(self))[rows])
         return self._gather(chosen, self.items[chosen])
@@ -212,26 +168,19 @@ class Ratings:
         one axis, which it tries to label-encode (scikit-learn 1.9 and 1.10). It passes three axes
         on, and counts classes on the second.
         """
-        rows = np.fromiter((_Row(self, position) for position in range(len(self))), object)
-        return np.broadcast_to(rows[:, None, None], (len(self), max(self.class_count, 1), 1))
+        rows = np.array([_Row(self, position) for position in range(len(self))])
+        return np.broadcast_to(rows[:, None, None], (len(self), self.class_count or 1, 1))
 
     def __repr__(self) -> str:
         raters = "no rater ids" if self.anonymous else f"{len(self.annotators)} raters"
         return f"Ratings({int(self.count.sum())} {self.scale} ratings, {len(self)} items, {raters})"
 
     def reindex(self, items: Sequence[Any] | pd.Index) -> Ratings:
-        """The ratings of these ids, compared as text, in their order.
-
-        An unknown id is unrated; one must be known.
-        """
+        """The ratings of these ids, in order. An unknown id is unrated; one must be known."""
         wanted = items if isinstance(items, pd.Index) else pd.Index(items)
-        positions = find_ids(wanted, self.items)
-        refuse_no_overlap(
-            positions,
-            self.items,
-            wanted,
-            "Give ids, not row numbers; ratings[rows] goes by position.",
-        )
+        positions = match_ids(wanted, self.items)
+        remedy = "Give ids, not row numbers; ratings[rows] goes by position."
+        refuse_no_overlap(positions, self.items, wanted, remedy)
         return self._gather(positions, wanted)
 
     def with_scale(self, scale: Scale | None) -> Ratings:
@@ -239,40 +188,22 @@ class Ratings:
         _check_scale(scale)
         if scale in (None, self.scale):
             return self
-        if self.classes is None:
-            code, observed = pd.factorize(self.value.cpu().numpy())
-            observed = pd.Index(observed)
-        else:
-            code = self.value.cpu().numpy()
-            observed = self.classes
-        names, value = code_labels(observed, scale, None)
-        return replace(
-            self, value=torch.from_numpy(value[code]).to(self.device), classes=names, scale=scale
-        )
+        code, observed = self.value.cpu().numpy(), self.classes
+        if observed is None:
+            code, observed = pd.Series(code).factorize()
+        classes, values = _code_labels(observed, scale, None)
+        value = torch.as_tensor(values[code], device=self.device)
+        return replace(self, value=value, classes=classes, scale=scale)
 
     def where(self, kept: Tensor) -> Ratings:
-        """Only the ratings that `kept` (a mask or positions) picks.
-
-        All items, annotators and classes stay.
-        """
-        return replace(
-            self,
-            item=self.item[kept],
-            annotator=self.annotator[kept],
-            value=self.value[kept],
-            count=self.count[kept],
-        )
+        """Only the ratings that a mask or positions pick. Items, annotators and classes stay."""
+        return self._map(lambda vector: vector[kept])
 
     def to(self, device: torch.device | str) -> Ratings:
-        """These very ratings if they are there already, so that what was derived from them is found
-        again.
-        """
+        """These very ratings if they are there already, with all that was derived from them."""
         if self.device == torch.device(device):
             return self
-        moved = {
-            name: getattr(self, name).to(device) for name in ("item", "annotator", "value", "count")
-        }
-        return replace(self, **moved)
+        return self._map(lambda vector: vector.to(device))
 
     @property
     def device(self) -> torch.device:
@@ -282,7 +213,7 @@ class Ratings:
     def class_count(self) -> int:
         return 0 if self.classes is None else len(self.classes)
 
-    @property
+    @cached_property
     def levels(self) -> Tensor:
         """[classes] float64: each class as a number, which is the class itself or else its rank."""
         return torch.tensor(class_levels(self.classes), device=self.device)
@@ -290,54 +221,45 @@ class Ratings:
     @property
     def numbers(self) -> Tensor:
         """[ratings] float64: each rating as a number."""
-        return self.value if self.classes is None else self.levels[self.value]
+        return self.value if self.classes is None else self.levels.index_select(0, self.value)
 
     def totals(self) -> Tensor:
         """[items]: how many ratings each item has."""
-        return self.count.new_zeros(len(self)).index_add_(0, self.item, self.count)
+        return _sums(self.count, self.item, len(self))
 
     def votes(self) -> Tensor:
         """[items, classes]: how often each class was given to each item."""
-        cells = self.count.new_zeros(len(self) * self.class_count)
-        return cells.index_add_(0, self.item * self.class_count + self.value, self.count).view(
-            len(self), -1
-        )
+        cell = self.item * self.class_count + self.value
+        return _sums(self.count, cell, len(self) * self.class_count).view(len(self), -1)
 
     def mean(self) -> Tensor:
         """[items]: the plain mean of each item's ratings; NaN if it has none."""
-        return (
-            self.count.new_zeros(len(self)).index_add_(0, self.item, self.count * self.numbers)
-            / self.totals()
-        )
+        return _sums(self.count * self.numbers, self.item, len(self)) / self.totals()
 
     def to_frame(self) -> pd.DataFrame:
-        """A row per rating: `item`, `annotator`, `label`, and `count` for anonymous ratings."""
-        item, annotator, value = (
-            column.cpu().numpy() for column in (self.item, self.annotator, self.value)
-        )
+        """A row per rating: `item`, `annotator` and `label`, or if anonymous `count` too."""
+        item, annotator, value, count = (getattr(self, name).cpu().numpy() for name in _VECTORS)
         label = value if self.classes is None else self.classes[value]
         if self.anonymous:
-            return pd.DataFrame(
-                {"item": self.items[item], "label": label, "count": self.count.cpu().numpy()}
-            )
-        return pd.DataFrame(
-            {"item": self.items[item], "annotator": self.annotators[annotator], "label": label}
-        )
+            columns = {"label": label, "count": count}
+        else:
+            columns = {"annotator": self.annotators[annotator], "label": label}
+        return pd.DataFrame({"item": self.items[item], **columns})
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Ratings:
+        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in _VECTORS}
+        return replace(self, **changed)
 
     def _gather(self, positions: np.ndarray, items: pd.Index) -> Ratings:
-        """New item k takes the ratings of item `positions[k]`, or none for -1. Positions may
-        repeat.
-        """
+        """New item k takes the ratings of item `positions[k]`, or none for -1."""
         item = self.item.cpu().numpy()
         sizes = np.bincount(item, minlength=len(self) + 1)  # the extra, empty item serves -1
         taken = sizes[positions]
         owner = np.repeat(np.arange(len(positions)), taken)
-        old_start = (np.cumsum(sizes) - sizes)[positions]
-        new_start = np.cumsum(taken) - taken
-        by_item = np.argsort(item, kind="stable")
-        picked = by_item[np.arange(len(owner)) + (old_start - new_start)[owner]]
-        gathered = self.where(torch.from_numpy(picked).to(self.device))
-        return replace(gathered, item=torch.from_numpy(owner).to(self.device), items=items)
+        shift = sizes.cumsum()[positions] - taken.cumsum()
+        picked = item.argsort(kind="stable")[np.arange(len(owner)) + shift[owner]]
+        gathered = self.where(torch.as_tensor(picked, device=self.device))
+        return replace(gathered, item=torch.as_tensor(owner, device=self.device), items=items)
 
 
 @dataclass(frozen=True)
@@ -346,15 +268,18 @@ class _Row:
     position: int
 
 
-def ratings_by_trait(responses: Responses, scale: Scale | None) -> dict[str, Ratings]:
-    """Code what a table holds. An error names the file and the trait."""
+def ratings_by_trait(table: LongTable) -> dict[str, Ratings]:
+    """Code what files hold. An error names the file and the trait."""
     traits = {}
-    for trait, rows in responses.traits.items():
-        where = responses.source if trait == ONLY_TRAIT else f"{responses.source}, {trait}"
-        coded = (rows.item, rows.annotator, rows.labels, responses.items, responses.annotators)
+    for trait, (rows, classes) in table.traits.items():
+        where = table.source if trait == ONLY_TRAIT else f"{table.source}, {trait}"
         try:
-            traits[trait] = Ratings.from_codes(
-                *coded, count=rows.count, scale=scale, classes=rows.classes
+            traits[trait] = Ratings.from_frame(
+                rows,
+                scale=table.scale,
+                classes=classes,
+                items=table.items,
+                annotators=table.annotators,
             )
         except InputError as error:
             raise InputError(f"{where}: {error}") from error
@@ -366,12 +291,9 @@ def ratings_by_trait(responses: Responses, scale: Scale | None) -> dict[str, Rat
 def refuse_one_class(ratings: Ratings, source: object) -> None:
     if not len(ratings.value):
         raise InputError(f"{source}: no rating is left. Check the label column.")
-    if ratings.value.min() == ratings.value.max():
-        label = (
-            ratings.value[0].item()
-            if ratings.classes is None
-            else ratings.classes[int(ratings.value[0])]
-        )
+    value = ratings.value.min().item()
+    if value == ratings.value.max():
+        label = value if ratings.classes is None else ratings.classes[value]
         raise InputError(
             f"{source}: there is only one class: every label is {label}. "
             "Add items of another class, or check --label_column and --merge."
@@ -382,126 +304,9 @@ def class_levels(classes: pd.Index | None) -> np.ndarray:
     """Classes that spell increasing numbers stand for those numbers; any others for their ranks."""
     if classes is None:
         return np.zeros(0)
-    # Fits ask at every step, and parsing takes longer than the step.
-    numbers = (
-        classes.to_numpy(np.float64, copy=True)
-        if classes.dtype.kind in "iuf"
-        else as_numbers(classes)
-    )
+    numbers = _as_numbers(classes)
     increasing = np.isfinite(numbers).all() and (np.diff(numbers) > 0).all()
-    return numbers if increasing else np.arange(len(classes), dtype=np.float64)
-
-
-def _check_scale(scale: Any) -> None:
-    if scale is not None:
-        check_choice("scale", scale, get_args(Scale))
-
-
-FORMS = "one label per item, an items x raters array, a long or wide DataFrame, or Ratings"
-# With fewer rows, a real rater may well share no label with the others.
-MIN_TELLING_ROWS = 10
-MAX_CLASSES = 10_000
-MAX_INFERRED_CLASSES = 20
-
-
-class UnclearScaleError(InputError):
-    """The labels could be classes or measurements."""
-
-
-def as_frame(y: Any) -> pd.DataFrame:
-    """A long frame has a `label` column.
-
-    A wide one has a column per rater, and its ids in the index.
-    """
-    y = y.detach().cpu().numpy() if isinstance(y, Tensor) else y
-    if (
-        isinstance(y, pd.Series | pd.DataFrame)
-        and y.index.nlevels > 1
-        and _column(y.index.names, names.ANNOTATOR)
-    ):
-        y = y.rename("label").reset_index() if isinstance(y, pd.Series) else y.reset_index()
-    if isinstance(y, pd.DataFrame):
-        return _long_or_wide(y)
-    if issparse(y):
-        raise InputError(
-            "y is sparse, so a 0 could be a label or no rating. Give a long DataFrame instead."
-        )
-    if y is None:
-        raise InputError(
-            f"This estimator requires y to be passed, but the target y is None. Give {FORMS}."
-        )
-    if isinstance(y, Mapping):
-        y = pd.Series(y).rename_axis("item")
-    if isinstance(y, pd.Series | pd.Categorical):
-        return pd.Series(y).to_frame(0)
-    try:
-        # As objects, or numpy would spell a NaN among words as "nan".
-        values = np.asarray(y, dtype=object if isinstance(y, Sequence) else None)
-    except ValueError as error:
-        raise InputError(f"y must be {FORMS} ({error}).") from error
-    if values.ndim not in (1, 2) or (
-        values.dtype == object and any(map(pd.api.types.is_list_like, values.flat[:1]))
-    ):
-        raise InputError(
-            f"y must be {FORMS}. In an array, give every item a cell per rater, NaN if not rated."
-        )
-    return pd.DataFrame(values).infer_objects()
-
-
-def may_be_row_numbers(ids: pd.Index) -> bool:
-    return ids.name is None and pd.api.types.is_integer_dtype(ids)
-
-
-def number_ids(ids: pd.Series) -> tuple[np.ndarray, pd.Index]:
-    """Each id's position among the distinct ones, which are sorted if they are numbers."""
-    codes, distinct = _factorize(ids, sort=pd.api.types.is_numeric_dtype(ids))
-    if (codes < 0).any():
-        raise InputError(
-            f"The {ids.name} is missing in rows {listing(ids.index[codes < 0])}. Fill or drop them."
-        )
-    return codes, pd.Index(np.asarray(distinct)) if isinstance(
-        distinct, pd.CategoricalIndex
-    ) else distinct
-
-
-def number_labels(labels: pd.Series) -> tuple[np.ndarray, pd.Index]:
-    """Each label's position among the distinct ones; -1 for None, NaN or a blank."""
-    codes, distinct = _factorize(labels, sort=False)
-    observed = pd.Index(distinct.tolist())
-    blank = np.array(
-        [isinstance(label, str) and not label.strip() for label in observed], dtype=bool
-    )
-    if not blank.any():
-        return codes, observed
-    renumbered = np.append(np.where(blank, -1, np.cumsum(~blank) - 1), -1)
-    return renumbered[codes], pd.Index(observed[~blank].tolist())
-
-
-def infer_scale(labels: pd.Index, codes: np.ndarray) -> Scale:
-    """The scale of ratings whose `codes` are positions among the distinct `labels`."""
-    numbers = as_numbers(labels)
-    if np.isnan(numbers).any():
-        return "nominal"
-    fractional = numbers != np.round(numbers)
-    if not fractional.any() and len(labels) <= MAX_INFERRED_CLASSES:
-        return "nominal"
-    if fractional[codes].mean() > 0.5:
-        return "continuous"
-    raise UnclearScaleError(
-        f"The labels are {len(labels)} different numbers ({listing(labels, 5)}), which could be "
-        "classes or measurements. Say which with --scale nominal, ordinal or continuous (scale= "
-        "in Python)."
-    )
-
-
-def code_labels(
-    observed: pd.Index, scale: Scale, declared: Sequence[Any] | None
-) -> tuple[pd.Index | None, np.ndarray]:
-    """The classes, and the `value` of each distinct label."""
-    if scale == "continuous":
-        return None, _finite_numbers(observed)
-    classes = _class_names(observed, scale, declared)
-    return classes, classes.get_indexer(observed).astype(np.int64)
+    return numbers if increasing else np.arange(len(classes), dtype=float)
 
 
 def class_order(classes: Any) -> np.ndarray:
@@ -510,25 +315,55 @@ def class_order(classes: Any) -> np.ndarray:
     return ranks.argsort()
 
 
-def as_numbers(labels: pd.Index) -> np.ndarray:
-    return pd.to_numeric(pd.Series(labels, dtype=object), errors="coerce").to_numpy(
-        np.float64, copy=True
-    )
+def may_be_row_numbers(ids: pd.Index) -> bool:
+    return ids.name is None and pd.api.types.is_integer_dtype(ids)
+
+
+def as_frame(y: Any) -> pd.DataFrame:
+    """A long frame, with a `label` column; or a wide one, with a column per rater and its ids."""
+    if isinstance(y, pd.Series | pd.DataFrame) and y.index.nlevels > 1:  # noqa: SIM102
+        if _column(y.index.names, names.ANNOTATOR):
+            y = y.reset_index(name="label") if isinstance(y, pd.Series) else y.reset_index()
+    if isinstance(y, pd.DataFrame):
+        return _long_or_wide(y)
+    if sparse.issparse(y):
+        raise InputError(
+            "y is sparse, so a 0 could be a label or no rating. Give a long DataFrame instead."
+        )
+    if y is None:
+        raise InputError(
+            f"This estimator requires y to be passed, but the target y is None. Give {_FORMS}."
+        )
+    if isinstance(y, Mapping):
+        y = pd.Series(y).rename_axis("item")
+    if isinstance(y, pd.Series | pd.Categorical):
+        return pd.Series(y).to_frame(0)
+    if isinstance(y, Tensor):
+        y = y.numpy(force=True)
+    try:
+        # As objects, or numpy would spell a NaN among words as "nan".
+        values = np.asarray(y, dtype=object if isinstance(y, Sequence) else None)
+    except ValueError as error:
+        raise InputError(f"y must be {_FORMS} ({error}).") from error
+    if values.ndim not in (1, 2) or any(map(pd.api.types.is_list_like, values.flat[:1])):
+        raise InputError(
+            f"y must be {_FORMS}. In an array, give every item a cell per rater, NaN if not rated."
+        )
+    return pd.DataFrame(values).infer_objects()
 
 
 def _long_or_wide(frame: pd.DataFrame) -> pd.DataFrame:
-    item = _column(frame.columns, names.ITEM)
-    annotator = _column(frame.columns, names.ANNOTATOR)
-    label = _column(frame.columns, names.LABEL)
+    roles = names.ITEM, names.ANNOTATOR, names.LABEL
+    item, annotator, label = (_column(frame.columns, usual) for usual in roles)
     if annotator is None and label is None:
         return _checked_wide(frame if item is None else frame.set_index(item))
     ids = frame.index if item is None else pd.Index(frame[item])
     one_each = annotator is None and "count" not in frame and (item is None or ids.is_unique)
-    others = set(frame.columns) - {item, label, "count"}
+    others = set(frame) - {item, label, "count"}
     # Without a column of raters, any other column could be that one under another name, or be a
     # rater itself.
     unclear = annotator is None and others and not (one_each and label == "label")
-    if label is None or unclear or (not one_each and item is None and ids.name is None):
+    if label is None or unclear or (not one_each and ids.name is None):
         raise InputError(
             f"The columns {listing(frame.columns)} are unclear. For a row per rating, name them "
             "item, annotator and label. For a column per rater, call none of them "
@@ -536,60 +371,103 @@ def _long_or_wide(frame: pd.DataFrame) -> pd.DataFrame:
         )
     if one_each:
         return frame[label].set_axis(ids).to_frame(0)
-    long = pd.DataFrame({"item": ids.array, "label": frame[label].array}, copy=False)
-    if annotator is not None:
-        return long.assign(annotator=frame[annotator].array)
-    return long.assign(count=frame["count"].array) if "count" in frame else long
+    sources = {"label": label, "annotator": annotator, "count": "count"}
+    columns = {role: frame[name].array for role, name in sources.items() if name in frame}
+    return pd.DataFrame({"item": ids.array, **columns}, copy=False)
 
 
-def _column(columns: Iterable[Any], usual: Sequence[str]) -> str | None:
-    by_key = {names.name_key(name): name for name in columns if isinstance(name, str)}
-    return next((by_key[key] for key in usual if key in by_key), None)
+def _column(columns: Any, usual: Sequence[str]) -> str | None:
+    return names.find([name for name in columns if isinstance(name, str)], usual)
 
 
 def _checked_wide(frame: pd.DataFrame) -> pd.DataFrame:
     """Refuse a column of ids or remarks, which would pass for a rater with classes of their own."""
-    if frame.shape[1] < 2 or len(frame) < MIN_TELLING_ROWS:
+    if frame.shape[1] < 2 or len(frame) < _MIN_TELLING_ROWS:
         return frame
-    for place, (name, column) in enumerate(frame.items()):
+    columns = [column for _, column in frame.items()]
+    for column in columns:
         if pd.api.types.is_numeric_dtype(column):
             is_odd = column.dtype.kind == "i" and (np.diff(column) == 1).all()
         else:
-            labels = pd.Index(column.dropna().unique())
-            others = (other for at, (_, other) in enumerate(frame.items()) if at != place)
-            is_shared = any(other.isin(labels).any() for other in others)
-            is_odd = np.isnan(as_numbers(labels)).sum() > 1 and not is_shared
+            labels = column.dropna().unique()
+            is_shared = any(other.isin(labels).any() for other in columns if other is not column)
+            is_odd = np.isnan(_as_numbers(labels)).sum() > 1 and not is_shared
         if is_odd:
             raise InputError(
-                f"The column {name} numbers the rows or shares no label with the others. If it is "
-                "no rater, drop it, or name the columns: item, and for a row per rating, annotator "
-                "and label. If it is one, pass y.to_numpy()."
+                f"The column {column.name} numbers the rows or shares no label with the others. "
+                "If it is no rater, drop it, or name the columns: item, and for a row per rating, "
+                "annotator and label. If it is one, pass y.to_numpy()."
             )
     return frame
 
 
-def _finite_numbers(labels: pd.Index) -> np.ndarray:
-    numbers = as_numbers(labels)
-    if not np.isfinite(numbers).all():
+def _melt(wide: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, pd.Index]]:
+    """A row per cell, and the ids that its positions refer to. One column names no rater."""
+    item, annotator = np.indices(wide.shape).reshape(2, -1)
+    if wide.shape[1] == 1:
+        return pd.DataFrame({"item": item, "label": wide.iloc[:, 0].array}), {"items": wide.index}
+    cells = {"item": item, "annotator": annotator, "label": wide.to_numpy().ravel()}
+    return pd.DataFrame(cells, copy=False), {"items": wide.index, "annotators": wide.columns}
+
+
+def _number_ids(ids: pd.Series, known: pd.Index | None) -> tuple[np.ndarray, pd.Index]:
+    """Each id's position among the distinct ones, and those; unless they are `known` already."""
+    if known is not None:
+        return ids.to_numpy(), known
+    codes, distinct = _factorize(ids, sort=pd.api.types.is_numeric_dtype(ids))
+    if (codes < 0).any():
         raise InputError(
-            f"A continuous scale needs numbers, not {listing(labels[~np.isfinite(numbers)])}."
+            f"The {ids.name} is missing in rows {listing(ids.index[codes < 0])}. Fill or drop them."
         )
-    return numbers
+    if isinstance(distinct, pd.CategoricalIndex):
+        distinct = pd.Index(distinct.to_numpy())
+    # Without a name, numbers could pass for row numbers.
+    is_unclear = ids.name == "item" and pd.api.types.is_numeric_dtype(distinct)
+    return codes, distinct.rename("item") if is_unclear else distinct
+
+
+def _number_labels(labels: pd.Series) -> tuple[np.ndarray, pd.Index]:
+    """Each label's position among the distinct ones (-1 for None, NaN or a blank), and those."""
+    codes, distinct = _factorize(labels, sort=False)
+    observed = distinct.tolist()
+    filled = np.array([not isinstance(label, str) or bool(label.strip()) for label in observed])
+    if not filled.all():
+        codes = np.append(np.where(filled, filled.cumsum() - 1, -1), -1)[codes]
+    return codes, pd.Index(list(compress(observed, filled)))
 
 
 def _factorize(values: pd.Series, *, sort: bool) -> tuple[np.ndarray, pd.Index]:
-    """`pd.factorize`, but small whole numbers are counted, which is five times faster than hashing
-    them.
-    """
+    """Small whole numbers are counted, not hashed, which saves a tenth of a large fit."""
     if values.dtype != np.int64 or not 0 <= values.min() <= values.max() <= len(values):
-        return pd.factorize(values, sort=sort)
+        return values.factorize(sort=sort)
     present = np.bincount(values) > 0
-    return (present.cumsum(dtype=np.int32) - 1)[values.to_numpy()], pd.Index(
-        np.flatnonzero(present)
+    return (present.cumsum(dtype=np.int32) - 1)[values], pd.Index(np.flatnonzero(present))
+
+
+def _infer_scale(labels: pd.Index, codes: np.ndarray) -> Scale:
+    """The scale of ratings whose `codes` are positions among the distinct `labels`."""
+    numbers = _as_numbers(labels)
+    fractional = numbers != numbers.round()
+    if np.isnan(numbers).any() or (not fractional.any() and len(labels) <= MAX_INFERRED_CLASSES):
+        return "nominal"
+    if fractional[codes].mean() > 0.5:
+        return "continuous"
+    raise InputError(
+        f"The labels are {len(labels)} different numbers ({listing(labels, 5)}), which could be "
+        "classes or measurements. Say which with --scale nominal, ordinal or continuous (scale= "
+        "in Python)."
     )
 
 
-def _class_names(observed: pd.Index, scale: Scale, declared: Sequence[Any] | None) -> pd.Index:
+def _code_labels(
+    observed: pd.Index, scale: Scale, declared: Sequence[Any] | None
+) -> tuple[pd.Index | None, np.ndarray]:
+    """The classes, and the `value` of each distinct label."""
+    numbers = _as_numbers(observed)
+    if scale == "continuous":
+        if len(words := observed[~np.isfinite(numbers)]):
+            raise InputError(f"A continuous scale needs numbers, not {listing(words)}.")
+        return None, numbers
     if len(observed) > MAX_CLASSES:
         raise InputError(
             f"There are {len(observed):,} different labels, and the limit is {MAX_CLASSES:,} "
@@ -599,18 +477,35 @@ def _class_names(observed: pd.Index, scale: Scale, declared: Sequence[Any] | Non
         classes = pd.Index(list(declared))
         if classes.has_duplicates:
             raise InputError(f"--classes names {listing(classes[classes.duplicated()])} twice.")
-        if len(unknown := observed[classes.get_indexer(observed) < 0]):
-            raise InputError(
-                f"The labels {listing(unknown)} are not among --classes ({listing(classes)}). Add "
-                "them."
-            )
-        return classes
-    numbers = as_numbers(observed)
-    if not np.isnan(numbers).any():
-        return observed[np.argsort(numbers, kind="stable")]
-    if scale == "ordinal":
+    elif not np.isnan(numbers).any():
+        classes = observed[numbers.argsort(kind="stable")]
+    elif scale == "ordinal":
         raise InputError(
             f"The order of the grades {listing(observed)} is unknown. List them from low to high "
             "in --classes."
         )
-    return observed[np.argsort(observed.astype(str))]
+    else:
+        classes = observed[observed.astype(str).argsort()]
+    values = classes.get_indexer(observed)
+    if (values < 0).any():
+        raise InputError(
+            f"The labels {listing(observed[values < 0])} are not among --classes "
+            f"({listing(classes)}). Add them."
+        )
+    return classes, values
+
+
+def _as_numbers(labels: pd.Index) -> np.ndarray:
+    """float64, and NaN for a word."""
+    if labels.dtype.kind not in "iuf":
+        labels = pd.to_numeric(labels.astype(object), errors="coerce")
+    return np.array(labels, float)
+
+
+def _sums(values: Tensor, index: Tensor, size: int) -> Tensor:
+    return values.new_zeros(size).scatter_add_(0, index, values)
+
+
+def _check_scale(scale: Any) -> None:
+    if scale is not None:
+        check_choice("scale", scale, get_args(Scale))

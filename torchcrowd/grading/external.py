@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.dataset import Dataset, ignoring, load_dataset
+from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.ids import match_ids
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
@@ -51,7 +52,7 @@ class ExternalTest:
             labels = _gold_as_labels(gold, grader, traits, options)
             options = replace(options, skip_missing=True)  # as in `train`, gold may answer others
         else:
-            labels = _labels_on_scale(grader, traits, ignoring(options, parts.values()))
+            labels = _labels_on_scale(grader, traits, options, by)
 
         def join(group: str | None) -> Dataset:
             grouped, columns = replace(options, group=group), grader.extraction.given
@@ -130,7 +131,9 @@ def _scored_traits(grader: Grader, options: DatasetOptions) -> list[str]:
     return traits
 
 
-def _labels_on_scale(grader: Grader, traits: list[str], options: DatasetOptions) -> Labels:
+def _labels_on_scale(
+    grader: Grader, traits: list[str], options: DatasetOptions, by: str | None
+) -> Labels:
     """Coded as the model's classes are, although a test set may lack some of them."""
     by_trait, notes, columns = {}, [], []
     for trait in traits:
@@ -141,7 +144,13 @@ def _labels_on_scale(grader: Grader, traits: list[str], options: DatasetOptions)
         if options.ticks and named:
             reading = replace(reading, traits=None, classes=named)
         try:
-            labels = read_labels(options.labels or [], reading, keep_columns=True)
+            labels = read_labels(
+                options.labels or [],
+                reading,
+                [options.group, by],
+                keep_columns=True,
+                other_inputs=True,
+            )
         except InputError as error:
             if not classes:
                 raise
@@ -170,19 +179,14 @@ def _gold_as_labels(
     """One rating an item, so that gold is joined, grouped and given a baseline as labels are."""
     table = open_table(path, options)
     items = pd.Index(table.ids[table.ids != ""].unique(), name="item")
-    rows = np.arange(len(items))
     by_trait = {}
     for trait in traits:
         classes, scale = grader.classes[trait], grader.scales[trait]
-        stand_in = [classes[0] if classes else 0.0]
-        coded = Ratings.from_codes(
-            rows[:1], None, stand_in, items, None, scale=scale, classes=classes
-        )
-        blank = coded.where(coded.item < 0)  # the model's scale, with no rating
+        code = partial(Ratings.from_frame, scale=scale, classes=classes, items=items)
+        stand_in = code(pd.DataFrame({"item": [0], "label": [classes[0] if classes else 0.0]}))
+        blank = stand_in.where(stand_in.item < 0)  # the model's scale, with no rating
         labels = read_answers(path, blank, trait, options).numpy()
         if classes:
             labels = pd.Series(classes, dtype=object).reindex(labels).to_numpy()
-        by_trait[trait] = Ratings.from_codes(
-            rows, None, labels, items, None, scale=scale, classes=classes
-        )
+        by_trait[trait] = code(pd.DataFrame({"item": range(len(items)), "label": labels}))
     return Labels(by_trait, [], [RatingColumn(table, ONLY_TRAIT)])

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from torchcrowd.data.ids import find_ids
+from torchcrowd.data.ids import match_ids
 from torchcrowd.data.ratings import Ratings, Scale, class_order
 from torchcrowd.devices import resolve_device
 from torchcrowd.errors import InputError, listing
@@ -270,7 +270,7 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
         ratings = align_ratings(X, y, "nominal")
         if ratings.classes is None:
             ratings = ratings.with_scale("nominal")
-        predicted = find_ids(pd.Index(self.predict(X)), ratings.classes)
+        predicted = match_ids(pd.Index(self.predict(X)), ratings.classes)
         votes = ratings.votes().cpu().numpy()
         is_top = votes == votes.max(1, keepdims=True)
         is_right = (predicted >= 0) & is_top[np.arange(len(votes)), predicted]

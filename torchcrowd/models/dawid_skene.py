@@ -10,7 +10,7 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from torchcrowd.data.ids import find_ids
+from torchcrowd.data.ids import match_ids
 from torchcrowd.data.ratings import Ratings, Scale, class_order
 from torchcrowd.devices import Device
 from torchcrowd.errors import InputError
@@ -135,7 +135,7 @@ class DawidSkene(BaseEstimator):
 
 def _spelt_as(fitted: pd.Index, names: pd.Index) -> pd.Index:
     """Rater 7 of a DataFrame is rater "7" of a file."""
-    places = find_ids(names, fitted)
+    places = match_ids(names, fitted)
     return pd.Index(
         [name if place < 0 else fitted[place] for name, place in zip(names, places, strict=True)]
     )

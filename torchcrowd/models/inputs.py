@@ -17,7 +17,7 @@ from scipy.sparse import issparse
 from torch import Tensor
 
 from torchcrowd.data.audio import Clip
-from torchcrowd.data.ids import find_ids, refuse_no_overlap
+from torchcrowd.data.ids import match_ids, refuse_no_overlap
 from torchcrowd.data.ratings import Ratings, Scale, as_frame, may_be_row_numbers
 from torchcrowd.errors import InputError, listing
 
@@ -88,7 +88,7 @@ def per_item(name: str, values: Any, ratings: Ratings) -> np.ndarray:
     """
     keyed = _keyed(values, ratings)
     if keyed is not None:
-        rows = find_ids(ratings.items, keyed.index)
+        rows = match_ids(ratings.items, keyed.index)
         if (rows < 0).any():
             raise InputError(
                 f"The {name} lack the items {listing(ratings.items[rows < 0])}. Add them, or give "
@@ -157,7 +157,7 @@ def anchor_tensor(anchors: Any, ratings: Ratings) -> Tensor | None:
 def answer_codes(answers: Mapping | pd.Series, ratings: Ratings) -> np.ndarray:
     """[items]: each known answer as the ratings code it, else NaN."""
     known = pd.Series(answers).dropna()
-    rows = find_ids(known.index, ratings.items)
+    rows = match_ids(known.index, ratings.items)
     unmatched = known.index[(rows < 0) | pd.Index(rows).duplicated()]
     if len(unmatched):
         raise InputError(
@@ -181,7 +181,7 @@ def _coded(answers: pd.Series, ratings: Ratings) -> np.ndarray:
     if ratings.classes is None:
         values = pd.to_numeric(answers, errors="coerce").to_numpy(np.float64)
     else:
-        positions = find_ids(pd.Index(answers.tolist()), ratings.classes)
+        positions = match_ids(pd.Index(answers.tolist()), ratings.classes)
         values = np.where(positions < 0, np.nan, positions)
     unknown = answers[answers.notna().to_numpy() & ~np.isfinite(values)].unique()
     if len(unknown):
@@ -210,7 +210,7 @@ def _joined_by_id(one: pd.Index, other: pd.Index) -> bool:
         return True
     if _is_default_index(one) or (may_be_row_numbers(one) and _is_default_index(other)):
         return False
-    rows = find_ids(one, other.unique())
+    rows = match_ids(one, other.unique())
     if (rows >= 0).all() and (rows != np.arange(len(one))).any():
         raise InputError(
             f"Two indexes hold the same numbers in different orders ({listing(one, 3)}; "
@@ -230,7 +230,7 @@ def _keyed(values: Any, ratings: Ratings) -> pd.Series | None:
 
 
 def _by_id(ratings: Ratings, ids: pd.Index) -> Ratings:
-    rows = find_ids(ratings.items, ids.unique())
+    rows = match_ids(ratings.items, ids.unique())
     remedy = "Put the ids in X's index or `item` column. To pair by position, pass y as an array."
     refuse_no_overlap(rows, ratings.items, ids, remedy)
     is_rated = ratings.totals().cpu().numpy() > 0

@@ -79,8 +79,9 @@ def simulate_ratings(
             is_numeric = pd.api.types.is_numeric_dtype(known)
             position = known.to_numpy(float) if is_numeric else levels[_positions(known, names)]
             labels = names[np.searchsorted((levels[:-1] + levels[1:]) / 2, position[item] + error)]
-    ids = known.index, pd.RangeIndex(len(raters))
-    return Ratings.from_codes(item, annotator, labels, *ids, scale=scale, classes=classes)
+    frame = pd.DataFrame({"item": item, "annotator": annotator, "label": labels})
+    ids = {"items": known.index, "annotators": pd.RangeIndex(len(raters))}
+    return Ratings.from_frame(frame, scale=scale, classes=classes, **ids)
 
 
 def _assign(

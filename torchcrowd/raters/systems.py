@@ -20,7 +20,7 @@ from scipy.special import stdtr, stdtrit
 from torch.nn.functional import one_hot
 
 from torchcrowd.data.groups import pairing_in
-from torchcrowd.data.ids import find_ids
+from torchcrowd.data.ids import match_ids
 from torchcrowd.data.ratings import Ratings, Scale
 from torchcrowd.errors import InputError, listing
 from torchcrowd.raters.dependence import discount_retests
@@ -156,7 +156,7 @@ def _of_items(what: str, values: Mapping | pd.Series, items: pd.Index) -> pd.Ser
             f"The items {listing(mixed)} have several {what}. Make the system a part of the "
             "item's id."
         )
-    rows = find_ids(items, given.index)
+    rows = match_ids(items, given.index)
     if (rows < 0).any():
         raise InputError(
             f"The {what} lack the items {listing(items[rows < 0])}. Give them as {{item: name}}."
@@ -173,7 +173,7 @@ def _heading(name: object) -> str:
 
 def _without(ratings: Ratings, raters: Collection[Any]) -> Ratings:
     unwanted = pd.Index(list(raters))
-    positions = find_ids(unwanted, ratings.annotators)
+    positions = match_ids(unwanted, ratings.annotators)
     if (positions < 0).any():
         raise InputError(
             f"No rater is called {listing(unwanted[positions < 0])}. Correct `without`."

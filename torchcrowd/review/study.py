@@ -92,7 +92,7 @@ def read_study(run: Path, audio: AudioOptions, device: str, say: Say) -> Study:
     if clips and len(absent):
         say(
             f"{len(absent):,} of {len(rated):,} rated items are not in {options.audio} "
-            f"({listing(absent, 5)}).{near_matches(absent, unrated, options)}"
+            f"({listing(absent, 5)}).{near_matches(absent, unrated)}"
         )
     forecasts = NO_FORECASTS
     if (run / "model").is_dir() and (len(unrated) or not clips):
@@ -233,7 +233,8 @@ def _migrate(run: Path, config: Any) -> dict:
         options = replace(options, classes=list(classes))
     try:
         if options.labels:
-            traits = read_labels(options.labels, options).traits
+            reserved = [options.group, config.by]
+            traits = read_labels(options.labels, options, reserved, other_inputs=True).traits
         else:
             traits = load_dataset(replace(options, group="none"), labelled=True).rated
         for trait, ratings in traits.items():

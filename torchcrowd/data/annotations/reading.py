@@ -164,7 +164,7 @@ def read_alignments(path: Path, unit: str, items: pd.Index, options: AudioOption
     positions = match_ids(ids, items, options, path)[codes]
     matched = positions >= 0
     if not matched.any():
-        hint = near_matches(ids, items, options)
+        hint = near_matches(ids, items)
         raise InputError(f"{path}: no {unit} belongs to a recording. Check the ids.{hint}")
     return rows[matched].assign(item=items[positions[matched]]).reset_index(drop=True)
 

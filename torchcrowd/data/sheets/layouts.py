@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 
@@ -11,37 +11,31 @@ import numpy as np
 from torchcrowd.data import names
 from torchcrowd.data.cells import Table
 from torchcrowd.data.options import LabelOptions, as_list
-from torchcrowd.data.paths import COMPRESSED_SUFFIXES, compose, item_of
-from torchcrowd.data.sheets import structure, wide
-from torchcrowd.data.sheets.spellings import keys_of, missing_markers
+from torchcrowd.data.paths import compose, item_of, unpacked_name
+from torchcrowd.data.sheets import spellings, wide
 from torchcrowd.errors import InputError, listing
+
+Reserved = Collection[str | None]  # the columns of flags such as --by, which hold no ratings
 
 ONLY_TRAIT = "label"
 MAX_TRAITS = 200
 
+# `Subject 3` may well be a listener, so numbered names pass.
 _NOT_A_RATER = re.compile(
-    r"(?<![a-z])(age|sex|gender|date|duration|diagnosis|speaker|patient|subject|mean|average|avg|median|mode|sd|total"
-    r"|sum|summary|consensus|majority|gold|truth)(?![a-z])",
-    re.IGNORECASE,
+    r"(?is)(?<![a-z])(age|sex|gender|date|duration|diagnosis|speaker|patient|subject|mean|average"
+    r"|avg|median|mode|sd|total|sum|summary|consensus|majority|gold|truth)(?![a-z])(?!.*\d$)"
 )
-_DESCRIPTIVE = (*names.BOOKKEEPING, *names.SITTING)
-_REPEATED_VOTES = (
-    "Keep one row for each, or name the raters' column with --annotator_column. "
-    "Pass --layout long if the rows are votes by unknown raters, "
-    "or --ticks true if each is one of an item's tags."
-)
-_REPEATED_ROWS = (
-    "If each row is one rating, name its columns with --annotator_column and --label_column. "
-    "If each column is a rater and the rows are retests, pass --layout wide."
-)
+_DESCRIPTIVE = names.BOOKKEEPING + names.SITTING
+# jsPsych and Gorilla log every screen. Each has a column that says which kind a row is, and a mark.
+_ROW_KINDS = {"trialtype": "timeelapsed", "zonetype": "eventindex", "responsetype": "eventindex"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RatingColumn:
-    """A column of labels, or of vote counts for the class that heads it. With no rater it is
-    anonymous.
+    """A column of labels, or of vote counts for the class that heads it.
 
-    Where a `trait_column` names the traits, `rows` is the mask of this one's.
+    With neither a `rater` nor a `rater_column` it is anonymous. Where a `trait_column` names the
+    traits, `rows` is the mask of this one's.
     """
 
     table: Table
@@ -51,75 +45,68 @@ class RatingColumn:
     rater_column: str | None = None
     layout: str = "long"
     trait_column: str | None = None
-    rows: np.ndarray | None = field(default=None, compare=False)
+    rows: np.ndarray | bool = True
 
     @property
     def counts(self) -> bool:
         return self.layout == "counts"
 
+    @property
+    def names_raters(self) -> bool:
+        return bool(self.rater or self.rater_column)
+
 
 def find_rating_columns(
-    tables: list[Table], source: Path, options: LabelOptions
+    tables: list[Table], source: Path, options: LabelOptions, reserved: Reserved
 ) -> list[RatingColumn]:
     """Every column of ratings. Among several plain tables, each is one rater's."""
-    chosen = None if options.raters is None else {compose(str(rater)) for rater in options.raters}
+    chosen = set(chosen_raters(options))
     several = len(tables) > 1
-    offered = {_table_rater(table, source) for table in tables}
-    if (several or source.is_dir()) and chosen and chosen <= offered:
+    offered = sorted({_table_rater(table, source) for table in tables})
+    if (several or source.is_dir()) and chosen and chosen.issubset(offered):
         several = True
         tables = [table for table in tables if _table_rater(table, source) in chosen]
-    columns = [rated for table in tables for rated in _columns_of_table(table, options, several)]
-    layouts = list(dict.fromkeys(rated.layout for rated in columns))
-    if len(layouts) > 1 or (several and layouts == ["wide"] and options.layout == "auto"):
+    columns = []
+    for table in tables:
+        columns += _columns_of_table(table, options, reserved, several)
+    layouts = {rated.layout for rated in columns}
+    if len(layouts) > 1 or (several and layouts == {"wide"} and options.layout == "auto"):
         raise InputError(
-            f"{source}: {listing(sorted(offered))} are not one rater's labels each. Choose with "
+            f"{source}: {listing(offered)} are not one rater's labels each. Choose with "
             "--sheet or --raters, name the labels with --label_column or --traits, pass --layout "
             "wide to pool sheets that have a column per rater, or list the files in --labels."
         )
-    if layouts == ["plain"] and several:
-        if chosen is None and (unlikely := _unlikely_raters(sorted(offered))):
-            raise InputError(
-                f"{source}: going by their names, these are not raters: {listing(unlikely)}. "
-                "List the raters in --raters, or move the others away."
-            )
-        return [
-            replace(rated, rater=_table_rater(rated.table, source), layout="table per rater")
-            for rated in columns
-        ]
-    return columns
+    if layouts != {"plain"} or not several:
+        return columns
+    unlikely = list(filter(_NOT_A_RATER.search, offered))
+    if unlikely and options.raters is None:
+        raise InputError(
+            f"{source}: going by their names, these are not raters: {listing(unlikely)}. "
+            "List the raters in --raters, or move the others away."
+        )
+    return [
+        replace(rated, rater=_table_rater(rated.table, source), layout="table per rater")
+        for rated in columns
+    ]
 
 
-def describe_columns(columns: list[RatingColumn]) -> list[str]:
-    """The role of each column of one table."""
-    first = columns[0]
-    table = first.table
-    if table.headings:
-        return list(table.notes)
-    roles = {
-        "item": [table.item_column()],
-        "rater": [first.rater_column] if first.rater_column else [],
-        "trait": [first.trait_column] if first.trait_column else [],
-        {"wide": "raters", "counts": "classes"}.get(first.layout, "label"): list(
-            {r.column: r for r in columns}
-        ),
-    }
-    return [*table.notes, table.describe_roles(f"ratings in the {first.layout} layout", roles)]
+def chosen_raters(options: LabelOptions) -> list[str]:
+    return [compose(str(rater)) for rater in options.raters or []]
 
 
 def choose_raters(source: object, raters: Collection[str], options: LabelOptions) -> list[str]:
     """Those that --raters names, each of whom must be among `raters`."""
-    chosen = [compose(str(rater)) for rater in options.raters or []]
+    chosen = chosen_raters(options)
     if unknown := [rater for rater in chosen if rater not in raters]:
-        known = listing(dict.fromkeys(raters))
         raise InputError(
-            f"{source}: no rater is called {listing(unknown)}. Choose --raters from: {known}."
+            f"{source}: no rater is called {listing(unknown)}. Choose --raters from: "
+            f"{listing(dict.fromkeys(raters))}."
         )
     return chosen
 
 
 def rater_of_file(path: Path, folder: Path) -> str:
-    is_compressed = path.suffix.lower() in COMPRESSED_SUFFIXES
-    return item_of(path.with_suffix("") if is_compressed else path, folder)
+    return item_of(unpacked_name(path), folder)
 
 
 def _table_rater(table: Table, source: Path) -> str:
@@ -128,121 +115,72 @@ def _table_rater(table: Table, source: Path) -> str:
     return rater_of_file(table.path, source)
 
 
-def _is_by_rater(table: Table, options: LabelOptions) -> bool:
-    if options.items is not None and options.layout not in ("auto", "by_rater"):
-        raise InputError(
-            f"--items belongs to --layout by_rater, not to --layout {options.layout}. Drop one."
-        )
-    if options.layout == "by_rater" or options.items is not None:
-        if options.label_column or options.trait_column:
-            raise InputError(
-                "Where a row is a rater, --items chooses the columns. Drop --label_column and "
-                "--trait_column."
-            )
-        return True
-    return (
-        options.layout == "auto" and options.label_column is None and wide.has_item_headings(table)
-    )
-
-
-def _columns_of_table(table: Table, options: LabelOptions, several: bool) -> list[RatingColumn]:
+def _columns_of_table(
+    table: Table, options: LabelOptions, reserved: Reserved, several: bool
+) -> list[RatingColumn]:
     """`several` says whether other tables are read with it, as one for each rater."""
     if _is_by_rater(table, options):
-        table = wide.as_long_table(table, options)
+        table = wide.melt_survey(table, options, reserved)
         rated = RatingColumn(table, "label", rater_column="annotator", layout="by_rater")
         return _by_trait([rated], table.find(["trait"]), options)
     item = table.item_column()
     table.refuse_summary_row()
-    rater_column = _rater_column(table, options, item)
+    rater_column = _rater_column(table, options)
     spare = [column for column in table.columns if column not in (item, rater_column)]
     spare = names.without(spare, [*(options.ignore_columns or []), *options.item_columns])
-    flagged = filter(None, [getattr(options, "group", None), getattr(options, "by", None)])
-    others = names.without(spare, [*flagged, *(() if options.layout == "counts" else _DESCRIPTIVE)])
-    trait_column = _trait_column(table, options, others)
-    others = [column for column in others if column != trait_column]
+    candidates = names.without(spare, reserved)
+    if options.layout != "counts":
+        candidates = names.without(candidates, _DESCRIPTIVE)
+    trait_column = _trait_column(table, options, candidates)
+    candidates = [column for column in candidates if column != trait_column]
     # Beside a column of traits, --traits chooses among its values.
     within = options if trait_column is None else replace(options, traits=None)
-    found = _columns_in_layout(table, within, rater_column, others)
-    columns = _by_trait(found, trait_column, options)
-    if options.layout != "counts" and not options.ticks:
+    if options.layout == "counts":
+        classes = _count_columns(table, within, candidates)
+        columns = [RatingColumn(table, column, layout="counts") for column in classes]
+        return _by_trait(columns, trait_column, options)
+    columns = _columns_of_labels(table, within, rater_column, candidates)
+    columns = _by_trait(columns, trait_column, options)
+    if not options.ticks:
         _check_rows(columns, spare, options, several)
     return columns
 
 
-def _check_rows(
-    columns: list[RatingColumn],
-    spare: list[str],
-    options: LabelOptions,
-    several: bool,
-) -> None:
-    """Stop where an item's rows may not be what the layout takes them for: retests, or votes."""
-    first, table = columns[0], columns[0].table
-    labels = list(dict.fromkeys(rated.column for rated in columns))
-    ids = [table.item_column(), *filter(None, [first.rater_column, first.trait_column])]
-    spare = [c for c in spare if not names.is_index(c) and table.columns.count(c) == 1]
-    spare = names.without(spare, [*ids, *labels])
-    if not spare and (first.layout == "long" or table.ids.is_unique):
-        return
-    rows = structure.answered_rows(table, labels, options) & (table.ids != "").to_numpy()
-    if masks := [rated.rows for rated in columns if rated.rows is not None]:
-        rows &= np.any(masks, axis=0)
-    anonymous = first.layout != "wide" and first.rater_column is None and not several
-    remedy = None
-    if anonymous and first.layout == "plain":
-        remedy = _REPEATED_VOTES
-    elif first.layout == "wide" and options.layout == "auto":
-        remedy = _REPEATED_ROWS
-    table = table.keep(rows)
-    structure.refuse_mixed_rows(table, spare)
-    structure.check_repeats(table, ids, spare, options, anonymous=anonymous, remedy=remedy)
-
-
-def _columns_in_layout(
-    table: Table, options: LabelOptions, rater_column: str | None, others: list[str]
-) -> list[RatingColumn]:
-    """`others` are the columns that may hold ratings."""
-    if options.layout == "counts":
-        return [
-            RatingColumn(table, column, layout="counts")
-            for column in _count_columns(table, options, others)
-        ]
-    # Who spoke, or what was said, is the label only if nothing else can be.
-    others = names.without(others, [*names.SPEAKER, "sentence"]) or others
-    labels = {} if options.layout == "wide" else _label_columns(table, options, others)
-    if labels:
-        _refuse_doubtful_ids(table, [column for column in others if column not in labels.values()])
-        layout = "long" if rater_column or options.layout == "long" else "plain"
-        return [
-            RatingColumn(table, labels[trait], trait, None, rater_column, layout)
-            for trait in labels
-        ]
-    row_per_rater = rater_column is None or (
-        table.text(rater_column).is_unique and not table.find(["annotation_id"])
-    )
-    if options.layout == "auto" and others and row_per_rater and wide.looks_like_survey(table):
+def _is_by_rater(table: Table, options: LabelOptions) -> bool:
+    if options.layout != "by_rater" and options.items is None:
+        is_open = options.layout == "auto" and options.label_column is None
+        return is_open and wide.has_item_headings(table)
+    if options.layout not in ("auto", "by_rater"):
         raise InputError(
-            f"{table}: each row may be a rater or an item. Pass --layout by_rater if "
-            f"{listing(others, 3)} are items, or --layout wide if they are raters; or name the "
-            "labels with --label_column or --traits."
+            f"--items belongs to --layout by_rater, not to --layout {options.layout}. Drop one."
         )
-    if rater_column or options.layout in ("long", "plain") or not _named(table, others):
+    if options.label_column or options.trait_column:
         raise InputError(
-            f"{table}: no column is called {listing(options.traits or ['label'])}. "
-            f"Choose --label_column or --traits from: {listing(table.columns, 30)}."
+            "Where a row is a rater, --items chooses the columns. Drop --label_column and "
+            "--trait_column."
         )
-    return _wide_columns(table, options, _named(table, others))
+    return True
 
 
-def _trait_column(table: Table, options: LabelOptions, others: list[str]) -> str | None:
-    """A usual name counts only if an item has several of its values; otherwise it describes the
-    item.
-    """
+def _rater_column(table: Table, options: LabelOptions) -> str | None:
+    may_be_long = options.layout in ("auto", "long")
+    if options.annotator_column is None:
+        return table.find(names.ANNOTATOR, [table.item_column()]) if may_be_long else None
+    if not may_be_long:
+        raise InputError(
+            f"--annotator_column belongs to the long layout, not to --layout {options.layout}."
+        )
+    return table.require(options.annotator_column, "--annotator_column")
+
+
+def _trait_column(table: Table, options: LabelOptions, candidates: list[str]) -> str | None:
+    """A usual name counts only if an item has several of its values."""
     if options.trait_column is not None:
         return table.require(options.trait_column, "--trait_column")
     column = table.find(names.TRAIT, [options.label_column, *(options.traits or [])])
-    if column not in others or len(others) < 2:
+    if column not in candidates or len(candidates) < 2:
         return None
-    return column if (table.text(column).groupby(table.ids).nunique() > 1).any() else None
+    return column if table.text(column).groupby(table.ids).nunique().max() > 1 else None
 
 
 def _by_trait(
@@ -252,18 +190,19 @@ def _by_trait(
         return columns
     table = columns[0].table
     cells = table.text(trait_column) if options.traits else table.filled(trait_column)
-    traits = cells.unique().tolist()
-    if unknown := [trait for trait in options.traits or [] if trait not in traits]:
+    offered = dict.fromkeys(cells.unique())
+    traits = options.traits or offered
+    if unknown := [trait for trait in traits if trait not in offered]:
         raise InputError(
             f"{table}: no trait is called {listing(unknown)}. Choose --traits from: "
-            f"{listing(traits)}."
+            f"{listing(offered)}."
         )
-    if len(options.traits or traits) > MAX_TRAITS:
+    if len(traits) > MAX_TRAITS:
         raise InputError(
-            f"{table}: {trait_column} names {len(traits):,} traits, and the limit is {MAX_TRAITS}. "
-            "Choose some with --traits, or add the column to --item_column."
+            f"{table}: {trait_column} names {len(offered):,} traits, and the limit is "
+            f"{MAX_TRAITS}. Choose some with --traits, or add the column to --item_column."
         )
-    masks = {trait: (cells == trait).to_numpy() for trait in options.traits or traits}
+    masks = {trait: (cells == trait).to_numpy() for trait in traits}
     return [
         replace(rated, trait=trait, trait_column=trait_column, rows=masks[trait])
         for trait in masks
@@ -271,7 +210,122 @@ def _by_trait(
     ]
 
 
-def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> list[str]:
+def _columns_of_labels(
+    table: Table, options: LabelOptions, rater_column: str | None, candidates: list[str]
+) -> list[RatingColumn]:
+    """In the long, plain or wide layout."""
+    # Who spoke, or what was said, is the label only if nothing else can be.
+    candidates = names.without(candidates, [*names.SPEAKER, "sentence"]) or candidates
+    if options.layout != "wide" and (labels := _label_columns(table, options, candidates)):
+        _refuse_doubtful_ids(table, [name for name in candidates if name not in labels.values()])
+        layout = "long" if rater_column or options.layout == "long" else "plain"
+        return [
+            RatingColumn(table, column, trait, None, rater_column, layout)
+            for trait, column in labels.items()
+        ]
+    row_per_rater = rater_column is None or (
+        table.text(rater_column).is_unique and not table.find(["annotation_id"])
+    )
+    if options.layout == "auto" and candidates and row_per_rater and wide.looks_like_survey(table):
+        raise InputError(
+            f"{table}: each row may be a rater or an item. Pass --layout by_rater if "
+            f"{listing(candidates, 3)} are items, or --layout wide if they are raters; or name "
+            "the labels with --label_column or --traits."
+        )
+    if rater_column or options.layout in ("long", "plain") or not _named(table, candidates):
+        raise InputError(
+            f"{table}: no column is called {listing(options.traits or ['label'])}. "
+            f"Choose --label_column or --traits from: {listing(table.columns, 30)}."
+        )
+    return _wide_columns(table, options, _named(table, candidates))
+
+
+def _label_columns(table: Table, options: LabelOptions, candidates: list[str]) -> dict[str, str]:
+    """The column of each trait; empty if the table has no such columns, and so may be wide."""
+    if options.traits:
+        if not table.find(options.traits):
+            return {}
+        return {trait: table.require(trait, "--traits") for trait in options.traits}
+    if options.label_column is not None:
+        return {ONLY_TRAIT: table.require(options.label_column, "--label_column")}
+    if column := table.find(["label"]):
+        return {ONLY_TRAIT: column}
+    candidates = [column for column in candidates if not names.is_index(column)]
+    # An annotation tool's export, which also holds the task's own fields.
+    if table.find(["annotation_id"]):
+        candidates = names.without(candidates, ["id", "agreement", *names.PATH])
+    usual = names.among(candidates, names.ANSWER)
+    if len(usual) > 1:
+        raise InputError(
+            f"{table}: any of {listing(usual)} could hold the labels. Choose with --label_column."
+        )
+    candidates = names.among(usual, names.LABEL) or candidates
+    return {ONLY_TRAIT: candidates[0]} if len(candidates) == 1 else {}
+
+
+def _refuse_doubtful_ids(table: Table, unused: list[str]) -> None:
+    """Ids taken from the wrong column would silently pool or scatter the ratings."""
+    item = table.item_column()
+    if table.options.item_column is not None or names.name_key(item) == "item":
+        return
+    rivals = [column for column in unused if not names.is_index(column)]
+    are_row_numbers = names.is_vague(item) and table.ids.str.isdigit().all() and table.ids.is_unique
+    if not are_row_numbers:
+        rivals = names.among(rivals, names.CLEAR_ITEM)
+    if rivals:
+        raise InputError(
+            f"{table}: the items could be named by {item or 'the unnamed first column'} or by "
+            f"{listing(rivals)}. Choose with --item_column."
+        )
+
+
+def _named(table: Table, columns: list[str]) -> list[str]:
+    return table.data_columns(besides=set(table.columns).difference(columns))
+
+
+def _wide_columns(table: Table, options: LabelOptions, columns: list[str]) -> list[RatingColumn]:
+    if options.traits:
+        raters = {trait: wide.trait_headings(table, columns, trait) for trait in options.traits}
+    else:
+        raters = {ONLY_TRAIT: {column: column for column in columns}}
+    rating_columns = [
+        RatingColumn(table, column, trait, rater, layout="wide")
+        for trait in raters
+        for column, rater in raters[trait].items()
+    ]
+    if options.raters is not None:
+        chosen = choose_raters(table, [str(rated.rater) for rated in rating_columns], options)
+        return [rated for rated in rating_columns if rated.rater in chosen]
+
+    def refuse(suspects: list[str], sign: str) -> None:
+        """It lists no raters to pass, since that would vouch for the other columns unchecked."""
+        if suspects:
+            raise InputError(
+                f"{table}: going by their {sign}, these are not raters: {listing(suspects)}. If "
+                "each row is one rating, name its columns with --label_column and "
+                "--annotator_column; if it is a rater, pass --layout by_rater. If the columns "
+                "count votes, pass --layout counts. If the others are raters, pass "
+                f"{options.also_ignoring(suspects)}, or list every rater in --raters."
+            )
+
+    unlikely = [rated.column for rated in rating_columns if _NOT_A_RATER.search(str(rated.rater))]
+    refuse(unlikely, "names")
+    for headings in raters.values():
+        sample = wide.ColumnSample(table, list(headings), options)
+        refuse(sample.summary_columns(means=True), "values, which are the others' sum or mean")
+        if options.layout == "auto" and not options.traits:
+            if sample.looks_like_counts():
+                raise InputError(
+                    f"{table}: the columns {listing(columns)} may be classes with vote counts, or "
+                    "raters who disagree. Pass --layout counts or --layout wide."
+                )
+            otherwise = "pass --layout wide if each is a rater"
+            wide.refuse_crossed_headings(table, columns, "raters", otherwise)
+        refuse(sample.odd_columns(), "values")
+    return rating_columns
+
+
+def _count_columns(table: Table, options: LabelOptions, candidates: list[str]) -> list[str]:
     """Those that --classes names, whatever they are called; or else all, but for a total."""
     if options.traits:
         raise InputError(
@@ -282,18 +336,19 @@ def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> li
     is_doubtful = options.item_column is None and item not in (table.columns[0], "item")
     if is_doubtful and table.ids.str.isdigit().all():
         raise InputError(f"{table}: {item} may be a class. Name the ids' column in --item_column.")
-    others = [column for column in _named(table, others) if column not in missing_markers(options)]
-    sample = structure.ColumnSample.of(table, others or [item], options)
-    whole = [column for column in sample.whole_columns() if column in others]
+    markers = spellings.missing_markers(options)
+    candidates = [column for column in _named(table, candidates) if column not in markers]
+    sample = wide.ColumnSample(table, candidates or [item], options)
+    whole = sample.whole_columns() if candidates else []
     if options.classes is not None:
-        merged = [old for olds in (options.merge or {}).values() for old in olds]
-        wanted = keys_of([*options.classes, *merged])
-        headings = dict(zip(keys_of(table.columns), table.columns, strict=True))
+        wanted = spellings.keys_of([*options.classes, *spellings.merged_labels(options)])
+        headings = dict(zip(spellings.keys_of(table.columns), table.columns, strict=True))
         chosen = [column for key, column in headings.items() if key in wanted and column != item]
         absent = [
-            name for name, key in zip(options.classes, wanted, strict=False) if key not in headings
+            name
+            for name, key in zip(options.classes, wanted, strict=False)
+            if key not in headings and name not in (options.merge or {})
         ]
-        absent = [name for name in absent if name not in (options.merge or {})]
         if not chosen or (absent and names.without(whole, [*chosen, *names.TOTAL])):
             raise InputError(
                 f"{table}: no column is called {listing(absent)}. Choose --classes from: "
@@ -305,132 +360,104 @@ def _count_columns(table: Table, options: LabelOptions, others: list[str]) -> li
             f"{table}: no column holds vote counts. Check --layout, or name the columns with "
             "--classes."
         )
-    sums = structure.ColumnSample.of(table, whole, options).summary_columns(means=False)
-    totals = names.among(whole, names.TOTAL)
-    numeric = list(compress(others, np.isfinite(sample.values).any(1)))
+    sums = wide.ColumnSample(table, whole, options).summary_columns(means=False)
+    totals = set(names.among(whole, names.TOTAL))
+    numeric = list(compress(candidates, np.isfinite(sample.values).any(1)))
     # A column of numbers called `note` is a class, but one called `fold` holds numbers anyway.
     numbering = names.without(names.among(numeric, _DESCRIPTIVE), names.REMARKS)
-    if doubtful := [*sorted(set(sums) ^ set(totals)), *numbering]:
-        likely = as_list(c for c in whole if c in numeric and c not in (*doubtful, *totals))
+    if doubtful := sorted(totals.symmetric_difference(sums)) + numbering:
+        likely = set(numeric).difference(doubtful, totals)
         raise InputError(
-            f"{table}: it is unclear whether these are classes: {listing(doubtful)}. "
-            f"Pass --classes {likely} if they are not, and add to that list any that is."
+            f"{table}: it is unclear whether these are classes: {listing(doubtful)}. Pass "
+            f"--classes {as_list(column for column in whole if column in likely)} if they are "
+            "not, and add to that list any that is."
         )
-    classes = {*numeric, *names.without(others, _DESCRIPTIVE)} - {*totals}
-    return [column for column in others if column in classes]
+    classes = {*numeric, *names.without(candidates, _DESCRIPTIVE)} - totals
+    return [column for column in candidates if column in classes]
 
 
-def _rater_column(table: Table, options: LabelOptions, item: str) -> str | None:
-    if options.annotator_column is not None:
-        if options.layout not in ("auto", "long"):
-            raise InputError(
-                f"--annotator_column belongs to the long layout, not to --layout {options.layout}."
-            )
-        return table.require(options.annotator_column, "--annotator_column")
-    return table.find(names.ANNOTATOR, [item]) if options.layout in ("auto", "long") else None
-
-
-def _label_columns(table: Table, options: LabelOptions, others: list[str]) -> dict[str, str]:
-    """The column of each trait; empty if the table has no such columns, and so may be wide."""
-    if options.traits:
-        if not any(table.find([trait]) for trait in options.traits):
-            return {}
-        return {trait: table.require(trait, "--traits") for trait in options.traits}
-    if options.label_column is not None:
-        return {ONLY_TRAIT: table.require(options.label_column, "--label_column")}
-    candidates = [column for column in others if not names.is_index(column)]
-    # An annotation tool's export, which also holds the task's own fields.
-    if table.find(["annotation_id"]):
-        candidates = names.without(candidates, ["id", "agreement", *names.PATH])
-    usual = names.among(candidates, names.ANSWER)
-    if (column := table.find(["label"])) is None and len(usual) > 1:
-        raise InputError(
-            f"{table}: any of {listing(usual)} could hold the labels. Choose with --label_column."
-        )
-    if (
-        column is None
-        and len(usual) == 1
-        and (len(candidates) == 1 or names.name_key(usual[0]) in names.LABEL)
-    ):
-        column = usual[0]
-    if column is None and len(candidates) == 1:
-        column = candidates[0]
-    return {} if column is None else {ONLY_TRAIT: column}
-
-
-def _refuse_doubtful_ids(table: Table, unused: list[str]) -> None:
-    """Ids taken from the wrong column would silently pool or scatter the ratings."""
-    item = table.item_column()
-    if table.options.item_column is not None or names.name_key(item) == "item":
+def _check_rows(
+    columns: list[RatingColumn], spare: list[str], options: LabelOptions, several: bool
+) -> None:
+    """Stop where an item's rows may not be what the layout takes them for: retests, or votes."""
+    first = columns[0]
+    table = first.table
+    labels = dict.fromkeys(rated.column for rated in columns)
+    ids = [table.item_column(), *filter(None, [first.rater_column, first.trait_column])]
+    spare = [
+        column
+        for column in names.without(spare, [*ids, *labels])
+        if not names.is_index(column) and table.columns.count(column) == 1
+    ]
+    if not spare and (first.layout == "long" or table.ids.is_unique):
         return
-    rivals = [column for column in unused if not names.is_index(column)]
-    vague = names.is_index(item) or names.name_key(item) in names.VAGUE_ITEM
-    if not (vague and table.ids.str.isdigit().all() and table.ids.is_unique):  # not row numbers
-        rivals = names.among(rivals, names.CLEAR_ITEM)
-    if rivals:
-        raise InputError(
-            f"{table}: the items could be named by {item or 'the unnamed first column'} or by "
-            f"{listing(rivals)}. Choose with --item_column."
+    answered = np.zeros(len(table), bool)
+    for label in labels:
+        codes, answers = table.text(label).factorize()
+        missing, _ = spellings.missing_and_numbers(answers, options, table)
+        answered |= ~missing[codes]
+    in_some_trait = np.array([rated.rows for rated in columns]).any(0)
+    table = table.keep(answered & in_some_trait & (table.ids != "").to_numpy())
+    _refuse_mixed_rows(table, spare)
+
+    anonymous = not (first.names_raters or several)
+    repeats = _check_repeats(table, ids, spare, options, anonymous)
+    if anonymous and first.layout == "plain":
+        remedy = (
+            "Keep one row for each, or name the raters' column with --annotator_column. "
+            "Pass --layout long if the rows are votes by unknown raters, "
+            "or --ticks true if each is one of an item's tags."
         )
-
-
-def _named(table: Table, columns: list[str]) -> list[str]:
-    return table.data_columns(besides=set(table.columns) - set(columns))
-
-
-def _wide_columns(table: Table, options: LabelOptions, columns: list[str]) -> list[RatingColumn]:
-    if not options.traits:
-        found = [RatingColumn(table, column, rater=column, layout="wide") for column in columns]
+    elif first.layout == "wide" and options.layout == "auto":
+        remedy = (
+            "If each row is one rating, name its columns with --annotator_column and "
+            "--label_column. If each column is a rater and the rows are retests, pass --layout "
+            "wide."
+        )
     else:
-        found = [
-            RatingColumn(table, column, trait, rater, layout="wide")
-            for trait in options.traits
-            for column, rater in structure.trait_headings(table, columns, trait).items()
-        ]
-    if options.raters is not None:
-        chosen = choose_raters(table, [rated.rater or "" for rated in found], options)
-        return [rated for rated in found if rated.rater in chosen]
-    if unlikely := [rated.column for rated in found if _unlikely_raters([rated.rater or ""])]:
-        raise _not_raters(table, unlikely, "names", options)
-    for trait in options.traits or [ONLY_TRAIT]:
-        _refuse_lookalikes(
-            table, [rated.column for rated in found if rated.trait == trait], options
+        return
+    table.refuse_repeats(table.ids, repeats, remedy)
+
+
+def _refuse_mixed_rows(table: Table, spare: list[str]) -> None:
+    """Stop if an experiment's log has answers in several kinds of row, such as instructions."""
+    for column in names.among(spare, _ROW_KINDS):
+        kinds = table.text(column).unique()
+        if len(kinds) > 1 and table.find([_ROW_KINDS[names.name_key(column)]]):
+            raise InputError(
+                f"{table}: the answers come from rows of several kinds ({listing(kinds)}). "
+                f'Choose the ratings, as in --trait_column "{column}" --traits KIND. '
+                f"If all are ratings, add {column} to --ignore_columns."
+            )
+
+
+def _check_repeats(
+    table: Table, ids: list[str], spare: list[str], options: LabelOptions, anonymous: bool
+) -> np.ndarray:
+    """[rows]: whether an earlier row has the same `ids`.
+
+    Stop if such rows differ in a spare column, and so may not be retests.
+    """
+    expected = [*names.TIMING, *names.without(names.REMARKS, ["path"]), "ratingcomment"]
+    if not anonymous:
+        ids = ids + names.among(spare, names.OCCASION)
+        expected += names.SITTING
+    rows = table.frame(ids)
+    repeats = rows.duplicated().to_numpy()
+    if not repeats.any():
+        return repeats
+    columns = names.without(spare, ids + expected)
+    left = {column: rows.join(table.text(column)).duplicated().sum() for column in columns}
+    differing = [column for column in columns if left[column] < repeats.sum()]
+    differing.sort(key=lambda column: (left[column], table.text(column).nunique()))
+    if differing:
+        whole_id = as_list([differing[0], *(options.item_columns or ids[:1])])
+        as_raters = "--annotator_column with one that names the raters, " if anonymous else ""
+        otherwise = "votes by unknown raters" if anonymous else "retests"
+        raise InputError(
+            f"{table}: rows with the same {' and '.join(ids)} differ in {listing(differing)}. "
+            f"Pass {as_raters}--item_column {whole_id} if {differing[0]} is part of the item, "
+            f"or --trait_column with one that says what was rated. If the rows are {otherwise}, "
+            f"pass {options.also_ignoring(differing)}."
         )
-    return found
-
-
-def _unlikely_raters(raters: list[str]) -> list[str]:
-    """`Subject 3` may well be a listener, so numbered names pass."""
-    return [rater for rater in raters if not rater[-1:].isdigit() and _NOT_A_RATER.search(rater)]
-
-
-def _not_raters(table: Table, columns: list[str], sign: str, options: LabelOptions) -> InputError:
-    """It lists no raters to pass, since that would vouch for the other columns unchecked."""
-    return InputError(
-        f"{table}: going by their {sign}, these are not raters: {listing(columns)}. "
-        "If each row is one rating, name its columns with --label_column and --annotator_column; "
-        "if it is a rater, pass --layout by_rater. If the columns count votes, pass --layout "
-        f"counts. If the others are raters, pass {options.also_ignoring(columns)}, "
-        "or list every rater in --raters."
-    )
-
-
-def _refuse_lookalikes(table: Table, columns: list[str], options: LabelOptions) -> None:
-    """Stop at vote counts, at a column of something else, and at traits taken for raters."""
-    sample = structure.ColumnSample.of(table, columns, options)
-    if summaries := sample.summary_columns(means=True):
-        raise _not_raters(table, summaries, "values, which are the others' sum or mean", options)
-    if options.layout == "auto" and not options.traits:
-        if sample.looks_like_counts():
-            raise InputError(
-                f"{table}: the columns {listing(columns)} may be classes with vote counts, or "
-                "raters who disagree. Pass --layout counts or --layout wide."
-            )
-        if traits := structure.repeated_traits(columns):
-            raise InputError(
-                f"{table}: the headings {listing(columns, 4)} seem to cross raters with traits. "
-                f"Name the traits, perhaps --traits {as_list(traits)}, or pass --layout wide if "
-                "each is a rater."
-            )
-    if odd := sample.odd_columns():
-        raise _not_raters(table, odd, "values", options)
+    return repeats

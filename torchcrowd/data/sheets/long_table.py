@@ -1,4 +1,8 @@
-"""Tables of ratings, in any layout, as one row per rating with numbered items and raters."""
+"""Files of ratings, in any layout, as one long table: a row per rating.
+
+The files are opened, `layouts` finds their columns of ratings, those are stacked, and `spellings`
+reads their cells as labels.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,175 +10,149 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from torchcrowd.data import names
+from torchcrowd.data import names, paths
 from torchcrowd.data.cells import Table
 from torchcrowd.data.ids import match_ids
-from torchcrowd.data.options import DatasetOptions, LabelOptions, Scale
-from torchcrowd.data.paths import UNREAD_TABLE_SUFFIXES, visible_files, with_suffixes
-from torchcrowd.data.sheets import answers, wide
+from torchcrowd.data.options import LabelOptions, Scale
+from torchcrowd.data.sheets import answers, spellings
 from torchcrowd.data.sheets.layouts import (
     ONLY_TRAIT,
     RatingColumn,
+    Reserved,
     choose_raters,
-    describe_columns,
     find_rating_columns,
     rater_of_file,
 )
-from torchcrowd.data.sheets.spellings import (
-    TAG_CLASSES,
-    Key,
-    Locate,
-    find_separator,
-    missing_markers,
-    plain_spelling,
-    read_vocabulary,
-    refuse_lists,
-    refuse_missing_words,
-    refuse_row_per_tick,
-    tag_table,
-)
+from torchcrowd.data.sheets.spellings import TAG_CLASSES, Locate
 from torchcrowd.data.tables import TABLE_SUFFIXES, read_sheets, sheets_with_items
 from torchcrowd.errors import InputError, listing
 
 MAX_VOTES = 10**9
 
+_SAMPLE_ITEMS = 2000
+_MIN_REPEATS = 3
+# By column, the values that mark a row as nobody's answer. Qualtrics' Status is a word or its code.
+_VOID = {
+    "status": r".*(preview|survey test|spam).*|1|2|8|9|12|17|40",
+    "distributionchannel": "preview|test",
+    "assignmentstatus": "rejected",  # Mechanical Turk
+}
 
-@dataclass(frozen=True)
-class TraitResponses:
-    """[ratings] each. `item` and `annotator` are positions; `count` is None unless the table holds
-    vote counts.
-    """
-
-    item: np.ndarray
-    annotator: np.ndarray | None
-    labels: pd.Categorical
-    count: np.ndarray | None
-    classes: list[Key] | None
-
-    def followed_by(self, more: "TraitResponses") -> "TraitResponses":
-        """For single ratings of the same classes."""
-        item = np.concatenate([self.item, more.item])
-        annotator = None if self.annotator is None else np.r_[self.annotator, more.annotator]
-        labels = pd.Categorical([*self.labels, *more.labels], self.labels.categories)
-        return replace(self, item=item, annotator=annotator, labels=labels)
+Paths = str | Path | Sequence[str | Path]
+# Each trait's rows, and its classes if a flag orders them.
+Traits = dict[str, tuple[pd.DataFrame, list | None]]
 
 
 @dataclass(frozen=True)
-class Responses:
-    """What `source` holds, and the `columns` that it came from. `notes` say what was inferred.
+class LongTable:
+    """The ratings in the `columns` of `source`. `notes` say what was inferred.
 
-    `scale` is the one that a flag, or the name of the labels' column, gives.
+    A trait's rows have `item` and `label`, and `annotator` or `count` if the files do. Items and
+    annotators are given as positions in `items` and `annotators`, which all traits share. `scale`
+    is the one that a flag, or the name of the labels' column, gives.
     """
 
     source: object
     columns: list[RatingColumn]
+    traits: Traits
     items: pd.Index
     annotators: pd.Index | None
-    traits: dict[str, TraitResponses]
-    notes: list[str]
     scale: Scale | None
+    notes: list[str]
 
 
-@dataclass(frozen=True)
-class _Cells:
-    """The `rows` of a column that are filled. `raters` has the rater of every row of its table."""
+def read_long_table(
+    labels: Paths,
+    options: LabelOptions,
+    reserved: Reserved = (),
+    other_inputs: bool = False,
+) -> LongTable:
+    """From a file, a folder with a table per rater, or several of either, each in its own layout.
 
-    rated: RatingColumn
-    raters: np.ndarray
-    rows: np.ndarray
-    spelling: pd.Series
-    count: np.ndarray | None = None
-
-
-def read_responses(labels: str | Path | Sequence[str | Path], options: LabelOptions) -> Responses:
-    """A file, a folder with a table per rater, or several of either, each in its own layout."""
-    paths = [Path(labels)] if isinstance(labels, str | Path) else list(map(Path, labels))
-    if not paths or len({path.resolve() for path in paths}) < len(paths):
-        raise InputError("--labels names no file, or one file twice. Name each once.")
-    saved = [file for path in paths for file in answers.answer_files(path)]
-    if len(paths) == 1 and not saved:
-        columns = find_rating_columns(_rating_tables(paths[0], options), paths[0], options)
-    else:
-        columns = [rated for path in paths for rated in _columns_to_merge(path, paths, options)]
-        _refuse_unrelated_counts([rated for rated in columns if rated.counts])
-        columns += answers.answer_columns(saved, options, columns)
-    if not isinstance(options, DatasetOptions):  # whose other inputs may have the column
-        refuse_unknown_columns(tables_of(columns), options)
-    return responses_in(columns, listing(paths), options)
-
-
-def refuse_unknown_columns(tables: list[Table], options: LabelOptions) -> None:
-    known = [column for table in tables for column in (*table.columns, *table.headings)]
-    for flag in ("ignore_columns", "label_column", "annotator_column", "trait_column"):
-        given = getattr(options, flag) or []
-        given = [given] if isinstance(given, str) else given
-        if unknown := names.without(given, known):
-            raise InputError(f"No input has a column called {listing(unknown)}. Correct --{flag}.")
-
-
-def responses_in(columns: list[RatingColumn], source: object, options: LabelOptions) -> Responses:
-    """Items keep the order in which the tables first list them; those that nobody rated are left
-    out.
+    With `other_inputs`, a flag may name a column that only those have.
     """
-    tables = tables_of(columns)
+    sources = [Path(labels)] if isinstance(labels, str | Path) else list(map(Path, labels))
+    if not sources or len(set(map(Path.resolve, sources))) < len(sources):
+        raise InputError("--labels names no file, or one file twice. Name each once.")
+    saved = [file for path in sources for file in answers.answer_files(path)]
+    if len(sources) == 1 and not saved:
+        tables = _rating_tables(sources[0], options)
+        columns = find_rating_columns(tables, sources[0], options, reserved)
+    else:
+        columns = _merged_columns(sources, options, reserved)
+        columns += answers.answer_columns(saved, options, columns)
+    if not other_inputs:
+        refuse_unknown_columns(tables_of(columns), options)
+    return to_long_table(columns, listing(sources), options)
+
+
+def to_long_table(columns: list[RatingColumn], source: object, options: LabelOptions) -> LongTable:
+    """Items keep the order in which the tables first list them. Unrated ones are left out."""
     notes = _describe_tables(columns)
     is_mushra = names.among([rated.column for rated in columns], [names.MUSHRA_SCORE])
     if is_mushra and not (options.scale or options.classes or options.merge):
         options = replace(options, scale="continuous")
-    named = [rated for rated in columns if rated.rater or rated.rater_column]
-    only_pages_name = 0 < len(named) < len(columns) and all(
-        answers.is_saved(rated) for rated in named
-    )
-    if only_pages_name or (named and any(rated.counts for rated in columns)):
+    named = [rated for rated in columns if rated.names_raters]
+    cannot_name_all = any(rated.counts for rated in columns) or all(map(answers.is_saved, named))
+    if 0 < len(named) < len(columns) and cannot_name_all:
         notes.append("Vote counts name no raters, so all the ratings are pooled as votes.")
         columns = [replace(rated, rater=None, rater_column=None) for rated in columns]
     annotators, rater_codes = _number_raters(columns, source, options)
-    item_codes, items = _number_items(tables, options)
-    blank = np.asarray(items == "")
-    is_rated = np.zeros(len(items), bool)
-    traits: dict[str, TraitResponses] = {}
-    for trait in dict.fromkeys(rated.trait for rated in columns):
-        pairs = zip(columns, rater_codes, strict=True)
-        parts = [_read_cells(rated, raters) for rated, raters in pairs if rated.trait == trait]
-        item = np.concatenate([_items_of(part, item_codes, blank) for part in parts])
-        annotator = (
-            None
-            if annotators is None
-            else np.concatenate([part.raters[part.rows] for part in parts])
-        )
-        # A page asks about each ticked tag on its own.
-        if trait in traits and answers.is_saved(parts[0].rated):
-            yes_or_no = replace(options, ticks=False, classes=TAG_CLASSES, merge=None)
-            more = _trait_responses(parts, item, annotator, source, yes_or_no, notes)
-            traits[trait] = traits[trait].followed_by(more[trait])
-        else:
-            traits |= _trait_responses(parts, item, annotator, source, options, notes)
-    if len(traits) > 1 and not options.traits:  # such as a checkbox that nobody ticked
-        constant = [
-            trait for trait, responses in traits.items() if len(responses.labels.unique()) < 2
-        ]
-        if 0 < len(constant) < len(traits):
-            notes.append(f"Left out, since every answer is the same: {listing(constant)}.")
-            traits = {
-                trait: responses for trait, responses in traits.items() if trait not in constant
-            }
-    for responses in traits.values():
-        is_rated[responses.item] = True
-    renumbered = np.cumsum(is_rated, dtype=np.int32) - 1
-    for responses in traits.values():
-        responses.item[:] = renumbered[responses.item]
+    items, item_codes = _number_items(tables_of(columns), options)
 
-    if len(unrated := items[~is_rated & ~blank]):
+    traits: Traits = {}
+    for trait in dict.fromkeys(rated.trait for rated in columns):
+        stacked = {
+            rated: _filled_cells(rated, item_codes[rated.table], rater_codes.get(rated))
+            for rated in columns
+            if rated.trait == trait
+        }
+        if trait in traits and answers.is_saved(next(iter(stacked))):
+            # A listening page asks about each tag of a multi-label answer on its own.
+            yes_or_no = replace(options, ticks=False, classes=TAG_CLASSES, merge=None)
+            later, _ = _read_cells(stacked, source, yes_or_no, notes)[trait]
+            traits[trait] = pd.concat([traits[trait][0], later]), TAG_CLASSES
+        else:
+            traits |= _read_cells(stacked, source, options, notes)
+
+    # Such as a checkbox that nobody ticked.
+    constant = [trait for trait, (rows, _) in traits.items() if rows.label.nunique() < 2]
+    if 0 < len(constant) < len(traits) and not options.traits:
+        notes.append(f"Left out, since every answer is the same: {listing(constant)}.")
+        traits = {trait: traits[trait] for trait in traits if trait not in constant}
+
+    is_rated = np.zeros(len(items), bool)
+    for rows, _ in traits.values():
+        is_rated[rows["item"]] = True
+    positions = is_rated.cumsum(dtype=np.int32) - 1
+    for rows, _ in traits.values():
+        rows["item"] = positions[rows["item"]]
+    if len(unrated := items[~is_rated]):
         notes.append(
             f"{len(unrated):,} items have no rating and are left out ({listing(unrated, 5)})."
         )
     items = items[is_rated].rename("item")
-    return Responses(source, columns, items, annotators, traits, notes, options.scale)
+    return LongTable(source, columns, traits, items, annotators, options.scale, notes)
 
 
 def tables_of(columns: list[RatingColumn]) -> list[Table]:
-    return list({id(rated.table): rated.table for rated in columns}.values())
+    return list(_by_table(columns))
+
+
+def refuse_unknown_columns(tables: list[Table], options: LabelOptions) -> None:
+    known = [column for table in tables for column in (*table.columns, *table.headings)]
+    flags: dict[str, list] = {
+        "ignore_columns": options.ignore_columns or [],
+        "label_column": [options.label_column],
+        "annotator_column": [options.annotator_column],
+        "trait_column": [options.trait_column],
+    }
+    for flag, given in flags.items():
+        if unknown := names.without(filter(None, given), known):
+            raise InputError(f"No input has a column called {listing(unknown)}. Correct --{flag}.")
 
 
 def _rating_tables(path: Path, options: LabelOptions) -> list[Table]:
@@ -182,267 +160,298 @@ def _rating_tables(path: Path, options: LabelOptions) -> list[Table]:
     saved = answers.answer_files(path)
     if not path.is_dir():
         return [] if saved else _sheets(path, options)
-    files = [file for file in visible_files(path) if file not in saved]
-    files = with_suffixes(files, (*TABLE_SUFFIXES, *UNREAD_TABLE_SUFFIXES))
-    if not files and not saved:
+    suffixes = TABLE_SUFFIXES + paths.UNREAD_TABLE_SUFFIXES
+    files = paths.with_suffixes(paths.visible_files(path), suffixes)
+    if not files:
         raise InputError(
             f"{path}: the folder holds no table. Name a file, or a folder with one table per rater."
         )
-    by_rater = {file: rater_of_file(file, path) for file in files}
-    if options.raters and set(options.raters) <= set(by_rater.values()):
-        files = [file for file in files if by_rater[file] in options.raters]
+    raters = {file: rater_of_file(file, path) for file in files if file not in saved}
+    if options.raters and set(options.raters).issubset(raters.values()):
+        raters = {file: rater for file, rater in raters.items() if rater in options.raters}
     try:
-        return [table for file in files for table in _sheets(file, options)]
+        return [table for file in raters for table in _sheets(file, options)]
     except InputError as error:
         raise InputError(f"{error} If the file is no rater's, move it away.") from error
 
 
-def _columns_to_merge(path: Path, paths: list[Path], options: LabelOptions) -> list[RatingColumn]:
-    """One of several inputs. A plain table is one rater's."""
-    if not (tables := _rating_tables(path, options)):
-        return []
-    table = tables[0]
+def _sheets(path: Path, options: LabelOptions) -> list[Table]:
+    tables = read_sheets(path, options, options.columns, ask_layout=options.layout == "auto")
+    tables = [_without_void_rows(table, options) for table in tables]
+    if options.sheet is None:
+        return sheets_with_items(tables)
+    if chosen := [table for table in tables if table.sheet == options.sheet]:
+        return chosen
+    sheets = listing(table.sheet or "none" for table in tables)
+    raise InputError(
+        f"{path}: no sheet called {options.sheet} holds data. Correct --sheet (sheets: {sheets})."
+    )
+
+
+def _without_void_rows(table: Table, options: LabelOptions) -> Table:
+    """Leave out what the tool marked as a preview, a test, spam or rejected."""
+    for column in names.without(names.among(table.columns, _VOID), options.ignore_columns or []):
+        key, cells = names.name_key(column), table.text(column)
+        void = cells.str.fullmatch(_VOID[key], case=False).to_numpy()
+        if void.any() and (key != "status" or _is_qualtrics(table, cells)):
+            note = (
+                f"{table}: {column} marks {void.sum():,} of {len(table):,} rows as previews, "
+                "tests, spam or rejected. They are left out, unless you pass "
+                f"{options.also_ignoring([column])}."
+            )
+            if void.all():
+                raise InputError(note)
+            table = table.keep(~void).with_note(note)
+    return table
+
+
+def _is_qualtrics(table: Table, status: pd.Series) -> bool:
+    """Another table's Status may be anything."""
+    ids = table.find(["responseid"])
+    has_its_ids = ids and table.text(ids).str.startswith("R_").any()
+    return has_its_ids or bool(table.find(["recordeddate"])) or (status == "Survey Preview").any()
+
+
+def _merged_columns(
+    sources: list[Path], options: LabelOptions, reserved: Reserved
+) -> list[RatingColumn]:
+    """Of several inputs. A plain table is one rater's."""
+    stems = [path.stem for path in sources]
+    columns = []
+    for path in sources:
+        if tables := _rating_tables(path, options):
+            rater = path.stem if stems.count(path.stem) == 1 else str(path)
+            applied = _options_among_others(tables[0], options)
+            for rated in find_rating_columns(tables, path, applied, reserved):
+                columns.append(replace(rated, rater=rater) if rated.layout == "plain" else rated)
+    _refuse_unrelated_counts(columns)
+    return columns
+
+
+def _options_among_others(table: Table, options: LabelOptions) -> LabelOptions:
+    """A table whose names say what it is does not need the flags that are meant for the others."""
     raters = [name for name in options.raters or [] if table.find([str(name)])]
-    own = replace(options, raters=raters or None)
-    # A table whose names say what it is does not need the flags that are meant for the others.
+    options = replace(options, raters=raters or None)
     has_labels = table.find(["label"]) or (table.find(names.LABEL) and table.find(names.ANNOTATOR))
     is_clear = has_labels or options.layout == "by_rater" or options.items
     is_chosen = options.layout == "long" or table.find([options.label_column or ""])
     if table.find(names.CLEAR_ITEM) and is_clear and not is_chosen:
-        own = replace(own, layout="auto", items=None, label_column=None, annotator_column=None)
-    rater = path.stem if [other.stem for other in paths].count(path.stem) == 1 else str(path)
-    columns = find_rating_columns(tables, path, own)
-    return [replace(rated, rater=rater) if rated.layout == "plain" else rated for rated in columns]
+        return replace(options, layout="auto", items=None, label_column=None, annotator_column=None)
+    return options
+
+
+def _by_table(columns: list[RatingColumn]) -> dict[Table, list[RatingColumn]]:
+    by_table: dict[Table, list[RatingColumn]] = {}
+    for rated in columns:
+        by_table.setdefault(rated.table, []).append(rated)
+    return by_table
 
 
 def _refuse_unrelated_counts(columns: list[RatingColumn]) -> None:
     """--layout counts would take the raters of a wide table for classes."""
-    tables = tables_of(columns)
-    classes = [{rated.column for rated in columns if rated.table is table} for table in tables]
-    for table, own in zip(tables, classes, strict=True):
-        if own.isdisjoint(classes[0]):
+    counts = [rated for rated in columns if rated.counts]
+    classes = {rated.column for rated in counts if rated.table is counts[0].table}
+    for table, its_columns in _by_table(counts).items():
+        if classes.isdisjoint(rated.column for rated in its_columns):
             raise InputError(
-                f"{table}: as vote counts, it shares no class with {tables[0]}. Give the classes "
-                "the same headings or, if its columns are raters, save it with a row per rating."
+                f"{table}: as vote counts, it shares no class with {counts[0].table}. Give the "
+                "classes the same headings or, if its columns are raters, save it with a row per "
+                "rating."
             )
 
 
 def _describe_tables(columns: list[RatingColumn]) -> list[str]:
-    """Tables that are read alike, as in a folder, are described once."""
-    by_table: dict[int, list[RatingColumn]] = {}
-    for rated in columns:
-        by_table.setdefault(id(rated.table), []).append(rated)
-    alike: dict[tuple[str, ...], list[list[RatingColumn]]] = {}
-    for own in by_table.values():
-        alike.setdefault((own[0].layout, *own[0].table.columns, *own[0].table.headings), []).append(
-            own
-        )
-    notes = []
-    for first, *others in alike.values():
-        notes += describe_columns(first)
+    """The role of each column. Tables that are read alike, as in a folder, are described once."""
+    by_table = _by_table(columns)
+    alike: dict[tuple, list[Table]] = {}
+    for table, (first, *_) in by_table.items():
+        alike.setdefault((first.layout, *table.columns, *table.headings), []).append(table)
+    notes: list[str] = []
+    for table, *others in alike.values():
+        notes += table.notes
+        if not table.headings:  # a survey has noted its roles already
+            first = by_table[table][0]
+            role = {"wide": "raters", "counts": "classes"}.get(first.layout, "label")
+            roles = {
+                "item": [table.item_column()],
+                "rater": [first.rater_column] if first.rater_column else [],
+                "trait": [first.trait_column] if first.trait_column else [],
+                role: list(dict.fromkeys(rated.column for rated in by_table[table])),
+            }
+            notes.append(table.describe_roles(f"ratings in the {first.layout} layout", roles))
         if others:
-            notes.append(f"Read in the same way: {listing(own[0].table for own in others)}.")
+            notes.append(f"Read in the same way: {listing(others)}.")
     return notes
-
-
-def _trait_responses(
-    parts: list[_Cells],
-    item: np.ndarray,
-    annotator: np.ndarray | None,
-    source: object,
-    options: LabelOptions,
-    notes: list[str],
-) -> dict[str, TraitResponses]:
-    """One trait or, if its answers tick several tags, a yes/no trait for each tag."""
-    trait = parts[0].rated.trait
-    codes, spellings = pd.factorize(pd.concat([part.spelling for part in parts], ignore_index=True))
-    if not len(codes):
-        raise InputError(
-            f"{source}: every cell of {listing(part.rated.column for part in parts)} is blank."
-        )
-    count = None
-    if any(part.count is not None for part in parts):
-        count = np.concatenate(
-            [np.ones(len(part.rows)) if part.count is None else part.count for part in parts]
-        )
-
-    def locate(spelling: str) -> str:
-        part = next(part for part in parts if (part.spelling == spelling).any())
-        return part.rated.table.place(
-            part.rows[np.argmax(part.spelling == spelling)], part.rated.column
-        )
-
-    if not options.ticks or count is not None:
-        if options.ticks is None and count is None:
-            refuse_lists(spellings, options, locate)
-        labels, classes = _labels(codes, spellings, source, options, locate)
-        observed = labels.codes >= 0
-        item = item[observed]
-        annotator, count = (
-            None if values is None else values[observed] for values in (annotator, count)
-        )
-        if options.ticks is None and annotator is not None and options.scale in (None, "nominal"):
-            refuse_row_per_tick(item, annotator, codes[observed], spellings, source)
-        return {trait: TraitResponses(item, annotator, labels[observed], count, classes)}
-
-    refuse_missing_words(spellings, options, locate)
-    answered = ~spellings.isin(missing_markers(options, spellings))[codes]
-    item, annotator = item[answered], None if annotator is None else annotator[answered]
-    ticked = tag_table(spellings, options, source).iloc[codes[answered]]
-    names_raters = annotator is not None or parts[0].rated.layout == "plain"
-    if names_raters and find_separator(spellings) is None:  # a row per tick
-        ticked = ticked.groupby(
-            [item, np.zeros_like(item) if annotator is None else annotator]
-        ).any()
-        item = ticked.index.get_level_values(0).to_numpy()
-        annotator = None if annotator is None else ticked.index.get_level_values(1).to_numpy()
-    if not (ticked.nunique() > 1).any():
-        raise InputError(
-            f"{source}: every answer ticks the same tags. Check --label_column, --classes and "
-            "--ticks."
-        )
-    notes.append(f"Each tag is a yes/no trait: {listing(ticked)}.")
-    return {
-        f"{trait} {tag}" if trait != ONLY_TRAIT or tag == ONLY_TRAIT else tag: TraitResponses(
-            item.copy(),
-            annotator,
-            pd.Categorical.from_codes(ticked[tag].astype(int), TAG_CLASSES),
-            None,
-            [*TAG_CLASSES],
-        )
-        for tag in ticked
-    }
 
 
 def _number_items(
     tables: list[Table], options: LabelOptions
-) -> tuple[dict[int, np.ndarray], pd.Index]:
-    """Each table's rows as positions among the items. One rater's `a.wav` is another's `a`."""
-    numbered = {}
+) -> tuple[pd.Index, dict[Table, np.ndarray]]:
+    """The items, and each table's rows as positions in them, or -1 for a blank id.
+
+    One table's `a.wav` is another's `a`.
+    """
     items = pd.Index([], dtype="str")
+    numbered = {}
     for table in tables:
-        codes, ids = pd.factorize(table.ids)
+        codes, ids = table.ids.mask(table.ids == "").factorize()
         positions = match_ids(ids, items, options, table) if len(items) else np.full(len(ids), -1)
         new = positions < 0
         positions[new] = len(items) + np.arange(new.sum())
-        numbered[id(table)] = positions.astype(np.int32)[codes]
+        numbered[table] = np.append(positions, -1)[codes]
         items = items.append(ids[new])
-    return numbered, items
+    return items, numbered
 
 
 def _number_raters(
     columns: list[RatingColumn], source: object, options: LabelOptions
-) -> tuple[pd.Index | None, list[np.ndarray]]:
-    """The raters, and for each column the rater of each row: -1 for whom --raters leaves out."""
-    named = [rated.rater is not None or rated.rater_column is not None for rated in columns]
+) -> tuple[pd.Index | None, dict[RatingColumn, np.ndarray]]:
+    """The raters, and each column's: one for each row, or one for all. -1 is left out."""
+    named = [rated.names_raters for rated in columns]
     if not all(named):
         if options.raters is not None or any(named):
             raise InputError(
                 f"{source}: some ratings name no rater. Drop --raters, or see --annotator_column."
             )
-        return None, [np.broadcast_to(np.int32(0), len(rated.table)) for rated in columns]
-    cells = [_raters_of(rated) for rated in columns]
-    codes, raters = pd.factorize(pd.concat(cells, ignore_index=True))
-    own = np.arange(len(raters))
-    first = pd.Series(own).groupby(raters.map(plain_spelling)).transform("min").to_numpy()
-    if not options.ignore_case:
-        if options.raters is None and len(twins := np.flatnonzero(first != own)):
-            raise InputError(
-                f"{source}: the raters {raters[first[twins[0]]]} and {raters[twins[0]]} differ "
-                "only in case or typing. Join them with --ignore_case true, "
-                "or keep both by listing every rater in --raters."
-            )
-        first = own
-    kept = (raters != "") & (first == own)
+        return None, {}
+    cells = list(map(_raters_of, columns))
+    codes, written = pd.concat(cells).factorize()
+    twins = spellings.twins_among(written)
+    if twins and options.raters is None and not options.ignore_case:
+        twin = next(iter(twins))
+        raise InputError(
+            f"{source}: the raters {twins[twin]} and {twin} differ only in case or typing. Join "
+            "them with --ignore_case true, or keep both by listing every rater in --raters."
+        )
+    raters = written.map(lambda name: twins.get(name, name)) if options.ignore_case else written
+    kept = raters[raters != ""].unique()
     if options.raters is not None:
-        kept &= raters.isin(choose_raters(source, raters, options))
-    renumbered = np.where(kept, np.cumsum(kept) - 1, -1).astype(np.int32)[first]
-    by_column = np.split(
-        renumbered[codes], np.cumsum([len(column) for column in cells[:-1]], dtype=int)
-    )
-    by_row = [
-        np.broadcast_to(part, len(rated.table))
-        for part, rated in zip(by_column, columns, strict=True)
-    ]
-    return raters[kept], by_row
+        kept = kept[kept.isin(choose_raters(source, written, options))]
+    ends = np.cumsum(list(map(len, cells)))
+    by_column = np.split(kept.get_indexer(raters)[codes], ends)
+    return kept, dict(zip(columns, by_column, strict=False))
 
 
 def _raters_of(rated: RatingColumn) -> pd.Series:
     if rated.rater_column is None:
-        return pd.Series([rated.rater], dtype="str")
-    raters = rated.table.text(rated.rater_column)
+        return pd.Series([rated.rater])
+    table = rated.table
+    raters = table.text(rated.rater_column)
     if (blank := raters == "").any():
-        rated.table.refuse_blanks(
-            rated.rater_column, np.flatnonzero(blank & (rated.table.text(rated.column) != ""))
-        )
+        answered = table.text(rated.column) != ""
+        table.refuse_blanks(rated.rater_column, np.flatnonzero(blank & answered))
     return raters
 
 
-def _read_cells(rated: RatingColumn, raters: np.ndarray) -> _Cells:
+def _filled_cells(rated: RatingColumn, item: np.ndarray, rater: np.ndarray | None) -> pa.Table:
+    """One column's part of the long table. `label` is as typed, and `row` is its position."""
     table = rated.table
-    if not rated.counts:
-        cells = table.text(rated.column)
-        filled = (cells != "").to_numpy() & (raters >= 0)
-        filled = filled if rated.rows is None else filled & rated.rows
-        return _Cells(
-            rated,
-            raters,
-            np.flatnonzero(filled).astype(np.int32),
-            cells if filled.all() else cells[filled],
-        )
+    cells = {"item": item, "row": np.arange(len(table))}
+    if rated.counts:
+        count = _vote_counts(table, rated.column)
+        cells |= {"label": pa.repeat(rated.column, len(table)), "count": count}
+        filled = count > 0
+    else:
+        cells["label"] = labels = table.text(rated.column).array
+        filled = labels != ""
+    if rater is not None:
+        cells["annotator"] = np.broadcast_to(rater, len(table))
+        filled &= rater >= 0
+    filled &= rated.rows
+    table.refuse_blanks(table.item_column(), np.flatnonzero(filled & (item < 0)))
+    return pa.table(cells) if filled.all() else pa.table(cells).filter(filled)
+
+
+def _vote_counts(table: Table, column: str) -> np.ndarray:
     choice = "If this column is no class, list those that are in --classes."
     try:
-        count = np.nan_to_num(table.numbers([rated.column])[:, 0])
+        count = np.nan_to_num(table.numbers_or_nan(column))
     except InputError as error:
         raise InputError(f"{error} {choice}") from error
-    if len(wrong := np.flatnonzero((count < 0) | (count % 1 != 0) | (count > MAX_VOTES))):
+    wrong = np.flatnonzero((count < 0) | (count % 1 != 0) | (count > MAX_VOTES))
+    if len(wrong):
         raise InputError(
-            f"{table.place(wrong[0], rated.column)}: {count[wrong[0]]:g} is not a number of votes. "
+            f"{table.place(wrong[0], column)}: {count[wrong[0]]:g} is not a number of votes. "
             f"Counts are whole numbers from 0 to {MAX_VOTES:,}. {choice}"
         )
-    count = count if rated.rows is None else count * rated.rows
-    rows = np.flatnonzero(count)
-    return _Cells(
-        rated, raters, rows, pd.Series(rated.column, range(len(rows)), dtype="str"), count[rows]
-    )
+    return count
 
 
-def _items_of(part: _Cells, codes: dict[int, np.ndarray], blank: np.ndarray) -> np.ndarray:
-    table = part.rated.table
-    items = codes[id(table)][part.rows]
-    if blank[items].any():
-        table.refuse_blanks(table.item_column(), part.rows[blank[items]])
-    return items
-
-
-def _labels(
-    codes: np.ndarray,
-    spellings: pd.Index,
+def _read_cells(
+    stacked: dict[RatingColumn, pa.Table],
     source: object,
     options: LabelOptions,
-    locate: Locate,
-) -> tuple[pd.Categorical, list[Key] | None]:
-    vocabulary = read_vocabulary(spellings, np.bincount(codes), options, source, locate)
-    positions, labels = pd.factorize(vocabulary.labels)
-    classes = vocabulary.classes
-    labels = labels.infer_objects()
-    if pd.api.types.is_float_dtype(labels) and options.scale != "continuous":
-        numbers = np.concatenate([labels, np.array(classes or [], float)])
-        if not (numbers % 1).any() and np.abs(numbers).max() < 2**53:
-            labels = labels.astype(int)
-            classes = classes and [int(label) for label in classes]
-    return pd.Categorical.from_codes(positions.astype(np.int32)[codes], labels), classes
-
-
-def _sheets(path: Path, options: LabelOptions) -> list[Table]:
-    tables = read_sheets(path, options, options.columns)
-    tables = [wide.without_void_rows(table, options) for table in tables]
-    if options.sheet is None:
-        return sheets_with_items(tables)
-    if not (chosen := [table for table in tables if table.sheet == options.sheet]):
-        sheets = listing(table.sheet for table in tables if table.sheet) or "none"
+    notes: list[str],
+) -> Traits:
+    """One trait's cells as labels or, if its answers are multi-label, a yes/no trait per tag."""
+    first = next(iter(stacked))
+    cells = pa.concat_tables(stacked.values(), promote_options="permissive")
+    rows = cells.drop_columns("row").to_pandas(split_blocks=True, use_threads=False)
+    if rows.empty:
         raise InputError(
-            f"{path}: no sheet called {options.sheet} holds data. Correct --sheet (sheets: "
-            f"{sheets})."
+            f"{source}: every cell of {listing(rated.column for rated in stacked)} is blank."
         )
-    return chosen
+
+    def locate(spelling: str) -> str:
+        return next(
+            rated.table.place(row, rated.column)
+            for rated, part in stacked.items()
+            for row in part.filter(pc.equal(part["label"], spelling))["row"].to_numpy()
+        )
+
+    if "count" in rows:
+        rows["count"] = rows["count"].fillna(1)  # a single rating among vote counts
+    elif options.ticks:
+        tags = _read_tags(rows, first, source, options, locate)
+        notes.append(f"Each tag is a yes/no trait: {listing(tags)}.")
+        ids = tags.index.to_frame(index=False)
+        traits: Traits = {}
+        for tag in tags:
+            name = tag if first.trait == ONLY_TRAIT != tag else f"{first.trait} {tag}"
+            labels = pd.Categorical.from_codes(tags[tag].astype(int), TAG_CLASSES)
+            traits[name] = ids.assign(label=labels), TAG_CLASSES
+        return traits
+
+    codes, typed = rows.label.factorize()
+    may_be_multi_label = options.ticks is None and "count" not in rows
+    if may_be_multi_label:
+        spellings.refuse_lists(typed, options, locate)
+    labels, classes = spellings.read_vocabulary(typed, np.bincount(codes), options, source, locate)
+    is_answer = labels.notna().to_numpy()[codes]
+    if may_be_multi_label and first.names_raters and options.scale in (None, "nominal"):
+        _refuse_row_per_tag(rows[is_answer & (rows["item"] < _SAMPLE_ITEMS)], source)
+    rows["label"] = pd.Categorical.from_codes(*labels.factorize())[codes]
+    return {first.trait: (rows if is_answer.all() else rows[is_answer], classes)}
+
+
+def _read_tags(
+    rows: pd.DataFrame, first: RatingColumn, source: object, options: LabelOptions, locate: Locate
+) -> pd.DataFrame:
+    """[answers, tags] bool, indexed by item and any annotator."""
+    codes, typed = rows.label.factorize()
+    spellings.refuse_missing_words(typed, options, locate)
+    is_answer = ~typed.isin(spellings.missing_markers(options, typed))[codes]
+    ids = pd.MultiIndex.from_frame(rows.drop(columns="label"))
+    tags = spellings.tag_table(typed, options, source).iloc[codes].set_axis(ids)[is_answer]
+    is_one_rater_each = first.names_raters or first.layout == "plain"
+    if is_one_rater_each and spellings.tag_separator(typed) is None:  # a row per tag
+        tags = tags.groupby(ids.names).any()
+    if (tags.nunique() < 2).all():
+        raise InputError(
+            f"{source}: every answer ticks the same tags. Check --label_column, --classes and "
+            "--ticks."
+        )
+    return tags
+
+
+def _refuse_row_per_tag(rows: pd.DataFrame, source: object) -> None:
+    """Stop if raters answer again and never alike, as retests would."""
+    if all(map(spellings.LOOSE_NUMBER.fullmatch, rows.label.unique()[: spellings.MAX_TAGS])):
+        return
+    repeats = rows.duplicated(["item", "annotator"]).sum()
+    if repeats >= _MIN_REPEATS and not rows.duplicated().any():
+        raise InputError(
+            f"{source}: raters answer an item again {repeats} times, and never alike. Pass "
+            "--ticks true if each row is one of several ticks, or --ticks false if they are "
+            "retests."
+        )

@@ -1,243 +1,263 @@
-"""Survey tools' exports: their extra rows, and a row per rater turned into a row per rating."""
+"""Sheets with a column per rater or class, and surveys, which have a column per item.
+
+The checks of their values and headings may stop a run, and never change how a sheet is read.
+"""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from torchcrowd.data import names
-from torchcrowd.data.cells import Table, clean
+from torchcrowd.data.cells import NOT_A_NUMBER, Table
 from torchcrowd.data.options import LabelOptions, as_list
 from torchcrowd.data.paths import RECORDING_SUFFIXES
-from torchcrowd.data.sheets import structure
+from torchcrowd.data.sheets.spellings import missing_and_numbers
 from torchcrowd.errors import InputError, listing
 
+_SAMPLE_ROWS = 2000
+_SEPARATOR = r"[\s_.:/\-]"
 _RECORDING = re.compile(
-    rf"[^\s\[\]()\"]+(?:{'|'.join(map(re.escape, RECORDING_SUFFIXES))})(?![a-z0-9])", re.IGNORECASE
+    rf"(?i)[^\s\[\]()\"]+(?:{'|'.join(map(re.escape, RECORDING_SUFFIXES))})(?![a-z0-9])"
 )
 # A question, then one of its rows.
-_GRID = re.compile(r"(?P<trait>.*?)\s*\[(?P<item>.+)\]", re.DOTALL)
+_GRID = re.compile(r"(?s)(?P<trait>.*?)\s*\[(?P<item>.+)\]")
 _CHECKBOX = re.compile(r"(?P<item>.+?)___(?P<trait>.+)")
 # A REDCap form's status, and Qualtrics' own fields, display orders and timers.
-_TOOLS_OWN = re.compile(
+_TOOL_FIELD = re.compile(
     r"_(complete|timestamp|DO|DO_.*|(First|Last) Click|Page Submit|Click Count)$"
     r"|^Q_(Recaptcha|Relevant|Total|Ballot|Duplicate|Language|URL)"
 )
-_IMPORT_ID = '{"ImportId"'
-_QUALTRICS = ("responseid", "startdate", "recordeddate")
-# By column, the values that mark a row as nobody's answer. Qualtrics' Status is a word or its code.
-_VOID = {
-    "status": r".*(preview|survey test|spam).*|1|2|8|9|12|17|40",
-    "distributionchannel": "preview|test",
-    "assignmentstatus": "rejected",  # Mechanical Turk
-}
+_PEOPLE = names.ANNOTATOR + names.RESPONDENT
+_RATER_IDS = (*_PEOPLE, *names.PARTICIPANT, "email", "emailaddress", "name", "id")
+_ABOUT_RATER = (
+    names.SITTING + names.RESPONDENT + names.PARTICIPANT + names.PERSONAL + names.BOOKKEEPING
+)
+
+Headings = dict[str, tuple[str, str]]  # the item and the trait of each column
 
 
-def without_question_rows(table: Table) -> Table:
-    """Qualtrics follows the header with each question's wording, and in CSV with its id in JSON."""
-    if len(table) < 2:
-        return table
-    column = table.find(_QUALTRICS) or table.columns[0]
-    first, second = clean(table.cells.column(table.columns.index(column))[:2]).to_pylist()
-    # In an export of another language, the wording still differs from a response's id.
-    precedes_ids = second.startswith("R_") and not first.startswith("R_")
-    is_wording = names.among([first], [column]) or precedes_ids
-    if second.startswith(_IMPORT_ID):
-        count = 2
-    elif first.startswith(_IMPORT_ID) or (is_wording and table.find(_QUALTRICS)):
-        count = 1
-    else:
-        return table
-    note = f"{table}: skipped as part of the header: row {listing(table.rows[:count])}."
-    return replace(table.keep(np.arange(len(table)) >= count), notes=(*table.notes, note))
+class ColumnSample:
+    """The first rows of some columns.
+
+    The arrays are [columns, rows]; `values` is NaN where there is no number.
+    """
+
+    def __init__(self, table: Table, columns: list[str], options: LabelOptions) -> None:
+        cells = replace(table, cells=table.cells[:_SAMPLE_ROWS]).stacked(columns)
+        codes, spellings = cells.factorize()
+        missing, numbers = missing_and_numbers(spellings, options, table)
+        absent = missing | spellings.isin(NOT_A_NUMBER)
+        self.columns = columns
+        self.codes = codes.reshape(len(columns), -1)
+        self.rated = ~absent[self.codes]
+        self.values = numbers[self.codes]
+
+    def whole_columns(self) -> list[str]:
+        """Those that could be counts."""
+        whole = ~self.rated | ((self.values >= 0) & (self.values % 1 == 0))
+        return list(compress(self.columns, whole.all(1)))
+
+    def looks_like_counts(self) -> bool:
+        """Raters rise and fall together; a vote for one class is a vote less for another."""
+        numbered = all(re.fullmatch(r"\D+[0-9]+", column) for column in self.columns)
+        blanks_are_unrated = not self.rated.all() and (numbered or 0 in self.values)
+        if blanks_are_unrated or self.whole_columns() != self.columns:
+            return False
+        counts = np.nan_to_num(self.values)
+        return counts.sum(0).var() < counts.var(1).sum() * (0.5 if numbered else 1)
+
+    def odd_columns(self) -> list[str]:
+        """Those that mostly hold words of their own, or numbers far from the other columns'."""
+        if self.rated.any(1).sum() < 2:
+            return []
+        used = [np.unique(self.codes[k, rated]) for k, rated in enumerate(self.rated)]
+        users = np.bincount(np.concatenate(used))
+        lows, highs = np.fmin.reduce(self.values, 1), np.fmax.reduce(self.values, 1)
+        odd = []
+        for k, rated in enumerate(self.rated):
+            low, high = np.fmin.reduce(np.delete(lows, k)), np.fmax.reduce(np.delete(highs, k))
+            near = abs(self.values[k, rated] - (low + high) / 2) <= (high - low or 2)
+            unshared = (users[self.codes[k, rated]] == 1) & ~near
+            if len(used[k]) > 1 and len(unshared) > 2 and unshared.mean() > 0.7:
+                odd.append(self.columns[k])
+        return odd
+
+    def summary_columns(self, *, means: bool) -> list[str]:
+        """Those that hold the sum of the others or, with `means`, their mean to one decimal."""
+        values = self.values[:, np.isfinite(self.values).sum(0) > 2]
+        filled = np.isfinite(values)
+        rest = np.nansum(values, 0) - values
+        # Rows of zeros are their own sum, and raters who agree are each other's mean.
+        can_add = filled & ((abs(values) > 0).sum(0) > 2)
+        differ = filled & (np.fmax.reduce(values) - np.fmin.reduce(values) > 0.5)
+        is_sum = ~(abs(values - rest) > 1e-6).any(1) & (can_add.sum(1) >= 2)
+        enough = np.where((values % 1 > 0).any(1), 3, 8)  # a few whole grades fall midway by chance
+        off_mean = abs(values - rest / (filled.sum(0) - 1)) > 0.051
+        is_mean = ~off_mean.any(1) & (differ.sum(1) >= enough)
+        return list(compress(self.columns, is_sum | (is_mean & means)))
 
 
-def without_void_rows(table: Table, options: LabelOptions) -> Table:
-    """Leave out what the tool marked as a preview, a test, spam or rejected."""
-    for column in names.without(names.among(table.columns, _VOID), options.ignore_columns or []):
-        key, cells = names.name_key(column), table.text(column)
-        void = cells.str.fullmatch(_VOID[key], case=False).to_numpy(bool)
-        if void.any() and (key != "status" or _is_qualtrics(table, cells)):
-            note = (
-                f"{table}: {column} marks {void.sum():,} of {len(table):,} rows as previews, "
-                f"tests, spam or rejected. They are left out, unless you pass "
-                f"{options.also_ignoring([column])}."
-            )
-            if void.all():
-                raise InputError(note)
-            table = replace(table.keep(~void), notes=(*table.notes, note))
-    return table
+def trait_headings(table: Table, columns: list[str], trait: str) -> dict[str, str]:
+    """The headings such as `Anna G`, `G_rater1` or `G1`, and what each has beside the trait."""
+    name = re.escape(trait)
+    forms = re.compile(f"(?i){name}{_SEPARATOR}+(.+)|(.+?){_SEPARATOR}+{name}|{name}([0-9]+)")
+    matches = list(filter(None, map(forms.fullmatch, columns)))
+    if not matches:
+        raise InputError(
+            f"{table}: no heading is {trait}, or joins it to a rater as in rater1_{trait}. "
+            f"Correct --traits; the headings are {listing(columns)}."
+        )
+    return {match.string: match.expand(r"\1\2\3") for match in matches}
 
 
-def _is_qualtrics(table: Table, status: pd.Series) -> bool:
-    """Another table's Status may be anything."""
-    ids = table.find(["responseid"])
-    has_own_ids = ids is not None and table.text(ids).str.startswith("R_").any()
-    return bool(has_own_ids or table.find(["recordeddate"]) or (status == "Survey Preview").any())
+def refuse_crossed_headings(table: Table, columns: list[str], what: str, otherwise: str) -> None:
+    """Stop if two-part headings form a full grid of `what` (raters or items) and traits."""
+    matches = [re.fullmatch(f"(.+){_SEPARATOR}(.+)", column) for column in columns]
+    first, last = (dict.fromkeys(match[k] for match in matches if match) for k in (1, 2))
+    if all(matches) and min(len(first), len(last)) > 1 and len(first) * len(last) == len(columns):
+        traits = first if re.search(r"\d", "".join(last)) else last
+        raise InputError(
+            f"{table}: the headings {listing(columns, 4)} seem to cross {what} with traits. "
+            f"Name the traits, perhaps --traits {as_list(traits)}, or {otherwise}."
+        )
 
 
 def has_item_headings(table: Table) -> bool:
-    return sum(bool(_RECORDING.search(column)) for column in table.columns) > 1
+    return len(list(filter(_RECORDING.search, table.columns))) > 1
 
 
 def looks_like_survey(table: Table) -> bool:
     """Whether rows seem to be sittings or people, not items."""
     ids = table.item_column()
-    people = (*names.ANNOTATOR, *names.RESPONDENT)
-    vague = names.is_index(ids) or names.among([ids], names.VAGUE_ITEM)
-    return bool(names.among([ids], people) or (vague and table.find([*people, *names.SITTING])))
+    has_people = names.is_vague(ids) and table.find(_PEOPLE + names.SITTING)
+    return bool(has_people or names.among([ids], _PEOPLE))
 
 
-def as_long_table(table: Table, options: LabelOptions) -> Table:
+def melt_survey(table: Table, options: LabelOptions, reserved: Iterable[str | None]) -> Table:
     """The columns `item`, `annotator`, `label` and, if the headings name several, `trait`."""
-    rater = _rater_column(table, options)
-    columns = _item_columns(table, rater, options)
+    first = table.columns[0]
+    if options.annotator_column is not None:
+        rater: str | None = table.require(options.annotator_column, "--annotator_column")
+    else:
+        rater = table.find(_RATER_IDS) or (first if names.is_index(first) else None)
+    columns = _item_columns(table, names.without(table.data_columns([rater]), reserved), options)
     if misnamed := [name for name in options.raters or [] if name in columns]:
         raise InputError(
             f"{table}: each row is a rater, and {listing(misnamed, 3)} are items. Drop --raters."
         )
-    for column in {table.columns[0], rater or table.columns[0]} - set(columns):
+    for column in {first, rater or first}.difference(columns):
         table.refuse_summary_row(column)
     headings = _split_headings(table, columns, options)
-    traits = list(dict.fromkeys(trait for _, trait in headings.values()))
-    for trait in traits if options.items is None else []:
-        _refuse_other_questions(
-            table, [column for column in headings if headings[column][1] == trait], options
-        )
+    items, traits = zip(*headings.values(), strict=True)
+    for trait in dict.fromkeys(traits):
+        questions = [column for column in headings if headings[column][1] == trait]
+        _refuse_other_questions(table, questions, options)
 
     table = _without_unopened_forms(table, headings)
     raters = np.array([f"{table.path.stem} row {row}" for row in table.rows], object)
     if rater is not None:
-        raters = np.where(table.text(rater) == "", raters, table.text(rater))
+        raters = table.text(rater).mask(table.text(rater) == "", raters)
     cells = {
-        "item": np.repeat([item for item, _ in headings.values()], len(table)),
+        "item": np.repeat(items, len(table)),
         "annotator": np.tile(raters, len(headings)),
-        "label": pd.concat(map(table.text, headings), ignore_index=True),
+        "label": table.stacked(headings),
     }
-    if len(traits) > 1 or options.traits:
-        cells["trait"] = np.repeat([trait for _, trait in headings.values()], len(table))
+    if len(set(traits)) > 1 or options.traits:
+        cells["trait"] = np.repeat(traits, len(table))
     roles = {"rater": [rater or "the row"], "items": list(headings)}
     return replace(
-        table,
+        table.with_note(table.describe_roles("by_rater layout", roles)),
         cells=pa.table(cells),
         rows=np.tile(table.rows, len(headings)),
         options=replace(table.options, item_column="item"),
-        notes=(*table.notes, table.describe_roles("by_rater layout", roles)),
         headings=tuple(table.columns),
     )
 
 
-def _without_unopened_forms(table: Table, headings: dict[str, tuple[str, str]]) -> Table:
-    """For a form that nobody opened, REDCap writes 0 in each checkbox and in its `_complete`."""
-    boxes: list[str] = []
-    for column in table.columns:
-        if column in headings and _CHECKBOX.fullmatch(column):
-            boxes.append(column)
-        elif column.endswith("_complete"):
-            unopened = np.all([table.text(name) == "0" for name in (column, *boxes)], axis=0)
-            for box in boxes:
-                table = table.with_text(box, table.text(box).mask(unopened, ""))
-            boxes = []
-    return table
-
-
-def _rater_column(table: Table, options: LabelOptions) -> str | None:
-    if options.annotator_column is not None:
-        return table.require(options.annotator_column, "--annotator_column")
-    found = table.find(
-        [
-            *names.ANNOTATOR,
-            *names.RESPONDENT,
-            *names.PARTICIPANT,
-            "email",
-            "emailaddress",
-            "name",
-            "id",
-        ]
-    )
-    return table.columns[0] if found is None and names.is_index(table.columns[0]) else found
-
-
-def _item_columns(table: Table, rater: str | None, options: LabelOptions) -> list[str]:
-    columns = names.without(table.data_columns([rater or ""]), options.ignore_columns or [])
-    columns = [c for c in columns if c in (options.items or []) or not _TOOLS_OWN.search(c)]
+def _item_columns(table: Table, candidates: list[str], options: LabelOptions) -> list[str]:
+    columns = [
+        column
+        for column in names.without(candidates, options.ignore_columns or [])
+        if column in (options.items or []) or not _TOOL_FIELD.search(column)
+    ]
     if options.items is not None:
         return [column for column in table.choose(options.items, "--items") if column in columns]
     if has_item_headings(table):
-        return [column for column in columns if _RECORDING.search(column)]
-    about_rater = {
-        *names.SITTING,
-        *names.RESPONDENT,
-        *names.PARTICIPANT,
-        *names.PERSONAL,
-        *names.BOOKKEEPING,
-    }
-    found = names.without(columns, about_rater)
-    if not found:
+        return list(filter(_RECORDING.search, columns))
+    items = names.without(columns, _ABOUT_RATER)
+    if not items:
         raise InputError(
             f"{table}: no column holds ratings. Choose --items from: {listing(table.columns, 30)}."
         )
     # A listener may be asked to rate such a word.
     for column in names.among(columns, [*names.REMARKS, "start", "end"]):
-        own = set(table.text(column)) - {""}
-        if own and own <= set(table.frame(found).to_numpy().flat):
+        answers = set(table.text(column)) - {""}
+        if answers and answers.issubset(table.stacked(items)):
             raise InputError(
                 f"{table}: the column {column} holds answers like those of the items. "
                 "List the items in --items, or add it to --ignore_columns."
             )
-    return found
+    return items
 
 
-def _split_headings(
-    table: Table, columns: list[str], options: LabelOptions
-) -> dict[str, tuple[str, str]]:
-    """The item and the trait of each column."""
-    for form in (_GRID, _CHECKBOX):
-        found = {column: match for column in columns if (match := form.fullmatch(column))}
-        if len(found) < 2 or (options.items is not None and len(found) < len(columns)):
+def _split_headings(table: Table, columns: list[str], options: LabelOptions) -> Headings:
+    for form in _GRID, _CHECKBOX:
+        matches = filter(None, map(form.fullmatch, columns))
+        parts = {match.string: (match["item"], match["trait"]) for match in matches}
+        if len(parts) < 2 or (options.items is not None and len(parts) < len(columns)):
             continue
-        parts = {column: (match["item"], match["trait"]) for column, match in found.items()}
         if not any(_RECORDING.search(trait) for _, trait in parts.values()):
             return parts
-        return {column: _around_recording(column, item) for column, (item, _) in parts.items()}
+        return {column: (_recording_in(column), row) for column, (row, _) in parts.items()}
     if options.traits:
         return {
-            column: (rest, trait)
+            column: (item, trait)
             for trait in options.traits
-            for column, rest in structure.trait_headings(table, columns, trait).items()
+            for column, item in trait_headings(table, columns, trait).items()
         }
     if all(map(_RECORDING.search, columns)):
-        parts = {column: _around_recording(column) for column in columns}
-        items = {item for item, _ in parts.values()}
         # With one question for each recording, its wording or number names no trait.
-        return (
-            parts
-            if len(items) < len(parts)
-            else {column: (item, "") for column, (item, _) in parts.items()}
-        )
-    if options.items is None and (traits := structure.repeated_traits(columns)):
-        raise InputError(
-            f"{table}: the headings {listing(columns, 4)} seem to cross items with traits. Name "
-            f"the traits, perhaps --traits {as_list(traits)}, or list the columns in --items if "
-            "each is an item; * stands for any text."
-        )
+        if len(set(map(_recording_in, columns))) == len(columns):
+            return {column: (_recording_in(column), "") for column in columns}
+        return {
+            column: (_recording_in(column), _RECORDING.sub("", column).strip(" _-:()[]"))
+            for column in columns
+        }
+    if options.items is None:
+        otherwise = "list the columns in --items if each is an item; * stands for any text"
+        refuse_crossed_headings(table, columns, "items", otherwise)
     return {column: (column, "") for column in columns}
 
 
-def _around_recording(heading: str, trait: str | None = None) -> tuple[str, str]:
+def _recording_in(heading: str) -> str:
     match = _RECORDING.search(heading)
-    rest = _RECORDING.sub("", heading).strip(" _-:()[]")
-    return (match[0] if match else heading), trait or rest
+    return match[0] if match else heading
 
 
 def _refuse_other_questions(table: Table, columns: list[str], options: LabelOptions) -> None:
-    if any(map(_RECORDING.search, columns)):
+    if options.items is not None or any(map(_RECORDING.search, columns)):
         return
-    if odd := structure.ColumnSample.of(table, columns, options).odd_columns():
+    if odd := ColumnSample(table, columns, options).odd_columns():
         raise InputError(
             f"{table}: going by their values, these are not rated like the other items: "
             f"{listing(odd)}. Pass {options.also_ignoring(odd)} if they are no items, or choose "
             'the columns with --items, as in --items "Q*".'
         )
+
+
+def _without_unopened_forms(table: Table, headings: Headings) -> Table:
+    """For a form that nobody opened, REDCap writes 0 in each checkbox and in its `_complete`."""
+    boxes = []
+    for column in table.columns:
+        if column in headings and _CHECKBOX.fullmatch(column):
+            boxes.append(column)
+        elif column.endswith("_complete"):
+            unopened = (table.frame([column, *boxes]) == "0").all(axis=1)
+            for box in boxes:
+                table = table.with_text(box, table.text(box).mask(unopened, ""))
+            boxes = []
+    return table
