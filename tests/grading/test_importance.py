@@ -35,7 +35,9 @@ def explained(examples, blend, clusters):
     held = np.arange(len(examples) // 2, len(examples))
     explainer = Explainer(blend, clusters)
     fold = explainer.explain_fold(examples, held, blend.forecast(examples.table.iloc[held]), 0)
-    return explainer.join_folds([fold], [held], examples, TRAIT, 0).table.set_index("feature")
+    return explainer.join_folds([fold[TRAIT]], [held], examples, TRAIT, 0).table.set_index(
+        "feature"
+    )
 
 
 def singly(table):

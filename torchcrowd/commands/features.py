@@ -19,7 +19,6 @@ from torchcrowd.features.settings import (
     narrowing_notes,
     resolve_settings,
 )
-from torchcrowd.grading.leakage import write_evolved_on
 from torchcrowd.options import subset
 from torchcrowd.report.page import Section, Tabular
 from torchcrowd.runs.context import Context, Outcome
@@ -59,6 +58,8 @@ def run(config: FeaturesConfig, context: Context) -> Outcome:
 
     write_table(table, context.folder / "features.csv")
     if formulas:
+        from torchcrowd.grading.leakage import write_evolved_on  # SciPy: 0.4 s
+
         write_evolved_on(formulas, dataset, context.folder)
     if config.clip_seconds is not None:
         manifest = as_manifest(span_table(clips).drop(columns=BOX_COLUMNS))

@@ -97,7 +97,8 @@ def _recordings(audio: Any) -> list[Any]:
             f"The waveforms have shape {tuple(audio.shape)}. Give [items, samples], or a list of "
             "[channels, samples]."
         )
-    if not (recordings := list(audio)):
+    recordings = list(audio)
+    if not recordings:
         raise InputError("The list of recordings is empty.")
     return recordings
 

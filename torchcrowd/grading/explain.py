@@ -132,7 +132,7 @@ class Explainer:
     @torch.enable_grad()
     def explain_fold(
         self, examples: Examples, held: np.ndarray, predictions: Predictions, seed: int
-    ) -> dict[str, tuple[pd.Series, list[str]]]:
+    ) -> dict[str, tuple[dict[str, float], list[str]]]:
         """By trait: each cluster's rise in the loss when permuted, and each item's drivers.
 
         The blend has not seen the items at the positions `held`, and made these `predictions`.
@@ -170,23 +170,23 @@ class Explainer:
             coefficient = ((rises * centred).sum() / centred.square().sum()).nan_to_num(0)
             rise = rises.mean(1) - coefficient.clamp(0, 1) * (linear.mean(1) - linear_mean)
             rated_share = target[:, 0].isfinite().double().mean() or 1
-            by_cluster = pd.Series((rise / rated_share).detach().numpy(), permuted)
+            by_cluster = dict(zip(permuted, (rise / rated_share).tolist(), strict=True))
             results[trait] = by_cluster, self.drivers(attributions[trait])
         return results
 
     def join_folds(
         self, folds: list[Any], rows: list[np.ndarray], examples: Examples, trait: str, seed: int
     ) -> Explanation:
-        """From `explain_fold` on each of the `rows`. The curves are of this explainer's blend.
+        """From a trait's `explain_fold` on each of the `rows`. The curves are of this blend.
 
         Importance is the rise in the loss as a share of the target's variance: the R² that is lost.
         A cluster counts as 0 in a fold that did not permute it.
         """
-        rises, drivers = zip(*(fold[trait] for fold in folds), strict=True)
+        rises, drivers = zip(*folds, strict=True)
         target = plain_target(examples.traits[trait]).numpy()
         rated = np.isfinite(target[:, 0])
         sizes = np.array([rated[held].sum() for held in rows])
-        by_fold = pd.concat(rises, axis=1).loc[:, sizes > 0] / (target[rated].var(0).sum() or 1)
+        by_fold = pd.DataFrame(rises)[sizes > 0].T / (target[rated].var(0).sum() or 1)
         permuted_in = by_fold.count(axis=1)
         by_fold = by_fold.fillna(0.0)
         columns = [self._columns_of(name, examples.table) for name in by_fold.index]

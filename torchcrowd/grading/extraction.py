@@ -1,6 +1,6 @@
 """How a data set becomes a feature table: planned at training, and repeated for new items.
 
-The extractors are imported where they are used, which saves a model of a table 0.5 s.
+The extractors are imported where they are used: a model of a table needs no torchaudio (0.15 s).
 """
 
 from __future__ import annotations
@@ -76,8 +76,8 @@ class Extraction:
         """The frequencies that the model hears."""
         if self.settings and self.settings.band:
             return self.settings.band
-        rate = self.formulas.rate if self.formulas else self.settings and self.settings.rate
-        return (0.0, rate / 2) if rate else None
+        source = self.formulas or self.settings
+        return (0.0, source.rate / 2) if source and source.rate else None
 
     @property
     def hears_only_sound(self) -> bool:
@@ -121,9 +121,8 @@ class Extraction:
         prefixes = {column.partition(".")[0] for column in used - set(self.given)}
         sets = [name for name in self.sets if name in prefixes]
         settings = replace(self.settings, sets=sets) if self.settings and sets else None
-        return replace(
-            self, settings=settings, given=[column for column in self.given if column in used]
-        )
+        given = [column for column in self.given if column in used]
+        return replace(self, settings=settings, given=given)
 
     def reading(self, options: DatasetOptions, has_frame: bool = False) -> DatasetOptions:
         """`options` for new items, checked against what the model needs."""
@@ -168,9 +167,8 @@ class Extraction:
                 progress=progress,
                 warn=warn,
             )
-            table = table.loc[
-                :, ~table.columns.str.startswith(f"{EXTENT}.") | table.columns.isin(self.given)
-            ]
+            extent = table.filter(regex=rf"^{EXTENT}\.").columns.difference(self.given)
+            table = table.drop(columns=extent)
         table = table.astype(np.float64).replace([np.inf, -np.inf], np.nan)
         return normalise_groups(table, dataset.groups) if self.normalise_groups else table
 
@@ -275,9 +273,8 @@ def _layer_ranges(columns: list[str], layers: list[int]) -> dict[str, list[str]]
         prefixes = tuple(f"encoder.layer{layer}." for layer in within)
         if len(within) < len(layers):
             name = f"layer {within[0]}" if first == last else f"layers {within[0]} to {within[-1]}"
-            parts[f"encoder{PART}{name}"] = [
-                column for column in columns if column.startswith(prefixes)
-            ]
+            kept = [column for column in columns if column.startswith(prefixes)]
+            parts[f"encoder{PART}{name}"] = kept
     return parts
 
 

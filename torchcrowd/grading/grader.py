@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -30,15 +30,13 @@ from torchcrowd.data.storage import check_tensors, digest_of, join_tensors, spli
 from torchcrowd.devices import Device, resolve_device
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.prediction import stack_traits
+from torchcrowd.events.detector import Detections, Segmentation, detect, event_table
 from torchcrowd.grading.blend import Blend
 from torchcrowd.grading.explain import Clusters, Explainer, clusters_to_store
 from torchcrowd.grading.extraction import Extraction
 from torchcrowd.models.ood import ClassRegions, TrainingRange
 from torchcrowd.models.preprocess import as_float64
 from torchcrowd.parallel import Progress, no_progress
-
-if TYPE_CHECKING:
-    from torchcrowd.events.detector import Detections, Segmentation
 
 FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
@@ -149,8 +147,6 @@ class Grader(nn.Module):
         **flags: Any,
     ) -> pd.DataFrame:
         """The table of events.csv, from whole recordings in any form that `predict` takes."""
-        from torchcrowd.events.detector import event_table  # scipy.ndimage: 0.1 s
-
         with audio_on_disk(audio, rate) as path:
             dataset = load_dataset(DatasetOptions(audio=path, **flags), labelled=False)
             events = event_table(self.scan(dataset, time_scale=time_scale, reject=reject).events)
@@ -167,8 +163,6 @@ class Grader(nn.Module):
         warn: Callable[[str], None] = warnings.warn,
     ) -> Detections:
         """All that `predict --detect` finds in whole recordings."""
-        from torchcrowd.events.detector import Detections, Segmentation, detect  # as in `detect`
-
         extraction, detector, durations = self.extraction, self.detector, self.familiarity.seconds
         if not extraction.hears_only_sound or durations is None:
             raise InputError(
@@ -235,7 +229,8 @@ class Grader(nn.Module):
         """`table` holds the features of `dataset`. `explain` adds the column `drivers`."""
         seconds, levels = self.extraction.extent(dataset, device=self.device)
         reasons = self.familiarity.reasons(table, seconds, levels)
-        if len(odd := dataset.items[reasons != ""]):
+        odd = dataset.items[reasons != ""]
+        if len(odd):
             warn(
                 f"{len(odd):,} of {len(reasons):,} items are unlike the training data "
                 f"({listing(odd, 5)}), so their predictions may mean little; the column "
@@ -307,15 +302,12 @@ class Detector:
         seconds: np.ndarray,
     ) -> Self:
         """`table` has all the training features, and `extraction` those that `blend` reads."""
-        from torchcrowd.events.detector import Segmentation  # as in `Grader.detect`
-
         belief = next(iter(blend.belief().values()))
         labels = np.zeros(len(table)) if belief.probabilities is None else belief.labels()
         # What grades a vowel need not tell it from speech, so the regions also use any MFCCs.
         is_mfcc = table.columns.str.startswith("mfcc.") & (extraction.settings is not None)
-        regions = ClassRegions.fit(
-            table.loc[:, is_mfcc | table.columns.isin(blend.columns)], labels
-        )
+        is_used = is_mfcc | table.columns.isin(blend.columns)
+        regions = ClassRegions.fit(table.loc[:, is_used], labels)
 
         clips = dataset.clips or []
         are_marks = extraction.clip_seconds is None and all(clip.end is not None for clip in clips)
@@ -333,8 +325,6 @@ class Detector:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        from torchcrowd.events.detector import Segmentation  # as in `Grader.detect`
-
         return cls(Segmentation(**state["cutting"]), ClassRegions.from_state(state["regions"]))
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import chain
 from operator import call
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ import torch
 from torchcrowd.data.copies import fingerprints
 from torchcrowd.data.dataset import Dataset, load_dataset
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
-from torchcrowd.data.storage import Checkpoint, join_tensors, split_tensors
+from torchcrowd.data.storage import Checkpoint
 from torchcrowd.devices import CPU
 from torchcrowd.errors import InputError, listing
 from torchcrowd.evaluation.folds import (
@@ -32,7 +31,7 @@ from torchcrowd.evaluation.prediction import Prediction
 from torchcrowd.features.options import FeatureOptions
 from torchcrowd.grading.auto import Learner
 from torchcrowd.grading.blend import Blend, Predictions
-from torchcrowd.grading.explain import Explainer, Explanation, find_clusters
+from torchcrowd.grading.explain import Clusters, Explainer, Explanation, find_clusters
 from torchcrowd.grading.extraction import Extraction, plan_features
 from torchcrowd.grading.grader import Grader
 from torchcrowd.grading.leakage import (
@@ -48,7 +47,7 @@ from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
 from torchcrowd.models.inputs import anchor_tensor
 from torchcrowd.models.preprocess import Examples, normalise_groups
 from torchcrowd.options import subset
-from torchcrowd.parallel import Progress, counter, map_tasks, no_progress, side_by_side
+from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
 from torchcrowd.raters.audit import Audit, audit_raters
 from torchcrowd.raters.dependence import find_retests
 from torchcrowd.raters.priority import label_posterior
@@ -143,25 +142,26 @@ def train(
     reuses_fit = options.folds == "loo" and len(rows) > MAX_REFITTED_FOLDS and not options.evolves
     learner = Learner(subset(options, ModelOptions), combinations, device, seed)
     refitted = [] if reuses_fit else rows
-    fits = _fit_all(learner, examples, refitted, checkpoints, executor, progress)
-    blend = next(fits)
+    blend, clusters, results = _fit_all(
+        learner, examples, refitted, checkpoints, executor, progress
+    )
     for fitted in [*blend.selectors.values(), *(part.estimator for part in blend.components)]:
         for note in fitted.notes_:
             say(note)
-    clusters = find_clusters(blend, table, seed)
     grader = Grader.of(blend, clusters, extraction, table, dataset, device)
 
     held_out: Predictions = {}
-    explanations: dict[str, Explanation] = {}
-    selections: list[dict[str, np.ndarray]] = []
+    explanations = {}
     if reuses_fit:
         refits = blend.out_of_fold(examples, fold)
         held_out = {trait: prediction[is_scored] for trait, prediction in refits.items()}
     elif rows:
         explainer = Explainer(blend, clusters)
-        held_out, explanations, selections = _join_folds(
-            fits, rows, learner, examples, explainer, progress
-        )
+        for trait in dataset.traits:
+            parts = [Prediction(**result["predictions"][trait]) for result in results]
+            held_out[trait] = Prediction.merge(parts, rows)
+            explained = [result["explained"][trait] for result in results]
+            explanations[trait] = explainer.join_folds(explained, rows, examples, trait, seed)
 
     evaluations = {}
     if held_out:
@@ -185,7 +185,7 @@ def train(
         evaluations,
         explanations,
         consensus,
-        selections,
+        [result["selections"] for result in results],
         reuses_fit,
         dataset,
         extraction,
@@ -259,6 +259,50 @@ def _check_folds(dataset: Dataset, fold: np.ndarray, warn: Callable[[str], None]
             )
 
 
+@dataclass(frozen=True)
+class _Fold:
+    """The items at the positions `held`, and a model of the others."""
+
+    learner: Learner
+    examples: Examples
+    held: np.ndarray
+    folder: Path | None
+    progress: Progress
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.folder and self.folder / "held-out.safetensors", self.held.tolist())
+
+    def fit(self) -> Blend | None:
+        """None if an earlier run finished this fold."""
+        if self.checkpoint.load():
+            return None
+        others = np.delete(range(len(self.examples)), self.held)
+        return self.learner.fit(self.examples[others], self.folder, self.progress)
+
+    def test(self, blend: Blend | None, clusters: Clusters) -> dict[str, Any]:
+        """Predict the held-out items and explain the predictions, as plain data."""
+        if blend is None:
+            return self.checkpoint.load()
+        test = self.examples[self.held]
+        predictions = blend.forecast(test.table, test.traits)
+        explainer = Explainer(blend, clusters)
+        result = {
+            "predictions": {trait: asdict(predictions[trait]) for trait in predictions},
+            "selections": {
+                trait: blend.selectors[trait].get_support() for trait in blend.selectors
+            },
+            "explained": explainer.explain_fold(
+                self.examples, self.held, predictions, self.learner.seed
+            ),
+        }
+        self.checkpoint.save(result)
+        return result
+
+    def run(self, clusters: Clusters) -> dict[str, Any]:
+        return self.test(self.fit(), clusters)
+
+
 def _fit_all(
     learner: Learner,
     examples: Examples,
@@ -266,70 +310,36 @@ def _fit_all(
     checkpoints: Path | None,
     executor: Executor | None,
     progress: Progress,
-) -> Iterator[Any]:
-    """The blend of all the items, and then `_fit_fold` for each of the `rows`."""
+) -> tuple[Blend, Clusters, list[dict[str, Any]]]:
+    """The blend of all the items, its feature clusters, and the test of each fold's `rows`."""
     # An evolutionary search is long, shows its own progress, and keeps every core busy by itself.
     in_turn = executor is None and learner.options.evolves
-    fit_final: Any = partial(learner.fit, examples, checkpoints, progress)
-    fit_fold = partial(
-        _fit_fold, learner, examples, checkpoints, progress if in_turn else no_progress
-    )
-    fit_folds = [partial(fit_fold, held) for held in rows]
     has_gpu = learner.device != "cpu" and torch.cuda.device_count()
-    if executor or in_turn or has_gpu:
-        return chain([fit_final()], map_tasks(call, fit_folds, executor))
-    return side_by_side(call, [fit_final, *fit_folds], CPU)
+    shares_cores = not (executor or in_turn or has_gpu)
+    fold_progress = progress if in_turn else no_progress
+    folds = [
+        _Fold(learner, examples, held, checkpoints and checkpoints / f"fold-{k}", fold_progress)
+        for k, held in enumerate(rows)
+    ]
+    tasks: list[Any] = [partial(learner.fit, examples, checkpoints, progress)]
+    if shares_cores:
+        tasks += [fold.fit for fold in folds]
+    blends = side_by_side(call, tasks, CPU)
+    blend = next(blends)
+    clusters = find_clusters(blend, examples.table, learner.seed)
 
-
-def _fit_fold(
-    learner: Learner,
-    examples: Examples,
-    checkpoints: Path | None,
-    progress: Progress,
-    held: np.ndarray,
-) -> dict[str, Any]:
-    """Learn without the items at `held`, and predict them. The result is plain data."""
-    folder = checkpoints and checkpoints / f"fold-{held[0]}"
-    checkpoint = Checkpoint(folder and folder / "fit.safetensors", held.tolist())
-    if finished := checkpoint.load():
-        return finished
-    blend = learner.fit(examples[np.delete(range(len(examples)), held)], folder, progress)
-    test = examples[held]
-    predictions = blend.forecast(test.table, test.traits)
-    result = {
-        "blend": blend.export_state(),
-        "predictions": {trait: asdict(prediction) for trait, prediction in predictions.items()},
-        "selections": {trait: search.get_support() for trait, search in blend.selectors.items()},
-    }
-    checkpoint.save(result)
-    # On the CPU, and to the last bit as a resumed run would read it.
-    tensors: dict[str, torch.Tensor] = {}
-    return join_tensors(split_tensors(result, tensors), tensors)
-
-
-def _join_folds(
-    fits: Iterator[Any],
-    rows: list[np.ndarray],
-    learner: Learner,
-    examples: Examples,
-    final: Explainer,
-    progress: Progress,
-) -> tuple[Predictions, dict[str, Explanation], list[dict[str, np.ndarray]]]:
-    """Explain each fold's model as it arrives, in the `final` one's clusters, and pool them."""
-    advance = counter(progress, "Cross-validating", len(rows))
-    parts, explained, selections = [], [], []
-    for held, fit in zip(rows, fits, strict=True):
-        predictions = {trait: Prediction(**arrays) for trait, arrays in fit["predictions"].items()}
-        explainer = Explainer(Blend.from_state(fit["blend"], learner.device), final.clusters)
-        explained.append(explainer.explain_fold(examples, held, predictions, learner.seed))
-        parts.append(predictions)
-        selections.append(fit["selections"])
-        advance()
-    held_out, explanations = {}, {}
-    for trait in examples.traits:
-        held_out[trait] = Prediction.merge([part[trait] for part in parts], rows)
-        explanations[trait] = final.join_folds(explained, rows, examples, trait, learner.seed)
-    return held_out, explanations, selections
+    if shares_cores:
+        pairs = zip(folds, blends, strict=True)
+        tests: Iterator[Any] = (fold.test(fitted, clusters) for fold, fitted in pairs)
+    else:
+        tests = map_tasks(partial(_Fold.run, clusters=clusters), folds, executor)
+    results: list[Any] = []
+    if folds:
+        progress("Cross-validating", 0, len(folds))
+    for result in tests:
+        results.append(result)
+        progress("Cross-validating", len(results), len(folds))
+    return blend, clusters, results
 
 
 def _consensus(
