@@ -60,7 +60,7 @@ def test_the_search_finds_the_true_front_of_a_small_space():
     space = NetworkSpace(
         [2, 3, 4, 6], [0.25, 1.0, 4.0, 16.0], [2, 3, 6, 12], [0.5, 1.0], [0.0, 1.0], [3, 5]
     )
-    everyone = list(itertools.starmap(Architecture, itertools.product(*vars(space).values())))
+    everyone = list(itertools.starmap(Architecture, itertools.product(*space)))
     scorer = NetworkScorer(*scorer_of(space))
     accuracy = (
         pd.Series(scorer(everyone)).groupby([member.neurons for member in everyone]).max().round(5)

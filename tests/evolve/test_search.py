@@ -11,6 +11,8 @@ from pymoo.problems import get_problem
 from torchcrowd.data.storage import Checkpoint
 from torchcrowd.evolve.ensemble import decode_genes, gene_bits
 from torchcrowd.evolve.ga import (
+    SPEA,
+    IslandModel,
     cluster_medoids,
     draw_by_rank,
     draw_by_tournament,
@@ -161,7 +163,7 @@ def test_the_archive_shrinks_to_the_middle_of_each_cluster():
     ("draw", "shares"),
     [(draw_by_tournament, [5, 3, 1]), (draw_by_rank, [3, 2, 1]), (draw_in_proportion, [4, 3, 0])],
 )
-def test_parents_are_drawn_with_the_textbook_chances(draw, shares):
+def test_parents_are_drawn_with_the_textbook_probabilities(draw, shares):
     drawn = draw(np.array([0.0, 1.0, 4.0]), 20_000, np.random.default_rng(0))
     np.testing.assert_allclose(
         np.bincount(drawn, minlength=3) / 20_000, np.divide(shares, sum(shares)), atol=0.015
@@ -183,6 +185,60 @@ def test_islands_are_scored_by_their_own_rules():
 def test_losers_pay_the_winner_down_to_their_floor():
     assert resize([17, 17, 3], [2, 2, 3], [(0,), (1,), (0,)], 0.1) == [15, 19, 3]
     assert resize([17, 17, 16], [2, 2, 2], [(1,), (1,), (0,)], 0.1) == [17, 17, 16]
+
+
+def after_each_generation(monkeypatch, algorithm, measure, **settings):
+    """`measure(algorithm, children)` after each generation of a search with 60 candidates."""
+    measured, tell = [], algorithm.tell
+
+    def tell_and_measure(self, infills):
+        tell(self, infills=infills)
+        measured.append(measure(self, infills))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(algorithm, "tell", tell_and_measure)
+        run_search(zdt("zdt1"), random_bits(60, 80), EvolutionOptions(**settings), seed=0)
+    return measured
+
+
+def island_sizes(monkeypatch, **settings):
+    """By generation, in a search whose every contest the first island wins."""
+    monkeypatch.setattr("torchcrowd.evolve.ga.held_the_best", lambda record: [(1,), (0,), (0,)])
+    return after_each_generation(
+        monkeypatch,
+        IslandModel,
+        lambda model, _: [len(island.pop) for island in model.islands],
+        optimizer="coevolution",
+        **settings,
+    )
+
+
+def test_speas_archive_holds_at_most_archive_size(monkeypatch):
+    def largest_archive(archive_size):
+        sizes = after_each_generation(
+            monkeypatch,
+            SPEA,
+            lambda spea, children: len(spea.pop) - len(children),
+            optimizer="spea",
+            generations=6,
+            archive_size=archive_size,
+        )
+        return max(sizes)
+
+    assert largest_archive(3) == 3
+    assert largest_archive(50) > 3
+
+
+def test_losing_islands_pay_the_penalty_at_each_adaptation_interval(monkeypatch):
+    sizes = island_sizes(monkeypatch, generations=6, adaptation_interval=3, island_penalty=0.25)
+    assert sizes == [[20, 20, 20]] * 2 + [[30, 15, 15]] * 3 + [[38, 11, 11]]
+
+
+def test_no_island_falls_below_the_floor(monkeypatch):
+    sizes = island_sizes(
+        monkeypatch, generations=3, adaptation_interval=1, island_penalty=0.5, island_floor=0.4
+    )
+    assert sizes == [[40, 10, 10], [44, 8, 8], [44, 8, 8]]
 
 
 @pytest.mark.parametrize("size", [1, 2, 49, 64, 199])

@@ -54,14 +54,14 @@ class DenseGaussian:
         self.trait = np.repeat(range(len(sheets)), [len(sheet.item) for sheet in sheets])
         pairs = list(zip(raters, sheets, strict=True))
         noise = np.concatenate(
-            [array(own.variance)[sheet.annotator] / sheet.count.numpy() for own, sheet in pairs]
+            [array(rater.variance)[sheet.annotator] / sheet.count.numpy() for rater, sheet in pairs]
         )
-        said = np.concatenate(
-            [sheet.numbers.numpy() - array(own.bias)[sheet.annotator] for own, sheet in pairs]
+        answers = np.concatenate(
+            [sheet.numbers.numpy() - array(rater.bias)[sheet.annotator] for rater, sheet in pairs]
         )
-        self.slope = np.concatenate([array(own.slope)[sheet.annotator] for own, sheet in pairs])
-        centre = np.array([own.centre.item() for own in raters])[self.trait]
-        self.said = said - centre - self.slope * (self.mean[self.trait] - centre)
+        self.slope = np.concatenate([array(rater.slope)[sheet.annotator] for rater, sheet in pairs])
+        centre = np.array([rater.centre.item() for rater in raters])[self.trait]
+        self.answers = answers - centre - self.slope * (self.mean[self.trait] - centre)
         shared = self.slope[:, None] * self.against_ratings(x[self.item], self.trait, self.item)
         covariance = shared + np.diag(noise)
         self.root = linalg.cho_factor(covariance)
@@ -79,9 +79,10 @@ class DenseGaussian:
         )
 
     def evidence(self):
-        fit = self.said @ linalg.cho_solve(self.root, self.said)
+        fit = self.answers @ linalg.cho_solve(self.root, self.answers)
         return (
-            -(fit + len(self.said) * np.log(2 * np.pi)) / 2 - np.log(self.root[0].diagonal()).sum()
+            -(fit + len(self.answers) * np.log(2 * np.pi)) / 2
+            - np.log(self.root[0].diagonal()).sum()
         )
 
     def check(self, prediction, x, trait=0, trained=False, atol=1e-5):
@@ -91,7 +92,7 @@ class DenseGaussian:
         gain = linalg.cho_solve(self.root, cross.T).T
         variance = (self.signal + self.residual)[trait, trait] - (gain * cross).sum(1)
         np.testing.assert_allclose(
-            prediction.expected, self.mean[trait] + gain @ self.said, atol=atol
+            prediction.expected, self.mean[trait] + gain @ self.answers, atol=atol
         )
         np.testing.assert_allclose(prediction.sd, np.sqrt(variance), atol=atol)
 
@@ -435,8 +436,8 @@ def test_raters_are_recovered_and_the_sd_is_calibrated(items, max_points):
 def test_noise_that_grows_with_severity_is_found_and_used():
     x, truth = curve(400)
     noise = 0.4 * np.exp(np.outer(truth / truth.std(), [0.8, -0.8, 0]))
-    said = truth[:, None] + np.random.default_rng(3).normal(0, noise)
-    steady, varying = (CrowdGP(input_noise=option).fit(x, said) for option in (False, True))
+    answers = truth[:, None] + np.random.default_rng(3).normal(0, noise)
+    steady, varying = (CrowdGP(input_noise=option).fit(x, answers) for option in (False, True))
     np.testing.assert_allclose(np.log(varying.annotators_.noise_growth), [0.8, -0.8, 0], atol=0.25)
     assert (varying.belief_.expected - truth).std() < 0.9 * (steady.belief_.expected - truth).std()
 
@@ -449,8 +450,8 @@ def test_ard_ignores_features_that_carry_nothing():
 
 def test_units_do_not_matter():
     x, truth = curve(60)
-    said = truth[:, None] + np.random.default_rng(1).normal(0, [0.2, 0.6], (60, 2))
-    plain, rescaled = CrowdGP().fit(x, said), CrowdGP().fit(1e-3 * x + 5, 1e4 * said - 7)
+    answers = truth[:, None] + np.random.default_rng(1).normal(0, [0.2, 0.6], (60, 2))
+    plain, rescaled = CrowdGP().fit(x, answers), CrowdGP().fit(1e-3 * x + 5, 1e4 * answers - 7)
     np.testing.assert_allclose(
         (rescaled.predict(1e-3 * x + 5) + 7) / 1e4, plain.predict(x), atol=1e-4
     )
@@ -481,7 +482,14 @@ def test_tensors_follow_the_input_device(meta_default):
     inducing, fold = torch.arange(20), torch.arange(30) % 2
     with meta_default, torch.no_grad():
         posterior, inputs = fit_gp(
-            prior, likelihood, x, observed, inducing, input_noise=True, max_iter=2
+            prior,
+            likelihood,
+            x,
+            observed,
+            inducing,
+            searched=inducing,
+            input_noise=True,
+            max_iter=2,
         )
         pooled = likelihood.pool(observed, inputs.covariates(x))
         results = (

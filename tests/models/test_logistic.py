@@ -105,9 +105,9 @@ def test_pairwise_couples_binary_fits_as_hastie_and_tibshirani_do():
         binary = KernelLogistic(gamma=0.2, penalty=0.5).fit(x[pair], y[pair])
         ratio[:, first, second], ratio[:, second, first] = binary.predict_proba(x[:5]).T
     probabilities = np.full((5, 4), 0.25)
-    for own in list(range(4)) * 500:
-        modelled = probabilities[:, [own]] / (probabilities[:, [own]] + probabilities)
-        probabilities[:, own] *= (ratio[:, own] @ sizes[own]) / (modelled @ sizes[own])
+    for label in list(range(4)) * 500:
+        modelled = probabilities[:, [label]] / (probabilities[:, [label]] + probabilities)
+        probabilities[:, label] *= (ratio[:, label] @ sizes[label]) / (modelled @ sizes[label])
         probabilities /= probabilities.sum(1, keepdims=True)
     model = KernelLogistic(gamma=0.2, penalty=0.5, multiclass="pairwise").fit(x, y)
     np.testing.assert_allclose(model.predict_proba(x[:5]), probabilities, atol=1e-4)

@@ -5,9 +5,8 @@ Each generation's new networks are trained together, on all inner folds at once.
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import compress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -149,8 +148,7 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
         return self._finish(FusedCommittee(committee, fuser), fuser(self._held_outputs))
 
 
-@dataclass(frozen=True)
-class NetworkSpace:
+class NetworkSpace(NamedTuple):
     """The values that each field of an `Architecture` may take, in order.
 
     A genome has a gene for each field.
@@ -190,13 +188,13 @@ class NetworkSpace:
 
     @property
     def shape(self) -> list[int]:
-        return [len(values) for values in vars(self).values()]
+        return [len(values) for values in self]
 
     def decode(self, genomes: np.ndarray) -> list[Architecture]:
         positions = decode_genes(genomes, self.shape).T
         columns = [
             [values[position] for position in gene]
-            for values, gene in zip(vars(self).values(), positions, strict=True)
+            for values, gene in zip(self, positions, strict=True)
         ]
         return list(map(Architecture, *columns))
 

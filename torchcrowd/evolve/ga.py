@@ -10,11 +10,13 @@ import numpy as np
 from pymoo.algorithms.base.genetic import GeneticAlgorithm
 from pymoo.algorithms.moo.nsga2 import NSGA2
 from pymoo.algorithms.moo.spea2 import SPEA2, SPEA2Survival
+from pymoo.algorithms.soo.nonconvex.ga import FitnessSurvival
 from pymoo.core.algorithm import Algorithm
-from pymoo.core.duplicate import DuplicateElimination
+from pymoo.core.duplicate import HashDuplicateElimination
+from pymoo.core.individual import Individual
 from pymoo.core.population import Population
 from pymoo.core.problem import Problem
-from pymoo.core.repair import NoRepair, Repair
+from pymoo.core.repair import Repair
 from pymoo.core.selection import Selection
 from pymoo.core.termination import NoTermination
 from pymoo.indicators.hv import HV
@@ -124,7 +126,7 @@ def run_search(
     every algorithm's state exactly without storing any of it.
     """
     criteria = 1 if options.optimizer == "coevolution" else 2
-    algorithm = _make_algorithm(first, options, repair or NoRepair())
+    algorithm = _make_algorithm(first, options, repair)
     problem = Problem(first.shape[1], criteria, vtype=bool)
     algorithm.setup(problem, termination=NoTermination(), seed=seed)
     islands = algorithm.islands if isinstance(algorithm, IslandModel) else [algorithm]
@@ -150,7 +152,9 @@ def run_search(
     return History(genomes, costs, pareto_front(costs[:, :criteria]))
 
 
-def _make_algorithm(first: np.ndarray, options: EvolutionOptions, repair: Repair) -> Algorithm:
+def _make_algorithm(
+    first: np.ndarray, options: EvolutionOptions, repair: Repair | None
+) -> Algorithm:
     """A fresh pymoo algorithm, whose first generation is `first`."""
 
     def operators(genomes: np.ndarray) -> dict[str, Any]:
@@ -160,7 +164,8 @@ def _make_algorithm(first: np.ndarray, options: EvolutionOptions, repair: Repair
             "crossover": UniformCrossover(prob=options.crossover),
             "mutation": BitflipMutation(prob_var=min(0.5, options.mutation / first.shape[1])),
             "repair": repair,
-            "eliminate_duplicates": _SameBits(),
+            # pymoo's default measures the distance between every two genomes, which is far slower.
+            "eliminate_duplicates": HashDuplicateElimination(_bits),
         }
 
     match options.optimizer:
@@ -178,7 +183,7 @@ def _make_algorithm(first: np.ndarray, options: EvolutionOptions, repair: Repair
         return IslandModel(islands, share_of_front, options)
     draws = draw_by_tournament, draw_by_rank, draw_in_proportion
     islands = [
-        ElitistGA(selection=CostSelection(draw), **share)
+        GeneticAlgorithm(selection=CostSelection(draw), survival=FitnessSurvival(), **share)
         for draw, share in zip(draws, shares, strict=True)
     ]
     return IslandModel(islands, held_the_best, options)
@@ -266,9 +271,6 @@ class SPEA(GeneticAlgorithm):
         super().__init__(selection=CostSelection(draw_by_tournament, "strength"), **settings)
         self.archive_size = archive_size
 
-    def _initialize_advance(self, infills: Population, **_: Any) -> None:
-        self._advance(infills)
-
     def _advance(self, infills: Population, **_: Any) -> None:
         X, F = Population.merge(self.pop, infills).get("X", "F")
         front = pareto_front(F)
@@ -276,6 +278,8 @@ class SPEA(GeneticAlgorithm):
         # Copies, since a candidate has one strength in the archive and another in the population.
         self.pop = Population.merge(Population.new(X=X[kept], F=F[kept]), infills)
         self.pop.set("strength", strength_fitness(F[kept], infills.get("F")))
+
+    _initialize_advance = _advance
 
 
 class VEGA(GeneticAlgorithm):
@@ -292,17 +296,6 @@ class VEGA(GeneticAlgorithm):
     def _advance(self, infills: Population, **_: Any) -> None:
         # In a nearly exhausted space there are too few new children to fill a generation.
         self.pop = Population.merge(infills, self.pop)[: self.pop_size]
-
-
-class ElitistGA(GeneticAlgorithm):
-    """Minimises one objective: the best of parents and children survive."""
-
-    pop: Population
-
-    def _advance(self, infills: Population, **_: Any) -> None:
-        everyone = Population.merge(self.pop, infills)
-        order = everyone.get("F")[:, 0].argsort(kind="stable")
-        self.pop = everyone[order[: self.pop_size]]
 
 
 def held_the_best(record: Sequence[Sequence[np.ndarray]]) -> list[tuple[float, ...]]:
@@ -397,6 +390,11 @@ def _key(genome: np.ndarray) -> bytes:
     return np.packbits(genome).tobytes()
 
 
+def _bits(candidate: Individual | bytes) -> bytes:
+    """What pymoo tells duplicates by. It applies this to its own result too."""
+    return candidate if isinstance(candidate, bytes) else candidate.X.tobytes()
+
+
 class _Scores:
     """The objective behind a cache, which is saved whenever it grows."""
 
@@ -415,16 +413,3 @@ class _Scores:
             packed = np.frombuffer(b"".join(self.known), np.uint8).reshape(len(self.known), -1)
             self.checkpoint.save({"genomes": packed, "costs": np.array(list(self.known.values()))})
         return np.array([self.known[key] for key in keys])
-
-
-class _SameBits(DuplicateElimination):
-    """pymoo's default measures the distance between every two genomes; a set is far faster."""
-
-    def _do(
-        self, pop: Population, other: Population | None, is_duplicate: np.ndarray
-    ) -> np.ndarray:
-        seen = set() if other is None else {member.X.tobytes() for member in other}
-        for position, member in enumerate(pop):
-            is_duplicate[position] = member.X.tobytes() in seen
-            seen.add(member.X.tobytes())
-        return is_duplicate

@@ -1,5 +1,6 @@
 """What the estimators share: their parameters, their inputs, their target and their state."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar, dataclass_transform
 
@@ -74,13 +75,9 @@ class Target:
 
     def check(self, ratings: Ratings, items: int) -> None:
         """Refuse to score ratings that are coded otherwise than the training ratings."""
-        if self.classes is None:
-            same_classes = ratings.classes is None
-        else:
-            same_classes = self.classes.equals(ratings.classes)
-        if not (
-            len(ratings) == items and same_classes and ratings.annotators.equals(self.annotators)
-        ):
+        same_classes = np.array_equal(ratings.classes, self.classes)  # type: ignore[arg-type]
+        same_annotators = ratings.annotators.equals(self.annotators)
+        if len(ratings) != items or not same_classes or not same_annotators:
             raise InputError(
                 "The ratings to score need an item per row of X, and the training annotators and "
                 "classes. Take both sets from one Ratings, as ratings[rows]."
@@ -209,6 +206,16 @@ class CrowdEstimator(FeatureEstimator):
         self._may_be_misread = self._is_clone and is_full_table
         return ratings.to(self.device_)
 
+    def _shaped(self, by_trait: Sequence[Any]) -> Any:
+        """What the user gets of a list with an entry per trait. Most estimators have one trait."""
+        return by_trait[0]
+
+    def _name_classes(self, targets: list[Target]) -> Self:
+        self.classes_ = self._shaped([target.sorted_classes for target in targets])
+        self.declared_classes_ = self._shaped([target.classes for target in targets])
+        self.scale_ = self._shaped([target.scale for target in targets])
+        return self
+
     def _require_raters(self) -> None:
         check_is_fitted(
             self, "belief_", msg="A loaded %(name)s has no raters, so it cannot score ratings."
@@ -312,14 +319,11 @@ class CrowdClassifier(ClassifierMixin, CrowdEstimator):
 
     def _adopt(self, predictor: Any) -> Self:
         """Give the module the class weights, so that the softmax of its logits is the forecast."""
-        target = self._target
-        if target.weights is not None:
-            predictor.log_class_weights = torch.tensor(target.weights, device=self.device_).log()
+        weights = self._target.weights
+        if weights is not None:
+            predictor.log_class_weights = torch.tensor(weights, device=self.device_).log()
         self.predictor_ = predictor
-        self.classes_: Any = target.sorted_classes
-        self.declared_classes_ = target.classes
-        self.scale_ = target.scale
-        return self
+        return self._name_classes([self._target])
 
     def _logits(self, x: Tensor) -> Tensor:
         """[items, classes], before the class weights."""

@@ -1,6 +1,7 @@
 """Linear and kernel predictors: the softmax modules, and the algebra that kernel models share."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ class LinearSoftmax(nn.Module):
     def __init__(self, features: int, classes: int, *, pairwise: bool = False) -> None:
         super().__init__()
         outputs = classes * (classes - 1) // 2 if pairwise else classes
+        self.kernel: Any = nn.Identity()
         self.slope = nn.Parameter(torch.zeros(features, outputs, dtype=torch.float64))
         self.intercept = nn.Parameter(self.slope.new_zeros(outputs))
         self.register_buffer("class_sizes", self.slope.new_ones(classes) if pairwise else None)
@@ -35,7 +37,7 @@ class LinearSoftmax(nn.Module):
 
     def unweighted(self, x: Tensor) -> Tensor:
         """The logits without the class weights: the belief that a rater model should be given."""
-        logits = self._expand(x.to(self.slope.dtype)) @ self.slope + self.intercept
+        logits = self.kernel(x.to(self.slope.dtype)) @ self.slope + self.intercept
         if self.class_sizes is None:
             return logits
         return couple(logits.mT, self.class_sizes).mT.log()
@@ -47,9 +49,6 @@ class LinearSoftmax(nn.Module):
         """
         weights = self.slope.diff() if self.slope.shape[1] == 2 else self.slope
         return (weights * self._times_gram(weights)).sum()
-
-    def _expand(self, x: Tensor) -> Tensor:
-        return x
 
     def _times_gram(self, weights: Tensor) -> Tensor:
         return weights
@@ -77,9 +76,6 @@ class KernelSoftmax(LinearSoftmax):
         centres = torch.as_tensor(centres).detach().double()
         self.kernel = Kernel(kernel, centres, centres.new_tensor(gamma), degree)
         self.to(centres.device)
-
-    def _expand(self, x: Tensor) -> Tensor:
-        return self.kernel(x)
 
     def _times_gram(self, weights: Tensor) -> Tensor:
         return self.kernel(self.kernel.centres) @ weights

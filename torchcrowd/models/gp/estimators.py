@@ -41,8 +41,7 @@ KERNEL_SAMPLE = 8
 class GaussianEstimator(CrowdEstimator):
     """A GP over a list of traits. `CrowdGP` describes the parameters.
 
-    A subclass says how its user gives and gets what belongs to one trait. `_traits(X, y)` and
-    `_anchors(anchors)` list the arguments by trait, and `_shaped(values)` packs a list of results.
+    A subclass defines `_traits(X, y)` and `_anchors(anchors)`, which list those arguments by trait.
     """
 
     kernel: str | Kernel = "rbf"
@@ -101,7 +100,7 @@ class GaussianEstimator(CrowdEstimator):
         self.belief_ = self._shaped(self._consensus(x, observed, pooled, exact_labels))
         self.raters_ = self._shaped(self.likelihood_.raters)
         self.predictor_.move_to(points)
-        return self._name_classes()
+        return self._name_classes(self._targets)
 
     @torch.no_grad()
     def forecast(self, X: Any, ratings: Any = None) -> Any:
@@ -260,12 +259,6 @@ class GaussianEstimator(CrowdEstimator):
             predictions.append(Prediction(probabilities=probabilities, expected=expected, sd=sd))
         return predictions
 
-    def _name_classes(self) -> Self:
-        self.classes_ = self._shaped([target.sorted_classes for target in self._targets])
-        self.declared_classes_ = self._shaped([target.classes for target in self._targets])
-        self.scale_ = self._shaped([target.scale for target in self._targets])
-        return self
-
     def _core_seconds(self, items: int, features: int) -> float:
         points = min(items, self.max_points)
         return points**2 * (20 * points + items) / 1e10
@@ -294,7 +287,7 @@ class GaussianEstimator(CrowdEstimator):
                 f"This state was fitted with another kernel. Give {type(self).__name__} the "
                 "kernel and ard of that fit."
             )
-        return self._name_classes()
+        return self._name_classes(self._targets)
 
     def _load_prior(self, values: dict[str, Tensor], kernel_sample: Tensor | None) -> bool:
         """Whether the `values` are of this kernel.
@@ -366,9 +359,6 @@ class CrowdGP(RegressorMixin, GaussianEstimator):
 
     def _anchors(self, anchors: Any) -> list[Any]:
         return [anchors]
-
-    def _shaped(self, values: Sequence[Any]) -> Any:
-        return values[0]
 
 
 class MultiTaskGP(GaussianEstimator):
@@ -444,5 +434,5 @@ class MultiTaskGP(GaussianEstimator):
             )
         return [anchors.get(name) for name in self.traits_]
 
-    def _shaped(self, values: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self.traits_, values, strict=True))
+    def _shaped(self, by_trait: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.traits_, by_trait, strict=True))

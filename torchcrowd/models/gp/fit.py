@@ -21,7 +21,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.models.gp.likelihood import Observations, RaterLikelihood
-from torchcrowd.models.gp.model import LOG_SCALE_STEP, PriorGP, kernel_steps, log_normal
+from torchcrowd.models.gp.model import PriorGP, Steps, log_normal
 from torchcrowd.models.gp.posterior import PosteriorGP
 from torchcrowd.raters.confusion import cumulative_logit
 from torchcrowd.raters.effects import rater_totals
@@ -52,8 +52,6 @@ MAX_CUT_FITS, MAX_CUT_ITER = 5, 30
 
 _LIMITS_LOCK = threading.Lock()
 _limits: list[Any] = []
-
-Steps = dict[Tensor, Tensor | float]
 
 
 class NoiseInputs(NamedTuple):
@@ -86,18 +84,17 @@ def fit_gp(
     observed: Observations,
     inducing: Tensor,
     *,
-    searched: Tensor | None = None,
+    searched: Tensor,
     groups: np.ndarray | None = None,
     input_noise: bool,
     max_iter: int,
 ) -> tuple[PosteriorGP, NoiseInputs | None]:
     """Fit `prior` and `likelihood` in place, and condition on all the ratings.
 
-    The evidence is maximised on the items at the positions `searched`, by default all those
+    The evidence is maximised on the items at the positions `searched`, some or all of those
     `inducing`. If those leave a rater little known, or noise depends on the input, the raters are
     then refitted to all ratings, given each item's leave-one-out forecast. `groups` is [items].
     """
-    searched = inducing if searched is None else searched
     points = x[inducing]
     sample = observed[searched]
     consensus = likelihood.estimate(observed)
@@ -112,7 +109,8 @@ def fit_gp(
             evidence = prior.log_evidence(similarity(), likelihood.pool(sample))
             return evidence + prior.log_prior() + likelihood.log_prior()
 
-        steps = _prior_steps(prior, len(searched)) | _rater_steps(likelihood, sample, fixed_biases)
+        steps = prior.standard_errors(len(searched))
+        steps |= _rater_steps(likelihood, sample, fixed_biases)
         maximise(objective, steps, max_iter, tolerance)
         if folds and max_iter:
             at_points = likelihood.pool(observed[inducing])
@@ -366,15 +364,6 @@ def _well_rated(pooled: Pooled) -> Tensor:
     """Not the items that only lazy raters heard, whose vast errors would swamp a plain average."""
     precision = pooled.precision.where(pooled.precision > 0, torch.nan)
     return precision > MIN_PRECISION * precision.nanquantile(0.5, dim=0)
-
-
-def _prior_steps(prior: PriorGP, items: int) -> Steps:
-    steps = kernel_steps(prior.kernel)
-    steps[prior.mean] = prior.unit / 3
-    steps |= dict.fromkeys(prior.signal.parameters(), LOG_SCALE_STEP)
-    if prior.residual is not None:
-        steps |= dict.fromkeys(prior.residual.parameters(), items**-0.5)
-    return steps
 
 
 def _rater_steps(

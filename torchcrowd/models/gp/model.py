@@ -25,6 +25,9 @@ JITTER = 1e-9
 # Relative to the truths'; it stands in for 0, so that all items have one shape.
 UNRATED_PRECISION = 1e-10
 
+Steps = dict[Tensor, Tensor | float]
+"""The rough standard error of each parameter."""
+
 
 class PriorGP(gpytorch.models.GP):
     """A Gaussian process over the truths of items and traits, in float64.
@@ -76,7 +79,7 @@ class PriorGP(gpytorch.models.GP):
         spread = (x - x[0]).var(0, correction=0).sum().sqrt()
         self.typical_length.copy_(spread.where(spread > 0, 1.0))
         # At GPyTorch's default length of 0.69, items with many features are all unrelated.
-        for part in _with_length_scales(self.kernel):
+        for part in self._with_length_scales():
             raw = part.raw_lengthscale
             start = part.raw_lengthscale_constraint.inverse_transform(self.typical_length)
             if raw.requires_grad and not raw.any() and start.isfinite():
@@ -157,7 +160,7 @@ class PriorGP(gpytorch.models.GP):
         total = log_normal(log_sizes, LOG_SCALE_SD)
         for _, owner, prior, value_of, _ in self.kernel.named_priors():
             total += prior.log_prob(value_of(owner)).sum()
-        for part in _with_length_scales(self.kernel):
+        for part in self._with_length_scales():
             if not hasattr(part, "lengthscale_prior"):
                 log_lengths = (part.lengthscale / self.typical_length).log()
                 common = log_lengths.mean()
@@ -165,6 +168,33 @@ class PriorGP(gpytorch.models.GP):
                 if part.ard_num_dims:
                     total += log_normal(log_lengths - common, RELEVANCE_SD)
         return total
+
+    @torch.enable_grad()
+    def standard_errors(self, items: int) -> Steps:
+        """Each raw parameter's, roughly.
+
+        A length scale's is a share of its size, whatever its constraint.
+        """
+        errors: Steps = dict.fromkeys(self.parameters(), LOG_SCALE_STEP)
+        errors[self.mean] = self.unit / 3
+        if self.residual is not None:
+            errors |= dict.fromkeys(self.residual.parameters(), items**-0.5)
+        for part in self._with_length_scales():
+            raw = part.raw_lengthscale
+            if raw.requires_grad:
+                (slope,) = torch.autograd.grad(part.lengthscale.log().sum(), raw)
+                errors[raw] = (LOG_SCALE_STEP if raw.numel() == 1 else RELEVANCE_SD / 2) / slope
+        return errors
+
+    def _with_length_scales(self) -> list[Kernel]:
+        """The kernel's parts with a length scale in the features' units, so no periodic ones."""
+        return [
+            part
+            for part in self.kernel.modules()
+            if isinstance(part, Kernel)
+            and part.has_lengthscale
+            and not isinstance(part, PeriodicKernel)
+        ]
 
     def _of_distances(self, squared: Tensor) -> Tensor:
         """An isotropic kernel, from `squared` distances."""
@@ -199,6 +229,8 @@ class TraitCovariance(nn.Module):
         return scale[:, None] * self.mixing.tril(-1) + scale.diag()
 
     def forward(self) -> Tensor:
+        if len(self.log_scale) == 1:  # the general form would take a tenth of a small fit's time
+            return (2 * self.log_scale[None]).exp()
         root = self.root()
         return root @ root.mT
 
@@ -243,27 +275,6 @@ def check_kernel(kernel: Kernel, x: Tensor) -> None:
             "The kernel has a batch shape or several outputs. Give a plain one; MultiTaskGP adds "
             "traits."
         )
-
-
-@torch.enable_grad()
-def kernel_steps(kernel: Kernel) -> dict[Tensor, Tensor | float]:
-    """Each raw parameter's rough standard error.
-
-    A length scale's is a share of its size, whatever its constraint.
-    """
-    steps: dict[Tensor, Tensor | float] = dict.fromkeys(kernel.parameters(), LOG_SCALE_STEP)
-    for part in _with_length_scales(kernel):
-        raw = part.raw_lengthscale
-        if raw.requires_grad:
-            (slope,) = torch.autograd.grad(part.lengthscale.log().sum(), raw)
-            steps[raw] = (LOG_SCALE_STEP if raw.numel() == 1 else RELEVANCE_SD / 2) / slope
-    return steps
-
-
-def _with_length_scales(kernel: Kernel) -> list[Kernel]:
-    """The parts whose length scale is in the features' units, which a periodic kernel's is not."""
-    parts = [part for part in kernel.modules() if isinstance(part, Kernel) and part.has_lengthscale]
-    return [part for part in parts if not isinstance(part, PeriodicKernel)]
 
 
 def log_normal(values: Tensor, sd: float) -> Tensor:
