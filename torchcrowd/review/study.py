@@ -275,7 +275,7 @@ def _forecast_unrated(
 
     Without recordings, the unrated items are those of the feature table.
     """
-    # It takes 1 s to import, and `aggregate` has no use for it.
+    # 0.05 s, which `aggregate` need not spend.
     from torchcrowd.grading.grader import load
 
     grader = load(run, device)
