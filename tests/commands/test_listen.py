@@ -30,13 +30,13 @@ def items_of(run):
     return [card["rows"][0]["item"] for card in form_of(run)["cards"]]
 
 
-def said(run, kind="notes"):
+def notes_of(run, kind="notes"):
     return "\n".join(json.loads((run / "metrics.json").read_bytes())[kind])
 
 
 def go_on(run, saved, out):
     """Runs the command that `listen` printed."""
-    words = shlex.split(re.search("go on with: torchcrowd (.*)", said(run))[1])
+    words = shlex.split(re.search("go on with: torchcrowd (.*)", notes_of(run))[1])
     assert main([{"SAVED.csv": saved, "NEW_FOLDER": out}.get(word, word) for word in words]) == 0
     return out
 
@@ -75,7 +75,7 @@ def test_a_page_holds_the_queue_in_random_order_and_says_that_it_holds_recording
     )
     assert list(queue.reason[-3:]) != ["retest"] * 3
     assert form_of(run)["questions"][0]["options"] == [[grade, grade] for grade in "0123"]
-    assert "holds the recordings" in said(run)
+    assert "holds the recordings" in notes_of(run)
     assert not re.search(
         "retest|unrated|priority|" + re.escape(str(study)), (run / "listen.html").read_text("utf-8")
     )
@@ -108,16 +108,14 @@ def test_labels_that_were_in_the_manifest_stay_in_later_rounds(command, study, t
         trained = go_on(
             page, answer(page, tmp_path / f"{round}.csv", "x"), tmp_path / f"model{round}"
         )
-        assert f"{20 + 2 * round} ratings" in said(trained)
+        assert f"{20 + 2 * round} ratings" in notes_of(trained)
 
 
 def test_a_panel_shares_some_items_of_a_new_study(command, study):
     flags = {"audio": study / "audio", "classes": "[a,b]", "count": 10, "panel": "[ann,ben]"}
     ann, ben = (command("listen", **flags, annotator=name) for name in ("ann", "ben"))
-    assert (
-        len(set(items_of(ann)) & set(items_of(ben))) == 2
-        and form_of(ann)["id"] != form_of(ben)["id"]
-    )
+    assert len(set(items_of(ann)) & set(items_of(ben))) == 2
+    assert form_of(ann)["id"] != form_of(ben)["id"]
 
 
 def test_a_slider_covers_the_earlier_ratings_unless_a_range_is_given(command, study, tmp_path):
@@ -167,7 +165,7 @@ def test_a_broken_recording_stops_the_page_unless_it_is_skipped(
     monkeypatch.setattr(listen, "MAX_MAILED_BYTES", 1000)
     run = command("listen", **flags, skip_bad="true")
     assert items_of(run) == ["voice000"] and re.search(
-        "broken.wav.*e-mail", said(run, "warnings"), re.S
+        "broken.wav.*e-mail", notes_of(run, "warnings"), re.S
     )
     monkeypatch.setattr(sounds, "MAX_BYTES", 1000)
     assert "Lower --count" in command("listen", **flags, skip_bad="true", refused=True)
@@ -240,6 +238,8 @@ def test_newly_rated_items_without_a_speaker_are_named_with_remedies_that_work(
 
     manifest = voices[["item", "speaker"]].assign(path=f"{study}/audio/" + voices["item"] + ".wav")
     manifest.to_csv(tmp_path / "clips.csv", index=False)
-    assert "22 items in 6 groups" in said(command("train", audio=tmp_path / "clips.csv", **flags))
+    assert "22 items in 6 groups" in notes_of(
+        command("train", audio=tmp_path / "clips.csv", **flags)
+    )
     answers.to_csv(tmp_path / "saved.csv", index=False)
-    assert "22 items in 6 groups" in said(command("train", audio=study / "audio", **flags))
+    assert "22 items in 6 groups" in notes_of(command("train", audio=study / "audio", **flags))

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.io import wavfile
 from scipy.signal import chirp
 
 from torchcrowd.data.audio import write_wav
@@ -142,3 +143,19 @@ def test_terms_of_the_first_release_keep_their_ids_and_names(command, tmp_path):
     labels = by_sound(study.read(study.run(ADDED, [run])), "label")
     assert labels == {"a": {"term0001"}, "b": {"bee"}, "c": {"term0003"}}
     assert "neither a run" in study.run(names=[tmp_path / "audio"], refused=True)
+
+
+def test_a_name_stays_on_its_channel(command, tmp_path):
+    record("segment", tmp_path, "aaaaa")
+    rate, samples = wavfile.read(tmp_path / "aaaaa.wav")
+    wavfile.write(tmp_path / "both.wav", rate, np.c_[samples, samples])
+    (tmp_path / "sides.csv").write_text("item,path,channel\nleft,both.wav,1\nright,both.wav,2\n")
+    flags = {"audio": tmp_path / "sides.csv", "clusters": 1, "time_scale": 0.1}
+    run = command("segment", **flags, report_audio=False)
+    rows = pd.read_csv(run / "segments.csv")
+    named = rows.assign(label=rows.channel.map({1: "left", 2: "right"}))
+    named.to_csv(run / "segments.csv", index=False)
+    later = command("segment", **flags, names=run, report_audio=False)
+    for table in "segments.csv", "members.csv":
+        labels = pd.read_csv(later / table).groupby("channel").label.agg(list)
+        assert labels.to_dict() == {1: ["left"] * 5, 2: ["right"] * 5}

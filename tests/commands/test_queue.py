@@ -70,9 +70,9 @@ def test_a_rater_hears_nothing_twice_but_retests(command, sheet, tmp_path):
         list(queue.item.isin(heard)) == list(queue.reason == "retest") == [False] * 17 + [True] * 3
     )
     assert queue.item[0] not in set(next_items(run, "a", 20, exclude=[queue.item[0]]).table.item)
-    said = []
-    assert set(next_items(run, "a", 500, say=said.append).table.item) == set(sheet.item) - heard
-    assert "are left" in said[0]
+    notes = []
+    assert set(next_items(run, "a", 500, say=notes.append).table.item) == set(sheet.item) - heard
+    assert "are left" in notes[0]
     with pytest.raises(InputError, match="no item left"):
         next_items(run, "a", 5, exclude=set(sheet.item))
 
@@ -119,12 +119,12 @@ def test_a_trained_model_ranks_the_unrated_recordings(half_rated, tmp_path, extr
     model = "gp" if "scale" in extra else "lda"
     torchcrowd.run("train", sets=["mfcc"], model=model, out=tmp_path / "run", **flags, **extra)
     assert metrics(tmp_path / "run")["doubt"]["labels"] == 30
-    said = []
-    queue = next_items(tmp_path / "run", "new", 100, say=said.append).table
+    notes = []
+    queue = next_items(tmp_path / "run", "new", 100, say=notes.append).table
     assert sorted(queue.item) == sorted(
         path.stem for path in flags["audio"].iterdir() if path.stem != "broken"
     )
-    assert "broken" in said[0]
+    assert "broken" in notes[0]
     unrated = queue[~queue.item.isin(frame.item)]
     assert (unrated.reason == "unrated").all() and unrated.priority.nunique() > 15
 

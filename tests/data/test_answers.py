@@ -48,8 +48,8 @@ def test_a_folder_may_hold_both_and_a_decimal_comma_is_followed(tmp_path):
     (tmp_path / "old.csv").write_text("item;annotator;label\na;ann;1,5\nb;ann;2,25\n")
     save(tmp_path / "new.csv", [("a", "ben", "1.125")])
     for decimal in ("auto", "comma"):
-        found = read(tmp_path, decimal=decimal)["label"]
-        assert found == [("a", "ann", "1.5"), ("a", "ben", "1.125"), ("b", "ann", "2.25")]
+        ratings = read(tmp_path, decimal=decimal)["label"]
+        assert ratings == [("a", "ann", "1.5"), ("a", "ben", "1.125"), ("b", "ann", "2.25")]
 
 
 def test_traits_join_columns_of_traits_and_need_no_flag_alone(tmp_path):

@@ -1,6 +1,4 @@
-"""The listening page, worked in headless Chromium as a rater would, and its file fed back to the
-commands.
-"""
+"""The listening page, worked in headless Chromium, and its file fed back to the commands."""
 
 import importlib.util
 import json
@@ -295,7 +293,7 @@ def test_judge_hits_and_search_again(visit, command, song, tmp_path):
     assert len(asked) and np.abs(asked[:, None] - saved.start.to_numpy(float)).min() > 0.1
 
 
-def test_name_clusters_strike_out_strays_and_train(visit, command, song, tmp_path):
+def test_name_clusters_strike_out_outliers_and_train(visit, command, song, tmp_path):
     found = torchcrowd.run("segment", audio=song, clusters=2, out=tmp_path / "found")
     tab = visit(command("listen", found))
     press(tab, "Enter ArrowDown ArrowDown x ArrowDown x Backspace Enter")

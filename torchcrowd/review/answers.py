@@ -72,7 +72,7 @@ def read_rows(table: Table) -> pd.DataFrame:
     texts = {name: table.text(column) for name, column in columns.items() if column}
     rows = answer_table(clips, **{"item": ""} | texts)
     verdicts = rows.answer.str.lower().map(SPELLINGS)
-    if verdicts.isna().any():
+    if verdicts.hasnans:
         unclear = verdicts.isna().argmax()
         raise InputError(
             f"{table.place(unclear, columns['answer'])}: {rows.answer[unclear]!r} is not a "
@@ -131,7 +131,7 @@ def recall_search(
     verdicts = follow_moves(verdicts_in(rows), clips)
     # "Cannot tell" gives way to any other verdict.
     verdicts = merge_answers(verdicts.iloc[np.argsort(verdicts.answer != UNSURE, kind="stable")])
-    verdicts["item"] = verdicts["label"] = verdicts.question
+    verdicts["label"] = verdicts.question
 
     # A query that comes without its examples starts from its first confirmed hit.
     orphans = verdicts[~verdicts.question.isin(examples.question)]

@@ -47,8 +47,8 @@ def recall_clusters(command: str, config: NameOptions, clips: Sequence[Clip]) ->
     The ids are those of the last run. Call it before the work, so that faults show at once.
     """
     runs, pages = _sources(as_paths(config.names))
-    # Ids alone are not worth keeping from a run that was only a try at the flags.
     replaced = config.out
+    # Ids alone are not worth keeping from a run that was only a try at the flags.
     if replaced and command_of(replaced) == command and _is_answered(read_members(replaced)).any():
         runs.insert(0, replaced)
     sources = [read_members(run) for run in runs] + [_read_page(page, config) for page in pages]
@@ -56,9 +56,10 @@ def recall_clusters(command: str, config: NameOptions, clips: Sequence[Clip]) ->
         return answer_table()
     sources = [follow_moves(rows, clips) for rows in sources]
 
-    known = sources[max(len(runs) - 1, 0)]
+    known = sources[max(len(runs) - 1, 0)]  # the last run, or else the first page
     answers = answer_table()
     for number, rows in enumerate(sources):
+        # Members may overlap, so each answer is tied to one. An answer about another span adds it.
         member = _best_matches(rows, known)
         is_new = (member < 0) & _is_answered(rows)
         member[is_new] = len(known) + np.arange(is_new.sum())
