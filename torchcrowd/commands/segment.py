@@ -77,16 +77,17 @@ def run_detection(grader: "Grader", config: PredictConfig, context: Context) -> 
     write_table(recordings, context.folder / "recordings.csv")
     exporter.write(sounds, context.folder, config.out)
     scales = list(grader.scales.values())
-    scores = gold.score(sounds, labelled=scales in (["nominal"], ["ordinal"])) if gold else {}
+    labelled = scales in (["nominal"], ["ordinal"])  # a mark has one label, and it is a class
+    scores = gold.score(sounds, labelled=labelled) if gold else {}
     if len(rejected):
         context.say(f"{len(rejected):,} sounds are unlike every class; they are in rejected.csv.")
     headline = {"sounds": len(sounds), "rejected": len(rejected)} | scores
     metrics: dict[str, Any] = headline | {"recordings": len(dataset.items)}
     if settings := grader.extraction.settings:
         metrics["analysis"] = analysis_of(settings)
-    summary = (
-        pages.label_table(detections.events) if set(scales) == {"nominal"} else recordings[:20]
-    )
+    summary = recordings.head(20)
+    if set(scales) == {"nominal"}:
+        summary = pages.label_table(detections.events)
     return Outcome(
         title=f"{len(sounds):,} sounds in {len(dataset.items):,} recordings",
         metrics=metrics,

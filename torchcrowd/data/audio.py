@@ -4,18 +4,18 @@ import gc
 import wave
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 import av
 import av.filter
 import numpy as np
-from av.filter.context import FilterContext
 
 from torchcrowd.data import media
 from torchcrowd.data.media import AudioInfo as AudioInfo
-from torchcrowd.data.media import Clip, Soundtrack, find_soundtrack, probe
+from torchcrowd.data.media import Clip, find_soundtrack, probe
 from torchcrowd.errors import InputError
 
 BLOCK_SAMPLES = 2**18
@@ -105,9 +105,8 @@ def seek_audio(clip: Clip, rate: int) -> np.ndarray:
         # FFmpeg cannot seek near the end of some undamaged FLAC files. Real damage is met again.
         return read_audio(clip, rate)
     first = times[0] if times else 0.0
-    return _within(
-        np.concatenate(blocks), round((start - first) * rate), round((end - first) * rate)
-    )
+    samples = np.concatenate(blocks)
+    return _within(samples, round((start - first) * rate), round((end - first) * rate))
 
 
 def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
@@ -122,71 +121,62 @@ def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
 def _timed_blocks(
     path: Path, rate: int, channel: int | None, seek: float = 0.0, size: int = BLOCK_SAMPLES
 ) -> Iterator[tuple[float, np.ndarray]]:
-    """(seconds into the file, `size` mono samples), from a little before `seek` seconds.
-
-    FFmpeg's own source filter decodes, mixes and resamples a whole block without the GIL, so
-    threads work side by side.
-    """
+    """(seconds into the file, `size` mono samples), from a little before `seek` seconds."""
     track = find_soundtrack(path)
-    channels = track.info.channels
-    if channel is not None and channel >= channels:
-        raise InputError(f"{path}: there is no channel {channel + 1}; it has {channels}.")
-    with media.refusing_damage(path), _filter_graph() as graph, suppress(EOFError):
-        mixing = []
-        if channels > 1:
-            mean = _mixture(path, media.file_version(path)) if channel is None else f"c{channel}"
-            mixing = [graph.add("aformat", sample_fmts="fltp"), graph.add("pan", f"mono|c0<{mean}")]
-        # The resampler gives nothing at all for a file shorter than its filter.
-        taps = np.clip(int(track.info.seconds * min(rate, track.info.rate) / 2), 1, RESAMPLER_TAPS)
-        resampling = f"{rate}:out_sample_fmt=flt:filter_size={taps}:cutoff=1"
-        resampling += _gap_filling(track, seek)
-        source, sink = _source(graph, path, seek), graph.add("abuffersink")
-        graph.link_nodes(source, *mixing, graph.add("aresample", resampling), sink).configure()
-        graph.set_audio_frame_size(size)
-        while isinstance(block := graph.pull(), av.AudioFrame):
+    info = track.info
+    if channel is not None and channel >= info.channels:
+        raise InputError(f"{path}: there is no channel {channel + 1}; it has {info.channels}.")
+    filters = {}
+    if info.channels > 1:
+        mean = _mixture(path, media.file_version(path)) if channel is None else f"c{channel}"
+        filters = {"aformat": "sample_fmts=fltp", "pan": f"mono|c0<{mean}"}
+    # The resampler gives nothing at all for a file shorter than its filter.
+    taps = np.clip(int(info.seconds * min(rate, info.rate) / 2), 1, RESAMPLER_TAPS)
+    resampling = f"{rate}:out_sample_fmt=flt:filter_size={taps}:cutoff=1"
+    if track.format in media.TIMED_FORMATS:  # silence fills a gap, and the time before it begins
+        resampling += f":async=1:min_hard_comp={media.STAMP_TOLERANCE}"
+        if seek < track.delay:
+            resampling += f":first_pts={round(track.origin * track.decoded_rate)}"
+    with media.refusing_damage(path):
+        for block in _filtered(path, seek, size, filters | {"aresample": resampling}):
             yield (block.time or 0.0) - track.origin, block.to_ndarray()[0].copy()
 
 
-@contextmanager
-def _filter_graph() -> Iterator[av.filter.Graph]:
-    """A filter graph that lets go of its file.
+def _filtered(
+    path: Path, seek: float, size: int, filters: dict[str, str]
+) -> Iterator[av.AudioFrame]:
+    """Blocks of `size` samples through FFmpeg's `filters`, which are names with their arguments.
 
-    PyAV's graph has no `close`, and it and its filters hold each other until a collection. Over 600
-    files, up to 221 descriptors were open (macOS allows 256); with this, 6.
+    Its own source filter decodes a whole block without the GIL, so threads work side by side.
     """
+    track = find_soundtrack(path)
+    options = [f"{name}={value}" for name, value in media.open_options(path).items()]
     graph = av.filter.Graph()
     graph.threads = 1
     try:
-        yield graph
+        source = graph.add(
+            "amovie",
+            filename=f"file:{path.absolute()}",
+            format_name=track.format,  # it opens the file anew: keep it to the allowed format
+            format_opts=":".join(options),
+            stream_index=str(track.index),
+            seek_point=str(seek),
+            discontinuity=str(MAX_GAP if track.format in JOINED_FORMATS else 0),
+            dec_threads="1",
+        )
+        steps = [graph.add(name, arguments) for name, arguments in filters.items()]
+        graph.link_nodes(source, *steps, graph.add("abuffersink")).configure()
+        graph.set_audio_frame_size(size)
+        while isinstance(block := graph.pull(), av.AudioFrame):
+            yield block
+    except EOFError:
+        return
     finally:
-        for filters in gc.get_referents(graph):
-            if type(filters) is dict:
-                filters.clear()
-
-
-def _source(graph: av.filter.Graph, path: Path, seek: float) -> FilterContext:
-    track = find_soundtrack(path)
-    options = [f"{name}={value}" for name, value in media.open_options(path).items()]
-    return graph.add(
-        "amovie",
-        filename=f"file:{path.absolute()}",
-        format_name=track.format,  # it opens the file anew: keep it to the allowed format
-        format_opts=":".join(options),
-        stream_index=str(track.index),
-        seek_point=str(seek),
-        discontinuity=str(MAX_GAP if track.format in JOINED_FORMATS else 0),
-        dec_threads="1",
-    )
-
-
-def _gap_filling(track: Soundtrack, seek: float) -> str:
-    """The resampler's options that put silence where a soundtrack has not begun, or has a gap."""
-    if track.format not in media.TIMED_FORMATS:
-        return ""
-    options = f":async=1:min_hard_comp={media.STAMP_TOLERANCE}"
-    if seek < track.delay:
-        options += f":first_pts={round(track.origin * track.decoded_rate)}"
-    return options
+        # The graph has no `close`, and it and its filters hold each other until a collection. Over
+        # 600 files, up to 221 descriptors were open (macOS allows 256); with this, 6.
+        for held in gc.get_referents(graph):
+            if type(held) is dict:
+                held.clear()
 
 
 @lru_cache(maxsize=2**17)
@@ -196,34 +186,23 @@ def _mixture(path: Path, version: tuple[int, ...]) -> str:
     Those in opposite phase would cancel, so are subtracted.
     """
     info = find_soundtrack(path).info
-    wanted = POLARITY_PROBES * POLARITY_SAMPLES
-    if info.seconds * info.rate <= wanted:
-        products = _channel_products(path, 0.0, wanted)
-    else:
-        seeks = np.arange(POLARITY_PROBES) * info.seconds / POLARITY_PROBES
-        products = np.sum([_channel_products(path, seek, POLARITY_SAMPLES) for seek in seeks], 0)
+    seeks, blocks = np.arange(POLARITY_PROBES) * info.seconds / POLARITY_PROBES, 1
+    if info.seconds * info.rate <= POLARITY_PROBES * POLARITY_SAMPLES:  # read it all in one go
+        seeks, blocks = seeks[:1], POLARITY_PROBES
+    products = np.zeros((info.channels, info.channels))
+    for seek in seeks:
+        frames = _filtered(path, seek, POLARITY_SAMPLES, {"aformat": "sample_fmts=flt"})
+        # The reading proper reports any damage, and NaN.
+        with suppress(av.FFmpegError), np.errstate(all="ignore"):
+            for block in islice(frames, blocks):
+                values = block.to_ndarray().reshape(-1, info.channels)[::POLARITY_STRIDE].T.copy()
+                values -= values.mean(1, keepdims=True)
+                products += np.einsum("it,jt->ij", values, values)
     power = products.diagonal()
     loudest = power.argmax()
     opposed = products[loudest] < OPPOSED * np.sqrt(power[loudest] * power)
     signs = np.where(opposed == opposed[0], "+", "-")
     return "c0" + "".join(f"{signs[channel]}c{channel}" for channel in range(1, info.channels))
-
-
-def _channel_products(path: Path, seek: float, samples: int) -> np.ndarray:
-    """[channels, channels]: sums of products over about so many samples from `seek` seconds."""
-    channels = find_soundtrack(path).info.channels
-    products = np.zeros((channels, channels))
-    # The reading proper reports any damage, and NaN.
-    with _filter_graph() as graph, suppress(EOFError, av.FFmpegError), np.errstate(all="ignore"):
-        source, sink = _source(graph, path, seek), graph.add("abuffersink")
-        graph.link_nodes(source, graph.add("aformat", sample_fmts="flt"), sink).configure()
-        graph.set_audio_frame_size(POLARITY_SAMPLES)
-        while samples > 0 and isinstance(block := graph.pull(), av.AudioFrame):
-            values = block.to_ndarray().reshape(-1, channels)[::POLARITY_STRIDE].T.copy()
-            values -= values.mean(1, keepdims=True)
-            products += np.einsum("it,jt->ij", values, values)
-            samples -= block.samples
-    return products
 
 
 def _check_complete(path: Path, decoded: float) -> None:

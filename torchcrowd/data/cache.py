@@ -33,15 +33,12 @@ def file_digest(path: Path) -> str:
 
 class FeatureCache:
     def __init__(self) -> None:
-        self.folder = (
-            Path(os.environ.get("TORCHCROWD_CACHE") or user_cache_path("torchcrowd")) / "features"
-        )
+        root = os.environ.get("TORCHCROWD_CACHE") or user_cache_path("torchcrowd")
+        self.folder = Path(root, "features")
         self._digests: dict[Path, str] = {}
 
     def read(self, clip: Clip, key: tuple, *, half: bool = False) -> np.ndarray | None:
-        """The flat values, float16 if they were written as `half` and else float32; None without a
-        whole entry.
-        """
+        """The flat values, float16 if `half` and else float32; None without a whole entry."""
         path = self._entry(clip, key)
         with suppress(OSError):
             content = np.fromfile(path, np.uint8)
@@ -54,8 +51,7 @@ class FeatureCache:
         path = self._entry(clip, key)
         content = np.ascontiguousarray(values, "<f2" if half else "<f4").data
         with suppress(OSError):
-            if not path.parent.is_dir():
-                path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:
                 file.write(zlib.crc32(content).to_bytes(4, "little"))
                 file.write(content)
@@ -64,7 +60,6 @@ class FeatureCache:
         if clip.path not in self._digests:
             self._digests[clip.path] = file_digest(clip.path)
         span = [None if time is None else float(time) for time in (clip.start, clip.end)]
-        name = hashlib.sha256(
-            repr((REVISION, self._digests[clip.path], span, clip.channel, key)).encode()
-        ).hexdigest()
-        return self.folder.joinpath(name[0], name[1:40])
+        identity = REVISION, self._digests[clip.path], span, clip.channel, key
+        name = hashlib.sha256(repr(identity).encode()).hexdigest()
+        return self.folder / name[0] / name[1:40]

@@ -25,9 +25,7 @@ class StoredFrames:
 
 
 def is_frame_file(path: Path) -> bool:
-    """A .txt file holds frames if its first line is all numbers: it could also be a table or a
-    README.
-    """
+    """A .txt file holds frames if its first line is all numbers: it may be a table or a README."""
     if path.suffix.lower() != ".txt":
         return path.suffix.lower() in FRAME_SUFFIXES
     line = first_line(path)
@@ -47,12 +45,13 @@ def read_frames(path: Path) -> StoredFrames:
 
 
 def _read_array(path: Path, suffix: str) -> np.ndarray:
-    if suffix == ".npy" and read_bytes(path, 6) != np.lib.format.MAGIC_PREFIX:
+    is_text = suffix != ".npy"
+    if not is_text and read_bytes(path, 6) != np.lib.format.MAGIC_PREFIX:
         raise InputError(f"{path}: not a NumPy array. Write it with numpy.save.")
-    text = "" if suffix == ".npy" else read_text(path, "utf-8")
+    text = read_text(path, "utf-8") if is_text else ""
     try:
         # Mapping the file checks the header against its size before any memory is claimed.
-        values = np.load(path, "r", allow_pickle=False) if suffix == ".npy" else _parse_text(text)
+        values = _parse_text(text) if is_text else np.load(path, "r", allow_pickle=False)
     except (ValueError, EOFError) as error:
         raise InputError(
             f"{path}: not a complete table of numbers, a frame to a row ({error})."
@@ -74,17 +73,16 @@ def _parse_text(text: str) -> np.ndarray:
 
 def _read_htk(path: Path) -> StoredFrames:
     content = read_bytes(path)
-    count, period, frame_bytes, kind = _HTK_HEADER.unpack(
-        content[: _HTK_HEADER.size].ljust(_HTK_HEADER.size, b"\0")
+    count, period, frame_bytes, kind = _HTK_HEADER.unpack_from(
+        content.ljust(_HTK_HEADER.size, b"\0")
     )
     compressed = bool(kind & _HTK_COMPRESSED)
     expected = _HTK_HEADER.size + count * frame_bytes
     sizes = (expected, expected + 2) if kind & _HTK_CHECKSUM else (expected,)
     value_bytes = 2 if compressed else 4
-    plausible = (
-        period > 0 and frame_bytes > 0 and count >= 4 * compressed and not frame_bytes % value_bytes
-    )
-    if not plausible or len(content) not in sizes or kind & _HTK_BASE_KIND in _HTK_INTEGER_KINDS:
+    is_whole = len(content) in sizes and count >= (4 if compressed else 0)
+    is_real = kind & _HTK_BASE_KIND not in _HTK_INTEGER_KINDS and not frame_bytes % value_bytes
+    if not (is_whole and is_real and period > 0 and frame_bytes > 0):
         raise InputError(
             f"{path}: not a complete big-endian HTK file of real-valued features. Write it again."
         )

@@ -63,13 +63,6 @@ class Manifest:
         """The other columns of each item's first row, indexed by item."""
         return self.rows.drop_duplicates("item").set_index("item").reindex(self.items)
 
-    def keep(self, rows: np.ndarray) -> "Manifest":
-        """With only the `source` rows where this mask is true."""
-        assert self.source is not None
-        source = self.source.keep(rows)
-        items = set(source.text("item"))
-        return Manifest([clip for clip in self.clips if clip.item in items], source, self.notes)
-
 
 def read_manifest(path: Path, options: AudioOptions) -> Manifest:
     """List the clips of a file, folder, manifest, annotation file or wildcard.
@@ -77,7 +70,11 @@ def read_manifest(path: Path, options: AudioOptions) -> Manifest:
     A recording that was checked and found empty gives no clip.
     """
     manifest = _read(path, options)
-    marked = manifest.keep(np.logical_not(manifest.blank)) if any(manifest.blank) else manifest
+    marked = manifest
+    if manifest.source and any(manifest.blank):
+        source = manifest.source.keep(np.logical_not(manifest.blank))
+        items = set(source.text("item"))
+        marked = Manifest([c for c in manifest.clips if c.item in items], source, manifest.notes)
     if not marked.clips:
         raise InputError(
             f"{path}: no interval is marked. Mark some, or choose another --tier. "

@@ -99,7 +99,7 @@ def encode_mp3(samples: np.ndarray, rate: int) -> bytes:
 
 def grey_png(shades: np.ndarray) -> bytes:
     encoded = io.BytesIO()
-    Image.fromarray(shades).save(encoded, "PNG", compress_level=1)
+    Image.fromarray(shades).save(encoded, "PNG", compress_level=3)
     return encoded.getvalue()
 
 
@@ -126,11 +126,12 @@ def draw_samples(
 ) -> DrawnSpectrogram:
     """`start` is the time of the first sample, on the marks' clock."""
     seconds = len(samples) / rate
-    times = {mark: (mark.start or 0.0, mark.end or 0.0) for mark in marks}
-    shown = [
-        mark for mark, (first, last) in times.items() if first < start + seconds and last > start
-    ]
-    call = float(np.median([np.ptp(times[mark]) for mark in shown] or seconds))
+    shown = {}
+    for mark in marks:
+        first, last = mark.start or 0.0, mark.end or 0.0
+        if first < start + seconds and last > start:
+            shown[mark] = first, last
+    call = float(np.median([last - first for first, last in shown.values()] or seconds))
     highest_box = max((mark.high or 0.0 for mark in shown), default=0.0)
     frame = min(call / FRAMES_PER_CALL, MAX_FRAME_SECONDS)
     if highest_box:  # a rumble needs long frames, whatever the rate
@@ -142,8 +143,8 @@ def draw_samples(
     top = len(decibels) * row_hertz
 
     boxes = []
-    for mark in shown:
-        left, right = (_per_cent(time - start, seconds) for time in times[mark])
+    for mark, times in shown.items():
+        left, right = (_per_cent(time - start, seconds) for time in times)
         bottom, upper = _per_cent(mark.low or 0.0, top), _per_cent(mark.high or top, top)
         hue = round(210 + GOLDEN_ANGLE * marks[mark]) % 360
         boxes.append(

@@ -13,10 +13,9 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from torchcrowd.data import names
-from torchcrowd.data.cells import Column, Table
+from torchcrowd.data.cells import Table
 from torchcrowd.data.locating import UPLOAD, served_path
 from torchcrowd.data.paths import RECORDING_SUFFIXES, is_local
 from torchcrowd.data.spans import numbered_ids
@@ -46,14 +45,15 @@ def annotation_records(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for number, task in enumerate(tasks, 1):
         # A label that was imported with the task is not the annotator's.
         data = {
-            f"data.{key}" if names.name_key(key) in names.ANSWER else key: v
-            for key, v in task["data"].items()
+            f"data.{key}" if names.name_key(key) in names.ANSWER else key: value
+            for key, value in task["data"].items()
         }
         for annotation in _objects(task["annotations"]):
             if annotation.get("was_cancelled"):
                 continue
             author = annotation.get("completed_by")
-            author = author.get("email") or author.get("id") if isinstance(author, dict) else author
+            if isinstance(author, dict):
+                author = author.get("email") or author.get("id")
             answers: dict[str, list[Any]] = {}
             for result in _objects(annotation.get("result")):
                 if "from_name" in result:
@@ -74,10 +74,10 @@ def unpacked(table: Table) -> Table:
     """
     if not is_export(table.columns) or len(set(table.columns)) < len(table.columns):
         return table
-    packed = [column for column in table.columns if _holds_json(table.cells[column])]
+    frame = table.frame(table.columns)
+    packed = [column for column in frame if frame[column].str.startswith(("[{", '{"')).any()]
     if not packed and table.find(["annotation_id"]) is None:
         return table
-    frame = table.frame(table.columns)
     spans: _SpanAnswers = {}
     for column in packed:
         frame[column] = [
@@ -93,11 +93,6 @@ def unpacked(table: Table) -> Table:
         notes.append(f"{table}: the recordings, and so the items, are named by the column {media}.")
     cells = pa.Table.from_pandas(frame.astype("str"), preserve_index=False)
     return replace(table, cells=cells, rows=table.rows[frame.index], notes=(*table.notes, *notes))
-
-
-def _holds_json(cells: Column) -> bool:
-    texts = pc.utf8_ltrim_whitespace(cells.cast(pa.string()))
-    return any(pc.any(pc.starts_with(texts, opening)).as_py() for opening in ("[{", '{"'))
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
