@@ -67,14 +67,15 @@ def table_clips(
 
     id_column = _id_column(table, [path_column, label])
     rater = table.find([flags.annotator_column or "annotator", *names.ANNOTATOR])
-    ids = table.text(id_column) if id_column is not None else pd.Series("", rows.index)
+    ids = pd.Series("", rows.index)
     if id_column is not None:
+        ids = table.text(id_column)
         table.refuse_blanks(id_column, np.flatnonzero((ids == "") & ~blank))
-    # With raters, rows of the very same span are one item.
     row_numbers = rows.index.to_series()
     if not ids.all():
         stems = written.map({name: _without_suffix(name) for name in written.unique()})
         if rows.start.notna().any() or rows.channel.notna().any():
+            # With raters, rows of the very same span are one item.
             stems = spans.numbered_ids(stems, span_numbers if rater else row_numbers)
         ids = ids.mask(ids == "", stems)
     rows["item"] = ids
@@ -84,11 +85,10 @@ def table_clips(
     described = {role: [column] for role, column in roles.items() if column}
     notes.insert(0, table.describe_roles("a manifest", described))
     if rows.start.isna().all():
-        items = pd.DataFrame(
-            {"id": ids if id_column or rater else row_numbers, "span": span_numbers}
-        )
-        others = _without(table, ["", *roles.values()])
-        notes += _shared_files(others, items.drop_duplicates().span, asked=flags.rename is not None)
+        items = ids if id_column or rater else row_numbers
+        item_files = pd.DataFrame({"item": items, "file": span_numbers}).drop_duplicates().file
+        unread = _without(table, ["", *roles.values()])
+        notes += _shared_files(unread, item_files, asked=flags.rename is not None)
 
     cells = _without(table, [id_column, "item"]).cells
     table = replace(table, cells=cells.append_column("item", pa.array(ids, pa.string())))

@@ -41,12 +41,9 @@ def synthesise_vowel(
 
 
 def graded_vowel(rng: np.random.Generator, severity: float) -> np.ndarray:
-    """A random speaker whose jitter, shimmer and breath noise each grow, loosely, with `severity`
-    from 0 to 3.
-    """
-    jitter, shimmer, noise = np.array([0.003, 0.02, 0.03]) * 2.1 ** (
-        severity + rng.normal(0, 0.45, 3)
-    )
+    """A random speaker whose jitter, shimmer and breath grow loosely with `severity`, 0 to 3."""
+    severities = severity + rng.normal(0, 0.45, 3)
+    jitter, shimmer, noise = np.array([0.003, 0.02, 0.03]) * 2.1**severities
     return synthesise_vowel(
         rng,
         pitch=rng.uniform(100, 240),
