@@ -157,11 +157,11 @@ def test_the_command_and_a_changed_model(tmp_path, saved_clip, speech_like):
 
 
 def test_a_folder_saved_again_is_loaded_again(tmp_path, speech_like):
-    states = []
     for spread in (0.02, 0.5):
-        save_tiny(tmp_path, transformers.Wav2Vec2Model, initializer_range=spread)
-        states.append(frame_analysis(settings(tmp_path))([speech_like()])[0])
-    assert not torch.equal(*states)
+        model = save_tiny(tmp_path, transformers.Wav2Vec2Model, initializer_range=spread)
+        (frames,) = frame_analysis(settings(tmp_path, layer=3))([speech_like()])
+        states = whole_model(model, speech_like()).hidden_states[3][0]
+        np.testing.assert_allclose(frames[:-1, 1:], states, atol=2e-3)
 
 
 @pytest.mark.parametrize(

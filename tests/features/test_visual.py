@@ -180,7 +180,10 @@ def test_faces_are_cached_until_a_frame_changes(tmp_path, monkeypatch):
     first = extract_features(clips, settings)
     assert extract_features(clips, settings).equals(first) and len(decoded) == 1
     Image.fromarray(panning(1)[0] // 2).save(tmp_path / "frames/2.png")
-    assert not extract_features(clips, settings).equals(first)
+    changed = extract_features(clips, settings)
+    assert not changed.equals(first) and len(decoded) == 2
+    monkeypatch.setenv("TORCHCROWD_CACHE", str(tmp_path / "another cache"))
+    assert extract_features(clips, settings).equals(changed)
 
 
 def test_fusion_leaves_a_missing_face_or_soundtrack_blank_and_counts_it(tmp_path, capsys):

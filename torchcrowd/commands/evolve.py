@@ -177,9 +177,8 @@ def _default_train(
     )
     examples = Examples(table, extraction.columns_by_set(table), dataset.traits, dataset.groups)
     learner = Learner(options, combinations, context.device, seed)
-    (prediction,) = (
-        learner.fit(examples[np.flatnonzero(~held_out)]).forecast(table[held_out]).values()
-    )
+    model = learner.fit(examples[np.flatnonzero(~held_out)])
+    (prediction,) = model.forecast(table[held_out]).values()
     return prediction.labels()
 
 

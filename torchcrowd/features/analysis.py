@@ -63,7 +63,8 @@ class Analysis(nn.Module):
 
         def analyse(batch: dict[int, Tensor]) -> Iterable[tuple[int, Tensor]]:
             clips = list(batch.values())
-            (results,) = analyse_batch([self], clips, [] if self.keep_pauses else to_host(clips))
+            on_host = clips if self.keep_pauses else to_host(clips)
+            (results,) = analyse_batch([self], clips, on_host)
             return zip(batch, results, strict=True)
 
         device = waves[0].device
@@ -191,15 +192,14 @@ class Cutter:
 
 
 def analyse_batch(
-    analyses: Sequence[Analysis], waves: Sequence[Tensor], on_host: Iterable[np.ndarray]
+    analyses: Sequence[Analysis], waves: Sequence[Tensor], on_host: Iterable
 ) -> Sequence[Results]:
     """Each analysis's results. A wave that is longer than a piece must come alone.
 
-    The analyses must agree on whether they keep pauses. If they do not keep them, they find them in
-    `on_host`, which has the same waves.
+    The analyses must agree on whether they keep pauses. `on_host` has the same waves as arrays, and
+    is read only to find pauses.
     """
     segments = [analyses[0].segments([samples]) for samples in on_host]
-    segments = segments or [analyses[0].segments([])] * len(waves)
     if any(len(waves[0]) > analysis.piece_length for analysis in analyses):
         return analyse_stream(analyses, waves, segments[0], waves[0].device)
     parts = [

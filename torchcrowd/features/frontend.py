@@ -119,19 +119,18 @@ class SpectralSums(nn.Module):
     def __init__(self, window: Tensor, weights: Tensor) -> None:
         super().__init__()
         self.register_buffer("window", padded(window, 2 * len(weights) - 2))
-        self.sums, self.widths = weights.shape[1], []
+        self.sums = weights.shape[1]
         # Each row twice: once for a bin's real part and once for its imaginary part.
         for k, part in enumerate(weights.repeat_interleave(2, dim=0).chunk(4)):
             used = part.any(0).nonzero()[:, 0]
             self.register_buffer(f"used{k}", used)
             self.register_buffer(f"weights{k}", part[:, used].T.contiguous())
-            self.widths.append(len(part))
 
     def forward(self, frames: Tensor) -> Tensor:
         spectra = torch.fft.rfft(frames.mul_(self.window))
         squares = torch.view_as_real(spectra).square_().flatten(1)
         sums = frames.new_zeros(self.sums, len(frames))
-        for k, part in enumerate(squares.split(self.widths, dim=1)):
+        for k, part in enumerate(squares.chunk(4, dim=1)):
             sums.index_add_(0, getattr(self, f"used{k}"), getattr(self, f"weights{k}") @ part.T)
         return sums.T
 
@@ -156,7 +155,7 @@ class FrontEnd:
         silence = waves[0].new_zeros(reach)
         parts = []
         for wave in waves:
-            parts += [wave] if len(wave) >= reach else [wave, silence[len(wave) :]]
+            parts += [wave, silence[len(wave) :]]
         joined = torch.cat([silence[:1], *parts, silence])
         self.signal = joined[1:]
         self._delayed = joined[:-1]

@@ -29,6 +29,8 @@ LONGEST_PERIOD, PERIODIC = 14, 0.5  # steps; correlation
 # A band that ends above this share of half the rate needs no filter.
 FILTER_ORDER, WHOLE_BAND = 8, 0.85
 
+_compiled = numba.njit(cache=True, nogil=True)
+
 
 def find_segments(
     blocks: Iterable[np.ndarray], rate: int, band: tuple[float, float]
@@ -88,7 +90,7 @@ def _step_sums(steps: np.ndarray) -> np.ndarray:
     return sums
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _segments(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     power = _window_power(sums)
     loudest = _loudest(power)
@@ -109,7 +111,7 @@ def _segments(sums: np.ndarray, step: int, samples: int) -> np.ndarray:
     return np.where(kept < len(sums), kept * step, samples)
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _window_power(sums: np.ndarray) -> np.ndarray:
     """Of the window that ends with each step, until one has left the clip.
 
@@ -131,7 +133,7 @@ def _window_power(sums: np.ndarray) -> np.ndarray:
     return power
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _loudest(power: np.ndarray) -> float:
     total = most = 0.0
     for k in range(len(power)):
@@ -140,7 +142,7 @@ def _loudest(power: np.ndarray) -> float:
     return most / LOUDEST_WINDOW
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _room_power(
     power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, loudest: float
 ) -> float:
@@ -153,7 +155,7 @@ def _room_power(
     return quietest if quietest < LOUDEST_ROOM * loudest else 0.0
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _quietest_noise(
     power: np.ndarray, means: np.ndarray, step: int, first: int, end: int, length: int
 ) -> float:
@@ -172,7 +174,7 @@ def _quietest_noise(
     return mean if low.var() * step > LOW_SHARE * mean and not _repeats(low) else 0.0
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _repeats(means: np.ndarray) -> bool:
     """Differences are compared, since a rumble resembles itself at any short lag."""
     changes = means[1:] - means[:-1]
@@ -183,7 +185,7 @@ def _repeats(means: np.ndarray) -> bool:
     return False
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _spans_above(power: np.ndarray, threshold: float) -> np.ndarray:
     """[spans, 2]: from the step that lifts a window above `threshold` to the last to keep it."""
     spans = np.empty((len(power) // SHORTEST_PAUSE + 1, 2), np.int64)

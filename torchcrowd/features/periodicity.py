@@ -33,6 +33,8 @@ PERTURBATIONS = ("jitter_local", "jitter_ppq5", "shimmer_local", "shimmer_apq5")
 # defaults.
 PERIOD_FACTOR, AMPLITUDE_FACTOR = 1.3, 1.6
 
+_compiled = numba.njit(cache=True, nogil=True)
+
 
 class PitchTracker(nn.Module):
     """The best path through the peaks of each frame's window-corrected autocorrelation."""
@@ -79,7 +81,7 @@ def relative_level(peaks: Ragged) -> Tensor:
     return peaks.values / peaks.spread(peaks.max()).clamp_min(1e-30)
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _parabola_peak(before: float, middle: float, after: float) -> tuple[float, float]:
     """The top of the parabola through three points: its offset from the middle, and its height."""
     curvature = 2 * middle - before - after
@@ -87,7 +89,7 @@ def _parabola_peak(before: float, middle: float, after: float) -> tuple[float, f
     return offset, middle + (after - before) * offset / 4
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _track(
     rows: np.ndarray, level: np.ndarray, counts: np.ndarray, shortest: float, scale: float
 ) -> np.ndarray:
@@ -108,7 +110,7 @@ def _track(
     return periods
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _find_candidates(
     r: np.ndarray, shortest: float, scores: np.ndarray, octaves: np.ndarray
 ) -> None:
@@ -124,7 +126,7 @@ def _find_candidates(
                 scores[weakest], octaves[weakest] = score, octave
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _best_path(scores: np.ndarray, octaves: np.ndarray, scale: float) -> np.ndarray:
     """Viterbi: each frame's candidate. `scores` become running totals."""
     came_from = np.zeros(scores.shape, np.int64)
@@ -200,7 +202,7 @@ def hnr_decibels(correlation: Tensor) -> Tensor:
     return 10 * (share / (1 - share)).log10()
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def find_pulses(
     signal: np.ndarray,
     ends: np.ndarray,
@@ -236,7 +238,7 @@ def find_pulses(
     return np.array(rows).reshape(-1, 3) if rows else np.empty((0, 3))
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _run_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: int) -> np.ndarray:
     """Pulse times in one voiced run, walking both ways from the highest sample near its middle."""
     middle = centre + (len(periods) - 1) * hop / 2
@@ -262,7 +264,7 @@ def _run_pulses(wave: np.ndarray, centre: float, periods: np.ndarray, hop: int) 
     return np.sort(np.array(times))
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _best_step(wave: np.ndarray, sample: int, period: float, direction: int) -> tuple[float, float]:
     """How far away the cycle at `sample` best repeats, and how well; (period, -1) if nowhere."""
     half = round(period / 2)
@@ -295,7 +297,7 @@ def _correlation(a: np.ndarray, b: np.ndarray) -> float:
     return np.float64(ab) / math.sqrt(np.float64(aa) * bb) if aa > 0 and bb > 0 else 0.0
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _amplitude(wave: np.ndarray, time: float, before: float, after: float) -> float:
     """The RMS under a Hann window around the pulse."""
     if math.isnan(before + after):

@@ -76,9 +76,9 @@ def _log_mel(waves: Sequence[Tensor], extractor: Any, multiple: int) -> Ragged:
 def _convolve(convolution: nn.Conv1d, frames: Ragged) -> Ragged:
     """Three taps within each clip, then GELU. As a product, it needs no plan for each length."""
     stride = convolution.stride[0]
-    places = frames.positions()[:, None]
-    before = frames.values.roll(1, 0) * (places > 0)
-    after = frames.values.roll(-1, 0) * (places < frames.spread(frames.lengths)[:, None] - 1)
+    positions = frames.positions()[:, None]
+    before = frames.values.roll(1, 0) * (positions > 0)
+    after = frames.values.roll(-1, 0) * (positions < frames.spread(frames.lengths)[:, None] - 1)
     taps = torch.cat([before[::stride], frames.values[::stride], after[::stride]], dim=1)
     values = linear(taps, convolution.weight.transpose(1, 2).flatten(1), convolution.bias)
     return Ragged(gelu(values), [count // stride for count in frames.counts])

@@ -4,7 +4,7 @@ Each proposal is simplified and type-checked, and drawn again if it fails.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -86,7 +86,7 @@ NEWCOMER_PROBABILITY, CROSSOVER_PROBABILITY = 0.1, 0.2
 TOURNAMENT = 3
 INSERTED = "pointwise|curve|window|crop|filter|bands|Transpose"
 
-Place = tuple[int, ...]
+NodePath = tuple[int, ...]
 """The inputs to follow from the root."""
 
 
@@ -203,9 +203,7 @@ class Generator:
 
 
 def rounded(value: float) -> float:
-    """Two significant digits: easy to read, and formulas that agree on a constant share its cached
-    result.
-    """
+    """Two significant digits: easy to read, and formulas with one constant share its cache."""
     return float(f"{value:.2g}")
 
 
@@ -276,8 +274,8 @@ class Breeder(Generator):
     def prunings(self, formula: Formula) -> list[Formula]:
         """Every allowed formula that is this one less an operator, or less one side of a pair."""
         shorter = [
-            _grafted(formula, place, child)
-            for place, node in _places(formula)
+            _grafted(formula, path, child)
+            for path, node in _subtrees(formula)
             for child in node.inputs
         ]
         return [pruned for pruned in dict.fromkeys(map(simplify, shorter)) if self.allows(pruned)]
@@ -297,10 +295,10 @@ class Breeder(Generator):
 
     def tune(self, parent: Formula) -> Formula:
         """Nudge one constant."""
-        tunable = [(place, node) for place, node in _places(parent) if node.constants]
+        tunable = [(path, node) for path, node in _subtrees(parent) if node.constants]
         if not tunable:
             return parent
-        place, node = self.pick(tunable)
+        path, node = self.pick(tunable)
         assert node.operator is not None
         constants = list(node.constants)
         position = self.rng.integers(len(constants))
@@ -308,25 +306,25 @@ class Breeder(Generator):
         constants[position] = self._nudged(
             constants[position], node.operator.constants[position], shape
         )
-        return _grafted(parent, place, replace(node, constants=tuple(constants)))
+        return _grafted(parent, path, replace(node, constants=tuple(constants)))
 
     def substitute(self, parent: Formula) -> Formula:
         """Swap an operator for another of its family."""
-        place, node = self._operator_in(parent)
+        path, node = self._operator_in(parent)
         assert node.operator is not None
         family = operators_in(node.operator.family)
         if node.operator.arity == 2:
-            return _grafted(parent, place, replace(node, operator=self.pick(family)))
-        return _grafted(parent, place, self.wrap(node.inputs[0], family))
+            return _grafted(parent, path, replace(node, operator=self.pick(family)))
+        return _grafted(parent, path, self.wrap(node.inputs[0], family))
 
     def insert(self, parent: Formula) -> Formula:
-        place, node = self.pick(list(_places(parent))[1:])
+        path, node = self.pick(_subtrees(parent)[1:])
         step = self.pick(INSERTED.split("|"))
-        return _grafted(parent, place, self.wrap(node, operators_in(step)))
+        return _grafted(parent, path, self.wrap(node, operators_in(step)))
 
     def delete(self, parent: Formula) -> Formula:
-        place, node = self._operator_in(parent)
-        return _grafted(parent, place, self.pick(node.inputs))
+        path, node = self._operator_in(parent)
+        return _grafted(parent, path, self.pick(node.inputs))
 
     def regrow(self, parent: Formula) -> Formula:
         """Keep an inner part, whose values are probably cached, and reduce it anew."""
@@ -334,20 +332,20 @@ class Breeder(Generator):
 
     def contrast(self, parent: Formula) -> Formula:
         """Set a part against a variant of itself, such as one band against another."""
-        place, node = self._operator_in(parent)
+        path, node = self._operator_in(parent)
         variant = self.pick([self.tune, self.substitute])(node)
         pair = Formula(self.pick(operators_in("Subtraction|Division")), (node, variant))
-        return parent if variant == node else _grafted(parent, place, pair)
+        return parent if variant == node else _grafted(parent, path, pair)
 
     def exchange(self, mother: Formula, father: Formula) -> Formula:
         """Subtree crossover between parts with the same kinds of axes."""
-        place, node = self.pick(list(_places(mother))[1:])
+        path, node = self.pick(_subtrees(mother)[1:])
         matching = [branch for branch in father.walk() if self._kinds(branch) == self._kinds(node)]
-        return _grafted(mother, place, self.pick(matching)) if matching else mother
+        return _grafted(mother, path, self.pick(matching)) if matching else mother
 
     def combine(self, mother: Formula, father: Formula) -> Formula:
         """Join a part of each, of equal type, by arithmetic or correlation."""
-        place, node = self.pick(list(_places(mother)))
+        path, node = self.pick(_subtrees(mother))
         shape = self.shape(node)
         matching = [
             branch for branch in father.walk() if branch != node and self.shape(branch) == shape
@@ -357,10 +355,10 @@ class Breeder(Generator):
         pair = Formula(self.pick(operators_in("pair")), (node, self.pick(matching)))
         if pair.operator is OPERATORS["Correlation"]:
             return self.finish(pair)
-        return _grafted(mother, place, pair)
+        return _grafted(mother, path, pair)
 
-    def _operator_in(self, formula: Formula) -> tuple[Place, Formula]:
-        return self.pick([(place, node) for place, node in _places(formula) if node.operator])
+    def _operator_in(self, formula: Formula) -> tuple[NodePath, Formula]:
+        return self.pick([(path, node) for path, node in _subtrees(formula) if node.operator])
 
     def _kinds(self, formula: Formula) -> list[str]:
         return [axis.kind for axis in self.shape(formula)]
@@ -415,15 +413,16 @@ def _never_negative(formula: Formula) -> bool:
     return formula.name in NEVER_NEGATIVE
 
 
-def _places(formula: Formula, place: Place = ()) -> Iterator[tuple[Place, Formula]]:
-    yield place, formula
+def _subtrees(formula: Formula, path: NodePath = ()) -> list[tuple[NodePath, Formula]]:
+    subtrees = [(path, formula)]
     for position, child in enumerate(formula.inputs):
-        yield from _places(child, (*place, position))
+        subtrees += _subtrees(child, (*path, position))
+    return subtrees
 
 
-def _grafted(formula: Formula, place: Place, branch: Formula) -> Formula:
-    if not place:
+def _grafted(formula: Formula, path: NodePath, branch: Formula) -> Formula:
+    if not path:
         return branch
     inputs = list(formula.inputs)
-    inputs[place[0]] = _grafted(inputs[place[0]], place[1:], branch)
+    inputs[path[0]] = _grafted(inputs[path[0]], path[1:], branch)
     return replace(formula, inputs=tuple(inputs))

@@ -148,11 +148,11 @@ def _load(feature: ndarray, train: ndarray, values: ndarray, by_value: ndarray) 
     for row in range(len(feature)):
         values[row] = feature[row]
     for done, row in enumerate(train):
-        place = done
-        while place and values[by_value[place - 1]] > values[row]:
-            by_value[place] = by_value[place - 1]
-            place -= 1
-        by_value[place] = row
+        rank = done
+        while rank and values[by_value[rank - 1]] > values[row]:
+            by_value[rank] = by_value[rank - 1]
+            rank -= 1
+        by_value[rank] = row
 
 
 @njit(cache=True)
@@ -178,27 +178,27 @@ def _grow(
     while node < made:
         first, stop = spans[node, 0], spans[node, 1]
         counts.fill(0)
-        for place in range(first, stop):
-            counts[labels[by_value[0, place]]] += 1
+        for rank in range(first, stop):
+            counts[labels[by_value[0, rank]]] += 1
         nodes[node, 0], nodes[node, 1] = LEAF, counts.argmax()
         least, middle = np.inf, first
         is_pure = counts[nodes[node, 1]] == stop - first
         for feature in range(0 if is_pure else features):
             left.fill(0)
             entropy = ties[(node * features + feature) % len(ties)]  # less a constant of the node
-            for place in range(first + 1, stop):
-                label = labels[by_value[feature, place - 1]]
+            for rank in range(first + 1, stop):
+                label = labels[by_value[feature, rank - 1]]
                 moved, waiting = left[label], counts[label] - left[label]
                 entropy += (
                     n_log_n[moved] - n_log_n[moved + 1] + n_log_n[waiting] - n_log_n[waiting - 1]
                 )
                 left[label] += 1
-                cost = entropy + n_log_n[place - first] + n_log_n[stop - place]
+                cost = entropy + n_log_n[rank - first] + n_log_n[stop - rank]
                 if cost < least - 1e-11:
-                    below = values[feature, by_value[feature, place - 1]]
-                    above = values[feature, by_value[feature, place]]
+                    below = values[feature, by_value[feature, rank - 1]]
+                    above = values[feature, by_value[feature, rank]]
                     if above > below + SMALLEST_GAP:
-                        least, middle = cost, place
+                        least, middle = cost, rank
                         thresholds[node] = (below + above) / 2
                         nodes[node, 0], nodes[node, 1] = feature, made
         if nodes[node, 0] != LEAF:
@@ -220,13 +220,13 @@ def _divide(
     """
     for feature in range(len(by_value)):
         kept, moved = first, 0
-        for place in range(first, stop):
-            row = by_value[feature, place]
+        for rank in range(first, stop):
+            row = by_value[feature, rank]
             by_value[feature, kept], spare[moved] = row, row
             goes_right = values[row] > threshold
             kept, moved = kept + 1 - goes_right, moved + goes_right
-        for place in range(moved):
-            by_value[feature, kept + place] = spare[place]
+        for rank in range(moved):
+            by_value[feature, kept + rank] = spare[rank]
 
 
 @njit(cache=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torchcrowd.features.formulas.language import OPERATORS, Formula, analyse
 from torchcrowd.features.formulas.series import Constant
 
-Unit = frozenset[tuple[str, float]]
+Unit = dict[str, float]
 """Symbols with their exponents; empty for a pure number."""
 
 # What `{along}`, `{position}` and `{point}` stand for, by the kind of axis that the operator acts
@@ -199,7 +199,7 @@ def _step_keeps_units(node: Formula, rate: int) -> bool:
         return not any(axis.ragged for axis in analyse(inner, rate).shape[-1:])
     if name in ("Multiplication", "Division"):
         first, second = (_unit(child, rate) for child in node.inputs)
-        symbols = {symbol for symbol, _ in first | second}
+        symbols = {*first, *second}
         return first == second or symbols <= {"amplitude", "Hz", "s"}
     return True
 
@@ -253,43 +253,38 @@ def _level_of_pair(name: str, first: Level, second: Level) -> Level:
 @lru_cache(maxsize=2**12)
 def _unit(formula: Formula, rate: int) -> Unit:
     if formula.operator is None:
-        return _symbol("amplitude")
+        return {"amplitude": 1}
     name, inner = formula.name, formula.inputs[0]
     if name in FIXED_UNITS:
-        return _symbol(FIXED_UNITS[name])
+        return {FIXED_UNITS[name]: 1}
     unit = _unit(inner, rate)
     if name in POSITIONS or name in ("Slope", "Zcr"):
-        axis = _symbol(AXIS_UNITS[analyse(inner, rate).shape[-1].kind])
+        axis: Unit = {AXIS_UNITS[analyse(inner, rate).shape[-1].kind]: 1}
         if name in POSITIONS:
             return axis
-        return _product(unit if name == "Slope" else frozenset(), axis, -1)
+        return _product(unit if name == "Slope" else {}, axis, -1)
     if name in IGNORES_SCALE or name == "Correlation":
-        return frozenset()
+        return {}
     if name in ("Multiplication", "Division"):
         return _product(unit, _unit(formula.inputs[1], rate), -1 if name == "Division" else 1)
     if unit and (name in LIMITERS or (name in REWEIGHTS and _is_measurement(inner))):
-        return _symbol(f"{name}({_spelled(unit)})")
-    return _product(frozenset(), unit, _exponent(formula))
-
-
-def _symbol(symbol: str) -> Unit:
-    return frozenset({(symbol, 1.0)})
+        return {f"{name}({_spelled(unit)})": 1}
+    return _product({}, unit, _exponent(formula))
 
 
 def _product(first: Unit, second: Unit, exponent: float) -> Unit:
     """`first` times `second` to the `exponent`."""
-    powers: dict[str, float] = dict(first)
-    for symbol, power in second:
-        powers[symbol] = powers.get(symbol, 0) + power * exponent
-    return frozenset((symbol, power) for symbol, power in powers.items() if power)
+    powers = {key: first.get(key, 0) + exponent * second.get(key, 0) for key in first | second}
+    return {symbol: power for symbol, power in powers.items() if power}
 
 
 def _spelled(unit: Unit) -> str:
-    def raised(symbol: str, power: float) -> str:
+    def raised(symbol: str) -> str:
+        power = abs(unit[symbol])
         return symbol if power == 1 else f"{symbol}^{power:g}"
 
-    above = " ".join(raised(symbol, power) for symbol, power in sorted(unit) if power > 0)
-    below = [raised(symbol, -power) for symbol, power in sorted(unit) if power < 0]
+    above = " ".join(raised(symbol) for symbol in sorted(unit) if unit[symbol] > 0)
+    below = [raised(symbol) for symbol in sorted(unit) if unit[symbol] < 0]
     return "/".join([above or "1", *below]) if below else above
 
 
