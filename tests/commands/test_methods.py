@@ -95,6 +95,12 @@ def test_aggregate_names_the_model_that_auto_chose(study, tmp_path, flags, phras
     says(paragraph(run), phrase, "Krippendorff", never=[absent])
 
 
+def test_discovery_in_too_little_sound_has_no_thresholds(study, tmp_path):
+    flags = {"audio": study / "audio/voice000.wav", "min_seconds": 20, "max_seconds": 40}
+    run = torchcrowd.run("discover", **flags, out=tmp_path / "run")
+    says(paragraph(run), "0 pairs", never=["thresholds"])
+
+
 def test_traits_share_the_sentences_that_hold_for_all():
     metrics = {"traits": {"G": {"model": "a"}, "R": {"model": "b"}, "B": {"model": "a"}}}
     sentences = methods._by_trait(metrics, lambda found: ["Rated.", f"Model {found['model']}."])

@@ -228,14 +228,20 @@ def test_an_older_run_gives_the_same_queue_from_its_inputs(command, sheet, tmp_p
     pd.testing.assert_frame_equal(next_items(as_of_release_2(run), "a", 30).table, before)
 
 
-def test_an_older_run_whose_sheet_now_needs_a_flag_names_the_way_on(command, sheet, tmp_path):
+def test_an_older_run_opens_with_the_tags_that_it_inferred(command, sheet, tmp_path):
     tags = sheet.assign(label=np.take(["angry", "sad", "angry;sad"], sheet.label))
     run = command("aggregate", labels=save(tags, tmp_path / "r.csv"), ticks="true")
-    with pytest.raises(InputError, match="--ticks true") as refusal:
-        next_items(as_of_release_2(run, ticks=None), "new", 5)
+    assert list(next_items(as_of_release_2(run, ticks=None), "new", 5).traits) == ["angry", "sad"]
+
+
+def test_an_older_run_whose_sheet_now_needs_a_flag_names_the_way_on(command, sheet, tmp_path):
+    words = sheet.assign(label=np.take(["angry", "sad", "NA"], sheet.label))
+    run = command("aggregate", labels=save(words, tmp_path / "r.csv"), missing="NA")
+    with pytest.raises(InputError, match="--missing") as refusal:
+        next_items(as_of_release_2(run, missing=None), "new", 5)
     words = shlex.split(str(refusal.value).rpartition(": torchcrowd ")[2])
-    assert main([*words[:-1], str(tmp_path / "again"), "--ticks", "true"]) == 0
-    assert list(next_items(tmp_path / "again", "new", 5).traits) == ["angry", "sad"]
+    assert main([*words[:-1], tmp_path / "again", "--missing", "NA"]) == 0
+    assert len(next_items(tmp_path / "again", "new", 5).table) == 5
 
 
 def test_changed_or_missing_inputs_of_an_older_run_are_named(command, sheet, tmp_path):

@@ -313,8 +313,9 @@ def _discover(config: Any, metrics: Metrics) -> Sentences:
         f"{metrics['speech_seconds'] / 60:,.1f} minutes of sound, by {DISCOVERY[config.method]}."
     )
     yield from _frames(config, metrics)
-    seed, extend = metrics["thresholds"]
-    yield f"The thresholds on the frame distance are {seed:.3g} and {extend:.3g}."
+    if metrics["thresholds"]:
+        seed, extend = metrics["thresholds"]
+        yield f"The thresholds on the frame distance are {seed:.3g} and {extend:.3g}."
     yield (
         f"The spans of {metrics['pairs']:,} pairs are clustered by average linkage into "
         f"{metrics['terms']:,} terms."

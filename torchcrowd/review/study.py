@@ -20,6 +20,7 @@ from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.sheets.answers import undecided
 from torchcrowd.data.sheets.labels import read_answers, read_labels
 from torchcrowd.data.sheets.layouts import ONLY_TRAIT
+from torchcrowd.data.sheets.spellings import TAG_CLASSES
 from torchcrowd.data.storage import load_bundle, save_bundle
 from torchcrowd.data.tables import open_table
 from torchcrowd.errors import InputError, listing
@@ -243,6 +244,8 @@ def _migrate(run: Path, config: Any) -> dict:
                 raise InputError("They have gained a class or a trait since.")
         return _pack(traits, config, {})
     except InputError as error:
+        if config.ticks is None:  # 0.2.0 inferred it, and the run's classes show how
+            return _migrate(run, replace(config, ticks=set(classes) == set(TAG_CLASSES)))
         raise InputError(
             f"{run} holds no copy of its ratings, and they cannot be read again. {error}\n"
             "Restore them; or run it again, with any flag named above, and listen to the new run: "
