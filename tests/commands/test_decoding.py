@@ -1,6 +1,7 @@
 """How often the commands decode a recording."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ def decodes(monkeypatch):
 
     def counted(path, *args):
         counts[path.name] += 1
-        return stream(path, *args)
+        yield from stream(path, *args)
 
     monkeypatch.setattr(audio, "stream_audio", counted)
     return counts
@@ -47,6 +48,28 @@ def test_the_spans_of_a_file_are_decoded_together(manifest, decodes):
     clips = read_manifest(manifest, AudioOptions()).clips
     assert len(dict(audio.read_clips(clips[::-1]))) == 32
     assert list(decodes.values()) == [1] * 4
+
+
+def test_clips_that_keep_their_samples_are_decoded_once_at_each_rate(manifest, decodes):
+    clips = read_manifest(manifest, AudioOptions()).clips[:8]
+    kept = audio.keeping_samples(clips)
+    for rate in RATE, RATE // 2:
+        expected = dict(audio.read_clips(clips, rate))
+        decodes.clear()
+        for _ in range(3):
+            for position, samples in audio.read_clips(kept, rate):
+                np.testing.assert_array_equal(samples, expected[position])
+                samples.fill(0)  # a reader may change what it is given
+        assert decodes == {"0.wav": 1}
+    assert len(audio.read_audio(replace(kept[0], end=0.1))) == RATE // 10
+
+
+def test_samples_beyond_the_limit_are_decoded_again(manifest, decodes, monkeypatch):
+    monkeypatch.setattr(audio._KeptSamples, "free_bytes", 8 * RATE)  # one recording
+    clips = audio.keeping_samples(read_manifest(manifest, AudioOptions()).clips[:16])
+    for _ in range(2):
+        assert len(dict(audio.read_clips(clips))) == 16
+    assert decodes == {"0.wav": 1, "1.wav": 2}
 
 
 def test_cached_segments_are_not_decoded_until_their_file_changes(command, manifest, decodes):

@@ -5,6 +5,7 @@ import wave
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -36,6 +37,27 @@ POLARITY_PROBES = 8
 POLARITY_SAMPLES = 2**16
 POLARITY_STRIDE = 7
 PREROLL_SECONDS = 0.2  # lossy codecs need some frames to settle after a seek
+MAX_KEPT_BYTES = 2**28
+
+
+class _KeptSamples(dict):
+    """By path, channel, rate, and span in samples."""
+
+    free_bytes = MAX_KEPT_BYTES
+
+
+@dataclass(frozen=True)
+class _KeptClip(Clip):
+    kept: _KeptSamples = field(kw_only=True, compare=False, repr=False)
+
+
+def keeping_samples(clips: Sequence[Clip]) -> list[Clip]:
+    """The clips, for work that reads them many times. Their files must not change meanwhile.
+
+    They carry their samples from the first reading at each rate, up to `MAX_KEPT_BYTES` in all.
+    """
+    kept = _KeptSamples()
+    return [_KeptClip(**vars(clip), kept=kept) for clip in clips]
 
 
 def read_audio(clip: Clip, rate: int | None = None) -> np.ndarray:
@@ -54,8 +76,21 @@ def read_clips(clips: Sequence[Clip], rate: int | None = None) -> Iterator[tuple
         by_source[clip.path, clip.channel].append(position)
     for (path, channel), positions in by_source.items():
         file_rate = rate or probe(path).rate
-        spans = [(*_sample_span(clips[position], file_rate), position) for position in positions]
-        yield from _cut_spans(stream_audio(path, file_rate, channel), spans)
+        missing = {}
+        for position in positions:
+            clip = clips[position]
+            span = _sample_span(clip, file_rate)
+            key = path, channel, file_rate, span
+            if isinstance(clip, _KeptClip) and key in clip.kept:
+                yield position, clip.kept[key].copy()
+            else:
+                missing[position] = span
+        for position, samples in _cut_spans(stream_audio(path, file_rate, channel), missing):
+            clip = clips[position]
+            if isinstance(clip, _KeptClip) and samples.nbytes <= clip.kept.free_bytes:
+                clip.kept[path, channel, file_rate, missing[position]] = samples.copy()
+                clip.kept.free_bytes -= samples.nbytes
+            yield position, samples
 
 
 def stream_clip(clip: Clip, rate: int) -> Iterator[np.ndarray]:
@@ -230,22 +265,20 @@ def _sample_span(clip: Clip, rate: int) -> tuple[int, float]:
 
 
 def _cut_spans(
-    blocks: Iterator[np.ndarray], spans: list[tuple[int, float, int]]
+    blocks: Iterator[np.ndarray], spans: dict[int, tuple[int, float]]
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Cut (first sample, end, key) spans out of a stream of blocks."""
-    waiting = sorted(spans, reverse=True)
-    open_spans: dict[tuple[int, float, int], list[np.ndarray]] = {}
+    """Each key and its (first sample, end) of a stream, which is read no further than needed."""
+    waiting = sorted(spans, key=spans.__getitem__)[::-1]
+    pieces: dict[int, list[np.ndarray]] = {}
     offset = 0
-    for block in blocks:
-        while waiting and waiting[-1][0] < offset + len(block):
-            open_spans[waiting.pop()] = []
-        for span in list(open_spans):
-            first, end, key = span
-            open_spans[span].append(_within(block, first - offset, end - offset))
+    while (waiting or pieces) and (block := next(blocks, None)) is not None:
+        while waiting and spans[waiting[-1]][0] < offset + len(block):
+            pieces[waiting.pop()] = []
+        for key in list(pieces):
+            first, end = spans[key]
+            pieces[key].append(_within(block, first - offset, end - offset))
             if end <= offset + len(block):
-                yield key, np.concatenate(open_spans.pop(span))
-        if not waiting and not open_spans:
-            return
+                yield key, np.concatenate(pieces.pop(key))
         offset += len(block)
-    for span in [*open_spans, *waiting]:
-        yield span[2], np.concatenate([NO_SAMPLES, *open_spans.get(span, [])])
+    for key in [*pieces, *waiting]:
+        yield key, np.concatenate(pieces.get(key, [NO_SAMPLES]))
