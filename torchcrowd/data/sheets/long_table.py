@@ -65,10 +65,7 @@ class LongTable:
 
 
 def read_long_table(
-    labels: Paths,
-    options: LabelOptions,
-    reserved: Reserved = (),
-    other_inputs: bool = False,
+    labels: Paths, options: LabelOptions, reserved: Reserved = (), other_inputs: bool = False
 ) -> LongTable:
     """From a file, a folder with a table per rater, or several of either, each in its own layout.
 
@@ -378,10 +375,7 @@ def _vote_counts(table: Table, column: str) -> np.ndarray:
 
 
 def _read_cells(
-    stacked: dict[RatingColumn, pa.Table],
-    source: object,
-    options: LabelOptions,
-    notes: list[str],
+    stacked: dict[RatingColumn, pa.Table], source: object, options: LabelOptions, notes: list[str]
 ) -> Traits:
     """One trait's cells as labels or, if its answers are multi-label, a yes/no trait per tag."""
     first = next(iter(stacked))
@@ -407,7 +401,8 @@ def _read_cells(
         ids = tags.index.to_frame(index=False)
         traits: Traits = {}
         for tag in tags:
-            name = tag if first.trait == ONLY_TRAIT != tag else f"{first.trait} {tag}"
+            is_only_trait = first.trait == ONLY_TRAIT and tag != ONLY_TRAIT
+            name = tag if is_only_trait else f"{first.trait} {tag}"
             labels = pd.Categorical.from_codes(tags[tag].astype(int), TAG_CLASSES)
             traits[name] = ids.assign(label=labels), TAG_CLASSES
         return traits
