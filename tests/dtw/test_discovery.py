@@ -186,7 +186,7 @@ def test_an_interrupted_discovery_resumes_and_trusts_only_its_own_checkpoints(tm
     saved = load_bundle(first)
     for change in (
         {"boxes": saved["state"]["boxes"] + 10**9},
-        {"costs": [1.0]},
+        {"boxes": [1.0]},
         {"fingerprint": "text"},
         None,
     ):
@@ -211,7 +211,7 @@ def test_arguments_are_unchanged_and_tensors_follow_the_device(options, meta_def
         found = discover(corpus, device="cpu", **options)
         view = found.view(0, 10)
     best = found.pairs.iloc[0]
-    assert view.path[0].tolist() == [best.start_a - view.first_a, best.start_b - view.first_b]
+    assert view.path[0].tolist() == list([best.start_a, best.start_b] - view.shown.start)
     assert all(map(torch.equal, corpus, copies))
 
 

@@ -9,7 +9,6 @@ occurrences of the two terms.
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from torch.nn.functional import normalize
 from torchcrowd.devices import Device
 from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.options import DiscoveryOptions
-from torchcrowd.dtw.overlaps import keep_disjoint, merge_similar, rank_in_group
+from torchcrowd.dtw.overlaps import keep_capped, keep_disjoint, merge_similar, rank_in_group
 from torchcrowd.dtw.packed import (
     BLOCK,
     PackedFrames,
@@ -33,7 +32,7 @@ from torchcrowd.dtw.packed import (
     ranges,
 )
 from torchcrowd.dtw.scan import Repeats, check_frame_pairs, find_repeats, frame_limits
-from torchcrowd.dtw.tracers import cheapest_ends
+from torchcrowd.dtw.tracers import OUTWARDS, cheapest_ends
 from torchcrowd.dtw.tracks import frames_and_tracks, in_seconds, speech_once, speech_segments
 from torchcrowd.errors import InputError
 from torchcrowd.parallel import Progress, no_progress, side_by_side
@@ -59,12 +58,14 @@ HITS_PER_TERM, HITS_PER_BLOCK = 256, 8
 
 
 class PairView(NamedTuple):
-    """The distances around a pair, its path [cells, 2], and the frames of row and column 0."""
+    """The distances around a pair, and its path [cells, 2] through them.
+
+    `shown` has the item, start and end of the distances' rows, and then of their columns.
+    """
 
     distances: np.ndarray
     path: np.ndarray
-    first_a: int
-    first_b: int
+    shown: pd.DataFrame
 
 
 @dataclass(frozen=True)
@@ -134,35 +135,31 @@ def discover(
     parts = [corpus[item][start:end] for item, start, end in segments.tolist()]
     origin = origin_for(parts[0], choose_distance(settings.distance, parts))
     packed = PackedFrames.join(parts, origin)
-    speakers = frame_speakers(packed, items, numbers, frames_per_second, seed)
-    repeats = find_repeats(
-        packed, speakers, settings, frames_per_second, seed, device, executor, progress, checkpoint
+    packed = replace(
+        packed, speakers=frame_speakers(packed, items, numbers, frames_per_second, seed)
     )
-    occurrences, labels = _find_terms(repeats)
-    shifts = starts - packed.starts
+    repeats = find_repeats(
+        packed, settings, frames_per_second, seed, device, executor, progress, checkpoint
+    )
+    boxes, criteria = repeats.matches["box"], repeats.criteria
 
     def unpack(spans: np.ndarray) -> pd.DataFrame:
         segment = packed.segment_at(spans[:, 0])
-        return locate(items[segment], spans + shifts[segment, None])
+        return locate(items[segment], spans + (starts - packed.starts)[segment, None])
 
-    boxes = repeats.matches.boxes
-    pairs = pair_table(unpack(boxes[:, :2]), unpack(boxes[:, 2:]), repeats.matches.costs)
+    def view(pair: int, margin: int) -> PairView:
+        sides = boxes[pair].reshape(2, 2)
+        segment = packed.segment_at(sides[:, :1])
+        shown = np.clip(sides + margin * OUTWARDS[:2], packed.starts[segment], packed.ends[segment])
+        down, across = map(slice, *shown.T)
+        distances = link(repeats.rows[down] @ repeats.columns[across].T, criteria.rules.distance)
+        path = repeats.path_cells(boxes[[pair]]).numpy().T[::-1] - shown[:, 0]
+        return PairView(distances.numpy(), path, unpack(shown))
+
+    pairs = pair_table(unpack(boxes[:, :2]), unpack(boxes[:, 2:]), repeats.matches["cost"])
+    occurrences, labels = _find_terms(repeats)
     terms = unpack(occurrences).assign(label=labels)
-    thresholds = repeats.criteria.seed, repeats.criteria.extend
-    return Discovery(pairs, terms, thresholds, partial(_view, repeats, shifts))
-
-
-def _view(repeats: Repeats, shifts: np.ndarray, pair: int, margin: int) -> PairView:
-    """`shifts` lead from each segment's packed position to that in its recording."""
-    packed, rules = repeats.packed, repeats.criteria.rules
-    box = repeats.matches.boxes[pair]
-    segment = packed.segment_at(box[::2])
-    starts = np.maximum(box[::2] - margin, packed.starts[segment])
-    down, across = map(packed.section, starts, np.minimum(box[1::2] + margin, packed.ends[segment]))
-    rows, columns = down.rows(rules.distance), across.columns(rules.distance)
-    cells = dispatch.path_cells(dispatch.trace(rows, columns, box[None] - starts.repeat(2), rules))
-    distances = link(rows @ columns.T, rules.distance).numpy()
-    return PairView(distances, cells.T.numpy()[::-1], *starts + shifts[segment])
+    return Discovery(pairs, terms, (criteria.seed, criteria.extend), view)
 
 
 def pair_table(first: pd.DataFrame, second: pd.DataFrame, costs: np.ndarray) -> pd.DataFrame:
@@ -243,7 +240,7 @@ def _find_terms(repeats: Repeats) -> tuple[np.ndarray, np.ndarray]:
 
     Terms are numbered by falling size. Each has at least two occurrences, the most typical first.
     """
-    sides = repeats.matches.boxes.reshape(-1, 2)
+    sides = repeats.matches["box"].reshape(-1, 2)
     if not len(sides):
         return sides, np.zeros(0, np.int64)
     firsts, occurrences = np.unique(merge_similar(sides, repeats.criteria.cap), return_inverse=True)
@@ -277,9 +274,7 @@ class _Clusters:
         self.lengths = spans[:, 1] - spans[:, 0]
         self.templates = np.cumsum(self.lengths)[:, None] + self.lengths[:, None] * [-1, 0]
         frames = ranges(*spans.T)
-        self.corpus_columns = repeats.packed.columns(self.rules.distance)
-        self.rows = repeats.packed.rows(self.rules.distance)[frames]
-        self.columns = self.corpus_columns[frames]
+        self.rows, self.columns = repeats.rows[frames], repeats.columns[frames]
 
     def merge(self, links: np.ndarray) -> None:
         """Merge the terms of linked occurrences [links, 2], nearest first, while they match."""
@@ -297,9 +292,11 @@ class _Clusters:
             close = np.flatnonzero(means <= limits)
             if not len(close):
                 return
-            self._absorb(_one_each(pairs[close[np.argsort(means[close], kind="stable")]]))
+            pairs = pairs[close[np.argsort(means[close], kind="stable")]]
+            # As a span of one frame, each term is kept in only its nearest pair.
+            self._absorb(pairs[keep_capped(pairs.repeat(2, 1) + np.tile([0, 1], 2), 1)])
             unsettled[:] = False
-            unsettled[pairs[close]] = True
+            unsettled[pairs] = True
 
     def seek(self) -> np.ndarray:
         """Search the corpus for the most frequent terms. Close hits become occurrences.
@@ -323,13 +320,10 @@ class _Clusters:
     def distances(self) -> np.ndarray:
         """From each occurrence to its term's template."""
         boxes = np.column_stack([self.templates[self.terms], self.spans])
-        return dispatch.trace_boxes(self.rows, self.corpus_columns, boxes, self.rules)[1]
+        return dispatch.trace_boxes(self.rows, self.repeats.columns, boxes, self.rules)[1]
 
     def _limit(self, share: float, lengths: np.ndarray) -> np.ndarray:
-        """The largest mean distance over so many frames.
-
-        Short spans are often close by chance.
-        """
+        """The largest mean distance over so many frames. Short spans are often close by chance."""
         criteria = self.repeats.criteria
         shares = share * (lengths / criteria.shortest) ** LENGTH_POWER
         return criteria.extend * shares.clip(max=1)
@@ -361,7 +355,7 @@ class _Clusters:
         padded = self.templates[sought, :1] + np.arange(self.lengths[sought].max())
         queries = self.rows[padded.clip(max=len(self.rows) - 1)].to(device)
         lengths = torch.as_tensor(self.lengths[sought], device=device)
-        columns = self.corpus_columns.to(device)
+        columns = self.repeats.columns.to(device)
 
         def best_ends(batch: slice) -> tuple[Tensor, Tensor]:
             costs = dispatch.end_costs(queries[batch], lengths[batch], columns, self.rules)
@@ -380,20 +374,9 @@ class _Clusters:
         earliest = (ends - 2 * self.lengths[terms]).clip(packed.starts[packed.segment_at(ends - 1)])
         boxes = np.column_stack([self.templates[terms], earliest, ends])
         rules = replace(self.rules, free_start=True)
-        spans = dispatch.trace_boxes(self.rows, self.corpus_columns, boxes, rules)[0][:, 2:]
+        spans = dispatch.trace_boxes(self.rows, self.repeats.columns, boxes, rules)[0][:, 2:]
         whole = spans[:, 1] - spans[:, 0] >= MIN_LENGTH_SHARE * self.lengths[terms]
         return terms[whole], spans[whole], means[whole]
-
-
-def _one_each(pairs: np.ndarray) -> np.ndarray:
-    """The pairs, offered best first, that share no term with one that was taken before."""
-    taken: set[int] = set()
-    kept = []
-    for pair in pairs.tolist():
-        if taken.isdisjoint(pair):
-            taken.update(pair)
-            kept.append(pair)
-    return np.array(kept)
 
 
 def _cores(spans: np.ndarray) -> np.ndarray:

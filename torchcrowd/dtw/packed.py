@@ -176,13 +176,14 @@ def frame_distances(x: Tensor, y: Tensor, distance: Distance = "cosine") -> Tens
 class PackedFrames:
     """Concatenated `frames` [length, dims]. Segment k is `starts[k]:ends[k]`; the rest separates.
 
-    With cosine distances, each frame may carry a `penalty` [length] that multiplies all of its
-    distances.
+    Discovery gives each frame a number in `speakers` [length], which are otherwise all 0. With
+    cosine distances, it may also give each a `penalty` [length] that multiplies its distances.
     """
 
     frames: Tensor
     starts: np.ndarray
     ends: np.ndarray
+    speakers: np.ndarray
     penalty: Tensor | None = None
 
     @classmethod
@@ -212,7 +213,7 @@ class PackedFrames:
             frames = torch.cat(parts).to(device)
         if origin is not None:
             frames -= origin.to(device)
-        return cls(frames, starts, ends)
+        return cls(frames, starts, ends, np.zeros(length, np.int8))
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -228,7 +229,7 @@ class PackedFrames:
         starts = (self.starts[inside] - start).clip(0)
         ends = (self.ends[inside] - start).clip(max=len(frames))
         penalty = None if self.penalty is None else self.penalty[start:stop].clone()
-        return PackedFrames(frames, starts, ends, penalty)
+        return PackedFrames(frames, starts, ends, self.speakers[start:stop], penalty)
 
     def segment_at(self, positions: np.ndarray) -> np.ndarray:
         return self.starts.searchsorted(positions, "right") - 1

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from torchcrowd.devices import CPU, Device
-from torchcrowd.dtw.kernels import dispatch
 from torchcrowd.dtw.options import WHITENED_DIMS, DiscoveryOptions
 from torchcrowd.dtw.packed import PackedFrames, as_sequences
 from torchcrowd.dtw.scan import find_repeats, frame_limits
@@ -100,17 +99,12 @@ def learn_projection(
     else:
         _, axes = principal_axes(stacked.frames)
         compared = stacked.frames @ axes[:, :WIDE_DIMS]
-    one_speaker = np.zeros(len(stacked), np.int64)
-    repeats = find_repeats(
-        replace(stacked, frames=compared), one_speaker, options, rate, seed, device
-    )
-    rules, boxes = repeats.criteria.rules, repeats.matches.boxes
+    repeats = find_repeats(replace(stacked, frames=compared), options, rate, seed, device)
+    boxes = repeats.matches["box"]
     # A slope-limited path has one cell in each of its rows.
     if (boxes[:, 1] - boxes[:, 0]).sum() < MIN_PAIRS_PER_DIM * stacked.frames.shape[1]:
         return None
-    factors = repeats.packed.rows(rules.distance), repeats.packed.columns(rules.distance)
-    cells = dispatch.path_cells(dispatch.trace(*factors, boxes, rules))
-    mean, directions = _discriminants(*stacked.frames[cells])
+    mean, directions = _discriminants(*stacked.frames[repeats.path_cells(boxes)])
     return FrameProjection(offsets, mean, directions[:, : projected_width(width)].contiguous())
 
 

@@ -3,26 +3,25 @@
 import timeit
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import replace
 from functools import cache
-from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchcrowd.data.storage import Checkpoint
-from torchcrowd.devices import CPU, Device, batch_slices, resolve_device
-from torchcrowd.dtw.kernels.dispatch import sweep_seconds, trace_boxes
+from torchcrowd.devices import CPU, Device, resolve_device
+from torchcrowd.dtw.kernels.dispatch import path_cells, sweep_seconds, trace, trace_boxes
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import DiscoveryOptions, Distance
-from torchcrowd.dtw.overlaps import keep_capped
+from torchcrowd.dtw.overlaps import keep_capped, rank_in_group
 from torchcrowd.dtw.packed import BLOCK, INFINITE, UNREACHABLE, PackedFrames, choose_distance, link
 from torchcrowd.dtw.tracers import (
     Criteria,
-    Matches,
+    as_matches,
     choose_thresholds,
     find_seeds,
     grow_seeds,
@@ -43,18 +42,22 @@ STEADINESS_PROBES = 8
 TIMING_FRAMES = {"cpu": 4090, "cuda": 32_000}
 
 
-@dataclass(frozen=True)
-class Repeats:
-    """Matches, best first, with the frames and the criteria by which they were found."""
+class Repeats(NamedTuple):
+    """A corpus's `matches`, best first, with the frames, their factors and the criteria used."""
 
+    matches: np.ndarray
     packed: PackedFrames
+    rows: Tensor
+    columns: Tensor
     criteria: Criteria
-    matches: Matches
     device: torch.device  # that compared the frames
 
+    def path_cells(self, boxes: np.ndarray) -> Tensor:
+        """[2, cells]: the frames that these matches pair, from last to first."""
+        return path_cells(trace(self.rows, self.columns, boxes, self.criteria.rules))
 
-@dataclass(frozen=True)
-class BlockTask:
+
+class BlockTask(NamedTuple):
     """Two sections of a packed corpus, `shift` frames apart.
 
     Each runs on past `BLOCK_FRAMES`, for matches that begin late.
@@ -62,7 +65,6 @@ class BlockTask:
 
     down: PackedFrames
     across: PackedFrames
-    speakers: tuple[np.ndarray, np.ndarray]  # of each frame of the two
     shift: int
     criteria: Criteria
     device: torch.device
@@ -70,7 +72,6 @@ class BlockTask:
 
 def find_repeats(
     packed: PackedFrames,
-    speakers: np.ndarray,
     options: DiscoveryOptions,
     frames_per_second: float,
     seed: int,
@@ -79,9 +80,9 @@ def find_repeats(
     progress: Progress = no_progress,
     checkpoint: Path | str | None = None,
 ) -> Repeats:
-    """`device` compares all frames. The CPU then traces the few candidates, and holds the result.
+    """Compare all frames on `device`. The CPU then traces the few candidates, and holds the result.
 
-    `speakers` has one for each frame. Room is kept for matches between two of them.
+    Room is kept for matches between two speakers.
     """
     device = _scanning_device(device, len(packed), packed.frames.shape[1], options)
     packed = packed.to(device)
@@ -95,20 +96,21 @@ def find_repeats(
     criteria = Criteria(options.method, rules, *thresholds, shortest, longest, options.matches)
 
     packed = packed.to(CPU)
-    boxes = scan_corpus(packed, speakers, criteria, device, executor, progress, checkpoint).boxes
+    boxes = scan_corpus(packed, criteria, device, executor, progress, checkpoint)
     rows, columns = packed.rows(distance), packed.columns(distance)
+    max_cost = np.inf
     if options.method == "local":
         boxes = grow_seeds(packed, rows, columns, boxes, criteria)
-    matches = _score_boxes(rows, columns, boxes[boxes[:, 1] <= boxes[:, 2]], criteria)
-    if options.method == "local":
         # The shortest match must average T1, and a longer one may come nearer to T2.
-        matches = matches[matches.costs <= criteria.cost(np.array(criteria.seed), shortest)]
+        max_cost = criteria.cost(criteria.seed, shortest)
+    matches = _score_boxes(rows, columns, boxes[boxes[:, 1] <= boxes[:, 2]], criteria)
+    matches = matches[matches["cost"] <= max_cost]
     if not options.keep_steady:
-        matches = matches[
-            _misaligned_means(rows, columns, matches.boxes, distance) > criteria.extend
-        ]
-    matches = matches[np.lexsort((*matches.boxes.T[::-1], matches.costs))]
-    return Repeats(packed, criteria, _within_cap(matches, speakers, criteria.cap), device)
+        misaligned = _misaligned_means(rows, columns, matches["box"], distance)
+        matches = matches[misaligned > criteria.extend]
+    matches = matches[np.lexsort((*matches["box"].T[::-1], matches["cost"]))]
+    matches = _within_cap(matches, packed, criteria.cap)
+    return Repeats(matches, packed, rows, columns, criteria, device)
 
 
 def frame_limits(options: DiscoveryOptions, frames_per_second: float) -> tuple[int, int]:
@@ -147,8 +149,7 @@ def scan_seconds(
     nothing_matches = Criteria(
         options.method, rules, -np.inf, -np.inf, *frame_limits(options, rate), options.matches
     )
-    speakers = np.zeros(len(packed), np.int64)
-    block = BlockTask(packed, packed, (speakers, speakers), len(packed), nothing_matches, device)
+    block = BlockTask(packed, packed, len(packed), nothing_matches, device)
     # The first run loads the kernels.
     seconds = timeit.repeat(lambda: scan_block(block), repeat=2, number=1)
     return min(seconds) * frames**2 / 2 / timed**2
@@ -156,14 +157,13 @@ def scan_seconds(
 
 def scan_corpus(
     packed: PackedFrames,
-    speakers: np.ndarray,
     criteria: Criteria,
     device: torch.device,
     executor: Executor | None,
     progress: Progress,
     folder: Path | str | None,
-) -> Matches:
-    """Candidate matches of every frame with later ones. Each row of blocks is saved in `folder`.
+) -> np.ndarray:
+    """Boxes in which frames may match later ones. Each row of blocks is saved in `folder`.
 
     `packed` is on the CPU. `device` goes to the workers as it is, so that a bare `cuda` is each
     one's own GPU.
@@ -174,8 +174,10 @@ def scan_corpus(
     # fingerprint of them is saved with each row, and must be close.
     sums = [float(part.sum(0).norm()) for part in packed.frames.split(TILE_FRAMES) if folder]
     fingerprint = np.array([criteria.seed, criteria.extend, *sums])
-    layout = len(packed), torch.from_numpy(packed.starts), torch.from_numpy(speakers)
-    key = astuple(replace(criteria, seed=0, extend=0)), *layout
+    key = (
+        replace(criteria, seed=0, extend=0),
+        *map(torch.from_numpy, (packed.starts, packed.speakers)),
+    )
     checkpoints, rows = {}, {}
     for top in starts:
         path = Path(folder, f"{top}.safetensors") if folder else None
@@ -183,35 +185,35 @@ def scan_corpus(
         # A checkpoint that is missing, foreign or damaged is computed again.
         with suppress(LookupError, TypeError, ValueError):
             rows[top] = _saved_row(checkpoints[top].load(), fingerprint, packed, criteria)
-    pending = [top for top in starts if top not in rows]
 
     @cache
     def section(start: int) -> PackedFrames:
         return packed.section(start, start + size).to(CPU if executor else device)
 
-    def block(top: int, left: int) -> BlockTask:
-        voices = speakers[top : top + size], speakers[left : left + size]
-        return BlockTask(section(top), section(left), voices, left - top, criteria, device)
-
-    corners = [(top, left) for top in pending for left in starts if left >= top]
-    results = zip(corners, map_tasks(scan_block, starmap(block, corners), executor), strict=True)
+    corners = [(top, left) for top in starts if top not in rows for left in starts if left >= top]
+    blocks = (
+        BlockTask(section(top), section(left), left - top, criteria, device)
+        for top, left in corners
+    )
+    results = zip(corners, map_tasks(scan_block, blocks, executor), strict=True)
     total = len(starts) * (len(starts) + 1) // 2
     for done, ((top, left), matches) in enumerate(results, total - len(corners) + 1):
-        moved = Matches(matches.boxes + np.repeat([top, left], 2), matches.costs)
-        row = Matches.join([rows[top], moved]) if top in rows else moved
-        rows[top] = row.rationed(criteria, speakers, speakers)
+        matches["box"] += top, top, left, left
+        if left == top:  # the first block of its row
+            row = matches[:0]
+        row = _rationed(np.r_[row, matches], packed, packed, criteria)
         if left == starts[-1]:
-            checkpoints[top].save({"fingerprint": fingerprint, **vars(rows[top])})
+            rows[top] = row["box"].copy()
+            checkpoints[top].save({"fingerprint": fingerprint, "boxes": rows[top]})
         progress("Comparing blocks", done, total)
-    return Matches.join(rows[top] for top in starts)
+    return np.concatenate([rows[top] for top in starts])
 
 
 def _saved_row(
     saved: Any, fingerprint: np.ndarray, packed: PackedFrames, criteria: Criteria
-) -> Matches:
-    """Raises unless the saved matches are of these frames, since the kernels check no bounds."""
-    costs = np.asarray(saved["costs"], np.float32).ravel()
-    boxes = np.asarray(saved["boxes"], np.int64).reshape(len(costs), 4)
+) -> np.ndarray:
+    """Raises unless the saved boxes are of these frames, since the kernels check no bounds."""
+    boxes = np.asarray(saved["boxes"], np.int64).reshape(-1, 4)
     starts, ends = boxes[:, ::2], boxes[:, 1::2]
     segment = packed.segment_at(ends - 1)
     # A seed may start before its segment, but it ends inside.
@@ -221,16 +223,16 @@ def _saved_row(
     )
     if not (inside.all() and np.allclose(saved["fingerprint"], fingerprint, rtol=1e-3)):
         raise ValueError("The checkpoint is of other frames.")
-    return Matches(boxes, costs)
+    return boxes
 
 
-def scan_block(block: BlockTask) -> Matches:
+def scan_block(block: BlockTask) -> np.ndarray:
     criteria, distance = block.criteria, block.criteria.rules.distance
     down, across = block.down.to(block.device), block.across.to(block.device)
     if criteria.method == "local":
-        seeds = find_seeds(down, across, block.speakers, block.shift, BLOCK_FRAMES, criteria)
+        seeds = find_seeds(down, across, block.shift, BLOCK_FRAMES, criteria)
         # The next block finds the rest, and here they would crowd out others as duplicates.
-        return seeds[seeds.boxes[:, 3] <= BLOCK_FRAMES + 2 * criteria.window]
+        return seeds[seeds["box"][:, 3] <= BLOCK_FRAMES + 2 * criteria.window]
     rows, columns = down.rows(distance), across.columns(distance)
     is_separator = down.columns(distance)[:, -1:] > UNREACHABLE
     size = TILE_FRAMES + criteria.longest
@@ -258,30 +260,47 @@ def scan_block(block: BlockTask) -> Matches:
         if left + block.shift >= top
     ]
     boxes = np.concatenate(list(side_by_side(trace_tile, corners, block.device)))
-    return _score_boxes(rows, columns, boxes, criteria).rationed(criteria, *block.speakers)
+    return _rationed(_score_boxes(rows, columns, boxes, criteria), down, across, criteria)
 
 
-def _score_boxes(rows: Tensor, columns: Tensor, boxes: np.ndarray, criteria: Criteria) -> Matches:
-    """Align the two sides of each box that is large enough in full.
-
-    Those whose mean is over T2 are dropped.
-    """
+def _score_boxes(
+    rows: Tensor, columns: Tensor, boxes: np.ndarray, criteria: Criteria
+) -> np.ndarray:
+    """The matches among the boxes: large enough, and under T2 on average if aligned in full."""
     sides = boxes[:, 1::2] - boxes[:, ::2]
     large = sides.min(1) >= criteria.shortest
     _, means = trace_boxes(rows, columns, boxes[large], criteria.rules)
-    matches = Matches(boxes[large], criteria.cost(means, sides[large].mean(1)))
+    matches = as_matches(boxes[large], criteria.cost(means, sides[large].mean(1)))
     return matches[means <= criteria.extend]
 
 
-def _within_cap(matches: Matches, speakers: np.ndarray, cap: int) -> Matches:
+def _across_speakers(boxes: np.ndarray, down: PackedFrames, across: PackedFrames) -> np.ndarray:
+    return down.speakers[boxes[:, 1] - 1] != across.speakers[boxes[:, 3] - 1]
+
+
+def _rationed(
+    matches: np.ndarray, down: PackedFrames, across: PackedFrames, criteria: Criteria
+) -> np.ndarray:
+    """The cheapest few that start in each stretch, so that their number grows linearly.
+
+    Those across speakers have a ration of their own, since they are seldom the cheapest.
+    """
+    boxes = matches["box"]
+    ration = 2 * (boxes[:, 0] // (criteria.window // 2)) + _across_speakers(boxes, down, across)
+    order = np.lexsort((matches["cost"], ration))
+    return matches[order[rank_in_group(ration[order]) < criteria.candidates]]
+
+
+def _within_cap(matches: np.ndarray, packed: PackedFrames, cap: int) -> np.ndarray:
     """The best matches that put no frame in more than `cap` of them.
 
     Those across speakers have first call on half of each frame's cap.
     """
-    across = np.flatnonzero(matches.across(speakers, speakers))
-    reserved = across[keep_capped(matches.boxes[across], cap // 2)]
-    order = np.r_[reserved, np.delete(np.arange(len(matches.boxes)), reserved)]
-    return matches[np.sort(order[keep_capped(matches.boxes[order], cap)])]
+    boxes = matches["box"]
+    reserved = _across_speakers(boxes, packed, packed)
+    reserved[reserved] = keep_capped(boxes[reserved], cap // 2)
+    order = np.argsort(~reserved, kind="stable")
+    return matches[np.sort(order[keep_capped(boxes[order], cap)])]
 
 
 def _scanning_device(
@@ -296,11 +315,10 @@ def _misaligned_means(
     rows: Tensor, columns: Tensor, boxes: np.ndarray, distance: Distance
 ) -> np.ndarray:
     """Each pair's mean distance with one side rotated by a third. A steady sound still matches."""
-    shares = np.arange(STEADINESS_PROBES) / STEADINESS_PROBES
-    means = np.empty(len(boxes))
-    for batch in batch_slices(len(boxes), 3 * STEADINESS_PROBES * rows[0].nbytes, CPU):
-        top, bottom, left, right = boxes[batch].T[:, :, None]
-        down = (top + shares * (bottom - top)).astype(int)
-        across = (left + (shares + 1 / 3) % 1 * (right - left)).astype(int)
-        means[batch] = link((rows[down] * columns[across]).sum(2), distance).mean(1).numpy()
-    return means
+    top, bottom, left, right = boxes.T
+    distances = []
+    for share in np.arange(STEADINESS_PROBES) / STEADINESS_PROBES:
+        down = (top + share * (bottom - top)).astype(int)
+        across = (left + (share + 1 / 3) % 1 * (right - left)).astype(int)
+        distances.append(link((rows[down] * columns[across]).sum(1), distance))
+    return np.mean(distances, 0)

@@ -4,10 +4,8 @@ These are seeds grown by local alignment, and three published tracers. Each retu
 row, end row, first column, end column), some of which may overlap.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,8 +38,9 @@ MIN_SEED, MIN_EXTEND = 0.18, 0.35
 # Counting each distance this many times keeps a batch in cache.
 DISTANCE_COPIES = 50
 
-
 Box = tuple[int, int, int, int]
+MATCH = np.dtype([("box", "i8", 4), ("cost", "f8")])
+"""The box is the packed start and end of the earlier side, then of the later."""
 
 OUTWARDS = np.array([-1, 1, -1, 1])
 MAX_STRAIGHT_STEPS = 2
@@ -71,41 +70,13 @@ class Criteria:
         """How many are kept for each stretch. Not all of them become matches."""
         return 2 * self.cap
 
-    def cost(self, means: np.ndarray, lengths: np.ndarray | int) -> np.ndarray:
+    def cost(self, means: Any, lengths: Any) -> Any:
         """A mean distance, moved towards T2 for short matches, which are often close by chance."""
         return self.extend - (self.extend - means) * np.sqrt(lengths / self.longest)
 
 
-@dataclass(frozen=True)
-class Matches:
-    """`boxes` is [matches, 4]: the packed start and end of the earlier side, then of the later."""
-
-    boxes: np.ndarray
-    costs: np.ndarray
-
-    @classmethod
-    def join(cls, parts: Iterable[Matches]) -> Matches:
-        listed = [cls(np.zeros((0, 4), np.int64), np.zeros(0, np.float32)), *parts]
-        return cls(
-            np.concatenate([part.boxes for part in listed]),
-            np.concatenate([part.costs for part in listed]),
-        )
-
-    def __getitem__(self, which: np.ndarray | slice) -> Matches:
-        return Matches(self.boxes[which], self.costs[which])
-
-    def across(self, down: np.ndarray, across: np.ndarray) -> np.ndarray:
-        """Which join two speakers, given the speaker of each row and of each column."""
-        return down[self.boxes[:, 1] - 1] != across[self.boxes[:, 3] - 1]
-
-    def rationed(self, criteria: Criteria, *speakers: np.ndarray) -> Matches:
-        """The cheapest few that start in each stretch, so that their number grows linearly.
-
-        Those across `speakers` have a ration of their own, since they are seldom the cheapest.
-        """
-        stretch = 2 * (self.boxes[:, 0] // (criteria.window // 2)) + self.across(*speakers)
-        order = np.lexsort((self.costs, stretch))
-        return self[order[rank_in_group(stretch[order]) < criteria.candidates]]
+def as_matches(boxes: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    return np.rec.fromarrays([boxes, costs], MATCH)
 
 
 def penalise_common_frames(packed: PackedFrames, rng: np.random.Generator) -> PackedFrames:
@@ -152,25 +123,22 @@ def _sample(packed: PackedFrames, rng: np.random.Generator) -> np.ndarray:
     Each run of `GROUP_FRAMES` of them spans the packed corpus.
     """
     frames = packed.positions()
-    positions = (np.arange(SAMPLE_FRAMES) + rng.random(SAMPLE_FRAMES)) * (
-        len(frames) / SAMPLE_FRAMES
-    )
-    return frames[positions.astype(np.int64).reshape(GROUP_FRAMES, GROUPS).T.ravel()]
+    stretches = np.arange(SAMPLE_FRAMES) + rng.random(SAMPLE_FRAMES)
+    chosen = (stretches * (len(frames) / SAMPLE_FRAMES)).astype(int)
+    return frames[chosen.reshape(GROUP_FRAMES, GROUPS).T.ravel()]
 
 
 def find_seeds(
     down: PackedFrames,
     across: PackedFrames,
-    speakers: tuple[np.ndarray, np.ndarray],
     shift: int,
     height: int,
     criteria: Criteria,
-) -> Matches:
+) -> np.ndarray:
     """The best later matches in `across`, under T2, of windows that start in `down[:height]`.
 
     `across` starts `shift` frames after `down`. A seed's box assumes that both sides run at one
-    speed. `speakers` has one for each frame of both: a window's best matches with other speakers
-    are kept as well.
+    speed. A window's best matches with other speakers are kept as well.
     """
     size, rules = criteria.window, criteria.rules
     tops = _window_starts(down, size)
@@ -178,9 +146,9 @@ def find_seeds(
     rows, columns = down.rows(rules.distance), across.columns(rules.distance)
     device = rows.device
     if not len(tops):
-        return Matches.join([])
+        return np.zeros(0, MATCH)
     firsts = torch.as_tensor(tops, device=device)
-    voices = speakers[0][tops], speakers[1][BLOCK // 2 :: BLOCK].copy()
+    voices = down.speakers[tops], across.speakers[BLOCK // 2 :: BLOCK].copy()
     several = np.ptp(np.concatenate(voices)) > 0
     of_window, of_block = (torch.as_tensor(voice, device=device) for voice in voices)
 
@@ -208,7 +176,7 @@ def find_seeds(
     close = means <= criteria.extend
     top, end = tops[close.nonzero()[0]], ends[close]
     _, once = np.unique(top * (len(columns) + 1) + end, return_index=True)
-    return Matches(np.column_stack([top, top + size, end - size, end]), means[close])[once]
+    return as_matches(np.column_stack([top, top + size, end - size, end]), means[close])[once]
 
 
 def cheapest_ends(costs: Tensor, lowest: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ Terms and alignments have the columns item, start, end and label.
 """
 
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from torchaudio.functional import edit_distance
 
 from torchcrowd.data.spans import overlaps
 
+SIDE = ["item", "start", "end"]
 PAUSES = ("sil", "sp", "spn", "pau", "h#", "<sil>")
 # A phone is in a span that holds this much or half of it.
 PHONE_SECONDS = 0.03
@@ -28,19 +30,14 @@ def word_purity(terms: pd.DataFrame, words: pd.DataFrame) -> pd.DataFrame:
     scored.
     """
     pairs = _units_in(terms, words).sort_values("shared", ascending=False, kind="stable")
-    best = pairs.drop_duplicates("first")
-    by_word = best.groupby([terms.label.to_numpy()[best["first"]], "label"])
-    counts = by_word.size().sort_values(ascending=False, kind="stable")
-    commonest = counts.groupby(level=0).head(1).reset_index(level=1)
-    return _by_term(terms, words, commonest.set_axis(["word", "pure"], axis=1))
+    spoken = pairs.drop_duplicates("first").set_index("first").label.sort_values()
+    return _by_term(terms, words, spoken, "word", lambda counts: counts.most_common(1)[0])
 
 
 def phone_purity(terms: pd.DataFrame, phones: pd.DataFrame) -> pd.DataFrame:
     """By term: its `phones`, and how many occurrences are `scored` and are within 0.5 (`pure`)."""
-    transcriptions = _phones_in(terms, phones).groupby("first").label.agg(tuple)
-    by_term = transcriptions.groupby(terms.label.to_numpy()[transcriptions.index])
-    best = {term: _central(Counter(occurrences)) for term, occurrences in by_term}
-    return _by_term(terms, phones, pd.DataFrame(best.values(), list(best), ["phones", "pure"]))
+    spoken = _phones_in(terms, phones).groupby("first").label.agg(tuple)
+    return _by_term(terms, phones, spoken, "phones", _central)
 
 
 def purity_figures(by_term: pd.DataFrame, name: str) -> dict[str, float]:
@@ -60,10 +57,7 @@ def score_pairs(pairs: pd.DataFrame, phones: pd.DataFrame) -> dict[str, float]:
     left out.
     """
     pairs = pairs[pairs.item_a.isin(phones["item"]) & pairs.item_b.isin(phones["item"])]
-    sides = [
-        _phones_in(pairs.filter(like=suffix).set_axis(["item", "start", "end"], axis=1), phones)
-        for suffix in ("_a", "_b")
-    ]
+    sides = [_phones_in(side, phones) for side in pair_sides(pairs)]
     first, second = (side.groupby("first").label.agg(tuple).to_dict() for side in sides)
     distances = pd.Series([_ned(first.get(k, ()), second.get(k, ())) for k in range(len(pairs))])
     covered = pd.concat(sides)
@@ -74,6 +68,10 @@ def score_pairs(pairs: pd.DataFrame, phones: pd.DataFrame) -> dict[str, float]:
         "coverage": covered.second.nunique() / count,
         "good_coverage": well_covered.second.nunique() / count,
     }
+
+
+def pair_sides(pairs: pd.DataFrame) -> list[pd.DataFrame]:
+    return [pairs.filter(like=suffix).set_axis(SIDE, axis=1) for suffix in ("_a", "_b")]
 
 
 def _without_pauses(units: pd.DataFrame) -> pd.DataFrame:
@@ -91,9 +89,15 @@ def _phones_in(spans: pd.DataFrame, phones: pd.DataFrame) -> pd.DataFrame:
     return pairs[pairs.shared >= np.minimum(PHONE_SECONDS, (pairs.end - pairs.start) / 2)]
 
 
-def _by_term(terms: pd.DataFrame, units: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:
+def _by_term(
+    terms: pd.DataFrame, units: pd.DataFrame, spoken: pd.Series, column: str, choose: Callable
+) -> pd.DataFrame:
+    """`spoken` is what each occurrence says. From their counts, `choose` gives a term's row."""
+    by_term = spoken.groupby(terms.label.to_numpy()[spoken.index])
+    rows = {term: choose(Counter(occurrences)) for term, occurrences in by_term}
+    best = pd.DataFrame(rows.values(), list(rows), [column, "pure"])
     scored = terms.label[terms["item"].isin(units["item"])].value_counts(sort=False)
-    return scored.to_frame("scored").join(best).fillna({best.columns[0]: "", "pure": 0})
+    return scored.to_frame("scored").join(best).fillna({column: "", "pure": 0})
 
 
 def _ned(first: tuple, second: tuple) -> float:

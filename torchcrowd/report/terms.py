@@ -8,7 +8,7 @@ import pandas as pd
 from torchcrowd.data.spans import span_clips
 from torchcrowd.report.page import Block, Card, Section, Shading, Tabular
 from torchcrowd.report.spans import close_ups, event_section
-from torchcrowd.retrieval.discovery import DiscoveryResults, PairPicture
+from torchcrowd.retrieval.discovery import DiscoveryResults
 
 QUERIES_PLAYED, EXAMPLES_PLAYED, HITS_PLAYED = 20, 2, 5
 TERMS_PLAYED, OCCURRENCES_PLAYED = 12, 4
@@ -44,7 +44,7 @@ def labelled_section(events: pd.DataFrame, figures: Mapping[str, float]) -> Sect
 
 
 def term_sections(results: DiscoveryResults) -> list[Section]:
-    pairs, terms, summary = results.pictures, results.terms, results.summary
+    terms, summary = results.terms, results.summary
     cards = []
     for number, (term, count) in enumerate(summary.occurrences.head(TERMS_PLAYED).items()):
         typical = terms[terms.label == term].head(OCCURRENCES_PLAYED)
@@ -55,19 +55,19 @@ def term_sections(results: DiscoveryResults) -> list[Section]:
         "all, as a manifest."
     )
     sections = [Section("Terms", [Tabular(pd.DataFrame([results.figures])), advice, *cards])]
-    if pairs:
-        sections.append(_pair_section(pairs, results.details["thresholds"]))
+    if results.pictures:
+        sections.append(_pair_section(results))
     return [*sections, Section("Terms by frequency", [Tabular(summary.reset_index(names="term"))])]
 
 
-def _pair_section(pairs: Sequence[PairPicture], thresholds: tuple[float, float]) -> Section:
+def _pair_section(results: DiscoveryResults) -> Section:
     """Three pictures for each pair: distances, thresholded distances and the path."""
     cards = []
-    for number, pair in enumerate(pairs, 1):
-        levels = np.digitize(pair.distances, thresholds, right=True)
+    for number, ((distances, cells, shown), spans) in enumerate(results.pictures, 1):
+        levels = np.digitize(distances, results.details["thresholds"], right=True)
         path = np.ones(levels.shape)
-        path[*pair.path.T] = 0
-        spread = pair.distances - pair.distances.min()
+        path[*cells.T] = 0
+        spread = distances - distances.min()
         pictures = [
             Shading(spread / (spread.max() or 1), "Distances"),
             Shading(levels / 2, "Close enough to start (black) or go on (grey)"),
@@ -75,10 +75,10 @@ def _pair_section(pairs: Sequence[PairPicture], thresholds: tuple[float, float])
         ]
         upwards, across = (
             f"{item}, {first:.2f}–{last:.2f} s"
-            for item, (first, last) in zip(pair.spans["item"], pair.seconds, strict=True)
+            for item, first, last in zip(spans["item"], shown.start, shown.end, strict=True)
         )
         axes = f"Upwards: {upwards}. Across: {across}."
-        cards.append(Card(f"Pair {number}", [*pictures, axes, Tabular(_playable(pair.spans))]))
+        cards.append(Card(f"Pair {number}", [*pictures, axes, Tabular(_playable(spans))]))
     return Section("Best pairs", ["A repeat is a dark diagonal line.", *cards])
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from torchcrowd.dtw.discovery import discover, pair_table
+from torchcrowd.dtw.discovery import PairView, discover, pair_table
 from torchcrowd.dtw.options import DiscoveryOptions
 from torchcrowd.dtw.preprocess import merge_stride
 from torchcrowd.dtw.projection import projected_width
@@ -16,6 +16,8 @@ from torchcrowd.dtw.scan import check_frame_pairs, scan_seconds
 from torchcrowd.dtw.tracks import speech_once
 from torchcrowd.evaluation.purity import (
     LARGE_TERM,
+    SIDE,
+    pair_sides,
     phone_purity,
     purity_figures,
     score_pairs,
@@ -26,22 +28,12 @@ from torchcrowd.retrieval.corpus import Corpus, choose_band
 
 ENCODER_GAIN = "finds half as much again, and the same word in different speakers"
 PAIRS_DRAWN, PICTURE_MARGIN_SECONDS = 3, 1.0
-SIDE = ["item", "start", "end"]
-
-
-class PairPicture(NamedTuple):
-    """The distances around a pair, its path [cells, 2], its two spans, and their axes' seconds."""
-
-    distances: np.ndarray
-    path: np.ndarray
-    spans: pd.DataFrame
-    seconds: list[np.ndarray]
 
 
 class DiscoveryResults(NamedTuple):
     """`terms` is a span table, `summary` has a row for each term, and `pictures` the best pairs.
 
-    `figures` and `details` make up metrics.json.
+    A picture comes with its pair's two spans. `figures` and `details` make up metrics.json.
     """
 
     pairs: pd.DataFrame
@@ -49,7 +41,7 @@ class DiscoveryResults(NamedTuple):
     summary: pd.DataFrame
     figures: dict[str, float]
     details: dict[str, Any]
-    pictures: list[PairPicture]
+    pictures: list[tuple[PairView, pd.DataFrame]]
 
 
 def discover_corpus(
@@ -91,8 +83,7 @@ def discover_corpus(
         **runtime.for_tasks,
         **vars(settings),
     )
-    sides = [discovery.pairs.filter(like=suffix).set_axis(SIDE, axis=1) for suffix in ("_a", "_b")]
-    first, second = map(corpus.locate, sides)
+    first, second = map(corpus.locate, pair_sides(discovery.pairs))
     pairs = pair_table(first[SIDE], second[SIDE], discovery.pairs.cost.round(6))
 
     low, high = corpus.box or (np.nan, np.nan)
@@ -119,15 +110,11 @@ def discover_corpus(
     if form.analysis:
         details["analysis"] = analysis_of(form.analysis)
 
-    pictures = []
-    for pair in range(min(PAIRS_DRAWN, len(pairs))):
-        distances, path, *firsts = discovery.view(pair, round(PICTURE_MARGIN_SECONDS * rate))
-        seconds = [
-            tracks[side["item"][pair]].times[[start, start + count]]
-            for side, start, count in zip(sides, firsts, distances.shape, strict=True)
-        ]
-        spans = pd.concat([first.loc[[pair]], second.loc[[pair]]])
-        pictures.append(PairPicture(distances, path, spans, seconds))
+    margin = round(PICTURE_MARGIN_SECONDS * rate)
+    pictures = [
+        (discovery.view(pair, margin), pd.concat([first, second]).loc[pair])
+        for pair in pairs.index[:PAIRS_DRAWN]
+    ]
     return DiscoveryResults(pairs, terms, summary, figures, details, pictures)
 
 
