@@ -76,11 +76,11 @@ def alike_sounds(one: Fingerprints, other: Fingerprints) -> np.ndarray:
     pairs = []
     for start in range(0, len(one.cycles) + 1, BLOCK_ROWS):
         block = slice(start, start + BLOCK_ROWS)
-        own_all, own_loud = _details(one.spectra[block])
+        block_all, block_loud = _details(one.spectra[block])
         cycles = np.minimum.outer(one.cycles[block], other.cycles)
-        is_alike = own_all @ all_bands.T >= np.interp(cycles, CYCLES, MIN_LIKENESS)
+        is_alike = block_all @ all_bands.T >= np.interp(cycles, CYCLES, MIN_LIKENESS)
         suspects = is_alike.any(0)
-        is_alike[:, suspects] &= own_loud @ loud_bands[suspects].T >= MIN_LOUD_LIKENESS
+        is_alike[:, suspects] &= block_loud @ loud_bands[suspects].T >= MIN_LOUD_LIKENESS
         pairs.append(np.argwhere(is_alike) + np.array([start, 0]))
     return np.concatenate(pairs)
 
@@ -105,34 +105,32 @@ def same_rows(features: pd.DataFrame) -> np.ndarray:
 
     Rows that are equal by chance, as yes-or-no answers are, have near neighbours as well.
     """
-    own = np.arange(len(features))
+    rows = np.arange(len(features))
     varying = features.loc[:, features.max() > features.min()]
     if varying.shape[1] < 2:
-        return own
+        return rows
     first = _equal_rows(varying.to_numpy())
     originals, position = np.unique(first, return_inverse=True)
-    if len(originals) == len(own):
-        return own
+    if len(originals) == len(rows):
+        return rows
     by_chance = np.zeros(len(originals), bool)
     for half in (varying.iloc[originals, ::2], varying.iloc[originals, 1::2]):
         by_chance |= half.duplicated(keep=False).to_numpy()
-    return np.where(by_chance[position], own, first)
+    return np.where(by_chance[position], rows, first)
 
 
 def groups_with_copies(
-    dataset: Dataset,
-    found: list[np.ndarray],
-    say: Callable[[str], None],
+    dataset: Dataset, searches: list[np.ndarray], say: Callable[[str], None]
 ) -> np.ndarray | None:
-    """The data set's groups, joined wherever a search has `found` copies in two."""
+    """The data set's groups, joined wherever one of the `searches` found copies in two."""
     items = dataset.items
-    own = np.arange(len(items))
+    rows = np.arange(len(items))
     groups = items.to_numpy(object) if dataset.groups is None else dataset.groups
-    pairs = np.concatenate([np.c_[first, own] for first in found])
+    pairs = np.concatenate([np.c_[first, rows] for first in searches])
     apart = np.unique(pairs[groups[pairs[:, 0]] != groups[pairs[:, 1]]], axis=0)
     if not len(apart):
         return dataset.groups
-    joined = groups[_first_linked(len(own), np.r_[apart, np.c_[_first_alike(groups), own]])]
+    joined = groups[_first_linked(len(rows), np.r_[apart, np.c_[_first_alike(groups), rows]])]
     examples = listing((f"{items[copy]} = {items[first]}" for first, copy in apart), 5)
     say(
         f"{len(set(apart[:, 1])):,} items are copies of others ({examples}). "

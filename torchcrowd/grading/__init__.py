@@ -1,1 +1,1 @@
-"""Features, selection and a model as one fitted object."""
+"""Training a grader, scoring and explaining it, and using it on new items."""

@@ -34,7 +34,7 @@ from torchcrowd.models.preprocess import Combination, Examples, Inputs
 from torchcrowd.parallel import Progress, counter, no_progress
 from torchcrowd.raters.gaussian import Normal, grade_probabilities
 
-# Their keys in metrics.json.
+# Their keys in metrics.json and prefixes in held_out.csv.
 MODEL, CONTROL, METADATA, CONSTANT = "model", "control", "circumstances", "constant"
 CLUSTERS = "the clusters' names"
 MAX_REFITTED_FOLDS = 30  # with more, the baselines pool folds, and leave-one-out reuses its fit
@@ -258,7 +258,7 @@ def _control(
         x, test_x = inputs(training.table), inputs(test.table)
         for trait, ratings in training.traits.items():
             if control_is_ridge(ratings):
-                if not number:
+                if trait not in tuned:
                     tuned[trait] = _tune_ridge(x, ratings, training.groups, learner.seed)
                 variance, penalty = tuned[trait]
                 mean = ratings.mean().numpy()
