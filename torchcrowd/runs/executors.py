@@ -83,7 +83,7 @@ def _claim_device(unclaimed: SimpleQueue, threads: int) -> None:
 @contextmanager
 def _dask_executor(address: str) -> Iterator[Executor]:
     try:
-        from distributed import Client
+        from distributed import Client  # the extra `cluster`
     except ImportError as error:
         raise InputError(
             '--cluster needs Dask. In the checkout, run: pip install ".[cluster]"'
