@@ -6,9 +6,9 @@ from torchcrowd.evaluation.metrics import calibration_scores
 
 
 def test_scores_on_a_worked_example():
-    chances, truth = (
+    probabilities, truth = (
         np.array([[0.65, 0.35], [0.35, 0.65], [0.08, 0.92], [0.0, 1.0]]),
         np.array([0, 0, 1, 1]),
     )
-    wanted = {"log_loss": log_loss(truth, chances), "calibration_error": (0.15 + 0.04) / 2}
-    assert calibration_scores(chances, truth) == pytest.approx(wanted)
+    wanted = {"log_loss": log_loss(truth, probabilities), "calibration_error": (0.15 + 0.04) / 2}
+    assert calibration_scores(probabilities, truth) == pytest.approx(wanted)

@@ -38,5 +38,8 @@ def test_groups_of_one_class_each_are_spread_evenly():
 def test_the_seed_decides_the_split_and_loo_leaves_out_groups():
     ratings = Ratings.coerce(np.linspace(0, 1, 30))
     first, again, other = (assign_folds(ratings, 3, seed=seed) for seed in (1, 1, 2))
-    assert (first == again).all() and (first != other).any()
+    assert (first == again).all()
+    assert (first != other).any()
+    for fold in first, other:  # each seed deals every fifth of the scale evenly
+        assert (np.sort(fold.reshape(5, 6)) == [0, 0, 1, 1, 2, 2]).all()
     assert list(assign_folds(ratings, "loo", list("abc") * 10)) == [0, 1, 2] * 10

@@ -59,9 +59,11 @@ def test_intervals_hold_their_level_in_the_smallest_studies(groups, size):
     truth = simulate(rng, 20_000 // size, size).jackknife().scores()
     studies = [simulate(rng, groups, size).jackknife().scores() for _ in range(150)]
     for metric, true in truth.items():
-        found = pd.DataFrame([study[metric] for study in studies]).dropna()
-        assert len(found) > 140
-        assert ((found["low"] <= true["value"]) & (true["value"] <= found["high"])).mean() > 0.86
+        estimates = pd.DataFrame([study[metric] for study in studies]).dropna()
+        assert len(estimates) > 140
+        assert (
+            (estimates["low"] <= true["value"]) & (true["value"] <= estimates["high"])
+        ).mean() > 0.86
 
 
 @pytest.mark.parametrize("noise", [0, 0.01, 0.3, 5])
@@ -78,10 +80,10 @@ def test_an_interval_is_blank_or_has_width_within_its_range(items, groups, noise
         reference = Reference.of_raters(Ratings.coerce(grade, scale="ordinal", classes=range(4)))
         jackknives = []
         for _ in range(2):
-            chances = np.eye(4)[grade] + noise * rng.exponential(size=(items, 4)) ** 3
-            chances /= chances.sum(1, keepdims=True)
-            scored = np.log(chances[np.arange(items), grade])
-            prediction = Prediction.of_classes(chances, pd.RangeIndex(4), "ordinal", scored)
+            probabilities = np.eye(4)[grade] + noise * rng.exponential(size=(items, 4)) ** 3
+            probabilities /= probabilities.sum(1, keepdims=True)
+            scored = np.log(probabilities[np.arange(items), grade])
+            prediction = Prediction.of_classes(probabilities, pd.RangeIndex(4), "ordinal", scored)
             options = {"rating_counts": np.ones(items), "groups": np.arange(items) % groups}
             jackknives.append(jackknife_prediction(prediction, reference, **options))
         scores, gaps = jackknives[0].scores(), jackknives[0].minus(jackknives[1])
@@ -173,10 +175,12 @@ def test_each_rating_meets_the_other_raters_and_never_its_own_retest():
             errors.append([rating.label - others.mean(), rating.item - others.mean()])
             weights.append(1 / len(panel))
     expected = np.sqrt(np.average(np.square(errors), 0, weights))
-    assert [found.scores()["rmse"]["value"] for found in (rater, model)] == pytest.approx(expected)
+    assert [estimates.scores()["rmse"]["value"] for estimates in (rater, model)] == pytest.approx(
+        expected
+    )
 
 
-def test_vote_counts_give_the_ceiling_of_the_ratings_that_they_count_and_lone_labels_none():
+def test_vote_counts_give_the_ceiling_of_the_ratings_that_they_count_and_plain_labels_none():
     named = Ratings.coerce(np.random.default_rng(0).integers(3, size=(40, 4)), scale="nominal")
     counts = named.to_frame().groupby(["item", "label"]).size().reset_index(name="count")
     prediction = Prediction(probabilities=np.eye(3)[np.arange(40) % 3])

@@ -14,20 +14,20 @@ def test_weighted_metrics_equal_scikit_learn_on_the_resample(seed):
     rng = np.random.default_rng(seed)
     truth = rng.integers(4, size=80)
     tied = rng.integers(1, 4, size=(80, 4)) + np.eye(4)[truth]
-    chances = tied / tied.sum(1, keepdims=True)
-    said, expected = chances.argmax(1), chances @ np.arange(4)
+    probabilities = tied / tied.sum(1, keepdims=True)
+    answers, expected = probabilities.argmax(1), probabilities @ np.arange(4)
     rows = rng.integers(80, size=80)
     weights = np.bincount(rows, minlength=80)[None].astype(float)
-    t, s = truth[rows], said[rows]
+    t, s = truth[rows], answers[rows]
     pairs = [
-        (metrics.accuracy(weights, truth, said), oracle.accuracy_score(t, s)),
-        (metrics.macro_f(weights, truth, said), oracle.f1_score(t, s, average="macro")),
+        (metrics.accuracy(weights, truth, answers), oracle.accuracy_score(t, s)),
+        (metrics.macro_f(weights, truth, answers), oracle.f1_score(t, s, average="macro")),
         (
-            metrics.hand_till_auc(weights, truth, chances),
-            oracle.roc_auc_score(t, chances[rows], multi_class="ovo"),
+            metrics.hand_till_auc(weights, truth, probabilities),
+            oracle.roc_auc_score(t, probabilities[rows], multi_class="ovo"),
         ),
         (
-            metrics.quadratic_kappa(weights, truth, said),
+            metrics.quadratic_kappa(weights, truth, answers),
             oracle.cohen_kappa_score(t, s, weights="quadratic"),
         ),
         (metrics.rmse(weights, truth, expected), oracle.root_mean_squared_error(t, expected[rows])),
@@ -38,9 +38,9 @@ def test_weighted_metrics_equal_scikit_learn_on_the_resample(seed):
 
 
 def test_auc_averages_only_the_classes_present():
-    chances = np.array([[0.7, 0.1, 0.2], [0.4, 0.3, 0.3], [0.5, 0.1, 0.4], [0.1, 0.1, 0.8]])
+    probabilities = np.array([[0.7, 0.1, 0.2], [0.4, 0.3, 0.3], [0.5, 0.1, 0.4], [0.1, 0.1, 0.8]])
     with np.errstate(invalid="ignore"):
-        assert metrics.hand_till_auc(np.ones((1, 4)), np.array([0, 0, 2, 2]), chances)[
+        assert metrics.hand_till_auc(np.ones((1, 4)), np.array([0, 0, 2, 2]), probabilities)[
             0
         ] == pytest.approx(0.875)
 
@@ -74,20 +74,20 @@ def test_the_reference_is_the_plain_median_and_mean_and_skips_unrated_items():
 @pytest.mark.parametrize("scale", ["nominal", "ordinal"])
 def test_tied_raters_share_the_credit(scale):
     reference = Reference.of_raters(Ratings.coerce([[0, 1], [2, 2], [1, 2], [2, 1]], scale=scale))
-    for said in ([0, 2, 1, 1], [1, 2, 2, 2]):
-        prediction = Prediction.of_classes(np.eye(3)[said], pd.RangeIndex(3), scale)
+    for answers in ([0, 2, 1, 1], [1, 2, 2, 2]):
+        prediction = Prediction.of_classes(np.eye(3)[answers], pd.RangeIndex(3), scale)
         assert score_prediction(prediction, reference)["accuracy"]["value"] == 2.5 / 4
 
 
 def test_grades_are_labelled_by_their_median_and_classes_by_the_likeliest():
-    chances, classes = (
+    probabilities, classes = (
         np.array([[0.4, 0.25, 0.35, 0], [0.5, 0.5, 0, 0], [0, 0, 0.5, 0.5]]),
         pd.RangeIndex(4),
     )
-    graded = Prediction.of_classes(chances, classes, "ordinal")
+    graded = Prediction.of_classes(probabilities, classes, "ordinal")
     assert graded.to_frame(pd.RangeIndex(3), classes).label.tolist() == [1, 1, 2]
     assert (
         graded.labels(median=False)[0]
-        == Prediction.of_classes(chances, classes, "nominal").labels()[0]
+        == Prediction.of_classes(probabilities, classes, "nominal").labels()[0]
         == 0
     )

@@ -53,8 +53,10 @@ def test_the_loss_is_the_marginal_likelihood(model, meta_default):
     ratings = ratings.where(torch.arange(len(ratings.item)).flip(0))
     loss, rows = CrowdLoss(ratings, model).eval(), torch.arange(29, 9, -1)
     joint, confusion = X[:30].double().softmax(1), loss.raters.confusion()[0]
-    for item, annotator, said in zip(ratings.item, ratings.annotator, ratings.value, strict=True):
-        joint[item] *= confusion[annotator, :, said].detach()
+    for item, annotator, answers in zip(
+        ratings.item, ratings.annotator, ratings.value, strict=True
+    ):
+        joint[item] *= confusion[annotator, :, answers].detach()
     joint = joint[rows].float()
     torch.testing.assert_close(loss(X[rows], ratings[rows]), -joint.sum(1).log().mean())
     with meta_default:

@@ -10,7 +10,13 @@ from torch.profiler import profile
 
 from torchcrowd import DawidSkene, InputError, Ratings, simulate_ratings
 from torchcrowd.evaluation.metrics import calibration_scores
-from torchcrowd.models.consensus import MODELS, Consensus, Fitting, consensus_with_forecast
+from torchcrowd.models.consensus import (
+    MODELS,
+    Consensus,
+    Fitting,
+    _mix_keeping_label,
+    consensus_with_forecast,
+)
 
 NOMINAL = ["auto", "one_coin", "dawid_skene", "glad", "mace"]
 TRUTH = np.random.default_rng(0).integers(4, size=400)
@@ -98,7 +104,8 @@ def test_confidence_is_tempered_only_where_raters_err_together(correlation):
         for calibrate in (True, False)
     )
     errors = [
-        calibration_scores(chances, truth)["calibration_error"] for chances in (tempered, raw)
+        calibration_scores(probabilities, truth)["calibration_error"]
+        for probabilities in (tempered, raw)
     ]
     np.testing.assert_array_equal(tempered.argmax(1), raw.argmax(1))
     assert errors[0] < (errors[1] / 2 if correlation > 0.1 else 0.02)
@@ -110,11 +117,11 @@ def test_confidence_is_calibrated_where_each_rater_gives_few_ratings():
         ratings = simulate_ratings(
             TRUTH, accuracy=np.linspace(0.5, 0.9, 200), per_item=3, seed=seed
         )
-        found, raw = (
+        fitted, raw = (
             DawidSkene(calibrate=calibrate).fit(ratings).consensus_ for calibrate in (True, False)
         )
-        assert found.label.equals(raw.label)
-        gaps.append([table.confidence.mean() - accuracy(table.label) for table in (found, raw)])
+        assert fitted.label.equals(raw.label)
+        gaps.append([table.confidence.mean() - accuracy(table.label) for table in (fitted, raw)])
     calibrated, uncalibrated = np.mean(gaps, axis=0)
     assert abs(calibrated) < 0.03
     assert uncalibrated > 0.05
@@ -177,9 +184,9 @@ def test_many_classes_do_not_make_it_worse_than_the_vote():
 def test_the_coding_of_labels_does_not_matter(coding):
     frame = simulate_ratings(TRUTH % 2, accuracy=[0.6, 0.7, 0.9]).to_frame()
     wanted = DawidSkene().fit(frame).consensus_
-    found = DawidSkene().fit(frame.assign(label=np.array(coding)[frame.label])).consensus_
-    np.testing.assert_allclose(found[f"p_{coding[1]}"], wanted.p_1, atol=1e-9)
-    assert [(label, type(label)) for label in found.label.tolist()] == [
+    fitted = DawidSkene().fit(frame.assign(label=np.array(coding)[frame.label])).consensus_
+    np.testing.assert_allclose(fitted[f"p_{coding[1]}"], wanted.p_1, atol=1e-9)
+    assert [(label, type(label)) for label in fitted.label.tolist()] == [
         (coding[k], type(coding[k])) for k in wanted.label
     ]
 
@@ -235,11 +242,11 @@ def test_an_empty_column_and_an_unseen_rater_both_get_the_prior(model, grades):
         grades.to_frame().groupby(["item", "annotator"]).label.first().unstack().assign(idle=np.nan)
     )
     fitted = DawidSkene(model, max_iter=10, scale="ordinal").fit(sheet)
-    chances = fitted.predict_proba(
+    probabilities = fitted.predict_proba(
         pd.DataFrame({"item": [0, 1], "annotator": ["idle", "new"], "label": 2})
     )
-    np.testing.assert_allclose(chances[0], chances[1])
-    assert chances[0].argmax() == 2
+    np.testing.assert_allclose(probabilities[0], probabilities[1])
+    assert probabilities[0].argmax() == 2
     assert fitted.audit().annotators.iloc[-1, :3].tolist() == ["idle", 0, "too few ratings to say"]
 
 
@@ -344,3 +351,13 @@ def test_anchors_still_tell_raters_apart_who_share_no_item():
         consensus.confidence[open_items["item"]].groupby(open_items.annotator.to_numpy()).mean()
     )
     assert confidence[0] > 0.8 and confidence[2] < 0.55
+
+
+@pytest.mark.parametrize("classes", [2, 3, 8])
+def test_mixing_in_the_first_round_goes_as_far_as_keeps_the_label(classes):
+    rng = np.random.default_rng(0)
+    belief, other = torch.tensor(rng.dirichlet([0.4] * classes, (2, 2000)))
+    mixed = _mix_keeping_label(belief.clone(), other, torch.full((2000,), 0.6).double())
+    assert mixed.argmax(1).equal(belief.argmax(1))
+    agree = belief.argmax(1) == other.argmax(1)
+    torch.testing.assert_close(mixed[agree], belief.lerp(other, 0.6)[agree])

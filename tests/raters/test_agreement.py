@@ -9,7 +9,7 @@ from torchcrowd.raters.agreement import measure_agreement
 
 
 def values(ratings):
-    return {name: found["value"] for name, found in measure_agreement(ratings).items()}
+    return {name: agreement["value"] for name, agreement in measure_agreement(ratings).items()}
 
 
 def sheet(seed, missing=0.0):
@@ -64,14 +64,14 @@ def test_intervals_cover_the_true_reliability():
     rng, covered = np.random.default_rng(0), []
     for seed in range(60):
         ratings = simulate_ratings(rng.normal(size=80), noise=[1] * 4, missing=0.2, seed=seed)
-        found = measure_agreement(ratings)
+        agreement = measure_agreement(ratings)
         covered.append(
             [
-                found[name]["low"] < 0.5 < found[name]["high"]
+                agreement[name]["low"] < 0.5 < agreement[name]["high"]
                 for name in ("icc1", "krippendorff_alpha")
             ]
         )
-    assert "icc2" not in found
+    assert "icc2" not in agreement
     assert 0.88 < np.mean(covered) < 1
 
 
@@ -86,8 +86,8 @@ def test_gaps_are_not_disagreement(gap):
 )
 def test_undefined_alpha_gives_the_reason(annotator, reason):
     frame = pd.DataFrame({"item": [1, 1, 2], "annotator": list(annotator), "label": [1, 1, 2]})
-    found = measure_agreement(Ratings.from_frame(frame))["krippendorff_alpha"]
-    assert found["value"] is None and reason in found["reason"]
+    agreement = measure_agreement(Ratings.from_frame(frame))["krippendorff_alpha"]
+    assert agreement["value"] is None and reason in agreement["reason"]
 
 
 def test_retests_do_not_pass_for_agreement_between_raters():
@@ -110,8 +110,11 @@ def test_two_way_intervals_cover_the_truth_when_raters_are_drawn_afresh(raters):
         table = rng.normal(size=(60, 1)) + np.sqrt(0.5) * (
             rng.normal(size=raters) + rng.normal(size=(60, raters))
         )
-        found = measure_agreement(Ratings.coerce(table))
+        agreement = measure_agreement(Ratings.coerce(table))
         covered.append(
-            [found[name]["low"] < truth < found[name]["high"] for name, truth in wanted.items()]
+            [
+                agreement[name]["low"] < truth < agreement[name]["high"]
+                for name, truth in wanted.items()
+            ]
         )
     assert np.mean(covered, 0).min() >= 0.88 and np.mean(covered) < 0.99

@@ -127,7 +127,7 @@ def test_retests_are_compared_with_the_rating_before():
     assert np.isnan(table.retest_sd[1])
 
 
-def test_a_lone_rater_gets_no_verdict():
+def test_an_only_rater_gets_no_verdict():
     frame = pd.DataFrame({"item": range(50), "annotator": "ann", "label": [0, 1] * 25})
     assert list(audited(frame).annotators.verdict) == ["too few ratings to say"]
 
@@ -140,7 +140,7 @@ def test_review_starts_with_the_wrong_labels():
     assert wrong[:100].mean() > 0.3 and wrong[500:].mean() < 0.04
 
 
-def test_review_of_numbers_puts_scattered_and_lone_ratings_first():
+def test_review_of_numbers_puts_scattered_and_singly_rated_items_first():
     sheet = np.arange(20.0)[:, None] + np.random.default_rng(0).normal(0, 0.1, (20, 4))
     sheet[3] += [1, -1, 1, -1]
     sheet[7, 1:] = np.nan
@@ -177,8 +177,8 @@ def test_bias_is_the_least_squares_effect_whichever_model_made_the_consensus(mod
     frame = frame[(frame.annotator < 3) | (truth[frame.item] > 1)]
     design = pd.get_dummies(frame[["item", "annotator"]].astype("category"), dtype=float)
     effects = np.linalg.lstsq(design, frame.label)[0][-4:]
-    found = DawidSkene(model, scale="ordinal").fit(frame).audit().annotators.bias
-    np.testing.assert_allclose(found, effects - effects.mean(), atol=2e-3)
+    bias = DawidSkene(model, scale="ordinal").fit(frame).audit().annotators.bias
+    np.testing.assert_allclose(bias, effects - effects.mean(), atol=2e-3)
 
 
 def test_anchors_show_the_audit_a_bias_that_all_share():

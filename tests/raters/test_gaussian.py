@@ -44,16 +44,16 @@ def test_pooling_equals_the_joint_gaussian_of_an_items_ratings(device):
     assert (ratings.totals() == 0).any()
     centre = ratings.value.mean().item()
     for item in range(30):
-        who, said = (
+        who, answers = (
             ratings.annotator[ratings.item == item].numpy(),
             ratings.value[ratings.item == item].numpy(),
         )
         mean = centre + SLOPE[who] * (2 - centre) + BIAS[who]
         covariance = 0.7 * np.outer(SLOPE[who], SLOPE[who]) + np.diag(NOISE[who] ** 2)
         gain = np.linalg.solve(covariance, 0.7 * SLOPE[who])
-        density = stats.multivariate_normal(mean, covariance).logpdf(said) if len(who) else 0
+        density = stats.multivariate_normal(mean, covariance).logpdf(answers) if len(who) else 0
         assert evidence[item].item() == pytest.approx(density)
-        assert posterior.mean[item].item() == pytest.approx(2 + gain @ (said - mean))
+        assert posterior.mean[item].item() == pytest.approx(2 + gain @ (answers - mean))
         assert posterior.variance[item].item() == pytest.approx(0.7 * (1 - gain @ SLOPE[who]))
 
 
@@ -131,14 +131,14 @@ def test_a_count_is_that_many_ratings():
 
 def test_grade_probabilities_are_the_mass_between_midpoints():
     mean, sd = np.array([0.2, 2.6, -9.0]), np.array([0.5, 1.0, 0.4])
-    chances = grade_probabilities(
+    probabilities = grade_probabilities(
         Normal(torch.tensor(mean), torch.tensor(sd**2)), torch.tensor([0.0, 1, 4]).double()
     )
     above = stats.norm.sf([-np.inf, 0.5, 2.5, np.inf], mean[:, None], sd[:, None])
-    np.testing.assert_allclose(chances, -np.diff(above), rtol=1e-9)
+    np.testing.assert_allclose(probabilities, -np.diff(above), rtol=1e-9)
 
 
-def test_the_chances_of_a_raters_grades_sum_to_one():
+def test_the_probabilities_of_a_raters_grades_sum_to_one():
     ratings = Ratings.coerce(np.arange(4)[:, None].repeat(2, 1), scale="ordinal")
     raters, first = GaussianRaters.for_ratings(ratings), ratings.where(ratings.annotator == 0)
     assert raters.log_likelihood(

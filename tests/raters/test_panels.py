@@ -18,11 +18,11 @@ def clinics(scale, *, count=2, grades=4, shared=0, offset=0.0, spread=0.0, seed=
     truth = np.repeat(np.linspace(0.3, grades - 1.3, count), 100) + rng.normal(0, 0.6, 100 * count)
     truth = truth if scale == "continuous" else truth.round().clip(0, grades - 1)
     bias = offset * (np.arange(count) - (count - 1) / 2)[:, None] + spread * np.arange(-1, 2)
-    said = truth[:, None] + bias.ravel() + rng.normal(0, 0.4, (len(truth), 3 * count))
-    said = said if scale == "continuous" else said.round().clip(0, grades - 1)
+    answers = truth[:, None] + bias.ravel() + rng.normal(0, 0.4, (len(truth), 3 * count))
+    answers = answers if scale == "continuous" else answers.round().clip(0, grades - 1)
     rated = np.arange(len(truth))[:, None] // 100 == np.arange(3 * count) // 3
     rated[rng.choice(len(truth), shared, replace=False)] = True
-    return truth, Ratings.coerce(np.where(rated, said, np.nan), scale=scale)
+    return truth, Ratings.coerce(np.where(rated, answers, np.nan), scale=scale)
 
 
 def error(consensus, truth):
@@ -73,9 +73,9 @@ def test_features_do_not_turn_a_mix_of_cases_into_bias(model, scale, spread, tel
 def test_good_features_reveal_the_bias_of_raters_who_share_nothing():
     rng = np.random.default_rng(0)
     x, rater = rng.normal(size=(150, 1)), np.arange(150) % 2
-    said = x[:, 0] + rater - 0.5 + rng.normal(0, 0.1, 150)
+    answers = x[:, 0] + rater - 0.5 + rng.normal(0, 0.1, 150)
     ratings = Ratings.from_frame(
-        pd.DataFrame({"item": range(150), "annotator": rater, "label": said})
+        pd.DataFrame({"item": range(150), "annotator": rater, "label": answers})
     )
     np.testing.assert_allclose(CrowdGP().fit(x, ratings).annotators_.bias, [-0.5, 0.5], atol=0.1)
 

@@ -52,8 +52,10 @@ def test_the_likelihood_is_a_product_over_ratings(name, ratings):
         raters.confusion().detach(),
         torch.zeros(3, len(ratings), 4, dtype=torch.float64),
     )
-    for item, annotator, said in zip(ratings.item, ratings.annotator, ratings.value, strict=True):
-        wanted[:, item] += confusion[:, annotator, :, said].log()
+    for item, annotator, answers in zip(
+        ratings.item, ratings.annotator, ratings.value, strict=True
+    ):
+        wanted[:, item] += confusion[:, annotator, :, answers].log()
     torch.testing.assert_close(raters(ratings), wanted)
 
 

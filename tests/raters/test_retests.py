@@ -23,14 +23,14 @@ def test_repeating_ones_mistakes_earns_nothing(classes):
 def test_the_correlation_of_a_raters_errors_is_recovered():
     rng, correlation = np.random.default_rng(0), np.array([0, 0.5, 0.9])[:, None]
     lasting, passing = rng.normal(size=(2000, 3, 1)), rng.normal(size=(2000, 3, 2))
-    said = (
+    answers = (
         rng.normal(size=(2000, 1, 1))
         + np.sqrt(correlation) * lasting
         + np.sqrt(1 - correlation) * passing
     )
-    item, annotator, _ = np.indices(said.shape).reshape(3, -1)
+    item, annotator, _ = np.indices(answers.shape).reshape(3, -1)
     ratings = Ratings.from_frame(
-        pd.DataFrame({"item": item, "annotator": annotator, "label": said.ravel()})
+        pd.DataFrame({"item": item, "annotator": annotator, "label": answers.ravel()})
     )
     np.testing.assert_allclose(retest_correlation(ratings), correlation[:, 0], atol=0.06)
 

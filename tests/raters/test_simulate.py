@@ -15,8 +15,8 @@ def with_truth(ratings, truth=TRUTH):
 def test_confusion_raters_follow_their_matrices():
     confusion = np.random.default_rng(1).dirichlet(np.ones(3), (2, 3))
     frame = with_truth(simulate_ratings(TRUTH, confusion=confusion))
-    found = pd.crosstab([frame.annotator, frame.truth], frame.label, normalize="index")
-    np.testing.assert_allclose(found, confusion.reshape(6, 3), atol=0.035)
+    shares = pd.crosstab([frame.annotator, frame.truth], frame.label, normalize="index")
+    np.testing.assert_allclose(shares, confusion.reshape(6, 3), atol=0.035)
 
 
 def test_accuracy_raters_keep_ids_and_class_names():

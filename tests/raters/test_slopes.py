@@ -26,14 +26,14 @@ def rate(crowd, items=300, per_item=None, seed=0):
     rng = np.random.default_rng(seed)
     truth = rng.uniform(10, 90, items)
     slope, level, noise = np.array(crowd, dtype=float).T
-    said = rng.normal(level + slope * (truth[:, None] - 50), noise)
+    answers = rng.normal(level + slope * (truth[:, None] - 50), noise)
     if per_item:
-        said[rng.random(said.shape).argsort(1) >= per_item] = np.nan
-    return truth, said
+        answers[rng.random(answers.shape).argsort(1) >= per_item] = np.nan
+    return truth, answers
 
 
-def fit(said, **arguments):
-    return DawidSkene().fit(Ratings.coerce(said, scale="continuous"), **arguments)
+def fit(answers, **arguments):
+    return DawidSkene().fit(Ratings.coerce(answers, scale="continuous"), **arguments)
 
 
 def rmse(found, truth):
@@ -48,17 +48,19 @@ def coverage(belief, truth):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_consensus_is_as_good_as_the_honest_raters_mean_and_knows_its_error(name, seed):
     crowd = ODD_CROWDS[name]
-    truth, said = rate(crowd, seed=seed)
-    belief = fit(said).belief_
-    assert rmse(belief.expected, truth) < 1.1 * rmse(said[:, : crowd.count(HONEST)].mean(1), truth)
+    truth, answers = rate(crowd, seed=seed)
+    belief = fit(answers).belief_
+    assert rmse(belief.expected, truth) < 1.1 * rmse(
+        answers[:, : crowd.count(HONEST)].mean(1), truth
+    )
     assert 0.89 < coverage(belief, truth) < 0.99
 
 
 @pytest.mark.parametrize("items", [15, 40])
 def test_a_lazy_rater_does_not_take_over_a_small_study(items):
     for seed in range(10):
-        truth, said = rate(ODD_CROWDS["one lazy of three"], items, seed=seed)
-        assert fit(said).belief_.expected.std() > 0.6 * truth.std()
+        truth, answers = rate(ODD_CROWDS["one lazy of three"], items, seed=seed)
+        assert fit(answers).belief_.expected.std() > 0.6 * truth.std()
 
 
 @pytest.mark.parametrize("per_item", [2, 4])
@@ -66,10 +68,10 @@ def test_a_sparse_crowd_is_near_the_best_that_known_raters_allow(per_item):
     rng = np.random.default_rng(0)
     honest = [(rng.normal(1, 0.15), rng.normal(50, 4), rng.uniform(6, 18)) for _ in range(50)]
     slope, level, noise = np.array(honest + [LAZY] * 10).T
-    truth, said = rate(honest + [LAZY] * 10, 900, per_item)
-    precision = np.isfinite(said) @ (slope / noise) ** 2 + 1 / truth.var()
-    best = 50 + np.nansum((said - level) * slope / noise**2, 1) / precision
-    belief = fit(said).belief_
+    truth, answers = rate(honest + [LAZY] * 10, 900, per_item)
+    precision = np.isfinite(answers) @ (slope / noise) ** 2 + 1 / truth.var()
+    best = 50 + np.nansum((answers - level) * slope / noise**2, 1) / precision
+    belief = fit(answers).belief_
     assert rmse(belief.expected, truth) < 1.15 * rmse(best, truth)
     assert 0.91 < coverage(belief, truth) < 0.97
 
@@ -80,31 +82,33 @@ def test_a_sparse_crowd_is_near_the_best_that_known_raters_allow(per_item):
     ids=["noisier", "steeper"],
 )
 def test_of_two_raters_the_one_who_varies_more(pair, share):
-    truth, said = rate(pair)
-    assert rmse(fit(said).belief_.expected, truth) < share * rmse(said.mean(1), truth)
+    truth, answers = rate(pair)
+    assert rmse(fit(answers).belief_.expected, truth) < share * rmse(answers.mean(1), truth)
 
 
 def test_a_clinic_whose_cases_are_alike_is_not_taken_for_lazy():
     rng = np.random.default_rng(0)
     truth = np.r_[rng.normal(15, 4, 100), rng.normal(60, 20, 100)]
-    said = rng.normal(truth[:, None], 4, (200, 6))
-    said[:100, 3:] = said[100:, :3] = np.nan
-    model = fit(said)
-    assert rmse(model.belief_.expected, truth) < 1.05 * rmse(np.nanmean(said, 1), truth)
+    answers = rng.normal(truth[:, None], 4, (200, 6))
+    answers[:100, 3:] = answers[100:, :3] = np.nan
+    model = fit(answers)
+    assert rmse(model.belief_.expected, truth) < 1.05 * rmse(np.nanmean(answers, 1), truth)
     np.testing.assert_allclose(model.audit().annotators.slope, 1, atol=0.15)
 
 
 def test_anchors_say_which_of_two_camps_is_reversed():
-    truth, said = rate([HONEST] * 2 + [REVERSED] * 2)
-    model = fit(said, anchors=np.where(np.arange(300) < 20, truth, np.nan))
+    truth, answers = rate([HONEST] * 2 + [REVERSED] * 2)
+    model = fit(answers, anchors=np.where(np.arange(300) < 20, truth, np.nan))
     assert rmse(model.belief_.expected, truth) < 8
 
 
 def test_retests_do_not_help_a_lazy_rater():
-    _, said = rate(ODD_CROWDS["lazy"])
-    frame = Ratings.coerce(said, scale="continuous").to_frame()
+    _, answers = rate(ODD_CROWDS["lazy"])
+    frame = Ratings.coerce(answers, scale="continuous").to_frame()
     repeated = frame.loc[frame.index.repeat(np.where(frame.annotator == 3, 4, 1))]
-    np.testing.assert_allclose(fit(repeated).belief_.expected, fit(said).belief_.expected, atol=0.1)
+    np.testing.assert_allclose(
+        fit(repeated).belief_.expected, fit(answers).belief_.expected, atol=0.1
+    )
 
 
 @pytest.mark.parametrize("model", ["gaussian", "majority"])
@@ -133,17 +137,17 @@ def test_slope_intervals_cover_the_truth():
 
 @pytest.mark.parametrize("name", ["lazy", "constant", "one lazy of two", "reversed"])
 def test_the_gp_learns_from_the_honest_raters(name, device):
-    truth, said = rate(ODD_CROWDS[name], 200)
+    truth, answers = rate(ODD_CROWDS[name], 200)
     x = np.random.default_rng(1).normal(truth, 5)[:, None]
-    model = CrowdGP(device=device).fit(x, said)
+    model = CrowdGP(device=device).fit(x, answers)
     assert rmse(model.predict(x), truth) < 6
     assert rmse(model.belief_.expected, truth) < 6
     assert model.annotators_.slope.iloc[-1] == pytest.approx(ODD_CROWDS[name][-1][0], abs=0.1)
 
 
-def network_forecast(truth, said):
+def network_forecast(truth, answers):
     """A line through a perfect feature, trained from 0 by `CrowdLoss`."""
-    loss = CrowdLoss(said / 25, scale="continuous")
+    loss = CrowdLoss(answers / 25, scale="continuous")
     x = torch.tensor(np.c_[truth / 25 - 2, np.ones(len(truth))])
     weights = torch.zeros(2, dtype=torch.float64, requires_grad=True)
     optimiser = torch.optim.Adam([weights, *loss.parameters()], lr=0.05)
@@ -156,16 +160,16 @@ def network_forecast(truth, said):
 
 @pytest.mark.parametrize("name", ["lazy", "constant", "reversed"])
 def test_a_network_learns_from_the_honest_raters(name):
-    truth, said = rate(ODD_CROWDS[name])
-    assert rmse(network_forecast(truth, said), truth) < 2.5
+    truth, answers = rate(ODD_CROWDS[name])
+    assert rmse(network_forecast(truth, answers), truth) < 2.5
 
 
 @pytest.mark.parametrize("honest", [1, 3])
 def test_a_lazy_rater_who_shares_no_items_does_no_more_harm_than_in_a_plain_regression(honest):
-    truth, said = rate([HONEST] * honest + [(0, 50, 1)], per_item=1)
-    plain = np.polyval(np.polyfit(truth, np.nansum(said, 1), 1), truth)
+    truth, answers = rate([HONEST] * honest + [(0, 50, 1)], per_item=1)
+    plain = np.polyval(np.polyfit(truth, np.nansum(answers, 1), 1), truth)
     x = truth[:, None]
-    for forecast in CrowdGP().fit(x, said).predict(x), network_forecast(truth, said):
+    for forecast in CrowdGP().fit(x, answers).predict(x), network_forecast(truth, answers):
         assert rmse(forecast, truth) < 1.05 * rmse(plain, truth)
 
 
@@ -182,18 +186,18 @@ def test_a_state_from_before_slopes_loads_with_slopes_of_one():
 
 @pytest.mark.parametrize("seed", [0, 2])
 def test_items_that_only_lazy_raters_heard_do_not_spoil_a_grouped_gp(seed):
-    truth, said = rate([HONEST] * 3 + [LAZY] * 2, 240, per_item=2, seed=seed)
+    truth, answers = rate([HONEST] * 3 + [LAZY] * 2, 240, per_item=2, seed=seed)
     x = np.random.default_rng(1).normal(truth, 10)[:, None]
-    forecast = CrowdGP().fit(x, said, groups=np.arange(240) // 6).forecast(x)
+    forecast = CrowdGP().fit(x, answers, groups=np.arange(240) // 6).forecast(x)
     assert rmse(forecast.expected, truth) < 11
     assert forecast.sd.mean() == pytest.approx(
-        CrowdGP().fit(x, said).forecast(x).sd.mean(), rel=0.2
+        CrowdGP().fit(x, answers).forecast(x).sd.mean(), rel=0.2
     )
 
 
 def test_sd_holds_its_level_in_small_studies_of_similar_items():
     studies = [rate([(1, 50, 45)] * 3, 20, seed=seed) for seed in range(40)]
-    assert np.mean([coverage(fit(said).belief_, truth) for truth, said in studies]) > 0.9
+    assert np.mean([coverage(fit(answers).belief_, truth) for truth, answers in studies]) > 0.9
 
 
 def test_raters_who_never_move_are_averaged():

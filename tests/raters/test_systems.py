@@ -15,13 +15,13 @@ MUSHRA = {"item_column": "[trial,stimulus]", "scale": "continuous", "by": "stimu
 
 def test_means_and_contrasts_match_a_mixed_model():
     frame = listening_test(np.random.default_rng(0), 20, 15, 0.3, True, SPREADS["offsets only"])
-    found = compare_systems(frame, frame.set_index("item").system)
+    result = compare_systems(frame, frame.set_index("item").system)
     random = {name: f"0 + C({name})" for name in ("annotator", "sentence")}
     peer = MixedLM.from_formula(
         "label ~ 0 + C(system)", frame, groups=np.ones(len(frame)), vc_formula=random
     ).fit()
-    means, pairs = peer.fe_params.to_numpy(), found.contrasts
-    np.testing.assert_allclose(found.means["mean"], means[found.means.system], atol=0.005)
+    means, pairs = peer.fe_params.to_numpy(), result.contrasts
+    np.testing.assert_allclose(result.means["mean"], means[result.means.system], atol=0.005)
     np.testing.assert_allclose(
         pairs.difference, means[pairs.system] - means[pairs.other], atol=0.005
     )
@@ -29,8 +29,10 @@ def test_means_and_contrasts_match_a_mixed_model():
 
 
 def test_intervals_cover():
-    found = coverage(np.random.default_rng(0), DESIGNS["sparse, 6 listeners"], SPREADS["usual"], 60)
-    assert found[["means", "contrasts"]].between(0.9, 0.985).all()
+    result = coverage(
+        np.random.default_rng(0), DESIGNS["sparse, 6 listeners"], SPREADS["usual"], 60
+    )
+    assert result[["means", "contrasts"]].between(0.9, 0.985).all()
 
 
 @pytest.fixture
@@ -96,10 +98,10 @@ def test_intra_rater_alpha_is_krippendorffs(scale, level):
     frame = simulate_ratings(
         np.arange(40) % 4, noise=[0.4, 0.8], classes=range(4), retest=1
     ).to_frame()
-    found = DawidSkene(scale=scale).fit(frame).audit().annotators.retest_alpha
-    for rater, own in frame.groupby("annotator"):
-        repeats = np.stack(own.groupby("item").label.agg(list)).T
-        assert found[rater] == pytest.approx(
+    result = DawidSkene(scale=scale).fit(frame).audit().annotators.retest_alpha
+    for rater, answers in frame.groupby("annotator"):
+        repeats = np.stack(answers.groupby("item").label.agg(list)).T
+        assert result[rater] == pytest.approx(
             krippendorff.alpha(repeats, level_of_measurement=level)
         )
 

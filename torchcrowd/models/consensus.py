@@ -29,9 +29,11 @@ from torchcrowd.raters.audit import (
 )
 from torchcrowd.raters.base import (
     RaterModel,
+    add_to_rows_,
     anchor_numbers,
     filled,
     pin_anchors_,
+    row_sums,
     softmax_,
     sparse_sum,
     to_shares_,
@@ -51,7 +53,6 @@ from torchcrowd.raters.dependence import (
     sample_items,
     shared_error,
 )
-from torchcrowd.raters.effects import of_rater
 from torchcrowd.raters.gaussian import (
     GaussianRaters,
     Normal,
@@ -70,6 +71,7 @@ CORRELATION_ROUNDS = (3, 13, 23)
 # In an item's belief, EM's first round weighs as much as this many of its ratings do for the last.
 FIRST_ROUND_WEIGHT = 3.0
 MAX_LEAD_LOST = 0.9  # of the likeliest class's lead over any other
+SURE_TO_AGREE = 0.51  # over a half, with room for rounding
 MIN_FORECAST = 1e-6  # so that features alone never rule out a class
 
 GAUSSIAN, MAJORITY, ORDINAL = "gaussian", "majority", "ordinal"
@@ -167,9 +169,11 @@ class Consensus:
         position = self.annotators.get_indexer(ratings.annotators)
         ratings = self.with_classes(discount_retests(ratings, self.retest_correlation[position]))
         raters = pd.RangeIndex(len(self.annotators) + 1)
-        # A stranger's -1 becomes the last rater.
-        number = torch.tensor(position % len(raters), device=ratings.device)
-        return replace(ratings, annotator=of_rater(ratings, number), annotators=raters)
+        if not ratings.annotators.equals(self.annotators):
+            # A stranger's -1 becomes the last rater.
+            number = torch.tensor(position % len(raters), device=ratings.device)
+            ratings = replace(ratings, annotator=number[ratings.annotator])
+        return replace(ratings, annotators=raters)
 
     def with_classes(self, ratings: Ratings) -> Ratings:
         """The same ratings with this model's classes and scale."""
@@ -178,10 +182,10 @@ class Consensus:
                 f"The model was fitted on a {self.scale} scale, not a {ratings.scale} one. Set "
                 "the scale."
             )
-        if self.classes is None or ratings.classes is None:
-            return ratings
+        if self.classes is None or ratings.classes is None or self.classes.equals(ratings.classes):
+            return replace(ratings, classes=self.classes, scale=self.scale)
         position = torch.tensor(self.classes.get_indexer(ratings.classes), device=ratings.device)
-        value = position.index_select(0, ratings.value)
+        value = position[ratings.value]
         if (value < 0).any():
             unknown = ratings.classes[ratings.value[value < 0].unique().tolist()]
             raise InputError(
@@ -353,6 +357,7 @@ class LatentClass(nn.Module):
                 correlation = harmful_correlation(self._correlation(sample, sample_anchors))
                 dependent = bool(correlation)
                 inflation = design_effect(ratings, correlation)[:, None] if dependent else None
+            del posterior  # so that the next one takes its memory, which is still in the cache
             posterior = pin_anchors_(softmax_(self._log_joint(ratings, inflation)), anchors)
             fitting.progress(STAGE, done, fitting.max_iter)
             # The likelihood would be a poor guide: it is flat while EM leaves a tie between two
@@ -408,7 +413,7 @@ class LatentClass(nn.Module):
         if inflation is not None:
             likelihood.div_(inflation)
         if self.case_mix is None:
-            return likelihood.add_(self.log_shares)
+            return add_to_rows_(likelihood, self.log_shares)
         shares = to_shares_(sparse_sum(ratings, "item", "rater", self.case_mix[None])[0])
         return likelihood.add_(shares.log().where(shares > 0, self.log_shares))
 
@@ -472,11 +477,16 @@ def _mix_keeping_label(belief: Tensor, other: Tensor, weight: Tensor) -> Tensor:
 
     `other` gets `weight` [items], or less if that would change the likeliest class.
     """
-    top, label = belief.max(1, keepdim=True)
-    lead = top - belief
-    threat = (other - other.gather(1, label)).clamp_min_(0)
-    tipping_weight = lead.div_(threat.add_(lead)).nan_to_num_(1.0).amin(1)
-    return belief.lerp_(other, weight.minimum(MAX_LEAD_LOST * tipping_weight)[:, None])
+    weight = weight.clamp_max(MAX_LEAD_LOST)
+    # Where the two are likelier to agree than not, they have the same likeliest class.
+    contested = (row_sums(belief * other) < SURE_TO_AGREE).nonzero()[:, 0]
+    ours, theirs = belief[contested], other[contested]
+    top, label = ours.max(1, keepdim=True)
+    lead = top - ours
+    threat = (theirs - theirs.gather(1, label)).clamp_min(0)
+    tipping_weight = (lead / (threat + lead)).nan_to_num(1.0).amin(1)
+    weight[contested] = weight[contested].minimum(MAX_LEAD_LOST * tipping_weight)
+    return belief.lerp_(other, weight[:, None])
 
 
 def _of_normal(truth: Normal, ratings: Ratings, anchors: Tensor | None) -> Prediction:

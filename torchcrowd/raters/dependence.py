@@ -151,7 +151,8 @@ def _retested(ratings: Ratings) -> tuple[Tensor, Ratings] | None:
     """
     if ratings.anonymous:
         return None
-    pair = np.sort(_pairs(ratings))
+    pair = _pairs(ratings)
+    pair.sort()
     repeated = pair[1:][pair[1:] == pair[:-1]]
     if not len(repeated):
         return None
@@ -164,17 +165,21 @@ def _pairs(ratings: Ratings) -> np.ndarray:
     """[ratings]: a number for each (item, annotator), in the type that sorts fastest."""
     raters = len(ratings.annotators)
     kind = torch.int32 if len(ratings) * raters < 2**31 else torch.int64
-    return ratings.annotator.add(ratings.item, alpha=raters).to(kind).cpu().numpy()
+    pair = ratings.annotator.to(kind, copy=True).add_(ratings.item.to(kind), alpha=raters)
+    return pair.cpu().numpy()
 
 
 def sample_items(ratings: Ratings) -> tuple[Ratings, int]:
     """The ratings of evenly spaced items, enough to stand for a large set, and their stride."""
     stride = math.ceil(len(ratings.item) * ratings.class_count / SAMPLE_CELLS)
-    if stride <= 1:
-        return ratings, 1
+    return (_every(ratings, stride), stride) if stride > 1 else (ratings, 1)
+
+
+@cached
+def _every(ratings: Ratings, stride: int) -> Ratings:
     chosen = torch.arange(len(ratings), device=ratings.device) % stride == 0
     sample = ratings.where(chosen.index_select(0, ratings.item).nonzero()[:, 0])
-    return replace(sample, item=sample.item // stride, items=ratings.items[::stride]), stride
+    return replace(sample, item=sample.item // stride, items=ratings.items[::stride])
 
 
 def residual_correlation(ratings: Ratings, posterior: Tensor, recall: Tensor) -> Tensor:
