@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from torchcrowd.data import names
-from torchcrowd.data.audio import AudioInfo, Clip
+from torchcrowd.data.audio import AudioInfo, Clip, keeping_samples
 from torchcrowd.data.cells import Table
 from torchcrowd.data.feature_table import (
     feature_columns,
@@ -88,12 +88,14 @@ def load_dataset(
     columns: list[str] | None = None,
     labels: Labels | None = None,
     parts: dict[str, str] | None = None,
+    keep_samples: bool = False,
 ) -> Dataset:
     """The rated items under the labels' ids, or else the recordings, or else the feature rows.
 
     `frame` stands in for the feature file. If `columns` is given, only those features are read, and
     all must exist. `labelled` reads the labels and checks them for training; `labels` that only
     score a model are given instead. `parts` has the columns that --folds and --by name.
+    With `keep_samples`, the clips carry their samples from the checks on.
     """
     parts = parts or {}
     sheet = None
@@ -110,6 +112,8 @@ def load_dataset(
                 f"--{flag} names columns of a feature table. Pass --features too, or drop it."
             )
     manifest = None if options.audio is None else read_manifest(options.audio, options)
+    if manifest is not None and keep_samples:
+        manifest = replace(manifest, clips=keeping_samples(manifest.clips))
     if labelled:
         labels = _read_labels(manifest, sheet, options, [options.group, *parts.values()])
     rated, notes, traits = [], [], {}
