@@ -82,14 +82,14 @@ def test_evolution_alone_recovers_planted_features():
 def test_the_front_rises_to_the_chosen_subset_and_lists_the_baselines():
     selector = GeneticSelector(**QUICK).fit(*planted())
     front = selector.front_
-    found = front[:-2]
-    assert front["method"].tolist() == ["genetic"] * len(found) + ["pca", "all"]
-    assert (np.diff(found["features"]) > 0).all() and (np.diff(found["accuracy"]) > 0).all()
-    assert found["features"].tolist() == selector.masks_.sum(1).tolist()
+    genetic = front[:-2]
+    assert front["method"].tolist() == ["genetic"] * len(genetic) + ["pca", "all"]
+    assert (np.diff(genetic["features"]) > 0).all() and (np.diff(genetic["accuracy"]) > 0).all()
+    assert genetic["features"].tolist() == selector.masks_.sum(1).tolist()
     assert (
         front["features"][front["chosen"]].tolist()
         == [selector.get_support().sum()]
-        == [found["features"].max()]
+        == [genetic["features"].max()]
     )
 
 

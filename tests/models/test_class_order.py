@@ -77,8 +77,8 @@ def test_scorers_searches_and_calibration_read_the_right_columns(model, grades):
     for ensemble in (True, False):
         assert CalibratedClassifierCV(model, cv=2, ensemble=ensemble).fit(x, y).score(x, y) > 0.85
     for given in (y, Ratings.coerce(y, scale="ordinal")):
-        chances = cross_val_predict(model, x, given, cv=2, method="predict_proba")
-        assert (np.unique(y)[chances.argmax(1)] == y).mean() > 0.9
+        probabilities = cross_val_predict(model, x, given, cv=2, method="predict_proba")
+        assert (np.unique(y)[probabilities.argmax(1)] == y).mean() > 0.9
 
 
 def test_a_search_in_other_processes_scores_as_logistic_regression_does():
@@ -108,9 +108,11 @@ def test_a_fold_that_lacks_a_class_keeps_every_column_in_its_place():
     first = (y == "firm") | (np.arange(90) < 45)  # the rest has no firm item
     splits = [(np.flatnonzero(rows), np.flatnonzero(~rows)) for rows in (first, ~first)]
     for given in (y, Ratings.coerce(y, scale="ordinal")):
-        chances = cross_val_predict(CLASSIFIERS[0], x, given, cv=splits, method="predict_proba")
-        assert chances[first, 0].max() < 0.01
-        assert (np.unique(y)[chances.argmax(1)] == y)[y != "firm"].mean() > 0.9
+        probabilities = cross_val_predict(
+            CLASSIFIERS[0], x, given, cv=splits, method="predict_proba"
+        )
+        assert probabilities[first, 0].max() < 0.01
+        assert (np.unique(y)[probabilities.argmax(1)] == y)[y != "firm"].mean() > 0.9
 
 
 def test_a_consensus_and_several_traits_sort_their_classes_too():

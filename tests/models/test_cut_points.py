@@ -27,8 +27,8 @@ def test_unfitted_cut_points_round_to_the_nearest_grade(levels, meta_default):
     forecast = believed(ratings, np.full(len(levels), 1.3), 0.8)
     edges = np.r_[-np.inf, np.convolve(levels, [0.5, 0.5], "valid"), np.inf]
     with meta_default:
-        chances = CutPoints(ratings)(ratings, forecast)[0].detach().exp()
-    np.testing.assert_allclose(chances, np.diff(expit((edges - 1.3) / 0.8 * LOGISTIC_SD)))
+        probabilities = CutPoints(ratings)(ratings, forecast)[0].detach().exp()
+    np.testing.assert_allclose(probabilities, np.diff(expit((edges - 1.3) / 0.8 * LOGISTIC_SD)))
 
 
 def test_held_out_grades_are_as_likely_as_under_the_true_cut_points():
@@ -36,10 +36,10 @@ def test_held_out_grades_are_as_likely_as_under_the_true_cut_points():
     severity = rng.uniform(0, 3, 1000)
     ratings = grade(severity, rng)
     edges = np.pad(CUTS, ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf))
-    chances = np.diff(expit((edges - severity[:, None, None]) / 0.4 * LOGISTIC_SD))
-    best = np.log(chances[ratings.item, ratings.annotator, ratings.value]).mean()
-    found = held_out_grades(ratings, believed(ratings, severity, 0.6), torch.arange(1000))
-    assert found.mean().item() == pytest.approx(best, abs=0.01)
+    probabilities = np.diff(expit((edges - severity[:, None, None]) / 0.4 * LOGISTIC_SD))
+    best = np.log(probabilities[ratings.item, ratings.annotator, ratings.value]).mean()
+    scores = held_out_grades(ratings, believed(ratings, severity, 0.6), torch.arange(1000))
+    assert scores.mean().item() == pytest.approx(best, abs=0.01)
 
 
 def test_the_gp_scores_grades_better_than_rounding_does():

@@ -32,9 +32,9 @@ def test_it_equals_tempered_gaussian_densities(features):
 def test_a_rare_class_is_predicted_despite_many_features():
     rng, y = np.random.default_rng(0), (np.arange(1200) % 20 == 0).astype(int)
     x = rng.normal(size=(1200, 600)) + 0.25 * y[:, None]
-    said = CrowdDiscriminant().fit(x[:200], y[:200]).predict(x[200:])
-    assert said[y[200:] == 1].mean() > 0.7
-    assert said[y[200:] == 0].mean() < 0.02
+    predicted = CrowdDiscriminant().fit(x[:200], y[:200]).predict(x[200:])
+    assert predicted[y[200:] == 1].mean() > 0.7
+    assert predicted[y[200:] == 0].mean() < 0.02
 
 
 def test_it_is_not_confident_about_noise():

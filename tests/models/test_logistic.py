@@ -70,9 +70,7 @@ def test_vote_counts_are_soft_labels_and_the_control_takes_the_vote():
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize(("classes", "penalty"), [(2, 0.5), (3, 0.5), (3, 1e-3)])
 def test_klr_meets_its_optimality_condition(kernel, classes, penalty, device):
-    """At the optimum, penalty * alpha = y - p, and the logits are K alpha plus an intercept, also
-    for new items.
-    """
+    """At the optimum, penalty * alpha = y - p, and any logits are K alpha plus an intercept."""
     (x, y), (settings, gram) = blobs(60, classes), KERNELS[kernel]
     model = KernelLogistic(kernel, penalty=penalty, tol=1e-12, device=str(device), **settings).fit(
         x, y

@@ -38,9 +38,7 @@ class OneTrait(MultiTaskGP):
 
 
 class ColumnsAsRaters(DawidSkene):
-    """The checks pass a `y` to everything, and DawidSkene refuses one lest it be taken for known
-    answers.
-    """
+    """The checks pass a `y`, which DawidSkene refuses lest it be taken for known answers."""
 
     def fit(self, X, y=None):
         return super().fit(X)
@@ -139,8 +137,10 @@ def test_cross_validated_probabilities_refuse_a_recoded_table_and_the_remedy_wor
     if np.ndim(y) == 2:
         with pytest.raises(InputError, match=r"Ratings\.coerce"):
             cross_val_predict(model, X, y, cv=KFold(2), method="predict_proba")
-    chances = cross_val_predict(model, X, Ratings.coerce(y), cv=KFold(2), method="predict_proba")
-    assert chances.shape == (60, 2) and (chances.argmax(1) == TRUTH).all()
+    probabilities = cross_val_predict(
+        model, X, Ratings.coerce(y), cv=KFold(2), method="predict_proba"
+    )
+    assert probabilities.shape == (60, 2) and (probabilities.argmax(1) == TRUTH).all()
 
 
 def test_a_recoded_table_is_refused_in_other_processes_too():
@@ -179,8 +179,8 @@ def test_a_full_table_is_still_fitted_and_searched():
 def test_one_of_several_outputs_is_a_plain_label():
     outputs = np.c_[TRUTH, 1 - TRUTH]
     model = MultiOutputClassifier(CrowdSoftmax(1.0))
-    chances = cross_val_predict(model, X, outputs, cv=KFold(2), method="predict_proba")
-    assert (outputs == np.argmax(chances, 2).T).all()
+    probabilities = cross_val_predict(model, X, outputs, cv=KFold(2), method="predict_proba")
+    assert (outputs == np.argmax(probabilities, 2).T).all()
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_one_of_several_outputs_is_a_plain_label():
         (Ratings.coerce(GAPPED), lambda model, x, ratings: model.score(x, ratings)),
         (
             Ratings.coerce(GAPPED),
-            make_scorer(lambda ratings, said: np.mean(ratings.mean().numpy() == said)),
+            make_scorer(lambda ratings, predicted: np.mean(ratings.mean().numpy() == predicted)),
         ),
     ],
 )

@@ -27,13 +27,10 @@ MIN_PROBABILITY = 1e-12
 class NetworkInputs(nn.Module):
     """Features less `mean` [features], along `axes` [features, inputs]."""
 
-    mean: Tensor
-    axes: Tensor
-
     def __init__(self, mean: Tensor, axes: Tensor) -> None:
         super().__init__()
-        self.register_buffer("mean", mean)
-        self.register_buffer("axes", axes)
+        self.mean = nn.Buffer(mean)
+        self.axes = nn.Buffer(axes)
 
     @classmethod
     def fit(cls, x: Tensor, targets: Tensor, inputs: int) -> Self:

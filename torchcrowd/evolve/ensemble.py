@@ -96,7 +96,11 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
             space, scorer, options, seed, progress
         )
         if options.network_space == "wide":
-            is_kept = _near_the_best(accuracy, len(truth.rated))
+            # The front starts with networks too narrow to tell the classes apart, which only blur
+            # the others.
+            best = accuracy.max()
+            standard_error = np.sqrt(max(best * (1 - best), 0) / len(truth.rated))
+            is_kept = accuracy >= best - STANDARD_ERRORS * standard_error
             members = list(compress(members, is_kept))
             accuracy = accuracy[is_kept]
         self.front_ = pd.DataFrame(members).assign(accuracy=accuracy)
@@ -234,7 +238,7 @@ class NetworkScorer:
         self.accuracy = dict(zip(map(tuple, saved["networks"]), saved["accuracy"], strict=True))
 
     def __call__(self, members: Sequence[Architecture]) -> np.ndarray:
-        """[members]"""
+        """[members]: each one's accuracy."""
         runs = self._runs(set(members) - self.accuracy.keys())
         for pack in self._packs(runs):
             self.accuracy = self.learning_curves(pack) | self.accuracy
@@ -248,12 +252,12 @@ class NetworkScorer:
     def learning_curves(self, runs: Sequence[Architecture]) -> dict[Architecture, float]:
         """Train the `runs` as one pack, and score them at each iteration that the space has."""
         networks, steps, held_x = self._start(runs)
-        right = []
+        correct = []
         for step in steps:
             if step in self.iterations:
                 predicted = networks(held_x).max(1).indices.view(len(held_x), len(runs), -1)
-                right.append(self.held_targets.mT.gather(1, predicted).sum((0, 2)))
-        curves = (torch.stack(right, 1) / self.splits[0].total).tolist()
+                correct.append(self.held_targets.mT.gather(1, predicted).sum((0, 2)))
+        curves = (torch.stack(correct, 1) / self.splits[0].total).tolist()
         return {
             run._replace(iterations=step): accuracy
             for run, curve in zip(runs, curves, strict=True)
@@ -278,10 +282,11 @@ class NetworkScorer:
     ) -> tuple[PackedNetworks, Iterator[int], Tensor]:
         """The networks, their training steps, and the held inputs that some member reads."""
         _, inputs = self._padded_size(members)
-        x, held_x, noise = (
-            part[..., :inputs].contiguous() for part in (self.x, self.held_x, self.noise)
+        x = self.x[..., :inputs].contiguous()
+        networks, steps = start_training(
+            members, x, self.targets, self.noise[:, :inputs], self.seed
         )
-        return *start_training(members, x, self.targets, noise, self.seed), held_x
+        return networks, steps, self.held_x[..., :inputs].contiguous()
 
     def _runs(self, members: set[Architecture]) -> list[Architecture]:
         """One run for all the members that differ only in their iterations."""
@@ -376,10 +381,3 @@ def _run_lengths(longest: int) -> list[int]:
 
 def _stack(parts: list[Tensor]) -> Tensor:
     return pad_sequence(parts, batch_first=True)
-
-
-def _near_the_best(accuracy: np.ndarray, items: int) -> np.ndarray:
-    """A mask that drops networks too narrow to tell the classes apart, which blur the others."""
-    best = accuracy.max()
-    standard_error = np.sqrt(max(best * (1 - best), 0) / items)
-    return accuracy >= best - STANDARD_ERRORS * standard_error

@@ -132,14 +132,14 @@ def run_search(
     islands = algorithm.islands if isinstance(algorithm, IslandModel) else [algorithm]
     for island in islands:
         island.mating.n_max_iterations = MATING_ROUNDS
-    scores = _Scores(objective, checkpoint or Checkpoint(None))
+    score = _cached(objective, checkpoint or Checkpoint(None))
     met: dict[bytes, np.ndarray] = {}
     for generation in range(options.generations):
         children = algorithm.ask()
         if children is None:  # mating finds nothing new: the space is exhausted
             break
         genomes = children.get("X")
-        children.set("F", scores(genomes)[:, :criteria])
+        children.set("F", score(genomes)[:, :criteria])
         algorithm.tell(infills=children)
         met |= {_key(genome): genome for genome in genomes}
         if len(met) >= budget:
@@ -148,7 +148,7 @@ def run_search(
         progress("Evolving", max(generation + 1, budget_used), options.generations)
     progress("Evolving", options.generations, options.generations)
     genomes = np.array(list(met.values()))
-    costs = scores(genomes)
+    costs = score(genomes)
     return History(genomes, costs, pareto_front(costs[:, :criteria]))
 
 
@@ -395,21 +395,19 @@ def _bits(candidate: Individual | bytes) -> bytes:
     return candidate if isinstance(candidate, bytes) else candidate.X.tobytes()
 
 
-class _Scores:
+def _cached(objective: Objective, checkpoint: Checkpoint) -> Objective:
     """The objective behind a cache, which is saved whenever it grows."""
+    saved = checkpoint.load() or {"genomes": [], "costs": []}
+    known = dict(zip(map(bytes, saved["genomes"]), saved["costs"], strict=True))
 
-    def __init__(self, objective: Objective, checkpoint: Checkpoint) -> None:
-        self.objective = objective
-        self.checkpoint = checkpoint
-        saved = checkpoint.load() or {"genomes": [], "costs": []}
-        self.known = dict(zip(map(bytes, saved["genomes"]), saved["costs"], strict=True))
-
-    def __call__(self, genomes: np.ndarray) -> np.ndarray:
-        keys = [_key(genome) for genome in genomes]
-        new = {key: row for row, key in enumerate(keys) if key not in self.known}
+    def score(genomes: np.ndarray) -> np.ndarray:
+        keys = list(map(_key, genomes))
+        new = {key: row for row, key in enumerate(keys) if key not in known}
         if new:
-            costs = self.objective(genomes[list(new.values())])
-            self.known.update(zip(new, costs, strict=True))
-            packed = np.frombuffer(b"".join(self.known), np.uint8).reshape(len(self.known), -1)
-            self.checkpoint.save({"genomes": packed, "costs": np.array(list(self.known.values()))})
-        return np.array([self.known[key] for key in keys])
+            costs = objective(genomes[list(new.values())])
+            known.update(zip(new, costs, strict=True))
+            packed = np.frombuffer(b"".join(known), np.uint8).reshape(len(known), -1)
+            checkpoint.save({"genomes": packed, "costs": np.array(list(known.values()))})
+        return np.array([known[key] for key in keys])
+
+    return score

@@ -36,8 +36,6 @@ class PackedNetworks(nn.Module):
     depend only on `seed` and its size, so it learns the same in any pack.
     """
 
-    present: Tensor
-
     def __init__(
         self, members: Sequence[Architecture], inputs: int, classes: int, seed: int = 0
     ) -> None:
@@ -58,7 +56,7 @@ class PackedNetworks(nn.Module):
         self.hidden_bias = nn.Parameter(torch.zeros(len(members), widest, 1))
         self.output = nn.Parameter(output)
         self.output_bias = nn.Parameter(torch.zeros(len(members), classes, 1))
-        self.register_buffer("present", torch.arange(widest) < widths[:, None, None])
+        self.present = nn.Buffer(torch.arange(widest) < widths[:, None, None])
 
     def forward(self, x: Tensor, noise_sd: Tensor | None = None) -> Tensor:
         """Logits [networks, classes, items] from `x` [items, inputs].

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, Self
 
 import numpy as np
@@ -126,6 +127,15 @@ class GaussianEstimator(CrowdEstimator):
         posterior = PosteriorGP(self.prior_, points).condition(x, pooled)
         return self._forecasts(x, posterior.held_out(x, pooled, numbers), traits, numbers)
 
+    @torch.no_grad()
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """[items]: the expected truth and, on request, its standard deviation."""
+        x = self._known_features(X)
+        forecasts = self._describe(self.predictor_.predict(x))
+        expected = self._shaped([forecast.expected for forecast in forecasts])
+        sd = self._shaped([forecast.sd for forecast in forecasts])
+        return (expected, sd) if return_std else expected
+
     @property
     def annotators_(self) -> Any:
         check_is_fitted(self, "belief_")
@@ -185,7 +195,7 @@ class GaussianEstimator(CrowdEstimator):
         return RowSpace.of(x).coordinates if self.prior_.isotropic and not self.input_noise else x
 
     def _pool(self, x: Tensor, observed: Observations) -> Pooled:
-        covariates = None if self._noise_inputs is None else self._noise_inputs.covariates(x)
+        covariates = self._noise_inputs.covariates(x) if self._noise_inputs else None
         return self.likelihood_.pool(observed, covariates)
 
     def _learn_cut_points(self, x: Tensor, observed: Observations, pooled: Pooled) -> None:
@@ -217,9 +227,8 @@ class GaussianEstimator(CrowdEstimator):
     def _by_trait(self, x: Tensor, truth: Normal) -> list[tuple[Normal, Tensor | None]]:
         """Each trait's belief, and the covariates of its raters' noise."""
         beliefs = map(Normal, truth.mean.T, truth.variance.T)
-        if self._noise_inputs is None:
-            return [(belief, None) for belief in beliefs]
-        return list(zip(beliefs, self._noise_inputs.covariates(x, truth.mean), strict=True))
+        covariates = self._noise_inputs.covariates(x, truth.mean) if self._noise_inputs else []
+        return list(zip_longest(beliefs, covariates))
 
     def _forecasts(
         self, x: Tensor, truth: Normal, traits: list[Ratings] | None, fold: Tensor | None = None
@@ -336,11 +345,6 @@ class CrowdGP(RegressorMixin, GaussianEstimator):
     consensus' `sd`.
     """
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """[items]: the expected truth and, on request, its standard deviation."""
-        forecast = self.forecast(X)
-        return (forecast.expected, forecast.sd) if return_std else forecast.expected
-
     @available_if(_has_grades)
     def predict_proba(self, X: Any) -> np.ndarray:
         """[items, classes]: the probability that the truth is within each grade's cut points."""
@@ -377,12 +381,6 @@ class MultiTaskGP(GaussianEstimator):
             )
         self.traits_ = list(y)
         return super().fit(X, y, groups, anchors)
-
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        forecasts = self.forecast(X).items()
-        expected = {name: forecast.expected for name, forecast in forecasts}
-        sd = {name: forecast.sd for name, forecast in forecasts}
-        return (expected, sd) if return_std else expected
 
     @property
     def consensus_(self) -> dict[str, pd.DataFrame]:

@@ -142,7 +142,7 @@ def fit_gp(
 
     forecast = posterior.held_out(x, pooled)
     inputs = NoiseInputs(x.mean(0), _spread(x), forecast.mean) if input_noise else None
-    covariates = None if inputs is None else inputs.covariates(x)
+    covariates = inputs.covariates(x) if inputs else None
 
     def raters_objective() -> Tensor:
         evidence = likelihood.pool(observed, covariates).log_evidence(forecast)

@@ -91,7 +91,7 @@ class RaterLikelihood(gpytorch.likelihoods._GaussianLikelihoodBase):
     def pool(self, observed: Observed, covariates: Sequence[Tensor] | None = None) -> Pooled:
         """[items, traits]. `covariates` holds, by trait, what the noise depends on."""
         pooled = [
-            raters(ratings, anchors, None if covariates is None else covariates[trait])
+            raters(ratings, anchors, covariates[trait] if covariates else None)
             for trait, (raters, ratings, anchors) in enumerate(self.by_trait(observed))
         ]
         return Pooled(*_as_columns(pooled))

@@ -117,14 +117,16 @@ class PriorGP(gpytorch.models.GP):
         """[items]: the diagonal of `similarity(x, x)`, which is 1 for the named kernels."""
         return 1.0 if self.kernel_unit is None else self.kernel(x, diag=True) / self.kernel_unit
 
-    def unexplained(self) -> Tensor:
-        """[traits, traits]: the covariance of the truth that the features cannot predict."""
-        jitter = JITTER * self.signal()
-        return jitter if self.residual is None else jitter + self.residual()
+    def parts(self) -> tuple[Tensor, Tensor]:
+        """[traits, traits] each: the covariance that features can explain, and the rest."""
+        signal = self.signal()
+        jitter = JITTER * signal
+        return signal, jitter if self.residual is None else jitter + self.residual()
 
     def covariance(self, similarity: Tensor) -> Tensor:
         """Of the flattened truths [items, traits], given the items' `similarity` [items, items]."""
-        return _kronecker_plus_blocks(similarity, self.signal(), self.unexplained()[None])
+        signal, unexplained = self.parts()
+        return _kronecker_plus_blocks(similarity, signal, unexplained[None])
 
     def observe(self, pooled: Pooled) -> Normal:
         """Pooled ratings [items, traits] as noisy readings of the truth, less its prior mean."""
@@ -134,8 +136,9 @@ class PriorGP(gpytorch.models.GP):
     def log_evidence(self, similarity: Tensor, pooled: Pooled) -> Tensor:
         """The exact log density of all the pooled ratings, from one row per item and trait."""
         reading = self.observe(pooled)
-        blocks = self.unexplained() + reading.variance.diag_embed()
-        density = _LogDensity.apply(reading.mean, similarity, self.signal(), blocks)
+        signal, unexplained = self.parts()
+        blocks = unexplained + reading.variance.diag_embed()
+        density = _LogDensity.apply(reading.mean, similarity, signal, blocks)
         return density + pooled.log_scatter(reading.variance).sum()
 
     def held_out_errors(self, similarity: Tensor, pooled: Pooled, folds: list[Tensor]) -> Normal:
@@ -171,7 +174,7 @@ class PriorGP(gpytorch.models.GP):
 
     @torch.enable_grad()
     def standard_errors(self, items: int) -> Steps:
-        """Each raw parameter's, roughly.
+        """The rough standard error of each raw parameter, after a fit to `items`.
 
         A length scale's is a share of its size, whatever its constraint.
         """
@@ -191,17 +194,15 @@ class PriorGP(gpytorch.models.GP):
         return [
             part
             for part in self.kernel.modules()
-            if isinstance(part, Kernel)
-            and part.has_lengthscale
-            and not isinstance(part, PeriodicKernel)
+            if getattr(part, "has_lengthscale", False) and not isinstance(part, PeriodicKernel)
         ]
 
     def _of_distances(self, squared: Tensor) -> Tensor:
         """An isotropic kernel, from `squared` distances."""
         length = self.kernel.lengthscale[0, 0]
         if isinstance(self.kernel, RBFKernel):
-            return (squared * (-0.5 / length**2)).exp()
-        scaled = squared.clamp_min(1e-30).sqrt() * (5**0.5 / length)  # no root has a slope at 0
+            return (squared * (-0.5 / length.square())).exp_()
+        scaled = squared.clamp_min(1e-30).sqrt() * (5**0.5 / length)  # the slope at 0 is infinite
         return (1 + scaled + scaled.square() / 3) * (-scaled).exp()
 
 
@@ -213,13 +214,11 @@ class TraitCovariance(nn.Module):
         self.log_scale = nn.Parameter(torch.zeros(traits))
         self.mixing = nn.Parameter(torch.zeros(traits, traits))
 
-    @torch.no_grad()
     def assign(self, covariance: Tensor) -> None:
         root = torch.linalg.cholesky(covariance)
         self.log_scale.copy_(root.diagonal().log())
         self.mixing.copy_((root / root.diagonal()[:, None]).tril(-1))
 
-    @torch.no_grad()
     def resize(self, variances: Tensor) -> None:
         """Take these variances [traits], and keep the correlations."""
         self.log_scale.add_((variances / self().diagonal()).log() / 2)
@@ -229,8 +228,6 @@ class TraitCovariance(nn.Module):
         return scale[:, None] * self.mixing.tril(-1) + scale.diag()
 
     def forward(self) -> Tensor:
-        if len(self.log_scale) == 1:  # the general form would take a tenth of a small fit's time
-            return (2 * self.log_scale[None]).exp()
         root = self.root()
         return root @ root.mT
 
@@ -300,7 +297,8 @@ class _LogDensity(torch.autograd.Function):
     def forward(
         context: Any, reading: Tensor, similarity: Tensor, signal: Tensor, blocks: Tensor
     ) -> Tensor:
-        root, failure = torch.linalg.cholesky_ex(_kronecker_plus_blocks(similarity, signal, blocks))
+        covariance = _kronecker_plus_blocks(similarity, signal, blocks)
+        root, failure = torch.linalg.cholesky_ex(covariance.mT)  # the same, in LAPACK's order
         whitened = torch.linalg.solve_triangular(root, reading.reshape(-1, 1), upper=False)
         context.save_for_backward(root, whitened, similarity, signal)
         log_determinant = 2 * root.diagonal().log().sum()
@@ -312,11 +310,10 @@ class _LogDensity(torch.autograd.Function):
     def backward(context: Any, outer: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         root, whitened, similarity, signal = context.saved_tensors
         items, traits = len(similarity), len(signal)
-        weights = torch.linalg.solve_triangular(root.mT, whitened, upper=True)[:, 0]
+        weights = torch.linalg.solve_triangular(root.mT, whitened, upper=True)
         # With respect to the covariance: (weights weightsᵀ - inverse) / 2.
-        gradient = root.cholesky_inverse().mT.addr_(
-            weights, weights, beta=-outer / 2, alpha=outer / 2
-        )
+        inverse = root.cholesky_inverse().mT
+        gradient = inverse.addmm_(weights, weights.mT, beta=-outer / 2, alpha=outer / 2)
         gradient = gradient.reshape(items, traits, items, traits).permute(1, 3, 0, 2)
         by_traits = gradient.reshape(traits * traits, items * items)
         return (

@@ -163,7 +163,7 @@ class PosteriorGP(gpytorch.models.GP):
 
     def _coordinates(self, x: Tensor) -> Tensor:
         """[items, points]: the whitened features in which f is linear."""
-        # An exact fit asks for the points' own several times.
+        # An exact fit asks for the coordinates of the points several times.
         is_points = not torch.is_grad_enabled() and torch.equal(x, self.points)
         if is_points and self._cached_coordinates is not None:
             return self._cached_coordinates
@@ -174,7 +174,8 @@ class PosteriorGP(gpytorch.models.GP):
     def _left_out(self, x: Tensor, coordinates: Tensor) -> Tensor:
         """[items, traits, traits]: the covariance of the truth that the weights do not carry."""
         gap = (self.prior.self_similarity(x) - coordinates.square().sum(1)).clamp_min(0)
-        return self.prior.unexplained() + gap[:, None, None] * self.prior.signal()
+        signal, unexplained = self.prior.parts()
+        return unexplained + gap[:, None, None] * signal
 
     def _kernel_root(self) -> Tensor:
         """The Cholesky factor of the points' kernel matrix.

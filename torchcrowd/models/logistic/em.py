@@ -142,7 +142,7 @@ def _run_em(
     has no such guarantee.
     """
     panels = unlike_panels(problem.ratings)
-    case_mix = None if panels is None else _CaseMix(panels, weight)
+    case_mix = None if panels is None else _CaseMix(panels, consensus, weight)
     is_allowed = problem.or_anchors(torch.ones_like(consensus[0]))
     anchored = (1 - is_allowed) * RULED_OUT
     adapting = min(ADAPTING_ROUNDS, problem.max_iter)
@@ -171,12 +171,10 @@ class _CaseMix:
     Otherwise its raters would be blamed for it.
     """
 
-    def __init__(self, panels: Panels, weight: Tensor) -> None:
+    def __init__(self, panels: Panels, consensus: Tensor, weight: Tensor) -> None:
         self.panels = panels
         self.weight = weight
-        self.log_ratio = panels.ratings.count.new_zeros(
-            len(weight), panels.count, panels.ratings.class_count
-        )
+        self.log_ratio = torch.zeros_like(panels.case_totals(consensus))
 
     def tilt(self, log_probs: Tensor, counts: Tensor) -> Tensor:
         """One step of iterative scaling, toward the panels' totals of `counts`.
@@ -203,8 +201,9 @@ def _solve_pairs(
     pairs = class_pairs(target.shape[2], target.device)
     batch = SoftmaxBatch(design, penalty.repeat_interleave(len(pairs), 1), 2)
     steps = _solve_exactly(problem, batch, target[:, :, pairs].flatten(1, 2))
-    weights = batch.weights[:, :, 0] - batch.weights[:, :, 1]
-    logits = batch.logits[:, :, 0] - batch.logits[:, :, 1]
+    # Each pair's first class, less its second.
+    weights = -batch.weights.diff(dim=2)
+    logits = -batch.logits.diff(dim=2)
     shape = (penalty.numel(), len(pairs), -1)
     return weights.view(shape), logits.view(shape), steps
 
