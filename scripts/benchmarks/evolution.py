@@ -30,7 +30,7 @@ from torchcrowd.data.dataset import load_dataset
 from torchcrowd.data.options import DatasetOptions
 from torchcrowd.data.ratings import Ratings
 from torchcrowd.data.storage import Checkpoint
-from torchcrowd.evolve.committee import Committee, Fuser, NetworkInputs
+from torchcrowd.evolve.committee import Committee, Fuser
 from torchcrowd.evolve.ensemble import NetworkScorer, NetworkSpace, ParetoEnsemble
 from torchcrowd.evolve.selector import GeneticSelector, SubsetScorer
 from torchcrowd.features.extract import assemble_features
@@ -245,8 +245,7 @@ def network_population(device: torch.device) -> torch.Tensor:
 def fused_networks(device: torch.device) -> torch.Tensor:
     x, truth = generated(device)
     members = [Architecture(4, 16.0, 10), Architecture(20, 16.0, 15, input_noise=0.5)]
-    projection = NetworkInputs.fit(x, truth.targets, 18)
-    outputs = Committee.fit(members, projection, x, truth.targets, 0)(x).detach()
+    outputs = Committee.fit(members, x, truth.targets, 18, 0)(x).detach()
     return torch.stack(
         [
             Fuser.fit(rule, outputs, truth.targets)(outputs).softmax(1).mean(0)

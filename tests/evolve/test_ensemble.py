@@ -50,8 +50,7 @@ def test_a_generation_scores_what_each_network_does_when_trained_alone(device, m
     for member, score in zip(members, scores, strict=True):
         right = 0
         for split in splits:
-            projection = NetworkInputs.fit(x[split.train], split.targets, 7)
-            alone = Committee.fit([member], projection, x[split.train], split.targets, 0)
+            alone = Committee.fit([member], x[split.train], split.targets, 7, 0)
             right += int((alone(x[split.held])[0].argmax(0) == split.held % 4).sum())
         assert score == pytest.approx(right / 121)
 
@@ -118,13 +117,10 @@ def test_constant_features_give_the_prior(features):
 def test_members_stop_at_their_own_iteration():
     X, y = blobs(60)
     x, targets = torch.tensor(X).float(), torch.eye(4)[y]
-    members, projection = (
-        [Architecture(2, 1.0, 15), Architecture(5, 0.0, 3)],
-        NetworkInputs.fit(x, targets, 9),
-    )
-    alone = [Committee.fit([member], projection, x, targets, 0)(x) for member in members]
+    members = [Architecture(2, 1.0, 15), Architecture(5, 0.0, 3)]
+    alone = [Committee.fit([member], x, targets, 9, 0)(x) for member in members]
     torch.testing.assert_close(
-        Committee.fit(members, projection, x, targets, 0)(x).float(), torch.cat(alone).float()
+        Committee.fit(members, x, targets, 9, 0)(x).float(), torch.cat(alone).float()
     )
 
 

@@ -1,6 +1,5 @@
 """The chosen networks as one predictor: their inputs, and the rule that fuses their outputs."""
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -67,21 +66,18 @@ class Committee(nn.Module):
 
     @classmethod
     def fit(
-        cls,
-        members: Sequence[Architecture],
-        projection: NetworkInputs,
-        x: Tensor,
-        targets: Tensor,
-        seed: int,
+        cls, members: Sequence[Architecture], x: Tensor, targets: Tensor, inputs: int, seed: int
     ) -> Self:
-        inputs = projection(x)
-        noise = training_noise(inputs, max(member.iterations for member in members), seed)
-        networks, steps = start_training(members, inputs[None], targets[None], noise, seed)
+        """Project `x` [items, features] to that many `inputs`, and train the members on them."""
+        projection = NetworkInputs.fit(x, targets, inputs)
+        projected = projection(x)
+        noise = training_noise(projected, max(member.iterations for member in members), seed)
+        networks, steps = start_training(members, projected[None], targets[None], noise, seed)
         for _ in steps:
             pass
         networks.zero_grad()
         # It predicts in float64, since in float32 an item's row would sway its rounding.
-        return cls(copy.deepcopy(projection), networks, seed).double()
+        return cls(projection, networks, seed).double()
 
     def forward(self, x: Tensor) -> Tensor:
         batches = batch_slices(len(x), 16 * self.networks.hidden_bias.numel(), x.device)
@@ -90,10 +86,9 @@ class Committee(nn.Module):
         )
 
     def export(self) -> dict[str, Any]:
-        weights = dict(self.networks.state_dict())
         return {
             "members": self.networks.members,
-            "weights": weights,
+            "weights": dict(self.networks.state_dict()),
             "seed": self.seed,
             **self.projection.state_dict(),
         }

@@ -105,8 +105,7 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
             accuracy = accuracy[is_kept]
         self.front_ = pd.DataFrame(members).assign(accuracy=accuracy)
 
-        projection = NetworkInputs.fit(x[truth.rated], truth.targets, space.inputs[-1])
-        committee = Committee.fit(members, projection, x[truth.rated], truth.targets, seed)
+        committee = Committee.fit(members, x[truth.rated], truth.targets, space.inputs[-1], seed)
         with torch.no_grad():
             self._held_outputs = committee(x)  # right for unrated items; the others are replaced
         for split, outputs in zip(splits, scorer.held_outputs(members), strict=True):
@@ -123,10 +122,9 @@ class ParetoEnsemble(TwoStageClassifier, EvolvedEstimator):
 
     def _refit(self, x: Tensor, rows: Tensor, targets: Tensor, held: Tensor) -> Tensor:
         fitted = self.predictor_.committee
-        training = x[rows].float()
-        projection = NetworkInputs.fit(training, targets, fitted.projection.axes.shape[1])
+        inputs = fitted.projection.axes.shape[1]
         committee = Committee.fit(
-            fitted.networks.members, projection, training, targets, fitted.seed
+            fitted.networks.members, x[rows].float(), targets, inputs, fitted.seed
         )
         fuser = Fuser.fit(self.fusion, self._held_outputs[..., rows], targets)
         return fuser(committee(x[held])).softmax(1)

@@ -215,7 +215,7 @@ def score_baselines(
             columns = torch.arange(size, device=x.device)[None]
             scores[baseline] += split.credit(model.predict(columns, held @ axes), tie_margin)[0]
     return {
-        "pca": (round(sum(kept) / len(kept)), float(scores[0])),
+        "pca": (round(np.mean(kept)), float(scores[0])),
         "all": (x.shape[1], float(scores[1])),
     }
 

@@ -95,7 +95,7 @@ def per_item(name: str, values: Any, ratings: Ratings) -> np.ndarray:
                 "an array."
             )
         return keyed.to_numpy()[rows]
-    values = np.asarray(_on_cpu(values))
+    values = np.asarray(_without_torch(values))
     if values.shape[:1] != (len(ratings),):
         raise InputError(
             f"There are {values.size} {name} for {len(ratings)} items. Give one per item."
@@ -131,7 +131,7 @@ def anchor_tensor(anchors: Any, ratings: Ratings) -> Tensor | None:
         codes = _coded(anchors, ratings)
     else:
         try:
-            codes = np.array(_on_cpu(anchors), dtype=float)
+            codes = np.array(_without_torch(anchors), dtype=float)
         except (TypeError, ValueError) as error:
             raise InputError(
                 "An array of anchors holds class positions or values. Give labels as {item: label}."
@@ -169,8 +169,8 @@ def answer_codes(answers: Mapping | pd.Series, ratings: Ratings) -> np.ndarray:
     return codes
 
 
-def _on_cpu(values: Any) -> Any:
-    return values.cpu() if isinstance(values, Tensor) else values
+def _without_torch(values: Any) -> Any:
+    return values.cpu().numpy() if isinstance(values, Tensor) else values
 
 
 def _is_default_index(ids: pd.Index) -> bool:

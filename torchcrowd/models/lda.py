@@ -108,7 +108,8 @@ class Discriminant:
 
     def all_weights(self, width: int) -> Tensor:
         """[columns, outputs]: `weights` for the one subset that has every column."""
-        return self.weights(torch.arange(self.features, device=self.cross.device)[None], width)[0]
+        columns = torch.arange(self.features, device=self.cross.device)
+        return self.weights(columns[None], width)[0]
 
     def predict(self, columns: Tensor, x: Tensor) -> Tensor:
         """[subsets, outputs, items]: logits or numbers for `x` [items, features]."""

@@ -21,7 +21,6 @@ class LinearSoftmax(nn.Module):
     """
 
     class_sizes: Tensor | None
-    log_class_weights: Tensor
 
     def __init__(self, features: int, classes: int, *, pairwise: bool = False) -> None:
         super().__init__()
@@ -30,7 +29,7 @@ class LinearSoftmax(nn.Module):
         self.slope = nn.Parameter(torch.zeros(features, outputs, dtype=torch.float64))
         self.intercept = nn.Parameter(self.slope.new_zeros(outputs))
         self.register_buffer("class_sizes", self.slope.new_ones(classes) if pairwise else None)
-        self.register_buffer("log_class_weights", self.slope.new_zeros(classes))
+        self.log_class_weights: Tensor = nn.Buffer(self.slope.new_zeros(classes))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.unweighted(x) + self.log_class_weights
@@ -84,16 +83,13 @@ class KernelSoftmax(LinearSoftmax):
 class Kernel(nn.Module):
     """From [items, features] to [..., items, centres], for a batch of widths `gamma` [...]."""
 
-    centres: Tensor
-    gamma: Tensor
-
     def __init__(self, name: str, centres: Tensor, gamma: Tensor, degree: int = 2) -> None:
         super().__init__()
         check_choice("kernel", name, ("polynomial", "rbf"))
         self.name = name
         self.degree = degree
-        self.register_buffer("centres", centres)
-        self.register_buffer("gamma", gamma)
+        self.centres = nn.Buffer(centres)
+        self.gamma = nn.Buffer(gamma)
 
     def forward(self, x: Tensor) -> Tensor:
         gamma = self.gamma[..., None, None]
