@@ -5,29 +5,51 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import compress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from torchcrowd.data import media, names, paths
+from torchcrowd.data import media, names, paths, spans
 from torchcrowd.data.annotations import reading
+from torchcrowd.data.annotations.marks import NO_CALL
 from torchcrowd.data.audio import AudioInfo, Clip, read_clips, stream_audio
 from torchcrowd.data.cache import FeatureCache
-from torchcrowd.data.cells import Table
+from torchcrowd.data.cells import NOT_A_NUMBER, Table
 from torchcrowd.data.frames import is_frame_file
-from torchcrowd.data.manifest_table import NO_LABEL, label_column, read_kaldi_list, table_clips
+from torchcrowd.data.locating import find_moved, find_recording, refuse_shared
 from torchcrowd.data.options import AudioOptions
-from torchcrowd.data.spans import span_clips, span_table
 from torchcrowd.data.tables import TABLE_SUFFIXES, open_table
 from torchcrowd.errors import InputError, listing
+from torchcrowd.options import subset
 
 # Of full scale: under one step of 24-bit audio, and above what lossy codecs make of zeros.
 SILENCE = 1e-7
 SPAN_TOLERANCE = 0.05  # seconds; annotation tools round times, and lossy codecs pad
 CHECKING_THREADS = 2  # FFmpeg opens a file without the GIL, but the rest of a check holds it
 _MAX_LISTED = 1000
+NO_LABEL = ["", *NOT_A_NUMBER]
+_PATH_NAMES = (
+    *names.PATH,
+    "audiofilepath",
+    "audiofile",
+    "wavpath",
+    "wavfile",
+    "wavfilename",
+    "audiourl",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ManifestOptions(AudioOptions):
+    """With the two flags of ratings that also apply to a manifest, where a command has them."""
+
+    annotator_column: str | None = None
+    ignore_columns: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -95,7 +117,7 @@ def read_marks(path: Path, options: AudioOptions) -> tuple[pd.DataFrame, list[st
     rater = manifest.source.find(names.ANNOTATOR) if manifest.source else None
     rows = manifest.rows.reindex(columns=["item", "label", rater], fill_value="")
     marks = rows.set_axis(["item", "label", "annotator"], axis=1)
-    marks = marks.merge(span_table(manifest.clips), on="item")
+    marks = marks.merge(spans.span_table(manifest.clips), on="item")
     # A table of times alone has no label to leave blank.
     has_times = any(manifest.blank) or marks.start.notna().any()
     blank = has_times & marks.start.isna() & marks.label.isin(NO_LABEL)
@@ -118,9 +140,9 @@ def usable_clips(
     One `InputError` lists the other clips, unless --skip_bad. `inspect` reads a file's header or
     raises `InputError`. If it gives a rate of 0, only spans are checked.
     """
-    by_file: dict[Path, dict[int, Clip]] = defaultdict(dict)
+    by_file = defaultdict(list)
     for position, clip in enumerate(clips):
-        by_file[clip.path][position] = clip
+        by_file[clip.path].append(position)
     usable: dict[int, AudioInfo] = {}
 
     def check(path: Path) -> list[str]:
@@ -129,9 +151,7 @@ def usable_clips(
             info = inspect(path)
             if info.rate and options.skip_bad:  # damage inside a file shows only on decoding
                 deque(stream_audio(path), maxlen=0)
-            faults = {
-                k: _span_fault(clip, info, options.min_samples) for k, clip in by_file[path].items()
-            }
+            faults = {k: _span_fault(clips[k], info, options.min_samples) for k in by_file[path]}
             in_range = [k for k, fault in faults.items() if not fault]
             for k in compress(in_range, find_silent([clips[k] for k in in_range], info)):
                 faults[k] = "it is silent."
@@ -179,17 +199,17 @@ def find_silent(clips: Sequence[Clip], info: AudioInfo) -> list[bool]:
     if not clips or not info.rate or media.is_video(clips[0].path):
         return [False] * len(clips)
     path = clips[0].path
-    spans = [(clip.start, clip.end, clip.channel) for clip in clips]
-    if set(spans) == {(None, None, None)}:
+    bounds = [(clip.start, clip.end, clip.channel) for clip in clips]
+    if set(bounds) == {(None, None, None)}:
         return [_file_is_silent(path)] * len(clips)
     # Spans are settled only by decoding the file, which cached features would otherwise spare.
-    cache, file, key = FeatureCache(), Clip("", path), ("silent", SILENCE, spans)
-    silent = cache.read(file, key)
+    stored, file, key = FeatureCache(), Clip("", path), ("silent", SILENCE, bounds)
+    silent = stored.read(file, key)
     if silent is None:
         silent = np.zeros(len(clips))
         for position, samples in read_clips(clips):
             silent[position] = not _varies(samples)
-        cache.write(file, key, silent)
+        stored.write(file, key, silent)
     return silent.astype(bool).tolist()
 
 
@@ -241,8 +261,8 @@ def _recordings_among(files: list[Path], folder: Path) -> list[Path]:
 def _from_table(path: Path, options: AudioOptions) -> Manifest:
     if reading.is_blank(path):
         return _from_annotations([path], path.parent, path, options)
-    read = read_kaldi_list if path.suffix.lower() == ".scp" else open_table
-    return Manifest(*table_clips(read(path, options), options))
+    read = _read_kaldi_list if path.suffix.lower() == ".scp" else open_table
+    return table_manifest(read(path, options), options)
 
 
 def _from_tables(files: list[Path], folder: Path, source: Path, options: AudioOptions) -> Manifest:
@@ -274,9 +294,9 @@ def _from_annotations(
     files: list[Path], folder: Path, source: Path, options: AudioOptions
 ) -> Manifest:
     stems = _from_files(files, folder).items
-    spans, notes = reading.read_annotations(files, list(stems), options)
-    table = _as_table(spans[["item", "label"]].astype("str"), source, options)
-    return Manifest(span_clips(spans), table, notes, spans.start.isna().tolist())
+    marks, notes = reading.read_annotations(files, stems, options)
+    table = _as_table(marks[["item", "label"]].astype("str"), source, options)
+    return Manifest(spans.span_clips(marks), table, notes, marks.start.isna().tolist())
 
 
 def _as_table(rows: pd.DataFrame, source: Path, options: AudioOptions) -> Table:
@@ -327,3 +347,198 @@ def _file_is_silent(path: Path) -> bool:
 
 def _varies(samples: np.ndarray) -> bool:
     return bool(samples.size) and float(samples.max()) - float(samples.min()) > SILENCE
+
+
+def table_manifest(table: Table, options: AudioOptions) -> Manifest:
+    """A table as clips, with their ids in its column `item`.
+
+    Several raters' rows may share a clip. A row without times and label is blank: it says that its
+    recording was checked and found empty.
+    """
+    flags = subset(options, ManifestOptions)
+    table = _renamed(table, flags.rename or {})
+    path_column = table.find(_PATH_NAMES)
+    if path_column is None:
+        table, path_column = _with_own_recording(table, flags.audio), "path"
+    table = _labelled_by(table, ["event_label"])
+    notes = list(table.notes)
+    written = table.filled(path_column)
+    files = written.map(_locate(table, written, flags.audio, notes))
+    ignored = [table.find([name]) for name in flags.ignore_columns or []]
+    rows, span_roles = spans.read_spans(_without(table, ignored), files)
+    rows["path"] = files
+    span_numbers = rows.groupby(list(rows), sort=False, dropna=False).ngroup()
+
+    label = label_column(table)
+    blank = np.zeros(len(table), bool)
+    if label and any(role.startswith("start") for role in span_roles):
+        blank = (rows.start.isna() & table.text(label).isin(NO_LABEL)).to_numpy()
+
+    id_column = _id_column(table, [path_column, label])
+    rater = table.find([flags.annotator_column or "annotator", *names.ANNOTATOR])
+    ids = pd.Series("", rows.index)
+    if id_column is not None:
+        ids = table.text(id_column)
+        table.refuse_blanks(id_column, np.flatnonzero((ids == "") & ~blank))
+    row_numbers = rows.index.to_series()
+    if not ids.all():
+        stems = written.map(cache(_without_suffix))
+        if rows.start.notna().any() or rows.channel.notna().any():
+            # With raters, rows of the very same span are one item.
+            stems = spans.numbered_ids(stems, span_numbers if rater else row_numbers)
+        ids = ids.mask(ids == "", stems)
+    rows["item"] = ids
+
+    roles = {"item": id_column, "path": path_column, **span_roles}
+    roles.update(label=label, annotator=rater, group=table.find(names.GROUP))
+    described = {role: [column] for role, column in roles.items() if column}
+    notes.insert(0, table.describe_roles("a manifest", described))
+    if rows.start.isna().all():
+        items = ids if id_column or rater else row_numbers
+        item_files = pd.DataFrame({"item": items, "file": span_numbers}).drop_duplicates().file
+        unread = _without(table, ["", *roles.values()])
+        notes += _shared_files(unread, item_files, asked=flags.rename is not None)
+
+    cells = _without(table, [id_column, "item"]).cells
+    table = replace(table, cells=cells.append_column("item", pa.array(ids, pa.string())))
+    distinct = ~rows.duplicated().to_numpy() if rater else np.ones(len(rows), bool)
+    remedy = (
+        "Give each row its own id, or name several columns with --item_column. "
+        "If these are labels, name their column with --label_column."
+    )
+    table.keep(distinct).unique_ids("item", remedy)
+    return Manifest(spans.span_clips(rows[distinct]), table, notes, blank.tolist())
+
+
+def label_column(table: Table) -> str | None:
+    return table.find([table.options.label_column or "label", *names.MANIFEST_LABEL])
+
+
+def _read_kaldi_list(path: Path, options: AudioOptions) -> Table:
+    """A wav.scp: an id and a path to a line."""
+    lines = paths.read_text(path, options.encoding).splitlines()
+    rows = [line.strip().split(maxsplit=1) for line in lines if line.strip()]
+    if not rows or any(len(row) < 2 or row[1].endswith("|") for row in rows):
+        raise InputError(
+            f"{path}: a Kaldi list needs an id and a file on each line; its commands are never "
+            "run. Write a manifest with the columns item and path."
+        )
+    return Table.from_frame(pd.DataFrame(rows, columns=["item", "path"]), path, options)
+
+
+def _without(table: Table, columns: list[str | None]) -> Table:
+    kept = [position for position, name in enumerate(table.columns) if name not in columns]
+    return replace(table, cells=table.cells.select(kept))
+
+
+def _renamed(table: Table, renaming: dict[str, str]) -> Table:
+    """One flag serves --audio and --queries, so a name that this table lacks is no fault."""
+    renamed = {column: new for old, new in renaming.items() if (column := table.find([old]))}
+    displaced = {column: f"old {column}" for column in names.among(table.columns, renamed.values())}
+    headings = [(displaced | renamed).get(column, column) for column in table.columns]
+    return replace(table, cells=table.cells.rename_columns(headings))
+
+
+def _labelled_by(table: Table, headings: list[str]) -> Table:
+    """With one of these columns as its labels, if it has no other."""
+    column = None if label_column(table) else table.find(headings)
+    if column is None or column in table.options.item_columns:
+        return table
+    note = f"{table}: the labels are in the column {column}."
+    return _renamed(table, {column: "label"}).with_note(note)
+
+
+def _with_own_recording(table: Table, audio: Path | None) -> Table:
+    """A table of spans without paths describes the recording that it is named after."""
+    recording = find_recording(table.path, (), audio)
+    if recording is None or not spans.names_times(table.columns):
+        spans.refuse_headerless(table)
+        raise InputError(
+            f"{table}: a manifest needs a column called path; the header reads "
+            f"{listing(table.columns)}. Name it with --rename '{{its_name: path}}', or give the "
+            "folder of recordings instead. If it lists the spans of one recording, put that "
+            "beside it, under the same name."
+        )
+    starts, ends, _ = spans.read_times(table, pd.Series([recording]), points=True)
+    # DAS lists each `name` that was not heard, without times, and BirdNET's species may be nocall.
+    is_timed = (starts > 0) | (ends > 0)
+    unheard = ~is_timed & bool(table.find(["name"]))
+    if species := table.find(["Common name"]):
+        unheard |= (table.text(species) == NO_CALL).to_numpy()
+    points = (starts == ends) & ~unheard
+    cells = [pc.if_else(unheard, None, column) for column in table.cells.columns]
+    beside = recording.parent == table.path.absolute().parent
+    written = pa.repeat(recording.name if beside else str(recording.absolute()), len(table))
+    table = replace(table, cells=pa.table([*cells, written], [*table.columns, "path"]))
+    if points.any():
+        note = f"{table}: {points.sum():,} points have no length, so give no clip."
+        table = table.keep(~points).with_note(note)
+    return _labelled_by(table, ["name", "cluster"])  # as DAS and WhisperSeg call them
+
+
+def _locate(
+    table: Table, written: pd.Series, audio: Path | None, notes: list[str]
+) -> dict[str, str]:
+    """The local file for each path of a column."""
+    folder = table.path.absolute().parent
+    local, moved = {}, {}
+    for position, name in written.drop_duplicates().items():
+        if file := find_moved(table.path, name, audio):
+            local[name] = moved[name] = str(file.absolute())
+        elif paths.is_local(name):
+            local[name] = str(paths.local_path(folder, name))
+        else:
+            raise InputError(
+                f"{table.place(position, written.name)}: {name} is not a local file. "
+                "Download it, and give its path relative to the manifest."
+            )
+    if moved:
+        files = set(moved.values())
+        refuse_shared(
+            (table.path, name, Path(file)) for name, file in local.items() if file in files
+        )
+        example = next(iter(moved))
+        notes.append(
+            f"{len(moved):,} recordings are not where {table.path.name} says, but near it: "
+            f"{example} is {moved[example]}."
+        )
+    return local
+
+
+def _id_column(table: Table, taken: list[str | None]) -> str | None:
+    """A manifest may have none: its paths, its labels and R's row numbers are not one."""
+    item = table.find_item_column()
+    if item is None or item in taken:
+        return None
+    return None if names.is_index(item) and table.text(item).str.isdigit().all() else item
+
+
+def _without_suffix(written: str) -> str:
+    path = PurePosixPath(written.replace("\\", "/"))
+    return str(path).removesuffix(path.suffix)
+
+
+def _shared_files(table: Table, files: pd.Series, *, asked: bool) -> list[str]:
+    """A note on items that are one whole file. `files` numbers each item's, under its row.
+
+    Most likely their spans stand in the columns of `table`, which were not read. If those could
+    hold times, this stops, unless the user `asked` for such a reading with --rename.
+    """
+    shared = files[files.duplicated(keep=False)]
+    if shared.empty:
+        return []
+    fact = f"{table}: {len(shared):,} items share a file with another, and have no span"
+    suspects = []
+    for column in pd.Index(table.columns).drop_duplicates(keep=False):
+        cells = table.text(column)[shared.index]
+        is_numeric = cells.str.fullmatch(r"[-0-9.,:eE ]*").all()
+        if is_numeric and cells.groupby(shared).nunique().max() > 1:
+            suspects.append(column)
+    if suspects and not asked:
+        first, second = [*suspects, "another"][:2]
+        raise InputError(
+            f"{fact}, though they differ in {listing(suspects)}. Say which columns place them, as "
+            f"in --rename '{{{first}: start_s, {second}: end_s}}' (or duration_s, or channel; _ms "
+            "or _samples for other units). If each item is the whole file, pass --rename '{}'."
+        )
+    return [f"{fact}, so they are the same sound."]

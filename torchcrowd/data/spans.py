@@ -7,7 +7,7 @@ Other columns, such as `label`, go along. Only users' files count channels from 
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import permutations
 from operator import itemgetter
@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from torchcrowd.data.audio import Clip
+from torchcrowd.data.audio import Clip, probe
 from torchcrowd.data.cells import Table
 from torchcrowd.data.paths import RECORDING_SUFFIXES
 from torchcrowd.errors import InputError, listing
@@ -128,13 +128,13 @@ def overlaps(
     return pairs.sort_values(["first", "second"], ignore_index=True)
 
 
-def latest(spans: pd.DataFrame, on: Sequence[str], half_of: str = "shorter") -> pd.DataFrame:
+def latest(spans: pd.DataFrame, on: Sequence[str]) -> pd.DataFrame:
     """The rows that no later row replaces, under their index, which must be unique.
 
-    It does if they agree `on` these columns, and share half of the `shorter` or the `longer` span.
+    It does if they agree `on` these columns, and share half of the shorter span.
     """
     pairs = overlaps(spans, spans, on)
-    is_replaced = (pairs["first"] < pairs.second) & (pairs.shared >= pairs[half_of] / 2)
+    is_replaced = (pairs["first"] < pairs.second) & (pairs.shared >= pairs.shorter / 2)
     return spans.drop(index=spans.index[pairs["first"][is_replaced]])
 
 
@@ -144,11 +144,9 @@ def numbered_ids(recordings: pd.Series, spans: pd.Series) -> pd.Series:
     return recordings + "#" + ranks.astype(int).astype(str)
 
 
-def read_spans(
-    table: Table, rates: Callable[[], np.ndarray]
-) -> tuple[pd.DataFrame, dict[str, str]]:
+def read_spans(table: Table, files: pd.Series) -> tuple[pd.DataFrame, dict[str, str]]:
     """Each row's times, channel and box; and by role, the column that gave it."""
-    starts, ends, roles = read_times(table, rates)
+    starts, ends, roles = read_times(table, files)
     spans = pd.DataFrame({"start": starts, "end": ends, "channel": np.nan})
 
     if column := table.find([_CHANNEL_FROM_0, *_CHANNEL_NAMES]):
@@ -170,17 +168,17 @@ def read_spans(
 
 
 def read_times(
-    table: Table, rates: Callable[[], np.ndarray] | None = None, *, points: bool = False
+    table: Table, files: pd.Series | None = None, *, points: bool = False
 ) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
     """Each row's start and end in seconds; and by role, the column that gave it.
 
-    `rates` gives each row's sample rate, and is called only for times in samples. With `points`, a
-    span may end where it starts.
+    `files` are the rows' recordings, for times in samples. With `points`, a span may end where it
+    starts.
     """
     columns = _span_columns(table)
     refuse_thousands(table, [c.name for c in columns.values() if c.unit not in ("s", "min")])
     starts, ends, durations = (
-        _seconds(table, columns.get(role), rates) for role in ("start", "end", "duration")
+        _seconds(table, columns.get(role), files) for role in ("start", "end", "duration")
     )
     if (np.abs(ends - starts - durations) > _DURATION_TOLERANCE).any():
         start, offset, duration = (column.name for column in columns.values())
@@ -296,9 +294,7 @@ def _time_columns(headings: Iterable[str]) -> dict[str, _TimeColumn]:
     return {role: column for _, role, column in ranked}
 
 
-def _seconds(
-    table: Table, column: _TimeColumn | None, rates: Callable[[], np.ndarray] | None
-) -> np.ndarray:
+def _seconds(table: Table, column: _TimeColumn | None, files: pd.Series | None) -> np.ndarray:
     if column is None:
         return np.full(len(table), np.nan)
     try:
@@ -314,12 +310,19 @@ def _seconds(
         return np.where(cells == "", np.nan, seconds)
     if column.unit != "samples":
         return values / _PER_SECOND[column.unit]
-    if rates is None:
+    if files is None:
         raise InputError(
             f"{table}: {column.name} counts samples, and the table names no recording. Give "
             "seconds."
         )
-    return values / rates()
+    return values / files.map(cache(_rate)).to_numpy()
+
+
+def _rate(file: str) -> int:
+    try:
+        return probe(Path(file)).rate
+    except InputError:  # the check of the clips names a bad recording
+        return 1
 
 
 def _read_channels(table: Table, column: str, first: int) -> pd.Series:

@@ -25,8 +25,7 @@ from torchcrowd.data.audio import Clip
 from torchcrowd.data.cells import Table
 from torchcrowd.data.frames import is_frame_file
 from torchcrowd.data.locating import Recordings
-from torchcrowd.data.manifest import read_manifest
-from torchcrowd.data.manifest_table import label_column, table_clips
+from torchcrowd.data.manifest import label_column, read_manifest, table_manifest
 from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.sheets.answers import as_paths
 from torchcrowd.data.spans import SPAN_COLUMNS, as_manifest, latest, span_table
@@ -64,7 +63,7 @@ def read_rows(table: Table) -> pd.DataFrame:
     numbered = table.cells.drop_columns({"item"} & set(table.columns))
     numbered = numbered.append_column("item", [np.arange(len(table)).astype(str)])
     options = AudioOptions(rename=getattr(table.options, "rename", None))
-    clips, *_ = table_clips(replace(table, cells=numbered), options)
+    clips = table_manifest(replace(table, cells=numbered), options).clips
     columns = {name: table.find([name]) for name in ("cluster", "group", "own")}
     columns["item"] = table.find_item_column()
     columns["label"] = table.find(["query"]) or label_column(table)

@@ -6,6 +6,7 @@ from math import isnan
 from pathlib import Path
 
 from torchcrowd.data.annotations.marks import NO_CALL, Annotation, Export, Row, UnusableError
+from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.paths import read_text
 
 _NUMBER = r" *(-?[0-9]+(?:[.,][0-9]*)?(?:[eE][-+]?[0-9]+)?) *"
@@ -19,24 +20,18 @@ _OUR_SCORE = re.compile(r" ?\(score -?[0-9][-+.e0-9]*\)$")
 _CHANNEL = re.compile(r".+\.channel([1-9][0-9]*)")
 
 
-def read(path: Path, encoding: str) -> Annotation:
+def read(path: Path, options: AudioOptions) -> Annotation:
     named = _CHANNEL.fullmatch(path.stem)
     channel = int(named[1]) - 1 if named else None
     spans: list[Row] = []
     notes = []
-    for number, line in _lines(path, encoding):
+    for number, line in _lines(path, options):
         if match := LABEL_LINE.fullmatch(line):
             start, end, text, _, species, confidence = match.groups()
             label = _OUR_SCORE.sub("", (text or species or "").strip())
             if species != NO_CALL:
-                spans.append(
-                    {
-                        "start": _number(start),
-                        "end": _number(end),
-                        "label": label,
-                        "channel": channel,
-                    }
-                )
+                times = {"start": _number(start), "end": _number(end)}
+                spans.append(times | {"label": label, "channel": channel})
             if confidence:
                 notes = ["The number after each label, BirdNET's confidence, is unused."]
         elif spans and (match := FREQUENCY_LINE.fullmatch(line)):
@@ -49,9 +44,9 @@ def read(path: Path, encoding: str) -> Annotation:
     return Annotation(spans, notes)
 
 
-def read_timit(path: Path, encoding: str) -> Annotation:
+def read_timit(path: Path, options: AudioOptions) -> Annotation:
     spans = []
-    for number, line in _lines(path, encoding):
+    for number, line in _lines(path, options):
         if not (match := TIMIT_LINE.fullmatch(line)):
             raise UnusableError(
                 f"{path}, line {number}: expected first sample, last sample and label. Correct it."
@@ -74,8 +69,8 @@ def write(export: Export) -> list[Path]:
     return list(map(export.path.with_suffix, tracks))
 
 
-def _lines(path: Path, encoding: str) -> list[tuple[int, str]]:
-    lines = re.split(r"\r\n?|\n", read_text(path, encoding))
+def _lines(path: Path, options: AudioOptions) -> list[tuple[int, str]]:
+    lines = re.split(r"\r\n?|\n", read_text(path, options.encoding))
     return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
 
 

@@ -15,6 +15,7 @@ from pympi.Elan import Eaf
 
 from torchcrowd.data.annotations import marks
 from torchcrowd.data.annotations.marks import Annotation, Export, Link, Row, UnusableError
+from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.paths import AUDIO_SUFFIXES, VIDEO_SUFFIXES, compose, local_path, read_bytes
 from torchcrowd.errors import InputError, listing
 
@@ -25,7 +26,7 @@ _ONE_TO_ONE = "Symbolic_Association"
 _MEDIA_TYPES = {".wav": "audio/x-wav"} | dict.fromkeys(VIDEO_SUFFIXES, "video/*")
 
 
-def read(path: Path, wanted: str | None, media: str | None, *, linked: bool) -> Annotation:
+def read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotation:
     """The annotations of one tier. Those of a dependent tier take their times from their parents.
 
     Without `linked`, only the times matter, so recordings that start together need not be told
@@ -37,12 +38,12 @@ def read(path: Path, wanted: str | None, media: str | None, *, linked: bool) -> 
         origins = _links(document)
     names = [name for name in tiers if not marks.DETAIL_TIER.fullmatch(name)]
     used = [name for name in names if len(tiers[name])]
-    chosen = marks.choose_tiers(path, used if wanted is None else names, wanted)
+    chosen = marks.choose_tiers(path, used if options.tier is None else names, options.tier)
     notes = marks.tier_note(chosen, used)
     link = next(iter(origins))
     matters = linked or len(set(origins.values())) > 1
     if len(origins) > 1 and matters and set(chosen) & set(used):
-        link = _choose_link(path, list(origins), media)
+        link = _choose_link(path, list(origins), options.media)
         notes.append(f"Of {len(origins)} linked recordings, --media chose {_file_name(link)}.")
     spans = []
     for name in chosen:
@@ -55,7 +56,7 @@ def read(path: Path, wanted: str | None, media: str | None, *, linked: bool) -> 
                 {"start": start, "end": end, "label": label, "link": link, "channel": channel}
             )
     spans.sort(key=marks.time_order)
-    guess = marks.tier_choices(chosen)[0] if chosen and wanted is None else None
+    guess = marks.tier_choices(chosen)[0] if chosen and options.tier is None else None
     return Annotation(spans, notes, [link], marks.tier_choices(names), guess)
 
 

@@ -83,16 +83,17 @@ def unpacked(table: Table) -> Table:
         frame[column] = [
             _unpack(cell, row, column, spans) for row, cell in enumerate(frame[column])
         ]
-    notes = []
     media = next((column for column in frame if _names_recordings(frame[column])), None)
     if spans:
-        notes.append(f"{table}: a row per marked span.")
+        table = table.with_note(f"{table}: a row per marked span.")
         frame = _span_rows(frame, spans, table.options.label_column)
     if media is not None:
         frame = _with_recordings(frame, media, table, numbered=bool(spans))
-        notes.append(f"{table}: the recordings, and so the items, are named by the column {media}.")
+        table = table.with_note(
+            f"{table}: the recordings, and so the items, are named by the column {media}."
+        )
     cells = pa.Table.from_pandas(frame.astype("str"), preserve_index=False)
-    return replace(table, cells=cells, rows=table.rows[frame.index], notes=(*table.notes, *notes))
+    return replace(table, cells=cells, rows=table.rows[frame.index])
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from torchcrowd.data.annotations import marks
 from torchcrowd.data.annotations.marks import Annotation, Export, Row, UnusableError
+from torchcrowd.data.options import AudioOptions
 from torchcrowd.data.paths import read_bytes, read_text
 
 _TOKEN = re.compile(
@@ -68,12 +69,12 @@ class _Stream:
         tier.spans.append({"start": start, "end": end, "label": self.text()})
 
 
-def read(path: Path, wanted: str | None, encoding: str) -> Annotation:
+def read(path: Path, options: AudioOptions) -> Annotation:
     """The labelled intervals of one tier, and any points."""
-    domain, tiers = load(path, encoding)
+    domain, tiers = load(path, options.encoding)
     tiers = [tier for tier in tiers if not marks.DETAIL_TIER.fullmatch(tier.name)]
     intervals = [tier for tier in tiers if tier.kind == _INTERVALS] or tiers
-    chosen = marks.choose_tiers(path, [tier.name for tier in intervals], wanted)
+    chosen = marks.choose_tiers(path, [tier.name for tier in intervals], options.tier)
     spans = [
         span | {"label": span["label"].strip(), "channel": marks.tier_channel(tier.name)}
         for tier in intervals

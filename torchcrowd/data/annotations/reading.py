@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -47,34 +46,31 @@ def list_files(source: Path) -> tuple[list[Path], Path]:
     return ([source], source.parent) if source.exists() else paths.expand_wildcard(source)
 
 
-def find_reader(
-    path: Path, options: AudioOptions, *, linked: bool = True
-) -> Callable[[], Annotation] | None:
-    """What reads the file, if it is an annotation file. `linked` is as in `elan.read`.
+def find_reader(path: Path, options: AudioOptions) -> Callable[..., Annotation] | None:
+    """What reads the file, given these same arguments, if it is an annotation file.
 
     Raven and Audacity share .txt with tables and frames, so their first lines tell.
     """
     suffix = paths.plain_suffix(path)
     if suffix == ".textgrid":
-        return partial(praat.read, path, options.tier, options.encoding)
+        return praat.read
     if suffix == ".eaf":
-        return partial(elan.read, path, options.tier, options.media, linked=linked)
+        return elan.read
     if suffix in WORKBOOK_SUFFIXES and raven.is_header(open_table(path, options).columns):
-        return partial(raven.read, path, options)
+        return raven.read
     if suffix not in (*_TEXT_SUFFIXES, *_TIMIT_SUFFIXES.values()):
         return None
     lines = _first_lines(path) or [""]
     if suffix not in _TEXT_SUFFIXES:
-        is_timit = audacity.TIMIT_LINE.fullmatch(lines[0])
-        return partial(audacity.read_timit, path, options.encoding) if is_timit else None
+        return audacity.read_timit if audacity.TIMIT_LINE.fullmatch(lines[0]) else None
     if any(raven.is_header(_cells(line)) for line in lines):
-        return partial(raven.read, path, options)
+        return raven.read
     if not audacity.LABEL_LINE.fullmatch(lines[0]):
         return None
     # Labels that are numbers look like frames of three values, unless their recording is near.
     has_words = re.search(r"[\\f-mo-z]", "".join(lines[1:]), re.IGNORECASE)
     if has_words or not is_frame_file(path) or find_recording(path, (), options.audio):
-        return partial(audacity.read, path, options.encoding)
+        return audacity.read
     return None
 
 
@@ -88,7 +84,7 @@ def is_blank(path: Path) -> bool:
 
 
 def read_annotations(
-    files: Sequence[Path], stems: Sequence[str], options: AudioOptions
+    files: Sequence[Path], stems: pd.Index, options: AudioOptions
 ) -> tuple[pd.DataFrame, list[str]]:
     """A span table with `label`, whose items are `stem#1`, `stem#2` and so on; and notes.
 
@@ -180,11 +176,11 @@ def _cells(line: str) -> list[str]:
     return re.split(r'["\t,;|]', line)
 
 
-def _read(path: Path, options: AudioOptions, *, linked: bool = True) -> Annotation:
+def _read(path: Path, options: AudioOptions) -> Annotation:
     if is_blank(path):
         return Annotation([])
-    if read := find_reader(path, options, linked=linked):
-        return read()
+    if read := find_reader(path, options):
+        return read(path, options)
     raise InputError(f"{path}: not a Praat, ELAN, Audacity or Raven file. Narrow the wildcard.")
 
 
@@ -205,9 +201,9 @@ def _in_seconds(
     if recording and (annotation.domain or annotation.in_samples):
         with suppress(InputError):  # the check of the clips names a bad recording
             info = probe(recording)
-    origin = (
-        info and annotation.domain and grid_origin(path, annotation.domain, info.seconds, notes)
-    )
+    origin = 0.0
+    if info and annotation.domain:
+        origin = grid_origin(path, annotation.domain, info.seconds, notes)
     for span in annotation.spans:
         for edge in "start", "end":
             if annotation.in_samples:
@@ -262,7 +258,8 @@ def _refuse_mixed_guesses(annotations: dict[Path, Annotation]) -> None:
 def _aligned_tiers(files: list[Path], folder: Path, options: AudioOptions) -> pd.DataFrame:
     rows = []
     for file in files:
-        annotation = _read(file, options, linked=False)
+        is_elan = paths.plain_suffix(file) == ".eaf"
+        annotation = elan.read(file, options, linked=False) if is_elan else _read(file, options)
         has_own_clock = annotation.in_samples or (annotation.domain and annotation.domain[0])
         recording = find_recording(file, (), options.audio) if has_own_clock else None
         item = paths.item_of(file, folder)
