@@ -335,9 +335,8 @@ def _spectra(amplitudes: np.ndarray, spans: np.ndarray) -> np.ndarray:
 
     Of a sound with fewer frames than parts, some frames serve twice.
     """
-    cuts = np.linspace(spans[:, 0], spans[:, 1], PARTS + 1, axis=1, dtype=int).clip(
-        max=len(amplitudes) - 1
-    )
+    starts, ends = spans.T
+    cuts = np.linspace(starts, ends, PARTS + 1, axis=1, dtype=int).clip(max=len(amplitudes) - 1)
     sums = np.add.reduceat(amplitudes, cuts.ravel()).reshape(len(spans), PARTS + 1, -1)[:, :PARTS]
     return (sums / np.diff(cuts).clip(1)[..., None]).astype(np.float32)
 
@@ -345,7 +344,7 @@ def _spectra(amplitudes: np.ndarray, spans: np.ndarray) -> np.ndarray:
 def _boxes(spectra: np.ndarray, noise: np.ndarray) -> np.ndarray:
     """[sounds, 2]: the range of bands that are near the strongest and clear of the noise."""
     loudest = spectra.max(1)
-    # Noise's mean amplitude is some three times its low quantile.
+    # Take off twice the noise's mean amplitude, which is some three times its low quantile.
     excess = _decibels(loudest - 6 * noise)
     strong = excess >= excess.max(1, keepdims=True) - BOX_DEPTH
     return np.c_[strong.argmax(1), strong.shape[1] - strong[:, ::-1].argmax(1)]

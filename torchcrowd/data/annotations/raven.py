@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -101,8 +102,7 @@ def write(export: Export) -> list[Path]:
     """A span without a box covers the recording's whole band. Ready-made frames have none."""
     recording = export.recording
     top = 0 if is_frame_file(recording) else probe(recording).rate / 2
-    scored = not all(np.isnan(span["score"]) for span in export.spans)
-    rows: list[list] = []
+    rows = []
     for number, span in enumerate(export.spans, 1):
         row = {
             "Selection": number,
@@ -115,12 +115,15 @@ def write(export: Export) -> list[Path]:
             "Begin Path": recording,
             "Begin File": recording.name,
             OFFSET: f"{span['start']:.6f}",
+            "Score": "" if np.isnan(span["score"]) else f"{span['score']:.6g}",
+            "Annotation": span["label"],
         }
-        if scored:
-            row["Score"] = "" if np.isnan(span["score"]) else f"{span['score']:.6g}"
-        rows.append([*row.values(), span["label"]])
-    rows.insert(0, [*row, "Annotation"])
-    lines = ["\t".join(map(_cell, cells)) + "\n" for cells in rows]
+        rows.append(row)
+    header = list(rows[0])
+    if not any(row["Score"] for row in rows):
+        header.remove("Score")
+    table = [header, *map(itemgetter(*header), rows)]
+    lines = ["\t".join(map(_cell, cells)) + "\n" for cells in table]
     export.path.write_text("".join(lines), "utf-8", newline="")
     return [export.path]
 
