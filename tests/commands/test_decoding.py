@@ -72,6 +72,11 @@ def test_samples_beyond_the_limit_are_decoded_again(manifest, decodes, monkeypat
     assert decodes == {"0.wav": 1, "1.wav": 2}
 
 
+def test_evolve_decodes_each_recording_once(command, manifest, decodes):
+    command("evolve", audio=manifest, count=2, rounds=1, generations=1, population=8, repeats=2)
+    assert list(decodes.values()) == [1] * 4
+
+
 def test_cached_segments_are_not_decoded_until_their_file_changes(command, manifest, decodes):
     # Its band is checked.
     audio.write_wav(manifest.with_name("3.wav"), np.sin(np.arange(6 * RATE) / 9) / 2, 3 * RATE)

@@ -109,7 +109,8 @@ def _read_calls(config: EvolveConfig, context: Context) -> Dataset:
             "There are no calls. Pass --audio: a manifest, a Raven table, or a folder with "
             "--labels."
         )
-    dataset = load_dataset(subset(config, DatasetOptions), labelled=True)
+    # The checks, the search, the scores and the baselines all read the same calls.
+    dataset = load_dataset(subset(config, DatasetOptions), labelled=True, keep_samples=True)
     if len(dataset.traits) > 1:
         raise InputError(
             f"evolve separates the classes of one trait, not {listing(dataset.traits)}. Run it on "
