@@ -154,7 +154,7 @@ class Cutter:
 
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
-        self.segment = 0
+        self.segment = self.group_samples = 0
         self.has_cut = False
         self.blocks: list[Tensor] = []
         self.group = Pieces(analysis, [], [])
@@ -167,7 +167,7 @@ class Cutter:
         self.blocks.append(block)
         length = self.analysis.piece_length
         if sum(map(len, self.blocks)) >= length:
-            samples = torch.cat(self.blocks)
+            samples = torch.cat(self.blocks) if len(self.blocks) > 1 else block
             while len(samples) >= length:
                 yield from self._add(samples[:length])
                 samples = samples[self.analysis.piece_step :]
@@ -186,9 +186,10 @@ class Cutter:
     def _add(self, piece: Tensor) -> Iterator[Pieces]:
         self.group.segments.append(self.segment)
         self.group.waves.append(piece)
-        if sum(map(len, self.group.waves)) >= self.analysis.piece_step:
+        self.group_samples += len(piece)
+        if self.group_samples >= self.analysis.piece_step:
             yield self.group
-            self.group = Pieces(self.analysis, [], [])
+            self.group, self.group_samples = Pieces(self.analysis, [], []), 0
 
 
 def analyse_batch(
@@ -245,13 +246,14 @@ def _within_segments(blocks: Iterable[Tensor], segments: Segments) -> Iterator[t
     """The parts of consecutive blocks that lie in the segments, each with its segment's number."""
     number = offset = 0
     for block in blocks:
-        while number < len(segments) and segments[number][0] < offset + len(block):
+        block_end = offset + len(block)
+        while number < len(segments) and segments[number][0] < block_end:
             first, end = segments[number]
             yield number, block[max(first - offset, 0) : end - offset]
-            if end > offset + len(block):
+            if end > block_end:
                 break
             number += 1
-        offset += len(block)
+        offset = block_end
 
 
 def to_host(tensors: Results) -> list[np.ndarray]:

@@ -43,7 +43,7 @@ def find_segments(
     sums, rest, samples = [], np.zeros(0, np.float32), 0
     for block in _within_band(blocks, rate, *band):
         samples += len(block)
-        joined = np.concatenate([rest, block], dtype=np.float32)
+        joined = np.concatenate([rest, block]) if len(rest) else np.ascontiguousarray(block)
         whole = len(joined) - len(joined) % step
         sums.append(_step_sums(joined[:whole].reshape(-1, step)))
         rest = joined[whole:]
@@ -71,7 +71,7 @@ def _within_band(
     state = np.zeros((len(sections), 2))
     for block in filter(len, blocks):
         filtered, state = sosfilt(sections, block, zi=state)
-        yield filtered
+        yield filtered.astype(np.float32)
 
 
 @numba.njit(cache=True, nogil=True, fastmath=True)

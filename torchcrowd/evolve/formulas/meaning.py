@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from torchcrowd.features.formulas.language import OPERATORS, Formula, analyse
+from torchcrowd.features.formulas.language import Formula, analyse
 from torchcrowd.features.formulas.series import Constant
 
 Unit = dict[str, float]
@@ -112,10 +112,6 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-def _family(*families: str) -> frozenset[str]:
-    return frozenset(name for name, operator in OPERATORS.items() if operator.family in families)
-
-
 IGNORES_SCALE = names(
     "Normalize Standardize Crest Skewness Kurtosis Flatness Entropy MaxPos MinPos Centroid "
     "Bandwidth Rolloff AttackTime Zcr BandShare Autocorrelation Pitch PitchPraat Harmonicity "
@@ -145,8 +141,9 @@ FIXED_UNITS = {
 }
 # On a measurement, such as a contour in Hz, these give a value that is no longer in the
 # measurement's unit.
-REWEIGHTS = (
-    _family("window", "filter") | LIMITERS | names("Integration Sum Norm Fft Spectrum Spectrogram")
+REWEIGHTS = LIMITERS | names(
+    "Hann Hamming Blackman Bartlett LpFilter HpFilter BpFilter Envelope Integration Sum Norm Fft "
+    "Spectrum Spectrogram"
 )
 # These take their input as weights. A contour's are all about equal, so they would measure its
 # length.
