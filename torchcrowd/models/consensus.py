@@ -213,7 +213,7 @@ class Consensus:
         latent = _new_latent(state["model"], annotators, classes)
         if isinstance(latent, LatentClass):
             latent.case_mix = state["weights"].get("case_mix")
-            if any(name.startswith("first_round.") for name in state["weights"]):
+            if "first_round.log_shares" in state["weights"]:
                 latent.first_round = deepcopy(latent)
         latent.load_state_dict(state["weights"])
         # Format 1 took retests as independent, and the likeliest grade as the label.

@@ -124,9 +124,8 @@ class DawidSkene(BaseEstimator):
     def _believe(self, ratings: Any) -> tuple[pd.Index, Prediction]:
         check_is_fitted(self)
         # The fitted classes supply the order, which a few new ratings need not show.
-        ratings = Ratings.coerce(
-            ratings, scale="continuous" if self.classes_ is None else "nominal"
-        )
+        scale: Scale = "continuous" if self.classes_ is None else "nominal"
+        ratings = Ratings.coerce(ratings, scale=scale)
         ratings = replace(ratings, annotators=_spelt_as(self.model_.annotators, ratings.annotators))
         if ratings.classes is not None and self.model_.classes is not None:
             ratings = replace(ratings, classes=_spelt_as(self.model_.classes, ratings.classes))
@@ -135,7 +134,5 @@ class DawidSkene(BaseEstimator):
 
 def _spelt_as(fitted: pd.Index, names: pd.Index) -> pd.Index:
     """Rater 7 of a DataFrame is rater "7" of a file."""
-    places = match_ids(names, fitted)
-    return pd.Index(
-        [name if place < 0 else fitted[place] for name, place in zip(names, places, strict=True)]
-    )
+    pairs = zip(names, match_ids(names, fitted), strict=True)
+    return pd.Index([name if position < 0 else fitted[position] for name, position in pairs])

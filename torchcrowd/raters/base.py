@@ -105,7 +105,7 @@ def to_shares_(weights: Tensor) -> Tensor:
 
 
 def add_to_rows_(matrix: Tensor, row: Tensor) -> Tensor:
-    """`matrix += row`, in blocks: on 200,000 rows of 2 to 10, it saves 0.3 to 1 ms of a round."""
+    """`matrix += row`, in blocks: on 200,000 rows of 2 to 10, it saves 0.2 to 1 ms a round."""
     matrix = matrix.contiguous()
     whole = len(matrix) // ROWS_AT_ONCE * ROWS_AT_ONCE
     matrix[:whole].view(-1, ROWS_AT_ONCE * len(row)).add_(row.repeat(ROWS_AT_ONCE))

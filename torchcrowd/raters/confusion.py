@@ -206,9 +206,11 @@ class OrdinalRaters(MatrixRaters):
         attentive, lapsed = self._attentive_and_lapsed()
         lapses = counts * (lapsed - attentive).sigmoid()
         graded = counts - lapses
-        if adapt:
-            self._adapt(graded, lapses, unlike_panels(ratings))
         missed, heeded = (part.sum((2, 3), keepdim=True) for part in (lapses, graded))
+        if adapt:
+            self._adapt(graded, unlike_panels(ratings))
+            all_answers = counts.sum((1, 2, 3), keepdim=True)
+            self.usual_lapse = (missed.sum(1, keepdim=True) + 1) / (all_answers + 1 / START_LAPSE)
         usual = LAPSE_STRENGTH * self.usual_lapse
         self.lapse_logit.copy_(((missed + usual) / (heeded + LAPSE_STRENGTH - usual)).log())
         self.habits.copy_((lapses.sum(2, keepdim=True) + 1).log())
@@ -227,7 +229,7 @@ class OrdinalRaters(MatrixRaters):
         parts = grades, LAPSE_STRENGTH * lapse, self.habits.log_softmax(3)
         return torch.stack([part.sum((1, 2, 3)) for part in parts]).sum(0)
 
-    def _adapt(self, graded: Tensor, lapses: Tensor, panels: Panels | None) -> None:
+    def _adapt(self, graded: Tensor, panels: Panels | None) -> None:
         """Shrink raters toward the crowd's noise, and hold its cut points between the grades.
 
         The likelihood barely changes when all cut points slide together, and the hidden classes
@@ -256,9 +258,6 @@ class OrdinalRaters(MatrixRaters):
         centred[..., :-1] = centred[..., :-1].cummax(-1).values
         without_slide = graded.sum(3, keepdim=True) * _log_grade_probs(centred).exp()
         self.pseudo_counts = PRIOR_STRENGTH * crowd + without_slide
-
-        missed, heeded = (part.sum((1, 2, 3), keepdim=True) for part in (lapses, graded))
-        self.usual_lapse = (missed + 1) / (missed + heeded + 1 / START_LAPSE)
 
     def _point(self) -> Tensor:
         thresholds = torch.cat([self.first, self.log_gaps.exp()], -1).cumsum(-1)

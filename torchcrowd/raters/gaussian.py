@@ -190,8 +190,9 @@ class GaussianRaters(nn.Module):
     def log_prior(self) -> Tensor:
         """Up to a constant. Variances are scaled inverse chi-squared, and the rest Gaussian."""
         # Raters who do not follow the truth are drawn to the crowd's noise, but must not move it.
-        if_following = (self.variance / self._crowd_variance()).log()
-        if_not = self.variance.log() + self.usual_variance / self.variance
+        variance = self.variance
+        if_following = (variance / self._crowd_variance()).log()
+        if_not = variance.log() + self.usual_variance / variance
         variances = -PRIOR_RATINGS / 2 * if_not.lerp(if_following, self.following).sum()
         biases = -(self.bias.square() * self.bias_precision()).sum() / 2
         crowd_slope = self.noise_slope.mean(0)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from torchcrowd.data.ratings import Ratings, Scale, class_levels
@@ -56,7 +57,11 @@ def simulate_ratings(
     known = pd.Series(truth)
     raters = described[0]
     rng = np.random.default_rng(seed)
-    item, annotator = _assign(len(known), len(raters), per_item, missing, retest, rng)
+    panel = _draw_raters(len(known), len(raters), per_item, rng)
+    is_kept = rng.random(panel.size) >= missing
+    times = np.where(rng.random(panel.size) < retest, 2, 1) * is_kept
+    item = np.arange(len(known)).repeat(panel.shape[1]).repeat(times)
+    annotator = panel.ravel().repeat(times)
 
     scale: Scale
     if noise is None:
@@ -84,26 +89,18 @@ def simulate_ratings(
     return Ratings.from_frame(frame, scale=scale, classes=classes, **ids)
 
 
-def _assign(
-    items: int,
-    raters: int,
-    per_item: int | None,
-    missing: float,
-    retest: float,
-    rng: np.random.Generator,
-) -> tuple[np.ndarray, np.ndarray]:
+def _draw_raters(items: int, raters: int, per_item: int | None, rng: Generator) -> np.ndarray:
+    """[items, raters of each]."""
     if per_item is None:
-        panel = np.tile(np.arange(raters), (items, 1))
-    elif not 1 <= per_item <= raters:
+        return np.tile(np.arange(raters), (items, 1))
+    if not 1 <= per_item <= raters:
         raise InputError(f"per_item is {per_item}, but must be from 1 to the {raters} raters.")
-    else:
-        # Floyd's sampling without replacement, for all items at once: no items x raters array.
-        panel = np.empty((items, per_item), dtype=np.int64)
-        for column, top in enumerate(range(raters - per_item, raters)):
-            drawn = rng.integers(top + 1, size=items)
-            panel[:, column] = np.where((panel[:, :column] == drawn[:, None]).any(1), top, drawn)
-    times = (rng.random(panel.size) >= missing) * (1 + (rng.random(panel.size) < retest))
-    return np.repeat(np.arange(items), panel.shape[1]).repeat(times), panel.ravel().repeat(times)
+    # Floyd's sampling without replacement, for all items at once: no items x raters array.
+    panel = np.empty((items, per_item), dtype=np.int64)
+    for column, top in enumerate(range(raters - per_item, raters)):
+        drawn = rng.integers(top + 1, size=items)
+        panel[:, column] = np.where((panel[:, :column] == drawn[:, None]).any(1), top, drawn)
+    return panel
 
 
 def _positions(truth: pd.Series, names: pd.Index) -> np.ndarray:
@@ -117,11 +114,7 @@ def _positions(truth: pd.Series, names: pd.Index) -> np.ndarray:
 
 
 def _hit_or_miss(
-    accuracy: np.ndarray,
-    annotator: np.ndarray,
-    true: np.ndarray,
-    classes: int,
-    rng: np.random.Generator,
+    accuracy: np.ndarray, annotator: np.ndarray, true: np.ndarray, classes: int, rng: Generator
 ) -> np.ndarray:
     if accuracy.ndim != 1 or not ((accuracy >= 0) & (accuracy <= 1)).all() or classes < 2:
         raise InputError(
@@ -132,11 +125,7 @@ def _hit_or_miss(
 
 
 def _confuse(
-    confusion: np.ndarray,
-    annotator: np.ndarray,
-    true: np.ndarray,
-    classes: int,
-    rng: np.random.Generator,
+    confusion: np.ndarray, annotator: np.ndarray, true: np.ndarray, classes: int, rng: Generator
 ) -> np.ndarray:
     are_probabilities = (confusion >= 0).all() and np.allclose(confusion.sum(-1), 1)
     if confusion.shape[1:] != (classes, classes) or not are_probabilities:
