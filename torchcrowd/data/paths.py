@@ -86,7 +86,8 @@ def visible_files(folder: Path) -> list[Path]:
 def expand_wildcard(pattern: Path) -> tuple[list[Path], Path]:
     """The files that match, and the folder where the wildcard begins."""
     folder = next(parent for parent in pattern.parents if not re.search(r"[*?]", str(parent)))
-    matches = glob.glob(str(pattern.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
+    wildcard = str(pattern.relative_to(folder))
+    matches = glob.glob(wildcard, root_dir=folder, recursive=True)  # noqa: PTH207
     files = [folder / match for match in matches if _is_visible(match)]
     files = sorted(filter(Path.is_file, files))
     if not files:
@@ -117,10 +118,8 @@ def compose(name: str) -> str:
 
 def is_local(written: str) -> bool:
     """Not a URL, an FFmpeg protocol or a network share."""
-    return not re.match(
-        r"[A-Za-z][\w+.\-]+://|(?:concatf?|subfile|pipe|file|data|cache|crypto|async|fd)[:,]|[\\/]{2}",
-        written,
-    )
+    protocols = "concatf?|subfile|pipe|file|data|cache|crypto|async|fd"
+    return not re.match(rf"[A-Za-z][\w+.\-]+://|(?:{protocols})[:,]|[\\/]{{2}}", written)
 
 
 def local_path(folder: Path, written: str) -> Path:

@@ -193,7 +193,7 @@ class Reference:
 
     @property
     def known(self) -> np.ndarray:
-        return ~np.isnan(self.numbers if self.labels is None else self.labels)  # type: ignore[arg-type]
+        return ~pd.isna(self.numbers if self.labels is None else self.labels)
 
     def only(self, kept: np.ndarray) -> Self:
         """The same answers, unknown outside the mask `kept`."""

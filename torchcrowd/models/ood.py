@@ -42,7 +42,7 @@ class _Check:
 
 @dataclass(frozen=True)
 class TrainingRange(_Check):
-    """Limits on an item's distance, on the share of its features that is missing, and on its length.
+    """Limits on an item's distance, on the share of its features missing, and on its length.
 
     `least_treble` has, for each band, the least level in dB that it or a higher band reaches,
     against the loudest.

@@ -109,9 +109,9 @@ WARPING = {
 }
 STEPS = {"slope": "at half to twice its speed", "classic": "with steps (1,0), (0,1) and (1,1)"}
 IMPORTANCE = (
-    "A feature cluster's importance is the R² lost on held-out items, against the {target} of each item's "
-    "labels, when its values are taken from other items (after Breiman, 2001); correlated or "
-    "related columns are exchanged together."
+    "A feature cluster's importance is the R² lost on held-out items, against the {target} of "
+    "each item's labels, when its values are taken from other items (after Breiman, 2001); "
+    "correlated or related columns are exchanged together."
 )
 
 
