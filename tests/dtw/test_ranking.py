@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torchcrowd import dtw, search
-from torchcrowd.dtw import preprocess, projection
+from torchcrowd.dtw import preprocess
 from torchcrowd.errors import InputError
 
 
@@ -48,9 +48,9 @@ def test_a_tiny_corpus_is_not_whitened_into_noise(frames):
 def test_the_sample_spans_a_long_recording_and_is_bounded():
     clock = torch.arange(36_000.0)[:, None]
     sample = torch.cat(
-        [part for part, _ in projection.sample_stretches([(clock, clock[:, 0])], 36_000, 1)]
+        [part for part, _ in preprocess.sample_stretches([(clock, clock[:, 0])], 36_000, 1)]
     )
-    assert len(sample) == pytest.approx(projection.SAMPLE_SECONDS, abs=20)
+    assert len(sample) == pytest.approx(preprocess.SAMPLE_SECONDS, abs=20)
     assert np.diff(np.r_[0, sample[:, 0], 36_000]).max() < 700
 
 

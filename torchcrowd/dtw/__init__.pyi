@@ -4,9 +4,9 @@ from .alignment import cost_matrix as cost_matrix
 from .discovery import discover as discover
 from .feedback import learn_verdicts as learn_verdicts
 from .packed import frame_distances as frame_distances
+from .preprocess import learn_projection as learn_projection
 from .preprocess import normalise as normalise
 from .preprocess import prepare as prepare
-from .projection import learn_projection as learn_projection
 from .searching import search as search
 from .tracks import Track as Track
 from .tracks import sound_extent as sound_extent

@@ -51,8 +51,7 @@ MERGE_SHARE, JOIN_SHARE = 0.78, 0.67
 LENGTH_POWER = 0.15
 MIN_LENGTH_SHARE = 0.6
 MAX_ROUNDS = 50
-# The frames of the templates that are sought: a share of the corpus's, so that this costs less than
-# the scan.
+# The templates that are sought may have this share of the corpus's frames, to cost under a scan.
 SOUGHT_SHARE, SOUGHT_FRAMES = 1 / 4, (2**12, 2**15)
 HITS_PER_TERM, HITS_PER_BLOCK = 256, 8
 
@@ -125,19 +124,18 @@ def discover(
     check_frame_pairs(int((ends - starts).sum()))
 
     def locate(recording: np.ndarray, spans: np.ndarray) -> pd.DataFrame:
-        table = pd.DataFrame({"item": recording, "start": spans[:, 0], "end": spans[:, 1]})
+        table = pd.DataFrame(np.c_[recording, spans], columns=["item", "start", "end"])
         return in_seconds(table, tracks)
 
     if not len(segments):
-        empty = locate(items, segments)
+        empty = locate(items, segments[:, 1:])
         return Discovery(pair_table(empty, empty, items), empty.assign(label=items))
 
     parts = [corpus[item][start:end] for item, start, end in segments.tolist()]
     origin = origin_for(parts[0], choose_distance(settings.distance, parts))
     packed = PackedFrames.join(parts, origin)
-    packed = replace(
-        packed, speakers=frame_speakers(packed, items, numbers, frames_per_second, seed)
-    )
+    speakers = frame_speakers(packed, items, numbers, frames_per_second, seed)
+    packed = replace(packed, speakers=speakers)
     repeats = find_repeats(
         packed, settings, frames_per_second, seed, device, executor, progress, checkpoint
     )
@@ -271,8 +269,9 @@ class _Clusters:
         self.terms, self.weights = np.arange(len(spans)), np.ones(len(spans))
         # Slope-limited steps pair each frame of a template with exactly one other.
         self.rules = replace(repeats.criteria.rules, steps="slope")
-        self.lengths = spans[:, 1] - spans[:, 0]
-        self.templates = np.cumsum(self.lengths)[:, None] + self.lengths[:, None] * [-1, 0]
+        self.lengths = np.diff(spans).ravel()
+        ends = self.lengths.cumsum()
+        self.templates = np.c_[ends - self.lengths, ends]
         frames = ranges(*spans.T)
         self.rows, self.columns = repeats.rows[frames], repeats.columns[frames]
 
@@ -344,7 +343,10 @@ class _Clusters:
         self.terms = renamed[self.terms]
 
     def _hits(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The term, span and mean distance of each hit that is near enough to merge, best first."""
+        """The term, span and mean distance of each hit that is near enough to merge, best first.
+
+        `Searcher` takes frames, not means of penalised factors, and 4 to 30 times as long here.
+        """
         packed, device = self.repeats.packed, self.repeats.device
         # Of two terms that are equally frequent so far, the shorter is likelier to recur.
         sought = np.lexsort((self.lengths, -self.weights))[: np.count_nonzero(self.weights > 1)]

@@ -30,10 +30,7 @@ DEFAULT_QUANTILES = {
 
 @dataclass(frozen=True, kw_only=True)
 class PreprocessOptions(Options):
-    """A step left at None is taken.
-
-    The commands turn it off for posteriorgrams and ready-made frames.
-    """
+    """A step left at None is taken, except on a corpus's posteriorgrams or ready-made frames."""
 
     skip_pauses: bool = option(
         True, "Leave pauses out of the statistics and of discovery, and trim query files."

@@ -1,12 +1,10 @@
 """Frames as the kernels take them: checked, concatenated, and factored for their distances."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -94,10 +92,7 @@ def common_width(sequences: Iterable[Tensor]) -> int:
 
 
 def choose_distance(distance: Distance | None, sequences: Sequence[Tensor]) -> Distance:
-    """The one asked for, if it suits the frames.
-
-    The default is cosine, unless frames have one value.
-    """
+    """The one asked for, if it suits the frames; else cosine, unless frames have one value."""
     if distance == "log_dot" and any((frames < 0).any() for frames in sequences):
         raise InputError(
             "log_dot compares probabilities, but some frames hold negative values. Use cosine."
@@ -114,10 +109,7 @@ def origin_for(frames: Tensor, distance: Distance) -> Tensor | None:
 
 
 def is_finite(frames: Tensor) -> bool:
-    """One pass that allocates nothing.
-
-    On a CPU, torch would take longer to wake its threads than to add.
-    """
+    """In one pass. On a CPU, torch would take longer to wake its threads than to add."""
     if frames.is_cpu:
         values = frames.numpy()
         return math.isfinite(np.einsum("ij,ij->", values, values))
@@ -192,7 +184,7 @@ class PackedFrames:
         segments: Sequence[Tensor],
         origin: Tensor | None = None,
         device: torch.device | None = None,
-    ) -> PackedFrames:
+    ) -> Self:
         """Lay out one or more segments, less `origin`, on `device` or else their own.
 
         Each has a separator on both sides.
@@ -218,18 +210,18 @@ class PackedFrames:
     def __len__(self) -> int:
         return len(self.frames)
 
-    def to(self, device: torch.device) -> PackedFrames:
+    def to(self, device: torch.device) -> Self:
         penalty = None if self.penalty is None else self.penalty.to(device)
         return replace(self, frames=self.frames.to(device), penalty=penalty)
 
-    def section(self, start: int, stop: int) -> PackedFrames:
+    def section(self, start: int, stop: int) -> Self:
         """A copy of `start:stop`, in which positions count from `start`."""
         frames = self.frames[start:stop].clone()
         inside = (self.ends > start) & (self.starts < stop)
         starts = (self.starts[inside] - start).clip(0)
         ends = (self.ends[inside] - start).clip(max=len(frames))
         penalty = None if self.penalty is None else self.penalty[start:stop].clone()
-        return PackedFrames(frames, starts, ends, self.speakers[start:stop], penalty)
+        return type(self)(frames, starts, ends, self.speakers[start:stop], penalty)
 
     def segment_at(self, positions: np.ndarray) -> np.ndarray:
         return self.starts.searchsorted(positions, "right") - 1

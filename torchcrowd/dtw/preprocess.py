@@ -1,16 +1,23 @@
-"""From raw frames to tracks: whitened, normalised, projected and merged."""
+"""From raw frames to tracks: whitened, normalised, projected and merged.
 
+Whitening keeps the few directions in which an encoder's wide frames vary within an utterance. A
+discriminant projection keeps what two tokens of a word have in common. Both are learnt from the
+corpus, without labels.
+"""
+
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchcrowd.devices import Device
-from torchcrowd.dtw.options import PreprocessOptions
-from torchcrowd.dtw.packed import as_sequences, common_width
-from torchcrowd.dtw.projection import leading_axes, learn_projection, sample_stretches
+from torchcrowd.devices import CPU, Device
+from torchcrowd.dtw.options import WHITENED_DIMS, DiscoveryOptions, PreprocessOptions
+from torchcrowd.dtw.packed import PackedFrames, as_sequences, common_width
+from torchcrowd.dtw.scan import find_repeats, frame_limits
 from torchcrowd.dtw.tracks import (
     Track,
     activity,
@@ -19,10 +26,12 @@ from torchcrowd.dtw.tracks import (
     loudness,
     merge_frames,
     speech_mask,
+    speech_segments,
 )
 from torchcrowd.errors import InputError
 from torchcrowd.options import POSITIVE, check_choice, check_range
 from torchcrowd.parallel import Progress, no_progress
+from torchcrowd.pca import principal_axes
 
 WORD_SECONDS = 0.3
 MERGED_PER_SECOND = 50
@@ -36,6 +45,21 @@ CHUNK_FRAMES = STEP * 2**12
 # with its own mean.
 PRIOR_SECONDS = 1.0
 MIN_SD = 1e-6
+
+SAMPLE_FRAMES, MAX_SEGMENT = 30_000, 3000
+# Frames up to this wide are taken with their neighbours. Wider ones, an encoder's, already hold
+# their context.
+MAX_NARROW_WIDTH, CONTEXT_FRAMES = 64, 2
+NARROW_DIMS, WIDE_DIMS = 24, 94
+# Looser thresholds than discovery's own: the harder pairs are the ones to learn from.
+SEED_QUANTILE, EXTEND_QUANTILE = 0.005, 0.01
+MIN_PAIRS_PER_DIM = 10
+RIDGE = 0.05
+
+# With about as many axes as frames, whitening would make every frame equally unlike every other.
+FRAMES_PER_DIM, MIN_DIMS = 10, 16
+# The axes are learnt from up to this much of the corpus, in stretches of up to this length.
+SAMPLE_SECONDS, STRETCH_SECONDS = 900, 16
 
 
 def prepare(
@@ -86,9 +110,8 @@ def prepare(
     energies = _take_energies(frames, rate, log_energy, mfcc)
     if settings.whitens(width) and any(map(len, frames[corpus])):
         seconds = sum(map(len, frames[corpus])) / rate
-        axes = learn_axes(
-            zip(frames[corpus], energies[corpus], strict=True), seconds, rate, settings
-        )
+        pieces = zip(frames[corpus], energies, strict=False)
+        axes = learn_axes(pieces, seconds, rate, settings)
         frames = [x @ axes.to(x.device) for x in frames]
     if not settings.skip_pauses:
         energies = [np.zeros_like(energy) for energy in energies]
@@ -119,16 +142,17 @@ def prepare(
             frames = [x[:, :width].copy_(projection(x)) for x in frames]
 
     # Discovery measures time by counting frames, so it needs them evenly spaced.
-    evenly = task == "discover" or not settings.merges
-    if evenly:
+    if task == "discover" or not settings.merges:
         edges = [even_edges(len(x), stride) for x in frames]
+        merged_rate = rate / stride
     else:
         activities = [activity(x, loudness(energies[k], rate)) for k, x in enumerate(frames)]
-        spoken = np.concatenate([activities[k][mask] for k, mask in enumerate(speech[corpus])])
+        spoken = np.concatenate(activities[corpus])[np.concatenate(speech[corpus])]
         typical = float(spoken.sum()) / max(len(spoken), 1)
         edges = [activity_edges(each, typical, stride) for each in activities]
+        merged_rate = None
     return [
-        Track(_merge_in_place(x, at), at / rate, mask[at[:-1]], rate / stride if evenly else None)
+        Track(_merge_in_place(x, at), at / rate, mask[at[:-1]], merged_rate)
         for x, at, mask in zip(frames, edges, speech, strict=True)
     ]
 
@@ -149,7 +173,36 @@ def learn_axes(
         copies.append(frames)
         speech.append(speech_mask(energy, frames_per_second) | (not options.skip_pauses))
     sd = _normalise_in_place(copies, speech, frames_per_second, options.normalise_seconds)
-    return leading_axes(copies, speech) / sd[:, None]
+    # Neighbouring frames are much alike, so half of them will do.
+    spoken = torch.cat(
+        [frames[np.flatnonzero(mask)[::2]] for frames, mask in zip(copies, speech, strict=True)]
+    )
+    if len(spoken) <= MIN_DIMS:
+        return torch.eye(len(sd), WHITENED_DIMS, device=sd.device) / sd[:, None]
+    _, axes = principal_axes(spoken)
+    dims = np.clip(len(spoken) // FRAMES_PER_DIM, MIN_DIMS, WHITENED_DIMS)
+    return axes[:, :dims].contiguous() / sd[:, None]
+
+
+def sample_stretches(
+    pieces: Iterable[tuple[Tensor, Any]], seconds: float, frames_per_second: float
+) -> Iterator[tuple[Tensor, Any]]:
+    """Copies of even samples of `pieces`, which are frames and log energies lasting `seconds`."""
+    size = math.ceil(STRETCH_SECONDS * frames_per_second)
+    share = SAMPLE_SECONDS / max(seconds, SAMPLE_SECONDS)
+    seen = taken = 0
+    # One block is handed back whole, where the allocator would keep many small ones.
+    room, block = math.ceil(SAMPLE_SECONDS * frames_per_second) + size, None
+    for frames, log_energy in pieces:
+        if block is None:
+            block = frames.new_empty(room, frames.shape[1])
+        for start in range(0, len(frames), size):
+            stretch = frames[start : start + size]
+            if taken <= min(share * seen, room - len(stretch)):
+                copy = block[taken : taken + len(stretch)].copy_(stretch)
+                yield copy, log_energy[start : start + size]
+                taken += len(stretch)
+            seen += len(stretch)
 
 
 def merge_stride(options: PreprocessOptions, frames_per_second: float, word_seconds: float) -> int:
@@ -185,7 +238,7 @@ def _normalise_in_place(
     The sequences are overwritten, since a copy of ten hours would not fit the memory limit.
     """
     masked = list(zip(sequences, speech, strict=True))
-    count = max(sum(int(mask.sum()) for mask in speech[corpus]), 1)
+    count = max(sum(map(np.count_nonzero, speech[corpus])), 1)
 
     def moment(power: int) -> Tensor:
         # A generator, since a list of the chunks' sums would pin the memory that the chunks free.
@@ -270,3 +323,113 @@ def _merge_in_place(frames: Tensor, edges: np.ndarray) -> Tensor:
         merged = merge_frames(frames[part[0] : part[-1]], part - part[0])
         frames[first : first + len(merged)] = merged
     return frames[:count]
+
+
+@dataclass(frozen=True)
+class FrameProjection:
+    """Maps frames [frames, dims], each joined with its neighbours at `offsets`, to fewer dims."""
+
+    offsets: tuple[int, ...]
+    mean: Tensor
+    matrix: Tensor
+
+    def __call__(self, frames: Tensor) -> Tensor:
+        mean, matrix = self.mean.to(frames.device), self.matrix.to(frames.device)
+        projected = frames.new_empty(len(frames), matrix.shape[1])
+        for start in range(0, len(frames), CHUNK_FRAMES):
+            stop = min(start + CHUNK_FRAMES, len(frames))
+            stacked = _with_context(frames, start, stop, self.offsets)
+            projected[start:stop] = (stacked - mean) @ matrix
+        return projected
+
+
+def learn_projection(
+    recordings: Iterable[Any],
+    speech: Sequence[np.ndarray] | None = None,
+    *,
+    frames_per_second: float = 100.0,
+    stride: int = 2,
+    min_seconds: float = 0.3,
+    seed: int = 0,
+    device: Device = "auto",
+) -> FrameProjection | None:
+    """Discover repeats in a sample of the normalised recordings, and fit discriminants to them.
+
+    Discovery sees the mean of every `stride` frames. Returns None if there are too few repeats to
+    learn from.
+    """
+    corpus = as_sequences(recordings, "recording")
+    rate = frames_per_second / stride
+    options = DiscoveryOptions(
+        min_seconds=min_seconds,
+        max_seconds=5 * min_seconds,
+        seed_quantile=SEED_QUANTILE,
+        extend_quantile=EXTEND_QUANTILE,
+    )
+    shortest, _ = frame_limits(options, rate)
+    segments = speech_segments(corpus, speech, shortest * stride)
+    if not len(segments):
+        return None
+    width = corpus[segments[0, 0]].shape[1]
+    narrow = width <= MAX_NARROW_WIDTH
+    offsets = (-CONTEXT_FRAMES * stride, 0, CONTEXT_FRAMES * stride) if narrow else (0,)
+    parts = [
+        _with_context(corpus[item], start, end, offsets)
+        for item, start, end in _sample(segments, stride, seed)
+    ]
+    stacked = PackedFrames.join(
+        [merge_frames(part, even_edges(len(part), stride)) for part in parts], device=CPU
+    )
+
+    if narrow:
+        compared = stacked.frames[:, width : 2 * width].contiguous()
+    else:
+        _, axes = principal_axes(stacked.frames)
+        compared = stacked.frames @ axes[:, :WIDE_DIMS]
+    repeats = find_repeats(replace(stacked, frames=compared), options, rate, seed, device)
+    boxes = repeats.matches["box"]
+    # A slope-limited path has one cell in each of its rows.
+    if (boxes[:, 1] - boxes[:, 0]).sum() < MIN_PAIRS_PER_DIM * stacked.frames.shape[1]:
+        return None
+    mean, directions = _discriminants(*stacked.frames[repeats.path_cells(boxes)])
+    return FrameProjection(offsets, mean, directions[:, : projected_width(width)].contiguous())
+
+
+def projected_width(width: int) -> int:
+    return min(NARROW_DIMS if width <= MAX_NARROW_WIDTH else WIDE_DIMS, width)
+
+
+def _discriminants(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of paired frames [pairs, dims], and directions by falling share of common variance.
+
+    Along them, the differences within pairs are uncorrelated and equally large.
+    """
+    mean = (first + second).mean(0) / 2
+    sums, differences = first + second - 2 * mean, first - second
+    between, within = ((part.T @ part).double() / (2 * len(part)) for part in (sums, differences))
+    # Exact copies differ by nothing, so the ridge also counts the spread between pairs.
+    within.diagonal().add_(RIDGE * within.diagonal().mean() + RIDGE**2 * between.diagonal().mean())
+    whitening = torch.linalg.cholesky(within).inverse()
+    _, directions = torch.linalg.eigh(whitening @ between @ whitening.T)
+    return mean, (whitening.T @ directions.flip(1)).float()
+
+
+def _sample(segments: np.ndarray, stride: int, seed: int) -> np.ndarray:
+    """Random segments, cut to a moderate length, up to `SAMPLE_FRAMES` merged frames in all."""
+    size = MAX_SEGMENT * stride
+    pieces = np.array(
+        [
+            (item, first, min(first + size, end))
+            for item, start, end in segments
+            for first in range(start, end, size)
+        ]
+    )
+    order = np.random.default_rng(seed).permutation(len(pieces))
+    fits = np.diff(pieces[order, 1:]).cumsum() <= SAMPLE_FRAMES * stride
+    return pieces[np.sort(order[fits])]
+
+
+def _with_context(frames: Tensor, start: int, stop: int, offsets: tuple[int, ...]) -> Tensor:
+    positions = np.arange(start, stop)[:, None] + offsets
+    inside = torch.as_tensor(positions.clip(0, len(frames) - 1), device=frames.device)
+    return frames[inside].flatten(1)

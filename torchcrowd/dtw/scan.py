@@ -115,9 +115,8 @@ def find_repeats(
 
 def frame_limits(options: DiscoveryOptions, frames_per_second: float) -> tuple[int, int]:
     """The least and most frames in a side of a pair."""
-    shortest, longest = (
-        round(seconds * frames_per_second) for seconds in (options.min_seconds, options.max_seconds)
-    )
+    shortest = round(options.min_seconds * frames_per_second)
+    longest = round(options.max_seconds * frames_per_second)
     if shortest < 3 or longest > MAX_MATCH_FRAMES:
         raise InputError(
             f"At {frames_per_second:g} frames a second, min_seconds must be at least "
@@ -141,8 +140,8 @@ def scan_seconds(
 ) -> float:
     """How long this machine takes to compare that many frames, timed on a block of noise."""
     device = _scanning_device(device, frames, width, options)
-    most = TIMING_FRAMES[device.type if options.method == "local" else "cpu"]
-    timed = int(np.clip(frames, TIMING_FRAMES["cpu"], most))
+    max_frames = TIMING_FRAMES[device.type if options.method == "local" else "cpu"]
+    timed = int(np.clip(frames, TIMING_FRAMES["cpu"], max_frames))
     noise = np.random.default_rng(0).random((timed, width), np.float32)
     packed = PackedFrames.join([torch.as_tensor(noise)]).to(device)
     rules = Rules(choose_distance(options.distance, [packed.frames]), options.steps)
@@ -227,10 +226,10 @@ def _saved_row(
 
 
 def scan_block(block: BlockTask) -> np.ndarray:
-    criteria, distance = block.criteria, block.criteria.rules.distance
-    down, across = block.down.to(block.device), block.across.to(block.device)
+    down, across, shift, criteria, device = block
+    down, across, distance = down.to(device), across.to(device), criteria.rules.distance
     if criteria.method == "local":
-        seeds = find_seeds(down, across, block.shift, BLOCK_FRAMES, criteria)
+        seeds = find_seeds(down, across, shift, BLOCK_FRAMES, criteria)
         # The next block finds the rest, and here they would crowd out others as duplicates.
         return seeds[seeds["box"][:, 3] <= BLOCK_FRAMES + 2 * criteria.window]
     rows, columns = down.rows(distance), across.columns(distance)
@@ -242,7 +241,7 @@ def scan_block(block: BlockTask) -> np.ndarray:
         """Distances are computed on the device. The published tracers are serial, on the CPU."""
         top, left = corner
         distances = link(rows[top : top + size] @ columns[left : left + size].T, distance)
-        diagonal = top - left - block.shift + criteria.shortest - 1
+        diagonal = top - left - shift + criteria.shortest - 1
         too_near = torch.ones_like(distances, dtype=torch.bool).tril_(diagonal)
         distances.masked_fill_(too_near | is_separator[top : top + size], INFINITE)
         if criteria.method == "two_threshold":
@@ -257,9 +256,9 @@ def scan_block(block: BlockTask) -> np.ndarray:
         (top, left)
         for top in range(0, min(len(rows), BLOCK_FRAMES), TILE_FRAMES)
         for left in range(0, min(len(columns), BLOCK_FRAMES), TILE_FRAMES)
-        if left + block.shift >= top
+        if left + shift >= top
     ]
-    boxes = np.concatenate(list(side_by_side(trace_tile, corners, block.device)))
+    boxes = np.concatenate(list(side_by_side(trace_tile, corners, device)))
     return _rationed(_score_boxes(rows, columns, boxes, criteria), down, across, criteria)
 
 

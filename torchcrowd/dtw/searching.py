@@ -68,8 +68,10 @@ SAMPLE_PIECES, PIECE_FRAMES = 30, 100
 FRAMES_PER_RANK, DISTANT_RANKS = 1000, (20, 300)
 MIN_COST = 1e-6
 
-HIT = np.dtype([("example", "i8"), ("word", "i8"), ("start", "i8"), ("end", "i8"), ("cost", "f8")])
-"""A match of one example of a word, placed among all the recordings' frames counted together."""
+HIT = np.dtype(
+    [*((name, int) for name in ("example", "word", "item", "start", "end")), ("cost", float)]
+)
+"""A match of one example of a word, in frames of the recording `item`."""
 
 
 def search(
@@ -120,7 +122,8 @@ class Searcher:
         self.examples = examples = on_host(frames_and_tracks(queries, "query")[0])
         # A shard is checked where it is scanned.
         self.corpus, self.tracks = frames_and_tracks(recordings, "recording", check=False)
-        self.offsets = np.cumsum([0, *(frames.shape[0] for frames in self.corpus)])
+        self.sizes = np.array([frames.shape[0] for frames in self.corpus], int)
+        self.offsets = self.sizes.cumsum() - self.sizes
         sequences = examples + self.corpus
         width = common_width(sequences)
         unfit = [k for k, frames in enumerate(examples) if not 0 < len(frames) <= MAX_QUERY_FRAMES]
@@ -134,13 +137,13 @@ class Searcher:
         self.origin = origin_for(examples[0], self.rules.distance) if examples else None
         self.fixed_window = options.method == "window"
 
-        cells = sum(map(len, examples)) * int(self.offsets[-1])
+        cells = sum(map(len, examples)) * int(self.sizes.sum())
         self.device = resolve_device(device, dispatch.sweep_seconds(cells, width))
         if self.fixed_window:
             self.device = CPU  # each window is traced in full, which only the CPU does
         self.executor, self.progress = executor, progress
 
-        self.distant_rank = int(np.clip(self.offsets[-1] // FRAMES_PER_RANK, *DISTANT_RANKS))
+        self.distant_rank = int(np.clip(self.sizes.sum() // FRAMES_PER_RANK, *DISTANT_RANKS))
         # The deepest ranking so far is kept, so that one scan serves the hits and their scores.
         self._min_depth = self.distant_rank if score else 0
         self._depth, self._deepest = 0, np.zeros(0, HIT)
@@ -170,14 +173,16 @@ class Searcher:
         else:
             hits = self._candidates(depth, np.inf if threshold is None else threshold, groups)
 
-        item = self._recording(hits)
-        edges = {edge: hits[edge] - self.offsets[item] for edge in ("start", "end")}
-        columns = {"query": self.labels[hits["word"]], "item": item, **edges}
-        table = in_seconds(pd.DataFrame(columns | {"cost": hits["cost"].clip(0)}), self.tracks)
+        table = pd.DataFrame(hits).assign(
+            query=self.labels[hits["word"]], cost=hits["cost"].clip(0)
+        )
+        table = in_seconds(table[["query", "item", "start", "end", "cost"]], self.tracks)
         if top_k is None or len(hits) <= top_k:
             return table
         is_new = pd.Series(True if is_judged is None else ~is_judged(table), table.index)
-        lists = [hits["word"]] if groups is None else [hits["word"], np.array(groups, object)[item]]
+        lists = [hits["word"]]
+        if groups is not None:
+            lists.append(np.array(groups, object)[hits["item"]])
         ranks = is_new.groupby(lists, dropna=False).cumsum()
         return table[ranks <= top_k].reset_index(drop=True)
 
@@ -203,14 +208,13 @@ class Searcher:
         `averaged` keeps those hits, each at its cost under the average of the others.
         """
         each_alone = np.arange(len(chosen))
-        hits = self._best(each_alone, count + 1, np.where(chosen, np.inf, -np.inf))
+        thresholds = np.where(chosen, np.inf, -np.inf)
+        hits = self._best(each_alone, count + 1, thresholds, self.sizes, self.progress)
         dearest = np.zeros(len(chosen))
         np.maximum.at(dearest, hits["word"], hits["cost"])
         hits = _by_word_and_cost(hits[hits["cost"] > COPY_SHARE * dearest[hits["word"]]])
         self.averaged = hits = hits[rank_in_group(hits["word"]) < count]
-        recording = self._recording(hits)
-        starts, ends = (hits[edge] - self.offsets[recording] for edge in ("start", "end"))
-        frames = on_host(self._frames(recording, starts, ends))
+        frames = on_host(self._frames(hits["item"], hits["start"], hits["end"]))
         self.examples, hits["cost"] = rocchio(
             self.examples, frames, hits["example"], np.ones(len(hits), bool), self.rules
         )
@@ -229,17 +233,18 @@ class Searcher:
         # The hits that were averaged may lose their ranks to others.
         depth = depth and depth + np.bincount(self.words[self.averaged["example"]]).max(initial=0)
         if groups is None:
-            hits = self._best(self.words, depth, thresholds)
+            hits = self._best(self.words, depth, thresholds, self.sizes, self.progress)
         else:
             group_of, names = _numbered(groups, len(self.corpus), "groups", "recordings")
             parts = [np.zeros(0, HIT)]
             for group in range(len(names)):
-                parts.append(self._best(self.words, depth, thresholds, group_of == group))
+                sizes = np.where(group_of == group, self.sizes, 0)
+                parts.append(self._best(self.words, depth, thresholds, sizes))
                 self.progress("Searching", group + 1, len(names))
             hits = np.concatenate(parts)
         if len(self.averaged):
             # A hit that went into an average would match it, whether right or wrong.
-            pairs = overlaps(pd.DataFrame(hits), pd.DataFrame(self.averaged), ["example"])
+            pairs = overlaps(pd.DataFrame(hits), pd.DataFrame(self.averaged), ["example", "item"])
             np.fmax.at(hits["cost"], pairs["first"], self.averaged["cost"][pairs.second])
             hits = hits[hits["cost"] <= thresholds[hits["word"]]]
         return _by_word_and_cost(hits)
@@ -249,16 +254,13 @@ class Searcher:
         words: np.ndarray,
         top_k: int | None,
         thresholds: np.ndarray,
-        searched: np.ndarray | None = None,
+        sizes: np.ndarray,
+        progress: Progress = no_progress,
     ) -> np.ndarray:
-        """The best hits up to each word's threshold, in the recordings that `searched` marks.
+        """The best hits up to each word's threshold, in the recordings whose `sizes` are not 0.
 
         Some candidates are lost to overlaps, so a word left short is searched again for more.
         """
-        sizes = np.diff(self.offsets)
-        progress = self.progress
-        if searched is not None:
-            sizes, progress = sizes * searched, no_progress
         wanted = top_k and top_k + top_k // 2 + 4
         pending = np.flatnonzero(thresholds[words] > -np.inf)
         finished = [np.zeros(0, HIT)]
@@ -292,10 +294,12 @@ class Searcher:
         if self.fixed_window:
             shortest = lengths
         hits["start"] = hits["end"] - shortest[hits["example"]]
-        hits = _by_word_and_cost(hits[hits["start"] >= self.offsets[self._recording(hits)]])
+        hits = _by_word_and_cost(hits[hits["start"] >= 0])
         traced = np.full(len(hits), self.fixed_window)
         while True:
-            kept = np.flatnonzero(keep_disjoint(hits["word"], hits["start"], hits["end"]))
+            offsets = self.offsets[hits["item"]]
+            disjoint = keep_disjoint(hits["word"], offsets + hits["start"], offsets + hits["end"])
+            kept = np.flatnonzero(disjoint)
             kept = kept[rank_in_group(hits["word"][kept]) < top_k]
             untraced = kept[~traced[kept]]
             if not len(untraced):
@@ -351,7 +355,7 @@ class Searcher:
             frame += first
             hits = np.zeros(len(frame), HIT)
             hits["example"], hits["cost"] = query, cost
-            hits["end"] = self.offsets[recording] + frame + 1
+            hits["item"], hits["end"] = recording, frame + 1
             bounds = np.minimum(bounds, shard_bounds)
             parts.append(hits[(start <= frame) & (frame < stop) & (cost <= bounds[query])])
             progress("Searching", len(parts), len(plan))
@@ -371,15 +375,14 @@ class Searcher:
         height = queries.shape[1]
 
         def trace(batch: slice) -> np.ndarray:
-            query, recording = hits["example"][batch], self._recording(hits[batch])
-            stops = hits["end"][batch] - self.offsets[recording]
+            query, recording, stops = (hits[name][batch] for name in ("example", "item", "end"))
             firsts = (stops - rules.reach(1) * lengths[query]).clip(0)
             patches = PackedFrames.join(self._frames(recording, firsts, stops), self.origin, CPU)
             tops = query * height
             boxes = np.column_stack([tops, tops + lengths[query], patches.starts, patches.ends])
             columns = patches.columns(rules.distance)
             traced, _ = dispatch.trace_boxes(queries.flatten(0, 1), columns, boxes, rules)
-            return hits["end"][batch] - (patches.ends - traced[:, 2])
+            return firsts + traced[:, 2] - patches.starts
 
         batches = batch_slices(len(hits), rules.reach(1) * queries[0].nbytes * PATCH_COPIES, CPU)
         return np.concatenate(list(side_by_side(trace, batches, self.corpus[0].device)))
@@ -387,8 +390,8 @@ class Searcher:
     def _median_costs(self) -> np.ndarray:
         """[words]: over the matches that end in a sample of the speech. NaN if none fits."""
         size = max(PIECE_FRAMES, 4 * max(map(len, self.examples)))
-        recording, _, starts, ends, _ = _cut(np.diff(self.offsets), size, 0).T
-        speech = np.ones(self.offsets[-1], bool)
+        recording, _, starts, ends, _ = _cut(self.sizes, size, 0).T
+        speech = np.ones(self.sizes.sum(), bool)
         if self.tracks:
             speech = np.concatenate([track.speech for track in self.tracks])
         masks = np.split(speech, self.offsets[recording] + ends)[:-1]
@@ -399,15 +402,13 @@ class Searcher:
         columns = sample.columns(self.rules.distance)
         spoken = sample.positions()[np.concatenate([masks[k] for k in pieces])]
 
-        medians = np.full(len(self.labels), np.nan)
-        for word in range(len(medians)):
+        medians = []
+        for word in range(len(self.labels)):
             queries, lengths = self._factors(np.flatnonzero(self.words == word))
             totals = dispatch.end_costs(queries, lengths, columns, self.rules)
-            means = torch.where(totals < UNREACHABLE, totals / lengths[:, None], torch.inf)
-            costs = means.amin(0).numpy()[spoken]
-            if np.isfinite(costs).any():
-                medians[word] = np.median(costs[np.isfinite(costs)])
-        return medians
+            means = torch.where(totals < UNREACHABLE, totals / lengths[:, None], torch.nan)
+            medians.append(pd.Series(np.fmin.reduce(means.numpy())[spoken]).median())
+        return np.array(medians)
 
     def _factors(self, chosen: np.ndarray) -> tuple[Tensor, Tensor]:
         """The padded left factors of some examples, and their lengths."""
@@ -421,12 +422,9 @@ class Searcher:
     def _frames(self, recording: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> list[Tensor]:
         """Whole recordings are taken as they are, since a slice of each would delay a GPU."""
         frames = [self.corpus[k] for k in recording.tolist()]
-        for k in np.flatnonzero(ends - starts < np.diff(self.offsets)[recording]).tolist():
+        for k in np.flatnonzero(ends - starts < self.sizes[recording]).tolist():
             frames[k] = frames[k][starts[k] : ends[k]]
         return frames
-
-    def _recording(self, hits: np.ndarray) -> np.ndarray:
-        return self.offsets.searchsorted(hits["end"]) - 1
 
 
 def _numbered(
@@ -440,7 +438,7 @@ def _numbered(
 
 
 def _by_word_and_cost(hits: np.ndarray) -> np.ndarray:
-    return hits[np.lexsort((hits["end"], hits["cost"], hits["word"]))]
+    return hits[np.lexsort((hits["end"], hits["item"], hits["cost"], hits["word"]))]
 
 
 def _cut(lengths: np.ndarray, size: int, context: int) -> np.ndarray:

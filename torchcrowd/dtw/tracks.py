@@ -1,11 +1,9 @@
 """Tracks: frames that know their times and their pauses, and the merging of neighbouring frames."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -20,7 +18,6 @@ MIN_WEIGHT, FULL_WEIGHT_LOUDNESS = 0.2, 2 / 3
 # A merged frame is at most this many times the usual length.
 MAX_STRETCH = 2.5
 ACTIVITY_CHUNK = 2**15
-
 
 LEVEL_SECONDS = 10.0
 LEVEL_QUANTILES = np.array([0.05, 0.98])  # of the noise floor and of the peak
@@ -51,7 +48,7 @@ class Track:
     per_second: float | None
     source: object = field(default_factory=object, repr=False)
 
-    def cut(self, start: float | None = None, end: float | None = None) -> Track:
+    def cut(self, start: float | None = None, end: float | None = None) -> Self:
         """The frames whose middles lie between these seconds."""
         if (start is None and end is None) or not len(self.frames):
             return self

@@ -60,7 +60,7 @@ class CorpusSettings(PreprocessOptions, FrameOptions, AudioOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime(Options):
-    """Where the work runs, and who is told of its progress, its choices and its doubts."""
+    """Where the work runs, and where its progress, notes and warnings go."""
 
     device: Device = "auto"
     executor: Executor | None = None
@@ -178,10 +178,7 @@ class Corpus:
     def locate(self, results: pd.DataFrame) -> pd.DataFrame:
         """As a span table. The results' `item` is a position among the clips."""
         spans = self.spans.iloc[results["item"]].set_axis(results.index)
-        spans = spans.assign(**results.drop(columns="item"))
-        spans["start"] = spans.start.fillna(0).round(TIME_DECIMALS)
-        spans["end"] = np.fmin(spans.end, spans.seconds).round(TIME_DECIMALS)
-        return spans.reset_index(drop=True)
+        return timed_spans(spans.assign(**results.drop(columns="item"))).reset_index(drop=True)
 
     def alignments(self, path: Path | str | None, unit: str) -> pd.DataFrame | None:
         if path is None:
@@ -213,9 +210,8 @@ class Corpus:
         if settings.frame and not band.frame:
             say(f"Frames last {1000 * settings.frame:.3g} ms, to suit the sounds' length and band.")
         analysis = frame_analysis(settings, shared=True)
-        return FrameFormat(
-            settings, analysis.per_second, len(analysis.names) - analysis.first_value
-        )
+        width = len(analysis.names) - analysis.first_value
+        return FrameFormat(settings, analysis.per_second, width)
 
     def advise(self, gain: str, analysis: FrameOptions | None) -> None:
         """Say what an encoder would `gain`, if the analysis is that of speech and uses none."""
@@ -403,6 +399,12 @@ def choose_frames(
     resolved = 2 * (options.frame or SPEECH_FRAME) * width - 2
     bands = max(int(min(resolved, usual.mel_bands)), 2)
     return replace(options, mel_bands=bands, mfcc_count=min(usual.mfcc_count, bands // 2))
+
+
+def timed_spans(spans: pd.DataFrame) -> pd.DataFrame:
+    """With every start and end given, rounded, and within the file's `seconds`."""
+    spans = spans.assign(start=spans.start.fillna(0), end=np.fmin(spans.end, spans.seconds))
+    return spans.round({"start": TIME_DECIMALS, "end": TIME_DECIMALS})
 
 
 def _joined(*corpora: Corpus) -> tuple[list[Clip], list[AudioInfo]]:

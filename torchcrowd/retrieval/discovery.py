@@ -10,8 +10,7 @@ import pandas as pd
 
 from torchcrowd.dtw.discovery import PairView, discover, pair_table
 from torchcrowd.dtw.options import DiscoveryOptions
-from torchcrowd.dtw.preprocess import merge_stride
-from torchcrowd.dtw.projection import projected_width
+from torchcrowd.dtw.preprocess import merge_stride, projected_width
 from torchcrowd.dtw.scan import check_frame_pairs, scan_seconds
 from torchcrowd.dtw.tracks import speech_once
 from torchcrowd.evaluation.purity import (
@@ -88,8 +87,8 @@ def discover_corpus(
 
     low, high = corpus.box or (np.nan, np.nan)
     ids = pd.array([f"term{label + 1:04d}" for label in discovery.terms.label], "str")
-    terms = relabel(corpus.locate(discovery.terms.assign(label=ids, low_hz=low, high_hz=high)))
-    terms = terms.reset_index(drop=True)
+    terms = corpus.locate(discovery.terms.assign(label=ids, low_hz=low, high_hz=high))
+    terms = relabel(terms).reset_index(drop=True)
 
     speech_seconds = sum(map(np.sum, speech_once(tracks))) / rate
     if discovery.thresholds is None:

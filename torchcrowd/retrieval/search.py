@@ -20,8 +20,16 @@ from torchcrowd.features.frontend import Framing, analysis_rate
 from torchcrowd.features.options import FrameOptions
 from torchcrowd.features.settings import analysis_of, resolve_settings
 from torchcrowd.options import check_range
-from torchcrowd.retrieval.corpus import Band, Corpus, choose_band, choose_frames
-from torchcrowd.retrieval.spans import NO, UNSURE, YES, file_overlaps, is_among, same_spans
+from torchcrowd.retrieval.corpus import Band, Corpus, choose_band, choose_frames, timed_spans
+from torchcrowd.retrieval.spans import (
+    NO,
+    UNSURE,
+    YES,
+    file_overlaps,
+    is_among,
+    same_spans,
+    sharing_half,
+)
 
 ENCODER_GAIN = "finds half as many words again, and up to three times as many from other speakers"
 # Queries share an analysis while each one's box fills this much of its band.
@@ -155,8 +163,7 @@ class _BandSearch:
         self.corpus, self.options = corpus, options
         band = choose_band(given.box, corpus, given)
         queries = _trimmed(given, band)
-        spans = queries.spans.assign(item=range(len(queries.clips)), query=queries.spans.label)
-        self.examples = examples = queries.locate(spans)
+        self.examples = examples = timed_spans(queries.spans).assign(query=queries.spans.label)
         seconds = examples.end - examples.start
         form = corpus.frame_format(band, seconds.median(), queries)
         self.analysis = form.analysis
@@ -194,8 +201,8 @@ class _BandSearch:
                 steps=options.steps,
             )
         self.verdicts = verdicts
-        own = examples[examples.label.isin(verdicts.label)].assign(verdict="", cost=0.0)
-        self.judged = pd.concat([own, verdicts], ignore_index=True)
+        learners = examples[examples.label.isin(verdicts.label)].assign(verdict="", cost=0.0)
+        self.judged = pd.concat([learners, verdicts], ignore_index=True)
         # Verdicts are a better guide than the best hits taken on trust.
         self.searcher = Searcher(
             query_tracks.tolist(),
@@ -392,18 +399,19 @@ def best_labels(hits: pd.DataFrame, cost: str = "cost") -> pd.DataFrame:
     lows, highs = distinct.T
     starts_band = lows[1:] >= np.maximum.accumulate(highs)[:-1]
     bands = np.r_[0, starts_band.cumsum()][box_of_hit.ravel()]
-    ranked = hits.assign(rivals=hits.groupby(["item", bands]).ngroup()).sort_values(
-        ["rivals", cost]
-    )
+    rivals = hits.groupby(["item", bands]).ngroup()
+    ranked = hits.assign(rivals=rivals).sort_values(["rivals", cost])
     kept = ranked[keep_disjoint(ranked.rivals, ranked.start, ranked.end)]
     return kept.drop(columns="rivals").sort_values(["item", "start"], ignore_index=True)
 
 
-def words_of_queries(queries: Iterable[Hashable], own: pd.DataFrame, words: pd.DataFrame) -> dict:
-    """Each query's word: its name if that is a word, or else the word at its `own` span, if any."""
-    pairs = _token_matches(own, words, ["item"])[::-1]  # so that the best is read last
+def words_of_queries(
+    queries: Iterable[Hashable], examples: pd.DataFrame, words: pd.DataFrame
+) -> dict:
+    """Each query's word: its name if that is a word, or else the word at its example, if any."""
+    pairs = _token_matches(examples, words, ["item"])[::-1]  # so that the best is read last
     aligned = dict(
-        zip(own["query"].iloc[pairs["first"]], words.label.iloc[pairs.second], strict=True)
+        zip(examples["query"].iloc[pairs["first"]], words.label.iloc[pairs.second], strict=True)
     )
     known = set(words.label)
     return {query: query if query in known else aligned.get(query) for query in queries}
@@ -432,7 +440,4 @@ def average_precisions(
 def _token_matches(
     spans: pd.DataFrame, tokens: pd.DataFrame, on: Sequence[str] = ("query", "item")
 ) -> pd.DataFrame:
-    """The `overlaps` that share half of the longer span, best first."""
-    pairs = overlaps(spans, tokens, on)
-    pairs["share"] = pairs.shared / pairs.longer
-    return pairs[pairs.share >= 0.5].sort_values("share", ascending=False, kind="stable")
+    return sharing_half(overlaps(spans, tokens, on), "longer")

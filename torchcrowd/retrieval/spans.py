@@ -22,10 +22,13 @@ def file_overlaps(
 
 def same_spans(first: pd.DataFrame, second: pd.DataFrame, on: Sequence[str] = ()) -> pd.DataFrame:
     """The `file_overlaps` that share half of the shorter span, by falling `share` of the longer."""
-    pairs = file_overlaps(first, second, on)
-    pairs["share"] = pairs.shared / pairs.longer
-    same = pairs.loc[pairs.shared >= pairs.shorter / 2, ["first", "second", "share"]]
-    return same.sort_values("share", ascending=False, kind="stable", ignore_index=True)
+    return sharing_half(file_overlaps(first, second, on), "shorter")
+
+
+def sharing_half(pairs: pd.DataFrame, of: str) -> pd.DataFrame:
+    """The `overlaps` that share half `of` the shorter or the longer span, by falling `share`."""
+    pairs = pairs.assign(share=pairs.shared / pairs.longer)[pairs.shared >= pairs[of] / 2]
+    return pairs.sort_values("share", ascending=False, kind="stable", ignore_index=True)
 
 
 def is_among(spans: pd.DataFrame, others: pd.DataFrame, on: Sequence[str] = ()) -> np.ndarray:
