@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import torchcrowd
 from torchcrowd.grading.auto import Learner
@@ -53,3 +54,29 @@ def test_folds_from_checkpoints_are_not_fitted_again(flags, tmp_path, monkeypatc
     assert sizes == [60]
     assert again.evaluations["label"].scores["model"] == first.evaluations["label"].scores["model"]
     assert again.explanations["label"].table.equals(first.explanations["label"].table)
+
+
+def test_a_group_that_formulas_saw_stays_unscored_when_joined_to_its_copy(flags, monkeypatch):
+    table = pd.read_csv(flags["features"]).assign(group=[f"g{row // 10}" for row in range(60)])
+    table.loc[12, list("fgh")] = table.loc[0, list("fgh")]  # joins g1 to g0, under that name
+    table.to_csv(flags["features"], index=False)
+    monkeypatch.setattr(
+        "torchcrowd.grading.training.evolved_on", lambda dataset, *_: dataset.groups == "g1"
+    )
+    training = torchcrowd.train(torchcrowd.TrainOptions(**flags))
+    assert set(training.evaluations["label"].groups) == {"g2", "g3", "g4", "g5"}
+
+
+def test_two_threads_give_the_results_of_one(flags):
+    options, threads = torchcrowd.TrainOptions(**flags), torch.get_num_threads()
+    results = []
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            training = torchcrowd.train(options, device="cpu")
+            assert torch.get_num_threads() == count
+            frame = training.evaluations["label"].to_frame()
+            results.append(frame.assign(drivers=training.explanations["label"].drivers))
+    finally:
+        torch.set_num_threads(threads)
+    pd.testing.assert_frame_equal(*results, atol=1e-4)

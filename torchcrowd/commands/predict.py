@@ -20,7 +20,7 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         raise InputError("Name the trained run: torchcrowd predict RUN --audio FOLDER.")
     grader = load(config.run, context.device)
     if config.detect:
-        from torchcrowd.commands.segment import run_detection
+        from torchcrowd.commands.segment import run_detection  # with the exporters, 0.14 s
 
         return run_detection(grader, config, context)
     options = subset(config, DatasetOptions)
@@ -29,7 +29,7 @@ def run(config: PredictConfig, context: Context) -> Outcome:
         context.say(note)
     test_set = None
     if config.labels is not None or config.gold is not None:
-        from torchcrowd.grading.external import ExternalTest  # with the baselines, 0.2 s
+        from torchcrowd.grading.external import ExternalTest  # with the baselines, 0.8 s
 
         test_set = ExternalTest.read(
             grader, config.run, options, config.gold, config.by, context.say

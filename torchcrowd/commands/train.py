@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+from torchcrowd.data.dataset import load_dataset
 from torchcrowd.features.options import TIMING
 from torchcrowd.grading.auto import MAX_SCREENED_ITEMS
 from torchcrowd.grading.options import GP_SEARCH_POINTS
@@ -16,8 +17,11 @@ from torchcrowd.runs.schema import TrainConfig
 
 
 def run(config: TrainConfig, context: Context) -> Outcome:
+    dataset = load_dataset(config, labelled=True, parts=config.parts)
+    save_study(dataset.rated, config, context.folder)  # now, since it reads the user's files again
     training = train(
         config,
+        dataset=dataset,
         device=context.device,
         seed=config.seed,
         executor=context.executor,
@@ -29,7 +33,6 @@ def run(config: TrainConfig, context: Context) -> Outcome:
     folder, blend = context.folder, training.grader.blend
     training.grader.save(folder / "model")
     training.trained_on.save(folder)
-    save_study(training.dataset.rated, config, folder)
     save_jackknives(training.evaluations, folder)
     if config.select is not None:
         names = blend.columns
@@ -43,7 +46,7 @@ def run(config: TrainConfig, context: Context) -> Outcome:
         results[trait] = training_results(training, trait, config, context.say, context.warn)
         posterior: Any = consensus.audit.posterior
         if config.clip_seconds:  # a recording's clips share its ratings, so one counts
-            posterior = posterior[~recordings_of(training.dataset.items).duplicated()]
+            posterior = posterior[~recordings_of(dataset.items).duplicated()]
         add_expected_gain(results[trait], trait, posterior, config.seed, context)
     outcome = write_traits(results, "A trained grader", folder)
     return replace(outcome, metrics=outcome.metrics | _method(training, config))

@@ -185,13 +185,15 @@ def fit_baselines(
     learner: Learner,
     examples: Examples,
     dataset: Dataset,
-    sets: Combination,
     fold: np.ndarray,
     leave_one_out: bool,
+    sets: Combination,
     progress: Progress,
 ) -> dict[str, dict[str, Prediction]]:
     """By trait and baseline, for the items that `fold` holds out. The control reads `sets`."""
     scored = fold != NEVER_HELD_OUT
+    if not scored.any():
+        return {}
     pooled = fold.copy()
     if leave_one_out or fold.max() >= MAX_REFITTED_FOLDS:
         pooled[scored] = pool_folds(examples.leading[scored], fold[scored], learner.seed)

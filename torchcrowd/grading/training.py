@@ -1,10 +1,11 @@
 """Training a grader, and scoring it on items that nothing in its fit has seen."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import chain
 from operator import call
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ from torchcrowd.models.consensus import consensus_with_forecast, fit_consensus
 from torchcrowd.models.inputs import anchor_tensor
 from torchcrowd.models.preprocess import Examples, normalise_groups
 from torchcrowd.options import subset
-from torchcrowd.parallel import Progress, map_tasks, no_progress, side_by_side
+from torchcrowd.parallel import Progress, counter, map_tasks, no_progress, side_by_side
 from torchcrowd.raters.audit import Audit, audit_raters
 from torchcrowd.raters.dependence import find_retests
 from torchcrowd.raters.priority import label_posterior
@@ -56,7 +57,7 @@ MIN_FOLDS_TO_TUNE_ON = 4  # of the user's own, so that three are left inside eac
 
 
 @dataclass(frozen=True)
-class Consensus:
+class AuditedConsensus:
     """One trait's `belief` given its ratings and features, and the `audit` of its raters."""
 
     belief: Prediction
@@ -75,7 +76,7 @@ class Training:
     grader: Grader
     evaluations: dict[str, Evaluation]
     explanations: dict[str, Explanation]
-    consensus: dict[str, Consensus]
+    consensus: dict[str, AuditedConsensus]
     selections: list[dict[str, np.ndarray]]
     reused_fit: bool
     dataset: Dataset
@@ -91,6 +92,7 @@ def _quiet(note: str) -> None:
 def train(
     options: TrainOptions,
     *,
+    dataset: Dataset | None = None,
     device: str = "auto",
     seed: int = 0,
     executor: Executor | None = None,
@@ -99,8 +101,11 @@ def train(
     say: Callable[[str], None] = _quiet,
     warn: Callable[[str], None] = warnings.warn,
 ) -> Training:
-    """Do the work of the `train` command, and write nothing but `checkpoints`, if given."""
-    dataset = load_dataset(options, labelled=True, parts=options.parts)
+    """Do the work of the `train` command, and write nothing but `checkpoints`, if given.
+
+    `dataset` is what `options` name, if the caller has already loaded it.
+    """
+    dataset = dataset or load_dataset(options, labelled=True, parts=options.parts)
     for ratings in dataset.traits.values():
         options.check_scale(ratings.scale)
     features = subset(options, FeatureOptions)
@@ -113,7 +118,9 @@ def train(
     gold = dataset.read_answers(options.gold, options, say)
     refuse_copied_gold(dataset, gold, options)
     anchors = dataset.read_answers(options.anchors, options, say)
-    split = partial(_split, dataset, extraction, options, seed)
+    # Formulas know a group by its name, which it may lose when it is joined to its copies.
+    seen = evolved_on(dataset, options, extraction.formulas) if options.folds else None
+    split = partial(_split, dataset, seen, options, seed)
     split(dataset.groups, _quiet, _quiet)  # folds that cannot work need not wait for the features
 
     # Copies in two groups are alike only until each group is normalised.
@@ -142,8 +149,9 @@ def train(
     reuses_fit = options.folds == "loo" and len(rows) > MAX_REFITTED_FOLDS and not options.evolves
     learner = Learner(subset(options, ModelOptions), combinations, device, seed)
     refitted = [] if reuses_fit else rows
-    blend, clusters, results = _fit_all(
-        learner, examples, refitted, checkpoints, executor, progress
+    baselines_on = partial(fit_baselines, learner, examples, dataset, fold, options.folds == "loo")
+    blend, clusters, baselines, results = _fit_all(
+        learner, examples, refitted, baselines_on, checkpoints, executor, progress
     )
     for fitted in [*blend.selectors.values(), *(part.estimator for part in blend.components)]:
         for note in fitted.notes_:
@@ -163,16 +171,11 @@ def train(
             explained = [result["explained"][trait] for result in results]
             explanations[trait] = explainer.join_folds(explained, rows, examples, trait, seed)
 
-    evaluations = {}
-    if held_out:
-        baselines = fit_baselines(
-            learner, examples, dataset, blend.sets, fold, options.folds == "loo", progress
-        )
-        grouped = replace(dataset, groups=groups, parts={"folds": fold} | dataset.parts)
-        for trait, prediction in held_out.items():
-            evaluations[trait] = Evaluation.of(
-                prediction, baselines[trait], grouped, trait, gold, is_scored
-            )
+    grouped = replace(dataset, groups=groups, parts={"folds": fold} | dataset.parts)
+    evaluations = {
+        trait: Evaluation.of(prediction, baselines[trait], grouped, trait, gold, is_scored)
+        for trait, prediction in held_out.items()
+    }
 
     examples = replace(examples, groups=groups)
     consensus = {
@@ -196,18 +199,19 @@ def train(
 
 def _split(
     dataset: Dataset,
-    extraction: Extraction,
+    seen: np.ndarray | None,
     options: TrainOptions,
     seed: int,
     groups: np.ndarray | None,
     say: Callable[[str], None],
     warn: Callable[[str], None],
 ) -> np.ndarray:
-    """[items]: each one's fold. Those that the formulas have learnt from are never held out."""
+    """[items]: each one's fold. Those `seen` by the formulas only train, as all do for None."""
     fold = np.full(len(dataset.items), NEVER_HELD_OUT)
-    if options.folds == 0:
+    if seen is None:
         return fold
-    seen = evolved_on(replace(dataset, groups=groups), options, extraction.formulas)
+    if groups is not None:
+        seen = pd.Index(groups).isin(groups[seen])
     unseen = ~seen
     ratings = next(iter(dataset.traits.values()))[unseen]
     groups = None if groups is None else groups[unseen]
@@ -307,11 +311,16 @@ def _fit_all(
     learner: Learner,
     examples: Examples,
     rows: list[np.ndarray],
+    baselines_on: Callable,
     checkpoints: Path | None,
     executor: Executor | None,
     progress: Progress,
-) -> tuple[Blend, Clusters, list[dict[str, Any]]]:
-    """The blend of all the items, its feature clusters, and the test of each fold's `rows`."""
+) -> tuple[Blend, Clusters, Any, list[Any]]:
+    """The blend of all the items, its feature clusters, the baselines, and each fold's test.
+
+    The clusters and the feature sets of the baselines come from that blend, so on a CPU one set of
+    threads fits the blends, while another tests each as it is done.
+    """
     # An evolutionary search is long, shows its own progress, and keeps every core busy by itself.
     in_turn = executor is None and learner.options.evolves
     has_gpu = learner.device != "cpu" and torch.cuda.device_count()
@@ -328,18 +337,22 @@ def _fit_all(
     blend = next(blends)
     clusters = find_clusters(blend, examples.table, learner.seed)
 
+    fit_the_baselines = partial(baselines_on, blend.sets, progress)
     if shares_cores:
-        pairs = zip(folds, blends, strict=True)
-        tests: Iterator[Any] = (fold.test(fitted, clusters) for fold, fitted in pairs)
+        # Running `blends` to its end would reset torch's thread count under the tests.
+        pairs = zip(folds, blends, strict=False)
+        tests = (partial(fold.test, fitted, clusters) for fold, fitted in pairs)
+        finished: Any = side_by_side(call, chain([fit_the_baselines], tests), CPU)
+        baselines = next(finished)
     else:
-        tests = map_tasks(partial(_Fold.run, clusters=clusters), folds, executor)
-    results: list[Any] = []
-    if folds:
-        progress("Cross-validating", 0, len(folds))
-    for result in tests:
+        finished = map_tasks(partial(_Fold.run, clusters=clusters), folds, executor)
+        baselines = fit_the_baselines()
+    results = []
+    advance = counter(progress if folds else no_progress, "Cross-validating", len(folds))
+    for result in finished:
         results.append(result)
-        progress("Cross-validating", len(results), len(folds))
-    return blend, clusters, results
+        advance()
+    return blend, clusters, baselines, results
 
 
 def _consensus(
@@ -351,7 +364,7 @@ def _consensus(
     gold: dict[str, np.ndarray],
     options: TrainOptions,
     seed: int,
-) -> Consensus:
+) -> AuditedConsensus:
     ratings, anchors = examples.traits[trait], examples.anchors.get(trait)
     known = anchor_tensor(anchors, ratings)
     belief = blend.belief()[trait]
@@ -385,7 +398,7 @@ def _consensus(
         if anchors is not None:
             reference = reference.only(np.isnan(anchors))
         against_gold = score_prediction(belief, reference, groups=examples.groups, seed=seed)
-    return Consensus(belief, replace(audit, posterior=posterior), against_gold)
+    return AuditedConsensus(belief, replace(audit, posterior=posterior), against_gold)
 
 
 def _as_keywords(belief: Prediction) -> dict[str, Any]:
