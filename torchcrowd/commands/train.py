@@ -3,17 +3,32 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from torchcrowd.data.dataset import load_dataset
+from torchcrowd.evaluation.prediction import of_trait
 from torchcrowd.features.options import TIMING
 from torchcrowd.grading.auto import MAX_SCREENED_ITEMS
+from torchcrowd.grading.explain import Explanation
 from torchcrowd.grading.options import GP_SEARCH_POINTS
+from torchcrowd.grading.scores import MAX_REFITTED_FOLDS, Evaluation
 from torchcrowd.grading.training import Training, train
 from torchcrowd.models.preprocess import PART, RANKS
-from torchcrowd.report.scores import save_jackknives
-from torchcrowd.report.training import training_results
+from torchcrowd.report.evolution import ensemble_sections, selection_sections
+from torchcrowd.report.figures import Picture, literal, new_figure
+from torchcrowd.report.page import Block, Section, Tabular, TraitResults
+from torchcrowd.report.raters import rater_sections
+from torchcrowd.report.scores import METRIC_NAMES, formatted, save_jackknives, score_results
 from torchcrowd.review.study import add_expected_gain, recordings_of, save_study
 from torchcrowd.runs.context import Context, Outcome, write_traits
 from torchcrowd.runs.schema import TrainConfig
+
+LISTED = 10  # clusters in metrics.json
+MAX_BARS = 12
+MAX_DOTTED_FOLDS = 10
+MAX_LINES = 3  # classes in a panel
+MAX_NAME_LENGTH = 32
 
 
 def run(config: TrainConfig, context: Context) -> Outcome:
@@ -41,15 +56,31 @@ def run(config: TrainConfig, context: Context) -> Outcome:
             names = [f"component.{k + 1}" for k in range(count)]
         (folder / "selected.txt").write_text("\n".join(names) + "\n", encoding="utf-8")
 
-    results = {}
-    for trait, consensus in training.consensus.items():
-        results[trait] = training_results(training, trait, config, context.say, context.warn)
-        posterior: Any = consensus.audit.posterior
-        if config.clip_seconds:  # a recording's clips share its ratings, so one counts
-            posterior = posterior[~recordings_of(dataset.items).duplicated()]
-        add_expected_gain(results[trait], trait, posterior, config.seed, context)
+    results = {trait: _results(training, trait, config, context) for trait in dataset.traits}
     outcome = write_traits(results, "A trained grader", folder)
     return replace(outcome, metrics=outcome.metrics | _method(training, config))
+
+
+def _results(training: Training, trait: str, config: TrainConfig, context: Context) -> TraitResults:
+    """One trait's scores, model, what that relies on, and consensus."""
+    results = TraitResults()
+    if evaluation := training.evaluations.get(trait):
+        design = _describe_folds(evaluation, config.parts.get("folds"), training.reused_fit)
+        results = score_results(
+            evaluation, trait, "held out", design, config.by, context.say, context.warn
+        )
+        _add_explanation(results, training, trait)
+    description = _add_model(results, training, trait)
+    audit = training.consensus[trait].audit
+    for note in [description, *audit.notes]:
+        context.say(of_trait(trait, note))
+    _add_consensus(results, training, trait)
+
+    posterior: Any = audit.posterior
+    if config.clip_seconds:  # a recording's clips share its ratings, so one counts
+        posterior = posterior[~recordings_of(training.dataset.items).duplicated()]
+    add_expected_gain(results, trait, posterior, config.seed, context)
+    return results
 
 
 def _method(training: Training, config: TrainConfig) -> dict[str, Any]:
@@ -71,3 +102,170 @@ def _method(training: Training, config: TrainConfig) -> dict[str, Any]:
         "search_points": search_points,
         "screening": screening,
     }
+
+
+def _describe_folds(evaluation: Evaluation, column: str | None, reused_fit: bool) -> str:
+    """`column` names the user's own folds."""
+    count = len(set(evaluation.parts["folds"]))
+    folds = f"{count:,} folds" if count > 1 else "1 fold"
+    if column:
+        folds += f" given by {column}"
+    if evaluation.groups is not None:
+        folds += ", with each group kept whole"
+    text = f"They are held out in {folds}."
+    if reused_fit:
+        text += (
+            " Leave-one-out reuses the scaling, hyperparameters and choice of model fitted on all "
+            "items, so it is a little optimistic; --folds 10 reuses nothing."
+        )
+    if count > MAX_REFITTED_FOLDS:
+        text += " The baselines pool these folds."
+    return text
+
+
+def _add_explanation(results: TraitResults, training: Training, trait: str) -> None:
+    blocks: list[Block] = []
+    results.sections.append(Section("Why this grade", blocks))
+    if training.reused_fit:
+        blocks.append(
+            "Importance needs a model for each fold, and this leave-one-out reuses one. Pass "
+            "--folds 10 to get it."
+        )
+        return
+    explanation = training.explanations[trait]
+    results.tables["importance.csv"] = table = explanation.table
+    results.tables["held_out.csv"]["drivers"] = explanation.drivers
+    results.metrics["importance"] = table.head(LISTED).set_index("feature").importance.to_dict()
+    ratings = training.examples.traits[trait]
+    blocks.append(_bars(explanation))
+    if explanation.curves:
+        classes = ratings.classes if ratings.scale == "nominal" else None
+        blocks.append(_effects(explanation.curves, classes))
+    blocks.append(
+        "This shows what the model uses, not what causes a grade. Features that share information "
+        "cover for one another, so a low importance does not mean that a feature is unrelated. "
+        "importance.csv has the rest, and the column drivers of held_out.csv has each item's own."
+    )
+
+
+def _add_model(results: TraitResults, training: Training, trait: str) -> str:
+    """Gives the sentence that describes it."""
+    blend = training.grader.blend
+    components = blend.components_of(trait)
+    weights = {f"{part.model} on {part.features}": weight for part, weight in components}
+    shares = ", ".join(f"{name} ({weight:.0%})" for name, weight in weights.items())
+    model = f"a blend of {shares}" if len(weights) > 1 else next(iter(weights))
+    description = f"The model is {model}."
+    blocks: list[Block] = [description]
+    results.sections.append(Section("Model", blocks))
+    main, _ = components[0]
+    results.metrics |= {"model": weights, "estimators": [main.model]}
+    if blend.leaderboard is not None:
+        leaderboard = blend.leaderboard[blend.leaderboard.trait == trait].drop(columns="trait")
+        results.tables["leaderboard.csv"] = leaderboard
+        results.metrics["leaderboard"] = leaderboard.to_dict("records")
+        results.metrics["estimators"] = list(filter(None, leaderboard.model.unique()))
+        headings = METRIC_NAMES | {"screen_r2": "screen R²"}
+        blocks += [
+            Tabular(leaderboard.dropna(axis=1, how="all").rename(columns=headings)),
+            "Kernel ridge regression screens the features by its R² in an inner cross-validation. "
+            "Models on the finalists, if there are several, are ranked by the log likelihood per "
+            "rating. Each outer fold made this choice afresh, so the result does not depend on "
+            "this table.",
+        ]
+
+    selector = blend.selectors.get(trait)
+    if selector is not None or main.inputs.axes is not None:
+        results.metrics["features"] = results.headline["features"] = main.estimator.n_features_in_
+    if selector is not None:
+        by_fold = [selection[trait] for selection in training.selections]
+        results.tables["front.csv"] = selector.front_
+        names = training.examples.columns_of(main.sets)
+        results.sections += selection_sections(selector, by_fold, names)
+    if main.model == "ensemble":
+        results.tables["networks.csv"] = main.estimator.front_
+        results.sections += ensemble_sections(main.estimator)
+    return description
+
+
+def _add_consensus(results: TraitResults, training: Training, trait: str) -> None:
+    ratings, consensus = training.examples.traits[trait], training.consensus[trait]
+    audit = consensus.audit
+    results.tables |= {
+        "consensus.csv": consensus.belief.to_frame(ratings.items, ratings.classes),
+        "annotators.csv": audit.annotators,
+        "review.csv": audit.review,
+    }
+    results.metrics |= {
+        "scale": ratings.scale,
+        "items": len(ratings),
+        "ratings": round(ratings.count.sum().item()),
+        "annotators": len(ratings.annotators),
+        "agreement": audit.agreement,
+    }
+    if (scores := consensus.against_gold) is not None:
+        results.metrics["consensus_against_gold"] = scores
+        legend = "The consensus of ratings and features, against gold. Anchors are left out."
+        table = Tabular(pd.DataFrame([formatted(scores)]))
+        results.sections.append(Section("Consensus", [legend, table]))
+    clips = {clip.item: clip for clip in training.dataset.clips or []}
+    results.sections += rater_sections(audit, ratings, clips or None)
+
+
+def _bars(explanation: Explanation) -> Picture:
+    top = explanation.table.head(MAX_BARS)
+    rows = np.arange(len(top))
+    figure, axes = new_figure(4.5, 1 + 0.18 * len(top))
+    axes.barh(rows, top.importance, color="#9dbfe3")
+    caption = (
+        "Held-out R² lost when a feature cluster is taken from another item. A bracket counts its "
+        "columns."
+    )
+    by_fold = explanation.by_fold.head(MAX_BARS).to_numpy()
+    if by_fold.shape[1] <= MAX_DOTTED_FOLDS:
+        axes.plot(by_fold, rows, ".", color="#1d2733", markersize=3)
+        caption += " Dots are folds."
+    counts = [f" ({count})" if count > 1 else "" for count in top["columns"]]
+    axes.set_yticks(rows, top.feature.map(_short) + counts)
+    axes.set(xlabel="importance", ylim=(len(top) - 0.5, -0.5))
+    axes.locator_params(axis="x", nbins=4)
+    return Picture(figure, caption, name="importance")
+
+
+def _effects(curves: list[pd.DataFrame], classes: pd.Index | None) -> Picture:
+    """`classes` are those of a nominal scale."""
+    figure, _ = new_figure(0.7 + 2 * len(curves), 3.1, columns=len(curves), sharey=True)
+    colours: dict[int, str] = {}
+    for panel, curve in zip(figure.axes, curves, strict=True):
+        most_moved = (curve.max() - curve.min()).nlargest(MAX_LINES).index
+        # The first of two classes mirrors the second.
+        drawn = [1] if curve.shape[1] == 2 else most_moved
+        for output in drawn:
+            panel.plot(curve[output], ".-", color=colours.setdefault(output, f"C{len(colours)}"))
+        panel.set_xlabel(_short(curve.index.name), fontsize=8)
+        panel.locator_params(nbins=4)
+        if classes is not None:
+            names = list(map(_short, classes[drawn]))
+            panel.legend(
+                names,
+                fontsize=7,
+                frameon=False,
+                loc="lower left",
+                bbox_to_anchor=(0, 1),
+                borderaxespad=0,
+            )
+    figure.axes[0].set_ylabel("mean prediction" if classes is None else "mean probability")
+    caption = (
+        "The final model's predictions as a feature cluster goes from low to high, and all others "
+        "stay as they are."
+    )
+    if curves[0].shape[1] > MAX_LINES:
+        caption += " Each panel has the classes that move most."
+    return Picture(figure, caption, name="effects")
+
+
+def _short(name: object) -> str:
+    text = str(name)
+    if len(text) > MAX_NAME_LENGTH:
+        text = f"{text[: MAX_NAME_LENGTH - 11]}…{text[-10:]}"
+    return literal(text)

@@ -98,9 +98,8 @@ class Source:
         parts = pairs.set_index("item").value.reindex(self.ids)
         blank = self.ids[parts.isna()]
         if flag == "by" or blank.empty:
-            return parts.fillna("").to_numpy(
-                object
-            ), f"the column {table.find([column])} of {table}"
+            origin = f"the column {table.find([column])} of {table}"
+            return parts.fillna("").to_numpy(object), origin
         remedy = "write train for the items that only train"
         if flag == "group":
             remedy = "pass --group none"

@@ -5,6 +5,7 @@ finalists, and stacks them.
 """
 
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -277,7 +278,7 @@ class Screen:
         self.examples = examples
         self.fold = torch.from_numpy(fold)
         self._errors: dict[Choice, np.ndarray] = {}
-        self._distances: dict[tuple[str, bool], Tensor] = {}
+        self._distances = cache(partial(_mean_squared_distances, examples))
 
     def finalists(
         self, combinations: list[Combination], progress: Progress = no_progress
@@ -315,7 +316,7 @@ class Screen:
         """[items]: held-out squared errors of the plain vote or mean, as shares of its variance."""
         if choice not in self._errors:
             # Sets weigh alike, as they do in a model's inputs.
-            distances = [self._distances_of(name, choice.ranked) for name in choice.sets]
+            distances = [self._distances(name, choice.ranked) for name in choice.sets]
             kernel = torch.stack(distances).mean(0).mul_(-GAMMA).exp_()
             errors = [self._ridge(kernel, ratings) for ratings in self.examples.traits.values()]
             self._errors[choice] = torch.stack(errors).mean(0).numpy()
@@ -345,22 +346,13 @@ class Screen:
     def _beats(self, choice: Choice, other: Choice) -> bool:
         return is_clear_gain(self.errors(other) - self.errors(choice), self.examples.groups)
 
-    def _distances_of(self, name: str, ranked: bool) -> Tensor:
-        if (name, ranked) not in self._distances:
-            inputs = Inputs.fit(self.examples, (name,), ranked)
-            x = torch.from_numpy(inputs(self.examples.table)).float()
-            self._distances[name, ranked] = squared_distances(x, x) / x.shape[1]
-        return self._distances[name, ranked]
-
     def _ridge(self, kernel: Tensor, ratings: Ratings) -> Tensor:
         """`errors` of one trait, at its better penalty. An unrated item has none."""
         errors = kernel.new_zeros(len(kernel))
         rated = ratings.totals() > 0
-        kernel, fold, target = (
-            kernel[rated][:, rated],
-            self.fold[rated],
-            plain_target(ratings)[rated],
-        )
+        kernel = kernel[rated][:, rated]
+        fold = self.fold[rated]
+        target = plain_target(ratings)[rated]
         centred = target - target.mean(0)
         scaled = (centred / (centred.norm() or 1)).float()
         folds = [(fold == number).nonzero()[:, 0] for number in fold.unique()]
@@ -370,3 +362,10 @@ class Screen:
             by_penalty.append(held_out_errors(covariance, scaled, folds)[0].square().sum(1))
         errors[rated] = min(by_penalty, key=torch.sum)
         return errors
+
+
+def _mean_squared_distances(examples: Examples, name: str, ranked: bool) -> Tensor:
+    """[items, items], over the columns of one set."""
+    inputs = Inputs.fit(examples, (name,), ranked)
+    x = torch.from_numpy(inputs(examples.table)).float()
+    return squared_distances(x, x) / x.shape[1]

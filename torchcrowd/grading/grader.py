@@ -42,6 +42,7 @@ FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 
 
+@dataclass(eq=False, repr=False)
 class Grader(nn.Module):
     """A blend of predictors, with how their features are measured. `load` gives one.
 
@@ -49,29 +50,19 @@ class Grader(nn.Module):
     `Prediction.labels`. `detector` is None for a model that reads a table, and for one of format 1.
     """
 
-    def __init__(
-        self,
-        blend: Blend,
-        extraction: Extraction,
-        familiarity: TrainingRange,
-        classes: dict[str, list[Any] | None],
-        scales: dict[str, Scale],
-        device: str,
-        detector: Detector | None,
-        clusters: Clusters,
-        median: bool = True,
-    ) -> None:
+    blend: Blend
+    extraction: Extraction
+    familiarity: TrainingRange
+    classes: dict[str, list[Any] | None]
+    scales: dict[str, Scale]
+    device: str
+    detector: Detector | None
+    clusters: Clusters
+    median: bool = True
+
+    def __post_init__(self) -> None:
         super().__init__()
-        self.blend = blend
-        self.extraction = extraction
-        self.familiarity = familiarity
-        self.classes = classes
-        self.scales = scales
-        self.device = device
-        self.median = median
-        self.detector = detector
-        self.clusters = clusters
-        self.predictors = nn.ModuleList(part.estimator.predictor_ for part in blend.components)
+        self.predictors = nn.ModuleList(part.estimator.predictor_ for part in self.blend.components)
 
     @classmethod
     def of(
@@ -323,10 +314,6 @@ class Detector:
         settings = replace(extraction.settings, sets=[*extraction.sets, "mfcc"])
         return replace(extraction, settings=settings)
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(Segmentation(**state["cutting"]), ClassRegions.from_state(state["regions"]))
-
 
 def load(path: str | Path, device: Device = "auto") -> Grader:
     """Open the model of a `train` run, from the run folder or its `model/`.
@@ -350,7 +337,9 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
         tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
         check_tensors(tensors, description["digest"] if description["format"] > 1 else None)
         state = join_tensors(description, tensors)
-        detector = state.get("detector")
+        if detector := state.get("detector"):
+            regions = ClassRegions.from_state(detector["regions"])
+            detector = Detector(Segmentation(**detector["cutting"]), regions)
         return Grader(
             blend=Blend.from_state(state["blend"], chosen),
             extraction=Extraction.from_state(state["measuring"]),
@@ -359,7 +348,7 @@ def load(path: str | Path, device: Device = "auto") -> Grader:
             scales=state["scales"],
             device=chosen,
             median=state.get("median", False),  # format 1 labelled grades by the likeliest
-            detector=detector and Detector.from_state(detector),
+            detector=detector,
             clusters=state.get("measures", {}),  # format 1 kept no correlations
         )
     except (InputError, torch.OutOfMemoryError):

@@ -182,7 +182,6 @@ def train(
         trait: _consensus(blend, examples, trait, held_out, is_scored, gold, options, seed)
         for trait in dataset.traits
     }
-    trained_on = TrainedOn.of(table[blend.columns], sounds, dataset.groups, options.group)
     return Training(
         grader,
         evaluations,
@@ -193,7 +192,7 @@ def train(
         dataset,
         extraction,
         examples,
-        trained_on,
+        TrainedOn.of(table[blend.columns], sounds, dataset.groups, options.group),
     )
 
 
@@ -293,9 +292,7 @@ class _Fold:
         explainer = Explainer(blend, clusters)
         result = {
             "predictions": {trait: asdict(predictions[trait]) for trait in predictions},
-            "selections": {
-                trait: blend.selectors[trait].get_support() for trait in blend.selectors
-            },
+            "selections": {trait: each.get_support() for trait, each in blend.selectors.items()},
             "explained": explainer.explain_fold(
                 self.examples, self.held, predictions, self.learner.seed
             ),

@@ -4,13 +4,13 @@ Both checks measure an item's root-mean-square distance from a centre, in z-scor
 marks the predictions to distrust, and `ClassRegions` rejects detected sounds that are of no class.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from torchcrowd.models.preprocess import Scaler
+from torchcrowd.models.preprocess import Scaled, Scaler
 
 QUANTILE = 0.99  # not the maximum, so that one odd training item does not admit everything
 DURATION_MARGIN = 1.5
@@ -26,22 +26,7 @@ INCIDENTAL = r"mfcc\.energy_mean|emobase\.(?:intensity|loudness)|timing\."
 
 
 @dataclass(frozen=True)
-class _Check:
-    """The fields of a check are the keys of its stored state."""
-
-    columns: list[str]
-    scaler: Scaler
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return replace(cls(**state), scaler=Scaler(**state["scaler"]))
-
-    def z_scores(self, table: pd.DataFrame) -> np.ndarray:
-        return self.scaler.transform(table[self.columns], limit=np.inf)
-
-
-@dataclass(frozen=True)
-class TrainingRange(_Check):
+class TrainingRange(Scaled):
     """Limits on an item's distance, on the share of its features missing, and on its length.
 
     `least_treble` has, for each band, the least level in dB that it or a higher band reaches,
@@ -83,15 +68,16 @@ class TrainingRange(_Check):
             outside["band"] = (_treble(levels) < self.least_treble).any(1)
         if seconds is not None and self.seconds:
             outside["duration"] = (seconds < self.seconds[0]) | (seconds > self.seconds[1])
-        is_far = _rms(self.z_scores(table)) > self.max_distance
-        gaps = table[self.columns].isna().to_numpy().mean(1)
+        table = table[self.columns]
+        is_far = _rms(self.scaler.transform(table, limit=np.inf)) > self.max_distance
+        gaps = table.isna().to_numpy().mean(1)
         outside["features"] = is_far | (gaps > self.max_gaps)
         names = np.array(list(outside))
         return np.array([" and ".join(names[row]) for row in np.transpose([*outside.values()])])
 
 
 @dataclass(frozen=True)
-class ClassRegions(_Check):
+class ClassRegions(Scaled):
     """Where each class's examples lie: `centres` and `spreads` are [classes, columns], in z-scores.
 
     An item is in a region if its distance from the centre, in spreads, is under `limits` [classes].
@@ -126,7 +112,7 @@ class ClassRegions(_Check):
 
     def outside(self, table: pd.DataFrame) -> np.ndarray:
         """[items]: whether each lies in no class's region."""
-        z = self.z_scores(table)
+        z = self.scaler.transform(table[self.columns], limit=np.inf)
         regions = zip(self.centres, self.spreads, self.limits, strict=True)
         return np.all([_rms((z - centre) / spread) > limit for centre, spread, limit in regions], 0)
 

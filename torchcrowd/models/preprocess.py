@@ -40,9 +40,9 @@ class Examples:
         return len(self.table)
 
     def __getitem__(self, rows: np.ndarray) -> Self:
-        return type(self)(
+        return replace(
+            self,
             table=self.table.iloc[rows],
-            sets=self.sets,
             traits={trait: ratings[rows] for trait, ratings in self.traits.items()},
             groups=None if self.groups is None else self.groups[rows],
             anchors={trait: answers[rows] for trait, answers in self.anchors.items()},
@@ -106,14 +106,24 @@ class Scaler:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Scaled:
+    """Some `columns` and their `scaler`. A subclass's fields are the keys of its stored state."""
+
+    columns: list[str]
+    scaler: Scaler
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return replace(cls(**state), scaler=Scaler(**state["scaler"]))
+
+
+@dataclass(frozen=True)
+class Inputs(Scaled):
     """The chosen columns, filled and scaled, and weighted by `balance` [columns].
 
     They may be ranked among `knots` [knots, columns], and projected on `axes` [columns, axes].
     """
 
-    columns: list[str]
-    scaler: Scaler
     balance: np.ndarray
     knots: np.ndarray | None = None
     axes: np.ndarray | None = None
@@ -143,10 +153,6 @@ class Inputs:
         scaler = Scaler(**{name: values[mask] for name, values in asdict(self.scaler).items()})
         columns = list(compress(self.columns, mask))
         return replace(self, columns=columns, scaler=scaler, balance=self.balance[mask])
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return replace(cls(**state), scaler=Scaler(**state["scaler"]))
 
 
 def as_float64(values: np.ndarray | pd.DataFrame) -> Tensor:
