@@ -107,7 +107,7 @@ def discover(
     """
     settings = DiscoveryOptions(**options)
     corpus, tracks = frames_and_tracks(recordings, "recording")
-    common_width(corpus)
+    common_width(corpus)  # refuses frames of different widths
     numbers = number_groups(groups, len(corpus))
     if tracks:
         rate, *other_rates = {track.per_second for track in tracks}
@@ -248,7 +248,9 @@ def _find_terms(repeats: Repeats) -> tuple[np.ndarray, np.ndarray]:
     clusters.merge(np.r_[links, clusters.seek()])
 
     spans, terms = clusters.spans, clusters.terms
-    order = np.lexsort((clusters.distances(), terms))
+    boxes = np.c_[clusters.templates[terms], spans]
+    _, to_template = dispatch.trace_boxes(clusters.rows, repeats.columns, boxes, clusters.rules)
+    order = np.lexsort((to_template, terms))
     order = order[keep_disjoint(terms[order], spans[order, 0], spans[order, 1])]
     sizes = np.bincount(terms[order])[terms[order]]
     order = order[np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 1)]]
@@ -309,17 +311,12 @@ class _Clusters:
         edges = np.bincount(every.ravel(), np.tile([1, -1], len(every)))
         occurrences = merge_similar(every, int(edges.cumsum().max()))[known:]
         close = means <= self._limit(JOIN_SHARE, self.lengths[terms])
-        new = close & (occurrences == known + np.arange(len(occurrences)))
+        new = close & (occurrences == np.arange(known, len(every)))
         # A span goes to the term that it matches best, and not to those that it half matches.
         new[new] = keep_disjoint(np.zeros(new.sum(), np.int64), *_cores(spans[new]).T)
         self.spans = np.r_[self.spans, spans[new]]
         self.terms = np.r_[self.terms, terms[new]]
         return np.column_stack([terms, occurrences])[occurrences < known]
-
-    def distances(self) -> np.ndarray:
-        """From each occurrence to its term's template."""
-        boxes = np.column_stack([self.templates[self.terms], self.spans])
-        return dispatch.trace_boxes(self.rows, self.repeats.columns, boxes, self.rules)[1]
 
     def _limit(self, share: float, lengths: np.ndarray) -> np.ndarray:
         """The largest mean distance over so many frames. Short spans are often close by chance."""

@@ -90,12 +90,13 @@ def rocchio(
     negative_sums = [sum(warped.values()) for warped in negatives]
 
     def updated(query: int, left_out: int | None = None) -> Tensor:
-        liked, disliked = positives[query], negatives[query]
-        mean = (sums[query] - liked.get(left_out, 0)) / (1 + len(liked) - (left_out in liked))
-        wrong_count = len(disliked) - (left_out in disliked)
+        right_hits, wrong_hits = positives[query], negatives[query]
+        count = 1 + len(right_hits) - (left_out in right_hits)
+        mean = (sums[query] - right_hits.get(left_out, 0)) / count
+        wrong_count = len(wrong_hits) - (left_out in wrong_hits)
         if not wrong_count:
             return mean
-        wrong_mean = (negative_sums[query] - disliked.get(left_out, 0)) / wrong_count
+        wrong_mean = (negative_sums[query] - wrong_hits.get(left_out, 0)) / wrong_count
         weight = REPULSION * wrong_count / (wrong_count + HALF_TRUSTED)
         # Only a cosine ignores length, so its query can move further without leaving all frames.
         if rules.distance == "cosine":

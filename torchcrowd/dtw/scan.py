@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchcrowd.data.storage import Checkpoint
-from torchcrowd.devices import CPU, Device, resolve_device
+from torchcrowd.devices import CPU, Device, batch_slices, resolve_device
 from torchcrowd.dtw.kernels.dispatch import path_cells, sweep_seconds, trace, trace_boxes
 from torchcrowd.dtw.kernels.reference import Rules
 from torchcrowd.dtw.options import DiscoveryOptions, Distance
@@ -314,10 +314,11 @@ def _misaligned_means(
     rows: Tensor, columns: Tensor, boxes: np.ndarray, distance: Distance
 ) -> np.ndarray:
     """Each pair's mean distance with one side rotated by a third. A steady sound still matches."""
-    top, bottom, left, right = boxes.T
-    distances = []
-    for share in np.arange(STEADINESS_PROBES) / STEADINESS_PROBES:
-        down = (top + share * (bottom - top)).astype(int)
-        across = (left + (share + 1 / 3) % 1 * (right - left)).astype(int)
-        distances.append(link((rows[down] * columns[across]).sum(1), distance))
-    return np.mean(distances, 0)
+    shares = np.arange(STEADINESS_PROBES) / STEADINESS_PROBES
+    means = np.empty(len(boxes))
+    for batch in batch_slices(len(boxes), 3 * STEADINESS_PROBES * rows[0].nbytes, CPU):
+        top, bottom, left, right = boxes[batch].T[:, :, None]
+        down = (top + shares * (bottom - top)).astype(int)
+        across = (left + (shares + 1 / 3) % 1 * (right - left)).astype(int)
+        means[batch] = link((rows[down] * columns[across]).sum(2), distance).mean(1).numpy()
+    return means

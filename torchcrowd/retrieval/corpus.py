@@ -99,8 +99,9 @@ class FrameFiles:
             raise InputError(
                 f"{path}: the file does not say how many frames make a second. Pass --frame_rate."
             )
-        first = self.format = self.format or FrameFormat(None, rate, width)
-        if first != (None, rate, width):
+        form = FrameFormat(None, rate, width)
+        first = self.format = self.format or form
+        if form != first:
             raise InputError(
                 f"{path}: frames of {width} values, {rate:g} a second, where the first file has "
                 f"{first.width}, {first.per_second:g} a second. Make them all in the same way."
@@ -168,8 +169,8 @@ class Corpus:
     def checked(self) -> Self:
         """With the headers. Bad clips are refused, or left out if the settings allow it."""
         infos = usable_clips(self.clips, self.settings, self.runtime.warn, self.inspect)
-        clips = [self.clips[k] for k in infos]
-        return replace(self, table=self.table.iloc[[*infos]], clips=clips, infos=[*infos.values()])
+        is_usable = [k in infos for k in range(len(self.clips))]
+        return replace(self.keep(is_usable), infos=list(infos.values()))
 
     def keep(self, mask: Any) -> Self:
         clips, infos = list(compress(self.clips, mask)), list(compress(self.infos, mask))
@@ -186,6 +187,7 @@ class Corpus:
         return read_alignments(Path(path), unit, self.table.index, self.settings)
 
     def distance(self, chosen: Distance | None) -> Distance | None:
+        """The chosen one, if it suits the frames; by default log_dot for plain posteriorgrams."""
         centred = self.settings.normalises or self.settings.projects
         if chosen == "log_dot" and centred:
             raise InputError(

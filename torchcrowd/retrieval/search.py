@@ -181,9 +181,9 @@ class _BandSearch:
         # An encoder hears a word better in its silence, which would spoil the statistics of MFCCs.
         alone = () if band.encoder else set(queries.clips) - set(given.clips)
         tracks = corpus.tracks(form, seconds.median(), [*queries.clips, *span_clips(heard)], alone)
-        recordings, query_tracks, heard_tracks = np.split(
-            np.array(tracks), np.cumsum([len(corpus.clips), len(examples)])
-        )
+        # Arrays of tracks can be indexed by masks.
+        edges = np.cumsum([len(corpus.clips), len(examples)])
+        recordings, query_tracks, heard_tracks = np.split(np.array(tracks), edges)
         is_empty = [not len(track.frames) for track in query_tracks]
         if any(is_empty):
             raise InputError(
@@ -201,8 +201,8 @@ class _BandSearch:
                 steps=options.steps,
             )
         self.verdicts = verdicts
-        learners = examples[examples.label.isin(verdicts.label)].assign(verdict="", cost=0.0)
-        self.judged = pd.concat([learners, verdicts], ignore_index=True)
+        updated = examples[examples.label.isin(verdicts.label)].assign(verdict="", cost=0.0)
+        self.judged = pd.concat([updated, verdicts], ignore_index=True)
         # Verdicts are a better guide than the best hits taken on trust.
         self.searcher = Searcher(
             query_tracks.tolist(),
@@ -236,6 +236,7 @@ class _BandSearch:
                 hits = self.new_hits(None, limits)
             candidates = hits = hits[hits.cost <= hits.label.map(limits)]
 
+        # The confirmed hits, and the examples that they joined, where they lie in this corpus.
         right = self.judged[self.judged.verdict.isin(["", YES])].sort_values("cost", kind="stable")
         pairs = same_spans(right, self.corpus.spans).drop_duplicates("first").sort_values("first")
         right = right[["label", "start", "end", "cost", "verdict"]].iloc[pairs["first"]]
@@ -386,6 +387,7 @@ def _summarise(
 
 
 def _counts(spans: pd.DataFrame, summary: pd.DataFrame) -> pd.Series:
+    """How many spans each query of the summary has."""
     return spans.label.value_counts().reindex(summary.index, fill_value=0)
 
 
