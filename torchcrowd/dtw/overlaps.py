@@ -20,11 +20,14 @@ def keep_disjoint(groups: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> n
 def _keep_disjoint(
     groups: np.ndarray, starts: np.ndarray, ends: np.ndarray, length: int
 ) -> np.ndarray:
-    keep, taken_by = np.zeros(len(groups), np.bool_), np.full(length, -1)
-    for k, group in enumerate(groups):
-        span = taken_by[starts[k] : ends[k]]
-        if group not in span:
-            keep[k], span[:] = True, group
+    keep, taken = np.zeros(len(groups), np.bool_), np.zeros(length, np.int32)
+    for k in range(len(groups)):
+        for position in range(starts[k], ends[k]):
+            if taken[position] == groups[k] + 1:
+                break
+        else:
+            keep[k] = True
+            taken[starts[k] : ends[k]] = groups[k] + 1
     return keep
 
 

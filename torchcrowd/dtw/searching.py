@@ -438,7 +438,8 @@ def _numbered(
 
 
 def _by_word_and_cost(hits: np.ndarray) -> np.ndarray:
-    return hits[np.lexsort((hits["end"], hits["item"], hits["cost"], hits["word"]))]
+    position = hits["item"] * 2**32 + hits["end"]  # one key sorts faster than two
+    return hits[np.lexsort((position, hits["cost"], hits["word"]))]
 
 
 def _cut(lengths: np.ndarray, size: int, context: int) -> np.ndarray:
