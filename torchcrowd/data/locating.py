@@ -74,8 +74,9 @@ def find_moved(manifest: Path, written: str, audio: Path | None) -> Path | None:
     name = served_path(written)
     if paths.is_local(written):
         rooted = PureWindowsPath(written).root or UPLOAD.search(name)
+        parent = paths.local_path(manifest.parent, written).parent
         # Unlike Path.is_dir, this never raises.
-        if not rooted or os.path.isdir(paths.local_path(manifest.parent, written).parent):  # noqa: PTH112
+        if not rooted or os.path.isdir(parent):  # noqa: PTH112
             return None
     without_code = UPLOAD.sub(r"\1\2", name)
     return find_recording(manifest, [written.partition("?")[0], name, without_code], audio)
